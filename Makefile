@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+RUN := $(VENV)/bin/python
+
+.PHONY: demo test test-sklearn lint bench clean
+
+demo: $(VENV)/.has-nearkin
+	@$(RUN) examples/iris.py
+
+test: $(VENV)/.has-test
+	$(RUN) -m pytest -q -n auto
+
+# scikit-learn's own tests of its neighbours, run on our classes.
+test-sklearn: $(VENV)/.has-test
+	$(RUN) -m pytest -q -n auto -o addopts= -p sklearn_plugin --pyargs \
+		$(addprefix sklearn.neighbors.tests.test_,neighbors graph neighbors_pipeline lof)
+
+lint: $(VENV)/.has-lint
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+
+bench: $(VENV)/.has-bench
+	$(RUN) -m benchmarks $(ONLY)
+
+clean:
+	rm -rf $(VENV) .mypy_cache .pytest_cache .ruff_cache .hypothesis
+	find . -name __pycache__ -prune -exec rm -rf {} +
+
+$(RUN):
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-nearkin: pyproject.toml | $(RUN)
+	$(RUN) -m pip install --quiet --editable .
+	@touch $@
+
+$(VENV)/.has-%: pyproject.toml | $(RUN)
+	$(RUN) -m pip install --quiet --editable ".[$*]"
+	@touch $@

@@ -1,0 +1,1 @@
+"""nearkin beside its peers, with its answers checked. Run ``python -m benchmarks --help``."""

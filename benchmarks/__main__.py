@@ -1,0 +1,58 @@
+"""Run the benchmarks, and print each figure beside its target. A wrong answer stops the run."""
+
+import argparse
+import os
+import platform
+import re
+from pathlib import Path
+
+
+def _cpu() -> tuple[str, str]:
+    """Give the CPU's name and its flags, where Linux tells them."""
+    path = Path("/proc/cpuinfo")
+    text = path.read_text() if path.exists() else ""
+    name = re.search(r"model name\s*: (.*)", text)
+    return name[1] if name else platform.processor(), text
+
+
+def main() -> None:
+    name, flags = _cpu()
+    # OpenBLAS reads these as it loads, and some builds take a new CPU for an old one.
+    os.environ.pop("OPENBLAS_L2_SIZE", None)
+    if "avx2" in flags:
+        has_avx512 = "avx512bw" in flags and os.environ.get("NUMBA_CPU_NAME") != "haswell"
+        os.environ["OPENBLAS_CORETYPE"] = "SkylakeX" if has_avx512 else "Haswell"
+
+    from llvmlite.binding import get_host_cpu_name
+    from threadpoolctl import threadpool_info
+
+    from benchmarks.peers import CORES
+    from benchmarks.suites import SUITES
+    from nearkin.kernels.cpu import INSTRUCTION_SET
+
+    listing = "\n".join(f"  {key:<13}{suite.__doc__}" for key, suite in SUITES.items())
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks",
+        description=__doc__,
+        epilog=listing,
+        formatter_class=argparse.RawTextHelpFormatter,
+    )
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE", help="any of those below; all by default"
+    )
+    chosen = parser.parse_args().suites or SUITES
+    if unknown := set(chosen) - set(SUITES):
+        parser.error(f"no suite is named {unknown.pop()}")
+
+    blas = {library["architecture"] for library in threadpool_info() if "architecture" in library}
+    print(
+        f"{name} ({get_host_cpu_name()}), {CORES} cores, {INSTRUCTION_SET} kernels, BLAS for "
+        f"{', '.join(blas)}",
+        flush=True,
+    )
+    for key in chosen:
+        SUITES[key]()
+
+
+if __name__ == "__main__":
+    main()

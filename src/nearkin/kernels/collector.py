@@ -1,0 +1,178 @@
+"""Where a search puts the rows that it finds: the k nearest, or all those within a radius.
+
+An algorithm only walks its structure, offers rows, and skips whatever is provably beyond
+``limits[query]``. What is kept, and how the limit shrinks, is decided here.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin.kernels.across import first_bits, shift_in
+from nearkin.kernels.compiler import record
+from nearkin.kernels.lanes import filled, maximum, minimum, where
+from nearkin.kernels.memory import load, round_up, store
+
+NO_ROW = np.iinfo(np.int64).max
+
+_OWN_POSITIONS = np.empty(0, np.int64)
+_OWN_POSITIONS.flags.writeable = False
+
+_LANES = 8
+# Shifting a sorted list has no unpredictable branch, which beats a heap up to about this size.
+_LONGEST_SORTED_LIST = 256
+
+
+@record
+class Collector(NamedTuple):
+    """The running results of a block of queries; empty places hold (inf, `NO_ROW`)."""
+
+    distances: NDArray[np.float64]
+    rows: NDArray[np.int64]
+    limits: NDArray[np.float64]
+    k: int  # 0 collects by radius.
+    radii: NDArray[np.float64]
+    counts: NDArray[np.int64]  # Rows within the radius, those that found no place included.
+    names: NDArray[np.int64]  # As in `Request`, or empty.
+
+    def admitted(self, first: int, count: int) -> int:
+        """Give a bit for each of up to 64 consecutive rows that is not left out."""
+        bits = first_bits(count)
+        if self.names.shape[0]:
+            for offset in range(count):
+                bits &= ~((self.names[first + offset] < 0) << offset)
+        return int(bits)
+
+    def wants(self, query: int, distance: float, name: int) -> bool:
+        """Tell whether the row of that name, at `distance` or more, could change anything."""
+        if self.k == 0 or distance != self.limits[query]:
+            return bool(distance <= self.limits[query])
+        return bool(name < self.rows[query, self.k - 1 if self.k <= _LONGEST_SORTED_LIST else 0])
+
+    def offer(self, query: int, distance: float, row: int) -> None:
+        """Consider one row, which must not have been offered for this query before."""
+        distances, rows, limits, k, radii, counts, names = self
+        if names.shape[0]:
+            row = names[row]
+            if row < 0:
+                return
+        capacity = distances.shape[1]
+        if k == 0:
+            if distance > radii[query]:
+                limits[query] = minimum(limits[query], distance)
+                return
+            if counts[query] < capacity:
+                distances[query, counts[query]] = distance
+                rows[query, counts[query]] = row
+            counts[query] += 1
+        elif k <= _LONGEST_SORTED_LIST:
+            last_distances, last_rows = filled(-np.inf, 1, _LANES), filled(row, 1, _LANES)
+            last_later = last_distances > distance
+            for at in range(query * capacity, (query + 1) * capacity, _LANES):
+                held, held_rows = load(distances, at, _LANES), load(rows, at, _LANES)
+                later = (held > distance) | ((held == distance) & (held_rows > row))
+                moved = shift_in(last_later, later)
+                store(
+                    distances, at, maximum(shift_in(last_distances, held), minimum(held, distance))
+                )
+                store(
+                    rows,
+                    at,
+                    where(moved, shift_in(last_rows, held_rows), where(later, row, held_rows)),
+                )
+                last_distances, last_rows, last_later = held, held_rows, later
+            limits[query] = distances[query, k - 1]
+        elif distance < limits[query] or (distance == limits[query] and row < rows[query, 0]):
+            place, child = 0, 1  # A max-heap: replace the root and sift down.
+            while child < k:
+                other = minimum(child + 1, k - 1)
+                left, right = distances[query, child], distances[query, other]
+                child += (right > left) | (
+                    (right == left) & (rows[query, other] > rows[query, child])
+                )
+                largest = maximum(left, right)
+                if largest < distance or (largest == distance and rows[query, child] < row):
+                    break
+                distances[query, place], rows[query, place] = largest, rows[query, child]
+                place, child = child, 2 * child + 1
+            distances[query, place], rows[query, place] = distance, row
+            limits[query] = distances[query, 0]
+
+
+class Request(NamedTuple):
+    """What to collect for each query.
+
+    Without `radii`, the `capacity` nearest rows. With them, the rows within each query's radius,
+    of which `capacity` are kept and all are counted.
+    """
+
+    capacity: int
+    radii: NDArray[np.float64] | None = None
+    find_beyond: bool = False  # Also find the smallest distance outside the radius.
+    # The id to report, and order ties by, for each row; a negative one leaves the row out.
+    names: NDArray[np.int64] = _OWN_POSITIONS
+
+    def part(self, queries: slice | NDArray[np.intp]) -> "Request":
+        """Narrow the request to some of its queries."""
+        return self if self.radii is None else self._replace(radii=self.radii[queries])
+
+    def by_position(self) -> "Request":
+        """Admit the same rows, but report their positions."""
+        positions = np.where(self.names >= 0, np.arange(len(self.names)), -1)
+        positions.flags.writeable = False
+        return self._replace(names=positions)
+
+    def collector(self, n_queries: int) -> Collector:
+        """Make an empty collector."""
+        shape = n_queries, round_up(self.capacity, _LANES)
+        distances, rows = np.empty(shape), np.empty(shape, np.int64)
+        limits = np.empty(n_queries)
+        distances[:], rows[:], limits[:] = np.inf, NO_ROW, np.inf
+        counts = np.zeros(n_queries, np.int64)
+        if self.radii is None:
+            return Collector(distances, rows, limits, self.capacity, limits, counts, self.names)
+        if not self.find_beyond:
+            limits[:] = self.radii
+        return Collector(distances, rows, limits, 0, self.radii.copy(), counts, self.names)
+
+
+class Found(NamedTuple):
+    """The answer to a `Request`, each query's rows sorted by (distance, row)."""
+
+    distances: NDArray[np.float64]
+    rows: NDArray[np.int64]
+    counts: NDArray[np.int64]  # Of a request by radius only, as is `beyond`.
+    beyond: NDArray[np.float64]
+
+    @classmethod
+    def empty(cls, n_queries: int, capacity: int) -> "Found":
+        """Make room for an answer."""
+        shape = n_queries, capacity
+        counts, beyond = np.empty(n_queries, np.int64), np.empty(n_queries)
+        return cls(np.empty(shape), np.empty(shape, np.int64), counts, beyond)
+
+    def part(self, queries: NDArray[np.bool_]) -> "Found":
+        """Narrow the answer to some of its queries."""
+        return Found(
+            self.distances[queries], self.rows[queries], self.counts[queries], self.beyond[queries]
+        )
+
+    def fill(self, queries: slice | NDArray[np.intp], other: "Found") -> None:
+        """Take the results of some queries from another answer."""
+        for whole, part in zip(self, other, strict=True):
+            whole[queries] = part
+
+    def put(self, queries: slice | NDArray[np.intp], collector: Collector) -> None:
+        """Take the results of some queries from a finished collector."""
+        capacity = self.rows.shape[1]
+        distances, rows = collector.distances[:, :capacity], collector.rows[:, :capacity]
+        if not 0 < collector.k <= _LONGEST_SORTED_LIST:
+            order = np.lexsort((rows, distances))
+            distances, rows = (
+                np.take_along_axis(distances, order, 1),
+                np.take_along_axis(rows, order, 1),
+            )
+        self.distances[queries], self.rows[queries] = distances, rows
+        if collector.k == 0:
+            self.counts[queries], self.beyond[queries] = collector.counts, collector.limits

@@ -1,0 +1,251 @@
+"""A small matrix held in SIMD registers, with NumPy's operators and broadcasting.
+
+A value of shape (height, width) is `height` LLVM vectors, each of which LLVM spreads over as many
+registers as the CPU needs. A (1, w) row, an (h, 1) column and a scalar broadcast as in NumPy, and a
+scalar takes the other operand's dtype.
+
+float32 only ever rules rows out, so its multiplications and additions may fuse. float64 produces
+the reported distances, so it never fuses.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+# How kernels annotate these values, which exist in compiled code only.
+Lanes: TypeAlias = Any
+
+_INT32 = ir.IntType(32)
+
+
+class LanesType(types.Type):
+    """The Numba type of a (height, width) block of `dtype` in registers."""
+
+    def __init__(self, dtype: Any, height: int, width: int) -> None:
+        self.dtype, self.height, self.width = dtype, height, width
+        super().__init__(f"Lanes({dtype}, {height}, {width})")
+
+
+@register_model(LanesType)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, lanes: LanesType) -> None:
+        row = ir.VectorType(manager.lookup(lanes.dtype).get_value_type(), lanes.width)
+        super().__init__(manager, lanes, ir.ArrayType(row, lanes.height))
+
+
+def shuffle(builder: Any, first: Any, second: Any, picks: Any) -> Any:
+    """Emit the vector of the lanes `picks` of `first` followed by `second`."""
+    picks = list(picks)
+    return builder.shuffle_vector(first, second, ir.VectorType(_INT32, len(picks))(picks))
+
+
+def repeat(builder: Any, value: Any, width: int) -> Any:
+    """Emit a vector of `width` copies of a scalar."""
+    single = builder.insert_element(ir.VectorType(value.type, 1)(None), value, _INT32(0))
+    return shuffle(builder, single, single, [0] * width)
+
+
+def call_llvm(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    """Emit a call of the LLVM intrinsic `name`."""
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def type_suffix(value_type: Any) -> str:
+    """Spell a type as the names of LLVM's intrinsics do."""
+    if isinstance(value_type, ir.VectorType):
+        return f"v{value_type.count}{value_type.element.intrinsic_name}"
+    return str(value_type.intrinsic_name)
+
+
+def broadcast_type(dtype: Any, *operands: Any) -> LanesType:
+    """Give the type of an elementwise result."""
+    blocks = [operand for operand in operands if isinstance(operand, LanesType)]
+    height, width = max(block.height for block in blocks), max(block.width for block in blocks)
+    return LanesType(dtype, height, width)
+
+
+def map_rows(emit_row: Callable[..., Any], scalar_dtype: Any) -> Callable[..., Any]:
+    """Build a code generator that calls `emit_row(builder, *vectors)` on broadcast operands."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        result = signature.return_type
+
+        def rows_of(value: Any, kind: Any) -> list[Any]:
+            if not isinstance(kind, LanesType):
+                scalar = context.cast(builder, value, kind, scalar_dtype)
+                return [repeat(builder, scalar, result.width)] * result.height
+            rows = cgutils.unpack_tuple(builder, value, kind.height)
+            if kind.width != result.width:
+                rows = [shuffle(builder, row, row, [0] * result.width) for row in rows]
+            return list(rows) * (result.height // kind.height)
+
+        operands = map(rows_of, arguments, signature.args)
+        rows = [emit_row(builder, *vectors) for vectors in zip(*operands, strict=True)]
+        return cgutils.pack_array(builder, rows)
+
+    return generate
+
+
+def _shared_dtype(*operands: Any) -> Any:
+    dtypes = {operand.dtype for operand in operands if isinstance(operand, LanesType)}
+    return dtypes.pop() if len(dtypes) == 1 else None
+
+
+def _is_float(value: Any) -> bool:
+    return not isinstance(getattr(value.type, "element", value.type), ir.IntType)
+
+
+def _arithmetic(name: str) -> Callable[..., Any]:
+    def emit(builder: Any, left: Any, right: Any) -> Any:
+        if not _is_float(left):
+            return getattr(builder, name)(left, right)
+        flags = ["contract"] if isinstance(left.type.element, ir.FloatType) else []
+        return getattr(builder, f"f{name}")(left, right, flags=flags)
+
+    return emit
+
+
+def _comparison(symbol: str) -> Callable[..., Any]:
+    def emit(builder: Any, left: Any, right: Any) -> Any:
+        compare = builder.fcmp_ordered if _is_float(left) else builder.icmp_signed
+        return compare(symbol, left, right)
+
+    return emit
+
+
+def _selection(symbol: str) -> Callable[..., Any]:
+    def emit(builder: Any, left: Any, right: Any) -> Any:
+        return builder.select(_comparison(symbol)(builder, left, right), left, right)
+
+    return emit
+
+
+def _define_binary(function: Any, emit: Callable[..., Any], result_dtype: Any = None) -> None:
+    def infer(left: Any, right: Any) -> LanesType | None:
+        dtype = _shared_dtype(left, right)
+        return None if dtype is None else broadcast_type(result_dtype or dtype, left, right)
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        generate = map_rows(emit, _shared_dtype(*signature.args))
+        return generate(context, builder, signature, arguments)
+
+    type_callable(function)(lambda context: infer)
+    for operands in (LanesType, LanesType), (LanesType, types.Number), (types.Number, LanesType):
+        lower_builtin(function, *operands)(lower)
+
+
+_define_binary(operator.add, _arithmetic("add"))
+_define_binary(operator.sub, _arithmetic("sub"))
+_define_binary(operator.mul, _arithmetic("mul"))
+_define_binary(operator.truediv, ir.IRBuilder.fdiv)
+_define_binary(operator.and_, ir.IRBuilder.and_)
+_define_binary(operator.or_, ir.IRBuilder.or_)
+_define_binary(operator.rshift, ir.IRBuilder.ashr)
+_define_binary(operator.lt, _comparison("<"), types.boolean)
+_define_binary(operator.le, _comparison("<="), types.boolean)
+_define_binary(operator.gt, _comparison(">"), types.boolean)
+_define_binary(operator.ge, _comparison(">="), types.boolean)
+_define_binary(operator.eq, _comparison("=="), types.boolean)
+
+
+def _extreme(symbol: str) -> Any:
+    @intrinsic
+    def choose(typing: Any, left: Any, right: Any) -> Any:
+        dtype = _shared_dtype(left, right)
+        if dtype is not None:
+            result = broadcast_type(dtype, left, right)
+            return result(left, right), map_rows(_selection(symbol), dtype)
+        scalar = typing.unify_types(left, right)
+        return scalar(scalar, scalar), lambda _, builder, __, pair: _selection(symbol)(
+            builder, *pair
+        )
+
+    return choose
+
+
+# These take scalars too, and compile far faster than Numba's `min` and `max`.
+minimum = _extreme("<")
+maximum = _extreme(">")
+
+
+@intrinsic
+def absolute(typing: Any, values: Any) -> Any:
+    """Take the absolute value of floats, in lanes or alone."""
+
+    def emit(builder: Any, value: Any) -> Any:
+        return call_llvm(builder, f"llvm.fabs.{type_suffix(value.type)}", value.type, value)
+
+    if isinstance(values, LanesType):
+        return values(values), map_rows(emit, None)
+    return values(values), lambda _, builder, __, arguments: emit(builder, *arguments)
+
+
+@intrinsic
+def count_bits(typing: Any, values: Any) -> Any:
+    """Count the set bits of each integer lane."""
+
+    def emit(builder: Any, row: Any) -> Any:
+        return call_llvm(builder, f"llvm.ctpop.{type_suffix(row.type)}", row.type, row)
+
+    return values(values), map_rows(emit, None)
+
+
+@intrinsic
+def where(typing: Any, mask: Any, chosen: Any, other: Any) -> Any:
+    """Pick `chosen` in the lanes where `mask` holds and `other` elsewhere."""
+    dtype = _shared_dtype(chosen, other)
+    result = broadcast_type(dtype, mask, chosen, other)
+    return result(mask, chosen, other), map_rows(ir.IRBuilder.select, dtype)
+
+
+@intrinsic(prefer_literal=True)
+def filled(typing: Any, value: Any, height: Any, width: Any) -> Any:
+    """Make a block of constant shape with `value`, and its dtype, in every lane."""
+    dtype = types.unliteral(value)
+    result = LanesType(dtype, height.literal_value, width.literal_value)
+    return result(dtype, height, width), map_rows(lambda builder, row, *_: row, dtype)
+
+
+@intrinsic(prefer_literal=True)
+def lane_numbers(typing: Any, width: Any) -> Any:
+    """Make the int32 row 0, 1, ..., width - 1."""
+    count = width.literal_value
+    row = ir.VectorType(_INT32, count)(list(range(count)))
+    result = LanesType(types.int32, 1, count)
+    return result(width), lambda _, builder, *__: cgutils.pack_array(builder, [row])
+
+
+@intrinsic
+def convert(typing: Any, values: Any, dtype: Any) -> Any:
+    """Convert lanes to a NumPy scalar type; integers count as signed, and floats truncate."""
+    source, target = values.dtype, dtype.dtype
+    widens = target.bitwidth > source.bitwidth
+    if isinstance(source, types.Float):
+        resize = "fpext" if widens else "fptrunc"
+        operation = resize if isinstance(target, types.Float) else "fptosi"
+    else:
+        resize = "sext" if widens else "trunc"
+        operation = "sitofp" if isinstance(target, types.Float) else resize
+    result = LanesType(target, values.height, values.width)
+    return result(values, dtype), _cast_rows(operation)
+
+
+def _cast_rows(operation: str) -> Callable[..., Any]:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        row_type = context.get_value_type(signature.return_type).element
+        rows = cgutils.unpack_tuple(builder, arguments[0], signature.return_type.height)
+        return cgutils.pack_array(builder, [getattr(builder, operation)(r, row_type) for r in rows])
+
+    return generate
+
+
+@intrinsic
+def reinterpret(typing: Any, values: Any, dtype: Any) -> Any:
+    """Read the bits of each lane as another NumPy scalar type of the same size."""
+    return LanesType(dtype.dtype, values.height, values.width)(values, dtype), _cast_rows("bitcast")

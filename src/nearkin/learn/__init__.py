@@ -1,0 +1,1 @@
+"""Weights, aggregation, and the scikit-learn estimators."""

@@ -1,0 +1,158 @@
+"""Checking targets and sample weights, and keeping them by id."""
+
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy import sparse
+from sklearn.exceptions import DataConversionWarning
+
+from nearkin.search.rows import LARGEST_VALUE
+
+Floats = NDArray[np.float64]
+
+
+def as_targets(y: Any, n_rows: int, owner: str) -> NDArray[Any]:
+    """View targets as an array with one or two dimensions and no missing value."""
+    if y is None:
+        raise ValueError(f"{owner} requires y to be passed, but the target y is None.")
+    targets = np.asarray(y.toarray() if sparse.issparse(y) else y)
+    if targets.dtype.kind == "U" and isinstance(
+        y, list | tuple
+    ):  # NumPy turns 1 and NaN into text here.
+        cells = np.asarray(y, object)
+        targets = targets if all(isinstance(cell, str) for cell in cells.flat) else cells
+    if targets.ndim not in (1, 2) or 0 in targets.shape[1:]:
+        raise ValueError(
+            "y must have a value, or a row of values, for each row of X; got shape "
+            f"{targets.shape}."
+        )
+    if len(targets) != n_rows:
+        raise ValueError(
+            f"Found input variables with inconsistent numbers of samples: X has {n_rows} rows and "
+            f"y has {len(targets)}."
+        )
+    if targets.dtype.kind == "c":
+        raise ValueError("Complex data not supported; y must hold real numbers or labels.")
+    if targets.dtype.kind == "O":
+        missing = np.frompyfunc(_is_missing, 1, 1)(targets).astype(bool)
+    else:
+        missing = ~np.isfinite(targets) if targets.dtype.kind in "fmM" else np.zeros(0, bool)
+    if np.ma.is_masked(y):
+        missing = np.ma.getmaskarray(y)
+    if missing.any():
+        raise ValueError(
+            f"y is missing (NaN or None) or infinity in row {np.argwhere(missing)[0, 0]}; drop "
+            "that row or label it."
+        )
+    return targets
+
+
+def _is_missing(value: Any) -> bool:
+    return value is None or type(value).__name__ == "NAType" or bool(value != value)
+
+
+def as_label_targets(y: Any, n_rows: int, owner: str) -> NDArray[Any]:
+    """View targets as class labels, of which a single column counts as one output."""
+    targets = as_targets(y, n_rows, owner)
+    if targets.dtype.kind == "f" and (targets != np.floor(targets)).any():
+        row = np.argwhere(targets != np.floor(targets))[0, 0]
+        raise ValueError(
+            f"Unknown label type: continuous. y has {targets[row]} in row {row}; use a regressor "
+            "for amounts, or turn the labels into integers or text."
+        )
+    if targets.shape[1:] == (1,):
+        message = (
+            "A column-vector y was passed when a 1d array was expected. Pass y.ravel() instead."
+        )
+        warnings.warn(message, DataConversionWarning, stacklevel=4)
+        return targets[:, 0]
+    return targets
+
+
+def as_number_targets(y: Any, n_rows: int, owner: str) -> Floats:
+    """Give targets as float64."""
+    targets = as_targets(y, n_rows, owner)
+    try:
+        if targets.dtype.kind in "mM":
+            raise TypeError("it holds dates or durations")
+        numbers = targets.astype(np.float64) + 0.0  # Minus zero becomes zero.
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"A regressor's y must hold numbers ({error}); use a classifier for labels."
+        ) from error
+    if not np.abs(numbers).max(initial=0) <= LARGEST_VALUE:
+        row = np.argwhere(~(np.abs(numbers) <= LARGEST_VALUE))[0, 0]
+        raise ValueError(
+            f"y has {numbers[row]} in row {row}; it must be finite and within {LARGEST_VALUE:g}."
+        )
+    return numbers
+
+
+def as_masses(sample_weight: ArrayLike | None, n_rows: int) -> Floats:
+    """Give a checked weight for each row."""
+    if sample_weight is None:
+        return np.ones(n_rows)
+    masses = np.array(sample_weight, np.float64)
+    if masses.shape not in ((), (n_rows,)):
+        raise ValueError(
+            f"sample_weight must have one weight for each of the {n_rows} rows; got shape "
+            f"{masses.shape}."
+        )
+    masses = masses + np.zeros(n_rows)
+    for row in np.flatnonzero(~((masses >= 0) & (masses <= LARGEST_VALUE)))[:1]:
+        raise ValueError(
+            f"sample_weight is {masses[row]} in row {row}; it must be finite and 0 or more."
+        )
+    return masses
+
+
+@dataclass(frozen=True, eq=False)
+class Targets:
+    """The labels and mass of each id. Writes only ever go past `size`, so a table is immutable."""
+
+    all_ids: NDArray[np.int64]
+    all_labels: Floats  # A column for each output.
+    all_masses: Floats
+    size: int
+    written: list[int] = field(
+        default_factory=list
+    )  # The size of the largest table on these arrays.
+
+    @classmethod
+    def of(cls, ids: NDArray[np.int64], labels: Floats, masses: Floats) -> "Targets":
+        """Make a table of ascending ids."""
+        return cls(ids, labels, masses, len(ids), [len(ids)])
+
+    def slots(self, ids: NDArray[np.int64]) -> NDArray[np.intp]:
+        """Find where ids are kept; what is not an id gets some slot."""
+        first, last = self.all_ids[0], self.all_ids[self.size - 1]
+        slots = (
+            ids - first
+            if last - first == self.size - 1
+            else np.searchsorted(self.all_ids[: self.size], ids)
+        )
+        return np.minimum(np.maximum(slots, 0), self.size - 1)
+
+    def of_ids(self, ids: NDArray[np.int64]) -> tuple[Floats, Floats]:
+        """Give the labels and masses of ids."""
+        slots = self.slots(ids) if ids.size else ids
+        return self.all_labels[slots], self.all_masses[slots]
+
+    def appended(self, ids: NDArray[np.int64], labels: Floats, masses: Floats) -> "Targets":
+        """Add larger ids, in amortised constant time for each."""
+        size, written = self.size + len(ids), self.written
+        arrays: list[NDArray[Any]] = [self.all_ids, self.all_labels, self.all_masses]
+        if size > len(self.all_ids) or written[0] != self.size:
+            spare = max(len(ids), self.size)
+            arrays = [
+                np.concatenate([old[: self.size], np.zeros((spare, *old.shape[1:]), old.dtype)])
+                for old in arrays
+            ]
+            written = [0]
+        for array, values in zip(arrays, (ids, labels, masses), strict=True):
+            array[self.size : size] = values
+        written[0] = size
+        return Targets(arrays[0], arrays[1], arrays[2], size, written)

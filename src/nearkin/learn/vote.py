@@ -1,0 +1,190 @@
+"""The weighted vote, which gives a classifier's answer and probabilities, and a regressor's mode.
+
+Votes are counted in a small hash table, so a query costs by its neighbours and not by the classes.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin.kernels.compiler import inlined, kernel
+from nearkin.kernels.sums import add_product
+from nearkin.learn.tallies import Ballots, Floats, Tally
+
+TIE_BREAKS = ("first", "nearest")
+
+# Totals that differ by less than this, relatively, are a draw.
+DRAW = 2.0**-40
+
+_LABEL, _VOTES, _VOTES_LOW, _DISTANCE = range(4)
+_FEW_LABELS = 1024
+_NO_FACTORS, _NO_PROBABILITIES = np.empty(0), np.empty((0, 0))
+
+
+class _Candidates(NamedTuple):
+    """The labels that have votes for the current query."""
+
+    table: NDArray[np.int64]  # Open addressing: a candidate's number, or -1.
+    slots: NDArray[np.int64]  # Where each candidate is in the table.
+    totals: Floats
+
+
+@inlined
+def _enter(candidates: _Candidates, count: int, label: float) -> int:
+    """Give the number of a label's candidate, which is `count` if it is new."""
+    table, slots, totals = candidates
+    bits = np.float64(label).view(np.int64)
+    slot = ((bits ^ bits >> 32) * 0x2545F4914F6CDD1D >> 32) & (table.shape[0] - 1)
+    while table[slot] >= 0:
+        if totals[table[slot], _LABEL] == label:
+            return int(table[slot])
+        slot = (slot + 1) & (table.shape[0] - 1)
+    table[slot], slots[count] = count, slot
+    totals[count, _LABEL] = label
+    totals[count, _VOTES] = totals[count, _VOTES_LOW] = totals[count, _DISTANCE] = 0.0
+    return count
+
+
+@inlined
+def _credit(totals: Floats, candidate: int, share: float, mass: float, distance: float) -> None:
+    high, low = add_product(totals[candidate, _VOTES], totals[candidate, _VOTES_LOW], share, mass)
+    totals[candidate, _VOTES], totals[candidate, _VOTES_LOW] = high, low
+    totals[candidate, _DISTANCE] += share * mass * distance
+
+
+@inlined
+def _count_votes(
+    ballots: Ballots, tally: Tally, query: int, candidates: _Candidates, leaders_only: bool
+) -> int:
+    """Total a query's votes, and give the number of candidates.
+
+    With `leaders_only`, the group with the most labels enters just its heaviest ones, since the
+    others cannot win without votes from elsewhere.
+    """
+    counts, entries, distances, shares, labels, masses = ballots
+    largest, most_labels, n_leaders = -1, 0, 1
+    for place in range(counts[query] if leaders_only else 0):
+        group = ~entries[query, place]
+        n_labels = tally.starts[group + 1] - tally.starts[group] if group >= 0 else 1
+        if shares[query, place] < 0:  # Each label taken back out may be a leader.
+            n_leaders += n_labels
+        elif group >= 0 and shares[query, place] > 0 and n_labels > most_labels:
+            largest, most_labels = place, n_labels
+
+    count = 0
+    for place in range(counts[query]):
+        group, share = ~entries[query, place], shares[query, place]
+        start, stop = (tally.starts[group], tally.starts[group + 1]) if group >= 0 else (0, 1)
+        if place == largest and n_leaders < most_labels:
+            stop = start + n_leaders
+        for at in range(start, stop if share else start):
+            label = tally.labels[tally.by_mass[at]] if group >= 0 else labels[query, place]
+            mass = tally.masses[tally.by_mass[at]] if group >= 0 else masses[query, place]
+            candidate = _enter(candidates, count, label)
+            count += candidate == count
+            _credit(
+                candidates.totals,
+                candidate,
+                share,
+                0.0 if place == largest else mass,
+                distances[query, place],
+            )
+
+    for candidate in range(count if largest >= 0 else 0):
+        group, label = ~entries[query, largest], candidates.totals[candidate, _LABEL]
+        at = tally.first_above(group, label) - 1
+        if at >= tally.starts[group] and tally.labels[at] == label:
+            share, distance = shares[query, largest], distances[query, largest]
+            _credit(candidates.totals, candidate, share, tally.masses[at], distance)
+    return count
+
+
+@kernel
+def _vote(
+    ballots: Ballots,
+    tally: Tally,
+    class_factors: Floats,
+    by_distance: bool,
+    candidates: _Candidates,
+    winners: Floats,
+    probabilities: Floats,
+) -> None:
+    table, slots, totals = candidates
+    leaders_only = probabilities.shape[0] == 0 and class_factors.shape[0] == 0
+    for query in range(winners.shape[0]):
+        count = _count_votes(ballots, tally, query, candidates, leaders_only)
+        most = total = total_low = 0.0
+        for candidate in range(count):
+            table[slots[candidate]] = -1
+            votes = totals[candidate, _VOTES] + totals[candidate, _VOTES_LOW]
+            votes = votes if votes > 0 else 0.0
+            totals[candidate, _DISTANCE] = (
+                totals[candidate, _DISTANCE] / votes if by_distance else 0.0
+            )
+            if class_factors.shape[0]:
+                votes *= class_factors[np.int64(totals[candidate, _LABEL])]
+            totals[candidate, _VOTES] = votes
+            most = votes if votes > most else most
+            total, total_low = add_product(total, total_low, votes, 1.0)
+
+        closest = winner = np.inf
+        for candidate in range(count):
+            if (
+                totals[candidate, _VOTES] >= most * (1 - DRAW)
+                and totals[candidate, _DISTANCE] < closest
+            ):
+                closest = totals[candidate, _DISTANCE]
+        for candidate in range(count):
+            is_drawn = totals[candidate, _VOTES] >= most * (1 - DRAW)
+            if (
+                is_drawn
+                and not totals[candidate, _DISTANCE] > closest * (1 + DRAW)
+                and totals[candidate, _LABEL] < winner
+            ):
+                winner = totals[candidate, _LABEL]
+        winners[query] = winner if most else np.nan
+
+        if probabilities.shape[0] and most:
+            largest, is_overtaken = most / (total + total_low), False
+            for candidate in range(count):
+                label = totals[candidate, _LABEL]
+                probability = totals[candidate, _VOTES] / (total + total_low)
+                probabilities[query, np.int64(label)] = probability
+                is_overtaken |= label < winner and probability == largest
+            # A draw's winner gets the last bit, so that it is the argmax.
+            probabilities[query, np.int64(winner)] = largest + is_overtaken * largest * 2.0**-52
+
+
+def _most_candidates(ballots: Ballots, tally: Tally, leaders_only: bool) -> int:
+    """Bound the number of labels that `_count_votes` enters for any query."""
+    groups = np.maximum(~ballots.entries, -1)
+    n_labels = np.where(groups < 0, 1, tally.starts[groups + 1] - tally.starts[groups]) * (
+        ballots.shares != 0
+    )
+    totals = n_labels.sum(axis=1)
+    if leaders_only:
+        totals = 2 * (totals - (n_labels * (ballots.shares > 0)).max(axis=1))
+    return int(totals.max()) + 1
+
+
+def vote(
+    ballots: Ballots,
+    tally: Tally,
+    tie_break: str = "first",
+    class_factors: Floats = _NO_FACTORS,
+    probabilities: Floats = _NO_PROBABILITIES,
+) -> Floats:
+    """Give each query's winning label, or NaN if nothing votes; fill zeroed `probabilities`."""
+    capacity = ballots.entries.shape[1] + len(tally.labels)
+    if len(tally.labels) > _FEW_LABELS:
+        capacity = min(
+            capacity,
+            _most_candidates(ballots, tally, not (len(probabilities) or len(class_factors))),
+        )
+    table = np.empty(4 << capacity.bit_length(), np.int64)
+    table[:] = -1
+    candidates = _Candidates(table, np.empty(capacity, np.int64), np.empty((capacity, 4)))
+    winners = np.empty(len(ballots.counts))
+    _vote(ballots, tally, class_factors, tie_break == "nearest", candidates, winners, probabilities)
+    return winners

@@ -1,0 +1,87 @@
+"""The metrics, by the names that scikit-learn and SciPy give them."""
+
+import math
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+from nearkin.metrics import binary, ratios, reduced
+from nearkin.metrics.base import Metric
+from nearkin.metrics.cosine import Cosine
+from nearkin.metrics.custom import FunctionSpace, PrecomputedSpace
+from nearkin.metrics.gower import GowerSpace
+from nearkin.metrics.norms import p_norm
+from nearkin.metrics.space import (
+    CorrelationSpace,
+    MinkowskiSpace,
+    NormSpace,
+    Space,
+    TrueMetricSpace,
+)
+
+# Spaces with parameters make their own metric when they are fitted, and take its exponent only.
+_SPACES: dict[str, tuple[type[Space], Metric]] = {
+    **dict.fromkeys(["euclidean", "l2"], (NormSpace, p_norm(2))),
+    **dict.fromkeys(["manhattan", "cityblock", "l1"], (NormSpace, p_norm(1))),
+    **dict.fromkeys(["chebyshev", "infinity"], (NormSpace, p_norm(math.inf))),
+    "cosine": (NormSpace, Cosine()),
+    "correlation": (CorrelationSpace, Cosine()),
+    "sqeuclidean": (reduced.SquaredSpace, reduced.SquaredEuclidean()),
+    "seuclidean": (reduced.StandardisedSpace, Metric()),
+    "mahalanobis": (reduced.MahalanobisSpace, Metric()),
+    "haversine": (reduced.HaversineSpace, reduced.Haversine()),
+    "canberra": (TrueMetricSpace, ratios.Canberra()),
+    "braycurtis": (Space, ratios.BrayCurtis()),
+    "nan_euclidean": (ratios.NanEuclideanSpace, Metric()),
+    "gower": (GowerSpace, Metric()),
+    "hamming": (binary.SetSpace, binary.Hamming()),
+    "jaccard": (binary.SetSpace, binary.Jaccard()),
+    "dice": (binary.SetSpace, binary.Dice()),
+    **dict.fromkeys(
+        ["rogerstanimoto", "sokalmichener"], (binary.SetSpace, binary.RogersTanimoto())
+    ),
+    "russellrao": (binary.SetSpace, binary.RussellRao()),
+    "sokalsneath": (binary.SetSpace, binary.SokalSneath()),
+    "yule": (binary.SetSpace, binary.Yule()),
+    "precomputed": (PrecomputedSpace, Metric()),
+}
+METRIC_NAMES = sorted([*_SPACES, "minkowski", "p", "pyfunc"])
+
+
+def allows_nan(metric: object) -> bool:
+    """Tell whether a metric takes NaN for a missing value."""
+    return isinstance(metric, str) and metric in _SPACES and _SPACES[metric][0].allows_nan
+
+
+def _minkowski(parameters: Mapping[str, Any]) -> Space:
+    p = parameters.get("p", 2)
+    if not isinstance(p, Real) or not float(p) > 0:
+        raise ValueError(f"The Minkowski exponent p must be a number above 0; got {p!r}.")
+    space = MinkowskiSpace if parameters.get("w") is None else reduced.WeightedSpace
+    return space("minkowski", parameters, p_norm(float(p)))
+
+
+def make_space(metric: Any, parameters: Mapping[str, Any] | None) -> Space:
+    """Look a metric up, refusing unknown names and parameters."""
+    if not isinstance(parameters, Mapping | None):
+        raise ValueError(f"metric_params must be a dict or None; got {parameters!r}.")
+    parameters = dict(parameters or {})
+    if type(metric).__module__.startswith(
+        "sklearn."
+    ):  # A DistanceMetric, such as EuclideanDistance64.
+        name = type(metric).__name__.lower().partition("distance")[0]
+        metric = name if name in _SPACES and not _SPACES[name][0].takes else metric
+    if callable(metric) or hasattr(metric, "pairwise"):
+        return FunctionSpace(metric, parameters, Metric())
+    if not isinstance(metric, str) or metric not in METRIC_NAMES:
+        raise ValueError(
+            f"metric must be a callable or one of {', '.join(METRIC_NAMES)}; got {metric!r}."
+        )
+    if metric == "pyfunc":
+        if not callable(parameters.get("func")):
+            raise ValueError("The pyfunc metric takes its function as metric_params['func'].")
+        return FunctionSpace(parameters.pop("func"), parameters, Metric())
+    if metric in ("minkowski", "p"):
+        return _minkowski(parameters)
+    space, kernel_metric = _SPACES[metric]
+    return space(metric, parameters, kernel_metric)

@@ -1,0 +1,137 @@
+"""Metrics on sets: a column is in a row's set if it is not zero."""
+
+from typing import Any
+
+import numpy as np
+
+from nearkin.kernels.compiler import record
+from nearkin.kernels.lanes import Lanes, where
+from nearkin.metrics.base import Metric, OneByOne, Queries, Rows
+from nearkin.metrics.space import Space
+
+
+@record
+class SetMetric(OneByOne):
+    """A ratio of counts, in which 0 / 0 is 0."""
+
+    __slots__ = ()
+
+    cycles_per_column = 0.5
+
+    def ratio(self, both: Lanes, left: Lanes, right: Lanes, n_columns: Any) -> tuple[Lanes, Lanes]:
+        """Give the two sides of the ratio, from the sizes of the overlap and of the two sets."""
+        raise NotImplementedError
+
+    def from_counts(self, both: float, left: float, right: float, n_columns: float) -> float:
+        """Give the distance of a pair from its counts."""
+        above, below = self.ratio(both, left, right, n_columns)
+        return float(above / below) if above else 0.0
+
+    def distance(self, rows: Rows, row: int, queries: Queries, query: int) -> float:
+        both = left = right = 0
+        for column in range(rows.shape[1]):
+            in_left, in_right = rows[row, column] != 0, queries[query, column] != 0
+            both, left, right = both + (in_left & in_right), left + in_left, right + in_right
+        return self.from_counts(
+            np.float64(both), np.float64(left), np.float64(right), np.float64(rows.shape[1])
+        )
+
+
+@record
+class Matching(SetMetric):
+    """Hamming distance on rows of zeros and ones."""
+
+    __slots__ = ()
+
+    def ratio(self, both: Lanes, left: Lanes, right: Lanes, n_columns: Any) -> tuple[Lanes, Lanes]:
+        return left + right - both * 2.0, n_columns
+
+
+@record
+class Jaccard(SetMetric):
+    """The columns in one set only, over those in either."""
+
+    __slots__ = ()
+
+    def ratio(self, both: Lanes, left: Lanes, right: Lanes, n_columns: Any) -> tuple[Lanes, Lanes]:
+        return left + right - both * 2.0, left + right - both
+
+
+@record
+class Dice(SetMetric):
+    """The columns in one set only, over the sizes of both."""
+
+    __slots__ = ()
+
+    def ratio(self, both: Lanes, left: Lanes, right: Lanes, n_columns: Any) -> tuple[Lanes, Lanes]:
+        return left + right - both * 2.0, left + right
+
+
+@record
+class RogersTanimoto(SetMetric):
+    """Hamming distance in which a difference counts twice."""
+
+    __slots__ = ()
+
+    def ratio(self, both: Lanes, left: Lanes, right: Lanes, n_columns: Any) -> tuple[Lanes, Lanes]:
+        different = left + right - both * 2.0
+        return different * 2.0, different + n_columns
+
+
+@record
+class SokalSneath(SetMetric):
+    """Jaccard distance in which a difference counts twice."""
+
+    __slots__ = ()
+
+    def ratio(self, both: Lanes, left: Lanes, right: Lanes, n_columns: Any) -> tuple[Lanes, Lanes]:
+        twice_different = (left + right - both * 2.0) * 2.0
+        return twice_different, twice_different + both
+
+
+@record
+class RussellRao(SetMetric):
+    """The share of columns that are not in both sets."""
+
+    __slots__ = ()
+
+    def ratio(self, both: Lanes, left: Lanes, right: Lanes, n_columns: Any) -> tuple[Lanes, Lanes]:
+        return n_columns - both, n_columns
+
+
+@record
+class Yule(SetMetric):
+    """Twice the discordant pairs of columns, over the discordant and the concordant ones."""
+
+    __slots__ = ()
+
+    def ratio(self, both: Lanes, left: Lanes, right: Lanes, n_columns: Any) -> tuple[Lanes, Lanes]:
+        discordant = (left - both) * (right - both)
+        return discordant * 2.0, discordant + both * (n_columns - left - right + both)
+
+
+@record
+class Hamming(Metric):
+    """The share of columns that differ, whatever their values."""
+
+    __slots__ = ()
+
+    def term(self, left: Lanes, right: Lanes) -> Lanes:
+        return where(left == right, left * 0.0, 1.0)
+
+    def finish(self, total: float, rows: Rows, row: int, queries: Queries, query: int) -> float:
+        return total / rows.shape[1]
+
+
+class SetSpace(Space):
+    """A metric that can be counted on packed bits."""
+
+    @property
+    def is_true_metric(self) -> bool:  # type: ignore[override]
+        """Whether the triangle inequality holds."""
+        return not isinstance(self.metric, Dice | Yule)
+
+    @property
+    def takes_sparse(self) -> bool:  # type: ignore[override]
+        """Whether `inverted` can search it."""
+        return isinstance(self.metric, Jaccard)

@@ -1,0 +1,109 @@
+"""Cosine distance, which screens as the Euclidean distance between unit rows."""
+
+import math
+
+import numpy as np
+
+from nearkin.kernels.across import columns_of, lane
+from nearkin.kernels.compiler import inlined, record
+from nearkin.kernels.lanes import absolute, convert, filled, maximum, minimum
+from nearkin.kernels.memory import load, load_square
+from nearkin.metrics.base import PAIRS_AT_ONCE, Pairs, Queries, Rows
+from nearkin.metrics.norms import Euclidean
+
+# Squared lengths in this range can be multiplied without leaving float64's.
+_SMALLEST_SAFE, _LARGEST_SAFE = 2.0**-450, 2.0**450
+
+
+@inlined
+def cosine_error(n_columns: int) -> float:
+    """Bound the absolute error of a reported cosine distance, and of scaling rows to length 1."""
+    return 4.0 * (n_columns + 8) * 2.0**-53
+
+
+@inlined
+def _largest_magnitude(rows: Rows, row: int) -> float:
+    largest = 0.0
+    for column in range(rows.shape[1]):
+        largest = maximum(largest, absolute(rows[row, column]))
+    return largest
+
+
+@inlined
+def _from_sums(product: float, left_square: float, right_square: float) -> float:
+    # The root of a square is exact, which puts a row at exactly 0 from itself.
+    distance = 1.0 - product / math.sqrt(left_square * right_square)
+    return float(minimum(maximum(distance, 0.0), 2.0))
+
+
+@inlined
+def _is_safe(left_square: float, right_square: float) -> bool:
+    smaller, larger = minimum(left_square, right_square), maximum(left_square, right_square)
+    return bool(smaller >= _SMALLEST_SAFE and larger <= _LARGEST_SAFE)
+
+
+@inlined
+def _rescaled_cosine(rows: Rows, row: int, queries: Queries, query: int) -> float:
+    """Measure a pair with a huge, tiny or zero row, in units of each row's largest value."""
+    left_unit, right_unit = _largest_magnitude(rows, row), _largest_magnitude(queries, query)
+    if left_unit == 0.0 or right_unit == 0.0:
+        return 1.0
+    product = left_square = right_square = 0.0
+    for column in range(rows.shape[1]):
+        left, right = rows[row, column] / left_unit, queries[query, column] / right_unit
+        product += left * right
+        left_square += left * left
+        right_square += right * right
+    return _from_sums(product, left_square, right_square)
+
+
+@record
+class Cosine(Euclidean):
+    """One minus the cosine of the angle between two rows; a zero row is at 1 from everything."""
+
+    __slots__ = ()
+
+    on_unit_rows = True
+    cycles_per_column = 1.0
+
+    def distance(self, rows: Rows, row: int, queries: Queries, query: int) -> float:
+        product = left_square = right_square = 0.0
+        for column in range(rows.shape[1]):
+            left, right = np.float64(rows[row, column]), queries[query, column]
+            product += left * right
+            left_square += left * left
+            right_square += right * right
+        if _is_safe(left_square, right_square):
+            return _from_sums(product, left_square, right_square)
+        return _rescaled_cosine(rows, row, queries, query)
+
+    def measure_lanes(
+        self, rows: Rows, queries: Queries, pairs: Pairs, first: int, stop: int
+    ) -> None:
+        row_lanes = load(pairs.rows, first, PAIRS_AT_ONCE)
+        query_lanes = load(pairs.queries, first, PAIRS_AT_ONCE)
+        products = left_squares = right_squares = filled(0.0, 1, PAIRS_AT_ONCE)
+        for column in range(0, rows.shape[1], PAIRS_AT_ONCE):
+            lefts = columns_of(convert(load_square(rows, row_lanes, column), np.float64))
+            rights = columns_of(load_square(queries, query_lanes, column))
+            for offset in range(PAIRS_AT_ONCE):
+                left, right = lefts[offset], rights[offset]
+                products = products + left * right
+                left_squares = left_squares + left * left
+                right_squares = right_squares + right * right
+        for pair in range(first, stop):
+            at = pair - first
+            left_square, right_square = lane(left_squares, at), lane(right_squares, at)
+            if _is_safe(left_square, right_square):
+                distance = _from_sums(lane(products, at), left_square, right_square)
+            else:
+                distance = _rescaled_cosine(rows, pairs.rows[pair], queries, pairs.queries[pair])
+            pairs.distances[pair] = distance
+
+    def from_screen(
+        self, total: float, rows: Rows, row: int, queries: Queries, query: int
+    ) -> float:
+        return self.distance(rows, row, queries, query)
+
+    def reach(self, distance: float, n_columns: int) -> float:
+        return math.sqrt(2.0 * (distance + cosine_error(n_columns)))

@@ -1,0 +1,151 @@
+"""Distances that the caller supplies: as a function, or as a matrix."""
+
+import inspect
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from types import BuiltinFunctionType, CodeType, ModuleType
+from typing import Any
+
+import numba
+import numpy as np
+from numba import types
+from numba.core.errors import NumbaWarning
+from numba.extending import typeof_impl
+from numpy.typing import NDArray
+from scipy import sparse
+
+from nearkin.kernels.compiler import RecordType, record
+from nearkin.metrics.base import Metric, OneByOne, Queries, Rows
+from nearkin.metrics.space import Space
+
+_ROW = types.Array(types.float64, 1, "C", readonly=True)
+_SIGNATURE = types.float64(_ROW, _ROW)
+_NAN_MESSAGE = (
+    "The metric function returned NaN; return a number, or infinity for rows that cannot be "
+    "compared."
+)
+
+
+@record
+class Compiled(OneByOne):
+    """A compiled function of a query and a float64 row, in `data`."""
+
+    __slots__ = ()
+
+    def distance(self, rows: Rows, row: int, queries: Queries, query: int) -> float:
+        function = self.data
+        distance = function(queries[query], rows[row])
+        if math.isnan(distance):
+            raise ValueError(_NAN_MESSAGE)
+        return float(distance)
+
+
+@typeof_impl.register(Compiled)
+def _type_of_compiled(value: Compiled, context: Any) -> Any:
+    # One type for all functions, so that they share kernels. Unlike a bare address, a function type
+    # passes exceptions on.
+    return RecordType((types.float64, types.FunctionType(_SIGNATURE)), Compiled)
+
+
+def _compile(function: Any, arguments: tuple[Any, ...]) -> Any:
+    """Compile a function with its further arguments fixed, or give None if Numba cannot."""
+    options = {"nogil": True, "boundscheck": True, "error_model": "numpy"}
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", NumbaWarning)
+            inner = numba.njit(**options)(function) if inspect.isfunction(function) else function
+            return numba.njit(_SIGNATURE, **options)(
+                lambda query, row: inner(query, row, *arguments)
+            )
+    except Exception:
+        return None
+
+
+def _names_in(code: CodeType) -> set[str]:
+    nested = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return set(code.co_names).union(*nested)
+
+
+@lru_cache(maxsize=32)
+def _compile_once(function: Any, arguments: tuple[Any, ...], frozen: str) -> Any:
+    return _compile(function, arguments)
+
+
+def _compiled(function: Any, parameters: Mapping[str, Any]) -> Any:
+    """Compile a function, reusing earlier work unless a value that it reads may have changed."""
+    source = getattr(function, "py_func", function)
+    if not inspect.isfunction(source):
+        return None
+    bound = inspect.signature(source).bind(None, None, **parameters)
+    bound.apply_defaults()
+    if bound.kwargs:
+        return None
+    # Numba freezes the globals and closure cells that a function reads.
+    frozen = [
+        source.__globals__[name]
+        for name in sorted(_names_in(source.__code__) & set(source.__globals__))
+    ]
+    frozen += [*(cell.cell_contents for cell in source.__closure__ or ()), *bound.args[2:]]
+    constant = int | float | str | ModuleType | BuiltinFunctionType | np.ufunc | None
+    if all(isinstance(value, constant) for value in frozen):
+        return _compile_once(function, bound.args[2:], repr(frozen))
+    return _compile(function, bound.args[2:])
+
+
+class FunctionSpace(Space):
+    """A function of two rows, or one of scikit-learn's ``DistanceMetric`` objects."""
+
+    takes_sparse = True
+    is_true_metric = True  # Only a caller who names `ball_tree` is taken to vouch for that.
+
+    def __init__(self, name: Any, parameters: Mapping[str, Any], metric: Metric) -> None:
+        self.name, self.parameters, self.metric = name, dict(parameters), metric
+
+    def fit(self, rows: Any) -> None:
+        compiled = None if sparse.issparse(rows) else _compiled(self.name, self.parameters)
+        if compiled is not None:
+            self.metric = Compiled(2.0, compiled)
+
+    def distances(self, queries: Any, rows: Any) -> NDArray[np.float64]:
+        """Measure all pairs in Python."""
+        queries, rows = queries.astype(np.float64), rows.astype(np.float64)
+        if callable(self.name):
+            function: Callable[..., float] = self.name
+            if sparse.issparse(rows):
+                queries, rows = sparse.csr_matrix(queries), sparse.csr_matrix(rows)
+            each_row = list(rows)
+            pairs = [
+                [float(function(query, row, **self.parameters)) for row in each_row]
+                for query in queries
+            ]
+            distances = np.array(pairs, np.float64).reshape(queries.shape[0], rows.shape[0])
+        else:
+            distances = np.asarray(self.name.pairwise(queries, rows), np.float64)
+        if np.isnan(distances).any():
+            raise ValueError(_NAN_MESSAGE)
+        return distances
+
+
+class PrecomputedSpace(Space):
+    """Each row holds its distances to the indexed rows, by id; a sparse one to some only."""
+
+    takes_sparse = True
+
+    def as_numbers(self, data: Any, name: str) -> Any:
+        if sparse.issparse(data) and data.format not in ("csr", "csc", "coo", "lil"):
+            raise TypeError(
+                f"Sparse matrix in {data.format!r} format is not supported due to its handling of "
+                f"explicit zeros; build {name} in CSR format."
+            )
+        return data
+
+    def check(self, rows: Any, name: str) -> None:
+        values = rows.data if sparse.issparse(rows) else rows
+        if values.size and values.min() < 0:
+            row, column = (where[0] for where in (rows < 0).nonzero())
+            raise ValueError(
+                "Negative values in data passed to precomputed distance matrix. The first is in "
+                f"row {row}, column {column} of {name}."
+            )

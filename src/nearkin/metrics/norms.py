@@ -1,0 +1,124 @@
+"""The p-norms of a difference: Manhattan, Euclidean, Chebyshev and Minkowski."""
+
+import math
+
+import numpy as np
+
+from nearkin.kernels.compiler import inlined, record
+from nearkin.kernels.lanes import Lanes, absolute, maximum, minimum
+from nearkin.kernels.powers import ROUGH_POWER_EXCESS, ROUGH_POWER_GROWTH, rough_power
+from nearkin.metrics.base import (
+    LARGEST_FLOAT,
+    SMALLEST_SAFE_TOTAL,
+    Metric,
+    OneByOne,
+    Precision,
+    Queries,
+    Rows,
+)
+
+
+@inlined
+def _rescaled_norm(p: float, rows: Rows, row: int, queries: Queries, query: int) -> float:
+    """Measure a pair whose plain sum left float64's range, in units of its largest difference."""
+    largest = total = 0.0
+    for column in range(rows.shape[1]):
+        largest = maximum(largest, absolute(rows[row, column] - queries[query, column]))
+    if largest == 0.0:
+        return 0.0
+    for column in range(rows.shape[1]):
+        total += (absolute(rows[row, column] - queries[query, column]) / largest) ** p
+    return float(largest * total ** (1.0 / p))
+
+
+@record
+class Manhattan(Metric):
+    """The sum of absolute differences."""
+
+    __slots__ = ()
+
+    def term(self, left: Lanes, right: Lanes) -> Lanes:
+        return absolute(left - right)
+
+    def cutoff(self, reach: float, slack: float, n_columns: int, precision: Precision) -> float:
+        return (reach + slack * n_columns) * self.rounding(n_columns, precision)
+
+
+@record
+class Euclidean(Metric):
+    """The root of the sum of squared differences."""
+
+    __slots__ = ()
+
+    def term(self, left: Lanes, right: Lanes) -> Lanes:
+        difference = left - right
+        return difference * difference
+
+    def finish(self, total: float, rows: Rows, row: int, queries: Queries, query: int) -> float:
+        if SMALLEST_SAFE_TOTAL <= total <= LARGEST_FLOAT:
+            return math.sqrt(total)
+        return _rescaled_norm(2.0, rows, row, queries, query)
+
+    def cutoff(self, reach: float, slack: float, n_columns: int, precision: Precision) -> float:
+        reach += slack * math.sqrt(n_columns)
+        return (reach * reach + n_columns * precision.tiny) * self.rounding(n_columns, precision)
+
+
+@record
+class Chebyshev(Metric):
+    """The largest absolute difference."""
+
+    __slots__ = ()
+
+    def term(self, left: Lanes, right: Lanes) -> Lanes:
+        return absolute(left - right)
+
+    def fold(self, total: Lanes, term: Lanes) -> Lanes:
+        return maximum(total, term)
+
+    def cutoff(self, reach: float, slack: float, n_columns: int, precision: Precision) -> float:
+        return (reach + slack) * self.rounding(1, precision)
+
+
+@record
+class Minkowski(OneByOne):
+    """The p-th root of the sum of the p-th powers of absolute differences, for any other p > 0."""
+
+    __slots__ = ()
+
+    cycles_per_column = 40.0
+
+    def term(self, left: Lanes, right: Lanes) -> Lanes:
+        return absolute(left - right) ** self.p
+
+    def finish(self, total: float, rows: Rows, row: int, queries: Queries, query: int) -> float:
+        if SMALLEST_SAFE_TOTAL <= total <= LARGEST_FLOAT:
+            distance = total ** (1.0 / self.p)
+        else:
+            distance = _rescaled_norm(self.p, rows, row, queries, query)
+        return float(minimum(distance, LARGEST_FLOAT))
+
+    def screen(self, total: Lanes, left: Lanes, right: Lanes) -> Lanes:
+        return total + rough_power(absolute(left - right), self.p)
+
+    def from_screen(
+        self, total: float, rows: Rows, row: int, queries: Queries, query: int
+    ) -> float:
+        return self.distance(rows, row, queries, query)
+
+    def reach(self, distance: float, n_columns: int) -> float:
+        return np.inf if distance == LARGEST_FLOAT else distance
+
+    def cutoff(self, reach: float, slack: float, n_columns: int, precision: Precision) -> float:
+        reach, slack = reach * ROUGH_POWER_GROWTH, (slack + precision.tiny) * ROUGH_POWER_GROWTH
+        if self.p >= 1.0:
+            total = (reach + slack * n_columns ** (1.0 / self.p)) ** self.p
+        else:  # No triangle inequality, but the powers are subadditive.
+            total = reach**self.p + n_columns * slack**self.p
+        total = total * ROUGH_POWER_EXCESS + n_columns * precision.tiny
+        return float(total * self.rounding(n_columns, precision))
+
+
+def p_norm(p: float) -> Metric:
+    """Give the metric of an exponent above 0."""
+    return {1.0: Manhattan, 2.0: Euclidean, math.inf: Chebyshev}.get(p, Minkowski)(float(p))

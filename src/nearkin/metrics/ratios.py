@@ -1,0 +1,131 @@
+"""Metrics made of two sums: Canberra, Bray-Curtis, and those that skip missing values."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from nearkin.kernels.across import columns_of, lane
+from nearkin.kernels.compiler import record
+from nearkin.kernels.lanes import Lanes, absolute, convert, filled, where
+from nearkin.kernels.memory import load, load_part, load_square
+from nearkin.metrics.base import PAIRS_AT_ONCE, SMALLEST_SAFE_TOTAL, Metric, Pairs, Queries, Rows
+from nearkin.metrics.space import Space
+
+
+@record
+class Canberra(Metric):
+    """The sum of |a - b| / (|a| + |b|), in which 0 / 0 is 0."""
+
+    __slots__ = ()
+
+    cycles_per_column = 1.0
+
+    def term(self, left: Lanes, right: Lanes) -> Lanes:
+        size = absolute(left) + absolute(right)
+        return where(size > 0.0, absolute(left - right) / size, 0.0)
+
+
+@record
+class TwoSums(Metric):
+    """A metric that folds two terms for each column."""
+
+    __slots__ = ()
+
+    cycles_per_column = 1.0
+
+    def terms(self, left: Lanes, right: Lanes, column: int) -> tuple[Lanes, Lanes]:
+        """Give what the columns from `column` on contribute; those past the last hold zeros."""
+        raise NotImplementedError
+
+    def combine(
+        self, first: float, second: float, rows: Rows, row: int, queries: Queries, query: int
+    ) -> float:
+        """Turn a pair's two sums into its distance."""
+        raise NotImplementedError
+
+    def measure_lanes(
+        self, rows: Rows, queries: Queries, pairs: Pairs, first: int, stop: int
+    ) -> None:
+        row_lanes = load(pairs.rows, first, PAIRS_AT_ONCE)
+        query_lanes = load(pairs.queries, first, PAIRS_AT_ONCE)
+        firsts = seconds = filled(0.0, 1, PAIRS_AT_ONCE)
+        for column in range(0, rows.shape[1], PAIRS_AT_ONCE):
+            left = convert(load_square(rows, row_lanes, column), np.float64)
+            first_terms, second_terms = self.terms(
+                left, load_square(queries, query_lanes, column), column
+            )
+            for terms in columns_of(first_terms):
+                firsts = firsts + terms
+            for terms in columns_of(second_terms):
+                seconds = seconds + terms
+        for pair in range(first, stop):
+            sums = lane(firsts, pair - first), lane(seconds, pair - first)
+            pairs.distances[pair] = self.combine(
+                sums[0], sums[1], rows, pairs.rows[pair], queries, pairs.queries[pair]
+            )
+
+
+@record
+class BrayCurtis(TwoSums):
+    """The sum of |a - b| over the sum of |a + b|, in which 0 / 0 is 0."""
+
+    __slots__ = ()
+
+    def terms(self, left: Lanes, right: Lanes, column: int) -> tuple[Lanes, Lanes]:
+        return absolute(left - right), absolute(left + right)
+
+    def combine(
+        self, first: float, second: float, rows: Rows, row: int, queries: Queries, query: int
+    ) -> float:
+        return first / second if first else 0.0
+
+
+@record
+class WithGaps(TwoSums):
+    """A metric over the columns that both rows have, whose weight is the second sum."""
+
+    __slots__ = ()
+
+    def unshared(self, rows: Rows, row: int, queries: Queries, query: int) -> float:
+        """Give the distance of rows with no column in common: infinite, unless both are empty."""
+        for column in range(rows.shape[1]):
+            if not (math.isnan(rows[row, column]) and math.isnan(queries[query, column])):
+                return np.inf
+        return 0.0
+
+
+@record
+class NanEuclidean(WithGaps):
+    """Euclidean distance over the shared columns, scaled up to all; `data` is a row of ones."""
+
+    __slots__ = ()
+
+    def terms(self, left: Lanes, right: Lanes, column: int) -> tuple[Lanes, Lanes]:
+        squares = (left - right) * (left - right)
+        shared = squares >= 0.0
+        return where(shared, squares, 0.0), where(
+            shared, load_part(self.data, 0, column, PAIRS_AT_ONCE), 0.0
+        )
+
+    def combine(
+        self, first: float, second: float, rows: Rows, row: int, queries: Queries, query: int
+    ) -> float:
+        if second == 0:
+            return self.unshared(rows, row, queries, query)
+        if SMALLEST_SAFE_TOTAL <= first <= 2.0**900:
+            return math.sqrt(first * (rows.shape[1] / second))
+        unit, total = 2.0**-600 if first < 1 else 2.0**600, 0.0
+        for column in range(rows.shape[1]):
+            gap = (rows[row, column] - queries[query, column]) / unit
+            total += 0.0 if math.isnan(gap) else gap * gap
+        return math.sqrt(total * (rows.shape[1] / second)) * unit
+
+
+class NanEuclideanSpace(Space):
+    """Rows of numbers in which NaN is a missing value."""
+
+    allows_nan = True
+
+    def fit(self, rows: Any) -> None:
+        self.metric = NanEuclidean(2.0, np.ones((1, rows.shape[1])))

@@ -1,0 +1,271 @@
+"""Metrics that are a p-norm of transformed rows, up to rounding.
+
+A search runs on the transformed rows, the *points*, only to rule rows out. The distances that it
+reports come from the rows as given.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin.kernels.across import lane
+from nearkin.kernels.compiler import record
+from nearkin.kernels.lanes import absolute, filled, maximum, minimum
+from nearkin.kernels.memory import load_part
+from nearkin.metrics.base import (
+    FLOAT64,
+    LARGEST_FLOAT,
+    SMALLEST_SAFE_TOTAL,
+    Metric,
+    OneByOne,
+    Queries,
+    Rows,
+)
+from nearkin.metrics.norms import Euclidean
+from nearkin.metrics.space import Space
+
+Floats = NDArray[np.float64]
+
+_LANES = 16
+
+
+@record
+class SquaredEuclidean(Metric):
+    """The sum of squared differences."""
+
+    __slots__ = ()
+
+    term = Euclidean.term
+
+
+@record
+class WeightedNorm(OneByOne):
+    """(sum of w |difference|^p)^(1/p); `data` holds w, and w^(1/p)."""
+
+    __slots__ = ()
+
+    def distance(self, rows: Rows, row: int, queries: Queries, query: int) -> float:
+        p, weights = self.p, self.data
+        total = largest = 0.0
+        for column in range(rows.shape[1]):
+            gap = absolute(rows[row, column] - queries[query, column])
+            largest = maximum(largest, gap * weights[1, column])
+            if weights[0, column] and p < np.inf:
+                total += weights[0, column] * (gap * gap if p == 2 else gap if p == 1 else gap**p)
+        if p == np.inf or largest == 0:
+            return largest
+        if SMALLEST_SAFE_TOTAL <= total <= LARGEST_FLOAT:
+            return math.sqrt(total) if p == 2 else total ** (1.0 / p)
+        total = 0.0
+        for column in range(rows.shape[1]):
+            total += (
+                absolute(rows[row, column] - queries[query, column]) * weights[1, column] / largest
+            ) ** p
+        return float(largest * total ** (1.0 / p))
+
+
+@record
+class Mahalanobis(OneByOne):
+    """The root of d' VI d, or 0 where that is negative; `data` is VI, made symmetric."""
+
+    __slots__ = ()
+
+    def distance(self, rows: Rows, row: int, queries: Queries, query: int) -> float:
+        n_columns = rows.shape[1]
+        largest = 0.0
+        for column in range(n_columns):
+            largest = maximum(largest, absolute(rows[row, column] - queries[query, column]))
+        # A power of two changes no digit, and keeps the products in range.
+        unit = 2.0**-600 if largest < 2.0**-300 else 2.0**600 if largest > 2.0**300 else 1.0
+        total = 0.0
+        for first in range(0, n_columns, _LANES):
+            products = filled(0.0, 1, _LANES)
+            for column in range(n_columns):
+                gap = (rows[row, column] - queries[query, column]) * (1.0 / unit)
+                products = products + load_part(self.data, column, first, _LANES) * gap
+            for column in range(first, minimum(first + _LANES, n_columns)):
+                total += (
+                    (rows[row, column] - queries[query, column])
+                    * (1.0 / unit)
+                    * lane(products, column - first)
+                )
+        return math.sqrt(maximum(total, 0.0)) * unit
+
+
+@record
+class Haversine(OneByOne):
+    """The angle between two (latitude, longitude) pairs, all in radians."""
+
+    __slots__ = ()
+
+    cycles_per_column = 80.0
+
+    def distance(self, rows: Rows, row: int, queries: Queries, query: int) -> float:
+        latitude, query_latitude = np.float64(rows[row, 0]), queries[query, 0]
+        north = math.sin(0.5 * (latitude - query_latitude))
+        east = math.sin(0.5 * (rows[row, 1] - queries[query, 1]))
+        half_chord = north * north + math.cos(latitude) * math.cos(query_latitude) * east * east
+        return 2.0 * math.asin(math.sqrt(minimum(maximum(half_chord, 0.0), 1.0)))
+
+
+class ReducedSpace(Space):
+    """A metric that `embed` turns into the norm of exponent ``metric.p``."""
+
+    is_true_metric = True
+    is_reducible = True  # Some parameters leave no useful bound.
+
+    def embed(self, rows: NDArray[Any]) -> tuple[Rows, Floats]:
+        """Give the points of rows, and how far each may move the norm of a pair that it is in."""
+        raise NotImplementedError
+
+    def norm_at(self, distances: Floats) -> Floats:
+        """Give the norm between the points of pairs at given distances, to a relative error."""
+        return distances
+
+
+def _middle(rows: Rows) -> Floats:
+    sample = rows[:: max(1, len(rows) // 256)]
+    return (
+        np.asarray(np.median(sample, axis=0), np.float64) if len(rows) else np.zeros(rows.shape[1])
+    )
+
+
+class SquaredSpace(ReducedSpace):
+    """Squared Euclidean distance."""
+
+    def embed(self, rows: NDArray[Any]) -> tuple[Rows, Floats]:
+        return rows, np.full(len(rows), math.sqrt(rows.shape[1] * FLOAT64.tiny))
+
+    def norm_at(self, distances: Floats) -> Floats:
+        return np.sqrt(distances)
+
+
+class WeightedSpace(ReducedSpace):
+    """Minkowski distance with a weight for each column."""
+
+    takes: tuple[str, ...] = ("p", "w")
+
+    def _weights(self, rows: Rows) -> Floats:
+        return self.column_values("w", rows.shape[1], allow_zero=True)
+
+    def fit(self, rows: Rows) -> None:
+        weights, p = self._weights(rows), self.metric.p
+        self._scales = (weights > 0).astype(np.float64) if p == math.inf else weights ** (1 / p)
+        self._centre = _middle(rows)
+        self.metric = WeightedNorm(p, np.stack([weights, self._scales]))
+        self.is_true_metric = self.is_reducible = p >= 1
+
+    def embed(self, rows: NDArray[Any]) -> tuple[Rows, Floats]:
+        points = (np.asarray(rows, np.float64) - self._centre) * self._scales
+        return points, 4 * FLOAT64.unit * np.abs(points).sum(axis=1) + rows.shape[1] * FLOAT64.tiny
+
+
+def _need_two_rows(rows: Rows, key: str) -> None:
+    if len(rows) < 2:
+        raise ValueError(
+            f"Estimating {key} takes two rows or more (n_samples={len(rows)}); pass it in "
+            "metric_params."
+        )
+
+
+class StandardisedSpace(WeightedSpace):
+    """Euclidean distance with each column divided by the root of its variance, V."""
+
+    takes = ("V",)
+
+    def _weights(self, rows: Rows) -> Floats:
+        if "V" not in self.parameters:
+            _need_two_rows(rows, "V")
+            ordered = np.sort(rows, axis=0).astype(np.float64)  # Row order must not change a bit.
+            variances = (ordered - ordered[0]).var(axis=0, ddof=1)
+            self.parameters["V"] = np.where(variances > 0, variances, 1.0)
+        return 1 / self.column_values("V", rows.shape[1], allow_zero=False)
+
+
+def _inverse_covariance(covariance: Floats) -> Floats:
+    """Invert in units of each column's spread, so that no column is lost for being small."""
+    spreads = np.sqrt(np.where(covariance.diagonal() > 0, covariance.diagonal(), 1.0))
+    scaling = np.outer(spreads, spreads)
+    return np.asarray(np.linalg.pinv(covariance / scaling, rcond=1e-12, hermitian=True) / scaling)
+
+
+class MahalanobisSpace(ReducedSpace):
+    """Mahalanobis distance under VI, the inverse of a covariance V."""
+
+    takes = ("VI", "V")
+
+    def _matrix(self, key: str, n_columns: int) -> Floats:
+        matrix = np.array(self.parameters.pop(key), np.float64, order="C")
+        if matrix.shape != (n_columns, n_columns) or not np.isfinite(matrix).all():
+            raise ValueError(
+                f"metric_params[{key!r}] must be a finite {n_columns} by {n_columns} matrix; "
+                f"got shape {matrix.shape}."
+            )
+        return matrix
+
+    def fit(self, rows: Rows) -> None:
+        n_columns = rows.shape[1]
+        if "VI" not in self.parameters:
+            if "V" not in self.parameters:
+                _need_two_rows(rows, "VI")
+                ordered = rows[np.lexsort(rows.T)].astype(
+                    np.float64
+                )  # Row order must not change a bit.
+                self.parameters["V"] = np.atleast_2d(np.cov(ordered - ordered[0], rowvar=False))
+            self.parameters["VI"] = _inverse_covariance(self._matrix("V", n_columns))
+        self.parameters["VI"] = given = self._matrix("VI", n_columns)
+        symmetric = 0.5 * given + 0.5 * given.T
+        self.metric, self._centre = Mahalanobis(2.0, symmetric), _middle(rows)
+
+        self._scales = np.sqrt(np.abs(symmetric).diagonal())
+        self._scales[self._scales == 0] = 1.0
+        form = symmetric / np.outer(self._scales, self._scales)
+        values, vectors = np.linalg.eigh(form)
+        self._factor = vectors * np.sqrt(np.maximum(values, 0))
+        # The squared distance of a scaled difference d is within this times |d|^2 of its points'.
+        rounding = (
+            8
+            * (n_columns + 8)
+            * FLOAT64.unit
+            * (np.linalg.norm(form) + np.linalg.norm(self._factor) ** 2)
+        )
+        self._slip = float(np.linalg.norm(form - self._factor @ self._factor.T) + rounding)
+        self.is_true_metric = self.is_reducible = self._slip < 1e-6
+
+    def embed(self, rows: NDArray[Any]) -> tuple[Rows, Floats]:
+        scaled = (np.asarray(rows, np.float64) - self._centre) * self._scales
+        lengths = np.hypot.reduce(scaled, axis=1, initial=0.0)
+        return scaled @ self._factor, 1.01 * math.sqrt(self._slip) * lengths + rows.shape[
+            1
+        ] * FLOAT64.tiny
+
+
+class HaversineSpace(ReducedSpace):
+    """Angles on a sphere, which grow with the chords between points on it."""
+
+    def check(self, rows: NDArray[Any], name: str) -> None:
+        if rows.shape[1] != 2:
+            raise ValueError(
+                f"Haversine distance only valid in 2 dimensions, latitude then longitude; {name} "
+                f"has {rows.shape[1]} columns."
+            )
+        outside = np.argwhere(np.abs(rows) > np.array([0.5, 2.0]) * np.pi * (1 + 2.0**-22))
+        if len(outside):
+            row, column = outside[0]
+            raise ValueError(
+                f"Found {rows[row, column]} in row {row}, column {column} of {name}, but haversine "
+                f"expects latitude then longitude in radians; pass np.radians({name})."
+            )
+
+    def embed(self, rows: NDArray[Any]) -> tuple[Rows, Floats]:
+        latitudes, longitudes = np.asarray(rows, np.float64).T
+        rings = np.cos(latitudes)
+        points = np.column_stack(
+            [rings * np.cos(longitudes), rings * np.sin(longitudes), np.sin(latitudes)]
+        )
+        return points, np.full(len(rows), 64 * FLOAT64.unit)
+
+    def norm_at(self, distances: Floats) -> Floats:
+        return 2 * np.sin(np.minimum(distances, np.pi) / 2)

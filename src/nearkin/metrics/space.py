@@ -1,0 +1,96 @@
+"""A metric as Python sees it: its parameters, the rows it takes, and what a search may assume."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin.metrics.base import Metric, Rows
+
+
+class Space:
+    """A metric of which nothing is assumed, so that every pair is measured.
+
+    Subclasses say what more a search may rely on. A space is set up by `read_columns` and `fit`, on
+    the first rows, and never changes afterwards.
+    """
+
+    takes: tuple[str, ...] = ()  # The keys of `metric_params`.
+    allows_nan = False
+    takes_sparse = False
+    # Whether `metric.reach` of the distances obeys the triangle inequality.
+    is_true_metric = False
+
+    def __init__(self, name: Any, parameters: Mapping[str, Any], metric: Metric) -> None:
+        self.name, self.metric = name, metric
+        self.parameters = {key: value for key, value in parameters.items() if value is not None}
+        unknown = sorted(set(self.parameters) - set(self.takes), key=str)
+        if unknown:
+            takes = f"only {', '.join(self.takes)}" if self.takes else "nothing"
+            raise ValueError(f"The {name} metric takes {takes} in metric_params; got {unknown}.")
+
+    def read_columns(self, data: Any) -> None:
+        """Learn what kind each column is, from the first rows as the caller gave them."""
+
+    def as_numbers(self, data: Any, name: str) -> Any:
+        """Encode whatever in the caller's rows is not a number."""
+        return data
+
+    def check(self, rows: Any, name: str) -> None:
+        """Refuse finite values that the metric has no meaning for."""
+
+    def fit(self, rows: Any) -> None:
+        """Check `parameters` against the first rows, and fill in those that come from data."""
+
+    def column_values(self, key: str, n_columns: int, allow_zero: bool) -> NDArray[np.float64]:
+        """Check and copy a parameter that has a number for each column."""
+        values = np.array(self.parameters[key], np.float64)
+        if values.shape != (n_columns,):
+            raise ValueError(
+                f"metric_params[{key!r}] must have one number for each of the {n_columns} columns; "
+                f"got shape {values.shape}."
+            )
+        bad = np.flatnonzero(~(np.isfinite(values) & (values >= 0 if allow_zero else values > 0)))
+        if len(bad):
+            raise ValueError(
+                f"metric_params[{key!r}] is {values[bad[0]]} for column {bad[0]}; it must be "
+                "finite "
+                f"and {'0 or more' if allow_zero else 'above 0'}."
+            )
+        self.parameters[key] = values
+        return values
+
+
+class TrueMetricSpace(Space):
+    """A metric that obeys the triangle inequality."""
+
+    is_true_metric = True
+
+
+class NormSpace(Space):
+    """A p-norm of the rows' difference, or cosine: every algorithm screens these directly."""
+
+    def __init__(self, name: Any, parameters: Mapping[str, Any], metric: Metric) -> None:
+        super().__init__(name, parameters, metric)
+        self.takes_sparse, self.is_true_metric = metric.p in (1, 2), metric.p >= 1
+
+
+class MinkowskiSpace(NormSpace):
+    """A p-norm whose exponent is a parameter."""
+
+    takes = ("p",)
+
+
+class CorrelationSpace(Space):
+    """Cosine distance between rows less their means."""
+
+    is_true_metric = True
+
+    def prepare(self, rows: NDArray[Any]) -> Rows:
+        """Give the rows that `metric` measures."""
+        centred = np.array(rows, np.float64, order="C")
+        centred -= centred[:, :1].copy()  # This makes a constant row exactly zero.
+        centred -= np.add.accumulate(centred, axis=1)[:, -1:] / rows.shape[1]
+        centred.flags.writeable = False
+        return centred

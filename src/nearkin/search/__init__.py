@@ -1,0 +1,1 @@
+"""`Index`, the choice of algorithm, and one module or package for each algorithm."""

@@ -1,0 +1,56 @@
+"""What ``"auto"`` picks for a p-norm, from a count of work on samples."""
+
+import math
+
+from nearkin.kernels.collector import Request
+from nearkin.metrics.base import Rows
+from nearkin.search import costs
+from nearkin.search.algorithm import Settings
+from nearkin.search.kd_tree import KDTree
+from nearkin.search.rows import sample_rows
+
+# Up to this many rows, a query takes microseconds whatever the algorithm.
+MOST_BRUTE_ROWS = 2048
+
+_PROBE_QUERIES, _PROBE_K = 32, 10
+_FIRST_PROBE_ROWS, _PROBE_GROWTH = 500, 4
+
+
+def _tests_per_query(rows: Rows, n_sampled: int, settings: Settings) -> float:
+    """Count the nodes and leaves that a query tests in a tree of some of the rows."""
+    sample = sample_rows(rows, n_sampled + _PROBE_QUERIES, settings.rng())
+    collector = Request(_PROBE_K).collector(_PROBE_QUERIES)
+    tree = KDTree(sample[_PROBE_QUERIES:], settings)
+    return tree.collect(sample[:_PROBE_QUERIES], collector) / _PROBE_QUERIES
+
+
+def _tree_is_cheaper(rows: Rows, settings: Settings, scan_cycles: float) -> bool:
+    """Try trees of ever more rows, until the growth of their work leaves no doubt."""
+    n_rows, n_columns = rows.shape
+    scan_cycles -= costs.tree_build_cycles(n_rows, n_columns) / costs.expected_queries(n_rows)
+    affordable_tests = scan_cycles / costs.tree_test_cycles(settings.metric, n_rows, n_columns)
+    n_sampled, previous = _FIRST_PROBE_ROWS, 0.0
+    while True:
+        tests = _tests_per_query(rows, n_sampled, settings)
+        # Work grows as a power of the rows, whose exponent falls as the tree deepens.
+        exponent = min(max(math.log(tests / previous, _PROBE_GROWTH), 0), 1) if previous else 1.0
+        growth = n_rows / n_sampled
+        if tests * growth**exponent <= affordable_tests:
+            return True
+        if tests * growth ** (exponent / 2 if previous else 0.0) >= affordable_tests:
+            return False
+        if (
+            previous and growth < 4 * _PROBE_GROWTH
+        ):  # A further probe would cost more than a close call can.
+            return bool(tests * growth ** (0.75 * exponent) <= affordable_tests)
+        n_sampled, previous = n_sampled * _PROBE_GROWTH, tests
+
+
+def choose_algorithm(rows: Rows, settings: Settings) -> str:
+    """Name the algorithm that a count of work on samples shows to be the cheapest."""
+    n_rows, n_columns = rows.shape
+    if n_rows <= MOST_BRUTE_ROWS:
+        return "brute"
+    scan = "va_file" if settings.metric.p in (1, 2) else "brute"
+    scan_cycles = costs.scan_cycles(scan, settings.metric, n_rows, n_columns, _PROBE_K)
+    return "kd_tree" if _tree_is_cheaper(rows, settings, scan_cycles) else scan

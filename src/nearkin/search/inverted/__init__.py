@@ -1,0 +1,61 @@
+"""Exact search on sparse rows through inverted lists."""
+
+from typing import Any
+
+import numpy as np
+
+from nearkin.kernels.collector import Found, Request
+from nearkin.kernels.memory import aligned_zeros
+from nearkin.kernels.threads import balanced_blocks, run_each
+from nearkin.search.algorithm import Settings
+from nearkin.search.inverted.lists import RUN_ROWS, Sparse, Vocabulary, build_lists
+from nearkin.search.inverted.scan import Workspace, scan
+
+_SMALLEST_BLOCK, _LARGEST_BLOCK, _BLOCK_RESULTS = 32, 512, 1 << 18
+
+
+class Inverted:
+    """Exact search on sparse rows under cosine, Euclidean, Manhattan or Jaccard distance."""
+
+    name = "inverted"
+
+    def __init__(self, rows: Any, settings: Settings) -> None:
+        self._settings, self._rows = settings, Sparse.of(rows)
+        self._vocabulary = Vocabulary(self._rows, rows.shape[1], settings.metric)
+        self._lists = build_lists(self._rows, self._vocabulary)
+        self._longest = int(np.diff(rows.indptr).max())
+
+    def find(self, queries: Any, request: Request) -> Found:
+        """Answer `request` for each query."""
+        n_queries, (metric, n_jobs, _) = queries.shape[0], self._settings
+        found, by_position = Found.empty(n_queries, request.capacity), request.by_position()
+
+        def search(block: slice) -> None:
+            count = block.stop - block.start
+            targets = Sparse.of(queries if count == n_queries else queries[block])
+            likeliest, collector = (
+                one.part(block).collector(count) for one in (by_position, request)
+            )
+            weighed, space = self._vocabulary.weigh(targets), self._workspace(targets)
+            scan(metric, self._lists, self._rows, targets, weighed, likeliest, collector, space)
+            found.put(block, collector)
+
+        largest = max(1, min(_LARGEST_BLOCK, _BLOCK_RESULTS // request.capacity))
+        run_each(search, balanced_blocks(n_queries, _SMALLEST_BLOCK, largest, n_jobs), n_jobs)
+        return found
+
+    def _workspace(self, queries: Sparse) -> Workspace:
+        n_padded, longest = len(self._lists.sizes), int(np.diff(queries.starts).max())
+        left, right = np.empty((2, 1, self._longest + longest))
+        overlaps, strangers = (
+            aligned_zeros((n_padded,), np.float32),
+            np.empty(n_padded // RUN_ROWS, np.int64),
+        )
+        return Workspace(
+            overlaps,
+            strangers,
+            np.empty(longest, np.int64),
+            np.empty(longest, np.float32),
+            left,
+            right,
+        )

@@ -1,0 +1,100 @@
+"""Which algorithm serves which metric and kind of rows."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from nearkin.metrics.base import Rows
+from nearkin.metrics.binary import SetSpace
+from nearkin.metrics.custom import Compiled, FunctionSpace, PrecomputedSpace
+from nearkin.metrics.reduced import ReducedSpace
+from nearkin.metrics.space import CorrelationSpace, NormSpace, Space
+from nearkin.search.algorithm import Algorithm, Settings
+from nearkin.search.ball_tree import BallTree
+from nearkin.search.bit_scan import BitScan
+from nearkin.search.brute import Brute
+from nearkin.search.choice import choose_algorithm
+from nearkin.search.direct import Direct
+from nearkin.search.given import Precomputed, PythonScan
+from nearkin.search.inverted import Inverted
+from nearkin.search.kd_tree import KDTree
+from nearkin.search.rows import read_only
+from nearkin.search.va_file import VAFile
+from nearkin.search.wrappers import Prepared, Refined
+
+_FOR_NORMS: dict[str, Callable[[Rows, Settings], Algorithm]] = {
+    "brute": Brute,
+    "kd_tree": KDTree,
+    "va_file": VAFile,
+    "ball_tree": BallTree,
+}
+ALGORITHM_NAMES = ("auto", *_FOR_NORMS, "inverted")
+
+
+def check_algorithm(algorithm: object, space: Space) -> None:
+    """Refuse an unknown algorithm, or one that cannot serve the metric."""
+    if not isinstance(algorithm, str) or algorithm not in ALGORITHM_NAMES:
+        raise ValueError(
+            f"algorithm must be one of {', '.join(ALGORITHM_NAMES)}; got {algorithm!r}."
+        )
+    has_norm = isinstance(space, NormSpace | CorrelationSpace | ReducedSpace)
+    has_lists = space.takes_sparse and isinstance(space, NormSpace | SetSpace)
+    if not {"kd_tree": has_norm, "va_file": has_norm, "inverted": has_lists}.get(algorithm, True):
+        raise ValueError(
+            f"algorithm={algorithm!r} cannot search under the metric {space.name!r}; use 'auto'."
+        )
+
+
+def _as_float64_rows(rows: Any) -> Rows:
+    return read_only(np.ascontiguousarray(rows, np.float64))
+
+
+class Recipe(NamedTuple):
+    """All that is needed to build on a block of an index's rows."""
+
+    space: Space
+    algorithm: str  # As asked for.
+    settings: Settings
+    no_rows: Any  # An empty block, which shows the rows' width and whether they are sparse.
+
+    @property
+    def is_precomputed(self) -> bool:
+        """Whether rows hold distances."""
+        return isinstance(self.space, PrecomputedSpace)
+
+    def build(self, rows: Any) -> Algorithm:
+        """Build the algorithm asked for, or brute force where that one could not be exact."""
+        space, settings = self.space, self.settings
+        if self.is_precomputed:
+            return Precomputed(rows.shape[0])
+        if isinstance(space, FunctionSpace):
+            if isinstance(space.metric, Compiled):
+                return self._build_general(_as_float64_rows(rows))
+            return PythonScan(rows, space)
+        if sparse.issparse(rows):
+            return Inverted(rows, settings)
+        if isinstance(space, NormSpace):
+            return _build_for_norm(self.algorithm, rows, settings)
+        if isinstance(space, CorrelationSpace):
+            return Prepared(rows, settings, space.prepare, partial(_build_for_norm, self.algorithm))
+        if isinstance(space, ReducedSpace) and space.is_reducible:
+            return Refined(rows, settings, space, partial(_build_for_norm, self.algorithm))
+        return self._build_general(rows)
+
+    def _build_general(self, rows: Rows) -> Algorithm:
+        if self.algorithm == "ball_tree" and self.space.is_true_metric:
+            return BallTree(rows, self.settings)
+        return (
+            BitScan(rows, self.settings)
+            if isinstance(self.space, SetSpace)
+            else Direct(rows, self.settings)
+        )
+
+
+def _build_for_norm(algorithm: str, rows: Rows, settings: Settings) -> Algorithm:
+    if algorithm == "auto" or (algorithm == "ball_tree" and settings.metric.p < 1):
+        algorithm = choose_algorithm(rows, settings)
+    return _FOR_NORMS[algorithm](rows, settings)

@@ -1,0 +1,50 @@
+"""Small operations on blocks of checked rows, dense or sparse."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+
+from nearkin.metrics.base import Rows
+
+# Below this, no difference and no sum of differences overflows.
+LARGEST_VALUE = 1e300
+
+
+def read_only(array: Any) -> Any:
+    """Mark an array of ours as read-only, which also keeps kernels to one signature for it."""
+    if isinstance(array, np.ndarray):
+        array.flags.writeable = False
+    return array
+
+
+def as_float64(queries: NDArray[Any]) -> NDArray[np.float64]:
+    """Copy a block of queries into the one form that kernels take."""
+    return read_only(np.array(queries, np.float64, order="C"))
+
+
+def sample_rows(rows: Rows, count: int, rng: np.random.Generator) -> Rows:
+    """Draw up to `count` distinct rows, in random order."""
+    return read_only(rows[rng.choice(rows.shape[0], min(count, rows.shape[0]), replace=False)])
+
+
+def stack_rows(parts: list[Any], no_rows: Any) -> Any:
+    """Join blocks of stored rows, which are of the same kind as the empty block `no_rows`."""
+    if len(parts) < 2:
+        return read_only(parts[0] if parts else no_rows)
+    return (
+        sparse.vstack(parts, "csr")
+        if sparse.issparse(no_rows)
+        else read_only(np.concatenate(parts))
+    )
+
+
+def keep_columns(rows: Any, columns: NDArray[np.int64]) -> Any:
+    """Blank all but some columns, keeping the shape and any zeros stored in those."""
+    is_kept = np.isin(np.arange(rows.shape[1]), columns)
+    if not sparse.issparse(rows):
+        return rows * is_kept
+    kept = is_kept[rows.indices]
+    starts = np.concatenate([[0], np.cumsum(kept)])[rows.indptr]
+    return sparse.csr_array((rows.data[kept], rows.indices[kept], starts), rows.shape)

@@ -1,0 +1,92 @@
+"""Finding the leading principal axes of the rows, and how many of them pay."""
+
+import threading
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController
+
+from nearkin.metrics.base import FLOAT32, Rows
+from nearkin.search import costs
+from nearkin.search.algorithm import Settings
+from nearkin.search.frame import Frame
+from nearkin.search.rows import sample_rows
+from nearkin.search.va_file.axes import Axes
+
+Matrix = NDArray[np.floating[Any]]
+
+_WIDTHS = (16, 32, 64, 96, 128, 160, 192, 224, 256)
+_FEWEST_ROWS, _MOST_COLUMNS = 8192, 8192
+_FIT_ROWS, _TRIAL_ROWS, _TRIAL_QUERIES = 2048, 1024, 64
+_MOST_EXACT_COLUMNS, _SPARE_AXES = 512, 16
+# Codes let through the rows that are this much further off, in squared distance, than the limit.
+_CODE_SLACK = 1.05
+
+_BLAS_LOCK = threading.Lock()
+
+
+@cache
+def _blas() -> Any:
+    return ThreadpoolController()
+
+
+def _orthonormal(columns: Matrix) -> Matrix:
+    return np.linalg.qr(columns)[0]
+
+
+def _leading_axes(sample: Matrix, count: int) -> Matrix:
+    """Give the leading axes of a sample as columns, the first first."""
+    lengths = np.linalg.norm(sample, axis=1, keepdims=True)
+    sample = sample / np.maximum(lengths, max(np.median(lengths), FLOAT32.tiny))  # Tames outliers.
+    span = None
+    if sample.shape[1] > _MOST_EXACT_COLUMNS:  # One power step from some rows narrows the problem.
+        span = _orthonormal(sample.T @ (sample @ sample[: count + _SPARE_AXES].T))
+        sample = sample @ span
+    axes = np.linalg.eigh(sample.T @ sample)[1][:, : -count - 1 : -1]
+    return axes if span is None else span @ axes
+
+
+def _cheapest_width(
+    trial: Matrix, axes: Matrix, widths: list[int], n_rows: int, n_columns: int
+) -> int:
+    """Count what each width lets through, on rows that the axes were not fitted to; 0 is no axes.
+
+    A trial query's nearest trial row is about as far as its limit is, on average, during a scan.
+    """
+    coordinates, squares = trial @ axes, np.einsum("ij,ij->i", trial, trial)
+    queries, rows = slice(_TRIAL_QUERIES), slice(_TRIAL_QUERIES, None)
+    both_squares = squares[queries, None] + squares[rows]
+    limits = (both_squares - 2 * trial[queries] @ trial[rows].T).min(axis=1, keepdims=True)
+    cycles = {0: costs.sift_cycles(n_columns)}
+    for width in widths:
+        head = coordinates[:, : width - 1]
+        remainders = np.sqrt(np.maximum(squares - np.einsum("ij,ij->i", head, head), 0))
+        products = head[queries] @ head[rows].T + np.outer(remainders[queries], remainders[rows])
+        passing = np.mean(both_squares - 2 * products <= limits * _CODE_SLACK)
+        cycles[width] = (
+            costs.sift_cycles(width)
+            + passing * costs.second_bound_cycles(n_columns)
+            + costs.projection_cycles(n_columns, width) / costs.expected_queries(n_rows)
+        )
+    return min(cycles, key=cycles.__getitem__)
+
+
+def choose_axes(rows: Rows, frame: Frame, settings: Settings) -> Axes | None:
+    """Give the axes that make a scan cheapest, or None where full-width codes alone do."""
+    n_rows, n_columns = rows.shape
+    widths = [width for width in _WIDTHS if 5 * width <= 3 * n_columns]
+    if not widths or n_rows < _FEWEST_ROWS or n_columns > _MOST_COLUMNS:
+        return None
+    rng = settings.rng()
+    sample, _ = frame.place(sample_rows(rows, _FIT_ROWS + _TRIAL_ROWS, rng))
+    # BLAS threads would ignore n_jobs, and go on spinning while ours encode the rows.
+    with _BLAS_LOCK, _blas().limit(limits=1, user_api="blas"):
+        axes = _leading_axes(sample[:_FIT_ROWS], widths[-1] - 1)
+        width = _cheapest_width(sample[_FIT_ROWS:], axes, widths, n_rows, n_columns)
+        if not width:
+            return None
+        # A random turn within the span evens the coordinates out, which suits one step a row.
+        turn = rng.standard_normal((width - 1, width - 1))
+        return Axes(_orthonormal(axes[:, : width - 1].astype(np.float64) @ turn))

@@ -1,0 +1,170 @@
+"""The scan of a `va_file`: sift panels, bound the survivors, and measure a shortlist."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin.kernels.across import lowest_bit
+from nearkin.kernels.collector import Collector
+from nearkin.kernels.compiler import inlined, kernel
+from nearkin.kernels.cpu import CACHE_LINE
+from nearkin.kernels.lanes import minimum
+from nearkin.kernels.memory import prefetch
+from nearkin.metrics.base import Metric, Pairs, Queries, Rows
+from nearkin.search.va_file.shortlist import Shortlist
+from nearkin.search.va_file.sieve import GROW, TILE_QUERIES, Probes, Sieve
+
+_PANELS_BETWEEN_REVIEWS = 16
+_MOST_LINES_PER_TILE = 24
+
+
+class Plan(NamedTuple):
+    """How a scan relates codes to distances, and when it gives a query up."""
+
+    step: int  # Between the panels visited.
+    stretch: float  # From a metric's reach to the distance of codes.
+    looseness: float  # The ratio of that to the least distance of codes at the same reach.
+    bound_cycles: float
+    measure_cycles: float
+    starting_credit: float  # Cycles that a query may spend on bounds and measurements,
+    credit_per_row: float  # and how many more for each row scanned.
+
+
+class Workspace(NamedTuple):
+    """Scratch space, and the account of each query."""
+
+    scores: NDArray[np.int32]  # (query, row of the panel)
+    hit_queries: NDArray[np.int64]
+    hit_bits: NDArray[np.int64]
+    pairs: Pairs
+    spent: NDArray[np.float64]
+    given_up: NDArray[np.bool_]
+
+
+@inlined
+def _sift_panel(
+    sieve: Sieve, probes: Probes, space: Workspace, panel: int, next_panel: int, admitted: int
+) -> int:
+    """List the queries for which some row of a panel passes, and give their number."""
+    _, depth, panel_rows = sieve.panels.shape
+    n_tiles = probes.aims.shape[0] // TILE_QUERIES
+    # Each tile fetches its share of the next panel, and of this one's full-width codes.
+    panel_bytes, codes_bytes = depth * sieve.panels.strides[1], panel_rows * sieve.words.strides[0]
+    panel_lines = minimum(panel_bytes // (n_tiles * CACHE_LINE) + 1, _MOST_LINES_PER_TILE)
+    codes_lines = minimum(codes_bytes // (n_tiles * CACHE_LINE) + 1, _MOST_LINES_PER_TILE)
+    count = 0
+    for tile in range(n_tiles):
+        for line in range(tile * panel_lines, (tile + 1) * panel_lines):
+            prefetch(sieve.panels, next_panel * panel_bytes + line * CACHE_LINE)
+        for line in range(tile * codes_lines, (tile + 1) * codes_lines):
+            prefetch(sieve.words, panel * codes_bytes + line * CACHE_LINE)
+        query = tile * TILE_QUERIES
+        for passed in sieve.sift(probes, panel, query, space.scores):
+            space.hit_queries[count], space.hit_bits[count] = query, passed & admitted
+            count += passed & admitted != 0
+            query += 1
+    return count
+
+
+@inlined
+def _bound_hits(
+    sieve: Sieve,
+    probes: Probes,
+    shortlist: Shortlist,
+    plan: Plan,
+    space: Workspace,
+    panel: int,
+    count: int,
+) -> bool:
+    """Shortlist the rows that pass the second bound too, and say whether a list is crowded."""
+    crowded = False
+    hit = 0
+    while hit < count:
+        query, bits = space.hit_queries[hit], space.hit_bits[hit]
+        # A query's other rows go to the back of the list, which spares a branch on their number.
+        space.hit_queries[count], space.hit_bits[count] = query, bits & (bits - 1)
+        count += bits & (bits - 1) != 0
+        hit += 1
+        slot = lowest_bit(bits)
+        row = panel * sieve.panels.shape[2] + slot
+        lower, upper = sieve.bounds(probes, query, row, space.scores[query, slot])
+        space.spent[query] += plan.bound_cycles
+        if lower <= shortlist.reaches[query]:
+            shortlist.enlist(query, row, lower, np.float32(upper * plan.looseness))
+            sieve.aim(probes, query, shortlist.reaches[query])
+            crowded |= shortlist.counts[query] >= shortlist.crowded
+    return crowded
+
+
+@inlined
+def _reach_of(metric: Metric, plan: Plan, limit: float, n_columns: int) -> np.float32:
+    return np.float32(metric.reach(limit, n_columns) * plan.stretch * GROW)
+
+
+@kernel
+def scan(
+    metric: Metric,
+    sieve: Sieve,
+    rows: Rows,
+    plan: Plan,
+    probes: Probes,
+    queries: Queries,
+    collector: Collector,
+    shortlist: Shortlist,
+    space: Workspace,
+) -> None:
+    """Fill the collector, except for the queries that it marks as given up."""
+    n_panels, _, panel_rows = sieve.panels.shape
+    n_queries, n_columns = queries.shape
+    reaches, pairs = shortlist.reaches, space.pairs
+    for query in range(n_queries):
+        reaches[query] = _reach_of(metric, plan, collector.limits[query], n_columns)
+        sieve.aim(probes, query, reaches[query])
+
+    n_active = n_queries
+    for visit in range(1, n_panels + 1):
+        panel = visit * plan.step % n_panels
+        first = panel * panel_rows
+        admitted = collector.admitted(first, minimum(panel_rows, rows.shape[0] - first))
+        count = _sift_panel(sieve, probes, space, panel, (panel + plan.step) % n_panels, admitted)
+        crowded = _bound_hits(sieve, probes, shortlist, plan, space, panel, count)
+        last = visit == n_panels
+        if not (crowded or last or visit % _PANELS_BETWEEN_REVIEWS == 0):
+            continue
+
+        credit = plan.starting_credit + plan.credit_per_row * visit * panel_rows
+        for query in range(n_queries):
+            if space.given_up[query]:
+                continue
+            settle = last
+            if shortlist.counts[query] >= shortlist.crowded:
+                shortlist.thin_out(query)
+                if 3 * shortlist.counts[query] > 2 * shortlist.crowded:
+                    settle = True
+                    space.spent[query] += shortlist.counts[query] * plan.measure_cycles
+            if space.spent[query] > credit and not last:
+                space.given_up[query] = True
+                probes.aims[query, 0], probes.aims[query, 1] = -np.inf, 0.0
+                n_active -= 1
+            elif settle:
+                # First the rows known to be within reach: their distances rule out most others.
+                known_reach = reaches[query]
+                for known in range(1, -1, -1):
+                    count = 0
+                    for at in range(shortlist.counts[query]):
+                        pairs.queries[count], pairs.rows[count] = query, shortlist.rows[query, at]
+                        due = (shortlist.uppers[query, at] <= known_reach) == known
+                        count += due & (shortlist.lowers[query, at] <= reaches[query])
+                    metric.measure(rows, queries, pairs, count)
+                    for pair in range(count):
+                        collector.offer(query, pairs.distances[pair], pairs.rows[pair])
+                    reach = _reach_of(metric, plan, collector.limits[query], n_columns)
+                    reaches[query] = minimum(reaches[query], reach)
+                shortlist.counts[query] = 0
+                sieve.aim(probes, query, reaches[query])
+
+        if 4 * n_active < n_queries:  # The few that remain would bear the cost of every tile.
+            for query in range(n_queries):
+                space.given_up[query] = True
+            return

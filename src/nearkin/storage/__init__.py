@@ -1,0 +1,1 @@
+"""The model file: arrays and JSON, with nothing of what they mean."""

@@ -1,0 +1,108 @@
+"""One checksummed file that holds a JSON document and arrays, written atomically.
+
+The file is `MAGIC`, a little-endian uint32 version, the document as a ``.npy`` array of UTF-8,
+one ``.npy`` member for each array, and the SHA-256 of all that. Members start at multiples of 64.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+MAGIC = b"\x89NEARKIN\r\n\x1a\n"
+FORMAT_VERSION = 1
+
+_ALIGNMENT = 64
+_DIGEST_BYTES = 32
+_CHUNK_BYTES = 1 << 20
+
+
+class ModelFileError(ValueError):
+    """A file is not a whole model file that this release can read.
+
+    Examples
+    --------
+    >>> import nearkin as nk
+    >>> issubclass(nk.ModelFileError, ValueError)
+    True
+    """
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
+    """Open a new file that takes the place of `path` only once it is whole and on disk."""
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write {path}: the folder {target.parent} does not exist.")
+    if target.exists() and not target.is_file():
+        raise OSError(f"Cannot write {path}: it is a folder or a device; name a file.")
+    partial = target.with_name(f".{target.name[:64]}.{secrets.token_hex(4)}.partial")
+    try:
+        with partial.open("x+b") as file:
+            if target.exists():
+                shutil.copymode(target, partial)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _digest(file: IO[bytes], size: int) -> bytes:
+    digest = hashlib.sha256()
+    file.seek(0)
+    for start in range(0, size, _CHUNK_BYTES):
+        digest.update(file.read(min(_CHUNK_BYTES, size - start)))
+    return digest.digest()
+
+
+def write(path: str | os.PathLike[str], document: Any, arrays: list[NDArray[Any]]) -> None:
+    """Write a file, leaving any earlier one at `path` as it was if that fails."""
+    text = np.frombuffer(json.dumps(document, allow_nan=False).encode(), np.uint8)
+    with replacing(path) as file:
+        file.write(MAGIC + FORMAT_VERSION.to_bytes(4, "little"))
+        for array in text, *arrays:
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            np.lib.format.write_array(file, array, allow_pickle=False)
+        size = file.tell()
+        digest = _digest(file, size)
+        file.seek(size)
+        file.write(digest)
+
+
+def read(path: str | os.PathLike[str]) -> tuple[Any, list[NDArray[Any]]]:
+    """Read a file's document and arrays; nothing is parsed before the checksum holds."""
+    with Path(path).open("rb") as file:
+        if file.read(len(MAGIC)) != MAGIC:
+            raise ModelFileError(f"{path} is not a nearkin model file, or its start is damaged.")
+        version = int.from_bytes(file.read(4), "little")
+        start, size = file.tell(), file.seek(0, os.SEEK_END) - _DIGEST_BYTES
+        if size < start or _digest(file, size) != file.read():
+            raise ModelFileError(
+                f"{path} is damaged or cut short: its checksum does not match. Copy or save it "
+                "again."
+            )
+        if not 1 <= version <= FORMAT_VERSION:
+            raise ModelFileError(
+                f"{path} has format version {version}, from a newer release; this one reads up to "
+                f"{FORMAT_VERSION}. Upgrade nearkin."
+            )
+        members = []
+        try:
+            file.seek(start)
+            while file.tell() < size:
+                file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR)
+                array = np.lib.format.read_array(file, allow_pickle=False)
+                members.append(array.astype(array.dtype.newbyteorder("="), copy=False))
+            return json.loads(members[0].tobytes()), members[1:]
+        except Exception as error:
+            raise ModelFileError(f"{path} is not laid out as a model file: {error}") from error

@@ -1,0 +1,85 @@
+"""Sparse rows give the answers of their dense form, and are never made dense."""
+
+import tracemalloc
+
+import numpy as np
+import oracle
+import pytest
+from samples import documents
+from scipy import sparse
+
+import nearkin as nk
+
+METRICS = ["cosine", "euclidean", "manhattan", "jaccard"]
+
+
+@pytest.mark.parametrize("metric", [pytest.param(METRICS[0], marks=pytest.mark.simd), *METRICS[1:]])
+@pytest.mark.parametrize("signed", [False, True])
+@pytest.mark.parametrize(
+    ("n_rows", "n_columns", "length"), [(1, 5, 2), (65, 9000, 3), (700, 30, 2), (4500, 300, 9)]
+)
+def test_search_equals_the_oracle(metric, signed, n_rows, n_columns, length):
+    rng = np.random.default_rng(0)
+    rows = documents(rng, n_rows, n_columns, length, signed).astype(np.float32)
+    queries = sparse.vstack(
+        [documents(rng, 10, n_columns, length, True), rows[:3], 0 * rows[:1]], "csr"
+    )
+    matrix, index = oracle.distances(queries, rows, metric), nk.Index(rows, metric)
+    assert index.algorithm == "inverted"
+    for k in {1, min(10, n_rows), min(300, n_rows), n_rows}:
+        oracle.assert_nearest(index.search(queries, k), matrix, k)
+    for radii in matrix[:, 0], np.sort(matrix)[:, min(5, n_rows - 1)]:
+        oracle.assert_within(index.within(queries, radii), matrix, radii)
+    allowed = np.arange(0, n_rows, 2)
+    k = min(10, len(allowed))
+    oracle.assert_nearest(
+        index.search(queries.toarray(), k, allow=allowed), matrix[:, allowed], k, allowed
+    )
+
+
+@pytest.mark.parametrize("metric", METRICS)
+def test_values_of_any_scale(metric):
+    rng = np.random.default_rng(1)
+    rows = documents(rng, 4500, 40, 6, signed=True)
+    rows.data *= 10.0 ** rng.choice([-200, -30, 0, 0, 0, 30, 200], rows.nnz)
+    found = nk.Index(rows, metric).search(rows[:20], 5)
+    for actual, expected in zip(
+        found, nk.Index(rows.toarray(), metric).search(rows[:20], 5), strict=True
+    ):
+        np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize("metric", METRICS)
+def test_a_billion_columns_take_no_memory(metric):
+    narrow = documents(np.random.default_rng(2), 300, 1000, 8)
+    wide = sparse.csr_array((narrow.data, narrow.indices * 1_000_000, narrow.indptr), (300, 10**9))
+    expected = nk.Index(narrow, metric).search(narrow, 3)
+    tracemalloc.start()
+    found = nk.Index(wide, metric).search(wide, 3)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_array_equal(found, expected)
+    assert peak < 20e6
+
+
+def test_dense_and_sparse_mix():
+    rows = documents(np.random.default_rng(3), 50, 20, 4)
+    matrix = oracle.distances(rows, rows)
+    for index in (
+        nk.Index(rows[:30]),
+        nk.Index(rows[:30].toarray()),
+        nk.Index(rows[:30].toarray(), algorithm="inverted"),
+    ):
+        index.add(rows[30:40].toarray())
+        index.add(sparse.coo_matrix(rows[40:]))
+        oracle.assert_nearest(index.search(rows, 4), matrix, 4)
+
+
+def test_refusals():
+    rows = sparse.csr_array([[0, 1.0], [np.nan, 0]])
+    with pytest.raises(ValueError, match="NaN in row 1, column 0"):
+        nk.Index(rows)
+    with pytest.raises(ValueError, match="'chebyshev' not valid for sparse"):
+        nk.Index(rows[:1], "chebyshev")
+    with pytest.warns(UserWarning, match="cannot search sparse"):
+        assert nk.Index(rows[:1], algorithm="kd_tree").algorithm == "inverted"
