@@ -39,8 +39,8 @@ def checked_k(k: Any, memory: Memory, n_queries: int, leaves_one_out: bool) -> i
         weightless = len(memory.index) - n_rows
         raise ValueError(
             f"Expected n_neighbors {'<' if leaves_one_out else '<='} n_samples_fit, but "
-            f"n_neighbors = {k}, "
-            f"n_samples_fit = {n_rows}, n_samples = {n_queries}. Lower n_neighbors or fit more rows"
+            f"n_neighbors = {k}, n_samples_fit = {n_rows}, n_samples = {n_queries}. Lower "
+            "n_neighbors or fit more rows"
             + (f" ({weightless} rows of weight 0 do not count)." if weightless else ".")
         )
     return count

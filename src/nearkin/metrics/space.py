@@ -55,8 +55,7 @@ class Space:
         if len(bad):
             raise ValueError(
                 f"metric_params[{key!r}] is {values[bad[0]]} for column {bad[0]}; it must be "
-                "finite "
-                f"and {'0 or more' if allow_zero else 'above 0'}."
+                f"finite and {'0 or more' if allow_zero else 'above 0'}."
             )
         self.parameters[key] = values
         return values

@@ -21,9 +21,8 @@ def _check_shape(shape: tuple[int, ...], name: str) -> None:
     if len(shape) != 2:
         raise ValueError(
             f"Found array with dim {len(shape)} and shape {shape} for {name}, which must be 2D, a "
-            "row "
-            "for each sample. Reshape your data with reshape(1, -1) for one row or reshape(-1, 1) "
-            "for one column."
+            "row for each sample. Reshape your data with reshape(1, -1) for one row or reshape(-1, "
+            "1) for one column."
         )
     if shape[1] == 0:
         raise ValueError(

@@ -21,8 +21,8 @@ def require_distances(found: Found, k: int) -> None:
     if fewest < k:
         raise ValueError(
             f"{k} neighbors per samples are required, but some samples have only {fewest} "
-            "neighbors in "
-            "the precomputed graph; use fewer neighbors, or compute the graph with more."
+            "neighbors in the precomputed graph; use fewer neighbors, or compute the graph with "
+            "more."
         )
 
 
