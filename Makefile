@@ -5,7 +5,7 @@ RUN := $(VENV)/bin/python
 .PHONY: demo test test-sklearn lint bench clean
 
 demo: $(VENV)/.has-nearkin
-	@$(RUN) examples/iris.py
+	@$(RUN) -m nearkin demo
 
 test: $(VENV)/.has-test
 	$(RUN) -m pytest -q -n auto

@@ -26,11 +26,12 @@ def main() -> None:
     from llvmlite.binding import get_host_cpu_name
     from threadpoolctl import threadpool_info
 
+    from benchmarks import exact, tuning
     from benchmarks.peers import CORES
-    from benchmarks.suites import SUITES
     from nearkin.kernels.cpu import INSTRUCTION_SET
 
-    listing = "\n".join(f"  {key:<13}{suite.__doc__}" for key, suite in SUITES.items())
+    suites = {suite.__name__: suite for module in (exact, tuning) for suite in module.SUITES}
+    listing = "\n".join(f"  {key:<16}{suite.__doc__}" for key, suite in suites.items())
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
         description=__doc__,
@@ -40,8 +41,8 @@ def main() -> None:
     parser.add_argument(
         "suites", nargs="*", metavar="SUITE", help="any of those below; all by default"
     )
-    chosen = parser.parse_args().suites or SUITES
-    if unknown := set(chosen) - set(SUITES):
+    chosen = parser.parse_args().suites or suites
+    if unknown := set(chosen) - set(suites):
         parser.error(f"no suite is named {unknown.pop()}")
 
     blas = {library["architecture"] for library in threadpool_info() if "architecture" in library}
@@ -51,7 +52,7 @@ def main() -> None:
         flush=True,
     )
     for key in chosen:
-        SUITES[key]()
+        suites[key]()
 
 
 if __name__ == "__main__":

@@ -29,7 +29,11 @@ import nearkin as nk
 
 SHARED_NAMES = [name for name in nk.__all__ if hasattr(neighbors, name)]
 ESTIMATORS = [
+    nk.AutoClassifier(),
+    nk.AutoRegressor(),
     nk.KNeighborsClassifier(),
+    nk.KNeighborsClassifierCV([1, 3]),
+    nk.KNeighborsRegressorCV([1, 3], cv=2),
     nk.KNeighborsClassifier(metric="precomputed"),
     nk.KNeighborsRegressor(),
     nk.KNeighborsTransformer(),
@@ -44,7 +48,7 @@ ESTIMATORS = [
 
 
 def expected_failures(estimator):
-    if not isinstance(estimator, nk.KNeighborsClassifier | nk.KNeighborsRegressor):
+    if not type(estimator).__name__.startswith(("Auto", "KNeighborsC", "KNeighborsR")):
         return {}
     reason = "a sample weight multiplies a vote; it is not a repeated row"
     return {
@@ -60,7 +64,7 @@ def test_scikit_learns_checks(estimator, check):
 
 @pytest.mark.filterwarnings("ignore:One or more samples")
 @pytest.mark.parametrize(
-    "estimator", [one for one in ESTIMATORS if one.metric != "precomputed"], ids=repr
+    "estimator", [one for one in ESTIMATORS if one.metric not in ("precomputed", None)], ids=repr
 )
 def test_column_names_are_checked(estimator):
     check_dataframe_column_names_consistency(type(estimator).__name__, estimator)

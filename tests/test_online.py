@@ -1,5 +1,6 @@
 """After any edits, answers are those of a fresh fit; and searches are safe from any thread."""
 
+import copy
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from scipy import sparse
+from sklearn.base import clone
 
 import nearkin as nk
 from nearkin.search.segment import Segment
@@ -149,8 +151,8 @@ def test_a_window_keeps_memory_bounded():
     for step in range(1000):
         model.partial_fit([[step]], [step])
     assert model.ids_.tolist() == list(range(950, 1000))
-    assert len(model._memory.targets.all_ids) <= 250
-    assert sum(len(segment.rows) for segment in model._memory.snapshot.segments) <= 100
+    assert len(model._fitted().targets.all_ids) <= 250
+    assert sum(len(segment.rows) for segment in model._fitted().snapshot.segments) <= 100
 
 
 def test_declared_classes_stay_and_others_come_and_go():
@@ -232,3 +234,48 @@ def test_searches_during_edits_see_a_whole_state():
             done.set()
         [one.result() for one in searches]
     assert len(index) == 3000 + 2 * 40 * 250
+
+
+@pytest.mark.parametrize("window", [None, 12])
+@pytest.mark.parametrize(
+    "model",
+    [
+        pytest.param(nk.KNeighborsClassifier(3, tie_break="nearest"), marks=pytest.mark.simd),
+        nk.KNeighborsClassifier(4, weights="distance", metric="cosine"),
+        nk.KNeighborsRegressor(5, weights="distance_squared", p=1),
+        nk.KNeighborsRegressor(4, aggregate="median"),
+        nk.KNeighborsRegressor(2, aggregate="mode"),
+    ],
+    ids=repr,
+)
+def test_one_row_at_a_time_equals_a_fresh_fit(model, window):
+    rng = np.random.default_rng(0)
+    rows, labels = rng.integers(0, 4, (300, 3)), np.minimum(rng.geometric(0.5, 300), 5)
+    streaming, shortcuts = clone(model).set_params(window=window).fit(rows[:6], labels[:6]), 0
+    for step in range(6, 300):
+        kept, row = slice(max(0, step - (window or step)), step), rows[step : step + 1]
+        fresh = clone(model).fit(rows[kept], labels[kept])
+        shortcuts += streaming._streamed(row) is not None
+        np.testing.assert_array_equal(streaming.predict(row), fresh.predict(row), strict=True)
+        assert streaming.n_samples_fit_ == fresh.n_samples_fit_
+        if hasattr(fresh, "classes_"):
+            np.testing.assert_array_equal(streaming.classes_, fresh.classes_)
+            np.testing.assert_array_equal(streaming.predict_proba(row), fresh.predict_proba(row))
+        if step % 41 == 0:
+            copy.copy(streaming).partial_fit(row, [1])
+            np.testing.assert_array_equal(streaming.ids_, np.arange(300)[kept])
+            np.testing.assert_array_equal(streaming.predict(None), fresh.predict(None))
+            with pytest.raises(ValueError, match="NaN"):
+                streaming.partial_fit(row * np.nan, [1])
+            with pytest.raises(ValueError, match="NaN"):
+                streaming.predict(row * np.nan)
+        streaming.partial_fit(row.tolist() if step % 2 else row, labels[step : step + 1])
+    assert shortcuts > 280
+    fresh = (
+        clone(model)
+        .set_params(n_neighbors=1)
+        .fit(rows[-(window or 300) :], labels[-(window or 300) :])
+    )
+    assert streaming.set_params(n_neighbors=1).predict(rows[:1] + 0.3) == fresh.predict(
+        rows[:1] + 0.3
+    )

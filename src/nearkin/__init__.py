@@ -1,29 +1,8 @@
 """k-nearest neighbours: exact by default, and faster than the C++ libraries."""
 
-from nearkin.learn.classifiers import KNeighborsClassifier, RadiusNeighborsClassifier
-from nearkin.learn.outliers import LocalOutlierFactor
-from nearkin.learn.regressors import KNeighborsRegressor, RadiusNeighborsRegressor
-from nearkin.learn.transformers import KNeighborsTransformer, RadiusNeighborsTransformer
-from nearkin.learn.unsupervised import NearestNeighbors, kneighbors_graph, radius_neighbors_graph
-from nearkin.persistence import load, save
-from nearkin.search.index import Index
-from nearkin.storage.container import ModelFileError
+import lazy_loader
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "Index",
-    "KNeighborsClassifier",
-    "KNeighborsRegressor",
-    "KNeighborsTransformer",
-    "LocalOutlierFactor",
-    "ModelFileError",
-    "NearestNeighbors",
-    "RadiusNeighborsClassifier",
-    "RadiusNeighborsRegressor",
-    "RadiusNeighborsTransformer",
-    "kneighbors_graph",
-    "load",
-    "radius_neighbors_graph",
-    "save",
-]
+# The public names are listed in __init__.pyi, and each is imported on first use.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,9 +1,14 @@
 """Saving and loading: which class a stored name stands for, and what of it is stored."""
 
+import inspect
 import os
 from typing import Any
 
-from nearkin.learn.base import NeighborsBase
+from sklearn import model_selection
+
+from nearkin.auto import archive, blend, calibration, descent, guides, members, ramps, views
+from nearkin.auto.estimators import AutoClassifier, AutoRegressor
+from nearkin.learn.base import Estimator
 from nearkin.learn.classifiers import KNeighborsClassifier, RadiusNeighborsClassifier
 from nearkin.learn.memory import Memory
 from nearkin.learn.outliers import LocalOutlierFactor
@@ -11,37 +16,66 @@ from nearkin.learn.regressors import KNeighborsRegressor, RadiusNeighborsRegress
 from nearkin.learn.transformers import KNeighborsTransformer, RadiusNeighborsTransformer
 from nearkin.learn.unsupervised import NearestNeighbors
 from nearkin.search.index import Index
+from nearkin.selection.grid import KNeighborsClassifierCV, KNeighborsRegressorCV
+from nearkin.selection.splits import TimeSplit
+from nearkin.selection.sweep import Rule
 from nearkin.storage import container
 from nearkin.storage.container import ModelFileError
 from nearkin.storage.values import Encoder, decode
+from nearkin.tables import encodings
+from nearkin.tables.kinds import Reading
+from nearkin.tables.schema import Schema
+
+_ESTIMATORS = [
+    AutoClassifier,
+    AutoRegressor,
+    KNeighborsClassifier,
+    KNeighborsClassifierCV,
+    KNeighborsRegressor,
+    KNeighborsRegressorCV,
+    KNeighborsTransformer,
+    LocalOutlierFactor,
+    NearestNeighbors,
+    RadiusNeighborsClassifier,
+    RadiusNeighborsRegressor,
+    RadiusNeighborsTransformer,
+]
+# These are stored as their constructor's arguments.
+_RECORDS: list[Any] = [
+    *(archive.Archive, blend.Blend, calibration.Calibration, descent.Scales, guides.Guides),
+    *(members.Amounts, members.Member, ramps.Ramps, views.LearnedView, views.PlainView),
+    *(encodings.CategoryEncoding, encodings.DateEncoding, encodings.NumberEncoding),
+    *(encodings.SentenceEncoding, encodings.TermEncoding, Reading, Rule, Schema, TimeSplit),
+]
+_SPLITTER_NAMES = (
+    "GroupKFold GroupShuffleSplit KFold LeaveOneGroupOut LeaveOneOut LeavePGroupsOut LeavePOut "
+    "PredefinedSplit RepeatedKFold RepeatedStratifiedKFold ShuffleSplit StratifiedGroupKFold "
+    "StratifiedKFold StratifiedShuffleSplit TimeSeriesSplit"
+)
+_RECORDS += [getattr(model_selection, name) for name in _SPLITTER_NAMES.split()]
 
 # Files hold these names, and the keys of each class's state: renaming one needs a migration.
-_CLASSES: dict[str, Any] = {
-    "Index": Index,
-    "Memory": Memory,
-    "KNeighborsClassifier": KNeighborsClassifier,
-    "KNeighborsRegressor": KNeighborsRegressor,
-    "KNeighborsTransformer": KNeighborsTransformer,
-    "LocalOutlierFactor": LocalOutlierFactor,
-    "NearestNeighbors": NearestNeighbors,
-    "RadiusNeighborsClassifier": RadiusNeighborsClassifier,
-    "RadiusNeighborsRegressor": RadiusNeighborsRegressor,
-    "RadiusNeighborsTransformer": RadiusNeighborsTransformer,
-}
-_NAMES = {cls: name for name, cls in _CLASSES.items()}
+_CLASSES: dict[str, Any] = {cls.__name__: cls for cls in [Index, Memory, *_ESTIMATORS, *_RECORDS]}
 
 
 def _describe(value: Any) -> tuple[str, dict[str, Any]] | None:
-    if type(value) not in _NAMES:
+    cls = type(value)
+    if _CLASSES.get(cls.__name__) is not cls:
         return None
-    return _NAMES[type(value)], dict(vars(value)) if isinstance(
-        value, NeighborsBase
-    ) else value.__getstate__()
+    if cls in _RECORDS:
+        nested = getattr(value, "cvargs", {})  # Where repeated splitters keep their n_splits.
+        names = inspect.signature(cls).parameters
+        return cls.__name__, {
+            name: nested[name] if name in nested else getattr(value, name) for name in names
+        }
+    return cls.__name__, value.__getstate__()
 
 
 def _restore(name: str, state: dict[str, Any]) -> Any:
     cls = _CLASSES[name]
-    if issubclass(cls, NeighborsBase):
+    if cls in _RECORDS:
+        return cls(**state)
+    if cls in _ESTIMATORS:
         estimator = cls()  # An argument that is newer than the file keeps its default.
         vars(estimator).update(state)
         return estimator
@@ -72,7 +106,7 @@ def save(model_or_index: Any, path: str | os.PathLike[str]) -> None:
     ...     len(nk.load(pathlib.Path(folder, "rows.nk")))
     2
     """
-    if type(model_or_index) not in _NAMES:
+    if type(model_or_index) not in (Index, *_ESTIMATORS):
         raise TypeError(
             "save takes an Index or one of nearkin's own estimators, then a path; got a "
             f"{type(model_or_index).__name__}."
@@ -115,6 +149,6 @@ def load(path: str | os.PathLike[str]) -> Any:
         raise
     except Exception as error:
         raise ModelFileError(f"{path} does not hold a valid model: {error!r}") from error
-    if not isinstance(loaded, Index | NeighborsBase):
+    if not isinstance(loaded, Index | Estimator):
         raise ModelFileError(f"{path} holds neither an index nor an estimator.")
     return loaded

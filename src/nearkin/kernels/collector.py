@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin.kernels.across import first_bits, shift_in
+from nearkin.kernels.across import first_bits, row_bits, shift_in
 from nearkin.kernels.compiler import record
 from nearkin.kernels.lanes import filled, maximum, minimum, where
 from nearkin.kernels.memory import load, round_up, store
@@ -44,11 +44,18 @@ class Collector(NamedTuple):
                 bits &= ~((self.names[first + offset] < 0) << offset)
         return int(bits)
 
-    def wants(self, query: int, distance: float, name: int) -> bool:
-        """Tell whether the row of that name, at `distance` or more, could change anything."""
+    def wanted(self, query: int, distance: float, first: int) -> int:
+        """Give a bit for each of 64 rows that, at `distance` or more, could change anything."""
         if self.k == 0 or distance != self.limits[query]:
-            return bool(distance <= self.limits[query])
-        return bool(name < self.rows[query, self.k - 1 if self.k <= _LONGEST_SORTED_LIST else 0])
+            return -1 if distance <= self.limits[query] else 0
+        last = self.rows[query, self.k - 1 if self.k <= _LONGEST_SORTED_LIST else 0]
+        if self.names.shape[0] == 0:
+            return int(first_bits(maximum(last - first, 0)))
+        return (
+            row_bits(load(self.names, first, 64) < last)[0]
+            if first + 64 <= self.names.shape[0]
+            else -1
+        )
 
     def offer(self, query: int, distance: float, row: int) -> None:
         """Consider one row, which must not have been offered for this query before."""
@@ -152,7 +159,7 @@ class Found(NamedTuple):
         counts, beyond = np.empty(n_queries, np.int64), np.empty(n_queries)
         return cls(np.empty(shape), np.empty(shape, np.int64), counts, beyond)
 
-    def part(self, queries: NDArray[np.bool_]) -> "Found":
+    def part(self, queries: NDArray[np.bool_] | NDArray[np.intp]) -> "Found":
         """Narrow the answer to some of its queries."""
         return Found(
             self.distances[queries], self.rows[queries], self.counts[queries], self.beyond[queries]

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import numba
@@ -23,6 +24,15 @@ def kernel(function: Function) -> Function:
     dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
     enable_cache(dispatcher)
     return cast(Function, dispatcher)
+
+
+def bound(function: Any, *arguments: Any, then: tuple[Any, ...] = ()) -> Callable[..., Any]:
+    """Fix a kernel's leading arguments, which spares each call the cost of finding their types.
+
+    The remaining arguments are not checked: they must be of the same types as `then`.
+    """
+    entry_point = function.compile(tuple(map(numba.typeof, (*arguments, *then))))
+    return partial(entry_point, *arguments)
 
 
 def inlined(function: Function) -> Function:

@@ -9,7 +9,10 @@ from typing import TypeVar
 
 import joblib
 
+from nearkin.kernels.progress import report
+
 Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 @cache
@@ -75,6 +78,23 @@ def run_each(task: Callable[[Item], object], items: Sequence[Item], n_jobs: int 
         wait(started)
     for helper in started:
         helper.result()
+
+
+def map_each(
+    task: Callable[[Item], Result], items: Sequence[Item], n_jobs: int | None, job: str = ""
+) -> list[Result]:
+    """Give the results of `run_each` in order, reporting progress if the `job` has a name."""
+    results: dict[int, Result] = {}
+
+    def run(position: int) -> None:
+        if job:
+            report(job, len(results), len(items))
+        results[position] = task(items[position])
+
+    run_each(run, range(len(items)), n_jobs)
+    if job:
+        report(job, len(items), len(items))
+    return [results[position] for position in range(len(items))]
 
 
 def blocks(count: int, size: int) -> list[slice]:

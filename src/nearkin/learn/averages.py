@@ -89,9 +89,11 @@ def _run(average: Callable[[Ballots, Tally, Floats], None]) -> Callable[[Ballots
     return run
 
 
+AVERAGE_KERNELS = {"mean": _means, "median": _medians}
+
 # Each gives NaN for a query with no neighbour.
 AGGREGATES: dict[str, Callable[[Ballots, Tally], Floats]] = {
-    "mean": _run(_means),
-    "median": _run(_medians),
+    **{name: _run(average) for name, average in AVERAGE_KERNELS.items()},
     "mode": vote,
+    "linear": _run(_means),  # On shares that the fit has changed.
 }

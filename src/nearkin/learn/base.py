@@ -15,6 +15,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import validate_data
 
 from nearkin.learn.memory import Memory
+from nearkin.learn.stream import Stream
 from nearkin.learn.targets import as_masses
 from nearkin.metrics import allows_nan
 from nearkin.search.checks import check_count, checked_radii
@@ -58,7 +59,15 @@ def documented(**parts: str) -> Any:
     return fill
 
 
-class NeighborsBase(BaseEstimator):
+class Estimator(BaseEstimator):
+    """Any of our estimators."""
+
+    def _keep_arguments(self, arguments: dict[str, Any]) -> None:
+        """Store a constructor's arguments untouched, as scikit-learn asks."""
+        self.__dict__.update((name, value) for name, value in arguments.items() if name != "self")
+
+
+class NeighborsBase(Estimator):
     """An estimator that holds a `Memory`. A call reads it once, so no edit splits a call."""
 
     algorithm: str
@@ -67,11 +76,7 @@ class NeighborsBase(BaseEstimator):
     p: float | None
     metric_params: dict[str, Any] | None
     n_jobs: int | None
-    _memory: Memory
-
-    def _keep_arguments(self, arguments: dict[str, Any]) -> None:
-        """Store a constructor's arguments untouched, as scikit-learn asks."""
-        self.__dict__.update((name, value) for name, value in arguments.items() if name != "self")
+    _memory: Memory | Stream
 
     def _check_parameters(self) -> None:
         check_count(self.leaf_size, "leaf_size")
@@ -164,7 +169,8 @@ class NeighborsBase(BaseEstimator):
 
     def _fitted(self) -> Memory:
         try:
-            return self._memory
+            memory = self._memory
+            return memory if isinstance(memory, Memory) else memory.memory()
         except AttributeError:
             raise NotFittedError(
                 f"This {type(self).__name__} instance is not fitted yet. Call 'fit' with "
@@ -192,6 +198,12 @@ class NeighborsBase(BaseEstimator):
         """The search algorithm in use; never ``"auto"``."""
         return self._fitted().index.algorithm
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A stream changes in place, so no copy may share it.
+        return super().__getstate__() | (
+            {"_memory": self._fitted()} if "_memory" in vars(self) else {}
+        )
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         is_precomputed = isinstance(self.metric, str) and self.metric == "precomputed"
@@ -202,7 +214,12 @@ class NeighborsBase(BaseEstimator):
 
 
 # Edits of one estimator take turns. The locks live here because estimators are copied and pickled.
-_EDIT_LOCKS: "WeakKeyDictionary[NeighborsBase, threading.Lock]" = WeakKeyDictionary()
+_EDIT_LOCKS: "WeakKeyDictionary[BaseEstimator, threading.RLock]" = WeakKeyDictionary()
+
+
+def edit_lock(estimator: BaseEstimator) -> threading.RLock:
+    """Give the lock that an estimator's edits hold."""
+    return _EDIT_LOCKS.get(estimator) or _EDIT_LOCKS.setdefault(estimator, threading.RLock())
 
 
 def _takes_more_rows(estimator: NeighborsBase) -> bool:
@@ -221,9 +238,6 @@ class OnlineMixin(NeighborsBase):
 
     window: int | None
 
-    def _editing(self) -> threading.Lock:
-        return _EDIT_LOCKS.setdefault(self, threading.Lock())
-
     def _adopt(self, memory: Memory) -> Self:
         self.__dict__.update(self._attributes(memory), _memory=memory)
         return self
@@ -231,10 +245,10 @@ class OnlineMixin(NeighborsBase):
     def _partial_fit(
         self, X: Any, y: Any, sample_weight: ArrayLike | None, classes: Any = None
     ) -> Self:
-        with self._editing():
+        with edit_lock(self):
             if not hasattr(self, "_memory"):
                 return self._fit(X, y, sample_weight, classes)
-            memory = self._memory
+            memory = self._fitted()
             window = None if self.window is None else check_count(self.window, "window")
             self._check_names(X)
             rows = memory.index._checked_rows(X, "X", type(self).__name__)
@@ -262,5 +276,5 @@ class OnlineMixin(NeighborsBase):
         >>> model.forget([0]).predict([[0]]), model.ids_
         (array([20.]), array([1, 2]))
         """
-        with self._editing():
+        with edit_lock(self):
             return self._adopt(self._fitted().forgetting(ids))

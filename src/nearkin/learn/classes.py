@@ -19,9 +19,8 @@ def distinct(labels: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.intp]]:
     try:
         if labels.dtype.kind != "O":
             return np.unique(labels, return_inverse=True)
-        places = {
-            name: place for place, name in enumerate(sorted(set(labels)))
-        }  # Far faster than sorting all.
+        # Far faster than sorting them all.
+        places = {name: place for place, name in enumerate(sorted(set(labels)))}
     except TypeError as error:
         kinds = sorted({type(label).__name__ for label in labels})
         raise ValueError(
@@ -55,7 +54,7 @@ class Classes(NamedTuple):
         if len(labels) <= _FEW_LABELS and _all_in(labels, self.names):
             numbers = np.searchsorted(self.names, labels) if len(labels) else np.empty(0, np.intp)
         else:
-            names, places = distinct(_joined(self.names, labels))
+            names, places = distinct(joined_labels(self.names, labels))
             old, numbers = places[: len(self.names)], places[len(self.names) :]
             classes = Classes(names, np.zeros(len(names), np.int64), np.zeros(len(names), bool))
             classes.counts[old], classes.declared[old] = self.counts, self.declared
@@ -80,7 +79,8 @@ class Classes(NamedTuple):
         return np.array([weights.get(name, 1.0) for name in self.names], np.float64)
 
 
-def _joined(names: NDArray[Any], labels: NDArray[Any]) -> NDArray[Any]:
+def joined_labels(names: NDArray[Any], labels: NDArray[Any]) -> NDArray[Any]:
+    """Put labels after others, refusing to turn numbers into text."""
     if not len(names):
         return labels
     families = {_family(names), _family(labels)}

@@ -10,30 +10,54 @@ from sklearn.utils import Tags
 
 from nearkin.learn.base import documented, if_rows_can_be_added
 from nearkin.learn.memory import Memory
-from nearkin.learn.predictors import WEIGHTS_PARAMETER, NearestPredictor, Predictor, RadiusPredictor
+from nearkin.learn.predictors import (
+    RIDGE_PARAMETER,
+    WEIGHTS_PARAMETER,
+    Batch,
+    NearestPredictor,
+    Predictor,
+    RadiusPredictor,
+)
 from nearkin.learn.targets import Floats, as_label_targets, as_masses, as_targets
 from nearkin.learn.vote import TIE_BREAKS, vote
 from nearkin.learn.weights import Weights
 from nearkin.search.index import Index
 
-_VOTE_PARAMETERS = """class_weight : "balanced", dict or list of dicts, optional
+_VOTE_PARAMETERS = f"""class_weight : "balanced", dict or list of dicts, optional
         Multiplies each class's votes; ``"balanced"`` divides them by the class's total weight.
         With several outputs, a dict for each.
-    tie_break : {"first", "nearest"}, default="first"
-        Who wins a drawn vote: the lowest class, or the one whose voters are closer on average."""
+    tie_break : {{"first", "nearest"}}, default="first"
+        Who wins a drawn vote: the lowest class, or the one whose voters are closer on average.
+    aggregate : {{"vote", "linear"}}, default="vote"
+        ``"linear"`` fits a plane to each class's membership among the neighbours.
+    {RIDGE_PARAMETER}"""
+
+
+def accuracy(predicted: NDArray[Any], y: ArrayLike, sample_weight: ArrayLike | None) -> float:
+    """Score any labels; scikit-learn refuses dates, bytes and several multi-class outputs."""
+    if not len(predicted):
+        raise ValueError("X has no rows to score.")
+    truth = as_targets(y, len(predicted), "score").reshape(len(predicted), -1)
+    predicted = predicted.reshape(len(truth), -1)
+    is_alike = isinstance(truth[0, 0], str) == isinstance(predicted[0, 0], str)
+    if truth.shape != predicted.shape or not is_alike:
+        raise ValueError(
+            f"y, with rows such as {truth[0]}, is not like the fitted labels, such as "
+            f"{predicted[0]}."
+        )
+    is_right = (predicted == truth).all(axis=1)
+    return float(np.average(is_right, weights=as_masses(sample_weight, len(truth))))
 
 
 class _Classifier(ClassifierMixin, Predictor):
     class_weight: Any
     tie_break: str
+    _AGGREGATES = ("vote", "linear")
 
-    def _check_tie_break(self) -> None:
+    def _check_rule(self) -> None:
+        super()._check_rule()
         if self.tie_break not in TIE_BREAKS:
             raise ValueError(f"tie_break must be 'first' or 'nearest'; got {self.tie_break!r}.")
-
-    def _check_parameters(self) -> None:
-        super()._check_parameters()
-        self._check_tie_break()
 
     def _targets(self, y: Any, n_rows: int) -> NDArray[Any]:
         return as_label_targets(y, n_rows, type(self).__name__)
@@ -125,36 +149,18 @@ class _Classifier(ClassifierMixin, Predictor):
         """
         return self._partial_fit(X, y, sample_weight, classes)
 
-    def _winners(self, memory: Memory, X: Any) -> Floats:
-        """Give each query's winning class number for each output, or NaN."""
-        self._check_tie_break()
-        n_queries, batches = self._batches(memory, X)
-        winners = np.empty((memory.n_outputs, n_queries))
-        winners[:] = np.nan
-        for queries, outputs in batches:
-            for output, (ballots, tally) in enumerate(outputs):
-                winners[output, queries] = vote(
-                    ballots, tally, self.tie_break, memory.class_factors[output]
-                )
-        return winners
+    def _answers(self, batch: Batch, output: int) -> Floats:
+        return vote(*batch.outputs[output], self.tie_break, batch.class_factors[output])
 
     def _probabilities(self, memory: Memory, X: Any) -> list[Floats]:
-        self._check_tie_break()
         n_queries, batches = self._batches(memory, X)
         results = [np.zeros((n_queries, len(classes.names))) for classes in memory.classes]
-        for queries, outputs in batches:
-            for result, factors, (ballots, tally) in zip(
-                results, memory.class_factors, outputs, strict=True
-            ):
-                in_place = isinstance(queries, slice)
-                probabilities = (
-                    result[queries]
-                    if in_place
-                    else np.zeros((len(ballots.counts), result.shape[1]))
-                )
-                vote(ballots, tally, self.tie_break, factors, probabilities)
-                if not in_place:
-                    result[queries] = probabilities
+        for queries, outputs, class_factors in batches:
+            for result, factors, output in zip(results, class_factors, outputs, strict=True):
+                part = result[queries]
+                vote(*output, self.tie_break, factors, part)
+                if not isinstance(queries, slice):  # It was a copy.
+                    result[queries] = part
         return results
 
     def _labels(self, memory: Memory, output: int, winners: Floats) -> NDArray[Any]:
@@ -178,10 +184,12 @@ class _Classifier(ClassifierMixin, Predictor):
         >>> nk.KNeighborsClassifier(1).fit([[0], [1], [5]], [7, 8, 9]).predict(None)
         array([8, 7, 8])
         """
+        if (streamed := self._streamed(X)) is not None:
+            return streamed
         memory = self._fitted()
         columns = [
             self._labels(memory, output, winners)
-            for output, winners in enumerate(self._winners(memory, X))
+            for output, winners in enumerate(self._all_answers(memory, X).T)
         ]
         return np.stack(columns, axis=1) if memory.is_2d else columns[0]
 
@@ -205,6 +213,8 @@ class _Classifier(ClassifierMixin, Predictor):
         >>> nk.KNeighborsClassifier(2).fit([[0], [1], [2]], list("abc")).predict_proba([[1]])
         array([[0.25, 0.5 , 0.25]])
         """
+        if (streamed := self._streamed(X, as_probabilities=True)) is not None:
+            return streamed
         memory = self._fitted()
         results = self._probabilities(memory, X)
         return results if memory.is_2d else results[0]
@@ -231,24 +241,7 @@ class _Classifier(ClassifierMixin, Predictor):
         >>> nk.KNeighborsClassifier(1).fit([[0], [9]], ["a", "b"]).score([[1], [2]], ["a", "b"])
         0.5
         """
-        # scikit-learn's accuracy refuses dates, bytes, objects and several multi-class outputs.
-        predicted = self.predict(X)
-        if not len(predicted):
-            raise ValueError("X has no rows to score.")
-        truth = as_targets(y, len(predicted), "score").reshape(len(predicted), -1)
-        predicted = predicted.reshape(len(truth), -1)
-        if truth.shape != predicted.shape or isinstance(truth[0, 0], str) != isinstance(
-            predicted[0, 0], str
-        ):
-            raise ValueError(
-                f"y, with rows such as {truth[0]}, is not like the fitted labels, such as "
-                f"{predicted[0]}."
-            )
-        return float(
-            np.average(
-                (predicted == truth).all(axis=1), weights=as_masses(sample_weight, len(truth))
-            )
-        )
+        return accuracy(self.predict(X), y, sample_weight)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -301,6 +294,8 @@ class KNeighborsClassifier(_Classifier, NearestPredictor):
         n_jobs: int | None = None,
         class_weight: Any = None,
         tie_break: str = "first",
+        aggregate: str = "vote",
+        ridge: float = 1.0,
         window: int | None = None,
     ) -> None:
         self._keep_arguments(locals())
@@ -350,6 +345,8 @@ class RadiusNeighborsClassifier(_Classifier, RadiusPredictor):
         n_jobs: int | None = None,
         class_weight: Any = None,
         tie_break: str = "first",
+        aggregate: str = "vote",
+        ridge: float = 1.0,
         window: int | None = None,
     ) -> None:
         self._keep_arguments(locals())

@@ -11,12 +11,11 @@ from numpy.typing import NDArray
 from nearkin.learn.classes import Classes, checked_class_weight
 from nearkin.learn.tallies import NO_GROUPS, Ballots, Tally, tally_groups
 from nearkin.learn.targets import Floats, Targets, as_masses
+from nearkin.learn.vote import NO_FACTORS
 from nearkin.search.checks import checked_ids
 from nearkin.search.index import Index
 from nearkin.search.neighbourhoods import Neighbourhoods, Selves
 from nearkin.search.snapshot import Snapshot
-
-_NO_FACTORS = np.empty(0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,20 +72,31 @@ class Memory:
         labels, masses = self.targets.of_ids(ids)
         has_weight = masses > 0
         for output, factors in enumerate(self.class_factors if has_zero_class else ()):
-            has_weight &= factors[labels[:, output].astype(np.intp)] > 0
+            has_weight &= factors[0, labels[:, output].astype(np.intp)] > 0
         return self.snapshot if has_weight.all() else self.snapshot.restricted(ids[has_weight])
 
     @cached_property
     def class_factors(self) -> list[Floats]:
-        """For each output, what each class's votes are multiplied by; empty for none."""
+        """For each output, a row of what each class's votes are multiplied by, or no row."""
         if self.class_weight is None:
-            return [_NO_FACTORS] * self.n_outputs
+            return [NO_FACTORS] * self.n_outputs
         if isinstance(self.class_weight, list):
             return [
-                classes.factors(one)
+                classes.factors(one)[None]
                 for classes, one in zip(self.classes, self.class_weight, strict=True)
             ]
-        return [1 / np.where(total > 0, total, 1) for total in self._class_masses]
+        return [1 / np.where(total > 0, total, 1)[None] for total in self._class_masses]
+
+    def factors_without(self, ids: NDArray[np.int64]) -> list[Floats]:
+        """Give `class_factors` as they would be without each of some rows, a row for each."""
+        if self.class_weight != "balanced":
+            return self.class_factors
+        labels, masses = self.targets.of_ids(ids)
+        factors = []
+        for totals, own in zip(self._class_masses, labels.T, strict=True):
+            rest = totals - (own[:, None] == np.arange(len(totals))) * masses[:, None]
+            factors.append(1 / np.where(rest > 0, rest, 1))
+        return factors
 
     @cached_property
     def _class_masses(self) -> list[NDArray[Any]]:
@@ -100,17 +110,29 @@ class Memory:
             for own, classes in zip(numbers, self.classes, strict=True)
         ]
 
+    def class_shares(self, output: int) -> Floats:
+        """Give each class's share of the votes of all the rows."""
+        totals, factors = self._class_masses[output], self.class_factors[output]
+        totals = totals * factors[0] if len(factors) else totals
+        return np.asarray(totals / (totals.sum() or 1))
+
     def heaviest_classes(self) -> list[Any]:
         """Give each output's class of the most weight; balancing, which would level them, aside."""
         totals = self._class_masses
-        if isinstance(self.class_weight, list):
-            totals = [
-                total * factors for total, factors in zip(totals, self.class_factors, strict=True)
-            ]
+        if self.class_weight != "balanced":
+            totals = list(map(self.class_shares, range(self.n_outputs)))
         return [
             classes.names[total.argmax()]
             for classes, total in zip(self.classes, totals, strict=True)
         ]
+
+    def given_targets(self) -> NDArray[Any]:
+        """Give each row's labels or amounts, a column for each output."""
+        labels = self.targets.of_ids(self.snapshot.ids())[0]
+        named = [
+            one.names[own.astype(np.intp)] for one, own in zip(self.classes, labels.T, strict=False)
+        ]
+        return np.stack(named, axis=1) if named else labels
 
     def selves(self) -> Selves:
         """Describe every row as a query that must not find itself."""
@@ -129,6 +151,13 @@ class Memory:
             (Ballots(*shared, labels[:, output][slots], masses), tally)
             for output, tally in enumerate(tallies)
         ]
+
+    def entry_masses(self, entries: NDArray[np.int64]) -> Floats:
+        """Give the mass of each entry of dense rows, which for a group is that of all its rows."""
+        masses = self.targets.all_masses[self.targets.slots(entries)]
+        if self.voters.groups:
+            masses[entries < 0] = self._tallies[0].sums[~entries[entries < 0], 2:].sum(axis=1)
+        return masses
 
     def _tally(self, starts: NDArray[np.int64], members: NDArray[np.int64]) -> list[Tally]:
         labels, masses = self.targets.of_ids(members)

@@ -1,15 +1,17 @@
 """How a predictor gets its ballots: from the k nearest rows, or from those within a radius."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from sklearn.utils import Tags
 
-from nearkin.learn.base import OnlineMixin
+from nearkin.learn.base import OnlineMixin, edit_lock
+from nearkin.learn.linear import Surroundings, check_linear
 from nearkin.learn.lookups import KNeighborsMixin, RadiusNeighborsMixin, checked_k
 from nearkin.learn.memory import Memory
+from nearkin.learn.stream import Stream
 from nearkin.learn.tallies import Ballots, Floats, Tally
 from nearkin.learn.weights import Weights, check_weights, nearest_shares, needs_width, radius_shares
 from nearkin.search.checks import checked_radii
@@ -25,62 +27,152 @@ WEIGHTS_PARAMETER = """weights : str or callable, default="uniform"
         ``"epanechnikov"``, ``"tricube"``, ``"gaussian"``, ``"rank"``, or a function from an array
         of sorted distances to an array of weights."""
 
-Batch = tuple[slice | NDArray[np.intp], list[tuple[Ballots, Tally]]]
+RIDGE_PARAMETER = """ridge : float, default=1.0
+        The penalty on the slopes of ``aggregate="linear"``, whatever the units of the data."""
+
+
+class Batch(NamedTuple):
+    """All that decides the answers of some queries."""
+
+    queries: slice | NDArray[np.intp]  # Positions among all the queries.
+    outputs: list[tuple[Ballots, Tally]]
+    class_factors: list[Floats]
 
 
 class Predictor(OnlineMixin):
     """An estimator whose answer is made from its neighbours' targets."""
 
     weights: Weights
+    aggregate: str
+    ridge: float
+    _AGGREGATES: tuple[str, ...]
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
-        check_weights(self.weights)
+        self._check_rule()
 
-    def _weighed(
+    def _check_rule(self) -> None:
+        """Check the parameters that may be changed between a fit and a prediction."""
+        check_weights(self.weights)
+        if not isinstance(self.aggregate, str) or self.aggregate not in self._AGGREGATES:
+            raise ValueError(
+                f"aggregate must be one of {', '.join(self._AGGREGATES)}; got {self.aggregate!r}."
+            )
+
+    def _attributes(self, memory: Memory) -> dict[str, Any]:
+        if self.aggregate == "linear":
+            check_linear(memory.snapshot, self.ridge)
+        return super()._attributes(memory)
+
+    def _streamed(self, X: Any, as_probabilities: bool = False) -> Any:
+        """Give the prediction for one row, if a stream can."""
+        return None
+
+    def _search(
         self, memory: Memory, queries: Any, selves: Selves | None
-    ) -> Iterator[tuple[Neighbourhoods, Floats]]:
-        """Yield neighbourhoods, with the share of each of their rows."""
+    ) -> Iterator[Neighbourhoods]:
         raise NotImplementedError
 
-    def _batches(self, memory: Memory, X: Any) -> tuple[int, Iterator[Batch]]:
-        """Give the number of queries, and their ballots; a later batch overrides an earlier one."""
-        check_weights(self.weights)
+    def _shares(self, neighbours: Neighbourhoods) -> Floats:
+        """Give the share of each row of each entry."""
+        raise NotImplementedError
+
+    def _batch(self, around: Surroundings, neighbours: Neighbourhoods) -> Batch:
+        """Weigh `neighbours`, which are those of `around` or the nearest of them."""
+        memory, shares = around.memory, self._shares(neighbours)
+        if self.aggregate == "linear":
+            check_linear(memory.snapshot, self.ridge)
+            shares = around.tilted(shares, self.ridge)
+        return Batch(neighbours.queries, memory.ballots(neighbours, shares), around.class_factors())
+
+    def _surroundings(self, memory: Memory, X: Any) -> tuple[int, Iterator[Surroundings]]:
         queries, selves = self._queries(memory, X)
-        weighed = self._weighed(memory, queries, selves)
-        return queries.shape[0], (
-            (some.queries, memory.ballots(some, shares)) for some, shares in weighed
-        )
+        found = self._search(memory, queries, selves)
+        return queries.shape[0], (Surroundings(memory, queries, selves, some) for some in found)
+
+    def _batches(self, memory: Memory, X: Any) -> tuple[int, Iterator[Batch]]:
+        """Give the number of queries, and their ballots."""
+        self._check_rule()
+        n_queries, found = self._surroundings(memory, X)
+        return n_queries, (self._batch(around, around.neighbours) for around in found)
+
+    def _answers(self, batch: Batch, output: int) -> Floats:
+        """Give each query's amount or class number, or NaN if it has no neighbour."""
+        raise NotImplementedError
+
+    def _all_answers(self, memory: Memory, X: Any) -> Floats:
+        n_queries, batches = self._batches(memory, X)
+        answers = np.empty((n_queries, memory.n_outputs))
+        answers[:] = np.nan
+        for batch in batches:
+            for output in range(memory.n_outputs):
+                answers[batch.queries, output] = self._answers(batch, output)
+        return answers
+
+    def _training_data(self) -> tuple[Any, NDArray[Any]]:
+        memory = self._fitted()
+        targets = memory.given_targets()
+        return memory.snapshot.rows(), targets if memory.is_2d else targets[:, 0]
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
+        tags.input_tags.sparse = self.aggregate != "linear"
         return tags
 
 
 class NearestPredictor(KNeighborsMixin, Predictor):
     """A predictor on the k nearest rows, and on all that tie with the k-th."""
 
-    def _weighed(
+    def _rule(self) -> tuple[Any, ...]:
+        tie_break = vars(self).get("tie_break")
+        return self.n_neighbors, self.weights, self.aggregate, tie_break, self.window
+
+    def _stream(self) -> Stream | None:
+        held = vars(self).get("_memory")
+        return held if type(held) is Stream and held.rule == self._rule() else None
+
+    def _streamed(self, X: Any, as_probabilities: bool = False) -> Any:
+        stream = self._stream()
+        return None if stream is None else stream.answer(X, as_probabilities)
+
+    def _partial_fit(
+        self, X: Any, y: Any, sample_weight: ArrayLike | None, classes: Any = None
+    ) -> Self:
+        with edit_lock(self):
+            stream = self._stream() if sample_weight is None else None
+            if stream and (classes is None or stream.has_declared(classes)) and stream.learn(X, y):
+                self.n_samples_fit_ = stream.n_rows
+                return self
+            is_first = "_memory" not in vars(self)
+            self._check_parameters()
+            super()._partial_fit(X, y, sample_weight, classes)
+            is_single = type(X) in (list, np.ndarray) and len(X) == 1 and sample_weight is None
+            is_plain = is_single and not is_first and not hasattr(self, "feature_names_in_")
+            if is_plain and Stream.suits(self._fitted(), self._rule()):
+                self._memory = Stream(self._fitted(), self._rule())
+        return self
+
+    def _search(
         self, memory: Memory, queries: Any, selves: Selves | None
-    ) -> Iterator[tuple[Neighbourhoods, Floats]]:
+    ) -> Iterator[Neighbourhoods]:
         k = checked_k(self.n_neighbors, memory, queries.shape[0], selves is not None)
-        for neighbours in nearest_neighbourhoods(
-            memory.voters, queries, k, needs_width(self.weights), selves
-        ):
-            yield neighbours, nearest_shares(self.weights, neighbours, k)
+        return nearest_neighbourhoods(memory.voters, queries, k, needs_width(self.weights), selves)
+
+    def _shares(self, neighbours: Neighbourhoods) -> Floats:
+        return nearest_shares(self.weights, neighbours, int(self.n_neighbors))
 
 
 class RadiusPredictor(RadiusNeighborsMixin, Predictor):
     """A predictor on the rows within a radius."""
 
-    def _weighed(
+    def _search(
         self, memory: Memory, queries: Any, selves: Selves | None
-    ) -> Iterator[tuple[Neighbourhoods, Floats]]:
+    ) -> Iterator[Neighbourhoods]:
         radii = checked_radii(self.radius, queries.shape[0])
-        for neighbours in (
-            radius_neighbourhoods(memory.voters, queries, radii, selves)
-            if memory.voters.n_rows
-            else ()
-        ):
-            yield neighbours, radius_shares(self.weights, neighbours, radii[neighbours.queries])
+        if memory.voters.n_rows:
+            yield from radius_neighbourhoods(memory.voters, queries, radii, selves)
+
+    def _shares(self, neighbours: Neighbourhoods) -> Floats:
+        radii = checked_radii(self.radius, len(neighbours.counts))
+        return radius_shares(self.weights, neighbours, radii)

@@ -9,27 +9,28 @@ from sklearn.base import RegressorMixin
 
 from nearkin.learn.averages import AGGREGATES
 from nearkin.learn.base import documented, if_rows_can_be_added
-from nearkin.learn.predictors import WEIGHTS_PARAMETER, NearestPredictor, Predictor, RadiusPredictor
+from nearkin.learn.predictors import (
+    RIDGE_PARAMETER,
+    WEIGHTS_PARAMETER,
+    Batch,
+    NearestPredictor,
+    Predictor,
+    RadiusPredictor,
+)
 from nearkin.learn.targets import Floats, as_number_targets
 from nearkin.learn.weights import Weights
 
-_AGGREGATE_PARAMETER = """aggregate : {"mean", "median", "mode"}, default="mean"
+_AGGREGATE_PARAMETER = f"""aggregate : {{"mean", "median", "mode", "linear"}}, default="mean"
         The weighted average to take. A median that falls between two targets is their middle, and
-        of several modes the lowest is taken."""
+        of several modes the lowest is taken. ``"linear"`` fits a plane to the neighbours.
+    {RIDGE_PARAMETER}"""
 
 
 class _Regressor(RegressorMixin, Predictor):
-    aggregate: str
+    _AGGREGATES = tuple(AGGREGATES)
 
-    def _check_aggregate(self) -> None:
-        if not isinstance(self.aggregate, str) or self.aggregate not in AGGREGATES:
-            raise ValueError(
-                f"aggregate must be one of {', '.join(AGGREGATES)}; got {self.aggregate!r}."
-            )
-
-    def _check_parameters(self) -> None:
-        super()._check_parameters()
-        self._check_aggregate()
+    def _answers(self, batch: Batch, output: int) -> Floats:
+        return AGGREGATES[self.aggregate](*batch.outputs[output])
 
     def _targets(self, y: Any, n_rows: int) -> NDArray[Any]:
         return as_number_targets(y, n_rows, type(self).__name__)
@@ -99,14 +100,10 @@ class _Regressor(RegressorMixin, Predictor):
         >>> model.fit([[0], [1], [2]], [1, 2, 90]).predict([[1]])
         array([2.])
         """
+        if (streamed := self._streamed(X)) is not None:
+            return streamed
         memory = self._fitted()
-        self._check_aggregate()
-        n_queries, batches = self._batches(memory, X)
-        answers = np.empty((n_queries, memory.n_outputs))
-        answers[:] = np.nan
-        for queries, outputs in batches:
-            for output, (ballots, tally) in enumerate(outputs):
-                answers[queries, output] = AGGREGATES[self.aggregate](ballots, tally)
+        answers = self._all_answers(memory, X)
         if isinstance(self, RadiusPredictor) and np.isnan(answers).any():
             warnings.warn(
                 "One or more samples have no neighbors within specified radius; predicting NaN.",
@@ -155,6 +152,7 @@ class KNeighborsRegressor(_Regressor, NearestPredictor):
         metric_params: dict[str, Any] | None = None,
         n_jobs: int | None = None,
         aggregate: str = "mean",
+        ridge: float = 1.0,
         window: int | None = None,
     ) -> None:
         self._keep_arguments(locals())
@@ -192,6 +190,7 @@ class RadiusNeighborsRegressor(_Regressor, RadiusPredictor):
         metric_params: dict[str, Any] | None = None,
         n_jobs: int | None = None,
         aggregate: str = "mean",
+        ridge: float = 1.0,
         window: int | None = None,
     ) -> None:
         self._keep_arguments(locals())

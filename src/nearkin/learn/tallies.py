@@ -72,7 +72,8 @@ def _count(starts: NDArray[np.int64], labels: Floats, masses: Floats, tally: Tal
 def tally_groups(starts: NDArray[np.int64], labels: Floats, masses: Floats) -> Tally:
     """Tally the labels and masses of rows that come group by group, from the `starts` given."""
     owners = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
-    order = np.lexsort((labels, owners))
+    order = np.argsort(labels)  # Two sorts of this kind take a third of the time of `lexsort`.
+    order = order[np.argsort(owners[order], kind="stable")]
     labels = labels[order]
     is_new = np.concatenate([[True], (labels[1:] != labels[:-1]) | (owners[1:] != owners[:-1])])
     tally = _empty_tally(len(starts) - 1, int(is_new.sum()))

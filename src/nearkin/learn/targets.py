@@ -1,7 +1,7 @@
 """Checking targets and sample weights, and keeping them by id."""
 
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,9 +19,8 @@ def as_targets(y: Any, n_rows: int, owner: str) -> NDArray[Any]:
     if y is None:
         raise ValueError(f"{owner} requires y to be passed, but the target y is None.")
     targets = np.asarray(y.toarray() if sparse.issparse(y) else y)
-    if targets.dtype.kind == "U" and isinstance(
-        y, list | tuple
-    ):  # NumPy turns 1 and NaN into text here.
+    if targets.dtype.kind == "U" and isinstance(y, list | tuple):
+        # NumPy turns 1 and NaN into text here.
         cells = np.asarray(y, object)
         targets = targets if all(isinstance(cell, str) for cell in cells.flat) else cells
     if targets.ndim not in (1, 2) or 0 in targets.shape[1:]:
@@ -63,13 +62,20 @@ def as_label_targets(y: Any, n_rows: int, owner: str) -> NDArray[Any]:
             f"Unknown label type: continuous. y has {targets[row]} in row {row}; use a regressor "
             "for amounts, or turn the labels into integers or text."
         )
-    if targets.shape[1:] == (1,):
-        message = (
-            "A column-vector y was passed when a 1d array was expected. Pass y.ravel() instead."
+    return single_output(targets) if targets.shape[1:] == (1,) else targets
+
+
+def single_output(targets: NDArray[Any]) -> NDArray[Any]:
+    """Refuse several outputs, and flatten a single column."""
+    if targets.ndim == 1:
+        return targets
+    if targets.shape[1] > 1:
+        raise ValueError(
+            f"y should be a 1d array, one target for each row; got shape {targets.shape}."
         )
-        warnings.warn(message, DataConversionWarning, stacklevel=4)
-        return targets[:, 0]
-    return targets
+    message = "A column-vector y was passed when a 1d array was expected. Pass y.ravel() instead."
+    warnings.warn(message, DataConversionWarning, stacklevel=5)
+    return targets[:, 0]
 
 
 def as_number_targets(y: Any, n_rows: int, owner: str) -> Floats:
@@ -117,9 +123,7 @@ class Targets:
     all_labels: Floats  # A column for each output.
     all_masses: Floats
     size: int
-    written: list[int] = field(
-        default_factory=list
-    )  # The size of the largest table on these arrays.
+    written: list[int]  # The size of the largest table on these arrays.
 
     @classmethod
     def of(cls, ids: NDArray[np.int64], labels: Floats, masses: Floats) -> "Targets":

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin.kernels.compiler import inlined, kernel
+from nearkin.kernels.lanes import maximum, minimum
 from nearkin.kernels.sums import add_product
 from nearkin.learn.tallies import Ballots, Floats, Tally
 
@@ -17,45 +18,54 @@ TIE_BREAKS = ("first", "nearest")
 # Totals that differ by less than this, relatively, are a draw.
 DRAW = 2.0**-40
 
-_LABEL, _VOTES, _VOTES_LOW, _DISTANCE = range(4)
+# The columns of a candidate's totals.
+LABEL, VOTES, VOTES_LOW, DISTANCE = range(4)
+
 _FEW_LABELS = 1024
-_NO_FACTORS, _NO_PROBABILITIES = np.empty(0), np.empty((0, 0))
+NO_FACTORS = _NO_PROBABILITIES = np.empty((0, 0))
 
 
-class _Candidates(NamedTuple):
+class Candidates(NamedTuple):
     """The labels that have votes for the current query."""
 
     table: NDArray[np.int64]  # Open addressing: a candidate's number, or -1.
     slots: NDArray[np.int64]  # Where each candidate is in the table.
     totals: Floats
 
+    @classmethod
+    def empty(cls, capacity: int) -> "Candidates":
+        """Make room for so many labels."""
+        table = np.empty(4 << capacity.bit_length(), np.int64)
+        table[:] = -1
+        return cls(table, np.empty(capacity, np.int64), np.empty((capacity, 4)))
+
 
 @inlined
-def _enter(candidates: _Candidates, count: int, label: float) -> int:
+def _enter(candidates: Candidates, count: int, label: float) -> int:
     """Give the number of a label's candidate, which is `count` if it is new."""
     table, slots, totals = candidates
     bits = np.float64(label).view(np.int64)
     slot = ((bits ^ bits >> 32) * 0x2545F4914F6CDD1D >> 32) & (table.shape[0] - 1)
     while table[slot] >= 0:
-        if totals[table[slot], _LABEL] == label:
+        if totals[table[slot], LABEL] == label:
             return int(table[slot])
         slot = (slot + 1) & (table.shape[0] - 1)
     table[slot], slots[count] = count, slot
-    totals[count, _LABEL] = label
-    totals[count, _VOTES] = totals[count, _VOTES_LOW] = totals[count, _DISTANCE] = 0.0
+    totals[count, LABEL] = label
+    totals[count, VOTES] = totals[count, VOTES_LOW] = totals[count, DISTANCE] = 0.0
     return count
 
 
 @inlined
 def _credit(totals: Floats, candidate: int, share: float, mass: float, distance: float) -> None:
-    high, low = add_product(totals[candidate, _VOTES], totals[candidate, _VOTES_LOW], share, mass)
-    totals[candidate, _VOTES], totals[candidate, _VOTES_LOW] = high, low
-    totals[candidate, _DISTANCE] += share * mass * distance
+    high, low = add_product(totals[candidate, VOTES], totals[candidate, VOTES_LOW], share, mass)
+    totals[candidate, VOTES], totals[candidate, VOTES_LOW] = high, low
+    totals[candidate, DISTANCE] += share * mass * distance
 
 
 @inlined
 def _count_votes(
-    ballots: Ballots, tally: Tally, query: int, candidates: _Candidates, leaders_only: bool
+    ballots: Ballots, tally: Tally, query: int, candidates: Candidates, leaders_only: bool
 ) -> int:
     """Total a query's votes, and give the number of candidates.
 
@@ -92,7 +102,7 @@ def _count_votes(
             )
 
     for candidate in range(count if largest >= 0 else 0):
-        group, label = ~entries[query, largest], candidates.totals[candidate, _LABEL]
+        group, label = ~entries[query, largest], candidates.totals[candidate, LABEL]
         at = tally.first_above(group, label) - 1
         if at >= tally.starts[group] and tally.labels[at] == label:
             share, distance = shares[query, largest], distances[query, largest]
@@ -100,56 +110,57 @@ def _count_votes(
     return count
 
 
+@inlined
+def elect(
+    totals: Floats, count: int, class_factors: Floats, query: int, by_distance: bool
+) -> tuple[float, float]:
+    """Turn the candidates' totals into final votes; give the winner and the most votes."""
+    most = 0.0
+    for candidate in range(count):
+        votes = maximum(totals[candidate, VOTES] + totals[candidate, VOTES_LOW], 0.0)
+        mean_distance = maximum(totals[candidate, DISTANCE] / votes, 0.0) if by_distance else 0.0
+        if class_factors.shape[0]:
+            label = np.int64(totals[candidate, LABEL])
+            votes *= class_factors[minimum(query, class_factors.shape[0] - 1), label]
+        totals[candidate, VOTES], totals[candidate, DISTANCE] = votes, mean_distance
+        most = maximum(most, votes)
+
+    enough, closest, winner = most * (1 - DRAW), np.inf, np.inf
+    for candidate in range(count):
+        if totals[candidate, VOTES] >= enough:
+            closest = minimum(closest, totals[candidate, DISTANCE])
+    for candidate in range(count):
+        is_close = totals[candidate, DISTANCE] <= closest * (1 + DRAW)
+        if is_close and totals[candidate, VOTES] >= enough:
+            winner = minimum(winner, totals[candidate, LABEL])
+    return winner if most else np.nan, most
+
+
 @kernel
-def _vote(
+def count_ballots(
     ballots: Ballots,
     tally: Tally,
     class_factors: Floats,
     by_distance: bool,
-    candidates: _Candidates,
+    candidates: Candidates,
     winners: Floats,
     probabilities: Floats,
 ) -> None:
+    """Fill in what `vote` gives."""
     table, slots, totals = candidates
     leaders_only = probabilities.shape[0] == 0 and class_factors.shape[0] == 0
     for query in range(winners.shape[0]):
         count = _count_votes(ballots, tally, query, candidates, leaders_only)
-        most = total = total_low = 0.0
+        winner, most = elect(totals, count, class_factors, query, by_distance)
+        winners[query], total, total_low = winner, 0.0, 0.0
         for candidate in range(count):
             table[slots[candidate]] = -1
-            votes = totals[candidate, _VOTES] + totals[candidate, _VOTES_LOW]
-            votes = votes if votes > 0 else 0.0
-            totals[candidate, _DISTANCE] = (
-                totals[candidate, _DISTANCE] / votes if by_distance else 0.0
-            )
-            if class_factors.shape[0]:
-                votes *= class_factors[np.int64(totals[candidate, _LABEL])]
-            totals[candidate, _VOTES] = votes
-            most = votes if votes > most else most
-            total, total_low = add_product(total, total_low, votes, 1.0)
-
-        closest = winner = np.inf
-        for candidate in range(count):
-            if (
-                totals[candidate, _VOTES] >= most * (1 - DRAW)
-                and totals[candidate, _DISTANCE] < closest
-            ):
-                closest = totals[candidate, _DISTANCE]
-        for candidate in range(count):
-            is_drawn = totals[candidate, _VOTES] >= most * (1 - DRAW)
-            if (
-                is_drawn
-                and not totals[candidate, _DISTANCE] > closest * (1 + DRAW)
-                and totals[candidate, _LABEL] < winner
-            ):
-                winner = totals[candidate, _LABEL]
-        winners[query] = winner if most else np.nan
-
+            total, total_low = add_product(total, total_low, totals[candidate, VOTES], 1.0)
         if probabilities.shape[0] and most:
             largest, is_overtaken = most / (total + total_low), False
             for candidate in range(count):
-                label = totals[candidate, _LABEL]
-                probability = totals[candidate, _VOTES] / (total + total_low)
+                label = totals[candidate, LABEL]
+                probability = totals[candidate, VOTES] / (total + total_low)
                 probabilities[query, np.int64(label)] = probability
                 is_overtaken |= label < winner and probability == largest
             # A draw's winner gets the last bit, so that it is the argmax.
@@ -172,19 +183,21 @@ def vote(
     ballots: Ballots,
     tally: Tally,
     tie_break: str = "first",
-    class_factors: Floats = _NO_FACTORS,
+    class_factors: Floats = NO_FACTORS,
     probabilities: Floats = _NO_PROBABILITIES,
 ) -> Floats:
-    """Give each query's winning label, or NaN if nothing votes; fill zeroed `probabilities`."""
+    """Give each query's winning label, or NaN if nothing votes; fill zeroed `probabilities`.
+
+    `class_factors` has no row, one for all queries, or one for each.
+    """
     capacity = ballots.entries.shape[1] + len(tally.labels)
     if len(tally.labels) > _FEW_LABELS:
         capacity = min(
             capacity,
             _most_candidates(ballots, tally, not (len(probabilities) or len(class_factors))),
         )
-    table = np.empty(4 << capacity.bit_length(), np.int64)
-    table[:] = -1
-    candidates = _Candidates(table, np.empty(capacity, np.int64), np.empty((capacity, 4)))
-    winners = np.empty(len(ballots.counts))
-    _vote(ballots, tally, class_factors, tie_break == "nearest", candidates, winners, probabilities)
+    candidates, winners = Candidates.empty(capacity), np.empty(len(ballots.counts))
+    count_ballots(
+        ballots, tally, class_factors, tie_break == "nearest", candidates, winners, probabilities
+    )
     return winners

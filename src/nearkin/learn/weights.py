@@ -21,8 +21,9 @@ _KERNELS: dict[str, Callable[[Floats], Floats]] = {
     "tricube": lambda scaled: (1 - scaled**3) ** 3,
     "gaussian": lambda scaled: np.exp(-0.5 * scaled**2),
 }
-_INVERSE_POWERS = {"distance": 1, "distance_squared": 2}
-WEIGHT_NAMES = ("uniform", *_INVERSE_POWERS, *_KERNELS, "rank")
+# The weightings that are a power of 1/d, and so do not depend on k.
+DISTANCE_POWERS: dict[Any, int] = {None: 0, "uniform": 0, "distance": 1, "distance_squared": 2}
+WEIGHT_NAMES = (*filter(None, DISTANCE_POWERS), *_KERNELS, "rank")
 
 
 def check_weights(weights: object) -> None:
@@ -58,8 +59,8 @@ def _named_weights(name: str, distances: Floats, n_places: Any, widths: Floats) 
             f"weights={name!r} needs distances of 0 or more, but the metric gave {nearest.min()}."
         )
     with np.errstate(divide="ignore", invalid="ignore"):
-        if name in _INVERSE_POWERS:  # Relative to the nearest: nothing overflows, and 0 takes all.
-            return np.where(distances == nearest, 1.0, nearest / distances) ** _INVERSE_POWERS[name]
+        if name in DISTANCE_POWERS:  # Relative to the nearest: nothing overflows, and 0 takes all.
+            return np.where(distances == nearest, 1.0, nearest / distances) ** DISTANCE_POWERS[name]
         return _KERNELS[name](np.where(distances == 0, 0.0, distances / widths[:, None]))
 
 
@@ -97,7 +98,7 @@ def _voting_weights(weights: Floats, distances: Floats) -> Floats:
 
 def _shares(neighbours: Neighbourhoods, place_weights: Floats) -> Floats:
     shares = np.zeros(neighbours.sizes.shape)
-    _split_places(neighbours.distances, neighbours.sizes, neighbours.counts, place_weights, shares)
+    split_places(neighbours.distances, neighbours.sizes, neighbours.counts, place_weights, shares)
     return shares
 
 
@@ -120,9 +121,8 @@ def radius_shares(weights: Weights, neighbours: Neighbourhoods, radii: Floats) -
     """Give the share of each row of each entry within a radius, which is also a kernel's width."""
     row_counts = neighbours.row_counts()
     n_rows = row_counts.sum(axis=1)
-    if weights != "rank" and not callable(
-        weights
-    ):  # The weight of a row depends on its distance alone.
+    if weights != "rank" and not callable(weights):
+        # The weight of a row depends on its distance alone.
         signs = np.sign(neighbours.sizes)
         nearest = np.where(row_counts > 0, neighbours.distances, np.inf).min(axis=1, keepdims=True)
         furthest = np.where(row_counts > 0, neighbours.distances, -np.inf).max(
@@ -159,7 +159,7 @@ def radius_shares(weights: Weights, neighbours: Neighbourhoods, radii: Floats) -
 
 
 @kernel
-def _split_places(
+def split_places(
     distances: Floats,
     sizes: NDArray[np.int64],
     counts: NDArray[np.int64],

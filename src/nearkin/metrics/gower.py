@@ -124,3 +124,7 @@ class GowerSpace(Space):
         )
         table[_RANGE, self.parameters["categorical"]] = 0.0
         self.metric = Gower(1.0, table)
+
+    def coordinates(self, rows: NDArray[Any]) -> NDArray[np.float64]:
+        weights, ranges = self.metric.data  # A category has no slope.
+        return np.asarray(rows * (weights / np.where(ranges > 0, ranges, np.inf)))

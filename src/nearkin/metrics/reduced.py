@@ -157,6 +157,9 @@ class WeightedSpace(ReducedSpace):
         self.metric = WeightedNorm(p, np.stack([weights, self._scales]))
         self.is_true_metric = self.is_reducible = p >= 1
 
+    def coordinates(self, rows: NDArray[Any]) -> Floats:
+        return np.asarray(rows * self._scales)
+
     def embed(self, rows: NDArray[Any]) -> tuple[Rows, Floats]:
         points = (np.asarray(rows, np.float64) - self._centre) * self._scales
         return points, 4 * FLOAT64.unit * np.abs(points).sum(axis=1) + rows.shape[1] * FLOAT64.tiny
@@ -210,9 +213,8 @@ class MahalanobisSpace(ReducedSpace):
         if "VI" not in self.parameters:
             if "V" not in self.parameters:
                 _need_two_rows(rows, "VI")
-                ordered = rows[np.lexsort(rows.T)].astype(
-                    np.float64
-                )  # Row order must not change a bit.
+                # Row order must not change a bit.
+                ordered = rows[np.lexsort(rows.T)].astype(np.float64)
                 self.parameters["V"] = np.atleast_2d(np.cov(ordered - ordered[0], rowvar=False))
             self.parameters["VI"] = _inverse_covariance(self._matrix("V", n_columns))
         self.parameters["VI"] = given = self._matrix("VI", n_columns)
@@ -234,12 +236,15 @@ class MahalanobisSpace(ReducedSpace):
         self._slip = float(np.linalg.norm(form - self._factor @ self._factor.T) + rounding)
         self.is_true_metric = self.is_reducible = self._slip < 1e-6
 
+    def coordinates(self, rows: NDArray[Any]) -> Floats:
+        # Unlike BLAS, this gives a row the same bits in any batch.
+        return np.einsum("ij,jk->ik", np.ascontiguousarray(rows * self._scales), self._factor)
+
     def embed(self, rows: NDArray[Any]) -> tuple[Rows, Floats]:
         scaled = (np.asarray(rows, np.float64) - self._centre) * self._scales
         lengths = np.hypot.reduce(scaled, axis=1, initial=0.0)
-        return scaled @ self._factor, 1.01 * math.sqrt(self._slip) * lengths + rows.shape[
-            1
-        ] * FLOAT64.tiny
+        errors = 1.01 * math.sqrt(self._slip) * lengths + rows.shape[1] * FLOAT64.tiny
+        return scaled @ self._factor, errors
 
 
 class HaversineSpace(ReducedSpace):
@@ -258,6 +263,9 @@ class HaversineSpace(ReducedSpace):
                 f"Found {rows[row, column]} in row {row}, column {column} of {name}, but haversine "
                 f"expects latitude then longitude in radians; pass np.radians({name})."
             )
+
+    def coordinates(self, rows: NDArray[Any]) -> Floats:
+        return np.asarray(self.embed(rows)[0], np.float64)
 
     def embed(self, rows: NDArray[Any]) -> tuple[Rows, Floats]:
         latitudes, longitudes = np.asarray(rows, np.float64).T

@@ -43,6 +43,14 @@ class Space:
     def fit(self, rows: Any) -> None:
         """Check `parameters` against the first rows, and fill in those that come from data."""
 
+    def coordinates(self, rows: NDArray[Any]) -> NDArray[np.float64]:
+        """Give dense rows in the units that the metric weighs alike, for fitting a plane."""
+        points = np.asarray(rows, np.float64)
+        if self.metric.on_unit_rows:
+            lengths = np.hypot.reduce(points, axis=1, keepdims=True, initial=0.0)
+            return np.asarray(points / np.where(lengths > 0, lengths, 1.0))
+        return points
+
     def column_values(self, key: str, n_columns: int, allow_zero: bool) -> NDArray[np.float64]:
         """Check and copy a parameter that has a number for each column."""
         values = np.array(self.parameters[key], np.float64)
@@ -85,6 +93,9 @@ class CorrelationSpace(Space):
     """Cosine distance between rows less their means."""
 
     is_true_metric = True
+
+    def coordinates(self, rows: NDArray[Any]) -> NDArray[np.float64]:
+        return super().coordinates(self.prepare(rows))
 
     def prepare(self, rows: NDArray[Any]) -> Rows:
         """Give the rows that `metric` measures."""

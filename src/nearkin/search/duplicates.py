@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from nearkin.kernels.collector import Collector
+from nearkin.kernels.collector import NO_ROW, Collector
 from nearkin.kernels.compiler import kernel
 from nearkin.kernels.threads import blocks
 from nearkin.search.algorithm import Settings
-from nearkin.search.rows import sample_rows
+from nearkin.search.rows import pick_rows, sample_rows
 
 _FEWEST_ROWS = 2048
 _BLOCK_VALUES = 1 << 18
@@ -33,14 +33,27 @@ class Groups(NamedTuple):
         members = members[runs(firsts[order], sizes[order])]
         return cls(members[starts[:-1]], starts, members)
 
-    def locate(self, ids: NDArray[np.int64]) -> NDArray[np.intp]:
-        """Give the group that each id heads, or -1."""
-        groups = np.minimum(np.searchsorted(self.heads, ids), len(self.heads) - 1)
-        return np.where(self.heads[groups] == ids, groups, -1)
+    def entries(self, ids: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Give found ids with ``~g`` for the head of group g, and the rows that each stands for."""
+        entries, sizes = np.array(ids, order="C"), np.empty(ids.shape, np.int64)
+        _mark_heads(self.heads, self.starts, entries.reshape(-1), sizes.reshape(-1))
+        return entries, sizes
 
-    def sizes(self, groups: NDArray[np.intp]) -> NDArray[np.int64]:
-        """Give the number of rows in each of `groups`, where -1 stands for a single row."""
-        return np.where(groups < 0, 1, self.starts[groups + 1] - self.starts[groups])
+
+@kernel
+def _mark_heads(
+    heads: NDArray[np.int64],
+    starts: NDArray[np.int64],
+    entries: NDArray[np.int64],
+    sizes: NDArray[np.int64],
+) -> None:
+    for at in range(entries.shape[0]):
+        group, span, sizes[at] = 0, heads.shape[0], entries[at] != NO_ROW
+        while span > 1:
+            group += span // 2 * (heads[group + span // 2] <= entries[at])
+            span -= span // 2
+        if heads[group] == entries[at]:
+            entries[at], sizes[at] = ~group, starts[group + 1] - starts[group]
 
 
 def runs(starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -62,7 +75,8 @@ def _hashes(rows: Any, rng: np.random.Generator) -> NDArray[np.uint64]:
 def _differ(left: Any, right: Any) -> NDArray[np.bool_]:
     if sparse.issparse(left):
         return np.asarray(np.diff((left != right).indptr) > 0)
-    return np.asarray((left.view(np.uint32) != right.view(np.uint32)).any(axis=1))
+    differs = left.view(np.uint32) != right.view(np.uint32)
+    return np.asarray(differs.any(axis=1)) if differs.any() else np.zeros(len(left), bool)
 
 
 def _are_common(rows: Any, rng: np.random.Generator) -> bool:
@@ -72,17 +86,32 @@ def _are_common(rows: Any, rng: np.random.Generator) -> bool:
     return bool((counts * (counts - 1)).sum() * rows.shape[0] >= 0.5 * sample.shape[0] ** 2)
 
 
+@kernel
+def _match_hashes(
+    hashes: NDArray[np.uint64], table: NDArray[np.int64], firsts: NDArray[np.intp]
+) -> None:
+    """Find the first row of each row's hash, by open addressing."""
+    last = table.shape[0] - 1
+    for row in range(hashes.shape[0]):
+        slot = np.int64(hashes[row] >> np.uint64(31)) & last
+        while table[slot] >= 0 and hashes[table[slot]] != hashes[row]:
+            slot = (slot + 1) & last
+        if table[slot] < 0:
+            table[slot] = row
+        firsts[row] = table[slot]
+
+
 def find_twins(rows: Any, settings: Settings) -> NDArray[np.intp] | None:
     """Give, for each row, the first row identical to it; or None where repeats are rare."""
     n_rows = rows.shape[0]
     if n_rows < _FEWEST_ROWS or not _are_common(rows, settings.rng()):
         return None
-    _, firsts, kinds = np.unique(
-        _hashes(rows, settings.rng()), return_index=True, return_inverse=True
-    )
-    twins = firsts[kinds]
-    for block in blocks(n_rows, max(1, _BLOCK_VALUES * n_rows // max(rows.size, 1))):
-        collided = block.start + np.flatnonzero(_differ(rows[block], rows[twins[block]]))
+    hashes, twins = _hashes(rows, settings.rng()), np.empty(n_rows, np.intp)
+    _match_hashes(hashes, np.full(2 << n_rows.bit_length(), -1), twins)
+    (later,) = np.nonzero(twins != np.arange(n_rows))
+    for block in blocks(len(later), max(1, _BLOCK_VALUES * n_rows // max(rows.size, 1))):
+        some = later[block]
+        collided = some[_differ(pick_rows(rows, some), pick_rows(rows, twins[some]))]
         twins[collided] = collided
     return twins
 
@@ -90,20 +119,17 @@ def find_twins(rows: Any, settings: Settings) -> NDArray[np.intp] | None:
 @kernel
 def offer_members(
     distances: NDArray[np.float64],
-    heads: NDArray[np.int64],
-    located: NDArray[np.intp],
+    entries: NDArray[np.int64],
     groups: Groups,
     collector: Collector,
 ) -> None:
     """Turn each query's nearest heads into its nearest rows."""
     k = collector.k
-    for query in range(heads.shape[0]):
-        for place in range(heads.shape[1]):
-            distance, group = distances[query, place], located[query, place]
+    for query in range(entries.shape[0]):
+        for place in range(entries.shape[1]):
+            distance, group = distances[query, place], ~entries[query, place]
             if distance > collector.limits[query]:
                 break
             start, stop = (0, 1) if group < 0 else (groups.starts[group], groups.starts[group + 1])
             for at in range(start, start + k if stop - start > k else stop):
-                collector.offer(
-                    query, distance, heads[query, place] if group < 0 else groups.members[at]
-                )
+                collector.offer(query, distance, ~group if group < 0 else groups.members[at])

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin.kernels.collector import NO_ROW, Found, Request
+from nearkin.kernels.compiler import kernel
 from nearkin.kernels.threads import blocks
 from nearkin.metrics.binary import Jaccard
 from nearkin.search.batches import BATCH_RESULTS, radius_batches
@@ -45,10 +46,25 @@ class Neighbourhoods(NamedTuple):
     beyond: NDArray[np.float64]  # The next larger distance, or infinity; if asked for.
     has_everyone: bool = False  # Whether one more group, after the snapshot's, holds all its rows.
 
-    def part(self, batch: slice) -> "Neighbourhoods":
+    def positions(self) -> NDArray[np.intp]:
+        """Give `queries` as an array."""
+        queries = self.queries
+        return np.arange(queries.start, queries.stop) if isinstance(queries, slice) else queries
+
+    def part(self, some: slice | NDArray[np.bool_]) -> "Neighbourhoods":
         """Narrow to some of the batch."""
-        arrays = self.distances[batch], self.entries[batch], self.sizes[batch], self.counts[batch]
-        return Neighbourhoods(batch, *arrays, self.beyond[batch], self.has_everyone)
+        arrays = self.distances[some], self.entries[some], self.sizes[some], self.counts[some]
+        return Neighbourhoods(self.positions()[some], *arrays, self.beyond[some], self.has_everyone)
+
+    def nearest(self, k: int) -> "Neighbourhoods":
+        """Give what a search for a smaller k would have found."""
+        inside = self.distances <= self.places(k)[:, -1:]
+        counts = np.minimum(np.count_nonzero(inside, axis=1), self.counts)
+        width = int(counts.max())
+        further = np.where(inside | (self.sizes == 0), np.inf, self.distances).min(axis=1)
+        arrays = (np.ascontiguousarray(array[:, :width]) for array in self[1:4])
+        beyond = np.minimum(further, self.beyond)
+        return Neighbourhoods(self.queries, *arrays, counts, beyond, self.has_everyone)
 
     def row_counts(self) -> NDArray[np.int64]:
         """Count the rows that each entry adds, once those taken back out are allowed for."""
@@ -62,20 +78,28 @@ class Neighbourhoods(NamedTuple):
         """Give the k smallest distances of each query, a row each."""
         if self.sizes.shape[1] >= k and (self.sizes[:, :k] == 1).all():
             return self.distances[:, :k]
-        repeats = np.diff(np.minimum(np.cumsum(self.row_counts(), axis=1), k), axis=1, prepend=0)
-        return np.repeat(self.distances.ravel(), repeats.ravel()).reshape(-1, k)
+        places = np.empty((len(self.sizes), k))
+        _fill_places(self.distances, self.sizes, places)
+        return places
+
+
+@kernel
+def _fill_places(
+    distances: NDArray[np.float64], sizes: NDArray[np.int64], places: NDArray[np.float64]
+) -> None:
+    for query in range(places.shape[0]):
+        place = n_rows = 0
+        for entry in range(sizes.shape[1]):
+            n_rows += sizes[query, entry]
+            while place < n_rows and place < places.shape[1]:
+                places[query, place] = distances[query, entry]
+                place += 1
 
 
 def _found_entries(snapshot: Snapshot, found: Found) -> _Entries:
-    is_real = found.rows != NO_ROW
     if snapshot.groups is None:
-        return found.distances, found.rows, is_real.astype(np.int64)
-    located = snapshot.groups.locate(found.rows)
-    return (
-        found.distances,
-        np.where(located < 0, found.rows, ~located),
-        snapshot.groups.sizes(located) * is_real,
-    )
+        return found.distances, found.rows, (found.rows != NO_ROW).astype(np.int64)
+    return found.distances, *snapshot.groups.entries(found.rows)
 
 
 def _merged(*parts: _Entries) -> _Entries:
@@ -85,12 +109,26 @@ def _merged(*parts: _Entries) -> _Entries:
     return distances[order], entries[order], sizes[order]
 
 
+def _moved_up(values: NDArray[Any], moves: NDArray[np.bool_], filler: float) -> NDArray[Any]:
+    moved = values.copy()
+    np.copyto(moved[:, :-1], values[:, 1:], where=moves[:, :-1])
+    moved[moves[:, -1], -1] = filler
+    return moved
+
+
 def _without_selves(entries: _Entries, found: Found, selves: Selves | None) -> _Entries:
     if selves is None:
         return entries
     distances, members, sizes = entries
     is_own = found.rows == selves.heads[:, None]
     in_group = (is_own & (sizes > 1)).any(axis=1)
+    if not in_group.any():
+        moves = np.logical_or.accumulate(is_own, axis=1)
+        return (
+            _moved_up(distances, moves, np.inf),
+            _moved_up(members, moves, NO_ROW),
+            _moved_up(sizes, moves, 0),
+        )
     taken_out = (
         np.where(is_own, distances, np.inf).min(axis=1),
         selves.ids,
@@ -181,10 +219,10 @@ def radius_neighbourhoods(
 def nearest_neighbourhoods(
     snapshot: Snapshot, queries: Any, k: int, find_beyond: bool, selves: Selves | None = None
 ) -> Iterator[Neighbourhoods]:
-    """Yield every query with all the rows that are no further than its k-th.
+    """Yield every query once, with all the rows that are no further than its k-th.
 
     One more row than needed shows whether the k-th place is tied. Queries for which it is are
-    searched again by radius, and yielded again: the later answer replaces the earlier one.
+    searched again by radius.
     """
     needed = k + (selves is not None)
     capacity, n_queries = min(needed + 1, snapshot.n_heads), queries.shape[0]
@@ -197,7 +235,7 @@ def nearest_neighbourhoods(
         if snapshot.recipe.is_precomputed:
             require_distances(found, needed)
         distances, entries, sizes = _without_selves(_found_entries(snapshot, found), found, own)
-        if snapshot.groups is None and own is None:
+        if snapshot.groups is None:
             edges = distances[:, k - 1]
         else:
             edges = distances[np.arange(len(sizes)), (np.cumsum(sizes, axis=1) >= k).argmax(axis=1)]
@@ -205,12 +243,17 @@ def nearest_neighbourhoods(
         beyond = (
             np.where(inside | (sizes == 0), np.inf, distances).min(axis=1) if find_beyond else edges
         )
-        yield Neighbourhoods(batch, distances, entries, sizes, inside.sum(axis=1), beyond)
-
-        (tied,) = (found.distances[:, -1] == edges).nonzero()
-        if len(tied) and capacity < snapshot.n_heads:
-            again = radius_neighbourhoods(
-                snapshot, part[tied], edges[tied], own and own.part(tied), 2 * k + 16, find_beyond
-            )
-            for neighbourhoods in again:
-                yield neighbourhoods._replace(queries=batch.start + tied[neighbourhoods.queries])
+        counts = np.count_nonzero(inside & (sizes != 0), axis=1)
+        first = Neighbourhoods(batch, distances, entries, sizes, counts, beyond)
+        is_tied = found.distances[:, -1] == edges
+        (tied,) = is_tied.nonzero()
+        if not len(tied) or capacity == snapshot.n_heads:
+            yield first
+            continue
+        if len(tied) < len(is_tied):
+            yield first.part(~is_tied)
+        again = radius_neighbourhoods(
+            snapshot, part[tied], edges[tied], own and own.part(tied), 2 * k + 16, find_beyond
+        )
+        for neighbourhoods in again:
+            yield neighbourhoods._replace(queries=batch.start + tied[neighbourhoods.queries])

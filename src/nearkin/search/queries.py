@@ -40,8 +40,9 @@ def nearest(
     found = Found.empty(queries.shape[0], k)
     for batch in blocks(queries.shape[0], max(1, BATCH_RESULTS // (16 * k))):
         collector = Request(k).collector(batch.stop - batch.start)
-        ids = heads.rows[batch]
-        offer_members(heads.distances[batch], ids, groups.locate(ids), groups, collector)
+        offer_members(
+            heads.distances[batch], groups.entries(heads.rows[batch])[0], groups, collector
+        )
         found.put(batch, collector)
     return found.distances, found.rows
 
@@ -81,9 +82,8 @@ def _members_within(found: Found, groups: Groups | None, by_id: bool) -> tuple[N
                 np.take_along_axis(ids, order, 1),
             )
         return counts, distances[inside], ids[inside]
-    located = groups.locate(ids)
-    sizes = groups.sizes(located) * inside
-    counts, sizes, located = sizes.sum(axis=1), sizes[inside], located[inside]
+    entries, sizes = groups.entries(ids)
+    counts, sizes, located = (sizes * inside).sum(axis=1), sizes[inside], ~entries[inside]
     distances, ids = np.repeat(distances[inside], sizes), np.repeat(ids[inside], sizes)
     shared = located >= 0
     ids[np.repeat(shared, sizes)] = groups.members[

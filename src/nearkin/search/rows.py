@@ -24,6 +24,11 @@ def as_float64(queries: NDArray[Any]) -> NDArray[np.float64]:
     return read_only(np.array(queries, np.float64, order="C"))
 
 
+def pick_rows(rows: Any, positions: NDArray[np.intp]) -> Any:
+    """Copy some rows; for narrow dense ones, `take` is several times faster than indexing."""
+    return rows.take(positions, axis=0) if isinstance(rows, np.ndarray) else rows[positions]
+
+
 def sample_rows(rows: Rows, count: int, rng: np.random.Generator) -> Rows:
     """Draw up to `count` distinct rows, in random order."""
     return read_only(rows[rng.choice(rows.shape[0], min(count, rows.shape[0]), replace=False)])

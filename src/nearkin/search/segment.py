@@ -12,7 +12,7 @@ from nearkin.metrics.base import Rows
 from nearkin.search.algorithm import Algorithm
 from nearkin.search.duplicates import Groups, find_twins
 from nearkin.search.recipe import Recipe
-from nearkin.search.rows import read_only
+from nearkin.search.rows import pick_rows, read_only
 
 
 class _Sharing(NamedTuple):
@@ -41,7 +41,7 @@ class Segment:
             is_first = twins == np.arange(len(twins))
             stored = (np.cumsum(is_first) - 1)[twins]
             rows, sharing = (
-                read_only(rows[is_first]),
+                read_only(pick_rows(rows, np.flatnonzero(is_first))),
                 _Sharing(stored, np.argsort(stored, kind="stable")),
             )
         return cls(rows, read_only(ids), sharing, recipe.build(rows), len(ids))
@@ -61,6 +61,11 @@ class Segment:
         return self.rows[
             self.sharing.stored if self.live is None else self.sharing.stored[self.live]
         ]
+
+    def rows_of(self, ids: NDArray[np.int64]) -> Rows:
+        """Give the rows of some of the segment's ids."""
+        positions = np.searchsorted(self.ids, ids)
+        return self.rows[positions if self.sharing is None else self.sharing.stored[positions]]
 
     def live_heads(self) -> NDArray[np.int64]:
         """Give, for each live id, the id under which a search reports its row."""

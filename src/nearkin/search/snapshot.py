@@ -83,6 +83,12 @@ class Snapshot:
         """Give the row of each live id."""
         return stack_rows([segment.live_rows() for segment in self.segments], self.recipe.no_rows)
 
+    def rows_of(self, ids: NDArray[np.int64]) -> Rows:
+        """Give the rows of live ids, which must be ascending."""
+        cuts = np.searchsorted(ids, [segment.ids[0] for segment in self.segments[1:]])
+        parts = map(Segment.rows_of, self.segments, np.split(ids, cuts))
+        return stack_rows(list(parts), self.recipe.no_rows)
+
     def find(self, queries: NDArray[Any], request: Request) -> Found:
         """Answer a request for at most `n_heads` results."""
         if len(self.segments) == 1:

@@ -27,6 +27,18 @@ class Inverted:
 
     def find(self, queries: Any, request: Request) -> Found:
         """Answer `request` for each query."""
+        is_empty = np.diff(queries.indptr) == 0
+        radii = np.zeros(len(is_empty)) if request.radii is None else request.radii
+        # Texts of unknown words are all one query, which no list helps with.
+        first = is_empty.argmax() if len(is_empty) else 0
+        is_repeat = is_empty & (radii == radii[first : first + 1]) & (np.arange(len(radii)) > first)
+        if not is_repeat.any():
+            return self._find_each(queries, request)
+        (distinct,) = np.nonzero(~is_repeat)
+        found = self._find_each(queries[distinct], request.part(distinct))
+        return found.part(np.where(is_repeat, first, np.cumsum(~is_repeat) - 1))
+
+    def _find_each(self, queries: Any, request: Request) -> Found:
         n_queries, (metric, n_jobs, _) = queries.shape[0], self._settings
         found, by_position = Found.empty(n_queries, request.capacity), request.by_position()
 

@@ -162,7 +162,7 @@ def scan(
     space: Workspace,
 ) -> None:
     """Fill `collector`. `likeliest` admits the same rows, but reports their positions."""
-    n_rows, names = rows.starts.shape[0] - 1, collector.names
+    n_rows = rows.starts.shape[0] - 1
     for query in range(queries.starts.shape[0] - 1):
         start, stop, size = queries.starts[query], queries.starts[query + 1], weighed.sizes[query]
         n_dense = _add_rare_terms(lists, weighed, start, stop, space)
@@ -177,6 +177,8 @@ def scan(
 
         margin = 2 * (stop - start + 16) * FLOAT32.unit
         slope, floor = _needed(lists, minimum(reach, collector.limits[query]), size, margin)
+        # A row that shares no term is at 1 or more, but two empty sets are equal.
+        strangers_are_far = lists.kind == COSINE or (lists.kind == JACCARD and size > 0)
         for sharing in range(1, -1, -1):  # Rows with a shared term usually rule the others out.
             for first in range(0, n_rows, RUN_ROWS):
                 overlaps = load(space.overlaps, first, RUN_ROWS)
@@ -188,20 +190,13 @@ def scan(
                     )
                 strangers = space.strangers[first // RUN_ROWS]
                 passed &= ~strangers if sharing else strangers
+                if passed and not sharing and strangers_are_far:
+                    passed &= collector.wanted(query, 1.0, first)
                 while passed:
                     row = first + lowest_bit(passed)
                     passed &= passed - 1
-                    name = names[row] if names.shape[0] else row
-                    # A stranger is at 1 or more, but two empty sets are equal.
-                    is_far = lists.kind == COSINE or (
-                        lists.kind == JACCARD and size + lists.sizes[row] > 0
-                    )
-                    if name >= 0 and (sharing or not is_far or collector.wants(query, 1.0, name)):
-                        collector.offer(
-                            query, _measure(metric, rows, row, queries, query, space), row
-                        )
-                        slope, floor = _needed(
-                            lists, minimum(reach, collector.limits[query]), size, margin
-                        )
+                    collector.offer(query, _measure(metric, rows, row, queries, query, space), row)
+                    limit = minimum(reach, collector.limits[query])
+                    slope, floor = _needed(lists, limit, size, margin)
             if slope * lists.smallest_size + floor > 0:
                 break

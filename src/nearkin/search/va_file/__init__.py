@@ -1,6 +1,7 @@
 """The vector-approximation file: byte codes rule rows out, and only the rest are measured."""
 
 import math
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -53,9 +54,12 @@ class VAFile:
         """Answer the queries for which the codes pay, and list the others."""
         found, given_up = Found.empty(len(queries), request.capacity), np.zeros(len(queries), bool)
         sieve, plan = self._book.sieve, self._plan(request.capacity)
-        panel_rows = sieve.panels.shape[2]
+        panel_rows, outcomes = sieve.panels.shape[2], Counter[bool]()
 
         def search(block: slice) -> None:
+            if outcomes[True] > 8 * outcomes[False]:  # The codes are of no use for such queries.
+                given_up[block] = True
+                return
             targets = as_float64(queries[block])
             probes = self._book.probes(targets)
             collector = request.part(block).collector(len(targets))
@@ -71,6 +75,7 @@ class VAFile:
             metric = self._settings.metric
             scan(metric, sieve, self._rows, plan, probes, targets, collector, shortlist, space)
             found.put(block, collector)
+            outcomes.update(given_up[block].tolist())
 
         query_bytes = 14 * self._rows.shape[1] + 64 * request.capacity
         largest = min(_BLOCK_QUERIES, max(2 * TILE_QUERIES, _BLOCK_BYTES // query_bytes))

@@ -1,13 +1,11 @@
 """Finding the leading principal axes of the rows, and how many of them pay."""
 
-import threading
-from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from threadpoolctl import ThreadpoolController
 
+from nearkin.kernels.blas import single_threaded_blas
 from nearkin.metrics.base import FLOAT32, Rows
 from nearkin.search import costs
 from nearkin.search.algorithm import Settings
@@ -23,13 +21,6 @@ _FIT_ROWS, _TRIAL_ROWS, _TRIAL_QUERIES = 2048, 1024, 64
 _MOST_EXACT_COLUMNS, _SPARE_AXES = 512, 16
 # Codes let through the rows that are this much further off, in squared distance, than the limit.
 _CODE_SLACK = 1.05
-
-_BLAS_LOCK = threading.Lock()
-
-
-@cache
-def _blas() -> Any:
-    return ThreadpoolController()
 
 
 def _orthonormal(columns: Matrix) -> Matrix:
@@ -81,8 +72,7 @@ def choose_axes(rows: Rows, frame: Frame, settings: Settings) -> Axes | None:
         return None
     rng = settings.rng()
     sample, _ = frame.place(sample_rows(rows, _FIT_ROWS + _TRIAL_ROWS, rng))
-    # BLAS threads would ignore n_jobs, and go on spinning while ours encode the rows.
-    with _BLAS_LOCK, _blas().limit(limits=1, user_api="blas"):
+    with single_threaded_blas():
         axes = _leading_axes(sample[:_FIT_ROWS], widths[-1] - 1)
         width = _cheapest_width(sample[_FIT_ROWS:], axes, widths, n_rows, n_columns)
         if not width:

@@ -1,4 +1,4 @@
-"""The benchmarks, in the order that they run."""
+"""Exact search and the plain estimators."""
 
 import os
 import subprocess
@@ -316,20 +316,17 @@ def online() -> None:
     )
 
 
-SUITES = {
-    suite.__name__: suite
-    for suite in (
-        dense,
-        trees,
-        classify,
-        avx2,
-        scaling,
-        auto,
-        weak_bounds,
-        memory,
-        startup,
-        metrics,
-        ties,
-        online,
-    )
-}
+SUITES = [
+    dense,
+    trees,
+    classify,
+    avx2,
+    scaling,
+    auto,
+    weak_bounds,
+    memory,
+    startup,
+    metrics,
+    ties,
+    online,
+]

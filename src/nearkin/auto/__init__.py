@@ -1,0 +1,1 @@
+"""From an encoded table to learned distances and a tuned blend of neighbour models."""

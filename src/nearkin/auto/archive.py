@@ -1,0 +1,64 @@
+"""The training rows as the user gave them, by id."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+
+from nearkin.tables.cells import as_dates, as_numbers
+from nearkin.tables.frames import Column, Table
+from nearkin.tables.schema import Schema
+
+
+def _kept(column: Column, schema: Schema) -> NDArray[Any]:
+    """Give a column's values in a form that needs no guessing to read again, and can be saved."""
+    kind = schema.readings[column.name].kind
+    if kind == "number":
+        is_single = column.values.dtype == np.float32
+        return column.values.copy() if is_single else as_numbers(column)
+    if kind == "date":
+        return as_dates(column, getattr(schema.encodings[column.name], "day_first", None)).copy()
+    texts, places = column.cells
+    return np.array(texts, object)[places]
+
+
+def _joined(parts: list[Any]) -> Any:
+    return sparse.vstack(parts, "csr") if sparse.issparse(parts[0]) else np.concatenate(parts)
+
+
+class Archive(NamedTuple):
+    """Runs of rows, each less than half as long as the one before, so that adding is cheap."""
+
+    names: list[str]  # Of the columns kept; empty for a sparse matrix.
+    runs: list[list[Any]]  # Each has the ids, and then each column's values or the matrix.
+
+    @classmethod
+    def of(cls, schema: Schema) -> "Archive":
+        """Start with no rows. Columns that the user asked to ignore are not kept."""
+        return cls([name for name, (kind, _) in schema.readings.items() if kind != "ignore"], [])
+
+    def added(self, ids: NDArray[np.int64], rows: Any, schema: Schema) -> "Archive":
+        """Add conformed rows."""
+        values = [_kept(rows.column(name), schema) for name in self.names] or [rows]
+        runs, new = list(self.runs), [ids, *values]
+        while runs and len(runs[-1][0]) <= 2 * len(new[0]):
+            new = [_joined(list(pair)) for pair in zip(runs.pop(), new, strict=True)]
+        return self._replace(runs=[*runs, new])
+
+    def without(self, ids: Any) -> "Archive":
+        """Drop rows."""
+        kept = [~np.isin(run[0], ids) for run in self.runs]
+        runs = zip(self.runs, kept, strict=True)
+        return self._replace(
+            runs=[run if mask.all() else [one[mask] for one in run] for run, mask in runs]
+        )
+
+    def rows(self, schema: Schema) -> Any:
+        """Give all the rows in the order of their ids, with any ignored column empty."""
+        ids, *values = (_joined(list(parts)) for parts in zip(*self.runs, strict=True))
+        if not self.names:
+            return values[0]
+        kept, empty = dict(zip(self.names, values, strict=True)), np.full(len(ids), None)
+        columns = [Column(name, kept.get(name, empty)) for name in schema.readings]
+        return Table(columns, schema.has_names)

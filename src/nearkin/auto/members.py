@@ -1,0 +1,66 @@
+"""The neighbour models of a blend: a plain estimator on each view, read under several rules."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nearkin.auto.views import View
+from nearkin.search.neighbourhoods import Selves
+from nearkin.selection.sweep import Rule, Sweep
+from nearkin.tables.cells import Floats
+
+# How the scatter of the targets around a query is measured, which scales its interval.
+SCATTER_RULE = Rule(30, "gaussian", "mean", 1.0)
+
+
+class Amounts(NamedTuple):
+    """A regressor learns each amount beside its squared standard score, for local variances."""
+
+    centre: float
+    spread: float
+
+    @classmethod
+    def of(cls, amounts: Floats) -> "Amounts":
+        """Measure amounts, whatever their order and size."""
+        ordered = np.sort(amounts)
+        unit = float(np.abs(ordered).max()) or 1.0
+        return cls(
+            float((ordered / unit).mean() * unit), float((ordered / unit).std() * unit) or 1.0
+        )
+
+    def scores(self, amounts: Floats) -> Floats:
+        """Standardise amounts."""
+        return (amounts - self.centre) / self.spread
+
+    def outputs(self, amounts: Floats) -> Floats:
+        """Give the two outputs to learn."""
+        return np.column_stack([amounts, self.scores(amounts) ** 2])
+
+    def variances(self, means: Floats) -> Floats:
+        """Turn local means of the two outputs into variances of the standard scores."""
+        return np.maximum(means[:, 1] - self.scores(means[:, 0]) ** 2, 0)
+
+
+def answer_all(
+    model: Any, rules: Sequence[Rule], queries: Any, selves: Selves | None = None
+) -> Any:
+    """Yield each rule's probabilities or outputs, from one search. A k above the rows takes all."""
+    memory = model._fitted()
+    most = memory.voters.n_rows - (selves is not None)
+    if most < 1:
+        raise ValueError("Every row has been forgotten or has no weight; learn some rows first.")
+    rules = [rule._replace(n_neighbors=min(rule.n_neighbors, most)) for rule in rules]
+    sweep = Sweep(model, rules, memory.index._checked(queries, "X"), selves)
+    for rule in rules:
+        replayed = sweep.replay(rule)
+        yield replayed.predict_proba(None) if memory.classes else replayed.predict(None)
+
+
+class Member(NamedTuple):
+    """One view's rows, and the share of the blend that each of its rules has."""
+
+    view: View
+    model: Any
+    rules: list[Rule]
+    shares: list[float]

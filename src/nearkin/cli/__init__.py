@@ -1,0 +1,35 @@
+"""The command line: arguments in, tables and files out."""
+
+import signal
+import sys
+
+_MISTAKE, _INTERRUPTED = 2, 130
+
+
+def _fail(message: object) -> int:
+    print("nearkin:", *str(message).split(), file=sys.stderr)
+    return _MISTAKE
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """Run a command and give its exit code. A mistake is one line, with no traceback."""
+    try:
+        import typer
+
+        from nearkin.cli.commands import app
+
+        arguments = sys.argv[1:] if arguments is None else arguments
+        try:
+            return app(arguments or ["--help"], "nearkin", standalone_mode=False) or 0
+        except typer.TyperException as error:
+            return _fail(error.format_message())
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
+        return _fail(str(error) or "There is not enough memory for this table.")
+
+
+def run() -> None:
+    """Be the process. Being told to end unwinds like Ctrl-C, so no half-written file stays."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Tables: reading and writing files, the kinds of columns, and their encodings."""

@@ -1,0 +1,215 @@
+"""Each kind of column as numbers, category codes or a block of vectors."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.preprocessing import normalize
+
+from nearkin.tables.cells import Floats, as_dates, as_numbers, day_first_of, is_gap
+from nearkin.tables.frames import Column, folded
+from nearkin.tables.kinds import TRUTH
+
+UNSEEN = -1
+
+_MOST_TERMS = 100_000
+_FEWEST_TEXTS_TO_PRUNE = 1000
+_DAYS_IN_YEAR = 365.2425
+
+
+class Parts(NamedTuple):
+    """What one column becomes."""
+
+    numbers: list[Floats]
+    codes: list[tuple[NDArray[np.int32], int]]  # Each with its number of levels.
+    blocks: list[Any]
+
+
+def _middle(numbers: Floats) -> float:
+    present = numbers[~np.isnan(numbers)]
+    return float(np.median(present)) if len(present) else 0.0
+
+
+def _filled(numbers: list[Floats], fills: list[float], marks_gaps: bool) -> Parts:
+    gaps = np.isnan(numbers[0])
+    filled = [np.where(gaps, fill, values) for values, fill in zip(numbers, fills, strict=True)]
+    return Parts(filled, [(gaps.astype(np.int32), 2)] if marks_gaps else [], [])
+
+
+def _has_percent_signs(column: Column) -> bool:
+    return column.values.dtype == object and any("%" in text for text in column.cells[0])
+
+
+@dataclass(frozen=True, eq=False)
+class NumberEncoding:
+    """A gap takes the median, and is marked as a category if the first rows had gaps."""
+
+    fill: float
+    marks_gaps: bool
+    had_percent_signs: bool
+
+    @classmethod
+    def of(cls, column: Column) -> "NumberEncoding":
+        """Learn from a column."""
+        numbers = as_numbers(column)
+        return cls(_middle(numbers), bool(np.isnan(numbers).any()), _has_percent_signs(column))
+
+    def encode(self, column: Column) -> Parts:
+        """Encode a column."""
+        numbers = as_numbers(column)
+        if _has_percent_signs(column) != self.had_percent_signs:
+            bare = _middle(numbers) if self.had_percent_signs else self.fill
+            signed = self.fill if self.had_percent_signs else _middle(numbers)
+            if abs(bare) > 1 >= abs(signed):
+                raise ValueError(
+                    f"The column {column.name!r} was fitted "
+                    f"{'with' if self.had_percent_signs else 'without'} % signs, and 12% is read "
+                    "as 0.12; write it the same way here."
+                )
+        return _filled([numbers], [self.fill], self.marks_gaps)
+
+
+def _date_numbers(dates: NDArray[np.datetime64]) -> list[Floats]:
+    days = (dates - np.datetime64(0, "us")) / np.timedelta64(1, "D")
+    season, whole_days = 2 * np.pi * np.floor(days) / _DAYS_IN_YEAR, np.floor(days)
+    return [days, np.cos(season), np.sin(season), (whole_days + 3) % 7, days - whole_days]
+
+
+@dataclass(frozen=True, eq=False)
+class DateEncoding:
+    """The instant, the season on a circle, the weekday and the time of day."""
+
+    fills: list[float]
+    marks_gaps: bool
+    day_first: bool | None
+
+    @classmethod
+    def of(cls, column: Column) -> "DateEncoding":
+        """Learn from a column."""
+        dates = as_dates(column)
+        fills = list(map(_middle, _date_numbers(dates)))
+        return cls(fills, bool(np.isnat(dates).any()), day_first_of(column))
+
+    def encode(self, column: Column) -> Parts:
+        """Encode a column."""
+        return _filled(_date_numbers(as_dates(column, self.day_first)), self.fills, self.marks_gaps)
+
+
+def category_keys(column: Column, is_boolean: bool = False) -> list[str]:
+    """Give each distinct cell the key under which it is one category with its other spellings."""
+    keys = list(map(folded, column.cells[0]))
+    return ["" if is_gap(key) else TRUTH.get(key, key) for key in keys] if is_boolean else keys
+
+
+@dataclass(frozen=True, eq=False)
+class CategoryEncoding:
+    """A code for each level, from 0 for the commonest. An empty cell is a level too."""
+
+    levels: list[str]
+    is_boolean: bool
+
+    @classmethod
+    def of(cls, column: Column, is_boolean: bool) -> "CategoryEncoding":
+        """Learn from a column."""
+        counts: Counter[str] = Counter()
+        for key, count in zip(
+            category_keys(column, is_boolean), np.bincount(column.cells[1]), strict=True
+        ):
+            counts[key] += count
+        return cls(sorted(counts, key=lambda key: (-counts[key], key)), is_boolean)
+
+    @cached_property
+    def _codes(self) -> dict[str, int]:
+        return {level: code for code, level in enumerate(self.levels)}
+
+    def _code(self, key: str) -> int:
+        # pandas makes gaps of cells such as NA, and floats of integers, so one file reads two ways.
+        return self._codes.get(
+            key, self._codes.get("" if is_gap(key) else key.removesuffix(".0"), UNSEEN)
+        )
+
+    def encode(self, column: Column) -> Parts:
+        """Encode a column."""
+        codes = np.array(list(map(self._code, category_keys(column, self.is_boolean))), np.int32)
+        return Parts([], [(codes[column.cells[1]], len(self.levels))], [])
+
+
+def _counter(**arguments: Any) -> CountVectorizer:
+    return CountVectorizer(
+        strip_accents="unicode", ngram_range=(1, 2), token_pattern=r"\w+", **arguments
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class TermEncoding:
+    """TF-IDF of words and pairs of words, at length 1."""
+
+    terms: list[str]
+    rarities: Floats
+
+    @classmethod
+    def of(cls, column: Column) -> "TermEncoding":
+        """Learn from a column."""
+        texts, counter = column.cells[0], _counter(binary=True)
+        if not any(map(counter.build_analyzer(), texts)):
+            return cls([""], np.ones(1))
+        counts = np.asarray(counter.fit_transform(texts).sum(axis=0)).ravel()
+        kept = np.argsort(-counts, kind="stable")[:_MOST_TERMS]
+        if len(texts) >= _FEWEST_TEXTS_TO_PRUNE and counts.max() > 1:
+            kept = kept[counts[kept] > 1]
+        rarities = 1 + np.log((1 + len(texts)) / (1 + counts[kept]))
+        return cls(counter.get_feature_names_out()[kept].tolist(), rarities)
+
+    @cached_property
+    def _vectoriser(self) -> CountVectorizer:
+        return _counter(vocabulary=self.terms, dtype=np.float64)
+
+    def encode(self, column: Column) -> Parts:
+        """Encode a column."""
+        texts, places = column.cells
+        counts = sparse.csr_array(self._vectoriser.transform(texts))
+        counts.data = (1 + np.log(counts.data)) * self.rarities[counts.indices]
+        return Parts([], [], [normalize(counts).astype(np.float32)[places]])
+
+
+@lru_cache(maxsize=1)
+def _sentence_model(name: str) -> Any:
+    try:
+        from sentence_transformers import SentenceTransformer
+    except ImportError as error:
+        raise ImportError(
+            "A sentence encoder needs the text extra: in a clone, run pip install '.[text]'."
+        ) from error
+    return SentenceTransformer(name)
+
+
+@dataclass(frozen=True, eq=False)
+class SentenceEncoding:
+    """The vectors of a sentence encoder, at length 1."""
+
+    encoder: Any  # A model's name or folder, or an object with an `encode` method.
+
+    def encode(self, column: Column) -> Parts:
+        """Encode a column."""
+        texts, places = column.cells
+        model = _sentence_model(self.encoder) if isinstance(self.encoder, str) else self.encoder
+        order = np.argsort(np.array(texts, object))  # A text's batch can change its last bits.
+        vectors = normalize(np.asarray(model.encode([texts[at] for at in order]), np.float32))
+        return Parts([], [], [vectors[np.argsort(order)[places]]])
+
+
+Encoding = NumberEncoding | DateEncoding | CategoryEncoding | TermEncoding | SentenceEncoding
+
+
+def learn_encoding(column: Column, kind: str, text_encoder: Any) -> Encoding:
+    """Learn the encoding of one of the kinds in use."""
+    if kind in ("category", "boolean"):
+        return CategoryEncoding.of(column, kind == "boolean")
+    if kind == "text":
+        return TermEncoding.of(column) if text_encoder is None else SentenceEncoding(text_encoder)
+    return (DateEncoding if kind == "date" else NumberEncoding).of(column)

@@ -1,0 +1,165 @@
+"""Recognising what kind each column is, and which to leave out."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin.tables.cells import as_numbers, is_gap, looks_like_date, number_cells
+from nearkin.tables.frames import Column, Table, folded
+
+USED_KINDS = ("number", "category", "boolean", "date", "text")
+UNUSED_KINDS = ("ignore", "identifier", "constant", "copy")
+
+TRUTH = {
+    **dict.fromkeys(["true", "t", "yes", "y", "1"], "true"),
+    **dict.fromkeys(["false", "f", "no", "n", "0"], "false"),
+}
+
+_CODE = re.compile(r"'?0[0-9]+|[0-9]{17,}")
+_ID_NAME = re.compile(
+    r"(?i:(?:.*[ _.-])?(?:id|uuid|guid)|index|row ?(?:names?|num|number|no)?|no\.?|#|unnamed.*|)"
+    r"|.*[a-z](?:Id|ID)"
+)
+_FEWEST_TELLING_ROWS = 20  # With fewer rows, a pattern may be chance.
+
+
+class Reading(NamedTuple):
+    """How a column is read, with anything that the user should hear about it."""
+
+    kind: str
+    note: str = ""
+
+
+def _is_mostly(counts: NDArray[np.int64], fits: NDArray[np.bool_]) -> bool:
+    """Tell whether the distinct cells that do not fit a kind are mere slips."""
+    strays, total = counts[~fits].sum(), counts.sum()
+    is_few_words = np.count_nonzero(~fits) <= 3 and (strays == 1 or fits.sum() > 20)
+    return bool(2 * strays < total and (strays <= total / 200 or is_few_words))
+
+
+def _number_reading(name: str, numbers: NDArray[Any]) -> Reading:
+    present = numbers[~np.isnan(numbers)]
+    values = np.unique(present)
+    if len(values) < 2 and len(present) in (0, len(numbers)):
+        return Reading("constant", "the same in every row" if len(values) else "empty")
+    if len(numbers) < _FEWEST_TELLING_ROWS or (values != np.floor(values)).any():
+        return Reading("number")
+    is_named_so, is_unique = _ID_NAME.fullmatch(name), len(values) == len(numbers)
+    if is_unique and 0 <= values[0] < _FEWEST_TELLING_ROWS and values[-1] < 1.3 * len(values):
+        return Reading("identifier", "a row number")
+    if is_named_so and is_unique:
+        return Reading("identifier", "different in every row")
+    return Reading("category" if is_named_so and name.lower().endswith("id") else "number")
+
+
+def _words_reading(texts: list[str], counts: NDArray[np.int64], n_rows: int) -> Reading:
+    keys = set(map(folded, texts))
+    if len(keys) < 2 and counts.sum() in (0, n_rows):
+        return Reading("constant", "the same in every row" if keys else "empty")
+    if {TRUTH.get(key) for key in keys if not is_gap(key)} == {"true", "false"}:
+        return Reading("boolean")
+    words = np.average([len(text.split()) for text in texts], weights=counts)
+    if (words >= 2.5 and 2 * len(keys) > counts.sum()) or (words >= 4 and len(keys) > 100):
+        return Reading("text")
+    if len(keys) > 0.95 * counts.sum() and len(keys) >= _FEWEST_TELLING_ROWS:
+        return Reading("identifier", "different in nearly every row")
+    return Reading("category")
+
+
+def holds_numbers(column: Column) -> bool:
+    """Tell whether a column is meant as numbers: slips aside, and with no codes such as 007."""
+    if column.values.dtype != object:
+        return column.values.dtype.kind in "fiu"
+    texts, places = column.cells
+    if any(map(_CODE.fullmatch, texts)):
+        return False
+    is_value = np.array([not is_gap(text) for text in texts], bool)
+    is_number = np.array([number is not None for number in number_cells(column)], bool)
+    return _is_mostly(np.bincount(places)[is_value], is_number[is_value])
+
+
+def recognise(column: Column) -> Reading:
+    """Tell a column's kind from its cells, whatever their order."""
+    values = column.values
+    if values.dtype.kind == "M":
+        is_constant = len(np.unique(values)) < 2
+        return Reading("constant", "the same in every row") if is_constant else Reading("date")
+    if values.dtype.kind in "fiu" and not column.is_categorical:
+        return _number_reading(column.name, as_numbers(column))
+    texts, places = column.cells
+    counts = np.bincount(places, minlength=len(texts))
+    is_value = np.array([not is_gap(text) for text in texts], bool)
+    if is_value.any() and not column.is_categorical:
+        if _is_mostly(counts[is_value], np.array(list(map(looks_like_date, texts)))[is_value]):
+            return (
+                Reading("date") if len(texts) > 1 else Reading("constant", "the same in every row")
+            )
+        if holds_numbers(column):
+            return _number_reading(column.name, as_numbers(column))
+    filled = [at for at, text in enumerate(texts) if text and is_value.any()]
+    return _words_reading([texts[at] for at in filled], counts[filled], len(values))
+
+
+def _keys(column: Column) -> NDArray[np.object_]:
+    texts, places = column.cells
+    return np.array(list(map(folded, texts)), object)[places]
+
+
+def _compared(column: Column, reading: Reading, target: Column, is_amount: bool) -> Reading:
+    """Leave out a copy of the target, and point out a column that is the target in other terms."""
+    if reading.kind == "number" and target.values.dtype.kind in "fiu":
+        own, truth = as_numbers(column), as_numbers(target)
+    elif reading.kind in ("number", "category", "boolean") and not is_amount:
+        own, truth = (
+            as_numbers(column) if reading.kind == "number" else _keys(column),
+            _keys(target),
+        )
+    else:
+        return reading
+    if np.mean(own == truth) >= 0.99:
+        return Reading("copy", "a copy of the target")
+    if is_amount:
+        with np.errstate(all="ignore"):
+            tells_all = abs(np.corrcoef(own, truth)[0, 1]) > 1 - 1e-6
+    else:
+        n_values, n_classes = len(set(own)), len(target.cells[0])
+        tells_all = n_values == n_classes == len(set(zip(own, truth, strict=True)))
+    note = "gives the target away; ignore it unless it is known in advance"
+    return reading._replace(note=note) if tells_all else reading
+
+
+def read_kinds(
+    table: Table,
+    given: Mapping[Any, str] | None,
+    target: Column | None = None,
+    is_amount: bool = False,
+) -> dict[str, Reading]:
+    """Give every column's reading; `given` overrides some, by name or by position."""
+    if not isinstance(given, Mapping | None):
+        raise ValueError(f"kinds must be a dict from columns to kinds; got {given!r}.")
+    chosen = {}
+    for name, kind in (given or {}).items():
+        if kind not in USED_KINDS + UNUSED_KINDS:
+            raise ValueError(
+                f"The kind of {name!r} must be one of {', '.join(USED_KINDS)} or ignore; got "
+                f"{kind!r}."
+            )
+        is_position = isinstance(name, int) and 0 <= name < len(table.columns)
+        chosen[(table.columns[name] if is_position else table.column(str(name))).name] = kind
+
+    readings = {}
+    has_target = target is not None and table.shape[0] >= _FEWEST_TELLING_ROWS
+    for column in table.columns:
+        reading = Reading(chosen[column.name]) if column.name in chosen else recognise(column)
+        if has_target and target is not None and column.name not in chosen:
+            reading = _compared(column, reading, target, is_amount)
+        readings[column.name] = reading
+    if not any(reading.kind in USED_KINDS for reading in readings.values()):
+        for column in table.columns:  # With nothing else to go by, these are meant as data.
+            if readings[column.name].kind in ("identifier", "copy") and column.name not in chosen:
+                is_number = column.values.dtype != object or None not in number_cells(column)
+                readings[column.name] = Reading("number" if is_number else "text")
+    return readings

@@ -1,0 +1,91 @@
+"""Finding the table among a sheet's or a text file's records: its header, columns and rows."""
+
+from collections.abc import Collection, Iterable, Iterator
+from itertools import chain, islice
+from typing import NamedTuple
+
+from nearkin.tables.cells import read_number
+from nearkin.tables.frames import name_key
+
+Record = tuple[int, list[str]]  # A row's number, as a spreadsheet shows it, and its cells.
+
+HEAD_RECORDS = 1000
+
+_MOST_TITLE_ROWS = 50
+
+
+class Grid(NamedTuple):
+    """A table of text."""
+
+    names: list[str]
+    has_names: bool
+    head: list[Record]  # The first rows, which `rows` gives too.
+    rows: Iterator[Record]
+
+
+def _filled(cells: list[str]) -> list[str]:
+    return [cell for cell in cells if cell.strip()]
+
+
+def _header_place(head: list[Record], expected: Collection[str]) -> int:
+    """Skip titles: take the row with the most expected names, or the first well-filled one."""
+    keys, candidates = (
+        set(map(name_key, expected)),
+        [_filled(cells) for _, cells in head[:_MOST_TITLE_ROWS]],
+    )
+    width = max(len(_filled(cells)) for _, cells in head)
+    fits = [(len(keys.intersection(map(name_key, cells))), len(cells)) for cells in candidates]
+    if max(fits)[0] and 2 * max(fits)[1] > width:
+        return fits.index(max(fits))
+    is_wide = [
+        3 * len(cells) >= 2 * width and not cells[0].startswith("# ") for cells in candidates
+    ]
+    return is_wide.index(True) if any(is_wide) else 0
+
+
+def _rows(records: Iterable[Record], kept: list[int], width: int, source: str) -> Iterator[Record]:
+    dropped = sorted(set(range(width)) - set(kept))
+    for number, cells in records:
+        if len(cells) != width or dropped:
+            cells = cells + [""] * (width - len(cells))
+            for extra in _filled(cells[width:] + [cells[place] for place in dropped])[:1]:
+                raise ValueError(
+                    f"Row {number} of {source} has {extra!r} where the header has no column; a "
+                    "cell that holds the delimiter needs quotes around it."
+                )
+            cells = [cells[place] for place in kept]
+        yield number, cells
+
+
+def find_grid(records: Iterable[Record], expected: Collection[str], source: str) -> Grid:
+    """Find the header, and leave out titles above it and empty rows and columns."""
+    records = (record for record in records if "".join(record[1]).strip())
+    head = list(islice(records, HEAD_RECORDS))
+    if not head:
+        raise ValueError(f"{source} is empty.")
+    place = _header_place(head, expected)
+    header = [cell.strip() for cell in head[place][1]]
+    is_expected = set(map(name_key, header)) & set(map(name_key, expected))
+    has_names = bool(is_expected) or any(read_number(cell, ".") is None for cell in _filled(header))
+    head = head[place + has_names :]
+    if len(head) > 1 and all(
+        len(_filled(cells)) == len(cells) == len(header) + 1 for _, cells in head
+    ):
+        header = (
+            ["", *header] if len({cells[0] for _, cells in head}) == len(head) else header
+        )  # R's row names.
+
+    kept = [
+        at
+        for at, name in enumerate(header)
+        if name or any(_filled(cells[at : at + 1]) for _, cells in head)
+    ]
+    names = [
+        (header[at] or f"unnamed {place + 1}") if has_names else f"x{place}"
+        for place, at in enumerate(kept)
+    ]
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise ValueError(f"{source} has two columns named {twice!r}; rename or delete one.")
+    head = list(_rows(head, kept, len(header), source))
+    return Grid(names, has_names, head, chain(head, _rows(records, kept, len(header), source)))

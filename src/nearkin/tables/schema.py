@@ -1,0 +1,172 @@
+"""A whole table as features, the same way each time that rows arrive."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+
+from nearkin.tables.cells import Floats
+from nearkin.tables.encodings import Encoding, learn_encoding
+from nearkin.tables.frames import Column, Table, as_table
+from nearkin.tables.kinds import USED_KINDS, Reading, read_kinds
+
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+
+
+def _scrambled(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    for _ in range(2):
+        words = (words ^ words >> np.uint64(31)) * _MULTIPLIER
+    return words
+
+
+def _row_hashes(matrix: Any, salt: np.uint64) -> NDArray[np.uint64]:
+    if sparse.issparse(matrix):
+        words = matrix.data.astype(np.float64).view(np.uint64)
+        words = _scrambled(words + _scrambled(matrix.indices.astype(np.uint64) + salt))
+        return np.diff(np.concatenate([np.zeros(1, np.uint64), np.cumsum(words)])[matrix.indptr])
+    hashes = np.full(len(matrix), salt)
+    for values in matrix.T:
+        hashes = _scrambled(hashes + values.astype(np.float64).view(np.uint64))
+    return hashes
+
+
+class Features(NamedTuple):
+    """Encoded rows."""
+
+    numbers: Floats  # (row, number), with no gaps.
+    codes: NDArray[np.int32]  # (row, category)
+    blocks: list[Any]  # Of vectors, sparse or dense.
+    n_levels: list[int]  # Of each category.
+    owners: tuple[list[str], ...]  # The column behind each number, each category and each block.
+
+    @property
+    def n_rows(self) -> int:
+        """The number of rows."""
+        return len(self.numbers)
+
+    def take(self, rows: Any) -> "Features":
+        """Pick some rows."""
+        blocks = [block[rows] for block in self.blocks]
+        return self._replace(numbers=self.numbers[rows], codes=self.codes[rows], blocks=blocks)
+
+    def indicators(self) -> Any:
+        """Give a sparse column for each level of each category."""
+        offsets, is_seen = np.cumsum([0, *self.n_levels]), self.codes >= 0
+        starts = np.concatenate([[0], np.cumsum(is_seen.sum(axis=1))])
+        columns = (self.codes + offsets[:-1])[is_seen]
+        values = np.ones(len(columns), np.float32)
+        return sparse.csr_array((values, columns, starts), (self.n_rows, offsets[-1]))
+
+    def hashes(self, seed: int = 0) -> NDArray[np.uint64]:
+        """Give each row a random number that depends on its content alone."""
+        hashes = np.zeros(self.n_rows, np.uint64)
+        for matrix in self.numbers, self.codes, *self.blocks:
+            hashes = _scrambled(hashes + _row_hashes(matrix, np.uint64(seed + 1)))
+        return hashes
+
+
+def _canonical(X: Any) -> Any:
+    if X.ndim != 2 or X.dtype.kind == "c":
+        raise ValueError(f"A sparse X must be 2D and real; got {X.dtype} of shape {X.shape}.")
+    matrix = sparse.csr_array(X, dtype=np.float64, copy=True)
+    matrix.sum_duplicates()
+    matrix.eliminate_zeros()
+    for at in np.flatnonzero(~np.isfinite(matrix.data))[:1]:
+        row = np.searchsorted(matrix.indptr, at, "right") - 1
+        raise ValueError(
+            f"Found NaN or infinity in row {row}, column {matrix.indices[at]} of X; a sparse "
+            "matrix cannot have gaps."
+        )
+    return matrix
+
+
+def as_rows(X: Any) -> Any:
+    """Give a `Table`, or a checked copy of a sparse matrix."""
+    return _canonical(X) if sparse.issparse(X) else as_table(X)
+
+
+@dataclass(frozen=True, eq=False)
+class Schema:
+    """How each column was read. A sparse matrix is one block, and has no columns of its own."""
+
+    readings: dict[str, Reading]
+    encodings: dict[str, Encoding]
+    n_columns: int
+    has_names: bool
+
+    @classmethod
+    def of(
+        cls,
+        rows: Any,
+        kinds: Mapping[Any, str] | None = None,
+        text_encoder: Any = None,
+        target: Column | None = None,
+        is_amount: bool = False,
+    ) -> "Schema":
+        """Learn from what `as_rows` gave."""
+        if not isinstance(rows, Table):
+            if kinds:
+                raise ValueError("kinds does not apply to a sparse matrix, which is read whole.")
+            return cls({}, {}, rows.shape[1], False)
+        readings = read_kinds(rows, kinds, target, is_amount)
+        encodings = {
+            name: learn_encoding(rows.column(name), kind, text_encoder)
+            for name, (kind, _) in readings.items()
+            if kind in USED_KINDS
+        }
+        return cls(readings, encodings, len(readings), rows.has_names)
+
+    def conformed(self, rows: Any, owner: str) -> Any:
+        """Give what `as_rows` gave the fitted names; a table with names may lack unused columns."""
+        if isinstance(rows, Table) and rows.has_names and self.has_names:
+            found = {
+                name: rows.column(name) if name in self.encodings else rows.find(name)
+                for name in self.readings
+            }
+            for name, column in found.items():
+                if column is not None and column.name != name and column.name in found:
+                    found[name] = None  # It only looks like this column, and is another.
+                    if name in self.encodings:
+                        raise ValueError(f"The column {name!r} is missing.")
+            empty = Column("", np.full(rows.shape[0], None))
+            pairs = [(name, column or empty) for name, column in found.items()]
+        elif rows.shape[1] != self.n_columns:
+            raise ValueError(
+                f"X has {rows.shape[1]} features, but {owner} is expecting {self.n_columns} "
+                "features as input."
+            )
+        elif not self.readings:
+            is_table = isinstance(rows, Table)
+            return (
+                _canonical(np.column_stack([one.values for one in rows.columns]))
+                if is_table
+                else rows
+            )
+        else:
+            table = rows if isinstance(rows, Table) else as_table(rows.toarray())
+            pairs = list(zip(self.readings, table.columns, strict=True))
+        columns = [one if one.name == name else replace(one, name=name) for name, one in pairs]
+        return Table(columns, self.has_names)
+
+    def encode(self, rows: Any) -> Features:
+        """Encode rows that are like the fitted ones."""
+        n_rows = rows.shape[0]
+        encoded = {name: one.encode(rows.column(name)) for name, one in self.encodings.items()}
+        owners = tuple(
+            [name for name, parts in encoded.items() for _ in parts[sort]] for sort in range(3)
+        )
+        numbers, codes, blocks = (
+            [part for parts in encoded.values() for part in parts[sort]] for sort in range(3)
+        )
+        if not self.readings:
+            blocks, owners = [rows], ([], [], ["X"])
+        return Features(
+            np.array(numbers, np.float64).reshape(len(numbers), n_rows).T,
+            np.array([values for values, _ in codes], np.int32).reshape(len(codes), n_rows).T,
+            blocks,
+            [n_levels for _, n_levels in codes],
+            owners,
+        )

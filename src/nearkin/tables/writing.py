@@ -1,0 +1,120 @@
+"""Writing Arrow tables as CSV, TSV, xlsx, Parquet or JSON Lines. Text never becomes a formula."""
+
+import csv
+import io
+import json
+import math
+import re
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import xlsxwriter
+from pyarrow import parquet
+
+from nearkin.storage.container import replacing
+from nearkin.tables.frames import spelled
+
+Writer = Callable[[Iterable[Any], IO[bytes]], None]
+
+# What a spreadsheet would run, unless it is a signed number or a dash.
+_FORMULA = re.compile(r"(?!\s*[-+][-$€£]?[0-9.,\s]*(?:[eE][-+]?[0-9]+)?[%€]?$|-inf$|-+$)\s*[-+=@]")
+_SHEET_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,14})(?:\.[0-9]+)?")
+_SHEET_ROWS, _SHEET_COLUMNS, _SHEET_CHARACTERS = 1 << 20, 1 << 14, 32767
+
+
+def _records(tables: Iterable[Any]) -> Iterator[Iterable[Any]]:
+    """Yield the names, and then each row."""
+    for number, table in enumerate(tables):
+        if not number:
+            yield table.column_names
+        columns = (
+            one.to_numpy() if one.type == "float32" else one.to_pylist() for one in table.columns
+        )
+        yield from zip(*columns, strict=True)
+
+
+def _as_text(value: Any) -> str:
+    text = spelled(value)
+    return "'" + text if _FORMULA.match(text) else text
+
+
+def write_delimited(tables: Iterable[Any], file: IO[bytes], delimiter: str = ",") -> None:
+    """Write UTF-8 text. An apostrophe goes before any cell that a spreadsheet would run."""
+    text = io.TextIOWrapper(file, "utf-8", newline="")
+    try:
+        csv.writer(text, delimiter=delimiter).writerows(
+            map(_as_text, record) for record in _records(tables)
+        )
+    finally:
+        text.detach()
+
+
+def plain_json(value: Any) -> Any:
+    """Give a value that strict JSON can hold: NaN and infinity become null, and dates text."""
+    if isinstance(value, dict):
+        return {str(key): plain_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(plain_json, value))
+    value = value.item() if hasattr(value, "item") else value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if isinstance(value, str | int | None) else spelled(value)
+
+
+def write_json_lines(tables: Iterable[Any], file: IO[bytes]) -> None:
+    """Write an object for each row."""
+    for table in tables:
+        for row in table.to_pylist():
+            file.write(json.dumps(plain_json(row), ensure_ascii=False).encode() + b"\n")
+
+
+def _write_parquet(tables: Iterable[Any], file: IO[bytes]) -> None:
+    tables = iter(tables)
+    first = next(tables)
+    with parquet.ParquetWriter(file, first.schema) as writer:
+        writer.write_table(first)
+        for table in tables:
+            writer.write_table(table)
+
+
+def _write_workbook(tables: Iterable[Any], file: IO[bytes]) -> None:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        xlsxwriter.Workbook(file, {"constant_memory": True, "tmpdir": folder}) as book,
+    ):
+        sheet = book.add_worksheet()
+        for row, record in enumerate(_records(tables)):
+            for column, value in enumerate(record):
+                text = spelled(value)
+                if row >= _SHEET_ROWS or column >= _SHEET_COLUMNS or len(text) > _SHEET_CHARACTERS:
+                    raise ValueError(
+                        f"A sheet holds {_SHEET_ROWS:,} rows of {_SHEET_COLUMNS:,} cells of "
+                        f"{_SHEET_CHARACTERS:,} characters; write .csv or .parquet instead."
+                    )
+                if row and (
+                    _SHEET_NUMBER.fullmatch(text)
+                    or (isinstance(value, float) and math.isfinite(value))
+                ):
+                    sheet.write_number(row, column, float(text))
+                elif text:
+                    sheet.write_string(row, column, text)
+
+
+_WRITERS: dict[str, Writer] = {
+    ".csv": write_delimited,
+    ".tsv": partial(write_delimited, delimiter="\t"),
+    ".xlsx": _write_workbook,
+    ".parquet": _write_parquet,
+    ".jsonl": write_json_lines,
+}
+
+
+def write_file(tables: Iterable[Any], path: Path) -> None:
+    """Write at least one table in the format of the path's ending; a failure leaves no file."""
+    if path.suffix.lower() not in _WRITERS:
+        raise ValueError(f"Cannot write {path}: its name must end in {', '.join(_WRITERS)}.")
+    with replacing(path) as file:
+        _WRITERS[path.suffix.lower()](tables, file)

@@ -1,0 +1,105 @@
+"""A saved model on a file: predictions for every row, or a score."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from sklearn.base import is_classifier, is_regressor
+
+from nearkin.auto.estimators import AutoBase, AutoRegressor
+from nearkin.kernels.progress import report
+from nearkin.persistence import load
+from nearkin.selection.evaluation import evaluate
+from nearkin.selection.report_card import Evaluation
+from nearkin.tables.cells import as_numbers
+from nearkin.tables.frames import Table, spelled
+from nearkin.tables.reading import Dialect, read_chunks, read_whole
+from nearkin.workflow.labels import labelled_rows
+
+
+def load_predictor(path: Path) -> Any:
+    """Load a fitted classifier or regressor."""
+    model = load(path)
+    if not hasattr(model, "_training_data") or not hasattr(model, "n_features_in_"):
+        raise ValueError(
+            f"{path} holds a {type(model).__name__}, and not a fitted classifier or regressor."
+        )
+    return model
+
+
+def _expected(model: Any) -> list[str]:
+    return list(getattr(model, "feature_names_in_", []))
+
+
+def _model_input(model: Any, table: Table) -> Any:
+    target = getattr(model, "target_name_", None)
+    if not table.has_names and target and len(table.columns) == model.n_features_in_ + 1:
+        table = Table([one for one in table.columns if one.name != target], has_names=False)
+    if isinstance(model, AutoBase):
+        return table
+    names = _expected(model) if table.has_names else []
+    columns = [table.column(name) for name in names] or table.columns
+    if not _expected(model) or len(columns) != model.n_features_in_:
+        return np.column_stack([as_numbers(column) for column in columns])
+    return pa.table([as_numbers(column) for column in columns], _expected(model))
+
+
+def _answers(model: Any, X: Any, coverage: float) -> dict[str, Any]:
+    if isinstance(model, AutoRegressor):
+        return dict(
+            zip(["prediction", "lower", "upper"], model._with_interval(X, coverage).T, strict=True)
+        )
+    if not (is_classifier(model) and isinstance(model.classes_, np.ndarray)):
+        predictions = model.predict(X)
+        if predictions.ndim == 1:
+            return {"prediction": predictions}
+        return {f"prediction_{output}": column for output, column in enumerate(predictions.T)}
+    probabilities, classes = model.predict_proba(X), model.classes_
+    labels = (
+        model.predict(X)
+        if hasattr(model, "outlier_label")
+        else classes[probabilities.argmax(axis=1)]
+    )
+    prediction = (
+        labels
+        if classes.dtype.kind in "iufb"
+        else pa.array(list(map(spelled, labels)), pa.string())
+    )
+    names = (f"probability_{spelled(name)}" for name in classes)
+    return {"prediction": prediction, **dict(zip(names, probabilities.T, strict=True))}
+
+
+def with_columns(table: Any, columns: dict[str, Any]) -> Any:
+    """Add columns to an Arrow table, under new names where those are taken."""
+    for name, values in columns.items():
+        while name in table.column_names:
+            name += "_new"
+        table = table.append_column(
+            name, values if isinstance(values, pa.ChunkedArray) else pa.array(values)
+        )
+    return table
+
+
+def predict_file(model: Any, data: Path, dialect: Dialect, coverage: float) -> Iterator[Any]:
+    """Yield all the rows, in order and in chunks, with their answers."""
+    done = 0
+    for original, table in read_chunks(data, dialect, _expected(model)):
+        report("Predicting", done)
+        yield with_columns(original, _answers(model, _model_input(model, table), coverage))
+        done += original.num_rows
+    report("Predicting", done, done)
+
+
+def evaluate_file(
+    model: Any, data: Path, dialect: Dialect, target: str | None
+) -> tuple[Evaluation, int]:
+    """Score the model on a file's labelled rows; give the number of unlabelled ones too."""
+    target = target or getattr(model, "target_name_", None)
+    if target is None:
+        raise ValueError("The model does not know its target's name; pass --target.")
+    whole = read_whole(data, dialect, [target, *_expected(model)]).table
+    classes = None if is_regressor(model) else np.asarray(model.classes_, None)
+    table, y, _, n_unlabelled = labelled_rows(whole, target, classes is not None, classes)
+    return evaluate(model, _model_input(model, table), y, cv="prefit"), n_unlabelled

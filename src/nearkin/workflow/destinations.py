@@ -1,0 +1,34 @@
+"""Where results may be written, checked before the work starts."""
+
+from itertools import count
+from pathlib import Path
+
+from nearkin.storage.container import MAGIC, check_destination
+
+
+def check_output(out: Path | None, *inputs: Path) -> None:
+    """Refuse an output that is one of the inputs, or that cannot be written."""
+    if out is None:
+        return
+    for path in inputs:
+        if out.exists() and path.exists() and out.samefile(path):
+            raise ValueError(
+                f"--out names the input file {path}, which would be lost; choose another name."
+            )
+    check_destination(out)
+
+
+def model_destination(out: Path | None, data: Path) -> Path:
+    """Give `out`, which may replace a model only, or else an unused name after the data's."""
+    if out is None:
+        names = (Path(f"{data.stem}{f'-{number}' if number > 1 else ''}.nk") for number in count(1))
+        out = next(name for name in names if not name.exists())
+    check_output(out, data)
+    if out.exists():
+        with out.open("rb") as file:
+            if file.read(len(MAGIC)) not in (MAGIC, b""):
+                raise ValueError(
+                    f"{out} exists and is not a model file, so it would be lost; choose another "
+                    "name."
+                )
+    return out

@@ -1,0 +1,123 @@
+"""The nearest rows of one file to those of another."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from nearkin.kernels.progress import report
+from nearkin.kernels.threads import blocks
+from nearkin.metrics import allows_nan
+from nearkin.search.index import Index
+from nearkin.tables.cells import as_dates, as_numbers
+from nearkin.tables.encodings import CategoryEncoding, DateEncoding
+from nearkin.tables.frames import Column, Table
+from nearkin.tables.reading import Dialect, read_chunks, read_whole
+from nearkin.tables.schema import Schema
+from nearkin.workflow.applying import with_columns
+
+_BLOCK_RESULTS = 1 << 16
+
+
+class Matcher:
+    """An index of a file's numbers as they are, mixed columns by Gower, or text by TF-IDF."""
+
+    def __init__(
+        self, data: Path, dialect: Dialect, metric: str | None, kinds: Mapping[str, str]
+    ) -> None:
+        report("Reading", 0)
+        (self._original, table), self._dialect = read_whole(data, dialect), dialect
+        if not table.shape[0]:
+            raise ValueError(f"{data} has no rows.")
+        # A column of numbers that is constant here still tells a query's distance.
+        plain = {
+            one.name: "number"
+            for one in table.columns
+            if not table.has_names and one.values.dtype != object
+        }
+        self._schema = schema = Schema.of(table, {**plain, **kinds})
+        texts = [name for name, (kind, _) in schema.readings.items() if kind == "text"]
+        self.used = [name for name in schema.encodings if name not in texts] or texts[:1]
+        self.left_out = {
+            name: kind for name, (kind, _) in schema.readings.items() if name not in self.used
+        }
+        if not self.used:
+            raise ValueError(
+                "No column is left to measure distances by: each is constant or ignored."
+            )
+        self._is_text = self.used[0] in texts
+        self._schema = Schema(
+            schema.readings,
+            {name: schema.encodings[name] for name in self.used},
+            *table.shape[1:],
+            table.has_names,
+        )
+
+        others = [name for name in self.used if schema.readings[name].kind != "number"]
+        self.metric = metric or ("cosine" if self._is_text else "gower")
+        if others and not self._is_text and self.metric not in ("gower", "hamming"):
+            raise ValueError(
+                f"--metric {metric} needs numbers, and the column {others[0]!r} is a "
+                f"{schema.readings[others[0]].kind}; use gower, or --ignore it."
+            )
+        rows = self._coordinates(table)
+        if metric is None and not others and not np.isnan(rows).any():
+            self.metric = "euclidean"
+        levels = [
+            at
+            for at, name in enumerate(self.used)
+            if isinstance(schema.encodings[name], CategoryEncoding)
+        ]
+        self._index = Index(
+            rows, self.metric, {"categorical": levels} if self.metric == "gower" else None
+        )
+        report("Reading", 1, 1)
+
+    def _numbers(self, column: Column) -> Any:
+        encoding = self._schema.encodings[column.name]
+        if isinstance(encoding, CategoryEncoding):
+            return np.where(column.gaps(), np.nan, encoding.encode(column).codes[0][0])
+        if isinstance(encoding, DateEncoding):
+            return (as_dates(column, encoding.day_first) - np.datetime64(0, "us")) / np.timedelta64(
+                1, "D"
+            )
+        return as_numbers(column)
+
+    def _coordinates(self, table: Table) -> Any:
+        if self._is_text:
+            return self._schema.encode(table).blocks[0]
+        columns = [table.column(name) for name in self.used]
+        numbers = [self._numbers(column) for column in columns]
+        for column, values in (
+            zip(columns, numbers, strict=True) if not allows_nan(self.metric) else ()
+        ):
+            reason = f"{self.metric} distance takes no gaps; pass --metric nan_euclidean or gower"
+            Column(column.name, values, row_numbers=column.row_numbers).refuse_gaps(reason)
+        return np.column_stack(numbers)
+
+    def nearest(self, queries: Path, k: int) -> Iterator[Any]:
+        """Yield a row for each neighbour of each query, with the neighbour's own cells."""
+        if k > len(self._index):
+            raise ValueError(f"-k {k} is more than the {len(self._index)} rows to search.")
+        done = 0
+        for _, table in read_chunks(queries, self._dialect, self.used):
+            if not table.shape[0]:
+                raise ValueError(f"{queries} has no rows.")
+            points = self._coordinates(self._schema.conformed(table, "the data"))
+            for block in blocks(table.shape[0], max(1, _BLOCK_RESULTS // k)):
+                report("Searching", done)
+                distances, ids = self._index.search(points[block], k)
+                numbers, ranks = np.indices(ids.shape).reshape(2, -1)
+                found = {
+                    "query": done + numbers,
+                    "rank": ranks + 1,
+                    "row": ids.ravel(),
+                    "distance": distances.ravel(),
+                }
+                cells = self._original.take(ids.ravel())
+                names = (f"{name}_data" if name in found else name for name in cells.column_names)
+                yield with_columns(pa.table(found), dict(zip(names, cells.columns, strict=True)))
+                done += len(ids)
+        report("Searching", done, done)
