@@ -79,7 +79,7 @@ def report(
     target = f"at least {at_least:g}" if at_most is None else f"at most {at_most:g}"
     is_met = ratio >= at_least if at_most is None else ratio <= at_most
     print(
-        f"{work:<46}{ratio:>8.2f}  {target:<13}{'met' if is_met else 'MISSED':<8}{details}",
+        f"{work:<54}{ratio:>8.2f}  {target:<15}{'met' if is_met else 'MISSED':<8}{details}",
         flush=True,
     )
 

@@ -51,9 +51,14 @@ def expected_failures(estimator):
     if not type(estimator).__name__.startswith(("Auto", "KNeighborsC", "KNeighborsR")):
         return {}
     reason = "a sample weight multiplies a vote; it is not a repeated row"
-    return {
+    failures = {
         f"check_sample_weight_equivalence_on_{kind}_data": reason for kind in ("dense", "sparse")
     }
+    if isinstance(estimator, nk.KNeighborsClassifierCV):
+        failures["check_class_weight_classifiers"] = (
+            "a class weight multiplies votes, and k=1 is chosen"
+        )
+    return failures
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

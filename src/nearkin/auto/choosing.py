@@ -84,7 +84,7 @@ def _try(
         view.coordinates(features),
         slice(None) if trial.searched is None else trial.searched,
     )
-    rules = _rules(fixed, not n_classes, rows, np.count_nonzero(masses) - 1)
+    rules = _rules(fixed, not n_classes, rows, int(np.count_nonzero(masses)) - 1)
     arguments: dict[str, Any] = {"metric": view.metric, "n_jobs": n_jobs}
     standard = Amounts(0.0, 1.0)
     if n_classes:

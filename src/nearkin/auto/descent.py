@@ -108,7 +108,7 @@ def learn_scales(lesson: Lesson, start: Scales, p: int, n_steps: int, seed: int)
         )
         on_guides = np.bincount(lesson.guide_groups, stretches, len(guides))
         on_all = on_ramps.sum() + on_levels.sum() + on_guides.sum()
-        slopes = np.concatenate(
+        slopes: Floats = np.concatenate(
             [[on_all], on_ramps.sum(axis=1), on_ramps.ravel(), on_levels, on_guides]
         )
         slopes += priors * logs

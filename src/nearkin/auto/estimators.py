@@ -171,7 +171,7 @@ class AutoBase(Estimator):
         """
         blend = self._tuned(X, y, sample_weight, groups, time)
         name = getattr(y, "name", None)
-        vars(self).update(
+        self.__dict__.update(
             _blend=blend, target_name_=name if isinstance(name, str) and name else None
         )
         return self
@@ -187,7 +187,7 @@ class AutoBase(Estimator):
             )
         self._overrides(len(y))
         targets, votes, n_classes, amounts = self._posed(y, masses)
-        fixed = self._overrides(np.count_nonzero(votes))
+        fixed = self._overrides(int(np.count_nonzero(votes)))
         if groups is not None and time is not None:
             raise ValueError("Rows are held out by group or by time; pass only one of the two.")
         kinds = {groups: "ignore", **(self.kinds or {})} if isinstance(groups, str) else self.kinds
@@ -229,7 +229,7 @@ class AutoBase(Estimator):
     def _partial_fit(self, X: Any, y: Any, sample_weight: ArrayLike | None, **extras: Any) -> Self:
         with edit_lock(self):
             if not hasattr(self, "_blend"):
-                vars(self).update(
+                self.__dict__.update(
                     _blend=self._tuned(X, y, sample_weight, None, None, **extras), target_name_=None
                 )
                 return self

@@ -105,9 +105,8 @@ class PlainView(NamedTuple):
 
     metric: str
     block: int | None
-
-    scaling = "none"
-    has_trend = False
+    scaling: str = "none"
+    has_trend: bool = False
 
     def coordinates(self, features: Features) -> Any:
         """Give the rows to search."""

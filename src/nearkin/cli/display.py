@@ -105,7 +105,7 @@ def print_evaluation(evaluation: Evaluation) -> None:
     if evaluation.classes is None:
         return
     per_class, is_confused = evaluation.per_class, len(evaluation.classes) <= _MOST_CONFUSED
-    lines = [
+    lines: list[list[Any]] = [
         [
             name,
             *("-" if one[key] != one[key] else figure(one[key]) for key in ("precision", "recall")),

@@ -295,7 +295,7 @@ class KNeighborsClassifier(_Classifier, NearestPredictor):
         class_weight: Any = None,
         tie_break: str = "first",
         aggregate: str = "vote",
-        ridge: float = 1.0,
+        ridge: float = 0.3,
         window: int | None = None,
     ) -> None:
         self._keep_arguments(locals())
@@ -346,7 +346,7 @@ class RadiusNeighborsClassifier(_Classifier, RadiusPredictor):
         class_weight: Any = None,
         tie_break: str = "first",
         aggregate: str = "vote",
-        ridge: float = 1.0,
+        ridge: float = 0.3,
         window: int | None = None,
     ) -> None:
         self._keep_arguments(locals())

@@ -27,7 +27,7 @@ WEIGHTS_PARAMETER = """weights : str or callable, default="uniform"
         ``"epanechnikov"``, ``"tricube"``, ``"gaussian"``, ``"rank"``, or a function from an array
         of sorted distances to an array of weights."""
 
-RIDGE_PARAMETER = """ridge : float, default=1.0
+RIDGE_PARAMETER = """ridge : float, default=0.3
         The penalty on the slopes of ``aggregate="linear"``, whatever the units of the data."""
 
 

@@ -152,7 +152,7 @@ class KNeighborsRegressor(_Regressor, NearestPredictor):
         metric_params: dict[str, Any] | None = None,
         n_jobs: int | None = None,
         aggregate: str = "mean",
-        ridge: float = 1.0,
+        ridge: float = 0.3,
         window: int | None = None,
     ) -> None:
         self._keep_arguments(locals())
@@ -190,7 +190,7 @@ class RadiusNeighborsRegressor(_Regressor, RadiusPredictor):
         metric_params: dict[str, Any] | None = None,
         n_jobs: int | None = None,
         aggregate: str = "mean",
-        ridge: float = 1.0,
+        ridge: float = 0.3,
         window: int | None = None,
     ) -> None:
         self._keep_arguments(locals())

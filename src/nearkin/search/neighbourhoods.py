@@ -62,7 +62,11 @@ class Neighbourhoods(NamedTuple):
         counts = np.minimum(np.count_nonzero(inside, axis=1), self.counts)
         width = int(counts.max())
         further = np.where(inside | (self.sizes == 0), np.inf, self.distances).min(axis=1)
-        arrays = (np.ascontiguousarray(array[:, :width]) for array in self[1:4])
+        arrays = (
+            self.distances[:, :width].copy(),
+            self.entries[:, :width].copy(),
+            self.sizes[:, :width].copy(),
+        )
         beyond = np.minimum(further, self.beyond)
         return Neighbourhoods(self.queries, *arrays, counts, beyond, self.has_everyone)
 

@@ -108,10 +108,8 @@ def _graded(
     }
     scores, intervals = cards.pop("model")
     baselines = {name: card[0] for name, card in cards.items()}
-    answers = targets.named(pooled["model"].answers)
-    return Evaluation(
-        method, scores, intervals, baselines, rows, targets.named(truth), answers, targets.classes
-    )
+    named = targets.named(truth), targets.named(pooled["model"].answers)
+    return Evaluation(method, scores, intervals, baselines, rows, *named, targets.classes)
 
 
 def _content(features: Features, targets: NDArray[Any], seed: int = 0) -> NDArray[np.uint64]:

@@ -100,7 +100,8 @@ class GridBase(Estimator):
         split: Split | None,
     ) -> dict[str, Floats]:
         """Fit `model` and score every rule on a split, or on each row left out in turn."""
-        learned, held = data, data
+        learned: Any = data
+        held: Any = data
         if split is not None:
             learned, held = (tuple(take_rows(part, side) for part in data) for side in split)
             if model.metric == "precomputed":
@@ -214,7 +215,7 @@ class GridBase(Estimator):
             fitted["best_estimator_"] = chosen.fit(*data)
         for stale in [name for name in vars(self) if name.endswith("_")]:
             delattr(self, stale)
-        vars(self).update(fitted)
+        self.__dict__.update(fitted)
         return self
 
     def _best(self) -> Any:
@@ -307,7 +308,7 @@ class KNeighborsClassifierCV(ClassifierMixin, GridBase):
         n_jobs: int | None = None,
         class_weight: Any = None,
         tie_break: str = "first",
-        ridge: float = 1.0,
+        ridge: float = 0.3,
     ) -> None:
         self._keep_arguments(locals())
 
@@ -345,7 +346,7 @@ class KNeighborsRegressorCV(RegressorMixin, GridBase):
     Examples
     --------
     >>> import nearkin as nk
-    >>> X, y = [[x] for x in range(20)], range(0, 40, 2)
+    >>> X, y = [[x * x] for x in range(20)], [2 * x * x for x in range(20)]
     >>> model = nk.KNeighborsRegressorCV(aggregate=["mean", "linear"]).fit(X, y)
     >>> model.best_params_["aggregate"]
     'linear'
@@ -368,6 +369,6 @@ class KNeighborsRegressorCV(RegressorMixin, GridBase):
         p: float | None = 2,
         metric_params: dict[str, Any] | None = None,
         n_jobs: int | None = None,
-        ridge: float = 1.0,
+        ridge: float = 0.3,
     ) -> None:
         self._keep_arguments(locals())

@@ -82,7 +82,7 @@ class Sweep:
     def replay(self, rule: Rule) -> Any:
         """Give the model as it would have been fitted under `rule`."""
         model = object.__new__(_ReplayClassifier if self.memory.classes else _ReplayRegressor)
-        vars(model).update(self._model.__getstate__(), **rule._asdict(), _sweep=self)
+        model.__dict__.update(self._model.__getstate__(), **rule._asdict(), _sweep=self)
         return model
 
     def answers(self, around: Surroundings) -> Floats:

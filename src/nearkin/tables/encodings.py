@@ -1,5 +1,6 @@
 """Each kind of column as numbers, category codes or a block of vectors."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -17,6 +18,7 @@ from nearkin.tables.kinds import TRUTH
 
 UNSEEN = -1
 
+_WHOLE_NUMBER = re.compile(r"^(-?[0-9]+)\.0$")  # As pandas writes integers among gaps.
 _MOST_TERMS = 100_000
 _FEWEST_TEXTS_TO_PRUNE = 1000
 _DAYS_IN_YEAR = 365.2425
@@ -102,7 +104,7 @@ class DateEncoding:
 
 def category_keys(column: Column, is_boolean: bool = False) -> list[str]:
     """Give each distinct cell the key under which it is one category with its other spellings."""
-    keys = list(map(folded, column.cells[0]))
+    keys = [_WHOLE_NUMBER.sub(r"\1", folded(text)) for text in column.cells[0]]
     return ["" if is_gap(key) else TRUTH.get(key, key) for key in keys] if is_boolean else keys
 
 
@@ -128,10 +130,8 @@ class CategoryEncoding:
         return {level: code for code, level in enumerate(self.levels)}
 
     def _code(self, key: str) -> int:
-        # pandas makes gaps of cells such as NA, and floats of integers, so one file reads two ways.
-        return self._codes.get(
-            key, self._codes.get("" if is_gap(key) else key.removesuffix(".0"), UNSEEN)
-        )
+        # pandas makes gaps of cells such as NA, so one file can read two ways.
+        return self._codes.get(key, self._codes.get("", UNSEEN) if is_gap(key) else UNSEEN)
 
     def encode(self, column: Column) -> Parts:
         """Encode a column."""

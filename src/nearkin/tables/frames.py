@@ -28,7 +28,7 @@ class Spelling(NamedTuple):
 
 def folded(text: str) -> str:
     """Give the form in which texts that differ in case or spacing alone are equal."""
-    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 def name_key(name: str) -> str:
@@ -155,7 +155,7 @@ def _plain_values(values: NDArray[Any], name: str) -> NDArray[Any]:
         return values
     values = values.astype(object)
     types = set(map(type, values)) - {type(None)}
-    if types and all(issubclass(kind, Real | Decimal) and kind is not bool for kind in types):
+    if types and bool not in types and all(issubclass(kind, Real | Decimal) for kind in types):
         numbers = values.astype(np.float64)
         # Beyond this, long codes would lose digits.
         return values if (np.abs(numbers) > 2**53).any() and float not in types else numbers
@@ -201,6 +201,7 @@ def as_table(X: Any) -> Table:
         raise ValueError("X is sparse, but a table with columns of their own is needed here.")
     frame = nw.from_native(X, pass_through=True, allow_series=True)
     frame = frame.collect() if isinstance(frame, nw.LazyFrame) else frame
+    shape: tuple[int, ...]
     if isinstance(frame, nw.DataFrame):
         shape, has_names = frame.shape, any(isinstance(name, str) for name in frame.columns)
         named = [(str(series.name), series) for series in frame.iter_columns()]

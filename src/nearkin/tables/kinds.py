@@ -110,6 +110,8 @@ def _keys(column: Column) -> NDArray[np.object_]:
 
 def _compared(column: Column, reading: Reading, target: Column, is_amount: bool) -> Reading:
     """Leave out a copy of the target, and point out a column that is the target in other terms."""
+    own: NDArray[Any]
+    truth: NDArray[Any]
     if reading.kind == "number" and target.values.dtype.kind in "fiu":
         own, truth = as_numbers(column), as_numbers(target)
     elif reading.kind in ("number", "category", "boolean") and not is_amount:
@@ -123,7 +125,7 @@ def _compared(column: Column, reading: Reading, target: Column, is_amount: bool)
         return Reading("copy", "a copy of the target")
     if is_amount:
         with np.errstate(all="ignore"):
-            tells_all = abs(np.corrcoef(own, truth)[0, 1]) > 1 - 1e-6
+            tells_all = abs(np.corrcoef(as_numbers(column), as_numbers(target))[0, 1]) > 1 - 1e-6
     else:
         n_values, n_classes = len(set(own)), len(target.cells[0])
         tells_all = n_values == n_classes == len(set(zip(own, truth, strict=True)))

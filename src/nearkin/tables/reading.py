@@ -70,10 +70,8 @@ def _chunk(original: Any, numbers: Iterable[int], has_names: bool = True, **fact
 
 def _grid_chunks(grid: Grid, dialect: Dialect, default_decimal: str | None) -> Iterator[Chunk]:
     spelling = spelling_of({cell for _, cells in grid.head for cell in cells}, default_decimal)
-    given = {"decimal": dialect.decimal, "day_first": dialect.day_first}
-    spelling = spelling._replace(
-        **{key: value for key, value in given.items() if value is not None}
-    )
+    day_first = spelling.day_first if dialect.day_first is None else dialect.day_first
+    spelling = Spelling(dialect.decimal or spelling.decimal, day_first)
     is_first = True
     while (rows := list(islice(grid.rows, _chunk_rows(len(grid.names))))) or is_first:
         columns = (
@@ -113,6 +111,10 @@ def _read_delimited(path: Path, dialect: Dialect, expected: Collection[str]) -> 
     with path.open(encoding=dialect.encoding or _encoding(path), newline="") as file:
         sample = "".join(file.readlines(_SAMPLE_BYTES // 4))
         file.seek(0)
+        if "\0" in sample:
+            raise ValueError(
+                f"{path} holds NUL bytes, so it is not a table in text; save it as CSV."
+            )
         sniffed = (
             None
             if dialect.delimiter
@@ -216,7 +218,7 @@ def _read_parquet(path: Path, dialect: Dialect, expected: Collection[str]) -> It
 
 def _read_array(path: Path, dialect: Dialect, expected: Collection[str]) -> Iterator[Chunk]:
     try:
-        array = np.lib.format.open_memmap(path, "r")
+        array: Any = np.lib.format.open_memmap(path, "r")
     except ValueError as error:
         raise ValueError(
             f"{path} is not a whole .npy file of numbers, text or dates ({error})."

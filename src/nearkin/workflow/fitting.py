@@ -84,7 +84,7 @@ def fit_file(data: Path, job: Job, dialect: Dialect, out: Path | None) -> Fitted
 
     if job.group is not None:
         kinds = {table.column(job.group).name: "identifier", **kinds}
-    held_out_by = {
+    held_out_by: dict[str, Any] = {
         "groups": None if job.group is None else group_numbers(job.group, table),
         "time": None if job.time is None else time_numbers(job.time, table),
     }
