@@ -38,6 +38,8 @@ ESTIMATORS = [
     nk.KNeighborsRegressor(),
     nk.KNeighborsTransformer(),
     nk.LocalOutlierFactor(),
+    nk.LSHClassifier(),
+    nk.LSHRegressor(),
     nk.LocalOutlierFactor(novelty=True),
     nk.NearestNeighbors(),
     # Some checks query far from every row, which by default is an error here as in scikit-learn.
@@ -48,7 +50,7 @@ ESTIMATORS = [
 
 
 def expected_failures(estimator):
-    if not type(estimator).__name__.startswith(("Auto", "KNeighborsC", "KNeighborsR")):
+    if not type(estimator).__name__.startswith(("Auto", "LSH", "KNeighborsC", "KNeighborsR")):
         return {}
     reason = "a sample weight multiplies a vote; it is not a repeated row"
     failures = {

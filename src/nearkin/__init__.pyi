@@ -2,6 +2,8 @@ from .auto.estimators import AutoClassifier as AutoClassifier
 from .auto.estimators import AutoRegressor as AutoRegressor
 from .learn.classifiers import KNeighborsClassifier as KNeighborsClassifier
 from .learn.classifiers import RadiusNeighborsClassifier as RadiusNeighborsClassifier
+from .learn.hashing import LSHClassifier as LSHClassifier
+from .learn.hashing import LSHRegressor as LSHRegressor
 from .learn.outliers import LocalOutlierFactor as LocalOutlierFactor
 from .learn.regressors import KNeighborsRegressor as KNeighborsRegressor
 from .learn.regressors import RadiusNeighborsRegressor as RadiusNeighborsRegressor

@@ -9,13 +9,16 @@ from sklearn import model_selection
 from nearkin.auto import archive, blend, calibration, descent, guides, members, ramps, views
 from nearkin.auto.estimators import AutoClassifier, AutoRegressor
 from nearkin.learn.base import Estimator
+from nearkin.learn.buckets import Buckets
 from nearkin.learn.classifiers import KNeighborsClassifier, RadiusNeighborsClassifier
+from nearkin.learn.hashing import LSHClassifier, LSHRegressor
 from nearkin.learn.memory import Memory
 from nearkin.learn.outliers import LocalOutlierFactor
 from nearkin.learn.regressors import KNeighborsRegressor, RadiusNeighborsRegressor
 from nearkin.learn.transformers import KNeighborsTransformer, RadiusNeighborsTransformer
 from nearkin.learn.unsupervised import NearestNeighbors
 from nearkin.search.index import Index
+from nearkin.search.lsh.families import Family
 from nearkin.selection.grid import KNeighborsClassifierCV, KNeighborsRegressorCV
 from nearkin.selection.splits import TimeSplit
 from nearkin.selection.sweep import Rule
@@ -35,6 +38,8 @@ _ESTIMATORS = [
     KNeighborsRegressorCV,
     KNeighborsTransformer,
     LocalOutlierFactor,
+    LSHClassifier,
+    LSHRegressor,
     NearestNeighbors,
     RadiusNeighborsClassifier,
     RadiusNeighborsRegressor,
@@ -46,6 +51,7 @@ _RECORDS: list[Any] = [
     *(members.Amounts, members.Member, ramps.Ramps, views.LearnedView, views.PlainView),
     *(encodings.CategoryEncoding, encodings.DateEncoding, encodings.NumberEncoding),
     *(encodings.SentenceEncoding, encodings.TermEncoding, Reading, Rule, Schema, TimeSplit),
+    *(Buckets, Family),
 ]
 _SPLITTER_NAMES = (
     "GroupKFold GroupShuffleSplit KFold LeaveOneGroupOut LeaveOneOut LeavePGroupsOut LeavePOut "

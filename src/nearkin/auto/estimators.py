@@ -18,7 +18,6 @@ from nearkin.auto.distances import learn_distances
 from nearkin.auto.members import Amounts, Member
 from nearkin.auto.trials import plan_trials
 from nearkin.kernels.blas import single_threaded_blas
-from nearkin.kernels.threads import check_n_jobs
 from nearkin.learn.base import Estimator, documented, edit_lock
 from nearkin.learn.classifiers import KNeighborsClassifier, accuracy
 from nearkin.learn.regressors import KNeighborsRegressor
@@ -30,7 +29,10 @@ from nearkin.learn.targets import (
     single_output,
 )
 from nearkin.metrics import make_space
+from nearkin.metrics.norms import p_norm
 from nearkin.metrics.space import NormSpace
+from nearkin.search.algorithm import checked_settings
+from nearkin.search.approximate.goal import checked_goal
 from nearkin.search.checks import check_count
 from nearkin.selection.splits import group_numbers, time_numbers
 from nearkin.tables.frames import as_column
@@ -53,7 +55,9 @@ _PARAMETERS = """kinds : dict, optional
     n_jobs : int, optional
         The number of threads; by default, every core that the process may use.
     random_state : int, default=0
-        Seeds the hash of row content from which samples and splits are drawn."""
+        Seeds the hash of row content from which samples and splits are drawn.
+    recall : float, default=1.0
+        Below 1, predictions on large tables may search approximately. Tuning is always exact."""
 
 _ATTRIBUTES = """kinds_ : dict
         How each column was read. Those of the kinds ``"identifier"``, ``"constant"``, ``"copy"``
@@ -92,6 +96,7 @@ class AutoBase(Estimator):
     text_encoder: Any
     n_jobs: int | None
     random_state: int
+    recall: float
     _blend: Blend
 
     def _plain(self, **arguments: Any) -> Any:
@@ -112,18 +117,12 @@ class AutoBase(Estimator):
         self._plain(
             **{name: value for name, value in settled.items() if value is not None}
         )._check_parameters()
-        check_n_jobs(self.n_jobs)
+        checked_settings(p_norm(2), self.n_jobs, self.random_state)
+        checked_goal("auto", self.recall, None)
         if self.metric is not None and not isinstance(make_space(self.metric, None), NormSpace):
             raise ValueError(
                 f"metric={self.metric!r} has no meaning for weighted columns; use 'euclidean', "
                 "'manhattan', 'chebyshev' or 'cosine', or a plain estimator."
-            )
-        if (
-            not isinstance(self.random_state, int | np.integer)
-            or not 0 <= self.random_state < 2**63
-        ):
-            raise ValueError(
-                f"random_state must be an integer from 0 up; got {self.random_state!r}."
             )
         needed = (
             2 if self.n_neighbors is None else max(2, check_count(self.n_neighbors, "n_neighbors"))
@@ -211,7 +210,7 @@ class AutoBase(Estimator):
         members = []
         for number, shares in choice.shares.items():
             view, outputs = candidates[number].final, y if amounts is None else amounts.outputs(y)
-            model = self._plain(metric=view.metric)
+            model = self._plain(metric=view.metric, recall=self.recall)
             model.partial_fit(view.coordinates(features), outputs, sample_weight=masses, **extras)
             members.append(Member(view, model, list(shares), list(shares.values())))
         weights = _column_weights(members, sample[0].take(slice(_DESCRIBED_ROWS)))
@@ -355,6 +354,7 @@ class AutoClassifier(ClassifierMixin, AutoBase):
         text_encoder: Any = None,
         n_jobs: int | None = None,
         random_state: int = 0,
+        recall: float = 1.0,
         class_weight: Any = None,
     ) -> None:
         self._keep_arguments(locals())
@@ -534,6 +534,7 @@ class AutoRegressor(RegressorMixin, AutoBase):
         text_encoder: Any = None,
         n_jobs: int | None = None,
         random_state: int = 0,
+        recall: float = 1.0,
     ) -> None:
         self._keep_arguments(locals())
 

@@ -4,7 +4,7 @@ An algorithm only walks its structure, offers rows, and skips whatever is provab
 ``limits[query]``. What is kept, and how the limit shrinks, is decided here.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -119,6 +119,7 @@ class Request(NamedTuple):
     find_beyond: bool = False  # Also find the smallest distance outside the radius.
     # The id to report, and order ties by, for each row; a negative one leaves the row out.
     names: NDArray[np.int64] = _OWN_POSITIONS
+    is_exact: bool = False  # Even from an approximate algorithm.
 
     def part(self, queries: slice | NDArray[np.intp]) -> "Request":
         """Narrow the request to some of its queries."""
@@ -159,11 +160,20 @@ class Found(NamedTuple):
         counts, beyond = np.empty(n_queries, np.int64), np.empty(n_queries)
         return cls(np.empty(shape), np.empty(shape, np.int64), counts, beyond)
 
-    def part(self, queries: NDArray[np.bool_] | NDArray[np.intp]) -> "Found":
-        """Narrow the answer to some of its queries."""
+    def part(self, queries: slice | NDArray[Any]) -> "Found":
+        """Narrow the answer to some of its queries; a slice gives a view."""
         return Found(
             self.distances[queries], self.rows[queries], self.counts[queries], self.beyond[queries]
         )
+
+    def cut(self, is_inside: NDArray[np.bool_], capacity: int) -> "Found":
+        """Turn nearest rows into the answer to a request by radius."""
+        cut, width = Found.empty(len(is_inside), capacity), min(capacity, is_inside.shape[1])
+        cut.distances[:], cut.rows[:], cut.beyond[:] = np.inf, NO_ROW, np.inf
+        for whole, part in (cut.distances, self.distances), (cut.rows, self.rows):
+            np.copyto(whole[:, :width], part[:, :width], where=is_inside[:, :width])
+        cut.counts[:] = is_inside.sum(axis=1)
+        return cut
 
     def fill(self, queries: slice | NDArray[np.intp], other: "Found") -> None:
         """Take the results of some queries from another answer."""

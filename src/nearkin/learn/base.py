@@ -25,8 +25,7 @@ from nearkin.search.neighbourhoods import Selves
 Method = TypeVar("Method")
 
 SEARCH_PARAMETERS = """algorithm : str, default="auto"
-        ``"auto"``, ``"brute"``, ``"va_file"``, ``"kd_tree"``, ``"ball_tree"`` or ``"inverted"``.
-        Affects speed only: all give the same answers.
+        Any of `Index`'s. Under the default `recall`, it affects speed only.
     leaf_size : int, default=30
         Accepted as in scikit-learn. Leaves are sized to the CPU's vectors, so it has no effect.
     metric : str or callable, default="minkowski"
@@ -36,7 +35,11 @@ SEARCH_PARAMETERS = """algorithm : str, default="auto"
     metric_params : dict, optional
         The metric's other parameters.
     n_jobs : int, optional
-        The number of threads; by default, every core that the process may use."""
+        The number of threads; by default, every core that the process may use.
+    recall : float, default=1.0
+        Below 1, search approximately, finding this share of the true neighbours on average.
+    algorithm_params : dict, optional
+        For experts, as in `Index`."""
 
 WINDOW_PARAMETER = """window : int, optional
         Keep only this many of the newest rows."""
@@ -76,6 +79,8 @@ class NeighborsBase(Estimator):
     p: float | None
     metric_params: dict[str, Any] | None
     n_jobs: int | None
+    recall: float
+    algorithm_params: dict[str, int] | None
     _memory: Memory | Stream
 
     def _check_parameters(self) -> None:
@@ -124,7 +129,15 @@ class NeighborsBase(Estimator):
         metric, parameters = self._effective_metric()
         if isinstance(X, NeighborsBase):
             X = X._fitted().snapshot.rows()
-        index = Index(X, metric, parameters, self.algorithm, n_jobs=self.n_jobs)
+        index = Index(
+            X,
+            metric,
+            parameters,
+            self.algorithm,
+            self.recall,
+            self.n_jobs,
+            algorithm_params=self.algorithm_params,
+        )
         n_rows, n_columns = len(index), index._snapshot.recipe.no_rows.shape[1]
         if n_rows == 0:
             raise ValueError(

@@ -297,6 +297,8 @@ class KNeighborsClassifier(_Classifier, NearestPredictor):
         aggregate: str = "vote",
         ridge: float = 0.3,
         window: int | None = None,
+        recall: float = 1.0,
+        algorithm_params: dict[str, int] | None = None,
     ) -> None:
         self._keep_arguments(locals())
 
@@ -348,6 +350,8 @@ class RadiusNeighborsClassifier(_Classifier, RadiusPredictor):
         aggregate: str = "vote",
         ridge: float = 0.3,
         window: int | None = None,
+        recall: float = 1.0,
+        algorithm_params: dict[str, int] | None = None,
     ) -> None:
         self._keep_arguments(locals())
 

@@ -1,6 +1,7 @@
 """What a fitted estimator knows: an index, and its ids' targets. An edit makes a new memory."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -22,7 +23,7 @@ from nearkin.search.snapshot import Snapshot
 class Memory:
     """Rows with labels and masses. Without outputs, `targets` has no column of labels."""
 
-    index: Index  # Never edited in place.
+    index: Index  # Its rows never change.
     targets: Targets
     classes: tuple[Classes, ...] = ()  # One for each output of a classifier.
     class_weight: str | list[dict[Any, float]] | None = None
@@ -60,9 +61,23 @@ class Memory:
         """The number of columns of y."""
         return int(self.targets.all_labels.shape[1])
 
-    @cached_property
+    @property
     def voters(self) -> Snapshot:
         """The rows that can be neighbours: those with some weight."""
+        return self._for_snapshot(self._find_voters)
+
+    def _for_snapshot(self, make: Callable[[], Any]) -> Any:
+        """Keep a result for as long as the snapshot lasts: saving compacts the index in place."""
+        snapshot, known = self.snapshot, self._kept.get(make.__name__)
+        if known is None or known[0] is not snapshot:
+            known = self._kept[make.__name__] = snapshot, make()
+        return known[1]
+
+    @cached_property
+    def _kept(self) -> dict[str, tuple[Snapshot, Any]]:
+        return {}
+
+    def _find_voters(self) -> Snapshot:
         has_zero_class = isinstance(self.class_weight, list) and any(
             0 in one.values() for one in self.class_weight
         )
@@ -145,7 +160,11 @@ class Memory:
         """Look up what a batch of neighbourhoods holds, for each output."""
         slots = self.targets.slots(neighbours.entries)
         masses, labels = self.targets.all_masses[slots], self.targets.all_labels
-        tallies = self._tallies_with_everyone if neighbours.has_everyone else self._tallies
+        tallies = (
+            self._for_snapshot(self._tally_with_everyone)
+            if neighbours.has_everyone
+            else self._tallies
+        )
         shared = neighbours.counts, neighbours.entries, neighbours.distances, shares
         return [
             (Ballots(*shared, labels[:, output][slots], masses), tally)
@@ -163,7 +182,7 @@ class Memory:
         labels, masses = self.targets.of_ids(members)
         return [tally_groups(starts, column, masses) for column in labels.T]
 
-    @cached_property
+    @property
     def _tallies(self) -> list[Tally]:
         groups = self.voters.groups
         if groups is None:
@@ -176,8 +195,7 @@ class Memory:
         self._tallied[:] = [(*sources, tallies)]
         return tallies
 
-    @cached_property
-    def _tallies_with_everyone(self) -> list[Tally]:
+    def _tally_with_everyone(self) -> list[Tally]:
         groups, ids = self.voters.groups, self.voters.ids()
         starts, members = (
             (groups.starts, groups.members) if groups else (np.zeros(1, np.int64), ids[:0])

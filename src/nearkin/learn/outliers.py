@@ -107,6 +107,8 @@ class LocalOutlierFactor(OutlierMixin, KNeighborsMixin):
         contamination: float | str = "auto",
         novelty: bool = False,
         n_jobs: int | None = None,
+        recall: float = 1.0,
+        algorithm_params: dict[str, int] | None = None,
     ) -> None:
         self._keep_arguments(locals())
 

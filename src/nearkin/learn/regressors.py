@@ -154,6 +154,8 @@ class KNeighborsRegressor(_Regressor, NearestPredictor):
         aggregate: str = "mean",
         ridge: float = 0.3,
         window: int | None = None,
+        recall: float = 1.0,
+        algorithm_params: dict[str, int] | None = None,
     ) -> None:
         self._keep_arguments(locals())
 
@@ -192,5 +194,7 @@ class RadiusNeighborsRegressor(_Regressor, RadiusPredictor):
         aggregate: str = "mean",
         ridge: float = 0.3,
         window: int | None = None,
+        recall: float = 1.0,
+        algorithm_params: dict[str, int] | None = None,
     ) -> None:
         self._keep_arguments(locals())

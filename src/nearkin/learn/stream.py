@@ -86,6 +86,7 @@ class Stream:
         recipe, (_, weights, aggregate, _, _) = memory.snapshot.recipe, rule
         return (
             isinstance(recipe.space, NormSpace)
+            and recipe.goal.recall == 1
             and isinstance(recipe.no_rows, np.ndarray)
             and 2 * len(memory.index) * recipe.no_rows.shape[1] <= _MOST_VALUES
             and not (

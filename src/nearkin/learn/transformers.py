@@ -72,6 +72,8 @@ class KNeighborsTransformer(_GraphTransformer, KNeighborsMixin):
         p: float | None = 2,
         metric_params: dict[str, Any] | None = None,
         n_jobs: int | None = None,
+        recall: float = 1.0,
+        algorithm_params: dict[str, int] | None = None,
     ) -> None:
         self._keep_arguments(locals())
 
@@ -126,6 +128,8 @@ class RadiusNeighborsTransformer(_GraphTransformer, RadiusNeighborsMixin):
         p: float | None = 2,
         metric_params: dict[str, Any] | None = None,
         n_jobs: int | None = None,
+        recall: float = 1.0,
+        algorithm_params: dict[str, int] | None = None,
     ) -> None:
         self._keep_arguments(locals())
 

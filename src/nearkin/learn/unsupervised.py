@@ -43,6 +43,8 @@ class NearestNeighbors(KNeighborsMixin, RadiusNeighborsMixin, OnlineMixin):
         metric_params: dict[str, Any] | None = None,
         n_jobs: int | None = None,
         window: int | None = None,
+        recall: float = 1.0,
+        algorithm_params: dict[str, int] | None = None,
     ) -> None:
         self._keep_arguments(locals())
 
@@ -90,7 +92,7 @@ class NearestNeighbors(KNeighborsMixin, RadiusNeighborsMixin, OnlineMixin):
 
 
 def _model_and_queries(
-    X: Any, include_self: bool | str, mode: str, n_jobs: int | None, **metric: Any
+    X: Any, include_self: bool | str, mode: str, n_jobs: int | None, recall: float, **metric: Any
 ) -> tuple[Any, Any]:
     if include_self not in (True, False, "auto"):
         raise ValueError(f"include_self must be True, False or 'auto'; got {include_self!r}.")
@@ -103,7 +105,7 @@ def _model_and_queries(
                 )
         model, X = X, X._fitted().snapshot.rows()
     else:
-        model = NearestNeighbors(n_jobs=n_jobs, **metric).fit(X)
+        model = NearestNeighbors(n_jobs=n_jobs, recall=recall, **metric).fit(X)
     return model, X if (
         mode == "connectivity" if include_self == "auto" else include_self
     ) else None
@@ -119,6 +121,7 @@ def kneighbors_graph(
     metric_params: dict[str, Any] | None = None,
     include_self: bool | str = False,
     n_jobs: int | None = None,
+    recall: float = 1.0,
 ) -> Any:
     """Link each row to its k nearest.
 
@@ -130,7 +133,7 @@ def kneighbors_graph(
         The number of links from each row.
     mode : {"connectivity", "distance"}, default="connectivity"
         Whether the matrix holds ones or distances.
-    metric, p, metric_params, n_jobs
+    metric, p, metric_params, n_jobs, recall
         As in `NearestNeighbors`.
     include_self : bool or "auto", default=False
         Whether a row may be its own neighbour; ``"auto"`` means so for connectivity only.
@@ -148,7 +151,7 @@ def kneighbors_graph(
            [0., 2., 0.]])
     """
     model, queries = _model_and_queries(
-        X, include_self, mode, n_jobs, metric=metric, p=p, metric_params=metric_params
+        X, include_self, mode, n_jobs, recall, metric=metric, p=p, metric_params=metric_params
     )
     return model.kneighbors_graph(queries, n_neighbors, mode)
 
@@ -163,12 +166,13 @@ def radius_neighbors_graph(
     metric_params: dict[str, Any] | None = None,
     include_self: bool | str = False,
     n_jobs: int | None = None,
+    recall: float = 1.0,
 ) -> Any:
     """Link each row to those within a radius.
 
     Parameters
     ----------
-    X, mode, metric, p, metric_params, include_self, n_jobs
+    X, mode, metric, p, metric_params, include_self, n_jobs, recall
         As in `kneighbors_graph`.
     radius : float
         Rows at this distance or less are linked.
@@ -186,6 +190,6 @@ def radius_neighbors_graph(
            [0., 0., 0.]])
     """
     model, queries = _model_and_queries(
-        X, include_self, mode, n_jobs, metric=metric, p=p, metric_params=metric_params
+        X, include_self, mode, n_jobs, recall, metric=metric, p=p, metric_params=metric_params
     )
     return model.radius_neighbors_graph(queries, radius, mode)

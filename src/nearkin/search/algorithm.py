@@ -1,10 +1,12 @@
 """The interface between `Index` and the search algorithms."""
 
+from numbers import Integral
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from nearkin.kernels.collector import Found, Request
+from nearkin.kernels.threads import check_n_jobs
 from nearkin.metrics.base import Metric
 
 
@@ -13,11 +15,19 @@ class Settings(NamedTuple):
 
     metric: Metric
     n_jobs: int | None
-    seed: int  # For samples, which affect speed only.
+    seed: int  # For samples, which never affect an exact answer.
 
     def rng(self) -> np.random.Generator:
         """Start the seeded random stream afresh."""
         return np.random.default_rng(self.seed)
+
+
+def checked_settings(metric: Metric, n_jobs: Any, random_state: Any) -> Settings:
+    """Refuse what is no number of threads, or no seed."""
+    check_n_jobs(n_jobs)
+    if not isinstance(random_state, Integral) or random_state < 0:
+        raise ValueError(f"random_state must be an integer from 0 up; got {random_state!r}.")
+    return Settings(metric, n_jobs, int(random_state))
 
 
 class Algorithm(Protocol):

@@ -13,6 +13,7 @@ from nearkin.search.rows import sample_rows
 MOST_BRUTE_ROWS = 2048
 
 _PROBE_QUERIES, _PROBE_K = 32, 10
+_FEWEST_GRAPH_NODES = 250
 _FIRST_PROBE_ROWS, _PROBE_GROWTH = 500, 4
 
 
@@ -39,9 +40,8 @@ def _tree_is_cheaper(rows: Rows, settings: Settings, scan_cycles: float) -> bool
             return True
         if tests * growth ** (exponent / 2 if previous else 0.0) >= affordable_tests:
             return False
-        if (
-            previous and growth < 4 * _PROBE_GROWTH
-        ):  # A further probe would cost more than a close call can.
+        if previous and growth < 4 * _PROBE_GROWTH:
+            # A further probe would cost more than a close call can.
             return bool(tests * growth ** (0.75 * exponent) <= affordable_tests)
         n_sampled, previous = n_sampled * _PROBE_GROWTH, tests
 
@@ -54,3 +54,17 @@ def choose_algorithm(rows: Rows, settings: Settings) -> str:
     scan = "va_file" if settings.metric.p in (1, 2) else "brute"
     scan_cycles = costs.scan_cycles(scan, settings.metric, n_rows, n_columns, _PROBE_K)
     return "kd_tree" if _tree_is_cheaper(rows, settings, scan_cycles) else scan
+
+
+def graph_may_pay(rows: Rows, settings: Settings) -> bool:
+    """Tell whether an exact query costs twice what one on a good graph would."""
+    (n_rows, n_columns), metric = rows.shape, settings.metric
+    code_bytes = min(n_columns, 32 + n_columns // 4)
+    enough = 2 * costs.graph_cycles(metric, code_bytes, n_columns, 0, _FEWEST_GRAPH_NODES, _PROBE_K)
+    if (
+        n_rows <= MOST_BRUTE_ROWS
+        or costs.exact_cycles(metric, n_rows, n_columns, _PROBE_K) < enough
+    ):
+        return False
+    building = costs.tree_build_cycles(n_rows, n_columns) / costs.expected_queries(n_rows)
+    return not _tree_is_cheaper(rows, settings, enough + building)

@@ -61,3 +61,23 @@ def tree_test_cycles(metric: Metric, n_rows: int, n_columns: int) -> float:
 def tree_build_cycles(n_rows: int, n_columns: int) -> float:
     """Cost what building a `kd_tree` takes beyond building a scan."""
     return n_rows * (8 * math.log2(n_rows) + 4 * n_columns)
+
+
+def _finishing_cycles(metric: Metric, n_columns: int, k: int) -> float:
+    """Cost fetching and measuring a query's last few rows."""
+    return 1.3 * k * (n_columns + measure_cycles(metric, n_columns))
+
+
+def exact_cycles(metric: Metric, n_rows: int, n_columns: int, k: int) -> float:
+    """Cost a whole query of `va_file`, which an approximate one has to beat."""
+    # Tiles rarely get by on as few axes as `scan_cycles` hopes.
+    scan = 1.5 * scan_cycles("va_file", metric, n_rows, n_columns, k)
+    return scan + _finishing_cycles(metric, n_columns, k)
+
+
+def graph_cycles(
+    metric: Metric, code_bytes: int, n_columns: int, n_cells: int, n_scored: float, k: int
+) -> float:
+    """Cost one query of `graph`, which waits on memory for each code."""
+    routing = 8 * n_columns + n_cells * sift_cycles(code_bytes)
+    return routing + n_scored * (40 + code_bytes / 8) + _finishing_cycles(metric, n_columns, k)

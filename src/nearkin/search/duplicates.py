@@ -9,6 +9,7 @@ from scipy import sparse
 
 from nearkin.kernels.collector import NO_ROW, Collector
 from nearkin.kernels.compiler import kernel
+from nearkin.kernels.hashes import content_hashes
 from nearkin.kernels.threads import blocks
 from nearkin.search.algorithm import Settings
 from nearkin.search.rows import pick_rows, sample_rows
@@ -62,14 +63,10 @@ def runs(starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.in
 
 
 def _hashes(rows: Any, rng: np.random.Generator) -> NDArray[np.uint64]:
-    if not sparse.issparse(rows):
-        words = rows.view(np.uint32)
-        return np.einsum("ij,j->i", words, rng.integers(0, 1 << 64, words.shape[1], np.uint64))
-    first, second = rng.integers(0, 1 << 64, 2, np.uint64) | np.uint64(1)
-    mixed = rows.data.astype(np.float64).view(np.uint64) + rows.indices.astype(np.uint64) * first
-    for _ in range(2):
-        mixed = (mixed ^ mixed >> np.uint64(32)) * second
-    return np.diff(np.concatenate([np.zeros(1, np.uint64), np.cumsum(mixed)])[rows.indptr])
+    if sparse.issparse(rows):
+        return content_hashes(rows)
+    words = rows.view(np.uint32)  # A random linear form is several times quicker, and will do.
+    return np.einsum("ij,j->i", words, rng.integers(0, 1 << 64, words.shape[1], np.uint64))
 
 
 def _differ(left: Any, right: Any) -> NDArray[np.bool_]:

@@ -4,16 +4,16 @@ import threading
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
-from nearkin.kernels.threads import check_n_jobs
 from nearkin.metrics import make_space
-from nearkin.search.algorithm import Settings
+from nearkin.search.algorithm import checked_settings
+from nearkin.search.approximate.calibration import recalls
+from nearkin.search.approximate.goal import APPROXIMATE_NAMES, Goal, checked_goal
 from nearkin.search.checks import (
     check_count,
     checked_ids,
@@ -34,27 +34,33 @@ def _recipe_and_rows(
     metric: Any,
     metric_params: Any,
     algorithm: str,
+    recall: float,
+    algorithm_params: Any,
     n_jobs: int | None,
     random_state: int,
     copy: bool,
 ) -> tuple[Recipe, Any]:
-    check_n_jobs(n_jobs)
-    if not isinstance(random_state, Integral) or random_state < 0:
-        raise ValueError(f"random_state must be an integer from 0 up; got {random_state!r}.")
     space = make_space(metric, metric_params)
+    settings = checked_settings(space.metric, n_jobs, random_state)
     check_algorithm(algorithm, space)
+    goal = checked_goal(algorithm, recall, algorithm_params)
     space.read_columns(X)
     rows = stored_rows(X, "X", space, n_jobs, copy)
     if algorithm == "inverted":
         rows = sparse.csr_array(rows)
     space.fit(rows)
+    if sparse.issparse(rows) and algorithm in (*_TREES, "va_file", "graph"):
+        warnings.warn(
+            f"algorithm={algorithm!r} cannot search sparse rows; using 'auto'.", stacklevel=3
+        )
+        algorithm, goal = "auto", Goal(goal.recall)
     return Recipe(
-        space, algorithm, Settings(space.metric, n_jobs, int(random_state)), rows[:0].copy()
+        space, algorithm, goal, settings._replace(metric=space.metric), rows[:0].copy()
     ), rows
 
 
 class Index:
-    """Exact nearest-neighbour search over rows, which can be added and removed.
+    """Nearest-neighbour search, exact by default, over rows which can be added and removed.
 
     Searches may run on many threads at once, and during an edit: each sees the rows as they were
     before it or after it.
@@ -67,14 +73,21 @@ class Index:
         Any name that scikit-learn's neighbours accept, ``"gower"``, or a function of two rows.
     metric_params : dict, optional
         The metric's parameters, such as ``{"p": 3}`` for ``"minkowski"``.
-    algorithm : {"auto", "brute", "va_file", "kd_tree", "ball_tree", "inverted"}, default="auto"
-        Affects speed only: all give the same distances and ids.
+    algorithm : str, default="auto"
+        The exact ``"brute"``, ``"va_file"``, ``"kd_tree"``, ``"ball_tree"`` and ``"inverted"`` all
+        give the same distances and ids. ``"graph"`` and ``"lsh"`` need a `recall` below 1.
+    recall : float, default=1.0
+        The share of the true neighbours to find, on average. Below 1, the index measures itself
+        and does the least work that reaches it. Reported distances are always the true ones.
     n_jobs : int, optional
         The number of threads; by default, every core that the process may use.
     random_state : int, default=0
-        Seeds the samples that tune the search. It does not affect the answers.
+        Seeds the samples that tune the search. It does not affect exact answers.
     copy : bool, default=True
         With False, a C-contiguous float array is used in place, and must not change afterwards.
+    algorithm_params : dict, optional
+        For experts: ``M`` and ``ef`` of ``"graph"``, or ``tables``, ``hashes``, ``nprobe`` and
+        ``ef`` of ``"lsh"``. Giving ``ef`` replaces the calibration.
 
     Examples
     --------
@@ -92,24 +105,29 @@ class Index:
         metric: str | Callable[..., float] = "euclidean",
         metric_params: Mapping[str, Any] | None = None,
         algorithm: str = "auto",
-        *,
+        recall: float = 1.0,
         n_jobs: int | None = None,
         random_state: int = 0,
         copy: bool = True,
+        *,
+        algorithm_params: Mapping[str, int] | None = None,
     ) -> None:
         recipe, rows = _recipe_and_rows(
-            X, metric, metric_params, algorithm, n_jobs, random_state, copy
+            X,
+            metric,
+            metric_params,
+            algorithm,
+            recall,
+            algorithm_params,
+            n_jobs,
+            random_state,
+            copy,
         )
         if recipe.is_precomputed and rows.shape[0] != rows.shape[1]:
             raise ValueError(
                 f"Precomputed matrix must be square. Input is a {rows.shape[0]}x{rows.shape[1]} "
                 "matrix."
             )
-        if sparse.issparse(rows) and algorithm in (*_TREES, "va_file"):
-            warnings.warn(
-                f"algorithm={algorithm!r} cannot search sparse rows; using 'auto'.", stacklevel=2
-            )
-            recipe = recipe._replace(algorithm="auto")
         self._start(Snapshot(recipe).added(rows, np.arange(rows.shape[0])))
 
     def _start(self, snapshot: Snapshot) -> None:
@@ -175,14 +193,44 @@ class Index:
         >>> nk.Index([[0], [1], [2], [3]]).search([[0]], k=1, allow=[2, 3])
         (array([[2.]]), array([[2]]))
         """
-        snapshot = self._allowing(allow)
-        queries = self._checked(Q, "Q")
+        return nearest(*self._asked(Q, k, allow))
+
+    def measure_recall(self, Q: Any, k: int, allow: ArrayLike | None = None) -> float:
+        """Give the share of `search`'s results that an exact search agrees with.
+
+        A row that ties with the true k-th counts as right.
+
+        Parameters
+        ----------
+        Q, k, allow
+            As in `search`. A thousand queries like your real ones are enough.
+
+        Returns
+        -------
+        float
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> import nearkin as nk
+        >>> rows = np.random.default_rng(0).normal(size=(5200, 16))
+        >>> index = nk.Index(rows[200:], algorithm="graph", recall=0.9)
+        >>> index.measure_recall(rows[:200], k=10) > 0.88
+        True
+        """
+        asked = self._asked(Q, k, allow)
+        if not asked[1].shape[0]:
+            raise ValueError("Q has no rows to measure the recall on.")
+        return float(recalls(nearest(*asked)[0], nearest(*asked, is_exact=True)[0][:, -1]).mean())
+
+    def _asked(self, Q: Any, k: int, allow: ArrayLike | None) -> tuple[Snapshot, Any, int]:
+        snapshot, queries = self._allowing(allow), self._checked(Q, "Q")
         if check_count(k, "k") > snapshot.n_rows:
             which = "in the index" if allow is None else "allowed"
             raise ValueError(
                 f"k={k} is more than the {snapshot.n_rows} rows {which}; lower k or add rows."
             )
-        return nearest(snapshot, queries, int(k))
+        return snapshot, queries, int(k)
 
     def within(
         self, Q: Any, radius: ArrayLike, allow: ArrayLike | None = None
@@ -320,9 +368,11 @@ class Index:
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        # Structures depend on the CPU and hold removed rows, so only the live rows are kept.
-        snapshot = self._snapshot
-        space, algorithm, (_, n_jobs, seed), _ = snapshot.recipe
+        # Exact structures depend on the CPU and are quickly made again, so they are left out.
+        with self._editing:
+            self._snapshot = snapshot = self._snapshot.compacted()
+        space, algorithm, goal, (_, n_jobs, seed), _ = snapshot.recipe
+        segments = [(segment.n_live, segment.state()) for segment in snapshot.segments]
         rows, ids = snapshot.rows(), snapshot.ids()
         if snapshot.recipe.is_precomputed and len(ids) < snapshot.next_id:
             rows = keep_columns(rows, ids)
@@ -333,6 +383,11 @@ class Index:
             "metric": space.name,
             "metric_params": space.parameters,
             "algorithm": algorithm,
+            "recall": goal.recall,
+            "algorithm_params": goal.parameters,
+            "segments": segments
+            if goal.recall < 1 and algorithm in ("auto", *APPROXIMATE_NAMES)
+            else None,
             "n_jobs": n_jobs,
             "random_state": seed,
         }
@@ -340,7 +395,16 @@ class Index:
     def __setstate__(self, state: dict[str, Any]) -> None:
         settings = (
             state[key]
-            for key in ("rows", "metric", "metric_params", "algorithm", "n_jobs", "random_state")
+            for key in (
+                "rows",
+                "metric",
+                "metric_params",
+                "algorithm",
+                "recall",
+                "algorithm_params",
+                "n_jobs",
+                "random_state",
+            )
         )
         recipe, rows = _recipe_and_rows(*settings, copy=False)  # type: ignore[misc]
         ids, next_id = checked_ids(state["ids"], "ids"), int(state["next_id"])
@@ -353,4 +417,8 @@ class Index:
             raise ValueError("The stored ids do not fit the stored rows.")
         if recipe.is_precomputed and next_id != rows.shape[1]:
             raise ValueError("The stored ids do not fit the stored distances.")
-        self._start(replace(Snapshot(recipe).added(rows, ids), next_id=next_id))
+        empty, segments = Snapshot(recipe), state["segments"]
+        snapshot = (
+            empty.added(rows, ids) if segments is None else empty.restored(rows, ids, segments)
+        )
+        self._start(replace(snapshot, next_id=next_id))

@@ -226,7 +226,7 @@ def nearest_neighbourhoods(
     """Yield every query once, with all the rows that are no further than its k-th.
 
     One more row than needed shows whether the k-th place is tied. Queries for which it is are
-    searched again by radius.
+    searched again by radius, unless the search is approximate.
     """
     needed = k + (selves is not None)
     capacity, n_queries = min(needed + 1, snapshot.n_heads), queries.shape[0]
@@ -251,7 +251,7 @@ def nearest_neighbourhoods(
         first = Neighbourhoods(batch, distances, entries, sizes, counts, beyond)
         is_tied = found.distances[:, -1] == edges
         (tied,) = is_tied.nonzero()
-        if not len(tied) or capacity == snapshot.n_heads:
+        if not len(tied) or capacity == snapshot.n_heads or not snapshot.is_exact:
             yield first
             continue
         if len(tied) < len(is_tied):

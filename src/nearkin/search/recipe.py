@@ -1,5 +1,6 @@
 """Which algorithm serves which metric and kind of rows."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,15 +13,20 @@ from nearkin.metrics.binary import SetSpace
 from nearkin.metrics.custom import Compiled, FunctionSpace, PrecomputedSpace
 from nearkin.metrics.reduced import ReducedSpace
 from nearkin.metrics.space import CorrelationSpace, NormSpace, Space
+from nearkin.search import costs
 from nearkin.search.algorithm import Algorithm, Settings
+from nearkin.search.approximate.calibrated import CALIBRATED_AT_BUILD, EXACTLY, Calibrated, Searcher
+from nearkin.search.approximate.goal import APPROXIMATE_NAMES, Goal
 from nearkin.search.ball_tree import BallTree
 from nearkin.search.bit_scan import BitScan
 from nearkin.search.brute import Brute
-from nearkin.search.choice import choose_algorithm
+from nearkin.search.choice import choose_algorithm, graph_may_pay
 from nearkin.search.direct import Direct
 from nearkin.search.given import Precomputed, PythonScan
+from nearkin.search.graph import Graph
 from nearkin.search.inverted import Inverted
 from nearkin.search.kd_tree import KDTree
+from nearkin.search.lsh import HashTables
 from nearkin.search.rows import read_only
 from nearkin.search.va_file import VAFile
 from nearkin.search.wrappers import Prepared, Refined
@@ -31,7 +37,13 @@ _FOR_NORMS: dict[str, Callable[[Rows, Settings], Algorithm]] = {
     "va_file": VAFile,
     "ball_tree": BallTree,
 }
-ALGORITHM_NAMES = ("auto", *_FOR_NORMS, "inverted")
+ALGORITHM_NAMES = ("auto", *_FOR_NORMS, "inverted", *APPROXIMATE_NAMES)
+
+_FEWEST_APPROXIMATE_ROWS = 256  # Fewer leave too few to hold out.
+
+
+def _has_codes(space: Space) -> bool:
+    return isinstance(space, NormSpace) and space.metric.p in (1, 2)
 
 
 def check_algorithm(algorithm: object, space: Space) -> None:
@@ -41,8 +53,14 @@ def check_algorithm(algorithm: object, space: Space) -> None:
             f"algorithm must be one of {', '.join(ALGORITHM_NAMES)}; got {algorithm!r}."
         )
     has_norm = isinstance(space, NormSpace | CorrelationSpace | ReducedSpace)
-    has_lists = space.takes_sparse and isinstance(space, NormSpace | SetSpace)
-    if not {"kd_tree": has_norm, "va_file": has_norm, "inverted": has_lists}.get(algorithm, True):
+    can_serve = {
+        "kd_tree": has_norm,
+        "va_file": has_norm,
+        "inverted": space.takes_sparse and isinstance(space, NormSpace | SetSpace),
+        "graph": _has_codes(space),
+        "lsh": _has_codes(space) or space.name in ("hamming", "jaccard"),
+    }
+    if not can_serve.get(algorithm, True):
         raise ValueError(
             f"algorithm={algorithm!r} cannot search under the metric {space.name!r}; use 'auto'."
         )
@@ -57,6 +75,7 @@ class Recipe(NamedTuple):
 
     space: Space
     algorithm: str  # As asked for.
+    goal: Goal
     settings: Settings
     no_rows: Any  # An empty block, which shows the rows' width and whether they are sparse.
 
@@ -65,7 +84,44 @@ class Recipe(NamedTuple):
         """Whether rows hold distances."""
         return isinstance(self.space, PrecomputedSpace)
 
-    def build(self, rows: Any) -> Algorithm:
+    def exactly(self, algorithm: str) -> "Recipe":
+        """Give the recipe of an exact algorithm on the same rows."""
+        return self._replace(algorithm=algorithm, goal=Goal())
+
+    def build(self, rows: Any, state: dict[str, Any] | None = None) -> Algorithm:
+        """Build what was asked for, or restore an approximate search from its `state`."""
+        is_named = self.algorithm in APPROXIMATE_NAMES
+        is_wanted = is_named or (
+            self.algorithm == "auto"
+            and self.goal.recall < 1
+            and _has_codes(self.space)
+            and not sparse.issparse(rows)
+            and (state is not None or graph_may_pay(rows, self.settings))
+        )
+        exact = self.exactly("auto" if is_named else self.algorithm)._build_exact(rows)
+        if not is_wanted or rows.shape[0] < _FEWEST_APPROXIMATE_ROWS:
+            return exact
+
+        def most_cycles(k: int) -> float:
+            return (
+                math.inf if is_named else costs.exact_cycles(self.settings.metric, *rows.shape, k)
+            )
+
+        searcher: Searcher
+        if self.algorithm == "lsh":
+            searcher = HashTables(rows, self.settings, self.goal, exact)
+        else:
+            searcher = Graph(rows, self.settings, self.goal, state and state["searcher"])
+        search = Calibrated(
+            rows, searcher, self.goal, exact, most_cycles, state and state["efforts"]
+        )
+        if search.effort(10) == EXACTLY and not is_named:
+            return exact
+        for k in CALIBRATED_AT_BUILD:
+            search.effort(k)
+        return search
+
+    def _build_exact(self, rows: Any) -> Algorithm:
         """Build the algorithm asked for, or brute force where that one could not be exact."""
         space, settings = self.space, self.settings
         if self.is_precomputed:
@@ -87,11 +143,7 @@ class Recipe(NamedTuple):
     def _build_general(self, rows: Rows) -> Algorithm:
         if self.algorithm == "ball_tree" and self.space.is_true_metric:
             return BallTree(rows, self.settings)
-        return (
-            BitScan(rows, self.settings)
-            if isinstance(self.space, SetSpace)
-            else Direct(rows, self.settings)
-        )
+        return (BitScan if isinstance(self.space, SetSpace) else Direct)(rows, self.settings)
 
 
 def _build_for_norm(algorithm: str, rows: Rows, settings: Settings) -> Algorithm:

@@ -24,6 +24,12 @@ def as_float64(queries: NDArray[Any]) -> NDArray[np.float64]:
     return read_only(np.array(queries, np.float64, order="C"))
 
 
+def like_rows(queries: NDArray[Any], rows: Rows) -> Rows:
+    """Give queries in a form that kernels take already, copying them only if need be."""
+    is_alike = queries.dtype == rows.dtype and queries.flags.c_contiguous and queries.flags.aligned
+    return read_only(queries.view()) if is_alike else as_float64(queries)
+
+
 def pick_rows(rows: Any, positions: NDArray[np.intp]) -> Any:
     """Copy some rows; for narrow dense ones, `take` is several times faster than indexing."""
     return rows.take(positions, axis=0) if isinstance(rows, np.ndarray) else rows[positions]

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from nearkin.kernels.collector import Found, Request
 from nearkin.metrics.base import Rows
 from nearkin.search.algorithm import Algorithm
+from nearkin.search.approximate.calibrated import Calibrated
 from nearkin.search.duplicates import Groups, find_twins
 from nearkin.search.recipe import Recipe
 from nearkin.search.rows import pick_rows, read_only
@@ -34,8 +35,10 @@ class Segment:
     live: NDArray[np.bool_] | None = None  # By id's position; None while all are.
 
     @classmethod
-    def build(cls, rows: Rows, ids: NDArray[np.int64], recipe: Recipe) -> "Segment":
-        """Build on checked rows."""
+    def build(
+        cls, rows: Rows, ids: NDArray[np.int64], recipe: Recipe, state: dict[str, Any] | None = None
+    ) -> "Segment":
+        """Build on checked rows, with the `state` of an approximate search if one was saved."""
         sharing, twins = None, None if recipe.is_precomputed else find_twins(rows, recipe.settings)
         if twins is not None:
             is_first = twins == np.arange(len(twins))
@@ -44,7 +47,11 @@ class Segment:
                 read_only(pick_rows(rows, np.flatnonzero(is_first))),
                 _Sharing(stored, np.argsort(stored, kind="stable")),
             )
-        return cls(rows, read_only(ids), sharing, recipe.build(rows), len(ids))
+        return cls(rows, read_only(ids), sharing, recipe.build(rows, state), len(ids))
+
+    def state(self) -> dict[str, Any] | None:
+        """Give what a file holds of an approximate search."""
+        return self.algorithm.state() if isinstance(self.algorithm, Calibrated) else None
 
     def keeping(self, live: NDArray[np.bool_]) -> "Segment":
         """Leave out all but some of the live ids."""

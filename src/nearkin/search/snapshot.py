@@ -4,9 +4,11 @@ Segments shrink geometrically from the oldest to the newest. New rows form a seg
 with those before it until that holds again, so a row is rebuilt a logarithmic number of times.
 """
 
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from numpy.typing import NDArray
 
 from nearkin.kernels.collector import Found, Request
 from nearkin.metrics.base import Rows
+from nearkin.search.approximate.calibrated import Calibrated
 from nearkin.search.choice import MOST_BRUTE_ROWS
 from nearkin.search.duplicates import Groups
 from nearkin.search.recipe import Recipe
@@ -65,6 +68,11 @@ class Snapshot:
     def is_nonnegative(self) -> bool:
         """Whether sparse rows hold no negative value."""
         return all(segment.is_nonnegative for segment in self.segments)
+
+    @cached_property
+    def is_exact(self) -> bool:
+        """Whether every segment is searched exactly."""
+        return not any(isinstance(segment.algorithm, Calibrated) for segment in self.segments)
 
     def ids(self) -> NDArray[np.int64]:
         """Give the live ids, ascending."""
@@ -128,8 +136,39 @@ class Snapshot:
 
     def restricted(self, ids: NDArray[np.int64]) -> "Snapshot":
         """Keep only some ids, cheaply, for the searches of a moment; removed ones stay out."""
-        restricted = replace(self, recipe=self.recipe._replace(algorithm="brute"), _joined=[])
+        restricted = replace(self, recipe=self.recipe.exactly("brute"), _joined=[])
         return restricted._masked(self._select(ids, keep=True), _SPARSEST_MASK)
+
+    def compacted(self) -> "Snapshot":
+        """Rebuild approximate segments that hold removed rows, on which their answers depend."""
+        segments = [
+            self._build(
+                stack_rows([one.live_rows()], self.recipe.no_rows), one.live_ids(), not place
+            )
+            if one.n_live < len(one.ids) and isinstance(one.algorithm, Calibrated)
+            else one
+            for place, one in enumerate(self.segments)
+        ]
+        return (
+            self
+            if all(map(operator.is_, segments, self.segments))
+            else replace(self, segments=tuple(segments))
+        )
+
+    def restored(
+        self, rows: Rows, ids: NDArray[np.int64], parts: list[tuple[int, Any]]
+    ) -> "Snapshot":
+        """Fill an empty snapshot with segments of the sizes and states given."""
+        sizes = [size for size, _ in parts]
+        if not all(type(size) is int and size > 0 for size in sizes) or sum(sizes) != len(ids):
+            raise ValueError("The stored segments do not fit the stored rows.")
+        exact, segments = self.recipe.exactly("auto"), []
+        for (size, state), stop in zip(parts, accumulate(sizes), strict=True):
+            own = slice(stop - size, stop)
+            segments.append(
+                Segment.build(rows[own], ids[own], self.recipe if state else exact, state)
+            )
+        return replace(self, segments=tuple(segments))
 
     def _is_small(self, segment: Segment) -> bool:
         return segment.n_live < MOST_BRUTE_ROWS and segment.rows.size <= _SMALL_VALUES
@@ -137,7 +176,7 @@ class Snapshot:
     def _build(self, rows: Rows, ids: NDArray[np.int64], is_first: bool) -> Segment:
         worth_building = is_first or len(ids) > MOST_BRUTE_ROWS
         return Segment.build(
-            rows, ids, self.recipe if worth_building else self.recipe._replace(algorithm="brute")
+            rows, ids, self.recipe if worth_building else self.recipe.exactly("brute")
         )
 
     def _select(self, ids: NDArray[np.int64], keep: bool) -> list[Segment]:

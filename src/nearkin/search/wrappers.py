@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin.kernels.collector import NO_ROW, Collector, Found, Request
-from nearkin.kernels.compiler import kernel
+from nearkin.kernels.collector import Found, Request
 from nearkin.kernels.threads import balanced_blocks, blocks, run_each
-from nearkin.metrics.base import FLOAT64, Metric, Pairs, Queries, Rows
+from nearkin.metrics.base import FLOAT64, Rows
 from nearkin.metrics.norms import p_norm
 from nearkin.metrics.reduced import ReducedSpace
 from nearkin.search.algorithm import Algorithm, Settings
 from nearkin.search.batches import BATCH_RESULTS, radius_batches
-from nearkin.search.rows import LARGEST_VALUE, as_float64, read_only
+from nearkin.search.candidates import measure_candidates
+from nearkin.search.rows import LARGEST_VALUE, read_only
 
 Build = Callable[[Rows, Settings], Algorithm]
 
@@ -36,25 +36,6 @@ class Prepared:
         for batch in blocks(len(queries), max(1, _BATCH_VALUES // queries.shape[1])):
             found.fill(batch, self._inner.find(self._prepare(queries[batch]), request.part(batch)))
         return found
-
-
-@kernel
-def _measure_candidates(
-    metric: Metric,
-    rows: Rows,
-    queries: Queries,
-    candidates: NDArray[np.int64],
-    collector: Collector,
-    pairs: Pairs,
-) -> None:
-    for query in range(queries.shape[0]):
-        count = 0
-        while count < candidates.shape[1] and candidates[query, count] != NO_ROW:
-            pairs.queries[count], pairs.rows[count] = query, candidates[query, count]
-            count += 1
-        metric.measure(rows, queries, pairs, count)
-        for pair in range(count):
-            collector.offer(query, pairs.distances[pair], pairs.rows[pair])
 
 
 class Refined:
@@ -130,14 +111,8 @@ class Refined:
         found, (metric, n_jobs, _) = Found.empty(len(queries), request.capacity), self._settings
 
         def measure(block: slice) -> None:
-            collector, pairs = (
-                request.part(block).collector(block.stop - block.start),
-                Pairs.empty(candidates.shape[1]),
-            )
-            _measure_candidates(
-                metric, self._rows, as_float64(queries[block]), candidates[block], collector, pairs
-            )
-            found.put(block, collector)
+            parts = queries[block], candidates[block], request.part(block)
+            found.put(block, measure_candidates(metric, self._rows, *parts))
 
         largest = max(1, (1 << 16) // candidates.shape[1])
         run_each(measure, balanced_blocks(len(queries), largest // 16, largest, n_jobs), n_jobs)

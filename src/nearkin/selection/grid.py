@@ -171,7 +171,7 @@ class GridBase(Estimator):
         splits: list[Any] = [None]
         is_split = not (isinstance(self.cv, LeaveOneOut | None) and groups is None)
         if is_split:  # A fault is then reported by its row in X, and not in a fold.
-            self._plain(metric=metrics[0], algorithm="brute").fit(X, y, sample_weight)
+            self._plain(metric=metrics[0], algorithm="brute", recall=1.0).fit(X, y, sample_weight)
         targets = models[0]._targets(y, count_rows(X))
         data = X, targets, None if sample_weight is None else as_masses(sample_weight, len(targets))
         if is_split:
@@ -273,7 +273,7 @@ class KNeighborsClassifierCV(ClassifierMixin, GridBase):
     Parameters
     ----------
     $grid
-    algorithm, p, metric_params, n_jobs, class_weight, tie_break, ridge
+    algorithm, p, metric_params, n_jobs, class_weight, tie_break, ridge, recall
         As in `KNeighborsClassifier`.
 
     Attributes
@@ -309,6 +309,7 @@ class KNeighborsClassifierCV(ClassifierMixin, GridBase):
         class_weight: Any = None,
         tie_break: str = "first",
         ridge: float = 0.3,
+        recall: float = 1.0,
     ) -> None:
         self._keep_arguments(locals())
 
@@ -336,7 +337,7 @@ class KNeighborsRegressorCV(RegressorMixin, GridBase):
     Parameters
     ----------
     $grid
-    algorithm, p, metric_params, n_jobs, ridge
+    algorithm, p, metric_params, n_jobs, ridge, recall
         As in `KNeighborsRegressor`.
 
     Attributes
@@ -370,5 +371,6 @@ class KNeighborsRegressorCV(RegressorMixin, GridBase):
         metric_params: dict[str, Any] | None = None,
         n_jobs: int | None = None,
         ridge: float = 0.3,
+        recall: float = 1.0,
     ) -> None:
         self._keep_arguments(locals())

@@ -8,29 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
+from nearkin.kernels.hashes import content_hashes, scrambled
 from nearkin.tables.cells import Floats
 from nearkin.tables.encodings import Encoding, learn_encoding
 from nearkin.tables.frames import Column, Table, as_table
 from nearkin.tables.kinds import USED_KINDS, Reading, read_kinds
-
-_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
-
-
-def _scrambled(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    for _ in range(2):
-        words = (words ^ words >> np.uint64(31)) * _MULTIPLIER
-    return words
-
-
-def _row_hashes(matrix: Any, salt: np.uint64) -> NDArray[np.uint64]:
-    if sparse.issparse(matrix):
-        words = matrix.data.astype(np.float64).view(np.uint64)
-        words = _scrambled(words + _scrambled(matrix.indices.astype(np.uint64) + salt))
-        return np.diff(np.concatenate([np.zeros(1, np.uint64), np.cumsum(words)])[matrix.indptr])
-    hashes = np.full(len(matrix), salt)
-    for values in matrix.T:
-        hashes = _scrambled(hashes + values.astype(np.float64).view(np.uint64))
-    return hashes
 
 
 class Features(NamedTuple):
@@ -64,7 +46,7 @@ class Features(NamedTuple):
         """Give each row a random number that depends on its content alone."""
         hashes = np.zeros(self.n_rows, np.uint64)
         for matrix in self.numbers, self.codes, *self.blocks:
-            hashes = _scrambled(hashes + _row_hashes(matrix, np.uint64(seed + 1)))
+            hashes = scrambled(hashes + content_hashes(matrix, int(seed)))
         return hashes
 
 

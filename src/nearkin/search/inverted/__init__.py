@@ -9,6 +9,7 @@ from nearkin.kernels.memory import aligned_zeros
 from nearkin.kernels.threads import balanced_blocks, run_each
 from nearkin.search.algorithm import Settings
 from nearkin.search.inverted.lists import RUN_ROWS, Sparse, Vocabulary, build_lists
+from nearkin.search.inverted.pairs import lines_for
 from nearkin.search.inverted.scan import Workspace, scan
 
 _SMALLEST_BLOCK, _LARGEST_BLOCK, _BLOCK_RESULTS = 32, 512, 1 << 18
@@ -58,16 +59,7 @@ class Inverted:
 
     def _workspace(self, queries: Sparse) -> Workspace:
         n_padded, longest = len(self._lists.sizes), int(np.diff(queries.starts).max())
-        left, right = np.empty((2, 1, self._longest + longest))
-        overlaps, strangers = (
-            aligned_zeros((n_padded,), np.float32),
-            np.empty(n_padded // RUN_ROWS, np.int64),
-        )
-        return Workspace(
-            overlaps,
-            strangers,
-            np.empty(longest, np.int64),
-            np.empty(longest, np.float32),
-            left,
-            right,
-        )
+        overlaps = aligned_zeros((n_padded,), np.float32)
+        strangers = np.empty(n_padded // RUN_ROWS, np.int64)
+        common = np.empty(longest, np.int64), np.empty(longest, np.float32)
+        return Workspace(overlaps, strangers, *common, lines_for(self._longest, queries))

@@ -28,6 +28,7 @@ from nearkin.search.inverted.lists import (
     Sparse,
     Weighed,
 )
+from nearkin.search.inverted.pairs import Lines, measure_pair
 
 
 class Workspace(NamedTuple):
@@ -37,31 +38,7 @@ class Workspace(NamedTuple):
     strangers: NDArray[np.int64]  # A bit for each row that shares no term with the query.
     dense_slots: NDArray[np.int64]
     dense_weights: NDArray[np.float32]
-    left: NDArray[np.float64]
-    right: NDArray[np.float64]
-
-
-@inlined
-def _measure(
-    metric: Metric, rows: Sparse, row: int, queries: Sparse, query: int, space: Workspace
-) -> float:
-    """Line two rows' values up, and measure them as dense rows: zeros add nothing."""
-    at, stop = rows.starts[row], rows.starts[row + 1]
-    query_at, query_stop = queries.starts[query], queries.starts[query + 1]
-    count = 0
-    while at < stop and query_at < query_stop:
-        in_row = rows.columns[at] <= queries.columns[query_at]
-        in_query = rows.columns[at] >= queries.columns[query_at]
-        space.left[0, count] = rows.values[at] * in_row
-        space.right[0, count] = queries.values[query_at] * in_query
-        at, query_at, count = at + in_row, query_at + in_query, count + 1
-    for rest in range(at, stop):
-        space.left[0, count], space.right[0, count] = rows.values[rest], 0.0
-        count += 1
-    for rest in range(query_at, query_stop):
-        space.left[0, count], space.right[0, count] = 0.0, queries.values[rest]
-        count += 1
-    return metric.distance(space.left[:, :count], 0, space.right[:, :count], 0)
+    lines: Lines
 
 
 @inlined
@@ -171,7 +148,9 @@ def scan(
         for place in range(likeliest.k):
             row = likeliest.rows[query, place]
             distance = (
-                np.inf if row == NO_ROW else _measure(metric, rows, row, queries, query, space)
+                np.inf
+                if row == NO_ROW
+                else measure_pair(metric, rows, row, queries, query, space.lines)
             )
             reach = maximum(reach, distance)
 
@@ -195,7 +174,9 @@ def scan(
                 while passed:
                     row = first + lowest_bit(passed)
                     passed &= passed - 1
-                    collector.offer(query, _measure(metric, rows, row, queries, query, space), row)
+                    collector.offer(
+                        query, measure_pair(metric, rows, row, queries, query, space.lines), row
+                    )
                     limit = minimum(reach, collector.limits[query])
                     slope, floor = _needed(lists, limit, size, margin)
             if slope * lists.smallest_size + floor > 0:

@@ -12,14 +12,11 @@ from numpy.typing import NDArray
 
 from nearkin.kernels.across import lane_sum
 from nearkin.kernels.compiler import inlined, kernel
-from nearkin.kernels.cpu import FLOAT32_LANES, TILE_REGISTERS
 from nearkin.kernels.lanes import filled, maximum
-from nearkin.kernels.memory import aligned_zeros, load, load_column, round_up, store
+from nearkin.kernels.memory import load, round_up
+from nearkin.kernels.products import Multiplier, Singles
 from nearkin.metrics.base import FLOAT32
 from nearkin.search.frame import PLACED_MULTIPLE
-
-TILE_ROWS = 6
-_STRIP_AXES = FLOAT32_LANES * TILE_REGISTERS
 
 
 @inlined
@@ -32,24 +29,10 @@ def _squared_length(matrix: NDArray[np.float32], row: int) -> float:
 
 
 @kernel
-def _project(
-    placed: NDArray[np.float32],
-    strips: NDArray[np.float32],
-    n_axes: int,
-    projected: NDArray[np.float32],
-    errors: NDArray[np.float64],
+def _add_remainders(
+    placed: Singles, n_axes: int, projected: Singles, errors: NDArray[np.float64]
 ) -> None:
     n_rows, n_columns = placed.shape
-    width = projected.shape[1]
-    for strip in range(strips.shape[0]):
-        for first in range(0, n_rows, TILE_ROWS):
-            totals = filled(np.float32(0), TILE_ROWS, _STRIP_AXES)
-            for column in range(n_columns):
-                weights = load(strips, (strip * n_columns + column) * _STRIP_AXES, _STRIP_AXES)
-                values = load_column(placed, first * n_columns + column, n_columns, TILE_ROWS)
-                totals = totals + weights * values
-            store(projected, first * width + strip * _STRIP_AXES, totals, width)
-
     # Relative to a row's length: the error of a sum, of all its coordinates, and of its square.
     sum_error = 1.01 * (n_columns + 4) * FLOAT32.unit
     coordinate_error = sum_error * math.sqrt(n_axes)
@@ -68,19 +51,11 @@ class Axes:
     """A projection to `width` coordinates, the last of which is the remainder's length."""
 
     def __init__(self, basis: NDArray[np.floating[Any]]) -> None:
-        n_columns, n_axes = round_up(len(basis), PLACED_MULTIPLE), basis.shape[1]
-        self.width = n_axes + 1
-        padded = np.zeros((n_columns, round_up(self.width, _STRIP_AXES)))
-        padded[: len(basis), :n_axes] = basis
-        strips = padded.reshape(n_columns, -1, _STRIP_AXES).transpose(1, 0, 2)
-        self._strips = aligned_zeros(strips.shape, np.float32)
-        self._strips[:] = strips
+        self.width = basis.shape[1] + 1
+        self._multiplier = Multiplier(basis, round_up(len(basis), PLACED_MULTIPLE), self.width)
 
-    def project(
-        self, placed: NDArray[np.float32]
-    ) -> tuple[NDArray[np.float32], NDArray[np.float64]]:
+    def project(self, placed: Singles) -> tuple[Singles, NDArray[np.float64]]:
         """Project a multiple of `TILE_ROWS` placed rows, and bound the rounding error of each."""
-        projected = aligned_zeros((len(placed), len(self._strips) * _STRIP_AXES), np.float32)
-        errors = np.empty(len(placed))
-        _project(placed, self._strips, self.width - 1, projected, errors)
+        projected, errors = self._multiplier.apply(placed), np.empty(len(placed))
+        _add_remainders(placed, self.width - 1, projected, errors)
         return projected, errors

@@ -15,12 +15,13 @@ from nearkin.kernels.compiler import kernel, record
 from nearkin.kernels.cpu import FLOAT32_LANES, LARGEST_UNSIGNED_CODE, TILE_REGISTERS
 from nearkin.kernels.lanes import absolute, convert, filled, maximum
 from nearkin.kernels.memory import aligned_zeros, load, load_column, round_up, store
+from nearkin.kernels.products import TILE_ROWS
 from nearkin.kernels.threads import blocks, run_each
 from nearkin.metrics.base import FLOAT32, Queries, Rows
 from nearkin.search.algorithm import Settings
 from nearkin.search.frame import CLAMP, PLACED_MULTIPLE, centred_frame
 from nearkin.search.panels import write_panels
-from nearkin.search.va_file.axes import TILE_ROWS, Axes
+from nearkin.search.va_file.axes import Axes
 from nearkin.search.va_file.principal import choose_axes
 from nearkin.search.va_file.sieve import (
     ERROR,
@@ -39,13 +40,13 @@ from nearkin.search.va_file.sieve import (
 
 _PANEL_ROWS = FLOAT32_LANES * TILE_REGISTERS
 # Rows' codes are stored unsigned, this far above their value; queries' codes are signed.
-_OFFSET = (LARGEST_UNSIGNED_CODE + 1) // 2
+OFFSET = (LARGEST_UNSIGNED_CODE + 1) // 2
 # Smaller rows are all error, which keeps every square and product clear of underflow.
 _SMALLEST_ROW = 2.0**-50
 
 
 @kernel
-def _quantise(
+def quantise(
     placed: NDArray[np.float32],
     errors: NDArray[np.float64],
     levels: int,
@@ -76,7 +77,7 @@ def _quantise(
         rounding = MARGIN * (math.sqrt(square) + loss) + _SMALLEST_ROW
         codes.facts[row, ERROR] = (loss + rounding + errors[row]) * GROW
         codes.facts[row, STEP], codes.facts[row, SQUARE] = step, square
-        codes.sums[row] = -_OFFSET * lane_sum(sums)
+        codes.sums[row] = -OFFSET * lane_sum(sums)
 
 
 @record
@@ -156,7 +157,7 @@ class DotCodebook:
         )
 
         def encode(block: slice) -> None:
-            first, second = self._encode(rows[block], _PANEL_ROWS, _OFFSET)
+            first, second = self._encode(rows[block], _PANEL_ROWS, OFFSET)
             self.sieve.facts[block] = second.facts[: block.stop - block.start]
             if self.axes:
                 self.sieve.words[block] = second.words[: block.stop - block.start]
@@ -176,16 +177,16 @@ class DotCodebook:
         """Give the panel codes and the full-width codes, padded to a multiple of rows."""
         levels = min(self._levels, offset - 1) if offset else self._levels
 
-        def quantise(points: NDArray[np.float32], errors: NDArray[Any]) -> Codes:
+        def codes_of(points: NDArray[np.float32], errors: NDArray[Any]) -> Codes:
             codes = Codes.zeros(round_up(len(rows), multiple), points.shape[1], np.int32)
-            _quantise(points, errors, levels, offset, codes.words.view(np.int8), codes)
+            quantise(points, errors, levels, offset, codes.words.view(np.int8), codes)
             return codes
 
         placed, largest = self.frame.place(rows, TILE_ROWS)
         noise = np.full(len(rows), self.frame.length_noise(self._n_columns))
-        full = quantise(placed[: len(rows)], noise)
+        full = codes_of(placed[: len(rows)], noise)
         full.facts[: len(rows), EXCESS] = np.where(largest < CLAMP, 0.0, np.inf)
         if self.axes is None:
             return full, full
         projected, errors = self.axes.project(placed)
-        return quantise(projected[: len(rows)], errors[: len(rows)] + noise), full
+        return codes_of(projected[: len(rows)], errors[: len(rows)] + noise), full

@@ -92,7 +92,7 @@ class GridSieve(Sieve):
         return np.float32(score) * SHRINK - error, (np.float32(score) + error + excess) * GROW
 
 
-def _grid_frame(rows: Rows, settings: Settings) -> Frame:
+def grid_frame(rows: Rows, settings: Settings) -> Frame:
     """Make the frame whose whole numbers from 0 to 255 span all but the outermost values."""
     sample = np.sort(sample_rows(rows, _SAMPLE_ROWS, settings.rng()), axis=0)
     trim = len(sample) // 128
@@ -102,6 +102,13 @@ def _grid_frame(rows: Rows, settings: Settings) -> Frame:
     return make_frame(low - spare_steps * step, 1.0 / step, settings.metric)
 
 
+def encode(frame: Frame, rows: Rows, multiple: int) -> Codes:
+    """Encode a block of rows, padded to a multiple."""
+    codes = Codes.zeros(round_up(len(rows), multiple), rows.shape[1], np.int64)
+    _quantise(*frame.place(rows), codes.words.view(np.int8), codes.facts)
+    return codes
+
+
 class GridCodebook:
     """Full-width codes on one grid."""
 
@@ -109,7 +116,7 @@ class GridCodebook:
 
     def __init__(self, rows: Rows, settings: Settings) -> None:
         n_rows, n_columns = rows.shape
-        self.frame = _grid_frame(rows, settings)
+        self.frame = grid_frame(rows, settings)
         n_panels = -(-n_rows // _PANEL_ROWS)
         self.sieve: Sieve = GridSieve(
             aligned_zeros((n_panels, -(-n_columns // 8), _PANEL_ROWS), np.int64),
@@ -118,20 +125,15 @@ class GridCodebook:
             np.empty((n_rows, 4), np.float32),
         )
 
-        def encode(block: slice) -> None:
-            codes = self._encode(rows[block], _PANEL_ROWS)
+        def fill(block: slice) -> None:
+            codes = encode(self.frame, rows[block], _PANEL_ROWS)
             self.sieve.facts[block] = codes.facts[: block.stop - block.start]
             write_panels(self.sieve.panels, block.start, codes.words)
             write_panels(self.sieve.panel_facts, block.start, codes.facts[:, [ERROR]])
 
-        run_each(encode, blocks(n_rows, block_rows(n_columns, _PANEL_ROWS)), settings.n_jobs)
+        run_each(fill, blocks(n_rows, block_rows(n_columns, _PANEL_ROWS)), settings.n_jobs)
 
     def probes(self, queries: Queries) -> Probes:
         """Encode a block of queries."""
-        codes = self._encode(queries, TILE_QUERIES)
+        codes = encode(self.frame, queries, TILE_QUERIES)
         return Probes.of(codes, codes)
-
-    def _encode(self, rows: Rows, multiple: int) -> Codes:
-        codes = Codes.zeros(round_up(len(rows), multiple), rows.shape[1], np.int64)
-        _quantise(*self.frame.place(rows), codes.words.view(np.int8), codes.facts)
-        return codes

@@ -64,10 +64,12 @@ def _cheapest_width(
     return min(cycles, key=cycles.__getitem__)
 
 
-def choose_axes(rows: Rows, frame: Frame, settings: Settings) -> Axes | None:
+def choose_axes(
+    rows: Rows, frame: Frame, settings: Settings, choices: tuple[int, ...] = _WIDTHS
+) -> Axes | None:
     """Give the axes that make a scan cheapest, or None where full-width codes alone do."""
     n_rows, n_columns = rows.shape
-    widths = [width for width in _WIDTHS if 5 * width <= 3 * n_columns]
+    widths = [width for width in choices if 5 * width <= 3 * n_columns]
     if not widths or n_rows < _FEWEST_ROWS or n_columns > _MOST_COLUMNS:
         return None
     rng = settings.rng()

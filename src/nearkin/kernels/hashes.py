@@ -1,0 +1,34 @@
+"""A hash of each row's content, from which samples are drawn so that row order decides nothing."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+_BLOCK_VALUES = 1 << 16
+
+
+def scrambled(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """Mix each word's bits."""
+    for _ in range(2):
+        words = (words ^ words >> np.uint64(31)) * _MULTIPLIER
+    return words
+
+
+def content_hashes(rows: Any, seed: int = 0) -> NDArray[np.uint64]:
+    """Hash dense or canonical sparse rows of any real dtype."""
+
+    def terms(values: NDArray[Any], columns: NDArray[Any]) -> NDArray[np.uint64]:
+        salts = scrambled(columns.astype(np.uint64) + np.uint64((seed << 32) % 2**63 + 1))
+        return scrambled(values.astype(np.float64).view(np.uint64) + salts)
+
+    if sparse.issparse(rows):
+        totals = np.cumsum(terms(rows.data, rows.indices))
+        return np.diff(np.concatenate([np.zeros(1, np.uint64), totals])[rows.indptr])
+    hashes, columns = np.empty(len(rows), np.uint64), np.arange(rows.shape[1])
+    size = max(1, _BLOCK_VALUES // max(len(columns), 1))
+    for first in range(0, len(rows), size):
+        hashes[first : first + size] = terms(rows[first : first + size], columns).sum(axis=1)
+    return hashes

@@ -1,0 +1,1 @@
+"""What `graph` and `lsh` share: scoring by byte codes, re-ranking, and calibration."""

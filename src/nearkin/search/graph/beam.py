@@ -1,0 +1,83 @@
+"""Greedy beam search: expand the nearest node that is not yet expanded, until none is left."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin.kernels.across import lowest_bit, row_bits
+from nearkin.kernels.compiler import inlined, kernel
+from nearkin.kernels.cpu import CACHE_LINE
+from nearkin.kernels.memory import load, prefetch
+from nearkin.kernels.ranking import KEY_LANES, NO_KEY, TAG_BITS, Keys, insert_key, make_key
+from nearkin.search.approximate.sketch import Sketch
+from nearkin.search.graph.cells import Numbers
+from nearkin.search.graph.pruning import Edges
+
+
+@inlined
+def _visit(node: int, seen: NDArray[np.uint8], trail: NDArray[np.int32], count: int) -> int:
+    """Add a node to the trail unless it was seen, without a branch."""
+    trail[count], is_new, seen[np.uint32(node)] = node, seen[np.uint32(node)] == 0, 1
+    return count + is_new
+
+
+@inlined
+def _first_waiting(beams: Keys, query: int, width: int) -> int:
+    """Find the first of `width` keys whose lowest bit, the mark of expansion, is clear."""
+    for first in range(0, width, KEY_LANES):
+        waiting = row_bits((load(beams, query * beams.shape[1] + first, KEY_LANES) & 1) == 0)[0]
+        if waiting:
+            return int(first + lowest_bit(waiting))
+    return width
+
+
+@kernel
+def search_beams(
+    sketch: Sketch,
+    edges: Edges,
+    probes: Sketch,
+    entries: Numbers,
+    width: int,
+    seen: NDArray[np.uint8],
+    trail: NDArray[np.int32],
+    passed: Keys,
+    beams: Keys,
+) -> int:
+    """Fill each query's empty beam with its `width` best nodes; count the nodes scored.
+
+    Nodes already marked in `seen` stay out. A node's neighbours are fetched one step before they
+    are scored, which hides the wait for memory.
+    """
+    total = 0
+    for query in range(beams.shape[0]):
+        count = scored = 0
+        for entry in range(entries.shape[1]):
+            count = _visit(entries[query, entry], seen, trail, count)
+        while True:
+            fetched, place = count, _first_waiting(beams, query, width)
+            if place < width:
+                beams[query, place] |= 1
+                node = (beams[query, place] & TAG_BITS) >> 1
+                for edge in range(edges.shape[1]):
+                    count = _visit(edges[node, edge], seen, trail, count)
+            elif scored == count:
+                break
+            for at in range(fetched, count):
+                sketch.fetch(trail[at])
+            n_passed, worst = 0, beams[query, width - 1]
+            for at in range(scored, fetched):
+                passed[n_passed] = make_key(
+                    sketch.estimate(trail[at], probes, query), trail[at] << 1
+                )
+                n_passed += passed[n_passed] < worst
+            for at in range(n_passed):
+                insert_key(beams, query, passed[at])
+                for byte in range(0, edges.strides[0], CACHE_LINE):
+                    prefetch(edges, ((passed[at] & TAG_BITS) >> 1) * edges.strides[0] + byte)
+            scored = fetched
+        for at in range(count):
+            seen[trail[at]] = 0
+        for place in range(beams.shape[1]):
+            key = beams[query, place]
+            beams[query, place] = key if key == NO_KEY else key & ~TAG_BITS | (key & TAG_BITS) >> 1
+        total += count
+    return total
