@@ -116,7 +116,11 @@ class Calibrated:
             return None if effort in costly and assured < recall else assured
 
         effort = calibration.least_effort(assured_at, recall, searcher.least_effort(k), most)
-        return None if effort in costly else effort
+        if effort is None or effort in costly:
+            return None
+        # The held-out rows now compete for the candidates' places too.
+        growth = self._rows.shape[0] / (self._rows.shape[0] - len(searcher.held_out))
+        return min(round(effort * growth), most)
 
     def find(self, queries: Any, request: Request) -> Found:
         """Answer `request` for each query."""
