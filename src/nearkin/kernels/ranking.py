@@ -23,7 +23,7 @@ def empty_keys(n_lists: int, length: int) -> Keys:
 
 
 @inlined
-def make_key(score: float, tag: int) -> int:
+def make_key(score: np.float32, tag: int) -> int:
     """Pack a score and a tag; keys sort by the score, and then by the tag."""
     return int(np.int64(np.float32(maximum(score, np.float32(0))).view(np.int32)) << 32 | tag)
 

@@ -104,7 +104,9 @@ class Recipe(NamedTuple):
 
         def most_cycles(k: int) -> float:
             return (
-                math.inf if is_named else costs.exact_cycles(self.settings.metric, *rows.shape, k)
+                math.inf
+                if is_named
+                else costs.exact_cycles(self.settings.metric, len(rows), rows.shape[1], k)
             )
 
         searcher: Searcher
@@ -113,7 +115,7 @@ class Recipe(NamedTuple):
         else:
             searcher = Graph(rows, self.settings, self.goal, state and state["searcher"])
         search = Calibrated(
-            rows, searcher, self.goal, exact, most_cycles, state and state["efforts"]
+            rows, searcher, self.goal, exact, most_cycles, state["efforts"] if state else None
         )
         if search.effort(10) == EXACTLY and not is_named:
             return exact

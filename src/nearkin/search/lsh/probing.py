@@ -69,7 +69,8 @@ class Concatenation:
 
     def buckets(self, rows: Any, n_probes: int) -> Words:
         """Give each row's buckets, its own first, as (row, table, probe); -1 is none."""
-        digits = Digits(*map(np.ascontiguousarray, self._family.digits(rows)))
+        values, others, costs = self._family.digits(rows)
+        digits = Digits(values, others, np.ascontiguousarray(costs))
         buckets = np.empty((rows.shape[0], self.n_tables, n_probes), np.int32)
         n_changed = min(int(_CHANGES[:n_probes].max()).bit_length(), len(self._factors))
         _fill_buckets(

@@ -105,7 +105,7 @@ def _collide(
                     stop = np.uint32(minimum(np.int64(stop), start + _MOST_READ))
                     for at in range(start, stop):
                         counts[rows[table, at]] += 1
-                    n_read += np.int64(stop) - np.int64(start)
+                    n_read += int(np.int64(stop) - np.int64(start))
 
         # The least count above which no more than the wanted rows lie; the last query's is close.
         n_above = _count_above(counts, floor)
