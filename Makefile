@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 RUN := $(VENV)/bin/python
 
-.PHONY: demo test test-sklearn lint bench clean
+.PHONY: demo test test-sklearn lint bench figures clean
 
 demo: $(VENV)/.has-nearkin
 	@$(RUN) -m nearkin demo
@@ -22,6 +22,9 @@ lint: $(VENV)/.has-lint
 
 bench: $(VENV)/.has-bench
 	$(RUN) -m benchmarks $(ONLY)
+
+figures: $(VENV)/.has-nearkin
+	$(RUN) docs/draw.py
 
 clean:
 	rm -rf $(VENV) .mypy_cache .pytest_cache .ruff_cache .hypothesis

@@ -26,12 +26,14 @@ def main() -> None:
     from llvmlite.binding import get_host_cpu_name
     from threadpoolctl import threadpool_info
 
-    from benchmarks import approximate, exact, tuning
+    from benchmarks import approximate, exact, reasons, tuning
     from benchmarks.peers import CORES
     from nearkin.kernels.cpu import INSTRUCTION_SET
 
     suites = {
-        suite.__name__: suite for module in (exact, tuning, approximate) for suite in module.SUITES
+        suite.__name__: suite
+        for module in (exact, tuning, approximate, reasons)
+        for suite in module.SUITES
     }
     listing = "\n".join(f"  {key:<16}{suite.__doc__}" for key, suite in suites.items())
     parser = argparse.ArgumentParser(

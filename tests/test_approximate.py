@@ -136,6 +136,18 @@ def test_allowing_some_rows(algorithm, which):
 
 
 @pytest.mark.parametrize("algorithm", BOTH)
+def test_leaving_whole_clusters_out(algorithm):
+    rng = np.random.default_rng(0)
+    clusters = rng.integers(0, 8, 3300)
+    rows, (ids,) = (
+        3 * rng.normal(size=(8, 32))[clusters] + rng.normal(size=(3300, 32)),
+        np.nonzero(clusters[:3000] < 4),
+    )
+    index = nk.Index(rows[:3000], algorithm=algorithm, recall=0.95)
+    assert recall_of(index, rows[3000:], rows[ids], 10, ids=ids, allow=ids) > 0.945
+
+
+@pytest.mark.parametrize("algorithm", BOTH)
 @pytest.mark.parametrize("share", [0.3, 0.9])
 def test_removing_rows_and_saving_without_them(algorithm, share, tmp_path):
     index, is_gone = built(algorithm), np.random.default_rng(0).random(len(ROWS)) < share

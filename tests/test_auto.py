@@ -222,7 +222,7 @@ def test_tuning_by_group_is_not_fooled_by_twins():
     frame = pd.DataFrame(rng.normal(size=(80, 3))[groups], columns=list("abc")).assign(
         patient=groups
     )
-    amounts = rng.normal(size=80)[groups]
+    amounts = rng.normal(size=80)[groups] + rng.normal(0, 0.01, 400)
     fooled = nk.AutoRegressor().fit(frame, amounts)
     honest = nk.AutoRegressor().fit(frame, amounts, groups="patient")
     assert honest.kinds_["patient"] == "ignore"
@@ -280,3 +280,21 @@ def test_the_callers_table_is_not_shared():
     rows[:] = 0
     np.testing.assert_array_equal(model.predict(queries), before)
     np.testing.assert_array_equal(model._training_data()[0].columns[0].values, kept)
+
+
+def test_copied_rows_fool_neither_the_intervals_nor_the_score():
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(1300, 3)).astype(np.float32)
+    amounts, twice = rows[:, 0] + rng.normal(size=1300), np.tile(np.arange(300), 2)
+    model = nk.AutoRegressor().fit(rows[twice], amounts[twice])
+    low, high = model.predict_interval(rows[300:]).T
+    assert np.mean((low <= amounts[300:]) & (amounts[300:] <= high)) > 0.85
+    assert nk.evaluate(nk.KNeighborsRegressorCV(), rows[twice], amounts[twice]).scores["r2"] < 0.6
+    with pytest.raises(ValueError, match="these very rows"):
+        nk.evaluate(model, rows[:20].astype(str).astype(float), amounts[:20], cv="prefit")
+
+
+def test_what_pandas_does_to_names_and_codes_is_undone():
+    frame = pd.DataFrame({0: ["02134", "10001", "07030"] * 9, 1: np.arange(27.0) % 2})
+    model = nk.AutoRegressor().fit(frame, [1, 5, 9] * 9)
+    assert model.predict(pd.DataFrame({1: [0, 0], 0: [2134, 7030]})) == pytest.approx([1, 9])

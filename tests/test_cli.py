@@ -48,12 +48,13 @@ def rows_of(text):
     return list(csv.DictReader(io.StringIO(text)))
 
 
-def test_demo(run):
+def test_demo(run, folder):
     report = json.loads(run("demo --json"))
     assert (report["rows"], report["rows_without_target"]) == (333, 11) and "Gorman" in report[
         "credit"
     ]
     assert report["evaluation"]["scores"]["accuracy"] > 0.87
+    assert "Gorman" in (folder / "nearkin-demo.html").read_text("utf-8")
 
 
 def test_fit_reports_and_saves_the_librarys_model(run, folder):
@@ -124,7 +125,7 @@ def test_predict_one_rearranged_row_with_an_empty_column(run, folder):
         nk.load(folder / "spend.nk").predict(row)[0],
     )
     X[:0].to_csv(folder / "none.csv", index=False)
-    assert run("predict spend.nk none.csv").strip().endswith("country,prediction,lower,upper")
+    assert run("predict spend.nk none.csv").strip().endswith("prediction,lower,upper,far_out")
 
 
 def test_text_never_becomes_a_formula(run, folder):
@@ -133,8 +134,49 @@ def test_text_never_becomes_a_formula(run, folder):
     written = [row["'=note"] for row in rows_of(run("predict tiers.nk formulas.csv"))]
     assert written == [f"'{cell}" for cell in cells[:4]] + cells[4:]
     run("predict tiers.nk formulas.csv --out out.xlsx")
-    sheet = CalamineWorkbook.from_path(folder / "out.xlsx").get_sheet_by_index(0).to_python()
+    sheet = (
+        CalamineWorkbook.from_path(folder / "out.xlsx")
+        .get_sheet_by_index(0, load_merged_cells=False)
+        .to_python()
+    )
     assert [row[len(X.columns)] for row in sheet] == ["=note", *cells[:4], -4.5, "007"]
+
+
+def test_far_out_rows_are_marked_and_may_get_no_class(run, folder):
+    pd.concat([X[:1], X[:1].assign(income=1e9)]).to_csv(folder / "far.csv", index=False)
+    rows = rows_of(run("predict tiers.nk far.csv --abstain-far-out"))
+    assert [(row["far_out"], row["prediction"] == "") for row in rows] == [
+        ("False", False),
+        ("True", True),
+    ]
+    assert not any(
+        row["prediction"] for row in rows_of(run("predict tiers.nk far.csv --abstain-below 1"))
+    )
+
+
+def test_explain_numbers_rows_as_their_file_does(run, folder):
+    TABLE.assign(tier=TABLE["tier"].mask(TABLE.index < 30)).to_csv(folder / "gaps.csv", index=False)
+    assert json.loads(run("fit gaps.csv --target tier --edit --condense --json"))["rows_kept"] < 50
+    why = json.loads(run("explain gaps.nk new.csv --row 3 --json"))
+    (nearest,) = why["neighbors"]
+    assert (why["query"]["noise"], nearest["row"]["noise"]) == (
+        X["noise"][123],
+        X["noise"][nearest["id"]],
+    )
+    assert "differs most in" in run("explain spend.nk new.csv")
+    assert "these very rows" in run("evaluate gaps.nk gaps.csv", code=2)
+
+
+def test_diagnose(run, folder):
+    table = X[["income", "rate"]].assign(rich=X["income"] > 1800).astype({"rich": object})
+    table.loc[X["income"].idxmax(), "rich"], table.loc[0, "rich"] = False, None
+    table.to_csv(folder / "rich.csv", index=False)
+    found = json.loads(run("diagnose rich.csv --target rich --json"))
+    assert (
+        found["verdict"][0].startswith("k-NN works")
+        and found["suspect_labels"]["rows"][0] == X["income"].idxmax()
+    )
+    assert "intrinsic dimension" in run("diagnose rich.csv")
 
 
 def test_evaluate(run, folder):
@@ -187,6 +229,10 @@ def test_neighbors_and_plain_models_on_arrays(run, folder):
         ("evaluate tiers.nk train.csv", "these very rows"),
         ("neighbors train.csv new.csv -k 999", "120 rows"),
         ("neighbors train.csv new.csv --metric euclidean", "'region'"),
+        ("explain tiers.nk new.csv --row 40", "has 40 rows"),
+        ("predict spend.nk new.csv --abstain-far-out", "Only a classifier"),
+        ("fit train.csv --target income --edit", "are for classes"),
+        ("fit train.csv --target tier --report new.csv", ".html"),
         ("frobnicate", "frobnicate"),
     ],
 )
@@ -197,7 +243,9 @@ def test_a_mistake_is_one_line_and_changes_nothing(run, folder, line, message):
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
 
 
-@pytest.mark.parametrize("command", ["demo", "fit", "predict", "evaluate", "neighbors"])
+@pytest.mark.parametrize(
+    "command", ["demo", "fit", "predict", "explain", "evaluate", "neighbors", "diagnose"]
+)
 def test_help_has_examples(run, command):
     assert "Examples" in run(f"{command} --help")
 

@@ -3,12 +3,16 @@
 from typing import ClassVar
 
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn import metrics
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.datasets import load_diabetes, load_wine
-from sklearn.model_selection import KFold, cross_val_predict
-from tables import customers, tiers
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, cross_val_predict
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from tables import customers, reviews, tiers
 
 import nearkin as nk
 
@@ -123,3 +127,27 @@ def test_rows_that_repeat_by_nature_still_count():
     X = np.random.default_rng(0).integers(0, 3, (600, 2))
     model = nk.KNeighborsClassifier().fit(X[:400], X[:400, 0])
     assert len(nk.evaluate(model, X[400:], X[400:, 0], cv="prefit").rows) == 200
+
+
+def test_pipelines_texts_and_named_columns():
+    frame, is_good = reviews(100)
+    on_texts = make_pipeline(TfidfVectorizer(), nk.KNeighborsClassifier(metric="cosine"))
+    assert (
+        nk.evaluate(on_texts, list(frame["review"]), is_good).baselines["linear"]["accuracy"] > 0.7
+    )
+
+    rng, groups = np.random.default_rng(0), np.repeat(np.arange(60), 4)
+    table = pd.DataFrame({"x": rng.normal(size=60)[groups], "who": [f"p{one}" for one in groups]})
+    amounts, searches = rng.normal(size=60)[groups], {"n_neighbors": [1, 100]}
+    inner = nk.KNeighborsRegressorCV(**searches, weights="uniform")
+    for model in (
+        make_pipeline(StandardScaler(), inner),
+        GridSearchCV(nk.KNeighborsRegressor(), searches, cv=GroupKFold(3)),
+    ):
+        assert (
+            nk.evaluate(model, table, amounts, groups="who").scores["r2"] > -0.4
+        )  # k=1 would give -1.
+    dated = table[["x"]].assign(day=np.datetime64("2024-01-01") + groups)
+    assert inner.set_params(cv=nk.TimeSplit("day")).fit(dated, amounts).predict(dated).shape == (
+        240,
+    )

@@ -125,6 +125,10 @@ def test_a_saved_file_reads_as_the_frame(tmp_path, name):
         ("a,b\n1,01/02/2024\n2,03/04/2024\n", "day or the month"),
         ("a,b\n1,13/02/2024\n2,02/14/2024\n", "one order"),
         ("a;b\n1;1,234\n2;5,678\n", "decimals or thousands"),
+        ("a;b\n1;1.409\n2;792\n", "decimals or thousands"),
+        ("a,b\n1,24-03-15\n2,23-12-01\n", "end with the year"),
+        ("a,b\n1,1 Jan 2024 10:00 EST\n2,2 Jan 2024\n", "EST"),
+        ("a,b\n" + "1,2\n3,4\n" * 60 + "1,five\n" * 2, "'five' in row 122"),
         ("a;b\n1;1,25\n2;1.25\n3;2.5\n", "decimal mark"),
         ("a,b\n1,12%\n2,15\n", "among percentages"),
         ("a,b\n1,2\n3,inf\n", "infinity"),
@@ -154,6 +158,23 @@ def test_an_accent_far_into_a_file_sets_its_encoding(tmp_path):
     assert read(tmp_path, text.encode("cp1252")).column("b").values[-1] == "señor €"
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8"])
+@pytest.mark.parametrize("cell", ["£123", "€5", "20°", "½ ± µ"])
+def test_symbols_are_no_mess(tmp_path, cell, encoding):
+    assert (
+        read(tmp_path, ("a,b\n" + f"{cell},1\n" * 100).encode(encoding)).column("a").values[0]
+        == cell
+    )
+
+
+def test_odd_shapes(tmp_path):
+    assert read(tmp_path, "tags,y\n1;2;3,0\n4;5;6,1\n", ["y"]).column("tags").values[1] == "4;5;6"
+    assert read(tmp_path, 'x\n1\n""\n\nx\n3\n').column("x").values.tolist() == ["1", "", "3"]
+    assert read(tmp_path, "1,NA\n2,3\n").shape == (2, 2)
+    dates = as_dates(as_column(["1 Jan 2024 10:00 GMT+2", "15/03/70"], "when"))
+    assert dates.tolist() == [datetime.datetime(2024, 1, 1, 8), datetime.datetime(1970, 3, 15)]
+
+
 def test_a_model_remembers_how_its_dates_and_shares_were_written(tmp_path):
     schema = Schema.of(read(tmp_path, "day,share\n13/02/2024,12%\n01/03/2024,40%\n"))
     numbers = schema.encode(read(tmp_path, "day,share\n01/03/2024,0.4\n")).numbers[0]
@@ -177,6 +198,12 @@ def test_a_model_remembers_how_its_dates_and_shares_were_written(tmp_path):
         ("paid", ["Yes", "no", "", "NA", "Y"] * 10, "boolean"),
         ("at", ["09:30", "14:05"] * 25, "number"),
         ("month", ["2024-01", "2024-02"] * 25, "date"),
+        ("season", ["2009-10", "2010-11", "2012-13", "2013-14"] * 9, "category"),
+        ("version", ["1.2.10", "2.0.12"] * 9, "category"),
+        ("campaign", ["decaf 2024", "marketing 2023"] * 9, "category"),
+        ("size", ["05", *(str(1.5 * number) for number in range(300))], "number"),
+        ("note", [f"包裹{number}号今天很晚才送到" for number in range(50)], "text"),
+        ("__index_level_0__", [3, 900, 41], "identifier"),
         ("blank", ["", "NA"] * 25, "constant"),
     ],
 )

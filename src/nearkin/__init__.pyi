@@ -1,7 +1,12 @@
+from . import diagnostics as diagnostics
+from . import plot as plot
 from .auto.estimators import AutoClassifier as AutoClassifier
 from .auto.estimators import AutoRegressor as AutoRegressor
+from .diagnostics.thinning import condense as condense
+from .diagnostics.thinning import edit as edit
 from .learn.classifiers import KNeighborsClassifier as KNeighborsClassifier
 from .learn.classifiers import RadiusNeighborsClassifier as RadiusNeighborsClassifier
+from .learn.explanation import Explanation as Explanation
 from .learn.hashing import LSHClassifier as LSHClassifier
 from .learn.hashing import LSHRegressor as LSHRegressor
 from .learn.outliers import LocalOutlierFactor as LocalOutlierFactor

@@ -54,9 +54,18 @@ class Archive(NamedTuple):
             runs=[run if mask.all() else [one[mask] for one in run] for run, mask in runs]
         )
 
-    def rows(self, schema: Schema) -> Any:
-        """Give all the rows in the order of their ids, with any ignored column empty."""
-        ids, *values = (_joined(list(parts)) for parts in zip(*self.runs, strict=True))
+    def rows(self, schema: Schema, wanted: NDArray[np.int64] | None = None) -> Any:
+        """Give the rows of some ids, or all in the order of theirs; ignored columns are empty."""
+        runs = self.runs
+        if wanted is not None:
+            runs = [
+                [one[places] for one in run]
+                for run in runs
+                for places in [np.flatnonzero(np.isin(run[0], wanted))]
+            ]
+        ids, *values = (_joined(list(parts)) for parts in zip(*runs, strict=True))
+        if wanted is not None:
+            values = [one[np.searchsorted(ids, wanted)] for one in values]
         if not self.names:
             return values[0]
         kept, empty = dict(zip(self.names, values, strict=True)), np.full(len(ids), None)

@@ -31,13 +31,15 @@ class Blend:
     amounts: Amounts | None  # None for classes.
     archive: Archive
     column_weights: dict[str, float]
+    thinned_out: NDArray[np.uint64]  # The hashes of rows that tuning saw and thinning dropped.
 
     @property
     def memory(self) -> Memory:
         """The ids, targets and classes, which all members share."""
         return self.members[0].model._fitted()
 
-    def _blocks(self, rows: Any) -> Iterator[tuple[slice, Features]]:
+    def blocks(self, rows: Any) -> Iterator[tuple[slice, Features]]:
+        """Encode conformed rows, and go through them in blocks."""
         if rows.shape[0]:
             features = self.schema.encode(rows)
             for block in blocks(features.n_rows, _BLOCK_ROWS):
@@ -47,7 +49,7 @@ class Blend:
         """Give each row's predicted amount, and the unit of its interval."""
         assert self.amounts is not None
         means, variances = np.zeros((2, rows.shape[0]))
-        for block, features in self._blocks(rows):
+        for block, features in self.blocks(rows):
             for place, (view, model, rules, shares) in enumerate(self.members):
                 asked = rules if place else [*rules, SCATTER_RULE]
                 answers = answer_all(model, asked, view.coordinates(features))
@@ -59,7 +61,7 @@ class Blend:
     def probabilities(self, rows: Any) -> Iterator[tuple[slice, Floats]]:
         """Yield the smoothed probabilities of blocks of rows."""
         smoothing, prior = self.calibration.smoothing, self.memory.class_shares(0)
-        for block, features in self._blocks(rows):
+        for block, features in self.blocks(rows):
             totals, leaders = np.zeros((features.n_rows, len(prior))), None
             for view, model, rules, shares in self.members:
                 answers = answer_all(model, rules, view.coordinates(features))

@@ -11,9 +11,11 @@ from nearkin.auto.distances import Candidate
 from nearkin.auto.members import SCATTER_RULE, Amounts, answer_all
 from nearkin.auto.trials import Plan, Trial
 from nearkin.auto.views import View
+from nearkin.diagnostics.thinning import condense, edit
 from nearkin.kernels.progress import tracked
 from nearkin.learn.classifiers import KNeighborsClassifier
 from nearkin.learn.regressors import KNeighborsRegressor
+from nearkin.selection.splits import Positions
 from nearkin.selection.sweep import Rule
 from nearkin.tables.cells import Floats
 from nearkin.tables.schema import Features
@@ -24,7 +26,7 @@ _AVERAGE_KS = {
 }
 _LINEAR_KS, _RIDGES = (16, 40, 100, 200), (0.3, 3.0)
 _MOST_LINEAR_VALUES = 1 << 16  # Neighbours times coordinates.
-_ROUNDS = 8
+_ROUNDS, _EDITING_K = 8, 5
 
 
 class Overrides(NamedTuple):
@@ -34,6 +36,14 @@ class Overrides(NamedTuple):
     weights: Any
     aggregate: str | None
     blend: bool
+    edit: bool = False
+    condense: bool = False
+
+    def thinned(self, rows: Any, classes: Floats, metric: str, kept: Positions) -> Positions:
+        """Narrow the rows `kept` by editing and then condensing, as far as those are asked for."""
+        if self.edit and len(kept) > _EDITING_K:
+            kept = kept[edit(rows[kept], classes[kept], _EDITING_K, metric)]
+        return kept[condense(rows[kept], classes[kept], metric)] if self.condense else kept
 
 
 class Problem(NamedTuple):
@@ -80,10 +90,15 @@ def _try(
 ) -> tuple[dict[Rule, Any], Floats]:
     """Give each rule's predictions for a trial's rows, and the variances around them."""
     features, targets, masses, n_classes, n_jobs = problem
-    rows, searched = (
-        view.coordinates(features),
-        slice(None) if trial.searched is None else trial.searched,
-    )
+    rows = view.coordinates(features)
+    if fixed.edit or fixed.condense:
+        others = (
+            np.setdiff1d(np.flatnonzero(masses), trial.scored)
+            if trial.searched is None
+            else trial.searched
+        )
+        trial = trial._replace(searched=fixed.thinned(rows, targets, view.metric, others))
+    searched = slice(None) if trial.searched is None else trial.searched
     rules = _rules(fixed, not n_classes, rows, int(np.count_nonzero(masses)) - 1)
     arguments: dict[str, Any] = {"metric": view.metric, "n_jobs": n_jobs}
     standard = Amounts(0.0, 1.0)
@@ -141,7 +156,7 @@ def choose_blend(
     errors = sparse.vstack(
         [((one - truth) * roots[:, None]).reshape(1, -1) for one in predictions], "csr"
     )
-    is_blended = fixed.blend and fixed.n_neighbors is None
+    is_blended = fixed.blend and fixed.n_neighbors is None and not fixed.edit
     counts = greedy_blend((errors @ errors.T).toarray(), _ROUNDS if is_blended else 1)
 
     shares: dict[int, dict[Rule, float]] = {}

@@ -15,11 +15,14 @@ from nearkin.auto.blend import Blend
 from nearkin.auto.calibration import Calibration
 from nearkin.auto.choosing import Choice, Overrides, Problem, choose_blend
 from nearkin.auto.distances import learn_distances
+from nearkin.auto.explaining import explain_blend, far_out
 from nearkin.auto.members import Amounts, Member
 from nearkin.auto.trials import plan_trials
 from nearkin.kernels.blas import single_threaded_blas
 from nearkin.learn.base import Estimator, documented, edit_lock
 from nearkin.learn.classifiers import KNeighborsClassifier, accuracy
+from nearkin.learn.explanation import Explanations
+from nearkin.learn.reasons import Abstaining, Reasoning
 from nearkin.learn.regressors import KNeighborsRegressor
 from nearkin.learn.targets import (
     Floats,
@@ -84,7 +87,7 @@ def _column_weights(members: list[Member], features: Features) -> dict[str, floa
     return dict(sorted(weights.items(), key=lambda item: -item[1]))
 
 
-class AutoBase(Estimator):
+class AutoBase(Reasoning, Estimator):
     """What the two Auto models share. A call reads the blend once, so no edit splits a call."""
 
     kinds: Mapping[Any, str] | None
@@ -170,6 +173,7 @@ class AutoBase(Estimator):
         """
         blend = self._tuned(X, y, sample_weight, groups, time)
         name = getattr(y, "name", None)
+        self.__dict__.pop("source_rows_", None)
         self.__dict__.update(
             _blend=blend, target_name_=name if isinstance(name, str) and name else None
         )
@@ -199,6 +203,8 @@ class AutoBase(Estimator):
             )
         features = schema.encode(rows)
 
+        if groups is None and times is None:  # A row must not be judged by its own copy.
+            groups = features.with_number(targets).copies()
         problem = Problem(features, targets, votes, n_classes, self.n_jobs)
         plan = plan_trials(
             features.hashes(self.random_state), targets, votes, not n_classes, groups, times
@@ -215,7 +221,18 @@ class AutoBase(Estimator):
             members.append(Member(view, model, list(shares), list(shares.values())))
         weights = _column_weights(members, sample[0].take(slice(_DESCRIBED_ROWS)))
         archive = Archive.of(schema).added(np.arange(len(y)), rows, schema)
-        return Blend(schema, members, self._calibrate(problem, choice), amounts, archive, weights)
+        dropped = np.empty(0, np.intp)
+        if fixed.edit or fixed.condense:
+            rows = members[0].view.coordinates(features)
+            kept = fixed.thinned(rows, targets, members[0].view.metric, np.flatnonzero(votes))
+            dropped = np.setdiff1d(np.arange(len(y)), kept)
+        calibration, hashes = (
+            self._calibrate(problem, choice),
+            features.take(dropped).fingerprints(),
+        )
+        return Blend(schema, members, calibration, amounts, archive, weights, hashes).without(
+            dropped
+        )
 
     def _fitted(self) -> Blend:
         check_is_fitted(self, "_blend")
@@ -258,6 +275,14 @@ class AutoBase(Estimator):
         with edit_lock(self):
             self._blend = self._fitted().without(ids)
         return self
+
+    def _explain(self, X: Any, output: int) -> Explanations:
+        if output:
+            raise ValueError(f"An Auto model has one output, 0; got {output!r}.")
+        return explain_blend(*self._read(X))
+
+    def _far_out(self, X: Any) -> NDArray[np.bool_]:
+        return far_out(*self._read(X))
 
     def _training_data(self) -> tuple[Any, NDArray[Any]]:
         blend = self._fitted()
@@ -315,7 +340,7 @@ class AutoBase(Estimator):
 
 
 @documented(auto=_PARAMETERS, fitted=_ATTRIBUTES)
-class AutoClassifier(ClassifierMixin, AutoBase):
+class AutoClassifier(ClassifierMixin, AutoBase, Abstaining):
     """Classify the rows of a raw table, with learned column weights and a tuned vote.
 
     Parameters
@@ -323,6 +348,9 @@ class AutoClassifier(ClassifierMixin, AutoBase):
     $auto
     class_weight : "balanced" or dict, optional
         Multiplies each class's votes, and its part in the tuning.
+    edit, condense : bool, default=False
+        Keep fewer rows, by `nearkin.edit` and `nearkin.condense` under the learned distance. Either
+        gives one model rather than a blend, and condensing makes it 1-NN.
 
     Attributes
     ----------
@@ -341,6 +369,8 @@ class AutoClassifier(ClassifierMixin, AutoBase):
     """
 
     class_weight: Any
+    edit: bool
+    condense: bool
 
     def __init__(
         self,
@@ -356,6 +386,8 @@ class AutoClassifier(ClassifierMixin, AutoBase):
         random_state: int = 0,
         recall: float = 1.0,
         class_weight: Any = None,
+        edit: bool = False,
+        condense: bool = False,
     ) -> None:
         self._keep_arguments(locals())
 
@@ -363,6 +395,14 @@ class AutoClassifier(ClassifierMixin, AutoBase):
         return KNeighborsClassifier(
             **arguments, n_jobs=self.n_jobs, class_weight=self.class_weight, tie_break="nearest"
         )
+
+    def _overrides(self, n_rows: int) -> Overrides:
+        fixed = super()._overrides(n_rows)._replace(edit=self.edit, condense=self.condense)
+        if self.condense and self.n_neighbors not in (None, 1):
+            raise ValueError(
+                f"Condensing keeps the rows that 1-NN needs, so k cannot be {self.n_neighbors}."
+            )
+        return fixed._replace(n_neighbors=1) if self.condense else fixed
 
     def _targets(self, y: Any, n_rows: int) -> NDArray[Any]:
         return single_output(as_label_targets(y, n_rows, "AutoClassifier"))

@@ -1,6 +1,6 @@
 """The neighbour models of a blend: a plain estimator on each view, read under several rules."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,19 +42,24 @@ class Amounts(NamedTuple):
         return np.maximum(means[:, 1] - self.scores(means[:, 0]) ** 2, 0)
 
 
-def answer_all(
+def replays(
     model: Any, rules: Sequence[Rule], queries: Any, selves: Selves | None = None
-) -> Any:
-    """Yield each rule's probabilities or outputs, from one search. A k above the rows takes all."""
+) -> list[Any]:
+    """Give a model for each rule, which takes None for the queries; k is capped at the rows."""
     memory = model._fitted()
     most = memory.voters.n_rows - (selves is not None)
     if most < 1:
         raise ValueError("Every row has been forgotten or has no weight; learn some rows first.")
     rules = [rule._replace(n_neighbors=min(rule.n_neighbors, most)) for rule in rules]
-    sweep = Sweep(model, rules, memory.index._checked(queries, "X"), selves)
-    for rule in rules:
-        replayed = sweep.replay(rule)
-        yield replayed.predict_proba(None) if memory.classes else replayed.predict(None)
+    return list(map(Sweep(model, rules, memory.index._checked(queries, "X"), selves).replay, rules))
+
+
+def answer_all(
+    model: Any, rules: Sequence[Rule], queries: Any, selves: Selves | None = None
+) -> Iterator[Any]:
+    """Yield each rule's probabilities or outputs, from one search."""
+    for replayed in replays(model, rules, queries, selves):
+        yield replayed.predict_proba(None) if hasattr(model, "classes_") else replayed.predict(None)
 
 
 class Member(NamedTuple):

@@ -59,6 +59,14 @@ class Ramps(NamedTuple):
                 heights[used] = steps / (steps @ rises).std()
         return ramps
 
+    def beyond(self, numbers: Floats) -> NDArray[np.bool_]:
+        """Tell which values are past the ramps' ends, as (number, row)."""
+        lowest = np.where(self.highs > 0, self.starts + self.lows * self.widths, np.inf).min(axis=1)
+        highest = np.where(self.highs > 0, self.starts + self.highs * self.widths, -np.inf).max(
+            axis=1
+        )
+        return np.asarray(((numbers < lowest) | (numbers > highest)) & (lowest < highest)).T
+
     def rises(self, numbers: Floats) -> Singles:
         """Give how far up each ramp each row is, less the mean, as (number, ramp, row)."""
         starts, widths, lows, highs, means = (array[:, :, None] for array in self[:5])

@@ -1,7 +1,7 @@
 """The commands. Each imports what it needs when it runs, which keeps ``--help`` quick."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -17,6 +17,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+_IS_CLASSES = {"auto": None, "classification": True, "regression": False}
 _CHOICES = "Settling what is otherwise chosen"
 
 
@@ -45,27 +46,60 @@ def _root(
     pass
 
 
-@app.command(epilog=_examples("demo", "demo --json"))
-def demo(as_json: options.Json = False) -> None:
-    """Tell penguins' sex from a bundled table with mixed columns and gaps."""
+def _fit(
+    data: Path,
+    job: Any,
+    dialect: Any,
+    out: Path | None,
+    report: Path | None,
+    as_json: bool,
+    credit: str = "",
+) -> None:
     from nearkin.cli import display
-    from nearkin.tables.reading import Dialect
-    from nearkin.workflow import fitting
+    from nearkin.workflow.destinations import check_report, write_page
+    from nearkin.workflow.fitting import fit_file
 
+    check_report(report, data, out)
     with display.progress():
-        fitted = fitting.fit_file(fitting.penguins(), fitting.Job("sex"), Dialect(), None)
+        fitted = fit_file(data, job, dialect)
+        if out is not None:
+            nearkin.save(fitted.model, out)
+        if report is not None:
+            from nearkin.workflow.report import render_report
+
+            write_page(render_report(fitted, data.name, credit), report)
     if as_json:
-        display.print_json(fitted.to_dict() | {"credit": fitting.PENGUINS_CREDIT})
+        display.print_json(
+            fitted.to_dict()
+            | {"model_file": out, "report_file": report}
+            | ({"credit": credit} if credit else {})
+        )
         return
-    display.say(fitting.PENGUINS_CREDIT, "dim")
-    display.print_fit(fitted.to_dict(), fitted.evaluation)
-    display.say()
-    display.say("For a table of your own: nearkin fit DATA --target COLUMN")
+    if credit:
+        display.say(credit, "dim")
+    display.print_fit(fitted)
+    for name, path in ("model", out), ("report", report):
+        if path is not None:
+            display.say(f"Saved the {name} to {path}.")
+
+
+@app.command(epilog=_examples("demo", "demo --report penguins.html"))
+def demo(
+    report: Annotated[Path, Option(metavar="PAGE", help="Where to write the report.")] = Path(
+        "nearkin-demo.html"
+    ),
+    as_json: options.Json = False,
+) -> None:
+    """Tell penguins' sex from a bundled table with mixed columns and gaps."""
+    from nearkin.tables.reading import Dialect
+    from nearkin.workflow.fitting import PENGUINS_CREDIT, Job, penguins
+
+    _fit(penguins(), Job("sex"), Dialect(), None, report, as_json, PENGUINS_CREDIT)
 
 
 @app.command(
     epilog=_examples(
-        "fit credit.csv --target Status",
+        "fit credit.csv --target Status --report credit.html",
         "fit sales.xlsx --target revenue --time date --out sales.nk",
         "fit visits.parquet --target outcome --group patient --ignore notes -k 15",
     )
@@ -83,12 +117,16 @@ def fit(
     ] = None,
     ignore: options.Ignore = None,
     kind: options.Kind = None,
-    task: Annotated[
-        Literal["auto", "classification", "regression"],
-        Option(help="By default, words and up to 12 whole numbers are classes."),
-    ] = "auto",
+    task: options.Task = "auto",
+    report: Annotated[Path | None, Option(metavar="PAGE", help="Write an HTML report too.")] = None,
     balanced: Annotated[
         bool, Option("--balanced", help="Give rare classes as much say as common ones.")
+    ] = False,
+    edit: Annotated[
+        bool, Option("--edit", help="Drop the rows that their neighbours outvote.")
+    ] = False,
+    condense: Annotated[
+        bool, Option("--condense", help="Keep only the rows that 1-NN needs.")
     ] = False,
     text_encoder: Annotated[
         str | None, Option(metavar="NAME", help="A sentence-transformers model, instead of TF-IDF.")
@@ -116,9 +154,8 @@ def fit(
 ) -> None:
     """Tune a model on a table, score it on held-out rows, and save it."""
     dialect = _dialect(locals())
-    from nearkin.cli import display
     from nearkin.workflow.destinations import model_destination
-    from nearkin.workflow.fitting import Job, fit_file
+    from nearkin.workflow.fitting import Job
 
     arguments = {
         "kinds": options.kinds_of(ignore, kind),
@@ -128,20 +165,16 @@ def fit(
         "aggregate": aggregate,
         "text_encoder": text_encoder,
     }
+    for_classes = {"class_weight": balanced and "balanced", "edit": edit, "condense": condense}
     job = Job(
         target,
-        None if task == "auto" else task == "classification",
+        _IS_CLASSES[task],
         time,
         group,
-        balanced,
         arguments,
+        {name: one for name, one in for_classes.items() if one},
     )
-    with display.progress():
-        fitted = fit_file(data, job, dialect, model_destination(out, data))
-    if as_json:
-        display.print_json(fitted.to_dict())
-    else:
-        display.print_fit(fitted.to_dict(), fitted.evaluation)
+    _fit(data, job, dialect, model_destination(out, data), report, as_json)
 
 
 @app.command(
@@ -154,6 +187,13 @@ def predict(
     model: options.Model,
     data: options.Data,
     out: options.OutTable = None,
+    abstain_below: Annotated[
+        float,
+        Option(min=0, max=1, metavar="P", help="Leave a class empty if its probability is lower."),
+    ] = 0.0,
+    abstain_far_out: Annotated[
+        bool, Option("--abstain-far-out", help="Leave the class of far-out rows empty.")
+    ] = False,
     coverage: Annotated[
         float, Option(help="The share of amounts that the intervals should hold.")
     ] = 0.9,
@@ -167,11 +207,70 @@ def predict(
     """Give every row back, with its prediction and its probabilities or interval."""
     dialect = _dialect(locals())
     from nearkin.cli import display
-    from nearkin.workflow.applying import load_predictor, predict_file
+    from nearkin.workflow.applying import Doubts, load_predictor, predict_file
     from nearkin.workflow.destinations import check_output
 
     check_output(out, model, data)
-    display.deliver(predict_file(load_predictor(model), data, dialect, coverage), out, as_json)
+    doubts = Doubts(coverage, abstain_below, abstain_far_out)
+    display.deliver(predict_file(load_predictor(model), data, dialect, doubts), out, as_json)
+
+
+@app.command(epilog=_examples("explain credit.nk applicants.csv --row 3"))
+def explain(
+    model: options.Model,
+    data: options.Data,
+    row: Annotated[int, Option(min=0, help="The row of DATA, counted from 0.")] = 0,
+    as_json: options.Json = False,
+    encoding: options.Encoding = None,
+    delimiter: options.Delimiter = None,
+    decimal: options.Decimal = None,
+    day_first: options.DayFirst = None,
+    sheet: options.Sheet = None,
+) -> None:
+    """Show the rows behind one prediction, their shares, and what sets them apart."""
+    dialect = _dialect(locals())
+    from nearkin.cli import display
+    from nearkin.workflow.applying import explain_row, load_predictor
+
+    why = explain_row(load_predictor(model), data, dialect, row)
+    if as_json:
+        display.print_json(why.to_dict())
+    else:
+        display.print_explanation(why)
+
+
+@app.command(
+    epilog=_examples("diagnose credit.csv --target Status", "diagnose vectors.npy --metric cosine")
+)
+def diagnose(
+    data: options.Data,
+    target: Annotated[
+        str | None, Option(metavar="COL", help="Without it, only the rows' geometry is examined.")
+    ] = None,
+    task: options.Task = "auto",
+    metric: Annotated[str, Option(help="The distance between standardised rows.")] = "euclidean",
+    ignore: options.Ignore = None,
+    kind: options.Kind = None,
+    as_json: options.Json = False,
+    encoding: options.Encoding = None,
+    delimiter: options.Delimiter = None,
+    decimal: options.Decimal = None,
+    day_first: options.DayFirst = None,
+    sheet: options.Sheet = None,
+) -> None:
+    """Say whether k-NN suits a table, and which rows look wrong."""
+    dialect = _dialect(locals())
+    from nearkin.cli import display
+    from nearkin.workflow.diagnosing import diagnose_file
+
+    with display.progress():
+        diagnosis = diagnose_file(
+            data, dialect, target, _IS_CLASSES[task], options.kinds_of(ignore, kind), metric
+        )
+    if as_json:
+        display.print_json(diagnosis.to_dict())
+    else:
+        display.print_diagnosis(diagnosis)
 
 
 @app.command(epilog=_examples("evaluate credit.nk last_month.csv"))

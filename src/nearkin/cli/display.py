@@ -12,16 +12,19 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
 from rich.table import Table
 from rich.text import Text
 
+from nearkin.diagnostics.verdict import Diagnosis, comparison
 from nearkin.kernels.progress import listening
-from nearkin.selection.report_card import Evaluation, figure
+from nearkin.learn.explanation import Explanation, brief
+from nearkin.selection.report_card import Evaluation
 from nearkin.tables import writing
+from nearkin.tables.frames import printable
 
-_MOST_COLUMNS, _MOST_CLASSES, _MOST_CONFUSED = 40, 20, 8
+_MOST_COLUMNS, _MOST_CLASSES, _MOST_CONFUSED, _MOST_ROWS = 40, 20, 8, 10
 
 
 def _text(value: Any) -> Text:
     """Keep a user's text from being read as markup, or from steering the terminal."""
-    return Text("".join(one if one.isprintable() else repr(one)[1:-1] for one in str(value)))
+    return Text(printable(str(value)))
 
 
 def say(line: str = "", style: str = "", to_errors: bool = False) -> None:
@@ -104,31 +107,13 @@ def print_evaluation(evaluation: Evaluation) -> None:
     )
     if evaluation.classes is None:
         return
-    per_class, is_confused = evaluation.per_class, len(evaluation.classes) <= _MOST_CONFUSED
-    lines: list[list[Any]] = [
-        [
-            name,
-            *("-" if one[key] != one[key] else figure(one[key]) for key in ("precision", "recall")),
-            one["rows"],
-        ]
-        for name, one in per_class.items()
-    ]
-    header = ["class", "precision", "recall", "rows"]
-    if is_confused:
-        header += [f"called {name}" for name in per_class]
-        lines = [
-            line + counts
-            for line, counts in zip(lines, evaluation.confusion_matrix.tolist(), strict=True)
-        ]
-    largest = (
-        sorted(lines, key=lambda line: -line[3])[:_MOST_CLASSES]
-        if len(lines) > _MOST_CLASSES
-        else lines
-    )
+    n_classes = len(evaluation.classes)
     title = (
-        "By class" if largest is lines else f"The {_MOST_CLASSES} largest of {len(lines):,} classes"
+        f"The {_MOST_CLASSES} largest of {n_classes:,} classes"
+        if n_classes > _MOST_CLASSES
+        else "By class"
     )
-    _print_table(title, [header, *largest])
+    _print_table(title, evaluation.class_table(_MOST_CLASSES, n_classes <= _MOST_CONFUSED))
 
 
 def print_unlabelled(count: int) -> None:
@@ -137,19 +122,14 @@ def print_unlabelled(count: int) -> None:
         say(f"Left out {count:,} {'row' if count == 1 else 'rows'} with no target.")
 
 
-def print_fit(summary: dict[str, Any], evaluation: Evaluation) -> None:
+def print_fit(fitted: Any) -> None:
     """Print how the columns were read, what was chosen, and the held-out score."""
-    classes = evaluation.classes
+    summary, classes = fitted.to_dict(), fitted.evaluation.classes
     kind = "an amount" if classes is None else f"one of {len(classes):,} classes"
-    say(f"Learned {summary['target']}, as {kind}, from {summary['rows']:,} rows.")
+    kept = f", and kept {summary['rows_kept']:,} of them" * (summary["rows_kept"] < summary["rows"])
+    say(f"Learned {summary['target']}, as {kind}, from {summary['rows']:,} rows{kept}.")
     print_unlabelled(summary["rows_without_target"])
-
-    columns = sorted(
-        summary["columns"], key=lambda one: -(-1 if one["weight"] is None else one["weight"])
-    )
-    shown = [one for place, one in enumerate(columns) if place < _MOST_COLUMNS or one["note"]][
-        : 3 * _MOST_COLUMNS
-    ]
+    shown, n_columns = fitted.leading_columns(_MOST_COLUMNS), len(summary["columns"])
     lines = [
         [
             one["name"],
@@ -159,27 +139,45 @@ def print_fit(summary: dict[str, Any], evaluation: Evaluation) -> None:
         ]
         for one in shown
     ]
-    more = (
-        f" ({len(shown)} of {len(columns):,}; --json lists all)"
-        if len(shown) < len(columns)
-        else ""
-    )
+    more = f" ({len(shown)} of {n_columns:,}; --json lists all)" * (len(shown) < n_columns)
     _print_table(f"Columns{more}", [["name", "read as", "weight", ""], *lines])
-    lines = [
-        [
-            f"{one['share']:.0%}",
-            one["n_neighbors"],
-            one["metric"],
-            one["scaling"] + " and trend" * one["trend"],
-            one["weights"],
-            one["aggregate"] + f", ridge {one['ridge']:g}" * (one["aggregate"] == "linear"),
-        ]
-        for one in summary["models"]
-    ]
+    _print_table("Neighbour models", fitted.model_table())
+    print_evaluation(fitted.evaluation)
+    say()
+    say(" ".join(comparison(fitted.evaluation)))
+
+
+def print_explanation(why: Explanation) -> None:
+    """Print the rows behind a prediction; in two tables, so that they fit a terminal."""
+    say(" ".join(why.sentences()))
+    lines = why.table()
+    cut = lines[0].index("differs most in", 4) if why.voter == "row" else len(lines[0])
+    _print_table("Neighbours", [line[:4] + line[cut:] for line in lines if line[0] != "query"])
+    if cut > 4:
+        _print_table(
+            "Their cells",
+            [line[:1] + line[4:cut] for line in lines if not line[0].endswith("more")],
+        )
+
+
+def print_diagnosis(diagnosis: Diagnosis) -> None:
+    """Print the verdict, the figures behind it, and the oddest rows."""
+    say(" ".join(diagnosis.verdict))
     _print_table(
-        "Neighbour models", [["share", "k", "metric", "scaling", "weights", "aggregate"], *lines]
+        "Standardised columns, before any weighting", [["", "here", ""], *diagnosis.table()]
     )
-    print_evaluation(evaluation)
-    if summary["model_file"]:
+    if (suspects := diagnosis.suspect_labels) and len(suspects.rows):
+        lines = list(
+            zip(
+                suspects.rows,
+                *(map(brief, one[:_MOST_ROWS]) for one in suspects[1:3]),
+                strict=False,
+            )
+        )
+        _print_table(
+            "Most at odds with their neighbours (rows count from 0)",
+            [["row", "is", "neighbours say"], *map(list, lines)],
+        )
+    if len(outliers := diagnosis.outliers.rows[:_MOST_ROWS]):
         say()
-        say(f"Saved the model to {summary['model_file']}.")
+        say(f"The most outlying rows: {', '.join(map(str, outliers))}.")

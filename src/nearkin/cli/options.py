@@ -30,6 +30,10 @@ Kind = Annotated[
         help="Read a column as number, category, boolean, date or text. May be repeated.",
     ),
 ]
+Task = Annotated[
+    Literal["auto", "classification", "regression"],
+    Option(help="By default, words and up to 12 whole numbers are classes."),
+]
 Encoding = Annotated[str | None, Option(help="Such as cp1251 or shift_jis.", rich_help_panel=_FILE)]
 Delimiter = Annotated[str | None, Option(help="One character, or tab.", rich_help_panel=_FILE)]
 Decimal = Annotated[

@@ -166,6 +166,13 @@ class Found(NamedTuple):
             self.distances[queries], self.rows[queries], self.counts[queries], self.beyond[queries]
         )
 
+    def renamed(self, names: NDArray[np.int64], k: int) -> "Found":
+        """Give the k nearest rows that `names` admits, under those names."""
+        ids = np.where(self.rows == NO_ROW, -1, names.take(self.rows, mode="clip"))
+        distances, ids = np.where(ids < 0, np.inf, self.distances), np.where(ids < 0, NO_ROW, ids)
+        order = np.arange(len(ids))[:, None], np.lexsort((ids, distances))[:, :k]
+        return Found(distances[order], ids[order], self.counts, self.beyond)
+
     def cut(self, is_inside: NDArray[np.bool_], capacity: int) -> "Found":
         """Turn nearest rows into the answer to a request by radius."""
         cut, width = Found.empty(len(is_inside), capacity), min(capacity, is_inside.shape[1])

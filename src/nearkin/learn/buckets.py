@@ -86,17 +86,23 @@ class Buckets:
         )
         return cls(family, n_tables, keys[order], answers[order], float(overall))
 
-    def look_up(self, rows: Any, n_jobs: int | None) -> Floats:
-        """Give each table's answer for each row, from the finest bucket that is not empty."""
+    def look_up(self, rows: Any, n_jobs: int | None) -> tuple[Floats, NDArray[np.bool_]]:
+        """Give each table's answer for each row, from the finest bucket that is not empty.
+
+        Tell too which rows have a bucket of their own, at the full length, in some table.
+        """
+        is_known = np.zeros(rows.shape[0], bool)
         answers = np.full((rows.shape[0], self.n_tables), self.overall)
 
         def fill(block: slice) -> None:
             keys, own = _keys(self.family, self.n_tables, rows[block]), answers[block].reshape(-1)
             pending = np.arange(len(own))
-            for level in keys.reshape(len(own), -1).T:
+            for coarseness, level in enumerate(keys.reshape(len(own), -1).T):
                 places = np.minimum(np.searchsorted(self.keys, level[pending]), len(self.keys) - 1)
                 is_found = self.keys[places] == level[pending]
+                if not coarseness:
+                    is_known[block] = is_found.reshape(-1, self.n_tables).any(axis=1)
                 own[pending[is_found]], pending = self.answers[places[is_found]], pending[~is_found]
 
         map_each(fill, _blocks(self.family, rows.shape[0]), n_jobs)
-        return answers
+        return answers, is_known

@@ -18,6 +18,7 @@ from nearkin.learn.predictors import (
     Predictor,
     RadiusPredictor,
 )
+from nearkin.learn.reasons import Abstaining
 from nearkin.learn.targets import Floats, as_label_targets, as_masses, as_targets
 from nearkin.learn.vote import TIE_BREAKS, vote
 from nearkin.learn.weights import Weights
@@ -49,7 +50,7 @@ def accuracy(predicted: NDArray[Any], y: ArrayLike, sample_weight: ArrayLike | N
     return float(np.average(is_right, weights=as_masses(sample_weight, len(truth))))
 
 
-class _Classifier(ClassifierMixin, Predictor):
+class _Classifier(ClassifierMixin, Predictor, Abstaining):
     class_weight: Any
     tie_break: str
     _AGGREGATES = ("vote", "linear")

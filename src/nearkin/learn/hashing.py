@@ -1,6 +1,6 @@
 """Predictors that keep no rows: predicting is hashing, and a look-up."""
 
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -15,6 +15,8 @@ from nearkin.learn.base import Estimator, documented
 from nearkin.learn.buckets import Buckets, equal_ballots
 from nearkin.learn.classes import distinct
 from nearkin.learn.classifiers import accuracy
+from nearkin.learn.explanation import Explanation, Explanations
+from nearkin.learn.reasons import Abstaining, Reasoning, chances
 from nearkin.learn.tallies import NO_GROUPS, Floats
 from nearkin.learn.targets import as_label_targets, as_masses, as_number_targets, single_output
 from nearkin.metrics import make_space
@@ -40,7 +42,7 @@ _PARAMETERS = """n_tables : int, default=16
         Seeds the hashes."""
 
 
-class _HashPredictor(Estimator):
+class _HashPredictor(Reasoning, Estimator):
     n_tables: int
     n_hashes: int | None
     metric: str
@@ -88,7 +90,7 @@ class _HashPredictor(Estimator):
         """Give the amounts or class numbers, and the fitted attributes that they make."""
         raise NotImplementedError
 
-    def _by_table(self, X: Any) -> Floats:
+    def _by_table(self, X: Any) -> tuple[Floats, NDArray[np.bool_]]:
         check_is_fitted(self, "_buckets")
         metric, _, is_sparse = self._fitted_as
         validate_data(self, X, skip_check_array=True, reset=False, ensure_2d=False)
@@ -106,10 +108,43 @@ class _HashPredictor(Estimator):
         return self._buckets.look_up(rows, self.n_jobs)
 
     def _aggregated(self, X: Any) -> Floats:
-        answers = self._by_table(X)
+        answers, _ = self._by_table(X)
         return AGGREGATES[self._fitted_as[1]](
             equal_ballots(np.zeros(answers.shape, np.int64), answers), NO_GROUPS
         )
+
+    def _far_out(self, X: Any) -> NDArray[np.bool_]:
+        return ~self._by_table(X)[1]
+
+    def _explain(self, X: Any, output: int) -> Explanations:
+        """With no rows to show, the tables' answers stand in for neighbours."""
+        (answers, is_known), classes, model = (
+            self._by_table(X),
+            getattr(self, "classes_", None),
+            cast(Any, self),
+        )
+        tables, explanations = np.arange(answers.shape[1]), Explanations()
+        for query, prediction in enumerate(model.predict(X).tolist()):
+            targets, probabilities = answers[query], None
+            if classes is not None:
+                numbers = targets.astype(np.intp)
+                targets, probabilities = (
+                    classes[numbers],
+                    chances(classes, np.bincount(numbers) / len(tables)),
+                )
+            parts = (
+                tables,
+                np.full(len(tables), np.nan),
+                np.full(len(tables), 1 / len(tables)),
+                targets,
+            )
+            marks = {
+                "remoteness": float(not is_known[query]),
+                "is_far_out": not is_known[query],
+                "voter": "table",
+            }
+            explanations.append(Explanation(prediction, probabilities, *parts, **marks))  # type: ignore[arg-type]
+        return explanations
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -118,7 +153,7 @@ class _HashPredictor(Estimator):
 
 
 @documented(hashing=_PARAMETERS)
-class LSHClassifier(ClassifierMixin, _HashPredictor):
+class LSHClassifier(ClassifierMixin, _HashPredictor, Abstaining):
     """Classify by the commonest class of a row's hash buckets.
 
     An empty bucket falls back to a shorter key, and at last to all the rows.
@@ -169,7 +204,7 @@ class LSHClassifier(ClassifierMixin, _HashPredictor):
 
     def predict_proba(self, X: Any) -> Floats:
         """Give the share of the tables that answer each class."""
-        answers = self._by_table(X).astype(np.intp)
+        answers = self._by_table(X)[0].astype(np.intp)
         counts = np.zeros((len(answers), len(self.classes_)))
         np.add.at(counts, (np.arange(len(answers))[:, None], answers), 1)
         return counts / answers.shape[1]

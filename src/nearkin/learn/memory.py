@@ -64,13 +64,13 @@ class Memory:
     @property
     def voters(self) -> Snapshot:
         """The rows that can be neighbours: those with some weight."""
-        return self._for_snapshot(self._find_voters)
+        return self.kept("voters", self._find_voters)
 
-    def _for_snapshot(self, make: Callable[[], Any]) -> Any:
+    def kept(self, name: str, make: Callable[[], Any]) -> Any:
         """Keep a result for as long as the snapshot lasts: saving compacts the index in place."""
-        snapshot, known = self.snapshot, self._kept.get(make.__name__)
+        snapshot, known = self.snapshot, self._kept.get(name)
         if known is None or known[0] is not snapshot:
-            known = self._kept[make.__name__] = snapshot, make()
+            known = self._kept[name] = snapshot, make()
         return known[1]
 
     @cached_property
@@ -161,7 +161,7 @@ class Memory:
         slots = self.targets.slots(neighbours.entries)
         masses, labels = self.targets.all_masses[slots], self.targets.all_labels
         tallies = (
-            self._for_snapshot(self._tally_with_everyone)
+            self.kept("tallies with everyone", self._tally_with_everyone)
             if neighbours.has_everyone
             else self._tallies
         )

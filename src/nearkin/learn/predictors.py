@@ -8,11 +8,15 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.utils import Tags
 
 from nearkin.learn.base import OnlineMixin, edit_lock
+from nearkin.learn.explaining import explain_plain
+from nearkin.learn.explanation import Explanations
 from nearkin.learn.linear import Surroundings, check_linear
 from nearkin.learn.lookups import KNeighborsMixin, RadiusNeighborsMixin, checked_k
 from nearkin.learn.memory import Memory
+from nearkin.learn.reasons import Reasoning
 from nearkin.learn.stream import Stream
 from nearkin.learn.tallies import Ballots, Floats, Tally
+from nearkin.learn.tracing import FAR_OUT, remoteness
 from nearkin.learn.weights import Weights, check_weights, nearest_shares, needs_width, radius_shares
 from nearkin.search.checks import checked_radii
 from nearkin.search.neighbourhoods import (
@@ -39,7 +43,7 @@ class Batch(NamedTuple):
     class_factors: list[Floats]
 
 
-class Predictor(OnlineMixin):
+class Predictor(Reasoning, OnlineMixin):
     """An estimator whose answer is made from its neighbours' targets."""
 
     weights: Weights
@@ -108,6 +112,15 @@ class Predictor(OnlineMixin):
             for output in range(memory.n_outputs):
                 answers[batch.queries, output] = self._answers(batch, output)
         return answers
+
+    def _explain(self, X: Any, output: int) -> Explanations:
+        return explain_plain(self, X, output)
+
+    def _far_out(self, X: Any) -> NDArray[np.bool_]:
+        if X is None:
+            raise ValueError("This takes rows to compare with the fitted ones, and not None.")
+        memory = self._fitted()
+        return remoteness(memory, self._queries(memory, X)[0]) > FAR_OUT
 
     def _training_data(self) -> tuple[Any, NDArray[Any]]:
         memory = self._fitted()

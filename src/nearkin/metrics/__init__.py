@@ -16,7 +16,6 @@ from nearkin.metrics.space import (
     MinkowskiSpace,
     NormSpace,
     Space,
-    TrueMetricSpace,
 )
 
 # Spaces with parameters make their own metric when they are fitted, and take its exponent only.
@@ -30,8 +29,8 @@ _SPACES: dict[str, tuple[type[Space], Metric]] = {
     "seuclidean": (reduced.StandardisedSpace, Metric()),
     "mahalanobis": (reduced.MahalanobisSpace, Metric()),
     "haversine": (reduced.HaversineSpace, reduced.Haversine()),
-    "canberra": (TrueMetricSpace, ratios.Canberra()),
-    "braycurtis": (Space, ratios.BrayCurtis()),
+    "canberra": (ratios.CanberraSpace, ratios.Canberra()),
+    "braycurtis": (ratios.BrayCurtisSpace, ratios.BrayCurtis()),
     "nan_euclidean": (ratios.NanEuclideanSpace, Metric()),
     "gower": (GowerSpace, Metric()),
     "hamming": (binary.SetSpace, binary.Hamming()),

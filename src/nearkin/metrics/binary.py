@@ -135,3 +135,10 @@ class SetSpace(Space):
     def takes_sparse(self) -> bool:  # type: ignore[override]
         """Whether `inverted` can search it."""
         return isinstance(self.metric, Jaccard)
+
+    def parts(self, query: Queries, rows: Queries) -> Queries:
+        if isinstance(self.metric, Hamming):
+            return np.asarray(rows != query, np.float64)
+        if isinstance(self.metric, RussellRao):
+            return np.asarray((rows == 0) | (query == 0), np.float64)
+        return np.asarray((rows == 0) != (query == 0), np.float64)

@@ -100,6 +100,9 @@ class FunctionSpace(Space):
     takes_sparse = True
     is_true_metric = True  # Only a caller who names `ball_tree` is taken to vouch for that.
 
+    def parts(self, query: Queries, rows: Queries) -> None:
+        return None
+
     def __init__(self, name: Any, parameters: Mapping[str, Any], metric: Metric) -> None:
         self.name, self.parameters, self.metric = name, dict(parameters), metric
 
@@ -133,7 +136,7 @@ class PrecomputedSpace(Space):
 
     takes_sparse = True
 
-    def as_numbers(self, data: Any, name: str) -> Any:
+    def as_numbers(self, data: Any, name: str, is_stored: bool = False) -> Any:
         if sparse.issparse(data) and data.format not in ("csr", "csc", "coo", "lil"):
             raise TypeError(
                 f"Sparse matrix in {data.format!r} format is not supported due to its handling of "

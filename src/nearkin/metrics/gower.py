@@ -1,6 +1,7 @@
 """Gower's distance, for tables that mix numbers and categories and have missing values."""
 
 import hashlib
+from itertools import islice
 from numbers import Real
 from typing import Any
 
@@ -16,6 +17,7 @@ from nearkin.metrics.ratios import WithGaps
 from nearkin.metrics.space import Space
 
 _WEIGHT, _RANGE = 0, 1
+_MOST_ASKED_WORDS = 10_000  # Words that only queries had are remembered up to this many.
 
 
 @record
@@ -97,7 +99,7 @@ class GowerSpace(Space):
                 )
         self.parameters["categorical"] = sorted(map(int, positions))
 
-    def as_numbers(self, data: Any, name: str) -> Any:
+    def as_numbers(self, data: Any, name: str, is_stored: bool = False) -> Any:
         table = _columns(data)
         if table is None:
             return data
@@ -109,6 +111,16 @@ class GowerSpace(Space):
                     for value in set(column)
                 }
                 columns[position] = np.array([numbers[value] for value in column], np.float64)
+                words = {
+                    number: str(value) for value, number in numbers.items() if abs(number) >= 2**64
+                }
+                self.spellings.update(
+                    words
+                    if is_stored
+                    else dict(
+                        islice(words.items(), max(0, _MOST_ASKED_WORDS - len(self.spellings)))
+                    )
+                )
         return np.column_stack(columns)
 
     def fit(self, rows: Rows) -> None:
@@ -128,3 +140,17 @@ class GowerSpace(Space):
     def coordinates(self, rows: NDArray[Any]) -> NDArray[np.float64]:
         weights, ranges = self.metric.data  # A category has no slope.
         return np.asarray(rows * (weights / np.where(ranges > 0, ranges, np.inf)))
+
+    def parts(self, query: Queries, rows: Queries) -> Queries:
+        (weights, ranges), gaps = self.metric.data, np.nan_to_num(np.abs(rows - query))
+        return np.asarray(
+            weights * np.where(ranges > 0, gaps / np.where(ranges > 0, ranges, 1), gaps > 0)
+        )
+
+    def as_cells(self, rows: NDArray[Any]) -> list[NDArray[Any]]:
+        columns = list(rows.T)
+        for position in self.parameters["categorical"] if self.spellings else ():
+            columns[position] = np.array(
+                [self.spellings.get(one, one) for one in columns[position].tolist()], object
+            )
+        return columns

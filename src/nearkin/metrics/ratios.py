@@ -129,3 +129,20 @@ class NanEuclideanSpace(Space):
 
     def fit(self, rows: Any) -> None:
         self.metric = NanEuclidean(2.0, np.ones((1, rows.shape[1])))
+
+
+class CanberraSpace(Space):
+    """Canberra distance."""
+
+    is_true_metric = True
+
+    def parts(self, query: Queries, rows: Queries) -> Queries:
+        sizes = np.abs(rows) + np.abs(query)
+        return np.asarray(np.abs(rows - query) / np.where(sizes > 0, sizes, 1))
+
+
+class BrayCurtisSpace(Space):
+    """Bray-Curtis dissimilarity."""
+
+    def parts(self, query: Queries, rows: Queries) -> Queries:
+        return np.asarray(np.abs(rows - query))

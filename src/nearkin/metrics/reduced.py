@@ -236,6 +236,9 @@ class MahalanobisSpace(ReducedSpace):
         self._slip = float(np.linalg.norm(form - self._factor @ self._factor.T) + rounding)
         self.is_true_metric = self.is_reducible = self._slip < 1e-6
 
+    def parts(self, query: Floats, rows: Floats) -> Floats:
+        return np.asarray((rows - query) * ((rows - query) @ self.metric.data))
+
     def coordinates(self, rows: NDArray[Any]) -> Floats:
         # Unlike BLAS, this gives a row the same bits in any batch.
         return np.einsum("ij,jk->ik", np.ascontiguousarray(rows * self._scales), self._factor)
@@ -263,6 +266,11 @@ class HaversineSpace(ReducedSpace):
                 f"Found {rows[row, column]} in row {row}, column {column} of {name}, but haversine "
                 f"expects latitude then longitude in radians; pass np.radians({name})."
             )
+
+    def parts(self, query: Floats, rows: Floats) -> Floats:
+        parts = np.sin((rows - query) / 2) ** 2
+        parts[:, 1] *= np.cos(rows[:, 0]) * np.cos(query[0, 0])
+        return np.asarray(parts)
 
     def coordinates(self, rows: NDArray[Any]) -> Floats:
         return np.asarray(self.embed(rows)[0], np.float64)

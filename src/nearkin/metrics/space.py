@@ -13,7 +13,7 @@ class Space:
     """A metric of which nothing is assumed, so that every pair is measured.
 
     Subclasses say what more a search may rely on. A space is set up by `read_columns` and `fit`, on
-    the first rows, and never changes afterwards.
+    the first rows, and its distances never change afterwards.
     """
 
     takes: tuple[str, ...] = ()  # The keys of `metric_params`.
@@ -25,6 +25,7 @@ class Space:
     def __init__(self, name: Any, parameters: Mapping[str, Any], metric: Metric) -> None:
         self.name, self.metric = name, metric
         self.parameters = {key: value for key, value in parameters.items() if value is not None}
+        self.spellings: dict[float, str] = {}  # The words that `as_numbers` has made numbers of.
         unknown = sorted(set(self.parameters) - set(self.takes), key=str)
         if unknown:
             takes = f"only {', '.join(self.takes)}" if self.takes else "nothing"
@@ -33,7 +34,7 @@ class Space:
     def read_columns(self, data: Any) -> None:
         """Learn what kind each column is, from the first rows as the caller gave them."""
 
-    def as_numbers(self, data: Any, name: str) -> Any:
+    def as_numbers(self, data: Any, name: str, is_stored: bool = False) -> Any:
         """Encode whatever in the caller's rows is not a number."""
         return data
 
@@ -51,6 +52,18 @@ class Space:
             return np.asarray(points / np.where(lengths > 0, lengths, 1.0))
         return points
 
+    def parts(
+        self, query: NDArray[np.float64], rows: NDArray[np.float64]
+    ) -> NDArray[np.float64] | None:
+        """Give what each column adds to each row's distance from one query, up to a factor."""
+        gaps = np.nan_to_num(np.abs(self.coordinates(rows) - self.coordinates(query)))
+        largest = gaps.max(axis=1, keepdims=True)
+        return np.asarray((gaps / np.where(largest > 0, largest, 1)) ** self.metric.p)
+
+    def as_cells(self, rows: NDArray[Any]) -> list[NDArray[Any]]:
+        """Give each column of dense rows as the caller wrote it."""
+        return list(rows.T)
+
     def column_values(self, key: str, n_columns: int, allow_zero: bool) -> NDArray[np.float64]:
         """Check and copy a parameter that has a number for each column."""
         values = np.array(self.parameters[key], np.float64)
@@ -67,12 +80,6 @@ class Space:
             )
         self.parameters[key] = values
         return values
-
-
-class TrueMetricSpace(Space):
-    """A metric that obeys the triangle inequality."""
-
-    is_true_metric = True
 
 
 class NormSpace(Space):

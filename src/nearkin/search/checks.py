@@ -176,7 +176,7 @@ def checked_queries(data: Any, name: str, space: Space, n_jobs: int | None) -> A
 
 def stored_rows(data: Any, name: str, space: Space, n_jobs: int | None, copy: bool = True) -> Any:
     """Give rows to keep: read-only, contiguous, and float32 if their dtype fits in it."""
-    numbers = space.as_numbers(data, name)
+    numbers = space.as_numbers(data, name, is_stored=True)
     if sparse.issparse(numbers):
         return checked_queries(numbers, name, space, n_jobs)
     matrix = _as_dense(numbers, data, name)

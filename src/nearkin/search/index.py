@@ -382,6 +382,12 @@ class Index:
             "next_id": snapshot.next_id,
             "metric": space.name,
             "metric_params": space.parameters,
+            "spellings": {
+                key: space.spellings[key]
+                for key in np.intersect1d(list(space.spellings), rows).tolist()
+            }
+            if space.spellings
+            else {},
             "algorithm": algorithm,
             "recall": goal.recall,
             "algorithm_params": goal.parameters,
@@ -417,6 +423,7 @@ class Index:
             raise ValueError("The stored ids do not fit the stored rows.")
         if recipe.is_precomputed and next_id != rows.shape[1]:
             raise ValueError("The stored ids do not fit the stored distances.")
+        recipe.space.spellings.update(state["spellings"])
         empty, segments = Snapshot(recipe), state["segments"]
         snapshot = (
             empty.added(rows, ids) if segments is None else empty.restored(rows, ids, segments)

@@ -247,7 +247,7 @@ def nearest_neighbourhoods(
         beyond = (
             np.where(inside | (sizes == 0), np.inf, distances).min(axis=1) if find_beyond else edges
         )
-        counts = np.count_nonzero(inside & (sizes != 0), axis=1)
+        counts = np.count_nonzero(inside, axis=1)
         first = Neighbourhoods(batch, distances, entries, sizes, counts, beyond)
         is_tied = found.distances[:, -1] == edges
         (tied,) = is_tied.nonzero()

@@ -3,9 +3,11 @@
 import math
 from typing import Any, NamedTuple
 
+import narwhals as nw
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from sklearn import base
+from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
 from sklearn.utils import get_tags
 from sklearn.utils.validation import has_fit_parameter
 
@@ -13,6 +15,7 @@ from nearkin.kernels.progress import tracked
 from nearkin.learn.classes import distinct, joined_labels
 from nearkin.learn.targets import as_label_targets, as_number_targets, single_output
 from nearkin.selection.baselines import LinearBaseline, constant_baseline
+from nearkin.selection.grid import GridBase
 from nearkin.selection.report_card import Evaluation, Predictions, score_predictions
 from nearkin.selection.splits import (
     Positions,
@@ -22,8 +25,9 @@ from nearkin.selection.splits import (
     group_numbers,
     make_splits,
     take_rows,
+    without_columns,
 )
-from nearkin.tables.frames import as_column
+from nearkin.tables.frames import Table, as_column
 from nearkin.tables.schema import Features, Schema, as_rows
 
 _FOLDS, _HELD_OUT = 5, 0.2
@@ -112,16 +116,13 @@ def _graded(
     return Evaluation(method, scores, intervals, baselines, rows, *named, targets.classes)
 
 
-def _content(features: Features, targets: NDArray[Any], seed: int = 0) -> NDArray[np.uint64]:
-    return features._replace(numbers=np.column_stack([features.numbers, targets])).hashes(seed)
-
-
-def _unseen(learned: NDArray[np.uint64], offered: NDArray[np.uint64]) -> Positions:
-    """Leave out rows that were learned, unless the learned rows repeat each other just as often."""
+def _unseen(learned: NDArray[np.uint64], offered: NDArray[np.uint64], by_chance: bool) -> Positions:
+    """Leave out rows that were learned, unless as many repeats are expected by chance."""
     counts = np.unique(learned, return_counts=True)[1]
     natural, is_seen = counts[counts > 1].sum() / len(learned), np.isin(offered, learned)
     doubt = 4 * math.sqrt(natural * (1 - natural) * (1 / len(offered) + 2 / len(learned)))
-    if is_seen.mean() <= natural + doubt and not np.array_equal(np.sort(learned), np.sort(offered)):
+    is_same = np.array_equal(np.sort(learned), np.sort(offered))
+    if by_chance and is_seen.mean() <= natural + doubt and not is_same:
         return np.arange(len(offered))
     if is_seen.all():
         raise ValueError(
@@ -154,9 +155,11 @@ def _evaluate_fitted(model: Any, X: Any, y: NDArray[Any], groups: Any) -> Evalua
         schema.encode(learned),
         schema.encode(schema.conformed(as_rows(X), type(model).__name__)),
     )
-    rows = _unseen(
-        *(_content(one, targets.numbers[side]) for one, side in zip(features, sides, strict=True))
+    thinned_out = (
+        model._fitted().thinned_out if hasattr(model, "kinds_") else np.empty(0, np.uint64)
     )
+    seen = np.append(features[0].fingerprints(), thinned_out)
+    rows = _unseen(seen, features[1].fingerprints(), features[0].repeats_by_chance())
     split, n_seen = (sides[0], sides[1][rows]), len(y) - len(rows)
     part = {
         "model": _predictions(model, take_rows(X, rows), targets.numbers[split[1]], targets.classes)
@@ -175,21 +178,23 @@ def _plain_kinds(rows: Any) -> dict[Any, str] | None:
 
 def _fit_within(model: Any, X: Any, y: NDArray[Any], groups: Any, times: Any) -> Any:
     """Fit a copy, whose own tuning holds rows out in the way that the evaluation does."""
-    model, extras = base.clone(model), {}
-    if times is not None and has_fit_parameter(model, "time"):
-        extras["time"] = times
-    elif times is not None and isinstance(getattr(model, "cv", 0), TimeSplit | None):
-        model.set_params(cv=TimeSplit(times, 0.25, 0))
-    elif groups is not None and has_fit_parameter(model, "groups") and len(set(groups)) > 1:
-        extras["groups"] = groups
-    return model.fit(X, y, **extras)
+    model = base.clone(model)
+    if times is None and (groups is None or len(set(groups)) < 2):
+        return model.fit(X, y)
+    if has_fit_parameter(model, "time"):
+        return model.fit(X, y, groups=groups, time=times)
+    for part in model, *model.get_params().values():
+        if isinstance(part, GridBase | GridSearchCV | RandomizedSearchCV):
+            cv = part.cv if times is None else TimeSplit(times, 0.25, 0)
+            part.cv = make_splits(cv, y, y, groups, base.is_classifier(part))
+    return model.fit(X, y)
 
 
 def _outer_splits(
-    cv: Any, X: Any, targets: _Targets, order: Positions, groups: Any, seed: int
+    cv: Any, X: Any, targets: _Targets, order: Positions, groups: Any, seed: int, by_group: str
 ) -> tuple[list[Split], str]:
-    is_classifier, by_group = targets.classes is not None, "" if groups is None else " by group"
-    if not isinstance(cv, int | float | None):
+    is_classifier = targets.classes is not None
+    if not isinstance(cv, int | float | np.number | None):
         return make_splits(cv, X, targets.numbers, groups, is_classifier), type(cv).__name__
     if cv is None:
         cv = min(_FOLDS, len(order)) if len(order) <= _MOST_FOLDED_ROWS else _HELD_OUT
@@ -244,7 +249,8 @@ def evaluate(
     >>> result.scores["accuracy"] > 0.9, round(result.baselines["majority"]["accuracy"], 2)
     (True, 0.33)
     """
-    is_classifier = base.is_classifier(model)
+    is_classifier, frame = base.is_classifier(model), nw.from_native(X, pass_through=True)
+    X = frame.collect().to_native() if isinstance(frame, nw.LazyFrame) else X
     if not (is_classifier or base.is_regressor(model)):
         raise TypeError(
             f"evaluate takes a classifier or a regressor; got a {type(model).__name__}."
@@ -261,15 +267,18 @@ def evaluate(
     if time is not None and (groups is not None or cv is not None):
         raise ValueError("With time, the newest rows are held out; pass neither groups nor cv too.")
 
-    rows, targets, reads_tables = (
-        as_rows(X),
-        _Targets.of(y, is_classifier),
-        "kinds" in model.get_params(),
-    )
+    is_flat = len(X.shape) == 1 if hasattr(X, "shape") else isinstance(X[0], str)
+    rows = Table([as_column(X, "text")]) if is_flat else as_rows(X)
+    targets, reads_tables = _Targets.of(y, is_classifier), "kinds" in model.get_params()
     kinds = model.kinds if reads_tables else _plain_kinds(rows)
-    if isinstance(groups, str):
-        kinds = {groups: "ignore", **(kinds or {})}
-        model = base.clone(model).set_params(kinds=kinds) if reads_tables else model
+    named = [groups] if reads_tables else [groups, time, getattr(cv, "time", None)]
+    if named := [name for name in named if isinstance(name, str)]:
+        kinds = {**(kinds or {}), **dict.fromkeys(named, "ignore")}
+        model, X = (
+            (base.clone(model).set_params(kinds=kinds), X)
+            if reads_tables
+            else (model, without_columns(X, named))
+        )
 
     def read(some: Positions) -> Schema:
         return Schema.of(
@@ -277,11 +286,11 @@ def evaluate(
         )
 
     whole = read(np.arange(len(y)))
-    kinds = {name: kind for name, (kind, _) in whole.readings.items()}
-    order, times = (
-        np.argsort(_content(whole.encode(rows), targets.numbers, random_state), kind="stable"),
-        None,
+    kinds, content = (
+        {name: kind for name, (kind, _) in whole.readings.items()},
+        whole.encode(rows).with_number(targets.numbers),
     )
+    order, times = np.argsort(content.hashes(random_state), kind="stable"), None
     if time is not None or isinstance(cv, TimeSplit):
         by_time = TimeSplit(time, 0, _HELD_OUT) if cv is None else cv
         if not by_time.test:
@@ -294,8 +303,11 @@ def evaluate(
         )
         units = np.searchsorted(np.sort(times[test]), times) * _TIME_BLOCKS // len(test)
     else:
-        groups = None if groups is None else group_numbers(groups, rows)
-        splits, method = _outer_splits(cv, X, targets, order, groups, random_state)
+        manner = " by group" if groups is not None else ", with each row's copies"
+        groups = content.copies() if groups is None else group_numbers(groups, rows)
+        splits, method = _outer_splits(
+            cv, X, targets, order, groups, random_state, manner * (groups is not None)
+        )
         units = np.argsort(order) if groups is None else groups
 
     parts = []

@@ -15,13 +15,22 @@ from sklearn.utils.validation import check_is_fitted
 
 from nearkin.learn.base import Estimator, documented
 from nearkin.learn.classifiers import KNeighborsClassifier
+from nearkin.learn.explanation import Explanations
+from nearkin.learn.reasons import Abstaining, Reasoning
 from nearkin.learn.regressors import KNeighborsRegressor
 from nearkin.learn.tallies import Floats
 from nearkin.learn.targets import as_masses
 from nearkin.metrics import allows_nan
 from nearkin.search.checks import check_count
 from nearkin.selection.scores import named_scorings, score_rules
-from nearkin.selection.splits import Split, TimeSplit, count_rows, make_splits, take_rows
+from nearkin.selection.splits import (
+    Split,
+    TimeSplit,
+    count_rows,
+    make_splits,
+    take_rows,
+    without_columns,
+)
 from nearkin.selection.sweep import Rule, Sweep
 
 _AXES = ("aggregate", "metric", "n_neighbors", "weights")  # In `GridSearchCV`'s order.
@@ -77,7 +86,7 @@ def _results(candidates: list[dict[str, Any]], scores: dict[str, Floats]) -> dic
     return results
 
 
-class GridBase(Estimator):
+class GridBase(Reasoning, Estimator):
     """A plain estimator, under the best of a grid of parameters."""
 
     _PLAIN: Any
@@ -86,6 +95,7 @@ class GridBase(Estimator):
     refit: bool | str
     metric: Any
     ridge: float
+    _split_columns: list[str]
 
     def _plain(self, **choice: Any) -> Any:
         fixed = self.get_params(deep=False).keys() - {*_AXES, "cv", "scoring", "refit"}
@@ -138,8 +148,9 @@ class GridBase(Estimator):
         ----------
         X, y, sample_weight
             As for the plain estimator. Sample weights count in the scores too.
-        groups : array-like of shape (n_rows,), optional
-            Rows of one group are held out together, in 5 folds unless `cv` says otherwise.
+        groups : array-like of shape (n_rows,) or str, optional
+            Rows of one group are held out together, in 5 folds unless `cv` says otherwise. A
+            column that is named here, or by a `TimeSplit`, is left out of the distance.
 
         Returns
         -------
@@ -168,6 +179,9 @@ class GridBase(Estimator):
 
         models = [self._plain(metric=metric) for metric in metrics]
         X = X if hasattr(X, "shape") or isinstance(X, list | tuple) else np.asarray(X)
+        # A column that only says how to split is no part of the distance.
+        named = [name for name in (groups, getattr(self.cv, "time", None)) if isinstance(name, str)]
+        table, X = X, without_columns(X, named)
         splits: list[Any] = [None]
         is_split = not (isinstance(self.cv, LeaveOneOut | None) and groups is None)
         if is_split:  # A fault is then reported by its row in X, and not in a fold.
@@ -175,7 +189,7 @@ class GridBase(Estimator):
         targets = models[0]._targets(y, count_rows(X))
         data = X, targets, None if sample_weight is None else as_masses(sample_weight, len(targets))
         if is_split:
-            splits = make_splits(self.cv, X, targets, groups, is_classifier)
+            splits = make_splits(self.cv, table, targets, groups, is_classifier)
 
         shape = len(splits), len(aggregates), len(metrics), len(ks) * len(weightings)
         scores = {key: np.empty(shape) for key in scorings}
@@ -199,10 +213,11 @@ class GridBase(Estimator):
             "best_params_": candidates[best],
             "best_score_": float(results[f"mean_test_{deciding}"][best]),
             "n_splits_": len(splits),
+            "_split_columns": named,
         }
         chosen = self._plain(**candidates[best])
         if isinstance(self.cv, TimeSplit) and self.cv.test:
-            train, validation, test = self.cv.parts(X, groups)
+            train, validation, test = self.cv.parts(table, groups)
             rule = Rule(chosen.n_neighbors, chosen.weights, chosen.aggregate, self.ridge)
             tested = self._score_split(
                 chosen, [rule], scorings, data, (np.union1d(train, validation), test)
@@ -218,11 +233,20 @@ class GridBase(Estimator):
         self.__dict__.update(fitted)
         return self
 
+    def _rows(self, X: Any) -> Any:
+        return without_columns(X, self._split_columns)
+
     def _best(self) -> Any:
         check_is_fitted(
             self, "best_estimator_", msg="This %(name)s is not fitted, or has refit=False."
         )
         return self.best_estimator_
+
+    def _explain(self, X: Any, output: int) -> Explanations:
+        return self._best().explain(self._rows(X), output)
+
+    def _far_out(self, X: Any) -> NDArray[np.bool_]:
+        return self._best().far_out(self._rows(X))
 
     def _training_data(self) -> tuple[Any, NDArray[Any]]:
         return self._best()._training_data()
@@ -239,11 +263,11 @@ class GridBase(Estimator):
 
     def predict(self, X: Any) -> NDArray[Any]:
         """Predict with `best_estimator_`."""
-        return self._best().predict(X)
+        return self._best().predict(self._rows(X))
 
     def score(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """Score `best_estimator_` by the `scoring` that chose it."""
-        best = self._best()
+        best, X = self._best(), self._rows(X)
         if self.scoring is None:
             return best.score(X, y, sample_weight)
         scorings = named_scorings(self.scoring, isinstance(self, ClassifierMixin))
@@ -254,7 +278,7 @@ class GridBase(Estimator):
         self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True
     ) -> Any:
         """Find neighbours with `best_estimator_`."""
-        return self._best().kneighbors(X, n_neighbors, return_distance)
+        return self._best().kneighbors(self._rows(X), n_neighbors, return_distance)
 
     def __sklearn_tags__(self) -> Tags:
         tags, metrics = super().__sklearn_tags__(), _listed(self.metric, "metric")
@@ -265,7 +289,7 @@ class GridBase(Estimator):
 
 
 @documented(grid=_PARAMETERS, fitted=_ATTRIBUTES)
-class KNeighborsClassifierCV(ClassifierMixin, GridBase):
+class KNeighborsClassifierCV(ClassifierMixin, GridBase, Abstaining):
     """A `KNeighborsClassifier` that picks its parameters by cross-validation.
 
     One search for each metric and split scores every combination, exactly as refitting would.
@@ -320,7 +344,7 @@ class KNeighborsClassifierCV(ClassifierMixin, GridBase):
 
     def predict_proba(self, X: Any) -> Any:
         """Give the shares of the vote of `best_estimator_`."""
-        return self._best().predict_proba(X)
+        return self._best().predict_proba(self._rows(X))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 from scipy.stats import binomtest
 
+from nearkin.learn.explanation import brief, text_table
 from nearkin.learn.tallies import Floats
 from nearkin.selection.splits import Positions
 
@@ -209,8 +210,31 @@ class Evaluation:
             for name, score in self.scores.items()
         ]
 
+    def class_table(self, most: int, with_confusions: bool = False) -> list[list[str]]:
+        """Give the precision and recall of the largest classes, likewise; a regressor has none."""
+        if self.classes is None:
+            return []
+        lines = [
+            [
+                brief(name),
+                *(
+                    "-" if np.isnan(one[key]) else figure(one[key])
+                    for key in ("precision", "recall")
+                ),
+                f"{one['rows']:,}",
+            ]
+            for name, one in self.per_class.items()
+        ]
+        header = ["class", "precision", "recall", "rows"]
+        if with_confusions:
+            header += [f"called {line[0]}" for line in lines]
+            lines = [
+                line + list(map(str, counts))
+                for line, counts in zip(lines, self.confusion_matrix, strict=True)
+            ]
+        largest = np.argsort(-self._confusions().sum(axis=1), kind="stable")[:most]
+        return [header, *(lines[place] for place in np.sort(largest))]
+
     def __repr__(self) -> str:
-        table = self.table()
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = ("  ".join(map(str.ljust, line, widths)).rstrip() for line in table)
-        return "\n".join([f"Scored on {len(self.rows):,} unseen rows: {self.method}", *lines])
+        heading = f"Scored on {len(np.unique(self.rows)):,} unseen rows: {self.method}"
+        return f"{heading}\n{text_table(self.table())}"

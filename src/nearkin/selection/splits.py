@@ -42,6 +42,12 @@ def take_rows(data: Any, positions: Positions) -> Any:
     return (sparse.csr_array(data) if sparse.issparse(data) else np.asarray(data))[positions]
 
 
+def without_columns(X: Any, names: list[str]) -> Any:
+    """Drop from a data frame those of some columns that it has."""
+    frame = nw.from_native(X, eager_only=True, pass_through=True)
+    return frame.drop(names, strict=False).to_native() if names and frame is not X else X
+
+
 def values_for_rows(given: Any, X: Any, name: str) -> Column:
     """Give the column that `given` is, or that it names in the table `X`."""
     column = as_table(X).column(given) if isinstance(given, str) else as_column(given, name)

@@ -50,10 +50,16 @@ _DIGITS = {
 _PLAIN_NUMBER = re.compile(r"-?[0-9]+(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
 _CLOCK = re.compile(r"([0-9]{1,2}):([0-5][0-9])(?::([0-5][0-9](?:\.[0-9]+)?))?")
 
-_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-_NUMERIC_DATE = re.compile(r"([0-9]{1,2})([-/.])([0-9]{1,2})\2(?:[0-9]{4}|[0-9]{2})(?![0-9.])")
+_MONTH = (
+    r"(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
+    r"|sep(?:t|tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)\.?"
+)
+_NUMERIC_DATE = re.compile(  # 1.2.10 is a version, and 01.02.10 a date.
+    r"(?!(?:[0-9]\.[0-9]{1,2}|[0-9]{2}\.[0-9])\.[0-9]{2}(?![0-9]))"
+    r"([0-9]{1,2})([-/.])([0-9]{1,2})\2([0-9]{4}|[0-9]{2})(?![0-9.])"
+)
 _OTHER_DATE = re.compile(
-    r"[12][0-9]{3}(?:([-/.])[0-9]{1,2}\1[0-9]{1,2}(?![0-9.])|-[01][0-9]$)"
+    r"[12][0-9]{3}(?:([-/.])[0-9]{1,2}\1[0-9]{1,2}(?![0-9.])|-(?:0[1-9]|1[0-2])$)"
     rf"|(?:[a-z]+,? )?(?:[0-9]{{1,2}}(?:st|nd|rd|th|\.)?[- /]?{_MONTH},?[- /]?[0-9]{{2,4}}"
     rf"|{_MONTH}[- ](?:[0-9]{{1,2}}(?:st|nd|rd|th)?,? )?[0-9]{{4}})",
     re.IGNORECASE,
@@ -121,7 +127,7 @@ def number_cells(column: Column) -> list[float | None]:
     """Read each distinct cell as a number, NaN for a gap, or None."""
     texts, hint = column.cells[0], column.spelling.decimal
     has_commas = any("," in text for text in texts)
-    clues = _decimal_clues(texts) if has_commas or hint == "," else {".": 1}
+    clues = _decimal_clues(texts) if has_commas or hint != "." else {".": 1}
     decimal = max(clues, key=lambda mark: (clues[mark], mark)) if clues else hint
     numbers = [np.nan if is_gap(text) else read_number(text, decimal or ".") for text in texts]
     if len(clues) > 1 and all(
@@ -133,10 +139,13 @@ def number_cells(column: Column) -> list[float | None]:
             f"Found {odd!r} in {_first_row(column, odd)}, whose other numbers have {decimal!r} as "
             "the decimal mark; write them all one way."
         )
-    if decimal is None and None not in numbers:
-        unclear = next(text for text in texts if "," in text)
+    marked = [text for text in texts if "," in text or ("." in text and not is_gap(text))]
+    # Points in every number are decimals as surely as any file shows.
+    is_plain = not has_commas and len(marked) in (0, sum(not is_gap(text) for text in texts))
+    if decimal is None and None not in numbers and not is_plain:
+        unclear = marked[0]
         raise ValueError(
-            f"In {unclear!r}, in {_first_row(column, unclear)}, the comma could mark decimals or "
+            f"In {unclear!r}, in {_first_row(column, unclear)}, the mark could be for decimals or "
             "thousands; pass --decimal with ',' or '.'."
         )
     return numbers
@@ -194,6 +203,21 @@ def day_first_of(column: Column) -> bool | None:
     return next(iter(clues), column.spelling.day_first)
 
 
+class _Calendar(date_parser.parserinfo):
+    def convertyear(self, year: int, century_specified: bool = False) -> int:
+        """Read two digits as 1969 to 2068, as C does, and not by today's date."""
+        return year if century_specified or year > 99 else year + (1900 if year >= 69 else 2000)
+
+
+_PARSER = date_parser.parser(_Calendar())
+
+
+def _zone(name: str | None, offset: int | None) -> int | None:
+    if name and offset is None:
+        raise ValueError("A zone's abbreviation can mean several zones.")
+    return offset
+
+
 def _read_date(column: Column, text: str, day_first: bool | None) -> datetime.datetime | None:
     numeric = _NUMERIC_DATE.match(text)
     if numeric and day_first is None and numeric[2] != "." and int(numeric[1]) != int(numeric[3]):
@@ -201,13 +225,24 @@ def _read_date(column: Column, text: str, day_first: bool | None) -> datetime.da
             f"{text!r}, in {_first_row(column, text)}, could start with the day or the month; "
             "write dates as 2024-12-31, or pass --day-first or --month-first."
         )
+    if (
+        numeric
+        and numeric[2] == "-"
+        and len(numeric[1]) == len(numeric[4]) == 2
+        and int(numeric[4]) <= 31
+    ):
+        raise ValueError(
+            f"{text!r}, in {_first_row(column, text)}, could start or end with the year; write "
+            "dates as 2024-12-31."
+        )
     with contextlib.suppress(ValueError):
         return datetime.datetime.fromisoformat(text)
     with contextlib.suppress(ValueError, OverflowError):
         if looks_like_date(text):
+            text = re.sub("(?:GMT|UTC)(?=[+-])", "", text)  # dateutil would turn the sign round.
             is_day_first = bool(numeric) and day_first is not False
-            return date_parser.parse(
-                text, default=datetime.datetime(2000, 1, 1), dayfirst=is_day_first
+            return _PARSER.parse(
+                text, datetime.datetime(2000, 1, 1), tzinfos=_zone, dayfirst=is_day_first
             )
     return None
 

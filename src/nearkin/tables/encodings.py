@@ -14,7 +14,7 @@ from sklearn.preprocessing import normalize
 
 from nearkin.tables.cells import Floats, as_dates, as_numbers, day_first_of, is_gap
 from nearkin.tables.frames import Column, folded
-from nearkin.tables.kinds import TRUTH
+from nearkin.tables.kinds import IDEOGRAPHS, TRUTH
 
 UNSEEN = -1
 
@@ -127,7 +127,11 @@ class CategoryEncoding:
 
     @cached_property
     def _codes(self) -> dict[str, int]:
-        return {level: code for code, level in enumerate(self.levels)}
+        # pandas reads 007 as 7, so that stands for it if no other level could be meant.
+        bare = [level.lstrip("0") if level.isdecimal() else level for level in self.levels]
+        counts = Counter(bare)
+        aliases = {key: code for code, key in enumerate(bare) if key and counts[key] == 1}
+        return aliases | {level: code for code, level in enumerate(self.levels)}
 
     def _code(self, key: str) -> int:
         # pandas makes gaps of cells such as NA, so one file can read two ways.
@@ -141,7 +145,10 @@ class CategoryEncoding:
 
 def _counter(**arguments: Any) -> CountVectorizer:
     return CountVectorizer(
-        strip_accents="unicode", ngram_range=(1, 2), token_pattern=r"\w+", **arguments
+        strip_accents="unicode",
+        ngram_range=(1, 2),
+        token_pattern=rf"[{IDEOGRAPHS}]|[^\W{IDEOGRAPHS}]+",
+        **arguments,
     )
 
 

@@ -44,9 +44,16 @@ def spelled(value: Any) -> str:
         return ""
     if isinstance(value, float | np.floating):
         return str(value).removesuffix(".0")
+    if isinstance(value, np.datetime64):
+        return np.datetime_as_string(value, "auto")
     if isinstance(value, datetime.timedelta):
         return spelled(value.total_seconds())
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+
+
+def printable(text: str) -> str:
+    """Escape what would steer a terminal or break a line."""
+    return "".join(one if one.isprintable() else repr(one)[1:-1] for one in text)
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,7 +173,9 @@ def _series_values(series: Any) -> NDArray[Any]:
     dtype, gaps = series.dtype, series.is_null().to_numpy()
     if dtype == nw.Datetime and dtype.time_zone:
         series = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
-    if dtype.is_float() or (dtype.is_integer() and not gaps.any()):
+    if dtype.is_float() or (
+        dtype.is_integer() and dtype not in (nw.Int128, nw.UInt128) and not gaps.any()
+    ):
         values = np.asarray(series.to_numpy())
         if values.dtype != object:
             return values
@@ -203,8 +212,10 @@ def as_table(X: Any) -> Table:
     frame = frame.collect() if isinstance(frame, nw.LazyFrame) else frame
     shape: tuple[int, ...]
     if isinstance(frame, nw.DataFrame):
-        shape, has_names = frame.shape, any(isinstance(name, str) for name in frame.columns)
-        named = [(str(series.name), series) for series in frame.iter_columns()]
+        labels: list[Any] = frame.columns
+        shape, has_names = frame.shape, labels != list(range(len(labels)))
+        names = (f"x{label}" if isinstance(label, int) else str(label) for label in labels)
+        named = list(zip(names, frame.iter_columns(), strict=True))
     elif getattr(getattr(X, "dtype", None), "names", None):
         shape, has_names = (*X.shape, len(X.dtype)), True
         named = [(name, X[name]) for name in X.dtype.names]

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin.tables.cells import as_numbers, is_gap, looks_like_date, number_cells
-from nearkin.tables.frames import Column, Table, folded
+from nearkin.tables.frames import Column, Table, as_column, folded
 
 USED_KINDS = ("number", "category", "boolean", "date", "text")
 UNUSED_KINDS = ("ignore", "identifier", "constant", "copy")
@@ -18,11 +18,15 @@ TRUTH = {
     **dict.fromkeys(["false", "f", "no", "n", "0"], "false"),
 }
 
+IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"  # Chinese and Japanese put no spaces between words.
+
+_IDEOGRAPH = re.compile(f"[{IDEOGRAPHS}]")
 _CODE = re.compile(r"'?0[0-9]+|[0-9]{17,}")
 _ID_NAME = re.compile(
     r"(?i:(?:.*[ _.-])?(?:id|uuid|guid)|index|row ?(?:names?|num|number|no)?|no\.?|#|unnamed.*|)"
     r"|.*[a-z](?:Id|ID)"
 )
+_MOST_NUMBERED_CLASSES = 12
 _FEWEST_TELLING_ROWS = 20  # With fewer rows, a pattern may be chance.
 
 
@@ -33,11 +37,16 @@ class Reading(NamedTuple):
     note: str = ""
 
 
-def _is_mostly(counts: NDArray[np.int64], fits: NDArray[np.bool_]) -> bool:
-    """Tell whether the distinct cells that do not fit a kind are mere slips."""
-    strays, total = counts[~fits].sum(), counts.sum()
-    is_few_words = np.count_nonzero(~fits) <= 3 and (strays == 1 or fits.sum() > 20)
-    return bool(2 * strays < total and (strays <= total / 200 or is_few_words))
+def _is_mostly(texts: list[str], counts: NDArray[np.int64], fits: list[bool]) -> bool:
+    """Tell whether the distinct cells that do not fit a kind, gaps aside, are mere slips."""
+    values = [at for at, text in enumerate(texts) if not is_gap(text)]
+    odd = [at for at in values if not fits[at]]
+    strays, total, is_varied = counts[odd].sum(), counts[values].sum(), len(values) - len(odd) > 20
+    # A rare level such as 3+, or codes such as C536379, have digits; slips seldom do.
+    are_words = not any(map(str.isdigit, "".join(texts[at] for at in odd)))
+    is_few = strays == 1 or strays <= total / (50 if are_words else 200)
+    is_listed = is_varied and (len(odd) <= 3 or (are_words and strays <= total / 10))
+    return bool(2 * strays < total and (is_few or is_listed))
 
 
 def _number_reading(name: str, numbers: NDArray[Any]) -> Reading:
@@ -61,7 +70,9 @@ def _words_reading(texts: list[str], counts: NDArray[np.int64], n_rows: int) -> 
         return Reading("constant", "the same in every row" if keys else "empty")
     if {TRUTH.get(key) for key in keys if not is_gap(key)} == {"true", "false"}:
         return Reading("boolean")
-    words = np.average([len(text.split()) for text in texts], weights=counts)
+    words = np.average(
+        [len(text.split()) + len(_IDEOGRAPH.findall(text)) / 2 for text in texts], weights=counts
+    )
     if (words >= 2.5 and 2 * len(keys) > counts.sum()) or (words >= 4 and len(keys) > 100):
         return Reading("text")
     if len(keys) > 0.95 * counts.sum() and len(keys) >= _FEWEST_TELLING_ROWS:
@@ -74,16 +85,33 @@ def holds_numbers(column: Column) -> bool:
     if column.values.dtype != object:
         return column.values.dtype.kind in "fiu"
     texts, places = column.cells
-    if any(map(_CODE.fullmatch, texts)):
+    counts, is_code = (
+        np.bincount(places, minlength=len(texts)),
+        [bool(_CODE.fullmatch(text)) for text in texts],
+    )
+    lengths = {len(text) for text in texts if not is_gap(text)}
+    if any(is_code) and (len(lengths) == 1 or counts[is_code].sum() > counts.sum() / 100):
         return False
-    is_value = np.array([not is_gap(text) for text in texts], bool)
-    is_number = np.array([number is not None for number in number_cells(column)], bool)
-    return _is_mostly(np.bincount(places)[is_value], is_number[is_value])
+    return _is_mostly(texts, counts, [number is not None for number in number_cells(column)])
+
+
+def looks_like_classes(values: Any) -> bool:
+    """Tell whether a target holds words, or a few whole numbers."""
+    column = as_column(values, "y")
+    if column.values.dtype == bool or column.is_categorical or not holds_numbers(column):
+        return True
+    numbers = as_numbers(column)
+    present = numbers[~np.isnan(numbers)]
+    distinct = np.unique(present)
+    is_few = len(distinct) <= max(2, min(_MOST_NUMBERED_CLASSES, len(present) / 3))
+    return bool(is_few and (distinct == np.floor(distinct)).all())
 
 
 def recognise(column: Column) -> Reading:
     """Tell a column's kind from its cells, whatever their order."""
     values = column.values
+    if column.name.startswith("__index_level_"):
+        return Reading("identifier", "the index of a data frame")
     if values.dtype.kind == "M":
         is_constant = len(np.unique(values)) < 2
         return Reading("constant", "the same in every row") if is_constant else Reading("date")
@@ -93,7 +121,7 @@ def recognise(column: Column) -> Reading:
     counts = np.bincount(places, minlength=len(texts))
     is_value = np.array([not is_gap(text) for text in texts], bool)
     if is_value.any() and not column.is_categorical:
-        if _is_mostly(counts[is_value], np.array(list(map(looks_like_date, texts)))[is_value]):
+        if _is_mostly(texts, counts, list(map(looks_like_date, texts))):
             return (
                 Reading("date") if len(texts) > 1 else Reading("constant", "the same in every row")
             )
@@ -149,8 +177,9 @@ def read_kinds(
                 f"The kind of {name!r} must be one of {', '.join(USED_KINDS)} or ignore; got "
                 f"{kind!r}."
             )
+        name = f"x{name}" if isinstance(name, int) and table.find(f"x{name}") else name
         is_position = isinstance(name, int) and 0 <= name < len(table.columns)
-        chosen[(table.columns[name] if is_position else table.column(str(name))).name] = kind
+        chosen[(table.columns[int(name)] if is_position else table.column(str(name))).name] = kind
 
     readings = {}
     has_target = target is not None and table.shape[0] >= _FEWEST_TELLING_ROWS

@@ -6,6 +6,7 @@ import datetime
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,13 +19,15 @@ import python_calamine
 from pyarrow import parquet
 
 from nearkin.tables.cells import spelling_of
-from nearkin.tables.frames import Spelling, Table, as_table, spelled
+from nearkin.tables.frames import Spelling, Table, as_table, name_key, spelled
 from nearkin.tables.records import Grid, Record, find_grid
 
 _SAMPLE_BYTES = 1 << 16
 _CHUNK_ROWS, _CHUNK_CELLS = 20_000, 1 << 21
-_TEXT_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
+_TEXT_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+_ANY_MESS = 100.0  # A table of prices looks nothing like prose.
 _DELIMITERS = [",", ";", "\t", "|"]
+_HEADER_LINES = 50
 _LONGEST_CELL = 1 << 30
 
 
@@ -44,6 +47,7 @@ class Dialect(NamedTuple):
             raise ValueError(f"--delimiter must be one character, or tab; got {delimiter!r}.")
         try:
             encoding = self.encoding and codecs.lookup(self.encoding).name
+            "".encode(encoding or "ascii")  # Refuses codecs such as hex.
         except LookupError:
             raise ValueError(f"No encoding is called {self.encoding!r}.") from None
         return self._replace(
@@ -68,8 +72,7 @@ def _chunk(original: Any, numbers: Iterable[int], has_names: bool = True, **fact
     return Chunk(original, Table(columns, has_names))
 
 
-def _grid_chunks(grid: Grid, dialect: Dialect, default_decimal: str | None) -> Iterator[Chunk]:
-    spelling = spelling_of({cell for _, cells in grid.head for cell in cells}, default_decimal)
+def _grid_chunks(grid: Grid, dialect: Dialect, spelling: Spelling) -> Iterator[Chunk]:
     day_first = spelling.day_first if dialect.day_first is None else dialect.day_first
     spelling = Spelling(dialect.decimal or spelling.decimal, day_first)
     is_first = True
@@ -87,7 +90,9 @@ def _encoding(path: Path) -> str:
         blocks = iter(lambda: b"".join(file.readlines(_SAMPLE_BYTES)), b"")
         sample = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
     sample += b"\0" * (len(sample) % 2 and b"\0" in sample)
-    best = charset_normalizer.from_bytes(sample, cp_isolation=_TEXT_ENCODINGS).best()
+    best = charset_normalizer.from_bytes(
+        sample, threshold=_ANY_MESS, cp_isolation=_TEXT_ENCODINGS
+    ).best()
     if best is None:
         raise ValueError(
             f"{path} is not text in UTF-8, UTF-16 or Windows-1252; if it is text, pass --encoding."
@@ -107,6 +112,20 @@ def _text_records(lines: Iterable[str], delimiter: str, path: Path) -> Iterator[
         ) from None
 
 
+def _delimiters(sample: str, expected: Collection[str]) -> list[str]:
+    """List the delimiters that set an expected name apart from others, or else all."""
+    keys, lines = set(map(name_key, expected)), sample.splitlines()[:_HEADER_LINES]
+    fitting = [
+        mark
+        for mark in _DELIMITERS
+        if any(
+            mark in line and keys & {name_key(cell.strip(' "')) for cell in line.split(mark)}
+            for line in lines
+        )
+    ]
+    return fitting or _DELIMITERS
+
+
 def _read_delimited(path: Path, dialect: Dialect, expected: Collection[str]) -> Iterator[Chunk]:
     with path.open(encoding=dialect.encoding or _encoding(path), newline="") as file:
         sample = "".join(file.readlines(_SAMPLE_BYTES // 4))
@@ -118,38 +137,38 @@ def _read_delimited(path: Path, dialect: Dialect, expected: Collection[str]) -> 
         sniffed = (
             None
             if dialect.delimiter
-            else clevercsv.Detector().detect(sample, _DELIMITERS, method="consistency")
+            else clevercsv.Detector().detect(
+                sample, _delimiters(sample, expected), method="consistency"
+            )
         )
-        delimiter = dialect.delimiter or (sniffed and sniffed.delimiter) or ","
+        delimiter = (
+            dialect.delimiter or (sniffed and sniffed.delimiter) or _delimiters(sample, expected)[0]
+        )
         grid = find_grid(_text_records(file, delimiter, path), expected, str(path))
-        yield from _grid_chunks(grid, dialect, "." if delimiter == "," else None)
+        cells = {cell for _, cells in grid.head for cell in cells}
+        yield from _grid_chunks(
+            grid, dialect, spelling_of(cells, "." if delimiter == "," else None)
+        )
 
 
 def _sheet_text(value: Any) -> str:
-    if isinstance(value, datetime.date):
-        return value.isoformat()
-    # Unlike 1.234, this spelling is never taken for thousands.
-    text = spelled(value)
-    return (
-        text + "0" if isinstance(value, float) and text[-4:-3] == "." and "e" not in text else text
-    )
+    return value.isoformat() if isinstance(value, datetime.date) else spelled(value)
 
 
 def _read_workbook(path: Path, dialect: Dialect, expected: Collection[str]) -> Iterator[Chunk]:
     book = python_calamine.CalamineWorkbook.from_path(path)
+    sheet_of = cache(partial(book.get_sheet_by_name, load_merged_cells=False))
     names = [
-        name
-        for name in book.sheet_names
-        if dialect.sheet in (None, name) and book.get_sheet_by_name(name).height
+        name for name in book.sheet_names if dialect.sheet in (None, name) and sheet_of(name).height
     ]
     if len(names) != 1:
         listed = ", ".join(map(repr, book.sheet_names))
         raise ValueError(
             f"{path} has the sheets {listed}; pass --sheet with the one that holds the table."
         )
-    rows = book.get_sheet_by_name(names[0]).to_python(skip_empty_area=False)
+    rows = sheet_of(names[0]).to_python(skip_empty_area=False)
     records = ((number, list(map(_sheet_text, row))) for number, row in enumerate(rows, 1))
-    yield from _grid_chunks(find_grid(records, expected, str(path)), dialect, ".")
+    yield from _grid_chunks(find_grid(records, expected, str(path)), dialect, Spelling())
 
 
 def _json_records(path: Path, encoding: str) -> Iterator[tuple[int, dict[str, Any]]]:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, islice
 from typing import NamedTuple
 
-from nearkin.tables.cells import read_number
+from nearkin.tables.cells import is_gap, read_number
 from nearkin.tables.frames import name_key
 
 Record = tuple[int, list[str]]  # A row's number, as a spreadsheet shows it, and its cells.
@@ -23,6 +23,10 @@ class Grid(NamedTuple):
     rows: Iterator[Record]
 
 
+def _is_value(cell: str) -> bool:
+    return is_gap(cell) or any(read_number(cell, mark) is not None for mark in ".,")
+
+
 def _filled(cells: list[str]) -> list[str]:
     return [cell for cell in cells if cell.strip()]
 
@@ -38,7 +42,7 @@ def _header_place(head: list[Record], expected: Collection[str]) -> int:
     if max(fits)[0] and 2 * max(fits)[1] > width:
         return fits.index(max(fits))
     is_wide = [
-        3 * len(cells) >= 2 * width and not cells[0].startswith("# ") for cells in candidates
+        3 * len(cells) >= 2 * width and not "".join(cells).startswith("# ") for cells in candidates
     ]
     return is_wide.index(True) if any(is_wide) else 0
 
@@ -59,15 +63,19 @@ def _rows(records: Iterable[Record], kept: list[int], width: int, source: str) -
 
 def find_grid(records: Iterable[Record], expected: Collection[str], source: str) -> Grid:
     """Find the header, and leave out titles above it and empty rows and columns."""
-    records = (record for record in records if "".join(record[1]).strip())
+    # A lone pair of quotes is how a gap is written in a table of one column.
+    records = (record for record in records if "".join(record[1]).strip() or record[1] == [""])
     head = list(islice(records, HEAD_RECORDS))
     if not head:
         raise ValueError(f"{source} is empty.")
     place = _header_place(head, expected)
     header = [cell.strip() for cell in head[place][1]]
     is_expected = set(map(name_key, header)) & set(map(name_key, expected))
-    has_names = bool(is_expected) or any(read_number(cell, ".") is None for cell in _filled(header))
-    head = head[place + has_names :]
+    has_names = bool(is_expected) or not all(map(_is_value, header))
+    # A header that comes again, where files were joined, is no row.
+    skipped = [head[place][1]] * has_names + [[""]] * (len(header) > 1)
+    head = [record for record in head[place + has_names :] if record[1] not in skipped]
+    records = (record for record in records if record[1] not in skipped)
     if len(head) > 1 and all(
         len(_filled(cells)) == len(cells) == len(header) + 1 for _, cells in head
     ):

@@ -14,6 +14,9 @@ from nearkin.tables.encodings import Encoding, learn_encoding
 from nearkin.tables.frames import Column, Table, as_table
 from nearkin.tables.kinds import USED_KINDS, Reading, read_kinds
 
+_MOST_DENSE_LEVELS = 400
+_CHANCE_TWINS, _NOTABLE_COPIES, _FEWEST_COPIED = 0.05, 0.01, 20
+
 
 class Features(NamedTuple):
     """Encoded rows."""
@@ -41,6 +44,49 @@ class Features(NamedTuple):
         columns = (self.codes + offsets[:-1])[is_seen]
         values = np.ones(len(columns), np.float32)
         return sparse.csr_array((values, columns, starts), (self.n_rows, offsets[-1]))
+
+    def standardised(self) -> Any:
+        """Give one matrix, in which a number has unit variance and a mismatch counts as much."""
+        ordered = np.sort(self.numbers, axis=0)  # So that row order does not change a bit.
+        units = np.maximum(np.abs(ordered).max(axis=0, initial=0), 1e-300)
+        spreads = (ordered / units).std(axis=0)
+        numbers = (self.numbers / units - (ordered / units).mean(axis=0))[:, spreads > 0] / spreads[
+            spreads > 0
+        ]
+        parts = [numbers, self.indicators(), *self.blocks]
+        if sum(part.shape[1] for part in parts if sparse.issparse(part)) > _MOST_DENSE_LEVELS:
+            return sparse.hstack([sparse.csr_array(part) for part in parts], "csr", np.float32)
+        return np.hstack(
+            [part.toarray() if sparse.issparse(part) else part for part in parts], dtype=np.float32
+        )
+
+    def repeats_by_chance(self) -> bool:
+        """Tell whether the columns have so few values that equal rows are to be expected."""
+        parts = [*self.numbers.T, *self.codes.T, *map(content_hashes, self.blocks)]
+        expected = float(self.n_rows)
+        for values in parts:
+            expected *= np.square(np.unique(values, return_counts=True)[1] / self.n_rows).sum()
+            if expected < _CHANCE_TWINS:
+                return False
+        return True
+
+    def with_number(self, values: NDArray[Any]) -> "Features":
+        """Add a number, such as the target, for hashing."""
+        return self._replace(numbers=np.column_stack([self.numbers, values]))
+
+    def copies(self) -> NDArray[np.intp] | None:
+        """Number the distinct rows, if many were entered more than once and not by chance."""
+        _, numbers, sizes = np.unique(self.hashes(), return_inverse=True, return_counts=True)
+        is_plausible = len(sizes) < _FEWEST_COPIED or sizes.max() > 0.1 * self.n_rows
+        is_rare = len(sizes) > (1 - _NOTABLE_COPIES) * self.n_rows
+        return None if is_rare or is_plausible or self.repeats_by_chance() else numbers
+
+    def fingerprints(self) -> NDArray[np.uint64]:
+        """Hash rows to float32's precision, so that they are known again after a trip to a file."""
+        with np.errstate(over="ignore"):
+            return self._replace(
+                numbers=self.numbers.astype(np.float32).astype(np.float64)
+            ).hashes()
 
     def hashes(self, seed: int = 0) -> NDArray[np.uint64]:
         """Give each row a random number that depends on its content alone."""
@@ -103,7 +149,11 @@ class Schema:
 
     def conformed(self, rows: Any, owner: str) -> Any:
         """Give what `as_rows` gave the fitted names; a table with names may lack unused columns."""
-        if isinstance(rows, Table) and rows.has_names and self.has_names:
+        if (
+            isinstance(rows, Table)
+            and rows.has_names
+            and (self.has_names or (self.readings and all(map(rows.find, self.readings))))
+        ):
             found = {
                 name: rows.column(name) if name in self.encodings else rows.find(name)
                 for name in self.readings

@@ -1,6 +1,8 @@
 """Writing Arrow tables as CSV, TSV, xlsx, Parquet or JSON Lines. Text never becomes a formula."""
 
+import contextlib
 import csv
+import datetime
 import io
 import json
 import math
@@ -11,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import xlsxwriter
 from pyarrow import parquet
 
@@ -22,6 +25,9 @@ Writer = Callable[[Iterable[Any], IO[bytes]], None]
 # What a spreadsheet would run, unless it is a signed number or a dash.
 _FORMULA = re.compile(r"(?!\s*[-+][-$€£]?[0-9.,\s]*(?:[eE][-+]?[0-9]+)?[%€]?$|-inf$|-+$)\s*[-+=@]")
 _SHEET_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,14})(?:\.[0-9]+)?")
+_SHEET_DATE = re.compile(
+    r"(?:19|2[0-9])[0-9]{2}-[0-9]{2}-[0-9]{2}(?:[T ][0-9]{2}:[0-9]{2}:[0-9]{2})?"
+)
 _SHEET_ROWS, _SHEET_COLUMNS, _SHEET_CHARACTERS = 1 << 20, 1 << 14, 32767
 
 
@@ -58,7 +64,9 @@ def plain_json(value: Any) -> Any:
         return {str(key): plain_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(plain_json, value))
-    value = value.item() if hasattr(value, "item") else value
+    value = (
+        value.item() if hasattr(value, "item") and not isinstance(value, np.datetime64) else value
+    )
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     return value if isinstance(value, str | int | None) else spelled(value)
@@ -80,12 +88,21 @@ def _write_parquet(tables: Iterable[Any], file: IO[bytes]) -> None:
             writer.write_table(table)
 
 
+def _sheet_date(text: str) -> datetime.datetime | None:
+    with contextlib.suppress(ValueError):
+        return datetime.datetime.fromisoformat(text) if _SHEET_DATE.fullmatch(text) else None
+    return None
+
+
 def _write_workbook(tables: Iterable[Any], file: IO[bytes]) -> None:
     with (
         tempfile.TemporaryDirectory() as folder,
         xlsxwriter.Workbook(file, {"constant_memory": True, "tmpdir": folder}) as book,
     ):
         sheet = book.add_worksheet()
+        styles = [
+            book.add_format({"num_format": form}) for form in ("yyyy-mm-dd", "yyyy-mm-dd hh:mm:ss")
+        ]
         for row, record in enumerate(_records(tables)):
             for column, value in enumerate(record):
                 text = spelled(value)
@@ -99,6 +116,8 @@ def _write_workbook(tables: Iterable[Any], file: IO[bytes]) -> None:
                     or (isinstance(value, float) and math.isfinite(value))
                 ):
                     sheet.write_number(row, column, float(text))
+                elif row and (date := _sheet_date(text)):
+                    sheet.write_datetime(row, column, date, styles[len(text) > len("2024-12-31")])
                 elif text:
                     sheet.write_string(row, column, text)
 

@@ -1,15 +1,18 @@
 """A saved model on a file: predictions for every row, or a score."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from pyarrow import compute
 from sklearn.base import is_classifier, is_regressor
 
 from nearkin.auto.estimators import AutoBase, AutoRegressor
 from nearkin.kernels.progress import report
+from nearkin.learn.explanation import Explanation
 from nearkin.persistence import load
 from nearkin.selection.evaluation import evaluate
 from nearkin.selection.report_card import Evaluation
@@ -19,10 +22,18 @@ from nearkin.tables.reading import Dialect, read_chunks, read_whole
 from nearkin.workflow.labels import labelled_rows
 
 
+class Doubts(NamedTuple):
+    """How unsureness is shown."""
+
+    coverage: float
+    min_probability: float  # A classifier abstains below this,
+    on_far_out: bool  # and, if told to, on far-out rows.
+
+
 def load_predictor(path: Path) -> Any:
     """Load a fitted classifier or regressor."""
     model = load(path)
-    if not hasattr(model, "_training_data") or not hasattr(model, "n_features_in_"):
+    if not hasattr(model, "explain") or not hasattr(model, "n_features_in_"):
         raise ValueError(
             f"{path} holds a {type(model).__name__}, and not a fitted classifier or regressor."
         )
@@ -82,14 +93,48 @@ def with_columns(table: Any, columns: dict[str, Any]) -> Any:
     return table
 
 
-def predict_file(model: Any, data: Path, dialect: Dialect, coverage: float) -> Iterator[Any]:
+def predict_file(model: Any, data: Path, dialect: Dialect, doubts: Doubts) -> Iterator[Any]:
     """Yield all the rows, in order and in chunks, with their answers."""
+    if (doubts.min_probability or doubts.on_far_out) and not isinstance(
+        getattr(model, "classes_", None), np.ndarray
+    ):
+        raise ValueError(
+            "Only a classifier of one target can abstain; see the far_out column instead."
+        )
     done = 0
     for original, table in read_chunks(data, dialect, _expected(model)):
         report("Predicting", done)
-        yield with_columns(original, _answers(model, _model_input(model, table), coverage))
+        X = _model_input(model, table)
+        answers = _answers(model, X, doubts.coverage) | {"far_out": model.far_out(X)}
+        if doubts.min_probability or doubts.on_far_out:
+            best = np.max(
+                [one for name, one in answers.items() if name.startswith("probability_")], axis=0
+            )
+            is_unsure = (best < doubts.min_probability - 1e-12) | (
+                answers["far_out"] & doubts.on_far_out
+            )
+            answers["prediction"] = compute.if_else(
+                is_unsure, None, pa.array(answers["prediction"])
+            )
+        yield with_columns(original, answers)
         done += original.num_rows
     report("Predicting", done, done)
+
+
+def explain_row(model: Any, data: Path, dialect: Dialect, row: int) -> Explanation:
+    """Explain one row. The neighbours of a model from `fit_file` keep their file's numbers."""
+    done = 0
+    for _, table in read_chunks(data, dialect, _expected(model)):
+        if row < done + table.shape[0]:
+            (why,) = model.explain(_model_input(model, table.take([row - done])))
+            numbers = getattr(model, "source_rows_", None)
+            return (
+                why
+                if numbers is None or why.ids.max() >= len(numbers)
+                else replace(why, ids=numbers[why.ids])
+            )
+        done += table.shape[0]
+    raise ValueError(f"There is no row {row}: {data} has {done:,} rows, counted from 0.")
 
 
 def evaluate_file(
@@ -101,5 +146,5 @@ def evaluate_file(
         raise ValueError("The model does not know its target's name; pass --target.")
     whole = read_whole(data, dialect, [target, *_expected(model)]).table
     classes = None if is_regressor(model) else np.asarray(model.classes_, None)
-    table, y, _, n_unlabelled = labelled_rows(whole, target, classes is not None, classes)
+    table, y, _, n_unlabelled, _ = labelled_rows(whole, target, classes is not None, classes)
     return evaluate(model, _model_input(model, table), y, cv="prefit"), n_unlabelled

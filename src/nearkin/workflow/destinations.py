@@ -3,7 +3,7 @@
 from itertools import count
 from pathlib import Path
 
-from nearkin.storage.container import MAGIC, check_destination
+from nearkin.storage.container import MAGIC, check_destination, replacing
 
 
 def check_output(out: Path | None, *inputs: Path) -> None:
@@ -32,3 +32,16 @@ def model_destination(out: Path | None, data: Path) -> Path:
                     "name."
                 )
     return out
+
+
+def check_report(report: Path | None, data: Path, model: Path | None) -> None:
+    """Refuse a report that would replace anything but a page."""
+    if report is not None and (report.suffix.lower() not in (".html", ".htm") or report == model):
+        raise ValueError(f"--report must name an .html file of its own; got {report}.")
+    check_output(report, data)
+
+
+def write_page(page: str, path: Path) -> None:
+    """Write a page whole, or not at all."""
+    with replacing(path) as file:
+        file.write(page.encode())

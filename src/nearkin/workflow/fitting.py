@@ -6,14 +6,17 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from sklearn.base import clone
 
+from nearkin.auto.archive import Archive
 from nearkin.auto.estimators import AutoClassifier, AutoRegressor
 from nearkin.kernels.progress import report
-from nearkin.persistence import save
 from nearkin.selection.evaluation import evaluate
 from nearkin.selection.report_card import Evaluation
 from nearkin.selection.splits import group_numbers, time_numbers
+from nearkin.tables.frames import Table
 from nearkin.tables.reading import Dialect, read_whole
 from nearkin.workflow.labels import labelled_rows
 
@@ -32,17 +35,41 @@ class Job(NamedTuple):
     is_classes: bool | None = None
     time: str | None = None
     group: str | None = None
-    is_balanced: bool = False
     arguments: Mapping[str, Any] = {}  # For the Auto model.
+    class_arguments: Mapping[str, Any] = {}  # Those that only a classifier takes.
 
 
 class Fitted(NamedTuple):
     """A model fitted on all the labelled rows, and the score of models fitted on fewer."""
 
     model: Any
+    table: Table  # The labelled rows, parsed,
+    y: NDArray[Any]
+    positions: NDArray[np.intp]  # and their places in the file.
     n_unlabelled: int
     evaluation: Evaluation
-    path: Path | None
+
+    def leading_columns(self, most: int) -> list[dict[str, Any]]:
+        """Describe the weightiest columns, and as many that have a note."""
+        columns = sorted(
+            self.to_dict()["columns"],
+            key=lambda one: 1 if one["weight"] is None else -one["weight"],
+        )
+        return columns[:most] + [one for one in columns[most:] if one["note"]][:most]
+
+    def model_table(self) -> list[list[str]]:
+        """Give the neighbour models as lines of text cells, the header first."""
+        return [["share", "k", "metric", "scaling", "weights", "aggregate"]] + [
+            [
+                f"{one['share']:.0%}",
+                str(one["n_neighbors"]),
+                one["metric"],
+                one["scaling"] + " and trend" * one["trend"],
+                one["weights"],
+                one["aggregate"] + f", ridge {one['ridge']:g}" * (one["aggregate"] == "linear"),
+            ]
+            for one in self.model.models_
+        ]
 
     def to_dict(self) -> dict[str, Any]:
         """Give all that is reported, as plain values."""
@@ -50,7 +77,8 @@ class Fitted(NamedTuple):
         return {
             "target": model.target_name_,
             "task": "classification" if isinstance(model, AutoClassifier) else "regression",
-            "rows": len(model.ids_),
+            "rows": len(self.y),
+            "rows_kept": len(model.ids_),
             "rows_without_target": self.n_unlabelled,
             "columns": [
                 {"name": name, "kind": kind, "weight": weights.get(name), "note": notes.get(name)}
@@ -59,12 +87,11 @@ class Fitted(NamedTuple):
             ],
             "models": model.models_,
             "evaluation": self.evaluation.to_dict(),
-            "model_file": self.path and str(self.path),
         }
 
 
-def fit_file(data: Path, job: Job, dialect: Dialect, out: Path | None) -> Fitted:
-    """Tune on a file's labelled rows, score that tuning on held-out ones, and save the model."""
+def fit_file(data: Path, job: Job, dialect: Dialect) -> Fitted:
+    """Tune on a file's labelled rows, and score that tuning on held-out ones."""
     report("Reading", 0)
     whole = read_whole(data, dialect, [job.target]).table
     target, kinds = whole.column(job.target).name, dict(job.arguments.get("kinds") or {})
@@ -72,12 +99,16 @@ def fit_file(data: Path, job: Job, dialect: Dialect, out: Path | None) -> Fitted
         whole.column(name).name for name in (job.time, job.group, *kinds) if name is not None
     ]:
         raise ValueError(f"{target!r} is the target, so it cannot be named in another option too.")
-    table, y, is_classes, n_unlabelled = labelled_rows(whole, target, job.is_classes)
+    table, y, is_classes, n_unlabelled, positions = labelled_rows(whole, target, job.is_classes)
     report("Reading", 1, 1)
     if len(y) < _FEWEST_ROWS:
         raise ValueError(
             f"Tuning and scoring take at least {_FEWEST_ROWS} rows with a target; {data} has "
             f"{len(y)}."
+        )
+    if (k := job.arguments.get("n_neighbors") or 0) > 0.8 * len(y) - 1:
+        raise ValueError(
+            f"k={k} is too many for {len(y)} rows, of which a fifth are held out for scoring."
         )
     if len(set(y)) < 2:
         raise ValueError(f"Every row has the same {target!r}, so there is nothing to learn.")
@@ -91,20 +122,20 @@ def fit_file(data: Path, job: Job, dialect: Dialect, out: Path | None) -> Fitted
     model: Any = (AutoClassifier if is_classes else AutoRegressor)(
         **{**job.arguments, "kinds": kinds}
     )
-    if job.is_balanced and not is_classes:
-        raise ValueError(f"--balanced is for classes, and {target!r} is read as an amount.")
-    if job.is_balanced:
-        model.set_params(class_weight="balanced")
-    model.fit(table, y, **held_out_by).target_name_ = target
+    if job.class_arguments and not is_classes:
+        raise ValueError(
+            f"--balanced, --edit and --condense are for classes, and {target!r} is read as an "
+            "amount."
+        )
+    model.set_params(**job.class_arguments).fit(table, y, **held_out_by)
+    model.target_name_, model.source_rows_ = target, positions
+    # Parsed once, the rows are read by every fold as they were by the model.
+    schema = model._fitted().schema
+    table = Archive.of(schema).added(positions, table, schema).rows(schema)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The least populated class|The number of unique classes")
-        # The kept rows are parsed already, and every fold reads them as the model did.
-        evaluation = evaluate(
-            clone(model).set_params(kinds=model.kinds_), model._training_data()[0], y, **held_out_by
-        )
-    if out is not None:
-        save(model, out)
-    return Fitted(model, n_unlabelled, evaluation, out)
+        evaluation = evaluate(clone(model).set_params(kinds=model.kinds_), table, y, **held_out_by)
+    return Fitted(model, table, y, positions, n_unlabelled, evaluation)
 
 
 def penguins() -> Path:

@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 
 from nearkin.tables.cells import as_numbers, number_cells
 from nearkin.tables.frames import Column, Table, folded, spelled
-from nearkin.tables.kinds import TRUTH, holds_numbers
+from nearkin.tables.kinds import TRUTH, holds_numbers, looks_like_classes
 
-_MOST_NUMBERED_CLASSES = 12
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?")
 
 
@@ -22,6 +21,7 @@ class Labelled(NamedTuple):
     y: NDArray[Any]
     is_classes: bool
     n_unlabelled: int
+    positions: NDArray[np.intp]  # Among all the rows.
 
 
 def _refuse_totals(table: Table) -> None:
@@ -55,16 +55,6 @@ def _class_labels(column: Column, known: NDArray[Any] | None) -> NDArray[np.obje
     return np.array([exact.get(text, spellings[folded(text)]) for text in texts], object)[places]
 
 
-def _looks_like_classes(column: Column) -> bool:
-    if column.values.dtype == bool or column.is_categorical or not holds_numbers(column):
-        return True
-    numbers = as_numbers(column)
-    present = numbers[~np.isnan(numbers)]
-    values = np.unique(present)
-    is_few = len(values) <= 2 or len(values) <= min(_MOST_NUMBERED_CLASSES, len(present) / 3)
-    return bool(is_few and (values == np.floor(values)).all())
-
-
 def labelled_rows(
     table: Table, target: str, is_classes: bool | None, known: NDArray[Any] | None = None
 ) -> Labelled:
@@ -75,7 +65,7 @@ def labelled_rows(
     _refuse_totals(table)
     is_inferred = is_classes is None
     if is_classes is None:
-        is_classes = _looks_like_classes(column)
+        is_classes = looks_like_classes(column)
     y: NDArray[Any] = _class_labels(column, known) if is_classes else as_numbers(column)
     has_target = np.not_equal(y, None) if is_classes else ~np.isnan(y)  # type: ignore[call-overload]
     y = y[has_target]
@@ -96,4 +86,6 @@ def labelled_rows(
     elif is_classes and known is not None and known.dtype.kind in "iuf":
         y = as_numbers(column)[has_target]
     rest = Table([one for one in table.columns if one is not column], table.has_names)
-    return Labelled(rest.take(has_target), y, is_classes, len(has_target) - len(y))
+    return Labelled(
+        rest.take(has_target), y, is_classes, len(has_target) - len(y), np.flatnonzero(has_target)
+    )

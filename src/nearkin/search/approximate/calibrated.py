@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin.kernels.collector import Found, Request
+from nearkin.kernels.collector import NO_ROW, Found, Request
 from nearkin.search.algorithm import Algorithm
 from nearkin.search.approximate import calibration
 from nearkin.search.approximate.goal import Goal
@@ -19,10 +19,9 @@ EXACTLY = 0  # The effort of a k for which only an exact search will do.
 
 
 class Attempt(NamedTuple):
-    """An approximate answer."""
+    """An approximate answer, padded where too few candidates turned up."""
 
     found: Found
-    counts: NDArray[np.int64]  # The admitted candidates of each query.
     cycles: float  # The counted work of an average query.
 
 
@@ -36,9 +35,7 @@ class Searcher(Protocol):
     def least_effort(self, k: int) -> int:
         """Give the effort below which nothing is saved."""
 
-    def attempt(
-        self, queries: Any, request: Request, effort: int, as_before: bool = False
-    ) -> Attempt:
+    def attempt(self, queries: Any, k: int, effort: int, as_before: bool = False) -> Attempt:
         """Search for the nearest rows; `as_before` the held-out rows were added."""
 
     def state(self) -> dict[str, Any]:
@@ -107,9 +104,11 @@ class Calibrated:
         edges, costly = self._true_edges(queries, k), set()
 
         def assured_at(effort: int) -> float | None:
-            found, counts, cycles = searcher.attempt(queries, Request(k), effort, as_before=True)
+            found, cycles = searcher.attempt(queries, k, effort, as_before=True)
             # A query with too few candidates is searched exactly, and so finds all.
-            by_query = np.where(counts < k, 1.0, calibration.recalls(found.distances, edges))
+            by_query = np.where(
+                found.rows[:, -1] == NO_ROW, 1.0, calibration.recalls(found.distances, edges)
+            )
             assured = calibration.assured_recall(by_query)
             if cycles > self._most_cycles(k):
                 costly.add(effort)
@@ -129,17 +128,17 @@ class Calibrated:
         return (self._nearest if request.radii is None else self._within)(queries, request)
 
     def _nearest(self, queries: Any, request: Request) -> Found:
-        effort = widened = self.effort(request.capacity)
-        share = (
-            np.count_nonzero(request.names >= 0) / len(request.names) if len(request.names) else 1.0
-        )
-        if share < 1 and effort != EXACTLY:  # Enough that nearly every query keeps `effort` rows.
-            widened = math.ceil((effort + 2.5 * math.sqrt(effort * (1 - share)) + 1) / share)
-        if effort == EXACTLY or widened > min(self._searcher.most_effort, self._rows.shape[0]):
+        """Search among all the rows, for enough that k are likely to be admitted."""
+        k, names, n_rows = request.capacity, request.names, self._rows.shape[0]
+        share = np.count_nonzero(names >= 0) / n_rows if len(names) else 1.0
+        wanted = k if share == 1 else math.ceil((k + 2.5 * math.sqrt(k * (1 - share)) + 1) / share)
+        effort = -(-self.effort(k) * wanted // k)
+        if effort == EXACTLY or effort > min(self._searcher.most_effort, n_rows):
             return self.exact.find(queries, request)
-        found, counts, _ = self._searcher.attempt(queries, request, widened)
-        # Where the rows near a query are mostly left out, the calibration says nothing.
-        (short,) = np.nonzero(counts < (request.capacity if share == 1 else effort))
+        found = self._searcher.attempt(queries, wanted, effort).found
+        found = found.renamed(names, k) if len(names) else found
+        # Where the rows near a query are left out, the calibration says nothing of the others.
+        (short,) = np.nonzero(found.rows[:, -1] == NO_ROW)
         if len(short):
             found.fill(short, self.exact.find(queries[short], request))
         return found

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin.kernels.collector import NO_ROW, Request
+from nearkin.kernels.collector import NO_ROW
 from nearkin.kernels.compiler import kernel
 from nearkin.kernels.ranking import (
     NO_KEY,
@@ -29,31 +29,26 @@ def _choose(
     is_rescored: bool,
     keys: Keys,
     positions: NDArray[np.int64],
-    names: NDArray[np.int64],
     k: int,
     best: Keys,
     finalists: NDArray[np.int64],
-    counts: NDArray[np.int64],
 ) -> None:
     for query in range(keys.shape[0]):
         clear_keys(best, 0)
         for place in range(keys.shape[1] if is_rescored and query + 1 < keys.shape[0] else 0):
             if keys[query + 1, place] != NO_KEY:
                 fine.fetch(keys[query + 1, place] & TAG_BITS)
-        count = 0
         for place in range(keys.shape[1]):
             key = keys[query, place]
             row = key & TAG_BITS
-            if key == NO_KEY or (names.shape[0] and names[positions[row]] < 0):
-                continue
+            if key == NO_KEY:
+                break
             if is_rescored:
                 key = make_key(fine.estimate(row, probes, query), row)
                 if key < best[0, best.shape[1] - 1]:
                     insert_key(best, 0, key)
-            elif count < best.shape[1]:
-                best[0, count] = key
-            count += 1
-        counts[query] = count
+            elif place < best.shape[1]:
+                best[0, place] = key
 
         # A row after the k-th may truly be before it, if their codes are that close.
         reach = math.sqrt(score_of(best[0, k - 1])) + probes.facts[query, NOISE]
@@ -69,29 +64,19 @@ def _choose(
 
 
 def finalists_of(
-    sketches: Sketches, probes: Sketches, keys: Keys, positions: NDArray[np.int64], request: Request
-) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Give the positions to measure, padded with `NO_ROW`, and each query's admitted candidates.
+    sketches: Sketches, probes: Sketches, keys: Keys, positions: NDArray[np.int64], k: int
+) -> NDArray[np.int64]:
+    """Give the positions to measure, padded with `NO_ROW`.
 
     `keys` are sorted by the rough codes, and tagged with rows whose `positions` are given.
     """
-    k = request.capacity
     best = empty_keys(1, max(k + k // 2 + 6, keys.shape[1] // 4))
-    finalists, counts = np.full((len(keys), best.shape[1]), NO_ROW), np.empty(len(keys), np.int64)
-    is_rescored = sketches.fine is not sketches.rough
-    _choose(
-        sketches.fine,
-        probes.fine,
-        is_rescored,
-        keys,
-        positions,
-        request.names,
-        k,
-        best,
-        finalists,
-        counts,
+    finalists, is_rescored = (
+        np.full((len(keys), best.shape[1]), NO_ROW),
+        sketches.fine is not sketches.rough,
     )
-    return finalists, counts
+    _choose(sketches.fine, probes.fine, is_rescored, keys, positions, k, best, finalists)
+    return finalists
 
 
 @kernel

@@ -115,11 +115,10 @@ class Graph:
     def _search_batch(
         self,
         queries: Any,
-        request: Request,
+        k: int,
         width: int,
         as_before: bool,
         found: Found,
-        counts: Numbers,
     ) -> int:
         (n_queries, n_columns), (metric, n_jobs, _) = queries.shape, self._settings
         largest = min(_LARGEST_BLOCK, max(6, _BLOCK_VALUES // max(n_columns, width)))
@@ -129,12 +128,10 @@ class Graph:
         def search(members: Any) -> int:
             own = probes if len(parts) == 1 else all_picked(probes, members)
             beams, n_scored = self._walk(own, cells[members], width, as_before)
-            finalists, counts[members] = finalists_of(
-                self._sketches, own, beams, self._layout.positions, request
-            )
+            finalists = finalists_of(self._sketches, own, beams, self._layout.positions, k)
             found.put(
                 members,
-                measure_candidates(metric, self._rows, queries[members], finalists, request),
+                measure_candidates(metric, self._rows, queries[members], finalists, Request(k)),
             )
             return n_scored
 
@@ -143,21 +140,15 @@ class Graph:
         order = np.argsort(cells[:, 0], kind="stable")
         return sum(map_each(search, [order[part] for part in parts], n_jobs))
 
-    def attempt(
-        self, queries: Any, request: Request, effort: int, as_before: bool = False
-    ) -> Attempt:
+    def attempt(self, queries: Any, k: int, effort: int, as_before: bool = False) -> Attempt:
         """Search with a beam of `effort` nodes."""
-        (n_queries, n_columns), k = queries.shape, request.capacity
-        found, counts = Found.empty(n_queries, k), np.empty(n_queries, np.int64)
+        (n_queries, n_columns), found = queries.shape, Found.empty(len(queries), k)
         n_scored = sum(
-            self._search_batch(
-                queries[batch], request, effort, as_before, found.part(batch), counts[batch]
-            )
+            self._search_batch(queries[batch], k, effort, as_before, found.part(batch))
             for batch in blocks(n_queries, max(_LARGEST_BLOCK, _BATCH_VALUES // n_columns))
         )
         sizes = self._sketches.rough.words.strides[0], n_columns, self._centres.count
         return Attempt(
             found,
-            counts,
             costs.graph_cycles(self._settings.metric, *sizes, n_scored / n_queries, k),
         )

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from nearkin.kernels.collector import NO_ROW, Collector, Found, Request
+from nearkin.kernels.collector import Collector, Found, Request
 from nearkin.kernels.threads import balanced_blocks, map_each
 from nearkin.search.algorithm import Algorithm, Settings
 from nearkin.search.approximate.calibrated import Attempt
@@ -78,31 +78,28 @@ class HashTables:
         if self._sketcher:
             probes = self._sketcher.encode(as_float64(queries))
             keys = roughly_best(self._sketches, probes, candidates, request.capacity)
-            candidates, _ = finalists_of(self._sketches, probes, keys, self._positions, request)
+            candidates = finalists_of(
+                self._sketches, probes, keys, self._positions, request.capacity
+            )
         return measure_candidates(metric, self._rows, queries, candidates, request)
 
-    def attempt(
-        self, queries: Any, request: Request, effort: int, as_before: bool = False
-    ) -> Attempt:
+    def attempt(self, queries: Any, k: int, effort: int, as_before: bool = False) -> Attempt:
         """Re-rank `effort` candidates, from more probes as that grows."""
         n_queries, n_jobs = queries.shape[0], self._settings.n_jobs
-        found, counts = Found.empty(n_queries, request.capacity), np.empty(n_queries, np.int64)
+        found = Found.empty(n_queries, k)
         n_probes = self._n_probes or min(
             math.ceil(math.sqrt(effort / _CANDIDATES_FOR_A_PROBE)), MOST_PROBES
         )
-        is_barred = request.names < 0 if len(request.names) else None
-        if as_before:
-            is_barred = np.isin(np.arange(self._rows.shape[0]), self.held_out)
+        is_barred = np.isin(np.arange(self._rows.shape[0]), self.held_out) if as_before else None
 
         def search(block: slice) -> int:
             buckets = self._hasher.buckets(queries[block], n_probes)
             candidates, n_read = colliding_rows(self._tables, buckets, is_barred, effort)
-            counts[block] = np.count_nonzero(candidates != NO_ROW, axis=1)
-            found.put(block, self._rerank(queries[block], candidates, request))
+            found.put(block, self._rerank(queries[block], candidates, Request(k)))
             return n_read
 
         largest = min(_LARGEST_BLOCK, max(6, _BLOCK_VALUES // effort))
         n_read = sum(
             map_each(search, balanced_blocks(n_queries, _SMALLEST_BLOCK, largest, n_jobs), n_jobs)
         )
-        return Attempt(found, counts, 3 * n_read / n_queries + 80 * effort)
+        return Attempt(found, 3 * n_read / n_queries + 80 * effort)

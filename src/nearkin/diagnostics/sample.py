@@ -1,0 +1,130 @@
+"""The rows that a diagnostic looks at."""
+
+from typing import Any, NamedTuple
+
+import narwhals as nw
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+
+from nearkin.kernels.hashes import content_hashes
+from nearkin.learn.classes import distinct
+from nearkin.learn.classifiers import KNeighborsClassifier
+from nearkin.learn.regressors import KNeighborsRegressor
+from nearkin.learn.targets import as_label_targets, as_number_targets, as_targets, single_output
+from nearkin.metrics import make_space
+from nearkin.search.checks import checked_queries
+from nearkin.selection.splits import Positions
+from nearkin.selection.sweep import Rule, Sweep
+from nearkin.tables.frames import Table, as_table
+from nearkin.tables.kinds import looks_like_classes
+from nearkin.tables.schema import Schema
+
+MOST_SEARCHED, MOST_ASKED = 50_000, 3000
+
+_FEWEST_ROWS = 4
+
+
+def coordinates(X: Any, metric: Any, kinds: Any = None) -> Any:
+    """Give rows to search: an array as it is, and a table standardised and one-hot encoded."""
+    space = make_space(metric, None)
+    if space.name == "precomputed":
+        raise ValueError("This needs the rows themselves, and not precomputed distances.")
+    if not isinstance(X, Table) and nw.from_native(X, pass_through=True) is X:
+        return checked_queries(X, "X", space, None)
+    table = as_table(X)
+    schema = Schema.of(table, kinds)
+    if not schema.encodings:
+        raise ValueError("No column is left to measure distances by: each is constant or ignored.")
+    return schema.encode(table).standardised()
+
+
+class Sample(NamedTuple):
+    """Rows in an order that follows from their content, so that any first few are a fair draw."""
+
+    rows: Any
+    targets: NDArray[Any]  # Amounts or class numbers.
+    classes: NDArray[Any] | None
+    positions: Positions  # Among the caller's rows.
+    metric: Any
+    n_given: int
+
+    @classmethod
+    def of(
+        cls, X: Any, y: Any, metric: Any, task: str | None = None, most: int = MOST_SEARCHED
+    ) -> "Sample":
+        """Draw up to `most` rows; `X` may be a sample already."""
+        if isinstance(X, Sample):
+            return X.part(slice(most))
+        rows, classes = coordinates(X, metric), None
+        n_rows = rows.shape[0]
+        if n_rows < _FEWEST_ROWS:
+            raise ValueError(f"This takes at least {_FEWEST_ROWS} rows; got {n_rows}.")
+        if task not in (None, "classification", "regression"):
+            raise ValueError(f"task must be 'classification' or 'regression'; got {task!r}.")
+        targets = np.zeros(n_rows)
+        if y is not None or task is not None:
+            given = single_output(as_targets(y, n_rows, "This diagnostic"))
+            if task == "classification" or (task is None and looks_like_classes(given)):
+                classes, targets = distinct(as_label_targets(given, n_rows, ""))
+            else:
+                targets = as_number_targets(given, n_rows, "")
+        order = np.lexsort((targets, content_hashes(rows)))
+        # Equal rows lie together in that order, so it is shuffled.
+        positions = order[np.random.default_rng(0).permutation(n_rows)[:most]]
+        return cls(rows[positions], targets[positions], classes, positions, metric, n_rows)
+
+    @property
+    def size(self) -> int:
+        """The number of rows."""
+        return len(self.positions)
+
+    def part(self, some: Any) -> "Sample":
+        """Pick some rows."""
+        return self._replace(
+            rows=self.rows[some], targets=self.targets[some], positions=self.positions[some]
+        )
+
+    def model(self) -> Any:
+        """Fit a plain predictor, which knows every class."""
+        if self.classes is None:
+            return KNeighborsRegressor(metric=self.metric).fit(self.rows, self.targets)
+        model = KNeighborsClassifier(metric=self.metric, tie_break="nearest")
+        return model.partial_fit(self.rows, self.targets, np.arange(len(self.classes)))
+
+    def sweep(self, ks: Any, queries: Any, leaves_out: bool = False) -> tuple[Sweep, list[Rule]]:
+        """Prepare plain votes or means; with `leaves_out`, the queries are the first rows."""
+        model, aggregate = self.model(), "mean" if self.classes is None else "vote"
+        rules, memory = [Rule(int(k), "uniform", aggregate, 1.0) for k in ks], model._fitted()
+        selves = memory.selves().part(slice(queries.shape[0])) if leaves_out else None
+        return Sweep(model, rules, memory.index._checked(queries, "X"), selves), rules
+
+    def losses(self, ks: Any, asked: "Sample", leaves_out: bool = False) -> NDArray[np.float64]:
+        """Give each query's squared error or 0/1 loss, with a column for each k."""
+        sweep, rules = self.sweep(ks, asked.rows, leaves_out)
+        answers = np.empty((asked.size, len(rules)))
+        for around in sweep.search():
+            answers[around.neighbours.queries] = sweep.answers(around)[:, :, 0]
+        misses = answers - asked.targets[:, None]
+        return np.square(misses) if self.classes is None else (misses != 0).astype(np.float64)
+
+    def left_out_answers(self, k: int, count: int) -> Any:
+        """Give the first rows' means, or their sparse class shares, from their k nearest others."""
+        parts, count = [], min(count, self.size)
+        model = self.model()
+        rule, memory = Rule(min(k, self.size - 1), "uniform", model.aggregate, 1.0), model._fitted()
+        selves, size = (
+            memory.selves(),
+            max(16, (1 << 23) // (1 if self.classes is None else len(self.classes))),
+        )
+        for first in range(0, count, size):
+            block = slice(first, min(first + size, count))
+            replayed = Sweep(
+                model, [rule], memory.index._checked(self.rows[block], "X"), selves.part(block)
+            ).replay(rule)
+            parts.append(
+                replayed.predict(None)
+                if self.classes is None
+                else sparse.csr_array(replayed.predict_proba(None))
+            )
+        return np.concatenate(parts) if self.classes is None else sparse.vstack(parts, "csr")

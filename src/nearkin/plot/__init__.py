@@ -1,0 +1,29 @@
+"""Matplotlib figures. Each function takes ``ax=`` and returns it.
+
+Rows of more than two columns are projected on their two principal axes, and the labels say so.
+"""
+
+from nearkin.plot.curves import bias_variance, concentration, distances, error_by_k, learning_curve
+from nearkin.plot.results import confusion_matrix, residuals
+from nearkin.plot.space import (
+    decision_regions,
+    lsh_buckets,
+    neighborhood,
+    regression_steps,
+    voronoi,
+)
+
+__all__ = [
+    "bias_variance",
+    "concentration",
+    "confusion_matrix",
+    "decision_regions",
+    "distances",
+    "error_by_k",
+    "learning_curve",
+    "lsh_buckets",
+    "neighborhood",
+    "regression_steps",
+    "residuals",
+    "voronoi",
+]

@@ -1,0 +1,299 @@
+"""Pictures of the rows themselves, and of what a neighbour model makes of the space between."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from matplotlib.collections import LineCollection, PolyCollection
+from matplotlib.colors import to_rgba_array
+from scipy.spatial import Voronoi
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from nearkin.kernels.hashes import content_hashes
+from nearkin.learn.classifiers import KNeighborsClassifier
+from nearkin.learn.regressors import KNeighborsRegressor
+from nearkin.metrics import make_space
+from nearkin.plot.plane import Plane, principal_plane
+from nearkin.plot.style import (
+    BLUE,
+    COLOURS,
+    GREY,
+    ORANGE,
+    axes_for,
+    colour_of,
+    label,
+    scatter_classes,
+)
+from nearkin.search.index import Index
+from nearkin.search.lsh.fitting import fit_family
+from nearkin.search.recipe import check_algorithm
+from nearkin.tables.frames import as_table
+
+_TINT = 0.22
+
+
+def _frame(ax: Any, plane: Plane, title: str, has_legend: bool = True) -> Any:
+    scatter_classes(ax, plane.points, plane.numbers, plane.classes, has_legend)
+    ax.set(xlim=plane.bounds()[:, 0], ylim=plane.bounds()[:, 1])
+    return label(ax, *plane.names, title)
+
+
+def _tint(ax: Any, plane: Plane, numbers: Any) -> None:
+    colours = to_rgba_array(COLOURS, _TINT)[numbers % len(COLOURS)]
+    ax.imshow(
+        colours,
+        origin="lower",
+        extent=plane.bounds().T.ravel(),
+        aspect="auto",
+        interpolation="nearest",
+    )
+
+
+def voronoi(X: Any, y: Any, *, ax: Any = None) -> Any:
+    """Draw each row's cell under 1-NN, and the straight pieces that part the classes.
+
+    Parameters
+    ----------
+    X : array-like or data frame of shape (n_rows, n_columns)
+    y : array-like of labels
+    ax : matplotlib Axes, optional
+
+    Returns
+    -------
+    Axes
+
+    Examples
+    --------
+    >>> import nearkin as nk
+    >>> nk.plot.voronoi([[0, 0], [1, 0], [0, 1], [2, 2]], list("aabb")).get_title()
+    '1-NN: each row owns a cell'
+    """
+    ax, plane = axes_for(ax), Plane.of(X, y)
+    points, firsts = np.unique(plane.points, axis=0, return_index=True)
+    classes, (low, high) = plane.numbers[firsts], plane.bounds()
+    # Four far points close every cell, and own nothing in view.
+    centre, size = (low + high) / 2, np.linalg.norm(high - low)
+    diagram = Voronoi(np.vstack([(points - centre) / size, [[-9, -9], [-9, 9], [9, -9], [9, 9]]]))
+    corners = diagram.vertices * size + centre
+    cells = [corners[diagram.regions[region]] for region in diagram.point_region[: len(points)]]
+    tints = to_rgba_array(list(map(colour_of, classes)), _TINT)
+    ax.add_collection(PolyCollection(cells, facecolors=tints, edgecolors="white", linewidths=0.6))
+    borders = [
+        corners[ends]
+        for pair, ends in zip(diagram.ridge_points, diagram.ridge_vertices, strict=True)
+        if pair.max() < len(points) and classes[pair[0]] != classes[pair[1]]
+    ]
+    ax.add_collection(LineCollection(borders, colors="black", linewidths=1.4))
+    return _frame(ax, plane, "1-NN: each row owns a cell")
+
+
+def decision_regions(
+    X: Any,
+    y: Any,
+    ks: Sequence[int] = (1, 3, 9),
+    *,
+    linear: bool = True,
+    metric: Any = "euclidean",
+    ax: Any = None,
+) -> Any:
+    """Draw what is predicted everywhere, for several k and for logistic regression.
+
+    Parameters
+    ----------
+    X : array-like or data frame of shape (n_rows, n_columns)
+    y : array-like of labels
+    ks : sequence of int, default=(1, 3, 9)
+    linear : bool, default=True
+        Whether a last panel shows the linear model.
+    metric : str or callable, default="euclidean"
+    ax : Axes, or a sequence with one for each panel, optional
+
+    Returns
+    -------
+    Axes, or an array of them
+
+    Examples
+    --------
+    >>> import nearkin as nk
+    >>> axes = nk.plot.decision_regions([[0, 0], [1, 1], [0, 1], [1, 0]], list("aabb"), ks=[1])
+    >>> [ax.get_title() for ax in axes]
+    ['k = 1', 'logistic regression']
+    """
+    plane = Plane.of(X, y)
+    models = {
+        f"k = {k}": KNeighborsClassifier(k, metric=metric, tie_break="nearest")
+        for k in np.ravel(ks).tolist()
+    }
+    if linear:
+        models["logistic regression"] = make_pipeline(StandardScaler(), LogisticRegression())
+    ax = axes_for(ax, (0.6 + 2.7 * len(models), 3.1), len(models))
+    if np.size(ax) != len(models):
+        raise ValueError(
+            f"ax must have an Axes for each of the {len(models)} panels; got {np.size(ax)}."
+        )
+    xs, _, grid = plane.grid()
+    for place, (panel, (title, model)) in enumerate(zip(np.ravel(ax), models.items(), strict=True)):
+        _tint(panel, plane, model.fit(plane.points, plane.numbers).predict(grid).reshape(xs.shape))
+        _frame(panel, plane, title, has_legend=not place)
+        if place:
+            panel.set(ylabel="", yticks=[])
+    return ax
+
+
+def regression_steps(
+    X: Any, y: Any, k: int = 3, *, weights: Any = "uniform", ax: Any = None
+) -> Any:
+    """Draw the steps of k-NN regression on one column, beside a least-squares line.
+
+    Parameters
+    ----------
+    X : array-like of shape (n_rows,) or (n_rows, n_columns)
+        Several columns are projected on their first principal axis.
+    y : array-like of amounts
+    k : int, default=3
+    weights : str or callable, default="uniform"
+    ax : matplotlib Axes, optional
+
+    Returns
+    -------
+    Axes
+
+    Examples
+    --------
+    >>> import nearkin as nk
+    >>> [line.get_label() for line in nk.plot.regression_steps([1, 2, 3, 4], [1, 4, 9, 16]).lines]
+    ['k = 3', 'straight line']
+    """
+    rows = np.reshape(X, (-1, 1)) if np.ndim(X) == 1 else X
+    model, name = (
+        KNeighborsRegressor(k, weights=weights).fit(rows, y),
+        getattr(X, "name", None) or "x",
+    )
+    xs, amounts = model._training_data()
+    if xs.shape[1] > 1:
+        name, xs = f"axis 1, projected from {xs.shape[1]:,} columns", principal_plane(xs)[1][:, :1]
+    elif np.ndim(X) == 2:
+        name = as_table(X).columns[0].name
+    ax, grid = axes_for(ax), np.linspace(xs.min(), xs.max(), 2000)
+    shown = np.argsort(content_hashes(xs))[:2000]
+    ax.scatter(xs[shown, 0], amounts[shown], s=14, color=GREY, alpha=0.6, linewidths=0)
+    ax.plot(grid, model.fit(xs, amounts).predict(grid[:, None]), color=BLUE, label=f"k = {k}")
+    line = np.polynomial.Polynomial.fit(xs[:, 0], amounts, 1)
+    ax.plot(grid, line(grid), color=ORANGE, linestyle="--", label="straight line")
+    ax.legend(frameon=False)
+    return label(ax, str(name), str(getattr(y, "name", None) or "y"))
+
+
+def neighborhood(
+    X: Any,
+    query: Any,
+    k: int = 5,
+    y: Any = None,
+    *,
+    metric: Any = "euclidean",
+    metric_params: Any = None,
+    ax: Any = None,
+) -> Any:
+    """Draw one query, its k nearest rows, and the outline of what is as near as the k-th.
+
+    Parameters
+    ----------
+    X : array-like of shape (n_rows, n_columns)
+    query : array-like of shape (n_columns,)
+    k : int, default=5
+    y : array-like of labels, optional
+    metric, metric_params
+        As in `Index`. They apply to the two columns drawn.
+    ax : matplotlib Axes, optional
+
+    Returns
+    -------
+    Axes
+
+    Examples
+    --------
+    >>> import nearkin as nk
+    >>> X = [[0, 0], [1, 0], [0, 2], [3, 3]]
+    >>> nk.plot.neighborhood(X, [1, 1], k=2, metric="manhattan").get_title()
+    'manhattan: radius 2'
+    """
+    is_pair = np.shape(X)[1:] == (2,)
+    ax, plane = (
+        axes_for(ax, (4.5, 4.2)),
+        Plane.of(X if is_pair or not hasattr(X, "columns") else np.asarray(X), y),
+    )
+    point, index = plane.place(query), Index(plane.points, metric, metric_params)
+    distances, ids = (part[0] for part in index.search([point], k))
+    view = plane._replace(points=np.vstack([plane.points, point]))
+    xs, ys, grid = view.grid()
+    field = Index([point], metric, index.metric_params).search(grid, 1)[0].reshape(xs.shape)
+    if field.min() < distances[-1] < field.max():
+        ax.contourf(xs, ys, field, [-1, distances[-1]], colors=[GREY], alpha=0.15)
+        ax.contour(xs, ys, field, [distances[-1]], colors="black", linewidths=1)
+    ax.add_collection(
+        LineCollection([[point, end] for end in plane.points[ids]], colors=GREY, linewidths=0.8)
+    )
+    ax.scatter(*point, marker="*", s=160, color="black", zorder=4)
+    _frame(ax, plane, f"{getattr(metric, '__name__', metric)}: radius {distances[-1]:.3g}")
+    ax.set(xlim=view.bounds()[:, 0], ylim=view.bounds()[:, 1], aspect="equal")
+    return ax
+
+
+def lsh_buckets(
+    X: Any,
+    y: Any = None,
+    n_hashes: int = 5,
+    *,
+    metric: str = "euclidean",
+    random_state: int = 0,
+    ax: Any = None,
+) -> Any:
+    """Draw how one hash table cuts the plane into buckets.
+
+    Parameters
+    ----------
+    X : array-like or data frame of shape (n_rows, n_columns)
+    y : array-like of labels, optional
+    n_hashes : int, default=5
+    metric : {"euclidean", "manhattan", "cosine"}, default="euclidean"
+    random_state : int, default=0
+    ax : matplotlib Axes, optional
+
+    Returns
+    -------
+    Axes
+
+    Examples
+    --------
+    >>> import nearkin as nk
+    >>> X = [[0, 1], [1, 0], [0, -1], [-1, 0]]
+    >>> nk.plot.lsh_buckets(X, n_hashes=1, metric="cosine").get_title()
+    '1 hash: 2 buckets hold rows'
+    """
+    ax, plane, space = axes_for(ax), Plane.of(X, y), make_space(metric, None)
+    check_algorithm("graph", space)  # The metrics whose hashes are straight cuts.
+    family = fit_family(plane.points, space.metric, random_state, 1, n_hashes, 1.0)
+    if family.name != "hyperplanes":  # Wide enough to see.
+        family = replace(
+            family, width=float(np.linalg.norm(np.ptp(plane.bounds(), axis=0), space.metric.p)) / 2
+        )
+    xs, ys, grid = plane.grid()
+    for values in family.digits(grid).values.T:
+        cuts = np.arange(values.min(), values.max())[:40] + 0.5
+        if len(cuts):
+            ax.contour(
+                xs,
+                ys,
+                values.reshape(xs.shape),
+                cuts,
+                colors=GREY,
+                linewidths=0.9,
+                linestyles="solid",
+            )
+    n_buckets = len(np.unique(family.digits(plane.points).values, axis=0))
+    return _frame(
+        ax, plane, f"{n_hashes} hash{'es' * (n_hashes > 1)}: {n_buckets} buckets hold rows"
+    )

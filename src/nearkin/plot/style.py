@@ -1,0 +1,73 @@
+"""What the figures share: colours that colour-blind readers can tell apart, and text as text."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.ticker import NullLocator, ScalarFormatter
+
+from nearkin.learn.explanation import brief
+
+# Okabe and Ito's palette. Classes differ in their markers too.
+BLUE, ORANGE, GREEN, PINK, SKY, RED, YELLOW, GREY = COLOURS = (
+    "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#666666",
+)  # fmt: skip
+_MARKERS = "os^DvPX*p"
+_MOST_IN_LEGEND = 12
+
+
+def axes_for(ax: Any, size: tuple[float, float] = (5.5, 4.0), count: int = 1) -> Any:
+    """Give `ax`, or else the axes of a new figure."""
+    if ax is not None:
+        return ax
+    from matplotlib import pyplot
+
+    return pyplot.subplots(1, count, figsize=size, layout="constrained")[1]
+
+
+def colour_of(number: int) -> str:
+    """Give a class's colour."""
+    return COLOURS[number % len(COLOURS)]
+
+
+def label(ax: Any, x: str = "", y: str = "", title: str = "") -> Any:
+    """Name the axes, without reading a user's dollar signs as mathematics."""
+    ax.set_xlabel(x, parse_math=False)
+    ax.set_ylabel(y, parse_math=False)
+    ax.set_title(title, parse_math=False, fontsize="medium")
+    ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def log_counts(ax: Any) -> None:
+    """Put whole numbers on a logarithmic x axis."""
+    ax.set_xscale("log")
+    low, high = ax.get_xlim()
+    steps = (1, 2, 5) if high < 1500 * low else (1,)
+    ax.set_xticks(
+        [one for one in np.outer(10 ** np.arange(8), steps).ravel() if low <= one <= high]
+    )
+    ax.xaxis.set_major_formatter(ScalarFormatter())
+    ax.xaxis.set_minor_locator(NullLocator())
+
+
+def scatter_classes(
+    ax: Any, points: Any, numbers: Any, classes: Any, has_legend: bool = True
+) -> None:
+    """Draw points by class."""
+    size = float(np.clip(4000 / len(points), 6, 28))
+    style = {"s": size, "edgecolors": "white", "linewidths": 0.4, "zorder": 3}
+    if len(classes) > _MOST_IN_LEGEND:
+        ax.scatter(*points.T, c=list(map(colour_of, numbers)), **style)
+        return
+    marks = [
+        ax.scatter(
+            *points[numbers == one].T,
+            color=colour_of(one),
+            marker=_MARKERS[one % len(_MARKERS)],
+            **style,
+        )
+        for one in range(len(classes))
+    ]
+    if has_legend and len(classes) > 1:
+        for text in ax.legend(marks, list(map(brief, classes)), fontsize="small").get_texts():
+            text.set_parse_math(False)
