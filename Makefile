@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 RUN := $(VENV)/bin/python
 
-.PHONY: demo test test-sklearn lint bench figures clean
+.PHONY: demo test test-sklearn test-gpu lint bench figures clean
 
 demo: $(VENV)/.has-nearkin
 	@$(RUN) -m nearkin demo
@@ -14,6 +14,10 @@ test: $(VENV)/.has-test
 test-sklearn: $(VENV)/.has-test
 	$(RUN) -m pytest -q -n auto -o addopts= -p sklearn_plugin --pyargs \
 		$(addprefix sklearn.neighbors.tests.test_,neighbors graph neighbors_pipeline lof)
+
+# On a GPU if there is one, and otherwise in Triton's interpreter.
+test-gpu: $(VENV)/.has-test $(VENV)/.has-test-gpu
+	$(RUN) -m pytest -q tests/gpu_tests.py
 
 lint: $(VENV)/.has-lint
 	$(RUN) -m ruff check .

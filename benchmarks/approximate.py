@@ -212,13 +212,16 @@ def recall() -> None:
     _draw(curves)
 
 
-def gaussian_mixture(n_rows: int, n_parts: int = 256, rank: int = 48) -> np.ndarray:
+def gaussian_mixture(n_rows: int, out: Any = None, n_parts: int = 256, rank: int = 48) -> Any:
     """Draw distinct rows from low-rank Gaussians fitted to clusters of the embeddings."""
     from sklearn.cluster import MiniBatchKMeans
 
     source, rng = load("embeddings").rows, np.random.default_rng(0)
     labels = MiniBatchKMeans(n_parts, random_state=0).fit_predict(source)
-    parts, rows = rng.choice(labels, n_rows), np.empty((n_rows, source.shape[1]), np.float32)
+    parts, rows = (
+        rng.choice(labels, n_rows),
+        np.empty((n_rows, source.shape[1]), np.float32) if out is None else out,
+    )
     for part in np.unique(parts):
         members, (places,) = source[labels == part], np.nonzero(parts == part)
         variances, axes = np.linalg.eigh(np.cov(members, rowvar=False, bias=True))

@@ -1,4 +1,5 @@
 from . import diagnostics as diagnostics
+from . import distributed as distributed
 from . import plot as plot
 from .auto.estimators import AutoClassifier as AutoClassifier
 from .auto.estimators import AutoRegressor as AutoRegressor

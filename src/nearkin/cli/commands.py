@@ -180,6 +180,7 @@ def fit(
 @app.command(
     epilog=_examples(
         "predict credit.nk applicants.csv",
+        "predict credit.nk parts/ --out scored/ --scheduler tcp://127.0.0.1:8786",
         "predict sales.nk next.xlsx --out forecast.xlsx --coverage 0.8",
     )
 )
@@ -187,6 +188,10 @@ def predict(
     model: options.Model,
     data: options.Data,
     out: options.OutTable = None,
+    scheduler: Annotated[
+        str | None,
+        Option(metavar="ADDRESS", help="Score a folder of Parquet files on this Dask cluster."),
+    ] = None,
     abstain_below: Annotated[
         float,
         Option(min=0, max=1, metavar="P", help="Leave a class empty if its probability is lower."),
@@ -210,8 +215,15 @@ def predict(
     from nearkin.workflow.applying import Doubts, load_predictor, predict_file
     from nearkin.workflow.destinations import check_output
 
-    check_output(out, model, data)
     doubts = Doubts(coverage, abstain_below, abstain_far_out)
+    if data.is_dir() or scheduler is not None:
+        from nearkin.workflow.folders import predict_folder
+
+        with display.progress():
+            n_rows = predict_folder(model, data, out, dialect, doubts, scheduler)
+        display.print_written(n_rows, out, as_json)
+        return
+    check_output(out, model, data)
     display.deliver(predict_file(load_predictor(model), data, dialect, doubts), out, as_json)
 
 
@@ -332,11 +344,11 @@ def neighbors(
     dialect = _dialect(locals())
     from nearkin.cli import display
     from nearkin.workflow.destinations import check_output
-    from nearkin.workflow.matching import Matcher
+    from nearkin.workflow.matching import matcher_for
 
     check_output(out, data, queries)
     with display.progress():
-        matcher = Matcher(data, dialect, metric, options.kinds_of(ignore, kind))
+        matcher = matcher_for(data, dialect, metric, options.kinds_of(ignore, kind))
     display.deliver(matcher.nearest(queries, k), out, as_json)
     left_out = "".join(f"; left out {name} ({why})" for name, why in matcher.left_out.items())
     display.say(

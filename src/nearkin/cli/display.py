@@ -79,25 +79,23 @@ def progress(is_wanted: bool = True) -> Iterator[None]:
 
 def deliver(tables: Iterable[Any], out: Path | None, as_json: bool) -> None:
     """Write rows to a file, or else to standard output."""
-    sizes: list[int] = []
-
-    def counted() -> Iterator[Any]:
-        for table in tables:
-            sizes.append(table.num_rows)
-            yield table
-
     with progress(out is not None or not sys.stdout.isatty()):
         if out is None:
             (writing.write_json_lines if as_json else writing.write_delimited)(
-                counted(), sys.stdout.buffer
+                tables, sys.stdout.buffer
             )
             sys.stdout.flush()
             return
-        writing.write_file(counted(), out)
+        n_rows = writing.write_file(tables, out)
+    print_written(n_rows, out, as_json)
+
+
+def print_written(n_rows: int, out: Path | None, as_json: bool) -> None:
+    """Say where rows went."""
     if as_json:
-        print_json({"rows": sum(sizes), "file": str(out)})
+        print_json({"rows": n_rows, "file": out})
     else:
-        say(f"Wrote {sum(sizes):,} rows to {out}.")
+        say(f"Wrote {n_rows:,} rows to {out}.")
 
 
 def print_evaluation(evaluation: Evaluation) -> None:

@@ -120,9 +120,13 @@ class Request(NamedTuple):
     # The id to report, and order ties by, for each row; a negative one leaves the row out.
     names: NDArray[np.int64] = _OWN_POSITIONS
     is_exact: bool = False  # Even from an approximate algorithm.
+    # For the nearest rows: distances beyond which none is needed, leaving places to `NO_ROW`.
+    bounds: NDArray[np.float64] | None = None
 
     def part(self, queries: slice | NDArray[np.intp]) -> "Request":
         """Narrow the request to some of its queries."""
+        if self.bounds is not None:
+            return self._replace(bounds=self.bounds[queries])
         return self if self.radii is None else self._replace(radii=self.radii[queries])
 
     def by_position(self) -> "Request":
@@ -138,6 +142,8 @@ class Request(NamedTuple):
         limits = np.empty(n_queries)
         distances[:], rows[:], limits[:] = np.inf, NO_ROW, np.inf
         counts = np.zeros(n_queries, np.int64)
+        if self.bounds is not None:
+            distances[:], limits[:] = self.bounds[:, None], self.bounds
         if self.radii is None:
             return Collector(distances, rows, limits, self.capacity, limits, counts, self.names)
         if not self.find_beyond:

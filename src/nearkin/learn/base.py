@@ -39,7 +39,9 @@ SEARCH_PARAMETERS = """algorithm : str, default="auto"
     recall : float, default=1.0
         Below 1, search approximately, finding this share of the true neighbours on average.
     algorithm_params : dict, optional
-        For experts, as in `Index`."""
+        For experts, as in `Index`.
+    device : str, default="cpu"
+        ``"cuda"`` searches on a GPU, with the same answers."""
 
 WINDOW_PARAMETER = """window : int, optional
         Keep only this many of the newest rows."""
@@ -80,6 +82,7 @@ class NeighborsBase(Estimator):
     metric_params: dict[str, Any] | None
     n_jobs: int | None
     recall: float
+    device: str
     algorithm_params: dict[str, int] | None
     _memory: Memory | Stream
 
@@ -136,6 +139,7 @@ class NeighborsBase(Estimator):
             self.algorithm,
             self.recall,
             self.n_jobs,
+            device=self.device,
             algorithm_params=self.algorithm_params,
         )
         n_rows, n_columns = len(index), index._snapshot.recipe.no_rows.shape[1]

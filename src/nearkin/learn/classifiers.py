@@ -300,6 +300,7 @@ class KNeighborsClassifier(_Classifier, NearestPredictor):
         window: int | None = None,
         recall: float = 1.0,
         algorithm_params: dict[str, int] | None = None,
+        device: str = "cpu",
     ) -> None:
         self._keep_arguments(locals())
 
@@ -353,6 +354,7 @@ class RadiusNeighborsClassifier(_Classifier, RadiusPredictor):
         window: int | None = None,
         recall: float = 1.0,
         algorithm_params: dict[str, int] | None = None,
+        device: str = "cpu",
     ) -> None:
         self._keep_arguments(locals())
 

@@ -109,6 +109,7 @@ class LocalOutlierFactor(OutlierMixin, KNeighborsMixin):
         n_jobs: int | None = None,
         recall: float = 1.0,
         algorithm_params: dict[str, int] | None = None,
+        device: str = "cpu",
     ) -> None:
         self._keep_arguments(locals())
 

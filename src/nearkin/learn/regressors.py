@@ -156,6 +156,7 @@ class KNeighborsRegressor(_Regressor, NearestPredictor):
         window: int | None = None,
         recall: float = 1.0,
         algorithm_params: dict[str, int] | None = None,
+        device: str = "cpu",
     ) -> None:
         self._keep_arguments(locals())
 
@@ -196,5 +197,6 @@ class RadiusNeighborsRegressor(_Regressor, RadiusPredictor):
         window: int | None = None,
         recall: float = 1.0,
         algorithm_params: dict[str, int] | None = None,
+        device: str = "cpu",
     ) -> None:
         self._keep_arguments(locals())

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 from sklearn.exceptions import DataConversionWarning
 
+from nearkin.search.devices import on_host
 from nearkin.search.rows import LARGEST_VALUE
 
 Floats = NDArray[np.float64]
@@ -18,7 +19,7 @@ def as_targets(y: Any, n_rows: int, owner: str) -> NDArray[Any]:
     """View targets as an array with one or two dimensions and no missing value."""
     if y is None:
         raise ValueError(f"{owner} requires y to be passed, but the target y is None.")
-    targets = np.asarray(y.toarray() if sparse.issparse(y) else y)
+    targets = np.asarray(y.toarray() if sparse.issparse(y) else on_host(y))
     if targets.dtype.kind == "U" and isinstance(y, list | tuple):
         # NumPy turns 1 and NaN into text here.
         cells = np.asarray(y, object)

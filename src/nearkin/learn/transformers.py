@@ -74,6 +74,7 @@ class KNeighborsTransformer(_GraphTransformer, KNeighborsMixin):
         n_jobs: int | None = None,
         recall: float = 1.0,
         algorithm_params: dict[str, int] | None = None,
+        device: str = "cpu",
     ) -> None:
         self._keep_arguments(locals())
 
@@ -130,6 +131,7 @@ class RadiusNeighborsTransformer(_GraphTransformer, RadiusNeighborsMixin):
         n_jobs: int | None = None,
         recall: float = 1.0,
         algorithm_params: dict[str, int] | None = None,
+        device: str = "cpu",
     ) -> None:
         self._keep_arguments(locals())
 

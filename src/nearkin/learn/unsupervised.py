@@ -45,6 +45,7 @@ class NearestNeighbors(KNeighborsMixin, RadiusNeighborsMixin, OnlineMixin):
         window: int | None = None,
         recall: float = 1.0,
         algorithm_params: dict[str, int] | None = None,
+        device: str = "cpu",
     ) -> None:
         self._keep_arguments(locals())
 

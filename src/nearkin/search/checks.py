@@ -11,6 +11,7 @@ from nearkin.kernels.threads import blocks, run_each
 from nearkin.metrics.base import Rows
 from nearkin.metrics.custom import PrecomputedSpace
 from nearkin.metrics.space import Space
+from nearkin.search.devices import on_host
 from nearkin.search.rows import LARGEST_VALUE, read_only
 
 _BLOCK_VALUES = 1 << 17
@@ -63,6 +64,7 @@ def _numbers_from_objects(matrix: NDArray[Any], data: Any, name: str) -> NDArray
 
 def _as_dense(data: Any, source: Any, name: str) -> NDArray[Any]:
     """View `data` as a 2-d array of real numbers, without copying where it is one."""
+    data = on_host(data)
     if type(data) is np.ndarray:
         matrix = data
     elif np.ma.isMaskedArray(data):

@@ -7,7 +7,7 @@ from nearkin.metrics.base import Rows
 from nearkin.search import costs
 from nearkin.search.algorithm import Settings
 from nearkin.search.kd_tree import KDTree
-from nearkin.search.rows import sample_rows
+from nearkin.search.rows import is_on_disk, sample_rows
 
 # Up to this many rows, a query takes microseconds whatever the algorithm.
 MOST_BRUTE_ROWS = 2048
@@ -52,6 +52,8 @@ def choose_algorithm(rows: Rows, settings: Settings) -> str:
     if n_rows <= MOST_BRUTE_ROWS:
         return "brute"
     scan = "va_file" if settings.metric.p in (1, 2) else "brute"
+    if is_on_disk(rows):  # A tree would copy the rows into memory.
+        return scan
     scan_cycles = costs.scan_cycles(scan, settings.metric, n_rows, n_columns, _PROBE_K)
     return "kd_tree" if _tree_is_cheaper(rows, settings, scan_cycles) else scan
 

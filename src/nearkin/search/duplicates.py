@@ -12,7 +12,7 @@ from nearkin.kernels.compiler import kernel
 from nearkin.kernels.hashes import content_hashes
 from nearkin.kernels.threads import blocks
 from nearkin.search.algorithm import Settings
-from nearkin.search.rows import pick_rows, sample_rows
+from nearkin.search.rows import is_on_disk, pick_rows, sample_rows
 
 _FEWEST_ROWS = 2048
 _BLOCK_VALUES = 1 << 18
@@ -101,7 +101,7 @@ def _match_hashes(
 def find_twins(rows: Any, settings: Settings) -> NDArray[np.intp] | None:
     """Give, for each row, the first row identical to it; or None where repeats are rare."""
     n_rows = rows.shape[0]
-    if n_rows < _FEWEST_ROWS or not _are_common(rows, settings.rng()):
+    if n_rows < _FEWEST_ROWS or is_on_disk(rows) or not _are_common(rows, settings.rng()):
         return None
     hashes, twins = _hashes(rows, settings.rng()), np.empty(n_rows, np.intp)
     _match_hashes(hashes, np.full(2 << n_rows.bit_length(), -1), twins)

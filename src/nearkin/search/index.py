@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
 from nearkin.metrics import make_space
+from nearkin.metrics.space import NormSpace
 from nearkin.search.algorithm import checked_settings
 from nearkin.search.approximate.calibration import recalls
 from nearkin.search.approximate.goal import APPROXIMATE_NAMES, Goal, checked_goal
@@ -21,6 +22,7 @@ from nearkin.search.checks import (
     checked_radii,
     stored_rows,
 )
+from nearkin.search.devices import check_device, why_unusable
 from nearkin.search.queries import nearest, within
 from nearkin.search.recipe import Recipe, check_algorithm
 from nearkin.search.rows import keep_columns, read_only
@@ -39,11 +41,14 @@ def _recipe_and_rows(
     n_jobs: int | None,
     random_state: int,
     copy: bool,
+    device: str,
 ) -> tuple[Recipe, Any]:
     space = make_space(metric, metric_params)
     settings = checked_settings(space.metric, n_jobs, random_state)
     check_algorithm(algorithm, space)
     goal = checked_goal(algorithm, recall, algorithm_params)
+    is_plain = isinstance(space, NormSpace) and space.metric.p == 2 and not sparse.issparse(X)
+    check_device(device, is_plain and algorithm in ("auto", "brute"))
     space.read_columns(X)
     rows = stored_rows(X, "X", space, n_jobs, copy)
     if algorithm == "inverted":
@@ -55,7 +60,7 @@ def _recipe_and_rows(
         )
         algorithm, goal = "auto", Goal(goal.recall)
     return Recipe(
-        space, algorithm, goal, settings._replace(metric=space.metric), rows[:0].copy()
+        space, algorithm, goal, settings._replace(metric=space.metric), rows[:0].copy(), device
     ), rows
 
 
@@ -85,6 +90,9 @@ class Index:
         Seeds the samples that tune the search. It does not affect exact answers.
     copy : bool, default=True
         With False, a C-contiguous float array is used in place, and must not change afterwards.
+        If it is memory-mapped, only its byte codes are kept in memory.
+    device : str, default="cpu"
+        ``"cuda"`` searches exactly on a GPU, under Euclidean or cosine distance.
     algorithm_params : dict, optional
         For experts: ``M`` and ``ef`` of ``"graph"``, or ``tables``, ``hashes``, ``nprobe`` and
         ``ef`` of ``"lsh"``. Giving ``ef`` replaces the calibration.
@@ -109,6 +117,7 @@ class Index:
         n_jobs: int | None = None,
         random_state: int = 0,
         copy: bool = True,
+        device: str = "cpu",
         *,
         algorithm_params: Mapping[str, int] | None = None,
     ) -> None:
@@ -122,6 +131,7 @@ class Index:
             n_jobs,
             random_state,
             copy,
+            device,
         )
         if recipe.is_precomputed and rows.shape[0] != rows.shape[1]:
             raise ValueError(
@@ -371,7 +381,7 @@ class Index:
         # Exact structures depend on the CPU and are quickly made again, so they are left out.
         with self._editing:
             self._snapshot = snapshot = self._snapshot.compacted()
-        space, algorithm, goal, (_, n_jobs, seed), _ = snapshot.recipe
+        space, algorithm, goal, (_, n_jobs, seed), _, device = snapshot.recipe
         segments = [(segment.n_live, segment.state()) for segment in snapshot.segments]
         rows, ids = snapshot.rows(), snapshot.ids()
         if snapshot.recipe.is_precomputed and len(ids) < snapshot.next_id:
@@ -392,10 +402,11 @@ class Index:
             "recall": goal.recall,
             "algorithm_params": goal.parameters,
             "segments": segments
-            if goal.recall < 1 and algorithm in ("auto", *APPROXIMATE_NAMES)
+            if device == "cpu" and goal.recall < 1 and algorithm in ("auto", *APPROXIMATE_NAMES)
             else None,
             "n_jobs": n_jobs,
             "random_state": seed,
+            "device": device,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -412,7 +423,11 @@ class Index:
                 "random_state",
             )
         )
-        recipe, rows = _recipe_and_rows(*settings, copy=False)  # type: ignore[misc]
+        # A file opens anywhere, and the answers are the same without the GPU.
+        device = (
+            "cpu" if state["device"] == "cpu" or why_unusable(state["device"]) else state["device"]
+        )
+        recipe, rows = _recipe_and_rows(*settings, False, device)  # type: ignore[call-arg]
         ids, next_id = checked_ids(state["ids"], "ids"), int(state["next_id"])
         if (
             not np.array_equal(ids, state["ids"])

@@ -27,10 +27,16 @@ def require_distances(found: Found, k: int) -> None:
 
 
 def nearest(
-    snapshot: Snapshot, queries: NDArray[Any], k: int, is_exact: bool = False
+    snapshot: Snapshot,
+    queries: NDArray[Any],
+    k: int,
+    is_exact: bool = False,
+    bounds: NDArray[np.float64] | None = None,
 ) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
     """Give the distances and ids of each query's k nearest rows, sorted by both."""
-    heads = snapshot.find(queries, Request(min(k, snapshot.n_heads), is_exact=is_exact))
+    heads = snapshot.find(
+        queries, Request(min(k, snapshot.n_heads), is_exact=is_exact, bounds=bounds)
+    )
     if snapshot.recipe.is_precomputed:
         require_distances(heads, k)
     groups = snapshot.groups

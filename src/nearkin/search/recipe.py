@@ -78,6 +78,7 @@ class Recipe(NamedTuple):
     goal: Goal
     settings: Settings
     no_rows: Any  # An empty block, which shows the rows' width and whether they are sparse.
+    device: str = "cpu"
 
     @property
     def is_precomputed(self) -> bool:
@@ -85,11 +86,15 @@ class Recipe(NamedTuple):
         return isinstance(self.space, PrecomputedSpace)
 
     def exactly(self, algorithm: str) -> "Recipe":
-        """Give the recipe of an exact algorithm on the same rows."""
-        return self._replace(algorithm=algorithm, goal=Goal())
+        """Give the recipe of an exact algorithm on the CPU, for the same rows."""
+        return self._replace(algorithm=algorithm, goal=Goal(), device="cpu")
 
     def build(self, rows: Any, state: dict[str, Any] | None = None) -> Algorithm:
         """Build what was asked for, or restore an approximate search from its `state`."""
+        if self.device != "cpu":
+            from nearkin.search.gpu import GpuScan
+
+            return GpuScan(rows, self.settings, self.device, partial(self._build_exact, rows))
         is_named = self.algorithm in APPROXIMATE_NAMES
         is_wanted = is_named or (
             self.algorithm == "auto"

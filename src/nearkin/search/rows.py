@@ -1,5 +1,6 @@
 """Small operations on blocks of checked rows, dense or sparse."""
 
+import mmap
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,22 @@ from nearkin.metrics.base import Rows
 # Below this, no difference and no sum of differences overflows.
 LARGEST_VALUE = 1e300
 
+_NARROWEST_ON_DISK = 32
+
 
 def read_only(array: Any) -> Any:
     """Mark an array of ours as read-only, which also keeps kernels to one signature for it."""
     if isinstance(array, np.ndarray):
         array.flags.writeable = False
     return array
+
+
+def is_on_disk(rows: Any) -> bool:
+    """Tell whether rows are a memory-mapped file's, and wide enough for codes to save memory."""
+    owner = rows
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    return isinstance(owner, mmap.mmap) and rows.shape[1] >= _NARROWEST_ON_DISK
 
 
 def as_float64(queries: NDArray[Any]) -> NDArray[np.float64]:

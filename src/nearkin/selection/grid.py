@@ -185,7 +185,9 @@ class GridBase(Reasoning, Estimator):
         splits: list[Any] = [None]
         is_split = not (isinstance(self.cv, LeaveOneOut | None) and groups is None)
         if is_split:  # A fault is then reported by its row in X, and not in a fold.
-            self._plain(metric=metrics[0], algorithm="brute", recall=1.0).fit(X, y, sample_weight)
+            self._plain(metric=metrics[0], algorithm="brute", recall=1.0, device="cpu").fit(
+                X, y, sample_weight
+            )
         targets = models[0]._targets(y, count_rows(X))
         data = X, targets, None if sample_weight is None else as_masses(sample_weight, len(targets))
         if is_split:
@@ -297,7 +299,7 @@ class KNeighborsClassifierCV(ClassifierMixin, GridBase, Abstaining):
     Parameters
     ----------
     $grid
-    algorithm, p, metric_params, n_jobs, class_weight, tie_break, ridge, recall
+    algorithm, p, metric_params, n_jobs, class_weight, tie_break, ridge, recall, device
         As in `KNeighborsClassifier`.
 
     Attributes
@@ -334,6 +336,7 @@ class KNeighborsClassifierCV(ClassifierMixin, GridBase, Abstaining):
         tie_break: str = "first",
         ridge: float = 0.3,
         recall: float = 1.0,
+        device: str = "cpu",
     ) -> None:
         self._keep_arguments(locals())
 
@@ -361,7 +364,7 @@ class KNeighborsRegressorCV(RegressorMixin, GridBase):
     Parameters
     ----------
     $grid
-    algorithm, p, metric_params, n_jobs, ridge, recall
+    algorithm, p, metric_params, n_jobs, ridge, recall, device
         As in `KNeighborsRegressor`.
 
     Attributes
@@ -396,5 +399,6 @@ class KNeighborsRegressorCV(RegressorMixin, GridBase):
         n_jobs: int | None = None,
         ridge: float = 0.3,
         recall: float = 1.0,
+        device: str = "cpu",
     ) -> None:
         self._keep_arguments(locals())

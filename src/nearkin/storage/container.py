@@ -7,6 +7,7 @@ one ``.npy`` member for each array, and the SHA-256 of all that. Members start a
 import contextlib
 import hashlib
 import json
+import math
 import os
 import secrets
 import shutil
@@ -23,6 +24,7 @@ FORMAT_VERSION = 1
 _ALIGNMENT = 64
 _DIGEST_BYTES = 32
 _CHUNK_BYTES = 1 << 20
+_MAPPED_BYTES = 1 << 28
 
 
 class ModelFileError(ValueError):
@@ -87,6 +89,22 @@ def write(path: str | os.PathLike[str], document: Any, arrays: list[NDArray[Any]
         file.write(digest)
 
 
+def _read_member(file: IO[bytes], end: int) -> NDArray[Any]:
+    """Read an array, or map it if it is large."""
+    start = file.tell()
+    if np.lib.format.read_magic(file) == (1, 0):
+        shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(file)
+        first, size = file.tell(), math.prod(shape) * dtype.itemsize
+        if first + size > end:
+            raise ValueError("an array reaches past the end")
+        if size >= _MAPPED_BYTES and not (is_fortran or dtype.hasobject):
+            array = np.asarray(np.memmap(file, dtype, "r", first, shape))
+            file.seek(first + size)
+            return array
+    file.seek(start)
+    return np.lib.format.read_array(file, allow_pickle=False)
+
+
 def read(path: str | os.PathLike[str]) -> tuple[Any, list[NDArray[Any]]]:
     """Read a file's document and arrays; nothing is parsed before the checksum holds."""
     with Path(path).open("rb") as file:
@@ -109,7 +127,7 @@ def read(path: str | os.PathLike[str]) -> tuple[Any, list[NDArray[Any]]]:
             file.seek(start)
             while file.tell() < size:
                 file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR)
-                array = np.lib.format.read_array(file, allow_pickle=False)
+                array = _read_member(file, size)
                 members.append(array.astype(array.dtype.newbyteorder("="), copy=False))
             return json.loads(members[0].tobytes()), members[1:]
         except Exception as error:

@@ -235,13 +235,18 @@ def _read_parquet(path: Path, dialect: Dialect, expected: Collection[str]) -> It
             first += batch.num_rows
 
 
-def _read_array(path: Path, dialect: Dialect, expected: Collection[str]) -> Iterator[Chunk]:
+def mapped_array(path: Path) -> Any:
+    """Open a ``.npy`` file without reading it."""
     try:
-        array: Any = np.lib.format.open_memmap(path, "r")
+        return np.lib.format.open_memmap(path, "r")
     except ValueError as error:
         raise ValueError(
             f"{path} is not a whole .npy file of numbers, text or dates ({error})."
         ) from None
+
+
+def _read_array(path: Path, dialect: Dialect, expected: Collection[str]) -> Iterator[Chunk]:
+    array = mapped_array(path)
     array = array[:, None] if array.ndim == 1 and not array.dtype.names else array
     size = _chunk_rows(as_table(array[:0]).shape[1])
     for first in range(0, max(len(array), 1), size):

@@ -131,9 +131,17 @@ _WRITERS: dict[str, Writer] = {
 }
 
 
-def write_file(tables: Iterable[Any], path: Path) -> None:
-    """Write at least one table in the format of the path's ending; a failure leaves no file."""
+def write_file(tables: Iterable[Any], path: Path) -> int:
+    """Write at least one table as the path's ending says, or no file; give the number of rows."""
     if path.suffix.lower() not in _WRITERS:
         raise ValueError(f"Cannot write {path}: its name must end in {', '.join(_WRITERS)}.")
+    sizes = []
+
+    def counted() -> Iterator[Any]:
+        for table in tables:
+            sizes.append(table.num_rows)
+            yield table
+
     with replacing(path) as file:
-        _WRITERS[path.suffix.lower()](tables, file)
+        _WRITERS[path.suffix.lower()](counted(), file)
+    return sum(sizes)

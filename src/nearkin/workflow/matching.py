@@ -14,7 +14,7 @@ from nearkin.search.index import Index
 from nearkin.tables.cells import as_dates, as_numbers
 from nearkin.tables.encodings import CategoryEncoding, DateEncoding
 from nearkin.tables.frames import Column, Table
-from nearkin.tables.reading import Dialect, read_chunks, read_whole
+from nearkin.tables.reading import Dialect, mapped_array, read_chunks, read_whole
 from nearkin.tables.schema import Schema
 from nearkin.workflow.applying import with_columns
 
@@ -22,12 +22,66 @@ _BLOCK_RESULTS = 1 << 16
 
 
 class Matcher:
-    """An index of a file's numbers as they are, mixed columns by Gower, or text by TF-IDF."""
+    """An index of a file's rows."""
+
+    metric: str
+    used: list[str]
+    left_out: dict[str, str]
+    _index: Index
+    _dialect: Dialect
+
+    def _points(self, table: Table) -> Any:
+        raise NotImplementedError
+
+    def _cells(self, ids: Any) -> dict[str, Any]:
+        return {}
+
+    def nearest(self, queries: Path, k: int) -> Iterator[Any]:
+        """Yield a row for each neighbour of each query."""
+        if k > len(self._index):
+            raise ValueError(f"-k {k} is more than the {len(self._index)} rows to search.")
+        done = 0
+        for _, table in read_chunks(queries, self._dialect, self.used):
+            if not table.shape[0]:
+                raise ValueError(f"{queries} has no rows.")
+            points = self._points(table)
+            for block in blocks(table.shape[0], max(1, _BLOCK_RESULTS // k)):
+                report("Searching", done)
+                distances, ids = self._index.search(points[block], k)
+                numbers, ranks = np.indices(ids.shape).reshape(2, -1)
+                found = {
+                    "query": done + numbers,
+                    "rank": ranks + 1,
+                    "row": ids.ravel(),
+                    "distance": distances.ravel(),
+                }
+                cells = {
+                    f"{name}_data" if name in found else name: own
+                    for name, own in self._cells(ids.ravel()).items()
+                }
+                yield with_columns(pa.table(found), cells)
+                done += len(ids)
+        report("Searching", done, done)
+
+
+class _ArrayMatcher(Matcher):
+    """Searches an array of floats where it lies on disk."""
+
+    def __init__(self, array: Any, dialect: Dialect, metric: str | None) -> None:
+        self.metric, self._dialect, self.left_out = metric or "euclidean", dialect, {}
+        self.used = [f"x{position}" for position in range(array.shape[1])]
+        self._index = Index(array, self.metric, copy=False)
+
+    def _points(self, table: Table) -> Any:
+        return np.column_stack([as_numbers(column) for column in table.columns])
+
+
+class _TableMatcher(Matcher):
+    """Searches numbers as they are, mixed columns by Gower, or text by TF-IDF."""
 
     def __init__(
         self, data: Path, dialect: Dialect, metric: str | None, kinds: Mapping[str, str]
     ) -> None:
-        report("Reading", 0)
         (self._original, table), self._dialect = read_whole(data, dialect), dialect
         if not table.shape[0]:
             raise ValueError(f"{data} has no rows.")
@@ -73,7 +127,6 @@ class Matcher:
         self._index = Index(
             rows, self.metric, {"categorical": levels} if self.metric == "gower" else None
         )
-        report("Reading", 1, 1)
 
     def _numbers(self, column: Column) -> Any:
         encoding = self._schema.encodings[column.name]
@@ -97,27 +150,29 @@ class Matcher:
             Column(column.name, values, row_numbers=column.row_numbers).refuse_gaps(reason)
         return np.column_stack(numbers)
 
-    def nearest(self, queries: Path, k: int) -> Iterator[Any]:
-        """Yield a row for each neighbour of each query, with the neighbour's own cells."""
-        if k > len(self._index):
-            raise ValueError(f"-k {k} is more than the {len(self._index)} rows to search.")
-        done = 0
-        for _, table in read_chunks(queries, self._dialect, self.used):
-            if not table.shape[0]:
-                raise ValueError(f"{queries} has no rows.")
-            points = self._coordinates(self._schema.conformed(table, "the data"))
-            for block in blocks(table.shape[0], max(1, _BLOCK_RESULTS // k)):
-                report("Searching", done)
-                distances, ids = self._index.search(points[block], k)
-                numbers, ranks = np.indices(ids.shape).reshape(2, -1)
-                found = {
-                    "query": done + numbers,
-                    "rank": ranks + 1,
-                    "row": ids.ravel(),
-                    "distance": distances.ravel(),
-                }
-                cells = self._original.take(ids.ravel())
-                names = (f"{name}_data" if name in found else name for name in cells.column_names)
-                yield with_columns(pa.table(found), dict(zip(names, cells.columns, strict=True)))
-                done += len(ids)
-        report("Searching", done, done)
+    def _points(self, table: Table) -> Any:
+        return self._coordinates(self._schema.conformed(table, "the data"))
+
+    def _cells(self, ids: Any) -> dict[str, Any]:
+        cells = self._original.take(ids)
+        return dict(zip(cells.column_names, cells.columns, strict=True))
+
+
+def matcher_for(
+    data: Path, dialect: Dialect, metric: str | None, kinds: Mapping[str, str]
+) -> Matcher:
+    """Index a file."""
+    report("Reading", 0)
+    array = (
+        mapped_array(data)
+        if data.suffix.lower() == ".npy" and data.is_file() and not kinds
+        else None
+    )
+    is_plain = array is not None and array.ndim == 2 and array.dtype.kind == "f"
+    matcher = (
+        _ArrayMatcher(array, dialect, metric)
+        if is_plain
+        else _TableMatcher(data, dialect, metric, kinds)
+    )
+    report("Reading", 1, 1)
+    return matcher

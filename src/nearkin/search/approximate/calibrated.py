@@ -140,7 +140,7 @@ class Calibrated:
         # Where the rows near a query are left out, the calibration says nothing of the others.
         (short,) = np.nonzero(found.rows[:, -1] == NO_ROW)
         if len(short):
-            found.fill(short, self.exact.find(queries[short], request))
+            found.fill(short, self.exact.find(queries[short], request.part(short)))
         return found
 
     def _within(self, queries: Any, request: Request) -> Found:

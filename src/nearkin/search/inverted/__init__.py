@@ -29,7 +29,8 @@ class Inverted:
     def find(self, queries: Any, request: Request) -> Found:
         """Answer `request` for each query."""
         is_empty = np.diff(queries.indptr) == 0
-        radii = np.zeros(len(is_empty)) if request.radii is None else request.radii
+        radii = request.bounds if request.radii is None else request.radii
+        radii = np.zeros(len(is_empty)) if radii is None else radii
         # Texts of unknown words are all one query, which no list helps with.
         first = is_empty.argmax() if len(is_empty) else 0
         is_repeat = is_empty & (radii == radii[first : first + 1]) & (np.arange(len(radii)) > first)

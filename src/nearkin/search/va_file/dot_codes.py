@@ -21,6 +21,7 @@ from nearkin.metrics.base import FLOAT32, Queries, Rows
 from nearkin.search.algorithm import Settings
 from nearkin.search.frame import CLAMP, PLACED_MULTIPLE, centred_frame
 from nearkin.search.panels import write_panels
+from nearkin.search.rows import is_on_disk
 from nearkin.search.va_file.axes import Axes
 from nearkin.search.va_file.principal import choose_axes
 from nearkin.search.va_file.sieve import (
@@ -142,7 +143,10 @@ class DotCodebook:
     def __init__(self, rows: Rows, settings: Settings) -> None:
         n_rows, self._n_columns = rows.shape
         self.frame = centred_frame(rows, settings.metric)
-        self.axes: Axes | None = choose_axes(rows, self.frame, settings)
+        # On disk, memory is what is short, and axes would take a second set of codes.
+        self.axes: Axes | None = (
+            None if is_on_disk(rows) else choose_axes(rows, self.frame, settings)
+        )
         # With more columns, fewer levels keep a dot product inside int32.
         self._levels = max(1, min(127, math.isqrt((2**31 - 1) // self._n_columns)))
 

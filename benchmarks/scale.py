@@ -1,0 +1,129 @@
+"""Beyond one machine's memory or CPU: rows on disk, and a Dask cluster."""
+
+import tempfile
+import time
+import tracemalloc
+from functools import partial
+from pathlib import Path
+
+import dask
+import dask.array as da
+import numpy as np
+from distributed import Client, LocalCluster, wait
+from scipy.optimize import nnls
+from scipy.spatial.distance import cdist
+
+import nearkin as nk
+from benchmarks.approximate import gaussian_mixture
+from benchmarks.data import CACHE, load
+from benchmarks.harness import K, race, report, report_ratio
+
+
+def _anonymous_bytes() -> int:
+    """Give the memory of this process that no file backs, as Linux counts it."""
+    (line,) = (
+        one for one in Path("/proc/self/status").read_text().splitlines() if "RssAnon" in one
+    )
+    return 1024 * int(line.split()[1])
+
+
+def on_disk() -> None:
+    """Exact search over 5 million memory-mapped rows; takes 8 GB of disk for a while."""
+    n_queries, costs = 2000, {}
+    with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+        path = Path(folder, "rows.npy")
+        written = np.lib.format.open_memmap(path, "w+", np.float32, (5_000_000 + n_queries, 384))
+        gaussian_mixture(len(written), written).flush()
+        mapped, before = np.load(path, mmap_mode="r"), _anonymous_bytes()
+        queries = np.array(mapped[-n_queries:])
+        nk.Index(mapped[:10_000], "cosine", copy=False).search(queries, K)
+        for size in 500_000, 5_000_000:
+            tracemalloc.start()
+            start, index = time.perf_counter(), nk.Index(mapped[:size], "cosine", copy=False)
+            building, (distances, _) = time.perf_counter() - start, index.search(queries, K)
+            peak = max(tracemalloc.get_traced_memory()[1], _anonymous_bytes() - before)
+            tracemalloc.stop()
+            truth = np.hstack(
+                [
+                    cdist(queries[:3], mapped[at : at + 100_000], "cosine")
+                    for at in range(0, size, 100_000)
+                ]
+            )
+            np.testing.assert_allclose(distances[:3], np.sort(truth)[:, :K], rtol=1e-12)
+            costs[size] = race({"search": partial(index.search, queries, K)})["search"] / (
+                n_queries * size
+            )
+            details = (
+                f"{peak / 1e6:,.0f} MB; build {building:.1f} s; {1e9 * costs[size]:.2f} ns a pair"
+            )
+            report(
+                f"{size:,} rows on disk, memory over the data",
+                details,
+                peak / mapped[:size].nbytes,
+                at_most=1 / 3,
+            )
+    report(
+        "time for a pair, 5,000,000 rows over 500,000",
+        "",
+        costs[5_000_000] / costs[500_000],
+        at_most=1.5,
+    )
+
+
+def _on_workers(array: np.ndarray, n_blocks: int):
+    persisted = da.from_array(array, (-(-len(array) // n_blocks), -1)).persist()
+    wait(persisted)
+    return persisted
+
+
+def _fit_costs(rows: np.ndarray, queries: np.ndarray, n_threads: int) -> None:
+    """Fit seconds of one thread to pairs, to queries sent to a shard, and to tasks."""
+    terms, times = [], []
+    for n_rows, n_shards in (20_000, 2), (20_000, 8), (100_000, 2), (100_000, 8), (100_000, 32):
+        index = nk.distributed.Index(_on_workers(rows[:n_rows], n_shards), "cosine")
+        for n_queries in 1200, 10_000:
+            asked = _on_workers(queries[:n_queries], 4)
+            times.append(
+                n_threads
+                * race(
+                    {
+                        "search": lambda index=index, asked=asked: dask.compute(
+                            *index.search(asked, K)
+                        )
+                    }
+                )["search"]
+            )
+            terms.append([n_rows * n_queries, n_shards * n_queries, 4 * n_shards])
+    relative = np.array(terms) / np.array(times)[:, None]
+    pair, visit, task = costs = nnls(relative, np.ones(len(times)))[0]
+    print(
+        f"  {1e9 * pair:.2f} ns a pair, {1e6 * visit:.1f} µs a query and shard, {1e3 * task:.1f} "
+        f"ms a block and shard; worst misfit {np.abs(relative @ costs - 1).max():.0%}"
+    )
+
+
+def cluster() -> None:
+    """Two one-thread workers against one two-thread process, and the cost model."""
+    workload = load("embeddings")
+    with (
+        LocalCluster(
+            n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
+        ) as workers,
+        Client(workers),
+        dask.config.set({"distributed.admin.large-graph-warning-threshold": "1GB"}),
+    ):
+        rows, queries = _on_workers(workload.rows, 2), _on_workers(workload.queries, 2)
+        entrants = {
+            "two workers": lambda: dask.compute(
+                *nk.distributed.Index(rows, "cosine").search(queries, K)
+            ),
+            "one process": lambda: nk.Index(workload.rows, "cosine", n_jobs=2).search(
+                workload.queries, K
+            ),
+        }
+        np.testing.assert_array_equal(*(run() for run in entrants.values()))
+        report_ratio("embeddings, two workers over one process", entrants, 1.5)
+        _fit_costs(workload.rows, workload.queries, 2)
+
+
+SUITES = [on_disk, cluster]

@@ -1,0 +1,74 @@
+"""Dask's collections as blocks of rows, and the client that computes them."""
+
+from functools import cache
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from distributed import Client, default_client
+from scipy import sparse
+
+_BLOCK_BYTES = 1 << 27
+
+
+@cache
+def _own_client() -> Any:
+    # Kernels release the GIL, so threads serve as well as processes, and need no main guard.
+    return Client(processes=False, dashboard_address=None, host="127.0.0.1")
+
+
+def client_for(client: Any) -> Any:
+    """Give the client passed, or the current one, or that of a local cluster started now."""
+    try:
+        return client or default_client()
+    except ValueError:
+        if _own_client().status != "running":
+            _own_client.cache_clear()
+        return _own_client()
+
+
+def column_names(data: Any) -> list[Any] | None:
+    """Give a data frame's names."""
+    return list(data.columns) if hasattr(data, "columns") else None
+
+
+def as_array(data: Any, name: str, n_dimensions: int, with_sizes: bool) -> Any:
+    """Give a Dask array that is cut between rows only; `with_sizes` counts any unknown blocks."""
+    if sparse.issparse(data):
+        raise ValueError(f"{name} is sparse, and a cluster searches dense rows only.")
+    if hasattr(data, "to_dask_array"):
+        data = data.to_dask_array()
+    elif not isinstance(data, da.Array):
+        data = np.asarray(data)
+        data = da.from_array(
+            data,
+            (max(1, _BLOCK_BYTES * len(data) // max(data.nbytes, 1)), *data.shape[1:]),
+            name=False,
+        )
+    if data.ndim != n_dimensions:
+        raise ValueError(f"{name} must have {n_dimensions} dimensions; got shape {data.shape}.")
+    if with_sizes and np.isnan(data.shape[0]):
+        data = data.copy().compute_chunk_sizes()
+    return data.rechunk({1: -1}) if n_dimensions == 2 and data.numblocks[1] > 1 else data
+
+
+def aligned(values: Any, name: str, rows: Any) -> Any:
+    """Cut a value for each row as the rows are cut."""
+    values = as_array(values, name, 1, with_sizes=True)
+    if len(values) != len(rows):
+        raise ValueError(f"{name} has {len(values)} values for {len(rows)} rows.")
+    return values.rechunk((rows.chunks[0],))
+
+
+def pieces(array: Any) -> list[Any]:
+    """Give a task for each block."""
+    return list(array.to_delayed().ravel())
+
+
+def joined(parts: list[Any], queries: Any, tail: tuple[int, ...], dtype: Any) -> Any:
+    """Make a lazy array of one result for each block of queries."""
+    arrays = [
+        da.from_delayed(part, (size, *tail), dtype)
+        for part, size in zip(parts, queries.chunks[0], strict=True)
+    ]
+    return da.concatenate(arrays)

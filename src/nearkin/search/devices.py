@@ -1,0 +1,43 @@
+"""Where a search runs. PyTorch is imported only once a GPU is asked for."""
+
+import importlib.util
+import os
+import re
+from typing import Any
+
+
+def why_unusable(device: str) -> str | None:
+    """Say what keeps a CUDA device from being used, if anything does."""
+    if not all(map(importlib.util.find_spec, ["torch", "triton"])):
+        return "needs PyTorch and Triton: in a clone, run pip install '.[gpu]'"
+    import torch
+
+    if is_interpreted() or int(device.partition(":")[2] or 0) < torch.cuda.device_count():
+        return None
+    return f"needs a GPU, and PyTorch sees {torch.cuda.device_count()}"
+
+
+def is_interpreted() -> bool:
+    """Tell whether Triton runs kernels on CPU tensors, as it does for testing."""
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def check_device(device: Any, is_supported: bool) -> None:
+    """Refuse an unknown or absent device, or a search that the GPU does not do."""
+    if not isinstance(device, str) or not re.fullmatch(r"cpu|cuda(:[0-9]+)?", device):
+        raise ValueError(f"device must be 'cpu', 'cuda' or such as 'cuda:1'; got {device!r}.")
+    if device != "cpu" and not is_supported:
+        raise ValueError(
+            f"device={device!r} searches dense rows exactly, under Euclidean or cosine distance, "
+            "with algorithm='auto'; use device='cpu' for anything else."
+        )
+    if device != "cpu" and (reason := why_unusable(device)):
+        raise RuntimeError(f"device={device!r} {reason}; or use device='cpu'.")
+
+
+def on_host(data: Any) -> Any:
+    """Bring a PyTorch tensor to NumPy, and leave anything else alone."""
+    if not hasattr(data, "is_cuda"):
+        return data
+    data = data.detach().cpu()
+    return (data.float() if data.is_floating_point() and data.element_size() < 4 else data).numpy()

@@ -1,0 +1,85 @@
+"""The fused kernel: a tensor-core product whose tile is tested at once, and never stored."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+TILE_QUERIES, TILE_ROWS, TILE_COLUMNS = 128, 128, 64
+LAUNCH = {"num_warps": 8, "num_stages": 3}
+
+
+@triton.jit
+def sift(  # type: ignore[no-untyped-def]
+    queries,
+    query_steps,
+    query_squares,
+    reaches,
+    n_queries,
+    rows,
+    row_steps,
+    row_squares,
+    row_errors,
+    n_rows,
+    first_row,
+    counts,
+    kept_rows,
+    kept_squares,
+    capacity,
+    WIDTH: tl.constexpr,
+    QUERIES: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """Append to each query's list the rows that may be within its reach, and count them all."""
+    # Neighbouring programs share their rows, and the queries fit in the cache.
+    n_tiles = tl.cdiv(n_queries, QUERIES)
+    query = tl.program_id(0) % n_tiles * QUERIES + tl.arange(0, QUERIES)
+    row = tl.program_id(0) // n_tiles * ROWS + tl.arange(0, ROWS)
+    is_query, is_row = query < n_queries, row < n_rows
+    # Past the end, the first ones are loaded again, which spares the loop its masks.
+    query, row = tl.where(is_query, query, 0), tl.where(is_row, row, 0)
+    column = tl.arange(0, COLUMNS)
+    left = queries + query[:, None] * WIDTH + column[None, :]
+    right = rows + row[None, :] * WIDTH + column[:, None]
+    dots = tl.zeros((QUERIES, ROWS), tl.float32)
+    for first in range(0, WIDTH, COLUMNS):
+        dots = tl.dot(tl.load(left + first), tl.load(right + first), dots)
+
+    products = (
+        dots * tl.load(row_steps + row)[None, :] * (2 * tl.load(query_steps + query))[:, None]
+    )
+    squares = (
+        tl.load(query_squares + query)[:, None] + tl.load(row_squares + row)[None, :] - products
+    )
+    radii = tl.load(reaches + query)[:, None] + tl.load(row_errors + row)[None, :]
+    passes = (squares <= radii * radii) & is_query[:, None] & is_row[None, :]
+    if tl.max(passes.to(tl.int32)) > 0:
+        owners = tl.broadcast_to(query[:, None], (QUERIES, ROWS))
+        slots = tl.atomic_add(counts + owners, 1, mask=passes, sem="relaxed")
+        fits, places = passes & (slots < capacity), owners * capacity + slots
+        tl.store(
+            kept_rows + places,
+            tl.broadcast_to(first_row + row[None, :], (QUERIES, ROWS)),
+            mask=fits,
+        )
+        tl.store(kept_squares + places, squares, mask=fits)
+
+
+def launch(
+    queries: Any,
+    reaches: Any,
+    rows: Any,
+    row_squares: Any,
+    first_row: int,
+    lists: tuple[Any, Any, Any],
+) -> None:
+    """Sift a run of rows for all the queries; a row whose square is NaN never passes."""
+    (n_queries, width), n_rows = queries.halves.shape, len(rows.halves)
+    grid = (triton.cdiv(n_queries, TILE_QUERIES) * triton.cdiv(n_rows, TILE_ROWS),)
+    sift[grid](
+        *(queries.halves, queries.steps, queries.squares, reaches, n_queries),
+        *(rows.halves, rows.steps, row_squares, rows.errors, n_rows, first_row),
+        *(*lists, lists[1].shape[1], width, TILE_QUERIES, TILE_ROWS, TILE_COLUMNS),
+        **LAUNCH,
+    )
