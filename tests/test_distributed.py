@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 import time
 
 import dask
@@ -217,3 +219,14 @@ def test_a_worker_killed_in_mid_query(client, tmp_path):
     np.testing.assert_array_equal(
         answer.result(120), nk.KNeighborsClassifier().fit(ROWS, LABELS).predict_proba(QUERIES)
     )
+
+
+def test_with_no_client_a_cluster_starts_and_listens_on_loopback_only():
+    script = """
+import psutil
+import nearkin as nk
+print(nk.distributed.Index([[0], [5]]).search([[4]], 1)[1].compute().item())
+print({one.laddr.ip for one in psutil.Process().net_connections() if one.status == "LISTEN"})
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (result.stdout.split(), result.stderr) == (["1", "{'127.0.0.1'}"], "")

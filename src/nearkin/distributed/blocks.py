@@ -9,12 +9,19 @@ from distributed import Client, default_client
 from scipy import sparse
 
 _BLOCK_BYTES = 1 << 27
+_LOOPBACK = "127.0.0.1:0"
 
 
 @cache
 def _own_client() -> Any:
     # Kernels release the GIL, so threads serve as well as processes, and need no main guard.
-    return Client(processes=False, dashboard_address=None, host="127.0.0.1")
+    # Dask serves status pages even with no dashboard, by default on every interface.
+    return Client(
+        processes=False,
+        dashboard_address=_LOOPBACK,
+        worker_dashboard_address=_LOOPBACK,
+        scheduler_kwargs={"dashboard": False},
+    )
 
 
 def client_for(client: Any) -> Any:

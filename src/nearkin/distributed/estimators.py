@@ -206,11 +206,9 @@ class KNeighborsClassifier(_Predictor, ClassifierMixin):
     Examples
     --------
     >>> import dask.array as da
-    >>> from distributed import Client
     >>> import nearkin as nk
     >>> X = da.arange(10, chunks=4)[:, None]
-    >>> with Client(processes=False, dashboard_address=None, host="127.0.0.1"):
-    ...     nk.distributed.KNeighborsClassifier(3).fit(X, X[:, 0] > 4).predict([[1], [8]]).compute()
+    >>> nk.distributed.KNeighborsClassifier(3).fit(X, X[:, 0] > 4).predict([[1], [8]]).compute()
     array([False,  True])
     """
 
@@ -286,11 +284,9 @@ class KNeighborsRegressor(_Predictor, RegressorMixin):
     Examples
     --------
     >>> import dask.array as da
-    >>> from distributed import Client
     >>> import nearkin as nk
     >>> X = da.arange(10, chunks=4)[:, None]
-    >>> with Client(processes=False, dashboard_address=None, host="127.0.0.1"):
-    ...     nk.distributed.KNeighborsRegressor(2).fit(X, 2 * X[:, 0]).predict([[3.4]]).compute()
+    >>> nk.distributed.KNeighborsRegressor(2).fit(X, 2 * X[:, 0]).predict([[3.4]]).compute()
     array([7.])
     """
 

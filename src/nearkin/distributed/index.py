@@ -68,7 +68,6 @@ class Index:
     >>> distances, ids = index.search([[3.9]], k=2)
     >>> ids.compute()
     array([[4, 3]])
-    >>> index.client.close()
     """
 
     def __init__(
