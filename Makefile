@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 RUN := $(VENV)/bin/python
 
-.PHONY: demo test test-sklearn test-gpu lint bench figures clean
+.PHONY: demo test test-sklearn test-gpu lint bench docs clean
 
 demo: $(VENV)/.has-nearkin
 	@$(RUN) -m nearkin demo
@@ -23,15 +23,17 @@ lint: $(VENV)/.has-lint
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
+	$(VENV)/bin/lint-imports
 
 bench: $(VENV)/.has-bench
 	$(RUN) -m benchmarks $(ONLY)
 
-figures: $(VENV)/.has-nearkin
+docs: $(VENV)/.has-distributed
 	$(RUN) docs/draw.py
+	$(RUN) docs/reference.py
 
 clean:
-	rm -rf $(VENV) .mypy_cache .pytest_cache .ruff_cache .hypothesis
+	rm -rf $(VENV) .mypy_cache .pytest_cache .ruff_cache .hypothesis .import_linter_cache
 	find . -name __pycache__ -prune -exec rm -rf {} +
 
 $(RUN):

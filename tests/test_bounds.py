@@ -7,13 +7,14 @@ import pytest
 from samples import SHAPES, rows_and_queries
 
 from nearkin.kernels.across import lane
+from nearkin.kernels.arrays import read_only
 from nearkin.kernels.lanes import filled, maximum, minimum
 from nearkin.kernels.memory import load
 from nearkin.metrics import make_space
 from nearkin.metrics.base import FLOAT32, FLOAT64
 from nearkin.search.algorithm import Settings
 from nearkin.search.brute import Brute
-from nearkin.search.rows import as_float64, read_only
+from nearkin.search.rows import as_float64
 from nearkin.search.va_file import dot_codes
 from nearkin.search.va_file.axes import Axes
 from nearkin.search.va_file.grid_codes import GridCodebook

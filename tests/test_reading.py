@@ -9,7 +9,8 @@ import pytest
 import xlsxwriter
 from tables import customers
 
-from nearkin.tables.cells import as_dates, as_numbers
+from nearkin.tables.cells import as_numbers
+from nearkin.tables.dates import as_dates
 from nearkin.tables.frames import as_column
 from nearkin.tables.kinds import recognise
 from nearkin.tables.reading import Dialect, read_whole

@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from nearkin.tables.cells import as_dates, as_numbers
+from nearkin.tables.cells import as_numbers
+from nearkin.tables.dates import as_dates
 from nearkin.tables.frames import Column, Table
 from nearkin.tables.schema import Schema
 

@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 from nearkin.auto.archive import Archive
 from nearkin.auto.calibration import Calibration
 from nearkin.auto.members import SCATTER_RULE, Amounts, Member, answer_all
+from nearkin.kernels.arrays import Floats
 from nearkin.kernels.threads import blocks
 from nearkin.learn.memory import Memory
+from nearkin.learn.reasons import rows_at_once
 from nearkin.learn.vote import DRAW
 from nearkin.search.checks import checked_ids
-from nearkin.tables.cells import Floats
 from nearkin.tables.schema import Features, Schema
 
 _BLOCK_ROWS = 4096
@@ -42,7 +43,8 @@ class Blend:
         """Encode conformed rows, and go through them in blocks."""
         if rows.shape[0]:
             features = self.schema.encode(rows)
-            for block in blocks(features.n_rows, _BLOCK_ROWS):
+            n_classes = sum(len(classes.names) for classes in self.memory.classes)
+            for block in blocks(features.n_rows, min(_BLOCK_ROWS, rows_at_once(n_classes))):
                 yield block, features.take(block)
 
     def means(self, rows: Any) -> tuple[Floats, Floats]:

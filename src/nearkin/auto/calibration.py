@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import minimize_scalar
 
-from nearkin.tables.cells import Floats
+from nearkin.kernels.arrays import Floats
 
 
 def choose_smoothing(truths: Floats, priors: Floats, masses: Floats) -> float:

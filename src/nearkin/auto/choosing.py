@@ -12,12 +12,11 @@ from nearkin.auto.members import SCATTER_RULE, Amounts, answer_all
 from nearkin.auto.trials import Plan, Trial
 from nearkin.auto.views import View
 from nearkin.diagnostics.thinning import condense, edit
+from nearkin.kernels.arrays import Floats, Positions
 from nearkin.kernels.progress import tracked
 from nearkin.learn.classifiers import KNeighborsClassifier
 from nearkin.learn.regressors import KNeighborsRegressor
-from nearkin.selection.splits import Positions
 from nearkin.selection.sweep import Rule
-from nearkin.tables.cells import Floats
 from nearkin.tables.schema import Features
 
 _AVERAGE_KS = {

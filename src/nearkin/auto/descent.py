@@ -5,9 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin.auto.ramps import Singles
 from nearkin.auto.soft_neighbours import ANCHOR_TILE, REFERENCE_TILE, Side, gradient
-from nearkin.tables.cells import Floats
+from nearkin.kernels.arrays import Floats, Singles
 
 _ANCHORS = 96
 _FEWEST_REFERENCES, _MOST_REFERENCES, _REFERENCE_VALUES = 256, 2048, 1 << 18

@@ -6,11 +6,11 @@ import numpy as np
 
 from nearkin.auto.descent import Lesson, Scales, learn_scales
 from nearkin.auto.guides import Guides, choose_penalty, fit_guides, trend_parts
-from nearkin.auto.ramps import Ramps, Singles
+from nearkin.auto.ramps import Ramps
 from nearkin.auto.trials import INNER_FOLDS, Plan
 from nearkin.auto.views import LearnedView, PlainView, View, level_codes
+from nearkin.kernels.arrays import Floats, Singles
 from nearkin.kernels.threads import map_each
-from nearkin.tables.cells import Floats
 from nearkin.tables.schema import Features
 
 _STEPS = 240  # In all, over the trials.

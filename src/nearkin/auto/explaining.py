@@ -11,6 +11,7 @@ from nearkin.auto.archive import Archive
 from nearkin.auto.blend import Blend
 from nearkin.auto.members import replays
 from nearkin.auto.views import DISTINCT_LEVELS, LearnedView, View
+from nearkin.kernels.arrays import Floats
 from nearkin.learn.explaining import trace_all
 from nearkin.learn.explanation import Explanation, Explanations
 from nearkin.learn.reasons import chances
@@ -23,7 +24,6 @@ from nearkin.learn.tracing import (
     shared_columns,
 )
 from nearkin.search.index import Index
-from nearkin.tables.cells import Floats
 from nearkin.tables.frames import Table
 from nearkin.tables.schema import Features
 

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from scipy import sparse
 from sklearn.preprocessing import normalize
 
-from nearkin.auto.ramps import Ramps, Singles, heights_at
+from nearkin.auto.ramps import Ramps, heights_at
 from nearkin.auto.ridge import fit_ridges, predicted
+from nearkin.kernels.arrays import Singles
 from nearkin.tables.schema import Features
 
 Masks = NDArray[np.bool_]  # (fit, row)

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nearkin.auto.views import View
+from nearkin.kernels.arrays import Floats
 from nearkin.search.neighbourhoods import Selves
 from nearkin.selection.sweep import Rule, Sweep
-from nearkin.tables.cells import Floats
 
 # How the scatter of the targets around a query is measured, which scales its interval.
 SCATTER_RULE = Rule(30, "gaussian", "mean", 1.0)

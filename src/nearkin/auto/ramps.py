@@ -5,9 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin.tables.cells import Floats
-
-Singles = NDArray[np.float32]
+from nearkin.kernels.arrays import Floats, Singles
 
 
 def _knots(ordered: Floats, n_ramps: int) -> Floats:

@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from nearkin.auto.ramps import Singles
-from nearkin.tables.cells import Floats
+from nearkin.kernels.arrays import Floats, Singles
 
 _MOST_STEPS = 100
 _TOLERANCE = 1e-7  # On the squared residual, relative to the first.

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin.auto.ramps import Singles
 from nearkin.kernels.across import lane_sum
+from nearkin.kernels.arrays import Singles
 from nearkin.kernels.compiler import kernel
 from nearkin.kernels.lanes import absolute, filled, minimum, where
 from nearkin.kernels.memory import load, load_column, store

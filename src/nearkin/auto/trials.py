@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin.selection.splits import Positions, TimeSplit
-from nearkin.tables.cells import Floats
+from nearkin.kernels.arrays import Floats, Positions
+from nearkin.selection.splits import TimeSplit
 
 INNER_FOLDS = 3
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from nearkin.auto.descent import Scales
 from nearkin.auto.guides import Guides, trend_parts
-from nearkin.auto.ramps import Ramps, Singles, heights_at
+from nearkin.auto.ramps import Ramps, heights_at
+from nearkin.kernels.arrays import Singles
 from nearkin.kernels.threads import blocks
 from nearkin.tables.schema import Features
 

@@ -25,12 +25,6 @@ def _examples(*lines: str) -> str:
     return "\n\n".join(["Examples:", *(f"  nearkin {line}" for line in lines)])
 
 
-def _dialect(arguments: dict[str, Any]) -> Any:
-    from nearkin.tables.reading import Dialect
-
-    return Dialect(*(arguments[name] for name in Dialect._fields)).checked()
-
-
 def _print_version(is_asked: bool) -> None:
     if is_asked:
         print(f"nearkin {nearkin.__version__}")
@@ -104,6 +98,7 @@ def demo(
         "fit visits.parquet --target outcome --group patient --ignore notes -k 15",
     )
 )
+@options.reads_files
 def fit(
     data: options.Data,
     target: Annotated[str, Option(metavar="COL", help="The column to predict.")],
@@ -146,14 +141,10 @@ def fit(
         str | None, Option(help="vote, mean, median, mode or linear.", rich_help_panel=_CHOICES)
     ] = None,
     as_json: options.Json = False,
-    encoding: options.Encoding = None,
-    delimiter: options.Delimiter = None,
-    decimal: options.Decimal = None,
-    day_first: options.DayFirst = None,
-    sheet: options.Sheet = None,
+    *,
+    dialect: Any,
 ) -> None:
     """Tune a model on a table, score it on held-out rows, and save it."""
-    dialect = _dialect(locals())
     from nearkin.workflow.destinations import model_destination
     from nearkin.workflow.fitting import Job
 
@@ -184,6 +175,7 @@ def fit(
         "predict sales.nk next.xlsx --out forecast.xlsx --coverage 0.8",
     )
 )
+@options.reads_files
 def predict(
     model: options.Model,
     data: options.Data,
@@ -203,14 +195,10 @@ def predict(
         float, Option(help="The share of amounts that the intervals should hold.")
     ] = 0.9,
     as_json: options.Json = False,
-    encoding: options.Encoding = None,
-    delimiter: options.Delimiter = None,
-    decimal: options.Decimal = None,
-    day_first: options.DayFirst = None,
-    sheet: options.Sheet = None,
+    *,
+    dialect: Any,
 ) -> None:
     """Give every row back, with its prediction and its probabilities or interval."""
-    dialect = _dialect(locals())
     from nearkin.cli import display
     from nearkin.workflow.applying import Doubts, load_predictor, predict_file
     from nearkin.workflow.destinations import check_output
@@ -228,19 +216,16 @@ def predict(
 
 
 @app.command(epilog=_examples("explain credit.nk applicants.csv --row 3"))
+@options.reads_files
 def explain(
     model: options.Model,
     data: options.Data,
     row: Annotated[int, Option(min=0, help="The row of DATA, counted from 0.")] = 0,
     as_json: options.Json = False,
-    encoding: options.Encoding = None,
-    delimiter: options.Delimiter = None,
-    decimal: options.Decimal = None,
-    day_first: options.DayFirst = None,
-    sheet: options.Sheet = None,
+    *,
+    dialect: Any,
 ) -> None:
     """Show the rows behind one prediction, their shares, and what sets them apart."""
-    dialect = _dialect(locals())
     from nearkin.cli import display
     from nearkin.workflow.applying import explain_row, load_predictor
 
@@ -254,6 +239,7 @@ def explain(
 @app.command(
     epilog=_examples("diagnose credit.csv --target Status", "diagnose vectors.npy --metric cosine")
 )
+@options.reads_files
 def diagnose(
     data: options.Data,
     target: Annotated[
@@ -264,14 +250,10 @@ def diagnose(
     ignore: options.Ignore = None,
     kind: options.Kind = None,
     as_json: options.Json = False,
-    encoding: options.Encoding = None,
-    delimiter: options.Delimiter = None,
-    decimal: options.Decimal = None,
-    day_first: options.DayFirst = None,
-    sheet: options.Sheet = None,
+    *,
+    dialect: Any,
 ) -> None:
     """Say whether k-NN suits a table, and which rows look wrong."""
-    dialect = _dialect(locals())
     from nearkin.cli import display
     from nearkin.workflow.diagnosing import diagnose_file
 
@@ -286,6 +268,7 @@ def diagnose(
 
 
 @app.command(epilog=_examples("evaluate credit.nk last_month.csv"))
+@options.reads_files
 def evaluate(
     model: options.Model,
     data: options.Data,
@@ -294,14 +277,10 @@ def evaluate(
         Option(metavar="COL", help="The true values; by default, the column that was learned."),
     ] = None,
     as_json: options.Json = False,
-    encoding: options.Encoding = None,
-    delimiter: options.Delimiter = None,
-    decimal: options.Decimal = None,
-    day_first: options.DayFirst = None,
-    sheet: options.Sheet = None,
+    *,
+    dialect: Any,
 ) -> None:
     """Score a model on labelled rows that it has not learned, beside the baselines."""
-    dialect = _dialect(locals())
     from nearkin.cli import display
     from nearkin.workflow.applying import evaluate_file, load_predictor
 
@@ -320,6 +299,7 @@ def evaluate(
         "neighbors vectors.npy queries.npy -k 10 --metric cosine --out found.parquet",
     )
 )
+@options.reads_files
 def neighbors(
     data: options.Data,
     queries: Annotated[
@@ -334,14 +314,10 @@ def neighbors(
     kind: options.Kind = None,
     out: options.OutTable = None,
     as_json: options.Json = False,
-    encoding: options.Encoding = None,
-    delimiter: options.Delimiter = None,
-    decimal: options.Decimal = None,
-    day_first: options.DayFirst = None,
-    sheet: options.Sheet = None,
+    *,
+    dialect: Any,
 ) -> None:
     """List the nearest rows of DATA for each row of QUERIES, both counted from 0."""
-    dialect = _dialect(locals())
     from nearkin.cli import display
     from nearkin.workflow.destinations import check_output
     from nearkin.workflow.matching import matcher_for

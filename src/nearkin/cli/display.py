@@ -14,10 +14,10 @@ from rich.text import Text
 
 from nearkin.diagnostics.verdict import Diagnosis, comparison
 from nearkin.kernels.progress import listening
-from nearkin.learn.explanation import Explanation, brief
+from nearkin.learn.explanation import Explanation
 from nearkin.selection.report_card import Evaluation
 from nearkin.tables import writing
-from nearkin.tables.frames import printable
+from nearkin.tables.display import brief, printable
 
 _MOST_COLUMNS, _MOST_CLASSES, _MOST_CONFUSED, _MOST_ROWS = 40, 20, 8, 10
 

@@ -1,7 +1,10 @@
 """The arguments that several commands share."""
 
+from collections.abc import Callable
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -34,16 +37,43 @@ Task = Annotated[
     Literal["auto", "classification", "regression"],
     Option(help="By default, words and up to 12 whole numbers are classes."),
 ]
-Encoding = Annotated[str | None, Option(help="Such as cp1251 or shift_jis.", rich_help_panel=_FILE)]
-Delimiter = Annotated[str | None, Option(help="One character, or tab.", rich_help_panel=_FILE)]
-Decimal = Annotated[
-    Literal[".", ","] | None, Option(help="The decimal mark.", rich_help_panel=_FILE)
-]
-DayFirst = Annotated[
-    bool | None,
-    Option("--day-first/--month-first", help="How to read 01/02/2024.", rich_help_panel=_FILE),
-]
-Sheet = Annotated[str | None, Option(help="The name of a workbook's sheet.", rich_help_panel=_FILE)]
+_DIALECT = {
+    "encoding": Annotated[
+        str | None, Option(help="Such as cp1251 or shift_jis.", rich_help_panel=_FILE)
+    ],
+    "delimiter": Annotated[
+        str | None, Option(help="One character, or tab.", rich_help_panel=_FILE)
+    ],
+    "decimal": Annotated[
+        Literal[".", ","] | None, Option(help="The decimal mark.", rich_help_panel=_FILE)
+    ],
+    "day_first": Annotated[
+        bool | None,
+        Option("--day-first/--month-first", help="How to read 01/02/2024.", rich_help_panel=_FILE),
+    ],
+    "sheet": Annotated[
+        str | None, Option(help="The name of a workbook's sheet.", rich_help_panel=_FILE)
+    ],
+}
+
+
+def reads_files(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the options of a file, which it gets as its last argument, `dialect`."""
+
+    @wraps(command)
+    def run(**arguments: Any) -> None:
+        from nearkin.tables.reading import Dialect
+
+        dialect = Dialect(**{name: arguments.pop(name) for name in _DIALECT}).checked()
+        command(**arguments, dialect=dialect)
+
+    *parameters, _ = signature(command).parameters.values()
+    parameters += [
+        Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=option)
+        for name, option in _DIALECT.items()
+    ]
+    run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    return run
 
 
 def kinds_of(ignored: list[str] | None, pairs: list[str] | None) -> dict[str, str]:

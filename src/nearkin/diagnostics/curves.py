@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin.diagnostics.sample import MOST_ASKED, Sample
-from nearkin.learn.tallies import Floats
+from nearkin.kernels.arrays import Floats
 from nearkin.search.checks import check_count
 
 Counts = NDArray[np.int64]
 
 _LARGEST_K = 200
-_RESAMPLED_ROWS, _RESAMPLED_ANSWERS = 2000, 1 << 16
+_RESAMPLED_ROWS, _RESAMPLED_ANSWERS = 2048, 1 << 16
 
 
 def _targets_sample(X: Any, y: Any, metric: Any, task: str | None) -> Sample:
@@ -124,7 +124,7 @@ def bias_variance(
     X, y, metric, ks, task
         As in `validation_curve`.
     train_size : int, optional
-        The rows in each subset; by default half of those not held out, up to 2,000.
+        The rows in each subset; by default half of those not held out, up to 2,048.
     n_resamples : int, default=20
 
     Returns

@@ -6,12 +6,11 @@ import numpy as np
 from scipy.stats import skew
 
 from nearkin.diagnostics.sample import MOST_ASKED, Sample
+from nearkin.kernels.arrays import Floats, Positions
 from nearkin.kernels.hashes import content_hashes
-from nearkin.learn.tallies import Floats
 from nearkin.learn.unsupervised import NearestNeighbors
 from nearkin.search.checks import check_count
 from nearkin.search.index import Index
-from nearkin.selection.splits import Positions
 
 _PAIRED_ROWS, _PAIRED_QUERIES, _WIDEST_UNIFORM = 1000, 200, 4096
 _HUB_ROWS, _MOST_HUBS = 5000, 10

@@ -8,10 +8,9 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from nearkin.diagnostics.sample import MOST_SEARCHED, Sample
+from nearkin.kernels.arrays import Floats, Positions
 from nearkin.learn.outliers import LocalOutlierFactor
-from nearkin.learn.tallies import Floats
 from nearkin.search.checks import check_count
-from nearkin.selection.splits import Positions
 
 _MOST_SCORED, _MOST_CHECKED = 10_000, 20_000
 _MOST_OVERLAPPING = 1000

@@ -7,14 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
+from nearkin.kernels.arrays import Positions
 from nearkin.kernels.hashes import content_hashes
 from nearkin.learn.classes import distinct
 from nearkin.learn.classifiers import KNeighborsClassifier
+from nearkin.learn.reasons import rows_at_once
 from nearkin.learn.regressors import KNeighborsRegressor
 from nearkin.learn.targets import as_label_targets, as_number_targets, as_targets, single_output
 from nearkin.metrics import make_space
 from nearkin.search.checks import checked_queries
-from nearkin.selection.splits import Positions
 from nearkin.selection.sweep import Rule, Sweep
 from nearkin.tables.frames import Table, as_table
 from nearkin.tables.kinds import looks_like_classes
@@ -34,8 +35,7 @@ def coordinates(X: Any, metric: Any, kinds: Any = None) -> Any:
         return checked_queries(X, "X", space, None)
     table = as_table(X)
     schema = Schema.of(table, kinds)
-    if not schema.encodings:
-        raise ValueError("No column is left to measure distances by: each is constant or ignored.")
+    schema.require_columns()
     return schema.encode(table).standardised()
 
 
@@ -115,7 +115,7 @@ class Sample(NamedTuple):
         rule, memory = Rule(min(k, self.size - 1), "uniform", model.aggregate, 1.0), model._fitted()
         selves, size = (
             memory.selves(),
-            max(16, (1 << 23) // (1 if self.classes is None else len(self.classes))),
+            rows_at_once(1 if self.classes is None else len(self.classes)),
         )
         for first in range(0, count, size):
             block = slice(first, min(first + size, count))

@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from nearkin.kernels.arrays import Positions
 from nearkin.kernels.hashes import content_hashes
 from nearkin.learn.classes import distinct
 from nearkin.learn.classifiers import KNeighborsClassifier
 from nearkin.learn.targets import as_label_targets, single_output
 from nearkin.search.index import Index
-from nearkin.selection.splits import Positions, count_rows
+from nearkin.tables.containers import count_rows
 
 _TIES_SEEN = 4
 _FEWEST_CHECKED, _MOST_CHECKED, _ADDED_SHARE = 8, 8192, 0.02

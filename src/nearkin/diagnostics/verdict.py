@@ -1,7 +1,6 @@
 """All the diagnostics at once, and what they come to in plain words."""
 
 import textwrap
-import warnings
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
@@ -11,10 +10,10 @@ import numpy as np
 from nearkin.diagnostics import curves, geometry, labels
 from nearkin.diagnostics.sample import Sample
 from nearkin.kernels.progress import tracked
-from nearkin.learn.explanation import brief, text_table
 from nearkin.selection.evaluation import evaluate
 from nearkin.selection.grid import KNeighborsClassifierCV, KNeighborsRegressorCV
-from nearkin.selection.report_card import SCORE_NAMES, Evaluation, figure
+from nearkin.selection.report_card import SCORE_NAMES, Evaluation
+from nearkin.tables.display import brief, figure, text_table
 
 COMPARED_ROWS = 3000
 
@@ -24,7 +23,7 @@ _LOW_CONTRAST, _HIGH_DIMENSION, _MANY_HUBS = 0.6, 20, 2.5
 def comparison(evaluation: Evaluation) -> list[str]:
     """Say how a model stands to the baselines, allowing for the luck of the scored rows."""
     name = "r2" if evaluation.classes is None else "accuracy"
-    (constant, linear), measure = evaluation.baselines.values(), SCORE_NAMES[name]
+    constant, measure = next(iter(evaluation.baselines.values())), SCORE_NAMES[name]
     if evaluation.classes is not None and constant["accuracy"] > 0.8:
         name, measure = "balanced_accuracy", SCORE_NAMES["balanced_accuracy"]
     score, (low, high) = evaluation.scores[name], evaluation.intervals[name]
@@ -39,6 +38,8 @@ def comparison(evaluation: Evaluation) -> list[str]:
         f"{verb}: its {measure} on unseen rows is {figure(score)}, against "
         f"{figure(constant[name])} for {guess}."
     ]
+    if (linear := evaluation.baselines.get("linear")) is None:
+        return said
     if linear[name] > high:
         said.append(f"A linear model does better here ({figure(linear[name])}), so prefer that.")
     elif is_useful and linear[name] >= low - 0.002:
@@ -216,13 +217,11 @@ def _compared(sample: Sample) -> Evaluation:
     sample = sample.part(slice(COMPARED_ROWS))
     kind = KNeighborsRegressorCV if sample.classes is None else KNeighborsClassifierCV
     model = kind([1, 2, 3, 5, 8, 12, 20, 30, 50], metric=[sample.metric])
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The least populated class|The number of unique classes")
-        return evaluate(
-            model,
-            sample.rows,
-            sample.targets if sample.classes is None else sample.classes[sample.targets],
-        )
+    return evaluate(
+        model,
+        sample.rows,
+        sample.targets if sample.classes is None else sample.classes[sample.targets],
+    )
 
 
 def diagnose(

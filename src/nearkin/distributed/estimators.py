@@ -14,10 +14,11 @@ from nearkin.distributed.blocks import aligned, as_array, client_for, column_nam
 from nearkin.distributed.index import Index, checked_arguments
 from nearkin.distributed.shard import Nearest, Shard
 from nearkin.distributed.voting import Poll, electorates
+from nearkin.kernels.arrays import Floats
 from nearkin.learn.base import Estimator, documented
-from nearkin.learn.classes import checked_class_weight, distinct
-from nearkin.learn.targets import Floats, as_label_targets, as_masses, as_number_targets
-from nearkin.learn.vote import NO_FACTORS, TIE_BREAKS
+from nearkin.learn.classes import balancing_factors, checked_class_weight, distinct, given_factors
+from nearkin.learn.targets import as_label_targets, as_masses, as_number_targets
+from nearkin.learn.vote import NO_FACTORS, ClassFactors, check_tie_break
 from nearkin.learn.weights import Weights, check_weights, needs_width
 from nearkin.search.checks import check_count
 
@@ -40,9 +41,8 @@ def _census(y: Any, sample_weight: Any) -> tuple[NDArray[Any], ...]:
     )
 
 
-def _voting_masses(numbers: Floats, sample_weight: Any, factors: Floats) -> Floats:
-    masses = as_masses(sample_weight, len(numbers))
-    return masses * (factors[0, numbers.astype(np.intp)] > 0) if len(factors) else masses
+def _voting_masses(numbers: Floats, sample_weight: Any, factors: ClassFactors) -> Floats:
+    return as_masses(sample_weight, len(numbers)) * (factors.of(numbers) > 0)
 
 
 def _class_numbers(classes: NDArray[Any], y: Any) -> Floats:
@@ -233,8 +233,7 @@ class KNeighborsClassifier(_Predictor, ClassifierMixin):
     def _read_targets(
         self, client: Any, ys: list[Any], weights: list[Any]
     ) -> tuple[Poll, int, list[Any], list[Any]]:
-        if self.tie_break not in TIE_BREAKS:
-            raise ValueError(f"tie_break must be 'first' or 'nearest'; got {self.tie_break!r}.")
+        check_tie_break(self.tie_break)
         class_weight, factors = checked_class_weight(self.class_weight, 1), NO_FACTORS
         found = client.compute(list(map(delayed(_census), ys, weights)), sync=True)
         names, masses, counts = (
@@ -243,11 +242,10 @@ class KNeighborsClassifier(_Predictor, ClassifierMixin):
         )
         classes, numbers = distinct(names)
         if class_weight == "balanced":
-            totals = np.bincount(numbers, masses)
-            factors = 1 / np.where(totals > 0, totals, 1)[None]
+            factors = ClassFactors(balancing_factors(np.bincount(numbers, masses)))
         elif isinstance(class_weight, list):
-            factors = np.array([[class_weight[0].get(name, 1.0) for name in classes]], np.float64)
-        n_voters = counts[factors[0, numbers] > 0].sum() if len(factors) else counts.sum()
+            factors = ClassFactors(given_factors(classes, class_weight[0]))
+        n_voters = counts[factors.of(numbers) > 0].sum()
         labels = [delayed(_class_numbers)(classes, y) for y in ys]
         voting = [
             delayed(_voting_masses)(*pair, factors) for pair in zip(labels, weights, strict=True)

@@ -6,9 +6,9 @@ import numpy as np
 from dask.sizeof import sizeof
 from numpy.typing import NDArray
 
+from nearkin.kernels.arrays import Floats
 from nearkin.kernels.collector import NO_ROW
 from nearkin.learn.memory import Memory
-from nearkin.learn.tallies import Floats
 from nearkin.learn.targets import as_masses
 from nearkin.search.duplicates import runs
 from nearkin.search.index import Index

@@ -6,10 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin.distributed.shard import Nearest, Within
+from nearkin.kernels.arrays import Floats
 from nearkin.kernels.collector import NO_ROW
 from nearkin.learn.averages import AGGREGATES
-from nearkin.learn.tallies import NO_GROUPS, Ballots, Floats
-from nearkin.learn.vote import vote
+from nearkin.learn.tallies import NO_GROUPS, Ballots
+from nearkin.learn.vote import NO_PROBABILITIES, ClassFactors, vote
 from nearkin.learn.weights import Weights, nearest_shares
 from nearkin.search.neighbourhoods import Neighbourhoods
 
@@ -76,7 +77,7 @@ class Poll(NamedTuple):
 
     aggregate: str
     classes: NDArray[Any] | None
-    class_factors: Floats
+    class_factors: ClassFactors
     tie_break: str
 
     def answers(
@@ -93,7 +94,7 @@ class Poll(NamedTuple):
             if self.classes is None:
                 answers[queries] = AGGREGATES[self.aggregate](ballots, NO_GROUPS)
                 continue
-            shares = probabilities[queries] if with_probabilities else np.empty((0, 0))
+            shares = probabilities[queries] if with_probabilities else NO_PROBABILITIES
             answers[queries] = vote(ballots, NO_GROUPS, self.tie_break, self.class_factors, shares)
             if with_probabilities:
                 probabilities[queries] = shares

@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin.kernels.across import first_bits, row_bits, shift_in
+from nearkin.kernels.arrays import read_only
 from nearkin.kernels.compiler import record
 from nearkin.kernels.lanes import filled, maximum, minimum, where
 from nearkin.kernels.memory import load, round_up, store
 
 NO_ROW = np.iinfo(np.int64).max
 
-_OWN_POSITIONS = np.empty(0, np.int64)
-_OWN_POSITIONS.flags.writeable = False
+_OWN_POSITIONS = read_only(np.empty(0, np.int64))
 
 _LANES = 8
 # Shifting a sorted list has no unpredictable branch, which beats a heap up to about this size.
@@ -132,8 +132,7 @@ class Request(NamedTuple):
     def by_position(self) -> "Request":
         """Admit the same rows, but report their positions."""
         positions = np.where(self.names >= 0, np.arange(len(self.names)), -1)
-        positions.flags.writeable = False
-        return self._replace(names=positions)
+        return self._replace(names=read_only(positions))
 
     def collector(self, n_queries: int) -> Collector:
         """Make an empty collector."""

@@ -5,12 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin.kernels.arrays import Singles
 from nearkin.kernels.compiler import kernel
 from nearkin.kernels.cpu import FLOAT32_LANES, TILE_REGISTERS
 from nearkin.kernels.lanes import filled
 from nearkin.kernels.memory import aligned_zeros, load, load_column, round_up, store
-
-Singles = NDArray[np.float32]
 
 TILE_ROWS = 6
 _STRIP = FLOAT32_LANES * TILE_REGISTERS

@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from nearkin.kernels.arrays import Floats
 from nearkin.kernels.compiler import inlined, kernel
 from nearkin.kernels.lanes import maximum, minimum
 from nearkin.kernels.sums import add_product
-from nearkin.learn.tallies import Ballots, Floats, Tally
+from nearkin.learn.tallies import Ballots, Tally
 from nearkin.learn.vote import DRAW, vote
 
 

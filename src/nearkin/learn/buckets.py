@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin.kernels.threads import blocks, map_each
-from nearkin.learn.tallies import Ballots, Floats, Tally, tally_groups
+from nearkin.kernels.arrays import Floats
+from nearkin.kernels.threads import blocks, map_each, run_each
+from nearkin.learn.tallies import Ballots, Tally, tally_groups
 from nearkin.search.lsh.families import Family
 from nearkin.search.lsh.fitting import prefix_keys
 
@@ -74,10 +75,14 @@ class Buckets:
         n_jobs: int | None,
     ) -> "Buckets":
         """Aggregate rows of some weight."""
-        parts = map_each(
-            lambda block: _keys(family, n_tables, rows[block]), _blocks(family, len(labels)), n_jobs
+        columns = np.empty(
+            (n_tables * len(_lengths(family.n_hashes // n_tables)), len(labels)), np.uint64
         )
-        columns = np.concatenate(parts).reshape(len(labels), -1).T
+
+        def hash_rows(block: slice) -> None:
+            columns[:, block] = _keys(family, n_tables, rows[block]).reshape(-1, len(columns)).T
+
+        run_each(hash_rows, _blocks(family, len(labels)), n_jobs)
         found = map_each(lambda own: _by_key(own, labels, masses, aggregate), list(columns), n_jobs)
         keys, answers = (np.concatenate(arrays) for arrays in zip(*found, strict=True))
         order, (_, (overall,)) = (
@@ -104,5 +109,5 @@ class Buckets:
                     is_known[block] = is_found.reshape(-1, self.n_tables).any(axis=1)
                 own[pending[is_found]], pending = self.answers[places[is_found]], pending[~is_found]
 
-        map_each(fill, _blocks(self.family, rows.shape[0]), n_jobs)
+        run_each(fill, _blocks(self.family, rows.shape[0]), n_jobs)
         return answers, is_known

@@ -74,9 +74,15 @@ class Classes(NamedTuple):
             np.cumsum(kept) - 1, 0
         )
 
-    def factors(self, weights: Mapping[Any, float]) -> NDArray[np.float64]:
-        """Look each class's weight up, which is 1 if it is not given."""
-        return np.array([weights.get(name, 1.0) for name in self.names], np.float64)
+
+def given_factors(names: NDArray[Any], weights: Mapping[Any, float]) -> NDArray[np.float64]:
+    """Look each class's weight up, which is 1 if it is not given."""
+    return np.array([weights.get(name, 1.0) for name in names], np.float64)
+
+
+def balancing_factors(totals: NDArray[Any]) -> NDArray[np.float64]:
+    """Give the weights that level the classes' totals."""
+    return np.asarray(1 / np.where(totals > 0, totals, 1), np.float64)
 
 
 def joined_labels(names: NDArray[Any], labels: NDArray[Any]) -> NDArray[Any]:

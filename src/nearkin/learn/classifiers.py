@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.base import ClassifierMixin
 from sklearn.utils import Tags
 
+from nearkin.kernels.arrays import Floats
 from nearkin.learn.base import documented, if_rows_can_be_added
 from nearkin.learn.memory import Memory
 from nearkin.learn.predictors import (
@@ -19,8 +20,8 @@ from nearkin.learn.predictors import (
     RadiusPredictor,
 )
 from nearkin.learn.reasons import Abstaining
-from nearkin.learn.targets import Floats, as_label_targets, as_masses, as_targets
-from nearkin.learn.vote import TIE_BREAKS, vote
+from nearkin.learn.targets import as_label_targets, as_masses, as_targets
+from nearkin.learn.vote import check_tie_break, vote
 from nearkin.learn.weights import Weights
 from nearkin.search.index import Index
 
@@ -57,8 +58,7 @@ class _Classifier(ClassifierMixin, Predictor, Abstaining):
 
     def _check_rule(self) -> None:
         super()._check_rule()
-        if self.tie_break not in TIE_BREAKS:
-            raise ValueError(f"tie_break must be 'first' or 'nearest'; got {self.tie_break!r}.")
+        check_tie_break(self.tie_break)
 
     def _targets(self, y: Any, n_rows: int) -> NDArray[Any]:
         return as_label_targets(y, n_rows, type(self).__name__)

@@ -8,7 +8,7 @@ from scipy import sparse
 
 from nearkin.learn.explanation import Explanation, Explanations
 from nearkin.learn.memory import Memory
-from nearkin.learn.reasons import chances
+from nearkin.learn.reasons import chances, probability_blocks
 from nearkin.learn.tracing import FAR_OUT, Trace, contributions, remoteness, shared_columns, traces
 from nearkin.search.snapshot import Snapshot
 
@@ -68,7 +68,15 @@ def explain_plain(model: Any, X: Any, output: int) -> Explanations:
     queries, predictions = model._queries(memory, X)[0], model.predict(X)
     predictions = predictions.reshape(queries.shape[0], memory.n_outputs)[:, output].tolist()
     classes = memory.classes[output].names if memory.classes else None
-    probabilities = model._probabilities(memory, X)[output] if memory.classes else None
+    probabilities = (
+        [
+            chances(classes, row)
+            for _, outputs in probability_blocks(model, X)
+            for row in outputs[output]
+        ]
+        if classes is not None
+        else [None] * len(predictions)
+    )
     explanations = Explanations()
     for query, (trace, distance) in enumerate(
         zip(trace_all(model, memory, X, output), remoteness(memory, queries), strict=True)
@@ -78,9 +86,7 @@ def explain_plain(model: Any, X: Any, output: int) -> Explanations:
         explanations.append(
             Explanation(
                 predictions[query],
-                None
-                if classes is None or probabilities is None
-                else chances(classes, probabilities[query]),
+                probabilities[query],
                 *trace[:3],
                 targets if classes is None else classes[targets.astype(np.intp)],
                 **_cells(model, memory, queries[[query]], trace),

@@ -11,11 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from nearkin.learn.tallies import Floats
-from nearkin.tables.frames import printable, spelled
+from nearkin.kernels.arrays import Floats
+from nearkin.tables.display import brief, text_table
 
 _MOST_ROWS, _MOST_COLUMNS, _MOST_QUERIES, _MOST_NAMED = 8, 5, 10, 2
-_LONGEST_CELL = 40
 _MOST_FRAME_COLUMNS = 2000
 
 
@@ -25,20 +24,6 @@ class Tie(NamedTuple):
     n_rows: int
     n_places: int
     distance: float
-
-
-def brief(value: Any) -> str:
-    """Write a cell short enough for a table."""
-    if isinstance(value, float | np.floating) and value == value:
-        return f"{value:.0f}" if 1e4 <= abs(float(value)) < 1e15 else f"{value:.5g}"
-    text = printable(spelled(value))
-    return text if len(text) <= _LONGEST_CELL else text[: _LONGEST_CELL - 3] + "..."
-
-
-def text_table(lines: list[list[str]]) -> str:
-    """Line cells up in columns."""
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

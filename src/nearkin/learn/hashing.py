@@ -9,6 +9,7 @@ from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from nearkin.kernels.arrays import Floats
 from nearkin.kernels.hashes import content_hashes
 from nearkin.learn.averages import AGGREGATES
 from nearkin.learn.base import Estimator, documented
@@ -17,13 +18,13 @@ from nearkin.learn.classes import distinct
 from nearkin.learn.classifiers import accuracy
 from nearkin.learn.explanation import Explanation, Explanations
 from nearkin.learn.reasons import Abstaining, Reasoning, chances
-from nearkin.learn.tallies import NO_GROUPS, Floats
+from nearkin.learn.tallies import NO_GROUPS
 from nearkin.learn.targets import as_label_targets, as_masses, as_number_targets, single_output
 from nearkin.metrics import make_space
 from nearkin.search.algorithm import checked_settings
 from nearkin.search.checks import check_count, checked_queries
 from nearkin.search.lsh.fitting import MOST_HASHES, SAMPLE_ROWS, fit_family
-from nearkin.search.recipe import check_algorithm
+from nearkin.search.recipe import check_algorithm, check_approximate_width
 from nearkin.search.rows import as_float64
 
 _BUCKET_ROWS = 20
@@ -61,6 +62,7 @@ class _HashPredictor(Reasoning, Estimator):
                 f"n_tables may be up to {_MOST_TABLES}, and n_hashes up to {MOST_HASHES}."
             )
         rows = checked_queries(X, "X", space, self.n_jobs)
+        check_approximate_width(rows)
         (labels, attributes), masses = (
             self._labels(y, rows.shape[0]),
             as_masses(sample_weight, rows.shape[0]),

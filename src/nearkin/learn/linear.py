@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin.kernels.arrays import Floats
 from nearkin.kernels.compiler import inlined, kernel
 from nearkin.kernels.lanes import absolute, filled, maximum
 from nearkin.kernels.memory import aligned_zeros, load, round_up, store
 from nearkin.kernels.sums import add_product
 from nearkin.kernels.threads import balanced_blocks, run_each
 from nearkin.learn.memory import Memory
-from nearkin.learn.tallies import Floats
+from nearkin.learn.vote import ClassFactors
 from nearkin.search.neighbourhoods import Neighbourhoods, Selves
 from nearkin.search.snapshot import Snapshot
 
@@ -183,7 +184,7 @@ class Surroundings:
         """Narrow to some of the batch."""
         return Surroundings(self.memory, self.queries, self.selves, self.neighbours.part(some))
 
-    def class_factors(self) -> list[Floats]:
+    def class_factors(self) -> list[ClassFactors]:
         """Give each output's class weights, in which a row that is left out has no part."""
         if self.selves is None:
             return self.memory.class_factors

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin.learn.classes import Classes, checked_class_weight
+from nearkin.kernels.arrays import Floats
+from nearkin.learn.classes import Classes, balancing_factors, checked_class_weight, given_factors
+from nearkin.learn.ledger import Targets
 from nearkin.learn.tallies import NO_GROUPS, Ballots, Tally, tally_groups
-from nearkin.learn.targets import Floats, Targets, as_masses
-from nearkin.learn.vote import NO_FACTORS
+from nearkin.learn.targets import as_masses
+from nearkin.learn.vote import NO_FACTORS, ClassFactors
 from nearkin.search.checks import checked_ids
 from nearkin.search.index import Index
 from nearkin.search.neighbourhoods import Neighbourhoods, Selves
@@ -87,31 +89,34 @@ class Memory:
         labels, masses = self.targets.of_ids(ids)
         has_weight = masses > 0
         for output, factors in enumerate(self.class_factors if has_zero_class else ()):
-            has_weight &= factors[0, labels[:, output].astype(np.intp)] > 0
+            has_weight &= factors.of(labels[:, output]) > 0
         return self.snapshot if has_weight.all() else self.snapshot.restricted(ids[has_weight])
 
     @cached_property
-    def class_factors(self) -> list[Floats]:
-        """For each output, a row of what each class's votes are multiplied by, or no row."""
+    def class_factors(self) -> list[ClassFactors]:
+        """For each output, what each class's votes are multiplied by."""
         if self.class_weight is None:
             return [NO_FACTORS] * self.n_outputs
         if isinstance(self.class_weight, list):
             return [
-                classes.factors(one)[None]
+                ClassFactors(given_factors(classes.names, one))
                 for classes, one in zip(self.classes, self.class_weight, strict=True)
             ]
-        return [1 / np.where(total > 0, total, 1)[None] for total in self._class_masses]
+        return [ClassFactors(balancing_factors(totals)) for totals in self._class_masses]
 
-    def factors_without(self, ids: NDArray[np.int64]) -> list[Floats]:
-        """Give `class_factors` as they would be without each of some rows, a row for each."""
+    def factors_without(self, ids: NDArray[np.int64]) -> list[ClassFactors]:
+        """Give `class_factors` as they would be without each of some rows."""
         if self.class_weight != "balanced":
             return self.class_factors
         labels, masses = self.targets.of_ids(ids)
-        factors = []
-        for totals, own in zip(self._class_masses, labels.T, strict=True):
-            rest = totals - (own[:, None] == np.arange(len(totals))) * masses[:, None]
-            factors.append(1 / np.where(rest > 0, rest, 1))
-        return factors
+        return [
+            ClassFactors(
+                shared.by_class, own.copy(), balancing_factors(totals[own.astype(np.intp)] - masses)
+            )
+            for shared, totals, own in zip(
+                self.class_factors, self._class_masses, labels.T, strict=True
+            )
+        ]
 
     @cached_property
     def _class_masses(self) -> list[NDArray[Any]]:
@@ -127,8 +132,8 @@ class Memory:
 
     def class_shares(self, output: int) -> Floats:
         """Give each class's share of the votes of all the rows."""
-        totals, factors = self._class_masses[output], self.class_factors[output]
-        totals = totals * factors[0] if len(factors) else totals
+        totals = self._class_masses[output]
+        totals = totals * self.class_factors[output].of(np.arange(len(totals)))
         return np.asarray(totals / (totals.sum() or 1))
 
     def heaviest_classes(self) -> list[Any]:

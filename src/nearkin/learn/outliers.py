@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from sklearn.base import OutlierMixin
 from sklearn.utils.metaestimators import available_if
 
+from nearkin.kernels.arrays import Floats
 from nearkin.kernels.threads import blocks
 from nearkin.learn.base import documented
 from nearkin.learn.lookups import KNeighborsMixin, checked_k, nearest_others
 from nearkin.learn.memory import Memory
-from nearkin.learn.targets import Floats
 from nearkin.metrics.base import LARGEST_FLOAT
 from nearkin.search.batches import BATCH_RESULTS
 from nearkin.search.neighbourhoods import nearest_neighbourhoods

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from sklearn.utils import Tags
 
+from nearkin.kernels.arrays import Floats
 from nearkin.learn.base import OnlineMixin, edit_lock
 from nearkin.learn.explaining import explain_plain
 from nearkin.learn.explanation import Explanations
@@ -15,8 +16,9 @@ from nearkin.learn.lookups import KNeighborsMixin, RadiusNeighborsMixin, checked
 from nearkin.learn.memory import Memory
 from nearkin.learn.reasons import Reasoning
 from nearkin.learn.stream import Stream
-from nearkin.learn.tallies import Ballots, Floats, Tally
+from nearkin.learn.tallies import Ballots, Tally
 from nearkin.learn.tracing import FAR_OUT, remoteness
+from nearkin.learn.vote import ClassFactors
 from nearkin.learn.weights import Weights, check_weights, nearest_shares, needs_width, radius_shares
 from nearkin.search.checks import checked_radii
 from nearkin.search.neighbourhoods import (
@@ -40,7 +42,7 @@ class Batch(NamedTuple):
 
     queries: slice | NDArray[np.intp]  # Positions among all the queries.
     outputs: list[tuple[Ballots, Tally]]
-    class_factors: list[Floats]
+    class_factors: list[ClassFactors]
 
 
 class Predictor(Reasoning, OnlineMixin):

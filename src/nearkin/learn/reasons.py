@@ -1,18 +1,39 @@
 """The methods by which a predictor gives its reasons, or holds back."""
 
+from collections.abc import Iterator
 from numbers import Real
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin.kernels.arrays import Floats
+from nearkin.kernels.threads import blocks
 from nearkin.learn.explanation import Explanations
-from nearkin.learn.tallies import Floats
+from nearkin.tables.containers import count_rows, take_rows
+
+_MOST_PROBABILITIES = 1 << 23
+
+
+def rows_at_once(n_classes: int) -> int:
+    """Give the number of rows whose probabilities may be held together."""
+    return max(16, _MOST_PROBABILITIES // max(n_classes, 1))
+
+
+def probability_blocks(model: Any, X: Any) -> Iterator[tuple[slice, list[Floats]]]:
+    """Yield blocks of rows with each output's probabilities, which need not all fit in memory."""
+    has_outputs = isinstance(model.classes_, list)
+    size = rows_at_once(sum(map(len, model.classes_)) if has_outputs else len(model.classes_))
+    is_whole = X is None or not hasattr(X, "__getitem__") or count_rows(X) <= size
+    for block in [slice(None)] if is_whole else blocks(count_rows(X), size):
+        found = model.predict_proba(X if is_whole else take_rows(X, np.r_[block]))
+        yield block, found if has_outputs else [found]
 
 
 def chances(classes: NDArray[Any], probabilities: Floats) -> dict[Any, float]:
     """Give the classes that have any probability, the likeliest first."""
-    order = np.argsort(-probabilities, kind="stable")[: np.count_nonzero(probabilities)]
+    (possible,) = np.nonzero(probabilities > 0)
+    order = possible[np.argsort(-probabilities[possible], kind="stable")]
     return dict(zip(classes[order].tolist(), probabilities[order].tolist(), strict=True))
 
 
@@ -102,10 +123,10 @@ class Abstaining:
         if not (isinstance(min_probability, Real) and 0 <= float(min_probability) <= 1):
             raise ValueError(f"min_probability must be from 0 to 1; got {min_probability!r}.")
         model: Any = self
-        answers, probabilities = model.predict(X).astype(object), model.predict_proba(X)
-        best = np.column_stack(
-            [one.max(axis=1) for one in (probabilities if answers.ndim == 2 else [probabilities])]
-        )
+        answers = model.predict(X).astype(object)
+        best = np.empty((len(answers), *(answers.shape[1:] or [1])))
+        for block, outputs in probability_blocks(model, X):
+            best[block] = np.column_stack([one.max(axis=1) for one in outputs])
         is_unsure = best < min_probability - 1e-12
         if on_far_out:
             is_unsure |= model.far_out(X)[:, None]

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from sklearn.base import RegressorMixin
 
+from nearkin.kernels.arrays import Floats
 from nearkin.learn.averages import AGGREGATES
 from nearkin.learn.base import documented, if_rows_can_be_added
 from nearkin.learn.predictors import (
@@ -17,7 +18,7 @@ from nearkin.learn.predictors import (
     Predictor,
     RadiusPredictor,
 )
-from nearkin.learn.targets import Floats, as_number_targets
+from nearkin.learn.targets import as_number_targets
 from nearkin.learn.weights import Weights
 
 _AGGREGATE_PARAMETER = f"""aggregate : {{"mean", "median", "mode", "linear"}}, default="mean"

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin.kernels.arrays import Floats
 from nearkin.kernels.compiler import bound, kernel
 from nearkin.learn.averages import AVERAGE_KERNELS
 from nearkin.learn.memory import Memory
-from nearkin.learn.tallies import NO_GROUPS, Ballots, Floats
-from nearkin.learn.vote import NO_FACTORS, Candidates, count_ballots
+from nearkin.learn.tallies import NO_GROUPS, Ballots
+from nearkin.learn.vote import NO_FACTORS, NO_PROBABILITIES, Candidates, count_ballots
 from nearkin.learn.weights import DISTANCE_POWERS, split_places
 from nearkin.metrics.base import Metric, Pairs
 from nearkin.metrics.space import NormSpace
@@ -125,7 +126,7 @@ class Stream:
             self._aggregate = bound(AVERAGE_KERNELS[aggregate], ballots, NO_GROUPS, self._answer)
         else:
             vote = NO_FACTORS, tie_break == "nearest", Candidates.empty(capacity), self._answer
-            shares = NO_FACTORS if self.classes is None else self._probabilities
+            shares = NO_PROBABILITIES if self.classes is None else self._probabilities
             self._aggregate = bound(count_ballots, ballots, NO_GROUPS, *vote, shares)
 
     def _takes(self, X: Any) -> bool:

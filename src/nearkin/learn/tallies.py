@@ -8,10 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin.kernels.arrays import Floats
 from nearkin.kernels.compiler import kernel, record
 from nearkin.kernels.sums import add_product
-
-Floats = NDArray[np.float64]
 
 
 @record

@@ -7,11 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
+from nearkin.kernels.arrays import Floats
+from nearkin.kernels.collector import NO_ROW
 from nearkin.kernels.hashes import content_hashes
 from nearkin.learn.explanation import Tie
 from nearkin.learn.lookups import nearest_others
 from nearkin.learn.memory import Memory
-from nearkin.learn.tallies import Ballots, Floats
+from nearkin.learn.tallies import Ballots
+from nearkin.learn.vote import ClassFactors
 from nearkin.metrics.space import Space
 from nearkin.search.queries import nearest
 
@@ -52,11 +55,11 @@ def _tie(distances: Floats, k: int | None) -> Tie | None:
 
 
 def traces(
-    memory: Memory, ballots: Ballots, factors: Floats, output: int, k: int | None
+    memory: Memory, ballots: Ballots, factors: ClassFactors, output: int, k: int | None
 ) -> Iterator[Trace]:
     """Yield, for each query of a batch, shares that make its mean or its probabilities."""
     for query, count in enumerate(ballots.counts):
-        used = np.flatnonzero(ballots.entries[query, :count] != np.iinfo(np.int64).max)
+        used = np.flatnonzero(ballots.entries[query, :count] != NO_ROW)
         members = [_members(memory, entry) for entry in ballots.entries[query, used]]
         entries = np.repeat(used, list(map(len, members)))
         ids, firsts, places = np.unique(
@@ -75,7 +78,7 @@ def traces(
         if memory.classes and len(ids):
             classes = labels[:, output].astype(np.intp)
             shares *= np.bincount(classes, shares)[classes] > 0
-            shares *= factors[min(query, len(factors) - 1), classes] if len(factors) else 1
+            shares *= factors.of(classes, query)
         kept = ~is_undone
         yield Trace(
             ids[kept], distances[kept], shares[kept] / (shares.sum() or 1), _tie(distances[kept], k)

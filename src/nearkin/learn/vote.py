@@ -3,17 +3,16 @@
 Votes are counted in a small hash table, so a query costs by its neighbours and not by the classes.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin.kernels.arrays import Floats
 from nearkin.kernels.compiler import inlined, kernel
 from nearkin.kernels.lanes import maximum, minimum
 from nearkin.kernels.sums import add_product
-from nearkin.learn.tallies import Ballots, Floats, Tally
-
-TIE_BREAKS = ("first", "nearest")
+from nearkin.learn.tallies import Ballots, Tally
 
 # Totals that differ by less than this, relatively, are a draw.
 DRAW = 2.0**-40
@@ -22,7 +21,34 @@ DRAW = 2.0**-40
 LABEL, VOTES, VOTES_LOW, DISTANCE = range(4)
 
 _FEW_LABELS = 1024
-NO_FACTORS = _NO_PROBABILITIES = np.empty((0, 0))
+NO_PROBABILITIES = np.empty((0, 0))
+
+
+class ClassFactors(NamedTuple):
+    """What each class's votes are multiplied by; any of the arrays may be empty."""
+
+    by_class: Floats
+    # For leave-one-out: each query's own class, and the factor that this has without the query.
+    own_classes: Floats = np.empty(0)
+    own_factors: Floats = np.empty(0)
+
+    def of(self, classes: NDArray[Any], query: int | None = None) -> Floats:
+        """Look up the factors of some class numbers."""
+        if not len(self.by_class):
+            return np.ones(len(classes))
+        factors = self.by_class[classes.astype(np.intp)]
+        if query is not None and len(self.own_classes):
+            factors[classes == self.own_classes[query]] = self.own_factors[query]
+        return factors
+
+
+NO_FACTORS = ClassFactors(np.empty(0))
+
+
+def check_tie_break(tie_break: object) -> None:
+    """Refuse an unknown way to settle a draw."""
+    if tie_break not in ("first", "nearest"):
+        raise ValueError(f"tie_break must be 'first' or 'nearest'; got {tie_break!r}.")
 
 
 class Candidates(NamedTuple):
@@ -112,16 +138,18 @@ def _count_votes(
 
 @inlined
 def elect(
-    totals: Floats, count: int, class_factors: Floats, query: int, by_distance: bool
+    totals: Floats, count: int, class_factors: ClassFactors, query: int, by_distance: bool
 ) -> tuple[float, float]:
     """Turn the candidates' totals into final votes; give the winner and the most votes."""
-    most = 0.0
+    (by_class, own_classes, own_factors), most = class_factors, 0.0
     for candidate in range(count):
         votes = maximum(totals[candidate, VOTES] + totals[candidate, VOTES_LOW], 0.0)
         mean_distance = maximum(totals[candidate, DISTANCE] / votes, 0.0) if by_distance else 0.0
-        if class_factors.shape[0]:
-            label = np.int64(totals[candidate, LABEL])
-            votes *= class_factors[minimum(query, class_factors.shape[0] - 1), label]
+        label = totals[candidate, LABEL]
+        if own_classes.shape[0] and own_classes[query] == label:
+            votes *= own_factors[query]
+        elif by_class.shape[0]:
+            votes *= by_class[np.int64(label)]
         totals[candidate, VOTES], totals[candidate, DISTANCE] = votes, mean_distance
         most = maximum(most, votes)
 
@@ -140,7 +168,7 @@ def elect(
 def count_ballots(
     ballots: Ballots,
     tally: Tally,
-    class_factors: Floats,
+    class_factors: ClassFactors,
     by_distance: bool,
     candidates: Candidates,
     winners: Floats,
@@ -148,7 +176,7 @@ def count_ballots(
 ) -> None:
     """Fill in what `vote` gives."""
     table, slots, totals = candidates
-    leaders_only = probabilities.shape[0] == 0 and class_factors.shape[0] == 0
+    leaders_only = probabilities.shape[0] == 0 and class_factors.by_class.shape[0] == 0
     for query in range(winners.shape[0]):
         count = _count_votes(ballots, tally, query, candidates, leaders_only)
         winner, most = elect(totals, count, class_factors, query, by_distance)
@@ -183,18 +211,17 @@ def vote(
     ballots: Ballots,
     tally: Tally,
     tie_break: str = "first",
-    class_factors: Floats = NO_FACTORS,
-    probabilities: Floats = _NO_PROBABILITIES,
+    class_factors: ClassFactors = NO_FACTORS,
+    probabilities: Floats = NO_PROBABILITIES,
 ) -> Floats:
-    """Give each query's winning label, or NaN if nothing votes; fill zeroed `probabilities`.
-
-    `class_factors` has no row, one for all queries, or one for each.
-    """
+    """Give each query's winning label, or NaN if nothing votes; fill zeroed `probabilities`."""
     capacity = ballots.entries.shape[1] + len(tally.labels)
     if len(tally.labels) > _FEW_LABELS:
         capacity = min(
             capacity,
-            _most_candidates(ballots, tally, not (len(probabilities) or len(class_factors))),
+            _most_candidates(
+                ballots, tally, not (len(probabilities) or len(class_factors.by_class))
+            ),
         )
     candidates, winners = Candidates.empty(capacity), np.empty(len(ballots.counts))
     count_ballots(

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from nearkin.kernels.arrays import Floats
 from nearkin.kernels.compiler import kernel
 from nearkin.kernels.threads import blocks
 from nearkin.search.batches import BATCH_RESULTS
 from nearkin.search.neighbourhoods import Neighbourhoods
 
-Floats = NDArray[np.float64]
 Weights = str | Callable[[Any], ArrayLike] | None
 
 # Functions of distance over the kernel's width, which is from 0 to 1.
@@ -43,16 +43,12 @@ def needs_width(weights: Weights) -> bool:
     return isinstance(weights, str) and weights in _KERNELS
 
 
-def _named_weights(name: str, distances: Floats, n_places: Any, widths: Floats) -> Floats:
+def _named_weights(name: str, distances: Floats, widths: Floats) -> Floats:
     """Weigh sorted places, a row of them for each query."""
     if name == "uniform":
         return np.ones(distances.shape)
     if name == "rank":
-        return (
-            np.zeros(distances.shape)
-            + np.reshape(n_places, (-1, 1))
-            - np.arange(distances.shape[1])
-        )
+        return np.zeros(distances.shape) + np.arange(distances.shape[1], 0, -1)
     nearest = distances[:, :1]
     if nearest.min() < 0:
         raise ValueError(
@@ -111,49 +107,53 @@ def nearest_shares(weights: Weights, neighbours: Neighbourhoods, k: int) -> Floa
         if needs_width(weights):  # With no row further off, reach one more average place.
             furthest = np.where(np.isfinite(distances), distances, 0.0).max(axis=1)
             widths = np.where(np.isinf(widths), furthest * ((k + 1) / k), widths)
-        place_weights = _named_weights(weights or "uniform", distances, k, widths)
+        place_weights = _named_weights(weights or "uniform", distances, widths)
     if distances[:, -1].max() == np.inf:
         place_weights = _voting_weights(place_weights, distances)
     return _shares(neighbours, np.ascontiguousarray(place_weights))
 
 
+def _mean_places(distances: Floats, row_counts: NDArray[np.int64]) -> Floats:
+    """Give each entry the mean place, from 0, of all the rows at its distance."""
+    through = np.cumsum(row_counts, axis=1)
+    is_edge = np.pad(distances[:, 1:] != distances[:, :-1], ((0, 0), (1, 1)), constant_values=True)
+    first = np.maximum.accumulate(np.where(is_edge[:, :-1], through - row_counts, 0), axis=1)
+    stops = np.where(is_edge[:, 1:], through, through[:, -1:])
+    return np.asarray((first + np.minimum.accumulate(stops[:, ::-1], axis=1)[:, ::-1] - 1) / 2)
+
+
+def _named_radius_shares(name: str, neighbours: Neighbourhoods, radii: Floats) -> Floats:
+    """Weigh whole entries, so that a group costs no more than a row."""
+    row_counts, signs = neighbours.row_counts(), np.sign(neighbours.sizes)
+    nearest = np.where(row_counts > 0, neighbours.distances, np.inf).min(axis=1, keepdims=True)
+    furthest = np.where(row_counts > 0, neighbours.distances, -np.inf).max(axis=1, keepdims=True)
+    distances = np.maximum(np.where(signs != 0, neighbours.distances, furthest), nearest)
+    distances = np.column_stack([nearest, distances])
+    if name == "rank":
+        places = np.pad(_mean_places(neighbours.distances, row_counts), ((0, 0), (1, 0)))
+        by_entry = row_counts.sum(axis=1, keepdims=True) - places
+    else:
+        by_entry = _named_weights(name, distances, radii)
+    by_entry = _voting_weights(by_entry, distances)[:, 1:]
+    return np.asarray(by_entry * signs * (neighbours.distances >= nearest))
+
+
 def radius_shares(weights: Weights, neighbours: Neighbourhoods, radii: Floats) -> Floats:
     """Give the share of each row of each entry within a radius, which is also a kernel's width."""
-    row_counts = neighbours.row_counts()
+    if not callable(weights):
+        return _named_radius_shares(weights or "uniform", neighbours, radii)
+    row_counts, shares = neighbours.row_counts(), np.zeros(neighbours.sizes.shape)
     n_rows = row_counts.sum(axis=1)
-    if weights != "rank" and not callable(weights):
-        # The weight of a row depends on its distance alone.
-        signs = np.sign(neighbours.sizes)
-        nearest = np.where(row_counts > 0, neighbours.distances, np.inf).min(axis=1, keepdims=True)
-        furthest = np.where(row_counts > 0, neighbours.distances, -np.inf).max(
-            axis=1, keepdims=True
-        )
-        distances = np.where(
-            signs != 0, np.maximum(neighbours.distances, nearest), np.maximum(furthest, nearest)
-        )
-        distances = np.column_stack([nearest, distances])
-        by_entry = _voting_weights(
-            _named_weights(weights or "uniform", distances, 0, radii), distances
-        )
-        return np.asarray(by_entry[:, 1:] * signs * (neighbours.distances >= nearest))
-    shares = np.zeros(neighbours.sizes.shape)
     for batch in blocks(len(n_rows), max(1, BATCH_RESULTS // max(1, n_rows.max()))):
-        some = neighbours.part(batch)
-        used = np.arange(max(1, n_rows[batch].max())) < n_rows[batch, None]
-        distances = np.full(used.shape, np.inf)
+        some, counts = neighbours.part(batch), n_rows[batch]
+        used = np.arange(max(1, counts.max())) < counts[:, None]
+        distances, place_weights = np.full(used.shape, np.inf), np.zeros(used.shape)
         distances[used] = np.repeat(some.distances.ravel(), row_counts[batch].ravel())
-        if callable(weights):  # As in scikit-learn, it gets an array of arrays.
-            rows = np.fromiter(
-                (row[:count] for row, count in zip(distances.copy(), n_rows[batch], strict=True)),
-                object,
-            )
-            place_weights = np.zeros(used.shape)
-            for query, (result, count) in enumerate(
-                zip(np.asarray(weights(rows)), n_rows[batch], strict=True)
-            ):
-                place_weights[query, :count] = _custom_weights(result, distances[query, :count])
-        else:
-            place_weights = _named_weights("rank", distances, n_rows[batch], radii)
+        # As in scikit-learn, the function gets an array of arrays.
+        rows = (row[:count] for row, count in zip(distances.copy(), counts, strict=True))
+        results = np.asarray(weights(np.fromiter(rows, object)))
+        for query, (result, count) in enumerate(zip(results, counts, strict=True)):
+            place_weights[query, :count] = _custom_weights(result, distances[query, :count])
         shares[batch] = _shares(some, _voting_weights(place_weights, distances))
     return shares
 

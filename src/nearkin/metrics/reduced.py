@@ -11,9 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin.kernels.across import lane
+from nearkin.kernels.arrays import Floats
 from nearkin.kernels.compiler import record
 from nearkin.kernels.lanes import absolute, filled, maximum, minimum
 from nearkin.kernels.memory import load_part
+from nearkin.kernels.threads import blocks
 from nearkin.metrics.base import (
     FLOAT64,
     LARGEST_FLOAT,
@@ -26,9 +28,9 @@ from nearkin.metrics.base import (
 from nearkin.metrics.norms import Euclidean
 from nearkin.metrics.space import Space
 
-Floats = NDArray[np.float64]
-
 _LANES = 16
+_MOST_MAHALANOBIS_COLUMNS = 8192
+_BLOCK_VALUES = 1 << 22
 
 
 @record
@@ -161,8 +163,11 @@ class WeightedSpace(ReducedSpace):
         return np.asarray(rows * self._scales)
 
     def embed(self, rows: NDArray[Any]) -> tuple[Rows, Floats]:
-        points = (np.asarray(rows, np.float64) - self._centre) * self._scales
-        return points, 4 * FLOAT64.unit * np.abs(points).sum(axis=1) + rows.shape[1] * FLOAT64.tiny
+        points, sizes = np.subtract(rows, self._centre, dtype=np.float64), np.empty(len(rows))
+        points *= self._scales
+        for block in blocks(len(rows), 1 + _BLOCK_VALUES // rows.shape[1]):
+            sizes[block] = np.abs(points[block]).sum(axis=1)
+        return points, 4 * FLOAT64.unit * sizes + rows.shape[1] * FLOAT64.tiny
 
 
 def _need_two_rows(rows: Rows, key: str) -> None:
@@ -181,8 +186,11 @@ class StandardisedSpace(WeightedSpace):
     def _weights(self, rows: Rows) -> Floats:
         if "V" not in self.parameters:
             _need_two_rows(rows, "V")
-            ordered = np.sort(rows, axis=0).astype(np.float64)  # Row order must not change a bit.
-            variances = (ordered - ordered[0]).var(axis=0, ddof=1)
+            variances = np.empty(rows.shape[1])
+            for block in blocks(rows.shape[1], 1 + _BLOCK_VALUES // len(rows)):
+                # Row order must not change a bit.
+                ordered = np.sort(np.array(rows[:, block].T, np.float64, order="C"))
+                variances[block] = (ordered - ordered[:, :1]).var(axis=1, ddof=1)
             self.parameters["V"] = np.where(variances > 0, variances, 1.0)
         return 1 / self.column_values("V", rows.shape[1], allow_zero=False)
 
@@ -210,6 +218,11 @@ class MahalanobisSpace(ReducedSpace):
 
     def fit(self, rows: Rows) -> None:
         n_columns = rows.shape[1]
+        if n_columns > _MOST_MAHALANOBIS_COLUMNS:
+            raise ValueError(
+                f"mahalanobis factors a square matrix of the columns, and takes up to "
+                f"{_MOST_MAHALANOBIS_COLUMNS:,}; got {n_columns:,}. Use seuclidean, or reduce them."
+            )
         if "VI" not in self.parameters:
             if "V" not in self.parameters:
                 _need_two_rows(rows, "VI")

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin.kernels.arrays import read_only
 from nearkin.metrics.base import Metric, Rows
 
 
@@ -109,5 +110,4 @@ class CorrelationSpace(Space):
         centred = np.array(rows, np.float64, order="C")
         centred -= centred[:, :1].copy()  # This makes a constant row exactly zero.
         centred -= np.add.accumulate(centred, axis=1)[:, -1:] / rows.shape[1]
-        centred.flags.writeable = False
-        return centred
+        return read_only(centred)

@@ -8,7 +8,7 @@ from scipy import sparse
 from sklearn.decomposition import PCA
 
 from nearkin.diagnostics.sample import Sample
-from nearkin.learn.tallies import Floats
+from nearkin.kernels.arrays import Floats
 from nearkin.metrics import make_space
 from nearkin.search.checks import checked_queries
 from nearkin.tables.frames import as_table

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from matplotlib.ticker import NullLocator, ScalarFormatter
 
-from nearkin.learn.explanation import brief
+from nearkin.tables.display import brief
 
 # Okabe and Ito's palette. Classes differ in their markers too.
-BLUE, ORANGE, GREEN, PINK, SKY, RED, YELLOW, GREY = COLOURS = (
+BLUE, ORANGE, *_, GREY = COLOURS = (
     "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#666666",
 )  # fmt: skip
 _MARKERS = "os^DvPX*p"

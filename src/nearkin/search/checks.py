@@ -7,12 +7,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
+from nearkin.kernels.arrays import read_only
 from nearkin.kernels.threads import blocks, run_each
 from nearkin.metrics.base import Rows
 from nearkin.metrics.custom import PrecomputedSpace
 from nearkin.metrics.space import Space
 from nearkin.search.devices import on_host
-from nearkin.search.rows import LARGEST_VALUE, read_only
+from nearkin.search.rows import LARGEST_VALUE
 
 _BLOCK_VALUES = 1 << 17
 _MOST_SPARSE = 2**31 - 1  # Rows, and columns.

@@ -14,6 +14,7 @@ MOST_BRUTE_ROWS = 2048
 
 _PROBE_QUERIES, _PROBE_K = 32, 10
 _FEWEST_GRAPH_NODES = 250
+_MOST_TREE_COLUMNS = 8192  # Beyond this, even the probe takes too much memory.
 _FIRST_PROBE_ROWS, _PROBE_GROWTH = 500, 4
 
 
@@ -28,6 +29,8 @@ def _tests_per_query(rows: Rows, n_sampled: int, settings: Settings) -> float:
 def _tree_is_cheaper(rows: Rows, settings: Settings, scan_cycles: float) -> bool:
     """Try trees of ever more rows, until the growth of their work leaves no doubt."""
     n_rows, n_columns = rows.shape
+    if n_columns > _MOST_TREE_COLUMNS:
+        return False
     scan_cycles -= costs.tree_build_cycles(n_rows, n_columns) / costs.expected_queries(n_rows)
     affordable_tests = scan_cycles / costs.tree_test_cycles(settings.metric, n_rows, n_columns)
     n_sampled, previous = _FIRST_PROBE_ROWS, 0.0

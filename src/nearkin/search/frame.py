@@ -12,6 +12,7 @@ from nearkin.kernels.lanes import absolute, convert, filled, maximum, minimum
 from nearkin.kernels.memory import aligned_zeros, load, load_part, round_up, store
 from nearkin.metrics.base import FLOAT32, LARGEST_FLOAT, SMALLEST_SAFE_TOTAL, Metric, Rows
 from nearkin.metrics.cosine import cosine_error
+from nearkin.search.rows import sample_size
 
 # Placed rows are padded with zeros to a multiple of this many columns.
 PLACED_MULTIPLE = 16
@@ -99,7 +100,7 @@ def make_frame(centre: NDArray[np.float64], scale: float, metric: Metric) -> Fra
 
 def centred_frame(rows: Rows, metric: Metric) -> Frame:
     """Make a frame in which a typical row's largest coordinate is near 1, whatever the outliers."""
-    sample = rows[:: -(-len(rows) // _SAMPLE_ROWS)].astype(np.float64)
+    sample = rows[:: -(-len(rows) // sample_size(rows, _SAMPLE_ROWS))].astype(np.float64)
     if metric.on_unit_rows:
         sample /= np.maximum(np.abs(sample).max(axis=1, keepdims=True), FLOAT32.tiny)
         sample /= np.maximum(np.linalg.norm(sample, axis=1, keepdims=True), 1.0)

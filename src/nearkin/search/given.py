@@ -6,11 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
+from nearkin.kernels.arrays import read_only
 from nearkin.kernels.collector import Collector, Found, Request
 from nearkin.kernels.compiler import kernel
 from nearkin.kernels.threads import blocks
 from nearkin.metrics.custom import FunctionSpace
-from nearkin.search.rows import as_float64, read_only
+from nearkin.search.rows import as_float64
 
 _BLOCK_VALUES = 1 << 18
 

@@ -1,7 +1,6 @@
 """The public search index."""
 
 import threading
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,11 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
-from nearkin.metrics import make_space
-from nearkin.metrics.space import NormSpace
-from nearkin.search.algorithm import checked_settings
+from nearkin.kernels.arrays import read_only
 from nearkin.search.approximate.calibration import recalls
-from nearkin.search.approximate.goal import APPROXIMATE_NAMES, Goal, checked_goal
+from nearkin.search.approximate.goal import APPROXIMATE_NAMES
 from nearkin.search.checks import (
     check_count,
     checked_ids,
@@ -22,46 +19,11 @@ from nearkin.search.checks import (
     checked_radii,
     stored_rows,
 )
-from nearkin.search.devices import check_device, why_unusable
+from nearkin.search.devices import why_unusable
 from nearkin.search.queries import nearest, within
-from nearkin.search.recipe import Recipe, check_algorithm
-from nearkin.search.rows import keep_columns, read_only
+from nearkin.search.recipe import TREES, recipe_and_rows
+from nearkin.search.rows import keep_columns
 from nearkin.search.snapshot import Snapshot
-
-_TREES = ("kd_tree", "ball_tree")
-
-
-def _recipe_and_rows(
-    X: Any,
-    metric: Any,
-    metric_params: Any,
-    algorithm: str,
-    recall: float,
-    algorithm_params: Any,
-    n_jobs: int | None,
-    random_state: int,
-    copy: bool,
-    device: str,
-) -> tuple[Recipe, Any]:
-    space = make_space(metric, metric_params)
-    settings = checked_settings(space.metric, n_jobs, random_state)
-    check_algorithm(algorithm, space)
-    goal = checked_goal(algorithm, recall, algorithm_params)
-    is_plain = isinstance(space, NormSpace) and space.metric.p == 2 and not sparse.issparse(X)
-    check_device(device, is_plain and algorithm in ("auto", "brute"))
-    space.read_columns(X)
-    rows = stored_rows(X, "X", space, n_jobs, copy)
-    if algorithm == "inverted":
-        rows = sparse.csr_array(rows)
-    space.fit(rows)
-    if sparse.issparse(rows) and algorithm in (*_TREES, "va_file", "graph"):
-        warnings.warn(
-            f"algorithm={algorithm!r} cannot search sparse rows; using 'auto'.", stacklevel=3
-        )
-        algorithm, goal = "auto", Goal(goal.recall)
-    return Recipe(
-        space, algorithm, goal, settings._replace(metric=space.metric), rows[:0].copy(), device
-    ), rows
 
 
 class Index:
@@ -121,7 +83,7 @@ class Index:
         *,
         algorithm_params: Mapping[str, int] | None = None,
     ) -> None:
-        recipe, rows = _recipe_and_rows(
+        recipe, rows = recipe_and_rows(
             X,
             metric,
             metric_params,
@@ -365,7 +327,7 @@ class Index:
             return sparse.csr_array(
                 matrix.astype(np.result_type(matrix.dtype, np.float32), copy=False)
             )
-        if recipe.algorithm in _TREES:
+        if recipe.algorithm in TREES:
             raise ValueError(
                 f"{recipe.algorithm} does not work with sparse matrices; pass {name}.toarray(), "
                 "or use 'auto'."
@@ -427,7 +389,7 @@ class Index:
         device = (
             "cpu" if state["device"] == "cpu" or why_unusable(state["device"]) else state["device"]
         )
-        recipe, rows = _recipe_and_rows(*settings, False, device)  # type: ignore[call-arg]
+        recipe, rows = recipe_and_rows(*settings, False, device)  # type: ignore[call-arg]
         ids, next_id = checked_ids(state["ids"], "ids"), int(state["next_id"])
         if (
             not np.array_equal(ids, state["ids"])

@@ -54,7 +54,10 @@ class Neighbourhoods(NamedTuple):
     def part(self, some: slice | NDArray[np.bool_]) -> "Neighbourhoods":
         """Narrow to some of the batch."""
         arrays = self.distances[some], self.entries[some], self.sizes[some], self.counts[some]
-        return Neighbourhoods(self.positions()[some], *arrays, self.beyond[some], self.has_everyone)
+        # A copy, since a view of every part would keep all the positions alive.
+        return Neighbourhoods(
+            self.positions()[some].copy(), *arrays, self.beyond[some], self.has_everyone
+        )
 
     def nearest(self, k: int) -> "Neighbourhoods":
         """Give what a search for a smaller k would have found."""
@@ -230,7 +233,7 @@ def nearest_neighbourhoods(
     """
     needed = k + (selves is not None)
     capacity, n_queries = min(needed + 1, snapshot.n_heads), queries.shape[0]
-    for batch in blocks(n_queries, max(1, BATCH_RESULTS // capacity)):
+    for batch in blocks(n_queries, max(1, BATCH_RESULTS // (needed + 1))):
         part, own = (
             queries if batch == slice(0, n_queries) else queries[batch],
             selves and selves.part(batch),

@@ -13,6 +13,7 @@ from nearkin.search.duplicates import Groups, offer_members, runs
 from nearkin.search.snapshot import Snapshot
 
 EXPECTED_WITHIN = 64
+_SURELY_FITTING, _SAMPLE_STEP = 1 << 27, 64
 
 
 def require_distances(found: Found, k: int) -> None:
@@ -100,10 +101,33 @@ def _members_within(found: Found, groups: Groups | None, by_id: bool) -> tuple[N
     return counts, distances[order], ids[order]
 
 
+def _check_room(snapshot: Snapshot, queries: NDArray[Any], radii: NDArray[np.float64]) -> None:
+    """Refuse at once a result that would fill the memory bit by bit, going by a sample."""
+    if len(radii) * snapshot.n_rows < _SURELY_FITTING or len(radii) < 4 * _SAMPLE_STEP:
+        return
+    sample, counts = slice(None, None, max(_SAMPLE_STEP, len(radii) // 256)), []
+    # Without groups, rows are counted whether or not they find a place.
+    request = Request(1, radii[sample].copy())
+    if snapshot.groups is None:
+        counts = [snapshot.find(queries[sample], request).counts]
+    else:
+        for _, found in radius_batches(snapshot.find, snapshot.n_heads, queries[sample], request):
+            counts.append(snapshot.groups.entries(found.rows)[1].sum(axis=1))
+    expected = int(np.median(np.concatenate(counts))) * len(radii)
+    try:
+        np.empty((expected, 2))  # Never touched, so this only asks the system.
+    except MemoryError:
+        raise MemoryError(
+            f"About {expected:.1e} pairs are within the radius, which takes {16e-9 * expected:,.0f}"
+            " GB; use a smaller radius, or fewer queries at a time."
+        ) from None
+
+
 def within(
     snapshot: Snapshot, queries: NDArray[Any], radii: NDArray[np.float64], by_id: bool
 ) -> Ragged:
     """Give the rows within each query's radius, sorted by id or by (distance, id)."""
+    _check_room(snapshot, queries, radii)
     counts, batches = np.zeros(len(radii), np.int64), []
     found_batches = radius_batches(
         snapshot.find, snapshot.n_heads, queries, Request(EXPECTED_WITHIN, radii)

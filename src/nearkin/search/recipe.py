@@ -1,6 +1,7 @@
 """Which algorithm serves which metric and kind of rows."""
 
 import math
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,26 +9,31 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
+from nearkin.kernels.arrays import read_only
+from nearkin.metrics import make_space
 from nearkin.metrics.base import Rows
 from nearkin.metrics.binary import SetSpace
 from nearkin.metrics.custom import Compiled, FunctionSpace, PrecomputedSpace
 from nearkin.metrics.reduced import ReducedSpace
 from nearkin.metrics.space import CorrelationSpace, NormSpace, Space
 from nearkin.search import costs
-from nearkin.search.algorithm import Algorithm, Settings
+from nearkin.search.algorithm import Algorithm, Settings, checked_settings
 from nearkin.search.approximate.calibrated import CALIBRATED_AT_BUILD, EXACTLY, Calibrated, Searcher
-from nearkin.search.approximate.goal import APPROXIMATE_NAMES, Goal
+from nearkin.search.approximate.goal import APPROXIMATE_NAMES, Goal, checked_goal
 from nearkin.search.ball_tree import BallTree
 from nearkin.search.bit_scan import BitScan
 from nearkin.search.brute import Brute
+from nearkin.search.checks import (
+    stored_rows,
+)
 from nearkin.search.choice import choose_algorithm, graph_may_pay
+from nearkin.search.devices import check_device
 from nearkin.search.direct import Direct
 from nearkin.search.given import Precomputed, PythonScan
 from nearkin.search.graph import Graph
 from nearkin.search.inverted import Inverted
 from nearkin.search.kd_tree import KDTree
 from nearkin.search.lsh import HashTables
-from nearkin.search.rows import read_only
 from nearkin.search.va_file import VAFile
 from nearkin.search.wrappers import Prepared, Refined
 
@@ -37,8 +43,10 @@ _FOR_NORMS: dict[str, Callable[[Rows, Settings], Algorithm]] = {
     "va_file": VAFile,
     "ball_tree": BallTree,
 }
+TREES = ("kd_tree", "ball_tree")
 ALGORITHM_NAMES = ("auto", *_FOR_NORMS, "inverted", *APPROXIMATE_NAMES)
 
+_MOST_APPROXIMATE_COLUMNS = 16_384
 _FEWEST_APPROXIMATE_ROWS = 256  # Fewer leave too few to hold out.
 
 
@@ -63,6 +71,15 @@ def check_algorithm(algorithm: object, space: Space) -> None:
     if not can_serve.get(algorithm, True):
         raise ValueError(
             f"algorithm={algorithm!r} cannot search under the metric {space.name!r}; use 'auto'."
+        )
+
+
+def check_approximate_width(rows: Any) -> None:
+    """Refuse dense rows whose projections and samples would outweigh any gain."""
+    if not sparse.issparse(rows) and rows.shape[1] > _MOST_APPROXIMATE_COLUMNS:
+        raise ValueError(
+            f"Hashing and the graph take up to {_MOST_APPROXIMATE_COLUMNS:,} dense columns; got "
+            f"{rows.shape[1]:,}. Search exactly, with algorithm='auto', or reduce the columns."
         )
 
 
@@ -96,11 +113,14 @@ class Recipe(NamedTuple):
 
             return GpuScan(rows, self.settings, self.device, partial(self._build_exact, rows))
         is_named = self.algorithm in APPROXIMATE_NAMES
+        if is_named:
+            check_approximate_width(rows)
         is_wanted = is_named or (
             self.algorithm == "auto"
             and self.goal.recall < 1
             and _has_codes(self.space)
             and not sparse.issparse(rows)
+            and rows.shape[1] <= _MOST_APPROXIMATE_COLUMNS
             and (state is not None or graph_may_pay(rows, self.settings))
         )
         exact = self.exactly("auto" if is_named else self.algorithm)._build_exact(rows)
@@ -157,3 +177,37 @@ def _build_for_norm(algorithm: str, rows: Rows, settings: Settings) -> Algorithm
     if algorithm == "auto" or (algorithm == "ball_tree" and settings.metric.p < 1):
         algorithm = choose_algorithm(rows, settings)
     return _FOR_NORMS[algorithm](rows, settings)
+
+
+def recipe_and_rows(
+    X: Any,
+    metric: Any,
+    metric_params: Any,
+    algorithm: str,
+    recall: float,
+    algorithm_params: Any,
+    n_jobs: int | None,
+    random_state: int,
+    copy: bool,
+    device: str,
+) -> tuple[Recipe, Any]:
+    """Check all that `Index` is given."""
+    space = make_space(metric, metric_params)
+    settings = checked_settings(space.metric, n_jobs, random_state)
+    check_algorithm(algorithm, space)
+    goal = checked_goal(algorithm, recall, algorithm_params)
+    is_plain = isinstance(space, NormSpace) and space.metric.p == 2 and not sparse.issparse(X)
+    check_device(device, is_plain and algorithm in ("auto", "brute"))
+    space.read_columns(X)
+    rows = stored_rows(X, "X", space, n_jobs, copy)
+    if algorithm == "inverted":
+        rows = sparse.csr_array(rows)
+    space.fit(rows)
+    if sparse.issparse(rows) and algorithm in (*TREES, "va_file", "graph"):
+        warnings.warn(
+            f"algorithm={algorithm!r} cannot search sparse rows; using 'auto'.", stacklevel=3
+        )
+        algorithm, goal = "auto", Goal(goal.recall)
+    return Recipe(
+        space, algorithm, goal, settings._replace(metric=space.metric), rows[:0].copy(), device
+    ), rows

@@ -7,19 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
+from nearkin.kernels.arrays import read_only
 from nearkin.metrics.base import Rows
 
 # Below this, no difference and no sum of differences overflows.
 LARGEST_VALUE = 1e300
 
 _NARROWEST_ON_DISK = 32
-
-
-def read_only(array: Any) -> Any:
-    """Mark an array of ours as read-only, which also keeps kernels to one signature for it."""
-    if isinstance(array, np.ndarray):
-        array.flags.writeable = False
-    return array
+_FEWEST_SAMPLED, _SAMPLE_VALUES = 32, 1 << 22
 
 
 def is_on_disk(rows: Any) -> bool:
@@ -44,6 +39,11 @@ def like_rows(queries: NDArray[Any], rows: Rows) -> Rows:
 def pick_rows(rows: Any, positions: NDArray[np.intp]) -> Any:
     """Copy some rows; for narrow dense ones, `take` is several times faster than indexing."""
     return rows.take(positions, axis=0) if isinstance(rows, np.ndarray) else rows[positions]
+
+
+def sample_size(rows: Rows, most: int) -> int:
+    """Give how many rows to describe the columns by: fewer where they are very wide."""
+    return min(most, max(_FEWEST_SAMPLED, _SAMPLE_VALUES // rows.shape[1]))
 
 
 def sample_rows(rows: Rows, count: int, rng: np.random.Generator) -> Rows:

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin.kernels.arrays import read_only
 from nearkin.kernels.collector import Found, Request
 from nearkin.metrics.base import Rows
 from nearkin.search.algorithm import Algorithm
 from nearkin.search.approximate.calibrated import Calibrated
 from nearkin.search.duplicates import Groups, find_twins
 from nearkin.search.recipe import Recipe
-from nearkin.search.rows import pick_rows, read_only
+from nearkin.search.rows import pick_rows
 
 
 class _Sharing(NamedTuple):

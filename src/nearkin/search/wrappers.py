@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin.kernels.arrays import read_only
 from nearkin.kernels.collector import Found, Request
 from nearkin.kernels.threads import balanced_blocks, blocks, run_each
 from nearkin.metrics.base import FLOAT64, Rows
@@ -14,7 +15,7 @@ from nearkin.metrics.reduced import ReducedSpace
 from nearkin.search.algorithm import Algorithm, Settings
 from nearkin.search.batches import BATCH_RESULTS, radius_batches
 from nearkin.search.candidates import measure_candidates
-from nearkin.search.rows import LARGEST_VALUE, read_only
+from nearkin.search.rows import LARGEST_VALUE
 
 Build = Callable[[Rows, Settings], Algorithm]
 
@@ -56,7 +57,12 @@ class Refined:
     def _embed(self, rows: NDArray[Any]) -> tuple[Rows, NDArray[np.float64]]:
         with np.errstate(over="ignore", invalid="ignore"):
             points, errors = self._space.embed(rows)
-        if not float(np.abs(points).max(initial=0)) <= LARGEST_VALUE:
+        if (
+            not -LARGEST_VALUE
+            <= float(points.min(initial=0))
+            <= float(points.max(initial=0))
+            <= LARGEST_VALUE
+        ):
             raise ValueError(
                 f"With these metric_params the data's scale is beyond {LARGEST_VALUE:g}; rescale "
                 "it."

@@ -1,6 +1,7 @@
 """Scoring a model on rows that none of its choices has seen."""
 
 import math
+import warnings
 from typing import Any, NamedTuple
 
 import narwhals as nw
@@ -11,22 +12,16 @@ from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
 from sklearn.utils import get_tags
 from sklearn.utils.validation import has_fit_parameter
 
+from nearkin.kernels.arrays import Positions
 from nearkin.kernels.progress import tracked
 from nearkin.learn.classes import distinct, joined_labels
+from nearkin.learn.reasons import probability_blocks
 from nearkin.learn.targets import as_label_targets, as_number_targets, single_output
-from nearkin.selection.baselines import LinearBaseline, constant_baseline
+from nearkin.selection.baselines import MOST_LINEAR_CLASSES, linear_baseline
 from nearkin.selection.grid import GridBase
 from nearkin.selection.report_card import Evaluation, Predictions, score_predictions
-from nearkin.selection.splits import (
-    Positions,
-    Split,
-    TimeSplit,
-    count_rows,
-    group_numbers,
-    make_splits,
-    take_rows,
-    without_columns,
-)
+from nearkin.selection.splits import Split, TimeSplit, group_numbers, make_splits
+from nearkin.tables.containers import count_rows, take_rows, without_columns
 from nearkin.tables.frames import Table, as_column
 from nearkin.tables.schema import Features, Schema, as_rows
 
@@ -57,39 +52,31 @@ def _predictions(
         return Predictions(np.ravel(model.predict(X)), None)
     if not hasattr(model, "predict_proba"):
         return Predictions(np.searchsorted(classes, model.predict(X)), None)
-    probabilities, known = model.predict_proba(X), np.searchsorted(classes, model.classes_)
-    column_of = np.full(len(classes), -1)
+    known, column_of = np.searchsorted(classes, model.classes_), np.full(len(classes), -1)
     column_of[known] = np.arange(len(known))
-    given = np.where(
-        column_of[truth] < 0, 0.0, probabilities[np.arange(len(truth)), column_of[truth]]
-    )
-    is_ours = hasattr(model, "_training_data") and not hasattr(model, "outlier_label")
-    answers = (
-        known[probabilities.argmax(axis=1)]
-        if is_ours
-        else np.searchsorted(classes, model.predict(X))
-    )
-    return Predictions(answers, given)
+    columns, given, answers = column_of[truth], np.empty(len(truth)), np.empty(len(truth), np.intp)
+    for block, (probabilities,) in probability_blocks(model, X):
+        given[block] = probabilities[np.arange(len(probabilities)), columns[block]]
+        answers[block] = known[probabilities.argmax(axis=1)]
+    if not hasattr(model, "_training_data") or hasattr(model, "outlier_label"):
+        answers = np.searchsorted(classes, model.predict(X))  # It need not be the argmax.
+    return Predictions(answers, np.where(columns < 0, 0.0, given))
 
 
 def _baselines(
     features: tuple[Features, Features], targets: _Targets, split: Split
 ) -> dict[str, Predictions]:
-    is_classifier, (y, truth) = (
-        targets.classes is not None,
-        (targets.numbers[side] for side in split),
-    )
-    numbers = None if targets.classes is None else np.arange(len(targets.classes))
-    constant, linear = (
-        constant_baseline(y, is_classifier),
-        LinearBaseline(features[0], y, is_classifier),
-    )
-    return {
-        "majority" if is_classifier else "mean": _predictions(
-            constant, np.zeros(len(truth)), truth, numbers
-        ),
-        "linear": _predictions(linear, features[1], truth, numbers),
-    }
+    y, truth = (targets.numbers[side] for side in split)
+    if targets.classes is None:
+        found = {"mean": Predictions(np.full(len(truth), y.mean()), None)}
+    else:
+        shares = np.bincount(y, minlength=len(targets.classes)) / len(y)
+        found = {"majority": Predictions(np.full(len(truth), shares.argmax()), shares[truth])}
+    if targets.classes is None or len(targets.classes) <= MOST_LINEAR_CLASSES:
+        numbers = None if targets.classes is None else np.arange(len(targets.classes))
+        model, asked = linear_baseline(*features, y, numbers is not None)
+        found["linear"] = _predictions(model, asked, truth, numbers)
+    return found
 
 
 def _graded(
@@ -198,9 +185,11 @@ def _outer_splits(
         return make_splits(cv, X, targets.numbers, groups, is_classifier), type(cv).__name__
     if cv is None:
         cv = min(_FOLDS, len(order)) if len(order) <= _MOST_FOLDED_ROWS else _HELD_OUT
-    splits = make_splits(
-        cv, order, targets.numbers[order], take_rows(groups, order), is_classifier, seed
-    )
+    with warnings.catch_warnings():  # Rare classes are scored like any others.
+        warnings.filterwarnings("ignore", "The least populated class|The number of unique classes")
+        splits = make_splits(
+            cv, order, targets.numbers[order], take_rows(groups, order), is_classifier, seed
+        )
     method = f"a hold-out{by_group}" if isinstance(cv, float) else f"{len(splits)} folds{by_group}"
     return [(order[train], order[test]) for train, test in splits], method
 

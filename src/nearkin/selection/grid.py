@@ -13,12 +13,12 @@ from sklearn.model_selection import LeaveOneOut
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
+from nearkin.kernels.arrays import Floats
 from nearkin.learn.base import Estimator, documented
 from nearkin.learn.classifiers import KNeighborsClassifier
 from nearkin.learn.explanation import Explanations
 from nearkin.learn.reasons import Abstaining, Reasoning
 from nearkin.learn.regressors import KNeighborsRegressor
-from nearkin.learn.tallies import Floats
 from nearkin.learn.targets import as_masses
 from nearkin.metrics import allows_nan
 from nearkin.search.checks import check_count
@@ -26,12 +26,10 @@ from nearkin.selection.scores import named_scorings, score_rules
 from nearkin.selection.splits import (
     Split,
     TimeSplit,
-    count_rows,
     make_splits,
-    take_rows,
-    without_columns,
 )
 from nearkin.selection.sweep import Rule, Sweep
+from nearkin.tables.containers import count_rows, take_rows, without_columns
 
 _AXES = ("aggregate", "metric", "n_neighbors", "weights")  # In `GridSearchCV`'s order.
 _DEFAULT_KS = tuple(range(1, 31))

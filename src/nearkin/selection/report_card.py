@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 from scipy import sparse
 from scipy.stats import binomtest
 
-from nearkin.learn.explanation import brief, text_table
-from nearkin.learn.tallies import Floats
-from nearkin.selection.splits import Positions
+from nearkin.kernels.arrays import Floats, Positions
+from nearkin.kernels.threads import blocks
+from nearkin.learn.reasons import rows_at_once
+from nearkin.tables.display import brief, figure, text_table
 
 SCORE_NAMES = {
     "accuracy": "accuracy",
@@ -24,12 +25,13 @@ SCORE_NAMES = {
 
 _RESAMPLES, _MOST_UNITS = 1000, 2000
 _SMALLEST_PROBABILITY = 1e-15
+_MOST_LISTED_CONFUSIONS = 1000
 
 
 class Predictions(NamedTuple):
     """Amounts, or class numbers with the probability that the true class was given."""
 
-    answers: Floats
+    answers: NDArray[Any]
     truth_probabilities: Floats | None
 
 
@@ -88,7 +90,11 @@ def score_predictions(
     sums = sparse.csr_array((np.ones(len(units)), (units, np.arange(len(units))))) @ terms
     n_units = sums.shape[0]
     draws = np.random.default_rng(0).multinomial(n_units, np.full(n_units, 1 / n_units), _RESAMPLES)
-    found = finish(np.vstack([np.ones(n_units), draws]) @ sums)
+    draws = np.vstack([np.ones(n_units), draws])
+    parts = [
+        finish(draws[block] @ sums) for block in blocks(len(draws), rows_at_once(sums.shape[1]))
+    ]
+    found = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     scores = {name: float(values[0]) for name, values in found.items()}
     intervals = {
         name: np.quantile(values[1:], [0.025, 0.975]).tolist() for name, values in found.items()
@@ -104,17 +110,6 @@ def score_predictions(
     return scores, {name: (float(low), float(high)) for name, (low, high) in intervals.items()}
 
 
-def figure(value: float) -> str:
-    """Write a score with the digits that matter."""
-    return (
-        f"{value:,.0f}"
-        if 1000 <= abs(value) < 1e15
-        else f"{value:.3f}"
-        if 0.01 <= abs(value) < 10 or value == 0
-        else f"{value:.4g}"
-    )
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Evaluation:
     """What `evaluate` found. It prints as a table.
@@ -128,7 +123,7 @@ class Evaluation:
     intervals : dict
         The 95% interval of each score.
     baselines : dict
-        The same scores for ``"majority"`` or ``"mean"``, and for ``"linear"``.
+        The same scores for ``"majority"`` or ``"mean"``, and, up to 2,000 classes, ``"linear"``.
     rows, truth, predictions : ndarray
         The position of each held-out row, its target, and the model's answer.
     classes : ndarray or None
@@ -195,6 +190,7 @@ class Evaluation:
             result["per_class"] = [
                 {"class": name, **scores} for name, scores in self.per_class.items()
             ]
+        if self.classes is not None and len(self.classes) <= _MOST_LISTED_CONFUSIONS:
             result["confusion_matrix"] = self.confusion_matrix.tolist()
         return result
 

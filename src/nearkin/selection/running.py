@@ -3,9 +3,10 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin.kernels.arrays import Floats
 from nearkin.kernels.compiler import inlined, kernel
-from nearkin.learn.tallies import Ballots, Floats
-from nearkin.learn.vote import DISTANCE, LABEL, VOTES, VOTES_LOW, elect
+from nearkin.learn.tallies import Ballots
+from nearkin.learn.vote import DISTANCE, LABEL, VOTES, VOTES_LOW, ClassFactors, elect
 
 _EARLIER_VOTES, _EARLIER_DISTANCE, _TIED_VOTES = range(3)
 
@@ -47,7 +48,7 @@ def _votes(
     ballots: Ballots,
     power: int,
     ks: NDArray[np.int64],
-    class_factors: Floats,
+    class_factors: ClassFactors,
     by_distance: bool,
     candidate_of: NDArray[np.int64],
     running: Floats,
@@ -96,7 +97,7 @@ def running_votes(
     power: int,
     ks: NDArray[np.int64],
     n_classes: int,
-    class_factors: Floats,
+    class_factors: ClassFactors,
     tie_break: str,
 ) -> Floats:
     """Give a column of winners for each of the ascending `ks`; entries must be single rows."""

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.metrics import check_scoring
 
+from nearkin.kernels.arrays import Floats
 from nearkin.kernels.threads import balanced_blocks, run_each
 from nearkin.learn.classes import distinct
 from nearkin.learn.linear import Surroundings
-from nearkin.learn.tallies import Floats
 from nearkin.selection.sweep import Rule, Sweep
 
 _BLOCK_ANSWERS = 1 << 17

@@ -3,49 +3,19 @@
 from collections.abc import Iterator
 from typing import Any
 
-import narwhals as nw
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy import sparse
 from sklearn import model_selection as splitters
 
+from nearkin.kernels.arrays import Positions
 from nearkin.learn.classes import distinct
-from nearkin.tables.cells import as_instants
-from nearkin.tables.frames import Column, Table, as_column, as_table, folded
+from nearkin.tables.containers import count_rows
+from nearkin.tables.dates import as_instants
+from nearkin.tables.frames import Column, as_column, as_table, folded
 
-Positions = NDArray[np.intp]
 Split = tuple[Positions, Positions]
 
 _GROUP_FOLDS = 5
-
-
-def count_rows(data: Any) -> int:
-    """Give the number of rows of an array, a list, a table or a sparse matrix."""
-    if isinstance(data, Column):
-        return len(data.values)
-    return int(data.shape[0]) if hasattr(data, "shape") else len(data)
-
-
-def take_rows(data: Any, positions: Positions) -> Any:
-    """Pick rows by position, keeping the kind of container; None stays None."""
-    if data is None:
-        return None
-    if isinstance(data, Table | Column):
-        return data.take(positions)
-    if hasattr(data, "iloc"):
-        return data.iloc[positions]
-    wrapped = nw.from_native(data, eager_only=True, allow_series=True, pass_through=True)
-    if wrapped is not data:
-        return wrapped[positions].to_native()
-    if isinstance(data, list | tuple):
-        return [data[position] for position in positions]
-    return (sparse.csr_array(data) if sparse.issparse(data) else np.asarray(data))[positions]
-
-
-def without_columns(X: Any, names: list[str]) -> Any:
-    """Drop from a data frame those of some columns that it has."""
-    frame = nw.from_native(X, eager_only=True, pass_through=True)
-    return frame.drop(names, strict=False).to_native() if names and frame is not X else X
 
 
 def values_for_rows(given: Any, X: Any, name: str) -> Column:

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nearkin.kernels.arrays import Floats
 from nearkin.learn.classifiers import KNeighborsClassifier
 from nearkin.learn.linear import Surroundings
 from nearkin.learn.memory import Memory
 from nearkin.learn.predictors import Batch, NearestPredictor
 from nearkin.learn.regressors import KNeighborsRegressor
-from nearkin.learn.tallies import Floats
 from nearkin.learn.weights import DISTANCE_POWERS, Weights, needs_width
 from nearkin.search.neighbourhoods import Selves, nearest_neighbourhoods
 from nearkin.selection.running import running_means, running_votes

@@ -4,19 +4,17 @@ The file is `MAGIC`, a little-endian uint32 version, the document as a ``.npy`` 
 one ``.npy`` member for each array, and the SHA-256 of all that. Members start at multiples of 64.
 """
 
-import contextlib
 import hashlib
 import json
 import math
 import os
-import secrets
-import shutil
-from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from nearkin.storage.files import replacing
 
 MAGIC = b"\x89NEARKIN\r\n\x1a\n"
 FORMAT_VERSION = 1
@@ -36,35 +34,6 @@ class ModelFileError(ValueError):
     >>> issubclass(nk.ModelFileError, ValueError)
     True
     """
-
-
-def check_destination(path: str | os.PathLike[str]) -> Path:
-    """Give the file that `path` stands for, if one can be written there."""
-    target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"Cannot write {path}: the folder {target.parent} does not exist.")
-    if target.exists() and not target.is_file():
-        raise OSError(f"Cannot write {path}: it is a folder or a device; name a file.")
-    if not os.access(target.parent, os.W_OK):
-        raise PermissionError(f"Cannot write {path}: the folder {target.parent} is read-only.")
-    return target
-
-
-@contextlib.contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
-    """Open a new file that takes the place of `path` only once it is whole and on disk."""
-    target = check_destination(path)
-    partial = target.with_name(f".{target.name[:64]}.{secrets.token_hex(4)}.partial")
-    try:
-        with partial.open("x+b") as file:
-            if target.exists():
-                shutil.copymode(target, partial)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _digest(file: IO[bytes], size: int) -> bytes:

@@ -12,7 +12,9 @@ from scipy import sparse
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.preprocessing import normalize
 
-from nearkin.tables.cells import Floats, as_dates, as_numbers, day_first_of, is_gap
+from nearkin.kernels.arrays import Floats
+from nearkin.tables.cells import as_numbers, is_gap
+from nearkin.tables.dates import as_dates, day_first_of
 from nearkin.tables.frames import Column, folded
 from nearkin.tables.kinds import IDEOGRAPHS, TRUTH
 

@@ -51,11 +51,6 @@ def spelled(value: Any) -> str:
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 
-def printable(text: str) -> str:
-    """Escape what would steer a terminal or break a line."""
-    return "".join(one if one.isprintable() else repr(one)[1:-1] for one in text)
-
-
 @dataclass(frozen=True, eq=False)
 class Column:
     """Numbers, booleans, dates or objects, with NaN, NaT or None for a gap."""

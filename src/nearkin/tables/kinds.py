@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin.tables.cells import as_numbers, is_gap, looks_like_date, number_cells
+from nearkin.tables.cells import as_numbers, is_gap, number_cells
+from nearkin.tables.dates import looks_like_date
 from nearkin.tables.frames import Column, Table, as_column, folded
 
 USED_KINDS = ("number", "category", "boolean", "date", "text")

@@ -18,7 +18,8 @@ import pyarrow as pa
 import python_calamine
 from pyarrow import parquet
 
-from nearkin.tables.cells import spelling_of
+from nearkin.tables.cells import decimal_clues
+from nearkin.tables.dates import day_first_clues
 from nearkin.tables.frames import Spelling, Table, as_table, name_key, spelled
 from nearkin.tables.records import Grid, Record, find_grid
 
@@ -287,3 +288,11 @@ def read_whole(path: Path, dialect: Dialect, expected: Collection[str] = ()) -> 
         parts.append(table.columns[0])
     numbers = np.concatenate([np.asarray(part.row_numbers) for part in parts])
     return _chunk(pa.concat_tables(originals), numbers, table.has_names, spelling=parts[0].spelling)
+
+
+def spelling_of(texts: Iterable[str], default_decimal: str | None) -> Spelling:
+    """Give the conventions that all the telling cells of a file agree on."""
+    texts = [text.strip() for text in texts]
+    marks, orders = list(decimal_clues(texts)), list(day_first_clues(texts))
+    decimal = marks[0] if len(marks) == 1 else default_decimal
+    return Spelling(decimal, orders[0] if len(orders) == 1 else None)

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
+from nearkin.kernels.arrays import Floats
 from nearkin.kernels.hashes import content_hashes, scrambled
-from nearkin.tables.cells import Floats
 from nearkin.tables.encodings import Encoding, learn_encoding
 from nearkin.tables.frames import Column, Table, as_table
 from nearkin.tables.kinds import USED_KINDS, Reading, read_kinds
@@ -146,6 +146,13 @@ class Schema:
             if kind in USED_KINDS
         }
         return cls(readings, encodings, len(readings), rows.has_names)
+
+    def require_columns(self) -> None:
+        """Refuse a table of which nothing is used."""
+        if self.readings and not self.encodings:
+            raise ValueError(
+                "No column is left to measure distances by: each is constant or ignored."
+            )
 
     def conformed(self, rows: Any, owner: str) -> Any:
         """Give what `as_rows` gave the fitted names; a table with names may lack unused columns."""

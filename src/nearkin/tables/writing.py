@@ -17,7 +17,7 @@ import numpy as np
 import xlsxwriter
 from pyarrow import parquet
 
-from nearkin.storage.container import replacing
+from nearkin.storage.files import replacing
 from nearkin.tables.frames import spelled
 
 Writer = Callable[[Iterable[Any], IO[bytes]], None]

@@ -10,9 +10,12 @@ import pyarrow as pa
 from pyarrow import compute
 from sklearn.base import is_classifier, is_regressor
 
-from nearkin.auto.estimators import AutoBase, AutoRegressor
+from nearkin.auto.base import AutoBase
+from nearkin.auto.estimators import AutoRegressor
 from nearkin.kernels.progress import report
+from nearkin.kernels.threads import blocks
 from nearkin.learn.explanation import Explanation
+from nearkin.learn.reasons import rows_at_once
 from nearkin.persistence import load
 from nearkin.selection.evaluation import evaluate
 from nearkin.selection.report_card import Evaluation
@@ -84,13 +87,20 @@ def _answers(model: Any, X: Any, coverage: float) -> dict[str, Any]:
 
 def with_columns(table: Any, columns: dict[str, Any]) -> Any:
     """Add columns to an Arrow table, under new names where those are taken."""
+    named = dict(zip(table.column_names, table.columns, strict=True))
     for name, values in columns.items():
-        while name in table.column_names:
+        while name in named:
             name += "_new"
-        table = table.append_column(
-            name, values if isinstance(values, pa.ChunkedArray) else pa.array(values)
-        )
-    return table
+        named[name] = values
+    return pa.table(named)
+
+
+def _chunks_for(model: Any, data: Path, dialect: Dialect) -> Iterator[tuple[Any, Table]]:
+    """Read chunks that are short enough for a column of probabilities for each class."""
+    size = rows_at_once(len(getattr(model, "classes_", ())))
+    for original, table in read_chunks(data, dialect, _expected(model)):
+        for block in blocks(original.num_rows, size) or [slice(0)]:
+            yield original[block], table.take(block)
 
 
 def predict_file(model: Any, data: Path, dialect: Dialect, doubts: Doubts) -> Iterator[Any]:
@@ -102,7 +112,7 @@ def predict_file(model: Any, data: Path, dialect: Dialect, doubts: Doubts) -> It
             "Only a classifier of one target can abstain; see the far_out column instead."
         )
     done = 0
-    for original, table in read_chunks(data, dialect, _expected(model)):
+    for original, table in _chunks_for(model, data, dialect):
         report("Predicting", done)
         X = _model_input(model, table)
         answers = _answers(model, X, doubts.coverage) | {"far_out": model.far_out(X)}

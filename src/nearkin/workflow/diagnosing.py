@@ -1,6 +1,5 @@
 """The diagnostics of a file."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -38,9 +37,7 @@ def _tuned_score(
 ) -> Evaluation:
     sample = np.argsort(content_hashes(rows), kind="stable")[:: -(-len(y) // COMPARED_ROWS)]
     model = (AutoClassifier if is_classes else AutoRegressor)(kinds=kinds)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The least populated class|The number of unique classes")
-        return evaluate(model, table.take(sample), y[sample], cv=0.33 if len(sample) > 1500 else 3)
+    return evaluate(model, table.take(sample), y[sample], cv=0.33 if len(sample) > 1500 else 3)
 
 
 def diagnose_file(

@@ -1,6 +1,5 @@
 """From a file to a tuned model and its held-out score."""
 
-import warnings
 from collections.abc import Mapping
 from importlib.resources import files
 from pathlib import Path
@@ -132,9 +131,7 @@ def fit_file(data: Path, job: Job, dialect: Dialect) -> Fitted:
     # Parsed once, the rows are read by every fold as they were by the model.
     schema = model._fitted().schema
     table = Archive.of(schema).added(positions, table, schema).rows(schema)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The least populated class|The number of unique classes")
-        evaluation = evaluate(clone(model).set_params(kinds=model.kinds_), table, y, **held_out_by)
+    evaluation = evaluate(clone(model).set_params(kinds=model.kinds_), table, y, **held_out_by)
     return Fitted(model, table, y, positions, n_unlabelled, evaluation)
 
 

@@ -11,7 +11,8 @@ from nearkin.kernels.progress import report
 from nearkin.kernels.threads import blocks
 from nearkin.metrics import allows_nan
 from nearkin.search.index import Index
-from nearkin.tables.cells import as_dates, as_numbers
+from nearkin.tables.cells import as_numbers
+from nearkin.tables.dates import as_dates
 from nearkin.tables.encodings import CategoryEncoding, DateEncoding
 from nearkin.tables.frames import Column, Table
 from nearkin.tables.reading import Dialect, mapped_array, read_chunks, read_whole
@@ -97,10 +98,7 @@ class _TableMatcher(Matcher):
         self.left_out = {
             name: kind for name, (kind, _) in schema.readings.items() if name not in self.used
         }
-        if not self.used:
-            raise ValueError(
-                "No column is left to measure distances by: each is constant or ignored."
-            )
+        schema.require_columns()
         self._is_text = self.used[0] in texts
         self._schema = Schema(
             schema.readings,

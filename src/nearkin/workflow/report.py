@@ -18,10 +18,10 @@ from matplotlib.figure import Figure
 from nearkin import plot
 from nearkin.diagnostics.sample import Sample, coordinates
 from nearkin.diagnostics.verdict import diagnose
-from nearkin.learn.explanation import brief
 from nearkin.learn.unsupervised import NearestNeighbors
 from nearkin.plot.plane import principal_plane
 from nearkin.plot.style import COLOURS
+from nearkin.tables.display import brief
 from nearkin.tables.frames import Table
 from nearkin.workflow.fitting import Fitted
 

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin.kernels.arrays import read_only
 from nearkin.kernels.collector import NO_ROW, Found, Request
 from nearkin.search.algorithm import Algorithm
 from nearkin.search.approximate import calibration
 from nearkin.search.approximate.goal import Goal
-from nearkin.search.rows import pick_rows, read_only
+from nearkin.search.rows import pick_rows
 
 CALIBRATED_AT_BUILD = (1, 10, 100)
 EXACTLY = 0  # The effort of a k for which only an exact search will do.

@@ -4,9 +4,8 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+from nearkin.kernels.arrays import Floats
 
 _MOST_HELD_OUT, _HELD_OUT_SHARE = 1020, 8
 _STANDARD_ERRORS = 2.5

@@ -10,12 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin.kernels.across import lane_sum
+from nearkin.kernels.arrays import Singles
 from nearkin.kernels.byte_ops import add_byte_differences, add_byte_products
 from nearkin.kernels.compiler import record
 from nearkin.kernels.cpu import CACHE_LINE, FLOAT32_LANES, REGISTER_BYTES
 from nearkin.kernels.lanes import filled
 from nearkin.kernels.memory import aligned_zeros, load, prefetch
-from nearkin.kernels.products import TILE_ROWS, Singles
+from nearkin.kernels.products import TILE_ROWS
 from nearkin.kernels.threads import blocks, run_each
 from nearkin.metrics.base import Rows
 from nearkin.search.algorithm import Settings

@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin.kernels.arrays import read_only
 from nearkin.kernels.collector import Found, Request
 from nearkin.kernels.threads import balanced_blocks, run_each
 from nearkin.metrics.base import Pairs, Rows
 from nearkin.search.algorithm import Settings
 from nearkin.search.ball_tree.build import FAN, LEAF_ROWS, build_balls
 from nearkin.search.ball_tree.walk import walk
-from nearkin.search.rows import as_float64, read_only
+from nearkin.search.rows import as_float64
 
 _BLOCK_BYTES = 1 << 20
 

@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin.kernels.across import first_bits, lowest_bit, row_bits
+from nearkin.kernels.arrays import Singles
 from nearkin.kernels.byte_ops import add_byte_products
 from nearkin.kernels.compiler import kernel
 from nearkin.kernels.cpu import FLOAT32_LANES, TILE_REGISTERS
 from nearkin.kernels.lanes import convert, filled, maximum, minimum
 from nearkin.kernels.memory import aligned_zeros, load, load_column, round_up, store
-from nearkin.kernels.products import Singles
 from nearkin.kernels.ranking import (
     NO_KEY,
     TAG_BITS,

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin.kernels.across import lane_max, lane_min
+from nearkin.kernels.arrays import read_only
 from nearkin.kernels.compiler import inlined, kernel
 from nearkin.kernels.lanes import minimum
 from nearkin.kernels.memory import aligned_zeros, load
@@ -16,7 +17,6 @@ from nearkin.kernels.threads import run_each, thread_count
 from nearkin.metrics.base import Rows
 from nearkin.search.algorithm import Settings
 from nearkin.search.frame import unit_factors
-from nearkin.search.rows import read_only
 
 LEAF_ROWS = 32
 FAN_BITS = 4

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from nearkin.kernels.arrays import Singles
 from nearkin.kernels.blas import single_threaded_blas
 from nearkin.kernels.compiler import inlined, kernel
 from nearkin.kernels.lanes import filled, maximum, minimum, reinterpret
 from nearkin.kernels.memory import aligned_zeros, load, store
-from nearkin.kernels.products import TILE_ROWS, Multiplier, Singles
+from nearkin.kernels.products import TILE_ROWS, Multiplier
 from nearkin.search.frame import Frame
 from nearkin.search.lsh.families import Words
 from nearkin.search.rows import as_float64

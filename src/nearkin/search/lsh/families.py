@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from nearkin.kernels.products import TILE_ROWS, Multiplier, Singles
+from nearkin.kernels.arrays import Singles
+from nearkin.kernels.products import TILE_ROWS, Multiplier
 from nearkin.metrics.base import Metric
 from nearkin.metrics.binary import Hamming, Jaccard
 from nearkin.metrics.cosine import Cosine

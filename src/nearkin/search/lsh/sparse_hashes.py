@@ -5,9 +5,9 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin.kernels.arrays import Singles
 from nearkin.kernels.compiler import inlined, kernel
 from nearkin.kernels.lanes import maximum, minimum
-from nearkin.kernels.products import Singles
 from nearkin.search.inverted.lists import Sparse
 
 Salts = NDArray[np.uint32]

@@ -11,10 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin.kernels.across import lane_sum
+from nearkin.kernels.arrays import Singles
 from nearkin.kernels.compiler import inlined, kernel
 from nearkin.kernels.lanes import filled, maximum
 from nearkin.kernels.memory import load, round_up
-from nearkin.kernels.products import Multiplier, Singles
+from nearkin.kernels.products import Multiplier
 from nearkin.metrics.base import FLOAT32
 from nearkin.search.frame import PLACED_MULTIPLE
 

@@ -17,7 +17,7 @@ from nearkin.metrics.base import FLOAT32, Queries, Rows
 from nearkin.search.algorithm import Settings
 from nearkin.search.frame import CLAMP, PLACED_MULTIPLE, Frame, make_frame
 from nearkin.search.panels import write_panels
-from nearkin.search.rows import sample_rows
+from nearkin.search.rows import sample_rows, sample_size
 from nearkin.search.va_file.sieve import (
     ERROR,
     EXCESS,
@@ -94,7 +94,7 @@ class GridSieve(Sieve):
 
 def grid_frame(rows: Rows, settings: Settings) -> Frame:
     """Make the frame whose whole numbers from 0 to 255 span all but the outermost values."""
-    sample = np.sort(sample_rows(rows, _SAMPLE_ROWS, settings.rng()), axis=0)
+    sample = np.sort(sample_rows(rows, sample_size(rows, _SAMPLE_ROWS), settings.rng()), axis=0)
     trim = len(sample) // 128
     low, high = sample[trim].astype(np.float64), sample[-1 - trim].astype(np.float64)
     step = float((high - low).max()) / _TOP_CODE or 1.0

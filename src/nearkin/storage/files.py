@@ -1,0 +1,42 @@
+"""Writing a file whole, or not at all."""
+
+import contextlib
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+
+def check_destination(path: str | os.PathLike[str]) -> Path:
+    """Give the file that `path` stands for, if one can be written there."""
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write {path}: the folder {target.parent} does not exist.")
+    if target.exists() and not target.is_file():
+        raise OSError(f"Cannot write {path}: it is a folder or a device; name a file.")
+    if not os.access(target.parent, os.W_OK):
+        raise PermissionError(f"Cannot write {path}: the folder {target.parent} is read-only.")
+    return target
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
+    """Open a new file that takes the place of `path` only once it is whole and on disk."""
+    target = check_destination(path)
+    partial = target.with_name(f".{target.name[:64]}.{secrets.token_hex(4)}.partial")
+    try:
+        with partial.open("x+b") as file:
+            if target.exists():
+                shutil.copymode(target, partial)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    except OSError as error:
+        if error.filename is not None:
+            raise
+        raise OSError(f"Cannot write {path} ({error}); is its disk full?") from error
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,131 @@
+"""Dates as people spell them. What is ambiguous is refused, never guessed."""
+
+import contextlib
+import datetime
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from dateutil import parser as date_parser
+from numpy.typing import NDArray
+
+from nearkin.tables.cells import as_numbers, first_row, is_gap, refuse_strays
+from nearkin.tables.frames import Column
+
+_MONTH = (
+    r"(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
+    r"|sep(?:t|tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)\.?"
+)
+
+_NUMERIC_DATE = re.compile(  # 1.2.10 is a version, and 01.02.10 a date.
+    r"(?!(?:[0-9]\.[0-9]{1,2}|[0-9]{2}\.[0-9])\.[0-9]{2}(?![0-9]))"
+    r"([0-9]{1,2})([-/.])([0-9]{1,2})\2([0-9]{4}|[0-9]{2})(?![0-9.])"
+)
+
+_OTHER_DATE = re.compile(
+    r"[12][0-9]{3}(?:([-/.])[0-9]{1,2}\1[0-9]{1,2}(?![0-9.])|-(?:0[1-9]|1[0-2])$)"
+    rf"|(?:[a-z]+,? )?(?:[0-9]{{1,2}}(?:st|nd|rd|th|\.)?[- /]?{_MONTH},?[- /]?[0-9]{{2,4}}"
+    rf"|{_MONTH}[- ](?:[0-9]{{1,2}}(?:st|nd|rd|th)?,? )?[0-9]{{4}})",
+    re.IGNORECASE,
+)
+
+
+def day_first_clues(texts: Iterable[str]) -> dict[bool, str]:
+    """Give a cell that can only be read day first, and one that can only be read month first."""
+    clues = {}
+    for text in texts:
+        if (date := _NUMERIC_DATE.match(text)) and (int(date[1]) > 12) != (int(date[3]) > 12):
+            clues[int(date[1]) > 12] = text
+    return clues
+
+
+def looks_like_date(text: str) -> bool:
+    """Tell whether a cell is spelled as a date, in any order of day and month."""
+    return len(text) < 48 and bool(_NUMERIC_DATE.match(text) or _OTHER_DATE.match(text))
+
+
+def day_first_of(column: Column) -> bool | None:
+    """Tell whether a column's dates start with the day, if its cells or its file show it."""
+    clues = day_first_clues(column.cells[0]) if column.values.dtype == object else {}
+    if len(clues) > 1:
+        raise ValueError(
+            f"Found {clues[True]!r} in {first_row(column, clues[True])} and {clues[False]!r} in "
+            "the same column; write its dates in one order."
+        )
+    return next(iter(clues), column.spelling.day_first)
+
+
+class _Calendar(date_parser.parserinfo):
+    def convertyear(self, year: int, century_specified: bool = False) -> int:
+        """Read two digits as 1969 to 2068, as C does, and not by today's date."""
+        return year if century_specified or year > 99 else year + (1900 if year >= 69 else 2000)
+
+
+_PARSER = date_parser.parser(_Calendar())
+
+
+def _zone(name: str | None, offset: int | None) -> int | None:
+    if name and offset is None:
+        raise ValueError("A zone's abbreviation can mean several zones.")
+    return offset
+
+
+def _read_date(column: Column, text: str, day_first: bool | None) -> datetime.datetime | None:
+    numeric = _NUMERIC_DATE.match(text)
+    if numeric and day_first is None and numeric[2] != "." and int(numeric[1]) != int(numeric[3]):
+        raise ValueError(
+            f"{text!r}, in {first_row(column, text)}, could start with the day or the month; "
+            "write dates as 2024-12-31, or pass --day-first or --month-first."
+        )
+    if (
+        numeric
+        and numeric[2] == "-"
+        and len(numeric[1]) == len(numeric[4]) == 2
+        and int(numeric[4]) <= 31
+    ):
+        raise ValueError(
+            f"{text!r}, in {first_row(column, text)}, could start or end with the year; write "
+            "dates as 2024-12-31."
+        )
+    with contextlib.suppress(ValueError):
+        return datetime.datetime.fromisoformat(text)
+    with contextlib.suppress(ValueError, OverflowError):
+        if looks_like_date(text):
+            text = re.sub("(?:GMT|UTC)(?=[+-])", "", text)  # dateutil would turn the sign round.
+            is_day_first = bool(numeric) and day_first is not False
+            return _PARSER.parse(
+                text, datetime.datetime(2000, 1, 1), tzinfos=_zone, dayfirst=is_day_first
+            )
+    return None
+
+
+def as_dates(column: Column, usual_day_first: bool | None = None) -> NDArray[np.datetime64]:
+    """Read a column of dates, with NaT for gaps. Those with a time zone are moved to UTC."""
+    if column.values.dtype.kind == "M":
+        return column.values
+    day_first, (texts, places) = day_first_of(column), column.cells
+    day_first = usual_day_first if day_first is None else day_first
+    dates: list[Any] = [
+        "NaT" if is_gap(text) else _read_date(column, text, day_first) for text in texts
+    ]
+    refuse_strays(column, dates, "date")
+    naive = [
+        date.astimezone(datetime.UTC).replace(tzinfo=None)
+        if getattr(date, "tzinfo", None)
+        else date
+        for date in dates
+    ]
+    return np.array(naive, "datetime64[us]")[places]
+
+
+def as_instants(column: Column) -> NDArray[Any]:
+    """Read a column of dates or of numbers, with no gap."""
+    instants: NDArray[Any] = column.values
+    if instants.dtype == object:
+        is_dates = any(map(looks_like_date, column.cells[0]))
+        instants = as_dates(column) if is_dates else as_numbers(column)
+    Column(column.name, instants, row_numbers=column.row_numbers).refuse_gaps(
+        "every row needs a time"
+    )
+    return instants
