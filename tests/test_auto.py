@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -298,3 +300,20 @@ def test_what_pandas_does_to_names_and_codes_is_undone():
     frame = pd.DataFrame({0: ["02134", "10001", "07030"] * 9, 1: np.arange(27.0) % 2})
     model = nk.AutoRegressor().fit(frame, [1, 5, 9] * 9)
     assert model.predict(pd.DataFrame({1: [0, 0], 0: [2134, 7030]})) == pytest.approx([1, 9])
+
+
+def test_a_named_encoder_meets_each_text_once_and_serves_the_baseline_too(monkeypatch):
+    seen = []
+
+    class Counting(Thesaurus):
+        def encode(self, texts):
+            seen.extend(texts)
+            return super().encode(texts)
+
+    library = SimpleNamespace(SentenceTransformer=lambda name: Counting())
+    monkeypatch.setitem(sys.modules, "sentence_transformers", library)
+    frame, is_good = reviews(100)
+    model = nk.AutoClassifier(text_encoder="counting")
+    result = nk.evaluate(model, frame, is_good, cv=2)
+    model.fit(frame, is_good).explain(frame[:2])
+    assert sorted(seen) == sorted(frame["review"]) and result.baselines["linear"]["accuracy"] == 1

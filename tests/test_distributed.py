@@ -13,7 +13,7 @@ import numpy as np
 import oracle
 import pandas as pd
 import pytest
-from distributed import Client, LocalCluster, futures_of
+from distributed import Client, LocalCluster
 from samples import rows_and_queries
 from tables import customers
 
@@ -115,7 +115,8 @@ def test_a_small_model_is_copied_to_the_queries(client):
         da.from_array(ROWS[:90], (20, 3)), LABELS[:90]
     )
     predictions = model.predict(cut(ROWS))
-    assert len(futures_of(predictions)) == 1
+    searches = [key for key in predictions.dask if str(key).startswith("nearest")]
+    assert len(searches) == predictions.npartitions  # And not one for each of the five shards.
     np.testing.assert_array_equal(
         predictions.compute(), nk.KNeighborsClassifier().fit(ROWS[:90], LABELS[:90]).predict(ROWS)
     )
@@ -180,6 +181,24 @@ def test_refusals(client, make, message):
         make()
 
 
+def test_small_shards_share_ties_whatever_the_recall(client):
+    rows = np.random.default_rng(0).integers(0, 4, (120, 3))
+    X = da.from_array(rows, ((1, 0, 59, 60), 3))
+    model = nk.distributed.KNeighborsRegressor(recall=0.95).fit(X, np.arange(120))
+    expected = nk.KNeighborsRegressor().fit(rows, np.arange(120)).predict(rows[:30])
+    np.testing.assert_array_equal(model.predict(rows[:30]).compute(), expected)
+
+
+def test_bad_targets_and_class_weights_are_refused(client):
+    rows, labels = np.arange(6.0)[:, None], np.array(list("aaabbb"))
+    with pytest.raises(ValueError, match="'typo', which is not a class"):
+        nk.distributed.KNeighborsClassifier(class_weight={"typo": 2}).fit(rows, labels)
+    with pytest.raises(ValueError, match="not like the fitted labels"):
+        nk.distributed.KNeighborsClassifier().fit(rows, labels).score(rows, rows[:, 0])
+    with pytest.raises(ValueError, match="y is missing"):
+        nk.distributed.KNeighborsRegressor().fit(rows, rows[:, 0]).choose(rows, [np.nan] * 6, [1])
+
+
 def test_the_command_line_scores_a_folder(client, tmp_path):
     (X, spend), source = customers(90), tmp_path / "parts" / "year=2024"
     source.mkdir(parents=True)
@@ -225,7 +244,8 @@ def test_with_no_client_a_cluster_starts_and_listens_on_loopback_only():
     script = """
 import psutil
 import nearkin as nk
-print(nk.distributed.Index([[0], [5]]).search([[4]], 1)[1].compute().item())
+index = nk.distributed.Index([[0], [5]])
+print(index.search([[4]], 1)[1].compute().item())
 print({one.laddr.ip for one in psutil.Process().net_connections() if one.status == "LISTEN"})
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -180,3 +180,20 @@ def test_cells_stay_text():
         and "&lt;script" in found._repr_html_()
     )
     assert "\x1b" not in repr(found)
+
+
+@pytest.mark.parametrize("model", [nk.KNeighborsRegressor(), nk.AutoRegressor()], ids=repr)
+def test_copies_of_the_training_rows_make_no_query_far_out(model):
+    rows, queries = np.split(np.random.default_rng(0).normal(size=(650, 3)), [150])
+    model.fit(np.repeat(rows, 2, axis=0), np.repeat(rows[:, 0], 2))
+    assert model.far_out(queries).mean() < 0.05 and model.far_out(queries + 20).all()
+
+
+def test_new_texts_are_not_far_out_for_missing_the_trends_bunches():
+    rng = np.random.default_rng(0)
+    topics = rng.integers(0, 6, 1500)
+    words = np.where(rng.random((1500, 25)) < 0.12, 3000 + 40 * topics[:, None], 0)
+    words += np.where(words, rng.integers(0, 40, words.shape), rng.integers(0, 3000, words.shape))
+    texts = [[" ".join(f"w{word}" for word in line)] for line in words]
+    model = nk.AutoClassifier(metric="euclidean").fit(texts[:1200], topics[:1200])
+    assert model.models_[0]["trend"] and model.far_out(texts[1200:]).mean() < 0.05

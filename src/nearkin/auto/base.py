@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 from nearkin.auto.archive import Archive
 from nearkin.auto.blend import Blend
 from nearkin.auto.calibration import Calibration
-from nearkin.auto.choosing import Choice, Overrides, Problem, choose_blend
+from nearkin.auto.choosing import Choice, Overrides, Problem, choose_blend, isolations
 from nearkin.auto.distances import learn_distances
 from nearkin.auto.explaining import explain_blend, far_out
 from nearkin.auto.members import Amounts, Member
@@ -215,10 +215,10 @@ class AutoBase(Reasoning, Estimator):
             rows = members[0].view.coordinates(features)
             kept = fixed.thinned(rows, targets, members[0].view.metric, np.flatnonzero(votes))
             dropped = np.setdiff1d(np.arange(len(y)), kept)
-        calibration, hashes = (
-            self._calibrate(problem, choice),
-            features.take(dropped).fingerprints(),
+        calibration = self._calibrate(problem, choice)._replace(
+            isolations=isolations(problem, plan, candidates[next(iter(choice.shares))])
         )
+        hashes = features.take(dropped).fingerprints()
         return Blend(schema, members, calibration, amounts, archive, weights, hashes).without(
             dropped
         )

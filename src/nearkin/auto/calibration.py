@@ -29,6 +29,8 @@ class Calibration(NamedTuple):
     scores: Floats  # Ascending: 1 less the true class's probability, or a miss over its scale.
     smoothing: float = 0.0  # For classes.
     typical_variance: float = 0.0  # For amounts.
+    # Ascending: each one's distance to its nearest row, where fitted rows' own would mislead.
+    isolations: Floats | None = None
 
     @classmethod
     def for_classes(cls, truths: Floats, priors: Floats, masses: Floats) -> "Calibration":

@@ -16,6 +16,7 @@ from nearkin.kernels.arrays import Floats, Positions
 from nearkin.kernels.progress import tracked
 from nearkin.learn.classifiers import KNeighborsClassifier
 from nearkin.learn.regressors import KNeighborsRegressor
+from nearkin.search.index import Index
 from nearkin.selection.sweep import Rule
 from nearkin.tables.schema import Features
 
@@ -113,6 +114,23 @@ def _try(
     )
     predictions = {rule: sparse.csr_array(next(answers)[:, : max(n_classes, 1)]) for rule in rules}
     return predictions, np.zeros(0) if n_classes else standard.variances(next(answers))
+
+
+def isolations(problem: Problem, plan: Plan, candidate: Candidate) -> Floats | None:
+    """Give the sorted distances of held-out rows to their nearest, if text shapes a trend.
+
+    That trend fits its own rows so well that they bunch up, and any new row looks remote.
+    """
+    if not (candidate.final.has_trend and problem.features.blocks):
+        return None
+    found = []
+    for view, trial in zip(candidate.by_trial, plan.trials, strict=True):
+        rows, learned = view.coordinates(problem.features), plan.sample[trial.is_learned]
+        # Rows beyond the sample shape no trend, but a query finds them too.
+        others = np.setdiff1d(np.flatnonzero(problem.masses), plan.sample)
+        index = Index(rows[np.append(learned, others)], view.metric, n_jobs=problem.n_jobs)
+        found.append(index.search(rows[trial.scored], 1)[0][:, 0])
+    return np.sort(np.concatenate(found))
 
 
 def greedy_blend(products: Floats, n_rounds: int) -> Counter[int]:

@@ -50,9 +50,8 @@ def unfamiliar_cells(blend: Blend, features: Features) -> dict[str, NDArray[np.b
 
 def remoteness_of(blend: Blend, features: Features) -> Floats:
     """Give the share of fitted rows that are nearer to their nearest row than each query is."""
-    return remoteness(
-        blend.memory, blend.memory.index._checked(blend.members[0].view.coordinates(features), "X")
-    )
+    queries = blend.memory.index._checked(blend.members[0].view.coordinates(features), "X")
+    return remoteness(blend.memory, queries, blend.calibration.isolations)
 
 
 def far_out(blend: Blend, rows: Any) -> NDArray[np.bool_]:
@@ -166,14 +165,14 @@ def explain_blend(blend: Blend, rows: Any) -> Explanations:
     remote, unfamiliar = remoteness_of(blend, features), unfamiliar_cells(blend, features)
     for query, trace in enumerate(_blended_traces(blend, features)):
         own, ids = features.take([query]), trace.ids
-        distances, columns, parts = _distances(
-            blend.members[0].view, own, schema.encode(blend.archive.rows(schema, ids))
-        )
+        near = schema.encode(blend.archive.rows(schema, ids))
+        distances, columns, parts = _distances(blend.members[0].view, own, near)
         trace = trace._replace(distances=distances).ranked()
         learned, targets = (
             blend.archive.rows(schema, trace.ids),
             memory.targets.of_ids(trace.ids)[0][:, 0],
         )
+        order = np.searchsorted(ids, trace.ids)
         strange = [name for name, marks in unfamiliar.items() if marks[query]]
         explanations.append(
             Explanation(
@@ -186,10 +185,8 @@ def explain_blend(blend: Blend, rows: Any) -> Explanations:
                 query={name: values[query] for name, values in asked.items()},
                 rows=_cells(blend, learned),
                 columns=columns,
-                contributions=parts[np.searchsorted(ids, trace.ids)],
-                shared=_shared_words(blend, own, schema.encode(learned))
-                if features.blocks
-                else None,
+                contributions=parts[order],
+                shared=_shared_words(blend, own, near.take(order)) if features.blocks else None,
                 tie=trace.tie,
                 prior_share=blend.calibration.smoothing,
                 remoteness=float(remote[query]),

@@ -1,5 +1,7 @@
 """Dask's collections as blocks of rows, and the client that computes them."""
 
+import atexit
+import logging
 from functools import cache
 from typing import Any
 
@@ -16,12 +18,15 @@ _LOOPBACK = "127.0.0.1:0"
 def _own_client() -> Any:
     # Kernels release the GIL, so threads serve as well as processes, and need no main guard.
     # Dask serves status pages even with no dashboard, by default on every interface.
-    return Client(
+    client = Client(
         processes=False,
         dashboard_address=_LOOPBACK,
         worker_dashboard_address=_LOOPBACK,
         scheduler_kwargs={"dashboard": False},
     )
+    # Dask would log the loss of each shard as the program ends.
+    atexit.register(logging.getLogger("distributed").setLevel, logging.CRITICAL)
+    return client
 
 
 def client_for(client: Any) -> Any:

@@ -16,7 +16,13 @@ from nearkin.distributed.shard import Nearest, Shard
 from nearkin.distributed.voting import Poll, electorates
 from nearkin.kernels.arrays import Floats
 from nearkin.learn.base import Estimator, documented
-from nearkin.learn.classes import balancing_factors, checked_class_weight, distinct, given_factors
+from nearkin.learn.classes import (
+    balancing_factors,
+    check_named_classes,
+    checked_class_weight,
+    distinct,
+    given_factors,
+)
 from nearkin.learn.targets import as_label_targets, as_masses, as_number_targets
 from nearkin.learn.vote import NO_FACTORS, ClassFactors, check_tie_break
 from nearkin.learn.weights import Weights, check_weights, needs_width
@@ -120,7 +126,7 @@ class _Predictor(Estimator):
         for block, found in zip(blocks, index._nearest(shards, blocks, k + 1), strict=True):
             edges, asked = (
                 delayed(Nearest.edges)(found, k),
-                shards if index._arguments["recall"] == 1 else [],
+                shards if index._is_exact else [],
             )
             ties = (delayed(Shard.within)(shard, block, edges, find_beyond) for shard in asked)
             tasks.append(delayed(electorates)(found, edges, *ties))
@@ -244,6 +250,7 @@ class KNeighborsClassifier(_Predictor, ClassifierMixin):
         if class_weight == "balanced":
             factors = ClassFactors(balancing_factors(np.bincount(numbers, masses)))
         elif isinstance(class_weight, list):
+            check_named_classes(classes, class_weight[0])
             factors = ClassFactors(given_factors(classes, class_weight[0]))
         n_voters = counts[factors.of(numbers) > 0].sum()
         labels = [delayed(_class_numbers)(classes, y) for y in ys]

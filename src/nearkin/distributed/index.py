@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from dask import delayed
-from distributed import wait
 
 from nearkin.distributed.blocks import as_array, client_for, column_names, joined, pieces
 from nearkin.distributed.shard import Replica, Shard, merged
@@ -105,17 +104,16 @@ class Index:
                 if size
             ]
         )
-        wait(self._shards)
-        for shard in self._shards:
-            if shard.status != "finished":
-                shard.result()  # Raises what the worker did.
+        # This waits for the shards, and raises what a worker did.
+        self._is_exact = all(self.client.gather(self.client.map(Shard.is_exact, self._shards)))
 
     def __len__(self) -> int:
         return int(self._shape[0])
 
     @cached_property
     def _replica(self) -> Any:
-        return self.client.submit(Replica.of, self._shards, self._arguments, pure=False)
+        exactly = {"algorithm": "auto", "recall": 1.0} if self._is_exact else {}
+        return self.client.submit(Replica.of, self._shards, self._arguments | exactly, pure=False)
 
     def _queries(self, Q: Any, k: int, with_sizes: bool = False) -> Any:
         """Check queries' columns, and cut them into blocks that keep every thread busy."""

@@ -70,6 +70,10 @@ class Shard:
         """Roughly what moving the shard costs, by which Dask moves the queries instead."""
         return int(1.5 * sum(segment.rows.nbytes for segment in self.memory.snapshot.segments))
 
+    def is_exact(self) -> bool:
+        """Tell whether it searches exactly, as a small one does whatever the recall."""
+        return self.memory.snapshot.is_exact
+
     def nearest(self, block: Any, k: int, known: Nearest | None = None) -> Nearest:
         """Search, skipping whatever is further than the k-th of the rows `known` already."""
         queries, voters = self.memory.index._checked(block, "X"), self.memory.voters

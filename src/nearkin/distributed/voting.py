@@ -9,7 +9,9 @@ from nearkin.distributed.shard import Nearest, Within
 from nearkin.kernels.arrays import Floats
 from nearkin.kernels.collector import NO_ROW
 from nearkin.learn.averages import AGGREGATES
+from nearkin.learn.classifiers import are_right
 from nearkin.learn.tallies import NO_GROUPS, Ballots
+from nearkin.learn.targets import as_number_targets
 from nearkin.learn.vote import NO_PROBABILITIES, ClassFactors, vote
 from nearkin.learn.weights import Weights, nearest_shares
 from nearkin.search.neighbourhoods import Neighbourhoods
@@ -106,8 +108,8 @@ class Poll(NamedTuple):
         self, voters: list[Electorate], truth: Any, rules: list[tuple[int, Weights]]
     ) -> Floats:
         """Give a block's summed 0/1 loss or squared error under each (k, weights)."""
-        found = (self.answers(voters, *rule) for rule in rules)
-        return np.array(
-            [np.sum((one - truth) ** 2 if self.classes is None else one != truth) for one in found],
-            np.float64,
-        )
+        found = [self.answers(voters, *rule) for rule in rules]
+        if self.classes is None:
+            amounts = as_number_targets(truth, len(truth), "score")
+            return np.array([np.square(one - amounts).sum() for one in found])
+        return np.array([np.sum(~are_right(one, truth)) for one in found], np.float64)

@@ -75,6 +75,16 @@ class Classes(NamedTuple):
         )
 
 
+def check_named_classes(names: NDArray[Any], weights: Mapping[Any, float]) -> None:
+    """Refuse a weight for no class. A fold may lack a class, but then all that it has are named."""
+    strays = set(weights) - set(names)
+    if strays and not set(names) <= set(weights):
+        raise ValueError(
+            f"class_weight names {strays.pop()!r}, which is not a class in y; check its spelling "
+            "and type."
+        )
+
+
 def given_factors(names: NDArray[Any], weights: Mapping[Any, float]) -> NDArray[np.float64]:
     """Look each class's weight up, which is 1 if it is not given."""
     return np.array([weights.get(name, 1.0) for name in names], np.float64)

@@ -10,6 +10,7 @@ from sklearn.utils import Tags
 
 from nearkin.kernels.arrays import Floats
 from nearkin.learn.base import documented, if_rows_can_be_added
+from nearkin.learn.classes import check_named_classes
 from nearkin.learn.memory import Memory
 from nearkin.learn.predictors import (
     RIDGE_PARAMETER,
@@ -35,10 +36,10 @@ _VOTE_PARAMETERS = f"""class_weight : "balanced", dict or list of dicts, optiona
     {RIDGE_PARAMETER}"""
 
 
-def accuracy(predicted: NDArray[Any], y: ArrayLike, sample_weight: ArrayLike | None) -> float:
-    """Score any labels; scikit-learn refuses dates, bytes and several multi-class outputs."""
+def are_right(predicted: NDArray[Any], y: ArrayLike) -> NDArray[np.bool_]:
+    """Tell which rows have all their labels right, refusing labels of another type."""
     if not len(predicted):
-        raise ValueError("X has no rows to score.")
+        return np.empty(0, bool)
     truth = as_targets(y, len(predicted), "score").reshape(len(predicted), -1)
     predicted = predicted.reshape(len(truth), -1)
     is_alike = isinstance(truth[0, 0], str) == isinstance(predicted[0, 0], str)
@@ -47,8 +48,15 @@ def accuracy(predicted: NDArray[Any], y: ArrayLike, sample_weight: ArrayLike | N
             f"y, with rows such as {truth[0]}, is not like the fitted labels, such as "
             f"{predicted[0]}."
         )
-    is_right = (predicted == truth).all(axis=1)
-    return float(np.average(is_right, weights=as_masses(sample_weight, len(truth))))
+    return np.asarray((predicted == truth).all(axis=1))
+
+
+def accuracy(predicted: NDArray[Any], y: ArrayLike, sample_weight: ArrayLike | None) -> float:
+    """Score any labels; scikit-learn refuses dates, bytes and several multi-class outputs."""
+    if not len(predicted):
+        raise ValueError("X has no rows to score.")
+    masses = as_masses(sample_weight, len(predicted))
+    return float(np.average(are_right(predicted, y), weights=masses))
 
 
 class _Classifier(ClassifierMixin, Predictor, Abstaining):
@@ -91,13 +99,7 @@ class _Classifier(ClassifierMixin, Predictor, Abstaining):
         super()._check_fit(memory)
         given = memory.class_weight if isinstance(memory.class_weight, list) else ()
         for classes, weights in zip(memory.classes, given, strict=False):
-            strays = set(weights) - set(classes.names)
-            # A fold may lack a class, but then all that it has are named.
-            if strays and not set(classes.names) <= set(weights):
-                raise ValueError(
-                    f"class_weight names {strays.pop()!r}, which is not a class in y; check its "
-                    "spelling and type."
-                )
+            check_named_classes(classes.names, weights)
 
     def fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Learn labelled rows, forgetting any earlier ones.

@@ -15,6 +15,7 @@ from nearkin.kernels.arrays import Floats
 from nearkin.tables.display import brief, text_table
 
 _MOST_ROWS, _MOST_COLUMNS, _MOST_QUERIES, _MOST_NAMED = 8, 5, 10, 2
+_LONGEST_CELLS = 140  # Of one row, together.
 _MOST_FRAME_COLUMNS = 2000
 
 
@@ -128,6 +129,16 @@ class Explanation:
             )
         return said
 
+    def _telling_columns(self, parts: list[dict[Any, float]]) -> list[str]:
+        """Choose the cells to show: all, or those that make the most of some row's distance."""
+        if len(self.rows) <= _MOST_COLUMNS:
+            return list(self.rows)
+        shares = {name: 0.0 for name in self.columns if name in self.rows}
+        for own, distance in zip(parts, self.distances, strict=False):
+            for name in shares.keys() & own.keys():
+                shares[name] = max(shares[name], own[name] / distance)
+        return (sorted(shares, key=lambda name: -shares[name]) or list(self.rows))[:_MOST_COLUMNS]
+
     def table(self) -> list[list[str]]:
         """Give the weightiest rows under the query, as lines of text cells; the header is first."""
         if self.voter != "row":
@@ -138,19 +149,11 @@ class Explanation:
             ]
         places = range(min(len(self.ids), _MOST_ROWS))
         parts = [self._parts(place) for place in places]
-        names = list(self.rows)
-        if len(names) > _MOST_COLUMNS:
-            weighed = set(self.columns)
-            totals = {
-                name: sum(one.get(name, 0) for one in parts) for name in names if name in weighed
-            }
-            names = (
-                sorted(totals, key=lambda name: -totals[name])[:_MOST_COLUMNS]
-                or names[:_MOST_COLUMNS]
-            )
+        names = self._telling_columns(parts)
+        longest = max(40, _LONGEST_CELLS // max(len(names), 1))
         lines = [
             ["id", "share", "distance", "target", *map(brief, names), "differs most in", "shared"],
-            ["query", "", "", "", *(brief(self.query[name]) for name in names), "", ""],
+            ["query", "", "", "", *(brief(self.query[name], longest) for name in names), "", ""],
         ]
         for place, own in zip(places, parts, strict=True):
             leading = [(name, part / self.distances[place]) for name, part in own.items()][
@@ -162,7 +165,7 @@ class Explanation:
                     f"{self.shares[place]:.1%}",
                     f"{self.distances[place]:.3g}",
                     brief(self.targets[place]),
-                    *(brief(self.rows[name][place]) for name in names),
+                    *(brief(self.rows[name][place], longest) for name in names),
                     ", ".join(
                         f"{brief(name)} {share:.0%}"
                         for name, share in leading

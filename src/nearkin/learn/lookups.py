@@ -11,6 +11,7 @@ from nearkin.learn.base import NeighborsBase
 from nearkin.learn.memory import Memory
 from nearkin.search.checks import check_count, checked_radii
 from nearkin.search.queries import Ragged, nearest, within
+from nearkin.search.snapshot import Snapshot
 
 
 def check_mode(mode: object) -> None:
@@ -47,10 +48,10 @@ def checked_k(k: Any, memory: Memory, n_queries: int, leaves_one_out: bool) -> i
 
 
 def nearest_others(
-    memory: Memory, rows: Any, own_ids: NDArray[np.int64], k: int
+    snapshot: Snapshot, rows: Any, own_ids: NDArray[np.int64], k: int
 ) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
     """Give the k nearest rows of fitted rows, other than themselves."""
-    distances, ids = nearest(memory.voters, rows, k + 1)
+    distances, ids = nearest(snapshot, rows, k + 1)
     others = ids != own_ids[:, None]
     others[others.all(axis=1), -1] = False
     return distances[others].reshape(-1, k), ids[others].reshape(-1, k)
@@ -74,7 +75,7 @@ class KNeighborsMixin(NeighborsBase):
         return (
             nearest(memory.voters, queries, k)
             if selves is None
-            else nearest_others(memory, queries, selves.ids, k)
+            else nearest_others(memory.voters, queries, selves.ids, k)
         )
 
     def kneighbors(

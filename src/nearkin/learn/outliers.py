@@ -133,7 +133,7 @@ class LocalOutlierFactor(OutlierMixin, KNeighborsMixin):
             max(1, min(self.n_neighbors, n_rows - 1)), memory, n_rows, leaves_one_out=True
         )
         rows = memory.snapshot.rows()
-        distances, ids = nearest_others(memory, rows, memory.index.ids, k)
+        distances, ids = nearest_others(memory.voters, rows, memory.index.ids, k)
         radii = _radii(memory, distances, ids)
         spreads = _spreads(distances, ids, radii)
         scores = _scores(spreads, spreads[ids], rows.dtype)

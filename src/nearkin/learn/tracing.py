@@ -17,6 +17,7 @@ from nearkin.learn.tallies import Ballots
 from nearkin.learn.vote import ClassFactors
 from nearkin.metrics.space import Space
 from nearkin.search.queries import nearest
+from nearkin.search.snapshot import Snapshot
 
 FAR_OUT = 0.99
 
@@ -85,24 +86,30 @@ def traces(
         )
 
 
-def _reference_distances(memory: Memory) -> Floats:
-    voters = memory.voters
-    if voters.n_rows < 2:
-        return np.zeros(1)
+def _reference_distances(voters: Snapshot) -> Floats:
+    """Sample how far the distinct rows are from each other: a copy is no sign of closeness."""
     rows, ids = voters.rows(), voters.ids()
-    sample = np.argsort(content_hashes(rows))[:: -(-len(ids) // _MOST_REFERENCE_ROWS)]
-    return np.sort(nearest_others(memory, rows[sample], ids[sample], 1)[0][:, 0])
+    distinct = np.unique(content_hashes(rows), return_index=True)[1]
+    if len(distinct) < 2:
+        return np.zeros(1)
+    if len(distinct) < len(ids):
+        voters = voters.restricted(np.sort(ids[distinct]))
+    sample = distinct[:: -(-len(distinct) // _MOST_REFERENCE_ROWS)]
+    return np.sort(nearest_others(voters, rows[sample], ids[sample], 1)[0][:, 0])
 
 
-def remoteness(memory: Memory, queries: Any) -> Floats:
-    """Give the share of fitted rows whose nearest row is nearer than each checked query's."""
+def remoteness(memory: Memory, queries: Any, reference: Floats | None = None) -> Floats:
+    """Give the share of fitted rows whose nearest row is nearer than each checked query's.
+
+    The sorted distances of a `reference` may stand in for those of the fitted rows.
+    """
     if not memory.voters.n_rows:
         return np.ones(queries.shape[0])
-    reference = memory.kept("reference distances", lambda: _reference_distances(memory))
+    if reference is None:
+        reference = memory.kept("reference", lambda: _reference_distances(memory.voters))
     # The slack keeps rounding from making one step of a grid longer than another.
-    return np.searchsorted(
-        reference, nearest(memory.voters, queries, 1)[0][:, 0] * (1 - 1e-6)
-    ) / len(reference)
+    distances = nearest(memory.voters, queries, 1)[0][:, 0] * (1 - 1e-6)
+    return np.searchsorted(reference, distances) / len(reference)
 
 
 def scaled_to(parts: Floats, distances: Floats) -> Floats:

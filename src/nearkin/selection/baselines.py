@@ -40,6 +40,18 @@ def _matrices(learned: Features, held: Features, n_classes: int) -> list[Any]:
     return [matrix[:, columns] for matrix in matrices]
 
 
+def _best_strength(matrix: Any, y: NDArray[Any]) -> float:
+    """Choose C on a quarter of the rows: vectors of length 1 need a far weaker penalty."""
+    is_held = np.arange(len(y)) % 4 == 0
+    if len(set(y[~is_held])) < 2:
+        return 1.0
+    model, scores = LogisticRegression(max_iter=300, warm_start=True), {}
+    for strength in 1.0, 10.0, 100.0:
+        model.set_params(C=strength).fit(matrix[~is_held], y[~is_held])
+        scores[strength] = model.score(matrix[is_held], y[is_held])
+    return max(scores, key=scores.__getitem__)
+
+
 def linear_baseline(
     learned: Features, held: Features, y: NDArray[Any], is_classifier: bool
 ) -> tuple[Any, Any]:
@@ -57,4 +69,6 @@ def linear_baseline(
         model = RidgeCV(10.0 ** np.arange(-2, 4))
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         warnings.filterwarnings("ignore", "The number of unique classes")
+        if learned.blocks and n_classes > 1:
+            model.C = _best_strength(matrix, y)
         return model.fit(matrix, y), asked

@@ -269,9 +269,9 @@ def evaluate(
             else (model, without_columns(X, named))
         )
 
-    def read(some: Positions) -> Schema:
+    def read(some: Positions, text_encoder: Any = None) -> Schema:
         return Schema.of(
-            take_rows(rows, some), kinds, None, as_column(y[some], "y"), not is_classifier
+            take_rows(rows, some), kinds, text_encoder, as_column(y[some], "y"), not is_classifier
         )
 
     whole = read(np.arange(len(y)))
@@ -307,7 +307,7 @@ def evaluate(
         fitted = _fit_within(
             model, learned, y[train], take_rows(groups, train), take_rows(times, train)
         )
-        features = read(train).encode(rows)
+        features = read(train, getattr(model, "text_encoder", None)).encode(rows)
         part = {"model": _predictions(fitted, held, targets.numbers[test], targets.classes)}
         parts.append(part | _baselines((features.take(train), features.take(test)), targets, split))
     scored = np.concatenate([test for _, test in splits])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -196,15 +197,13 @@ class Evaluation:
 
     def table(self) -> list[list[str]]:
         """Give the scores beside the baselines as lines of text cells, the header first."""
-        return [["", "model", "95% interval", *self.baselines]] + [
-            [
-                SCORE_NAMES[name],
-                figure(score),
-                " to ".join(map(figure, self.intervals[name])),
-                *(figure(scores[name]) for scores in self.baselines.values()),
-            ]
-            for name, score in self.scores.items()
-        ]
+        lines = [["", "model", "95% interval", *self.baselines]]
+        for name, score in self.scores.items():
+            written = partial(figure, has_units=name in ("rmse", "mae"))
+            others = (written(scores[name]) for scores in self.baselines.values())
+            interval = " to ".join(map(written, self.intervals[name]))
+            lines.append([SCORE_NAMES[name], written(score), interval, *others])
+        return lines
 
     def class_table(self, most: int, with_confusions: bool = False) -> list[list[str]]:
         """Give the precision and recall of the largest classes, likewise; a regressor has none."""

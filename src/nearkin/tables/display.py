@@ -6,15 +6,13 @@ import numpy as np
 
 from nearkin.tables.frames import spelled
 
-_LONGEST_CELL = 40
 
-
-def brief(value: Any) -> str:
+def brief(value: Any, longest: int = 40) -> str:
     """Write a cell short enough for a table."""
     if isinstance(value, float | np.floating) and value == value:
         return f"{value:.0f}" if 1e4 <= abs(float(value)) < 1e15 else f"{value:.5g}"
     text = printable(spelled(value))
-    return text if len(text) <= _LONGEST_CELL else text[: _LONGEST_CELL - 3] + "..."
+    return text if len(text) <= longest else text[: longest - 3] + "..."
 
 
 def text_table(lines: list[list[str]]) -> str:
@@ -28,12 +26,9 @@ def printable(text: str) -> str:
     return "".join(one if one.isprintable() else repr(one)[1:-1] for one in text)
 
 
-def figure(value: float) -> str:
-    """Write a score with the digits that matter."""
-    return (
-        f"{value:,.0f}"
-        if 1000 <= abs(value) < 1e15
-        else f"{value:.3f}"
-        if 0.01 <= abs(value) < 10 or value == 0
-        else f"{value:.4g}"
-    )
+def figure(value: float, has_units: bool = False) -> str:
+    """Write a score with the digits that matter; only one that `has_units` may be tiny."""
+    if 1000 <= abs(value) < 1e15:
+        return f"{value:,.0f}"
+    is_plain = abs(value) < 10 and (abs(value) >= 0.01 or value == 0 or not has_units)
+    return f"{value:z.3f}" if is_plain else f"{value:.4g}"

@@ -13,6 +13,8 @@ from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.preprocessing import normalize
 
 from nearkin.kernels.arrays import Floats
+from nearkin.kernels.progress import tracked
+from nearkin.kernels.threads import blocks
 from nearkin.tables.cells import as_numbers, is_gap
 from nearkin.tables.dates import as_dates, day_first_of
 from nearkin.tables.frames import Column, folded
@@ -23,6 +25,7 @@ UNSEEN = -1
 _WHOLE_NUMBER = re.compile(r"^(-?[0-9]+)\.0$")  # As pandas writes integers among gaps.
 _MOST_TERMS = 100_000
 _FEWEST_TEXTS_TO_PRUNE = 1000
+_MOST_REMEMBERED_TEXTS, _TEXTS_AT_ONCE = 50_000, 256
 _DAYS_IN_YEAR = 365.2425
 
 
@@ -186,15 +189,29 @@ class TermEncoding:
         return Parts([], [], [normalize(counts).astype(np.float32)[places]])
 
 
-@lru_cache(maxsize=1)
-def _sentence_model(name: str) -> Any:
-    try:
-        from sentence_transformers import SentenceTransformer
-    except ImportError as error:
-        raise ImportError(
-            "A sentence encoder needs the text extra: in a clone, run pip install '.[text]'."
-        ) from error
-    return SentenceTransformer(name)
+class _RememberingEncoder:
+    """A sentence model and its latest vectors, since scoring meets each text in every fold."""
+
+    def __init__(self, name: str) -> None:
+        try:
+            from sentence_transformers import SentenceTransformer
+        except ImportError as error:
+            raise ImportError(
+                "A sentence encoder needs the text extra: in a clone, run pip install '.[text]'."
+            ) from error
+        self._model, self._known = SentenceTransformer(name), dict[str, Any]()
+
+    def encode(self, texts: list[str]) -> list[Any]:
+        known = self._known
+        if new := [text for text in texts if text not in known]:
+            if len(known) + len(new) > _MOST_REMEMBERED_TEXTS:
+                self._known = known = {text: known[text] for text in texts if text in known}
+            for block in tracked("Encoding texts", blocks(len(new), _TEXTS_AT_ONCE)):
+                known.update(zip(new[block], self._model.encode(new[block]), strict=True))
+        return [known[text] for text in texts]
+
+
+_named_encoder = lru_cache(maxsize=1)(_RememberingEncoder)
 
 
 @dataclass(frozen=True, eq=False)
@@ -206,8 +223,9 @@ class SentenceEncoding:
     def encode(self, column: Column) -> Parts:
         """Encode a column."""
         texts, places = column.cells
-        model = _sentence_model(self.encoder) if isinstance(self.encoder, str) else self.encoder
-        order = np.argsort(np.array(texts, object))  # A text's batch can change its last bits.
+        model = _named_encoder(self.encoder) if isinstance(self.encoder, str) else self.encoder
+        # Texts of like length need little padding, and a text's batch can change its last bits.
+        order = sorted(range(len(texts)), key=lambda at: (len(texts[at]), texts[at]))
         vectors = normalize(np.asarray(model.encode([texts[at] for at in order]), np.float32))
         return Parts([], [], [vectors[np.argsort(order)[places]]])
 

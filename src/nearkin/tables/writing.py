@@ -28,6 +28,7 @@ _SHEET_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,14})(?:\.[0-9]+)?")
 _SHEET_DATE = re.compile(
     r"(?:19|2[0-9])[0-9]{2}-[0-9]{2}-[0-9]{2}(?:[T ][0-9]{2}:[0-9]{2}:[0-9]{2})?"
 )
+_WIDEST_COLUMN = 40
 _SHEET_ROWS, _SHEET_COLUMNS, _SHEET_CHARACTERS = 1 << 20, 1 << 14, 32767
 
 
@@ -99,7 +100,7 @@ def _write_workbook(tables: Iterable[Any], file: IO[bytes]) -> None:
         tempfile.TemporaryDirectory() as folder,
         xlsxwriter.Workbook(file, {"constant_memory": True, "tmpdir": folder}) as book,
     ):
-        sheet = book.add_worksheet()
+        sheet, widths = book.add_worksheet(), dict[int, int]()
         styles = [
             book.add_format({"num_format": form}) for form in ("yyyy-mm-dd", "yyyy-mm-dd hh:mm:ss")
         ]
@@ -111,7 +112,12 @@ def _write_workbook(tables: Iterable[Any], file: IO[bytes]) -> None:
                         f"A sheet holds {_SHEET_ROWS:,} rows of {_SHEET_COLUMNS:,} cells of "
                         f"{_SHEET_CHARACTERS:,} characters; write .csv or .parquet instead."
                     )
-                if row and (
+                if row < 2:  # A date that does not fit its column shows as ####.
+                    widths[column] = max(widths.get(column, 10), min(len(text), _WIDEST_COLUMN))
+                    sheet.set_column(column, column, widths[column] + 2)
+                if isinstance(value, bool):
+                    sheet.write_boolean(row, column, value)
+                elif row and (
                     _SHEET_NUMBER.fullmatch(text)
                     or (isinstance(value, float) and math.isfinite(value))
                 ):

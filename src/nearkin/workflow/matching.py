@@ -149,6 +149,12 @@ class _TableMatcher(Matcher):
         return np.column_stack(numbers)
 
     def _points(self, table: Table) -> Any:
+        if table.has_names and self._schema.has_names:
+            for name in [name for name in self.used if table.find(name) is None][:1]:
+                raise ValueError(
+                    f"The queries have no column {name!r}; add it, or pass --ignore {name!r} to "
+                    "match on the others."
+                )
         return self._coordinates(self._schema.conformed(table, "the data"))
 
     def _cells(self, ids: Any) -> dict[str, Any]:
