@@ -31,7 +31,8 @@ def _checked_layout(state: dict[str, Any], n_rows: int) -> Layout:
     if not (
         np.array_equal(np.sort(positions), np.arange(n_rows))
         and starts.ndim == 1 < len(starts)
-        and starts[0] == 0 < np.diff(starts).min()
+        and starts[0] == 0
+        and (starts[1:] > starts[:-1]).all()
         and starts[-1] < n_rows
         and edges.ndim == 2
         and len(edges) == n_rows
