@@ -83,3 +83,30 @@ def test_refusals():
         nk.Index(rows[:1], "chebyshev")
     with pytest.warns(UserWarning, match="cannot search sparse"):
         assert nk.Index(rows[:1], algorithm="kd_tree").algorithm == "inverted"
+
+
+@pytest.mark.parametrize("metric", [pytest.param(METRICS[0], marks=pytest.mark.simd), *METRICS[1:]])
+def test_skipping_common_terms_loses_no_row(metric):
+    """Near copies settle on the lists alone; for others, common terms decide the last places."""
+    rng = np.random.default_rng(4)
+    sources = documents(rng, 1500, 600, 7)
+    rows = sources[rng.integers(0, 1500, 9000)] + documents(rng, 9000, 600, 1)
+    rows.data *= rng.lognormal(0, 0.3, rows.nnz) * np.log(3 + rows.indices)
+    queries, index = sparse.vstack([rows[:30], sources[:10]], "csr"), nk.Index(rows, metric)
+    matrix = oracle.distances(queries, rows, metric)
+    for k in 1, 3, 8, 40:
+        oracle.assert_nearest(index.search(queries, k), matrix, k)
+    radii = np.sort(matrix)[:, 3]
+    oracle.assert_within(index.within(queries, radii), matrix, radii)
+
+
+@pytest.mark.parametrize("longest", [64, 80])
+def test_unsorted_and_repeated_columns(longest):
+    rng = np.random.default_rng(5)
+    starts = np.append(0, np.cumsum(rng.integers(0, longest + 1, 2500)))
+    values, columns = rng.integers(-2, 4, starts[-1]) * 1.0, rng.integers(0, 90, starts[-1])
+    rows = sparse.csr_array((values, columns, starts), (2500, 90))
+    stored = nk.Index(rows)._snapshot.rows()
+    assert (stored != sparse.csr_array(rows.toarray())).nnz == 0 and stored.data.all()
+    assert sparse.csr_array((stored.data, stored.indices, stored.indptr)).has_canonical_format
+    np.testing.assert_array_equal(rows.indices, columns)

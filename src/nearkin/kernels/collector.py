@@ -11,15 +11,17 @@ from numpy.typing import NDArray
 
 from nearkin.kernels.across import first_bits, row_bits, shift_in
 from nearkin.kernels.arrays import read_only
-from nearkin.kernels.compiler import record
+from nearkin.kernels.compiler import kernel, record
+from nearkin.kernels.cpu import CACHE_LINE
 from nearkin.kernels.lanes import filled, maximum, minimum, where
-from nearkin.kernels.memory import load, round_up, store
+from nearkin.kernels.memory import load, prefetch, round_up, store
 
 NO_ROW = np.iinfo(np.int64).max
 
 _OWN_POSITIONS = read_only(np.empty(0, np.int64))
 
 _LANES = 8
+_FETCHED_AHEAD = 16
 # Shifting a sorted list has no unpredictable branch, which beats a heap up to about this size.
 _LONGEST_SORTED_LIST = 256
 
@@ -150,6 +152,20 @@ class Request(NamedTuple):
         return Collector(distances, rows, limits, 0, self.radii.copy(), counts, self.names)
 
 
+@kernel
+def _scatter(
+    source: NDArray[np.int64], places: NDArray[np.intp], target: NDArray[np.int64]
+) -> None:
+    """Copy rows to scattered places, which unlike NumPy does not wait for each in turn."""
+    size = target.strides[0]
+    for row in range(places.shape[0]):
+        later = places[minimum(row + _FETCHED_AHEAD, places.shape[0] - 1)]
+        for byte in range(later * size, (later + 1) * size + CACHE_LINE - 8, CACHE_LINE):
+            prefetch(target, byte)
+        for column in range(np.uint64(target.shape[1])):
+            target[np.uint64(places[row]), column] = source[np.uint64(row), column]
+
+
 class Found(NamedTuple):
     """The answer to a `Request`, each query's rows sorted by (distance, row)."""
 
@@ -195,6 +211,10 @@ class Found(NamedTuple):
     def put(self, queries: slice | NDArray[np.intp], collector: Collector) -> None:
         """Take the results of some queries from a finished collector."""
         capacity = self.rows.shape[1]
+        if 0 < collector.k <= _LONGEST_SORTED_LIST and not isinstance(queries, slice):
+            _scatter(collector.distances.view(np.int64), queries, self.distances.view(np.int64))
+            _scatter(collector.rows, queries, self.rows)
+            return
         distances, rows = collector.distances[:, :capacity], collector.rows[:, :capacity]
         if not 0 < collector.k <= _LONGEST_SORTED_LIST:
             order = np.lexsort((rows, distances))

@@ -188,12 +188,14 @@ def absolute(typing: Any, values: Any) -> Any:
 
 @intrinsic
 def count_bits(typing: Any, values: Any) -> Any:
-    """Count the set bits of each integer lane."""
+    """Count the set bits of integers, in lanes or alone."""
 
     def emit(builder: Any, row: Any) -> Any:
         return call_llvm(builder, f"llvm.ctpop.{type_suffix(row.type)}", row.type, row)
 
-    return values(values), map_rows(emit, None)
+    if isinstance(values, LanesType):
+        return values(values), map_rows(emit, None)
+    return values(values), lambda _, builder, __, arguments: emit(builder, *arguments)
 
 
 @intrinsic

@@ -14,6 +14,7 @@ from nearkin.metrics.custom import PrecomputedSpace
 from nearkin.metrics.space import Space
 from nearkin.search.devices import on_host
 from nearkin.search.rows import LARGEST_VALUE
+from nearkin.search.sparse_rows import canonical
 
 _BLOCK_VALUES = 1 << 17
 _MOST_SPARSE = 2**31 - 1  # Rows, and columns.
@@ -139,7 +140,7 @@ def _float_type(dtype: np.dtype[Any]) -> type:
     return np.float32 if np.can_cast(dtype, np.float32) else np.float64
 
 
-def _as_sparse(data: Any, name: str, space: Space) -> Any:
+def _as_sparse(data: Any, name: str, space: Space, n_jobs: int | None) -> Any:
     """Copy into canonical CSR: sorted, summed, and with no stored zero unless it is a distance."""
     if not space.takes_sparse:
         raise ValueError(
@@ -155,10 +156,12 @@ def _as_sparse(data: Any, name: str, space: Space) -> Any:
         )
     matrix = sparse.csr_array(data, copy=True)
     matrix.check_format(full_check=True)
-    matrix.sum_duplicates()
-    matrix = matrix.astype(_float_type(matrix.dtype), copy=False)
-    if not isinstance(space, PrecomputedSpace):
+    matrix = canonical(matrix, n_jobs).astype(_float_type(matrix.dtype), copy=False)
+    low, high = float(matrix.data.min(initial=1)), float(matrix.data.max(initial=1))
+    if not (low > 0 or isinstance(space, PrecomputedSpace)):
         matrix.eliminate_zeros()
+    if -LARGEST_VALUE <= low <= high <= LARGEST_VALUE:
+        return matrix
     for at in np.flatnonzero(_is_bad(matrix.data, space))[:1]:
         row = np.searchsorted(matrix.indptr, at, "right") - 1
         raise _bad_value(matrix.data[at], _cell(data, name, int(row), matrix.indices[at]))
@@ -169,7 +172,7 @@ def checked_queries(data: Any, name: str, space: Space, n_jobs: int | None) -> A
     """Give rows as a checked matrix of any real dtype, which may be the caller's own."""
     numbers = space.as_numbers(data, name)
     if type(numbers) is not np.ndarray and sparse.issparse(numbers):
-        matrix = _as_sparse(numbers, name, space)
+        matrix = _as_sparse(numbers, name, space, n_jobs)
     else:
         matrix = _as_dense(numbers, data, name)
         _check_values(matrix, data, name, space, n_jobs)

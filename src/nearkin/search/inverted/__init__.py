@@ -8,9 +8,10 @@ from nearkin.kernels.collector import Found, Request
 from nearkin.kernels.memory import aligned_zeros
 from nearkin.kernels.threads import balanced_blocks, run_each
 from nearkin.search.algorithm import Settings
-from nearkin.search.inverted.lists import RUN_ROWS, Sparse, Vocabulary, build_lists
+from nearkin.search.inverted.lists import RUN_ROWS, build_lists
 from nearkin.search.inverted.pairs import lines_for
-from nearkin.search.inverted.scan import Workspace, scan
+from nearkin.search.inverted.scan import ROWS_FOR_AN_ENTRY, Workspace, scan
+from nearkin.search.inverted.terms import Sparse, Vocabulary
 
 _SMALLEST_BLOCK, _LARGEST_BLOCK, _BLOCK_RESULTS = 32, 512, 1 << 18
 
@@ -23,7 +24,7 @@ class Inverted:
     def __init__(self, rows: Any, settings: Settings) -> None:
         self._settings, self._rows = settings, Sparse.of(rows)
         self._vocabulary = Vocabulary(self._rows, rows.shape[1], settings.metric)
-        self._lists = build_lists(self._rows, self._vocabulary)
+        self._lists = build_lists(self._rows, self._vocabulary, settings.n_jobs)
         self._longest = int(np.diff(rows.indptr).max())
 
     def find(self, queries: Any, request: Request) -> Found:
@@ -62,5 +63,11 @@ class Inverted:
         n_padded, longest = len(self._lists.sizes), int(np.diff(queries.starts).max())
         overlaps = aligned_zeros((n_padded,), np.float32)
         strangers = np.empty(n_padded // RUN_ROWS, np.int64)
+        n_met = n_padded // ROWS_FOR_AN_ENTRY + RUN_ROWS
+        met = (
+            np.empty(n_met, np.uint32),
+            np.empty(n_met, np.float32),
+            np.empty((longest, 2), np.uint64),
+        )
         common = np.empty(longest, np.int64), np.empty(longest, np.float32)
-        return Workspace(overlaps, strangers, *common, lines_for(self._longest, queries))
+        return Workspace(overlaps, strangers, *met, *common, lines_for(self._longest, queries))

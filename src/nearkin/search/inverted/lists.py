@@ -1,54 +1,37 @@
 """The inverted lists: for each term, the rows that have it.
 
-A *term* is a column and a sign, so that all weights are positive. The commonest terms are kept as
-dense bytes instead, rounded up, which a scan adds a register at a time.
+A common term lists only its few heaviest rows. Its other weights are kept as dense bytes, rounded
+up, which a scan adds a register at a time, or skips if they cannot lift a row into the result.
 """
 
-import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
 
+from nearkin.kernels.arrays import Singles
 from nearkin.kernels.compiler import kernel
-from nearkin.kernels.lanes import absolute, maximum, minimum
-from nearkin.kernels.memory import aligned_zeros, round_up
-from nearkin.metrics.base import Metric
-from nearkin.metrics.binary import Jaccard
+from nearkin.kernels.memory import aligned_zeros, prefetch, round_up
+from nearkin.kernels.threads import blocks, run_each, thread_count
+from nearkin.search.inverted.terms import JACCARD, Sparse, Vocabulary, Weighed
 
-COSINE, EUCLIDEAN, MANHATTAN, JACCARD = range(4)
 RUN_ROWS = 64
-# Weights are kept within these, so that float32 neither overflows nor loses a shared term.
-SMALLEST_WEIGHT, _LARGEST_WEIGHT = 2.0**-50, 2.0**40
-
-_COMMON_SHARE, _FEWEST_COMMON_ROWS = 16, 256  # A term in one row of 16 is common.
+_COMMON_SHARE, _FEWEST_COMMON_ROWS = 48, 256  # A term in one row of 48 is common.
+_HEAVY_ROWS = 96
 _TOP_CODE = 127
+_FETCHED_AHEAD = 16
+_SMALLEST_PART = 1 << 18
 
 
-class Sparse(NamedTuple):
-    """CSR rows as kernels take them."""
+class Common(NamedTuple):
+    """The common terms, each in a slot."""
 
-    starts: NDArray[np.int64]
-    columns: NDArray[np.int32]
-    values: NDArray[np.float64]
-
-    @classmethod
-    def of(cls, matrix: Any) -> "Sparse":
-        """Convert a canonical CSR matrix."""
-        columns, values = (
-            np.require(matrix.indices, np.int32, ["C", "W"]),
-            np.require(matrix.data, np.float64, ["C", "W"]),
-        )
-        return cls(matrix.indptr.astype(np.int64), columns, values)
-
-
-class Weighed(NamedTuple):
-    """Sparse rows as terms."""
-
-    terms: NDArray[np.int64]  # For each stored value; -1 where no indexed row has the term.
-    weights: NDArray[np.float32]
-    sizes: NDArray[np.float32]  # For each row.
+    fewest_rows: int  # That make a term common.
+    slots: NDArray[np.int32]  # By term.
+    n_heavy: NDArray[np.int64]  # How many rows lead the term's list; their codes are 0.
+    codes: NDArray[np.int8]  # (slot, row)
+    steps: Singles
+    tops: Singles  # The largest weight that the codes stand for.
 
 
 class Lists(NamedTuple):
@@ -56,107 +39,103 @@ class Lists(NamedTuple):
 
     kind: int
     scale: float  # From values to weights, for Euclidean and Manhattan.
-    starts: NDArray[np.int64]  # Of each term's rows.
+    starts: NDArray[np.int64]  # Of each term's entries.
+    # Views of one array in which each row lies beside its weight, at 2 * entry and the next place.
     rows: NDArray[np.uint32]
-    weights: NDArray[np.float32]
-    dense_slots: NDArray[np.int32]  # For each term: its row of `dense`, or -1.
-    dense: NDArray[np.int8]
-    dense_steps: NDArray[np.float32]
-    sizes: NDArray[np.float32]  # Of each row, padded to whole runs.
+    weights: Singles
+    common: Common
+    sizes: Singles  # Of each row, padded to whole runs.
     smallest_size: float
 
 
 @kernel
-def _weigh(
-    kind: int,
-    scale: float,
-    matrix: Sparse,
-    weights: NDArray[np.float32],
-    sizes: NDArray[np.float32],
+def _count_terms(terms: NDArray[np.uint32], counts: NDArray[np.int64]) -> None:
+    for at in range(terms.shape[0]):
+        counts[terms[at]] += 1
+
+
+@kernel
+def _deal(
+    starts: NDArray[np.int64],
+    weighed: Weighed,
+    first: int,
+    stop: int,
+    ends: NDArray[np.int64],
+    rows: NDArray[np.uint32],
+    weights: Singles,
 ) -> None:
-    starts, _, values = matrix
-    for row in range(starts.shape[0] - 1):
-        unit, factor = 1.0, scale
-        if kind == COSINE:
-            unit = square = 0.0
-            for at in range(starts[row], starts[row + 1]):
-                unit = maximum(unit, absolute(values[at]))
-            for at in range(starts[row], starts[row + 1]):
-                square += (values[at] / unit) * (values[at] / unit)
-            factor = 1.0 / math.sqrt(square)
-        size = 0.0
-        for at in range(starts[row], starts[row + 1]):
-            weight = minimum(absolute(values[at]) / unit * factor, _LARGEST_WEIGHT)
-            weight = 1.0 if kind == JACCARD else weight
-            size += weight * weight if kind == EUCLIDEAN else weight
-            weights[at] = maximum(weight, SMALLEST_WEIGHT)
-        sizes[row] = 0.0 if kind == COSINE else size
+    """Append some rows to their terms' lists, fetching the places that will be written to."""
+    terms = weighed.terms
+    for row in range(first, stop):
+        for at in range(np.uint64(starts[row]), np.uint64(starts[row + 1])):
+            if at + np.uint64(2 * _FETCHED_AHEAD) < terms.shape[0]:
+                prefetch(ends, 8 * np.int64(terms[at + np.uint64(2 * _FETCHED_AHEAD)]))
+                prefetch(rows, 8 * ends[terms[at + np.uint64(_FETCHED_AHEAD)]])
+            place = np.uint64(2 * ends[terms[at]])
+            rows[place], weights[place + np.uint64(1)] = row, weighed.weights[at]
+            ends[terms[at]] += 1
 
 
-class Vocabulary:
-    """Turns rows into the terms of one set of indexed rows."""
+def _by_term(
+    rows: Sparse, weighed: Weighed, n_terms: int, n_jobs: int | None
+) -> tuple[NDArray[np.int64], NDArray[np.uint32]]:
+    """Give where each term's entries start, and the entries, by a counting sort in parts."""
+    n_rows, n_entries = len(weighed.sizes), len(weighed.terms)
+    n_parts = min(thread_count(n_jobs), 1 + n_entries // max(2 * n_terms, _SMALLEST_PART))
+    parts = blocks(n_rows, -(-n_rows // n_parts))
+    ends, entries = np.zeros((len(parts), n_terms), np.int64), np.empty(2 * n_entries, np.uint32)
 
-    def __init__(self, rows: Sparse, n_columns: int, metric: Metric) -> None:
-        norm = MANHATTAN if metric.p == 1 else EUCLIDEAN
-        self.kind = (
-            COSINE if metric.on_unit_rows else JACCARD if isinstance(metric, Jaccard) else norm
-        )
-        sample = np.abs(rows.values[:: 1 + len(rows.values) // 1024])
-        self.scale = (
-            1 / float(np.clip(np.median(sample), 2.0**-900, 2.0**900)) if len(sample) else 1.0
-        )
-        # With far more columns than values, only the columns in use are terms.
-        self._used = np.unique(rows.columns) if n_columns > 4 * len(rows.values) + 1024 else None
-        self._n_columns = n_columns if self._used is None else len(self._used)
-        self._is_signed = self.kind != JACCARD and bool(rows.values.min(initial=0) < 0)
-        self.n_terms = max(1, self._n_columns * (1 + self._is_signed))
+    def count(part: int) -> None:
+        own = slice(rows.starts[parts[part].start], rows.starts[parts[part].stop])
+        _count_terms(weighed.terms[own], ends[part])
 
-    def weigh(self, matrix: Sparse) -> Weighed:
-        """Give rows as terms."""
-        weights, sizes = (
-            np.empty(len(matrix.values), np.float32),
-            np.empty(len(matrix.starts) - 1, np.float32),
-        )
-        _weigh(self.kind, self.scale, matrix, weights, sizes)
-        terms = matrix.columns.astype(np.int64)
-        if self._used is not None and len(self._used):
-            terms = np.searchsorted(self._used, matrix.columns)
-            terms[self._used.take(terms, mode="clip") != matrix.columns] = -1
-        elif self._used is not None:
-            terms[:] = -1
-        if self.kind != JACCARD:
-            (negative,) = np.nonzero((matrix.values < 0) & (terms >= 0))
-            terms[negative] = terms[negative] + self._n_columns if self._is_signed else -1
-        return Weighed(terms, weights, sizes)
+    def deal(part: int) -> None:
+        first, stop = parts[part].start, parts[part].stop
+        _deal(rows.starts, weighed, first, stop, ends[part], entries, entries.view(np.float32))
+
+    run_each(count, range(len(parts)), n_jobs)
+    starts = np.zeros(n_terms + 1, np.int64)
+    np.cumsum(ends.sum(axis=0), out=starts[1:])
+    cursors = starts[:-1]
+    for own in ends:
+        own[:], cursors = cursors, cursors + own
+    run_each(deal, range(len(parts)), n_jobs)
+    return starts, entries
 
 
-def build_lists(rows: Sparse, vocabulary: Vocabulary) -> Lists:
+def _common_terms(
+    starts: NDArray[np.int64], entries: NDArray[np.uint32], n_rows: int, kind: int
+) -> Common:
+    """Encode the common terms, and move each one's heaviest rows to the front of its list."""
+    fewest = max(n_rows // _COMMON_SHARE, _FEWEST_COMMON_ROWS)
+    (terms,) = np.nonzero(np.diff(starts) >= fewest)
+    common = Common(
+        fewest,
+        np.zeros(len(starts) - 1, np.int32),
+        np.empty(len(terms), np.int64),
+        aligned_zeros((len(terms), round_up(n_rows, RUN_ROWS)), np.int8),
+        *np.ones((2, len(terms)), np.float32),
+    )
+    for slot, term in enumerate(terms):
+        own = entries[2 * starts[term] : 2 * starts[term + 1]].reshape(-1, 2)
+        weights = own[:, 1].view(np.float32)
+        edge = np.partition(weights, -_HEAVY_ROWS)[-_HEAVY_ROWS]
+        if kind != JACCARD:
+            common.steps[slot] = edge / (_TOP_CODE - 0.5)
+            common.tops[slot] = common.steps[slot] * (_TOP_CODE + 0.5)
+        heavy = own[weights > edge]
+        common.codes[slot, own[:, 0]] = np.ceil(np.minimum(weights, edge) / common.steps[slot])
+        common.codes[slot, heavy[:, 0]] = 0
+        common.slots[term], common.n_heavy[slot], own[: len(heavy)] = slot, len(heavy), heavy
+    return common
+
+
+def build_lists(rows: Sparse, vocabulary: Vocabulary, n_jobs: int | None) -> Lists:
     """Turn rows of terms into terms of rows."""
-    terms, weights, sizes = vocabulary.weigh(rows)
-    by_term = sparse.csr_array(
-        (weights, terms, rows.starts), (len(sizes), vocabulary.n_terms)
-    ).tocsc()
-    (common,) = np.nonzero(
-        np.diff(by_term.indptr) >= max(len(sizes) / _COMMON_SHARE, _FEWEST_COMMON_ROWS)
-    )
-    dense = aligned_zeros((len(common), round_up(len(sizes), RUN_ROWS)), np.int8)
-    slots, steps = np.full(vocabulary.n_terms, -1, np.int32), np.ones(len(common), np.float32)
-    slots[common] = np.arange(len(common))
-    for slot, term in enumerate(common):
-        entries = slice(by_term.indptr[term], by_term.indptr[term + 1])
-        if vocabulary.kind != JACCARD:
-            steps[slot] = by_term.data[entries].max() / (_TOP_CODE - 0.5)
-        dense[slot, by_term.indices[entries]] = np.ceil(by_term.data[entries] / steps[slot])
-    padded_sizes = aligned_zeros((dense.shape[1],), np.float32)
-    padded_sizes[: len(sizes)] = sizes
-    by_row = by_term.indptr.astype(np.int64), by_term.indices.astype(np.uint32), by_term.data
-    return Lists(
-        vocabulary.kind,
-        vocabulary.scale,
-        *by_row,
-        slots,
-        dense,
-        steps,
-        padded_sizes,
-        float(sizes.min()),
-    )
+    weighed, kind = vocabulary.weigh(rows, n_jobs), vocabulary.kind
+    starts, entries = _by_term(rows, weighed, vocabulary.n_terms, n_jobs)
+    common = _common_terms(starts, entries, len(weighed.sizes), kind)
+    sizes = aligned_zeros((common.codes.shape[1],), np.float32)
+    sizes[: len(weighed.sizes)] = weighed.sizes
+    weights, smallest = entries.view(np.float32), float(weighed.sizes.min())
+    return Lists(kind, vocabulary.scale, starts, entries, weights, common, sizes, smallest)

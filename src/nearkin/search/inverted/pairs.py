@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from nearkin.kernels.collector import NO_ROW, Collector, Request
 from nearkin.kernels.compiler import inlined, kernel
 from nearkin.metrics.base import Metric
-from nearkin.search.inverted.lists import Sparse
+from nearkin.search.inverted.terms import Sparse
 
 Lines = NDArray[np.float64]  # Room for the values of the two longest rows, twice.
 

@@ -12,7 +12,7 @@ from nearkin.metrics.cosine import cosine_error
 from nearkin.search.algorithm import Settings
 from nearkin.search.kd_tree.build import FAN, LEAF_ROWS, as_points, build_tree
 from nearkin.search.kd_tree.walk import find_home_leaves, order_by_leaf, walk
-from nearkin.search.rows import as_float64
+from nearkin.search.rows import as_float64, pick_rows
 
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 128, 4096
 _BLOCK_BYTES = 1 << 20
@@ -33,7 +33,9 @@ class KDTree:
         found = Found.empty(len(queries), request.capacity)
 
         def search(members: slice | NDArray[np.intp]) -> None:
-            targets = queries[members]
+            targets = (
+                queries[members] if isinstance(members, slice) else pick_rows(queries, members)
+            )
             collector = request.part(members).collector(len(targets))
             self.collect(targets, collector)
             found.put(members, collector)
@@ -53,7 +55,11 @@ class KDTree:
         """Search on this thread, and count the nodes and leaves tested."""
         targets = as_float64(queries)
         points = as_points(targets, self._settings)
-        scratch = np.empty((len(self._tree.level_starts), FAN), np.int32), np.empty(LEAF_ROWS)
+        scratch = (
+            np.empty((len(self._tree.level_starts), FAN), np.int32),
+            np.empty(LEAF_ROWS),
+            np.empty(LEAF_ROWS, np.int32),
+        )
         metric, tree = self._settings.metric, self._tree
         return walk(metric, tree, self._rows, targets, points, self._slack, collector, *scratch)
 

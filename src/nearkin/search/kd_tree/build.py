@@ -36,21 +36,10 @@ class Tree(NamedTuple):
 
     order: NDArray[np.int64]  # The row in each slot of each leaf.
     leaves: NDArray[np.float64]  # (leaf, column, slot)
-    split_columns: NDArray[np.int64]  # Of the split just before each leaf,
+    split_columns: NDArray[np.uint32]  # Of the split just before each leaf,
     split_values: NDArray[np.float64]  # for finding a query's own leaf.
-    boxes: NDArray[
-        np.float64
-    ]  # (node, column, low or high, child); level 0 holds the leaves' boxes.
+    boxes: NDArray[np.float64]  # (node, column, low or high, child); level 0 boxes the leaves.
     level_starts: NDArray[np.int64]  # Where each level begins in `boxes`.
-
-
-@inlined
-def middle_leaf(first: int, stop: int) -> int:
-    """Give the first leaf on the upper side of a run's split."""
-    half = 1
-    while 2 * half < stop - first:
-        half *= 2
-    return first + half
 
 
 @inlined
@@ -147,7 +136,8 @@ def _empty_tree(n_rows: int, n_columns: int) -> Tree:
     boxes = aligned_zeros((sum(level_sizes), n_columns, 2, FAN), np.float64)
     boxes[:, :, 0], boxes[:, :, 1] = np.inf, -np.inf
     leaves = aligned_zeros((n_leaves, n_columns, LEAF_ROWS), np.float64)
-    splits = np.zeros(n_leaves, np.int64), np.zeros(n_leaves)
+    n_splits = 1 << (n_leaves - 1).bit_length()  # No query lies beyond the spare ones.
+    splits = np.zeros(n_splits, np.uint32), np.full(n_splits, np.inf)
     return Tree(np.arange(n_rows), leaves, *splits, boxes, np.cumsum([0, *level_sizes]))
 
 

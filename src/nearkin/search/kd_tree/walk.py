@@ -18,7 +18,7 @@ from nearkin.kernels.lanes import (
 )
 from nearkin.kernels.memory import load, store
 from nearkin.metrics.base import FLOAT64, Metric, Queries, Rows
-from nearkin.search.kd_tree.build import FAN, FAN_BITS, LEAF_ROWS, Tree, middle_leaf
+from nearkin.search.kd_tree.build import FAN, FAN_BITS, LEAF_ROWS, Tree
 
 _VISITED = np.iinfo(np.int32).max
 
@@ -26,14 +26,14 @@ _VISITED = np.iinfo(np.int32).max
 @kernel
 def find_home_leaves(tree: Tree, points: Queries, homes: NDArray[np.int64]) -> None:
     """Find the leaf that each query falls in, or one close by."""
-    n_leaves = tree.leaves.shape[0]
-    half = middle_leaf(0, n_leaves)
+    columns, values = tree.split_columns, tree.split_values
+    half = np.uint64(values.shape[0] // 2)
     while half:  # Level by level, so that the loads of different queries overlap.
-        for query in range(points.shape[0]):
-            middle = minimum(homes[query] + half, n_leaves - 1)
-            above = points[query, tree.split_columns[middle]] >= tree.split_values[middle]
-            homes[query] += half * (above & (middle == homes[query] + half))
-        half //= 2
+        for query in range(np.uint64(points.shape[0])):
+            middle = np.uint64(homes[query]) + half
+            is_above = points[query, columns[middle]] >= values[middle]
+            homes[query] = middle - half * np.uint64(not is_above)
+        half //= np.uint64(2)
 
 
 @kernel
@@ -64,6 +64,17 @@ def _bound_children(
     return where(children <= ((n_leaves - 1) >> (FAN_BITS * level)) - node * FAN, keys, _VISITED)
 
 
+@inlined
+def _smallest(totals: Lanes, k: int, ranked: NDArray[np.int32]) -> int:
+    """Give a bit for each of about the k smallest totals of a leaf, by counting those below it."""
+    keys = convert(reinterpret(totals, np.int64) >> 32, np.int32)
+    store(ranked, 0, keys)
+    ranks = filled(np.int32(0), 1, LEAF_ROWS)
+    for slot in range(LEAF_ROWS):
+        ranks = where(keys > ranked[slot], ranks + 1, ranks)
+    return row_bits(ranks < k)[0]
+
+
 @kernel
 def walk(
     metric: Metric,
@@ -75,6 +86,7 @@ def walk(
     collector: Collector,
     waiting: NDArray[np.int32],
     totals_by_slot: NDArray[np.float64],
+    keys_by_slot: NDArray[np.int32],
 ) -> int:
     """Offer every row that may be within each query's limit; count the nodes and leaves tested.
 
@@ -101,12 +113,26 @@ def walk(
                     order.shape[0] - node * LEAF_ROWS
                 )
                 store(totals_by_slot, 0, totals)
+                # With no limit yet, the nearest rows go first, and rule out most of the others.
+                due = passed
+                if limit == np.inf and 0 < collector.k < LEAF_ROWS * 3 // 4:
+                    due &= _smallest(totals, collector.k, keys_by_slot)
                 while passed:
-                    slot = lowest_bit(passed)
-                    passed &= passed - 1
-                    row = order[node * LEAF_ROWS + slot]
-                    distance = metric.from_screen(totals_by_slot[slot], rows, row, queries, query)
-                    collector.offer(query, distance, row)
+                    passed &= ~due
+                    while due:
+                        slot = lowest_bit(due)
+                        due &= due - 1
+                        row = order[node * LEAF_ROWS + slot]
+                        total = totals_by_slot[slot]
+                        collector.offer(
+                            query, metric.from_screen(total, rows, row, queries, query), row
+                        )
+                    if passed:
+                        reach = metric.reach(collector.limits[query], n_columns)
+                        passed &= row_bits(
+                            totals <= metric.cutoff(reach, slack, n_columns, FLOAT64)
+                        )[0]
+                        due = passed
                 node >>= FAN_BITS
 
             if collector.limits[query] != limit:

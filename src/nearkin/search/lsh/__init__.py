@@ -16,8 +16,8 @@ from nearkin.search.approximate.rerank import finalists_of, roughly_best
 from nearkin.search.approximate.sketch import Sketcher
 from nearkin.search.candidates import measure_candidates
 from nearkin.search.frame import centred_frame
-from nearkin.search.inverted.lists import Sparse
 from nearkin.search.inverted.pairs import measure_sparse_candidates
+from nearkin.search.inverted.terms import Sparse
 from nearkin.search.lsh.cross_polytope import CrossPolytope
 from nearkin.search.lsh.families import family_name
 from nearkin.search.lsh.fitting import SAMPLE_ROWS, fit_family

@@ -18,7 +18,7 @@ from nearkin.metrics.binary import Hamming, Jaccard
 from nearkin.metrics.cosine import Cosine
 from nearkin.metrics.norms import p_norm
 from nearkin.search.frame import make_frame
-from nearkin.search.inverted.lists import Sparse
+from nearkin.search.inverted.terms import Sparse
 from nearkin.search.lsh.sparse_hashes import min_hashes, project_sparse
 from nearkin.search.rows import as_float64
 

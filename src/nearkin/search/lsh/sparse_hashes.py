@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from nearkin.kernels.arrays import Singles
 from nearkin.kernels.compiler import inlined, kernel
 from nearkin.kernels.lanes import maximum, minimum
-from nearkin.search.inverted.lists import Sparse
+from nearkin.search.inverted.terms import Sparse
 
 Salts = NDArray[np.uint32]
 
