@@ -128,7 +128,7 @@ def _draw(curves: dict[str, dict[str, Curve]]) -> None:
                 markersize=4,
                 label=label,
             )
-        ticks = [5_000, 10_000, 20_000, 50_000, 100_000]
+        ticks = [5_000, 10_000, 20_000, 50_000, 100_000, 200_000]
         ax.set(title=name, xlabel=f"recall at k={K}", xlim=(0.8, 1), yscale="log")
         ax.set_yticks(ticks, [f"{tick:,}" for tick in ticks])
         ax.minorticks_off()
@@ -187,7 +187,7 @@ def recall() -> None:
             "nearkin graph": list(graph.values()),
             "nearkin lsh": list(lsh.values()),
         }
-        for peer, build, target in ("SymphonyQG", _symphony, 1), ("hnswlib", _hnswlib, 3):
+        for peer, build, target in ("SymphonyQG", _symphony, 1.5), ("hnswlib", _hnswlib, 3):
             searches, builds[peer] = _timed(partial(build, workload))
             own[peer] = _curve(searches.values(), judges[K], 3)
             _report_speed(f"{name}, graph over {peer}", graph[0.95], own[peer], target)

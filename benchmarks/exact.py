@@ -24,6 +24,7 @@ from benchmarks.harness import (
     report_speedup,
     seconds,
 )
+from benchmarks.peak import print_share
 from nearkin.kernels.cpu import INSTRUCTION_SET
 
 ROOT = Path(__file__).parent.parent
@@ -38,16 +39,17 @@ def _fashion_manhattan() -> Workload:
 def dense() -> None:
     """Exact search on wide rows, against the brute-force libraries."""
     for name, workload, target in [
-        ("fashion", load("fashion"), 5),
-        ("embeddings", load("embeddings"), 3.5),
+        ("fashion", load("fashion"), 10),
+        ("embeddings", load("embeddings"), 4.5),
         ("fashion, Manhattan, 1,000 queries", _fashion_manhattan(), 15),
     ]:
-        report_speedup(name, checked_search(workload), peers.flat(workload), target)
+        taken = report_speedup(name, checked_search(workload), peers.flat(workload), target)
+        print_share(workload, taken)
 
 
 def trees() -> None:
     """Exact search on narrow rows, against the k-d trees."""
-    for name, target in ("flights", 3), ("cities", 1.4):
+    for name, target in ("flights", 3), ("cities", 2):
         workload = load(name)
         report_speedup(name, checked_search(workload), peers.trees(workload), target)
 
@@ -96,9 +98,10 @@ def avx2() -> None:
     if INSTRUCTION_SET == "avx2":
         for name in DENSE_SETS:
             workload = load(name)
-            report_speedup(
+            taken = report_speedup(
                 f"{name}, AVX2 only", checked_search(workload), peers.matrix_product(workload), 1
             )
+            print_share(workload, taken)
     elif INSTRUCTION_SET != "portable":
         features = "+sse2,+ssse3,+sse4.1,+sse4.2,+popcnt,+avx,+avx2,+fma,+bmi,+bmi2"
         environment = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": features}
@@ -224,7 +227,7 @@ def metrics() -> None:
     tfidf, fashion, places, flights, small = map(
         load, ["tfidf", "fashion", "places", "flights", "20 Gaussian columns"]
     )
-    report_speedup("tfidf, cosine", checked_search(tfidf), peers.sparse_products(tfidf), 4)
+    report_speedup("tfidf, cosine", checked_search(tfidf), peers.sparse_products(tfidf), 8)
     bits = fashion._replace(
         rows=fashion.rows > 0.5, queries=fashion.queries > 0.5, metric="hamming"
     )

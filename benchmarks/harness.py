@@ -32,14 +32,22 @@ def race(entrants: dict[str, Callable[[], Any]]) -> dict[str, float]:
     return {name: min(seconds) for name, seconds in times.items()}
 
 
-def _true_distances(workload: Workload, queries: Any) -> np.ndarray:
-    if sparse.issparse(queries) or workload.metric == "haversine":
-        return pairwise_distances(
-            queries.astype(float), workload.rows.astype(float), workload.metric
-        )
-    return cdist(
-        queries, workload.rows, {"manhattan": "cityblock"}.get(workload.metric, workload.metric)
-    )
+def _true_distances(rows: Any, queries: Any, metric: str) -> np.ndarray:
+    if sparse.issparse(queries) or metric == "haversine":
+        return pairwise_distances(queries.astype(float), rows.astype(float), metric)
+    metric = {"manhattan": "cityblock"}.get(metric, metric)
+    return np.hstack([cdist(queries, part, metric) for part in np.array_split(rows, 50)])
+
+
+def check_answers(workload: Workload, found: Any, n_checked: int = _CHECKED_QUERIES) -> None:
+    """Hold the distances and ids of some of the queries against a float64 scan."""
+    sample = np.linspace(0, workload.queries.shape[0] - 1, n_checked).astype(int)
+    distances, ids = (part[sample] for part in found)
+    truth = _true_distances(workload.rows, workload.queries[sample], workload.metric)
+    for expected in np.sort(truth)[:, : ids.shape[1]], np.take_along_axis(truth, ids, 1):
+        np.testing.assert_allclose(distances, expected, rtol=1e-12, atol=1e-13)
+    if np.diff(np.sort(ids)).min(initial=1) == 0:
+        raise AssertionError("an id was reported twice")
 
 
 def checked_search(workload: Workload, k: int = K, **arguments: Any) -> Callable[[], Any]:
@@ -48,20 +56,12 @@ def checked_search(workload: Workload, k: int = K, **arguments: Any) -> Callable
     That first run also compiles the kernels. Every timed run must repeat its answers.
     """
     arguments = {"metric": workload.metric, **arguments}
-    sample = np.linspace(0, workload.queries.shape[0] - 1, _CHECKED_QUERIES).astype(int)
-    distances, ids = (
-        part[sample] for part in nk.Index(workload.rows, **arguments).search(workload.queries, k)
-    )
-    truth = _true_distances(workload, workload.queries[sample])
-    np.testing.assert_allclose(distances, np.sort(truth)[:, :k], rtol=1e-12, atol=1e-13)
-    np.testing.assert_allclose(distances, np.take_along_axis(truth, ids, 1), rtol=1e-12, atol=1e-13)
-    if np.diff(np.sort(ids)).min(initial=1) == 0:
-        raise AssertionError("an id was reported twice")
+    found = nk.Index(workload.rows, **arguments).search(workload.queries, k)
+    check_answers(workload, found)
 
     def search() -> None:
-        if not np.array_equal(
-            nk.Index(workload.rows, **arguments).search(workload.queries, k)[1][sample], ids
-        ):
+        ids = nk.Index(workload.rows, **arguments).search(workload.queries, k)[1]
+        if not np.array_equal(ids[::97], found[1][::97]):
             raise AssertionError("a timed run gave other neighbours")
 
     return search
@@ -91,14 +91,15 @@ def seconds(times: dict[str, float]) -> str:
 
 def report_speedup(
     work: str, ours: Callable[[], Any], peers: dict[str, Callable[[], Any]], at_least: float
-) -> None:
-    """Race peers named ``library`` or ``library: setting``, and report each at its best."""
+) -> float:
+    """Race peers named ``library`` or ``library: setting``, each at its best; give our time."""
     best: dict[str, float] = {}
     for name, time_taken in race({"nearkin": ours, **peers}).items():
         library = name.partition(":")[0]
         best[library] = min(time_taken, best.get(library, np.inf))
     fastest = min(time_taken for library, time_taken in best.items() if library != "nearkin")
     report(work, seconds(best), fastest / best["nearkin"], at_least=at_least)
+    return best["nearkin"]
 
 
 def report_ratio(work: str, entrants: dict[str, Callable[[], Any]], at_most: float) -> None:

@@ -11,12 +11,11 @@ import dask.array as da
 import numpy as np
 from distributed import Client, LocalCluster, wait
 from scipy.optimize import nnls
-from scipy.spatial.distance import cdist
 
 import nearkin as nk
 from benchmarks.approximate import gaussian_mixture
-from benchmarks.data import CACHE, load
-from benchmarks.harness import K, race, report, report_ratio
+from benchmarks.data import CACHE, Workload, load
+from benchmarks.harness import K, check_answers, race, report, report_ratio
 
 
 def _anonymous_bytes() -> int:
@@ -40,16 +39,10 @@ def on_disk() -> None:
         for size in 500_000, 5_000_000:
             tracemalloc.start()
             start, index = time.perf_counter(), nk.Index(mapped[:size], "cosine", copy=False)
-            building, (distances, _) = time.perf_counter() - start, index.search(queries, K)
+            building, found = time.perf_counter() - start, index.search(queries, K)
             peak = max(tracemalloc.get_traced_memory()[1], _anonymous_bytes() - before)
             tracemalloc.stop()
-            truth = np.hstack(
-                [
-                    cdist(queries[:3], mapped[at : at + 100_000], "cosine")
-                    for at in range(0, size, 100_000)
-                ]
-            )
-            np.testing.assert_allclose(distances[:3], np.sort(truth)[:, :K], rtol=1e-12)
+            check_answers(Workload(mapped[:size], None, queries, None, "cosine"), found, 3)
             costs[size] = race({"search": partial(index.search, queries, K)})["search"] / (
                 n_queries * size
             )
@@ -77,28 +70,19 @@ def _on_workers(array: np.ndarray, n_blocks: int):
 
 
 def _fit_costs(rows: np.ndarray, queries: np.ndarray, n_threads: int) -> None:
-    """Fit seconds of one thread to pairs, to queries sent to a shard, and to tasks."""
+    """Fit seconds of one thread to pairs, to queries and blocks sent to a shard, and to a call."""
     terms, times = [], []
     for n_rows, n_shards in (20_000, 2), (20_000, 8), (100_000, 2), (100_000, 8), (100_000, 32):
         index = nk.distributed.Index(_on_workers(rows[:n_rows], n_shards), "cosine")
-        for n_queries in 1200, 10_000:
-            asked = _on_workers(queries[:n_queries], 4)
-            times.append(
-                n_threads
-                * race(
-                    {
-                        "search": lambda index=index, asked=asked: dask.compute(
-                            *index.search(asked, K)
-                        )
-                    }
-                )["search"]
-            )
-            terms.append([n_rows * n_queries, n_shards * n_queries, 4 * n_shards])
+        for n_queries in 2000, 10_000:
+            lazy = index.search(_on_workers(queries[:n_queries], 4), K)
+            times.append(n_threads * race({"search": partial(dask.compute, *lazy)})["search"])
+            terms.append([n_rows * n_queries, n_shards * n_queries, 4 * n_shards, n_threads])
     relative = np.array(terms) / np.array(times)[:, None]
-    pair, visit, task = costs = nnls(relative, np.ones(len(times)))[0]
+    pair, visit, task, call = costs = nnls(relative, np.ones(len(times)))[0]
     print(
-        f"  {1e9 * pair:.2f} ns a pair, {1e6 * visit:.1f} µs a query and shard, {1e3 * task:.1f} "
-        f"ms a block and shard; worst misfit {np.abs(relative @ costs - 1).max():.0%}"
+        f"  pair {1e9 * pair:.2f} ns, visit {1e6 * visit:.1f} µs, task {1e3 * task:.1f} ms, call "
+        f"{1e3 * call:.0f} ms; worst misfit {np.abs(relative @ costs - 1).max():.0%}"
     )
 
 

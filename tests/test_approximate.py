@@ -304,14 +304,13 @@ def test_estimators(tmp_path):
 @pytest.mark.parametrize("algorithm", BOTH)
 def test_experts_settle_the_effort(algorithm, monkeypatch):
     monkeypatch.delattr(Calibrated, "_calibrate")
+    rows, queries = np.split(np.random.default_rng(0).normal(size=(4077, 16)), [4000])
     extras = {"M": 12} if algorithm == "graph" else {"tables": 20}
     recalls = [
         recall_of(
-            nk.Index(
-                ROWS[:2001], "cosine", None, algorithm, 0.5, algorithm_params={"ef": ef, **extras}
-            ),
-            QUERIES[:77],
-            ROWS[:2001],
+            nk.Index(rows, "cosine", None, algorithm, 0.5, algorithm_params={"ef": ef, **extras}),
+            queries,
+            rows,
             10,
             "cosine",
         )

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from fuzzing import fuzz
 from samples import documents
 from sklearn.base import clone
 
@@ -186,6 +187,11 @@ def test_contents_are_checked_even_under_a_valid_checksum(path):
             container.write(path, document, [*arrays[:place], replacement, *arrays[place + 1 :]])
             with pytest.raises(nk.ModelFileError, match="valid model"):
                 nk.load(path)
+
+
+def test_changed_files_with_valid_checksums_are_refused_or_safe_to_use(tmp_path):
+    outcomes = fuzz(tmp_path, [*range(260), 2015])  # The last has cell starts that overflow.
+    assert outcomes["refused"] > 100 and outcomes["answered"] > 50
 
 
 @pytest.mark.parametrize("version", range(1, container.FORMAT_VERSION + 1))

@@ -7,6 +7,7 @@ from samples import SHAPES, rows_and_queries
 
 import nearkin as nk
 from nearkin.kernels.collector import Request
+from nearkin.search import va_file
 
 ALGORITHMS = ["brute", "kd_tree", "va_file", "ball_tree"]
 NORMS = [
@@ -145,3 +146,24 @@ def test_auto_follows_the_data_and_not_its_width(rank, n_columns, metric, expect
     rng = np.random.default_rng(8)
     axes = np.linalg.qr(rng.normal(size=(n_columns, rank)))[0].T
     assert nk.Index(rng.normal(size=(60_000, rank)) @ axes, metric).algorithm == expected
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan"])
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_a_wrong_guess_of_the_limit_is_noticed(metric, is_sorted, monkeypatch):
+    """Rows stored by cluster make the first panels a misleading sample."""
+    rng, reruns, find_by_codes = np.random.default_rng(4), [], va_file.VAFile.find_by_codes
+    clustered = np.repeat(2 * rng.normal(size=(120, 32)), 100, axis=0) + rng.normal(
+        size=(12000, 32)
+    )
+    rows, queries = clustered if is_sorted else rng.permutation(clustered), clustered[::60] + 0.1
+
+    def noting(self, queries, request, may_guess=True):
+        reruns.extend([] if may_guess else queries)
+        return find_by_codes(self, queries, request, may_guess)
+
+    monkeypatch.setattr(va_file, "_FEWEST_GUESSED", 1)
+    monkeypatch.setattr(va_file.VAFile, "find_by_codes", noting)
+    found = nk.Index(rows, metric, algorithm="va_file").search(queries, 40)
+    oracle.assert_nearest(found, oracle.distances(queries, rows, metric), 40)
+    assert (len(reruns) > 10) == is_sorted

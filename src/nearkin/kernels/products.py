@@ -11,8 +11,8 @@ from nearkin.kernels.cpu import FLOAT32_LANES, TILE_REGISTERS
 from nearkin.kernels.lanes import filled
 from nearkin.kernels.memory import aligned_zeros, load, load_column, round_up, store
 
-TILE_ROWS = 6
-_STRIP = FLOAT32_LANES * TILE_REGISTERS
+# Narrow strips waste little on padding.
+TILE_ROWS, _STRIP = 3 * TILE_REGISTERS, 2 * FLOAT32_LANES
 
 
 @kernel

@@ -76,8 +76,8 @@ def exact_cycles(metric: Metric, n_rows: int, n_columns: int, k: int) -> float:
 
 
 def graph_cycles(
-    metric: Metric, code_bytes: int, n_columns: int, n_cells: int, n_scored: float, k: int
+    metric: Metric, code_bytes: int, n_columns: int, n_scanned: float, n_scored: float, k: int
 ) -> float:
     """Cost one query of `graph`, which waits on memory for each code."""
-    routing = 8 * n_columns + n_cells * sift_cycles(code_bytes)
+    routing = 8 * n_columns + n_scanned * sift_cycles(code_bytes)
     return routing + n_scored * (40 + code_bytes / 8) + _finishing_cycles(metric, n_columns, k)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from nearkin.kernels.collector import Found, Request
+from nearkin.kernels.products import TILE_ROWS
 from nearkin.kernels.ranking import TAG_BITS, empty_keys
 from nearkin.kernels.threads import balanced_blocks, blocks, map_each
 from nearkin.metrics.base import Rows
@@ -13,15 +14,24 @@ from nearkin.search.algorithm import Settings
 from nearkin.search.approximate.calibrated import Attempt
 from nearkin.search.approximate.goal import Goal
 from nearkin.search.approximate.rerank import finalists_of
-from nearkin.search.approximate.sketch import Sketcher, Sketches, all_joined, all_picked, picked
+from nearkin.search.approximate.sketch import Sketcher, Sketches, all_joined, all_picked
 from nearkin.search.candidates import measure_candidates
 from nearkin.search.graph.beam import search_beams
 from nearkin.search.graph.build import Layout, build_graph
-from nearkin.search.graph.cells import Centres, Numbers, Panels, scan_all
+from nearkin.search.graph.cells import (
+    LONGEST_SPAN,
+    Centres,
+    Numbers,
+    Panels,
+    scan_asked,
+    scan_spans,
+)
 from nearkin.search.rows import like_rows
 
-_DEGREE, _ENTRIES = 32, 8
-_SMALLEST_BLOCK, _LARGEST_BLOCK, _BLOCK_VALUES = 32, 512, 1 << 17
+_DEGREE = 32
+# A row costs some twenty times less in a scanned cell than at the end of an edge.
+_EFFORT_FOR_A_CELL, _MOST_CELLS = 3, 12
+_SMALLEST_BLOCK, _LARGEST_BLOCK, _BLOCK_KEYS, _ROUTED_VALUES = 32, 2560, 1 << 18, 1 << 18
 _BATCH_VALUES = 1 << 25  # The more queries are sorted by cell together, the warmer the cache.
 
 
@@ -61,8 +71,9 @@ class Graph:
         (self._sketches,), (positions, starts, _) = sketches, self._layout
         self._centres = Centres(self._sketches.routing, width, np.arange(len(rows)), starts)
         self.held_out = positions[starts[-1] :]
-        self._latecomers = Panels.of(
-            picked(self._sketches.routing, np.arange(starts[-1], len(rows)))
+        self._panels = Panels.of(self._sketches.routing)
+        self._spans = np.column_stack(
+            [starts[:-1], np.minimum(starts[1:], starts[:-1] + LONGEST_SPAN)]
         )
 
     def state(self) -> dict[str, Any]:
@@ -71,85 +82,80 @@ class Graph:
 
     def least_effort(self, k: int) -> int:
         """Give the narrowest beam."""
-        return k
+        return 1 + k // 2
 
-    def _route(self, queries: Any, parts: list[slice]) -> tuple[Sketches, Numbers]:
+    def _route(self, queries: Any, n_cells: int) -> tuple[Sketches, Numbers]:
         """Encode queries, and find the nearest cells of each."""
 
         def route(block: slice) -> tuple[Sketches, Numbers]:
-            probes = self._sketcher.encode(like_rows(queries[block], self._rows))
-            return probes, self._centres.nearest(probes.routing, _ENTRIES) & TAG_BITS
+            probes = self._sketcher.encode(queries[block])
+            return probes, self._centres.nearest(probes.routing, n_cells) & TAG_BITS
 
-        probes, cells = zip(*map_each(route, parts, self._settings.n_jobs), strict=True)
-        return (
-            (probes[0], cells[0])
-            if len(parts) == 1
-            else (all_joined(probes), np.concatenate(cells))
-        )
+        n_jobs, largest = self._settings.n_jobs, max(TILE_ROWS, _ROUTED_VALUES // queries.shape[1])
+        parts = balanced_blocks(len(queries), _SMALLEST_BLOCK, largest, n_jobs)
+        if len(parts) == 1:
+            return route(parts[0])
+        probes, cells = zip(*map_each(route, parts, n_jobs), strict=True)
+        return all_joined(probes), np.concatenate(cells)
 
     def _walk(
-        self, probes: Sketches, cells: Numbers, width: int, as_before: bool
+        self, probes: Sketches, cells: Numbers, length: int, width: int, as_before: bool
     ) -> tuple[Numbers, int]:
-        """Give each query's beam, and the number of nodes scored."""
-        _, starts, edges = self._layout
-        beams, seen, entries = (
-            empty_keys(len(cells), width),
-            np.zeros(len(edges), np.uint8),
-            starts[cells],
-        )
-        if as_before:
-            seen[starts[-1] :] = 1
-        else:  # Few edges lead to the held-out rows, so the nearest of them are entries too.
-            n_late = len(self.held_out)
-            nearest = scan_all(
-                self._latecomers, n_late, probes.routing, 2 + 3 * width * n_late // len(edges)
-            )
-            entries = np.hstack([entries, starts[-1] + (nearest & TAG_BITS)])
+        """Give each query's beam of `length` nodes, and the number scored one by one."""
+        (_, starts, edges), (routing, rough, _) = self._layout, self._sketches
+        beams, seen = empty_keys(len(cells), length), np.zeros(len(edges), np.uint8)
+        scan_asked(self._panels, self._spans, cells, probes.routing, beams)
+        if not as_before:  # Few edges lead to the held-out rows, so they are scanned too.
+            late = np.array([[starts[-1], len(edges), 0, len(cells)]])
+            scan_spans(self._panels, late, probes.routing, np.arange(len(cells)), beams)
+        seen[starts[-1] :] = as_before or rough is routing
+        settled = cells if rough is routing else np.empty((len(cells), 0), np.int64)
         scratch = (
             np.empty(len(edges) + 1, np.int32),
-            np.empty(edges.shape[1] + entries.shape[1], np.int64),
+            np.empty(edges.shape[1] + beams.shape[1], np.int64),
         )
         return beams, search_beams(
-            self._sketches.rough, edges, probes.rough, entries, width, seen, *scratch, beams
+            rough, edges, probes.rough, self._spans, settled, width, seen, *scratch, beams
         )
 
     def _search_batch(
-        self,
-        queries: Any,
-        k: int,
-        width: int,
-        as_before: bool,
-        found: Found,
-    ) -> int:
-        (n_queries, n_columns), (metric, n_jobs, _) = queries.shape, self._settings
-        largest = min(_LARGEST_BLOCK, max(6, _BLOCK_VALUES // max(n_columns, width)))
-        parts = balanced_blocks(n_queries, _SMALLEST_BLOCK, largest, n_jobs)
-        probes, cells = self._route(queries, parts)
+        self, queries: Any, k: int, effort: int, as_before: bool, found: Found
+    ) -> float:
+        """Fill `found`, and give the counted cycles of all the queries."""
+        (metric, n_jobs, _), length = self._settings, max(k, effort) + effort // 2
+        probes, cells = self._route(queries, min(1 + effort // _EFFORT_FOR_A_CELL, _MOST_CELLS))
+        largest = max(_SMALLEST_BLOCK, min(_LARGEST_BLOCK, _BLOCK_KEYS // length))
+        parts = balanced_blocks(len(queries), _SMALLEST_BLOCK, largest, n_jobs)
 
         def search(members: Any) -> int:
             own = probes if len(parts) == 1 else all_picked(probes, members)
-            beams, n_scored = self._walk(own, cells[members], width, as_before)
+            beams, n_scored = self._walk(own, cells[members], length, effort, as_before)
             finalists = finalists_of(self._sketches, own, beams, self._layout.positions, k)
             found.put(
                 members,
-                measure_candidates(metric, self._rows, queries[members], finalists, Request(k)),
+                measure_candidates(metric, self._rows, queries, finalists, Request(k), members),
             )
             return n_scored
 
-        if len(parts) == 1:
-            return search(parts[0])
         order = np.argsort(cells[:, 0], kind="stable")
-        return sum(map_each(search, [order[part] for part in parts], n_jobs))
+        if len(parts) == 1:
+            order.sort()
+        n_scored = sum(map_each(search, [order[part] for part in parts], n_jobs)) / len(queries)
+        n_scanned = (
+            self._centres.count
+            + len(self.held_out)
+            + np.diff(self._spans[cells]).sum() / len(queries)
+        )
+        sizes = self._sketches.rough.words.strides[0], queries.shape[1], n_scanned, n_scored
+        return len(queries) * costs.graph_cycles(metric, *sizes, k)
 
     def attempt(self, queries: Any, k: int, effort: int, as_before: bool = False) -> Attempt:
-        """Search with a beam of `effort` nodes."""
+        """Scan some cells, and from their best nodes expand a beam of `effort`."""
         (n_queries, n_columns), found = queries.shape, Found.empty(len(queries), k)
-        n_scored = sum(
-            self._search_batch(queries[batch], k, effort, as_before, found.part(batch))
+        cycles = sum(
+            self._search_batch(
+                like_rows(queries[batch], self._rows), k, effort, as_before, found.part(batch)
+            )
             for batch in blocks(n_queries, max(_LARGEST_BLOCK, _BATCH_VALUES // n_columns))
         )
-        sizes = self._sketches.rough.words.strides[0], n_columns, self._centres.count
-        return Attempt(
-            found,
-            costs.graph_cycles(self._settings.metric, *sizes, n_scored / n_queries, k),
-        )
+        return Attempt(found, cycles / n_queries)

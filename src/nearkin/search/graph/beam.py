@@ -21,6 +21,12 @@ def _visit(node: int, seen: NDArray[np.uint8], trail: NDArray[np.int32], count: 
 
 
 @inlined
+def _fetch_edges(edges: Edges, node: int) -> None:
+    for byte in range(0, edges.strides[0], CACHE_LINE):
+        prefetch(edges, node * edges.strides[0] + byte)
+
+
+@inlined
 def _first_waiting(beams: Keys, query: int, width: int) -> int:
     """Find the first of `width` keys whose lowest bit, the mark of expansion, is clear."""
     for first in range(0, width, KEY_LANES):
@@ -30,28 +36,44 @@ def _first_waiting(beams: Keys, query: int, width: int) -> int:
     return width
 
 
+@inlined
+def _mark(spans: Numbers, asked: Numbers, query: int, seen: NDArray[np.uint8], mark: int) -> None:
+    for place in range(asked.shape[1]):
+        span = asked[query, place]
+        for node in range(np.uint64(spans[span, 0]), np.uint64(spans[span, 1])):
+            seen[node] = mark
+
+
 @kernel
 def search_beams(
     sketch: Sketch,
     edges: Edges,
     probes: Sketch,
-    entries: Numbers,
+    spans: Numbers,
+    asked: Numbers,
     width: int,
     seen: NDArray[np.uint8],
     trail: NDArray[np.int32],
     passed: Keys,
     beams: Keys,
 ) -> int:
-    """Fill each query's empty beam with its `width` best nodes; count the nodes scored.
+    """Improve each query's beam until its `width` best nodes are expanded; count those scored.
 
-    Nodes already marked in `seen` stay out. A node's neighbours are fetched one step before they
-    are scored, which hides the wait for memory.
+    A beam starts with the best nodes of the spans `asked`, which need no second look. If there are
+    none, its keys are on another scale, and are scored again. Nodes marked in `seen` stay out. A
+    node's neighbours are fetched one step before they are scored, which hides the wait for memory.
     """
-    total = 0
+    total, last = 0, beams.shape[1] - 1
     for query in range(beams.shape[0]):
         count = scored = 0
-        for entry in range(entries.shape[1]):
-            count = _visit(entries[query, entry], seen, trail, count)
+        _mark(spans, asked, query, seen, 1)
+        for place in range(beams.shape[1]):
+            key = beams[query, place]
+            if key != NO_KEY and asked.shape[1]:
+                beams[query, place] = key + (key & TAG_BITS)
+                _fetch_edges(edges, key & TAG_BITS if place < width else 0)
+            elif key != NO_KEY:
+                beams[query, place], count = NO_KEY, _visit(key & TAG_BITS, seen, trail, count)
         while True:
             fetched, place = count, _first_waiting(beams, query, width)
             if place < width:
@@ -63,7 +85,7 @@ def search_beams(
                 break
             for at in range(fetched, count):
                 sketch.fetch(trail[at])
-            n_passed, worst = 0, beams[query, width - 1]
+            n_passed, worst = 0, beams[query, last]
             for at in range(scored, fetched):
                 passed[n_passed] = make_key(
                     sketch.estimate(trail[at], probes, query), trail[at] << 1
@@ -71,11 +93,11 @@ def search_beams(
                 n_passed += passed[n_passed] < worst
             for at in range(n_passed):
                 insert_key(beams, query, passed[at])
-                for byte in range(0, edges.strides[0], CACHE_LINE):
-                    prefetch(edges, ((passed[at] & TAG_BITS) >> 1) * edges.strides[0] + byte)
+                _fetch_edges(edges, (passed[at] & TAG_BITS) >> 1)
             scored = fetched
         for at in range(count):
-            seen[trail[at]] = 0
+            seen[np.uint32(trail[at])] = 0
+        _mark(spans, asked, query, seen, 0)
         for place in range(beams.shape[1]):
             key = beams[query, place]
             beams[query, place] = key if key == NO_KEY else key & ~TAG_BITS | (key & TAG_BITS) >> 1

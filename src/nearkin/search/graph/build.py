@@ -6,6 +6,7 @@ Every step writes each node's own row from fixed inputs, so threads cannot chang
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from nearkin.kernels.memory import aligned_zeros
 from nearkin.kernels.ranking import NO_KEY, TAG_BITS, empty_keys
@@ -13,11 +14,17 @@ from nearkin.kernels.threads import balanced_blocks, run_each
 from nearkin.search.algorithm import Settings
 from nearkin.search.approximate.calibration import held_out_count
 from nearkin.search.approximate.sketch import Sketch, Sketches, all_picked
-from nearkin.search.graph.cells import Numbers, Panels, grouped, scan_spans, train_centres
+from nearkin.search.graph.cells import (
+    LONGEST_SPAN,
+    Numbers,
+    Panels,
+    grouped,
+    scan_asked,
+    train_centres,
+)
 from nearkin.search.graph.pruning import Edges, Lists, both_ways, link_back, prune
 
 _PROBED_CELLS = 24
-_LONGEST_SPAN = 1024  # Where codes cannot tell rows apart, a cell may be huge.
 _BLOCK_NODES = 8192
 _SLACK = 1.2
 _SPARE_SLOTS = 3
@@ -36,11 +43,11 @@ def _candidates(
 ) -> Edges:
     """Give each node its nearest in the cells that it probes, and its first cell's entry."""
     panels, candidates = Panels.of(routing), np.empty((len(probed), count + 1), np.int32)
-    n_spans = -(-np.diff(starts) // _LONGEST_SPAN)
+    n_spans = -(-np.diff(starts) // LONGEST_SPAN)
     first_spans = np.cumsum(n_spans) - n_spans
     cells = np.repeat(np.arange(len(n_spans)), n_spans)
     span_starts = np.append(
-        starts[cells] + (np.arange(len(cells)) - first_spans[cells]) * _LONGEST_SPAN, starts[-1]
+        starts[cells] + (np.arange(len(cells)) - first_spans[cells]) * LONGEST_SPAN, starts[-1]
     )
 
     def rank(block: slice) -> None:
@@ -52,17 +59,7 @@ def _candidates(
             empty_keys(len(nodes), count),
             Sketch(routing.words[block], routing.facts[block]),
         )
-        for turn in spans[:, :1], spans[:, 1:]:  # The nearest cell first sets a tight limit.
-            order = np.argsort(
-                turn.astype(np.min_scalar_type(len(cells))), axis=None, kind="stable"
-            )
-            sizes = np.bincount(turn.ravel())
-            (used,) = np.nonzero(sizes)
-            ends = np.cumsum(sizes[used])
-            table = np.column_stack(
-                [span_starts[used], span_starts[used + 1], ends - sizes[used], ends]
-            )
-            scan_spans(panels, table, probes, order // max(turn.shape[1], 1), keys)
+        scan_asked(panels, sliding_window_view(span_starts, 2), spans, probes, keys)
         candidates[block, :-1] = np.where(keys == NO_KEY, nodes[:, None], keys & TAG_BITS)[
             :, :count
         ]

@@ -33,6 +33,7 @@ Numbers = NDArray[np.int64]
 _PANEL_ROWS = FLOAT32_LANES * TILE_REGISTERS
 _TILE = 6
 _LIMIT = 3  # In a tile's facts, the score to beat takes the place of the noise.
+LONGEST_SPAN = 1024  # Where codes cannot tell rows apart, a cell may be huge.
 _CELL_ROWS = 256
 _TRAINING_ROWS_PER_CELL, _TRAINING_ROUNDS = 24, 3
 
@@ -126,6 +127,17 @@ def scan_spans(panels: Panels, spans: Numbers, probes: Sketch, askers: Numbers, 
     _scan(
         panels, spans, probes, askers, keys, tile, aligned_zeros((_TILE, _PANEL_ROWS), np.float32)
     )
+
+
+def scan_asked(panels: Panels, spans: Numbers, asked: Numbers, probes: Sketch, keys: Keys) -> None:
+    """Rank, for each probe, the spans (first row, stop) that its row of `asked` numbers."""
+    for turn in asked[:, :1], asked[:, 1:]:  # The nearest span first sets a tight limit.
+        order = np.argsort(turn.astype(np.min_scalar_type(len(spans))), axis=None, kind="stable")
+        sizes = np.bincount(turn.ravel())
+        (used,) = np.nonzero(sizes)
+        ends = np.cumsum(sizes[used])
+        table = np.column_stack([spans[used], ends - sizes[used], ends])
+        scan_spans(panels, table, probes, order // max(turn.shape[1], 1), keys)
 
 
 def scan_all(

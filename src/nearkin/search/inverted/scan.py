@@ -107,8 +107,8 @@ def _likeliest_met(
         while passed:
             at = first + lowest_bit(passed)
             passed &= passed - 1
-            row, overlap = np.int64(space.met_rows[at]), space.met_overlaps[at]
-            own_size = lists.sizes[row] if slope else np.float32(0)
+            row, overlap = int(np.int64(space.met_rows[at])), space.met_overlaps[at]
+            own_size = lists.sizes[row] if slope else 0.0
             if overlap >= slope * own_size + floor:
                 likeliest.offer(query, estimate(lists, overlap, size + own_size), row)
                 slope, floor = needed(lists, likeliest.limits[query], size, 0.0)
@@ -255,7 +255,7 @@ def scan(
                 while passed:
                     at = first + lowest_bit(passed)
                     passed &= passed - 1
-                    row, overlap = np.int64(space.met_rows[at]), space.met_overlaps[at]
+                    row, overlap = int(np.int64(space.met_rows[at])), space.met_overlaps[at]
                     least = slope * lists.sizes[row] + floor if slope else floor
                     is_due = overlap + most >= least and space.overlaps[row] == 0
                     if is_due and _completed(lists, n_common, row, overlap, space) >= least:

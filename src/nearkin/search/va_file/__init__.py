@@ -25,6 +25,7 @@ from nearkin.search.va_file.sieve import TILE_QUERIES, Codebook
 _BLOCK_QUERIES = 480
 _BLOCK_BYTES = 1 << 23
 _SMALLEST_BLOCK_WORK = 1 << 24  # In pairs times columns; less is not worth a thread.
+_FEWEST_GUESSED, _MOST_WRONG_SHARE = 2000, 0.05
 _LARGEST_K = 2048  # Beyond this, keeping upper bounds in order costs more than it saves.
 
 
@@ -49,12 +50,13 @@ class VAFile:
         return found
 
     def find_by_codes(
-        self, queries: NDArray[Any], request: Request
+        self, queries: NDArray[Any], request: Request, may_guess: bool = True
     ) -> tuple[Found, NDArray[np.intp]]:
         """Answer the queries for which the codes pay, and list the others."""
-        found, given_up = Found.empty(len(queries), request.capacity), np.zeros(len(queries), bool)
-        sieve, plan = self._book.sieve, self._plan(request.capacity)
-        panel_rows, outcomes = sieve.panels.shape[2], Counter[bool]()
+        found, sieve = Found.empty(len(queries), request.capacity), self._book.sieve
+        given_up, guessed_wrong = np.zeros((2, len(queries)), bool)
+        panel_rows, outcomes, guesses = sieve.panels.shape[2], Counter[bool](), Counter[bool]()
+        plan = self._plan(request.capacity, may_guess and len(queries) >= _FEWEST_GUESSED)
 
         def search(block: slice) -> None:
             if outcomes[True] > 8 * outcomes[False]:  # The codes are of no use for such queries.
@@ -71,20 +73,31 @@ class VAFile:
                 Pairs.empty(shortlist.rows.shape[1]),
                 np.zeros(len(targets)),
                 given_up[block],
+                guessed_wrong[block],
             )
-            metric = self._settings.metric
-            scan(metric, sieve, self._rows, plan, probes, targets, collector, shortlist, space)
+            # Where near rows are stored together, the rows seen first say little of the others.
+            is_misled = guesses[True] > _MOST_WRONG_SHARE * guesses.total()
+            metric, own = (
+                self._settings.metric,
+                plan._replace(may_guess=False) if is_misled else plan,
+            )
+            scan(metric, sieve, self._rows, own, probes, targets, collector, shortlist, space)
             found.put(block, collector)
             outcomes.update(given_up[block].tolist())
+            guesses.update(guessed_wrong[block].tolist() * own.may_guess)
 
         query_bytes = 14 * self._rows.shape[1] + 64 * request.capacity
         largest = min(_BLOCK_QUERIES, max(2 * TILE_QUERIES, _BLOCK_BYTES // query_bytes))
         smallest = max(TILE_QUERIES, _SMALLEST_BLOCK_WORK // self._rows.size)
         n_jobs = self._settings.n_jobs
         run_each(search, balanced_blocks(len(queries), smallest, largest, n_jobs), n_jobs)
+        if len(again := np.flatnonzero(guessed_wrong & ~given_up)):
+            part, others = self.find_by_codes(queries[again], request.part(again), may_guess=False)
+            found.fill(again, part)
+            given_up[again[others]] = True
         return found, np.flatnonzero(given_up)
 
-    def _plan(self, capacity: int) -> Plan:
+    def _plan(self, capacity: int, may_guess: bool) -> Plan:
         (n_rows, n_columns), metric = self._rows.shape, self._settings.metric
         # Any p-norm bounds any other, within a power of the number of columns.
         gap = 1 / self._book.norm - 1 / metric.p
@@ -102,4 +115,5 @@ class VAFile:
             measure,
             starting_credit=2 * settling * measure + 0.02 * n_rows * screen,
             credit_per_row=0.7 * screen,
+            may_guess=may_guess,
         )

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin.kernels.blas import single_threaded_blas
+from nearkin.kernels.threads import blocks, map_each
 from nearkin.metrics.base import FLOAT32, Rows
 from nearkin.search import costs
 from nearkin.search.algorithm import Settings
@@ -18,23 +19,33 @@ Matrix = NDArray[np.floating[Any]]
 _WIDTHS = (16, 32, 64, 96, 128, 160, 192, 224, 256)
 _FEWEST_ROWS, _MOST_COLUMNS = 8192, 8192
 _FIT_ROWS, _TRIAL_ROWS, _TRIAL_QUERIES = 2048, 1024, 64
-_MOST_EXACT_COLUMNS, _SPARE_AXES = 512, 16
+_MOST_EXACT_COLUMNS, _SPARE_AXES, _PARTS = 512, 16, 4
 # Codes let through the rows that are this much further off, in squared distance, than the limit.
 _CODE_SLACK = 1.05
 
 
-def _orthonormal(columns: Matrix) -> Matrix:
-    return np.linalg.qr(columns)[0]
+def _product(left: Matrix, right: Matrix, n_jobs: int | None) -> Matrix:
+    """Multiply on our threads, in parts that do not depend on their number."""
+    parts = blocks(len(left), -(-len(left) // _PARTS))
+    return np.concatenate(map_each(lambda part: left[part] @ right, parts, n_jobs))
 
 
-def _leading_axes(sample: Matrix, count: int) -> Matrix:
+def _whitened(columns: Matrix) -> Matrix:
+    """Give nearly orthonormal columns of the same span, several times sooner than QR does."""
+    gram = columns.T.astype(np.float64) @ columns
+    gram[np.diag_indices_from(gram)] += 1e-12 * gram.trace() + FLOAT32.tiny
+    return columns @ np.linalg.inv(np.linalg.cholesky(gram)).T.astype(np.float32)
+
+
+def _leading_axes(sample: Matrix, count: int, n_jobs: int | None) -> Matrix:
     """Give the leading axes of a sample as columns, the first first."""
-    lengths = np.linalg.norm(sample, axis=1, keepdims=True)
+    lengths = np.sqrt(np.einsum("ij,ij->i", sample, sample))[:, None]
     sample = sample / np.maximum(lengths, max(np.median(lengths), FLOAT32.tiny))  # Tames outliers.
     span = None
     if sample.shape[1] > _MOST_EXACT_COLUMNS:  # One power step from some rows narrows the problem.
-        span = _orthonormal(sample.T @ (sample @ sample[: count + _SPARE_AXES].T))
-        sample = sample @ span
+        step = _product(sample, sample[: count + _SPARE_AXES].T, n_jobs)
+        span = _whitened(_product(sample.T, step, n_jobs))
+        sample = _product(sample, span, n_jobs)
     axes = np.linalg.eigh(sample.T @ sample)[1][:, : -count - 1 : -1]
     return axes if span is None else span @ axes
 
@@ -75,10 +86,10 @@ def choose_axes(
     rng = settings.rng()
     sample, _ = frame.place(sample_rows(rows, _FIT_ROWS + _TRIAL_ROWS, rng))
     with single_threaded_blas():
-        axes = _leading_axes(sample[:_FIT_ROWS], widths[-1] - 1)
+        axes = _leading_axes(sample[:_FIT_ROWS], widths[-1] - 1, settings.n_jobs)
         width = _cheapest_width(sample[_FIT_ROWS:], axes, widths, n_rows, n_columns)
         if not width:
             return None
         # A random turn within the span evens the coordinates out, which suits one step a row.
         turn = rng.standard_normal((width - 1, width - 1))
-        return Axes(_orthonormal(axes[:, : width - 1].astype(np.float64) @ turn))
+        return Axes(np.linalg.qr(axes[:, : width - 1].astype(np.float64) @ turn)[0])

@@ -29,6 +29,7 @@ class Plan(NamedTuple):
     measure_cycles: float
     starting_credit: float  # Cycles that a query may spend on bounds and measurements,
     credit_per_row: float  # and how many more for each row scanned.
+    may_guess: bool
 
 
 class Workspace(NamedTuple):
@@ -40,6 +41,7 @@ class Workspace(NamedTuple):
     pairs: Pairs
     spent: NDArray[np.float64]
     given_up: NDArray[np.bool_]
+    guessed_wrong: NDArray[np.bool_]
 
 
 @inlined
@@ -114,7 +116,7 @@ def scan(
     shortlist: Shortlist,
     space: Workspace,
 ) -> None:
-    """Fill the collector, except for the queries that it marks as given up."""
+    """Fill the collector, except for the queries that it marks as given up or guessed wrong."""
     n_panels, _, panel_rows = sieve.panels.shape
     n_queries, n_columns = queries.shape
     reaches, pairs = shortlist.reaches, space.pairs
@@ -130,13 +132,17 @@ def scan(
         count = _sift_panel(sieve, probes, space, panel, (panel + plan.step) % n_panels, admitted)
         crowded = _bound_hits(sieve, probes, shortlist, plan, space, panel, count)
         last = visit == n_panels
-        if not (crowded or last or visit % _PANELS_BETWEEN_REVIEWS == 0):
+        is_due = visit % _PANELS_BETWEEN_REVIEWS == 0 or visit & (visit - 1) == 0
+        if not (crowded or last or is_due):
             continue
 
         credit = plan.starting_credit + plan.credit_per_row * visit * panel_rows
         for query in range(n_queries):
             if space.given_up[query]:
                 continue
+            if plan.may_guess and is_due:
+                shortlist.guess(query, visit / n_panels)
+                sieve.aim(probes, query, reaches[query])
             settle = last
             if shortlist.counts[query] >= shortlist.crowded:
                 shortlist.thin_out(query)
@@ -149,7 +155,7 @@ def scan(
                 n_active -= 1
             elif settle:
                 # First the rows known to be within reach: their distances rule out most others.
-                known_reach = reaches[query]
+                known_reach = reach = reaches[query]
                 for known in range(1, -1, -1):
                     count = 0
                     for at in range(shortlist.counts[query]):
@@ -162,6 +168,7 @@ def scan(
                     reach = _reach_of(metric, plan, collector.limits[query], n_columns)
                     reaches[query] = minimum(reaches[query], reach)
                 shortlist.counts[query] = 0
+                space.guessed_wrong[query] = reach > shortlist.guesses[query]
                 sieve.aim(probes, query, reaches[query])
 
         if 4 * n_active < n_queries:  # The few that remain would bear the cost of every tile.

@@ -4,6 +4,7 @@ The k-th smallest upper bound so far is a reach within which k rows are known to
 almost as fast as the true k-th distance would, and costs no visit to the rows themselves.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,8 @@ from nearkin.kernels.compiler import record
 from nearkin.kernels.cpu import FLOAT32_LANES
 from nearkin.kernels.lanes import filled, maximum, minimum
 from nearkin.kernels.memory import aligned_zeros, load, round_up, store
+
+_DEVIATIONS, _SPARE_RANKS = 3.0, 1.2
 
 
 @record
@@ -28,6 +31,7 @@ class Shortlist(NamedTuple):
     smallest_uppers: NDArray[np.float32]  # Sorted.
     k: int  # 0 where upper bounds set no reach.
     reaches: NDArray[np.float32]
+    guesses: NDArray[np.float32]  # The least reach that was assumed rather than known.
 
     @classmethod
     def empty(cls, n_queries: int, k: int, panel_rows: int) -> "Shortlist":
@@ -44,7 +48,7 @@ class Shortlist(NamedTuple):
             crowded,
             smallest_uppers,
             k,
-            np.full(n_queries, np.inf, np.float32),
+            *np.full((2, n_queries), np.inf, np.float32),
         )
 
     def enlist(self, query: int, row: int, lower: float, upper: np.float32) -> None:
@@ -64,6 +68,16 @@ class Shortlist(NamedTuple):
             self.reaches[query] = minimum(
                 self.reaches[query], self.smallest_uppers[query, self.k - 1]
             )
+
+    def guess(self, query: int, share: float) -> None:
+        """Shrink the reach to what the k-th row is very likely within, once a share is scanned.
+
+        That share holds a binomial number of the k nearest, and seldom three deviations more.
+        """
+        expected = self.k * share
+        rank = int(expected + _DEVIATIONS * math.sqrt(expected * (1 - share)) + _SPARE_RANKS)
+        if rank + 1 < self.k and self.smallest_uppers[query, rank] < self.reaches[query]:
+            self.reaches[query] = self.guesses[query] = self.smallest_uppers[query, rank]
 
     def thin_out(self, query: int) -> None:
         """Drop the candidates that the reach has since ruled out."""

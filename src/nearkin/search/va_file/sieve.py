@@ -29,7 +29,7 @@ MARGIN = 2.0**-20
 GROW, SHRINK = np.float32(1 + MARGIN), np.float32(1 - MARGIN)
 
 # Rows are encoded in blocks of about this many values, which stay in cache.
-BLOCK_VALUES = 1 << 17
+BLOCK_VALUES = 1 << 18
 
 
 class Codes(NamedTuple):

@@ -1,0 +1,51 @@
+"""How many byte operations a second the CPU can do, and the share of that in a search."""
+
+from functools import cache
+
+import numba
+import numpy as np
+
+import nearkin as nk
+from benchmarks.data import Workload
+from benchmarks.harness import race
+from benchmarks.peers import CORES
+from nearkin.kernels.byte_ops import add_byte_differences, add_byte_products
+from nearkin.kernels.cpu import REGISTER_BYTES, TILE_REGISTERS
+from nearkin.kernels.memory import aligned_zeros, load, load_column, store
+from nearkin.kernels.threads import run_each
+
+_HEIGHT, _DEPTH, _REPEATS = 6, 64, 200_000
+
+
+@cache
+def peak(metric_p: float) -> float:
+    """Time a tile that never leaves the first-level cache and tests nothing, on all cores."""
+    add, word = (add_byte_differences, np.int64) if metric_p == 1 else (add_byte_products, np.int32)
+    lanes = REGISTER_BYTES * TILE_REGISTERS // np.dtype(word).itemsize
+
+    @numba.njit(nogil=True)
+    def spin(panel, queries):
+        totals = load(panel, 0, lanes) + load_column(queries, 0, 1, _HEIGHT)
+        for _ in range(_REPEATS):
+            for step in range(_DEPTH):
+                asked = load_column(queries, step * _HEIGHT, 1, _HEIGHT)
+                totals = add(totals, load(panel, step * lanes, lanes), asked)
+        store(panel, 0, totals, lanes)
+
+    def run(_) -> None:
+        spin(aligned_zeros((_DEPTH * lanes,), word), np.arange(_DEPTH * _HEIGHT, dtype=word))
+
+    taken = race({"peak": lambda: run_each(run, range(CORES), CORES)})["peak"]
+    return CORES * _REPEATS * _DEPTH * _HEIGHT * REGISTER_BYTES * TILE_REGISTERS / taken
+
+
+def print_share(workload: Workload, seconds: float) -> None:
+    """Print the share of the peak in the tiles that a search runs, and in tiles of every column."""
+    (segment,) = nk.Index(workload.rows, workload.metric)._snapshot.segments
+    panels, pairs = segment.algorithm._book.sieve.panels, len(workload.rows) * len(workload.queries)
+    rate, width = peak(1 if workload.metric == "manhattan" else 2), panels[0, :, 0].nbytes
+    print(
+        f"  {pairs * width / seconds / rate:.0%} of the peak of {rate / 1e9:.0f} billion byte "
+        f"pairs a second, on {width} bytes; {pairs * workload.rows.shape[1] / seconds / rate:.0%} "
+        "counting every column"
+    )

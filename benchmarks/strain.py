@@ -1,0 +1,155 @@
+"""Extreme sizes and shapes, each in a process of its own under a cap on memory."""
+
+import multiprocessing
+import resource
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+from scipy import sparse
+
+import nearkin as nk
+from benchmarks.data import load
+from benchmarks.harness import K, check_answers
+
+_CAP_BYTES = 6 << 30
+Job = Callable[[], object]
+
+
+def _tenfold(name: str) -> Job:
+    """Take ten jittered copies of the rows, and the usual queries."""
+    workload, rng = load(name), np.random.default_rng(0)
+    rows = workload.rows
+    if sparse.issparse(rows):
+        rows = sparse.vstack([rows] * 10, "csr")
+        rows.data *= rng.uniform(0.8, 1.2, rows.nnz).astype(np.float32)
+    else:
+        spreads, rows = 0.05 * rows.std(axis=0), np.tile(rows, (10, 1))
+        for part in np.array_split(rows, 100):
+            part += spreads * rng.standard_normal(part.shape, np.float32)
+
+    def job() -> object:
+        found = nk.Index(rows, workload.metric).search(workload.queries, K)
+        return partial(check_answers, workload._replace(rows=rows), found, n_checked=5)
+
+    return job
+
+
+def _identical_rows() -> Job:
+    rows, labels = np.ones((10**6, 8)), np.arange(10**6) % 4 == 0
+
+    def job() -> None:
+        model = nk.KNeighborsClassifier().fit(rows, labels)
+        np.testing.assert_allclose(model.predict_proba(rows)[:, 1], 0.25)
+        np.testing.assert_equal(model.score(None, labels), 0.75)
+        np.testing.assert_array_equal(model.kneighbors()[1][-1], range(5))
+
+    return job
+
+
+def _many_classes() -> Job:
+    rng, labels = np.random.default_rng(0), np.arange(300_000) % 100_000
+    rows = 1000 * rng.normal(size=(100_000, 6))[labels] + rng.normal(size=(300_000, 6))
+    model = nk.KNeighborsClassifierCV(class_weight="balanced")
+    return lambda: np.testing.assert_array_equal(model.fit(rows, labels).predict(rows), labels)
+
+
+def _one_column() -> Job:
+    values = np.random.default_rng(0).normal(size=10**6)
+    ordered = np.sort(values)
+    gaps = np.diff(ordered, prepend=-np.inf, append=np.inf)
+
+    def job() -> None:
+        distances, _ = nk.NearestNeighbors(n_neighbors=1).fit(values[:, None]).kneighbors()
+        np.testing.assert_allclose(
+            distances[np.argsort(values), 0], np.minimum(gaps[1:], gaps[:-1])
+        )
+
+    return job
+
+
+def _wide_rows() -> Job:
+    rows = np.random.default_rng(0).standard_normal((3000, 100_000), np.float32)
+    return lambda: np.testing.assert_array_equal(
+        nk.Index(rows).search(rows[:100] + 0.1, K)[1][:, 0], range(100)
+    )
+
+
+def _wide_table() -> Job:
+    labels = np.arange(300) % 2
+    rows = np.random.default_rng(0).standard_normal((300, 100_000), np.float32)
+    rows[:, :5000] += labels[:, None]
+    return lambda: np.testing.assert_array_equal(
+        nk.AutoClassifier().fit(rows[:200], labels[:200]).predict(rows[200:]), labels[200:]
+    )
+
+
+def _every_row() -> Job:
+    rows = np.random.default_rng(0).normal(size=(200_000, 20))
+    model = nk.KNeighborsRegressor(len(rows)).fit(rows, rows[:, 0])
+    return lambda: np.testing.assert_allclose(model.predict(rows[:100]), rows[:, 0].mean())
+
+
+def _searching_during_edits() -> Job:
+    """The edits add and remove far rows, so every answer is known."""
+    rng, is_over = np.random.default_rng(0), threading.Event()
+    rows, queries = np.split(rng.normal(size=(50_200, 64)), [50_000])
+    index = nk.Index(rows)
+    expected = index.search(queries, K)
+
+    def search() -> None:
+        while not is_over.is_set():
+            np.testing.assert_array_equal(index.search(queries, K), expected)
+
+    def job() -> None:
+        with ThreadPoolExecutor(16) as pool:
+            searches = [pool.submit(search) for _ in range(16)]
+            try:
+                for size in [1, 10, 300, 5000] * 10:
+                    index.remove(index.add(9 + rng.normal(size=(size, 64)))[::2])
+            finally:
+                is_over.set()
+        for one in searches:
+            one.result()
+
+    return job
+
+
+_CASES: dict[str, Callable[[], Job]] = {
+    **{
+        f"{name}, ten times the rows": partial(_tenfold, name)
+        for name in ("fashion", "embeddings", "flights", "cities", "tfidf")
+    },
+    "a million identical rows: predict, leave one out, list": _identical_rows,
+    "100,000 classes: choose k, predict 300,000 rows": _many_classes,
+    "one column: the nearest of a million rows": _one_column,
+    "100,000 columns: 3,000 rows, 100 queries": _wide_rows,
+    "100,000 columns: an Auto model on 200 rows": _wide_table,
+    "k = n = 200,000: 100 predictions": _every_row,
+    "16 threads search while one makes 80 edits": _searching_during_edits,
+}
+
+
+def _run_capped(name: str) -> tuple[float, float]:
+    """Give a job's seconds and the process's peak bytes; a job may return a check to run."""
+    resource.setrlimit(resource.RLIMIT_DATA, (_CAP_BYTES, _CAP_BYTES))
+    job, start = _CASES[name](), time.perf_counter()
+    check = job()
+    cost = time.perf_counter() - start, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    if callable(check):
+        check()
+    return cost
+
+
+def strain() -> None:
+    """Extreme sizes and shapes under a cap of 6 GB; a wrong answer stops the run."""
+    for name in _CASES:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+            taken, peak = pool.submit(_run_capped, name).result()
+        print(f"{name:<58}{taken:>7.1f} s {peak / 1e9:>6.1f} GB, with the data", flush=True)
+
+
+SUITES = [strain]
