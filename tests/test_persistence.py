@@ -10,6 +10,7 @@ import pytest
 from fuzzing import fuzz
 from samples import documents
 from sklearn.base import clone
+from tables import customers, reviews
 
 import nearkin as nk
 from nearkin.metrics import METRIC_NAMES
@@ -212,3 +213,27 @@ def test_a_file_of_each_format_version_opens_whole(version):
 
     detector = nk.load(FIXTURES / f"outliers_v{version}.nk")
     assert detector.score_samples([[0.5], [9]]).tolist() == [-1, -8]
+
+
+@pytest.mark.parametrize("version", range(1, container.FORMAT_VERSION + 1))
+def test_tuned_and_approximate_files_of_each_version_open_whole(version):
+    def opened(name):
+        return nk.load(FIXTURES / f"{name}_v{version}.nk")
+
+    table = customers(40)[0].assign(review=reviews(40)[0]["review"])
+    model = opened("auto_amounts")
+    np.testing.assert_allclose(model.predict_interval(table[:1]), [[214.36, 237.39]], atol=0.01)
+    assert list(model.explain(table[:1])[0].rows) == list(table) and len(model.ids_) == 40
+    probabilities = opened("auto_classes").predict_proba([["word3 great word9", 0.0]])
+    np.testing.assert_allclose(probabilities, [[0.512, 0.488]], atol=0.001)
+
+    for name in "graph", "lsh":  # On a grid of 20 by 15 points.
+        index = opened(name)
+        assert (index.algorithm, index.search([[3.1, 2.2]], 2)[1].tolist()) == (name, [[43, 63]])
+    assert opened("hashing").predict([[1, 1], [18, 3]]).tolist() == [False, True]
+    grid = opened("grid")
+    assert (grid.cv.n_splits, grid.best_params_["n_neighbors"], *grid.predict([[2.2, 0]])) == (
+        3,
+        1,
+        2,
+    )
