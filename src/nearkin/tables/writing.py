@@ -96,9 +96,10 @@ def _sheet_date(text: str) -> datetime.datetime | None:
 
 
 def _write_workbook(tables: Iterable[Any], file: IO[bytes]) -> None:
+    packed = io.BytesIO()  # XlsxWriter leaves its archive open if writing that fails.
     with (
         tempfile.TemporaryDirectory() as folder,
-        xlsxwriter.Workbook(file, {"constant_memory": True, "tmpdir": folder}) as book,
+        xlsxwriter.Workbook(packed, {"constant_memory": True, "tmpdir": folder}) as book,
     ):
         sheet, widths = book.add_worksheet(), dict[int, int]()
         styles = [
@@ -126,6 +127,7 @@ def _write_workbook(tables: Iterable[Any], file: IO[bytes]) -> None:
                     sheet.write_datetime(row, column, date, styles[len(text) > len("2024-12-31")])
                 elif text:
                     sheet.write_string(row, column, text)
+    file.write(packed.getbuffer())
 
 
 _WRITERS: dict[str, Writer] = {
