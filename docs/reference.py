@@ -81,7 +81,7 @@ def render() -> str:
         textwrap.fill(", ".join(map(_link, names, names)), 100, break_long_words=False),
     ]
     for name, value in names.items():
-        parts += [f"## {name}", f"```python\n{_call(name, value)}\n```", _markdown(value)]
+        parts += [f"## {name}", f"```text\n{_call(name, value)}\n```", _markdown(value)]
         members = dict(_members(value)) if inspect.isclass(value) else {}
         if shared := [
             _link(described[one], own) for own, one in members.items() if one in described
@@ -92,7 +92,7 @@ def render() -> str:
                 described[member] = f"{name}.{own}"
                 parts.append(f"### {name}.{own}")
                 if not isinstance(inspect.getattr_static(value, own), property):
-                    parts.append(f"```python\n{_call(own, member)}\n```")
+                    parts.append(f"```text\n{_call(own, member)}\n```")
                 parts.append(_markdown(member))
     return "\n\n".join(parts) + "\n"
 
