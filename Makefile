@@ -8,7 +8,7 @@ demo: $(VENV)/.has-nearkin
 	@$(RUN) -m nearkin demo
 
 test: $(VENV)/.has-test
-	$(RUN) -m pytest -q -n auto
+	$(RUN) -m pytest -q -n auto --dist worksteal
 
 # scikit-learn's own tests of its neighbours, run on our classes.
 test-sklearn: $(VENV)/.has-test

@@ -50,17 +50,16 @@ ESTIMATORS = [
 
 
 def expected_failures(estimator):
-    if not type(estimator).__name__.startswith(("Auto", "LSH", "KNeighborsC", "KNeighborsR")):
-        return {}
-    reason = "a sample weight multiplies a vote; it is not a repeated row"
-    failures = {
-        f"check_sample_weight_equivalence_on_{kind}_data": reason for kind in ("dense", "sparse")
-    }
-    if isinstance(estimator, nk.KNeighborsClassifierCV):
-        failures["check_class_weight_classifiers"] = (
-            "a class weight multiplies votes, and k=1 is chosen"
-        )
-    return failures
+    name = type(estimator).__name__
+    if name == "KNeighborsClassifierCV":
+        return {"check_class_weight_classifiers": "a class weight multiplies votes, and k=1 wins"}
+    if name.startswith(("Auto", "LSH")) or name in ("KNeighborsClassifier", "KNeighborsRegressor"):
+        reason = "a sample weight multiplies a vote; it is not a repeated row"
+        return {
+            f"check_sample_weight_equivalence_on_{kind}_data": reason
+            for kind in ("dense", "sparse")
+        }
+    return {}
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
