@@ -35,7 +35,7 @@ def sift_every_pair(sieve, probes, norms):
                 sieve.sift(probes, row // panel_rows, tile, scores)[query - tile] >> slot & 1
             )
             results[1, query, row], results[2, query, row] = sieve.bounds(
-                probes, query, row, scores[query, slot]
+                probes, query, row, sieve.full_score(probes, query, row, scores)
             )
     return results
 

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin.kernels.collector import Found, Request
-from nearkin.kernels.memory import aligned_zeros
 from nearkin.kernels.threads import balanced_blocks, run_each
 from nearkin.metrics.base import Pairs, Rows
 from nearkin.search import costs
@@ -18,6 +17,7 @@ from nearkin.search.panels import visiting_step
 from nearkin.search.rows import as_float64
 from nearkin.search.va_file.dot_codes import DotCodebook
 from nearkin.search.va_file.grid_codes import GridCodebook
+from nearkin.search.va_file.hits import Hits
 from nearkin.search.va_file.scan import Plan, Workspace, scan
 from nearkin.search.va_file.shortlist import Shortlist
 from nearkin.search.va_file.sieve import TILE_QUERIES, Codebook
@@ -67,9 +67,7 @@ class VAFile:
             collector = request.part(block).collector(len(targets))
             shortlist = Shortlist.empty(len(targets), collector.k, panel_rows)
             space = Workspace(
-                aligned_zeros((len(probes.aims), panel_rows), np.int32),
-                np.empty(len(probes.aims) * panel_rows + 1, np.int64),
-                np.empty(len(probes.aims) * panel_rows + 1, np.int64),
+                Hits.empty(len(probes.aims), panel_rows),
                 Pairs.empty(shortlist.rows.shape[1]),
                 np.zeros(len(targets)),
                 given_up[block],

@@ -115,20 +115,20 @@ class DotSieve(Sieve):
         gaps = gaps - diameters * load(self.panel_facts, at + _PANEL_ROWS, _PANEL_ROWS)
         return row_bits(gaps <= load_column(probes.aims, tile * 2, 2, TILE_QUERIES))
 
+    def full_score(self, probes: Probes, query: int, row: int, scores: NDArray[np.int32]) -> int:
+        if self.words.shape[0] == 0:
+            return scores[query, row % _PANEL_ROWS]
+        words, _, sums = probes.second
+        width, dots = words.shape[1], filled(np.int32(0), 1, FLOAT32_LANES)
+        for word in range(0, width, FLOAT32_LANES):
+            codes = load(self.words, row * width + word, FLOAT32_LANES)
+            dots = add_byte_products(dots, codes, load(words, query * width + word, FLOAT32_LANES))
+        return int(np.int32(lane_sum(dots) + sums[query]))  # The parts may wrap; the sum fits.
+
     def bounds(self, probes: Probes, query: int, row: int, score: int) -> tuple[float, float]:
-        words, facts, sums = probes.second
-        dot = np.int32(score)
-        if self.words.shape[0]:
-            width = words.shape[1]
-            dots = filled(np.int32(0), 1, FLOAT32_LANES)
-            for word in range(0, width, FLOAT32_LANES):
-                codes = load(self.words, row * width + word, FLOAT32_LANES)
-                dots = add_byte_products(
-                    dots, codes, load(words, query * width + word, FLOAT32_LANES)
-                )
-            dot = np.int32(lane_sum(dots) + sums[query])
+        facts = probes.second.facts
         squares = facts[query, SQUARE] + self.facts[row, SQUARE]
-        product = np.float32(dot) * facts[query, STEP] * (self.facts[row, STEP] * np.float32(2))
+        product = np.float32(score) * facts[query, STEP] * (self.facts[row, STEP] * np.float32(2))
         error = facts[query, ERROR] + self.facts[row, ERROR]
         excess = facts[query, EXCESS] + self.facts[row, EXCESS]
         lower = math.sqrt(maximum(squares * SHRINK - product, np.float32(0))) - error

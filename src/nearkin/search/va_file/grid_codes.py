@@ -85,6 +85,9 @@ class GridSieve(Sieve):
         )
         return row_bits(lowers <= load_column(probes.aims, tile * 2, 2, TILE_QUERIES))
 
+    def full_score(self, probes: Probes, query: int, row: int, scores: NDArray[np.int32]) -> int:
+        return scores[query, row % _PANEL_ROWS]
+
     def bounds(self, probes: Probes, query: int, row: int, score: int) -> tuple[float, float]:
         facts = probes.first.facts
         error = facts[query, ERROR] + self.facts[row, ERROR]

@@ -1,5 +1,6 @@
 """Finding the leading principal axes of the rows, and how many of them pay."""
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from nearkin.search.va_file.axes import Axes
 
 Matrix = NDArray[np.floating[Any]]
 
-_WIDTHS = (16, 32, 64, 96, 128, 160, 192, 224, 256)
+_WIDTHS = tuple(range(16, 257, 16))
 _FEWEST_ROWS, _MOST_COLUMNS = 8192, 8192
 _FIT_ROWS, _TRIAL_ROWS, _TRIAL_QUERIES = 2048, 1024, 64
 _MOST_EXACT_COLUMNS, _SPARE_AXES, _PARTS = 512, 16, 4
@@ -32,7 +33,8 @@ def _product(left: Matrix, right: Matrix, n_jobs: int | None) -> Matrix:
 
 def _whitened(columns: Matrix) -> Matrix:
     """Give nearly orthonormal columns of the same span, several times sooner than QR does."""
-    gram = columns.T.astype(np.float64) @ columns
+    precise = columns.astype(np.float64)
+    gram = precise.T @ precise
     gram[np.diag_indices_from(gram)] += 1e-12 * gram.trace() + FLOAT32.tiny
     return columns @ np.linalg.inv(np.linalg.cholesky(gram)).T.astype(np.float32)
 
@@ -51,22 +53,25 @@ def _leading_axes(sample: Matrix, count: int, n_jobs: int | None) -> Matrix:
 
 
 def _cheapest_width(
-    trial: Matrix, axes: Matrix, widths: list[int], n_rows: int, n_columns: int
+    trial: Matrix, axes: Matrix, widths: list[int], n_rows: int, n_columns: int, n_jobs: int | None
 ) -> int:
     """Count what each width lets through, on rows that the axes were not fitted to; 0 is no axes.
 
     A trial query's nearest trial row is about as far as its limit is, on average, during a scan.
     """
-    coordinates, squares = trial @ axes, np.einsum("ij,ij->i", trial, trial)
+    coordinates, squares = _product(trial, axes, n_jobs), np.einsum("ij,ij->i", trial, trial)
     queries, rows = slice(_TRIAL_QUERIES), slice(_TRIAL_QUERIES, None)
     both_squares = squares[queries, None] + squares[rows]
     limits = (both_squares - 2 * trial[queries] @ trial[rows].T).min(axis=1, keepdims=True)
     cycles = {0: costs.sift_cycles(n_columns)}
-    for width in widths:
-        head = coordinates[:, : width - 1]
-        remainders = np.sqrt(np.maximum(squares - np.einsum("ij,ij->i", head, head), 0))
-        products = head[queries] @ head[rows].T + np.outer(remainders[queries], remainders[rows])
-        passing = np.mean(both_squares - 2 * products <= limits * _CODE_SLACK)
+    # What the axes not yet taken must add to a pair's dot product, for the pair to pass.
+    lacking = (both_squares - limits * _CODE_SLACK) / 2
+    for taken, width in pairwise([1, *widths]):
+        added = coordinates[:, taken - 1 : width - 1]
+        squares -= np.einsum("ij,ij->i", added, added)
+        lacking -= added[queries] @ added[rows].T
+        remainders = np.sqrt(np.maximum(squares, 0))
+        passing = np.mean(np.outer(remainders[queries], remainders[rows]) >= lacking)
         cycles[width] = (
             costs.sift_cycles(width)
             + passing * costs.second_bound_cycles(n_columns)
@@ -87,7 +92,9 @@ def choose_axes(
     sample, _ = frame.place(sample_rows(rows, _FIT_ROWS + _TRIAL_ROWS, rng))
     with single_threaded_blas():
         axes = _leading_axes(sample[:_FIT_ROWS], widths[-1] - 1, settings.n_jobs)
-        width = _cheapest_width(sample[_FIT_ROWS:], axes, widths, n_rows, n_columns)
+        width = _cheapest_width(
+            sample[_FIT_ROWS:], axes, widths, n_rows, n_columns, settings.n_jobs
+        )
         if not width:
             return None
         # A random turn within the span evens the coordinates out, which suits one step a row.

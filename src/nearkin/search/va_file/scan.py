@@ -5,18 +5,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin.kernels.across import lowest_bit
 from nearkin.kernels.collector import Collector
 from nearkin.kernels.compiler import inlined, kernel
-from nearkin.kernels.cpu import CACHE_LINE
 from nearkin.kernels.lanes import minimum
-from nearkin.kernels.memory import prefetch
 from nearkin.metrics.base import Metric, Pairs, Queries, Rows
+from nearkin.search.va_file.hits import Hits, keep_within_reach, score_pairs, sift_panel
 from nearkin.search.va_file.shortlist import Shortlist
-from nearkin.search.va_file.sieve import GROW, TILE_QUERIES, Probes, Sieve
+from nearkin.search.va_file.sieve import GROW, Probes, Sieve
 
 _PANELS_BETWEEN_REVIEWS = 16
-_MOST_LINES_PER_TILE = 24
 
 
 class Plan(NamedTuple):
@@ -35,9 +32,7 @@ class Plan(NamedTuple):
 class Workspace(NamedTuple):
     """Scratch space, and the account of each query."""
 
-    scores: NDArray[np.int32]  # (query, row of the panel)
-    hit_queries: NDArray[np.int64]
-    hit_bits: NDArray[np.int64]
+    hits: Hits
     pairs: Pairs
     spent: NDArray[np.float64]
     given_up: NDArray[np.bool_]
@@ -45,54 +40,17 @@ class Workspace(NamedTuple):
 
 
 @inlined
-def _sift_panel(
-    sieve: Sieve, probes: Probes, space: Workspace, panel: int, next_panel: int, admitted: int
-) -> int:
-    """List the queries for which some row of a panel passes, and give their number."""
-    _, depth, panel_rows = sieve.panels.shape
-    n_tiles = probes.aims.shape[0] // TILE_QUERIES
-    # Each tile fetches its share of the next panel, and of this one's full-width codes.
-    panel_bytes, codes_bytes = depth * sieve.panels.strides[1], panel_rows * sieve.words.strides[0]
-    panel_lines = minimum(panel_bytes // (n_tiles * CACHE_LINE) + 1, _MOST_LINES_PER_TILE)
-    codes_lines = minimum(codes_bytes // (n_tiles * CACHE_LINE) + 1, _MOST_LINES_PER_TILE)
-    count = 0
-    for tile in range(n_tiles):
-        for line in range(tile * panel_lines, (tile + 1) * panel_lines):
-            prefetch(sieve.panels, next_panel * panel_bytes + line * CACHE_LINE)
-        for line in range(tile * codes_lines, (tile + 1) * codes_lines):
-            prefetch(sieve.words, panel * codes_bytes + line * CACHE_LINE)
-        query = tile * TILE_QUERIES
-        for passed in sieve.sift(probes, panel, query, space.scores):
-            space.hit_queries[count], space.hit_bits[count] = query, passed & admitted
-            count += passed & admitted != 0
-            query += 1
-    return count
-
-
-@inlined
-def _bound_hits(
-    sieve: Sieve,
-    probes: Probes,
-    shortlist: Shortlist,
-    plan: Plan,
-    space: Workspace,
-    panel: int,
-    count: int,
+def _shortlist_hits(
+    sieve: Sieve, probes: Probes, shortlist: Shortlist, plan: Plan, space: Workspace, count: int
 ) -> bool:
-    """Shortlist the rows that pass the second bound too, and say whether a list is crowded."""
-    crowded = False
-    hit = 0
-    while hit < count:
-        query, bits = space.hit_queries[hit], space.hit_bits[hit]
-        # A query's other rows go to the back of the list, which spares a branch on their number.
-        space.hit_queries[count], space.hit_bits[count] = query, bits & (bits - 1)
-        count += bits & (bits - 1) != 0
-        hit += 1
-        slot = lowest_bit(bits)
-        row = panel * sieve.panels.shape[2] + slot
-        lower, upper = sieve.bounds(probes, query, row, space.scores[query, slot])
-        space.spent[query] += plan.bound_cycles
-        if lower <= shortlist.reaches[query]:
+    """Shortlist the pairs that pass the second bound too, and say whether a list is crowded."""
+    hits, crowded = space.hits, False
+    for hit in range(count):
+        space.spent[hits.queries[hit]] += plan.bound_cycles
+    for hit in range(keep_within_reach(sieve, probes, hits, shortlist.reaches, count)):
+        query, row = hits.queries[hit], hits.rows[hit]
+        lower, upper = sieve.bounds(probes, query, row, hits.scores[hit])
+        if lower <= shortlist.reaches[query]:  # An earlier pair may have shrunk the reach.
             shortlist.enlist(query, row, lower, np.float32(upper * plan.looseness))
             sieve.aim(probes, query, shortlist.reaches[query])
             crowded |= shortlist.counts[query] >= shortlist.crowded
@@ -119,7 +77,7 @@ def scan(
     """Fill the collector, except for the queries that it marks as given up or guessed wrong."""
     n_panels, _, panel_rows = sieve.panels.shape
     n_queries, n_columns = queries.shape
-    reaches, pairs = shortlist.reaches, space.pairs
+    reaches, hits, pairs = shortlist.reaches, space.hits, space.pairs
     for query in range(n_queries):
         reaches[query] = _reach_of(metric, plan, collector.limits[query], n_columns)
         sieve.aim(probes, query, reaches[query])
@@ -129,8 +87,9 @@ def scan(
         panel = visit * plan.step % n_panels
         first = panel * panel_rows
         admitted = collector.admitted(first, minimum(panel_rows, rows.shape[0] - first))
-        count = _sift_panel(sieve, probes, space, panel, (panel + plan.step) % n_panels, admitted)
-        crowded = _bound_hits(sieve, probes, shortlist, plan, space, panel, count)
+        count = sift_panel(sieve, probes, hits, panel, (panel + plan.step) % n_panels, admitted)
+        count = score_pairs(sieve, probes, hits, panel, count)
+        crowded = _shortlist_hits(sieve, probes, shortlist, plan, space, count)
         last = visit == n_panels
         is_due = visit % _PANELS_BETWEEN_REVIEWS == 0 or visit & (visit - 1) == 0
         if not (crowded or last or is_due):

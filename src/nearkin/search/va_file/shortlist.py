@@ -16,7 +16,7 @@ from nearkin.kernels.cpu import FLOAT32_LANES
 from nearkin.kernels.lanes import filled, maximum, minimum
 from nearkin.kernels.memory import aligned_zeros, load, round_up, store
 
-_DEVIATIONS, _SPARE_RANKS = 3.0, 1.2
+_DEVIATIONS, _SPARE_RANKS = 2.5, 1.0
 
 
 @record
@@ -72,7 +72,7 @@ class Shortlist(NamedTuple):
     def guess(self, query: int, share: float) -> None:
         """Shrink the reach to what the k-th row is very likely within, once a share is scanned.
 
-        That share holds a binomial number of the k nearest, and seldom three deviations more.
+        That share holds a binomial number of the k nearest, and seldom many deviations more.
         """
         expected = self.k * share
         rank = int(expected + _DEVIATIONS * math.sqrt(expected * (1 - share)) + _SPARE_RANKS)

@@ -90,8 +90,12 @@ class Sieve(_SieveArrays):
         """Give a bit for each row of a panel that passes, for each query of a tile."""
         raise NotImplementedError
 
+    def full_score(self, probes: Probes, query: int, row: int, scores: NDArray[np.int32]) -> int:
+        """Compare a pair's full-width codes, or look up what `sift` left in `scores`."""
+        raise NotImplementedError
+
     def bounds(self, probes: Probes, query: int, row: int, score: int) -> tuple[float, float]:
-        """Bound a pair's distance from below and above, given what `sift` left in `scores`."""
+        """Bound a pair's distance from below and above, given its full-width score."""
         raise NotImplementedError
 
 
