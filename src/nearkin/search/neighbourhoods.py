@@ -85,9 +85,15 @@ class Neighbourhoods(NamedTuple):
         """Give the k smallest distances of each query, a row each."""
         if self.sizes.shape[1] >= k and (self.sizes[:, :k] == 1).all():
             return self.distances[:, :k]
-        places = np.empty((len(self.sizes), k))
-        _fill_places(self.distances, self.sizes, places)
-        return places
+        return _places(self.distances, self.sizes, k)
+
+
+def _places(
+    distances: NDArray[np.float64], sizes: NDArray[np.int64], k: int
+) -> NDArray[np.float64]:
+    places = np.empty((len(sizes), k))
+    _fill_places(distances, sizes, places)
+    return places
 
 
 @kernel
@@ -242,10 +248,7 @@ def nearest_neighbourhoods(
         if snapshot.recipe.is_precomputed:
             require_distances(found, needed)
         distances, entries, sizes = _without_selves(_found_entries(snapshot, found), found, own)
-        if snapshot.groups is None:
-            edges = distances[:, k - 1]
-        else:
-            edges = distances[np.arange(len(sizes)), (np.cumsum(sizes, axis=1) >= k).argmax(axis=1)]
+        edges = (distances if snapshot.groups is None else _places(distances, sizes, k))[:, k - 1]
         inside = distances <= edges[:, None]
         beyond = (
             np.where(inside | (sizes == 0), np.inf, distances).min(axis=1) if find_beyond else edges
