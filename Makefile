@@ -12,7 +12,7 @@ test: $(VENV)/.has-test
 
 # scikit-learn's own tests of its neighbours, run on our classes.
 test-sklearn: $(VENV)/.has-test
-	$(RUN) -m pytest -q -n auto -o addopts= -p sklearn_plugin --pyargs \
+	SKLEARN_RUN_FLOAT32_TESTS=1 $(RUN) -m pytest -q -n auto -o addopts= -p sklearn_plugin --pyargs \
 		$(addprefix sklearn.neighbors.tests.test_,neighbors graph neighbors_pipeline lof)
 
 # On a GPU if there is one, and otherwise in Triton's interpreter.
