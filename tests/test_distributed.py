@@ -1,5 +1,6 @@
 """A cluster of real worker processes gives the answers of one machine."""
 
+import gc
 import os
 import signal
 import subprocess
@@ -119,6 +120,23 @@ def test_a_small_model_is_copied_to_the_queries(client):
     assert len(searches) == predictions.npartitions  # And not one for each of the five shards.
     np.testing.assert_array_equal(
         predictions.compute(), nk.KNeighborsClassifier().fit(ROWS[:90], LABELS[:90]).predict(ROWS)
+    )
+
+
+@pytest.mark.parametrize("as_frame", [False, True])
+def test_a_lazy_result_keeps_its_persisted_queries_and_its_model(client, as_frame):
+    def persisted(shift):
+        if as_frame:
+            return dd.from_pandas(pd.DataFrame(QUERIES + shift), 3).persist()
+        return da.from_array(QUERIES + shift, (200, 3)).persist()
+
+    ids = nk.distributed.Index(cut(ROWS)).search(persisted(1), 3)[1]
+    labels = nk.distributed.KNeighborsClassifier().fit(cut(ROWS), cut(LABELS)).predict(persisted(2))
+    gc.collect()
+    client.submit(time.sleep, 0.1, pure=False).result()  # Any release has reached the scheduler.
+    np.testing.assert_array_equal(ids.compute(), nk.Index(ROWS).search(QUERIES + 1, 3)[1])
+    np.testing.assert_array_equal(
+        labels.compute(), nk.KNeighborsClassifier().fit(ROWS, LABELS).predict(QUERIES + 2)
     )
 
 

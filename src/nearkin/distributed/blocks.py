@@ -72,9 +72,10 @@ def aligned(values: Any, name: str, rows: Any) -> Any:
     return values.rechunk((rows.chunks[0],))
 
 
-def pieces(array: Any) -> list[Any]:
-    """Give a task for each block."""
-    return list(array.to_delayed().ravel())
+def pieces(array: Any, for_later: bool = False) -> list[Any]:
+    """Give a task for each block; those `for_later` may outlive the array."""
+    # Optimising drops the futures of a persisted array, and Dask then frees its blocks with it.
+    return list(array.to_delayed(optimize_graph=not for_later).ravel())
 
 
 def joined(parts: list[Any], queries: Any, tail: tuple[int, ...], dtype: Any) -> Any:

@@ -121,7 +121,7 @@ class _Predictor(Estimator):
                 "it."
             )
         index, queries = self._index, self._index._queries(X, k, with_sizes)
-        shards, blocks, tasks = index._searched(queries), pieces(queries), []
+        shards, blocks, tasks = index._searched(queries), pieces(queries, for_later=True), []
         # As on one machine, one more row shows which queries must be searched again for ties.
         for block, found in zip(blocks, index._nearest(shards, blocks, k + 1), strict=True):
             edges, asked = (

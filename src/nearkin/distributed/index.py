@@ -186,6 +186,6 @@ class Index:
         if check_count(k, "k") > len(self):
             raise ValueError(f"k={k} is more than the {len(self)} rows in the index; lower k.")
         queries = self._queries(Q, k)
-        found = self._nearest(self._searched(queries), pieces(queries), int(k))
+        found = self._nearest(self._searched(queries), pieces(queries, for_later=True), int(k))
         distances, ids = [one.distances for one in found], [one.ids for one in found]
         return joined(distances, queries, (k,), np.float64), joined(ids, queries, (k,), np.int64)
