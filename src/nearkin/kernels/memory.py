@@ -4,6 +4,8 @@ Under ``NUMBA_BOUNDSCHECK=1`` every load and store here is checked, like ordinar
 """
 
 import math
+import threading
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -30,6 +32,17 @@ def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     space = np.zeros(size + CACHE_LINE, np.uint8)
     start = -space.__array_interface__["data"][0] % CACHE_LINE
     return space[start : start + size].view(dtype).reshape(shape)
+
+
+class Scratch(threading.local):
+    """An array that each thread gets again while its shape stays; it starts as `aligned_zeros`.
+
+    Where the allocator returns freed pages at once, as on Dask's workers, new arrays for each
+    block would double the time of a build.
+    """
+
+    def __init__(self) -> None:
+        self.array = lru_cache(maxsize=1)(aligned_zeros)
 
 
 class _Access:

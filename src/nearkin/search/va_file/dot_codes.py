@@ -14,7 +14,7 @@ from nearkin.kernels.byte_ops import add_byte_products
 from nearkin.kernels.compiler import kernel, record
 from nearkin.kernels.cpu import FLOAT32_LANES, LARGEST_UNSIGNED_CODE, TILE_REGISTERS
 from nearkin.kernels.lanes import absolute, convert, filled, maximum
-from nearkin.kernels.memory import aligned_zeros, load, load_column, round_up, store
+from nearkin.kernels.memory import Scratch, aligned_zeros, load, load_column, round_up, store
 from nearkin.kernels.products import TILE_ROWS
 from nearkin.kernels.threads import blocks, run_each
 from nearkin.metrics.base import FLOAT32, Queries, Rows
@@ -160,8 +160,10 @@ class DotCodebook:
             np.empty((n_rows, 4), np.float32),
         )
 
+        placing, projecting = Scratch(), Scratch()
+
         def encode(block: slice) -> None:
-            first, second = self._encode(rows[block], _PANEL_ROWS, OFFSET)
+            first, second = self._encode(rows[block], _PANEL_ROWS, OFFSET, placing, projecting)
             self.sieve.facts[block] = second.facts[: block.stop - block.start]
             if self.axes:
                 self.sieve.words[block] = second.words[: block.stop - block.start]
@@ -177,7 +179,14 @@ class DotCodebook:
         """Encode a block of queries."""
         return Probes.of(*self._encode(queries, TILE_QUERIES, 0))
 
-    def _encode(self, rows: Rows, multiple: int, offset: int) -> tuple[Codes, Codes]:
+    def _encode(
+        self,
+        rows: Rows,
+        multiple: int,
+        offset: int,
+        placing: Scratch | None = None,
+        projecting: Scratch | None = None,
+    ) -> tuple[Codes, Codes]:
         """Give the panel codes and the full-width codes, padded to a multiple of rows."""
         levels = min(self._levels, offset - 1) if offset else self._levels
 
@@ -186,11 +195,11 @@ class DotCodebook:
             quantise(points, errors, levels, offset, codes.words.view(np.int8), codes)
             return codes
 
-        placed, largest = self.frame.place(rows, TILE_ROWS)
+        placed, largest = self.frame.place(rows, TILE_ROWS, placing)
         noise = np.full(len(rows), self.frame.length_noise(self._n_columns))
         full = codes_of(placed[: len(rows)], noise)
         full.facts[: len(rows), EXCESS] = np.where(largest < CLAMP, 0.0, np.inf)
         if self.axes is None:
             return full, full
-        projected, errors = self.axes.project(placed)
+        projected, errors = self.axes.project(placed, projecting)
         return codes_of(projected[: len(rows)], errors[: len(rows)] + noise), full
