@@ -1,5 +1,6 @@
 """Exact search and the plain estimators."""
 
+import compileall
 import os
 import subprocess
 import sys
@@ -190,6 +191,8 @@ def memory() -> None:
 def startup() -> None:
     """A whole process that classifies the irises."""
     script = (ROOT / "examples" / "iris.py").read_text()
+    # pip gave scikit-learn its bytecode, and would give us ours, were the install not editable.
+    compileall.compile_dir(Path(nk.__file__).parent, quiet=1)
 
     def run(source: str, cache: str | None = None) -> None:
         with tempfile.TemporaryDirectory() as empty:
