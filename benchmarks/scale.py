@@ -1,10 +1,12 @@
 """Beyond one machine's memory or CPU: rows on disk, and a Dask cluster."""
 
+import os
 import tempfile
 import time
 import tracemalloc
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import dask
 import dask.array as da
@@ -90,6 +92,7 @@ def cluster() -> None:
     """Two one-thread workers against one two-thread process, and the cost model."""
     workload = load("embeddings")
     with (
+        mock.patch.dict(os.environ),  # Dask's OMP_NUM_THREADS=1 must not reach later suites.
         LocalCluster(
             n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
         ) as workers,
