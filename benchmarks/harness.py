@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -94,12 +95,23 @@ def report_speedup(
 ) -> float:
     """Race peers named ``library`` or ``library: setting``, each at its best; give our time."""
     best: dict[str, float] = {}
-    for name, time_taken in race({"nearkin": ours, **peers}).items():
-        library = name.partition(":")[0]
-        best[library] = min(time_taken, best.get(library, np.inf))
-    fastest = min(time_taken for library, time_taken in best.items() if library != "nearkin")
-    report(work, seconds(best), fastest / best["nearkin"], at_least=at_least)
-    return best["nearkin"]
+    cores: dict[str, float] = {}
+
+    def watched(name: str, run: Callable[[], Any]) -> None:
+        start, busy = time.perf_counter(), time.process_time()
+        run()
+        cores[name] = (time.process_time() - busy) / (time.perf_counter() - start)
+
+    entrants = {"nearkin": ours, **peers}
+    times = race({name: partial(watched, name, run) for name, run in entrants.items()})
+    used = []
+    for name in sorted(times, key=times.__getitem__):
+        if (library := name.partition(":")[0]) not in best:
+            best[library] = times[name]
+            used.append(f"{library} {times[name]:.3g} s on {cores[name]:.1f} cores")
+    taken = best.pop("nearkin")
+    report(work, ", ".join(used), min(best.values()) / taken, at_least=at_least)
+    return taken
 
 
 def report_ratio(work: str, entrants: dict[str, Callable[[], Any]], at_most: float) -> None:

@@ -16,6 +16,10 @@ Peers = dict[str, Callable[[], Any]]
 
 CORES = joblib.cpu_count()
 
+# scikit-learn limits every BLAS that its first search finds loaded. faiss's passes that limit on to
+# OpenMP, which would leave scikit-learn one core; so search once before faiss is imported.
+NearestNeighbors(n_neighbors=1, algorithm="brute").fit(np.eye(2)).kneighbors(np.eye(2))
+
 
 def scikit_learn(
     workload: Workload, estimator: Any = NearestNeighbors, **arguments: Any
