@@ -140,6 +140,14 @@ def test_a_lazy_result_keeps_its_persisted_queries_and_its_model(client, as_fram
     )
 
 
+def test_shards_that_fill_the_threads_get_the_queries_whole(client, monkeypatch):
+    monkeypatch.setattr(nk.distributed.Index, "_n_threads", lambda self: 4)
+    many, one = (nk.distributed.Index(da.from_array(ROWS, (size, 3))) for size in (325, 2600))
+    found = many.search(QUERIES, 3)
+    assert found[1].chunks[0] == (600,) and one.search(QUERIES, 3)[1].chunks[0] == (256, 256, 88)
+    oracle.assert_nearest(dask.compute(*found), oracle.distances(QUERIES, ROWS, "euclidean"), 3)
+
+
 def test_recall(client):
     rows = np.random.default_rng(0).normal(size=(4300, 12))
     model = nk.distributed.KNeighborsRegressor(algorithm="graph", recall=0.9).fit(

@@ -128,7 +128,10 @@ class Index:
             )
         if np.isnan(queries.shape[0]) or not len(queries):
             return queries
-        share = math.ceil(len(queries) / (2 * self._n_threads()))
+        n_threads, n_shards = self._n_threads(), len(self._searched(queries))
+        # Each block is a task for each shard, so cut finely only where that lets them be staged.
+        can_stage = len(queries) >= _FEWEST_QUERIES * min(n_shards, n_threads)
+        share = math.ceil(len(queries) / math.ceil(2 * n_threads / (1 if can_stage else n_shards)))
         size = min(max(share, _FEWEST_QUERIES), _MOST_QUERIES, max(1, _BLOCK_RESULTS // k))
         return queries.rechunk({0: size}) if max(queries.chunks[0]) > size else queries
 
