@@ -120,8 +120,8 @@ class _Predictor(Estimator):
                 f"n_neighbors={k} is more than the {self._n_voters} rows that have a vote; lower "
                 "it."
             )
-        index, queries = self._index, self._index._queries(X, k, with_sizes)
-        shards, blocks, tasks = index._searched(queries), pieces(queries, for_later=True), []
+        index, tasks = self._index, []
+        queries, shards, blocks = index._plan(X, k, with_sizes)
         # As on one machine, one more row shows which queries must be searched again for ties.
         for block, found in zip(blocks, index._nearest(shards, blocks, k + 1), strict=True):
             edges, asked = (

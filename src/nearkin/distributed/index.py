@@ -115,8 +115,8 @@ class Index:
         exactly = {"algorithm": "auto", "recall": 1.0} if self._is_exact else {}
         return self.client.submit(Replica.of, self._shards, self._arguments | exactly, pure=False)
 
-    def _queries(self, Q: Any, k: int, with_sizes: bool = False) -> Any:
-        """Check queries' columns, and cut them into blocks that keep every thread busy."""
+    def _plan(self, Q: Any, k: int, with_sizes: bool = False) -> tuple[Any, list[Any], list[Any]]:
+        """Check queries; give them as cut, the shards to ask, and a task for each block."""
         if self._names is not None and (names := column_names(Q)) is not None:
             for missing in [name for name in self._names if name not in names][:1]:
                 raise ValueError(f"The column {missing!r} is missing.")
@@ -126,9 +126,15 @@ class Index:
             raise ValueError(
                 f"X has {queries.shape[1]} features, but the index has {self._shape[1]}."
             )
+        shards = self._searched(queries)
+        queries = self._cut(queries, len(shards), k)
+        return queries, shards, pieces(queries, for_later=True)
+
+    def _cut(self, queries: Any, n_shards: int, k: int) -> Any:
+        """Cut queries into blocks that keep every thread busy."""
         if np.isnan(queries.shape[0]) or not len(queries):
             return queries
-        n_threads, n_shards = self._n_threads(), len(self._searched(queries))
+        n_threads = self._n_threads()
         # Each block is a task for each shard, so cut finely only where that lets them be staged.
         can_stage = len(queries) >= _FEWEST_QUERIES * min(n_shards, n_threads)
         share = math.ceil(len(queries) / math.ceil(2 * n_threads / (1 if can_stage else n_shards)))
@@ -188,7 +194,7 @@ class Index:
         """
         if check_count(k, "k") > len(self):
             raise ValueError(f"k={k} is more than the {len(self)} rows in the index; lower k.")
-        queries = self._queries(Q, k)
-        found = self._nearest(self._searched(queries), pieces(queries, for_later=True), int(k))
+        queries, shards, blocks = self._plan(Q, k)
+        found = self._nearest(shards, blocks, int(k))
         distances, ids = [one.distances for one in found], [one.ids for one in found]
         return joined(distances, queries, (k,), np.float64), joined(ids, queries, (k,), np.int64)
