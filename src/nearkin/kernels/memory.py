@@ -5,6 +5,7 @@ Under ``NUMBA_BOUNDSCHECK=1`` every load and store here is checked, like ordinar
 
 import math
 import threading
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -17,6 +18,9 @@ from numpy.typing import DTypeLike, NDArray
 
 from nearkin.kernels.cpu import CACHE_LINE
 from nearkin.kernels.lanes import LanesType, call_llvm, repeat, type_suffix
+
+# Gives an array of a shape and type: `aligned_zeros`, or the `array` of a `Scratch`.
+Allocator = Callable[[tuple[int, ...], type], NDArray[Any]]
 
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
 
@@ -42,7 +46,7 @@ class Scratch(threading.local):
     """
 
     def __init__(self) -> None:
-        self.array = lru_cache(maxsize=1)(aligned_zeros)
+        self.array: Allocator = lru_cache(maxsize=1)(aligned_zeros)
 
 
 class _Access:

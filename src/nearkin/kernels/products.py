@@ -9,7 +9,7 @@ from nearkin.kernels.arrays import Singles
 from nearkin.kernels.compiler import kernel
 from nearkin.kernels.cpu import FLOAT32_LANES, TILE_REGISTERS
 from nearkin.kernels.lanes import filled
-from nearkin.kernels.memory import Scratch, aligned_zeros, load, load_column, round_up, store
+from nearkin.kernels.memory import Allocator, aligned_zeros, load, load_column, round_up, store
 
 # Narrow strips waste little on padding.
 TILE_ROWS, _STRIP = 3 * TILE_REGISTERS, 2 * FLOAT32_LANES
@@ -38,9 +38,8 @@ class Multiplier:
         self._strips = aligned_zeros(strips.shape, np.float32)
         self._strips[:] = strips
 
-    def apply(self, rows: Singles, scratch: Scratch | None = None) -> Singles:
+    def apply(self, rows: Singles, allocate: Allocator = aligned_zeros) -> Singles:
         """Multiply a multiple of `TILE_ROWS` rows of `height` columns."""
-        room = scratch.array if scratch else aligned_zeros
-        products = room((len(rows), len(self._strips) * _STRIP), np.float32)
+        products = allocate((len(rows), len(self._strips) * _STRIP), np.float32)
         _multiply(rows, self._strips, products)
         return products

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from nearkin.kernels.across import lane_max, lane_sum
 from nearkin.kernels.compiler import inlined, kernel, record
 from nearkin.kernels.lanes import absolute, convert, filled, maximum, minimum
-from nearkin.kernels.memory import Scratch, aligned_zeros, load, load_part, round_up, store
+from nearkin.kernels.memory import Allocator, aligned_zeros, load, load_part, round_up, store
 from nearkin.metrics.base import FLOAT32, LARGEST_FLOAT, SMALLEST_SAFE_TOTAL, Metric, Rows
 from nearkin.metrics.cosine import cosine_error
 from nearkin.search.rows import sample_size
@@ -70,14 +70,13 @@ class Frame(NamedTuple):
         return 2 * chord + self.noise * math.sqrt(n_columns)
 
     def place(
-        self, rows: Rows, multiple: int = 1, scratch: Scratch | None = None
+        self, rows: Rows, multiple: int = 1, allocate: Allocator = aligned_zeros
     ) -> tuple[NDArray[np.float32], NDArray[np.float64]]:
         """Place a block of rows, as `place_row` does, with rows added up to a multiple.
 
-        Those are zero, unless a `scratch` has held other rows.
+        Those are zero, unless `allocate` gives an array that has held other rows.
         """
-        room = scratch.array if scratch else aligned_zeros
-        placed = room((round_up(len(rows), multiple), len(self.centre)), np.float32)
+        placed = allocate((round_up(len(rows), multiple), len(self.centre)), np.float32)
         largest = np.empty(len(rows))
         _place_rows(self, rows, placed, largest)
         return placed, largest

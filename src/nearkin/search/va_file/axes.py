@@ -14,7 +14,7 @@ from nearkin.kernels.across import lane_sum
 from nearkin.kernels.arrays import Singles
 from nearkin.kernels.compiler import inlined, kernel
 from nearkin.kernels.lanes import filled, maximum
-from nearkin.kernels.memory import Scratch, load, round_up
+from nearkin.kernels.memory import Allocator, aligned_zeros, load, round_up
 from nearkin.kernels.products import Multiplier
 from nearkin.metrics.base import FLOAT32
 from nearkin.search.frame import PLACED_MULTIPLE
@@ -56,9 +56,9 @@ class Axes:
         self._multiplier = Multiplier(basis, round_up(len(basis), PLACED_MULTIPLE), self.width)
 
     def project(
-        self, placed: Singles, scratch: Scratch | None = None
+        self, placed: Singles, allocate: Allocator = aligned_zeros
     ) -> tuple[Singles, NDArray[np.float64]]:
         """Project a multiple of `TILE_ROWS` placed rows, and bound the rounding error of each."""
-        projected, errors = self._multiplier.apply(placed, scratch), np.empty(len(placed))
+        projected, errors = self._multiplier.apply(placed, allocate), np.empty(len(placed))
         _add_remainders(placed, self.width - 1, projected, errors)
         return projected, errors

@@ -14,7 +14,15 @@ from nearkin.kernels.byte_ops import add_byte_products
 from nearkin.kernels.compiler import kernel, record
 from nearkin.kernels.cpu import FLOAT32_LANES, LARGEST_UNSIGNED_CODE, TILE_REGISTERS
 from nearkin.kernels.lanes import absolute, convert, filled, maximum
-from nearkin.kernels.memory import Scratch, aligned_zeros, load, load_column, round_up, store
+from nearkin.kernels.memory import (
+    Allocator,
+    Scratch,
+    aligned_zeros,
+    load,
+    load_column,
+    round_up,
+    store,
+)
 from nearkin.kernels.products import TILE_ROWS
 from nearkin.kernels.threads import blocks, run_each
 from nearkin.metrics.base import FLOAT32, Queries, Rows
@@ -163,7 +171,9 @@ class DotCodebook:
         placing, projecting = Scratch(), Scratch()
 
         def encode(block: slice) -> None:
-            first, second = self._encode(rows[block], _PANEL_ROWS, OFFSET, placing, projecting)
+            first, second = self._encode(
+                rows[block], _PANEL_ROWS, OFFSET, placing.array, projecting.array
+            )
             self.sieve.facts[block] = second.facts[: block.stop - block.start]
             if self.axes:
                 self.sieve.words[block] = second.words[: block.stop - block.start]
@@ -184,8 +194,8 @@ class DotCodebook:
         rows: Rows,
         multiple: int,
         offset: int,
-        placing: Scratch | None = None,
-        projecting: Scratch | None = None,
+        placing: Allocator = aligned_zeros,
+        projecting: Allocator = aligned_zeros,
     ) -> tuple[Codes, Codes]:
         """Give the panel codes and the full-width codes, padded to a multiple of rows."""
         levels = min(self._levels, offset - 1) if offset else self._levels
