@@ -197,7 +197,7 @@ def test_changed_files_with_valid_checksums_are_refused_or_safe_to_use(tmp_path)
 
 @pytest.mark.parametrize("version", range(1, container.FORMAT_VERSION + 1))
 def test_a_file_of_each_format_version_opens_whole(version):
-    model = nk.load(FIXTURES / f"classifier_v{version}.nk")
+    model = nk.load(FIXTURES / f"v{version}" / f"classifier_v{version}.nk")
     assert (
         repr(model)
         == "KNeighborsClassifier(class_weight={'b': 2}, metric='seuclidean', n_neighbors=2)"
@@ -208,17 +208,17 @@ def test_a_file_of_each_format_version_opens_whole(version):
     assert model.kneighbors(query, 3)[0].tolist() == [[0, 2, 2]]
     np.testing.assert_allclose(model.predict_proba(query), [[0.75, 0.25, 0]])
 
-    index = nk.load(FIXTURES / f"sparse_index_v{version}.nk")
+    index = nk.load(FIXTURES / f"v{version}" / f"sparse_index_v{version}.nk")
     np.testing.assert_array_equal(index.search([[0, 0, 1]], 2), ([[0, 1]], [[2, 0]]))
 
-    detector = nk.load(FIXTURES / f"outliers_v{version}.nk")
+    detector = nk.load(FIXTURES / f"v{version}" / f"outliers_v{version}.nk")
     assert detector.score_samples([[0.5], [9]]).tolist() == [-1, -8]
 
 
 @pytest.mark.parametrize("version", range(1, container.FORMAT_VERSION + 1))
 def test_tuned_and_approximate_files_of_each_version_open_whole(version):
     def opened(name):
-        return nk.load(FIXTURES / f"{name}_v{version}.nk")
+        return nk.load(FIXTURES / f"v{version}" / f"{name}_v{version}.nk")
 
     table = customers(40)[0].assign(review=reviews(40)[0]["review"])
     model = opened("auto_amounts")

@@ -1,0 +1,272 @@
+"""A model of every stored class, and the questions whose answers a release must keep.
+
+``python tests/support/released_models.py FOLDER`` writes each model's file, its pickle and its
+answers with the nearkin that is installed. ``tests/model_files/v1`` was written so at 79ed948, and
+is never written again. Only documented calls are used here, so that any release can run this.
+"""
+
+import json
+import pickle
+import subprocess
+import sys
+import tempfile
+import zlib
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import joblib
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from sklearn import model_selection
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import nearkin as nk
+
+# RandomState's streams never change, unlike those of NumPy's newer generators.
+_random = np.random.RandomState(0)
+ROWS = _random.rand(60, 3).round(2)
+QUERIES = _random.rand(4, 3).round(2)
+LABELS = np.array(["a", "b", "c"])[(ROWS[:, 0] * 3).astype(int).clip(0, 2)]
+TARGETS = (ROWS @ [3, 1, 0]).round(2)
+SAMPLE_WEIGHT = _random.randint(0, 4, 60) / 2
+MANY_ROWS = _random.rand(300, 3).round(3)
+WIDE_ROWS = _random.rand(40, 16).round(2)
+COUNTS = sparse.csr_array(_random.poisson(0.4, (60, 12)).astype(float))
+TABLE = pd.DataFrame(
+    {
+        "size": np.where(_random.rand(60) < 0.1, np.nan, ROWS[:, 0]),
+        "town": _random.choice(["Ayr", "Bath", "Zürich"], 60),
+        "member": ROWS[:, 1] > 0.5,
+        "joined": np.datetime64("2020-01-01") + _random.randint(0, 900, 60),
+        "review": [f"a {label} word{n % 7} of word{n} here" for n, label in enumerate(LABELS)],
+        "country": "UK",
+    }
+)
+KINDS = {"review": "text"}
+FRAME = pd.DataFrame(ROWS, columns=["u", "v", "w"])
+DISTANCES = np.abs(ROWS[:12, :1] - ROWS[:12, 0])
+SPLITTERS = [
+    model_selection.GroupKFold(3),
+    model_selection.GroupShuffleSplit(2, test_size=0.3, random_state=1),
+    model_selection.KFold(3, shuffle=True, random_state=1),
+    model_selection.LeaveOneGroupOut(),
+    model_selection.LeaveOneOut(),
+    model_selection.LeavePGroupsOut(2),
+    model_selection.LeavePOut(2),
+    model_selection.PredefinedSplit([0, 1, -1, 1]),
+    model_selection.RepeatedKFold(n_splits=3, n_repeats=2, random_state=1),
+    model_selection.RepeatedStratifiedKFold(n_splits=3, n_repeats=2, random_state=1),
+    model_selection.ShuffleSplit(2, test_size=0.3, random_state=1),
+    model_selection.StratifiedGroupKFold(3),
+    model_selection.StratifiedKFold(3),
+    model_selection.StratifiedShuffleSplit(2, train_size=0.6, random_state=1),
+    model_selection.TimeSeriesSplit(3, gap=1),
+]
+
+
+def halving_weights(distances):
+    return 0.5**distances
+
+
+class WordHasher:
+    """A stand-in for a sentence encoder."""
+
+    def encode(self, texts):
+        vectors = np.zeros((len(texts), 8))
+        for vector, text in zip(vectors, texts, strict=True):
+            for word in text.split():
+                vector[zlib.crc32(word.encode()) % 8] += 1
+        return vectors
+
+
+class OwnClassifier(nk.KNeighborsClassifier):
+    """A user's subclass."""
+
+
+@contextmanager
+def sentence_encoder():
+    library = SimpleNamespace(SentenceTransformer=lambda name: WordHasher())
+    original = sys.modules.get("sentence_transformers")
+    sys.modules["sentence_transformers"] = library
+    try:
+        yield
+    finally:
+        sys.modules["sentence_transformers"] = original
+        if original is None:
+            del sys.modules["sentence_transformers"]
+
+
+def _edited_index():
+    index = nk.Index(ROWS[:50], "mahalanobis")
+    index.remove([0, index.add(ROWS[50:])[-1]])
+    return index
+
+
+def _streamed():
+    model = nk.KNeighborsRegressor(3, weights="distance", window=20)
+    for row, target in zip(ROWS[:30], TARGETS, strict=False):
+        model.partial_fit([row], [target])
+    return model
+
+
+def _from_the_command_line():
+    with tempfile.TemporaryDirectory() as folder:
+        table = TABLE.drop(columns="review").assign(grade=np.where(ROWS[:, 2] < 0.1, "", LABELS))
+        table.to_csv(Path(folder, "data.csv"), index=False)
+        command = [sys.executable, "-m", "nearkin", "fit", "data.csv", "--target", "grade"]
+        subprocess.run(command, cwd=folder, check=True, capture_output=True)
+        return nk.load(Path(folder, "data.nk"))
+
+
+def _with_own_attribute():
+    model = OwnClassifier(3).fit(ROWS, LABELS)
+    model.note = "mine"
+    return model
+
+
+# Each gives a function that makes the model, and the queries to ask it.
+SAVED = {
+    "index": (_edited_index, QUERIES),
+    "index_of_distances": (lambda: nk.Index(DISTANCES, "precomputed"), DISTANCES[:2]),
+    "index_with_words": (lambda: nk.Index(TABLE.iloc[:, :3], "gower"), TABLE.iloc[:4, :3]),
+    "index_graph": (lambda: nk.Index(MANY_ROWS, algorithm="graph", recall=0.99), QUERIES),
+    "index_lsh": (lambda: nk.Index(MANY_ROWS, algorithm="lsh", recall=0.99), QUERIES),
+    "unfitted": (lambda: nk.KNeighborsRegressor(3, weights="rank"), None),
+    "classifier": (
+        lambda: nk.KNeighborsClassifier(class_weight="balanced").fit(FRAME, LABELS, SAMPLE_WEIGHT),
+        FRAME[:4] ** 2,
+    ),
+    "classifier_of_two_outputs": (
+        lambda: nk.KNeighborsClassifier(metric="cosine").fit(COUNTS, np.c_[LABELS, LABELS[::-1]]),
+        COUNTS[:4],
+    ),
+    "regressor": (
+        lambda: nk.KNeighborsRegressor(9, aggregate="linear").fit(ROWS, TARGETS),
+        QUERIES,
+    ),
+    "regressor_streamed": (_streamed, QUERIES),
+    "radius_classifier": (
+        lambda: nk.RadiusNeighborsClassifier(0.2, outlier_label="most_frequent").fit(ROWS, LABELS),
+        QUERIES,
+    ),
+    "radius_regressor": (
+        lambda: nk.RadiusNeighborsRegressor(0.5, weights="tricube").fit(ROWS, TARGETS),
+        QUERIES,
+    ),
+    "nearest_neighbors": (lambda: nk.NearestNeighbors(p=1).fit(ROWS).forget([3]), QUERIES),
+    "transformer": (
+        lambda: nk.KNeighborsTransformer().set_output(transform="default").fit(ROWS),
+        QUERIES,
+    ),
+    "radius_transformer": (lambda: nk.RadiusNeighborsTransformer(radius=0.3).fit(ROWS), QUERIES),
+    "outlier_factor": (lambda: nk.LocalOutlierFactor(5, novelty=True).fit(ROWS), QUERIES),
+    "lsh_classifier": (lambda: nk.LSHClassifier(3, metric="cosine").fit(ROWS, LABELS), QUERIES),
+    "lsh_regressor": (lambda: nk.LSHRegressor(3, aggregate="median").fit(ROWS, TARGETS), QUERIES),
+    "lsh_on_sets": (lambda: nk.LSHRegressor(3, metric="jaccard").fit(COUNTS, TARGETS), COUNTS[:4]),
+    "classifier_cv": (lambda: nk.KNeighborsClassifierCV([1, 5]).fit(ROWS, LABELS), QUERIES),
+    "regressor_cv_by_time": (
+        lambda: nk.KNeighborsRegressorCV([1, 5], cv=nk.TimeSplit("w")).fit(FRAME, TARGETS),
+        FRAME[:4] ** 2,
+    ),
+    "cv_without_refit": (
+        lambda: nk.KNeighborsRegressorCV([1, 5], refit=False).fit(ROWS, TARGETS),
+        None,
+    ),
+    "cv_with_splitters": (lambda: nk.KNeighborsClassifierCV(cv=SPLITTERS), None),
+    "auto_classifier": (lambda: nk.AutoClassifier(kinds=KINDS).fit(TABLE, LABELS), TABLE[:4]),
+    "auto_regressor": (lambda: nk.AutoRegressor(kinds=KINDS).fit(TABLE, TARGETS), TABLE[:4]),
+    "auto_condensed": (lambda: nk.AutoClassifier(condense=True).fit(ROWS, LABELS), QUERIES),
+    "auto_on_sparse_rows": (lambda: nk.AutoClassifier().fit(COUNTS, LABELS), COUNTS[:4]),
+    "auto_on_raw_columns": (
+        lambda: nk.AutoRegressor().fit(WIDE_ROWS, np.linalg.norm(WIDE_ROWS - 0.5, axis=1)),
+        WIDE_ROWS[:2] ** 2,
+    ),
+    "auto_with_sentences": (
+        lambda: nk.AutoClassifier(kinds=KINDS, text_encoder="hasher").fit(TABLE, LABELS),
+        TABLE[:4],
+    ),
+    "auto_from_the_command_line": (_from_the_command_line, TABLE[:4]),
+}
+# A model file refuses these.
+PICKLED_ONLY = {
+    "callable_weights": (
+        lambda: nk.KNeighborsClassifier(weights=halving_weights).fit(ROWS, LABELS),
+        QUERIES,
+    ),
+    "encoder_object": (
+        lambda: nk.AutoClassifier(kinds=KINDS, text_encoder=WordHasher()).fit(TABLE, LABELS),
+        TABLE[:4],
+    ),
+    "pipeline": (
+        lambda: make_pipeline(StandardScaler(), nk.KNeighborsRegressor()).fit(ROWS, TARGETS),
+        QUERIES,
+    ),
+    "subclass": (_with_own_attribute, QUERIES),
+    "explanations": (
+        lambda: nk.KNeighborsClassifier(2).fit(COUNTS, LABELS).explain(COUNTS[:2]),
+        None,
+    ),
+    "evaluation": (lambda: nk.evaluate(nk.KNeighborsClassifier(), ROWS, LABELS), None),
+}
+CASES = SAVED | PICKLED_ONLY
+
+_METHODS = (
+    "predict predict_proba predict_interval predict_set far_out kneighbors transform score_samples"
+)
+_ATTRIBUTES = (
+    "ids ids_ classes_ n_features_in_ feature_names_in_ n_samples_fit_ effective_metric_ "
+    "effective_metric_params_ metric_params outlier_label_ negative_outlier_factor_ offset_ "
+    "n_hashes_ best_params_ best_score_ test_score_ n_splits_ kinds_ notes_ column_weights_ "
+    "models_ target_name_ source_rows_ note scores baselines"
+)
+
+
+def _plain(value):
+    if sparse.issparse(value):
+        value = value.toarray()
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value
+
+
+def answers(model, queries):
+    """Give all that a model says of itself and of some queries, as JSON values."""
+    found = {name: getattr(model, name) for name in _ATTRIBUTES.split() if hasattr(model, name)}
+    if queries is None:
+        return _plain(found | {"repr": " ".join(repr(model).split())})
+    if isinstance(model, nk.Index):
+        return _plain(found | {"search": model.search(queries, 3)})
+    for name in _METHODS.split():
+        if hasattr(model, name):
+            found[name] = getattr(model, name)(queries)
+    if hasattr(model, "explain"):
+        explanation = model.explain(queries[:1])[0]
+        found["explain"] = explanation.ids[:5], explanation.shares[:5]
+    return _plain(found)
+
+
+def write_all(folder):
+    expected = {}
+    for name, (make, queries) in CASES.items():
+        model = make()
+        if name in SAVED:
+            nk.save(model, folder / f"{name}.nk")
+        (folder / f"{name}.pickle").write_bytes(pickle.dumps(model))
+        expected[name] = answers(model, queries)
+    joblib.dump(CASES["callable_weights"][0](), folder / "callable_weights.joblib", compress=3)
+    lines = (f"{json.dumps(name)}: {json.dumps(found)}" for name, found in expected.items())
+    (folder / "answers.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+if __name__ == "__main__":
+    import released_models  # Pickles must name this module, and not __main__.
+
+    with sentence_encoder():
+        released_models.write_all(Path(sys.argv[1]))
