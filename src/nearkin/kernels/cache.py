@@ -17,11 +17,9 @@ from numba.core.caching import FunctionCache, IndexDataCacheFile
 
 def _environment_digest() -> bytes:
     digest = hashlib.sha256(f"{numba.__version__} {numba.config.BOUNDSCHECK}".encode())
-    here = Path(__file__).parent
-    for path in sorted(here.parent.rglob("*.py")):
-        source = path.read_bytes()
-        if path.parent == here or b"nearkin.kernels" in source:
-            digest.update(source)
+    # A kernel may inline a function or freeze a constant of any module, so every file counts.
+    for path in sorted(Path(__file__).parent.parent.rglob("*.py")):
+        digest.update(path.read_bytes())
     return digest.digest()
 
 
