@@ -18,8 +18,6 @@ from .learn.transformers import RadiusNeighborsTransformer as RadiusNeighborsTra
 from .learn.unsupervised import NearestNeighbors as NearestNeighbors
 from .learn.unsupervised import kneighbors_graph as kneighbors_graph
 from .learn.unsupervised import radius_neighbors_graph as radius_neighbors_graph
-from .persistence import load as load
-from .persistence import save as save
 from .search.index import Index as Index
 from .selection.evaluation import evaluate as evaluate
 from .selection.grid import KNeighborsClassifierCV as KNeighborsClassifierCV
@@ -27,5 +25,11 @@ from .selection.grid import KNeighborsRegressorCV as KNeighborsRegressorCV
 from .selection.report_card import Evaluation as Evaluation
 from .selection.splits import TimeSplit as TimeSplit
 from .storage.container import ModelFileError as ModelFileError
+from .storage.model_file import load as load
+from .storage.model_file import save as save
+from .storage.pickles import load_pickle as load_pickle
 
 __version__: str
+__all__: list[str]
+
+def _unpickle(name: str, state: dict[str, object] | None = None) -> object: ...

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
+from nearkin.storage.objects import stored
 from nearkin.tables.cells import as_numbers
 from nearkin.tables.dates import as_dates
 from nearkin.tables.frames import Column, Table
@@ -28,6 +29,7 @@ def _joined(parts: list[Any]) -> Any:
     return sparse.vstack(parts, "csr") if sparse.issparse(parts[0]) else np.concatenate(parts)
 
 
+@stored
 class Archive(NamedTuple):
     """Runs of rows, each less than half as long as the one before, so that adding is cheap."""
 

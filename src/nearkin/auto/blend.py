@@ -17,11 +17,13 @@ from nearkin.learn.memory import Memory
 from nearkin.learn.reasons import rows_at_once
 from nearkin.learn.vote import DRAW
 from nearkin.search.checks import checked_ids
+from nearkin.storage.objects import stored
 from nearkin.tables.schema import Features, Schema
 
 _BLOCK_ROWS = 4096
 
 
+@stored
 @dataclass(frozen=True, eq=False)
 class Blend:
     """Neighbour models on the same rows under the same ids, the weightiest first."""

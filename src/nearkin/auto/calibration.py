@@ -8,6 +8,7 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 
 from nearkin.kernels.arrays import Floats
+from nearkin.storage.objects import stored
 
 
 def choose_smoothing(truths: Floats, priors: Floats, masses: Floats) -> float:
@@ -23,6 +24,7 @@ def choose_smoothing(truths: Floats, priors: Floats, masses: Floats) -> float:
     return float(minimize_scalar(loss, bounds=(1e-6, 1), method="bounded").x)
 
 
+@stored
 class Calibration(NamedTuple):
     """How wrong the blend was on each held-out row."""
 

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from nearkin.auto.soft_neighbours import ANCHOR_TILE, REFERENCE_TILE, Side, gradient
 from nearkin.kernels.arrays import Floats, Singles
+from nearkin.storage.objects import stored
 
 _ANCHORS = 96
 _FEWEST_REFERENCES, _MOST_REFERENCES, _REFERENCE_VALUES = 256, 2048, 1 << 18
@@ -17,6 +18,7 @@ _MOMENTUM, _SQUARE_MEMORY, _DAMPING = 0.8, 0.97, 1e-3
 _AVERAGED_SHARE = 0.3
 
 
+@stored
 class Scales(NamedTuple):
     """The weights of a distance."""
 

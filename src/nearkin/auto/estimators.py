@@ -17,10 +17,12 @@ from nearkin.learn.classifiers import KNeighborsClassifier, accuracy
 from nearkin.learn.reasons import Abstaining
 from nearkin.learn.regressors import KNeighborsRegressor
 from nearkin.learn.targets import as_label_targets, as_number_targets, single_output
+from nearkin.storage.objects import stored
 
 _MOST_CLASSES = 10_000  # Tuning and predicting cost a probability for every class.
 
 
+@stored
 @documented(auto=AUTO_PARAMETERS, fitted=AUTO_ATTRIBUTES)
 class AutoClassifier(ClassifierMixin, AutoBase, Abstaining):
     """Classify the rows of a raw table, with learned column weights and a tuned vote.
@@ -225,6 +227,7 @@ class AutoClassifier(ClassifierMixin, AutoBase, Abstaining):
         return accuracy(self.predict(X), y, sample_weight)
 
 
+@stored
 @documented(auto=AUTO_PARAMETERS, fitted=AUTO_ATTRIBUTES)
 class AutoRegressor(RegressorMixin, AutoBase):
     """Predict an amount for the rows of a raw table, with learned column weights.

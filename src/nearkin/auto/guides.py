@@ -14,6 +14,7 @@ from sklearn.preprocessing import normalize
 from nearkin.auto.ramps import Ramps, heights_at
 from nearkin.auto.ridge import fit_ridges, predicted
 from nearkin.kernels.arrays import Singles
+from nearkin.storage.objects import stored
 from nearkin.tables.schema import Features
 
 Masks = NDArray[np.bool_]  # (fit, row)
@@ -39,6 +40,7 @@ def trend_parts(features: Features, ramps: Ramps, rises: Singles) -> list[Any]:
     return [numbers, features.indicators() * np.float32(_LEVEL_SCALE), *blocks]
 
 
+@stored
 class Guides(NamedTuple):
     """What was learned of the target."""
 

@@ -9,11 +9,13 @@ from nearkin.auto.views import View
 from nearkin.kernels.arrays import Floats
 from nearkin.search.neighbourhoods import Selves
 from nearkin.selection.sweep import Rule, Sweep
+from nearkin.storage.objects import stored
 
 # How the scatter of the targets around a query is measured, which scales its interval.
 SCATTER_RULE = Rule(30, "gaussian", "mean", 1.0)
 
 
+@stored
 class Amounts(NamedTuple):
     """A regressor learns each amount beside its squared standard score, for local variances."""
 
@@ -62,6 +64,7 @@ def answer_all(
         yield replayed.predict_proba(None) if hasattr(model, "classes_") else replayed.predict(None)
 
 
+@stored
 class Member(NamedTuple):
     """One view's rows, and the share of the blend that each of its rules has."""
 

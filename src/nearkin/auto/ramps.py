@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin.kernels.arrays import Floats, Singles
+from nearkin.storage.objects import stored
 
 
 def _knots(ordered: Floats, n_ramps: int) -> Floats:
@@ -19,6 +20,7 @@ def _knots(ordered: Floats, n_ramps: int) -> Floats:
     return knots
 
 
+@stored
 class Ramps(NamedTuple):
     """A ramp rises from 0 to 1 between two quantiles. Each array is (number, ramp).
 

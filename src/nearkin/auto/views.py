@@ -10,6 +10,7 @@ from nearkin.auto.guides import Guides, trend_parts
 from nearkin.auto.ramps import Ramps, heights_at
 from nearkin.kernels.arrays import Singles
 from nearkin.kernels.threads import blocks
+from nearkin.storage.objects import stored
 from nearkin.tables.schema import Features
 
 # So many of a category's commonest levels are told apart as such, the rest by their effects only.
@@ -23,6 +24,7 @@ def level_codes(features: Features) -> Singles:
     return np.ascontiguousarray(np.minimum(features.codes, DISTINCT_LEVELS).T, np.float32)
 
 
+@stored
 class LearnedView(NamedTuple):
     """Stretched numbers, weighted categories and guides, learned for the norm of exponent `p`."""
 
@@ -101,6 +103,7 @@ class LearnedView(NamedTuple):
         return spreads
 
 
+@stored
 class PlainView(NamedTuple):
     """One block of vectors, or all the numbers, just as they are."""
 

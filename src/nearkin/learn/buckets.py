@@ -12,6 +12,7 @@ from nearkin.kernels.threads import blocks, map_each, run_each
 from nearkin.learn.tallies import Ballots, Tally, tally_groups
 from nearkin.search.lsh.families import Family
 from nearkin.search.lsh.fitting import prefix_keys
+from nearkin.storage.objects import stored
 
 Aggregate = Callable[[Ballots, Tally], Floats]
 
@@ -53,6 +54,7 @@ def _by_key(
     return distinct, aggregate(equal_ballots(groups, np.zeros(groups.shape)), tally)
 
 
+@stored
 @dataclass(frozen=True, eq=False)
 class Buckets:
     """The answers of all the tables and coarsenesses, sorted by key."""

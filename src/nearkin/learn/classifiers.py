@@ -25,6 +25,7 @@ from nearkin.learn.targets import as_label_targets, as_masses, as_targets
 from nearkin.learn.vote import check_tie_break, vote
 from nearkin.learn.weights import Weights
 from nearkin.search.index import Index
+from nearkin.storage.objects import stored
 
 _VOTE_PARAMETERS = f"""class_weight : "balanced", dict or list of dicts, optional
         Multiplies each class's votes; ``"balanced"`` divides them by the class's total weight.
@@ -252,6 +253,7 @@ class _Classifier(ClassifierMixin, Predictor, Abstaining):
         return tags
 
 
+@stored
 @documented(weights=WEIGHTS_PARAMETER, vote=_VOTE_PARAMETERS)
 class KNeighborsClassifier(_Classifier, NearestPredictor):
     """Classify by a vote of the k nearest rows.
@@ -307,6 +309,7 @@ class KNeighborsClassifier(_Classifier, NearestPredictor):
         self._keep_arguments(locals())
 
 
+@stored
 @documented(weights=WEIGHTS_PARAMETER, vote=_VOTE_PARAMETERS)
 class RadiusNeighborsClassifier(_Classifier, RadiusPredictor):
     """Classify by a vote of the rows within a radius.

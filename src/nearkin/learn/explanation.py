@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from nearkin.kernels.arrays import Floats
+from nearkin.storage.objects import stored
 from nearkin.tables.display import brief, text_table
 
 _MOST_ROWS, _MOST_COLUMNS, _MOST_QUERIES, _MOST_NAMED = 8, 5, 10, 2
@@ -19,6 +20,7 @@ _LONGEST_CELLS = 140  # Of one row, together.
 _MOST_FRAME_COLUMNS = 2000
 
 
+@stored
 class Tie(NamedTuple):
     """Equally far rows that split the last of the k places."""
 
@@ -27,6 +29,7 @@ class Tie(NamedTuple):
     distance: float
 
 
+@stored
 @dataclass(frozen=True, eq=False, repr=False)
 class Explanation:
     """The rows behind one prediction, the weightiest first.
@@ -245,6 +248,7 @@ class Explanation:
         return f"<div class='tex2jax_ignore mathjax_ignore'>{body}</div>"
 
 
+@stored
 class Explanations(list[Explanation]):
     """An `Explanation` for each query."""
 

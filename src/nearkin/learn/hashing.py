@@ -26,6 +26,7 @@ from nearkin.search.checks import check_count, checked_queries
 from nearkin.search.lsh.fitting import MOST_HASHES, SAMPLE_ROWS, fit_family
 from nearkin.search.recipe import check_algorithm, check_approximate_width
 from nearkin.search.rows import as_float64
+from nearkin.storage.objects import stored
 
 _BUCKET_ROWS = 20
 _MOST_TABLES = 1024
@@ -154,6 +155,7 @@ class _HashPredictor(Reasoning, Estimator):
         return tags
 
 
+@stored
 @documented(hashing=_PARAMETERS)
 class LSHClassifier(ClassifierMixin, _HashPredictor, Abstaining):
     """Classify by the commonest class of a row's hash buckets.
@@ -216,6 +218,7 @@ class LSHClassifier(ClassifierMixin, _HashPredictor, Abstaining):
         return accuracy(self.predict(X), y, sample_weight)
 
 
+@stored
 @documented(hashing=_PARAMETERS)
 class LSHRegressor(RegressorMixin, _HashPredictor):
     """Predict the average amount of a row's hash buckets.

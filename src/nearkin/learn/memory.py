@@ -19,8 +19,10 @@ from nearkin.search.checks import checked_ids
 from nearkin.search.index import Index
 from nearkin.search.neighbourhoods import Neighbourhoods, Selves
 from nearkin.search.snapshot import Snapshot
+from nearkin.storage.objects import stored
 
 
+@stored
 @dataclass(frozen=True, eq=False)
 class Memory:
     """Rows with labels and masses. Without outputs, `targets` has no column of labels."""

@@ -19,6 +19,7 @@ from nearkin.metrics.base import LARGEST_FLOAT
 from nearkin.search.batches import BATCH_RESULTS
 from nearkin.search.neighbourhoods import nearest_neighbourhoods
 from nearkin.search.queries import nearest
+from nearkin.storage.objects import stored
 
 _AUTO_OFFSET = -1.5
 _FURTHEST = LARGEST_FLOAT**0.5  # Stands for an infinite distance, so that ratios stay numbers.
@@ -62,6 +63,7 @@ def _radii(memory: Memory, distances: Floats, ids: NDArray[np.int64]) -> Floats:
     return radii
 
 
+@stored
 @documented()
 class LocalOutlierFactor(OutlierMixin, KNeighborsMixin):
     """Find the rows that lie in a thinner region than their neighbours do.

@@ -20,6 +20,7 @@ from nearkin.learn.predictors import (
 )
 from nearkin.learn.targets import as_number_targets
 from nearkin.learn.weights import Weights
+from nearkin.storage.objects import stored
 
 _AGGREGATE_PARAMETER = f"""aggregate : {{"mean", "median", "mode", "linear"}}, default="mean"
         The weighted average to take. A median that falls between two targets is their middle, and
@@ -113,6 +114,7 @@ class _Regressor(RegressorMixin, Predictor):
         return answers if memory.is_2d else answers[:, 0]
 
 
+@stored
 @documented(weights=WEIGHTS_PARAMETER, aggregate=_AGGREGATE_PARAMETER)
 class KNeighborsRegressor(_Regressor, NearestPredictor):
     """Predict an amount from the k nearest rows.
@@ -162,6 +164,7 @@ class KNeighborsRegressor(_Regressor, NearestPredictor):
         self._keep_arguments(locals())
 
 
+@stored
 @documented(weights=WEIGHTS_PARAMETER, aggregate=_AGGREGATE_PARAMETER)
 class RadiusNeighborsRegressor(_Regressor, RadiusPredictor):
     """Predict an amount from the rows within a radius, or NaN, with a warning, if there are none.

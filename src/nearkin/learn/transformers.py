@@ -6,6 +6,7 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
 from nearkin.learn.base import NeighborsBase, documented
 from nearkin.learn.lookups import KNeighborsMixin, RadiusNeighborsMixin, check_mode
+from nearkin.storage.objects import stored
 
 
 class _GraphTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, NeighborsBase):
@@ -41,6 +42,7 @@ class _GraphTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Neigh
         return self._fit(X)
 
 
+@stored
 @documented()
 class KNeighborsTransformer(_GraphTransformer, KNeighborsMixin):
     """Turn rows into the sparse graph of their k nearest fitted rows.
@@ -99,6 +101,7 @@ class KNeighborsTransformer(_GraphTransformer, KNeighborsMixin):
         return self.kneighbors_graph(X, self.n_neighbors + (self.mode == "distance"), self.mode)
 
 
+@stored
 @documented()
 class RadiusNeighborsTransformer(_GraphTransformer, RadiusNeighborsMixin):
     """Turn rows into the sparse graph of the fitted rows within a radius.

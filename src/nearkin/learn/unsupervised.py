@@ -4,8 +4,10 @@ from typing import Any, Self
 
 from nearkin.learn.base import NeighborsBase, OnlineMixin, documented, if_rows_can_be_added
 from nearkin.learn.lookups import KNeighborsMixin, RadiusNeighborsMixin
+from nearkin.storage.objects import stored
 
 
+@stored
 @documented()
 class NearestNeighbors(KNeighborsMixin, RadiusNeighborsMixin, OnlineMixin):
     """Find nearest rows, behind scikit-learn's interface.

@@ -104,7 +104,8 @@ class FunctionSpace(Space):
         return None
 
     def __init__(self, name: Any, parameters: Mapping[str, Any], metric: Metric) -> None:
-        self.name, self.parameters, self.metric = name, dict(parameters), metric
+        super().__init__(name, {}, metric)
+        self.parameters = dict(parameters)  # They are the function's, so any are taken.
 
     def fit(self, rows: Any) -> None:
         compiled = None if sparse.issparse(rows) else _compiled(self.name, self.parameters)

@@ -24,8 +24,10 @@ from nearkin.search.queries import nearest, within
 from nearkin.search.recipe import TREES, recipe_and_rows
 from nearkin.search.rows import keep_columns
 from nearkin.search.snapshot import Snapshot
+from nearkin.storage.objects import stored
 
 
+@stored
 class Index:
     """Nearest-neighbour search, exact by default, over rows which can be added and removed.
 

@@ -29,6 +29,7 @@ from nearkin.selection.splits import (
     make_splits,
 )
 from nearkin.selection.sweep import Rule, Sweep
+from nearkin.storage.objects import stored
 from nearkin.tables.containers import count_rows, take_rows, without_columns
 
 _AXES = ("aggregate", "metric", "n_neighbors", "weights")  # In `GridSearchCV`'s order.
@@ -288,6 +289,7 @@ class GridBase(Reasoning, Estimator):
         return tags
 
 
+@stored
 @documented(grid=_PARAMETERS, fitted=_ATTRIBUTES)
 class KNeighborsClassifierCV(ClassifierMixin, GridBase, Abstaining):
     """A `KNeighborsClassifier` that picks its parameters by cross-validation.
@@ -353,6 +355,7 @@ class KNeighborsClassifierCV(ClassifierMixin, GridBase, Abstaining):
         return tags
 
 
+@stored
 @documented(grid=_PARAMETERS, fitted=_ATTRIBUTES)
 class KNeighborsRegressorCV(RegressorMixin, GridBase):
     """A `KNeighborsRegressor` that picks its parameters by cross-validation.

@@ -13,6 +13,7 @@ from scipy.stats import binomtest
 from nearkin.kernels.arrays import Floats, Positions
 from nearkin.kernels.threads import blocks
 from nearkin.learn.reasons import rows_at_once
+from nearkin.storage.objects import stored
 from nearkin.tables.display import brief, figure, text_table
 
 SCORE_NAMES = {
@@ -111,6 +112,7 @@ def score_predictions(
     return scores, {name: (float(low), float(high)) for name, (low, high) in intervals.items()}
 
 
+@stored
 @dataclass(frozen=True, eq=False, repr=False)
 class Evaluation:
     """What `evaluate` found. It prints as a table.

@@ -9,6 +9,7 @@ from sklearn import model_selection as splitters
 
 from nearkin.kernels.arrays import Positions
 from nearkin.learn.classes import distinct
+from nearkin.storage.objects import stored
 from nearkin.tables.containers import count_rows
 from nearkin.tables.dates import as_instants
 from nearkin.tables.frames import Column, as_column, as_table, folded
@@ -42,6 +43,7 @@ def time_numbers(time: Any, X: Any) -> Positions:
     return np.unique(as_instants(values_for_rows(time, X, "time")), return_inverse=True)[1]
 
 
+@stored
 class TimeSplit:
     """Split by time: the oldest rows train, the next validate, and the newest test.
 

@@ -15,8 +15,10 @@ from nearkin.learn.regressors import KNeighborsRegressor
 from nearkin.learn.weights import DISTANCE_POWERS, Weights, needs_width
 from nearkin.search.neighbourhoods import Selves, nearest_neighbourhoods
 from nearkin.selection.running import running_means, running_votes
+from nearkin.storage.objects import stored
 
 
+@stored
 class Rule(NamedTuple):
     """The parameters that turn a search's result into an answer."""
 

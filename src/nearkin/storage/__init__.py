@@ -1,1 +1,1 @@
-"""The model file: arrays and JSON, with nothing of what they mean."""
+"""Model files and pickles: the container, and the frozen names under which classes are stored."""

@@ -15,6 +15,7 @@ from sklearn.preprocessing import normalize
 from nearkin.kernels.arrays import Floats
 from nearkin.kernels.progress import tracked
 from nearkin.kernels.threads import blocks
+from nearkin.storage.objects import stored
 from nearkin.tables.cells import as_numbers, is_gap
 from nearkin.tables.dates import as_dates, day_first_of
 from nearkin.tables.frames import Column, folded
@@ -52,6 +53,7 @@ def _has_percent_signs(column: Column) -> bool:
     return column.values.dtype == object and any("%" in text for text in column.cells[0])
 
 
+@stored
 @dataclass(frozen=True, eq=False)
 class NumberEncoding:
     """A gap takes the median, and is marked as a category if the first rows had gaps."""
@@ -87,6 +89,7 @@ def _date_numbers(dates: NDArray[np.datetime64]) -> list[Floats]:
     return [days, np.cos(season), np.sin(season), (whole_days + 3) % 7, days - whole_days]
 
 
+@stored
 @dataclass(frozen=True, eq=False)
 class DateEncoding:
     """The instant, the season on a circle, the weekday and the time of day."""
@@ -113,6 +116,7 @@ def category_keys(column: Column, is_boolean: bool = False) -> list[str]:
     return ["" if is_gap(key) else TRUTH.get(key, key) for key in keys] if is_boolean else keys
 
 
+@stored
 @dataclass(frozen=True, eq=False)
 class CategoryEncoding:
     """A code for each level, from 0 for the commonest. An empty cell is a level too."""
@@ -157,6 +161,7 @@ def _counter(**arguments: Any) -> CountVectorizer:
     )
 
 
+@stored
 @dataclass(frozen=True, eq=False)
 class TermEncoding:
     """TF-IDF of words and pairs of words, at length 1."""
@@ -214,6 +219,7 @@ class _RememberingEncoder:
 _named_encoder = lru_cache(maxsize=1)(_RememberingEncoder)
 
 
+@stored
 @dataclass(frozen=True, eq=False)
 class SentenceEncoding:
     """The vectors of a sentence encoder, at length 1."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin.storage.objects import stored
 from nearkin.tables.cells import as_numbers, is_gap, number_cells
 from nearkin.tables.dates import looks_like_date
 from nearkin.tables.frames import Column, Table, as_column, folded
@@ -31,6 +32,7 @@ _MOST_NUMBERED_CLASSES = 12
 _FEWEST_TELLING_ROWS = 20  # With fewer rows, a pattern may be chance.
 
 
+@stored
 class Reading(NamedTuple):
     """How a column is read, with anything that the user should hear about it."""
 

@@ -10,6 +10,7 @@ from scipy import sparse
 
 from nearkin.kernels.arrays import Floats
 from nearkin.kernels.hashes import content_hashes, scrambled
+from nearkin.storage.objects import stored
 from nearkin.tables.encodings import Encoding, learn_encoding
 from nearkin.tables.frames import Column, Table, as_table
 from nearkin.tables.kinds import USED_KINDS, Reading, read_kinds
@@ -116,6 +117,7 @@ def as_rows(X: Any) -> Any:
     return _canonical(X) if sparse.issparse(X) else as_table(X)
 
 
+@stored
 @dataclass(frozen=True, eq=False)
 class Schema:
     """How each column was read. A sparse matrix is one block, and has no columns of its own."""

@@ -16,9 +16,9 @@ from nearkin.kernels.progress import report
 from nearkin.kernels.threads import blocks
 from nearkin.learn.explanation import Explanation
 from nearkin.learn.reasons import rows_at_once
-from nearkin.persistence import load
 from nearkin.selection.evaluation import evaluate
 from nearkin.selection.report_card import Evaluation
+from nearkin.storage.model_file import load
 from nearkin.tables.cells import as_numbers
 from nearkin.tables.frames import Table, spelled
 from nearkin.tables.reading import Dialect, read_chunks, read_whole

@@ -21,6 +21,7 @@ from nearkin.search.frame import make_frame
 from nearkin.search.inverted.terms import Sparse
 from nearkin.search.lsh.sparse_hashes import min_hashes, project_sparse
 from nearkin.search.rows import as_float64
+from nearkin.storage.objects import stored
 
 Words = NDArray[np.int32]
 
@@ -44,6 +45,7 @@ def family_name(metric: Metric) -> str:
     return "hyperplanes" if metric.on_unit_rows else "cauchy" if metric.p == 1 else "gaussian"
 
 
+@stored
 @dataclass(frozen=True, eq=False)
 class Family:
     """Independent hashes of one family.

@@ -1,0 +1,221 @@
+"""Every name that a model file or a pickle holds. These names are frozen.
+
+A class or an attribute may be renamed or moved freely: change its `path` or `renamed` here, and
+leave the stored name alone. A new key needs an entry in `defaults`, so that older files still open.
+
+Some constants give stored numbers their meaning, and so are frozen too. Each is marked in the
+source with the words "Part of the model file format".
+"""
+
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+
+class StoredClass(NamedTuple):
+    """How the objects of one class are stored. Lists of keys are separated by spaces."""
+
+    # A record is made by passing its keys to the constructor. The others have `__setstate__`.
+    kind: Literal["record", "state", "estimator"]
+    path: str  # Of today's class, which is imported only when it is needed.
+    keys: str  # Always written.
+    fitted: str = ""  # An estimator has all of these, or none.
+    optional: str = ""  # An estimator may have any of these.
+    # The value that a missing key stands for. One that is not in `keys` is written if it differs.
+    defaults: Mapping[str, Any] = {}
+    renamed: Mapping[str, str] = {}  # From a key to today's attribute, where they differ.
+
+
+def _record(path: str, keys: str, **renamed: str) -> StoredClass:
+    return StoredClass("record", path, keys, renamed=renamed)
+
+
+def _splitter(name: str, keys: str) -> tuple[str, StoredClass]:
+    return name, _record(f"sklearn.model_selection:{name}", keys)
+
+
+# scikit-learn's `set_output` leaves this on a transformer.
+_OUTPUT_CONFIG = "_sklearn_output_config"
+_SEARCH_KEYS = "algorithm p metric metric_params n_jobs recall device"
+_SEARCH_DEFAULTS = {"device": "cpu", "algorithm_params": None, "random_state": 0}
+_PREDICT_KEYS = "weights aggregate ridge"
+_VOTE_KEYS = "class_weight tie_break"
+
+
+def _neighbors(path: str, keys: str, fitted: str = "", **renamed: str) -> StoredClass:
+    return StoredClass(
+        "estimator",
+        path,
+        f"{keys} {_SEARCH_KEYS} leaf_size algorithm_params",
+        f"{fitted} n_features_in_ effective_metric_ effective_metric_params_ n_samples_fit_ "
+        "_memory",
+        f"feature_names_in_ {_OUTPUT_CONFIG}",
+        _SEARCH_DEFAULTS,
+        {"_memory": "_memory", **renamed},
+    )
+
+
+def _grid(path: str, keys: str = "") -> StoredClass:
+    return StoredClass(
+        "estimator",
+        path,
+        f"n_neighbors cv scoring refit {keys} {_PREDICT_KEYS} {_SEARCH_KEYS}",
+        "cv_results_ best_index_ best_params_ best_score_ n_splits_ _split_columns",
+        "best_estimator_ test_score_",
+        _SEARCH_DEFAULTS,
+    )
+
+
+def _lsh(path: str, keys: str = "", fitted: str = "") -> StoredClass:
+    return StoredClass(
+        "estimator",
+        path,
+        f"n_tables n_hashes metric n_jobs random_state {keys}",
+        f"{fitted} n_features_in_ n_hashes_ _fitted_as _buckets",
+        "feature_names_in_",
+    )
+
+
+def _auto(path: str, keys: str = "") -> StoredClass:
+    return StoredClass(
+        "estimator",
+        path,
+        "kinds n_neighbors metric weights aggregate blend text_encoder n_jobs random_state recall "
+        + keys,
+        "_blend target_name_",
+        "source_rows_",
+        renamed={"_blend": "_blend"},
+    )
+
+
+ESTIMATORS = {
+    "KNeighborsClassifier": _neighbors(
+        "nearkin.learn.classifiers:KNeighborsClassifier",
+        f"n_neighbors window {_PREDICT_KEYS} {_VOTE_KEYS}",
+        "classes_ outputs_2d_",
+    ),
+    "RadiusNeighborsClassifier": _neighbors(
+        "nearkin.learn.classifiers:RadiusNeighborsClassifier",
+        f"radius outlier_label window {_PREDICT_KEYS} {_VOTE_KEYS}",
+        "classes_ outputs_2d_ outlier_label_",
+    ),
+    "KNeighborsRegressor": _neighbors(
+        "nearkin.learn.regressors:KNeighborsRegressor", f"n_neighbors window {_PREDICT_KEYS}"
+    ),
+    "RadiusNeighborsRegressor": _neighbors(
+        "nearkin.learn.regressors:RadiusNeighborsRegressor", f"radius window {_PREDICT_KEYS}"
+    ),
+    "NearestNeighbors": _neighbors(
+        "nearkin.learn.unsupervised:NearestNeighbors", "n_neighbors radius window"
+    ),
+    "KNeighborsTransformer": _neighbors(
+        "nearkin.learn.transformers:KNeighborsTransformer", "mode n_neighbors"
+    ),
+    "RadiusNeighborsTransformer": _neighbors(
+        "nearkin.learn.transformers:RadiusNeighborsTransformer", "mode radius"
+    ),
+    "LocalOutlierFactor": _neighbors(
+        "nearkin.learn.outliers:LocalOutlierFactor",
+        "n_neighbors contamination novelty",
+        "n_neighbors_ negative_outlier_factor_ offset_ _radii _spreads",
+    ),
+    "LSHClassifier": _lsh("nearkin.learn.hashing:LSHClassifier", fitted="classes_"),
+    "LSHRegressor": _lsh("nearkin.learn.hashing:LSHRegressor", "aggregate"),
+    "KNeighborsClassifierCV": _grid("nearkin.selection.grid:KNeighborsClassifierCV", _VOTE_KEYS),
+    "KNeighborsRegressorCV": _grid("nearkin.selection.grid:KNeighborsRegressorCV"),
+    "AutoClassifier": _auto("nearkin.auto.estimators:AutoClassifier", "class_weight edit condense"),
+    "AutoRegressor": _auto("nearkin.auto.estimators:AutoRegressor"),
+}
+
+_SEARCH_PARTS = {
+    "Index": StoredClass(
+        "state",
+        "nearkin.search.index:Index",
+        "rows ids next_id metric metric_params spellings algorithm recall algorithm_params "
+        "segments n_jobs random_state device",
+    ),
+    "Memory": StoredClass(
+        "state", "nearkin.learn.memory:Memory", "index labels masses classes class_weight is_2d"
+    ),
+    "Buckets": _record("nearkin.learn.buckets:Buckets", "family n_tables keys answers overall"),
+    "Family": _record(
+        "nearkin.search.lsh.families:Family", "name n_hashes seed n_columns centre width"
+    ),
+    "Rule": _record("nearkin.selection.sweep:Rule", "n_neighbors weights aggregate ridge"),
+    "TimeSplit": _record("nearkin.selection.splits:TimeSplit", "time validation test"),
+}
+# An approximate segment of an index is stored as a dict, and its graph as a dict in that.
+SEGMENT_KEYS = ("searcher", "efforts")
+GRAPH_KEYS = ("positions", "starts", "edges")
+
+_TABLE_PARTS = {
+    "Schema": _record("nearkin.tables.schema:Schema", "readings encodings n_columns has_names"),
+    "Reading": _record("nearkin.tables.kinds:Reading", "kind note"),
+    "NumberEncoding": _record(
+        "nearkin.tables.encodings:NumberEncoding", "fill marks_gaps had_percent_signs"
+    ),
+    "DateEncoding": _record("nearkin.tables.encodings:DateEncoding", "fills marks_gaps day_first"),
+    "CategoryEncoding": _record("nearkin.tables.encodings:CategoryEncoding", "levels is_boolean"),
+    "TermEncoding": _record("nearkin.tables.encodings:TermEncoding", "terms rarities"),
+    "SentenceEncoding": _record("nearkin.tables.encodings:SentenceEncoding", "encoder"),
+}
+
+_AUTO_PARTS = {
+    "Blend": _record(
+        "nearkin.auto.blend:Blend",
+        "schema members calibration amounts archive column_weights thinned_out",
+    ),
+    "Member": _record("nearkin.auto.members:Member", "view model rules shares"),
+    "Amounts": _record("nearkin.auto.members:Amounts", "centre spread"),
+    "Archive": _record("nearkin.auto.archive:Archive", "names runs"),
+    "Calibration": _record(
+        "nearkin.auto.calibration:Calibration", "scores smoothing typical_variance isolations"
+    ),
+    "LearnedView": _record(
+        "nearkin.auto.views:LearnedView", "metric p scaling ramps guides scales"
+    ),
+    "PlainView": _record("nearkin.auto.views:PlainView", "metric block scaling has_trend"),
+    "Ramps": _record("nearkin.auto.ramps:Ramps", "starts widths lows highs means by_rank by_value"),
+    "Guides": _record("nearkin.auto.guides:Guides", "effects slopes"),
+    "Scales": _record("nearkin.auto.descent:Scales", "heights mismatches guides"),
+}
+
+# A CV estimator's `cv` may be one of these.
+_SPLITTERS = dict(
+    [
+        _splitter("GroupKFold", "n_splits shuffle random_state"),
+        _splitter("GroupShuffleSplit", "n_splits test_size train_size random_state"),
+        _splitter("KFold", "n_splits shuffle random_state"),
+        _splitter("LeaveOneGroupOut", ""),
+        _splitter("LeaveOneOut", ""),
+        _splitter("LeavePGroupsOut", "n_groups"),
+        _splitter("LeavePOut", "p"),
+        _splitter("PredefinedSplit", "test_fold"),
+        _splitter("RepeatedKFold", "n_splits n_repeats random_state"),
+        _splitter("RepeatedStratifiedKFold", "n_splits n_repeats random_state"),
+        _splitter("ShuffleSplit", "n_splits test_size train_size random_state"),
+        _splitter("StratifiedGroupKFold", "n_splits shuffle random_state"),
+        _splitter("StratifiedKFold", "n_splits shuffle random_state"),
+        _splitter("StratifiedShuffleSplit", "n_splits test_size train_size random_state"),
+        _splitter("TimeSeriesSplit", "n_splits max_train_size test_size gap"),
+    ]
+)
+
+# Results are in pickles only.
+_RESULTS = {
+    "Explanation": _record(
+        "nearkin.learn.explanation:Explanation",
+        "prediction probabilities ids distances shares targets query rows columns contributions "
+        "shared tie prior_share remoteness unfamiliar is_far_out voter",
+    ),
+    "Explanations": StoredClass("state", "nearkin.learn.explanation:Explanations", ""),
+    "Tie": _record("nearkin.learn.explanation:Tie", "n_rows n_places distance"),
+    "Evaluation": _record(
+        "nearkin.selection.report_card:Evaluation",
+        "method scores intervals baselines rows truth predictions classes",
+    ),
+}
+
+IN_FILES: dict[str, StoredClass] = (
+    ESTIMATORS | _SEARCH_PARTS | _TABLE_PARTS | _AUTO_PARTS | _SPLITTERS
+)
+IN_PICKLES: dict[str, StoredClass] = IN_FILES | _RESULTS

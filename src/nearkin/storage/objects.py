@@ -1,0 +1,117 @@
+"""Objects as a stored name and a state, and back, by the table in `format_v1`."""
+
+import pkgutil
+from collections.abc import Collection, Mapping
+from typing import Any, TypeVar
+
+import nearkin
+from nearkin.storage.format_v1 import IN_FILES, IN_PICKLES, StoredClass
+
+Class = TypeVar("Class", bound=type)
+
+_NAMES_BY_CLASS_NAME = {entry.path.partition(":")[2]: name for name, entry in IN_PICKLES.items()}
+
+
+def class_of(name: str) -> Any:
+    """Import the class that a stored name stands for today."""
+    return pkgutil.resolve_name(IN_PICKLES[name].path)
+
+
+def name_in_files(cls: type) -> str | None:
+    """Give the name of a class in model files, if they can hold it. A subclass has none."""
+    name = _NAMES_BY_CLASS_NAME.get(cls.__name__)
+    return name if name in IN_FILES and class_of(name) is cls else None
+
+
+def check_keys(
+    name: str, keys: Collection[str], required: Collection[str], allowed: Collection[str] = ()
+) -> None:
+    """Refuse a stored state that lacks a required key, or has one that is not allowed."""
+    missing = [key for key in required if key not in keys]
+    if missing:
+        raise ValueError(f"The stored {name} lacks the key {missing[0]!r}.")
+    unknown = [key for key in keys if key not in required and key not in allowed]
+    if unknown:
+        raise ValueError(f"The stored {name} has the unknown key {unknown[0]!r}.")
+
+
+def known_keys(entry: StoredClass) -> list[str]:
+    """List every key that a class may be stored with."""
+    return [*entry.keys.split(), *entry.fitted.split(), *entry.optional.split(), *entry.defaults]
+
+
+def _to_stored(entry: StoredClass, attributes: Mapping[str, Any]) -> dict[str, Any]:
+    keys = {attribute: key for key, attribute in entry.renamed.items()}
+    state = {keys.get(attribute, attribute): value for attribute, value in attributes.items()}
+    for key in entry.defaults.keys() & state.keys() - set(entry.keys.split()):
+        default = entry.defaults[key]
+        if type(state[key]) is type(default) and state[key] == default:
+            del state[key]
+    return state
+
+
+def _from_stored(name: str, state: Mapping[str, Any]) -> dict[str, Any]:
+    """Give a state under today's attributes. Keys that are not ours pass through."""
+    entry = IN_PICKLES[name]
+    state = {**entry.defaults, **state}
+    required = entry.keys.split()
+    if not state.keys().isdisjoint(entry.fitted.split()):
+        required += entry.fitted.split()
+    check_keys(name, state, required, allowed=state)
+    return {entry.renamed.get(key, key): value for key, value in state.items()}
+
+
+def state_of(name: str, value: Any) -> dict[str, Any]:
+    """Give an object's state, under its stored keys."""
+    entry = IN_PICKLES[name]
+    if entry.kind != "record":
+        return dict(value.__getstate__())
+    nested = getattr(value, "cvargs", {})  # Where scikit-learn's repeated splitters keep n_splits.
+    attributes = [entry.renamed.get(key, key) for key in known_keys(entry)]
+    values = {one: nested[one] if one in nested else getattr(value, one) for one in attributes}
+    return _to_stored(entry, values)
+
+
+def restore(name: str, state: Mapping[str, Any]) -> Any:
+    """Make an object from what `state_of` gave, refusing any key that is not in the table."""
+    entry = IN_PICKLES[name]
+    check_keys(name, state, required=(), allowed=known_keys(entry))
+    cls = class_of(name)
+    if entry.kind == "record":
+        return cls(**_from_stored(name, state))
+    value = cls.__new__(cls)
+    value.__setstate__(state)
+    return value
+
+
+def stored(cls: Class) -> Class:
+    """Make a class of the table pickle under its stored name and keys, and not its module's path.
+
+    The class's own `__getstate__` and `__setstate__`, if it is no record, use today's attributes.
+    """
+    name = _NAMES_BY_CLASS_NAME[cls.__name__]
+    entry = IN_PICKLES[name]
+    target: Any = cls
+    inherited_reduce = target.__reduce_ex__
+
+    def reduce(self: Any, protocol: int) -> Any:
+        if type(self) is not cls:  # A user's subclass is found by its own path.
+            return inherited_reduce(self, protocol)
+        if entry.kind == "record":
+            return nearkin._unpickle, (name, state_of(name, self))
+        return nearkin._unpickle, (name,), *inherited_reduce(self, max(protocol, 2))[2:]
+
+    target.__reduce_ex__ = reduce
+    if entry.kind != "record" and entry.keys:
+        get_state, set_state = target.__getstate__, target.__setstate__
+        target.__getstate__ = lambda self: _to_stored(entry, get_state(self))
+        target.__setstate__ = lambda self, state: set_state(self, _from_stored(name, state))
+    return cls
+
+
+def unpickle(name: str, state: Mapping[str, Any] | None) -> Any:
+    """Make a record from its state, or an empty object for pickle to give its state to."""
+    if state is not None:
+        return restore(name, state)
+    cls = class_of(name)
+    return cls.__new__(cls)

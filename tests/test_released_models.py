@@ -1,0 +1,156 @@
+"""What a release has written opens in every later one, and the stored names never change."""
+
+import io
+import json
+import pickle
+import pickletools
+from pathlib import Path
+
+import numpy as np
+import pytest
+import released_models
+from released_models import CASES, LABELS, QUERIES, ROWS, SAVED, answers
+
+import nearkin as nk
+from nearkin.storage import container
+from nearkin.storage.format_v1 import IN_FILES, IN_PICKLES
+from nearkin.storage.objects import class_of, known_keys
+
+FOLDER = Path(released_models.__file__).parents[1] / "model_files" / "v1"
+EXPECTED = json.loads((FOLDER / "answers.json").read_text())
+
+
+@pytest.fixture(autouse=True)
+def _sentence_encoder():
+    with released_models.sentence_encoder():
+        yield
+
+
+def assert_same(actual, expected, tolerance):
+    if isinstance(expected, dict):
+        assert set(actual) >= set(expected)
+        for key in expected:
+            assert_same(actual[key], expected[key], tolerance)
+    elif isinstance(expected, list):
+        for one, other in zip(actual, expected, strict=True):
+            assert_same(one, other, tolerance)
+    elif isinstance(expected, float):
+        assert actual == pytest.approx(expected, rel=tolerance, abs=tolerance, nan_ok=True)
+    else:
+        assert actual == expected
+
+
+def assert_released_answers(model, name):
+    # The Auto models compute their coordinates in float32, whose last bits depend on the CPU.
+    tolerance = 1e-4 if name.startswith(("auto", "encoder")) else 1e-12
+    assert_same(answers(model, CASES[name][1]), EXPECTED[name], tolerance)
+
+
+def stored_objects(node):
+    """Yield the name and the state of each object in a file's document."""
+    if isinstance(node, dict):
+        if "object" in node:
+            yield node["object"]
+        node = list(node.values())
+    if isinstance(node, list):
+        for item in node:
+            yield from stored_objects(item)
+
+
+def outline(node):
+    """Give a document without the numbers of its arrays, which follow the order of keys."""
+    if isinstance(node, dict):
+        return {key: None if key in ("array", "scalar") else outline(node[key]) for key in node}
+    return [outline(item) for item in node] if isinstance(node, list) else node
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_released_file_gives_its_answers(name):
+    assert_released_answers(nk.load(FOLDER / f"{name}.nk"), name)
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_released_file_is_saved_again_with_the_same_names_and_keys(name, tmp_path):
+    nk.save(nk.load(FOLDER / f"{name}.nk"), tmp_path / "again.nk")
+    again, _ = container.read(tmp_path / "again.nk")
+    original, _ = container.read(FOLDER / f"{name}.nk")
+    assert outline(again) == outline(original)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_released_pickle_gives_its_answers(name):
+    assert_released_answers(nk.load_pickle(FOLDER / f"{name}.pickle"), name)
+
+
+def test_a_compressed_joblib_file_of_a_release_opens():
+    assert_released_answers(nk.load_pickle(FOLDER / "callable_weights.joblib"), "callable_weights")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_new_pickle_names_no_module_of_ours(name):
+    data = pickle.dumps(nk.load_pickle(FOLDER / f"{name}.pickle"))
+    texts = [text for _, text, _ in pickletools.genops(io.BytesIO(data)) if isinstance(text, str)]
+    assert not [text for text in texts if text.startswith("nearkin.")]
+    assert_released_answers(pickle.loads(data), name)
+
+
+@pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
+def test_a_model_with_a_callable_metric_pickles(protocol):
+    model = nk.KNeighborsClassifier(metric=np.dot).fit(ROWS, LABELS)
+    again = pickle.loads(pickle.dumps(model, protocol))
+    np.testing.assert_array_equal(again.kneighbors(QUERIES), model.kneighbors(QUERIES))
+
+
+def test_every_stored_class_is_in_some_released_file():
+    documents = [container.read(path)[0] for path in FOLDER.glob("*.nk")]
+    assert {name for name, _ in stored_objects(documents)} == set(IN_FILES)
+
+
+def test_the_table_keeps_every_released_name_and_key():
+    released = json.loads((FOLDER / "names.json").read_text())
+    for name, keys in released.items():
+        assert set(known_keys(IN_PICKLES[name])) >= set(keys), name
+        added = set(IN_PICKLES[name].keys.split()) - set(keys)
+        assert added <= set(IN_PICKLES[name].defaults), name
+
+
+@pytest.mark.parametrize("name", [name for name in IN_FILES if IN_FILES[name].kind == "estimator"])
+def test_the_table_has_every_parameter_of_an_estimator(name):
+    entry = IN_FILES[name]
+    assert set(class_of(name)().get_params()) == {*entry.keys.split(), *entry.defaults}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_key_too_many_or_too_few_is_refused(name, tmp_path):
+    document, arrays = container.read(FOLDER / f"{name}.nk")
+    path = tmp_path / "changed.nk"
+
+    def assert_refused(message):
+        container.write(path, document, arrays)
+        with pytest.raises(nk.ModelFileError, match=message):
+            nk.load(path)
+
+    for class_name, state in dict(stored_objects(document)).items():
+        state["stray"] = 1
+        assert_refused(f"{class_name} has the unknown key 'stray'")
+        del state["stray"]
+        entry = IN_FILES[class_name]
+        required = [key for key in state if key not in [*entry.defaults, *entry.optional.split()]]
+        for key in required[:1] + required[-1:]:
+            value = state.pop(key)
+            assert_refused(f"{class_name} lacks the key '{key}'")
+            state[key] = value
+
+
+def test_an_unknown_class_is_refused(tmp_path):
+    container.write(tmp_path / "model.nk", {"object": ["Evaluation", {}]}, [])
+    with pytest.raises(nk.ModelFileError, match="No class is stored under the name 'Evaluation'"):
+        nk.load(tmp_path / "model.nk")
+
+
+def test_a_users_attribute_is_refused_by_save_and_kept_by_pickle(tmp_path):
+    model = nk.KNeighborsClassifier().fit(ROWS, LABELS)
+    model.note = "mine"
+    with pytest.raises(TypeError, match="attribute 'note'"):
+        nk.save(model, tmp_path / "model.nk")
+    assert pickle.loads(pickle.dumps(model)).note == "mine"
