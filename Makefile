@@ -17,7 +17,7 @@ test-sklearn: $(VENV)/.has-test
 
 # On a GPU if there is one, and otherwise in Triton's interpreter.
 test-gpu: $(VENV)/.has-test $(VENV)/.has-test-gpu
-	$(RUN) -m pytest -q tests/gpu_tests.py
+	$(RUN) -m pytest -q tests/algorithms/gpu_tests.py
 
 lint: $(VENV)/.has-lint
 	$(RUN) -m ruff check .

@@ -28,7 +28,7 @@ def main() -> None:
 
     from benchmarks import approximate, exact, reasons, scale, strain, tuning
     from benchmarks.peers import CORES
-    from nearkin.kernels.cpu import INSTRUCTION_SET
+    from nearkin.simd.cpu import INSTRUCTION_SET
 
     suites = {
         suite.__name__: suite

@@ -26,7 +26,7 @@ from benchmarks.harness import (
     seconds,
 )
 from benchmarks.peak import print_share
-from nearkin.kernels.cpu import INSTRUCTION_SET
+from nearkin.simd.cpu import INSTRUCTION_SET
 
 ROOT = Path(__file__).parent.parent
 DENSE_SETS = ("fashion", "embeddings")

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 import nearkin as nk
-from nearkin.search.devices import is_interpreted
+from nearkin.algorithms.devices import is_interpreted
 
 _TARGET = 5
 

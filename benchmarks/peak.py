@@ -9,10 +9,10 @@ import nearkin as nk
 from benchmarks.data import Workload
 from benchmarks.harness import race
 from benchmarks.peers import CORES
-from nearkin.kernels.byte_ops import add_byte_differences, add_byte_products
-from nearkin.kernels.cpu import REGISTER_BYTES, TILE_REGISTERS
-from nearkin.kernels.memory import aligned_zeros, load, load_column, store
-from nearkin.kernels.threads import run_each
+from nearkin._utils.threads import run_each
+from nearkin.simd.byte_ops import add_byte_differences, add_byte_products
+from nearkin.simd.cpu import REGISTER_BYTES, TILE_REGISTERS
+from nearkin.simd.loads import aligned_zeros, load, load_column, store
 
 _HEIGHT, _DEPTH, _REPEATS = 6, 64, 200_000
 

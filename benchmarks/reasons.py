@@ -10,7 +10,7 @@ import pandas as pd
 import nearkin as nk
 from benchmarks.data import load
 from benchmarks.harness import race, report
-from nearkin.tables.reading import Dialect
+from nearkin.io.reading import Dialect
 from nearkin.workflow.fitting import Job, fit_file
 from nearkin.workflow.report import render_report
 

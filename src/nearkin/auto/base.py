@@ -9,27 +9,27 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from nearkin.auto.archive import Archive
-from nearkin.auto.blend import Blend
-from nearkin.auto.calibration import Calibration
-from nearkin.auto.choosing import Choice, Overrides, Problem, choose_blend, isolations
-from nearkin.auto.distances import learn_distances
-from nearkin.auto.explaining import explain_blend, far_out
+from nearkin._utils.arrays import Floats
+from nearkin._utils.blas import single_threaded_blas
+from nearkin.algorithms.base import checked_settings
+from nearkin.algorithms.recall.target import checked_goal
+from nearkin.auto.conformal import Calibration
+from nearkin.auto.ensemble import Blend
+from nearkin.auto.explain import explain_blend, far_out
+from nearkin.auto.folds import plan_trials
 from nearkin.auto.members import Amounts, Member
-from nearkin.auto.trials import plan_trials
-from nearkin.kernels.arrays import Floats
-from nearkin.kernels.blas import single_threaded_blas
-from nearkin.learn.base import Estimator, edit_lock
-from nearkin.learn.explanation import Explanations
-from nearkin.learn.reasons import Reasoning
-from nearkin.learn.targets import as_masses
+from nearkin.auto.metric.learn import learn_distances
+from nearkin.auto.raw_rows import Archive
+from nearkin.auto.selection import Choice, Overrides, Problem, choose_blend, isolations
+from nearkin.estimators.base import Estimator, edit_lock
+from nearkin.estimators.reasons import Reasoning
+from nearkin.explain.explanation import Explanations
+from nearkin.index.validation import check_count
 from nearkin.metrics import make_space
 from nearkin.metrics.norms import p_norm
 from nearkin.metrics.space import NormSpace
-from nearkin.search.algorithm import checked_settings
-from nearkin.search.approximate.goal import checked_goal
-from nearkin.search.checks import check_count
-from nearkin.selection.splits import group_numbers, time_numbers
+from nearkin.model_selection.splits import group_numbers, time_numbers
+from nearkin.predict.targets import as_masses
 from nearkin.tables.frames import as_column
 from nearkin.tables.kinds import USED_KINDS
 from nearkin.tables.schema import Features, Schema, as_rows

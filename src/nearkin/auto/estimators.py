@@ -7,16 +7,16 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from sklearn.base import ClassifierMixin, RegressorMixin
 
+from nearkin._utils.arrays import Floats
 from nearkin.auto.base import AUTO_ATTRIBUTES, AUTO_PARAMETERS, AutoBase
-from nearkin.auto.calibration import Calibration
-from nearkin.auto.choosing import Choice, Overrides, Problem
+from nearkin.auto.conformal import Calibration
 from nearkin.auto.members import Amounts
-from nearkin.kernels.arrays import Floats
-from nearkin.learn.base import documented
-from nearkin.learn.classifiers import KNeighborsClassifier, accuracy
-from nearkin.learn.reasons import Abstaining
-from nearkin.learn.regressors import KNeighborsRegressor
-from nearkin.learn.targets import as_label_targets, as_number_targets, single_output
+from nearkin.auto.selection import Choice, Overrides, Problem
+from nearkin.estimators.base import documented
+from nearkin.estimators.classifiers import KNeighborsClassifier, accuracy
+from nearkin.estimators.reasons import Abstaining
+from nearkin.estimators.regressors import KNeighborsRegressor
+from nearkin.predict.targets import as_label_targets, as_number_targets, single_output
 from nearkin.storage.objects import stored
 
 _MOST_CLASSES = 10_000  # Tuning and predicting cost a probability for every class.

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nearkin.auto.views import View
-from nearkin.kernels.arrays import Floats
-from nearkin.search.neighbourhoods import Selves
-from nearkin.selection.sweep import Rule, Sweep
+from nearkin._utils.arrays import Floats
+from nearkin.auto.metric.embedding import View
+from nearkin.index.ties import Selves
+from nearkin.model_selection.sweep import Rule, Sweep
 from nearkin.storage.objects import stored
 
 # How the scatter of the targets around a query is measured, which scales its interval.

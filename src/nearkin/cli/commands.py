@@ -85,7 +85,7 @@ def demo(
     as_json: options.Json = False,
 ) -> None:
     """Tell penguins' sex from a bundled table with mixed columns and gaps."""
-    from nearkin.tables.reading import Dialect
+    from nearkin.io.reading import Dialect
     from nearkin.workflow.fitting import PENGUINS_CREDIT, Job, penguins
 
     _fit(penguins(), Job("sex"), Dialect(), None, report, as_json, PENGUINS_CREDIT)
@@ -200,8 +200,8 @@ def predict(
 ) -> None:
     """Give every row back, with its prediction and its probabilities or interval."""
     from nearkin.cli import display
-    from nearkin.workflow.applying import Doubts, load_predictor, predict_file
     from nearkin.workflow.destinations import check_output
+    from nearkin.workflow.predict import Doubts, load_predictor, predict_file
 
     doubts = Doubts(coverage, abstain_below, abstain_far_out)
     if data.is_dir() or scheduler is not None:
@@ -227,7 +227,7 @@ def explain(
 ) -> None:
     """Show the rows behind one prediction, their shares, and what sets them apart."""
     from nearkin.cli import display
-    from nearkin.workflow.applying import explain_row, load_predictor
+    from nearkin.workflow.predict import explain_row, load_predictor
 
     why = explain_row(load_predictor(model), data, dialect, row)
     if as_json:
@@ -282,7 +282,7 @@ def evaluate(
 ) -> None:
     """Score a model on labelled rows that it has not learned, beside the baselines."""
     from nearkin.cli import display
-    from nearkin.workflow.applying import evaluate_file, load_predictor
+    from nearkin.workflow.predict import evaluate_file, load_predictor
 
     with display.progress():
         evaluation, n_unlabelled = evaluate_file(load_predictor(model), data, dialect, target)

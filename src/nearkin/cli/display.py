@@ -12,11 +12,11 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
 from rich.table import Table
 from rich.text import Text
 
+from nearkin._utils.progress import listening
 from nearkin.diagnostics.verdict import Diagnosis, comparison
-from nearkin.kernels.progress import listening
-from nearkin.learn.explanation import Explanation
-from nearkin.selection.report_card import Evaluation
-from nearkin.tables import writing
+from nearkin.explain.explanation import Explanation
+from nearkin.io import writing
+from nearkin.model_selection.result import Evaluation
 from nearkin.tables.display import brief, printable
 
 _MOST_COLUMNS, _MOST_CLASSES, _MOST_CONFUSED, _MOST_ROWS = 40, 20, 8, 10

@@ -62,7 +62,7 @@ def reads_files(command: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(command)
     def run(**arguments: Any) -> None:
-        from nearkin.tables.reading import Dialect
+        from nearkin.io.reading import Dialect
 
         dialect = Dialect(**{name: arguments.pop(name) for name in _DIALECT}).checked()
         command(**arguments, dialect=dialect)

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin._utils.arrays import Floats
 from nearkin.diagnostics.sample import MOST_ASKED, Sample
-from nearkin.kernels.arrays import Floats
-from nearkin.search.checks import check_count
+from nearkin.index.validation import check_count
 
 Counts = NDArray[np.int64]
 

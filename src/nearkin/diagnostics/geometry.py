@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.stats import skew
 
+from nearkin._utils.arrays import Floats, Positions
+from nearkin._utils.hashes import content_hashes
 from nearkin.diagnostics.sample import MOST_ASKED, Sample
-from nearkin.kernels.arrays import Floats, Positions
-from nearkin.kernels.hashes import content_hashes
-from nearkin.learn.unsupervised import NearestNeighbors
-from nearkin.search.checks import check_count
-from nearkin.search.index import Index
+from nearkin.estimators.unsupervised import NearestNeighbors
+from nearkin.index.index import Index
+from nearkin.index.validation import check_count
 
 _PAIRED_ROWS, _PAIRED_QUERIES, _WIDEST_UNIFORM = 1000, 200, 4096
 _HUB_ROWS, _MOST_HUBS = 5000, 10

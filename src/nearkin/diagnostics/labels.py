@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
+from nearkin._utils.arrays import Floats, Positions
 from nearkin.diagnostics.sample import MOST_SEARCHED, Sample
-from nearkin.kernels.arrays import Floats, Positions
-from nearkin.learn.outliers import LocalOutlierFactor
-from nearkin.search.checks import check_count
+from nearkin.estimators.outliers import LocalOutlierFactor
+from nearkin.index.validation import check_count
 
 _MOST_SCORED, _MOST_CHECKED = 10_000, 20_000
 _MOST_OVERLAPPING = 1000

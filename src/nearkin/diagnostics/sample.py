@@ -7,16 +7,16 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from nearkin.kernels.arrays import Positions
-from nearkin.kernels.hashes import content_hashes
-from nearkin.learn.classes import distinct
-from nearkin.learn.classifiers import KNeighborsClassifier
-from nearkin.learn.reasons import rows_at_once
-from nearkin.learn.regressors import KNeighborsRegressor
-from nearkin.learn.targets import as_label_targets, as_number_targets, as_targets, single_output
+from nearkin._utils.arrays import Positions
+from nearkin._utils.hashes import content_hashes
+from nearkin.estimators.classifiers import KNeighborsClassifier
+from nearkin.estimators.reasons import rows_at_once
+from nearkin.estimators.regressors import KNeighborsRegressor
+from nearkin.index.validation import checked_queries
 from nearkin.metrics import make_space
-from nearkin.search.checks import checked_queries
-from nearkin.selection.sweep import Rule, Sweep
+from nearkin.model_selection.sweep import Rule, Sweep
+from nearkin.predict.classes import distinct
+from nearkin.predict.targets import as_label_targets, as_number_targets, as_targets, single_output
 from nearkin.tables.frames import Table, as_table
 from nearkin.tables.kinds import looks_like_classes
 from nearkin.tables.schema import Schema

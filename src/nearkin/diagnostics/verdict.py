@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from nearkin._utils.progress import tracked
 from nearkin.diagnostics import curves, geometry, labels
 from nearkin.diagnostics.sample import Sample
-from nearkin.kernels.progress import tracked
-from nearkin.selection.evaluation import evaluate
-from nearkin.selection.grid import KNeighborsClassifierCV, KNeighborsRegressorCV
-from nearkin.selection.report_card import SCORE_NAMES, Evaluation
+from nearkin.model_selection.evaluation import evaluate
+from nearkin.model_selection.grid import KNeighborsClassifierCV, KNeighborsRegressorCV
+from nearkin.model_selection.result import SCORE_NAMES, Evaluation
 from nearkin.tables.display import brief, figure, text_table
 
 COMPARED_ROWS = 3000

@@ -10,23 +10,23 @@ from numpy.typing import NDArray
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 
+from nearkin._utils.arrays import Floats
 from nearkin.distributed.blocks import aligned, as_array, client_for, column_names, joined, pieces
 from nearkin.distributed.index import Index, checked_arguments
 from nearkin.distributed.shard import Nearest, Shard
 from nearkin.distributed.voting import Poll, electorates
-from nearkin.kernels.arrays import Floats
-from nearkin.learn.base import Estimator, documented
-from nearkin.learn.classes import (
+from nearkin.estimators.base import Estimator, documented
+from nearkin.index.validation import check_count
+from nearkin.predict.classes import (
     balancing_factors,
     check_named_classes,
     checked_class_weight,
     distinct,
     given_factors,
 )
-from nearkin.learn.targets import as_label_targets, as_masses, as_number_targets
-from nearkin.learn.vote import NO_FACTORS, ClassFactors, check_tie_break
-from nearkin.learn.weights import Weights, check_weights, needs_width
-from nearkin.search.checks import check_count
+from nearkin.predict.targets import as_label_targets, as_masses, as_number_targets
+from nearkin.predict.vote import NO_FACTORS, ClassFactors, check_tie_break
+from nearkin.predict.weights import Weights, check_weights, needs_width
 
 _PARAMETERS = """n_neighbors, weights
         As for the plain estimator.

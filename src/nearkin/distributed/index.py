@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from dask import delayed
 
+from nearkin.algorithms.config import check_algorithm
+from nearkin.algorithms.recall.target import checked_goal
 from nearkin.distributed.blocks import as_array, client_for, column_names, joined, pieces
 from nearkin.distributed.shard import Replica, Shard, merged
+from nearkin.index.validation import check_count
 from nearkin.metrics import make_space
-from nearkin.search.approximate.goal import checked_goal
-from nearkin.search.checks import check_count
-from nearkin.search.recipe import check_algorithm
 
 # Shards would each estimate their own, and so measure differently.
 _NEEDED = {"seuclidean": ["V"], "mahalanobis": ["VI", "V"], "gower": ["ranges"]}

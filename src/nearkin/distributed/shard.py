@@ -6,14 +6,14 @@ import numpy as np
 from dask.sizeof import sizeof
 from numpy.typing import NDArray
 
-from nearkin.kernels.arrays import Floats
-from nearkin.kernels.collector import NO_ROW
-from nearkin.learn.memory import Memory
-from nearkin.learn.targets import as_masses
-from nearkin.search.duplicates import runs
-from nearkin.search.index import Index
-from nearkin.search.neighbourhoods import radius_neighbourhoods
-from nearkin.search.queries import nearest
+from nearkin._utils.arrays import Floats
+from nearkin.algorithms.collector import NO_ROW
+from nearkin.index.duplicates import runs
+from nearkin.index.index import Index
+from nearkin.index.queries import nearest
+from nearkin.index.ties import radius_neighbourhoods
+from nearkin.predict.targets import as_masses
+from nearkin.predict.training_set import Memory
 
 
 class Nearest(NamedTuple):

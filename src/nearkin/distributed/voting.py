@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin._utils.arrays import Floats
+from nearkin.algorithms.collector import NO_ROW
 from nearkin.distributed.shard import Nearest, Within
-from nearkin.kernels.arrays import Floats
-from nearkin.kernels.collector import NO_ROW
-from nearkin.learn.averages import AGGREGATES
-from nearkin.learn.classifiers import are_right
-from nearkin.learn.tallies import NO_GROUPS, Ballots
-from nearkin.learn.targets import as_number_targets
-from nearkin.learn.vote import NO_PROBABILITIES, ClassFactors, vote
-from nearkin.learn.weights import Weights, nearest_shares
-from nearkin.search.neighbourhoods import Neighbourhoods
+from nearkin.estimators.classifiers import are_right
+from nearkin.index.ties import Neighbourhoods
+from nearkin.predict.averages import AGGREGATES
+from nearkin.predict.group_totals import NO_GROUPS, Ballots
+from nearkin.predict.targets import as_number_targets
+from nearkin.predict.vote import NO_PROBABILITIES, ClassFactors, vote
+from nearkin.predict.weights import Weights, nearest_shares
 
 
 class Electorate(NamedTuple):

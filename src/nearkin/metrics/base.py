@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin.kernels.across import columns_of, lane
-from nearkin.kernels.compiler import record
-from nearkin.kernels.lanes import Lanes, convert, filled, minimum
-from nearkin.kernels.memory import load, load_square
+from nearkin.simd.across import columns_of, lane
+from nearkin.simd.compiler import record
+from nearkin.simd.lanes import Lanes, convert, filled, minimum
+from nearkin.simd.loads import load, load_square
 
 Rows = NDArray[np.float32] | NDArray[np.float64]
 Queries = NDArray[np.float64]

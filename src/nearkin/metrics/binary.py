@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from nearkin.kernels.compiler import record
-from nearkin.kernels.lanes import Lanes, where
 from nearkin.metrics.base import Metric, OneByOne, Queries, Rows
 from nearkin.metrics.space import Space
+from nearkin.simd.compiler import record
+from nearkin.simd.lanes import Lanes, where
 
 
 @record

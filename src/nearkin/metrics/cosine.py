@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from nearkin.kernels.across import columns_of, lane
-from nearkin.kernels.compiler import inlined, record
-from nearkin.kernels.lanes import absolute, convert, filled, maximum, minimum
-from nearkin.kernels.memory import load, load_square
 from nearkin.metrics.base import PAIRS_AT_ONCE, Pairs, Queries, Rows
 from nearkin.metrics.norms import Euclidean
+from nearkin.simd.across import columns_of, lane
+from nearkin.simd.compiler import inlined, record
+from nearkin.simd.lanes import absolute, convert, filled, maximum, minimum
+from nearkin.simd.loads import load, load_square
 
 # Squared lengths in this range can be multiplied without leaving float64's.
 _SMALLEST_SAFE, _LARGEST_SAFE = 2.0**-450, 2.0**450

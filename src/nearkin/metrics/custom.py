@@ -16,9 +16,9 @@ from numba.extending import typeof_impl
 from numpy.typing import NDArray
 from scipy import sparse
 
-from nearkin.kernels.compiler import RecordType, record
 from nearkin.metrics.base import Metric, OneByOne, Queries, Rows
 from nearkin.metrics.space import Space
+from nearkin.simd.compiler import RecordType, record
 
 _ROW = types.Array(types.float64, 1, "C", readonly=True)
 _SIGNATURE = types.float64(_ROW, _ROW)

@@ -9,12 +9,12 @@ import narwhals as nw
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin.kernels.compiler import record
-from nearkin.kernels.lanes import Lanes, absolute, where
-from nearkin.kernels.memory import load_part
 from nearkin.metrics.base import PAIRS_AT_ONCE, Queries, Rows
 from nearkin.metrics.ratios import WithGaps
 from nearkin.metrics.space import Space
+from nearkin.simd.compiler import record
+from nearkin.simd.lanes import Lanes, absolute, where
+from nearkin.simd.loads import load_part
 
 _WEIGHT, _RANGE = 0, 1
 _MOST_ASKED_WORDS = 10_000  # Words that only queries had are remembered up to this many.

@@ -4,9 +4,6 @@ import math
 
 import numpy as np
 
-from nearkin.kernels.compiler import inlined, record
-from nearkin.kernels.lanes import Lanes, absolute, maximum, minimum
-from nearkin.kernels.powers import ROUGH_POWER_EXCESS, ROUGH_POWER_GROWTH, rough_power
 from nearkin.metrics.base import (
     LARGEST_FLOAT,
     SMALLEST_SAFE_TOTAL,
@@ -16,6 +13,9 @@ from nearkin.metrics.base import (
     Queries,
     Rows,
 )
+from nearkin.simd.compiler import inlined, record
+from nearkin.simd.lanes import Lanes, absolute, maximum, minimum
+from nearkin.simd.powers import ROUGH_POWER_EXCESS, ROUGH_POWER_GROWTH, rough_power
 
 
 @inlined

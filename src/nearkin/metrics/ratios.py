@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from nearkin.kernels.across import columns_of, lane
-from nearkin.kernels.compiler import record
-from nearkin.kernels.lanes import Lanes, absolute, convert, filled, where
-from nearkin.kernels.memory import load, load_part, load_square
 from nearkin.metrics.base import PAIRS_AT_ONCE, SMALLEST_SAFE_TOTAL, Metric, Pairs, Queries, Rows
 from nearkin.metrics.space import Space
+from nearkin.simd.across import columns_of, lane
+from nearkin.simd.compiler import record
+from nearkin.simd.lanes import Lanes, absolute, convert, filled, where
+from nearkin.simd.loads import load, load_part, load_square
 
 
 @record

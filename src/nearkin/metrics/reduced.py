@@ -10,12 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin.kernels.across import lane
-from nearkin.kernels.arrays import Floats
-from nearkin.kernels.compiler import record
-from nearkin.kernels.lanes import absolute, filled, maximum, minimum
-from nearkin.kernels.memory import load_part
-from nearkin.kernels.threads import blocks
+from nearkin._utils.arrays import Floats
+from nearkin._utils.threads import blocks
 from nearkin.metrics.base import (
     FLOAT64,
     LARGEST_FLOAT,
@@ -27,6 +23,10 @@ from nearkin.metrics.base import (
 )
 from nearkin.metrics.norms import Euclidean
 from nearkin.metrics.space import Space
+from nearkin.simd.across import lane
+from nearkin.simd.compiler import record
+from nearkin.simd.lanes import absolute, filled, maximum, minimum
+from nearkin.simd.loads import load_part
 
 _LANES = 16
 _MOST_MAHALANOBIS_COLUMNS = 8192

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin.kernels.arrays import read_only
+from nearkin._utils.arrays import read_only
 from nearkin.metrics.base import Metric, Rows
 
 

@@ -7,10 +7,10 @@ from numpy.typing import NDArray
 from scipy import sparse
 from sklearn.decomposition import PCA
 
+from nearkin._utils.arrays import Floats
 from nearkin.diagnostics.sample import Sample
-from nearkin.kernels.arrays import Floats
+from nearkin.index.validation import checked_queries
 from nearkin.metrics import make_space
-from nearkin.search.checks import checked_queries
 from nearkin.tables.frames import as_table
 
 _MOST_POINTS, _GRID, _MARGIN = 2000, 240, 0.08

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from nearkin.learn.classes import distinct, joined_labels
+from nearkin.model_selection.result import Evaluation
 from nearkin.plot.style import BLUE, axes_for, label
-from nearkin.selection.report_card import Evaluation
+from nearkin.predict.classes import distinct, joined_labels
 from nearkin.tables.display import brief
 
 _MOST_CLASSES, _MOST_COUNTED, _MOST_POINTS, _LONGEST_NAME = 25, 12, 2000, 16

@@ -12,9 +12,12 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from nearkin.kernels.hashes import content_hashes
-from nearkin.learn.classifiers import KNeighborsClassifier
-from nearkin.learn.regressors import KNeighborsRegressor
+from nearkin._utils.hashes import content_hashes
+from nearkin.algorithms.config import check_algorithm
+from nearkin.algorithms.lsh.fitting import fit_family
+from nearkin.estimators.classifiers import KNeighborsClassifier
+from nearkin.estimators.regressors import KNeighborsRegressor
+from nearkin.index.index import Index
 from nearkin.metrics import make_space
 from nearkin.plot.plane import Plane, principal_plane
 from nearkin.plot.style import (
@@ -27,9 +30,6 @@ from nearkin.plot.style import (
     label,
     scatter_classes,
 )
-from nearkin.search.index import Index
-from nearkin.search.lsh.fitting import fit_family
-from nearkin.search.recipe import check_algorithm
 from nearkin.tables.frames import as_table
 
 _TINT = 0.22

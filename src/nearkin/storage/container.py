@@ -14,7 +14,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin.storage.files import replacing
+from nearkin._utils.files import replacing
 
 MAGIC = b"\x89NEARKIN\r\n\x1a\n"
 FORMAT_VERSION = 1

@@ -89,39 +89,41 @@ def _auto(path: str, keys: str = "") -> StoredClass:
 
 ESTIMATORS = {
     "KNeighborsClassifier": _neighbors(
-        "nearkin.learn.classifiers:KNeighborsClassifier",
+        "nearkin.estimators.classifiers:KNeighborsClassifier",
         f"n_neighbors window {_PREDICT_KEYS} {_VOTE_KEYS}",
         "classes_ outputs_2d_",
     ),
     "RadiusNeighborsClassifier": _neighbors(
-        "nearkin.learn.classifiers:RadiusNeighborsClassifier",
+        "nearkin.estimators.classifiers:RadiusNeighborsClassifier",
         f"radius outlier_label window {_PREDICT_KEYS} {_VOTE_KEYS}",
         "classes_ outputs_2d_ outlier_label_",
     ),
     "KNeighborsRegressor": _neighbors(
-        "nearkin.learn.regressors:KNeighborsRegressor", f"n_neighbors window {_PREDICT_KEYS}"
+        "nearkin.estimators.regressors:KNeighborsRegressor", f"n_neighbors window {_PREDICT_KEYS}"
     ),
     "RadiusNeighborsRegressor": _neighbors(
-        "nearkin.learn.regressors:RadiusNeighborsRegressor", f"radius window {_PREDICT_KEYS}"
+        "nearkin.estimators.regressors:RadiusNeighborsRegressor", f"radius window {_PREDICT_KEYS}"
     ),
     "NearestNeighbors": _neighbors(
-        "nearkin.learn.unsupervised:NearestNeighbors", "n_neighbors radius window"
+        "nearkin.estimators.unsupervised:NearestNeighbors", "n_neighbors radius window"
     ),
     "KNeighborsTransformer": _neighbors(
-        "nearkin.learn.transformers:KNeighborsTransformer", "mode n_neighbors"
+        "nearkin.estimators.transformers:KNeighborsTransformer", "mode n_neighbors"
     ),
     "RadiusNeighborsTransformer": _neighbors(
-        "nearkin.learn.transformers:RadiusNeighborsTransformer", "mode radius"
+        "nearkin.estimators.transformers:RadiusNeighborsTransformer", "mode radius"
     ),
     "LocalOutlierFactor": _neighbors(
-        "nearkin.learn.outliers:LocalOutlierFactor",
+        "nearkin.estimators.outliers:LocalOutlierFactor",
         "n_neighbors contamination novelty",
         "n_neighbors_ negative_outlier_factor_ offset_ _radii _spreads",
     ),
-    "LSHClassifier": _lsh("nearkin.learn.hashing:LSHClassifier", fitted="classes_"),
-    "LSHRegressor": _lsh("nearkin.learn.hashing:LSHRegressor", "aggregate"),
-    "KNeighborsClassifierCV": _grid("nearkin.selection.grid:KNeighborsClassifierCV", _VOTE_KEYS),
-    "KNeighborsRegressorCV": _grid("nearkin.selection.grid:KNeighborsRegressorCV"),
+    "LSHClassifier": _lsh("nearkin.estimators.lsh:LSHClassifier", fitted="classes_"),
+    "LSHRegressor": _lsh("nearkin.estimators.lsh:LSHRegressor", "aggregate"),
+    "KNeighborsClassifierCV": _grid(
+        "nearkin.model_selection.grid:KNeighborsClassifierCV", _VOTE_KEYS
+    ),
+    "KNeighborsRegressorCV": _grid("nearkin.model_selection.grid:KNeighborsRegressorCV"),
     "AutoClassifier": _auto("nearkin.auto.estimators:AutoClassifier", "class_weight edit condense"),
     "AutoRegressor": _auto("nearkin.auto.estimators:AutoRegressor"),
 }
@@ -129,19 +131,23 @@ ESTIMATORS = {
 _SEARCH_PARTS = {
     "Index": StoredClass(
         "state",
-        "nearkin.search.index:Index",
+        "nearkin.index.index:Index",
         "rows ids next_id metric metric_params spellings algorithm recall algorithm_params "
         "segments n_jobs random_state device",
     ),
     "Memory": StoredClass(
-        "state", "nearkin.learn.memory:Memory", "index labels masses classes class_weight is_2d"
+        "state",
+        "nearkin.predict.training_set:Memory",
+        "index labels masses classes class_weight is_2d",
     ),
-    "Buckets": _record("nearkin.learn.buckets:Buckets", "family n_tables keys answers overall"),
+    "Buckets": _record(
+        "nearkin.estimators.lsh_buckets:Buckets", "family n_tables keys answers overall"
+    ),
     "Family": _record(
-        "nearkin.search.lsh.families:Family", "name n_hashes seed n_columns centre width"
+        "nearkin.algorithms.lsh.families:Family", "name n_hashes seed n_columns centre width"
     ),
-    "Rule": _record("nearkin.selection.sweep:Rule", "n_neighbors weights aggregate ridge"),
-    "TimeSplit": _record("nearkin.selection.splits:TimeSplit", "time validation test"),
+    "Rule": _record("nearkin.model_selection.sweep:Rule", "n_neighbors weights aggregate ridge"),
+    "TimeSplit": _record("nearkin.model_selection.splits:TimeSplit", "time validation test"),
 }
 # An approximate segment of an index is stored as a dict, and its graph as a dict in that.
 SEGMENT_KEYS = ("searcher", "efforts")
@@ -161,22 +167,26 @@ _TABLE_PARTS = {
 
 _AUTO_PARTS = {
     "Blend": _record(
-        "nearkin.auto.blend:Blend",
+        "nearkin.auto.ensemble:Blend",
         "schema members calibration amounts archive column_weights thinned_out",
     ),
     "Member": _record("nearkin.auto.members:Member", "view model rules shares"),
     "Amounts": _record("nearkin.auto.members:Amounts", "centre spread"),
-    "Archive": _record("nearkin.auto.archive:Archive", "names runs"),
+    "Archive": _record("nearkin.auto.raw_rows:Archive", "names runs"),
     "Calibration": _record(
-        "nearkin.auto.calibration:Calibration", "scores smoothing typical_variance isolations"
+        "nearkin.auto.conformal:Calibration", "scores smoothing typical_variance isolations"
     ),
     "LearnedView": _record(
-        "nearkin.auto.views:LearnedView", "metric p scaling ramps guides scales"
+        "nearkin.auto.metric.embedding:LearnedView", "metric p scaling ramps guides scales"
     ),
-    "PlainView": _record("nearkin.auto.views:PlainView", "metric block scaling has_trend"),
-    "Ramps": _record("nearkin.auto.ramps:Ramps", "starts widths lows highs means by_rank by_value"),
-    "Guides": _record("nearkin.auto.guides:Guides", "effects slopes"),
-    "Scales": _record("nearkin.auto.descent:Scales", "heights mismatches guides"),
+    "PlainView": _record(
+        "nearkin.auto.metric.embedding:PlainView", "metric block scaling has_trend"
+    ),
+    "Ramps": _record(
+        "nearkin.auto.metric.basis:Ramps", "starts widths lows highs means by_rank by_value"
+    ),
+    "Guides": _record("nearkin.auto.metric.supervised:Guides", "effects slopes"),
+    "Scales": _record("nearkin.auto.metric.descent:Scales", "heights mismatches guides"),
 }
 
 # A CV estimator's `cv` may be one of these.
@@ -203,14 +213,14 @@ _SPLITTERS = dict(
 # Results are in pickles only.
 _RESULTS = {
     "Explanation": _record(
-        "nearkin.learn.explanation:Explanation",
+        "nearkin.explain.explanation:Explanation",
         "prediction probabilities ids distances shares targets query rows columns contributions "
         "shared tie prior_share remoteness unfamiliar is_far_out voter",
     ),
-    "Explanations": StoredClass("state", "nearkin.learn.explanation:Explanations", ""),
-    "Tie": _record("nearkin.learn.explanation:Tie", "n_rows n_places distance"),
+    "Explanations": StoredClass("state", "nearkin.explain.explanation:Explanations", ""),
+    "Tie": _record("nearkin.explain.explanation:Tie", "n_rows n_places distance"),
     "Evaluation": _record(
-        "nearkin.selection.report_card:Evaluation",
+        "nearkin.model_selection.result:Evaluation",
         "method scores intervals baselines rows truth predictions classes",
     ),
 }

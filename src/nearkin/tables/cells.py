@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nearkin.kernels.arrays import Floats
+from nearkin._utils.arrays import Floats
 from nearkin.tables.frames import Column
 
 # These mean a gap among numbers and dates. Among categories, they are categories.

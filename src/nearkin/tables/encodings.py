@@ -12,9 +12,9 @@ from scipy import sparse
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.preprocessing import normalize
 
-from nearkin.kernels.arrays import Floats
-from nearkin.kernels.progress import tracked
-from nearkin.kernels.threads import blocks
+from nearkin._utils.arrays import Floats
+from nearkin._utils.progress import tracked
+from nearkin._utils.threads import blocks
 from nearkin.storage.objects import stored
 from nearkin.tables.cells import as_numbers, is_gap
 from nearkin.tables.dates import as_dates, day_first_of

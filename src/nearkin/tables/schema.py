@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from nearkin.kernels.arrays import Floats
-from nearkin.kernels.hashes import content_hashes, scrambled
+from nearkin._utils.arrays import Floats
+from nearkin._utils.hashes import content_hashes, scrambled
 from nearkin.storage.objects import stored
 from nearkin.tables.encodings import Encoding, learn_encoding
 from nearkin.tables.frames import Column, Table, as_table

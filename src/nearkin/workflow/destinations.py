@@ -3,8 +3,8 @@
 from itertools import count
 from pathlib import Path
 
+from nearkin._utils.files import check_destination, replacing
 from nearkin.storage.container import MAGIC
-from nearkin.storage.files import check_destination, replacing
 
 
 def check_output(out: Path | None, *inputs: Path) -> None:

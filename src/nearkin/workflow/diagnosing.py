@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin._utils.hashes import content_hashes
+from nearkin._utils.progress import report
 from nearkin.auto.estimators import AutoClassifier, AutoRegressor
 from nearkin.diagnostics.sample import coordinates
 from nearkin.diagnostics.verdict import COMPARED_ROWS, Diagnosis, diagnose
-from nearkin.kernels.hashes import content_hashes
-from nearkin.kernels.progress import report
-from nearkin.selection.evaluation import evaluate
-from nearkin.selection.report_card import Evaluation
+from nearkin.io.reading import Dialect, read_whole
+from nearkin.model_selection.evaluation import evaluate
+from nearkin.model_selection.result import Evaluation
 from nearkin.tables.frames import Table, as_column
 from nearkin.tables.kinds import read_kinds
-from nearkin.tables.reading import Dialect, read_whole
 from nearkin.workflow.labels import labelled_rows
 
 

@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.base import clone
 
-from nearkin.auto.archive import Archive
+from nearkin._utils.progress import report
 from nearkin.auto.estimators import AutoClassifier, AutoRegressor
-from nearkin.kernels.progress import report
-from nearkin.selection.evaluation import evaluate
-from nearkin.selection.report_card import Evaluation
-from nearkin.selection.splits import group_numbers, time_numbers
+from nearkin.auto.raw_rows import Archive
+from nearkin.io.reading import Dialect, read_whole
+from nearkin.model_selection.evaluation import evaluate
+from nearkin.model_selection.result import Evaluation
+from nearkin.model_selection.splits import group_numbers, time_numbers
 from nearkin.tables.frames import Table
-from nearkin.tables.reading import Dialect, read_whole
 from nearkin.workflow.labels import labelled_rows
 
 PENGUINS_CREDIT = (

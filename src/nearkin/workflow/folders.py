@@ -6,10 +6,10 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from nearkin.kernels.progress import report, tracked
-from nearkin.tables.reading import Dialect
-from nearkin.tables.writing import write_file
-from nearkin.workflow.applying import Doubts, load_predictor, predict_file
+from nearkin._utils.progress import report, tracked
+from nearkin.io.reading import Dialect
+from nearkin.io.writing import write_file
+from nearkin.workflow.predict import Doubts, load_predictor, predict_file
 
 _CONNECT_SECONDS = 10
 

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from nearkin.kernels.progress import report
-from nearkin.kernels.threads import blocks
+from nearkin._utils.progress import report
+from nearkin._utils.threads import blocks
+from nearkin.index.index import Index
+from nearkin.io.reading import Dialect, mapped_array, read_chunks, read_whole
 from nearkin.metrics import allows_nan
-from nearkin.search.index import Index
 from nearkin.tables.cells import as_numbers
 from nearkin.tables.dates import as_dates
 from nearkin.tables.encodings import CategoryEncoding, DateEncoding
 from nearkin.tables.frames import Column, Table
-from nearkin.tables.reading import Dialect, mapped_array, read_chunks, read_whole
 from nearkin.tables.schema import Schema
-from nearkin.workflow.applying import with_columns
+from nearkin.workflow.predict import with_columns
 
 _BLOCK_RESULTS = 1 << 16
 

@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from nearkin import plot
 from nearkin.diagnostics.sample import Sample, coordinates
 from nearkin.diagnostics.verdict import diagnose
-from nearkin.learn.unsupervised import NearestNeighbors
+from nearkin.estimators.unsupervised import NearestNeighbors
 from nearkin.plot.plane import principal_plane
 from nearkin.plot.style import COLOURS
 from nearkin.tables.display import brief

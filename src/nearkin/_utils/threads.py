@@ -1,0 +1,111 @@
+"""One shared pool of threads that run kernels on blocks of work."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+from numbers import Integral
+from typing import TypeVar
+
+import joblib
+
+from nearkin._utils.progress import report
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(max_workers=os.cpu_count(), thread_name_prefix="nearkin")
+
+
+if hasattr(os, "register_at_fork"):  # A forked child inherits the pool without its threads.
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def check_n_jobs(n_jobs: object) -> None:
+    """Refuse a value that names no number of threads."""
+    if n_jobs is not None and (not isinstance(n_jobs, Integral) or n_jobs == 0):
+        raise ValueError(
+            f"n_jobs must be None (all cores), a number of threads, or negative to count back "
+            f"from all cores; got {n_jobs!r}."
+        )
+
+
+@cache
+def _usable_cores() -> int:
+    return int(joblib.cpu_count())  # It obeys CPU affinity and container quotas.
+
+
+def thread_count(n_jobs: int | None) -> int:
+    """Turn `n_jobs` into a number of threads."""
+    if n_jobs is None:
+        # joblib sets this in its workers so that they do not oversubscribe the machine.
+        allowed = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+        limit = int(allowed) if allowed.isdecimal() else 0
+        return min(limit, _usable_cores()) if limit else _usable_cores()
+    return int(n_jobs) if n_jobs > 0 else max(1, _usable_cores() + 1 + int(n_jobs))
+
+
+def run_each(task: Callable[[Item], object], items: Sequence[Item], n_jobs: int | None) -> None:
+    """Call `task` on every item, on this thread and the pool's.
+
+    An error or Ctrl-C stops the work as soon as the items in hand are done.
+    """
+    if len(items) == 1:
+        task(items[0])
+        return
+    pending = list(reversed(items))
+
+    def work() -> None:
+        try:
+            while True:
+                try:
+                    item = pending.pop()
+                except IndexError:
+                    return
+                task(item)
+        finally:
+            pending.clear()
+
+    n_helpers = min(thread_count(n_jobs), len(items)) - 1
+    helpers = [_pool().submit(work) for _ in range(n_helpers)]
+    try:
+        work()
+    finally:
+        started = [helper for helper in helpers if not helper.cancel()]
+        wait(started)
+    for helper in started:
+        helper.result()
+
+
+def map_each(
+    task: Callable[[Item], Result], items: Sequence[Item], n_jobs: int | None, job: str = ""
+) -> list[Result]:
+    """Give the results of `run_each` in order, reporting progress if the `job` has a name."""
+    results: dict[int, Result] = {}
+
+    def run(position: int) -> None:
+        if job:
+            report(job, len(results), len(items))
+        results[position] = task(items[position])
+
+    run_each(run, range(len(items)), n_jobs)
+    if job:
+        report(job, len(items), len(items))
+    return [results[position] for position in range(len(items))]
+
+
+def blocks(count: int, size: int) -> list[slice]:
+    """Cut ``range(count)`` into slices of `size`, the last of which may be shorter."""
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def balanced_blocks(count: int, smallest: int, largest: int, n_jobs: int | None) -> list[slice]:
+    """Cut ``range(count)`` into equal slices, as many for each thread, within the sizes given."""
+    if count <= min(smallest, largest):
+        return blocks(count, max(count, 1))
+    n_threads = thread_count(n_jobs)
+    n_blocks = -(-count // (largest * n_threads)) * n_threads
+    return blocks(count, min(largest, max(smallest, -(-count // n_blocks))))

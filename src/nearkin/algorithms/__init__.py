@@ -1,0 +1,1 @@
+"""The search algorithms, each an immutable structure over a fixed block of rows."""

@@ -1,0 +1,48 @@
+"""Radius searches in batches, whose memory is bounded although their results are not."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin._utils.threads import blocks
+from nearkin.algorithms.collector import Found, Request
+
+# Work on results goes in batches of about this many.
+BATCH_RESULTS = 1 << 20
+
+_FIRST_BATCH = 1024
+
+
+def radius_batches(
+    find: Callable[[Any, Request], Found], n_rows: int, queries: Any, request: Request
+) -> Iterator[tuple[NDArray[np.intp], Found]]:
+    """Yield each query once, in batches, with everything that is within its radius.
+
+    Room is made for the request's capacity, and then for what earlier batches needed. A query that
+    finds more is run again, with room for its count.
+    """
+
+    def run(positions: NDArray[np.intp], capacity: int) -> Found:
+        return find(
+            queries[positions], request.part(positions)._replace(capacity=min(capacity, n_rows))
+        )
+
+    n_queries, expected = queries.shape[0], request.capacity
+    done, size = 0, min(_FIRST_BATCH, max(1, BATCH_RESULTS // expected))
+    while done < n_queries:
+        positions = np.arange(done, min(done + size, n_queries))
+        found = run(positions, expected)
+        fits = found.counts <= expected
+        if fits.any():
+            yield positions[fits], found if fits.all() else found.part(fits)
+        capacities = 1 << np.frexp(found.counts[~fits] - 1)[1].astype(np.int64)
+        for capacity in np.unique(capacities).tolist():
+            crowded = positions[~fits][capacities == capacity]
+            for batch in blocks(len(crowded), max(1, BATCH_RESULTS // capacity)):
+                yield crowded[batch], run(crowded[batch], capacity)
+        done += len(positions)
+        if done < n_queries:
+            expected = 8 + int(1.25 * np.percentile(found.counts, 90))
+            size = max(1, BATCH_RESULTS // expected)

@@ -1,0 +1,1 @@
+"""Brute force: every row is compared with every query."""

@@ -1,0 +1,158 @@
+"""Brute force for metrics on sets: rows packed 32 columns to a word, and overlaps by popcount."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin._utils.threads import balanced_blocks, blocks, run_each
+from nearkin.algorithms.base import Settings
+from nearkin.algorithms.brute.unfiltered import Direct
+from nearkin.algorithms.collector import Collector, Found, Request
+from nearkin.algorithms.panels import visiting_step, write_panels
+from nearkin.metrics.base import Rows
+from nearkin.metrics.binary import Hamming, Matching, SetMetric
+from nearkin.simd.across import lowest_bit, row_bits
+from nearkin.simd.compiler import kernel
+from nearkin.simd.cpu import FLOAT32_LANES, TILE_REGISTERS
+from nearkin.simd.lanes import convert, count_bits, filled, minimum
+from nearkin.simd.loads import aligned_zeros, load, load_column, round_up, store
+
+_PANEL_ROWS = FLOAT32_LANES * TILE_REGISTERS
+_TILE_QUERIES = 4
+_BLOCK_QUERIES, _BLOCK_VALUES, _BLOCK_BYTES = 512, 1 << 18, 1 << 23
+
+# Float32 counts exactly up to four times this.
+MOST_COLUMNS = 1 << 22
+_GROW = 1 + 2.0**-20
+
+
+class _Sets(NamedTuple):
+    words: NDArray[np.int32]
+    sizes: NDArray[np.float32]
+
+
+def _pack(rows: NDArray[Any], multiple: int) -> _Sets:
+    """Pack rows, with empty ones added up to a multiple."""
+    packed = np.zeros((round_up(len(rows), multiple), round_up(rows.shape[1], 32) // 8), np.uint8)
+    bits = np.packbits(rows if rows.dtype == bool else rows != 0, axis=1)
+    packed[: len(rows), : bits.shape[1]] = bits
+    sizes = np.bitwise_count(packed.view(np.uint32)).sum(axis=1, dtype=np.float32)
+    return _Sets(packed.view(np.int32), sizes)
+
+
+def _is_binary(rows: NDArray[Any]) -> NDArray[np.bool_]:
+    return np.asarray(((rows == 0) | (rows == 1)).all(axis=1))
+
+
+@kernel
+def _scan(
+    metric: SetMetric,
+    panels: _Sets,
+    shape: tuple[int, int],
+    step: int,
+    queries: _Sets,
+    collector: Collector,
+    cutoffs: NDArray[np.float32],
+    overlaps: NDArray[np.int32],
+) -> None:
+    (n_panels, depth, _), (n_rows, n_columns) = panels.words.shape, shape
+    n_queries = collector.limits.shape[0]
+    for visit in range(n_panels):
+        panel = visit * step % n_panels
+        first = panel * _PANEL_ROWS
+        admitted = collector.admitted(first, minimum(_PANEL_ROWS, n_rows - first))
+        for tile in range(0, n_queries, _TILE_QUERIES):
+            both = filled(np.int32(0), _TILE_QUERIES, _PANEL_ROWS)
+            for word in range(depth):
+                rows = load(panels.words, (panel * depth + word) * _PANEL_ROWS, _PANEL_ROWS)
+                both = both + count_bits(
+                    rows & load_column(queries.words, tile * depth + word, depth, _TILE_QUERIES)
+                )
+            store(overlaps, 0, both, _PANEL_ROWS)
+            left, right = (
+                load(panels.sizes, first, _PANEL_ROWS),
+                load_column(queries.sizes, tile, 1, _TILE_QUERIES),
+            )
+            above, below = metric.ratio(
+                convert(both, np.float32), left, right, np.float32(n_columns)
+            )
+            query = tile
+            for passed in row_bits(above <= load_column(cutoffs, tile, 1, _TILE_QUERIES) * below):
+                passed &= admitted if query < n_queries else 0
+                while passed:
+                    slot = lowest_bit(passed)
+                    passed &= passed - 1
+                    overlap, size = (
+                        np.float64(overlaps[query - tile, slot]),
+                        np.float64(panels.sizes[first + slot]),
+                    )
+                    distance = metric.from_counts(
+                        overlap, size, np.float64(queries.sizes[query]), np.float64(n_columns)
+                    )
+                    collector.offer(query, distance, first + slot)
+                    cutoffs[query] = minimum(collector.limits[query] * _GROW, 4.0)
+                query += 1
+
+
+class BitScan:
+    """Exact search on packed bits. Under Hamming, values other than 0 and 1 go to `Direct`."""
+
+    name = "brute"
+
+    def __init__(self, rows: Rows, settings: Settings) -> None:
+        self._shape, self._n_jobs, self._direct = (
+            rows.shape,
+            settings.n_jobs,
+            Direct(rows, settings),
+        )
+        self._needs_binary = isinstance(settings.metric, Hamming)
+        self._metric: Any = Matching() if self._needs_binary else settings.metric
+        n_panels, depth = -(-len(rows) // _PANEL_ROWS), -(-rows.shape[1] // 32)
+        self._panels = _Sets(
+            aligned_zeros((n_panels, depth, _PANEL_ROWS), np.int32),
+            aligned_zeros((n_panels * _PANEL_ROWS,), np.float32),
+        )
+        self._is_packed = rows.shape[1] <= MOST_COLUMNS
+
+        def pack(block: slice) -> None:
+            if self._is_packed and (not self._needs_binary or _is_binary(rows[block]).all()):
+                words, sizes = _pack(rows[block], _PANEL_ROWS)
+                write_panels(self._panels.words, block.start, words)
+                self._panels.sizes[block.start : block.start + len(sizes)] = sizes
+            else:
+                self._is_packed = False
+
+        run_each(
+            pack,
+            blocks(len(rows), round_up(1 + _BLOCK_VALUES // rows.shape[1], _PANEL_ROWS)),
+            self._n_jobs,
+        )
+
+    def find(self, queries: NDArray[Any], request: Request) -> Found:
+        """Answer `request` for each query."""
+        if not self._is_packed:
+            return self._direct.find(queries, request)
+        found, is_binary = Found.empty(len(queries), request.capacity), np.ones(len(queries), bool)
+        step = visiting_step(len(self._panels.words))
+
+        def scan(block: slice) -> None:
+            if self._needs_binary:
+                is_binary[block] = _is_binary(queries[block])
+            sets = _pack(queries[block], _TILE_QUERIES)
+            collector = request.part(block).collector(block.stop - block.start)
+            cutoffs = np.full(len(sets.sizes), 4.0, np.float32)  # No set metric exceeds 2.
+            overlaps = aligned_zeros((_TILE_QUERIES, _PANEL_ROWS), np.int32)
+            _scan(self._metric, self._panels, self._shape, step, sets, collector, cutoffs, overlaps)
+            found.put(block, collector)
+
+        largest = min(
+            _BLOCK_QUERIES,
+            max(_TILE_QUERIES, _BLOCK_BYTES // (3 * self._shape[1] + 16 * request.capacity)),
+        )
+        smallest = max(_TILE_QUERIES, (1 << 21) // self._panels.words.size)
+        run_each(scan, balanced_blocks(len(queries), smallest, largest, self._n_jobs), self._n_jobs)
+        (others,) = np.nonzero(~is_binary)
+        if len(others):
+            found.fill(others, self._direct.find(queries[others], request.part(others)))
+        return found

@@ -1,0 +1,149 @@
+"""Brute force: screen every pair in float32 tiles, and measure the few that pass.
+
+A *panel* is a run of rows, transposed so that one column of all of them fills a few registers. A
+*tile* is a panel against a few queries, whose totals stay in registers across all the columns.
+Panels are made on the fly, so the algorithm stores nothing but the rows.
+"""
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin._utils.threads import balanced_blocks, run_each
+from nearkin.algorithms.base import Settings
+from nearkin.algorithms.brute.unfiltered import Direct
+from nearkin.algorithms.collector import Collector, Found, Request
+from nearkin.algorithms.panels import visiting_step
+from nearkin.algorithms.quantization.scaler import Frame, centred_frame
+from nearkin.algorithms.rows import as_float64
+from nearkin.metrics.base import FLOAT32, Metric, Pairs, Queries, Rows
+from nearkin.simd.across import columns_of, lowest_bit, row_bits
+from nearkin.simd.compiler import inlined, kernel
+from nearkin.simd.cpu import FLOAT32_LANES, TILE_REGISTERS
+from nearkin.simd.lanes import convert, filled, lane_numbers, minimum
+from nearkin.simd.loads import aligned_zeros, load, load_column, load_square, store
+
+_PANEL_ROWS = FLOAT32_LANES * TILE_REGISTERS
+_TILE_QUERIES = 4
+_SQUARE = 8
+
+# Up to these sizes, making panels costs more than screening saves.
+_MOST_DIRECT_QUERIES, _MOST_DIRECT_ROWS = 2, 192
+
+_BLOCK_QUERIES = 512
+_BLOCK_BYTES = 1 << 23
+_SMALLEST_BLOCK_WORK = 1 << 22  # In pairs times columns; less is not worth a thread.
+
+
+class _Workspace(NamedTuple):
+    placed_queries: NDArray[np.float32]
+    slacks: NDArray[np.float64]  # The error of each query's differences, in any one column.
+    cutoffs: NDArray[np.float32]
+    placed_rows: NDArray[np.float32]
+    panel: NDArray[np.float32]
+    pairs: Pairs
+
+
+@inlined
+def _transpose(placed: NDArray[np.float32], panel: NDArray[np.float32]) -> None:
+    for first in range(0, _PANEL_ROWS, _SQUARE):
+        rows = convert(lane_numbers(_SQUARE), np.int64) + first
+        for column in range(0, placed.shape[1], _SQUARE):
+            at = column * _PANEL_ROWS + first
+            for values in columns_of(load_square(placed, rows, column)):
+                store(panel, at, values)
+                at += _PANEL_ROWS
+
+
+@kernel
+def _scan(
+    metric: Metric,
+    frame: Frame,
+    rows: Rows,
+    step: int,
+    queries: Queries,
+    collector: Collector,
+    space: _Workspace,
+) -> None:
+    placed_queries, slacks, cutoffs, placed_rows, panel, pairs = space
+    n_rows, n_columns = rows.shape
+    stride = placed_queries.shape[1]
+    n_panels = -(-n_rows // _PANEL_ROWS)
+    for visit in range(n_panels):
+        first = visit * step % n_panels * _PANEL_ROWS
+        size = minimum(_PANEL_ROWS, n_rows - first)
+        for offset in range(size):
+            frame.place_row(rows, first + offset, placed_rows, offset)
+        _transpose(placed_rows, panel)
+
+        count, admitted = 0, collector.admitted(first, size)
+        for tile in range(0, queries.shape[0], _TILE_QUERIES):
+            totals = filled(np.float32(0), _TILE_QUERIES, _PANEL_ROWS)
+            for column in range(n_columns):
+                values = load(panel, column * _PANEL_ROWS, _PANEL_ROWS)
+                targets = load_column(placed_queries, tile * stride + column, stride, _TILE_QUERIES)
+                totals = metric.screen(totals, values, targets)
+            query = tile
+            for passed in row_bits(totals <= load_column(cutoffs, tile, 1, _TILE_QUERIES)):
+                passed &= admitted
+                while passed:
+                    pairs.queries[count], pairs.rows[count] = query, first + lowest_bit(passed)
+                    count += 1
+                    passed &= passed - 1
+                query += 1
+
+        metric.measure(rows, queries, pairs, count)
+        for pair in range(count):
+            query = pairs.queries[pair]
+            if pairs.distances[pair] <= collector.limits[query]:
+                collector.offer(query, pairs.distances[pair], pairs.rows[pair])
+            reach = metric.reach(collector.limits[query], n_columns) * frame.scale
+            cutoffs[query] = metric.cutoff(reach, slacks[query], n_columns, FLOAT32)
+
+
+class Brute:
+    """Exact search by screening every row."""
+
+    name = "brute"
+
+    def __init__(self, rows: Rows, settings: Settings) -> None:
+        self._rows, self._settings = rows, settings
+
+    @cached_property
+    def _frame(self) -> Frame:
+        return centred_frame(self._rows, self._settings.metric)
+
+    def find(self, queries: NDArray[Any], request: Request) -> Found:
+        """Answer `request` for each query."""
+        if len(queries) <= _MOST_DIRECT_QUERIES or len(self._rows) <= _MOST_DIRECT_ROWS:
+            return Direct(self._rows, self._settings).find(queries, request)
+        found = Found.empty(len(queries), request.capacity)
+        step = visiting_step(-(-len(self._rows) // _PANEL_ROWS))
+
+        def scan(block: slice) -> None:
+            targets = as_float64(queries[block])
+            collector = request.part(block).collector(len(targets))
+            metric, space = self._settings.metric, self._workspace(targets)
+            _scan(metric, self._frame, self._rows, step, targets, collector, space)
+            found.put(block, collector)
+
+        query_bytes = 12 * self._rows.shape[1] + 16 * request.capacity
+        largest = min(_BLOCK_QUERIES, max(2 * _TILE_QUERIES, _BLOCK_BYTES // query_bytes))
+        smallest = max(_TILE_QUERIES, _SMALLEST_BLOCK_WORK // self._rows.size)
+        n_jobs = self._settings.n_jobs
+        run_each(scan, balanced_blocks(len(queries), smallest, largest, n_jobs), n_jobs)
+        return found
+
+    def _workspace(self, queries: Queries) -> _Workspace:
+        placed, largest = self._frame.place(queries, _TILE_QUERIES)
+        padded, width = placed.shape
+        # A row's coordinate is at most the query's plus their difference, so rounding both to
+        # float32 costs twice the query's rounding, plus a relative error that the cutoff covers.
+        slacks = 2.01 * (FLOAT32.unit * largest + self._frame.noise)
+        cutoffs = np.full(padded, -1.0, np.float32)  # Nothing passes for a tile's spare queries.
+        cutoffs[: len(queries)] = np.inf
+        placed_rows, panel = aligned_zeros((2, _PANEL_ROWS, width), np.float32)
+        pairs = Pairs.empty(len(queries) * _PANEL_ROWS)
+        return _Workspace(placed, slacks, cutoffs, placed_rows, panel, pairs)

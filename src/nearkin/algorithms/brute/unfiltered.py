@@ -1,0 +1,67 @@
+"""Brute force with no screen: every pair is measured."""
+
+from typing import Any
+
+from numpy.typing import NDArray
+
+from nearkin._utils.threads import balanced_blocks, run_each
+from nearkin.algorithms import costs
+from nearkin.algorithms.base import Settings
+from nearkin.algorithms.collector import Collector, Found, Request
+from nearkin.algorithms.rows import as_float64
+from nearkin.metrics.base import Metric, Pairs, Queries, Rows
+from nearkin.simd.across import lowest_bit
+from nearkin.simd.compiler import kernel
+from nearkin.simd.lanes import minimum
+
+_RUN_ROWS = 64
+_SMALLEST_BLOCK_CYCLES, _LARGEST_BLOCK_CYCLES = 1 << 19, 1 << 28
+_BLOCK_BYTES = 1 << 20
+
+
+@kernel
+def _measure_all(
+    metric: Metric, rows: Rows, queries: Queries, collector: Collector, pairs: Pairs
+) -> None:
+    for first in range(
+        0, rows.shape[0], _RUN_ROWS
+    ):  # A run of rows stays in cache for all queries.
+        count, admitted = 0, collector.admitted(first, minimum(_RUN_ROWS, rows.shape[0] - first))
+        while admitted:
+            pairs.rows[count] = first + lowest_bit(admitted)
+            count += 1
+            admitted &= admitted - 1
+        for query in range(queries.shape[0]):
+            for pair in range(count):
+                pairs.queries[pair] = query
+            metric.measure(rows, queries, pairs, count)
+            for pair in range(count):
+                if pairs.distances[pair] <= collector.limits[query]:
+                    collector.offer(query, pairs.distances[pair], pairs.rows[pair])
+
+
+class Direct:
+    """Exact search that assumes nothing of the metric."""
+
+    name = "brute"
+
+    def __init__(self, rows: Rows, settings: Settings) -> None:
+        self._rows, self._settings = rows, settings
+
+    def find(self, queries: NDArray[Any], request: Request) -> Found:
+        """Answer `request` for each query."""
+        found = Found.empty(len(queries), request.capacity)
+        (n_rows, n_columns), (metric, n_jobs, _) = self._rows.shape, self._settings
+
+        def measure(block: slice) -> None:
+            targets = as_float64(queries[block])
+            collector = request.part(block).collector(len(targets))
+            _measure_all(metric, self._rows, targets, collector, Pairs.empty(_RUN_ROWS))
+            found.put(block, collector)
+
+        cycles = int(n_rows * costs.measure_cycles(metric, n_columns))
+        fitting = _BLOCK_BYTES // (8 * n_columns + 16 * request.capacity)
+        largest = max(1, min(fitting, _LARGEST_BLOCK_CYCLES // cycles))
+        smallest = max(1, _SMALLEST_BLOCK_CYCLES // cycles)
+        run_each(measure, balanced_blocks(len(queries), smallest, largest, n_jobs), n_jobs)
+        return found

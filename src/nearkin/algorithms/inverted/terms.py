@@ -1,0 +1,109 @@
+"""Sparse rows as *terms*: a column and a sign, so that all weights are positive."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin._utils.threads import blocks, run_each
+from nearkin.metrics.base import Metric
+from nearkin.metrics.binary import Jaccard
+from nearkin.simd.compiler import kernel
+from nearkin.simd.lanes import absolute, maximum, minimum
+
+COSINE, EUCLIDEAN, MANHATTAN, JACCARD = range(4)
+NO_TERM = 2**32 - 1
+_BLOCK_ROWS = 1 << 14
+
+# Weights are kept within these, so that float32 neither overflows nor loses a shared term.
+SMALLEST_WEIGHT, _LARGEST_WEIGHT = 2.0**-50, 2.0**40
+
+
+class Sparse(NamedTuple):
+    """CSR rows as kernels take them."""
+
+    starts: NDArray[np.int64]
+    columns: NDArray[np.int32]
+    values: NDArray[np.float64]
+
+    @classmethod
+    def of(cls, matrix: Any) -> "Sparse":
+        """Convert a canonical CSR matrix."""
+        columns, values = (
+            np.require(matrix.indices, np.int32, ["C", "W"]),
+            np.require(matrix.data, np.float64, ["C", "W"]),
+        )
+        return cls(matrix.indptr.astype(np.int64), columns, values)
+
+
+class Weighed(NamedTuple):
+    """Sparse rows as terms."""
+
+    terms: NDArray[np.uint32]  # For each stored value; `NO_TERM` where no indexed row has the term.
+    weights: NDArray[np.float32]
+    sizes: NDArray[np.float32]  # For each row.
+
+
+@kernel
+def _weigh(
+    kind: int, scale: float, matrix: Sparse, first: int, stop: int, weighed: Weighed
+) -> None:
+    (starts, _, values), (_, weights, sizes) = matrix, weighed
+    for row in range(first, stop):
+        start, end, rescue, factor = np.uint64(starts[row]), np.uint64(starts[row + 1]), 1.0, scale
+        if kind == COSINE:
+            largest = square = 0.0
+            for at in range(start, end):
+                largest = maximum(largest, absolute(values[at]))
+            rescue = 2.0**600 if largest < 2.0**-400 else 2.0**-600 if largest > 2.0**400 else 1.0
+            for at in range(start, end):
+                square += (values[at] * rescue) * (values[at] * rescue)
+            factor = 1.0 / math.sqrt(square)
+        size = 0.0
+        for at in range(start, end):
+            weight = minimum(absolute(values[at]) * rescue * factor, _LARGEST_WEIGHT)
+            weight = 1.0 if kind == JACCARD else weight
+            size += weight * weight if kind == EUCLIDEAN else weight
+            weights[at] = maximum(weight, SMALLEST_WEIGHT)
+        sizes[row] = 0.0 if kind == COSINE else size
+
+
+class Vocabulary:
+    """Turns rows into the terms of one set of indexed rows."""
+
+    def __init__(self, rows: Sparse, n_columns: int, metric: Metric) -> None:
+        norm = MANHATTAN if metric.p == 1 else EUCLIDEAN
+        self.kind = (
+            COSINE if metric.on_unit_rows else JACCARD if isinstance(metric, Jaccard) else norm
+        )
+        sample = np.abs(rows.values[:: 1 + len(rows.values) // 1024])
+        self.scale = (
+            1 / float(np.clip(np.median(sample), 2.0**-900, 2.0**900)) if len(sample) else 1.0
+        )
+        # With far more columns than values, only the columns in use are terms.
+        self._used = np.unique(rows.columns) if n_columns > 4 * len(rows.values) + 1024 else None
+        self._n_columns = n_columns if self._used is None else len(self._used)
+        self._is_signed = self.kind != JACCARD and bool(rows.values.min(initial=0) < 0)
+        self.n_terms = max(1, self._n_columns * (1 + self._is_signed))
+
+    def _terms(self, matrix: Sparse) -> NDArray[np.uint32]:
+        terms = matrix.columns.view(np.uint32)
+        if self._used is not None:
+            terms = np.searchsorted(self._used, matrix.columns).astype(np.uint32)
+            terms[np.append(self._used, -1)[terms] != matrix.columns] = NO_TERM
+        if self.kind == JACCARD or matrix.values.min(initial=0) >= 0:
+            return terms
+        opposites = terms + np.uint32(self._n_columns) if self._is_signed else np.uint32(NO_TERM)
+        return np.where((matrix.values < 0) & (terms != NO_TERM), opposites, terms)
+
+    def weigh(self, matrix: Sparse, n_jobs: int | None = 1) -> Weighed:
+        """Give rows as terms."""
+        n_rows, weights = len(matrix.starts) - 1, np.empty(len(matrix.values), np.float32)
+        weighed = Weighed(self._terms(matrix), weights, np.empty(n_rows, np.float32))
+
+        def fill(block: slice) -> None:
+            _weigh(self.kind, self.scale, matrix, block.start, block.stop, weighed)
+
+        run_each(fill, blocks(n_rows, _BLOCK_ROWS), n_jobs)
+        return weighed

@@ -1,0 +1,131 @@
+"""Cross-polytope hashing for cosine: the signed axis nearest to a randomly rotated row.
+
+One dense rotation is shared. Each table adds random signs and a Hadamard transform (Andoni et al.,
+2015), with a table in each SIMD lane.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from nearkin._utils.arrays import Singles
+from nearkin._utils.blas import single_threaded_blas
+from nearkin.algorithms.lsh.families import Words
+from nearkin.algorithms.quantization.scaler import Frame
+from nearkin.algorithms.rows import as_float64
+from nearkin.simd.compiler import inlined, kernel
+from nearkin.simd.lanes import filled, maximum, minimum, reinterpret
+from nearkin.simd.loads import aligned_zeros, load, store
+from nearkin.simd.products import TILE_ROWS, Multiplier
+
+_LANES = 16
+_RUNS = 16  # Probes are the best vertices of so many runs of axes.
+_FEWEST_AXES, _MOST_AXES = 64, 1024
+
+
+@inlined
+def _hadamard(values: Singles) -> None:
+    """Transform in place, two stages at a time where two are left."""
+    size, span = values.shape[0] * _LANES, _LANES
+    while 4 * span <= size:
+        for start in range(0, size, 4 * span):
+            for at in range(start, start + span, _LANES):
+                first, second = load(values, at, _LANES), load(values, at + span, _LANES)
+                third, fourth = (
+                    load(values, at + 2 * span, _LANES),
+                    load(values, at + 3 * span, _LANES),
+                )
+                first, second, third, fourth = (
+                    first + second,
+                    first - second,
+                    third + fourth,
+                    third - fourth,
+                )
+                store(values, at, first + third)
+                store(values, at + span, second + fourth)
+                store(values, at + 2 * span, first - third)
+                store(values, at + 3 * span, second - fourth)
+        span *= 4
+    for at in range(0, size - span, _LANES):
+        first, second = load(values, at, _LANES), load(values, at + span, _LANES)
+        store(values, at, first + second)
+        store(values, at + span, first - second)
+
+
+@kernel
+def _nearest_vertices(
+    points: Singles,
+    signs: Singles,
+    n_used: int,
+    n_bits: int,
+    values: Singles,
+    best: Words,
+    buckets: Words,
+) -> None:
+    n_groups, n_axes, _ = signs.shape
+    (n_rows, n_tables, n_probes), run = buckets.shape, n_used // _RUNS
+    for row in range(n_rows):
+        for group in range(n_groups):
+            for axis in range(n_axes):
+                store(
+                    values,
+                    axis * _LANES,
+                    load(signs, (group * n_axes + axis) * _LANES, _LANES) * points[row, axis],
+                )
+            _hadamard(values)
+            for probe in range(n_probes):
+                store(best, probe * _LANES, filled(np.int32(-1), 1, _LANES))
+            for first in range(0, n_used, run):
+                # A size's bits sort like it, and its lowest ones make room for the vertex.
+                top = filled(np.int32(0), 1, _LANES)
+                for axis in range(first, first + run):
+                    bits = reinterpret(load(values, axis * _LANES, _LANES), np.int32)
+                    top = maximum(
+                        top, bits & (0x7FFFFFFF & -2 * n_used) | (bits >> 31) & 1 | 2 * axis
+                    )
+                for probe in range(n_probes):
+                    held = load(best, probe * _LANES, _LANES)
+                    store(best, probe * _LANES, maximum(held, top))
+                    top = minimum(held, top)
+            for lane in range(minimum(_LANES, n_tables - group * _LANES)):
+                side = 0
+                for bit in range(n_bits):
+                    side = 2 * side + (values[n_used + bit, lane] > 0)
+                for probe in range(n_probes):
+                    buckets[row, group * _LANES + lane, probe] = side * 2 * n_used + (
+                        best[probe, lane] & 2 * n_used - 1
+                    )
+
+
+class CrossPolytope:
+    """A key is a vertex and, where there are too few of those, some hyperplanes' sides."""
+
+    def __init__(
+        self, frame: Frame, n_columns: int, n_tables: int, n_buckets: int, seed: int
+    ) -> None:
+        self._frame, self.n_tables, random = frame, n_tables, np.random.RandomState(seed % 2**32)
+        self.n_buckets = 1 << max(n_buckets, 2 * _RUNS).bit_length() - 1
+        n_axes = min(
+            max(1 << (n_columns - 1).bit_length(), self.n_buckets // 2, _FEWEST_AXES), _MOST_AXES
+        )
+        self._n_used = self.n_buckets // 2 if self.n_buckets <= 2 * n_axes else n_axes // 2
+        self.n_values = n_axes * 2
+        with single_threaded_blas():
+            rotation = np.linalg.qr(random.standard_normal(sorted((n_columns, n_axes))[::-1]))[0]
+        self._rotation = Multiplier(
+            rotation.T if n_columns <= n_axes else rotation, len(frame.centre), n_axes
+        )
+        self._signs = aligned_zeros((-(-n_tables // _LANES), n_axes, _LANES), np.float32)
+        self._signs[:] = 2 * random.randint(0, 2, self._signs.shape) - 1
+
+    def buckets(self, rows: Any, n_probes: int) -> Words:
+        """Give each row's buckets, its own first, as (row, table, probe)."""
+        points = self._rotation.apply(self._frame.place(as_float64(rows), TILE_ROWS)[0])
+        buckets = np.empty((len(rows), self.n_tables, n_probes), np.int32)
+        scratch = (
+            aligned_zeros(self._signs.shape[1:], np.float32),
+            aligned_zeros((n_probes, _LANES), np.int32),
+        )
+        n_bits = (self.n_buckets // (2 * self._n_used)).bit_length() - 1
+        _nearest_vertices(points, self._signs, self._n_used, n_bits, *scratch, buckets)
+        return buckets

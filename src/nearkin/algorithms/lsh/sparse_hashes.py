@@ -1,0 +1,73 @@
+"""Hashes of sparse rows, whose random numbers are computed from each column and never stored."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin._utils.arrays import Singles
+from nearkin.algorithms.inverted.terms import Sparse
+from nearkin.simd.compiler import inlined, kernel
+from nearkin.simd.lanes import maximum, minimum
+
+Salts = NDArray[np.uint32]
+
+_NO_HASH = 2**31 - 1
+# The sum of four random bytes is near enough to a Gaussian, with this mean and deviation.
+_BYTES_MEAN, _BYTES_DEVIATION = 510, math.sqrt((256**2 - 1) / 3)
+_LARGEST_TERM = 2.0**60
+
+
+@inlined
+def _scramble(word: np.uint32) -> np.uint32:
+    """Mix bits as MurmurHash3's finaliser does."""
+    word = np.uint32((word ^ word >> np.uint32(16)) * np.uint32(0x85EBCA6B))
+    word = np.uint32((word ^ word >> np.uint32(13)) * np.uint32(0xC2B2AE35))
+    return np.uint32(word ^ word >> np.uint32(16))
+
+
+@kernel
+def _project(rows: Sparse, salts: Salts, is_cauchy: bool, scale: float, projected: Singles) -> None:
+    for row in range(projected.shape[0]):
+        for at in range(rows.starts[row], rows.starts[row + 1]):
+            column = _scramble(np.uint32(rows.columns[at]))
+            value = np.float32(
+                minimum(maximum(rows.values[at] * scale, -_LARGEST_TERM), _LARGEST_TERM)
+            )
+            if is_cauchy:
+                for one in range(salts.shape[0]):
+                    turn = (_scramble(np.uint32(column + salts[one])) + 0.5) * 2.0**-32
+                    projected[row, one] += value * np.float32(math.tan(math.pi * turn))
+                continue
+            value /= np.float32(_BYTES_DEVIATION)
+            for one in range(salts.shape[0]):
+                word = np.int32(_scramble(np.uint32(column + salts[one])))
+                total = (word & 255) + (word >> 8 & 255) + (word >> 16 & 255) + (word >> 24 & 255)
+                projected[row, one] += value * np.float32(np.int32(total - _BYTES_MEAN))
+
+
+def project_sparse(rows: Sparse, salts: Salts, is_cauchy: bool, scale: float) -> Singles:
+    """Project rows on a Gaussian or Cauchy direction for each salt."""
+    projected = np.zeros((len(rows.starts) - 1, len(salts)), np.float32)
+    _project(rows, salts, is_cauchy, scale, projected)
+    return projected
+
+
+@kernel
+def _two_smallest(
+    rows: Sparse, salts: Salts, firsts: NDArray[np.int32], seconds: NDArray[np.int32]
+) -> None:
+    for row in range(firsts.shape[0]):
+        for at in range(rows.starts[row], rows.starts[row + 1]):
+            column = _scramble(np.uint32(rows.columns[at]))
+            for one in range(salts.shape[0]):
+                rank = np.int32(_scramble(np.uint32(column + salts[one])) >> np.uint32(1))
+                seconds[row, one] = minimum(seconds[row, one], maximum(firsts[row, one], rank))
+                firsts[row, one] = minimum(firsts[row, one], rank)
+
+
+def min_hashes(rows: Sparse, salts: Salts) -> tuple[NDArray[np.int32], NDArray[np.int32], Singles]:
+    """Rank each row's columns at random; give the first two ranks, and the gap between them."""
+    firsts, seconds = np.full((2, len(rows.starts) - 1, len(salts)), _NO_HASH, np.int32)
+    _two_smallest(rows, salts, firsts, seconds)
+    return firsts, seconds, (seconds - firsts).astype(np.float32)

@@ -1,0 +1,144 @@
+"""Hash tables, and the rows that share the most buckets with a query."""
+
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin._utils.threads import blocks, run_each
+from nearkin.algorithms.collector import NO_ROW
+from nearkin.algorithms.lsh.families import Words
+from nearkin.simd.across import lane_sum, lowest_bit, row_bits
+from nearkin.simd.compiler import inlined, kernel
+from nearkin.simd.lanes import convert, filled, maximum, minimum, where
+from nearkin.simd.loads import aligned_zeros, load, prefetch, round_up, store
+
+_RUN = 64
+_BLOCK_VALUES = 1 << 17
+_MOST_READ = 1 << 14  # Of one bucket: a larger one tells little of who is near.
+
+
+class Hasher(Protocol):
+    """Puts rows in buckets."""
+
+    n_tables: int
+    n_buckets: int
+    n_values: int  # Roughly how many numbers hashing one row takes room for.
+
+    def buckets(self, rows: Any, n_probes: int) -> Words:
+        """Give each row's buckets, its own first, as (row, table, probe); -1 is none."""
+
+
+class Tables(NamedTuple):
+    """Each table's rows, bucket by bucket."""
+
+    starts: NDArray[np.uint32]  # (table, bucket)
+    rows: NDArray[np.uint32]
+
+
+@kernel
+def _sort_into(
+    buckets: NDArray[np.uint32], ends: NDArray[np.uint32], rows: NDArray[np.uint32]
+) -> None:
+    for row in range(buckets.shape[0]):
+        rows[ends[buckets[row]]] = row
+        ends[buckets[row]] += 1
+
+
+def build_tables(rows: Any, hasher: Hasher, n_jobs: int | None) -> Tables:
+    """Hash every row into every table."""
+    tables = Tables(
+        np.zeros((hasher.n_tables, hasher.n_buckets + 1), np.uint32),
+        np.empty((hasher.n_tables, rows.shape[0]), np.uint32),
+    )
+
+    def hash_rows(block: slice) -> None:
+        tables.rows[:, block] = hasher.buckets(rows[block], 1)[:, :, 0].T
+
+    def sort(table: int) -> None:
+        buckets = tables.rows[table].copy()
+        tables.starts[table, 1:] = np.cumsum(np.bincount(buckets, minlength=hasher.n_buckets))
+        _sort_into(buckets, tables.starts[table].copy(), tables.rows[table])
+
+    run_each(hash_rows, blocks(rows.shape[0], max(48, _BLOCK_VALUES // hasher.n_values)), n_jobs)
+    run_each(sort, range(hasher.n_tables), n_jobs)
+    return tables
+
+
+@inlined
+def _count_above(counts: NDArray[np.int8], floor: int) -> int:
+    total = 0
+    for first in range(0, counts.shape[0], 127 * _RUN):
+        tallies = filled(np.int8(0), 1, _RUN)
+        for at in range(first, minimum(first + 127 * _RUN, counts.shape[0]), _RUN):
+            tallies = where(load(counts, at, _RUN) > floor, tallies + 1, tallies)
+        total += lane_sum(convert(tallies, np.int32))
+    return total
+
+
+@kernel
+def _collide(
+    tables: Tables,
+    buckets: Words,
+    blanks: NDArray[np.int8],
+    counts: NDArray[np.int8],
+    candidates: NDArray[np.int64],
+) -> int:
+    starts, rows = tables
+    n_queries, n_tables, n_probes = buckets.shape
+    wanted, floor, n_read = candidates.shape[1], 0, 0
+    for query in range(n_queries):
+        for at in range(0, counts.shape[0], _RUN):
+            store(counts, at, load(blanks, at, _RUN))
+        for table in range(n_tables):
+            for probe in range(n_probes):
+                later, latest = minimum(table + 2, n_tables - 1), minimum(table + 4, n_tables - 1)
+                prefetch(starts, latest * starts.strides[0] + 4 * buckets[query, latest, probe])
+                first = later * rows.strides[0] + 4 * np.int64(
+                    starts[later, maximum(buckets[query, later, probe], 0)]
+                )
+                for line in range(6):
+                    prefetch(rows, first + 64 * line)
+                bucket = buckets[query, table, probe]
+                if bucket >= 0:
+                    start, stop = starts[table, bucket], starts[table, bucket + 1]
+                    stop = np.uint32(minimum(np.int64(stop), start + _MOST_READ))
+                    for at in range(start, stop):
+                        counts[rows[table, at]] += 1
+                    n_read += int(np.int64(stop) - np.int64(start))
+
+        # The least count above which no more than the wanted rows lie; the last query's is close.
+        n_above = _count_above(counts, floor)
+        if n_above > wanted:
+            while n_above > wanted:
+                floor += 1
+                n_above = _count_above(counts, floor)
+        else:
+            while floor:
+                n_lower = _count_above(counts, floor - 1)
+                if n_lower > wanted:
+                    break
+                floor, n_above = floor - 1, n_lower
+        taken, spare = 0, wanted - n_above if floor else 0
+        for first in range(0, counts.shape[0], _RUN):
+            passed = row_bits(load(counts, first, _RUN) > floor - (spare > 0))[0]
+            while passed:
+                row = first + lowest_bit(passed)
+                passed &= passed - 1
+                is_taken = counts[row] > floor or spare > 0
+                spare -= counts[row] == floor
+                if is_taken:
+                    candidates[query, taken] = row
+                    taken += 1
+    return n_read
+
+
+def colliding_rows(
+    tables: Tables, buckets: Words, is_barred: NDArray[np.bool_] | None, count: int
+) -> tuple[NDArray[np.int64], int]:
+    """Give the `count` rows of the most collisions, or `NO_ROW`s, and the entries read."""
+    blanks, counts = aligned_zeros((2, round_up(tables.rows.shape[1], _RUN)), np.int8)
+    if is_barred is not None:
+        blanks[: len(is_barred)] = is_barred * np.int8(-128)
+    candidates = np.full((len(buckets), count), NO_ROW)
+    return candidates, _collide(tables, buckets, blanks, counts, candidates)

@@ -1,0 +1,111 @@
+"""Float32 coordinates for filters: rows centred and scaled, so that float32 resolves them."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin.algorithms.rows import sample_size
+from nearkin.metrics.base import FLOAT32, LARGEST_FLOAT, SMALLEST_SAFE_TOTAL, Metric, Rows
+from nearkin.metrics.cosine import cosine_error
+from nearkin.simd.across import lane_max, lane_sum
+from nearkin.simd.compiler import inlined, kernel, record
+from nearkin.simd.lanes import absolute, convert, filled, maximum, minimum
+from nearkin.simd.loads import Allocator, aligned_zeros, load, load_part, round_up, store
+
+# Placed rows are padded with zeros to a multiple of this many columns.
+PLACED_MULTIPLE = 16
+# Coordinates are clamped to this, which keeps their squares finite and never stretches a distance.
+CLAMP = 2.0**40
+
+_LANES = 8
+_SAMPLE_ROWS = 256
+
+
+@inlined
+def unit_factors(rows: Rows, row: int) -> tuple[float, float]:
+    """Give two factors that, applied in turn, scale a row to length 1; a zero row stays zero."""
+    rescue = 1.0
+    for _ in range(2):
+        squares = filled(0.0, 1, _LANES)
+        for column in range(0, rows.shape[1], _LANES):
+            values = convert(load_part(rows, row, column, _LANES), np.float64) * rescue
+            squares = squares + values * values
+        total = lane_sum(squares)
+        if SMALLEST_SAFE_TOTAL <= total <= LARGEST_FLOAT:
+            return rescue, 1.0 / math.sqrt(total)
+        rescue = 2.0**700 if total < 1.0 else 2.0**-700
+    return 1.0, 0.0
+
+
+@record
+class Frame(NamedTuple):
+    """The map from a row x, or x scaled to length 1, to ``(x - centre) * scale`` in float32."""
+
+    centre: NDArray[np.float64]  # Padded like a placed row.
+    scale: float
+    on_unit_rows: bool
+    noise: float  # The absolute error of a coordinate, beyond its rounding to float32.
+
+    def place_row(self, rows: Rows, row: int, placed: NDArray[np.float32], at: int) -> float:
+        """Write a row's coordinates to ``placed[at]``, and give the largest in magnitude.
+
+        That is `CLAMP` if they may understate a distance: for a clamped or a zero unit row.
+        """
+        rescue, factor = unit_factors(rows, row) if self.on_unit_rows else (1.0, 1.0)
+        largest = filled(0.0, 1, _LANES)
+        for column in range(0, rows.shape[1], _LANES):
+            values = convert(load_part(rows, row, column, _LANES), np.float64) * rescue * factor
+            values = (values - load(self.centre, column, _LANES)) * self.scale
+            values = minimum(maximum(values, -CLAMP), CLAMP)
+            largest = maximum(largest, absolute(values))
+            store(placed, at * placed.shape[1] + column, convert(values, np.float32))
+        return float(lane_max(largest)) if factor else CLAMP
+
+    def length_noise(self, n_columns: int) -> float:
+        """Bound, for either row of a pair, what its Euclidean distance is off by in this frame."""
+        # Near 0, an error in a cosine distance moves the chord by as much as its square root.
+        chord = math.sqrt(2 * cosine_error(n_columns)) * self.scale if self.on_unit_rows else 0.0
+        return 2 * chord + self.noise * math.sqrt(n_columns)
+
+    def place(
+        self, rows: Rows, multiple: int = 1, allocate: Allocator = aligned_zeros
+    ) -> tuple[NDArray[np.float32], NDArray[np.float64]]:
+        """Place a block of rows, as `place_row` does, with rows added up to a multiple.
+
+        Those are zero, unless `allocate` gives an array that has held other rows.
+        """
+        placed = allocate((round_up(len(rows), multiple), len(self.centre)), np.float32)
+        largest = np.empty(len(rows))
+        _place_rows(self, rows, placed, largest)
+        return placed, largest
+
+
+@kernel
+def _place_rows(
+    frame: Frame, rows: Rows, placed: NDArray[np.float32], largest: NDArray[np.float64]
+) -> None:
+    for row in range(rows.shape[0]):
+        largest[row] = frame.place_row(rows, row, placed, row)
+
+
+def make_frame(centre: NDArray[np.float64], scale: float, metric: Metric) -> Frame:
+    """Make the frame with a given centre and, within float64's comfort, a given scale."""
+    padded = np.zeros(round_up(len(centre), PLACED_MULTIPLE))
+    padded[: len(centre)] = centre
+    scale = min(max(scale, 2.0**-900), 2.0**900)
+    noise = FLOAT32.tiny + (cosine_error(len(centre)) * scale if metric.on_unit_rows else 0.0)
+    return Frame(padded, scale, metric.on_unit_rows, noise)
+
+
+def centred_frame(rows: Rows, metric: Metric) -> Frame:
+    """Make a frame in which a typical row's largest coordinate is near 1, whatever the outliers."""
+    sample = rows[:: -(-len(rows) // sample_size(rows, _SAMPLE_ROWS))].astype(np.float64)
+    if metric.on_unit_rows:
+        sample /= np.maximum(np.abs(sample).max(axis=1, keepdims=True), FLOAT32.tiny)
+        sample /= np.maximum(np.linalg.norm(sample, axis=1, keepdims=True), 1.0)
+    trim = len(sample) // 16
+    centre = np.sort(sample, axis=0)[trim : len(sample) - trim].mean(axis=0)
+    spread = float(np.sort(np.abs(sample - centre).max(axis=1))[len(sample) * 3 // 4])
+    return make_frame(centre, 1.0 / spread if spread else 1.0, metric)

@@ -1,0 +1,1 @@
+"""Approximate search that is tuned to reach a recall."""

@@ -1,0 +1,72 @@
+"""Small operations on blocks of checked rows, dense or sparse."""
+
+import mmap
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+
+from nearkin._utils.arrays import read_only
+from nearkin.metrics.base import Rows
+
+# Below this, no difference and no sum of differences overflows.
+LARGEST_VALUE = 1e300
+
+_NARROWEST_ON_DISK = 32
+_FEWEST_SAMPLED, _SAMPLE_VALUES = 32, 1 << 22
+
+
+def is_on_disk(rows: Any) -> bool:
+    """Tell whether rows are a memory-mapped file's, and wide enough for codes to save memory."""
+    owner = rows
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    return isinstance(owner, mmap.mmap) and rows.shape[1] >= _NARROWEST_ON_DISK
+
+
+def as_float64(queries: NDArray[Any]) -> NDArray[np.float64]:
+    """Copy a block of queries into the one form that kernels take."""
+    return read_only(np.array(queries, np.float64, order="C"))
+
+
+def like_rows(queries: NDArray[Any], rows: Rows) -> Rows:
+    """Give queries in a form that kernels take already, copying them only if need be."""
+    is_alike = queries.dtype == rows.dtype and queries.flags.c_contiguous and queries.flags.aligned
+    return read_only(queries.view()) if is_alike else as_float64(queries)
+
+
+def pick_rows(rows: Any, positions: NDArray[np.intp]) -> Any:
+    """Copy some rows; for narrow dense ones, `take` is several times faster than indexing."""
+    return rows.take(positions, axis=0) if isinstance(rows, np.ndarray) else rows[positions]
+
+
+def sample_size(rows: Rows, most: int) -> int:
+    """Give how many rows to describe the columns by: fewer where they are very wide."""
+    return min(most, max(_FEWEST_SAMPLED, _SAMPLE_VALUES // rows.shape[1]))
+
+
+def sample_rows(rows: Rows, count: int, rng: np.random.Generator) -> Rows:
+    """Draw up to `count` distinct rows, in random order."""
+    return read_only(rows[rng.choice(rows.shape[0], min(count, rows.shape[0]), replace=False)])
+
+
+def stack_rows(parts: list[Any], no_rows: Any) -> Any:
+    """Join blocks of stored rows, which are of the same kind as the empty block `no_rows`."""
+    if len(parts) < 2:
+        return read_only(parts[0] if parts else no_rows)
+    return (
+        sparse.vstack(parts, "csr")
+        if sparse.issparse(no_rows)
+        else read_only(np.concatenate(parts))
+    )
+
+
+def keep_columns(rows: Any, columns: NDArray[np.int64]) -> Any:
+    """Blank all but some columns, keeping the shape and any zeros stored in those."""
+    is_kept = np.isin(np.arange(rows.shape[1]), columns)
+    if not sparse.issparse(rows):
+        return rows * is_kept
+    kept = is_kept[rows.indices]
+    starts = np.concatenate([[0], np.cumsum(kept)])[rows.indptr]
+    return sparse.csr_array((rows.data[kept], rows.indices[kept], starts), rows.shape)

@@ -1,0 +1,108 @@
+"""Everything that an Auto model has learned. An edit makes a new blend."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin._utils.arrays import Floats
+from nearkin._utils.threads import blocks
+from nearkin.auto.conformal import Calibration
+from nearkin.auto.members import SCATTER_RULE, Amounts, Member, answer_all
+from nearkin.auto.raw_rows import Archive
+from nearkin.estimators.reasons import rows_at_once
+from nearkin.index.validation import checked_ids
+from nearkin.predict.training_set import Memory
+from nearkin.predict.vote import DRAW
+from nearkin.storage.objects import stored
+from nearkin.tables.schema import Features, Schema
+
+_BLOCK_ROWS = 4096
+
+
+@stored
+@dataclass(frozen=True, eq=False)
+class Blend:
+    """Neighbour models on the same rows under the same ids, the weightiest first."""
+
+    schema: Schema
+    members: list[Member]
+    calibration: Calibration
+    amounts: Amounts | None  # None for classes.
+    archive: Archive
+    column_weights: dict[str, float]
+    thinned_out: NDArray[np.uint64]  # The hashes of rows that tuning saw and thinning dropped.
+
+    @property
+    def memory(self) -> Memory:
+        """The ids, targets and classes, which all members share."""
+        return self.members[0].model._fitted()
+
+    def blocks(self, rows: Any) -> Iterator[tuple[slice, Features]]:
+        """Encode conformed rows, and go through them in blocks."""
+        if rows.shape[0]:
+            features = self.schema.encode(rows)
+            n_classes = sum(len(classes.names) for classes in self.memory.classes)
+            for block in blocks(features.n_rows, min(_BLOCK_ROWS, rows_at_once(n_classes))):
+                yield block, features.take(block)
+
+    def means(self, rows: Any) -> tuple[Floats, Floats]:
+        """Give each row's predicted amount, and the unit of its interval."""
+        assert self.amounts is not None
+        means, variances = np.zeros((2, rows.shape[0]))
+        for block, features in self.blocks(rows):
+            for place, (view, model, rules, shares) in enumerate(self.members):
+                asked = rules if place else [*rules, SCATTER_RULE]
+                answers = answer_all(model, asked, view.coordinates(features))
+                means[block] += sum(share * next(answers)[:, 0] for share in shares)
+                if not place:
+                    variances[block] = self.amounts.variances(next(answers))
+        return means, self.calibration.scales(variances) * self.amounts.spread
+
+    def probabilities(self, rows: Any) -> Iterator[tuple[slice, Floats]]:
+        """Yield the smoothed probabilities of blocks of rows."""
+        smoothing, prior = self.calibration.smoothing, self.memory.class_shares(0)
+        for block, features in self.blocks(rows):
+            totals, leaders = np.zeros((features.n_rows, len(prior))), None
+            for view, model, rules, shares in self.members:
+                answers = answer_all(model, rules, view.coordinates(features))
+                for share, votes in zip(shares, answers, strict=True):
+                    leaders = votes.argmax(axis=1) if leaders is None else leaders
+                    totals += share * votes
+            totals = (1 - smoothing) * totals + smoothing * prior
+            # A draw goes to the first model's winner, whose voters are closer, by the last bit.
+            most, everyone = totals.max(axis=1), np.arange(len(totals))
+            is_drawn = totals >= most[:, None] * (1 - DRAW)
+            winners = np.where(is_drawn[everyone, leaders], leaders, is_drawn.argmax(axis=1))
+            totals[everyone, winners] = np.where(
+                is_drawn.sum(axis=1) > 1, np.nextafter(most, 2), most
+            )
+            yield block, totals
+
+    def added(self, rows: Any, y: NDArray[Any], masses: Floats, **extras: Any) -> "Blend":
+        """Learn more rows, under the distances learned so far."""
+        if not rows.shape[0]:
+            return self
+        features, outputs = (
+            self.schema.encode(rows),
+            y if self.amounts is None else self.amounts.outputs(y),
+        )
+        members = [
+            member._replace(
+                model=copy.copy(member.model).partial_fit(
+                    member.view.coordinates(features), outputs, sample_weight=masses, **extras
+                )
+            )
+            for member in self.members
+        ]
+        ids = self.memory.snapshot.next_id + np.arange(features.n_rows)
+        return replace(self, members=members, archive=self.archive.added(ids, rows, self.schema))
+
+    def without(self, ids: Any) -> "Blend":
+        """Forget rows."""
+        ids = checked_ids(ids, "ids")
+        members = [one._replace(model=copy.copy(one.model).forget(ids)) for one in self.members]
+        return replace(self, members=members, archive=self.archive.without(ids))

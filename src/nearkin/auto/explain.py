@@ -1,0 +1,197 @@
+"""Explanations of a blend, in the user's own cells. Distances are those of its first member."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+
+from nearkin._utils.arrays import Floats
+from nearkin.auto.ensemble import Blend
+from nearkin.auto.members import replays
+from nearkin.auto.metric.embedding import DISTINCT_LEVELS, LearnedView, View
+from nearkin.auto.raw_rows import Archive
+from nearkin.estimators.reasons import chances
+from nearkin.explain.attribution import (
+    FAR_OUT,
+    Trace,
+    contributions,
+    remoteness,
+    scaled_to,
+    shared_columns,
+)
+from nearkin.explain.explain_plain import trace_all
+from nearkin.explain.explanation import Explanation, Explanations
+from nearkin.index.index import Index
+from nearkin.tables.frames import Table
+from nearkin.tables.schema import Features
+
+_IMPORTANT = 0.05  # A column's weight.
+
+
+def unfamiliar_cells(blend: Blend, features: Features) -> dict[str, NDArray[np.bool_]]:
+    """Mark the values of important columns that a learned distance cannot tell are far off."""
+    marks: dict[str, Any] = defaultdict(bool)
+    numbers, categories, blocks = features.owners
+    for view in [member.view for member in blend.members if isinstance(member.view, LearnedView)][
+        :1
+    ]:
+        for name, beyond in zip(numbers, view.ramps.beyond(features.numbers), strict=True):
+            marks[name] |= beyond
+    for name, codes, n_levels in zip(categories, features.codes.T, features.n_levels, strict=True):
+        marks[name] |= (codes < 0) & (n_levels <= DISTINCT_LEVELS)
+    for name, block in zip(blocks, features.blocks, strict=True):
+        marks[name] |= (
+            np.diff(block.indptr) == 0 if sparse.issparse(block) else np.zeros(len(block), bool)
+        )
+    return {name: own for name, own in marks.items() if blend.column_weights[name] >= _IMPORTANT}
+
+
+def remoteness_of(blend: Blend, features: Features) -> Floats:
+    """Give the share of fitted rows that are nearer to their nearest row than each query is."""
+    queries = blend.memory.index._checked(blend.members[0].view.coordinates(features), "X")
+    return remoteness(blend.memory, queries, blend.calibration.isolations)
+
+
+def far_out(blend: Blend, rows: Any) -> NDArray[np.bool_]:
+    """Tell which conformed rows are remote or unfamiliar."""
+    marks = np.zeros(rows.shape[0], bool)
+    for block, features in blend.blocks(rows):
+        marks[block] = np.any(
+            [remoteness_of(blend, features) > FAR_OUT, *unfamiliar_cells(blend, features).values()],
+            axis=0,
+        )
+    return marks
+
+
+def _blended_traces(blend: Blend, features: Features) -> list[Trace]:
+    weighed = [
+        (share, trace_all(replayed, model._fitted(), None, 0))
+        for view, model, rules, shares in blend.members
+        for share, replayed in zip(
+            shares, replays(model, rules, view.coordinates(features)), strict=True
+        )
+    ]
+    blended = []
+    for query in range(features.n_rows):
+        ids, places = np.unique(
+            np.concatenate([found[query].ids for _, found in weighed]), return_inverse=True
+        )
+        shares: Any = np.bincount(
+            places, np.concatenate([share * found[query].shares for share, found in weighed])
+        )
+        tie = weighed[0][1][query].tie
+        blended.append(
+            Trace(ids, np.zeros(len(ids)), shares * (1 - blend.calibration.smoothing), tie)
+        )
+    return blended
+
+
+def _learned_parts(
+    view: LearnedView, query: Features, rows: Features, columns: list[str]
+) -> Floats:
+    parts, places = (
+        np.zeros((rows.n_rows, len(columns))),
+        {name: at for at, name in enumerate(columns)},
+    )
+    for (name, own), (_, others) in zip(view.pieces(query), view.pieces(rows), strict=True):
+        gaps = (np.abs(others - own).astype(np.float64) ** view.p).sum(axis=1)
+        if name is not None:
+            parts[:, places[name]] += gaps
+            continue
+        # The trend's part goes to the columns, by how much each moves the trend.
+        asked, terms = view.trend_terms(query), view.trend_terms(rows)
+        moves = np.column_stack(
+            [np.abs(terms[column] - asked[column]).sum(axis=1) for column in columns]
+        )
+        parts += scaled_to(moves.astype(np.float64), gaps)
+    return parts
+
+
+def _distances(view: View, query: Features, rows: Features) -> tuple[Floats, list[str], Floats]:
+    """Give each row's distance, the columns, and what each of those adds."""
+    points, target = view.coordinates(rows), view.coordinates(query)
+    index = Index(points, view.metric, algorithm="auto" if sparse.issparse(points) else "brute")
+    ordered, order = index.search(target, rows.n_rows)
+    distances, columns = (
+        ordered[0][np.argsort(order[0])],
+        list(dict.fromkeys(name for names in rows.owners for name in names)),
+    )
+    if isinstance(view, LearnedView):
+        return distances, columns, scaled_to(_learned_parts(view, query, rows, columns), distances)
+    if view.block is not None:
+        return distances, [rows.owners[2][view.block]], distances[:, None]
+    return (
+        distances,
+        rows.owners[0],
+        contributions(index._snapshot.recipe.space, target, points, distances),
+    )
+
+
+def _shared_words(blend: Blend, query: Features, rows: Features) -> list[list[Any]] | None:
+    found = []
+    for name, own, others in zip(rows.owners[2], query.blocks, rows.blocks, strict=True):
+        if sparse.issparse(own):
+            terms = getattr(blend.schema.encodings.get(name), "terms", range(own.shape[1]))
+            found.append([[terms[at] for at in columns] for columns in shared_columns(own, others)])
+    return [
+        [word for words in by_column for word in words] for by_column in zip(*found, strict=True)
+    ] or None
+
+
+def _cells(blend: Blend, rows: Any) -> dict[str, NDArray[Any]]:
+    return (
+        {name: rows.column(name).values for name in blend.archive.names}
+        if isinstance(rows, Table)
+        else {}
+    )
+
+
+def explain_blend(blend: Blend, rows: Any) -> Explanations:
+    """Explain the predictions for conformed rows."""
+    explanations, schema, memory = Explanations(), blend.schema, blend.memory
+    if not rows.shape[0]:
+        return explanations
+    features, classes = schema.encode(rows), None if blend.amounts else memory.classes[0].names
+    answers = (
+        blend.means(rows)[0]
+        if blend.amounts
+        else np.vstack([part for _, part in blend.probabilities(rows)])
+    )
+    asked = _cells(
+        blend, Archive.of(schema).added(np.arange(rows.shape[0]), rows, schema).rows(schema)
+    )
+    remote, unfamiliar = remoteness_of(blend, features), unfamiliar_cells(blend, features)
+    for query, trace in enumerate(_blended_traces(blend, features)):
+        own, ids = features.take([query]), trace.ids
+        near = schema.encode(blend.archive.rows(schema, ids))
+        distances, columns, parts = _distances(blend.members[0].view, own, near)
+        trace = trace._replace(distances=distances).ranked()
+        learned, targets = (
+            blend.archive.rows(schema, trace.ids),
+            memory.targets.of_ids(trace.ids)[0][:, 0],
+        )
+        order = np.searchsorted(ids, trace.ids)
+        strange = [name for name, marks in unfamiliar.items() if marks[query]]
+        explanations.append(
+            Explanation(
+                float(answers[query])
+                if classes is None
+                else classes.tolist()[answers[query].argmax()],
+                None if classes is None else chances(classes, answers[query]),
+                *trace[:3],
+                targets if classes is None else classes[targets.astype(np.intp)],
+                query={name: values[query] for name, values in asked.items()},
+                rows=_cells(blend, learned),
+                columns=columns,
+                contributions=parts[order],
+                shared=_shared_words(blend, own, near.take(order)) if features.blocks else None,
+                tie=trace.tie,
+                prior_share=blend.calibration.smoothing,
+                remoteness=float(remote[query]),
+                unfamiliar=strange,
+                is_far_out=bool(remote[query] > FAR_OUT or strange),
+            )
+        )
+    return explanations

@@ -1,0 +1,163 @@
+"""The candidate distances of a table, each learned once for every trial and once for good."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from nearkin._utils.arrays import Floats, Singles
+from nearkin._utils.threads import map_each
+from nearkin.auto.folds import INNER_FOLDS, Plan
+from nearkin.auto.metric.basis import Ramps
+from nearkin.auto.metric.descent import Lesson, Scales, learn_scales
+from nearkin.auto.metric.embedding import LearnedView, PlainView, View, level_codes
+from nearkin.auto.metric.supervised import Guides, choose_penalty, fit_guides, trend_parts
+from nearkin.tables.schema import Features
+
+_STEPS = 240  # In all, over the trials.
+_FEWEST_LEARNED_ROWS, _MOST_LEARNED_VALUES = 12, 1 << 24
+_MOST_GUIDING_CLASSES = 32
+_MOST_BENT_NUMBERS, _RAMPS = 200, 8
+_FEWEST_PLAIN_NUMBERS = 16
+# Where descent starts: how far apart typical rows are, and what a mismatch and the trend count for.
+_FIRST_SCALE, _FIRST_MISMATCH, _FIRST_TREND = 3.0, 1.5, 2.0
+
+
+class _Style(NamedTuple):
+    metric: str
+    p: int
+    scaling: str
+    has_trend: bool
+
+
+_STYLES = [
+    _Style("manhattan", 1, "rank", True),
+    _Style("manhattan", 1, "rank", False),
+    _Style("euclidean", 2, "standard", True),
+]
+
+
+class Candidate(NamedTuple):
+    """One distance. Its view for a trial has not seen the targets that the trial scores."""
+
+    by_trial: list[View]
+    final: View
+
+
+def _guiding_targets(targets: Floats, is_amount: bool) -> Singles:
+    """Give standardised amounts, or a 0/1 column for each of the commonest classes."""
+    if is_amount:
+        return targets[:, None].astype(np.float32)
+    counts = np.bincount(targets.astype(np.intp))
+    commonest = np.argsort(-counts, kind="stable")[
+        : 1 if len(counts) == 2 else _MOST_GUIDING_CLASSES
+    ]
+    return (targets[:, None] == commonest).astype(np.float32)
+
+
+def _styles(features: Features, metric: str | None) -> list[_Style]:
+    has_columns = features.numbers.shape[1] + features.codes.shape[1] > 0
+    styles = [style for style in _STYLES if style.has_trend or has_columns]
+    if not has_columns or features.numbers.shape[1] > _MOST_BENT_NUMBERS:
+        styles = styles[-1 - has_columns :]
+    if metric is None:
+        return styles
+    return [
+        style for style in _STYLES if style.metric == metric and (style.has_trend or has_columns)
+    ] or [_STYLES[-1]._replace(metric=metric)]
+
+
+def _first_scales(
+    style: _Style, ramps: Ramps, guides: Guides, guided: Singles, variance: float
+) -> Scales:
+    groups, n_categories = guides.groups(), len(guides.effects)
+    n_weights = np.count_nonzero(ramps.by_rank[:, 0]) + n_categories + len(np.unique(groups))
+    scale = _FIRST_SCALE * (n_weights**-0.5 if style.p == 1 else 1.2)
+    spreads = np.sqrt(np.bincount(groups, guided.var(axis=1), n_categories + 1) + 1e-3 * variance)
+    weights = scale / spreads * np.append(np.ones(n_categories), _FIRST_TREND * style.has_trend)
+    heights = ramps.by_rank if style.scaling == "rank" else ramps.by_value
+    return Scales(scale * heights, np.full(n_categories, scale * _FIRST_MISMATCH), weights)
+
+
+def _plain_views(features: Features, metric: str | None) -> list[View]:
+    views: list[View] = [
+        PlainView(metric or "cosine", block) for block in range(len(features.blocks))
+    ]
+    n_numbers = len(features.owners[0])
+    # Pixels, spectra and embeddings are often best left in their own units.
+    if (
+        n_numbers >= _FEWEST_PLAIN_NUMBERS
+        and len(set(features.owners[0])) == n_numbers
+        and not features.n_levels
+    ):
+        views.append(PlainView(metric or "euclidean", None))
+    return views
+
+
+def learn_distances(
+    features: Features,
+    targets: Floats,
+    masses: Floats,
+    is_amount: bool,
+    plan: Plan,
+    metric: str | None,
+    n_jobs: int | None,
+) -> list[Candidate]:
+    """Learn from the plan's sample, which is what the first three arguments hold."""
+    ramps = Ramps.of(
+        features.numbers, _RAMPS if features.numbers.shape[1] <= _MOST_BENT_NUMBERS else 1
+    )
+    rises, levels, guiding = (
+        ramps.rises(features.numbers),
+        level_codes(features),
+        _guiding_targets(targets, is_amount),
+    )
+    parts, trials = trend_parts(features, ramps, rises), plan.trials
+    penalty = choose_penalty(parts, guiding, np.array([trial.is_learned for trial in trials]))
+    (guides,) = fit_guides(features, parts, guiding, np.ones((1, len(targets)), bool), penalty)
+
+    def prepare(number: int) -> tuple[Guides, Lesson]:
+        trial = trials[number]
+        rows, masks = (
+            np.flatnonzero(trial.is_learned),
+            np.tile(trial.is_learned, (1 + INNER_FOLDS, 1)),
+        )
+        masks[1 + trial.folds, rows] = False
+        own, *inner = fit_guides(features, parts, guiding, masks, penalty)
+        kept = slice(max(2048, _MOST_LEARNED_VALUES // (1 + ramps.starts.size)))
+        rows = rows[kept] if len(rows) >= _FEWEST_LEARNED_ROWS else rows[:0]
+        lesson = Lesson(
+            rises[:, :, rows],
+            levels[:, rows],
+            targets[rows].astype(np.float32),
+            np.maximum(masses[rows] / masses.max(), 1e-12).astype(np.float32),
+            trial.units[: len(rows)],
+            trial.folds[: len(rows)],
+            [one.coordinates(features.codes, parts)[:, rows] for one in inner],
+            guides.groups(),
+            is_amount,
+        )
+        return own, lesson
+
+    trial_guides, lessons = zip(*map_each(prepare, range(len(trials)), n_jobs), strict=True)
+    guided, variance = (
+        guides.coordinates(features.codes, parts),
+        float(guiding.var(axis=0).sum()) or 1.0,
+    )
+    styles = _styles(features, metric)
+    jobs = [(style, number) for style in styles for number in range(len(trials))]
+
+    def learn(job: tuple[_Style, int]) -> Scales:
+        style, number = job
+        start = _first_scales(style, ramps, guides, guided, variance)
+        return learn_scales(lessons[number], start, style.p, _STEPS // len(trials), number)
+
+    learned = dict(zip(jobs, map_each(learn, jobs, n_jobs, "Weighing the columns"), strict=True))
+    candidates = [Candidate([view] * len(trials), view) for view in _plain_views(features, metric)]
+    for style in styles:
+        scales = [learned[style, number] for number in range(len(trials))]
+        mean = Scales(*(np.mean(arrays, axis=0) for arrays in zip(*scales, strict=True)))
+        views: list[View] = [
+            LearnedView(*style[:3], ramps, *own) for own in zip(trial_guides, scales, strict=True)
+        ]
+        candidates.append(Candidate(views, LearnedView(*style[:3], ramps, guides, mean)))
+    return candidates

@@ -1,0 +1,187 @@
+"""Choosing the blend: try each distance under each rule on held-out rows, then add up the best."""
+
+from collections import Counter
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from nearkin._utils.arrays import Floats, Positions
+from nearkin._utils.progress import tracked
+from nearkin.auto.folds import Plan, Trial
+from nearkin.auto.members import SCATTER_RULE, Amounts, answer_all
+from nearkin.auto.metric.embedding import View
+from nearkin.auto.metric.learn import Candidate
+from nearkin.estimators.classifiers import KNeighborsClassifier
+from nearkin.estimators.editing import condense, edit
+from nearkin.estimators.regressors import KNeighborsRegressor
+from nearkin.index.index import Index
+from nearkin.model_selection.sweep import Rule
+from nearkin.tables.schema import Features
+
+_AVERAGE_KS = {
+    "distance_squared": (1, 2, 3, 5, 8, 12, 20, 40, 80, 128),
+    "tricube": (3, 8, 20, 50, 128),
+}
+_LINEAR_KS, _RIDGES = (16, 40, 100, 200), (0.3, 3.0)
+_MOST_LINEAR_VALUES = 1 << 16  # Neighbours times coordinates.
+_ROUNDS, _EDITING_K = 8, 5
+
+
+class Overrides(NamedTuple):
+    """What the user has settled."""
+
+    n_neighbors: int | None
+    weights: Any
+    aggregate: str | None
+    blend: bool
+    edit: bool = False
+    condense: bool = False
+
+    def thinned(self, rows: Any, classes: Floats, metric: str, kept: Positions) -> Positions:
+        """Narrow the rows `kept` by editing and then condensing, as far as those are asked for."""
+        if self.edit and len(kept) > _EDITING_K:
+            kept = kept[edit(rows[kept], classes[kept], _EDITING_K, metric)]
+        return kept[condense(rows[kept], classes[kept], metric)] if self.condense else kept
+
+
+class Problem(NamedTuple):
+    """All the rows, with standard scores or class numbers for targets."""
+
+    features: Features
+    targets: Floats
+    masses: Floats
+    n_classes: int  # 0 for amounts.
+    n_jobs: int | None
+
+
+class Choice(NamedTuple):
+    """The blend, and how it did on rows whose targets shaped no distance."""
+
+    shares: dict[int, dict[Rule, float]]  # By candidate, the weightiest first.
+    rows: Any
+    predictions: Any  # Sparse, with a row for each of `rows`.
+    variances: Floats  # Around each, for amounts.
+
+
+def _rules(fixed: Overrides, is_amount: bool, rows: Any, most: int) -> list[Rule]:
+    average = fixed.aggregate or ("mean" if is_amount else "vote")
+    rules = [Rule(k, weights, average, 1.0) for weights, ks in _AVERAGE_KS.items() for k in ks]
+    can_be_linear = not sparse.issparse(rows) and fixed.aggregate in (None, "linear")
+    if fixed.aggregate == "linear":
+        rules = []
+    ks = [k for k in _LINEAR_KS if k * rows.shape[1] <= _MOST_LINEAR_VALUES] or _LINEAR_KS[:1]
+    rules += [
+        Rule(k, "tricube", "linear", ridge) for k, ridge in product(ks, _RIDGES) if can_be_linear
+    ]
+    settled = (
+        rule._replace(
+            n_neighbors=fixed.n_neighbors or min(rule.n_neighbors, most),
+            weights=fixed.weights or rule.weights,
+        )
+        for rule in rules
+    )
+    return list(dict.fromkeys(settled))
+
+
+def _try(
+    problem: Problem, view: View, trial: Trial, fixed: Overrides
+) -> tuple[dict[Rule, Any], Floats]:
+    """Give each rule's predictions for a trial's rows, and the variances around them."""
+    features, targets, masses, n_classes, n_jobs = problem
+    rows = view.coordinates(features)
+    if fixed.edit or fixed.condense:
+        others = (
+            np.setdiff1d(np.flatnonzero(masses), trial.scored)
+            if trial.searched is None
+            else trial.searched
+        )
+        trial = trial._replace(searched=fixed.thinned(rows, targets, view.metric, others))
+    searched = slice(None) if trial.searched is None else trial.searched
+    rules = _rules(fixed, not n_classes, rows, int(np.count_nonzero(masses)) - 1)
+    arguments: dict[str, Any] = {"metric": view.metric, "n_jobs": n_jobs}
+    standard = Amounts(0.0, 1.0)
+    if n_classes:
+        model: Any = KNeighborsClassifier(**arguments, tie_break="nearest")
+        model.partial_fit(rows[searched], targets[searched], np.arange(n_classes), masses[searched])
+    else:
+        model = KNeighborsRegressor(**arguments)
+        model.fit(rows[searched], standard.outputs(targets[searched]), masses[searched])
+    selves = model._fitted().selves().part(trial.scored) if trial.searched is None else None
+    answers = answer_all(
+        model, rules if n_classes else [*rules, SCATTER_RULE], rows[trial.scored], selves
+    )
+    predictions = {rule: sparse.csr_array(next(answers)[:, : max(n_classes, 1)]) for rule in rules}
+    return predictions, np.zeros(0) if n_classes else standard.variances(next(answers))
+
+
+def isolations(problem: Problem, plan: Plan, candidate: Candidate) -> Floats | None:
+    """Give the sorted distances of held-out rows to their nearest, if text shapes a trend.
+
+    That trend fits its own rows so well that they bunch up, and any new row looks remote.
+    """
+    if not (candidate.final.has_trend and problem.features.blocks):
+        return None
+    found = []
+    for view, trial in zip(candidate.by_trial, plan.trials, strict=True):
+        rows, learned = view.coordinates(problem.features), plan.sample[trial.is_learned]
+        # Rows beyond the sample shape no trend, but a query finds them too.
+        others = np.setdiff1d(np.flatnonzero(problem.masses), plan.sample)
+        index = Index(rows[np.append(learned, others)], view.metric, n_jobs=problem.n_jobs)
+        found.append(index.search(rows[trial.scored], 1)[0][:, 0])
+    return np.sort(np.concatenate(found))
+
+
+def greedy_blend(products: Floats, n_rounds: int) -> Counter[int]:
+    """Add, again and again, the model that most lowers the mean's squared error.
+
+    `products` holds the dot products of the models' errors (Caruana et al., 2004).
+    """
+    chosen: list[int] = []
+    errors = []
+    for size in range(1, n_rounds + 1):
+        earlier = products[np.ix_(chosen, chosen)].sum()
+        totals = earlier + 2 * products[chosen].sum(axis=0) + products.diagonal()
+        chosen.append(int(totals.argmin()))
+        errors.append(totals.min() / size**2)
+    # The fewest models that come within a thousandth of the best.
+    return Counter(chosen[: 1 + np.argmax(np.array(errors) <= 1.001 * min(errors))])
+
+
+def choose_blend(
+    problem: Problem, plan: Plan, candidates: list[Candidate], fixed: Overrides
+) -> Choice:
+    """Score every candidate under every rule, and blend them."""
+    numbers = list(product(range(len(candidates)), range(len(plan.trials))))
+    tried = {
+        (one, trial): _try(problem, candidates[one].by_trial[trial], plan.trials[trial], fixed)
+        for one, trial in tracked("Choosing k and the weights", numbers)
+    }
+    rows, trials = np.concatenate([trial.scored for trial in plan.trials]), range(len(plan.trials))
+    models = [(one, rule) for one in range(len(candidates)) for rule in tried[one, 0][0]]
+    predictions = [
+        sparse.vstack([tried[one, trial][0][rule] for trial in trials], "csr")
+        for one, rule in models
+    ]
+
+    targets, roots = problem.targets[rows], np.sqrt(problem.masses[rows] / problem.masses.max())
+    truth = sparse.csr_array(targets[:, None])
+    if problem.n_classes:
+        ones = np.ones(len(rows)), targets.astype(np.intp), np.arange(len(rows) + 1)
+        truth = sparse.csr_array(ones, (len(rows), problem.n_classes))
+    errors = sparse.vstack(
+        [((one - truth) * roots[:, None]).reshape(1, -1) for one in predictions], "csr"
+    )
+    is_blended = fixed.blend and fixed.n_neighbors is None and not fixed.edit
+    counts = greedy_blend((errors @ errors.T).toarray(), _ROUNDS if is_blended else 1)
+
+    shares: dict[int, dict[Rule, float]] = {}
+    for number, count in counts.most_common():
+        shares.setdefault(models[number][0], {})[models[number][1]] = count / counts.total()
+    shares = dict(sorted(shares.items(), key=lambda item: -sum(item[1].values())))
+    blended = sum(
+        predictions[number] * (count / counts.total()) for number, count in counts.items()
+    )
+    variances = np.concatenate([tried[next(iter(shares)), trial][1] for trial in trials])
+    return Choice(shares, rows, blended, variances)

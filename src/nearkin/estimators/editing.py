@@ -1,0 +1,112 @@
+"""Fewer rows for a classifier: without the noisy ones, or with just those at the boundary."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from nearkin._utils.arrays import Positions
+from nearkin._utils.hashes import content_hashes
+from nearkin.estimators.classifiers import KNeighborsClassifier
+from nearkin.index.index import Index
+from nearkin.predict.classes import distinct
+from nearkin.predict.targets import as_label_targets, single_output
+from nearkin.tables.containers import count_rows
+
+_TIES_SEEN = 4
+_FEWEST_CHECKED, _MOST_CHECKED, _ADDED_SHARE = 8, 8192, 0.02
+
+
+def _class_numbers(X: Any, y: ArrayLike, owner: str) -> Positions:
+    return distinct(single_output(as_label_targets(y, count_rows(X), owner)))[1]
+
+
+def edit(
+    X: Any, y: ArrayLike, k: int = 5, metric: Any = "euclidean", metric_params: Any = None
+) -> Positions:
+    """Drop the rows that their k nearest others outvote (Wilson, 1972).
+
+    A class that would vanish is kept whole.
+
+    Parameters
+    ----------
+    X : array-like, data frame or sparse matrix of shape (n_rows, n_columns)
+    y : array-like of labels
+    k : int, default=5
+    metric, metric_params
+        As in `Index`.
+
+    Returns
+    -------
+    ndarray of int
+        The positions of the rows to keep, ascending.
+
+    Examples
+    --------
+    >>> import nearkin as nk
+    >>> nk.edit([[x] for x in [0, 1, 2, 3, 10, 11, 12]], list("abaabbb"), k=3)
+    array([0, 2, 3, 4, 5, 6])
+    """
+    classes = _class_numbers(X, y, "edit")
+    model = KNeighborsClassifier(k, metric=metric, metric_params=metric_params, tie_break="nearest")
+    is_kept = model.fit(X, classes).predict(None) == classes
+    return np.flatnonzero(is_kept | (np.bincount(classes, is_kept)[classes] == 0))
+
+
+def _one_of_each(hashes: NDArray[np.uint64], classes: Positions) -> Positions:
+    """Of each set of identical rows, give one with its commonest label, in the order of hashes."""
+    order = np.lexsort((classes, hashes))
+    is_first = np.append(True, (np.diff(hashes[order]) != 0) | (np.diff(classes[order]) != 0))
+    firsts, sizes = order[is_first], np.diff(np.append(np.flatnonzero(is_first), len(order)))
+    firsts = firsts[np.lexsort((-sizes, hashes[firsts]))]
+    return firsts[np.unique(hashes[firsts], return_index=True)[1]]
+
+
+def condense(
+    X: Any, y: ArrayLike, metric: Any = "euclidean", metric_params: Any = None
+) -> Positions:
+    """Keep enough rows for 1-NN to classify all of them rightly (Hart, 1968).
+
+    Of identical rows with different labels, the commonest label wins. Noisy rows are all kept, so
+    `edit` first where labels are noisy.
+
+    Parameters
+    ----------
+    X : array-like, data frame or sparse matrix of shape (n_rows, n_columns)
+    y : array-like of labels
+    metric, metric_params
+        As in `Index`. Parameters that are estimated come from all the rows.
+
+    Returns
+    -------
+    ndarray of int
+        The positions of the rows to keep, ascending.
+
+    Examples
+    --------
+    >>> import nearkin as nk
+    >>> len(nk.condense([[x] for x in [0, 1, 2, 3, 10, 11, 12]], list("aaaabbb")))
+    2
+    """
+    classes, whole = _class_numbers(X, y, "condense"), Index(X, metric, metric_params, "brute")
+    if whole._snapshot.recipe.is_precomputed or not len(classes):
+        raise ValueError("condense needs some rows, and not precomputed distances.")
+    rows = whole._snapshot.rows()
+    waiting = _one_of_each(content_hashes(rows), classes)
+    kept = waiting[np.unique(classes[waiting], return_index=True)[1]]
+    index, size, n_right = Index(rows[kept], metric, whole.metric_params), _FEWEST_CHECKED, 0
+    waiting = waiting[~np.isin(waiting, kept)]
+    # Go round and round the other rows, until all have been right since the last was added.
+    while n_right < len(waiting):
+        checked, waiting = np.split(waiting, [size])
+        distances, ids = index.search(rows[checked], min(_TIES_SEEN, len(kept)))
+        is_nearest = distances == distances[:, :1]
+        is_wrong = (is_nearest & (classes[kept[ids]] != classes[checked, None])).any(axis=1)
+        is_wrong |= is_nearest[:, -1] & (len(kept) > _TIES_SEEN)
+        index.add(rows[checked[is_wrong]])
+        kept, waiting = np.append(kept, checked[is_wrong]), np.append(waiting, checked[~is_wrong])
+        n_right = 0 if is_wrong.any() else n_right + len(checked)
+        # Rows that are added together may be needless beside each other, so few are.
+        is_few = is_wrong.sum() <= max(1, _ADDED_SHARE * len(kept))
+        size = min(2 * size, _MOST_CHECKED) if is_few else max(size // 2, _FEWEST_CHECKED)
+    return np.sort(kept)

@@ -1,0 +1,1 @@
+"""Explanations: the rows behind a prediction, and how unusual a query is."""

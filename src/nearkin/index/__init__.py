@@ -1,0 +1,1 @@
+"""The index: validation, ids, edits, duplicate rows and ties, around any algorithm."""

@@ -1,0 +1,132 @@
+"""Identical rows, which are stored and searched once where they are common."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+
+from nearkin._utils.hashes import content_hashes
+from nearkin._utils.threads import blocks
+from nearkin.algorithms.base import Settings
+from nearkin.algorithms.collector import NO_ROW, Collector
+from nearkin.algorithms.rows import is_on_disk, pick_rows, sample_rows
+from nearkin.simd.compiler import kernel
+
+_FEWEST_ROWS = 2048
+_BLOCK_VALUES = 1 << 18
+
+
+class Groups(NamedTuple):
+    """Sets of two or more identical rows, each known by its *head*, the lowest of its ids."""
+
+    heads: NDArray[np.int64]  # Ascending.
+    starts: NDArray[np.int64]  # Where each group begins in `members`, and where the last ends.
+    members: NDArray[np.int64]  # Ascending within a group.
+
+    @classmethod
+    def of(cls, members: NDArray[np.int64], sizes: NDArray[np.int64]) -> "Groups":
+        """Make groups of consecutive runs of `members`, in the order of their heads."""
+        firsts = np.cumsum(sizes) - sizes
+        order = np.argsort(members[firsts], kind="stable")
+        starts = np.concatenate([[0], np.cumsum(sizes[order])])
+        members = members[runs(firsts[order], sizes[order])]
+        return cls(members[starts[:-1]], starts, members)
+
+    def entries(self, ids: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Give found ids with ``~g`` for the head of group g, and the rows that each stands for."""
+        entries, sizes = np.array(ids, order="C"), np.empty(ids.shape, np.int64)
+        _mark_heads(self.heads, self.starts, entries.reshape(-1), sizes.reshape(-1))
+        return entries, sizes
+
+
+@kernel
+def _mark_heads(
+    heads: NDArray[np.int64],
+    starts: NDArray[np.int64],
+    entries: NDArray[np.int64],
+    sizes: NDArray[np.int64],
+) -> None:
+    for at in range(entries.shape[0]):
+        group, span, sizes[at] = 0, heads.shape[0], entries[at] != NO_ROW
+        while span > 1:
+            group += span // 2 * (heads[group + span // 2] <= entries[at])
+            span -= span // 2
+        if heads[group] == entries[at]:
+            entries[at], sizes[at] = ~group, starts[group + 1] - starts[group]
+
+
+def runs(starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Concatenate ``range(start, start + length)`` for each start and length."""
+    return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
+
+
+def _hashes(rows: Any, rng: np.random.Generator) -> NDArray[np.uint64]:
+    if sparse.issparse(rows):
+        return content_hashes(rows)
+    words = rows.view(np.uint32)  # A random linear form is several times quicker, and will do.
+    return np.einsum("ij,j->i", words, rng.integers(0, 1 << 64, words.shape[1], np.uint64))
+
+
+def _differ(left: Any, right: Any) -> NDArray[np.bool_]:
+    if sparse.issparse(left):
+        return np.asarray(np.diff((left != right).indptr) > 0)
+    differs = left.view(np.uint32) != right.view(np.uint32)
+    return np.asarray(differs.any(axis=1)) if differs.any() else np.zeros(len(left), bool)
+
+
+def _are_common(rows: Any, rng: np.random.Generator) -> bool:
+    """Tell from the repeats in a sample whether the average row has half a twin or more."""
+    sample = sample_rows(rows, 4 * math.isqrt(rows.shape[0]), rng)
+    counts = np.unique(_hashes(sample, rng), return_counts=True)[1]
+    return bool((counts * (counts - 1)).sum() * rows.shape[0] >= 0.5 * sample.shape[0] ** 2)
+
+
+@kernel
+def _match_hashes(
+    hashes: NDArray[np.uint64], table: NDArray[np.int64], firsts: NDArray[np.intp]
+) -> None:
+    """Find the first row of each row's hash, by open addressing."""
+    last = table.shape[0] - 1
+    for row in range(hashes.shape[0]):
+        slot = np.int64(hashes[row] >> np.uint64(31)) & last
+        while table[slot] >= 0 and hashes[table[slot]] != hashes[row]:
+            slot = (slot + 1) & last
+        if table[slot] < 0:
+            table[slot] = row
+        firsts[row] = table[slot]
+
+
+def find_twins(rows: Any, settings: Settings) -> NDArray[np.intp] | None:
+    """Give, for each row, the first row identical to it; or None where repeats are rare."""
+    n_rows = rows.shape[0]
+    if n_rows < _FEWEST_ROWS or is_on_disk(rows) or not _are_common(rows, settings.rng()):
+        return None
+    hashes, twins = _hashes(rows, settings.rng()), np.empty(n_rows, np.intp)
+    _match_hashes(hashes, np.full(2 << n_rows.bit_length(), -1), twins)
+    (later,) = np.nonzero(twins != np.arange(n_rows))
+    for block in blocks(len(later), max(1, _BLOCK_VALUES * n_rows // max(rows.size, 1))):
+        some = later[block]
+        collided = some[_differ(pick_rows(rows, some), pick_rows(rows, twins[some]))]
+        twins[collided] = collided
+    return twins
+
+
+@kernel
+def offer_members(
+    distances: NDArray[np.float64],
+    entries: NDArray[np.int64],
+    groups: Groups,
+    collector: Collector,
+) -> None:
+    """Turn each query's nearest heads into its nearest rows."""
+    k = collector.k
+    for query in range(entries.shape[0]):
+        for place in range(entries.shape[1]):
+            distance, group = distances[query, place], ~entries[query, place]
+            if distance > collector.limits[query]:
+                break
+            start, stop = (0, 1) if group < 0 else (groups.starts[group], groups.starts[group + 1])
+            for at in range(start, start + k if stop - start > k else stop):
+                collector.offer(query, distance, ~group if group < 0 else groups.members[at])

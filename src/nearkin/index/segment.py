@@ -1,0 +1,127 @@
+"""A block of rows with their ids, under one algorithm."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin._utils.arrays import read_only
+from nearkin.algorithms.base import Algorithm
+from nearkin.algorithms.collector import Found, Request
+from nearkin.algorithms.config import Recipe
+from nearkin.algorithms.recall.tuned_search import Calibrated
+from nearkin.algorithms.rows import pick_rows
+from nearkin.index.duplicates import Groups, find_twins
+from nearkin.metrics.base import Rows
+
+
+class _Sharing(NamedTuple):
+    """How the ids of a segment share its stored rows."""
+
+    stored: NDArray[np.intp]  # The stored row of each id.
+    by_stored: NDArray[np.intp]  # The ids' positions, sorted by that.
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """Rows that were built together. Removing some makes a new segment on the same structure."""
+
+    rows: Rows  # Each distinct row once, if `sharing` is set.
+    ids: NDArray[np.int64]  # Ascending.
+    sharing: _Sharing | None
+    algorithm: Algorithm
+    n_live: int
+    live: NDArray[np.bool_] | None = None  # By id's position; None while all are.
+
+    @classmethod
+    def build(
+        cls, rows: Rows, ids: NDArray[np.int64], recipe: Recipe, state: dict[str, Any] | None = None
+    ) -> "Segment":
+        """Build on checked rows, with the `state` of an approximate search if one was saved."""
+        sharing, twins = None, None if recipe.is_precomputed else find_twins(rows, recipe.settings)
+        if twins is not None:
+            is_first = twins == np.arange(len(twins))
+            stored = (np.cumsum(is_first) - 1)[twins]
+            rows, sharing = (
+                read_only(pick_rows(rows, np.flatnonzero(is_first))),
+                _Sharing(stored, np.argsort(stored, kind="stable")),
+            )
+        return cls(rows, read_only(ids), sharing, recipe.build(rows, state), len(ids))
+
+    def state(self) -> dict[str, Any] | None:
+        """Give what a file holds of an approximate search."""
+        return self.algorithm.state() if isinstance(self.algorithm, Calibrated) else None
+
+    def keeping(self, live: NDArray[np.bool_]) -> "Segment":
+        """Leave out all but some of the live ids."""
+        return replace(self, live=live, n_live=int(np.count_nonzero(live)))
+
+    def live_ids(self) -> NDArray[np.int64]:
+        """Give the live ids, ascending."""
+        return self.ids if self.live is None else self.ids[self.live]
+
+    def live_rows(self) -> Rows:
+        """Give the row of each live id."""
+        if self.sharing is None:
+            return self.rows if self.live is None else self.rows[self.live]
+        return self.rows[
+            self.sharing.stored if self.live is None else self.sharing.stored[self.live]
+        ]
+
+    def rows_of(self, ids: NDArray[np.int64]) -> Rows:
+        """Give the rows of some of the segment's ids."""
+        positions = np.searchsorted(self.ids, ids)
+        return self.rows[positions if self.sharing is None else self.sharing.stored[positions]]
+
+    def live_heads(self) -> NDArray[np.int64]:
+        """Give, for each live id, the id under which a search reports its row."""
+        if self.sharing is None:
+            return self.live_ids()
+        return self._names[
+            self.sharing.stored if self.live is None else self.sharing.stored[self.live]
+        ]
+
+    @cached_property
+    def _members(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The live ids by stored row, and their number for each."""
+        assert self.sharing is not None
+        stored, positions = self.sharing
+        if self.live is not None:
+            positions = positions[self.live[positions]]
+        return self.ids[positions], np.bincount(stored[positions], minlength=self.rows.shape[0])
+
+    @cached_property
+    def _names(self) -> NDArray[np.int64]:
+        """The lowest live id of each stored row, or -1."""
+        if self.sharing is None:
+            return self.ids if self.live is None else read_only(np.where(self.live, self.ids, -1))
+        members, sizes = self._members
+        names = np.full(len(sizes), -1)
+        names[sizes > 0] = members[(np.cumsum(sizes) - sizes)[sizes > 0]]
+        return read_only(names)
+
+    @cached_property
+    def groups(self) -> Groups | None:
+        """The stored rows that have several live ids, if any do."""
+        if self.sharing is None or self._members[1].max() < 2:
+            return None
+        members, sizes = self._members
+        return Groups.of(members[np.repeat(sizes > 1, sizes)], sizes[sizes > 1])
+
+    @cached_property
+    def n_heads(self) -> int:
+        """The number of stored rows that have a live id."""
+        return self.n_live if self.sharing is None else int(np.count_nonzero(self._members[1]))
+
+    @cached_property
+    def is_nonnegative(self) -> bool:
+        """Whether no row holds a negative value."""
+        return bool(self.rows.min() >= 0)
+
+    def find(self, queries: NDArray[Any], request: Request) -> Found:
+        """Answer `request`, reporting each stored row under its lowest live id."""
+        if self.sharing is None and self.live is None and self.ids[-1] == len(self.ids) - 1:
+            return self.algorithm.find(queries, request)
+        return self.algorithm.find(queries, request._replace(names=self._names))

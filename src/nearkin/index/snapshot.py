@@ -1,0 +1,217 @@
+"""The rows of an index at one moment. An edit makes a new snapshot, so searches need no lock.
+
+Segments shrink geometrically from the oldest to the newest. New rows form a segment, which merges
+with those before it until that holds again, so a row is rebuilt a logarithmic number of times.
+"""
+
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin.algorithms.auto_select import MOST_BRUTE_ROWS
+from nearkin.algorithms.collector import Found, Request
+from nearkin.algorithms.config import Recipe
+from nearkin.algorithms.recall.tuned_search import Calibrated
+from nearkin.algorithms.rows import stack_rows
+from nearkin.index.duplicates import Groups
+from nearkin.index.segment import Segment
+from nearkin.metrics.base import Rows
+
+_SHRINKAGE = 4
+# A segment of so few values is copied faster than a further one is searched.
+_SMALL_VALUES = 1 << 15
+# With fewer of a segment's rows allowed than one in this many, they are copied and scanned.
+_SPARSEST_MASK = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """Segments that hold ascending, disjoint runs of ids, each with some still live."""
+
+    recipe: Recipe
+    segments: tuple[Segment, ...] = ()
+    next_id: int = 0
+    # The last groups that were joined, and their parts. Edits share it, as most leave them alone.
+    _joined: list[tuple[list[Groups], Groups]] = field(default_factory=list, repr=False)
+
+    @cached_property
+    def n_rows(self) -> int:
+        """The number of live ids."""
+        return sum(segment.n_live for segment in self.segments)
+
+    @cached_property
+    def n_heads(self) -> int:
+        """The number of results that `find` can give: identical rows may count once."""
+        return sum(segment.n_heads for segment in self.segments)
+
+    @cached_property
+    def groups(self) -> Groups | None:
+        """The identical rows that `find` reports once."""
+        parts = [segment.groups for segment in self.segments if segment.groups]
+        if len(parts) < 2:
+            return parts[0] if parts else None
+        for known_parts, joined in self._joined[:]:
+            if list(map(id, known_parts)) == list(map(id, parts)):
+                return joined
+        sizes = np.concatenate([np.diff(part.starts) for part in parts])
+        joined = Groups.of(np.concatenate([part.members for part in parts]), sizes)
+        self._joined[:] = [(parts, joined)]
+        return joined
+
+    @cached_property
+    def is_nonnegative(self) -> bool:
+        """Whether sparse rows hold no negative value."""
+        return all(segment.is_nonnegative for segment in self.segments)
+
+    @cached_property
+    def is_exact(self) -> bool:
+        """Whether every segment is searched exactly."""
+        return not any(isinstance(segment.algorithm, Calibrated) for segment in self.segments)
+
+    def ids(self) -> NDArray[np.int64]:
+        """Give the live ids, ascending."""
+        return _join_ids(segment.live_ids() for segment in self.segments)
+
+    def oldest(self, count: int) -> NDArray[np.int64]:
+        """Give the `count` lowest live ids."""
+        first = self.segments[0]
+        return (first.live_ids() if count <= first.n_live else self.ids())[:count]
+
+    def heads(self) -> NDArray[np.int64]:
+        """Give, for each live id, the id under which `find` reports its row."""
+        return _join_ids(segment.live_heads() for segment in self.segments)
+
+    def rows(self) -> Rows:
+        """Give the row of each live id."""
+        return stack_rows([segment.live_rows() for segment in self.segments], self.recipe.no_rows)
+
+    def rows_of(self, ids: NDArray[np.int64]) -> Rows:
+        """Give the rows of live ids, which must be ascending."""
+        cuts = np.searchsorted(ids, [segment.ids[0] for segment in self.segments[1:]])
+        parts = map(Segment.rows_of, self.segments, np.split(ids, cuts))
+        return stack_rows(list(parts), self.recipe.no_rows)
+
+    def find(self, queries: NDArray[Any], request: Request) -> Found:
+        """Answer a request for at most `n_heads` results."""
+        if len(self.segments) == 1:
+            return self.segments[0].find(queries, request)
+        parts = [
+            segment.find(queries, request._replace(capacity=min(request.capacity, segment.n_heads)))
+            for segment in self.segments
+        ]
+        distances = np.concatenate([part.distances for part in parts], axis=1)
+        ids = np.concatenate([part.rows for part in parts], axis=1)
+        order = np.lexsort((ids, distances))[:, : request.capacity]
+        picks = np.arange(len(order))[:, None], order
+        counts, beyond = parts[0].counts, parts[0].beyond
+        for part in parts[1:] if request.radii is not None else ():
+            counts, beyond = counts + part.counts, np.minimum(beyond, part.beyond)
+        return Found(distances[picks], ids[picks], counts, beyond)
+
+    def added(self, rows: Rows, ids: NDArray[np.int64]) -> "Snapshot":
+        """Add checked rows under ascending ids from `next_id` on."""
+        if not len(ids):
+            return self
+        kept, size = list(self.segments), len(ids)
+        while kept and (kept[-1].n_live <= _SHRINKAGE * size or self._is_small(kept[-1])):
+            size += kept.pop().n_live
+        merged = self.segments[len(kept) :]
+        if merged:
+            rows = stack_rows(
+                [*(segment.live_rows() for segment in merged), rows], self.recipe.no_rows
+            )
+            ids = np.concatenate([*(segment.live_ids() for segment in merged), ids])
+        segments = (*kept, self._build(rows, ids, is_first=not kept))
+        return replace(self, segments=segments, next_id=int(ids[-1]) + 1)
+
+    def removed(self, ids: NDArray[np.int64]) -> "Snapshot":
+        """Remove ids, all of which must be live; a segment that is half gone is rebuilt."""
+        return self._masked(self._select(ids, keep=False), sparsest=2)
+
+    def restricted(self, ids: NDArray[np.int64]) -> "Snapshot":
+        """Keep only some ids, cheaply, for the searches of a moment; removed ones stay out."""
+        restricted = replace(self, recipe=self.recipe.exactly("brute"), _joined=[])
+        return restricted._masked(self._select(ids, keep=True), _SPARSEST_MASK)
+
+    def compacted(self) -> "Snapshot":
+        """Rebuild approximate segments that hold removed rows, on which their answers depend."""
+        segments = [
+            self._build(
+                stack_rows([one.live_rows()], self.recipe.no_rows), one.live_ids(), not place
+            )
+            if one.n_live < len(one.ids) and isinstance(one.algorithm, Calibrated)
+            else one
+            for place, one in enumerate(self.segments)
+        ]
+        return (
+            self
+            if all(map(operator.is_, segments, self.segments))
+            else replace(self, segments=tuple(segments))
+        )
+
+    def restored(
+        self, rows: Rows, ids: NDArray[np.int64], parts: list[tuple[int, Any]]
+    ) -> "Snapshot":
+        """Fill an empty snapshot with segments of the sizes and states given."""
+        sizes = [size for size, _ in parts]
+        if not all(type(size) is int and size > 0 for size in sizes) or sum(sizes) != len(ids):
+            raise ValueError("The stored segments do not fit the stored rows.")
+        exact, segments = self.recipe.exactly("auto"), []
+        for (size, state), stop in zip(parts, accumulate(sizes), strict=True):
+            own = slice(stop - size, stop)
+            segments.append(
+                Segment.build(rows[own], ids[own], self.recipe if state else exact, state)
+            )
+        return replace(self, segments=tuple(segments))
+
+    def _is_small(self, segment: Segment) -> bool:
+        return segment.n_live < MOST_BRUTE_ROWS and segment.rows.size <= _SMALL_VALUES
+
+    def _build(self, rows: Rows, ids: NDArray[np.int64], is_first: bool) -> Segment:
+        worth_building = is_first or len(ids) > MOST_BRUTE_ROWS
+        return Segment.build(
+            rows, ids, self.recipe if worth_building else self.recipe.exactly("brute")
+        )
+
+    def _select(self, ids: NDArray[np.int64], keep: bool) -> list[Segment]:
+        """Mask every segment down to the sorted `ids`, or to all but them."""
+        is_known = np.zeros(len(ids), bool)
+        segments = []
+        for segment in self.segments:
+            own = slice(*np.searchsorted(ids, (segment.ids[0], segment.ids[-1] + 1)))
+            if own.start == own.stop and not keep:
+                segments.append(segment)
+                continue
+            positions = np.searchsorted(segment.ids, ids[own])
+            was_live = np.ones(len(segment.ids), bool) if segment.live is None else segment.live
+            is_known[own] = (segment.ids[positions] == ids[own]) & was_live[positions]
+            live = np.zeros_like(was_live) if keep else was_live.copy()
+            live[positions[is_known[own]]] = keep
+            segments.append(segment.keeping(live))
+        if keep:
+            is_known = (ids >= 0) & (ids < self.next_id)
+        if not is_known.all():
+            unknown = ids[~is_known][0]
+            reason = "was removed" if 0 <= unknown < self.next_id else "was never given out"
+            raise ValueError(f"No row has the id {unknown}, which {reason}; pass current ids only.")
+        return segments
+
+    def _masked(self, segments: list[Segment], sparsest: int) -> "Snapshot":
+        kept: list[Segment] = []
+        for segment in segments:
+            if segment.n_live * sparsest > len(segment.ids):
+                kept.append(segment)
+            elif segment.n_live:
+                rows = stack_rows([segment.live_rows()], self.recipe.no_rows)
+                kept.append(self._build(rows, segment.live_ids(), is_first=not kept))
+        return replace(self, segments=tuple(kept))
+
+
+def _join_ids(parts: Iterable[NDArray[np.int64]]) -> NDArray[np.int64]:
+    return np.concatenate([np.empty(0, np.int64), *parts])

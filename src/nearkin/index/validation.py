@@ -1,0 +1,231 @@
+"""The edge: whatever the caller passes becomes a checked matrix, or a clear error."""
+
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy import sparse
+
+from nearkin._utils.arrays import read_only
+from nearkin._utils.threads import blocks, run_each
+from nearkin.algorithms.devices import on_host
+from nearkin.algorithms.rows import LARGEST_VALUE
+from nearkin.algorithms.sparse_rows import canonical
+from nearkin.metrics.base import Rows
+from nearkin.metrics.custom import PrecomputedSpace
+from nearkin.metrics.space import Space
+
+_BLOCK_VALUES = 1 << 17
+_MOST_SPARSE = 2**31 - 1  # Rows, and columns.
+
+
+def _check_shape(shape: tuple[int, ...], name: str) -> None:
+    if len(shape) != 2:
+        raise ValueError(
+            f"Found array with dim {len(shape)} and shape {shape} for {name}, which must be 2D, a "
+            "row for each sample. Reshape your data with reshape(1, -1) for one row or reshape(-1, "
+            "1) for one column."
+        )
+    if shape[1] == 0:
+        raise ValueError(
+            f"Found array with 0 feature(s) (shape={shape}) while a minimum of 1 is required."
+        )
+
+
+def _check_kind(dtype: np.dtype[Any], name: str) -> None:
+    if dtype.kind == "c":
+        raise ValueError(f"Complex data not supported; {name} must hold real numbers.")
+    if dtype.kind in "mM":
+        raise ValueError(f"{name} holds dates or durations; convert them to numbers first.")
+
+
+def _cell(data: Any, name: str, row: int, column: int) -> str:
+    names = getattr(data, "column_names", getattr(data, "columns", None))
+    return (
+        f"row {row}, column {column}{'' if names is None else f' ({list(names)[column]!r})'} of "
+        f"{name}"
+    )
+
+
+def _numbers_from_objects(matrix: NDArray[Any], data: Any, name: str) -> NDArray[np.float64]:
+    """Convert cell by cell, in which pandas' NA is NaN, to name the cell that is no number."""
+    numbers = np.empty(matrix.shape)
+    for (row, column), value in np.ndenumerate(matrix.astype(object)):
+        try:
+            numbers[row, column] = (
+                np.nan if value is None or type(value).__name__ == "NAType" else float(value)
+            )
+        except (TypeError, ValueError, OverflowError) as error:
+            kind = TypeError if isinstance(value, dict | list | set | tuple) else ValueError
+            raise kind(
+                f"Found {value!r} in {_cell(data, name, row, column)}; encode or drop it ({error})."
+            ) from None
+    return numbers
+
+
+def _as_dense(data: Any, source: Any, name: str) -> NDArray[Any]:
+    """View `data` as a 2-d array of real numbers, without copying where it is one."""
+    data = on_host(data)
+    if type(data) is np.ndarray:
+        matrix = data
+    elif np.ma.isMaskedArray(data):
+        matrix = np.ma.filled(data.astype(np.float64), np.nan)
+    else:
+        try:
+            matrix = np.asarray(data)
+        except ValueError as error:
+            raise ValueError(f"The rows of {name} must all have the same length.") from error
+    _check_shape(matrix.shape, name)
+    if matrix.dtype.kind in "fiub":
+        return matrix
+    _check_kind(matrix.dtype, name)
+    try:
+        return matrix.astype(np.float64)
+    except (TypeError, ValueError, OverflowError):
+        return _numbers_from_objects(matrix, source, name)
+
+
+def _is_bad(values: NDArray[Any], space: Space) -> NDArray[np.bool_]:
+    sizes = np.abs(values)
+    return (
+        sizes > np.float64(LARGEST_VALUE)
+        if space.allows_nan
+        else ~(sizes <= np.float64(LARGEST_VALUE))
+    )
+
+
+def _bad_value(value: Any, where: str) -> ValueError:
+    if np.isfinite(value):
+        return ValueError(
+            f"Found {value:.3g} in {where}; the scale is beyond {LARGEST_VALUE:g}, where distances "
+            "overflow. Rescale the data."
+        )
+    if np.isnan(value):
+        return ValueError(
+            f"Found NaN in {where}; fill it in, drop the row, or use metric='nan_euclidean'."
+        )
+    return ValueError(f"Found infinity in {where}; replace it or drop the row.")
+
+
+def _check_values(
+    matrix: NDArray[Any],
+    source: Any,
+    name: str,
+    space: Space,
+    n_jobs: int | None,
+    copy_to: Rows | None = None,
+) -> None:
+    """Refuse NaN, infinity and overflowing scales, copying each block while it is in cache."""
+    faults: list[tuple[int, int]] = []
+
+    def check(block: slice) -> None:
+        values = matrix[block]
+        if copy_to is not None:
+            copy_to[block] = values
+            values = copy_to[block]
+        if not -LARGEST_VALUE <= float(values.min()) <= float(values.max()) <= LARGEST_VALUE:
+            faults.extend(
+                (block.start + row, column)
+                for row, column in np.argwhere(_is_bad(values, space))[:1]
+            )
+
+    run_each(check, blocks(len(matrix), max(1, _BLOCK_VALUES // matrix.shape[1])), n_jobs)
+    if faults:
+        row, column = min(faults)
+        raise _bad_value(matrix[row, column], _cell(source, name, row, column))
+
+
+def _float_type(dtype: np.dtype[Any]) -> type:
+    return np.float32 if np.can_cast(dtype, np.float32) else np.float64
+
+
+def _as_sparse(data: Any, name: str, space: Space, n_jobs: int | None) -> Any:
+    """Copy into canonical CSR: sorted, summed, and with no stored zero unless it is a distance."""
+    if not space.takes_sparse:
+        raise ValueError(
+            f"Metric {space.name!r} not valid for sparse input. Use cosine, euclidean, manhattan, "
+            f"jaccard or a callable, or pass {name}.toarray()."
+        )
+    _check_shape(data.shape, name)
+    _check_kind(data.dtype, name)
+    if max(data.shape) > _MOST_SPARSE:
+        raise ValueError(
+            f"{name} has shape {data.shape}; sparse data may have up to {_MOST_SPARSE} rows and "
+            "columns."
+        )
+    matrix = sparse.csr_array(data, copy=True)
+    matrix.check_format(full_check=True)
+    matrix = canonical(matrix, n_jobs).astype(_float_type(matrix.dtype), copy=False)
+    low, high = float(matrix.data.min(initial=1)), float(matrix.data.max(initial=1))
+    if not (low > 0 or isinstance(space, PrecomputedSpace)):
+        matrix.eliminate_zeros()
+    if -LARGEST_VALUE <= low <= high <= LARGEST_VALUE:
+        return matrix
+    for at in np.flatnonzero(_is_bad(matrix.data, space))[:1]:
+        row = np.searchsorted(matrix.indptr, at, "right") - 1
+        raise _bad_value(matrix.data[at], _cell(data, name, int(row), matrix.indices[at]))
+    return matrix
+
+
+def checked_queries(data: Any, name: str, space: Space, n_jobs: int | None) -> Any:
+    """Give rows as a checked matrix of any real dtype, which may be the caller's own."""
+    numbers = space.as_numbers(data, name)
+    if type(numbers) is not np.ndarray and sparse.issparse(numbers):
+        matrix = _as_sparse(numbers, name, space, n_jobs)
+    else:
+        matrix = _as_dense(numbers, data, name)
+        _check_values(matrix, data, name, space, n_jobs)
+    space.check(matrix, name)
+    return matrix
+
+
+def stored_rows(data: Any, name: str, space: Space, n_jobs: int | None, copy: bool = True) -> Any:
+    """Give rows to keep: read-only, contiguous, and float32 if their dtype fits in it."""
+    numbers = space.as_numbers(data, name, is_stored=True)
+    if sparse.issparse(numbers):
+        return checked_queries(numbers, name, space, n_jobs)
+    matrix = _as_dense(numbers, data, name)
+    dtype = _float_type(matrix.dtype)
+    in_place = (
+        not copy and matrix.dtype == dtype and matrix.flags.c_contiguous and matrix.flags.aligned
+    )
+    rows = matrix.view() if in_place else np.empty(matrix.shape, dtype)
+    _check_values(matrix, data, name, space, n_jobs, None if in_place else rows)
+    space.check(rows, name)
+    return read_only(rows)
+
+
+def check_count(value: object, name: str) -> int:
+    """Refuse anything but a whole number from 1 up."""
+    if type(value) is not int and (not isinstance(value, Integral) or isinstance(value, bool)):
+        raise TypeError(f"{name} must be an integer; got {value!r}.")
+    count = int(value)
+    if count < 1:
+        raise ValueError(f"{name} must be at least 1; got {value}.")
+    return count
+
+
+def checked_radii(radius: ArrayLike, n_queries: int) -> NDArray[np.float64]:
+    """Give a radius for each query, from one for all or one for each."""
+    radii = np.asarray(radius)
+    if radii.dtype.kind not in "fiu" or not (radii >= 0).all():
+        raise ValueError(f"radius must be a number from 0 up; got {radius!r}.")
+    if radii.shape not in ((), (1,), (n_queries,)):
+        raise ValueError(
+            f"radius must be one number, or one for each of {n_queries} queries; got shape "
+            f"{radii.shape}."
+        )
+    return np.array(np.broadcast_to(radii, n_queries), np.float64)
+
+
+def checked_ids(ids: Any, name: str) -> NDArray[np.int64]:
+    """Give ids as a sorted array without repeats."""
+    values = np.asarray(list(ids) if isinstance(ids, set | frozenset) else ids)
+    if values.size and (values.dtype.kind not in "iu" or values.ndim > 1):
+        raise ValueError(
+            f"{name} must be a flat list of integer ids; got {values.dtype} values of shape "
+            f"{values.shape}."
+        )
+    values = values.astype(np.int64).ravel()
+    return values if len(values) < 2 or (values[1:] > values[:-1]).all() else np.unique(values)

@@ -1,0 +1,155 @@
+"""Writing Arrow tables as CSV, TSV, xlsx, Parquet or JSON Lines. Text never becomes a formula."""
+
+import contextlib
+import csv
+import datetime
+import io
+import json
+import math
+import re
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import xlsxwriter
+from pyarrow import parquet
+
+from nearkin._utils.files import replacing
+from nearkin.tables.frames import spelled
+
+Writer = Callable[[Iterable[Any], IO[bytes]], None]
+
+# What a spreadsheet would run, unless it is a signed number or a dash.
+_FORMULA = re.compile(r"(?!\s*[-+][-$€£]?[0-9.,\s]*(?:[eE][-+]?[0-9]+)?[%€]?$|-inf$|-+$)\s*[-+=@]")
+_SHEET_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,14})(?:\.[0-9]+)?")
+_SHEET_DATE = re.compile(
+    r"(?:19|2[0-9])[0-9]{2}-[0-9]{2}-[0-9]{2}(?:[T ][0-9]{2}:[0-9]{2}:[0-9]{2})?"
+)
+_WIDEST_COLUMN = 40
+_SHEET_ROWS, _SHEET_COLUMNS, _SHEET_CHARACTERS = 1 << 20, 1 << 14, 32767
+
+
+def _records(tables: Iterable[Any]) -> Iterator[Iterable[Any]]:
+    """Yield the names, and then each row."""
+    for number, table in enumerate(tables):
+        if not number:
+            yield table.column_names
+        columns = (
+            one.to_numpy() if one.type == "float32" else one.to_pylist() for one in table.columns
+        )
+        yield from zip(*columns, strict=True)
+
+
+def _as_text(value: Any) -> str:
+    text = spelled(value)
+    return "'" + text if _FORMULA.match(text) else text
+
+
+def write_delimited(tables: Iterable[Any], file: IO[bytes], delimiter: str = ",") -> None:
+    """Write UTF-8 text. An apostrophe goes before any cell that a spreadsheet would run."""
+    text = io.TextIOWrapper(file, "utf-8", newline="")
+    try:
+        csv.writer(text, delimiter=delimiter).writerows(
+            map(_as_text, record) for record in _records(tables)
+        )
+    finally:
+        text.detach()
+
+
+def plain_json(value: Any) -> Any:
+    """Give a value that strict JSON can hold: NaN and infinity become null, and dates text."""
+    if isinstance(value, dict):
+        return {str(key): plain_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(plain_json, value))
+    value = (
+        value.item() if hasattr(value, "item") and not isinstance(value, np.datetime64) else value
+    )
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if isinstance(value, str | int | None) else spelled(value)
+
+
+def write_json_lines(tables: Iterable[Any], file: IO[bytes]) -> None:
+    """Write an object for each row."""
+    for table in tables:
+        for row in table.to_pylist():
+            file.write(json.dumps(plain_json(row), ensure_ascii=False).encode() + b"\n")
+
+
+def _write_parquet(tables: Iterable[Any], file: IO[bytes]) -> None:
+    tables = iter(tables)
+    first = next(tables)
+    with parquet.ParquetWriter(file, first.schema) as writer:
+        writer.write_table(first)
+        for table in tables:
+            writer.write_table(table)
+
+
+def _sheet_date(text: str) -> datetime.datetime | None:
+    with contextlib.suppress(ValueError):
+        return datetime.datetime.fromisoformat(text) if _SHEET_DATE.fullmatch(text) else None
+    return None
+
+
+def _write_workbook(tables: Iterable[Any], file: IO[bytes]) -> None:
+    packed = io.BytesIO()  # XlsxWriter leaves its archive open if writing that fails.
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        xlsxwriter.Workbook(packed, {"constant_memory": True, "tmpdir": folder}) as book,
+    ):
+        sheet, widths = book.add_worksheet(), dict[int, int]()
+        styles = [
+            book.add_format({"num_format": form}) for form in ("yyyy-mm-dd", "yyyy-mm-dd hh:mm:ss")
+        ]
+        for row, record in enumerate(_records(tables)):
+            for column, value in enumerate(record):
+                text = spelled(value)
+                if row >= _SHEET_ROWS or column >= _SHEET_COLUMNS or len(text) > _SHEET_CHARACTERS:
+                    raise ValueError(
+                        f"A sheet holds {_SHEET_ROWS:,} rows of {_SHEET_COLUMNS:,} cells of "
+                        f"{_SHEET_CHARACTERS:,} characters; write .csv or .parquet instead."
+                    )
+                if row < 2:  # A date that does not fit its column shows as ####.
+                    widths[column] = max(widths.get(column, 10), min(len(text), _WIDEST_COLUMN))
+                    sheet.set_column(column, column, widths[column] + 2)
+                if isinstance(value, bool):
+                    sheet.write_boolean(row, column, value)
+                elif row and (
+                    _SHEET_NUMBER.fullmatch(text)
+                    or (isinstance(value, float) and math.isfinite(value))
+                ):
+                    sheet.write_number(row, column, float(text))
+                elif row and (date := _sheet_date(text)):
+                    sheet.write_datetime(row, column, date, styles[len(text) > len("2024-12-31")])
+                elif text:
+                    sheet.write_string(row, column, text)
+    file.write(packed.getbuffer())
+
+
+_WRITERS: dict[str, Writer] = {
+    ".csv": write_delimited,
+    ".tsv": partial(write_delimited, delimiter="\t"),
+    ".xlsx": _write_workbook,
+    ".parquet": _write_parquet,
+    ".jsonl": write_json_lines,
+}
+
+
+def write_file(tables: Iterable[Any], path: Path) -> int:
+    """Write at least one table as the path's ending says, or no file; give the number of rows."""
+    if path.suffix.lower() not in _WRITERS:
+        raise ValueError(f"Cannot write {path}: its name must end in {', '.join(_WRITERS)}.")
+    sizes = []
+
+    def counted() -> Iterator[Any]:
+        for table in tables:
+            sizes.append(table.num_rows)
+            yield table
+
+    with replacing(path) as file:
+        _WRITERS[path.suffix.lower()](counted(), file)
+    return sum(sizes)

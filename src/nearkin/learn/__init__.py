@@ -1,1 +1,0 @@
-"""Weights, aggregation, and the scikit-learn estimators."""

@@ -1,0 +1,1 @@
+"""Splitting rows, choosing k with one search, and scoring a model on held-out rows."""

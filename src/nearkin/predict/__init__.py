@@ -1,0 +1,1 @@
+"""From neighbours to predictions: weights, votes and averages. No estimator is defined here."""

@@ -1,0 +1,114 @@
+"""Checking targets and sample weights."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy import sparse
+from sklearn.exceptions import DataConversionWarning
+
+from nearkin._utils.arrays import Floats
+from nearkin.algorithms.devices import on_host
+from nearkin.algorithms.rows import LARGEST_VALUE
+
+
+def as_targets(y: Any, n_rows: int, owner: str) -> NDArray[Any]:
+    """View targets as an array with one or two dimensions and no missing value."""
+    if y is None:
+        raise ValueError(f"{owner} requires y to be passed, but the target y is None.")
+    targets = np.asarray(y.toarray() if sparse.issparse(y) else on_host(y))
+    if targets.dtype.kind == "U" and isinstance(y, list | tuple):
+        # NumPy turns 1 and NaN into text here.
+        cells = np.asarray(y, object)
+        targets = targets if all(isinstance(cell, str) for cell in cells.flat) else cells
+    if targets.ndim not in (1, 2) or 0 in targets.shape[1:]:
+        raise ValueError(
+            "y must have a value, or a row of values, for each row of X; got shape "
+            f"{targets.shape}."
+        )
+    if len(targets) != n_rows:
+        raise ValueError(
+            f"Found input variables with inconsistent numbers of samples: X has {n_rows} rows and "
+            f"y has {len(targets)}."
+        )
+    if targets.dtype.kind == "c":
+        raise ValueError("Complex data not supported; y must hold real numbers or labels.")
+    if targets.dtype.kind == "O":
+        missing = np.frompyfunc(_is_missing, 1, 1)(targets).astype(bool)
+    else:
+        missing = ~np.isfinite(targets) if targets.dtype.kind in "fmM" else np.zeros(0, bool)
+    if np.ma.is_masked(y):
+        missing = np.ma.getmaskarray(y)
+    if missing.any():
+        raise ValueError(
+            f"y is missing (NaN or None) or infinity in row {np.argwhere(missing)[0, 0]}; drop "
+            "that row or label it."
+        )
+    return targets
+
+
+def _is_missing(value: Any) -> bool:
+    return value is None or type(value).__name__ == "NAType" or bool(value != value)
+
+
+def as_label_targets(y: Any, n_rows: int, owner: str) -> NDArray[Any]:
+    """View targets as class labels, of which a single column counts as one output."""
+    targets = as_targets(y, n_rows, owner)
+    if targets.dtype.kind == "f" and (targets != np.floor(targets)).any():
+        row = np.argwhere(targets != np.floor(targets))[0, 0]
+        raise ValueError(
+            f"Unknown label type: continuous. y has {targets[row]} in row {row}; use a regressor "
+            "for amounts, or turn the labels into integers or text."
+        )
+    return single_output(targets) if targets.shape[1:] == (1,) else targets
+
+
+def single_output(targets: NDArray[Any]) -> NDArray[Any]:
+    """Refuse several outputs, and flatten a single column."""
+    if targets.ndim == 1:
+        return targets
+    if targets.shape[1] > 1:
+        raise ValueError(
+            f"y should be a 1d array, one target for each row; got shape {targets.shape}."
+        )
+    message = "A column-vector y was passed when a 1d array was expected. Pass y.ravel() instead."
+    warnings.warn(message, DataConversionWarning, stacklevel=5)
+    return targets[:, 0]
+
+
+def as_number_targets(y: Any, n_rows: int, owner: str) -> Floats:
+    """Give targets as float64."""
+    targets = as_targets(y, n_rows, owner)
+    try:
+        if targets.dtype.kind in "mM":
+            raise TypeError("it holds dates or durations")
+        numbers = targets.astype(np.float64) + 0.0  # Minus zero becomes zero.
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"A regressor's y must hold numbers ({error}); use a classifier for labels."
+        ) from error
+    if not np.abs(numbers).max(initial=0) <= LARGEST_VALUE:
+        row = np.argwhere(~(np.abs(numbers) <= LARGEST_VALUE))[0, 0]
+        raise ValueError(
+            f"y has {numbers[row]} in row {row}; it must be finite and within {LARGEST_VALUE:g}."
+        )
+    return numbers
+
+
+def as_masses(sample_weight: ArrayLike | None, n_rows: int) -> Floats:
+    """Give a checked weight for each row."""
+    if sample_weight is None:
+        return np.ones(n_rows)
+    masses = np.array(sample_weight, np.float64)
+    if masses.shape not in ((), (n_rows,)):
+        raise ValueError(
+            f"sample_weight must have one weight for each of the {n_rows} rows; got shape "
+            f"{masses.shape}."
+        )
+    masses = masses + np.zeros(n_rows)
+    for row in np.flatnonzero(~((masses >= 0) & (masses <= LARGEST_VALUE)))[:1]:
+        raise ValueError(
+            f"sample_weight is {masses[row]} in row {row}; it must be finite and 0 or more."
+        )
+    return masses

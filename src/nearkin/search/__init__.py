@@ -1,1 +1,0 @@
-"""`Index`, the choice of algorithm, and one module or package for each algorithm."""

@@ -1,1 +1,0 @@
-"""What `graph` and `lsh` share: scoring by byte codes, re-ranking, and calibration."""

@@ -1,1 +1,0 @@
-"""Splitting rows, choosing k with one search, and scoring a model honestly."""

@@ -1,0 +1,109 @@
+"""Operations across lanes: masks as bits, reductions, shifts and transposition."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from nearkin.simd.lanes import LanesType, call_llvm, map_rows, shuffle, type_suffix
+
+_INT64 = ir.IntType(64)
+
+
+@intrinsic
+def row_bits(typing: Any, mask: Any) -> Any:
+    """Give one int64 for each row of a mask, whose bit i is lane i."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        rows = cgutils.unpack_tuple(builder, arguments[0], mask.height)
+        words = [builder.zext(builder.bitcast(row, ir.IntType(mask.width)), _INT64) for row in rows]
+        return cgutils.pack_array(builder, words)
+
+    return types.UniTuple(types.int64, mask.height)(mask), generate
+
+
+@intrinsic
+def lowest_bit(typing: Any, bits: Any) -> Any:
+    """Give the position of the lowest set bit of a non-zero int64."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], cgutils.true_bit)
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic
+def first_bits(typing: Any, count: Any) -> Any:
+    """Give the int64 whose lowest `count` bits are set, or all of them from 64 up."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        some = builder.sub(builder.shl(_INT64(1), arguments[0]), _INT64(1))
+        return builder.select(builder.icmp_signed("<", arguments[0], _INT64(64)), some, _INT64(-1))
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic
+def lane(typing: Any, values: Any, position: Any) -> Any:
+    """Read one lane of a row."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.extract_element(builder.extract_value(arguments[0], 0), arguments[1])
+
+    return values.dtype(values, types.int64), generate
+
+
+def _reduction(for_integers: str, for_floats: str) -> Any:
+    @intrinsic
+    def reduce(typing: Any, values: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            row = builder.extract_value(arguments[0], 0)
+            is_float = isinstance(values.dtype, types.Float)
+            operation = for_floats if is_float else for_integers
+            name = f"llvm.vector.reduce.{operation}.{type_suffix(row.type)}"
+            start = [row.type.element(-0.0)] if operation == "fadd" else []
+            result = call_llvm(builder, name, row.type.element, *start, row)
+            if is_float:
+                result.fastmath.update(["reassoc", "nnan"])
+            return result
+
+        return values.dtype(values), generate
+
+    return reduce
+
+
+# Each reduces one row in an order that LLVM chooses, so none may produce a reported distance.
+lane_sum = _reduction("add", "fadd")
+lane_min = _reduction("smin", "fmin")
+lane_max = _reduction("smax", "fmax")
+
+
+@intrinsic
+def shift_in(typing: Any, before: Any, values: Any) -> Any:
+    """Move `values` up by one lane, filling the first with the last lane of `before`."""
+    picks = range(values.width - 1, 2 * values.width - 1)
+    generate = map_rows(lambda builder, low, high: shuffle(builder, low, high, picks), values.dtype)
+    return values(before, values), generate
+
+
+@intrinsic
+def columns_of(typing: Any, square: Any) -> Any:
+    """Transpose a square block whose side is a power of two, into a tuple of rows."""
+    side = square.width
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        rows = cgutils.unpack_tuple(builder, arguments[0], side)
+        span = 1
+        while span < side:  # Swap the off-diagonal corners of every 2 span by 2 span block.
+            upper = [side + i - span if i & span else i for i in range(side)]
+            lower = [side + i if i & span else i + span for i in range(side)]
+            rows = [
+                shuffle(builder, rows[i & ~span], rows[i | span], lower if i & span else upper)
+                for i in range(side)
+            ]
+            span *= 2
+        return cgutils.pack_array(builder, [cgutils.pack_array(builder, [row]) for row in rows])
+
+    return types.UniTuple(LanesType(square.dtype, 1, side), side)(square), generate

@@ -1,0 +1,181 @@
+"""Moving lanes between registers and C-contiguous arrays, addressed by flat element offsets.
+
+Under ``NUMBA_BOUNDSCHECK=1`` every load and store here is checked, like ordinary indexing.
+"""
+
+import math
+import threading
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from numpy.typing import DTypeLike, NDArray
+
+from nearkin.simd.cpu import CACHE_LINE
+from nearkin.simd.lanes import LanesType, call_llvm, repeat, type_suffix
+
+# Gives an array of a shape and type: `aligned_zeros`, or the `array` of a `Scratch`.
+Allocator = Callable[[tuple[int, ...], type], NDArray[Any]]
+
+_INT32, _INT64 = ir.IntType(32), ir.IntType(64)
+
+
+def round_up(count: int, multiple: int) -> int:
+    """Round `count` up to a multiple."""
+    return -(-count // multiple) * multiple
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    """Make an array that starts on a cache line, so that no full register straddles two."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    space = np.zeros(size + CACHE_LINE, np.uint8)
+    start = -space.__array_interface__["data"][0] % CACHE_LINE
+    return space[start : start + size].view(dtype).reshape(shape)
+
+
+class Scratch(threading.local):
+    """An array that each thread gets again while its shape stays; it starts as `aligned_zeros`.
+
+    Where the allocator returns freed pages at once, as on Dask's workers, new arrays for each
+    block would double the time of a build.
+    """
+
+    def __init__(self) -> None:
+        self.array: Allocator = lru_cache(maxsize=1)(aligned_zeros)
+
+
+class _Access:
+    """Emits vector loads and stores on one array."""
+
+    def __init__(self, context: Any, builder: Any, kind: Any, array: Any) -> None:
+        if kind.layout != "C":
+            raise TypeError(f"lanes need a C-contiguous array, not {kind}")
+        self.context, self.builder = context, builder
+        self.array = context.make_array(kind)(context, builder, array)
+        self.element = context.get_data_type(kind.dtype)
+        self.alignment = kind.dtype.bitwidth // 8
+
+    def pointer(self, at: Any, width: int, used: Any = None) -> Any:
+        builder = self.builder
+        if self.context.enable_boundscheck:
+            last = builder.add(at, builder.sub(used or _INT64(width), _INT64(1)))
+            for offset in at, last:
+                cgutils.do_boundscheck(self.context, builder, offset, self.array.nitems)
+        start = builder.gep(self.array.data, [at])
+        return builder.bitcast(start, ir.VectorType(self.element, width).as_pointer())
+
+    def load(self, at: Any, width: int) -> Any:
+        return self.builder.load(self.pointer(at, width), align=self.alignment)
+
+    def store(self, at: Any, row: Any) -> None:
+        self.builder.store(row, self.pointer(at, row.type.count), align=self.alignment)
+
+    def load_row_parts(self, rows: list[Any], column: Any, width: int) -> Any:
+        """Load `width` columns of each row of a matrix, with zeros past the last column."""
+        builder = self.builder
+        row_type = ir.VectorType(self.element, width)
+        n_columns = builder.extract_value(self.array.shape, 1)
+        starts = [builder.add(builder.mul(row, n_columns), column) for row in rows]
+        left = builder.sub(n_columns, column)
+        block = cgutils.alloca_once(builder, ir.ArrayType(row_type, len(rows)))
+        fits = builder.icmp_signed(">=", left, _INT64(width))
+        with builder.if_else(fits, likely=True) as (whole, partial):
+            with whole:
+                parts = [self.load(start, width) for start in starts]
+                builder.store(cgutils.pack_array(builder, parts), block)
+            with partial:
+                numbers = ir.VectorType(_INT32, width)(list(range(width)))
+                limit = repeat(builder, builder.trunc(left, _INT32), width)
+                # LLVM 22 dropped the alignment argument, and upgrades calls that have it.
+                rest = _INT32(self.alignment), builder.icmp_signed("<", numbers, limit)
+                name = f"llvm.masked.load.{type_suffix(row_type)}.p0"
+                pointers = [self.pointer(start, width, left) for start in starts]
+                parts = [
+                    call_llvm(builder, name, row_type, pointer, *rest, row_type(None))
+                    for pointer in pointers
+                ]
+                builder.store(cgutils.pack_array(builder, parts), block)
+        return builder.load(block)
+
+
+@intrinsic(prefer_literal=True)
+def load(typing: Any, array: Any, at: Any, width: Any) -> Any:
+    """Load a row of `width` consecutive elements."""
+    result = LanesType(array.dtype, 1, width.literal_value)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        access = _Access(context, builder, array, arguments[0])
+        return cgutils.pack_array(builder, [access.load(arguments[1], result.width)])
+
+    return result(array, types.int64, width), generate
+
+
+@intrinsic(prefer_literal=True)
+def load_column(typing: Any, array: Any, at: Any, stride: Any, height: Any) -> Any:
+    """Load a column of `height` elements that lie `stride` apart."""
+    result = LanesType(array.dtype, height.literal_value, 1)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        access = _Access(context, builder, array, arguments[0])
+        steps = [builder.mul(arguments[2], _INT64(i)) for i in range(result.height)]
+        cells = [access.load(builder.add(arguments[1], step), 1) for step in steps]
+        return cgutils.pack_array(builder, cells)
+
+    return result(array, types.int64, types.int64, height), generate
+
+
+@intrinsic(prefer_literal=True)
+def load_part(typing: Any, matrix: Any, row: Any, column: Any, width: Any) -> Any:
+    """Load ``matrix[row, column:column + width]``, with zeros past the last column."""
+    result = LanesType(matrix.dtype, 1, width.literal_value)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        access = _Access(context, builder, matrix, arguments[0])
+        return access.load_row_parts([arguments[1]], arguments[2], result.width)
+
+    return result(matrix, types.int64, types.int64, width), generate
+
+
+@intrinsic
+def load_square(typing: Any, matrix: Any, rows: Any, column: Any) -> Any:
+    """Load ``matrix[rows, column:column + len(rows)]`` for int64 lanes `rows`, likewise."""
+    side = rows.width
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        numbers = builder.extract_value(arguments[1], 0)
+        picked = [builder.extract_element(numbers, _INT32(lane)) for lane in range(side)]
+        access = _Access(context, builder, matrix, arguments[0])
+        return access.load_row_parts(picked, arguments[2], side)
+
+    return LanesType(matrix.dtype, side, side)(matrix, rows, types.int64), generate
+
+
+@intrinsic
+def store(typing: Any, array: Any, at: Any, values: Any, stride: Any = 0) -> Any:
+    """Store the rows of `values` from offset `at` on, `stride` elements apart."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        access = _Access(context, builder, array, arguments[0])
+        for i, row in enumerate(cgutils.unpack_tuple(builder, arguments[2], values.height)):
+            step = builder.mul(arguments[3], _INT64(i)) if i else _INT64(0)
+            access.store(builder.add(arguments[1], step), row)
+
+    return types.void(array, types.int64, values, types.int64), generate
+
+
+@intrinsic
+def prefetch(typing: Any, array: Any, byte: Any) -> Any:
+    """Ask for the line at a byte offset to be brought to the second-level cache; never faults."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        data = context.make_array(array)(context, builder, arguments[0]).data
+        address = builder.gep(builder.bitcast(data, cgutils.voidptr_t), [arguments[1]])
+        read, second_level, as_data = _INT32(0), _INT32(2), _INT32(1)
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, second_level, as_data)
+
+    return types.void(array, types.int64), generate

@@ -1,0 +1,45 @@
+"""A float32 matrix product that, unlike BLAS, gives a row the same bits in any batch."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin._utils.arrays import Singles
+from nearkin.simd.compiler import kernel
+from nearkin.simd.cpu import FLOAT32_LANES, TILE_REGISTERS
+from nearkin.simd.lanes import filled
+from nearkin.simd.loads import Allocator, aligned_zeros, load, load_column, round_up, store
+
+# Narrow strips waste little on padding.
+TILE_ROWS, _STRIP = 3 * TILE_REGISTERS, 2 * FLOAT32_LANES
+
+
+@kernel
+def _multiply(rows: Singles, strips: Singles, products: Singles) -> None:
+    (n_rows, n_columns), width = rows.shape, products.shape[1]
+    for strip in range(strips.shape[0]):
+        for first in range(0, n_rows, TILE_ROWS):
+            totals = filled(np.float32(0), TILE_ROWS, _STRIP)
+            for column in range(n_columns):
+                weights = load(strips, (strip * n_columns + column) * _STRIP, _STRIP)
+                values = load_column(rows, first * n_columns + column, n_columns, TILE_ROWS)
+                totals = totals + weights * values
+            store(products, first * width + strip * _STRIP, totals, width)
+
+
+class Multiplier:
+    """A matrix, padded with zeros to `height` rows and at least `width` columns."""
+
+    def __init__(self, matrix: NDArray[Any], height: int, width: int) -> None:
+        padded = np.zeros((height, round_up(width, _STRIP)), np.float32)
+        padded[: len(matrix), : matrix.shape[1]] = matrix
+        strips = padded.reshape(height, -1, _STRIP).transpose(1, 0, 2)
+        self._strips = aligned_zeros(strips.shape, np.float32)
+        self._strips[:] = strips
+
+    def apply(self, rows: Singles, allocate: Allocator = aligned_zeros) -> Singles:
+        """Multiply a multiple of `TILE_ROWS` rows of `height` columns."""
+        products = allocate((len(rows), len(self._strips) * _STRIP), np.float32)
+        _multiply(rows, self._strips, products)
+        return products

@@ -1,0 +1,51 @@
+"""Short sorted lists of int64 keys, each a non-negative float32 score above a 32-bit tag."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin.simd.across import shift_in
+from nearkin.simd.compiler import inlined
+from nearkin.simd.lanes import filled, maximum, minimum
+from nearkin.simd.loads import aligned_zeros, load, round_up, store
+
+Keys = NDArray[np.int64]
+
+KEY_LANES = 8
+TAG_BITS = 0xFFFFFFFF
+NO_KEY = 0x7F800000 << 32 | TAG_BITS  # An infinite score.
+
+
+def empty_keys(n_lists: int, length: int) -> Keys:
+    """Make lists with room for at least `length` keys."""
+    keys = aligned_zeros((n_lists, round_up(length, KEY_LANES)), np.int64)
+    keys[:] = NO_KEY
+    return keys
+
+
+@inlined
+def make_key(score: np.float32, tag: int) -> int:
+    """Pack a score and a tag; keys sort by the score, and then by the tag."""
+    return int(np.int64(np.float32(maximum(score, np.float32(0))).view(np.int32)) << 32 | tag)
+
+
+@inlined
+def score_of(key: int) -> np.float32:
+    """Unpack a key's score."""
+    return np.int32(key >> 32).view(np.float32)
+
+
+@inlined
+def insert_key(keys: Keys, row: int, key: int) -> None:
+    """Put a key in its place in one list, dropping the last, without a branch."""
+    before = filled(-1, 1, KEY_LANES)
+    for at in range(row * keys.shape[1], (row + 1) * keys.shape[1], KEY_LANES):
+        held = load(keys, at, KEY_LANES)
+        store(keys, at, maximum(shift_in(before, held), minimum(held, key)))
+        before = held
+
+
+@inlined
+def clear_keys(keys: Keys, row: int) -> None:
+    """Empty one list."""
+    for at in range(row * keys.shape[1], (row + 1) * keys.shape[1], KEY_LANES):
+        store(keys, at, filled(NO_KEY, 1, KEY_LANES))

@@ -1,0 +1,27 @@
+"""Sums kept to twice float64's precision, whose rounded result does not depend on their order."""
+
+from typing import Any
+
+from numba import types
+from numba.extending import intrinsic
+
+from nearkin.simd.compiler import inlined
+from nearkin.simd.lanes import call_llvm
+
+
+@intrinsic
+def _fused_multiply_add(typing: Any, left: Any, right: Any, addend: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return call_llvm(builder, "llvm.fma.f64", arguments[0].type, *arguments)
+
+    return types.float64(types.float64, types.float64, types.float64), generate
+
+
+@inlined
+def add_product(high: float, low: float, left: float, right: float) -> tuple[float, float]:
+    """Add ``left * right`` to the sum ``high + low``, moving what rounding loses into `low`."""
+    product = left * right
+    total = high + product
+    taken = total - high
+    lost = (high - (total - taken)) + (product - taken)
+    return total, low + (lost + _fused_multiply_add(left, right, -product))

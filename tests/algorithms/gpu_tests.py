@@ -1,0 +1,157 @@
+"""The GPU search equals the oracle: on a GPU, or else on CPU tensors in Triton's interpreter.
+
+These need PyTorch and Triton, and run by ``make test-gpu``.
+"""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import oracle
+import pytest
+import torch
+from samples import SHAPES, rows_and_queries
+
+import nearkin as nk
+from nearkin.algorithms.collector import NO_ROW, Request
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
+
+
+def scan_of(index):
+    return index._snapshot.segments[0].algorithm
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_equals_the_oracle(shape, metric):
+    rng = np.random.default_rng(list(SHAPES).index(shape))
+    for n_rows, n_queries, n_columns, k, dtype in (
+        (1300, 131, 70, 10, np.float32),
+        (700, 9, 3, 100, np.float64),
+        (5, 1, 1, 5, np.int16),
+    ):
+        rows, queries = rows_and_queries(rng, shape, n_rows, n_queries, n_columns, dtype)
+        found = nk.Index(rows, metric, device="cuda").search(queries, k)
+        oracle.assert_nearest(found, oracle.distances(queries, rows, metric), k)
+
+
+@pytest.mark.parametrize("scale", [1e-170, 1e160])
+def test_any_scale(scale):
+    rows, queries = (
+        part * scale for part in rows_and_queries(np.random.default_rng(0), "outliers", 900, 20, 8)
+    )
+    np.testing.assert_array_equal(
+        nk.Index(rows, device="cuda").search(queries, 7), nk.Index(rows).search(queries, 7)
+    )
+
+
+@pytest.mark.parametrize("k", [10, 100])
+def test_the_filter_alone_leaves_little_more_than_k(k):
+    rows, queries = rows_and_queries(
+        np.random.default_rng(0), "sorted" if k == 10 else "gaussian", 5000, 30, 96
+    )
+    candidates, overflowed = scan_of(nk.Index(rows, device="cuda")).shortlist(
+        queries, Request(k), 6 * k + 256
+    )
+    assert not overflowed.any() and k <= np.count_nonzero(candidates != NO_ROW) / 30 < 1.5 * k + 20
+
+
+def test_the_margin_holds_where_half_precision_cannot_tell_rows_apart():
+    rng = np.random.default_rng(0)
+    rows = np.vstack([rng.normal(size=(600, 64)), 1 + 1e-4 * rng.normal(size=(100, 64))])
+    index, queries = nk.Index(rows, device="cuda"), 1 + 1e-2 * rng.normal(size=(20, 64))
+    oracle.assert_nearest(index.search(queries, 5), oracle.distances(queries, rows), 5)
+    assert "_on_cpu" not in vars(scan_of(index))
+
+
+def test_ties_that_overflow_the_lists():
+    rows = np.vstack([np.ones((900, 4)), np.random.default_rng(0).normal(size=(300, 4))])
+    oracle.assert_nearest(
+        nk.Index(rows, device="cuda").search(rows[890:910], 3),
+        oracle.distances(rows[890:910], rows),
+        3,
+    )
+
+
+def test_streaming_in_blocks_and_batches(monkeypatch):
+    from nearkin.algorithms import gpu
+
+    monkeypatch.setattr(gpu, "_BLOCK_VALUES", 64 * 300)
+    monkeypatch.setattr(gpu, "_BATCH_PLACES", 3000)
+    monkeypatch.setattr(gpu, "_resident_bytes", lambda device: 50_000)
+    rows, queries = rows_and_queries(np.random.default_rng(0), "gaussian", 1000, 25, 12)
+    index = nk.Index(rows, device="cuda")
+    assert [block.halves.is_cuda for block in scan_of(index)._blocks] == [
+        HAS_GPU,
+        False,
+        False,
+        False,
+    ]
+    oracle.assert_nearest(index.search(queries, 6), oracle.distances(queries, rows), 6)
+
+
+def test_tensors_edits_masks_and_estimators(tmp_path):
+    rows, queries = rows_and_queries(np.random.default_rng(0), "grid", 900, 15, 9, np.float32)
+    tensors = [
+        torch.tensor(part, device="cuda" if HAS_GPU else "cpu", requires_grad=True)
+        for part in (rows, queries)
+    ]
+    index, matrix, kept = (
+        nk.Index(tensors[0], device="cuda"),
+        oracle.distances(queries, rows),
+        np.arange(300, 900),
+    )
+    oracle.assert_nearest(
+        index.search(tensors[1].bfloat16(), 4, allow=kept[::2]), matrix[:, kept[::2]], 4, kept[::2]
+    )
+    index.remove(range(300))
+    oracle.assert_nearest(index.search(queries, 4), matrix[:, kept], 4, kept)
+    oracle.assert_within(index.within(queries, 2), matrix[:, kept], 2, kept)
+    model = nk.KNeighborsClassifier(device="cuda").fit(tensors[0], tensors[0][:, 0].long())
+    expected = nk.KNeighborsClassifier().fit(rows, rows[:, 0].astype(int)).predict_proba(queries)
+    np.testing.assert_array_equal(model.predict_proba(tensors[1]), expected)
+    nk.save(model, tmp_path / "model.nk")
+    np.save(tmp_path / "queries.npy", queries)
+    script = "print(nk.load('model.nk').predict(np.load('queries.npy')).tolist())"
+    assert without_a_gpu(script, tmp_path).stdout.strip() == str(expected.argmax(axis=1).tolist())
+
+
+def without_a_gpu(script, folder=None):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-c", "import numpy as np, nearkin as nk\n" + script]
+    return subprocess.run(
+        command, cwd=folder, env=environment, capture_output=True, text=True, check=False
+    )
+
+
+def test_no_gpu_is_a_clear_error():
+    assert (
+        "needs a GPU, and PyTorch sees 0" in without_a_gpu("nk.Index([[0]], device='cuda')").stderr
+    )
+
+
+def test_the_kernel_compiles_to_an_h100s_tensor_cores():
+    script = """
+import triton
+from triton.backends.compiler import GPUTarget
+from nearkin.algorithms.gpu import sift
+sizes = dict(
+    WIDTH=384, QUERIES=sift.TILE_QUERIES, ROWS=sift.TILE_ROWS, COLUMNS=sift.TILE_COLUMNS
+)
+kinds = {"queries": "*fp16", "rows": "*fp16", "counts": "*i32", "kept_rows": "*i32"}
+kinds |= dict.fromkeys(["n_queries", "n_rows", "first_row", "capacity"], "i32")
+kinds |= dict.fromkeys(sizes, "constexpr")
+signature = {name: kinds.get(name, "*fp32") for name in sift.sift.arg_names}
+halves = [at for at, kind in enumerate(signature.values()) if kind == "*fp16"]
+aligned = {(at,): [["tt.divisibility", 16]] for at in halves}
+source = triton.compiler.ASTSource(sift.sift, signature, sizes, aligned)
+print("wgmma" in triton.compile(source, GPUTarget("cuda", 90, 32), sift.LAUNCH).asm["ptx"])
+"""
+    result = without_a_gpu(script)
+    assert result.stdout.strip() == "True", result.stderr

@@ -1,0 +1,146 @@
+"""No filter's lower bound exceeds the true distance, and no upper bound falls short of it."""
+
+import numba
+import numpy as np
+import oracle
+import pytest
+from samples import SHAPES, rows_and_queries
+
+from nearkin._utils.arrays import read_only
+from nearkin.algorithms.base import Settings
+from nearkin.algorithms.brute.scan import Brute
+from nearkin.algorithms.quantization import dot_codes
+from nearkin.algorithms.quantization.codes import TILE_QUERIES
+from nearkin.algorithms.quantization.grid_codes import GridCodebook
+from nearkin.algorithms.quantization.pca import Axes
+from nearkin.algorithms.rows import as_float64
+from nearkin.metrics import make_space
+from nearkin.metrics.base import FLOAT32, FLOAT64
+from nearkin.simd.across import lane
+from nearkin.simd.lanes import filled, maximum, minimum
+from nearkin.simd.loads import load
+
+
+@numba.njit
+def sift_every_pair(sieve, probes, norms):
+    """Aim each query at each row's own distance; give whether the row passes, and its bounds."""
+    panel_rows = sieve.panels.shape[2]
+    scores = np.zeros((len(probes.aims), panel_rows), np.int32)
+    results = np.empty((3, *norms.shape))
+    for query in range(norms.shape[0]):
+        for row in range(norms.shape[1]):
+            sieve.aim(probes, query, np.float32(norms[query, row]))
+            tile, slot = query - query % TILE_QUERIES, row % panel_rows
+            results[0, query, row] = (
+                sieve.sift(probes, row // panel_rows, tile, scores)[query - tile] >> slot & 1
+            )
+            results[1, query, row], results[2, query, row] = sieve.bounds(
+                probes, query, row, sieve.full_score(probes, query, row, scores)
+            )
+    return results
+
+
+def codebook(rows, metric, n_axes, monkeypatch):
+    basis = np.linalg.svd(rows - np.median(rows, axis=0), full_matrices=False)[2][:n_axes].T
+    axes = Axes(np.linalg.qr(basis.astype(float))[0]) if n_axes else None
+    monkeypatch.setattr(dot_codes, "choose_axes", lambda *_: axes)
+    book = GridCodebook if metric == "manhattan" else dot_codes.DotCodebook
+    return book(read_only(rows), Settings(make_space(metric, None).metric, 1, 0))
+
+
+CODES = [("euclidean", 0), ("euclidean", 15), ("cosine", 0), ("cosine", 15), ("manhattan", 0)]
+
+
+def sifted(shape, metric, n_axes, scale, monkeypatch):
+    rows, queries = rows_and_queries(np.random.default_rng(0), shape, 200, 14, 37)
+    queries[1] *= 1e15
+    queries[2] = rows[3] = 0
+    queries[3] = rows[4] * (1 + 1e-12)
+    distances = oracle.distances(queries, rows, metric)
+    book = codebook(rows * scale, metric, n_axes, monkeypatch)
+    norms = (
+        np.sqrt(2 * distances) * book.frame.scale
+        if metric == "cosine"
+        else distances * (scale * book.frame.scale)
+    )
+    return norms, *sift_every_pair(book.sieve, book.probes(as_float64(queries * scale)), norms)
+
+
+@pytest.mark.simd
+@pytest.mark.parametrize(("metric", "n_axes"), CODES)
+def test_byte_codes_bound_the_distance(metric, n_axes, monkeypatch):
+    for shape in SHAPES:
+        for scale in 1.0, 2.0**-400, 2.0**400:
+            norms, passes, lowers, uppers = sifted(shape, metric, n_axes, scale, monkeypatch)
+            assert passes.all()
+            assert (lowers <= norms).all()
+            assert (uppers >= norms).all()
+
+
+@pytest.mark.parametrize(("metric", "n_axes"), CODES)
+def test_byte_codes_are_tight_on_ordinary_rows(metric, n_axes, monkeypatch):
+    norms, _, lowers, uppers = sifted("gaussian", metric, n_axes, 1.0, monkeypatch)
+    assert np.median((uppers - lowers)[4:] / np.median(norms[4:])) < 0.06
+
+
+@numba.njit
+def screen_over_cutoff(metric, rows, queries, reaches, slacks, n_columns, precision):
+    excess = np.empty(reaches.shape)
+    for query in range(reaches.shape[0]):
+        for row in range(reaches.shape[1]):
+            total = filled(rows[0, 0], 1, 1) * 0.0
+            for column in range(n_columns):
+                total = metric.screen(
+                    total, load(rows, row * rows.shape[1] + column, 1), queries[query, column]
+                )
+            cutoff = metric.cutoff(reaches[query, row], slacks[query], n_columns, precision)
+            excess[query, row] = minimum(lane(total, 0) / maximum(cutoff, 1e-300), 2.0)
+    return excess
+
+
+SCREENS = [("euclidean", {}), ("manhattan", {}), ("chebyshev", {})]
+SCREENS += [("minkowski", {"p": p}) for p in (0.3, 1.5, 7)]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(("metric", "parameters"), [*SCREENS, ("cosine", {})])
+def test_the_float32_screen_passes_a_row_at_its_own_distance(metric, parameters, shape):
+    rows, queries = rows_and_queries(np.random.default_rng(1), shape, 60, 12, 21)
+    kernel_metric = make_space(metric, parameters).metric
+    brute = Brute(read_only(rows), Settings(kernel_metric, 1, 0))
+    space, placed = brute._workspace(as_float64(queries)), brute._frame.place(rows)[0]
+    distances = oracle.distances(queries, rows, metric, **parameters)
+    reaches = np.vectorize(kernel_metric.reach)(distances, 21) * brute._frame.scale
+    excess = screen_over_cutoff(
+        kernel_metric, placed, space.placed_queries, reaches, space.slacks, 21, FLOAT32
+    )
+    assert excess.max() <= 1
+    assert shape != "gaussian" or np.median(excess) > 0.7
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(("metric", "parameters"), SCREENS)
+def test_the_float64_screen_passes_a_row_at_its_own_distance(metric, parameters, shape):
+    rows, queries = rows_and_queries(np.random.default_rng(2), shape, 60, 12, 21)
+    distances = oracle.distances(queries, rows, metric, **parameters)
+    kernel_metric = make_space(metric, parameters).metric
+    assert (
+        screen_over_cutoff(kernel_metric, rows, queries, distances, np.zeros(12), 21, FLOAT64).max()
+        <= 1
+    )
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("metric", ["seuclidean", "mahalanobis", "haversine"])
+def test_embedded_points_are_within_their_stated_error(metric, shape):
+    rows, queries = rows_and_queries(
+        np.random.default_rng(3), shape, 80, 12, 2 if metric == "haversine" else 6
+    )
+    if metric == "haversine":
+        rows, queries = np.sin(rows) * [1.57, 6.28], np.sin(queries) * [1.57, 6.28]
+    space = make_space(metric, None)
+    space.fit(rows)
+    (points, errors), (query_points, query_errors) = space.embed(rows), space.embed(queries)
+    norms = space.norm_at(oracle.distances(queries, rows, metric, **space.parameters))
+    gaps = np.abs(oracle.distances(query_points, points) - norms)
+    assert (gaps <= query_errors[:, None] + errors + 2.0**-40 * norms).all()

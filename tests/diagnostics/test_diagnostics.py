@@ -1,0 +1,176 @@
+"""Each diagnostic meets a case whose answer is known in closed form."""
+
+import math
+
+import numpy as np
+import pytest
+from sample_tables import customers, tiers
+from samples import documents
+from scipy.stats import norm
+from sklearn.neighbors import KNeighborsClassifier
+
+import nearkin as nk
+from nearkin import diagnostics
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def two_gaussians(rng, n_rows, gap):
+    labels = rng.integers(0, 2, n_rows)
+    return rng.normal(size=(n_rows, 2)) + np.outer(labels, [gap, 0]), labels
+
+
+def test_spread_of_gaussian_and_uniform_distances(rng):
+    data, uniform = diagnostics.concentration(rng.normal(size=(3000, 200)))
+    assert data.spread == pytest.approx(math.sqrt(1 / 400), rel=0.06)
+    assert uniform.spread == pytest.approx(math.sqrt(7 / 20 / 200), rel=0.06)
+    angles = np.arange(100) * 2 * np.pi / 100
+    on_circle = diagnostics.concentration(np.column_stack([np.cos(angles), np.sin(angles)])).data
+    assert on_circle.contrast == pytest.approx(1 / math.sin(math.pi / 100) - 1)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_a_curved_manifold_of_five_dimensions_in_a_hundred_columns(rng, metric):
+    angles = rng.uniform(0, 2 * np.pi, (8000, 5))
+    rows = (
+        np.hstack([np.cos(angles), np.sin(angles)]) @ np.linalg.qr(rng.normal(size=(100, 10)))[0].T
+    )
+    assert diagnostics.intrinsic_dimension(np.vstack([rows, rows[:3000]]), metric) == pytest.approx(
+        5, abs=0.3
+    )
+
+
+def test_hubness(rng):
+    on_line = diagnostics.hubness(
+        rng.random((5000, 1)), k=1
+    )  # 0, 1 or 2 times, by 1/4, 1/2 and 1/4.
+    assert on_line.never == pytest.approx(0.25, abs=0.02) and abs(on_line.skewness) < 0.05
+    star = diagnostics.hubness(np.vstack([np.eye(50), np.zeros(50)]), k=1)
+    assert (star.hubs[0], star.counts[0]) == (50, 50) and star.skewness > 6
+
+
+@pytest.mark.parametrize("gap", [1, 2, 4])
+def test_the_bayes_error_of_two_gaussians_is_within_the_bounds(rng, gap):
+    lower, upper = diagnostics.bayes_error_bounds(*two_gaussians(rng, 20_000, gap))
+    assert lower < norm.cdf(-gap / 2) < upper < 2.2 * lower
+
+
+def test_overlap_is_the_prior_where_classes_coincide(rng):
+    labels = rng.choice(list("abc"), 9000, p=[0.2, 0.3, 0.5])
+    found = diagnostics.class_overlap(rng.random((9000, 2)) + 5 * (labels == "c")[:, None], labels)
+    np.testing.assert_allclose(found.shares, [[0.4, 0.6, 0], [0.4, 0.6, 0], [0, 0, 1]], atol=0.02)
+    assert found.overall == pytest.approx(0.24, abs=0.02)
+
+
+def test_variance_is_the_noise_over_k_and_the_parts_add_up(rng):
+    found = diagnostics.bias_variance(
+        rng.random((30_000, 2)),
+        2 * rng.normal(size=30_000),
+        ks=[1, 4, 16],
+        train_size=400,
+        n_resamples=50,
+    )
+    np.testing.assert_allclose(found.variance, 4 / found.ks, rtol=0.08)
+    np.testing.assert_allclose(found.bias, 4, rtol=0.12)
+    np.testing.assert_allclose(found.bias + found.variance, found.error)
+
+
+def test_bias_when_every_row_is_a_neighbour(rng):
+    rows = rng.random((9000, 1))
+    assert diagnostics.bias_variance(
+        rows, rows[:, 0], ks=[300], train_size=300
+    ).bias == pytest.approx(1 / 12, rel=0.1)
+
+
+def test_training_and_validation_error_on_noise(rng):
+    curve = diagnostics.validation_curve(
+        rng.random((3000, 2)), rng.normal(size=3000), ks=[1, 2, 5, 100]
+    )
+    np.testing.assert_allclose(curve.training, 1 - 1 / curve.ks, atol=0.07)
+    np.testing.assert_allclose(curve.validation, 1 + 1 / curve.ks, rtol=0.08)
+    assert (curve.best_k, curve.good_range) == (100, (100, 100))
+
+
+def test_the_learning_curve_of_a_line(rng):
+    rows = rng.random((12_000, 1))
+    curve = diagnostics.learning_curve(rows, rows[:, 0], k=1)
+    np.testing.assert_allclose(curve.errors * 2 * curve.sizes**2, 1, atol=0.35)
+
+
+def test_planted_labels_and_outliers_come_first(rng):
+    rows, labels = two_gaussians(rng, 2000, 12)
+    labels[[5, 77]], amounts = 1 - labels[[5, 77]], rows[:, 1] + 50 * (np.arange(2000) == 9)
+    found = diagnostics.suspect_labels(rows, labels)
+    assert sorted(found.rows) == [5, 77] and (found.suggested != found.targets).all()
+    assert diagnostics.suspect_labels(rows, amounts).rows[0] == 9
+    rows[123] = 6, 30
+    assert diagnostics.outliers(rows).rows[0] == 123
+
+
+def test_verdicts(rng):
+    rows = rng.normal(size=(600, 2))
+    linear, crossed, noise = (
+        " ".join(diagnostics.diagnose(rows, y).verdict)
+        for y in (
+            rows[:, 0] + rng.normal(size=600) > 0,
+            rows.prod(axis=1) > 0,
+            rng.normal(size=600),
+        )
+    )
+    assert (
+        "linear model does as well here" in linear
+        and "beats a linear model" in crossed
+        and "no reliable signal" in noise
+    )
+
+
+def test_any_data_is_diagnosed_whatever_its_order(rng):
+    X, spend = customers(150)
+    first, second = (
+        diagnostics.diagnose(X.iloc[order], tiers(spend).iloc[order])
+        for order in (slice(None), slice(None, None, -1))
+    )
+    assert repr(first) == repr(second)
+    for rows, metric in (
+        (documents(rng, 40, 90, 4), "cosine"),
+        (np.ones((40, 2)), "euclidean"),
+        (rng.random((6, 1)), "manhattan"),
+    ):
+        assert "intrinsic" in repr(diagnostics.diagnose(rows, np.arange(rows.shape[0]) % 2, metric))
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan", "cosine"])
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_condensed_rows_classify_all_the_others(rng, metric, is_tied):
+    rows = rng.integers(1, 12, (3000, 3)) if is_tied else rng.random((3000, 3))
+    rows = rows + (metric == "cosine") * rng.random((3000, 3))
+    labels, order = (rows[:, 0] > rows[:, 1]) * 1 + (rows[:, 2] > rows[:, 1]), rng.permutation(3000)
+    kept = nk.condense(rows, labels, metric)
+    assert (
+        len(kept) < 750
+        and KNeighborsClassifier(1, metric=metric).fit(rows[kept], labels[kept]).score(rows, labels)
+        == 1
+    )
+    again = order[nk.condense(rows[order], labels[order], metric)]
+    np.testing.assert_array_equal(np.unique(rows[again], axis=0), np.unique(rows[kept], axis=0))
+
+
+def test_contradictory_duplicates_go_to_their_majority():
+    labels = np.array(list("abbaa"))
+    kept = nk.condense([[0], [0], [0], [5], [6]], labels)
+    assert 0 not in kept and sorted(labels[kept]) == ["a", "b"]
+
+
+def test_editing_recovers_most_of_what_flipped_labels_cost(rng):
+    (rows, labels), new = two_gaussians(rng, 3000, 4), two_gaussians(rng, 3000, 4)
+    noisy = labels ^ (rng.random(3000) < 0.15)
+    kept = nk.edit(rows, noisy)
+    clean, flipped, edited = (
+        nk.KNeighborsClassifier(1).fit(*data).score(*new)
+        for data in ((rows, labels), (rows, noisy), (rows[kept], noisy[kept]))
+    )
+    assert edited - flipped > 0.85 * (clean - flipped) > 0.1
+    assert 3 in nk.edit([[0], [1], [2], [1.5]], list("aaab"), k=3)

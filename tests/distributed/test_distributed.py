@@ -1,0 +1,278 @@
+"""A cluster of real worker processes gives the answers of one machine."""
+
+import gc
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import dask
+import dask.array as da
+import dask.dataframe as dd
+import numpy as np
+import oracle
+import pandas as pd
+import pytest
+from distributed import Client, LocalCluster
+from sample_tables import customers
+from samples import rows_and_queries
+
+import nearkin as nk
+from nearkin.cli import main
+from nearkin.distributed.shard import Shard
+
+CHUNKS = (3, 0, 2200, 1, 396)  # Smaller than k, empty, and large enough to group identical rows.
+RNG = np.random.default_rng(0)
+ROWS = np.where(
+    RNG.random((2600, 1)) < 0.8, RNG.integers(0, 4, (2600, 3)), RNG.normal(1.5, 2, (2600, 3))
+)
+QUERIES = np.vstack([ROWS[:300], RNG.integers(0, 8, (150, 3)) / 2, RNG.normal(1.5, 3, (150, 3))])
+LABELS, MASSES = (
+    RNG.choice(["a", "b", "c"], 2600, p=[0.6, 0.3, 0.1]),
+    RNG.choice([0, 0.5, 1, 2], 2600),
+)
+
+
+def cut(values):
+    return da.from_array(values, (CHUNKS, *values.shape[1:]))
+
+
+@pytest.fixture(scope="module")
+def client():
+    with (
+        LocalCluster(
+            n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
+        ) as cluster,
+        Client(cluster, set_as_default=True) as client,
+    ):
+        yield client
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_search_equals_the_oracle_and_is_lazy(client, metric):
+    index, matrix = nk.distributed.Index(cut(ROWS), metric), oracle.distances(QUERIES, ROWS, metric)
+    for k, queries in (10, QUERIES), (300, da.from_array(QUERIES, (70, 1))):
+        found = index.search(queries, k)
+        assert all(isinstance(part, da.Array) for part in found)
+        oracle.assert_nearest(dask.compute(*found), matrix, k)
+    assert index.search(QUERIES[:0], 2)[1].compute().shape == (0, 2)
+
+
+@pytest.mark.parametrize("algorithm", ["brute", "va_file", "kd_tree", "ball_tree"])
+@pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean"])
+def test_a_shared_distance_drops_only_what_is_further(algorithm, metric):
+    rows, queries = rows_and_queries(np.random.default_rng(0), "grid", 500, 40, 6)
+    arguments = {"metric": metric, "algorithm": algorithm}
+    known = Shard(rows[50:], 50, arguments).nearest(queries, 8)
+    bounded, full = (
+        Shard(rows[:50], 0, arguments).nearest(queries, 8, one) for one in (known, None)
+    )
+    is_needed = full.distances <= known.distances[:, -1:]
+    np.testing.assert_array_equal(bounded.ids[is_needed], full.ids[is_needed])
+    assert np.isinf(bounded.distances[~is_needed]).all() and 0 < is_needed.mean() < 0.5
+
+
+@pytest.mark.parametrize(
+    ("arguments", "masses"),
+    [
+        ({}, None),
+        ({"weights": "tricube", "tie_break": "nearest", "class_weight": "balanced"}, MASSES),
+        ({"weights": "distance", "n_neighbors": 60, "class_weight": {"a": 0, "c": 3}}, None),
+    ],
+)
+def test_votes_equal_one_machines(client, arguments, masses):
+    ours = nk.distributed.KNeighborsClassifier(**arguments).fit(cut(ROWS), cut(LABELS), masses)
+    plain = nk.KNeighborsClassifier(**arguments).fit(ROWS, LABELS, masses)
+    np.testing.assert_array_equal(
+        ours.predict_proba(QUERIES).compute(), plain.predict_proba(QUERIES)
+    )
+    np.testing.assert_array_equal(ours.predict(QUERIES).compute(), plain.predict(QUERIES))
+
+
+@pytest.mark.parametrize("aggregate", ["mean", "median"])
+def test_data_frames_and_choosing_k(client, aggregate):
+    amounts = ROWS[:, 0] + np.random.default_rng(0).normal(size=2600)
+    frame = dd.from_pandas(pd.DataFrame(ROWS, columns=list("uvw")).assign(y=amounts), 5)
+    learned, held = frame.loc[:2299], frame.loc[2300:]
+    ours = nk.distributed.KNeighborsRegressor(aggregate=aggregate).fit(
+        learned[list("uvw")], learned["y"]
+    )
+    scores = ours.choose(held, held["y"], [1, 7, 40], ["uniform", "gaussian"])
+    for (k, weights), score in scores.items():
+        plain = nk.KNeighborsRegressor(k, weights=weights, aggregate=aggregate).fit(
+            ROWS[:2300], amounts[:2300]
+        )
+        assert score == pytest.approx(plain.score(ROWS[2300:], amounts[2300:]))
+    assert scores[ours.n_neighbors, ours.weights] == max(scores.values())
+    plain.set_params(n_neighbors=ours.n_neighbors, weights=ours.weights)
+    np.testing.assert_array_equal(
+        ours.predict(held[list("wuv")]).compute(), plain.predict(ROWS[2300:])
+    )
+
+
+def test_a_small_model_is_copied_to_the_queries(client):
+    model = nk.distributed.KNeighborsClassifier().fit(
+        da.from_array(ROWS[:90], (20, 3)), LABELS[:90]
+    )
+    predictions = model.predict(cut(ROWS))
+    searches = [key for key in predictions.dask if str(key).startswith("nearest")]
+    assert len(searches) == predictions.npartitions  # And not one for each of the five shards.
+    np.testing.assert_array_equal(
+        predictions.compute(), nk.KNeighborsClassifier().fit(ROWS[:90], LABELS[:90]).predict(ROWS)
+    )
+
+
+@pytest.mark.parametrize("as_frame", [False, True])
+def test_a_lazy_result_keeps_its_persisted_queries_and_its_model(client, as_frame):
+    def persisted(shift):
+        if as_frame:
+            return dd.from_pandas(pd.DataFrame(QUERIES + shift), 3).persist()
+        return da.from_array(QUERIES + shift, (200, 3)).persist()
+
+    ids = nk.distributed.Index(cut(ROWS)).search(persisted(1), 3)[1]
+    labels = nk.distributed.KNeighborsClassifier().fit(cut(ROWS), cut(LABELS)).predict(persisted(2))
+    gc.collect()
+    client.submit(time.sleep, 0.1, pure=False).result()  # Any release has reached the scheduler.
+    np.testing.assert_array_equal(ids.compute(), nk.Index(ROWS).search(QUERIES + 1, 3)[1])
+    np.testing.assert_array_equal(
+        labels.compute(), nk.KNeighborsClassifier().fit(ROWS, LABELS).predict(QUERIES + 2)
+    )
+
+
+def test_shards_that_fill_the_threads_get_the_queries_whole(client, monkeypatch):
+    monkeypatch.setattr(nk.distributed.Index, "_n_threads", lambda self: 4)
+    many, one = (nk.distributed.Index(da.from_array(ROWS, (size, 3))) for size in (325, 2600))
+    found = many.search(QUERIES, 3)
+    assert found[1].chunks[0] == (600,) and one.search(QUERIES, 3)[1].chunks[0] == (256, 256, 88)
+    oracle.assert_nearest(dask.compute(*found), oracle.distances(QUERIES, ROWS, "euclidean"), 3)
+
+
+def test_recall(client):
+    rows = np.random.default_rng(0).normal(size=(4300, 12))
+    model = nk.distributed.KNeighborsRegressor(algorithm="graph", recall=0.9).fit(
+        da.from_array(rows[300:], (2000, 12)), rows[300:, 0]
+    )
+    distances = model._index.search(rows[:300], 10)[0].compute()
+    assert 0.89 < np.mean(distances <= nk.Index(rows[300:]).search(rows[:300], 10)[0][:, -1:]) < 1
+    assert model.score(rows[:300], rows[:300, 0]) > 0.7
+
+
+def test_no_rows_or_labels_reach_the_client(client):
+    def on_a_worker(block, client_process=os.getpid()):  # noqa: B008
+        assert os.getpid() != client_process
+        return block
+
+    rows, gathered, gather = (
+        da.random.default_rng(0).random((6000, 4), chunks=(2000, 4)),
+        [],
+        client._gather,
+    )
+
+    async def counting(*arguments, **keywords):
+        gathered.append(await gather(*arguments, **keywords))
+        return gathered[-1]
+
+    rows = rows.map_blocks(on_a_worker, meta=rows._meta)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(client, "_gather", counting)
+        assert (
+            nk.distributed.KNeighborsClassifier()
+            .fit(rows, rows[:, 0] > 0.5)
+            .predict([[0.9] * 4])
+            .compute()
+        )
+    assert 0 < dask.sizeof.sizeof(gathered) < 4000
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: nk.distributed.Index(cut(ROWS), "seuclidean"), "needs metric_params"),
+        (
+            lambda: nk.distributed.Index(
+                cut(np.where(np.arange(2600)[:, None] == 10, np.nan, ROWS))
+            ),
+            "starts at row 3: Found NaN in row 7",
+        ),
+        (lambda: nk.distributed.Index(ROWS[:3]).search(QUERIES, 4), "more than the 3 rows"),
+        (
+            lambda: nk.distributed.KNeighborsRegressor().fit(cut(ROWS), MASSES[:9]),
+            "9 values for 2600",
+        ),
+    ],
+)
+def test_refusals(client, make, message):
+    with pytest.raises(ValueError, match=message):
+        make()
+
+
+def test_small_shards_share_ties_whatever_the_recall(client):
+    rows = np.random.default_rng(0).integers(0, 4, (120, 3))
+    X = da.from_array(rows, ((1, 0, 59, 60), 3))
+    model = nk.distributed.KNeighborsRegressor(recall=0.95).fit(X, np.arange(120))
+    expected = nk.KNeighborsRegressor().fit(rows, np.arange(120)).predict(rows[:30])
+    np.testing.assert_array_equal(model.predict(rows[:30]).compute(), expected)
+
+
+def test_bad_targets_and_class_weights_are_refused(client):
+    rows, labels = np.arange(6.0)[:, None], np.array(list("aaabbb"))
+    with pytest.raises(ValueError, match="'typo', which is not a class"):
+        nk.distributed.KNeighborsClassifier(class_weight={"typo": 2}).fit(rows, labels)
+    with pytest.raises(ValueError, match="not like the fitted labels"):
+        nk.distributed.KNeighborsClassifier().fit(rows, labels).score(rows, rows[:, 0])
+    with pytest.raises(ValueError, match="y is missing"):
+        nk.distributed.KNeighborsRegressor().fit(rows, rows[:, 0]).choose(rows, [np.nan] * 6, [1])
+
+
+def test_the_command_line_scores_a_folder(client, tmp_path):
+    (X, spend), source = customers(90), tmp_path / "parts" / "year=2024"
+    source.mkdir(parents=True)
+    nk.save(model := nk.AutoRegressor().fit(X, spend), tmp_path / "model.nk")
+    for part in range(3):
+        X[30 * part : 30 * part + 30].to_parquet(source / f"{part}.parquet")
+    command = ["predict", str(tmp_path / "model.nk"), str(source.parent), "--out"]
+    for out, extras in ("here", []), ("there", ["--scheduler", client.scheduler.address]):
+        assert main([*command, str(tmp_path / out), *extras]) == 0
+        np.testing.assert_array_equal(
+            pd.read_parquet(tmp_path / out / "year=2024")["prediction"], model.predict(X)
+        )
+    assert main([*command, str(source)]) == 2
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs signals")
+def test_a_worker_killed_in_mid_query(client, tmp_path):
+    def stall(block, block_id=None):
+        while block_id[0] >= 3 and not (tmp_path / "killed").exists():
+            (tmp_path / f"{os.getpid()}.waiting").touch()
+            time.sleep(0.02)
+        return block
+
+    model = nk.distributed.KNeighborsClassifier().fit(da.from_array(ROWS, (400, 3)), LABELS)
+    queries = da.from_array(QUERIES, (100, 3))
+    answer = client.compute(model.predict_proba(queries.map_blocks(stall, meta=queries._meta)))
+    while not (waiting := list(tmp_path.glob("*.waiting"))):
+        time.sleep(0.02)
+    victim = next(
+        address
+        for address, process in client.run(os.getpid).items()
+        if process == int(waiting[0].stem)
+    )
+    assert any(victim in holders for holders in client.who_has(model._index._shards).values())
+    os.kill(int(waiting[0].stem), signal.SIGKILL)
+    (tmp_path / "killed").touch()
+    np.testing.assert_array_equal(
+        answer.result(120), nk.KNeighborsClassifier().fit(ROWS, LABELS).predict_proba(QUERIES)
+    )
+
+
+def test_with_no_client_a_cluster_starts_and_listens_on_loopback_only():
+    script = """
+import psutil
+import nearkin as nk
+index = nk.distributed.Index([[0], [5]])
+print(index.search([[4]], 1)[1].compute().item())
+print({one.laddr.ip for one in psutil.Process().net_connections() if one.status == "LISTEN"})
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (result.stdout.split(), result.stderr) == (["1", "{'127.0.0.1'}"], "")

@@ -1,0 +1,281 @@
+"""After any edits, answers are those of a fresh fit; and searches are safe from any thread."""
+
+import copy
+import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import oracle
+import pytest
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from scipy import sparse
+from sklearn.base import clone
+
+import nearkin as nk
+from nearkin.index.segment import Segment
+
+SETUPS = [
+    ("euclidean", "auto", False),
+    ("euclidean", "kd_tree", False),
+    ("manhattan", "va_file", False),
+    ("manhattan", "ball_tree", False),
+    ("seuclidean", "auto", False),
+    ("hamming", "auto", False),
+    ("cosine", "auto", True),
+]
+SEEDS = st.integers(0, 2**16)
+SIZES = st.sampled_from([1, 1, 3, 40, 2200, 9000])
+
+
+class Edits(RuleBasedStateMachine):
+    """Edits two predictors, and keeps the rows that they should have in plain arrays."""
+
+    @initialize(
+        setup=st.sampled_from(SETUPS),
+        window=st.sampled_from([None, None, 30, 2500]),
+        levels=st.sampled_from([2, 3, 50]),
+        weights=st.sampled_from(["uniform", "tricube"]),
+        size=SIZES,
+        seed=SEEDS,
+    )
+    def start(self, setup, window, levels, weights, size, seed):
+        self.metric, algorithm, self.is_sparse = setup
+        self.parameters = {"V": np.array([1.0, 2, 3, 4])} if self.metric == "seuclidean" else {}
+        self.arguments = {
+            "metric": self.metric,
+            "metric_params": self.parameters,
+            "weights": weights,
+            "n_neighbors": 3,
+        }
+        self.models = self.new_models(algorithm=algorithm, window=window)
+        self.window, self.levels, self.next_id = window, levels, 0
+        self.ids, self.table = np.empty(0, int), np.empty((0, 6))
+        self.learn(size, seed)
+
+    def new_models(self, **more):
+        return [
+            nk.KNeighborsClassifier(class_weight="balanced", **self.arguments, **more),
+            nk.KNeighborsRegressor(aggregate="median", **self.arguments, **more),
+        ]
+
+    def rows_of(self, table):
+        return sparse.csr_array(table[:, :4]) if self.is_sparse else table[:, :4]
+
+    @rule(size=SIZES, seed=SEEDS)
+    def learn(self, size, seed):
+        rng = np.random.default_rng(seed)
+        rows = rng.integers(0, self.levels, (size, 4)) * (rng.random((size, 4)) < 0.6)
+        table = np.column_stack(
+            [
+                rows,
+                rng.integers(0, 3, size) + rng.integers(0, 6),
+                rng.choice([1, 1, 2, 0.0 if seed % 5 == 4 else 1], size),
+            ]
+        )
+        for model in self.models:
+            model.partial_fit(
+                self.rows_of(table.astype(np.float32 if seed % 2 else float)),
+                table[:, 4],
+                sample_weight=table[:, 5],
+            )
+        newest = slice(-self.window if self.window else None, None)
+        self.ids = np.concatenate([self.ids, self.next_id + np.arange(size)])[newest]
+        self.table, self.next_id = np.concatenate([self.table, table])[newest], self.next_id + size
+
+    @precondition(lambda self: len(self.ids))
+    @rule(share=st.sampled_from([0.001, 0.1, 0.6, 1.0]), seed=SEEDS)
+    def forget(self, share, seed):
+        gone = np.random.default_rng(seed).permutation(len(self.ids))[
+            : 1 + int(share * len(self.ids))
+        ]
+        for model in self.models:
+            model.forget(self.ids[gone])
+        self.ids, self.table = np.delete(self.ids, gone), np.delete(self.table, gone, axis=0)
+
+    @rule()
+    def store_and_restore(self):
+        self.models = pickle.loads(pickle.dumps(self.models))
+
+    @invariant()
+    def answers_are_those_of_a_fresh_fit(self):
+        np.testing.assert_array_equal(self.models[0].ids_, self.ids)
+        voters = self.table[:, 5] > 0
+        if voters.sum() < 3:
+            return
+        queries = self.rows_of(
+            np.random.default_rng(0).integers(0, min(self.levels, 4), (8, 4)) * np.tri(8, 4, -1)
+        )
+        matrix = oracle.distances(queries, self.table[voters, :4], self.metric, **self.parameters)
+        oracle.assert_nearest(self.models[0].kneighbors(queries), matrix, 3, self.ids[voters])
+        fresh = [
+            model.fit(self.rows_of(self.table), self.table[:, 4], self.table[:, 5])
+            for model in self.new_models()
+        ]
+        np.testing.assert_array_equal(self.models[0].classes_, fresh[0].classes_)
+        np.testing.assert_array_equal(
+            self.models[0].predict_proba(queries), fresh[0].predict_proba(queries)
+        )
+        np.testing.assert_array_equal(self.models[1].predict(queries), fresh[1].predict(queries))
+
+
+TestEdits = Edits.TestCase
+TestEdits.settings = settings(
+    max_examples=60,
+    stateful_step_count=10,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+
+
+def test_adding_one_row_at_a_time_rebuilds_each_a_few_times(monkeypatch):
+    built, build = [], Segment.build
+    monkeypatch.setattr(
+        Segment, "build", lambda rows, *rest: built.append(len(rows)) or build(rows, *rest)
+    )
+    rows = np.random.default_rng(0).normal(size=(3000, 2048)).astype(np.float32)
+    index = nk.Index(rows[:0], algorithm="brute")
+    for row in rows:
+        index.add(row[None])
+    assert sum(built) < 30 * len(rows)
+    assert len(index._snapshot.segments) <= 5
+    assert index.search(rows[::300], 1)[1].ravel().tolist() == list(range(0, 3000, 300))
+
+
+def test_a_window_keeps_memory_bounded():
+    model = nk.KNeighborsRegressor(1, window=50)
+    for step in range(1000):
+        model.partial_fit([[step]], [step])
+    assert model.ids_.tolist() == list(range(950, 1000))
+    assert len(model._fitted().targets.all_ids) <= 250
+    assert sum(len(segment.rows) for segment in model._fitted().snapshot.segments) <= 100
+
+
+def test_declared_classes_stay_and_others_come_and_go():
+    model = nk.KNeighborsClassifier(1).partial_fit([[0]], ["m"], classes=["z", "m"])
+    assert model.predict_proba([[0]]).tolist() == [[1, 0]]
+    assert model.partial_fit([[1]], ["a long name"]).classes_.tolist() == ["a long name", "m", "z"]
+    assert model.predict([[0], [1]]).tolist() == ["m", "a long name"]
+    assert model.forget([1]).classes_.tolist() == ["m", "z"]
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda model: model.forget([0, 7]), "id 7, which was never given out"),
+        (lambda model: model.forget([0, 1]), "id 1, which was removed"),
+        (lambda model: model.forget([0.0]), "integer ids"),
+        (lambda model: model.forget([True, False, True]), "integer ids"),
+        (lambda model: model.partial_fit([[0, 0]], ["a"]), "2 features"),
+        (lambda model: model.partial_fit([[np.nan]], ["a"]), "NaN"),
+        (lambda model: model.partial_fit([[0]], [3]), "not of the same type"),
+        (lambda model: model.partial_fit([[0]], ["a"], classes=[3]), "not of the same type"),
+        (lambda model: model.partial_fit([[0]], [["a", "b"]]), "2 outputs"),
+        (lambda model: model.partial_fit([[0]], ["a"], sample_weight=[-1]), "sample_weight is -1"),
+    ],
+)
+def test_a_refused_edit_changes_nothing(edit, message):
+    model = nk.KNeighborsClassifier(1).fit([[0], [1], [2]], ["a", "b", "c"]).forget(1)
+    with pytest.raises(ValueError, match=message):
+        edit(model)
+    assert model.partial_fit([[3]], ["d"]).ids_.tolist() == [0, 2, 3]
+    assert model.predict([[0], [2], [3]]).tolist() == ["a", "c", "d"]
+
+
+def test_allow_takes_ids_or_a_mask_by_id():
+    index = nk.Index([[0], [1], [2], [3]])
+    index.remove(0)
+    for allow in [3, 0, 2, 3], {0, 2, 3}, np.array([True, False, True, True]):
+        assert index.search([[0]], 2, allow=allow)[1].tolist() == [[2, 3]]
+    assert index.within([[0]], 9, allow=[])[1][0].tolist() == []
+    for allow, message in (
+        ([2], "k=2 is more than the 1 rows allowed"),
+        ([2, 9], "id 9"),
+        ([True] * 3, "each of the 4 ids"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            index.search([[0]], 2, allow=allow)
+
+
+def test_searches_during_edits_see_a_whole_state():
+    """Each edit swaps three rows for three of the next class, so a torn read would mix classes."""
+    rng = np.random.default_rng(0)
+    model = nk.KNeighborsClassifier(3, window=3).fit(rng.normal(size=(3, 2)), [0] * 3)
+    rows = rng.normal(size=(3000, 2))
+    index, done = nk.Index(rows), threading.Event()
+    expected = oracle.nearest(oracle.distances(rows[:300], rows), 3)
+
+    def search():
+        rounds = 0
+        while not done.is_set() or not rounds:
+            assert model.predict_proba(rows[:5]).tolist() == [[1]] * 5
+            assert len(set(model.predict(rows[:5]))) == 1
+            np.testing.assert_array_equal(index.search(rows[:300], 3), expected)
+            rounds += 1
+
+    def edit_index():
+        for _ in range(40):
+            index.remove(index.add(100 + rows[:500])[::2])
+
+    with ThreadPoolExecutor(6) as pool:
+        searches, edits = (
+            [pool.submit(search) for _ in range(4)],
+            [pool.submit(edit_index) for _ in range(2)],
+        )
+        try:
+            for step in range(200):
+                model.partial_fit(rng.normal(size=(3, 2)), [-step] * 3)
+            [edit.result() for edit in edits]
+        finally:
+            done.set()
+        [one.result() for one in searches]
+    assert len(index) == 3000 + 2 * 40 * 250
+
+
+@pytest.mark.parametrize("window", [None, 12])
+@pytest.mark.parametrize(
+    "model",
+    [
+        pytest.param(nk.KNeighborsClassifier(3, tie_break="nearest"), marks=pytest.mark.simd),
+        nk.KNeighborsClassifier(4, weights="distance", metric="cosine"),
+        nk.KNeighborsRegressor(5, weights="distance_squared", p=1),
+        nk.KNeighborsRegressor(4, aggregate="median"),
+        nk.KNeighborsRegressor(2, aggregate="mode"),
+    ],
+    ids=repr,
+)
+def test_one_row_at_a_time_equals_a_fresh_fit(model, window):
+    rng = np.random.default_rng(0)
+    rows, labels = rng.integers(0, 4, (300, 3)), np.minimum(rng.geometric(0.5, 300), 5)
+    streaming, shortcuts = clone(model).set_params(window=window).fit(rows[:6], labels[:6]), 0
+    for step in range(6, 300):
+        kept, row = slice(max(0, step - (window or step)), step), rows[step : step + 1]
+        fresh = clone(model).fit(rows[kept], labels[kept])
+        shortcuts += streaming._streamed(row) is not None
+        np.testing.assert_array_equal(streaming.predict(row), fresh.predict(row), strict=True)
+        assert streaming.n_samples_fit_ == fresh.n_samples_fit_
+        if hasattr(fresh, "classes_"):
+            np.testing.assert_array_equal(streaming.classes_, fresh.classes_)
+            np.testing.assert_array_equal(streaming.predict_proba(row), fresh.predict_proba(row))
+        if step % 41 == 0:
+            copy.copy(streaming).partial_fit(row, [1])
+            np.testing.assert_array_equal(streaming.ids_, np.arange(300)[kept])
+            np.testing.assert_array_equal(streaming.predict(None), fresh.predict(None))
+            with pytest.raises(ValueError, match="NaN"):
+                streaming.partial_fit(row * np.nan, [1])
+            with pytest.raises(ValueError, match="NaN"):
+                streaming.predict(row * np.nan)
+        streaming.partial_fit(row.tolist() if step % 2 else row, labels[step : step + 1])
+    assert shortcuts > 280
+    fresh = (
+        clone(model)
+        .set_params(n_neighbors=1)
+        .fit(rows[-(window or 300) :], labels[-(window or 300) :])
+    )
+    assert streaming.set_params(n_neighbors=1).predict(rows[:1] + 0.3) == fresh.predict(
+        rows[:1] + 0.3
+    )

@@ -1,0 +1,212 @@
+"""A file as people save it reads as the clean file does, or the message names the cause."""
+
+import csv
+import datetime
+import io
+
+import numpy as np
+import pytest
+import xlsxwriter
+from sample_tables import customers
+
+from nearkin.io.reading import Dialect, read_whole
+from nearkin.tables.cells import as_numbers
+from nearkin.tables.dates import as_dates
+from nearkin.tables.frames import as_column
+from nearkin.tables.kinds import recognise
+from nearkin.tables.schema import Schema
+
+FRAME = customers(60)[0]
+NAMES = list(FRAME)
+
+
+def as_text(delimiter=",", header=NAMES, **spell):
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=delimiter, lineterminator="\n")
+    writer.writerow(header)
+    spell = {"joined": lambda day: f"{day:%Y-%m-%d}", "gap": "", **spell}
+    for row in FRAME.to_dict("records"):
+        writer.writerow(
+            [
+                spell.get(name, str)(value) if value == value else spell["gap"]
+                for name, value in row.items()
+            ]
+        )
+    return text.getvalue()
+
+
+def commas(value):
+    return f"{value:,}".translate(str.maketrans(",.", ".,"))
+
+
+CLEAN = as_text()
+TEXTS = {
+    "semicolons": as_text(";", income=commas, noise=commas, rate=commas),
+    "tabs": as_text("\t"),
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "title": "Customers, 2024\nExported on Monday\n\n" + CLEAN,
+    "padded title": "Customers;;;;;;;;\n;;;;;;;;\n" + as_text(";"),
+    "empty rows and columns": "".join(f",{line},,\n,,,\n" for line in CLEAN.splitlines()),
+    "padded": as_text(
+        header=[f" {name} " for name in NAMES], region=" {} ".format, income=" {} ".format
+    ),
+    "cased": as_text(
+        region=lambda name: name.upper(), member=lambda is_one: "YES" if is_one else "no"
+    ),
+    **{f"gap {gap}": as_text(gap=gap) for gap in ("NA", "N/A", "?")},
+    "decorated": as_text(
+        income="{:,}".format,
+        rate="{:.0%}".format,
+        noise=lambda x: f"${x:,}" if x > 0 else f"(${-x:,})",
+    ),
+    **{
+        form: as_text(joined=f"{{:{form}}}".format)
+        for form in ("%d/%m/%Y", "%m/%d/%y", "%d.%m.%Y", "%d %b %Y", "%B %d, %Y", "%Y/%m/%d")
+    },
+}
+
+
+def write_workbook(path):
+    with xlsxwriter.Workbook(path, {"default_date_format": "d mmm yyyy"}) as book:
+        sheet = book.add_worksheet()
+        book.add_worksheet()
+        sheet.write(0, 0, "Customers")
+        sheet.write_row(2, 1, NAMES)
+        for place, row in enumerate(FRAME.to_dict("records")):
+            sheet.write_row(
+                3 + place, 1, [value if value == value else None for value in row.values()]
+            )
+
+
+WRITERS = {
+    **{
+        f"{name.replace('/', '-')}.csv": lambda path, text=text: path.write_bytes(text.encode())
+        for name, text in TEXTS.items()
+    },
+    **{
+        f"{name}.csv": lambda path, name=name: path.write_bytes(CLEAN.encode(name))
+        for name in ("utf-8-sig", "utf-16", "cp1252")
+    },
+    "book.xlsx": write_workbook,
+    "table.parquet": FRAME.to_parquet,
+    "lines.jsonl": lambda path: FRAME.to_json(
+        path, orient="records", lines=True, date_format="iso"
+    ),
+}
+
+
+def read(tmp_path, text, expected=(), **dialect):
+    (tmp_path / "data.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return read_whole(tmp_path / "data.csv", Dialect(**dialect), expected).table
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_saved_file_reads_as_the_frame(tmp_path, name):
+    WRITERS[name](tmp_path / name)
+    table, clean = read_whole(tmp_path / name, Dialect()).table, read(tmp_path, CLEAN)
+    schema, expected = Schema.of(table), Schema.of(clean)
+    assert schema.readings == expected.readings
+    assert expected.encodings["branch"].levels == schema.encodings["branch"].levels
+    assert {"007", "07"} < set(schema.encodings["branch"].levels) and {"na", "zürich"} < set(
+        schema.encodings["region"].levels
+    )
+    np.testing.assert_array_equal(schema.encode(table).hashes(), expected.encode(clean).hashes())
+    np.testing.assert_array_equal(as_numbers(table.column("income")), FRAME["income"])
+    np.testing.assert_array_equal(as_dates(table.column("joined")), FRAME["joined"])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            CLEAN.replace(str(FRAME["noise"][40]), "twelve"),
+            "'twelve' in row 42 of the column 'noise'",
+        ),
+        (CLEAN.replace(f"{FRAME['joined'][3]:%Y-%m-%d}", "2021-02-30"), "'2021-02-30' in row 5"),
+        ("a,b\n1,01/02/2024\n2,03/04/2024\n", "day or the month"),
+        ("a,b\n1,13/02/2024\n2,02/14/2024\n", "one order"),
+        ("a;b\n1;1,234\n2;5,678\n", "decimals or thousands"),
+        ("a;b\n1;1.409\n2;792\n", "decimals or thousands"),
+        ("a,b\n1,24-03-15\n2,23-12-01\n", "end with the year"),
+        ("a,b\n1,1 Jan 2024 10:00 EST\n2,2 Jan 2024\n", "EST"),
+        ("a,b\n" + "1,2\n3,4\n" * 60 + "1,five\n" * 2, "'five' in row 122"),
+        ("a;b\n1;1,25\n2;1.25\n3;2.5\n", "decimal mark"),
+        ("a,b\n1,12%\n2,15\n", "among percentages"),
+        ("a,b\n1,2\n3,inf\n", "infinity"),
+        ("a,b\n1,2\n3,4\n5,6,7\n8,9\n", "Row 4 .* '7'"),
+        ('a,b\n1,2\n3,"4\n5,6\n', "Row 3 .* quote"),
+        ("a,b,a\n1,2,3\n", "two columns named 'a'"),
+        ("\n\n", "empty"),
+    ],
+)
+def test_what_is_wrong_or_ambiguous_is_named(tmp_path, text, message):
+    with pytest.raises(ValueError, match=message):
+        Schema.of(read(tmp_path, text, ["a"]))
+
+
+def test_the_rest_of_a_file_or_an_option_settles_a_doubt(tmp_path):
+    assert list(as_numbers(read(tmp_path, "a;b\n0,5;1.234\n2;999\n").column("b"))) == [1234, 999]
+    assert list(as_numbers(read(tmp_path, "a;b\n1;1,234\n2;5\n", decimal=",").column("b"))) == [
+        1.234,
+        5,
+    ]
+    dates = read(tmp_path, "a,b\n1,01/02/2024\n", day_first=True).column("b")
+    assert as_dates(dates)[0] == np.datetime64("2024-02-01")
+
+
+def test_an_accent_far_into_a_file_sets_its_encoding(tmp_path):
+    text = "a,b\n" + "1,plain\n" * 30_000 + "2,señor €\n"
+    assert read(tmp_path, text.encode("cp1252")).column("b").values[-1] == "señor €"
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8"])
+@pytest.mark.parametrize("cell", ["£123", "€5", "20°", "½ ± µ"])
+def test_symbols_are_no_mess(tmp_path, cell, encoding):
+    assert (
+        read(tmp_path, ("a,b\n" + f"{cell},1\n" * 100).encode(encoding)).column("a").values[0]
+        == cell
+    )
+
+
+def test_odd_shapes(tmp_path):
+    assert read(tmp_path, "tags,y\n1;2;3,0\n4;5;6,1\n", ["y"]).column("tags").values[1] == "4;5;6"
+    assert read(tmp_path, 'x\n1\n""\n\nx\n3\n').column("x").values.tolist() == ["1", "", "3"]
+    assert read(tmp_path, "1,NA\n2,3\n").shape == (2, 2)
+    dates = as_dates(as_column(["1 Jan 2024 10:00 GMT+2", "15/03/70"], "when"))
+    assert dates.tolist() == [datetime.datetime(2024, 1, 1, 8), datetime.datetime(1970, 3, 15)]
+
+
+def test_a_model_remembers_how_its_dates_and_shares_were_written(tmp_path):
+    schema = Schema.of(read(tmp_path, "day,share\n13/02/2024,12%\n01/03/2024,40%\n"))
+    numbers = schema.encode(read(tmp_path, "day,share\n01/03/2024,0.4\n")).numbers[0]
+    assert (numbers[0], numbers[-1]) == (
+        (datetime.date(2024, 3, 1) - datetime.date(1970, 1, 1)).days,
+        0.4,
+    )
+    with pytest.raises(ValueError, match="% signs"):
+        schema.encode(read(tmp_path, "day,share\n01/03/2024,40\n"))
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "kind"),
+    [
+        ("n", np.arange(1, 51), "identifier"),
+        ("year", np.arange(1950, 2000), "number"),
+        ("shop_id", np.arange(50) % 4 + 100, "category"),
+        ("ref", [f"A-{number}" for number in range(50)], "identifier"),
+        ("children", ["0", "1", "2", "3+", "1"] * 10, "category"),
+        ("note", [f"the parcel {number} came late" for number in range(50)], "text"),
+        ("paid", ["Yes", "no", "", "NA", "Y"] * 10, "boolean"),
+        ("at", ["09:30", "14:05"] * 25, "number"),
+        ("month", ["2024-01", "2024-02"] * 25, "date"),
+        ("season", ["2009-10", "2010-11", "2012-13", "2013-14"] * 9, "category"),
+        ("version", ["1.2.10", "2.0.12"] * 9, "category"),
+        ("campaign", ["decaf 2024", "marketing 2023"] * 9, "category"),
+        ("size", ["05", *(str(1.5 * number) for number in range(300))], "number"),
+        ("note", [f"包裹{number}号今天很晚才送到" for number in range(50)], "text"),
+        ("__index_level_0__", [3, 900, 41], "identifier"),
+        ("blank", ["", "NA"] * 25, "constant"),
+    ],
+)
+def test_kinds(name, values, kind):
+    assert recognise(as_column(values, name)).kind == kind

@@ -1,0 +1,153 @@
+"""`evaluate` reports scikit-learn's scores of rows that nothing was chosen on."""
+
+from typing import ClassVar
+
+import numpy as np
+import pandas as pd
+import pytest
+from sample_tables import customers, reviews, tiers
+from sklearn import metrics
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.datasets import load_diabetes, load_wine
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, cross_val_predict
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import nearkin as nk
+
+
+def test_class_scores():
+    (X, y), cv, model = (
+        load_wine(return_X_y=True),
+        KFold(3, shuffle=True, random_state=0),
+        nk.KNeighborsClassifier(40),
+    )
+    y = np.array(["c", "a", "b"])[y]
+    result, probabilities = (
+        nk.evaluate(model, X, y, cv=cv),
+        cross_val_predict(model, X, y, cv=cv, method="predict_proba"),
+    )
+    predicted = result.classes[probabilities.argmax(axis=1)]
+    assert result.scores == pytest.approx(
+        {
+            "accuracy": metrics.accuracy_score(y, predicted),
+            "balanced_accuracy": metrics.balanced_accuracy_score(y, predicted),
+            "log_loss": -np.log(
+                np.maximum(probabilities[y[:, None] == result.classes], 1e-15)
+            ).mean(),
+        }
+    )
+    np.testing.assert_array_equal(result.confusion_matrix, metrics.confusion_matrix(y, predicted))
+    precision, recall, _, rows = metrics.precision_recall_fscore_support(y, predicted)
+    assert result.per_class["b"] == {
+        "precision": precision[1],
+        "recall": recall[1],
+        "rows": rows[1],
+    }
+    assert (
+        result.baselines["majority"]["accuracy"] < 0.41
+        and result.baselines["linear"]["accuracy"] > 0.95
+    )
+    assert "balanced accuracy" in repr(result) and not hasattr(model, "classes_")
+
+
+def test_amount_scores_ignore_row_order():
+    X, y = load_diabetes(return_X_y=True)
+    result = nk.evaluate(nk.KNeighborsRegressor(), X, y)
+    pair = y[result.rows], result.predictions
+    expected = [
+        metrics.r2_score(*pair),
+        metrics.root_mean_squared_error(*pair),
+        metrics.mean_absolute_error(*pair),
+    ]
+    assert list(result.scores.values()) == pytest.approx(expected)
+    assert result.baselines["mean"]["r2"] < 0 and result.baselines["linear"]["r2"] > 0.45
+    order = np.argsort(y)
+    again = nk.evaluate(nk.KNeighborsRegressor(), X[order], y[order])
+    assert again.scores == pytest.approx(result.scores) and again.intervals["r2"] == pytest.approx(
+        result.intervals["r2"]
+    )
+
+
+def test_intervals_match_the_binomial_and_widen_for_groups():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(400, 2)), rng.integers(0, 2, 400)
+    low, high = nk.evaluate(nk.KNeighborsClassifier(), X, y).intervals["accuracy"]
+    assert high - low == pytest.approx(2 * 1.96 * 0.5 / 20, rel=0.15)
+    groups = np.repeat(np.arange(40), 10)
+    result = nk.evaluate(nk.KNeighborsClassifier(), X[groups], y[groups], groups=groups)
+    assert np.diff(result.intervals["accuracy"]) > 0.25 and result.scores["accuracy"] < 0.75
+
+
+def test_tuning_on_noise_scores_as_noise():
+    rng = np.random.default_rng(0)
+    result = nk.evaluate(
+        nk.AutoClassifier(), rng.normal(size=(120, 60)), rng.permutation(120) % 2, cv=3
+    )
+    assert result.scores["accuracy"] < 0.62
+
+
+class Spy(RegressorMixin, BaseEstimator):
+    seen: ClassVar = []
+
+    def fit(self, X, y, groups=None, time=None):
+        self.seen.append((X[:, 0], groups, time))
+        return self
+
+    def predict(self, X):
+        return np.zeros(len(X))
+
+
+def test_the_models_own_tuning_is_told_of_groups_and_times():
+    keys = np.random.default_rng(0).integers(0, 20, 100)
+    X, y = np.column_stack([keys, np.arange(100)]), np.arange(100.0)
+    result = nk.evaluate(Spy(), X, y, time=keys)
+    learned, _, times = Spy.seen.pop()
+    assert learned.max() < keys[result.rows].min() and np.array_equal(times, learned)
+    result = nk.evaluate(Spy(), X, y, groups=keys, cv=0.3)
+    learned, groups, _ = Spy.seen.pop()
+    assert not set(learned) & set(keys[result.rows]) and len(set(groups)) == len(set(learned))
+    assert "newest" in nk.evaluate(nk.KNeighborsRegressorCV(cv=nk.TimeSplit(keys)), X, y).method
+
+
+@pytest.mark.parametrize("is_auto", [False, True])
+def test_a_fitted_model_is_never_scored_on_its_own_rows(is_auto):
+    X, spend = customers(200)
+    X, y = X if is_auto else X[["noise", "rate"]], tiers(spend)
+    model = (nk.AutoClassifier() if is_auto else nk.KNeighborsClassifier(1)).fit(X[:150], y[:150])
+    result = nk.evaluate(model, X, y, cv="prefit")
+    assert list(result.rows) == list(range(150, 200)) and "leaving out 150" in result.method
+    assert result.scores["accuracy"] == model.score(X[150:], y[150:])
+    with pytest.raises(ValueError, match="these very rows"):
+        nk.evaluate(model, X[:100], y[:100], cv="prefit")
+
+
+def test_rows_that_repeat_by_nature_still_count():
+    X = np.random.default_rng(0).integers(0, 3, (600, 2))
+    model = nk.KNeighborsClassifier().fit(X[:400], X[:400, 0])
+    assert len(nk.evaluate(model, X[400:], X[400:, 0], cv="prefit").rows) == 200
+
+
+def test_pipelines_texts_and_named_columns():
+    frame, is_good = reviews(100)
+    on_texts = make_pipeline(TfidfVectorizer(), nk.KNeighborsClassifier(metric="cosine"))
+    assert (
+        nk.evaluate(on_texts, list(frame["review"]), is_good).baselines["linear"]["accuracy"] > 0.7
+    )
+
+    rng, groups = np.random.default_rng(0), np.repeat(np.arange(60), 4)
+    table = pd.DataFrame({"x": rng.normal(size=60)[groups], "who": [f"p{one}" for one in groups]})
+    amounts, searches = rng.normal(size=60)[groups], {"n_neighbors": [1, 100]}
+    inner = nk.KNeighborsRegressorCV(**searches, weights="uniform")
+    for model in (
+        make_pipeline(StandardScaler(), inner),
+        GridSearchCV(nk.KNeighborsRegressor(), searches, cv=GroupKFold(3)),
+    ):
+        assert (
+            nk.evaluate(model, table, amounts, groups="who").scores["r2"] > -0.4
+        )  # k=1 would give -1.
+    dated = table[["x"]].assign(day=np.datetime64("2024-01-01") + groups)
+    assert inner.set_params(cv=nk.TimeSplit("day")).fit(dated, amounts).predict(dated).shape == (
+        240,
+    )
