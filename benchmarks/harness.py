@@ -15,18 +15,16 @@ from benchmarks.data import Workload
 
 K = 10
 _CHECKED_QUERIES = 100
-_MOST_ROUNDS, _FEWEST_ROUNDS, _SECONDS_FOR_EACH = 9, 2, 6.0
+_MAX_ROUNDS, _MIN_ROUNDS, _SECONDS_FOR_EACH = 9, 2, 6.0
 
 
 def race(entrants: dict[str, Callable[[], Any]]) -> dict[str, float]:
     """Give each entrant's best time. They take turns, so that a noisy moment falls on all alike."""
     times: dict[str, list[float]] = {name: [] for name in entrants}
-    for done in range(_MOST_ROUNDS):
+    for done in range(_MAX_ROUNDS):
         for name, run in entrants.items():
             spent = sum(times[name])
-            if spent < _SECONDS_FOR_EACH or (
-                done < _FEWEST_ROUNDS and spent < 4 * _SECONDS_FOR_EACH
-            ):
+            if spent < _SECONDS_FOR_EACH or (done < _MIN_ROUNDS and spent < 4 * _SECONDS_FOR_EACH):
                 start = time.perf_counter()
                 run()
                 times[name].append(time.perf_counter() - start)

@@ -14,7 +14,7 @@ import torch
 from samples import SHAPES, rows_and_queries
 
 import nearkin as nk
-from nearkin.algorithms.collector import NO_ROW, Request
+from nearkin.algorithms.collector import NO_ROW, SearchRequest
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -57,7 +57,7 @@ def test_the_filter_alone_leaves_little_more_than_k(k):
         np.random.default_rng(0), "sorted" if k == 10 else "gaussian", 5000, 30, 96
     )
     candidates, overflowed = scan_of(nk.Index(rows, device="cuda")).shortlist(
-        queries, Request(k), 6 * k + 256
+        queries, SearchRequest(k), 6 * k + 256
     )
     assert not overflowed.any() and k <= np.count_nonzero(candidates != NO_ROW) / 30 < 1.5 * k + 20
 

@@ -7,7 +7,7 @@ import pytest
 from samples import SHAPES, rows_and_queries
 
 from nearkin._utils.arrays import read_only
-from nearkin.algorithms.base import Settings
+from nearkin.algorithms.base import BuildParams
 from nearkin.algorithms.brute.scan import Brute
 from nearkin.algorithms.quantization import dot_codes
 from nearkin.algorithms.quantization.codes import TILE_QUERIES
@@ -45,7 +45,7 @@ def codebook(rows, metric, n_axes, monkeypatch):
     axes = Axes(np.linalg.qr(basis.astype(float))[0]) if n_axes else None
     monkeypatch.setattr(dot_codes, "choose_axes", lambda *_: axes)
     book = GridCodebook if metric == "manhattan" else dot_codes.DotCodebook
-    return book(read_only(rows), Settings(make_space(metric, None).metric, 1, 0))
+    return book(read_only(rows), BuildParams(make_space(metric, None).metric, 1, 0))
 
 
 CODES = [("euclidean", 0), ("euclidean", 15), ("cosine", 0), ("cosine", 15), ("manhattan", 0)]
@@ -107,7 +107,7 @@ SCREENS += [("minkowski", {"p": p}) for p in (0.3, 1.5, 7)]
 def test_the_float32_screen_passes_a_row_at_its_own_distance(metric, parameters, shape):
     rows, queries = rows_and_queries(np.random.default_rng(1), shape, 60, 12, 21)
     kernel_metric = make_space(metric, parameters).metric
-    brute = Brute(read_only(rows), Settings(kernel_metric, 1, 0))
+    brute = Brute(read_only(rows), BuildParams(kernel_metric, 1, 0))
     space, placed = brute._workspace(as_float64(queries)), brute._frame.place(rows)[0]
     distances = oracle.distances(queries, rows, metric, **parameters)
     reaches = np.vectorize(kernel_metric.reach)(distances, 21) * brute._frame.scale

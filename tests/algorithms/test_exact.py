@@ -7,7 +7,7 @@ from samples import SHAPES, rows_and_queries
 
 import nearkin as nk
 from nearkin.algorithms import va_file
-from nearkin.algorithms.collector import Request
+from nearkin.algorithms.collector import SearchRequest
 
 ALGORITHMS = ["brute", "kd_tree", "va_file", "ball_tree"]
 NORMS = [
@@ -78,7 +78,7 @@ def va_file_of(rows, metric="euclidean"):
 @pytest.mark.parametrize("shape", ["gaussian", "offset", "low rank"])
 def test_codes_answer_ordinary_queries_without_brute_force(shape, metric):
     rows, queries = rows_and_queries(np.random.default_rng(2), shape, 9001, 25, 67, np.float32)
-    found, given_up = va_file_of(rows, metric).find_by_codes(queries, Request(10))
+    found, given_up = va_file_of(rows, metric).find_by_codes(queries, SearchRequest(10))
     answered = np.setdiff1d(np.arange(25), given_up)
     assert len(answered) >= 20
     matrix = oracle.distances(queries[answered], rows, metric)
@@ -89,7 +89,7 @@ def test_codes_give_up_where_they_rule_little_out():
     rng = np.random.default_rng(3)
     data = rng.normal(size=(9030, 40)) + 1e5 * rng.choice([-1, 1], (9030, 1)) * rng.normal(size=40)
     rows, queries = data[:9000], data[9000:]
-    assert len(va_file_of(rows).find_by_codes(queries, Request(5))[1]) == 30
+    assert len(va_file_of(rows).find_by_codes(queries, SearchRequest(5))[1]) == 30
     oracle.assert_nearest(
         nk.Index(rows, algorithm="va_file").search(queries, 5), oracle.distances(queries, rows), 5
     )

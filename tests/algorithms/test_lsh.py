@@ -10,7 +10,7 @@ from scipy.stats import norm
 import nearkin as nk
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.algorithms.lsh.cross_polytope import CrossPolytope
-from nearkin.algorithms.lsh.families import Family
+from nearkin.algorithms.lsh.families import HashFamily
 from nearkin.algorithms.lsh.probing import Concatenation
 from nearkin.algorithms.lsh.tables import build_tables, colliding_rows
 from nearkin.algorithms.quantization.scaler import make_frame
@@ -22,7 +22,7 @@ STORAGES = [np.asarray, sparse.csr_array]
 
 
 def collision_rate(name, pair, width=1.0):
-    left, right = Family(name, 20_000, 0, pair.shape[1], width=width).digits(pair).values
+    left, right = HashFamily(name, 20_000, 0, pair.shape[1], width=width).digits(pair).values
     return np.mean(left == right)
 
 
@@ -79,7 +79,7 @@ def test_the_cross_polytope_collides_as_under_a_uniform_rotation(angle):
 @pytest.mark.parametrize("n_buckets", [0, 256, 20_000])
 def test_further_probes_find_near_rows_ever_less_often(n_buckets):
     rows = RNG.normal(size=(300, 50))
-    hasher = Concatenation(Family("gaussian", 20 * 6, 0, 50, width=6.0), 20, 10**6)
+    hasher = Concatenation(HashFamily("gaussian", 20 * 6, 0, 50, width=6.0), 20, 10**6)
     if n_buckets:
         hasher = CrossPolytope(make_frame(np.zeros(50), 1.0, Cosine()), 50, 20, n_buckets, 0)
     probed, own = (
@@ -97,7 +97,7 @@ def test_further_probes_find_near_rows_ever_less_often(n_buckets):
 def test_candidates_are_the_rows_of_the_most_collisions(count):
     rows, hasher = (
         RNG.normal(size=(700, 6)),
-        Concatenation(Family("hyperplanes", 12 * 7, 0, 6), 12, 700),
+        Concatenation(HashFamily("hyperplanes", 12 * 7, 0, 6), 12, 700),
     )
     own, probed, is_barred = (
         hasher.buckets(rows, 1),

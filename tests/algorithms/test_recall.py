@@ -14,12 +14,12 @@ from sklearn.manifold import TSNE
 
 import nearkin as nk
 from nearkin.algorithms import graph
-from nearkin.algorithms.base import Settings
+from nearkin.algorithms.base import BuildParams
 from nearkin.algorithms.graph.cells import Panels, scan_spans
 from nearkin.algorithms.graph.pruning import both_ways
 from nearkin.algorithms.quantization.approx_codes import Sketcher, picked
 from nearkin.algorithms.recall import calibration
-from nearkin.algorithms.recall.tuned_search import EXACTLY, Calibrated
+from nearkin.algorithms.recall.tuned_search import EXACTLY, RecallTunedSearch
 from nearkin.metrics import make_space
 from nearkin.simd.ranking import TAG_BITS, empty_keys
 
@@ -168,7 +168,7 @@ def test_loading_neither_builds_nor_calibrates(algorithm, tmp_path, monkeypatch)
     nk.save(index, tmp_path / "index.nk")
     monkeypatch.delattr(graph, "build_graph")
     with monkeypatch.context() as patch:
-        patch.delattr(Calibrated, "_calibrate")
+        patch.delattr(RecallTunedSearch, "_calibrate")
         loaded = nk.load(tmp_path / "index.nk")
         np.testing.assert_array_equal(loaded.search(QUERIES, 7), expected)
     np.testing.assert_array_equal(loaded.search(QUERIES, 23), index.search(QUERIES, 23))
@@ -303,7 +303,7 @@ def test_estimators(tmp_path):
 @pytest.mark.simd
 @pytest.mark.parametrize("algorithm", BOTH)
 def test_experts_settle_the_effort(algorithm, monkeypatch):
-    monkeypatch.delattr(Calibrated, "_calibrate")
+    monkeypatch.delattr(RecallTunedSearch, "_calibrate")
     rows, queries = np.split(np.random.default_rng(0).normal(size=(4077, 16)), [4000])
     extras = {"M": 12} if algorithm == "graph" else {"tables": 20}
     recalls = [
@@ -323,7 +323,7 @@ def test_experts_settle_the_effort(algorithm, monkeypatch):
 @pytest.mark.parametrize("n_columns", [5, 70])
 def test_tiles_of_short_codes_rank_as_float64_does(n_columns):
     rows = manifold(333, n_columns)
-    sketcher = Sketcher(rows, Settings(make_space("euclidean", None).metric, 1, 0))
+    sketcher = Sketcher(rows, BuildParams(make_space("euclidean", None).metric, 1, 0))
     sketch, keys = sketcher.encode_all(rows).routing, empty_keys(7, 8)
     scan_spans(
         Panels.of(sketch),

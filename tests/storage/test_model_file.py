@@ -13,7 +13,7 @@ from samples import documents
 from sklearn.base import clone
 
 import nearkin as nk
-from nearkin.algorithms.config import Recipe
+from nearkin.algorithms.config import IndexConfig
 from nearkin.metrics import METRIC_NAMES
 from nearkin.storage import container
 
@@ -148,7 +148,7 @@ def test_saving_over_a_file_keeps_its_mode_and_links(path):
 def test_no_mutated_file_gets_as_far_as_a_build(path, monkeypatch):
     nk.save(nk.KNeighborsClassifier().fit(ROWS, LABELS), path)
     original, rng = path.read_bytes(), np.random.default_rng(0)
-    monkeypatch.setattr(Recipe, "build", lambda *_: pytest.fail("a damaged file was built"))
+    monkeypatch.setattr(IndexConfig, "build", lambda *_: pytest.fail("a damaged file was built"))
     for at in [
         *range(80),
         *rng.integers(0, len(original), 200),

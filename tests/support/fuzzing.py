@@ -24,7 +24,7 @@ from nearkin.storage import container
 
 _ODD_VALUES = [None, True, -1, 0, 1, 3, 10**5, 2**40, 2**70, -0.5, 1e308, "", "lsh", "hamming"]
 _ODD_VALUES += [{"float": "nan"}, {"list": []}, {"dict": []}, {"array": 0}, {"scalar": 1}, []]
-_LONGEST_CASE_SECONDS = 120
+_MAX_CASE_SECONDS = 120
 
 
 def specimens():
@@ -141,7 +141,7 @@ def _seeds_for(seconds, first):
         if time.monotonic() > deadline:
             return
         print(seed, end="\r", flush=True)
-        faulthandler.dump_traceback_later(_LONGEST_CASE_SECONDS, exit=True)
+        faulthandler.dump_traceback_later(_MAX_CASE_SECONDS, exit=True)
         yield seed
 
 

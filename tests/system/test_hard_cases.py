@@ -9,7 +9,7 @@ from samples import documents
 from scipy import sparse
 
 import nearkin as nk
-from nearkin.index.ties import nearest_neighbourhoods
+from nearkin.index.ties import nearest_neighborhoods
 
 each_algorithm = pytest.mark.parametrize(
     "algorithm", ["auto", "brute", "kd_tree", "va_file", "ball_tree"]
@@ -148,8 +148,8 @@ def test_equally_far_neighbours_share_equally_at_a_kernels_edge(weights, further
 
 def widest_neighbourhood(model, queries):
     queries = model._memory.index._checked(queries, "X")
-    batches = nearest_neighbourhoods(
-        model._memory.voters, queries, model.n_neighbors, find_beyond=False
+    batches = nearest_neighborhoods(
+        model._memory.voters, queries, model.n_neighbors, find_next=False
     )
     return max(batch.counts.max() for batch in batches)
 

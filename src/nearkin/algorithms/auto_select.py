@@ -3,33 +3,33 @@
 import math
 
 from nearkin.algorithms import costs
-from nearkin.algorithms.base import Settings
-from nearkin.algorithms.collector import Request
+from nearkin.algorithms.base import BuildParams
+from nearkin.algorithms.collector import SearchRequest
 from nearkin.algorithms.kd_tree import KDTree
 from nearkin.algorithms.rows import is_on_disk, sample_rows
 from nearkin.metrics.base import Rows
 
 # Up to this many rows, a query takes microseconds whatever the algorithm.
-MOST_BRUTE_ROWS = 2048
+MAX_BRUTE_ROWS = 2048
 
 _PROBE_QUERIES, _PROBE_K = 32, 10
-_FEWEST_GRAPH_NODES = 250
-_MOST_TREE_COLUMNS = 8192  # Beyond this, even the probe takes too much memory.
+_MIN_GRAPH_NODES = 250
+_MAX_TREE_COLUMNS = 8192  # Beyond this, even the probe takes too much memory.
 _FIRST_PROBE_ROWS, _PROBE_GROWTH = 500, 4
 
 
-def _tests_per_query(rows: Rows, n_sampled: int, settings: Settings) -> float:
+def _tests_per_query(rows: Rows, n_sampled: int, settings: BuildParams) -> float:
     """Count the nodes and leaves that a query tests in a tree of some of the rows."""
     sample = sample_rows(rows, n_sampled + _PROBE_QUERIES, settings.rng())
-    collector = Request(_PROBE_K).collector(_PROBE_QUERIES)
+    collector = SearchRequest(_PROBE_K).collector(_PROBE_QUERIES)
     tree = KDTree(sample[_PROBE_QUERIES:], settings)
     return tree.collect(sample[:_PROBE_QUERIES], collector) / _PROBE_QUERIES
 
 
-def _tree_is_cheaper(rows: Rows, settings: Settings, scan_cycles: float) -> bool:
+def _tree_is_cheaper(rows: Rows, settings: BuildParams, scan_cycles: float) -> bool:
     """Try trees of ever more rows, until the growth of their work leaves no doubt."""
     n_rows, n_columns = rows.shape
-    if n_columns > _MOST_TREE_COLUMNS:
+    if n_columns > _MAX_TREE_COLUMNS:
         return False
     scan_cycles -= costs.tree_build_cycles(n_rows, n_columns) / costs.expected_queries(n_rows)
     affordable_tests = scan_cycles / costs.tree_test_cycles(settings.metric, n_rows, n_columns)
@@ -49,10 +49,10 @@ def _tree_is_cheaper(rows: Rows, settings: Settings, scan_cycles: float) -> bool
         n_sampled, previous = n_sampled * _PROBE_GROWTH, tests
 
 
-def choose_algorithm(rows: Rows, settings: Settings) -> str:
+def choose_algorithm(rows: Rows, settings: BuildParams) -> str:
     """Name the algorithm that a count of work on samples shows to be the cheapest."""
     n_rows, n_columns = rows.shape
-    if n_rows <= MOST_BRUTE_ROWS:
+    if n_rows <= MAX_BRUTE_ROWS:
         return "brute"
     scan = "va_file" if settings.metric.p in (1, 2) else "brute"
     if is_on_disk(rows):  # A tree would copy the rows into memory.
@@ -61,15 +61,12 @@ def choose_algorithm(rows: Rows, settings: Settings) -> str:
     return "kd_tree" if _tree_is_cheaper(rows, settings, scan_cycles) else scan
 
 
-def graph_may_pay(rows: Rows, settings: Settings) -> bool:
+def graph_may_pay(rows: Rows, settings: BuildParams) -> bool:
     """Tell whether an exact query costs twice what one on a good graph would."""
     (n_rows, n_columns), metric = rows.shape, settings.metric
     code_bytes = min(n_columns, 32 + n_columns // 4)
-    enough = 2 * costs.graph_cycles(metric, code_bytes, n_columns, 0, _FEWEST_GRAPH_NODES, _PROBE_K)
-    if (
-        n_rows <= MOST_BRUTE_ROWS
-        or costs.exact_cycles(metric, n_rows, n_columns, _PROBE_K) < enough
-    ):
+    enough = 2 * costs.graph_cycles(metric, code_bytes, n_columns, 0, _MIN_GRAPH_NODES, _PROBE_K)
+    if n_rows <= MAX_BRUTE_ROWS or costs.exact_cycles(metric, n_rows, n_columns, _PROBE_K) < enough:
         return False
     building = costs.tree_build_cycles(n_rows, n_columns) / costs.expected_queries(n_rows)
     return not _tree_is_cheaper(rows, settings, enough + building)

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from nearkin._utils.threads import check_n_jobs
-from nearkin.algorithms.collector import Found, Request
+from nearkin.algorithms.collector import SearchRequest, SearchResult
 from nearkin.metrics.base import Metric
 
 
-class Settings(NamedTuple):
+class BuildParams(NamedTuple):
     """What every algorithm is built with, besides the rows."""
 
     metric: Metric
@@ -22,12 +22,12 @@ class Settings(NamedTuple):
         return np.random.default_rng(self.seed)
 
 
-def checked_settings(metric: Metric, n_jobs: Any, random_state: Any) -> Settings:
+def checked_build_params(metric: Metric, n_jobs: Any, random_state: Any) -> BuildParams:
     """Refuse what is no number of threads, or no seed."""
     check_n_jobs(n_jobs)
     if not isinstance(random_state, Integral) or random_state < 0:
         raise ValueError(f"random_state must be an integer from 0 up; got {random_state!r}.")
-    return Settings(metric, n_jobs, int(random_state))
+    return BuildParams(metric, n_jobs, int(random_state))
 
 
 class Algorithm(Protocol):
@@ -35,5 +35,5 @@ class Algorithm(Protocol):
 
     name: str  # As `Index.algorithm` reports it.
 
-    def find(self, queries: Any, request: Request) -> Found:
+    def find(self, queries: Any, request: SearchRequest) -> SearchResult:
         """Answer `request` for checked queries of any real dtype."""

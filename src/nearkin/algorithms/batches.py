@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.threads import blocks
-from nearkin.algorithms.collector import Found, Request
+from nearkin.algorithms.collector import SearchRequest, SearchResult
 
 # Work on results goes in batches of about this many.
 BATCH_RESULTS = 1 << 20
@@ -16,15 +16,18 @@ _FIRST_BATCH = 1024
 
 
 def radius_batches(
-    find: Callable[[Any, Request], Found], n_rows: int, queries: Any, request: Request
-) -> Iterator[tuple[NDArray[np.intp], Found]]:
+    find: Callable[[Any, SearchRequest], SearchResult],
+    n_rows: int,
+    queries: Any,
+    request: SearchRequest,
+) -> Iterator[tuple[NDArray[np.intp], SearchResult]]:
     """Yield each query once, in batches, with everything that is within its radius.
 
     Room is made for the request's capacity, and then for what earlier batches needed. A query that
     finds more is run again, with room for its count.
     """
 
-    def run(positions: NDArray[np.intp], capacity: int) -> Found:
+    def run(positions: NDArray[np.intp], capacity: int) -> SearchResult:
         return find(
             queries[positions], request.part(positions)._replace(capacity=min(capacity, n_rows))
         )

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Positions
-from nearkin.algorithms.collector import NO_ROW, Collector, Request
+from nearkin.algorithms.collector import NO_ROW, Collector, SearchRequest
 from nearkin.algorithms.rows import like_rows
 from nearkin.metrics.base import PAIRS_AT_ONCE, Metric, Pairs, Queries, Rows
 from nearkin.simd.compiler import kernel
@@ -14,7 +14,7 @@ from nearkin.simd.cpu import CACHE_LINE
 from nearkin.simd.lanes import minimum
 from nearkin.simd.loads import aligned_zeros, prefetch
 
-_MOST_FETCHED_BYTES = 1 << 12
+_MAX_FETCHED_BYTES = 1 << 12
 _RING = 2 * PAIRS_AT_ONCE
 
 
@@ -52,14 +52,14 @@ def _measure(
                 for column in range(np.uint64(ring.shape[1])):
                     ring[target, column] = queries[source, column]
                 later = members[minimum(owners[pair] + 1, members.shape[0] - 1)]
-                for byte in range(0, minimum(query_size, _MOST_FETCHED_BYTES), CACHE_LINE):
+                for byte in range(0, minimum(query_size, _MAX_FETCHED_BYTES), CACHE_LINE):
                     prefetch(queries, later * query_size + byte)
-        for byte in range(0, minimum(size, _MOST_FETCHED_BYTES), CACHE_LINE):
+        for byte in range(0, minimum(size, _MAX_FETCHED_BYTES), CACHE_LINE):
             for pair in range(first + PAIRS_AT_ONCE, first + 2 * PAIRS_AT_ONCE):
                 prefetch(rows, pairs.rows[pair] * size + byte)
         metric.measure_lanes(rows, ring, pairs, first, stop)
     for pair in range(count):
-        collector.offer(owners[pair], pairs.distances[pair], pairs.rows[pair])
+        collector.add(owners[pair], pairs.distances[pair], pairs.rows[pair])
 
 
 def measure_candidates(
@@ -67,7 +67,7 @@ def measure_candidates(
     rows: Rows,
     queries: Any,
     candidates: NDArray[np.int64],
-    request: Request,
+    request: SearchRequest,
     members: Positions | None = None,
 ) -> Collector:
     """Collect from the candidates of all the queries or some `members`; `NO_ROW` is nothing."""

@@ -13,7 +13,7 @@ from nearkin._utils.arrays import read_only
 from nearkin.algorithms import costs
 from nearkin.algorithms.auto_select import choose_algorithm, graph_may_pay
 from nearkin.algorithms.ball_tree import BallTree
-from nearkin.algorithms.base import Algorithm, Settings, checked_settings
+from nearkin.algorithms.base import Algorithm, BuildParams, checked_build_params
 from nearkin.algorithms.brute.bit_scan import BitScan
 from nearkin.algorithms.brute.precomputed import Precomputed, PythonScan
 from nearkin.algorithms.brute.scan import Brute
@@ -23,11 +23,11 @@ from nearkin.algorithms.graph import Graph
 from nearkin.algorithms.inverted import Inverted
 from nearkin.algorithms.kd_tree import KDTree
 from nearkin.algorithms.lsh import HashTables
-from nearkin.algorithms.recall.target import APPROXIMATE_NAMES, Goal, checked_goal
+from nearkin.algorithms.recall.target import APPROXIMATE_NAMES, RecallTarget, checked_recall_target
 from nearkin.algorithms.recall.tuned_search import (
     CALIBRATED_AT_BUILD,
     EXACTLY,
-    Calibrated,
+    RecallTunedSearch,
     Searcher,
 )
 from nearkin.algorithms.transformed import Prepared, Refined
@@ -42,7 +42,7 @@ from nearkin.metrics.custom import Compiled, FunctionSpace, PrecomputedSpace
 from nearkin.metrics.reduced import ReducedSpace
 from nearkin.metrics.space import CorrelationSpace, NormSpace, Space
 
-_FOR_NORMS: dict[str, Callable[[Rows, Settings], Algorithm]] = {
+_FOR_NORMS: dict[str, Callable[[Rows, BuildParams], Algorithm]] = {
     "brute": Brute,
     "kd_tree": KDTree,
     "va_file": VAFile,
@@ -51,8 +51,8 @@ _FOR_NORMS: dict[str, Callable[[Rows, Settings], Algorithm]] = {
 TREES = ("kd_tree", "ball_tree")
 ALGORITHM_NAMES = ("auto", *_FOR_NORMS, "inverted", *APPROXIMATE_NAMES)
 
-_MOST_APPROXIMATE_COLUMNS = 16_384
-_FEWEST_APPROXIMATE_ROWS = 256  # Fewer leave too few to hold out.
+_MAX_APPROXIMATE_COLUMNS = 16_384
+_MIN_APPROXIMATE_ROWS = 256  # Fewer leave too few to hold out.
 
 
 def _has_codes(space: Space) -> bool:
@@ -81,9 +81,9 @@ def check_algorithm(algorithm: object, space: Space) -> None:
 
 def check_approximate_width(rows: Any) -> None:
     """Refuse dense rows whose projections and samples would outweigh any gain."""
-    if not sparse.issparse(rows) and rows.shape[1] > _MOST_APPROXIMATE_COLUMNS:
+    if not sparse.issparse(rows) and rows.shape[1] > _MAX_APPROXIMATE_COLUMNS:
         raise ValueError(
-            f"Hashing and the graph take up to {_MOST_APPROXIMATE_COLUMNS:,} dense columns; got "
+            f"Hashing and the graph take up to {_MAX_APPROXIMATE_COLUMNS:,} dense columns; got "
             f"{rows.shape[1]:,}. Search exactly, with algorithm='auto', or reduce the columns."
         )
 
@@ -92,13 +92,13 @@ def _as_float64_rows(rows: Any) -> Rows:
     return read_only(np.ascontiguousarray(rows, np.float64))
 
 
-class Recipe(NamedTuple):
+class IndexConfig(NamedTuple):
     """All that is needed to build on a block of an index's rows."""
 
     space: Space
     algorithm: str  # As asked for.
-    goal: Goal
-    settings: Settings
+    goal: RecallTarget
+    settings: BuildParams
     no_rows: Any  # An empty block, which shows the rows' width and whether they are sparse.
     device: str = "cpu"
 
@@ -107,9 +107,9 @@ class Recipe(NamedTuple):
         """Whether rows hold distances."""
         return isinstance(self.space, PrecomputedSpace)
 
-    def exactly(self, algorithm: str) -> "Recipe":
+    def exactly(self, algorithm: str) -> "IndexConfig":
         """Give the recipe of an exact algorithm on the CPU, for the same rows."""
-        return self._replace(algorithm=algorithm, goal=Goal(), device="cpu")
+        return self._replace(algorithm=algorithm, goal=RecallTarget(), device="cpu")
 
     def build(self, rows: Any, state: dict[str, Any] | None = None) -> Algorithm:
         """Build what was asked for, or restore an approximate search from its `state`."""
@@ -125,11 +125,11 @@ class Recipe(NamedTuple):
             and self.goal.recall < 1
             and _has_codes(self.space)
             and not sparse.issparse(rows)
-            and rows.shape[1] <= _MOST_APPROXIMATE_COLUMNS
+            and rows.shape[1] <= _MAX_APPROXIMATE_COLUMNS
             and (state is not None or graph_may_pay(rows, self.settings))
         )
         exact = self.exactly("auto" if is_named else self.algorithm)._build_exact(rows)
-        if not is_wanted or rows.shape[0] < _FEWEST_APPROXIMATE_ROWS:
+        if not is_wanted or rows.shape[0] < _MIN_APPROXIMATE_ROWS:
             return exact
 
         def most_cycles(k: int) -> float:
@@ -144,7 +144,7 @@ class Recipe(NamedTuple):
             searcher = HashTables(rows, self.settings, self.goal, exact)
         else:
             searcher = Graph(rows, self.settings, self.goal, state and state["searcher"])
-        search = Calibrated(
+        search = RecallTunedSearch(
             rows, searcher, self.goal, exact, most_cycles, state["efforts"] if state else None
         )
         if search.effort(10) == EXACTLY and not is_named:
@@ -178,7 +178,7 @@ class Recipe(NamedTuple):
         return (BitScan if isinstance(self.space, SetSpace) else Direct)(rows, self.settings)
 
 
-def _build_for_norm(algorithm: str, rows: Rows, settings: Settings) -> Algorithm:
+def _build_for_norm(algorithm: str, rows: Rows, settings: BuildParams) -> Algorithm:
     if algorithm == "auto" or (algorithm == "ball_tree" and settings.metric.p < 1):
         algorithm = choose_algorithm(rows, settings)
     return _FOR_NORMS[algorithm](rows, settings)
@@ -195,12 +195,12 @@ def recipe_and_rows(
     random_state: int,
     copy: bool,
     device: str,
-) -> tuple[Recipe, Any]:
+) -> tuple[IndexConfig, Any]:
     """Check all that `Index` is given."""
     space = make_space(metric, metric_params)
-    settings = checked_settings(space.metric, n_jobs, random_state)
+    settings = checked_build_params(space.metric, n_jobs, random_state)
     check_algorithm(algorithm, space)
-    goal = checked_goal(algorithm, recall, algorithm_params)
+    goal = checked_recall_target(algorithm, recall, algorithm_params)
     is_plain = isinstance(space, NormSpace) and space.metric.p == 2 and not sparse.issparse(X)
     check_device(device, is_plain and algorithm in ("auto", "brute"))
     space.read_columns(X)
@@ -212,7 +212,7 @@ def recipe_and_rows(
         warnings.warn(
             f"algorithm={algorithm!r} cannot search sparse rows; using 'auto'.", stacklevel=3
         )
-        algorithm, goal = "auto", Goal(goal.recall)
-    return Recipe(
+        algorithm, goal = "auto", RecallTarget(goal.recall)
+    return IndexConfig(
         space, algorithm, goal, settings._replace(metric=space.metric), rows[:0].copy(), device
     ), rows

@@ -11,10 +11,10 @@ from nearkin._utils.arrays import read_only
 from nearkin.metrics.base import Rows
 
 # Below this, no difference and no sum of differences overflows.
-LARGEST_VALUE = 1e300
+MAX_VALUE = 1e300
 
 _NARROWEST_ON_DISK = 32
-_FEWEST_SAMPLED, _SAMPLE_VALUES = 32, 1 << 22
+_MIN_SAMPLED, _SAMPLE_VALUES = 32, 1 << 22
 
 
 def is_on_disk(rows: Any) -> bool:
@@ -43,7 +43,7 @@ def pick_rows(rows: Any, positions: NDArray[np.intp]) -> Any:
 
 def sample_size(rows: Rows, most: int) -> int:
     """Give how many rows to describe the columns by: fewer where they are very wide."""
-    return min(most, max(_FEWEST_SAMPLED, _SAMPLE_VALUES // rows.shape[1]))
+    return min(most, max(_MIN_SAMPLED, _SAMPLE_VALUES // rows.shape[1]))
 
 
 def sample_rows(rows: Rows, count: int, rng: np.random.Generator) -> Rows:

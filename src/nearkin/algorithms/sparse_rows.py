@@ -14,7 +14,7 @@ from nearkin.simd.loads import load
 
 _LONGEST = 64
 _FLOATS = np.float32, np.float64
-_FEWEST_VALUES, _BLOCK_ROWS = 1 << 16, 1 << 13
+_MIN_VALUES, _BLOCK_ROWS = 1 << 16, 1 << 13
 
 
 @kernel
@@ -44,7 +44,7 @@ def _sort_short_rows(
 
 def canonical(matrix: Any, n_jobs: int | None) -> Any:
     """Sort a valid CSR matrix of our own by column, and add up repeated columns."""
-    if matrix.nnz >= _FEWEST_VALUES and matrix.dtype in _FLOATS and not matrix.has_sorted_indices:
+    if matrix.nnz >= _MIN_VALUES and matrix.dtype in _FLOATS and not matrix.has_sorted_indices:
         values, columns, starts = matrix.data, matrix.indices, matrix.indptr
 
         def sort(block: slice) -> None:

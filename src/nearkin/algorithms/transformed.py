@@ -8,16 +8,16 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import read_only
 from nearkin._utils.threads import balanced_blocks, blocks, run_each
-from nearkin.algorithms.base import Algorithm, Settings
+from nearkin.algorithms.base import Algorithm, BuildParams
 from nearkin.algorithms.batches import BATCH_RESULTS, radius_batches
 from nearkin.algorithms.candidates import measure_candidates
-from nearkin.algorithms.collector import Found, Request
-from nearkin.algorithms.rows import LARGEST_VALUE
+from nearkin.algorithms.collector import SearchRequest, SearchResult
+from nearkin.algorithms.rows import MAX_VALUE
 from nearkin.metrics.base import FLOAT64, Rows
 from nearkin.metrics.norms import p_norm
 from nearkin.metrics.reduced import ReducedSpace
 
-Build = Callable[[Rows, Settings], Algorithm]
+Build = Callable[[Rows, BuildParams], Algorithm]
 
 _BATCH_VALUES = 1 << 23
 
@@ -26,14 +26,14 @@ class Prepared:
     """Search under a metric that is defined on prepared rows."""
 
     def __init__(
-        self, rows: Rows, settings: Settings, prepare: Callable[[Any], Rows], build: Build
+        self, rows: Rows, settings: BuildParams, prepare: Callable[[Any], Rows], build: Build
     ) -> None:
         self._prepare, self._inner = prepare, build(prepare(rows), settings)
         self.name = self._inner.name
 
-    def find(self, queries: NDArray[Any], request: Request) -> Found:
+    def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
         """Answer `request` for each query."""
-        found = Found.empty(len(queries), request.capacity)
+        found = SearchResult.empty(len(queries), request.capacity)
         for batch in blocks(len(queries), max(1, _BATCH_VALUES // queries.shape[1])):
             found.fill(batch, self._inner.find(self._prepare(queries[batch]), request.part(batch)))
         return found
@@ -42,7 +42,9 @@ class Prepared:
 class Refined:
     """Search a reduced metric's points for candidates, and measure those on the rows as given."""
 
-    def __init__(self, rows: Rows, settings: Settings, space: ReducedSpace, build: Build) -> None:
+    def __init__(
+        self, rows: Rows, settings: BuildParams, space: ReducedSpace, build: Build
+    ) -> None:
         self._rows, self._settings, self._space = rows, settings, space
         points, errors = self._embed(rows)
         self._inner = build(
@@ -58,29 +60,28 @@ class Refined:
         with np.errstate(over="ignore", invalid="ignore"):
             points, errors = self._space.embed(rows)
         if (
-            not -LARGEST_VALUE
+            not -MAX_VALUE
             <= float(points.min(initial=0))
             <= float(points.max(initial=0))
-            <= LARGEST_VALUE
+            <= MAX_VALUE
         ):
             raise ValueError(
-                f"With these metric_params the data's scale is beyond {LARGEST_VALUE:g}; rescale "
-                "it."
+                f"With these metric_params the data's scale is beyond {MAX_VALUE:g}; rescale it."
             )
         return points, errors
 
-    def find(self, queries: NDArray[Any], request: Request) -> Found:
+    def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
         """Answer `request` for each query."""
-        found = Found.empty(len(queries), request.capacity)
+        found = SearchResult.empty(len(queries), request.capacity)
         size = min(BATCH_RESULTS // request.capacity, _BATCH_VALUES // queries.shape[1])
         for batch in blocks(len(queries), max(1, size)):
             found.fill(batch, self._find_batch(queries[batch], request.part(batch)))
         return found
 
-    def _find_batch(self, queries: NDArray[Any], request: Request) -> Found:
+    def _find_batch(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
         points, errors = self._embed(queries)
         errors = errors + self._row_error
-        names = request.by_position().names
+        names = request.by_position().id_map
         n_rows = int(np.count_nonzero(names >= 0)) if len(names) else len(self._rows)
 
         def widened(norms: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -88,7 +89,7 @@ class Refined:
 
         if request.radii is None:
             candidates = self._inner.find(
-                points, Request(min(request.capacity + 1, n_rows), names=names)
+                points, SearchRequest(min(request.capacity + 1, n_rows), id_map=names)
             )
             found = self._measure(queries, candidates.rows, request)
             reaches = widened(self._space.norm_at(found.distances[:, -1]))
@@ -97,13 +98,18 @@ class Refined:
                 (candidates.distances[:, -1] <= reaches) & (request.capacity + 1 < n_rows)
             )
         else:
-            found, pending = Found.empty(len(queries), request.capacity), np.arange(len(queries))
+            found, pending = (
+                SearchResult.empty(len(queries), request.capacity),
+                np.arange(len(queries)),
+            )
             reaches = widened(self._space.norm_at(request.radii))
-            if request.find_beyond:  # The nearest row that is surely outside limits the search.
-                beyond = self._inner.find(points, Request(1, reaches, True, names)).beyond
-                reaches = widened(widened(beyond))
+            if request.find_next:  # The nearest row that is surely outside limits the search.
+                next_distances = self._inner.find(
+                    points, SearchRequest(1, reaches, True, names)
+                ).next_distances
+                reaches = widened(widened(next_distances))
 
-        by_radius = Request(2 * request.capacity, reaches[pending], names=names)
+        by_radius = SearchRequest(2 * request.capacity, reaches[pending], id_map=names)
         for positions, candidates in radius_batches(
             self._inner.find, n_rows, points[pending], by_radius
         ):
@@ -112,9 +118,12 @@ class Refined:
         return found
 
     def _measure(
-        self, queries: NDArray[Any], candidates: NDArray[np.int64], request: Request
-    ) -> Found:
-        found, (metric, n_jobs, _) = Found.empty(len(queries), request.capacity), self._settings
+        self, queries: NDArray[Any], candidates: NDArray[np.int64], request: SearchRequest
+    ) -> SearchResult:
+        found, (metric, n_jobs, _) = (
+            SearchResult.empty(len(queries), request.capacity),
+            self._settings,
+        )
 
         def measure(block: slice) -> None:
             parts = queries[block], candidates[block], request.part(block)

@@ -11,15 +11,15 @@ from sklearn.utils.validation import check_is_fitted
 
 from nearkin._utils.arrays import Floats
 from nearkin._utils.blas import single_threaded_blas
-from nearkin.algorithms.base import checked_settings
-from nearkin.algorithms.recall.target import checked_goal
-from nearkin.auto.conformal import Calibration
-from nearkin.auto.ensemble import Blend
+from nearkin.algorithms.base import checked_build_params
+from nearkin.algorithms.recall.target import checked_recall_target
+from nearkin.auto.conformal import ConformalScores
+from nearkin.auto.ensemble import Ensemble
 from nearkin.auto.explain import explain_blend, far_out
 from nearkin.auto.folds import plan_trials
-from nearkin.auto.members import Amounts, Member
+from nearkin.auto.members import EnsembleMember, TargetScaler
 from nearkin.auto.metric.learn import learn_distances
-from nearkin.auto.raw_rows import Archive
+from nearkin.auto.raw_rows import RawRows
 from nearkin.auto.selection import Choice, Overrides, Problem, choose_blend, isolations
 from nearkin.estimators.base import Estimator, edit_lock
 from nearkin.estimators.reasons import Reasoning
@@ -29,7 +29,7 @@ from nearkin.metrics import make_space
 from nearkin.metrics.norms import p_norm
 from nearkin.metrics.space import NormSpace
 from nearkin.model_selection.splits import group_numbers, time_numbers
-from nearkin.predict.targets import as_masses
+from nearkin.predict.targets import as_sample_weight
 from nearkin.tables.frames import as_column
 from nearkin.tables.kinds import USED_KINDS
 from nearkin.tables.schema import Features, Schema, as_rows
@@ -67,7 +67,7 @@ AUTO_ATTRIBUTES = """kinds_ : dict
         As for the plain estimators."""
 
 
-def _column_weights(members: list[Member], features: Features) -> dict[str, float]:
+def _column_weights(members: list[EnsembleMember], features: Features) -> dict[str, float]:
     weights: dict[str, float] = defaultdict(
         float, {name: 0.0 for names in features.owners for name in names}
     )
@@ -92,7 +92,7 @@ class AutoBase(Reasoning, Estimator):
     n_jobs: int | None
     random_state: int
     recall: float
-    _blend: Blend
+    _blend: Ensemble
 
     def _plain(self, **arguments: Any) -> Any:
         raise NotImplementedError
@@ -100,11 +100,13 @@ class AutoBase(Reasoning, Estimator):
     def _targets(self, y: Any, n_rows: int) -> NDArray[Any]:
         raise NotImplementedError
 
-    def _posed(self, y: NDArray[Any], masses: Floats) -> tuple[Floats, Floats, int, Amounts | None]:
+    def _posed(
+        self, y: NDArray[Any], masses: Floats
+    ) -> tuple[Floats, Floats, int, TargetScaler | None]:
         """Give the targets and masses to tune on, the number of classes, and amounts' scale."""
         raise NotImplementedError
 
-    def _calibrate(self, problem: Problem, choice: Choice) -> Calibration:
+    def _calibrate(self, problem: Problem, choice: Choice) -> ConformalScores:
         raise NotImplementedError
 
     def _overrides(self, n_rows: int) -> Overrides:
@@ -112,8 +114,8 @@ class AutoBase(Reasoning, Estimator):
         self._plain(
             **{name: value for name, value in settled.items() if value is not None}
         )._check_parameters()
-        checked_settings(p_norm(2), self.n_jobs, self.random_state)
-        checked_goal("auto", self.recall, None)
+        checked_build_params(p_norm(2), self.n_jobs, self.random_state)
+        checked_recall_target("auto", self.recall, None)
         if self.metric is not None and not isinstance(make_space(self.metric, None), NormSpace):
             raise ValueError(
                 f"metric={self.metric!r} has no meaning for weighted columns; use 'euclidean', "
@@ -173,9 +175,9 @@ class AutoBase(Reasoning, Estimator):
 
     def _tuned(
         self, X: Any, y: Any, sample_weight: Any, groups: Any, time: Any, **extras: Any
-    ) -> Blend:
+    ) -> Ensemble:
         rows = as_rows(X)
-        y, masses = self._targets(y, rows.shape[0]), as_masses(sample_weight, rows.shape[0])
+        y, masses = self._targets(y, rows.shape[0]), as_sample_weight(sample_weight, rows.shape[0])
         if len(y) and not masses.any():
             raise ValueError(
                 "Every row has a weight of zero; sample_weight must leave some rows a vote."
@@ -207,9 +209,9 @@ class AutoBase(Reasoning, Estimator):
             view, outputs = candidates[number].final, y if amounts is None else amounts.outputs(y)
             model = self._plain(metric=view.metric, recall=self.recall)
             model.partial_fit(view.coordinates(features), outputs, sample_weight=masses, **extras)
-            members.append(Member(view, model, list(shares), list(shares.values())))
+            members.append(EnsembleMember(view, model, list(shares), list(shares.values())))
         weights = _column_weights(members, sample[0].take(slice(_DESCRIBED_ROWS)))
-        archive = Archive.of(schema).added(np.arange(len(y)), rows, schema)
+        archive = RawRows.of(schema).added(np.arange(len(y)), rows, schema)
         dropped = np.empty(0, np.intp)
         if fixed.edit or fixed.condense:
             rows = members[0].view.coordinates(features)
@@ -219,15 +221,15 @@ class AutoBase(Reasoning, Estimator):
             isolations=isolations(problem, plan, candidates[next(iter(choice.shares))])
         )
         hashes = features.take(dropped).fingerprints()
-        return Blend(schema, members, calibration, amounts, archive, weights, hashes).without(
+        return Ensemble(schema, members, calibration, amounts, archive, weights, hashes).without(
             dropped
         )
 
-    def _fitted(self) -> Blend:
+    def _fitted(self) -> Ensemble:
         check_is_fitted(self, "_blend")
         return self._blend
 
-    def _read(self, X: Any) -> tuple[Blend, Any]:
+    def _read(self, X: Any) -> tuple[Ensemble, Any]:
         blend = self._fitted()
         return blend, blend.schema.conformed(as_rows(X), type(self).__name__)
 
@@ -239,7 +241,10 @@ class AutoBase(Reasoning, Estimator):
                 )
                 return self
             blend, rows = self._read(X)
-            y, masses = self._targets(y, rows.shape[0]), as_masses(sample_weight, rows.shape[0])
+            y, masses = (
+                self._targets(y, rows.shape[0]),
+                as_sample_weight(sample_weight, rows.shape[0]),
+            )
             self._blend = blend.added(rows, y, masses, **extras)
         return self
 

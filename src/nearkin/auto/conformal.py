@@ -25,7 +25,7 @@ def choose_smoothing(truths: Floats, priors: Floats, masses: Floats) -> float:
 
 
 @stored
-class Calibration(NamedTuple):
+class ConformalScores(NamedTuple):
     """How wrong the blend was on each held-out row."""
 
     scores: Floats  # Ascending: 1 less the true class's probability, or a miss over its scale.
@@ -35,13 +35,13 @@ class Calibration(NamedTuple):
     isolations: Floats | None = None
 
     @classmethod
-    def for_classes(cls, truths: Floats, priors: Floats, masses: Floats) -> "Calibration":
+    def for_classes(cls, truths: Floats, priors: Floats, masses: Floats) -> "ConformalScores":
         """Calibrate on the shares that the vote and the prior gave to the true classes."""
         share = choose_smoothing(truths, priors, masses)
         return cls(np.sort(1 - ((1 - share) * truths + share * priors)), share)
 
     @classmethod
-    def for_amounts(cls, misses: Floats, variances: Floats) -> "Calibration":
+    def for_amounts(cls, misses: Floats, variances: Floats) -> "ConformalScores":
         """Calibrate on the misses, and on the targets' variance around each row."""
         scaling = cls(misses, typical_variance=float(np.median(variances)) + 1e-12)
         return scaling._replace(scores=np.sort(np.abs(misses) / scaling.scales(variances)))

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats
 from nearkin._utils.threads import blocks
-from nearkin.auto.conformal import Calibration
-from nearkin.auto.members import SCATTER_RULE, Amounts, Member, answer_all
-from nearkin.auto.raw_rows import Archive
+from nearkin.auto.conformal import ConformalScores
+from nearkin.auto.members import SCATTER_RULE, EnsembleMember, TargetScaler, answer_all
+from nearkin.auto.raw_rows import RawRows
 from nearkin.estimators.reasons import rows_at_once
 from nearkin.index.validation import checked_ids
-from nearkin.predict.training_set import Memory
+from nearkin.predict.training_set import TrainingSet
 from nearkin.predict.vote import DRAW
 from nearkin.storage.objects import stored
 from nearkin.tables.schema import Features, Schema
@@ -25,19 +25,19 @@ _BLOCK_ROWS = 4096
 
 @stored
 @dataclass(frozen=True, eq=False)
-class Blend:
+class Ensemble:
     """Neighbour models on the same rows under the same ids, the weightiest first."""
 
     schema: Schema
-    members: list[Member]
-    calibration: Calibration
-    amounts: Amounts | None  # None for classes.
-    archive: Archive
+    members: list[EnsembleMember]
+    calibration: ConformalScores
+    amounts: TargetScaler | None  # None for classes.
+    archive: RawRows
     column_weights: dict[str, float]
     thinned_out: NDArray[np.uint64]  # The hashes of rows that tuning saw and thinning dropped.
 
     @property
-    def memory(self) -> Memory:
+    def memory(self) -> TrainingSet:
         """The ids, targets and classes, which all members share."""
         return self.members[0].model._fitted()
 
@@ -82,7 +82,7 @@ class Blend:
             )
             yield block, totals
 
-    def added(self, rows: Any, y: NDArray[Any], masses: Floats, **extras: Any) -> "Blend":
+    def added(self, rows: Any, y: NDArray[Any], masses: Floats, **extras: Any) -> "Ensemble":
         """Learn more rows, under the distances learned so far."""
         if not rows.shape[0]:
             return self
@@ -101,7 +101,7 @@ class Blend:
         ids = self.memory.snapshot.next_id + np.arange(features.n_rows)
         return replace(self, members=members, archive=self.archive.added(ids, rows, self.schema))
 
-    def without(self, ids: Any) -> "Blend":
+    def without(self, ids: Any) -> "Ensemble":
         """Forget rows."""
         ids = checked_ids(ids, "ids")
         members = [one._replace(model=copy.copy(one.model).forget(ids)) for one in self.members]

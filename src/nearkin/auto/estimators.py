@@ -9,8 +9,8 @@ from sklearn.base import ClassifierMixin, RegressorMixin
 
 from nearkin._utils.arrays import Floats
 from nearkin.auto.base import AUTO_ATTRIBUTES, AUTO_PARAMETERS, AutoBase
-from nearkin.auto.conformal import Calibration
-from nearkin.auto.members import Amounts
+from nearkin.auto.conformal import ConformalScores
+from nearkin.auto.members import TargetScaler
 from nearkin.auto.selection import Choice, Overrides, Problem
 from nearkin.estimators.base import documented
 from nearkin.estimators.classifiers import KNeighborsClassifier, accuracy
@@ -19,7 +19,7 @@ from nearkin.estimators.regressors import KNeighborsRegressor
 from nearkin.predict.targets import as_label_targets, as_number_targets, single_output
 from nearkin.storage.objects import stored
 
-_MOST_CLASSES = 10_000  # Tuning and predicting cost a probability for every class.
+_MAX_CLASSES = 10_000  # Tuning and predicting cost a probability for every class.
 
 
 @stored
@@ -95,14 +95,14 @@ class AutoClassifier(ClassifierMixin, AutoBase, Abstaining):
         memory = self._plain().fit(np.zeros((len(y), 1)), y, masses)._fitted()
         numbers = memory.targets.of_ids(np.arange(len(y)))[0][:, 0]
         n_classes = len(memory.classes[0].names)
-        if n_classes > _MOST_CLASSES:
+        if n_classes > _MAX_CLASSES:
             raise ValueError(
-                f"y has {n_classes:,} classes, and an Auto model takes up to {_MOST_CLASSES:,}; "
+                f"y has {n_classes:,} classes, and an Auto model takes up to {_MAX_CLASSES:,}; "
                 "KNeighborsClassifierCV takes any number."
             )
         return numbers, masses * memory.class_factors[0].of(numbers), n_classes, None
 
-    def _calibrate(self, problem: Problem, choice: Choice) -> Calibration:
+    def _calibrate(self, problem: Problem, choice: Choice) -> ConformalScores:
         numbers, masses, order = (
             problem.targets.astype(np.intp),
             problem.masses,
@@ -111,7 +111,7 @@ class AutoClassifier(ClassifierMixin, AutoBase, Abstaining):
         priors = np.bincount(numbers[order], masses[order]) / masses[order].sum()
         own = numbers[choice.rows]
         truths = choice.predictions[np.arange(len(own)), own]
-        return Calibration.for_classes(truths, priors[own], masses[choice.rows])
+        return ConformalScores.for_classes(truths, priors[own], masses[choice.rows])
 
     @property
     def classes_(self) -> NDArray[Any]:
@@ -271,13 +271,13 @@ class AutoRegressor(RegressorMixin, AutoBase):
     def _targets(self, y: Any, n_rows: int) -> NDArray[Any]:
         return single_output(as_number_targets(y, n_rows, "AutoRegressor"))
 
-    def _posed(self, y: NDArray[Any], masses: Floats) -> tuple[Floats, Floats, int, Amounts]:
-        amounts = Amounts.of(y[masses > 0])
+    def _posed(self, y: NDArray[Any], masses: Floats) -> tuple[Floats, Floats, int, TargetScaler]:
+        amounts = TargetScaler.of(y[masses > 0])
         return amounts.scores(y), masses, 0, amounts
 
-    def _calibrate(self, problem: Problem, choice: Choice) -> Calibration:
+    def _calibrate(self, problem: Problem, choice: Choice) -> ConformalScores:
         misses = choice.predictions.toarray()[:, 0] - problem.targets[choice.rows]
-        return Calibration.for_amounts(misses, choice.variances)
+        return ConformalScores.for_amounts(misses, choice.variances)
 
     def partial_fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Learn more rows without tuning again; the first call is a `fit`.

@@ -8,14 +8,14 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from nearkin._utils.arrays import Floats
-from nearkin.auto.ensemble import Blend
+from nearkin.auto.ensemble import Ensemble
 from nearkin.auto.members import replays
-from nearkin.auto.metric.embedding import DISTINCT_LEVELS, LearnedView, View
-from nearkin.auto.raw_rows import Archive
+from nearkin.auto.metric.embedding import DISTINCT_LEVELS, Embedding, LearnedEmbedding
+from nearkin.auto.raw_rows import RawRows
 from nearkin.estimators.reasons import chances
 from nearkin.explain.attribution import (
     FAR_OUT,
-    Trace,
+    NeighborWeights,
     contributions,
     remoteness,
     scaled_to,
@@ -30,13 +30,13 @@ from nearkin.tables.schema import Features
 _IMPORTANT = 0.05  # A column's weight.
 
 
-def unfamiliar_cells(blend: Blend, features: Features) -> dict[str, NDArray[np.bool_]]:
+def unfamiliar_cells(blend: Ensemble, features: Features) -> dict[str, NDArray[np.bool_]]:
     """Mark the values of important columns that a learned distance cannot tell are far off."""
     marks: dict[str, Any] = defaultdict(bool)
     numbers, categories, blocks = features.owners
-    for view in [member.view for member in blend.members if isinstance(member.view, LearnedView)][
-        :1
-    ]:
+    for view in [
+        member.view for member in blend.members if isinstance(member.view, LearnedEmbedding)
+    ][:1]:
         for name, beyond in zip(numbers, view.ramps.beyond(features.numbers), strict=True):
             marks[name] |= beyond
     for name, codes, n_levels in zip(categories, features.codes.T, features.n_levels, strict=True):
@@ -48,13 +48,13 @@ def unfamiliar_cells(blend: Blend, features: Features) -> dict[str, NDArray[np.b
     return {name: own for name, own in marks.items() if blend.column_weights[name] >= _IMPORTANT}
 
 
-def remoteness_of(blend: Blend, features: Features) -> Floats:
+def remoteness_of(blend: Ensemble, features: Features) -> Floats:
     """Give the share of fitted rows that are nearer to their nearest row than each query is."""
     queries = blend.memory.index._checked(blend.members[0].view.coordinates(features), "X")
     return remoteness(blend.memory, queries, blend.calibration.isolations)
 
 
-def far_out(blend: Blend, rows: Any) -> NDArray[np.bool_]:
+def far_out(blend: Ensemble, rows: Any) -> NDArray[np.bool_]:
     """Tell which conformed rows are remote or unfamiliar."""
     marks = np.zeros(rows.shape[0], bool)
     for block, features in blend.blocks(rows):
@@ -65,7 +65,7 @@ def far_out(blend: Blend, rows: Any) -> NDArray[np.bool_]:
     return marks
 
 
-def _blended_traces(blend: Blend, features: Features) -> list[Trace]:
+def _blended_traces(blend: Ensemble, features: Features) -> list[NeighborWeights]:
     weighed = [
         (share, trace_all(replayed, model._fitted(), None, 0))
         for view, model, rules, shares in blend.members
@@ -83,13 +83,15 @@ def _blended_traces(blend: Blend, features: Features) -> list[Trace]:
         )
         tie = weighed[0][1][query].tie
         blended.append(
-            Trace(ids, np.zeros(len(ids)), shares * (1 - blend.calibration.smoothing), tie)
+            NeighborWeights(
+                ids, np.zeros(len(ids)), shares * (1 - blend.calibration.smoothing), tie
+            )
         )
     return blended
 
 
 def _learned_parts(
-    view: LearnedView, query: Features, rows: Features, columns: list[str]
+    view: LearnedEmbedding, query: Features, rows: Features, columns: list[str]
 ) -> Floats:
     parts, places = (
         np.zeros((rows.n_rows, len(columns))),
@@ -109,7 +111,9 @@ def _learned_parts(
     return parts
 
 
-def _distances(view: View, query: Features, rows: Features) -> tuple[Floats, list[str], Floats]:
+def _distances(
+    view: Embedding, query: Features, rows: Features
+) -> tuple[Floats, list[str], Floats]:
     """Give each row's distance, the columns, and what each of those adds."""
     points, target = view.coordinates(rows), view.coordinates(query)
     index = Index(points, view.metric, algorithm="auto" if sparse.issparse(points) else "brute")
@@ -118,18 +122,18 @@ def _distances(view: View, query: Features, rows: Features) -> tuple[Floats, lis
         ordered[0][np.argsort(order[0])],
         list(dict.fromkeys(name for names in rows.owners for name in names)),
     )
-    if isinstance(view, LearnedView):
+    if isinstance(view, LearnedEmbedding):
         return distances, columns, scaled_to(_learned_parts(view, query, rows, columns), distances)
     if view.block is not None:
         return distances, [rows.owners[2][view.block]], distances[:, None]
     return (
         distances,
         rows.owners[0],
-        contributions(index._snapshot.recipe.space, target, points, distances),
+        contributions(index._snapshot.config.space, target, points, distances),
     )
 
 
-def _shared_words(blend: Blend, query: Features, rows: Features) -> list[list[Any]] | None:
+def _shared_words(blend: Ensemble, query: Features, rows: Features) -> list[list[Any]] | None:
     found = []
     for name, own, others in zip(rows.owners[2], query.blocks, rows.blocks, strict=True):
         if sparse.issparse(own):
@@ -140,7 +144,7 @@ def _shared_words(blend: Blend, query: Features, rows: Features) -> list[list[An
     ] or None
 
 
-def _cells(blend: Blend, rows: Any) -> dict[str, NDArray[Any]]:
+def _cells(blend: Ensemble, rows: Any) -> dict[str, NDArray[Any]]:
     return (
         {name: rows.column(name).values for name in blend.archive.names}
         if isinstance(rows, Table)
@@ -148,7 +152,7 @@ def _cells(blend: Blend, rows: Any) -> dict[str, NDArray[Any]]:
     )
 
 
-def explain_blend(blend: Blend, rows: Any) -> Explanations:
+def explain_blend(blend: Ensemble, rows: Any) -> Explanations:
     """Explain the predictions for conformed rows."""
     explanations, schema, memory = Explanations(), blend.schema, blend.memory
     if not rows.shape[0]:
@@ -160,7 +164,7 @@ def explain_blend(blend: Blend, rows: Any) -> Explanations:
         else np.vstack([part for _, part in blend.probabilities(rows)])
     )
     asked = _cells(
-        blend, Archive.of(schema).added(np.arange(rows.shape[0]), rows, schema).rows(schema)
+        blend, RawRows.of(schema).added(np.arange(rows.shape[0]), rows, schema).rows(schema)
     )
     remote, unfamiliar = remoteness_of(blend, features), unfamiliar_cells(blend, features)
     for query, trace in enumerate(_blended_traces(blend, features)):

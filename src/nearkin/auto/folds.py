@@ -11,13 +11,13 @@ from nearkin.model_selection.splits import TimeSplit
 INNER_FOLDS = 3
 
 _FOLDS = 4
-_MOST_SAMPLED = 40_000
-_MOST_CROSS_FITTED = 16_000  # With more rows, one held-out part is plenty.
-_MOST_SCORED = 2000
+_MAX_SAMPLED = 40_000
+_MAX_CROSS_FITTED = 16_000  # With more rows, one held-out part is plenty.
+_MAX_SCORED = 2000
 _TIME_BLOCKS = 12
 
 
-class Trial(NamedTuple):
+class Fold(NamedTuple):
     """One division of the sample into rows that shape a distance and rows that judge it."""
 
     is_learned: NDArray[np.bool_]
@@ -32,7 +32,7 @@ class Plan(NamedTuple):
     """The rows to tune on, in an order of their own, and their trials."""
 
     sample: Positions
-    trials: list[Trial]
+    trials: list[Fold]
 
 
 def _dealt(keys: NDArray[np.intp], n_hands: int) -> Positions:
@@ -67,7 +67,7 @@ def plan_trials(
         (masses, *(key for key in (groups, times) if key is not None), targets, hashes)
     )
     order = order[masses[order] > 0]
-    spread = np.linspace(0, len(order) - 1, min(len(order), _MOST_SAMPLED)).astype(np.intp)
+    spread = np.linspace(0, len(order) - 1, min(len(order), _MAX_SAMPLED)).astype(np.intp)
     # Equal rows lie together in that order, so it is sampled evenly and then shuffled.
     sample = np.random.default_rng(0).permutation(order[spread])
     strata = np.zeros(len(sample), np.intp) if is_amount else targets[sample].astype(np.intp)
@@ -76,7 +76,7 @@ def plan_trials(
         held_parts = [np.isin(np.arange(len(sample)), newest)]
     else:
         hands = _dealt(strata, _FOLDS) if groups is None else _balanced(groups[sample], _FOLDS)
-        n_trials = hands.max() + 1 if len(sample) <= _MOST_CROSS_FITTED else 1
+        n_trials = hands.max() + 1 if len(sample) <= _MAX_CROSS_FITTED else 1
         held_parts = [hands == hand for hand in range(n_trials)]
 
     trials = []
@@ -94,6 +94,6 @@ def plan_trials(
         else:
             units, folds = np.arange(len(learned)), _dealt(strata[~is_held], INNER_FOLDS)
         trials.append(
-            Trial(~is_held, units, folds, held[: _MOST_SCORED // len(held_parts)], searched)
+            Fold(~is_held, units, folds, held[: _MAX_SCORED // len(held_parts)], searched)
         )
     return Plan(sample, trials)

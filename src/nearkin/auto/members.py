@@ -6,24 +6,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nearkin._utils.arrays import Floats
-from nearkin.auto.metric.embedding import View
-from nearkin.index.ties import Selves
-from nearkin.model_selection.sweep import Rule, Sweep
+from nearkin.auto.metric.embedding import Embedding
+from nearkin.index.ties import LeaveOneOutIds
+from nearkin.model_selection.sweep import PredictParams, Sweep
 from nearkin.storage.objects import stored
 
 # How the scatter of the targets around a query is measured, which scales its interval.
-SCATTER_RULE = Rule(30, "gaussian", "mean", 1.0)
+SCATTER_RULE = PredictParams(30, "gaussian", "mean", 1.0)
 
 
 @stored
-class Amounts(NamedTuple):
+class TargetScaler(NamedTuple):
     """A regressor learns each amount beside its squared standard score, for local variances."""
 
-    centre: float
+    center: float
     spread: float
 
     @classmethod
-    def of(cls, amounts: Floats) -> "Amounts":
+    def of(cls, amounts: Floats) -> "TargetScaler":
         """Measure amounts, whatever their order and size."""
         ordered = np.sort(amounts)
         unit = float(np.abs(ordered).max()) or 1.0
@@ -33,7 +33,7 @@ class Amounts(NamedTuple):
 
     def scores(self, amounts: Floats) -> Floats:
         """Standardise amounts."""
-        return (amounts - self.centre) / self.spread
+        return (amounts - self.center) / self.spread
 
     def outputs(self, amounts: Floats) -> Floats:
         """Give the two outputs to learn."""
@@ -45,7 +45,7 @@ class Amounts(NamedTuple):
 
 
 def replays(
-    model: Any, rules: Sequence[Rule], queries: Any, selves: Selves | None = None
+    model: Any, rules: Sequence[PredictParams], queries: Any, selves: LeaveOneOutIds | None = None
 ) -> list[Any]:
     """Give a model for each rule, which takes None for the queries; k is capped at the rows."""
     memory = model._fitted()
@@ -57,7 +57,7 @@ def replays(
 
 
 def answer_all(
-    model: Any, rules: Sequence[Rule], queries: Any, selves: Selves | None = None
+    model: Any, rules: Sequence[PredictParams], queries: Any, selves: LeaveOneOutIds | None = None
 ) -> Iterator[Any]:
     """Yield each rule's probabilities or outputs, from one search."""
     for replayed in replays(model, rules, queries, selves):
@@ -65,10 +65,10 @@ def answer_all(
 
 
 @stored
-class Member(NamedTuple):
+class EnsembleMember(NamedTuple):
     """One view's rows, and the share of the blend that each of its rules has."""
 
-    view: View
+    view: Embedding
     model: Any
-    rules: list[Rule]
+    rules: list[PredictParams]
     shares: list[float]

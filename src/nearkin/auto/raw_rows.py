@@ -30,18 +30,18 @@ def _joined(parts: list[Any]) -> Any:
 
 
 @stored
-class Archive(NamedTuple):
+class RawRows(NamedTuple):
     """Runs of rows, each less than half as long as the one before, so that adding is cheap."""
 
     names: list[str]  # Of the columns kept; empty for a sparse matrix.
     runs: list[list[Any]]  # Each has the ids, and then each column's values or the matrix.
 
     @classmethod
-    def of(cls, schema: Schema) -> "Archive":
+    def of(cls, schema: Schema) -> "RawRows":
         """Start with no rows. Columns that the user asked to ignore are not kept."""
         return cls([name for name, (kind, _) in schema.readings.items() if kind != "ignore"], [])
 
-    def added(self, ids: NDArray[np.int64], rows: Any, schema: Schema) -> "Archive":
+    def added(self, ids: NDArray[np.int64], rows: Any, schema: Schema) -> "RawRows":
         """Add conformed rows."""
         values = [_kept(rows.column(name), schema) for name in self.names] or [rows]
         runs, new = list(self.runs), [ids, *values]
@@ -49,7 +49,7 @@ class Archive(NamedTuple):
             new = [_joined(list(pair)) for pair in zip(runs.pop(), new, strict=True)]
         return self._replace(runs=[*runs, new])
 
-    def without(self, ids: Any) -> "Archive":
+    def without(self, ids: Any) -> "RawRows":
         """Drop rows."""
         kept = [~np.isin(run[0], ids) for run in self.runs]
         runs = zip(self.runs, kept, strict=True)

@@ -9,15 +9,15 @@ from scipy import sparse
 
 from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.progress import tracked
-from nearkin.auto.folds import Plan, Trial
-from nearkin.auto.members import SCATTER_RULE, Amounts, answer_all
-from nearkin.auto.metric.embedding import View
+from nearkin.auto.folds import Fold, Plan
+from nearkin.auto.members import SCATTER_RULE, TargetScaler, answer_all
+from nearkin.auto.metric.embedding import Embedding
 from nearkin.auto.metric.learn import Candidate
 from nearkin.estimators.classifiers import KNeighborsClassifier
 from nearkin.estimators.editing import condense, edit
 from nearkin.estimators.regressors import KNeighborsRegressor
 from nearkin.index.index import Index
-from nearkin.model_selection.sweep import Rule
+from nearkin.model_selection.sweep import PredictParams
 from nearkin.tables.schema import Features
 
 _AVERAGE_KS = {
@@ -25,7 +25,7 @@ _AVERAGE_KS = {
     "tricube": (3, 8, 20, 50, 128),
 }
 _LINEAR_KS, _RIDGES = (16, 40, 100, 200), (0.3, 3.0)
-_MOST_LINEAR_VALUES = 1 << 16  # Neighbours times coordinates.
+_MAX_LINEAR_VALUES = 1 << 16  # Neighbours times coordinates.
 _ROUNDS, _EDITING_K = 8, 5
 
 
@@ -59,21 +59,25 @@ class Problem(NamedTuple):
 class Choice(NamedTuple):
     """The blend, and how it did on rows whose targets shaped no distance."""
 
-    shares: dict[int, dict[Rule, float]]  # By candidate, the weightiest first.
+    shares: dict[int, dict[PredictParams, float]]  # By candidate, the weightiest first.
     rows: Any
     predictions: Any  # Sparse, with a row for each of `rows`.
     variances: Floats  # Around each, for amounts.
 
 
-def _rules(fixed: Overrides, is_amount: bool, rows: Any, most: int) -> list[Rule]:
+def _rules(fixed: Overrides, is_amount: bool, rows: Any, most: int) -> list[PredictParams]:
     average = fixed.aggregate or ("mean" if is_amount else "vote")
-    rules = [Rule(k, weights, average, 1.0) for weights, ks in _AVERAGE_KS.items() for k in ks]
+    rules = [
+        PredictParams(k, weights, average, 1.0) for weights, ks in _AVERAGE_KS.items() for k in ks
+    ]
     can_be_linear = not sparse.issparse(rows) and fixed.aggregate in (None, "linear")
     if fixed.aggregate == "linear":
         rules = []
-    ks = [k for k in _LINEAR_KS if k * rows.shape[1] <= _MOST_LINEAR_VALUES] or _LINEAR_KS[:1]
+    ks = [k for k in _LINEAR_KS if k * rows.shape[1] <= _MAX_LINEAR_VALUES] or _LINEAR_KS[:1]
     rules += [
-        Rule(k, "tricube", "linear", ridge) for k, ridge in product(ks, _RIDGES) if can_be_linear
+        PredictParams(k, "tricube", "linear", ridge)
+        for k, ridge in product(ks, _RIDGES)
+        if can_be_linear
     ]
     settled = (
         rule._replace(
@@ -86,8 +90,8 @@ def _rules(fixed: Overrides, is_amount: bool, rows: Any, most: int) -> list[Rule
 
 
 def _try(
-    problem: Problem, view: View, trial: Trial, fixed: Overrides
-) -> tuple[dict[Rule, Any], Floats]:
+    problem: Problem, view: Embedding, trial: Fold, fixed: Overrides
+) -> tuple[dict[PredictParams, Any], Floats]:
     """Give each rule's predictions for a trial's rows, and the variances around them."""
     features, targets, masses, n_classes, n_jobs = problem
     rows = view.coordinates(features)
@@ -101,7 +105,7 @@ def _try(
     searched = slice(None) if trial.searched is None else trial.searched
     rules = _rules(fixed, not n_classes, rows, int(np.count_nonzero(masses)) - 1)
     arguments: dict[str, Any] = {"metric": view.metric, "n_jobs": n_jobs}
-    standard = Amounts(0.0, 1.0)
+    standard = TargetScaler(0.0, 1.0)
     if n_classes:
         model: Any = KNeighborsClassifier(**arguments, tie_break="nearest")
         model.partial_fit(rows[searched], targets[searched], np.arange(n_classes), masses[searched])
@@ -176,7 +180,7 @@ def choose_blend(
     is_blended = fixed.blend and fixed.n_neighbors is None and not fixed.edit
     counts = greedy_blend((errors @ errors.T).toarray(), _ROUNDS if is_blended else 1)
 
-    shares: dict[int, dict[Rule, float]] = {}
+    shares: dict[int, dict[PredictParams, float]] = {}
     for number, count in counts.most_common():
         shares.setdefault(models[number][0], {})[models[number][1]] = count / counts.total()
     shares = dict(sorted(shares.items(), key=lambda item: -sum(item[1].values())))

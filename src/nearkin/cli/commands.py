@@ -201,18 +201,18 @@ def predict(
     """Give every row back, with its prediction and its probabilities or interval."""
     from nearkin.cli import display
     from nearkin.workflow.destinations import check_output
-    from nearkin.workflow.predict import Doubts, load_predictor, predict_file
+    from nearkin.workflow.predict import UncertaintyOptions, load_predictor, predict_file
 
-    doubts = Doubts(coverage, abstain_below, abstain_far_out)
+    uncertainty = UncertaintyOptions(coverage, abstain_below, abstain_far_out)
     if data.is_dir() or scheduler is not None:
         from nearkin.workflow.folders import predict_folder
 
         with display.progress():
-            n_rows = predict_folder(model, data, out, dialect, doubts, scheduler)
+            n_rows = predict_folder(model, data, out, dialect, uncertainty, scheduler)
         display.print_written(n_rows, out, as_json)
         return
     check_output(out, model, data)
-    display.deliver(predict_file(load_predictor(model), data, dialect, doubts), out, as_json)
+    display.deliver(predict_file(load_predictor(model), data, dialect, uncertainty), out, as_json)
 
 
 @app.command(epilog=_examples("explain credit.nk applicants.csv --row 3"))
@@ -285,11 +285,11 @@ def evaluate(
     from nearkin.workflow.predict import evaluate_file, load_predictor
 
     with display.progress():
-        evaluation, n_unlabelled = evaluate_file(load_predictor(model), data, dialect, target)
+        evaluation, n_unlabeled = evaluate_file(load_predictor(model), data, dialect, target)
     if as_json:
-        display.print_json(evaluation.to_dict() | {"rows_without_target": n_unlabelled})
+        display.print_json(evaluation.to_dict() | {"rows_without_target": n_unlabeled})
     else:
-        display.print_unlabelled(n_unlabelled)
+        display.print_unlabeled(n_unlabeled)
         display.print_evaluation(evaluation)
 
 

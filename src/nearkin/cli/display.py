@@ -19,7 +19,7 @@ from nearkin.io import writing
 from nearkin.model_selection.result import Evaluation
 from nearkin.tables.display import brief, printable
 
-_MOST_COLUMNS, _MOST_CLASSES, _MOST_CONFUSED, _MOST_ROWS = 40, 20, 8, 10
+_MAX_COLUMNS, _MAX_CLASSES, _MAX_CONFUSED, _MAX_ROWS = 40, 20, 8, 10
 
 
 def _text(value: Any) -> Text:
@@ -107,14 +107,14 @@ def print_evaluation(evaluation: Evaluation) -> None:
         return
     n_classes = len(evaluation.classes)
     title = (
-        f"The {_MOST_CLASSES} largest of {n_classes:,} classes"
-        if n_classes > _MOST_CLASSES
+        f"The {_MAX_CLASSES} largest of {n_classes:,} classes"
+        if n_classes > _MAX_CLASSES
         else "By class"
     )
-    _print_table(title, evaluation.class_table(_MOST_CLASSES, n_classes <= _MOST_CONFUSED))
+    _print_table(title, evaluation.class_table(_MAX_CLASSES, n_classes <= _MAX_CONFUSED))
 
 
-def print_unlabelled(count: int) -> None:
+def print_unlabeled(count: int) -> None:
     """Say how many rows were left out."""
     if count:
         say(f"Left out {count:,} {'row' if count == 1 else 'rows'} with no target.")
@@ -126,8 +126,8 @@ def print_fit(fitted: Any) -> None:
     kind = "an amount" if classes is None else f"one of {len(classes):,} classes"
     kept = f", and kept {summary['rows_kept']:,} of them" * (summary["rows_kept"] < summary["rows"])
     say(f"Learned {summary['target']}, as {kind}, from {summary['rows']:,} rows{kept}.")
-    print_unlabelled(summary["rows_without_target"])
-    shown, n_columns = fitted.leading_columns(_MOST_COLUMNS), len(summary["columns"])
+    print_unlabeled(summary["rows_without_target"])
+    shown, n_columns = fitted.leading_columns(_MAX_COLUMNS), len(summary["columns"])
     lines = [
         [
             one["name"],
@@ -168,7 +168,7 @@ def print_diagnosis(diagnosis: Diagnosis) -> None:
         lines = list(
             zip(
                 suspects.rows,
-                *(map(brief, one[:_MOST_ROWS]) for one in suspects[1:3]),
+                *(map(brief, one[:_MAX_ROWS]) for one in suspects[1:3]),
                 strict=False,
             )
         )
@@ -176,6 +176,6 @@ def print_diagnosis(diagnosis: Diagnosis) -> None:
             "Most at odds with their neighbours (rows count from 0)",
             [["row", "is", "neighbours say"], *map(list, lines)],
         )
-    if len(outliers := diagnosis.outliers.rows[:_MOST_ROWS]):
+    if len(outliers := diagnosis.outliers.rows[:_MAX_ROWS]):
         say()
         say(f"The most outlying rows: {', '.join(map(str, outliers))}.")

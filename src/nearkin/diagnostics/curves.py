@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats
-from nearkin.diagnostics.sample import MOST_ASKED, Sample
+from nearkin.diagnostics.sample import MAX_ASKED, Sample
 from nearkin.index.validation import check_count
 
 Counts = NDArray[np.int64]
 
-_LARGEST_K = 200
+_MAX_K = 200
 _RESAMPLED_ROWS, _RESAMPLED_ANSWERS = 2048, 1 << 16
 
 
@@ -25,7 +25,7 @@ def _targets_sample(X: Any, y: Any, metric: Any, task: str | None) -> Sample:
 def _ks(given: Iterable[int] | None, most: int, count: int) -> Counts:
     if given is None:
         return np.unique(
-            np.geomspace(1, min(-(-most // 2), _LARGEST_K), count).round().astype(np.int64)
+            np.geomspace(1, min(-(-most // 2), _MAX_K), count).round().astype(np.int64)
         )
     ks = np.unique([check_count(k, "each k") for k in given])
     if not len(ks) or ks[-1] > most:
@@ -85,7 +85,7 @@ def validation_curve(
     (array([0.  , 0.02, 0.07]), 19)
     """
     sample = _targets_sample(X, y, metric, task)
-    ks, asked = _ks(ks, sample.size - 1, 40), sample.part(slice(MOST_ASKED))
+    ks, asked = _ks(ks, sample.size - 1, 40), sample.part(slice(MAX_ASKED))
     losses = sample.losses(ks, asked, leaves_out=True)
     errors = losses.mean(axis=0)
     best = int(errors.argmin())
@@ -206,7 +206,7 @@ def learning_curve(
     True
     """
     sample = _targets_sample(X, y, metric, task)
-    n_asked = min(sample.size // 4, MOST_ASKED)
+    n_asked = min(sample.size // 4, MAX_ASKED)
     n_others, k = sample.size - n_asked, min(check_count(k, "k"), sample.size - n_asked)
     sizes = np.unique(
         np.geomspace(min(max(2 * k, 10, n_others // 100), n_others), n_others, 8)

@@ -7,13 +7,13 @@ from scipy.stats import skew
 
 from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.hashes import content_hashes
-from nearkin.diagnostics.sample import MOST_ASKED, Sample
+from nearkin.diagnostics.sample import MAX_ASKED, Sample
 from nearkin.estimators.unsupervised import NearestNeighbors
 from nearkin.index.index import Index
 from nearkin.index.validation import check_count
 
 _PAIRED_ROWS, _PAIRED_QUERIES, _WIDEST_UNIFORM = 1000, 200, 4096
-_HUB_ROWS, _MOST_HUBS = 5000, 10
+_HUB_ROWS, _MAX_HUBS = 5000, 10
 _SQUARED_METRICS = ("cosine", "correlation", "sqeuclidean")
 
 
@@ -107,7 +107,7 @@ def intrinsic_dimension(X: Any, metric: Any = "euclidean", k: int = 10) -> float
     sample = Sample.of(X, None, metric)
     rows = sample.rows[np.unique(content_hashes(sample.rows), return_index=True)[1]]
     k = min(check_count(k, "k"), rows.shape[0] - 1)
-    distances = Index(rows, sample.metric).search(rows[:MOST_ASKED], k + 1)[0][:, 1:]
+    distances = Index(rows, sample.metric).search(rows[:MAX_ASKED], k + 1)[0][:, 1:]
     distances = distances[((distances > 0) & np.isfinite(distances)).all(axis=1)]
     logs = np.log(distances[:, -1:] / distances[:, :-1])
     return (1 + (sample.metric in _SQUARED_METRICS)) / float(logs.mean()) if logs.any() else np.nan
@@ -151,7 +151,7 @@ def hubness(X: Any, metric: Any = "euclidean", k: int = 10) -> Hubness:
     sample, k = sample.part(distinct), min(check_count(k, "k"), len(distinct) - 1)
     ids = NearestNeighbors(n_neighbors=k, metric=sample.metric).fit(sample.rows).kneighbors()[1]
     counts = np.bincount(ids.ravel(), minlength=sample.size)
-    hubs = np.argsort(-counts, kind="stable")[:_MOST_HUBS]
+    hubs = np.argsort(-counts, kind="stable")[:_MAX_HUBS]
     return Hubness(
         float(skew(counts)) if np.ptp(counts) else 0.0,
         float(np.mean(counts == 0)),

@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from nearkin._utils.arrays import Floats, Positions
-from nearkin.diagnostics.sample import MOST_SEARCHED, Sample
+from nearkin.diagnostics.sample import MAX_SEARCHED, Sample
 from nearkin.estimators.outliers import LocalOutlierFactor
 from nearkin.index.validation import check_count
 
-_MOST_SCORED, _MOST_CHECKED = 10_000, 20_000
-_MOST_OVERLAPPING = 1000
+_MAX_SCORED, _MAX_CHECKED = 10_000, 20_000
+_MAX_OVERLAPPING = 1000
 _SUSPECT_MISS, _OUTLYING = 4.0, 1.5
 
 
@@ -47,7 +47,7 @@ def bayes_error_bounds(X: Any, y: Any, metric: Any = "euclidean") -> ErrorBounds
     ErrorBounds(lower=0.0, upper=0.0)
     """
     sample = Sample.of(X, y, metric, "classification")
-    shares = sample.left_out_answers(1, _MOST_SCORED)
+    shares = sample.left_out_answers(1, _MAX_SCORED)
     error = 1 - float(shares[np.arange(shares.shape[0]), sample.targets[: shares.shape[0]]].mean())
     chance = 1 - 1 / max(shares.shape[1], 2)
     return ErrorBounds(min(chance * (1 - math.sqrt(max(1 - error / chance, 0))), error), error)
@@ -83,7 +83,7 @@ def class_overlap(X: Any, y: Any, metric: Any = "euclidean", k: int = 10) -> Ove
            [0.5, 0.5]])
     """
     sample = Sample.of(X, y, metric, "classification")
-    shares = sample.left_out_answers(check_count(k, "k"), _MOST_SCORED)
+    shares = sample.left_out_answers(check_count(k, "k"), _MAX_SCORED)
     own = sample.targets[: shares.shape[0]]
     totals = (
         sparse.csr_array((np.ones(len(own)), (own, np.arange(len(own)))), shares.shape[::-1])
@@ -91,7 +91,7 @@ def class_overlap(X: Any, y: Any, metric: Any = "euclidean", k: int = 10) -> Ove
     )
     sizes = np.bincount(own, minlength=shares.shape[1])
     shown = np.sort(
-        np.argsort(-sizes, kind="stable")[: min(np.count_nonzero(sizes), _MOST_OVERLAPPING)]
+        np.argsort(-sizes, kind="stable")[: min(np.count_nonzero(sizes), _MAX_OVERLAPPING)]
     )
     table = totals[shown][:, shown].toarray() / sizes[shown, None]
     return Overlap(
@@ -115,7 +115,7 @@ def suspect_labels(
     metric: Any = "euclidean",
     k: int = 10,
     task: str | None = None,
-    max_rows: int = _MOST_CHECKED,
+    max_rows: int = _MAX_CHECKED,
 ) -> Suspects:
     """Rank the rows that their neighbours outvote, or whose amount they miss by far.
 
@@ -141,7 +141,7 @@ def suspect_labels(
     >>> found.rows, found.suggested
     (array([3]), array(['a'], dtype='<U1'))
     """
-    sample = Sample.of(X, y, metric, task, max(check_count(max_rows, "max_rows"), MOST_SEARCHED))
+    sample = Sample.of(X, y, metric, task, max(check_count(max_rows, "max_rows"), MAX_SEARCHED))
     answers = sample.left_out_answers(check_count(k, "k"), max_rows)
     own = sample.targets[: answers.shape[0]]
     if sample.classes is None:
@@ -168,7 +168,7 @@ class Outliers(NamedTuple):
 
 
 def outliers(
-    X: Any, metric: Any = "euclidean", k: int = 20, max_rows: int = _MOST_CHECKED
+    X: Any, metric: Any = "euclidean", k: int = 20, max_rows: int = _MAX_CHECKED
 ) -> Outliers:
     """Rank the rows whose local outlier factor is above 1.5.
 

@@ -14,16 +14,16 @@ from nearkin.estimators.reasons import rows_at_once
 from nearkin.estimators.regressors import KNeighborsRegressor
 from nearkin.index.validation import checked_queries
 from nearkin.metrics import make_space
-from nearkin.model_selection.sweep import Rule, Sweep
+from nearkin.model_selection.sweep import PredictParams, Sweep
 from nearkin.predict.classes import distinct
 from nearkin.predict.targets import as_label_targets, as_number_targets, as_targets, single_output
 from nearkin.tables.frames import Table, as_table
 from nearkin.tables.kinds import looks_like_classes
 from nearkin.tables.schema import Schema
 
-MOST_SEARCHED, MOST_ASKED = 50_000, 3000
+MAX_SEARCHED, MAX_ASKED = 50_000, 3000
 
-_FEWEST_ROWS = 4
+_MIN_ROWS = 4
 
 
 def coordinates(X: Any, metric: Any, kinds: Any = None) -> Any:
@@ -36,7 +36,7 @@ def coordinates(X: Any, metric: Any, kinds: Any = None) -> Any:
     table = as_table(X)
     schema = Schema.of(table, kinds)
     schema.require_columns()
-    return schema.encode(table).standardised()
+    return schema.encode(table).standardized()
 
 
 class Sample(NamedTuple):
@@ -51,15 +51,15 @@ class Sample(NamedTuple):
 
     @classmethod
     def of(
-        cls, X: Any, y: Any, metric: Any, task: str | None = None, most: int = MOST_SEARCHED
+        cls, X: Any, y: Any, metric: Any, task: str | None = None, most: int = MAX_SEARCHED
     ) -> "Sample":
         """Draw up to `most` rows; `X` may be a sample already."""
         if isinstance(X, Sample):
             return X.part(slice(most))
         rows, classes = coordinates(X, metric), None
         n_rows = rows.shape[0]
-        if n_rows < _FEWEST_ROWS:
-            raise ValueError(f"This takes at least {_FEWEST_ROWS} rows; got {n_rows}.")
+        if n_rows < _MIN_ROWS:
+            raise ValueError(f"This takes at least {_MIN_ROWS} rows; got {n_rows}.")
         if task not in (None, "classification", "regression"):
             raise ValueError(f"task must be 'classification' or 'regression'; got {task!r}.")
         targets = np.zeros(n_rows)
@@ -92,10 +92,15 @@ class Sample(NamedTuple):
         model = KNeighborsClassifier(metric=self.metric, tie_break="nearest")
         return model.partial_fit(self.rows, self.targets, np.arange(len(self.classes)))
 
-    def sweep(self, ks: Any, queries: Any, leaves_out: bool = False) -> tuple[Sweep, list[Rule]]:
+    def sweep(
+        self, ks: Any, queries: Any, leaves_out: bool = False
+    ) -> tuple[Sweep, list[PredictParams]]:
         """Prepare plain votes or means; with `leaves_out`, the queries are the first rows."""
         model, aggregate = self.model(), "mean" if self.classes is None else "vote"
-        rules, memory = [Rule(int(k), "uniform", aggregate, 1.0) for k in ks], model._fitted()
+        rules, memory = (
+            [PredictParams(int(k), "uniform", aggregate, 1.0) for k in ks],
+            model._fitted(),
+        )
         selves = memory.selves().part(slice(queries.shape[0])) if leaves_out else None
         return Sweep(model, rules, memory.index._checked(queries, "X"), selves), rules
 
@@ -104,7 +109,7 @@ class Sample(NamedTuple):
         sweep, rules = self.sweep(ks, asked.rows, leaves_out)
         answers = np.empty((asked.size, len(rules)))
         for around in sweep.search():
-            answers[around.neighbours.queries] = sweep.answers(around)[:, :, 0]
+            answers[around.neighbors.queries] = sweep.answers(around)[:, :, 0]
         misses = answers - asked.targets[:, None]
         return np.square(misses) if self.classes is None else (misses != 0).astype(np.float64)
 
@@ -112,7 +117,10 @@ class Sample(NamedTuple):
         """Give the first rows' means, or their sparse class shares, from their k nearest others."""
         parts, count = [], min(count, self.size)
         model = self.model()
-        rule, memory = Rule(min(k, self.size - 1), "uniform", model.aggregate, 1.0), model._fitted()
+        rule, memory = (
+            PredictParams(min(k, self.size - 1), "uniform", model.aggregate, 1.0),
+            model._fitted(),
+        )
         selves, size = (
             memory.selves(),
             rows_at_once(1 if self.classes is None else len(self.classes)),

@@ -24,8 +24,8 @@ from nearkin.predict.classes import (
     distinct,
     given_factors,
 )
-from nearkin.predict.targets import as_label_targets, as_masses, as_number_targets
-from nearkin.predict.vote import NO_FACTORS, ClassFactors, check_tie_break
+from nearkin.predict.targets import as_label_targets, as_number_targets, as_sample_weight
+from nearkin.predict.vote import NO_FACTORS, ClassWeights, check_tie_break
 from nearkin.predict.weights import Weights, check_weights, needs_width
 
 _PARAMETERS = """n_neighbors, weights
@@ -38,7 +38,7 @@ def _census(y: Any, sample_weight: Any) -> tuple[NDArray[Any], ...]:
     """Give a block's classes, with the weight of each and its number of rows that have any."""
     (names, numbers), masses = (
         distinct(as_label_targets(y, len(y), "fit")),
-        as_masses(sample_weight, len(y)),
+        as_sample_weight(sample_weight, len(y)),
     )
     return (
         names,
@@ -47,8 +47,8 @@ def _census(y: Any, sample_weight: Any) -> tuple[NDArray[Any], ...]:
     )
 
 
-def _voting_masses(numbers: Floats, sample_weight: Any, factors: ClassFactors) -> Floats:
-    return as_masses(sample_weight, len(numbers)) * (factors.of(numbers) > 0)
+def _voting_masses(numbers: Floats, sample_weight: Any, factors: ClassWeights) -> Floats:
+    return as_sample_weight(sample_weight, len(numbers)) * (factors.of(numbers) > 0)
 
 
 def _class_numbers(classes: NDArray[Any], y: Any) -> Floats:
@@ -111,7 +111,7 @@ class _Predictor(Estimator):
         return self
 
     def _electorates(
-        self, X: Any, k: int, find_beyond: bool, with_sizes: bool = False
+        self, X: Any, k: int, find_next: bool, with_sizes: bool = False
     ) -> tuple[Any, list[Any]]:
         """Give the queries as they were cut, and a task for each block's neighbourhoods."""
         check_is_fitted(self, "_index")
@@ -128,7 +128,7 @@ class _Predictor(Estimator):
                 delayed(Nearest.edges)(found, k),
                 shards if index._is_exact else [],
             )
-            ties = (delayed(Shard.within)(shard, block, edges, find_beyond) for shard in asked)
+            ties = (delayed(Shard.within)(shard, block, edges, find_next) for shard in asked)
             tasks.append(delayed(electorates)(found, edges, *ties))
         return queries, tasks
 
@@ -147,10 +147,8 @@ class _Predictor(Estimator):
 
     def _scores(self, X: Any, y: Any, rules: list[tuple[int, Weights]]) -> Floats:
         """Give the accuracy or R² of each (k, weights), from one search."""
-        find_beyond = any(needs_width(weights) for _, weights in rules)
-        queries, voters = self._electorates(
-            X, max(k for k, _ in rules), find_beyond, with_sizes=True
-        )
+        find_next = any(needs_width(weights) for _, weights in rules)
+        queries, voters = self._electorates(X, max(k for k, _ in rules), find_next, with_sizes=True)
         truth, poll = aligned(y, "y", queries), self._poll
         losses = [
             delayed(poll.losses)(one, own, rules)
@@ -248,10 +246,10 @@ class KNeighborsClassifier(_Predictor, ClassifierMixin):
         )
         classes, numbers = distinct(names)
         if class_weight == "balanced":
-            factors = ClassFactors(balancing_factors(np.bincount(numbers, masses)))
+            factors = ClassWeights(balancing_factors(np.bincount(numbers, masses)))
         elif isinstance(class_weight, list):
             check_named_classes(classes, class_weight[0])
-            factors = ClassFactors(given_factors(classes, class_weight[0]))
+            factors = ClassWeights(given_factors(classes, class_weight[0]))
         n_voters = counts[factors.of(numbers) > 0].sum()
         labels = [delayed(_class_numbers)(classes, y) for y in ys]
         voting = [
@@ -274,7 +272,7 @@ def _amounts(y: Any) -> Floats:
 
 
 def _count_voters(y: Any, sample_weight: Any) -> int:
-    return int(np.count_nonzero(as_masses(sample_weight, len(y))))
+    return int(np.count_nonzero(as_sample_weight(sample_weight, len(y))))
 
 
 @documented(cluster=_PARAMETERS)

@@ -9,7 +9,7 @@ import numpy as np
 from dask import delayed
 
 from nearkin.algorithms.config import check_algorithm
-from nearkin.algorithms.recall.target import checked_goal
+from nearkin.algorithms.recall.target import checked_recall_target
 from nearkin.distributed.blocks import as_array, client_for, column_names, joined, pieces
 from nearkin.distributed.shard import Replica, Shard, merged
 from nearkin.index.validation import check_count
@@ -17,7 +17,7 @@ from nearkin.metrics import make_space
 
 # Shards would each estimate their own, and so measure differently.
 _NEEDED = {"seuclidean": ["V"], "mahalanobis": ["VI", "V"], "gower": ["ranges"]}
-_FEWEST_QUERIES, _MOST_QUERIES, _BLOCK_RESULTS = 256, 8192, 1 << 20
+_MIN_QUERIES, _MAX_QUERIES, _BLOCK_RESULTS = 256, 8192, 1 << 20
 _MERGED_AT_ONCE = 16
 _SMALL_MODEL_BYTES, _HUGE_QUERIES = 1 << 26, 4
 
@@ -28,7 +28,7 @@ def checked_arguments(
     """Refuse on the client what every worker would."""
     space = make_space(metric, metric_params)
     check_algorithm(algorithm, space)
-    checked_goal(algorithm, recall, None)
+    checked_recall_target(algorithm, recall, None)
     if space.name == "precomputed":
         raise ValueError("A cluster searches rows, and not precomputed distances.")
     if (keys := _NEEDED.get(space.name)) and not space.parameters.keys() & keys:
@@ -136,9 +136,9 @@ class Index:
             return queries
         n_threads = self._n_threads()
         # Each block is a task for each shard, so cut finely only where that lets them be staged.
-        can_stage = len(queries) >= _FEWEST_QUERIES * min(n_shards, n_threads)
+        can_stage = len(queries) >= _MIN_QUERIES * min(n_shards, n_threads)
         share = math.ceil(len(queries) / math.ceil(2 * n_threads / (1 if can_stage else n_shards)))
-        size = min(max(share, _FEWEST_QUERIES), _MOST_QUERIES, max(1, _BLOCK_RESULTS // k))
+        size = min(max(share, _MIN_QUERIES), _MAX_QUERIES, max(1, _BLOCK_RESULTS // k))
         return queries.rechunk({0: size}) if max(queries.chunks[0]) > size else queries
 
     def _n_threads(self) -> int:

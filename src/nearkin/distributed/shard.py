@@ -11,9 +11,9 @@ from nearkin.algorithms.collector import NO_ROW
 from nearkin.index.duplicates import runs
 from nearkin.index.index import Index
 from nearkin.index.queries import nearest
-from nearkin.index.ties import radius_neighbourhoods
-from nearkin.predict.targets import as_masses
-from nearkin.predict.training_set import Memory
+from nearkin.index.ties import radius_neighborhoods
+from nearkin.predict.targets import as_sample_weight
+from nearkin.predict.training_set import TrainingSet
 
 
 class Nearest(NamedTuple):
@@ -40,7 +40,7 @@ class Within(NamedTuple):
     labels: Floats
     masses: Floats
     sizes: NDArray[np.int64]
-    beyond: Floats  # For every query of the block.
+    next_distances: Floats  # For every query of the block.
 
 
 class Shard:
@@ -59,11 +59,14 @@ class Shard:
             index = Index(rows, **arguments, n_jobs=1, copy=False)
             labels, masses = (
                 np.zeros(len(index)) if labels is None else labels,
-                as_masses(masses, len(index)),
+                as_sample_weight(masses, len(index)),
             )
         except ValueError as error:
             raise ValueError(f"In the block that starts at row {first_id}: {error}") from None
-        self.first_id, self.memory = first_id, Memory.of(index, labels, masses, is_classifier=False)
+        self.first_id, self.memory = (
+            first_id,
+            TrainingSet.of(index, labels, masses, is_classifier=False),
+        )
 
     @property
     def nbytes(self) -> int:
@@ -87,23 +90,28 @@ class Shard:
         global_ids = np.add(ids, self.first_id, where=is_real, out=ids.copy())
         return Nearest(np.where(is_real, distances, np.inf), global_ids, labels[..., 0], masses)
 
-    def within(self, block: Any, radii: Floats, find_beyond: bool) -> Within:
+    def within(self, block: Any, radii: Floats, find_next: bool) -> Within:
         """List the rows within the radii that are not NaN."""
-        memory, (asked,), beyond = (
+        memory, (asked,), next_distances = (
             self.memory,
             np.nonzero(~np.isnan(radii)),
             np.full(len(radii), np.inf),
         )
-        parts: list[tuple[Any, ...]] = [(asked[:0], beyond[:0], beyond[:0], beyond[:0], asked[:0])]
+        parts: list[tuple[Any, ...]] = [
+            (asked[:0], next_distances[:0], next_distances[:0], next_distances[:0], asked[:0])
+        ]
         if len(asked) and memory.voters.n_rows:
             queries = memory.index._checked(block, "X")[asked]
-            for found in radius_neighbourhoods(
-                memory.voters, queries, radii[asked], find_beyond=find_beyond
+            for found in radius_neighborhoods(
+                memory.voters, queries, radii[asked], find_next=find_next
             ):
-                ((ballots, tally),), is_used = memory.ballots(found, beyond[:0]), found.sizes > 0
+                ((ballots, tally),), is_used = (
+                    memory.ballots(found, next_distances[:0]),
+                    found.sizes > 0,
+                )
                 is_used &= np.arange(is_used.shape[1]) < found.counts[:, None]
                 owners, groups = asked[found.positions()], ~found.entries[is_used]
-                beyond[owners], is_group = found.beyond, groups >= 0
+                next_distances[owners], is_group = found.next_distances, groups >= 0
                 flat = (
                     np.repeat(owners, is_used.sum(axis=1)),
                     found.distances[is_used],
@@ -121,7 +129,7 @@ class Shard:
                 sizes[np.cumsum(counts) - counts] += flat[4][is_group] - counts
                 own, distances = (np.repeat(values[is_group], counts) for values in flat[:2])
                 parts.append((own, distances, tally.labels[lines], tally.masses[lines], sizes))
-        return Within(*map(np.concatenate, zip(*parts, strict=True)), beyond)  # type: ignore[call-arg]
+        return Within(*map(np.concatenate, zip(*parts, strict=True)), next_distances)  # type: ignore[call-arg]
 
 
 class Replica(Shard):

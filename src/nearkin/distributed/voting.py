@@ -9,26 +9,26 @@ from nearkin._utils.arrays import Floats
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.distributed.shard import Nearest, Within
 from nearkin.estimators.classifiers import are_right
-from nearkin.index.ties import Neighbourhoods
+from nearkin.index.ties import Neighborhoods
 from nearkin.predict.averages import AGGREGATES
-from nearkin.predict.group_totals import NO_GROUPS, Ballots
+from nearkin.predict.group_totals import NO_GROUPS, NeighborTargets
 from nearkin.predict.targets import as_number_targets
-from nearkin.predict.vote import NO_PROBABILITIES, ClassFactors, vote
+from nearkin.predict.vote import NO_PROBABILITIES, ClassWeights, vote
 from nearkin.predict.weights import Weights, nearest_shares
 
 
 class Electorate(NamedTuple):
     """Neighbourhoods whose entries number the labels and masses that come with them."""
 
-    neighbours: Neighbourhoods
+    neighbors: Neighborhoods
     labels: Floats
     masses: Floats
 
-    def ballots(self, k: int, weights: Weights) -> Ballots:
+    def ballots(self, k: int, weights: Weights) -> NeighborTargets:
         """Weigh the k nearest."""
-        near = self.neighbours.nearest(k)
+        near = self.neighbors.nearest(k)
         targets = self.labels[near.entries], self.masses[near.entries]
-        return Ballots(
+        return NeighborTargets(
             near.counts, near.entries, near.distances, nearest_shares(weights, near, k), *targets
         )
 
@@ -36,10 +36,10 @@ class Electorate(NamedTuple):
 def _of_nearest(found: Nearest, queries: NDArray[np.intp]) -> Electorate:
     distances, ids, labels, masses = Nearest._make(values[queries] for values in found)
     sizes, entries = (ids != NO_ROW).astype(np.int64), np.arange(ids.size).reshape(ids.shape)
-    neighbours = Neighbourhoods(
+    neighbors = Neighborhoods(
         queries, distances, entries, sizes, sizes.sum(axis=1), np.full(len(ids), np.inf)
     )
-    return Electorate(neighbours, labels.ravel(), masses.ravel())
+    return Electorate(neighbors, labels.ravel(), masses.ravel())
 
 
 def _of_ties(parts: tuple[Within, ...]) -> list[Electorate]:
@@ -47,7 +47,10 @@ def _of_ties(parts: tuple[Within, ...]) -> list[Electorate]:
     owners, distances, labels, masses, sizes = map(
         np.concatenate, list(zip(*parts, strict=True))[:-1]
     )
-    order, beyond = np.lexsort((distances, owners)), np.min([part.beyond for part in parts], axis=0)
+    order, next_distances = (
+        np.lexsort((distances, owners)),
+        np.min([part.next_distances for part in parts], axis=0),
+    )
     queries, starts, counts = np.unique(owners[order], return_index=True, return_counts=True)
     electorates = []
     for magnitude in np.unique(np.frexp(counts)[1]):
@@ -60,7 +63,7 @@ def _of_ties(parts: tuple[Within, ...]) -> list[Electorate]:
         tables = np.where(is_used, distances[entries], np.inf), entries, sizes[entries] * is_used
         electorates.append(
             Electorate(
-                Neighbourhoods(queries[some], *tables, counts[some], beyond[queries[some]]),
+                Neighborhoods(queries[some], *tables, counts[some], next_distances[queries[some]]),
                 labels,
                 masses,
             )
@@ -79,20 +82,20 @@ class Poll(NamedTuple):
 
     aggregate: str
     classes: NDArray[Any] | None
-    class_factors: ClassFactors
+    class_factors: ClassWeights
     tie_break: str
 
     def answers(
         self, voters: list[Electorate], k: int, weights: Weights, with_probabilities: bool = False
     ) -> Any:
         """Give a block's amounts or labels, or its probabilities."""
-        n_queries = sum(len(one.neighbours.counts) for one in voters)
+        n_queries = sum(len(one.neighbors.counts) for one in voters)
         answers = np.empty(n_queries)
         probabilities = np.zeros(
             (n_queries, len(self.classes) if with_probabilities and self.classes is not None else 0)
         )
         for one in voters:
-            ballots, queries = one.ballots(k, weights), one.neighbours.queries
+            ballots, queries = one.ballots(k, weights), one.neighbors.queries
             if self.classes is None:
                 answers[queries] = AGGREGATES[self.aggregate](ballots, NO_GROUPS)
                 continue

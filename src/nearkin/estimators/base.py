@@ -15,12 +15,12 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import validate_data
 
 from nearkin.index.index import Index
-from nearkin.index.ties import Selves
+from nearkin.index.ties import LeaveOneOutIds
 from nearkin.index.validation import check_count, checked_radii
 from nearkin.metrics import allows_nan
-from nearkin.predict.online import Stream
-from nearkin.predict.targets import as_masses
-from nearkin.predict.training_set import Memory
+from nearkin.predict.online import OnlineBuffer
+from nearkin.predict.targets import as_sample_weight
+from nearkin.predict.training_set import TrainingSet
 
 Method = TypeVar("Method")
 
@@ -73,7 +73,7 @@ class Estimator(BaseEstimator):
 
 
 class NeighborsBase(Estimator):
-    """An estimator that holds a `Memory`. A call reads it once, so no edit splits a call."""
+    """An estimator that holds a `TrainingSet`. A call reads it once, so no edit splits a call."""
 
     algorithm: str
     leaf_size: int
@@ -84,7 +84,7 @@ class NeighborsBase(Estimator):
     recall: float
     device: str
     algorithm_params: dict[str, int] | None
-    _memory: Memory | Stream
+    _memory: TrainingSet | OnlineBuffer
 
     def _check_parameters(self) -> None:
         check_count(self.leaf_size, "leaf_size")
@@ -142,14 +142,14 @@ class NeighborsBase(Estimator):
             device=self.device,
             algorithm_params=self.algorithm_params,
         )
-        n_rows, n_columns = len(index), index._snapshot.recipe.no_rows.shape[1]
+        n_rows, n_columns = len(index), index._snapshot.config.no_rows.shape[1]
         if n_rows == 0:
             raise ValueError(
                 f"Found array with 0 sample(s) (shape={(0, n_columns)}) while a minimum of 1 is "
                 "required."
             )
         memory = self._first_memory(
-            index, self._targets(y, n_rows), as_masses(sample_weight, n_rows)
+            index, self._targets(y, n_rows), as_sample_weight(sample_weight, n_rows)
         )
         if is_whole:
             self._check_fit(memory)
@@ -166,10 +166,12 @@ class NeighborsBase(Estimator):
     def _targets(self, y: Any, n_rows: int) -> NDArray[Any]:
         return np.empty((n_rows, 0))
 
-    def _first_memory(self, index: Index, y: NDArray[Any], masses: NDArray[np.float64]) -> Memory:
-        return Memory.of(index, y, masses, is_classifier=False)
+    def _first_memory(
+        self, index: Index, y: NDArray[Any], masses: NDArray[np.float64]
+    ) -> TrainingSet:
+        return TrainingSet.of(index, y, masses, is_classifier=False)
 
-    def _check_fit(self, memory: Memory) -> None:
+    def _check_fit(self, memory: TrainingSet) -> None:
         """Refuse what only makes sense while more rows may come."""
         if not memory.voters.n_rows:
             raise ValueError(
@@ -177,17 +179,17 @@ class NeighborsBase(Estimator):
                 "row a vote."
             )
 
-    def _declared(self, memory: Memory, classes: Any) -> Memory:
+    def _declared(self, memory: TrainingSet, classes: Any) -> TrainingSet:
         return memory
 
-    def _attributes(self, memory: Memory) -> dict[str, Any]:
+    def _attributes(self, memory: TrainingSet) -> dict[str, Any]:
         """Give the fitted attributes that follow from a memory, or refuse it."""
         return {"n_samples_fit_": len(memory.index)}
 
-    def _fitted(self) -> Memory:
+    def _fitted(self) -> TrainingSet:
         try:
             memory = self._memory
-            return memory if isinstance(memory, Memory) else memory.memory()
+            return memory if isinstance(memory, TrainingSet) else memory.memory()
         except AttributeError:
             raise NotFittedError(
                 f"This {type(self).__name__} instance is not fitted yet. Call 'fit' with "
@@ -198,7 +200,7 @@ class NeighborsBase(Estimator):
         if hasattr(self, "feature_names_in_") or hasattr(X, "columns"):
             validate_data(self, X, skip_check_array=True, reset=False, ensure_2d=False)
 
-    def _queries(self, memory: Memory, X: Any) -> tuple[Any, Selves | None]:
+    def _queries(self, memory: TrainingSet, X: Any) -> tuple[Any, LeaveOneOutIds | None]:
         """Check queries; None stands for the fitted rows, each of which leaves itself out."""
         if X is None:
             return memory.snapshot.rows(), memory.selves()
@@ -255,7 +257,7 @@ class OnlineMixin(NeighborsBase):
 
     window: int | None
 
-    def _adopt(self, memory: Memory) -> Self:
+    def _adopt(self, memory: TrainingSet) -> Self:
         self.__dict__.update(self._attributes(memory), _memory=memory)
         return self
 
@@ -270,7 +272,9 @@ class OnlineMixin(NeighborsBase):
             self._check_names(X)
             rows = memory.index._checked_rows(X, "X", type(self).__name__)
             memory = memory.added(
-                rows, self._targets(y, rows.shape[0]), as_masses(sample_weight, rows.shape[0])
+                rows,
+                self._targets(y, rows.shape[0]),
+                as_sample_weight(sample_weight, rows.shape[0]),
             )
             return self._adopt(self._declared(memory, classes).newest(window))
 

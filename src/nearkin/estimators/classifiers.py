@@ -21,8 +21,8 @@ from nearkin.estimators.predictors import (
 from nearkin.estimators.reasons import Abstaining
 from nearkin.index.index import Index
 from nearkin.predict.classes import check_named_classes
-from nearkin.predict.targets import as_label_targets, as_masses, as_targets
-from nearkin.predict.training_set import Memory
+from nearkin.predict.targets import as_label_targets, as_sample_weight, as_targets
+from nearkin.predict.training_set import TrainingSet
 from nearkin.predict.vote import check_tie_break, vote
 from nearkin.predict.weights import Weights
 from nearkin.storage.objects import stored
@@ -56,7 +56,7 @@ def accuracy(predicted: NDArray[Any], y: ArrayLike, sample_weight: ArrayLike | N
     """Score any labels; scikit-learn refuses dates, bytes and several multi-class outputs."""
     if not len(predicted):
         raise ValueError("X has no rows to score.")
-    masses = as_masses(sample_weight, len(predicted))
+    masses = as_sample_weight(sample_weight, len(predicted))
     return float(np.average(are_right(predicted, y), weights=masses))
 
 
@@ -72,10 +72,10 @@ class _Classifier(ClassifierMixin, Predictor, Abstaining):
     def _targets(self, y: Any, n_rows: int) -> NDArray[Any]:
         return as_label_targets(y, n_rows, type(self).__name__)
 
-    def _first_memory(self, index: Index, y: NDArray[Any], masses: Floats) -> Memory:
-        return Memory.of(index, y, masses, is_classifier=True, class_weight=self.class_weight)
+    def _first_memory(self, index: Index, y: NDArray[Any], masses: Floats) -> TrainingSet:
+        return TrainingSet.of(index, y, masses, is_classifier=True, class_weight=self.class_weight)
 
-    def _declared(self, memory: Memory, classes: Any) -> Memory:
+    def _declared(self, memory: TrainingSet, classes: Any) -> TrainingSet:
         if classes is None:
             return memory
         columns = list(classes) if memory.is_2d else [classes]
@@ -88,7 +88,7 @@ class _Classifier(ClassifierMixin, Predictor, Abstaining):
             [as_label_targets(column, len(column), "classes") for column in columns]
         )
 
-    def _attributes(self, memory: Memory) -> dict[str, Any]:
+    def _attributes(self, memory: TrainingSet) -> dict[str, Any]:
         names = [classes.names for classes in memory.classes]
         return {
             **super()._attributes(memory),
@@ -96,7 +96,7 @@ class _Classifier(ClassifierMixin, Predictor, Abstaining):
             "outputs_2d_": memory.is_2d,
         }
 
-    def _check_fit(self, memory: Memory) -> None:
+    def _check_fit(self, memory: TrainingSet) -> None:
         super()._check_fit(memory)
         given = memory.class_weight if isinstance(memory.class_weight, list) else ()
         for classes, weights in zip(memory.classes, given, strict=False):
@@ -156,7 +156,7 @@ class _Classifier(ClassifierMixin, Predictor, Abstaining):
     def _answers(self, batch: Batch, output: int) -> Floats:
         return vote(*batch.outputs[output], self.tie_break, batch.class_factors[output])
 
-    def _probabilities(self, memory: Memory, X: Any) -> list[Floats]:
+    def _probabilities(self, memory: TrainingSet, X: Any) -> list[Floats]:
         n_queries, batches = self._batches(memory, X)
         results = [np.zeros((n_queries, len(classes.names))) for classes in memory.classes]
         for queries, outputs, class_factors in batches:
@@ -167,7 +167,7 @@ class _Classifier(ClassifierMixin, Predictor, Abstaining):
                     result[queries] = part
         return results
 
-    def _labels(self, memory: Memory, output: int, winners: Floats) -> NDArray[Any]:
+    def _labels(self, memory: TrainingSet, output: int, winners: Floats) -> NDArray[Any]:
         return memory.classes[output].names[winners.astype(np.intp)]
 
     def predict(self, X: Any) -> NDArray[Any]:
@@ -363,7 +363,7 @@ class RadiusNeighborsClassifier(_Classifier, RadiusPredictor):
     ) -> None:
         self._keep_arguments(locals())
 
-    def _outlier_labels(self, memory: Memory) -> list[Any] | None:
+    def _outlier_labels(self, memory: TrainingSet) -> list[Any] | None:
         given = self.outlier_label
         if given is None or not all(len(classes.names) for classes in memory.classes):
             return None
@@ -385,10 +385,10 @@ class RadiusNeighborsClassifier(_Classifier, RadiusPredictor):
                 )
         return labels
 
-    def _attributes(self, memory: Memory) -> dict[str, Any]:
+    def _attributes(self, memory: TrainingSet) -> dict[str, Any]:
         return {**super()._attributes(memory), "outlier_label_": self._outlier_labels(memory)}
 
-    def _outlier_label(self, memory: Memory, output: int, outliers: NDArray[np.intp]) -> Any:
+    def _outlier_label(self, memory: TrainingSet, output: int, outliers: NDArray[np.intp]) -> Any:
         labels = self._outlier_labels(memory)
         if labels is None:
             raise ValueError(
@@ -403,13 +403,13 @@ class RadiusNeighborsClassifier(_Classifier, RadiusPredictor):
             warnings.warn(message, stacklevel=4)
         return labels[output]
 
-    def _labels(self, memory: Memory, output: int, winners: Floats) -> NDArray[Any]:
+    def _labels(self, memory: TrainingSet, output: int, winners: Floats) -> NDArray[Any]:
         names, outliers = memory.classes[output].names, np.isnan(winners)
         if outliers.any():
             names = np.append(names, self._outlier_label(memory, output, np.flatnonzero(outliers)))
         return names[np.where(outliers, -1, winners).astype(np.intp)]
 
-    def _probabilities(self, memory: Memory, X: Any) -> list[Floats]:
+    def _probabilities(self, memory: TrainingSet, X: Any) -> list[Floats]:
         results = super()._probabilities(memory, X)
         for output, result in enumerate(results):
             outliers = np.flatnonzero(~result.any(axis=1))

@@ -14,7 +14,7 @@ from nearkin.predict.targets import as_label_targets, single_output
 from nearkin.tables.containers import count_rows
 
 _TIES_SEEN = 4
-_FEWEST_CHECKED, _MOST_CHECKED, _ADDED_SHARE = 8, 8192, 0.02
+_MIN_CHECKED, _MAX_CHECKED, _ADDED_SHARE = 8, 8192, 0.02
 
 
 def _class_numbers(X: Any, y: ArrayLike, owner: str) -> Positions:
@@ -89,12 +89,12 @@ def condense(
     2
     """
     classes, whole = _class_numbers(X, y, "condense"), Index(X, metric, metric_params, "brute")
-    if whole._snapshot.recipe.is_precomputed or not len(classes):
+    if whole._snapshot.config.is_precomputed or not len(classes):
         raise ValueError("condense needs some rows, and not precomputed distances.")
     rows = whole._snapshot.rows()
     waiting = _one_of_each(content_hashes(rows), classes)
     kept = waiting[np.unique(classes[waiting], return_index=True)[1]]
-    index, size, n_right = Index(rows[kept], metric, whole.metric_params), _FEWEST_CHECKED, 0
+    index, size, n_right = Index(rows[kept], metric, whole.metric_params), _MIN_CHECKED, 0
     waiting = waiting[~np.isin(waiting, kept)]
     # Go round and round the other rows, until all have been right since the last was added.
     while n_right < len(waiting):
@@ -108,5 +108,5 @@ def condense(
         n_right = 0 if is_wrong.any() else n_right + len(checked)
         # Rows that are added together may be needless beside each other, so few are.
         is_few = is_wrong.sum() <= max(1, _ADDED_SHARE * len(kept))
-        size = min(2 * size, _MOST_CHECKED) if is_few else max(size // 2, _FEWEST_CHECKED)
+        size = min(2 * size, _MAX_CHECKED) if is_few else max(size // 2, _MIN_CHECKED)
     return np.sort(kept)

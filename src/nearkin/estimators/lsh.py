@@ -11,9 +11,9 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from nearkin._utils.arrays import Floats
 from nearkin._utils.hashes import content_hashes
-from nearkin.algorithms.base import checked_settings
+from nearkin.algorithms.base import checked_build_params
 from nearkin.algorithms.config import check_algorithm, check_approximate_width
-from nearkin.algorithms.lsh.fitting import MOST_HASHES, SAMPLE_ROWS, fit_family
+from nearkin.algorithms.lsh.fitting import MAX_HASHES, SAMPLE_ROWS, fit_family
 from nearkin.algorithms.rows import as_float64
 from nearkin.estimators.base import Estimator, documented
 from nearkin.estimators.classifiers import accuracy
@@ -25,11 +25,16 @@ from nearkin.metrics import make_space
 from nearkin.predict.averages import AGGREGATES
 from nearkin.predict.classes import distinct
 from nearkin.predict.group_totals import NO_GROUPS
-from nearkin.predict.targets import as_label_targets, as_masses, as_number_targets, single_output
+from nearkin.predict.targets import (
+    as_label_targets,
+    as_number_targets,
+    as_sample_weight,
+    single_output,
+)
 from nearkin.storage.objects import stored
 
 _BUCKET_ROWS = 20
-_MOST_TABLES = 1024
+_MAX_TABLES = 1024
 
 _PARAMETERS = """n_tables : int, default=16
         The number of independent hash tables, whose answers are aggregated in turn.
@@ -56,17 +61,17 @@ class _HashPredictor(Reasoning, Estimator):
     def _learn(self, X: Any, y: Any, sample_weight: ArrayLike | None, aggregate: str) -> Self:
         space = make_space(self.metric, None)
         check_algorithm("lsh", space)
-        settings = checked_settings(space.metric, self.n_jobs, self.random_state)
+        settings = checked_build_params(space.metric, self.n_jobs, self.random_state)
         length = None if self.n_hashes is None else check_count(self.n_hashes, "n_hashes")
-        if check_count(self.n_tables, "n_tables") > _MOST_TABLES or (length or 0) > MOST_HASHES:
+        if check_count(self.n_tables, "n_tables") > _MAX_TABLES or (length or 0) > MAX_HASHES:
             raise ValueError(
-                f"n_tables may be up to {_MOST_TABLES}, and n_hashes up to {MOST_HASHES}."
+                f"n_tables may be up to {_MAX_TABLES}, and n_hashes up to {MAX_HASHES}."
             )
         rows = checked_queries(X, "X", space, self.n_jobs)
         check_approximate_width(rows)
         (labels, attributes), masses = (
             self._labels(y, rows.shape[0]),
-            as_masses(sample_weight, rows.shape[0]),
+            as_sample_weight(sample_weight, rows.shape[0]),
         )
         if not masses.any():
             raise ValueError(f"X has {len(masses)} sample(s), and none with a weight above zero.")

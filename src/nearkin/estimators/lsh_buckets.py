@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats
 from nearkin._utils.threads import blocks, map_each, run_each
-from nearkin.algorithms.lsh.families import Family
+from nearkin.algorithms.lsh.families import HashFamily
 from nearkin.algorithms.lsh.fitting import prefix_keys
-from nearkin.predict.group_totals import Ballots, Tally, tally_groups
+from nearkin.predict.group_totals import GroupTotals, NeighborTargets, tally_groups
 from nearkin.storage.objects import stored
 
-Aggregate = Callable[[Ballots, Tally], Floats]
+Aggregate = Callable[[NeighborTargets, GroupTotals], Floats]
 
 _BLOCK_VALUES = 1 << 17
 _COARSENING = 0.7
@@ -28,20 +28,22 @@ def _lengths(longest: int) -> list[int]:
     return lengths
 
 
-def _keys(family: Family, n_tables: int, rows: Any) -> NDArray[np.uint64]:
+def _keys(family: HashFamily, n_tables: int, rows: Any) -> NDArray[np.uint64]:
     """Give each row's keys, as (row, table, coarseness)."""
     places = np.array(_lengths(family.n_hashes // n_tables)) - 1
     return prefix_keys(family.digits(rows).values, n_tables)[:, :, places]
 
 
-def _blocks(family: Family, n_rows: int) -> list[slice]:
+def _blocks(family: HashFamily, n_rows: int) -> list[slice]:
     return blocks(n_rows, max(48, _BLOCK_VALUES // family.n_hashes))
 
 
-def equal_ballots(entries: NDArray[np.int64], labels: Floats) -> Ballots:
+def equal_ballots(entries: NDArray[np.int64], labels: Floats) -> NeighborTargets:
     """Give each entry one vote."""
     ones = np.ones(entries.shape)
-    return Ballots(np.full(len(entries), entries.shape[1]), entries, ones, ones, labels, ones)
+    return NeighborTargets(
+        np.full(len(entries), entries.shape[1]), entries, ones, ones, labels, ones
+    )
 
 
 def _by_key(
@@ -59,7 +61,7 @@ def _by_key(
 class Buckets:
     """The answers of all the tables and coarsenesses, sorted by key."""
 
-    family: Family
+    family: HashFamily
     n_tables: int
     keys: NDArray[np.uint64]
     answers: Floats  # Amounts, or class numbers.
@@ -68,7 +70,7 @@ class Buckets:
     @classmethod
     def of(
         cls,
-        family: Family,
+        family: HashFamily,
         n_tables: int,
         rows: Any,
         labels: Floats,

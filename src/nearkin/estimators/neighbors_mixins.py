@@ -11,7 +11,7 @@ from nearkin.estimators.base import NeighborsBase
 from nearkin.index.queries import Ragged, nearest, within
 from nearkin.index.snapshot import Snapshot
 from nearkin.index.validation import check_count, checked_radii
-from nearkin.predict.training_set import Memory
+from nearkin.predict.training_set import TrainingSet
 
 
 def check_mode(mode: object) -> None:
@@ -23,7 +23,7 @@ def check_mode(mode: object) -> None:
         )
 
 
-def _graph(found: Ragged, mode: str, memory: Memory) -> Any:
+def _graph(found: Ragged, mode: str, memory: TrainingSet) -> Any:
     values = found.distances if mode == "distance" else np.ones(len(found.ids))
     kind = (
         sparse.csr_array if get_config().get("sparse_interface") == "sparray" else sparse.csr_matrix
@@ -33,7 +33,7 @@ def _graph(found: Ragged, mode: str, memory: Memory) -> Any:
     )
 
 
-def checked_k(k: Any, memory: Memory, n_queries: int, leaves_one_out: bool) -> int:
+def checked_k(k: Any, memory: TrainingSet, n_queries: int, leaves_one_out: bool) -> int:
     """Refuse a number of neighbours that the fitted rows cannot supply."""
     count, n_rows = check_count(k, "n_neighbors"), memory.voters.n_rows
     if count + leaves_one_out > n_rows:
@@ -63,7 +63,7 @@ class KNeighborsMixin(NeighborsBase):
     n_neighbors: int
 
     def _nearest(
-        self, memory: Memory, X: Any, n_neighbors: int | None
+        self, memory: TrainingSet, X: Any, n_neighbors: int | None
     ) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
         queries, selves = self._queries(memory, X)
         k = checked_k(
@@ -144,7 +144,7 @@ class RadiusNeighborsMixin(NeighborsBase):
     radius: float
 
     def _within(
-        self, memory: Memory, X: Any, radius: ArrayLike | None, sort_results: bool
+        self, memory: TrainingSet, X: Any, radius: ArrayLike | None, sort_results: bool
     ) -> Ragged:
         queries, selves = self._queries(memory, X)
         radii = checked_radii(self.radius if radius is None else radius, queries.shape[0])

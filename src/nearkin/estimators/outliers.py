@@ -16,13 +16,13 @@ from nearkin.algorithms.batches import BATCH_RESULTS
 from nearkin.estimators.base import documented
 from nearkin.estimators.neighbors_mixins import KNeighborsMixin, checked_k, nearest_others
 from nearkin.index.queries import nearest
-from nearkin.index.ties import nearest_neighbourhoods
-from nearkin.metrics.base import LARGEST_FLOAT
-from nearkin.predict.training_set import Memory
+from nearkin.index.ties import nearest_neighborhoods
+from nearkin.metrics.base import MAX_FLOAT
+from nearkin.predict.training_set import TrainingSet
 from nearkin.storage.objects import stored
 
 _AUTO_OFFSET = -1.5
-_FURTHEST = LARGEST_FLOAT**0.5  # Stands for an infinite distance, so that ratios stay numbers.
+_FURTHEST = MAX_FLOAT**0.5  # Stands for an infinite distance, so that ratios stay numbers.
 
 
 def _when_novelty(wanted: bool, method: str) -> Callable[[Any], bool]:
@@ -38,7 +38,7 @@ def _when_novelty(wanted: bool, method: str) -> Callable[[Any], bool]:
     return check
 
 
-def _radii(memory: Memory, distances: Floats, ids: NDArray[np.int64]) -> Floats:
+def _radii(memory: TrainingSet, distances: Floats, ids: NDArray[np.int64]) -> Floats:
     """Give each row's distance to its k-th neighbour, with identical rows counted as one place.
 
     A row with k copies would otherwise be infinitely dense. It takes the k-th distance that is
@@ -52,7 +52,7 @@ def _radii(memory: Memory, distances: Floats, ids: NDArray[np.int64]) -> Floats:
     firsts, kinds = np.unique(np.minimum(ids[crowded, 0], crowded), return_inverse=True)
     rows, snapshot = memory.snapshot.rows()[firsts], memory.snapshot
     n_copies, found = np.empty(len(firsts), np.int64), np.empty(len(firsts))
-    for copies in nearest_neighbourhoods(snapshot, rows, 1, find_beyond=False):
+    for copies in nearest_neighborhoods(snapshot, rows, 1, find_next=False):
         n_copies[copies.queries] = (copies.sizes * (copies.distances == 0)).sum(axis=1)
     for count in np.unique(n_copies).tolist():
         (some,) = np.nonzero(n_copies == count)
@@ -123,7 +123,7 @@ class LocalOutlierFactor(OutlierMixin, KNeighborsMixin):
                 f"contamination must be 'auto', or above 0 and at most 0.5; got {share!r}."
             )
 
-    def _attributes(self, memory: Memory) -> dict[str, Any]:
+    def _attributes(self, memory: TrainingSet) -> dict[str, Any]:
         n_rows = len(memory.index)
         if self.n_neighbors > n_rows:
             message = (

@@ -15,17 +15,17 @@ from nearkin.explain.attribution import FAR_OUT, remoteness
 from nearkin.explain.explain_plain import explain_plain
 from nearkin.explain.explanation import Explanations
 from nearkin.index.ties import (
-    Neighbourhoods,
-    Selves,
-    nearest_neighbourhoods,
-    radius_neighbourhoods,
+    LeaveOneOutIds,
+    Neighborhoods,
+    nearest_neighborhoods,
+    radius_neighborhoods,
 )
 from nearkin.index.validation import checked_radii
-from nearkin.predict.group_totals import Ballots, Tally
+from nearkin.predict.group_totals import GroupTotals, NeighborTargets
 from nearkin.predict.local_linear import Surroundings, check_linear
-from nearkin.predict.online import Stream
-from nearkin.predict.training_set import Memory
-from nearkin.predict.vote import ClassFactors
+from nearkin.predict.online import OnlineBuffer
+from nearkin.predict.training_set import TrainingSet
+from nearkin.predict.vote import ClassWeights
 from nearkin.predict.weights import (
     Weights,
     check_weights,
@@ -47,8 +47,8 @@ class Batch(NamedTuple):
     """All that decides the answers of some queries."""
 
     queries: slice | NDArray[np.intp]  # Positions among all the queries.
-    outputs: list[tuple[Ballots, Tally]]
-    class_factors: list[ClassFactors]
+    outputs: list[tuple[NeighborTargets, GroupTotals]]
+    class_factors: list[ClassWeights]
 
 
 class Predictor(Reasoning, OnlineMixin):
@@ -71,7 +71,7 @@ class Predictor(Reasoning, OnlineMixin):
                 f"aggregate must be one of {', '.join(self._AGGREGATES)}; got {self.aggregate!r}."
             )
 
-    def _attributes(self, memory: Memory) -> dict[str, Any]:
+    def _attributes(self, memory: TrainingSet) -> dict[str, Any]:
         if self.aggregate == "linear":
             check_linear(memory.snapshot, self.ridge)
         return super()._attributes(memory)
@@ -81,38 +81,38 @@ class Predictor(Reasoning, OnlineMixin):
         return None
 
     def _search(
-        self, memory: Memory, queries: Any, selves: Selves | None
-    ) -> Iterator[Neighbourhoods]:
+        self, memory: TrainingSet, queries: Any, selves: LeaveOneOutIds | None
+    ) -> Iterator[Neighborhoods]:
         raise NotImplementedError
 
-    def _shares(self, neighbours: Neighbourhoods) -> Floats:
+    def _shares(self, neighbors: Neighborhoods) -> Floats:
         """Give the share of each row of each entry."""
         raise NotImplementedError
 
-    def _batch(self, around: Surroundings, neighbours: Neighbourhoods) -> Batch:
-        """Weigh `neighbours`, which are those of `around` or the nearest of them."""
-        memory, shares = around.memory, self._shares(neighbours)
+    def _batch(self, around: Surroundings, neighbors: Neighborhoods) -> Batch:
+        """Weigh `neighbors`, which are those of `around` or the nearest of them."""
+        memory, shares = around.memory, self._shares(neighbors)
         if self.aggregate == "linear":
             check_linear(memory.snapshot, self.ridge)
             shares = around.tilted(shares, self.ridge)
-        return Batch(neighbours.queries, memory.ballots(neighbours, shares), around.class_factors())
+        return Batch(neighbors.queries, memory.ballots(neighbors, shares), around.class_factors())
 
-    def _surroundings(self, memory: Memory, X: Any) -> tuple[int, Iterator[Surroundings]]:
+    def _surroundings(self, memory: TrainingSet, X: Any) -> tuple[int, Iterator[Surroundings]]:
         queries, selves = self._queries(memory, X)
         found = self._search(memory, queries, selves)
         return queries.shape[0], (Surroundings(memory, queries, selves, some) for some in found)
 
-    def _batches(self, memory: Memory, X: Any) -> tuple[int, Iterator[Batch]]:
+    def _batches(self, memory: TrainingSet, X: Any) -> tuple[int, Iterator[Batch]]:
         """Give the number of queries, and their ballots."""
         self._check_rule()
         n_queries, found = self._surroundings(memory, X)
-        return n_queries, (self._batch(around, around.neighbours) for around in found)
+        return n_queries, (self._batch(around, around.neighbors) for around in found)
 
     def _answers(self, batch: Batch, output: int) -> Floats:
         """Give each query's amount or class number, or NaN if it has no neighbour."""
         raise NotImplementedError
 
-    def _all_answers(self, memory: Memory, X: Any) -> Floats:
+    def _all_answers(self, memory: TrainingSet, X: Any) -> Floats:
         n_queries, batches = self._batches(memory, X)
         answers = np.empty((n_queries, memory.n_outputs))
         answers[:] = np.nan
@@ -149,9 +149,9 @@ class NearestPredictor(KNeighborsMixin, Predictor):
         tie_break = vars(self).get("tie_break")
         return self.n_neighbors, self.weights, self.aggregate, tie_break, self.window
 
-    def _stream(self) -> Stream | None:
+    def _stream(self) -> OnlineBuffer | None:
         held = vars(self).get("_memory")
-        return held if type(held) is Stream and held.rule == self._rule() else None
+        return held if type(held) is OnlineBuffer and held.rule == self._rule() else None
 
     def _streamed(self, X: Any, as_probabilities: bool = False) -> Any:
         stream = self._stream()
@@ -170,30 +170,30 @@ class NearestPredictor(KNeighborsMixin, Predictor):
             super()._partial_fit(X, y, sample_weight, classes)
             is_single = type(X) in (list, np.ndarray) and len(X) == 1 and sample_weight is None
             is_plain = is_single and not is_first and not hasattr(self, "feature_names_in_")
-            if is_plain and Stream.suits(self._fitted(), self._rule()):
-                self._memory = Stream(self._fitted(), self._rule())
+            if is_plain and OnlineBuffer.suits(self._fitted(), self._rule()):
+                self._memory = OnlineBuffer(self._fitted(), self._rule())
         return self
 
     def _search(
-        self, memory: Memory, queries: Any, selves: Selves | None
-    ) -> Iterator[Neighbourhoods]:
+        self, memory: TrainingSet, queries: Any, selves: LeaveOneOutIds | None
+    ) -> Iterator[Neighborhoods]:
         k = checked_k(self.n_neighbors, memory, queries.shape[0], selves is not None)
-        return nearest_neighbourhoods(memory.voters, queries, k, needs_width(self.weights), selves)
+        return nearest_neighborhoods(memory.voters, queries, k, needs_width(self.weights), selves)
 
-    def _shares(self, neighbours: Neighbourhoods) -> Floats:
-        return nearest_shares(self.weights, neighbours, int(self.n_neighbors))
+    def _shares(self, neighbors: Neighborhoods) -> Floats:
+        return nearest_shares(self.weights, neighbors, int(self.n_neighbors))
 
 
 class RadiusPredictor(RadiusNeighborsMixin, Predictor):
     """A predictor on the rows within a radius."""
 
     def _search(
-        self, memory: Memory, queries: Any, selves: Selves | None
-    ) -> Iterator[Neighbourhoods]:
+        self, memory: TrainingSet, queries: Any, selves: LeaveOneOutIds | None
+    ) -> Iterator[Neighborhoods]:
         radii = checked_radii(self.radius, queries.shape[0])
         if memory.voters.n_rows:
-            yield from radius_neighbourhoods(memory.voters, queries, radii, selves)
+            yield from radius_neighborhoods(memory.voters, queries, radii, selves)
 
-    def _shares(self, neighbours: Neighbourhoods) -> Floats:
-        radii = checked_radii(self.radius, len(neighbours.counts))
-        return radius_shares(self.weights, neighbours, radii)
+    def _shares(self, neighbors: Neighborhoods) -> Floats:
+        radii = checked_radii(self.radius, len(neighbors.counts))
+        return radius_shares(self.weights, neighbors, radii)

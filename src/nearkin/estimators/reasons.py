@@ -12,12 +12,12 @@ from nearkin._utils.threads import blocks
 from nearkin.explain.explanation import Explanations
 from nearkin.tables.containers import count_rows, take_rows
 
-_MOST_PROBABILITIES = 1 << 23
+_MAX_PROBABILITIES = 1 << 23
 
 
 def rows_at_once(n_classes: int) -> int:
     """Give the number of rows whose probabilities may be held together."""
-    return max(16, _MOST_PROBABILITIES // max(n_classes, 1))
+    return max(16, _MAX_PROBABILITIES // max(n_classes, 1))
 
 
 def probability_blocks(model: Any, X: Any) -> Iterator[tuple[slice, list[Floats]]]:

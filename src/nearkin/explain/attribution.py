@@ -15,17 +15,17 @@ from nearkin.explain.explanation import Tie
 from nearkin.index.queries import nearest
 from nearkin.index.snapshot import Snapshot
 from nearkin.metrics.space import Space
-from nearkin.predict.group_totals import Ballots
-from nearkin.predict.training_set import Memory
-from nearkin.predict.vote import ClassFactors
+from nearkin.predict.group_totals import NeighborTargets
+from nearkin.predict.training_set import TrainingSet
+from nearkin.predict.vote import ClassWeights
 
 FAR_OUT = 0.99
 
-_MOST_REFERENCE_ROWS = 2000
-_MOST_SHARED = 20
+_MAX_REFERENCE_ROWS = 2000
+_MAX_SHARED = 20
 
 
-class Trace(NamedTuple):
+class NeighborWeights(NamedTuple):
     """The rows that count for one query, by ascending id."""
 
     ids: NDArray[np.int64]
@@ -33,13 +33,13 @@ class Trace(NamedTuple):
     shares: Floats
     tie: Tie | None
 
-    def ranked(self) -> "Trace":
+    def ranked(self) -> "NeighborWeights":
         """Put the weightiest rows first, and of equals the nearest."""
         order = np.lexsort((self.distances, -np.abs(self.shares).round(14)))
-        return Trace(self.ids[order], self.distances[order], self.shares[order], self.tie)
+        return NeighborWeights(self.ids[order], self.distances[order], self.shares[order], self.tie)
 
 
-def _members(memory: Memory, entry: int) -> NDArray[np.int64]:
+def _members(memory: TrainingSet, entry: int) -> NDArray[np.int64]:
     groups = memory.voters.groups
     if entry >= 0:
         return np.array([entry])
@@ -56,8 +56,8 @@ def _tie(distances: Floats, k: int | None) -> Tie | None:
 
 
 def traces(
-    memory: Memory, ballots: Ballots, factors: ClassFactors, output: int, k: int | None
-) -> Iterator[Trace]:
+    memory: TrainingSet, ballots: NeighborTargets, factors: ClassWeights, output: int, k: int | None
+) -> Iterator[NeighborWeights]:
     """Yield, for each query of a batch, shares that make its mean or its probabilities."""
     for query, count in enumerate(ballots.counts):
         used = np.flatnonzero(ballots.entries[query, :count] != NO_ROW)
@@ -81,7 +81,7 @@ def traces(
             shares *= np.bincount(classes, shares)[classes] > 0
             shares *= factors.of(classes, query)
         kept = ~is_undone
-        yield Trace(
+        yield NeighborWeights(
             ids[kept], distances[kept], shares[kept] / (shares.sum() or 1), _tie(distances[kept], k)
         )
 
@@ -94,11 +94,11 @@ def _reference_distances(voters: Snapshot) -> Floats:
         return np.zeros(1)
     if len(distinct) < len(ids):
         voters = voters.restricted(np.sort(ids[distinct]))
-    sample = distinct[:: -(-len(distinct) // _MOST_REFERENCE_ROWS)]
+    sample = distinct[:: -(-len(distinct) // _MAX_REFERENCE_ROWS)]
     return np.sort(nearest_others(voters, rows[sample], ids[sample], 1)[0][:, 0])
 
 
-def remoteness(memory: Memory, queries: Any, reference: Floats | None = None) -> Floats:
+def remoteness(memory: TrainingSet, queries: Any, reference: Floats | None = None) -> Floats:
     """Give the share of fitted rows whose nearest row is nearer than each checked query's.
 
     The sorted distances of a `reference` may stand in for those of the fitted rows.
@@ -150,7 +150,7 @@ def shared_columns(query: Any, rows: Any) -> list[list[int]]:
     spans = (slice(*products.indptr[row : row + 2]) for row in range(rows.shape[0]))
     return [
         products.indices[span][
-            np.argsort(-products.data[span], kind="stable")[:_MOST_SHARED]
+            np.argsort(-products.data[span], kind="stable")[:_MAX_SHARED]
         ].tolist()
         for span in spans
     ]

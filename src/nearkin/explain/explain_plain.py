@@ -9,7 +9,7 @@ from scipy import sparse
 from nearkin.estimators.reasons import chances, probability_blocks
 from nearkin.explain.attribution import (
     FAR_OUT,
-    Trace,
+    NeighborWeights,
     contributions,
     remoteness,
     shared_columns,
@@ -17,13 +17,13 @@ from nearkin.explain.attribution import (
 )
 from nearkin.explain.explanation import Explanation, Explanations
 from nearkin.index.snapshot import Snapshot
-from nearkin.predict.training_set import Memory
+from nearkin.predict.training_set import TrainingSet
 
 
-def trace_all(model: Any, memory: Memory, X: Any, output: int) -> list[Trace]:
+def trace_all(model: Any, memory: TrainingSet, X: Any, output: int) -> list[NeighborWeights]:
     """Trace each of a predictor's queries."""
     n_queries, batches = model._batches(memory, X)
-    found = [Trace(np.empty(0, np.int64), np.empty(0), np.empty(0), None)] * n_queries
+    found = [NeighborWeights(np.empty(0, np.int64), np.empty(0), np.empty(0), None)] * n_queries
     for queries, outputs, factors in batches:
         own = traces(
             memory, outputs[output][0], factors[output], output, getattr(model, "n_neighbors", None)
@@ -38,17 +38,17 @@ def rows_in_order(snapshot: Snapshot, ids: NDArray[np.int64]) -> Any:
     return (
         snapshot.rows_of(np.sort(ids))[np.argsort(np.argsort(ids))]
         if len(ids)
-        else snapshot.recipe.no_rows
+        else snapshot.config.no_rows
     )
 
 
-def _cells(model: Any, memory: Memory, query: Any, trace: Trace) -> dict[str, Any]:
+def _cells(model: Any, memory: TrainingSet, query: Any, trace: NeighborWeights) -> dict[str, Any]:
     """Give the fields of an explanation that show columns."""
-    recipe = memory.snapshot.recipe
-    if recipe.is_precomputed:
+    config = memory.snapshot.config
+    if config.is_precomputed:
         return {}
     rows = rows_in_order(memory.snapshot, trace.ids)
-    fields = {"contributions": contributions(recipe.space, query, rows, trace.distances)}
+    fields = {"contributions": contributions(config.space, query, rows, trace.distances)}
     names = list(getattr(model, "feature_names_in_", []))
     if sparse.issparse(rows):
         columns = names or range(rows.shape[1])
@@ -58,7 +58,7 @@ def _cells(model: Any, memory: Memory, query: Any, trace: Trace) -> dict[str, An
         }
     names = names or [f"x{position}" for position in range(rows.shape[1])]
     own, asked = (
-        dict(zip(names, recipe.space.as_cells(some), strict=True)) for some in (rows, query)
+        dict(zip(names, config.space.as_cells(some), strict=True)) for some in (rows, query)
     )
     return fields | {
         "columns": names,

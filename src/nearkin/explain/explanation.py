@@ -15,9 +15,9 @@ from nearkin._utils.arrays import Floats
 from nearkin.storage.objects import stored
 from nearkin.tables.display import brief, text_table
 
-_MOST_ROWS, _MOST_COLUMNS, _MOST_QUERIES, _MOST_NAMED = 8, 5, 10, 2
-_LONGEST_CELLS = 140  # Of one row, together.
-_MOST_FRAME_COLUMNS = 2000
+_MAX_ROWS, _MAX_COLUMNS, _MAX_QUERIES, _MAX_NAMED = 8, 5, 10, 2
+_MAX_CELLS = 140  # Of one row, together.
+_MAX_FRAME_COLUMNS = 2000
 
 
 @stored
@@ -134,13 +134,13 @@ class Explanation:
 
     def _telling_columns(self, parts: list[dict[Any, float]]) -> list[str]:
         """Choose the cells to show: all, or those that make the most of some row's distance."""
-        if len(self.rows) <= _MOST_COLUMNS:
+        if len(self.rows) <= _MAX_COLUMNS:
             return list(self.rows)
         shares = {name: 0.0 for name in self.columns if name in self.rows}
         for own, distance in zip(parts, self.distances, strict=False):
             for name in shares.keys() & own.keys():
                 shares[name] = max(shares[name], own[name] / distance)
-        return (sorted(shares, key=lambda name: -shares[name]) or list(self.rows))[:_MOST_COLUMNS]
+        return (sorted(shares, key=lambda name: -shares[name]) or list(self.rows))[:_MAX_COLUMNS]
 
     def table(self) -> list[list[str]]:
         """Give the weightiest rows under the query, as lines of text cells; the header is first."""
@@ -150,17 +150,17 @@ class Explanation:
                 [self.voter, "share", "answer"],
                 *([str(one), f"{share:.1%}", brief(answer)] for one, share, answer in voters),
             ]
-        places = range(min(len(self.ids), _MOST_ROWS))
+        places = range(min(len(self.ids), _MAX_ROWS))
         parts = [self._parts(place) for place in places]
         names = self._telling_columns(parts)
-        longest = max(40, _LONGEST_CELLS // max(len(names), 1))
+        longest = max(40, _MAX_CELLS // max(len(names), 1))
         lines = [
             ["id", "share", "distance", "target", *map(brief, names), "differs most in", "shared"],
             ["query", "", "", "", *(brief(self.query[name], longest) for name in names), "", ""],
         ]
         for place, own in zip(places, parts, strict=True):
             leading = [(name, part / self.distances[place]) for name, part in own.items()][
-                :_MOST_NAMED
+                :_MAX_NAMED
             ]
             lines.append(
                 [
@@ -187,7 +187,7 @@ class Explanation:
     def to_dict(self) -> dict[str, Any]:
         """Give everything as plain values."""
         names = "prediction", "probabilities", "query", "prior_share", "remoteness", "is_far_out"
-        neighbours = [
+        neighbors = [
             {
                 "id": self.ids[place],
                 "share": self.shares[place],
@@ -202,7 +202,7 @@ class Explanation:
         rest = {
             "unfamiliar": list(self.unfamiliar),
             "tie": self.tie and self.tie._asdict(),
-            "neighbors": neighbours,
+            "neighbors": neighbors,
         }
         return {name: getattr(self, name) for name in names} | rest
 
@@ -216,7 +216,7 @@ class Explanation:
         if self.shared is not None:
             columns["shared"] = np.array([", ".join(map(str, one)) for one in self.shared], object)
         extras = dict(self.rows)
-        if isinstance(self.contributions, np.ndarray) and len(self.columns) <= _MOST_FRAME_COLUMNS:
+        if isinstance(self.contributions, np.ndarray) and len(self.columns) <= _MAX_FRAME_COLUMNS:
             extras |= {
                 f"distance from {name}": own
                 for name, own in zip(self.columns, self.contributions.T, strict=True)
@@ -268,11 +268,11 @@ class Explanations(list[Explanation]):
 
     def _shown(self, show: Any, separator: str) -> str:
         rest = (
-            [f"... and {len(self) - _MOST_QUERIES:,} more queries"]
-            if len(self) > _MOST_QUERIES
+            [f"... and {len(self) - _MAX_QUERIES:,} more queries"]
+            if len(self) > _MAX_QUERIES
             else []
         )
-        return separator.join([*map(show, self[:_MOST_QUERIES]), *rest])
+        return separator.join([*map(show, self[:_MAX_QUERIES]), *rest])
 
     def __repr__(self) -> str:
         return self._shown(repr, "\n\n")

@@ -9,16 +9,16 @@ from scipy import sparse
 
 from nearkin._utils.hashes import content_hashes
 from nearkin._utils.threads import blocks
-from nearkin.algorithms.base import Settings
+from nearkin.algorithms.base import BuildParams
 from nearkin.algorithms.collector import NO_ROW, Collector
 from nearkin.algorithms.rows import is_on_disk, pick_rows, sample_rows
 from nearkin.simd.compiler import kernel
 
-_FEWEST_ROWS = 2048
+_MIN_ROWS = 2048
 _BLOCK_VALUES = 1 << 18
 
 
-class Groups(NamedTuple):
+class DuplicateGroups(NamedTuple):
     """Sets of two or more identical rows, each known by its *head*, the lowest of its ids."""
 
     heads: NDArray[np.int64]  # Ascending.
@@ -26,7 +26,7 @@ class Groups(NamedTuple):
     members: NDArray[np.int64]  # Ascending within a group.
 
     @classmethod
-    def of(cls, members: NDArray[np.int64], sizes: NDArray[np.int64]) -> "Groups":
+    def of(cls, members: NDArray[np.int64], sizes: NDArray[np.int64]) -> "DuplicateGroups":
         """Make groups of consecutive runs of `members`, in the order of their heads."""
         firsts = np.cumsum(sizes) - sizes
         order = np.argsort(members[firsts], kind="stable")
@@ -98,10 +98,10 @@ def _match_hashes(
         firsts[row] = table[slot]
 
 
-def find_twins(rows: Any, settings: Settings) -> NDArray[np.intp] | None:
+def find_duplicates(rows: Any, settings: BuildParams) -> NDArray[np.intp] | None:
     """Give, for each row, the first row identical to it; or None where repeats are rare."""
     n_rows = rows.shape[0]
-    if n_rows < _FEWEST_ROWS or is_on_disk(rows) or not _are_common(rows, settings.rng()):
+    if n_rows < _MIN_ROWS or is_on_disk(rows) or not _are_common(rows, settings.rng()):
         return None
     hashes, twins = _hashes(rows, settings.rng()), np.empty(n_rows, np.intp)
     _match_hashes(hashes, np.full(2 << n_rows.bit_length(), -1), twins)
@@ -117,7 +117,7 @@ def find_twins(rows: Any, settings: Settings) -> NDArray[np.intp] | None:
 def offer_members(
     distances: NDArray[np.float64],
     entries: NDArray[np.int64],
-    groups: Groups,
+    groups: DuplicateGroups,
     collector: Collector,
 ) -> None:
     """Turn each query's nearest heads into its nearest rows."""
@@ -125,8 +125,8 @@ def offer_members(
     for query in range(entries.shape[0]):
         for place in range(entries.shape[1]):
             distance, group = distances[query, place], ~entries[query, place]
-            if distance > collector.limits[query]:
+            if distance > collector.worst_distances[query]:
                 break
             start, stop = (0, 1) if group < 0 else (groups.starts[group], groups.starts[group + 1])
             for at in range(start, start + k if stop - start > k else stop):
-                collector.offer(query, distance, ~group if group < 0 else groups.members[at])
+                collector.add(query, distance, ~group if group < 0 else groups.members[at])

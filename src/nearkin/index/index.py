@@ -85,7 +85,7 @@ class Index:
         *,
         algorithm_params: Mapping[str, int] | None = None,
     ) -> None:
-        recipe, rows = recipe_and_rows(
+        config, rows = recipe_and_rows(
             X,
             metric,
             metric_params,
@@ -97,12 +97,12 @@ class Index:
             copy,
             device,
         )
-        if recipe.is_precomputed and rows.shape[0] != rows.shape[1]:
+        if config.is_precomputed and rows.shape[0] != rows.shape[1]:
             raise ValueError(
                 f"Precomputed matrix must be square. Input is a {rows.shape[0]}x{rows.shape[1]} "
                 "matrix."
             )
-        self._start(Snapshot(recipe).added(rows, np.arange(rows.shape[0])))
+        self._start(Snapshot(config).added(rows, np.arange(rows.shape[0])))
 
     def _start(self, snapshot: Snapshot) -> None:
         self._snapshot, self._editing = snapshot, threading.Lock()
@@ -111,9 +111,9 @@ class Index:
         return self._snapshot.n_rows
 
     def __repr__(self) -> str:
-        recipe = self._snapshot.recipe
+        config = self._snapshot.config
         return (
-            f"<Index of {len(self)} x {recipe.no_rows.shape[1]}, metric={recipe.space.name!r}, "
+            f"<Index of {len(self)} x {config.no_rows.shape[1]}, metric={config.space.name!r}, "
             f"algorithm={self.algorithm!r}>"
         )
 
@@ -135,7 +135,7 @@ class Index:
     @property
     def metric_params(self) -> dict[str, Any]:
         """The metric's parameters, with those estimated from the first rows."""
-        parameters = self._snapshot.recipe.space.parameters
+        parameters = self._snapshot.config.space.parameters
         return {
             key: value.copy() if isinstance(value, np.ndarray | list) else value
             for key, value in parameters.items()
@@ -258,14 +258,14 @@ class Index:
         return self._add_checked(self._checked_rows(rows, "rows"))
 
     def _checked_rows(self, rows: Any, name: str, owner: str = "Index") -> Any:
-        recipe = self._snapshot.recipe
-        if recipe.is_precomputed:
+        config = self._snapshot.config
+        if config.is_precomputed:
             raise ValueError(
                 "Rows cannot be added under metric='precomputed'; fit again on the larger matrix."
             )
         return read_only(
             self._conformed(
-                stored_rows(rows, name, recipe.space, recipe.settings.n_jobs), name, owner
+                stored_rows(rows, name, config.space, config.settings.n_jobs), name, owner
             )
         )
 
@@ -309,29 +309,29 @@ class Index:
         return snapshot.restricted(checked_ids(allow, "allow"))
 
     def _checked(self, queries: Any, name: str, owner: str = "Index") -> Any:
-        recipe = self._snapshot.recipe
+        config = self._snapshot.config
         return self._conformed(
-            checked_queries(queries, name, recipe.space, recipe.settings.n_jobs), name, owner
+            checked_queries(queries, name, config.space, config.settings.n_jobs), name, owner
         )
 
     def _conformed(self, matrix: Any, name: str, owner: str = "Index") -> Any:
         """Give checked rows the width and the storage of the index's own."""
-        recipe = self._snapshot.recipe
-        if matrix.shape[1] != recipe.no_rows.shape[1]:
+        config = self._snapshot.config
+        if matrix.shape[1] != config.no_rows.shape[1]:
             raise ValueError(
                 f"{name} has {matrix.shape[1]} features, but {owner} is expecting "
-                f"{recipe.no_rows.shape[1]} features as input."
+                f"{config.no_rows.shape[1]} features as input."
             )
         is_dense = isinstance(matrix, np.ndarray)
-        if is_dense == isinstance(recipe.no_rows, np.ndarray) or recipe.is_precomputed:
+        if is_dense == isinstance(config.no_rows, np.ndarray) or config.is_precomputed:
             return matrix
         if is_dense:
             return sparse.csr_array(
                 matrix.astype(np.result_type(matrix.dtype, np.float32), copy=False)
             )
-        if recipe.algorithm in TREES:
+        if config.algorithm in TREES:
             raise ValueError(
-                f"{recipe.algorithm} does not work with sparse matrices; pass {name}.toarray(), "
+                f"{config.algorithm} does not work with sparse matrices; pass {name}.toarray(), "
                 "or use 'auto'."
             )
         return matrix.toarray()
@@ -345,10 +345,10 @@ class Index:
         # Exact structures depend on the CPU and are quickly made again, so they are left out.
         with self._editing:
             self._snapshot = snapshot = self._snapshot.compacted()
-        space, algorithm, goal, (_, n_jobs, seed), _, device = snapshot.recipe
+        space, algorithm, goal, (_, n_jobs, seed), _, device = snapshot.config
         segments = [(segment.n_live, segment.state()) for segment in snapshot.segments]
         rows, ids = snapshot.rows(), snapshot.ids()
-        if snapshot.recipe.is_precomputed and len(ids) < snapshot.next_id:
+        if snapshot.config.is_precomputed and len(ids) < snapshot.next_id:
             rows = keep_columns(rows, ids)
         return {
             "rows": rows,
@@ -391,7 +391,7 @@ class Index:
         device = (
             "cpu" if state["device"] == "cpu" or why_unusable(state["device"]) else state["device"]
         )
-        recipe, rows = recipe_and_rows(*settings, False, device)  # type: ignore[call-arg]
+        config, rows = recipe_and_rows(*settings, False, device)  # type: ignore[call-arg]
         ids, next_id = checked_ids(state["ids"], "ids"), int(state["next_id"])
         if (
             not np.array_equal(ids, state["ids"])
@@ -400,10 +400,10 @@ class Index:
             or ids.max(initial=-1) >= next_id
         ):
             raise ValueError("The stored ids do not fit the stored rows.")
-        if recipe.is_precomputed and next_id != rows.shape[1]:
+        if config.is_precomputed and next_id != rows.shape[1]:
             raise ValueError("The stored ids do not fit the stored distances.")
-        recipe.space.spellings.update(state["spellings"])
-        empty, segments = Snapshot(recipe), state["segments"]
+        config.space.spellings.update(state["spellings"])
+        empty, segments = Snapshot(config), state["segments"]
         snapshot = (
             empty.added(rows, ids) if segments is None else empty.restored(rows, ids, segments)
         )

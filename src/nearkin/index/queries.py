@@ -8,15 +8,15 @@ from numpy.typing import NDArray
 
 from nearkin._utils.threads import blocks
 from nearkin.algorithms.batches import BATCH_RESULTS, radius_batches
-from nearkin.algorithms.collector import NO_ROW, Found, Request
-from nearkin.index.duplicates import Groups, offer_members, runs
+from nearkin.algorithms.collector import NO_ROW, SearchRequest, SearchResult
+from nearkin.index.duplicates import DuplicateGroups, offer_members, runs
 from nearkin.index.snapshot import Snapshot
 
 EXPECTED_WITHIN = 64
 _SURELY_FITTING, _SAMPLE_STEP = 1 << 27, 64
 
 
-def require_distances(found: Found, k: int) -> None:
+def require_distances(found: SearchResult, k: int) -> None:
     """Refuse a sparse precomputed query that holds fewer than k distances."""
     fewest = np.count_nonzero(found.rows != NO_ROW, axis=1).min(initial=k)
     if fewest < k:
@@ -36,17 +36,17 @@ def nearest(
 ) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
     """Give the distances and ids of each query's k nearest rows, sorted by both."""
     heads = snapshot.find(
-        queries, Request(min(k, snapshot.n_heads), is_exact=is_exact, bounds=bounds)
+        queries, SearchRequest(min(k, snapshot.n_heads), is_exact=is_exact, bounds=bounds)
     )
-    if snapshot.recipe.is_precomputed:
+    if snapshot.config.is_precomputed:
         require_distances(heads, k)
     groups = snapshot.groups
     if groups is None:
         return heads.distances, heads.rows
     # A row outside the k nearest groups comes after each of their heads.
-    found = Found.empty(queries.shape[0], k)
+    found = SearchResult.empty(queries.shape[0], k)
     for batch in blocks(queries.shape[0], max(1, BATCH_RESULTS // (16 * k))):
-        collector = Request(k).collector(batch.stop - batch.start)
+        collector = SearchRequest(k).collector(batch.stop - batch.start)
         offer_members(
             heads.distances[batch], groups.entries(heads.rows[batch])[0], groups, collector
         )
@@ -77,7 +77,9 @@ class Ragged(NamedTuple):
         return np.fromiter(parts, object, len(bounds) - 1)
 
 
-def _members_within(found: Found, groups: Groups | None, by_id: bool) -> tuple[NDArray[Any], ...]:
+def _members_within(
+    found: SearchResult, groups: DuplicateGroups | None, by_id: bool
+) -> tuple[NDArray[Any], ...]:
     """Give the number of rows that each query found, and all their distances and ids."""
     counts, distances, ids = found.counts, found.distances, found.rows
     inside = np.arange(ids.shape[1]) < counts[:, None]
@@ -107,7 +109,7 @@ def _check_room(snapshot: Snapshot, queries: NDArray[Any], radii: NDArray[np.flo
         return
     sample, counts = slice(None, None, max(_SAMPLE_STEP, len(radii) // 256)), []
     # Without groups, rows are counted whether or not they find a place.
-    request = Request(1, radii[sample].copy())
+    request = SearchRequest(1, radii[sample].copy())
     if snapshot.groups is None:
         counts = [snapshot.find(queries[sample], request).counts]
     else:
@@ -130,7 +132,7 @@ def within(
     _check_room(snapshot, queries, radii)
     counts, batches = np.zeros(len(radii), np.int64), []
     found_batches = radius_batches(
-        snapshot.find, snapshot.n_heads, queries, Request(EXPECTED_WITHIN, radii)
+        snapshot.find, snapshot.n_heads, queries, SearchRequest(EXPECTED_WITHIN, radii)
     )
     for positions, found in found_batches if snapshot.n_rows else ():
         counts[positions], distances, ids = _members_within(found, snapshot.groups, by_id)

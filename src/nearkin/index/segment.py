@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import read_only
 from nearkin.algorithms.base import Algorithm
-from nearkin.algorithms.collector import Found, Request
-from nearkin.algorithms.config import Recipe
-from nearkin.algorithms.recall.tuned_search import Calibrated
+from nearkin.algorithms.collector import SearchRequest, SearchResult
+from nearkin.algorithms.config import IndexConfig
+from nearkin.algorithms.recall.tuned_search import RecallTunedSearch
 from nearkin.algorithms.rows import pick_rows
-from nearkin.index.duplicates import Groups, find_twins
+from nearkin.index.duplicates import DuplicateGroups, find_duplicates
 from nearkin.metrics.base import Rows
 
 
@@ -37,10 +37,17 @@ class Segment:
 
     @classmethod
     def build(
-        cls, rows: Rows, ids: NDArray[np.int64], recipe: Recipe, state: dict[str, Any] | None = None
+        cls,
+        rows: Rows,
+        ids: NDArray[np.int64],
+        config: IndexConfig,
+        state: dict[str, Any] | None = None,
     ) -> "Segment":
         """Build on checked rows, with the `state` of an approximate search if one was saved."""
-        sharing, twins = None, None if recipe.is_precomputed else find_twins(rows, recipe.settings)
+        sharing, twins = (
+            None,
+            None if config.is_precomputed else find_duplicates(rows, config.settings),
+        )
         if twins is not None:
             is_first = twins == np.arange(len(twins))
             stored = (np.cumsum(is_first) - 1)[twins]
@@ -48,11 +55,11 @@ class Segment:
                 read_only(pick_rows(rows, np.flatnonzero(is_first))),
                 _Sharing(stored, np.argsort(stored, kind="stable")),
             )
-        return cls(rows, read_only(ids), sharing, recipe.build(rows, state), len(ids))
+        return cls(rows, read_only(ids), sharing, config.build(rows, state), len(ids))
 
     def state(self) -> dict[str, Any] | None:
         """Give what a file holds of an approximate search."""
-        return self.algorithm.state() if isinstance(self.algorithm, Calibrated) else None
+        return self.algorithm.state() if isinstance(self.algorithm, RecallTunedSearch) else None
 
     def keeping(self, live: NDArray[np.bool_]) -> "Segment":
         """Leave out all but some of the live ids."""
@@ -103,12 +110,12 @@ class Segment:
         return read_only(names)
 
     @cached_property
-    def groups(self) -> Groups | None:
+    def groups(self) -> DuplicateGroups | None:
         """The stored rows that have several live ids, if any do."""
         if self.sharing is None or self._members[1].max() < 2:
             return None
         members, sizes = self._members
-        return Groups.of(members[np.repeat(sizes > 1, sizes)], sizes[sizes > 1])
+        return DuplicateGroups.of(members[np.repeat(sizes > 1, sizes)], sizes[sizes > 1])
 
     @cached_property
     def n_heads(self) -> int:
@@ -120,8 +127,8 @@ class Segment:
         """Whether no row holds a negative value."""
         return bool(self.rows.min() >= 0)
 
-    def find(self, queries: NDArray[Any], request: Request) -> Found:
+    def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
         """Answer `request`, reporting each stored row under its lowest live id."""
         if self.sharing is None and self.live is None and self.ids[-1] == len(self.ids) - 1:
             return self.algorithm.find(queries, request)
-        return self.algorithm.find(queries, request._replace(names=self._names))
+        return self.algorithm.find(queries, request._replace(id_map=self._names))

@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin.algorithms.auto_select import MOST_BRUTE_ROWS
-from nearkin.algorithms.collector import Found, Request
-from nearkin.algorithms.config import Recipe
-from nearkin.algorithms.recall.tuned_search import Calibrated
+from nearkin.algorithms.auto_select import MAX_BRUTE_ROWS
+from nearkin.algorithms.collector import SearchRequest, SearchResult
+from nearkin.algorithms.config import IndexConfig
+from nearkin.algorithms.recall.tuned_search import RecallTunedSearch
 from nearkin.algorithms.rows import stack_rows
-from nearkin.index.duplicates import Groups
+from nearkin.index.duplicates import DuplicateGroups
 from nearkin.index.segment import Segment
 from nearkin.metrics.base import Rows
 
@@ -34,11 +34,13 @@ _SPARSEST_MASK = 16
 class Snapshot:
     """Segments that hold ascending, disjoint runs of ids, each with some still live."""
 
-    recipe: Recipe
+    config: IndexConfig
     segments: tuple[Segment, ...] = ()
     next_id: int = 0
     # The last groups that were joined, and their parts. Edits share it, as most leave them alone.
-    _joined: list[tuple[list[Groups], Groups]] = field(default_factory=list, repr=False)
+    _joined: list[tuple[list[DuplicateGroups], DuplicateGroups]] = field(
+        default_factory=list, repr=False
+    )
 
     @cached_property
     def n_rows(self) -> int:
@@ -51,7 +53,7 @@ class Snapshot:
         return sum(segment.n_heads for segment in self.segments)
 
     @cached_property
-    def groups(self) -> Groups | None:
+    def groups(self) -> DuplicateGroups | None:
         """The identical rows that `find` reports once."""
         parts = [segment.groups for segment in self.segments if segment.groups]
         if len(parts) < 2:
@@ -60,7 +62,7 @@ class Snapshot:
             if list(map(id, known_parts)) == list(map(id, parts)):
                 return joined
         sizes = np.concatenate([np.diff(part.starts) for part in parts])
-        joined = Groups.of(np.concatenate([part.members for part in parts]), sizes)
+        joined = DuplicateGroups.of(np.concatenate([part.members for part in parts]), sizes)
         self._joined[:] = [(parts, joined)]
         return joined
 
@@ -72,7 +74,9 @@ class Snapshot:
     @cached_property
     def is_exact(self) -> bool:
         """Whether every segment is searched exactly."""
-        return not any(isinstance(segment.algorithm, Calibrated) for segment in self.segments)
+        return not any(
+            isinstance(segment.algorithm, RecallTunedSearch) for segment in self.segments
+        )
 
     def ids(self) -> NDArray[np.int64]:
         """Give the live ids, ascending."""
@@ -89,15 +93,15 @@ class Snapshot:
 
     def rows(self) -> Rows:
         """Give the row of each live id."""
-        return stack_rows([segment.live_rows() for segment in self.segments], self.recipe.no_rows)
+        return stack_rows([segment.live_rows() for segment in self.segments], self.config.no_rows)
 
     def rows_of(self, ids: NDArray[np.int64]) -> Rows:
         """Give the rows of live ids, which must be ascending."""
         cuts = np.searchsorted(ids, [segment.ids[0] for segment in self.segments[1:]])
         parts = map(Segment.rows_of, self.segments, np.split(ids, cuts))
-        return stack_rows(list(parts), self.recipe.no_rows)
+        return stack_rows(list(parts), self.config.no_rows)
 
-    def find(self, queries: NDArray[Any], request: Request) -> Found:
+    def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
         """Answer a request for at most `n_heads` results."""
         if len(self.segments) == 1:
             return self.segments[0].find(queries, request)
@@ -109,10 +113,13 @@ class Snapshot:
         ids = np.concatenate([part.rows for part in parts], axis=1)
         order = np.lexsort((ids, distances))[:, : request.capacity]
         picks = np.arange(len(order))[:, None], order
-        counts, beyond = parts[0].counts, parts[0].beyond
+        counts, next_distances = parts[0].counts, parts[0].next_distances
         for part in parts[1:] if request.radii is not None else ():
-            counts, beyond = counts + part.counts, np.minimum(beyond, part.beyond)
-        return Found(distances[picks], ids[picks], counts, beyond)
+            counts, next_distances = (
+                counts + part.counts,
+                np.minimum(next_distances, part.next_distances),
+            )
+        return SearchResult(distances[picks], ids[picks], counts, next_distances)
 
     def added(self, rows: Rows, ids: NDArray[np.int64]) -> "Snapshot":
         """Add checked rows under ascending ids from `next_id` on."""
@@ -124,7 +131,7 @@ class Snapshot:
         merged = self.segments[len(kept) :]
         if merged:
             rows = stack_rows(
-                [*(segment.live_rows() for segment in merged), rows], self.recipe.no_rows
+                [*(segment.live_rows() for segment in merged), rows], self.config.no_rows
             )
             ids = np.concatenate([*(segment.live_ids() for segment in merged), ids])
         segments = (*kept, self._build(rows, ids, is_first=not kept))
@@ -136,16 +143,16 @@ class Snapshot:
 
     def restricted(self, ids: NDArray[np.int64]) -> "Snapshot":
         """Keep only some ids, cheaply, for the searches of a moment; removed ones stay out."""
-        restricted = replace(self, recipe=self.recipe.exactly("brute"), _joined=[])
+        restricted = replace(self, config=self.config.exactly("brute"), _joined=[])
         return restricted._masked(self._select(ids, keep=True), _SPARSEST_MASK)
 
     def compacted(self) -> "Snapshot":
         """Rebuild approximate segments that hold removed rows, on which their answers depend."""
         segments = [
             self._build(
-                stack_rows([one.live_rows()], self.recipe.no_rows), one.live_ids(), not place
+                stack_rows([one.live_rows()], self.config.no_rows), one.live_ids(), not place
             )
-            if one.n_live < len(one.ids) and isinstance(one.algorithm, Calibrated)
+            if one.n_live < len(one.ids) and isinstance(one.algorithm, RecallTunedSearch)
             else one
             for place, one in enumerate(self.segments)
         ]
@@ -162,21 +169,21 @@ class Snapshot:
         sizes = [size for size, _ in parts]
         if not all(type(size) is int and size > 0 for size in sizes) or sum(sizes) != len(ids):
             raise ValueError("The stored segments do not fit the stored rows.")
-        exact, segments = self.recipe.exactly("auto"), []
+        exact, segments = self.config.exactly("auto"), []
         for (size, state), stop in zip(parts, accumulate(sizes), strict=True):
             own = slice(stop - size, stop)
             segments.append(
-                Segment.build(rows[own], ids[own], self.recipe if state else exact, state)
+                Segment.build(rows[own], ids[own], self.config if state else exact, state)
             )
         return replace(self, segments=tuple(segments))
 
     def _is_small(self, segment: Segment) -> bool:
-        return segment.n_live < MOST_BRUTE_ROWS and segment.rows.size <= _SMALL_VALUES
+        return segment.n_live < MAX_BRUTE_ROWS and segment.rows.size <= _SMALL_VALUES
 
     def _build(self, rows: Rows, ids: NDArray[np.int64], is_first: bool) -> Segment:
-        worth_building = is_first or len(ids) > MOST_BRUTE_ROWS
+        worth_building = is_first or len(ids) > MAX_BRUTE_ROWS
         return Segment.build(
-            rows, ids, self.recipe if worth_building else self.recipe.exactly("brute")
+            rows, ids, self.config if worth_building else self.config.exactly("brute")
         )
 
     def _select(self, ids: NDArray[np.int64], keep: bool) -> list[Segment]:
@@ -208,7 +215,7 @@ class Snapshot:
             if segment.n_live * sparsest > len(segment.ids):
                 kept.append(segment)
             elif segment.n_live:
-                rows = stack_rows([segment.live_rows()], self.recipe.no_rows)
+                rows = stack_rows([segment.live_rows()], self.config.no_rows)
                 kept.append(self._build(rows, segment.live_ids(), is_first=not kept))
         return replace(self, segments=tuple(kept))
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from nearkin._utils.threads import blocks
 from nearkin.algorithms.batches import BATCH_RESULTS, radius_batches
-from nearkin.algorithms.collector import NO_ROW, Found, Request
+from nearkin.algorithms.collector import NO_ROW, SearchRequest, SearchResult
 from nearkin.index.queries import EXPECTED_WITHIN, require_distances
 from nearkin.index.snapshot import Snapshot
 from nearkin.metrics.binary import Jaccard
@@ -20,18 +20,18 @@ _PLATEAU = 1.0
 _Entries = tuple[NDArray[np.float64], NDArray[np.int64], NDArray[np.int64]]
 
 
-class Selves(NamedTuple):
+class LeaveOneOutIds(NamedTuple):
     """For leave-one-out: each query's own id, and the head that it is found under, or -1."""
 
     ids: NDArray[np.int64]
     heads: NDArray[np.int64]
 
-    def part(self, queries: slice | NDArray[np.intp]) -> "Selves":
+    def part(self, queries: slice | NDArray[np.intp]) -> "LeaveOneOutIds":
         """Narrow to some of the queries."""
-        return Selves(self.ids[queries], self.heads[queries])
+        return LeaveOneOutIds(self.ids[queries], self.heads[queries])
 
 
-class Neighbourhoods(NamedTuple):
+class Neighborhoods(NamedTuple):
     """The neighbours of a batch of queries, as *entries* sorted by distance.
 
     An entry is a row, or a group of rows that are all equally far. One of negative size takes its
@@ -43,7 +43,7 @@ class Neighbourhoods(NamedTuple):
     entries: NDArray[np.int64]  # An id, or ``~g`` for group g of the snapshot.
     sizes: NDArray[np.int64]
     counts: NDArray[np.int64]  # The entries in use for each query.
-    beyond: NDArray[np.float64]  # The next larger distance, or infinity; if asked for.
+    next_distances: NDArray[np.float64]  # The next larger distance, or infinity; if asked for.
     has_everyone: bool = False  # Whether one more group, after the snapshot's, holds all its rows.
 
     def positions(self) -> NDArray[np.intp]:
@@ -51,15 +51,15 @@ class Neighbourhoods(NamedTuple):
         queries = self.queries
         return np.arange(queries.start, queries.stop) if isinstance(queries, slice) else queries
 
-    def part(self, some: slice | NDArray[np.bool_]) -> "Neighbourhoods":
+    def part(self, some: slice | NDArray[np.bool_]) -> "Neighborhoods":
         """Narrow to some of the batch."""
         arrays = self.distances[some], self.entries[some], self.sizes[some], self.counts[some]
         # A copy, since a view of every part would keep all the positions alive.
-        return Neighbourhoods(
-            self.positions()[some].copy(), *arrays, self.beyond[some], self.has_everyone
+        return Neighborhoods(
+            self.positions()[some].copy(), *arrays, self.next_distances[some], self.has_everyone
         )
 
-    def nearest(self, k: int) -> "Neighbourhoods":
+    def nearest(self, k: int) -> "Neighborhoods":
         """Give what a search for a smaller k would have found."""
         inside = self.distances <= self.places(k)[:, -1:]
         counts = np.minimum(np.count_nonzero(inside, axis=1), self.counts)
@@ -70,8 +70,8 @@ class Neighbourhoods(NamedTuple):
             self.entries[:, :width].copy(),
             self.sizes[:, :width].copy(),
         )
-        beyond = np.minimum(further, self.beyond)
-        return Neighbourhoods(self.queries, *arrays, counts, beyond, self.has_everyone)
+        next_distances = np.minimum(further, self.next_distances)
+        return Neighborhoods(self.queries, *arrays, counts, next_distances, self.has_everyone)
 
     def row_counts(self) -> NDArray[np.int64]:
         """Count the rows that each entry adds, once those taken back out are allowed for."""
@@ -109,7 +109,7 @@ def _fill_places(
                 place += 1
 
 
-def _found_entries(snapshot: Snapshot, found: Found) -> _Entries:
+def _found_entries(snapshot: Snapshot, found: SearchResult) -> _Entries:
     if snapshot.groups is None:
         return found.distances, found.rows, (found.rows != NO_ROW).astype(np.int64)
     return found.distances, *snapshot.groups.entries(found.rows)
@@ -129,7 +129,9 @@ def _moved_up(values: NDArray[Any], moves: NDArray[np.bool_], filler: float) -> 
     return moved
 
 
-def _without_selves(entries: _Entries, found: Found, selves: Selves | None) -> _Entries:
+def _without_selves(
+    entries: _Entries, found: SearchResult, selves: LeaveOneOutIds | None
+) -> _Entries:
     if selves is None:
         return entries
     distances, members, sizes = entries
@@ -153,35 +155,35 @@ def _without_selves(entries: _Entries, found: Found, selves: Selves | None) -> _
 def _closed(
     positions: NDArray[np.intp],
     entries: _Entries,
-    beyond: NDArray[np.float64],
+    next_distances: NDArray[np.float64],
     has_everyone: bool = False,
-) -> Neighbourhoods:
+) -> Neighborhoods:
     """Wrap entries that all belong to their neighbourhood."""
     counts = ((entries[2] != 0) * np.arange(1, entries[2].shape[1] + 1)).max(axis=1)
-    return Neighbourhoods(positions, *entries, counts, beyond, has_everyone)
+    return Neighborhoods(positions, *entries, counts, next_distances, has_everyone)
 
 
 def _within(
     snapshot: Snapshot,
     queries: Any,
     positions: NDArray[np.intp],
-    request: Request,
-    selves: Selves | None,
-) -> Iterator[Neighbourhoods]:
+    request: SearchRequest,
+    selves: LeaveOneOutIds | None,
+) -> Iterator[Neighborhoods]:
     for some, found in radius_batches(snapshot.find, snapshot.n_heads, queries[positions], request):
         own = selves and selves.part(positions[some])
         yield _closed(
             positions[some],
             _without_selves(_found_entries(snapshot, found), found, own),
-            found.beyond,
+            found.next_distances,
         )
 
 
 def _on_plateau(
-    snapshot: Snapshot, queries: Any, positions: NDArray[np.intp], selves: Selves | None
-) -> Iterator[Neighbourhoods]:
+    snapshot: Snapshot, queries: Any, positions: NDArray[np.intp], selves: LeaveOneOutIds | None
+) -> Iterator[Neighborhoods]:
     """Yield the rows nearer than the plateau, and all the others as one group less those."""
-    request = Request(EXPECTED_WITHIN, np.full(len(positions), np.nextafter(_PLATEAU, 0)))
+    request = SearchRequest(EXPECTED_WITHIN, np.full(len(positions), np.nextafter(_PLATEAU, 0)))
     everyone = ~len(snapshot.groups.heads) if snapshot.groups else ~0
     for some, found in radius_batches(snapshot.find, snapshot.n_heads, queries[positions], request):
         own, column = selves and selves.part(positions[some]), np.ones(len(some), np.int64)
@@ -203,7 +205,7 @@ def _reach_plateau(
     snapshot: Snapshot, queries: Any, radii: NDArray[np.float64]
 ) -> NDArray[np.bool_]:
     """Tell for which radii every row is inside, and those that share no column are the furthest."""
-    metric, is_sparse = snapshot.recipe.space.metric, not isinstance(queries, np.ndarray)
+    metric, is_sparse = snapshot.config.space.metric, not isinstance(queries, np.ndarray)
     if is_sparse and isinstance(metric, Jaccard):
         return radii >= _PLATEAU
     if is_sparse and metric.on_unit_rows and snapshot.is_nonnegative:
@@ -211,27 +213,27 @@ def _reach_plateau(
     return np.zeros(len(radii), bool)
 
 
-def radius_neighbourhoods(
+def radius_neighborhoods(
     snapshot: Snapshot,
     queries: Any,
     radii: NDArray[np.float64],
-    selves: Selves | None = None,
+    selves: LeaveOneOutIds | None = None,
     expected: int = EXPECTED_WITHIN,
-    find_beyond: bool = False,
-) -> Iterator[Neighbourhoods]:
+    find_next: bool = False,
+) -> Iterator[Neighborhoods]:
     """Yield every query once, with the rows within its radius."""
     on_plateau = _reach_plateau(snapshot, queries, radii)
     if on_plateau.any():
         yield from _on_plateau(snapshot, queries, np.flatnonzero(on_plateau), selves)
     others = np.flatnonzero(~on_plateau)
     yield from _within(
-        snapshot, queries, others, Request(expected, radii[others], find_beyond), selves
+        snapshot, queries, others, SearchRequest(expected, radii[others], find_next), selves
     )
 
 
-def nearest_neighbourhoods(
-    snapshot: Snapshot, queries: Any, k: int, find_beyond: bool, selves: Selves | None = None
-) -> Iterator[Neighbourhoods]:
+def nearest_neighborhoods(
+    snapshot: Snapshot, queries: Any, k: int, find_next: bool, selves: LeaveOneOutIds | None = None
+) -> Iterator[Neighborhoods]:
     """Yield every query once, with all the rows that are no further than its k-th.
 
     One more row than needed shows whether the k-th place is tied. Queries for which it is are
@@ -244,17 +246,17 @@ def nearest_neighbourhoods(
             queries if batch == slice(0, n_queries) else queries[batch],
             selves and selves.part(batch),
         )
-        found = snapshot.find(part, Request(capacity))
-        if snapshot.recipe.is_precomputed:
+        found = snapshot.find(part, SearchRequest(capacity))
+        if snapshot.config.is_precomputed:
             require_distances(found, needed)
         distances, entries, sizes = _without_selves(_found_entries(snapshot, found), found, own)
         edges = (distances if snapshot.groups is None else _places(distances, sizes, k))[:, k - 1]
         inside = distances <= edges[:, None]
-        beyond = (
-            np.where(inside | (sizes == 0), np.inf, distances).min(axis=1) if find_beyond else edges
+        next_distances = (
+            np.where(inside | (sizes == 0), np.inf, distances).min(axis=1) if find_next else edges
         )
         counts = np.count_nonzero(inside, axis=1)
-        first = Neighbourhoods(batch, distances, entries, sizes, counts, beyond)
+        first = Neighborhoods(batch, distances, entries, sizes, counts, next_distances)
         is_tied = found.distances[:, -1] == edges
         (tied,) = is_tied.nonzero()
         if not len(tied) or capacity == snapshot.n_heads or not snapshot.is_exact:
@@ -262,8 +264,8 @@ def nearest_neighbourhoods(
             continue
         if len(tied) < len(is_tied):
             yield first.part(~is_tied)
-        again = radius_neighbourhoods(
-            snapshot, part[tied], edges[tied], own and own.part(tied), 2 * k + 16, find_beyond
+        again = radius_neighborhoods(
+            snapshot, part[tied], edges[tied], own and own.part(tied), 2 * k + 16, find_next
         )
-        for neighbourhoods in again:
-            yield neighbourhoods._replace(queries=batch.start + tied[neighbourhoods.queries])
+        for neighborhoods in again:
+            yield neighborhoods._replace(queries=batch.start + tied[neighborhoods.queries])

@@ -10,14 +10,14 @@ from scipy import sparse
 from nearkin._utils.arrays import read_only
 from nearkin._utils.threads import blocks, run_each
 from nearkin.algorithms.devices import on_host
-from nearkin.algorithms.rows import LARGEST_VALUE
+from nearkin.algorithms.rows import MAX_VALUE
 from nearkin.algorithms.sparse_rows import canonical
 from nearkin.metrics.base import Rows
 from nearkin.metrics.custom import PrecomputedSpace
 from nearkin.metrics.space import Space
 
 _BLOCK_VALUES = 1 << 17
-_MOST_SPARSE = 2**31 - 1  # Rows, and columns.
+_MAX_SPARSE = 2**31 - 1  # Rows, and columns.
 
 
 def _check_shape(shape: tuple[int, ...], name: str) -> None:
@@ -88,17 +88,13 @@ def _as_dense(data: Any, source: Any, name: str) -> NDArray[Any]:
 
 def _is_bad(values: NDArray[Any], space: Space) -> NDArray[np.bool_]:
     sizes = np.abs(values)
-    return (
-        sizes > np.float64(LARGEST_VALUE)
-        if space.allows_nan
-        else ~(sizes <= np.float64(LARGEST_VALUE))
-    )
+    return sizes > np.float64(MAX_VALUE) if space.allows_nan else ~(sizes <= np.float64(MAX_VALUE))
 
 
 def _bad_value(value: Any, where: str) -> ValueError:
     if np.isfinite(value):
         return ValueError(
-            f"Found {value:.3g} in {where}; the scale is beyond {LARGEST_VALUE:g}, where distances "
+            f"Found {value:.3g} in {where}; the scale is beyond {MAX_VALUE:g}, where distances "
             "overflow. Rescale the data."
         )
     if np.isnan(value):
@@ -124,7 +120,7 @@ def _check_values(
         if copy_to is not None:
             copy_to[block] = values
             values = copy_to[block]
-        if not -LARGEST_VALUE <= float(values.min()) <= float(values.max()) <= LARGEST_VALUE:
+        if not -MAX_VALUE <= float(values.min()) <= float(values.max()) <= MAX_VALUE:
             faults.extend(
                 (block.start + row, column)
                 for row, column in np.argwhere(_is_bad(values, space))[:1]
@@ -149,9 +145,9 @@ def _as_sparse(data: Any, name: str, space: Space, n_jobs: int | None) -> Any:
         )
     _check_shape(data.shape, name)
     _check_kind(data.dtype, name)
-    if max(data.shape) > _MOST_SPARSE:
+    if max(data.shape) > _MAX_SPARSE:
         raise ValueError(
-            f"{name} has shape {data.shape}; sparse data may have up to {_MOST_SPARSE} rows and "
+            f"{name} has shape {data.shape}; sparse data may have up to {_MAX_SPARSE} rows and "
             "columns."
         )
     matrix = sparse.csr_array(data, copy=True)
@@ -160,7 +156,7 @@ def _as_sparse(data: Any, name: str, space: Space, n_jobs: int | None) -> Any:
     low, high = float(matrix.data.min(initial=1)), float(matrix.data.max(initial=1))
     if not (low > 0 or isinstance(space, PrecomputedSpace)):
         matrix.eliminate_zeros()
-    if -LARGEST_VALUE <= low <= high <= LARGEST_VALUE:
+    if -MAX_VALUE <= low <= high <= MAX_VALUE:
         return matrix
     for at in np.flatnonzero(_is_bad(matrix.data, space))[:1]:
         row = np.searchsorted(matrix.indptr, at, "right") - 1

@@ -11,7 +11,7 @@ Record = tuple[int, list[str]]  # A row's number, as a spreadsheet shows it, and
 
 HEAD_RECORDS = 1000
 
-_MOST_TITLE_ROWS = 50
+_MAX_TITLE_ROWS = 50
 
 
 class Grid(NamedTuple):
@@ -35,7 +35,7 @@ def _header_place(head: list[Record], expected: Collection[str]) -> int:
     """Skip titles: take the row with the most expected names, or the first well-filled one."""
     keys, candidates = (
         set(map(name_key, expected)),
-        [_filled(cells) for _, cells in head[:_MOST_TITLE_ROWS]],
+        [_filled(cells) for _, cells in head[:_MAX_TITLE_ROWS]],
     )
     width = max(len(_filled(cells)) for _, cells in head)
     fits = [(len(keys.intersection(map(name_key, cells))), len(cells)) for cells in candidates]

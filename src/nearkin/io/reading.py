@@ -21,7 +21,7 @@ from pyarrow import parquet
 from nearkin.io.header import Grid, Record, find_grid
 from nearkin.tables.cells import decimal_clues
 from nearkin.tables.dates import day_first_clues
-from nearkin.tables.frames import Spelling, Table, as_table, name_key, spelled
+from nearkin.tables.frames import ParseHints, Table, as_table, name_key, to_text
 
 _SAMPLE_BYTES = 1 << 16
 _CHUNK_ROWS, _CHUNK_CELLS = 20_000, 1 << 21
@@ -29,7 +29,7 @@ _TEXT_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _ANY_MESS = 100.0  # A table of prices looks nothing like prose.
 _DELIMITERS = [",", ";", "\t", "|"]
 _HEADER_LINES = 50
-_LONGEST_CELL = 1 << 30
+_MAX_CELL = 1 << 30
 
 
 class Dialect(NamedTuple):
@@ -73,9 +73,9 @@ def _chunk(original: Any, numbers: Iterable[int], has_names: bool = True, **fact
     return Chunk(original, Table(columns, has_names))
 
 
-def _grid_chunks(grid: Grid, dialect: Dialect, spelling: Spelling) -> Iterator[Chunk]:
+def _grid_chunks(grid: Grid, dialect: Dialect, spelling: ParseHints) -> Iterator[Chunk]:
     day_first = spelling.day_first if dialect.day_first is None else dialect.day_first
-    spelling = Spelling(dialect.decimal or spelling.decimal, day_first)
+    spelling = ParseHints(dialect.decimal or spelling.decimal, day_first)
     is_first = True
     while (rows := list(islice(grid.rows, _chunk_rows(len(grid.names))))) or is_first:
         columns = (
@@ -102,7 +102,7 @@ def _encoding(path: Path) -> str:
 
 
 def _text_records(lines: Iterable[str], delimiter: str, path: Path) -> Iterator[Record]:
-    csv.field_size_limit(_LONGEST_CELL)
+    csv.field_size_limit(_MAX_CELL)
     reader, number = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True), 0
     try:
         for number, cells in enumerate(reader, 1):
@@ -153,7 +153,7 @@ def _read_delimited(path: Path, dialect: Dialect, expected: Collection[str]) -> 
 
 
 def _sheet_text(value: Any) -> str:
-    return value.isoformat() if isinstance(value, datetime.date) else spelled(value)
+    return value.isoformat() if isinstance(value, datetime.date) else to_text(value)
 
 
 def _read_workbook(path: Path, dialect: Dialect, expected: Collection[str]) -> Iterator[Chunk]:
@@ -169,7 +169,7 @@ def _read_workbook(path: Path, dialect: Dialect, expected: Collection[str]) -> I
         )
     rows = sheet_of(names[0]).to_python(skip_empty_area=False)
     records = ((number, list(map(_sheet_text, row))) for number, row in enumerate(rows, 1))
-    yield from _grid_chunks(find_grid(records, expected, str(path)), dialect, Spelling())
+    yield from _grid_chunks(find_grid(records, expected, str(path)), dialect, ParseHints())
 
 
 def _json_records(path: Path, encoding: str) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -197,7 +197,7 @@ def _json_column(values: list[Any], types: set[type]) -> Any:
         if types and types <= allowed:
             return pa.array(values, arrow_type)
     texts = (
-        json.dumps(one) if isinstance(one, list | dict) else None if one is None else spelled(one)
+        json.dumps(one) if isinstance(one, list | dict) else None if one is None else to_text(one)
         for one in values
     )
     return pa.array(texts, pa.string())
@@ -216,7 +216,7 @@ def _read_json_lines(path: Path, dialect: Dialect, expected: Collection[str]) ->
         raise ValueError(f"{path} is empty.")
     records, spelling = (
         _json_records(path, encoding),
-        Spelling(dialect.decimal or ".", dialect.day_first),
+        ParseHints(dialect.decimal or ".", dialect.day_first),
     )
     while rows := list(islice(records, _chunk_rows(len(types)))):
         columns = {
@@ -231,7 +231,7 @@ def _read_parquet(path: Path, dialect: Dialect, expected: Collection[str]) -> It
         file, first = parquet.ParquetFile(stream), 1
         batches = file.iter_batches(_chunk_rows(len(file.schema_arrow)))
         for batch in batches if file.metadata.num_rows else [file.schema_arrow.empty_table()]:
-            spelling = Spelling(dialect.decimal or ".", dialect.day_first)
+            spelling = ParseHints(dialect.decimal or ".", dialect.day_first)
             yield _chunk(pa.table(batch), range(first, first + batch.num_rows), spelling=spelling)
             first += batch.num_rows
 
@@ -290,9 +290,9 @@ def read_whole(path: Path, dialect: Dialect, expected: Collection[str] = ()) -> 
     return _chunk(pa.concat_tables(originals), numbers, table.has_names, spelling=parts[0].spelling)
 
 
-def spelling_of(texts: Iterable[str], default_decimal: str | None) -> Spelling:
+def spelling_of(texts: Iterable[str], default_decimal: str | None) -> ParseHints:
     """Give the conventions that all the telling cells of a file agree on."""
     texts = [text.strip() for text in texts]
     marks, orders = list(decimal_clues(texts)), list(day_first_clues(texts))
     decimal = marks[0] if len(marks) == 1 else default_decimal
-    return Spelling(decimal, orders[0] if len(orders) == 1 else None)
+    return ParseHints(decimal, orders[0] if len(orders) == 1 else None)

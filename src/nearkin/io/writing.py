@@ -18,7 +18,7 @@ import xlsxwriter
 from pyarrow import parquet
 
 from nearkin._utils.files import replacing
-from nearkin.tables.frames import spelled
+from nearkin.tables.frames import to_text
 
 Writer = Callable[[Iterable[Any], IO[bytes]], None]
 
@@ -44,7 +44,7 @@ def _records(tables: Iterable[Any]) -> Iterator[Iterable[Any]]:
 
 
 def _as_text(value: Any) -> str:
-    text = spelled(value)
+    text = to_text(value)
     return "'" + text if _FORMULA.match(text) else text
 
 
@@ -70,7 +70,7 @@ def plain_json(value: Any) -> Any:
     )
     if isinstance(value, float):
         return value if math.isfinite(value) else None
-    return value if isinstance(value, str | int | None) else spelled(value)
+    return value if isinstance(value, str | int | None) else to_text(value)
 
 
 def write_json_lines(tables: Iterable[Any], file: IO[bytes]) -> None:
@@ -107,7 +107,7 @@ def _write_workbook(tables: Iterable[Any], file: IO[bytes]) -> None:
         ]
         for row, record in enumerate(_records(tables)):
             for column, value in enumerate(record):
-                text = spelled(value)
+                text = to_text(value)
                 if row >= _SHEET_ROWS or column >= _SHEET_COLUMNS or len(text) > _SHEET_CHARACTERS:
                     raise ValueError(
                         f"A sheet holds {_SHEET_ROWS:,} rows of {_SHEET_COLUMNS:,} cells of "

@@ -26,7 +26,7 @@ _SPACES: dict[str, tuple[type[Space], Metric]] = {
     "cosine": (NormSpace, Cosine()),
     "correlation": (CorrelationSpace, Cosine()),
     "sqeuclidean": (reduced.SquaredSpace, reduced.SquaredEuclidean()),
-    "seuclidean": (reduced.StandardisedSpace, Metric()),
+    "seuclidean": (reduced.StandardizedSpace, Metric()),
     "mahalanobis": (reduced.MahalanobisSpace, Metric()),
     "haversine": (reduced.HaversineSpace, reduced.Haversine()),
     "canberra": (ratios.CanberraSpace, ratios.Canberra()),

@@ -14,8 +14,8 @@ Rows = NDArray[np.float32] | NDArray[np.float64]
 Queries = NDArray[np.float64]
 
 # Sums outside this range may have lost digits to underflow, or have overflowed.
-SMALLEST_SAFE_TOTAL = 2.0**-900
-LARGEST_FLOAT = float(np.finfo(np.float64).max)
+MIN_SAFE_TOTAL = 2.0**-900
+MAX_FLOAT = float(np.finfo(np.float64).max)
 
 PAIRS_AT_ONCE = 8
 

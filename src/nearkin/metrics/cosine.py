@@ -12,7 +12,7 @@ from nearkin.simd.lanes import absolute, convert, filled, maximum, minimum
 from nearkin.simd.loads import load, load_square
 
 # Squared lengths in this range can be multiplied without leaving float64's.
-_SMALLEST_SAFE, _LARGEST_SAFE = 2.0**-450, 2.0**450
+_MIN_SAFE, _MAX_SAFE = 2.0**-450, 2.0**450
 
 
 @inlined
@@ -39,7 +39,7 @@ def _from_sums(product: float, left_square: float, right_square: float) -> float
 @inlined
 def _is_safe(left_square: float, right_square: float) -> bool:
     smaller, larger = minimum(left_square, right_square), maximum(left_square, right_square)
-    return bool(smaller >= _SMALLEST_SAFE and larger <= _LARGEST_SAFE)
+    return bool(smaller >= _MIN_SAFE and larger <= _MAX_SAFE)
 
 
 @inlined

@@ -17,7 +17,7 @@ from nearkin.simd.lanes import Lanes, absolute, where
 from nearkin.simd.loads import load_part
 
 _WEIGHT, _RANGE = 0, 1
-_MOST_ASKED_WORDS = 10_000  # Words that only queries had are remembered up to this many.
+_MAX_ASKED_WORDS = 10_000  # Words that only queries had are remembered up to this many.
 
 
 @record
@@ -117,9 +117,7 @@ class GowerSpace(Space):
                 self.spellings.update(
                     words
                     if is_stored
-                    else dict(
-                        islice(words.items(), max(0, _MOST_ASKED_WORDS - len(self.spellings)))
-                    )
+                    else dict(islice(words.items(), max(0, _MAX_ASKED_WORDS - len(self.spellings))))
                 )
         return np.column_stack(columns)
 

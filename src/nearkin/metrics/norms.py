@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from nearkin.metrics.base import (
-    LARGEST_FLOAT,
-    SMALLEST_SAFE_TOTAL,
+    MAX_FLOAT,
+    MIN_SAFE_TOTAL,
     Metric,
     OneByOne,
     Precision,
@@ -55,7 +55,7 @@ class Euclidean(Metric):
         return difference * difference
 
     def finish(self, total: float, rows: Rows, row: int, queries: Queries, query: int) -> float:
-        if SMALLEST_SAFE_TOTAL <= total <= LARGEST_FLOAT:
+        if MIN_SAFE_TOTAL <= total <= MAX_FLOAT:
             return math.sqrt(total)
         return _rescaled_norm(2.0, rows, row, queries, query)
 
@@ -92,11 +92,11 @@ class Minkowski(OneByOne):
         return absolute(left - right) ** self.p
 
     def finish(self, total: float, rows: Rows, row: int, queries: Queries, query: int) -> float:
-        if SMALLEST_SAFE_TOTAL <= total <= LARGEST_FLOAT:
+        if MIN_SAFE_TOTAL <= total <= MAX_FLOAT:
             distance = total ** (1.0 / self.p)
         else:
             distance = _rescaled_norm(self.p, rows, row, queries, query)
-        return float(minimum(distance, LARGEST_FLOAT))
+        return float(minimum(distance, MAX_FLOAT))
 
     def screen(self, total: Lanes, left: Lanes, right: Lanes) -> Lanes:
         return total + rough_power(absolute(left - right), self.p)
@@ -107,7 +107,7 @@ class Minkowski(OneByOne):
         return self.distance(rows, row, queries, query)
 
     def reach(self, distance: float, n_columns: int) -> float:
-        return np.inf if distance == LARGEST_FLOAT else distance
+        return np.inf if distance == MAX_FLOAT else distance
 
     def cutoff(self, reach: float, slack: float, n_columns: int, precision: Precision) -> float:
         reach, slack = reach * ROUGH_POWER_GROWTH, (slack + precision.tiny) * ROUGH_POWER_GROWTH

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nearkin.metrics.base import PAIRS_AT_ONCE, SMALLEST_SAFE_TOTAL, Metric, Pairs, Queries, Rows
+from nearkin.metrics.base import MIN_SAFE_TOTAL, PAIRS_AT_ONCE, Metric, Pairs, Queries, Rows
 from nearkin.metrics.space import Space
 from nearkin.simd.across import columns_of, lane
 from nearkin.simd.compiler import record
@@ -113,7 +113,7 @@ class NanEuclidean(WithGaps):
     ) -> float:
         if second == 0:
             return self.unshared(rows, row, queries, query)
-        if SMALLEST_SAFE_TOTAL <= first <= 2.0**900:
+        if MIN_SAFE_TOTAL <= first <= 2.0**900:
             return math.sqrt(first * (rows.shape[1] / second))
         unit, total = 2.0**-600 if first < 1 else 2.0**600, 0.0
         for column in range(rows.shape[1]):

@@ -14,8 +14,8 @@ from nearkin._utils.arrays import Floats
 from nearkin._utils.threads import blocks
 from nearkin.metrics.base import (
     FLOAT64,
-    LARGEST_FLOAT,
-    SMALLEST_SAFE_TOTAL,
+    MAX_FLOAT,
+    MIN_SAFE_TOTAL,
     Metric,
     OneByOne,
     Queries,
@@ -29,7 +29,7 @@ from nearkin.simd.lanes import absolute, filled, maximum, minimum
 from nearkin.simd.loads import load_part
 
 _LANES = 16
-_MOST_MAHALANOBIS_COLUMNS = 8192
+_MAX_MAHALANOBIS_COLUMNS = 8192
 _BLOCK_VALUES = 1 << 22
 
 
@@ -58,7 +58,7 @@ class WeightedNorm(OneByOne):
                 total += weights[0, column] * (gap * gap if p == 2 else gap if p == 1 else gap**p)
         if p == np.inf or largest == 0:
             return largest
-        if SMALLEST_SAFE_TOTAL <= total <= LARGEST_FLOAT:
+        if MIN_SAFE_TOTAL <= total <= MAX_FLOAT:
             return math.sqrt(total) if p == 2 else total ** (1.0 / p)
         total = 0.0
         for column in range(rows.shape[1]):
@@ -178,7 +178,7 @@ def _need_two_rows(rows: Rows, key: str) -> None:
         )
 
 
-class StandardisedSpace(WeightedSpace):
+class StandardizedSpace(WeightedSpace):
     """Euclidean distance with each column divided by the root of its variance, V."""
 
     takes = ("V",)
@@ -218,10 +218,10 @@ class MahalanobisSpace(ReducedSpace):
 
     def fit(self, rows: Rows) -> None:
         n_columns = rows.shape[1]
-        if n_columns > _MOST_MAHALANOBIS_COLUMNS:
+        if n_columns > _MAX_MAHALANOBIS_COLUMNS:
             raise ValueError(
                 f"mahalanobis factors a square matrix of the columns, and takes up to "
-                f"{_MOST_MAHALANOBIS_COLUMNS:,}; got {n_columns:,}. Use seuclidean, or reduce them."
+                f"{_MAX_MAHALANOBIS_COLUMNS:,}; got {n_columns:,}. Use seuclidean, or reduce them."
             )
         if "VI" not in self.parameters:
             if "V" not in self.parameters:

@@ -107,7 +107,7 @@ class CorrelationSpace(Space):
 
     def prepare(self, rows: NDArray[Any]) -> Rows:
         """Give the rows that `metric` measures."""
-        centred = np.array(rows, np.float64, order="C")
-        centred -= centred[:, :1].copy()  # This makes a constant row exactly zero.
-        centred -= np.add.accumulate(centred, axis=1)[:, -1:] / rows.shape[1]
-        return read_only(centred)
+        centered = np.array(rows, np.float64, order="C")
+        centered -= centered[:, :1].copy()  # This makes a constant row exactly zero.
+        centered -= np.add.accumulate(centered, axis=1)[:, -1:] / rows.shape[1]
+        return read_only(centered)

@@ -14,10 +14,10 @@ from sklearn.preprocessing import MaxAbsScaler, StandardScaler
 
 from nearkin.tables.schema import Features
 
-MOST_LINEAR_CLASSES = 2000
-_MOST_ROWS, _MOST_ROWS_TIMES_CLASSES = 100_000, 1 << 25
-_MOST_DENSE_COLUMNS = 1000
-_MOST_COEFFICIENTS = 5_000_000
+MAX_LINEAR_CLASSES = 2000
+_MAX_ROWS, _MAX_ROWS_TIMES_CLASSES = 100_000, 1 << 25
+_MAX_DENSE_COLUMNS = 1000
+_MAX_COEFFICIENTS = 5_000_000
 
 
 def _matrices(learned: Features, held: Features, n_classes: int) -> list[Any]:
@@ -29,14 +29,14 @@ def _matrices(learned: Features, held: Features, n_classes: int) -> list[Any]:
     scaler, matrices = make_pipeline(MaxAbsScaler(), StandardScaler()).fit(numbers(learned)), []
     for features in learned, held:
         parts = [scaler.transform(numbers(features)), features.indicators(), *features.blocks]
-        if sum(part.shape[1] for part in parts if sparse.issparse(part)) > _MOST_DENSE_COLUMNS:
+        if sum(part.shape[1] for part in parts if sparse.issparse(part)) > _MAX_DENSE_COLUMNS:
             matrices.append(sparse.hstack([sparse.csr_array(part) for part in parts], "csr"))
         else:
             matrices.append(np.hstack([p.toarray() if sparse.issparse(p) else p for p in parts]))
-    if matrices[0].shape[1] * n_classes <= _MOST_COEFFICIENTS:
+    if matrices[0].shape[1] * n_classes <= _MAX_COEFFICIENTS:
         return matrices
     uses = np.asarray((matrices[0] != 0).sum(axis=0)).ravel()
-    columns = np.argsort(-uses, kind="stable")[: 1 + _MOST_COEFFICIENTS // n_classes]
+    columns = np.argsort(-uses, kind="stable")[: 1 + _MAX_COEFFICIENTS // n_classes]
     return [matrix[:, columns] for matrix in matrices]
 
 
@@ -56,7 +56,7 @@ def linear_baseline(
     learned: Features, held: Features, y: NDArray[Any], is_classifier: bool
 ) -> tuple[Any, Any]:
     """Fit logistic or ridge regression, and give it with the held-out rows in its own terms."""
-    most = min(_MOST_ROWS, _MOST_ROWS_TIMES_CLASSES // (len(set(y)) if is_classifier else 1))
+    most = min(_MAX_ROWS, _MAX_ROWS_TIMES_CLASSES // (len(set(y)) if is_classifier else 1))
     rows = np.lexsort((y, learned.hashes()))[:: -(-len(y) // most)]
     y = y[rows]
     n_classes = len(set(y)) if is_classifier else 1

@@ -15,7 +15,7 @@ from sklearn.utils.validation import has_fit_parameter
 from nearkin._utils.arrays import Positions
 from nearkin._utils.progress import tracked
 from nearkin.estimators.reasons import probability_blocks
-from nearkin.model_selection.baselines import MOST_LINEAR_CLASSES, linear_baseline
+from nearkin.model_selection.baselines import MAX_LINEAR_CLASSES, linear_baseline
 from nearkin.model_selection.grid import GridBase
 from nearkin.model_selection.result import Evaluation, Predictions, score_predictions
 from nearkin.model_selection.splits import Split, TimeSplit, group_numbers, make_splits
@@ -26,7 +26,7 @@ from nearkin.tables.frames import Table, as_column
 from nearkin.tables.schema import Features, Schema, as_rows
 
 _FOLDS, _HELD_OUT = 5, 0.2
-_MOST_FOLDED_ROWS = 20_000  # With more, one held-out part gives a narrow enough interval.
+_MAX_FOLDED_ROWS = 20_000  # With more, one held-out part gives a narrow enough interval.
 _TIME_BLOCKS = 20
 
 
@@ -72,7 +72,7 @@ def _baselines(
     else:
         shares = np.bincount(y, minlength=len(targets.classes)) / len(y)
         found = {"majority": Predictions(np.full(len(truth), shares.argmax()), shares[truth])}
-    if targets.classes is None or len(targets.classes) <= MOST_LINEAR_CLASSES:
+    if targets.classes is None or len(targets.classes) <= MAX_LINEAR_CLASSES:
         numbers = None if targets.classes is None else np.arange(len(targets.classes))
         model, asked = linear_baseline(*features, y, numbers is not None)
         found["linear"] = _predictions(model, asked, truth, numbers)
@@ -184,7 +184,7 @@ def _outer_splits(
     if not isinstance(cv, int | float | np.number | None):
         return make_splits(cv, X, targets.numbers, groups, is_classifier), type(cv).__name__
     if cv is None:
-        cv = min(_FOLDS, len(order)) if len(order) <= _MOST_FOLDED_ROWS else _HELD_OUT
+        cv = min(_FOLDS, len(order)) if len(order) <= _MAX_FOLDED_ROWS else _HELD_OUT
     with warnings.catch_warnings():  # Rare classes are scored like any others.
         warnings.filterwarnings("ignore", "The least populated class|The number of unique classes")
         splits = make_splits(

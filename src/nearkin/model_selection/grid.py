@@ -27,8 +27,8 @@ from nearkin.model_selection.splits import (
     TimeSplit,
     make_splits,
 )
-from nearkin.model_selection.sweep import Rule, Sweep
-from nearkin.predict.targets import as_masses
+from nearkin.model_selection.sweep import PredictParams, Sweep
+from nearkin.predict.targets import as_sample_weight
 from nearkin.storage.objects import stored
 from nearkin.tables.containers import count_rows, take_rows, without_columns
 
@@ -103,7 +103,7 @@ class GridBase(Reasoning, Estimator):
     def _score_split(
         self,
         model: Any,
-        rules: list[Rule],
+        rules: list[PredictParams],
         scorings: dict[str, Any],
         data: tuple[Any, NDArray[Any], Floats | None],
         split: Split | None,
@@ -169,7 +169,7 @@ class GridBase(Reasoning, Estimator):
         for aggregate, weights in product(aggregates, weightings):
             self._plain(aggregate=aggregate, weights=weights)._check_parameters()
         rules = [
-            Rule(k, weights, aggregate, self.ridge)
+            PredictParams(k, weights, aggregate, self.ridge)
             for aggregate, k, weights in product(aggregates, ks, weightings)
         ]
         is_classifier = isinstance(self, ClassifierMixin)
@@ -188,7 +188,11 @@ class GridBase(Reasoning, Estimator):
                 X, y, sample_weight
             )
         targets = models[0]._targets(y, count_rows(X))
-        data = X, targets, None if sample_weight is None else as_masses(sample_weight, len(targets))
+        data = (
+            X,
+            targets,
+            None if sample_weight is None else as_sample_weight(sample_weight, len(targets)),
+        )
         if is_split:
             splits = make_splits(self.cv, table, targets, groups, is_classifier)
 
@@ -219,7 +223,7 @@ class GridBase(Reasoning, Estimator):
         chosen = self._plain(**candidates[best])
         if isinstance(self.cv, TimeSplit) and self.cv.test:
             train, validation, test = self.cv.parts(table, groups)
-            rule = Rule(chosen.n_neighbors, chosen.weights, chosen.aggregate, self.ridge)
+            rule = PredictParams(chosen.n_neighbors, chosen.weights, chosen.aggregate, self.ridge)
             tested = self._score_split(
                 chosen, [rule], scorings, data, (np.union1d(train, validation), test)
             )

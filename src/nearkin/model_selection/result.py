@@ -25,9 +25,9 @@ SCORE_NAMES = {
     "mae": "MAE",
 }
 
-_RESAMPLES, _MOST_UNITS = 1000, 2000
-_SMALLEST_PROBABILITY = 1e-15
-_MOST_LISTED_CONFUSIONS = 1000
+_RESAMPLES, _MAX_UNITS = 1000, 2000
+_MIN_PROBABILITY = 1e-15
+_MAX_LISTED_CONFUSIONS = 1000
 
 
 class Predictions(NamedTuple):
@@ -45,7 +45,7 @@ def _class_scores(
     losses = (
         np.zeros(len(truth))
         if probabilities is None
-        else -np.log(np.maximum(probabilities, _SMALLEST_PROBABILITY))
+        else -np.log(np.maximum(probabilities, _MIN_PROBABILITY))
     )
     members = sparse.csr_array((np.ones(len(truth)), (np.arange(len(truth)), classes)))
 
@@ -88,7 +88,7 @@ def score_predictions(
 ) -> tuple[dict[str, float], dict[str, tuple[float, float]]]:
     """Give the scores, and 95% intervals from resampling whole `units` of rows."""
     terms, finish = (_class_scores if is_classifier else _amount_scores)(truth, predictions)
-    units = np.unique(units, return_inverse=True)[1] % _MOST_UNITS
+    units = np.unique(units, return_inverse=True)[1] % _MAX_UNITS
     sums = sparse.csr_array((np.ones(len(units)), (units, np.arange(len(units))))) @ terms
     n_units = sums.shape[0]
     draws = np.random.default_rng(0).multinomial(n_units, np.full(n_units, 1 / n_units), _RESAMPLES)
@@ -193,7 +193,7 @@ class Evaluation:
             result["per_class"] = [
                 {"class": name, **scores} for name, scores in self.per_class.items()
             ]
-        if self.classes is not None and len(self.classes) <= _MOST_LISTED_CONFUSIONS:
+        if self.classes is not None and len(self.classes) <= _MAX_LISTED_CONFUSIONS:
             result["confusion_matrix"] = self.confusion_matrix.tolist()
         return result
 

@@ -9,12 +9,12 @@ from sklearn.metrics import check_scoring
 
 from nearkin._utils.arrays import Floats
 from nearkin._utils.threads import balanced_blocks, run_each
-from nearkin.model_selection.sweep import Rule, Sweep
+from nearkin.model_selection.sweep import PredictParams, Sweep
 from nearkin.predict.classes import distinct
 from nearkin.predict.local_linear import Surroundings
 
 _BLOCK_ANSWERS = 1 << 17
-_FEWEST_THREADED = 512
+_MIN_THREADED = 512
 
 # Each score's loss for one row, from the answers and the truth.
 _CLASS_LOSSES: dict[str, Callable[[Floats, Floats], Any]] = {
@@ -43,8 +43,8 @@ def named_scorings(scoring: Any, is_classifier: bool) -> dict[str, Any]:
 def _from_losses(name: str, means: Floats, truth: Floats, masses: Floats) -> Floats:
     """Finish a score, from the mean loss of each rule and output."""
     if name == "r2":
-        centred = truth - np.average(truth, axis=0, weights=masses)
-        variances = np.average(centred**2, axis=0, weights=masses)
+        centered = truth - np.average(truth, axis=0, weights=masses)
+        variances = np.average(centered**2, axis=0, weights=masses)
         with np.errstate(divide="ignore", invalid="ignore"):
             scores = np.where(means == 0, 1.0, np.where(variances > 0, 1 - means / variances, 0.0))
         return scores.mean(axis=1) if len(truth) > 1 else np.full(len(means), np.nan)
@@ -70,20 +70,20 @@ def _as_answers(sweep: Sweep, y: NDArray[Any]) -> Floats:
 def _summed_scores(
     sweep: Sweep, n_rules: int, losses: dict[str, Any], y: NDArray[Any], masses: Floats
 ) -> dict[str, Floats]:
-    truth, n_jobs = _as_answers(sweep, y), sweep.memory.snapshot.recipe.settings.n_jobs
+    truth, n_jobs = _as_answers(sweep, y), sweep.memory.snapshot.config.settings.n_jobs
     sums: dict[int, dict[str, Floats]] = {}
 
     def add_up(around: Surroundings) -> None:
-        answers, queries = sweep.answers(around), around.neighbours.positions()
+        answers, queries = sweep.answers(around), around.neighbors.positions()
         sums[queries[0]] = {
             name: np.einsum("qro,q->ro", loss(answers, truth[queries, None]), masses[queries])
             for name, loss in losses.items()
         }
 
     for around in sweep.search():
-        largest = max(_FEWEST_THREADED, _BLOCK_ANSWERS // n_rules)
+        largest = max(_MIN_THREADED, _BLOCK_ANSWERS // n_rules)
         # One thread's blocks, so that the sums do not depend on the number of threads.
-        parts = balanced_blocks(len(around.neighbours.counts), _FEWEST_THREADED, largest, 1)
+        parts = balanced_blocks(len(around.neighbors.counts), _MIN_THREADED, largest, 1)
         run_each(add_up, [around.part(part) for part in parts], n_jobs)
     means = {name: sum(sums[at][name] for at in sorted(sums)) / masses.sum() for name in losses}
     return {name: _from_losses(name, means[name], truth, masses) for name in losses}
@@ -91,7 +91,7 @@ def _summed_scores(
 
 def score_rules(
     sweep: Sweep,
-    rules: Sequence[Rule],
+    rules: Sequence[PredictParams],
     scorings: dict[str, Any],
     y: NDArray[Any],
     masses: Floats | None,

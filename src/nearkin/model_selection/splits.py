@@ -12,7 +12,7 @@ from nearkin.predict.classes import distinct
 from nearkin.storage.objects import stored
 from nearkin.tables.containers import count_rows
 from nearkin.tables.dates import as_instants
-from nearkin.tables.frames import Column, as_column, as_table, folded
+from nearkin.tables.frames import Column, as_column, as_table, normalize_text
 
 Split = tuple[Positions, Positions]
 
@@ -32,7 +32,7 @@ def group_numbers(groups: Any, X: Any) -> Positions:
     column = values_for_rows(groups, X, "groups")
     column.refuse_gaps("every row needs a group")
     texts, places = column.cells
-    names, numbers = distinct(np.array(list(map(folded, texts)), object))
+    names, numbers = distinct(np.array(list(map(normalize_text, texts)), object))
     if len(names) < 2:
         raise ValueError("All rows are in one group; holding a group out takes two or more.")
     return numbers[places]

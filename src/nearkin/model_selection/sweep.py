@@ -10,16 +10,16 @@ from nearkin._utils.arrays import Floats
 from nearkin.estimators.classifiers import KNeighborsClassifier
 from nearkin.estimators.predictors import Batch, NearestPredictor
 from nearkin.estimators.regressors import KNeighborsRegressor
-from nearkin.index.ties import Selves, nearest_neighbourhoods
+from nearkin.index.ties import LeaveOneOutIds, nearest_neighborhoods
 from nearkin.predict.all_k import running_means, running_votes
 from nearkin.predict.local_linear import Surroundings
-from nearkin.predict.training_set import Memory
+from nearkin.predict.training_set import TrainingSet
 from nearkin.predict.weights import DISTANCE_POWERS, Weights, needs_width
 from nearkin.storage.objects import stored
 
 
 @stored
-class Rule(NamedTuple):
+class PredictParams(NamedTuple):
     """The parameters that turn a search's result into an answer."""
 
     n_neighbors: int
@@ -33,13 +33,13 @@ class _Replay(NearestPredictor):
 
     _sweep: "Sweep"
 
-    def _batches(self, memory: Memory, X: Any) -> tuple[int, Iterator[Batch]]:
+    def _batches(self, memory: TrainingSet, X: Any) -> tuple[int, Iterator[Batch]]:
         if X is not self._sweep.token:
             return super()._batches(memory, X)
         return self._sweep.n_queries, map(self._narrowed, self._sweep.kept())
 
     def _narrowed(self, around: Surroundings) -> Batch:
-        return self._batch(around, around.neighbours.nearest(self.n_neighbors))
+        return self._batch(around, around.neighbors.nearest(self.n_neighbors))
 
 
 class _ReplayClassifier(_Replay, KNeighborsClassifier):
@@ -59,9 +59,9 @@ class Sweep:
     def __init__(
         self,
         model: NearestPredictor,
-        rules: Sequence[Rule],
+        rules: Sequence[PredictParams],
         queries: Any,
-        selves: Selves | None,
+        selves: LeaveOneOutIds | None,
         token: Any = None,
     ) -> None:
         self.memory, self.n_queries, self.token = model._fitted(), queries.shape[0], token
@@ -72,16 +72,16 @@ class Sweep:
         """Search, a batch at a time."""
         memory, queries, selves = self.memory, self._queries, self._selves
         k = max(rule.n_neighbors for rule in self._rules)
-        find_beyond = any(needs_width(rule.weights) for rule in self._rules)
-        for neighbours in nearest_neighbourhoods(memory.voters, queries, k, find_beyond, selves):
-            yield Surroundings(memory, queries, selves, neighbours)
+        find_next = any(needs_width(rule.weights) for rule in self._rules)
+        for neighbors in nearest_neighborhoods(memory.voters, queries, k, find_next, selves):
+            yield Surroundings(memory, queries, selves, neighbors)
 
     def kept(self) -> list[Surroundings]:
         """Give every batch, searching on the first call only."""
         self._kept = self._kept or list(self.search())
         return self._kept
 
-    def replay(self, rule: Rule) -> Any:
+    def replay(self, rule: PredictParams) -> Any:
         """Give the model as it would have been fitted under `rule`."""
         model = object.__new__(_ReplayClassifier if self.memory.classes else _ReplayRegressor)
         model.__dict__.update(self._model.__getstate__(), **rule._asdict(), _sweep=self)
@@ -89,13 +89,13 @@ class Sweep:
 
     def answers(self, around: Surroundings) -> Floats:
         """Give a batch's amounts or class numbers, by query, rule and output."""
-        neighbours, rules, outputs = around.neighbours, self._rules, range(self.memory.n_outputs)
-        answers = np.empty((len(neighbours.counts), len(rules), len(outputs)))
-        furthest = neighbours.distances[np.arange(len(answers)), neighbours.counts - 1]
+        neighbors, rules, outputs = around.neighbors, self._rules, range(self.memory.n_outputs)
+        answers = np.empty((len(neighbors.counts), len(rules), len(outputs)))
+        furthest = neighbors.distances[np.arange(len(answers)), neighbors.counts - 1]
         is_plain = (
             self.memory.voters.groups is None
-            and not neighbours.has_everyone
-            and neighbours.distances[:, 0].min() >= 0
+            and not neighbors.has_everyone
+            and neighbors.distances[:, 0].min() >= 0
             and furthest.max() < np.inf
         )
         running: dict[int, list[int]] = {}
@@ -111,7 +111,7 @@ class Sweep:
         if running:
             self._fill_running(around, running, answers)
         for k, numbers in groupby(others, lambda number: rules[number].n_neighbors):
-            nearest = neighbours.nearest(k)
+            nearest = neighbors.nearest(k)
             for number in numbers:
                 model = self.replay(rules[number])
                 batch = model._batch(around, nearest)
@@ -123,7 +123,7 @@ class Sweep:
         self, around: Surroundings, numbers_by_power: dict[int, list[int]], answers: Floats
     ) -> None:
         memory, factors = self.memory, around.class_factors()
-        for output, (ballots, _) in enumerate(memory.ballots(around.neighbours, np.empty((0, 0)))):
+        for output, (ballots, _) in enumerate(memory.ballots(around.neighbors, np.empty((0, 0)))):
             for power, numbers in numbers_by_power.items():
                 ks = np.array([self._rules[number].n_neighbors for number in numbers], np.int64)
                 if memory.classes:

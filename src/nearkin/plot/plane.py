@@ -13,7 +13,7 @@ from nearkin.index.validation import checked_queries
 from nearkin.metrics import make_space
 from nearkin.tables.frames import as_table
 
-_MOST_POINTS, _GRID, _MARGIN = 2000, 240, 0.08
+_MAX_POINTS, _GRID, _MARGIN = 2000, 240, 0.08
 
 
 def principal_plane(rows: Any) -> tuple[Any, Floats]:
@@ -47,7 +47,7 @@ class Plane(NamedTuple):
                     tuple(column.name for column in table.columns),
                     np.column_stack([one.values for one in table.columns]),
                 )
-        sample = Sample.of(X, y, "euclidean", None if y is None else "classification", _MOST_POINTS)
+        sample = Sample.of(X, y, "euclidean", None if y is None else "classification", _MAX_POINTS)
         if sample.rows.shape[1] < 2:
             raise ValueError("This figure needs at least two columns.")
         projection, points = (

@@ -9,7 +9,7 @@ from nearkin.plot.style import BLUE, axes_for, label
 from nearkin.predict.classes import distinct, joined_labels
 from nearkin.tables.display import brief
 
-_MOST_CLASSES, _MOST_COUNTED, _MOST_POINTS, _LONGEST_NAME = 25, 12, 2000, 16
+_MAX_CLASSES, _MAX_COUNTED, _MAX_POINTS, _MAX_NAME = 25, 12, 2000, 16
 
 
 def _pair(truth: Any, predictions: Any) -> tuple[Any, Any]:
@@ -47,13 +47,13 @@ def confusion_matrix(truth: Any, predictions: Any = None, *, ax: Any = None) -> 
     classes, numbers = distinct(joined_labels(*_pair(truth, predictions)))
     true, predicted = np.split(numbers, 2)
     sizes = np.bincount(true, minlength=len(classes))
-    shown = np.sort(np.argsort(-sizes, kind="stable")[:_MOST_CLASSES])
+    shown = np.sort(np.argsort(-sizes, kind="stable")[:_MAX_CLASSES])
     counts = np.array(
         [np.bincount(predicted[true == one], minlength=len(classes))[shown] for one in shown]
     )
     ax, shares = axes_for(ax, (4.8, 4.2)), counts / np.maximum(sizes[shown], 1)[:, None]
     ax.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
-    for (row, column), count in np.ndenumerate(counts) if len(shown) <= _MOST_COUNTED else ():
+    for (row, column), count in np.ndenumerate(counts) if len(shown) <= _MAX_COUNTED else ():
         colour = "white" if shares[row, column] > 0.55 else "black"
         ax.text(
             column,
@@ -64,7 +64,7 @@ def confusion_matrix(truth: Any, predictions: Any = None, *, ax: Any = None) -> 
             color=colour,
             fontsize="medium" if len(shown) < 7 else "x-small",
         )
-    names = [brief(name)[:_LONGEST_NAME] for name in classes[shown]]
+    names = [brief(name)[:_MAX_NAME] for name in classes[shown]]
     slant = {"rotation": 45, "ha": "right"} if len(names) * max(map(len, names)) > 36 else {}
     ax.set_xticks(range(len(names)), names, parse_math=False, **slant)
     ax.set_yticks(range(len(names)), names, parse_math=False)
@@ -96,7 +96,7 @@ def residuals(truth: Any, predictions: Any = None, *, ax: Any = None) -> Any:
     'true less predicted'
     """
     truth, predictions = (np.asarray(one, np.float64) for one in _pair(truth, predictions))
-    ax, shown = axes_for(ax), np.random.default_rng(0).permutation(len(truth))[:_MOST_POINTS]
+    ax, shown = axes_for(ax), np.random.default_rng(0).permutation(len(truth))[:_MAX_POINTS]
     ax.scatter(
         predictions[shown], (truth - predictions)[shown], s=12, color=BLUE, alpha=0.5, linewidths=0
     )

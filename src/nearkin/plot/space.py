@@ -75,9 +75,9 @@ def voronoi(X: Any, y: Any, *, ax: Any = None) -> Any:
     points, firsts = np.unique(plane.points, axis=0, return_index=True)
     classes, (low, high) = plane.numbers[firsts], plane.bounds()
     # Four far points close every cell, and own nothing in view.
-    centre, size = (low + high) / 2, np.linalg.norm(high - low)
-    diagram = Voronoi(np.vstack([(points - centre) / size, [[-9, -9], [-9, 9], [9, -9], [9, 9]]]))
-    corners = diagram.vertices * size + centre
+    center, size = (low + high) / 2, np.linalg.norm(high - low)
+    diagram = Voronoi(np.vstack([(points - center) / size, [[-9, -9], [-9, 9], [9, -9], [9, 9]]]))
+    corners = diagram.vertices * size + center
     cells = [corners[diagram.regions[region]] for region in diagram.point_region[: len(points)]]
     tints = to_rgba_array(list(map(colour_of, classes)), _TINT)
     ax.add_collection(PolyCollection(cells, facecolors=tints, edgecolors="white", linewidths=0.6))

@@ -12,7 +12,7 @@ BLUE, ORANGE, *_, GREY = COLOURS = (
     "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#666666",
 )  # fmt: skip
 _MARKERS = "os^DvPX*p"
-_MOST_IN_LEGEND = 12
+_MAX_IN_LEGEND = 12
 
 
 def axes_for(ax: Any, size: tuple[float, float] = (5.5, 4.0), count: int = 1) -> Any:
@@ -56,7 +56,7 @@ def scatter_classes(
     """Draw points by class."""
     size = float(np.clip(4000 / len(points), 6, 28))
     style = {"s": size, "edgecolors": "white", "linewidths": 0.4, "zorder": 3}
-    if len(classes) > _MOST_IN_LEGEND:
+    if len(classes) > _MAX_IN_LEGEND:
         ax.scatter(*points.T, c=list(map(colour_of, numbers)), **style)
         return
     marks = [

@@ -4,15 +4,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats
-from nearkin.predict.group_totals import Ballots
-from nearkin.predict.vote import DISTANCE, LABEL, VOTES, VOTES_LOW, ClassFactors, elect
+from nearkin.predict.group_totals import NeighborTargets
+from nearkin.predict.vote import DISTANCE, LABEL, VOTES, VOTES_LOW, ClassWeights, elect
 from nearkin.simd.compiler import inlined, kernel
 
 _EARLIER_VOTES, _EARLIER_DISTANCE, _TIED_VOTES = range(3)
 
 
 @inlined
-def _tied_run(ballots: Ballots, query: int, first: int, power: int) -> tuple[int, float]:
+def _tied_run(ballots: NeighborTargets, query: int, first: int, power: int) -> tuple[int, float]:
     """Give where the rows as far as entry `first` end, and the weight of each."""
     distance, nearest = ballots.distances[query, first], ballots.distances[query, 0]
     stop = first + 1
@@ -23,7 +23,7 @@ def _tied_run(ballots: Ballots, query: int, first: int, power: int) -> tuple[int
 
 
 @kernel
-def _means(ballots: Ballots, power: int, ks: NDArray[np.int64], answers: Floats) -> None:
+def _means(ballots: NeighborTargets, power: int, ks: NDArray[np.int64], answers: Floats) -> None:
     for query in range(answers.shape[0]):
         first = done = 0
         total = weight = 0.0
@@ -45,10 +45,10 @@ def _means(ballots: Ballots, power: int, ks: NDArray[np.int64], answers: Floats)
 
 @kernel
 def _votes(
-    ballots: Ballots,
+    ballots: NeighborTargets,
     power: int,
     ks: NDArray[np.int64],
-    class_factors: ClassFactors,
+    class_factors: ClassWeights,
     by_distance: bool,
     candidate_of: NDArray[np.int64],
     running: Floats,
@@ -85,7 +85,7 @@ def _votes(
             candidate_of[np.int64(totals[one, LABEL])] = -1
 
 
-def running_means(ballots: Ballots, power: int, ks: NDArray[np.int64]) -> Floats:
+def running_means(ballots: NeighborTargets, power: int, ks: NDArray[np.int64]) -> Floats:
     """Give a column of means for each of the ascending `ks`; entries must be single rows."""
     answers = np.empty((len(ballots.counts), len(ks)))
     _means(ballots, power, ks, answers)
@@ -93,11 +93,11 @@ def running_means(ballots: Ballots, power: int, ks: NDArray[np.int64]) -> Floats
 
 
 def running_votes(
-    ballots: Ballots,
+    ballots: NeighborTargets,
     power: int,
     ks: NDArray[np.int64],
     n_classes: int,
-    class_factors: ClassFactors,
+    class_factors: ClassWeights,
     tie_break: str,
 ) -> Floats:
     """Give a column of winners for each of the ascending `ks`; entries must be single rows."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from nearkin._utils.arrays import Floats
-from nearkin.predict.group_totals import Ballots, Tally
+from nearkin.predict.group_totals import GroupTotals, NeighborTargets
 from nearkin.predict.vote import DRAW, vote
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import maximum, minimum
@@ -13,7 +13,7 @@ from nearkin.simd.sums import add_product
 
 
 @kernel
-def _means(ballots: Ballots, tally: Tally, means: Floats) -> None:
+def _means(ballots: NeighborTargets, tally: GroupTotals, means: Floats) -> None:
     counts, entries, _, shares, labels, masses = ballots
     for query in range(means.shape[0]):
         total = total_low = weight = weight_low = 0.0
@@ -32,7 +32,7 @@ def _means(ballots: Ballots, tally: Tally, means: Floats) -> None:
 
 @inlined
 def _split_at(
-    ballots: Ballots, tally: Tally, query: int, pivot: float
+    ballots: NeighborTargets, tally: GroupTotals, query: int, pivot: float
 ) -> tuple[float, float, float]:
     """Give the weight of the labels up to `pivot`, the largest of them, and the next one."""
     counts, entries, _, shares, labels, masses = ballots
@@ -58,7 +58,7 @@ def _split_at(
 
 @inlined
 def _first_label_reaching(
-    ballots: Ballots, tally: Tally, query: int, low: float, high: float, goal: float
+    ballots: NeighborTargets, tally: GroupTotals, query: int, low: float, high: float, goal: float
 ) -> float:
     """Bisect for the smallest label at which the running weight reaches `goal`."""
     while low < high:
@@ -71,7 +71,7 @@ def _first_label_reaching(
 
 
 @kernel
-def _medians(ballots: Ballots, tally: Tally, medians: Floats) -> None:
+def _medians(ballots: NeighborTargets, tally: GroupTotals, medians: Floats) -> None:
     for query in range(medians.shape[0]):
         weight, highest, _ = _split_at(ballots, tally, query, np.inf)
         lowest = _split_at(ballots, tally, query, -np.inf)[2]
@@ -81,8 +81,10 @@ def _medians(ballots: Ballots, tally: Tally, medians: Floats) -> None:
         medians[query] = middle if weight > 0 else np.nan
 
 
-def _run(average: Callable[[Ballots, Tally, Floats], None]) -> Callable[[Ballots, Tally], Floats]:
-    def run(ballots: Ballots, tally: Tally) -> Floats:
+def _run(
+    average: Callable[[NeighborTargets, GroupTotals, Floats], None],
+) -> Callable[[NeighborTargets, GroupTotals], Floats]:
+    def run(ballots: NeighborTargets, tally: GroupTotals) -> Floats:
         answers = np.empty(len(ballots.counts))
         average(ballots, tally, answers)
         return answers
@@ -93,7 +95,7 @@ def _run(average: Callable[[Ballots, Tally, Floats], None]) -> Callable[[Ballots
 AVERAGE_KERNELS = {"mean": _means, "median": _medians}
 
 # Each gives NaN for a query with no neighbour.
-AGGREGATES: dict[str, Callable[[Ballots, Tally], Floats]] = {
+AGGREGATES: dict[str, Callable[[NeighborTargets, GroupTotals], Floats]] = {
     **{name: _run(average) for name, average in AVERAGE_KERNELS.items()},
     "mode": vote,
     "linear": _run(_means),  # On shares that the fit has changed.

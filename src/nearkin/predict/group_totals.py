@@ -14,7 +14,7 @@ from nearkin.simd.sums import add_product
 
 
 @record
-class Tally(NamedTuple):
+class GroupTotals(NamedTuple):
     """The distinct labels of each group of identical rows, in ascending order, and their mass.
 
     A row's *mass* is its sample weight. A group then costs a query a look-up or a binary search,
@@ -40,17 +40,17 @@ class Tally(NamedTuple):
         return int(low)
 
 
-def _empty_tally(n_groups: int, n_labels: int) -> Tally:
+def _empty_tally(n_groups: int, n_labels: int) -> GroupTotals:
     labels, masses, running_masses = np.zeros((3, n_labels))
     starts, by_mass = np.zeros(n_groups + 1, np.int64), np.zeros(n_labels, np.int64)
-    return Tally(starts, labels, masses, running_masses, by_mass, np.zeros((n_groups, 4)))
+    return GroupTotals(starts, labels, masses, running_masses, by_mass, np.zeros((n_groups, 4)))
 
 
 NO_GROUPS = _empty_tally(0, 0)
 
 
 @kernel
-def _count(starts: NDArray[np.int64], labels: Floats, masses: Floats, tally: Tally) -> None:
+def _count(starts: NDArray[np.int64], labels: Floats, masses: Floats, tally: GroupTotals) -> None:
     at = -1
     for group in range(starts.shape[0] - 1):
         total = total_low = mass = mass_low = own = own_low = 0.0
@@ -68,7 +68,7 @@ def _count(starts: NDArray[np.int64], labels: Floats, masses: Floats, tally: Tal
         tally.sums[group, 2], tally.sums[group, 3] = mass, mass_low
 
 
-def tally_groups(starts: NDArray[np.int64], labels: Floats, masses: Floats) -> Tally:
+def tally_groups(starts: NDArray[np.int64], labels: Floats, masses: Floats) -> GroupTotals:
     """Tally the labels and masses of rows that come group by group, from the `starts` given."""
     owners = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
     order = np.argsort(labels)  # Two sorts of this kind take a third of the time of `lexsort`.
@@ -81,7 +81,7 @@ def tally_groups(starts: NDArray[np.int64], labels: Floats, masses: Floats) -> T
     return tally
 
 
-class Ballots(NamedTuple):
+class NeighborTargets(NamedTuple):
     """The entries of a batch of neighbourhoods, for one output."""
 
     counts: NDArray[np.int64]

@@ -15,16 +15,16 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import Floats
 from nearkin._utils.threads import balanced_blocks, run_each
 from nearkin.index.snapshot import Snapshot
-from nearkin.index.ties import Neighbourhoods, Selves
-from nearkin.predict.training_set import Memory
-from nearkin.predict.vote import ClassFactors
+from nearkin.index.ties import LeaveOneOutIds, Neighborhoods
+from nearkin.predict.training_set import TrainingSet
+from nearkin.predict.vote import ClassWeights
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import absolute, filled, maximum
 from nearkin.simd.loads import aligned_zeros, load, round_up, store
 from nearkin.simd.sums import add_product
 
 _STRIP = 32
-_SMALLEST_BLOCK_VALUES, _LARGEST_BLOCK_VALUES = 1 << 16, 1 << 22
+_MIN_BLOCK_VALUES, _MAX_BLOCK_VALUES = 1 << 16, 1 << 22
 _TOLERANCE = 2.0**-70  # On the squared residual, relative to the first.
 
 
@@ -32,7 +32,7 @@ def check_linear(snapshot: Snapshot, ridge: object) -> None:
     """Refuse a penalty, or a kind of rows, that the fit cannot take."""
     if not (isinstance(ridge, int | float | np.number) and 1e-6 <= float(ridge) < np.inf):
         raise ValueError(f"ridge must be a finite number from 1e-6 up; got {ridge!r}.")
-    if snapshot.recipe.is_precomputed or not isinstance(snapshot.recipe.no_rows, np.ndarray):
+    if snapshot.config.is_precomputed or not isinstance(snapshot.config.no_rows, np.ndarray):
         raise ValueError(
             "aggregate='linear' fits a plane to dense rows, and these are sparse or precomputed; "
             "pass X.toarray(), or choose another aggregate."
@@ -171,40 +171,44 @@ class Surroundings:
     """A batch of neighbourhoods, with the coordinates that any linear fit on them needs."""
 
     def __init__(
-        self, memory: Memory, queries: Any, selves: Selves | None, neighbours: Neighbourhoods
+        self,
+        memory: TrainingSet,
+        queries: Any,
+        selves: LeaveOneOutIds | None,
+        neighbors: Neighborhoods,
     ) -> None:
-        self.memory, self.queries, self.selves, self.neighbours = (
+        self.memory, self.queries, self.selves, self.neighbors = (
             memory,
             queries,
             selves,
-            neighbours,
+            neighbors,
         )
 
     def part(self, some: slice) -> "Surroundings":
         """Narrow to some of the batch."""
-        return Surroundings(self.memory, self.queries, self.selves, self.neighbours.part(some))
+        return Surroundings(self.memory, self.queries, self.selves, self.neighbors.part(some))
 
-    def class_factors(self) -> list[ClassFactors]:
+    def class_factors(self) -> list[ClassWeights]:
         """Give each output's class weights, in which a row that is left out has no part."""
         if self.selves is None:
             return self.memory.class_factors
-        return self.memory.factors_without(self.selves.ids[self.neighbours.queries])
+        return self.memory.factors_without(self.selves.ids[self.neighbors.queries])
 
     @cached_property
     def _layout(self) -> _Layout:
-        snapshot, neighbours = self.memory.voters, self.neighbours
-        ids, is_real = neighbours.entries, neighbours.sizes != 0
+        snapshot, neighbors = self.memory.voters, self.neighbors
+        ids, is_real = neighbors.entries, neighbors.sizes != 0
         if snapshot.groups:
             ids = np.where(ids < 0, snapshot.groups.heads.take(~ids, mode="clip"), ids)
         ids, places = np.unique(np.where(is_real, ids, snapshot.oldest(1)), return_inverse=True)
-        coordinates = snapshot.recipe.space.coordinates
+        coordinates = snapshot.config.space.coordinates
         points = np.ascontiguousarray(coordinates(snapshot.rows_of(ids)) + 0.0)
         # Equally far rows are summed in the order of their contents, never of their ids.
         contents = points.view(f"V{points.strides[0]}")[:, 0]
         _, firsts, ranks = np.unique(contents, return_index=True, return_inverse=True)
         slots = ranks[places].reshape(is_real.shape)
-        order = np.lexsort((slots, neighbours.distances))
-        targets = np.array(coordinates(self.queries[neighbours.queries]), order="C")
+        order = np.lexsort((slots, neighbors.distances))
+        targets = np.array(coordinates(self.queries[neighbors.queries]), order="C")
         return _Layout(points[firsts], order, np.take_along_axis(slots, order, 1), targets)
 
     def tilted(self, shares: Floats, ridge: float) -> Floats:
@@ -216,7 +220,7 @@ class Surroundings:
         (points, order, slots, targets), width = self._layout, shares.shape[1]
         places, slots = (np.arange(len(order))[:, None], order[:, :width]), slots[:, :width].copy()
         by_entry = np.zeros(order.shape)
-        by_entry[:, :width] = shares * self.memory.entry_masses(self.neighbours.entries[:, :width])
+        by_entry[:, :width] = shares * self.memory.entry_masses(self.neighbors.entries[:, :width])
         weights = np.ascontiguousarray(by_entry[places])
         factors = np.ones(shares.shape)
 
@@ -232,8 +236,8 @@ class Surroundings:
             parts = slots[block], weights[block], targets[block]
             _tilt(points, *parts, float(ridge), space, factors[block])
 
-        n_jobs, values = self.memory.snapshot.recipe.settings.n_jobs, width * points.shape[1]
-        sizes = 1 + _SMALLEST_BLOCK_VALUES // values, 1 + _LARGEST_BLOCK_VALUES // values
+        n_jobs, values = self.memory.snapshot.config.settings.n_jobs, width * points.shape[1]
+        sizes = 1 + _MIN_BLOCK_VALUES // values, 1 + _MAX_BLOCK_VALUES // values
         run_each(fit, balanced_blocks(len(shares), *sizes, n_jobs), n_jobs)
         by_entry[places] = factors
         return shares * by_entry[:, :width]

@@ -1,6 +1,6 @@
 """A shortcut for predicting and learning one row at a time, on few enough rows to scan.
 
-Making a new `Memory` costs far more than such a scan. A stream keeps the rows in a ring instead,
+Making a new `TrainingSet` costs far more than such a scan. A stream keeps the rows in a ring instead,
 and brings the memory up to date only when something else asks for it. It answers through the same
 kernels, and declines whatever it is not sure of, which then takes the usual way.
 """
@@ -12,17 +12,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats
-from nearkin.algorithms.rows import LARGEST_VALUE
+from nearkin.algorithms.rows import MAX_VALUE
 from nearkin.metrics.base import Metric, Pairs
 from nearkin.metrics.space import NormSpace
 from nearkin.predict.averages import AVERAGE_KERNELS
-from nearkin.predict.group_totals import NO_GROUPS, Ballots
-from nearkin.predict.training_set import Memory
+from nearkin.predict.group_totals import NO_GROUPS, NeighborTargets
+from nearkin.predict.training_set import TrainingSet
 from nearkin.predict.vote import NO_FACTORS, NO_PROBABILITIES, Candidates, count_ballots
 from nearkin.predict.weights import DISTANCE_POWERS, split_places
 from nearkin.simd.compiler import bound, kernel
 
-_MOST_VALUES = 1 << 17
+_MAX_VALUES = 1 << 17
 _LABEL, _MASS = range(2)
 
 
@@ -30,7 +30,7 @@ _LABEL, _MASS = range(2)
 def _is_in_range(row: Floats) -> bool:
     is_good = True
     for column in range(row.shape[1]):
-        is_good &= -LARGEST_VALUE <= row[0, column] <= LARGEST_VALUE
+        is_good &= -MAX_VALUE <= row[0, column] <= MAX_VALUE
     return is_good
 
 
@@ -43,7 +43,7 @@ def _fill_ballots(
     pairs: Pairs,
     power: int,
     place_weights: Floats,
-    ballots: Ballots,
+    ballots: NeighborTargets,
     n_rows: int,
 ) -> bool:
     """Enter the rows no further than the k-th, with their shares, unless some value is unusual."""
@@ -78,18 +78,18 @@ def _fill_ballots(
     return edge < np.inf
 
 
-class Stream:
+class OnlineBuffer:
     """The live rows of a memory, and those learned since."""
 
     @staticmethod
-    def suits(memory: Memory, rule: tuple[Any, ...]) -> bool:
+    def suits(memory: TrainingSet, rule: tuple[Any, ...]) -> bool:
         """Tell whether a stream can serve under (k, weights, aggregate, tie_break, window)."""
-        recipe, (_, weights, aggregate, _, _) = memory.snapshot.recipe, rule
+        config, (_, weights, aggregate, _, _) = memory.snapshot.config, rule
         return (
-            isinstance(recipe.space, NormSpace)
-            and recipe.goal.recall == 1
-            and isinstance(recipe.no_rows, np.ndarray)
-            and 2 * len(memory.index) * recipe.no_rows.shape[1] <= _MOST_VALUES
+            isinstance(config.space, NormSpace)
+            and config.goal.recall == 1
+            and isinstance(config.no_rows, np.ndarray)
+            and 2 * len(memory.index) * config.no_rows.shape[1] <= _MAX_VALUES
             and not (
                 memory.is_2d or memory.has_zero_mass or memory.class_weight or callable(weights)
             )
@@ -98,11 +98,11 @@ class Stream:
             and rule[0] <= len(memory.index)
         )
 
-    def __init__(self, memory: Memory, rule: tuple[Any, ...]) -> None:
+    def __init__(self, memory: TrainingSet, rule: tuple[Any, ...]) -> None:
         self.rule, self._memory, self._lock = rule, memory, threading.Lock()
         k, weights, aggregate, tie_break, self._window = rule
-        self.n_rows, n_columns = len(memory.index), memory.snapshot.recipe.no_rows.shape[1]
-        self._capacity = capacity = min(self._window or _MOST_VALUES, 2 * self.n_rows + 256)
+        self.n_rows, n_columns = len(memory.index), memory.snapshot.config.no_rows.shape[1]
+        self._capacity = capacity = min(self._window or _MAX_VALUES, 2 * self.n_rows + 256)
         self._rows, self._targets = np.zeros((capacity, n_columns)), np.zeros((capacity, 2))
         self._rows[: self.n_rows] = memory.snapshot.rows()
         self._targets[: self.n_rows] = np.column_stack(memory.targets.of_ids(memory.index.ids))
@@ -115,10 +115,10 @@ class Stream:
 
         self._query, self._answer = np.zeros((1, n_columns)), np.zeros(1)
         self._probabilities = np.zeros((1, 0 if self.classes is None else len(self.classes)))
-        ballots = Ballots(
+        ballots = NeighborTargets(
             np.zeros(1, np.int64), np.ones((1, capacity), np.int64), *np.zeros((4, 1, capacity))
         )
-        scan = memory.snapshot.recipe.space.metric, self._rows, self._targets, self._query
+        scan = memory.snapshot.config.space.metric, self._rows, self._targets, self._query
         weighing = Pairs.empty(capacity), DISTANCE_POWERS[weights], np.zeros((1, k)), ballots
         self._fill = bound(_fill_ballots, *scan, *weighing, then=(0,))
         self._is_in_range = bound(_is_in_range, self._query)
@@ -163,7 +163,7 @@ class Stream:
         if self.classes is not None:
             return self._numbers.get(value) if isinstance(value, str | int | np.generic) else None
         is_number = isinstance(value, float | int | np.floating | np.integer)
-        return float(value) + 0.0 if is_number and abs(value) <= LARGEST_VALUE else None
+        return float(value) + 0.0 if is_number and abs(value) <= MAX_VALUE else None
 
     def learn(self, X: Any, y: Any) -> bool:
         """Learn one row, unless it is unusual, finds no room, or changes the set of classes."""
@@ -196,7 +196,7 @@ class Stream:
         self._memory = self._memory.added(rows, y, np.ones(len(slots))).newest(self._window)
         self._n_pending = 0
 
-    def memory(self) -> Memory:
+    def memory(self) -> TrainingSet:
         """Give the memory with every row learned so far."""
         with self._lock:
             if self._n_pending:

@@ -10,7 +10,7 @@ from sklearn.exceptions import DataConversionWarning
 
 from nearkin._utils.arrays import Floats
 from nearkin.algorithms.devices import on_host
-from nearkin.algorithms.rows import LARGEST_VALUE
+from nearkin.algorithms.rows import MAX_VALUE
 
 
 def as_targets(y: Any, n_rows: int, owner: str) -> NDArray[Any]:
@@ -88,15 +88,15 @@ def as_number_targets(y: Any, n_rows: int, owner: str) -> Floats:
         raise ValueError(
             f"A regressor's y must hold numbers ({error}); use a classifier for labels."
         ) from error
-    if not np.abs(numbers).max(initial=0) <= LARGEST_VALUE:
-        row = np.argwhere(~(np.abs(numbers) <= LARGEST_VALUE))[0, 0]
+    if not np.abs(numbers).max(initial=0) <= MAX_VALUE:
+        row = np.argwhere(~(np.abs(numbers) <= MAX_VALUE))[0, 0]
         raise ValueError(
-            f"y has {numbers[row]} in row {row}; it must be finite and within {LARGEST_VALUE:g}."
+            f"y has {numbers[row]} in row {row}; it must be finite and within {MAX_VALUE:g}."
         )
     return numbers
 
 
-def as_masses(sample_weight: ArrayLike | None, n_rows: int) -> Floats:
+def as_sample_weight(sample_weight: ArrayLike | None, n_rows: int) -> Floats:
     """Give a checked weight for each row."""
     if sample_weight is None:
         return np.ones(n_rows)
@@ -107,7 +107,7 @@ def as_masses(sample_weight: ArrayLike | None, n_rows: int) -> Floats:
             f"{masses.shape}."
         )
     masses = masses + np.zeros(n_rows)
-    for row in np.flatnonzero(~((masses >= 0) & (masses <= LARGEST_VALUE)))[:1]:
+    for row in np.flatnonzero(~((masses >= 0) & (masses <= MAX_VALUE)))[:1]:
         raise ValueError(
             f"sample_weight is {masses[row]} in row {row}; it must be finite and 0 or more."
         )

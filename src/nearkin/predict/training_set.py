@@ -12,19 +12,19 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import Floats
 from nearkin.index.index import Index
 from nearkin.index.snapshot import Snapshot
-from nearkin.index.ties import Neighbourhoods, Selves
+from nearkin.index.ties import LeaveOneOutIds, Neighborhoods
 from nearkin.index.validation import checked_ids
 from nearkin.predict.classes import Classes, balancing_factors, checked_class_weight, given_factors
-from nearkin.predict.group_totals import NO_GROUPS, Ballots, Tally, tally_groups
+from nearkin.predict.group_totals import NO_GROUPS, GroupTotals, NeighborTargets, tally_groups
 from nearkin.predict.ledger import Targets
-from nearkin.predict.targets import as_masses
-from nearkin.predict.vote import NO_FACTORS, ClassFactors
+from nearkin.predict.targets import as_sample_weight
+from nearkin.predict.vote import NO_FACTORS, ClassWeights
 from nearkin.storage.objects import stored
 
 
 @stored
 @dataclass(frozen=True, eq=False)
-class Memory:
+class TrainingSet:
     """Rows with labels and masses. Without outputs, `targets` has no column of labels."""
 
     index: Index  # Its rows never change.
@@ -45,7 +45,7 @@ class Memory:
         masses: Floats,
         is_classifier: bool,
         class_weight: Any = None,
-    ) -> "Memory":
+    ) -> "TrainingSet":
         """Remember a new index and the checked targets of its rows."""
         n_outputs = y.shape[1] if y.ndim == 2 else 1
         targets = Targets.of(np.empty(0, np.int64), np.empty((0, n_outputs)), np.empty(0))
@@ -95,24 +95,24 @@ class Memory:
         return self.snapshot if has_weight.all() else self.snapshot.restricted(ids[has_weight])
 
     @cached_property
-    def class_factors(self) -> list[ClassFactors]:
+    def class_factors(self) -> list[ClassWeights]:
         """For each output, what each class's votes are multiplied by."""
         if self.class_weight is None:
             return [NO_FACTORS] * self.n_outputs
         if isinstance(self.class_weight, list):
             return [
-                ClassFactors(given_factors(classes.names, one))
+                ClassWeights(given_factors(classes.names, one))
                 for classes, one in zip(self.classes, self.class_weight, strict=True)
             ]
-        return [ClassFactors(balancing_factors(totals)) for totals in self._class_masses]
+        return [ClassWeights(balancing_factors(totals)) for totals in self._class_masses]
 
-    def factors_without(self, ids: NDArray[np.int64]) -> list[ClassFactors]:
+    def factors_without(self, ids: NDArray[np.int64]) -> list[ClassWeights]:
         """Give `class_factors` as they would be without each of some rows."""
         if self.class_weight != "balanced":
             return self.class_factors
         labels, masses = self.targets.of_ids(ids)
         return [
-            ClassFactors(
+            ClassWeights(
                 shared.by_class, own.copy(), balancing_factors(totals[own.astype(np.intp)] - masses)
             )
             for shared, totals, own in zip(
@@ -156,25 +156,27 @@ class Memory:
         ]
         return np.stack(named, axis=1) if named else labels
 
-    def selves(self) -> Selves:
+    def selves(self) -> LeaveOneOutIds:
         """Describe every row as a query that must not find itself."""
         ids = self.snapshot.ids()
         heads = np.full(len(ids), -1)
         heads[np.searchsorted(ids, self.voters.ids())] = self.voters.heads()
-        return Selves(ids, heads)
+        return LeaveOneOutIds(ids, heads)
 
-    def ballots(self, neighbours: Neighbourhoods, shares: Floats) -> list[tuple[Ballots, Tally]]:
+    def ballots(
+        self, neighbors: Neighborhoods, shares: Floats
+    ) -> list[tuple[NeighborTargets, GroupTotals]]:
         """Look up what a batch of neighbourhoods holds, for each output."""
-        slots = self.targets.slots(neighbours.entries)
+        slots = self.targets.slots(neighbors.entries)
         masses, labels = self.targets.all_masses[slots], self.targets.all_labels
         tallies = (
             self.kept("tallies with everyone", self._tally_with_everyone)
-            if neighbours.has_everyone
+            if neighbors.has_everyone
             else self._tallies
         )
-        shared = neighbours.counts, neighbours.entries, neighbours.distances, shares
+        shared = neighbors.counts, neighbors.entries, neighbors.distances, shares
         return [
-            (Ballots(*shared, labels[:, output][slots], masses), tally)
+            (NeighborTargets(*shared, labels[:, output][slots], masses), tally)
             for output, tally in enumerate(tallies)
         ]
 
@@ -185,12 +187,12 @@ class Memory:
             masses[entries < 0] = self._tallies[0].sums[~entries[entries < 0], 2:].sum(axis=1)
         return masses
 
-    def _tally(self, starts: NDArray[np.int64], members: NDArray[np.int64]) -> list[Tally]:
+    def _tally(self, starts: NDArray[np.int64], members: NDArray[np.int64]) -> list[GroupTotals]:
         labels, masses = self.targets.of_ids(members)
         return [tally_groups(starts, column, masses) for column in labels.T]
 
     @property
-    def _tallies(self) -> list[Tally]:
+    def _tallies(self) -> list[GroupTotals]:
         groups = self.voters.groups
         if groups is None:
             return [NO_GROUPS] * self.n_outputs
@@ -202,7 +204,7 @@ class Memory:
         self._tallied[:] = [(*sources, tallies)]
         return tallies
 
-    def _tally_with_everyone(self) -> list[Tally]:
+    def _tally_with_everyone(self) -> list[GroupTotals]:
         groups, ids = self.voters.groups, self.voters.ids()
         starts, members = (
             (groups.starts, groups.members) if groups else (np.zeros(1, np.int64), ids[:0])
@@ -222,7 +224,7 @@ class Memory:
 
     def _labelled(
         self, index: Index, ids: NDArray[np.int64], y: NDArray[Any], masses: Floats
-    ) -> "Memory":
+    ) -> "TrainingSet":
         columns = y.reshape(len(ids), self.n_outputs)
         labels, targets, classes = np.empty(columns.shape), self.targets, list(self.classes)
         if not classes:
@@ -239,7 +241,7 @@ class Memory:
             has_zero_mass=self.has_zero_mass or not masses.all(),
         )
 
-    def added(self, rows: Any, y: NDArray[Any], masses: Floats) -> "Memory":
+    def added(self, rows: Any, y: NDArray[Any], masses: Floats) -> "TrainingSet":
         """Remember more rows and their checked targets."""
         n_outputs = y.shape[1] if y.ndim == 2 else 1
         if n_outputs != self.n_outputs:
@@ -249,7 +251,7 @@ class Memory:
         index = copy.copy(self.index)
         return self._labelled(index, index._add_checked(rows), y, masses)
 
-    def declaring(self, labels: list[NDArray[Any]]) -> "Memory":
+    def declaring(self, labels: list[NDArray[Any]]) -> "TrainingSet":
         """List classes for each output, whether or not they have rows."""
         targets, classes = self.targets, list(self.classes)
         for output, known in enumerate(self.classes):
@@ -257,7 +259,7 @@ class Memory:
             targets = self._renumbered(targets, output, moved)
         return replace(self, targets=targets, classes=tuple(classes))
 
-    def forgetting(self, ids: Any) -> "Memory":
+    def forgetting(self, ids: Any) -> "TrainingSet":
         """Drop rows by id."""
         index, ids = copy.copy(self.index), checked_ids(ids, "ids")
         index.remove(ids)
@@ -270,7 +272,7 @@ class Memory:
             targets = Targets.of(index.ids, *targets.of_ids(index.ids))
         return replace(self, index=index, targets=targets, classes=tuple(classes))
 
-    def newest(self, count: int | None) -> "Memory":
+    def newest(self, count: int | None) -> "TrainingSet":
         """Keep the last `count` rows."""
         excess = 0 if count is None else len(self.index) - count
         return self.forgetting(self.snapshot.oldest(excess)) if excess > 0 else self
@@ -289,7 +291,7 @@ class Memory:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         index, labels = state["index"], np.array(state["labels"], np.float64, order="C")
-        masses = as_masses(state["masses"], len(index))
+        masses = as_sample_weight(state["masses"], len(index))
         if (
             labels.ndim != 2
             or len(labels) != len(index)
@@ -316,5 +318,9 @@ class Memory:
             (bool((masses != 1).any()), not masses.all()),
         )
         vars(self).update(
-            vars(Memory(index, targets, tuple(classes), class_weight, bool(state["is_2d"]), *flags))
+            vars(
+                TrainingSet(
+                    index, targets, tuple(classes), class_weight, bool(state["is_2d"]), *flags
+                )
+            )
         )

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats
-from nearkin.predict.group_totals import Ballots, Tally
+from nearkin.predict.group_totals import GroupTotals, NeighborTargets
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import maximum, minimum
 from nearkin.simd.sums import add_product
@@ -24,7 +24,7 @@ _FEW_LABELS = 1024
 NO_PROBABILITIES = np.empty((0, 0))
 
 
-class ClassFactors(NamedTuple):
+class ClassWeights(NamedTuple):
     """What each class's votes are multiplied by; any of the arrays may be empty."""
 
     by_class: Floats
@@ -42,7 +42,7 @@ class ClassFactors(NamedTuple):
         return factors
 
 
-NO_FACTORS = ClassFactors(np.empty(0))
+NO_FACTORS = ClassWeights(np.empty(0))
 
 
 def check_tie_break(tie_break: object) -> None:
@@ -91,7 +91,11 @@ def _credit(totals: Floats, candidate: int, share: float, mass: float, distance:
 
 @inlined
 def _count_votes(
-    ballots: Ballots, tally: Tally, query: int, candidates: Candidates, leaders_only: bool
+    ballots: NeighborTargets,
+    tally: GroupTotals,
+    query: int,
+    candidates: Candidates,
+    leaders_only: bool,
 ) -> int:
     """Total a query's votes, and give the number of candidates.
 
@@ -138,7 +142,7 @@ def _count_votes(
 
 @inlined
 def elect(
-    totals: Floats, count: int, class_factors: ClassFactors, query: int, by_distance: bool
+    totals: Floats, count: int, class_factors: ClassWeights, query: int, by_distance: bool
 ) -> tuple[float, float]:
     """Turn the candidates' totals into final votes; give the winner and the most votes."""
     (by_class, own_classes, own_factors), most = class_factors, 0.0
@@ -166,9 +170,9 @@ def elect(
 
 @kernel
 def count_ballots(
-    ballots: Ballots,
-    tally: Tally,
-    class_factors: ClassFactors,
+    ballots: NeighborTargets,
+    tally: GroupTotals,
+    class_factors: ClassWeights,
     by_distance: bool,
     candidates: Candidates,
     winners: Floats,
@@ -195,7 +199,7 @@ def count_ballots(
             probabilities[query, np.int64(winner)] = largest + is_overtaken * largest * 2.0**-52
 
 
-def _most_candidates(ballots: Ballots, tally: Tally, leaders_only: bool) -> int:
+def _most_candidates(ballots: NeighborTargets, tally: GroupTotals, leaders_only: bool) -> int:
     """Bound the number of labels that `_count_votes` enters for any query."""
     groups = np.maximum(~ballots.entries, -1)
     n_labels = np.where(groups < 0, 1, tally.starts[groups + 1] - tally.starts[groups]) * (
@@ -208,10 +212,10 @@ def _most_candidates(ballots: Ballots, tally: Tally, leaders_only: bool) -> int:
 
 
 def vote(
-    ballots: Ballots,
-    tally: Tally,
+    ballots: NeighborTargets,
+    tally: GroupTotals,
     tie_break: str = "first",
-    class_factors: ClassFactors = NO_FACTORS,
+    class_factors: ClassWeights = NO_FACTORS,
     probabilities: Floats = NO_PROBABILITIES,
 ) -> Floats:
     """Give each query's winning label, or NaN if nothing votes; fill zeroed `probabilities`."""

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from nearkin._utils.arrays import Floats
 from nearkin._utils.threads import blocks
 from nearkin.algorithms.batches import BATCH_RESULTS
-from nearkin.index.ties import Neighbourhoods
+from nearkin.index.ties import Neighborhoods
 from nearkin.simd.compiler import kernel
 
 Weights = str | Callable[[Any], ArrayLike] | None
@@ -92,15 +92,15 @@ def _voting_weights(weights: Floats, distances: Floats) -> Floats:
     return weights
 
 
-def _shares(neighbours: Neighbourhoods, place_weights: Floats) -> Floats:
-    shares = np.zeros(neighbours.sizes.shape)
-    split_places(neighbours.distances, neighbours.sizes, neighbours.counts, place_weights, shares)
+def _shares(neighbors: Neighborhoods, place_weights: Floats) -> Floats:
+    shares = np.zeros(neighbors.sizes.shape)
+    split_places(neighbors.distances, neighbors.sizes, neighbors.counts, place_weights, shares)
     return shares
 
 
-def nearest_shares(weights: Weights, neighbours: Neighbourhoods, k: int) -> Floats:
+def nearest_shares(weights: Weights, neighbors: Neighborhoods, k: int) -> Floats:
     """Give the share of each row of each entry, among a query's k nearest."""
-    distances, widths = neighbours.places(k), neighbours.beyond
+    distances, widths = neighbors.places(k), neighbors.next_distances
     if callable(weights):
         place_weights = _custom_weights(weights(distances.copy()), distances)
     else:
@@ -110,7 +110,7 @@ def nearest_shares(weights: Weights, neighbours: Neighbourhoods, k: int) -> Floa
         place_weights = _named_weights(weights or "uniform", distances, widths)
     if distances[:, -1].max() == np.inf:
         place_weights = _voting_weights(place_weights, distances)
-    return _shares(neighbours, np.ascontiguousarray(place_weights))
+    return _shares(neighbors, np.ascontiguousarray(place_weights))
 
 
 def _mean_places(distances: Floats, row_counts: NDArray[np.int64]) -> Floats:
@@ -122,30 +122,30 @@ def _mean_places(distances: Floats, row_counts: NDArray[np.int64]) -> Floats:
     return np.asarray((first + np.minimum.accumulate(stops[:, ::-1], axis=1)[:, ::-1] - 1) / 2)
 
 
-def _named_radius_shares(name: str, neighbours: Neighbourhoods, radii: Floats) -> Floats:
+def _named_radius_shares(name: str, neighbors: Neighborhoods, radii: Floats) -> Floats:
     """Weigh whole entries, so that a group costs no more than a row."""
-    row_counts, signs = neighbours.row_counts(), np.sign(neighbours.sizes)
-    nearest = np.where(row_counts > 0, neighbours.distances, np.inf).min(axis=1, keepdims=True)
-    furthest = np.where(row_counts > 0, neighbours.distances, -np.inf).max(axis=1, keepdims=True)
-    distances = np.maximum(np.where(signs != 0, neighbours.distances, furthest), nearest)
+    row_counts, signs = neighbors.row_counts(), np.sign(neighbors.sizes)
+    nearest = np.where(row_counts > 0, neighbors.distances, np.inf).min(axis=1, keepdims=True)
+    furthest = np.where(row_counts > 0, neighbors.distances, -np.inf).max(axis=1, keepdims=True)
+    distances = np.maximum(np.where(signs != 0, neighbors.distances, furthest), nearest)
     distances = np.column_stack([nearest, distances])
     if name == "rank":
-        places = np.pad(_mean_places(neighbours.distances, row_counts), ((0, 0), (1, 0)))
+        places = np.pad(_mean_places(neighbors.distances, row_counts), ((0, 0), (1, 0)))
         by_entry = row_counts.sum(axis=1, keepdims=True) - places
     else:
         by_entry = _named_weights(name, distances, radii)
     by_entry = _voting_weights(by_entry, distances)[:, 1:]
-    return np.asarray(by_entry * signs * (neighbours.distances >= nearest))
+    return np.asarray(by_entry * signs * (neighbors.distances >= nearest))
 
 
-def radius_shares(weights: Weights, neighbours: Neighbourhoods, radii: Floats) -> Floats:
+def radius_shares(weights: Weights, neighbors: Neighborhoods, radii: Floats) -> Floats:
     """Give the share of each row of each entry within a radius, which is also a kernel's width."""
     if not callable(weights):
-        return _named_radius_shares(weights or "uniform", neighbours, radii)
-    row_counts, shares = neighbours.row_counts(), np.zeros(neighbours.sizes.shape)
+        return _named_radius_shares(weights or "uniform", neighbors, radii)
+    row_counts, shares = neighbors.row_counts(), np.zeros(neighbors.sizes.shape)
     n_rows = row_counts.sum(axis=1)
     for batch in blocks(len(n_rows), max(1, BATCH_RESULTS // max(1, n_rows.max()))):
-        some, counts = neighbours.part(batch), n_rows[batch]
+        some, counts = neighbors.part(batch), n_rows[batch]
         used = np.arange(max(1, counts.max())) < counts[:, None]
         distances, place_weights = np.full(used.shape, np.inf), np.zeros(used.shape)
         distances[used] = np.repeat(some.distances.ravel(), row_counts[batch].ravel())

@@ -83,7 +83,7 @@ def _emit_differences(builder: Any, totals: Any, left: Any, right: Any) -> Any:
 def add_byte_products(typing: Any, totals: Any, unsigned: Any, signed: Any) -> Any:
     """Add to each int32 lane the dot product of its four unsigned and four signed bytes.
 
-    The unsigned bytes must not exceed `cpu.LARGEST_UNSIGNED_CODE`. Totals wrap around.
+    The unsigned bytes must not exceed `cpu.MAX_UNSIGNED_CODE`. Totals wrap around.
     """
     result = broadcast_type(totals.dtype, totals, unsigned, signed)
     return result(totals, unsigned, signed), map_rows(_by_register(_emit_products), None)

@@ -21,4 +21,4 @@ FLOAT32_LANES = REGISTER_BYTES // 4
 TILE_REGISTERS = 4 if REGISTER_BYTES == 64 else 2
 
 # Without VNNI, x86 adds two byte products in a saturating int16, exact up to 127 * 127 * 2.
-LARGEST_UNSIGNED_CODE = 127 if INSTRUCTION_SET in ("avx512", "avx2") else 255
+MAX_UNSIGNED_CODE = 127 if INSTRUCTION_SET in ("avx512", "avx2") else 255

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Singles
+from nearkin._utils.arrays import Floats32
 from nearkin.simd.compiler import kernel
 from nearkin.simd.cpu import FLOAT32_LANES, TILE_REGISTERS
 from nearkin.simd.lanes import filled
@@ -16,7 +16,7 @@ TILE_ROWS, _STRIP = 3 * TILE_REGISTERS, 2 * FLOAT32_LANES
 
 
 @kernel
-def _multiply(rows: Singles, strips: Singles, products: Singles) -> None:
+def _multiply(rows: Floats32, strips: Floats32, products: Floats32) -> None:
     (n_rows, n_columns), width = rows.shape, products.shape[1]
     for strip in range(strips.shape[0]):
         for first in range(0, n_rows, TILE_ROWS):
@@ -38,7 +38,7 @@ class Multiplier:
         self._strips = aligned_zeros(strips.shape, np.float32)
         self._strips[:] = strips
 
-    def apply(self, rows: Singles, allocate: Allocator = aligned_zeros) -> Singles:
+    def apply(self, rows: Floats32, allocate: Allocator = aligned_zeros) -> Floats32:
         """Multiply a multiple of `TILE_ROWS` rows of `height` columns."""
         products = allocate((len(rows), len(self._strips) * _STRIP), np.float32)
         _multiply(rows, self._strips, products)

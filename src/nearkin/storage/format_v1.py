@@ -137,16 +137,20 @@ _SEARCH_PARTS = {
     ),
     "Memory": StoredClass(
         "state",
-        "nearkin.predict.training_set:Memory",
+        "nearkin.predict.training_set:TrainingSet",
         "index labels masses classes class_weight is_2d",
     ),
     "Buckets": _record(
         "nearkin.estimators.lsh_buckets:Buckets", "family n_tables keys answers overall"
     ),
     "Family": _record(
-        "nearkin.algorithms.lsh.families:Family", "name n_hashes seed n_columns centre width"
+        "nearkin.algorithms.lsh.families:HashFamily",
+        "name n_hashes seed n_columns centre width",
+        centre="center",
     ),
-    "Rule": _record("nearkin.model_selection.sweep:Rule", "n_neighbors weights aggregate ridge"),
+    "Rule": _record(
+        "nearkin.model_selection.sweep:PredictParams", "n_neighbors weights aggregate ridge"
+    ),
     "TimeSplit": _record("nearkin.model_selection.splits:TimeSplit", "time validation test"),
 }
 # An approximate segment of an index is stored as a dict, and its graph as a dict in that.
@@ -155,38 +159,41 @@ GRAPH_KEYS = ("positions", "starts", "edges")
 
 _TABLE_PARTS = {
     "Schema": _record("nearkin.tables.schema:Schema", "readings encodings n_columns has_names"),
-    "Reading": _record("nearkin.tables.kinds:Reading", "kind note"),
+    "Reading": _record("nearkin.tables.kinds:ColumnType", "kind note"),
     "NumberEncoding": _record(
         "nearkin.tables.encodings:NumberEncoding", "fill marks_gaps had_percent_signs"
     ),
     "DateEncoding": _record("nearkin.tables.encodings:DateEncoding", "fills marks_gaps day_first"),
     "CategoryEncoding": _record("nearkin.tables.encodings:CategoryEncoding", "levels is_boolean"),
-    "TermEncoding": _record("nearkin.tables.encodings:TermEncoding", "terms rarities"),
+    "TermEncoding": _record(
+        "nearkin.tables.encodings:TfidfEncoding", "terms rarities", rarities="idf"
+    ),
     "SentenceEncoding": _record("nearkin.tables.encodings:SentenceEncoding", "encoder"),
 }
 
 _AUTO_PARTS = {
     "Blend": _record(
-        "nearkin.auto.ensemble:Blend",
+        "nearkin.auto.ensemble:Ensemble",
         "schema members calibration amounts archive column_weights thinned_out",
     ),
-    "Member": _record("nearkin.auto.members:Member", "view model rules shares"),
-    "Amounts": _record("nearkin.auto.members:Amounts", "centre spread"),
-    "Archive": _record("nearkin.auto.raw_rows:Archive", "names runs"),
+    "Member": _record("nearkin.auto.members:EnsembleMember", "view model rules shares"),
+    "Amounts": _record("nearkin.auto.members:TargetScaler", "centre spread", centre="center"),
+    "Archive": _record("nearkin.auto.raw_rows:RawRows", "names runs"),
     "Calibration": _record(
-        "nearkin.auto.conformal:Calibration", "scores smoothing typical_variance isolations"
+        "nearkin.auto.conformal:ConformalScores", "scores smoothing typical_variance isolations"
     ),
     "LearnedView": _record(
-        "nearkin.auto.metric.embedding:LearnedView", "metric p scaling ramps guides scales"
+        "nearkin.auto.metric.embedding:LearnedEmbedding", "metric p scaling ramps guides scales"
     ),
     "PlainView": _record(
-        "nearkin.auto.metric.embedding:PlainView", "metric block scaling has_trend"
+        "nearkin.auto.metric.embedding:IdentityEmbedding", "metric block scaling has_trend"
     ),
     "Ramps": _record(
-        "nearkin.auto.metric.basis:Ramps", "starts widths lows highs means by_rank by_value"
+        "nearkin.auto.metric.basis:PiecewiseLinearBasis",
+        "starts widths lows highs means by_rank by_value",
     ),
-    "Guides": _record("nearkin.auto.metric.supervised:Guides", "effects slopes"),
-    "Scales": _record("nearkin.auto.metric.descent:Scales", "heights mismatches guides"),
+    "Guides": _record("nearkin.auto.metric.supervised:SupervisedFeatures", "effects slopes"),
+    "Scales": _record("nearkin.auto.metric.descent:MetricWeights", "heights mismatches guides"),
 }
 
 # A CV estimator's `cv` may be one of these.

@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from nearkin.tables.frames import spelled
+from nearkin.tables.frames import to_text
 
 
 def brief(value: Any, longest: int = 40) -> str:
     """Write a cell short enough for a table."""
     if isinstance(value, float | np.floating) and value == value:
         return f"{value:.0f}" if 1e4 <= abs(float(value)) < 1e15 else f"{value:.5g}"
-    text = printable(spelled(value))
+    text = printable(to_text(value))
     return text if len(text) <= longest else text[: longest - 3] + "..."
 
 

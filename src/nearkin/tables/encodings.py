@@ -18,15 +18,15 @@ from nearkin._utils.threads import blocks
 from nearkin.storage.objects import stored
 from nearkin.tables.cells import as_numbers, is_gap
 from nearkin.tables.dates import as_dates, day_first_of
-from nearkin.tables.frames import Column, folded
+from nearkin.tables.frames import Column, normalize_text
 from nearkin.tables.kinds import IDEOGRAPHS, TRUTH
 
 UNSEEN = -1
 
 _WHOLE_NUMBER = re.compile(r"^(-?[0-9]+)\.0$")  # As pandas writes integers among gaps.
-_MOST_TERMS = 100_000
-_FEWEST_TEXTS_TO_PRUNE = 1000
-_MOST_REMEMBERED_TEXTS, _TEXTS_AT_ONCE = 50_000, 256
+_MAX_TERMS = 100_000
+_MIN_TEXTS_TO_PRUNE = 1000
+_MAX_REMEMBERED_TEXTS, _TEXTS_AT_ONCE = 50_000, 256
 _DAYS_IN_YEAR = 365.2425
 
 
@@ -112,7 +112,7 @@ class DateEncoding:
 
 def category_keys(column: Column, is_boolean: bool = False) -> list[str]:
     """Give each distinct cell the key under which it is one category with its other spellings."""
-    keys = [_WHOLE_NUMBER.sub(r"\1", folded(text)) for text in column.cells[0]]
+    keys = [_WHOLE_NUMBER.sub(r"\1", normalize_text(text)) for text in column.cells[0]]
     return ["" if is_gap(key) else TRUTH.get(key, key) for key in keys] if is_boolean else keys
 
 
@@ -163,24 +163,24 @@ def _counter(**arguments: Any) -> CountVectorizer:
 
 @stored
 @dataclass(frozen=True, eq=False)
-class TermEncoding:
+class TfidfEncoding:
     """TF-IDF of words and pairs of words, at length 1."""
 
     terms: list[str]
-    rarities: Floats
+    idf: Floats
 
     @classmethod
-    def of(cls, column: Column) -> "TermEncoding":
+    def of(cls, column: Column) -> "TfidfEncoding":
         """Learn from a column."""
         texts, counter = column.cells[0], _counter(binary=True)
         if not any(map(counter.build_analyzer(), texts)):
             return cls([""], np.ones(1))
         counts = np.asarray(counter.fit_transform(texts).sum(axis=0)).ravel()
-        kept = np.argsort(-counts, kind="stable")[:_MOST_TERMS]
-        if len(texts) >= _FEWEST_TEXTS_TO_PRUNE and counts.max() > 1:
+        kept = np.argsort(-counts, kind="stable")[:_MAX_TERMS]
+        if len(texts) >= _MIN_TEXTS_TO_PRUNE and counts.max() > 1:
             kept = kept[counts[kept] > 1]
-        rarities = 1 + np.log((1 + len(texts)) / (1 + counts[kept]))
-        return cls(counter.get_feature_names_out()[kept].tolist(), rarities)
+        idf = 1 + np.log((1 + len(texts)) / (1 + counts[kept]))
+        return cls(counter.get_feature_names_out()[kept].tolist(), idf)
 
     @cached_property
     def _vectoriser(self) -> CountVectorizer:
@@ -190,7 +190,7 @@ class TermEncoding:
         """Encode a column."""
         texts, places = column.cells
         counts = sparse.csr_array(self._vectoriser.transform(texts))
-        counts.data = (1 + np.log(counts.data)) * self.rarities[counts.indices]
+        counts.data = (1 + np.log(counts.data)) * self.idf[counts.indices]
         return Parts([], [], [normalize(counts).astype(np.float32)[places]])
 
 
@@ -209,7 +209,7 @@ class _RememberingEncoder:
     def encode(self, texts: list[str]) -> list[Any]:
         known = self._known
         if new := [text for text in texts if text not in known]:
-            if len(known) + len(new) > _MOST_REMEMBERED_TEXTS:
+            if len(known) + len(new) > _MAX_REMEMBERED_TEXTS:
                 self._known = known = {text: known[text] for text in texts if text in known}
             for block in tracked("Encoding texts", blocks(len(new), _TEXTS_AT_ONCE)):
                 known.update(zip(new[block], self._model.encode(new[block]), strict=True))
@@ -236,7 +236,7 @@ class SentenceEncoding:
         return Parts([], [], [vectors[np.argsort(order)[places]]])
 
 
-Encoding = NumberEncoding | DateEncoding | CategoryEncoding | TermEncoding | SentenceEncoding
+Encoding = NumberEncoding | DateEncoding | CategoryEncoding | TfidfEncoding | SentenceEncoding
 
 
 def learn_encoding(column: Column, kind: str, text_encoder: Any) -> Encoding:
@@ -244,5 +244,5 @@ def learn_encoding(column: Column, kind: str, text_encoder: Any) -> Encoding:
     if kind in ("category", "boolean"):
         return CategoryEncoding.of(column, kind == "boolean")
     if kind == "text":
-        return TermEncoding.of(column) if text_encoder is None else SentenceEncoding(text_encoder)
+        return TfidfEncoding.of(column) if text_encoder is None else SentenceEncoding(text_encoder)
     return (DateEncoding if kind == "date" else NumberEncoding).of(column)

@@ -16,27 +16,27 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-_MOST_NAMES_LISTED = 12
+_MAX_NAMES_LISTED = 12
 
 
-class Spelling(NamedTuple):
+class ParseHints(NamedTuple):
     """How to read a cell that could mean two things, where its column gives no clue."""
 
     decimal: str | None = "."  # For 1,234 and 1.234.
     day_first: bool | None = None  # For 01/02/2024.
 
 
-def folded(text: str) -> str:
+def normalize_text(text: str) -> str:
     """Give the form in which texts that differ in case or spacing alone are equal."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 def name_key(name: str) -> str:
     """Give the form in which a column's name is matched when no name is exactly the same."""
-    return folded(re.sub("[_\ufeff\u200b]", " ", name))
+    return normalize_text(re.sub("[_\ufeff\u200b]", " ", name))
 
 
-def spelled(value: Any) -> str:
+def to_text(value: Any) -> str:
     """Write a cell as text, in which a gap is empty and a whole number has no point."""
     if isinstance(value, str):
         return str(value)
@@ -47,7 +47,7 @@ def spelled(value: Any) -> str:
     if isinstance(value, np.datetime64):
         return np.datetime_as_string(value, "auto")
     if isinstance(value, datetime.timedelta):
-        return spelled(value.total_seconds())
+        return to_text(value.total_seconds())
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 
@@ -59,7 +59,7 @@ class Column:
     values: NDArray[Any]
     is_categorical: bool = False  # By the type that it came with.
     row_numbers: NDArray[np.int64] | None = None  # What messages call rows, if not positions.
-    spelling: Spelling = Spelling()  # noqa: RUF009
+    spelling: ParseHints = ParseHints()  # noqa: RUF009
 
     def take(self, rows: Any) -> "Column":
         """Pick some rows, which keep their numbers."""
@@ -87,7 +87,7 @@ class Column:
                 ) from None
             places = np.fromiter(map(seen.__getitem__, self.values), np.intp, len(self.values))
         texts: dict[str, int] = {}
-        numbers = [texts.setdefault(spelled(value).strip(), len(texts)) for value in values]
+        numbers = [texts.setdefault(to_text(value).strip(), len(texts)) for value in values]
         return list(texts), np.array(numbers, np.intp)[places]
 
     def gaps(self) -> NDArray[np.bool_]:
@@ -137,8 +137,8 @@ class Table:
         names = {name_key(column.name): column.name for column in self.columns}
         for close in difflib.get_close_matches(name_key(name), names, 1):
             raise ValueError(f"The column {name!r} is missing. Did you mean {names[close]!r}?")
-        listed = ", ".join(repr(column.name) for column in self.columns[:_MOST_NAMES_LISTED])
-        more = ", ..." if len(self.columns) > _MOST_NAMES_LISTED else ""
+        listed = ", ".join(repr(column.name) for column in self.columns[:_MAX_NAMES_LISTED])
+        more = ", ..." if len(self.columns) > _MAX_NAMES_LISTED else ""
         raise ValueError(f"The column {name!r} is missing; the table has {listed}{more}.")
 
     def take(self, rows: Any) -> "Table":

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from nearkin.storage.objects import stored
 from nearkin.tables.cells import as_numbers, is_gap, number_cells
 from nearkin.tables.dates import looks_like_date
-from nearkin.tables.frames import Column, Table, as_column, folded
+from nearkin.tables.frames import Column, Table, as_column, normalize_text
 
 USED_KINDS = ("number", "category", "boolean", "date", "text")
 UNUSED_KINDS = ("ignore", "identifier", "constant", "copy")
@@ -28,12 +28,12 @@ _ID_NAME = re.compile(
     r"(?i:(?:.*[ _.-])?(?:id|uuid|guid)|index|row ?(?:names?|num|number|no)?|no\.?|#|unnamed.*|)"
     r"|.*[a-z](?:Id|ID)"
 )
-_MOST_NUMBERED_CLASSES = 12
-_FEWEST_TELLING_ROWS = 20  # With fewer rows, a pattern may be chance.
+_MAX_NUMBERED_CLASSES = 12
+_MIN_TELLING_ROWS = 20  # With fewer rows, a pattern may be chance.
 
 
 @stored
-class Reading(NamedTuple):
+class ColumnType(NamedTuple):
     """How a column is read, with anything that the user should hear about it."""
 
     kind: str
@@ -52,35 +52,35 @@ def _is_mostly(texts: list[str], counts: NDArray[np.int64], fits: list[bool]) ->
     return bool(2 * strays < total and (is_few or is_listed))
 
 
-def _number_reading(name: str, numbers: NDArray[Any]) -> Reading:
+def _number_reading(name: str, numbers: NDArray[Any]) -> ColumnType:
     present = numbers[~np.isnan(numbers)]
     values = np.unique(present)
     if len(values) < 2 and len(present) in (0, len(numbers)):
-        return Reading("constant", "the same in every row" if len(values) else "empty")
-    if len(numbers) < _FEWEST_TELLING_ROWS or (values != np.floor(values)).any():
-        return Reading("number")
+        return ColumnType("constant", "the same in every row" if len(values) else "empty")
+    if len(numbers) < _MIN_TELLING_ROWS or (values != np.floor(values)).any():
+        return ColumnType("number")
     is_named_so, is_unique = _ID_NAME.fullmatch(name), len(values) == len(numbers)
-    if is_unique and 0 <= values[0] < _FEWEST_TELLING_ROWS and values[-1] < 1.3 * len(values):
-        return Reading("identifier", "a row number")
+    if is_unique and 0 <= values[0] < _MIN_TELLING_ROWS and values[-1] < 1.3 * len(values):
+        return ColumnType("identifier", "a row number")
     if is_named_so and is_unique:
-        return Reading("identifier", "different in every row")
-    return Reading("category" if is_named_so and name.lower().endswith("id") else "number")
+        return ColumnType("identifier", "different in every row")
+    return ColumnType("category" if is_named_so and name.lower().endswith("id") else "number")
 
 
-def _words_reading(texts: list[str], counts: NDArray[np.int64], n_rows: int) -> Reading:
-    keys = set(map(folded, texts))
+def _words_reading(texts: list[str], counts: NDArray[np.int64], n_rows: int) -> ColumnType:
+    keys = set(map(normalize_text, texts))
     if len(keys) < 2 and counts.sum() in (0, n_rows):
-        return Reading("constant", "the same in every row" if keys else "empty")
+        return ColumnType("constant", "the same in every row" if keys else "empty")
     if {TRUTH.get(key) for key in keys if not is_gap(key)} == {"true", "false"}:
-        return Reading("boolean")
+        return ColumnType("boolean")
     words = np.average(
         [len(text.split()) + len(_IDEOGRAPH.findall(text)) / 2 for text in texts], weights=counts
     )
     if (words >= 2.5 and 2 * len(keys) > counts.sum()) or (words >= 4 and len(keys) > 100):
-        return Reading("text")
-    if len(keys) > 0.95 * counts.sum() and len(keys) >= _FEWEST_TELLING_ROWS:
-        return Reading("identifier", "different in nearly every row")
-    return Reading("category")
+        return ColumnType("text")
+    if len(keys) > 0.95 * counts.sum() and len(keys) >= _MIN_TELLING_ROWS:
+        return ColumnType("identifier", "different in nearly every row")
+    return ColumnType("category")
 
 
 def holds_numbers(column: Column) -> bool:
@@ -106,18 +106,20 @@ def looks_like_classes(values: Any) -> bool:
     numbers = as_numbers(column)
     present = numbers[~np.isnan(numbers)]
     distinct = np.unique(present)
-    is_few = len(distinct) <= max(2, min(_MOST_NUMBERED_CLASSES, len(present) / 3))
+    is_few = len(distinct) <= max(2, min(_MAX_NUMBERED_CLASSES, len(present) / 3))
     return bool(is_few and (distinct == np.floor(distinct)).all())
 
 
-def recognise(column: Column) -> Reading:
+def recognise(column: Column) -> ColumnType:
     """Tell a column's kind from its cells, whatever their order."""
     values = column.values
     if column.name.startswith("__index_level_"):
-        return Reading("identifier", "the index of a data frame")
+        return ColumnType("identifier", "the index of a data frame")
     if values.dtype.kind == "M":
         is_constant = len(np.unique(values)) < 2
-        return Reading("constant", "the same in every row") if is_constant else Reading("date")
+        return (
+            ColumnType("constant", "the same in every row") if is_constant else ColumnType("date")
+        )
     if values.dtype.kind in "fiu" and not column.is_categorical:
         return _number_reading(column.name, as_numbers(column))
     texts, places = column.cells
@@ -126,7 +128,9 @@ def recognise(column: Column) -> Reading:
     if is_value.any() and not column.is_categorical:
         if _is_mostly(texts, counts, list(map(looks_like_date, texts))):
             return (
-                Reading("date") if len(texts) > 1 else Reading("constant", "the same in every row")
+                ColumnType("date")
+                if len(texts) > 1
+                else ColumnType("constant", "the same in every row")
             )
         if holds_numbers(column):
             return _number_reading(column.name, as_numbers(column))
@@ -136,10 +140,10 @@ def recognise(column: Column) -> Reading:
 
 def _keys(column: Column) -> NDArray[np.object_]:
     texts, places = column.cells
-    return np.array(list(map(folded, texts)), object)[places]
+    return np.array(list(map(normalize_text, texts)), object)[places]
 
 
-def _compared(column: Column, reading: Reading, target: Column, is_amount: bool) -> Reading:
+def _compared(column: Column, reading: ColumnType, target: Column, is_amount: bool) -> ColumnType:
     """Leave out a copy of the target, and point out a column that is the target in other terms."""
     own: NDArray[Any]
     truth: NDArray[Any]
@@ -153,7 +157,7 @@ def _compared(column: Column, reading: Reading, target: Column, is_amount: bool)
     else:
         return reading
     if np.mean(own == truth) >= 0.99:
-        return Reading("copy", "a copy of the target")
+        return ColumnType("copy", "a copy of the target")
     if is_amount:
         with np.errstate(all="ignore"):
             tells_all = abs(np.corrcoef(as_numbers(column), as_numbers(target))[0, 1]) > 1 - 1e-6
@@ -169,7 +173,7 @@ def read_kinds(
     given: Mapping[Any, str] | None,
     target: Column | None = None,
     is_amount: bool = False,
-) -> dict[str, Reading]:
+) -> dict[str, ColumnType]:
     """Give every column's reading; `given` overrides some, by name or by position."""
     if not isinstance(given, Mapping | None):
         raise ValueError(f"kinds must be a dict from columns to kinds; got {given!r}.")
@@ -185,9 +189,9 @@ def read_kinds(
         chosen[(table.columns[int(name)] if is_position else table.column(str(name))).name] = kind
 
     readings = {}
-    has_target = target is not None and table.shape[0] >= _FEWEST_TELLING_ROWS
+    has_target = target is not None and table.shape[0] >= _MIN_TELLING_ROWS
     for column in table.columns:
-        reading = Reading(chosen[column.name]) if column.name in chosen else recognise(column)
+        reading = ColumnType(chosen[column.name]) if column.name in chosen else recognise(column)
         if has_target and target is not None and column.name not in chosen:
             reading = _compared(column, reading, target, is_amount)
         readings[column.name] = reading
@@ -195,5 +199,5 @@ def read_kinds(
         for column in table.columns:  # With nothing else to go by, these are meant as data.
             if readings[column.name].kind in ("identifier", "copy") and column.name not in chosen:
                 is_number = column.values.dtype != object or None not in number_cells(column)
-                readings[column.name] = Reading("number" if is_number else "text")
+                readings[column.name] = ColumnType("number" if is_number else "text")
     return readings

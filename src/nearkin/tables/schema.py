@@ -13,10 +13,10 @@ from nearkin._utils.hashes import content_hashes, scrambled
 from nearkin.storage.objects import stored
 from nearkin.tables.encodings import Encoding, learn_encoding
 from nearkin.tables.frames import Column, Table, as_table
-from nearkin.tables.kinds import USED_KINDS, Reading, read_kinds
+from nearkin.tables.kinds import USED_KINDS, ColumnType, read_kinds
 
-_MOST_DENSE_LEVELS = 400
-_CHANCE_TWINS, _NOTABLE_COPIES, _FEWEST_COPIED = 0.05, 0.01, 20
+_MAX_DENSE_LEVELS = 400
+_CHANCE_TWINS, _NOTABLE_COPIES, _MIN_COPIED = 0.05, 0.01, 20
 
 
 class Features(NamedTuple):
@@ -46,7 +46,7 @@ class Features(NamedTuple):
         values = np.ones(len(columns), np.float32)
         return sparse.csr_array((values, columns, starts), (self.n_rows, offsets[-1]))
 
-    def standardised(self) -> Any:
+    def standardized(self) -> Any:
         """Give one matrix, in which a number has unit variance and a mismatch counts as much."""
         ordered = np.sort(self.numbers, axis=0)  # So that row order does not change a bit.
         units = np.maximum(np.abs(ordered).max(axis=0, initial=0), 1e-300)
@@ -55,7 +55,7 @@ class Features(NamedTuple):
             spreads > 0
         ]
         parts = [numbers, self.indicators(), *self.blocks]
-        if sum(part.shape[1] for part in parts if sparse.issparse(part)) > _MOST_DENSE_LEVELS:
+        if sum(part.shape[1] for part in parts if sparse.issparse(part)) > _MAX_DENSE_LEVELS:
             return sparse.hstack([sparse.csr_array(part) for part in parts], "csr", np.float32)
         return np.hstack(
             [part.toarray() if sparse.issparse(part) else part for part in parts], dtype=np.float32
@@ -78,7 +78,7 @@ class Features(NamedTuple):
     def copies(self) -> NDArray[np.intp] | None:
         """Number the distinct rows, if many were entered more than once and not by chance."""
         _, numbers, sizes = np.unique(self.hashes(), return_inverse=True, return_counts=True)
-        is_plausible = len(sizes) < _FEWEST_COPIED or sizes.max() > 0.1 * self.n_rows
+        is_plausible = len(sizes) < _MIN_COPIED or sizes.max() > 0.1 * self.n_rows
         is_rare = len(sizes) > (1 - _NOTABLE_COPIES) * self.n_rows
         return None if is_rare or is_plausible or self.repeats_by_chance() else numbers
 
@@ -122,7 +122,7 @@ def as_rows(X: Any) -> Any:
 class Schema:
     """How each column was read. A sparse matrix is one block, and has no columns of its own."""
 
-    readings: dict[str, Reading]
+    readings: dict[str, ColumnType]
     encodings: dict[str, Encoding]
     n_columns: int
     has_names: bool

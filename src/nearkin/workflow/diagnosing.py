@@ -18,7 +18,7 @@ from nearkin.model_selection.evaluation import evaluate
 from nearkin.model_selection.result import Evaluation
 from nearkin.tables.frames import Table, as_column
 from nearkin.tables.kinds import read_kinds
-from nearkin.workflow.labels import labelled_rows
+from nearkin.workflow.labels import labeled_rows
 
 
 def renumbered(diagnosis: Diagnosis, positions: NDArray[np.intp]) -> Diagnosis:
@@ -54,7 +54,7 @@ def diagnose_file(
     report("Reading", 1, 1)
     if target is None:
         return diagnose(coordinates(table, metric, kinds), metric=metric)
-    table, y, is_classes, _, positions = labelled_rows(table, target, is_classes)
+    table, y, is_classes, _, positions = labeled_rows(table, target, is_classes)
     kinds = {
         name: kind
         for name, (kind, _) in read_kinds(

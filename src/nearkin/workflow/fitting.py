@@ -11,20 +11,20 @@ from sklearn.base import clone
 
 from nearkin._utils.progress import report
 from nearkin.auto.estimators import AutoClassifier, AutoRegressor
-from nearkin.auto.raw_rows import Archive
+from nearkin.auto.raw_rows import RawRows
 from nearkin.io.reading import Dialect, read_whole
 from nearkin.model_selection.evaluation import evaluate
 from nearkin.model_selection.result import Evaluation
 from nearkin.model_selection.splits import group_numbers, time_numbers
 from nearkin.tables.frames import Table
-from nearkin.workflow.labels import labelled_rows
+from nearkin.workflow.labels import labeled_rows
 
 PENGUINS_CREDIT = (
     "Palmer penguins (CC0), collected by Kristen Gorman and the Palmer Station LTER, and "
     "published by Allison Horst, Alison Hill and Kristen Gorman."
 )
 
-_FEWEST_ROWS = 5
+_MIN_ROWS = 5
 
 
 class Job(NamedTuple):
@@ -45,7 +45,7 @@ class Fitted(NamedTuple):
     table: Table  # The labelled rows, parsed,
     y: NDArray[Any]
     positions: NDArray[np.intp]  # and their places in the file.
-    n_unlabelled: int
+    n_unlabeled: int
     evaluation: Evaluation
 
     def leading_columns(self, most: int) -> list[dict[str, Any]]:
@@ -78,7 +78,7 @@ class Fitted(NamedTuple):
             "task": "classification" if isinstance(model, AutoClassifier) else "regression",
             "rows": len(self.y),
             "rows_kept": len(model.ids_),
-            "rows_without_target": self.n_unlabelled,
+            "rows_without_target": self.n_unlabeled,
             "columns": [
                 {"name": name, "kind": kind, "weight": weights.get(name), "note": notes.get(name)}
                 for weights, notes in [(model.column_weights_, model.notes_)]
@@ -98,12 +98,11 @@ def fit_file(data: Path, job: Job, dialect: Dialect) -> Fitted:
         whole.column(name).name for name in (job.time, job.group, *kinds) if name is not None
     ]:
         raise ValueError(f"{target!r} is the target, so it cannot be named in another option too.")
-    table, y, is_classes, n_unlabelled, positions = labelled_rows(whole, target, job.is_classes)
+    table, y, is_classes, n_unlabeled, positions = labeled_rows(whole, target, job.is_classes)
     report("Reading", 1, 1)
-    if len(y) < _FEWEST_ROWS:
+    if len(y) < _MIN_ROWS:
         raise ValueError(
-            f"Tuning and scoring take at least {_FEWEST_ROWS} rows with a target; {data} has "
-            f"{len(y)}."
+            f"Tuning and scoring take at least {_MIN_ROWS} rows with a target; {data} has {len(y)}."
         )
     if (k := job.arguments.get("n_neighbors") or 0) > 0.8 * len(y) - 1:
         raise ValueError(
@@ -130,9 +129,9 @@ def fit_file(data: Path, job: Job, dialect: Dialect) -> Fitted:
     model.target_name_, model.source_rows_ = target, positions
     # Parsed once, the rows are read by every fold as they were by the model.
     schema = model._fitted().schema
-    table = Archive.of(schema).added(positions, table, schema).rows(schema)
+    table = RawRows.of(schema).added(positions, table, schema).rows(schema)
     evaluation = evaluate(clone(model).set_params(kinds=model.kinds_), table, y, **held_out_by)
-    return Fitted(model, table, y, positions, n_unlabelled, evaluation)
+    return Fitted(model, table, y, positions, n_unlabeled, evaluation)
 
 
 def penguins() -> Path:

@@ -9,15 +9,17 @@ from typing import Any
 from nearkin._utils.progress import report, tracked
 from nearkin.io.reading import Dialect
 from nearkin.io.writing import write_file
-from nearkin.workflow.predict import Doubts, load_predictor, predict_file
+from nearkin.workflow.predict import UncertaintyOptions, load_predictor, predict_file
 
 _CONNECT_SECONDS = 10
 
 
-def _predict_one(model: Any, source: Path, target: Path, dialect: Dialect, doubts: Doubts) -> int:
+def _predict_one(
+    model: Any, source: Path, target: Path, dialect: Dialect, uncertainty: UncertaintyOptions
+) -> int:
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
-        return write_file(predict_file(model, source, dialect, doubts), target)
+        return write_file(predict_file(model, source, dialect, uncertainty), target)
     except ValueError as error:
         raise ValueError(f"In {source}: {error}") from None
 
@@ -51,7 +53,7 @@ def predict_folder(
     data: Path,
     out: Path | None,
     dialect: Dialect,
-    doubts: Doubts,
+    uncertainty: UncertaintyOptions,
     scheduler: str | None,
 ) -> int:
     """Write a file under `out` for each one under `data`, and give the number of rows."""
@@ -68,7 +70,8 @@ def predict_folder(
         raise ValueError(f"For a folder, --out must name another folder, apart from {data}.")
     predictor = load_predictor(model)
     jobs = [
-        (source, out.resolve() / source.relative_to(data), dialect, doubts) for source in sources
+        (source, out.resolve() / source.relative_to(data), dialect, uncertainty)
+        for source in sources
     ]
     if scheduler is not None:
         return _on_cluster(scheduler, model, jobs)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin.tables.cells import as_numbers, number_cells
-from nearkin.tables.frames import Column, Table, folded, spelled
+from nearkin.tables.frames import Column, Table, normalize_text, to_text
 from nearkin.tables.kinds import TRUTH, holds_numbers, looks_like_classes
 
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?")
@@ -20,13 +20,13 @@ class Labelled(NamedTuple):
     table: Table
     y: NDArray[Any]
     is_classes: bool
-    n_unlabelled: int
+    n_unlabeled: int
     positions: NDArray[np.intp]  # Among all the rows.
 
 
 def _refuse_totals(table: Table) -> None:
     for column in table.columns:
-        last = folded(spelled(column.values[-1]))
+        last = normalize_text(to_text(column.values[-1]))
         if last:
             texts, places = column.cells if _TOTAL.fullmatch(last) else ([], np.zeros(0))
             if texts and np.count_nonzero(places == places[-1]) == 1:
@@ -41,21 +41,25 @@ def _class_labels(column: Column, known: NDArray[Any] | None) -> NDArray[np.obje
         number_cells(column) if column.values.dtype != bool and holds_numbers(column) else [None]
     )
     if None not in numbers:
-        texts = list(map(spelled, numbers))
+        texts = list(map(to_text, numbers))
     spellings: dict[str, Any] = {}
     counts = Counter(dict(zip(texts, np.bincount(places, minlength=len(texts)), strict=True)))
     for text in sorted(counts, key=lambda text: (counts[text], text)):
-        spellings[folded(text)] = text
-    classes = {} if known is None else {folded(spelled(name)): name for name in known.tolist()}
+        spellings[normalize_text(text)] = text
+    classes = (
+        {} if known is None else {normalize_text(to_text(name)): name for name in known.tolist()}
+    )
     if {TRUTH.get(key) for key in classes} == {"true", "false"}:
         by_truth = {TRUTH[key]: name for key, name in classes.items()}
         classes = {key: by_truth[truth] for key, truth in TRUTH.items()}
-    exact = {} if known is None else {spelled(name): name for name in known.tolist()}
+    exact = {} if known is None else {to_text(name): name for name in known.tolist()}
     spellings |= classes | {"": None}
-    return np.array([exact.get(text, spellings[folded(text)]) for text in texts], object)[places]
+    return np.array([exact.get(text, spellings[normalize_text(text)]) for text in texts], object)[
+        places
+    ]
 
 
-def labelled_rows(
+def labeled_rows(
     table: Table, target: str, is_classes: bool | None, known: NDArray[Any] | None = None
 ) -> Labelled:
     """Split the target off, and leave out the rows without one. `known` are a model's classes."""

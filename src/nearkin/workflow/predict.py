@@ -21,11 +21,11 @@ from nearkin.model_selection.evaluation import evaluate
 from nearkin.model_selection.result import Evaluation
 from nearkin.storage.model_file import load
 from nearkin.tables.cells import as_numbers
-from nearkin.tables.frames import Table, spelled
-from nearkin.workflow.labels import labelled_rows
+from nearkin.tables.frames import Table, to_text
+from nearkin.workflow.labels import labeled_rows
 
 
-class Doubts(NamedTuple):
+class UncertaintyOptions(NamedTuple):
     """How unsureness is shown."""
 
     coverage: float
@@ -79,9 +79,9 @@ def _answers(model: Any, X: Any, coverage: float) -> dict[str, Any]:
     prediction = (
         labels
         if classes.dtype.kind in "iufb"
-        else pa.array(list(map(spelled, labels)), pa.string())
+        else pa.array(list(map(to_text, labels)), pa.string())
     )
-    names = (f"probability_{spelled(name)}" for name in classes)
+    names = (f"probability_{to_text(name)}" for name in classes)
     return {"prediction": prediction, **dict(zip(names, probabilities.T, strict=True))}
 
 
@@ -103,9 +103,11 @@ def _chunks_for(model: Any, data: Path, dialect: Dialect) -> Iterator[tuple[Any,
             yield original[block], table.take(block)
 
 
-def predict_file(model: Any, data: Path, dialect: Dialect, doubts: Doubts) -> Iterator[Any]:
+def predict_file(
+    model: Any, data: Path, dialect: Dialect, uncertainty: UncertaintyOptions
+) -> Iterator[Any]:
     """Yield all the rows, in order and in chunks, with their answers."""
-    if (doubts.min_probability or doubts.on_far_out) and not isinstance(
+    if (uncertainty.min_probability or uncertainty.on_far_out) and not isinstance(
         getattr(model, "classes_", None), np.ndarray
     ):
         raise ValueError(
@@ -115,13 +117,13 @@ def predict_file(model: Any, data: Path, dialect: Dialect, doubts: Doubts) -> It
     for original, table in _chunks_for(model, data, dialect):
         report("Predicting", done)
         X = _model_input(model, table)
-        answers = _answers(model, X, doubts.coverage) | {"far_out": model.far_out(X)}
-        if doubts.min_probability or doubts.on_far_out:
+        answers = _answers(model, X, uncertainty.coverage) | {"far_out": model.far_out(X)}
+        if uncertainty.min_probability or uncertainty.on_far_out:
             best = np.max(
                 [one for name, one in answers.items() if name.startswith("probability_")], axis=0
             )
-            is_unsure = (best < doubts.min_probability - 1e-12) | (
-                answers["far_out"] & doubts.on_far_out
+            is_unsure = (best < uncertainty.min_probability - 1e-12) | (
+                answers["far_out"] & uncertainty.on_far_out
             )
             answers["prediction"] = compute.if_else(
                 is_unsure, None, pa.array(answers["prediction"])
@@ -156,5 +158,5 @@ def evaluate_file(
         raise ValueError("The model does not know its target's name; pass --target.")
     whole = read_whole(data, dialect, [target, *_expected(model)]).table
     classes = None if is_regressor(model) else np.asarray(model.classes_, None)
-    table, y, _, n_unlabelled, _ = labelled_rows(whole, target, classes is not None, classes)
-    return evaluate(model, _model_input(model, table), y, cv="prefit"), n_unlabelled
+    table, y, _, n_unlabeled, _ = labeled_rows(whole, target, classes is not None, classes)
+    return evaluate(model, _model_input(model, table), y, cv="prefit"), n_unlabeled

@@ -26,7 +26,7 @@ from nearkin.tables.frames import Table
 from nearkin.workflow.fitting import Fitted
 
 _MAP_ROWS, _MAP_K, _MAP_COLUMNS = 1500, 30, 8
-_MOST_LISTED_COLUMNS, _MOST_LISTED_ROWS, _MOST_LISTED_CLASSES = 60, 10, 25
+_MAX_LISTED_COLUMNS, _MAX_LISTED_ROWS, _MAX_LISTED_CLASSES = 60, 10, 25
 
 
 def _picture(draw: Callable[..., Any]) -> str:
@@ -51,7 +51,7 @@ def _map(fitted: Fitted, names: list[str], shown: Any) -> dict[str, Any]:
     blend, table, y = fitted.model._fitted(), fitted.table, fitted.y
     view = blend.members[0].view
     rows = view.coordinates(blend.schema.encode(table.take(shown)))
-    neighbours = (
+    neighbors = (
         NearestNeighbors(n_neighbors=min(_MAP_K, len(shown) - 1), metric=view.metric)
         .fit(rows)
         .kneighbors()[1]
@@ -68,7 +68,7 @@ def _map(fitted: Fitted, names: list[str], shown: Any) -> dict[str, Any]:
         classes, values = list(map(brief, classes[order])), np.argsort(order)[values]
     return {
         "points": points.round(4).tolist(),
-        "neighbours": neighbours.tolist(),
+        "neighbours": neighbors.tolist(),
         "values": values.tolist(),
         "classes": classes,
         "colours": COLOURS,
@@ -117,9 +117,9 @@ def render_report(fitted: Fitted, source: str, credit: str = "") -> str:
         list(model.column_weights_)[:_MAP_COLUMNS],
         Sample.of(rows, None, "euclidean", most=_MAP_ROWS).positions,
     )
-    suspects, outliers = diagnosis.suspect_labels, diagnosis.outliers.rows[:_MOST_LISTED_ROWS]
+    suspects, outliers = diagnosis.suspect_labels, diagnosis.outliers.rows[:_MAX_LISTED_ROWS]
     assert suspects is not None
-    odd = suspects.rows[:_MOST_LISTED_ROWS]
+    odd = suspects.rows[:_MAX_LISTED_ROWS]
     figures = {
         "misses": partial(plot.confusion_matrix if is_classes else plot.residuals, evaluation),
         "error_by_k": partial(plot.error_by_k, diagnosis.validation_curve),
@@ -139,8 +139,8 @@ def render_report(fitted: Fitted, source: str, credit: str = "") -> str:
         credit=credit,
         summary=summary,
         evaluation=evaluation,
-        classes=evaluation.class_table(_MOST_LISTED_CLASSES),
-        columns=fitted.leading_columns(_MOST_LISTED_COLUMNS),
+        classes=evaluation.class_table(_MAX_LISTED_CLASSES),
+        columns=fitted.leading_columns(_MAX_LISTED_COLUMNS),
         models=fitted.model_table(),
         diagnosis=diagnosis,
         pictures={name: _picture(draw) for name, draw in figures.items()},

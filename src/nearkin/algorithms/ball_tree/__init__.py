@@ -9,8 +9,8 @@ from nearkin._utils.arrays import read_only
 from nearkin._utils.threads import balanced_blocks, run_each
 from nearkin.algorithms.ball_tree.build import FAN, LEAF_ROWS, build_balls
 from nearkin.algorithms.ball_tree.walk import walk
-from nearkin.algorithms.base import Settings
-from nearkin.algorithms.collector import Found, Request
+from nearkin.algorithms.base import BuildParams
+from nearkin.algorithms.collector import SearchRequest, SearchResult
 from nearkin.algorithms.rows import as_float64
 from nearkin.metrics.base import Pairs, Rows
 
@@ -22,13 +22,16 @@ class BallTree:
 
     name = "ball_tree"
 
-    def __init__(self, rows: Rows, settings: Settings) -> None:
+    def __init__(self, rows: Rows, settings: BuildParams) -> None:
         self._rows, self._settings = read_only(np.asarray(rows, np.float64)), settings
         self._balls = build_balls(self._rows, settings)
 
-    def find(self, queries: NDArray[Any], request: Request) -> Found:
+    def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
         """Answer `request` for each query."""
-        found, (metric, n_jobs, _) = Found.empty(len(queries), request.capacity), self._settings
+        found, (metric, n_jobs, _) = (
+            SearchResult.empty(len(queries), request.capacity),
+            self._settings,
+        )
 
         def search(block: slice) -> None:
             collector = request.part(block).collector(block.stop - block.start)

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.threads import blocks, run_each
-from nearkin.algorithms.base import Settings
-from nearkin.metrics.base import LARGEST_FLOAT, PAIRS_AT_ONCE, Metric, Pairs, Queries
+from nearkin.algorithms.base import BuildParams
+from nearkin.metrics.base import MAX_FLOAT, PAIRS_AT_ONCE, Metric, Pairs, Queries
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import minimum
 from nearkin.simd.partition import select
@@ -22,7 +22,7 @@ FAN = PAIRS_AT_ONCE
 LEAF_ROWS = 16
 
 _CENTRE_CANDIDATES, _SAMPLE_ROWS = 8, 32
-_SMALLEST_TASK_ROWS = 1 << 14
+_MIN_TASK_ROWS = 1 << 14
 
 
 class Balls(NamedTuple):
@@ -54,7 +54,7 @@ def _measure_run(
     metric.measure(rows, rows, pairs, count)
     for pair in range(count):
         pairs.distances[pair] = minimum(
-            metric.reach(pairs.distances[pair], rows.shape[1]), LARGEST_FLOAT
+            metric.reach(pairs.distances[pair], rows.shape[1]), MAX_FLOAT
         )
         if pairs.distances[pair] > pairs.distances[furthest]:
             furthest = pair
@@ -102,11 +102,11 @@ def _enclose(
     """Centre each run of `span` rows on the candidate that is nearest to all of a sample."""
     for start in range(first, stop, span):
         end, ball = minimum(start + span, stop), balls.level_starts[level] + start // span
-        centre, smallest = balls.order[start], np.inf
+        center, smallest = balls.order[start], np.inf
         for turn in range(_CENTRE_CANDIDATES + 1):
             is_final = turn == _CENTRE_CANDIDATES
             origin = (
-                centre
+                center
                 if is_final
                 else balls.order[start + (end - start) * turn // _CENTRE_CANDIDATES]
             )
@@ -115,13 +115,13 @@ def _enclose(
                 _measure_run(metric, rows, balls.order, start, end, step, origin, pairs)
             ]
             if radius < smallest or is_final:
-                centre, smallest = origin, radius
-        balls.centres[ball], balls.radii[ball] = centre, smallest
+                center, smallest = origin, radius
+        balls.centres[ball], balls.radii[ball] = center, smallest
         for slot in range(start, start if level else end):
             balls.offsets[slot] = pairs.distances[slot - start]
 
 
-def build_balls(rows: Queries, settings: Settings) -> Balls:
+def build_balls(rows: Queries, settings: BuildParams) -> Balls:
     """Build the tree on float64 rows, which act as queries too."""
     (metric, n_jobs, _), n_rows = settings, len(rows)
     spans = [LEAF_ROWS]
@@ -135,7 +135,7 @@ def build_balls(rows: Queries, settings: Settings) -> Balls:
         def run(block: slice) -> None:
             step(block.start, block.stop, span, Pairs.empty(min(span, n_rows)))
 
-        run_each(run, blocks(n_rows, max(span, _SMALLEST_TASK_ROWS)), n_jobs)
+        run_each(run, blocks(n_rows, max(span, _MIN_TASK_ROWS)), n_jobs)
 
     for power in range((n_rows - 1).bit_length(), LEAF_ROWS.bit_length() - 1, -1):
         for_each_run(partial(_split, metric, rows, order, keys), 1 << power)

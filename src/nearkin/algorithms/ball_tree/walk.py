@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from nearkin.algorithms.ball_tree.build import FAN, LEAF_ROWS, Balls
 from nearkin.algorithms.collector import Collector
-from nearkin.metrics.base import LARGEST_FLOAT, Metric, Pairs, Queries
+from nearkin.metrics.base import MAX_FLOAT, Metric, Pairs, Queries
 from nearkin.simd.compiler import kernel
 from nearkin.simd.lanes import absolute, minimum
 
@@ -29,7 +29,7 @@ def walk(
     noise = 3.0 * metric.reach(0.0, n_columns) + 2.0**-1000
     for query in range(queries.shape[0]):
         level, ball, to_centre = top + 1, 0, 0.0
-        reach = metric.reach(collector.limits[query], n_columns) * (1 + _MARGIN) + noise
+        reach = metric.reach(collector.worst_distances[query], n_columns) * (1 + _MARGIN) + noise
         while level <= top + 1:
             count = 0
             if level:
@@ -50,15 +50,16 @@ def walk(
             if level:
                 level -= 1
                 for child in range(FAN):
-                    distance = minimum(
-                        metric.reach(pairs.distances[child], n_columns), LARGEST_FLOAT
-                    )
+                    distance = minimum(metric.reach(pairs.distances[child], n_columns), MAX_FLOAT)
                     waiting[level, child] = distance if child < count else -np.inf
             else:
                 for pair in range(count):
-                    if pairs.distances[pair] <= collector.limits[query]:
-                        collector.offer(query, pairs.distances[pair], pairs.rows[pair])
-                reach = metric.reach(collector.limits[query], n_columns) * (1 + _MARGIN) + noise
+                    if pairs.distances[pair] <= collector.worst_distances[query]:
+                        collector.add(query, pairs.distances[pair], pairs.rows[pair])
+                reach = (
+                    metric.reach(collector.worst_distances[query], n_columns) * (1 + _MARGIN)
+                    + noise
+                )
                 ball //= FAN
 
             while level <= top:  # Take the child with the nearest centre that is within reach.

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.threads import balanced_blocks, blocks, run_each
-from nearkin.algorithms.base import Settings
+from nearkin.algorithms.base import BuildParams
 from nearkin.algorithms.brute.unfiltered import Direct
-from nearkin.algorithms.collector import Collector, Found, Request
+from nearkin.algorithms.collector import Collector, SearchRequest, SearchResult
 from nearkin.algorithms.panels import visiting_step, write_panels
 from nearkin.metrics.base import Rows
 from nearkin.metrics.binary import Hamming, Matching, SetMetric
@@ -23,7 +23,7 @@ _TILE_QUERIES = 4
 _BLOCK_QUERIES, _BLOCK_VALUES, _BLOCK_BYTES = 512, 1 << 18, 1 << 23
 
 # Float32 counts exactly up to four times this.
-MOST_COLUMNS = 1 << 22
+MAX_COLUMNS = 1 << 22
 _GROW = 1 + 2.0**-20
 
 
@@ -57,11 +57,11 @@ def _scan(
     overlaps: NDArray[np.int32],
 ) -> None:
     (n_panels, depth, _), (n_rows, n_columns) = panels.words.shape, shape
-    n_queries = collector.limits.shape[0]
+    n_queries = collector.worst_distances.shape[0]
     for visit in range(n_panels):
         panel = visit * step % n_panels
         first = panel * _PANEL_ROWS
-        admitted = collector.admitted(first, minimum(_PANEL_ROWS, n_rows - first))
+        admitted = collector.allowed_mask(first, minimum(_PANEL_ROWS, n_rows - first))
         for tile in range(0, n_queries, _TILE_QUERIES):
             both = filled(np.int32(0), _TILE_QUERIES, _PANEL_ROWS)
             for word in range(depth):
@@ -90,8 +90,8 @@ def _scan(
                     distance = metric.from_counts(
                         overlap, size, np.float64(queries.sizes[query]), np.float64(n_columns)
                     )
-                    collector.offer(query, distance, first + slot)
-                    cutoffs[query] = minimum(collector.limits[query] * _GROW, 4.0)
+                    collector.add(query, distance, first + slot)
+                    cutoffs[query] = minimum(collector.worst_distances[query] * _GROW, 4.0)
                 query += 1
 
 
@@ -100,7 +100,7 @@ class BitScan:
 
     name = "brute"
 
-    def __init__(self, rows: Rows, settings: Settings) -> None:
+    def __init__(self, rows: Rows, settings: BuildParams) -> None:
         self._shape, self._n_jobs, self._direct = (
             rows.shape,
             settings.n_jobs,
@@ -113,7 +113,7 @@ class BitScan:
             aligned_zeros((n_panels, depth, _PANEL_ROWS), np.int32),
             aligned_zeros((n_panels * _PANEL_ROWS,), np.float32),
         )
-        self._is_packed = rows.shape[1] <= MOST_COLUMNS
+        self._is_packed = rows.shape[1] <= MAX_COLUMNS
 
         def pack(block: slice) -> None:
             if self._is_packed and (not self._needs_binary or _is_binary(rows[block]).all()):
@@ -129,11 +129,14 @@ class BitScan:
             self._n_jobs,
         )
 
-    def find(self, queries: NDArray[Any], request: Request) -> Found:
+    def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
         """Answer `request` for each query."""
         if not self._is_packed:
             return self._direct.find(queries, request)
-        found, is_binary = Found.empty(len(queries), request.capacity), np.ones(len(queries), bool)
+        found, is_binary = (
+            SearchResult.empty(len(queries), request.capacity),
+            np.ones(len(queries), bool),
+        )
         step = visiting_step(len(self._panels.words))
 
         def scan(block: slice) -> None:

@@ -8,7 +8,7 @@ from scipy import sparse
 
 from nearkin._utils.arrays import read_only
 from nearkin._utils.threads import blocks
-from nearkin.algorithms.collector import Collector, Found, Request
+from nearkin.algorithms.collector import Collector, SearchRequest, SearchResult
 from nearkin.algorithms.rows import as_float64
 from nearkin.metrics.custom import FunctionSpace
 from nearkin.simd.compiler import kernel
@@ -20,8 +20,8 @@ _BLOCK_VALUES = 1 << 18
 def _offer_dense(distances: NDArray[np.float64], collector: Collector) -> None:
     for query in range(distances.shape[0]):
         for row in range(distances.shape[1]):
-            if distances[query, row] <= collector.limits[query]:
-                collector.offer(query, distances[query, row], row)
+            if distances[query, row] <= collector.worst_distances[query]:
+                collector.add(query, distances[query, row], row)
 
 
 @kernel
@@ -33,10 +33,10 @@ def _offer_sparse(
 ) -> None:
     for query in range(starts.shape[0] - 1):
         for at in range(starts[query], starts[query + 1]):
-            collector.offer(query, distances[at], rows[at])
+            collector.add(query, distances[at], rows[at])
 
 
-def _select(distances: Any, request: Request) -> Collector:
+def _select(distances: Any, request: SearchRequest) -> Collector:
     collector = request.collector(distances.shape[0])
     if sparse.issparse(distances):
         starts, rows = distances.indptr.astype(np.int64), distances.indices.astype(np.int64)
@@ -54,15 +54,17 @@ class Precomputed:
     def __init__(self, n_rows: int) -> None:
         self._n_rows = n_rows
 
-    def find(self, queries: Any, request: Request) -> Found:
+    def find(self, queries: Any, request: SearchRequest) -> SearchResult:
         """Answer `request` for each query."""
         n_queries, n_ids = queries.shape
-        ids = request.names[request.names >= 0] if len(request.names) else np.arange(self._n_rows)
+        ids = (
+            request.id_map[request.id_map >= 0] if len(request.id_map) else np.arange(self._n_rows)
+        )
         names = np.full(n_ids, -1)
         names[ids] = ids
         found, request = (
-            Found.empty(n_queries, request.capacity),
-            request._replace(names=read_only(names)),
+            SearchResult.empty(n_queries, request.capacity),
+            request._replace(id_map=read_only(names)),
         )
         width = max(request.capacity, queries.size // max(n_queries, 1))
         for block in blocks(n_queries, max(1, _BLOCK_VALUES // width)):
@@ -78,14 +80,14 @@ class PythonScan:
     def __init__(self, rows: Any, space: FunctionSpace) -> None:
         self._rows, self._space = rows, space
 
-    def find(self, queries: Any, request: Request) -> Found:
+    def find(self, queries: Any, request: SearchRequest) -> SearchResult:
         """Answer `request` for each query."""
-        found, rows = Found.empty(queries.shape[0], request.capacity), self._rows
-        if len(request.names):
-            admitted = request.names >= 0
+        found, rows = SearchResult.empty(queries.shape[0], request.capacity), self._rows
+        if len(request.id_map):
+            admitted = request.id_map >= 0
             rows, request = (
                 rows[admitted],
-                request._replace(names=read_only(request.names[admitted])),
+                request._replace(id_map=read_only(request.id_map[admitted])),
             )
         for block in blocks(queries.shape[0], max(1, _BLOCK_VALUES // rows.shape[0])):
             found.put(

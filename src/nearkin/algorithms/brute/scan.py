@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.threads import balanced_blocks, run_each
-from nearkin.algorithms.base import Settings
+from nearkin.algorithms.base import BuildParams
 from nearkin.algorithms.brute.unfiltered import Direct
-from nearkin.algorithms.collector import Collector, Found, Request
+from nearkin.algorithms.collector import Collector, SearchRequest, SearchResult
 from nearkin.algorithms.panels import visiting_step
 from nearkin.algorithms.quantization.scaler import Frame, centred_frame
 from nearkin.algorithms.rows import as_float64
@@ -30,11 +30,11 @@ _TILE_QUERIES = 4
 _SQUARE = 8
 
 # Up to these sizes, making panels costs more than screening saves.
-_MOST_DIRECT_QUERIES, _MOST_DIRECT_ROWS = 2, 192
+_MAX_DIRECT_QUERIES, _MAX_DIRECT_ROWS = 2, 192
 
 _BLOCK_QUERIES = 512
 _BLOCK_BYTES = 1 << 23
-_SMALLEST_BLOCK_WORK = 1 << 22  # In pairs times columns; less is not worth a thread.
+_MIN_BLOCK_WORK = 1 << 22  # In pairs times columns; less is not worth a thread.
 
 
 class _Workspace(NamedTuple):
@@ -78,7 +78,7 @@ def _scan(
             frame.place_row(rows, first + offset, placed_rows, offset)
         _transpose(placed_rows, panel)
 
-        count, admitted = 0, collector.admitted(first, size)
+        count, admitted = 0, collector.allowed_mask(first, size)
         for tile in range(0, queries.shape[0], _TILE_QUERIES):
             totals = filled(np.float32(0), _TILE_QUERIES, _PANEL_ROWS)
             for column in range(n_columns):
@@ -97,9 +97,9 @@ def _scan(
         metric.measure(rows, queries, pairs, count)
         for pair in range(count):
             query = pairs.queries[pair]
-            if pairs.distances[pair] <= collector.limits[query]:
-                collector.offer(query, pairs.distances[pair], pairs.rows[pair])
-            reach = metric.reach(collector.limits[query], n_columns) * frame.scale
+            if pairs.distances[pair] <= collector.worst_distances[query]:
+                collector.add(query, pairs.distances[pair], pairs.rows[pair])
+            reach = metric.reach(collector.worst_distances[query], n_columns) * frame.scale
             cutoffs[query] = metric.cutoff(reach, slacks[query], n_columns, FLOAT32)
 
 
@@ -108,18 +108,18 @@ class Brute:
 
     name = "brute"
 
-    def __init__(self, rows: Rows, settings: Settings) -> None:
+    def __init__(self, rows: Rows, settings: BuildParams) -> None:
         self._rows, self._settings = rows, settings
 
     @cached_property
     def _frame(self) -> Frame:
         return centred_frame(self._rows, self._settings.metric)
 
-    def find(self, queries: NDArray[Any], request: Request) -> Found:
+    def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
         """Answer `request` for each query."""
-        if len(queries) <= _MOST_DIRECT_QUERIES or len(self._rows) <= _MOST_DIRECT_ROWS:
+        if len(queries) <= _MAX_DIRECT_QUERIES or len(self._rows) <= _MAX_DIRECT_ROWS:
             return Direct(self._rows, self._settings).find(queries, request)
-        found = Found.empty(len(queries), request.capacity)
+        found = SearchResult.empty(len(queries), request.capacity)
         step = visiting_step(-(-len(self._rows) // _PANEL_ROWS))
 
         def scan(block: slice) -> None:
@@ -131,7 +131,7 @@ class Brute:
 
         query_bytes = 12 * self._rows.shape[1] + 16 * request.capacity
         largest = min(_BLOCK_QUERIES, max(2 * _TILE_QUERIES, _BLOCK_BYTES // query_bytes))
-        smallest = max(_TILE_QUERIES, _SMALLEST_BLOCK_WORK // self._rows.size)
+        smallest = max(_TILE_QUERIES, _MIN_BLOCK_WORK // self._rows.size)
         n_jobs = self._settings.n_jobs
         run_each(scan, balanced_blocks(len(queries), smallest, largest, n_jobs), n_jobs)
         return found

@@ -6,8 +6,8 @@ from numpy.typing import NDArray
 
 from nearkin._utils.threads import balanced_blocks, run_each
 from nearkin.algorithms import costs
-from nearkin.algorithms.base import Settings
-from nearkin.algorithms.collector import Collector, Found, Request
+from nearkin.algorithms.base import BuildParams
+from nearkin.algorithms.collector import Collector, SearchRequest, SearchResult
 from nearkin.algorithms.rows import as_float64
 from nearkin.metrics.base import Metric, Pairs, Queries, Rows
 from nearkin.simd.across import lowest_bit
@@ -15,7 +15,7 @@ from nearkin.simd.compiler import kernel
 from nearkin.simd.lanes import minimum
 
 _RUN_ROWS = 64
-_SMALLEST_BLOCK_CYCLES, _LARGEST_BLOCK_CYCLES = 1 << 19, 1 << 28
+_MIN_BLOCK_CYCLES, _MAX_BLOCK_CYCLES = 1 << 19, 1 << 28
 _BLOCK_BYTES = 1 << 20
 
 
@@ -26,7 +26,10 @@ def _measure_all(
     for first in range(
         0, rows.shape[0], _RUN_ROWS
     ):  # A run of rows stays in cache for all queries.
-        count, admitted = 0, collector.admitted(first, minimum(_RUN_ROWS, rows.shape[0] - first))
+        count, admitted = (
+            0,
+            collector.allowed_mask(first, minimum(_RUN_ROWS, rows.shape[0] - first)),
+        )
         while admitted:
             pairs.rows[count] = first + lowest_bit(admitted)
             count += 1
@@ -36,8 +39,8 @@ def _measure_all(
                 pairs.queries[pair] = query
             metric.measure(rows, queries, pairs, count)
             for pair in range(count):
-                if pairs.distances[pair] <= collector.limits[query]:
-                    collector.offer(query, pairs.distances[pair], pairs.rows[pair])
+                if pairs.distances[pair] <= collector.worst_distances[query]:
+                    collector.add(query, pairs.distances[pair], pairs.rows[pair])
 
 
 class Direct:
@@ -45,12 +48,12 @@ class Direct:
 
     name = "brute"
 
-    def __init__(self, rows: Rows, settings: Settings) -> None:
+    def __init__(self, rows: Rows, settings: BuildParams) -> None:
         self._rows, self._settings = rows, settings
 
-    def find(self, queries: NDArray[Any], request: Request) -> Found:
+    def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
         """Answer `request` for each query."""
-        found = Found.empty(len(queries), request.capacity)
+        found = SearchResult.empty(len(queries), request.capacity)
         (n_rows, n_columns), (metric, n_jobs, _) = self._rows.shape, self._settings
 
         def measure(block: slice) -> None:
@@ -61,7 +64,7 @@ class Direct:
 
         cycles = int(n_rows * costs.measure_cycles(metric, n_columns))
         fitting = _BLOCK_BYTES // (8 * n_columns + 16 * request.capacity)
-        largest = max(1, min(fitting, _LARGEST_BLOCK_CYCLES // cycles))
-        smallest = max(1, _SMALLEST_BLOCK_CYCLES // cycles)
+        largest = max(1, min(fitting, _MAX_BLOCK_CYCLES // cycles))
+        smallest = max(1, _MIN_BLOCK_CYCLES // cycles)
         run_each(measure, balanced_blocks(len(queries), smallest, largest, n_jobs), n_jobs)
         return found

@@ -10,9 +10,9 @@ import torch
 from numpy.typing import NDArray
 
 from nearkin._utils.threads import balanced_blocks, blocks, map_each, run_each
-from nearkin.algorithms.base import Algorithm, Settings
+from nearkin.algorithms.base import Algorithm, BuildParams
 from nearkin.algorithms.candidates import measure_candidates
-from nearkin.algorithms.collector import NO_ROW, Found, Request
+from nearkin.algorithms.collector import NO_ROW, SearchRequest, SearchResult
 from nearkin.algorithms.devices import is_interpreted
 from nearkin.algorithms.gpu.halves import Halves, encode
 from nearkin.algorithms.gpu.shortlists import Shortlists
@@ -23,7 +23,7 @@ from nearkin.metrics.base import Rows
 
 _BLOCK_VALUES, _ENCODED_VALUES = 1 << 27, 1 << 21
 _BATCH_PLACES = 1 << 24  # Queries times the room in their lists.
-_LARGEST_K, _WIDEST = 4096, 1 << 16
+_MAX_K, _WIDEST = 4096, 1 << 16
 _RESIDENT_SHARE = 0.6
 
 
@@ -38,7 +38,7 @@ class GpuScan:
     name = "brute"
 
     def __init__(
-        self, rows: Rows, settings: Settings, device: str, build_on_cpu: Callable[[], Algorithm]
+        self, rows: Rows, settings: BuildParams, device: str, build_on_cpu: Callable[[], Algorithm]
     ) -> None:
         self._rows, self._settings, self._build_on_cpu = rows, settings, build_on_cpu
         self._device, self._frame = (
@@ -87,13 +87,13 @@ class GpuScan:
                 seen, start = seen + len(run.steps), start + len(run.steps)
 
     def shortlist(
-        self, queries: Any, request: Request, capacity: int
+        self, queries: Any, request: SearchRequest, capacity: int
     ) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
         """Give the positions that each query must measure, and whose lists overflowed."""
         codes, squares = self._encode(queries, np.arange(len(queries))), self._facts.squares
-        if len(request.names):
+        if len(request.id_map):
             squares = torch.where(
-                torch.from_numpy(request.names[self._order] < 0).to(self._device),
+                torch.from_numpy(request.id_map[self._order] < 0).to(self._device),
                 torch.nan,
                 squares,
             )
@@ -119,7 +119,9 @@ class GpuScan:
             np.arange(kept.shape[1]) < counts[:, None], self._order[kept], NO_ROW
         ), lists.overflowed.cpu().numpy()
 
-    def _find_batch(self, queries: Any, request: Request, capacity: int, found: Found) -> None:
+    def _find_batch(
+        self, queries: Any, request: SearchRequest, capacity: int, found: SearchResult
+    ) -> None:
         (candidates, overflowed), (metric, n_jobs, _) = (
             self.shortlist(queries, request, capacity),
             self._settings,
@@ -137,11 +139,14 @@ class GpuScan:
         if len(crowded := np.flatnonzero(overflowed)):
             found.fill(crowded, self._on_cpu.find(queries[crowded], request.part(crowded)))
 
-    def find(self, queries: NDArray[Any], request: Request) -> Found:
+    def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
         """Answer `request` for each query."""
-        if request.radii is not None or request.capacity > _LARGEST_K or queries.shape[1] > _WIDEST:
+        if request.radii is not None or request.capacity > _MAX_K or queries.shape[1] > _WIDEST:
             return self._on_cpu.find(queries, request)
-        found, capacity = Found.empty(len(queries), request.capacity), 6 * request.capacity + 256
+        found, capacity = (
+            SearchResult.empty(len(queries), request.capacity),
+            6 * request.capacity + 256,
+        )
         for batch in blocks(len(queries), _BATCH_PLACES // max(capacity, queries.shape[1])):
             self._find_batch(queries[batch], request.part(batch), capacity, found.part(batch))
         return found

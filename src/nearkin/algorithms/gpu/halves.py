@@ -17,7 +17,7 @@ from nearkin.algorithms.quantization.scaler import CLAMP, Frame
 from nearkin.metrics.base import Rows
 from nearkin.simd.loads import round_up
 
-_SMALLEST_ROW, _SMALLEST_NORMAL_HALF, _LARGEST_EXPONENT = 2.0**-40, 2.0**-14, 10
+_MIN_ROW, _MIN_NORMAL_HALF, _MAX_EXPONENT = 2.0**-40, 2.0**-14, 10
 
 
 def square_margin(width: int) -> float:
@@ -50,19 +50,17 @@ def encode(rows: Rows, frame: Frame, device: Any) -> Halves:
     points = torch.nn.functional.pad(
         torch.from_numpy(placed).to(device), (0, width - placed.shape[1])
     )
-    powers = np.ldexp(1.0, np.frexp(np.maximum(largest, _SMALLEST_ROW))[1] - _LARGEST_EXPONENT)
+    powers = np.ldexp(1.0, np.frexp(np.maximum(largest, _MIN_ROW))[1] - _MAX_EXPONENT)
     steps = torch.from_numpy(powers).to(device)[:, None]
     scaled = points / steps.float()
-    halves = torch.where(scaled.abs() < _SMALLEST_NORMAL_HALF, 0, scaled).half()
+    halves = torch.where(scaled.abs() < _MIN_NORMAL_HALF, 0, scaled).half()
     codes = halves.double() * steps
     lengths, losses = (
         torch.linalg.vector_norm(codes, dim=1),
         torch.linalg.vector_norm(points - codes, dim=1),
     )
     # The margin on the length covers the rounding of the row, and of its distances.
-    errors = (
-        losses + MARGIN * (lengths + losses) + frame.length_noise(rows.shape[1]) + _SMALLEST_ROW
-    )
+    errors = losses + MARGIN * (lengths + losses) + frame.length_noise(rows.shape[1]) + _MIN_ROW
     excesses = torch.from_numpy(np.where(largest < CLAMP, 0, np.inf)).to(device)
     squares = lengths**2 * (1 - square_margin(width))
     return Halves(

@@ -6,13 +6,13 @@ import numpy as np
 
 from nearkin._utils.threads import balanced_blocks, blocks, map_each
 from nearkin.algorithms import costs
-from nearkin.algorithms.base import Settings
+from nearkin.algorithms.base import BuildParams
 from nearkin.algorithms.candidates import measure_candidates
-from nearkin.algorithms.collector import Found, Request
+from nearkin.algorithms.collector import SearchRequest, SearchResult
 from nearkin.algorithms.graph.beam import search_beams
 from nearkin.algorithms.graph.build import Layout, build_graph
 from nearkin.algorithms.graph.cells import (
-    LONGEST_SPAN,
+    MAX_SPAN,
     Centres,
     Numbers,
     Panels,
@@ -21,7 +21,7 @@ from nearkin.algorithms.graph.cells import (
 )
 from nearkin.algorithms.quantization.approx_codes import Sketcher, Sketches, all_joined, all_picked
 from nearkin.algorithms.quantization.rerank import finalists_of
-from nearkin.algorithms.recall.target import Goal
+from nearkin.algorithms.recall.target import RecallTarget
 from nearkin.algorithms.recall.tuned_search import Attempt
 from nearkin.algorithms.rows import like_rows
 from nearkin.metrics.base import Rows
@@ -30,8 +30,8 @@ from nearkin.simd.ranking import TAG_BITS, empty_keys
 
 _DEGREE = 32
 # A row costs some twenty times less in a scanned cell than at the end of an edge.
-_EFFORT_FOR_A_CELL, _MOST_CELLS = 3, 12
-_SMALLEST_BLOCK, _LARGEST_BLOCK, _BLOCK_KEYS, _ROUTED_VALUES = 32, 2560, 1 << 18, 1 << 18
+_EFFORT_FOR_A_CELL, _MAX_CELLS = 3, 12
+_MIN_BLOCK, _MAX_BLOCK, _BLOCK_KEYS, _ROUTED_VALUES = 32, 2560, 1 << 18, 1 << 18
 _BATCH_VALUES = 1 << 25  # The more queries are sorted by cell together, the warmer the cache.
 
 
@@ -59,7 +59,7 @@ class Graph:
     most_effort = 2048
 
     def __init__(
-        self, rows: Rows, settings: Settings, goal: Goal, state: dict[str, Any] | None
+        self, rows: Rows, settings: BuildParams, goal: RecallTarget, state: dict[str, Any] | None
     ) -> None:
         self._rows, self._settings, self._sketcher = rows, settings, Sketcher(rows, settings)
         sketches, width = [self._sketcher.encode_all(rows)], self._sketcher.routing_width
@@ -72,9 +72,7 @@ class Graph:
         self._centres = Centres(self._sketches.routing, width, np.arange(len(rows)), starts)
         self.held_out = positions[starts[-1] :]
         self._panels = Panels.of(self._sketches.routing)
-        self._spans = np.column_stack(
-            [starts[:-1], np.minimum(starts[1:], starts[:-1] + LONGEST_SPAN)]
-        )
+        self._spans = np.column_stack([starts[:-1], np.minimum(starts[1:], starts[:-1] + MAX_SPAN)])
 
     def state(self) -> dict[str, Any]:
         """Give the nodes' order and edges; codes are made again from the rows."""
@@ -92,7 +90,7 @@ class Graph:
             return probes, self._centres.nearest(probes.routing, n_cells) & TAG_BITS
 
         n_jobs, largest = self._settings.n_jobs, max(TILE_ROWS, _ROUTED_VALUES // queries.shape[1])
-        parts = balanced_blocks(len(queries), _SMALLEST_BLOCK, largest, n_jobs)
+        parts = balanced_blocks(len(queries), _MIN_BLOCK, largest, n_jobs)
         if len(parts) == 1:
             return route(parts[0])
         probes, cells = zip(*map_each(route, parts, n_jobs), strict=True)
@@ -119,13 +117,13 @@ class Graph:
         )
 
     def _search_batch(
-        self, queries: Any, k: int, effort: int, as_before: bool, found: Found
+        self, queries: Any, k: int, effort: int, as_before: bool, found: SearchResult
     ) -> float:
         """Fill `found`, and give the counted cycles of all the queries."""
         (metric, n_jobs, _), length = self._settings, max(k, effort) + effort // 2
-        probes, cells = self._route(queries, min(1 + effort // _EFFORT_FOR_A_CELL, _MOST_CELLS))
-        largest = max(_SMALLEST_BLOCK, min(_LARGEST_BLOCK, _BLOCK_KEYS // length))
-        parts = balanced_blocks(len(queries), _SMALLEST_BLOCK, largest, n_jobs)
+        probes, cells = self._route(queries, min(1 + effort // _EFFORT_FOR_A_CELL, _MAX_CELLS))
+        largest = max(_MIN_BLOCK, min(_MAX_BLOCK, _BLOCK_KEYS // length))
+        parts = balanced_blocks(len(queries), _MIN_BLOCK, largest, n_jobs)
 
         def search(members: Any) -> int:
             own = probes if len(parts) == 1 else all_picked(probes, members)
@@ -133,7 +131,9 @@ class Graph:
             finalists = finalists_of(self._sketches, own, beams, self._layout.positions, k)
             found.put(
                 members,
-                measure_candidates(metric, self._rows, queries, finalists, Request(k), members),
+                measure_candidates(
+                    metric, self._rows, queries, finalists, SearchRequest(k), members
+                ),
             )
             return n_scored
 
@@ -151,11 +151,11 @@ class Graph:
 
     def attempt(self, queries: Any, k: int, effort: int, as_before: bool = False) -> Attempt:
         """Scan some cells, and from their best nodes expand a beam of `effort`."""
-        (n_queries, n_columns), found = queries.shape, Found.empty(len(queries), k)
+        (n_queries, n_columns), found = queries.shape, SearchResult.empty(len(queries), k)
         cycles = sum(
             self._search_batch(
                 like_rows(queries[batch], self._rows), k, effort, as_before, found.part(batch)
             )
-            for batch in blocks(n_queries, max(_LARGEST_BLOCK, _BATCH_VALUES // n_columns))
+            for batch in blocks(n_queries, max(_MAX_BLOCK, _BATCH_VALUES // n_columns))
         )
         return Attempt(found, cycles / n_queries)

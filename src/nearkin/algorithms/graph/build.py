@@ -9,9 +9,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from nearkin._utils.threads import balanced_blocks, run_each
-from nearkin.algorithms.base import Settings
+from nearkin.algorithms.base import BuildParams
 from nearkin.algorithms.graph.cells import (
-    LONGEST_SPAN,
+    MAX_SPAN,
     Numbers,
     Panels,
     grouped,
@@ -43,11 +43,11 @@ def _candidates(
 ) -> Edges:
     """Give each node its nearest in the cells that it probes, and its first cell's entry."""
     panels, candidates = Panels.of(routing), np.empty((len(probed), count + 1), np.int32)
-    n_spans = -(-np.diff(starts) // LONGEST_SPAN)
+    n_spans = -(-np.diff(starts) // MAX_SPAN)
     first_spans = np.cumsum(n_spans) - n_spans
     cells = np.repeat(np.arange(len(n_spans)), n_spans)
     span_starts = np.append(
-        starts[cells] + (np.arange(len(cells)) - first_spans[cells]) * LONGEST_SPAN, starts[-1]
+        starts[cells] + (np.arange(len(cells)) - first_spans[cells]) * MAX_SPAN, starts[-1]
     )
 
     def rank(block: slice) -> None:
@@ -69,7 +69,7 @@ def _candidates(
     return candidates
 
 
-def build_graph(sketches: list[Sketches], width: int, degree: int, settings: Settings) -> Layout:
+def build_graph(sketches: list[Sketches], width: int, degree: int, settings: BuildParams) -> Layout:
     """Build on the one item of `sketches`, which is replaced by the same codes in node order."""
     rng, n_jobs, n_rows = settings.rng(), settings.n_jobs, len(sketches[0].routing.words)
     held, others = np.split(rng.permutation(n_rows), [held_out_count(n_rows)])

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Singles
+from nearkin._utils.arrays import Floats32
 from nearkin._utils.threads import balanced_blocks, run_each
 from nearkin.algorithms.panels import write_panels
 from nearkin.algorithms.quantization.approx_codes import (
@@ -41,7 +41,7 @@ Numbers = NDArray[np.int64]
 _PANEL_ROWS = FLOAT32_LANES * TILE_REGISTERS
 _TILE = 6
 _LIMIT = 3  # In a tile's facts, the score to beat takes the place of the noise.
-LONGEST_SPAN = 1024  # Where codes cannot tell rows apart, a cell may be huge.
+MAX_SPAN = 1024  # Where codes cannot tell rows apart, a cell may be huge.
 _CELL_ROWS = 256
 _TRAINING_ROWS_PER_CELL, _TRAINING_ROUNDS = 24, 3
 
@@ -50,7 +50,7 @@ class Panels(NamedTuple):
     """Codes transposed for tiles."""
 
     words: NDArray[np.int32]  # (panel, word, row)
-    facts: Singles
+    facts: Floats32
 
     @classmethod
     def of(cls, sketch: Sketch) -> "Panels":
@@ -77,7 +77,7 @@ def _scan(
     askers: Numbers,
     keys: Keys,
     tile: Sketch,
-    scores: Singles,
+    scores: Floats32,
 ) -> None:
     """For each span (first row, stop, first asker, stop), offer its rows to its askers' lists."""
     depth, last = panels.words.shape[1], keys.shape[1] - 1
@@ -165,7 +165,7 @@ def scan_all(
 
 @kernel
 def _add_up(
-    code_bytes: NDArray[np.int8], facts: Singles, order: Numbers, starts: Numbers, means: Singles
+    code_bytes: NDArray[np.int8], facts: Floats32, order: Numbers, starts: Numbers, means: Floats32
 ) -> None:
     for cell in range(means.shape[0]):
         for slot in range(starts[cell], starts[cell + 1]):

@@ -20,7 +20,7 @@ from nearkin.simd.ranking import (
 Edges = NDArray[np.int32]  # A row for each node, padded with the node itself.
 
 _BLOCK_NODES = 2048
-_MOST_CANDIDATES = 512
+_MAX_CANDIDATES = 512
 
 
 class Lists(NamedTuple):
@@ -96,7 +96,7 @@ def prune(
     """Write up to `room` edges for each listed node; `slack` is a ratio of squared distances."""
 
     def run(block: slice) -> None:
-        keys = empty_keys(2, _MOST_CANDIDATES)
+        keys = empty_keys(2, _MAX_CANDIDATES)
         _prune(
             sketch,
             candidates,

@@ -5,15 +5,15 @@ from typing import Any
 import numpy as np
 
 from nearkin._utils.threads import balanced_blocks, run_each
-from nearkin.algorithms.base import Settings
-from nearkin.algorithms.collector import Found, Request
+from nearkin.algorithms.base import BuildParams
+from nearkin.algorithms.collector import SearchRequest, SearchResult
 from nearkin.algorithms.inverted.lists import RUN_ROWS, build_lists
 from nearkin.algorithms.inverted.pairs import lines_for
 from nearkin.algorithms.inverted.scan import ROWS_FOR_AN_ENTRY, Workspace, scan
 from nearkin.algorithms.inverted.terms import Sparse, Vocabulary
 from nearkin.simd.loads import aligned_zeros
 
-_SMALLEST_BLOCK, _LARGEST_BLOCK, _BLOCK_RESULTS = 32, 512, 1 << 18
+_MIN_BLOCK, _MAX_BLOCK, _BLOCK_RESULTS = 32, 512, 1 << 18
 
 
 class Inverted:
@@ -21,13 +21,13 @@ class Inverted:
 
     name = "inverted"
 
-    def __init__(self, rows: Any, settings: Settings) -> None:
+    def __init__(self, rows: Any, settings: BuildParams) -> None:
         self._settings, self._rows = settings, Sparse.of(rows)
         self._vocabulary = Vocabulary(self._rows, rows.shape[1], settings.metric)
         self._lists = build_lists(self._rows, self._vocabulary, settings.n_jobs)
         self._longest = int(np.diff(rows.indptr).max())
 
-    def find(self, queries: Any, request: Request) -> Found:
+    def find(self, queries: Any, request: SearchRequest) -> SearchResult:
         """Answer `request` for each query."""
         is_empty = np.diff(queries.indptr) == 0
         radii = request.bounds if request.radii is None else request.radii
@@ -41,9 +41,9 @@ class Inverted:
         found = self._find_each(queries[distinct], request.part(distinct))
         return found.part(np.where(is_repeat, first, np.cumsum(~is_repeat) - 1))
 
-    def _find_each(self, queries: Any, request: Request) -> Found:
+    def _find_each(self, queries: Any, request: SearchRequest) -> SearchResult:
         n_queries, (metric, n_jobs, _) = queries.shape[0], self._settings
-        found, by_position = Found.empty(n_queries, request.capacity), request.by_position()
+        found, by_position = SearchResult.empty(n_queries, request.capacity), request.by_position()
 
         def search(block: slice) -> None:
             count = block.stop - block.start
@@ -55,8 +55,8 @@ class Inverted:
             scan(metric, self._lists, self._rows, targets, weighed, likeliest, collector, space)
             found.put(block, collector)
 
-        largest = max(1, min(_LARGEST_BLOCK, _BLOCK_RESULTS // request.capacity))
-        run_each(search, balanced_blocks(n_queries, _SMALLEST_BLOCK, largest, n_jobs), n_jobs)
+        largest = max(1, min(_MAX_BLOCK, _BLOCK_RESULTS // request.capacity))
+        run_each(search, balanced_blocks(n_queries, _MIN_BLOCK, largest, n_jobs), n_jobs)
         return found
 
     def _workspace(self, queries: Sparse) -> Workspace:

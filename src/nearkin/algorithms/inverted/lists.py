@@ -9,18 +9,18 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Singles
+from nearkin._utils.arrays import Floats32
 from nearkin._utils.threads import blocks, run_each, thread_count
 from nearkin.algorithms.inverted.terms import JACCARD, Sparse, Vocabulary, Weighed
 from nearkin.simd.compiler import kernel
 from nearkin.simd.loads import aligned_zeros, prefetch, round_up
 
 RUN_ROWS = 64
-_COMMON_SHARE, _FEWEST_COMMON_ROWS = 48, 256  # A term in one row of 48 is common.
+_COMMON_SHARE, _MIN_COMMON_ROWS = 48, 256  # A term in one row of 48 is common.
 _HEAVY_ROWS = 96
 _TOP_CODE = 127
 _FETCHED_AHEAD = 16
-_SMALLEST_PART = 1 << 18
+_MIN_PART = 1 << 18
 
 
 class Common(NamedTuple):
@@ -30,8 +30,8 @@ class Common(NamedTuple):
     slots: NDArray[np.int32]  # By term.
     n_heavy: NDArray[np.int64]  # How many rows lead the term's list; their codes are 0.
     codes: NDArray[np.int8]  # (slot, row)
-    steps: Singles
-    tops: Singles  # The largest weight that the codes stand for.
+    steps: Floats32
+    tops: Floats32  # The largest weight that the codes stand for.
 
 
 class Lists(NamedTuple):
@@ -42,9 +42,9 @@ class Lists(NamedTuple):
     starts: NDArray[np.int64]  # Of each term's entries.
     # Views of one array in which each row lies beside its weight, at 2 * entry and the next place.
     rows: NDArray[np.uint32]
-    weights: Singles
+    weights: Floats32
     common: Common
-    sizes: Singles  # Of each row, padded to whole runs.
+    sizes: Floats32  # Of each row, padded to whole runs.
     smallest_size: float
 
 
@@ -62,7 +62,7 @@ def _deal(
     stop: int,
     ends: NDArray[np.int64],
     rows: NDArray[np.uint32],
-    weights: Singles,
+    weights: Floats32,
 ) -> None:
     """Append some rows to their terms' lists, fetching the places that will be written to."""
     terms = weighed.terms
@@ -81,7 +81,7 @@ def _by_term(
 ) -> tuple[NDArray[np.int64], NDArray[np.uint32]]:
     """Give where each term's entries start, and the entries, by a counting sort in parts."""
     n_rows, n_entries = len(weighed.sizes), len(weighed.terms)
-    n_parts = min(thread_count(n_jobs), 1 + n_entries // max(2 * n_terms, _SMALLEST_PART))
+    n_parts = min(thread_count(n_jobs), 1 + n_entries // max(2 * n_terms, _MIN_PART))
     parts = blocks(n_rows, -(-n_rows // n_parts))
     ends, entries = np.zeros((len(parts), n_terms), np.int64), np.empty(2 * n_entries, np.uint32)
 
@@ -107,7 +107,7 @@ def _common_terms(
     starts: NDArray[np.int64], entries: NDArray[np.uint32], n_rows: int, kind: int
 ) -> Common:
     """Encode the common terms, and move each one's heaviest rows to the front of its list."""
-    fewest = max(n_rows // _COMMON_SHARE, _FEWEST_COMMON_ROWS)
+    fewest = max(n_rows // _COMMON_SHARE, _MIN_COMMON_ROWS)
     (terms,) = np.nonzero(np.diff(starts) >= fewest)
     common = Common(
         fewest,

@@ -7,7 +7,7 @@ from nearkin.algorithms.inverted.terms import (
     COSINE,
     EUCLIDEAN,
     JACCARD,
-    SMALLEST_WEIGHT,
+    MIN_WEIGHT,
 )
 from nearkin.simd.compiler import inlined
 from nearkin.simd.lanes import maximum, minimum
@@ -21,7 +21,7 @@ def needed(lists: Lists, limit: float, size: float, margin: float) -> tuple[floa
     if lists.kind == JACCARD:
         share = maximum((1.0 - limit) / (2.0 - minimum(limit, 1.0)) - margin, 0.0)
         return share, share * size
-    reach = limit * lists.scale * (1.0 + margin) + SMALLEST_WEIGHT
+    reach = limit * lists.scale * (1.0 + margin) + MIN_WEIGHT
     half = 0.5 * (1.0 - margin)
     return half, half * size - 0.5 * (reach * reach if lists.kind == EUCLIDEAN else reach)
 

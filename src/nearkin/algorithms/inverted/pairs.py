@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin.algorithms.collector import NO_ROW, Collector, Request
+from nearkin.algorithms.collector import NO_ROW, Collector, SearchRequest
 from nearkin.algorithms.inverted.terms import Sparse
 from nearkin.metrics.base import Metric
 from nearkin.simd.compiler import inlined, kernel
@@ -54,12 +54,16 @@ def _measure(
             distance = (
                 np.inf if row == NO_ROW else measure_pair(metric, rows, row, queries, query, lines)
             )
-            if row != NO_ROW and distance <= collector.limits[query]:
-                collector.offer(query, distance, row)
+            if row != NO_ROW and distance <= collector.worst_distances[query]:
+                collector.add(query, distance, row)
 
 
 def measure_sparse_candidates(
-    metric: Metric, rows: Sparse, queries: Sparse, candidates: NDArray[np.int64], request: Request
+    metric: Metric,
+    rows: Sparse,
+    queries: Sparse,
+    candidates: NDArray[np.int64],
+    request: SearchRequest,
 ) -> Collector:
     """Collect from a block of queries' candidates, among which `NO_ROW` is nothing."""
     collector, real = request.collector(len(candidates)), candidates[candidates != NO_ROW]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Singles
+from nearkin._utils.arrays import Floats32
 from nearkin.algorithms.collector import NO_ROW, Collector
 from nearkin.algorithms.inverted.lists import RUN_ROWS, Lists
 from nearkin.algorithms.inverted.overlaps import estimate, needed
@@ -30,13 +30,13 @@ ROWS_FOR_AN_ENTRY = 6
 class Workspace(NamedTuple):
     """Scratch space for a block of queries."""
 
-    overlaps: Singles  # All zero between queries; NaN marks a row that has been offered.
+    overlaps: Floats32  # All zero between queries; NaN marks a row that has been offered.
     strangers: NDArray[np.int64]  # A bit for each row that shares no term with the query.
     met_rows: NDArray[np.uint32]  # The rows on the query's lists,
-    met_overlaps: Singles  # and what those lists add up to.
+    met_overlaps: Floats32  # and what those lists add up to.
     spans: NDArray[np.uint64]  # Where each of those lists starts and stops, in `Lists.rows`.
     common_slots: NDArray[np.int64]
-    common_weights: Singles
+    common_weights: Floats32
     lines: Lines
 
 
@@ -101,7 +101,7 @@ def _met_with(space: Workspace, first: int, n_met: int, least: float) -> int:
 def _likeliest_met(
     lists: Lists, n_met: int, query: int, size: float, likeliest: Collector, space: Workspace
 ) -> None:
-    slope, floor = needed(lists, likeliest.limits[query], size, 0.0)
+    slope, floor = needed(lists, likeliest.worst_distances[query], size, 0.0)
     for first in range(0, n_met if likeliest.k else 0, RUN_ROWS):
         passed = _met_with(space, first, n_met, slope * lists.smallest_size + floor)
         while passed:
@@ -110,8 +110,8 @@ def _likeliest_met(
             row, overlap = int(np.int64(space.met_rows[at])), space.met_overlaps[at]
             own_size = lists.sizes[row] if slope else 0.0
             if overlap >= slope * own_size + floor:
-                likeliest.offer(query, estimate(lists, overlap, size + own_size), row)
-                slope, floor = needed(lists, likeliest.limits[query], size, 0.0)
+                likeliest.add(query, estimate(lists, overlap, size + own_size), row)
+                slope, floor = needed(lists, likeliest.worst_distances[query], size, 0.0)
 
 
 @inlined
@@ -127,7 +127,10 @@ def _likeliest_of_all(
     lists: Lists, n_common: int, query: int, size: float, likeliest: Collector, space: Workspace
 ) -> None:
     """Complete all the overlaps, and collect the rows that they suggest are nearest."""
-    (slope, floor), codes = needed(lists, likeliest.limits[query], size, 0.0), lists.common.codes
+    (slope, floor), codes = (
+        needed(lists, likeliest.worst_distances[query], size, 0.0),
+        lists.common.codes,
+    )
     for first in range(0, lists.sizes.shape[0], RUN_ROWS):
         overlaps = load(space.overlaps, first, RUN_ROWS)
         for at in range(n_common):
@@ -145,8 +148,8 @@ def _likeliest_of_all(
             row = first + lowest_bit(passed)
             passed &= passed - 1
             distance = estimate(lists, space.overlaps[row], size + lists.sizes[row])
-            likeliest.offer(query, distance, row)
-            slope, floor = needed(lists, likeliest.limits[query], size, 0.0)
+            likeliest.add(query, distance, row)
+            slope, floor = needed(lists, likeliest.worst_distances[query], size, 0.0)
 
 
 @inlined
@@ -169,9 +172,7 @@ def _offer_likeliest(
         row = likeliest.rows[query, place]
         if row != NO_ROW and space.overlaps[row] == space.overlaps[row]:
             space.overlaps[row] = np.nan
-            collector.offer(
-                query, measure_pair(metric, rows, row, queries, query, space.lines), row
-            )
+            collector.add(query, measure_pair(metric, rows, row, queries, query, space.lines), row)
 
 
 @inlined
@@ -198,7 +199,7 @@ def _offer_all(
     """Measure every row whose complete overlap may be enough, and clear the overlaps."""
     n_rows, (slope, floor) = (
         rows.starts.shape[0] - 1,
-        needed(lists, collector.limits[query], size, margin),
+        needed(lists, collector.worst_distances[query], size, margin),
     )
     # A row that shares no term is at 1 or more, but two empty sets are equal.
     strangers_are_far = lists.kind == COSINE or (lists.kind == JACCARD and size > 0)
@@ -219,8 +220,8 @@ def _offer_all(
                 row = first + lowest_bit(passed)
                 passed &= passed - 1
                 distance = measure_pair(metric, rows, row, queries, query, space.lines)
-                collector.offer(query, distance, row)
-                slope, floor = needed(lists, collector.limits[query], size, margin)
+                collector.add(query, distance, row)
+                slope, floor = needed(lists, collector.worst_distances[query], size, margin)
         if slope * lists.smallest_size + floor > 0:
             break
 
@@ -248,7 +249,7 @@ def scan(
             n_met = _take_met(lists, stop - start, space)
             _likeliest_met(lists, n_met, query, size, likeliest, space)
             _offer_likeliest(metric, rows, queries, query, likeliest, collector, space)
-            slope, floor = needed(lists, collector.limits[query], size, margin)
+            slope, floor = needed(lists, collector.worst_distances[query], size, margin)
             is_settled = most < slope * lists.smallest_size + floor
             for first in range(0, n_met if is_settled else 0, RUN_ROWS):
                 passed = _met_with(space, first, n_met, slope * lists.smallest_size + floor - most)
@@ -260,8 +261,8 @@ def scan(
                     is_due = overlap + most >= least and space.overlaps[row] == 0
                     if is_due and _completed(lists, n_common, row, overlap, space) >= least:
                         distance = measure_pair(metric, rows, row, queries, query, space.lines)
-                        collector.offer(query, distance, row)
-                        slope, floor = needed(lists, collector.limits[query], size, margin)
+                        collector.add(query, distance, row)
+                        slope, floor = needed(lists, collector.worst_distances[query], size, margin)
             for at in range(0 if is_settled else n_met):
                 space.overlaps[space.met_rows[at]] += space.met_overlaps[at]
         if is_settled:

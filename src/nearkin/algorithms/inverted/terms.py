@@ -17,7 +17,7 @@ NO_TERM = 2**32 - 1
 _BLOCK_ROWS = 1 << 14
 
 # Weights are kept within these, so that float32 neither overflows nor loses a shared term.
-SMALLEST_WEIGHT, _LARGEST_WEIGHT = 2.0**-50, 2.0**40
+MIN_WEIGHT, _MAX_WEIGHT = 2.0**-50, 2.0**40
 
 
 class Sparse(NamedTuple):
@@ -62,10 +62,10 @@ def _weigh(
             factor = 1.0 / math.sqrt(square)
         size = 0.0
         for at in range(start, end):
-            weight = minimum(absolute(values[at]) * rescue * factor, _LARGEST_WEIGHT)
+            weight = minimum(absolute(values[at]) * rescue * factor, _MAX_WEIGHT)
             weight = 1.0 if kind == JACCARD else weight
             size += weight * weight if kind == EUCLIDEAN else weight
-            weights[at] = maximum(weight, SMALLEST_WEIGHT)
+            weights[at] = maximum(weight, MIN_WEIGHT)
         sizes[row] = 0.0 if kind == COSINE else size
 
 

@@ -6,15 +6,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.threads import balanced_blocks, run_each
-from nearkin.algorithms.base import Settings
-from nearkin.algorithms.collector import Collector, Found, Request
+from nearkin.algorithms.base import BuildParams
+from nearkin.algorithms.collector import Collector, SearchRequest, SearchResult
 from nearkin.algorithms.kd_tree.build import FAN, LEAF_ROWS, as_points, build_tree
 from nearkin.algorithms.kd_tree.walk import find_home_leaves, order_by_leaf, walk
 from nearkin.algorithms.rows import as_float64, pick_rows
 from nearkin.metrics.base import Rows
 from nearkin.metrics.cosine import cosine_error
 
-_SMALLEST_BLOCK, _LARGEST_BLOCK = 128, 4096
+_MIN_BLOCK, _MAX_BLOCK = 128, 4096
 _BLOCK_BYTES = 1 << 20
 
 
@@ -23,14 +23,14 @@ class KDTree:
 
     name = "kd_tree"
 
-    def __init__(self, rows: Rows, settings: Settings) -> None:
+    def __init__(self, rows: Rows, settings: BuildParams) -> None:
         self._rows, self._settings = rows, settings
         self._tree = build_tree(rows, settings)
         self._slack = 2 * cosine_error(rows.shape[1]) if settings.metric.on_unit_rows else 0.0
 
-    def find(self, queries: NDArray[Any], request: Request) -> Found:
+    def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
         """Answer `request` for each query."""
-        found = Found.empty(len(queries), request.capacity)
+        found = SearchResult.empty(len(queries), request.capacity)
 
         def search(members: slice | NDArray[np.intp]) -> None:
             targets = (
@@ -42,8 +42,8 @@ class KDTree:
 
         n_jobs = self._settings.n_jobs
         query_bytes = 8 * self._rows.shape[1] + 16 * request.capacity
-        largest = min(_LARGEST_BLOCK, max(8, _BLOCK_BYTES // query_bytes))
-        parts = balanced_blocks(len(queries), _SMALLEST_BLOCK, largest, n_jobs)
+        largest = min(_MAX_BLOCK, max(8, _BLOCK_BYTES // query_bytes))
+        parts = balanced_blocks(len(queries), _MIN_BLOCK, largest, n_jobs)
         if len(parts) > 1:  # Queries of one leaf, taken together, find their rows in cache.
             order = self._order_by_leaf(queries, parts)
             run_each(search, [order[part] for part in parts], n_jobs)

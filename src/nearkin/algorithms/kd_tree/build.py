@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import read_only
 from nearkin._utils.threads import run_each, thread_count
-from nearkin.algorithms.base import Settings
+from nearkin.algorithms.base import BuildParams
 from nearkin.algorithms.quantization.scaler import unit_factors
 from nearkin.metrics.base import Rows
 from nearkin.simd.across import lane_max, lane_min
@@ -23,7 +23,7 @@ FAN_BITS = 4
 FAN = 1 << FAN_BITS
 
 _SPREAD_SAMPLE = 32
-_SMALLEST_TASK_LEAVES = 128
+_MIN_TASK_LEAVES = 128
 
 
 class Tree(NamedTuple):
@@ -119,7 +119,7 @@ def _scale_to_unit(rows: Rows, points: NDArray[np.float64]) -> None:
             points[row, column] = rows[row, column] * rescue * factor
 
 
-def as_points(rows: Rows, settings: Settings) -> NDArray[Any]:
+def as_points(rows: Rows, settings: BuildParams) -> NDArray[Any]:
     """Give the coordinates that the tree is built on."""
     if not settings.metric.on_unit_rows:
         return rows
@@ -149,13 +149,13 @@ def _box_upper_levels(tree: Tree) -> None:
         tree.boxes[above + parents, :, 1, children] = tree.boxes[below:above, :, 1].max(axis=2)
 
 
-def build_tree(rows: Rows, settings: Settings) -> Tree:
+def build_tree(rows: Rows, settings: BuildParams) -> Tree:
     """Build the tree, which is the same whatever the number of threads."""
     points = as_points(rows, settings)
     tree = _empty_tree(*rows.shape)
     n_leaves = len(tree.leaves)
     keys = np.empty(len(rows))
-    task_leaves = max(_SMALLEST_TASK_LEAVES, n_leaves // (4 * thread_count(settings.n_jobs)))
+    task_leaves = max(_MIN_TASK_LEAVES, n_leaves // (4 * thread_count(settings.n_jobs)))
     span = 1 << (n_leaves - 1).bit_length()
 
     def split(first: int, last_span: int) -> None:

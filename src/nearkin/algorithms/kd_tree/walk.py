@@ -124,19 +124,19 @@ def walk(
                         due &= due - 1
                         row = order[node * LEAF_ROWS + slot]
                         total = totals_by_slot[slot]
-                        collector.offer(
+                        collector.add(
                             query, metric.from_screen(total, rows, row, queries, query), row
                         )
                     if passed:
-                        reach = metric.reach(collector.limits[query], n_columns)
+                        reach = metric.reach(collector.worst_distances[query], n_columns)
                         passed &= row_bits(
                             totals <= metric.cutoff(reach, slack, n_columns, FLOAT64)
                         )[0]
                         due = passed
                 node >>= FAN_BITS
 
-            if collector.limits[query] != limit:
-                limit = collector.limits[query]
+            if collector.worst_distances[query] != limit:
+                limit = collector.worst_distances[query]
                 cutoff = metric.cutoff(metric.reach(limit, n_columns), slack, n_columns, FLOAT64)
             cutoff_key = np.float64(cutoff).view(np.int64) >> 32 | FAN - 1
             while level <= top:  # Take the nearest child still worth a visit, or go up.

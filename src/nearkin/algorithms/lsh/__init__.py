@@ -7,30 +7,30 @@ import numpy as np
 from scipy import sparse
 
 from nearkin._utils.threads import balanced_blocks, map_each
-from nearkin.algorithms.base import Algorithm, Settings
+from nearkin.algorithms.base import Algorithm, BuildParams
 from nearkin.algorithms.candidates import measure_candidates
-from nearkin.algorithms.collector import Collector, Found, Request
+from nearkin.algorithms.collector import Collector, SearchRequest, SearchResult
 from nearkin.algorithms.inverted.pairs import measure_sparse_candidates
 from nearkin.algorithms.inverted.terms import Sparse
 from nearkin.algorithms.lsh.cross_polytope import CrossPolytope
 from nearkin.algorithms.lsh.families import family_name
 from nearkin.algorithms.lsh.fitting import SAMPLE_ROWS, fit_family
-from nearkin.algorithms.lsh.probing import MOST_PROBES, Concatenation
+from nearkin.algorithms.lsh.probing import MAX_PROBES, Concatenation
 from nearkin.algorithms.lsh.tables import Hasher, build_tables, colliding_rows
 from nearkin.algorithms.quantization.approx_codes import Sketcher
 from nearkin.algorithms.quantization.rerank import finalists_of, roughly_best
 from nearkin.algorithms.quantization.scaler import centred_frame
 from nearkin.algorithms.recall.calibration import held_out_count
-from nearkin.algorithms.recall.target import Goal
+from nearkin.algorithms.recall.target import RecallTarget
 from nearkin.algorithms.recall.tuned_search import Attempt
 from nearkin.algorithms.rows import as_float64, sample_rows
 
 _TABLES, _BUCKET_ROWS, _CANDIDATES_FOR_A_PROBE = 64, 100, 50
 _TRIAL_ROWS, _TRIAL_K = 128, 10
-_SMALLEST_BLOCK, _LARGEST_BLOCK, _BLOCK_VALUES = 12, 120, 1 << 17
+_MIN_BLOCK, _MAX_BLOCK, _BLOCK_VALUES = 12, 120, 1 << 17
 
 
-def _hasher(rows: Any, settings: Settings, goal: Goal, exact: Algorithm) -> Hasher:
+def _hasher(rows: Any, settings: BuildParams, goal: RecallTarget, exact: Algorithm) -> Hasher:
     (metric, _, seed), (n_rows, n_columns) = settings, rows.shape
     n_tables, length = goal.parameters.get("tables", _TABLES), goal.parameters.get("hashes")
     share = min(_BUCKET_ROWS / n_rows, 1 / 64)
@@ -40,8 +40,8 @@ def _hasher(rows: Any, settings: Settings, goal: Goal, exact: Algorithm) -> Hash
         )
     sample = sample_rows(rows, SAMPLE_ROWS, settings.rng())
     trial = sample[:_TRIAL_ROWS]
-    neighbours = trial, rows[exact.find(trial, Request(1 + _TRIAL_K)).rows[:, -1]]
-    family = fit_family(sample, metric, seed, n_tables, length, share, neighbours)
+    neighbors = trial, rows[exact.find(trial, SearchRequest(1 + _TRIAL_K)).rows[:, -1]]
+    family = fit_family(sample, metric, seed, n_tables, length, share, neighbors)
     return Concatenation(family, n_tables, n_rows)
 
 
@@ -50,7 +50,9 @@ class HashTables:
 
     name = "lsh"
 
-    def __init__(self, rows: Any, settings: Settings, goal: Goal, exact: Algorithm) -> None:
+    def __init__(
+        self, rows: Any, settings: BuildParams, goal: RecallTarget, exact: Algorithm
+    ) -> None:
         self._rows, self._settings, self._n_probes = rows, settings, goal.parameters.get("nprobe")
         self._hasher, n_rows = _hasher(rows, settings, goal, exact), rows.shape[0]
         self._tables = build_tables(rows, self._hasher, settings.n_jobs)
@@ -69,7 +71,7 @@ class HashTables:
         """Give the fewest candidates."""
         return 2 * k + 16
 
-    def _rerank(self, queries: Any, candidates: Any, request: Request) -> Collector:
+    def _rerank(self, queries: Any, candidates: Any, request: SearchRequest) -> Collector:
         metric = self._settings.metric
         if self._sparse:
             return measure_sparse_candidates(
@@ -86,20 +88,20 @@ class HashTables:
     def attempt(self, queries: Any, k: int, effort: int, as_before: bool = False) -> Attempt:
         """Re-rank `effort` candidates, from more probes as that grows."""
         n_queries, n_jobs = queries.shape[0], self._settings.n_jobs
-        found = Found.empty(n_queries, k)
+        found = SearchResult.empty(n_queries, k)
         n_probes = self._n_probes or min(
-            math.ceil(math.sqrt(effort / _CANDIDATES_FOR_A_PROBE)), MOST_PROBES
+            math.ceil(math.sqrt(effort / _CANDIDATES_FOR_A_PROBE)), MAX_PROBES
         )
         is_barred = np.isin(np.arange(self._rows.shape[0]), self.held_out) if as_before else None
 
         def search(block: slice) -> int:
             buckets = self._hasher.buckets(queries[block], n_probes)
             candidates, n_read = colliding_rows(self._tables, buckets, is_barred, effort)
-            found.put(block, self._rerank(queries[block], candidates, Request(k)))
+            found.put(block, self._rerank(queries[block], candidates, SearchRequest(k)))
             return n_read
 
-        largest = min(_LARGEST_BLOCK, max(6, _BLOCK_VALUES // effort))
+        largest = min(_MAX_BLOCK, max(6, _BLOCK_VALUES // effort))
         n_read = sum(
-            map_each(search, balanced_blocks(n_queries, _SMALLEST_BLOCK, largest, n_jobs), n_jobs)
+            map_each(search, balanced_blocks(n_queries, _MIN_BLOCK, largest, n_jobs), n_jobs)
         )
         return Attempt(found, 3 * n_read / n_queries + 80 * effort)

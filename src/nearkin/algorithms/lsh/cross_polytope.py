@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nearkin._utils.arrays import Singles
+from nearkin._utils.arrays import Floats32
 from nearkin._utils.blas import single_threaded_blas
 from nearkin.algorithms.lsh.families import Words
 from nearkin.algorithms.quantization.scaler import Frame
@@ -20,11 +20,11 @@ from nearkin.simd.products import TILE_ROWS, Multiplier
 
 _LANES = 16
 _RUNS = 16  # Probes are the best vertices of so many runs of axes.
-_FEWEST_AXES, _MOST_AXES = 64, 1024
+_MIN_AXES, _MAX_AXES = 64, 1024
 
 
 @inlined
-def _hadamard(values: Singles) -> None:
+def _hadamard(values: Floats32) -> None:
     """Transform in place, two stages at a time where two are left."""
     size, span = values.shape[0] * _LANES, _LANES
     while 4 * span <= size:
@@ -54,11 +54,11 @@ def _hadamard(values: Singles) -> None:
 
 @kernel
 def _nearest_vertices(
-    points: Singles,
-    signs: Singles,
+    points: Floats32,
+    signs: Floats32,
     n_used: int,
     n_bits: int,
-    values: Singles,
+    values: Floats32,
     best: Words,
     buckets: Words,
 ) -> None:
@@ -106,14 +106,14 @@ class CrossPolytope:
         self._frame, self.n_tables, random = frame, n_tables, np.random.RandomState(seed % 2**32)
         self.n_buckets = 1 << max(n_buckets, 2 * _RUNS).bit_length() - 1
         n_axes = min(
-            max(1 << (n_columns - 1).bit_length(), self.n_buckets // 2, _FEWEST_AXES), _MOST_AXES
+            max(1 << (n_columns - 1).bit_length(), self.n_buckets // 2, _MIN_AXES), _MAX_AXES
         )
         self._n_used = self.n_buckets // 2 if self.n_buckets <= 2 * n_axes else n_axes // 2
         self.n_values = n_axes * 2
         with single_threaded_blas():
             rotation = np.linalg.qr(random.standard_normal(sorted((n_columns, n_axes))[::-1]))[0]
         self._rotation = Multiplier(
-            rotation.T if n_columns <= n_axes else rotation, len(frame.centre), n_axes
+            rotation.T if n_columns <= n_axes else rotation, len(frame.center), n_axes
         )
         self._signs = aligned_zeros((-(-n_tables // _LANES), n_axes, _LANES), np.float32)
         self._signs[:] = 2 * random.randint(0, 2, self._signs.shape) - 1

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from nearkin._utils.arrays import Singles
+from nearkin._utils.arrays import Floats32
 from nearkin.algorithms.inverted.terms import Sparse
 from nearkin.algorithms.lsh.sparse_hashes import min_hashes, project_sparse
 from nearkin.algorithms.quantization.scaler import make_frame
@@ -35,7 +35,7 @@ class Digits(NamedTuple):
 
     values: Words
     others: Words
-    costs: Singles
+    costs: Floats32
 
 
 def family_name(metric: Metric) -> str:
@@ -47,7 +47,7 @@ def family_name(metric: Metric) -> str:
 
 @stored
 @dataclass(frozen=True, eq=False)
-class Family:
+class HashFamily:
     """Independent hashes of one family.
 
     Under ``hyperplanes``, two rows collide with probability 1 - angle / pi, as seen from `centre`.
@@ -59,14 +59,14 @@ class Family:
     n_hashes: int
     seed: int
     n_columns: int
-    centre: NDArray[np.float64] | None = None  # Of dense rows.
+    center: NDArray[np.float64] | None = None  # Of dense rows.
     width: float = 1.0
 
     def __post_init__(self) -> None:
-        is_centred = self.centre is None or np.shape(self.centre) == (self.n_columns,)
+        is_centered = self.center is None or np.shape(self.center) == (self.n_columns,)
         if not (
             self.name in FAMILY_NAMES
-            and is_centred
+            and is_centered
             and 0 < self.n_hashes < 1 << 16
             and self.width > 0
         ):
@@ -87,16 +87,16 @@ class Family:
             if self.name == "cauchy"
             else random.standard_normal(shape)
         )
-        return Multiplier(directions.T, len(self._frame.centre), self.n_hashes)
+        return Multiplier(directions.T, len(self._frame.center), self.n_hashes)
 
     @cached_property
     def _frame(self) -> Any:
         metric = Cosine() if self.name == "hyperplanes" else p_norm(2)
         return make_frame(
-            np.zeros(self.n_columns) if self.centre is None else self.centre, 1 / self.width, metric
+            np.zeros(self.n_columns) if self.center is None else self.center, 1 / self.width, metric
         )
 
-    def _projected(self, rows: Any) -> Singles:
+    def _projected(self, rows: Any) -> Floats32:
         if sparse.issparse(rows):
             return project_sparse(
                 Sparse.of(rows), self._salts, self.name == "cauchy", 1 / self.width

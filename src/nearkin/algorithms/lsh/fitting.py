@@ -8,15 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from nearkin.algorithms.lsh.families import Family, Words, family_name
+from nearkin.algorithms.lsh.families import HashFamily, Words, family_name
 from nearkin.algorithms.quantization.scaler import centred_frame
 from nearkin.metrics.base import Metric
 
-MOST_HASHES = 32
+MAX_HASHES = 32
 SAMPLE_ROWS = 2048
 
 _TRIAL_TABLES, _TRIAL_QUERIES = 16, 16
-_HARD_SHARE, _FEWEST_MEETINGS = 0.1, 0.5
+_HARD_SHARE, _MIN_MEETINGS = 0.1, 0.5
 
 # A slot is so many times as wide as the distance from a sampled row to the nearest other.
 _WIDTHS = {"gaussian": 3.0, "cauchy": 6.0}
@@ -45,23 +45,23 @@ def _nearest_distance(sample: Any, p: float) -> float:
     return float(np.median(nearest)) * unit if nearest else 1.0
 
 
-def _length_for(family: Family, sample: Any, share: float) -> int:
+def _length_for(family: HashFamily, sample: Any, share: float) -> int:
     """Give the shortest key under which the median row shares a bucket with `share` of the rows."""
     keys, n_rows = prefix_keys(family.digits(sample).values, _TRIAL_TABLES), sample.shape[0]
-    for place in range(MOST_HASHES):
+    for place in range(MAX_HASHES):
         _, buckets, sizes = np.unique(
             keys[:, :, place].ravel(), return_inverse=True, return_counts=True
         )
         if np.median(sizes[buckets].reshape(n_rows, -1).mean(axis=1) - 1) <= share * (n_rows - 1):
             return place + 1
-    return MOST_HASHES
+    return MAX_HASHES
 
 
-def _longest_joining(family: Family, neighbours: tuple[Any, Any], n_tables: int) -> int:
+def _longest_joining(family: HashFamily, neighbors: tuple[Any, Any], n_tables: int) -> int:
     """Give the longest key under which most rows still meet their neighbours in some table."""
-    left, right = (family.digits(rows).values for rows in neighbours)
+    left, right = (family.digits(rows).values for rows in neighbors)
     rate = float(np.clip(np.quantile((left == right).mean(axis=1), _HARD_SHARE), 0.01, 0.99))
-    return max(1, int(math.log(_FEWEST_MEETINGS / n_tables, rate)))
+    return max(1, int(math.log(_MIN_MEETINGS / n_tables, rate)))
 
 
 def fit_family(
@@ -71,23 +71,23 @@ def fit_family(
     n_tables: int,
     length: int | None,
     share: float,
-    neighbours: tuple[Any, Any] | None = None,
-) -> Family:
+    neighbors: tuple[Any, Any] | None = None,
+) -> HashFamily:
     """Make `length` hashes for each table, or as many as leave `share` of the rows in a bucket.
 
-    Keys are shortened if that would part too many of the pairs of rows in `neighbours`.
+    Keys are shortened if that would part too many of the pairs of rows in `neighbors`.
     """
     name, is_sparse = family_name(metric), sparse.issparse(sample)
-    family = Family(name, _TRIAL_TABLES * MOST_HASHES, seed, sample.shape[1])
+    family = HashFamily(name, _TRIAL_TABLES * MAX_HASHES, seed, sample.shape[1])
     if name in ("hyperplanes", *_WIDTHS) and not is_sparse:
         family = replace(
-            family, centre=centred_frame(sample, metric).centre[: sample.shape[1]].copy()
+            family, center=centred_frame(sample, metric).center[: sample.shape[1]].copy()
         )
     if name in _WIDTHS:
         family = replace(family, width=_WIDTHS[name] * _nearest_distance(sample, metric.p))
     elif name == "hyperplanes" and is_sparse:
         family = replace(family, width=float(abs(sample).max()) or 1.0)
     if length is None:
-        joining = _longest_joining(family, neighbours, n_tables) if neighbours else MOST_HASHES
+        joining = _longest_joining(family, neighbors, n_tables) if neighbors else MAX_HASHES
         length = min(_length_for(family, sample, share), joining)
     return replace(family, n_hashes=n_tables * length)

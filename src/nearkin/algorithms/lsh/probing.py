@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin.algorithms.lsh.families import Digits, Family, Words
+from nearkin.algorithms.lsh.families import Digits, HashFamily, Words
 from nearkin.simd.compiler import kernel
 
-MOST_PROBES = 16
+MAX_PROBES = 16
 
 _CHANGEABLE = 6
 # Each probe changes some of the least certain hashes; the j-th costs about j² (Lv et al., 2007).
@@ -16,7 +16,7 @@ _CHANGES = np.array(
     sorted(
         range(1 << _CHANGEABLE),
         key=lambda bits: sum((j + 1) ** 2 for j in range(_CHANGEABLE) if bits >> j & 1),
-    )[:MOST_PROBES]
+    )[:MAX_PROBES]
 )
 
 
@@ -55,7 +55,7 @@ def _fill_buckets(
 class Concatenation:
     """Each table's key joins several hashes of one family."""
 
-    def __init__(self, family: Family, n_tables: int, n_rows: int) -> None:
+    def __init__(self, family: HashFamily, n_tables: int, n_rows: int) -> None:
         self._family, self.n_tables, self._bits = (
             family,
             n_tables,

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Singles
+from nearkin._utils.arrays import Floats32
 from nearkin.algorithms.inverted.terms import Sparse
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import maximum, minimum
@@ -15,7 +15,7 @@ Salts = NDArray[np.uint32]
 _NO_HASH = 2**31 - 1
 # The sum of four random bytes is near enough to a Gaussian, with this mean and deviation.
 _BYTES_MEAN, _BYTES_DEVIATION = 510, math.sqrt((256**2 - 1) / 3)
-_LARGEST_TERM = 2.0**60
+_MAX_TERM = 2.0**60
 
 
 @inlined
@@ -27,13 +27,13 @@ def _scramble(word: np.uint32) -> np.uint32:
 
 
 @kernel
-def _project(rows: Sparse, salts: Salts, is_cauchy: bool, scale: float, projected: Singles) -> None:
+def _project(
+    rows: Sparse, salts: Salts, is_cauchy: bool, scale: float, projected: Floats32
+) -> None:
     for row in range(projected.shape[0]):
         for at in range(rows.starts[row], rows.starts[row + 1]):
             column = _scramble(np.uint32(rows.columns[at]))
-            value = np.float32(
-                minimum(maximum(rows.values[at] * scale, -_LARGEST_TERM), _LARGEST_TERM)
-            )
+            value = np.float32(minimum(maximum(rows.values[at] * scale, -_MAX_TERM), _MAX_TERM))
             if is_cauchy:
                 for one in range(salts.shape[0]):
                     turn = (_scramble(np.uint32(column + salts[one])) + 0.5) * 2.0**-32
@@ -46,7 +46,7 @@ def _project(rows: Sparse, salts: Salts, is_cauchy: bool, scale: float, projecte
                 projected[row, one] += value * np.float32(np.int32(total - _BYTES_MEAN))
 
 
-def project_sparse(rows: Sparse, salts: Salts, is_cauchy: bool, scale: float) -> Singles:
+def project_sparse(rows: Sparse, salts: Salts, is_cauchy: bool, scale: float) -> Floats32:
     """Project rows on a Gaussian or Cauchy direction for each salt."""
     projected = np.zeros((len(rows.starts) - 1, len(salts)), np.float32)
     _project(rows, salts, is_cauchy, scale, projected)
@@ -66,7 +66,7 @@ def _two_smallest(
                 firsts[row, one] = minimum(firsts[row, one], rank)
 
 
-def min_hashes(rows: Sparse, salts: Salts) -> tuple[NDArray[np.int32], NDArray[np.int32], Singles]:
+def min_hashes(rows: Sparse, salts: Salts) -> tuple[NDArray[np.int32], NDArray[np.int32], Floats32]:
     """Rank each row's columns at random; give the first two ranks, and the gap between them."""
     firsts, seconds = np.full((2, len(rows.starts) - 1, len(salts)), _NO_HASH, np.int32)
     _two_smallest(rows, salts, firsts, seconds)

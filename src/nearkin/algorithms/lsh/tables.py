@@ -15,7 +15,7 @@ from nearkin.simd.loads import aligned_zeros, load, prefetch, round_up, store
 
 _RUN = 64
 _BLOCK_VALUES = 1 << 17
-_MOST_READ = 1 << 14  # Of one bucket: a larger one tells little of who is near.
+_MAX_READ = 1 << 14  # Of one bucket: a larger one tells little of who is near.
 
 
 class Hasher(Protocol):
@@ -102,7 +102,7 @@ def _collide(
                 bucket = buckets[query, table, probe]
                 if bucket >= 0:
                     start, stop = starts[table, bucket], starts[table, bucket + 1]
-                    stop = np.uint32(minimum(np.int64(stop), start + _MOST_READ))
+                    stop = np.uint32(minimum(np.int64(stop), start + _MAX_READ))
                     for at in range(start, stop):
                         counts[rows[table, at]] += 1
                     n_read += int(np.int64(stop) - np.int64(start))

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Singles
+from nearkin._utils.arrays import Floats32
 from nearkin._utils.threads import blocks, run_each
-from nearkin.algorithms.base import Settings
+from nearkin.algorithms.base import BuildParams
 from nearkin.algorithms.quantization import codes as sieve
 from nearkin.algorithms.quantization import dot_codes, grid_codes
 from nearkin.algorithms.quantization.principal import choose_axes
@@ -38,7 +38,7 @@ _SUM_LANES = REGISTER_BYTES // 8
 
 class _Arrays(NamedTuple):
     words: NDArray[Any]  # Whole cache lines for each row.
-    facts: Singles
+    facts: Floats32
 
 
 @record
@@ -92,7 +92,7 @@ class Sketches(NamedTuple):
     fine: Sketch  # and for the few that remain.
 
 
-def dot_sketch(points: Singles) -> Sketch:
+def dot_sketch(points: Floats32) -> Sketch:
     """Round points, whose width is a multiple of 16, to a step of their own."""
     width = points.shape[1]
     codes = sieve.Codes.zeros(len(points), width, np.int32)
@@ -111,11 +111,11 @@ def dot_sketch(points: Singles) -> Sketch:
 class Sketcher:
     """Encodes rows and queries alike, on leading principal axes too where those pay."""
 
-    def __init__(self, rows: Rows, settings: Settings) -> None:
+    def __init__(self, rows: Rows, settings: BuildParams) -> None:
         self.frame, self._n_jobs = centred_frame(rows, settings.metric), settings.n_jobs
         self._axes = choose_axes(rows, self.frame, settings, _WIDTHS)
         self._grid = grid_codes.grid_frame(rows, settings) if settings.metric.p == 1 else None
-        self.routing_width = self._axes.width if self._axes else len(self.frame.centre)
+        self.routing_width = self._axes.width if self._axes else len(self.frame.center)
 
     def _on_grid(self, rows: Rows) -> Sketch:
         assert self._grid is not None

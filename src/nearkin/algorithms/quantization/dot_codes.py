@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.threads import blocks, run_each
-from nearkin.algorithms.base import Settings
+from nearkin.algorithms.base import BuildParams
 from nearkin.algorithms.panels import write_panels
 from nearkin.algorithms.quantization.codes import (
     ERROR,
@@ -34,7 +34,7 @@ from nearkin.metrics.base import FLOAT32, Queries, Rows
 from nearkin.simd.across import lane_max, lane_sum, row_bits
 from nearkin.simd.byte_ops import add_byte_products
 from nearkin.simd.compiler import kernel, record
-from nearkin.simd.cpu import FLOAT32_LANES, LARGEST_UNSIGNED_CODE, TILE_REGISTERS
+from nearkin.simd.cpu import FLOAT32_LANES, MAX_UNSIGNED_CODE, TILE_REGISTERS
 from nearkin.simd.lanes import absolute, convert, filled, maximum
 from nearkin.simd.loads import (
     Allocator,
@@ -49,9 +49,9 @@ from nearkin.simd.products import TILE_ROWS
 
 _PANEL_ROWS = FLOAT32_LANES * TILE_REGISTERS
 # Rows' codes are stored unsigned, this far above their value; queries' codes are signed.
-OFFSET = (LARGEST_UNSIGNED_CODE + 1) // 2
+OFFSET = (MAX_UNSIGNED_CODE + 1) // 2
 # Smaller rows are all error, which keeps every square and product clear of underflow.
-_SMALLEST_ROW = 2.0**-50
+_MIN_ROW = 2.0**-50
 
 
 @kernel
@@ -66,7 +66,7 @@ def quantise(
     """Round rows to whole steps, adding what that loses to the `errors` that they came with."""
     width = placed.shape[1]
     for row in range(placed.shape[0]):
-        extremes = filled(np.float32(_SMALLEST_ROW), 1, PLACED_MULTIPLE)
+        extremes = filled(np.float32(_MIN_ROW), 1, PLACED_MULTIPLE)
         for at in range(row * width, (row + 1) * width, PLACED_MULTIPLE):
             extremes = maximum(extremes, absolute(load(placed, at, PLACED_MULTIPLE)))
         step = np.float32(lane_max(extremes) / levels)
@@ -83,7 +83,7 @@ def quantise(
         square = np.float64(step) * step * lane_sum(squares)
         loss = math.sqrt(lane_sum(losses) * (1.0 + width * FLOAT32.unit))
         # The margin on the length covers the rounding of the row, of `lost`, and of its distances.
-        rounding = MARGIN * (math.sqrt(square) + loss) + _SMALLEST_ROW
+        rounding = MARGIN * (math.sqrt(square) + loss) + _MIN_ROW
         codes.facts[row, ERROR] = (loss + rounding + errors[row]) * GROW
         codes.facts[row, STEP], codes.facts[row, SQUARE] = step, square
         codes.sums[row] = -OFFSET * lane_sum(sums)
@@ -148,7 +148,7 @@ class DotCodebook:
 
     norm = 2.0
 
-    def __init__(self, rows: Rows, settings: Settings) -> None:
+    def __init__(self, rows: Rows, settings: BuildParams) -> None:
         n_rows, self._n_columns = rows.shape
         self.frame = centred_frame(rows, settings.metric)
         # On disk, memory is what is short, and axes would take a second set of codes.

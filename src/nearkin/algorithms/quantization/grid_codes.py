@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.threads import blocks, run_each
-from nearkin.algorithms.base import Settings
+from nearkin.algorithms.base import BuildParams
 from nearkin.algorithms.panels import write_panels
 from nearkin.algorithms.quantization.codes import (
     ERROR,
@@ -95,7 +95,7 @@ class GridSieve(Sieve):
         return np.float32(score) * SHRINK - error, (np.float32(score) + error + excess) * GROW
 
 
-def grid_frame(rows: Rows, settings: Settings) -> Frame:
+def grid_frame(rows: Rows, settings: BuildParams) -> Frame:
     """Make the frame whose whole numbers from 0 to 255 span all but the outermost values."""
     sample = np.sort(sample_rows(rows, sample_size(rows, _SAMPLE_ROWS), settings.rng()), axis=0)
     trim = len(sample) // 128
@@ -117,7 +117,7 @@ class GridCodebook:
 
     norm = 1.0
 
-    def __init__(self, rows: Rows, settings: Settings) -> None:
+    def __init__(self, rows: Rows, settings: BuildParams) -> None:
         n_rows, n_columns = rows.shape
         self.frame = grid_frame(rows, settings)
         n_panels = -(-n_rows // _PANEL_ROWS)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Singles
+from nearkin._utils.arrays import Floats32
 from nearkin.algorithms.quantization.scaler import PLACED_MULTIPLE
 from nearkin.metrics.base import FLOAT32
 from nearkin.simd.across import lane_sum
@@ -31,7 +31,7 @@ def _squared_length(matrix: NDArray[np.float32], row: int) -> float:
 
 @kernel
 def _add_remainders(
-    placed: Singles, n_axes: int, projected: Singles, errors: NDArray[np.float64]
+    placed: Floats32, n_axes: int, projected: Floats32, errors: NDArray[np.float64]
 ) -> None:
     n_rows, n_columns = placed.shape
     # Relative to a row's length: the error of a sum, of all its coordinates, and of its square.
@@ -56,8 +56,8 @@ class Axes:
         self._multiplier = Multiplier(basis, round_up(len(basis), PLACED_MULTIPLE), self.width)
 
     def project(
-        self, placed: Singles, allocate: Allocator = aligned_zeros
-    ) -> tuple[Singles, NDArray[np.float64]]:
+        self, placed: Floats32, allocate: Allocator = aligned_zeros
+    ) -> tuple[Floats32, NDArray[np.float64]]:
         """Project a multiple of `TILE_ROWS` placed rows, and bound the rounding error of each."""
         projected, errors = self._multiplier.apply(placed, allocate), np.empty(len(placed))
         _add_remainders(placed, self.width - 1, projected, errors)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from nearkin._utils.blas import single_threaded_blas
 from nearkin._utils.threads import blocks, map_each
 from nearkin.algorithms import costs
-from nearkin.algorithms.base import Settings
+from nearkin.algorithms.base import BuildParams
 from nearkin.algorithms.quantization.pca import Axes
 from nearkin.algorithms.quantization.scaler import Frame
 from nearkin.algorithms.rows import sample_rows
@@ -18,9 +18,9 @@ from nearkin.metrics.base import FLOAT32, Rows
 Matrix = NDArray[np.floating[Any]]
 
 _WIDTHS = tuple(range(16, 257, 16))
-_FEWEST_ROWS, _MOST_COLUMNS = 8192, 8192
+_MIN_ROWS, _MAX_COLUMNS = 8192, 8192
 _FIT_ROWS, _TRIAL_ROWS, _TRIAL_QUERIES = 2048, 1024, 64
-_MOST_EXACT_COLUMNS, _SPARE_AXES, _PARTS = 512, 16, 4
+_MAX_EXACT_COLUMNS, _SPARE_AXES, _PARTS = 512, 16, 4
 # Codes let through the rows that are this much further off, in squared distance, than the limit.
 _CODE_SLACK = 1.05
 
@@ -44,7 +44,7 @@ def _leading_axes(sample: Matrix, count: int, n_jobs: int | None) -> Matrix:
     lengths = np.sqrt(np.einsum("ij,ij->i", sample, sample))[:, None]
     sample = sample / np.maximum(lengths, max(np.median(lengths), FLOAT32.tiny))  # Tames outliers.
     span = None
-    if sample.shape[1] > _MOST_EXACT_COLUMNS:  # One power step from some rows narrows the problem.
+    if sample.shape[1] > _MAX_EXACT_COLUMNS:  # One power step from some rows narrows the problem.
         step = _product(sample, sample[: count + _SPARE_AXES].T, n_jobs)
         span = _whitened(_product(sample.T, step, n_jobs))
         sample = _product(sample, span, n_jobs)
@@ -81,12 +81,12 @@ def _cheapest_width(
 
 
 def choose_axes(
-    rows: Rows, frame: Frame, settings: Settings, choices: tuple[int, ...] = _WIDTHS
+    rows: Rows, frame: Frame, settings: BuildParams, choices: tuple[int, ...] = _WIDTHS
 ) -> Axes | None:
     """Give the axes that make a scan cheapest, or None where full-width codes alone do."""
     n_rows, n_columns = rows.shape
     widths = [width for width in choices if 5 * width <= 3 * n_columns]
-    if not widths or n_rows < _FEWEST_ROWS or n_columns > _MOST_COLUMNS:
+    if not widths or n_rows < _MIN_ROWS or n_columns > _MAX_COLUMNS:
         return None
     rng = settings.rng()
     sample, _ = frame.place(sample_rows(rows, _FIT_ROWS + _TRIAL_ROWS, rng))

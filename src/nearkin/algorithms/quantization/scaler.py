@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin.algorithms.rows import sample_size
-from nearkin.metrics.base import FLOAT32, LARGEST_FLOAT, SMALLEST_SAFE_TOTAL, Metric, Rows
+from nearkin.metrics.base import FLOAT32, MAX_FLOAT, MIN_SAFE_TOTAL, Metric, Rows
 from nearkin.metrics.cosine import cosine_error
 from nearkin.simd.across import lane_max, lane_sum
 from nearkin.simd.compiler import inlined, kernel, record
@@ -33,7 +33,7 @@ def unit_factors(rows: Rows, row: int) -> tuple[float, float]:
             values = convert(load_part(rows, row, column, _LANES), np.float64) * rescue
             squares = squares + values * values
         total = lane_sum(squares)
-        if SMALLEST_SAFE_TOTAL <= total <= LARGEST_FLOAT:
+        if MIN_SAFE_TOTAL <= total <= MAX_FLOAT:
             return rescue, 1.0 / math.sqrt(total)
         rescue = 2.0**700 if total < 1.0 else 2.0**-700
     return 1.0, 0.0
@@ -41,9 +41,9 @@ def unit_factors(rows: Rows, row: int) -> tuple[float, float]:
 
 @record
 class Frame(NamedTuple):
-    """The map from a row x, or x scaled to length 1, to ``(x - centre) * scale`` in float32."""
+    """The map from a row x, or x scaled to length 1, to ``(x - center) * scale`` in float32."""
 
-    centre: NDArray[np.float64]  # Padded like a placed row.
+    center: NDArray[np.float64]  # Padded like a placed row.
     scale: float
     on_unit_rows: bool
     noise: float  # The absolute error of a coordinate, beyond its rounding to float32.
@@ -57,7 +57,7 @@ class Frame(NamedTuple):
         largest = filled(0.0, 1, _LANES)
         for column in range(0, rows.shape[1], _LANES):
             values = convert(load_part(rows, row, column, _LANES), np.float64) * rescue * factor
-            values = (values - load(self.centre, column, _LANES)) * self.scale
+            values = (values - load(self.center, column, _LANES)) * self.scale
             values = minimum(maximum(values, -CLAMP), CLAMP)
             largest = maximum(largest, absolute(values))
             store(placed, at * placed.shape[1] + column, convert(values, np.float32))
@@ -76,7 +76,7 @@ class Frame(NamedTuple):
 
         Those are zero, unless `allocate` gives an array that has held other rows.
         """
-        placed = allocate((round_up(len(rows), multiple), len(self.centre)), np.float32)
+        placed = allocate((round_up(len(rows), multiple), len(self.center)), np.float32)
         largest = np.empty(len(rows))
         _place_rows(self, rows, placed, largest)
         return placed, largest
@@ -90,12 +90,12 @@ def _place_rows(
         largest[row] = frame.place_row(rows, row, placed, row)
 
 
-def make_frame(centre: NDArray[np.float64], scale: float, metric: Metric) -> Frame:
+def make_frame(center: NDArray[np.float64], scale: float, metric: Metric) -> Frame:
     """Make the frame with a given centre and, within float64's comfort, a given scale."""
-    padded = np.zeros(round_up(len(centre), PLACED_MULTIPLE))
-    padded[: len(centre)] = centre
+    padded = np.zeros(round_up(len(center), PLACED_MULTIPLE))
+    padded[: len(center)] = center
     scale = min(max(scale, 2.0**-900), 2.0**900)
-    noise = FLOAT32.tiny + (cosine_error(len(centre)) * scale if metric.on_unit_rows else 0.0)
+    noise = FLOAT32.tiny + (cosine_error(len(center)) * scale if metric.on_unit_rows else 0.0)
     return Frame(padded, scale, metric.on_unit_rows, noise)
 
 
@@ -106,6 +106,6 @@ def centred_frame(rows: Rows, metric: Metric) -> Frame:
         sample /= np.maximum(np.abs(sample).max(axis=1, keepdims=True), FLOAT32.tiny)
         sample /= np.maximum(np.linalg.norm(sample, axis=1, keepdims=True), 1.0)
     trim = len(sample) // 16
-    centre = np.sort(sample, axis=0)[trim : len(sample) - trim].mean(axis=0)
-    spread = float(np.sort(np.abs(sample - centre).max(axis=1))[len(sample) * 3 // 4])
-    return make_frame(centre, 1.0 / spread if spread else 1.0, metric)
+    center = np.sort(sample, axis=0)[trim : len(sample) - trim].mean(axis=0)
+    spread = float(np.sort(np.abs(sample - center).max(axis=1))[len(sample) * 3 // 4])
+    return make_frame(center, 1.0 / spread if spread else 1.0, metric)

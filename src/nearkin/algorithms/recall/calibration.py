@@ -7,19 +7,19 @@ import numpy as np
 
 from nearkin._utils.arrays import Floats
 
-_MOST_HELD_OUT, _HELD_OUT_SHARE = 1020, 8
+_MAX_HELD_OUT, _HELD_OUT_SHARE = 1020, 8
 _STANDARD_ERRORS = 2.5
 _FINENESS = 1.06
 
 
 def held_out_count(n_rows: int) -> int:
     """Give the number of rows that act as queries."""
-    return min(_MOST_HELD_OUT, n_rows // _HELD_OUT_SHARE)
+    return min(_MAX_HELD_OUT, n_rows // _HELD_OUT_SHARE)
 
 
 def queries_for(k: int, n_held_out: int) -> int:
     """Give how many of them judge one k; a query's recall varies less as k grows."""
-    return min(n_held_out, max(100, round(_MOST_HELD_OUT * math.sqrt(10 / k))))
+    return min(n_held_out, max(100, round(_MAX_HELD_OUT * math.sqrt(10 / k))))
 
 
 def recalls(found: Floats, true_edges: Floats) -> Floats:

@@ -12,14 +12,14 @@ _LIMITS = {
 APPROXIMATE_NAMES = tuple(_LIMITS)
 
 
-class Goal(NamedTuple):
+class RecallTarget(NamedTuple):
     """With an ``ef`` among the parameters, that settles the effort, and nothing is calibrated."""
 
     recall: float = 1.0
     parameters: Mapping[str, int] = {}
 
 
-def checked_goal(algorithm: Any, recall: Any, parameters: Any) -> Goal:
+def checked_recall_target(algorithm: Any, recall: Any, parameters: Any) -> RecallTarget:
     """Refuse a recall or parameters that do not go with the algorithm."""
     if not isinstance(recall, Real) or isinstance(recall, bool) or not 0 < float(recall) <= 1:
         raise ValueError(f"recall must be above 0 and at most 1, such as 0.95; got {recall!r}.")
@@ -43,4 +43,6 @@ def checked_goal(algorithm: Any, recall: Any, parameters: Any) -> Goal:
                 f"algorithm_params[{name!r}] must be an integer from {low} to {high}; got "
                 f"{value!r}."
             )
-    return Goal(float(recall), {name: int(value) for name, value in (parameters or {}).items()})
+    return RecallTarget(
+        float(recall), {name: int(value) for name, value in (parameters or {}).items()}
+    )

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import read_only
 from nearkin.algorithms.base import Algorithm
-from nearkin.algorithms.collector import NO_ROW, Found, Request
+from nearkin.algorithms.collector import NO_ROW, SearchRequest, SearchResult
 from nearkin.algorithms.recall import calibration
-from nearkin.algorithms.recall.target import Goal
+from nearkin.algorithms.recall.target import RecallTarget
 from nearkin.algorithms.rows import pick_rows
 
 CALIBRATED_AT_BUILD = (1, 10, 100)
@@ -22,7 +22,7 @@ EXACTLY = 0  # The effort of a k for which only an exact search will do.
 class Attempt(NamedTuple):
     """An approximate answer, padded where too few candidates turned up."""
 
-    found: Found
+    found: SearchResult
     cycles: float  # The counted work of an average query.
 
 
@@ -43,14 +43,14 @@ class Searcher(Protocol):
         """Give what a file must hold for the structure not to be built again."""
 
 
-class Calibrated:
+class RecallTunedSearch:
     """A searcher, and the effort that each k takes. It never costs more than `most_cycles`."""
 
     def __init__(
         self,
         rows: Any,
         searcher: Searcher,
-        goal: Goal,
+        goal: RecallTarget,
         exact: Algorithm,
         most_cycles: Callable[[int], float],
         efforts: dict[int, int] | None = None,
@@ -84,7 +84,7 @@ class Calibrated:
         names[self._searcher.held_out] = -1
         n_queries, known = queries.shape[0], self._true_distances
         if n_queries > known.shape[0] or k > known.shape[1]:
-            known = self.exact.find(queries, Request(k, names=read_only(names))).distances
+            known = self.exact.find(queries, SearchRequest(k, id_map=read_only(names))).distances
             self._true_distances = (
                 known if n_queries > len(self._true_distances) else self._true_distances
             )
@@ -122,15 +122,15 @@ class Calibrated:
         growth = self._rows.shape[0] / (self._rows.shape[0] - len(searcher.held_out))
         return min(round(effort * growth), most)
 
-    def find(self, queries: Any, request: Request) -> Found:
+    def find(self, queries: Any, request: SearchRequest) -> SearchResult:
         """Answer `request` for each query."""
-        if request.is_exact or request.find_beyond or not queries.shape[0]:
+        if request.is_exact or request.find_next or not queries.shape[0]:
             return self.exact.find(queries, request)
         return (self._nearest if request.radii is None else self._within)(queries, request)
 
-    def _nearest(self, queries: Any, request: Request) -> Found:
+    def _nearest(self, queries: Any, request: SearchRequest) -> SearchResult:
         """Search among all the rows, for enough that k are likely to be admitted."""
-        k, names, n_rows = request.capacity, request.names, self._rows.shape[0]
+        k, names, n_rows = request.capacity, request.id_map, self._rows.shape[0]
         share = np.count_nonzero(names >= 0) / n_rows if len(names) else 1.0
         wanted = k if share == 1 else math.ceil((k + 2.5 * math.sqrt(k * (1 - share)) + 1) / share)
         effort = -(-self.effort(k) * wanted // k)
@@ -144,18 +144,20 @@ class Calibrated:
             found.fill(short, self.exact.find(queries[short], request.part(short)))
         return found
 
-    def _within(self, queries: Any, request: Request) -> Found:
+    def _within(self, queries: Any, request: SearchRequest) -> SearchResult:
         """Take ever more of the nearest rows, until the last is outside the radius."""
         assert request.radii is not None
         found, pending = (
-            Found.empty(queries.shape[0], request.capacity),
+            SearchResult.empty(queries.shape[0], request.capacity),
             np.arange(queries.shape[0]),
         )
-        n_rows = np.count_nonzero(request.names >= 0) if len(request.names) else self._rows.shape[0]
+        n_rows = (
+            np.count_nonzero(request.id_map >= 0) if len(request.id_map) else self._rows.shape[0]
+        )
         for k in CALIBRATED_AT_BUILD[1:]:
             if k > n_rows or not len(pending) or self.effort(k) == EXACTLY:
                 break
-            nearest = self._nearest(queries[pending], Request(k, names=request.names))
+            nearest = self._nearest(queries[pending], SearchRequest(k, id_map=request.id_map))
             is_inside = nearest.distances <= request.radii[pending, None]
             is_done = ~is_inside[:, -1]
             found.fill(

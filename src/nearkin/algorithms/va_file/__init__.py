@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from nearkin._utils.threads import balanced_blocks, run_each
 from nearkin.algorithms import costs
-from nearkin.algorithms.base import Settings
+from nearkin.algorithms.base import BuildParams
 from nearkin.algorithms.brute.scan import Brute
-from nearkin.algorithms.collector import Found, Request
+from nearkin.algorithms.collector import SearchRequest, SearchResult
 from nearkin.algorithms.panels import visiting_step
 from nearkin.algorithms.quantization.codes import TILE_QUERIES, Codebook
 from nearkin.algorithms.quantization.dot_codes import DotCodebook
@@ -24,9 +24,9 @@ from nearkin.metrics.base import Pairs, Rows
 
 _BLOCK_QUERIES = 480
 _BLOCK_BYTES = 1 << 23
-_SMALLEST_BLOCK_WORK = 1 << 24  # In pairs times columns; less is not worth a thread.
-_FEWEST_GUESSED, _MOST_WRONG_SHARE = 2000, 0.05
-_LARGEST_K = 2048  # Beyond this, keeping upper bounds in order costs more than it saves.
+_MIN_BLOCK_WORK = 1 << 24  # In pairs times columns; less is not worth a thread.
+_MIN_GUESSED, _MAX_WRONG_SHARE = 2000, 0.05
+_MAX_K = 2048  # Beyond this, keeping upper bounds in order costs more than it saves.
 
 
 class VAFile:
@@ -34,15 +34,15 @@ class VAFile:
 
     name = "va_file"
 
-    def __init__(self, rows: Rows, settings: Settings) -> None:
+    def __init__(self, rows: Rows, settings: BuildParams) -> None:
         self._rows, self._settings = rows, settings
         book = GridCodebook if settings.metric.p < 4 / 3 else DotCodebook
         self._book: Codebook = book(rows, settings)
         self._brute = Brute(rows, settings)
 
-    def find(self, queries: NDArray[Any], request: Request) -> Found:
+    def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
         """Answer `request` for each query."""
-        if request.radii is None and request.capacity > _LARGEST_K:
+        if request.radii is None and request.capacity > _MAX_K:
             return self._brute.find(queries, request)
         found, given_up = self.find_by_codes(queries, request)
         if len(given_up):
@@ -50,13 +50,13 @@ class VAFile:
         return found
 
     def find_by_codes(
-        self, queries: NDArray[Any], request: Request, may_guess: bool = True
-    ) -> tuple[Found, NDArray[np.intp]]:
+        self, queries: NDArray[Any], request: SearchRequest, may_guess: bool = True
+    ) -> tuple[SearchResult, NDArray[np.intp]]:
         """Answer the queries for which the codes pay, and list the others."""
-        found, sieve = Found.empty(len(queries), request.capacity), self._book.sieve
+        found, sieve = SearchResult.empty(len(queries), request.capacity), self._book.sieve
         given_up, guessed_wrong = np.zeros((2, len(queries)), bool)
         panel_rows, outcomes, guesses = sieve.panels.shape[2], Counter[bool](), Counter[bool]()
-        plan = self._plan(request.capacity, may_guess and len(queries) >= _FEWEST_GUESSED)
+        plan = self._plan(request.capacity, may_guess and len(queries) >= _MIN_GUESSED)
 
         def search(block: slice) -> None:
             if outcomes[True] > 8 * outcomes[False]:  # The codes are of no use for such queries.
@@ -74,7 +74,7 @@ class VAFile:
                 guessed_wrong[block],
             )
             # Where near rows are stored together, the rows seen first say little of the others.
-            is_misled = guesses[True] > _MOST_WRONG_SHARE * guesses.total()
+            is_misled = guesses[True] > _MAX_WRONG_SHARE * guesses.total()
             metric, own = (
                 self._settings.metric,
                 plan._replace(may_guess=False) if is_misled else plan,
@@ -86,7 +86,7 @@ class VAFile:
 
         query_bytes = 14 * self._rows.shape[1] + 64 * request.capacity
         largest = min(_BLOCK_QUERIES, max(2 * TILE_QUERIES, _BLOCK_BYTES // query_bytes))
-        smallest = max(TILE_QUERIES, _SMALLEST_BLOCK_WORK // self._rows.size)
+        smallest = max(TILE_QUERIES, _MIN_BLOCK_WORK // self._rows.size)
         n_jobs = self._settings.n_jobs
         run_each(search, balanced_blocks(len(queries), smallest, largest, n_jobs), n_jobs)
         if len(again := np.flatnonzero(guessed_wrong & ~given_up)):

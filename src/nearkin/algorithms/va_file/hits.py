@@ -16,7 +16,7 @@ from nearkin.simd.cpu import CACHE_LINE
 from nearkin.simd.lanes import minimum
 from nearkin.simd.loads import aligned_zeros, prefetch
 
-_MOST_LINES_PER_TILE = 24
+_MAX_LINES_PER_TILE = 24
 
 
 class Hits(NamedTuple):
@@ -46,8 +46,8 @@ def sift_panel(
     n_tiles = probes.aims.shape[0] // TILE_QUERIES
     # Each tile fetches its share of the next panel, and of this one's full-width codes.
     panel_bytes, codes_bytes = depth * sieve.panels.strides[1], panel_rows * sieve.words.strides[0]
-    panel_lines = minimum(panel_bytes // (n_tiles * CACHE_LINE) + 1, _MOST_LINES_PER_TILE)
-    codes_lines = minimum(codes_bytes // (n_tiles * CACHE_LINE) + 1, _MOST_LINES_PER_TILE)
+    panel_lines = minimum(panel_bytes // (n_tiles * CACHE_LINE) + 1, _MAX_LINES_PER_TILE)
+    codes_lines = minimum(codes_bytes // (n_tiles * CACHE_LINE) + 1, _MAX_LINES_PER_TILE)
     for byte in range(0, panel_rows * sieve.facts.strides[0], CACHE_LINE):
         prefetch(sieve.facts, next_panel * panel_rows * sieve.facts.strides[0] + byte)
     count = 0

@@ -79,14 +79,14 @@ def scan(
     n_queries, n_columns = queries.shape
     reaches, hits, pairs = shortlist.reaches, space.hits, space.pairs
     for query in range(n_queries):
-        reaches[query] = _reach_of(metric, plan, collector.limits[query], n_columns)
+        reaches[query] = _reach_of(metric, plan, collector.worst_distances[query], n_columns)
         sieve.aim(probes, query, reaches[query])
 
     n_active = n_queries
     for visit in range(1, n_panels + 1):
         panel = visit * plan.step % n_panels
         first = panel * panel_rows
-        admitted = collector.admitted(first, minimum(panel_rows, rows.shape[0] - first))
+        admitted = collector.allowed_mask(first, minimum(panel_rows, rows.shape[0] - first))
         count = sift_panel(sieve, probes, hits, panel, (panel + plan.step) % n_panels, admitted)
         count = score_pairs(sieve, probes, hits, panel, count)
         crowded = _shortlist_hits(sieve, probes, shortlist, plan, space, count)
@@ -123,8 +123,8 @@ def scan(
                         count += due & (shortlist.lowers[query, at] <= reaches[query])
                     metric.measure(rows, queries, pairs, count)
                     for pair in range(count):
-                        collector.offer(query, pairs.distances[pair], pairs.rows[pair])
-                    reach = _reach_of(metric, plan, collector.limits[query], n_columns)
+                        collector.add(query, pairs.distances[pair], pairs.rows[pair])
+                    reach = _reach_of(metric, plan, collector.worst_distances[query], n_columns)
                     reaches[query] = minimum(reaches[query], reach)
                 shortlist.counts[query] = 0
                 space.guessed_wrong[query] = reach > shortlist.guesses[query]

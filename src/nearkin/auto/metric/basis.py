@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Floats, Singles
+from nearkin._utils.arrays import Floats, Floats32
 from nearkin.storage.objects import stored
 
 
@@ -21,7 +21,7 @@ def _knots(ordered: Floats, n_ramps: int) -> Floats:
 
 
 @stored
-class Ramps(NamedTuple):
+class PiecewiseLinearBasis(NamedTuple):
     """A ramp rises from 0 to 1 between two quantiles. Each array is (number, ramp).
 
     The outermost ramps go on for one more of their widths, which bounds a far-off query's pull.
@@ -36,7 +36,7 @@ class Ramps(NamedTuple):
     by_value: Floats  # and its standardised value.
 
     @classmethod
-    def of(cls, numbers: Floats, n_ramps: int) -> "Ramps":
+    def of(cls, numbers: Floats, n_ramps: int) -> "PiecewiseLinearBasis":
         """Place the ramps of each column of numbers."""
         ramps = cls(*np.zeros((7, numbers.shape[1], n_ramps)))
         ramps.widths[:] = 1.0
@@ -67,7 +67,7 @@ class Ramps(NamedTuple):
         )
         return np.asarray(((numbers < lowest) | (numbers > highest)) & (lowest < highest)).T
 
-    def rises(self, numbers: Floats) -> Singles:
+    def rises(self, numbers: Floats) -> Floats32:
         """Give how far up each ramp each row is, less the mean, as (number, ramp, row)."""
         starts, widths, lows, highs, means = (array[:, :, None] for array in self[:5])
         with np.errstate(over="ignore"):
@@ -75,7 +75,7 @@ class Ramps(NamedTuple):
         return np.ascontiguousarray(np.clip(rises, lows, highs, out=rises) - means, np.float32)
 
 
-def heights_at(rises: Singles, heights: Floats) -> Singles:
+def heights_at(rises: Floats32, heights: Floats) -> Floats32:
     """Add each number's ramps up, as (number, row), with the same bits in any batch."""
     totals = np.zeros((len(rises), rises.shape[2]), np.float32)
     for ramp in range(rises.shape[1]):

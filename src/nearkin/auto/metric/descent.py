@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Floats, Singles
+from nearkin._utils.arrays import Floats, Floats32
 from nearkin.auto.metric.nca import ANCHOR_TILE, REFERENCE_TILE, Side, gradient
 from nearkin.storage.objects import stored
 
 _ANCHORS = 96
-_FEWEST_REFERENCES, _MOST_REFERENCES, _REFERENCE_VALUES = 256, 2048, 1 << 18
+_MIN_REFERENCES, _MAX_REFERENCES, _REFERENCE_VALUES = 256, 2048, 1 << 18
 # Gaussian priors on the log of a weight, against the summed loss: a column's, and a ramp's.
 _COLUMN_PRIOR, _RAMP_PRIOR = 1.0, 4.0
 _COLUMN_RATE, _RAMP_RATE = 0.2, 0.12
@@ -19,7 +19,7 @@ _AVERAGED_SHARE = 0.3
 
 
 @stored
-class Scales(NamedTuple):
+class MetricWeights(NamedTuple):
     """The weights of a distance."""
 
     heights: Floats  # Of each number's ramps.
@@ -27,17 +27,17 @@ class Scales(NamedTuple):
     guides: Floats  # For each group of guide coordinates.
 
 
-class Lesson(NamedTuple):
+class MetricTrainingData(NamedTuple):
     """Rows to learn from, in random order. Arrays have the row last."""
 
-    rises: Singles
-    levels: Singles
-    targets: Singles
-    masses: Singles
+    rises: Floats32
+    levels: Floats32
+    targets: Floats32
+    masses: Floats32
     units: NDArray[np.intp]
     folds: NDArray[np.intp]
     # For each fold, the coordinates of guides that never saw it: as a later query's will be.
-    guided: list[Singles]
+    guided: list[Floats32]
     guide_groups: NDArray[np.intp]
     is_amount: bool
 
@@ -45,7 +45,7 @@ class Lesson(NamedTuple):
 class _Batch:
     """Some of a lesson's rows, repeated without mass up to a multiple."""
 
-    def __init__(self, lesson: Lesson, rows: NDArray[np.intp], multiple: int) -> None:
+    def __init__(self, lesson: MetricTrainingData, rows: NDArray[np.intp], multiple: int) -> None:
         padded = np.resize(rows, len(rows) + -len(rows) % multiple)
         self._rises, self._guided = (
             lesson.rises.take(padded, axis=2),
@@ -59,15 +59,17 @@ class _Batch:
             lesson.units[padded],
         )
 
-    def side(self, fold: int, heights: Singles, guide_weights: Singles) -> Side:
+    def side(self, fold: int, heights: Floats32, guide_weights: Floats32) -> Side:
         parts = (heights[:, None] @ self._rises)[:, 0], self._guided[fold] * guide_weights[:, None]
         return Side(np.ascontiguousarray(np.concatenate(parts)), *self._facts)
 
-    def on_ramps(self, slopes: Singles) -> Singles:
+    def on_ramps(self, slopes: Floats32) -> Floats32:
         return (self._rises @ slopes[: len(self._rises), :, None])[:, :, 0]
 
 
-def learn_scales(lesson: Lesson, start: Scales, p: int, n_steps: int, seed: int) -> Scales:
+def learn_scales(
+    lesson: MetricTrainingData, start: MetricWeights, p: int, n_steps: int, seed: int
+) -> MetricWeights:
     """Minimise the soft-neighbour error of rows left out, over factors on the weights `start`."""
     members = [np.flatnonzero(lesson.folds == fold) for fold in range(len(lesson.guided))]
     folds = [fold for fold, rows in enumerate(members) if len(rows)]
@@ -80,14 +82,16 @@ def learn_scales(lesson: Lesson, start: Scales, p: int, n_steps: int, seed: int)
     priors = np.where(is_ramp, _RAMP_PRIOR, _COLUMN_PRIOR) / len(lesson.folds)
     priors[0], rates = 0.0, np.where(is_ramp, _RAMP_RATE, _COLUMN_RATE)
 
-    def scales_at(logs: Floats) -> Scales:
+    def scales_at(logs: Floats) -> MetricWeights:
         shared, numbers, ramps, levels, guides = np.split(logs, np.cumsum(sizes)[:-1])
         heights = np.exp(shared + numbers[:, None] + ramps.reshape(start.heights.shape))
         factors = heights, np.exp(shared + levels), np.exp(shared + guides)
-        return Scales(*(first * factor for first, factor in zip(start, factors, strict=True)))
+        return MetricWeights(
+            *(first * factor for first, factor in zip(start, factors, strict=True))
+        )
 
     width = n_numbers + len(lesson.levels) + len(lesson.guide_groups)
-    n_references = min(max(_REFERENCE_VALUES // width, _FEWEST_REFERENCES), _MOST_REFERENCES)
+    n_references = min(max(_REFERENCE_VALUES // width, _MIN_REFERENCES), _MAX_REFERENCES)
     drawn = rng.permutation(len(lesson.folds))[:n_references]
     references = _Batch(lesson, drawn, REFERENCE_TILE)
     logs, momenta, squares, total = np.zeros((4, sum(sizes)))

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nearkin._utils.arrays import Singles
+from nearkin._utils.arrays import Floats32
 from nearkin._utils.threads import blocks
-from nearkin.auto.metric.basis import Ramps, heights_at
-from nearkin.auto.metric.descent import Scales
-from nearkin.auto.metric.supervised import Guides, trend_parts
+from nearkin.auto.metric.basis import PiecewiseLinearBasis, heights_at
+from nearkin.auto.metric.descent import MetricWeights
+from nearkin.auto.metric.supervised import SupervisedFeatures, trend_parts
 from nearkin.storage.objects import stored
 from nearkin.tables.schema import Features
 
@@ -19,28 +19,28 @@ DISTINCT_LEVELS = 24
 _BLOCK_VALUES = 1 << 20
 
 
-def level_codes(features: Features) -> Singles:
+def level_codes(features: Features) -> Floats32:
     """Give the codes that a distance compares, as (category, row)."""
     return np.ascontiguousarray(np.minimum(features.codes, DISTINCT_LEVELS).T, np.float32)
 
 
 @stored
-class LearnedView(NamedTuple):
+class LearnedEmbedding(NamedTuple):
     """Stretched numbers, weighted categories and guides, learned for the norm of exponent `p`."""
 
     metric: str
     p: int
     scaling: str
-    ramps: Ramps
-    guides: Guides
-    scales: Scales
+    ramps: PiecewiseLinearBasis
+    guides: SupervisedFeatures
+    scales: MetricWeights
 
     @property
     def has_trend(self) -> bool:
         """Whether the trend is among the coordinates."""
         return bool(self.scales.guides[-1])
 
-    def _levels(self, features: Features, category: int) -> Singles:
+    def _levels(self, features: Features, category: int) -> Floats32:
         codes, n_levels = features.codes[:, category, None], features.n_levels[category]
         apart = self.scales.mismatches[category]
         if n_levels <= 2:
@@ -48,11 +48,11 @@ class LearnedView(NamedTuple):
         is_level = codes == np.arange(min(n_levels, DISTINCT_LEVELS))
         return is_level * np.float32(apart / 2 ** (1 / self.p))
 
-    def pieces(self, features: Features) -> list[tuple[str | None, Singles]]:
+    def pieces(self, features: Features) -> list[tuple[str | None, Floats32]]:
         """Give the coordinates in runs, each with its column, or None for the trend."""
         rises, weights = self.ramps.rises(features.numbers), self.scales.guides.astype(np.float32)
         numbers = heights_at(rises, self.scales.heights)[:, :, None]
-        pieces: list[tuple[str | None, Singles]] = list(
+        pieces: list[tuple[str | None, Floats32]] = list(
             zip(features.owners[0], numbers, strict=True)
         )
         for category, effects in enumerate(self.guides.of_categories(features.codes)):
@@ -63,7 +63,7 @@ class LearnedView(NamedTuple):
             pieces.append((None, self.guides.trend(parts) * weights[-1]))
         return pieces
 
-    def coordinates(self, features: Features) -> Singles:
+    def coordinates(self, features: Features) -> Floats32:
         """Give the rows to search."""
         size = max(256, _BLOCK_VALUES // (1 + self.ramps.starts.size))
         parts = (features.take(block) for block in blocks(features.n_rows, size))
@@ -104,7 +104,7 @@ class LearnedView(NamedTuple):
 
 
 @stored
-class PlainView(NamedTuple):
+class IdentityEmbedding(NamedTuple):
     """One block of vectors, or all the numbers, just as they are."""
 
     metric: str
@@ -124,4 +124,4 @@ class PlainView(NamedTuple):
         return dict(zip(features.owners[0], (features.numbers / largest).var(axis=0), strict=True))
 
 
-View = LearnedView | PlainView
+Embedding = LearnedEmbedding | IdentityEmbedding

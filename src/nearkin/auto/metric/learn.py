@@ -4,20 +4,30 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nearkin._utils.arrays import Floats, Singles
+from nearkin._utils.arrays import Floats, Floats32
 from nearkin._utils.threads import map_each
 from nearkin.auto.folds import INNER_FOLDS, Plan
-from nearkin.auto.metric.basis import Ramps
-from nearkin.auto.metric.descent import Lesson, Scales, learn_scales
-from nearkin.auto.metric.embedding import LearnedView, PlainView, View, level_codes
-from nearkin.auto.metric.supervised import Guides, choose_penalty, fit_guides, trend_parts
+from nearkin.auto.metric.basis import PiecewiseLinearBasis
+from nearkin.auto.metric.descent import MetricTrainingData, MetricWeights, learn_scales
+from nearkin.auto.metric.embedding import (
+    Embedding,
+    IdentityEmbedding,
+    LearnedEmbedding,
+    level_codes,
+)
+from nearkin.auto.metric.supervised import (
+    SupervisedFeatures,
+    choose_penalty,
+    fit_guides,
+    trend_parts,
+)
 from nearkin.tables.schema import Features
 
 _STEPS = 240  # In all, over the trials.
-_FEWEST_LEARNED_ROWS, _MOST_LEARNED_VALUES = 12, 1 << 24
-_MOST_GUIDING_CLASSES = 32
-_MOST_BENT_NUMBERS, _RAMPS = 200, 8
-_FEWEST_PLAIN_NUMBERS = 16
+_MIN_LEARNED_ROWS, _MAX_LEARNED_VALUES = 12, 1 << 24
+_MAX_GUIDING_CLASSES = 32
+_MAX_BENT_NUMBERS, _RAMPS = 200, 8
+_MIN_PLAIN_NUMBERS = 16
 # Where descent starts: how far apart typical rows are, and what a mismatch and the trend count for.
 _FIRST_SCALE, _FIRST_MISMATCH, _FIRST_TREND = 3.0, 1.5, 2.0
 
@@ -39,17 +49,17 @@ _STYLES = [
 class Candidate(NamedTuple):
     """One distance. Its view for a trial has not seen the targets that the trial scores."""
 
-    by_trial: list[View]
-    final: View
+    by_trial: list[Embedding]
+    final: Embedding
 
 
-def _guiding_targets(targets: Floats, is_amount: bool) -> Singles:
+def _guiding_targets(targets: Floats, is_amount: bool) -> Floats32:
     """Give standardised amounts, or a 0/1 column for each of the commonest classes."""
     if is_amount:
         return targets[:, None].astype(np.float32)
     counts = np.bincount(targets.astype(np.intp))
     commonest = np.argsort(-counts, kind="stable")[
-        : 1 if len(counts) == 2 else _MOST_GUIDING_CLASSES
+        : 1 if len(counts) == 2 else _MAX_GUIDING_CLASSES
     ]
     return (targets[:, None] == commonest).astype(np.float32)
 
@@ -57,7 +67,7 @@ def _guiding_targets(targets: Floats, is_amount: bool) -> Singles:
 def _styles(features: Features, metric: str | None) -> list[_Style]:
     has_columns = features.numbers.shape[1] + features.codes.shape[1] > 0
     styles = [style for style in _STYLES if style.has_trend or has_columns]
-    if not has_columns or features.numbers.shape[1] > _MOST_BENT_NUMBERS:
+    if not has_columns or features.numbers.shape[1] > _MAX_BENT_NUMBERS:
         styles = styles[-1 - has_columns :]
     if metric is None:
         return styles
@@ -67,29 +77,33 @@ def _styles(features: Features, metric: str | None) -> list[_Style]:
 
 
 def _first_scales(
-    style: _Style, ramps: Ramps, guides: Guides, guided: Singles, variance: float
-) -> Scales:
+    style: _Style,
+    ramps: PiecewiseLinearBasis,
+    guides: SupervisedFeatures,
+    guided: Floats32,
+    variance: float,
+) -> MetricWeights:
     groups, n_categories = guides.groups(), len(guides.effects)
     n_weights = np.count_nonzero(ramps.by_rank[:, 0]) + n_categories + len(np.unique(groups))
     scale = _FIRST_SCALE * (n_weights**-0.5 if style.p == 1 else 1.2)
     spreads = np.sqrt(np.bincount(groups, guided.var(axis=1), n_categories + 1) + 1e-3 * variance)
     weights = scale / spreads * np.append(np.ones(n_categories), _FIRST_TREND * style.has_trend)
     heights = ramps.by_rank if style.scaling == "rank" else ramps.by_value
-    return Scales(scale * heights, np.full(n_categories, scale * _FIRST_MISMATCH), weights)
+    return MetricWeights(scale * heights, np.full(n_categories, scale * _FIRST_MISMATCH), weights)
 
 
-def _plain_views(features: Features, metric: str | None) -> list[View]:
-    views: list[View] = [
-        PlainView(metric or "cosine", block) for block in range(len(features.blocks))
+def _plain_views(features: Features, metric: str | None) -> list[Embedding]:
+    views: list[Embedding] = [
+        IdentityEmbedding(metric or "cosine", block) for block in range(len(features.blocks))
     ]
     n_numbers = len(features.owners[0])
     # Pixels, spectra and embeddings are often best left in their own units.
     if (
-        n_numbers >= _FEWEST_PLAIN_NUMBERS
+        n_numbers >= _MIN_PLAIN_NUMBERS
         and len(set(features.owners[0])) == n_numbers
         and not features.n_levels
     ):
-        views.append(PlainView(metric or "euclidean", None))
+        views.append(IdentityEmbedding(metric or "euclidean", None))
     return views
 
 
@@ -103,8 +117,8 @@ def learn_distances(
     n_jobs: int | None,
 ) -> list[Candidate]:
     """Learn from the plan's sample, which is what the first three arguments hold."""
-    ramps = Ramps.of(
-        features.numbers, _RAMPS if features.numbers.shape[1] <= _MOST_BENT_NUMBERS else 1
+    ramps = PiecewiseLinearBasis.of(
+        features.numbers, _RAMPS if features.numbers.shape[1] <= _MAX_BENT_NUMBERS else 1
     )
     rises, levels, guiding = (
         ramps.rises(features.numbers),
@@ -115,7 +129,7 @@ def learn_distances(
     penalty = choose_penalty(parts, guiding, np.array([trial.is_learned for trial in trials]))
     (guides,) = fit_guides(features, parts, guiding, np.ones((1, len(targets)), bool), penalty)
 
-    def prepare(number: int) -> tuple[Guides, Lesson]:
+    def prepare(number: int) -> tuple[SupervisedFeatures, MetricTrainingData]:
         trial = trials[number]
         rows, masks = (
             np.flatnonzero(trial.is_learned),
@@ -123,9 +137,9 @@ def learn_distances(
         )
         masks[1 + trial.folds, rows] = False
         own, *inner = fit_guides(features, parts, guiding, masks, penalty)
-        kept = slice(max(2048, _MOST_LEARNED_VALUES // (1 + ramps.starts.size)))
-        rows = rows[kept] if len(rows) >= _FEWEST_LEARNED_ROWS else rows[:0]
-        lesson = Lesson(
+        kept = slice(max(2048, _MAX_LEARNED_VALUES // (1 + ramps.starts.size)))
+        rows = rows[kept] if len(rows) >= _MIN_LEARNED_ROWS else rows[:0]
+        lesson = MetricTrainingData(
             rises[:, :, rows],
             levels[:, rows],
             targets[rows].astype(np.float32),
@@ -146,7 +160,7 @@ def learn_distances(
     styles = _styles(features, metric)
     jobs = [(style, number) for style in styles for number in range(len(trials))]
 
-    def learn(job: tuple[_Style, int]) -> Scales:
+    def learn(job: tuple[_Style, int]) -> MetricWeights:
         style, number = job
         start = _first_scales(style, ramps, guides, guided, variance)
         return learn_scales(lessons[number], start, style.p, _STEPS // len(trials), number)
@@ -155,9 +169,10 @@ def learn_distances(
     candidates = [Candidate([view] * len(trials), view) for view in _plain_views(features, metric)]
     for style in styles:
         scales = [learned[style, number] for number in range(len(trials))]
-        mean = Scales(*(np.mean(arrays, axis=0) for arrays in zip(*scales, strict=True)))
-        views: list[View] = [
-            LearnedView(*style[:3], ramps, *own) for own in zip(trial_guides, scales, strict=True)
+        mean = MetricWeights(*(np.mean(arrays, axis=0) for arrays in zip(*scales, strict=True)))
+        views: list[Embedding] = [
+            LearnedEmbedding(*style[:3], ramps, *own)
+            for own in zip(trial_guides, scales, strict=True)
         ]
-        candidates.append(Candidate(views, LearnedView(*style[:3], ramps, guides, mean)))
+        candidates.append(Candidate(views, LearnedEmbedding(*style[:3], ramps, guides, mean)))
     return candidates

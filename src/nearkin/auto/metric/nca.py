@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Singles
+from nearkin._utils.arrays import Floats32
 from nearkin.simd.across import lane_sum
 from nearkin.simd.compiler import kernel
 from nearkin.simd.lanes import absolute, filled, minimum, where
@@ -18,13 +18,13 @@ from nearkin.simd.loads import load, load_column, store
 # The numbers of anchors and of references are multiples of these.
 ANCHOR_TILE, REFERENCE_TILE = 4, 32
 
-_SMALLEST_SQUARE = np.float32(1e-2)  # Below this, a root's slope is too steep to follow.
+_MIN_SQUARE = np.float32(1e-2)  # Below this, a root's slope is too steep to follow.
 _FLOOR = 0.02  # Added to a probability, so that a wrong label pulls only so hard.
 _OUTLIER = 3.0  # So does a miss of many typical misses.
 
 
 @kernel
-def _add_gaps(anchors: Singles, references: Singles, caps: Singles, distances: Singles) -> None:
+def _add_gaps(anchors: Floats32, references: Floats32, caps: Floats32, distances: Floats32) -> None:
     """Add up each pair's absolute differences, none of which counts for more than its cap."""
     n_anchors, n_references = distances.shape
     for first in range(0, n_references, REFERENCE_TILE):
@@ -39,11 +39,11 @@ def _add_gaps(anchors: Singles, references: Singles, caps: Singles, distances: S
 
 @kernel
 def _pull(
-    anchors: Singles,
-    references: Singles,
-    slopes: Singles,
-    on_anchors: Singles,
-    on_references: Singles,
+    anchors: Floats32,
+    references: Floats32,
+    slopes: Floats32,
+    on_anchors: Floats32,
+    on_references: Floats32,
 ) -> None:
     """Carry the slopes of the pairs' Manhattan distances over to the coordinates."""
     n_anchors, n_references = slopes.shape
@@ -61,7 +61,7 @@ def _pull(
 
 
 @kernel
-def _sum_unlike(anchors: Singles, references: Singles, slopes: Singles, sums: Singles) -> None:
+def _sum_unlike(anchors: Floats32, references: Floats32, slopes: Floats32, sums: Floats32) -> None:
     """For each category, add up the slopes of the pairs that differ in it."""
     n_anchors, n_references = slopes.shape
     for row in range(anchors.shape[0]):
@@ -77,23 +77,23 @@ def _sum_unlike(anchors: Singles, references: Singles, slopes: Singles, sums: Si
 class Side(NamedTuple):
     """The anchors, or the references."""
 
-    coordinates: Singles
-    levels: Singles  # Codes, which only ever match or differ.
-    targets: Singles  # An amount or a class number for each row.
-    masses: Singles
+    coordinates: Floats32
+    levels: Floats32  # Codes, which only ever match or differ.
+    targets: Floats32  # An amount or a class number for each row.
+    masses: Floats32
     units: NDArray[np.intp]  # A row is never predicted by one of its own unit.
 
 
 class Gradient(NamedTuple):
     """The slopes of the mean loss."""
 
-    anchors: Singles
-    references: Singles
-    log_level_weights: Singles
+    anchors: Floats32
+    references: Floats32
+    log_level_weights: Floats32
     mean_square: float  # Of the misses, for amounts.
 
 
-def _distances(anchors: Side, references: Side, level_weights: Singles, p: int) -> Singles:
+def _distances(anchors: Side, references: Side, level_weights: Floats32, p: int) -> Floats32:
     left, right = anchors.coordinates, references.coordinates
     mismatches = level_weights**p
     own, others = (side.levels * mismatches[:, None] for side in (anchors, references))
@@ -106,13 +106,13 @@ def _distances(anchors: Side, references: Side, level_weights: Singles, p: int) 
     distances -= (2 * left.T) @ right
     distances += np.einsum("ij,ij->j", left, left)[:, None]
     distances += np.einsum("ij,ij->j", right, right)
-    return np.sqrt(np.maximum(distances, _SMALLEST_SQUARE, out=distances), out=distances)
+    return np.sqrt(np.maximum(distances, _MIN_SQUARE, out=distances), out=distances)
 
 
 def gradient(
     anchors: Side,
     references: Side,
-    level_weights: Singles,
+    level_weights: Floats32,
     p: int,
     is_amount: bool,
     mean_square: float | None = None,
