@@ -67,6 +67,7 @@ def sifted(shape, metric, n_axes, scale, monkeypatch):
 
 
 @pytest.mark.simd
+@pytest.mark.byte_product
 @pytest.mark.parametrize(("metric", "n_axes"), CODES)
 def test_byte_codes_bound_the_distance(metric, n_axes, monkeypatch):
     for shape in SHAPES:

@@ -1,5 +1,7 @@
 """Every algorithm, norm and dtype gives the oracle's answer, bit for bit."""
 
+from itertools import product
+
 import numpy as np
 import oracle
 import pytest
@@ -10,15 +12,17 @@ from nearkin.algorithms import va_file
 from nearkin.algorithms.collector import SearchRequest
 
 ALGORITHMS = ["brute", "kd_tree", "va_file", "ball_tree"]
+# The first five have SIMD filters of their own.
 NORMS = [
-    pytest.param("euclidean", {}, marks=pytest.mark.simd),
-    pytest.param("manhattan", {}, marks=pytest.mark.simd),
-    pytest.param("cosine", {}, marks=pytest.mark.simd),
-    pytest.param("chebyshev", {}, marks=pytest.mark.simd),
-    pytest.param("minkowski", {"p": 3}, marks=pytest.mark.simd),
+    ("euclidean", {}),
+    ("manhattan", {}),
+    ("cosine", {}),
+    ("chebyshev", {}),
+    ("minkowski", {"p": 3}),
     ("minkowski", {"p": 1.2}),
     ("minkowski", {"p": 0.5}),
 ]
+DTYPES = {"float32": ["f4", "u1", "i2"], "float64": ["f8", "i8", "i4"]}
 # Around the edges of tiles, panels, leaves, nodes, words and cache lines.
 ROW_COUNTS = [1, 2, 17, 32, 33, 63, 193, 255, 256, 257, 511, 513, 1025]
 COLUMN_COUNTS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33, 63, 64, 65]
@@ -26,11 +30,18 @@ QUERY_COUNTS = [1, 3, 4, 5, 6, 7, 13]
 K_VALUES = [1, 2, 7, 8, 9, 16, 17, 256, 257, 10_000]
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
-@pytest.mark.parametrize(
-    "dtypes", [["f4", "u1", "i2"], ["f8", "i8", "i4"]], ids=["float32", "float64"]
-)
-@pytest.mark.parametrize(("metric", "parameters"), NORMS)
+def searches():
+    for (number, norm), stored_as, algorithm in product(enumerate(NORMS), DTYPES, ALGORITHMS):
+        marks = []
+        if stored_as == "float32" and algorithm != "ball_tree" and number < 5:
+            marks = [pytest.mark.simd]
+        elif stored_as == "float32" and number < 3:
+            marks = [pytest.mark.boundscheck]
+        name = "-".join([norm[0], *map(str, norm[1].values()), stored_as, algorithm])
+        yield pytest.param(*norm, DTYPES[stored_as], algorithm, marks=marks, id=name)
+
+
+@pytest.mark.parametrize(("metric", "parameters", "dtypes", "algorithm"), list(searches()))
 def test_search_equals_the_oracle(metric, parameters, dtypes, algorithm):
     rng = np.random.default_rng(0)
     for shape in [*SHAPES] * 4:
@@ -74,7 +85,13 @@ def va_file_of(rows, metric="euclidean"):
 
 
 @pytest.mark.simd
-@pytest.mark.parametrize("metric", ["euclidean", "cosine", "manhattan"])
+@pytest.mark.parametrize(
+    "metric",
+    [
+        *(pytest.param(name, marks=pytest.mark.byte_product) for name in ("euclidean", "cosine")),
+        "manhattan",
+    ],
+)
 @pytest.mark.parametrize("shape", ["gaussian", "offset", "low rank"])
 def test_codes_answer_ordinary_queries_without_brute_force(shape, metric):
     rows, queries = rows_and_queries(np.random.default_rng(2), shape, 9001, 25, 67, np.float32)

@@ -320,6 +320,7 @@ def test_experts_settle_the_effort(algorithm, monkeypatch):
 
 
 @pytest.mark.simd
+@pytest.mark.byte_product
 @pytest.mark.parametrize("n_columns", [5, 70])
 def test_tiles_of_short_codes_rank_as_float64_does(n_columns):
     rows = manifold(333, n_columns)

@@ -74,7 +74,11 @@ class Case:
 def cases():
     for make in DATA:
         for weights in [*WEIGHT_NAMES, decaying]:
-            marks = [pytest.mark.simd] if weights == "rank" and make in (_groups, _plateau) else []
+            marks = (
+                [pytest.mark.boundscheck]
+                if weights == "rank" and make in (_groups, _plateau)
+                else []
+            )
             yield pytest.param(make, weights, marks=marks)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -36,12 +37,15 @@ def run_python(arguments, environment):
     return result.stdout
 
 
-def run_kernel_tests(environment, keywords):
+# A marker that is lost would shrink these runs without failing any test.
+MIN_TESTS = {"simd": 80, "byte_product": 14, "simd or boundscheck": 87}
+
+
+def run_kernel_tests(environment, markers):
     output = run_python(
-        ["-m", "pytest", "-qx", "-p", "no:cacheprovider", "-m", "simd", "-k", keywords, "tests"],
-        environment,
+        ["-m", "pytest", "-qx", "-p", "no:cacheprovider", "-m", markers, "tests"], environment
     )
-    assert " passed" in output
+    assert int(re.search(r"(\d+) passed", output)[1]) >= MIN_TESTS[markers]
 
 
 @pytest.mark.parametrize("form", X86_FORMS)
@@ -64,15 +68,11 @@ def test_each_instruction_set(form):
         == form
     )
     # These two differ from the forms beside them in the byte product alone.
-    only_codes = form in ("avx2_vnni", "avx512")
-    run_kernel_tests(
-        environment,
-        "codes and not manhattan" if only_codes else "not (float64 or ball_tree or learning)",
-    )
+    run_kernel_tests(environment, "byte_product" if form in ("avx2_vnni", "avx512") else "simd")
 
 
 def test_with_bounds_checks():
-    run_kernel_tests({"NUMBA_BOUNDSCHECK": "1"}, "not (float64 or chebyshev or minkowski)")
+    run_kernel_tests({"NUMBA_BOUNDSCHECK": "1"}, "simd or boundscheck")
 
 
 def test_bounds_checks_cover_vector_loads_and_stores():
