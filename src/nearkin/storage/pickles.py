@@ -30,6 +30,13 @@ def _record_reader(name: str) -> type:
     return Reader
 
 
+class _Discarded:
+    """Stands for an object that was only ever the value of a cached property."""
+
+    def __new__(cls, *fields: Any) -> "_Discarded":
+        return super().__new__(cls)
+
+
 class _Unpickler(numpy_pickle.NumpyUnpickler):
     def find_class(self, module: str, name: str) -> Any:
         # The Dask estimators share their names with the plain ones, and have not moved.
@@ -37,6 +44,8 @@ class _Unpickler(numpy_pickle.NumpyUnpickler):
             if name in IN_PICKLES:
                 is_record = IN_PICKLES[name].kind == "record"
                 return _record_reader(name) if is_record else class_of(name)
+            if name in ("Frame", "Multiplier"):
+                return _Discarded
             if name in nearkin.__all__:
                 return getattr(nearkin, name)
         return super().find_class(module, name)
