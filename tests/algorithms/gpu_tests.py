@@ -14,7 +14,8 @@ import torch
 from samples import SHAPES, rows_and_queries
 
 import nearkin as nk
-from nearkin.algorithms.collector import NO_ROW, SearchRequest
+from nearkin.algorithms.base import SearchRequest
+from nearkin.algorithms.collector import NO_ROW
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:

@@ -9,7 +9,7 @@ from samples import SHAPES, rows_and_queries
 
 import nearkin as nk
 from nearkin.algorithms import va_file
-from nearkin.algorithms.collector import SearchRequest
+from nearkin.algorithms.base import SearchRequest
 
 ALGORITHMS = ["brute", "kd_tree", "va_file", "ball_tree"]
 # The first five have SIMD filters of their own.

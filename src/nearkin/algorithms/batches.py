@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.threads import blocks
-from nearkin.algorithms.collector import SearchRequest, SearchResult
+from nearkin.algorithms.base import SearchRequest, SearchResult
 
 # Work on results goes in batches of about this many.
 BATCH_RESULTS = 1 << 20

@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Positions
-from nearkin.algorithms.collector import NO_ROW, Collector, SearchRequest
+from nearkin.algorithms.base import SearchRequest
+from nearkin.algorithms.collector import NO_ROW, Collector
 from nearkin.algorithms.rows import like_rows
 from nearkin.metrics.base import PAIRS_AT_ONCE, Metric, Pairs, Queries, Rows
 from nearkin.simd.compiler import kernel

@@ -2,9 +2,10 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -23,7 +24,7 @@ from nearkin.algorithms.graph import Graph
 from nearkin.algorithms.inverted import Inverted
 from nearkin.algorithms.kd_tree import KDTree
 from nearkin.algorithms.lsh import HashTables
-from nearkin.algorithms.recall.target import APPROXIMATE_NAMES, RecallTarget, checked_recall_target
+from nearkin.algorithms.recall.target import APPROXIMATE_NAMES, checked_recall_target
 from nearkin.algorithms.recall.tuned_search import (
     CALIBRATED_AT_BUILD,
     EXACTLY,
@@ -32,10 +33,6 @@ from nearkin.algorithms.recall.tuned_search import (
 )
 from nearkin.algorithms.transformed import Prepared, Refined
 from nearkin.algorithms.va_file import VAFile
-from nearkin.index.validation import (
-    stored_rows,
-)
-from nearkin.metrics import make_space
 from nearkin.metrics.base import Rows
 from nearkin.metrics.binary import SetSpace
 from nearkin.metrics.custom import Compiled, FunctionSpace, PrecomputedSpace
@@ -92,24 +89,70 @@ def _as_float64_rows(rows: Any) -> Rows:
     return read_only(np.ascontiguousarray(rows, np.float64))
 
 
-class IndexConfig(NamedTuple):
-    """All that is needed to build on a block of an index's rows."""
+@dataclass(kw_only=True, eq=False, repr=False)
+class SearchParams:
+    """How to search, as the user gave it. `Index` takes these, and the estimators inherit them."""
 
-    space: Space
-    algorithm: str  # As asked for.
-    goal: RecallTarget
-    settings: BuildParams
-    no_rows: Any  # An empty block, which shows the rows' width and whether they are sparse.
+    algorithm: str = "auto"
+    recall: float = 1.0
+    algorithm_params: Mapping[str, int] | None = None
+    n_jobs: int | None = None
+    random_state: int = 0
     device: str = "cpu"
 
-    @property
-    def is_precomputed(self) -> bool:
-        """Whether rows hold distances."""
-        return isinstance(self.space, PrecomputedSpace)
+
+SEARCH_PARAM_NAMES = tuple(field.name for field in fields(SearchParams))
+
+
+def search_params_of(owner: SearchParams) -> SearchParams:
+    """Copy the search parameters out of an estimator."""
+    return SearchParams(**{name: getattr(owner, name) for name in SEARCH_PARAM_NAMES})
+
+
+def check_search_params(params: SearchParams, space: Space, is_sparse: bool = False) -> None:
+    """Refuse parameters that are invalid, or that do not suit the metric or the kind of rows."""
+    checked_build_params(space.metric, params.n_jobs, params.random_state)
+    check_algorithm(params.algorithm, space)
+    checked_recall_target(params.algorithm, params.recall, params.algorithm_params)
+    is_plain = isinstance(space, NormSpace) and space.metric.p == 2 and not is_sparse
+    check_device(params.device, is_plain and params.algorithm in ("auto", "brute"))
+
+
+class IndexConfig:
+    """All that is needed to build on a block of an index's rows. It never changes."""
+
+    def __init__(self, space: Space, params: SearchParams, empty_rows: Any) -> None:
+        self.space = space
+        self.empty_rows = empty_rows  # No rows, in the stored rows' width, dtype and storage.
+        self.n_features = int(empty_rows.shape[1])
+        self.is_sparse = not isinstance(empty_rows, np.ndarray)
+        self.is_precomputed = isinstance(space, PrecomputedSpace)
+        self.takes_sparse_queries = params.algorithm not in TREES
+        self.build_params = checked_build_params(space.metric, params.n_jobs, params.random_state)
+        self.goal = checked_recall_target(params.algorithm, params.recall, params.algorithm_params)
+        self.params = replace(
+            params,
+            recall=self.goal.recall,
+            algorithm_params=self.goal.parameters,
+            random_state=self.build_params.seed,
+        )
+        self.may_be_approximate = (
+            params.device == "cpu"
+            and params.recall < 1
+            and params.algorithm in ("auto", *APPROXIMATE_NAMES)
+        )
+        self.algorithm, self.device, self.settings = (
+            params.algorithm,
+            params.device,
+            self.build_params,
+        )
 
     def exactly(self, algorithm: str) -> "IndexConfig":
-        """Give the recipe of an exact algorithm on the CPU, for the same rows."""
-        return self._replace(algorithm=algorithm, goal=RecallTarget(), device="cpu")
+        """Give the configuration of an exact algorithm on the CPU, for the same rows."""
+        params = replace(
+            self.params, algorithm=algorithm, recall=1.0, algorithm_params=None, device="cpu"
+        )
+        return IndexConfig(self.space, params, self.empty_rows)
 
     def build(self, rows: Any, state: dict[str, Any] | None = None) -> Algorithm:
         """Build what was asked for, or restore an approximate search from its `state`."""
@@ -184,35 +227,14 @@ def _build_for_norm(algorithm: str, rows: Rows, settings: BuildParams) -> Algori
     return _FOR_NORMS[algorithm](rows, settings)
 
 
-def recipe_and_rows(
-    X: Any,
-    metric: Any,
-    metric_params: Any,
-    algorithm: str,
-    recall: float,
-    algorithm_params: Any,
-    n_jobs: int | None,
-    random_state: int,
-    copy: bool,
-    device: str,
-) -> tuple[IndexConfig, Any]:
-    """Check all that `Index` is given."""
-    space = make_space(metric, metric_params)
-    settings = checked_build_params(space.metric, n_jobs, random_state)
-    check_algorithm(algorithm, space)
-    goal = checked_recall_target(algorithm, recall, algorithm_params)
-    is_plain = isinstance(space, NormSpace) and space.metric.p == 2 and not sparse.issparse(X)
-    check_device(device, is_plain and algorithm in ("auto", "brute"))
-    space.read_columns(X)
-    rows = stored_rows(X, "X", space, n_jobs, copy)
-    if algorithm == "inverted":
+def configure(space: Space, params: SearchParams, rows: Any) -> tuple[IndexConfig, Any]:
+    """Fit the space to an index's first rows; give those in the storage that the algorithm takes."""
+    if params.algorithm == "inverted":
         rows = sparse.csr_array(rows)
     space.fit(rows)
-    if sparse.issparse(rows) and algorithm in (*TREES, "va_file", "graph"):
+    if sparse.issparse(rows) and params.algorithm in (*TREES, "va_file", "graph"):
         warnings.warn(
-            f"algorithm={algorithm!r} cannot search sparse rows; using 'auto'.", stacklevel=3
+            f"algorithm={params.algorithm!r} cannot search sparse rows; using 'auto'.", stacklevel=4
         )
-        algorithm, goal = "auto", RecallTarget(goal.recall)
-    return IndexConfig(
-        space, algorithm, goal, settings._replace(metric=space.metric), rows[:0].copy(), device
-    ), rows
+        params = replace(params, algorithm="auto", algorithm_params=None)
+    return IndexConfig(space, params, rows[:0].copy()), rows

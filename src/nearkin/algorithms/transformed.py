@@ -8,10 +8,9 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import read_only
 from nearkin._utils.threads import balanced_blocks, blocks, run_each
-from nearkin.algorithms.base import Algorithm, BuildParams
+from nearkin.algorithms.base import Algorithm, BuildParams, SearchRequest, SearchResult
 from nearkin.algorithms.batches import BATCH_RESULTS, radius_batches
 from nearkin.algorithms.candidates import measure_candidates
-from nearkin.algorithms.collector import SearchRequest, SearchResult
 from nearkin.algorithms.rows import MAX_VALUE
 from nearkin.metrics.base import FLOAT64, Rows
 from nearkin.metrics.norms import p_norm

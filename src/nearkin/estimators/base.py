@@ -142,7 +142,7 @@ class NeighborsBase(Estimator):
             device=self.device,
             algorithm_params=self.algorithm_params,
         )
-        n_rows, n_columns = len(index), index._snapshot.config.no_rows.shape[1]
+        n_rows, n_columns = len(index), index._snapshot.config.empty_rows.shape[1]
         if n_rows == 0:
             raise ValueError(
                 f"Found array with 0 sample(s) (shape={(0, n_columns)}) while a minimum of 1 is "

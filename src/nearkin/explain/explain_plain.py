@@ -38,7 +38,7 @@ def rows_in_order(snapshot: Snapshot, ids: NDArray[np.int64]) -> Any:
     return (
         snapshot.rows_of(np.sort(ids))[np.argsort(np.argsort(ids))]
         if len(ids)
-        else snapshot.config.no_rows
+        else snapshot.config.empty_rows
     )
 
 

@@ -10,7 +10,13 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
 from nearkin._utils.arrays import read_only
-from nearkin.algorithms.config import TREES, recipe_and_rows
+from nearkin.algorithms.config import (
+    SEARCH_PARAM_NAMES,
+    TREES,
+    SearchParams,
+    check_search_params,
+    configure,
+)
 from nearkin.algorithms.devices import why_unusable
 from nearkin.algorithms.recall.calibration import recalls
 from nearkin.algorithms.recall.target import APPROXIMATE_NAMES
@@ -24,7 +30,15 @@ from nearkin.index.validation import (
     checked_radii,
     stored_rows,
 )
+from nearkin.metrics import make_space
 from nearkin.storage.objects import stored
+
+
+def _configured(X: Any, metric: Any, metric_params: Any, params: SearchParams, copy: bool) -> Any:
+    space = make_space(metric, metric_params)
+    check_search_params(params, space, sparse.issparse(X))
+    space.read_columns(X)
+    return configure(space, params, stored_rows(X, "X", space, params.n_jobs, copy))
 
 
 @stored
@@ -85,18 +99,15 @@ class Index:
         *,
         algorithm_params: Mapping[str, int] | None = None,
     ) -> None:
-        config, rows = recipe_and_rows(
-            X,
-            metric,
-            metric_params,
-            algorithm,
-            recall,
-            algorithm_params,
-            n_jobs,
-            random_state,
-            copy,
-            device,
+        params = SearchParams(
+            algorithm=algorithm,
+            recall=recall,
+            algorithm_params=algorithm_params,
+            n_jobs=n_jobs,
+            random_state=random_state,
+            device=device,
         )
+        config, rows = _configured(X, metric, metric_params, params, copy)
         if config.is_precomputed and rows.shape[0] != rows.shape[1]:
             raise ValueError(
                 f"Precomputed matrix must be square. Input is a {rows.shape[0]}x{rows.shape[1]} "
@@ -113,7 +124,7 @@ class Index:
     def __repr__(self) -> str:
         config = self._snapshot.config
         return (
-            f"<Index of {len(self)} x {config.no_rows.shape[1]}, metric={config.space.name!r}, "
+            f"<Index of {len(self)} x {config.empty_rows.shape[1]}, metric={config.space.name!r}, "
             f"algorithm={self.algorithm!r}>"
         )
 
@@ -317,13 +328,13 @@ class Index:
     def _conformed(self, matrix: Any, name: str, owner: str = "Index") -> Any:
         """Give checked rows the width and the storage of the index's own."""
         config = self._snapshot.config
-        if matrix.shape[1] != config.no_rows.shape[1]:
+        if matrix.shape[1] != config.empty_rows.shape[1]:
             raise ValueError(
                 f"{name} has {matrix.shape[1]} features, but {owner} is expecting "
-                f"{config.no_rows.shape[1]} features as input."
+                f"{config.empty_rows.shape[1]} features as input."
             )
         is_dense = isinstance(matrix, np.ndarray)
-        if is_dense == isinstance(config.no_rows, np.ndarray) or config.is_precomputed:
+        if is_dense == isinstance(config.empty_rows, np.ndarray) or config.is_precomputed:
             return matrix
         if is_dense:
             return sparse.csr_array(
@@ -345,7 +356,14 @@ class Index:
         # Exact structures depend on the CPU and are quickly made again, so they are left out.
         with self._editing:
             self._snapshot = snapshot = self._snapshot.compacted()
-        space, algorithm, goal, (_, n_jobs, seed), _, device = snapshot.config
+        config = snapshot.config
+        space, algorithm, goal, (_, n_jobs, seed), device = (
+            config.space,
+            config.algorithm,
+            config.goal,
+            config.settings,
+            config.device,
+        )
         segments = [(segment.n_live, segment.state()) for segment in snapshot.segments]
         rows, ids = snapshot.rows(), snapshot.ids()
         if snapshot.config.is_precomputed and len(ids) < snapshot.next_id:
@@ -374,24 +392,16 @@ class Index:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        settings = (
-            state[key]
-            for key in (
-                "rows",
-                "metric",
-                "metric_params",
-                "algorithm",
-                "recall",
-                "algorithm_params",
-                "n_jobs",
-                "random_state",
-            )
-        )
         # A file opens anywhere, and the answers are the same without the GPU.
         device = (
             "cpu" if state["device"] == "cpu" or why_unusable(state["device"]) else state["device"]
         )
-        config, rows = recipe_and_rows(*settings, False, device)  # type: ignore[call-arg]
+        params = SearchParams(
+            **{name: state[name] for name in SEARCH_PARAM_NAMES} | {"device": device}
+        )
+        config, rows = _configured(
+            state["rows"], state["metric"], state["metric_params"], params, False
+        )
         ids, next_id = checked_ids(state["ids"], "ids"), int(state["next_id"])
         if (
             not np.array_equal(ids, state["ids"])

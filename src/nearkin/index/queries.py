@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.threads import blocks
+from nearkin.algorithms.base import SearchRequest, SearchResult
 from nearkin.algorithms.batches import BATCH_RESULTS, radius_batches
-from nearkin.algorithms.collector import NO_ROW, SearchRequest, SearchResult
+from nearkin.algorithms.collector import NO_ROW
 from nearkin.index.duplicates import DuplicateGroups, offer_members, runs
 from nearkin.index.snapshot import Snapshot
 

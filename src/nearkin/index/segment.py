@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import read_only
-from nearkin.algorithms.base import Algorithm
-from nearkin.algorithms.collector import SearchRequest, SearchResult
+from nearkin.algorithms.base import Algorithm, SearchRequest, SearchResult
 from nearkin.algorithms.config import IndexConfig
 from nearkin.algorithms.recall.tuned_search import RecallTunedSearch
 from nearkin.algorithms.rows import pick_rows

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin.algorithms.auto_select import MAX_BRUTE_ROWS
-from nearkin.algorithms.collector import SearchRequest, SearchResult
+from nearkin.algorithms.base import SearchRequest, SearchResult
 from nearkin.algorithms.config import IndexConfig
 from nearkin.algorithms.recall.tuned_search import RecallTunedSearch
 from nearkin.algorithms.rows import stack_rows
@@ -93,13 +93,15 @@ class Snapshot:
 
     def rows(self) -> Rows:
         """Give the row of each live id."""
-        return stack_rows([segment.live_rows() for segment in self.segments], self.config.no_rows)
+        return stack_rows(
+            [segment.live_rows() for segment in self.segments], self.config.empty_rows
+        )
 
     def rows_of(self, ids: NDArray[np.int64]) -> Rows:
         """Give the rows of live ids, which must be ascending."""
         cuts = np.searchsorted(ids, [segment.ids[0] for segment in self.segments[1:]])
         parts = map(Segment.rows_of, self.segments, np.split(ids, cuts))
-        return stack_rows(list(parts), self.config.no_rows)
+        return stack_rows(list(parts), self.config.empty_rows)
 
     def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
         """Answer a request for at most `n_heads` results."""
@@ -131,7 +133,7 @@ class Snapshot:
         merged = self.segments[len(kept) :]
         if merged:
             rows = stack_rows(
-                [*(segment.live_rows() for segment in merged), rows], self.config.no_rows
+                [*(segment.live_rows() for segment in merged), rows], self.config.empty_rows
             )
             ids = np.concatenate([*(segment.live_ids() for segment in merged), ids])
         segments = (*kept, self._build(rows, ids, is_first=not kept))
@@ -150,7 +152,7 @@ class Snapshot:
         """Rebuild approximate segments that hold removed rows, on which their answers depend."""
         segments = [
             self._build(
-                stack_rows([one.live_rows()], self.config.no_rows), one.live_ids(), not place
+                stack_rows([one.live_rows()], self.config.empty_rows), one.live_ids(), not place
             )
             if one.n_live < len(one.ids) and isinstance(one.algorithm, RecallTunedSearch)
             else one
@@ -215,7 +217,7 @@ class Snapshot:
             if segment.n_live * sparsest > len(segment.ids):
                 kept.append(segment)
             elif segment.n_live:
-                rows = stack_rows([segment.live_rows()], self.config.no_rows)
+                rows = stack_rows([segment.live_rows()], self.config.empty_rows)
                 kept.append(self._build(rows, segment.live_ids(), is_first=not kept))
         return replace(self, segments=tuple(kept))
 

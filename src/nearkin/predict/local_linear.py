@@ -32,7 +32,7 @@ def check_linear(snapshot: Snapshot, ridge: object) -> None:
     """Refuse a penalty, or a kind of rows, that the fit cannot take."""
     if not (isinstance(ridge, int | float | np.number) and 1e-6 <= float(ridge) < np.inf):
         raise ValueError(f"ridge must be a finite number from 1e-6 up; got {ridge!r}.")
-    if snapshot.config.is_precomputed or not isinstance(snapshot.config.no_rows, np.ndarray):
+    if snapshot.config.is_precomputed or not isinstance(snapshot.config.empty_rows, np.ndarray):
         raise ValueError(
             "aggregate='linear' fits a plane to dense rows, and these are sparse or precomputed; "
             "pass X.toarray(), or choose another aggregate."

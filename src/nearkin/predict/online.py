@@ -88,8 +88,8 @@ class OnlineBuffer:
         return (
             isinstance(config.space, NormSpace)
             and config.goal.recall == 1
-            and isinstance(config.no_rows, np.ndarray)
-            and 2 * len(memory.index) * config.no_rows.shape[1] <= _MAX_VALUES
+            and isinstance(config.empty_rows, np.ndarray)
+            and 2 * len(memory.index) * config.empty_rows.shape[1] <= _MAX_VALUES
             and not (
                 memory.is_2d or memory.has_zero_mass or memory.class_weight or callable(weights)
             )
@@ -101,7 +101,7 @@ class OnlineBuffer:
     def __init__(self, memory: TrainingSet, rule: tuple[Any, ...]) -> None:
         self.rule, self._memory, self._lock = rule, memory, threading.Lock()
         k, weights, aggregate, tie_break, self._window = rule
-        self.n_rows, n_columns = len(memory.index), memory.snapshot.config.no_rows.shape[1]
+        self.n_rows, n_columns = len(memory.index), memory.snapshot.config.empty_rows.shape[1]
         self._capacity = capacity = min(self._window or _MAX_VALUES, 2 * self.n_rows + 256)
         self._rows, self._targets = np.zeros((capacity, n_columns)), np.zeros((capacity, 2))
         self._rows[: self.n_rows] = memory.snapshot.rows()

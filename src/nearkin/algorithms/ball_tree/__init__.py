@@ -9,8 +9,7 @@ from nearkin._utils.arrays import read_only
 from nearkin._utils.threads import balanced_blocks, run_each
 from nearkin.algorithms.ball_tree.build import FAN, LEAF_ROWS, build_balls
 from nearkin.algorithms.ball_tree.walk import walk
-from nearkin.algorithms.base import BuildParams
-from nearkin.algorithms.collector import SearchRequest, SearchResult
+from nearkin.algorithms.base import BuildParams, SearchRequest, SearchResult
 from nearkin.algorithms.rows import as_float64
 from nearkin.metrics.base import Pairs, Rows
 

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.threads import balanced_blocks, blocks, run_each
-from nearkin.algorithms.base import BuildParams
+from nearkin.algorithms.base import BuildParams, SearchRequest, SearchResult
 from nearkin.algorithms.brute.unfiltered import Direct
-from nearkin.algorithms.collector import Collector, SearchRequest, SearchResult
+from nearkin.algorithms.collector import Collector
 from nearkin.algorithms.panels import visiting_step, write_panels
 from nearkin.metrics.base import Rows
 from nearkin.metrics.binary import Hamming, Matching, SetMetric

@@ -8,7 +8,8 @@ from scipy import sparse
 
 from nearkin._utils.arrays import read_only
 from nearkin._utils.threads import blocks
-from nearkin.algorithms.collector import Collector, SearchRequest, SearchResult
+from nearkin.algorithms.base import SearchRequest, SearchResult
+from nearkin.algorithms.collector import Collector
 from nearkin.algorithms.rows import as_float64
 from nearkin.metrics.custom import FunctionSpace
 from nearkin.simd.compiler import kernel

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.threads import balanced_blocks, run_each
-from nearkin.algorithms.base import BuildParams
+from nearkin.algorithms.base import BuildParams, SearchRequest, SearchResult
 from nearkin.algorithms.brute.unfiltered import Direct
-from nearkin.algorithms.collector import Collector, SearchRequest, SearchResult
+from nearkin.algorithms.collector import Collector
 from nearkin.algorithms.panels import visiting_step
 from nearkin.algorithms.quantization.scaler import Frame, centred_frame
 from nearkin.algorithms.rows import as_float64

@@ -6,8 +6,8 @@ from numpy.typing import NDArray
 
 from nearkin._utils.threads import balanced_blocks, run_each
 from nearkin.algorithms import costs
-from nearkin.algorithms.base import BuildParams
-from nearkin.algorithms.collector import Collector, SearchRequest, SearchResult
+from nearkin.algorithms.base import BuildParams, SearchRequest, SearchResult
+from nearkin.algorithms.collector import Collector
 from nearkin.algorithms.rows import as_float64
 from nearkin.metrics.base import Metric, Pairs, Queries, Rows
 from nearkin.simd.across import lowest_bit

@@ -10,9 +10,9 @@ import torch
 from numpy.typing import NDArray
 
 from nearkin._utils.threads import balanced_blocks, blocks, map_each, run_each
-from nearkin.algorithms.base import Algorithm, BuildParams
+from nearkin.algorithms.base import Algorithm, BuildParams, SearchRequest, SearchResult
 from nearkin.algorithms.candidates import measure_candidates
-from nearkin.algorithms.collector import NO_ROW, SearchRequest, SearchResult
+from nearkin.algorithms.collector import NO_ROW
 from nearkin.algorithms.devices import is_interpreted
 from nearkin.algorithms.gpu.halves import Halves, encode
 from nearkin.algorithms.gpu.shortlists import Shortlists

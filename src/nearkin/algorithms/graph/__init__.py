@@ -6,9 +6,8 @@ import numpy as np
 
 from nearkin._utils.threads import balanced_blocks, blocks, map_each
 from nearkin.algorithms import costs
-from nearkin.algorithms.base import BuildParams
+from nearkin.algorithms.base import BuildParams, SearchRequest, SearchResult
 from nearkin.algorithms.candidates import measure_candidates
-from nearkin.algorithms.collector import SearchRequest, SearchResult
 from nearkin.algorithms.graph.beam import search_beams
 from nearkin.algorithms.graph.build import Layout, build_graph
 from nearkin.algorithms.graph.cells import (

@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 
 from nearkin._utils.threads import balanced_blocks, run_each
-from nearkin.algorithms.base import BuildParams
-from nearkin.algorithms.collector import SearchRequest, SearchResult
+from nearkin.algorithms.base import BuildParams, SearchRequest, SearchResult
 from nearkin.algorithms.inverted.lists import RUN_ROWS, build_lists
 from nearkin.algorithms.inverted.pairs import lines_for
 from nearkin.algorithms.inverted.scan import ROWS_FOR_AN_ENTRY, Workspace, scan

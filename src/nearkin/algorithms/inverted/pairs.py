@@ -3,7 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin.algorithms.collector import NO_ROW, Collector, SearchRequest
+from nearkin.algorithms.base import SearchRequest
+from nearkin.algorithms.collector import NO_ROW, Collector
 from nearkin.algorithms.inverted.terms import Sparse
 from nearkin.metrics.base import Metric
 from nearkin.simd.compiler import inlined, kernel

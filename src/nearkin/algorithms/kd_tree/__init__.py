@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.threads import balanced_blocks, run_each
-from nearkin.algorithms.base import BuildParams
-from nearkin.algorithms.collector import Collector, SearchRequest, SearchResult
+from nearkin.algorithms.base import BuildParams, SearchRequest, SearchResult
+from nearkin.algorithms.collector import Collector
 from nearkin.algorithms.kd_tree.build import FAN, LEAF_ROWS, as_points, build_tree
 from nearkin.algorithms.kd_tree.walk import find_home_leaves, order_by_leaf, walk
 from nearkin.algorithms.rows import as_float64, pick_rows

@@ -7,9 +7,9 @@ import numpy as np
 from scipy import sparse
 
 from nearkin._utils.threads import balanced_blocks, map_each
-from nearkin.algorithms.base import Algorithm, BuildParams
+from nearkin.algorithms.base import Algorithm, BuildParams, SearchRequest, SearchResult
 from nearkin.algorithms.candidates import measure_candidates
-from nearkin.algorithms.collector import Collector, SearchRequest, SearchResult
+from nearkin.algorithms.collector import Collector
 from nearkin.algorithms.inverted.pairs import measure_sparse_candidates
 from nearkin.algorithms.inverted.terms import Sparse
 from nearkin.algorithms.lsh.cross_polytope import CrossPolytope

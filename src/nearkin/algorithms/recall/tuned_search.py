@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import read_only
-from nearkin.algorithms.base import Algorithm
-from nearkin.algorithms.collector import NO_ROW, SearchRequest, SearchResult
+from nearkin.algorithms.base import Algorithm, SearchRequest, SearchResult
+from nearkin.algorithms.collector import NO_ROW
 from nearkin.algorithms.recall import calibration
 from nearkin.algorithms.recall.target import RecallTarget
 from nearkin.algorithms.rows import pick_rows

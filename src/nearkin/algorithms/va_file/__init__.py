@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 
 from nearkin._utils.threads import balanced_blocks, run_each
 from nearkin.algorithms import costs
-from nearkin.algorithms.base import BuildParams
+from nearkin.algorithms.base import BuildParams, SearchRequest, SearchResult
 from nearkin.algorithms.brute.scan import Brute
-from nearkin.algorithms.collector import SearchRequest, SearchResult
 from nearkin.algorithms.panels import visiting_step
 from nearkin.algorithms.quantization.codes import TILE_QUERIES, Codebook
 from nearkin.algorithms.quantization.dot_codes import DotCodebook
