@@ -19,45 +19,47 @@ _BLOCK_VALUES = 1 << 18
 
 
 class DuplicateGroups(NamedTuple):
-    """Sets of two or more identical rows, each known by its *head*, the lowest of its ids."""
+    """Sets of two or more identical rows. A set's *representative* is the lowest of its ids."""
 
-    heads: NDArray[np.int64]  # Ascending.
+    representatives: NDArray[np.int64]  # Ascending.
     starts: NDArray[np.int64]  # Where each group begins in `members`, and where the last ends.
     members: NDArray[np.int64]  # Ascending within a group.
 
     @classmethod
     def of(cls, members: NDArray[np.int64], sizes: NDArray[np.int64]) -> "DuplicateGroups":
-        """Make groups of consecutive runs of `members`, in the order of their heads."""
+        """Make groups of consecutive runs of `members`, sorted by representative."""
         firsts = np.cumsum(sizes) - sizes
         order = np.argsort(members[firsts], kind="stable")
         starts = np.concatenate([[0], np.cumsum(sizes[order])])
-        members = members[runs(firsts[order], sizes[order])]
+        members = members[concatenated_ranges(firsts[order], sizes[order])]
         return cls(members[starts[:-1]], starts, members)
 
     def entries(self, ids: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Give found ids with ``~g`` for the head of group g, and the rows that each stands for."""
-        entries, sizes = np.array(ids, order="C"), np.empty(ids.shape, np.int64)
-        _mark_heads(self.heads, self.starts, entries.reshape(-1), sizes.reshape(-1))
+        """Give ids with ``~g`` for the representative of group g, and the size of each entry."""
+        entries = np.array(ids, order="C")
+        sizes = np.empty(ids.shape, np.int64)
+        _mark_groups(self.representatives, self.starts, entries.reshape(-1), sizes.reshape(-1))
         return entries, sizes
 
 
 @kernel
-def _mark_heads(
-    heads: NDArray[np.int64],
+def _mark_groups(
+    representatives: NDArray[np.int64],
     starts: NDArray[np.int64],
     entries: NDArray[np.int64],
     sizes: NDArray[np.int64],
 ) -> None:
     for at in range(entries.shape[0]):
-        group, span, sizes[at] = 0, heads.shape[0], entries[at] != NO_ROW
+        sizes[at] = entries[at] != NO_ROW
+        group, span = 0, representatives.shape[0]  # A binary search without branches.
         while span > 1:
-            group += span // 2 * (heads[group + span // 2] <= entries[at])
+            group += span // 2 * (representatives[group + span // 2] <= entries[at])
             span -= span // 2
-        if heads[group] == entries[at]:
+        if representatives[group] == entries[at]:
             entries[at], sizes[at] = ~group, starts[group + 1] - starts[group]
 
 
-def runs(starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+def concatenated_ranges(starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.int64]:
     """Concatenate ``range(start, start + length)`` for each start and length."""
     return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
 
@@ -77,7 +79,7 @@ def _differ(left: Any, right: Any) -> NDArray[np.bool_]:
 
 
 def _are_common(rows: Any, rng: np.random.Generator) -> bool:
-    """Tell from the repeats in a sample whether the average row has half a twin or more."""
+    """Tell from the repeats in a sample whether the average row has half a duplicate or more."""
     sample = sample_rows(rows, 4 * math.isqrt(rows.shape[0]), rng)
     counts = np.unique(_hashes(sample, rng), return_counts=True)[1]
     return bool((counts * (counts - 1)).sum() * rows.shape[0] >= 0.5 * sample.shape[0] ** 2)
@@ -98,29 +100,30 @@ def _match_hashes(
         firsts[row] = table[slot]
 
 
-def find_duplicates(rows: Any, settings: BuildParams) -> NDArray[np.intp] | None:
+def find_duplicates(rows: Any, params: BuildParams) -> NDArray[np.intp] | None:
     """Give, for each row, the first row identical to it; or None where repeats are rare."""
     n_rows = rows.shape[0]
-    if n_rows < _MIN_ROWS or is_on_disk(rows) or not _are_common(rows, settings.rng()):
+    if n_rows < _MIN_ROWS or is_on_disk(rows) or not _are_common(rows, params.rng()):
         return None
-    hashes, twins = _hashes(rows, settings.rng()), np.empty(n_rows, np.intp)
-    _match_hashes(hashes, np.full(2 << n_rows.bit_length(), -1), twins)
-    (later,) = np.nonzero(twins != np.arange(n_rows))
+    hashes = _hashes(rows, params.rng())
+    firsts = np.empty(n_rows, np.intp)
+    _match_hashes(hashes, np.full(2 << n_rows.bit_length(), -1), firsts)
+    (later,) = np.nonzero(firsts != np.arange(n_rows))
     for block in blocks(len(later), max(1, _BLOCK_VALUES * n_rows // max(rows.size, 1))):
         some = later[block]
-        collided = some[_differ(pick_rows(rows, some), pick_rows(rows, twins[some]))]
-        twins[collided] = collided
-    return twins
+        collided = some[_differ(pick_rows(rows, some), pick_rows(rows, firsts[some]))]
+        firsts[collided] = collided
+    return firsts
 
 
 @kernel
-def offer_members(
+def add_members(
     distances: NDArray[np.float64],
     entries: NDArray[np.int64],
     groups: DuplicateGroups,
     collector: Collector,
 ) -> None:
-    """Turn each query's nearest heads into its nearest rows."""
+    """Turn each query's nearest representatives into its nearest rows."""
     k = collector.k
     for query in range(entries.shape[0]):
         for place in range(entries.shape[1]):

@@ -2,43 +2,16 @@
 
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy import sparse
 
-from nearkin._utils.arrays import read_only
-from nearkin.algorithms.config import (
-    SEARCH_PARAM_NAMES,
-    TREES,
-    SearchParams,
-    check_search_params,
-    configure,
-)
-from nearkin.algorithms.devices import why_unusable
+from nearkin.algorithms.config import SearchParams
 from nearkin.algorithms.recall.calibration import recalls
-from nearkin.algorithms.recall.target import APPROXIMATE_NAMES
-from nearkin.algorithms.rows import keep_columns
-from nearkin.index.queries import nearest, within
-from nearkin.index.snapshot import Snapshot
-from nearkin.index.validation import (
-    check_count,
-    checked_ids,
-    checked_queries,
-    checked_radii,
-    stored_rows,
-)
-from nearkin.metrics import make_space
+from nearkin.index.frozen import FrozenIndex
+from nearkin.index.validation import check_count, checked_ids, checked_radii
 from nearkin.storage.objects import stored
-
-
-def _configured(X: Any, metric: Any, metric_params: Any, params: SearchParams, copy: bool) -> Any:
-    space = make_space(metric, metric_params)
-    check_search_params(params, space, sparse.issparse(X))
-    space.read_columns(X)
-    return configure(space, params, stored_rows(X, "X", space, params.n_jobs, copy))
 
 
 @stored
@@ -107,50 +80,47 @@ class Index:
             random_state=random_state,
             device=device,
         )
-        config, rows = _configured(X, metric, metric_params, params, copy)
-        if config.is_precomputed and rows.shape[0] != rows.shape[1]:
-            raise ValueError(
-                f"Precomputed matrix must be square. Input is a {rows.shape[0]}x{rows.shape[1]} "
-                "matrix."
-            )
-        self._start(Snapshot(config).added(rows, np.arange(rows.shape[0])))
+        self._start(FrozenIndex.build(X, metric, metric_params, params, copy))
 
-    def _start(self, snapshot: Snapshot) -> None:
-        self._snapshot, self._editing = snapshot, threading.Lock()
+    def _start(self, frozen: FrozenIndex) -> None:
+        # An edit replaces this attribute, and a search reads it once, so searches need no lock.
+        self._frozen = frozen
+        self._edit_lock = threading.Lock()
 
     def __len__(self) -> int:
-        return self._snapshot.n_rows
+        return self._frozen.n_rows
 
     def __repr__(self) -> str:
-        config = self._snapshot.config
+        frozen = self._frozen
         return (
-            f"<Index of {len(self)} x {config.empty_rows.shape[1]}, metric={config.space.name!r}, "
-            f"algorithm={self.algorithm!r}>"
+            f"<Index of {frozen.n_rows} x {frozen.n_features}, metric={frozen.space.name!r}, "
+            f"algorithm={frozen.algorithm!r}>"
         )
 
     @property
     def algorithm(self) -> str:
         """The algorithm that searches most of the rows; never ``"auto"``."""
-        segments = self._snapshot.segments
-        return (
-            max(segments, key=lambda segment: segment.n_live).algorithm.name
-            if segments
-            else "brute"
-        )
+        return self._frozen.algorithm
+
+    @property
+    def n_features(self) -> int:
+        """The number of columns."""
+        return self._frozen.n_features
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether the rows are stored as a sparse matrix."""
+        return self._frozen.is_sparse
 
     @property
     def ids(self) -> NDArray[np.int64]:
         """The ids of the rows, ascending."""
-        return self._snapshot.ids()
+        return self._frozen.ids()
 
     @property
     def metric_params(self) -> dict[str, Any]:
         """The metric's parameters, with those estimated from the first rows."""
-        parameters = self._snapshot.config.space.parameters
-        return {
-            key: value.copy() if isinstance(value, np.ndarray | list) else value
-            for key, value in parameters.items()
-        }
+        return self._frozen.metric_params()
 
     def search(
         self, Q: Any, k: int, allow: ArrayLike | None = None
@@ -178,7 +148,8 @@ class Index:
         >>> nk.Index([[0], [1], [2], [3]]).search([[0]], k=1, allow=[2, 3])
         (array([[2.]]), array([[2]]))
         """
-        return nearest(*self._asked(Q, k, allow))
+        frozen, queries = self._checked_search(Q, k, allow)
+        return frozen.nearest(queries, int(k))
 
     def measure_recall(self, Q: Any, k: int, allow: ArrayLike | None = None) -> float:
         """Give the share of `search`'s results that an exact search agrees with.
@@ -203,19 +174,23 @@ class Index:
         >>> index.measure_recall(rows[:200], k=10) > 0.88
         True
         """
-        asked = self._asked(Q, k, allow)
-        if not asked[1].shape[0]:
+        frozen, queries = self._checked_search(Q, k, allow)
+        if not queries.shape[0]:
             raise ValueError("Q has no rows to measure the recall on.")
-        return float(recalls(nearest(*asked)[0], nearest(*asked, is_exact=True)[0][:, -1]).mean())
+        found, _ = frozen.nearest(queries, int(k))
+        exact, _ = frozen.nearest(queries, int(k), is_exact=True)
+        return float(recalls(found, exact[:, -1]).mean())
 
-    def _asked(self, Q: Any, k: int, allow: ArrayLike | None) -> tuple[Snapshot, Any, int]:
-        snapshot, queries = self._allowing(allow), self._checked(Q, "Q")
-        if check_count(k, "k") > snapshot.n_rows:
+    def _checked_search(self, Q: Any, k: int, allow: ArrayLike | None) -> tuple[FrozenIndex, Any]:
+        """Give the allowed rows and the checked queries, if there are k such rows."""
+        frozen = self._allowed(allow)
+        queries = frozen.validate(Q, "Q")
+        if check_count(k, "k") > frozen.n_rows:
             which = "in the index" if allow is None else "allowed"
             raise ValueError(
-                f"k={k} is more than the {snapshot.n_rows} rows {which}; lower k or add rows."
+                f"k={k} is more than the {frozen.n_rows} rows {which}; lower k or add rows."
             )
-        return snapshot, queries, int(k)
+        return frozen, queries
 
     def within(
         self, Q: Any, radius: ArrayLike, allow: ArrayLike | None = None
@@ -243,8 +218,9 @@ class Index:
         >>> distances[0], ids[0]
         (array([0.25, 0.75]), array([2, 3]))
         """
-        snapshot, queries = self._allowing(allow), self._checked(Q, "Q")
-        found = within(snapshot, queries, checked_radii(radius, queries.shape[0]), by_id=False)
+        frozen = self._allowed(allow)
+        queries = frozen.validate(Q, "Q")
+        found = frozen.within(queries, checked_radii(radius, queries.shape[0]))
         return found.split(found.distances), found.split(found.ids)
 
     def add(self, rows: Any) -> NDArray[np.int64]:
@@ -266,25 +242,11 @@ class Index:
         >>> nk.Index([[0], [1]]).add([[5], [6]])
         array([2, 3])
         """
-        return self._add_checked(self._checked_rows(rows, "rows"))
-
-    def _checked_rows(self, rows: Any, name: str, owner: str = "Index") -> Any:
-        config = self._snapshot.config
-        if config.is_precomputed:
-            raise ValueError(
-                "Rows cannot be added under metric='precomputed'; fit again on the larger matrix."
-            )
-        return read_only(
-            self._conformed(
-                stored_rows(rows, name, config.space, config.settings.n_jobs), name, owner
-            )
-        )
-
-    def _add_checked(self, rows: Any) -> NDArray[np.int64]:
-        with self._editing:
-            ids = np.arange(self._snapshot.next_id, self._snapshot.next_id + rows.shape[0])
-            self._snapshot = self._snapshot.added(rows, ids.copy())
-        return ids
+        checked = self._frozen.validate_new_rows(rows, "rows")
+        with self._edit_lock:
+            first_id = self._frozen.next_id
+            self._frozen = self._frozen.added(checked)
+        return np.arange(first_id, first_id + checked.shape[0])
 
     def remove(self, ids: ArrayLike) -> None:
         """Remove rows. The other rows keep their ids.
@@ -303,118 +265,41 @@ class Index:
         (array([[1.]]), array([[1]]))
         """
         checked = checked_ids(ids, "ids")
-        with self._editing:
-            self._snapshot = self._snapshot.removed(checked)
+        with self._edit_lock:
+            self._frozen = self._frozen.removed(checked)
 
-    def _allowing(self, allow: Any) -> Snapshot:
-        snapshot = self._snapshot
+    def _allowed(self, allow: Any) -> FrozenIndex:
+        frozen = self._frozen
         if allow is None:
-            return snapshot
+            return frozen
         if np.asarray(allow).dtype == bool:
-            if np.shape(allow) != (snapshot.next_id,):
+            if np.shape(allow) != (frozen.next_id,):
                 raise ValueError(
-                    f"A mask for allow needs an entry for each of the {snapshot.next_id} ids given "
+                    f"A mask for allow needs an entry for each of the {frozen.next_id} ids given "
                     f"out so far; got shape {np.shape(allow)}."
                 )
             allow = np.flatnonzero(allow)
-        return snapshot.restricted(checked_ids(allow, "allow"))
+        return frozen.restricted(checked_ids(allow, "allow"))
 
-    def _checked(self, queries: Any, name: str, owner: str = "Index") -> Any:
-        config = self._snapshot.config
-        return self._conformed(
-            checked_queries(queries, name, config.space, config.settings.n_jobs), name, owner
-        )
-
-    def _conformed(self, matrix: Any, name: str, owner: str = "Index") -> Any:
-        """Give checked rows the width and the storage of the index's own."""
-        config = self._snapshot.config
-        if matrix.shape[1] != config.empty_rows.shape[1]:
-            raise ValueError(
-                f"{name} has {matrix.shape[1]} features, but {owner} is expecting "
-                f"{config.empty_rows.shape[1]} features as input."
-            )
-        is_dense = isinstance(matrix, np.ndarray)
-        if is_dense == isinstance(config.empty_rows, np.ndarray) or config.is_precomputed:
-            return matrix
-        if is_dense:
-            return sparse.csr_array(
-                matrix.astype(np.result_type(matrix.dtype, np.float32), copy=False)
-            )
-        if config.algorithm in TREES:
-            raise ValueError(
-                f"{config.algorithm} does not work with sparse matrices; pass {name}.toarray(), "
-                "or use 'auto'."
-            )
-        return matrix.toarray()
-
-    def __copy__(self) -> "Index":
-        twin = object.__new__(type(self))
-        twin._start(self._snapshot)
-        return twin
+    def __copy__(self) -> Self:
+        duplicate = object.__new__(type(self))
+        duplicate._start(self._frozen)
+        return duplicate
 
     def __getstate__(self) -> dict[str, Any]:
-        # Exact structures depend on the CPU and are quickly made again, so they are left out.
-        with self._editing:
-            self._snapshot = snapshot = self._snapshot.compacted()
-        config = snapshot.config
-        space, algorithm, goal, (_, n_jobs, seed), device = (
-            config.space,
-            config.algorithm,
-            config.goal,
-            config.settings,
-            config.device,
-        )
-        segments = [(segment.n_live, segment.state()) for segment in snapshot.segments]
-        rows, ids = snapshot.rows(), snapshot.ids()
-        if snapshot.config.is_precomputed and len(ids) < snapshot.next_id:
-            rows = keep_columns(rows, ids)
-        return {
-            "rows": rows,
-            "ids": ids,
-            "next_id": snapshot.next_id,
-            "metric": space.name,
-            "metric_params": space.parameters,
-            "spellings": {
-                key: space.spellings[key]
-                for key in np.intersect1d(list(space.spellings), rows).tolist()
-            }
-            if space.spellings
-            else {},
-            "algorithm": algorithm,
-            "recall": goal.recall,
-            "algorithm_params": goal.parameters,
-            "segments": segments
-            if device == "cpu" and goal.recall < 1 and algorithm in ("auto", *APPROXIMATE_NAMES)
-            else None,
-            "n_jobs": n_jobs,
-            "random_state": seed,
-            "device": device,
-        }
+        return self._frozen.state()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # A file opens anywhere, and the answers are the same without the GPU.
-        device = (
-            "cpu" if state["device"] == "cpu" or why_unusable(state["device"]) else state["device"]
-        )
-        params = SearchParams(
-            **{name: state[name] for name in SEARCH_PARAM_NAMES} | {"device": device}
-        )
-        config, rows = _configured(
-            state["rows"], state["metric"], state["metric_params"], params, False
-        )
-        ids, next_id = checked_ids(state["ids"], "ids"), int(state["next_id"])
-        if (
-            not np.array_equal(ids, state["ids"])
-            or len(ids) != rows.shape[0]
-            or ids.min(initial=0) < 0
-            or ids.max(initial=-1) >= next_id
-        ):
-            raise ValueError("The stored ids do not fit the stored rows.")
-        if config.is_precomputed and next_id != rows.shape[1]:
-            raise ValueError("The stored ids do not fit the stored distances.")
-        config.space.spellings.update(state["spellings"])
-        empty, segments = Snapshot(config), state["segments"]
-        snapshot = (
-            empty.added(rows, ids) if segments is None else empty.restored(rows, ids, segments)
-        )
-        self._start(replace(snapshot, next_id=next_id))
+        self._start(FrozenIndex.from_state(state))
+
+
+def freeze(index: Index) -> FrozenIndex:
+    """Give an index's rows as they are now."""
+    return index._frozen
+
+
+def unfreeze(frozen: FrozenIndex) -> Index:
+    """Give an `Index` that starts with the rows of `frozen`."""
+    index = object.__new__(Index)
+    index._start(frozen)
+    return index

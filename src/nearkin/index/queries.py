@@ -9,23 +9,13 @@ from numpy.typing import NDArray
 from nearkin._utils.threads import blocks
 from nearkin.algorithms.base import SearchRequest, SearchResult
 from nearkin.algorithms.batches import BATCH_RESULTS, radius_batches
-from nearkin.algorithms.collector import NO_ROW
-from nearkin.index.duplicates import DuplicateGroups, offer_members, runs
+from nearkin.index.duplicates import DuplicateGroups, add_members, concatenated_ranges
 from nearkin.index.snapshot import Snapshot
+from nearkin.index.validation import check_enough_distances
 
-EXPECTED_WITHIN = 64
-_SURELY_FITTING, _SAMPLE_STEP = 1 << 27, 64
-
-
-def require_distances(found: SearchResult, k: int) -> None:
-    """Refuse a sparse precomputed query that holds fewer than k distances."""
-    fewest = np.count_nonzero(found.rows != NO_ROW, axis=1).min(initial=k)
-    if fewest < k:
-        raise ValueError(
-            f"{k} neighbors per samples are required, but some samples have only {fewest} "
-            "neighbors in the precomputed graph; use fewer neighbors, or compute the graph with "
-            "more."
-        )
+EXPECTED_WITHIN = 64  # A first guess at the rows within a radius.
+_MIN_CHECKED_PAIRS = 1 << 27  # Fewer always fit in memory.
+_SAMPLE_STEP = 64
 
 
 def nearest(
@@ -36,21 +26,19 @@ def nearest(
     bounds: NDArray[np.float64] | None = None,
 ) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
     """Give the distances and ids of each query's k nearest rows, sorted by both."""
-    heads = snapshot.find(
-        queries, SearchRequest(min(k, snapshot.n_heads), is_exact=is_exact, bounds=bounds)
-    )
+    request = SearchRequest(min(k, snapshot.n_distinct), is_exact=is_exact, bounds=bounds)
+    distinct = snapshot.find(queries, request)
     if snapshot.config.is_precomputed:
-        require_distances(heads, k)
+        check_enough_distances(distinct.rows, k)
     groups = snapshot.groups
     if groups is None:
-        return heads.distances, heads.rows
-    # A row outside the k nearest groups comes after each of their heads.
+        return distinct.distances, distinct.rows
+    # A row outside the k nearest groups comes after each of their representatives.
     found = SearchResult.empty(queries.shape[0], k)
     for batch in blocks(queries.shape[0], max(1, BATCH_RESULTS // (16 * k))):
         collector = SearchRequest(k).collector(batch.stop - batch.start)
-        offer_members(
-            heads.distances[batch], groups.entries(heads.rows[batch])[0], groups, collector
-        )
+        entries, _ = groups.entries(distinct.rows[batch])
+        add_members(distinct.distances[batch], entries, groups, collector)
         found.put(batch, collector)
     return found.distances, found.rows
 
@@ -62,7 +50,7 @@ class Ragged(NamedTuple):
     distances: NDArray[np.float64]
     ids: NDArray[np.int64]
 
-    def owners(self) -> NDArray[np.intp]:
+    def query_numbers(self) -> NDArray[np.intp]:
         """Give the query of each result."""
         return np.repeat(np.arange(len(self.starts) - 1), np.diff(self.starts))
 
@@ -82,39 +70,42 @@ def _members_within(
     found: SearchResult, groups: DuplicateGroups | None, by_id: bool
 ) -> tuple[NDArray[Any], ...]:
     """Give the number of rows that each query found, and all their distances and ids."""
-    counts, distances, ids = found.counts, found.distances, found.rows
-    inside = np.arange(ids.shape[1]) < counts[:, None]
+    distances, ids = found.distances, found.rows
+    is_inside = np.arange(ids.shape[1]) < found.counts[:, None]
     if groups is None:
         if by_id:
             order = np.argsort(ids, axis=1)
-            distances, ids = (
-                np.take_along_axis(distances, order, 1),
-                np.take_along_axis(ids, order, 1),
-            )
-        return counts, distances[inside], ids[inside]
+            distances = np.take_along_axis(distances, order, 1)
+            ids = np.take_along_axis(ids, order, 1)
+        return found.counts, distances[is_inside], ids[is_inside]
     entries, sizes = groups.entries(ids)
-    counts, sizes, located = (sizes * inside).sum(axis=1), sizes[inside], ~entries[inside]
-    distances, ids = np.repeat(distances[inside], sizes), np.repeat(ids[inside], sizes)
-    shared = located >= 0
-    ids[np.repeat(shared, sizes)] = groups.members[
-        runs(groups.starts[located[shared]], sizes[shared])
-    ]
+    counts = (sizes * is_inside).sum(axis=1)
+    sizes = sizes[is_inside]
+    group_numbers = ~entries[is_inside]
+    is_group = group_numbers >= 0
+    distances = np.repeat(distances[is_inside], sizes)
+    ids = np.repeat(ids[is_inside], sizes)
+    members = concatenated_ranges(groups.starts[group_numbers[is_group]], sizes[is_group])
+    ids[np.repeat(is_group, sizes)] = groups.members[members]
     owners = np.repeat(np.arange(len(counts)), counts)
     order = np.lexsort((ids, owners) if by_id else (ids, distances, owners))
     return counts, distances[order], ids[order]
 
 
-def _check_room(snapshot: Snapshot, queries: NDArray[Any], radii: NDArray[np.float64]) -> None:
-    """Refuse at once a result that would fill the memory bit by bit, going by a sample."""
-    if len(radii) * snapshot.n_rows < _SURELY_FITTING or len(radii) < 4 * _SAMPLE_STEP:
+def _check_memory(snapshot: Snapshot, queries: NDArray[Any], radii: NDArray[np.float64]) -> None:
+    """Refuse a result that a sample of the queries shows to be too large for the memory."""
+    if len(radii) * snapshot.n_rows < _MIN_CHECKED_PAIRS or len(radii) < 4 * _SAMPLE_STEP:
         return
-    sample, counts = slice(None, None, max(_SAMPLE_STEP, len(radii) // 256)), []
+    sample = slice(None, None, max(_SAMPLE_STEP, len(radii) // 256))
+    counts = []
     # Without groups, rows are counted whether or not they find a place.
     request = SearchRequest(1, radii[sample].copy())
     if snapshot.groups is None:
         counts = [snapshot.find(queries[sample], request).counts]
     else:
-        for _, found in radius_batches(snapshot.find, snapshot.n_heads, queries[sample], request):
+        for _, found in radius_batches(
+            snapshot.find, snapshot.n_distinct, queries[sample], request
+        ):
             counts.append(snapshot.groups.entries(found.rows)[1].sum(axis=1))
     expected = int(np.median(np.concatenate(counts))) * len(radii)
     try:
@@ -130,18 +121,20 @@ def within(
     snapshot: Snapshot, queries: NDArray[Any], radii: NDArray[np.float64], by_id: bool
 ) -> Ragged:
     """Give the rows within each query's radius, sorted by id or by (distance, id)."""
-    _check_room(snapshot, queries, radii)
-    counts, batches = np.zeros(len(radii), np.int64), []
-    found_batches = radius_batches(
-        snapshot.find, snapshot.n_heads, queries, SearchRequest(EXPECTED_WITHIN, radii)
-    )
-    for positions, found in found_batches if snapshot.n_rows else ():
-        counts[positions], distances, ids = _members_within(found, snapshot.groups, by_id)
-        batches.append((positions, distances, ids))
+    _check_memory(snapshot, queries, radii)
+    counts = np.zeros(len(radii), np.int64)
+    batches = []
+    if snapshot.n_rows:
+        request = SearchRequest(EXPECTED_WITHIN, radii)
+        for positions, found in radius_batches(
+            snapshot.find, snapshot.n_distinct, queries, request
+        ):
+            counts[positions], distances, ids = _members_within(found, snapshot.groups, by_id)
+            batches.append((positions, distances, ids))
     starts = np.concatenate([[0], np.cumsum(counts)])
     result = Ragged(starts, np.empty(starts[-1]), np.empty(starts[-1], np.int64))
     while batches:
         positions, distances, ids = batches.pop()
-        places = runs(starts[positions], counts[positions])
+        places = concatenated_ranges(starts[positions], counts[positions])
         result.distances[places], result.ids[places] = distances, ids
     return result

@@ -8,16 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import read_only
-from nearkin.algorithms.base import Algorithm, SearchRequest, SearchResult
+from nearkin.algorithms.base import Algorithm
 from nearkin.algorithms.config import IndexConfig
-from nearkin.algorithms.recall.tuned_search import RecallTunedSearch
 from nearkin.algorithms.rows import pick_rows
 from nearkin.index.duplicates import DuplicateGroups, find_duplicates
 from nearkin.metrics.base import Rows
 
 
-class _Sharing(NamedTuple):
-    """How the ids of a segment share its stored rows."""
+class _Deduplication(NamedTuple):
+    """Which stored row each id of a segment has, where identical rows are stored once."""
 
     stored: NDArray[np.intp]  # The stored row of each id.
     by_stored: NDArray[np.intp]  # The ids' positions, sorted by that.
@@ -27,9 +26,9 @@ class _Sharing(NamedTuple):
 class Segment:
     """Rows that were built together. Removing some makes a new segment on the same structure."""
 
-    rows: Rows  # Each distinct row once, if `sharing` is set.
+    rows: Rows  # Each distinct row once, if `deduplication` is set.
     ids: NDArray[np.int64]  # Ascending.
-    sharing: _Sharing | None
+    deduplication: _Deduplication | None
     algorithm: Algorithm
     n_live: int
     live: NDArray[np.bool_] | None = None  # By id's position; None while all are.
@@ -43,25 +42,17 @@ class Segment:
         state: dict[str, Any] | None = None,
     ) -> "Segment":
         """Build on checked rows, with the `state` of an approximate search if one was saved."""
-        sharing, twins = (
-            None,
-            None if config.is_precomputed else find_duplicates(rows, config.settings),
-        )
-        if twins is not None:
-            is_first = twins == np.arange(len(twins))
-            stored = (np.cumsum(is_first) - 1)[twins]
-            rows, sharing = (
-                read_only(pick_rows(rows, np.flatnonzero(is_first))),
-                _Sharing(stored, np.argsort(stored, kind="stable")),
-            )
-        return cls(rows, read_only(ids), sharing, config.build(rows, state), len(ids))
-
-    def state(self) -> dict[str, Any] | None:
-        """Give what a file holds of an approximate search."""
-        return self.algorithm.state() if isinstance(self.algorithm, RecallTunedSearch) else None
+        firsts = None if config.is_precomputed else find_duplicates(rows, config.build_params)
+        deduplication = None
+        if firsts is not None:
+            is_first = firsts == np.arange(len(firsts))
+            stored = (np.cumsum(is_first) - 1)[firsts]
+            rows = read_only(pick_rows(rows, np.flatnonzero(is_first)))
+            deduplication = _Deduplication(stored, np.argsort(stored, kind="stable"))
+        return cls(rows, read_only(ids), deduplication, config.build(rows, state), len(ids))
 
     def keeping(self, live: NDArray[np.bool_]) -> "Segment":
-        """Leave out all but some of the live ids."""
+        """Give the segment with a new mask of live ids."""
         return replace(self, live=live, n_live=int(np.count_nonzero(live)))
 
     def live_ids(self) -> NDArray[np.int64]:
@@ -70,38 +61,40 @@ class Segment:
 
     def live_rows(self) -> Rows:
         """Give the row of each live id."""
-        if self.sharing is None:
+        if self.deduplication is None:
             return self.rows if self.live is None else self.rows[self.live]
         return self.rows[
-            self.sharing.stored if self.live is None else self.sharing.stored[self.live]
+            self.deduplication.stored if self.live is None else self.deduplication.stored[self.live]
         ]
 
     def rows_of(self, ids: NDArray[np.int64]) -> Rows:
         """Give the rows of some of the segment's ids."""
         positions = np.searchsorted(self.ids, ids)
-        return self.rows[positions if self.sharing is None else self.sharing.stored[positions]]
+        return self.rows[
+            positions if self.deduplication is None else self.deduplication.stored[positions]
+        ]
 
-    def live_heads(self) -> NDArray[np.int64]:
+    def live_representatives(self) -> NDArray[np.int64]:
         """Give, for each live id, the id under which a search reports its row."""
-        if self.sharing is None:
+        if self.deduplication is None:
             return self.live_ids()
-        return self._names[
-            self.sharing.stored if self.live is None else self.sharing.stored[self.live]
+        return self.id_map[
+            self.deduplication.stored if self.live is None else self.deduplication.stored[self.live]
         ]
 
     @cached_property
     def _members(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """The live ids by stored row, and their number for each."""
-        assert self.sharing is not None
-        stored, positions = self.sharing
+        assert self.deduplication is not None
+        stored, positions = self.deduplication
         if self.live is not None:
             positions = positions[self.live[positions]]
         return self.ids[positions], np.bincount(stored[positions], minlength=self.rows.shape[0])
 
     @cached_property
-    def _names(self) -> NDArray[np.int64]:
+    def id_map(self) -> NDArray[np.int64]:
         """The lowest live id of each stored row, or -1."""
-        if self.sharing is None:
+        if self.deduplication is None:
             return self.ids if self.live is None else read_only(np.where(self.live, self.ids, -1))
         members, sizes = self._members
         names = np.full(len(sizes), -1)
@@ -111,23 +104,25 @@ class Segment:
     @cached_property
     def groups(self) -> DuplicateGroups | None:
         """The stored rows that have several live ids, if any do."""
-        if self.sharing is None or self._members[1].max() < 2:
+        if self.deduplication is None or self._members[1].max() < 2:
             return None
         members, sizes = self._members
         return DuplicateGroups.of(members[np.repeat(sizes > 1, sizes)], sizes[sizes > 1])
 
     @cached_property
-    def n_heads(self) -> int:
+    def n_distinct(self) -> int:
         """The number of stored rows that have a live id."""
-        return self.n_live if self.sharing is None else int(np.count_nonzero(self._members[1]))
+        return (
+            self.n_live if self.deduplication is None else int(np.count_nonzero(self._members[1]))
+        )
 
     @cached_property
     def is_nonnegative(self) -> bool:
         """Whether no row holds a negative value."""
         return bool(self.rows.min() >= 0)
 
-    def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
-        """Answer `request`, reporting each stored row under its lowest live id."""
-        if self.sharing is None and self.live is None and self.ids[-1] == len(self.ids) - 1:
-            return self.algorithm.find(queries, request)
-        return self.algorithm.find(queries, request._replace(id_map=self._names))
+    @cached_property
+    def ids_are_positions(self) -> bool:
+        """Whether `id_map` is 0, 1, ..., so that a search can do without it."""
+        is_whole = self.deduplication is None and self.live is None
+        return bool(is_whole and self.ids[-1] == len(self.ids) - 1)

@@ -1,5 +1,6 @@
-"""The rows of an index at one moment. An edit makes a new snapshot, so searches need no lock.
+"""The segments of an index at one moment. An edit makes a new snapshot.
 
+This is the logarithmic method of Bentley and Saxe (1980), which makes a static structure dynamic.
 Segments shrink geometrically from the oldest to the newest. New rows form a segment, which merges
 with those before it until that holds again, so a row is rebuilt a logarithmic number of times.
 """
@@ -17,17 +18,16 @@ from numpy.typing import NDArray
 from nearkin.algorithms.auto_select import MAX_BRUTE_ROWS
 from nearkin.algorithms.base import SearchRequest, SearchResult
 from nearkin.algorithms.config import IndexConfig
-from nearkin.algorithms.recall.tuned_search import RecallTunedSearch
 from nearkin.algorithms.rows import stack_rows
 from nearkin.index.duplicates import DuplicateGroups
 from nearkin.index.segment import Segment
 from nearkin.metrics.base import Rows
 
-_SHRINKAGE = 4
+_SIZE_RATIO = 4
 # A segment of so few values is copied faster than a further one is searched.
 _SMALL_VALUES = 1 << 15
 # With fewer of a segment's rows allowed than one in this many, they are copied and scanned.
-_SPARSEST_MASK = 16
+_MAX_MASK_RATIO = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +37,7 @@ class Snapshot:
     config: IndexConfig
     segments: tuple[Segment, ...] = ()
     next_id: int = 0
-    # The last groups that were joined, and their parts. Edits share it, as most leave them alone.
+    # A cache of `groups`, with the segments' groups that it came from. Most edits keep it valid.
     _joined: list[tuple[list[DuplicateGroups], DuplicateGroups]] = field(
         default_factory=list, repr=False
     )
@@ -48,9 +48,9 @@ class Snapshot:
         return sum(segment.n_live for segment in self.segments)
 
     @cached_property
-    def n_heads(self) -> int:
+    def n_distinct(self) -> int:
         """The number of results that `find` can give: identical rows may count once."""
-        return sum(segment.n_heads for segment in self.segments)
+        return sum(segment.n_distinct for segment in self.segments)
 
     @cached_property
     def groups(self) -> DuplicateGroups | None:
@@ -59,7 +59,7 @@ class Snapshot:
         if len(parts) < 2:
             return parts[0] if parts else None
         for known_parts, joined in self._joined[:]:
-            if list(map(id, known_parts)) == list(map(id, parts)):
+            if len(known_parts) == len(parts) and all(map(operator.is_, known_parts, parts)):
                 return joined
         sizes = np.concatenate([np.diff(part.starts) for part in parts])
         joined = DuplicateGroups.of(np.concatenate([part.members for part in parts]), sizes)
@@ -74,9 +74,7 @@ class Snapshot:
     @cached_property
     def is_exact(self) -> bool:
         """Whether every segment is searched exactly."""
-        return not any(
-            isinstance(segment.algorithm, RecallTunedSearch) for segment in self.segments
-        )
+        return all(segment.algorithm.is_exact for segment in self.segments)
 
     def ids(self) -> NDArray[np.int64]:
         """Give the live ids, ascending."""
@@ -87,9 +85,9 @@ class Snapshot:
         first = self.segments[0]
         return (first.live_ids() if count <= first.n_live else self.ids())[:count]
 
-    def heads(self) -> NDArray[np.int64]:
+    def representatives(self) -> NDArray[np.int64]:
         """Give, for each live id, the id under which `find` reports its row."""
-        return _join_ids(segment.live_heads() for segment in self.segments)
+        return _join_ids(segment.live_representatives() for segment in self.segments)
 
     def rows(self) -> Rows:
         """Give the row of each live id."""
@@ -104,31 +102,27 @@ class Snapshot:
         return stack_rows(list(parts), self.config.empty_rows)
 
     def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
-        """Answer a request for at most `n_heads` results."""
+        """Answer a request for at most `n_distinct` results, each under its representative's id."""
         if len(self.segments) == 1:
-            return self.segments[0].find(queries, request)
-        parts = [
-            segment.find(queries, request._replace(capacity=min(request.capacity, segment.n_heads)))
-            for segment in self.segments
-        ]
-        distances = np.concatenate([part.distances for part in parts], axis=1)
-        ids = np.concatenate([part.rows for part in parts], axis=1)
-        order = np.lexsort((ids, distances))[:, : request.capacity]
-        picks = np.arange(len(order))[:, None], order
-        counts, next_distances = parts[0].counts, parts[0].next_distances
-        for part in parts[1:] if request.radii is not None else ():
-            counts, next_distances = (
-                counts + part.counts,
-                np.minimum(next_distances, part.next_distances),
-            )
-        return SearchResult(distances[picks], ids[picks], counts, next_distances)
+            (segment,) = self.segments
+            if not segment.ids_are_positions:
+                request = request._replace(id_map=segment.id_map)
+            return segment.algorithm.find(queries, request)
+        parts = []
+        for segment in self.segments:
+            own = request._replace(capacity=min(request.capacity, segment.n_distinct))
+            if not segment.ids_are_positions:
+                own = own._replace(id_map=segment.id_map)
+            parts.append(segment.algorithm.find(queries, own))
+        return _merged(parts, request)
 
     def added(self, rows: Rows, ids: NDArray[np.int64]) -> "Snapshot":
         """Add checked rows under ascending ids from `next_id` on."""
         if not len(ids):
             return self
-        kept, size = list(self.segments), len(ids)
-        while kept and (kept[-1].n_live <= _SHRINKAGE * size or self._is_small(kept[-1])):
+        kept = list(self.segments)
+        size = len(ids)
+        while kept and (kept[-1].n_live <= _SIZE_RATIO * size or self._is_small(kept[-1])):
             size += kept.pop().n_live
         merged = self.segments[len(kept) :]
         if merged:
@@ -141,28 +135,20 @@ class Snapshot:
 
     def removed(self, ids: NDArray[np.int64]) -> "Snapshot":
         """Remove ids, all of which must be live; a segment that is half gone is rebuilt."""
-        return self._masked(self._select(ids, keep=False), sparsest=2)
+        return self._masked(self._select(ids, keep=False), max_ratio=2)
 
     def restricted(self, ids: NDArray[np.int64]) -> "Snapshot":
-        """Keep only some ids, cheaply, for the searches of a moment; removed ones stay out."""
+        """Keep only some ids, by masks or by a small copy to scan; removed ones stay out."""
         restricted = replace(self, config=self.config.exactly("brute"), _joined=[])
-        return restricted._masked(self._select(ids, keep=True), _SPARSEST_MASK)
+        return restricted._masked(self._select(ids, keep=True), _MAX_MASK_RATIO)
 
     def compacted(self) -> "Snapshot":
-        """Rebuild approximate segments that hold removed rows, on which their answers depend."""
-        segments = [
-            self._build(
-                stack_rows([one.live_rows()], self.config.empty_rows), one.live_ids(), not place
-            )
-            if one.n_live < len(one.ids) and isinstance(one.algorithm, RecallTunedSearch)
-            else one
-            for place, one in enumerate(self.segments)
-        ]
-        return (
-            self
-            if all(map(operator.is_, segments, self.segments))
-            else replace(self, segments=tuple(segments))
-        )
+        """Rebuild approximate segments that hold removed rows, on which their structure depends."""
+        segments = list(self.segments)
+        for position, segment in enumerate(segments):
+            if segment.n_live < len(segment.ids) and not segment.algorithm.is_exact:
+                segments[position] = self._rebuilt(segment, is_first=position == 0)
+        return replace(self, segments=tuple(segments))
 
     def restored(
         self, rows: Rows, ids: NDArray[np.int64], parts: list[tuple[int, Any]]
@@ -171,7 +157,8 @@ class Snapshot:
         sizes = [size for size, _ in parts]
         if not all(type(size) is int and size > 0 for size in sizes) or sum(sizes) != len(ids):
             raise ValueError("The stored segments do not fit the stored rows.")
-        exact, segments = self.config.exactly("auto"), []
+        exact = self.config.exactly("auto")
+        segments = []
         for (size, state), stop in zip(parts, accumulate(sizes), strict=True):
             own = slice(stop - size, stop)
             segments.append(
@@ -187,6 +174,10 @@ class Snapshot:
         return Segment.build(
             rows, ids, self.config if worth_building else self.config.exactly("brute")
         )
+
+    def _rebuilt(self, segment: Segment, is_first: bool) -> Segment:
+        rows = stack_rows([segment.live_rows()], self.config.empty_rows)
+        return self._build(rows, segment.live_ids(), is_first)
 
     def _select(self, ids: NDArray[np.int64], keep: bool) -> list[Segment]:
         """Mask every segment down to the sorted `ids`, or to all but them."""
@@ -211,15 +202,29 @@ class Snapshot:
             raise ValueError(f"No row has the id {unknown}, which {reason}; pass current ids only.")
         return segments
 
-    def _masked(self, segments: list[Segment], sparsest: int) -> "Snapshot":
+    def _masked(self, segments: list[Segment], max_ratio: int) -> "Snapshot":
+        """Adopt masked segments, rebuilding any with `max_ratio` stored rows for a live one."""
         kept: list[Segment] = []
         for segment in segments:
-            if segment.n_live * sparsest > len(segment.ids):
+            if segment.n_live * max_ratio > len(segment.ids):
                 kept.append(segment)
             elif segment.n_live:
-                rows = stack_rows([segment.live_rows()], self.config.empty_rows)
-                kept.append(self._build(rows, segment.live_ids(), is_first=not kept))
+                kept.append(self._rebuilt(segment, is_first=not kept))
         return replace(self, segments=tuple(kept))
+
+
+def _merged(parts: list[SearchResult], request: SearchRequest) -> SearchResult:
+    distances = np.concatenate([part.distances for part in parts], axis=1)
+    ids = np.concatenate([part.rows for part in parts], axis=1)
+    order = np.lexsort((ids, distances))[:, : request.capacity]
+    picks = np.arange(len(order))[:, None], order
+    counts = parts[0].counts
+    next_distances = parts[0].next_distances
+    if request.radii is not None:
+        for part in parts[1:]:
+            counts = counts + part.counts
+            next_distances = np.minimum(next_distances, part.next_distances)
+    return SearchResult(distances[picks], ids[picks], counts, next_distances)
 
 
 def _join_ids(parts: Iterable[NDArray[np.int64]]) -> NDArray[np.int64]:

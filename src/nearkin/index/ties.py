@@ -1,4 +1,8 @@
-"""What a learner needs of a search: all rows that tie at the k-th place, large ties as groups."""
+"""Neighbourhoods for prediction: the k nearest rows and all that tie with the k-th.
+
+A large tie is kept as one *group*, so that it costs no more than one row. A group is a set of
+identical rows or, for a sparse query, all the rows that share no column with it.
+"""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -6,111 +10,125 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.threads import blocks
+from nearkin._utils.arrays import Floats, Ids, Positions
 from nearkin.algorithms.base import SearchRequest, SearchResult
 from nearkin.algorithms.batches import BATCH_RESULTS, radius_batches
 from nearkin.algorithms.collector import NO_ROW
-from nearkin.index.queries import EXPECTED_WITHIN, require_distances
+from nearkin.index.queries import EXPECTED_WITHIN
 from nearkin.index.snapshot import Snapshot
+from nearkin.index.validation import check_enough_distances
 from nearkin.metrics.binary import Jaccard
 from nearkin.simd.compiler import kernel
 
 # Under cosine and Jaccard, the distance of sparse rows that share no column.
-_PLATEAU = 1.0
+_NO_OVERLAP_DISTANCE = 1.0
 
-_Entries = tuple[NDArray[np.float64], NDArray[np.int64], NDArray[np.int64]]
+Counts = NDArray[np.int64]
+# The first three tables of `Neighborhoods`: distances, entries and sizes.
+_Entries = tuple[Floats, Ids, Counts]
 
 
 class LeaveOneOutIds(NamedTuple):
-    """For leave-one-out: each query's own id, and the head that it is found under, or -1."""
+    """For queries that are rows of the index, and must not find themselves."""
 
-    ids: NDArray[np.int64]
-    heads: NDArray[np.int64]
+    ids: Ids
+    representatives: Ids  # The id under which a search finds each one, or -1 if it cannot.
 
-    def part(self, queries: slice | NDArray[np.intp]) -> "LeaveOneOutIds":
+    def part(self, queries: slice | Positions) -> "LeaveOneOutIds":
         """Narrow to some of the queries."""
-        return LeaveOneOutIds(self.ids[queries], self.heads[queries])
+        return LeaveOneOutIds(self.ids[queries], self.representatives[queries])
 
 
 class Neighborhoods(NamedTuple):
-    """The neighbours of a batch of queries, as *entries* sorted by distance.
+    """The neighbours of a batch of queries, as a row of *entries* for each, sorted by distance.
 
-    An entry is a row, or a group of rows that are all equally far. One of negative size takes its
-    rows back out of a group that follows at the same distance, and one of size 0 is nothing.
+    An entry is one row, with its id and the size 1, or group g, with ``~g`` and its number of
+    rows. An entry of size 0 is padding. An entry of negative size is subtracted from a group that
+    follows it at the same distance. For example, let the identical rows 4, 7 and 9 be group 0,
+    and let row 7 be a query that leaves itself out::
+
+        distances   0.0   0.0   1.5
+        entries       7    ~0     2
+        sizes        -1     3     1
+
+    Its neighbours are the rows 4 and 9 at distance 0, and row 2 at 1.5.
     """
 
-    queries: slice | NDArray[np.intp]  # Positions among all the queries.
-    distances: NDArray[np.float64]
-    entries: NDArray[np.int64]  # An id, or ``~g`` for group g of the snapshot.
-    sizes: NDArray[np.int64]
-    counts: NDArray[np.int64]  # The entries in use for each query.
-    next_distances: NDArray[np.float64]  # The next larger distance, or infinity; if asked for.
-    has_everyone: bool = False  # Whether one more group, after the snapshot's, holds all its rows.
+    queries: slice | Positions  # Positions among all the queries.
+    distances: Floats
+    entries: Ids
+    sizes: Counts
+    counts: Counts  # The entries in use for each query.
+    next_distances: Floats  # The next larger distance, or infinity; only if that was asked for.
+    has_all_rows_group: bool = False  # One more group, after the index's own, holds all its rows.
 
-    def positions(self) -> NDArray[np.intp]:
+    def positions(self) -> Positions:
         """Give `queries` as an array."""
         queries = self.queries
         return np.arange(queries.start, queries.stop) if isinstance(queries, slice) else queries
 
     def part(self, some: slice | NDArray[np.bool_]) -> "Neighborhoods":
         """Narrow to some of the batch."""
-        arrays = self.distances[some], self.entries[some], self.sizes[some], self.counts[some]
-        # A copy, since a view of every part would keep all the positions alive.
         return Neighborhoods(
-            self.positions()[some].copy(), *arrays, self.next_distances[some], self.has_everyone
+            self.positions()[some].copy(),  # A view would keep all the positions alive.
+            self.distances[some],
+            self.entries[some],
+            self.sizes[some],
+            self.counts[some],
+            self.next_distances[some],
+            self.has_all_rows_group,
         )
 
     def nearest(self, k: int) -> "Neighborhoods":
         """Give what a search for a smaller k would have found."""
-        inside = self.distances <= self.places(k)[:, -1:]
-        counts = np.minimum(np.count_nonzero(inside, axis=1), self.counts)
+        is_inside = self.distances <= self.ranked_distances(k)[:, -1:]
+        counts = np.minimum(np.count_nonzero(is_inside, axis=1), self.counts)
         width = int(counts.max())
-        further = np.where(inside | (self.sizes == 0), np.inf, self.distances).min(axis=1)
-        arrays = (
+        next_distances = _nearest_outside(self.distances, self.sizes, is_inside)
+        return Neighborhoods(
+            self.queries,
             self.distances[:, :width].copy(),
             self.entries[:, :width].copy(),
             self.sizes[:, :width].copy(),
-        )
-        next_distances = np.minimum(further, self.next_distances)
-        return Neighborhoods(self.queries, *arrays, counts, next_distances, self.has_everyone)
-
-    def row_counts(self) -> NDArray[np.int64]:
-        """Count the rows that each entry adds, once those taken back out are allowed for."""
-        return np.diff(
-            np.maximum.accumulate(np.maximum(np.cumsum(self.sizes, axis=1), 0), axis=1),
-            axis=1,
-            prepend=0,
+            counts,
+            np.minimum(next_distances, self.next_distances),
+            self.has_all_rows_group,
         )
 
-    def places(self, k: int) -> NDArray[np.float64]:
-        """Give the k smallest distances of each query, a row each."""
+    def row_counts(self) -> Counts:
+        """Count the rows that each entry adds, after the subtractions."""
+        totals = np.maximum(np.cumsum(self.sizes, axis=1), 0)
+        return np.diff(np.maximum.accumulate(totals, axis=1), axis=1, prepend=0)
+
+    def ranked_distances(self, k: int) -> Floats:
+        """Give the distances of each query's k nearest rows, with the groups spelled out."""
         if self.sizes.shape[1] >= k and (self.sizes[:, :k] == 1).all():
             return self.distances[:, :k]
-        return _places(self.distances, self.sizes, k)
+        return _ranked_distances(self.distances, self.sizes, k)
 
 
-def _places(
-    distances: NDArray[np.float64], sizes: NDArray[np.int64], k: int
-) -> NDArray[np.float64]:
-    places = np.empty((len(sizes), k))
-    _fill_places(distances, sizes, places)
-    return places
+def _nearest_outside(distances: Floats, sizes: Counts, is_inside: NDArray[np.bool_]) -> Floats:
+    return np.where(is_inside | (sizes == 0), np.inf, distances).min(axis=1)
+
+
+def _ranked_distances(distances: Floats, sizes: Counts, k: int) -> Floats:
+    ranked = np.empty((len(sizes), k))
+    _fill_ranked_distances(distances, sizes, ranked)
+    return ranked
 
 
 @kernel
-def _fill_places(
-    distances: NDArray[np.float64], sizes: NDArray[np.int64], places: NDArray[np.float64]
-) -> None:
-    for query in range(places.shape[0]):
-        place = n_rows = 0
+def _fill_ranked_distances(distances: Floats, sizes: Counts, ranked: Floats) -> None:
+    for query in range(ranked.shape[0]):
+        rank = n_rows = 0
         for entry in range(sizes.shape[1]):
             n_rows += sizes[query, entry]
-            while place < n_rows and place < places.shape[1]:
-                places[query, place] = distances[query, entry]
-                place += 1
+            while rank < n_rows and rank < ranked.shape[1]:
+                ranked[query, rank] = distances[query, entry]
+                rank += 1
 
 
-def _found_entries(snapshot: Snapshot, found: SearchResult) -> _Entries:
+def _entries_of(snapshot: Snapshot, found: SearchResult) -> _Entries:
     if snapshot.groups is None:
         return found.distances, found.rows, (found.rows != NO_ROW).astype(np.int64)
     return found.distances, *snapshot.groups.entries(found.rows)
@@ -123,150 +141,158 @@ def _merged(*parts: _Entries) -> _Entries:
     return distances[order], entries[order], sizes[order]
 
 
-def _moved_up(values: NDArray[Any], moves: NDArray[np.bool_], filler: float) -> NDArray[Any]:
-    moved = values.copy()
-    np.copyto(moved[:, :-1], values[:, 1:], where=moves[:, :-1])
-    moved[moves[:, -1], -1] = filler
-    return moved
+def _shifted_left(values: NDArray[Any], moves: NDArray[np.bool_], padding: float) -> NDArray[Any]:
+    shifted = values.copy()
+    np.copyto(shifted[:, :-1], values[:, 1:], where=moves[:, :-1])
+    shifted[moves[:, -1], -1] = padding
+    return shifted
 
 
-def _without_selves(
-    entries: _Entries, found: SearchResult, selves: LeaveOneOutIds | None
-) -> _Entries:
-    if selves is None:
-        return entries
-    distances, members, sizes = entries
-    is_own = found.rows == selves.heads[:, None]
-    in_group = (is_own & (sizes > 1)).any(axis=1)
-    if not in_group.any():
+def _leaving_out(found: _Entries, found_ids: Ids, left_out: LeaveOneOutIds | None) -> _Entries:
+    """Drop each query's own row, or subtract it from its group."""
+    if left_out is None:
+        return found
+    distances, entries, sizes = found
+    is_own = found_ids == left_out.representatives[:, None]
+    is_in_group = (is_own & (sizes > 1)).any(axis=1)
+    if not is_in_group.any():
         moves = np.logical_or.accumulate(is_own, axis=1)
         return (
-            _moved_up(distances, moves, np.inf),
-            _moved_up(members, moves, NO_ROW),
-            _moved_up(sizes, moves, 0),
+            _shifted_left(distances, moves, np.inf),
+            _shifted_left(entries, moves, NO_ROW),
+            _shifted_left(sizes, moves, 0),
         )
-    taken_out = (
-        np.where(is_own, distances, np.inf).min(axis=1),
-        selves.ids,
-        -in_group.astype(np.int64),
-    )
-    return _merged(taken_out, (distances, members, np.where(is_own & (sizes == 1), 0, sizes)))
+    own_distances = np.where(is_own, distances, np.inf).min(axis=1)
+    subtracted = own_distances, left_out.ids, -is_in_group.astype(np.int64)
+    return _merged(subtracted, (distances, entries, np.where(is_own & (sizes == 1), 0, sizes)))
 
 
-def _closed(
-    positions: NDArray[np.intp],
-    entries: _Entries,
-    next_distances: NDArray[np.float64],
-    has_everyone: bool = False,
-) -> Neighborhoods:
-    """Wrap entries that all belong to their neighbourhood."""
-    counts = ((entries[2] != 0) * np.arange(1, entries[2].shape[1] + 1)).max(axis=1)
-    return Neighborhoods(positions, *entries, counts, next_distances, has_everyone)
+def _count_entries(sizes: Counts) -> Counts:
+    """Count each query's entries, up to the last that is not padding."""
+    return ((sizes != 0) * np.arange(1, sizes.shape[1] + 1)).max(axis=1)
 
 
-def _within(
+def _within_radius(
     snapshot: Snapshot,
     queries: Any,
-    positions: NDArray[np.intp],
+    positions: Positions,
     request: SearchRequest,
-    selves: LeaveOneOutIds | None,
+    left_out: LeaveOneOutIds | None,
 ) -> Iterator[Neighborhoods]:
-    for some, found in radius_batches(snapshot.find, snapshot.n_heads, queries[positions], request):
-        own = selves and selves.part(positions[some])
-        yield _closed(
-            positions[some],
-            _without_selves(_found_entries(snapshot, found), found, own),
-            found.next_distances,
+    batches = radius_batches(snapshot.find, snapshot.n_distinct, queries[positions], request)
+    for some, found in batches:
+        own = None if left_out is None else left_out.part(positions[some])
+        distances, entries, sizes = _leaving_out(_entries_of(snapshot, found), found.rows, own)
+        yield Neighborhoods(
+            positions[some], distances, entries, sizes, _count_entries(sizes), found.next_distances
         )
 
 
-def _on_plateau(
-    snapshot: Snapshot, queries: Any, positions: NDArray[np.intp], selves: LeaveOneOutIds | None
+def _with_no_overlap_rows(
+    snapshot: Snapshot, queries: Any, positions: Positions, left_out: LeaveOneOutIds | None
 ) -> Iterator[Neighborhoods]:
-    """Yield the rows nearer than the plateau, and all the others as one group less those."""
-    request = SearchRequest(EXPECTED_WITHIN, np.full(len(positions), np.nextafter(_PLATEAU, 0)))
-    everyone = ~len(snapshot.groups.heads) if snapshot.groups else ~0
-    for some, found in radius_batches(snapshot.find, snapshot.n_heads, queries[positions], request):
-        own, column = selves and selves.part(positions[some]), np.ones(len(some), np.int64)
-        nearer = _found_entries(snapshot, found)
+    """Yield the rows that overlap with each query, then the group of all rows less those."""
+    radii = np.full(len(positions), np.nextafter(_NO_OVERLAP_DISTANCE, 0))
+    request = SearchRequest(EXPECTED_WITHIN, radii)
+    all_rows_group = ~len(snapshot.groups.representatives) if snapshot.groups else ~0
+    batches = radius_batches(snapshot.find, snapshot.n_distinct, queries[positions], request)
+    for some, found in batches:
+        own = None if left_out is None else left_out.part(positions[some])
+        overlapping = _, entries, sizes = _entries_of(snapshot, found)
+        far = np.full(len(some), _NO_OVERLAP_DISTANCE)
         parts = [
-            _without_selves(nearer, found, own),
-            (np.full(found.rows.shape, _PLATEAU), nearer[1], -nearer[2]),
+            _leaving_out(overlapping, found.rows, own),
+            (np.full(entries.shape, _NO_OVERLAP_DISTANCE), entries, -sizes),
         ]
         if own is not None:
-            is_unfound = (own.heads >= 0) & ~(found.rows == own.heads[:, None]).any(axis=1)
-            parts.append((column * _PLATEAU, own.ids, -column * is_unfound))
-        parts.append((column * _PLATEAU, column * everyone, column * snapshot.n_rows))
-        yield _closed(
-            positions[some], _merged(*parts), np.full(len(some), np.inf), has_everyone=True
+            was_found = (found.rows == own.representatives[:, None]).any(axis=1)
+            is_subtracted = (own.representatives >= 0) & ~was_found
+            parts.append((far, own.ids, -is_subtracted.astype(np.int64)))
+        parts.append((far, np.full(len(some), all_rows_group), np.full(len(some), snapshot.n_rows)))
+        distances, entries, sizes = _merged(*parts)
+        yield Neighborhoods(
+            positions[some],
+            distances,
+            entries,
+            sizes,
+            _count_entries(sizes),
+            np.full(len(some), np.inf),
+            has_all_rows_group=True,
         )
 
 
-def _reach_plateau(
-    snapshot: Snapshot, queries: Any, radii: NDArray[np.float64]
-) -> NDArray[np.bool_]:
+def _reach_no_overlap_rows(snapshot: Snapshot, queries: Any, radii: Floats) -> NDArray[np.bool_]:
     """Tell for which radii every row is inside, and those that share no column are the furthest."""
-    metric, is_sparse = snapshot.config.space.metric, not isinstance(queries, np.ndarray)
+    metric = snapshot.config.space.metric
+    is_sparse = not isinstance(queries, np.ndarray)
     if is_sparse and isinstance(metric, Jaccard):
-        return radii >= _PLATEAU
+        return radii >= _NO_OVERLAP_DISTANCE
     if is_sparse and metric.on_unit_rows and snapshot.is_nonnegative:
-        return np.asarray((radii >= _PLATEAU) & (np.diff((queries < 0).indptr) == 0))
+        has_negative = np.diff((queries < 0).indptr) > 0
+        return np.asarray((radii >= _NO_OVERLAP_DISTANCE) & ~has_negative)
     return np.zeros(len(radii), bool)
 
 
 def radius_neighborhoods(
     snapshot: Snapshot,
     queries: Any,
-    radii: NDArray[np.float64],
-    selves: LeaveOneOutIds | None = None,
+    radii: Floats,
+    find_next: bool,
+    left_out: LeaveOneOutIds | None,
     expected: int = EXPECTED_WITHIN,
-    find_next: bool = False,
 ) -> Iterator[Neighborhoods]:
-    """Yield every query once, with the rows within its radius."""
-    on_plateau = _reach_plateau(snapshot, queries, radii)
-    if on_plateau.any():
-        yield from _on_plateau(snapshot, queries, np.flatnonzero(on_plateau), selves)
-    others = np.flatnonzero(~on_plateau)
-    yield from _within(
-        snapshot, queries, others, SearchRequest(expected, radii[others], find_next), selves
-    )
+    """Yield every query once, with the rows within its radius, of which `expected` is a guess."""
+    reaches_all = _reach_no_overlap_rows(snapshot, queries, radii)
+    if reaches_all.any():
+        yield from _with_no_overlap_rows(snapshot, queries, np.flatnonzero(reaches_all), left_out)
+    others = np.flatnonzero(~reaches_all)
+    request = SearchRequest(expected, radii[others], find_next)
+    yield from _within_radius(snapshot, queries, others, request, left_out)
+
+
+def has_open_tie(distances: Floats, ids: Ids, kth_distances: Floats) -> NDArray[np.bool_]:
+    """Tell which queries' last result is as far as their k-th, so that more rows may be too."""
+    return np.asarray((distances[:, -1] == kth_distances) & (ids[:, -1] != NO_ROW))
 
 
 def nearest_neighborhoods(
-    snapshot: Snapshot, queries: Any, k: int, find_next: bool, selves: LeaveOneOutIds | None = None
+    snapshot: Snapshot, queries: Any, k: int, find_next: bool, left_out: LeaveOneOutIds | None
 ) -> Iterator[Neighborhoods]:
     """Yield every query once, with all the rows that are no further than its k-th.
 
-    One more row than needed shows whether the k-th place is tied. Queries for which it is are
+    One more row than needed shows whether the k-th distance is tied. Queries for which it is are
     searched again by radius, unless the search is approximate.
     """
-    needed = k + (selves is not None)
-    capacity, n_queries = min(needed + 1, snapshot.n_heads), queries.shape[0]
-    for batch in blocks(n_queries, max(1, BATCH_RESULTS // (needed + 1))):
-        part, own = (
-            queries if batch == slice(0, n_queries) else queries[batch],
-            selves and selves.part(batch),
-        )
+    needed = k if left_out is None else k + 1
+    capacity = min(needed + 1, snapshot.n_distinct)
+    n_queries = queries.shape[0]
+    batch_size = max(1, BATCH_RESULTS // (needed + 1))
+    for start in range(0, n_queries, batch_size):
+        batch = slice(start, min(start + batch_size, n_queries))
+        part = queries if n_queries <= batch_size else queries[batch]
+        own = None if left_out is None else left_out.part(batch)
         found = snapshot.find(part, SearchRequest(capacity))
         if snapshot.config.is_precomputed:
-            require_distances(found, needed)
-        distances, entries, sizes = _without_selves(_found_entries(snapshot, found), found, own)
-        edges = (distances if snapshot.groups is None else _places(distances, sizes, k))[:, k - 1]
-        inside = distances <= edges[:, None]
+            check_enough_distances(found.rows, needed)
+        distances, entries, sizes = _leaving_out(_entries_of(snapshot, found), found.rows, own)
+        ranked = distances if snapshot.groups is None else _ranked_distances(distances, sizes, k)
+        kth_distances = ranked[:, k - 1]
+        is_inside = distances <= kth_distances[:, None]
         next_distances = (
-            np.where(inside | (sizes == 0), np.inf, distances).min(axis=1) if find_next else edges
+            _nearest_outside(distances, sizes, is_inside) if find_next else kth_distances
         )
-        counts = np.count_nonzero(inside, axis=1)
+        counts = is_inside.sum(axis=1)
         first = Neighborhoods(batch, distances, entries, sizes, counts, next_distances)
-        is_tied = found.distances[:, -1] == edges
+
+        is_tied = has_open_tie(found.distances, found.rows, kth_distances)
         (tied,) = is_tied.nonzero()
-        if not len(tied) or capacity == snapshot.n_heads or not snapshot.is_exact:
+        if not len(tied) or capacity == snapshot.n_distinct or not snapshot.is_exact:
             yield first
             continue
         if len(tied) < len(is_tied):
             yield first.part(~is_tied)
-        again = radius_neighborhoods(
-            snapshot, part[tied], edges[tied], own and own.part(tied), 2 * k + 16, find_next
-        )
-        for neighborhoods in again:
-            yield neighborhoods._replace(queries=batch.start + tied[neighborhoods.queries])
+        own = None if own is None else own.part(tied)
+        for again in radius_neighborhoods(
+            snapshot, part[tied], kth_distances[tied], find_next, own, expected=2 * k + 16
+        ):
+            yield again._replace(queries=start + tied[again.queries])

@@ -1,4 +1,4 @@
-"""The edge: whatever the caller passes becomes a checked matrix, or a clear error."""
+"""Input validation: whatever the caller passes becomes a checked array, or a clear error."""
 
 from numbers import Integral
 from typing import Any
@@ -9,6 +9,7 @@ from scipy import sparse
 
 from nearkin._utils.arrays import read_only
 from nearkin._utils.threads import blocks, run_each
+from nearkin.algorithms.collector import NO_ROW
 from nearkin.algorithms.devices import on_host
 from nearkin.algorithms.rows import MAX_VALUE
 from nearkin.algorithms.sparse_rows import canonical
@@ -113,7 +114,7 @@ def _check_values(
     copy_to: Rows | None = None,
 ) -> None:
     """Refuse NaN, infinity and overflowing scales, copying each block while it is in cache."""
-    faults: list[tuple[int, int]] = []
+    bad_cells: list[tuple[int, int]] = []
 
     def check(block: slice) -> None:
         values = matrix[block]
@@ -121,14 +122,17 @@ def _check_values(
             copy_to[block] = values
             values = copy_to[block]
         if not -MAX_VALUE <= float(values.min()) <= float(values.max()) <= MAX_VALUE:
-            faults.extend(
-                (block.start + row, column)
-                for row, column in np.argwhere(_is_bad(values, space))[:1]
-            )
+            rows, columns = np.nonzero(_is_bad(values, space))
+            if len(rows):
+                bad_cells.append((block.start + rows[0], columns[0]))
 
-    run_each(check, blocks(len(matrix), max(1, _BLOCK_VALUES // matrix.shape[1])), n_jobs)
-    if faults:
-        row, column = min(faults)
+    block_size = max(1, _BLOCK_VALUES // matrix.shape[1])
+    if len(matrix) > block_size:
+        run_each(check, blocks(len(matrix), block_size), n_jobs)
+    elif len(matrix):
+        check(slice(0, len(matrix)))
+    if bad_cells:
+        row, column = min(bad_cells)
         raise _bad_value(matrix[row, column], _cell(source, name, row, column))
 
 
@@ -158,7 +162,9 @@ def _as_sparse(data: Any, name: str, space: Space, n_jobs: int | None) -> Any:
         matrix.eliminate_zeros()
     if -MAX_VALUE <= low <= high <= MAX_VALUE:
         return matrix
-    for at in np.flatnonzero(_is_bad(matrix.data, space))[:1]:
+    bad = np.flatnonzero(_is_bad(matrix.data, space))
+    if len(bad):
+        at = bad[0]
         row = np.searchsorted(matrix.indptr, at, "right") - 1
         raise _bad_value(matrix.data[at], _cell(data, name, int(row), matrix.indices[at]))
     return matrix
@@ -225,3 +231,14 @@ def checked_ids(ids: Any, name: str) -> NDArray[np.int64]:
         )
     values = values.astype(np.int64).ravel()
     return values if len(values) < 2 or (values[1:] > values[:-1]).all() else np.unique(values)
+
+
+def check_enough_distances(found_ids: NDArray[np.int64], k: int) -> None:
+    """Refuse a sparse precomputed query that holds fewer than k distances."""
+    fewest = np.count_nonzero(found_ids != NO_ROW, axis=1).min(initial=k)
+    if fewest < k:
+        raise ValueError(
+            f"{k} neighbors per samples are required, but some samples have only {fewest} "
+            "neighbors in the precomputed graph; use fewer neighbors, or compute the graph with "
+            "more."
+        )

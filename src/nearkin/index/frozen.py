@@ -1,0 +1,211 @@
+"""An index that never changes. Everything outside this package searches through it."""
+
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+
+from nearkin._utils.arrays import Floats, Ids, read_only
+from nearkin._utils.validation import check_n_features
+from nearkin.algorithms.config import SearchParams, check_search_params, configure
+from nearkin.index import queries as query
+from nearkin.index import state as stored_state
+from nearkin.index.duplicates import DuplicateGroups
+from nearkin.index.snapshot import Snapshot
+from nearkin.index.ties import (
+    LeaveOneOutIds,
+    Neighborhoods,
+    nearest_neighborhoods,
+    radius_neighborhoods,
+)
+from nearkin.index.validation import checked_queries, stored_rows
+from nearkin.metrics import make_space
+
+
+class FrozenIndex:
+    """Rows under ascending ids. An edit gives a new index, which shares most of its storage.
+
+    The search methods trust their arguments: queries come from `validate`, and k is in range.
+    """
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self._config = config = snapshot.config
+        self.space = config.space
+        self.n_features = config.n_features
+        self.is_sparse = config.is_sparse
+        self.is_precomputed = config.is_precomputed
+        self.params = config.params
+        self.n_rows = snapshot.n_rows
+        self.next_id = snapshot.next_id  # The lowest id that has never been used.
+
+    @classmethod
+    def build(
+        cls, X: Any, metric: Any, metric_params: Any, params: SearchParams, copy: bool = True
+    ) -> Self:
+        """Check the arguments of `Index`, and index the rows of `X` under the ids 0, 1, ..."""
+        empty, rows = _configured(X, metric, metric_params, params, copy)
+        if empty.config.is_precomputed and rows.shape[0] != rows.shape[1]:
+            raise ValueError(
+                f"Precomputed matrix must be square. Input is a {rows.shape[0]}x{rows.shape[1]} "
+                "matrix."
+            )
+        return cls(empty.added(rows, np.arange(rows.shape[0])))
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        """Check what `state` gave, and build the index again."""
+        params = stored_state.search_params(state)
+        empty, rows = _configured(
+            state["rows"], state["metric"], state["metric_params"], params, copy=False
+        )
+        return cls(stored_state.restored(empty, rows, state))
+
+    def state(self) -> dict[str, Any]:
+        """Give what a model file holds of the index."""
+        return stored_state.state_of(self._snapshot)
+
+    @property
+    def algorithm(self) -> str:
+        """The name of the algorithm that searches most of the rows."""
+        segments = self._snapshot.segments
+        if not segments:
+            return "brute"
+        return max(segments, key=lambda segment: segment.n_live).algorithm.name
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether every row is searched exactly, as few rows are whatever the recall."""
+        return self._snapshot.is_exact
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the stored dense rows."""
+        return sum(segment.rows.nbytes for segment in self._snapshot.segments)
+
+    @property
+    def groups(self) -> DuplicateGroups | None:
+        """The groups of identical rows that `Neighborhoods` refer to, if there are any."""
+        return self._snapshot.groups
+
+    def metric_params(self) -> dict[str, Any]:
+        """Give a copy of the metric's parameters, with those estimated from the first rows."""
+        return {
+            key: value.copy() if isinstance(value, np.ndarray | list) else value
+            for key, value in self.space.parameters.items()
+        }
+
+    def ids(self) -> Ids:
+        """Give the ids, ascending."""
+        return self._snapshot.ids()
+
+    def oldest_ids(self, count: int) -> Ids:
+        """Give the `count` lowest ids."""
+        return self._snapshot.oldest(count)
+
+    def representatives(self) -> Ids:
+        """Give, for each id, the id under which a search finds its row."""
+        return self._snapshot.representatives()
+
+    def rows(self) -> Any:
+        """Give the row of each id."""
+        return self._snapshot.rows()
+
+    def rows_of(self, ids: Ids) -> Any:
+        """Give the rows of ascending ids."""
+        return self._snapshot.rows_of(ids) if len(ids) else self._config.empty_rows
+
+    def validate(self, queries: Any, name: str = "X", owner: str = "Index") -> Any:
+        """Give queries as a checked matrix. An error calls them `name`, and the index `owner`."""
+        matrix = checked_queries(queries, name, self.space, self.params.n_jobs)
+        return self._like_own_rows(matrix, name, owner)
+
+    def validate_new_rows(self, rows: Any, name: str = "X", owner: str = "Index") -> Any:
+        """Give a checked copy of rows, for `added`."""
+        if self.is_precomputed:
+            raise ValueError(
+                "Rows cannot be added under metric='precomputed'; fit again on the larger matrix."
+            )
+        matrix = stored_rows(rows, name, self.space, self.params.n_jobs)
+        return read_only(self._like_own_rows(matrix, name, owner))
+
+    def _like_own_rows(self, matrix: Any, name: str, owner: str) -> Any:
+        """Check a matrix's width, and make it dense or sparse as the index's rows are."""
+        if matrix.shape[1] != self.n_features:
+            check_n_features(matrix.shape[1], self.n_features, name, owner)
+        is_sparse = not isinstance(matrix, np.ndarray)
+        if is_sparse == self.is_sparse or self.is_precomputed:
+            return matrix
+        if self.is_sparse:
+            dtype = np.result_type(matrix.dtype, np.float32)
+            return sparse.csr_array(matrix.astype(dtype, copy=False))
+        if not self._config.takes_sparse_queries:
+            raise ValueError(
+                f"{self.params.algorithm} does not work with sparse matrices; pass "
+                f"{name}.toarray(), or use 'auto'."
+            )
+        return matrix.toarray()
+
+    def nearest(
+        self, queries: Any, k: int, *, is_exact: bool = False, bounds: Floats | None = None
+    ) -> tuple[Floats, Ids]:
+        """Give the distances and ids of each query's k nearest rows, sorted by both.
+
+        `is_exact` overrides an approximate algorithm. Rows beyond a query's entry in `bounds` may
+        be left out, and their places then hold `NO_ROW`.
+        """
+        return query.nearest(self._snapshot, queries, k, is_exact, bounds)
+
+    def nearest_others(self, rows: Any, own_ids: Ids, k: int) -> tuple[Floats, Ids]:
+        """Give the k nearest rows of each of the index's own rows, other than itself."""
+        distances, ids = self.nearest(rows, k + 1)
+        is_other = ids != own_ids[:, None]
+        is_other[is_other.all(axis=1), -1] = False
+        return distances[is_other].reshape(-1, k), ids[is_other].reshape(-1, k)
+
+    def within(self, queries: Any, radii: Floats, *, by_id: bool = False) -> query.Ragged:
+        """Give the rows within each query's radius, sorted by (distance, id) or by id alone."""
+        return query.within(self._snapshot, queries, radii, by_id)
+
+    def neighborhoods(
+        self, queries: Any, k: int, find_next: bool = False, left_out: LeaveOneOutIds | None = None
+    ) -> Iterator[Neighborhoods]:
+        """Yield every query once, with all the rows that are no further than its k-th."""
+        return nearest_neighborhoods(self._snapshot, queries, k, find_next, left_out)
+
+    def radius_neighborhoods(
+        self,
+        queries: Any,
+        radii: Floats,
+        find_next: bool = False,
+        left_out: LeaveOneOutIds | None = None,
+    ) -> Iterator[Neighborhoods]:
+        """Yield every query once, with the rows within its radius; an empty index yields none."""
+        if self.n_rows:
+            yield from radius_neighborhoods(self._snapshot, queries, radii, find_next, left_out)
+
+    def added(self, rows: Any) -> "FrozenIndex":
+        """Add rows from `validate_new_rows`, under the ids from `next_id` on."""
+        ids = np.arange(self.next_id, self.next_id + rows.shape[0])
+        return FrozenIndex(self._snapshot.added(rows, ids))
+
+    def removed(self, ids: NDArray[np.int64]) -> "FrozenIndex":
+        """Remove ascending ids, refusing any that is not in the index."""
+        return FrozenIndex(self._snapshot.removed(ids))
+
+    def restricted(self, ids: NDArray[np.int64]) -> "FrozenIndex":
+        """Keep only some ascending ids, without building any structure anew."""
+        return FrozenIndex(self._snapshot.restricted(ids))
+
+
+def _configured(
+    X: Any, metric: Any, metric_params: Any, params: SearchParams, copy: bool
+) -> tuple[Snapshot, Any]:
+    """Give an empty snapshot that is set up for the rows of `X`, and those rows, checked."""
+    space = make_space(metric, metric_params)
+    check_search_params(params, space, sparse.issparse(X))
+    space.read_columns(X)
+    config, rows = configure(space, params, stored_rows(X, "X", space, params.n_jobs, copy))
+    return Snapshot(config), rows
