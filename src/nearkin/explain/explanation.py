@@ -85,7 +85,7 @@ class Explanation:
     remoteness: float = 0.0
     unfamiliar: Sequence[str] = ()
     is_far_out: bool = False
-    voter: str = "row"  # What the ids number.
+    unit: str = "row"  # What the ids number: rows, or the tables of an LSH model.
 
     def _parts(self, place: int) -> dict[Any, float]:
         """Give the columns that add anything to one distance, the largest first."""
@@ -100,7 +100,7 @@ class Explanation:
     def sentences(self) -> list[str]:
         """Say what was predicted, and anything that should give pause."""
         chance = self.probabilities and self.probabilities.get(self.prediction)
-        count = f"{len(self.ids):,} {self.voter}{'s' * (len(self.ids) != 1)}"
+        count = f"{len(self.ids):,} {self.unit}{'s' * (len(self.ids) != 1)}"
         said = [
             "Predicted "
             f"{brief(self.prediction)}{f', with probability {chance:.2f},' if chance else ''} from "
@@ -144,10 +144,10 @@ class Explanation:
 
     def table(self) -> list[list[str]]:
         """Give the weightiest rows under the query, as lines of text cells; the header is first."""
-        if self.voter != "row":
+        if self.unit != "row":
             voters = zip(self.ids, self.shares, self.targets, strict=True)
             return [
-                [self.voter, "share", "answer"],
+                [self.unit, "share", "answer"],
                 *([str(one), f"{share:.1%}", brief(answer)] for one, share, answer in voters),
             ]
         places = range(min(len(self.ids), _MAX_ROWS))

@@ -1,8 +1,8 @@
 """A shortcut for predicting and learning one row at a time, on few enough rows to scan.
 
-Making a new `TrainingSet` costs far more than such a scan. A stream keeps the rows in a ring instead,
-and brings the memory up to date only when something else asks for it. It answers through the same
-kernels, and declines whatever it is not sure of, which then takes the usual way.
+Making a new `TrainingSet` costs far more than such a scan. The rows are kept in a ring buffer
+instead, and the training set is brought up to date only when something else asks for it. The buffer
+predicts through the usual kernels. It declines any unusual input, which then takes the usual path.
 """
 
 import threading
@@ -16,14 +16,16 @@ from nearkin.algorithms.rows import MAX_VALUE
 from nearkin.metrics.base import Metric, Pairs
 from nearkin.metrics.space import NormSpace
 from nearkin.predict.averages import AVERAGE_KERNELS
-from nearkin.predict.group_totals import NO_GROUPS, NeighborTargets
+from nearkin.predict.class_weights import NO_CLASS_WEIGHTS
+from nearkin.predict.neighbor_targets import NO_GROUPS, NeighborTargets
+from nearkin.predict.predict import PredictParams
 from nearkin.predict.training_set import TrainingSet
-from nearkin.predict.vote import NO_FACTORS, NO_PROBABILITIES, Candidates, count_ballots
-from nearkin.predict.weights import DISTANCE_POWERS, split_places
+from nearkin.predict.vote import NO_PROBABILITIES, VoteTable, fill_votes
+from nearkin.predict.weights import distance_power, inverse_distance, share_rank_weights
 from nearkin.simd.compiler import bound, kernel
 
-_MAX_VALUES = 1 << 17
-_LABEL, _MASS = range(2)
+_MAX_CELLS = 1 << 17
+_TARGET, _SAMPLE_WEIGHT = range(2)
 
 
 @kernel
@@ -35,102 +37,139 @@ def _is_in_range(row: Floats) -> bool:
 
 
 @kernel
-def _fill_ballots(
+def _find_neighbors(
     metric: Metric,
     rows: Floats,
-    targets: Floats,
+    row_targets: Floats,
     query: Floats,
     pairs: Pairs,
     power: int,
-    place_weights: Floats,
-    ballots: NeighborTargets,
+    rank_weights: Floats,
+    neighbors: NeighborTargets,
     n_rows: int,
 ) -> bool:
-    """Enter the rows no further than the k-th, with their shares, unless some value is unusual."""
-    counts, ones, distances, shares, labels, masses = ballots
+    """Fill `neighbors` with the rows no further than the k-th; fail if a value is out of range."""
+    counts, ones, distances, weights, targets, sample_weight = neighbors
     if not _is_in_range(query):
         return False
     for row in range(n_rows):
-        pairs.queries[row], pairs.rows[row] = 0, row
+        pairs.queries[row] = 0
+        pairs.rows[row] = row
     metric.measure(rows, query, pairs, n_rows)
-    k, count, edge = place_weights.shape[1], 0, np.inf
-    for row in range(n_rows):
+    k = rank_weights.shape[1]
+    count = 0
+    kth_distance = np.inf
+    for row in range(n_rows):  # An insertion sort, which keeps the ties of the k-th.
         distance = pairs.distances[row]
-        if distance <= edge:
-            place = count
-            while place and distances[0, place - 1] > distance:
-                distances[0, place] = distances[0, place - 1]
-                labels[0, place], masses[0, place] = labels[0, place - 1], masses[0, place - 1]
-                place -= 1
-            distances[0, place] = distance
-            labels[0, place], masses[0, place] = targets[row, _LABEL], targets[row, _MASS]
+        if distance <= kth_distance:
+            rank = count
+            while rank and distances[0, rank - 1] > distance:
+                distances[0, rank] = distances[0, rank - 1]
+                targets[0, rank] = targets[0, rank - 1]
+                sample_weight[0, rank] = sample_weight[0, rank - 1]
+                rank -= 1
+            distances[0, rank] = distance
+            targets[0, rank] = row_targets[row, _TARGET]
+            sample_weight[0, rank] = row_targets[row, _SAMPLE_WEIGHT]
             count += 1
             if count >= k:
-                edge = distances[0, k - 1]
-                count = k if distances[0, count - 1] > edge else count
-    for place in range(k):
-        ratio = (
-            distances[0, 0] / distances[0, place] if distances[0, place] != distances[0, 0] else 1.0
-        )
-        place_weights[0, place] = 1.0 if power == 0 else ratio if power == 1 else ratio * ratio
+                kth_distance = distances[0, k - 1]
+                count = k if distances[0, count - 1] > kth_distance else count
+    for rank in range(k):
+        rank_weights[0, rank] = inverse_distance(distances[0, rank], distances[0, 0], power)
     counts[0] = count
-    split_places(distances, ones, counts, place_weights, shares)
-    return edge < np.inf
+    share_rank_weights(distances, ones, counts, rank_weights, weights)
+    return kth_distance < np.inf
+
+
+def can_buffer(training_set: TrainingSet, params: PredictParams) -> bool:
+    """Tell whether an `OnlineBuffer` can predict for a training set."""
+    index = training_set.index
+    return (
+        params.radius is None
+        and params.n_neighbors <= index.n_rows
+        and distance_power(params.weights) is not None
+        and params.aggregate != "linear"
+        and isinstance(index.space, NormSpace)
+        and index.params.recall == 1
+        and not index.is_sparse
+        and 2 * index.n_rows * index.n_features <= _MAX_CELLS
+        and not (training_set.is_2d or training_set.has_zero_weight or training_set.class_weight)
+    )
 
 
 class OnlineBuffer:
-    """The live rows of a memory, and those learned since."""
+    """The rows of a training set, and those learned since."""
 
-    @staticmethod
-    def suits(memory: TrainingSet, rule: tuple[Any, ...]) -> bool:
-        """Tell whether a stream can serve under (k, weights, aggregate, tie_break, window)."""
-        config, (_, weights, aggregate, _, _) = memory.snapshot.config, rule
-        return (
-            isinstance(config.space, NormSpace)
-            and config.goal.recall == 1
-            and isinstance(config.empty_rows, np.ndarray)
-            and 2 * len(memory.index) * config.empty_rows.shape[1] <= _MAX_VALUES
-            and not (
-                memory.is_2d or memory.has_zero_mass or memory.class_weight or callable(weights)
-            )
-            and weights in DISTANCE_POWERS
-            and aggregate != "linear"
-            and rule[0] <= len(memory.index)
-        )
+    def __init__(
+        self, training_set: TrainingSet, params: PredictParams, window: int | None
+    ) -> None:
+        index = training_set.index
+        self.n_rows = index.n_rows
+        self._training_set = training_set
+        self.params = params
+        self.window = window
+        self._lock = threading.Lock()
 
-    def __init__(self, memory: TrainingSet, rule: tuple[Any, ...]) -> None:
-        self.rule, self._memory, self._lock = rule, memory, threading.Lock()
-        k, weights, aggregate, tie_break, self._window = rule
-        self.n_rows, n_columns = len(memory.index), memory.snapshot.config.empty_rows.shape[1]
-        self._capacity = capacity = min(self._window or _MAX_VALUES, 2 * self.n_rows + 256)
-        self._rows, self._targets = np.zeros((capacity, n_columns)), np.zeros((capacity, 2))
-        self._rows[: self.n_rows] = memory.snapshot.rows()
-        self._targets[: self.n_rows] = np.column_stack(memory.targets.of_ids(memory.index.ids))
-        self._next, self._n_pending = self.n_rows % capacity, 0
-        self.classes = memory.classes[0].names if memory.classes else None
-        if memory.classes:
-            names, counts, declared = memory.classes[0]
-            self._numbers = {name: number for number, name in enumerate(names)}
-            self._counts, self._declared = (counts + declared).tolist(), set(names[declared])
+        self._capacity = min(window or _MAX_CELLS, 2 * self.n_rows + 256)
+        self._rows = np.zeros((self._capacity, index.n_features))
+        self._rows[: self.n_rows] = index.rows()
+        self._targets = np.zeros((self._capacity, 2))
+        self._targets[: self.n_rows] = np.column_stack(training_set.store.of_ids(index.ids()))
+        self._next_slot = self.n_rows % self._capacity
+        self._n_pending = 0  # The newest rows, which the training set lacks.
 
-        self._query, self._answer = np.zeros((1, n_columns)), np.zeros(1)
-        self._probabilities = np.zeros((1, 0 if self.classes is None else len(self.classes)))
-        ballots = NeighborTargets(
+        self._labels: NDArray[Any] | None = None
+        if training_set.classes:
+            labels, counts, is_declared = training_set.classes[0]
+            self._labels = labels
+            self._class_numbers = {label: number for number, label in enumerate(labels)}
+            self._counts = (counts + is_declared).tolist()  # A declared class never runs out.
+            self._declared = set(labels[is_declared])
+        self._bind_kernels(index.space.metric, params)
+
+    def _bind_kernels(self, metric: Metric, params: PredictParams) -> None:
+        """Fix the kernels' arguments once, since finding their types takes longer than a scan."""
+        capacity = self._capacity
+        self._query = np.zeros((1, self._rows.shape[1]))
+        self._prediction = np.zeros(1)
+        self._probabilities = NO_PROBABILITIES
+        if self._labels is not None:
+            self._probabilities = np.zeros((1, len(self._labels)))
+        # Every entry is one row, so `entries` can double as the sizes.
+        neighbors = NeighborTargets(
             np.zeros(1, np.int64), np.ones((1, capacity), np.int64), *np.zeros((4, 1, capacity))
         )
-        scan = memory.snapshot.config.space.metric, self._rows, self._targets, self._query
-        weighing = Pairs.empty(capacity), DISTANCE_POWERS[weights], np.zeros((1, k)), ballots
-        self._fill = bound(_fill_ballots, *scan, *weighing, then=(0,))
+        self._find_neighbors = bound(
+            _find_neighbors,
+            metric,
+            self._rows,
+            self._targets,
+            self._query,
+            Pairs.empty(capacity),
+            distance_power(params.weights),
+            np.zeros((1, params.n_neighbors)),
+            neighbors,
+            then=(0,),
+        )
         self._is_in_range = bound(_is_in_range, self._query)
-        if aggregate in AVERAGE_KERNELS:
-            self._aggregate = bound(AVERAGE_KERNELS[aggregate], ballots, NO_GROUPS, self._answer)
+        if params.aggregate in AVERAGE_KERNELS:
+            average = AVERAGE_KERNELS[params.aggregate]
+            self._aggregate = bound(average, neighbors, NO_GROUPS, self._prediction)
         else:
-            vote = NO_FACTORS, tie_break == "nearest", Candidates.empty(capacity), self._answer
-            shares = NO_PROBABILITIES if self.classes is None else self._probabilities
-            self._aggregate = bound(count_ballots, ballots, NO_GROUPS, *vote, shares)
+            self._aggregate = bound(
+                fill_votes,
+                neighbors,
+                NO_GROUPS,
+                NO_CLASS_WEIGHTS,
+                params.tie_break == "nearest",
+                VoteTable.empty(capacity),
+                self._prediction,
+                self._probabilities,
+            )
 
-    def _takes(self, X: Any) -> bool:
-        """Put one row of plain numbers in place."""
+    def _set_query(self, X: Any) -> bool:
+        """Copy `X` to the query, if it is one row of plain numbers."""
         if type(X) is list and len(X) == 1 and type(X[0]) in (list, np.ndarray):
             X = np.array(X) if all(isinstance(cell, int | float) for cell in X[0]) else None
         if type(X) is not np.ndarray or X.shape != self._query.shape or X.dtype.kind not in "fiub":
@@ -138,67 +177,73 @@ class OnlineBuffer:
         self._query[...] = X
         return True
 
-    def answer(self, X: Any, as_probabilities: bool = False) -> Any:
-        """Predict one row, or give None."""
+    def predict(self, X: Any, as_probabilities: bool = False) -> NDArray[Any] | None:
+        """Predict one row, or decline by giving None."""
         with self._lock:
-            if not (self._takes(X) and self._fill(self.n_rows)):
+            if not (self._set_query(X) and self._find_neighbors(self.n_rows)):
                 return None
             self._probabilities.fill(0.0)
             self._aggregate()
-            if self.classes is None:
-                return self._answer.copy()
+            if self._labels is None:
+                return self._prediction.copy()
             if as_probabilities:
                 return self._probabilities.copy()
-            winner = int(self._answer[0])
-            return self.classes[winner : winner + 1].copy()
+            winner = int(self._prediction[0])
+            return self._labels[winner : winner + 1].copy()
 
     def has_declared(self, classes: Any) -> bool:
         """Tell whether declaring these classes would change nothing."""
         return np.ndim(classes) == 1 and self._declared.issuperset(classes)
 
-    def _label(self, y: Any) -> float | None:
+    def _as_target(self, y: Any) -> float | None:
         if type(y) not in (list, np.ndarray) or getattr(y, "ndim", 1) != 1 or len(y) != 1:
             return None
         value = y[0]
-        if self.classes is not None:
-            return self._numbers.get(value) if isinstance(value, str | int | np.generic) else None
+        if self._labels is not None:
+            is_label = isinstance(value, str | int | np.generic)
+            return self._class_numbers.get(value) if is_label else None
         is_number = isinstance(value, float | int | np.floating | np.integer)
         return float(value) + 0.0 if is_number and abs(value) <= MAX_VALUE else None
 
     def learn(self, X: Any, y: Any) -> bool:
         """Learn one row, unless it is unusual, finds no room, or changes the set of classes."""
         with self._lock:
-            label, slot, is_full = self._label(y), self._next, self.n_rows == self._capacity
-            if label is None or not (self._takes(X) and self._is_in_range()):
+            target = self._as_target(y)
+            if target is None or not (self._set_query(X) and self._is_in_range()):
                 return False
-            if is_full and self._capacity != self._window:
+            slot = self._next_slot
+            is_full = self.n_rows == self._capacity
+            if is_full and self._capacity != self.window:
                 return False
-            if self.classes is not None:
+            if self._labels is not None:
                 if is_full:
-                    oldest = int(self._targets[slot, _LABEL])
-                    if self._counts[oldest] == 1 and oldest != label:
+                    oldest = int(self._targets[slot, _TARGET])
+                    if self._counts[oldest] == 1 and oldest != target:
                         return False
                     self._counts[oldest] -= 1
-                self._counts[int(label)] += 1
+                self._counts[int(target)] += 1
             if self._n_pending == self._capacity:
-                self._catch_up()
+                self._flush()
             self._rows[slot] = self._query
-            self._targets[slot, _LABEL], self._targets[slot, _MASS] = label, 1.0
-            self._next, self._n_pending = (slot + 1) % self._capacity, self._n_pending + 1
-            self.n_rows += not is_full
+            self._targets[slot, _TARGET] = target
+            self._targets[slot, _SAMPLE_WEIGHT] = 1.0
+            self._next_slot = (slot + 1) % self._capacity
+            self._n_pending += 1
+            if not is_full:
+                self.n_rows += 1
             return True
 
-    def _catch_up(self) -> None:
-        slots = np.arange(self._next - self._n_pending, self._next)
-        labels: NDArray[Any] = self._targets[slots, _LABEL]
-        y = labels if self.classes is None else self.classes[labels.astype(np.intp)]
-        rows = self._memory.index._checked_rows(self._rows[slots], "X")
-        self._memory = self._memory.added(rows, y, np.ones(len(slots))).newest(self._window)
+    def _flush(self) -> None:
+        slots = np.arange(self._next_slot - self._n_pending, self._next_slot)
+        known = self._training_set
+        rows = known.index.validate_new_rows(self._rows[slots])
+        y = known.as_y(self._targets[slots, _TARGET, None])
+        self._training_set = known.added(rows, y, np.ones(len(slots))).newest(self.window)
         self._n_pending = 0
 
-    def memory(self) -> TrainingSet:
-        """Give the memory with every row learned so far."""
+    def training_set(self) -> TrainingSet:
+        """Give the training set with every row learned so far."""
         with self._lock:
             if self._n_pending:
-                self._catch_up()
-            return self._memory
+                self._flush()
+            return self._training_set

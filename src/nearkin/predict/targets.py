@@ -100,15 +100,17 @@ def as_sample_weight(sample_weight: ArrayLike | None, n_rows: int) -> Floats:
     """Give a checked weight for each row."""
     if sample_weight is None:
         return np.ones(n_rows)
-    masses = np.array(sample_weight, np.float64)
-    if masses.shape not in ((), (n_rows,)):
+    weights = np.array(sample_weight, np.float64)
+    if weights.shape not in ((), (n_rows,)):
         raise ValueError(
             f"sample_weight must have one weight for each of the {n_rows} rows; got shape "
-            f"{masses.shape}."
+            f"{weights.shape}."
         )
-    masses = masses + np.zeros(n_rows)
-    for row in np.flatnonzero(~((masses >= 0) & (masses <= MAX_VALUE)))[:1]:
+    weights = weights + np.zeros(n_rows)
+    is_valid = (weights >= 0) & (weights <= MAX_VALUE)
+    if not is_valid.all():
+        row = is_valid.argmin()
         raise ValueError(
-            f"sample_weight is {masses[row]} in row {row}; it must be finite and 0 or more."
+            f"sample_weight is {weights[row]} in row {row}; it must be finite and 0 or more."
         )
-    return masses
+    return weights

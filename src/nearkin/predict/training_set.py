@@ -1,7 +1,7 @@
-"""What a fitted estimator knows: an index, and its ids' targets. An edit makes a new memory."""
+"""What a fitted estimator knows: an index, and the targets and sample weight of each id."""
 
-import copy
-from collections.abc import Callable
+import operator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -9,318 +9,381 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Floats
-from nearkin.index.index import Index
-from nearkin.index.snapshot import Snapshot
+from nearkin._utils.arrays import Floats, Ids, Positions
+from nearkin.index.frozen import FrozenIndex
+from nearkin.index.index import freeze, unfreeze
 from nearkin.index.ties import LeaveOneOutIds, Neighborhoods
 from nearkin.index.validation import checked_ids
-from nearkin.predict.classes import Classes, balancing_factors, checked_class_weight, given_factors
-from nearkin.predict.group_totals import NO_GROUPS, GroupTotals, NeighborTargets, tally_groups
-from nearkin.predict.ledger import Targets
+from nearkin.predict.class_weights import (
+    NO_CLASS_WEIGHTS,
+    ClassWeights,
+    ClassWeightSetting,
+    balanced_weights,
+    checked_class_weight,
+    make_class_weights,
+)
+from nearkin.predict.classes import Classes
+from nearkin.predict.neighbor_targets import NO_GROUPS, GroupTotals, total_by_group
+from nearkin.predict.neighbors import NeighborBatch
+from nearkin.predict.predict import PredictParams
 from nearkin.predict.targets import as_sample_weight
-from nearkin.predict.vote import NO_FACTORS, ClassWeights
+from nearkin.predict.weights import needs_bandwidth
 from nearkin.storage.objects import stored
+
+
+@dataclass(frozen=True, eq=False)
+class TargetStore:
+    """The targets and sample weight of ascending ids, in arrays with room to grow.
+
+    Stores may share arrays. Writes only ever go past `size`, so no store sees a change.
+    """
+
+    all_ids: Ids
+    all_targets: Floats  # A column for each output.
+    all_sample_weight: Floats
+    size: int
+    shared_size: list[int]  # One item, shared: the size of the largest store on these arrays.
+
+    @classmethod
+    def of(cls, ids: Ids, targets: Floats, sample_weight: Floats) -> "TargetStore":
+        """Make a store with no spare room."""
+        return cls(ids, targets, sample_weight, len(ids), [len(ids)])
+
+    def slots(self, ids: Ids) -> Positions:
+        """Find where ids are kept; what is not an id gets an arbitrary valid slot."""
+        first, last = self.all_ids[0], self.all_ids[self.size - 1]
+        if last - first == self.size - 1:
+            slots = ids - first
+        else:
+            slots = np.searchsorted(self.all_ids[: self.size], ids)
+        return np.minimum(np.maximum(slots, 0), self.size - 1)
+
+    def of_ids(self, ids: Ids) -> tuple[Floats, Floats]:
+        """Give the targets and the sample weights of ids."""
+        slots = self.slots(ids) if ids.size else ids
+        return self.all_targets[slots], self.all_sample_weight[slots]
+
+    def appended(self, ids: Ids, targets: Floats, sample_weight: Floats) -> "TargetStore":
+        """Add larger ids, in amortised constant time for each."""
+        size = self.size + len(ids)
+        shared_size = self.shared_size
+        arrays: list[NDArray[Any]] = [self.all_ids, self.all_targets, self.all_sample_weight]
+        if size > len(self.all_ids) or shared_size[0] != self.size:
+            spare = max(len(ids), self.size)
+            arrays = [
+                np.concatenate([old[: self.size], np.zeros((spare, *old.shape[1:]), old.dtype)])
+                for old in arrays
+            ]
+            shared_size = [0]
+        for array, values in zip(arrays, (ids, targets, sample_weight), strict=True):
+            array[self.size : size] = values
+        shared_size[0] = size
+        return TargetStore(arrays[0], arrays[1], arrays[2], size, shared_size)
+
+    def renumbered(self, output: int, numbers: Positions | None) -> "TargetStore":
+        """Give one output's classes new numbers, if any are given."""
+        if numbers is None:
+            return self
+        targets = self.all_targets.copy()
+        targets[:, output] = numbers[targets[:, output].astype(np.intp)]
+        ids, sample_weight = self.all_ids.copy(), self.all_sample_weight.copy()
+        return TargetStore(ids, targets, sample_weight, self.size, [self.size])
 
 
 @stored
 @dataclass(frozen=True, eq=False)
 class TrainingSet:
-    """Rows with labels and masses. Without outputs, `targets` has no column of labels."""
+    """Rows with their targets and sample weights. An edit makes a new set."""
 
-    index: Index  # Its rows never change.
-    targets: Targets
+    index: FrozenIndex
+    store: TargetStore  # With no column of targets for an unsupervised estimator.
     classes: tuple[Classes, ...] = ()  # One for each output of a classifier.
-    class_weight: str | list[dict[Any, float]] | None = None
+    class_weight: ClassWeightSetting = None
     is_2d: bool = False  # Whether y had a second dimension.
-    has_masses: bool = False  # Whether any sample weight was ever other than 1,
-    has_zero_mass: bool = False  # or was 0.
-    # The last tallies made, with the groups and classes they are for. Most edits leave those alone.
-    _tallied: list[tuple[Any, ...]] = field(default_factory=list)
+    has_sample_weight: bool = False  # Whether any sample weight was ever other than 1,
+    has_zero_weight: bool = False  # or was 0.
+    # A cache of the group totals, after what they were made from. Most edits keep it valid.
+    _last_totals: list[tuple[Any, ...]] = field(default_factory=list)
 
     @classmethod
     def of(
         cls,
-        index: Index,
+        index: FrozenIndex,
         y: NDArray[Any],
-        masses: Floats,
+        sample_weight: Floats,
         is_classifier: bool,
         class_weight: Any = None,
     ) -> "TrainingSet":
-        """Remember a new index and the checked targets of its rows."""
+        """Join a new index and the checked targets of its rows."""
         n_outputs = y.shape[1] if y.ndim == 2 else 1
-        targets = Targets.of(np.empty(0, np.int64), np.empty((0, n_outputs)), np.empty(0))
-        classes = (Classes.none(),) * n_outputs if is_classifier else ()
         empty = cls(
-            index, targets, classes, checked_class_weight(class_weight, n_outputs), y.ndim == 2
+            index,
+            TargetStore.of(np.empty(0, np.int64), np.empty((0, n_outputs)), np.empty(0)),
+            (Classes.empty(),) * n_outputs if is_classifier else (),
+            checked_class_weight(class_weight, n_outputs),
+            is_2d=y.ndim == 2,
         )
-        return empty._labelled(index, index.ids, y, masses)
-
-    @property
-    def snapshot(self) -> Snapshot:
-        """All the rows."""
-        return self.index._snapshot
+        return empty._with_targets(index, index.ids(), y, sample_weight)
 
     @property
     def n_outputs(self) -> int:
         """The number of columns of y."""
-        return int(self.targets.all_labels.shape[1])
-
-    @property
-    def voters(self) -> Snapshot:
-        """The rows that can be neighbours: those with some weight."""
-        return self.kept("voters", self._find_voters)
-
-    def kept(self, name: str, make: Callable[[], Any]) -> Any:
-        """Keep a result for as long as the snapshot lasts: saving compacts the index in place."""
-        snapshot, known = self.snapshot, self._kept.get(name)
-        if known is None or known[0] is not snapshot:
-            known = self._kept[name] = snapshot, make()
-        return known[1]
+        return int(self.store.all_targets.shape[1])
 
     @cached_property
-    def _kept(self) -> dict[str, tuple[Snapshot, Any]]:
-        return {}
+    def n_classes(self) -> tuple[int, ...]:
+        """The number of classes of each output, or nothing for regression."""
+        return tuple(len(classes.labels) for classes in self.classes)
 
-    def _find_voters(self) -> Snapshot:
-        has_zero_class = isinstance(self.class_weight, list) and any(
-            0 in one.values() for one in self.class_weight
-        )
-        if not (self.has_zero_mass or has_zero_class):
-            return self.snapshot
-        ids = self.snapshot.ids()
-        labels, masses = self.targets.of_ids(ids)
-        has_weight = masses > 0
-        for output, factors in enumerate(self.class_factors if has_zero_class else ()):
-            has_weight &= factors.of(labels[:, output]) > 0
-        return self.snapshot if has_weight.all() else self.snapshot.restricted(ids[has_weight])
+    def y(self) -> NDArray[Any]:
+        """Give each row's labels or values, in the shape in which they were given."""
+        return self.as_y(self.store.of_ids(self.index.ids())[0])
+
+    def as_y(self, targets: Floats) -> NDArray[Any]:
+        """Turn values or class numbers, a column for each output, into the form of y."""
+        if not self.classes:
+            return targets if self.is_2d else targets[:, 0]
+        numbers = targets.astype(np.intp)
+        if not self.is_2d:
+            return self.classes[0].labels[numbers[:, 0]]
+        columns = [one.labels[own] for one, own in zip(self.classes, numbers.T, strict=True)]
+        return np.stack(columns, axis=1)
+
+    # Weights.
 
     @cached_property
-    def class_factors(self) -> list[ClassWeights]:
+    def weighted_rows(self) -> FrozenIndex:
+        """The rows that can be neighbours: those whose sample and class weights are above 0."""
+        given = self.class_weight if isinstance(self.class_weight, list) else []
+        has_zero_class = any(0 in weights.values() for weights in given)
+        if not (self.has_zero_weight or has_zero_class):
+            return self.index
+        ids = self.index.ids()
+        targets, sample_weight = self.store.of_ids(ids)
+        has_weight = sample_weight > 0
+        if has_zero_class:
+            for output, class_weights in enumerate(self.class_weights):
+                has_weight &= class_weights.of(targets[:, output]) > 0
+        return self.index if has_weight.all() else self.index.restricted(ids[has_weight])
+
+    @cached_property
+    def class_totals(self) -> list[NDArray[Any]]:
+        """For each output, the total sample weight of each class."""
+        if not self.has_sample_weight:
+            return [classes.counts for classes in self.classes]
+        targets, sample_weight = self.store.of_ids(self.index.ids())
+        order = np.argsort(sample_weight)  # So that row order does not change a bit.
+        numbers = targets[order].astype(np.intp).T
+        return [
+            np.bincount(own, sample_weight[order], count)
+            for own, count in zip(numbers, self.n_classes, strict=True)
+        ]
+
+    @cached_property
+    def class_weights(self) -> list[ClassWeights]:
         """For each output, what each class's votes are multiplied by."""
         if self.class_weight is None:
-            return [NO_FACTORS] * self.n_outputs
-        if isinstance(self.class_weight, list):
-            return [
-                ClassWeights(given_factors(classes.names, one))
-                for classes, one in zip(self.classes, self.class_weight, strict=True)
-            ]
-        return [ClassWeights(balancing_factors(totals)) for totals in self._class_masses]
+            return [NO_CLASS_WEIGHTS] * self.n_outputs
+        return [
+            make_class_weights(self.class_weight, output, classes.labels, self.class_totals[output])
+            for output, classes in enumerate(self.classes)
+        ]
 
-    def factors_without(self, ids: NDArray[np.int64]) -> list[ClassWeights]:
-        """Give `class_factors` as they would be without each of some rows."""
+    def _class_weights_without(self, ids: Ids) -> list[ClassWeights]:
+        """Give `class_weights` as they would be without each of some rows."""
         if self.class_weight != "balanced":
-            return self.class_factors
-        labels, masses = self.targets.of_ids(ids)
-        return [
-            ClassWeights(
-                shared.by_class, own.copy(), balancing_factors(totals[own.astype(np.intp)] - masses)
+            return self.class_weights
+        targets, sample_weight = self.store.of_ids(ids)
+        result = []
+        for output, totals in enumerate(self.class_totals):
+            own_classes = targets[:, output].copy()
+            own_weights = balanced_weights(totals[own_classes.astype(np.intp)] - sample_weight)
+            result.append(
+                ClassWeights(self.class_weights[output].by_class, own_classes, own_weights)
             )
-            for shared, totals, own in zip(
-                self.class_factors, self._class_masses, labels.T, strict=True
-            )
-        ]
+        return result
 
-    @cached_property
-    def _class_masses(self) -> list[NDArray[Any]]:
-        if not self.has_masses:
-            return [classes.counts for classes in self.classes]
-        labels, masses = self.targets.of_ids(self.snapshot.ids())
-        order = np.argsort(masses)  # So that row order does not change a bit.
-        numbers = labels[order].astype(np.intp).T
-        return [
-            np.bincount(own, masses[order], len(classes.names))
-            for own, classes in zip(numbers, self.classes, strict=True)
-        ]
-
-    def class_shares(self, output: int) -> Floats:
+    def class_priors(self, output: int) -> Floats:
         """Give each class's share of the votes of all the rows."""
-        totals = self._class_masses[output]
-        totals = totals * self.class_factors[output].of(np.arange(len(totals)))
+        totals = self.class_totals[output]
+        totals = totals * self.class_weights[output].of(np.arange(len(totals)))
         return np.asarray(totals / (totals.sum() or 1))
 
-    def heaviest_classes(self) -> list[Any]:
-        """Give each output's class of the most weight; balancing, which would level them, aside."""
-        totals = self._class_masses
-        if self.class_weight != "balanced":
-            totals = list(map(self.class_shares, range(self.n_outputs)))
-        return [
-            classes.names[total.argmax()]
-            for classes, total in zip(self.classes, totals, strict=True)
-        ]
+    # Searching.
 
-    def given_targets(self) -> NDArray[Any]:
-        """Give each row's labels or amounts, a column for each output."""
-        labels = self.targets.of_ids(self.snapshot.ids())[0]
-        named = [
-            one.names[own.astype(np.intp)] for one, own in zip(self.classes, labels.T, strict=False)
-        ]
-        return np.stack(named, axis=1) if named else labels
-
-    def selves(self) -> LeaveOneOutIds:
+    def leave_one_out_ids(self) -> LeaveOneOutIds:
         """Describe every row as a query that must not find itself."""
-        ids = self.snapshot.ids()
-        heads = np.full(len(ids), -1)
-        heads[np.searchsorted(ids, self.voters.ids())] = self.voters.heads()
-        return LeaveOneOutIds(ids, heads)
+        ids = self.index.ids()
+        searched = self.weighted_rows
+        representatives = np.full(len(ids), -1)
+        representatives[np.searchsorted(ids, searched.ids())] = searched.representatives()
+        return LeaveOneOutIds(ids, representatives)
 
-    def ballots(
-        self, neighbors: Neighborhoods, shares: Floats
-    ) -> list[tuple[NeighborTargets, GroupTotals]]:
-        """Look up what a batch of neighbourhoods holds, for each output."""
-        slots = self.targets.slots(neighbors.entries)
-        masses, labels = self.targets.all_masses[slots], self.targets.all_labels
-        tallies = (
-            self.kept("tallies with everyone", self._tally_with_everyone)
-            if neighbors.has_everyone
-            else self._tallies
+    def search(
+        self, queries: Any, params: PredictParams, left_out: LeaveOneOutIds | None = None
+    ) -> Iterator[NeighborBatch]:
+        """Yield the neighbours that `params` need, for each of the checked queries once."""
+        index = self.weighted_rows
+        k = None
+        if params.radius is None:
+            k = params.n_neighbors
+            found = index.neighborhoods(queries, k, needs_bandwidth(params.weights), left_out)
+        else:
+            radii = np.full(queries.shape[0], params.radius)
+            found = index.radius_neighborhoods(queries, radii, left_out=left_out)
+        for neighborhoods in found:
+            yield self.batch(neighborhoods, k, queries, left_out)
+
+    def batch(
+        self,
+        neighborhoods: Neighborhoods,
+        k: int | None = None,
+        queries: Any = None,
+        left_out: LeaveOneOutIds | None = None,
+    ) -> NeighborBatch:
+        """Look up the targets of what a search of `weighted_rows` found."""
+        store = self.store
+        slots = store.slots(neighborhoods.entries)
+        class_weights = self.class_weights
+        if left_out is not None:
+            class_weights = self._class_weights_without(left_out.ids[neighborhoods.queries])
+        has_all_rows = neighborhoods.has_all_rows_group
+        return NeighborBatch(
+            neighborhoods,
+            k,
+            [column[slots] for column in store.all_targets.T],
+            store.all_sample_weight[slots],
+            self._totals_with_all_rows if has_all_rows else self._group_totals,
+            class_weights,
+            self.n_classes,
+            self.weighted_rows,
+            queries,
         )
-        shared = neighbors.counts, neighbors.entries, neighbors.distances, shares
-        return [
-            (NeighborTargets(*shared, labels[:, output][slots], masses), tally)
-            for output, tally in enumerate(tallies)
-        ]
 
-    def entry_masses(self, entries: NDArray[np.int64]) -> Floats:
-        """Give the mass of each entry of dense rows, which for a group is that of all its rows."""
-        masses = self.targets.all_masses[self.targets.slots(entries)]
-        if self.voters.groups:
-            masses[entries < 0] = self._tallies[0].sums[~entries[entries < 0], 2:].sum(axis=1)
-        return masses
+    def _total_by_group(self, starts: Ids, members: Ids) -> list[GroupTotals]:
+        targets, sample_weight = self.store.of_ids(members)
+        return [total_by_group(starts, column, sample_weight) for column in targets.T]
 
-    def _tally(self, starts: NDArray[np.int64], members: NDArray[np.int64]) -> list[GroupTotals]:
-        labels, masses = self.targets.of_ids(members)
-        return [tally_groups(starts, column, masses) for column in labels.T]
-
-    @property
-    def _tallies(self) -> list[GroupTotals]:
-        groups = self.voters.groups
+    @cached_property
+    def _group_totals(self) -> list[GroupTotals]:
+        groups = self.weighted_rows.groups
         if groups is None:
             return [NO_GROUPS] * self.n_outputs
-        sources = (groups, *(classes.names for classes in self.classes))
-        for *known, tallies in self._tallied[:]:
-            if all(old is new for old, new in zip(known, sources, strict=True)):
-                return list(tallies)
-        tallies = self._tally(groups.starts, groups.members)
-        self._tallied[:] = [(*sources, tallies)]
-        return tallies
+        sources = (groups, *(classes.labels for classes in self.classes))
+        for *known, totals in self._last_totals[:]:
+            if all(map(operator.is_, known, sources)):
+                return list(totals)
+        totals = self._total_by_group(groups.starts, groups.members)
+        self._last_totals[:] = [(*sources, totals)]
+        return totals
 
-    def _tally_with_everyone(self) -> list[GroupTotals]:
-        groups, ids = self.voters.groups, self.voters.ids()
-        starts, members = (
-            (groups.starts, groups.members) if groups else (np.zeros(1, np.int64), ids[:0])
-        )
-        return self._tally(np.append(starts, starts[-1] + len(ids)), np.concatenate([members, ids]))
+    @cached_property
+    def _totals_with_all_rows(self) -> list[GroupTotals]:
+        groups = self.weighted_rows.groups
+        ids = self.weighted_rows.ids()
+        if groups is None:
+            return self._total_by_group(np.array([0, len(ids)], np.int64), ids)
+        starts = np.append(groups.starts, groups.starts[-1] + len(ids))
+        return self._total_by_group(starts, np.concatenate([groups.members, ids]))
 
-    def _renumbered(
-        self, targets: Targets, output: int, numbers: NDArray[np.intp] | None
-    ) -> Targets:
-        if numbers is None:
-            return targets
-        labels = targets.all_labels.copy()
-        labels[:, output] = numbers[labels[:, output].astype(np.intp)]
-        return Targets(
-            targets.all_ids.copy(), labels, targets.all_masses.copy(), targets.size, [targets.size]
-        )
+    # Edits.
 
-    def _labelled(
-        self, index: Index, ids: NDArray[np.int64], y: NDArray[Any], masses: Floats
+    def _with_targets(
+        self, index: FrozenIndex, ids: Ids, y: NDArray[Any], sample_weight: Floats
     ) -> "TrainingSet":
         columns = y.reshape(len(ids), self.n_outputs)
-        labels, targets, classes = np.empty(columns.shape), self.targets, list(self.classes)
+        targets = np.empty(columns.shape)
+        store = self.store
+        classes = list(self.classes)
         if not classes:
-            labels[:] = columns
+            targets[:] = columns
         for output, known in enumerate(self.classes):
-            classes[output], labels[:, output], moved = known.including(columns[:, output])
-            targets = self._renumbered(targets, output, moved)
+            classes[output], targets[:, output], renumbering = known.including(columns[:, output])
+            store = store.renumbered(output, renumbering)
         return replace(
             self,
             index=index,
-            targets=targets.appended(ids, labels, masses),
+            store=store.appended(ids, targets, sample_weight),
             classes=tuple(classes),
-            has_masses=self.has_masses or bool((masses != 1).any()),
-            has_zero_mass=self.has_zero_mass or not masses.all(),
+            has_sample_weight=self.has_sample_weight or bool((sample_weight != 1).any()),
+            has_zero_weight=self.has_zero_weight or not sample_weight.all(),
         )
 
-    def added(self, rows: Any, y: NDArray[Any], masses: Floats) -> "TrainingSet":
-        """Remember more rows and their checked targets."""
+    def added(self, rows: Any, y: NDArray[Any], sample_weight: Floats) -> "TrainingSet":
+        """Add checked rows and targets."""
         n_outputs = y.shape[1] if y.ndim == 2 else 1
         if n_outputs != self.n_outputs:
             raise ValueError(
                 f"y has {n_outputs} outputs, but the model was fitted with {self.n_outputs}."
             )
-        index = copy.copy(self.index)
-        return self._labelled(index, index._add_checked(rows), y, masses)
+        index = self.index.added(rows)
+        ids = np.arange(self.index.next_id, index.next_id)
+        return self._with_targets(index, ids, y, sample_weight)
 
     def declaring(self, labels: list[NDArray[Any]]) -> "TrainingSet":
         """List classes for each output, whether or not they have rows."""
-        targets, classes = self.targets, list(self.classes)
+        store = self.store
+        classes = list(self.classes)
         for output, known in enumerate(self.classes):
-            classes[output], _, moved = known.including(labels[output], declare=True)
-            targets = self._renumbered(targets, output, moved)
-        return replace(self, targets=targets, classes=tuple(classes))
+            classes[output], _, renumbering = known.including(labels[output], declare=True)
+            store = store.renumbered(output, renumbering)
+        return replace(self, store=store, classes=tuple(classes))
 
-    def forgetting(self, ids: Any) -> "TrainingSet":
+    def removed(self, ids: Any) -> "TrainingSet":
         """Drop rows by id."""
-        index, ids = copy.copy(self.index), checked_ids(ids, "ids")
-        index.remove(ids)
-        targets, classes = self.targets, list(self.classes)
-        gone = targets.of_ids(ids)[0]
+        ids = checked_ids(ids, "ids")
+        index = self.index.removed(ids)
+        store = self.store
+        classes = list(self.classes)
+        gone, _ = store.of_ids(ids)
         for output, known in enumerate(self.classes):
-            classes[output], moved = known.without(gone[:, output].astype(np.intp))
-            targets = self._renumbered(targets, output, moved)
-        if 2 * len(index) < targets.size:
-            targets = Targets.of(index.ids, *targets.of_ids(index.ids))
-        return replace(self, index=index, targets=targets, classes=tuple(classes))
+            classes[output], renumbering = known.without(gone[:, output].astype(np.intp))
+            store = store.renumbered(output, renumbering)
+        if 2 * index.n_rows < store.size:
+            kept = index.ids()
+            store = TargetStore.of(kept, *store.of_ids(kept))
+        return replace(self, index=index, store=store, classes=tuple(classes))
 
     def newest(self, count: int | None) -> "TrainingSet":
-        """Keep the last `count` rows."""
-        excess = 0 if count is None else len(self.index) - count
-        return self.forgetting(self.snapshot.oldest(excess)) if excess > 0 else self
+        """Keep the last `count` rows, or all if that is None."""
+        excess = 0 if count is None else self.index.n_rows - count
+        return self.removed(self.index.oldest_ids(excess)) if excess > 0 else self
+
+    # Saving.
 
     def __getstate__(self) -> dict[str, Any]:
-        labels, masses = self.targets.of_ids(self.snapshot.ids())
-        classes = [(classes.names, classes.declared) for classes in self.classes]
+        targets, sample_weight = self.store.of_ids(self.index.ids())
         return {
-            "index": self.index,
-            "labels": labels,
-            "masses": masses,
-            "classes": classes,
+            "index": unfreeze(self.index),
+            "targets": targets,
+            "sample_weight": sample_weight,
+            "classes": [(classes.labels, classes.is_declared) for classes in self.classes],
             "class_weight": self.class_weight,
             "is_2d": self.is_2d,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        index, labels = state["index"], np.array(state["labels"], np.float64, order="C")
-        masses = as_sample_weight(state["masses"], len(index))
+        index = freeze(state["index"])
+        targets = np.array(state["targets"], np.float64, order="C")
+        sample_weight = as_sample_weight(state["sample_weight"], index.n_rows)
         if (
-            labels.ndim != 2
-            or len(labels) != len(index)
-            or not np.isfinite(labels).all()
-            or len(state["classes"]) not in (0, labels.shape[1])
+            targets.ndim != 2
+            or len(targets) != index.n_rows
+            or not np.isfinite(targets).all()
+            or len(state["classes"]) not in (0, targets.shape[1])
         ):
             raise ValueError("The stored targets do not fit the stored rows.")
-        classes = []
-        for (names, declared), column in zip(state["classes"], labels.T, strict=False):
-            if (
-                names.ndim != 1
-                or names.shape != declared.shape
-                or not np.isin(column, np.arange(len(names))).all()
-            ):
-                raise ValueError("The stored labels do not fit the stored classes.")
-            classes.append(
-                Classes(names, np.bincount(column.astype(np.intp), minlength=len(names)), declared)
-            )
-        class_weight = checked_class_weight(
-            state["class_weight"] if classes else None, len(classes)
+        classes = tuple(
+            Classes.restored(labels, is_declared, column)
+            for (labels, is_declared), column in zip(state["classes"], targets.T, strict=False)
         )
-        targets, flags = (
-            Targets.of(index.ids, labels, masses),
-            (bool((masses != 1).any()), not masses.all()),
+        restored = TrainingSet(
+            index,
+            TargetStore.of(index.ids(), targets, sample_weight),
+            classes,
+            checked_class_weight(state["class_weight"] if classes else None, len(classes)),
+            is_2d=bool(state["is_2d"]),
+            has_sample_weight=bool((sample_weight != 1).any()),
+            has_zero_weight=not sample_weight.all(),
         )
-        vars(self).update(
-            vars(
-                TrainingSet(
-                    index, targets, tuple(classes), class_weight, bool(state["is_2d"]), *flags
-                )
-            )
-        )
+        vars(self).update(vars(restored))

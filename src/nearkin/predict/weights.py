@@ -1,4 +1,8 @@
-"""How much each neighbour counts: a weight for each of the k places, split among equal rows."""
+"""How much each neighbour counts.
+
+Each of the k *ranks* gets a weight. Rows at one distance share the weight of their ranks equally,
+those beyond the k-th included, so the order of the rows decides nothing.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,12 +14,13 @@ from nearkin._utils.arrays import Floats
 from nearkin._utils.threads import blocks
 from nearkin.algorithms.batches import BATCH_RESULTS
 from nearkin.index.ties import Neighborhoods
-from nearkin.simd.compiler import kernel
+from nearkin.simd.compiler import inlined, kernel
 
-Weights = str | Callable[[Any], ArrayLike] | None
+# The estimators' `weights` argument.
+Weighting = str | Callable[[Any], ArrayLike] | None
 
-# Functions of distance over the kernel's width, which is from 0 to 1.
-_KERNELS: dict[str, Callable[[Floats], Floats]] = {
+# Smoothing kernels, as functions of the distance over the bandwidth, which is from 0 to 1.
+_SMOOTHING_KERNELS: dict[str, Callable[[Floats], Floats]] = {
     "triangular": lambda scaled: 1 - scaled,
     "epanechnikov": lambda scaled: 1 - scaled**2,
     "tricube": lambda scaled: (1 - scaled**3) ** 3,
@@ -23,44 +28,67 @@ _KERNELS: dict[str, Callable[[Floats], Floats]] = {
 }
 # The weightings that are a power of 1/d, and so do not depend on k.
 DISTANCE_POWERS: dict[Any, int] = {None: 0, "uniform": 0, "distance": 1, "distance_squared": 2}
-WEIGHT_NAMES = (*filter(None, DISTANCE_POWERS), *_KERNELS, "rank")
+WEIGHT_NAMES = (*filter(None, DISTANCE_POWERS), *_SMOOTHING_KERNELS, "rank")
 
 
-def check_weights(weights: object) -> None:
+def check_weighting(weighting: object) -> None:
     """Refuse an unknown weighting."""
-    if not (
-        weights is None
-        or callable(weights)
-        or (isinstance(weights, str) and weights in WEIGHT_NAMES)
-    ):
+    is_name = isinstance(weighting, str) and weighting in WEIGHT_NAMES
+    if not (is_name or weighting is None or callable(weighting)):
         raise ValueError(
-            f"weights must be a callable or one of {', '.join(WEIGHT_NAMES)}; got {weights!r}."
+            f"weights must be a callable or one of {', '.join(WEIGHT_NAMES)}; got {weighting!r}."
         )
 
 
-def needs_width(weights: Weights) -> bool:
-    """Tell whether a weighting is a kernel, whose width is the next distance after the k-th."""
-    return isinstance(weights, str) and weights in _KERNELS
+def needs_bandwidth(weighting: Weighting) -> bool:
+    """Tell whether a weighting has a bandwidth, which is the next distance after the k-th."""
+    return isinstance(weighting, str) and weighting in _SMOOTHING_KERNELS
 
 
-def _named_weights(name: str, distances: Floats, widths: Floats) -> Floats:
-    """Weigh sorted places, a row of them for each query."""
+def distance_power(weighting: Weighting) -> int | None:
+    """Give the power of 1/d that a weighting is, if it is one."""
+    return None if callable(weighting) else DISTANCE_POWERS.get(weighting)
+
+
+@inlined
+def inverse_distance(distance: float, nearest: float, power: int) -> float:
+    """Give 1/d to the power 0, 1 or 2, relative to the nearest neighbour's.
+
+    So nothing overflows, and rows at distance 0 take all the weight.
+    """
+    ratio = nearest / distance if power and distance != nearest else 1.0
+    return ratio * ratio if power == 2 else ratio
+
+
+@kernel
+def _fill_inverse_distances(distances: Floats, power: int, weights: Floats) -> None:
+    for query in range(weights.shape[0]):
+        nearest = distances[query, 0]
+        for rank in range(weights.shape[1]):
+            weights[query, rank] = inverse_distance(distances[query, rank], nearest, power)
+
+
+def _named_weights(name: str, distances: Floats, bandwidths: Floats) -> Floats:
+    """Weigh sorted distances, a row of them for each query."""
     if name == "uniform":
         return np.ones(distances.shape)
     if name == "rank":
         return np.zeros(distances.shape) + np.arange(distances.shape[1], 0, -1)
-    nearest = distances[:, :1]
-    if nearest.min() < 0:
+    nearest = distances[:, 0].min()
+    if nearest < 0:
         raise ValueError(
-            f"weights={name!r} needs distances of 0 or more, but the metric gave {nearest.min()}."
+            f"weights={name!r} needs distances of 0 or more, but the metric gave {nearest}."
         )
+    if name in DISTANCE_POWERS:
+        weights = np.empty(distances.shape)
+        _fill_inverse_distances(np.ascontiguousarray(distances), DISTANCE_POWERS[name], weights)
+        return weights
     with np.errstate(divide="ignore", invalid="ignore"):
-        if name in DISTANCE_POWERS:  # Relative to the nearest: nothing overflows, and 0 takes all.
-            return np.where(distances == nearest, 1.0, nearest / distances) ** DISTANCE_POWERS[name]
-        return _KERNELS[name](np.where(distances == 0, 0.0, distances / widths[:, None]))
+        scaled = np.where(distances == 0, 0.0, distances / bandwidths[:, None])
+        return _SMOOTHING_KERNELS[name](scaled)
 
 
-def _custom_weights(result: ArrayLike, distances: Floats) -> Floats:
+def _checked_custom_weights(result: ArrayLike, distances: Floats) -> Floats:
     """Check a callable's weights and scale them to at most 1; infinite ones take all the weight."""
     weights = np.asarray(result, np.float64)
     if weights.shape != distances.shape:
@@ -83,103 +111,112 @@ def _custom_weights(result: ArrayLike, distances: Floats) -> Floats:
         return np.where(weights == largest, 1.0, weights / largest)
 
 
-def _voting_weights(weights: Floats, distances: Floats) -> Floats:
-    """Give an infinitely far row no vote, and equal votes where no row would have one."""
+def _without_infinite_distances(weights: Floats, distances: Floats) -> Floats:
+    """Give an infinitely far row no weight, and equal weights where no row would have any."""
     is_finite = np.isfinite(distances)
     weights = np.where(is_finite, weights, 0.0)
-    silent = ~weights.any(axis=1)
-    weights[silent] = is_finite[silent] | ~is_finite[silent, :1]
+    all_zero = ~weights.any(axis=1)
+    weights[all_zero] = is_finite[all_zero] | ~is_finite[all_zero, :1]
     return weights
 
 
-def _shares(neighbors: Neighborhoods, place_weights: Floats) -> Floats:
-    shares = np.zeros(neighbors.sizes.shape)
-    split_places(neighbors.distances, neighbors.sizes, neighbors.counts, place_weights, shares)
-    return shares
-
-
-def nearest_shares(weights: Weights, neighbors: Neighborhoods, k: int) -> Floats:
-    """Give the share of each row of each entry, among a query's k nearest."""
-    distances, widths = neighbors.places(k), neighbors.next_distances
-    if callable(weights):
-        place_weights = _custom_weights(weights(distances.copy()), distances)
-    else:
-        if needs_width(weights):  # With no row further off, reach one more average place.
-            furthest = np.where(np.isfinite(distances), distances, 0.0).max(axis=1)
-            widths = np.where(np.isinf(widths), furthest * ((k + 1) / k), widths)
-        place_weights = _named_weights(weights or "uniform", distances, widths)
-    if distances[:, -1].max() == np.inf:
-        place_weights = _voting_weights(place_weights, distances)
-    return _shares(neighbors, np.ascontiguousarray(place_weights))
-
-
-def _mean_places(distances: Floats, row_counts: NDArray[np.int64]) -> Floats:
-    """Give each entry the mean place, from 0, of all the rows at its distance."""
-    through = np.cumsum(row_counts, axis=1)
-    is_edge = np.pad(distances[:, 1:] != distances[:, :-1], ((0, 0), (1, 1)), constant_values=True)
-    first = np.maximum.accumulate(np.where(is_edge[:, :-1], through - row_counts, 0), axis=1)
-    stops = np.where(is_edge[:, 1:], through, through[:, -1:])
-    return np.asarray((first + np.minimum.accumulate(stops[:, ::-1], axis=1)[:, ::-1] - 1) / 2)
-
-
-def _named_radius_shares(name: str, neighbors: Neighborhoods, radii: Floats) -> Floats:
-    """Weigh whole entries, so that a group costs no more than a row."""
-    row_counts, signs = neighbors.row_counts(), np.sign(neighbors.sizes)
-    nearest = np.where(row_counts > 0, neighbors.distances, np.inf).min(axis=1, keepdims=True)
-    furthest = np.where(row_counts > 0, neighbors.distances, -np.inf).max(axis=1, keepdims=True)
-    distances = np.maximum(np.where(signs != 0, neighbors.distances, furthest), nearest)
-    distances = np.column_stack([nearest, distances])
-    if name == "rank":
-        places = np.pad(_mean_places(neighbors.distances, row_counts), ((0, 0), (1, 0)))
-        by_entry = row_counts.sum(axis=1, keepdims=True) - places
-    else:
-        by_entry = _named_weights(name, distances, radii)
-    by_entry = _voting_weights(by_entry, distances)[:, 1:]
-    return np.asarray(by_entry * signs * (neighbors.distances >= nearest))
-
-
-def radius_shares(weights: Weights, neighbors: Neighborhoods, radii: Floats) -> Floats:
-    """Give the share of each row of each entry within a radius, which is also a kernel's width."""
-    if not callable(weights):
-        return _named_radius_shares(weights or "uniform", neighbors, radii)
-    row_counts, shares = neighbors.row_counts(), np.zeros(neighbors.sizes.shape)
-    n_rows = row_counts.sum(axis=1)
-    for batch in blocks(len(n_rows), max(1, BATCH_RESULTS // max(1, n_rows.max()))):
-        some, counts = neighbors.part(batch), n_rows[batch]
-        used = np.arange(max(1, counts.max())) < counts[:, None]
-        distances, place_weights = np.full(used.shape, np.inf), np.zeros(used.shape)
-        distances[used] = np.repeat(some.distances.ravel(), row_counts[batch].ravel())
-        # As in scikit-learn, the function gets an array of arrays.
-        rows = (row[:count] for row, count in zip(distances.copy(), counts, strict=True))
-        results = np.asarray(weights(np.fromiter(rows, object)))
-        for query, (result, count) in enumerate(zip(results, counts, strict=True)):
-            place_weights[query, :count] = _custom_weights(result, distances[query, :count])
-        shares[batch] = _shares(some, _voting_weights(place_weights, distances))
-    return shares
-
-
 @kernel
-def split_places(
+def share_rank_weights(
     distances: Floats,
     sizes: NDArray[np.int64],
     counts: NDArray[np.int64],
+    rank_weights: Floats,
     weights: Floats,
-    shares: Floats,
 ) -> None:
-    """Divide the weight of the places at each distance equally among all the rows there."""
-    k = weights.shape[1]
+    """Divide the weight of the ranks at each distance equally among all the rows there."""
+    k = rank_weights.shape[1]
     for query in range(distances.shape[0]):
-        first = place = 0
+        first = rank = 0
         while first < counts[query]:
-            stop, n_rows = first, 0
+            stop = first
+            n_rows = 0
             while stop < counts[query] and distances[query, stop] == distances[query, first]:
                 n_rows += sizes[query, stop]
                 stop += 1
-            total, last_place = 0.0, place + n_rows if place + n_rows < k else k
-            while place < last_place:
-                total += weights[query, place]
-                place += 1
+            total = 0.0
+            last_rank = rank + n_rows if rank + n_rows < k else k
+            while rank < last_rank:
+                total += rank_weights[query, rank]
+                rank += 1
             while first < stop:
-                size = sizes[query, first]
-                shares[query, first] = total / n_rows * ((size > 0) - (size < 0)) if n_rows else 0.0
+                sign = (sizes[query, first] > 0) - (sizes[query, first] < 0)
+                weights[query, first] = total / n_rows * sign if n_rows else 0.0
                 first += 1
+
+
+def _by_entry(neighborhoods: Neighborhoods, rank_weights: Floats) -> Floats:
+    distances, sizes = neighborhoods.distances, neighborhoods.sizes
+    weights = np.zeros(sizes.shape)
+    share_rank_weights(distances, sizes, neighborhoods.counts, rank_weights, weights)
+    return weights
+
+
+def nearest_weights(weighting: Weighting, neighborhoods: Neighborhoods, k: int) -> Floats:
+    """Give the weight of each row of each entry, among a query's k nearest."""
+    distances = neighborhoods.ranked_distances(k)
+    if callable(weighting):
+        rank_weights = _checked_custom_weights(weighting(distances.copy()), distances)
+    else:
+        bandwidths = neighborhoods.next_distances
+        if needs_bandwidth(weighting):  # With no row further off, extrapolate by one rank.
+            furthest = np.where(np.isfinite(distances), distances, 0.0).max(axis=1)
+            bandwidths = np.where(np.isinf(bandwidths), furthest * ((k + 1) / k), bandwidths)
+        rank_weights = _named_weights(weighting or "uniform", distances, bandwidths)
+    if distances[:, -1].max() == np.inf:
+        rank_weights = _without_infinite_distances(rank_weights, distances)
+    return _by_entry(neighborhoods, np.ascontiguousarray(rank_weights))
+
+
+def _mean_ranks(distances: Floats, row_counts: NDArray[np.int64]) -> Floats:
+    """Give each entry the mean rank, from 0, of all the rows at its distance."""
+    through = np.cumsum(row_counts, axis=1)
+    is_step = np.pad(distances[:, 1:] != distances[:, :-1], ((0, 0), (1, 1)), constant_values=True)
+    first = np.maximum.accumulate(np.where(is_step[:, :-1], through - row_counts, 0), axis=1)
+    stops = np.where(is_step[:, 1:], through, through[:, -1:])
+    return np.asarray((first + np.minimum.accumulate(stops[:, ::-1], axis=1)[:, ::-1] - 1) / 2)
+
+
+def _named_radius_weights(name: str, neighborhoods: Neighborhoods, radius: float) -> Floats:
+    """Weigh whole entries, so that a group costs no more than a row."""
+    row_counts = neighborhoods.row_counts()
+    signs = np.sign(neighborhoods.sizes)
+    given = neighborhoods.distances
+    nearest = np.where(row_counts > 0, given, np.inf).min(axis=1, keepdims=True)
+    furthest = np.where(row_counts > 0, given, -np.inf).max(axis=1, keepdims=True)
+    # An extra first column holds the nearest distance, to which 1/d weights are relative.
+    distances = np.column_stack([nearest, np.maximum(np.where(signs, given, furthest), nearest)])
+    if name == "rank":
+        ranks = np.pad(_mean_ranks(given, row_counts), ((0, 0), (1, 0)))
+        weights = row_counts.sum(axis=1, keepdims=True) - ranks
+    else:
+        weights = _named_weights(name, distances, np.array([radius]))
+    weights = _without_infinite_distances(weights, distances)[:, 1:]
+    return np.asarray(weights * signs * (given >= nearest))
+
+
+def radius_weights(weighting: Weighting, neighborhoods: Neighborhoods, radius: float) -> Floats:
+    """Give the weight of each row of each entry within a radius, which is also the bandwidth."""
+    if not callable(weighting):
+        return _named_radius_weights(weighting or "uniform", neighborhoods, radius)
+    row_counts = neighborhoods.row_counts()
+    n_rows = row_counts.sum(axis=1)
+    weights = np.zeros(row_counts.shape)
+    for block in blocks(len(n_rows), max(1, BATCH_RESULTS // max(1, n_rows.max()))):
+        some = neighborhoods.part(block)
+        counts = n_rows[block]
+        is_used = np.arange(max(1, counts.max())) < counts[:, None]
+        distances = np.full(is_used.shape, np.inf)
+        distances[is_used] = np.repeat(some.distances.ravel(), row_counts[block].ravel())
+        # As in scikit-learn, the function gets an array of arrays.
+        ragged = (row[:count] for row, count in zip(distances.copy(), counts, strict=True))
+        results = np.asarray(weighting(np.fromiter(ragged, object)))
+        rank_weights = np.zeros(is_used.shape)
+        for query, (result, count) in enumerate(zip(results, counts, strict=True)):
+            rank_weights[query, :count] = _checked_custom_weights(result, distances[query, :count])
+        weights[block] = _by_entry(some, _without_infinite_distances(rank_weights, distances))
+    return weights

@@ -50,7 +50,7 @@ def _neighbors(path: str, keys: str, fitted: str = "", **renamed: str) -> Stored
         "_memory",
         f"feature_names_in_ {_OUTPUT_CONFIG}",
         _SEARCH_DEFAULTS,
-        {"_memory": "_memory", **renamed},
+        {"_memory": "_training_set", **renamed},
     )
 
 
@@ -117,6 +117,8 @@ ESTIMATORS = {
         "nearkin.estimators.outliers:LocalOutlierFactor",
         "n_neighbors contamination novelty",
         "n_neighbors_ negative_outlier_factor_ offset_ _radii _spreads",
+        _radii="_k_distances",
+        _spreads="_mean_reachability",
     ),
     "LSHClassifier": _lsh("nearkin.estimators.lsh:LSHClassifier", fitted="classes_"),
     "LSHRegressor": _lsh("nearkin.estimators.lsh:LSHRegressor", "aggregate"),
@@ -139,17 +141,23 @@ _SEARCH_PARTS = {
         "state",
         "nearkin.predict.training_set:TrainingSet",
         "index labels masses classes class_weight is_2d",
+        renamed={"labels": "targets", "masses": "sample_weight"},
     ),
     "Buckets": _record(
-        "nearkin.estimators.lsh_buckets:Buckets", "family n_tables keys answers overall"
+        "nearkin.estimators.lsh_buckets:Buckets",
+        "family n_tables keys answers overall",
+        answers="targets",
     ),
     "Family": _record(
         "nearkin.algorithms.lsh.families:HashFamily",
         "name n_hashes seed n_columns centre width",
         centre="center",
     ),
-    "Rule": _record(
-        "nearkin.model_selection.sweep:PredictParams", "n_neighbors weights aggregate ridge"
+    "Rule": StoredClass(
+        "record",
+        "nearkin.predict.predict:PredictParams",
+        "n_neighbors weights aggregate ridge",
+        defaults={"tie_break": "first", "radius": None},
     ),
     "TimeSplit": _record("nearkin.model_selection.splits:TimeSplit", "time validation test"),
 }
@@ -223,6 +231,7 @@ _RESULTS = {
         "nearkin.explain.explanation:Explanation",
         "prediction probabilities ids distances shares targets query rows columns contributions "
         "shared tie prior_share remoteness unfamiliar is_far_out voter",
+        voter="unit",
     ),
     "Explanations": StoredClass("state", "nearkin.explain.explanation:Explanations", ""),
     "Tie": _record("nearkin.explain.explanation:Tie", "n_rows n_places distance"),

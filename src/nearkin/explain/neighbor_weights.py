@@ -1,0 +1,93 @@
+"""A prediction as a weight for each single training row, with groups and ties spelled out."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from nearkin._utils.arrays import Floats, Ids
+from nearkin.algorithms.collector import NO_ROW
+from nearkin.explain.explanation import Tie
+from nearkin.index.frozen import FrozenIndex
+from nearkin.predict.neighbors import NeighborBatch
+from nearkin.predict.predict import PredictParams, weigh
+from nearkin.predict.training_set import TrainingSet
+
+
+class NeighborWeights(NamedTuple):
+    """The rows that count for one query. Their weights make its mean or its probabilities."""
+
+    ids: Ids
+    distances: Floats
+    weights: Floats
+    tie: Tie | None = None
+
+    def heaviest_first(self) -> "NeighborWeights":
+        """Sort by descending size of weight, and then by distance."""
+        order = np.lexsort((self.distances, -np.abs(self.weights).round(14)))
+        return NeighborWeights(
+            self.ids[order], self.distances[order], self.weights[order], self.tie
+        )
+
+
+_NO_NEIGHBORS = NeighborWeights(np.empty(0, np.int64), np.empty(0), np.empty(0))
+
+
+def _ids_of_entry(index: FrozenIndex, entry: int) -> Ids:
+    if entry >= 0:
+        return np.array([entry])
+    groups = index.groups
+    if groups is None or ~entry == len(groups.representatives):  # The group of all rows.
+        return index.ids()
+    return groups.members[groups.starts[~entry] : groups.starts[~entry + 1]]
+
+
+def _tie(distances: Floats, params: PredictParams) -> Tie | None:
+    if params.radius is not None or len(distances) <= params.n_neighbors:
+        return None
+    n_tied = int(np.count_nonzero(distances == distances.max()))
+    n_nearer = len(distances) - n_tied
+    return Tie(n_tied, params.n_neighbors - n_nearer, float(distances.max()))
+
+
+def _of_batch(
+    training_set: TrainingSet, batch: NeighborBatch, params: PredictParams, output: int
+) -> Iterator[NeighborWeights]:
+    neighbors = weigh(batch, params)[output]
+    for query, count in enumerate(neighbors.counts):
+        used = np.flatnonzero(neighbors.entries[query, :count] != NO_ROW)
+        members = [
+            _ids_of_entry(training_set.weighted_rows, one) for one in neighbors.entries[query, used]
+        ]
+        entries = np.repeat(used, list(map(len, members)))
+        ids, firsts, id_numbers = np.unique(
+            np.concatenate([used[:0], *members]), return_index=True, return_inverse=True
+        )
+        targets, sample_weight = training_set.store.of_ids(ids)
+        totals = np.bincount(id_numbers, neighbors.weights[query, entries], len(ids))
+        # A row that is subtracted from its group comes twice, with opposite weights.
+        is_kept = (np.bincount(id_numbers, minlength=len(ids)) != 2) | (totals != 0)
+        weights = totals * sample_weight
+        if training_set.classes and len(ids):
+            classes = targets[:, output].astype(np.intp)
+            weights *= np.bincount(classes, weights)[classes] > 0  # The vote clips at 0 too.
+            weights *= batch.class_weights[output].of(classes, query)
+        distances = neighbors.distances[query, entries[firsts]][is_kept]
+        weights = weights[is_kept] / (weights.sum() or 1)
+        yield NeighborWeights(ids[is_kept], distances, weights, _tie(distances, params))
+
+
+def neighbor_weights(
+    training_set: TrainingSet,
+    batches: Iterable[NeighborBatch],
+    params: PredictParams,
+    n_queries: int,
+    output: int = 0,
+) -> list[NeighborWeights]:
+    """Give each query's rows, by ascending id."""
+    found = [_NO_NEIGHBORS] * n_queries
+    for batch in batches:
+        own = _of_batch(training_set, batch, params, output)
+        for position, weights in zip(batch.neighborhoods.positions(), own, strict=True):
+            found[position] = weights
+    return found

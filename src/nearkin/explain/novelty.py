@@ -1,0 +1,45 @@
+"""Novelty detection by the distance to the nearest training row."""
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from nearkin._utils.arrays import Floats
+from nearkin._utils.hashes import content_hashes
+from nearkin.index.frozen import FrozenIndex
+
+# A query is far out if its remoteness is above this.
+FAR_OUT = 0.99
+
+_MAX_REFERENCE_ROWS = 2000
+_references: WeakKeyDictionary[FrozenIndex, Floats] = WeakKeyDictionary()
+
+
+def _reference_distances(index: FrozenIndex) -> Floats:
+    """Sample the distance from a row to its nearest different row, sorted."""
+    rows, ids = index.rows(), index.ids()
+    _, distinct = np.unique(content_hashes(rows), return_index=True)
+    if len(distinct) < 2:
+        return np.zeros(1)
+    if len(distinct) < len(ids):
+        index = index.restricted(np.sort(ids[distinct]))
+    sample = distinct[:: -(-len(distinct) // _MAX_REFERENCE_ROWS)]
+    distances, _ = index.nearest_others(rows[sample], ids[sample], 1)
+    return np.sort(distances[:, 0])
+
+
+def remoteness(index: FrozenIndex, queries: Any, reference: Floats | None = None) -> Floats:
+    """Give the share of the rows whose nearest row is nearer than each checked query's is.
+
+    The sorted distances of a `reference` may stand in for those of the rows.
+    """
+    if not index.n_rows:
+        return np.ones(queries.shape[0])
+    if reference is None:
+        if index not in _references:
+            _references[index] = _reference_distances(index)
+        reference = _references[index]
+    distances, _ = index.nearest(queries, 1)
+    # The slack keeps rounding from making one step of a grid longer than another.
+    return np.searchsorted(reference, distances[:, 0] * (1 - 1e-6)) / len(reference)

@@ -1,0 +1,110 @@
+"""From a batch of neighbours to predictions. Every estimator's `predict` ends here."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nearkin._utils.arrays import Floats
+from nearkin.predict.averages import AVERAGES, average
+from nearkin.predict.local_linear import check_ridge, local_linear_weights
+from nearkin.predict.neighbor_targets import NeighborTargets
+from nearkin.predict.neighbors import NeighborBatch
+from nearkin.predict.vote import NO_PROBABILITIES, vote
+from nearkin.predict.weights import Weighting, check_weighting, nearest_weights, radius_weights
+from nearkin.storage.objects import stored
+
+CLASSIFIER_AGGREGATES = ("vote", "linear")
+REGRESSOR_AGGREGATES = (*AVERAGES, "linear")
+
+
+@stored
+class PredictParams(NamedTuple):
+    """The parameters that turn neighbours into a prediction, under the estimators' names."""
+
+    n_neighbors: int  # Not used with a radius.
+    weights: Weighting
+    aggregate: str
+    ridge: float = 1.0
+    tie_break: str = "first"
+    radius: float | None = None
+
+
+def check_predict_params(
+    weights: object, aggregate: object, aggregates: Sequence[str], tie_break: object = "first"
+) -> None:
+    """Refuse an unknown weighting, aggregate or way to break a tie."""
+    check_weighting(weights)
+    if not isinstance(aggregate, str) or aggregate not in aggregates:
+        raise ValueError(f"aggregate must be one of {', '.join(aggregates)}; got {aggregate!r}.")
+    if tie_break not in ("first", "nearest"):
+        raise ValueError(f"tie_break must be 'first' or 'nearest'; got {tie_break!r}.")
+
+
+def weigh(batch: NeighborBatch, params: PredictParams) -> list[NeighborTargets]:
+    """Weigh the neighbours that `params` use, which may be fewer than the batch holds."""
+    used = batch
+    if params.radius is not None:
+        weights = radius_weights(params.weights, batch.neighborhoods, params.radius)
+    else:
+        if batch.k != params.n_neighbors:
+            used = batch.nearest(params.n_neighbors)
+        weights = nearest_weights(params.weights, used.neighborhoods, params.n_neighbors)
+    if params.aggregate == "linear":
+        ridge = check_ridge(params.ridge)
+        weights = local_linear_weights(batch.points, weights, batch.entry_weights, ridge)
+    found = used.neighborhoods
+    return [
+        NeighborTargets(
+            found.counts, found.entries, found.distances, weights, own, used.sample_weight
+        )
+        for own in used.targets
+    ]
+
+
+def predict(
+    batch: NeighborBatch, params: PredictParams, probabilities: Sequence[Floats] = ()
+) -> list[Floats]:
+    """Give, for each output, each query's value or class number; NaN if it has no neighbour.
+
+    `probabilities`, if given, has a zeroed array for each output, with a row for each of all the
+    queries. The batch's rows of it are filled in.
+    """
+    predictions = []
+    for output, neighbors in enumerate(weigh(batch, params)):
+        groups = batch.group_totals[output]
+        if not batch.n_classes:
+            predictions.append(average(params.aggregate, neighbors, groups))
+            continue
+        queries = batch.neighborhoods.queries
+        own = probabilities[output][queries] if probabilities else NO_PROBABILITIES
+        class_weights = batch.class_weights[output]
+        predictions.append(vote(neighbors, groups, params.tie_break, class_weights, own))
+        if probabilities and not isinstance(queries, slice):  # Then `own` is a copy.
+            probabilities[output][queries] = own
+    return predictions
+
+
+def predict_values(
+    batches: Iterable[NeighborBatch], params: PredictParams, n_queries: int, n_outputs: int
+) -> Floats:
+    """Gather the results of `predict` for all the queries, with a column for each output."""
+    values = np.empty((n_queries, n_outputs))
+    values[:] = np.nan
+    for batch in batches:
+        for output, own in enumerate(predict(batch, params)):
+            values[batch.neighborhoods.queries, output] = own
+    return values
+
+
+def predict_probabilities(
+    batches: Iterable[NeighborBatch],
+    params: PredictParams,
+    n_queries: int,
+    n_classes: Sequence[int],
+) -> list[Floats]:
+    """Give each output's probabilities for all the queries; all 0 for one with no neighbour."""
+    probabilities = [np.zeros((n_queries, count)) for count in n_classes]
+    for batch in batches:
+        predict(batch, params, probabilities)
+    return probabilities
