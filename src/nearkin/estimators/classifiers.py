@@ -1,106 +1,79 @@
 """The classifiers."""
 
 import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from sklearn.base import ClassifierMixin
+from sklearn.base import (
+    ClassifierMixin,
+)
 from sklearn.utils import Tags
 
-from nearkin._utils.arrays import Floats
-from nearkin.estimators.base import documented, if_rows_can_be_added
-from nearkin.estimators.predictors import (
-    RIDGE_PARAMETER,
-    WEIGHTS_PARAMETER,
-    Batch,
-    NearestPredictor,
-    Predictor,
-    RadiusPredictor,
+from nearkin._utils.arrays import Floats, Positions
+from nearkin.estimators.base import (
+    if_rows_can_be_added,
 )
-from nearkin.estimators.reasons import Abstaining
-from nearkin.index.index import Index
-from nearkin.predict.classes import check_named_classes
-from nearkin.predict.targets import as_label_targets, as_sample_weight, as_targets
+from nearkin.estimators.docstrings import documented
+from nearkin.estimators.neighbors_mixins import KNeighborsMixin, RadiusNeighborsMixin
+from nearkin.estimators.predictors import NeighborsPredictor, checked_radius
+from nearkin.estimators.probabilities import predict_or_abstain, probability_blocks
+from nearkin.estimators.protocols import Predictor
+from nearkin.index.frozen import FrozenIndex
+from nearkin.predict.predict import (
+    CLASSIFIER_AGGREGATES,
+    PredictParams,
+    check_predict_params,
+    predict_probabilities,
+    predict_values,
+)
+from nearkin.predict.scoring import accuracy
+from nearkin.predict.targets import (
+    as_label_targets,
+)
 from nearkin.predict.training_set import TrainingSet
-from nearkin.predict.vote import check_tie_break, vote
-from nearkin.predict.weights import Weights
 from nearkin.storage.objects import stored
 
-_VOTE_PARAMETERS = f"""class_weight : "balanced", dict or list of dicts, optional
+_VOTE_PARAMETERS = """class_weight : "balanced", dict or list of dicts, optional
         Multiplies each class's votes; ``"balanced"`` divides them by the class's total weight.
         With several outputs, a dict for each.
-    tie_break : {{"first", "nearest"}}, default="first"
-        Who wins a drawn vote: the lowest class, or the one whose voters are closer on average.
-    aggregate : {{"vote", "linear"}}, default="vote"
+    tie_break : {"first", "nearest"}, default="first"
+        Which class wins a tied vote: the lowest, or the one whose rows are closer on average.
+    aggregate : {"vote", "linear"}, default="vote"
         ``"linear"`` fits a plane to each class's membership among the neighbours.
-    {RIDGE_PARAMETER}"""
+    $ridge"""
 
 
-def are_right(predicted: NDArray[Any], y: ArrayLike) -> NDArray[np.bool_]:
-    """Tell which rows have all their labels right, refusing labels of another type."""
-    if not len(predicted):
-        return np.empty(0, bool)
-    truth = as_targets(y, len(predicted), "score").reshape(len(predicted), -1)
-    predicted = predicted.reshape(len(truth), -1)
-    is_alike = isinstance(truth[0, 0], str) == isinstance(predicted[0, 0], str)
-    if truth.shape != predicted.shape or not is_alike:
-        raise ValueError(
-            f"y, with rows such as {truth[0]}, is not like the fitted labels, such as "
-            f"{predicted[0]}."
-        )
-    return np.asarray((predicted == truth).all(axis=1))
+@dataclass(kw_only=True, eq=False, repr=False)
+class NeighborsClassifier(ClassifierMixin, NeighborsPredictor):
+    """A vote of the k nearest rows, or of those within a radius."""
 
+    aggregate: str = "vote"
+    class_weight: Any = None
+    tie_break: str = "first"
 
-def accuracy(predicted: NDArray[Any], y: ArrayLike, sample_weight: ArrayLike | None) -> float:
-    """Score any labels; scikit-learn refuses dates, bytes and several multi-class outputs."""
-    if not len(predicted):
-        raise ValueError("X has no rows to score.")
-    masses = as_sample_weight(sample_weight, len(predicted))
-    return float(np.average(are_right(predicted, y), weights=masses))
+    predict_or_abstain = predict_or_abstain
 
+    def _check_predict_params(self) -> None:
+        check_predict_params(self.weights, self.aggregate, CLASSIFIER_AGGREGATES, self.tie_break)
 
-class _Classifier(ClassifierMixin, Predictor, Abstaining):
-    class_weight: Any
-    tie_break: str
-    _AGGREGATES = ("vote", "linear")
-
-    def _check_rule(self) -> None:
-        super()._check_rule()
-        check_tie_break(self.tie_break)
-
-    def _targets(self, y: Any, n_rows: int) -> NDArray[Any]:
+    def _validate_y(self, y: Any, n_rows: int) -> NDArray[Any]:
         return as_label_targets(y, n_rows, type(self).__name__)
 
-    def _first_memory(self, index: Index, y: NDArray[Any], masses: Floats) -> TrainingSet:
-        return TrainingSet.of(index, y, masses, is_classifier=True, class_weight=self.class_weight)
+    def _new_training_set(
+        self, index: FrozenIndex, y: NDArray[Any], sample_weight: Floats
+    ) -> TrainingSet:
+        return TrainingSet.of(index, y, sample_weight, True, self.class_weight)
 
-    def _declared(self, memory: TrainingSet, classes: Any) -> TrainingSet:
-        if classes is None:
-            return memory
-        columns = list(classes) if memory.is_2d else [classes]
-        if len(columns) != memory.n_outputs or any(np.ndim(column) != 1 for column in columns):
-            raise ValueError(
-                "classes must list the labels, in a list for each output if y has several; got "
-                f"{classes!r}."
-            )
-        return memory.declaring(
-            [as_label_targets(column, len(column), "classes") for column in columns]
-        )
-
-    def _attributes(self, memory: TrainingSet) -> dict[str, Any]:
-        names = [classes.names for classes in memory.classes]
+    def _fitted_attributes(self, training_set: TrainingSet) -> dict[str, Any]:
+        labels = [classes.labels for classes in training_set.classes]
         return {
-            **super()._attributes(memory),
-            "classes_": names if memory.is_2d else names[0],
-            "outputs_2d_": memory.is_2d,
+            **super()._fitted_attributes(training_set),
+            "classes_": labels if training_set.is_2d else labels[0],
+            "outputs_2d_": training_set.is_2d,
         }
-
-    def _check_fit(self, memory: TrainingSet) -> None:
-        super()._check_fit(memory)
-        given = memory.class_weight if isinstance(memory.class_weight, list) else ()
-        for classes, weights in zip(memory.classes, given, strict=False):
-            check_named_classes(classes.names, weights)
 
     def fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Learn labelled rows, forgetting any earlier ones.
@@ -125,7 +98,7 @@ class _Classifier(ClassifierMixin, Predictor, Abstaining):
         >>> model.predict_proba([[1]])
         array([[0.25, 0.75]])
         """
-        return self._fit(X, y, sample_weight, is_whole=True)
+        return self._fit(X, y, sample_weight, self._finish_fit)
 
     @if_rows_can_be_added
     def partial_fit(
@@ -151,24 +124,7 @@ class _Classifier(ClassifierMixin, Predictor, Abstaining):
         >>> model.partial_fit([[30]], ["warm"]).predict([[25]])
         array(['warm'], dtype='<U4')
         """
-        return self._partial_fit(X, y, sample_weight, classes)
-
-    def _answers(self, batch: Batch, output: int) -> Floats:
-        return vote(*batch.outputs[output], self.tie_break, batch.class_factors[output])
-
-    def _probabilities(self, memory: TrainingSet, X: Any) -> list[Floats]:
-        n_queries, batches = self._batches(memory, X)
-        results = [np.zeros((n_queries, len(classes.names))) for classes in memory.classes]
-        for queries, outputs, class_factors in batches:
-            for result, factors, output in zip(results, class_factors, outputs, strict=True):
-                part = result[queries]
-                vote(*output, self.tie_break, factors, part)
-                if not isinstance(queries, slice):  # It was a copy.
-                    result[queries] = part
-        return results
-
-    def _labels(self, memory: TrainingSet, output: int, winners: Floats) -> NDArray[Any]:
-        return memory.classes[output].names[winners.astype(np.intp)]
+        return self._learn(X, y, sample_weight, classes)
 
     def predict(self, X: Any) -> NDArray[Any]:
         """Give the class with the most votes, which is always the argmax of `predict_proba`.
@@ -188,14 +144,15 @@ class _Classifier(ClassifierMixin, Predictor, Abstaining):
         >>> nk.KNeighborsClassifier(1).fit([[0], [1], [5]], [7, 8, 9]).predict(None)
         array([8, 7, 8])
         """
-        if (streamed := self._streamed(X)) is not None:
-            return streamed
-        memory = self._fitted()
-        columns = [
-            self._labels(memory, output, winners)
-            for output, winners in enumerate(self._all_answers(memory, X).T)
-        ]
-        return np.stack(columns, axis=1) if memory.is_2d else columns[0]
+        buffer = self._current_buffer()
+        if buffer is not None and (labels := buffer.predict(X)) is not None:
+            return labels
+        training_set = self._fitted()
+        winners = predict_values(*self._search(training_set, X), training_set.n_outputs)
+        return self._to_labels(training_set, winners)
+
+    def _to_labels(self, training_set: TrainingSet, winners: Floats) -> NDArray[Any]:
+        return training_set.as_y(winners)
 
     def predict_proba(self, X: Any) -> Any:
         """Give each class's share of the votes, in the order of `classes_`.
@@ -217,11 +174,22 @@ class _Classifier(ClassifierMixin, Predictor, Abstaining):
         >>> nk.KNeighborsClassifier(2).fit([[0], [1], [2]], list("abc")).predict_proba([[1]])
         array([[0.25, 0.5 , 0.25]])
         """
-        if (streamed := self._streamed(X, as_probabilities=True)) is not None:
-            return streamed
-        memory = self._fitted()
-        results = self._probabilities(memory, X)
-        return results if memory.is_2d else results[0]
+        buffer = self._current_buffer()
+        if buffer is not None and (found := buffer.predict(X, as_probabilities=True)) is not None:
+            return found
+        training_set = self._fitted()
+        probabilities = predict_probabilities(
+            *self._search(training_set, X), training_set.n_classes
+        )
+        self._fill_outliers(training_set, probabilities)
+        return probabilities if training_set.is_2d else probabilities[0]
+
+    def _fill_outliers(self, training_set: TrainingSet, probabilities: list[Floats]) -> None:
+        """Give probabilities to the queries that have no neighbour."""
+
+    def _probability_rows(self, X: Any, output: int) -> Iterator[Floats]:
+        for _, outputs in probability_blocks(self, X):
+            yield from outputs[output]
 
     def score(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """Give the share of queries whose labels are all predicted right.
@@ -254,8 +222,9 @@ class _Classifier(ClassifierMixin, Predictor, Abstaining):
 
 
 @stored
-@documented(weights=WEIGHTS_PARAMETER, vote=_VOTE_PARAMETERS)
-class KNeighborsClassifier(_Classifier, NearestPredictor):
+@documented(vote=_VOTE_PARAMETERS)
+@dataclass(kw_only=True, eq=False, repr=False)
+class KNeighborsClassifier(NeighborsClassifier, KNeighborsMixin):
     """Classify by a vote of the k nearest rows.
 
     Rows that are equally far share their places' weight, those beyond the k-th included, so the
@@ -266,6 +235,7 @@ class KNeighborsClassifier(_Classifier, NearestPredictor):
     n_neighbors : int, default=5
         The number of places, k.
     $weights
+    $metric
     $search
     $vote
     $window
@@ -286,32 +256,18 @@ class KNeighborsClassifier(_Classifier, NearestPredictor):
     array(['b'], dtype='<U1')
     """
 
-    def __init__(
-        self,
-        n_neighbors: int = 5,
-        *,
-        weights: Weights = "uniform",
-        algorithm: str = "auto",
-        leaf_size: int = 30,
-        p: float | None = 2,
-        metric: Any = "minkowski",
-        metric_params: dict[str, Any] | None = None,
-        n_jobs: int | None = None,
-        class_weight: Any = None,
-        tie_break: str = "first",
-        aggregate: str = "vote",
-        ridge: float = 0.3,
-        window: int | None = None,
-        recall: float = 1.0,
-        algorithm_params: dict[str, int] | None = None,
-        device: str = "cpu",
-    ) -> None:
-        self._keep_arguments(locals())
+    n_neighbors: int = field(default=5, kw_only=False)
+
+    def _predict_params(self) -> PredictParams:
+        return PredictParams(
+            self.n_neighbors, self.weights, self.aggregate, self.ridge, self.tie_break
+        )
 
 
 @stored
-@documented(weights=WEIGHTS_PARAMETER, vote=_VOTE_PARAMETERS)
-class RadiusNeighborsClassifier(_Classifier, RadiusPredictor):
+@documented(vote=_VOTE_PARAMETERS)
+@dataclass(kw_only=True, eq=False, repr=False)
+class RadiusNeighborsClassifier(NeighborsClassifier, RadiusNeighborsMixin):
     """Classify by a vote of the rows within a radius.
 
     Parameters
@@ -319,6 +275,7 @@ class RadiusNeighborsClassifier(_Classifier, RadiusPredictor):
     radius : float, default=1.0
         Rows at this distance or less vote. It is also the width of a kernel.
     $weights
+    $metric
     $search
     outlier_label : label, "most_frequent", or one of those for each output, optional
         The answer for a query with no row in its radius, which is otherwise an error.
@@ -338,64 +295,46 @@ class RadiusNeighborsClassifier(_Classifier, RadiusPredictor):
     array([7, 4])
     """
 
-    outlier_label: Any
+    radius: float = field(default=1.0, kw_only=False)
+    outlier_label: Any = None
 
-    def __init__(
-        self,
-        radius: float = 1.0,
-        *,
-        weights: Weights = "uniform",
-        algorithm: str = "auto",
-        leaf_size: int = 30,
-        p: float | None = 2,
-        metric: Any = "minkowski",
-        outlier_label: Any = None,
-        metric_params: dict[str, Any] | None = None,
-        n_jobs: int | None = None,
-        class_weight: Any = None,
-        tie_break: str = "first",
-        aggregate: str = "vote",
-        ridge: float = 0.3,
-        window: int | None = None,
-        recall: float = 1.0,
-        algorithm_params: dict[str, int] | None = None,
-        device: str = "cpu",
-    ) -> None:
-        self._keep_arguments(locals())
+    def _predict_params(self) -> PredictParams:
+        radius = checked_radius(self.radius)
+        return PredictParams(0, self.weights, self.aggregate, self.ridge, self.tie_break, radius)
 
-    def _outlier_labels(self, memory: TrainingSet) -> list[Any] | None:
+    def _outlier_labels(self, training_set: TrainingSet) -> list[Any] | None:
+        """Give each output's label for a query with no neighbour, if one is set."""
         given = self.outlier_label
-        if given is None or not all(len(classes.names) for classes in memory.classes):
+        if given is None or not all(training_set.n_classes):
             return None
         if isinstance(given, str) and given == "most_frequent":
-            return memory.heaviest_classes()
-        labels = list(given) if np.ndim(given) else [given] * memory.n_outputs
-        if len(labels) != memory.n_outputs:
+            return _most_frequent_labels(training_set)
+        n_outputs = training_set.n_outputs
+        labels = list(given) if np.ndim(given) else [given] * n_outputs
+        if len(labels) != n_outputs:
             raise ValueError(
-                f"outlier_label has {len(labels)} labels, but y has {memory.n_outputs} outputs."
+                f"outlier_label has {len(labels)} labels, but y has {n_outputs} outputs."
             )
-        for label, classes in zip(labels, memory.classes, strict=True):
-            if (
-                np.ndim(label)
-                or np.append(classes.names, label).dtype.kind != classes.names.dtype.kind
-            ):
+        for label, (known, _, _) in zip(labels, training_set.classes, strict=True):
+            if np.ndim(label) or np.append(known, label).dtype.kind != known.dtype.kind:
                 raise TypeError(
                     "outlier_label must be of the same type as the classes, such as "
-                    f"{classes.names[0]!r}; got {label!r}."
+                    f"{known[0]!r}; got {label!r}."
                 )
         return labels
 
-    def _attributes(self, memory: TrainingSet) -> dict[str, Any]:
-        return {**super()._attributes(memory), "outlier_label_": self._outlier_labels(memory)}
+    def _fitted_attributes(self, training_set: TrainingSet) -> dict[str, Any]:
+        attributes = super()._fitted_attributes(training_set)
+        return attributes | {"outlier_label_": self._outlier_labels(training_set)}
 
-    def _outlier_label(self, memory: TrainingSet, output: int, outliers: NDArray[np.intp]) -> Any:
-        labels = self._outlier_labels(memory)
+    def _outlier_label(self, training_set: TrainingSet, output: int, outliers: Positions) -> Any:
+        labels = self._outlier_labels(training_set)
         if labels is None:
             raise ValueError(
                 f"No neighbors found for test samples {outliers!r}; use a larger radius, or set "
                 "outlier_label to the class that they should get."
             )
-        if not (memory.classes[output].names == labels[output]).any():
+        if not (training_set.classes[output].labels == labels[output]).any():
             message = (
                 f"Outlier label {labels[output]} is not in training classes, so outliers get "
                 "probabilities of 0."
@@ -403,18 +342,37 @@ class RadiusNeighborsClassifier(_Classifier, RadiusPredictor):
             warnings.warn(message, stacklevel=4)
         return labels[output]
 
-    def _labels(self, memory: TrainingSet, output: int, winners: Floats) -> NDArray[Any]:
-        names, outliers = memory.classes[output].names, np.isnan(winners)
-        if outliers.any():
-            names = np.append(names, self._outlier_label(memory, output, np.flatnonzero(outliers)))
-        return names[np.where(outliers, -1, winners).astype(np.intp)]
-
-    def _probabilities(self, memory: TrainingSet, X: Any) -> list[Floats]:
-        results = super()._probabilities(memory, X)
-        for output, result in enumerate(results):
-            outliers = np.flatnonzero(~result.any(axis=1))
+    def _to_labels(self, training_set: TrainingSet, winners: Floats) -> NDArray[Any]:
+        columns = []
+        for output, own in enumerate(winners.T):
+            labels = training_set.classes[output].labels
+            outliers = np.flatnonzero(np.isnan(own))
             if len(outliers):
-                result[outliers] = memory.classes[output].names == self._outlier_label(
-                    memory, output, outliers
-                )
-        return results
+                labels = np.append(labels, self._outlier_label(training_set, output, outliers))
+                own[outliers] = len(labels) - 1
+            columns.append(labels[own.astype(np.intp)])
+        return np.stack(columns, axis=1) if training_set.is_2d else columns[0]
+
+    def _fill_outliers(self, training_set: TrainingSet, probabilities: list[Floats]) -> None:
+        for output, own in enumerate(probabilities):
+            outliers = np.flatnonzero(~own.any(axis=1))
+            if len(outliers):
+                label = self._outlier_label(training_set, output, outliers)
+                own[outliers] = training_set.classes[output].labels == label
+
+
+def _most_frequent_labels(training_set: TrainingSet) -> list[Any]:
+    """Give each output's class of the most weight. Balancing would tie them, so it is ignored."""
+    labels = []
+    for output, classes in enumerate(training_set.classes):
+        if training_set.class_weight == "balanced":
+            totals = training_set.class_totals[output]
+        else:
+            totals = training_set.class_priors(output)
+        labels.append(classes.labels[totals.argmax()])
+    return labels
+
+
+def predicts_argmax(model: object) -> bool:
+    """Tell whether a classifier's `predict` is known to be the argmax of its `predict_proba`."""
+    return isinstance(model, Predictor) and not isinstance(model, RadiusNeighborsClassifier)

@@ -7,18 +7,21 @@ from numpy.typing import ArrayLike, NDArray
 
 from nearkin._utils.arrays import Positions
 from nearkin._utils.hashes import content_hashes
+from nearkin.algorithms.config import SearchParams
 from nearkin.estimators.classifiers import KNeighborsClassifier
+from nearkin.index.frozen import FrozenIndex
 from nearkin.index.index import Index
-from nearkin.predict.classes import distinct
+from nearkin.predict.classes import encode_labels
 from nearkin.predict.targets import as_label_targets, single_output
 from nearkin.tables.containers import count_rows
 
 _TIES_SEEN = 4
-_MIN_CHECKED, _MAX_CHECKED, _ADDED_SHARE = 8, 8192, 0.02
+_MIN_CHECKED, _MAX_CHECKED = 8, 8192
+_ADDED_SHARE = 0.02
 
 
 def _class_numbers(X: Any, y: ArrayLike, owner: str) -> Positions:
-    return distinct(single_output(as_label_targets(y, count_rows(X), owner)))[1]
+    return encode_labels(single_output(as_label_targets(y, count_rows(X), owner)))[1]
 
 
 def edit(
@@ -88,13 +91,16 @@ def condense(
     >>> len(nk.condense([[x] for x in [0, 1, 2, 3, 10, 11, 12]], list("aaaabbb")))
     2
     """
-    classes, whole = _class_numbers(X, y, "condense"), Index(X, metric, metric_params, "brute")
-    if whole._snapshot.config.is_precomputed or not len(classes):
+    classes = _class_numbers(X, y, "condense")
+    whole = FrozenIndex.build(X, metric, metric_params, SearchParams(algorithm="brute"))
+    if whole.is_precomputed or not len(classes):
         raise ValueError("condense needs some rows, and not precomputed distances.")
-    rows = whole._snapshot.rows()
+    rows = whole.rows()
     waiting = _one_of_each(content_hashes(rows), classes)
     kept = waiting[np.unique(classes[waiting], return_index=True)[1]]
-    index, size, n_right = Index(rows[kept], metric, whole.metric_params), _MIN_CHECKED, 0
+    index = Index(rows[kept], metric, whole.metric_params())
+    size = _MIN_CHECKED
+    n_right = 0
     waiting = waiting[~np.isin(waiting, kept)]
     # Go round and round the other rows, until all have been right since the last was added.
     while n_right < len(waiting):
@@ -104,9 +110,10 @@ def condense(
         is_wrong = (is_nearest & (classes[kept[ids]] != classes[checked, None])).any(axis=1)
         is_wrong |= is_nearest[:, -1] & (len(kept) > _TIES_SEEN)
         index.add(rows[checked[is_wrong]])
-        kept, waiting = np.append(kept, checked[is_wrong]), np.append(waiting, checked[~is_wrong])
+        kept = np.append(kept, checked[is_wrong])
+        waiting = np.append(waiting, checked[~is_wrong])
         n_right = 0 if is_wrong.any() else n_right + len(checked)
-        # Rows that are added together may be needless beside each other, so few are.
+        # Rows that are added together may make each other redundant, so add few at a time.
         is_few = is_wrong.sum() <= max(1, _ADDED_SHARE * len(kept))
         size = min(2 * size, _MAX_CHECKED) if is_few else max(size // 2, _MIN_CHECKED)
     return np.sort(kept)

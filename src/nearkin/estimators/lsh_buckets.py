@@ -1,6 +1,5 @@
-"""One aggregated answer for each hash bucket, at several coarsenesses, and no rows."""
+"""One aggregated target for each hash bucket, at several lengths of key, and no rows."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,61 +10,67 @@ from nearkin._utils.arrays import Floats
 from nearkin._utils.threads import blocks, map_each, run_each
 from nearkin.algorithms.lsh.families import HashFamily
 from nearkin.algorithms.lsh.fitting import prefix_keys
-from nearkin.predict.group_totals import GroupTotals, NeighborTargets, tally_groups
+from nearkin.predict.averages import average
+from nearkin.predict.neighbor_targets import NO_GROUPS, GroupTotals, NeighborTargets, total_by_group
 from nearkin.storage.objects import stored
 
-Aggregate = Callable[[NeighborTargets, GroupTotals], Floats]
+Keys = NDArray[np.uint64]
 
 _BLOCK_VALUES = 1 << 17
-_COARSENING = 0.7
+_SHORTENING = 0.7  # From one length of key to the next. Part of the model file format.
 
 
-def _lengths(longest: int) -> list[int]:
-    """List the lengths of key to try, from the finest to the coarsest."""
-    lengths = [longest]
+def _key_lengths(family: HashFamily, n_tables: int) -> list[int]:
+    """List the lengths of key to try, from the longest down."""
+    lengths = [family.n_hashes // n_tables]
     while lengths[-1] > 1:
-        lengths.append(int(lengths[-1] * _COARSENING))
+        lengths.append(int(lengths[-1] * _SHORTENING))
     return lengths
 
 
-def _keys(family: HashFamily, n_tables: int, rows: Any) -> NDArray[np.uint64]:
-    """Give each row's keys, as (row, table, coarseness)."""
-    places = np.array(_lengths(family.n_hashes // n_tables)) - 1
-    return prefix_keys(family.digits(rows).values, n_tables)[:, :, places]
+def _keys(family: HashFamily, n_tables: int, rows: Any) -> Keys:
+    """Give each row's keys, as (row, table, length)."""
+    last_hashes = np.array(_key_lengths(family, n_tables)) - 1
+    return prefix_keys(family.digits(rows).values, n_tables)[:, :, last_hashes]
 
 
 def _blocks(family: HashFamily, n_rows: int) -> list[slice]:
     return blocks(n_rows, max(48, _BLOCK_VALUES // family.n_hashes))
 
 
-def equal_ballots(entries: NDArray[np.int64], labels: Floats) -> NeighborTargets:
-    """Give each entry one vote."""
+def _aggregate(
+    aggregate: str, entries: NDArray[np.int64], targets: Floats, groups: GroupTotals
+) -> Floats:
     ones = np.ones(entries.shape)
-    return NeighborTargets(
-        np.full(len(entries), entries.shape[1]), entries, ones, ones, labels, ones
-    )
+    counts = np.full(len(entries), entries.shape[1])
+    return average(aggregate, NeighborTargets(counts, entries, ones, ones, targets, ones), groups)
 
 
-def _by_key(
-    keys: NDArray[np.uint64], labels: Floats, masses: Floats, aggregate: Aggregate
-) -> tuple[NDArray[np.uint64], Floats]:
+def aggregate_equally(aggregate: str, targets: Floats) -> Floats:
+    """Give the mean, median or mode of each row of `targets`."""
+    return _aggregate(aggregate, np.zeros(targets.shape, np.int64), targets, NO_GROUPS)
+
+
+def _aggregate_by_key(
+    aggregate: str, keys: Keys, targets: Floats, sample_weight: Floats
+) -> tuple[Keys, Floats]:
     order = np.argsort(keys)
     distinct, starts = np.unique(keys[order], return_index=True)
-    tally = tally_groups(np.append(starts, len(keys)), labels[order], masses[order])
-    groups = ~np.arange(len(distinct))[:, None]
-    return distinct, aggregate(equal_ballots(groups, np.zeros(groups.shape)), tally)
+    groups = total_by_group(np.append(starts, len(keys)), targets[order], sample_weight[order])
+    entries = ~np.arange(len(distinct))[:, None]
+    return distinct, _aggregate(aggregate, entries, np.zeros(entries.shape), groups)
 
 
 @stored
 @dataclass(frozen=True, eq=False)
 class Buckets:
-    """The answers of all the tables and coarsenesses, sorted by key."""
+    """The buckets of all the tables and lengths of key, sorted by key."""
 
     family: HashFamily
     n_tables: int
-    keys: NDArray[np.uint64]
-    answers: Floats  # Amounts, or class numbers.
-    overall: float
+    keys: Keys
+    targets: Floats  # Values, or class numbers.
+    overall: float  # The aggregate of all the rows.
 
     @classmethod
     def of(
@@ -73,45 +78,48 @@ class Buckets:
         family: HashFamily,
         n_tables: int,
         rows: Any,
-        labels: Floats,
-        masses: Floats,
-        aggregate: Aggregate,
+        targets: Floats,
+        sample_weight: Floats,
+        aggregate: str,
         n_jobs: int | None,
     ) -> "Buckets":
-        """Aggregate rows of some weight."""
-        columns = np.empty(
-            (n_tables * len(_lengths(family.n_hashes // n_tables)), len(labels)), np.uint64
-        )
+        """Aggregate rows whose weights are above 0."""
+        n_rows = len(targets)
+        all_keys = np.empty((n_tables * len(_key_lengths(family, n_tables)), n_rows), np.uint64)
 
         def hash_rows(block: slice) -> None:
-            columns[:, block] = _keys(family, n_tables, rows[block]).reshape(-1, len(columns)).T
+            all_keys[:, block] = _keys(family, n_tables, rows[block]).reshape(-1, len(all_keys)).T
 
-        run_each(hash_rows, _blocks(family, len(labels)), n_jobs)
-        found = map_each(lambda own: _by_key(own, labels, masses, aggregate), list(columns), n_jobs)
-        keys, answers = (np.concatenate(arrays) for arrays in zip(*found, strict=True))
-        order, (_, (overall,)) = (
-            np.argsort(keys, kind="stable"),
-            _by_key(np.zeros(len(labels), np.uint64), labels, masses, aggregate),
-        )
-        return cls(family, n_tables, keys[order], answers[order], float(overall))
+        def aggregate_by(keys: Keys) -> tuple[Keys, Floats]:
+            return _aggregate_by_key(aggregate, keys, targets, sample_weight)
+
+        run_each(hash_rows, _blocks(family, n_rows), n_jobs)
+        found = map_each(aggregate_by, list(all_keys), n_jobs)
+        keys = np.concatenate([own for own, _ in found])
+        aggregates = np.concatenate([own for _, own in found])
+        order = np.argsort(keys, kind="stable")
+        _, (overall,) = aggregate_by(np.zeros(n_rows, np.uint64))
+        return cls(family, n_tables, keys[order], aggregates[order], float(overall))
 
     def look_up(self, rows: Any, n_jobs: int | None) -> tuple[Floats, NDArray[np.bool_]]:
-        """Give each table's answer for each row, from the finest bucket that is not empty.
+        """Give each table's target for each row, from its longest key that has a bucket.
 
-        Tell too which rows have a bucket of their own, at the full length, in some table.
+        Tell too which rows have a bucket at the full length in some table.
         """
-        is_known = np.zeros(rows.shape[0], bool)
-        answers = np.full((rows.shape[0], self.n_tables), self.overall)
+        has_full_match = np.zeros(rows.shape[0], bool)
+        targets = np.full((rows.shape[0], self.n_tables), self.overall)
 
         def fill(block: slice) -> None:
-            keys, own = _keys(self.family, self.n_tables, rows[block]), answers[block].reshape(-1)
+            own = targets[block].reshape(-1)
+            keys_by_length = _keys(self.family, self.n_tables, rows[block]).reshape(len(own), -1).T
             pending = np.arange(len(own))
-            for coarseness, level in enumerate(keys.reshape(len(own), -1).T):
-                places = np.minimum(np.searchsorted(self.keys, level[pending]), len(self.keys) - 1)
-                is_found = self.keys[places] == level[pending]
-                if not coarseness:
-                    is_known[block] = is_found.reshape(-1, self.n_tables).any(axis=1)
-                own[pending[is_found]], pending = self.answers[places[is_found]], pending[~is_found]
+            for level, keys in enumerate(keys_by_length):
+                slots = np.minimum(np.searchsorted(self.keys, keys[pending]), len(self.keys) - 1)
+                is_found = self.keys[slots] == keys[pending]
+                if level == 0:
+                    has_full_match[block] = is_found.reshape(-1, self.n_tables).any(axis=1)
+                own[pending[is_found]] = self.targets[slots[is_found]]
+                pending = pending[~is_found]
 
         run_each(fill, _blocks(self.family, rows.shape[0]), n_jobs)
-        return answers, is_known
+        return targets, has_full_match

@@ -3,14 +3,15 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from scipy import sparse
 from sklearn import get_config
 
-from nearkin.estimators.base import NeighborsBase
-from nearkin.index.queries import Ragged, nearest, within
-from nearkin.index.snapshot import Snapshot
-from nearkin.index.validation import check_count, checked_radii
+from nearkin._utils.arrays import Floats, Ids
+from nearkin.estimators.base import NeighborsBase, check_optional_count, checked_k
+from nearkin.index.frozen import FrozenIndex
+from nearkin.index.queries import Ragged
+from nearkin.index.validation import checked_radii
 from nearkin.predict.training_set import TrainingSet
 
 
@@ -23,38 +24,11 @@ def check_mode(mode: object) -> None:
         )
 
 
-def _graph(found: Ragged, mode: str, memory: TrainingSet) -> Any:
+def _graph(found: Ragged, mode: str, index: FrozenIndex) -> Any:
     values = found.distances if mode == "distance" else np.ones(len(found.ids))
-    kind = (
-        sparse.csr_array if get_config().get("sparse_interface") == "sparray" else sparse.csr_matrix
-    )
-    return kind(
-        (values, found.ids, found.starts), shape=(len(found.starts) - 1, memory.snapshot.next_id)
-    )
-
-
-def checked_k(k: Any, memory: TrainingSet, n_queries: int, leaves_one_out: bool) -> int:
-    """Refuse a number of neighbours that the fitted rows cannot supply."""
-    count, n_rows = check_count(k, "n_neighbors"), memory.voters.n_rows
-    if count + leaves_one_out > n_rows:
-        weightless = len(memory.index) - n_rows
-        raise ValueError(
-            f"Expected n_neighbors {'<' if leaves_one_out else '<='} n_samples_fit, but "
-            f"n_neighbors = {k}, n_samples_fit = {n_rows}, n_samples = {n_queries}. Lower "
-            "n_neighbors or fit more rows"
-            + (f" ({weightless} rows of weight 0 do not count)." if weightless else ".")
-        )
-    return count
-
-
-def nearest_others(
-    snapshot: Snapshot, rows: Any, own_ids: NDArray[np.int64], k: int
-) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
-    """Give the k nearest rows of fitted rows, other than themselves."""
-    distances, ids = nearest(snapshot, rows, k + 1)
-    others = ids != own_ids[:, None]
-    others[others.all(axis=1), -1] = False
-    return distances[others].reshape(-1, k), ids[others].reshape(-1, k)
+    wants_array = get_config().get("sparse_interface") == "sparray"
+    matrix_type = sparse.csr_array if wants_array else sparse.csr_matrix
+    return matrix_type((values, found.ids, found.starts), (len(found.starts) - 1, index.next_id))
 
 
 class KNeighborsMixin(NeighborsBase):
@@ -62,21 +36,19 @@ class KNeighborsMixin(NeighborsBase):
 
     n_neighbors: int
 
+    def _check_parameters(self) -> None:
+        super()._check_parameters()
+        check_optional_count(self.n_neighbors, "n_neighbors")
+
     def _nearest(
-        self, memory: TrainingSet, X: Any, n_neighbors: int | None
-    ) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
-        queries, selves = self._queries(memory, X)
-        k = checked_k(
-            self.n_neighbors if n_neighbors is None else n_neighbors,
-            memory,
-            queries.shape[0],
-            X is None,
-        )
-        return (
-            nearest(memory.voters, queries, k)
-            if selves is None
-            else nearest_others(memory.voters, queries, selves.ids, k)
-        )
+        self, training_set: TrainingSet, X: Any, n_neighbors: int | None
+    ) -> tuple[Floats, Ids]:
+        queries, left_out = self._validate_queries(training_set, X)
+        k = self.n_neighbors if n_neighbors is None else n_neighbors
+        k = checked_k(k, training_set, queries.shape[0], left_out is not None)
+        if left_out is None:
+            return training_set.weighted_rows.nearest(queries, k)
+        return training_set.weighted_rows.nearest_others(queries, left_out.ids, k)
 
     def kneighbors(
         self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True
@@ -131,11 +103,11 @@ class KNeighborsMixin(NeighborsBase):
                [1., 0., 0.],
                [0., 1., 0.]])
         """
-        memory = self._fitted()
+        training_set = self._fitted()
         check_mode(mode)
-        distances, ids = self._nearest(memory, X, n_neighbors)
+        distances, ids = self._nearest(training_set, X, n_neighbors)
         starts = np.arange(len(ids) + 1) * ids.shape[1]
-        return _graph(Ragged(starts, distances.ravel(), ids.ravel()), mode, memory)
+        return _graph(Ragged(starts, distances.ravel(), ids.ravel()), mode, training_set.index)
 
 
 class RadiusNeighborsMixin(NeighborsBase):
@@ -143,13 +115,20 @@ class RadiusNeighborsMixin(NeighborsBase):
 
     radius: float
 
+    def _check_parameters(self) -> None:
+        super()._check_parameters()
+        if self.radius is not None:
+            checked_radii(self.radius, 1)
+
     def _within(
-        self, memory: TrainingSet, X: Any, radius: ArrayLike | None, sort_results: bool
+        self, training_set: TrainingSet, X: Any, radius: ArrayLike | None, sort_results: bool
     ) -> Ragged:
-        queries, selves = self._queries(memory, X)
+        queries, left_out = self._validate_queries(training_set, X)
         radii = checked_radii(self.radius if radius is None else radius, queries.shape[0])
-        found = within(memory.voters, queries, radii, by_id=not sort_results)
-        return found if selves is None else found.keeping(found.ids != selves.ids[found.owners()])
+        found = training_set.weighted_rows.within(queries, radii, by_id=not sort_results)
+        if left_out is None:
+            return found
+        return found.keeping(found.ids != left_out.ids[found.query_numbers()])
 
     def radius_neighbors(
         self,
@@ -183,15 +162,12 @@ class RadiusNeighborsMixin(NeighborsBase):
         >>> distances[0], ids[0]
         (array([0.75, 0.25]), array([0, 1]))
         """
-        memory = self._fitted()
+        training_set = self._fitted()
         if sort_results and not return_distance:
             raise ValueError("return_distance must be True if sort_results is True.")
-        found = self._within(memory, X, radius, sort_results)
-        return (
-            (found.split(found.distances), found.split(found.ids))
-            if return_distance
-            else found.split(found.ids)
-        )
+        found = self._within(training_set, X, radius, sort_results)
+        ids = found.split(found.ids)
+        return (found.split(found.distances), ids) if return_distance else ids
 
     def radius_neighbors_graph(
         self,
@@ -219,6 +195,6 @@ class RadiusNeighborsMixin(NeighborsBase):
         >>> nk.NearestNeighbors().fit([[0], [1], [3]]).radius_neighbors_graph([[0.5]]).toarray()
         array([[1., 1., 0.]])
         """
-        memory = self._fitted()
+        training_set = self._fitted()
         check_mode(mode)
-        return _graph(self._within(memory, X, radius, sort_results), mode, memory)
+        return _graph(self._within(training_set, X, radius, sort_results), mode, training_set.index)

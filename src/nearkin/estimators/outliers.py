@@ -2,21 +2,26 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.base import OutlierMixin
+from sklearn.base import (
+    OutlierMixin,
+)
 from sklearn.utils.metaestimators import available_if
 
-from nearkin._utils.arrays import Floats
+from nearkin._utils.arrays import Floats, Ids
 from nearkin._utils.threads import blocks
 from nearkin.algorithms.batches import BATCH_RESULTS
-from nearkin.estimators.base import documented
-from nearkin.estimators.neighbors_mixins import KNeighborsMixin, checked_k, nearest_others
-from nearkin.index.queries import nearest
-from nearkin.index.ties import nearest_neighborhoods
+from nearkin.estimators.base import (
+    checked_k,
+)
+from nearkin.estimators.docstrings import documented
+from nearkin.estimators.neighbors_mixins import KNeighborsMixin
+from nearkin.index.frozen import FrozenIndex
 from nearkin.metrics.base import MAX_FLOAT
 from nearkin.predict.training_set import TrainingSet
 from nearkin.storage.objects import stored
@@ -38,33 +43,36 @@ def _when_novelty(wanted: bool, method: str) -> Callable[[Any], bool]:
     return check
 
 
-def _radii(memory: TrainingSet, distances: Floats, ids: NDArray[np.int64]) -> Floats:
-    """Give each row's distance to its k-th neighbour, with identical rows counted as one place.
+def _k_distances(index: FrozenIndex, distances: Floats, ids: Ids) -> Floats:
+    """Give each row's distance to its k-th neighbour, given its k nearest other rows.
 
-    A row with k copies would otherwise be infinitely dense. It takes the k-th distance that is
-    above 0 instead, which puts it on the scale of its surroundings.
+    A row with k duplicates would be infinitely dense. It takes the k-th distance that is above 0
+    instead, which puts it on the scale of its surroundings.
     """
-    radii, k = distances[:, -1].copy(), distances.shape[1]
-    (crowded,) = np.nonzero(radii == 0)
-    if not len(crowded):
-        return radii
-    # Copies all list the lowest of them first, or are that one.
-    firsts, kinds = np.unique(np.minimum(ids[crowded, 0], crowded), return_inverse=True)
-    rows, snapshot = memory.snapshot.rows()[firsts], memory.snapshot
-    n_copies, found = np.empty(len(firsts), np.int64), np.empty(len(firsts))
-    for copies in nearest_neighborhoods(snapshot, rows, 1, find_next=False):
-        n_copies[copies.queries] = (copies.sizes * (copies.distances == 0)).sum(axis=1)
-    for count in np.unique(n_copies).tolist():
-        (some,) = np.nonzero(n_copies == count)
-        place = min(count + k, snapshot.n_rows)
-        for batch in blocks(len(some), max(1, BATCH_RESULTS // place)):
-            found[some[batch]] = nearest(snapshot, rows[some[batch]], place)[0][:, -1]
-    radii[crowded] = found[kinds]
-    return radii
+    k = distances.shape[1]
+    k_distances = distances[:, -1].copy()
+    (duplicated,) = np.nonzero(k_distances == 0)
+    if not len(duplicated):
+        return k_distances
+    # Of identical rows, each either is the lowest or lists that one first.
+    firsts, groups = np.unique(np.minimum(ids[duplicated, 0], duplicated), return_inverse=True)
+    rows = index.rows()[firsts]
+    sizes = np.empty(len(firsts), np.int64)
+    for found in index.neighborhoods(rows, 1):
+        sizes[found.queries] = np.where(found.distances == 0, found.sizes, 0).sum(axis=1)
+    by_group = np.empty(len(firsts))
+    for size in np.unique(sizes).tolist():
+        (some,) = np.nonzero(sizes == size)
+        rank = min(size + k, index.n_rows)
+        for block in blocks(len(some), max(1, BATCH_RESULTS // rank)):
+            by_group[some[block]] = index.nearest(rows[some[block]], rank)[0][:, -1]
+    k_distances[duplicated] = by_group[groups]
+    return k_distances
 
 
 @stored
 @documented()
+@dataclass(kw_only=True, eq=False, repr=False)
 class LocalOutlierFactor(OutlierMixin, KNeighborsMixin):
     """Find the rows that lie in a thinner region than their neighbours do.
 
@@ -72,6 +80,7 @@ class LocalOutlierFactor(OutlierMixin, KNeighborsMixin):
     ----------
     n_neighbors : int, default=20
         The size of a neighbourhood; at most one less than the number of rows.
+    $metric
     $search
     contamination : "auto" or float, default="auto"
         The share of the fitted rows to call outliers, up to 0.5; ``"auto"`` is a factor above 1.5.
@@ -94,26 +103,9 @@ class LocalOutlierFactor(OutlierMixin, KNeighborsMixin):
     array([ 1,  1,  1,  1, -1])
     """
 
-    contamination: float | str
-    novelty: bool
-
-    def __init__(
-        self,
-        n_neighbors: int = 20,
-        *,
-        algorithm: str = "auto",
-        leaf_size: int = 30,
-        metric: Any = "minkowski",
-        p: float | None = 2,
-        metric_params: dict[str, Any] | None = None,
-        contamination: float | str = "auto",
-        novelty: bool = False,
-        n_jobs: int | None = None,
-        recall: float = 1.0,
-        algorithm_params: dict[str, int] | None = None,
-        device: str = "cpu",
-    ) -> None:
-        self._keep_arguments(locals())
+    n_neighbors: int = field(default=20, kw_only=False)
+    contamination: float | str = "auto"
+    novelty: bool = False
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
@@ -123,29 +115,32 @@ class LocalOutlierFactor(OutlierMixin, KNeighborsMixin):
                 f"contamination must be 'auto', or above 0 and at most 0.5; got {share!r}."
             )
 
-    def _attributes(self, memory: TrainingSet) -> dict[str, Any]:
-        n_rows = len(memory.index)
+    def _fitted_attributes(self, training_set: TrainingSet) -> dict[str, Any]:
+        index = training_set.index
+        n_rows = index.n_rows
         if self.n_neighbors > n_rows:
             message = (
                 f"n_neighbors ({self.n_neighbors}) is more than the {n_rows} rows; n_neighbors "
                 "will be set to (n_samples - 1)."
             )
             warnings.warn(message, stacklevel=4)
-        k = checked_k(
-            max(1, min(self.n_neighbors, n_rows - 1)), memory, n_rows, leaves_one_out=True
-        )
-        rows = memory.snapshot.rows()
-        distances, ids = nearest_others(memory.voters, rows, memory.index.ids, k)
-        radii = _radii(memory, distances, ids)
-        spreads = _spreads(distances, ids, radii)
-        scores = _scores(spreads, spreads[ids], rows.dtype)
-        offset = (
-            _AUTO_OFFSET
-            if self.contamination == "auto"
-            else float(np.percentile(scores, 100 * float(self.contamination)))
-        )
-        fitted = {"n_neighbors_": k, "negative_outlier_factor_": scores, "offset_": offset}
-        return {**super()._attributes(memory), **fitted, "_radii": radii, "_spreads": spreads}
+        k = max(1, min(self.n_neighbors, n_rows - 1))
+        k = checked_k(k, training_set, n_rows, leaves_one_out=True)
+        rows = index.rows()
+        distances, ids = index.nearest_others(rows, index.ids(), k)
+        k_distances = _k_distances(index, distances, ids)
+        reachability = _mean_reachability(distances, ids, k_distances)
+        scores = _scores(reachability, reachability[ids], rows.dtype)
+        offset = _AUTO_OFFSET
+        if self.contamination != "auto":
+            offset = float(np.percentile(scores, 100 * float(self.contamination)))
+        return super()._fitted_attributes(training_set) | {
+            "n_neighbors_": k,
+            "negative_outlier_factor_": scores,
+            "offset_": offset,
+            "_k_distances": k_distances,
+            "_mean_reachability": reachability,
+        }
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Learn rows, and score each against its neighbours.
@@ -256,24 +251,23 @@ class LocalOutlierFactor(OutlierMixin, KNeighborsMixin):
         >>> nk.LocalOutlierFactor(1, novelty=True).fit([[0], [1]]).score_samples([[0.5], [9]])
         array([-1., -8.])
         """
-        memory = self._fitted()
-        queries, _ = self._queries(memory, X)
-        distances, ids = nearest(
-            memory.snapshot, queries, checked_k(self.n_neighbors_, memory, queries.shape[0], False)
-        )
-        return _scores(_spreads(distances, ids, self._radii), self._spreads[ids], queries.dtype)
+        training_set = self._fitted()
+        queries, _ = self._validate_queries(training_set, X)
+        k = checked_k(self.n_neighbors_, training_set, queries.shape[0], leaves_one_out=False)
+        distances, ids = training_set.index.nearest(queries, k)
+        reachability = _mean_reachability(distances, ids, self._k_distances)
+        return _scores(reachability, self._mean_reachability[ids], queries.dtype)
 
 
-def _spreads(distances: Floats, ids: NDArray[np.int64], radii: Floats) -> Floats:
+def _mean_reachability(distances: Floats, ids: Ids, k_distances: Floats) -> Floats:
     """Give the mean reachability distance, whose inverse is the local density."""
-    return np.asarray(np.minimum(np.maximum(distances, radii[ids]), _FURTHEST).mean(axis=1))
+    reachability = np.minimum(np.maximum(distances, k_distances[ids]), _FURTHEST)
+    return np.asarray(reachability.mean(axis=1))
 
 
-def _scores(spreads: Floats, neighbours_spreads: Floats, dtype: Any) -> Floats:
-    """Give minus the mean ratio of the neighbours' densities to a row's own."""
+def _scores(own: Floats, of_neighbors: Floats, dtype: Any) -> Floats:
+    """Give minus the mean ratio of the neighbours' densities to a row's own, by reachability."""
     with np.errstate(divide="ignore", invalid="ignore"):
-        ratios = np.where(
-            spreads[:, None] == neighbours_spreads, 1.0, spreads[:, None] / neighbours_spreads
-        )
+        ratios = np.where(own[:, None] == of_neighbors, 1.0, own[:, None] / of_neighbors)
     dtype = np.float32 if dtype == np.float32 else np.float64
     return np.asarray(-np.minimum(ratios, np.finfo(np.float32).max / 2).mean(axis=1), dtype)

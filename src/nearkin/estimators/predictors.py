@@ -1,139 +1,239 @@
-"""How a predictor gets its ballots: from the k nearest rows, or from those within a radius."""
+"""What the plain classifiers and regressors share: searching, explaining and online learning."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from sklearn.utils import Tags
 
 from nearkin._utils.arrays import Floats
-from nearkin.estimators.base import OnlineMixin, edit_lock
-from nearkin.estimators.neighbors_mixins import KNeighborsMixin, RadiusNeighborsMixin, checked_k
-from nearkin.estimators.reasons import Reasoning
-from nearkin.explain.attribution import FAR_OUT, remoteness
-from nearkin.explain.explain_plain import explain_plain
+from nearkin.estimators.base import (
+    NeighborsBase,
+    check_optional_count,
+    checked_k,
+    edit_lock,
+)
+from nearkin.estimators.protocols import TrainingData
+from nearkin.explain.build import build_explanation, column_details
 from nearkin.explain.explanation import Explanations
-from nearkin.index.ties import (
-    LeaveOneOutIds,
-    Neighborhoods,
-    nearest_neighborhoods,
-    radius_neighborhoods,
-)
+from nearkin.explain.neighbor_weights import neighbor_weights
+from nearkin.explain.novelty import FAR_OUT, remoteness
 from nearkin.index.validation import checked_radii
-from nearkin.predict.group_totals import GroupTotals, NeighborTargets
-from nearkin.predict.local_linear import Surroundings, check_linear
-from nearkin.predict.online import OnlineBuffer
+from nearkin.predict.class_weights import check_weighted_labels
+from nearkin.predict.local_linear import check_has_coordinates, check_ridge
+from nearkin.predict.neighbors import NeighborBatch
+from nearkin.predict.online import OnlineBuffer, can_buffer
+from nearkin.predict.predict import PredictParams
+from nearkin.predict.shared_search import SharedSearch
+from nearkin.predict.targets import as_label_targets
 from nearkin.predict.training_set import TrainingSet
-from nearkin.predict.vote import ClassWeights
-from nearkin.predict.weights import (
-    Weights,
-    check_weights,
-    nearest_shares,
-    needs_width,
-    radius_shares,
-)
-
-WEIGHTS_PARAMETER = """weights : str or callable, default="uniform"
-        ``"uniform"``, ``"distance"`` (1/d), ``"distance_squared"`` (1/d²), ``"triangular"``,
-        ``"epanechnikov"``, ``"tricube"``, ``"gaussian"``, ``"rank"``, or a function from an array
-        of sorted distances to an array of weights."""
-
-RIDGE_PARAMETER = """ridge : float, default=0.3
-        The penalty on the slopes of ``aggregate="linear"``, whatever the units of the data."""
+from nearkin.predict.weights import Weighting
 
 
-class Batch(NamedTuple):
-    """All that decides the answers of some queries."""
+@dataclass(kw_only=True, eq=False, repr=False)
+class NeighborsPredictor(NeighborsBase):
+    """An estimator whose prediction is made from its neighbours' targets."""
 
-    queries: slice | NDArray[np.intp]  # Positions among all the queries.
-    outputs: list[tuple[NeighborTargets, GroupTotals]]
-    class_factors: list[ClassWeights]
-
-
-class Predictor(Reasoning, OnlineMixin):
-    """An estimator whose answer is made from its neighbours' targets."""
-
-    weights: Weights
+    weights: Weighting = "uniform"
     aggregate: str
-    ridge: float
-    _AGGREGATES: tuple[str, ...]
+    ridge: float = 0.3
+    window: int | None = None
+
+    def fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        raise NotImplementedError
+
+    def predict(self, X: Any) -> NDArray[Any]:
+        raise NotImplementedError
+
+    def _predict_params(self) -> PredictParams:
+        """Give the parameters as they are now, since they may be changed after a fit."""
+        raise NotImplementedError
+
+    def _check_predict_params(self) -> None:
+        raise NotImplementedError
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
-        self._check_rule()
+        check_optional_count(self.window, "window")
+        self._check_predict_params()
 
-    def _check_rule(self) -> None:
-        """Check the parameters that may be changed between a fit and a prediction."""
-        check_weights(self.weights)
-        if not isinstance(self.aggregate, str) or self.aggregate not in self._AGGREGATES:
-            raise ValueError(
-                f"aggregate must be one of {', '.join(self._AGGREGATES)}; got {self.aggregate!r}."
-            )
-
-    def _attributes(self, memory: TrainingSet) -> dict[str, Any]:
+    def _fitted_attributes(self, training_set: TrainingSet) -> dict[str, Any]:
         if self.aggregate == "linear":
-            check_linear(memory.snapshot, self.ridge)
-        return super()._attributes(memory)
+            check_ridge(self.ridge)
+            check_has_coordinates(training_set.index)
+        return super()._fitted_attributes(training_set)
 
-    def _streamed(self, X: Any, as_probabilities: bool = False) -> Any:
-        """Give the prediction for one row, if a stream can."""
-        return None
+    def _finish_fit(self, training_set: TrainingSet) -> TrainingSet:
+        """Make the checks that `partial_fit` skips, since later rows could satisfy them."""
+        if not training_set.weighted_rows.n_rows:
+            raise ValueError(
+                "Every row has a weight of zero; sample_weight and class_weight must leave some "
+                "row a vote."
+            )
+        labels = [classes.labels for classes in training_set.classes]
+        check_weighted_labels(training_set.class_weight, labels)
+        return training_set.newest(self.window)
 
     def _search(
-        self, memory: TrainingSet, queries: Any, selves: LeaveOneOutIds | None
-    ) -> Iterator[Neighborhoods]:
-        raise NotImplementedError
+        self, training_set: TrainingSet, X: Any
+    ) -> tuple[Iterator[NeighborBatch], PredictParams, int]:
+        """Give the neighbours of `X`, the checked parameters, and the number of queries."""
+        self._check_predict_params()
+        params = self._predict_params()
+        queries, left_out = self._validate_queries(training_set, X)
+        n_queries = queries.shape[0]
+        if params.radius is None:
+            k = checked_k(params.n_neighbors, training_set, n_queries, left_out is not None)
+            if type(params.n_neighbors) is not int:  # A small NumPy integer could overflow.
+                params = params._replace(n_neighbors=k)
+        return training_set.search(queries, params, left_out), params, n_queries
 
-    def _shares(self, neighbors: Neighborhoods) -> Floats:
-        """Give the share of each row of each entry."""
-        raise NotImplementedError
+    def _checked_predict_params(self) -> PredictParams:
+        self._check_parameters()
+        return self._predict_params()
 
-    def _batch(self, around: Surroundings, neighbors: Neighborhoods) -> Batch:
-        """Weigh `neighbors`, which are those of `around` or the nearest of them."""
-        memory, shares = around.memory, self._shares(neighbors)
-        if self.aggregate == "linear":
-            check_linear(memory.snapshot, self.ridge)
-            shares = around.tilted(shares, self.ridge)
-        return Batch(neighbors.queries, memory.ballots(neighbors, shares), around.class_factors())
+    def _shared_search(self, X: Any, all_params: Sequence[PredictParams]) -> SharedSearch:
+        """Search for `X`, as `predict` takes it, once for several sets of parameters."""
+        training_set = self._fitted()
+        queries, left_out = self._validate_queries(training_set, X)
+        return SharedSearch(training_set, queries, all_params, left_out)
 
-    def _surroundings(self, memory: TrainingSet, X: Any) -> tuple[int, Iterator[Surroundings]]:
-        queries, selves = self._queries(memory, X)
-        found = self._search(memory, queries, selves)
-        return queries.shape[0], (Surroundings(memory, queries, selves, some) for some in found)
+    # Learning one row at a time.
 
-    def _batches(self, memory: TrainingSet, X: Any) -> tuple[int, Iterator[Batch]]:
-        """Give the number of queries, and their ballots."""
-        self._check_rule()
-        n_queries, found = self._surroundings(memory, X)
-        return n_queries, (self._batch(around, around.neighbors) for around in found)
+    def _current_buffer(self) -> OnlineBuffer | None:
+        """Give the buffer, unless a parameter has changed since it was made."""
+        buffer = self._buffer
+        if buffer is None or buffer.window != self.window:
+            return None
+        return buffer if buffer.params == self._predict_params() else None
 
-    def _answers(self, batch: Batch, output: int) -> Floats:
-        """Give each query's amount or class number, or NaN if it has no neighbour."""
-        raise NotImplementedError
+    def _learn(self, X: Any, y: Any, sample_weight: ArrayLike | None, classes: Any = None) -> Self:
+        with edit_lock(self):
+            buffer = self._current_buffer() if sample_weight is None else None
+            if buffer and (classes is None or buffer.has_declared(classes)) and buffer.learn(X, y):
+                self.n_samples_fit_ = buffer.n_rows
+                return self
 
-    def _all_answers(self, memory: TrainingSet, X: Any) -> Floats:
-        n_queries, batches = self._batches(memory, X)
-        answers = np.empty((n_queries, memory.n_outputs))
-        answers[:] = np.nan
-        for batch in batches:
-            for output in range(memory.n_outputs):
-                answers[batch.queries, output] = self._answers(batch, output)
-        return answers
+            def finish(training_set: TrainingSet) -> TrainingSet:
+                return _declaring(training_set, classes).newest(self.window)
 
-    def _explain(self, X: Any, output: int) -> Explanations:
-        return explain_plain(self, X, output)
+            was_fitted = self._training_set is not None
+            self._partial_fit(X, y, sample_weight, finish)
+            is_one_plain_row = (
+                type(X) in (list, np.ndarray) and len(X) == 1 and sample_weight is None
+            )
+            if was_fitted and is_one_plain_row and "feature_names_in_" not in self.__dict__:
+                training_set, params = self._fitted(), self._predict_params()
+                if can_buffer(training_set, params):
+                    self._buffer = OnlineBuffer(training_set, params, self.window)
+        return self
 
-    def _far_out(self, X: Any) -> NDArray[np.bool_]:
+    def forget(self, ids: ArrayLike) -> Self:
+        """Drop fitted rows. The other rows keep their ids.
+
+        Parameters
+        ----------
+        ids : int or array-like of int
+            As `kneighbors` reports them: rows are numbered from 0 in the order they were learned.
+
+        Returns
+        -------
+        self
+
+        Examples
+        --------
+        >>> import nearkin as nk
+        >>> model = nk.KNeighborsRegressor(1).fit([[0], [1], [2]], [10, 20, 30])
+        >>> model.forget([0]).predict([[0]]), model.ids_
+        (array([20.]), array([1, 2]))
+        """
+        return self._forget(ids)
+
+    def explain(self, X: Any, output: int = 0) -> Explanations:
+        """Show the rows behind each prediction, their shares, and what sets them apart.
+
+        Parameters
+        ----------
+        X : rows, as for `predict`
+        output : int, default=0
+            Which column of y to explain, if there are several.
+
+        Returns
+        -------
+        list of Explanation
+            It prints as tables, and has ``to_frame()``.
+
+        Examples
+        --------
+        >>> import nearkin as nk
+        >>> nk.KNeighborsClassifier(2).fit([[0], [1], [2]], list("aab")).explain([[1]])
+        Predicted a, with probability 0.75, from 3 rows. 2 rows tie at 1, and split the last place.
+        id     share  distance  target  x0  differs most in
+        query                           1
+        1      50.0%  0         a       1
+        0      25.0%  1         a       0   x0 100%
+        2      25.0%  1         b       2   x0 100%
+        """
+        training_set = self._fitted()
+        n_outputs = training_set.n_outputs
+        if X is None or output not in range(n_outputs):
+            raise ValueError(f"explain takes rows, and an output from 0 to {n_outputs - 1}.")
+        queries, _ = self._validate_queries(training_set, X)
+        predictions = self.predict(X).reshape(queries.shape[0], n_outputs)[:, output].tolist()
+        labels = training_set.classes[output].labels if training_set.classes else None
+        probabilities = self._probability_rows(X, output)
+        all_weights = neighbor_weights(training_set, *self._search(training_set, X), output)
+        all_remoteness = remoteness(training_set.weighted_rows, queries)
+        names = list(self.__dict__.get("feature_names_in_", []))
+
+        explanations = Explanations()
+        for query, weights in enumerate(all_weights):
+            neighbors = weights.heaviest_first()
+            targets, _ = training_set.store.of_ids(neighbors.ids)
+            explanation = build_explanation(
+                predictions[query],
+                neighbors,
+                targets[:, output],
+                all_remoteness[query],
+                labels,
+                next(probabilities, None),
+                **column_details(training_set.index, names, queries[[query]], neighbors),
+            )
+            explanations.append(explanation)
+        return explanations
+
+    def _probability_rows(self, X: Any, output: int) -> Iterator[Floats]:
+        """Yield each query's probabilities, of which a regressor has none."""
+        return iter(())
+
+    def far_out(self, X: Any) -> NDArray[np.bool_]:
+        """Tell which rows lie further from the fitted rows than 99% of those do from each other.
+
+        Parameters
+        ----------
+        X : rows, as for `predict`
+
+        Returns
+        -------
+        ndarray of bool, of shape (n_rows,)
+
+        Examples
+        --------
+        >>> import nearkin as nk
+        >>> nk.KNeighborsRegressor(1).fit([[0], [1], [2]], [5, 6, 7]).far_out([[1.5], [40]])
+        array([False,  True])
+        """
         if X is None:
             raise ValueError("This takes rows to compare with the fitted ones, and not None.")
-        memory = self._fitted()
-        return remoteness(memory, self._queries(memory, X)[0]) > FAR_OUT
+        training_set = self._fitted()
+        queries, _ = self._validate_queries(training_set, X)
+        return remoteness(training_set.weighted_rows, queries) > FAR_OUT
 
-    def _training_data(self) -> tuple[Any, NDArray[Any]]:
-        memory = self._fitted()
-        targets = memory.given_targets()
-        return memory.snapshot.rows(), targets if memory.is_2d else targets[:, 0]
+    def _training_data(self) -> TrainingData:
+        training_set = self._fitted()
+        return TrainingData(training_set.index.rows(), training_set.y())
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -142,58 +242,19 @@ class Predictor(Reasoning, OnlineMixin):
         return tags
 
 
-class NearestPredictor(KNeighborsMixin, Predictor):
-    """A predictor on the k nearest rows, and on all that tie with the k-th."""
-
-    def _rule(self) -> tuple[Any, ...]:
-        tie_break = vars(self).get("tie_break")
-        return self.n_neighbors, self.weights, self.aggregate, tie_break, self.window
-
-    def _stream(self) -> OnlineBuffer | None:
-        held = vars(self).get("_memory")
-        return held if type(held) is OnlineBuffer and held.rule == self._rule() else None
-
-    def _streamed(self, X: Any, as_probabilities: bool = False) -> Any:
-        stream = self._stream()
-        return None if stream is None else stream.answer(X, as_probabilities)
-
-    def _partial_fit(
-        self, X: Any, y: Any, sample_weight: ArrayLike | None, classes: Any = None
-    ) -> Self:
-        with edit_lock(self):
-            stream = self._stream() if sample_weight is None else None
-            if stream and (classes is None or stream.has_declared(classes)) and stream.learn(X, y):
-                self.n_samples_fit_ = stream.n_rows
-                return self
-            is_first = "_memory" not in vars(self)
-            self._check_parameters()
-            super()._partial_fit(X, y, sample_weight, classes)
-            is_single = type(X) in (list, np.ndarray) and len(X) == 1 and sample_weight is None
-            is_plain = is_single and not is_first and not hasattr(self, "feature_names_in_")
-            if is_plain and OnlineBuffer.suits(self._fitted(), self._rule()):
-                self._memory = OnlineBuffer(self._fitted(), self._rule())
-        return self
-
-    def _search(
-        self, memory: TrainingSet, queries: Any, selves: LeaveOneOutIds | None
-    ) -> Iterator[Neighborhoods]:
-        k = checked_k(self.n_neighbors, memory, queries.shape[0], selves is not None)
-        return nearest_neighborhoods(memory.voters, queries, k, needs_width(self.weights), selves)
-
-    def _shares(self, neighbors: Neighborhoods) -> Floats:
-        return nearest_shares(self.weights, neighbors, int(self.n_neighbors))
+def _declaring(training_set: TrainingSet, classes: Any) -> TrainingSet:
+    """Apply the `classes` argument of a classifier's `partial_fit`."""
+    if classes is None:
+        return training_set
+    columns = list(classes) if training_set.is_2d else [classes]
+    if len(columns) != training_set.n_outputs or any(np.ndim(column) != 1 for column in columns):
+        raise ValueError(
+            "classes must list the labels, in a list for each output if y has several; got "
+            f"{classes!r}."
+        )
+    return training_set.declaring([as_label_targets(one, len(one), "classes") for one in columns])
 
 
-class RadiusPredictor(RadiusNeighborsMixin, Predictor):
-    """A predictor on the rows within a radius."""
-
-    def _search(
-        self, memory: TrainingSet, queries: Any, selves: LeaveOneOutIds | None
-    ) -> Iterator[Neighborhoods]:
-        radii = checked_radii(self.radius, queries.shape[0])
-        if memory.voters.n_rows:
-            yield from radius_neighborhoods(memory.voters, queries, radii, selves)
-
-    def _shares(self, neighbors: Neighborhoods) -> Floats:
-        radii = checked_radii(self.radius, len(neighbors.counts))
-        return radius_shares(self.weights, neighbors, radii)
+def checked_radius(radius: Any) -> float:
+    """Refuse anything but one number from 0 up."""
+    return float(checked_radii(radius, 1)[0])

@@ -1,40 +1,49 @@
 """The regressors."""
 
 import warnings
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from sklearn.base import RegressorMixin
+from sklearn.base import (
+    RegressorMixin,
+)
 
 from nearkin._utils.arrays import Floats
-from nearkin.estimators.base import documented, if_rows_can_be_added
-from nearkin.estimators.predictors import (
-    RIDGE_PARAMETER,
-    WEIGHTS_PARAMETER,
-    Batch,
-    NearestPredictor,
-    Predictor,
-    RadiusPredictor,
+from nearkin.estimators.base import (
+    if_rows_can_be_added,
 )
-from nearkin.predict.averages import AGGREGATES
-from nearkin.predict.targets import as_number_targets
-from nearkin.predict.weights import Weights
+from nearkin.estimators.docstrings import documented
+from nearkin.estimators.neighbors_mixins import KNeighborsMixin, RadiusNeighborsMixin
+from nearkin.estimators.predictors import NeighborsPredictor, checked_radius
+from nearkin.predict.predict import (
+    REGRESSOR_AGGREGATES,
+    PredictParams,
+    check_predict_params,
+    predict_values,
+)
+from nearkin.predict.targets import (
+    as_number_targets,
+)
 from nearkin.storage.objects import stored
 
-_AGGREGATE_PARAMETER = f"""aggregate : {{"mean", "median", "mode", "linear"}}, default="mean"
+_AGGREGATE_PARAMETER = """aggregate : {"mean", "median", "mode", "linear"}, default="mean"
         The weighted average to take. A median that falls between two targets is their middle, and
         of several modes the lowest is taken. ``"linear"`` fits a plane to the neighbours.
-    {RIDGE_PARAMETER}"""
+    $ridge"""
 
 
-class _Regressor(RegressorMixin, Predictor):
-    _AGGREGATES = tuple(AGGREGATES)
+@dataclass(kw_only=True, eq=False, repr=False)
+class NeighborsRegressor(RegressorMixin, NeighborsPredictor):
+    """An average of the k nearest rows' targets, or of those within a radius."""
 
-    def _answers(self, batch: Batch, output: int) -> Floats:
-        return AGGREGATES[self.aggregate](*batch.outputs[output])
+    aggregate: str = "mean"
 
-    def _targets(self, y: Any, n_rows: int) -> NDArray[Any]:
+    def _check_predict_params(self) -> None:
+        check_predict_params(self.weights, self.aggregate, REGRESSOR_AGGREGATES)
+
+    def _validate_y(self, y: Any, n_rows: int) -> NDArray[Any]:
         return as_number_targets(y, n_rows, type(self).__name__)
 
     def fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
@@ -59,7 +68,7 @@ class _Regressor(RegressorMixin, Predictor):
         >>> nk.KNeighborsRegressor(2).fit([[0], [1]], [0, 8], sample_weight=[3, 1]).predict([[0]])
         array([2.])
         """
-        return self._fit(X, y, sample_weight, is_whole=True)
+        return self._fit(X, y, sample_weight, self._finish_fit)
 
     @if_rows_can_be_added
     def partial_fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
@@ -81,7 +90,7 @@ class _Regressor(RegressorMixin, Predictor):
         >>> model.partial_fit([[2]], [4]).predict([[0]])
         array([3.])
         """
-        return self._partial_fit(X, y, sample_weight)
+        return self._learn(X, y, sample_weight)
 
     def predict(self, X: Any) -> Floats:
         """Give the weighted average of the neighbours' targets.
@@ -102,22 +111,25 @@ class _Regressor(RegressorMixin, Predictor):
         >>> model.fit([[0], [1], [2]], [1, 2, 90]).predict([[1]])
         array([2.])
         """
-        if (streamed := self._streamed(X)) is not None:
-            return streamed
-        memory = self._fitted()
-        answers = self._all_answers(memory, X)
-        if isinstance(self, RadiusPredictor) and np.isnan(answers).any():
+        buffer = self._current_buffer()
+        if buffer is not None and (value := buffer.predict(X)) is not None:
+            return value
+        training_set = self._fitted()
+        batches, params, n_queries = self._search(training_set, X)
+        values = predict_values(batches, params, n_queries, training_set.n_outputs)
+        if params.radius is not None and np.isnan(values).any():
             warnings.warn(
                 "One or more samples have no neighbors within specified radius; predicting NaN.",
                 stacklevel=2,
             )
-        return answers if memory.is_2d else answers[:, 0]
+        return training_set.as_y(values)
 
 
 @stored
-@documented(weights=WEIGHTS_PARAMETER, aggregate=_AGGREGATE_PARAMETER)
-class KNeighborsRegressor(_Regressor, NearestPredictor):
-    """Predict an amount from the k nearest rows.
+@documented(aggregate=_AGGREGATE_PARAMETER)
+@dataclass(kw_only=True, eq=False, repr=False)
+class KNeighborsRegressor(NeighborsRegressor, KNeighborsMixin):
+    """Predict a number from the k nearest rows.
 
     Rows that are equally far share their places' weight, those beyond the k-th included, so the
     order of the rows never decides a prediction.
@@ -127,6 +139,7 @@ class KNeighborsRegressor(_Regressor, NearestPredictor):
     n_neighbors : int, default=5
         The number of places, k.
     $weights
+    $metric
     $search
     $aggregate
     $window
@@ -143,37 +156,24 @@ class KNeighborsRegressor(_Regressor, NearestPredictor):
     array([25.])
     """
 
-    def __init__(
-        self,
-        n_neighbors: int = 5,
-        *,
-        weights: Weights = "uniform",
-        algorithm: str = "auto",
-        leaf_size: int = 30,
-        p: float | None = 2,
-        metric: Any = "minkowski",
-        metric_params: dict[str, Any] | None = None,
-        n_jobs: int | None = None,
-        aggregate: str = "mean",
-        ridge: float = 0.3,
-        window: int | None = None,
-        recall: float = 1.0,
-        algorithm_params: dict[str, int] | None = None,
-        device: str = "cpu",
-    ) -> None:
-        self._keep_arguments(locals())
+    n_neighbors: int = field(default=5, kw_only=False)
+
+    def _predict_params(self) -> PredictParams:
+        return PredictParams(self.n_neighbors, self.weights, self.aggregate, self.ridge)
 
 
 @stored
-@documented(weights=WEIGHTS_PARAMETER, aggregate=_AGGREGATE_PARAMETER)
-class RadiusNeighborsRegressor(_Regressor, RadiusPredictor):
-    """Predict an amount from the rows within a radius, or NaN, with a warning, if there are none.
+@documented(aggregate=_AGGREGATE_PARAMETER)
+@dataclass(kw_only=True, eq=False, repr=False)
+class RadiusNeighborsRegressor(NeighborsRegressor, RadiusNeighborsMixin):
+    """Predict a number from the rows within a radius, or NaN, with a warning, if there are none.
 
     Parameters
     ----------
     radius : float, default=1.0
         Rows at this distance or less count. It is also the width of a kernel.
     $weights
+    $metric
     $search
     $aggregate
     $window
@@ -185,22 +185,8 @@ class RadiusNeighborsRegressor(_Regressor, RadiusPredictor):
     array([30.])
     """
 
-    def __init__(
-        self,
-        radius: float = 1.0,
-        *,
-        weights: Weights = "uniform",
-        algorithm: str = "auto",
-        leaf_size: int = 30,
-        p: float | None = 2,
-        metric: Any = "minkowski",
-        metric_params: dict[str, Any] | None = None,
-        n_jobs: int | None = None,
-        aggregate: str = "mean",
-        ridge: float = 0.3,
-        window: int | None = None,
-        recall: float = 1.0,
-        algorithm_params: dict[str, int] | None = None,
-        device: str = "cpu",
-    ) -> None:
-        self._keep_arguments(locals())
+    radius: float = field(default=1.0, kw_only=False)
+
+    def _predict_params(self) -> PredictParams:
+        radius = checked_radius(self.radius)
+        return PredictParams(0, self.weights, self.aggregate, self.ridge, radius=radius)

@@ -1,16 +1,19 @@
 """Transformers from rows to sparse graphs of their neighbours, for precomputed steps."""
 
+from dataclasses import dataclass
 from typing import Any, Self
 
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
-from nearkin.estimators.base import NeighborsBase, documented
+from nearkin.estimators.base import NeighborsBase
+from nearkin.estimators.docstrings import documented
 from nearkin.estimators.neighbors_mixins import KNeighborsMixin, RadiusNeighborsMixin, check_mode
 from nearkin.storage.objects import stored
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class _GraphTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, NeighborsBase):
-    mode: str
+    mode: str = "distance"
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
@@ -18,7 +21,7 @@ class _GraphTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Neigh
 
     @property
     def _n_features_out(self) -> int:
-        return len(self._fitted().index)
+        return self._fitted().index.n_rows
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Learn the rows that the graph's columns stand for.
@@ -44,6 +47,7 @@ class _GraphTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Neigh
 
 @stored
 @documented()
+@dataclass(kw_only=True, eq=False, repr=False)
 class KNeighborsTransformer(_GraphTransformer, KNeighborsMixin):
     """Turn rows into the sparse graph of their k nearest fitted rows.
 
@@ -54,6 +58,7 @@ class KNeighborsTransformer(_GraphTransformer, KNeighborsMixin):
         a fitted row finds itself.
     n_neighbors : int, default=5
         The number of neighbours.
+    $metric
     $search
 
     Examples
@@ -63,22 +68,7 @@ class KNeighborsTransformer(_GraphTransformer, KNeighborsMixin):
     6
     """
 
-    def __init__(
-        self,
-        *,
-        mode: str = "distance",
-        n_neighbors: int = 5,
-        algorithm: str = "auto",
-        leaf_size: int = 30,
-        metric: Any = "minkowski",
-        p: float | None = 2,
-        metric_params: dict[str, Any] | None = None,
-        n_jobs: int | None = None,
-        recall: float = 1.0,
-        algorithm_params: dict[str, int] | None = None,
-        device: str = "cpu",
-    ) -> None:
-        self._keep_arguments(locals())
+    n_neighbors: int = 5
 
     def transform(self, X: Any) -> Any:
         """Give the graph from queries to their nearest fitted rows, each row sorted by distance.
@@ -98,11 +88,13 @@ class KNeighborsTransformer(_GraphTransformer, KNeighborsMixin):
         >>> nk.KNeighborsTransformer(n_neighbors=1).fit([[0], [1], [5]]).transform([[2]]).toarray()
         array([[2., 1., 0.]])
         """
-        return self.kneighbors_graph(X, self.n_neighbors + (self.mode == "distance"), self.mode)
+        k = self.n_neighbors + 1 if self.mode == "distance" else self.n_neighbors
+        return self.kneighbors_graph(X, k, self.mode)
 
 
 @stored
 @documented()
+@dataclass(kw_only=True, eq=False, repr=False)
 class RadiusNeighborsTransformer(_GraphTransformer, RadiusNeighborsMixin):
     """Turn rows into the sparse graph of the fitted rows within a radius.
 
@@ -112,6 +104,7 @@ class RadiusNeighborsTransformer(_GraphTransformer, RadiusNeighborsMixin):
         Whether the graph holds distances or ones.
     radius : float, default=1.0
         Rows at this distance or less are linked.
+    $metric
     $search
 
     Examples
@@ -121,22 +114,7 @@ class RadiusNeighborsTransformer(_GraphTransformer, RadiusNeighborsMixin):
     5
     """
 
-    def __init__(
-        self,
-        *,
-        mode: str = "distance",
-        radius: float = 1.0,
-        algorithm: str = "auto",
-        leaf_size: int = 30,
-        metric: Any = "minkowski",
-        p: float | None = 2,
-        metric_params: dict[str, Any] | None = None,
-        n_jobs: int | None = None,
-        recall: float = 1.0,
-        algorithm_params: dict[str, int] | None = None,
-        device: str = "cpu",
-    ) -> None:
-        self._keep_arguments(locals())
+    radius: float = 1.0
 
     def transform(self, X: Any) -> Any:
         """Give the graph from queries to the fitted rows in their radius, sorted by distance.

@@ -1,15 +1,26 @@
 """Neighbours without targets: the plain estimator, and graphs of a data set."""
 
+from dataclasses import dataclass
 from typing import Any, Self
 
-from nearkin.estimators.base import NeighborsBase, OnlineMixin, documented, if_rows_can_be_added
+from numpy.typing import ArrayLike
+
+from nearkin.estimators.base import (
+    NeighborsBase,
+    check_optional_count,
+    if_rows_can_be_added,
+    training_set_of,
+)
+from nearkin.estimators.docstrings import documented
 from nearkin.estimators.neighbors_mixins import KNeighborsMixin, RadiusNeighborsMixin
+from nearkin.predict.training_set import TrainingSet
 from nearkin.storage.objects import stored
 
 
 @stored
 @documented()
-class NearestNeighbors(KNeighborsMixin, RadiusNeighborsMixin, OnlineMixin):
+@dataclass(kw_only=True, eq=False, repr=False)
+class NearestNeighbors(KNeighborsMixin, RadiusNeighborsMixin):
     """Find nearest rows, behind scikit-learn's interface.
 
     Parameters
@@ -18,6 +29,7 @@ class NearestNeighbors(KNeighborsMixin, RadiusNeighborsMixin, OnlineMixin):
         The default for `kneighbors`.
     radius : float, default=1.0
         The default for `radius_neighbors`.
+    $metric
     $search
     $window
 
@@ -33,23 +45,16 @@ class NearestNeighbors(KNeighborsMixin, RadiusNeighborsMixin, OnlineMixin):
     (array([[1., 3.]]), array([[2, 1]]))
     """
 
-    def __init__(
-        self,
-        *,
-        n_neighbors: int = 5,
-        radius: float = 1.0,
-        algorithm: str = "auto",
-        leaf_size: int = 30,
-        metric: Any = "minkowski",
-        p: float | None = 2,
-        metric_params: dict[str, Any] | None = None,
-        n_jobs: int | None = None,
-        window: int | None = None,
-        recall: float = 1.0,
-        algorithm_params: dict[str, int] | None = None,
-        device: str = "cpu",
-    ) -> None:
-        self._keep_arguments(locals())
+    n_neighbors: int = 5
+    radius: float = 1.0
+    window: int | None = None
+
+    def _check_parameters(self) -> None:
+        super()._check_parameters()
+        check_optional_count(self.window, "window")
+
+    def _in_window(self, training_set: TrainingSet) -> TrainingSet:
+        return training_set.newest(self.window)
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Learn rows, forgetting any earlier ones.
@@ -70,7 +75,7 @@ class NearestNeighbors(KNeighborsMixin, RadiusNeighborsMixin, OnlineMixin):
         >>> nk.NearestNeighbors().fit([[0], [1]]).n_samples_fit_
         2
         """
-        return self._fit(X)
+        return self._fit(X, finish=self._in_window)
 
     @if_rows_can_be_added
     def partial_fit(self, X: Any, y: Any = None) -> Self:
@@ -91,7 +96,27 @@ class NearestNeighbors(KNeighborsMixin, RadiusNeighborsMixin, OnlineMixin):
         >>> nk.NearestNeighbors(window=2).fit([[0], [1]]).partial_fit([[2]]).ids_
         array([1, 2])
         """
-        return self._partial_fit(X, None, None)
+        return self._partial_fit(X, None, None, self._in_window)
+
+    def forget(self, ids: ArrayLike) -> Self:
+        """Drop fitted rows. The other rows keep their ids.
+
+        Parameters
+        ----------
+        ids : int or array-like of int
+            As `kneighbors` reports them: rows are numbered from 0 in the order they were learned.
+
+        Returns
+        -------
+        self
+
+        Examples
+        --------
+        >>> import nearkin as nk
+        >>> nk.NearestNeighbors().fit([[0], [1], [2]]).forget([0]).ids_
+        array([1, 2])
+        """
+        return self._forget(ids)
 
 
 def _model_and_queries(
@@ -106,12 +131,13 @@ def _model_and_queries(
                     f"Got {value} for {name}, while the estimator has {getattr(X, name)}; pass "
                     "the same."
                 )
-        model, X = X, X._fitted().snapshot.rows()
+        model = X
+        X = training_set_of(model).index.rows()
     else:
         model = NearestNeighbors(n_jobs=n_jobs, recall=recall, **metric).fit(X)
-    return model, X if (
-        mode == "connectivity" if include_self == "auto" else include_self
-    ) else None
+    if include_self == "auto":
+        include_self = mode == "connectivity"
+    return model, X if include_self else None
 
 
 def kneighbors_graph(

@@ -1,0 +1,51 @@
+"""What code that takes any of our predictors, such as `evaluate`, may rely on."""
+
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin.explain.explanation import Explanations
+from nearkin.tables.schema import Schema
+
+
+@runtime_checkable
+class Predictor(Protocol):
+    """One of our classifiers or regressors, other than those on Dask."""
+
+    def predict(self, X: Any) -> NDArray[Any]: ...
+
+    def explain(self, X: Any, output: int = 0) -> Explanations: ...
+
+    def far_out(self, X: Any) -> NDArray[np.bool_]: ...
+
+
+class Classifier(Predictor, Protocol):
+    """One of our classifiers."""
+
+    @property
+    def classes_(self) -> Any: ...
+
+    def predict_proba(self, X: Any) -> Any: ...
+
+
+class TrainingData(NamedTuple):
+    """The rows that a model has learned, as the user gave them."""
+
+    rows: Any
+    y: NDArray[Any]
+    schema: Schema | None = None  # How the model reads a table, if it does so itself.
+    # The fingerprints of rows that shaped the model, and that it did not keep.
+    dropped_fingerprints: NDArray[np.uint64] = np.empty(0, np.uint64)
+
+
+@runtime_checkable
+class KeepsRows(Predictor, Protocol):
+    """A predictor that can give its training rows back, as the LSH ones cannot."""
+
+    def _training_data(self) -> TrainingData: ...
+
+
+def training_data_of(model: KeepsRows) -> TrainingData:
+    """Give a fitted model's training rows and targets."""
+    return model._training_data()
