@@ -52,11 +52,8 @@ def as_array(data: Any, name: str, n_dimensions: int, with_sizes: bool) -> Any:
         data = data.to_dask_array()
     elif not isinstance(data, da.Array):
         data = np.asarray(data)
-        data = da.from_array(
-            data,
-            (max(1, _BLOCK_BYTES * len(data) // max(data.nbytes, 1)), *data.shape[1:]),
-            name=False,
-        )
+        block_rows = max(1, _BLOCK_BYTES * len(data) // max(data.nbytes, 1))
+        data = da.from_array(data, (block_rows, *data.shape[1:]), name=False)
     if data.ndim != n_dimensions:
         raise ValueError(f"{name} must have {n_dimensions} dimensions; got shape {data.shape}.")
     if with_sizes and np.isnan(data.shape[0]):
@@ -72,7 +69,7 @@ def aligned(values: Any, name: str, rows: Any) -> Any:
     return values.rechunk((rows.chunks[0],))
 
 
-def pieces(array: Any, for_later: bool = False) -> list[Any]:
+def block_tasks(array: Any, for_later: bool = False) -> list[Any]:
     """Give a task for each block; those `for_later` may outlive the array."""
     # Optimising drops the futures of a persisted array, and Dask then frees its blocks with it.
     return list(array.to_delayed(optimize_graph=not for_later).ravel())

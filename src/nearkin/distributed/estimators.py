@@ -1,32 +1,49 @@
 """The k-nearest predictors on a cluster. Labels stay on the workers with their rows."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import product
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from dask import delayed
 from numpy.typing import NDArray
-from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 
 from nearkin._utils.arrays import Floats
-from nearkin.distributed.blocks import aligned, as_array, client_for, column_names, joined, pieces
-from nearkin.distributed.index import Index, checked_arguments
-from nearkin.distributed.shard import Nearest, Shard
-from nearkin.distributed.voting import Poll, electorates
-from nearkin.estimators.base import Estimator, documented
-from nearkin.index.validation import check_count
-from nearkin.predict.classes import (
-    balancing_factors,
-    check_named_classes,
-    checked_class_weight,
-    distinct,
-    given_factors,
+from nearkin.distributed.batches import (
+    Output,
+    block_losses,
+    block_predictions,
+    block_probabilities,
+    neighbor_batches,
 )
+from nearkin.distributed.blocks import (
+    aligned,
+    as_array,
+    block_tasks,
+    client_for,
+    column_names,
+    joined,
+)
+from nearkin.distributed.index import ShardedIndex, checked_shard_params
+from nearkin.distributed.shard import Nearest, Shard
+from nearkin.estimators.docstrings import documented
+from nearkin.index.validation import check_count
+from nearkin.predict.averages import AVERAGES
+from nearkin.predict.class_weights import (
+    ClassWeights,
+    check_weighted_labels,
+    checked_class_weight,
+    make_class_weights,
+)
+from nearkin.predict.classes import encode_labels
+from nearkin.predict.predict import PredictParams, check_predict_params
+from nearkin.predict.scoring import r2
 from nearkin.predict.targets import as_label_targets, as_number_targets, as_sample_weight
-from nearkin.predict.vote import NO_FACTORS, ClassWeights, check_tie_break
-from nearkin.predict.weights import Weights, check_weights, needs_width
+from nearkin.predict.weights import Weighting, needs_bandwidth
 
 _PARAMETERS = """n_neighbors, weights
         As for the plain estimator.
@@ -34,43 +51,30 @@ _PARAMETERS = """n_neighbors, weights
         As in `nearkin.distributed.Index`."""
 
 
-def _census(y: Any, sample_weight: Any) -> tuple[NDArray[Any], ...]:
-    """Give a block's classes, with the weight of each and its number of rows that have any."""
-    (names, numbers), masses = (
-        distinct(as_label_targets(y, len(y), "fit")),
-        as_sample_weight(sample_weight, len(y)),
-    )
-    return (
-        names,
-        np.bincount(numbers, masses, len(names)),
-        np.bincount(numbers[masses > 0], minlength=len(names)),
-    )
+class _Targets(NamedTuple):
+    """What a fit learns of y, and tasks for each block's targets and sample weights."""
+
+    output: Output
+    n_weighted_rows: int
+    targets: list[Any]
+    sample_weight: list[Any]
 
 
-def _voting_masses(numbers: Floats, sample_weight: Any, factors: ClassWeights) -> Floats:
-    return as_sample_weight(sample_weight, len(numbers)) * (factors.of(numbers) > 0)
+@dataclass(kw_only=True, eq=False, repr=False)
+class _Predictor(BaseEstimator):
+    n_neighbors: int = field(default=5, kw_only=False)
+    weights: Weighting = "uniform"
+    metric: Any = "euclidean"
+    metric_params: dict[str, Any] | None = None
+    algorithm: str = "auto"
+    recall: float = 1.0
+    client: Any = None
 
+    def _predict_params(self, n_neighbors: Any, weights: Weighting) -> PredictParams:
+        """Check a k and a weighting, and join them to the other parameters."""
+        raise NotImplementedError
 
-def _class_numbers(classes: NDArray[Any], y: Any) -> Floats:
-    return np.searchsorted(classes, y).astype(np.float64)
-
-
-class _Predictor(Estimator):
-    n_neighbors: int
-    weights: Weights
-    metric: Any
-    metric_params: Any
-    algorithm: str
-    recall: float
-    client: Any
-    _index: Index
-    _poll: Poll
-    _n_voters: int
-
-    def _read_targets(
-        self, client: Any, ys: list[Any], weights: list[Any]
-    ) -> tuple[Poll, int, list[Any], list[Any]]:
-        """Give the poll, the number of voters, and tasks for each block's labels and masses."""
+    def _read_targets(self, client: Any, ys: list[Any], sample_weights: list[Any]) -> _Targets:
         raise NotImplementedError
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -85,91 +89,77 @@ class _Predictor(Estimator):
         -------
         self
         """
-        check_count(self.n_neighbors, "n_neighbors")
-        check_weights(self.weights)
-        arguments, index = (
-            checked_arguments(self.metric, self.metric_params, self.algorithm, self.recall),
-            object.__new__(Index),
-        )
-        index.client = client_for(self.client)
+        self._predict_params(self.n_neighbors, self.weights)
+        params = checked_shard_params(self.metric, self.metric_params, self.algorithm, self.recall)
+        client = client_for(self.client)
         rows = as_array(X, "X", 2, with_sizes=True)
-        ys = pieces(aligned(y, "y", rows))
-        weights = (
-            [None] * len(ys)
-            if sample_weight is None
-            else pieces(aligned(sample_weight, "sample_weight", rows))
+        ys = block_tasks(aligned(y, "y", rows))
+        sample_weights: list[Any] = [None] * len(ys)
+        if sample_weight is not None:
+            sample_weights = block_tasks(aligned(sample_weight, "sample_weight", rows))
+        read = self._read_targets(client, ys, sample_weights)
+        self._index = ShardedIndex(
+            client, rows, column_names(X), params, read.targets, read.sample_weight
         )
-        poll, n_voters, labels, masses = self._read_targets(index.client, ys, weights)
-        index._build(rows, column_names(X), arguments, labels, masses)
-        self.__dict__.update(
-            _index=index,
-            _poll=poll,
-            _n_voters=n_voters,
-            n_features_in_=rows.shape[1],
-            n_samples_fit_=len(rows),
-        )
+        self._output = read.output
+        self._n_weighted_rows = read.n_weighted_rows
+        self.n_samples_fit_, self.n_features_in_ = rows.shape
         return self
 
-    def _electorates(
-        self, X: Any, k: int, find_next: bool, with_sizes: bool = False
+    def _search(
+        self, X: Any, all_params: list[PredictParams], with_sizes: bool = False
     ) -> tuple[Any, list[Any]]:
-        """Give the queries as they were cut, and a task for each block's neighbourhoods."""
+        """Give the queries as they were cut, and a task for each block's neighbours."""
         check_is_fitted(self, "_index")
-        if check_count(k, "n_neighbors") > self._n_voters:
+        k = max(params.n_neighbors for params in all_params)
+        if k > self._n_weighted_rows:
             raise ValueError(
-                f"n_neighbors={k} is more than the {self._n_voters} rows that have a vote; lower "
-                "it."
+                f"n_neighbors={k} is more than the {self._n_weighted_rows} rows that have a vote; "
+                "lower it."
             )
-        index, tasks = self._index, []
-        queries, shards, blocks = index._plan(X, k, with_sizes)
+        find_next = any(needs_bandwidth(params.weights) for params in all_params)
+        plan = self._index.plan(X, k, with_sizes)
         # As on one machine, one more row shows which queries must be searched again for ties.
-        for block, found in zip(blocks, index._nearest(shards, blocks, k + 1), strict=True):
-            edges, asked = (
-                delayed(Nearest.edges)(found, k),
-                shards if index._is_exact else [],
-            )
-            ties = (delayed(Shard.within)(shard, block, edges, find_next) for shard in asked)
-            tasks.append(delayed(electorates)(found, edges, *ties))
-        return queries, tasks
-
-    def _predicted(self, X: Any, with_probabilities: bool) -> Any:
-        check_weights(self.weights)
-        queries, voters = self._electorates(X, self.n_neighbors, needs_width(self.weights))
-        answer, classes = delayed(self._poll.answers), self._poll.classes
-        parts = [answer(one, self.n_neighbors, self.weights, with_probabilities) for one in voters]
-        if classes is None or with_probabilities:
-            return joined(parts, queries, () if classes is None else (len(classes),), np.float64)
-        return joined(parts, queries, (), classes.dtype)
+        nearest = self._index.nearest(plan, k + 1)
+        tie_shards = plan.shards if self._index.is_exact else []
+        tasks = []
+        for block, found in zip(plan.blocks, nearest, strict=True):
+            radii = delayed(Nearest.tie_radii)(found, k)
+            ties = [delayed(Shard.within)(shard, block, radii, find_next) for shard in tie_shards]
+            tasks.append(delayed(partial(neighbor_batches, self._output))(found, radii, *ties))
+        return plan.queries, tasks
 
     def predict(self, X: Any) -> Any:
         """Give a lazy Dask array of the predictions for a Dask array, data frame or array-like."""
-        return self._predicted(X, with_probabilities=False)
+        params = self._predict_params(self.n_neighbors, self.weights)
+        queries, tasks = self._search(X, [params])
+        labels = self._output.labels
+        predict = delayed(partial(block_predictions, self._output, params=params))
+        dtype = np.float64 if labels is None else labels.dtype
+        return joined(list(map(predict, tasks)), queries, (), dtype)
 
-    def _scores(self, X: Any, y: Any, rules: list[tuple[int, Weights]]) -> Floats:
-        """Give the accuracy or R² of each (k, weights), from one search."""
-        find_next = any(needs_width(weights) for _, weights in rules)
-        queries, voters = self._electorates(X, max(k for k, _ in rules), find_next, with_sizes=True)
-        truth, poll = aligned(y, "y", queries), self._poll
-        losses = [
-            delayed(poll.losses)(one, own, rules)
-            for one, own in zip(voters, pieces(truth), strict=True)
-        ]
-        losses, scale = self._index.client.compute(
-            [delayed(sum)(losses), truth.var() if poll.classes is None else 1.0], sync=True
-        )
-        return np.asarray(1 - losses / len(queries) / scale if scale else losses == 0, np.float64)
+    def _scores(self, X: Any, y: Any, all_params: list[PredictParams]) -> Floats:
+        """Give the accuracy or R² under each set of parameters, from one search."""
+        queries, tasks = self._search(X, all_params, with_sizes=True)
+        y = aligned(y, "y", queries)
+        losses_of = delayed(partial(block_losses, self._output, all_params=all_params))
+        total = delayed(sum)(list(map(losses_of, tasks, block_tasks(y))))
+        if self._output.labels is not None:
+            return 1 - self._index.client.compute(total, sync=True) / len(queries)
+        losses, variance = self._index.client.compute([total, y.var()], sync=True)
+        return r2(losses / len(queries), variance)
 
     def score(self, X: Any, y: Any) -> float:
         """Give the accuracy, or R²."""
-        return float(self._scores(X, y, [(self.n_neighbors, self.weights)])[0])
+        return float(self._scores(X, y, [self._predict_params(self.n_neighbors, self.weights)])[0])
 
     def choose(
         self,
         X: Any,
         y: Any,
         n_neighbors: Iterable[int] = range(1, 31),
-        weights: Iterable[Weights] = ("uniform", "distance"),
-    ) -> dict[tuple[int, Weights], float]:
+        weights: Iterable[Weighting] = ("uniform", "distance"),
+    ) -> dict[tuple[int, Weighting], float]:
         """Score every k and weighting on validation rows with one search, and adopt the best.
 
         Parameters
@@ -184,21 +174,36 @@ class _Predictor(Estimator):
         dict
             The accuracy or R² of each ``(n_neighbors, weights)``.
         """
-        rules = list(
-            product(
-                [check_count(k, "n_neighbors") for k in n_neighbors],
-                [weights] if isinstance(weights, str) else weights,
-            )
-        )
-        for _, weighting in rules:
-            check_weights(weighting)
-        scores = self._scores(X, y, rules)
-        self.n_neighbors, self.weights = rules[scores.argmax()]
-        return dict(zip(rules, scores.tolist(), strict=True))
+        weightings = [weights] if isinstance(weights, str) else weights
+        all_params = [self._predict_params(*pair) for pair in product(n_neighbors, weightings)]
+        scores = self._scores(X, y, all_params)
+        choices = [(params.n_neighbors, params.weights) for params in all_params]
+        self.n_neighbors, self.weights = choices[scores.argmax()]
+        return dict(zip(choices, scores.tolist(), strict=True))
+
+
+def _class_totals(y: Any, sample_weight: Any) -> tuple[NDArray[Any], ...]:
+    """Give a block's labels, with the weight of each and its number of rows that have any."""
+    labels, numbers = encode_labels(as_label_targets(y, len(y), "fit"))
+    weights = as_sample_weight(sample_weight, len(y))
+    n_weighted_rows = np.bincount(numbers[weights > 0], minlength=len(labels))
+    return labels, np.bincount(numbers, weights, len(labels)), n_weighted_rows
+
+
+def _class_numbers(labels: NDArray[Any], y: Any) -> Floats:
+    return np.searchsorted(labels, y).astype(np.float64)
+
+
+def _without_weightless_classes(
+    numbers: Floats, sample_weight: Any, class_weights: ClassWeights
+) -> Floats:
+    weights = as_sample_weight(sample_weight, len(numbers))
+    return np.where(class_weights.of(numbers) > 0, weights, 0.0)
 
 
 @documented(cluster=_PARAMETERS)
-class KNeighborsClassifier(_Predictor, ClassifierMixin):
+@dataclass(kw_only=True, eq=False, repr=False)
+class KNeighborsClassifier(ClassifierMixin, _Predictor):
     """Classify Dask arrays or data frames, with the answers of `nearkin.KNeighborsClassifier`.
 
     Parameters
@@ -216,67 +221,57 @@ class KNeighborsClassifier(_Predictor, ClassifierMixin):
     array([False,  True])
     """
 
-    class_weight: Any
-    tie_break: str
+    class_weight: Any = None
+    tie_break: str = "first"
 
-    def __init__(
-        self,
-        n_neighbors: int = 5,
-        *,
-        weights: Weights = "uniform",
-        metric: Any = "euclidean",
-        metric_params: dict[str, Any] | None = None,
-        algorithm: str = "auto",
-        recall: float = 1.0,
-        class_weight: Any = None,
-        tie_break: str = "first",
-        client: Any = None,
-    ) -> None:
-        self._keep_arguments(locals())
+    score = _Predictor.score  # The mixin's would bring all the predictions to the client.
 
-    def _read_targets(
-        self, client: Any, ys: list[Any], weights: list[Any]
-    ) -> tuple[Poll, int, list[Any], list[Any]]:
-        check_tie_break(self.tie_break)
-        class_weight, factors = checked_class_weight(self.class_weight, 1), NO_FACTORS
-        found = client.compute(list(map(delayed(_census), ys, weights)), sync=True)
-        names, masses, counts = (
-            np.concatenate(parts)
-            for parts in zip(*(one for one in found if len(one[0])), strict=True)
-        )
-        classes, numbers = distinct(names)
-        if class_weight == "balanced":
-            factors = ClassWeights(balancing_factors(np.bincount(numbers, masses)))
-        elif isinstance(class_weight, list):
-            check_named_classes(classes, class_weight[0])
-            factors = ClassWeights(given_factors(classes, class_weight[0]))
-        n_voters = counts[factors.of(numbers) > 0].sum()
-        labels = [delayed(_class_numbers)(classes, y) for y in ys]
-        voting = [
-            delayed(_voting_masses)(*pair, factors) for pair in zip(labels, weights, strict=True)
+    def _predict_params(self, n_neighbors: Any, weights: Weighting) -> PredictParams:
+        k = check_count(n_neighbors, "n_neighbors")
+        check_predict_params(weights, "vote", ["vote"], self.tie_break)
+        return PredictParams(k, weights, "vote", tie_break=self.tie_break)
+
+    def _read_targets(self, client: Any, ys: list[Any], sample_weights: list[Any]) -> _Targets:
+        setting = checked_class_weight(self.class_weight, 1)
+        found = client.compute(list(map(delayed(_class_totals), ys, sample_weights)), sync=True)
+        found = [one for one in found if len(one[0])]  # An empty block's labels have no type.
+        block_labels, totals, counts = map(np.concatenate, zip(*found, strict=True))
+        labels, numbers = encode_labels(block_labels)
+        check_weighted_labels(setting, [labels])
+        class_weights = make_class_weights(setting, 0, labels, np.bincount(numbers, totals))
+        targets = [delayed(_class_numbers)(labels, y) for y in ys]
+        weights = [
+            delayed(_without_weightless_classes)(own, sample_weight, class_weights)
+            for own, sample_weight in zip(targets, sample_weights, strict=True)
         ]
-        return Poll("vote", classes, factors, self.tie_break), int(n_voters), labels, voting
+        n_weighted_rows = int(counts[class_weights.of(numbers) > 0].sum())
+        return _Targets(Output(labels, class_weights), n_weighted_rows, targets, weights)
 
     @property
     def classes_(self) -> Any:
         """The sorted labels."""
-        return self._poll.classes
+        return self._output.labels
 
     def predict_proba(self, X: Any) -> Any:
         """Give a lazy Dask array of each class's share of the votes."""
-        return self._predicted(X, with_probabilities=True)
+        params = self._predict_params(self.n_neighbors, self.weights)
+        queries, tasks = self._search(X, [params])
+        n_classes = len(self.classes_)
+        predict = delayed(partial(block_probabilities, n_classes, params=params))
+        return joined(list(map(predict, tasks)), queries, (n_classes,), np.float64)
 
 
-def _amounts(y: Any) -> Floats:
+def _as_values(y: Any) -> Floats:
     return as_number_targets(y, len(y), "fit")
 
 
-def _count_voters(y: Any, sample_weight: Any) -> int:
+def _count_weighted_rows(y: Any, sample_weight: Any) -> int:
     return int(np.count_nonzero(as_sample_weight(sample_weight, len(y))))
 
 
 @documented(cluster=_PARAMETERS)
-class KNeighborsRegressor(_Predictor, RegressorMixin):
+@dataclass(kw_only=True, eq=False, repr=False)
+class KNeighborsRegressor(RegressorMixin, _Predictor):
     """Regress Dask arrays or data frames, with the answers of `nearkin.KNeighborsRegressor`.
 
     Parameters
@@ -293,33 +288,22 @@ class KNeighborsRegressor(_Predictor, RegressorMixin):
     array([7.])
     """
 
-    aggregate: str
+    aggregate: str = "mean"
 
-    def __init__(
-        self,
-        n_neighbors: int = 5,
-        *,
-        weights: Weights = "uniform",
-        metric: Any = "euclidean",
-        metric_params: dict[str, Any] | None = None,
-        algorithm: str = "auto",
-        recall: float = 1.0,
-        aggregate: str = "mean",
-        client: Any = None,
-    ) -> None:
-        self._keep_arguments(locals())
+    score = _Predictor.score
 
-    def _read_targets(
-        self, client: Any, ys: list[Any], weights: list[Any]
-    ) -> tuple[Poll, int, list[Any], list[Any]]:
-        if self.aggregate not in ("mean", "median", "mode"):
+    def _predict_params(self, n_neighbors: Any, weights: Weighting) -> PredictParams:
+        k = check_count(n_neighbors, "n_neighbors")
+        if self.aggregate not in AVERAGES:
             raise ValueError(
                 f"On a cluster, aggregate must be mean, median or mode; got {self.aggregate!r}."
             )
-        n_voters = sum(client.compute(list(map(delayed(_count_voters), ys, weights)), sync=True))
-        return (
-            Poll(self.aggregate, None, NO_FACTORS, "first"),
-            n_voters,
-            list(map(delayed(_amounts), ys)),
-            weights,
+        check_predict_params(weights, self.aggregate, AVERAGES)
+        return PredictParams(k, weights, self.aggregate)
+
+    def _read_targets(self, client: Any, ys: list[Any], sample_weights: list[Any]) -> _Targets:
+        counts = list(map(delayed(_count_weighted_rows), ys, sample_weights))
+        n_weighted_rows = sum(client.compute(counts, sync=True))
+        return _Targets(
+            Output(), n_weighted_rows, list(map(delayed(_as_values), ys)), sample_weights
         )

@@ -2,46 +2,155 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from dask import delayed
 
-from nearkin.algorithms.config import check_algorithm
-from nearkin.algorithms.recall.target import checked_recall_target
-from nearkin.distributed.blocks import as_array, client_for, column_names, joined, pieces
-from nearkin.distributed.shard import Replica, Shard, merged
+from nearkin._utils.validation import check_n_features
+from nearkin.algorithms.config import SearchParams, check_search_params
+from nearkin.distributed.blocks import as_array, block_tasks, client_for, column_names, joined
+from nearkin.distributed.shard import Replica, Shard, ShardParams, merged
 from nearkin.index.validation import check_count
 from nearkin.metrics import make_space
 
 # Shards would each estimate their own, and so measure differently.
-_NEEDED = {"seuclidean": ["V"], "mahalanobis": ["VI", "V"], "gower": ["ranges"]}
-_MIN_QUERIES, _MAX_QUERIES, _BLOCK_RESULTS = 256, 8192, 1 << 20
+_REQUIRED_METRIC_PARAMS = {"seuclidean": ["V"], "mahalanobis": ["VI", "V"], "gower": ["ranges"]}
+_MIN_QUERIES, _MAX_QUERIES = 256, 8192
+_BLOCK_RESULTS = 1 << 20
 _MERGED_AT_ONCE = 16
-_SMALL_MODEL_BYTES, _HUGE_QUERIES = 1 << 26, 4
+# A model up to this size is copied to the queries, if those are so many times larger.
+_SMALL_MODEL_BYTES = 1 << 26
+_MIN_QUERY_RATIO = 4
 
 
-def checked_arguments(
+def checked_shard_params(
     metric: Any, metric_params: Any, algorithm: str, recall: float
-) -> dict[str, Any]:
+) -> ShardParams:
     """Refuse on the client what every worker would."""
     space = make_space(metric, metric_params)
-    check_algorithm(algorithm, space)
-    checked_recall_target(algorithm, recall, None)
+    # Dask's own threads run the tasks side by side.
+    search = SearchParams(algorithm=algorithm, recall=recall, n_jobs=1)
+    check_search_params(search, space)
     if space.name == "precomputed":
         raise ValueError("A cluster searches rows, and not precomputed distances.")
-    if (keys := _NEEDED.get(space.name)) and not space.parameters.keys() & keys:
+    keys = _REQUIRED_METRIC_PARAMS.get(space.name)
+    if keys and not space.parameters.keys() & keys:
         raise ValueError(
             f"On a cluster, {space.name} needs metric_params[{keys[0]!r}], computed from all the "
             "rows."
         )
-    return {
-        "metric": metric,
-        "metric_params": metric_params,
-        "algorithm": algorithm,
-        "recall": recall,
-    }
+    return ShardParams(metric, metric_params, search)
+
+
+class SearchPlan(NamedTuple):
+    """The tasks into which a search is divided."""
+
+    queries: Any  # The Dask array, as it was cut.
+    shards: list[Any]
+    blocks: list[Any]  # A task for each block of queries.
+
+
+class ShardedIndex:
+    """Futures of shards, and the task graphs that search them."""
+
+    def __init__(
+        self,
+        client: Any,
+        rows: Any,
+        names: list[Any] | None,
+        params: ShardParams,
+        *targets: list[Any],
+    ) -> None:
+        """Build the shards; `targets` are tasks for each block's targets and sample weights."""
+        if not len(rows):
+            raise ValueError("X has no rows.")
+        self.client = client
+        self.n_rows, self.n_features = map(int, rows.shape)
+        self._names = names
+        self._params = params
+        self._nbytes = rows.nbytes
+        sizes = rows.chunks[0]
+        first_ids = np.cumsum([0, *sizes[:-1]]).tolist()
+        shared_params = delayed(params, traverse=False)
+        blocks = zip(sizes, block_tasks(rows), first_ids, *targets, strict=True)
+        self.shards = client.compute(
+            [
+                delayed(Shard)(block, first, shared_params, *own)
+                for size, block, first, *own in blocks
+                if size
+            ]
+        )
+        # This waits for the shards, and raises what a worker did.
+        self.is_exact = all(client.gather(client.map(Shard.is_exact, self.shards)))
+
+    @cached_property
+    def _replica(self) -> Any:
+        params = self._params
+        if self.is_exact:
+            params = params._replace(search=replace(params.search, algorithm="auto", recall=1.0))
+        return self.client.submit(Replica.of, self.shards, params, pure=False)
+
+    def plan(self, Q: Any, k: int, with_sizes: bool = False) -> SearchPlan:
+        """Check queries, and cut them into blocks."""
+        given_names = column_names(Q)
+        if self._names is not None and given_names is not None:
+            missing = [name for name in self._names if name not in given_names]
+            if missing:
+                raise ValueError(f"The column {missing[0]!r} is missing.")
+            Q = Q[self._names]
+        queries = as_array(Q, "X", 2, with_sizes)
+        check_n_features(queries.shape[1], self.n_features, "X", "Index")
+        shards = [self._replica] if self._prefers_replica(queries) else self.shards
+        queries = self._rechunked(queries, len(shards), k)
+        return SearchPlan(queries, shards, block_tasks(queries, for_later=True))
+
+    def _rechunked(self, queries: Any, n_shards: int, k: int) -> Any:
+        """Cut queries into blocks that keep every thread busy."""
+        if np.isnan(queries.shape[0]) or not len(queries):
+            return queries
+        n_threads = self._n_threads()
+        # Each block is a task for each shard, so cut finely only where `nearest` can then use the
+        # first shard's results as bounds.
+        uses_bounds = len(queries) >= _MIN_QUERIES * min(n_shards, n_threads)
+        n_blocks = 2 * n_threads if uses_bounds else math.ceil(2 * n_threads / n_shards)
+        size = max(math.ceil(len(queries) / n_blocks), _MIN_QUERIES)
+        size = min(size, _MAX_QUERIES, max(1, _BLOCK_RESULTS // k))
+        return queries.rechunk({0: size}) if max(queries.chunks[0]) > size else queries
+
+    def _n_threads(self) -> int:
+        return max(1, sum(self.client.nthreads().values()))
+
+    def _prefers_replica(self, queries: Any) -> bool:
+        """Tell whether copying all the rows to the queries moves less than the other way round."""
+        if np.isnan(queries.shape[0]):
+            query_bytes = queries.numblocks[0] * _SMALL_MODEL_BYTES // 4
+        else:
+            query_bytes = queries.nbytes
+        is_small = self._nbytes <= _SMALL_MODEL_BYTES
+        return bool(is_small and query_bytes > _MIN_QUERY_RATIO * self._nbytes)
+
+    def nearest(self, plan: SearchPlan, k: int) -> list[Any]:
+        """Give a task for each block's k nearest rows."""
+        _, shards, blocks = plan
+        # One shard's results bound the others' search, but other blocks must fill the wait for it.
+        uses_bounds = len(shards) > 1 and len(blocks) >= min(len(shards), self._n_threads())
+        results = []
+        for number, block in enumerate(blocks):
+            start = number % len(shards)
+            first, *others = shards[start:] + shards[:start]
+            parts = [delayed(Shard.nearest)(first, block, k)]
+            known = parts[0] if uses_bounds else None
+            parts += [delayed(Shard.nearest)(shard, block, k, known) for shard in others]
+            while len(parts) > 1:
+                parts = [
+                    delayed(merged)(k, *parts[at : at + _MERGED_AT_ONCE])
+                    for at in range(0, len(parts), _MERGED_AT_ONCE)
+                ]
+            results.append(parts[0])
+        return results
 
 
 class Index:
@@ -79,105 +188,13 @@ class Index:
         *,
         client: Any = None,
     ) -> None:
-        arguments, self.client = (
-            checked_arguments(metric, metric_params, algorithm, recall),
-            client_for(client),
-        )
-        self._build(as_array(X, "X", 2, with_sizes=True), column_names(X), arguments)
-
-    def _build(self, rows: Any, names: Any, arguments: dict[str, Any], *targets: list[Any]) -> None:
-        self._arguments, self._names, self._shape, self._nbytes = (
-            arguments,
-            names,
-            rows.shape,
-            rows.nbytes,
-        )
-        if not len(rows):
-            raise ValueError("X has no rows.")
-        sizes = rows.chunks[0]
-        blocks = zip(sizes, pieces(rows), np.cumsum([0, *sizes]).tolist(), *targets, strict=False)
-        settings = delayed(arguments, traverse=False)
-        self._shards = self.client.compute(
-            [
-                delayed(Shard)(block, first, settings, *own)
-                for size, block, first, *own in blocks
-                if size
-            ]
-        )
-        # This waits for the shards, and raises what a worker did.
-        self._is_exact = all(self.client.gather(self.client.map(Shard.is_exact, self._shards)))
+        params = checked_shard_params(metric, metric_params, algorithm, recall)
+        self.client = client_for(client)
+        rows = as_array(X, "X", 2, with_sizes=True)
+        self._sharded = ShardedIndex(self.client, rows, column_names(X), params)
 
     def __len__(self) -> int:
-        return int(self._shape[0])
-
-    @cached_property
-    def _replica(self) -> Any:
-        exactly = {"algorithm": "auto", "recall": 1.0} if self._is_exact else {}
-        return self.client.submit(Replica.of, self._shards, self._arguments | exactly, pure=False)
-
-    def _plan(self, Q: Any, k: int, with_sizes: bool = False) -> tuple[Any, list[Any], list[Any]]:
-        """Check queries; give them as cut, the shards to ask, and a task for each block."""
-        if self._names is not None and (names := column_names(Q)) is not None:
-            for missing in [name for name in self._names if name not in names][:1]:
-                raise ValueError(f"The column {missing!r} is missing.")
-            Q = Q[self._names]
-        queries = as_array(Q, "X", 2, with_sizes)
-        if queries.shape[1] != self._shape[1]:
-            raise ValueError(
-                f"X has {queries.shape[1]} features, but the index has {self._shape[1]}."
-            )
-        shards = self._searched(queries)
-        queries = self._cut(queries, len(shards), k)
-        return queries, shards, pieces(queries, for_later=True)
-
-    def _cut(self, queries: Any, n_shards: int, k: int) -> Any:
-        """Cut queries into blocks that keep every thread busy."""
-        if np.isnan(queries.shape[0]) or not len(queries):
-            return queries
-        n_threads = self._n_threads()
-        # Each block is a task for each shard, so cut finely only where that lets them be staged.
-        can_stage = len(queries) >= _MIN_QUERIES * min(n_shards, n_threads)
-        share = math.ceil(len(queries) / math.ceil(2 * n_threads / (1 if can_stage else n_shards)))
-        size = min(max(share, _MIN_QUERIES), _MAX_QUERIES, max(1, _BLOCK_RESULTS // k))
-        return queries.rechunk({0: size}) if max(queries.chunks[0]) > size else queries
-
-    def _n_threads(self) -> int:
-        return max(1, sum(self.client.nthreads().values()))
-
-    def _searched(self, queries: Any) -> list[Any]:
-        """Give the shards to ask, or a single copy of them all where queries outweigh the rows."""
-        size = (
-            queries.numblocks[0] * _SMALL_MODEL_BYTES // 4
-            if np.isnan(queries.shape[0])
-            else queries.nbytes
-        )
-        is_small = self._nbytes <= _SMALL_MODEL_BYTES and size > _HUGE_QUERIES * self._nbytes
-        return [self._replica] if is_small else self._shards
-
-    def _nearest(self, shards: list[Any], blocks: list[Any], k: int) -> list[Any]:
-        """Give a task for each block's k nearest rows."""
-        # Asking one shard first spares the others work, but needs other blocks to fill the wait.
-        is_staged, results = (
-            len(shards) > 1 and len(blocks) >= min(len(shards), self._n_threads()),
-            [],
-        )
-        for number, block in enumerate(blocks):
-            first, *others = shards[number % len(shards) :] + shards[: number % len(shards)]
-            known = delayed(Shard.nearest)(first, block, k)
-            parts = [
-                known,
-                *(
-                    delayed(Shard.nearest)(shard, block, k, known if is_staged else None)
-                    for shard in others
-                ),
-            ]
-            while len(parts) > 1:
-                parts = [
-                    delayed(merged)(k, *parts[at : at + _MERGED_AT_ONCE])
-                    for at in range(0, len(parts), _MERGED_AT_ONCE)
-                ]
-            results.append(parts[0])
-        return results
+        return self._sharded.n_rows
 
     def search(self, Q: Any, k: int) -> tuple[Any, Any]:
         """Find the `k` nearest rows of each query, lazily.
@@ -194,7 +211,7 @@ class Index:
         """
         if check_count(k, "k") > len(self):
             raise ValueError(f"k={k} is more than the {len(self)} rows in the index; lower k.")
-        queries, shards, blocks = self._plan(Q, k)
-        found = self._nearest(shards, blocks, int(k))
-        distances, ids = [one.distances for one in found], [one.ids for one in found]
-        return joined(distances, queries, (k,), np.float64), joined(ids, queries, (k,), np.int64)
+        plan = self._sharded.plan(Q, k)
+        found = self._sharded.nearest(plan, int(k))
+        distances = joined([one.distances for one in found], plan.queries, (k,), np.float64)
+        return distances, joined([one.ids for one in found], plan.queries, (k,), np.int64)

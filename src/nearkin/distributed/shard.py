@@ -1,4 +1,4 @@
-"""What runs on the workers: one shard's answers, and merging those of several."""
+"""What runs on the workers: one shard's neighbours, and merging those of several."""
 
 from typing import Any, NamedTuple
 
@@ -6,41 +6,96 @@ import numpy as np
 from dask.sizeof import sizeof
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Floats
+from nearkin._utils.arrays import Floats, Ids, Positions
 from nearkin.algorithms.collector import NO_ROW
-from nearkin.index.duplicates import runs
-from nearkin.index.index import Index
-from nearkin.index.queries import nearest
-from nearkin.index.ties import radius_neighborhoods
+from nearkin.algorithms.config import SearchParams
+from nearkin.index.duplicates import concatenated_ranges
+from nearkin.index.frozen import FrozenIndex
+from nearkin.index.ties import has_open_tie
+from nearkin.predict.neighbors import NeighborBatch
 from nearkin.predict.targets import as_sample_weight
 from nearkin.predict.training_set import TrainingSet
+
+
+class ShardParams(NamedTuple):
+    """How every shard is indexed."""
+
+    metric: Any
+    metric_params: Any
+    search: SearchParams
 
 
 class Nearest(NamedTuple):
     """Each query's nearest rows so far, by (distance, global id); `NO_ROW` pads at infinity."""
 
     distances: Floats
-    ids: NDArray[np.int64]
-    labels: Floats
-    masses: Floats
+    ids: Ids
+    targets: Floats
+    sample_weight: Floats
 
-    def edges(self, k: int) -> Floats:
-        """Give each query's k-th distance where the row after it is as far, and else NaN."""
+    def tie_radii(self, k: int) -> Floats:
+        """Give each query's k-th distance if more rows may be as far, and else NaN."""
         if self.ids.shape[1] <= k:
             return np.full(len(self.ids), np.nan)
-        is_tied = (self.distances[:, k] == self.distances[:, k - 1]) & (self.ids[:, k] != NO_ROW)
-        return np.where(is_tied, self.distances[:, k], np.nan)
+        kth_distances = self.distances[:, k - 1]
+        return np.where(
+            has_open_tie(self.distances, self.ids, kth_distances), kth_distances, np.nan
+        )
+
+
+class Entries(NamedTuple):
+    """The neighbours of many queries as one flat list. An entry is rows of one target."""
+
+    queries: Positions
+    distances: Floats
+    targets: Floats
+    sample_weight: Floats
+    sizes: NDArray[np.int64]
+
+    @classmethod
+    def joined(cls, parts: list["Entries"]) -> "Entries":
+        """Put lists one after another."""
+        no_integers, no_floats = np.empty(0, np.int64), np.empty(0)
+        empty = cls(no_integers, no_floats, no_floats, no_floats, no_integers)
+        return cls._make(map(np.concatenate, zip(empty, *parts, strict=True)))
 
 
 class Within(NamedTuple):
-    """The rows within some queries' radii, as a flat list in which identical rows are summed."""
+    """The rows within the radii of some of a block's queries."""
 
-    queries: NDArray[np.intp]
-    distances: Floats
-    labels: Floats
-    masses: Floats
-    sizes: NDArray[np.int64]
+    entries: Entries
     next_distances: Floats  # For every query of the block.
+
+
+def _flattened(batch: NeighborBatch, queries: Positions) -> Entries:
+    """List a batch's entries, with each group as one entry for each of its targets."""
+    found = batch.neighborhoods
+    is_used = (found.sizes > 0) & (np.arange(found.sizes.shape[1]) < found.counts[:, None])
+    flat = Entries(
+        np.repeat(queries, is_used.sum(axis=1)),
+        found.distances[is_used],
+        batch.targets[0][is_used],
+        batch.sample_weight[is_used],
+        found.sizes[is_used],
+    )
+    is_group = found.entries[is_used] < 0
+    single_rows = Entries._make(values[~is_group] for values in flat)
+
+    (totals,) = batch.group_totals
+    groups = ~found.entries[is_used][is_group]
+    n_targets = np.diff(totals.starts)[groups]
+    positions = concatenated_ranges(totals.starts[groups], n_targets)
+    # Only the total size at a distance matters, so a group's first entry takes the remainder.
+    sizes = np.ones(len(positions), np.int64)
+    sizes[np.cumsum(n_targets) - n_targets] += flat.sizes[is_group] - n_targets
+    grouped_rows = Entries(
+        np.repeat(flat.queries[is_group], n_targets),
+        np.repeat(flat.distances[is_group], n_targets),
+        totals.targets[positions],
+        totals.sample_weight[positions],
+        sizes,
+    )
+    return Entries.joined([single_rows, grouped_rows])
 
 
 class Shard:
@@ -50,86 +105,59 @@ class Shard:
         self,
         rows: Any,
         first_id: int,
-        arguments: dict[str, Any],
-        labels: Any = None,
-        masses: Any = None,
+        params: ShardParams,
+        targets: Any = None,
+        sample_weight: Any = None,
     ) -> None:
         try:
-            # Dask never changes a block, and its own threads run the tasks side by side.
-            index = Index(rows, **arguments, n_jobs=1, copy=False)
-            labels, masses = (
-                np.zeros(len(index)) if labels is None else labels,
-                as_sample_weight(masses, len(index)),
-            )
+            # Dask never changes a block, so it needs no copy.
+            index = FrozenIndex.build(rows, *params, copy=False)
+            sample_weight = as_sample_weight(sample_weight, index.n_rows)
         except ValueError as error:
             raise ValueError(f"In the block that starts at row {first_id}: {error}") from None
-        self.first_id, self.memory = (
-            first_id,
-            TrainingSet.of(index, labels, masses, is_classifier=False),
-        )
+        if targets is None:
+            targets = np.zeros(index.n_rows)
+        self.first_id = first_id
+        self.training_set = TrainingSet.of(index, targets, sample_weight, is_classifier=False)
 
     @property
     def nbytes(self) -> int:
         """Roughly what moving the shard costs, by which Dask moves the queries instead."""
-        return int(1.5 * sum(segment.rows.nbytes for segment in self.memory.snapshot.segments))
+        return int(1.5 * self.training_set.index.nbytes)
 
     def is_exact(self) -> bool:
         """Tell whether it searches exactly, as a small one does whatever the recall."""
-        return self.memory.snapshot.is_exact
+        return self.training_set.index.is_exact
 
     def nearest(self, block: Any, k: int, known: Nearest | None = None) -> Nearest:
         """Search, skipping whatever is further than the k-th of the rows `known` already."""
-        queries, voters = self.memory.index._checked(block, "X"), self.memory.voters
+        queries = self.training_set.index.validate(block)
+        index = self.training_set.weighted_rows
+        if not index.n_rows:
+            nothing = np.empty((len(queries), 0))
+            return Nearest(nothing, nothing.astype(np.int64), nothing, nothing)
         bounds = None if known is None or known.ids.shape[1] < k else known.distances[:, -1]
-        if not voters.n_rows:
-            return Nearest(
-                *(np.empty((len(queries), 0), kind) for kind in (float, np.int64, float, float))
-            )
-        distances, ids = nearest(voters, queries, min(k, voters.n_rows), bounds=bounds)
-        (labels, masses), is_real = self.memory.targets.of_ids(ids), ids != NO_ROW
-        global_ids = np.add(ids, self.first_id, where=is_real, out=ids.copy())
-        return Nearest(np.where(is_real, distances, np.inf), global_ids, labels[..., 0], masses)
+        distances, ids = index.nearest(queries, min(k, index.n_rows), bounds=bounds)
+        targets, sample_weight = self.training_set.store.of_ids(ids)
+        is_row = ids != NO_ROW
+        global_ids = np.add(ids, self.first_id, where=is_row, out=ids.copy())
+        return Nearest(
+            np.where(is_row, distances, np.inf), global_ids, targets[..., 0], sample_weight
+        )
 
     def within(self, block: Any, radii: Floats, find_next: bool) -> Within:
         """List the rows within the radii that are not NaN."""
-        memory, (asked,), next_distances = (
-            self.memory,
-            np.nonzero(~np.isnan(radii)),
-            np.full(len(radii), np.inf),
-        )
-        parts: list[tuple[Any, ...]] = [
-            (asked[:0], next_distances[:0], next_distances[:0], next_distances[:0], asked[:0])
-        ]
-        if len(asked) and memory.voters.n_rows:
-            queries = memory.index._checked(block, "X")[asked]
-            for found in radius_neighborhoods(
-                memory.voters, queries, radii[asked], find_next=find_next
-            ):
-                ((ballots, tally),), is_used = (
-                    memory.ballots(found, next_distances[:0]),
-                    found.sizes > 0,
-                )
-                is_used &= np.arange(is_used.shape[1]) < found.counts[:, None]
-                owners, groups = asked[found.positions()], ~found.entries[is_used]
-                next_distances[owners], is_group = found.next_distances, groups >= 0
-                flat = (
-                    np.repeat(owners, is_used.sum(axis=1)),
-                    found.distances[is_used],
-                    ballots.labels[is_used],
-                    ballots.masses[is_used],
-                    found.sizes[is_used],
-                )
-                parts.append(tuple(values[~is_group] for values in flat))
-                # A group comes as one line for each of its labels; only its sizes' total matters.
-                starts, counts = (
-                    tally.starts[groups[is_group]],
-                    np.diff(tally.starts)[groups[is_group]],
-                )
-                sizes, lines = np.ones(counts.sum(), np.int64), runs(starts, counts)
-                sizes[np.cumsum(counts) - counts] += flat[4][is_group] - counts
-                own, distances = (np.repeat(values[is_group], counts) for values in flat[:2])
-                parts.append((own, distances, tally.labels[lines], tally.masses[lines], sizes))
-        return Within(*map(np.concatenate, zip(*parts, strict=True)), next_distances)  # type: ignore[call-arg]
+        (searched,) = np.nonzero(~np.isnan(radii))
+        next_distances = np.full(len(radii), np.inf)
+        parts = []
+        if len(searched):
+            queries = self.training_set.index.validate(block)[searched]
+            index = self.training_set.weighted_rows
+            for found in index.radius_neighborhoods(queries, radii[searched], find_next):
+                positions = searched[found.positions()]
+                next_distances[positions] = found.next_distances
+                parts.append(_flattened(self.training_set.batch(found), positions))
+        return Within(Entries.joined(parts), next_distances)
 
 
 class Replica(Shard):
@@ -138,12 +166,13 @@ class Replica(Shard):
     nbytes = 1
 
     @classmethod
-    def of(cls, shards: list[Shard], arguments: dict[str, Any]) -> "Replica":
+    def of(cls, shards: list[Shard], params: ShardParams) -> "Replica":
         """Join shards."""
-        rows = np.concatenate([shard.memory.snapshot.rows() for shard in shards])
-        targets = (shard.memory.targets.of_ids(shard.memory.index.ids) for shard in shards)
-        labels, masses = map(np.concatenate, zip(*targets, strict=True))
-        return cls(rows, 0, arguments, labels[:, 0], masses)
+        parts = [shard.training_set for shard in shards]
+        rows = np.concatenate([part.index.rows() for part in parts])
+        stored = (part.store.of_ids(part.index.ids()) for part in parts)
+        targets, sample_weight = map(np.concatenate, zip(*stored, strict=True))
+        return cls(rows, 0, params, targets[:, 0], sample_weight)
 
 
 sizeof.register(Shard)(lambda shard: shard.nbytes)
@@ -151,6 +180,6 @@ sizeof.register(Shard)(lambda shard: shard.nbytes)
 
 def merged(k: int, *parts: Nearest) -> Nearest:
     """Keep the k nearest of several shards' rows."""
-    whole = Nearest(*map(np.hstack, zip(*parts, strict=True)))
+    whole = Nearest._make(map(np.hstack, zip(*parts, strict=True)))
     order = np.lexsort((whole.ids, whole.distances))[:, :k]
-    return Nearest(*(np.take_along_axis(values, order, 1) for values in whole))  # type: ignore[arg-type]
+    return Nearest._make(np.take_along_axis(values, order, 1) for values in whole)
