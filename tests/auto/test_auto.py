@@ -278,10 +278,10 @@ def test_saving_and_pickling(regressor, tmp_path):
 def test_the_callers_table_is_not_shared():
     rows = np.random.default_rng(0).normal(size=(60, 20))
     queries, model = rows[:5].copy(), nk.AutoRegressor().fit(rows, rows[:, 0])
-    before, kept = model.predict(queries), model._training_data()[0].columns[0].values.copy()
+    before, kept = model.predict(queries), model._training_data().rows.columns[0].values.copy()
     rows[:] = 0
     np.testing.assert_array_equal(model.predict(queries), before)
-    np.testing.assert_array_equal(model._training_data()[0].columns[0].values, kept)
+    np.testing.assert_array_equal(model._training_data().rows.columns[0].values, kept)
 
 
 def test_copied_rows_fool_neither_the_intervals_nor_the_score():

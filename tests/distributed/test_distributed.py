@@ -17,10 +17,14 @@ import pytest
 from distributed import Client, LocalCluster
 from sample_tables import customers
 from samples import rows_and_queries
+from sklearn.base import is_classifier, is_regressor
+from sklearn.utils import estimator_checks
 
 import nearkin as nk
+from nearkin.algorithms.config import SearchParams
 from nearkin.cli import main
-from nearkin.distributed.shard import Shard
+from nearkin.distributed.index import ShardedIndex
+from nearkin.distributed.shard import Shard, ShardParams
 
 CHUNKS = (3, 0, 2200, 1, 396)  # Smaller than k, empty, and large enough to group identical rows.
 RNG = np.random.default_rng(0)
@@ -63,10 +67,10 @@ def test_search_equals_the_oracle_and_is_lazy(client, metric):
 @pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean"])
 def test_a_shared_distance_drops_only_what_is_further(algorithm, metric):
     rows, queries = rows_and_queries(np.random.default_rng(0), "grid", 500, 40, 6)
-    arguments = {"metric": metric, "algorithm": algorithm}
-    known = Shard(rows[50:], 50, arguments).nearest(queries, 8)
+    params = ShardParams(metric, None, SearchParams(algorithm=algorithm))
+    known = Shard(rows[50:], 50, params).nearest(queries, 8)
     bounded, full = (
-        Shard(rows[:50], 0, arguments).nearest(queries, 8, one) for one in (known, None)
+        Shard(rows[:50], 0, params).nearest(queries, 8, one) for one in (known, None)
     )
     is_needed = full.distances <= known.distances[:, -1:]
     np.testing.assert_array_equal(bounded.ids[is_needed], full.ids[is_needed])
@@ -141,7 +145,7 @@ def test_a_lazy_result_keeps_its_persisted_queries_and_its_model(client, as_fram
 
 
 def test_shards_that_fill_the_threads_get_the_queries_whole(client, monkeypatch):
-    monkeypatch.setattr(nk.distributed.Index, "_n_threads", lambda self: 4)
+    monkeypatch.setattr(ShardedIndex, "_n_threads", lambda self: 4)
     many, one = (nk.distributed.Index(da.from_array(ROWS, (size, 3))) for size in (325, 2600))
     found = many.search(QUERIES, 3)
     assert found[1].chunks[0] == (600,) and one.search(QUERIES, 3)[1].chunks[0] == (256, 256, 88)
@@ -153,9 +157,36 @@ def test_recall(client):
     model = nk.distributed.KNeighborsRegressor(algorithm="graph", recall=0.9).fit(
         da.from_array(rows[300:], (2000, 12)), rows[300:, 0]
     )
-    distances = model._index.search(rows[:300], 10)[0].compute()
+    index = nk.distributed.Index(
+        da.from_array(rows[300:], (2000, 12)), algorithm="graph", recall=0.9
+    )
+    distances = index.search(rows[:300], 10)[0].compute()
     assert 0.89 < np.mean(distances <= nk.Index(rows[300:]).search(rows[:300], 10)[0][:, -1:]) < 1
+    assert not model._index.is_exact
     assert model.score(rows[:300], rows[:300, 0]) > 0.7
+
+
+@pytest.mark.parametrize(
+    ("model", "kind"),
+    [
+        (nk.distributed.KNeighborsClassifier(3), "classifier"),
+        (nk.distributed.KNeighborsRegressor(3), "regressor"),
+    ],
+)
+def test_scikit_learn_knows_the_estimators_for_what_they_are(model, kind):
+    assert (is_classifier(model), is_regressor(model)) == (
+        kind == "classifier",
+        kind == "regressor",
+    )
+    for check in (
+        estimator_checks.check_estimator_cloneable,
+        estimator_checks.check_get_params_invariance,
+        estimator_checks.check_mixin_order,
+        estimator_checks.check_no_attributes_set_in_init,
+        estimator_checks.check_parameters_default_constructible,
+        estimator_checks.check_set_params,
+    ):
+        check(type(model).__name__, model)
 
 
 def test_no_rows_or_labels_reach_the_client(client):
@@ -258,7 +289,7 @@ def test_a_worker_killed_in_mid_query(client, tmp_path):
         for address, process in client.run(os.getpid).items()
         if process == int(waiting[0].stem)
     )
-    assert any(victim in holders for holders in client.who_has(model._index._shards).values())
+    assert any(victim in holders for holders in client.who_has(model._index.shards).values())
     os.kill(int(waiting[0].stem), signal.SIGKILL)
     (tmp_path / "killed").touch()
     np.testing.assert_array_equal(
@@ -269,6 +300,9 @@ def test_a_worker_killed_in_mid_query(client, tmp_path):
 def test_with_no_client_a_cluster_starts_and_listens_on_loopback_only():
     script = """
 import psutil
+from sklearn.base import is_classifier, is_regressor
+from sklearn.utils import estimator_checks
+
 import nearkin as nk
 index = nk.distributed.Index([[0], [5]])
 print(index.search([[4]], 1)[1].compute().item())

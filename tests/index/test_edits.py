@@ -13,9 +13,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from scipy import sparse
 from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
 
 import nearkin as nk
 from nearkin.index.segment import Segment
+from nearkin.predict.training_set import TrainingSet
 
 SETUPS = [
     ("euclidean", "auto", False),
@@ -142,7 +144,7 @@ def test_adding_one_row_at_a_time_rebuilds_each_a_few_times(monkeypatch):
     for row in rows:
         index.add(row[None])
     assert sum(built) < 30 * len(rows)
-    assert len(index._snapshot.segments) <= 5
+    assert len(index._frozen._snapshot.segments) <= 5
     assert index.search(rows[::300], 1)[1].ravel().tolist() == list(range(0, 3000, 300))
 
 
@@ -151,8 +153,8 @@ def test_a_window_keeps_memory_bounded():
     for step in range(1000):
         model.partial_fit([[step]], [step])
     assert model.ids_.tolist() == list(range(950, 1000))
-    assert len(model._fitted().targets.all_ids) <= 250
-    assert sum(len(segment.rows) for segment in model._fitted().snapshot.segments) <= 100
+    assert len(model._fitted().store.all_ids) <= 250
+    assert sum(len(segment.rows) for segment in model._fitted().index._snapshot.segments) <= 100
 
 
 def test_declared_classes_stay_and_others_come_and_go():
@@ -255,7 +257,9 @@ def test_one_row_at_a_time_equals_a_fresh_fit(model, window):
     for step in range(6, 300):
         kept, row = slice(max(0, step - (window or step)), step), rows[step : step + 1]
         fresh = clone(model).fit(rows[kept], labels[kept])
-        shortcuts += streaming._streamed(row) is not None
+        shortcuts += (buffer := streaming._current_buffer()) is not None and buffer.predict(
+            row
+        ) is not None
         np.testing.assert_array_equal(streaming.predict(row), fresh.predict(row), strict=True)
         assert streaming.n_samples_fit_ == fresh.n_samples_fit_
         if hasattr(fresh, "classes_"):
@@ -279,3 +283,24 @@ def test_one_row_at_a_time_equals_a_fresh_fit(model, window):
     assert streaming.set_params(n_neighbors=1).predict(rows[:1] + 0.3) == fresh.predict(
         rows[:1] + 0.3
     )
+
+
+def test_a_fault_while_the_buffer_is_flushed_is_not_taken_for_an_unfitted_model(monkeypatch):
+    model = nk.KNeighborsRegressor(1)
+    for value in range(3):
+        model.partial_fit([[value]], [value])
+    monkeypatch.setattr(TrainingSet, "added", lambda self, *_: self.no_such_attribute)
+    with pytest.raises(AttributeError, match="no_such_attribute") as raised:
+        model.kneighbors([[0]])
+    assert not isinstance(raised.value, NotFittedError)
+
+
+def test_pickling_leaves_an_approximate_index_as_it_was():
+    rows = np.random.default_rng(0).normal(size=(3000, 24))
+    index = nk.Index(rows, algorithm="graph", recall=0.5)
+    index.remove(range(0, 3000, 3))
+    before = index.search(rows[:300] + 0.5, 10)
+    again = pickle.loads(pickle.dumps(index))
+    np.testing.assert_array_equal(index.search(rows[:300] + 0.5, 10), before)
+    np.testing.assert_array_equal(again.ids, index.ids)
+    assert (again.n_features, again.is_sparse, again.algorithm) == (24, False, "graph")

@@ -182,7 +182,7 @@ def manhattan(a, b, scale=1.0):
 def test_a_function_is_compiled(function, algorithm):
     rows, queries = rows_and_queries(np.random.default_rng(3), "gaussian", 3000, 5, 3, np.float32)
     index = nk.Index(rows, function, {"scale": 2.0}, algorithm)
-    assert index._snapshot.config.space.metric.data is not None
+    assert index._frozen.space.metric.data is not None
     assert index.algorithm == ("brute" if algorithm == "auto" else algorithm)
     oracle.assert_nearest(
         index.search(queries, 7), 2 * oracle.distances(queries, rows, "manhattan"), 7

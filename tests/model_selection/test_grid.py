@@ -211,3 +211,19 @@ def test_saving(tmp_path, cv):
     loaded = nk.load(tmp_path / "model.nk")
     np.testing.assert_array_equal(loaded.predict_proba(rows), model.predict_proba(rows))
     assert (loaded.best_params_, repr(loaded.cv)) == (model.best_params_, repr(cv))
+
+
+def test_a_scoring_function_may_use_the_whole_estimator():
+    rows = np.random.default_rng(0).random((40, 2))
+    y = rows[:, 0] > 0.5
+
+    def scoring(model, X, truth):
+        on_other_rows = model.predict_proba(rows[:5] / 2)[:, 1].sum()
+        return (
+            model.score(X, truth) - model.n_neighbors + on_other_rows + model.kneighbors(X)[0].sum()
+        )
+
+    ours = nk.KNeighborsClassifierCV([1, 4], weights="distance", cv=2, scoring=scoring).fit(rows, y)
+    plain = nk.KNeighborsClassifier(weights="distance")
+    theirs = splitters.GridSearchCV(plain, {"n_neighbors": [1, 4]}, cv=2, scoring=scoring).fit(rows, y)
+    np.testing.assert_allclose(*(one.cv_results_["mean_test_score"] for one in (ours, theirs)))

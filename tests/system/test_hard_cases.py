@@ -9,7 +9,6 @@ from samples import documents
 from scipy import sparse
 
 import nearkin as nk
-from nearkin.index.ties import nearest_neighborhoods
 
 each_algorithm = pytest.mark.parametrize(
     "algorithm", ["auto", "brute", "kd_tree", "va_file", "ball_tree"]
@@ -146,11 +145,9 @@ def test_equally_far_neighbours_share_equally_at_a_kernels_edge(weights, further
     np.testing.assert_array_equal(model.predict_proba([[0, 0]])[0, :4], 0.25)
 
 
-def widest_neighbourhood(model, queries):
-    queries = model._memory.index._checked(queries, "X")
-    batches = nearest_neighborhoods(
-        model._memory.voters, queries, model.n_neighbors, find_next=False
-    )
+def widest_neighborhood(model, queries):
+    index = model._fitted().weighted_rows
+    batches = index.neighborhoods(index.validate(queries), model.n_neighbors)
     return max(batch.counts.max() for batch in batches)
 
 
@@ -159,7 +156,7 @@ def test_200_000_identical_rows_reach_a_learner_as_one_group(rng):
     copies = rng.permutation(300_000)[:200_000]
     rows[copies], amounts[copies[:9]] = 0, 0.125
     model, queries = nk.KNeighborsRegressor().fit(rows, amounts), np.zeros((1000, 3))
-    assert widest_neighbourhood(model, queries) == 1
+    assert widest_neighborhood(model, queries) == 1
     np.testing.assert_array_equal(model.kneighbors(queries)[1], [np.sort(copies)[:5]] * 1000)
     for aggregate, expected in (
         ("mean", amounts[copies].mean()),
@@ -257,7 +254,7 @@ def test_a_text_with_no_known_word_gets_the_class_prior_from_one_group(rng, metr
     np.testing.assert_allclose(
         model.predict_proba(unknown), [np.bincount(labels[kept]) / kept.sum()] * 4
     )
-    assert widest_neighbourhood(model, unknown) <= 6
+    assert widest_neighborhood(model, unknown) <= 6
 
 
 @pytest.mark.parametrize("metric", ["cosine", "jaccard"])

@@ -2,17 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from nearkin._utils.arrays import Floats
 from nearkin._utils.blas import single_threaded_blas
-from nearkin.algorithms.base import checked_build_params
-from nearkin.algorithms.recall.target import checked_recall_target
+from nearkin.algorithms.config import SearchParams, check_search_params
 from nearkin.auto.conformal import ConformalScores
 from nearkin.auto.ensemble import Ensemble
 from nearkin.auto.explain import explain_blend, far_out
@@ -21,12 +22,11 @@ from nearkin.auto.members import EnsembleMember, TargetScaler
 from nearkin.auto.metric.learn import learn_distances
 from nearkin.auto.raw_rows import RawRows
 from nearkin.auto.selection import Choice, Overrides, Problem, choose_blend, isolations
-from nearkin.estimators.base import Estimator, edit_lock
-from nearkin.estimators.reasons import Reasoning
+from nearkin.estimators.base import edit_lock
+from nearkin.estimators.protocols import TrainingData
 from nearkin.explain.explanation import Explanations
 from nearkin.index.validation import check_count
 from nearkin.metrics import make_space
-from nearkin.metrics.norms import p_norm
 from nearkin.metrics.space import NormSpace
 from nearkin.model_selection.splits import group_numbers, time_numbers
 from nearkin.predict.targets import as_sample_weight
@@ -79,20 +79,20 @@ def _column_weights(members: list[EnsembleMember], features: Features) -> dict[s
     return dict(sorted(weights.items(), key=lambda item: -item[1]))
 
 
-class AutoBase(Reasoning, Estimator):
+@dataclass(kw_only=True, eq=False, repr=False)
+class AutoBase(BaseEstimator):
     """What the two Auto models share. A call reads the blend once, so no edit splits a call."""
 
-    kinds: Mapping[Any, str] | None
-    n_neighbors: int | None
-    metric: str | None
-    weights: Any
-    aggregate: str | None
-    blend: bool
-    text_encoder: Any
-    n_jobs: int | None
-    random_state: int
-    recall: float
-    _blend: Ensemble
+    kinds: Mapping[Any, str] | None = None
+    n_neighbors: int | None = None
+    metric: str | None = None
+    weights: Any = None
+    aggregate: str | None = None
+    blend: bool = True
+    text_encoder: Any = None
+    n_jobs: int | None = None
+    random_state: int = 0
+    recall: float = 1.0
 
     def _plain(self, **arguments: Any) -> Any:
         raise NotImplementedError
@@ -114,8 +114,10 @@ class AutoBase(Reasoning, Estimator):
         self._plain(
             **{name: value for name, value in settled.items() if value is not None}
         )._check_parameters()
-        checked_build_params(p_norm(2), self.n_jobs, self.random_state)
-        checked_recall_target("auto", self.recall, None)
+        search = SearchParams(
+            recall=self.recall, n_jobs=self.n_jobs, random_state=self.random_state
+        )
+        check_search_params(search, make_space("euclidean", None))
         if self.metric is not None and not isinstance(make_space(self.metric, None), NormSpace):
             raise ValueError(
                 f"metric={self.metric!r} has no meaning for weighted columns; use 'euclidean', "
@@ -270,17 +272,22 @@ class AutoBase(Reasoning, Estimator):
             self._blend = self._fitted().without(ids)
         return self
 
-    def _explain(self, X: Any, output: int) -> Explanations:
+    def explain(self, X: Any, output: int = 0) -> Explanations:
+        """Show the rows behind each prediction."""
         if output:
             raise ValueError(f"An Auto model has one output, 0; got {output!r}.")
         return explain_blend(*self._read(X))
 
-    def _far_out(self, X: Any) -> NDArray[np.bool_]:
+    def far_out(self, X: Any) -> NDArray[np.bool_]:
+        """Tell which rows are unlike the fitted ones."""
         return far_out(*self._read(X))
 
-    def _training_data(self) -> tuple[Any, NDArray[Any]]:
+    def _training_data(self) -> TrainingData:
         blend = self._fitted()
-        return blend.archive.rows(blend.schema), blend.memory.given_targets()[:, 0]
+        y = blend.training_set.y()
+        if blend.amounts is not None:  # The second output serves the intervals.
+            y = y[:, 0]
+        return TrainingData(blend.archive.rows(blend.schema), y, blend.schema, blend.thinned_out)
 
     @property
     def kinds_(self) -> dict[str, str]:
@@ -306,7 +313,10 @@ class AutoBase(Reasoning, Estimator):
                 "scaling": view.scaling,
                 "metric": view.metric,
                 "trend": view.has_trend,
-                **rule._asdict(),
+                "n_neighbors": rule.n_neighbors,
+                "weights": rule.weights,
+                "aggregate": rule.aggregate,
+                "ridge": rule.ridge,
             }
             for view, _, rules, shares in self._fitted().members
             for rule, share in zip(rules, shares, strict=True)
@@ -314,7 +324,7 @@ class AutoBase(Reasoning, Estimator):
 
     @property
     def ids_(self) -> NDArray[np.int64]:
-        return self._fitted().memory.index.ids
+        return self._fitted().training_set.index.ids()
 
     @property
     def n_features_in_(self) -> int:

@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import Floats
 from nearkin._utils.threads import blocks
 from nearkin.auto.conformal import ConformalScores
-from nearkin.auto.members import SCATTER_RULE, EnsembleMember, TargetScaler, answer_all
+from nearkin.auto.members import SCATTER_RULE, EnsembleMember, TargetScaler, expected_targets
 from nearkin.auto.raw_rows import RawRows
-from nearkin.estimators.reasons import rows_at_once
+from nearkin.estimators.base import training_set_of
+from nearkin.estimators.probabilities import rows_at_once
 from nearkin.index.validation import checked_ids
 from nearkin.predict.training_set import TrainingSet
-from nearkin.predict.vote import DRAW
+from nearkin.predict.vote import TIE_TOLERANCE
 from nearkin.storage.objects import stored
 from nearkin.tables.schema import Features, Schema
 
@@ -37,15 +38,15 @@ class Ensemble:
     thinned_out: NDArray[np.uint64]  # The hashes of rows that tuning saw and thinning dropped.
 
     @property
-    def memory(self) -> TrainingSet:
+    def training_set(self) -> TrainingSet:
         """The ids, targets and classes, which all members share."""
-        return self.members[0].model._fitted()
+        return training_set_of(self.members[0].model)
 
     def blocks(self, rows: Any) -> Iterator[tuple[slice, Features]]:
         """Encode conformed rows, and go through them in blocks."""
         if rows.shape[0]:
             features = self.schema.encode(rows)
-            n_classes = sum(len(classes.names) for classes in self.memory.classes)
+            n_classes = sum(self.training_set.n_classes)
             for block in blocks(features.n_rows, min(_BLOCK_ROWS, rows_at_once(n_classes))):
                 yield block, features.take(block)
 
@@ -54,28 +55,28 @@ class Ensemble:
         assert self.amounts is not None
         means, variances = np.zeros((2, rows.shape[0]))
         for block, features in self.blocks(rows):
-            for place, (view, model, rules, shares) in enumerate(self.members):
-                asked = rules if place else [*rules, SCATTER_RULE]
-                answers = answer_all(model, asked, view.coordinates(features))
-                means[block] += sum(share * next(answers)[:, 0] for share in shares)
+            for place, member in enumerate(self.members):
+                extra = [] if place else [SCATTER_RULE]
+                answers = expected_targets(member.search(features, *extra))
+                means[block] += sum(share * next(answers)[:, 0] for share in member.shares)
                 if not place:
                     variances[block] = self.amounts.variances(next(answers))
         return means, self.calibration.scales(variances) * self.amounts.spread
 
     def probabilities(self, rows: Any) -> Iterator[tuple[slice, Floats]]:
         """Yield the smoothed probabilities of blocks of rows."""
-        smoothing, prior = self.calibration.smoothing, self.memory.class_shares(0)
+        smoothing, prior = self.calibration.smoothing, self.training_set.class_priors(0)
         for block, features in self.blocks(rows):
             totals, leaders = np.zeros((features.n_rows, len(prior))), None
-            for view, model, rules, shares in self.members:
-                answers = answer_all(model, rules, view.coordinates(features))
-                for share, votes in zip(shares, answers, strict=True):
+            for member in self.members:
+                answers = expected_targets(member.search(features))
+                for share, votes in zip(member.shares, answers, strict=True):
                     leaders = votes.argmax(axis=1) if leaders is None else leaders
                     totals += share * votes
             totals = (1 - smoothing) * totals + smoothing * prior
             # A draw goes to the first model's winner, whose voters are closer, by the last bit.
             most, everyone = totals.max(axis=1), np.arange(len(totals))
-            is_drawn = totals >= most[:, None] * (1 - DRAW)
+            is_drawn = totals >= most[:, None] * (1 - TIE_TOLERANCE)
             winners = np.where(is_drawn[everyone, leaders], leaders, is_drawn.argmax(axis=1))
             totals[everyone, winners] = np.where(
                 is_drawn.sum(axis=1) > 1, np.nextafter(most, 2), most
@@ -98,7 +99,7 @@ class Ensemble:
             )
             for member in self.members
         ]
-        ids = self.memory.snapshot.next_id + np.arange(features.n_rows)
+        ids = self.training_set.index.next_id + np.arange(features.n_rows)
         return replace(self, members=members, archive=self.archive.added(ids, rows, self.schema))
 
     def without(self, ids: Any) -> "Ensemble":

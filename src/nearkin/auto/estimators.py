@@ -1,6 +1,6 @@
 """The Auto classifier and regressor."""
 
-from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -12,10 +12,12 @@ from nearkin.auto.base import AUTO_ATTRIBUTES, AUTO_PARAMETERS, AutoBase
 from nearkin.auto.conformal import ConformalScores
 from nearkin.auto.members import TargetScaler
 from nearkin.auto.selection import Choice, Overrides, Problem
-from nearkin.estimators.base import documented
-from nearkin.estimators.classifiers import KNeighborsClassifier, accuracy
-from nearkin.estimators.reasons import Abstaining
+from nearkin.estimators.base import training_set_of
+from nearkin.estimators.classifiers import KNeighborsClassifier
+from nearkin.estimators.docstrings import documented
+from nearkin.estimators.probabilities import predict_or_abstain
 from nearkin.estimators.regressors import KNeighborsRegressor
+from nearkin.predict.scoring import accuracy
 from nearkin.predict.targets import as_label_targets, as_number_targets, single_output
 from nearkin.storage.objects import stored
 
@@ -24,7 +26,8 @@ _MAX_CLASSES = 10_000  # Tuning and predicting cost a probability for every clas
 
 @stored
 @documented(auto=AUTO_PARAMETERS, fitted=AUTO_ATTRIBUTES)
-class AutoClassifier(ClassifierMixin, AutoBase, Abstaining):
+@dataclass(kw_only=True, eq=False, repr=False)
+class AutoClassifier(ClassifierMixin, AutoBase):
     """Classify the rows of a raw table, with learned column weights and a tuned vote.
 
     Parameters
@@ -52,28 +55,11 @@ class AutoClassifier(ClassifierMixin, AutoBase, Abstaining):
     (array([0, 1, 2]), 'petal')
     """
 
-    class_weight: Any
-    edit: bool
-    condense: bool
+    class_weight: Any = None
+    edit: bool = False
+    condense: bool = False
 
-    def __init__(
-        self,
-        *,
-        kinds: Mapping[Any, str] | None = None,
-        n_neighbors: int | None = None,
-        metric: str | None = None,
-        weights: Any = None,
-        aggregate: str | None = None,
-        blend: bool = True,
-        text_encoder: Any = None,
-        n_jobs: int | None = None,
-        random_state: int = 0,
-        recall: float = 1.0,
-        class_weight: Any = None,
-        edit: bool = False,
-        condense: bool = False,
-    ) -> None:
-        self._keep_arguments(locals())
+    predict_or_abstain = predict_or_abstain
 
     def _plain(self, **arguments: Any) -> Any:
         return KNeighborsClassifier(
@@ -92,15 +78,15 @@ class AutoClassifier(ClassifierMixin, AutoBase, Abstaining):
         return single_output(as_label_targets(y, n_rows, "AutoClassifier"))
 
     def _posed(self, y: NDArray[Any], masses: Floats) -> tuple[Floats, Floats, int, None]:
-        memory = self._plain().fit(np.zeros((len(y), 1)), y, masses)._fitted()
-        numbers = memory.targets.of_ids(np.arange(len(y)))[0][:, 0]
-        n_classes = len(memory.classes[0].names)
+        memory = training_set_of(self._plain().fit(np.zeros((len(y), 1)), y, masses))
+        numbers = memory.store.of_ids(np.arange(len(y)))[0][:, 0]
+        n_classes = len(memory.classes[0].labels)
         if n_classes > _MAX_CLASSES:
             raise ValueError(
                 f"y has {n_classes:,} classes, and an Auto model takes up to {_MAX_CLASSES:,}; "
                 "KNeighborsClassifierCV takes any number."
             )
-        return numbers, masses * memory.class_factors[0].of(numbers), n_classes, None
+        return numbers, masses * memory.class_weights[0].of(numbers), n_classes, None
 
     def _calibrate(self, problem: Problem, choice: Choice) -> ConformalScores:
         numbers, masses, order = (
@@ -115,7 +101,7 @@ class AutoClassifier(ClassifierMixin, AutoBase, Abstaining):
 
     @property
     def classes_(self) -> NDArray[Any]:
-        return self._fitted().memory.classes[0].names
+        return self._fitted().training_set.classes[0].labels
 
     def partial_fit(
         self, X: Any, y: ArrayLike, classes: Any = None, sample_weight: ArrayLike | None = None
@@ -164,7 +150,7 @@ class AutoClassifier(ClassifierMixin, AutoBase, Abstaining):
         winners = np.empty(rows.shape[0], np.intp)
         for block, probabilities in blend.probabilities(rows):
             winners[block] = probabilities.argmax(axis=1)
-        return blend.memory.classes[0].names[winners]
+        return blend.training_set.classes[0].labels[winners]
 
     def predict_proba(self, X: Any) -> Floats:
         """Give each class's probability: its share of the vote, smoothed towards its prior.
@@ -186,7 +172,7 @@ class AutoClassifier(ClassifierMixin, AutoBase, Abstaining):
         array([[0.91, 0.09]])
         """
         blend, rows = self._read(X)
-        result = np.empty((rows.shape[0], len(blend.memory.classes[0].names)))
+        result = np.empty((rows.shape[0], len(blend.training_set.classes[0].labels)))
         for block, probabilities in blend.probabilities(rows):
             result[block] = probabilities
         return result
@@ -213,7 +199,11 @@ class AutoClassifier(ClassifierMixin, AutoBase, Abstaining):
         [[1]]
         """
         blend, rows = self._read(X)
-        bound, names, sets = blend.calibration.bound(coverage), blend.memory.classes[0].names, []
+        bound, names, sets = (
+            blend.calibration.bound(coverage),
+            blend.training_set.classes[0].labels,
+            [],
+        )
         for _, probabilities in blend.probabilities(rows):
             sizes = np.maximum(np.count_nonzero(1 - probabilities <= bound + 1e-12, axis=1), 1)
             ranked = np.argsort(-probabilities, axis=1, kind="stable")
@@ -229,6 +219,7 @@ class AutoClassifier(ClassifierMixin, AutoBase, Abstaining):
 
 @stored
 @documented(auto=AUTO_PARAMETERS, fitted=AUTO_ATTRIBUTES)
+@dataclass(kw_only=True, eq=False, repr=False)
 class AutoRegressor(RegressorMixin, AutoBase):
     """Predict an amount for the rows of a raw table, with learned column weights.
 
@@ -248,22 +239,6 @@ class AutoRegressor(RegressorMixin, AutoBase):
     >>> nk.AutoRegressor().fit(X, y).predict([[61, "Bath"]]).round()
     array([183.])
     """
-
-    def __init__(
-        self,
-        *,
-        kinds: Mapping[Any, str] | None = None,
-        n_neighbors: int | None = None,
-        metric: str | None = None,
-        weights: Any = None,
-        aggregate: str | None = None,
-        blend: bool = True,
-        text_encoder: Any = None,
-        n_jobs: int | None = None,
-        random_state: int = 0,
-        recall: float = 1.0,
-    ) -> None:
-        self._keep_arguments(locals())
 
     def _plain(self, **arguments: Any) -> Any:
         return KNeighborsRegressor(**arguments, n_jobs=self.n_jobs)

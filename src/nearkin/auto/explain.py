@@ -9,21 +9,15 @@ from scipy import sparse
 
 from nearkin._utils.arrays import Floats
 from nearkin.auto.ensemble import Ensemble
-from nearkin.auto.members import replays
 from nearkin.auto.metric.embedding import DISTINCT_LEVELS, Embedding, LearnedEmbedding
 from nearkin.auto.raw_rows import RawRows
-from nearkin.estimators.reasons import chances
-from nearkin.explain.attribution import (
-    FAR_OUT,
-    NeighborWeights,
-    contributions,
-    remoteness,
-    scaled_to,
-    shared_columns,
-)
-from nearkin.explain.explain_plain import trace_all
-from nearkin.explain.explanation import Explanation, Explanations
+from nearkin.explain.attribution import contributions, scaled_to, shared_columns
+from nearkin.explain.build import build_explanation
+from nearkin.explain.explanation import Explanations
+from nearkin.explain.neighbor_weights import NeighborWeights, neighbor_weights
+from nearkin.explain.novelty import FAR_OUT, remoteness
 from nearkin.index.index import Index
+from nearkin.metrics import make_space
 from nearkin.tables.frames import Table
 from nearkin.tables.schema import Features
 
@@ -50,8 +44,8 @@ def unfamiliar_cells(blend: Ensemble, features: Features) -> dict[str, NDArray[n
 
 def remoteness_of(blend: Ensemble, features: Features) -> Floats:
     """Give the share of fitted rows that are nearer to their nearest row than each query is."""
-    queries = blend.memory.index._checked(blend.members[0].view.coordinates(features), "X")
-    return remoteness(blend.memory, queries, blend.calibration.isolations)
+    queries = blend.training_set.index.validate(blend.members[0].view.coordinates(features))
+    return remoteness(blend.training_set.weighted_rows, queries, blend.calibration.isolations)
 
 
 def far_out(blend: Ensemble, rows: Any) -> NDArray[np.bool_]:
@@ -66,20 +60,19 @@ def far_out(blend: Ensemble, rows: Any) -> NDArray[np.bool_]:
 
 
 def _blended_traces(blend: Ensemble, features: Features) -> list[NeighborWeights]:
-    weighed = [
-        (share, trace_all(replayed, model._fitted(), None, 0))
-        for view, model, rules, shares in blend.members
-        for share, replayed in zip(
-            shares, replays(model, rules, view.coordinates(features)), strict=True
-        )
-    ]
+    weighed = []
+    for member in blend.members:
+        search = member.search(features)
+        for share, params in zip(member.shares, search.all_params, strict=True):
+            found = neighbor_weights(search.training_set, search.batches, params, features.n_rows)
+            weighed.append((share, found))
     blended = []
     for query in range(features.n_rows):
         ids, places = np.unique(
             np.concatenate([found[query].ids for _, found in weighed]), return_inverse=True
         )
         shares: Any = np.bincount(
-            places, np.concatenate([share * found[query].shares for share, found in weighed])
+            places, np.concatenate([share * found[query].weights for share, found in weighed])
         )
         tie = weighed[0][1][query].tie
         blended.append(
@@ -129,7 +122,7 @@ def _distances(
     return (
         distances,
         rows.owners[0],
-        contributions(index._snapshot.config.space, target, points, distances),
+        contributions(make_space(view.metric, None), target, points, distances),
     )
 
 
@@ -154,10 +147,10 @@ def _cells(blend: Ensemble, rows: Any) -> dict[str, NDArray[Any]]:
 
 def explain_blend(blend: Ensemble, rows: Any) -> Explanations:
     """Explain the predictions for conformed rows."""
-    explanations, schema, memory = Explanations(), blend.schema, blend.memory
+    explanations, schema, memory = Explanations(), blend.schema, blend.training_set
     if not rows.shape[0]:
         return explanations
-    features, classes = schema.encode(rows), None if blend.amounts else memory.classes[0].names
+    features, classes = schema.encode(rows), None if blend.amounts else memory.classes[0].labels
     answers = (
         blend.means(rows)[0]
         if blend.amounts
@@ -171,31 +164,30 @@ def explain_blend(blend: Ensemble, rows: Any) -> Explanations:
         own, ids = features.take([query]), trace.ids
         near = schema.encode(blend.archive.rows(schema, ids))
         distances, columns, parts = _distances(blend.members[0].view, own, near)
-        trace = trace._replace(distances=distances).ranked()
+        trace = trace._replace(distances=distances).heaviest_first()
         learned, targets = (
             blend.archive.rows(schema, trace.ids),
-            memory.targets.of_ids(trace.ids)[0][:, 0],
+            memory.store.of_ids(trace.ids)[0][:, 0],
         )
         order = np.searchsorted(ids, trace.ids)
         strange = [name for name, marks in unfamiliar.items() if marks[query]]
         explanations.append(
-            Explanation(
+            build_explanation(
                 float(answers[query])
                 if classes is None
                 else classes.tolist()[answers[query].argmax()],
-                None if classes is None else chances(classes, answers[query]),
-                *trace[:3],
-                targets if classes is None else classes[targets.astype(np.intp)],
+                trace,
+                targets,
+                remote[query],
+                classes,
+                None if classes is None else answers[query],
+                strange,
                 query={name: values[query] for name, values in asked.items()},
                 rows=_cells(blend, learned),
                 columns=columns,
                 contributions=parts[order],
                 shared=_shared_words(blend, own, near.take(order)) if features.blocks else None,
-                tie=trace.tie,
                 prior_share=blend.calibration.smoothing,
-                remoteness=float(remote[query]),
-                unfamiliar=strange,
-                is_far_out=bool(remote[query] > FAR_OUT or strange),
             )
         )
     return explanations

@@ -9,15 +9,16 @@ from scipy import sparse
 
 from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.progress import tracked
+from nearkin.algorithms.config import SearchParams
 from nearkin.auto.folds import Fold, Plan
-from nearkin.auto.members import SCATTER_RULE, TargetScaler, answer_all
+from nearkin.auto.members import SCATTER_RULE, TargetScaler, expected_targets, shared_search
 from nearkin.auto.metric.embedding import Embedding
 from nearkin.auto.metric.learn import Candidate
-from nearkin.estimators.classifiers import KNeighborsClassifier
 from nearkin.estimators.editing import condense, edit
-from nearkin.estimators.regressors import KNeighborsRegressor
+from nearkin.index.frozen import FrozenIndex
 from nearkin.index.index import Index
-from nearkin.model_selection.sweep import PredictParams
+from nearkin.predict.predict import PredictParams
+from nearkin.predict.training_set import TrainingSet
 from nearkin.tables.schema import Features
 
 _AVERAGE_KS = {
@@ -104,17 +105,18 @@ def _try(
         trial = trial._replace(searched=fixed.thinned(rows, targets, view.metric, others))
     searched = slice(None) if trial.searched is None else trial.searched
     rules = _rules(fixed, not n_classes, rows, int(np.count_nonzero(masses)) - 1)
-    arguments: dict[str, Any] = {"metric": view.metric, "n_jobs": n_jobs}
     standard = TargetScaler(0.0, 1.0)
+    index = FrozenIndex.build(rows[searched], view.metric, None, SearchParams(n_jobs=n_jobs))
+    y = targets[searched] if n_classes else standard.outputs(targets[searched])
+    training_set = TrainingSet.of(index, y, masses[searched], is_classifier=n_classes > 0)
     if n_classes:
-        model: Any = KNeighborsClassifier(**arguments, tie_break="nearest")
-        model.partial_fit(rows[searched], targets[searched], np.arange(n_classes), masses[searched])
-    else:
-        model = KNeighborsRegressor(**arguments)
-        model.fit(rows[searched], standard.outputs(targets[searched]), masses[searched])
-    selves = model._fitted().selves().part(trial.scored) if trial.searched is None else None
-    answers = answer_all(
-        model, rules if n_classes else [*rules, SCATTER_RULE], rows[trial.scored], selves
+        training_set = training_set.declaring([np.arange(n_classes)])
+    left_out = None
+    if trial.searched is None:
+        left_out = training_set.leave_one_out_ids().part(trial.scored)
+    all_params = rules if n_classes else [*rules, SCATTER_RULE]
+    answers = expected_targets(
+        shared_search(training_set, rows[trial.scored], all_params, left_out)
     )
     predictions = {rule: sparse.csr_array(next(answers)[:, : max(n_classes, 1)]) for rule in rules}
     return predictions, np.zeros(0) if n_classes else standard.variances(next(answers))

@@ -158,15 +158,10 @@ def bias_variance(
     )
     mean_misses, errors = np.zeros((len(ks), n_asked, n_outputs)), np.zeros(len(ks))
     for _ in range(check_count(n_resamples, "n_resamples")):
-        sweep, rules = sample.part(n_asked + rng.choice(n_others, size, replace=False)).sweep(
-            ks, asked.rows
-        )
-        for place, model in enumerate(map(sweep.replay, rules)):
-            misses = (
-                model.predict(None)[:, None]
-                if sample.classes is None
-                else model.predict_proba(None)
-            ) - truth
+        resample = sample.part(n_asked + rng.choice(n_others, size, replace=False))
+        search = resample.search(ks, asked.rows)
+        for place, params in enumerate(search.all_params):
+            misses = search.expected_targets(params) - truth
             mean_misses[place] += misses / n_resamples
             errors[place] += np.square(misses).sum() / (n_asked * n_resamples)
     bias = np.square(mean_misses).sum(axis=(1, 2)) / n_asked

@@ -9,14 +9,17 @@ from scipy import sparse
 
 from nearkin._utils.arrays import Positions
 from nearkin._utils.hashes import content_hashes
-from nearkin.estimators.classifiers import KNeighborsClassifier
-from nearkin.estimators.reasons import rows_at_once
-from nearkin.estimators.regressors import KNeighborsRegressor
+from nearkin._utils.threads import blocks
+from nearkin.algorithms.config import SearchParams
+from nearkin.estimators.probabilities import rows_at_once
+from nearkin.index.frozen import FrozenIndex
 from nearkin.index.validation import checked_queries
 from nearkin.metrics import make_space
-from nearkin.model_selection.sweep import PredictParams, Sweep
-from nearkin.predict.classes import distinct
+from nearkin.predict.classes import encode_labels
+from nearkin.predict.predict import PredictParams
+from nearkin.predict.shared_search import SharedSearch
 from nearkin.predict.targets import as_label_targets, as_number_targets, as_targets, single_output
+from nearkin.predict.training_set import TrainingSet
 from nearkin.tables.frames import Table, as_table
 from nearkin.tables.kinds import looks_like_classes
 from nearkin.tables.schema import Schema
@@ -66,7 +69,7 @@ class Sample(NamedTuple):
         if y is not None or task is not None:
             given = single_output(as_targets(y, n_rows, "This diagnostic"))
             if task == "classification" or (task is None and looks_like_classes(given)):
-                classes, targets = distinct(as_label_targets(given, n_rows, ""))
+                classes, targets = encode_labels(as_label_targets(given, n_rows, ""))
             else:
                 targets = as_number_targets(given, n_rows, "")
         order = np.lexsort((targets, content_hashes(rows)))
@@ -85,54 +88,43 @@ class Sample(NamedTuple):
             rows=self.rows[some], targets=self.targets[some], positions=self.positions[some]
         )
 
-    def model(self) -> Any:
-        """Fit a plain predictor, which knows every class."""
+    def _training_set(self) -> TrainingSet:
+        """Index the rows. A classifier's set lists every class, even one that has no row here."""
+        index = FrozenIndex.build(self.rows, self.metric, None, SearchParams())
+        is_classifier = self.classes is not None
+        training_set = TrainingSet.of(index, self.targets, np.ones(self.size), is_classifier)
         if self.classes is None:
-            return KNeighborsRegressor(metric=self.metric).fit(self.rows, self.targets)
-        model = KNeighborsClassifier(metric=self.metric, tie_break="nearest")
-        return model.partial_fit(self.rows, self.targets, np.arange(len(self.classes)))
+            return training_set
+        return training_set.declaring([np.arange(len(self.classes))])
 
-    def sweep(
-        self, ks: Any, queries: Any, leaves_out: bool = False
-    ) -> tuple[Sweep, list[PredictParams]]:
+    def _params(self, k: int) -> PredictParams:
+        aggregate = "mean" if self.classes is None else "vote"
+        return PredictParams(int(k), "uniform", aggregate, tie_break="nearest")
+
+    def search(self, ks: Any, queries: Any, leaves_out: bool = False) -> SharedSearch:
         """Prepare plain votes or means; with `leaves_out`, the queries are the first rows."""
-        model, aggregate = self.model(), "mean" if self.classes is None else "vote"
-        rules, memory = (
-            [PredictParams(int(k), "uniform", aggregate, 1.0) for k in ks],
-            model._fitted(),
-        )
-        selves = memory.selves().part(slice(queries.shape[0])) if leaves_out else None
-        return Sweep(model, rules, memory.index._checked(queries, "X"), selves), rules
+        training_set = self._training_set()
+        left_out = None
+        if leaves_out:
+            left_out = training_set.leave_one_out_ids().part(slice(queries.shape[0]))
+        queries = training_set.index.validate(queries)
+        return SharedSearch(training_set, queries, list(map(self._params, ks)), left_out)
 
     def losses(self, ks: Any, asked: "Sample", leaves_out: bool = False) -> NDArray[np.float64]:
         """Give each query's squared error or 0/1 loss, with a column for each k."""
-        sweep, rules = self.sweep(ks, asked.rows, leaves_out)
-        answers = np.empty((asked.size, len(rules)))
-        for around in sweep.search():
-            answers[around.neighbors.queries] = sweep.answers(around)[:, :, 0]
-        misses = answers - asked.targets[:, None]
+        predictions = self.search(ks, asked.rows, leaves_out).all_values()[:, :, 0]
+        misses = predictions - asked.targets[:, None]
         return np.square(misses) if self.classes is None else (misses != 0).astype(np.float64)
 
     def left_out_answers(self, k: int, count: int) -> Any:
         """Give the first rows' means, or their sparse class shares, from their k nearest others."""
-        parts, count = [], min(count, self.size)
-        model = self.model()
-        rule, memory = (
-            PredictParams(min(k, self.size - 1), "uniform", model.aggregate, 1.0),
-            model._fitted(),
-        )
-        selves, size = (
-            memory.selves(),
-            rows_at_once(1 if self.classes is None else len(self.classes)),
-        )
-        for first in range(0, count, size):
-            block = slice(first, min(first + size, count))
-            replayed = Sweep(
-                model, [rule], memory.index._checked(self.rows[block], "X"), selves.part(block)
-            ).replay(rule)
-            parts.append(
-                replayed.predict(None)
-                if self.classes is None
-                else sparse.csr_array(replayed.predict_proba(None))
-            )
+        training_set = self._training_set()
+        params = self._params(min(k, self.size - 1))
+        left_out = training_set.leave_one_out_ids()
+        parts = []
+        for block in blocks(min(count, self.size), rows_at_once(sum(training_set.n_classes))):
+            queries = training_set.index.validate(self.rows[block])
+            search = SharedSearch(training_set, queries, [params], left_out.part(block))
+            expected = search.expected_targets(params)
+            parts.append(expected[:, 0] if self.classes is None else sparse.csr_array(expected))
         return np.concatenate(parts) if self.classes is None else sparse.vstack(parts, "csr")

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import narwhals as nw
 import numpy as np
@@ -14,12 +14,14 @@ from sklearn.utils.validation import has_fit_parameter
 
 from nearkin._utils.arrays import Positions
 from nearkin._utils.progress import tracked
-from nearkin.estimators.reasons import probability_blocks
+from nearkin.estimators.classifiers import predicts_argmax
+from nearkin.estimators.probabilities import probability_blocks
+from nearkin.estimators.protocols import Classifier, KeepsRows, training_data_of
 from nearkin.model_selection.baselines import MAX_LINEAR_CLASSES, linear_baseline
 from nearkin.model_selection.grid import GridBase
 from nearkin.model_selection.result import Evaluation, Predictions, score_predictions
 from nearkin.model_selection.splits import Split, TimeSplit, group_numbers, make_splits
-from nearkin.predict.classes import distinct, joined_labels
+from nearkin.predict.classes import encode_labels, joined_labels
 from nearkin.predict.targets import as_label_targets, as_number_targets, single_output
 from nearkin.tables.containers import count_rows, take_rows, without_columns
 from nearkin.tables.frames import Table, as_column
@@ -38,7 +40,7 @@ class _Targets(NamedTuple):
 
     @classmethod
     def of(cls, y: NDArray[Any], is_classifier: bool) -> "_Targets":
-        return cls(*distinct(y)[::-1]) if is_classifier else cls(y, None)
+        return cls(*encode_labels(y)[::-1]) if is_classifier else cls(y, None)
 
     def named(self, numbers: NDArray[Any]) -> NDArray[Any]:
         return numbers if self.classes is None else self.classes[numbers]
@@ -58,8 +60,8 @@ def _predictions(
     for block, (probabilities,) in probability_blocks(model, X):
         given[block] = probabilities[np.arange(len(probabilities)), columns[block]]
         answers[block] = known[probabilities.argmax(axis=1)]
-    if not hasattr(model, "_training_data") or hasattr(model, "outlier_label"):
-        answers = np.searchsorted(classes, model.predict(X))  # It need not be the argmax.
+    if not predicts_argmax(model):
+        answers = np.searchsorted(classes, model.predict(X))
     return Predictions(answers, np.where(columns < 0, 0.0, given))
 
 
@@ -120,32 +122,25 @@ def _unseen(learned: NDArray[np.uint64], offered: NDArray[np.uint64], by_chance:
 
 
 def _evaluate_fitted(model: Any, X: Any, y: NDArray[Any], groups: Any) -> Evaluation:
-    if not hasattr(model, "_training_data") or get_tags(model).input_tags.pairwise:
+    if not isinstance(model, KeepsRows) or get_tags(model).input_tags.pairwise:
         raise TypeError(
             "cv='prefit' takes one of nearkin's predictors, fitted on rows and not on distances."
         )
-    learned, learned_y = model._training_data()
+    learned, learned_y, schema, dropped = training_data_of(model)
     is_classifier, learned = base.is_classifier(model), as_rows(learned)
     both = joined_labels(single_output(learned_y), y) if is_classifier else np.append(learned_y, y)
-    known = joined_labels(both, model.classes_) if is_classifier else both
+    known = joined_labels(both, cast(Classifier, model).classes_) if is_classifier else both
     targets, sides = (
         _Targets.of(known, is_classifier),
         np.split(np.arange(len(both)), [len(learned_y)]),
     )
     # The model's own schema knows how its dates and percentages were written.
-    schema = (
-        model._fitted().schema
-        if hasattr(model, "kinds_")
-        else Schema.of(learned, _plain_kinds(learned))
-    )
+    schema = schema or Schema.of(learned, _plain_kinds(learned))
     features = (
         schema.encode(learned),
         schema.encode(schema.conformed(as_rows(X), type(model).__name__)),
     )
-    thinned_out = (
-        model._fitted().thinned_out if hasattr(model, "kinds_") else np.empty(0, np.uint64)
-    )
-    seen = np.append(features[0].fingerprints(), thinned_out)
+    seen = np.append(features[0].fingerprints(), dropped)
     rows = _unseen(seen, features[1].fingerprints(), features[0].repeats_by_chance())
     split, n_seen = (sides[0], sides[1][rows]), len(y) - len(rows)
     part = {

@@ -1,33 +1,34 @@
 """Estimators that choose k, weights, metric and aggregate for the price of one search."""
 
-from collections.abc import Iterable
-from itertools import product
-from typing import Any, Self
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import compress, product
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.stats import rankdata
-from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_classifier
 from sklearn.metrics import check_scoring
 from sklearn.model_selection import LeaveOneOut
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from nearkin._utils.arrays import Floats
-from nearkin.estimators.base import Estimator, documented
+from nearkin._utils.arrays import Floats, Positions
+from nearkin.algorithms.config import SearchParams
+from nearkin.estimators.base import training_set_of
 from nearkin.estimators.classifiers import KNeighborsClassifier
-from nearkin.estimators.reasons import Abstaining, Reasoning
+from nearkin.estimators.docstrings import documented
+from nearkin.estimators.predictors import NeighborsPredictor
+from nearkin.estimators.probabilities import predict_or_abstain
+from nearkin.estimators.protocols import TrainingData, training_data_of
 from nearkin.estimators.regressors import KNeighborsRegressor
 from nearkin.explain.explanation import Explanations
 from nearkin.index.validation import check_count
 from nearkin.metrics import allows_nan
-from nearkin.model_selection.scores import named_scorings, score_rules
-from nearkin.model_selection.splits import (
-    Split,
-    TimeSplit,
-    make_splits,
-)
-from nearkin.model_selection.sweep import PredictParams, Sweep
+from nearkin.model_selection.scores import named_scorings, score_all
+from nearkin.model_selection.splits import Split, TimeSplit, make_splits
+from nearkin.predict.predict import PredictParams
 from nearkin.predict.targets import as_sample_weight
 from nearkin.storage.objects import stored
 from nearkin.tables.containers import count_rows, take_rows, without_columns
@@ -85,50 +86,92 @@ def _results(candidates: list[dict[str, Any]], scores: dict[str, Floats]) -> dic
     return results
 
 
-class GridBase(Reasoning, Estimator):
+class _Data(NamedTuple):
+    """The arguments of a fit."""
+
+    X: Any
+    y: NDArray[Any]
+    sample_weight: Floats | None
+
+    def take(self, rows: Positions, columns: Positions | None = None) -> "_Data":
+        """Pick rows and, of precomputed distances, columns."""
+        X, y, sample_weight = (take_rows(values, rows) for values in self)
+        return _Data(X if columns is None else take_rows(X.T, columns).T, y, sample_weight)
+
+
+def _score_split(
+    model: NeighborsPredictor,
+    all_params: list[PredictParams],
+    scorings: dict[str, Any],
+    data: _Data,
+    split: Split | None,
+) -> dict[str, Floats]:
+    """Fit `model`, and score all the parameters on a split or on each row left out in turn."""
+    train = test = data
+    if split is not None:
+        columns = split[0] if model.metric == "precomputed" else None
+        train, test = (data.take(rows, columns) for rows in split)
+    training_set = training_set_of(model.fit(*train))
+    max_k = training_set.weighted_rows.n_rows - (1 if split is None else 0)
+    is_possible = np.array([params.n_neighbors <= max_k for params in all_params])
+    scores = {key: np.full(len(all_params), np.nan) for key in scorings}
+    if is_possible.any():
+        possible = list(compress(all_params, is_possible))
+        search = model._shared_search(None if split is None else test.X, possible)
+        for key, found in score_all(model, search, scorings, *test).items():
+            scores[key][is_possible] = found
+    return scores
+
+
+def _score_grid(
+    models: list[NeighborsPredictor],
+    all_params: list[PredictParams],
+    n_aggregates: int,
+    scorings: dict[str, Any],
+    data: _Data,
+    splits: Sequence[Split | None],
+) -> dict[str, Floats]:
+    """Give each scoring's scores as (split, candidate); `models` has one for each metric."""
+    shape = len(splits), n_aggregates, len(models), len(all_params) // n_aggregates
+    scores = {key: np.empty(shape) for key in scorings}
+    for (row, split), (column, model) in product(enumerate(splits), enumerate(models)):
+        for key, found in _score_split(model, all_params, scorings, data, split).items():
+            scores[key][row, :, column] = found.reshape(n_aggregates, -1)
+    return {key: table.reshape(len(splits), -1) for key, table in scores.items()}
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class GridBase(SearchParams, BaseEstimator):
     """A plain estimator, under the best of a grid of parameters."""
 
-    _PLAIN: Any
-    cv: Any
-    scoring: Any
-    refit: bool | str
-    metric: Any
-    ridge: float
-    _split_columns: list[str]
+    _PLAIN: ClassVar[type[NeighborsPredictor]]
 
-    def _plain(self, **choice: Any) -> Any:
+    n_neighbors: Any = field(default=_DEFAULT_KS, kw_only=False)
+    weights: Any = ("uniform", "distance")
+    metric: Any = ("minkowski",)
+    aggregate: Any
+    cv: Any = None
+    scoring: Any = None
+    refit: bool | str = True
+    p: float | None = 2
+    metric_params: dict[str, Any] | None = None
+    ridge: float = 0.3
+
+    def _plain(self, **choice: Any) -> NeighborsPredictor:
         fixed = self.get_params(deep=False).keys() - {*_AXES, "cv", "scoring", "refit"}
         return self._PLAIN(**{name: getattr(self, name) for name in fixed} | choice)
 
-    def _score_split(
-        self,
-        model: Any,
-        rules: list[PredictParams],
-        scorings: dict[str, Any],
-        data: tuple[Any, NDArray[Any], Floats | None],
-        split: Split | None,
-    ) -> dict[str, Floats]:
-        """Fit `model` and score every rule on a split, or on each row left out in turn."""
-        learned: Any = data
-        held: Any = data
-        if split is not None:
-            learned, held = (tuple(take_rows(part, side) for part in data) for side in split)
-            if model.metric == "precomputed":
-                learned, held = (
-                    (take_rows(X.T, split[0]).T, *rest) for X, *rest in (learned, held)
-                )
-        memory = model.fit(*learned)._fitted()
-        is_possible = np.array([rule.n_neighbors for rule in rules]) <= memory.voters.n_rows - (
-            split is None
-        )
-        scores = {key: np.full(len(rules), np.nan) for key in scorings}
-        possible = [rule for rule, is_kept in zip(rules, is_possible, strict=True) if is_kept]
-        if possible:
-            queries, selves = model._queries(memory, None if split is None else held[0])
-            sweep = Sweep(model, possible, queries, selves, token=held[0])
-            for key, found in score_rules(sweep, possible, scorings, *held[1:]).items():
-                scores[key][is_possible] = found
-        return scores
+    def _checked_grid(self) -> tuple[dict[str, list[Any]], list[PredictParams]]:
+        """Give the values of each axis, and their combinations under one metric."""
+        axes = {axis: _listed(getattr(self, axis), axis) for axis in _AXES}
+        axes["n_neighbors"] = [check_count(k, "n_neighbors") for k in axes["n_neighbors"]]
+        all_params = []
+        for aggregate in axes["aggregate"]:
+            models = [self._plain(aggregate=aggregate, weights=one) for one in axes["weights"]]
+            by_weights = [model._checked_predict_params() for model in models]
+            for k, params in product(axes["n_neighbors"], by_weights):
+                all_params.append(params._replace(n_neighbors=k))
+        return axes, all_params
 
     def _deciding(self, scorings: dict[str, Any]) -> str:
         deciding = self.refit if isinstance(self.refit, str) else next(iter(scorings), "")
@@ -162,73 +205,55 @@ class GridBase(Reasoning, Estimator):
         >>> nk.KNeighborsRegressorCV([1, 2]).fit(X, y, groups=[0, 1, 0, 1]).n_splits_
         2
         """
-        axes = aggregates, metrics, ks, weightings = [
-            _listed(getattr(self, axis), axis) for axis in _AXES
-        ]
-        ks[:] = [check_count(k, "n_neighbors") for k in ks]
-        for aggregate, weights in product(aggregates, weightings):
-            self._plain(aggregate=aggregate, weights=weights)._check_parameters()
-        rules = [
-            PredictParams(k, weights, aggregate, self.ridge)
-            for aggregate, k, weights in product(aggregates, ks, weightings)
-        ]
-        is_classifier = isinstance(self, ClassifierMixin)
-        scorings = named_scorings(self.scoring, is_classifier)
+        axes, all_params = self._checked_grid()
+        scorings = named_scorings(self.scoring, is_classifier(self))
         deciding = self._deciding(scorings)
-
-        models = [self._plain(metric=metric) for metric in metrics]
-        X = X if hasattr(X, "shape") or isinstance(X, list | tuple) else np.asarray(X)
+        table = X if hasattr(X, "shape") or isinstance(X, list | tuple) else np.asarray(X)
         # A column that only says how to split is no part of the distance.
-        named = [name for name in (groups, getattr(self.cv, "time", None)) if isinstance(name, str)]
-        table, X = X, without_columns(X, named)
-        splits: list[Any] = [None]
-        is_split = not (isinstance(self.cv, LeaveOneOut | None) and groups is None)
-        if is_split:  # A fault is then reported by its row in X, and not in a fold.
-            self._plain(metric=metrics[0], algorithm="brute", recall=1.0, device="cpu").fit(
-                X, y, sample_weight
-            )
-        targets = models[0]._targets(y, count_rows(X))
-        data = (
-            X,
-            targets,
-            None if sample_weight is None else as_sample_weight(sample_weight, len(targets)),
-        )
-        if is_split:
-            splits = make_splits(self.cv, table, targets, groups, is_classifier)
+        time = self.cv.time if isinstance(self.cv, TimeSplit) else None
+        split_columns = [name for name in (groups, time) if isinstance(name, str)]
+        X = without_columns(table, split_columns)
 
-        shape = len(splits), len(aggregates), len(metrics), len(ks) * len(weightings)
-        scores = {key: np.empty(shape) for key in scorings}
-        for (place, split), (column, model) in product(enumerate(splits), enumerate(models)):
-            for key, found in self._score_split(model, rules, scorings, data, split).items():
-                scores[key][place, :, column] = found.reshape(len(aggregates), -1)
-        candidates = [dict(zip(_AXES, values, strict=True)) for values in product(*axes)]
-        results = _results(
-            candidates, {key: table.reshape(len(splits), -1) for key, table in scores.items()}
+        models = [self._plain(metric=metric) for metric in axes["metric"]]
+        leaves_one_out = isinstance(self.cv, LeaveOneOut | None) and groups is None
+        if not leaves_one_out:  # So that a bad cell is reported by its row in X, and not in a fold.
+            cheapest = SearchParams(algorithm="brute", n_jobs=self.n_jobs)
+            self._plain(metric=models[0].metric, **vars(cheapest)).fit(X, y, sample_weight)
+        y = models[0]._validate_y(y, count_rows(X))
+        data = _Data(
+            X, y, None if sample_weight is None else as_sample_weight(sample_weight, len(y))
         )
+        splits: Sequence[Split | None] = [None]
+        if not leaves_one_out:
+            splits = make_splits(self.cv, table, y, groups, is_classifier(self))
+
+        scores = _score_grid(models, all_params, len(axes["aggregate"]), scorings, data, splits)
+        candidates = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
+        results = _results(candidates, scores)
         best = int(results[f"rank_test_{deciding}"].argmin())
-        if np.isnan(results[f"mean_test_{deciding}"][best]):
+        best_score = float(results[f"mean_test_{deciding}"][best])
+        if np.isnan(best_score):
             raise ValueError(
-                f"No combination has a score, with n_samples={len(targets)}: each split needs "
-                f"{min(ks)} rows to train on, and enough held-out rows for the scoring."
+                f"No combination has a score, with n_samples={len(y)}: each split needs "
+                f"{min(axes['n_neighbors'])} rows to train on, and enough held-out rows for the "
+                "scoring."
             )
-
         fitted = {
             "cv_results_": results,
             "best_index_": best,
             "best_params_": candidates[best],
-            "best_score_": float(results[f"mean_test_{deciding}"][best]),
+            "best_score_": best_score,
             "n_splits_": len(splits),
-            "_split_columns": named,
+            "_split_columns": split_columns,
         }
+
         chosen = self._plain(**candidates[best])
         if isinstance(self.cv, TimeSplit) and self.cv.test:
             train, validation, test = self.cv.parts(table, groups)
-            rule = PredictParams(chosen.n_neighbors, chosen.weights, chosen.aggregate, self.ridge)
-            tested = self._score_split(
-                chosen, [rule], scorings, data, (np.union1d(train, validation), test)
-            )
+            split = np.union1d(train, validation), test
+            tested = _score_split(chosen, [chosen._checked_predict_params()], scorings, data, split)
             fitted["test_score_"] = float(tested[deciding][0])
-        if self.refit and not is_split:
+        if self.refit and leaves_one_out:  # That model is fitted on all the rows already.
             model = next(model for model in models if model.metric is chosen.metric)
             fitted["best_estimator_"] = model.set_params(**candidates[best])
         elif self.refit:
@@ -241,20 +266,22 @@ class GridBase(Reasoning, Estimator):
     def _rows(self, X: Any) -> Any:
         return without_columns(X, self._split_columns)
 
-    def _best(self) -> Any:
+    def _best(self) -> NeighborsPredictor:
         check_is_fitted(
             self, "best_estimator_", msg="This %(name)s is not fitted, or has refit=False."
         )
         return self.best_estimator_
 
-    def _explain(self, X: Any, output: int) -> Explanations:
+    def explain(self, X: Any, output: int = 0) -> Explanations:
+        """Explain the predictions of `best_estimator_`."""
         return self._best().explain(self._rows(X), output)
 
-    def _far_out(self, X: Any) -> NDArray[np.bool_]:
+    def far_out(self, X: Any) -> NDArray[np.bool_]:
+        """Tell which rows are far out for `best_estimator_`."""
         return self._best().far_out(self._rows(X))
 
-    def _training_data(self) -> tuple[Any, NDArray[Any]]:
-        return self._best()._training_data()
+    def _training_data(self) -> TrainingData:
+        return training_data_of(self._best())
 
     @property
     def n_features_in_(self) -> int:
@@ -272,10 +299,11 @@ class GridBase(Reasoning, Estimator):
 
     def score(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """Score `best_estimator_` by the `scoring` that chose it."""
-        best, X = self._best(), self._rows(X)
+        best = self._best()
+        X = self._rows(X)
         if self.scoring is None:
             return best.score(X, y, sample_weight)
-        scorings = named_scorings(self.scoring, isinstance(self, ClassifierMixin))
+        scorings = named_scorings(self.scoring, is_classifier(self))
         extras = {} if sample_weight is None else {"sample_weight": sample_weight}
         return check_scoring(best, scorings[self._deciding(scorings)])(best, X, y, **extras)
 
@@ -286,7 +314,8 @@ class GridBase(Reasoning, Estimator):
         return self._best().kneighbors(self._rows(X), n_neighbors, return_distance)
 
     def __sklearn_tags__(self) -> Tags:
-        tags, metrics = super().__sklearn_tags__(), _listed(self.metric, "metric")
+        tags = super().__sklearn_tags__()
+        metrics = _listed(self.metric, "metric")
         tags.target_tags.multi_output = tags.input_tags.sparse = True
         tags.input_tags.allow_nan = all(map(allows_nan, metrics))
         tags.input_tags.pairwise = tags.input_tags.positive_only = metrics == ["precomputed"]
@@ -295,7 +324,8 @@ class GridBase(Reasoning, Estimator):
 
 @stored
 @documented(grid=_PARAMETERS, fitted=_ATTRIBUTES)
-class KNeighborsClassifierCV(ClassifierMixin, GridBase, Abstaining):
+@dataclass(kw_only=True, eq=False, repr=False)
+class KNeighborsClassifierCV(ClassifierMixin, GridBase):
     """A `KNeighborsClassifier` that picks its parameters by cross-validation.
 
     One search for each metric and split scores every combination, exactly as refitting would.
@@ -303,8 +333,9 @@ class KNeighborsClassifierCV(ClassifierMixin, GridBase, Abstaining):
     Parameters
     ----------
     $grid
-    algorithm, p, metric_params, n_jobs, class_weight, tie_break, ridge, recall, device
+    p, metric_params, class_weight, tie_break, ridge
         As in `KNeighborsClassifier`.
+    $search
 
     Attributes
     ----------
@@ -322,27 +353,11 @@ class KNeighborsClassifierCV(ClassifierMixin, GridBase, Abstaining):
     _PLAIN = KNeighborsClassifier
     score = GridBase.score
 
-    def __init__(
-        self,
-        n_neighbors: Any = _DEFAULT_KS,
-        *,
-        weights: Any = ("uniform", "distance"),
-        metric: Any = ("minkowski",),
-        aggregate: Any = ("vote",),
-        cv: Any = None,
-        scoring: Any = None,
-        refit: bool | str = True,
-        algorithm: str = "auto",
-        p: float | None = 2,
-        metric_params: dict[str, Any] | None = None,
-        n_jobs: int | None = None,
-        class_weight: Any = None,
-        tie_break: str = "first",
-        ridge: float = 0.3,
-        recall: float = 1.0,
-        device: str = "cpu",
-    ) -> None:
-        self._keep_arguments(locals())
+    aggregate: Any = ("vote",)
+    class_weight: Any = None
+    tie_break: str = "first"
+
+    predict_or_abstain = predict_or_abstain
 
     @property
     def classes_(self) -> Any:
@@ -361,6 +376,7 @@ class KNeighborsClassifierCV(ClassifierMixin, GridBase, Abstaining):
 
 @stored
 @documented(grid=_PARAMETERS, fitted=_ATTRIBUTES)
+@dataclass(kw_only=True, eq=False, repr=False)
 class KNeighborsRegressorCV(RegressorMixin, GridBase):
     """A `KNeighborsRegressor` that picks its parameters by cross-validation.
 
@@ -369,8 +385,9 @@ class KNeighborsRegressorCV(RegressorMixin, GridBase):
     Parameters
     ----------
     $grid
-    algorithm, p, metric_params, n_jobs, ridge, recall, device
+    p, metric_params, ridge
         As in `KNeighborsRegressor`.
+    $search
 
     Attributes
     ----------
@@ -388,22 +405,4 @@ class KNeighborsRegressorCV(RegressorMixin, GridBase):
     _PLAIN = KNeighborsRegressor
     score = GridBase.score
 
-    def __init__(
-        self,
-        n_neighbors: Any = _DEFAULT_KS,
-        *,
-        weights: Any = ("uniform", "distance"),
-        metric: Any = ("minkowski",),
-        aggregate: Any = ("mean",),
-        cv: Any = None,
-        scoring: Any = None,
-        refit: bool | str = True,
-        algorithm: str = "auto",
-        p: float | None = 2,
-        metric_params: dict[str, Any] | None = None,
-        n_jobs: int | None = None,
-        ridge: float = 0.3,
-        recall: float = 1.0,
-        device: str = "cpu",
-    ) -> None:
-        self._keep_arguments(locals())
+    aggregate: Any = ("mean",)

@@ -12,7 +12,8 @@ from scipy.stats import binomtest
 
 from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.threads import blocks
-from nearkin.estimators.reasons import rows_at_once
+from nearkin.estimators.probabilities import rows_at_once
+from nearkin.predict.scoring import r2
 from nearkin.storage.objects import stored
 from nearkin.tables.display import brief, figure, text_table
 
@@ -77,8 +78,11 @@ def _amount_scores(
         square, size, offset, offset_square = (sums[:, 1:] / sums[:, :1]).T
         variance = offset_square - offset**2
         is_varied = variance > 1e-12 * offset_square
-        r2 = np.where(is_varied, 1 - square / np.where(is_varied, variance, 1), square == 0)
-        return {"r2": r2, "rmse": np.sqrt(square), "mae": size}
+        return {
+            "r2": r2(square, np.where(is_varied, variance, 0)),
+            "rmse": np.sqrt(square),
+            "mae": size,
+        }
 
     return sparse.csr_array(terms), finish
 

@@ -1,31 +1,44 @@
-"""Scoring every rule of a sweep: the common scores as running sums, the others by replaying."""
+"""Scoring every set of parameters of a `SharedSearch`.
 
-from collections.abc import Callable, Mapping, Sequence
+The common scores are sums over the rows, for all the parameters at once. Any other goes through
+scikit-learn's scorers.
+"""
+
+import copy
+from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from sklearn.metrics import check_scoring
+from sklearn.utils import Tags, get_tags
 
 from nearkin._utils.arrays import Floats
 from nearkin._utils.threads import balanced_blocks, run_each
-from nearkin.model_selection.sweep import PredictParams, Sweep
-from nearkin.predict.classes import distinct
-from nearkin.predict.local_linear import Surroundings
+from nearkin.estimators.predictors import NeighborsPredictor
+from nearkin.index.ties import Neighborhoods
+from nearkin.predict.all_k import predict_many
+from nearkin.predict.classes import encode_labels
+from nearkin.predict.predict import PredictParams
+from nearkin.predict.scoring import r2
+from nearkin.predict.shared_search import SharedSearch
+from nearkin.predict.training_set import TrainingSet
 
-_BLOCK_ANSWERS = 1 << 17
-_MIN_THREADED = 512
+_BLOCK_PREDICTIONS = 1 << 17
+_MIN_BLOCK_QUERIES = 512
 
-# Each score's loss for one row, from the answers and the truth.
-_CLASS_LOSSES: dict[str, Callable[[Floats, Floats], Any]] = {
-    "accuracy": lambda answers, truth: (answers == truth).all(axis=2, keepdims=True),
+# What each score averages over the rows, from the predictions and the truth.
+RowTerm = Callable[[Floats, Floats], Any]
+_CLASSIFIER_TERMS: dict[str, RowTerm] = {
+    "accuracy": lambda predicted, truth: (predicted == truth).all(axis=2, keepdims=True),
 }
-_AMOUNT_LOSSES: dict[str, Callable[[Floats, Floats], Any]] = {
+_REGRESSOR_TERMS: dict[str, RowTerm] = {
     **dict.fromkeys(
         ["r2", "neg_mean_squared_error", "neg_root_mean_squared_error"],
-        lambda answers, truth: np.square(answers - truth),
+        lambda predicted, truth: np.square(predicted - truth),
     ),
-    "neg_mean_absolute_error": lambda answers, truth: np.abs(answers - truth),
+    "neg_mean_absolute_error": lambda predicted, truth: np.abs(predicted - truth),
 }
 
 
@@ -40,73 +53,124 @@ def named_scorings(scoring: Any, is_classifier: bool) -> dict[str, Any]:
     return {"score": scoring}
 
 
-def _from_losses(name: str, means: Floats, truth: Floats, masses: Floats) -> Floats:
-    """Finish a score, from the mean loss of each rule and output."""
+def _from_means(name: str, means: Floats, truth: Floats, sample_weight: Floats) -> Floats:
+    """Finish a score, from its mean term for each set of parameters and each output."""
+    if name == "accuracy":
+        return means.mean(axis=1)
     if name == "r2":
-        centered = truth - np.average(truth, axis=0, weights=masses)
-        variances = np.average(centered**2, axis=0, weights=masses)
-        with np.errstate(divide="ignore", invalid="ignore"):
-            scores = np.where(means == 0, 1.0, np.where(variances > 0, 1 - means / variances, 0.0))
-        return scores.mean(axis=1) if len(truth) > 1 else np.full(len(means), np.nan)
+        if len(truth) < 2:
+            return np.full(len(means), np.nan)
+        centered = truth - np.average(truth, axis=0, weights=sample_weight)
+        return r2(means, np.average(centered**2, axis=0, weights=sample_weight)).mean(axis=1)
     if name == "neg_root_mean_squared_error":
         means = np.sqrt(means)
-    return means.mean(axis=1) * (1 if name == "accuracy" else -1)
+    return -means.mean(axis=1)
 
 
-def _as_answers(sweep: Sweep, y: NDArray[Any]) -> Floats:
-    """Put targets in the form of a sweep's answers; a class that it never saw is -1."""
+def _as_targets(training_set: TrainingSet, y: NDArray[Any]) -> Floats:
+    """Give y as values or class numbers, a column for each output; an unseen class is -1."""
     columns = y.reshape(len(y), -1)
-    if not sweep.memory.classes:
+    if not training_set.classes:
         return np.asarray(columns, np.float64)
-    truth = np.empty(columns.shape)
-    for output, classes in enumerate(sweep.memory.classes):
-        names, places = distinct(np.concatenate([classes.names, columns[:, output]]))
-        numbers = np.full(len(names), -1)
-        numbers[places[: len(classes.names)]] = np.arange(len(classes.names))
-        truth[:, output] = numbers[places[len(classes.names) :]]
-    return truth
+    targets = np.empty(columns.shape)
+    for output, (known, _, _) in enumerate(training_set.classes):
+        merged, positions = encode_labels(np.concatenate([known, columns[:, output]]))
+        numbers = np.full(len(merged), -1)
+        numbers[positions[: len(known)]] = np.arange(len(known))
+        targets[:, output] = numbers[positions[len(known) :]]
+    return targets
 
 
 def _summed_scores(
-    sweep: Sweep, n_rules: int, losses: dict[str, Any], y: NDArray[Any], masses: Floats
+    search: SharedSearch, terms: dict[str, RowTerm], y: NDArray[Any], sample_weight: Floats
 ) -> dict[str, Floats]:
-    truth, n_jobs = _as_answers(sweep, y), sweep.memory.snapshot.config.settings.n_jobs
+    truth = _as_targets(search.training_set, y)
     sums: dict[int, dict[str, Floats]] = {}
 
-    def add_up(around: Surroundings) -> None:
-        answers, queries = sweep.answers(around), around.neighbors.positions()
+    def add_up(found: Neighborhoods) -> None:
+        predicted = predict_many(search.batch(found), search.all_params)
+        queries = found.positions()
         sums[queries[0]] = {
-            name: np.einsum("qro,q->ro", loss(answers, truth[queries, None]), masses[queries])
-            for name, loss in losses.items()
+            name: np.einsum(
+                "qpo,q->po", term(predicted, truth[queries, None]), sample_weight[queries]
+            )
+            for name, term in terms.items()
         }
 
-    for around in sweep.search():
-        largest = max(_MIN_THREADED, _BLOCK_ANSWERS // n_rules)
-        # One thread's blocks, so that the sums do not depend on the number of threads.
-        parts = balanced_blocks(len(around.neighbors.counts), _MIN_THREADED, largest, 1)
-        run_each(add_up, [around.part(part) for part in parts], n_jobs)
-    means = {name: sum(sums[at][name] for at in sorted(sums)) / masses.sum() for name in losses}
-    return {name: _from_losses(name, means[name], truth, masses) for name in losses}
+    max_block = max(_MIN_BLOCK_QUERIES, _BLOCK_PREDICTIONS // len(search.all_params))
+    for found in search.neighborhoods():
+        # The blocks are those of one thread, so that the sums do not depend on the threads.
+        blocks = balanced_blocks(len(found.counts), _MIN_BLOCK_QUERIES, max_block, 1)
+        n_jobs = search.training_set.index.params.n_jobs
+        run_each(add_up, [found.part(block) for block in blocks], n_jobs)
+    scores = {}
+    for name in terms:
+        means = sum(sums[first][name] for first in sorted(sums)) / sample_weight.sum()
+        scores[name] = _from_means(name, means, truth, sample_weight)
+    return scores
 
 
-def score_rules(
-    sweep: Sweep,
-    rules: Sequence[PredictParams],
+class _ScorerAdapter:
+    """What a scorer gets for its estimator: `X` is predicted from the shared search.
+
+    For leave-one-out, no fitted estimator could do that. Any other use goes to a real one.
+    """
+
+    def __init__(
+        self, model: NeighborsPredictor, search: SharedSearch, params: PredictParams, X: Any
+    ) -> None:
+        self._model = model
+        self._search = search
+        self._params = params
+        self._X = X
+
+    @cached_property
+    def _estimator(self) -> NeighborsPredictor:
+        params = self._params
+        return copy.copy(self._model).set_params(
+            n_neighbors=params.n_neighbors, weights=params.weights, aggregate=params.aggregate
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._estimator, name)
+
+    def __sklearn_tags__(self) -> Tags:
+        return get_tags(self._model)
+
+    def predict(self, X: Any) -> NDArray[Any]:
+        if X is not self._X:
+            return self._estimator.predict(X)
+        return self._search.training_set.as_y(self._search.values(self._params))
+
+    def predict_proba(self, X: Any) -> Any:
+        if X is not self._X or not self._search.training_set.classes:
+            return self._estimator.predict_proba(X)
+        probabilities = self._search.probabilities(self._params)
+        return probabilities if self._search.training_set.is_2d else probabilities[0]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        return type(self._model).score(self, X, y, sample_weight)
+
+
+def score_all(
+    model: NeighborsPredictor,
+    search: SharedSearch,
     scorings: dict[str, Any],
+    X: Any,
     y: NDArray[Any],
-    masses: Floats | None,
+    sample_weight: Floats | None,
 ) -> dict[str, Floats]:
-    """Give each scoring's score for each of the sweep's rules."""
-    known = _CLASS_LOSSES if sweep.memory.classes else _AMOUNT_LOSSES
+    """Give each scoring's score under each set of parameters; `X` holds the search's queries."""
+    known = _CLASSIFIER_TERMS if search.training_set.classes else _REGRESSOR_TERMS
     if all(isinstance(name, str) and name in known for name in scorings.values()):
-        losses = {name: known[name] for name in scorings.values()}
-        weights = np.ones(len(y)) if masses is None else masses
-        scores = _summed_scores(sweep, len(rules), losses, y, weights)
+        terms = {name: known[name] for name in scorings.values()}
+        weights = np.ones(len(y)) if sample_weight is None else sample_weight
+        scores = _summed_scores(search, terms, y, weights)
         return {key: scores[name] for key, name in scorings.items()}
-    models = [sweep.replay(rule) for rule in rules]
-    extras = {} if masses is None else {"sample_weight": masses}
-    scorers = {key: check_scoring(models[0], scoring) for key, scoring in scorings.items()}
+    adapters = [_ScorerAdapter(model, search, params, X) for params in search.all_params]
+    options = {} if sample_weight is None else {"sample_weight": sample_weight}
+    scorers = {key: check_scoring(model, scoring) for key, scoring in scorings.items()}
     return {
-        key: np.array([scorer(model, sweep.token, y, **extras) for model in models], np.float64)
+        key: np.array([scorer(adapter, X, y, **options) for adapter in adapters], np.float64)
         for key, scorer in scorers.items()
     }

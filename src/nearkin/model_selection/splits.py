@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn import model_selection as splitters
 
 from nearkin._utils.arrays import Positions
-from nearkin.predict.classes import distinct
+from nearkin.predict.classes import encode_labels
 from nearkin.storage.objects import stored
 from nearkin.tables.containers import count_rows
 from nearkin.tables.dates import as_instants
@@ -32,7 +32,7 @@ def group_numbers(groups: Any, X: Any) -> Positions:
     column = values_for_rows(groups, X, "groups")
     column.refuse_gaps("every row needs a group")
     texts, places = column.cells
-    names, numbers = distinct(np.array(list(map(normalize_text, texts)), object))
+    names, numbers = encode_labels(np.array(list(map(normalize_text, texts)), object))
     if len(names) < 2:
         raise ValueError("All rows are in one group; holding a group out takes two or more.")
     return numbers[places]
@@ -148,7 +148,7 @@ def make_splits(
     """
     shuffled: dict[str, Any] = {} if seed is None else {"shuffle": True, "random_state": seed}
     if stratify and y.ndim == 1:
-        y = distinct(y)[1]
+        y = encode_labels(y)[1]
     stratify = stratify and y.ndim == 1
     if not isinstance(cv, int | float | np.number | None):
         if isinstance(groups, str):

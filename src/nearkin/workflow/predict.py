@@ -14,7 +14,9 @@ from nearkin._utils.progress import report
 from nearkin._utils.threads import blocks
 from nearkin.auto.base import AutoBase
 from nearkin.auto.estimators import AutoRegressor
-from nearkin.estimators.reasons import rows_at_once
+from nearkin.estimators.classifiers import predicts_argmax
+from nearkin.estimators.probabilities import is_unsure, rows_at_once
+from nearkin.estimators.protocols import Predictor
 from nearkin.explain.explanation import Explanation
 from nearkin.io.reading import Dialect, read_chunks, read_whole
 from nearkin.model_selection.evaluation import evaluate
@@ -36,7 +38,7 @@ class UncertaintyOptions(NamedTuple):
 def load_predictor(path: Path) -> Any:
     """Load a fitted classifier or regressor."""
     model = load(path)
-    if not hasattr(model, "explain") or not hasattr(model, "n_features_in_"):
+    if not isinstance(model, Predictor) or not hasattr(model, "n_features_in_"):
         raise ValueError(
             f"{path} holds a {type(model).__name__}, and not a fitted classifier or regressor."
         )
@@ -71,11 +73,7 @@ def _answers(model: Any, X: Any, coverage: float) -> dict[str, Any]:
             return {"prediction": predictions}
         return {f"prediction_{output}": column for output, column in enumerate(predictions.T)}
     probabilities, classes = model.predict_proba(X), model.classes_
-    labels = (
-        model.predict(X)
-        if hasattr(model, "outlier_label")
-        else classes[probabilities.argmax(axis=1)]
-    )
+    labels = classes[probabilities.argmax(axis=1)] if predicts_argmax(model) else model.predict(X)
     prediction = (
         labels
         if classes.dtype.kind in "iufb"
@@ -122,12 +120,10 @@ def predict_file(
             best = np.max(
                 [one for name, one in answers.items() if name.startswith("probability_")], axis=0
             )
-            is_unsure = (best < uncertainty.min_probability - 1e-12) | (
+            abstains = is_unsure(best, uncertainty.min_probability) | (
                 answers["far_out"] & uncertainty.on_far_out
             )
-            answers["prediction"] = compute.if_else(
-                is_unsure, None, pa.array(answers["prediction"])
-            )
+            answers["prediction"] = compute.if_else(abstains, None, pa.array(answers["prediction"]))
         yield with_columns(original, answers)
         done += original.num_rows
     report("Predicting", done, done)
