@@ -13,7 +13,7 @@ from nearkin.io.reading import Dialect, read_whole
 from nearkin.tables.cells import as_numbers
 from nearkin.tables.dates import as_dates
 from nearkin.tables.frames import as_column
-from nearkin.tables.kinds import recognise
+from nearkin.tables.kinds import infer_column_type
 from nearkin.tables.schema import Schema
 
 FRAME = customers(60)[0]
@@ -209,4 +209,4 @@ def test_a_model_remembers_how_its_dates_and_shares_were_written(tmp_path):
     ],
 )
 def test_kinds(name, values, kind):
-    assert recognise(as_column(values, name)).kind == kind
+    assert infer_column_type(as_column(values, name)).kind == kind

@@ -25,18 +25,18 @@ def check_destination(path: str | os.PathLike[str]) -> Path:
 def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     """Open a new file that takes the place of `path` only once it is whole and on disk."""
     target = check_destination(path)
-    partial = target.with_name(f".{target.name[:64]}.{secrets.token_hex(4)}.partial")
+    temporary = target.with_name(f".{target.name[:64]}.{secrets.token_hex(4)}.partial")
     try:
-        with partial.open("x+b") as file:
+        with temporary.open("x+b") as file:
             if target.exists():
-                shutil.copymode(target, partial)
+                shutil.copymode(target, temporary)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(target)
+        temporary.replace(target)
     except OSError as error:
         if error.filename is not None:
             raise
         raise OSError(f"Cannot write {path} ({error}); is its disk full?") from error
     finally:
-        partial.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

@@ -10,7 +10,7 @@ _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _BLOCK_VALUES = 1 << 16
 
 
-def scrambled(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def mix_bits(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """Mix each word's bits."""
     for _ in range(2):
         words = (words ^ words >> np.uint64(31)) * _MULTIPLIER
@@ -21,8 +21,8 @@ def content_hashes(rows: Any, seed: int = 0) -> NDArray[np.uint64]:
     """Hash dense or canonical sparse rows of any real dtype."""
 
     def terms(values: NDArray[Any], columns: NDArray[Any]) -> NDArray[np.uint64]:
-        salts = scrambled(columns.astype(np.uint64) + np.uint64((seed << 32) % 2**63 + 1))
-        return scrambled(values.astype(np.float64).view(np.uint64) + salts)
+        salts = mix_bits(columns.astype(np.uint64) + np.uint64((seed << 32) % 2**63 + 1))
+        return mix_bits(values.astype(np.float64).view(np.uint64) + salts)
 
     if sparse.issparse(rows):
         totals = np.cumsum(terms(rows.data, rows.indices))

@@ -69,15 +69,15 @@ def run_each(task: Callable[[Item], object], items: Sequence[Item], n_jobs: int 
         finally:
             pending.clear()
 
-    n_helpers = min(thread_count(n_jobs), len(items)) - 1
-    helpers = [_pool().submit(work) for _ in range(n_helpers)]
+    n_workers = min(thread_count(n_jobs), len(items)) - 1
+    workers = [_pool().submit(work) for _ in range(n_workers)]
     try:
         work()
     finally:
-        started = [helper for helper in helpers if not helper.cancel()]
+        started = [worker for worker in workers if not worker.cancel()]
         wait(started)
-    for helper in started:
-        helper.result()
+    for worker in started:
+        worker.result()
 
 
 def map_each(
@@ -102,10 +102,10 @@ def blocks(count: int, size: int) -> list[slice]:
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 
-def balanced_blocks(count: int, smallest: int, largest: int, n_jobs: int | None) -> list[slice]:
+def balanced_blocks(count: int, min_size: int, max_size: int, n_jobs: int | None) -> list[slice]:
     """Cut ``range(count)`` into equal slices, as many for each thread, within the sizes given."""
-    if count <= min(smallest, largest):
+    if count <= min(min_size, max_size):
         return blocks(count, max(count, 1))
     n_threads = thread_count(n_jobs)
-    n_blocks = -(-count // (largest * n_threads)) * n_threads
-    return blocks(count, min(largest, max(smallest, -(-count // n_blocks))))
+    n_blocks = -(-count // (max_size * n_threads)) * n_threads
+    return blocks(count, min(max_size, max(min_size, -(-count // n_blocks))))

@@ -3,12 +3,12 @@
 import signal
 import sys
 
-_MISTAKE, _INTERRUPTED = 2, 130
+_USAGE_ERROR, _INTERRUPTED = 2, 130
 
 
 def _fail(message: object) -> int:
     print("nearkin:", *str(message).split(), file=sys.stderr)
-    return _MISTAKE
+    return _USAGE_ERROR
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -17,16 +17,16 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-_IS_CLASSES = {"auto": None, "classification": True, "regression": False}
-_CHOICES = "Settling what is otherwise chosen"
+_IS_CLASSIFICATION = {"auto": None, "classification": True, "regression": False}
+_OVERRIDES_PANEL = "Settling what is otherwise chosen"
 
 
 def _examples(*lines: str) -> str:
     return "\n\n".join(["Examples:", *(f"  nearkin {line}" for line in lines)])
 
 
-def _print_version(is_asked: bool) -> None:
-    if is_asked:
+def _print_version(requested: bool) -> None:
+    if requested:
         print(f"nearkin {nearkin.__version__}")
         raise typer.Exit
 
@@ -70,11 +70,11 @@ def _fit(
         )
         return
     if credit:
-        display.say(credit, "dim")
+        display.print_line(credit, "dim")
     display.print_fit(fitted)
     for name, path in ("model", out), ("report", report):
         if path is not None:
-            display.say(f"Saved the {name} to {path}.")
+            display.print_line(f"Saved the {name} to {path}.")
 
 
 @app.command(epilog=_examples("demo", "demo --report penguins.html"))
@@ -98,7 +98,7 @@ def demo(
         "fit visits.parquet --target outcome --group patient --ignore notes -k 15",
     )
 )
-@options.reads_files
+@options.with_dialect_options
 def fit(
     data: options.Data,
     target: Annotated[str, Option(metavar="COL", help="The column to predict.")],
@@ -128,17 +128,21 @@ def fit(
     ] = None,
     k: Annotated[
         int | None,
-        Option("-k", "--k", min=1, help="The number of neighbours.", rich_help_panel=_CHOICES),
+        Option(
+            "-k", "--k", min=1, help="The number of neighbours.", rich_help_panel=_OVERRIDES_PANEL
+        ),
     ] = None,
     metric: Annotated[
         str | None,
-        Option(help="euclidean, manhattan, chebyshev or cosine.", rich_help_panel=_CHOICES),
+        Option(help="euclidean, manhattan, chebyshev or cosine.", rich_help_panel=_OVERRIDES_PANEL),
     ] = None,
     weights: Annotated[
-        str | None, Option(help="Such as uniform, distance or tricube.", rich_help_panel=_CHOICES)
+        str | None,
+        Option(help="Such as uniform, distance or tricube.", rich_help_panel=_OVERRIDES_PANEL),
     ] = None,
     aggregate: Annotated[
-        str | None, Option(help="vote, mean, median, mode or linear.", rich_help_panel=_CHOICES)
+        str | None,
+        Option(help="vote, mean, median, mode or linear.", rich_help_panel=_OVERRIDES_PANEL),
     ] = None,
     as_json: options.Json = False,
     *,
@@ -149,7 +153,7 @@ def fit(
     from nearkin.workflow.fitting import Job
 
     arguments = {
-        "kinds": options.kinds_of(ignore, kind),
+        "kinds": options.parse_kinds(ignore, kind),
         "n_neighbors": k,
         "metric": metric,
         "weights": weights,
@@ -159,7 +163,7 @@ def fit(
     for_classes = {"class_weight": balanced and "balanced", "edit": edit, "condense": condense}
     job = Job(
         target,
-        _IS_CLASSES[task],
+        _IS_CLASSIFICATION[task],
         time,
         group,
         arguments,
@@ -175,7 +179,7 @@ def fit(
         "predict sales.nk next.xlsx --out forecast.xlsx --coverage 0.8",
     )
 )
-@options.reads_files
+@options.with_dialect_options
 def predict(
     model: options.Model,
     data: options.Data,
@@ -212,11 +216,13 @@ def predict(
         display.print_written(n_rows, out, as_json)
         return
     check_output(out, model, data)
-    display.deliver(predict_file(load_predictor(model), data, dialect, uncertainty), out, as_json)
+    display.write_rows(
+        predict_file(load_predictor(model), data, dialect, uncertainty), out, as_json
+    )
 
 
 @app.command(epilog=_examples("explain credit.nk applicants.csv --row 3"))
-@options.reads_files
+@options.with_dialect_options
 def explain(
     model: options.Model,
     data: options.Data,
@@ -229,17 +235,17 @@ def explain(
     from nearkin.cli import display
     from nearkin.workflow.predict import explain_row, load_predictor
 
-    why = explain_row(load_predictor(model), data, dialect, row)
+    explanation = explain_row(load_predictor(model), data, dialect, row)
     if as_json:
-        display.print_json(why.to_dict())
+        display.print_json(explanation.to_dict())
     else:
-        display.print_explanation(why)
+        display.print_explanation(explanation)
 
 
 @app.command(
     epilog=_examples("diagnose credit.csv --target Status", "diagnose vectors.npy --metric cosine")
 )
-@options.reads_files
+@options.with_dialect_options
 def diagnose(
     data: options.Data,
     target: Annotated[
@@ -259,7 +265,12 @@ def diagnose(
 
     with display.progress():
         diagnosis = diagnose_file(
-            data, dialect, target, _IS_CLASSES[task], options.kinds_of(ignore, kind), metric
+            data,
+            dialect,
+            target,
+            _IS_CLASSIFICATION[task],
+            options.parse_kinds(ignore, kind),
+            metric,
         )
     if as_json:
         display.print_json(diagnosis.to_dict())
@@ -268,7 +279,7 @@ def diagnose(
 
 
 @app.command(epilog=_examples("evaluate credit.nk last_month.csv"))
-@options.reads_files
+@options.with_dialect_options
 def evaluate(
     model: options.Model,
     data: options.Data,
@@ -299,7 +310,7 @@ def evaluate(
         "neighbors vectors.npy queries.npy -k 10 --metric cosine --out found.parquet",
     )
 )
-@options.reads_files
+@options.with_dialect_options
 def neighbors(
     data: options.Data,
     queries: Annotated[
@@ -324,11 +335,13 @@ def neighbors(
 
     check_output(out, data, queries)
     with display.progress():
-        matcher = matcher_for(data, dialect, metric, options.kinds_of(ignore, kind))
-    display.deliver(matcher.nearest(queries, k), out, as_json)
-    left_out = "".join(f"; left out {name} ({why})" for name, why in matcher.left_out.items())
-    display.say(
+        matcher = matcher_for(data, dialect, metric, options.parse_kinds(ignore, kind))
+    display.write_rows(matcher.nearest(queries, k), out, as_json)
+    left_out = "".join(
+        f"; left out {name} ({explanation})" for name, explanation in matcher.left_out.items()
+    )
+    display.print_line(
         f"By {matcher.metric} distance on {len(matcher.used)} columns{left_out}.",
         "dim",
-        to_errors=True,
+        to_stderr=True,
     )

@@ -12,14 +12,14 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
 from rich.table import Table
 from rich.text import Text
 
-from nearkin._utils.progress import listening
+from nearkin._utils.progress import progress_listener
 from nearkin.diagnostics.verdict import Diagnosis, comparison
 from nearkin.explain.explanation import Explanation
 from nearkin.io import writing
 from nearkin.model_selection.result import Evaluation
 from nearkin.tables.display import brief, printable
 
-_MAX_COLUMNS, _MAX_CLASSES, _MAX_CONFUSED, _MAX_ROWS = 40, 20, 8, 10
+_MAX_COLUMNS, _MAX_CLASSES, _MAX_CONFUSION_CLASSES, _MAX_ROWS = 40, 20, 8, 10
 
 
 def _text(value: Any) -> Text:
@@ -27,9 +27,9 @@ def _text(value: Any) -> Text:
     return Text(printable(str(value)))
 
 
-def say(line: str = "", style: str = "", to_errors: bool = False) -> None:
+def print_line(line: str = "", style: str = "", to_stderr: bool = False) -> None:
     """Print a line."""
-    console = Console(stderr=to_errors)
+    console = Console(stderr=to_stderr)
     console.print(_encodable(_text(line), console), style=style, soft_wrap=True)
 
 
@@ -44,22 +44,22 @@ def _print_table(title: str, lines: list[list[Any]]) -> None:
         table.add_column(cell, overflow="fold")
     for row in rows:
         table.add_row(*row)
-    say()
-    say(title, "bold")
+    print_line()
+    print_line(title, "bold")
     console.width = console.width if console.is_terminal else 200
     console.print(table)
 
 
 def print_json(value: Any) -> None:
     """Print one strict JSON document."""
-    print(json.dumps(writing.plain_json(value), indent=2))
+    print(json.dumps(writing.to_json_value(value), indent=2))
 
 
 @contextlib.contextmanager
-def progress(is_wanted: bool = True) -> Iterator[None]:
+def progress(enabled: bool = True) -> Iterator[None]:
     """Show a bar for each running job, if standard error is a terminal."""
     columns = SpinnerColumn(), TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
-    is_shown, tasks = is_wanted and sys.stderr.isatty(), dict[str, TaskID]()
+    is_shown, tasks = enabled and sys.stderr.isatty(), dict[str, TaskID]()
     bars = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
 
     def show(job: str, done: int, total: int | None) -> None:
@@ -73,11 +73,11 @@ def progress(is_wanted: bool = True) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if is_shown:
             stack.enter_context(bars)
-            stack.enter_context(listening(show))
+            stack.enter_context(progress_listener(show))
         yield
 
 
-def deliver(tables: Iterable[Any], out: Path | None, as_json: bool) -> None:
+def write_rows(tables: Iterable[Any], out: Path | None, as_json: bool) -> None:
     """Write rows to a file, or else to standard output."""
     with progress(out is not None or not sys.stdout.isatty()):
         if out is None:
@@ -95,7 +95,7 @@ def print_written(n_rows: int, out: Path | None, as_json: bool) -> None:
     if as_json:
         print_json({"rows": n_rows, "file": out})
     else:
-        say(f"Wrote {n_rows:,} rows to {out}.")
+        print_line(f"Wrote {n_rows:,} rows to {out}.")
 
 
 def print_evaluation(evaluation: Evaluation) -> None:
@@ -111,13 +111,13 @@ def print_evaluation(evaluation: Evaluation) -> None:
         if n_classes > _MAX_CLASSES
         else "By class"
     )
-    _print_table(title, evaluation.class_table(_MAX_CLASSES, n_classes <= _MAX_CONFUSED))
+    _print_table(title, evaluation.class_table(_MAX_CLASSES, n_classes <= _MAX_CONFUSION_CLASSES))
 
 
 def print_unlabeled(count: int) -> None:
     """Say how many rows were left out."""
     if count:
-        say(f"Left out {count:,} {'row' if count == 1 else 'rows'} with no target.")
+        print_line(f"Left out {count:,} {'row' if count == 1 else 'rows'} with no target.")
 
 
 def print_fit(fitted: Any) -> None:
@@ -125,7 +125,7 @@ def print_fit(fitted: Any) -> None:
     summary, classes = fitted.to_dict(), fitted.evaluation.classes
     kind = "an amount" if classes is None else f"one of {len(classes):,} classes"
     kept = f", and kept {summary['rows_kept']:,} of them" * (summary["rows_kept"] < summary["rows"])
-    say(f"Learned {summary['target']}, as {kind}, from {summary['rows']:,} rows{kept}.")
+    print_line(f"Learned {summary['target']}, as {kind}, from {summary['rows']:,} rows{kept}.")
     print_unlabeled(summary["rows_without_target"])
     shown, n_columns = fitted.leading_columns(_MAX_COLUMNS), len(summary["columns"])
     lines = [
@@ -141,15 +141,15 @@ def print_fit(fitted: Any) -> None:
     _print_table(f"Columns{more}", [["name", "read as", "weight", ""], *lines])
     _print_table("Neighbour models", fitted.model_table())
     print_evaluation(fitted.evaluation)
-    say()
-    say(" ".join(comparison(fitted.evaluation)))
+    print_line()
+    print_line(" ".join(comparison(fitted.evaluation)))
 
 
-def print_explanation(why: Explanation) -> None:
+def print_explanation(explanation: Explanation) -> None:
     """Print the rows behind a prediction; in two tables, so that they fit a terminal."""
-    say(" ".join(why.sentences()))
-    lines = why.table()
-    cut = lines[0].index("differs most in", 4) if why.voter == "row" else len(lines[0])
+    print_line(" ".join(explanation.sentences()))
+    lines = explanation.table()
+    cut = lines[0].index("differs most in", 4) if explanation.voter == "row" else len(lines[0])
     _print_table("Neighbours", [line[:4] + line[cut:] for line in lines if line[0] != "query"])
     if cut > 4:
         _print_table(
@@ -160,7 +160,7 @@ def print_explanation(why: Explanation) -> None:
 
 def print_diagnosis(diagnosis: Diagnosis) -> None:
     """Print the verdict, the figures behind it, and the oddest rows."""
-    say(" ".join(diagnosis.verdict))
+    print_line(" ".join(diagnosis.verdict))
     _print_table(
         "Standardised columns, before any weighting", [["", "here", ""], *diagnosis.table()]
     )
@@ -177,5 +177,5 @@ def print_diagnosis(diagnosis: Diagnosis) -> None:
             [["row", "is", "neighbours say"], *map(list, lines)],
         )
     if len(outliers := diagnosis.outliers.rows[:_MAX_ROWS]):
-        say()
-        say(f"The most outlying rows: {', '.join(map(str, outliers))}.")
+        print_line()
+        print_line(f"The most outlying rows: {', '.join(map(str, outliers))}.")

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-_FILE = "Reading the file (only needed if nearkin asks)"
+_FILE_PANEL = "Reading the file (only needed if nearkin asks)"
 
 Data = Annotated[
     Path, Argument(help="A CSV, TSV, xlsx, Parquet, JSON Lines or .npy file.", metavar="DATA")
@@ -37,46 +37,48 @@ Task = Annotated[
     Literal["auto", "classification", "regression"],
     Option(help="By default, words and up to 12 whole numbers are classes."),
 ]
-_DIALECT = {
+_DIALECT_OPTIONS = {
     "encoding": Annotated[
-        str | None, Option(help="Such as cp1251 or shift_jis.", rich_help_panel=_FILE)
+        str | None, Option(help="Such as cp1251 or shift_jis.", rich_help_panel=_FILE_PANEL)
     ],
     "delimiter": Annotated[
-        str | None, Option(help="One character, or tab.", rich_help_panel=_FILE)
+        str | None, Option(help="One character, or tab.", rich_help_panel=_FILE_PANEL)
     ],
     "decimal": Annotated[
-        Literal[".", ","] | None, Option(help="The decimal mark.", rich_help_panel=_FILE)
+        Literal[".", ","] | None, Option(help="The decimal mark.", rich_help_panel=_FILE_PANEL)
     ],
     "day_first": Annotated[
         bool | None,
-        Option("--day-first/--month-first", help="How to read 01/02/2024.", rich_help_panel=_FILE),
+        Option(
+            "--day-first/--month-first", help="How to read 01/02/2024.", rich_help_panel=_FILE_PANEL
+        ),
     ],
     "sheet": Annotated[
-        str | None, Option(help="The name of a workbook's sheet.", rich_help_panel=_FILE)
+        str | None, Option(help="The name of a workbook's sheet.", rich_help_panel=_FILE_PANEL)
     ],
 }
 
 
-def reads_files(command: Callable[..., None]) -> Callable[..., None]:
+def with_dialect_options(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command the options of a file, which it gets as its last argument, `dialect`."""
 
     @wraps(command)
     def run(**arguments: Any) -> None:
         from nearkin.io.reading import Dialect
 
-        dialect = Dialect(**{name: arguments.pop(name) for name in _DIALECT}).checked()
+        dialect = Dialect(**{name: arguments.pop(name) for name in _DIALECT_OPTIONS}).checked()
         command(**arguments, dialect=dialect)
 
     *parameters, _ = signature(command).parameters.values()
     parameters += [
         Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=option)
-        for name, option in _DIALECT.items()
+        for name, option in _DIALECT_OPTIONS.items()
     ]
     run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
     return run
 
 
-def kinds_of(ignored: list[str] | None, pairs: list[str] | None) -> dict[str, str]:
+def parse_kinds(ignored: list[str] | None, pairs: list[str] | None) -> dict[str, str]:
     """Join ``--ignore`` and ``--kind``."""
     kinds = dict.fromkeys(ignored or [], "ignore")
     for pair in pairs or []:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, islice
 from typing import NamedTuple
 
-from nearkin.tables.cells import is_gap, read_number
+from nearkin.tables.cells import is_missing, parse_number
 from nearkin.tables.frames import name_key
 
 Record = tuple[int, list[str]]  # A row's number, as a spreadsheet shows it, and its cells.
@@ -24,20 +24,20 @@ class Grid(NamedTuple):
 
 
 def _is_value(cell: str) -> bool:
-    return is_gap(cell) or any(read_number(cell, mark) is not None for mark in ".,")
+    return is_missing(cell) or any(parse_number(cell, mark) is not None for mark in ".,")
 
 
-def _filled(cells: list[str]) -> list[str]:
+def _non_empty(cells: list[str]) -> list[str]:
     return [cell for cell in cells if cell.strip()]
 
 
-def _header_place(head: list[Record], expected: Collection[str]) -> int:
+def _header_position(head: list[Record], expected: Collection[str]) -> int:
     """Skip titles: take the row with the most expected names, or the first well-filled one."""
     keys, candidates = (
         set(map(name_key, expected)),
-        [_filled(cells) for _, cells in head[:_MAX_TITLE_ROWS]],
+        [_non_empty(cells) for _, cells in head[:_MAX_TITLE_ROWS]],
     )
-    width = max(len(_filled(cells)) for _, cells in head)
+    width = max(len(_non_empty(cells)) for _, cells in head)
     fits = [(len(keys.intersection(map(name_key, cells))), len(cells)) for cells in candidates]
     if max(fits)[0] and 2 * max(fits)[1] > width:
         return fits.index(max(fits))
@@ -52,12 +52,12 @@ def _rows(records: Iterable[Record], kept: list[int], width: int, source: str) -
     for number, cells in records:
         if len(cells) != width or dropped:
             cells = cells + [""] * (width - len(cells))
-            for extra in _filled(cells[width:] + [cells[place] for place in dropped])[:1]:
+            for extra in _non_empty(cells[width:] + [cells[position] for position in dropped])[:1]:
                 raise ValueError(
                     f"Row {number} of {source} has {extra!r} where the header has no column; a "
                     "cell that holds the delimiter needs quotes around it."
                 )
-            cells = [cells[place] for place in kept]
+            cells = [cells[position] for position in kept]
         yield number, cells
 
 
@@ -68,16 +68,16 @@ def find_grid(records: Iterable[Record], expected: Collection[str], source: str)
     head = list(islice(records, HEAD_RECORDS))
     if not head:
         raise ValueError(f"{source} is empty.")
-    place = _header_place(head, expected)
-    header = [cell.strip() for cell in head[place][1]]
+    position = _header_position(head, expected)
+    header = [cell.strip() for cell in head[position][1]]
     is_expected = set(map(name_key, header)) & set(map(name_key, expected))
     has_names = bool(is_expected) or not all(map(_is_value, header))
     # A header that comes again, where files were joined, is no row.
-    skipped = [head[place][1]] * has_names + [[""]] * (len(header) > 1)
-    head = [record for record in head[place + has_names :] if record[1] not in skipped]
+    skipped = [head[position][1]] * has_names + [[""]] * (len(header) > 1)
+    head = [record for record in head[position + has_names :] if record[1] not in skipped]
     records = (record for record in records if record[1] not in skipped)
     if len(head) > 1 and all(
-        len(_filled(cells)) == len(cells) == len(header) + 1 for _, cells in head
+        len(_non_empty(cells)) == len(cells) == len(header) + 1 for _, cells in head
     ):
         header = (
             ["", *header] if len({cells[0] for _, cells in head}) == len(head) else header
@@ -86,11 +86,11 @@ def find_grid(records: Iterable[Record], expected: Collection[str], source: str)
     kept = [
         at
         for at, name in enumerate(header)
-        if name or any(_filled(cells[at : at + 1]) for _, cells in head)
+        if name or any(_non_empty(cells[at : at + 1]) for _, cells in head)
     ]
     names = [
-        (header[at] or f"unnamed {place + 1}") if has_names else f"x{place}"
-        for place, at in enumerate(kept)
+        (header[at] or f"unnamed {position + 1}") if has_names else f"x{position}"
+        for position, at in enumerate(kept)
     ]
     if len(set(names)) < len(names):
         twice = next(name for name in names if names.count(name) > 1)

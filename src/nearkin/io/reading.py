@@ -19,17 +19,17 @@ import python_calamine
 from pyarrow import parquet
 
 from nearkin.io.header import Grid, Record, find_grid
-from nearkin.tables.cells import decimal_clues
-from nearkin.tables.dates import day_first_clues
+from nearkin.tables.cells import count_decimal_marks
+from nearkin.tables.dates import date_order_examples
 from nearkin.tables.frames import ParseHints, Table, as_table, name_key, to_text
 
 _SAMPLE_BYTES = 1 << 16
 _CHUNK_ROWS, _CHUNK_CELLS = 20_000, 1 << 21
 _TEXT_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
-_ANY_MESS = 100.0  # A table of prices looks nothing like prose.
+_MAX_MESS_RATIO = 100.0  # A table of prices looks nothing like prose.
 _DELIMITERS = [",", ";", "\t", "|"]
 _HEADER_LINES = 50
-_MAX_CELL = 1 << 30
+_MAX_CELL_LENGTH = 1 << 30
 
 
 class Dialect(NamedTuple):
@@ -67,22 +67,24 @@ def _chunk_rows(n_columns: int) -> int:
     return max(1, min(_CHUNK_ROWS, _CHUNK_CELLS // max(n_columns, 1)))
 
 
-def _chunk(original: Any, numbers: Iterable[int], has_names: bool = True, **facts: Any) -> Chunk:
+def _chunk(original: Any, numbers: Iterable[int], has_names: bool = True, **fields: Any) -> Chunk:
     row_numbers = np.fromiter(numbers, np.int64)
-    columns = [replace(one, row_numbers=row_numbers, **facts) for one in as_table(original).columns]
+    columns = [
+        replace(one, row_numbers=row_numbers, **fields) for one in as_table(original).columns
+    ]
     return Chunk(original, Table(columns, has_names))
 
 
-def _grid_chunks(grid: Grid, dialect: Dialect, spelling: ParseHints) -> Iterator[Chunk]:
-    day_first = spelling.day_first if dialect.day_first is None else dialect.day_first
-    spelling = ParseHints(dialect.decimal or spelling.decimal, day_first)
+def _grid_chunks(grid: Grid, dialect: Dialect, hints: ParseHints) -> Iterator[Chunk]:
+    day_first = hints.day_first if dialect.day_first is None else dialect.day_first
+    hints = ParseHints(dialect.decimal or hints.decimal, day_first)
     is_first = True
     while (rows := list(islice(grid.rows, _chunk_rows(len(grid.names))))) or is_first:
         columns = (
             zip(*(cells for _, cells in rows), strict=True) if rows else [[]] * len(grid.names)
         )
         original = pa.table([pa.array(cells, pa.string()) for cells in columns], grid.names)
-        yield _chunk(original, (number for number, _ in rows), grid.has_names, spelling=spelling)
+        yield _chunk(original, (number for number, _ in rows), grid.has_names, hints=hints)
         is_first = False
 
 
@@ -92,7 +94,7 @@ def _encoding(path: Path) -> str:
         sample = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
     sample += b"\0" * (len(sample) % 2 and b"\0" in sample)
     best = charset_normalizer.from_bytes(
-        sample, threshold=_ANY_MESS, cp_isolation=_TEXT_ENCODINGS
+        sample, threshold=_MAX_MESS_RATIO, cp_isolation=_TEXT_ENCODINGS
     ).best()
     if best is None:
         raise ValueError(
@@ -102,7 +104,7 @@ def _encoding(path: Path) -> str:
 
 
 def _text_records(lines: Iterable[str], delimiter: str, path: Path) -> Iterator[Record]:
-    csv.field_size_limit(_MAX_CELL)
+    csv.field_size_limit(_MAX_CELL_LENGTH)
     reader, number = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True), 0
     try:
         for number, cells in enumerate(reader, 1):
@@ -148,7 +150,7 @@ def _read_delimited(path: Path, dialect: Dialect, expected: Collection[str]) -> 
         grid = find_grid(_text_records(file, delimiter, path), expected, str(path))
         cells = {cell for _, cells in grid.head for cell in cells}
         yield from _grid_chunks(
-            grid, dialect, spelling_of(cells, "." if delimiter == "," else None)
+            grid, dialect, infer_hints(cells, "." if delimiter == "," else None)
         )
 
 
@@ -214,7 +216,7 @@ def _read_json_lines(path: Path, dialect: Dialect, expected: Collection[str]) ->
             )
     if not types:
         raise ValueError(f"{path} is empty.")
-    records, spelling = (
+    records, hints = (
         _json_records(path, encoding),
         ParseHints(dialect.decimal or ".", dialect.day_first),
     )
@@ -223,7 +225,7 @@ def _read_json_lines(path: Path, dialect: Dialect, expected: Collection[str]) ->
             name: _json_column([row.get(name) for _, row in rows], kinds)
             for name, kinds in types.items()
         }
-        yield _chunk(pa.table(columns), (number for number, _ in rows), spelling=spelling)
+        yield _chunk(pa.table(columns), (number for number, _ in rows), hints=hints)
 
 
 def _read_parquet(path: Path, dialect: Dialect, expected: Collection[str]) -> Iterator[Chunk]:
@@ -231,8 +233,8 @@ def _read_parquet(path: Path, dialect: Dialect, expected: Collection[str]) -> It
         file, first = parquet.ParquetFile(stream), 1
         batches = file.iter_batches(_chunk_rows(len(file.schema_arrow)))
         for batch in batches if file.metadata.num_rows else [file.schema_arrow.empty_table()]:
-            spelling = ParseHints(dialect.decimal or ".", dialect.day_first)
-            yield _chunk(pa.table(batch), range(first, first + batch.num_rows), spelling=spelling)
+            hints = ParseHints(dialect.decimal or ".", dialect.day_first)
+            yield _chunk(pa.table(batch), range(first, first + batch.num_rows), hints=hints)
             first += batch.num_rows
 
 
@@ -287,12 +289,12 @@ def read_whole(path: Path, dialect: Dialect, expected: Collection[str] = ()) -> 
         originals.append(original)
         parts.append(table.columns[0])
     numbers = np.concatenate([np.asarray(part.row_numbers) for part in parts])
-    return _chunk(pa.concat_tables(originals), numbers, table.has_names, spelling=parts[0].spelling)
+    return _chunk(pa.concat_tables(originals), numbers, table.has_names, hints=parts[0].hints)
 
 
-def spelling_of(texts: Iterable[str], default_decimal: str | None) -> ParseHints:
+def infer_hints(texts: Iterable[str], default_decimal: str | None) -> ParseHints:
     """Give the conventions that all the telling cells of a file agree on."""
     texts = [text.strip() for text in texts]
-    marks, orders = list(decimal_clues(texts)), list(day_first_clues(texts))
+    marks, orders = list(count_decimal_marks(texts)), list(date_order_examples(texts))
     decimal = marks[0] if len(marks) == 1 else default_decimal
     return ParseHints(decimal, orders[0] if len(orders) == 1 else None)

@@ -28,7 +28,7 @@ _SHEET_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,14})(?:\.[0-9]+)?")
 _SHEET_DATE = re.compile(
     r"(?:19|2[0-9])[0-9]{2}-[0-9]{2}-[0-9]{2}(?:[T ][0-9]{2}:[0-9]{2}:[0-9]{2})?"
 )
-_WIDEST_COLUMN = 40
+_MAX_COLUMN_WIDTH = 40
 _SHEET_ROWS, _SHEET_COLUMNS, _SHEET_CHARACTERS = 1 << 20, 1 << 14, 32767
 
 
@@ -43,7 +43,7 @@ def _records(tables: Iterable[Any]) -> Iterator[Iterable[Any]]:
         yield from zip(*columns, strict=True)
 
 
-def _as_text(value: Any) -> str:
+def _escaped_text(value: Any) -> str:
     text = to_text(value)
     return "'" + text if _FORMULA.match(text) else text
 
@@ -53,18 +53,18 @@ def write_delimited(tables: Iterable[Any], file: IO[bytes], delimiter: str = ","
     text = io.TextIOWrapper(file, "utf-8", newline="")
     try:
         csv.writer(text, delimiter=delimiter).writerows(
-            map(_as_text, record) for record in _records(tables)
+            map(_escaped_text, record) for record in _records(tables)
         )
     finally:
         text.detach()
 
 
-def plain_json(value: Any) -> Any:
+def to_json_value(value: Any) -> Any:
     """Give a value that strict JSON can hold: NaN and infinity become null, and dates text."""
     if isinstance(value, dict):
-        return {str(key): plain_json(item) for key, item in value.items()}
+        return {str(key): to_json_value(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(plain_json, value))
+        return list(map(to_json_value, value))
     value = (
         value.item() if hasattr(value, "item") and not isinstance(value, np.datetime64) else value
     )
@@ -77,7 +77,7 @@ def write_json_lines(tables: Iterable[Any], file: IO[bytes]) -> None:
     """Write an object for each row."""
     for table in tables:
         for row in table.to_pylist():
-            file.write(json.dumps(plain_json(row), ensure_ascii=False).encode() + b"\n")
+            file.write(json.dumps(to_json_value(row), ensure_ascii=False).encode() + b"\n")
 
 
 def _write_parquet(tables: Iterable[Any], file: IO[bytes]) -> None:
@@ -114,7 +114,7 @@ def _write_workbook(tables: Iterable[Any], file: IO[bytes]) -> None:
                         f"{_SHEET_CHARACTERS:,} characters; write .csv or .parquet instead."
                     )
                 if row < 2:  # A date that does not fit its column shows as ####.
-                    widths[column] = max(widths.get(column, 10), min(len(text), _WIDEST_COLUMN))
+                    widths[column] = max(widths.get(column, 10), min(len(text), _MAX_COLUMN_WIDTH))
                     sheet.set_column(column, column, widths[column] + 2)
                 if isinstance(value, bool):
                     sheet.write_boolean(row, column, value)

@@ -72,11 +72,11 @@ class Metric(_Parameters):
         """Give what one column contributes."""
         raise NotImplementedError
 
-    def fold(self, total: Lanes, term: Lanes) -> Lanes:
+    def accumulate(self, total: Lanes, term: Lanes) -> Lanes:
         """Take one more term into a total."""
         return total + term
 
-    def finish(self, total: float, rows: Rows, row: int, queries: Queries, query: int) -> float:
+    def finalize(self, total: float, rows: Rows, row: int, queries: Queries, query: int) -> float:
         """Turn a pair's total into its distance."""
         return total
 
@@ -84,15 +84,15 @@ class Metric(_Parameters):
         """Measure one pair."""
         total = 0.0
         for column in range(rows.shape[1]):
-            total = self.fold(
+            total = self.accumulate(
                 total, self.term(np.float64(rows[row, column]), queries[query, column])
             )
-        return self.finish(total, rows, row, queries, query)
+        return self.finalize(total, rows, row, queries, query)
 
     def measure(self, rows: Rows, queries: Queries, pairs: Pairs, count: int) -> None:
         """Measure the first `count` of `pairs`."""
-        for spare in range(count, count + PAIRS_AT_ONCE):  # Spare lanes repeat a real pair.
-            pairs.rows[spare], pairs.queries[spare] = pairs.rows[0], pairs.queries[0]
+        for padding in range(count, count + PAIRS_AT_ONCE):  # Spare lanes repeat a real pair.
+            pairs.rows[padding], pairs.queries[padding] = pairs.rows[0], pairs.queries[0]
         for first in range(0, count, PAIRS_AT_ONCE):
             self.measure_lanes(rows, queries, pairs, first, minimum(first + PAIRS_AT_ONCE, count))
 
@@ -106,22 +106,22 @@ class Metric(_Parameters):
         for column in range(0, rows.shape[1], PAIRS_AT_ONCE):
             left = convert(load_square(rows, row_lanes, column), np.float64)
             for terms in columns_of(self.term(left, load_square(queries, query_lanes, column))):
-                totals = self.fold(totals, terms)
+                totals = self.accumulate(totals, terms)
         for pair in range(first, stop):
             row, query = pairs.rows[pair], pairs.queries[pair]
-            pairs.distances[pair] = self.finish(
+            pairs.distances[pair] = self.finalize(
                 lane(totals, pair - first), rows, row, queries, query
             )
 
     def screen(self, total: Lanes, left: Lanes, right: Lanes) -> Lanes:
         """Take one more column into a screen."""
-        return self.fold(total, self.term(left, right))
+        return self.accumulate(total, self.term(left, right))
 
     def from_screen(
         self, total: float, rows: Rows, row: int, queries: Queries, query: int
     ) -> float:
         """Give the distance of a pair that was screened in float64, first column to last."""
-        return self.finish(total, rows, row, queries, query)
+        return self.finalize(total, rows, row, queries, query)
 
     def reach(self, distance: float, n_columns: int) -> float:
         """Give the largest p-norm of a pair that is reported at `distance`, to a relative error."""
@@ -131,13 +131,13 @@ class Metric(_Parameters):
         """Bound the screen of a pair within `reach` whose differences are each off by `slack`."""
         raise NotImplementedError
 
-    def rounding(self, n_columns: int, precision: Precision) -> float:
+    def error_factor(self, n_columns: int, precision: Precision) -> float:
         """Give a factor that covers the relative error of a screen and of a measurement."""
         return 1.0 + 4.0 * (n_columns + 8) * precision.unit
 
 
 @record
-class OneByOne(Metric):
+class ScalarMetric(Metric):
     """A metric with no vector form, whose `distance` measures each pair."""
 
     __slots__ = ()

@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from nearkin.metrics.base import Metric, OneByOne, Queries, Rows
+from nearkin.metrics.base import Metric, Queries, Rows, ScalarMetric
 from nearkin.metrics.space import Space
 from nearkin.simd.compiler import record
 from nearkin.simd.lanes import Lanes, where
 
 
 @record
-class SetMetric(OneByOne):
+class SetMetric(ScalarMetric):
     """A ratio of counts, in which 0 / 0 is 0."""
 
     __slots__ = ()
@@ -24,8 +24,8 @@ class SetMetric(OneByOne):
 
     def from_counts(self, both: float, left: float, right: float, n_columns: float) -> float:
         """Give the distance of a pair from its counts."""
-        above, below = self.ratio(both, left, right, n_columns)
-        return float(above / below) if above else 0.0
+        numerator, denominator = self.ratio(both, left, right, n_columns)
+        return float(numerator / denominator) if numerator else 0.0
 
     def distance(self, rows: Rows, row: int, queries: Queries, query: int) -> float:
         both = left = right = 0
@@ -119,7 +119,7 @@ class Hamming(Metric):
     def term(self, left: Lanes, right: Lanes) -> Lanes:
         return where(left == right, left * 0.0, 1.0)
 
-    def finish(self, total: float, rows: Rows, row: int, queries: Queries, query: int) -> float:
+    def finalize(self, total: float, rows: Rows, row: int, queries: Queries, query: int) -> float:
         return total / rows.shape[1]
 
 

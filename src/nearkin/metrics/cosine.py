@@ -45,12 +45,12 @@ def _is_safe(left_square: float, right_square: float) -> bool:
 @inlined
 def _rescaled_cosine(rows: Rows, row: int, queries: Queries, query: int) -> float:
     """Measure a pair with a huge, tiny or zero row, in units of each row's largest value."""
-    left_unit, right_unit = _largest_magnitude(rows, row), _largest_magnitude(queries, query)
-    if left_unit == 0.0 or right_unit == 0.0:
+    left_scale, right_scale = _largest_magnitude(rows, row), _largest_magnitude(queries, query)
+    if left_scale == 0.0 or right_scale == 0.0:
         return 1.0
     product = left_square = right_square = 0.0
     for column in range(rows.shape[1]):
-        left, right = rows[row, column] / left_unit, queries[query, column] / right_unit
+        left, right = rows[row, column] / left_scale, queries[query, column] / right_scale
         product += left * right
         left_square += left * left
         right_square += right * right

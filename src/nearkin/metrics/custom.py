@@ -16,7 +16,7 @@ from numba.extending import typeof_impl
 from numpy.typing import NDArray
 from scipy import sparse
 
-from nearkin.metrics.base import Metric, OneByOne, Queries, Rows
+from nearkin.metrics.base import Metric, Queries, Rows, ScalarMetric
 from nearkin.metrics.space import Space
 from nearkin.simd.compiler import RecordType, record
 
@@ -29,7 +29,7 @@ _NAN_MESSAGE = (
 
 
 @record
-class Compiled(OneByOne):
+class Compiled(ScalarMetric):
     """A compiled function of a query and a float64 row, in `data`."""
 
     __slots__ = ()
@@ -63,8 +63,10 @@ def _compile(function: Any, arguments: tuple[Any, ...]) -> Any:
         return None
 
 
-def _names_in(code: CodeType) -> set[str]:
-    nested = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+def _global_names(code: CodeType) -> set[str]:
+    nested = (
+        _global_names(constant) for constant in code.co_consts if isinstance(constant, CodeType)
+    )
     return set(code.co_names).union(*nested)
 
 
@@ -85,7 +87,7 @@ def _compiled(function: Any, parameters: Mapping[str, Any]) -> Any:
     # Numba freezes the globals and closure cells that a function reads.
     frozen = [
         source.__globals__[name]
-        for name in sorted(_names_in(source.__code__) & set(source.__globals__))
+        for name in sorted(_global_names(source.__code__) & set(source.__globals__))
     ]
     frozen += [*(cell.cell_contents for cell in source.__closure__ or ()), *bound.args[2:]]
     constant = int | float | str | ModuleType | BuiltinFunctionType | np.ufunc | None

@@ -10,37 +10,39 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin.metrics.base import PAIRS_AT_ONCE, Queries, Rows
-from nearkin.metrics.ratios import WithGaps
+from nearkin.metrics.ratios import MissingValueMetric
 from nearkin.metrics.space import Space
 from nearkin.simd.compiler import record
 from nearkin.simd.lanes import Lanes, absolute, where
 from nearkin.simd.loads import load_part
 
 _WEIGHT, _RANGE = 0, 1
-_MAX_ASKED_WORDS = 10_000  # Words that only queries had are remembered up to this many.
+_MAX_QUERY_WORDS = 10_000  # Words that only queries had are remembered up to this many.
 
 
 @record
-class Gower(WithGaps):
+class Gower(MissingValueMetric):
     """The weighted mean, over shared columns, of |a - b| / range, or of a != b where that is 0."""
 
     __slots__ = ()
 
-    def terms(self, left: Lanes, right: Lanes, column: int) -> tuple[Lanes, Lanes]:
+    def term_pair(self, left: Lanes, right: Lanes, column: int) -> tuple[Lanes, Lanes]:
         weights = load_part(self.data, _WEIGHT, column, PAIRS_AT_ONCE)
         ranges = load_part(self.data, _RANGE, column, PAIRS_AT_ONCE)
-        gaps = absolute(left - right)
-        shared = (gaps >= 0.0) & (weights > 0.0)
-        parts = where(ranges > 0.0, gaps / ranges * weights, where(gaps > 0.0, weights, 0.0))
+        differences = absolute(left - right)
+        shared = (differences >= 0.0) & (weights > 0.0)
+        parts = where(
+            ranges > 0.0, differences / ranges * weights, where(differences > 0.0, weights, 0.0)
+        )
         return where(shared, parts, 0.0), where(shared, weights, 0.0)
 
     def combine(
         self, first: float, second: float, rows: Rows, row: int, queries: Queries, query: int
     ) -> float:
-        return first / second if second else self.unshared(rows, row, queries, query)
+        return first / second if second else self.disjoint_distance(rows, row, queries, query)
 
 
-def _category_number(value: Any) -> float:
+def _category_code(value: Any) -> float:
     """Give a category a number that needs no vocabulary: its own, or a 59-bit hash of its text."""
     if isinstance(value, Real | np.bool_):
         return float(value)
@@ -107,7 +109,7 @@ class GowerSpace(Space):
         for position, column in enumerate(columns):
             if column.dtype == object and position in self.parameters["categorical"]:
                 numbers = {
-                    value: np.nan if value is None else _category_number(value)
+                    value: np.nan if value is None else _category_code(value)
                     for value in set(column)
                 }
                 columns[position] = np.array([numbers[value] for value in column], np.float64)
@@ -117,7 +119,7 @@ class GowerSpace(Space):
                 self.spellings.update(
                     words
                     if is_stored
-                    else dict(islice(words.items(), max(0, _MAX_ASKED_WORDS - len(self.spellings))))
+                    else dict(islice(words.items(), max(0, _MAX_QUERY_WORDS - len(self.spellings))))
                 )
         return np.column_stack(columns)
 
@@ -130,7 +132,10 @@ class GowerSpace(Space):
             self.parameters["ranges"] = np.where(spans > 0, spans, 1.0)
         self.parameters.setdefault("w", np.ones(n_columns))
         table = np.stack(
-            [self.column_values(key, n_columns, allow_zero=key == "w") for key in ("w", "ranges")]
+            [
+                self.column_parameter(key, n_columns, allow_zero=key == "w")
+                for key in ("w", "ranges")
+            ]
         )
         table[_RANGE, self.parameters["categorical"]] = 0.0
         self.metric = Gower(1.0, table)
@@ -140,9 +145,10 @@ class GowerSpace(Space):
         return np.asarray(rows * (weights / np.where(ranges > 0, ranges, np.inf)))
 
     def parts(self, query: Queries, rows: Queries) -> Queries:
-        (weights, ranges), gaps = self.metric.data, np.nan_to_num(np.abs(rows - query))
+        (weights, ranges), differences = self.metric.data, np.nan_to_num(np.abs(rows - query))
         return np.asarray(
-            weights * np.where(ranges > 0, gaps / np.where(ranges > 0, ranges, 1), gaps > 0)
+            weights
+            * np.where(ranges > 0, differences / np.where(ranges > 0, ranges, 1), differences > 0)
         )
 
     def as_cells(self, rows: NDArray[Any]) -> list[NDArray[Any]]:

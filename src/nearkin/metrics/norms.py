@@ -8,14 +8,14 @@ from nearkin.metrics.base import (
     MAX_FLOAT,
     MIN_SAFE_TOTAL,
     Metric,
-    OneByOne,
     Precision,
     Queries,
     Rows,
+    ScalarMetric,
 )
 from nearkin.simd.compiler import inlined, record
 from nearkin.simd.lanes import Lanes, absolute, maximum, minimum
-from nearkin.simd.powers import ROUGH_POWER_EXCESS, ROUGH_POWER_GROWTH, rough_power
+from nearkin.simd.powers import APPROX_POWER_EXCESS, APPROX_POWER_GROWTH, approx_power
 
 
 @inlined
@@ -41,7 +41,7 @@ class Manhattan(Metric):
         return absolute(left - right)
 
     def cutoff(self, reach: float, slack: float, n_columns: int, precision: Precision) -> float:
-        return (reach + slack * n_columns) * self.rounding(n_columns, precision)
+        return (reach + slack * n_columns) * self.error_factor(n_columns, precision)
 
 
 @record
@@ -54,14 +54,16 @@ class Euclidean(Metric):
         difference = left - right
         return difference * difference
 
-    def finish(self, total: float, rows: Rows, row: int, queries: Queries, query: int) -> float:
+    def finalize(self, total: float, rows: Rows, row: int, queries: Queries, query: int) -> float:
         if MIN_SAFE_TOTAL <= total <= MAX_FLOAT:
             return math.sqrt(total)
         return _rescaled_norm(2.0, rows, row, queries, query)
 
     def cutoff(self, reach: float, slack: float, n_columns: int, precision: Precision) -> float:
         reach += slack * math.sqrt(n_columns)
-        return (reach * reach + n_columns * precision.tiny) * self.rounding(n_columns, precision)
+        return (reach * reach + n_columns * precision.tiny) * self.error_factor(
+            n_columns, precision
+        )
 
 
 @record
@@ -73,15 +75,15 @@ class Chebyshev(Metric):
     def term(self, left: Lanes, right: Lanes) -> Lanes:
         return absolute(left - right)
 
-    def fold(self, total: Lanes, term: Lanes) -> Lanes:
+    def accumulate(self, total: Lanes, term: Lanes) -> Lanes:
         return maximum(total, term)
 
     def cutoff(self, reach: float, slack: float, n_columns: int, precision: Precision) -> float:
-        return (reach + slack) * self.rounding(1, precision)
+        return (reach + slack) * self.error_factor(1, precision)
 
 
 @record
-class Minkowski(OneByOne):
+class Minkowski(ScalarMetric):
     """The p-th root of the sum of the p-th powers of absolute differences, for any other p > 0."""
 
     __slots__ = ()
@@ -91,7 +93,7 @@ class Minkowski(OneByOne):
     def term(self, left: Lanes, right: Lanes) -> Lanes:
         return absolute(left - right) ** self.p
 
-    def finish(self, total: float, rows: Rows, row: int, queries: Queries, query: int) -> float:
+    def finalize(self, total: float, rows: Rows, row: int, queries: Queries, query: int) -> float:
         if MIN_SAFE_TOTAL <= total <= MAX_FLOAT:
             distance = total ** (1.0 / self.p)
         else:
@@ -99,7 +101,7 @@ class Minkowski(OneByOne):
         return float(minimum(distance, MAX_FLOAT))
 
     def screen(self, total: Lanes, left: Lanes, right: Lanes) -> Lanes:
-        return total + rough_power(absolute(left - right), self.p)
+        return total + approx_power(absolute(left - right), self.p)
 
     def from_screen(
         self, total: float, rows: Rows, row: int, queries: Queries, query: int
@@ -110,13 +112,13 @@ class Minkowski(OneByOne):
         return np.inf if distance == MAX_FLOAT else distance
 
     def cutoff(self, reach: float, slack: float, n_columns: int, precision: Precision) -> float:
-        reach, slack = reach * ROUGH_POWER_GROWTH, (slack + precision.tiny) * ROUGH_POWER_GROWTH
+        reach, slack = reach * APPROX_POWER_GROWTH, (slack + precision.tiny) * APPROX_POWER_GROWTH
         if self.p >= 1.0:
             total = (reach + slack * n_columns ** (1.0 / self.p)) ** self.p
         else:  # No triangle inequality, but the powers are subadditive.
             total = reach**self.p + n_columns * slack**self.p
-        total = total * ROUGH_POWER_EXCESS + n_columns * precision.tiny
-        return float(total * self.rounding(n_columns, precision))
+        total = total * APPROX_POWER_EXCESS + n_columns * precision.tiny
+        return float(total * self.error_factor(n_columns, precision))
 
 
 def p_norm(p: float) -> Metric:

@@ -27,14 +27,14 @@ class Canberra(Metric):
 
 
 @record
-class TwoSums(Metric):
+class TwoSumMetric(Metric):
     """A metric that folds two terms for each column."""
 
     __slots__ = ()
 
     cycles_per_column = 1.0
 
-    def terms(self, left: Lanes, right: Lanes, column: int) -> tuple[Lanes, Lanes]:
+    def term_pair(self, left: Lanes, right: Lanes, column: int) -> tuple[Lanes, Lanes]:
         """Give what the columns from `column` on contribute; those past the last hold zeros."""
         raise NotImplementedError
 
@@ -52,7 +52,7 @@ class TwoSums(Metric):
         firsts = seconds = filled(0.0, 1, PAIRS_AT_ONCE)
         for column in range(0, rows.shape[1], PAIRS_AT_ONCE):
             left = convert(load_square(rows, row_lanes, column), np.float64)
-            first_terms, second_terms = self.terms(
+            first_terms, second_terms = self.term_pair(
                 left, load_square(queries, query_lanes, column), column
             )
             for terms in columns_of(first_terms):
@@ -67,12 +67,12 @@ class TwoSums(Metric):
 
 
 @record
-class BrayCurtis(TwoSums):
+class BrayCurtis(TwoSumMetric):
     """The sum of |a - b| over the sum of |a + b|, in which 0 / 0 is 0."""
 
     __slots__ = ()
 
-    def terms(self, left: Lanes, right: Lanes, column: int) -> tuple[Lanes, Lanes]:
+    def term_pair(self, left: Lanes, right: Lanes, column: int) -> tuple[Lanes, Lanes]:
         return absolute(left - right), absolute(left + right)
 
     def combine(
@@ -82,12 +82,12 @@ class BrayCurtis(TwoSums):
 
 
 @record
-class WithGaps(TwoSums):
+class MissingValueMetric(TwoSumMetric):
     """A metric over the columns that both rows have, whose weight is the second sum."""
 
     __slots__ = ()
 
-    def unshared(self, rows: Rows, row: int, queries: Queries, query: int) -> float:
+    def disjoint_distance(self, rows: Rows, row: int, queries: Queries, query: int) -> float:
         """Give the distance of rows with no column in common: infinite, unless both are empty."""
         for column in range(rows.shape[1]):
             if not (math.isnan(rows[row, column]) and math.isnan(queries[query, column])):
@@ -96,12 +96,12 @@ class WithGaps(TwoSums):
 
 
 @record
-class NanEuclidean(WithGaps):
+class NanEuclidean(MissingValueMetric):
     """Euclidean distance over the shared columns, scaled up to all; `data` is a row of ones."""
 
     __slots__ = ()
 
-    def terms(self, left: Lanes, right: Lanes, column: int) -> tuple[Lanes, Lanes]:
+    def term_pair(self, left: Lanes, right: Lanes, column: int) -> tuple[Lanes, Lanes]:
         squares = (left - right) * (left - right)
         shared = squares >= 0.0
         return where(shared, squares, 0.0), where(
@@ -112,14 +112,14 @@ class NanEuclidean(WithGaps):
         self, first: float, second: float, rows: Rows, row: int, queries: Queries, query: int
     ) -> float:
         if second == 0:
-            return self.unshared(rows, row, queries, query)
+            return self.disjoint_distance(rows, row, queries, query)
         if MIN_SAFE_TOTAL <= first <= 2.0**900:
             return math.sqrt(first * (rows.shape[1] / second))
-        unit, total = 2.0**-600 if first < 1 else 2.0**600, 0.0
+        scale, total = 2.0**-600 if first < 1 else 2.0**600, 0.0
         for column in range(rows.shape[1]):
-            gap = (rows[row, column] - queries[query, column]) / unit
-            total += 0.0 if math.isnan(gap) else gap * gap
-        return math.sqrt(total * (rows.shape[1] / second)) * unit
+            difference = (rows[row, column] - queries[query, column]) / scale
+            total += 0.0 if math.isnan(difference) else difference * difference
+        return math.sqrt(total * (rows.shape[1] / second)) * scale
 
 
 class NanEuclideanSpace(Space):

@@ -17,9 +17,9 @@ from nearkin.metrics.base import (
     MAX_FLOAT,
     MIN_SAFE_TOTAL,
     Metric,
-    OneByOne,
     Queries,
     Rows,
+    ScalarMetric,
 )
 from nearkin.metrics.norms import Euclidean
 from nearkin.metrics.space import Space
@@ -43,7 +43,7 @@ class SquaredEuclidean(Metric):
 
 
 @record
-class WeightedNorm(OneByOne):
+class WeightedNorm(ScalarMetric):
     """(sum of w |difference|^p)^(1/p); `data` holds w, and w^(1/p)."""
 
     __slots__ = ()
@@ -52,10 +52,12 @@ class WeightedNorm(OneByOne):
         p, weights = self.p, self.data
         total = largest = 0.0
         for column in range(rows.shape[1]):
-            gap = absolute(rows[row, column] - queries[query, column])
-            largest = maximum(largest, gap * weights[1, column])
+            difference = absolute(rows[row, column] - queries[query, column])
+            largest = maximum(largest, difference * weights[1, column])
             if weights[0, column] and p < np.inf:
-                total += weights[0, column] * (gap * gap if p == 2 else gap if p == 1 else gap**p)
+                total += weights[0, column] * (
+                    difference * difference if p == 2 else difference if p == 1 else difference**p
+                )
         if p == np.inf or largest == 0:
             return largest
         if MIN_SAFE_TOTAL <= total <= MAX_FLOAT:
@@ -69,7 +71,7 @@ class WeightedNorm(OneByOne):
 
 
 @record
-class Mahalanobis(OneByOne):
+class Mahalanobis(ScalarMetric):
     """The root of d' VI d, or 0 where that is negative; `data` is VI, made symmetric."""
 
     __slots__ = ()
@@ -80,24 +82,24 @@ class Mahalanobis(OneByOne):
         for column in range(n_columns):
             largest = maximum(largest, absolute(rows[row, column] - queries[query, column]))
         # A power of two changes no digit, and keeps the products in range.
-        unit = 2.0**-600 if largest < 2.0**-300 else 2.0**600 if largest > 2.0**300 else 1.0
+        scale = 2.0**-600 if largest < 2.0**-300 else 2.0**600 if largest > 2.0**300 else 1.0
         total = 0.0
         for first in range(0, n_columns, _LANES):
             products = filled(0.0, 1, _LANES)
             for column in range(n_columns):
-                gap = (rows[row, column] - queries[query, column]) * (1.0 / unit)
-                products = products + load_part(self.data, column, first, _LANES) * gap
+                difference = (rows[row, column] - queries[query, column]) * (1.0 / scale)
+                products = products + load_part(self.data, column, first, _LANES) * difference
             for column in range(first, minimum(first + _LANES, n_columns)):
                 total += (
                     (rows[row, column] - queries[query, column])
-                    * (1.0 / unit)
+                    * (1.0 / scale)
                     * lane(products, column - first)
                 )
-        return math.sqrt(maximum(total, 0.0)) * unit
+        return math.sqrt(maximum(total, 0.0)) * scale
 
 
 @record
-class Haversine(OneByOne):
+class Haversine(ScalarMetric):
     """The angle between two (latitude, longitude) pairs, all in radians."""
 
     __slots__ = ()
@@ -106,10 +108,13 @@ class Haversine(OneByOne):
 
     def distance(self, rows: Rows, row: int, queries: Queries, query: int) -> float:
         latitude, query_latitude = np.float64(rows[row, 0]), queries[query, 0]
-        north = math.sin(0.5 * (latitude - query_latitude))
-        east = math.sin(0.5 * (rows[row, 1] - queries[query, 1]))
-        half_chord = north * north + math.cos(latitude) * math.cos(query_latitude) * east * east
-        return 2.0 * math.asin(math.sqrt(minimum(maximum(half_chord, 0.0), 1.0)))
+        sin_latitude = math.sin(0.5 * (latitude - query_latitude))
+        sin_longitude = math.sin(0.5 * (rows[row, 1] - queries[query, 1]))
+        haversine = (
+            sin_latitude * sin_latitude
+            + math.cos(latitude) * math.cos(query_latitude) * sin_longitude * sin_longitude
+        )
+        return 2.0 * math.asin(math.sqrt(minimum(maximum(haversine, 0.0), 1.0)))
 
 
 class ReducedSpace(Space):
@@ -127,7 +132,7 @@ class ReducedSpace(Space):
         return distances
 
 
-def _middle(rows: Rows) -> Floats:
+def _sample_median(rows: Rows) -> Floats:
     sample = rows[:: max(1, len(rows) // 256)]
     return (
         np.asarray(np.median(sample, axis=0), np.float64) if len(rows) else np.zeros(rows.shape[1])
@@ -150,12 +155,12 @@ class WeightedSpace(ReducedSpace):
     takes: tuple[str, ...] = ("p", "w")
 
     def _weights(self, rows: Rows) -> Floats:
-        return self.column_values("w", rows.shape[1], allow_zero=True)
+        return self.column_parameter("w", rows.shape[1], allow_zero=True)
 
     def fit(self, rows: Rows) -> None:
         weights, p = self._weights(rows), self.metric.p
         self._scales = (weights > 0).astype(np.float64) if p == math.inf else weights ** (1 / p)
-        self._centre = _middle(rows)
+        self._center = _sample_median(rows)
         self.metric = WeightedNorm(p, np.stack([weights, self._scales]))
         self.is_true_metric = self.is_reducible = p >= 1
 
@@ -163,14 +168,14 @@ class WeightedSpace(ReducedSpace):
         return np.asarray(rows * self._scales)
 
     def embed(self, rows: NDArray[Any]) -> tuple[Rows, Floats]:
-        points, sizes = np.subtract(rows, self._centre, dtype=np.float64), np.empty(len(rows))
+        points, sizes = np.subtract(rows, self._center, dtype=np.float64), np.empty(len(rows))
         points *= self._scales
         for block in blocks(len(rows), 1 + _BLOCK_VALUES // rows.shape[1]):
             sizes[block] = np.abs(points[block]).sum(axis=1)
         return points, 4 * FLOAT64.unit * sizes + rows.shape[1] * FLOAT64.tiny
 
 
-def _need_two_rows(rows: Rows, key: str) -> None:
+def _require_two_rows(rows: Rows, key: str) -> None:
     if len(rows) < 2:
         raise ValueError(
             f"Estimating {key} takes two rows or more (n_samples={len(rows)}); pass it in "
@@ -185,20 +190,20 @@ class StandardizedSpace(WeightedSpace):
 
     def _weights(self, rows: Rows) -> Floats:
         if "V" not in self.parameters:
-            _need_two_rows(rows, "V")
+            _require_two_rows(rows, "V")
             variances = np.empty(rows.shape[1])
             for block in blocks(rows.shape[1], 1 + _BLOCK_VALUES // len(rows)):
                 # Row order must not change a bit.
                 ordered = np.sort(np.array(rows[:, block].T, np.float64, order="C"))
                 variances[block] = (ordered - ordered[:, :1]).var(axis=1, ddof=1)
             self.parameters["V"] = np.where(variances > 0, variances, 1.0)
-        return 1 / self.column_values("V", rows.shape[1], allow_zero=False)
+        return 1 / self.column_parameter("V", rows.shape[1], allow_zero=False)
 
 
 def _inverse_covariance(covariance: Floats) -> Floats:
     """Invert in units of each column's spread, so that no column is lost for being small."""
-    spreads = np.sqrt(np.where(covariance.diagonal() > 0, covariance.diagonal(), 1.0))
-    scaling = np.outer(spreads, spreads)
+    deviations = np.sqrt(np.where(covariance.diagonal() > 0, covariance.diagonal(), 1.0))
+    scaling = np.outer(deviations, deviations)
     return np.asarray(np.linalg.pinv(covariance / scaling, rcond=1e-12, hermitian=True) / scaling)
 
 
@@ -225,14 +230,14 @@ class MahalanobisSpace(ReducedSpace):
             )
         if "VI" not in self.parameters:
             if "V" not in self.parameters:
-                _need_two_rows(rows, "VI")
+                _require_two_rows(rows, "VI")
                 # Row order must not change a bit.
                 ordered = rows[np.lexsort(rows.T)].astype(np.float64)
                 self.parameters["V"] = np.atleast_2d(np.cov(ordered - ordered[0], rowvar=False))
             self.parameters["VI"] = _inverse_covariance(self._matrix("V", n_columns))
         self.parameters["VI"] = given = self._matrix("VI", n_columns)
         symmetric = 0.5 * given + 0.5 * given.T
-        self.metric, self._centre = Mahalanobis(2.0, symmetric), _middle(rows)
+        self.metric, self._center = Mahalanobis(2.0, symmetric), _sample_median(rows)
 
         self._scales = np.sqrt(np.abs(symmetric).diagonal())
         self._scales[self._scales == 0] = 1.0
@@ -246,8 +251,8 @@ class MahalanobisSpace(ReducedSpace):
             * FLOAT64.unit
             * (np.linalg.norm(form) + np.linalg.norm(self._factor) ** 2)
         )
-        self._slip = float(np.linalg.norm(form - self._factor @ self._factor.T) + rounding)
-        self.is_true_metric = self.is_reducible = self._slip < 1e-6
+        self._factor_error = float(np.linalg.norm(form - self._factor @ self._factor.T) + rounding)
+        self.is_true_metric = self.is_reducible = self._factor_error < 1e-6
 
     def parts(self, query: Floats, rows: Floats) -> Floats:
         return np.asarray((rows - query) * ((rows - query) @ self.metric.data))
@@ -257,9 +262,9 @@ class MahalanobisSpace(ReducedSpace):
         return np.einsum("ij,jk->ik", np.ascontiguousarray(rows * self._scales), self._factor)
 
     def embed(self, rows: NDArray[Any]) -> tuple[Rows, Floats]:
-        scaled = (np.asarray(rows, np.float64) - self._centre) * self._scales
+        scaled = (np.asarray(rows, np.float64) - self._center) * self._scales
         lengths = np.hypot.reduce(scaled, axis=1, initial=0.0)
-        errors = 1.01 * math.sqrt(self._slip) * lengths + rows.shape[1] * FLOAT64.tiny
+        errors = 1.01 * math.sqrt(self._factor_error) * lengths + rows.shape[1] * FLOAT64.tiny
         return scaled @ self._factor, errors
 
 
@@ -290,9 +295,9 @@ class HaversineSpace(ReducedSpace):
 
     def embed(self, rows: NDArray[Any]) -> tuple[Rows, Floats]:
         latitudes, longitudes = np.asarray(rows, np.float64).T
-        rings = np.cos(latitudes)
+        cosines = np.cos(latitudes)
         points = np.column_stack(
-            [rings * np.cos(longitudes), rings * np.sin(longitudes), np.sin(latitudes)]
+            [cosines * np.cos(longitudes), cosines * np.sin(longitudes), np.sin(latitudes)]
         )
         return points, np.full(len(rows), 64 * FLOAT64.unit)
 

@@ -57,15 +57,15 @@ class Space:
         self, query: NDArray[np.float64], rows: NDArray[np.float64]
     ) -> NDArray[np.float64] | None:
         """Give what each column adds to each row's distance from one query, up to a factor."""
-        gaps = np.nan_to_num(np.abs(self.coordinates(rows) - self.coordinates(query)))
-        largest = gaps.max(axis=1, keepdims=True)
-        return np.asarray((gaps / np.where(largest > 0, largest, 1)) ** self.metric.p)
+        differences = np.nan_to_num(np.abs(self.coordinates(rows) - self.coordinates(query)))
+        largest = differences.max(axis=1, keepdims=True)
+        return np.asarray((differences / np.where(largest > 0, largest, 1)) ** self.metric.p)
 
     def as_cells(self, rows: NDArray[Any]) -> list[NDArray[Any]]:
         """Give each column of dense rows as the caller wrote it."""
         return list(rows.T)
 
-    def column_values(self, key: str, n_columns: int, allow_zero: bool) -> NDArray[np.float64]:
+    def column_parameter(self, key: str, n_columns: int, allow_zero: bool) -> NDArray[np.float64]:
         """Check and copy a parameter that has a number for each column."""
         values = np.array(self.parameters[key], np.float64)
         if values.shape != (n_columns,):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from nearkin.diagnostics import curves, geometry
-from nearkin.plot.style import BLUE, GREY, ORANGE, axes_for, label, log_counts
+from nearkin.plot.style import BLUE, GRAY, ORANGE, get_axes, label_axes, set_log_x
 
 
 def error_by_k(X: Any, y: Any = None, *, ax: Any = None, **arguments: Any) -> Any:
@@ -32,7 +32,7 @@ def error_by_k(X: Any, y: Any = None, *, ax: Any = None, **arguments: Any) -> An
     curve = (
         X if isinstance(X, curves.ValidationCurve) else curves.validation_curve(X, y, **arguments)
     )
-    ax, (low, high) = axes_for(ax), curve.good_range
+    ax, (low, high) = get_axes(ax), curve.good_range
     ax.plot(curve.ks, curve.validation, color=BLUE, label="left out")
     ax.plot(curve.ks, curve.training, color=ORANGE, linestyle="--", label="training")
     ax.scatter(
@@ -47,20 +47,20 @@ def error_by_k(X: Any, y: Any = None, *, ax: Any = None, **arguments: Any) -> An
         (high, curve.ks[-1], "underfits", "right"),
     ):
         if start < stop:
-            ax.axvspan(start, stop, color=GREY, alpha=0.1, linewidth=0)
+            ax.axvspan(start, stop, color=GRAY, alpha=0.1, linewidth=0)
             ax.text(
                 start if edge == "left" else stop,
                 0.98,
                 f" {name} ",
-                color=GREY,
+                color=GRAY,
                 ha=edge,
                 va="top",
                 transform=ax.get_xaxis_transform(),
             )
     ax.set_ylim(0, 1.15 * max(curve.validation.max(), curve.training.max()) or 1)
-    log_counts(ax)
+    set_log_x(ax)
     ax.legend(frameon=False, loc="upper center")
-    return label(ax, "k", curve.measure)
+    return label_axes(ax, "k", curve.measure)
 
 
 def bias_variance(X: Any, y: Any = None, *, ax: Any = None, **arguments: Any) -> Any:
@@ -83,15 +83,15 @@ def bias_variance(X: Any, y: Any = None, *, ax: Any = None, **arguments: Any) ->
     >>> len(nk.plot.bias_variance(*load_diabetes(return_X_y=True), ks=[1, 10]).lines)
     3
     """
-    found = X if isinstance(X, curves.BiasVariance) else curves.bias_variance(X, y, **arguments)
-    ax = axes_for(ax)
-    ax.plot(found.ks, found.error, color="black", label="squared error")
-    ax.plot(found.ks, found.bias, color=BLUE, linestyle="--", label="bias² and noise")
-    ax.plot(found.ks, found.variance, color=ORANGE, linestyle=":", linewidth=2, label="variance")
+    result = X if isinstance(X, curves.BiasVariance) else curves.bias_variance(X, y, **arguments)
+    ax = get_axes(ax)
+    ax.plot(result.ks, result.error, color="black", label="squared error")
+    ax.plot(result.ks, result.bias, color=BLUE, linestyle="--", label="bias² and noise")
+    ax.plot(result.ks, result.variance, color=ORANGE, linestyle=":", linewidth=2, label="variance")
     ax.set_ylim(bottom=0)
-    log_counts(ax)
+    set_log_x(ax)
     ax.legend(frameon=False)
-    return label(ax, f"k, with {found.train_size:,} training rows", "squared error")
+    return label_axes(ax, f"k, with {result.train_size:,} training rows", "squared error")
 
 
 def learning_curve(X: Any, y: Any = None, *, ax: Any = None, **arguments: Any) -> Any:
@@ -115,11 +115,11 @@ def learning_curve(X: Any, y: Any = None, *, ax: Any = None, **arguments: Any) -
     'training rows, with k = 3'
     """
     curve = X if isinstance(X, curves.LearningCurve) else curves.learning_curve(X, y, **arguments)
-    ax = axes_for(ax)
+    ax = get_axes(ax)
     ax.plot(curve.sizes, curve.errors, color=BLUE, marker="o")
     ax.set_ylim(bottom=0)
-    log_counts(ax)
-    return label(ax, f"training rows, with k = {curve.k}", curve.measure)
+    set_log_x(ax)
+    return label_axes(ax, f"training rows, with k = {curve.k}", curve.measure)
 
 
 def distances(X: Any, *, ax: Any = None, **arguments: Any) -> Any:
@@ -142,12 +142,12 @@ def distances(X: Any, *, ax: Any = None, **arguments: Any) -> Any:
     >>> nk.plot.distances(load_iris().data).get_xlabel()
     'distance over the mean distance'
     """
-    found = X if isinstance(X, geometry.Concentration) else geometry.concentration(X, **arguments)
-    ax, edges = axes_for(ax), np.linspace(0, max(2, np.quantile(found.data.relative, 0.995)), 60)
-    ax.hist(found.data.relative, edges, density=True, color=BLUE, alpha=0.7, label="these rows")
-    name = f"{found.uniform.n_columns:,} uniform columns"
+    result = X if isinstance(X, geometry.Concentration) else geometry.concentration(X, **arguments)
+    ax, edges = get_axes(ax), np.linspace(0, max(2, np.quantile(result.data.relative, 0.995)), 60)
+    ax.hist(result.data.relative, edges, density=True, color=BLUE, alpha=0.7, label="these rows")
+    name = f"{result.uniform.n_columns:,} uniform columns"
     ax.hist(
-        found.uniform.relative,
+        result.uniform.relative,
         edges,
         density=True,
         histtype="step",
@@ -157,7 +157,7 @@ def distances(X: Any, *, ax: Any = None, **arguments: Any) -> Any:
     )
     ax.set_yticks([])
     ax.legend(frameon=False)
-    return label(ax, "distance over the mean distance", "pairs of rows")
+    return label_axes(ax, "distance over the mean distance", "pairs of rows")
 
 
 def concentration(
@@ -187,7 +187,7 @@ def concentration(
     >>> nk.plot.concentration(dimensions=[2, 200]).get_xlabel()
     'columns'
     """
-    ax, rng, levels = axes_for(ax), np.random.default_rng(0), [0.01, 0.25, 0.75, 0.99]
+    ax, rng, levels = get_axes(ax), np.random.default_rng(0), [0.01, 0.25, 0.75, 0.99]
     bands = np.array(
         [
             np.quantile(geometry.distances_among(rng.random((300, width)), metric).relative, levels)
@@ -213,6 +213,6 @@ def concentration(
             label="98% in your rows",
         )
     ax.set_ylim(bottom=0)
-    log_counts(ax)
+    set_log_x(ax)
     ax.legend(frameon=False)
-    return label(ax, "columns", "distance over the mean distance", "Uniform random rows")
+    return label_axes(ax, "columns", "distance over the mean distance", "Uniform random rows")

@@ -13,7 +13,7 @@ from nearkin.index.validation import checked_queries
 from nearkin.metrics import make_space
 from nearkin.tables.frames import as_table
 
-_MAX_POINTS, _GRID, _MARGIN = 2000, 240, 0.08
+_MAX_POINTS, _GRID_SIZE, _MARGIN = 2000, 240, 0.08
 
 
 def principal_plane(rows: Any) -> tuple[Any, Floats]:
@@ -31,13 +31,13 @@ class Plane(NamedTuple):
     """Up to 2,000 labelled points."""
 
     points: Floats
-    numbers: NDArray[np.intp]
+    class_codes: NDArray[np.intp]
     classes: NDArray[Any]
     names: tuple[str, str]
     projection: Any
 
     @classmethod
-    def of(cls, X: Any, y: Any) -> "Plane":
+    def from_data(cls, X: Any, y: Any) -> "Plane":
         """Take two columns of numbers as they are, and project anything else."""
         names: Any = None
         if np.shape(X)[1:] == (2,) and not sparse.issparse(X):
@@ -63,7 +63,7 @@ class Plane(NamedTuple):
             projection,
         )
 
-    def place(self, row: Any) -> Floats:
+    def project(self, row: Any) -> Floats:
         """Give one more row's point."""
         row = checked_queries(
             row if sparse.issparse(row) else np.reshape(row, (1, -1)),
@@ -88,5 +88,5 @@ class Plane(NamedTuple):
     def grid(self) -> tuple[Floats, Floats, Floats]:
         """Give the x and y of a grid over the view, and its points as rows."""
         low, high = self.bounds()
-        xs, ys = np.meshgrid(*np.linspace(low, high, _GRID).T)
+        xs, ys = np.meshgrid(*np.linspace(low, high, _GRID_SIZE).T)
         return xs, ys, np.column_stack([xs.ravel(), ys.ravel()])

@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 from nearkin.model_selection.result import Evaluation
-from nearkin.plot.style import BLUE, axes_for, label
+from nearkin.plot.style import BLUE, get_axes, label_axes
 from nearkin.predict.classes import distinct, joined_labels
 from nearkin.tables.display import brief
 
-_MAX_CLASSES, _MAX_COUNTED, _MAX_POINTS, _MAX_NAME = 25, 12, 2000, 16
+_MAX_CLASSES, _MAX_ANNOTATED_CLASSES, _MAX_POINTS, _MAX_LABEL_LENGTH = 25, 12, 2000, 16
 
 
-def _pair(truth: Any, predictions: Any) -> tuple[Any, Any]:
+def _truth_and_predictions(truth: Any, predictions: Any) -> tuple[Any, Any]:
     if isinstance(truth, Evaluation):
         return truth.truth, truth.predictions
     if (
@@ -44,31 +44,33 @@ def confusion_matrix(truth: Any, predictions: Any = None, *, ax: Any = None) -> 
     >>> [text.get_text() for text in nk.plot.confusion_matrix(list("aab"), list("abb")).texts]
     ['1', '1', '0', '1']
     """
-    classes, numbers = distinct(joined_labels(*_pair(truth, predictions)))
-    true, predicted = np.split(numbers, 2)
+    classes, class_codes = distinct(joined_labels(*_truth_and_predictions(truth, predictions)))
+    true, predicted = np.split(class_codes, 2)
     sizes = np.bincount(true, minlength=len(classes))
     shown = np.sort(np.argsort(-sizes, kind="stable")[:_MAX_CLASSES])
     counts = np.array(
         [np.bincount(predicted[true == one], minlength=len(classes))[shown] for one in shown]
     )
-    ax, shares = axes_for(ax, (4.8, 4.2)), counts / np.maximum(sizes[shown], 1)[:, None]
+    ax, shares = get_axes(ax, (4.8, 4.2)), counts / np.maximum(sizes[shown], 1)[:, None]
     ax.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
-    for (row, column), count in np.ndenumerate(counts) if len(shown) <= _MAX_COUNTED else ():
-        colour = "white" if shares[row, column] > 0.55 else "black"
+    for (row, column), count in (
+        np.ndenumerate(counts) if len(shown) <= _MAX_ANNOTATED_CLASSES else ()
+    ):
+        color = "white" if shares[row, column] > 0.55 else "black"
         ax.text(
             column,
             row,
             f"{count:,}",
             ha="center",
             va="center",
-            color=colour,
+            color=color,
             fontsize="medium" if len(shown) < 7 else "x-small",
         )
-    names = [brief(name)[:_MAX_NAME] for name in classes[shown]]
+    names = [brief(name)[:_MAX_LABEL_LENGTH] for name in classes[shown]]
     slant = {"rotation": 45, "ha": "right"} if len(names) * max(map(len, names)) > 36 else {}
     ax.set_xticks(range(len(names)), names, parse_math=False, **slant)
     ax.set_yticks(range(len(names)), names, parse_math=False)
-    return label(
+    return label_axes(
         ax,
         "predicted",
         "true",
@@ -95,10 +97,12 @@ def residuals(truth: Any, predictions: Any = None, *, ax: Any = None) -> Any:
     >>> nk.plot.residuals([1, 2, 4], [1, 3, 3]).get_ylabel()
     'true less predicted'
     """
-    truth, predictions = (np.asarray(one, np.float64) for one in _pair(truth, predictions))
-    ax, shown = axes_for(ax), np.random.default_rng(0).permutation(len(truth))[:_MAX_POINTS]
+    truth, predictions = (
+        np.asarray(one, np.float64) for one in _truth_and_predictions(truth, predictions)
+    )
+    ax, shown = get_axes(ax), np.random.default_rng(0).permutation(len(truth))[:_MAX_POINTS]
     ax.scatter(
         predictions[shown], (truth - predictions)[shown], s=12, color=BLUE, alpha=0.5, linewidths=0
     )
     ax.axhline(0, color="black", linewidth=0.8)
-    return label(ax, "predicted", "true less predicted")
+    return label_axes(ax, "predicted", "true less predicted")

@@ -23,28 +23,28 @@ from nearkin.plot.plane import Plane, principal_plane
 from nearkin.plot.style import (
     BLUE,
     COLOURS,
-    GREY,
+    GRAY,
     ORANGE,
-    axes_for,
-    colour_of,
-    label,
+    class_color,
+    get_axes,
+    label_axes,
     scatter_classes,
 )
 from nearkin.tables.frames import as_table
 
-_TINT = 0.22
+_SHADE_ALPHA = 0.22
 
 
-def _frame(ax: Any, plane: Plane, title: str, has_legend: bool = True) -> Any:
-    scatter_classes(ax, plane.points, plane.numbers, plane.classes, has_legend)
+def _draw_points(ax: Any, plane: Plane, title: str, has_legend: bool = True) -> Any:
+    scatter_classes(ax, plane.points, plane.class_codes, plane.classes, has_legend)
     ax.set(xlim=plane.bounds()[:, 0], ylim=plane.bounds()[:, 1])
-    return label(ax, *plane.names, title)
+    return label_axes(ax, *plane.names, title)
 
 
-def _tint(ax: Any, plane: Plane, numbers: Any) -> None:
-    colours = to_rgba_array(COLOURS, _TINT)[numbers % len(COLOURS)]
+def _shade_regions(ax: Any, plane: Plane, class_codes: Any) -> None:
+    colors = to_rgba_array(COLOURS, _SHADE_ALPHA)[class_codes % len(COLOURS)]
     ax.imshow(
-        colours,
+        colors,
         origin="lower",
         extent=plane.bounds().T.ravel(),
         aspect="auto",
@@ -71,15 +71,15 @@ def voronoi(X: Any, y: Any, *, ax: Any = None) -> Any:
     >>> nk.plot.voronoi([[0, 0], [1, 0], [0, 1], [2, 2]], list("aabb")).get_title()
     '1-NN: each row owns a cell'
     """
-    ax, plane = axes_for(ax), Plane.of(X, y)
+    ax, plane = get_axes(ax), Plane.from_data(X, y)
     points, firsts = np.unique(plane.points, axis=0, return_index=True)
-    classes, (low, high) = plane.numbers[firsts], plane.bounds()
+    classes, (low, high) = plane.class_codes[firsts], plane.bounds()
     # Four far points close every cell, and own nothing in view.
     center, size = (low + high) / 2, np.linalg.norm(high - low)
     diagram = Voronoi(np.vstack([(points - center) / size, [[-9, -9], [-9, 9], [9, -9], [9, 9]]]))
     corners = diagram.vertices * size + center
     cells = [corners[diagram.regions[region]] for region in diagram.point_region[: len(points)]]
-    tints = to_rgba_array(list(map(colour_of, classes)), _TINT)
+    tints = to_rgba_array(list(map(class_color, classes)), _SHADE_ALPHA)
     ax.add_collection(PolyCollection(cells, facecolors=tints, edgecolors="white", linewidths=0.6))
     borders = [
         corners[ends]
@@ -87,7 +87,7 @@ def voronoi(X: Any, y: Any, *, ax: Any = None) -> Any:
         if pair.max() < len(points) and classes[pair[0]] != classes[pair[1]]
     ]
     ax.add_collection(LineCollection(borders, colors="black", linewidths=1.4))
-    return _frame(ax, plane, "1-NN: each row owns a cell")
+    return _draw_points(ax, plane, "1-NN: each row owns a cell")
 
 
 def decision_regions(
@@ -122,22 +122,24 @@ def decision_regions(
     >>> [ax.get_title() for ax in axes]
     ['k = 1', 'logistic regression']
     """
-    plane = Plane.of(X, y)
+    plane = Plane.from_data(X, y)
     models = {
         f"k = {k}": KNeighborsClassifier(k, metric=metric, tie_break="nearest")
         for k in np.ravel(ks).tolist()
     }
     if linear:
         models["logistic regression"] = make_pipeline(StandardScaler(), LogisticRegression())
-    ax = axes_for(ax, (0.6 + 2.7 * len(models), 3.1), len(models))
+    ax = get_axes(ax, (0.6 + 2.7 * len(models), 3.1), len(models))
     if np.size(ax) != len(models):
         raise ValueError(
             f"ax must have an Axes for each of the {len(models)} panels; got {np.size(ax)}."
         )
     xs, _, grid = plane.grid()
     for place, (panel, (title, model)) in enumerate(zip(np.ravel(ax), models.items(), strict=True)):
-        _tint(panel, plane, model.fit(plane.points, plane.numbers).predict(grid).reshape(xs.shape))
-        _frame(panel, plane, title, has_legend=not place)
+        _shade_regions(
+            panel, plane, model.fit(plane.points, plane.class_codes).predict(grid).reshape(xs.shape)
+        )
+        _draw_points(panel, plane, title, has_legend=not place)
         if place:
             panel.set(ylabel="", yticks=[])
     return ax
@@ -172,19 +174,19 @@ def regression_steps(
         KNeighborsRegressor(k, weights=weights).fit(rows, y),
         getattr(X, "name", None) or "x",
     )
-    xs, amounts = model._training_data()
+    xs, targets = model._training_data()
     if xs.shape[1] > 1:
         name, xs = f"axis 1, projected from {xs.shape[1]:,} columns", principal_plane(xs)[1][:, :1]
     elif np.ndim(X) == 2:
         name = as_table(X).columns[0].name
-    ax, grid = axes_for(ax), np.linspace(xs.min(), xs.max(), 2000)
+    ax, grid = get_axes(ax), np.linspace(xs.min(), xs.max(), 2000)
     shown = np.argsort(content_hashes(xs))[:2000]
-    ax.scatter(xs[shown, 0], amounts[shown], s=14, color=GREY, alpha=0.6, linewidths=0)
-    ax.plot(grid, model.fit(xs, amounts).predict(grid[:, None]), color=BLUE, label=f"k = {k}")
-    line = np.polynomial.Polynomial.fit(xs[:, 0], amounts, 1)
+    ax.scatter(xs[shown, 0], targets[shown], s=14, color=GRAY, alpha=0.6, linewidths=0)
+    ax.plot(grid, model.fit(xs, targets).predict(grid[:, None]), color=BLUE, label=f"k = {k}")
+    line = np.polynomial.Polynomial.fit(xs[:, 0], targets, 1)
     ax.plot(grid, line(grid), color=ORANGE, linestyle="--", label="straight line")
     ax.legend(frameon=False)
-    return label(ax, str(name), str(getattr(y, "name", None) or "y"))
+    return label_axes(ax, str(name), str(getattr(y, "name", None) or "y"))
 
 
 def neighborhood(
@@ -222,22 +224,22 @@ def neighborhood(
     """
     is_pair = np.shape(X)[1:] == (2,)
     ax, plane = (
-        axes_for(ax, (4.5, 4.2)),
-        Plane.of(X if is_pair or not hasattr(X, "columns") else np.asarray(X), y),
+        get_axes(ax, (4.5, 4.2)),
+        Plane.from_data(X if is_pair or not hasattr(X, "columns") else np.asarray(X), y),
     )
-    point, index = plane.place(query), Index(plane.points, metric, metric_params)
+    point, index = plane.project(query), Index(plane.points, metric, metric_params)
     distances, ids = (part[0] for part in index.search([point], k))
     view = plane._replace(points=np.vstack([plane.points, point]))
     xs, ys, grid = view.grid()
     field = Index([point], metric, index.metric_params).search(grid, 1)[0].reshape(xs.shape)
     if field.min() < distances[-1] < field.max():
-        ax.contourf(xs, ys, field, [-1, distances[-1]], colors=[GREY], alpha=0.15)
+        ax.contourf(xs, ys, field, [-1, distances[-1]], colors=[GRAY], alpha=0.15)
         ax.contour(xs, ys, field, [distances[-1]], colors="black", linewidths=1)
     ax.add_collection(
-        LineCollection([[point, end] for end in plane.points[ids]], colors=GREY, linewidths=0.8)
+        LineCollection([[point, end] for end in plane.points[ids]], colors=GRAY, linewidths=0.8)
     )
     ax.scatter(*point, marker="*", s=160, color="black", zorder=4)
-    _frame(ax, plane, f"{getattr(metric, '__name__', metric)}: radius {distances[-1]:.3g}")
+    _draw_points(ax, plane, f"{getattr(metric, '__name__', metric)}: radius {distances[-1]:.3g}")
     ax.set(xlim=view.bounds()[:, 0], ylim=view.bounds()[:, 1], aspect="equal")
     return ax
 
@@ -273,7 +275,7 @@ def lsh_buckets(
     >>> nk.plot.lsh_buckets(X, n_hashes=1, metric="cosine").get_title()
     '1 hash: 2 buckets hold rows'
     """
-    ax, plane, space = axes_for(ax), Plane.of(X, y), make_space(metric, None)
+    ax, plane, space = get_axes(ax), Plane.from_data(X, y), make_space(metric, None)
     check_algorithm("graph", space)  # The metrics whose hashes are straight cuts.
     family = fit_family(plane.points, space.metric, random_state, 1, n_hashes, 1.0)
     if family.name != "hyperplanes":  # Wide enough to see.
@@ -289,11 +291,11 @@ def lsh_buckets(
                 ys,
                 values.reshape(xs.shape),
                 cuts,
-                colors=GREY,
+                colors=GRAY,
                 linewidths=0.9,
                 linestyles="solid",
             )
     n_buckets = len(np.unique(family.digits(plane.points).values, axis=0))
-    return _frame(
+    return _draw_points(
         ax, plane, f"{n_hashes} hash{'es' * (n_hashes > 1)}: {n_buckets} buckets hold rows"
     )

@@ -8,14 +8,14 @@ from matplotlib.ticker import NullLocator, ScalarFormatter
 from nearkin.tables.display import brief
 
 # Okabe and Ito's palette. Classes differ in their markers too.
-BLUE, ORANGE, *_, GREY = COLOURS = (
+BLUE, ORANGE, *_, GRAY = COLOURS = (
     "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#666666",
 )  # fmt: skip
 _MARKERS = "os^DvPX*p"
 _MAX_IN_LEGEND = 12
 
 
-def axes_for(ax: Any, size: tuple[float, float] = (5.5, 4.0), count: int = 1) -> Any:
+def get_axes(ax: Any, size: tuple[float, float] = (5.5, 4.0), count: int = 1) -> Any:
     """Give `ax`, or else the axes of a new figure."""
     if ax is not None:
         return ax
@@ -24,12 +24,12 @@ def axes_for(ax: Any, size: tuple[float, float] = (5.5, 4.0), count: int = 1) ->
     return pyplot.subplots(1, count, figsize=size, layout="constrained")[1]
 
 
-def colour_of(number: int) -> str:
+def class_color(number: int) -> str:
     """Give a class's colour."""
     return COLOURS[number % len(COLOURS)]
 
 
-def label(ax: Any, x: str = "", y: str = "", title: str = "") -> Any:
+def label_axes(ax: Any, x: str = "", y: str = "", title: str = "") -> Any:
     """Name the axes, without reading a user's dollar signs as mathematics."""
     ax.set_xlabel(x, parse_math=False)
     ax.set_ylabel(y, parse_math=False)
@@ -38,7 +38,7 @@ def label(ax: Any, x: str = "", y: str = "", title: str = "") -> Any:
     return ax
 
 
-def log_counts(ax: Any) -> None:
+def set_log_x(ax: Any) -> None:
     """Put whole numbers on a logarithmic x axis."""
     ax.set_xscale("log")
     low, high = ax.get_xlim()
@@ -51,18 +51,18 @@ def log_counts(ax: Any) -> None:
 
 
 def scatter_classes(
-    ax: Any, points: Any, numbers: Any, classes: Any, has_legend: bool = True
+    ax: Any, points: Any, class_codes: Any, classes: Any, has_legend: bool = True
 ) -> None:
     """Draw points by class."""
     size = float(np.clip(4000 / len(points), 6, 28))
     style = {"s": size, "edgecolors": "white", "linewidths": 0.4, "zorder": 3}
     if len(classes) > _MAX_IN_LEGEND:
-        ax.scatter(*points.T, c=list(map(colour_of, numbers)), **style)
+        ax.scatter(*points.T, c=list(map(class_color, class_codes)), **style)
         return
     marks = [
         ax.scatter(
-            *points[numbers == one].T,
-            color=colour_of(one),
+            *points[class_codes == one].T,
+            color=class_color(one),
             marker=_MARKERS[one % len(_MARKERS)],
             **style,
         )

@@ -83,8 +83,10 @@ lane_max = _reduction("smax", "fmax")
 @intrinsic
 def shift_in(typing: Any, before: Any, values: Any) -> Any:
     """Move `values` up by one lane, filling the first with the last lane of `before`."""
-    picks = range(values.width - 1, 2 * values.width - 1)
-    generate = map_rows(lambda builder, low, high: shuffle(builder, low, high, picks), values.dtype)
+    indices = range(values.width - 1, 2 * values.width - 1)
+    generate = map_rows(
+        lambda builder, low, high: shuffle(builder, low, high, indices), values.dtype
+    )
     return values(before, values), generate
 
 

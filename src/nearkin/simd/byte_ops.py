@@ -35,12 +35,12 @@ def _by_register(emit: Callable[..., Any]) -> Callable[..., Any]:
     return emit_row
 
 
-def _sum_neighbours(builder: Any, values: Any, count: int) -> Any:
+def _sum_adjacent(builder: Any, values: Any, count: int) -> Any:
     """Add each run of `count` lanes up into one."""
     total = shuffle(builder, values, values, range(0, values.type.count, count))
     for start in range(1, count):
-        picks = range(start, values.type.count, count)
-        total = builder.add(total, shuffle(builder, values, values, picks))
+        indices = range(start, values.type.count, count)
+        total = builder.add(total, shuffle(builder, values, values, indices))
     return total
 
 
@@ -56,7 +56,7 @@ def _emit_products(builder: Any, totals: Any, unsigned: Any, signed: Any) -> Any
             builder.sext(signed, ir.VectorType(ir.IntType(16), REGISTER_BYTES)),
         )
         wide = builder.sext(products, ir.VectorType(ir.IntType(32), REGISTER_BYTES))
-        return builder.add(totals, _sum_neighbours(builder, wide, 4))
+        return builder.add(totals, _sum_adjacent(builder, wide, 4))
     multiply_bytes, multiply_shorts = (
         ("pmaddubs.w", "pmaddw.d") if _BITS == 512 else ("pmadd.ub.sw", "pmadd.wd")
     )
@@ -74,9 +74,11 @@ def _emit_differences(builder: Any, totals: Any, left: Any, right: Any) -> Any:
             totals, call_llvm(builder, _x86_name("psad.bw"), totals.type, left, right)
         )
     larger = builder.icmp_unsigned(">", left, right)
-    gaps = builder.sub(builder.select(larger, left, right), builder.select(larger, right, left))
-    wide = builder.zext(gaps, ir.VectorType(ir.IntType(16), REGISTER_BYTES))
-    return builder.add(totals, builder.zext(_sum_neighbours(builder, wide, 8), totals.type))
+    differences = builder.sub(
+        builder.select(larger, left, right), builder.select(larger, right, left)
+    )
+    wide = builder.zext(differences, ir.VectorType(ir.IntType(16), REGISTER_BYTES))
+    return builder.add(totals, builder.zext(_sum_adjacent(builder, wide, 8), totals.type))
 
 
 @intrinsic

@@ -38,13 +38,13 @@ class _LanesModel(models.PrimitiveModel):
         super().__init__(manager, lanes, ir.ArrayType(row, lanes.height))
 
 
-def shuffle(builder: Any, first: Any, second: Any, picks: Any) -> Any:
-    """Emit the vector of the lanes `picks` of `first` followed by `second`."""
-    picks = list(picks)
-    return builder.shuffle_vector(first, second, ir.VectorType(_INT32, len(picks))(picks))
+def shuffle(builder: Any, first: Any, second: Any, indices: Any) -> Any:
+    """Emit the vector of the lanes `indices` of `first` followed by `second`."""
+    indices = list(indices)
+    return builder.shuffle_vector(first, second, ir.VectorType(_INT32, len(indices))(indices))
 
 
-def repeat(builder: Any, value: Any, width: int) -> Any:
+def splat(builder: Any, value: Any, width: int) -> Any:
     """Emit a vector of `width` copies of a scalar."""
     single = builder.insert_element(ir.VectorType(value.type, 1)(None), value, _INT32(0))
     return shuffle(builder, single, single, [0] * width)
@@ -76,14 +76,14 @@ def map_rows(emit_row: Callable[..., Any], scalar_dtype: Any) -> Callable[..., A
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         result = signature.return_type
 
-        def rows_of(value: Any, kind: Any) -> list[Any]:
-            if not isinstance(kind, LanesType):
-                scalar = context.cast(builder, value, kind, scalar_dtype)
-                return [repeat(builder, scalar, result.width)] * result.height
-            rows = cgutils.unpack_tuple(builder, value, kind.height)
-            if kind.width != result.width:
+        def rows_of(value: Any, numba_type: Any) -> list[Any]:
+            if not isinstance(numba_type, LanesType):
+                scalar = context.cast(builder, value, numba_type, scalar_dtype)
+                return [splat(builder, scalar, result.width)] * result.height
+            rows = cgutils.unpack_tuple(builder, value, numba_type.height)
+            if numba_type.width != result.width:
                 rows = [shuffle(builder, row, row, [0] * result.width) for row in rows]
-            return list(rows) * (result.height // kind.height)
+            return list(rows) * (result.height // numba_type.height)
 
         operands = map(rows_of, arguments, signature.args)
         rows = [emit_row(builder, *vectors) for vectors in zip(*operands, strict=True)]
@@ -154,7 +154,7 @@ _define_binary(operator.ge, _comparison(">="), types.boolean)
 _define_binary(operator.eq, _comparison("=="), types.boolean)
 
 
-def _extreme(symbol: str) -> Any:
+def _min_or_max(symbol: str) -> Any:
     @intrinsic
     def choose(typing: Any, left: Any, right: Any) -> Any:
         dtype = _shared_dtype(left, right)
@@ -170,8 +170,8 @@ def _extreme(symbol: str) -> Any:
 
 
 # These take scalars too, and compile far faster than Numba's `min` and `max`.
-minimum = _extreme("<")
-maximum = _extreme(">")
+minimum = _min_or_max("<")
+maximum = _min_or_max(">")
 
 
 @intrinsic

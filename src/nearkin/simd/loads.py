@@ -17,7 +17,7 @@ from numba.extending import intrinsic
 from numpy.typing import DTypeLike, NDArray
 
 from nearkin.simd.cpu import CACHE_LINE
-from nearkin.simd.lanes import LanesType, call_llvm, repeat, type_suffix
+from nearkin.simd.lanes import LanesType, call_llvm, splat, type_suffix
 
 # Gives an array of a shape and type: `aligned_zeros`, or the `array` of a `Scratch`.
 Allocator = Callable[[tuple[int, ...], type], NDArray[Any]]
@@ -33,9 +33,9 @@ def round_up(count: int, multiple: int) -> int:
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     """Make an array that starts on a cache line, so that no full register straddles two."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    space = np.zeros(size + CACHE_LINE, np.uint8)
-    start = -space.__array_interface__["data"][0] % CACHE_LINE
-    return space[start : start + size].view(dtype).reshape(shape)
+    buffer = np.zeros(size + CACHE_LINE, np.uint8)
+    start = -buffer.__array_interface__["data"][0] % CACHE_LINE
+    return buffer[start : start + size].view(dtype).reshape(shape)
 
 
 class Scratch(threading.local):
@@ -49,16 +49,16 @@ class Scratch(threading.local):
         self.array: Allocator = lru_cache(maxsize=1)(aligned_zeros)
 
 
-class _Access:
+class _ArrayAccess:
     """Emits vector loads and stores on one array."""
 
-    def __init__(self, context: Any, builder: Any, kind: Any, array: Any) -> None:
-        if kind.layout != "C":
-            raise TypeError(f"lanes need a C-contiguous array, not {kind}")
+    def __init__(self, context: Any, builder: Any, numba_type: Any, array: Any) -> None:
+        if numba_type.layout != "C":
+            raise TypeError(f"lanes need a C-contiguous array, not {numba_type}")
         self.context, self.builder = context, builder
-        self.array = context.make_array(kind)(context, builder, array)
-        self.element = context.get_data_type(kind.dtype)
-        self.alignment = kind.dtype.bitwidth // 8
+        self.array = context.make_array(numba_type)(context, builder, array)
+        self.element = context.get_data_type(numba_type.dtype)
+        self.alignment = numba_type.dtype.bitwidth // 8
 
     def pointer(self, at: Any, width: int, used: Any = None) -> Any:
         builder = self.builder
@@ -81,20 +81,20 @@ class _Access:
         row_type = ir.VectorType(self.element, width)
         n_columns = builder.extract_value(self.array.shape, 1)
         starts = [builder.add(builder.mul(row, n_columns), column) for row in rows]
-        left = builder.sub(n_columns, column)
+        remaining = builder.sub(n_columns, column)
         block = cgutils.alloca_once(builder, ir.ArrayType(row_type, len(rows)))
-        fits = builder.icmp_signed(">=", left, _INT64(width))
+        fits = builder.icmp_signed(">=", remaining, _INT64(width))
         with builder.if_else(fits, likely=True) as (whole, partial):
             with whole:
                 parts = [self.load(start, width) for start in starts]
                 builder.store(cgutils.pack_array(builder, parts), block)
             with partial:
                 numbers = ir.VectorType(_INT32, width)(list(range(width)))
-                limit = repeat(builder, builder.trunc(left, _INT32), width)
+                limit = splat(builder, builder.trunc(remaining, _INT32), width)
                 # LLVM 22 dropped the alignment argument, and upgrades calls that have it.
                 rest = _INT32(self.alignment), builder.icmp_signed("<", numbers, limit)
                 name = f"llvm.masked.load.{type_suffix(row_type)}.p0"
-                pointers = [self.pointer(start, width, left) for start in starts]
+                pointers = [self.pointer(start, width, remaining) for start in starts]
                 parts = [
                     call_llvm(builder, name, row_type, pointer, *rest, row_type(None))
                     for pointer in pointers
@@ -109,7 +109,7 @@ def load(typing: Any, array: Any, at: Any, width: Any) -> Any:
     result = LanesType(array.dtype, 1, width.literal_value)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        access = _Access(context, builder, array, arguments[0])
+        access = _ArrayAccess(context, builder, array, arguments[0])
         return cgutils.pack_array(builder, [access.load(arguments[1], result.width)])
 
     return result(array, types.int64, width), generate
@@ -121,7 +121,7 @@ def load_column(typing: Any, array: Any, at: Any, stride: Any, height: Any) -> A
     result = LanesType(array.dtype, height.literal_value, 1)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        access = _Access(context, builder, array, arguments[0])
+        access = _ArrayAccess(context, builder, array, arguments[0])
         steps = [builder.mul(arguments[2], _INT64(i)) for i in range(result.height)]
         cells = [access.load(builder.add(arguments[1], step), 1) for step in steps]
         return cgutils.pack_array(builder, cells)
@@ -135,7 +135,7 @@ def load_part(typing: Any, matrix: Any, row: Any, column: Any, width: Any) -> An
     result = LanesType(matrix.dtype, 1, width.literal_value)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        access = _Access(context, builder, matrix, arguments[0])
+        access = _ArrayAccess(context, builder, matrix, arguments[0])
         return access.load_row_parts([arguments[1]], arguments[2], result.width)
 
     return result(matrix, types.int64, types.int64, width), generate
@@ -149,7 +149,7 @@ def load_square(typing: Any, matrix: Any, rows: Any, column: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         numbers = builder.extract_value(arguments[1], 0)
         picked = [builder.extract_element(numbers, _INT32(lane)) for lane in range(side)]
-        access = _Access(context, builder, matrix, arguments[0])
+        access = _ArrayAccess(context, builder, matrix, arguments[0])
         return access.load_row_parts(picked, arguments[2], side)
 
     return LanesType(matrix.dtype, side, side)(matrix, rows, types.int64), generate
@@ -160,7 +160,7 @@ def store(typing: Any, array: Any, at: Any, values: Any, stride: Any = 0) -> Any
     """Store the rows of `values` from offset `at` on, `stride` elements apart."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        access = _Access(context, builder, array, arguments[0])
+        access = _ArrayAccess(context, builder, array, arguments[0])
         for i, row in enumerate(cgutils.unpack_tuple(builder, arguments[2], values.height)):
             step = builder.mul(arguments[3], _INT64(i)) if i else _INT64(0)
             access.store(builder.add(arguments[1], step), row)

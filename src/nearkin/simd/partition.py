@@ -26,12 +26,12 @@ def select(
     keys: NDArray[np.float64], order: NDArray[np.int64], start: int, stop: int, rank: int
 ) -> None:
     """Reorder so that no key before `rank` is larger than any key from `rank` on."""
-    draw = start
+    seed = start
     while start < rank < stop:
         # The median of three keys at scattered slots, which no sorted or periodic input upsets.
-        draw = (draw * 1103515245 + 12345) & 0x7FFFFFFF
+        seed = (seed * 1103515245 + 12345) & 0x7FFFFFFF
         size = stop - start
-        a, b = keys[start + (draw * size >> 31)], keys[start + ((draw & 0xFFFFF) * size >> 20)]
+        a, b = keys[start + (seed * size >> 31)], keys[start + ((seed & 0xFFFFF) * size >> 20)]
         pivot = maximum(minimum(a, b), minimum(maximum(a, b), keys[rank]))
         end = _partition(keys, order, start, stop, pivot)
         if end == start:  # The pivot is the smallest key: set all its copies aside.

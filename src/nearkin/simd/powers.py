@@ -14,24 +14,24 @@ from numba.extending import overload
 from nearkin.simd.lanes import Lanes, convert, maximum, minimum, reinterpret
 
 # For x >= the smallest normal number t: rough_power(x, p) <= EXCESS * (GROWTH * x) ** p + t.
-ROUGH_POWER_EXCESS = 1.07
-ROUGH_POWER_GROWTH = 1.0 + 2.0**-13  # Covers rounding the bits to a float.
+APPROX_POWER_EXCESS = 1.07
+APPROX_POWER_GROWTH = 1.0 + 2.0**-13  # Covers rounding the bits to a float.
 
 
-def rough_power(values: Lanes, p: float) -> Lanes:
+def approx_power(values: Lanes, p: float) -> Lanes:
     """Approximate ``values ** p`` for non-negative lanes, in kernels only."""
     raise NotImplementedError
 
 
-@overload(rough_power, strict=False, jit_options={"forceinline": True})
-def _rough_power(values: Any, p: Any) -> Any:
-    real, whole = (
+@overload(approx_power, strict=False, jit_options={"forceinline": True})
+def _approx_power(values: Any, p: Any) -> Any:
+    float_type, int_type = (
         (np.float32, np.int32) if values.dtype == types.float32 else (np.float64, np.int64)
     )
-    one, infinity = (float(real(value).view(whole)) for value in (1.0, np.inf))
+    one, infinity = (float(float_type(value).view(int_type)) for value in (1.0, np.inf))
 
     def implementation(values: Lanes, p: float) -> Lanes:
-        bits = (convert(reinterpret(values, whole), real) - one) * p + one
-        return reinterpret(convert(minimum(maximum(bits, 0.0), infinity), whole), real)
+        bits = (convert(reinterpret(values, int_type), float_type) - one) * p + one
+        return reinterpret(convert(minimum(maximum(bits, 0.0), infinity), int_type), float_type)
 
     return implementation

@@ -12,34 +12,34 @@ from nearkin.simd.lanes import filled
 from nearkin.simd.loads import Allocator, aligned_zeros, load, load_column, round_up, store
 
 # Narrow strips waste little on padding.
-TILE_ROWS, _STRIP = 3 * TILE_REGISTERS, 2 * FLOAT32_LANES
+TILE_ROWS, _PANEL_WIDTH = 3 * TILE_REGISTERS, 2 * FLOAT32_LANES
 
 
 @kernel
-def _multiply(rows: Floats32, strips: Floats32, products: Floats32) -> None:
+def _multiply(rows: Floats32, panels: Floats32, products: Floats32) -> None:
     (n_rows, n_columns), width = rows.shape, products.shape[1]
-    for strip in range(strips.shape[0]):
+    for panel in range(panels.shape[0]):
         for first in range(0, n_rows, TILE_ROWS):
-            totals = filled(np.float32(0), TILE_ROWS, _STRIP)
+            totals = filled(np.float32(0), TILE_ROWS, _PANEL_WIDTH)
             for column in range(n_columns):
-                weights = load(strips, (strip * n_columns + column) * _STRIP, _STRIP)
+                weights = load(panels, (panel * n_columns + column) * _PANEL_WIDTH, _PANEL_WIDTH)
                 values = load_column(rows, first * n_columns + column, n_columns, TILE_ROWS)
                 totals = totals + weights * values
-            store(products, first * width + strip * _STRIP, totals, width)
+            store(products, first * width + panel * _PANEL_WIDTH, totals, width)
 
 
 class Multiplier:
     """A matrix, padded with zeros to `height` rows and at least `width` columns."""
 
     def __init__(self, matrix: NDArray[Any], height: int, width: int) -> None:
-        padded = np.zeros((height, round_up(width, _STRIP)), np.float32)
+        padded = np.zeros((height, round_up(width, _PANEL_WIDTH)), np.float32)
         padded[: len(matrix), : matrix.shape[1]] = matrix
-        strips = padded.reshape(height, -1, _STRIP).transpose(1, 0, 2)
-        self._strips = aligned_zeros(strips.shape, np.float32)
-        self._strips[:] = strips
+        panels = padded.reshape(height, -1, _PANEL_WIDTH).transpose(1, 0, 2)
+        self._panels = aligned_zeros(panels.shape, np.float32)
+        self._panels[:] = panels
 
     def apply(self, rows: Floats32, allocate: Allocator = aligned_zeros) -> Floats32:
         """Multiply a multiple of `TILE_ROWS` rows of `height` columns."""
-        products = allocate((len(rows), len(self._strips) * _STRIP), np.float32)
-        _multiply(rows, self._strips, products)
+        products = allocate((len(rows), len(self._panels) * _PANEL_WIDTH), np.float32)
+        _multiply(rows, self._panels, products)
         return products

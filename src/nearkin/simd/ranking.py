@@ -37,11 +37,11 @@ def score_of(key: int) -> np.float32:
 @inlined
 def insert_key(keys: Keys, row: int, key: int) -> None:
     """Put a key in its place in one list, dropping the last, without a branch."""
-    before = filled(-1, 1, KEY_LANES)
+    previous = filled(-1, 1, KEY_LANES)
     for at in range(row * keys.shape[1], (row + 1) * keys.shape[1], KEY_LANES):
-        held = load(keys, at, KEY_LANES)
-        store(keys, at, maximum(shift_in(before, held), minimum(held, key)))
-        before = held
+        current = load(keys, at, KEY_LANES)
+        store(keys, at, maximum(shift_in(previous, current), minimum(current, key)))
+        previous = current
 
 
 @inlined

@@ -22,6 +22,6 @@ def add_product(high: float, low: float, left: float, right: float) -> tuple[flo
     """Add ``left * right`` to the sum ``high + low``, moving what rounding loses into `low`."""
     product = left * right
     total = high + product
-    taken = total - high
-    lost = (high - (total - taken)) + (product - taken)
-    return total, low + (lost + _fused_multiply_add(left, right, -product))
+    added = total - high
+    error = (high - (total - added)) + (product - added)
+    return total, low + (error + _fused_multiply_add(left, right, -product))

@@ -10,7 +10,7 @@ import numpy as np
 from dateutil import parser as date_parser
 from numpy.typing import NDArray
 
-from nearkin.tables.cells import as_numbers, first_row, is_gap, refuse_strays
+from nearkin.tables.cells import as_numbers, is_missing, locate_text, require_parsed
 from nearkin.tables.frames import Column
 
 _MONTH = (
@@ -31,7 +31,7 @@ _OTHER_DATE = re.compile(
 )
 
 
-def day_first_clues(texts: Iterable[str]) -> dict[bool, str]:
+def date_order_examples(texts: Iterable[str]) -> dict[bool, str]:
     """Give a cell that can only be read day first, and one that can only be read month first."""
     clues = {}
     for text in texts:
@@ -45,37 +45,37 @@ def looks_like_date(text: str) -> bool:
     return len(text) < 48 and bool(_NUMERIC_DATE.match(text) or _OTHER_DATE.match(text))
 
 
-def day_first_of(column: Column) -> bool | None:
+def infer_day_first(column: Column) -> bool | None:
     """Tell whether a column's dates start with the day, if its cells or its file show it."""
-    clues = day_first_clues(column.cells[0]) if column.values.dtype == object else {}
+    clues = date_order_examples(column.cells[0]) if column.values.dtype == object else {}
     if len(clues) > 1:
         raise ValueError(
-            f"Found {clues[True]!r} in {first_row(column, clues[True])} and {clues[False]!r} in "
+            f"Found {clues[True]!r} in {locate_text(column, clues[True])} and {clues[False]!r} in "
             "the same column; write its dates in one order."
         )
-    return next(iter(clues), column.spelling.day_first)
+    return next(iter(clues), column.hints.day_first)
 
 
-class _Calendar(date_parser.parserinfo):
+class _FixedCenturyInfo(date_parser.parserinfo):
     def convertyear(self, year: int, century_specified: bool = False) -> int:
         """Read two digits as 1969 to 2068, as C does, and not by today's date."""
         return year if century_specified or year > 99 else year + (1900 if year >= 69 else 2000)
 
 
-_PARSER = date_parser.parser(_Calendar())
+_PARSER = date_parser.parser(_FixedCenturyInfo())
 
 
-def _zone(name: str | None, offset: int | None) -> int | None:
+def _utc_offset(name: str | None, offset: int | None) -> int | None:
     if name and offset is None:
         raise ValueError("A zone's abbreviation can mean several zones.")
     return offset
 
 
-def _read_date(column: Column, text: str, day_first: bool | None) -> datetime.datetime | None:
+def _parse_date(column: Column, text: str, day_first: bool | None) -> datetime.datetime | None:
     numeric = _NUMERIC_DATE.match(text)
     if numeric and day_first is None and numeric[2] != "." and int(numeric[1]) != int(numeric[3]):
         raise ValueError(
-            f"{text!r}, in {first_row(column, text)}, could start with the day or the month; "
+            f"{text!r}, in {locate_text(column, text)}, could start with the day or the month; "
             "write dates as 2024-12-31, or pass --day-first or --month-first."
         )
     if (
@@ -85,7 +85,7 @@ def _read_date(column: Column, text: str, day_first: bool | None) -> datetime.da
         and int(numeric[4]) <= 31
     ):
         raise ValueError(
-            f"{text!r}, in {first_row(column, text)}, could start or end with the year; write "
+            f"{text!r}, in {locate_text(column, text)}, could start or end with the year; write "
             "dates as 2024-12-31."
         )
     with contextlib.suppress(ValueError):
@@ -95,28 +95,28 @@ def _read_date(column: Column, text: str, day_first: bool | None) -> datetime.da
             text = re.sub("(?:GMT|UTC)(?=[+-])", "", text)  # dateutil would turn the sign round.
             is_day_first = bool(numeric) and day_first is not False
             return _PARSER.parse(
-                text, datetime.datetime(2000, 1, 1), tzinfos=_zone, dayfirst=is_day_first
+                text, datetime.datetime(2000, 1, 1), tzinfos=_utc_offset, dayfirst=is_day_first
             )
     return None
 
 
-def as_dates(column: Column, usual_day_first: bool | None = None) -> NDArray[np.datetime64]:
+def as_dates(column: Column, default_day_first: bool | None = None) -> NDArray[np.datetime64]:
     """Read a column of dates, with NaT for gaps. Those with a time zone are moved to UTC."""
     if column.values.dtype.kind == "M":
         return column.values
-    day_first, (texts, places) = day_first_of(column), column.cells
-    day_first = usual_day_first if day_first is None else day_first
+    day_first, (texts, inverse) = infer_day_first(column), column.cells
+    day_first = default_day_first if day_first is None else day_first
     dates: list[Any] = [
-        "NaT" if is_gap(text) else _read_date(column, text, day_first) for text in texts
+        "NaT" if is_missing(text) else _parse_date(column, text, day_first) for text in texts
     ]
-    refuse_strays(column, dates, "date")
+    require_parsed(column, dates, "date")
     naive = [
         date.astimezone(datetime.UTC).replace(tzinfo=None)
         if getattr(date, "tzinfo", None)
         else date
         for date in dates
     ]
-    return np.array(naive, "datetime64[us]")[places]
+    return np.array(naive, "datetime64[us]")[inverse]
 
 
 def as_instants(column: Column) -> NDArray[Any]:

@@ -16,8 +16,8 @@ from nearkin._utils.arrays import Floats
 from nearkin._utils.progress import tracked
 from nearkin._utils.threads import blocks
 from nearkin.storage.objects import stored
-from nearkin.tables.cells import as_numbers, is_gap
-from nearkin.tables.dates import as_dates, day_first_of
+from nearkin.tables.cells import as_numbers, is_missing
+from nearkin.tables.dates import as_dates, infer_day_first
 from nearkin.tables.frames import Column, normalize_text
 from nearkin.tables.kinds import IDEOGRAPHS, TRUTH
 
@@ -26,11 +26,11 @@ UNSEEN = -1
 _WHOLE_NUMBER = re.compile(r"^(-?[0-9]+)\.0$")  # As pandas writes integers among gaps.
 _MAX_TERMS = 100_000
 _MIN_TEXTS_TO_PRUNE = 1000
-_MAX_REMEMBERED_TEXTS, _TEXTS_AT_ONCE = 50_000, 256
+_MAX_CACHED_TEXTS, _ENCODER_BATCH_SIZE = 50_000, 256
 _DAYS_IN_YEAR = 365.2425
 
 
-class Parts(NamedTuple):
+class EncodedColumn(NamedTuple):
     """What one column becomes."""
 
     numbers: list[Floats]
@@ -38,15 +38,15 @@ class Parts(NamedTuple):
     blocks: list[Any]
 
 
-def _middle(numbers: Floats) -> float:
+def _median(numbers: Floats) -> float:
     present = numbers[~np.isnan(numbers)]
     return float(np.median(present)) if len(present) else 0.0
 
 
-def _filled(numbers: list[Floats], fills: list[float], marks_gaps: bool) -> Parts:
-    gaps = np.isnan(numbers[0])
-    filled = [np.where(gaps, fill, values) for values, fill in zip(numbers, fills, strict=True)]
-    return Parts(filled, [(gaps.astype(np.int32), 2)] if marks_gaps else [], [])
+def _impute(numbers: list[Floats], fills: list[float], marks_gaps: bool) -> EncodedColumn:
+    missing = np.isnan(numbers[0])
+    filled = [np.where(missing, fill, values) for values, fill in zip(numbers, fills, strict=True)]
+    return EncodedColumn(filled, [(missing.astype(np.int32), 2)] if marks_gaps else [], [])
 
 
 def _has_percent_signs(column: Column) -> bool:
@@ -63,24 +63,24 @@ class NumberEncoding:
     had_percent_signs: bool
 
     @classmethod
-    def of(cls, column: Column) -> "NumberEncoding":
+    def fit(cls, column: Column) -> "NumberEncoding":
         """Learn from a column."""
         numbers = as_numbers(column)
-        return cls(_middle(numbers), bool(np.isnan(numbers).any()), _has_percent_signs(column))
+        return cls(_median(numbers), bool(np.isnan(numbers).any()), _has_percent_signs(column))
 
-    def encode(self, column: Column) -> Parts:
+    def encode(self, column: Column) -> EncodedColumn:
         """Encode a column."""
         numbers = as_numbers(column)
         if _has_percent_signs(column) != self.had_percent_signs:
-            bare = _middle(numbers) if self.had_percent_signs else self.fill
-            signed = self.fill if self.had_percent_signs else _middle(numbers)
+            bare = _median(numbers) if self.had_percent_signs else self.fill
+            signed = self.fill if self.had_percent_signs else _median(numbers)
             if abs(bare) > 1 >= abs(signed):
                 raise ValueError(
                     f"The column {column.name!r} was fitted "
                     f"{'with' if self.had_percent_signs else 'without'} % signs, and 12% is read "
                     "as 0.12; write it the same way here."
                 )
-        return _filled([numbers], [self.fill], self.marks_gaps)
+        return _impute([numbers], [self.fill], self.marks_gaps)
 
 
 def _date_numbers(dates: NDArray[np.datetime64]) -> list[Floats]:
@@ -99,21 +99,21 @@ class DateEncoding:
     day_first: bool | None
 
     @classmethod
-    def of(cls, column: Column) -> "DateEncoding":
+    def fit(cls, column: Column) -> "DateEncoding":
         """Learn from a column."""
         dates = as_dates(column)
-        fills = list(map(_middle, _date_numbers(dates)))
-        return cls(fills, bool(np.isnat(dates).any()), day_first_of(column))
+        fills = list(map(_median, _date_numbers(dates)))
+        return cls(fills, bool(np.isnat(dates).any()), infer_day_first(column))
 
-    def encode(self, column: Column) -> Parts:
+    def encode(self, column: Column) -> EncodedColumn:
         """Encode a column."""
-        return _filled(_date_numbers(as_dates(column, self.day_first)), self.fills, self.marks_gaps)
+        return _impute(_date_numbers(as_dates(column, self.day_first)), self.fills, self.marks_gaps)
 
 
 def category_keys(column: Column, is_boolean: bool = False) -> list[str]:
     """Give each distinct cell the key under which it is one category with its other spellings."""
     keys = [_WHOLE_NUMBER.sub(r"\1", normalize_text(text)) for text in column.cells[0]]
-    return ["" if is_gap(key) else TRUTH.get(key, key) for key in keys] if is_boolean else keys
+    return ["" if is_missing(key) else TRUTH.get(key, key) for key in keys] if is_boolean else keys
 
 
 @stored
@@ -125,7 +125,7 @@ class CategoryEncoding:
     is_boolean: bool
 
     @classmethod
-    def of(cls, column: Column, is_boolean: bool) -> "CategoryEncoding":
+    def fit(cls, column: Column, is_boolean: bool) -> "CategoryEncoding":
         """Learn from a column."""
         counts: Counter[str] = Counter()
         for key, count in zip(
@@ -144,15 +144,15 @@ class CategoryEncoding:
 
     def _code(self, key: str) -> int:
         # pandas makes gaps of cells such as NA, so one file can read two ways.
-        return self._codes.get(key, self._codes.get("", UNSEEN) if is_gap(key) else UNSEEN)
+        return self._codes.get(key, self._codes.get("", UNSEEN) if is_missing(key) else UNSEEN)
 
-    def encode(self, column: Column) -> Parts:
+    def encode(self, column: Column) -> EncodedColumn:
         """Encode a column."""
         codes = np.array(list(map(self._code, category_keys(column, self.is_boolean))), np.int32)
-        return Parts([], [(codes[column.cells[1]], len(self.levels))], [])
+        return EncodedColumn([], [(codes[column.cells[1]], len(self.levels))], [])
 
 
-def _counter(**arguments: Any) -> CountVectorizer:
+def _make_vectorizer(**arguments: Any) -> CountVectorizer:
     return CountVectorizer(
         strip_accents="unicode",
         ngram_range=(1, 2),
@@ -170,31 +170,31 @@ class TfidfEncoding:
     idf: Floats
 
     @classmethod
-    def of(cls, column: Column) -> "TfidfEncoding":
+    def fit(cls, column: Column) -> "TfidfEncoding":
         """Learn from a column."""
-        texts, counter = column.cells[0], _counter(binary=True)
-        if not any(map(counter.build_analyzer(), texts)):
+        texts, vectorizer = column.cells[0], _make_vectorizer(binary=True)
+        if not any(map(vectorizer.build_analyzer(), texts)):
             return cls([""], np.ones(1))
-        counts = np.asarray(counter.fit_transform(texts).sum(axis=0)).ravel()
+        counts = np.asarray(vectorizer.fit_transform(texts).sum(axis=0)).ravel()
         kept = np.argsort(-counts, kind="stable")[:_MAX_TERMS]
         if len(texts) >= _MIN_TEXTS_TO_PRUNE and counts.max() > 1:
             kept = kept[counts[kept] > 1]
         idf = 1 + np.log((1 + len(texts)) / (1 + counts[kept]))
-        return cls(counter.get_feature_names_out()[kept].tolist(), idf)
+        return cls(vectorizer.get_feature_names_out()[kept].tolist(), idf)
 
     @cached_property
-    def _vectoriser(self) -> CountVectorizer:
-        return _counter(vocabulary=self.terms, dtype=np.float64)
+    def _vectorizer(self) -> CountVectorizer:
+        return _make_vectorizer(vocabulary=self.terms, dtype=np.float64)
 
-    def encode(self, column: Column) -> Parts:
+    def encode(self, column: Column) -> EncodedColumn:
         """Encode a column."""
-        texts, places = column.cells
-        counts = sparse.csr_array(self._vectoriser.transform(texts))
+        texts, inverse = column.cells
+        counts = sparse.csr_array(self._vectorizer.transform(texts))
         counts.data = (1 + np.log(counts.data)) * self.idf[counts.indices]
-        return Parts([], [], [normalize(counts).astype(np.float32)[places]])
+        return EncodedColumn([], [], [normalize(counts).astype(np.float32)[inverse]])
 
 
-class _RememberingEncoder:
+class _CachingEncoder:
     """A sentence model and its latest vectors, since scoring meets each text in every fold."""
 
     def __init__(self, name: str) -> None:
@@ -204,19 +204,19 @@ class _RememberingEncoder:
             raise ImportError(
                 "A sentence encoder needs the text extra: in a clone, run pip install '.[text]'."
             ) from error
-        self._model, self._known = SentenceTransformer(name), dict[str, Any]()
+        self._model, self._cache = SentenceTransformer(name), dict[str, Any]()
 
     def encode(self, texts: list[str]) -> list[Any]:
-        known = self._known
-        if new := [text for text in texts if text not in known]:
-            if len(known) + len(new) > _MAX_REMEMBERED_TEXTS:
-                self._known = known = {text: known[text] for text in texts if text in known}
-            for block in tracked("Encoding texts", blocks(len(new), _TEXTS_AT_ONCE)):
-                known.update(zip(new[block], self._model.encode(new[block]), strict=True))
-        return [known[text] for text in texts]
+        cache = self._cache
+        if new := [text for text in texts if text not in cache]:
+            if len(cache) + len(new) > _MAX_CACHED_TEXTS:
+                self._cache = cache = {text: cache[text] for text in texts if text in cache}
+            for block in tracked("Encoding texts", blocks(len(new), _ENCODER_BATCH_SIZE)):
+                cache.update(zip(new[block], self._model.encode(new[block]), strict=True))
+        return [cache[text] for text in texts]
 
 
-_named_encoder = lru_cache(maxsize=1)(_RememberingEncoder)
+_named_encoder = lru_cache(maxsize=1)(_CachingEncoder)
 
 
 @stored
@@ -226,23 +226,23 @@ class SentenceEncoding:
 
     encoder: Any  # A model's name or folder, or an object with an `encode` method.
 
-    def encode(self, column: Column) -> Parts:
+    def encode(self, column: Column) -> EncodedColumn:
         """Encode a column."""
-        texts, places = column.cells
+        texts, inverse = column.cells
         model = _named_encoder(self.encoder) if isinstance(self.encoder, str) else self.encoder
         # Texts of like length need little padding, and a text's batch can change its last bits.
         order = sorted(range(len(texts)), key=lambda at: (len(texts[at]), texts[at]))
         vectors = normalize(np.asarray(model.encode([texts[at] for at in order]), np.float32))
-        return Parts([], [], [vectors[np.argsort(order)[places]]])
+        return EncodedColumn([], [], [vectors[np.argsort(order)[inverse]]])
 
 
 Encoding = NumberEncoding | DateEncoding | CategoryEncoding | TfidfEncoding | SentenceEncoding
 
 
-def learn_encoding(column: Column, kind: str, text_encoder: Any) -> Encoding:
+def fit_encoding(column: Column, kind: str, text_encoder: Any) -> Encoding:
     """Learn the encoding of one of the kinds in use."""
     if kind in ("category", "boolean"):
-        return CategoryEncoding.of(column, kind == "boolean")
+        return CategoryEncoding.fit(column, kind == "boolean")
     if kind == "text":
-        return TfidfEncoding.of(column) if text_encoder is None else SentenceEncoding(text_encoder)
-    return (DateEncoding if kind == "date" else NumberEncoding).of(column)
+        return TfidfEncoding.fit(column) if text_encoder is None else SentenceEncoding(text_encoder)
+    return (DateEncoding if kind == "date" else NumberEncoding).fit(column)

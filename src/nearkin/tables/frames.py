@@ -59,7 +59,7 @@ class Column:
     values: NDArray[Any]
     is_categorical: bool = False  # By the type that it came with.
     row_numbers: NDArray[np.int64] | None = None  # What messages call rows, if not positions.
-    spelling: ParseHints = ParseHints()  # noqa: RUF009
+    hints: ParseHints = ParseHints()  # noqa: RUF009
 
     def take(self, rows: Any) -> "Column":
         """Pick some rows, which keep their numbers."""
@@ -76,7 +76,7 @@ class Column:
         """The distinct cells as trimmed text, and which of them each row has."""
         values: Iterable[Any]
         if self.values.dtype != object:
-            values, places = np.unique(self.values, return_inverse=True)
+            values, inverse = np.unique(self.values, return_inverse=True)
         else:
             try:
                 values = seen = {value: at for at, value in enumerate(dict.fromkeys(self.values))}
@@ -85,17 +85,17 @@ class Column:
                     f"The column {self.name!r} holds lists or records, but each argument must be "
                     "a string, a date or a number; flatten the column or ignore it."
                 ) from None
-            places = np.fromiter(map(seen.__getitem__, self.values), np.intp, len(self.values))
+            inverse = np.fromiter(map(seen.__getitem__, self.values), np.intp, len(self.values))
         texts: dict[str, int] = {}
         numbers = [texts.setdefault(to_text(value).strip(), len(texts)) for value in values]
-        return list(texts), np.array(numbers, np.intp)[places]
+        return list(texts), np.array(numbers, np.intp)[inverse]
 
     def gaps(self) -> NDArray[np.bool_]:
         """Tell which cells are empty."""
         if self.values.dtype != object:
             return np.asarray(self.values != self.values)
-        texts, places = self.cells
-        return places == (texts.index("") if "" in texts else -1)
+        texts, inverse = self.cells
+        return inverse == (texts.index("") if "" in texts else -1)
 
     def refuse_gaps(self, reason: str) -> None:
         """Name the first empty cell, if there is one."""
@@ -146,7 +146,7 @@ class Table:
         return replace(self, columns=[column.take(rows) for column in self.columns])
 
 
-def _plain_values(values: NDArray[Any], name: str) -> NDArray[Any]:
+def _normalize_values(values: NDArray[Any], name: str) -> NDArray[Any]:
     if values.dtype.kind == "c":
         raise ValueError(f"Complex data not supported; the column {name!r} must hold real numbers.")
     if values.dtype.kind == "M":
@@ -188,13 +188,13 @@ def as_column(values: Any, name: str) -> Column:
     series = nw.from_native(values, series_only=True, pass_through=True)
     if isinstance(series, nw.Series):
         is_categorical = series.dtype in (nw.Categorical, nw.Enum)
-        return Column(name, _plain_values(_series_values(series), name), is_categorical)
+        return Column(name, _normalize_values(_series_values(series), name), is_categorical)
     array = np.array(values, object) if isinstance(values, list | tuple) else np.asarray(values)
     if array.ndim != 1:
         raise ValueError(f"{name} must have one value for each row; got shape {array.shape}.")
     if np.ma.is_masked(values):
         array = np.where(np.ma.getmaskarray(values), None, array.astype(object))  # type: ignore[call-overload]
-    return Column(name, _plain_values(array, name))
+    return Column(name, _normalize_values(array, name))
 
 
 def as_table(X: Any) -> Table:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin.storage.objects import stored
-from nearkin.tables.cells import as_numbers, is_gap, number_cells
+from nearkin.tables.cells import as_numbers, is_missing, number_cells
 from nearkin.tables.dates import looks_like_date
 from nearkin.tables.frames import Column, Table, as_column, normalize_text
 
@@ -28,8 +28,8 @@ _ID_NAME = re.compile(
     r"(?i:(?:.*[ _.-])?(?:id|uuid|guid)|index|row ?(?:names?|num|number|no)?|no\.?|#|unnamed.*|)"
     r"|.*[a-z](?:Id|ID)"
 )
-_MAX_NUMBERED_CLASSES = 12
-_MIN_TELLING_ROWS = 20  # With fewer rows, a pattern may be chance.
+_MAX_INTEGER_CLASSES = 12
+_MIN_ROWS_FOR_PATTERN = 20  # With fewer rows, a pattern may be chance.
 
 
 @stored
@@ -42,7 +42,7 @@ class ColumnType(NamedTuple):
 
 def _is_mostly(texts: list[str], counts: NDArray[np.int64], fits: list[bool]) -> bool:
     """Tell whether the distinct cells that do not fit a kind, gaps aside, are mere slips."""
-    values = [at for at, text in enumerate(texts) if not is_gap(text)]
+    values = [at for at, text in enumerate(texts) if not is_missing(text)]
     odd = [at for at in values if not fits[at]]
     strays, total, is_varied = counts[odd].sum(), counts[values].sum(), len(values) - len(odd) > 20
     # A rare level such as 3+, or codes such as C536379, have digits; slips seldom do.
@@ -52,33 +52,33 @@ def _is_mostly(texts: list[str], counts: NDArray[np.int64], fits: list[bool]) ->
     return bool(2 * strays < total and (is_few or is_listed))
 
 
-def _number_reading(name: str, numbers: NDArray[Any]) -> ColumnType:
+def _numeric_column_type(name: str, numbers: NDArray[Any]) -> ColumnType:
     present = numbers[~np.isnan(numbers)]
     values = np.unique(present)
     if len(values) < 2 and len(present) in (0, len(numbers)):
         return ColumnType("constant", "the same in every row" if len(values) else "empty")
-    if len(numbers) < _MIN_TELLING_ROWS or (values != np.floor(values)).any():
+    if len(numbers) < _MIN_ROWS_FOR_PATTERN or (values != np.floor(values)).any():
         return ColumnType("number")
     is_named_so, is_unique = _ID_NAME.fullmatch(name), len(values) == len(numbers)
-    if is_unique and 0 <= values[0] < _MIN_TELLING_ROWS and values[-1] < 1.3 * len(values):
+    if is_unique and 0 <= values[0] < _MIN_ROWS_FOR_PATTERN and values[-1] < 1.3 * len(values):
         return ColumnType("identifier", "a row number")
     if is_named_so and is_unique:
         return ColumnType("identifier", "different in every row")
     return ColumnType("category" if is_named_so and name.lower().endswith("id") else "number")
 
 
-def _words_reading(texts: list[str], counts: NDArray[np.int64], n_rows: int) -> ColumnType:
+def _string_column_type(texts: list[str], counts: NDArray[np.int64], n_rows: int) -> ColumnType:
     keys = set(map(normalize_text, texts))
     if len(keys) < 2 and counts.sum() in (0, n_rows):
         return ColumnType("constant", "the same in every row" if keys else "empty")
-    if {TRUTH.get(key) for key in keys if not is_gap(key)} == {"true", "false"}:
+    if {TRUTH.get(key) for key in keys if not is_missing(key)} == {"true", "false"}:
         return ColumnType("boolean")
     words = np.average(
         [len(text.split()) + len(_IDEOGRAPH.findall(text)) / 2 for text in texts], weights=counts
     )
     if (words >= 2.5 and 2 * len(keys) > counts.sum()) or (words >= 4 and len(keys) > 100):
         return ColumnType("text")
-    if len(keys) > 0.95 * counts.sum() and len(keys) >= _MIN_TELLING_ROWS:
+    if len(keys) > 0.95 * counts.sum() and len(keys) >= _MIN_ROWS_FOR_PATTERN:
         return ColumnType("identifier", "different in nearly every row")
     return ColumnType("category")
 
@@ -87,12 +87,12 @@ def holds_numbers(column: Column) -> bool:
     """Tell whether a column is meant as numbers: slips aside, and with no codes such as 007."""
     if column.values.dtype != object:
         return column.values.dtype.kind in "fiu"
-    texts, places = column.cells
+    texts, inverse = column.cells
     counts, is_code = (
-        np.bincount(places, minlength=len(texts)),
+        np.bincount(inverse, minlength=len(texts)),
         [bool(_CODE.fullmatch(text)) for text in texts],
     )
-    lengths = {len(text) for text in texts if not is_gap(text)}
+    lengths = {len(text) for text in texts if not is_missing(text)}
     if any(is_code) and (len(lengths) == 1 or counts[is_code].sum() > counts.sum() / 100):
         return False
     return _is_mostly(texts, counts, [number is not None for number in number_cells(column)])
@@ -106,11 +106,11 @@ def looks_like_classes(values: Any) -> bool:
     numbers = as_numbers(column)
     present = numbers[~np.isnan(numbers)]
     distinct = np.unique(present)
-    is_few = len(distinct) <= max(2, min(_MAX_NUMBERED_CLASSES, len(present) / 3))
+    is_few = len(distinct) <= max(2, min(_MAX_INTEGER_CLASSES, len(present) / 3))
     return bool(is_few and (distinct == np.floor(distinct)).all())
 
 
-def recognise(column: Column) -> ColumnType:
+def infer_column_type(column: Column) -> ColumnType:
     """Tell a column's kind from its cells, whatever their order."""
     values = column.values
     if column.name.startswith("__index_level_"):
@@ -121,10 +121,10 @@ def recognise(column: Column) -> ColumnType:
             ColumnType("constant", "the same in every row") if is_constant else ColumnType("date")
         )
     if values.dtype.kind in "fiu" and not column.is_categorical:
-        return _number_reading(column.name, as_numbers(column))
-    texts, places = column.cells
-    counts = np.bincount(places, minlength=len(texts))
-    is_value = np.array([not is_gap(text) for text in texts], bool)
+        return _numeric_column_type(column.name, as_numbers(column))
+    texts, inverse = column.cells
+    counts = np.bincount(inverse, minlength=len(texts))
+    is_value = np.array([not is_missing(text) for text in texts], bool)
     if is_value.any() and not column.is_categorical:
         if _is_mostly(texts, counts, list(map(looks_like_date, texts))):
             return (
@@ -133,17 +133,19 @@ def recognise(column: Column) -> ColumnType:
                 else ColumnType("constant", "the same in every row")
             )
         if holds_numbers(column):
-            return _number_reading(column.name, as_numbers(column))
+            return _numeric_column_type(column.name, as_numbers(column))
     filled = [at for at, text in enumerate(texts) if text and is_value.any()]
-    return _words_reading([texts[at] for at in filled], counts[filled], len(values))
+    return _string_column_type([texts[at] for at in filled], counts[filled], len(values))
 
 
 def _keys(column: Column) -> NDArray[np.object_]:
-    texts, places = column.cells
-    return np.array(list(map(normalize_text, texts)), object)[places]
+    texts, inverse = column.cells
+    return np.array(list(map(normalize_text, texts)), object)[inverse]
 
 
-def _compared(column: Column, reading: ColumnType, target: Column, is_amount: bool) -> ColumnType:
+def _check_leakage(
+    column: Column, reading: ColumnType, target: Column, is_amount: bool
+) -> ColumnType:
     """Leave out a copy of the target, and point out a column that is the target in other terms."""
     own: NDArray[Any]
     truth: NDArray[Any]
@@ -189,11 +191,13 @@ def read_kinds(
         chosen[(table.columns[int(name)] if is_position else table.column(str(name))).name] = kind
 
     readings = {}
-    has_target = target is not None and table.shape[0] >= _MIN_TELLING_ROWS
+    has_target = target is not None and table.shape[0] >= _MIN_ROWS_FOR_PATTERN
     for column in table.columns:
-        reading = ColumnType(chosen[column.name]) if column.name in chosen else recognise(column)
+        reading = (
+            ColumnType(chosen[column.name]) if column.name in chosen else infer_column_type(column)
+        )
         if has_target and target is not None and column.name not in chosen:
-            reading = _compared(column, reading, target, is_amount)
+            reading = _check_leakage(column, reading, target, is_amount)
         readings[column.name] = reading
     if not any(reading.kind in USED_KINDS for reading in readings.values()):
         for column in table.columns:  # With nothing else to go by, these are meant as data.

@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from nearkin._utils.arrays import Floats
-from nearkin._utils.hashes import content_hashes, scrambled
+from nearkin._utils.hashes import content_hashes, mix_bits
 from nearkin.storage.objects import stored
-from nearkin.tables.encodings import Encoding, learn_encoding
+from nearkin.tables.encodings import Encoding, fit_encoding
 from nearkin.tables.frames import Column, Table, as_table
 from nearkin.tables.kinds import USED_KINDS, ColumnType, read_kinds
 
-_MAX_DENSE_LEVELS = 400
-_CHANCE_TWINS, _NOTABLE_COPIES, _MIN_COPIED = 0.05, 0.01, 20
+_MAX_DENSE_COLUMNS = 400
+_MAX_CHANCE_DUPLICATES, _MIN_DUPLICATE_SHARE, _MIN_DISTINCT_ROWS = 0.05, 0.01, 20
 
 
 class Features(NamedTuple):
@@ -55,7 +55,7 @@ class Features(NamedTuple):
             spreads > 0
         ]
         parts = [numbers, self.indicators(), *self.blocks]
-        if sum(part.shape[1] for part in parts if sparse.issparse(part)) > _MAX_DENSE_LEVELS:
+        if sum(part.shape[1] for part in parts if sparse.issparse(part)) > _MAX_DENSE_COLUMNS:
             return sparse.hstack([sparse.csr_array(part) for part in parts], "csr", np.float32)
         return np.hstack(
             [part.toarray() if sparse.issparse(part) else part for part in parts], dtype=np.float32
@@ -67,7 +67,7 @@ class Features(NamedTuple):
         expected = float(self.n_rows)
         for values in parts:
             expected *= np.square(np.unique(values, return_counts=True)[1] / self.n_rows).sum()
-            if expected < _CHANCE_TWINS:
+            if expected < _MAX_CHANCE_DUPLICATES:
                 return False
         return True
 
@@ -78,8 +78,8 @@ class Features(NamedTuple):
     def copies(self) -> NDArray[np.intp] | None:
         """Number the distinct rows, if many were entered more than once and not by chance."""
         _, numbers, sizes = np.unique(self.hashes(), return_inverse=True, return_counts=True)
-        is_plausible = len(sizes) < _MIN_COPIED or sizes.max() > 0.1 * self.n_rows
-        is_rare = len(sizes) > (1 - _NOTABLE_COPIES) * self.n_rows
+        is_plausible = len(sizes) < _MIN_DISTINCT_ROWS or sizes.max() > 0.1 * self.n_rows
+        is_rare = len(sizes) > (1 - _MIN_DUPLICATE_SHARE) * self.n_rows
         return None if is_rare or is_plausible or self.repeats_by_chance() else numbers
 
     def fingerprints(self) -> NDArray[np.uint64]:
@@ -93,11 +93,11 @@ class Features(NamedTuple):
         """Give each row a random number that depends on its content alone."""
         hashes = np.zeros(self.n_rows, np.uint64)
         for matrix in self.numbers, self.codes, *self.blocks:
-            hashes = scrambled(hashes + content_hashes(matrix, int(seed)))
+            hashes = mix_bits(hashes + content_hashes(matrix, int(seed)))
         return hashes
 
 
-def _canonical(X: Any) -> Any:
+def _canonical_csr(X: Any) -> Any:
     if X.ndim != 2 or X.dtype.kind == "c":
         raise ValueError(f"A sparse X must be 2D and real; got {X.dtype} of shape {X.shape}.")
     matrix = sparse.csr_array(X, dtype=np.float64, copy=True)
@@ -114,7 +114,7 @@ def _canonical(X: Any) -> Any:
 
 def as_rows(X: Any) -> Any:
     """Give a `Table`, or a checked copy of a sparse matrix."""
-    return _canonical(X) if sparse.issparse(X) else as_table(X)
+    return _canonical_csr(X) if sparse.issparse(X) else as_table(X)
 
 
 @stored
@@ -143,7 +143,7 @@ class Schema:
             return cls({}, {}, rows.shape[1], False)
         readings = read_kinds(rows, kinds, target, is_amount)
         encodings = {
-            name: learn_encoding(rows.column(name), kind, text_encoder)
+            name: fit_encoding(rows.column(name), kind, text_encoder)
             for name, (kind, _) in readings.items()
             if kind in USED_KINDS
         }
@@ -182,7 +182,7 @@ class Schema:
         elif not self.readings:
             is_table = isinstance(rows, Table)
             return (
-                _canonical(np.column_stack([one.values for one in rows.columns]))
+                _canonical_csr(np.column_stack([one.values for one in rows.columns]))
                 if is_table
                 else rows
             )
