@@ -1,1 +1,1 @@
-"""Small helpers that know nothing of neighbours: array types, threads, progress, files."""
+"""General helpers: array types, validation, hashing, threads, progress and file writing."""

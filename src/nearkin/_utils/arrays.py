@@ -1,4 +1,4 @@
-"""The kinds of arrays that every layer passes around."""
+"""Array type aliases and limits that every layer shares."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ Positions = NDArray[np.intp]
 
 
 def read_only(array: Any) -> Any:
-    """Mark an array of ours as read-only, which also keeps kernels to one signature for it."""
+    """Mark an array as read-only, so that Numba compiles one signature for it and not two."""
     if isinstance(array, np.ndarray):
         array.flags.writeable = False
     return array

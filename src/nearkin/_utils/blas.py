@@ -1,4 +1,4 @@
-"""Keeping BLAS to one thread, since its own would ignore `n_jobs`, spin, and change last bits."""
+"""Limiting BLAS to one thread: its own threads ignore `n_jobs`, busy-wait and change rounding."""
 
 import contextlib
 import threading
@@ -8,20 +8,23 @@ from functools import cache
 from threadpoolctl import ThreadpoolController
 
 _controller = cache(ThreadpoolController)
-_lock, _limit, _users = threading.Lock(), contextlib.ExitStack(), []  # type: ignore[var-annotated]
+_lock = threading.Lock()
+_limit = contextlib.ExitStack()
+_n_users = 0
 
 
 @contextlib.contextmanager
 def single_threaded_blas() -> Iterator[None]:
-    """Hold the limit, which is the whole process's, until its last user is done."""
+    """Limit BLAS to one thread. The limit is process-wide, so it is reference-counted."""
+    global _n_users
     with _lock:
-        if not _users:
+        if _n_users == 0:
             _limit.enter_context(_controller().limit(limits=1, user_api="blas"))
-        _users.append(None)
+        _n_users += 1
     try:
         yield
     finally:
         with _lock:
-            _users.pop()
-            if not _users:
+            _n_users -= 1
+            if _n_users == 0:
                 _limit.close()

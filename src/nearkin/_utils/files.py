@@ -1,4 +1,4 @@
-"""Writing a file whole, or not at all."""
+"""Atomic file writes."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ from typing import IO
 
 
 def check_destination(path: str | os.PathLike[str]) -> Path:
-    """Give the file that `path` stands for, if one can be written there."""
+    """Resolve `path`, and raise if a file cannot be written there."""
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: the folder {target.parent} does not exist.")
@@ -23,7 +23,7 @@ def check_destination(path: str | os.PathLike[str]) -> Path:
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
-    """Open a new file that takes the place of `path` only once it is whole and on disk."""
+    """Open a temporary file that atomically replaces `path` once it is written and synced."""
     target = check_destination(path)
     temporary = target.with_name(f".{target.name[:64]}.{secrets.token_hex(4)}.partial")
     try:

@@ -1,4 +1,4 @@
-"""A hash of each row's content, from which samples are drawn so that row order decides nothing."""
+"""Row hashes. Samples are drawn by hash, so that they do not depend on row order."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ _BLOCK_VALUES = 1 << 16
 
 
 def mix_bits(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """Mix each word's bits."""
+    """Mix the bits of each 64-bit word, by two rounds of xorshift and multiply."""
     for _ in range(2):
         words = (words ^ words >> np.uint64(31)) * _MULTIPLIER
     return words
@@ -27,7 +27,8 @@ def content_hashes(rows: Any, seed: int = 0) -> NDArray[np.uint64]:
     if sparse.issparse(rows):
         totals = np.cumsum(terms(rows.data, rows.indices))
         return np.diff(np.concatenate([np.zeros(1, np.uint64), totals])[rows.indptr])
-    hashes, columns = np.empty(len(rows), np.uint64), np.arange(rows.shape[1])
+    hashes = np.empty(len(rows), np.uint64)
+    columns = np.arange(rows.shape[1])
     size = max(1, _BLOCK_VALUES // max(len(columns), 1))
     for first in range(0, len(rows), size):
         hashes[first : first + size] = terms(rows[first : first + size], columns).sum(axis=1)

@@ -1,4 +1,4 @@
-"""Long jobs say how far they are, to whoever listens."""
+"""Progress reporting for long jobs, through a callback."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -7,7 +7,7 @@ from typing import TypeVar
 
 Item = TypeVar("Item")
 
-# Takes the job's name, the steps done, and their total if that is known.
+# Called with the job's name, the steps done, and their total if that is known.
 Listener = Callable[[str, int, int | None], None]
 
 _listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
@@ -15,7 +15,7 @@ _listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 @contextlib.contextmanager
 def progress_listener(listener: Listener) -> Iterator[None]:
-    """Hear of the jobs that this thread runs."""
+    """Send the progress of jobs in this context to `listener`."""
     token = _listener.set(listener)
     try:
         yield
@@ -24,13 +24,13 @@ def progress_listener(listener: Listener) -> Iterator[None]:
 
 
 def report(job: str, done: int, total: int | None = None) -> None:
-    """Say how far a job is; it is over when `done` equals `total`."""
+    """Report a job's progress. The job is finished when `done` equals `total`."""
     if (listener := _listener.get()) is not None:
         listener(job, done, total)
 
 
 def tracked(job: str, items: Sequence[Item]) -> Iterator[Item]:
-    """Go through `items` as the steps of a job."""
+    """Iterate over `items`, reporting each as one step of a job."""
     for done, item in enumerate(items):
         report(job, done, len(items))
         yield item

@@ -25,7 +25,7 @@ if hasattr(os, "register_at_fork"):  # A forked child inherits the pool without 
 
 
 def check_n_jobs(n_jobs: object) -> None:
-    """Refuse a value that names no number of threads."""
+    """Raise unless `n_jobs` is None or a non-zero integer."""
     if n_jobs is not None and (not isinstance(n_jobs, Integral) or n_jobs == 0):
         raise ValueError(
             f"n_jobs must be None (all cores), a number of threads, or negative to count back "
@@ -51,7 +51,7 @@ def thread_count(n_jobs: int | None) -> int:
 def run_each(task: Callable[[Item], object], items: Sequence[Item], n_jobs: int | None) -> None:
     """Call `task` on every item, on this thread and the pool's.
 
-    An error or Ctrl-C stops the work as soon as the items in hand are done.
+    An error or Ctrl-C stops the work as soon as the running tasks return.
     """
     if len(items) == 1:
         task(items[0])
@@ -83,7 +83,7 @@ def run_each(task: Callable[[Item], object], items: Sequence[Item], n_jobs: int 
 def map_each(
     task: Callable[[Item], Result], items: Sequence[Item], n_jobs: int | None, job: str = ""
 ) -> list[Result]:
-    """Give the results of `run_each` in order, reporting progress if the `job` has a name."""
+    """Run like `run_each` and return the results in order. A named `job` reports progress."""
     results: dict[int, Result] = {}
 
     def run(position: int) -> None:
@@ -98,12 +98,12 @@ def map_each(
 
 
 def blocks(count: int, size: int) -> list[slice]:
-    """Cut ``range(count)`` into slices of `size`, the last of which may be shorter."""
+    """Split ``range(count)`` into slices of `size`, the last of which may be shorter."""
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 
 def balanced_blocks(count: int, min_size: int, max_size: int, n_jobs: int | None) -> list[slice]:
-    """Cut ``range(count)`` into equal slices, as many for each thread, within the sizes given."""
+    """Split ``range(count)`` into equal slices, the same number per thread, within size limits."""
     if count <= min(min_size, max_size):
         return blocks(count, max(count, 1))
     n_threads = thread_count(n_jobs)

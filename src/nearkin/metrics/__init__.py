@@ -18,7 +18,7 @@ from nearkin.metrics.space import (
     Space,
 )
 
-# Spaces with parameters make their own metric when they are fitted, and take its exponent only.
+# A space with parameters builds its `Metric` in `fit`. The one listed here only gives it `p`.
 _SPACES: dict[str, tuple[type[Space], Metric]] = {
     **dict.fromkeys(["euclidean", "l2"], (NormSpace, p_norm(2))),
     **dict.fromkeys(["manhattan", "cityblock", "l1"], (NormSpace, p_norm(1))),
@@ -48,7 +48,7 @@ METRIC_NAMES = sorted([*_SPACES, "minkowski", "p", "pyfunc"])
 
 
 def allows_nan(metric: object) -> bool:
-    """Tell whether a metric takes NaN for a missing value."""
+    """Tell whether a metric accepts NaN as a missing value."""
     return isinstance(metric, str) and metric in _SPACES and _SPACES[metric][0].allows_nan
 
 
@@ -60,16 +60,20 @@ def _minkowski(parameters: Mapping[str, Any]) -> Space:
     return space("minkowski", parameters, p_norm(float(p)))
 
 
+def _name_of_distance_metric(metric: object) -> str | None:
+    """Return the name of a scikit-learn ``DistanceMetric`` object, if it has no parameters."""
+    if not type(metric).__module__.startswith("sklearn."):
+        return None
+    name = type(metric).__name__.lower().partition("distance")[0]  # As in EuclideanDistance64.
+    return name if name in _SPACES and not _SPACES[name][0].takes else None
+
+
 def make_space(metric: Any, parameters: Mapping[str, Any] | None) -> Space:
-    """Look a metric up, refusing unknown names and parameters."""
+    """Make the `Space` of a metric, raising for an unknown name or parameter."""
     if not isinstance(parameters, Mapping | None):
         raise ValueError(f"metric_params must be a dict or None; got {parameters!r}.")
     parameters = dict(parameters or {})
-    if type(metric).__module__.startswith(
-        "sklearn."
-    ):  # A DistanceMetric, such as EuclideanDistance64.
-        name = type(metric).__name__.lower().partition("distance")[0]
-        metric = name if name in _SPACES and not _SPACES[name][0].takes else metric
+    metric = _name_of_distance_metric(metric) or metric
     if callable(metric) or hasattr(metric, "pairwise"):
         return FunctionSpace(metric, parameters, Metric())
     if not isinstance(metric, str) or metric not in METRIC_NAMES:

@@ -1,4 +1,4 @@
-"""What every metric provides: its one exact distance, and a cheap screen that rules rows out."""
+"""The compiled side of a metric: its exact distance, and a cheap sum for filtering rows."""
 
 from typing import Any, NamedTuple
 
@@ -21,9 +21,9 @@ PAIRS_AT_ONCE = 8
 
 
 class Precision(NamedTuple):
-    """The rounding of the floats in which a screen is computed."""
+    """The rounding errors of the float type in which a filter sum is computed."""
 
-    unit: float  # The largest relative error of one operation.
+    unit: float  # The unit roundoff: the largest relative error of one operation.
     tiny: float  # The smallest normal number.
 
 
@@ -32,7 +32,7 @@ FLOAT64 = Precision(2.0**-53, 2.0**-1022)
 
 
 class Pairs(NamedTuple):
-    """A list of (query, row) pairs to measure, with room for their distances."""
+    """A buffer of (query, row) pairs to measure, and of their distances."""
 
     queries: NDArray[np.int64]
     rows: NDArray[np.int64]
@@ -40,40 +40,42 @@ class Pairs(NamedTuple):
 
     @classmethod
     def empty(cls, capacity: int) -> "Pairs":
-        """Make room for `capacity` pairs."""
+        """Allocate for `capacity` pairs, plus the padding that `Metric.measure` writes."""
         size = capacity + PAIRS_AT_ONCE
         return cls(np.empty(size, np.int64), np.empty(size, np.int64), np.empty(size))
 
 
 class _Parameters(NamedTuple):
     p: float = 2.0
-    data: Any = None  # Whatever else the metric needs: weights, a matrix, a function.
+    data: Any = None  # Any other parameter: weights, a matrix or a function.
 
 
 @record
 class Metric(_Parameters):
-    """A metric as kernels see it: by default, one term for each column, folded into a total.
+    """A metric as kernels see it. By default it accumulates one term per column into a total.
 
-    Terms are computed in float64 and folded from the first column to the last, never fused. A
-    SIMD lane holds a pair of its own, so vectors and scalars give the same bits.
+    Terms are computed in float64 and accumulated from the first column to the last, without FMA.
+    Each SIMD lane holds a different pair, so vector and scalar code give the same bits.
 
-    A metric that is a p-norm also has a *screen*, a sum that grows with the norm and may be
-    computed sloppily: a pair within a given reach never screens above the `cutoff` of that reach.
+    A p-norm also has a *filter sum*: the norm before its root is taken, which may be computed in
+    low precision. For a pair within a distance d, it never exceeds
+    `cutoff` of `reach` of d, so a search may skip any row whose
+    filter sum is larger.
     """
 
     __slots__ = ()
 
     # Whether the p-norm applies to the rows once they are scaled to length 1.
     on_unit_rows = False
-    # Roughly the cycles that measuring one column takes, for weighing algorithms up.
+    # The approximate cost of measuring one column, for the model that chooses an algorithm.
     cycles_per_column = 0.5
 
     def term(self, left: Lanes, right: Lanes) -> Lanes:
-        """Give what one column contributes."""
+        """Return one column's term."""
         raise NotImplementedError
 
     def accumulate(self, total: Lanes, term: Lanes) -> Lanes:
-        """Take one more term into a total."""
+        """Add a term to a total."""
         return total + term
 
     def finalize(self, total: float, rows: Rows, row: int, queries: Queries, query: int) -> float:
@@ -81,7 +83,7 @@ class Metric(_Parameters):
         return total
 
     def distance(self, rows: Rows, row: int, queries: Queries, query: int) -> float:
-        """Measure one pair."""
+        """Return the exact distance of one pair."""
         total = 0.0
         for column in range(rows.shape[1]):
             total = self.accumulate(
@@ -90,8 +92,8 @@ class Metric(_Parameters):
         return self.finalize(total, rows, row, queries, query)
 
     def measure(self, rows: Rows, queries: Queries, pairs: Pairs, count: int) -> None:
-        """Measure the first `count` of `pairs`."""
-        for padding in range(count, count + PAIRS_AT_ONCE):  # Spare lanes repeat a real pair.
+        """Compute the exact distances of the first `count` of `pairs`."""
+        for padding in range(count, count + PAIRS_AT_ONCE):  # Unused lanes repeat pair 0.
             pairs.rows[padding], pairs.queries[padding] = pairs.rows[0], pairs.queries[0]
         for first in range(0, count, PAIRS_AT_ONCE):
             self.measure_lanes(rows, queries, pairs, first, minimum(first + PAIRS_AT_ONCE, count))
@@ -114,31 +116,34 @@ class Metric(_Parameters):
             )
 
     def screen(self, total: Lanes, left: Lanes, right: Lanes) -> Lanes:
-        """Take one more column into a screen."""
+        """Add one column to a filter sum."""
         return self.accumulate(total, self.term(left, right))
 
     def from_screen(
         self, total: float, rows: Rows, row: int, queries: Queries, query: int
     ) -> float:
-        """Give the distance of a pair that was screened in float64, first column to last."""
+        """Return a pair's exact distance, given its filter sum in float64 and column order."""
         return self.finalize(total, rows, row, queries, query)
 
     def reach(self, distance: float, n_columns: int) -> float:
-        """Give the largest p-norm of a pair that is reported at `distance`, to a relative error."""
+        """Bound the p-norm of a pair that is reported at `distance`, up to a relative error."""
         return distance
 
     def cutoff(self, reach: float, slack: float, n_columns: int, precision: Precision) -> float:
-        """Bound the screen of a pair within `reach` whose differences are each off by `slack`."""
+        """Bound the filter sum of a pair whose p-norm is at most `reach`.
+
+        `slack` is the largest absolute error of the difference in any one column.
+        """
         raise NotImplementedError
 
     def error_factor(self, n_columns: int, precision: Precision) -> float:
-        """Give a factor that covers the relative error of a screen and of a measurement."""
+        """Return a factor that covers the relative error of a filter sum and of a distance."""
         return 1.0 + 4.0 * (n_columns + 8) * precision.unit
 
 
 @record
 class ScalarMetric(Metric):
-    """A metric with no vector form, whose `distance` measures each pair."""
+    """A metric with no SIMD form: `distance` is called for each pair."""
 
     __slots__ = ()
 

@@ -1,5 +1,6 @@
 """Metrics on sets: a column is in a row's set if it is not zero."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -19,11 +20,11 @@ class SetMetric(ScalarMetric):
     cycles_per_column = 0.5
 
     def ratio(self, both: Lanes, left: Lanes, right: Lanes, n_columns: Any) -> tuple[Lanes, Lanes]:
-        """Give the two sides of the ratio, from the sizes of the overlap and of the two sets."""
+        """Return the numerator and denominator, from the sizes of the intersection and the sets."""
         raise NotImplementedError
 
     def from_counts(self, both: float, left: float, right: float, n_columns: float) -> float:
-        """Give the distance of a pair from its counts."""
+        """Return the distance of a pair from its counts."""
         numerator, denominator = self.ratio(both, left, right, n_columns)
         return float(numerator / denominator) if numerator else 0.0
 
@@ -49,7 +50,7 @@ class Matching(SetMetric):
 
 @record
 class Jaccard(SetMetric):
-    """The columns in one set only, over those in either."""
+    """The size of the symmetric difference over that of the union."""
 
     __slots__ = ()
 
@@ -59,7 +60,7 @@ class Jaccard(SetMetric):
 
 @record
 class Dice(SetMetric):
-    """The columns in one set only, over the sizes of both."""
+    """The size of the symmetric difference over the sum of the sizes of the sets."""
 
     __slots__ = ()
 
@@ -91,7 +92,7 @@ class SokalSneath(SetMetric):
 
 @record
 class RussellRao(SetMetric):
-    """The share of columns that are not in both sets."""
+    """The fraction of columns that are not in both sets."""
 
     __slots__ = ()
 
@@ -112,7 +113,7 @@ class Yule(SetMetric):
 
 @record
 class Hamming(Metric):
-    """The share of columns that differ, whatever their values."""
+    """The fraction of columns that differ, whatever their values."""
 
     __slots__ = ()
 
@@ -124,17 +125,12 @@ class Hamming(Metric):
 
 
 class SetSpace(Space):
-    """A metric that can be counted on packed bits."""
+    """A metric that can be computed by popcounts on bit-packed rows."""
 
-    @property
-    def is_true_metric(self) -> bool:  # type: ignore[override]
-        """Whether the triangle inequality holds."""
-        return not isinstance(self.metric, Dice | Yule)
-
-    @property
-    def takes_sparse(self) -> bool:  # type: ignore[override]
-        """Whether `inverted` can search it."""
-        return isinstance(self.metric, Jaccard)
+    def __init__(self, name: Any, parameters: Mapping[str, Any], metric: Metric) -> None:
+        super().__init__(name, parameters, metric)
+        self.is_true_metric = not isinstance(metric, Dice | Yule)
+        self.takes_sparse = isinstance(metric, Jaccard)  # The only one that `inverted` searches.
 
     def parts(self, query: Queries, rows: Queries) -> Queries:
         if isinstance(self.metric, Hamming):

@@ -1,4 +1,4 @@
-"""Cosine distance, which screens as the Euclidean distance between unit rows."""
+"""Cosine distance, which is filtered as the Euclidean distance between unit-length rows."""
 
 import math
 
@@ -11,7 +11,7 @@ from nearkin.simd.compiler import inlined, record
 from nearkin.simd.lanes import absolute, convert, filled, maximum, minimum
 from nearkin.simd.loads import load, load_square
 
-# Squared lengths in this range can be multiplied without leaving float64's.
+# The product of two squared lengths in this range neither overflows nor underflows.
 _MIN_SAFE, _MAX_SAFE = 2.0**-450, 2.0**450
 
 
@@ -31,7 +31,7 @@ def _largest_magnitude(rows: Rows, row: int) -> float:
 
 @inlined
 def _from_sums(product: float, left_square: float, right_square: float) -> float:
-    # The root of a square is exact, which puts a row at exactly 0 from itself.
+    # sqrt(x * x) is exactly x, so the distance from a row to itself is exactly 0.
     distance = 1.0 - product / math.sqrt(left_square * right_square)
     return float(minimum(maximum(distance, 0.0), 2.0))
 
@@ -44,7 +44,7 @@ def _is_safe(left_square: float, right_square: float) -> bool:
 
 @inlined
 def _rescaled_cosine(rows: Rows, row: int, queries: Queries, query: int) -> float:
-    """Measure a pair with a huge, tiny or zero row, in units of each row's largest value."""
+    """Measure a pair with a huge, tiny or zero row, dividing each row by its largest value."""
     left_scale, right_scale = _largest_magnitude(rows, row), _largest_magnitude(queries, query)
     if left_scale == 0.0 or right_scale == 0.0:
         return 1.0

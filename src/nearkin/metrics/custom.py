@@ -30,7 +30,7 @@ _NAN_MESSAGE = (
 
 @record
 class Compiled(ScalarMetric):
-    """A compiled function of a query and a float64 row, in `data`."""
+    """A user's function of a query and a float64 row, compiled by Numba and held in `data`."""
 
     __slots__ = ()
 
@@ -45,12 +45,12 @@ class Compiled(ScalarMetric):
 @typeof_impl.register(Compiled)
 def _type_of_compiled(value: Compiled, context: Any) -> Any:
     # One type for all functions, so that they share kernels. Unlike a bare address, a function type
-    # passes exceptions on.
+    # propagates exceptions.
     return RecordType((types.float64, types.FunctionType(_SIGNATURE)), Compiled)
 
 
 def _compile(function: Any, arguments: tuple[Any, ...]) -> Any:
-    """Compile a function with its further arguments fixed, or give None if Numba cannot."""
+    """Compile a function with its extra arguments bound, or return None if Numba cannot."""
     options = {"nogil": True, "boundscheck": True, "error_model": "numpy"}
     try:
         with warnings.catch_warnings():
@@ -72,11 +72,12 @@ def _global_names(code: CodeType) -> set[str]:
 
 @lru_cache(maxsize=32)
 def _compile_once(function: Any, arguments: tuple[Any, ...], frozen: str) -> Any:
+    """Cache `_compile`. `frozen` only extends the cache key."""
     return _compile(function, arguments)
 
 
 def _compiled(function: Any, parameters: Mapping[str, Any]) -> Any:
-    """Compile a function, reusing earlier work unless a value that it reads may have changed."""
+    """Compile a function, reusing a cached result unless a value that it reads may differ."""
     source = getattr(function, "py_func", function)
     if not inspect.isfunction(source):
         return None
@@ -100,19 +101,19 @@ class FunctionSpace(Space):
     """A function of two rows, or one of scikit-learn's ``DistanceMetric`` objects."""
 
     takes_sparse = True
-    is_true_metric = True  # Only a caller who names `ball_tree` is taken to vouch for that.
-
-    def parts(self, query: Queries, rows: Queries) -> None:
-        return None
+    is_true_metric = True  # Relied on only if the caller asks for `ball_tree` by name.
 
     def __init__(self, name: Any, parameters: Mapping[str, Any], metric: Metric) -> None:
         super().__init__(name, {}, metric)
-        self.parameters = dict(parameters)  # They are the function's, so any are taken.
+        self.parameters = dict(parameters)  # Passed to the function, so any key is allowed.
 
     def fit(self, rows: Any) -> None:
         compiled = None if sparse.issparse(rows) else _compiled(self.name, self.parameters)
         if compiled is not None:
             self.metric = Compiled(2.0, compiled)
+
+    def parts(self, query: Queries, rows: Queries) -> None:
+        return None
 
     def distances(self, queries: Any, rows: Any) -> NDArray[np.float64]:
         """Measure all pairs in Python."""
@@ -135,7 +136,7 @@ class FunctionSpace(Space):
 
 
 class PrecomputedSpace(Space):
-    """Each row holds its distances to the indexed rows, by id; a sparse one to some only."""
+    """Each row holds its distances to the indexed rows, by id. A sparse row may omit some."""
 
     takes_sparse = True
 

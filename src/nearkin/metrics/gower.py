@@ -16,13 +16,18 @@ from nearkin.simd.compiler import record
 from nearkin.simd.lanes import Lanes, absolute, where
 from nearkin.simd.loads import load_part
 
-_WEIGHT, _RANGE = 0, 1
-_MAX_QUERY_WORDS = 10_000  # Words that only queries had are remembered up to this many.
+_WEIGHT, _RANGE = 0, 1  # The rows of `Gower.data`.
+_MIN_HASHED_CODE = 2**64
+# Words seen only in queries are stored until there are this many words in all.
+_MAX_QUERY_WORDS = 10_000
 
 
 @record
 class Gower(MissingValueMetric):
-    """The weighted mean, over shared columns, of |a - b| / range, or of a != b where that is 0."""
+    """The weighted mean of |a - b| / range over the columns present in both rows.
+
+    A categorical column has a range of 0, and contributes a != b instead.
+    """
 
     __slots__ = ()
 
@@ -43,7 +48,11 @@ class Gower(MissingValueMetric):
 
 
 def _category_code(value: Any) -> float:
-    """Give a category a number that needs no vocabulary: its own, or a 59-bit hash of its text."""
+    """Encode a category without a vocabulary (feature hashing).
+
+    A number is its own code. Anything else gets a 59-bit hash of its text, packed in the mantissa
+    and exponent of a float of at least `_MIN_HASHED_CODE`.
+    """
     if isinstance(value, Real | np.bool_):
         return float(value)
     digest = int.from_bytes(
@@ -53,7 +62,7 @@ def _category_code(value: Any) -> float:
 
 
 def _columns(data: Any) -> tuple[list[Any], list[NDArray[Any]], list[bool]] | None:
-    """Give a table's names, its columns with NaN for gaps, and which are categories by type."""
+    """Return a table's names, its columns with NaN for gaps, and which are categories by type."""
     frame = nw.from_native(data, eager_only=True, pass_through=True)
     if isinstance(frame, nw.DataFrame):
         series = frame.iter_columns()
@@ -76,23 +85,29 @@ def _has_text(column: NDArray[Any]) -> bool:
     return column.dtype == object and any(isinstance(value, str | bytes) for value in column)
 
 
+def _column_positions(selection: Any, names: list[Any]) -> list[Any]:
+    """Turn a boolean mask, names or positions into positions. Unknown names pass through."""
+    items = list(selection)
+    if items and all(isinstance(item, bool | np.bool_) for item in items):
+        return np.flatnonzero(items).tolist()
+    return [
+        names.index(item) if isinstance(item, str) and item in names else item for item in items
+    ]
+
+
 class GowerSpace(Space):
-    """Mixed rows. Text, boolean and categorical columns are categories, unless told which are."""
+    """Mixed rows. By default, text, boolean and categorical columns are the categories."""
 
     takes = ("categorical", "ranges", "w")
     allows_nan = True
 
     def read_columns(self, data: Any) -> None:
-        names, columns, kinds = _columns(data) or ([], [], [])
-        if "categorical" not in self.parameters:
-            positions = [at for at, column in enumerate(columns) if kinds[at] or _has_text(column)]
+        names, columns, is_categorical = _columns(data) or ([], [], [])
+        if "categorical" in self.parameters:
+            positions = _column_positions(self.parameters["categorical"], names)
         else:
-            given = list(self.parameters["categorical"])
-            if given and all(isinstance(item, bool | np.bool_) for item in given):
-                given = np.flatnonzero(given).tolist()
             positions = [
-                names.index(item) if isinstance(item, str) and item in names else item
-                for item in given
+                at for at, column in enumerate(columns) if is_categorical[at] or _has_text(column)
             ]
         for position in positions:
             if not isinstance(position, int | np.integer) or not 0 <= position < np.shape(data)[-1]:
@@ -108,20 +123,18 @@ class GowerSpace(Space):
         columns = table[1]
         for position, column in enumerate(columns):
             if column.dtype == object and position in self.parameters["categorical"]:
-                numbers = {
-                    value: np.nan if value is None else _category_code(value)
-                    for value in set(column)
-                }
-                columns[position] = np.array([numbers[value] for value in column], np.float64)
-                words = {
-                    number: str(value) for value, number in numbers.items() if abs(number) >= 2**64
-                }
-                self.spellings.update(
-                    words
-                    if is_stored
-                    else dict(islice(words.items(), max(0, _MAX_QUERY_WORDS - len(self.spellings))))
-                )
+                columns[position] = self._encode_categories(column, is_stored)
         return np.column_stack(columns)
+
+    def _encode_categories(self, column: NDArray[Any], is_stored: bool) -> NDArray[np.float64]:
+        """Encode a column, and store the text of each hashed code for `as_cells`."""
+        codes = {value: np.nan if value is None else _category_code(value) for value in set(column)}
+        words = {code: str(value) for value, code in codes.items() if abs(code) >= _MIN_HASHED_CODE}
+        if not is_stored:
+            room = max(0, _MAX_QUERY_WORDS - len(self.spellings))
+            words = dict(islice(words.items(), room))
+        self.spellings.update(words)
+        return np.array([codes[value] for value in column], np.float64)
 
     def fit(self, rows: Rows) -> None:
         n_columns = rows.shape[1]
@@ -131,30 +144,27 @@ class GowerSpace(Space):
             spans[self.parameters["categorical"]] = 1.0
             self.parameters["ranges"] = np.where(spans > 0, spans, 1.0)
         self.parameters.setdefault("w", np.ones(n_columns))
-        table = np.stack(
-            [
-                self.column_parameter(key, n_columns, allow_zero=key == "w")
-                for key in ("w", "ranges")
-            ]
-        )
+        weights = self.column_parameter("w", n_columns, allow_zero=True)
+        ranges = self.column_parameter("ranges", n_columns, allow_zero=False)
+        table = np.stack([weights, ranges])
         table[_RANGE, self.parameters["categorical"]] = 0.0
         self.metric = Gower(1.0, table)
 
     def coordinates(self, rows: NDArray[Any]) -> NDArray[np.float64]:
-        weights, ranges = self.metric.data  # A category has no slope.
+        weights, ranges = self.metric.data  # Categories become 0, as their codes have no order.
         return np.asarray(rows * (weights / np.where(ranges > 0, ranges, np.inf)))
 
     def parts(self, query: Queries, rows: Queries) -> Queries:
-        (weights, ranges), differences = self.metric.data, np.nan_to_num(np.abs(rows - query))
-        return np.asarray(
-            weights
-            * np.where(ranges > 0, differences / np.where(ranges > 0, ranges, 1), differences > 0)
-        )
+        weights, ranges = self.metric.data
+        differences = np.nan_to_num(np.abs(rows - query))
+        scaled = differences / np.where(ranges > 0, ranges, 1)
+        return np.asarray(weights * np.where(ranges > 0, scaled, differences > 0))
 
     def as_cells(self, rows: NDArray[Any]) -> list[NDArray[Any]]:
         columns = list(rows.T)
-        for position in self.parameters["categorical"] if self.spellings else ():
-            columns[position] = np.array(
-                [self.spellings.get(one, one) for one in columns[position].tolist()], object
-            )
+        if not self.spellings:
+            return columns
+        for position in self.parameters["categorical"]:
+            codes = columns[position].tolist()
+            columns[position] = np.array([self.spellings.get(code, code) for code in codes], object)
         return columns

@@ -20,7 +20,7 @@ from nearkin.simd.powers import APPROX_POWER_EXCESS, APPROX_POWER_GROWTH, approx
 
 @inlined
 def _rescaled_norm(p: float, rows: Rows, row: int, queries: Queries, query: int) -> float:
-    """Measure a pair whose plain sum left float64's range, in units of its largest difference."""
+    """Measure a pair whose sum overflowed or underflowed, scaled by its largest difference."""
     largest = total = 0.0
     for column in range(rows.shape[1]):
         largest = maximum(largest, absolute(rows[row, column] - queries[query, column]))
@@ -122,5 +122,5 @@ class Minkowski(ScalarMetric):
 
 
 def p_norm(p: float) -> Metric:
-    """Give the metric of an exponent above 0."""
+    """Return the p-norm metric for an exponent above 0."""
     return {1.0: Manhattan, 2.0: Euclidean, math.inf: Chebyshev}.get(p, Minkowski)(float(p))

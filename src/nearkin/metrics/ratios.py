@@ -1,4 +1,4 @@
-"""Metrics made of two sums: Canberra, Bray-Curtis, and those that skip missing values."""
+"""Metrics with a division: Canberra, Bray-Curtis, and those that skip missing values."""
 
 import math
 from typing import Any
@@ -28,14 +28,14 @@ class Canberra(Metric):
 
 @record
 class TwoSumMetric(Metric):
-    """A metric that folds two terms for each column."""
+    """A metric that accumulates two sums over the columns, and then combines them."""
 
     __slots__ = ()
 
     cycles_per_column = 1.0
 
     def term_pair(self, left: Lanes, right: Lanes, column: int) -> tuple[Lanes, Lanes]:
-        """Give what the columns from `column` on contribute; those past the last hold zeros."""
+        """Return both sums' terms for the columns from `column` on. Padding columns hold 0."""
         raise NotImplementedError
 
     def combine(
@@ -83,12 +83,12 @@ class BrayCurtis(TwoSumMetric):
 
 @record
 class MissingValueMetric(TwoSumMetric):
-    """A metric over the columns that both rows have, whose weight is the second sum."""
+    """A metric over the columns present in both rows. The second sum is their total weight."""
 
     __slots__ = ()
 
     def disjoint_distance(self, rows: Rows, row: int, queries: Queries, query: int) -> float:
-        """Give the distance of rows with no column in common: infinite, unless both are empty."""
+        """Return the distance of rows with no column in common: inf, or 0 if both are all NaN."""
         for column in range(rows.shape[1]):
             if not (math.isnan(rows[row, column]) and math.isnan(queries[query, column])):
                 return np.inf
@@ -103,10 +103,9 @@ class NanEuclidean(MissingValueMetric):
 
     def term_pair(self, left: Lanes, right: Lanes, column: int) -> tuple[Lanes, Lanes]:
         squares = (left - right) * (left - right)
-        shared = squares >= 0.0
-        return where(shared, squares, 0.0), where(
-            shared, load_part(self.data, 0, column, PAIRS_AT_ONCE), 0.0
-        )
+        shared = squares >= 0.0  # False for NaN.
+        counts = where(shared, load_part(self.data, 0, column, PAIRS_AT_ONCE), 0.0)
+        return where(shared, squares, 0.0), counts
 
     def combine(
         self, first: float, second: float, rows: Rows, row: int, queries: Queries, query: int
@@ -115,7 +114,8 @@ class NanEuclidean(MissingValueMetric):
             return self.disjoint_distance(rows, row, queries, query)
         if MIN_SAFE_TOTAL <= first <= 2.0**900:
             return math.sqrt(first * (rows.shape[1] / second))
-        scale, total = 2.0**-600 if first < 1 else 2.0**600, 0.0
+        scale = 2.0**-600 if first < 1 else 2.0**600
+        total = 0.0
         for column in range(rows.shape[1]):
             difference = (rows[row, column] - queries[query, column]) / scale
             total += 0.0 if math.isnan(difference) else difference * difference

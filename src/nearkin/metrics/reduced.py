@@ -1,7 +1,7 @@
-"""Metrics that are a p-norm of transformed rows, up to rounding.
+"""Metrics that reduce to a p-norm of embedded rows, up to rounding (filter and refine).
 
-A search runs on the transformed rows, the *points*, only to rule rows out. The distances that it
-reports come from the rows as given.
+A search uses the embedded rows, the *points*, only to filter. The distances that it reports are
+measured on the original rows.
 """
 
 import math
@@ -44,7 +44,7 @@ class SquaredEuclidean(Metric):
 
 @record
 class WeightedNorm(ScalarMetric):
-    """(sum of w |difference|^p)^(1/p); `data` holds w, and w^(1/p)."""
+    """(sum of w |difference|^p)^(1/p). The two rows of `data` are w and w^(1/p)."""
 
     __slots__ = ()
 
@@ -81,7 +81,7 @@ class Mahalanobis(ScalarMetric):
         largest = 0.0
         for column in range(n_columns):
             largest = maximum(largest, absolute(rows[row, column] - queries[query, column]))
-        # A power of two changes no digit, and keeps the products in range.
+        # Scaling by a power of two is exact, and avoids overflow and underflow.
         scale = 2.0**-600 if largest < 2.0**-300 else 2.0**600 if largest > 2.0**300 else 1.0
         total = 0.0
         for first in range(0, n_columns, _LANES):
@@ -118,25 +118,26 @@ class Haversine(ScalarMetric):
 
 
 class ReducedSpace(Space):
-    """A metric that `embed` turns into the norm of exponent ``metric.p``."""
+    """A metric that `embed` maps to the p-norm with exponent ``metric.p``."""
 
     is_true_metric = True
-    is_reducible = True  # Some parameters leave no useful bound.
+    is_reducible = True  # False if the parameters allow no useful bound.
 
     def embed(self, rows: NDArray[Any]) -> tuple[Rows, Floats]:
-        """Give the points of rows, and how far each may move the norm of a pair that it is in."""
+        """Return the rows' points, and for each a bound on the error that it adds to a norm."""
         raise NotImplementedError
 
     def norm_at(self, distances: Floats) -> Floats:
-        """Give the norm between the points of pairs at given distances, to a relative error."""
+        """Convert distances to norms between points, up to a relative error."""
         return distances
 
 
 def _sample_median(rows: Rows) -> Floats:
+    """Estimate the column medians. Centring on them keeps the rounding errors of points small."""
+    if not len(rows):
+        return np.zeros(rows.shape[1])
     sample = rows[:: max(1, len(rows) // 256)]
-    return (
-        np.asarray(np.median(sample, axis=0), np.float64) if len(rows) else np.zeros(rows.shape[1])
-    )
+    return np.asarray(np.median(sample, axis=0), np.float64)
 
 
 class SquaredSpace(ReducedSpace):
@@ -158,7 +159,8 @@ class WeightedSpace(ReducedSpace):
         return self.column_parameter("w", rows.shape[1], allow_zero=True)
 
     def fit(self, rows: Rows) -> None:
-        weights, p = self._weights(rows), self.metric.p
+        weights = self._weights(rows)
+        p = self.metric.p
         self._scales = (weights > 0).astype(np.float64) if p == math.inf else weights ** (1 / p)
         self._center = _sample_median(rows)
         self.metric = WeightedNorm(p, np.stack([weights, self._scales]))
@@ -168,8 +170,9 @@ class WeightedSpace(ReducedSpace):
         return np.asarray(rows * self._scales)
 
     def embed(self, rows: NDArray[Any]) -> tuple[Rows, Floats]:
-        points, sizes = np.subtract(rows, self._center, dtype=np.float64), np.empty(len(rows))
+        points = np.subtract(rows, self._center, dtype=np.float64)
         points *= self._scales
+        sizes = np.empty(len(rows))
         for block in blocks(len(rows), 1 + _BLOCK_VALUES // rows.shape[1]):
             sizes[block] = np.abs(points[block]).sum(axis=1)
         return points, 4 * FLOAT64.unit * sizes + rows.shape[1] * FLOAT64.tiny
@@ -193,15 +196,22 @@ class StandardizedSpace(WeightedSpace):
             _require_two_rows(rows, "V")
             variances = np.empty(rows.shape[1])
             for block in blocks(rows.shape[1], 1 + _BLOCK_VALUES // len(rows)):
-                # Row order must not change a bit.
+                # Sorted, so that rounding does not depend on row order.
                 ordered = np.sort(np.array(rows[:, block].T, np.float64, order="C"))
                 variances[block] = (ordered - ordered[:, :1]).var(axis=1, ddof=1)
             self.parameters["V"] = np.where(variances > 0, variances, 1.0)
         return 1 / self.column_parameter("V", rows.shape[1], allow_zero=False)
 
 
+def _covariance(rows: Rows) -> Floats:
+    _require_two_rows(rows, "VI")
+    # Sorted, so that rounding does not depend on row order.
+    ordered = rows[np.lexsort(rows.T)].astype(np.float64)
+    return np.atleast_2d(np.cov(ordered - ordered[0], rowvar=False))
+
+
 def _inverse_covariance(covariance: Floats) -> Floats:
-    """Invert in units of each column's spread, so that no column is lost for being small."""
+    """Pseudo-invert through the correlation matrix, so that small-scale columns are kept."""
     deviations = np.sqrt(np.where(covariance.diagonal() > 0, covariance.diagonal(), 1.0))
     scaling = np.outer(deviations, deviations)
     return np.asarray(np.linalg.pinv(covariance / scaling, rcond=1e-12, hermitian=True) / scaling)
@@ -230,27 +240,25 @@ class MahalanobisSpace(ReducedSpace):
             )
         if "VI" not in self.parameters:
             if "V" not in self.parameters:
-                _require_two_rows(rows, "VI")
-                # Row order must not change a bit.
-                ordered = rows[np.lexsort(rows.T)].astype(np.float64)
-                self.parameters["V"] = np.atleast_2d(np.cov(ordered - ordered[0], rowvar=False))
+                self.parameters["V"] = _covariance(rows)
             self.parameters["VI"] = _inverse_covariance(self._matrix("V", n_columns))
         self.parameters["VI"] = given = self._matrix("VI", n_columns)
         symmetric = 0.5 * given + 0.5 * given.T
-        self.metric, self._center = Mahalanobis(2.0, symmetric), _sample_median(rows)
+        self.metric = Mahalanobis(2.0, symmetric)
+        self._center = _sample_median(rows)
+        self._factorize(symmetric)
 
+    def _factorize(self, symmetric: Floats) -> None:
+        """Find the whitening transform by eigendecomposition, and bound its error."""
         self._scales = np.sqrt(np.abs(symmetric).diagonal())
         self._scales[self._scales == 0] = 1.0
         form = symmetric / np.outer(self._scales, self._scales)
         values, vectors = np.linalg.eigh(form)
         self._factor = vectors * np.sqrt(np.maximum(values, 0))
-        # The squared distance of a scaled difference d is within this times |d|^2 of its points'.
-        rounding = (
-            8
-            * (n_columns + 8)
-            * FLOAT64.unit
-            * (np.linalg.norm(form) + np.linalg.norm(self._factor) ** 2)
-        )
+        # For a scaled difference d, the squared distance and the squared norm between the points
+        # differ by at most `_factor_error` * |d|^2.
+        magnitude = np.linalg.norm(form) + np.linalg.norm(self._factor) ** 2
+        rounding = 8 * (len(form) + 8) * FLOAT64.unit * magnitude
         self._factor_error = float(np.linalg.norm(form - self._factor @ self._factor.T) + rounding)
         self.is_true_metric = self.is_reducible = self._factor_error < 1e-6
 
@@ -258,7 +266,7 @@ class MahalanobisSpace(ReducedSpace):
         return np.asarray((rows - query) * ((rows - query) @ self.metric.data))
 
     def coordinates(self, rows: NDArray[Any]) -> Floats:
-        # Unlike BLAS, this gives a row the same bits in any batch.
+        # Unlike with BLAS, a row's result does not depend on its batch.
         return np.einsum("ij,jk->ik", np.ascontiguousarray(rows * self._scales), self._factor)
 
     def embed(self, rows: NDArray[Any]) -> tuple[Rows, Floats]:
@@ -269,7 +277,7 @@ class MahalanobisSpace(ReducedSpace):
 
 
 class HaversineSpace(ReducedSpace):
-    """Angles on a sphere, which grow with the chords between points on it."""
+    """Great-circle distance, embedded as chord length between points on the unit sphere."""
 
     def check(self, rows: NDArray[Any], name: str) -> None:
         if rows.shape[1] != 2:

@@ -1,4 +1,4 @@
-"""A metric as Python sees it: its parameters, the rows it takes, and what a search may assume."""
+"""The Python side of a metric: its parameters, its valid rows, and what a search may assume."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,42 +11,43 @@ from nearkin.metrics.base import Metric, Rows
 
 
 class Space:
-    """A metric of which nothing is assumed, so that every pair is measured.
+    """A metric about which nothing is assumed, so that a search measures every pair.
 
-    Subclasses say what more a search may rely on. A space is set up by `read_columns` and `fit`, on
-    the first rows, and its distances never change afterwards.
+    Subclasses declare what more a search may rely on. `read_columns` and then `fit` are called
+    once, on the first rows, and the distances never change afterwards.
     """
 
-    takes: tuple[str, ...] = ()  # The keys of `metric_params`.
+    takes: tuple[str, ...] = ()  # The keys allowed in `metric_params`.
     allows_nan = False
     takes_sparse = False
-    # Whether `metric.reach` of the distances obeys the triangle inequality.
+    # Whether distances, mapped by `metric.reach`, obey the triangle inequality.
     is_true_metric = False
 
     def __init__(self, name: Any, parameters: Mapping[str, Any], metric: Metric) -> None:
-        self.name, self.metric = name, metric
+        self.name = name
+        self.metric = metric
         self.parameters = {key: value for key, value in parameters.items() if value is not None}
-        self.spellings: dict[float, str] = {}  # The words that `as_numbers` has made numbers of.
+        self.spellings: dict[float, str] = {}  # From a category code back to its text.
         unknown = sorted(set(self.parameters) - set(self.takes), key=str)
         if unknown:
             takes = f"only {', '.join(self.takes)}" if self.takes else "nothing"
             raise ValueError(f"The {name} metric takes {takes} in metric_params; got {unknown}.")
 
     def read_columns(self, data: Any) -> None:
-        """Learn what kind each column is, from the first rows as the caller gave them."""
+        """Infer the column types from the first rows, in the caller's own container."""
 
     def as_numbers(self, data: Any, name: str, is_stored: bool = False) -> Any:
-        """Encode whatever in the caller's rows is not a number."""
+        """Encode non-numeric cells as numbers. `is_stored` is true for rows that an index keeps."""
         return data
 
     def check(self, rows: Any, name: str) -> None:
-        """Refuse finite values that the metric has no meaning for."""
+        """Raise for finite values outside the domain of the metric."""
 
     def fit(self, rows: Any) -> None:
-        """Check `parameters` against the first rows, and fill in those that come from data."""
+        """Validate `parameters` against the first rows, and estimate those not given."""
 
     def coordinates(self, rows: NDArray[Any]) -> NDArray[np.float64]:
-        """Give dense rows in the units that the metric weighs alike, for fitting a plane."""
+        """Scale dense rows as the metric weights their columns, for local linear regression."""
         points = np.asarray(rows, np.float64)
         if self.metric.on_unit_rows:
             lengths = np.hypot.reduce(points, axis=1, keepdims=True, initial=0.0)
@@ -56,24 +57,25 @@ class Space:
     def parts(
         self, query: NDArray[np.float64], rows: NDArray[np.float64]
     ) -> NDArray[np.float64] | None:
-        """Give what each column adds to each row's distance from one query, up to a factor."""
+        """Return each column's contribution to each row's distance, up to a factor per row."""
         differences = np.nan_to_num(np.abs(self.coordinates(rows) - self.coordinates(query)))
         largest = differences.max(axis=1, keepdims=True)
         return np.asarray((differences / np.where(largest > 0, largest, 1)) ** self.metric.p)
 
     def as_cells(self, rows: NDArray[Any]) -> list[NDArray[Any]]:
-        """Give each column of dense rows as the caller wrote it."""
+        """Split dense rows into columns, decoding what `as_numbers` encoded."""
         return list(rows.T)
 
     def column_parameter(self, key: str, n_columns: int, allow_zero: bool) -> NDArray[np.float64]:
-        """Check and copy a parameter that has a number for each column."""
+        """Validate and copy a parameter that has one number per column."""
         values = np.array(self.parameters[key], np.float64)
         if values.shape != (n_columns,):
             raise ValueError(
                 f"metric_params[{key!r}] must have one number for each of the {n_columns} columns; "
                 f"got shape {values.shape}."
             )
-        bad = np.flatnonzero(~(np.isfinite(values) & (values >= 0 if allow_zero else values > 0)))
+        is_in_range = values >= 0 if allow_zero else values > 0
+        bad = np.flatnonzero(~(np.isfinite(values) & is_in_range))
         if len(bad):
             raise ValueError(
                 f"metric_params[{key!r}] is {values[bad[0]]} for column {bad[0]}; it must be "
@@ -84,11 +86,12 @@ class Space:
 
 
 class NormSpace(Space):
-    """A p-norm of the rows' difference, or cosine: every algorithm screens these directly."""
+    """A p-norm of the rows' difference, or cosine. These need no transform to be filtered."""
 
     def __init__(self, name: Any, parameters: Mapping[str, Any], metric: Metric) -> None:
         super().__init__(name, parameters, metric)
-        self.takes_sparse, self.is_true_metric = metric.p in (1, 2), metric.p >= 1
+        self.takes_sparse = metric.p in (1, 2)
+        self.is_true_metric = metric.p >= 1
 
 
 class MinkowskiSpace(NormSpace):
@@ -98,7 +101,7 @@ class MinkowskiSpace(NormSpace):
 
 
 class CorrelationSpace(Space):
-    """Cosine distance between rows less their means."""
+    """Cosine distance between mean-centred rows."""
 
     is_true_metric = True
 
@@ -106,7 +109,7 @@ class CorrelationSpace(Space):
         return super().coordinates(self.prepare(rows))
 
     def prepare(self, rows: NDArray[Any]) -> Rows:
-        """Give the rows that `metric` measures."""
+        """Subtract from each row its own mean, giving the rows that `metric` measures."""
         centered = np.array(rows, np.float64, order="C")
         centered -= centered[:, :1].copy()  # This makes a constant row exactly zero.
         centered -= np.add.accumulate(centered, axis=1)[:, -1:] / rows.shape[1]

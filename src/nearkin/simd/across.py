@@ -1,4 +1,4 @@
-"""Operations across lanes: masks as bits, reductions, shifts and transposition."""
+"""Cross-lane operations: mask extraction, horizontal reductions, shifts and transposition."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ _INT64 = ir.IntType(64)
 
 @intrinsic
 def row_bits(typing: Any, mask: Any) -> Any:
-    """Give one int64 for each row of a mask, whose bit i is lane i."""
+    """Pack each row of a mask into an int64 whose bit i is lane i, like x86's movemask."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         rows = cgutils.unpack_tuple(builder, arguments[0], mask.height)
@@ -26,7 +26,7 @@ def row_bits(typing: Any, mask: Any) -> Any:
 
 @intrinsic
 def lowest_bit(typing: Any, bits: Any) -> Any:
-    """Give the position of the lowest set bit of a non-zero int64."""
+    """Count the trailing zeros of a non-zero int64."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.cttz(arguments[0], cgutils.true_bit)
@@ -36,11 +36,12 @@ def lowest_bit(typing: Any, bits: Any) -> Any:
 
 @intrinsic
 def first_bits(typing: Any, count: Any) -> Any:
-    """Give the int64 whose lowest `count` bits are set, or all of them from 64 up."""
+    """Return an int64 with its lowest `count` bits set; all bits if `count` is 64 or more."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        some = builder.sub(builder.shl(_INT64(1), arguments[0]), _INT64(1))
-        return builder.select(builder.icmp_signed("<", arguments[0], _INT64(64)), some, _INT64(-1))
+        low_bits = builder.sub(builder.shl(_INT64(1), arguments[0]), _INT64(1))
+        is_partial = builder.icmp_signed("<", arguments[0], _INT64(64))
+        return builder.select(is_partial, low_bits, _INT64(-1))
 
     return types.int64(types.int64), generate
 
@@ -74,7 +75,7 @@ def _reduction(for_integers: str, for_floats: str) -> Any:
     return reduce
 
 
-# Each reduces one row in an order that LLVM chooses, so none may produce a reported distance.
+# Horizontal reductions of one row. LLVM chooses the order, so no reported distance may use them.
 lane_sum = _reduction("add", "fadd")
 lane_min = _reduction("smin", "fmin")
 lane_max = _reduction("smax", "fmax")

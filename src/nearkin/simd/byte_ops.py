@@ -1,4 +1,4 @@
-"""Arithmetic on bytes packed in wider lanes, in each CPU's own instructions."""
+"""Byte dot products (VNNI) and sums of absolute differences (SAD), for each instruction set."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +19,7 @@ def _x86_name(operation: str) -> str:
 
 
 def _by_register(emit: Callable[..., Any]) -> Callable[..., Any]:
-    """Apply `emit` to each register's worth of its operands, and join the results."""
+    """Apply `emit` to each register-wide slice of its operands, and concatenate the results."""
 
     def emit_row(builder: Any, *vectors: Any) -> Any:
         lanes = _BITS // vectors[0].type.element.width
@@ -36,7 +36,7 @@ def _by_register(emit: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _sum_adjacent(builder: Any, values: Any, count: int) -> Any:
-    """Add each run of `count` lanes up into one."""
+    """Sum each group of `count` adjacent lanes into one lane."""
     total = shuffle(builder, values, values, range(0, values.type.count, count))
     for start in range(1, count):
         indices = range(start, values.type.count, count)
@@ -46,7 +46,7 @@ def _sum_adjacent(builder: Any, values: Any, count: int) -> Any:
 
 def _emit_products(builder: Any, totals: Any, unsigned: Any, signed: Any) -> Any:
     if INSTRUCTION_SET.endswith("vnni"):
-        # LLVM 22 wants byte vectors here, and upgrades calls that pass words as earlier ones want.
+        # Before LLVM 22 the operands are int32 vectors. LLVM 22 auto-upgrades them to bytes.
         name = f"llvm.x86.avx512.vpdpbusd.{_BITS}"
         return call_llvm(builder, name, totals.type, totals, unsigned, signed)
     unsigned, signed = builder.bitcast(unsigned, _BYTES), builder.bitcast(signed, _BYTES)
@@ -57,9 +57,8 @@ def _emit_products(builder: Any, totals: Any, unsigned: Any, signed: Any) -> Any
         )
         wide = builder.sext(products, ir.VectorType(ir.IntType(32), REGISTER_BYTES))
         return builder.add(totals, _sum_adjacent(builder, wide, 4))
-    multiply_bytes, multiply_shorts = (
-        ("pmaddubs.w", "pmaddw.d") if _BITS == 512 else ("pmadd.ub.sw", "pmadd.wd")
-    )
+    multiply_bytes = "pmaddubs.w" if _BITS == 512 else "pmadd.ub.sw"
+    multiply_shorts = "pmaddw.d" if _BITS == 512 else "pmadd.wd"
     pairs = call_llvm(builder, _x86_name(multiply_bytes), _SHORTS, unsigned, signed)
     ones = _SHORTS([1] * _SHORTS.count)
     return builder.add(

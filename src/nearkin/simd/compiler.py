@@ -1,4 +1,4 @@
-"""How Python becomes machine code: kernels, their inlined parts, and methods on records."""
+"""The decorators that compile Python: `kernel`, `inlined` and `record`."""
 
 import inspect
 from collections.abc import Callable
@@ -27,7 +27,7 @@ def kernel(function: Function) -> Function:
 
 
 def bound(function: Any, *arguments: Any, then: tuple[Any, ...] = ()) -> Callable[..., Any]:
-    """Fix a kernel's leading arguments, which spares each call the cost of finding their types.
+    """Bind a kernel's leading arguments, so that calls skip Numba's type dispatch.
 
     The remaining arguments are not checked: they must be of the same types as `then`.
     """
@@ -36,12 +36,12 @@ def bound(function: Any, *arguments: Any, then: tuple[Any, ...] = ()) -> Callabl
 
 
 def inlined(function: Function) -> Function:
-    """Make `function` callable from kernels, as a part of them."""
+    """Make `function` callable from kernels, which inline it."""
     return cast(Function, register_jitable(**_INLINED)(function))
 
 
 class RecordType(types.NamedTuple):
-    """The Numba type of a record, so that its methods hide no field of other named tuples."""
+    """The Numba type of a record. Methods on it cannot shadow fields of users' named tuples."""
 
 
 register_model(RecordType)(models.TupleModel)

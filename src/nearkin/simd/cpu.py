@@ -17,7 +17,7 @@ CACHE_LINE = 64
 REGISTER_BYTES = 64 if INSTRUCTION_SET.startswith("avx512") else 32
 FLOAT32_LANES = REGISTER_BYTES // 4
 
-# Registers across one row of a tile: AVX-512 has 32 registers to fill, AVX2 has 16.
+# Registers per row of a tile. AVX-512 has 32 vector registers, and AVX2 has 16.
 TILE_REGISTERS = 4 if REGISTER_BYTES == 64 else 2
 
 # Without VNNI, x86 adds two byte products in a saturating int16, exact up to 127 * 127 * 2.

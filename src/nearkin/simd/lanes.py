@@ -4,8 +4,8 @@ A value of shape (height, width) is `height` LLVM vectors, each of which LLVM sp
 registers as the CPU needs. A (1, w) row, an (h, 1) column and a scalar broadcast as in NumPy, and a
 scalar takes the other operand's dtype.
 
-float32 only ever rules rows out, so its multiplications and additions may fuse. float64 produces
-the reported distances, so it never fuses.
+float32 is used only to filter rows, so it may use fused multiply-add (FMA). float64 produces the
+reported distances, which must be reproducible, so it never does.
 """
 
 import operator
@@ -17,7 +17,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-# How kernels annotate these values, which exist in compiled code only.
+# The annotation for these values, which exist in compiled code only.
 Lanes: TypeAlias = Any
 
 _INT32 = ir.IntType(32)
@@ -27,7 +27,9 @@ class LanesType(types.Type):
     """The Numba type of a (height, width) block of `dtype` in registers."""
 
     def __init__(self, dtype: Any, height: int, width: int) -> None:
-        self.dtype, self.height, self.width = dtype, height, width
+        self.dtype = dtype
+        self.height = height
+        self.width = width
         super().__init__(f"Lanes({dtype}, {height}, {width})")
 
 
@@ -39,7 +41,7 @@ class _LanesModel(models.PrimitiveModel):
 
 
 def shuffle(builder: Any, first: Any, second: Any, indices: Any) -> Any:
-    """Emit the vector of the lanes `indices` of `first` followed by `second`."""
+    """Emit a shuffle: the lanes at `indices` in the concatenation of `first` and `second`."""
     indices = list(indices)
     return builder.shuffle_vector(first, second, ir.VectorType(_INT32, len(indices))(indices))
 
@@ -57,14 +59,14 @@ def call_llvm(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
 
 
 def type_suffix(value_type: Any) -> str:
-    """Spell a type as the names of LLVM's intrinsics do."""
+    """Return a type's suffix in the names of LLVM intrinsics, such as ``v8f32``."""
     if isinstance(value_type, ir.VectorType):
         return f"v{value_type.count}{value_type.element.intrinsic_name}"
     return str(value_type.intrinsic_name)
 
 
 def broadcast_type(dtype: Any, *operands: Any) -> LanesType:
-    """Give the type of an elementwise result."""
+    """Return the type of an elementwise result."""
     blocks = [operand for operand in operands if isinstance(operand, LanesType)]
     height, width = max(block.height for block in blocks), max(block.width for block in blocks)
     return LanesType(dtype, height, width)
@@ -162,9 +164,11 @@ def _min_or_max(symbol: str) -> Any:
             result = broadcast_type(dtype, left, right)
             return result(left, right), map_rows(_selection(symbol), dtype)
         scalar = typing.unify_types(left, right)
-        return scalar(scalar, scalar), lambda _, builder, __, pair: _selection(symbol)(
-            builder, *pair
-        )
+
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            return _selection(symbol)(builder, *arguments)
+
+        return scalar(scalar, scalar), generate
 
     return choose
 
@@ -176,7 +180,7 @@ maximum = _min_or_max(">")
 
 @intrinsic
 def absolute(typing: Any, values: Any) -> Any:
-    """Take the absolute value of floats, in lanes or alone."""
+    """Take the absolute value of float lanes or of a scalar."""
 
     def emit(builder: Any, value: Any) -> Any:
         return call_llvm(builder, f"llvm.fabs.{type_suffix(value.type)}", value.type, value)
@@ -188,7 +192,7 @@ def absolute(typing: Any, values: Any) -> Any:
 
 @intrinsic
 def count_bits(typing: Any, values: Any) -> Any:
-    """Count the set bits of integers, in lanes or alone."""
+    """Count the set bits (popcount) of integer lanes or of a scalar."""
 
     def emit(builder: Any, row: Any) -> Any:
         return call_llvm(builder, f"llvm.ctpop.{type_suffix(row.type)}", row.type, row)
@@ -208,7 +212,7 @@ def where(typing: Any, mask: Any, chosen: Any, other: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def filled(typing: Any, value: Any, height: Any, width: Any) -> Any:
-    """Make a block of constant shape with `value`, and its dtype, in every lane."""
+    """Make a block of compile-time shape with `value` in every lane, in the dtype of `value`."""
     dtype = types.unliteral(value)
     result = LanesType(dtype, height.literal_value, width.literal_value)
     return result(dtype, height, width), map_rows(lambda builder, row, *_: row, dtype)
@@ -249,5 +253,5 @@ def _cast_rows(operation: str) -> Callable[..., Any]:
 
 @intrinsic
 def reinterpret(typing: Any, values: Any, dtype: Any) -> Any:
-    """Read the bits of each lane as another NumPy scalar type of the same size."""
+    """Bit-cast each lane to another NumPy scalar type of the same size."""
     return LanesType(dtype.dtype, values.height, values.width)(values, dtype), _cast_rows("bitcast")

@@ -1,4 +1,4 @@
-"""Moving lanes between registers and C-contiguous arrays, addressed by flat element offsets.
+"""Vector loads and stores on C-contiguous arrays, addressed by flat element offsets.
 
 Under ``NUMBA_BOUNDSCHECK=1`` every load and store here is checked, like ordinary indexing.
 """
@@ -19,7 +19,7 @@ from numpy.typing import DTypeLike, NDArray
 from nearkin.simd.cpu import CACHE_LINE
 from nearkin.simd.lanes import LanesType, call_llvm, splat, type_suffix
 
-# Gives an array of a shape and type: `aligned_zeros`, or the `array` of a `Scratch`.
+# Returns an array of a shape and dtype: `aligned_zeros`, or the `array` of a `Scratch`.
 Allocator = Callable[[tuple[int, ...], type], NDArray[Any]]
 
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
@@ -31,7 +31,7 @@ def round_up(count: int, multiple: int) -> int:
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    """Make an array that starts on a cache line, so that no full register straddles two."""
+    """Allocate zeros aligned to a cache line, so that no full-width load straddles two lines."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     buffer = np.zeros(size + CACHE_LINE, np.uint8)
     start = -buffer.__array_interface__["data"][0] % CACHE_LINE
@@ -39,9 +39,9 @@ def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
 
 
 class Scratch(threading.local):
-    """An array that each thread gets again while its shape stays; it starts as `aligned_zeros`.
+    """A thread-local buffer, reused while its shape is unchanged. Only a new one is zeroed.
 
-    Where the allocator returns freed pages at once, as on Dask's workers, new arrays for each
+    Where the allocator returns freed pages at once, as on Dask's workers, allocating for each
     block would double the time of a build.
     """
 
@@ -55,7 +55,8 @@ class _ArrayAccess:
     def __init__(self, context: Any, builder: Any, numba_type: Any, array: Any) -> None:
         if numba_type.layout != "C":
             raise TypeError(f"lanes need a C-contiguous array, not {numba_type}")
-        self.context, self.builder = context, builder
+        self.context = context
+        self.builder = builder
         self.array = context.make_array(numba_type)(context, builder, array)
         self.element = context.get_data_type(numba_type.dtype)
         self.alignment = numba_type.dtype.bitwidth // 8
@@ -91,7 +92,7 @@ class _ArrayAccess:
             with partial:
                 numbers = ir.VectorType(_INT32, width)(list(range(width)))
                 limit = splat(builder, builder.trunc(remaining, _INT32), width)
-                # LLVM 22 dropped the alignment argument, and upgrades calls that have it.
+                # LLVM 22 dropped the alignment argument, and auto-upgrades calls that have it.
                 rest = _INT32(self.alignment), builder.icmp_signed("<", numbers, limit)
                 name = f"llvm.masked.load.{type_suffix(row_type)}.p0"
                 pointers = [self.pointer(start, width, remaining) for start in starts]
@@ -143,7 +144,7 @@ def load_part(typing: Any, matrix: Any, row: Any, column: Any, width: Any) -> An
 
 @intrinsic
 def load_square(typing: Any, matrix: Any, rows: Any, column: Any) -> Any:
-    """Load ``matrix[rows, column:column + len(rows)]`` for int64 lanes `rows`, likewise."""
+    """Load ``matrix[rows, column:column + len(rows)]`` for int64 lanes `rows`, zero-padded."""
     side = rows.width
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -170,7 +171,7 @@ def store(typing: Any, array: Any, at: Any, values: Any, stride: Any = 0) -> Any
 
 @intrinsic
 def prefetch(typing: Any, array: Any, byte: Any) -> Any:
-    """Ask for the line at a byte offset to be brought to the second-level cache; never faults."""
+    """Prefetch the cache line at a byte offset into L2. An invalid offset does not fault."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         data = context.make_array(array)(context, builder, arguments[0]).data

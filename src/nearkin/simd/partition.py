@@ -1,4 +1,4 @@
-"""Quickselect on keys and the rows that they belong to."""
+"""Quickselect on an array of keys and a parallel array of row numbers."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,7 @@ from nearkin.simd.lanes import maximum, minimum
 def _partition(
     keys: NDArray[np.float64], order: NDArray[np.int64], start: int, stop: int, pivot: float
 ) -> int:
-    """Move the keys below `pivot` to the front, without a branch, and say where they end."""
+    """Move the keys below `pivot` to the front and return their end (branchless Lomuto)."""
     end = np.uint64(start)
     for slot in range(np.uint64(start), np.uint64(stop)):
         key, row = keys[slot], order[slot]
@@ -28,13 +28,13 @@ def select(
     """Reorder so that no key before `rank` is larger than any key from `rank` on."""
     seed = start
     while start < rank < stop:
-        # The median of three keys at scattered slots, which no sorted or periodic input upsets.
+        # A median-of-three pivot from pseudo-random slots, so sorted input is not a worst case.
         seed = (seed * 1103515245 + 12345) & 0x7FFFFFFF
         size = stop - start
         a, b = keys[start + (seed * size >> 31)], keys[start + ((seed & 0xFFFFF) * size >> 20)]
         pivot = maximum(minimum(a, b), minimum(maximum(a, b), keys[rank]))
         end = _partition(keys, order, start, stop, pivot)
-        if end == start:  # The pivot is the smallest key: set all its copies aside.
+        if end == start:  # The pivot is the smallest key: skip all its duplicates.
             start = _partition(keys, order, start, stop, np.nextafter(pivot, np.inf))
         elif end <= rank:
             start = end

@@ -1,4 +1,4 @@
-"""A power in five vector instructions, for screens.
+"""An approximate power in five vector instructions, for filtering.
 
 A float's bits, read as an integer, are a piecewise-linear logarithm that never exceeds the true one
 (Mitchell, 1962). Scaling them raises the float to a power; reading them back overshoots by at most
@@ -13,7 +13,7 @@ from numba.extending import overload
 
 from nearkin.simd.lanes import Lanes, convert, maximum, minimum, reinterpret
 
-# For x >= the smallest normal number t: rough_power(x, p) <= EXCESS * (GROWTH * x) ** p + t.
+# For x >= the smallest normal number t: approx_power(x, p) <= EXCESS * (GROWTH * x) ** p + t.
 APPROX_POWER_EXCESS = 1.07
 APPROX_POWER_GROWTH = 1.0 + 2.0**-13  # Covers rounding the bits to a float.
 
@@ -25,9 +25,8 @@ def approx_power(values: Lanes, p: float) -> Lanes:
 
 @overload(approx_power, strict=False, jit_options={"forceinline": True})
 def _approx_power(values: Any, p: Any) -> Any:
-    float_type, int_type = (
-        (np.float32, np.int32) if values.dtype == types.float32 else (np.float64, np.int64)
-    )
+    float_type = np.float32 if values.dtype == types.float32 else np.float64
+    int_type = np.int32 if values.dtype == types.float32 else np.int64
     one, infinity = (float(float_type(value).view(int_type)) for value in (1.0, np.inf))
 
     def implementation(values: Lanes, p: float) -> Lanes:

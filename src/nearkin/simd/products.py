@@ -1,4 +1,4 @@
-"""A float32 matrix product that, unlike BLAS, gives a row the same bits in any batch."""
+"""A float32 matrix product in which, unlike in BLAS, a row's result is independent of its batch."""
 
 from typing import Any
 
@@ -11,8 +11,8 @@ from nearkin.simd.cpu import FLOAT32_LANES, TILE_REGISTERS
 from nearkin.simd.lanes import filled
 from nearkin.simd.loads import Allocator, aligned_zeros, load, load_column, round_up, store
 
-# Narrow strips waste little on padding.
-TILE_ROWS, _PANEL_WIDTH = 3 * TILE_REGISTERS, 2 * FLOAT32_LANES
+TILE_ROWS = 3 * TILE_REGISTERS
+_PANEL_WIDTH = 2 * FLOAT32_LANES  # Narrow panels waste little on padding.
 
 
 @kernel
@@ -29,7 +29,10 @@ def _multiply(rows: Floats32, panels: Floats32, products: Floats32) -> None:
 
 
 class Multiplier:
-    """A matrix, padded with zeros to `height` rows and at least `width` columns."""
+    """The right-hand matrix of a product, packed into column panels as GEMM kernels do.
+
+    It is padded with zeros to `height` rows and at least `width` columns.
+    """
 
     def __init__(self, matrix: NDArray[Any], height: int, width: int) -> None:
         padded = np.zeros((height, round_up(width, _PANEL_WIDTH)), np.float32)
@@ -39,7 +42,7 @@ class Multiplier:
         self._panels[:] = panels
 
     def apply(self, rows: Floats32, allocate: Allocator = aligned_zeros) -> Floats32:
-        """Multiply a multiple of `TILE_ROWS` rows of `height` columns."""
+        """Return ``rows @ matrix``. `rows` has `height` columns and a multiple of `TILE_ROWS` rows."""
         products = allocate((len(rows), len(self._panels) * _PANEL_WIDTH), np.float32)
         _multiply(rows, self._panels, products)
         return products

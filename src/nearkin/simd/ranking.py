@@ -1,4 +1,8 @@
-"""Short sorted lists of int64 keys, each a non-negative float32 score above a 32-bit tag."""
+"""Short sorted lists for top-k selection.
+
+An int64 key packs a non-negative float32 score (high half) and a 32-bit tag (low half). The bits
+of non-negative floats sort as integers do, so one integer comparison orders by score and by tag.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,7 +40,7 @@ def score_of(key: int) -> np.float32:
 
 @inlined
 def insert_key(keys: Keys, row: int, key: int) -> None:
-    """Put a key in its place in one list, dropping the last, without a branch."""
+    """Insert a key into the sorted list ``keys[row]`` and drop its largest, without branching."""
     previous = filled(-1, 1, KEY_LANES)
     for at in range(row * keys.shape[1], (row + 1) * keys.shape[1], KEY_LANES):
         current = load(keys, at, KEY_LANES)

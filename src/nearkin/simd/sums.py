@@ -1,4 +1,4 @@
-"""Sums kept to twice float64's precision, whose rounded result does not depend on their order."""
+"""Compensated sums, with twice float64's precision so that their order does not show in a result."""
 
 from typing import Any
 
@@ -19,7 +19,10 @@ def _fused_multiply_add(typing: Any, left: Any, right: Any, addend: Any) -> Any:
 
 @inlined
 def add_product(high: float, low: float, left: float, right: float) -> tuple[float, float]:
-    """Add ``left * right`` to the sum ``high + low``, moving what rounding loses into `low`."""
+    """Add ``left * right`` to the sum ``high + low``, accumulating the rounding errors in `low`.
+
+    This is one step of Dot2 (Ogita, Rump and Oishi, 2005): Knuth's TwoSum, and TwoProduct by FMA.
+    """
     product = left * right
     total = high + product
     added = total - high
