@@ -46,22 +46,65 @@ class RecordType(types.NamedTuple):
 
 register_model(RecordType)(models.TupleModel)
 
-_method_names: set[str] = set()
+# Numba registers a method for all of `RecordType`, so every record shares one namespace.
+_methods: dict[str, tuple[str, inspect.Signature]] = {}  # By name: (first class, signature).
+_fields: dict[str, str] = {}  # By name: a class that has the field.
 
 
 def record(cls: Record) -> Record:
     """Make the methods of a named tuple class callable from kernels.
 
     The class is part of a kernel's signature, so a kernel is compiled once for each class that it
-    meets, with that class's methods inlined. Among all records, methods of one name take the same
-    parameters, and no field has a method's name.
+    is called with, with that class's methods inlined. Across all records, methods of one name must
+    have the same parameters, and no field may have a method's name; otherwise this is a TypeError.
     """
+    fields = cast(Any, cls)._fields
+    signatures = {
+        name: inspect.signature(member)
+        for name, member in vars(cls).items()
+        if inspect.isfunction(member) and not name.startswith("_")
+    }
+    _check_names(cls.__name__, fields, signatures)
     typeof_impl.register(cls, _type_of_record)
-    for name, member in vars(cls).items():
-        if inspect.isfunction(member) and not name.startswith("_") and name not in _method_names:
-            _method_names.add(name)
-            _register_method(name, inspect.signature(member))
+    for name in fields:
+        _fields.setdefault(name, cls.__name__)
+    for name, signature in signatures.items():
+        if name not in _methods:
+            _methods[name] = cls.__name__, signature
+            _register_method(name, signature)
     return cls
+
+
+def _check_names(
+    class_name: str, fields: tuple[str, ...], signatures: dict[str, inspect.Signature]
+) -> None:
+    for name in fields:
+        if name in signatures:
+            raise _name_clash(name, class_name, class_name)
+        if name in _methods:
+            raise _name_clash(name, class_name, _methods[name][0])
+    for name, signature in signatures.items():
+        if name in _fields:
+            raise _name_clash(name, _fields[name], class_name)
+        if name in _methods:
+            first_class, first_signature = _methods[name]
+            if _parameters(signature) != _parameters(first_signature):
+                raise TypeError(
+                    f"{class_name}.{name} and {first_class}.{name} have different parameters, but "
+                    "kernels know one signature for each method name; align them or rename one."
+                )
+
+
+def _name_clash(name: str, field_class: str, method_class: str) -> TypeError:
+    return TypeError(
+        f"The method {method_class}.{name} would hide the field {field_class}.{name} in kernels; "
+        "rename one."
+    )
+
+
+def _parameters(signature: inspect.Signature) -> list[tuple[Any, ...]]:
+    """Describe the parameters without their annotations, which Numba ignores."""
+    return [(one.name, one.kind, one.default) for one in signature.parameters.values()]
 
 
 def _type_of_record(value: Any, context: Any) -> RecordType:
