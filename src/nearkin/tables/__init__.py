@@ -1,1 +1,1 @@
-"""Tables: reading and writing files, the kinds of columns, and their encodings."""
+"""Tables in memory: parsing cells, inferring column types, and encoding columns as features."""

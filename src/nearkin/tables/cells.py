@@ -1,4 +1,4 @@
-"""Gaps and numbers as people spell them. What is ambiguous is refused, never guessed."""
+"""Parsing numbers and missing values in text cells. An ambiguous cell is an error."""
 
 import re
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ import numpy as np
 from nearkin._utils.arrays import Floats
 from nearkin.tables.frames import Column
 
-# These mean a gap among numbers and dates. Among categories, they are categories.
+# Missing values in a column of numbers or dates. In a categorical column, they are levels.
 _MISSING_MARKERS = {
     "",
     "na",
@@ -29,49 +29,97 @@ _MISSING_MARKERS = {
 _DASHES = "-\u2212\u2013\u2014"
 _LARGEST = 1e300
 
-_CURRENCY = r"(?:(?:[A-Z]{1,2})?[$€£¥₹₩₽₺₪]|USD|EUR|GBP|CHF|JPY|CAD|AUD|INR|kr\.?|zł)"
-_FORMATTED_NUMBER = re.compile(
-    rf"'?(?P<open>\()?(?P<sign>[{_DASHES}+])?\s*{_CURRENCY}?\s*(?P<inner>[{_DASHES}(])?"
-    r"(?P<digits>[.,]?[0-9](?:[0-9.,'\u2019\s]*[0-9.])?)(?:[eE](?P<exponent>[+-]?[0-9]{1,3}))?"
-    rf"\s*(?:(?P<percent>%)|{_CURRENCY})?(?P<close>[)-])?"
-)
-_DIGITS = {
-    decimal: re.compile(
-        rf"([0-9]*|[1-9][0-9]{{0,2}}(?:(?:{re.escape(other)}[0-9]{{2}})*[{other}'\u2019\s][0-9]{{3}})+)"
-        rf"(?:{re.escape(decimal)}([0-9]*))?"
+_MAX_NUMBER_LENGTH = 63
+
+_CURRENCY = r"""
+    (?: (?:[A-Z]{1,2})? [$€£¥₹₩₽₺₪]                  # $, US$
+      | USD | EUR | GBP | CHF | JPY | CAD | AUD | INR
+      | kr\.? | zł
     )
-    for decimal, other in (".,", ",.")
-}
-_PLAIN_NUMBER = re.compile(r"-?[0-9]+(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
-_TIME_OF_DAY = re.compile(r"([0-9]{1,2}):([0-5][0-9])(?::([0-5][0-9](?:\.[0-9]+)?))?")
+"""
+_FORMATTED_NUMBER = re.compile(
+    rf"""
+    '?                                               # A spreadsheet's mark for text.
+    (?P<open> \( )?                                  # Accountants write -40 as (40).
+    (?P<sign> [{_DASHES}+] )?
+    \s* {_CURRENCY}? \s*
+    (?P<inner> [{_DASHES}(] )?                       # $-40, $(40)
+    (?P<digits> [.,]? [0-9] (?: [0-9.,'\u2019\s]* [0-9.] )? )
+    (?: [eE] (?P<exponent> [+-]? [0-9]{{1,3}} ) )?
+    \s* (?: (?P<percent> % ) | {_CURRENCY} )?
+    (?P<close> [)-] )?                               # (40), 40-
+    """,
+    re.VERBOSE,
+)
+
+
+def _digits_pattern(decimal: str, thousands: str) -> re.Pattern[str]:
+    return re.compile(
+        rf"""
+        (?P<integer>
+            [0-9]*                                   # No separators,
+          | [1-9] [0-9]{{0,2}}                       # or a leading group and then:
+            (?: (?: [{thousands}] [0-9]{{2}} )*      # pairs, as in India's 12,34,567,
+                [{thousands}'\u2019\s] [0-9]{{3}}    # and groups of three.
+            )+
+        )
+        (?: [{decimal}] (?P<fraction> [0-9]* ) )?
+        """,
+        re.VERBOSE,
+    )
+
+
+_DIGITS = {".": _digits_pattern(".", ","), ",": _digits_pattern(",", ".")}
+_PLAIN_NUMBER = re.compile(
+    r"""
+    -? [0-9]+
+    (?: \. [0-9]+ )?
+    (?: [eE] [+-]? [0-9]+ )?
+    """,
+    re.VERBOSE,
+)
+_TIME_OF_DAY = re.compile(
+    r"""
+    (?P<hours> [0-9]{1,2} )
+    : (?P<minutes> [0-5][0-9] )
+    (?: : (?P<seconds> [0-5][0-9] (?: \.[0-9]+ )? ) )?
+    """,
+    re.VERBOSE,
+)
 
 
 def is_missing(text: str) -> bool:
-    """Tell whether a cell among numbers or dates stands for a missing one."""
+    """Tell whether a cell in a column of numbers or dates marks a missing value."""
     return text.lower() in _MISSING_MARKERS or not text.strip(_DASHES)
 
 
 def parse_number(text: str, decimal: str) -> float | None:
-    """Read a number under one decimal mark. A percentage is a fraction, and a time is seconds."""
+    """Parse a number with the given decimal mark, or return None.
+
+    A percentage becomes a fraction, and a time of day becomes seconds.
+    """
     if decimal == "." and _PLAIN_NUMBER.fullmatch(text):
         return float(text)
-    if clock := _TIME_OF_DAY.fullmatch(text):
-        return int(clock[1]) * 3600 + int(clock[2]) * 60 + float(clock[3] or 0)
+    if time := _TIME_OF_DAY.fullmatch(text):
+        return int(time["hours"]) * 3600 + int(time["minutes"]) * 60 + float(time["seconds"] or 0)
     if text.lower().lstrip("+-") in ("inf", "infinity"):
         return np.inf
-    parts = _FORMATTED_NUMBER.fullmatch(text) if len(text) < 64 else None
+    parts = _FORMATTED_NUMBER.fullmatch(text) if len(text) <= _MAX_NUMBER_LENGTH else None
     if not parts or not (digits := _DIGITS[decimal].fullmatch(parts["digits"])):
         return None
     signs = "".join(parts[name] or "" for name in ("open", "sign", "inner", "close")).lstrip("+")
     if signs != "()" and (len(signs) > 1 or signs in ("(", ")")):
         return None
-    exponent = int(parts["exponent"] or 0) - 2 * bool(parts["percent"])
-    value = float(f"{re.sub('[^0-9]', '', digits[1])}.{digits[2] or 0}e{exponent}")
+    exponent = int(parts["exponent"] or 0)
+    if parts["percent"]:
+        exponent -= 2
+    integer = re.sub("[^0-9]", "", digits["integer"])
+    value = float(f"{integer}.{digits['fraction'] or 0}e{exponent}")
     return -value if signs else value
 
 
 def count_decimal_marks(texts: Iterable[str]) -> dict[str, int]:
-    """Count the cells that are numbers under one decimal mark alone."""
+    """Count, for each decimal mark, the cells that parse with that mark only."""
     clues: dict[str, int] = {}
     for text in texts:
         if "," in text or "." in text:
@@ -82,71 +130,90 @@ def count_decimal_marks(texts: Iterable[str]) -> dict[str, int]:
 
 
 def locate_text(column: Column, text: str) -> str:
-    """Name the first cell that holds a text."""
+    """Describe the position of the first cell that holds `text`, for an error message."""
     texts, inverse = column.cells
     return column.place(int(np.argmax(inverse == texts.index(text))))
 
 
 def number_cells(column: Column) -> list[float | None]:
-    """Read each distinct cell as a number, NaN for a gap, or None."""
-    texts, hint = column.cells[0], column.hints.decimal
+    """Parse each distinct cell: a number, NaN if it is missing, or None if it is not a number."""
+    texts = column.cells[0]
+    decimal = column.hints.decimal
     has_commas = any("," in text for text in texts)
-    clues = count_decimal_marks(texts) if has_commas or hint != "." else {".": 1}
-    decimal = max(clues, key=lambda mark: (clues[mark], mark)) if clues else hint
+    mark_counts = count_decimal_marks(texts) if has_commas or decimal != "." else {}
+    if mark_counts:
+        decimal = max(mark_counts, key=lambda mark: (mark_counts[mark], mark))
     numbers = [np.nan if is_missing(text) else parse_number(text, decimal or ".") for text in texts]
-    if len(clues) > 1 and all(
-        number is not None or parse_number(text, "." if decimal == "," else ",") is not None
-        for text, number in zip(texts, numbers, strict=True)
-    ):
-        odd = texts[numbers.index(None)]
-        raise ValueError(
-            f"Found {odd!r} in {locate_text(column, odd)}, whose other numbers have {decimal!r} as "
-            "the decimal mark; write them all one way."
-        )
-    marked = [text for text in texts if "," in text or ("." in text and not is_missing(text))]
-    # Points in every number are decimals as surely as any file shows.
-    is_plain = not has_commas and len(marked) in (0, sum(not is_missing(text) for text in texts))
-    if decimal is None and None not in numbers and not is_plain:
-        unclear = marked[0]
-        raise ValueError(
-            f"In {unclear!r}, in {locate_text(column, unclear)}, the mark could be for decimals or "
-            "thousands; pass --decimal with ',' or '.'."
-        )
+    if len(mark_counts) > 1:
+        _check_one_decimal_mark(column, numbers, decimal)
+    if decimal is None and None not in numbers:
+        _check_unambiguous(column, has_commas)
     return numbers
 
 
-def require_parsed(column: Column, values: list[Any], kind: str) -> None:
-    """Name the first cell that could not be read, whose value is None."""
-    texts, inverse = column.cells
-    for row in np.flatnonzero(np.array([value is None for value in values], bool)[inverse])[:1]:
+def _check_one_decimal_mark(
+    column: Column, numbers: list[float | None], decimal: str | None
+) -> None:
+    """Raise if the cells that did not parse are all numbers with the other decimal mark."""
+    other = "." if decimal == "," else ","
+    pairs = zip(column.cells[0], numbers, strict=True)
+    unparsed = [text for text, number in pairs if number is None]
+    if all(parse_number(text, other) is not None for text in unparsed):
         raise ValueError(
-            f"Found {texts[inverse[row]]!r} in {column.place(row)}, which holds {kind}s; correct or "
-            "empty that cell, or give the column another kind, such as category."
+            f"Found {unparsed[0]!r} in {locate_text(column, unparsed[0])}, whose other numbers "
+            f"have {decimal!r} as the decimal mark; write them all one way."
         )
 
 
+def _check_unambiguous(column: Column, has_commas: bool) -> None:
+    """Raise for a mark such as that of 1,234, in a column whose decimal mark is unknown."""
+    present = [text for text in column.cells[0] if not is_missing(text)]
+    marked = [text for text in present if "," in text or "." in text]
+    # A point in every number is taken to be a decimal point.
+    if has_commas or 0 < len(marked) < len(present):
+        raise ValueError(
+            f"In {marked[0]!r}, in {locate_text(column, marked[0])}, the mark could be for "
+            "decimals or thousands; pass --decimal with ',' or '.'."
+        )
+
+
+def require_parsed(column: Column, values: list[Any], kind: str) -> None:
+    """Raise for the first cell that did not parse. `values` has None for those distinct cells."""
+    texts, inverse = column.cells
+    bad_rows = np.flatnonzero(np.array([value is None for value in values], bool)[inverse])
+    if len(bad_rows):
+        row = bad_rows[0]
+        raise ValueError(
+            f"Found {texts[inverse[row]]!r} in {column.place(row)}, which holds {kind}s; correct "
+            "or empty that cell, or give the column another kind, such as category."
+        )
+
+
+def _check_percent_signs(column: Column, values: list[float | None]) -> None:
+    """Raise for a number such as 15 in a column that has 12%."""
+    texts = column.cells[0]
+    if not any("%" in text for text in texts):
+        return
+    for text, value in zip(texts, values, strict=True):
+        if "%" not in text and abs(value or 0) > 1:
+            raise ValueError(
+                f"Found {text!r} in {locate_text(column, text)}, among percentages; add its % sign."
+            )
+
+
 def as_numbers(column: Column) -> Floats:
-    """Read a column of numbers, with NaN for gaps."""
+    """Convert a column to floats, with NaN for missing values."""
     if column.values.dtype.kind in "fiub":
         numbers = column.values.astype(np.float64)
     else:
         values = number_cells(column)
         require_parsed(column, values, "number")
-        texts, inverse = column.cells
-        bare = [
-            text
-            for text, value in zip(texts, values, strict=True)
-            if "%" not in text and abs(value or 0) > 1
-        ]
-        if bare and any("%" in text for text in texts):
-            raise ValueError(
-                f"Found {bare[0]!r} in {locate_text(column, bare[0])}, among percentages; add its % "
-                "sign."
-            )
-        numbers = np.array(values, np.float64)[inverse]
-    for row in np.flatnonzero(np.abs(numbers) > _LARGEST)[:1]:
+        _check_percent_signs(column, values)
+        numbers = np.array(values, np.float64)[column.cells[1]]
+    too_large = np.flatnonzero(np.abs(numbers) > _LARGEST)
+    if len(too_large):
         raise ValueError(
-            f"Found infinity, or a number beyond {_LARGEST:g}, in {column.place(row)}; replace it "
-            "or leave the cell empty."
+            f"Found infinity, or a number beyond {_LARGEST:g}, in {column.place(too_large[0])}; "
+            "replace it or leave the cell empty."
         )
-    return numbers + 0.0
+    return numbers + 0.0  # Turns -0.0 into 0.0, so that equal values hash alike.

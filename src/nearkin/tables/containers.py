@@ -1,4 +1,4 @@
-"""Picking rows and columns of whatever the user's data came in, without converting it."""
+"""Selecting rows and columns of the user's data, keeping its container type."""
 
 from typing import Any
 
@@ -11,14 +11,14 @@ from nearkin.tables.frames import Column, Table
 
 
 def count_rows(data: Any) -> int:
-    """Give the number of rows of an array, a list, a table or a sparse matrix."""
+    """Return the number of rows of an array, a list, a table or a sparse matrix."""
     if isinstance(data, Column):
         return len(data.values)
     return int(data.shape[0]) if hasattr(data, "shape") else len(data)
 
 
 def take_rows(data: Any, positions: NDArray[np.intp]) -> Any:
-    """Pick rows by position, keeping the kind of container; None stays None."""
+    """Select rows by position, keeping the container type. None stays None."""
     if data is None:
         return None
     if isinstance(data, Table | Column):
@@ -34,6 +34,6 @@ def take_rows(data: Any, positions: NDArray[np.intp]) -> Any:
 
 
 def without_columns(X: Any, names: list[str]) -> Any:
-    """Drop from a data frame those of some columns that it has."""
+    """Drop the named columns that a data frame has. Other containers pass through."""
     frame = nw.from_native(X, eager_only=True, pass_through=True)
     return frame.drop(names, strict=False).to_native() if names and frame is not X else X

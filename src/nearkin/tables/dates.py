@@ -1,4 +1,4 @@
-"""Dates as people spell them. What is ambiguous is refused, never guessed."""
+"""Parsing dates in text cells. An ambiguous date is an error."""
 
 import contextlib
 import datetime
@@ -32,7 +32,7 @@ _OTHER_DATE = re.compile(
 
 
 def date_order_examples(texts: Iterable[str]) -> dict[bool, str]:
-    """Give a cell that can only be read day first, and one that can only be read month first."""
+    """Map True to a cell that must be day-first, and False to one that must be month-first."""
     clues = {}
     for text in texts:
         if (date := _NUMERIC_DATE.match(text)) and (int(date[1]) > 12) != (int(date[3]) > 12):
@@ -41,12 +41,12 @@ def date_order_examples(texts: Iterable[str]) -> dict[bool, str]:
 
 
 def looks_like_date(text: str) -> bool:
-    """Tell whether a cell is spelled as a date, in any order of day and month."""
+    """Tell whether a cell has the format of a date, with day and month in either order."""
     return len(text) < 48 and bool(_NUMERIC_DATE.match(text) or _OTHER_DATE.match(text))
 
 
 def infer_day_first(column: Column) -> bool | None:
-    """Tell whether a column's dates start with the day, if its cells or its file show it."""
+    """Tell whether a column's dates are day-first, from its cells or its hints; None if unknown."""
     clues = date_order_examples(column.cells[0]) if column.values.dtype == object else {}
     if len(clues) > 1:
         raise ValueError(
@@ -58,7 +58,7 @@ def infer_day_first(column: Column) -> bool | None:
 
 class _FixedCenturyInfo(date_parser.parserinfo):
     def convertyear(self, year: int, century_specified: bool = False) -> int:
-        """Read two digits as 1969 to 2068, as C does, and not by today's date."""
+        """Map a two-digit year to 1969-2068, as POSIX does. dateutil would use today's date."""
         return year if century_specified or year > 99 else year + (1900 if year >= 69 else 2000)
 
 
@@ -71,6 +71,12 @@ def _utc_offset(name: str | None, offset: int | None) -> int | None:
     return offset
 
 
+def _could_start_with_year(date: re.Match[str]) -> bool:
+    """Tell whether a date is like 24-03-15, which has a possible year at each end."""
+    first, separator, _, last = date.groups()
+    return separator == "-" and len(first) == len(last) == 2 and int(last) <= 31
+
+
 def _parse_date(column: Column, text: str, day_first: bool | None) -> datetime.datetime | None:
     numeric = _NUMERIC_DATE.match(text)
     if numeric and day_first is None and numeric[2] != "." and int(numeric[1]) != int(numeric[3]):
@@ -78,12 +84,7 @@ def _parse_date(column: Column, text: str, day_first: bool | None) -> datetime.d
             f"{text!r}, in {locate_text(column, text)}, could start with the day or the month; "
             "write dates as 2024-12-31, or pass --day-first or --month-first."
         )
-    if (
-        numeric
-        and numeric[2] == "-"
-        and len(numeric[1]) == len(numeric[4]) == 2
-        and int(numeric[4]) <= 31
-    ):
+    if numeric and _could_start_with_year(numeric):
         raise ValueError(
             f"{text!r}, in {locate_text(column, text)}, could start or end with the year; write "
             "dates as 2024-12-31."
@@ -92,7 +93,7 @@ def _parse_date(column: Column, text: str, day_first: bool | None) -> datetime.d
         return datetime.datetime.fromisoformat(text)
     with contextlib.suppress(ValueError, OverflowError):
         if looks_like_date(text):
-            text = re.sub("(?:GMT|UTC)(?=[+-])", "", text)  # dateutil would turn the sign round.
+            text = re.sub("(?:GMT|UTC)(?=[+-])", "", text)  # dateutil would invert the sign.
             is_day_first = bool(numeric) and day_first is not False
             return _PARSER.parse(
                 text, datetime.datetime(2000, 1, 1), tzinfos=_utc_offset, dayfirst=is_day_first
@@ -101,11 +102,13 @@ def _parse_date(column: Column, text: str, day_first: bool | None) -> datetime.d
 
 
 def as_dates(column: Column, default_day_first: bool | None = None) -> NDArray[np.datetime64]:
-    """Read a column of dates, with NaT for gaps. Those with a time zone are moved to UTC."""
+    """Convert a column to dates, with NaT for missing values. Zoned times become UTC."""
     if column.values.dtype.kind == "M":
         return column.values
-    day_first, (texts, inverse) = infer_day_first(column), column.cells
-    day_first = default_day_first if day_first is None else day_first
+    day_first = infer_day_first(column)
+    if day_first is None:
+        day_first = default_day_first
+    texts, inverse = column.cells
     dates: list[Any] = [
         "NaT" if is_missing(text) else _parse_date(column, text, day_first) for text in texts
     ]
@@ -120,12 +123,11 @@ def as_dates(column: Column, default_day_first: bool | None = None) -> NDArray[n
 
 
 def as_instants(column: Column) -> NDArray[Any]:
-    """Read a column of dates or of numbers, with no gap."""
+    """Convert a time column to dates or numbers, raising for a missing value."""
     instants: NDArray[Any] = column.values
     if instants.dtype == object:
         is_dates = any(map(looks_like_date, column.cells[0]))
         instants = as_dates(column) if is_dates else as_numbers(column)
-    Column(column.name, instants, row_numbers=column.row_numbers).refuse_gaps(
-        "every row needs a time"
-    )
+    parsed = Column(column.name, instants, row_numbers=column.row_numbers)
+    parsed.refuse_gaps("every row needs a time")
     return instants

@@ -1,4 +1,4 @@
-"""Cells, figures and tables as short, safe text."""
+"""Formatting cells, scores and tables as text that is safe to print."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from nearkin.tables.frames import to_text
 
 
 def brief(value: Any, longest: int = 40) -> str:
-    """Write a cell short enough for a table."""
+    """Format a cell in at most `longest` characters."""
     if isinstance(value, float | np.floating) and value == value:
         return f"{value:.0f}" if 1e4 <= abs(float(value)) < 1e15 else f"{value:.5g}"
     text = printable(to_text(value))
@@ -16,18 +16,18 @@ def brief(value: Any, longest: int = 40) -> str:
 
 
 def text_table(lines: list[list[str]]) -> str:
-    """Line cells up in columns."""
+    """Format rows of cells as left-aligned columns."""
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
 def printable(text: str) -> str:
-    """Escape what would steer a terminal or break a line."""
+    """Escape control characters, such as terminal escape codes and line breaks."""
     return "".join(one if one.isprintable() else repr(one)[1:-1] for one in text)
 
 
 def figure(value: float, has_units: bool = False) -> str:
-    """Write a score with the digits that matter; only one that `has_units` may be tiny."""
+    """Format a score. Only one that `has_units` keeps its significant digits below 0.01."""
     if 1000 <= abs(value) < 1e15:
         return f"{value:,.0f}"
     is_plain = abs(value) < 10 and (abs(value) >= 0.01 or value == 0 or not has_units)

@@ -1,4 +1,4 @@
-"""Each kind of column as numbers, category codes or a block of vectors."""
+"""Encoders that turn one column into numbers, category codes or vectors."""
 
 import re
 from collections import Counter
@@ -21,21 +21,22 @@ from nearkin.tables.dates import as_dates, infer_day_first
 from nearkin.tables.frames import Column, normalize_text
 from nearkin.tables.kinds import IDEOGRAPHS, TRUTH
 
-UNSEEN = -1
+UNSEEN = -1  # The code of a level that was not in the training rows.
 
-_WHOLE_NUMBER = re.compile(r"^(-?[0-9]+)\.0$")  # As pandas writes integers among gaps.
+_WHOLE_NUMBER = re.compile(r"^(-?[0-9]+)\.0$")  # pandas writes 7.0 in a column with NaN.
 _MAX_TERMS = 100_000
 _MIN_TEXTS_TO_PRUNE = 1000
-_MAX_CACHED_TEXTS, _ENCODER_BATCH_SIZE = 50_000, 256
+_MAX_CACHED_TEXTS = 50_000
+_ENCODER_BATCH_SIZE = 256
 _DAYS_IN_YEAR = 365.2425
 
 
 class EncodedColumn(NamedTuple):
-    """What one column becomes."""
+    """The features that one column is encoded as."""
 
     numbers: list[Floats]
     codes: list[tuple[NDArray[np.int32], int]]  # Each with its number of levels.
-    blocks: list[Any]
+    vectors: list[Any]  # Each a sparse or dense matrix.
 
 
 def _median(numbers: Floats) -> float:
@@ -56,7 +57,7 @@ def _has_percent_signs(column: Column) -> bool:
 @stored
 @dataclass(frozen=True, eq=False)
 class NumberEncoding:
-    """A gap takes the median, and is marked as a category if the first rows had gaps."""
+    """Median imputation, with a missing indicator if the training rows had missing values."""
 
     fill: float
     marks_gaps: bool
@@ -64,7 +65,7 @@ class NumberEncoding:
 
     @classmethod
     def fit(cls, column: Column) -> "NumberEncoding":
-        """Learn from a column."""
+        """Fit to a training column."""
         numbers = as_numbers(column)
         return cls(_median(numbers), bool(np.isnan(numbers).any()), _has_percent_signs(column))
 
@@ -73,8 +74,8 @@ class NumberEncoding:
         numbers = as_numbers(column)
         if _has_percent_signs(column) != self.had_percent_signs:
             bare = _median(numbers) if self.had_percent_signs else self.fill
-            signed = self.fill if self.had_percent_signs else _median(numbers)
-            if abs(bare) > 1 >= abs(signed):
+            percentage = self.fill if self.had_percent_signs else _median(numbers)
+            if abs(bare) > 1 >= abs(percentage):
                 raise ValueError(
                     f"The column {column.name!r} was fitted "
                     f"{'with' if self.had_percent_signs else 'without'} % signs, and 12% is read "
@@ -85,14 +86,16 @@ class NumberEncoding:
 
 def _date_numbers(dates: NDArray[np.datetime64]) -> list[Floats]:
     days = (dates - np.datetime64(0, "us")) / np.timedelta64(1, "D")
-    season, whole_days = 2 * np.pi * np.floor(days) / _DAYS_IN_YEAR, np.floor(days)
-    return [days, np.cos(season), np.sin(season), (whole_days + 3) % 7, days - whole_days]
+    whole_days = np.floor(days)
+    season = 2 * np.pi * whole_days / _DAYS_IN_YEAR
+    weekday = (whole_days + 3) % 7  # 1970-01-01 was a Thursday.
+    return [days, np.cos(season), np.sin(season), weekday, days - whole_days]
 
 
 @stored
 @dataclass(frozen=True, eq=False)
 class DateEncoding:
-    """The instant, the season on a circle, the weekday and the time of day."""
+    """The day number, the time of year as a cosine and a sine, the weekday and the time of day."""
 
     fills: list[float]
     marks_gaps: bool
@@ -100,7 +103,7 @@ class DateEncoding:
 
     @classmethod
     def fit(cls, column: Column) -> "DateEncoding":
-        """Learn from a column."""
+        """Fit to a training column."""
         dates = as_dates(column)
         fills = list(map(_median, _date_numbers(dates)))
         return cls(fills, bool(np.isnat(dates).any()), infer_day_first(column))
@@ -111,7 +114,7 @@ class DateEncoding:
 
 
 def category_keys(column: Column, is_boolean: bool = False) -> list[str]:
-    """Give each distinct cell the key under which it is one category with its other spellings."""
+    """Normalise each distinct cell, so that spellings of one category have the same key."""
     keys = [_WHOLE_NUMBER.sub(r"\1", normalize_text(text)) for text in column.cells[0]]
     return ["" if is_missing(key) else TRUTH.get(key, key) for key in keys] if is_boolean else keys
 
@@ -119,31 +122,30 @@ def category_keys(column: Column, is_boolean: bool = False) -> list[str]:
 @stored
 @dataclass(frozen=True, eq=False)
 class CategoryEncoding:
-    """A code for each level, from 0 for the commonest. An empty cell is a level too."""
+    """An integer code for each level, from 0 for the most frequent. Empty is a level too."""
 
     levels: list[str]
     is_boolean: bool
 
     @classmethod
     def fit(cls, column: Column, is_boolean: bool) -> "CategoryEncoding":
-        """Learn from a column."""
+        """Fit to a training column."""
         counts: Counter[str] = Counter()
-        for key, count in zip(
-            category_keys(column, is_boolean), np.bincount(column.cells[1]), strict=True
-        ):
+        keys = category_keys(column, is_boolean)
+        for key, count in zip(keys, np.bincount(column.cells[1]), strict=True):
             counts[key] += count
         return cls(sorted(counts, key=lambda key: (-counts[key], key)), is_boolean)
 
     @cached_property
     def _codes(self) -> dict[str, int]:
-        # pandas reads 007 as 7, so that stands for it if no other level could be meant.
+        # pandas reads 007 as 7, so 7 is an alias of 007 unless that is ambiguous.
         bare = [level.lstrip("0") if level.isdecimal() else level for level in self.levels]
         counts = Counter(bare)
         aliases = {key: code for code, key in enumerate(bare) if key and counts[key] == 1}
         return aliases | {level: code for code, level in enumerate(self.levels)}
 
     def _code(self, key: str) -> int:
-        # pandas makes gaps of cells such as NA, so one file can read two ways.
+        # pandas reads a cell such as NA as missing, so an unseen one falls back to the empty level.
         return self._codes.get(key, self._codes.get("", UNSEEN) if is_missing(key) else UNSEEN)
 
     def encode(self, column: Column) -> EncodedColumn:
@@ -164,15 +166,16 @@ def _make_vectorizer(**arguments: Any) -> CountVectorizer:
 @stored
 @dataclass(frozen=True, eq=False)
 class TfidfEncoding:
-    """TF-IDF of words and pairs of words, at length 1."""
+    """Sublinear TF-IDF of unigrams and bigrams, normalised to length 1."""
 
     terms: list[str]
     idf: Floats
 
     @classmethod
     def fit(cls, column: Column) -> "TfidfEncoding":
-        """Learn from a column."""
-        texts, vectorizer = column.cells[0], _make_vectorizer(binary=True)
+        """Fit to a training column."""
+        texts = column.cells[0]
+        vectorizer = _make_vectorizer(binary=True)
         if not any(map(vectorizer.build_analyzer(), texts)):
             return cls([""], np.ones(1))
         counts = np.asarray(vectorizer.fit_transform(texts).sum(axis=0)).ravel()
@@ -195,7 +198,7 @@ class TfidfEncoding:
 
 
 class _CachingEncoder:
-    """A sentence model and its latest vectors, since scoring meets each text in every fold."""
+    """A sentence model that caches its vectors, as cross-validation encodes a text in each fold."""
 
     def __init__(self, name: str) -> None:
         try:
@@ -204,7 +207,8 @@ class _CachingEncoder:
             raise ImportError(
                 "A sentence encoder needs the text extra: in a clone, run pip install '.[text]'."
             ) from error
-        self._model, self._cache = SentenceTransformer(name), dict[str, Any]()
+        self._model = SentenceTransformer(name)
+        self._cache: dict[str, Any] = {}
 
     def encode(self, texts: list[str]) -> list[Any]:
         cache = self._cache
@@ -222,7 +226,7 @@ _named_encoder = lru_cache(maxsize=1)(_CachingEncoder)
 @stored
 @dataclass(frozen=True, eq=False)
 class SentenceEncoding:
-    """The vectors of a sentence encoder, at length 1."""
+    """The embeddings of a sentence encoder, normalised to length 1."""
 
     encoder: Any  # A model's name or folder, or an object with an `encode` method.
 
@@ -230,7 +234,7 @@ class SentenceEncoding:
         """Encode a column."""
         texts, inverse = column.cells
         model = _named_encoder(self.encoder) if isinstance(self.encoder, str) else self.encoder
-        # Texts of like length need little padding, and a text's batch can change its last bits.
+        # Sorting by length minimises padding. It also fixes the batches, which affect rounding.
         order = sorted(range(len(texts)), key=lambda at: (len(texts[at]), texts[at]))
         vectors = normalize(np.asarray(model.encode([texts[at] for at in order]), np.float32))
         return EncodedColumn([], [], [vectors[np.argsort(order)[inverse]]])
@@ -240,7 +244,7 @@ Encoding = NumberEncoding | DateEncoding | CategoryEncoding | TfidfEncoding | Se
 
 
 def fit_encoding(column: Column, kind: str, text_encoder: Any) -> Encoding:
-    """Learn the encoding of one of the kinds in use."""
+    """Fit the encoding for a column whose kind is in `USED_KINDS`."""
     if kind in ("category", "boolean"):
         return CategoryEncoding.fit(column, kind == "boolean")
     if kind == "text":

@@ -1,4 +1,4 @@
-"""One plain form for whatever holds a table: a data frame, an Arrow table, an array or lists."""
+"""`Table` and `Column`: one representation for data frames, Arrow tables, arrays and lists."""
 
 import datetime
 import difflib
@@ -20,24 +20,24 @@ _MAX_NAMES_LISTED = 12
 
 
 class ParseHints(NamedTuple):
-    """How to read a cell that could mean two things, where its column gives no clue."""
+    """How to parse an ambiguous cell, if the column's other cells do not settle it."""
 
     decimal: str | None = "."  # For 1,234 and 1.234.
     day_first: bool | None = None  # For 01/02/2024.
 
 
 def normalize_text(text: str) -> str:
-    """Give the form in which texts that differ in case or spacing alone are equal."""
+    """Normalise Unicode, case and whitespace."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 def name_key(name: str) -> str:
-    """Give the form in which a column's name is matched when no name is exactly the same."""
+    """Normalise a column name, for matching when no name is exactly the same."""
     return normalize_text(re.sub("[_\ufeff\u200b]", " ", name))
 
 
 def to_text(value: Any) -> str:
-    """Write a cell as text, in which a gap is empty and a whole number has no point."""
+    """Format a cell as text. A missing value is empty, and a whole number has no point."""
     if isinstance(value, str):
         return str(value)
     if value is None or type(value).__name__ in ("NAType", "NaTType") or value != value:
@@ -53,27 +53,27 @@ def to_text(value: Any) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Column:
-    """Numbers, booleans, dates or objects, with NaN, NaT or None for a gap."""
+    """A named array of numbers, booleans, dates or objects. NaN, NaT and None are missing."""
 
     name: str
     values: NDArray[Any]
-    is_categorical: bool = False  # By the type that it came with.
-    row_numbers: NDArray[np.int64] | None = None  # What messages call rows, if not positions.
+    is_categorical: bool = False  # Whether the source had a categorical dtype.
+    row_numbers: NDArray[np.int64] | None = None  # For error messages; by default, positions.
     hints: ParseHints = ParseHints()  # noqa: RUF009
 
     def take(self, rows: Any) -> "Column":
-        """Pick some rows, which keep their numbers."""
+        """Select rows, which keep their row numbers."""
         numbers = np.arange(len(self.values)) if self.row_numbers is None else self.row_numbers
         return replace(self, values=self.values[rows], row_numbers=numbers[rows])
 
     def place(self, row: int) -> str:
-        """Name a cell for a message."""
+        """Describe a cell's position, for an error message."""
         number = row if self.row_numbers is None else self.row_numbers[row]
         return f"row {number} of the column {self.name!r}"
 
     @cached_property
     def cells(self) -> tuple[list[str], NDArray[np.intp]]:
-        """The distinct cells as trimmed text, and which of them each row has."""
+        """The distinct cells as stripped text, and each row's index among them."""
         values: Iterable[Any]
         if self.values.dtype != object:
             values, inverse = np.unique(self.values, return_inverse=True)
@@ -91,16 +91,17 @@ class Column:
         return list(texts), np.array(numbers, np.intp)[inverse]
 
     def gaps(self) -> NDArray[np.bool_]:
-        """Tell which cells are empty."""
+        """Return a mask of the empty cells."""
         if self.values.dtype != object:
             return np.asarray(self.values != self.values)
         texts, inverse = self.cells
         return inverse == (texts.index("") if "" in texts else -1)
 
     def refuse_gaps(self, reason: str) -> None:
-        """Name the first empty cell, if there is one."""
-        for row in np.flatnonzero(self.gaps())[:1]:
-            raise ValueError(f"Nothing is in {self.place(row)}, but {reason}.")
+        """Raise for the first empty cell, if there is one."""
+        empty_rows = np.flatnonzero(self.gaps())
+        if len(empty_rows):
+            raise ValueError(f"Nothing is in {self.place(empty_rows[0])}, but {reason}.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,7 +109,7 @@ class Table:
     """Columns of one length."""
 
     columns: Sequence[Column]
-    has_names: bool = True  # Otherwise they are x0, x1 and so on.
+    has_names: bool = True  # If not, the names are x0, x1 and so on.
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -131,22 +132,23 @@ class Table:
         return alike[0] if alike else None
 
     def column(self, name: str) -> Column:
-        """Look a column up, or suggest the nearest name."""
+        """Look a column up like `find`, or raise with the closest name as a suggestion."""
         if (found := self.find(name)) is not None:
             return found
         names = {name_key(column.name): column.name for column in self.columns}
-        for close in difflib.get_close_matches(name_key(name), names, 1):
-            raise ValueError(f"The column {name!r} is missing. Did you mean {names[close]!r}?")
+        if close := difflib.get_close_matches(name_key(name), names, 1):
+            raise ValueError(f"The column {name!r} is missing. Did you mean {names[close[0]]!r}?")
         listed = ", ".join(repr(column.name) for column in self.columns[:_MAX_NAMES_LISTED])
         more = ", ..." if len(self.columns) > _MAX_NAMES_LISTED else ""
         raise ValueError(f"The column {name!r} is missing; the table has {listed}{more}.")
 
     def take(self, rows: Any) -> "Table":
-        """Pick some rows."""
+        """Select rows."""
         return replace(self, columns=[column.take(rows) for column in self.columns])
 
 
 def _normalize_values(values: NDArray[Any], name: str) -> NDArray[Any]:
+    """Convert to a dtype that `Column` holds. Objects that are all numbers become floats."""
     if values.dtype.kind == "c":
         raise ValueError(f"Complex data not supported; the column {name!r} must hold real numbers.")
     if values.dtype.kind == "M":
@@ -159,25 +161,28 @@ def _normalize_values(values: NDArray[Any], name: str) -> NDArray[Any]:
     types = set(map(type, values)) - {type(None)}
     if types and bool not in types and all(issubclass(kind, Real | Decimal) for kind in types):
         numbers = values.astype(np.float64)
-        # Beyond this, long codes would lose digits.
+        # Integers beyond 2**53, such as long identifiers, would lose digits as floats.
         return values if (np.abs(numbers) > 2**53).any() and float not in types else numbers
     return values
 
 
-def _series_values(series: Any) -> NDArray[Any]:
-    dtype, gaps = series.dtype, series.is_null().to_numpy()
-    if dtype == nw.Datetime and dtype.time_zone:
-        series = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
-    if dtype.is_float() or (
-        dtype.is_integer() and dtype not in (nw.Int128, nw.UInt128) and not gaps.any()
-    ):
+def _series_values(series: nw.Series[Any]) -> NDArray[Any]:
+    """Convert a series to an array: of its own dtype if that loses nothing, or else of objects."""
+    dtype = series.dtype
+    is_null = series.is_null().to_numpy()
+    if isinstance(dtype, nw.Datetime):
+        if dtype.time_zone:
+            series = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
+        return np.asarray(series.to_numpy())
+    if dtype == nw.Boolean and not is_null.any():
+        return np.asarray(series.to_numpy(), bool)
+    is_native_integer = dtype.is_integer() and dtype not in (nw.Int128, nw.UInt128)
+    if dtype.is_float() or (is_native_integer and not is_null.any()):
         values = np.asarray(series.to_numpy())
         if values.dtype != object:
             return values
-    elif dtype == nw.Datetime or (dtype == nw.Boolean and not gaps.any()):
-        return np.asarray(series.to_numpy(), bool if dtype == nw.Boolean else None)
     values = np.fromiter(series.to_list(), object, len(series))
-    values[gaps] = None
+    values[is_null] = None
     return values
 
 
@@ -193,8 +198,27 @@ def as_column(values: Any, name: str) -> Column:
     if array.ndim != 1:
         raise ValueError(f"{name} must have one value for each row; got shape {array.shape}.")
     if np.ma.is_masked(values):
-        array = np.where(np.ma.getmaskarray(values), None, array.astype(object))  # type: ignore[call-overload]
+        array = array.astype(object)
+        array[np.ma.getmaskarray(values)] = None
     return Column(name, _normalize_values(array, name))
+
+
+def _split_columns(X: Any) -> tuple[tuple[int, ...], list[str] | None, list[Any]]:
+    """Return the shape of dense rows, their column names if they have any, and their columns."""
+    frame = nw.from_native(X, pass_through=True, allow_series=True)
+    if isinstance(frame, nw.LazyFrame):
+        frame = frame.collect()
+    if isinstance(frame, nw.DataFrame):
+        labels: list[Any] = frame.columns
+        names = [f"x{label}" if isinstance(label, int) else str(label) for label in labels]
+        has_names = labels != list(range(len(labels)))
+        return frame.shape, names if has_names else None, list(frame.iter_columns())
+    if fields := getattr(getattr(X, "dtype", None), "names", None):  # A structured array.
+        return (*X.shape, len(fields)), list(fields), [X[field] for field in fields]
+    array = np.array(X, object) if isinstance(X, list | tuple) else X
+    if not np.ma.isMaskedArray(array):
+        array = np.asarray(array)
+    return array.shape, None, list(array.T) if array.ndim == 2 else []
 
 
 def as_table(X: Any) -> Table:
@@ -203,33 +227,17 @@ def as_table(X: Any) -> Table:
         return X
     if sparse.issparse(X):
         raise ValueError("X is sparse, but a table with columns of their own is needed here.")
-    frame = nw.from_native(X, pass_through=True, allow_series=True)
-    frame = frame.collect() if isinstance(frame, nw.LazyFrame) else frame
-    shape: tuple[int, ...]
-    if isinstance(frame, nw.DataFrame):
-        labels: list[Any] = frame.columns
-        shape, has_names = frame.shape, labels != list(range(len(labels)))
-        names = (f"x{label}" if isinstance(label, int) else str(label) for label in labels)
-        named = list(zip(names, frame.iter_columns(), strict=True))
-    elif getattr(getattr(X, "dtype", None), "names", None):
-        shape, has_names = (*X.shape, len(X.dtype)), True
-        named = [(name, X[name]) for name in X.dtype.names]
-    else:
-        array = np.array(X, object) if isinstance(X, list | tuple) else X
-        array = array if np.ma.isMaskedArray(array) else np.asarray(array)
-        shape, has_names = array.shape, False
-        named = [("", values) for values in array.T] if array.ndim == 2 else []
+    shape, names, columns = _split_columns(X)
     if len(shape) != 2:
         raise ValueError(
             f"X must be a 2D table with rows of one length; got shape {shape}. Reshape your data "
             "with reshape(-1, 1) for one column or reshape(1, -1) for one row."
         )
-    if not named:
+    if not columns:
         raise ValueError(
             f"Found array with 0 feature(s) (shape={shape}) while a minimum of 1 is required."
         )
-    columns = [
-        as_column(values, name if has_names else f"x{position}")
-        for position, (name, values) in enumerate(named)
-    ]
-    return Table(columns, has_names)
+    has_names = names is not None
+    if names is None:
+        names = [f"x{position}" for position in range(len(columns))]
+    return Table(list(map(as_column, columns, names)), has_names)

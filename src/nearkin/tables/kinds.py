@@ -1,4 +1,4 @@
-"""Recognising what kind each column is, and which to leave out."""
+"""Inferring the kind of each column, and which columns to leave out."""
 
 import re
 from collections.abc import Mapping
@@ -34,49 +34,62 @@ _MIN_ROWS_FOR_PATTERN = 20  # With fewer rows, a pattern may be chance.
 
 @stored
 class ColumnType(NamedTuple):
-    """How a column is read, with anything that the user should hear about it."""
+    """A column's kind, and a note for the user."""
 
     kind: str
     note: str = ""
 
 
-def _is_mostly(texts: list[str], counts: NDArray[np.int64], fits: list[bool]) -> bool:
-    """Tell whether the distinct cells that do not fit a kind, gaps aside, are mere slips."""
-    values = [at for at, text in enumerate(texts) if not is_missing(text)]
-    odd = [at for at in values if not fits[at]]
-    strays, total, is_varied = counts[odd].sum(), counts[values].sum(), len(values) - len(odd) > 20
-    # A rare level such as 3+, or codes such as C536379, have digits; slips seldom do.
-    are_words = not any(map(str.isdigit, "".join(texts[at] for at in odd)))
-    is_few = strays == 1 or strays <= total / (50 if are_words else 200)
-    is_listed = is_varied and (len(odd) <= 3 or (are_words and strays <= total / 10))
-    return bool(2 * strays < total and (is_few or is_listed))
+_CONSTANT = ColumnType("constant", "the same in every row")
+_EMPTY = ColumnType("constant", "empty")
+
+
+def _is_mostly(texts: list[str], counts: NDArray[np.int64], matches: list[bool]) -> bool:
+    """Tell whether the cells that do not match a kind are few enough to be typos.
+
+    The arguments have one entry for each distinct cell. Missing values are ignored.
+    """
+    present = [at for at, text in enumerate(texts) if not is_missing(text)]
+    mismatched = [at for at in present if not matches[at]]
+    n_present = counts[present].sum()
+    n_mismatched = counts[mismatched].sum()
+    # A rare level such as 3+, or codes such as C536379, have digits; typos seldom do.
+    are_words = not any(map(str.isdigit, "".join(texts[at] for at in mismatched)))
+    are_rare = n_mismatched == 1 or n_mismatched <= n_present / (50 if are_words else 200)
+    # Among many distinct matches, a few repeated cells are placeholders such as "unknown".
+    are_placeholders = len(present) - len(mismatched) > 20 and (
+        len(mismatched) <= 3 or (are_words and n_mismatched <= n_present / 10)
+    )
+    return bool(2 * n_mismatched < n_present and (are_rare or are_placeholders))
 
 
 def _numeric_column_type(name: str, numbers: NDArray[Any]) -> ColumnType:
     present = numbers[~np.isnan(numbers)]
     values = np.unique(present)
     if len(values) < 2 and len(present) in (0, len(numbers)):
-        return ColumnType("constant", "the same in every row" if len(values) else "empty")
+        return _CONSTANT if len(values) else _EMPTY
     if len(numbers) < _MIN_ROWS_FOR_PATTERN or (values != np.floor(values)).any():
         return ColumnType("number")
-    is_named_so, is_unique = _ID_NAME.fullmatch(name), len(values) == len(numbers)
+    has_id_name = _ID_NAME.fullmatch(name)
+    is_unique = len(values) == len(numbers)
     if is_unique and 0 <= values[0] < _MIN_ROWS_FOR_PATTERN and values[-1] < 1.3 * len(values):
         return ColumnType("identifier", "a row number")
-    if is_named_so and is_unique:
+    if has_id_name and is_unique:
         return ColumnType("identifier", "different in every row")
-    return ColumnType("category" if is_named_so and name.lower().endswith("id") else "number")
+    return ColumnType("category" if has_id_name and name.lower().endswith("id") else "number")
 
 
 def _string_column_type(texts: list[str], counts: NDArray[np.int64], n_rows: int) -> ColumnType:
     keys = set(map(normalize_text, texts))
     if len(keys) < 2 and counts.sum() in (0, n_rows):
-        return ColumnType("constant", "the same in every row" if keys else "empty")
+        return _CONSTANT if keys else _EMPTY
     if {TRUTH.get(key) for key in keys if not is_missing(key)} == {"true", "false"}:
         return ColumnType("boolean")
-    words = np.average(
-        [len(text.split()) + len(_IDEOGRAPH.findall(text)) / 2 for text in texts], weights=counts
-    )
-    if (words >= 2.5 and 2 * len(keys) > counts.sum()) or (words >= 4 and len(keys) > 100):
+    word_counts = [len(text.split()) + len(_IDEOGRAPH.findall(text)) / 2 for text in texts]
+    mean_words = np.average(word_counts, weights=counts)
+    if (mean_words >= 2.5 and 2 * len(keys) > counts.sum()) or (
+        mean_words >= 4 and len(keys) > 100
+    ):
         return ColumnType("text")
     if len(keys) > 0.95 * counts.sum() and len(keys) >= _MIN_ROWS_FOR_PATTERN:
         return ColumnType("identifier", "different in nearly every row")
@@ -84,14 +97,12 @@ def _string_column_type(texts: list[str], counts: NDArray[np.int64], n_rows: int
 
 
 def holds_numbers(column: Column) -> bool:
-    """Tell whether a column is meant as numbers: slips aside, and with no codes such as 007."""
+    """Tell whether a column holds numbers, allowing a few typos but not codes such as 007."""
     if column.values.dtype != object:
         return column.values.dtype.kind in "fiu"
     texts, inverse = column.cells
-    counts, is_code = (
-        np.bincount(inverse, minlength=len(texts)),
-        [bool(_CODE.fullmatch(text)) for text in texts],
-    )
+    counts = np.bincount(inverse, minlength=len(texts))
+    is_code = [bool(_CODE.fullmatch(text)) for text in texts]
     lengths = {len(text) for text in texts if not is_missing(text)}
     if any(is_code) and (len(lengths) == 1 or counts[is_code].sum() > counts.sum() / 100):
         return False
@@ -99,7 +110,7 @@ def holds_numbers(column: Column) -> bool:
 
 
 def looks_like_classes(values: Any) -> bool:
-    """Tell whether a target holds words, or a few whole numbers."""
+    """Tell whether a target holds class labels: text, or a few distinct integers."""
     column = as_column(values, "y")
     if column.values.dtype == bool or column.is_categorical or not holds_numbers(column):
         return True
@@ -111,63 +122,83 @@ def looks_like_classes(values: Any) -> bool:
 
 
 def infer_column_type(column: Column) -> ColumnType:
-    """Tell a column's kind from its cells, whatever their order."""
+    """Infer a column's type from its name and its cells. Row order does not matter."""
     values = column.values
     if column.name.startswith("__index_level_"):
         return ColumnType("identifier", "the index of a data frame")
     if values.dtype.kind == "M":
-        is_constant = len(np.unique(values)) < 2
-        return (
-            ColumnType("constant", "the same in every row") if is_constant else ColumnType("date")
-        )
+        return ColumnType("date") if len(np.unique(values)) > 1 else _CONSTANT
     if values.dtype.kind in "fiu" and not column.is_categorical:
         return _numeric_column_type(column.name, as_numbers(column))
     texts, inverse = column.cells
+    if all(map(is_missing, texts)):
+        return _EMPTY
     counts = np.bincount(inverse, minlength=len(texts))
-    is_value = np.array([not is_missing(text) for text in texts], bool)
-    if is_value.any() and not column.is_categorical:
+    if not column.is_categorical:
         if _is_mostly(texts, counts, list(map(looks_like_date, texts))):
-            return (
-                ColumnType("date")
-                if len(texts) > 1
-                else ColumnType("constant", "the same in every row")
-            )
+            return ColumnType("date") if len(texts) > 1 else _CONSTANT
         if holds_numbers(column):
             return _numeric_column_type(column.name, as_numbers(column))
-    filled = [at for at, text in enumerate(texts) if text and is_value.any()]
-    return _string_column_type([texts[at] for at in filled], counts[filled], len(values))
+    non_empty = [at for at, text in enumerate(texts) if text]
+    return _string_column_type([texts[at] for at in non_empty], counts[non_empty], len(values))
 
 
-def _keys(column: Column) -> NDArray[np.object_]:
+def _normalized_cells(column: Column) -> NDArray[np.object_]:
     texts, inverse = column.cells
     return np.array(list(map(normalize_text, texts)), object)[inverse]
 
 
 def _check_leakage(
-    column: Column, reading: ColumnType, target: Column, is_amount: bool
+    column: Column, column_type: ColumnType, target: Column, is_amount: bool
 ) -> ColumnType:
-    """Leave out a copy of the target, and point out a column that is the target in other terms."""
-    own: NDArray[Any]
-    truth: NDArray[Any]
-    if reading.kind == "number" and target.values.dtype.kind in "fiu":
-        own, truth = as_numbers(column), as_numbers(target)
-    elif reading.kind in ("number", "category", "boolean") and not is_amount:
-        own, truth = (
-            as_numbers(column) if reading.kind == "number" else _keys(column),
-            _keys(target),
-        )
+    """Detect target leakage: leave out a copy of the target, and note a recoding of it."""
+    kind = column_type.kind
+    values: NDArray[Any]
+    targets: NDArray[Any]
+    if kind == "number" and target.values.dtype.kind in "fiu":
+        values = as_numbers(column)
+        targets = as_numbers(target)
+    elif kind in ("number", "category", "boolean") and not is_amount:
+        values = as_numbers(column) if kind == "number" else _normalized_cells(column)
+        targets = _normalized_cells(target)
     else:
-        return reading
-    if np.mean(own == truth) >= 0.99:
+        return column_type
+    if np.mean(values == targets) >= 0.99:
         return ColumnType("copy", "a copy of the target")
     if is_amount:
         with np.errstate(all="ignore"):
-            tells_all = abs(np.corrcoef(as_numbers(column), as_numbers(target))[0, 1]) > 1 - 1e-6
-    else:
-        n_values, n_classes = len(set(own)), len(target.cells[0])
-        tells_all = n_values == n_classes == len(set(zip(own, truth, strict=True)))
-    note = "gives the target away; ignore it unless it is known in advance"
-    return reading._replace(note=note) if tells_all else reading
+            leaks = abs(np.corrcoef(values, targets)[0, 1]) > 1 - 1e-6
+    else:  # The values correspond one to one with the classes.
+        n_pairs = len(set(zip(values, targets, strict=True)))
+        leaks = len(set(values)) == len(target.cells[0]) == n_pairs
+    if leaks:
+        return ColumnType(kind, "gives the target away; ignore it unless it is known in advance")
+    return column_type
+
+
+def _resolve_overrides(table: Table, given: Mapping[Any, str] | None) -> dict[str, str]:
+    """Validate the user's kinds, and key them by exact column name."""
+    if not isinstance(given, Mapping | None):
+        raise ValueError(f"kinds must be a dict from columns to kinds; got {given!r}.")
+    overrides = {}
+    for key, kind in (given or {}).items():
+        if kind not in USED_KINDS + UNUSED_KINDS:
+            raise ValueError(
+                f"The kind of {key!r} must be one of {', '.join(USED_KINDS)} or ignore; got "
+                f"{kind!r}."
+            )
+        overrides[_column_by_key(table, key).name] = kind
+    return overrides
+
+
+def _column_by_key(table: Table, key: Any) -> Column:
+    """Look a column up by name. An integer is a data frame's label, or else a position."""
+    if isinstance(key, int):
+        if labeled := table.find(f"x{key}"):
+            return labeled
+        if 0 <= key < len(table.columns):
+            return table.columns[key]
+    return table.column(str(key))
 
 
 def read_kinds(
@@ -176,32 +207,21 @@ def read_kinds(
     target: Column | None = None,
     is_amount: bool = False,
 ) -> dict[str, ColumnType]:
-    """Give every column's reading; `given` overrides some, by name or by position."""
-    if not isinstance(given, Mapping | None):
-        raise ValueError(f"kinds must be a dict from columns to kinds; got {given!r}.")
-    chosen = {}
-    for name, kind in (given or {}).items():
-        if kind not in USED_KINDS + UNUSED_KINDS:
-            raise ValueError(
-                f"The kind of {name!r} must be one of {', '.join(USED_KINDS)} or ignore; got "
-                f"{kind!r}."
-            )
-        name = f"x{name}" if isinstance(name, int) and table.find(f"x{name}") else name
-        is_position = isinstance(name, int) and 0 <= name < len(table.columns)
-        chosen[(table.columns[int(name)] if is_position else table.column(str(name))).name] = kind
-
-    readings = {}
-    has_target = target is not None and table.shape[0] >= _MIN_ROWS_FOR_PATTERN
+    """Return each column's type. `given` overrides some kinds, by name or by position."""
+    overrides = _resolve_overrides(table, given)
+    types = {}
     for column in table.columns:
-        reading = (
-            ColumnType(chosen[column.name]) if column.name in chosen else infer_column_type(column)
-        )
-        if has_target and target is not None and column.name not in chosen:
-            reading = _check_leakage(column, reading, target, is_amount)
-        readings[column.name] = reading
-    if not any(reading.kind in USED_KINDS for reading in readings.values()):
-        for column in table.columns:  # With nothing else to go by, these are meant as data.
-            if readings[column.name].kind in ("identifier", "copy") and column.name not in chosen:
+        if column.name in overrides:
+            types[column.name] = ColumnType(overrides[column.name])
+            continue
+        column_type = infer_column_type(column)
+        if target is not None and table.shape[0] >= _MIN_ROWS_FOR_PATTERN:
+            column_type = _check_leakage(column, column_type, target, is_amount)
+        types[column.name] = column_type
+    if not any(column_type.kind in USED_KINDS for column_type in types.values()):
+        # No column would be left, so identifiers and copies must be meant as features.
+        for column in table.columns:
+            if types[column.name].kind in ("identifier", "copy") and column.name not in overrides:
                 is_number = column.values.dtype != object or None not in number_cells(column)
-                readings[column.name] = ColumnType("number" if is_number else "text")
-    return readings
+                types[column.name] = ColumnType("number" if is_number else "text")
+    return types

@@ -1,6 +1,6 @@
-"""A whole table as features, the same way each time that rows arrive."""
+"""`Schema`: the fitted encodings that turn a table into `Features`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -16,17 +16,19 @@ from nearkin.tables.frames import Column, Table, as_table
 from nearkin.tables.kinds import USED_KINDS, ColumnType, read_kinds
 
 _MAX_DENSE_COLUMNS = 400
-_MAX_CHANCE_DUPLICATES, _MIN_DUPLICATE_SHARE, _MIN_DISTINCT_ROWS = 0.05, 0.01, 20
+_MAX_CHANCE_DUPLICATES = 0.05  # The expected number per row.
+_MIN_DUPLICATE_SHARE = 0.01
+_MIN_DISTINCT_ROWS = 20
 
 
 class Features(NamedTuple):
     """Encoded rows."""
 
-    numbers: Floats  # (row, number), with no gaps.
+    numbers: Floats  # (row, number), with missing values imputed.
     codes: NDArray[np.int32]  # (row, category)
-    blocks: list[Any]  # Of vectors, sparse or dense.
+    blocks: list[Any]  # A sparse or dense matrix for each vector-valued column.
     n_levels: list[int]  # Of each category.
-    owners: tuple[list[str], ...]  # The column behind each number, each category and each block.
+    owners: tuple[list[str], ...]  # The source column of each number, category and matrix.
 
     @property
     def n_rows(self) -> int:
@@ -34,26 +36,28 @@ class Features(NamedTuple):
         return len(self.numbers)
 
     def take(self, rows: Any) -> "Features":
-        """Pick some rows."""
+        """Select rows."""
         blocks = [block[rows] for block in self.blocks]
         return self._replace(numbers=self.numbers[rows], codes=self.codes[rows], blocks=blocks)
 
     def indicators(self) -> Any:
-        """Give a sparse column for each level of each category."""
-        offsets, is_seen = np.cumsum([0, *self.n_levels]), self.codes >= 0
+        """One-hot encode the categories, as a sparse matrix. An unseen level is all zeros."""
+        offsets = np.cumsum([0, *self.n_levels])
+        is_seen = self.codes >= 0
         starts = np.concatenate([[0], np.cumsum(is_seen.sum(axis=1))])
         columns = (self.codes + offsets[:-1])[is_seen]
         values = np.ones(len(columns), np.float32)
         return sparse.csr_array((values, columns, starts), (self.n_rows, offsets[-1]))
 
     def standardized(self) -> Any:
-        """Give one matrix, in which a number has unit variance and a mismatch counts as much."""
-        ordered = np.sort(self.numbers, axis=0)  # So that row order does not change a bit.
-        units = np.maximum(np.abs(ordered).max(axis=0, initial=0), 1e-300)
-        spreads = (ordered / units).std(axis=0)
-        numbers = (self.numbers / units - (ordered / units).mean(axis=0))[:, spreads > 0] / spreads[
-            spreads > 0
-        ]
+        """Return one float32 matrix: standardised numbers, one-hot categories and vectors."""
+        ordered = np.sort(self.numbers, axis=0)  # So that rounding does not depend on row order.
+        # Dividing by the largest magnitude first keeps the variance from overflowing.
+        magnitudes = np.maximum(np.abs(ordered).max(axis=0, initial=0), 1e-300)
+        scaled = ordered / magnitudes
+        deviations = scaled.std(axis=0)
+        centered = self.numbers / magnitudes - scaled.mean(axis=0)
+        numbers = centered[:, deviations > 0] / deviations[deviations > 0]
         parts = [numbers, self.indicators(), *self.blocks]
         if sum(part.shape[1] for part in parts if sparse.issparse(part)) > _MAX_DENSE_COLUMNS:
             return sparse.hstack([sparse.csr_array(part) for part in parts], "csr", np.float32)
@@ -62,7 +66,7 @@ class Features(NamedTuple):
         )
 
     def repeats_by_chance(self) -> bool:
-        """Tell whether the columns have so few values that equal rows are to be expected."""
+        """Tell whether duplicate rows are expected by chance, were the columns independent."""
         parts = [*self.numbers.T, *self.codes.T, *map(content_hashes, self.blocks)]
         expected = float(self.n_rows)
         for values in parts:
@@ -72,25 +76,24 @@ class Features(NamedTuple):
         return True
 
     def with_number(self, values: NDArray[Any]) -> "Features":
-        """Add a number, such as the target, for hashing."""
+        """Append a numeric column, such as the target, so that it is hashed too."""
         return self._replace(numbers=np.column_stack([self.numbers, values]))
 
     def copies(self) -> NDArray[np.intp] | None:
-        """Number the distinct rows, if many were entered more than once and not by chance."""
-        _, numbers, sizes = np.unique(self.hashes(), return_inverse=True, return_counts=True)
-        is_plausible = len(sizes) < _MIN_DISTINCT_ROWS or sizes.max() > 0.1 * self.n_rows
-        is_rare = len(sizes) > (1 - _MIN_DUPLICATE_SHARE) * self.n_rows
-        return None if is_rare or is_plausible or self.repeats_by_chance() else numbers
+        """Give equal rows one group number, or return None if duplicates are rare or by chance."""
+        _, groups, sizes = np.unique(self.hashes(), return_inverse=True, return_counts=True)
+        is_low_cardinality = len(sizes) < _MIN_DISTINCT_ROWS or sizes.max() > 0.1 * self.n_rows
+        are_rare = len(sizes) > (1 - _MIN_DUPLICATE_SHARE) * self.n_rows
+        return None if are_rare or is_low_cardinality or self.repeats_by_chance() else groups
 
     def fingerprints(self) -> NDArray[np.uint64]:
-        """Hash rows to float32's precision, so that they are known again after a trip to a file."""
+        """Hash rows at float32 precision, so that they match after a round trip through a file."""
         with np.errstate(over="ignore"):
-            return self._replace(
-                numbers=self.numbers.astype(np.float32).astype(np.float64)
-            ).hashes()
+            rounded = self.numbers.astype(np.float32).astype(np.float64)
+            return self._replace(numbers=rounded).hashes()
 
     def hashes(self, seed: int = 0) -> NDArray[np.uint64]:
-        """Give each row a random number that depends on its content alone."""
+        """Hash each row's content."""
         hashes = np.zeros(self.n_rows, np.uint64)
         for matrix in self.numbers, self.codes, *self.blocks:
             hashes = mix_bits(hashes + content_hashes(matrix, int(seed)))
@@ -103,7 +106,9 @@ def _canonical_csr(X: Any) -> Any:
     matrix = sparse.csr_array(X, dtype=np.float64, copy=True)
     matrix.sum_duplicates()
     matrix.eliminate_zeros()
-    for at in np.flatnonzero(~np.isfinite(matrix.data))[:1]:
+    non_finite = np.flatnonzero(~np.isfinite(matrix.data))
+    if len(non_finite):
+        at = non_finite[0]
         row = np.searchsorted(matrix.indptr, at, "right") - 1
         raise ValueError(
             f"Found NaN or infinity in row {row}, column {matrix.indices[at]} of X; a sparse "
@@ -113,14 +118,14 @@ def _canonical_csr(X: Any) -> Any:
 
 
 def as_rows(X: Any) -> Any:
-    """Give a `Table`, or a checked copy of a sparse matrix."""
+    """Return a `Table`, or a checked copy of a sparse matrix."""
     return _canonical_csr(X) if sparse.issparse(X) else as_table(X)
 
 
 @stored
 @dataclass(frozen=True, eq=False)
 class Schema:
-    """How each column was read. A sparse matrix is one block, and has no columns of its own."""
+    """Each column's type and fitted encoding. A sparse matrix has none, and is used whole."""
 
     readings: dict[str, ColumnType]
     encodings: dict[str, Encoding]
@@ -136,7 +141,7 @@ class Schema:
         target: Column | None = None,
         is_amount: bool = False,
     ) -> "Schema":
-        """Learn from what `as_rows` gave."""
+        """Fit to the result of `as_rows`."""
         if not isinstance(rows, Table):
             if kinds:
                 raise ValueError("kinds does not apply to a sparse matrix, which is read whole.")
@@ -150,64 +155,74 @@ class Schema:
         return cls(readings, encodings, len(readings), rows.has_names)
 
     def require_columns(self) -> None:
-        """Refuse a table of which nothing is used."""
+        """Raise if no column is used."""
         if self.readings and not self.encodings:
             raise ValueError(
                 "No column is left to measure distances by: each is constant or ignored."
             )
 
     def conformed(self, rows: Any, owner: str) -> Any:
-        """Give what `as_rows` gave the fitted names; a table with names may lack unused columns."""
-        if (
-            isinstance(rows, Table)
-            and rows.has_names
-            and (self.has_names or (self.readings and all(map(rows.find, self.readings))))
-        ):
-            found = {
-                name: rows.column(name) if name in self.encodings else rows.find(name)
-                for name in self.readings
-            }
-            for name, column in found.items():
-                if column is not None and column.name != name and column.name in found:
-                    found[name] = None  # It only looks like this column, and is another.
-                    if name in self.encodings:
-                        raise ValueError(f"The column {name!r} is missing.")
-            empty = Column("", np.full(rows.shape[0], None))
-            pairs = [(name, column or empty) for name, column in found.items()]
-        elif rows.shape[1] != self.n_columns:
+        """Align the result of `as_rows` with the fitted columns, by name or else by position.
+
+        A table that is matched by name may lack the unused columns. `owner` is for error messages.
+        """
+        if self._matches_by_name(rows):
+            return self._with_fitted_names(self._columns_by_name(rows))
+        if rows.shape[1] != self.n_columns:
             raise ValueError(
                 f"X has {rows.shape[1]} features, but {owner} is expecting {self.n_columns} "
                 "features as input."
             )
-        elif not self.readings:
-            is_table = isinstance(rows, Table)
-            return (
-                _canonical_csr(np.column_stack([one.values for one in rows.columns]))
-                if is_table
-                else rows
-            )
-        else:
+        if self.readings:
             table = rows if isinstance(rows, Table) else as_table(rows.toarray())
-            pairs = list(zip(self.readings, table.columns, strict=True))
-        columns = [one if one.name == name else replace(one, name=name) for name, one in pairs]
-        return Table(columns, self.has_names)
+            return self._with_fitted_names(table.columns)
+        if isinstance(rows, Table):  # The schema was fitted to a sparse matrix.
+            return _canonical_csr(np.column_stack([column.values for column in rows.columns]))
+        return rows
+
+    def _matches_by_name(self, rows: Any) -> bool:
+        if not isinstance(rows, Table) or not rows.has_names:
+            return False
+        return self.has_names or (bool(self.readings) and all(map(rows.find, self.readings)))
+
+    def _columns_by_name(self, table: Table) -> list[Column]:
+        """Find each fitted column. An unused one that is absent is replaced by an empty one."""
+        found = {
+            name: table.column(name) if name in self.encodings else table.find(name)
+            for name in self.readings
+        }
+        for name, column in found.items():
+            if column is not None and column.name != name and column.name in found:
+                found[name] = None  # The inexact match is another fitted column.
+                if name in self.encodings:
+                    raise ValueError(f"The column {name!r} is missing.")
+        empty = Column("", np.full(table.shape[0], None))
+        return [column or empty for column in found.values()]
+
+    def _with_fitted_names(self, columns: Sequence[Column]) -> Table:
+        renamed = [
+            column if column.name == name else replace(column, name=name)
+            for name, column in zip(self.readings, columns, strict=True)
+        ]
+        return Table(renamed, self.has_names)
 
     def encode(self, rows: Any) -> Features:
-        """Encode rows that are like the fitted ones."""
+        """Encode rows that have the fitted columns."""
         n_rows = rows.shape[0]
         encoded = {name: one.encode(rows.column(name)) for name, one in self.encodings.items()}
-        owners = tuple(
-            [name for name, parts in encoded.items() for _ in parts[sort]] for sort in range(3)
-        )
-        numbers, codes, blocks = (
-            [part for parts in encoded.values() for part in parts[sort]] for sort in range(3)
-        )
-        if not self.readings:
-            blocks, owners = [rows], ([], [], ["X"])
+        numbers = [values for column in encoded.values() for values in column.numbers]
+        codes = [pair for column in encoded.values() for pair in column.codes]
+        vectors = [matrix for column in encoded.values() for matrix in column.vectors]
+        number_sources = [name for name, column in encoded.items() for _ in column.numbers]
+        code_sources = [name for name, column in encoded.items() for _ in column.codes]
+        vector_sources = [name for name, column in encoded.items() for _ in column.vectors]
+        if not self.readings:  # A sparse matrix is one vector-valued column.
+            vectors = [rows]
+            vector_sources = ["X"]
         return Features(
             np.array(numbers, np.float64).reshape(len(numbers), n_rows).T,
             np.array([values for values, _ in codes], np.int32).reshape(len(codes), n_rows).T,
-            blocks,
+            vectors,
             [n_levels for _, n_levels in codes],
-            owners,
+            (number_sources, code_sources, vector_sources),
         )
