@@ -5,7 +5,6 @@ from itertools import islice
 from numbers import Real
 from typing import Any
 
-import narwhals as nw
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,6 +14,7 @@ from nearkin.metrics.space import Space
 from nearkin.simd.compiler import record
 from nearkin.simd.lanes import Lanes, absolute, where
 from nearkin.simd.loads import load_part
+from nearkin.tables.frames import RawColumns, raw_columns
 
 _WEIGHT, _RANGE = 0, 1  # The rows of `Gower.data`.
 _MIN_HASHED_CODE = 2**64
@@ -61,26 +61,6 @@ def _category_code(value: Any) -> float:
     return float((2**52 + digest % 2**52) * 2.0 ** (12 + (digest >> 57)))
 
 
-def _columns(data: Any) -> tuple[list[Any], list[NDArray[Any]], list[bool]] | None:
-    """Return a table's names, its columns with NaN for gaps, and which are categories by type."""
-    frame = nw.from_native(data, eager_only=True, pass_through=True)
-    if isinstance(frame, nw.DataFrame):
-        series = frame.iter_columns()
-        columns, kinds = [], []
-        for one in series:
-            is_number = one.dtype.is_numeric()
-            values = (
-                one.cast(nw.Float64).to_numpy() if is_number else np.array(one.to_list(), object)
-            )
-            columns.append(np.where(one.is_null().to_numpy(), np.nan, values))
-            kinds.append(one.dtype in (nw.Categorical, nw.Enum, nw.Boolean, nw.String))
-        return list(frame.columns), columns, kinds
-    table = data if isinstance(data, np.ndarray) else np.array(data, object)
-    if table.ndim != 2 or table.dtype.kind not in "OUS":
-        return None
-    return [], list(table.T.astype(object)), [False] * table.shape[1]
-
-
 def _has_text(column: NDArray[Any]) -> bool:
     return column.dtype == object and any(isinstance(value, str | bytes) for value in column)
 
@@ -102,12 +82,12 @@ class GowerSpace(Space):
     allows_nan = True
 
     def read_columns(self, data: Any) -> None:
-        names, columns, is_categorical = _columns(data) or ([], [], [])
+        labels, columns, is_nominal = raw_columns(data) or RawColumns([], [], [])
         if "categorical" in self.parameters:
-            positions = _column_positions(self.parameters["categorical"], names)
+            positions = _column_positions(self.parameters["categorical"], labels)
         else:
             positions = [
-                at for at, column in enumerate(columns) if is_categorical[at] or _has_text(column)
+                at for at, column in enumerate(columns) if is_nominal[at] or _has_text(column)
             ]
         for position in positions:
             if not isinstance(position, int | np.integer) or not 0 <= position < np.shape(data)[-1]:
@@ -117,10 +97,10 @@ class GowerSpace(Space):
         self.parameters["categorical"] = sorted(map(int, positions))
 
     def as_numbers(self, data: Any, name: str, is_stored: bool = False) -> Any:
-        table = _columns(data)
+        table = raw_columns(data)
         if table is None:
             return data
-        columns = table[1]
+        columns = table.values
         for position, column in enumerate(columns):
             if column.dtype == object and position in self.parameters["categorical"]:
                 columns[position] = self._encode_categories(column, is_stored)

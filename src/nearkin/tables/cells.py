@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nearkin._utils.arrays import Floats
+from nearkin._utils.arrays import MAX_VALUE, Floats
 from nearkin.tables.frames import Column
 
 # Missing values in a column of numbers or dates. In a categorical column, they are levels.
@@ -27,8 +27,6 @@ _MISSING_MARKERS = {
     "\\n",
 }
 _DASHES = "-\u2212\u2013\u2014"
-_LARGEST = 1e300
-
 _MAX_NUMBER_LENGTH = 63
 
 _CURRENCY = r"""
@@ -210,10 +208,10 @@ def as_numbers(column: Column) -> Floats:
         require_parsed(column, values, "number")
         _check_percent_signs(column, values)
         numbers = np.array(values, np.float64)[column.cells[1]]
-    too_large = np.flatnonzero(np.abs(numbers) > _LARGEST)
+    too_large = np.flatnonzero(np.abs(numbers) > MAX_VALUE)
     if len(too_large):
         raise ValueError(
-            f"Found infinity, or a number beyond {_LARGEST:g}, in {column.place(too_large[0])}; "
+            f"Found infinity, or a number beyond {MAX_VALUE:g}, in {column.place(too_large[0])}; "
             "replace it or leave the cell empty."
         )
     return numbers + 0.0  # Turns -0.0 into 0.0, so that equal values hash alike.

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 _MAX_NAMES_LISTED = 12
+_CATEGORICAL_DTYPES = (nw.Categorical, nw.Enum)
 
 
 class ParseHints(NamedTuple):
@@ -181,8 +182,14 @@ def _series_values(series: nw.Series[Any]) -> NDArray[Any]:
         values = np.asarray(series.to_numpy())
         if values.dtype != object:
             return values
+    return _series_objects(series, is_null, None)
+
+
+def _series_objects(
+    series: nw.Series[Any], is_null: NDArray[np.bool_], missing: float | None
+) -> NDArray[np.object_]:
     values = np.fromiter(series.to_list(), object, len(series))
-    values[is_null] = None
+    values[is_null] = missing
     return values
 
 
@@ -192,7 +199,7 @@ def as_column(values: Any, name: str) -> Column:
         return values
     series = nw.from_native(values, series_only=True, pass_through=True)
     if isinstance(series, nw.Series):
-        is_categorical = series.dtype in (nw.Categorical, nw.Enum)
+        is_categorical = series.dtype in _CATEGORICAL_DTYPES
         return Column(name, _normalize_values(_series_values(series), name), is_categorical)
     array = np.array(values, object) if isinstance(values, list | tuple) else np.asarray(values)
     if array.ndim != 1:
@@ -241,3 +248,35 @@ def as_table(X: Any) -> Table:
     if names is None:
         names = [f"x{position}" for position in range(len(columns))]
     return Table(list(map(as_column, columns, names)), has_names)
+
+
+class RawColumns(NamedTuple):
+    """The columns of mixed rows. Unlike in a `Table`, each cell that is no float is unchanged."""
+
+    labels: list[Any]  # Empty unless the rows are a data frame.
+    values: list[NDArray[Any]]  # float64 or objects. A data frame's nulls are NaN.
+    is_nominal: list[bool]  # Whether the dtype is categorical, boolean or string.
+
+
+def raw_columns(X: Any) -> RawColumns | None:
+    """Split a data frame, or 2D rows of objects or text, into columns; otherwise return None.
+
+    Gower's distance hashes the text of a category, so it cannot use `as_table`, which converts
+    dates, durations and decimals.
+    """
+    frame = nw.from_native(X, eager_only=True, pass_through=True)
+    if not isinstance(frame, nw.DataFrame):
+        array = X if isinstance(X, np.ndarray) else np.array(X, object)
+        if array.ndim != 2 or array.dtype.kind not in "OUS":
+            return None
+        return RawColumns([], list(array.T.astype(object)), [False] * array.shape[1])
+    columns = RawColumns(list(frame.columns), [], [])
+    for series in frame.iter_columns():
+        dtype = series.dtype
+        is_null = series.is_null().to_numpy()
+        if dtype.is_numeric():
+            columns.values.append(np.where(is_null, np.nan, series.cast(nw.Float64).to_numpy()))
+        else:
+            columns.values.append(_series_objects(series, is_null, np.nan))
+        columns.is_nominal.append(dtype in (*_CATEGORICAL_DTYPES, nw.Boolean, nw.String))
+    return columns

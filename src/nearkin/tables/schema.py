@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 from scipy import sparse
 
 from nearkin._utils.arrays import Floats
 from nearkin._utils.hashes import content_hashes, mix_bits
+from nearkin._utils.validation import check_n_features
 from nearkin.storage.objects import stored
 from nearkin.tables.encodings import Encoding, fit_encoding
 from nearkin.tables.frames import Column, Table, as_table
@@ -19,6 +20,20 @@ _MAX_DENSE_COLUMNS = 400
 _MAX_CHANCE_DUPLICATES = 0.05  # The expected number per row.
 _MIN_DUPLICATE_SHARE = 0.01
 _MIN_DISTINCT_ROWS = 20
+
+
+def stack_columns(
+    parts: Sequence[Any], max_dense_columns: int, dtype: DTypeLike | None = None
+) -> Any:
+    """Stack dense and sparse matrices side by side.
+
+    The result is a CSR array if the sparse parts have more than `max_dense_columns` columns in
+    all, and dense otherwise. By default its dtype is the common type of the parts.
+    """
+    if sum(part.shape[1] for part in parts if sparse.issparse(part)) > max_dense_columns:
+        return sparse.hstack([sparse.csr_array(part) for part in parts], "csr", dtype)
+    dense = [part.toarray() if sparse.issparse(part) else part for part in parts]
+    return np.hstack(dense, dtype=dtype)
 
 
 class Features(NamedTuple):
@@ -59,11 +74,7 @@ class Features(NamedTuple):
         centered = self.numbers / magnitudes - scaled.mean(axis=0)
         numbers = centered[:, deviations > 0] / deviations[deviations > 0]
         parts = [numbers, self.indicators(), *self.blocks]
-        if sum(part.shape[1] for part in parts if sparse.issparse(part)) > _MAX_DENSE_COLUMNS:
-            return sparse.hstack([sparse.csr_array(part) for part in parts], "csr", np.float32)
-        return np.hstack(
-            [part.toarray() if sparse.issparse(part) else part for part in parts], dtype=np.float32
-        )
+        return stack_columns(parts, _MAX_DENSE_COLUMNS, np.float32)
 
     def repeats_by_chance(self) -> bool:
         """Tell whether duplicate rows are expected by chance, were the columns independent."""
@@ -168,11 +179,7 @@ class Schema:
         """
         if self._matches_by_name(rows):
             return self._with_fitted_names(self._columns_by_name(rows))
-        if rows.shape[1] != self.n_columns:
-            raise ValueError(
-                f"X has {rows.shape[1]} features, but {owner} is expecting {self.n_columns} "
-                "features as input."
-            )
+        check_n_features(rows.shape[1], self.n_columns, "X", owner)
         if self.readings:
             table = rows if isinstance(rows, Table) else as_table(rows.toarray())
             return self._with_fitted_names(table.columns)
