@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
+# Part of the model file format: models store hashes made with this multiplier and these functions.
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _BLOCK_VALUES = 1 << 16
 
@@ -19,6 +20,7 @@ def mix_bits(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 def content_hashes(rows: Any, seed: int = 0) -> NDArray[np.uint64]:
     """Hash dense or canonical sparse rows of any real dtype."""
+    # Part of the model file format: every step below decides the stored hashes.
 
     def terms(values: NDArray[Any], columns: NDArray[Any]) -> NDArray[np.uint64]:
         salts = mix_bits(columns.astype(np.uint64) + np.uint64((seed << 32) % 2**63 + 1))

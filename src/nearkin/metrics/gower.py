@@ -53,6 +53,7 @@ def _category_code(value: Any) -> float:
     A number is its own code. Anything else gets a 59-bit hash of its text, packed in the mantissa
     and exponent of a float of at least `_MIN_HASHED_CODE`.
     """
+    # Part of the model file format: stored rows hold these codes.
     if isinstance(value, Real | np.bool_):
         return float(value)
     digest = int.from_bytes(

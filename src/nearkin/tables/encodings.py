@@ -28,7 +28,7 @@ _MAX_TERMS = 100_000
 _MIN_TEXTS_TO_PRUNE = 1000
 _MAX_CACHED_TEXTS = 50_000
 _ENCODER_BATCH_SIZE = 256
-_DAYS_IN_YEAR = 365.2425
+_DAYS_IN_YEAR = 365.2425  # Part of the model file format.
 
 
 class EncodedColumn(NamedTuple):
@@ -89,6 +89,7 @@ def _date_numbers(dates: NDArray[np.datetime64]) -> list[Floats]:
     whole_days = np.floor(days)
     season = 2 * np.pi * whole_days / _DAYS_IN_YEAR
     weekday = (whole_days + 3) % 7  # 1970-01-01 was a Thursday.
+    # Part of the model file format: stored fills and weights follow these features and their order.
     return [days, np.cos(season), np.sin(season), weekday, days - whole_days]
 
 
@@ -115,6 +116,7 @@ class DateEncoding:
 
 def category_keys(column: Column, is_boolean: bool = False) -> list[str]:
     """Normalise each distinct cell, so that spellings of one category have the same key."""
+    # Part of the model file format: stored levels are these keys.
     keys = [_WHOLE_NUMBER.sub(r"\1", normalize_text(text)) for text in column.cells[0]]
     return ["" if is_missing(key) else TRUTH.get(key, key) for key in keys] if is_boolean else keys
 
@@ -155,6 +157,7 @@ class CategoryEncoding:
 
 
 def _make_vectorizer(**arguments: Any) -> CountVectorizer:
+    # Part of the model file format: stored terms were made by this token pattern and these options.
     return CountVectorizer(
         strip_accents="unicode",
         ngram_range=(1, 2),

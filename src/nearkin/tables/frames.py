@@ -29,6 +29,7 @@ class ParseHints(NamedTuple):
 
 def normalize_text(text: str) -> str:
     """Normalise Unicode, case and whitespace."""
+    # Part of the model file format, through the keys of categories.
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
@@ -39,6 +40,7 @@ def name_key(name: str) -> str:
 
 def to_text(value: Any) -> str:
     """Format a cell as text. A missing value is empty, and a whole number has no point."""
+    # Part of the model file format, through the keys of categories.
     if isinstance(value, str):
         return str(value)
     if value is None or type(value).__name__ in ("NAType", "NaTType") or value != value:

@@ -15,12 +15,15 @@ from nearkin.tables.frames import Column, Table, as_column, normalize_text
 USED_KINDS = ("number", "category", "boolean", "date", "text")
 UNUSED_KINDS = ("ignore", "identifier", "constant", "copy")
 
+# Part of the model file format: the values are the stored levels of a boolean column.
 TRUTH = {
     **dict.fromkeys(["true", "t", "yes", "y", "1"], "true"),
     **dict.fromkeys(["false", "f", "no", "n", "0"], "false"),
 }
 
-IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"  # Chinese and Japanese put no spaces between words.
+# Chinese and Japanese put no spaces between words, so each of these characters is a token.
+# Part of the model file format, through the token pattern.
+IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"
 
 _IDEOGRAPH = re.compile(f"[{IDEOGRAPHS}]")
 _CODE = re.compile(r"'?0[0-9]+|[0-9]{17,}")

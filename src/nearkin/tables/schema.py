@@ -105,6 +105,7 @@ class Features(NamedTuple):
 
     def hashes(self, seed: int = 0) -> NDArray[np.uint64]:
         """Hash each row's content."""
+        # Part of the model file format: the order of the parts decides the hashes.
         hashes = np.zeros(self.n_rows, np.uint64)
         for matrix in self.numbers, self.codes, *self.blocks:
             hashes = mix_bits(hashes + content_hashes(matrix, int(seed)))
