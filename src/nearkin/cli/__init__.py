@@ -11,6 +11,18 @@ def _fail(message: object) -> int:
     return _USAGE_ERROR
 
 
+def _message(error: BaseException) -> str:
+    """Return an error's message, with a flag in place of a remedy that is meant for Python."""
+    from nearkin.tables.errors import AmbiguousCellError
+
+    message = str(error) or "There is not enough memory for this table."
+    # The error may quote the one that it replaced, as when a file's name is put in front.
+    for source in error, error.__context__:
+        if isinstance(source, AmbiguousCellError):
+            message = message.replace(source.python_message, source.cli_message)
+    return message
+
+
 def main(arguments: list[str] | None = None) -> int:
     """Run a command and give its exit code. A mistake is one line, with no traceback."""
     try:
@@ -26,7 +38,7 @@ def main(arguments: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _INTERRUPTED
     except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
-        return _fail(str(error) or "There is not enough memory for this table.")
+        return _fail(_message(error))
 
 
 def run() -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from nearkin._utils.arrays import MAX_VALUE, Floats
+from nearkin.tables.errors import AmbiguousCellError
 from nearkin.tables.frames import Column
 
 # Missing values in a column of numbers or dates. In a categorical column, they are levels.
@@ -169,9 +170,11 @@ def _check_unambiguous(column: Column, has_commas: bool) -> None:
     marked = [text for text in present if "," in text or "." in text]
     # A point in every number is taken to be a decimal point.
     if has_commas or 0 < len(marked) < len(present):
-        raise ValueError(
+        raise AmbiguousCellError(
             f"In {marked[0]!r}, in {locate_text(column, marked[0])}, the mark could be for "
-            "decimals or thousands; pass --decimal with ',' or '.'."
+            "decimals or thousands",
+            python_remedy="convert the column to numbers first",
+            cli_remedy="pass --decimal with ',' or '.'",
         )
 
 

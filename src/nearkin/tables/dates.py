@@ -11,6 +11,7 @@ from dateutil import parser as date_parser
 from numpy.typing import NDArray
 
 from nearkin.tables.cells import as_numbers, is_missing, locate_text, require_parsed
+from nearkin.tables.errors import AmbiguousCellError
 from nearkin.tables.frames import Column
 
 _MONTH = (
@@ -80,9 +81,11 @@ def _could_start_with_year(date: re.Match[str]) -> bool:
 def _parse_date(column: Column, text: str, day_first: bool | None) -> datetime.datetime | None:
     numeric = _NUMERIC_DATE.match(text)
     if numeric and day_first is None and numeric[2] != "." and int(numeric[1]) != int(numeric[3]):
-        raise ValueError(
-            f"{text!r}, in {locate_text(column, text)}, could start with the day or the month; "
-            "write dates as 2024-12-31, or pass --day-first or --month-first."
+        raise AmbiguousCellError(
+            f"{text!r}, in {locate_text(column, text)}, could start with the day or the month",
+            python_remedy="write dates as 2024-12-31, or convert the column to datetimes first, "
+            "such as with pandas.to_datetime(column, format='%d/%m/%Y')",
+            cli_remedy="write dates as 2024-12-31, or pass --day-first or --month-first",
         )
     if numeric and _could_start_with_year(numeric):
         raise ValueError(
