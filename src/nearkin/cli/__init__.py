@@ -3,7 +3,8 @@
 import signal
 import sys
 
-_USAGE_ERROR, _INTERRUPTED = 2, 130
+_USAGE_ERROR = 2
+_INTERRUPTED = 130
 
 
 def _fail(message: object) -> int:
@@ -24,7 +25,7 @@ def _message(error: BaseException) -> str:
 
 
 def main(arguments: list[str] | None = None) -> int:
-    """Run a command and give its exit code. A mistake is one line, with no traceback."""
+    """Run a command and return its exit code. A user error prints one line, with no traceback."""
     try:
         import typer
 
@@ -42,6 +43,6 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 def run() -> None:
-    """Be the process. Being told to end unwinds like Ctrl-C, so no half-written file stays."""
+    """Run as a process. SIGTERM unwinds like Ctrl-C, so that no partial file is left."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.exit(main())

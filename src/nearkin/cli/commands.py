@@ -1,13 +1,17 @@
 """The commands. Each imports what it needs when it runs, which keeps ``--help`` quick."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
 import nearkin
 from nearkin.cli import options
+
+if TYPE_CHECKING:
+    from nearkin.io.reading import Dialect
+    from nearkin.workflow.fitting import Job
 
 app = typer.Typer(
     help="k-nearest neighbours, from a raw table to a tuned and honestly scored model.",
@@ -42,8 +46,8 @@ def _root(
 
 def _fit(
     data: Path,
-    job: Any,
-    dialect: Any,
+    job: "Job",
+    dialect: "Dialect",
     out: Path | None,
     report: Path | None,
     as_json: bool,
@@ -63,11 +67,10 @@ def _fit(
 
             write_page(render_report(fitted, data.name, credit), report)
     if as_json:
-        display.print_json(
-            fitted.to_dict()
-            | {"model_file": out, "report_file": report}
-            | ({"credit": credit} if credit else {})
-        )
+        summary = fitted.to_dict() | {"model_file": out, "report_file": report}
+        if credit:
+            summary["credit"] = credit
+        display.print_json(summary)
         return
     if credit:
         display.print_line(credit, "dim")
@@ -146,7 +149,7 @@ def fit(
     ] = None,
     as_json: options.Json = False,
     *,
-    dialect: Any,
+    dialect: "Dialect",
 ) -> None:
     """Tune a model on a table, score it on held-out rows, and save it."""
     from nearkin.workflow.destinations import model_destination
@@ -160,15 +163,14 @@ def fit(
         "aggregate": aggregate,
         "text_encoder": text_encoder,
     }
-    for_classes = {"class_weight": balanced and "balanced", "edit": edit, "condense": condense}
-    job = Job(
-        target,
-        _IS_CLASSIFICATION[task],
-        time,
-        group,
-        arguments,
-        {name: one for name, one in for_classes.items() if one},
-    )
+    class_arguments: dict[str, object] = {}
+    if balanced:
+        class_arguments["class_weight"] = "balanced"
+    if edit:
+        class_arguments["edit"] = True
+    if condense:
+        class_arguments["condense"] = True
+    job = Job(target, _IS_CLASSIFICATION[task], time, group, arguments, class_arguments)
     _fit(data, job, dialect, model_destination(out, data), report, as_json)
 
 
@@ -200,7 +202,7 @@ def predict(
     ] = 0.9,
     as_json: options.Json = False,
     *,
-    dialect: Any,
+    dialect: "Dialect",
 ) -> None:
     """Give every row back, with its prediction and its probabilities or interval."""
     from nearkin.cli import display
@@ -229,7 +231,7 @@ def explain(
     row: Annotated[int, Option(min=0, help="The row of DATA, counted from 0.")] = 0,
     as_json: options.Json = False,
     *,
-    dialect: Any,
+    dialect: "Dialect",
 ) -> None:
     """Show the rows behind one prediction, their shares, and what sets them apart."""
     from nearkin.cli import display
@@ -257,7 +259,7 @@ def diagnose(
     kind: options.Kind = None,
     as_json: options.Json = False,
     *,
-    dialect: Any,
+    dialect: "Dialect",
 ) -> None:
     """Say whether k-NN suits a table, and which rows look wrong."""
     from nearkin.cli import display
@@ -289,7 +291,7 @@ def evaluate(
     ] = None,
     as_json: options.Json = False,
     *,
-    dialect: Any,
+    dialect: "Dialect",
 ) -> None:
     """Score a model on labelled rows that it has not learned, beside the baselines."""
     from nearkin.cli import display
@@ -326,7 +328,7 @@ def neighbors(
     out: options.OutTable = None,
     as_json: options.Json = False,
     *,
-    dialect: Any,
+    dialect: "Dialect",
 ) -> None:
     """List the nearest rows of DATA for each row of QUERIES, both counted from 0."""
     from nearkin.cli import display
@@ -337,9 +339,7 @@ def neighbors(
     with display.progress():
         matcher = matcher_for(data, dialect, metric, options.parse_kinds(ignore, kind))
     display.write_rows(matcher.nearest(queries, k), out, as_json)
-    left_out = "".join(
-        f"; left out {name} ({explanation})" for name, explanation in matcher.left_out.items()
-    )
+    left_out = "".join(f"; left out {name} ({reason})" for name, reason in matcher.left_out.items())
     display.print_line(
         f"By {matcher.metric} distance on {len(matcher.used)} columns{left_out}.",
         "dim",

@@ -4,8 +4,9 @@ import contextlib
 import json
 import sys
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
@@ -19,11 +20,18 @@ from nearkin.io import writing
 from nearkin.model_selection.result import Evaluation
 from nearkin.tables.display import brief, printable
 
-_MAX_COLUMNS, _MAX_CLASSES, _MAX_CONFUSION_CLASSES, _MAX_ROWS = 40, 20, 8, 10
+if TYPE_CHECKING:
+    from nearkin.workflow.fitting import Fitted
+
+_MAX_COLUMNS = 40
+_MAX_CLASSES = 20
+_MAX_CONFUSION_CLASSES = 8
+_MAX_ROWS = 10
+_N_LEADING_COLUMNS = 4  # Of an explanation's table, before the cells of the rows.
 
 
 def _text(value: Any) -> Text:
-    """Keep a user's text from being read as markup, or from steering the terminal."""
+    """Wrap text so that neither Rich markup nor terminal escape codes in it take effect."""
     return Text(printable(str(value)))
 
 
@@ -38,7 +46,8 @@ def _encodable(text: Text, console: Console) -> Text:
 
 
 def _print_table(title: str, lines: list[list[Any]]) -> None:
-    console, table = Console(), Table(box=None, header_style="dim", padding=(0, 0, 0, 2))
+    console = Console()
+    table = Table(box=None, header_style="dim", padding=(0, 0, 0, 2))
     header, *rows = ([_encodable(_text(cell), console) for cell in line] for line in lines)
     for cell in header:
         table.add_column(cell, overflow="fold")
@@ -46,7 +55,8 @@ def _print_table(title: str, lines: list[list[Any]]) -> None:
         table.add_row(*row)
     print_line()
     print_line(title, "bold")
-    console.width = console.width if console.is_terminal else 200
+    if not console.is_terminal:
+        console.width = 200
     console.print(table)
 
 
@@ -59,7 +69,7 @@ def print_json(value: Any) -> None:
 def progress(enabled: bool = True) -> Iterator[None]:
     """Show a bar for each running job, if standard error is a terminal."""
     columns = SpinnerColumn(), TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
-    is_shown, tasks = enabled and sys.stderr.isatty(), dict[str, TaskID]()
+    tasks: dict[str, TaskID] = {}
     bars = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
 
     def show(job: str, done: int, total: int | None) -> None:
@@ -71,7 +81,7 @@ def progress(enabled: bool = True) -> Iterator[None]:
             bars.remove_task(tasks.pop(job))
 
     with contextlib.ExitStack() as stack:
-        if is_shown:
+        if enabled and sys.stderr.isatty():
             stack.enter_context(bars)
             stack.enter_context(progress_listener(show))
         yield
@@ -81,9 +91,8 @@ def write_rows(tables: Iterable[Any], out: Path | None, as_json: bool) -> None:
     """Write rows to a file, or else to standard output."""
     with progress(out is not None or not sys.stdout.isatty()):
         if out is None:
-            (writing.write_json_lines if as_json else writing.write_delimited)(
-                tables, sys.stdout.buffer
-            )
+            write = writing.write_json_lines if as_json else writing.write_delimited
+            write(tables, sys.stdout.buffer)
             sys.stdout.flush()
             return
         n_rows = writing.write_file(tables, out)
@@ -91,7 +100,7 @@ def write_rows(tables: Iterable[Any], out: Path | None, as_json: bool) -> None:
 
 
 def print_written(n_rows: int, out: Path | None, as_json: bool) -> None:
-    """Say where rows went."""
+    """Print how many rows were written, and where."""
     if as_json:
         print_json({"rows": n_rows, "file": out})
     else:
@@ -99,7 +108,7 @@ def print_written(n_rows: int, out: Path | None, as_json: bool) -> None:
 
 
 def print_evaluation(evaluation: Evaluation) -> None:
-    """Print the scores beside the baselines, and how each class fared."""
+    """Print the scores beside the baselines, and the scores of each class."""
     _print_table(
         f"Score on {len(evaluation.rows):,} unseen rows ({evaluation.method})", evaluation.table()
     )
@@ -115,30 +124,33 @@ def print_evaluation(evaluation: Evaluation) -> None:
 
 
 def print_unlabeled(count: int) -> None:
-    """Say how many rows were left out."""
+    """Print how many rows had no target."""
     if count:
         print_line(f"Left out {count:,} {'row' if count == 1 else 'rows'} with no target.")
 
 
-def print_fit(fitted: Any) -> None:
+def _print_columns(columns: list[dict[str, Any]], n_columns: int) -> None:
+    lines = [["name", "read as", "weight", ""]]
+    for column in columns:
+        weight = "" if column["weight"] is None else f"{column['weight']:.0%}"
+        lines.append([column["name"], column["kind"], weight, column["note"] or ""])
+    title = "Columns"
+    if len(columns) < n_columns:
+        title += f" ({len(columns)} of {n_columns:,}; --json lists all)"
+    _print_table(title, lines)
+
+
+def print_fit(fitted: "Fitted") -> None:
     """Print how the columns were read, what was chosen, and the held-out score."""
-    summary, classes = fitted.to_dict(), fitted.evaluation.classes
-    kind = "an amount" if classes is None else f"one of {len(classes):,} classes"
-    kept = f", and kept {summary['rows_kept']:,} of them" * (summary["rows_kept"] < summary["rows"])
-    print_line(f"Learned {summary['target']}, as {kind}, from {summary['rows']:,} rows{kept}.")
+    summary = fitted.to_dict()
+    classes = fitted.evaluation.classes
+    task = "an amount" if classes is None else f"one of {len(classes):,} classes"
+    sentence = f"Learned {summary['target']}, as {task}, from {summary['rows']:,} rows"
+    if summary["rows_kept"] < summary["rows"]:
+        sentence += f", and kept {summary['rows_kept']:,} of them"
+    print_line(f"{sentence}.")
     print_unlabeled(summary["rows_without_target"])
-    shown, n_columns = fitted.leading_columns(_MAX_COLUMNS), len(summary["columns"])
-    lines = [
-        [
-            one["name"],
-            one["kind"],
-            "" if one["weight"] is None else f"{one['weight']:.0%}",
-            one["note"] or "",
-        ]
-        for one in shown
-    ]
-    more = f" ({len(shown)} of {n_columns:,}; --json lists all)" * (len(shown) < n_columns)
-    _print_table(f"Columns{more}", [["name", "read as", "weight", ""], *lines])
+    _print_columns(fitted.leading_columns(_MAX_COLUMNS), len(summary["columns"]))
     _print_table("Neighbour models", fitted.model_table())
     print_evaluation(fitted.evaluation)
     print_line()
@@ -146,36 +158,32 @@ def print_fit(fitted: Any) -> None:
 
 
 def print_explanation(explanation: Explanation) -> None:
-    """Print the rows behind a prediction; in two tables, so that they fit a terminal."""
+    """Print the neighbours behind a prediction, in two tables so that they fit a terminal."""
     print_line(" ".join(explanation.sentences()))
     lines = explanation.table()
-    cut = lines[0].index("differs most in", 4) if explanation.voter == "row" else len(lines[0])
-    _print_table("Neighbours", [line[:4] + line[cut:] for line in lines if line[0] != "query"])
-    if cut > 4:
-        _print_table(
-            "Their cells",
-            [line[:1] + line[4:cut] for line in lines if not line[0].endswith("more")],
-        )
+    header = lines[0]
+    start = _N_LEADING_COLUMNS
+    stop = header.index("differs most in", start) if explanation.voter == "row" else len(header)
+    neighbors = [line[:start] + line[stop:] for line in lines if line[0] != "query"]
+    _print_table("Neighbours", neighbors)
+    if stop > start:
+        cells = [line[:1] + line[start:stop] for line in lines if not line[0].endswith("more")]
+        _print_table("Their cells", cells)
 
 
 def print_diagnosis(diagnosis: Diagnosis) -> None:
-    """Print the verdict, the figures behind it, and the oddest rows."""
+    """Print the verdict, its statistics, the suspect labels and the outliers."""
     print_line(" ".join(diagnosis.verdict))
     _print_table(
         "Standardised columns, before any weighting", [["", "here", ""], *diagnosis.table()]
     )
-    if (suspects := diagnosis.suspect_labels) and len(suspects.rows):
-        lines = list(
-            zip(
-                suspects.rows,
-                *(map(brief, one[:_MAX_ROWS]) for one in suspects[1:3]),
-                strict=False,
-            )
-        )
-        _print_table(
-            "Most at odds with their neighbours (rows count from 0)",
-            [["row", "is", "neighbours say"], *map(list, lines)],
-        )
+    suspects = diagnosis.suspect_labels
+    if suspects is not None and len(suspects.rows):
+        lines = [["row", "is", "neighbours say"]]
+        triples = zip(suspects.rows, suspects.targets, suspects.suggested, strict=True)
+        for row, target, suggested in islice(triples, _MAX_ROWS):
+            lines.append([str(row), brief(target), brief(suggested)])
+        _print_table("Most at odds with their neighbours (rows count from 0)", lines)
     if len(outliers := diagnosis.outliers.rows[:_MAX_ROWS]):
         print_line()
         print_line(f"The most outlying rows: {', '.join(map(str, outliers))}.")

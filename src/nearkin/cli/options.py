@@ -60,7 +60,7 @@ _DIALECT_OPTIONS = {
 
 
 def with_dialect_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the options of a file, which it gets as its last argument, `dialect`."""
+    """Add the file-reading options to a command, which receives them as a last `dialect`."""
 
     @wraps(command)
     def run(**arguments: Any) -> None:
@@ -74,12 +74,14 @@ def with_dialect_options(command: Callable[..., None]) -> Callable[..., None]:
         Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=option)
         for name, option in _DIALECT_OPTIONS.items()
     ]
+    # Typer builds the options from the signature and the annotations.
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
     return run
 
 
 def parse_kinds(ignored: list[str] | None, pairs: list[str] | None) -> dict[str, str]:
-    """Join ``--ignore`` and ``--kind``."""
+    """Merge ``--ignore`` and ``--kind`` into one mapping from columns to kinds."""
     kinds = dict.fromkeys(ignored or [], "ignore")
     for pair in pairs or []:
         name, sign, kind = pair.rpartition("=")

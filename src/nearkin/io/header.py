@@ -33,10 +33,8 @@ def _non_empty(cells: list[str]) -> list[str]:
 
 def _header_position(head: list[Record], expected: Collection[str]) -> int:
     """Skip titles: take the row with the most expected names, or the first well-filled one."""
-    keys, candidates = (
-        set(map(name_key, expected)),
-        [_non_empty(cells) for _, cells in head[:_MAX_TITLE_ROWS]],
-    )
+    keys = set(map(name_key, expected))
+    candidates = [_non_empty(cells) for _, cells in head[:_MAX_TITLE_ROWS]]
     width = max(len(_non_empty(cells)) for _, cells in head)
     fits = [(len(keys.intersection(map(name_key, cells))), len(cells)) for cells in candidates]
     if max(fits)[0] and 2 * max(fits)[1] > width:
@@ -52,18 +50,28 @@ def _rows(records: Iterable[Record], kept: list[int], width: int, source: str) -
     for number, cells in records:
         if len(cells) != width or dropped:
             cells = cells + [""] * (width - len(cells))
-            for extra in _non_empty(cells[width:] + [cells[position] for position in dropped])[:1]:
+            extra = _non_empty(cells[width:] + [cells[position] for position in dropped])
+            if extra:
                 raise ValueError(
-                    f"Row {number} of {source} has {extra!r} where the header has no column; a "
-                    "cell that holds the delimiter needs quotes around it."
+                    f"Row {number} of {source} has {extra[0]!r} where the header has no column; "
+                    "a cell that holds the delimiter needs quotes around it."
                 )
             cells = [cells[position] for position in kept]
         yield number, cells
 
 
+def _has_row_names(header: list[str], head: list[Record]) -> bool:
+    """Tell whether each row starts with a unique name that has no header cell, as R writes."""
+    return (
+        len(head) > 1
+        and all(len(_non_empty(cells)) == len(cells) == len(header) + 1 for _, cells in head)
+        and len({cells[0] for _, cells in head}) == len(head)
+    )
+
+
 def find_grid(records: Iterable[Record], expected: Collection[str], source: str) -> Grid:
     """Find the header, and leave out titles above it and empty rows and columns."""
-    # A lone pair of quotes is how a gap is written in a table of one column.
+    # A lone pair of quotes is how a missing value is written in a table of one column.
     records = (record for record in records if "".join(record[1]).strip() or record[1] == [""])
     head = list(islice(records, HEAD_RECORDS))
     if not head:
@@ -72,16 +80,16 @@ def find_grid(records: Iterable[Record], expected: Collection[str], source: str)
     header = [cell.strip() for cell in head[position][1]]
     is_expected = set(map(name_key, header)) & set(map(name_key, expected))
     has_names = bool(is_expected) or not all(map(_is_value, header))
-    # A header that comes again, where files were joined, is no row.
-    skipped = [head[position][1]] * has_names + [[""]] * (len(header) > 1)
-    head = [record for record in head[position + has_names :] if record[1] not in skipped]
+    skipped = []
+    if has_names:  # Where files were concatenated, the header comes again.
+        skipped.append(head[position][1])
+    if len(header) > 1:
+        skipped.append([""])
+    first_row = position + 1 if has_names else position
+    head = [record for record in head[first_row:] if record[1] not in skipped]
     records = (record for record in records if record[1] not in skipped)
-    if len(head) > 1 and all(
-        len(_non_empty(cells)) == len(cells) == len(header) + 1 for _, cells in head
-    ):
-        header = (
-            ["", *header] if len({cells[0] for _, cells in head}) == len(head) else header
-        )  # R's row names.
+    if _has_row_names(header, head):
+        header = ["", *header]
 
     kept = [
         at

@@ -24,16 +24,17 @@ from nearkin.tables.dates import date_order_examples
 from nearkin.tables.frames import ParseHints, Table, as_table, name_key, to_text
 
 _SAMPLE_BYTES = 1 << 16
-_CHUNK_ROWS, _CHUNK_CELLS = 20_000, 1 << 21
+_CHUNK_ROWS = 20_000
+_CHUNK_CELLS = 1 << 21
 _TEXT_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
-_MAX_MESS_RATIO = 100.0  # A table of prices looks nothing like prose.
+_MAX_MESS_RATIO = 100.0  # No limit: charset_normalizer's default is meant for prose.
 _DELIMITERS = [",", ";", "\t", "|"]
 _HEADER_LINES = 50
 _MAX_CELL_LENGTH = 1 << 30
 
 
 class Dialect(NamedTuple):
-    """What the user says of a file, where it cannot speak for itself."""
+    """The user's options for reading a file. None means that it is detected."""
 
     encoding: str | None = None
     delimiter: str | None = None
@@ -42,7 +43,7 @@ class Dialect(NamedTuple):
     sheet: str | None = None
 
     def checked(self) -> "Dialect":
-        """Refuse what is no encoding or no delimiter."""
+        """Validate and normalise the encoding and the delimiter."""
         delimiter = "\t" if self.delimiter in ("tab", "\\t") else self.delimiter
         if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
             raise ValueError(f"--delimiter must be one character, or tab; got {delimiter!r}.")
@@ -92,7 +93,8 @@ def _encoding(path: Path) -> str:
     with path.open("rb") as file:  # ASCII says nothing of what follows it.
         blocks = iter(lambda: b"".join(file.readlines(_SAMPLE_BYTES)), b"")
         sample = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
-    sample += b"\0" * (len(sample) % 2 and b"\0" in sample)
+    if len(sample) % 2 and b"\0" in sample:  # Complete the last UTF-16 code unit.
+        sample += b"\0"
     best = charset_normalizer.from_bytes(
         sample, threshold=_MAX_MESS_RATIO, cp_isolation=_TEXT_ENCODINGS
     ).best()
@@ -105,7 +107,8 @@ def _encoding(path: Path) -> str:
 
 def _text_records(lines: Iterable[str], delimiter: str, path: Path) -> Iterator[Record]:
     csv.field_size_limit(_MAX_CELL_LENGTH)
-    reader, number = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True), 0
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    number = 0
     try:
         for number, cells in enumerate(reader, 1):
             yield number, cells
@@ -117,7 +120,8 @@ def _text_records(lines: Iterable[str], delimiter: str, path: Path) -> Iterator[
 
 def _delimiters(sample: str, expected: Collection[str]) -> list[str]:
     """List the delimiters that set an expected name apart from others, or else all."""
-    keys, lines = set(map(name_key, expected)), sample.splitlines()[:_HEADER_LINES]
+    keys = set(map(name_key, expected))
+    lines = sample.splitlines()[:_HEADER_LINES]
     fitting = [
         mark
         for mark in _DELIMITERS
@@ -129,6 +133,12 @@ def _delimiters(sample: str, expected: Collection[str]) -> list[str]:
     return fitting or _DELIMITERS
 
 
+def _sniff_delimiter(sample: str, expected: Collection[str]) -> str:
+    candidates = _delimiters(sample, expected)
+    sniffed = clevercsv.Detector().detect(sample, candidates, method="consistency")
+    return (sniffed and sniffed.delimiter) or candidates[0]
+
+
 def _read_delimited(path: Path, dialect: Dialect, expected: Collection[str]) -> Iterator[Chunk]:
     with path.open(encoding=dialect.encoding or _encoding(path), newline="") as file:
         sample = "".join(file.readlines(_SAMPLE_BYTES // 4))
@@ -137,16 +147,7 @@ def _read_delimited(path: Path, dialect: Dialect, expected: Collection[str]) -> 
             raise ValueError(
                 f"{path} holds NUL bytes, so it is not a table in text; save it as CSV."
             )
-        sniffed = (
-            None
-            if dialect.delimiter
-            else clevercsv.Detector().detect(
-                sample, _delimiters(sample, expected), method="consistency"
-            )
-        )
-        delimiter = (
-            dialect.delimiter or (sniffed and sniffed.delimiter) or _delimiters(sample, expected)[0]
-        )
+        delimiter = dialect.delimiter or _sniff_delimiter(sample, expected)
         grid = find_grid(_text_records(file, delimiter, path), expected, str(path))
         cells = {cell for _, cells in grid.head for cell in cells}
         yield from _grid_chunks(
@@ -210,16 +211,14 @@ def _read_json_lines(path: Path, dialect: Dialect, expected: Collection[str]) ->
     types: dict[str, set[type]] = {}
     for _, record in _json_records(path, encoding):  # A key may first appear on any line.
         for name, value in record.items():
-            is_long = type(value) is int and abs(value) > 2**53
-            types.setdefault(name, set()).update(
-                () if value is None else [str if is_long else type(value)]
-            )
+            seen = types.setdefault(name, set())
+            if value is not None:
+                is_long = type(value) is int and abs(value) > 2**53
+                seen.add(str if is_long else type(value))
     if not types:
         raise ValueError(f"{path} is empty.")
-    records, hints = (
-        _json_records(path, encoding),
-        ParseHints(dialect.decimal or ".", dialect.day_first),
-    )
+    records = _json_records(path, encoding)
+    hints = ParseHints(dialect.decimal or ".", dialect.day_first)
     while rows := list(islice(records, _chunk_rows(len(types)))):
         columns = {
             name: _json_column([row.get(name) for _, row in rows], kinds)
@@ -230,16 +229,20 @@ def _read_json_lines(path: Path, dialect: Dialect, expected: Collection[str]) ->
 
 def _read_parquet(path: Path, dialect: Dialect, expected: Collection[str]) -> Iterator[Chunk]:
     with path.open("rb") as stream:
-        file, first = parquet.ParquetFile(stream), 1
-        batches = file.iter_batches(_chunk_rows(len(file.schema_arrow)))
-        for batch in batches if file.metadata.num_rows else [file.schema_arrow.empty_table()]:
-            hints = ParseHints(dialect.decimal or ".", dialect.day_first)
+        file = parquet.ParquetFile(stream)
+        hints = ParseHints(dialect.decimal or ".", dialect.day_first)
+        if file.metadata.num_rows:
+            batches = file.iter_batches(_chunk_rows(len(file.schema_arrow)))
+        else:
+            batches = [file.schema_arrow.empty_table()]
+        first = 1
+        for batch in batches:
             yield _chunk(pa.table(batch), range(first, first + batch.num_rows), hints=hints)
             first += batch.num_rows
 
 
 def mapped_array(path: Path) -> Any:
-    """Open a ``.npy`` file without reading it."""
+    """Memory-map a ``.npy`` file."""
     try:
         return np.lib.format.open_memmap(path, "r")
     except ValueError as error:
@@ -284,7 +287,8 @@ def read_chunks(path: Path, dialect: Dialect, expected: Collection[str] = ()) ->
 
 def read_whole(path: Path, dialect: Dialect, expected: Collection[str] = ()) -> Chunk:
     """Read all the rows."""
-    originals, parts = [], []
+    originals = []
+    parts = []
     for original, table in read_chunks(path, dialect, expected):
         originals.append(original)
         parts.append(table.columns[0])
@@ -293,8 +297,9 @@ def read_whole(path: Path, dialect: Dialect, expected: Collection[str] = ()) -> 
 
 
 def infer_hints(texts: Iterable[str], default_decimal: str | None) -> ParseHints:
-    """Give the conventions that all the telling cells of a file agree on."""
+    """Infer the decimal mark and the date order, where all unambiguous cells agree."""
     texts = [text.strip() for text in texts]
-    marks, orders = list(count_decimal_marks(texts)), list(date_order_examples(texts))
+    marks = list(count_decimal_marks(texts))
+    orders = list(date_order_examples(texts))
     decimal = marks[0] if len(marks) == 1 else default_decimal
     return ParseHints(decimal, orders[0] if len(orders) == 1 else None)

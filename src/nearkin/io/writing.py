@@ -1,4 +1,4 @@
-"""Writing Arrow tables as CSV, TSV, xlsx, Parquet or JSON Lines. Text never becomes a formula."""
+"""Writing Arrow tables as CSV, TSV, xlsx, Parquet or JSON Lines, safe from formula injection."""
 
 import contextlib
 import csv
@@ -22,14 +22,17 @@ from nearkin.tables.frames import to_text
 
 Writer = Callable[[Iterable[Any], IO[bytes]], None]
 
-# What a spreadsheet would run, unless it is a signed number or a dash.
+# Text that a spreadsheet would evaluate. Signed numbers and plain dashes are exempt.
 _FORMULA = re.compile(r"(?!\s*[-+][-$€£]?[0-9.,\s]*(?:[eE][-+]?[0-9]+)?[%€]?$|-inf$|-+$)\s*[-+=@]")
 _SHEET_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,14})(?:\.[0-9]+)?")
 _SHEET_DATE = re.compile(
     r"(?:19|2[0-9])[0-9]{2}-[0-9]{2}-[0-9]{2}(?:[T ][0-9]{2}:[0-9]{2}:[0-9]{2})?"
 )
 _MAX_COLUMN_WIDTH = 40
-_SHEET_ROWS, _SHEET_COLUMNS, _SHEET_CHARACTERS = 1 << 20, 1 << 14, 32767
+# Excel's limits.
+_SHEET_ROWS = 1 << 20
+_SHEET_COLUMNS = 1 << 14
+_SHEET_CHARACTERS = 32767
 
 
 def _records(tables: Iterable[Any]) -> Iterator[Iterable[Any]]:
@@ -49,7 +52,7 @@ def _escaped_text(value: Any) -> str:
 
 
 def write_delimited(tables: Iterable[Any], file: IO[bytes], delimiter: str = ",") -> None:
-    """Write UTF-8 text. An apostrophe goes before any cell that a spreadsheet would run."""
+    """Write UTF-8 text, with an apostrophe before any cell that would be read as a formula."""
     text = io.TextIOWrapper(file, "utf-8", newline="")
     try:
         csv.writer(text, delimiter=delimiter).writerows(
@@ -60,14 +63,13 @@ def write_delimited(tables: Iterable[Any], file: IO[bytes], delimiter: str = ","
 
 
 def to_json_value(value: Any) -> Any:
-    """Give a value that strict JSON can hold: NaN and infinity become null, and dates text."""
+    """Convert to a value that strict JSON can hold: NaN and infinity to null, dates to text."""
     if isinstance(value, dict):
         return {str(key): to_json_value(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(to_json_value, value))
-    value = (
-        value.item() if hasattr(value, "item") and not isinstance(value, np.datetime64) else value
-    )
+    if hasattr(value, "item") and not isinstance(value, np.datetime64):
+        value = value.item()
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     return value if isinstance(value, str | int | None) else to_text(value)
@@ -95,39 +97,54 @@ def _sheet_date(text: str) -> datetime.datetime | None:
     return None
 
 
+class _SheetWriter:
+    """Writes cells to a new worksheet, as numbers and dates where their text allows."""
+
+    def __init__(self, book: xlsxwriter.Workbook) -> None:
+        self._sheet = book.add_worksheet()
+        self._date_format = book.add_format({"num_format": "yyyy-mm-dd"})
+        self._datetime_format = book.add_format({"num_format": "yyyy-mm-dd hh:mm:ss"})
+        self._widths: dict[int, int] = {}
+
+    def write(self, row: int, column: int, value: Any) -> None:
+        text = to_text(value)
+        if row >= _SHEET_ROWS or column >= _SHEET_COLUMNS or len(text) > _SHEET_CHARACTERS:
+            raise ValueError(
+                f"A sheet holds {_SHEET_ROWS:,} rows of {_SHEET_COLUMNS:,} cells of "
+                f"{_SHEET_CHARACTERS:,} characters; write .csv or .parquet instead."
+            )
+        if row < 2:  # A date that does not fit its column shows as ####.
+            self._widen(column, len(text))
+        is_data = row > 0  # The header stays text.
+        if isinstance(value, bool):
+            self._sheet.write_boolean(row, column, value)
+        elif is_data and (
+            _SHEET_NUMBER.fullmatch(text) or (isinstance(value, float) and math.isfinite(value))
+        ):
+            self._sheet.write_number(row, column, float(text))
+        elif is_data and (date := _sheet_date(text)):
+            has_time = len(text) > len("2024-12-31")
+            style = self._datetime_format if has_time else self._date_format
+            self._sheet.write_datetime(row, column, date, style)
+        elif text:
+            self._sheet.write_string(row, column, text)
+
+    def _widen(self, column: int, length: int) -> None:
+        self._widths[column] = max(self._widths.get(column, 10), min(length, _MAX_COLUMN_WIDTH))
+        self._sheet.set_column(column, column, self._widths[column] + 2)
+
+
 def _write_workbook(tables: Iterable[Any], file: IO[bytes]) -> None:
-    packed = io.BytesIO()  # XlsxWriter leaves its archive open if writing that fails.
+    archive = io.BytesIO()  # In memory, as XlsxWriter leaves its archive open if a write fails.
     with (
         tempfile.TemporaryDirectory() as folder,
-        xlsxwriter.Workbook(packed, {"constant_memory": True, "tmpdir": folder}) as book,
+        xlsxwriter.Workbook(archive, {"constant_memory": True, "tmpdir": folder}) as book,
     ):
-        sheet, widths = book.add_worksheet(), dict[int, int]()
-        styles = [
-            book.add_format({"num_format": form}) for form in ("yyyy-mm-dd", "yyyy-mm-dd hh:mm:ss")
-        ]
+        sheet = _SheetWriter(book)
         for row, record in enumerate(_records(tables)):
             for column, value in enumerate(record):
-                text = to_text(value)
-                if row >= _SHEET_ROWS or column >= _SHEET_COLUMNS or len(text) > _SHEET_CHARACTERS:
-                    raise ValueError(
-                        f"A sheet holds {_SHEET_ROWS:,} rows of {_SHEET_COLUMNS:,} cells of "
-                        f"{_SHEET_CHARACTERS:,} characters; write .csv or .parquet instead."
-                    )
-                if row < 2:  # A date that does not fit its column shows as ####.
-                    widths[column] = max(widths.get(column, 10), min(len(text), _MAX_COLUMN_WIDTH))
-                    sheet.set_column(column, column, widths[column] + 2)
-                if isinstance(value, bool):
-                    sheet.write_boolean(row, column, value)
-                elif row and (
-                    _SHEET_NUMBER.fullmatch(text)
-                    or (isinstance(value, float) and math.isfinite(value))
-                ):
-                    sheet.write_number(row, column, float(text))
-                elif row and (date := _sheet_date(text)):
-                    sheet.write_datetime(row, column, date, styles[len(text) > len("2024-12-31")])
-                elif text:
-                    sheet.write_string(row, column, text)
-    file.write(packed.getbuffer())
+                sheet.write(row, column, value)
+    file.write(archive.getbuffer())
 
 
 _WRITERS: dict[str, Writer] = {
@@ -140,7 +157,7 @@ _WRITERS: dict[str, Writer] = {
 
 
 def write_file(tables: Iterable[Any], path: Path) -> int:
-    """Write at least one table as the path's ending says, or no file; give the number of rows."""
+    """Write one or more tables atomically, in the suffix's format, and return the row count."""
     if path.suffix.lower() not in _WRITERS:
         raise ValueError(f"Cannot write {path}: its name must end in {', '.join(_WRITERS)}.")
     sizes = []
