@@ -1,15 +1,25 @@
-"""Figures of the diagnostics. Each takes the data, or what its diagnostic returned."""
+"""Plots of the diagnostics. Each takes the data, or the result of its diagnostic."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 
 from nearkin.diagnostics import curves, geometry
 from nearkin.plot.style import BLUE, GRAY, ORANGE, get_axes, label_axes, set_log_x
 
 
-def error_by_k(X: Any, y: Any = None, *, ax: Any = None, **arguments: Any) -> Any:
+def _shade_range(ax: Axes, start: int, stop: int, name: str, edge: str) -> None:
+    """Shade a range of x, unless it is empty, and name it at its left or right `edge`."""
+    if start >= stop:
+        return
+    ax.axvspan(start, stop, color=GRAY, alpha=0.1, linewidth=0)
+    x = start if edge == "left" else stop
+    ax.text(x, 0.98, f" {name} ", color=GRAY, ha=edge, va="top", transform=ax.get_xaxis_transform())
+
+
+def error_by_k(X: Any, y: Any = None, *, ax: Axes | None = None, **arguments: Any) -> Axes:
     """Draw training and leave-one-out error against k, and where k overfits and underfits.
 
     Parameters
@@ -32,7 +42,7 @@ def error_by_k(X: Any, y: Any = None, *, ax: Any = None, **arguments: Any) -> An
     curve = (
         X if isinstance(X, curves.ValidationCurve) else curves.validation_curve(X, y, **arguments)
     )
-    ax, (low, high) = get_axes(ax), curve.good_range
+    ax = get_axes(ax)
     ax.plot(curve.ks, curve.validation, color=BLUE, label="left out")
     ax.plot(curve.ks, curve.training, color=ORANGE, linestyle="--", label="training")
     ax.scatter(
@@ -42,29 +52,17 @@ def error_by_k(X: Any, y: Any = None, *, ax: Any = None, **arguments: Any) -> An
         zorder=3,
         label=f"best, k = {curve.best_k}",
     )
-    for start, stop, name, edge in (
-        (curve.ks[0], low, "overfits", "left"),
-        (high, curve.ks[-1], "underfits", "right"),
-    ):
-        if start < stop:
-            ax.axvspan(start, stop, color=GRAY, alpha=0.1, linewidth=0)
-            ax.text(
-                start if edge == "left" else stop,
-                0.98,
-                f" {name} ",
-                color=GRAY,
-                ha=edge,
-                va="top",
-                transform=ax.get_xaxis_transform(),
-            )
+    low, high = curve.good_range
+    _shade_range(ax, curve.ks[0], low, "overfits", "left")
+    _shade_range(ax, high, curve.ks[-1], "underfits", "right")
     ax.set_ylim(0, 1.15 * max(curve.validation.max(), curve.training.max()) or 1)
     set_log_x(ax)
     ax.legend(frameon=False, loc="upper center")
     return label_axes(ax, "k", curve.measure)
 
 
-def bias_variance(X: Any, y: Any = None, *, ax: Any = None, **arguments: Any) -> Any:
-    """Draw the squared error against k, with its two parts.
+def bias_variance(X: Any, y: Any = None, *, ax: Axes | None = None, **arguments: Any) -> Axes:
+    """Draw the squared error against k, with its bias and variance.
 
     Parameters
     ----------
@@ -94,7 +92,7 @@ def bias_variance(X: Any, y: Any = None, *, ax: Any = None, **arguments: Any) ->
     return label_axes(ax, f"k, with {result.train_size:,} training rows", "squared error")
 
 
-def learning_curve(X: Any, y: Any = None, *, ax: Any = None, **arguments: Any) -> Any:
+def learning_curve(X: Any, y: Any = None, *, ax: Axes | None = None, **arguments: Any) -> Axes:
     """Draw the held-out error against the number of training rows.
 
     Parameters
@@ -122,7 +120,7 @@ def learning_curve(X: Any, y: Any = None, *, ax: Any = None, **arguments: Any) -
     return label_axes(ax, f"training rows, with k = {curve.k}", curve.measure)
 
 
-def distances(X: Any, *, ax: Any = None, **arguments: Any) -> Any:
+def distances(X: Any, *, ax: Axes | None = None, **arguments: Any) -> Axes:
     """Draw the distances between rows, beside those in uniform random data of the same width.
 
     Parameters
@@ -143,7 +141,8 @@ def distances(X: Any, *, ax: Any = None, **arguments: Any) -> Any:
     'distance over the mean distance'
     """
     result = X if isinstance(X, geometry.Concentration) else geometry.concentration(X, **arguments)
-    ax, edges = get_axes(ax), np.linspace(0, max(2, np.quantile(result.data.relative, 0.995)), 60)
+    ax = get_axes(ax)
+    edges = np.linspace(0, max(2, np.quantile(result.data.relative, 0.995)), 60).tolist()
     ax.hist(result.data.relative, edges, density=True, color=BLUE, alpha=0.7, label="these rows")
     name = f"{result.uniform.n_columns:,} uniform columns"
     ax.hist(
@@ -165,9 +164,9 @@ def concentration(
     *,
     dimensions: Sequence[int] = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000),
     metric: Any = "euclidean",
-    ax: Any = None,
-) -> Any:
-    """Draw how the distances of uniform random rows bunch up as columns are added.
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw how the distances of uniform random rows concentrate as columns are added.
 
     Parameters
     ----------
@@ -187,13 +186,11 @@ def concentration(
     >>> nk.plot.concentration(dimensions=[2, 200]).get_xlabel()
     'columns'
     """
-    ax, rng, levels = get_axes(ax), np.random.default_rng(0), [0.01, 0.25, 0.75, 0.99]
-    bands = np.array(
-        [
-            np.quantile(geometry.distances_among(rng.random((300, width)), metric).relative, levels)
-            for width in dimensions
-        ]
-    ).T
+    ax = get_axes(ax)
+    rng = np.random.default_rng(0)
+    levels = [0.01, 0.25, 0.75, 0.99]
+    samples = (geometry.distances_among(rng.random((300, width)), metric) for width in dimensions)
+    bands = np.array([np.quantile(sample.relative, levels) for sample in samples]).T
     ax.fill_between(
         dimensions, bands[0], bands[3], color=BLUE, alpha=0.2, linewidth=0, label="98% of pairs"
     )

@@ -3,13 +3,18 @@
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
+from numpy.typing import NDArray
 
 from nearkin.model_selection.result import Evaluation
 from nearkin.plot.style import BLUE, get_axes, label_axes
 from nearkin.predict.classes import distinct, joined_labels
 from nearkin.tables.display import brief
 
-_MAX_CLASSES, _MAX_ANNOTATED_CLASSES, _MAX_POINTS, _MAX_LABEL_LENGTH = 25, 12, 2000, 16
+_MAX_CLASSES = 25
+_MAX_ANNOTATED_CLASSES = 12
+_MAX_POINTS = 2000
+_MAX_LABEL_LENGTH = 16
 
 
 def _truth_and_predictions(truth: Any, predictions: Any) -> tuple[Any, Any]:
@@ -25,8 +30,15 @@ def _truth_and_predictions(truth: Any, predictions: Any) -> tuple[Any, Any]:
     return np.asarray(truth), np.asarray(predictions)
 
 
-def confusion_matrix(truth: Any, predictions: Any = None, *, ax: Any = None) -> Any:
-    """Draw what each class was taken for, shaded by its share of the true class.
+def _annotate_counts(ax: Axes, counts: NDArray[Any], shares: NDArray[Any]) -> None:
+    size = "medium" if len(counts) < 7 else "x-small"
+    for (row, column), count in np.ndenumerate(counts):
+        color = "white" if shares[row, column] > 0.55 else "black"
+        ax.text(column, row, f"{count:,}", ha="center", va="center", color=color, fontsize=size)
+
+
+def confusion_matrix(truth: Any, predictions: Any = None, *, ax: Axes | None = None) -> Axes:
+    """Draw the confusion matrix, with each count shaded by its share of the true class.
 
     Parameters
     ----------
@@ -51,39 +63,28 @@ def confusion_matrix(truth: Any, predictions: Any = None, *, ax: Any = None) -> 
     counts = np.array(
         [np.bincount(predicted[true == one], minlength=len(classes))[shown] for one in shown]
     )
-    ax, shares = get_axes(ax, (4.8, 4.2)), counts / np.maximum(sizes[shown], 1)[:, None]
+    shares = counts / np.maximum(sizes[shown], 1)[:, None]
+    ax = get_axes(ax, (4.8, 4.2))
     ax.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
-    for (row, column), count in (
-        np.ndenumerate(counts) if len(shown) <= _MAX_ANNOTATED_CLASSES else ()
-    ):
-        color = "white" if shares[row, column] > 0.55 else "black"
-        ax.text(
-            column,
-            row,
-            f"{count:,}",
-            ha="center",
-            va="center",
-            color=color,
-            fontsize="medium" if len(shown) < 7 else "x-small",
-        )
+    if len(shown) <= _MAX_ANNOTATED_CLASSES:
+        _annotate_counts(ax, counts, shares)
     names = [brief(name)[:_MAX_LABEL_LENGTH] for name in classes[shown]]
-    slant = {"rotation": 45, "ha": "right"} if len(names) * max(map(len, names)) > 36 else {}
+    is_crowded = len(names) * max(map(len, names)) > 36
+    slant: dict[str, Any] = {"rotation": 45, "ha": "right"} if is_crowded else {}
     ax.set_xticks(range(len(names)), names, parse_math=False, **slant)
     ax.set_yticks(range(len(names)), names, parse_math=False)
-    return label_axes(
-        ax,
-        "predicted",
-        "true",
-        f"The {len(shown)} largest of {len(classes):,} classes" * (len(shown) < len(classes)),
-    )
+    title = ""
+    if len(shown) < len(classes):
+        title = f"The {len(shown)} largest of {len(classes):,} classes"
+    return label_axes(ax, "predicted", "true", title)
 
 
-def residuals(truth: Any, predictions: Any = None, *, ax: Any = None) -> Any:
-    """Draw each miss against its prediction.
+def residuals(truth: Any, predictions: Any = None, *, ax: Axes | None = None) -> Axes:
+    """Draw each residual against its prediction.
 
     Parameters
     ----------
-    truth, predictions : array-like of amounts
+    truth, predictions : array-like of numbers
         Or the result of `evaluate` alone. Up to 2,000 rows are drawn.
     ax : matplotlib Axes, optional
 
@@ -100,7 +101,8 @@ def residuals(truth: Any, predictions: Any = None, *, ax: Any = None) -> Any:
     truth, predictions = (
         np.asarray(one, np.float64) for one in _truth_and_predictions(truth, predictions)
     )
-    ax, shown = get_axes(ax), np.random.default_rng(0).permutation(len(truth))[:_MAX_POINTS]
+    ax = get_axes(ax)
+    shown = np.random.default_rng(0).permutation(len(truth))[:_MAX_POINTS]
     ax.scatter(
         predictions[shown], (truth - predictions)[shown], s=12, color=BLUE, alpha=0.5, linewidths=0
     )

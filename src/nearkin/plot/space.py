@@ -1,10 +1,11 @@
-"""Pictures of the rows themselves, and of what a neighbour model makes of the space between."""
+"""Plots of the rows in two dimensions, and of what a neighbour model predicts between them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.colors import to_rgba_array
 from scipy.spatial import Voronoi
@@ -35,25 +36,26 @@ from nearkin.tables.frames import as_table
 _SHADE_ALPHA = 0.22
 
 
-def _draw_points(ax: Any, plane: Plane, title: str, has_legend: bool = True) -> Any:
+def _draw_points(ax: Axes, plane: Plane, title: str, has_legend: bool = True) -> Axes:
     scatter_classes(ax, plane.points, plane.class_codes, plane.classes, has_legend)
     ax.set(xlim=plane.bounds()[:, 0], ylim=plane.bounds()[:, 1])
-    return label_axes(ax, *plane.names, title)
+    return label_axes(ax, *plane.axis_names, title)
 
 
-def _shade_regions(ax: Any, plane: Plane, class_codes: Any) -> None:
+def _shade_regions(ax: Axes, plane: Plane, class_codes: Any) -> None:
     colors = to_rgba_array(COLOURS, _SHADE_ALPHA)[class_codes % len(COLOURS)]
+    (left, bottom), (right, top) = plane.bounds()
     ax.imshow(
         colors,
         origin="lower",
-        extent=plane.bounds().T.ravel(),
+        extent=(left, right, bottom, top),
         aspect="auto",
         interpolation="nearest",
     )
 
 
-def voronoi(X: Any, y: Any, *, ax: Any = None) -> Any:
-    """Draw each row's cell under 1-NN, and the straight pieces that part the classes.
+def voronoi(X: Any, y: Any, *, ax: Axes | None = None) -> Axes:
+    """Draw each row's Voronoi cell, and the decision boundary of 1-NN.
 
     Parameters
     ----------
@@ -71,16 +73,19 @@ def voronoi(X: Any, y: Any, *, ax: Any = None) -> Any:
     >>> nk.plot.voronoi([[0, 0], [1, 0], [0, 1], [2, 2]], list("aabb")).get_title()
     '1-NN: each row owns a cell'
     """
-    ax, plane = get_axes(ax), Plane.from_data(X, y)
+    ax = get_axes(ax)
+    plane = Plane.from_data(X, y)
     points, firsts = np.unique(plane.points, axis=0, return_index=True)
-    classes, (low, high) = plane.class_codes[firsts], plane.bounds()
-    # Four far points close every cell, and own nothing in view.
-    center, size = (low + high) / 2, np.linalg.norm(high - low)
+    classes = plane.class_codes[firsts]
+    low, high = plane.bounds()
+    center = (low + high) / 2
+    size = np.linalg.norm(high - low)
+    # Four distant points make every cell bounded. Their own cells are out of view.
     diagram = Voronoi(np.vstack([(points - center) / size, [[-9, -9], [-9, 9], [9, -9], [9, 9]]]))
     corners = diagram.vertices * size + center
     cells = [corners[diagram.regions[region]] for region in diagram.point_region[: len(points)]]
-    tints = to_rgba_array(list(map(class_color, classes)), _SHADE_ALPHA)
-    ax.add_collection(PolyCollection(cells, facecolors=tints, edgecolors="white", linewidths=0.6))
+    colors = to_rgba_array(list(map(class_color, classes)), _SHADE_ALPHA)
+    ax.add_collection(PolyCollection(cells, facecolors=colors, edgecolors="white", linewidths=0.6))
     borders = [
         corners[ends]
         for pair, ends in zip(diagram.ridge_points, diagram.ridge_vertices, strict=True)
@@ -99,7 +104,7 @@ def decision_regions(
     metric: Any = "euclidean",
     ax: Any = None,
 ) -> Any:
-    """Draw what is predicted everywhere, for several k and for logistic regression.
+    """Draw the decision regions for several k and for logistic regression.
 
     Parameters
     ----------
@@ -135,26 +140,26 @@ def decision_regions(
             f"ax must have an Axes for each of the {len(models)} panels; got {np.size(ax)}."
         )
     xs, _, grid = plane.grid()
-    for place, (panel, (title, model)) in enumerate(zip(np.ravel(ax), models.items(), strict=True)):
-        _shade_regions(
-            panel, plane, model.fit(plane.points, plane.class_codes).predict(grid).reshape(xs.shape)
-        )
-        _draw_points(panel, plane, title, has_legend=not place)
-        if place:
-            panel.set(ylabel="", yticks=[])
+    panels = np.ravel(ax)
+    for panel, (title, model) in zip(panels, models.items(), strict=True):
+        predictions = model.fit(plane.points, plane.class_codes).predict(grid)
+        _shade_regions(panel, plane, predictions.reshape(xs.shape))
+        _draw_points(panel, plane, title, has_legend=panel is panels[0])
+    for panel in panels[1:]:
+        panel.set(ylabel="", yticks=[])
     return ax
 
 
 def regression_steps(
-    X: Any, y: Any, k: int = 3, *, weights: Any = "uniform", ax: Any = None
-) -> Any:
+    X: Any, y: Any, k: int = 3, *, weights: Any = "uniform", ax: Axes | None = None
+) -> Axes:
     """Draw the steps of k-NN regression on one column, beside a least-squares line.
 
     Parameters
     ----------
     X : array-like of shape (n_rows,) or (n_rows, n_columns)
         Several columns are projected on their first principal axis.
-    y : array-like of amounts
+    y : array-like of numbers
     k : int, default=3
     weights : str or callable, default="uniform"
     ax : matplotlib Axes, optional
@@ -170,16 +175,17 @@ def regression_steps(
     ['k = 3', 'straight line']
     """
     rows = np.reshape(X, (-1, 1)) if np.ndim(X) == 1 else X
-    model, name = (
-        KNeighborsRegressor(k, weights=weights).fit(rows, y),
-        getattr(X, "name", None) or "x",
-    )
+    model = KNeighborsRegressor(k, weights=weights).fit(rows, y)
     xs, targets = model._training_data()
     if xs.shape[1] > 1:
-        name, xs = f"axis 1, projected from {xs.shape[1]:,} columns", principal_plane(xs)[1][:, :1]
+        name = f"axis 1, projected from {xs.shape[1]:,} columns"
+        xs = principal_plane(xs)[1][:, :1]
     elif np.ndim(X) == 2:
         name = as_table(X).columns[0].name
-    ax, grid = get_axes(ax), np.linspace(xs.min(), xs.max(), 2000)
+    else:
+        name = getattr(X, "name", None) or "x"
+    ax = get_axes(ax)
+    grid = np.linspace(xs.min(), xs.max(), 2000)
     shown = np.argsort(content_hashes(xs))[:2000]
     ax.scatter(xs[shown, 0], targets[shown], s=14, color=GRAY, alpha=0.6, linewidths=0)
     ax.plot(grid, model.fit(xs, targets).predict(grid[:, None]), color=BLUE, label=f"k = {k}")
@@ -197,9 +203,9 @@ def neighborhood(
     *,
     metric: Any = "euclidean",
     metric_params: Any = None,
-    ax: Any = None,
-) -> Any:
-    """Draw one query, its k nearest rows, and the outline of what is as near as the k-th.
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw one query, its k nearest rows, and the contour at the k-th distance.
 
     Parameters
     ----------
@@ -222,12 +228,12 @@ def neighborhood(
     >>> nk.plot.neighborhood(X, [1, 1], k=2, metric="manhattan").get_title()
     'manhattan: radius 2'
     """
-    is_pair = np.shape(X)[1:] == (2,)
-    ax, plane = (
-        get_axes(ax, (4.5, 4.2)),
-        Plane.from_data(X if is_pair or not hasattr(X, "columns") else np.asarray(X), y),
-    )
-    point, index = plane.project(query), Index(plane.points, metric, metric_params)
+    if hasattr(X, "columns") and np.shape(X)[1:] != (2,):
+        X = np.asarray(X)  # A data frame would be standardised, and the query would not.
+    ax = get_axes(ax, (4.5, 4.2))
+    plane = Plane.from_data(X, y)
+    point = plane.project(query)
+    index = Index(plane.points, metric, metric_params)
     distances, ids = (part[0] for part in index.search([point], k))
     view = plane._replace(points=np.vstack([plane.points, point]))
     xs, ys, grid = view.grid()
@@ -238,7 +244,7 @@ def neighborhood(
     ax.add_collection(
         LineCollection([[point, end] for end in plane.points[ids]], colors=GRAY, linewidths=0.8)
     )
-    ax.scatter(*point, marker="*", s=160, color="black", zorder=4)
+    ax.scatter(point[0], point[1], marker="*", s=160, color="black", zorder=4)
     _draw_points(ax, plane, f"{getattr(metric, '__name__', metric)}: radius {distances[-1]:.3g}")
     ax.set(xlim=view.bounds()[:, 0], ylim=view.bounds()[:, 1], aspect="equal")
     return ax
@@ -251,8 +257,8 @@ def lsh_buckets(
     *,
     metric: str = "euclidean",
     random_state: int = 0,
-    ax: Any = None,
-) -> Any:
+    ax: Axes | None = None,
+) -> Axes:
     """Draw how one hash table cuts the plane into buckets.
 
     Parameters
@@ -275,13 +281,14 @@ def lsh_buckets(
     >>> nk.plot.lsh_buckets(X, n_hashes=1, metric="cosine").get_title()
     '1 hash: 2 buckets hold rows'
     """
-    ax, plane, space = get_axes(ax), Plane.from_data(X, y), make_space(metric, None)
-    check_algorithm("graph", space)  # The metrics whose hashes are straight cuts.
+    ax = get_axes(ax)
+    plane = Plane.from_data(X, y)
+    space = make_space(metric, None)
+    check_algorithm("graph", space)  # It allows just the metrics that hash by projection.
     family = fit_family(plane.points, space.metric, random_state, 1, n_hashes, 1.0)
-    if family.name != "hyperplanes":  # Wide enough to see.
-        family = replace(
-            family, width=float(np.linalg.norm(np.ptp(plane.bounds(), axis=0), space.metric.p)) / 2
-        )
+    if family.name != "hyperplanes":  # Make the buckets wide enough to see.
+        diagonal = np.linalg.norm(np.ptp(plane.bounds(), axis=0), space.metric.p)
+        family = replace(family, width=float(diagonal) / 2)
     xs, ys, grid = plane.grid()
     for values in family.digits(grid).values.T:
         cuts = np.arange(values.min(), values.max())[:40] + 0.5
@@ -296,6 +303,5 @@ def lsh_buckets(
                 linestyles="solid",
             )
     n_buckets = len(np.unique(family.digits(plane.points).values, axis=0))
-    return _draw_points(
-        ax, plane, f"{n_hashes} hash{'es' * (n_hashes > 1)}: {n_buckets} buckets hold rows"
-    )
+    noun = "hashes" if n_hashes > 1 else "hash"
+    return _draw_points(ax, plane, f"{n_hashes} {noun}: {n_buckets} buckets hold rows")

@@ -1,22 +1,26 @@
-"""What the figures share: colours that colour-blind readers can tell apart, and text as text."""
+"""Shared styling: a colour-blind-safe palette, axes, labels and legends."""
 
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.ticker import NullLocator, ScalarFormatter
 
 from nearkin.tables.display import brief
 
 # Okabe and Ito's palette. Classes differ in their markers too.
-BLUE, ORANGE, *_, GRAY = COLOURS = (
+COLOURS = (
     "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#666666",
 )  # fmt: skip
+BLUE = COLOURS[0]
+ORANGE = COLOURS[1]
+GRAY = COLOURS[-1]
 _MARKERS = "os^DvPX*p"
 _MAX_IN_LEGEND = 12
 
 
 def get_axes(ax: Any, size: tuple[float, float] = (5.5, 4.0), count: int = 1) -> Any:
-    """Give `ax`, or else the axes of a new figure."""
+    """Return `ax`, or else the `count` axes of a new figure."""
     if ax is not None:
         return ax
     from matplotlib import pyplot
@@ -24,13 +28,13 @@ def get_axes(ax: Any, size: tuple[float, float] = (5.5, 4.0), count: int = 1) ->
     return pyplot.subplots(1, count, figsize=size, layout="constrained")[1]
 
 
-def class_color(number: int) -> str:
-    """Give a class's colour."""
-    return COLOURS[number % len(COLOURS)]
+def class_color(code: int) -> str:
+    """Return the colour of a class code."""
+    return COLOURS[code % len(COLOURS)]
 
 
-def label_axes(ax: Any, x: str = "", y: str = "", title: str = "") -> Any:
-    """Name the axes, without reading a user's dollar signs as mathematics."""
+def label_axes(ax: Axes, x: str = "", y: str = "", title: str = "") -> Axes:
+    """Set the axis labels and the title. A user's dollar signs are not parsed as mathtext."""
     ax.set_xlabel(x, parse_math=False)
     ax.set_ylabel(y, parse_math=False)
     ax.set_title(title, parse_math=False, fontsize="medium")
@@ -38,8 +42,8 @@ def label_axes(ax: Any, x: str = "", y: str = "", title: str = "") -> Any:
     return ax
 
 
-def set_log_x(ax: Any) -> None:
-    """Put whole numbers on a logarithmic x axis."""
+def set_log_x(ax: Axes) -> None:
+    """Make the x axis logarithmic, with integer ticks."""
     ax.set_xscale("log")
     low, high = ax.get_xlim()
     steps = (1, 2, 5) if high < 1500 * low else (1,)
@@ -51,13 +55,13 @@ def set_log_x(ax: Any) -> None:
 
 
 def scatter_classes(
-    ax: Any, points: Any, class_codes: Any, classes: Any, has_legend: bool = True
+    ax: Axes, points: Any, class_codes: Any, classes: Any, has_legend: bool = True
 ) -> None:
     """Draw points by class."""
     size = float(np.clip(4000 / len(points), 6, 28))
-    style = {"s": size, "edgecolors": "white", "linewidths": 0.4, "zorder": 3}
+    style: dict[str, Any] = {"s": size, "edgecolors": "white", "linewidths": 0.4, "zorder": 3}
     if len(classes) > _MAX_IN_LEGEND:
-        ax.scatter(*points.T, c=list(map(class_color, class_codes)), **style)
+        ax.scatter(points[:, 0], points[:, 1], c=list(map(class_color, class_codes)), **style)
         return
     marks = [
         ax.scatter(

@@ -42,7 +42,7 @@ class Multiplier:
         self._panels[:] = panels
 
     def apply(self, rows: Floats32, allocate: Allocator = aligned_zeros) -> Floats32:
-        """Return ``rows @ matrix``. `rows` has `height` columns and a multiple of `TILE_ROWS` rows."""
+        """Return ``rows @ matrix``, for a multiple of `TILE_ROWS` rows of `height` columns."""
         products = allocate((len(rows), len(self._panels) * _PANEL_WIDTH), np.float32)
         _multiply(rows, self._panels, products)
         return products

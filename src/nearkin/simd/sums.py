@@ -1,4 +1,4 @@
-"""Compensated sums, with twice float64's precision so that their order does not show in a result."""
+"""Compensated sums: twice float64's precision, so that the order of terms does not show."""
 
 from typing import Any
 

@@ -170,7 +170,7 @@ def _check_leakage(
         return ColumnType("copy", "a copy of the target")
     if is_amount:
         with np.errstate(all="ignore"):
-            leaks = abs(np.corrcoef(values, targets)[0, 1]) > 1 - 1e-6
+            leaks = abs(np.corrcoef(as_numbers(column), as_numbers(target))[0, 1]) > 1 - 1e-6
     else:  # The values correspond one to one with the classes.
         n_pairs = len(set(zip(values, targets, strict=True)))
         leaks = len(set(values)) == len(target.cells[0]) == n_pairs

@@ -91,7 +91,7 @@ class Features(NamedTuple):
         return self._replace(numbers=np.column_stack([self.numbers, values]))
 
     def copies(self) -> NDArray[np.intp] | None:
-        """Give equal rows one group number, or return None if duplicates are rare or by chance."""
+        """Number the groups of equal rows, or return None if duplicates are rare or by chance."""
         _, groups, sizes = np.unique(self.hashes(), return_inverse=True, return_counts=True)
         is_low_cardinality = len(sizes) < _MIN_DISTINCT_ROWS or sizes.max() > 0.1 * self.n_rows
         are_rare = len(sizes) > (1 - _MIN_DUPLICATE_SHARE) * self.n_rows
