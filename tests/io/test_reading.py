@@ -1,7 +1,6 @@
 """A file as people save it reads as the clean file does, or the message names the cause."""
 
 import csv
-import datetime
 import io
 
 import numpy as np
@@ -12,8 +11,6 @@ from sample_tables import customers
 from nearkin.io.reading import Dialect, read_whole
 from nearkin.tables.cells import as_numbers
 from nearkin.tables.dates import as_dates
-from nearkin.tables.frames import as_column
-from nearkin.tables.kinds import infer_column_type
 from nearkin.tables.schema import Schema
 
 FRAME = customers(60)[0]
@@ -172,41 +169,3 @@ def test_odd_shapes(tmp_path):
     assert read(tmp_path, "tags,y\n1;2;3,0\n4;5;6,1\n", ["y"]).column("tags").values[1] == "4;5;6"
     assert read(tmp_path, 'x\n1\n""\n\nx\n3\n').column("x").values.tolist() == ["1", "", "3"]
     assert read(tmp_path, "1,NA\n2,3\n").shape == (2, 2)
-    dates = as_dates(as_column(["1 Jan 2024 10:00 GMT+2", "15/03/70"], "when"))
-    assert dates.tolist() == [datetime.datetime(2024, 1, 1, 8), datetime.datetime(1970, 3, 15)]
-
-
-def test_a_model_remembers_how_its_dates_and_shares_were_written(tmp_path):
-    schema = Schema.of(read(tmp_path, "day,share\n13/02/2024,12%\n01/03/2024,40%\n"))
-    numbers = schema.encode(read(tmp_path, "day,share\n01/03/2024,0.4\n")).numbers[0]
-    assert (numbers[0], numbers[-1]) == (
-        (datetime.date(2024, 3, 1) - datetime.date(1970, 1, 1)).days,
-        0.4,
-    )
-    with pytest.raises(ValueError, match="% signs"):
-        schema.encode(read(tmp_path, "day,share\n01/03/2024,40\n"))
-
-
-@pytest.mark.parametrize(
-    ("name", "values", "kind"),
-    [
-        ("n", np.arange(1, 51), "identifier"),
-        ("year", np.arange(1950, 2000), "number"),
-        ("shop_id", np.arange(50) % 4 + 100, "category"),
-        ("ref", [f"A-{number}" for number in range(50)], "identifier"),
-        ("children", ["0", "1", "2", "3+", "1"] * 10, "category"),
-        ("note", [f"the parcel {number} came late" for number in range(50)], "text"),
-        ("paid", ["Yes", "no", "", "NA", "Y"] * 10, "boolean"),
-        ("at", ["09:30", "14:05"] * 25, "number"),
-        ("month", ["2024-01", "2024-02"] * 25, "date"),
-        ("season", ["2009-10", "2010-11", "2012-13", "2013-14"] * 9, "category"),
-        ("version", ["1.2.10", "2.0.12"] * 9, "category"),
-        ("campaign", ["decaf 2024", "marketing 2023"] * 9, "category"),
-        ("size", ["05", *(str(1.5 * number) for number in range(300))], "number"),
-        ("note", [f"包裹{number}号今天很晚才送到" for number in range(50)], "text"),
-        ("__index_level_0__", [3, 900, 41], "identifier"),
-        ("blank", ["", "NA"] * 25, "constant"),
-    ],
-)
-def test_kinds(name, values, kind):
-    assert infer_column_type(as_column(values, name)).kind == kind

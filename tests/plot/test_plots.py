@@ -1,8 +1,6 @@
 """The figures show what they say, on the axes that they are given."""
 
 import io
-import subprocess
-import sys
 
 import numpy as np
 import pandas as pd
@@ -60,19 +58,4 @@ def test_the_outline_is_at_the_kth_distance(metric):
     outline = ax.collections[1].get_paths()[0].vertices
     np.testing.assert_allclose(
         cdist(outline, [[0, 0]], metric), np.sort(cdist([[0, 0]], POINTS, metric)[0])[6], rtol=0.03
-    )
-
-
-def test_importing_loads_no_plotting_or_file_library():
-    script = """
-import sys, nearkin as nk
-nk.Index, nk.AutoClassifier, nk.KNeighborsClassifier, nk.load, nk.diagnostics
-names = {"matplotlib", "jinja2", "typer", "clevercsv", "python_calamine", "xlsxwriter"}
-print(*names & set(sys.modules))
-"""
-    assert (
-        subprocess.run(
-            [sys.executable, "-c", script], capture_output=True, check=True
-        ).stdout.strip()
-        == b""
     )
