@@ -46,11 +46,11 @@ def test_a_failure_stops_the_remaining_work(failure):
 
 
 @pytest.mark.parametrize("count", [0, 1, 7, 8, 100, 1001])
-@pytest.mark.parametrize(("smallest", "largest"), [(0, 1), (8, 64), (500, 64)])
-def test_blocks_cover_every_item_once(count, smallest, largest):
-    parts = [range(count)[block] for block in balanced_blocks(count, smallest, largest, 3)]
+@pytest.mark.parametrize(("min_size", "max_size"), [(0, 1), (8, 64), (500, 64)])
+def test_blocks_cover_every_item_once(count, min_size, max_size):
+    parts = [range(count)[block] for block in balanced_blocks(count, min_size, max_size, 3)]
     assert [item for part in parts for item in part] == list(range(count))
-    assert all(0 < len(part) <= largest for part in parts)
+    assert all(0 < len(part) <= max_size for part in parts)
 
 
 def _search_in_child(index, rows, expected):

@@ -4,6 +4,8 @@ import csv
 import io
 import json
 import os
+import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -11,15 +13,18 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+import typer
 from python_calamine import CalamineWorkbook
 from sample_tables import customers, tiers
 
 import nearkin as nk
 from nearkin.cli import main
+from nearkin.cli.commands import app
 from nearkin.io import reading
 
 X, SPEND = customers(160)
 TABLE = X.assign(tier=tiers(SPEND))
+COMMANDS = typer.main.get_command(app).commands
 
 
 @pytest.fixture(scope="module")
@@ -50,9 +55,8 @@ def rows_of(text):
 
 def test_demo(run, folder):
     report = json.loads(run("demo --json"))
-    assert (report["rows"], report["rows_without_target"]) == (333, 11) and "Gorman" in report[
-        "credit"
-    ]
+    assert (report["rows"], report["rows_without_target"]) == (333, 11)
+    assert "Gorman" in report["credit"]
     assert report["evaluation"]["scores"]["accuracy"] > 0.87
     assert "Gorman" in (folder / "nearkin-demo.html").read_text("utf-8")
 
@@ -74,7 +78,7 @@ def test_fit_reports_and_saves_the_librarys_model(run, folder):
     assert "train-2.nk" in run("fit train.csv --target tier -k 3 --group region")
 
 
-def test_fit_options_on_a_sorted_file_with_unlabelled_rows(run, folder):
+def test_fit_options_on_a_sorted_file_with_unlabeled_rows(run, folder):
     table = X.assign(spend=SPEND.mask(SPEND.index < 3), paid=SPEND).sort_values("spend")
     table.to_csv(folder / "sorted.csv")
     report = json.loads(
@@ -94,14 +98,14 @@ def test_fit_options_on_a_sorted_file_with_unlabelled_rows(run, folder):
     assert [(one["n_neighbors"], one["metric"], one["weights"]) for one in report["models"]] == [
         (9, "manhattan", "rank")
     ]
-    assert (
-        "newest" in report["evaluation"]["method"] and 28 < report["evaluation"]["rows_scored"] < 36
-    )
+    assert "newest" in report["evaluation"]["method"]
+    assert 28 < report["evaluation"]["rows_scored"] < 36
 
 
 def test_predict_streams_every_row_in_order(run, folder, monkeypatch):
     monkeypatch.setattr(reading, "_CHUNK_ROWS", 7)
-    rows, model = rows_of(run("predict tiers.nk new.csv")), nk.load(folder / "tiers.nk")
+    rows = rows_of(run("predict tiers.nk new.csv"))
+    model = nk.load(folder / "tiers.nk")
     assert [{name: row[name] for name in TABLE} for row in rows] == rows_of(
         (folder / "new.csv").read_text("utf-8")
     )
@@ -157,9 +161,9 @@ def test_far_out_rows_are_marked_and_may_get_no_class(run, folder):
 def test_explain_numbers_rows_as_their_file_does(run, folder):
     TABLE.assign(tier=TABLE["tier"].mask(TABLE.index < 30)).to_csv(folder / "gaps.csv", index=False)
     assert json.loads(run("fit gaps.csv --target tier --edit --condense --json"))["rows_kept"] < 50
-    why = json.loads(run("explain gaps.nk new.csv --row 3 --json"))
-    (nearest,) = why["neighbors"]
-    assert (why["query"]["noise"], nearest["row"]["noise"]) == (
+    explanation = json.loads(run("explain gaps.nk new.csv --row 3 --json"))
+    (nearest,) = explanation["neighbors"]
+    assert (explanation["query"]["noise"], nearest["row"]["noise"]) == (
         X["noise"][123],
         X["noise"][nearest["id"]],
     )
@@ -169,13 +173,12 @@ def test_explain_numbers_rows_as_their_file_does(run, folder):
 
 def test_diagnose(run, folder):
     table = X[["income", "rate"]].assign(rich=X["income"] > 1800).astype({"rich": object})
-    table.loc[X["income"].idxmax(), "rich"], table.loc[0, "rich"] = False, None
+    table.loc[X["income"].idxmax(), "rich"] = False
+    table.loc[0, "rich"] = None
     table.to_csv(folder / "rich.csv", index=False)
     found = json.loads(run("diagnose rich.csv --target rich --json"))
-    assert (
-        found["verdict"][0].startswith("k-NN works")
-        and found["suspect_labels"]["rows"][0] == X["income"].idxmax()
-    )
+    assert found["verdict"][0].startswith("k-NN works")
+    assert found["suspect_labels"]["rows"][0] == X["income"].idxmax()
     assert "intrinsic dimension" in run("diagnose rich.csv")
 
 
@@ -197,10 +200,8 @@ def test_neighbors_and_plain_models_on_arrays(run, folder):
         zip(ids.flat, distances.flat, strict=True)
     )
     mixed = rows_of(run("neighbors train.csv train.csv -k 1"))
-    assert (
-        all(row["query"] == row["row"] and row["distance"] == "0" for row in mixed)
-        and len(mixed) == 120
-    )
+    assert [row["row"] for row in mixed] == [row["query"] for row in mixed]
+    assert [row["distance"] for row in mixed] == ["0"] * 120
     nk.save(nk.KNeighborsRegressor(1).fit(points, np.arange(50)), folder / "plain.nk")
     assert [int(row["prediction"]) for row in rows_of(run("predict plain.nk points.npy"))] == list(
         range(50)
@@ -236,18 +237,56 @@ def test_neighbors_and_plain_models_on_arrays(run, folder):
         ("frobnicate", "frobnicate"),
     ],
 )
-def test_a_mistake_is_one_line_and_changes_nothing(run, folder, line, message):
+def test_a_user_error_is_one_line_and_changes_nothing(run, folder, line, message):
     before = {path: path.read_bytes() for path in folder.iterdir()}
     error = run(line, code=2)
-    assert message in error and error.count("\n") == 1
+    assert message in error
+    assert error.count("\n") == 1
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
 
 
 @pytest.mark.parametrize(
-    "command", ["demo", "fit", "predict", "explain", "evaluate", "neighbors", "diagnose"]
+    ("text", "remedy", "flag"),
+    [
+        (
+            "a,b\n01/02/2024,1\n03/04/2024,2\n05/06/2024,4\n",
+            "month; write dates as 2024-12-31, or pass --day-first or --month-first.\n",
+            "--day-first",
+        ),
+        (
+            "a;b\n1,234;1\n5,678;2\n9,012;4\n",
+            "thousands; pass --decimal with ',' or '.'.\n",
+            "--decimal ,",
+        ),
+    ],
 )
-def test_help_has_examples(run, command):
-    assert "Examples" in run(f"{command} --help")
+def test_an_ambiguous_cell_names_the_flag_that_settles_it(run, folder, text, remedy, flag):
+    (folder / "ambiguous.csv").write_text(text)
+    command = "neighbors ambiguous.csv ambiguous.csv -k 1"
+    assert run(command, code=2).endswith(remedy)
+    assert len(rows_of(run(f"{command} {flag}"))) == 3
+
+
+def test_an_ambiguous_cell_in_a_folder_names_the_file_and_the_flag(run, tmp_path):
+    (tmp_path / "parts").mkdir()
+    X[:2].assign(joined="01/02/2024").to_parquet(tmp_path / "parts" / "first.parquet")
+    error = run(f"predict spend.nk {tmp_path / 'parts'} --out {tmp_path / 'scored'}", code=2)
+    assert "first.parquet" in error
+    assert error.endswith("or pass --day-first or --month-first.\n")
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_each_example_in_the_help_parses(run, name):
+    command = COMMANDS[name]
+    shown = re.sub(r"\x1b\[[0-9;]*m", "", run(f"{name} --help")).partition("Examples:")[2]
+    examples = re.split(r"\bnearkin\s", shown)[1:]  # A long one may be wrapped over lines.
+    assert examples
+    for example in examples:
+        command_name, *arguments = shlex.split(example)
+        assert command_name == name
+        command.make_context(name, arguments)  # Parses and validates, and runs nothing.
+    with pytest.raises(typer.TyperException, match="--no-such-option"):
+        command.make_context(name, ["--no-such-option"])
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs signals and a terminal")

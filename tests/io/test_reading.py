@@ -17,15 +17,15 @@ FRAME = customers(60)[0]
 NAMES = list(FRAME)
 
 
-def as_text(delimiter=",", header=NAMES, **spell):
+def as_text(delimiter=",", header=NAMES, **formats):
     text = io.StringIO()
     writer = csv.writer(text, delimiter=delimiter, lineterminator="\n")
     writer.writerow(header)
-    spell = {"joined": lambda day: f"{day:%Y-%m-%d}", "gap": "", **spell}
+    formats = {"joined": lambda day: f"{day:%Y-%m-%d}", "missing": "", **formats}
     for row in FRAME.to_dict("records"):
         writer.writerow(
             [
-                spell.get(name, str)(value) if value == value else spell["gap"]
+                formats.get(name, str)(value) if value == value else formats["missing"]
                 for name, value in row.items()
             ]
         )
@@ -50,8 +50,8 @@ TEXTS = {
     "cased": as_text(
         region=lambda name: name.upper(), member=lambda is_one: "YES" if is_one else "no"
     ),
-    **{f"gap {gap}": as_text(gap=gap) for gap in ("NA", "N/A", "?")},
-    "decorated": as_text(
+    **{f"missing {marker}": as_text(missing=marker) for marker in ("NA", "N/A", "?")},
+    "formatted": as_text(
         income="{:,}".format,
         rate="{:.0%}".format,
         noise=lambda x: f"${x:,}" if x > 0 else f"(${-x:,})",
@@ -69,9 +69,9 @@ def write_workbook(path):
         book.add_worksheet()
         sheet.write(0, 0, "Customers")
         sheet.write_row(2, 1, NAMES)
-        for place, row in enumerate(FRAME.to_dict("records")):
+        for position, row in enumerate(FRAME.to_dict("records")):
             sheet.write_row(
-                3 + place, 1, [value if value == value else None for value in row.values()]
+                3 + position, 1, [value if value == value else None for value in row.values()]
             )
 
 
@@ -104,9 +104,8 @@ def test_a_saved_file_reads_as_the_frame(tmp_path, name):
     schema, expected = Schema.of(table), Schema.of(clean)
     assert schema.readings == expected.readings
     assert expected.encodings["branch"].levels == schema.encodings["branch"].levels
-    assert {"007", "07"} < set(schema.encodings["branch"].levels) and {"na", "zürich"} < set(
-        schema.encodings["region"].levels
-    )
+    assert {"007", "07"} < set(schema.encodings["branch"].levels)
+    assert {"na", "zürich"} < set(schema.encodings["region"].levels)
     np.testing.assert_array_equal(schema.encode(table).hashes(), expected.encode(clean).hashes())
     np.testing.assert_array_equal(as_numbers(table.column("income")), FRAME["income"])
     np.testing.assert_array_equal(as_dates(table.column("joined")), FRAME["joined"])
@@ -141,7 +140,7 @@ def test_what_is_wrong_or_ambiguous_is_named(tmp_path, text, message):
         Schema.of(read(tmp_path, text, ["a"]))
 
 
-def test_the_rest_of_a_file_or_an_option_settles_a_doubt(tmp_path):
+def test_the_rest_of_a_file_or_an_option_settles_an_ambiguous_cell(tmp_path):
     assert list(as_numbers(read(tmp_path, "a;b\n0,5;1.234\n2;999\n").column("b"))) == [1234, 999]
     assert list(as_numbers(read(tmp_path, "a;b\n1;1,234\n2;5\n", decimal=",").column("b"))) == [
         1.234,
@@ -158,7 +157,7 @@ def test_an_accent_far_into_a_file_sets_its_encoding(tmp_path):
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-8"])
 @pytest.mark.parametrize("cell", ["£123", "€5", "20°", "½ ± µ"])
-def test_symbols_are_no_mess(tmp_path, cell, encoding):
+def test_symbols_do_not_defeat_encoding_detection(tmp_path, cell, encoding):
     assert (
         read(tmp_path, ("a,b\n" + f"{cell},1\n" * 100).encode(encoding)).column("a").values[0]
         == cell

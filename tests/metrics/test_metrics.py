@@ -1,5 +1,7 @@
 """Each metric means what it does in SciPy and scikit-learn, under every algorithm that takes it."""
 
+import decimal
+
 import numba
 import numpy as np
 import oracle
@@ -13,7 +15,7 @@ from sklearn.metrics import DistanceMetric, pairwise_distances
 from sklearn.neighbors import VALID_METRICS
 
 import nearkin as nk
-from nearkin.metrics import METRIC_NAMES
+from nearkin.metrics import METRIC_NAMES, make_space
 
 REDUCED = ["correlation", "sqeuclidean", "seuclidean", "mahalanobis", "minkowski", "haversine"]
 OTHERS = ["canberra", "braycurtis", "nan_euclidean", "gower", "hamming", *oracle.SET_METRICS]
@@ -22,10 +24,8 @@ OTHERS = ["canberra", "braycurtis", "nan_euclidean", "gower", "hamming", *oracle
 def case(rng, metric, shape, n_rows, n_queries):
     n_columns = 2 if metric == "haversine" else int(rng.choice([1, 3, 8, 9, 17, 33]))
     rows, queries = rows_and_queries(rng, shape, n_rows, n_queries, n_columns)
-    weights, factor = (
-        rng.random(n_columns) + 0.1,
-        rng.normal(size=(n_columns, rng.integers(1, 2 * n_columns + 1))),
-    )
+    weights = rng.random(n_columns) + 0.1
+    factor = rng.normal(size=(n_columns, rng.integers(1, 2 * n_columns + 1)))
     if metric == "haversine":
         rows, queries = np.sin(rows) * [np.pi / 2, np.pi], np.sin(queries) * [np.pi / 2, np.pi]
     if metric in oracle.SET_METRICS or (metric == "hamming" and shape != "grid"):
@@ -52,13 +52,15 @@ def each_algorithm():
             "ball_tree",
             *(["kd_tree", "va_file"] if metric in REDUCED else []),
         ]:
-            is_hot = (metric, algorithm) in [
+            is_simd_case = (metric, algorithm) in [
                 ("hamming", "brute"),
                 ("mahalanobis", "kd_tree"),
                 ("gower", "brute"),
             ]
             if algorithm != "ball_tree" or metric not in ("rogerstanimoto", "sokalsneath"):
-                yield pytest.param(metric, algorithm, marks=[pytest.mark.simd] if is_hot else [])
+                yield pytest.param(
+                    metric, algorithm, marks=[pytest.mark.simd] if is_simd_case else []
+                )
 
 
 @pytest.mark.parametrize(("metric", "algorithm"), list(each_algorithm()))
@@ -67,10 +69,8 @@ def test_search_equals_the_oracle(metric, algorithm):
     for shape in [*SHAPES] * 2:
         n_rows = int(rng.choice([2, 17, 65, 200, 300]))
         rows, queries, parameters = case(rng, metric, shape, n_rows, int(rng.choice([1, 5, 9])))
-        matrix, index = (
-            oracle.distances(queries, rows, metric, **parameters),
-            nk.Index(rows, metric, parameters, algorithm),
-        )
+        matrix = oracle.distances(queries, rows, metric, **parameters)
+        index = nk.Index(rows, metric, parameters, algorithm)
         k = min(int(rng.choice([1, 5, 9, 300])), n_rows)
         oracle.assert_nearest(index.search(queries, k), matrix, k)
         radii = matrix[:, rng.integers(n_rows)]
@@ -108,8 +108,8 @@ def test_every_name_of_scikit_learn_is_known():
 def test_a_row_is_at_zero_from_itself_and_no_distance_is_nan(metric):
     rows = np.array([[0.1, 0.7], [0, 0], [0.3, 0.3], [-0.1, -0.7], [1e-200, 0]])
     distances, ids = nk.Index(rows, metric).search(rows, 5)
-    is_shapeless = {"cosine": [0, 1, 0, 0, 0], "correlation": [0, 1, 1, 0, 0]}.get(metric, [0] * 5)
-    assert distances[ids == np.arange(5)[:, None]].tolist() == is_shapeless
+    expected = {"cosine": [0, 1, 0, 0, 0], "correlation": [0, 1, 1, 0, 0]}.get(metric, [0] * 5)
+    assert distances[ids == np.arange(5)[:, None]].tolist() == expected
     assert not np.isnan(distances).any()
 
 
@@ -118,11 +118,12 @@ def test_estimated_parameters_are_scipys_and_ignore_row_order(metric):
     rng = np.random.default_rng(1)
     rows = rng.normal(size=(50, 4)) * [1, 1e6, 1e-6, 3]
     index = nk.Index(rows, metric)
-    key, expected = (
-        ("V", rows.var(axis=0, ddof=1))
-        if metric == "seuclidean"
-        else ("VI", np.linalg.inv(np.cov(rows.T)))
-    )
+    if metric == "seuclidean":
+        key = "V"
+        expected = rows.var(axis=0, ddof=1)
+    else:
+        key = "VI"
+        expected = np.linalg.inv(np.cov(rows.T))
     np.testing.assert_allclose(index.metric_params[key], expected, rtol=1e-8)
     np.testing.assert_array_equal(
         nk.Index(rng.permutation(rows), metric).metric_params[key], index.metric_params[key]
@@ -168,6 +169,24 @@ def test_gower_takes_categories_by_name_or_by_dtype():
         nk.Index(table, "gower", {"categorical": ["cod"]})
     with pytest.raises(ValueError, match="'tall' in row 0, column 1"):
         nk.Index(table, "gower").search([[1, "tall"]], 1)
+
+
+def test_gower_codes_are_those_of_released_models():
+    table = pd.DataFrame(
+        {
+            "city": ["Oslo"],
+            "day": pd.to_datetime(["2024-01-02"]),
+            "price": [decimal.Decimal("1.50")],
+            "level": pd.Categorical([3]),
+            "member": [True],
+        }
+    )
+    space = make_space("gower", {"categorical": list(table)})
+    space.read_columns(table)
+    assert space.as_numbers(table, "X", is_stored=True).tolist() == [
+        [1.6255923109260614e57, 4.792388394335266e21, 7.793676427215686e53, 3.0, 1.0]
+    ]
+    assert list(space.spellings.values()) == ["Oslo", "2024-01-02 00:00:00", "1.50"]
 
 
 def manhattan(a, b, scale=1.0):

@@ -7,6 +7,8 @@ import sys
 
 import numba
 
+from nearkin.metrics.base import Metric
+
 
 def run(script, **environment):
     return subprocess.Popen(
@@ -41,12 +43,7 @@ nk.Index, nk.AutoClassifier, nk.KNeighborsClassifier, nk.load, nk.diagnostics
 names = {"matplotlib", "jinja2", "typer", "clevercsv", "python_calamine", "xlsxwriter"}
 print(*names & set(sys.modules))
 """
-    assert (
-        subprocess.run(
-            [sys.executable, "-c", script], capture_output=True, check=True
-        ).stdout.strip()
-        == b""
-    )
+    assert output(run(script)) == ""
 
 
 SEARCH = """
@@ -76,5 +73,6 @@ def test_with_no_writable_cache_folder(tmp_path):
 
 
 def test_a_users_own_named_tuples_keep_their_fields_in_numba():
-    edge = collections.namedtuple("Edge", ["distance", "reach"])(2.0, 3.0)
-    assert numba.njit(lambda edge: edge.distance + edge.reach)(edge) == 5
+    assert {"distance", "measure"} <= set(vars(Metric))  # Both are methods of a record.
+    edge = collections.namedtuple("Edge", ["distance", "measure"])(2.0, 3.0)
+    assert numba.njit(lambda edge: edge.distance + edge.measure)(edge) == 5

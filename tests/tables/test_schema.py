@@ -2,10 +2,12 @@
 
 import datetime
 
+import numpy as np
 import pytest
+from scipy import sparse
 
-from nearkin.tables.frames import Table, as_column
-from nearkin.tables.schema import Schema
+from nearkin.tables.frames import Table, as_column, as_table
+from nearkin.tables.schema import Schema, stack_columns
 
 
 def table(**columns):
@@ -21,3 +23,21 @@ def test_a_model_remembers_how_its_dates_and_percentages_were_written():
     )
     with pytest.raises(ValueError, match="% signs"):
         schema.encode(table(day=["01/03/2024"], share=["40"]))
+
+
+@pytest.mark.parametrize(("max_dense_columns", "is_sparse"), [(2, True), (3, False)])
+@pytest.mark.parametrize(("dtype", "expected_dtype"), [(None, np.float64), (np.float32,) * 2])
+def test_stack_columns(max_dense_columns, is_sparse, dtype, expected_dtype):
+    dense = np.arange(15.0).reshape(3, 5)
+    one_hot = np.eye(3, dtype=np.float32)
+    stacked = stack_columns([dense, sparse.csr_array(one_hot)], max_dense_columns, dtype)
+    assert sparse.issparse(stacked) == is_sparse
+    assert stacked.dtype == expected_dtype
+    np.testing.assert_array_equal(sparse.csr_array(stacked).toarray(), np.hstack([dense, one_hot]))
+
+
+def test_unnamed_rows_must_have_the_fitted_width():
+    schema = Schema.of(table(a=[1.5, 2.5], b=[3.5, 4.5]))
+    message = "X has 3 features, but Model is expecting 2 features as input."
+    with pytest.raises(ValueError, match=message):
+        schema.conformed(as_table([[1, 2, 3]]), "Model")
