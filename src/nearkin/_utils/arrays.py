@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 Floats32 = NDArray[np.float32]
 Positions = NDArray[np.intp]
+Ids = NDArray[np.int64]
 
 # The largest magnitude allowed in data, which leaves room to add and subtract without overflow.
 MAX_VALUE = 1e300

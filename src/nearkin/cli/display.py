@@ -163,7 +163,7 @@ def print_explanation(explanation: Explanation) -> None:
     lines = explanation.table()
     header = lines[0]
     start = _N_LEADING_COLUMNS
-    stop = header.index("differs most in", start) if explanation.voter == "row" else len(header)
+    stop = header.index("differs most in", start) if explanation.unit == "row" else len(header)
     neighbors = [line[:start] + line[stop:] for line in lines if line[0] != "query"]
     _print_table("Neighbours", neighbors)
     if stop > start:

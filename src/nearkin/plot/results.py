@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from nearkin.model_selection.result import Evaluation
 from nearkin.plot.style import BLUE, get_axes, label_axes
-from nearkin.predict.classes import distinct, joined_labels
+from nearkin.predict.classes import encode_labels, joined_labels
 from nearkin.tables.display import brief
 
 _MAX_CLASSES = 25
@@ -56,7 +56,7 @@ def confusion_matrix(truth: Any, predictions: Any = None, *, ax: Axes | None = N
     >>> [text.get_text() for text in nk.plot.confusion_matrix(list("aab"), list("abb")).texts]
     ['1', '1', '0', '1']
     """
-    classes, class_codes = distinct(joined_labels(*_truth_and_predictions(truth, predictions)))
+    classes, class_codes = encode_labels(joined_labels(*_truth_and_predictions(truth, predictions)))
     true, predicted = np.split(class_codes, 2)
     sizes = np.bincount(true, minlength=len(classes))
     shown = np.sort(np.argsort(-sizes, kind="stable")[:_MAX_CLASSES])

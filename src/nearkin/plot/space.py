@@ -18,6 +18,7 @@ from nearkin.algorithms.config import check_algorithm
 from nearkin.algorithms.lsh.fitting import fit_family
 from nearkin.estimators.classifiers import KNeighborsClassifier
 from nearkin.estimators.regressors import KNeighborsRegressor
+from nearkin.estimators.protocols import training_data_of
 from nearkin.index.index import Index
 from nearkin.metrics import make_space
 from nearkin.plot.plane import Plane, principal_plane
@@ -176,7 +177,7 @@ def regression_steps(
     """
     rows = np.reshape(X, (-1, 1)) if np.ndim(X) == 1 else X
     model = KNeighborsRegressor(k, weights=weights).fit(rows, y)
-    xs, targets = model._training_data()
+    xs, targets, *_ = training_data_of(model)
     if xs.shape[1] > 1:
         name = f"axis 1, projected from {xs.shape[1]:,} columns"
         xs = principal_plane(xs)[1][:, :1]
