@@ -81,7 +81,7 @@ def test_ties_that_overflow_the_lists():
 
 
 def test_streaming_in_blocks_and_batches(monkeypatch):
-    from nearkin.algorithms import gpu
+    from nearkin.algorithms.gpu import algorithm as gpu
 
     monkeypatch.setattr(gpu, "_BLOCK_VALUES", 64 * 300)
     monkeypatch.setattr(gpu, "_BATCH_PLACES", 3000)
@@ -141,7 +141,7 @@ def test_the_kernel_compiles_to_an_h100s_tensor_cores():
     script = """
 import triton
 from triton.backends.compiler import GPUTarget
-from nearkin.algorithms.gpu import sift
+from nearkin.algorithms.gpu import filter_kernel as sift
 sizes = dict(
     WIDTH=384, QUERIES=sift.TILE_QUERIES, ROWS=sift.TILE_ROWS, COLUMNS=sift.TILE_COLUMNS
 )

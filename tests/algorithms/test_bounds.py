@@ -8,7 +8,7 @@ from samples import SHAPES, rows_and_queries
 
 from nearkin._utils.arrays import read_only
 from nearkin.algorithms.base import BuildParams
-from nearkin.algorithms.brute.scan import Brute
+from nearkin.algorithms.brute.filtered import Brute
 from nearkin.algorithms.quantization import dot_codes
 from nearkin.algorithms.quantization.codes import TILE_QUERIES
 from nearkin.algorithms.quantization.grid_codes import GridCodebook

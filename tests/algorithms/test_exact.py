@@ -8,8 +8,8 @@ import pytest
 from samples import SHAPES, rows_and_queries
 
 import nearkin as nk
-from nearkin.algorithms import va_file
 from nearkin.algorithms.base import SearchRequest
+from nearkin.algorithms.va_file import algorithm as va_file
 
 ALGORITHMS = ["brute", "kd_tree", "va_file", "ball_tree"]
 # The first five have SIMD filters of their own.

@@ -11,7 +11,7 @@ import nearkin as nk
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.algorithms.lsh.cross_polytope import CrossPolytope
 from nearkin.algorithms.lsh.families import HashFamily
-from nearkin.algorithms.lsh.probing import Concatenation
+from nearkin.algorithms.lsh.multi_probe import Concatenation
 from nearkin.algorithms.lsh.tables import build_tables, colliding_rows
 from nearkin.algorithms.quantization.scaler import make_frame
 from nearkin.metrics.cosine import Cosine

@@ -13,9 +13,9 @@ from scipy.spatial.distance import cdist
 from sklearn.manifold import TSNE
 
 import nearkin as nk
-from nearkin.algorithms import graph
 from nearkin.algorithms.base import BuildParams
-from nearkin.algorithms.graph.cells import Panels, scan_spans
+from nearkin.algorithms.graph import algorithm as graph
+from nearkin.algorithms.graph.ivf import Panels, scan_spans
 from nearkin.algorithms.graph.pruning import both_ways
 from nearkin.algorithms.quantization.approx_codes import Sketcher, picked
 from nearkin.algorithms.recall import calibration

@@ -4,7 +4,7 @@ import math
 
 from nearkin.algorithms import costs
 from nearkin.algorithms.base import BuildParams, SearchRequest
-from nearkin.algorithms.kd_tree import KDTree
+from nearkin.algorithms.kd_tree.algorithm import KDTree
 from nearkin.algorithms.rows import is_on_disk, sample_rows
 from nearkin.metrics.base import Rows
 

@@ -13,17 +13,17 @@ from scipy import sparse
 from nearkin._utils.arrays import read_only
 from nearkin.algorithms import costs
 from nearkin.algorithms.auto_select import choose_algorithm, graph_may_pay
-from nearkin.algorithms.ball_tree import BallTree
+from nearkin.algorithms.ball_tree.algorithm import BallTree
 from nearkin.algorithms.base import Algorithm, BuildParams, checked_build_params
 from nearkin.algorithms.brute.bit_scan import BitScan
+from nearkin.algorithms.brute.filtered import Brute
 from nearkin.algorithms.brute.precomputed import Precomputed, PythonScan
-from nearkin.algorithms.brute.scan import Brute
 from nearkin.algorithms.brute.unfiltered import Direct
 from nearkin.algorithms.devices import check_device
-from nearkin.algorithms.graph import Graph
-from nearkin.algorithms.inverted import Inverted
-from nearkin.algorithms.kd_tree import KDTree
-from nearkin.algorithms.lsh import HashTables
+from nearkin.algorithms.graph.algorithm import Graph
+from nearkin.algorithms.inverted.algorithm import Inverted
+from nearkin.algorithms.kd_tree.algorithm import KDTree
+from nearkin.algorithms.lsh.algorithm import HashTables
 from nearkin.algorithms.recall.target import APPROXIMATE_NAMES, checked_recall_target
 from nearkin.algorithms.recall.tuned_search import (
     CALIBRATED_AT_BUILD,
@@ -32,7 +32,7 @@ from nearkin.algorithms.recall.tuned_search import (
     Searcher,
 )
 from nearkin.algorithms.transformed import Prepared, Refined
-from nearkin.algorithms.va_file import VAFile
+from nearkin.algorithms.va_file.algorithm import VAFile
 from nearkin.metrics.base import Rows
 from nearkin.metrics.binary import SetSpace
 from nearkin.metrics.custom import Compiled, FunctionSpace, PrecomputedSpace
@@ -157,7 +157,7 @@ class IndexConfig:
     def build(self, rows: Any, state: dict[str, Any] | None = None) -> Algorithm:
         """Build what was asked for, or restore an approximate search from its `state`."""
         if self.device != "cpu":
-            from nearkin.algorithms.gpu import GpuScan
+            from nearkin.algorithms.gpu.algorithm import GpuScan
 
             return GpuScan(rows, self.settings, self.device, partial(self._build_exact, rows))
         is_named = self.algorithm in APPROXIMATE_NAMES

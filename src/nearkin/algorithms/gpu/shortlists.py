@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from nearkin.algorithms.gpu.halves import Halves, square_margin
+from nearkin.algorithms.gpu.float16_codes import Halves, square_margin
 from nearkin.algorithms.quantization.codes import GROW, SHRINK
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin.algorithms.graph.cells import Numbers
+from nearkin.algorithms.graph.ivf import Numbers
 from nearkin.algorithms.graph.pruning import Edges
 from nearkin.algorithms.quantization.approx_codes import Sketch
 from nearkin.simd.across import lowest_bit, row_bits

@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from nearkin._utils.threads import balanced_blocks, run_each
 from nearkin.algorithms.base import BuildParams
-from nearkin.algorithms.graph.cells import (
+from nearkin.algorithms.graph.ivf import (
     MAX_SPAN,
     Numbers,
     Panels,

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.threads import blocks, run_each
-from nearkin.algorithms.graph.cells import Numbers
+from nearkin.algorithms.graph.ivf import Numbers
 from nearkin.algorithms.quantization.approx_codes import Sketch
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.ranking import (

@@ -2,7 +2,7 @@
 
 import math
 
-from nearkin.algorithms.inverted.lists import Lists
+from nearkin.algorithms.inverted.postings import Lists
 from nearkin.algorithms.inverted.terms import (
     COSINE,
     EUCLIDEAN,

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats32
 from nearkin.algorithms.collector import NO_ROW, Collector
-from nearkin.algorithms.inverted.lists import RUN_ROWS, Lists
 from nearkin.algorithms.inverted.overlaps import estimate, needed
-from nearkin.algorithms.inverted.pairs import Lines, measure_pair
-from nearkin.algorithms.inverted.terms import COSINE, JACCARD, MANHATTAN, NO_TERM, Sparse, Weighed
+from nearkin.algorithms.inverted.postings import RUN_ROWS, Lists
+from nearkin.algorithms.inverted.terms import COSINE, JACCARD, MANHATTAN, NO_TERM, Weighed
+from nearkin.algorithms.sparse_rows import Lines, Sparse, measure_pair
 from nearkin.metrics.base import FLOAT32, Metric
 from nearkin.simd.across import first_bits, lowest_bit, row_bits
 from nearkin.simd.compiler import inlined, kernel

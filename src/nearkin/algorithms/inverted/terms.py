@@ -1,12 +1,13 @@
 """Sparse rows as *terms*: a column and a sign, so that all weights are positive."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.threads import blocks, run_each
+from nearkin.algorithms.sparse_rows import Sparse
 from nearkin.metrics.base import Metric
 from nearkin.metrics.binary import Jaccard
 from nearkin.simd.compiler import kernel
@@ -18,23 +19,6 @@ _BLOCK_ROWS = 1 << 14
 
 # Weights are kept within these, so that float32 neither overflows nor loses a shared term.
 MIN_WEIGHT, _MAX_WEIGHT = 2.0**-50, 2.0**40
-
-
-class Sparse(NamedTuple):
-    """CSR rows as kernels take them."""
-
-    starts: NDArray[np.int64]
-    columns: NDArray[np.int32]
-    values: NDArray[np.float64]
-
-    @classmethod
-    def of(cls, matrix: Any) -> "Sparse":
-        """Convert a canonical CSR matrix."""
-        columns, values = (
-            np.require(matrix.indices, np.int32, ["C", "W"]),
-            np.require(matrix.data, np.float64, ["C", "W"]),
-        )
-        return cls(matrix.indptr.astype(np.int64), columns, values)
 
 
 class Weighed(NamedTuple):

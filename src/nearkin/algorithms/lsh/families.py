@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from nearkin._utils.arrays import Floats32
-from nearkin.algorithms.inverted.terms import Sparse
 from nearkin.algorithms.lsh.sparse_hashes import min_hashes, project_sparse
 from nearkin.algorithms.quantization.scaler import make_frame
 from nearkin.algorithms.rows import as_float64
+from nearkin.algorithms.sparse_rows import Sparse
 from nearkin.metrics.base import Metric
 from nearkin.metrics.binary import Hamming, Jaccard
 from nearkin.metrics.cosine import Cosine

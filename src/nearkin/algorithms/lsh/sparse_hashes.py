@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats32
-from nearkin.algorithms.inverted.terms import Sparse
+from nearkin.algorithms.sparse_rows import Sparse
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import maximum, minimum
 

@@ -14,7 +14,7 @@ from nearkin._utils.threads import blocks, run_each
 from nearkin.algorithms.base import BuildParams
 from nearkin.algorithms.quantization import codes as sieve
 from nearkin.algorithms.quantization import dot_codes, grid_codes
-from nearkin.algorithms.quantization.principal import choose_axes
+from nearkin.algorithms.quantization.pca import choose_axes
 from nearkin.algorithms.quantization.scaler import CLAMP, centred_frame
 from nearkin.metrics.base import Rows
 from nearkin.simd.across import lane_sum

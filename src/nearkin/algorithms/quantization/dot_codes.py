@@ -26,8 +26,7 @@ from nearkin.algorithms.quantization.codes import (
     Sieve,
     block_rows,
 )
-from nearkin.algorithms.quantization.pca import Axes
-from nearkin.algorithms.quantization.principal import choose_axes
+from nearkin.algorithms.quantization.pca import Axes, choose_axes
 from nearkin.algorithms.quantization.scaler import CLAMP, PLACED_MULTIPLE, centred_frame
 from nearkin.algorithms.rows import is_on_disk
 from nearkin.metrics.base import FLOAT32, Queries, Rows

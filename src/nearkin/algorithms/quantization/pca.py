@@ -5,14 +5,20 @@ far apart as their projections are, whichever axes are used: good ones only save
 """
 
 import math
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats32
-from nearkin.algorithms.quantization.scaler import PLACED_MULTIPLE
-from nearkin.metrics.base import FLOAT32
+from nearkin._utils.blas import single_threaded_blas
+from nearkin._utils.threads import blocks, map_each
+from nearkin.algorithms import costs
+from nearkin.algorithms.base import BuildParams
+from nearkin.algorithms.quantization.scaler import PLACED_MULTIPLE, Frame
+from nearkin.algorithms.rows import sample_rows
+from nearkin.metrics.base import FLOAT32, Rows
 from nearkin.simd.across import lane_sum
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import filled, maximum
@@ -62,3 +68,90 @@ class Axes:
         projected, errors = self._multiplier.apply(placed, allocate), np.empty(len(placed))
         _add_remainders(placed, self.width - 1, projected, errors)
         return projected, errors
+
+
+Matrix = NDArray[np.floating[Any]]
+
+_WIDTHS = tuple(range(16, 257, 16))
+_MIN_ROWS, _MAX_COLUMNS = 8192, 8192
+_FIT_ROWS, _TRIAL_ROWS, _TRIAL_QUERIES = 2048, 1024, 64
+_MAX_EXACT_COLUMNS, _SPARE_AXES, _PARTS = 512, 16, 4
+# Codes let through the rows that are this much further off, in squared distance, than the limit.
+_CODE_SLACK = 1.05
+
+
+def _product(left: Matrix, right: Matrix, n_jobs: int | None) -> Matrix:
+    """Multiply on our threads, in parts that do not depend on their number."""
+    parts = blocks(len(left), -(-len(left) // _PARTS))
+    return np.concatenate(map_each(lambda part: left[part] @ right, parts, n_jobs))
+
+
+def _whitened(columns: Matrix) -> Matrix:
+    """Give nearly orthonormal columns of the same span, several times sooner than QR does."""
+    precise = columns.astype(np.float64)
+    gram = precise.T @ precise
+    gram[np.diag_indices_from(gram)] += 1e-12 * gram.trace() + FLOAT32.tiny
+    return columns @ np.linalg.inv(np.linalg.cholesky(gram)).T.astype(np.float32)
+
+
+def _leading_axes(sample: Matrix, count: int, n_jobs: int | None) -> Matrix:
+    """Give the leading axes of a sample as columns, the first first."""
+    lengths = np.sqrt(np.einsum("ij,ij->i", sample, sample))[:, None]
+    sample = sample / np.maximum(lengths, max(np.median(lengths), FLOAT32.tiny))  # Tames outliers.
+    span = None
+    if sample.shape[1] > _MAX_EXACT_COLUMNS:  # One power step from some rows narrows the problem.
+        step = _product(sample, sample[: count + _SPARE_AXES].T, n_jobs)
+        span = _whitened(_product(sample.T, step, n_jobs))
+        sample = _product(sample, span, n_jobs)
+    axes = np.linalg.eigh(sample.T @ sample)[1][:, : -count - 1 : -1]
+    return axes if span is None else span @ axes
+
+
+def _cheapest_width(
+    trial: Matrix, axes: Matrix, widths: list[int], n_rows: int, n_columns: int, n_jobs: int | None
+) -> int:
+    """Count what each width lets through, on rows that the axes were not fitted to; 0 is no axes.
+
+    A trial query's nearest trial row is about as far as its limit is, on average, during a scan.
+    """
+    coordinates, squares = _product(trial, axes, n_jobs), np.einsum("ij,ij->i", trial, trial)
+    queries, rows = slice(_TRIAL_QUERIES), slice(_TRIAL_QUERIES, None)
+    both_squares = squares[queries, None] + squares[rows]
+    limits = (both_squares - 2 * trial[queries] @ trial[rows].T).min(axis=1, keepdims=True)
+    cycles = {0: costs.sift_cycles(n_columns)}
+    # What the axes not yet taken must add to a pair's dot product, for the pair to pass.
+    lacking = (both_squares - limits * _CODE_SLACK) / 2
+    for taken, width in pairwise([1, *widths]):
+        added = coordinates[:, taken - 1 : width - 1]
+        squares -= np.einsum("ij,ij->i", added, added)
+        lacking -= added[queries] @ added[rows].T
+        remainders = np.sqrt(np.maximum(squares, 0))
+        passing = np.mean(np.outer(remainders[queries], remainders[rows]) >= lacking)
+        cycles[width] = (
+            costs.sift_cycles(width)
+            + passing * costs.second_bound_cycles(n_columns)
+            + costs.projection_cycles(n_columns, width) / costs.expected_queries(n_rows)
+        )
+    return min(cycles, key=cycles.__getitem__)
+
+
+def choose_axes(
+    rows: Rows, frame: Frame, settings: BuildParams, choices: tuple[int, ...] = _WIDTHS
+) -> Axes | None:
+    """Give the axes that make a scan cheapest, or None where full-width codes alone do."""
+    n_rows, n_columns = rows.shape
+    widths = [width for width in choices if 5 * width <= 3 * n_columns]
+    if not widths or n_rows < _MIN_ROWS or n_columns > _MAX_COLUMNS:
+        return None
+    rng = settings.rng()
+    sample, _ = frame.place(sample_rows(rows, _FIT_ROWS + _TRIAL_ROWS, rng))
+    with single_threaded_blas():
+        axes = _leading_axes(sample[:_FIT_ROWS], widths[-1] - 1, settings.n_jobs)
+        width = _cheapest_width(
+            sample[_FIT_ROWS:], axes, widths, n_rows, n_columns, settings.n_jobs
+        )
+        if not width:
+            return None
+        # A random turn within the span evens the coordinates out, which suits one step a row.
+        turn = rng.standard_normal((width - 1, width - 1))
+        return Axes(np.linalg.qr(axes[:, : width - 1].astype(np.float64) @ turn)[0])

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from nearkin.algorithms.gpu.sift import TILE_COLUMNS
+from nearkin.algorithms.gpu.filter_kernel import TILE_COLUMNS
 from nearkin.algorithms.quantization.codes import GROW, MARGIN
 from nearkin.algorithms.quantization.scaler import CLAMP, Frame
 from nearkin.metrics.base import Rows

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats32
 from nearkin._utils.threads import blocks, run_each, thread_count
-from nearkin.algorithms.inverted.terms import JACCARD, Sparse, Vocabulary, Weighed
+from nearkin.algorithms.inverted.terms import JACCARD, Vocabulary, Weighed
+from nearkin.algorithms.sparse_rows import Sparse
 from nearkin.simd.compiler import kernel
 from nearkin.simd.loads import aligned_zeros, prefetch, round_up
 
