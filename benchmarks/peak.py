@@ -42,7 +42,10 @@ def peak(metric_p: float) -> float:
 def print_share(workload: Workload, seconds: float) -> None:
     """Print the share of the peak in the tiles that a search runs, and in tiles of every column."""
     (segment,) = nk.Index(workload.rows, workload.metric)._snapshot.segments
-    panels, pairs = segment.algorithm._book.sieve.panels, len(workload.rows) * len(workload.queries)
+    panels, pairs = (
+        segment.algorithm._quantizer.row_codes.panels,
+        len(workload.rows) * len(workload.queries),
+    )
     rate, width = peak(1 if workload.metric == "manhattan" else 2), panels[0, :, 0].nbytes
     print(
         f"  {pairs * width / seconds / rate:.0%} of the peak of {rate / 1e9:.0f} billion byte "

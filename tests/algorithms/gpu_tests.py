@@ -84,11 +84,11 @@ def test_streaming_in_blocks_and_batches(monkeypatch):
     from nearkin.algorithms.gpu import algorithm as gpu
 
     monkeypatch.setattr(gpu, "_BLOCK_VALUES", 64 * 300)
-    monkeypatch.setattr(gpu, "_BATCH_PLACES", 3000)
+    monkeypatch.setattr(gpu, "_BATCH_SLOTS", 3000)
     monkeypatch.setattr(gpu, "_resident_bytes", lambda device: 50_000)
     rows, queries = rows_and_queries(np.random.default_rng(0), "gaussian", 1000, 25, 12)
     index = nk.Index(rows, device="cuda")
-    assert [block.halves.is_cuda for block in scan_of(index)._blocks] == [
+    assert [block.codes16.is_cuda for block in scan_of(index)._blocks] == [
         HAS_GPU,
         False,
         False,
@@ -143,16 +143,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 from nearkin.algorithms.gpu import filter_kernel as sift
 sizes = dict(
-    WIDTH=384, QUERIES=sift.TILE_QUERIES, ROWS=sift.TILE_ROWS, COLUMNS=sift.TILE_COLUMNS
+    WIDTH=384, QUERIES=kernel.TILE_QUERIES, ROWS=kernel.TILE_ROWS, COLUMNS=kernel.TILE_COLUMNS
 )
 kinds = {"queries": "*fp16", "rows": "*fp16", "counts": "*i32", "kept_rows": "*i32"}
 kinds |= dict.fromkeys(["n_queries", "n_rows", "first_row", "capacity"], "i32")
 kinds |= dict.fromkeys(sizes, "constexpr")
-signature = {name: kinds.get(name, "*fp32") for name in sift.sift.arg_names}
+signature = {name: kinds.get(name, "*fp32") for name in kernel.filter_tiles.arg_names}
 halves = [at for at, kind in enumerate(signature.values()) if kind == "*fp16"]
 aligned = {(at,): [["tt.divisibility", 16]] for at in halves}
-source = triton.compiler.ASTSource(sift.sift, signature, sizes, aligned)
-print("wgmma" in triton.compile(source, GPUTarget("cuda", 90, 32), sift.LAUNCH).asm["ptx"])
+source = triton.compiler.ASTSource(kernel.filter_tiles, signature, sizes, aligned)
+print("wgmma" in triton.compile(source, GPUTarget("cuda", 90, 32), kernel.LAUNCH_OPTIONS).asm["ptx"])
 """
     result = without_a_gpu(script)
     assert result.stdout.strip() == "True", result.stderr

@@ -8,11 +8,11 @@ from samples import SHAPES, rows_and_queries
 
 from nearkin._utils.arrays import read_only
 from nearkin.algorithms.base import BuildParams
-from nearkin.algorithms.brute.filtered import Brute
+from nearkin.algorithms.brute.filtered import FilteredScan
 from nearkin.algorithms.quantization import dot_codes
 from nearkin.algorithms.quantization.codes import TILE_QUERIES
-from nearkin.algorithms.quantization.grid_codes import GridCodebook
-from nearkin.algorithms.quantization.pca import Axes
+from nearkin.algorithms.quantization.grid_codes import GridQuantizer
+from nearkin.algorithms.quantization.pca import PCAProjection
 from nearkin.algorithms.rows import as_float64
 from nearkin.metrics import make_space
 from nearkin.metrics.base import FLOAT32, FLOAT64
@@ -22,30 +22,32 @@ from nearkin.simd.loads import load
 
 
 @numba.njit
-def sift_every_pair(sieve, probes, norms):
+def sift_every_pair(row_codes, query_codes, norms):
     """Aim each query at each row's own distance; give whether the row passes, and its bounds."""
-    panel_rows = sieve.panels.shape[2]
-    scores = np.zeros((len(probes.aims), panel_rows), np.int32)
+    panel_rows = row_codes.panels.shape[2]
+    scores = np.zeros((len(query_codes.thresholds), panel_rows), np.int32)
     results = np.empty((3, *norms.shape))
     for query in range(norms.shape[0]):
         for row in range(norms.shape[1]):
-            sieve.aim(probes, query, np.float32(norms[query, row]))
+            row_codes.set_threshold(query_codes, query, np.float32(norms[query, row]))
             tile, slot = query - query % TILE_QUERIES, row % panel_rows
             results[0, query, row] = (
-                sieve.sift(probes, row // panel_rows, tile, scores)[query - tile] >> slot & 1
+                row_codes.filter_tile(query_codes, row // panel_rows, tile, scores)[query - tile]
+                >> slot
+                & 1
             )
-            results[1, query, row], results[2, query, row] = sieve.bounds(
-                probes, query, row, sieve.full_score(probes, query, row, scores)
+            results[1, query, row], results[2, query, row] = row_codes.bounds(
+                query_codes, query, row, row_codes.full_score(query_codes, query, row, scores)
             )
     return results
 
 
 def codebook(rows, metric, n_axes, monkeypatch):
     basis = np.linalg.svd(rows - np.median(rows, axis=0), full_matrices=False)[2][:n_axes].T
-    axes = Axes(np.linalg.qr(basis.astype(float))[0]) if n_axes else None
-    monkeypatch.setattr(dot_codes, "choose_axes", lambda *_: axes)
-    book = GridCodebook if metric == "manhattan" else dot_codes.DotCodebook
-    return book(read_only(rows), BuildParams(make_space(metric, None).metric, 1, 0))
+    axes = PCAProjection(np.linalg.qr(basis.astype(float))[0]) if n_axes else None
+    monkeypatch.setattr(dot_codes, "fit_pca", lambda *_: axes)
+    quantizer = GridQuantizer if metric == "manhattan" else dot_codes.DotQuantizer
+    return quantizer(read_only(rows), BuildParams(make_space(metric, None).metric, 1, 0))
 
 
 CODES = [("euclidean", 0), ("euclidean", 15), ("cosine", 0), ("cosine", 15), ("manhattan", 0)]
@@ -57,13 +59,15 @@ def sifted(shape, metric, n_axes, scale, monkeypatch):
     queries[2] = rows[3] = 0
     queries[3] = rows[4] * (1 + 1e-12)
     distances = oracle.distances(queries, rows, metric)
-    book = codebook(rows * scale, metric, n_axes, monkeypatch)
+    quantizer = codebook(rows * scale, metric, n_axes, monkeypatch)
     norms = (
-        np.sqrt(2 * distances) * book.frame.scale
+        np.sqrt(2 * distances) * quantizer.scaler.scale
         if metric == "cosine"
-        else distances * (scale * book.frame.scale)
+        else distances * (scale * quantizer.scaler.scale)
     )
-    return norms, *sift_every_pair(book.sieve, book.probes(as_float64(queries * scale)), norms)
+    return norms, *sift_every_pair(
+        quantizer.row_codes, quantizer.encode_queries(as_float64(queries * scale)), norms
+    )
 
 
 @pytest.mark.simd
@@ -85,17 +89,17 @@ def test_byte_codes_are_tight_on_ordinary_rows(metric, n_axes, monkeypatch):
 
 
 @numba.njit
-def screen_over_cutoff(metric, rows, queries, reaches, slacks, n_columns, precision):
-    excess = np.empty(reaches.shape)
-    for query in range(reaches.shape[0]):
-        for row in range(reaches.shape[1]):
+def screen_over_cutoff(metric, rows, queries, norm_bounds, slacks, n_columns, precision):
+    excess = np.empty(norm_bounds.shape)
+    for query in range(norm_bounds.shape[0]):
+        for row in range(norm_bounds.shape[1]):
             total = filled(rows[0, 0], 1, 1) * 0.0
             for column in range(n_columns):
                 total = metric.screen(
                     total, load(rows, row * rows.shape[1] + column, 1), queries[query, column]
                 )
-            cutoff = metric.cutoff(reaches[query, row], slacks[query], n_columns, precision)
-            excess[query, row] = minimum(lane(total, 0) / maximum(cutoff, 1e-300), 2.0)
+            threshold = metric.cutoff(norm_bounds[query, row], slacks[query], n_columns, precision)
+            excess[query, row] = minimum(lane(total, 0) / maximum(threshold, 1e-300), 2.0)
     return excess
 
 
@@ -108,12 +112,12 @@ SCREENS += [("minkowski", {"p": p}) for p in (0.3, 1.5, 7)]
 def test_the_float32_screen_passes_a_row_at_its_own_distance(metric, parameters, shape):
     rows, queries = rows_and_queries(np.random.default_rng(1), shape, 60, 12, 21)
     kernel_metric = make_space(metric, parameters).metric
-    brute = Brute(read_only(rows), BuildParams(kernel_metric, 1, 0))
-    space, placed = brute._workspace(as_float64(queries)), brute._frame.place(rows)[0]
+    brute = FilteredScan(read_only(rows), BuildParams(kernel_metric, 1, 0))
+    space, scaled = brute._workspace(as_float64(queries)), brute._scaler.transform(rows)[0]
     distances = oracle.distances(queries, rows, metric, **parameters)
-    reaches = np.vectorize(kernel_metric.reach)(distances, 21) * brute._frame.scale
+    norm_bounds = np.vectorize(kernel_metric.reach)(distances, 21) * brute._scaler.scale
     excess = screen_over_cutoff(
-        kernel_metric, placed, space.placed_queries, reaches, space.slacks, 21, FLOAT32
+        kernel_metric, scaled, space.scaled_queries, norm_bounds, space.slacks, 21, FLOAT32
     )
     assert excess.max() <= 1
     assert shape != "gaussian" or np.median(excess) > 0.7

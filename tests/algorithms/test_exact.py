@@ -95,8 +95,8 @@ def va_file_of(rows, metric="euclidean"):
 @pytest.mark.parametrize("shape", ["gaussian", "offset", "low rank"])
 def test_codes_answer_ordinary_queries_without_brute_force(shape, metric):
     rows, queries = rows_and_queries(np.random.default_rng(2), shape, 9001, 25, 67, np.float32)
-    found, given_up = va_file_of(rows, metric).find_by_codes(queries, SearchRequest(10))
-    answered = np.setdiff1d(np.arange(25), given_up)
+    found, abandoned = va_file_of(rows, metric).find_by_codes(queries, SearchRequest(10))
+    answered = np.setdiff1d(np.arange(25), abandoned)
     assert len(answered) >= 20
     matrix = oracle.distances(queries[answered], rows, metric)
     oracle.assert_nearest((found.distances[answered], found.rows[answered]), matrix, 10)
@@ -175,11 +175,11 @@ def test_a_wrong_guess_of_the_limit_is_noticed(metric, is_sorted, monkeypatch):
     )
     rows, queries = clustered if is_sorted else rng.permutation(clustered), clustered[::60] + 0.1
 
-    def noting(self, queries, request, may_guess=True):
-        reruns.extend([] if may_guess else queries)
-        return find_by_codes(self, queries, request, may_guess)
+    def noting(self, queries, request, may_speculate=True):
+        reruns.extend([] if may_speculate else queries)
+        return find_by_codes(self, queries, request, may_speculate)
 
-    monkeypatch.setattr(va_file, "_FEWEST_GUESSED", 1)
+    monkeypatch.setattr(va_file, "_MIN_SPECULATIVE_QUERIES", 1)
     monkeypatch.setattr(va_file.VAFile, "find_by_codes", noting)
     found = nk.Index(rows, metric, algorithm="va_file").search(queries, 40)
     oracle.assert_nearest(found, oracle.distances(queries, rows, metric), 40)

@@ -11,9 +11,9 @@ import nearkin as nk
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.algorithms.lsh.cross_polytope import CrossPolytope
 from nearkin.algorithms.lsh.families import HashFamily
-from nearkin.algorithms.lsh.multi_probe import Concatenation
+from nearkin.algorithms.lsh.multi_probe import MultiProbeHasher
 from nearkin.algorithms.lsh.tables import build_tables, colliding_rows
-from nearkin.algorithms.quantization.scaler import make_frame
+from nearkin.algorithms.quantization.scaler import make_scaler
 from nearkin.metrics.cosine import Cosine
 
 RNG = np.random.default_rng(0)
@@ -69,9 +69,9 @@ def test_the_cross_polytope_collides_as_under_a_uniform_rotation(angle):
     left, right = RNG.normal(size=(2, 40_000, 32))
     turned = math.cos(angle) * left + math.sin(angle) * right
     expected = np.mean(np.equal(*(np.hstack([one, -one]).argmax(axis=1) for one in (left, turned))))
-    frame = make_frame(np.zeros(50), 1.0, Cosine())
+    scaler = make_scaler(np.zeros(50), 1.0, Cosine())
     buckets = np.hstack(
-        [CrossPolytope(frame, 50, 100, 64, seed).buckets(at_angle(angle), 1) for seed in range(80)]
+        [CrossPolytope(scaler, 50, 100, 64, seed).buckets(at_angle(angle), 1) for seed in range(80)]
     )
     assert np.mean(buckets[0] == buckets[1]) == pytest.approx(expected, abs=0.025)
 
@@ -79,9 +79,9 @@ def test_the_cross_polytope_collides_as_under_a_uniform_rotation(angle):
 @pytest.mark.parametrize("n_buckets", [0, 256, 20_000])
 def test_further_probes_find_near_rows_ever_less_often(n_buckets):
     rows = RNG.normal(size=(300, 50))
-    hasher = Concatenation(HashFamily("gaussian", 20 * 6, 0, 50, width=6.0), 20, 10**6)
+    hasher = MultiProbeHasher(HashFamily("gaussian", 20 * 6, 0, 50, width=6.0), 20, 10**6)
     if n_buckets:
-        hasher = CrossPolytope(make_frame(np.zeros(50), 1.0, Cosine()), 50, 20, n_buckets, 0)
+        hasher = CrossPolytope(make_scaler(np.zeros(50), 1.0, Cosine()), 50, 20, n_buckets, 0)
     probed, own = (
         hasher.buckets(rows + 0.25 * RNG.normal(size=rows.shape), 8),
         hasher.buckets(rows, 1),
@@ -97,16 +97,16 @@ def test_further_probes_find_near_rows_ever_less_often(n_buckets):
 def test_candidates_are_the_rows_of_the_most_collisions(count):
     rows, hasher = (
         RNG.normal(size=(700, 6)),
-        Concatenation(HashFamily("hyperplanes", 12 * 7, 0, 6), 12, 700),
+        MultiProbeHasher(HashFamily("hyperplanes", 12 * 7, 0, 6), 12, 700),
     )
-    own, probed, is_barred = (
+    own, probed, is_excluded = (
         hasher.buckets(rows, 1),
         hasher.buckets(rows[:9], 3),
         np.arange(700) % 5 == 0,
     )
-    candidates, _ = colliding_rows(build_tables(rows, hasher, None), probed, is_barred, count)
+    candidates, _ = colliding_rows(build_tables(rows, hasher, None), probed, is_excluded, count)
     for found, buckets in zip(candidates, probed, strict=True):
-        collisions = (own == buckets).sum(axis=(1, 2)) * ~is_barred
+        collisions = (own == buckets).sum(axis=(1, 2)) * ~is_excluded
         best = np.argsort(-collisions, kind="stable")[:count]
         assert sorted(found[found != NO_ROW]) == sorted(best[collisions[best] > 0])
 

@@ -15,11 +15,11 @@ from sklearn.manifold import TSNE
 import nearkin as nk
 from nearkin.algorithms.base import BuildParams
 from nearkin.algorithms.graph import algorithm as graph
-from nearkin.algorithms.graph.ivf import Panels, scan_spans
-from nearkin.algorithms.graph.pruning import both_ways
-from nearkin.algorithms.quantization.approx_codes import Sketcher, picked
+from nearkin.algorithms.graph.ivf import CodePanels, scan_spans
+from nearkin.algorithms.graph.pruning import symmetrize
+from nearkin.algorithms.quantization.approx_codes import ApproxQuantizer, picked
 from nearkin.algorithms.recall import calibration
-from nearkin.algorithms.recall.tuned_search import EXACTLY, RecallTunedSearch
+from nearkin.algorithms.recall.tuned_search import USE_EXACT, RecallTunedSearch
 from nearkin.metrics import make_space
 from nearkin.simd.ranking import TAG_BITS, empty_keys
 
@@ -29,8 +29,8 @@ BOTH = ["graph", "lsh"]
 def manifold(n_rows, n_columns=40, seed=0):
     """Clusters in 14 of the dimensions, with a little noise in all."""
     shape, rng = np.random.default_rng(0), np.random.default_rng(seed)
-    centres, axes = shape.normal(size=(20, 14)), shape.normal(size=(14, n_columns))
-    points = centres[rng.integers(0, 20, n_rows)] + rng.normal(size=(n_rows, 14))
+    centers, axes = shape.normal(size=(20, 14)), shape.normal(size=(14, n_columns))
+    points = centers[rng.integers(0, 20, n_rows)] + rng.normal(size=(n_rows, 14))
     return (points @ axes + 0.3 * rng.normal(size=(n_rows, n_columns))).astype(np.float32)
 
 
@@ -72,7 +72,7 @@ def test_the_recall_is_reached_and_not_by_exact_search(algorithm, metric):
     index = built(algorithm, metric)
     for k in 1, 10, 37, 100:
         recall = recall_of(index, QUERIES, ROWS, k, metric)
-        assert recall > 0.89 and search_of(index).effort(k) != EXACTLY
+        assert recall > 0.89 and search_of(index).ef(k) != USE_EXACT
         assert index.measure_recall(QUERIES, k) == pytest.approx(recall)
     assert index.algorithm == algorithm and index.measure_recall(QUERIES, 10) < 1
     distances, ids = index.search(QUERIES[:5], 3)
@@ -85,10 +85,9 @@ def test_the_recall_is_reached_and_not_by_exact_search(algorithm, metric):
 def test_a_higher_recall_on_principal_axes(metric):
     rows, queries = manifold(9000, 150), manifold(300, 150, seed=1)
     index = nk.Index(rows, metric, algorithm="graph", recall=0.99)
-    assert search_of(index)._searcher._sketcher.routing_width == 64
+    assert search_of(index)._approximate._quantizer.routing_width == 64
     assert (
-        recall_of(index, queries, rows, 10, metric) > 0.985
-        and search_of(index).effort(10) != EXACTLY
+        recall_of(index, queries, rows, 10, metric) > 0.985 and search_of(index).ef(10) != USE_EXACT
     )
 
 
@@ -108,8 +107,7 @@ def test_lsh_on_bits_sets_and_sparse_rows(metric, make):
     rows, queries = make(ROWS[:2500]), make(QUERIES[:200])
     index = nk.Index(rows, metric, algorithm="lsh", recall=0.8)
     assert (
-        recall_of(index, queries, rows, 10, metric) > 0.79
-        and search_of(index).effort(10) != EXACTLY
+        recall_of(index, queries, rows, 10, metric) > 0.79 and search_of(index).ef(10) != USE_EXACT
     )
 
 
@@ -223,12 +221,12 @@ def test_k_above_what_the_buckets_hold():
 @pytest.mark.parametrize("spread", [0.05, 1e-7])
 def test_far_tight_clusters_and_a_new_one(spread):
     rng = np.random.default_rng(0)
-    centres = rng.normal(size=(61, 32))
+    centers = rng.normal(size=(61, 32))
     rows, queries = (
-        centres[np.arange(size) % 60] + spread * rng.normal(size=(size, 32)) for size in (4800, 240)
+        centers[np.arange(size) % 60] + spread * rng.normal(size=(size, 32)) for size in (4800, 240)
     )
     index = nk.Index(rows, algorithm="graph", recall=0.9)
-    _, starts, edges = search_of(index)._searcher._layout
+    _, starts, edges = search_of(index)._approximate._graph
     sources, targets = (
         np.append(np.indices(edges.shape)[0], 0 * starts[:-1]),
         np.append(edges, starts[:-1]),
@@ -237,7 +235,7 @@ def test_far_tight_clusters_and_a_new_one(spread):
         breadth_first_order(sparse.csr_array((np.ones(len(sources)), (sources, targets))), 0)[0]
     ) == len(rows)
     assert recall_of(index, queries, rows, 10) > 0.89
-    new = centres[60] + spread * rng.normal(size=(100, 32))
+    new = centers[60] + spread * rng.normal(size=(100, 32))
     ids = index.add(new)
     np.testing.assert_array_equal(index.search(new, 1)[1][:, 0], ids)
 
@@ -324,16 +322,16 @@ def test_experts_settle_the_effort(algorithm, monkeypatch):
 @pytest.mark.parametrize("n_columns", [5, 70])
 def test_tiles_of_short_codes_rank_as_float64_does(n_columns):
     rows = manifold(333, n_columns)
-    sketcher = Sketcher(rows, BuildParams(make_space("euclidean", None).metric, 1, 0))
-    sketch, keys = sketcher.encode_all(rows).routing, empty_keys(7, 8)
+    quantizer = ApproxQuantizer(rows, BuildParams(make_space("euclidean", None).metric, 1, 0))
+    approx_codes, keys = quantizer.encode_all(rows).routing_codes, empty_keys(7, 8)
     scan_spans(
-        Panels.of(sketch),
+        CodePanels.of(approx_codes),
         np.array([[20, 100, 0, 7], [100, 333, 0, 7]]),
-        picked(sketch, np.arange(7)),
+        picked(approx_codes, np.arange(7)),
         np.arange(7),
         keys,
     )
-    estimates = np.sqrt((keys >> 32).astype(np.int32).view(np.float32)) / sketcher.frame.scale
+    estimates = np.sqrt((keys >> 32).astype(np.int32).view(np.float32)) / quantizer.scaler.scale
     matrix = cdist(rows[:7], rows)
     np.testing.assert_allclose(
         estimates, np.take_along_axis(matrix, keys & TAG_BITS, 1), rtol=0.01, atol=0.2
@@ -342,22 +340,18 @@ def test_tiles_of_short_codes_rank_as_float64_does(n_columns):
 
 
 def test_edges_are_listed_both_ways_once():
-    starts, nodes = both_ways(np.array([[1, 2], [0, 1], [2, 2]], np.int32))
+    starts, nodes = symmetrize(np.array([[1, 2], [0, 1], [2, 2]], np.int32))
     assert [sorted(part) for part in np.split(nodes, starts[1:-1])] == [[1, 2], [0], [0]]
 
 
 @pytest.mark.parametrize("goal", [0.5, 0.9, 0.99, 0.99999])
 def test_the_least_effort_is_found_in_a_few_tries(goal):
     tried = []
-    effort = calibration.least_effort(
-        lambda one: tried.append(one) or 1 - 4 / one**1.3, goal, 10, 2000
-    )
+    ef = calibration.min_ef(lambda one: tried.append(one) or 1 - 4 / one**1.3, goal, 10, 2000)
     needed = max(10, (4 / (1 - goal)) ** (1 / 1.3))
-    assert len(tried) < 10 and (
-        effort is None if needed > 2000 else needed <= effort <= 1.07 * needed + 1
-    )
+    assert len(tried) < 10 and (ef is None if needed > 2000 else needed <= ef <= 1.07 * needed + 1)
 
 
 def test_the_margin_covers_sampling_error():
     samples = np.random.default_rng(0).random((2000, 300)) < 0.9
-    assert 0 < np.mean([calibration.assured_recall(one) > 0.9 for one in samples]) < 0.02
+    assert 0 < np.mean([calibration.recall_lower_bound(one) > 0.9 for one in samples]) < 0.02

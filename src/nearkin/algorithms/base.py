@@ -15,8 +15,8 @@ from nearkin.simd.cpu import CACHE_LINE
 from nearkin.simd.lanes import minimum
 from nearkin.simd.loads import prefetch, round_up
 
-_OWN_POSITIONS = read_only(np.empty(0, np.int64))
-_FETCHED_AHEAD = 16
+_NO_ID_MAP = read_only(np.empty(0, np.int64))
+_PREFETCH_DISTANCE = 16
 
 
 class BuildParams(NamedTuple):
@@ -50,7 +50,7 @@ class SearchRequest(NamedTuple):
     radii: NDArray[np.float64] | None = None
     find_next: bool = False  # Also find the smallest distance outside the radius.
     # The id to report, and order ties by, for each row; a negative one leaves the row out.
-    id_map: NDArray[np.int64] = _OWN_POSITIONS
+    id_map: NDArray[np.int64] = _NO_ID_MAP
     is_exact: bool = False  # Even from an approximate algorithm.
     # For the nearest rows: distances beyond which none is needed, leaving places to `NO_ROW`.
     bounds: NDArray[np.float64] | None = None
@@ -99,7 +99,7 @@ def _scatter(
     """Copy rows to scattered places, which unlike NumPy does not wait for each in turn."""
     size = target.strides[0]
     for row in range(places.shape[0]):
-        later = places[minimum(row + _FETCHED_AHEAD, places.shape[0] - 1)]
+        later = places[minimum(row + _PREFETCH_DISTANCE, places.shape[0] - 1)]
         for byte in range(later * size, (later + 1) * size + CACHE_LINE - 8, CACHE_LINE):
             prefetch(target, byte)
         for column in range(np.uint64(target.shape[1])):
@@ -130,7 +130,7 @@ class SearchResult(NamedTuple):
             self.next_distances[queries],
         )
 
-    def renamed(self, id_map: NDArray[np.int64], k: int) -> "SearchResult":
+    def remapped(self, id_map: NDArray[np.int64], k: int) -> "SearchResult":
         """Give the k nearest rows that `id_map` admits, under those names."""
         ids = np.where(self.rows == NO_ROW, -1, id_map.take(self.rows, mode="clip"))
         distances, ids = np.where(ids < 0, np.inf, self.distances), np.where(ids < 0, NO_ROW, ids)

@@ -36,16 +36,16 @@ def radius_batches(
     done, size = 0, min(_FIRST_BATCH, max(1, BATCH_RESULTS // expected))
     while done < n_queries:
         positions = np.arange(done, min(done + size, n_queries))
-        found = run(positions, expected)
-        fits = found.counts <= expected
+        result = run(positions, expected)
+        fits = result.counts <= expected
         if fits.any():
-            yield positions[fits], found if fits.all() else found.part(fits)
-        capacities = 1 << np.frexp(found.counts[~fits] - 1)[1].astype(np.int64)
+            yield positions[fits], result if fits.all() else result.part(fits)
+        capacities = 1 << np.frexp(result.counts[~fits] - 1)[1].astype(np.int64)
         for capacity in np.unique(capacities).tolist():
             crowded = positions[~fits][capacities == capacity]
             for batch in blocks(len(crowded), max(1, BATCH_RESULTS // capacity)):
                 yield crowded[batch], run(crowded[batch], capacity)
         done += len(positions)
         if done < n_queries:
-            expected = 8 + int(1.25 * np.percentile(found.counts, 90))
+            expected = 8 + int(1.25 * np.percentile(result.counts, 90))
             size = max(1, BATCH_RESULTS // expected)

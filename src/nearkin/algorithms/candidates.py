@@ -15,8 +15,8 @@ from nearkin.simd.cpu import CACHE_LINE
 from nearkin.simd.lanes import minimum
 from nearkin.simd.loads import aligned_zeros, prefetch
 
-_MAX_FETCHED_BYTES = 1 << 12
-_RING = 2 * PAIRS_AT_ONCE
+_MAX_PREFETCH_BYTES = 1 << 12
+_RING_SIZE = 2 * PAIRS_AT_ONCE
 
 
 @kernel
@@ -24,43 +24,46 @@ def _measure(
     metric: Metric,
     rows: Rows,
     queries: Rows,
-    members: Positions,
+    query_positions: Positions,
     candidates: NDArray[np.int64],
     collector: Collector,
     pairs: Pairs,
-    owners: NDArray[np.int64],
+    query_ids: NDArray[np.int64],
     ring: Queries,
 ) -> None:
     """Pairs of different queries share vectors; those queries take turns in `ring`, as float64."""
     count, slot, size, query_size = 0, 0, rows.strides[0], queries.strides[0]
     for query in range(candidates.shape[0]):
         before = count
-        for place in range(candidates.shape[1]):
-            pairs.queries[count], pairs.rows[count], owners[count] = (
+        for position in range(candidates.shape[1]):
+            pairs.queries[count], pairs.rows[count], query_ids[count] = (
                 slot,
-                candidates[query, place],
+                candidates[query, position],
                 query,
             )
-            count += candidates[query, place] != NO_ROW
-        slot = (slot + (count > before)) % _RING
+            count += candidates[query, position] != NO_ROW
+        slot = (slot + (count > before)) % _RING_SIZE
     for spare in range(count, count + 2 * PAIRS_AT_ONCE):
         pairs.rows[spare] = pairs.queries[spare] = 0
     for first in range(0, count, PAIRS_AT_ONCE):
         stop = minimum(first + PAIRS_AT_ONCE, count)
         for pair in range(first, stop):
-            if pair == 0 or owners[pair] != owners[pair - 1]:
-                source, target = np.uint64(members[owners[pair]]), np.uint64(pairs.queries[pair])
+            if pair == 0 or query_ids[pair] != query_ids[pair - 1]:
+                source, target = (
+                    np.uint64(query_positions[query_ids[pair]]),
+                    np.uint64(pairs.queries[pair]),
+                )
                 for column in range(np.uint64(ring.shape[1])):
                     ring[target, column] = queries[source, column]
-                later = members[minimum(owners[pair] + 1, members.shape[0] - 1)]
-                for byte in range(0, minimum(query_size, _MAX_FETCHED_BYTES), CACHE_LINE):
+                later = query_positions[minimum(query_ids[pair] + 1, query_positions.shape[0] - 1)]
+                for byte in range(0, minimum(query_size, _MAX_PREFETCH_BYTES), CACHE_LINE):
                     prefetch(queries, later * query_size + byte)
-        for byte in range(0, minimum(size, _MAX_FETCHED_BYTES), CACHE_LINE):
+        for byte in range(0, minimum(size, _MAX_PREFETCH_BYTES), CACHE_LINE):
             for pair in range(first + PAIRS_AT_ONCE, first + 2 * PAIRS_AT_ONCE):
                 prefetch(rows, pairs.rows[pair] * size + byte)
         metric.measure_lanes(rows, ring, pairs, first, stop)
     for pair in range(count):
-        collector.add(owners[pair], pairs.distances[pair], pairs.rows[pair])
+        collector.add(query_ids[pair], pairs.distances[pair], pairs.rows[pair])
 
 
 def measure_candidates(
@@ -69,18 +72,20 @@ def measure_candidates(
     queries: Any,
     candidates: NDArray[np.int64],
     request: SearchRequest,
-    members: Positions | None = None,
+    query_positions: Positions | None = None,
 ) -> Collector:
-    """Collect from the candidates of all the queries or some `members`; `NO_ROW` is nothing."""
+    """Collect from the candidates of all the queries or some `query_positions`; `NO_ROW` is nothing."""
     collector, pairs = (
         request.collector(len(candidates)),
         Pairs.empty(candidates.size + PAIRS_AT_ONCE),
     )
-    members = np.arange(len(queries)) if members is None else members
+    query_positions = np.arange(len(queries)) if query_positions is None else query_positions
     scratch = (
         pairs,
         np.empty_like(pairs.rows),
-        aligned_zeros((min(_RING, len(members)), rows.shape[1]), np.float64),
+        aligned_zeros((min(_RING_SIZE, len(query_positions)), rows.shape[1]), np.float64),
     )
-    _measure(metric, rows, like_rows(queries, rows), members, candidates, collector, *scratch)
+    _measure(
+        metric, rows, like_rows(queries, rows), query_positions, candidates, collector, *scratch
+    )
     return collector

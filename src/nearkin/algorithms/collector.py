@@ -42,7 +42,7 @@ class Collector(NamedTuple):
                 bits &= ~((self.id_map[first + offset] < 0) << offset)
         return int(bits)
 
-    def wanted(self, query: int, distance: float, first: int) -> int:
+    def competitive_mask(self, query: int, distance: float, first: int) -> int:
         """Give a bit for each of 64 rows that, at `distance` or more, could change anything."""
         if self.k == 0 or distance != self.worst_distances[query]:
             return -1 if distance <= self.worst_distances[query] else 0
@@ -73,25 +73,34 @@ class Collector(NamedTuple):
             counts[query] += 1
         elif k <= MAX_SORTED_LIST:
             last_distances, last_rows = filled(-np.inf, 1, LIST_LANES), filled(row, 1, LIST_LANES)
-            last_later = last_distances > distance
+            last_is_after = last_distances > distance
             for at in range(query * capacity, (query + 1) * capacity, LIST_LANES):
-                held, held_rows = load(distances, at, LIST_LANES), load(rows, at, LIST_LANES)
-                later = (held > distance) | ((held == distance) & (held_rows > row))
-                moved = shift_in(last_later, later)
+                old_distances, old_rows = (
+                    load(distances, at, LIST_LANES),
+                    load(rows, at, LIST_LANES),
+                )
+                is_after = (old_distances > distance) | (
+                    (old_distances == distance) & (old_rows > row)
+                )
+                moved = shift_in(last_is_after, is_after)
                 store(
-                    distances, at, maximum(shift_in(last_distances, held), minimum(held, distance))
+                    distances,
+                    at,
+                    maximum(
+                        shift_in(last_distances, old_distances), minimum(old_distances, distance)
+                    ),
                 )
                 store(
                     rows,
                     at,
-                    where(moved, shift_in(last_rows, held_rows), where(later, row, held_rows)),
+                    where(moved, shift_in(last_rows, old_rows), where(is_after, row, old_rows)),
                 )
-                last_distances, last_rows, last_later = held, held_rows, later
+                last_distances, last_rows, last_is_after = old_distances, old_rows, is_after
             worst_distances[query] = distances[query, k - 1]
         elif distance < worst_distances[query] or (
             distance == worst_distances[query] and row < rows[query, 0]
         ):
-            place, child = 0, 1  # A max-heap: replace the root and sift down.
+            parent, child = 0, 1  # A max-heap: replace the root and sift down.
             while child < k:
                 other = minimum(child + 1, k - 1)
                 left, right = distances[query, child], distances[query, other]
@@ -101,7 +110,7 @@ class Collector(NamedTuple):
                 largest = maximum(left, right)
                 if largest < distance or (largest == distance and rows[query, child] < row):
                     break
-                distances[query, place], rows[query, place] = largest, rows[query, child]
-                place, child = child, 2 * child + 1
-            distances[query, place], rows[query, place] = distance, row
+                distances[query, parent], rows[query, parent] = largest, rows[query, child]
+                parent, child = child, 2 * child + 1
+            distances[query, parent], rows[query, parent] = distance, row
             worst_distances[query] = distances[query, 0]

@@ -16,22 +16,22 @@ from nearkin.algorithms.auto_select import choose_algorithm, graph_may_pay
 from nearkin.algorithms.ball_tree.algorithm import BallTree
 from nearkin.algorithms.base import Algorithm, BuildParams, checked_build_params
 from nearkin.algorithms.brute.bit_scan import BitScan
-from nearkin.algorithms.brute.filtered import Brute
+from nearkin.algorithms.brute.filtered import FilteredScan
 from nearkin.algorithms.brute.precomputed import Precomputed, PythonScan
-from nearkin.algorithms.brute.unfiltered import Direct
+from nearkin.algorithms.brute.unfiltered import UnfilteredScan
 from nearkin.algorithms.devices import check_device
 from nearkin.algorithms.graph.algorithm import Graph
-from nearkin.algorithms.inverted.algorithm import Inverted
+from nearkin.algorithms.inverted.algorithm import InvertedIndex
 from nearkin.algorithms.kd_tree.algorithm import KDTree
 from nearkin.algorithms.lsh.algorithm import HashTables
 from nearkin.algorithms.recall.target import APPROXIMATE_NAMES, checked_recall_target
 from nearkin.algorithms.recall.tuned_search import (
     CALIBRATED_AT_BUILD,
-    EXACTLY,
+    USE_EXACT,
+    ApproximateAlgorithm,
     RecallTunedSearch,
-    Searcher,
 )
-from nearkin.algorithms.transformed import Prepared, Refined
+from nearkin.algorithms.transformed import FilterAndRefine, PreTransform
 from nearkin.algorithms.va_file.algorithm import VAFile
 from nearkin.metrics.base import Rows
 from nearkin.metrics.binary import SetSpace
@@ -40,7 +40,7 @@ from nearkin.metrics.reduced import ReducedSpace
 from nearkin.metrics.space import CorrelationSpace, NormSpace, Space
 
 _FOR_NORMS: dict[str, Callable[[Rows, BuildParams], Algorithm]] = {
-    "brute": Brute,
+    "brute": FilteredScan,
     "kd_tree": KDTree,
     "va_file": VAFile,
     "ball_tree": BallTree,
@@ -175,30 +175,30 @@ class IndexConfig:
         if not is_wanted or rows.shape[0] < _MIN_APPROXIMATE_ROWS:
             return exact
 
-        def most_cycles(k: int) -> float:
+        def max_cycles(k: int) -> float:
             return (
                 math.inf
                 if is_named
                 else costs.exact_cycles(self.settings.metric, len(rows), rows.shape[1], k)
             )
 
-        searcher: Searcher
+        approximate: ApproximateAlgorithm
         if self.algorithm == "lsh":
-            searcher = HashTables(rows, self.settings, self.goal, exact)
+            approximate = HashTables(rows, self.settings, self.goal, exact)
         else:
-            searcher = Graph(rows, self.settings, self.goal, state and state["searcher"])
+            approximate = Graph(rows, self.settings, self.goal, state and state["searcher"])
         search = RecallTunedSearch(
-            rows, searcher, self.goal, exact, most_cycles, state["efforts"] if state else None
+            rows, approximate, self.goal, exact, max_cycles, state["efforts"] if state else None
         )
-        if search.effort(10) == EXACTLY and not is_named:
+        if search.ef(10) == USE_EXACT and not is_named:
             return exact
         for k in CALIBRATED_AT_BUILD:
-            search.effort(k)
+            search.ef(k)
         return search
 
     def _build_exact(self, rows: Any) -> Algorithm:
         """Build the algorithm asked for, or brute force where that one could not be exact."""
-        space, settings = self.space, self.settings
+        space, params = self.space, self.settings
         if self.is_precomputed:
             return Precomputed(rows.shape[0])
         if isinstance(space, FunctionSpace):
@@ -206,25 +206,29 @@ class IndexConfig:
                 return self._build_general(_as_float64_rows(rows))
             return PythonScan(rows, space)
         if sparse.issparse(rows):
-            return Inverted(rows, settings)
+            return InvertedIndex(rows, params)
         if isinstance(space, NormSpace):
-            return _build_for_norm(self.algorithm, rows, settings)
+            return _build_for_norm(self.algorithm, rows, params)
         if isinstance(space, CorrelationSpace):
-            return Prepared(rows, settings, space.prepare, partial(_build_for_norm, self.algorithm))
+            return PreTransform(
+                rows, params, space.prepare, partial(_build_for_norm, self.algorithm)
+            )
         if isinstance(space, ReducedSpace) and space.is_reducible:
-            return Refined(rows, settings, space, partial(_build_for_norm, self.algorithm))
+            return FilterAndRefine(rows, params, space, partial(_build_for_norm, self.algorithm))
         return self._build_general(rows)
 
     def _build_general(self, rows: Rows) -> Algorithm:
         if self.algorithm == "ball_tree" and self.space.is_true_metric:
             return BallTree(rows, self.settings)
-        return (BitScan if isinstance(self.space, SetSpace) else Direct)(rows, self.settings)
+        return (BitScan if isinstance(self.space, SetSpace) else UnfilteredScan)(
+            rows, self.settings
+        )
 
 
-def _build_for_norm(algorithm: str, rows: Rows, settings: BuildParams) -> Algorithm:
-    if algorithm == "auto" or (algorithm == "ball_tree" and settings.metric.p < 1):
-        algorithm = choose_algorithm(rows, settings)
-    return _FOR_NORMS[algorithm](rows, settings)
+def _build_for_norm(algorithm: str, rows: Rows, params: BuildParams) -> Algorithm:
+    if algorithm == "auto" or (algorithm == "ball_tree" and params.metric.p < 1):
+        algorithm = choose_algorithm(rows, params)
+    return _FOR_NORMS[algorithm](rows, params)
 
 
 def configure(space: Space, params: SearchParams, rows: Any) -> tuple[IndexConfig, Any]:

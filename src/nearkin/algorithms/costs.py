@@ -12,17 +12,17 @@ def expected_queries(n_rows: int) -> float:
     return min(n_rows / 5, 20_000)
 
 
-def screen_cycles(n_columns: int) -> float:
+def float_filter_cycles(n_columns: int) -> float:
     """Cost one pair in a tile of `brute`."""
     return (n_columns + 3) / 24
 
 
-def sift_cycles(n_columns: int) -> float:
+def code_filter_cycles(n_columns: int) -> float:
     """Cost one pair in a tile of `va_file`."""
     return (n_columns + 12) / 144
 
 
-def second_bound_cycles(n_columns: int) -> float:
+def full_bound_cycles(n_columns: int) -> float:
     """Cost the full-width bound of a pair that passed a tile of `va_file`."""
     return 30 + n_columns / 32
 
@@ -37,7 +37,7 @@ def measure_cycles(metric: Metric, n_columns: int) -> float:
     return 50 + n_columns * metric.cycles_per_column
 
 
-def settling_rows(n_rows: int, k: int) -> float:
+def expected_insertions(n_rows: int, k: int) -> float:
     """Count the rows that enter a query's k nearest during a scan in random order."""
     return k * math.log(1 + n_rows / k)
 
@@ -45,11 +45,15 @@ def settling_rows(n_rows: int, k: int) -> float:
 def scan_cycles(algorithm: str, metric: Metric, n_rows: int, n_columns: int, k: int) -> float:
     """Cost one query of `brute` or `va_file`."""
     if algorithm == "brute":
-        pair = screen_cycles(n_columns) * (1 if metric.p in (1, 2, math.inf) else 4)
-        return n_rows * pair + (64 + settling_rows(n_rows, k)) * measure_cycles(metric, n_columns)
+        pair = float_filter_cycles(n_columns) * (1 if metric.p in (1, 2, math.inf) else 4)
+        return n_rows * pair + (64 + expected_insertions(n_rows, k)) * measure_cycles(
+            metric, n_columns
+        )
     # Manhattan takes two instructions for Euclidean's one; Euclidean may get by on leading axes.
-    pair = sift_cycles(2 * n_columns if metric.p == 1 else min(n_columns, 32 + n_columns // 4))
-    return n_rows * pair + (64 + settling_rows(n_rows, k)) * second_bound_cycles(0)
+    pair = code_filter_cycles(
+        2 * n_columns if metric.p == 1 else min(n_columns, 32 + n_columns // 4)
+    )
+    return n_rows * pair + (64 + expected_insertions(n_rows, k)) * full_bound_cycles(0)
 
 
 def tree_test_cycles(metric: Metric, n_rows: int, n_columns: int) -> float:
@@ -63,7 +67,7 @@ def tree_build_cycles(n_rows: int, n_columns: int) -> float:
     return n_rows * (8 * math.log2(n_rows) + 4 * n_columns)
 
 
-def _finishing_cycles(metric: Metric, n_columns: int, k: int) -> float:
+def _rerank_cycles(metric: Metric, n_columns: int, k: int) -> float:
     """Cost fetching and measuring a query's last few rows."""
     return 1.3 * k * (n_columns + measure_cycles(metric, n_columns))
 
@@ -72,12 +76,12 @@ def exact_cycles(metric: Metric, n_rows: int, n_columns: int, k: int) -> float:
     """Cost a whole query of `va_file`, which an approximate one has to beat."""
     # Tiles rarely get by on as few axes as `scan_cycles` hopes.
     scan = 1.5 * scan_cycles("va_file", metric, n_rows, n_columns, k)
-    return scan + _finishing_cycles(metric, n_columns, k)
+    return scan + _rerank_cycles(metric, n_columns, k)
 
 
 def graph_cycles(
     metric: Metric, code_bytes: int, n_columns: int, n_scanned: float, n_scored: float, k: int
 ) -> float:
     """Cost one query of `graph`, which waits on memory for each code."""
-    routing = 8 * n_columns + n_scanned * sift_cycles(code_bytes)
-    return routing + n_scored * (40 + code_bytes / 8) + _finishing_cycles(metric, n_columns, k)
+    routing = 8 * n_columns + n_scanned * code_filter_cycles(code_bytes)
+    return routing + n_scored * (40 + code_bytes / 8) + _rerank_cycles(metric, n_columns, k)

@@ -6,7 +6,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 
-def visiting_step(n_panels: int) -> int:
+def coprime_step(n_panels: int) -> int:
     """Give a step that visits every panel once, modulo `n_panels`, spread by the golden ratio.
 
     Rows that are sorted by class or by time then tighten a query's limit as fast as shuffled ones.

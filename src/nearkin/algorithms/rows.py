@@ -13,7 +13,7 @@ from nearkin.metrics.base import Rows
 # Below this, no difference and no sum of differences overflows.
 MAX_VALUE = 1e300
 
-_NARROWEST_ON_DISK = 32
+_MIN_ON_DISK_COLUMNS = 32
 _MIN_SAMPLED, _SAMPLE_VALUES = 32, 1 << 22
 
 
@@ -22,7 +22,7 @@ def is_on_disk(rows: Any) -> bool:
     owner = rows
     while isinstance(owner, np.ndarray):
         owner = owner.base
-    return isinstance(owner, mmap.mmap) and rows.shape[1] >= _NARROWEST_ON_DISK
+    return isinstance(owner, mmap.mmap) and rows.shape[1] >= _MIN_ON_DISK_COLUMNS
 
 
 def as_float64(queries: NDArray[Any]) -> NDArray[np.float64]:
@@ -51,13 +51,13 @@ def sample_rows(rows: Rows, count: int, rng: np.random.Generator) -> Rows:
     return read_only(rows[rng.choice(rows.shape[0], min(count, rows.shape[0]), replace=False)])
 
 
-def stack_rows(parts: list[Any], no_rows: Any) -> Any:
-    """Join blocks of stored rows, which are of the same kind as the empty block `no_rows`."""
+def stack_rows(parts: list[Any], empty_rows: Any) -> Any:
+    """Join blocks of stored rows, which are of the same kind as the empty block `empty_rows`."""
     if len(parts) < 2:
-        return read_only(parts[0] if parts else no_rows)
+        return read_only(parts[0] if parts else empty_rows)
     return (
         sparse.vstack(parts, "csr")
-        if sparse.issparse(no_rows)
+        if sparse.issparse(empty_rows)
         else read_only(np.concatenate(parts))
     )
 

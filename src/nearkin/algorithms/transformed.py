@@ -21,34 +21,31 @@ Build = Callable[[Rows, BuildParams], Algorithm]
 _BATCH_VALUES = 1 << 23
 
 
-class Prepared:
+class PreTransform:
     """Search under a metric that is defined on prepared rows."""
 
     def __init__(
-        self, rows: Rows, settings: BuildParams, prepare: Callable[[Any], Rows], build: Build
+        self, rows: Rows, params: BuildParams, prepare: Callable[[Any], Rows], build: Build
     ) -> None:
-        self._prepare, self._inner = prepare, build(prepare(rows), settings)
+        self._prepare, self._inner = prepare, build(prepare(rows), params)
         self.name = self._inner.name
 
     def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
         """Answer `request` for each query."""
-        found = SearchResult.empty(len(queries), request.capacity)
+        result = SearchResult.empty(len(queries), request.capacity)
         for batch in blocks(len(queries), max(1, _BATCH_VALUES // queries.shape[1])):
-            found.fill(batch, self._inner.find(self._prepare(queries[batch]), request.part(batch)))
-        return found
+            result.fill(batch, self._inner.find(self._prepare(queries[batch]), request.part(batch)))
+        return result
 
 
-class Refined:
+class FilterAndRefine:
     """Search a reduced metric's points for candidates, and measure those on the rows as given."""
 
-    def __init__(
-        self, rows: Rows, settings: BuildParams, space: ReducedSpace, build: Build
-    ) -> None:
-        self._rows, self._settings, self._space = rows, settings, space
+    def __init__(self, rows: Rows, params: BuildParams, space: ReducedSpace, build: Build) -> None:
+        self._rows, self._params, self._space = rows, params, space
         points, errors = self._embed(rows)
         self._inner = build(
-            read_only(np.ascontiguousarray(points)),
-            settings._replace(metric=p_norm(settings.metric.p)),
+            read_only(np.ascontiguousarray(points)), params._replace(metric=p_norm(params.metric.p))
         )
         self.name = self._inner.name
         self._row_error = float(errors.max())
@@ -71,11 +68,11 @@ class Refined:
 
     def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
         """Answer `request` for each query."""
-        found = SearchResult.empty(len(queries), request.capacity)
+        result = SearchResult.empty(len(queries), request.capacity)
         size = min(BATCH_RESULTS // request.capacity, _BATCH_VALUES // queries.shape[1])
         for batch in blocks(len(queries), max(1, size)):
-            found.fill(batch, self._find_batch(queries[batch], request.part(batch)))
-        return found
+            result.fill(batch, self._find_batch(queries[batch], request.part(batch)))
+        return result
 
     def _find_batch(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
         points, errors = self._embed(queries)
@@ -90,44 +87,44 @@ class Refined:
             candidates = self._inner.find(
                 points, SearchRequest(min(request.capacity + 1, n_rows), id_map=names)
             )
-            found = self._measure(queries, candidates.rows, request)
-            reaches = widened(self._space.norm_at(found.distances[:, -1]))
+            result = self._measure(queries, candidates.rows, request)
+            norm_bounds = widened(self._space.norm_at(result.distances[:, -1]))
             # Where the spare candidate is within reach too, there may be more.
             (pending,) = np.nonzero(
-                (candidates.distances[:, -1] <= reaches) & (request.capacity + 1 < n_rows)
+                (candidates.distances[:, -1] <= norm_bounds) & (request.capacity + 1 < n_rows)
             )
         else:
-            found, pending = (
+            result, pending = (
                 SearchResult.empty(len(queries), request.capacity),
                 np.arange(len(queries)),
             )
-            reaches = widened(self._space.norm_at(request.radii))
+            norm_bounds = widened(self._space.norm_at(request.radii))
             if request.find_next:  # The nearest row that is surely outside limits the search.
                 next_distances = self._inner.find(
-                    points, SearchRequest(1, reaches, True, names)
+                    points, SearchRequest(1, norm_bounds, True, names)
                 ).next_distances
-                reaches = widened(widened(next_distances))
+                norm_bounds = widened(widened(next_distances))
 
-        by_radius = SearchRequest(2 * request.capacity, reaches[pending], id_map=names)
+        by_radius = SearchRequest(2 * request.capacity, norm_bounds[pending], id_map=names)
         for positions, candidates in radius_batches(
             self._inner.find, n_rows, points[pending], by_radius
         ):
             some = pending[positions]
-            found.fill(some, self._measure(queries[some], candidates.rows, request.part(some)))
-        return found
+            result.fill(some, self._measure(queries[some], candidates.rows, request.part(some)))
+        return result
 
     def _measure(
         self, queries: NDArray[Any], candidates: NDArray[np.int64], request: SearchRequest
     ) -> SearchResult:
-        found, (metric, n_jobs, _) = (
+        result, (metric, n_jobs, _) = (
             SearchResult.empty(len(queries), request.capacity),
-            self._settings,
+            self._params,
         )
 
         def measure(block: slice) -> None:
             parts = queries[block], candidates[block], request.part(block)
-            found.put(block, measure_candidates(metric, self._rows, *parts))
+            result.put(block, measure_candidates(metric, self._rows, *parts))
 
         largest = max(1, (1 << 16) // candidates.shape[1])
         run_each(measure, balanced_blocks(len(queries), largest // 16, largest, n_jobs), n_jobs)
-        return found
+        return result

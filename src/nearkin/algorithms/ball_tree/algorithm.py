@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import read_only
 from nearkin._utils.threads import balanced_blocks, run_each
-from nearkin.algorithms.ball_tree.build import FAN, LEAF_ROWS, build_balls
+from nearkin.algorithms.ball_tree.build import FANOUT, LEAF_ROWS, build_tree
 from nearkin.algorithms.ball_tree.walk import walk
 from nearkin.algorithms.base import BuildParams, SearchRequest, SearchResult
 from nearkin.algorithms.rows import as_float64
@@ -21,25 +21,25 @@ class BallTree:
 
     name = "ball_tree"
 
-    def __init__(self, rows: Rows, settings: BuildParams) -> None:
-        self._rows, self._settings = read_only(np.asarray(rows, np.float64)), settings
-        self._balls = build_balls(self._rows, settings)
+    def __init__(self, rows: Rows, params: BuildParams) -> None:
+        self._rows, self._params = read_only(np.asarray(rows, np.float64)), params
+        self._tree = build_tree(self._rows, params)
 
     def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
         """Answer `request` for each query."""
-        found, (metric, n_jobs, _) = (
+        result, (metric, n_jobs, _) = (
             SearchResult.empty(len(queries), request.capacity),
-            self._settings,
+            self._params,
         )
 
         def search(block: slice) -> None:
             collector = request.part(block).collector(block.stop - block.start)
-            scratch = Pairs.empty(LEAF_ROWS), np.empty((len(self._balls.level_starts), FAN))
-            walk(metric, self._balls, self._rows, as_float64(queries[block]), collector, *scratch)
-            found.put(block, collector)
+            scratch = Pairs.empty(LEAF_ROWS), np.empty((len(self._tree.level_starts), FANOUT))
+            walk(metric, self._tree, self._rows, as_float64(queries[block]), collector, *scratch)
+            result.put(block, collector)
 
         largest = min(
             256, max(1, _BLOCK_BYTES // (8 * self._rows.shape[1] + 16 * request.capacity))
         )
         run_each(search, balanced_blocks(len(queries), 16, largest, n_jobs), n_jobs)
-        return found
+        return result

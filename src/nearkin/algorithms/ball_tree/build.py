@@ -1,7 +1,7 @@
 """Building the ball tree.
 
 Every centre is one of the rows, so the metric never sees a made-up point. Rows are ordered by
-halving runs between two far-apart rows. An aligned run of ``LEAF_ROWS * FAN ** level`` of them is a
+halving runs between two far-apart rows. An aligned run of ``LEAF_ROWS * FANOUT ** level`` of them is a
 ball of that level, and a ball's children are measured in one vector.
 """
 
@@ -18,18 +18,18 @@ from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import minimum
 from nearkin.simd.partition import select
 
-FAN = PAIRS_AT_ONCE
+FANOUT = PAIRS_AT_ONCE
 LEAF_ROWS = 16
 
-_CENTRE_CANDIDATES, _SAMPLE_ROWS = 8, 32
+_CENTER_CANDIDATES, _SAMPLE_ROWS = 8, 32
 _MIN_TASK_ROWS = 1 << 14
 
 
-class Balls(NamedTuple):
+class BallTreeArrays(NamedTuple):
     """The balls of every level, in flat arrays."""
 
     order: NDArray[np.int64]
-    centres: NDArray[np.int64]  # Of all levels, the leaves first.
+    centers: NDArray[np.int64]  # Of all levels, the leaves first.
     radii: NDArray[np.float64]
     offsets: NDArray[np.float64]  # From each row, in tree order, to its leaf's centre.
     level_starts: NDArray[np.int64]
@@ -77,14 +77,14 @@ def _split(
         end, middle = minimum(start + span, stop), start + span // 2
         if middle < end:
             origin = order[start]
-            for turn in range(
+            for stage in range(
                 3
             ):  # Find one end in a sample, then measure from it and from the other.
-                step = 1 if turn else 1 + (end - start) // _SAMPLE_ROWS
+                step = 1 if stage else 1 + (end - start) // _SAMPLE_ROWS
                 furthest = _measure_run(metric, rows, order, start, end, step, origin, pairs)
                 origin = pairs.rows[furthest]
-                for slot in range(start, end if turn else start):
-                    keys[slot] = pairs.distances[slot - start] - (keys[slot] if turn == 2 else 0.0)
+                for slot in range(start, end if stage else start):
+                    keys[slot] = pairs.distances[slot - start] - (keys[slot] if stage == 2 else 0.0)
             select(keys, order, start, end, middle)
 
 
@@ -92,7 +92,7 @@ def _split(
 def _enclose(
     metric: Metric,
     rows: Queries,
-    balls: Balls,
+    tree: BallTreeArrays,
     level: int,
     first: int,
     stop: int,
@@ -101,35 +101,35 @@ def _enclose(
 ) -> None:
     """Centre each run of `span` rows on the candidate that is nearest to all of a sample."""
     for start in range(first, stop, span):
-        end, ball = minimum(start + span, stop), balls.level_starts[level] + start // span
-        center, smallest = balls.order[start], np.inf
-        for turn in range(_CENTRE_CANDIDATES + 1):
-            is_final = turn == _CENTRE_CANDIDATES
+        end, ball = minimum(start + span, stop), tree.level_starts[level] + start // span
+        center, smallest = tree.order[start], np.inf
+        for stage in range(_CENTER_CANDIDATES + 1):
+            is_final = stage == _CENTER_CANDIDATES
             origin = (
                 center
                 if is_final
-                else balls.order[start + (end - start) * turn // _CENTRE_CANDIDATES]
+                else tree.order[start + (end - start) * stage // _CENTER_CANDIDATES]
             )
             step = 1 if is_final else 1 + (end - start - 1) // _SAMPLE_ROWS
             radius = pairs.distances[
-                _measure_run(metric, rows, balls.order, start, end, step, origin, pairs)
+                _measure_run(metric, rows, tree.order, start, end, step, origin, pairs)
             ]
             if radius < smallest or is_final:
                 center, smallest = origin, radius
-        balls.centres[ball], balls.radii[ball] = center, smallest
+        tree.centers[ball], tree.radii[ball] = center, smallest
         for slot in range(start, start if level else end):
-            balls.offsets[slot] = pairs.distances[slot - start]
+            tree.offsets[slot] = pairs.distances[slot - start]
 
 
-def build_balls(rows: Queries, settings: BuildParams) -> Balls:
+def build_tree(rows: Queries, params: BuildParams) -> BallTreeArrays:
     """Build the tree on float64 rows, which act as queries too."""
-    (metric, n_jobs, _), n_rows = settings, len(rows)
+    (metric, n_jobs, _), n_rows = params, len(rows)
     spans = [LEAF_ROWS]
-    while spans[-1] * FAN < n_rows:
-        spans.append(spans[-1] * FAN)
+    while spans[-1] * FANOUT < n_rows:
+        spans.append(spans[-1] * FANOUT)
     starts = np.cumsum([0, *(-(-n_rows // span) for span in spans)])
     order, keys = np.arange(n_rows), np.empty(n_rows)
-    balls = Balls(order, np.empty(starts[-1], np.int64), np.empty(starts[-1]), keys, starts)
+    tree = BallTreeArrays(order, np.empty(starts[-1], np.int64), np.empty(starts[-1]), keys, starts)
 
     def for_each_run(step: Any, span: int) -> None:
         def run(block: slice) -> None:
@@ -140,5 +140,5 @@ def build_balls(rows: Queries, settings: BuildParams) -> Balls:
     for power in range((n_rows - 1).bit_length(), LEAF_ROWS.bit_length() - 1, -1):
         for_each_run(partial(_split, metric, rows, order, keys), 1 << power)
     for level, span in enumerate(spans):
-        for_each_run(partial(_enclose, metric, rows, balls, level), span)
-    return balls
+        for_each_run(partial(_enclose, metric, rows, tree, level), span)
+    return tree

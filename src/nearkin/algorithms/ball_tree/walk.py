@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin.algorithms.ball_tree.build import FAN, LEAF_ROWS, Balls
+from nearkin.algorithms.ball_tree.build import FANOUT, LEAF_ROWS, BallTreeArrays
 from nearkin.algorithms.collector import Collector
 from nearkin.metrics.base import MAX_FLOAT, Metric, Pairs, Queries
 from nearkin.simd.compiler import kernel
@@ -16,64 +16,66 @@ _MARGIN = 2.0**-18
 @kernel
 def walk(
     metric: Metric,
-    balls: Balls,
+    tree: BallTreeArrays,
     rows: Queries,
     queries: Queries,
     collector: Collector,
     pairs: Pairs,
-    waiting: NDArray[np.float64],
+    pending: NDArray[np.float64],
 ) -> None:
-    """``waiting[level]`` holds the distances to the open ball's children, or -inf once visited."""
-    order, centres, radii, offsets, level_starts = balls
+    """``pending[level]`` holds the distances to the open ball's children, or -inf once visited."""
+    order, centers, radii, offsets, level_starts = tree
     n_columns, top = rows.shape[1], level_starts.shape[0] - 2
     noise = 3.0 * metric.reach(0.0, n_columns) + 2.0**-1000
     for query in range(queries.shape[0]):
-        level, ball, to_centre = top + 1, 0, 0.0
-        reach = metric.reach(collector.worst_distances[query], n_columns) * (1 + _MARGIN) + noise
+        level, ball, to_center = top + 1, 0, 0.0
+        norm_bound = (
+            metric.reach(collector.worst_distances[query], n_columns) * (1 + _MARGIN) + noise
+        )
         while level <= top + 1:
             count = 0
             if level:
-                first = level_starts[level - 1] + ball * FAN
-                for child in range(first, minimum(first + FAN, level_starts[level])):
-                    pairs.queries[count], pairs.rows[count] = query, centres[child]
+                first = level_starts[level - 1] + ball * FANOUT
+                for child in range(first, minimum(first + FANOUT, level_starts[level])):
+                    pairs.queries[count], pairs.rows[count] = query, centers[child]
                     count += 1
             else:
                 for slot in range(
                     ball * LEAF_ROWS, minimum((ball + 1) * LEAF_ROWS, order.shape[0])
                 ):
                     pairs.queries[count], pairs.rows[count] = query, order[slot]
-                    gap = absolute(to_centre - offsets[slot]) - _MARGIN * (
-                        to_centre + offsets[slot]
+                    gap = absolute(to_center - offsets[slot]) - _MARGIN * (
+                        to_center + offsets[slot]
                     )
-                    count += not gap > reach
+                    count += not gap > norm_bound
             metric.measure(rows, queries, pairs, count)
             if level:
                 level -= 1
-                for child in range(FAN):
+                for child in range(FANOUT):
                     distance = minimum(metric.reach(pairs.distances[child], n_columns), MAX_FLOAT)
-                    waiting[level, child] = distance if child < count else -np.inf
+                    pending[level, child] = distance if child < count else -np.inf
             else:
                 for pair in range(count):
                     if pairs.distances[pair] <= collector.worst_distances[query]:
                         collector.add(query, pairs.distances[pair], pairs.rows[pair])
-                reach = (
+                norm_bound = (
                     metric.reach(collector.worst_distances[query], n_columns) * (1 + _MARGIN)
                     + noise
                 )
-                ball //= FAN
+                ball //= FANOUT
 
             while level <= top:  # Take the child with the nearest centre that is within reach.
-                nearest, to_centre = -1, np.inf
-                for child in range(FAN):
-                    distance = waiting[level, child]
-                    if -np.inf < distance < to_centre:
-                        radius = radii[level_starts[level] + ball * FAN + child]
-                        if not distance * (1 - _MARGIN) - radius * (1 + _MARGIN) > reach:
-                            nearest, to_centre = child, distance
+                nearest, to_center = -1, np.inf
+                for child in range(FANOUT):
+                    distance = pending[level, child]
+                    if -np.inf < distance < to_center:
+                        radius = radii[level_starts[level] + ball * FANOUT + child]
+                        if not distance * (1 - _MARGIN) - radius * (1 + _MARGIN) > norm_bound:
+                            nearest, to_center = child, distance
                 if nearest >= 0:
-                    waiting[level, nearest] = -np.inf
-                    ball = ball * FAN + nearest
+                    pending[level, nearest] = -np.inf
+                    ball = ball * FANOUT + nearest
                     break
-                level, ball = level + 1, ball // FAN
+                level, ball = level + 1, ball // FANOUT
             else:
                 break

@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 
 from nearkin._utils.threads import balanced_blocks, blocks, run_each
 from nearkin.algorithms.base import BuildParams, SearchRequest, SearchResult
-from nearkin.algorithms.brute.unfiltered import Direct
+from nearkin.algorithms.brute.unfiltered import UnfilteredScan
 from nearkin.algorithms.collector import Collector
-from nearkin.algorithms.panels import visiting_step, write_panels
+from nearkin.algorithms.panels import coprime_step, write_panels
 from nearkin.metrics.base import Rows
 from nearkin.metrics.binary import Hamming, Matching, SetMetric
 from nearkin.simd.across import lowest_bit, row_bits
@@ -27,18 +27,18 @@ MAX_COLUMNS = 1 << 22
 _GROW = 1 + 2.0**-20
 
 
-class _Sets(NamedTuple):
+class _PackedSets(NamedTuple):
     words: NDArray[np.int32]
     sizes: NDArray[np.float32]
 
 
-def _pack(rows: NDArray[Any], multiple: int) -> _Sets:
+def _pack(rows: NDArray[Any], multiple: int) -> _PackedSets:
     """Pack rows, with empty ones added up to a multiple."""
     packed = np.zeros((round_up(len(rows), multiple), round_up(rows.shape[1], 32) // 8), np.uint8)
     bits = np.packbits(rows if rows.dtype == bool else rows != 0, axis=1)
     packed[: len(rows), : bits.shape[1]] = bits
     sizes = np.bitwise_count(packed.view(np.uint32)).sum(axis=1, dtype=np.float32)
-    return _Sets(packed.view(np.int32), sizes)
+    return _PackedSets(packed.view(np.int32), sizes)
 
 
 def _is_binary(rows: NDArray[Any]) -> NDArray[np.bool_]:
@@ -48,38 +48,40 @@ def _is_binary(rows: NDArray[Any]) -> NDArray[np.bool_]:
 @kernel
 def _scan(
     metric: SetMetric,
-    panels: _Sets,
+    panels: _PackedSets,
     shape: tuple[int, int],
-    step: int,
-    queries: _Sets,
+    panel_step: int,
+    queries: _PackedSets,
     collector: Collector,
-    cutoffs: NDArray[np.float32],
+    thresholds: NDArray[np.float32],
     overlaps: NDArray[np.int32],
 ) -> None:
     (n_panels, depth, _), (n_rows, n_columns) = panels.words.shape, shape
     n_queries = collector.worst_distances.shape[0]
     for visit in range(n_panels):
-        panel = visit * step % n_panels
+        panel = visit * panel_step % n_panels
         first = panel * _PANEL_ROWS
-        admitted = collector.allowed_mask(first, minimum(_PANEL_ROWS, n_rows - first))
+        allowed = collector.allowed_mask(first, minimum(_PANEL_ROWS, n_rows - first))
         for tile in range(0, n_queries, _TILE_QUERIES):
-            both = filled(np.int32(0), _TILE_QUERIES, _PANEL_ROWS)
+            intersections = filled(np.int32(0), _TILE_QUERIES, _PANEL_ROWS)
             for word in range(depth):
                 rows = load(panels.words, (panel * depth + word) * _PANEL_ROWS, _PANEL_ROWS)
-                both = both + count_bits(
+                intersections = intersections + count_bits(
                     rows & load_column(queries.words, tile * depth + word, depth, _TILE_QUERIES)
                 )
-            store(overlaps, 0, both, _PANEL_ROWS)
+            store(overlaps, 0, intersections, _PANEL_ROWS)
             left, right = (
                 load(panels.sizes, first, _PANEL_ROWS),
                 load_column(queries.sizes, tile, 1, _TILE_QUERIES),
             )
-            above, below = metric.ratio(
-                convert(both, np.float32), left, right, np.float32(n_columns)
+            numerators, denominators = metric.ratio(
+                convert(intersections, np.float32), left, right, np.float32(n_columns)
             )
             query = tile
-            for passed in row_bits(above <= load_column(cutoffs, tile, 1, _TILE_QUERIES) * below):
-                passed &= admitted if query < n_queries else 0
+            for passed in row_bits(
+                numerators <= load_column(thresholds, tile, 1, _TILE_QUERIES) * denominators
+            ):
+                passed &= allowed if query < n_queries else 0
                 while passed:
                     slot = lowest_bit(passed)
                     passed &= passed - 1
@@ -91,25 +93,25 @@ def _scan(
                         overlap, size, np.float64(queries.sizes[query]), np.float64(n_columns)
                     )
                     collector.add(query, distance, first + slot)
-                    cutoffs[query] = minimum(collector.worst_distances[query] * _GROW, 4.0)
+                    thresholds[query] = minimum(collector.worst_distances[query] * _GROW, 4.0)
                 query += 1
 
 
 class BitScan:
-    """Exact search on packed bits. Under Hamming, values other than 0 and 1 go to `Direct`."""
+    """Exact search on packed bits. Under Hamming, values other than 0 and 1 go to `UnfilteredScan`."""
 
     name = "brute"
 
-    def __init__(self, rows: Rows, settings: BuildParams) -> None:
-        self._shape, self._n_jobs, self._direct = (
+    def __init__(self, rows: Rows, params: BuildParams) -> None:
+        self._shape, self._n_jobs, self._unfiltered = (
             rows.shape,
-            settings.n_jobs,
-            Direct(rows, settings),
+            params.n_jobs,
+            UnfilteredScan(rows, params),
         )
-        self._needs_binary = isinstance(settings.metric, Hamming)
-        self._metric: Any = Matching() if self._needs_binary else settings.metric
+        self._needs_binary = isinstance(params.metric, Hamming)
+        self._metric: Any = Matching() if self._needs_binary else params.metric
         n_panels, depth = -(-len(rows) // _PANEL_ROWS), -(-rows.shape[1] // 32)
-        self._panels = _Sets(
+        self._panels = _PackedSets(
             aligned_zeros((n_panels, depth, _PANEL_ROWS), np.int32),
             aligned_zeros((n_panels * _PANEL_ROWS,), np.float32),
         )
@@ -132,22 +134,31 @@ class BitScan:
     def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
         """Answer `request` for each query."""
         if not self._is_packed:
-            return self._direct.find(queries, request)
-        found, is_binary = (
+            return self._unfiltered.find(queries, request)
+        result, is_binary = (
             SearchResult.empty(len(queries), request.capacity),
             np.ones(len(queries), bool),
         )
-        step = visiting_step(len(self._panels.words))
+        panel_step = coprime_step(len(self._panels.words))
 
         def scan(block: slice) -> None:
             if self._needs_binary:
                 is_binary[block] = _is_binary(queries[block])
             sets = _pack(queries[block], _TILE_QUERIES)
             collector = request.part(block).collector(block.stop - block.start)
-            cutoffs = np.full(len(sets.sizes), 4.0, np.float32)  # No set metric exceeds 2.
+            thresholds = np.full(len(sets.sizes), 4.0, np.float32)  # No set metric exceeds 2.
             overlaps = aligned_zeros((_TILE_QUERIES, _PANEL_ROWS), np.int32)
-            _scan(self._metric, self._panels, self._shape, step, sets, collector, cutoffs, overlaps)
-            found.put(block, collector)
+            _scan(
+                self._metric,
+                self._panels,
+                self._shape,
+                panel_step,
+                sets,
+                collector,
+                thresholds,
+                overlaps,
+            )
+            result.put(block, collector)
 
         largest = min(
             _BLOCK_QUERIES,
@@ -157,5 +168,5 @@ class BitScan:
         run_each(scan, balanced_blocks(len(queries), smallest, largest, self._n_jobs), self._n_jobs)
         (others,) = np.nonzero(~is_binary)
         if len(others):
-            found.fill(others, self._direct.find(queries[others], request.part(others)))
-        return found
+            result.fill(others, self._unfiltered.find(queries[others], request.part(others)))
+        return result

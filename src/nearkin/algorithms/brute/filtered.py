@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 
 from nearkin._utils.threads import balanced_blocks, run_each
 from nearkin.algorithms.base import BuildParams, SearchRequest, SearchResult
-from nearkin.algorithms.brute.unfiltered import Direct
+from nearkin.algorithms.brute.unfiltered import UnfilteredScan
 from nearkin.algorithms.collector import Collector
-from nearkin.algorithms.panels import visiting_step
-from nearkin.algorithms.quantization.scaler import Frame, centred_frame
+from nearkin.algorithms.panels import coprime_step
+from nearkin.algorithms.quantization.scaler import Float32Scaler, fit_scaler
 from nearkin.algorithms.rows import as_float64
 from nearkin.metrics.base import FLOAT32, Metric, Pairs, Queries, Rows
 from nearkin.simd.across import columns_of, lowest_bit, row_bits
@@ -30,7 +30,7 @@ _TILE_QUERIES = 4
 _SQUARE = 8
 
 # Up to these sizes, making panels costs more than screening saves.
-_MAX_DIRECT_QUERIES, _MAX_DIRECT_ROWS = 2, 192
+_MAX_UNFILTERED_QUERIES, _MAX_UNFILTERED_ROWS = 2, 192
 
 _BLOCK_QUERIES = 512
 _BLOCK_BYTES = 1 << 23
@@ -38,21 +38,21 @@ _MIN_BLOCK_WORK = 1 << 22  # In pairs times columns; less is not worth a thread.
 
 
 class _Workspace(NamedTuple):
-    placed_queries: NDArray[np.float32]
+    scaled_queries: NDArray[np.float32]
     slacks: NDArray[np.float64]  # The error of each query's differences, in any one column.
-    cutoffs: NDArray[np.float32]
-    placed_rows: NDArray[np.float32]
+    thresholds: NDArray[np.float32]
+    scaled_rows: NDArray[np.float32]
     panel: NDArray[np.float32]
     pairs: Pairs
 
 
 @inlined
-def _transpose(placed: NDArray[np.float32], panel: NDArray[np.float32]) -> None:
+def _transpose(scaled: NDArray[np.float32], panel: NDArray[np.float32]) -> None:
     for first in range(0, _PANEL_ROWS, _SQUARE):
         rows = convert(lane_numbers(_SQUARE), np.int64) + first
-        for column in range(0, placed.shape[1], _SQUARE):
+        for column in range(0, scaled.shape[1], _SQUARE):
             at = column * _PANEL_ROWS + first
-            for values in columns_of(load_square(placed, rows, column)):
+            for values in columns_of(load_square(scaled, rows, column)):
                 store(panel, at, values)
                 at += _PANEL_ROWS
 
@@ -60,34 +60,34 @@ def _transpose(placed: NDArray[np.float32], panel: NDArray[np.float32]) -> None:
 @kernel
 def _scan(
     metric: Metric,
-    frame: Frame,
+    scaler: Float32Scaler,
     rows: Rows,
-    step: int,
+    panel_step: int,
     queries: Queries,
     collector: Collector,
-    space: _Workspace,
+    workspace: _Workspace,
 ) -> None:
-    placed_queries, slacks, cutoffs, placed_rows, panel, pairs = space
+    scaled_queries, slacks, thresholds, scaled_rows, panel, pairs = workspace
     n_rows, n_columns = rows.shape
-    stride = placed_queries.shape[1]
+    stride = scaled_queries.shape[1]
     n_panels = -(-n_rows // _PANEL_ROWS)
     for visit in range(n_panels):
-        first = visit * step % n_panels * _PANEL_ROWS
+        first = visit * panel_step % n_panels * _PANEL_ROWS
         size = minimum(_PANEL_ROWS, n_rows - first)
         for offset in range(size):
-            frame.place_row(rows, first + offset, placed_rows, offset)
-        _transpose(placed_rows, panel)
+            scaler.transform_row(rows, first + offset, scaled_rows, offset)
+        _transpose(scaled_rows, panel)
 
-        count, admitted = 0, collector.allowed_mask(first, size)
+        count, allowed = 0, collector.allowed_mask(first, size)
         for tile in range(0, queries.shape[0], _TILE_QUERIES):
             totals = filled(np.float32(0), _TILE_QUERIES, _PANEL_ROWS)
             for column in range(n_columns):
                 values = load(panel, column * _PANEL_ROWS, _PANEL_ROWS)
-                targets = load_column(placed_queries, tile * stride + column, stride, _TILE_QUERIES)
+                targets = load_column(scaled_queries, tile * stride + column, stride, _TILE_QUERIES)
                 totals = metric.screen(totals, values, targets)
             query = tile
-            for passed in row_bits(totals <= load_column(cutoffs, tile, 1, _TILE_QUERIES)):
-                passed &= admitted
+            for passed in row_bits(totals <= load_column(thresholds, tile, 1, _TILE_QUERIES)):
+                passed &= allowed
                 while passed:
                     pairs.queries[count], pairs.rows[count] = query, first + lowest_bit(passed)
                     count += 1
@@ -99,51 +99,51 @@ def _scan(
             query = pairs.queries[pair]
             if pairs.distances[pair] <= collector.worst_distances[query]:
                 collector.add(query, pairs.distances[pair], pairs.rows[pair])
-            reach = metric.reach(collector.worst_distances[query], n_columns) * frame.scale
-            cutoffs[query] = metric.cutoff(reach, slacks[query], n_columns, FLOAT32)
+            norm_bound = metric.reach(collector.worst_distances[query], n_columns) * scaler.scale
+            thresholds[query] = metric.cutoff(norm_bound, slacks[query], n_columns, FLOAT32)
 
 
-class Brute:
+class FilteredScan:
     """Exact search by screening every row."""
 
     name = "brute"
 
-    def __init__(self, rows: Rows, settings: BuildParams) -> None:
-        self._rows, self._settings = rows, settings
+    def __init__(self, rows: Rows, params: BuildParams) -> None:
+        self._rows, self._params = rows, params
 
     @cached_property
-    def _frame(self) -> Frame:
-        return centred_frame(self._rows, self._settings.metric)
+    def _scaler(self) -> Float32Scaler:
+        return fit_scaler(self._rows, self._params.metric)
 
     def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
         """Answer `request` for each query."""
-        if len(queries) <= _MAX_DIRECT_QUERIES or len(self._rows) <= _MAX_DIRECT_ROWS:
-            return Direct(self._rows, self._settings).find(queries, request)
-        found = SearchResult.empty(len(queries), request.capacity)
-        step = visiting_step(-(-len(self._rows) // _PANEL_ROWS))
+        if len(queries) <= _MAX_UNFILTERED_QUERIES or len(self._rows) <= _MAX_UNFILTERED_ROWS:
+            return UnfilteredScan(self._rows, self._params).find(queries, request)
+        result = SearchResult.empty(len(queries), request.capacity)
+        panel_step = coprime_step(-(-len(self._rows) // _PANEL_ROWS))
 
         def scan(block: slice) -> None:
             targets = as_float64(queries[block])
             collector = request.part(block).collector(len(targets))
-            metric, space = self._settings.metric, self._workspace(targets)
-            _scan(metric, self._frame, self._rows, step, targets, collector, space)
-            found.put(block, collector)
+            metric, workspace = self._params.metric, self._workspace(targets)
+            _scan(metric, self._scaler, self._rows, panel_step, targets, collector, workspace)
+            result.put(block, collector)
 
         query_bytes = 12 * self._rows.shape[1] + 16 * request.capacity
         largest = min(_BLOCK_QUERIES, max(2 * _TILE_QUERIES, _BLOCK_BYTES // query_bytes))
         smallest = max(_TILE_QUERIES, _MIN_BLOCK_WORK // self._rows.size)
-        n_jobs = self._settings.n_jobs
+        n_jobs = self._params.n_jobs
         run_each(scan, balanced_blocks(len(queries), smallest, largest, n_jobs), n_jobs)
-        return found
+        return result
 
     def _workspace(self, queries: Queries) -> _Workspace:
-        placed, largest = self._frame.place(queries, _TILE_QUERIES)
-        padded, width = placed.shape
+        scaled, largest = self._scaler.transform(queries, _TILE_QUERIES)
+        padded, width = scaled.shape
         # A row's coordinate is at most the query's plus their difference, so rounding both to
         # float32 costs twice the query's rounding, plus a relative error that the cutoff covers.
-        slacks = 2.01 * (FLOAT32.unit * largest + self._frame.noise)
-        cutoffs = np.full(padded, -1.0, np.float32)  # Nothing passes for a tile's spare queries.
-        cutoffs[: len(queries)] = np.inf
-        placed_rows, panel = aligned_zeros((2, _PANEL_ROWS, width), np.float32)
+        slacks = 2.01 * (FLOAT32.unit * largest + self._scaler.noise)
+        thresholds = np.full(padded, -1.0, np.float32)  # Nothing passes for a tile's spare queries.
+        thresholds[: len(queries)] = np.inf
+        scaled_rows, panel = aligned_zeros((2, _PANEL_ROWS, width), np.float32)
         pairs = Pairs.empty(len(queries) * _PANEL_ROWS)
-        return _Workspace(placed, slacks, cutoffs, placed_rows, panel, pairs)
+        return _Workspace(scaled, slacks, thresholds, scaled_rows, panel, pairs)

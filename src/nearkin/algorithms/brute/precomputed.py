@@ -18,7 +18,7 @@ _BLOCK_VALUES = 1 << 18
 
 
 @kernel
-def _offer_dense(distances: NDArray[np.float64], collector: Collector) -> None:
+def _collect_dense(distances: NDArray[np.float64], collector: Collector) -> None:
     for query in range(distances.shape[0]):
         for row in range(distances.shape[1]):
             if distances[query, row] <= collector.worst_distances[query]:
@@ -26,7 +26,7 @@ def _offer_dense(distances: NDArray[np.float64], collector: Collector) -> None:
 
 
 @kernel
-def _offer_sparse(
+def _collect_sparse(
     starts: NDArray[np.int64],
     rows: NDArray[np.int64],
     distances: NDArray[np.float64],
@@ -41,9 +41,9 @@ def _select(distances: Any, request: SearchRequest) -> Collector:
     collector = request.collector(distances.shape[0])
     if sparse.issparse(distances):
         starts, rows = distances.indptr.astype(np.int64), distances.indices.astype(np.int64)
-        _offer_sparse(starts, rows, distances.data.astype(np.float64), collector)
+        _collect_sparse(starts, rows, distances.data.astype(np.float64), collector)
     else:
-        _offer_dense(as_float64(distances), collector)
+        _collect_dense(as_float64(distances), collector)
     return collector
 
 
@@ -63,14 +63,14 @@ class Precomputed:
         )
         names = np.full(n_ids, -1)
         names[ids] = ids
-        found, request = (
+        result, request = (
             SearchResult.empty(n_queries, request.capacity),
             request._replace(id_map=read_only(names)),
         )
         width = max(request.capacity, queries.size // max(n_queries, 1))
         for block in blocks(n_queries, max(1, _BLOCK_VALUES // width)):
-            found.put(block, _select(queries[block], request.part(block)))
-        return found
+            result.put(block, _select(queries[block], request.part(block)))
+        return result
 
 
 class PythonScan:
@@ -83,15 +83,15 @@ class PythonScan:
 
     def find(self, queries: Any, request: SearchRequest) -> SearchResult:
         """Answer `request` for each query."""
-        found, rows = SearchResult.empty(queries.shape[0], request.capacity), self._rows
+        result, rows = SearchResult.empty(queries.shape[0], request.capacity), self._rows
         if len(request.id_map):
-            admitted = request.id_map >= 0
+            allowed = request.id_map >= 0
             rows, request = (
-                rows[admitted],
-                request._replace(id_map=read_only(request.id_map[admitted])),
+                rows[allowed],
+                request._replace(id_map=read_only(request.id_map[allowed])),
             )
         for block in blocks(queries.shape[0], max(1, _BLOCK_VALUES // rows.shape[0])):
-            found.put(
+            result.put(
                 block, _select(self._space.distances(queries[block], rows), request.part(block))
             )
-        return found
+        return result

@@ -26,14 +26,14 @@ def _measure_all(
     for first in range(
         0, rows.shape[0], _RUN_ROWS
     ):  # A run of rows stays in cache for all queries.
-        count, admitted = (
+        count, allowed = (
             0,
             collector.allowed_mask(first, minimum(_RUN_ROWS, rows.shape[0] - first)),
         )
-        while admitted:
-            pairs.rows[count] = first + lowest_bit(admitted)
+        while allowed:
+            pairs.rows[count] = first + lowest_bit(allowed)
             count += 1
-            admitted &= admitted - 1
+            allowed &= allowed - 1
         for query in range(queries.shape[0]):
             for pair in range(count):
                 pairs.queries[pair] = query
@@ -43,28 +43,28 @@ def _measure_all(
                     collector.add(query, pairs.distances[pair], pairs.rows[pair])
 
 
-class Direct:
+class UnfilteredScan:
     """Exact search that assumes nothing of the metric."""
 
     name = "brute"
 
-    def __init__(self, rows: Rows, settings: BuildParams) -> None:
-        self._rows, self._settings = rows, settings
+    def __init__(self, rows: Rows, params: BuildParams) -> None:
+        self._rows, self._params = rows, params
 
     def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
         """Answer `request` for each query."""
-        found = SearchResult.empty(len(queries), request.capacity)
-        (n_rows, n_columns), (metric, n_jobs, _) = self._rows.shape, self._settings
+        result = SearchResult.empty(len(queries), request.capacity)
+        (n_rows, n_columns), (metric, n_jobs, _) = self._rows.shape, self._params
 
         def measure(block: slice) -> None:
             targets = as_float64(queries[block])
             collector = request.part(block).collector(len(targets))
             _measure_all(metric, self._rows, targets, collector, Pairs.empty(_RUN_ROWS))
-            found.put(block, collector)
+            result.put(block, collector)
 
         cycles = int(n_rows * costs.measure_cycles(metric, n_columns))
         fitting = _BLOCK_BYTES // (8 * n_columns + 16 * request.capacity)
         largest = max(1, min(fitting, _MAX_BLOCK_CYCLES // cycles))
         smallest = max(1, _MIN_BLOCK_CYCLES // cycles)
         run_each(measure, balanced_blocks(len(queries), smallest, largest, n_jobs), n_jobs)
-        return found
+        return result

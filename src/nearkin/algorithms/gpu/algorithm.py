@@ -14,16 +14,16 @@ from nearkin.algorithms.base import Algorithm, BuildParams, SearchRequest, Searc
 from nearkin.algorithms.candidates import measure_candidates
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.algorithms.devices import is_interpreted
-from nearkin.algorithms.gpu.filter_kernel import launch
-from nearkin.algorithms.gpu.float16_codes import Halves, encode
+from nearkin.algorithms.gpu.filter_kernel import launch_filter
+from nearkin.algorithms.gpu.float16_codes import Float16Codes, encode_float16
 from nearkin.algorithms.gpu.shortlists import Shortlists
-from nearkin.algorithms.quantization.scaler import centred_frame
+from nearkin.algorithms.quantization.scaler import fit_scaler
 from nearkin.algorithms.rows import like_rows, pick_rows
 from nearkin.metrics.base import Rows
 
 _BLOCK_VALUES, _ENCODED_VALUES = 1 << 27, 1 << 21
-_BATCH_PLACES = 1 << 24  # Queries times the room in their lists.
-_MAX_K, _WIDEST = 4096, 1 << 16
+_BATCH_SLOTS = 1 << 24  # Queries times the room in their lists.
+_MAX_K, _MAX_COLUMNS = 4096, 1 << 16
 _RESIDENT_SHARE = 0.6
 
 
@@ -38,24 +38,24 @@ class GpuScan:
     name = "brute"
 
     def __init__(
-        self, rows: Rows, settings: BuildParams, device: str, build_on_cpu: Callable[[], Algorithm]
+        self, rows: Rows, params: BuildParams, device: str, build_on_cpu: Callable[[], Algorithm]
     ) -> None:
-        self._rows, self._settings, self._build_on_cpu = rows, settings, build_on_cpu
-        self._device, self._frame = (
+        self._rows, self._params, self._build_on_cpu = rows, params, build_on_cpu
+        self._device, self._scaler = (
             torch.device("cpu" if is_interpreted() else device),
-            centred_frame(rows, settings.metric),
+            fit_scaler(rows, params.metric),
         )
         # In random order, each doubling of the rows seen brings about k more candidates.
         self._order, self._blocks, room = (
-            settings.rng().permutation(len(rows)),
+            params.rng().permutation(len(rows)),
             [],
             _resident_bytes(self._device),
         )
         for block in blocks(len(rows), max(1, _BLOCK_VALUES // max(rows.shape[1], 64))):
             codes = self._encode(rows, self._order[block])
-            room -= codes.halves.nbytes
-            self._blocks.append(codes if room >= 0 else codes._replace(halves=codes.halves.cpu()))
-        self._facts = Halves(
+            room -= codes.codes16.nbytes
+            self._blocks.append(codes if room >= 0 else codes._replace(codes16=codes.codes16.cpu()))
+        self._row_stats = Float16Codes(
             None, *(torch.cat(parts) for parts in list(zip(*self._blocks, strict=True))[1:])
         )
 
@@ -63,20 +63,20 @@ class GpuScan:
     def _on_cpu(self) -> Algorithm:
         return self._build_on_cpu()
 
-    def _encode(self, rows: Any, positions: NDArray[np.intp]) -> Halves:
-        def encode_part(part: slice) -> Halves:
-            return encode(
-                like_rows(pick_rows(rows, positions[part]), self._rows), self._frame, self._device
+    def _encode(self, rows: Any, positions: NDArray[np.intp]) -> Float16Codes:
+        def encode_part(part: slice) -> Float16Codes:
+            return encode_float16(
+                like_rows(pick_rows(rows, positions[part]), self._rows), self._scaler, self._device
             )
 
         parts = map_each(
             encode_part,
             blocks(len(positions), max(1, _ENCODED_VALUES // rows.shape[1])),
-            self._settings.n_jobs,
+            self._params.n_jobs,
         )
-        return Halves(*map(torch.cat, zip(*parts, strict=True)))
+        return Float16Codes(*map(torch.cat, zip(*parts, strict=True)))
 
-    def _runs(self, first_size: int) -> Iterator[tuple[int, Halves]]:
+    def _runs(self, first_size: int) -> Iterator[tuple[int, Float16Codes]]:
         """Yield runs of codes on the device, each about as long as all those before."""
         seen = 0
         for block in self._blocks:
@@ -90,23 +90,23 @@ class GpuScan:
         self, queries: Any, request: SearchRequest, capacity: int
     ) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
         """Give the positions that each query must measure, and whose lists overflowed."""
-        codes, squares = self._encode(queries, np.arange(len(queries))), self._facts.squares
+        codes, squares = self._encode(queries, np.arange(len(queries))), self._row_stats.squares
         if len(request.id_map):
             squares = torch.where(
                 torch.from_numpy(request.id_map[self._order] < 0).to(self._device),
                 torch.nan,
                 squares,
             )
-        lists = Shortlists(codes, self._facts, request.capacity, capacity)
+        lists = Shortlists(codes, self._row_stats, request.capacity, capacity)
         with (
             contextlib.nullcontext()
             if self._device.type == "cpu"
             else torch.cuda.device(self._device)
         ):
             for first, run in self._runs(capacity // 2):
-                launch(
+                launch_filter(
                     codes,
-                    lists.aims(),
+                    lists.thresholds(),
                     run,
                     squares[first:],
                     first,
@@ -120,15 +120,15 @@ class GpuScan:
         ), lists.overflowed.cpu().numpy()
 
     def _find_batch(
-        self, queries: Any, request: SearchRequest, capacity: int, found: SearchResult
+        self, queries: Any, request: SearchRequest, capacity: int, result: SearchResult
     ) -> None:
         (candidates, overflowed), (metric, n_jobs, _) = (
             self.shortlist(queries, request, capacity),
-            self._settings,
+            self._params,
         )
 
         def measure(block: slice) -> None:
-            found.put(
+            result.put(
                 block,
                 measure_candidates(
                     metric, self._rows, queries[block], candidates[block], request.part(block)
@@ -137,16 +137,20 @@ class GpuScan:
 
         run_each(measure, balanced_blocks(len(queries), 32, 256, n_jobs), n_jobs)
         if len(crowded := np.flatnonzero(overflowed)):
-            found.fill(crowded, self._on_cpu.find(queries[crowded], request.part(crowded)))
+            result.fill(crowded, self._on_cpu.find(queries[crowded], request.part(crowded)))
 
     def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
         """Answer `request` for each query."""
-        if request.radii is not None or request.capacity > _MAX_K or queries.shape[1] > _WIDEST:
+        if (
+            request.radii is not None
+            or request.capacity > _MAX_K
+            or queries.shape[1] > _MAX_COLUMNS
+        ):
             return self._on_cpu.find(queries, request)
-        found, capacity = (
+        result, capacity = (
             SearchResult.empty(len(queries), request.capacity),
             6 * request.capacity + 256,
         )
-        for batch in blocks(len(queries), _BATCH_PLACES // max(capacity, queries.shape[1])):
-            self._find_batch(queries[batch], request.part(batch), capacity, found.part(batch))
-        return found
+        for batch in blocks(len(queries), _BATCH_SLOTS // max(capacity, queries.shape[1])):
+            self._find_batch(queries[batch], request.part(batch), capacity, result.part(batch))
+        return result

@@ -6,15 +6,15 @@ import triton
 import triton.language as tl
 
 TILE_QUERIES, TILE_ROWS, TILE_COLUMNS = 128, 128, 64
-LAUNCH = {"num_warps": 8, "num_stages": 3}
+LAUNCH_OPTIONS = {"num_warps": 8, "num_stages": 3}
 
 
 @triton.jit
-def sift(  # type: ignore[no-untyped-def]
+def filter_tiles(  # type: ignore[no-untyped-def]
     queries,
     query_steps,
     query_squares,
-    reaches,
+    norm_bounds,
     n_queries,
     rows,
     row_steps,
@@ -52,34 +52,34 @@ def sift(  # type: ignore[no-untyped-def]
     squares = (
         tl.load(query_squares + query)[:, None] + tl.load(row_squares + row)[None, :] - products
     )
-    radii = tl.load(reaches + query)[:, None] + tl.load(row_errors + row)[None, :]
+    radii = tl.load(norm_bounds + query)[:, None] + tl.load(row_errors + row)[None, :]
     passes = (squares <= radii * radii) & is_query[:, None] & is_row[None, :]
     if tl.max(passes.to(tl.int32)) > 0:
-        owners = tl.broadcast_to(query[:, None], (QUERIES, ROWS))
-        slots = tl.atomic_add(counts + owners, 1, mask=passes, sem="relaxed")
-        fits, places = passes & (slots < capacity), owners * capacity + slots
+        query_ids = tl.broadcast_to(query[:, None], (QUERIES, ROWS))
+        slots = tl.atomic_add(counts + query_ids, 1, mask=passes, sem="relaxed")
+        fits, offsets = passes & (slots < capacity), query_ids * capacity + slots
         tl.store(
-            kept_rows + places,
+            kept_rows + offsets,
             tl.broadcast_to(first_row + row[None, :], (QUERIES, ROWS)),
             mask=fits,
         )
-        tl.store(kept_squares + places, squares, mask=fits)
+        tl.store(kept_squares + offsets, squares, mask=fits)
 
 
-def launch(
+def launch_filter(
     queries: Any,
-    reaches: Any,
+    norm_bounds: Any,
     rows: Any,
     row_squares: Any,
     first_row: int,
     lists: tuple[Any, Any, Any],
 ) -> None:
     """Sift a run of rows for all the queries; a row whose square is NaN never passes."""
-    (n_queries, width), n_rows = queries.halves.shape, len(rows.halves)
+    (n_queries, width), n_rows = queries.codes16.shape, len(rows.codes16)
     grid = (triton.cdiv(n_queries, TILE_QUERIES) * triton.cdiv(n_rows, TILE_ROWS),)
-    sift[grid](
-        *(queries.halves, queries.steps, queries.squares, reaches, n_queries),
-        *(rows.halves, rows.steps, row_squares, rows.errors, n_rows, first_row),
+    filter_tiles[grid](
+        *(queries.codes16, queries.steps, queries.squares, norm_bounds, n_queries),
+        *(rows.codes16, rows.steps, row_squares, rows.errors, n_rows, first_row),
         *(*lists, lists[1].shape[1], width, TILE_QUERIES, TILE_ROWS, TILE_COLUMNS),
-        **LAUNCH,
+        **LAUNCH_OPTIONS,
     )

@@ -13,11 +13,11 @@ import torch
 
 from nearkin.algorithms.gpu.filter_kernel import TILE_COLUMNS
 from nearkin.algorithms.quantization.codes import GROW, MARGIN
-from nearkin.algorithms.quantization.scaler import CLAMP, Frame
+from nearkin.algorithms.quantization.scaler import CLAMP, Float32Scaler
 from nearkin.metrics.base import Rows
 from nearkin.simd.loads import round_up
 
-_MIN_ROW, _MIN_NORMAL_HALF, _MAX_EXPONENT = 2.0**-40, 2.0**-14, 10
+_MIN_ROW, _MIN_NORMAL_FLOAT16, _MAX_EXPONENT = 2.0**-40, 2.0**-14, 10
 
 
 def square_margin(width: int) -> float:
@@ -25,46 +25,46 @@ def square_margin(width: int) -> float:
     return width * 2.0**-21 + MARGIN
 
 
-class Halves(NamedTuple):
+class Float16Codes(NamedTuple):
     """A row's code is its halves times its step, which is a power of two."""
 
-    halves: Any
+    codes16: Any
     steps: Any
     squares: Any  # The code's squared length, less its share of the margin.
     errors: Any
     excesses: Any  # Infinite where a distance may be understated.
 
-    def part(self, rows: slice) -> "Halves":
+    def part(self, rows: slice) -> "Float16Codes":
         """View some rows."""
-        return Halves(*(tensor[rows] for tensor in self))
+        return Float16Codes(*(tensor[rows] for tensor in self))
 
-    def to(self, device: Any) -> "Halves":
+    def to(self, device: Any) -> "Float16Codes":
         """Move to a device, if not there already."""
-        return Halves(*(tensor.to(device) for tensor in self))
+        return Float16Codes(*(tensor.to(device) for tensor in self))
 
 
-def encode(rows: Rows, frame: Frame, device: Any) -> Halves:
+def encode_float16(rows: Rows, scaler: Float32Scaler, device: Any) -> Float16Codes:
     """Round rows to float16 on a device."""
-    placed, largest = frame.place(rows)
-    width = round_up(placed.shape[1], TILE_COLUMNS)
+    scaled, largest = scaler.transform(rows)
+    width = round_up(scaled.shape[1], TILE_COLUMNS)
     points = torch.nn.functional.pad(
-        torch.from_numpy(placed).to(device), (0, width - placed.shape[1])
+        torch.from_numpy(scaled).to(device), (0, width - scaled.shape[1])
     )
     powers = np.ldexp(1.0, np.frexp(np.maximum(largest, _MIN_ROW))[1] - _MAX_EXPONENT)
     steps = torch.from_numpy(powers).to(device)[:, None]
-    scaled = points / steps.float()
-    halves = torch.where(scaled.abs() < _MIN_NORMAL_HALF, 0, scaled).half()
-    codes = halves.double() * steps
+    in_steps = points / steps.float()
+    codes16 = torch.where(in_steps.abs() < _MIN_NORMAL_FLOAT16, 0, in_steps).half()
+    codes = codes16.double() * steps
     lengths, losses = (
         torch.linalg.vector_norm(codes, dim=1),
         torch.linalg.vector_norm(points - codes, dim=1),
     )
     # The margin on the length covers the rounding of the row, and of its distances.
-    errors = losses + MARGIN * (lengths + losses) + frame.length_noise(rows.shape[1]) + _MIN_ROW
+    errors = losses + MARGIN * (lengths + losses) + scaler.length_noise(rows.shape[1]) + _MIN_ROW
     excesses = torch.from_numpy(np.where(largest < CLAMP, 0, np.inf)).to(device)
     squares = lengths**2 * (1 - square_margin(width))
-    return Halves(
-        halves,
+    return Float16Codes(
+        codes16,
         steps[:, 0].float(),
         squares.float(),
         (errors * float(GROW)).float(),

@@ -12,37 +12,43 @@ from nearkin._utils.threads import balanced_blocks, run_each
 from nearkin.algorithms.base import BuildParams
 from nearkin.algorithms.graph.ivf import (
     MAX_SPAN,
-    Numbers,
-    Panels,
-    grouped,
-    scan_asked,
-    train_centres,
+    CodePanels,
+    Int64s,
+    group_by_list,
+    scan_probed_spans,
+    train_centroids,
 )
-from nearkin.algorithms.graph.pruning import Edges, Lists, both_ways, link_back, prune
-from nearkin.algorithms.quantization.approx_codes import Sketch, Sketches, all_picked
+from nearkin.algorithms.graph.pruning import (
+    AdjacencyLists,
+    Edges,
+    connect_unreachable,
+    robust_prune,
+    symmetrize,
+)
+from nearkin.algorithms.quantization.approx_codes import ApproxCodes, ApproxCodeSet, all_picked
 from nearkin.algorithms.recall.calibration import held_out_count
 from nearkin.simd.loads import aligned_zeros
 from nearkin.simd.ranking import NO_KEY, TAG_BITS, empty_keys
 
-_PROBED_CELLS = 24
+_BUILD_NPROBE = 24
 _BLOCK_NODES = 8192
-_SLACK = 1.2
+_ALPHA = 1.2
 _SPARE_SLOTS = 3
 
 
-class Layout(NamedTuple):
+class GraphArrays(NamedTuple):
     """Nodes are numbered cell by cell, the most central first; the held-out rows come last."""
 
-    positions: Numbers  # Of each node's row.
-    starts: Numbers  # Of each cell, and of the held-out rows.
+    positions: Int64s  # Of each node's row.
+    starts: Int64s  # Of each cell, and of the held-out rows.
     edges: Edges
 
 
 def _candidates(
-    routing: Sketch, starts: Numbers, probed: Numbers, count: int, n_jobs: int | None
+    routing_codes: ApproxCodes, starts: Int64s, probed: Int64s, count: int, n_jobs: int | None
 ) -> Edges:
     """Give each node its nearest in the cells that it probes, and its first cell's entry."""
-    panels, candidates = Panels.of(routing), np.empty((len(probed), count + 1), np.int32)
+    panels, candidates = CodePanels.of(routing_codes), np.empty((len(probed), count + 1), np.int32)
     n_spans = -(-np.diff(starts) // MAX_SPAN)
     first_spans = np.cumsum(n_spans) - n_spans
     cells = np.repeat(np.arange(len(n_spans)), n_spans)
@@ -55,11 +61,11 @@ def _candidates(
         spans = first_spans[own] + nodes[:, None] % n_spans[own]
         is_placed = nodes < starts[-1]
         spans[is_placed, 0] = np.searchsorted(span_starts, nodes[is_placed], "right") - 1
-        keys, probes = (
+        keys, query_codes = (
             empty_keys(len(nodes), count),
-            Sketch(routing.words[block], routing.facts[block]),
+            ApproxCodes(routing_codes.packed_codes[block], routing_codes.row_stats[block]),
         )
-        scan_asked(panels, sliding_window_view(span_starts, 2), spans, probes, keys)
+        scan_probed_spans(panels, sliding_window_view(span_starts, 2), spans, query_codes, keys)
         candidates[block, :-1] = np.where(keys == NO_KEY, nodes[:, None], keys & TAG_BITS)[
             :, :count
         ]
@@ -69,30 +75,38 @@ def _candidates(
     return candidates
 
 
-def build_graph(sketches: list[Sketches], width: int, degree: int, settings: BuildParams) -> Layout:
-    """Build on the one item of `sketches`, which is replaced by the same codes in node order."""
-    rng, n_jobs, n_rows = settings.rng(), settings.n_jobs, len(sketches[0].routing.words)
+def build_graph(
+    code_set: list[ApproxCodeSet], width: int, degree: int, params: BuildParams
+) -> GraphArrays:
+    """Build on the one item of `code_set`, which is replaced by the same codes in node order."""
+    rng, n_jobs, n_rows = params.rng(), params.n_jobs, len(code_set[0].routing_codes.packed_codes)
     held, others = np.split(rng.permutation(n_rows), [held_out_count(n_rows)])
     others.sort()
-    centres = train_centres(sketches[0].routing, width, others, rng, n_jobs)
-    probed = centres.nearest(sketches[0].routing, _PROBED_CELLS, n_jobs)
-    order, starts = grouped(probed[others, 0])
+    centroids = train_centroids(code_set[0].routing_codes, width, others, rng, n_jobs)
+    probed = centroids.nearest(code_set[0].routing_codes, _BUILD_NPROBE, n_jobs)
+    order, starts = group_by_list(probed[others, 0])
     positions = np.concatenate([others[order], held])
     # Cells that won no row have no number, so the nearest cell that did stands in for them.
-    is_used = np.bincount(probed[others, 0] & TAG_BITS, minlength=centres.count) > 0
+    is_used = np.bincount(probed[others, 0] & TAG_BITS, minlength=centroids.count) > 0
     probed = np.maximum(np.cumsum(is_used) - 1, 0).astype(np.int32)[probed[positions] & TAG_BITS]
-    sketches[0] = routing, rough, _ = all_picked(sketches[0], positions)
+    code_set[0] = routing_codes, search_codes, _ = all_picked(code_set[0], positions)
 
-    candidates = Lists.of(_candidates(routing, starts, probed, degree + degree // 4, n_jobs))
-    edges, n_placed, room = (
+    candidates = AdjacencyLists.of(
+        _candidates(routing_codes, starts, probed, degree + degree // 4, n_jobs)
+    )
+    edges, n_placed, max_degree = (
         aligned_zeros((n_rows, degree), np.int32),
         len(others),
         degree - _SPARE_SLOTS,
     )
-    prune(rough, candidates, edges, min(room, degree * 3 // 4), _SLACK, False, n_jobs)
-    prune(rough, both_ways(edges[:n_placed]), edges, room, _SLACK, True, n_jobs)
+    robust_prune(
+        search_codes, candidates, edges, min(max_degree, degree * 3 // 4), _ALPHA, False, n_jobs
+    )
+    robust_prune(
+        search_codes, symmetrize(edges[:n_placed]), edges, max_degree, _ALPHA, True, n_jobs
+    )
     scratch = np.zeros(n_rows, bool), np.empty(n_rows, np.int32)
-    link_back(edges, 0, n_placed, *scratch, starts[:-1])
+    connect_unreachable(edges, 0, n_placed, *scratch, starts[:-1])
     # The held-out rows only take spare slots, so the graph without them can still be searched.
-    link_back(edges, n_placed, n_rows, *scratch, starts[:0])
-    return Layout(positions, starts, edges)
+    connect_unreachable(edges, n_placed, n_rows, *scratch, starts[:0])
+    return GraphArrays(positions, starts, edges)

@@ -16,9 +16,9 @@ from nearkin.algorithms.quantization.approx_codes import (
     OFFSET,
     SQUARE,
     STEP,
-    Sketch,
-    dot_sketch,
+    ApproxCodes,
     picked,
+    quantize_points,
 )
 from nearkin.simd.across import first_bits, lowest_bit, row_bits
 from nearkin.simd.byte_ops import add_byte_products
@@ -26,41 +26,36 @@ from nearkin.simd.compiler import kernel
 from nearkin.simd.cpu import FLOAT32_LANES, TILE_REGISTERS
 from nearkin.simd.lanes import convert, filled, maximum, minimum
 from nearkin.simd.loads import aligned_zeros, load, load_column, round_up, store
-from nearkin.simd.ranking import (
-    NO_KEY,
-    TAG_BITS,
-    Keys,
-    empty_keys,
-    insert_key,
-    make_key,
-    score_of,
-)
+from nearkin.simd.ranking import NO_KEY, TAG_BITS, Keys, empty_keys, insert_key, make_key, score_of
 
-Numbers = NDArray[np.int64]
+Int64s = NDArray[np.int64]
 
 _PANEL_ROWS = FLOAT32_LANES * TILE_REGISTERS
-_TILE = 6
-_LIMIT = 3  # In a tile's facts, the score to beat takes the place of the noise.
+_TILE_QUERIES = 6
+_THRESHOLD = 3  # In a tile's facts, the score to beat takes the place of the noise.
 MAX_SPAN = 1024  # Where codes cannot tell rows apart, a cell may be huge.
-_CELL_ROWS = 256
-_TRAINING_ROWS_PER_CELL, _TRAINING_ROUNDS = 24, 3
+_LIST_ROWS = 256
+_TRAINING_ROWS_PER_LIST, _TRAINING_ROUNDS = 24, 3
 
 
-class Panels(NamedTuple):
+class CodePanels(NamedTuple):
     """Codes transposed for tiles."""
 
-    words: NDArray[np.int32]  # (panel, word, row)
-    facts: Floats32
+    packed_codes: NDArray[np.int32]  # (panel, word, row)
+    row_stats: Floats32
 
     @classmethod
-    def of(cls, sketch: Sketch) -> "Panels":
+    def of(cls, codes: ApproxCodes) -> "CodePanels":
         """Transpose a sketch."""
-        n_rows, whole = len(sketch.words), len(sketch.words) // _PANEL_ROWS * _PANEL_ROWS
+        n_rows, whole = (
+            len(codes.packed_codes),
+            len(codes.packed_codes) // _PANEL_ROWS * _PANEL_ROWS,
+        )
         last = picked(
-            sketch, np.minimum(np.arange(whole, round_up(n_rows, _PANEL_ROWS)), n_rows - 1)
+            codes, np.minimum(np.arange(whole, round_up(n_rows, _PANEL_ROWS)), n_rows - 1)
         )
         arrays = []
-        for table, rest in zip(sketch, last, strict=True):
+        for table, rest in zip(codes, last, strict=True):
             arrays.append(
                 aligned_zeros((-(-n_rows // _PANEL_ROWS), table.shape[1], _PANEL_ROWS), table.dtype)
             )
@@ -71,92 +66,112 @@ class Panels(NamedTuple):
 
 @kernel
 def _scan(
-    panels: Panels,
-    spans: Numbers,
-    probes: Sketch,
-    askers: Numbers,
+    panels: CodePanels,
+    spans: Int64s,
+    query_codes: ApproxCodes,
+    query_ids: Int64s,
     keys: Keys,
-    tile: Sketch,
+    tile: ApproxCodes,
     scores: Floats32,
 ) -> None:
     """For each span (first row, stop, first asker, stop), offer its rows to its askers' lists."""
-    depth, last = panels.words.shape[1], keys.shape[1] - 1
+    depth, last = panels.packed_codes.shape[1], keys.shape[1] - 1
     for span in range(spans.shape[0]):
         start, stop = spans[span, 0], spans[span, 1]
-        for first in range(spans[span, 2], spans[span, 3], _TILE):
-            for slot in range(_TILE):
-                asker = askers[minimum(first + slot, spans[span, 3] - 1)]
+        for first in range(spans[span, 2], spans[span, 3], _TILE_QUERIES):
+            for slot in range(_TILE_QUERIES):
+                query = query_ids[minimum(first + slot, spans[span, 3] - 1)]
                 for word in range(0, depth, FLOAT32_LANES):
                     store(
-                        tile.words,
+                        tile.packed_codes,
                         slot * depth + word,
-                        load(probes.words, asker * depth + word, FLOAT32_LANES),
+                        load(query_codes.packed_codes, query * depth + word, FLOAT32_LANES),
                     )
-                store(tile.facts, slot * 4, load(probes.facts, asker * 4, 4))
+                store(tile.row_stats, slot * 4, load(query_codes.row_stats, query * 4, 4))
                 is_spare = first + slot >= spans[span, 3]
-                tile.facts[slot, _LIMIT] = -np.inf if is_spare else score_of(keys[asker, last])
+                tile.row_stats[slot, _THRESHOLD] = (
+                    -np.inf if is_spare else score_of(keys[query, last])
+                )
             for panel in range(start // _PANEL_ROWS, -(-stop // _PANEL_ROWS)):
-                dots = filled(np.int32(0), _TILE, _PANEL_ROWS)
+                dots = filled(np.int32(0), _TILE_QUERIES, _PANEL_ROWS)
                 for word in range(depth):
-                    rows = load(panels.words, (panel * depth + word) * _PANEL_ROWS, _PANEL_ROWS)
+                    rows = load(
+                        panels.packed_codes, (panel * depth + word) * _PANEL_ROWS, _PANEL_ROWS
+                    )
                     dots = add_byte_products(
-                        dots, rows, load_column(tile.words, word, depth, _TILE)
+                        dots, rows, load_column(tile.packed_codes, word, depth, _TILE_QUERIES)
                     )
                 at, origin = panel * 4 * _PANEL_ROWS, panel * _PANEL_ROWS
-                gaps = convert(dots, np.float32) - load(
-                    panels.facts, at + BIAS * _PANEL_ROWS, _PANEL_ROWS
+                squares = convert(dots, np.float32) - load(
+                    panels.row_stats, at + BIAS * _PANEL_ROWS, _PANEL_ROWS
                 )
-                gaps = (gaps - load_column(tile.facts, BIAS, 4, _TILE)) * load(
-                    panels.facts, at + STEP * _PANEL_ROWS, _PANEL_ROWS
+                squares = (squares - load_column(tile.row_stats, BIAS, 4, _TILE_QUERIES)) * load(
+                    panels.row_stats, at + STEP * _PANEL_ROWS, _PANEL_ROWS
                 )
-                gaps = gaps * (load_column(tile.facts, STEP, 4, _TILE) * -2.0) + load(
-                    panels.facts, at + SQUARE * _PANEL_ROWS, _PANEL_ROWS
+                squares = squares * (
+                    load_column(tile.row_stats, STEP, 4, _TILE_QUERIES) * -2.0
+                ) + load(panels.row_stats, at + SQUARE * _PANEL_ROWS, _PANEL_ROWS)
+                squares = maximum(
+                    squares + load_column(tile.row_stats, SQUARE, 4, _TILE_QUERIES), 0.0
                 )
-                gaps = maximum(gaps + load_column(tile.facts, SQUARE, 4, _TILE), 0.0)
-                store(scores, 0, gaps, _PANEL_ROWS)
+                store(scores, 0, squares, _PANEL_ROWS)
                 inside = first_bits(stop - origin) & ~first_bits(maximum(start - origin, 0))
-                bits = row_bits(gaps < load_column(tile.facts, _LIMIT, 4, _TILE))
-                for slot in range(_TILE):
+                bits = row_bits(squares < load_column(tile.row_stats, _THRESHOLD, 4, _TILE_QUERIES))
+                for slot in range(_TILE_QUERIES):
                     passed = bits[slot] & inside
                     if passed:
-                        asker = askers[first + slot]
+                        query = query_ids[first + slot]
                         while passed:
                             lane = lowest_bit(passed)
                             passed &= passed - 1
-                            insert_key(keys, asker, make_key(scores[slot, lane], origin + lane))
-                        tile.facts[slot, _LIMIT] = score_of(keys[asker, last])
+                            insert_key(keys, query, make_key(scores[slot, lane], origin + lane))
+                        tile.row_stats[slot, _THRESHOLD] = score_of(keys[query, last])
 
 
-def scan_spans(panels: Panels, spans: Numbers, probes: Sketch, askers: Numbers, keys: Keys) -> None:
+def scan_spans(
+    panels: CodePanels, spans: Int64s, query_codes: ApproxCodes, query_ids: Int64s, keys: Keys
+) -> None:
     """Rank runs of rows for the probes that ask for each, into those probes' lists of keys."""
-    tile = Sketch(
-        aligned_zeros((_TILE, panels.words.shape[1]), np.int32), np.empty((_TILE, 4), np.float32)
+    tile = ApproxCodes(
+        aligned_zeros((_TILE_QUERIES, panels.packed_codes.shape[1]), np.int32),
+        np.empty((_TILE_QUERIES, 4), np.float32),
     )
     _scan(
-        panels, spans, probes, askers, keys, tile, aligned_zeros((_TILE, _PANEL_ROWS), np.float32)
+        panels,
+        spans,
+        query_codes,
+        query_ids,
+        keys,
+        tile,
+        aligned_zeros((_TILE_QUERIES, _PANEL_ROWS), np.float32),
     )
 
 
-def scan_asked(panels: Panels, spans: Numbers, asked: Numbers, probes: Sketch, keys: Keys) -> None:
-    """Rank, for each probe, the spans (first row, stop) that its row of `asked` numbers."""
-    for turn in asked[:, :1], asked[:, 1:]:  # The nearest span first sets a tight limit.
+def scan_probed_spans(
+    panels: CodePanels, spans: Int64s, probed_spans: Int64s, query_codes: ApproxCodes, keys: Keys
+) -> None:
+    """Rank, for each probe, the spans (first row, stop) that its row of `probed_spans` numbers."""
+    for turn in (
+        probed_spans[:, :1],
+        probed_spans[:, 1:],
+    ):  # The nearest span first sets a tight limit.
         order = np.argsort(turn.astype(np.min_scalar_type(len(spans))), axis=None, kind="stable")
         sizes = np.bincount(turn.ravel())
         (used,) = np.nonzero(sizes)
         ends = np.cumsum(sizes[used])
         table = np.column_stack([spans[used], ends - sizes[used], ends])
-        scan_spans(panels, table, probes, order // max(turn.shape[1], 1), keys)
+        scan_spans(panels, table, query_codes, order // max(turn.shape[1], 1), keys)
 
 
 def scan_all(
-    panels: Panels, n_rows: int, probes: Sketch, count: int, n_jobs: int | None = 1
+    panels: CodePanels, n_rows: int, query_codes: ApproxCodes, count: int, n_jobs: int | None = 1
 ) -> Keys:
     """Give the keys of each probe's nearest rows, up to `count`."""
-    keys = empty_keys(len(probes.words), count)
+    keys = empty_keys(len(query_codes.packed_codes), count)
 
     def scan(block: slice) -> None:
         spans = np.array([[0, n_rows, 0, block.stop - block.start]])
-        scan_spans(panels, spans, probes, np.arange(block.start, block.stop), keys)
+        scan_spans(panels, spans, query_codes, np.arange(block.start, block.stop), keys)
 
     run_each(scan, balanced_blocks(len(keys), 1024, 4096, n_jobs), n_jobs)
     # A row whose score overflows is never listed; the first stands in for it.
@@ -164,64 +179,73 @@ def scan_all(
 
 
 @kernel
-def _add_up(
-    code_bytes: NDArray[np.int8], facts: Floats32, order: Numbers, starts: Numbers, means: Floats32
+def _mean_by_list(
+    code_bytes: NDArray[np.int8],
+    row_stats: Floats32,
+    order: Int64s,
+    starts: Int64s,
+    means: Floats32,
 ) -> None:
-    for cell in range(means.shape[0]):
-        for slot in range(starts[cell], starts[cell + 1]):
+    for ivf_list in range(means.shape[0]):
+        for slot in range(starts[ivf_list], starts[ivf_list + 1]):
             row = order[slot]
-            step = facts[row, STEP] / np.float32(starts[cell + 1] - starts[cell])
+            step = row_stats[row, STEP] / np.float32(starts[ivf_list + 1] - starts[ivf_list])
             for column in range(means.shape[1]):
-                means[cell, column] += np.float32(code_bytes[row, column] - OFFSET) * step
+                means[ivf_list, column] += np.float32(code_bytes[row, column] - OFFSET) * step
 
 
-class Centres:
+class Centroids:
     """The mean of each cell."""
 
-    def __init__(self, sketch: Sketch, width: int, order: Numbers, starts: Numbers) -> None:
+    def __init__(self, codes: ApproxCodes, width: int, order: Int64s, starts: Int64s) -> None:
         means = aligned_zeros((len(starts) - 1, width), np.float32)
-        _add_up(sketch.words.view(np.int8), sketch.facts, order, starts, means)
-        self._means, self.count = dot_sketch(means), len(means)
-        self._panels = Panels.of(self._means)
+        _mean_by_list(codes.packed_codes.view(np.int8), codes.row_stats, order, starts, means)
+        self._means, self.count = quantize_points(means), len(means)
+        self._panels = CodePanels.of(self._means)
 
-    def chain(self) -> None:
+    def order_by_proximity(self) -> None:
         """Renumber the cells so that each tends to lie near the one before."""
-        nearest, order, waiting = (
+        nearest, order, pending = (
             self.nearest(self._means, 16) & TAG_BITS,
             [0],
             dict.fromkeys(range(1, self.count)),
         )
-        while waiting:
+        while pending:
             order.append(
-                next((cell for cell in nearest[order[-1]] if cell in waiting), next(iter(waiting)))
+                next(
+                    (ivf_list for ivf_list in nearest[order[-1]] if ivf_list in pending),
+                    next(iter(pending)),
+                )
             )
-            del waiting[order[-1]]
+            del pending[order[-1]]
         self._means = picked(self._means, np.array(order))
-        self._panels = Panels.of(self._means)
+        self._panels = CodePanels.of(self._means)
 
-    def nearest(self, probes: Sketch, count: int, n_jobs: int | None = 1) -> Keys:
+    def nearest(self, query_codes: ApproxCodes, count: int, n_jobs: int | None = 1) -> Keys:
         """Give the keys of each probe's nearest cells, up to `count`."""
-        return scan_all(self._panels, self.count, probes, count, n_jobs)
+        return scan_all(self._panels, self.count, query_codes, count, n_jobs)
 
 
-def grouped(homes: Keys) -> tuple[Numbers, Numbers]:
+def group_by_list(nearest_lists: Keys) -> tuple[Int64s, Int64s]:
     """Order rows by the tags of their keys and then by score; give where each group starts too."""
-    order = np.argsort((homes & TAG_BITS) << 32 | homes >> 32, kind="stable")
-    sizes = np.bincount(homes & TAG_BITS)
+    order = np.argsort((nearest_lists & TAG_BITS) << 32 | nearest_lists >> 32, kind="stable")
+    sizes = np.bincount(nearest_lists & TAG_BITS)
     return order, np.concatenate([[0], np.cumsum(sizes[sizes > 0])])
 
 
-def train_centres(
-    sketch: Sketch, width: int, rows: Numbers, rng: np.random.Generator, n_jobs: int | None
-) -> Centres:
+def train_centroids(
+    codes: ApproxCodes, width: int, rows: Int64s, rng: np.random.Generator, n_jobs: int | None
+) -> Centroids:
     """Run a few rounds of k-means on a sample of some rows."""
     n_rows = len(rows)
-    n_cells = -(-n_rows // max(_CELL_ROWS, int(0.35 * n_rows**0.5)))
+    n_lists = -(-n_rows // max(_LIST_ROWS, int(0.35 * n_rows**0.5)))
     sample = picked(
-        sketch, rng.choice(rows, min(n_rows, _TRAINING_ROWS_PER_CELL * n_cells), replace=False)
+        codes, rng.choice(rows, min(n_rows, _TRAINING_ROWS_PER_LIST * n_lists), replace=False)
     )
-    centres = Centres(sample, width, np.arange(n_cells), np.arange(n_cells + 1))
+    centroids = Centroids(sample, width, np.arange(n_lists), np.arange(n_lists + 1))
     for _ in range(_TRAINING_ROUNDS):
-        centres = Centres(sample, width, *grouped(centres.nearest(sample, 1, n_jobs)[:, 0]))
-    centres.chain()
-    return centres
+        centroids = Centroids(
+            sample, width, *group_by_list(centroids.nearest(sample, 1, n_jobs)[:, 0])
+        )
+    centroids.order_by_proximity()
+    return centroids

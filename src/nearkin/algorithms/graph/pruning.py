@@ -6,16 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.threads import blocks, run_each
-from nearkin.algorithms.graph.ivf import Numbers
-from nearkin.algorithms.quantization.approx_codes import Sketch
+from nearkin.algorithms.graph.ivf import Int64s
+from nearkin.algorithms.quantization.approx_codes import ApproxCodes
 from nearkin.simd.compiler import inlined, kernel
-from nearkin.simd.ranking import (
-    TAG_BITS,
-    Keys,
-    empty_keys,
-    make_key,
-    score_of,
-)
+from nearkin.simd.ranking import TAG_BITS, Keys, empty_keys, make_key, score_of
 
 Edges = NDArray[np.int32]  # A row for each node, padded with the node itself.
 
@@ -23,27 +17,27 @@ _BLOCK_NODES = 2048
 _MAX_CANDIDATES = 512
 
 
-class Lists(NamedTuple):
+class AdjacencyLists(NamedTuple):
     """A list of nodes for each node."""
 
-    starts: Numbers
+    starts: Int64s
     nodes: NDArray[np.int32]
 
     @classmethod
-    def of(cls, table: Edges) -> "Lists":
+    def of(cls, table: Edges) -> "AdjacencyLists":
         """View a table."""
         return cls(np.arange(len(table) + 1) * table.shape[1], table.reshape(-1))
 
 
 @kernel
-def _prune(
-    sketch: Sketch,
-    candidates: Lists,
+def _robust_prune(
+    codes: ApproxCodes,
+    candidates: AdjacencyLists,
     first: int,
     stop: int,
-    slack: np.float32,
-    room: int,
-    fills_room: bool,
+    alpha: np.float32,
+    max_degree: int,
+    keep_pruned: bool,
     keys: Keys,
     edges: Edges,
 ) -> None:
@@ -51,60 +45,60 @@ def _prune(
     for node in range(first, stop):
         count = 0
         for at in range(starts[node + 1], starts[node + 2] if node + 1 < stop else 0):
-            sketch.fetch(nodes[at])
+            codes.prefetch_row(nodes[at])
         for at in range(starts[node], starts[node + 1]):
-            key = make_key(sketch.estimate(nodes[at], sketch, node), nodes[at])
+            key = make_key(codes.estimate(nodes[at], codes, node), nodes[at])
             if nodes[at] != node and (count < keys.shape[1] or key < keys[0, count - 1]):
-                place = count - (count == keys.shape[1])
-                count = place + 1
-                while place and keys[0, place - 1] > key:
-                    keys[0, place] = keys[0, place - 1]
-                    place -= 1
-                keys[0, place] = key
+                position = count - (count == keys.shape[1])
+                count = position + 1
+                while position and keys[0, position - 1] > key:
+                    keys[0, position] = keys[0, position - 1]
+                    position -= 1
+                keys[0, position] = key
 
-        degree = n_spare = 0
-        for place in range(count):
-            key = keys[0, place]
-            if degree == room or (place and key == keys[0, place - 1]):
+        degree = n_pruned = 0
+        for position in range(count):
+            key = keys[0, position]
+            if degree == max_degree or (position and key == keys[0, position - 1]):
                 continue
             # A candidate that is much nearer to an earlier edge's end is reached through that.
-            other, is_covered = key & TAG_BITS, False
-            for edge in range(0 if fills_room and count <= room else degree):
-                if slack * sketch.estimate(edges[node, edge], sketch, other) <= score_of(key):
-                    is_covered = True
+            other, is_occluded = key & TAG_BITS, False
+            for edge in range(0 if keep_pruned and count <= max_degree else degree):
+                if alpha * codes.estimate(edges[node, edge], codes, other) <= score_of(key):
+                    is_occluded = True
                     break
-            if is_covered:
-                keys[1, n_spare] = other
-                n_spare += 1
+            if is_occluded:
+                keys[1, n_pruned] = other
+                n_pruned += 1
             else:
                 edges[node, degree] = other
                 degree += 1
-        for place in range(degree, edges.shape[1]):
-            is_filled = fills_room and place < room and place - degree < n_spare
-            edges[node, place] = keys[1, place - degree] if is_filled else node
+        for position in range(degree, edges.shape[1]):
+            is_filled = keep_pruned and position < max_degree and position - degree < n_pruned
+            edges[node, position] = keys[1, position - degree] if is_filled else node
 
 
-def prune(
-    sketch: Sketch,
-    candidates: Lists,
+def robust_prune(
+    codes: ApproxCodes,
+    candidates: AdjacencyLists,
     edges: Edges,
-    room: int,
-    slack: float,
-    fills_room: bool,
+    max_degree: int,
+    alpha: float,
+    keep_pruned: bool,
     n_jobs: int | None,
 ) -> None:
-    """Write up to `room` edges for each listed node; `slack` is a ratio of squared distances."""
+    """Write up to `max_degree` edges for each listed node; `alpha` is a ratio of squared distances."""
 
     def run(block: slice) -> None:
         keys = empty_keys(2, _MAX_CANDIDATES)
-        _prune(
-            sketch,
+        _robust_prune(
+            codes,
             candidates,
             block.start,
             block.stop,
-            np.float32(slack),
-            room,
-            fills_room,
+            np.float32(alpha),
+            max_degree,
+            keep_pruned,
             keys,
             edges,
         )
@@ -113,11 +107,11 @@ def prune(
 
 
 @kernel
-def _list_both_ways(edges: Edges, ends: Numbers, nodes: NDArray[np.int32]) -> None:
+def _list_undirected(edges: Edges, ends: Int64s, nodes: NDArray[np.int32]) -> None:
     """Count each node's partners; or, given where its list starts, write them there."""
     for node in range(edges.shape[0]):
-        for place in range(edges.shape[1]):
-            other = edges[node, place]
+        for position in range(edges.shape[1]):
+            other = edges[node, position]
             if other == node:
                 break
             is_mutual = False
@@ -131,33 +125,33 @@ def _list_both_ways(edges: Edges, ends: Numbers, nodes: NDArray[np.int32]) -> No
             ends[other] += not is_mutual
 
 
-def both_ways(edges: Edges) -> Lists:
+def symmetrize(edges: Edges) -> AdjacencyLists:
     """List, for each node, those that it points to or that point to it."""
     counts = np.zeros(len(edges), np.int64)
-    _list_both_ways(edges, counts, np.empty(0, np.int32))
+    _list_undirected(edges, counts, np.empty(0, np.int32))
     starts = np.concatenate([[0], np.cumsum(counts)])
     nodes = np.empty(starts[-1], np.int32)
-    _list_both_ways(edges, starts.copy(), nodes)
-    return Lists(starts, nodes)
+    _list_undirected(edges, starts.copy(), nodes)
+    return AdjacencyLists(starts, nodes)
 
 
 @inlined
-def _link(edges: Edges, source: int, target: int, room: int) -> bool:
-    for place in range(room):
-        if edges[source, place] == source:
-            edges[source, place] = target
+def _link(edges: Edges, source: int, target: int, max_degree: int) -> bool:
+    for position in range(max_degree):
+        if edges[source, position] == source:
+            edges[source, position] = target
             return True
     return False
 
 
 @kernel
-def link_back(
+def connect_unreachable(
     edges: Edges,
     first: int,
     stop: int,
     is_reached: NDArray[np.bool_],
     stack: NDArray[np.int32],
-    entries: Numbers,
+    entries: Int64s,
 ) -> None:
     """Give each node that no walk from the entries reaches an edge from some that it points to.
 
@@ -169,8 +163,8 @@ def link_back(
         if is_reached[node]:
             continue
         is_linked = is_entry
-        for place in range(0 if is_entry else edges.shape[1]):
-            other = edges[node, place]
+        for position in range(0 if is_entry else edges.shape[1]):
+            other = edges[node, position]
             if other != node and is_reached[other]:
                 is_linked |= _link(edges, other, node, edges.shape[1] - 1)
         if not is_linked:
@@ -179,7 +173,10 @@ def link_back(
         while height:
             height -= 1
             source = stack[height]
-            for place in range(edges.shape[1]):
-                if not is_reached[edges[source, place]]:
-                    stack[height], is_reached[edges[source, place]] = edges[source, place], True
+            for position in range(edges.shape[1]):
+                if not is_reached[edges[source, position]]:
+                    stack[height], is_reached[edges[source, position]] = (
+                        edges[source, position],
+                        True,
+                    )
                     height += 1

@@ -6,25 +6,25 @@ import numpy as np
 
 from nearkin._utils.threads import balanced_blocks, run_each
 from nearkin.algorithms.base import BuildParams, SearchRequest, SearchResult
-from nearkin.algorithms.inverted.postings import RUN_ROWS, build_lists
-from nearkin.algorithms.inverted.scan import ROWS_FOR_AN_ENTRY, Workspace, scan
+from nearkin.algorithms.inverted.postings import RUN_ROWS, build_postings
+from nearkin.algorithms.inverted.scan import MIN_ROWS_PER_POSTING, Workspace, scan
 from nearkin.algorithms.inverted.terms import Vocabulary
-from nearkin.algorithms.sparse_rows import Sparse, lines_for
+from nearkin.algorithms.sparse_rows import CSRRows, alignment_buffer
 from nearkin.simd.loads import aligned_zeros
 
 _MIN_BLOCK, _MAX_BLOCK, _BLOCK_RESULTS = 32, 512, 1 << 18
 
 
-class Inverted:
+class InvertedIndex:
     """Exact search on sparse rows under cosine, Euclidean, Manhattan or Jaccard distance."""
 
     name = "inverted"
 
-    def __init__(self, rows: Any, settings: BuildParams) -> None:
-        self._settings, self._rows = settings, Sparse.of(rows)
-        self._vocabulary = Vocabulary(self._rows, rows.shape[1], settings.metric)
-        self._lists = build_lists(self._rows, self._vocabulary, settings.n_jobs)
-        self._longest = int(np.diff(rows.indptr).max())
+    def __init__(self, rows: Any, params: BuildParams) -> None:
+        self._params, self._rows = params, CSRRows.of(rows)
+        self._vocabulary = Vocabulary(self._rows, rows.shape[1], params.metric)
+        self._postings = build_postings(self._rows, self._vocabulary, params.n_jobs)
+        self._max_row_length = int(np.diff(rows.indptr).max())
 
     def find(self, queries: Any, request: SearchRequest) -> SearchResult:
         """Answer `request` for each query."""
@@ -37,36 +37,52 @@ class Inverted:
         if not is_repeat.any():
             return self._find_each(queries, request)
         (distinct,) = np.nonzero(~is_repeat)
-        found = self._find_each(queries[distinct], request.part(distinct))
-        return found.part(np.where(is_repeat, first, np.cumsum(~is_repeat) - 1))
+        result = self._find_each(queries[distinct], request.part(distinct))
+        return result.part(np.where(is_repeat, first, np.cumsum(~is_repeat) - 1))
 
     def _find_each(self, queries: Any, request: SearchRequest) -> SearchResult:
-        n_queries, (metric, n_jobs, _) = queries.shape[0], self._settings
-        found, by_position = SearchResult.empty(n_queries, request.capacity), request.by_position()
+        n_queries, (metric, n_jobs, _) = queries.shape[0], self._params
+        result, by_position = SearchResult.empty(n_queries, request.capacity), request.by_position()
 
         def search(block: slice) -> None:
             count = block.stop - block.start
-            targets = Sparse.of(queries if count == n_queries else queries[block])
-            likeliest, collector = (
-                one.part(block).collector(count) for one in (by_position, request)
+            targets = CSRRows.of(queries if count == n_queries else queries[block])
+            seeds, collector = (one.part(block).collector(count) for one in (by_position, request))
+            term_weights, workspace = (
+                self._vocabulary.term_weights(targets),
+                self._workspace(targets),
             )
-            weighed, space = self._vocabulary.weigh(targets), self._workspace(targets)
-            scan(metric, self._lists, self._rows, targets, weighed, likeliest, collector, space)
-            found.put(block, collector)
+            scan(
+                metric,
+                self._postings,
+                self._rows,
+                targets,
+                term_weights,
+                seeds,
+                collector,
+                workspace,
+            )
+            result.put(block, collector)
 
         largest = max(1, min(_MAX_BLOCK, _BLOCK_RESULTS // request.capacity))
         run_each(search, balanced_blocks(n_queries, _MIN_BLOCK, largest, n_jobs), n_jobs)
-        return found
+        return result
 
-    def _workspace(self, queries: Sparse) -> Workspace:
-        n_padded, longest = len(self._lists.sizes), int(np.diff(queries.starts).max())
+    def _workspace(self, queries: CSRRows) -> Workspace:
+        n_padded, longest = len(self._postings.sizes), int(np.diff(queries.starts).max())
         overlaps = aligned_zeros((n_padded,), np.float32)
-        strangers = np.empty(n_padded // RUN_ROWS, np.int64)
-        n_met = n_padded // ROWS_FOR_AN_ENTRY + RUN_ROWS
-        met = (
-            np.empty(n_met, np.uint32),
-            np.empty(n_met, np.float32),
+        no_overlap_rows = np.empty(n_padded // RUN_ROWS, np.int64)
+        n_touched = n_padded // MIN_ROWS_PER_POSTING + RUN_ROWS
+        touched = (
+            np.empty(n_touched, np.uint32),
+            np.empty(n_touched, np.float32),
             np.empty((longest, 2), np.uint64),
         )
         common = np.empty(longest, np.int64), np.empty(longest, np.float32)
-        return Workspace(overlaps, strangers, *met, *common, lines_for(self._longest, queries))
+        return Workspace(
+            overlaps,
+            no_overlap_rows,
+            *touched,
+            *common,
+            alignment_buffer(self._max_row_length, queries),
+        )

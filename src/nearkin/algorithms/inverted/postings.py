@@ -11,31 +11,31 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats32
 from nearkin._utils.threads import blocks, run_each, thread_count
-from nearkin.algorithms.inverted.terms import JACCARD, Vocabulary, Weighed
-from nearkin.algorithms.sparse_rows import Sparse
+from nearkin.algorithms.inverted.terms import JACCARD, TermWeights, Vocabulary
+from nearkin.algorithms.sparse_rows import CSRRows
 from nearkin.simd.compiler import kernel
 from nearkin.simd.loads import aligned_zeros, prefetch, round_up
 
 RUN_ROWS = 64
 _COMMON_SHARE, _MIN_COMMON_ROWS = 48, 256  # A term in one row of 48 is common.
 _HEAVY_ROWS = 96
-_TOP_CODE = 127
-_FETCHED_AHEAD = 16
+_MAX_CODE = 127
+_PREFETCH_DISTANCE = 16
 _MIN_PART = 1 << 18
 
 
-class Common(NamedTuple):
+class CommonTerms(NamedTuple):
     """The common terms, each in a slot."""
 
-    fewest_rows: int  # That make a term common.
+    min_rows: int  # That make a term common.
     slots: NDArray[np.int32]  # By term.
     n_heavy: NDArray[np.int64]  # How many rows lead the term's list; their codes are 0.
     codes: NDArray[np.int8]  # (slot, row)
     steps: Floats32
-    tops: Floats32  # The largest weight that the codes stand for.
+    max_weights: Floats32  # The largest weight that the codes stand for.
 
 
-class Lists(NamedTuple):
+class PostingLists(NamedTuple):
     """The rows by term."""
 
     kind: int
@@ -44,7 +44,7 @@ class Lists(NamedTuple):
     # Views of one array in which each row lies beside its weight, at 2 * entry and the next place.
     rows: NDArray[np.uint32]
     weights: Floats32
-    common: Common
+    common: CommonTerms
     sizes: Floats32  # Of each row, padded to whole runs.
     smallest_size: float
 
@@ -56,9 +56,9 @@ def _count_terms(terms: NDArray[np.uint32], counts: NDArray[np.int64]) -> None:
 
 
 @kernel
-def _deal(
+def _fill_postings(
     starts: NDArray[np.int64],
-    weighed: Weighed,
+    term_weights: TermWeights,
     first: int,
     stop: int,
     ends: NDArray[np.int64],
@@ -66,33 +66,35 @@ def _deal(
     weights: Floats32,
 ) -> None:
     """Append some rows to their terms' lists, fetching the places that will be written to."""
-    terms = weighed.terms
+    terms = term_weights.terms
     for row in range(first, stop):
         for at in range(np.uint64(starts[row]), np.uint64(starts[row + 1])):
-            if at + np.uint64(2 * _FETCHED_AHEAD) < terms.shape[0]:
-                prefetch(ends, 8 * np.int64(terms[at + np.uint64(2 * _FETCHED_AHEAD)]))
-                prefetch(rows, 8 * ends[terms[at + np.uint64(_FETCHED_AHEAD)]])
-            place = np.uint64(2 * ends[terms[at]])
-            rows[place], weights[place + np.uint64(1)] = row, weighed.weights[at]
+            if at + np.uint64(2 * _PREFETCH_DISTANCE) < terms.shape[0]:
+                prefetch(ends, 8 * np.int64(terms[at + np.uint64(2 * _PREFETCH_DISTANCE)]))
+                prefetch(rows, 8 * ends[terms[at + np.uint64(_PREFETCH_DISTANCE)]])
+            position = np.uint64(2 * ends[terms[at]])
+            rows[position], weights[position + np.uint64(1)] = row, term_weights.weights[at]
             ends[terms[at]] += 1
 
 
-def _by_term(
-    rows: Sparse, weighed: Weighed, n_terms: int, n_jobs: int | None
+def _sort_by_term(
+    rows: CSRRows, term_weights: TermWeights, n_terms: int, n_jobs: int | None
 ) -> tuple[NDArray[np.int64], NDArray[np.uint32]]:
     """Give where each term's entries start, and the entries, by a counting sort in parts."""
-    n_rows, n_entries = len(weighed.sizes), len(weighed.terms)
-    n_parts = min(thread_count(n_jobs), 1 + n_entries // max(2 * n_terms, _MIN_PART))
+    n_rows, n_postings = len(term_weights.sizes), len(term_weights.terms)
+    n_parts = min(thread_count(n_jobs), 1 + n_postings // max(2 * n_terms, _MIN_PART))
     parts = blocks(n_rows, -(-n_rows // n_parts))
-    ends, entries = np.zeros((len(parts), n_terms), np.int64), np.empty(2 * n_entries, np.uint32)
+    ends, entries = np.zeros((len(parts), n_terms), np.int64), np.empty(2 * n_postings, np.uint32)
 
     def count(part: int) -> None:
         own = slice(rows.starts[parts[part].start], rows.starts[parts[part].stop])
-        _count_terms(weighed.terms[own], ends[part])
+        _count_terms(term_weights.terms[own], ends[part])
 
-    def deal(part: int) -> None:
+    def fill(part: int) -> None:
         first, stop = parts[part].start, parts[part].stop
-        _deal(rows.starts, weighed, first, stop, ends[part], entries, entries.view(np.float32))
+        _fill_postings(
+            rows.starts, term_weights, first, stop, ends[part], entries, entries.view(np.float32)
+        )
 
     run_each(count, range(len(parts)), n_jobs)
     starts = np.zeros(n_terms + 1, np.int64)
@@ -100,18 +102,18 @@ def _by_term(
     cursors = starts[:-1]
     for own in ends:
         own[:], cursors = cursors, cursors + own
-    run_each(deal, range(len(parts)), n_jobs)
+    run_each(fill, range(len(parts)), n_jobs)
     return starts, entries
 
 
 def _common_terms(
     starts: NDArray[np.int64], entries: NDArray[np.uint32], n_rows: int, kind: int
-) -> Common:
+) -> CommonTerms:
     """Encode the common terms, and move each one's heaviest rows to the front of its list."""
-    fewest = max(n_rows // _COMMON_SHARE, _MIN_COMMON_ROWS)
-    (terms,) = np.nonzero(np.diff(starts) >= fewest)
-    common = Common(
-        fewest,
+    min_rows = max(n_rows // _COMMON_SHARE, _MIN_COMMON_ROWS)
+    (terms,) = np.nonzero(np.diff(starts) >= min_rows)
+    common = CommonTerms(
+        min_rows,
         np.zeros(len(starts) - 1, np.int32),
         np.empty(len(terms), np.int64),
         aligned_zeros((len(terms), round_up(n_rows, RUN_ROWS)), np.int8),
@@ -120,23 +122,25 @@ def _common_terms(
     for slot, term in enumerate(terms):
         own = entries[2 * starts[term] : 2 * starts[term + 1]].reshape(-1, 2)
         weights = own[:, 1].view(np.float32)
-        edge = np.partition(weights, -_HEAVY_ROWS)[-_HEAVY_ROWS]
+        max_light_weight = np.partition(weights, -_HEAVY_ROWS)[-_HEAVY_ROWS]
         if kind != JACCARD:
-            common.steps[slot] = edge / (_TOP_CODE - 0.5)
-            common.tops[slot] = common.steps[slot] * (_TOP_CODE + 0.5)
-        heavy = own[weights > edge]
-        common.codes[slot, own[:, 0]] = np.ceil(np.minimum(weights, edge) / common.steps[slot])
+            common.steps[slot] = max_light_weight / (_MAX_CODE - 0.5)
+            common.max_weights[slot] = common.steps[slot] * (_MAX_CODE + 0.5)
+        heavy = own[weights > max_light_weight]
+        common.codes[slot, own[:, 0]] = np.ceil(
+            np.minimum(weights, max_light_weight) / common.steps[slot]
+        )
         common.codes[slot, heavy[:, 0]] = 0
         common.slots[term], common.n_heavy[slot], own[: len(heavy)] = slot, len(heavy), heavy
     return common
 
 
-def build_lists(rows: Sparse, vocabulary: Vocabulary, n_jobs: int | None) -> Lists:
+def build_postings(rows: CSRRows, vocabulary: Vocabulary, n_jobs: int | None) -> PostingLists:
     """Turn rows of terms into terms of rows."""
-    weighed, kind = vocabulary.weigh(rows, n_jobs), vocabulary.kind
-    starts, entries = _by_term(rows, weighed, vocabulary.n_terms, n_jobs)
-    common = _common_terms(starts, entries, len(weighed.sizes), kind)
+    term_weights, kind = vocabulary.term_weights(rows, n_jobs), vocabulary.kind
+    starts, entries = _sort_by_term(rows, term_weights, vocabulary.n_terms, n_jobs)
+    common = _common_terms(starts, entries, len(term_weights.sizes), kind)
     sizes = aligned_zeros((common.codes.shape[1],), np.float32)
-    sizes[: len(weighed.sizes)] = weighed.sizes
-    weights, smallest = entries.view(np.float32), float(weighed.sizes.min())
-    return Lists(kind, vocabulary.scale, starts, entries, weights, common, sizes, smallest)
+    sizes[: len(term_weights.sizes)] = term_weights.sizes
+    weights, smallest = entries.view(np.float32), float(term_weights.sizes.min())
+    return PostingLists(kind, vocabulary.scale, starts, entries, weights, common, sizes, smallest)

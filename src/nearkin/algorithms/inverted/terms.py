@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.threads import blocks, run_each
-from nearkin.algorithms.sparse_rows import Sparse
+from nearkin.algorithms.sparse_rows import CSRRows
 from nearkin.metrics.base import Metric
 from nearkin.metrics.binary import Jaccard
 from nearkin.simd.compiler import kernel
@@ -21,7 +21,7 @@ _BLOCK_ROWS = 1 << 14
 MIN_WEIGHT, _MAX_WEIGHT = 2.0**-50, 2.0**40
 
 
-class Weighed(NamedTuple):
+class TermWeights(NamedTuple):
     """Sparse rows as terms."""
 
     terms: NDArray[np.uint32]  # For each stored value; `NO_TERM` where no indexed row has the term.
@@ -30,23 +30,28 @@ class Weighed(NamedTuple):
 
 
 @kernel
-def _weigh(
-    kind: int, scale: float, matrix: Sparse, first: int, stop: int, weighed: Weighed
+def _compute_weights(
+    kind: int, scale: float, matrix: CSRRows, first: int, stop: int, term_weights: TermWeights
 ) -> None:
-    (starts, _, values), (_, weights, sizes) = matrix, weighed
+    (starts, _, values), (_, weights, sizes) = matrix, term_weights
     for row in range(first, stop):
-        start, end, rescue, factor = np.uint64(starts[row]), np.uint64(starts[row + 1]), 1.0, scale
+        start, end, prescale, factor = (
+            np.uint64(starts[row]),
+            np.uint64(starts[row + 1]),
+            1.0,
+            scale,
+        )
         if kind == COSINE:
             largest = square = 0.0
             for at in range(start, end):
                 largest = maximum(largest, absolute(values[at]))
-            rescue = 2.0**600 if largest < 2.0**-400 else 2.0**-600 if largest > 2.0**400 else 1.0
+            prescale = 2.0**600 if largest < 2.0**-400 else 2.0**-600 if largest > 2.0**400 else 1.0
             for at in range(start, end):
-                square += (values[at] * rescue) * (values[at] * rescue)
+                square += (values[at] * prescale) * (values[at] * prescale)
             factor = 1.0 / math.sqrt(square)
         size = 0.0
         for at in range(start, end):
-            weight = minimum(absolute(values[at]) * rescue * factor, _MAX_WEIGHT)
+            weight = minimum(absolute(values[at]) * prescale * factor, _MAX_WEIGHT)
             weight = 1.0 if kind == JACCARD else weight
             size += weight * weight if kind == EUCLIDEAN else weight
             weights[at] = maximum(weight, MIN_WEIGHT)
@@ -56,7 +61,7 @@ def _weigh(
 class Vocabulary:
     """Turns rows into the terms of one set of indexed rows."""
 
-    def __init__(self, rows: Sparse, n_columns: int, metric: Metric) -> None:
+    def __init__(self, rows: CSRRows, n_columns: int, metric: Metric) -> None:
         norm = MANHATTAN if metric.p == 1 else EUCLIDEAN
         self.kind = (
             COSINE if metric.on_unit_rows else JACCARD if isinstance(metric, Jaccard) else norm
@@ -71,7 +76,7 @@ class Vocabulary:
         self._is_signed = self.kind != JACCARD and bool(rows.values.min(initial=0) < 0)
         self.n_terms = max(1, self._n_columns * (1 + self._is_signed))
 
-    def _terms(self, matrix: Sparse) -> NDArray[np.uint32]:
+    def _terms(self, matrix: CSRRows) -> NDArray[np.uint32]:
         terms = matrix.columns.view(np.uint32)
         if self._used is not None:
             terms = np.searchsorted(self._used, matrix.columns).astype(np.uint32)
@@ -81,13 +86,13 @@ class Vocabulary:
         opposites = terms + np.uint32(self._n_columns) if self._is_signed else np.uint32(NO_TERM)
         return np.where((matrix.values < 0) & (terms != NO_TERM), opposites, terms)
 
-    def weigh(self, matrix: Sparse, n_jobs: int | None = 1) -> Weighed:
+    def term_weights(self, matrix: CSRRows, n_jobs: int | None = 1) -> TermWeights:
         """Give rows as terms."""
         n_rows, weights = len(matrix.starts) - 1, np.empty(len(matrix.values), np.float32)
-        weighed = Weighed(self._terms(matrix), weights, np.empty(n_rows, np.float32))
+        term_weights = TermWeights(self._terms(matrix), weights, np.empty(n_rows, np.float32))
 
         def fill(block: slice) -> None:
-            _weigh(self.kind, self.scale, matrix, block.start, block.stop, weighed)
+            _compute_weights(self.kind, self.scale, matrix, block.start, block.stop, term_weights)
 
         run_each(fill, blocks(n_rows, _BLOCK_ROWS), n_jobs)
-        return weighed
+        return term_weights

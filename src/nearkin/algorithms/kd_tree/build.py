@@ -19,18 +19,18 @@ from nearkin.simd.loads import aligned_zeros, load
 from nearkin.simd.partition import select
 
 LEAF_ROWS = 32
-FAN_BITS = 4
-FAN = 1 << FAN_BITS
+FANOUT_BITS = 4
+FANOUT = 1 << FANOUT_BITS
 
 _SPREAD_SAMPLE = 32
 _MIN_TASK_LEAVES = 128
 
 
-class Tree(NamedTuple):
+class KDTreeArrays(NamedTuple):
     """A binary k-d tree in flat arrays, searched four levels at a time.
 
     A run of leaves splits after the largest power of two below its length, so any aligned run of
-    ``FAN ** level`` leaves is a subtree: a *node* of that level, whose children's boxes lie side
+    ``FANOUT ** level`` leaves is a subtree: a *node* of that level, whose children's boxes lie side
     by side for one vector test. Every leaf but the last is full.
     """
 
@@ -67,7 +67,7 @@ def _widest_column(
 @kernel
 def _split_runs(
     points: Rows,
-    tree: Tree,
+    tree: KDTreeArrays,
     keys: NDArray[np.float64],
     sums: NDArray[np.float64],
     first: int,
@@ -96,7 +96,7 @@ def _split_runs(
 
 
 @kernel
-def _fill_leaves(points: Rows, tree: Tree, first: int, stop: int) -> None:
+def _fill_leaves(points: Rows, tree: KDTreeArrays, first: int, stop: int) -> None:
     """Copy rows into their leaves, and box each; the last leaf's spare slots repeat a row."""
     order, leaves, boxes = tree.order, tree.leaves, tree.boxes
     n_columns = points.shape[1]
@@ -107,55 +107,55 @@ def _fill_leaves(points: Rows, tree: Tree, first: int, stop: int) -> None:
                 leaves[leaf, column, slot] = points[row, column]
         for column in range(n_columns):
             values = load(leaves, (leaf * n_columns + column) * LEAF_ROWS, LEAF_ROWS)
-            boxes[leaf // FAN, column, 0, leaf % FAN] = lane_min(values)
-            boxes[leaf // FAN, column, 1, leaf % FAN] = lane_max(values)
+            boxes[leaf // FANOUT, column, 0, leaf % FANOUT] = lane_min(values)
+            boxes[leaf // FANOUT, column, 1, leaf % FANOUT] = lane_max(values)
 
 
 @kernel
 def _scale_to_unit(rows: Rows, points: NDArray[np.float64]) -> None:
     for row in range(rows.shape[0]):
-        rescue, factor = unit_factors(rows, row)
+        prescale, factor = unit_factors(rows, row)
         for column in range(rows.shape[1]):
-            points[row, column] = rows[row, column] * rescue * factor
+            points[row, column] = rows[row, column] * prescale * factor
 
 
-def as_points(rows: Rows, settings: BuildParams) -> NDArray[Any]:
+def as_points(rows: Rows, params: BuildParams) -> NDArray[Any]:
     """Give the coordinates that the tree is built on."""
-    if not settings.metric.on_unit_rows:
+    if not params.metric.on_unit_rows:
         return rows
     points = np.empty(rows.shape)
     _scale_to_unit(rows, points)
     return read_only(points)
 
 
-def _empty_tree(n_rows: int, n_columns: int) -> Tree:
+def _empty_tree(n_rows: int, n_columns: int) -> KDTreeArrays:
     n_leaves = -(-n_rows // LEAF_ROWS)
-    level_sizes = [-(-n_leaves // FAN)]
+    level_sizes = [-(-n_leaves // FANOUT)]
     while level_sizes[-1] > 1:
-        level_sizes.append(-(-level_sizes[-1] // FAN))
-    boxes = aligned_zeros((sum(level_sizes), n_columns, 2, FAN), np.float64)
+        level_sizes.append(-(-level_sizes[-1] // FANOUT))
+    boxes = aligned_zeros((sum(level_sizes), n_columns, 2, FANOUT), np.float64)
     boxes[:, :, 0], boxes[:, :, 1] = np.inf, -np.inf
     leaves = aligned_zeros((n_leaves, n_columns, LEAF_ROWS), np.float64)
     n_splits = 1 << (n_leaves - 1).bit_length()  # No query lies beyond the spare ones.
     splits = np.zeros(n_splits, np.uint32), np.full(n_splits, np.inf)
-    return Tree(np.arange(n_rows), leaves, *splits, boxes, np.cumsum([0, *level_sizes]))
+    return KDTreeArrays(np.arange(n_rows), leaves, *splits, boxes, np.cumsum([0, *level_sizes]))
 
 
-def _box_upper_levels(tree: Tree) -> None:
+def _box_upper_levels(tree: KDTreeArrays) -> None:
     starts = tree.level_starts
     for below, above in pairwise(starts[:-1]):
-        parents, children = np.divmod(np.arange(above - below), FAN)
+        parents, children = np.divmod(np.arange(above - below), FANOUT)
         tree.boxes[above + parents, :, 0, children] = tree.boxes[below:above, :, 0].min(axis=2)
         tree.boxes[above + parents, :, 1, children] = tree.boxes[below:above, :, 1].max(axis=2)
 
 
-def build_tree(rows: Rows, settings: BuildParams) -> Tree:
+def build_tree(rows: Rows, params: BuildParams) -> KDTreeArrays:
     """Build the tree, which is the same whatever the number of threads."""
-    points = as_points(rows, settings)
+    points = as_points(rows, params)
     tree = _empty_tree(*rows.shape)
     n_leaves = len(tree.leaves)
     keys = np.empty(len(rows))
-    task_leaves = max(_MIN_TASK_LEAVES, n_leaves // (4 * thread_count(settings.n_jobs)))
+    task_leaves = max(_MIN_TASK_LEAVES, n_leaves // (4 * thread_count(params.n_jobs)))
     span = 1 << (n_leaves - 1).bit_length()
 
     def split(first: int, last_span: int) -> None:
@@ -167,8 +167,8 @@ def build_tree(rows: Rows, settings: BuildParams) -> Tree:
         _fill_leaves(points, tree, first, min(first + span, n_leaves))
 
     while span > task_leaves:
-        run_each(partial(split, last_span=span), range(0, n_leaves, span), settings.n_jobs)
+        run_each(partial(split, last_span=span), range(0, n_leaves, span), params.n_jobs)
         span //= 2
-    run_each(finish, range(0, n_leaves, span), settings.n_jobs)
+    run_each(finish, range(0, n_leaves, span), params.n_jobs)
     _box_upper_levels(tree)
     return tree

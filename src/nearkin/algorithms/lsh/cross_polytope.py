@@ -10,8 +10,8 @@ import numpy as np
 
 from nearkin._utils.arrays import Floats32
 from nearkin._utils.blas import single_threaded_blas
-from nearkin.algorithms.lsh.families import Words
-from nearkin.algorithms.quantization.scaler import Frame
+from nearkin.algorithms.lsh.families import Int32s
+from nearkin.algorithms.quantization.scaler import Float32Scaler
 from nearkin.algorithms.rows import as_float64
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import filled, maximum, minimum, reinterpret
@@ -59,8 +59,8 @@ def _nearest_vertices(
     n_used: int,
     n_bits: int,
     values: Floats32,
-    best: Words,
-    buckets: Words,
+    best: Int32s,
+    buckets: Int32s,
 ) -> None:
     n_groups, n_axes, _ = signs.shape
     (n_rows, n_tables, n_probes), run = buckets.shape, n_used // _RUNS
@@ -101,26 +101,26 @@ class CrossPolytope:
     """A key is a vertex and, where there are too few of those, some hyperplanes' sides."""
 
     def __init__(
-        self, frame: Frame, n_columns: int, n_tables: int, n_buckets: int, seed: int
+        self, scaler: Float32Scaler, n_columns: int, n_tables: int, n_buckets: int, seed: int
     ) -> None:
-        self._frame, self.n_tables, random = frame, n_tables, np.random.RandomState(seed % 2**32)
+        self._scaler, self.n_tables, random = scaler, n_tables, np.random.RandomState(seed % 2**32)
         self.n_buckets = 1 << max(n_buckets, 2 * _RUNS).bit_length() - 1
         n_axes = min(
             max(1 << (n_columns - 1).bit_length(), self.n_buckets // 2, _MIN_AXES), _MAX_AXES
         )
         self._n_used = self.n_buckets // 2 if self.n_buckets <= 2 * n_axes else n_axes // 2
-        self.n_values = n_axes * 2
+        self.values_per_row = n_axes * 2
         with single_threaded_blas():
             rotation = np.linalg.qr(random.standard_normal(sorted((n_columns, n_axes))[::-1]))[0]
         self._rotation = Multiplier(
-            rotation.T if n_columns <= n_axes else rotation, len(frame.center), n_axes
+            rotation.T if n_columns <= n_axes else rotation, len(scaler.center), n_axes
         )
         self._signs = aligned_zeros((-(-n_tables // _LANES), n_axes, _LANES), np.float32)
         self._signs[:] = 2 * random.randint(0, 2, self._signs.shape) - 1
 
-    def buckets(self, rows: Any, n_probes: int) -> Words:
+    def buckets(self, rows: Any, n_probes: int) -> Int32s:
         """Give each row's buckets, its own first, as (row, table, probe)."""
-        points = self._rotation.apply(self._frame.place(as_float64(rows), TILE_ROWS)[0])
+        points = self._rotation.apply(self._scaler.transform(as_float64(rows), TILE_ROWS)[0])
         buckets = np.empty((len(rows), self.n_tables, n_probes), np.int32)
         scratch = (
             aligned_zeros(self._signs.shape[1:], np.float32),

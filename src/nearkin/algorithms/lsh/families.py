@@ -13,9 +13,9 @@ from scipy import sparse
 
 from nearkin._utils.arrays import Floats32
 from nearkin.algorithms.lsh.sparse_hashes import min_hashes, project_sparse
-from nearkin.algorithms.quantization.scaler import make_frame
+from nearkin.algorithms.quantization.scaler import make_scaler
 from nearkin.algorithms.rows import as_float64
-from nearkin.algorithms.sparse_rows import Sparse
+from nearkin.algorithms.sparse_rows import CSRRows
 from nearkin.metrics.base import Metric
 from nearkin.metrics.binary import Hamming, Jaccard
 from nearkin.metrics.cosine import Cosine
@@ -23,19 +23,19 @@ from nearkin.metrics.norms import p_norm
 from nearkin.simd.products import TILE_ROWS, Multiplier
 from nearkin.storage.objects import stored
 
-Words = NDArray[np.int32]
+Int32s = NDArray[np.int32]
 
 FAMILY_NAMES = ("hyperplanes", "gaussian", "cauchy", "bit_sampling", "min_hash")
 
-_FURTHEST_SLOT = 2.0**30
+_MAX_SLOT = 2.0**30
 
 
-class Digits(NamedTuple):
+class HashValues(NamedTuple):
     """Each row's value under each hash, the value that it came nearest to having, and how near."""
 
-    values: Words
-    others: Words
-    costs: Floats32
+    values: Int32s
+    alternatives: Int32s
+    margins: Floats32
 
 
 def family_name(metric: Metric) -> str:
@@ -80,49 +80,49 @@ class HashFamily:
         return self._random(0).randint(0, 2**32, self.n_hashes, np.uint32)
 
     @cached_property
-    def _multiplier(self) -> Multiplier:
+    def _projection(self) -> Multiplier:
         random, shape = self._random(1), (self.n_hashes, self.n_columns)
         directions = (
             random.standard_cauchy(shape)
             if self.name == "cauchy"
             else random.standard_normal(shape)
         )
-        return Multiplier(directions.T, len(self._frame.center), self.n_hashes)
+        return Multiplier(directions.T, len(self._scaler.center), self.n_hashes)
 
     @cached_property
-    def _frame(self) -> Any:
+    def _scaler(self) -> Any:
         metric = Cosine() if self.name == "hyperplanes" else p_norm(2)
-        return make_frame(
+        return make_scaler(
             np.zeros(self.n_columns) if self.center is None else self.center, 1 / self.width, metric
         )
 
     def _projected(self, rows: Any) -> Floats32:
         if sparse.issparse(rows):
             return project_sparse(
-                Sparse.of(rows), self._salts, self.name == "cauchy", 1 / self.width
+                CSRRows.of(rows), self._salts, self.name == "cauchy", 1 / self.width
             )
-        placed, _ = self._frame.place(as_float64(rows), TILE_ROWS)
-        return self._multiplier.apply(placed)[: len(rows), : self.n_hashes]
+        scaled, _ = self._scaler.transform(as_float64(rows), TILE_ROWS)
+        return self._projection.apply(scaled)[: len(rows), : self.n_hashes]
 
-    def digits(self, rows: Any) -> Digits:
+    def digits(self, rows: Any) -> HashValues:
         """Hash a block of checked rows."""
         if self.name == "min_hash":
-            return Digits(*min_hashes(Sparse.of(sparse.csr_array(rows)), self._salts))
+            return HashValues(*min_hashes(CSRRows.of(sparse.csr_array(rows)), self._salts))
         if self.name == "bit_sampling":
             cells = rows.take(self._salts % self.n_columns, axis=1).astype(np.float64) + 0.0
-            values, others = (
-                (one.view(np.int64) * 0x2545F4914F6CDD1D >> 32).astype(np.int32)
-                for one in (cells, 1 - cells)
+            values, alternatives = (
+                (index.view(np.int64) * 0x2545F4914F6CDD1D >> 32).astype(np.int32)
+                for index in (cells, 1 - cells)
             )
-            return Digits(values, others, np.zeros(cells.shape, np.float32))
+            return HashValues(values, alternatives, np.zeros(cells.shape, np.float32))
         projected = self._projected(rows)
         if self.name == "hyperplanes":
             values = (projected > 0).astype(np.int32)
-            return Digits(values, 1 - values, np.abs(projected))
-        slots = np.clip(
-            projected + (self._salts / 2**32).astype(np.float32), -_FURTHEST_SLOT, _FURTHEST_SLOT
-        )
+            return HashValues(values, 1 - values, np.abs(projected))
+        slots = np.clip(projected + (self._salts / 2**32).astype(np.float32), -_MAX_SLOT, _MAX_SLOT)
         floors = np.floor(slots)
         slots -= floors + np.float32(0.5)
         values = floors.astype(np.int32)
-        return Digits(values, values + (slots > 0) - (slots <= 0), np.float32(0.5) - np.abs(slots))
+        return HashValues(
+            values, values + (slots > 0) - (slots <= 0), np.float32(0.5) - np.abs(slots)
+        )

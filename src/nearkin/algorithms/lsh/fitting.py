@@ -8,30 +8,30 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from nearkin.algorithms.lsh.families import HashFamily, Words, family_name
-from nearkin.algorithms.quantization.scaler import centred_frame
+from nearkin.algorithms.lsh.families import HashFamily, Int32s, family_name
+from nearkin.algorithms.quantization.scaler import fit_scaler
 from nearkin.metrics.base import Metric
 
 MAX_HASHES = 32
 SAMPLE_ROWS = 2048
 
 _TRIAL_TABLES, _TRIAL_QUERIES = 16, 16
-_HARD_SHARE, _MIN_MEETINGS = 0.1, 0.5
+_HARD_QUANTILE, _MIN_COLLISIONS = 0.1, 0.5
 
 # A slot is so many times as wide as the distance from a sampled row to the nearest other.
 _WIDTHS = {"gaussian": 3.0, "cauchy": 6.0}
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
-def prefix_keys(values: Words, n_tables: int) -> NDArray[np.uint64]:
+def prefix_keys(values: Int32s, n_tables: int) -> NDArray[np.uint64]:
     """Give a key for each table's first 1, 2, ... hashes, as (row, table, length - 1)."""
     words = values.astype(np.uint64).reshape(len(values), n_tables, -1)
     keys = np.broadcast_to(
         np.arange(1, n_tables + 1, dtype=np.uint64) << np.uint64(40), words.shape[:2]
     )
-    for place in range(words.shape[2]):
-        keys = (keys + words[:, :, place]) * _MULTIPLIER
-        words[:, :, place] = keys = keys ^ keys >> np.uint64(29)
+    for position in range(words.shape[2]):
+        keys = (keys + words[:, :, position]) * _MULTIPLIER
+        words[:, :, position] = keys = keys ^ keys >> np.uint64(29)
     return words
 
 
@@ -45,23 +45,23 @@ def _nearest_distance(sample: Any, p: float) -> float:
     return float(np.median(nearest)) * unit if nearest else 1.0
 
 
-def _length_for(family: HashFamily, sample: Any, share: float) -> int:
+def _length_for_bucket_share(family: HashFamily, sample: Any, share: float) -> int:
     """Give the shortest key under which the median row shares a bucket with `share` of the rows."""
     keys, n_rows = prefix_keys(family.digits(sample).values, _TRIAL_TABLES), sample.shape[0]
-    for place in range(MAX_HASHES):
+    for position in range(MAX_HASHES):
         _, buckets, sizes = np.unique(
-            keys[:, :, place].ravel(), return_inverse=True, return_counts=True
+            keys[:, :, position].ravel(), return_inverse=True, return_counts=True
         )
         if np.median(sizes[buckets].reshape(n_rows, -1).mean(axis=1) - 1) <= share * (n_rows - 1):
-            return place + 1
+            return position + 1
     return MAX_HASHES
 
 
-def _longest_joining(family: HashFamily, neighbors: tuple[Any, Any], n_tables: int) -> int:
+def _max_length_for_recall(family: HashFamily, neighbors: tuple[Any, Any], n_tables: int) -> int:
     """Give the longest key under which most rows still meet their neighbours in some table."""
     left, right = (family.digits(rows).values for rows in neighbors)
-    rate = float(np.clip(np.quantile((left == right).mean(axis=1), _HARD_SHARE), 0.01, 0.99))
-    return max(1, int(math.log(_MIN_MEETINGS / n_tables, rate)))
+    rate = float(np.clip(np.quantile((left == right).mean(axis=1), _HARD_QUANTILE), 0.01, 0.99))
+    return max(1, int(math.log(_MIN_COLLISIONS / n_tables, rate)))
 
 
 def fit_family(
@@ -80,14 +80,14 @@ def fit_family(
     name, is_sparse = family_name(metric), sparse.issparse(sample)
     family = HashFamily(name, _TRIAL_TABLES * MAX_HASHES, seed, sample.shape[1])
     if name in ("hyperplanes", *_WIDTHS) and not is_sparse:
-        family = replace(
-            family, center=centred_frame(sample, metric).center[: sample.shape[1]].copy()
-        )
+        family = replace(family, center=fit_scaler(sample, metric).center[: sample.shape[1]].copy())
     if name in _WIDTHS:
         family = replace(family, width=_WIDTHS[name] * _nearest_distance(sample, metric.p))
     elif name == "hyperplanes" and is_sparse:
         family = replace(family, width=float(abs(sample).max()) or 1.0)
     if length is None:
-        joining = _longest_joining(family, neighbors, n_tables) if neighbors else MAX_HASHES
-        length = min(_length_for(family, sample, share), joining)
+        max_length = (
+            _max_length_for_recall(family, neighbors, n_tables) if neighbors else MAX_HASHES
+        )
+        length = min(_length_for_bucket_share(family, sample, share), max_length)
     return replace(family, n_hashes=n_tables * length)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats32
-from nearkin.algorithms.sparse_rows import Sparse
+from nearkin.algorithms.sparse_rows import CSRRows
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import maximum, minimum
 
@@ -28,25 +28,25 @@ def _scramble(word: np.uint32) -> np.uint32:
 
 @kernel
 def _project(
-    rows: Sparse, salts: Salts, is_cauchy: bool, scale: float, projected: Floats32
+    rows: CSRRows, salts: Salts, is_cauchy: bool, scale: float, projected: Floats32
 ) -> None:
     for row in range(projected.shape[0]):
         for at in range(rows.starts[row], rows.starts[row + 1]):
             column = _scramble(np.uint32(rows.columns[at]))
             value = np.float32(minimum(maximum(rows.values[at] * scale, -_MAX_TERM), _MAX_TERM))
             if is_cauchy:
-                for one in range(salts.shape[0]):
-                    turn = (_scramble(np.uint32(column + salts[one])) + 0.5) * 2.0**-32
-                    projected[row, one] += value * np.float32(math.tan(math.pi * turn))
+                for index in range(salts.shape[0]):
+                    turn = (_scramble(np.uint32(column + salts[index])) + 0.5) * 2.0**-32
+                    projected[row, index] += value * np.float32(math.tan(math.pi * turn))
                 continue
             value /= np.float32(_BYTES_DEVIATION)
-            for one in range(salts.shape[0]):
-                word = np.int32(_scramble(np.uint32(column + salts[one])))
+            for index in range(salts.shape[0]):
+                word = np.int32(_scramble(np.uint32(column + salts[index])))
                 total = (word & 255) + (word >> 8 & 255) + (word >> 16 & 255) + (word >> 24 & 255)
-                projected[row, one] += value * np.float32(np.int32(total - _BYTES_MEAN))
+                projected[row, index] += value * np.float32(np.int32(total - _BYTES_MEAN))
 
 
-def project_sparse(rows: Sparse, salts: Salts, is_cauchy: bool, scale: float) -> Floats32:
+def project_sparse(rows: CSRRows, salts: Salts, is_cauchy: bool, scale: float) -> Floats32:
     """Project rows on a Gaussian or Cauchy direction for each salt."""
     projected = np.zeros((len(rows.starts) - 1, len(salts)), np.float32)
     _project(rows, salts, is_cauchy, scale, projected)
@@ -55,18 +55,22 @@ def project_sparse(rows: Sparse, salts: Salts, is_cauchy: bool, scale: float) ->
 
 @kernel
 def _two_smallest(
-    rows: Sparse, salts: Salts, firsts: NDArray[np.int32], seconds: NDArray[np.int32]
+    rows: CSRRows, salts: Salts, firsts: NDArray[np.int32], seconds: NDArray[np.int32]
 ) -> None:
     for row in range(firsts.shape[0]):
         for at in range(rows.starts[row], rows.starts[row + 1]):
             column = _scramble(np.uint32(rows.columns[at]))
-            for one in range(salts.shape[0]):
-                rank = np.int32(_scramble(np.uint32(column + salts[one])) >> np.uint32(1))
-                seconds[row, one] = minimum(seconds[row, one], maximum(firsts[row, one], rank))
-                firsts[row, one] = minimum(firsts[row, one], rank)
+            for index in range(salts.shape[0]):
+                rank = np.int32(_scramble(np.uint32(column + salts[index])) >> np.uint32(1))
+                seconds[row, index] = minimum(
+                    seconds[row, index], maximum(firsts[row, index], rank)
+                )
+                firsts[row, index] = minimum(firsts[row, index], rank)
 
 
-def min_hashes(rows: Sparse, salts: Salts) -> tuple[NDArray[np.int32], NDArray[np.int32], Floats32]:
+def min_hashes(
+    rows: CSRRows, salts: Salts
+) -> tuple[NDArray[np.int32], NDArray[np.int32], Floats32]:
     """Rank each row's columns at random; give the first two ranks, and the gap between them."""
     firsts, seconds = np.full((2, len(rows.starts) - 1, len(salts)), _NO_HASH, np.int32)
     _two_smallest(rows, salts, firsts, seconds)

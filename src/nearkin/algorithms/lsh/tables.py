@@ -7,13 +7,13 @@ from numpy.typing import NDArray
 
 from nearkin._utils.threads import blocks, run_each
 from nearkin.algorithms.collector import NO_ROW
-from nearkin.algorithms.lsh.families import Words
+from nearkin.algorithms.lsh.families import Int32s
 from nearkin.simd.across import lane_sum, lowest_bit, row_bits
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import convert, filled, maximum, minimum, where
 from nearkin.simd.loads import aligned_zeros, load, prefetch, round_up, store
 
-_RUN = 64
+_LANES = 64
 _BLOCK_VALUES = 1 << 17
 _MAX_READ = 1 << 14  # Of one bucket: a larger one tells little of who is near.
 
@@ -23,13 +23,13 @@ class Hasher(Protocol):
 
     n_tables: int
     n_buckets: int
-    n_values: int  # Roughly how many numbers hashing one row takes room for.
+    values_per_row: int  # Roughly how many numbers hashing one row takes room for.
 
-    def buckets(self, rows: Any, n_probes: int) -> Words:
+    def buckets(self, rows: Any, n_probes: int) -> Int32s:
         """Give each row's buckets, its own first, as (row, table, probe); -1 is none."""
 
 
-class Tables(NamedTuple):
+class BucketArrays(NamedTuple):
     """Each table's rows, bucket by bucket."""
 
     starts: NDArray[np.uint32]  # (table, bucket)
@@ -45,9 +45,9 @@ def _sort_into(
         ends[buckets[row]] += 1
 
 
-def build_tables(rows: Any, hasher: Hasher, n_jobs: int | None) -> Tables:
+def build_tables(rows: Any, hasher: Hasher, n_jobs: int | None) -> BucketArrays:
     """Hash every row into every table."""
-    tables = Tables(
+    tables = BucketArrays(
         np.zeros((hasher.n_tables, hasher.n_buckets + 1), np.uint32),
         np.empty((hasher.n_tables, rows.shape[0]), np.uint32),
     )
@@ -60,36 +60,38 @@ def build_tables(rows: Any, hasher: Hasher, n_jobs: int | None) -> Tables:
         tables.starts[table, 1:] = np.cumsum(np.bincount(buckets, minlength=hasher.n_buckets))
         _sort_into(buckets, tables.starts[table].copy(), tables.rows[table])
 
-    run_each(hash_rows, blocks(rows.shape[0], max(48, _BLOCK_VALUES // hasher.n_values)), n_jobs)
+    run_each(
+        hash_rows, blocks(rows.shape[0], max(48, _BLOCK_VALUES // hasher.values_per_row)), n_jobs
+    )
     run_each(sort, range(hasher.n_tables), n_jobs)
     return tables
 
 
 @inlined
-def _count_above(counts: NDArray[np.int8], floor: int) -> int:
+def _count_above(counts: NDArray[np.int8], threshold: int) -> int:
     total = 0
-    for first in range(0, counts.shape[0], 127 * _RUN):
-        tallies = filled(np.int8(0), 1, _RUN)
-        for at in range(first, minimum(first + 127 * _RUN, counts.shape[0]), _RUN):
-            tallies = where(load(counts, at, _RUN) > floor, tallies + 1, tallies)
-        total += lane_sum(convert(tallies, np.int32))
+    for first in range(0, counts.shape[0], 127 * _LANES):
+        lane_counts = filled(np.int8(0), 1, _LANES)
+        for at in range(first, minimum(first + 127 * _LANES, counts.shape[0]), _LANES):
+            lane_counts = where(load(counts, at, _LANES) > threshold, lane_counts + 1, lane_counts)
+        total += lane_sum(convert(lane_counts, np.int32))
     return total
 
 
 @kernel
-def _collide(
-    tables: Tables,
-    buckets: Words,
-    blanks: NDArray[np.int8],
+def _count_collisions(
+    tables: BucketArrays,
+    buckets: Int32s,
+    initial_counts: NDArray[np.int8],
     counts: NDArray[np.int8],
     candidates: NDArray[np.int64],
 ) -> int:
     starts, rows = tables
     n_queries, n_tables, n_probes = buckets.shape
-    wanted, floor, n_read = candidates.shape[1], 0, 0
+    n_candidates, threshold, n_read = candidates.shape[1], 0, 0
     for query in range(n_queries):
-        for at in range(0, counts.shape[0], _RUN):
-            store(counts, at, load(blanks, at, _RUN))
+        for at in range(0, counts.shape[0], _LANES):
+            store(counts, at, load(initial_counts, at, _LANES))
         for table in range(n_tables):
             for probe in range(n_probes):
                 later, latest = minimum(table + 2, n_tables - 1), minimum(table + 4, n_tables - 1)
@@ -108,25 +110,25 @@ def _collide(
                     n_read += int(np.int64(stop) - np.int64(start))
 
         # The least count above which no more than the wanted rows lie; the last query's is close.
-        n_above = _count_above(counts, floor)
-        if n_above > wanted:
-            while n_above > wanted:
-                floor += 1
-                n_above = _count_above(counts, floor)
+        n_above = _count_above(counts, threshold)
+        if n_above > n_candidates:
+            while n_above > n_candidates:
+                threshold += 1
+                n_above = _count_above(counts, threshold)
         else:
-            while floor:
-                n_lower = _count_above(counts, floor - 1)
-                if n_lower > wanted:
+            while threshold:
+                n_lower = _count_above(counts, threshold - 1)
+                if n_lower > n_candidates:
                     break
-                floor, n_above = floor - 1, n_lower
-        taken, spare = 0, wanted - n_above if floor else 0
-        for first in range(0, counts.shape[0], _RUN):
-            passed = row_bits(load(counts, first, _RUN) > floor - (spare > 0))[0]
+                threshold, n_above = threshold - 1, n_lower
+        taken, n_ties = 0, n_candidates - n_above if threshold else 0
+        for first in range(0, counts.shape[0], _LANES):
+            passed = row_bits(load(counts, first, _LANES) > threshold - (n_ties > 0))[0]
             while passed:
                 row = first + lowest_bit(passed)
                 passed &= passed - 1
-                is_taken = counts[row] > floor or spare > 0
-                spare -= counts[row] == floor
+                is_taken = counts[row] > threshold or n_ties > 0
+                n_ties -= counts[row] == threshold
                 if is_taken:
                     candidates[query, taken] = row
                     taken += 1
@@ -134,11 +136,11 @@ def _collide(
 
 
 def colliding_rows(
-    tables: Tables, buckets: Words, is_barred: NDArray[np.bool_] | None, count: int
+    tables: BucketArrays, buckets: Int32s, is_excluded: NDArray[np.bool_] | None, count: int
 ) -> tuple[NDArray[np.int64], int]:
     """Give the `count` rows of the most collisions, or `NO_ROW`s, and the entries read."""
-    blanks, counts = aligned_zeros((2, round_up(tables.rows.shape[1], _RUN)), np.int8)
-    if is_barred is not None:
-        blanks[: len(is_barred)] = is_barred * np.int8(-128)
+    initial_counts, counts = aligned_zeros((2, round_up(tables.rows.shape[1], _LANES)), np.int8)
+    if is_excluded is not None:
+        initial_counts[: len(is_excluded)] = is_excluded * np.int8(-128)
     candidates = np.full((len(buckets), count), NO_ROW)
-    return candidates, _collide(tables, buckets, blanks, counts, candidates)
+    return candidates, _count_collisions(tables, buckets, initial_counts, counts, candidates)

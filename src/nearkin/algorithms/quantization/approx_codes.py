@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import Floats32
 from nearkin._utils.threads import blocks, run_each
 from nearkin.algorithms.base import BuildParams
-from nearkin.algorithms.quantization import codes as sieve
+from nearkin.algorithms.quantization import codes as exact_codes
 from nearkin.algorithms.quantization import dot_codes, grid_codes
-from nearkin.algorithms.quantization.pca import choose_axes
-from nearkin.algorithms.quantization.scaler import CLAMP, centred_frame
+from nearkin.algorithms.quantization.pca import fit_pca
+from nearkin.algorithms.quantization.scaler import CLAMP, fit_scaler
 from nearkin.metrics.base import Rows
 from nearkin.simd.across import lane_sum
 from nearkin.simd.byte_ops import add_byte_differences, add_byte_products
@@ -25,7 +25,7 @@ from nearkin.simd.lanes import filled
 from nearkin.simd.loads import aligned_zeros, load, prefetch
 from nearkin.simd.products import TILE_ROWS
 
-# The columns of `Sketch.facts`. NOISE is a few deviations of what rounding does to a distance.
+# The columns of `ApproxCodes.row_stats`. NOISE is a few deviations of what rounding does to a distance.
 STEP, SQUARE, BIAS, NOISE = range(4)
 
 OFFSET = 64
@@ -37,152 +37,173 @@ _SUM_LANES = REGISTER_BYTES // 8
 
 
 class _Arrays(NamedTuple):
-    words: NDArray[Any]  # Whole cache lines for each row.
-    facts: Floats32
+    packed_codes: NDArray[Any]  # Whole cache lines for each row.
+    row_stats: Floats32
 
 
 @record
-class Sketch(_Arrays):
+class ApproxCodes(_Arrays):
     """Codes of rows or of queries, for Euclidean distance."""
 
     __slots__ = ()
 
-    def estimate(self, row: int, others: "Sketch", other: int) -> np.float32:
+    def estimate(self, row: int, others: "ApproxCodes", other: int) -> np.float32:
         """Estimate the squared distance from one of these rows to one of `others`."""
-        width, dots = self.words.shape[1], filled(np.int32(0), 1, FLOAT32_LANES)
+        width, dots = self.packed_codes.shape[1], filled(np.int32(0), 1, FLOAT32_LANES)
         for word in range(0, width, FLOAT32_LANES):
-            own = load(self.words, row * width + word, FLOAT32_LANES)
+            own = load(self.packed_codes, row * width + word, FLOAT32_LANES)
             dots = add_byte_products(
-                dots, own, load(others.words, other * width + word, FLOAT32_LANES)
+                dots, own, load(others.packed_codes, other * width + word, FLOAT32_LANES)
             )
-        dot = np.float32(lane_sum(dots)) - (self.facts[row, BIAS] + others.facts[other, BIAS])
-        product = dot * self.facts[row, STEP] * (others.facts[other, STEP] * np.float32(2))
-        return self.facts[row, SQUARE] + others.facts[other, SQUARE] - product
+        dot = np.float32(lane_sum(dots)) - (
+            self.row_stats[row, BIAS] + others.row_stats[other, BIAS]
+        )
+        product = dot * self.row_stats[row, STEP] * (others.row_stats[other, STEP] * np.float32(2))
+        return self.row_stats[row, SQUARE] + others.row_stats[other, SQUARE] - product
 
-    def fetch(self, row: int) -> None:
+    def prefetch_row(self, row: int) -> None:
         """Start bringing a row's code into the cache."""
-        size = self.words.strides[0]
+        size = self.packed_codes.strides[0]
         for byte in range(row * size, (row + 1) * size, CACHE_LINE):
-            prefetch(self.words, byte)
-        prefetch(self.facts, row * self.facts.strides[0])
+            prefetch(self.packed_codes, byte)
+        prefetch(self.row_stats, row * self.row_stats.strides[0])
 
 
 @record
-class GridSketch(Sketch):
+class ApproxGridCodes(ApproxCodes):
     """Codes for Manhattan distance."""
 
     __slots__ = ()
 
-    def estimate(self, row: int, others: Sketch, other: int) -> np.float32:
-        width, totals = self.words.shape[1], filled(0, 1, _SUM_LANES)
+    def estimate(self, row: int, others: ApproxCodes, other: int) -> np.float32:
+        width, totals = self.packed_codes.shape[1], filled(0, 1, _SUM_LANES)
         for word in range(0, width, _SUM_LANES):
-            own = load(self.words, row * width + word, _SUM_LANES)
+            own = load(self.packed_codes, row * width + word, _SUM_LANES)
             totals = add_byte_differences(
-                totals, own, load(others.words, other * width + word, _SUM_LANES)
+                totals, own, load(others.packed_codes, other * width + word, _SUM_LANES)
             )
         distance = np.float32(lane_sum(totals))
         return distance * distance
 
 
-class Sketches(NamedTuple):
+class ApproxCodeSet(NamedTuple):
     """The codes of the same rows for three jobs; often they are one and the same."""
 
-    routing: Sketch  # Euclidean, for finding cells.
-    rough: Sketch  # For the many candidates,
-    fine: Sketch  # and for the few that remain.
+    routing_codes: ApproxCodes  # Euclidean, for finding cells.
+    search_codes: ApproxCodes  # For the many candidates,
+    rerank_codes: ApproxCodes  # and for the few that remain.
 
 
-def dot_sketch(points: Floats32) -> Sketch:
+def quantize_points(points: Floats32) -> ApproxCodes:
     """Round points, whose width is a multiple of 16, to a step of their own."""
     width = points.shape[1]
-    codes = sieve.Codes.zeros(len(points), width, np.int32)
+    codes = exact_codes.Codes.zeros(len(points), width, np.int32)
     levels = max(1, min(OFFSET - 1, int(((2**31 - 1) / width) ** 0.5) - OFFSET))
-    dot_codes.quantise(
-        points, np.zeros(len(points)), levels, OFFSET, codes.words.view(np.int8), codes
+    dot_codes.quantize(
+        points, np.zeros(len(points)), levels, OFFSET, codes.packed_codes.view(np.int8), codes
     )
-    facts = np.empty((len(points), 4), np.float32)
-    facts[:, STEP], facts[:, SQUARE] = codes.facts[:, sieve.STEP], codes.facts[:, sieve.SQUARE]
+    row_stats = np.empty((len(points), 4), np.float32)
+    row_stats[:, STEP], row_stats[:, SQUARE] = (
+        codes.row_stats[:, exact_codes.STEP],
+        codes.row_stats[:, exact_codes.SQUARE],
+    )
     # With both operands offset, each row owes its own share of the dot product.
-    facts[:, BIAS] = OFFSET * (codes.sums // -dot_codes.OFFSET) + OFFSET**2 * width // 2
-    facts[:, NOISE] = codes.facts[:, sieve.ERROR] * (_DEVIATIONS / width**0.5)
-    return Sketch(codes.words, facts)
+    row_stats[:, BIAS] = OFFSET * (codes.sums // -dot_codes.OFFSET) + OFFSET**2 * width // 2
+    row_stats[:, NOISE] = codes.row_stats[:, exact_codes.ERROR] * (_DEVIATIONS / width**0.5)
+    return ApproxCodes(codes.packed_codes, row_stats)
 
 
-class Sketcher:
+class ApproxQuantizer:
     """Encodes rows and queries alike, on leading principal axes too where those pay."""
 
-    def __init__(self, rows: Rows, settings: BuildParams) -> None:
-        self.frame, self._n_jobs = centred_frame(rows, settings.metric), settings.n_jobs
-        self._axes = choose_axes(rows, self.frame, settings, _WIDTHS)
-        self._grid = grid_codes.grid_frame(rows, settings) if settings.metric.p == 1 else None
-        self.routing_width = self._axes.width if self._axes else len(self.frame.center)
+    def __init__(self, rows: Rows, params: BuildParams) -> None:
+        self.scaler, self._n_jobs = fit_scaler(rows, params.metric), params.n_jobs
+        self._pca = fit_pca(rows, self.scaler, params, _WIDTHS)
+        self._grid = grid_codes.fit_grid_scaler(rows, params) if params.metric.p == 1 else None
+        self.routing_width = self._pca.width if self._pca else len(self.scaler.center)
 
-    def _on_grid(self, rows: Rows) -> Sketch:
+    def _on_grid(self, rows: Rows) -> ApproxCodes:
         assert self._grid is not None
-        codes, facts = grid_codes.encode(self._grid, rows, 1), np.zeros((len(rows), 4), np.float32)
-        facts[:, NOISE] = codes.facts[:, sieve.ERROR] * (_DEVIATIONS / rows.shape[1] ** 0.5)
-        return GridSketch(codes.words, facts)
+        codes, row_stats = (
+            grid_codes.encode(self._grid, rows, 1),
+            np.zeros((len(rows), 4), np.float32),
+        )
+        row_stats[:, NOISE] = codes.row_stats[:, exact_codes.ERROR] * (
+            _DEVIATIONS / rows.shape[1] ** 0.5
+        )
+        return ApproxGridCodes(codes.packed_codes, row_stats)
 
-    def encode(self, rows: Rows) -> Sketches:
+    def encode(self, rows: Rows) -> ApproxCodeSet:
         """Encode a block of rows."""
-        placed, largest = self.frame.place(rows, TILE_ROWS)
-        routing = full = None if self._axes and self._grid else dot_sketch(placed[: len(rows)])
-        if self._axes:
-            projected = self._axes.project(placed)[0][: len(rows)]
-            remainders = projected[:, self._axes.width - 1]
+        scaled, largest = self.scaler.transform(rows, TILE_ROWS)
+        routing_codes = full = (
+            None if self._pca and self._grid else quantize_points(scaled[: len(rows)])
+        )
+        if self._pca:
+            projected = self._pca.project(scaled)[0][: len(rows)]
+            remainders = projected[:, self._pca.width - 1]
             unshared = (1 - _REMAINDER_AGREEMENT) * remainders**2
             remainders *= _REMAINDER_AGREEMENT**0.5
-            routing = dot_sketch(projected)
-            routing.facts[:, SQUARE] += unshared
+            routing_codes = quantize_points(projected)
+            routing_codes.row_stats[:, SQUARE] += unshared
         if self._grid:
             grid = self._on_grid(rows)
-            return Sketches(routing, grid, grid)  # type: ignore[arg-type]
-        assert routing is not None and full is not None
+            return ApproxCodeSet(routing_codes, grid, grid)  # type: ignore[arg-type]
+        assert routing_codes is not None and full is not None
         if (
-            self.frame.on_unit_rows and largest.max() >= CLAMP
+            self.scaler.on_unit_rows and largest.max() >= CLAMP
         ):  # A zero row is at right angles to all.
-            for sketch in {id(one): one for one in (routing, full)}.values():
-                sketch.facts[largest >= CLAMP, SQUARE] += min(self.frame.scale, CLAMP) ** 2
-        return Sketches(routing, routing, full)
+            for approx_codes in {id(one): one for one in (routing_codes, full)}.values():
+                approx_codes.row_stats[largest >= CLAMP, SQUARE] += (
+                    min(self.scaler.scale, CLAMP) ** 2
+                )
+        return ApproxCodeSet(routing_codes, routing_codes, full)
 
-    def encode_all(self, rows: Rows) -> Sketches:
+    def encode_all(self, rows: Rows) -> ApproxCodeSet:
         """Encode any number of rows."""
         model = self.encode(rows[:1])
         made = {
             id(one): type(one)(
-                aligned_zeros((len(rows), one.words.shape[1]), one.words.dtype),
+                aligned_zeros((len(rows), one.packed_codes.shape[1]), one.packed_codes.dtype),
                 aligned_zeros((len(rows), 4), np.float32),
             )
             for one in model
         }
-        whole = Sketches(*(made[id(one)] for one in model))
+        whole = ApproxCodeSet(*(made[id(one)] for one in model))
 
         def encode(block: slice) -> None:
             for target, part in {
                 id(one): (one, own)
                 for one, own in zip(whole, self.encode(rows[block]), strict=True)
             }.values():
-                target.words[block], target.facts[block] = part
+                target.packed_codes[block], target.row_stats[block] = part
 
         run_each(
-            encode, blocks(len(rows), sieve.block_rows(rows.shape[1], TILE_ROWS)), self._n_jobs
+            encode,
+            blocks(len(rows), exact_codes.block_rows(rows.shape[1], TILE_ROWS)),
+            self._n_jobs,
         )
         return whole
 
 
-def picked(sketch: Sketch, rows: NDArray[Any]) -> Sketch:
+def picked(approx_codes: ApproxCodes, rows: NDArray[Any]) -> ApproxCodes:
     """Copy some rows' codes."""
-    words = aligned_zeros((len(rows), sketch.words.shape[1]), sketch.words.dtype)
-    return type(sketch)(sketch.words.take(rows, 0, words, "clip"), sketch.facts.take(rows, 0))
+    packed_codes = aligned_zeros(
+        (len(rows), approx_codes.packed_codes.shape[1]), approx_codes.packed_codes.dtype
+    )
+    return type(approx_codes)(
+        approx_codes.packed_codes.take(rows, 0, packed_codes, "clip"),
+        approx_codes.row_stats.take(rows, 0),
+    )
 
 
-def all_picked(sketches: Sketches, rows: NDArray[Any]) -> Sketches:
+def all_picked(code_set: ApproxCodeSet, rows: NDArray[Any]) -> ApproxCodeSet:
     """Copy some rows' codes, keeping those that are one and the same so."""
-    copies = {id(one): picked(one, rows) for one in {id(one): one for one in sketches}.values()}
-    return Sketches(*(copies[id(one)] for one in sketches))
+    copies = {id(one): picked(one, rows) for one in {id(one): one for one in code_set}.values()}
+    return ApproxCodeSet(*(copies[id(one)] for one in code_set))
 
 
-def all_joined(parts: Sequence[Sketches]) -> Sketches:
+def all_joined(parts: Sequence[ApproxCodeSet]) -> ApproxCodeSet:
     """Put the codes of several blocks together."""
     jobs = {id(one): job for job, one in enumerate(parts[0])}
     joined = {
@@ -191,4 +212,4 @@ def all_joined(parts: Sequence[Sketches]) -> Sketches:
         )
         for key, job in jobs.items()
     }
-    return Sketches(*(joined[id(one)] for one in parts[0]))
+    return ApproxCodeSet(*(joined[id(one)] for one in parts[0]))

@@ -22,12 +22,12 @@ from nearkin.algorithms.quantization.codes import (
     STEP,
     TILE_QUERIES,
     Codes,
-    Probes,
-    Sieve,
+    QuantizedQueries,
+    QuantizedRows,
     block_rows,
 )
-from nearkin.algorithms.quantization.pca import Axes, choose_axes
-from nearkin.algorithms.quantization.scaler import CLAMP, PLACED_MULTIPLE, centred_frame
+from nearkin.algorithms.quantization.pca import PCAProjection, fit_pca
+from nearkin.algorithms.quantization.scaler import CLAMP, COLUMN_MULTIPLE, fit_scaler
 from nearkin.algorithms.rows import is_on_disk
 from nearkin.metrics.base import FLOAT32, Queries, Rows
 from nearkin.simd.across import lane_max, lane_sum, row_bits
@@ -35,15 +35,7 @@ from nearkin.simd.byte_ops import add_byte_products
 from nearkin.simd.compiler import kernel, record
 from nearkin.simd.cpu import FLOAT32_LANES, MAX_UNSIGNED_CODE, TILE_REGISTERS
 from nearkin.simd.lanes import absolute, convert, filled, maximum
-from nearkin.simd.loads import (
-    Allocator,
-    Scratch,
-    aligned_zeros,
-    load,
-    load_column,
-    round_up,
-    store,
-)
+from nearkin.simd.loads import Allocator, Scratch, aligned_zeros, load, load_column, round_up, store
 from nearkin.simd.products import TILE_ROWS
 
 _PANEL_ROWS = FLOAT32_LANES * TILE_REGISTERS
@@ -54,8 +46,8 @@ _MIN_ROW = 2.0**-50
 
 
 @kernel
-def quantise(
-    placed: NDArray[np.float32],
+def quantize(
+    scaled: NDArray[np.float32],
     errors: NDArray[np.float64],
     levels: int,
     offset: int,
@@ -63,17 +55,17 @@ def quantise(
     codes: Codes,
 ) -> None:
     """Round rows to whole steps, adding what that loses to the `errors` that they came with."""
-    width = placed.shape[1]
-    for row in range(placed.shape[0]):
-        extremes = filled(np.float32(_MIN_ROW), 1, PLACED_MULTIPLE)
-        for at in range(row * width, (row + 1) * width, PLACED_MULTIPLE):
-            extremes = maximum(extremes, absolute(load(placed, at, PLACED_MULTIPLE)))
+    width = scaled.shape[1]
+    for row in range(scaled.shape[0]):
+        extremes = filled(np.float32(_MIN_ROW), 1, COLUMN_MULTIPLE)
+        for at in range(row * width, (row + 1) * width, COLUMN_MULTIPLE):
+            extremes = maximum(extremes, absolute(load(scaled, at, COLUMN_MULTIPLE)))
         step = np.float32(lane_max(extremes) / levels)
 
-        losses = filled(np.float32(0), 1, PLACED_MULTIPLE)
-        sums = squares = filled(np.int32(0), 1, PLACED_MULTIPLE)
-        for column in range(0, width, PLACED_MULTIPLE):
-            values = load(placed, row * width + column, PLACED_MULTIPLE)
+        losses = filled(np.float32(0), 1, COLUMN_MULTIPLE)
+        sums = squares = filled(np.int32(0), 1, COLUMN_MULTIPLE)
+        for column in range(0, width, COLUMN_MULTIPLE):
+            values = load(scaled, row * width + column, COLUMN_MULTIPLE)
             code = convert(values * (1.0 / step) + (levels + 0.5), np.int32) - levels
             lost = values - convert(code, np.float32) * step
             losses, sums, squares = losses + lost * lost, sums + code, squares + code * code
@@ -83,87 +75,97 @@ def quantise(
         loss = math.sqrt(lane_sum(losses) * (1.0 + width * FLOAT32.unit))
         # The margin on the length covers the rounding of the row, of `lost`, and of its distances.
         rounding = MARGIN * (math.sqrt(square) + loss) + _MIN_ROW
-        codes.facts[row, ERROR] = (loss + rounding + errors[row]) * GROW
-        codes.facts[row, STEP], codes.facts[row, SQUARE] = step, square
+        codes.row_stats[row, ERROR] = (loss + rounding + errors[row]) * GROW
+        codes.row_stats[row, STEP], codes.row_stats[row, SQUARE] = step, square
         codes.sums[row] = -OFFSET * lane_sum(sums)
 
 
 @record
-class DotSieve(Sieve):
+class DotQuantizedRows(QuantizedRows):
     """Panel facts are a row's step, its error, and its squared length less its squared error."""
 
     __slots__ = ()
 
-    def aim(self, probes: Probes, query: int, reach: float) -> None:
-        facts = probes.first.facts
-        radius = (np.float64(reach) + facts[query, ERROR]) * GROW
-        probes.aims[query, 0] = radius * radius - np.float64(facts[query, SQUARE]) * SHRINK
-        probes.aims[query, 1] = 2.0 * radius
+    def set_threshold(self, query_codes: QuantizedQueries, query: int, norm_bound: float) -> None:
+        row_stats = query_codes.first.row_stats
+        radius = (np.float64(norm_bound) + row_stats[query, ERROR]) * GROW
+        query_codes.thresholds[query, 0] = (
+            radius * radius - np.float64(row_stats[query, SQUARE]) * SHRINK
+        )
+        query_codes.thresholds[query, 1] = 2.0 * radius
 
-    def sift(
-        self, probes: Probes, panel: int, tile: int, scores: NDArray[np.int32]
+    def filter_tile(
+        self, query_codes: QuantizedQueries, panel: int, tile: int, scores: NDArray[np.int32]
     ) -> tuple[int, ...]:
-        words, facts, sums = probes.first
-        depth, stride = self.panels.shape[1], words.shape[1]
+        packed_codes, row_stats, sums = query_codes.first
+        depth, stride = self.panels.shape[1], packed_codes.shape[1]
         dots = filled(np.int32(0), 1, _PANEL_ROWS) + load_column(sums, tile, 1, TILE_QUERIES)
         for word in range(depth):
             rows = load(self.panels, (panel * depth + word) * _PANEL_ROWS, _PANEL_ROWS)
-            queries = load_column(words, tile * stride + word, stride, TILE_QUERIES)
+            queries = load_column(packed_codes, tile * stride + word, stride, TILE_QUERIES)
             dots = add_byte_products(dots, rows, queries)
-        if self.words.shape[0] == 0:
+        if self.packed_codes.shape[0] == 0:
             store(scores, tile * _PANEL_ROWS, dots, _PANEL_ROWS)
 
         # |q - x|^2 <= (radius + error(x))^2, with the terms in q alone on the right.
         at = panel * 3 * _PANEL_ROWS
-        query_steps = load_column(facts, tile * 4 + STEP, 4, TILE_QUERIES) * -2.0
-        gaps = convert(dots, np.float32) * load(self.panel_facts, at, _PANEL_ROWS)
-        gaps = gaps * query_steps + load(self.panel_facts, at + 2 * _PANEL_ROWS, _PANEL_ROWS)
-        diameters = load_column(probes.aims, tile * 2 + 1, 2, TILE_QUERIES)
-        gaps = gaps - diameters * load(self.panel_facts, at + _PANEL_ROWS, _PANEL_ROWS)
-        return row_bits(gaps <= load_column(probes.aims, tile * 2, 2, TILE_QUERIES))
+        query_steps = load_column(row_stats, tile * 4 + STEP, 4, TILE_QUERIES) * -2.0
+        gaps = convert(dots, np.float32) * load(self.panel_stats, at, _PANEL_ROWS)
+        gaps = gaps * query_steps + load(self.panel_stats, at + 2 * _PANEL_ROWS, _PANEL_ROWS)
+        diameters = load_column(query_codes.thresholds, tile * 2 + 1, 2, TILE_QUERIES)
+        gaps = gaps - diameters * load(self.panel_stats, at + _PANEL_ROWS, _PANEL_ROWS)
+        return row_bits(gaps <= load_column(query_codes.thresholds, tile * 2, 2, TILE_QUERIES))
 
-    def full_score(self, probes: Probes, query: int, row: int, scores: NDArray[np.int32]) -> int:
-        if self.words.shape[0] == 0:
+    def full_score(
+        self, query_codes: QuantizedQueries, query: int, row: int, scores: NDArray[np.int32]
+    ) -> int:
+        if self.packed_codes.shape[0] == 0:
             return scores[query, row % _PANEL_ROWS]
-        words, _, sums = probes.second
-        width, dots = words.shape[1], filled(np.int32(0), 1, FLOAT32_LANES)
+        packed_codes, _, sums = query_codes.second
+        width, dots = packed_codes.shape[1], filled(np.int32(0), 1, FLOAT32_LANES)
         for word in range(0, width, FLOAT32_LANES):
-            codes = load(self.words, row * width + word, FLOAT32_LANES)
-            dots = add_byte_products(dots, codes, load(words, query * width + word, FLOAT32_LANES))
+            codes = load(self.packed_codes, row * width + word, FLOAT32_LANES)
+            dots = add_byte_products(
+                dots, codes, load(packed_codes, query * width + word, FLOAT32_LANES)
+            )
         return int(np.int32(lane_sum(dots) + sums[query]))  # The parts may wrap; the sum fits.
 
-    def bounds(self, probes: Probes, query: int, row: int, score: int) -> tuple[float, float]:
-        facts = probes.second.facts
-        squares = facts[query, SQUARE] + self.facts[row, SQUARE]
-        product = np.float32(score) * facts[query, STEP] * (self.facts[row, STEP] * np.float32(2))
-        error = facts[query, ERROR] + self.facts[row, ERROR]
-        excess = facts[query, EXCESS] + self.facts[row, EXCESS]
+    def bounds(
+        self, query_codes: QuantizedQueries, query: int, row: int, score: int
+    ) -> tuple[float, float]:
+        row_stats = query_codes.second.row_stats
+        squares = row_stats[query, SQUARE] + self.row_stats[row, SQUARE]
+        product = (
+            np.float32(score) * row_stats[query, STEP] * (self.row_stats[row, STEP] * np.float32(2))
+        )
+        error = row_stats[query, ERROR] + self.row_stats[row, ERROR]
+        excess = row_stats[query, EXCESS] + self.row_stats[row, EXCESS]
         lower = math.sqrt(maximum(squares * SHRINK - product, np.float32(0))) - error
         return lower, math.sqrt(squares * GROW - product) + error + excess
 
 
-class DotCodebook:
+class DotQuantizer:
     """Full-width codes, behind narrower ones on the leading principal axes where those pay."""
 
     norm = 2.0
 
-    def __init__(self, rows: Rows, settings: BuildParams) -> None:
+    def __init__(self, rows: Rows, params: BuildParams) -> None:
         n_rows, self._n_columns = rows.shape
-        self.frame = centred_frame(rows, settings.metric)
+        self.scaler = fit_scaler(rows, params.metric)
         # On disk, memory is what is short, and axes would take a second set of codes.
-        self.axes: Axes | None = (
-            None if is_on_disk(rows) else choose_axes(rows, self.frame, settings)
+        self.pca: PCAProjection | None = (
+            None if is_on_disk(rows) else fit_pca(rows, self.scaler, params)
         )
         # With more columns, fewer levels keep a dot product inside int32.
         self._levels = max(1, min(127, math.isqrt((2**31 - 1) // self._n_columns)))
 
         n_panels = -(-n_rows // _PANEL_ROWS)
-        depth = -(-(self.axes.width if self.axes else self._n_columns) // 4)
-        full = Codes.zeros(n_rows if self.axes else 0, self._n_columns, np.int32)
-        self.sieve: Sieve = DotSieve(
+        depth = -(-(self.pca.width if self.pca else self._n_columns) // 4)
+        full = Codes.zeros(n_rows if self.pca else 0, self._n_columns, np.int32)
+        self.row_codes: QuantizedRows = DotQuantizedRows(
             aligned_zeros((n_panels, depth, _PANEL_ROWS), np.int32),
             aligned_zeros((n_panels, 3, _PANEL_ROWS), np.float32),
-            full.words,
+            full.packed_codes,
             np.empty((n_rows, 4), np.float32),
         )
 
@@ -173,20 +175,20 @@ class DotCodebook:
             first, second = self._encode(
                 rows[block], _PANEL_ROWS, OFFSET, placing.array, projecting.array
             )
-            self.sieve.facts[block] = second.facts[: block.stop - block.start]
-            if self.axes:
-                self.sieve.words[block] = second.words[: block.stop - block.start]
-            errors = first.facts[:, ERROR] * GROW
-            bases = first.facts[:, SQUARE] * SHRINK - errors * errors
-            facts = np.stack([first.facts[:, STEP], errors, bases], axis=1)
-            write_panels(self.sieve.panels, block.start, first.words)
-            write_panels(self.sieve.panel_facts, block.start, facts)
+            self.row_codes.row_stats[block] = second.row_stats[: block.stop - block.start]
+            if self.pca:
+                self.row_codes.packed_codes[block] = second.packed_codes[: block.stop - block.start]
+            errors = first.row_stats[:, ERROR] * GROW
+            bases = first.row_stats[:, SQUARE] * SHRINK - errors * errors
+            row_stats = np.stack([first.row_stats[:, STEP], errors, bases], axis=1)
+            write_panels(self.row_codes.panels, block.start, first.packed_codes)
+            write_panels(self.row_codes.panel_stats, block.start, row_stats)
 
-        run_each(encode, blocks(n_rows, block_rows(self._n_columns, _PANEL_ROWS)), settings.n_jobs)
+        run_each(encode, blocks(n_rows, block_rows(self._n_columns, _PANEL_ROWS)), params.n_jobs)
 
-    def probes(self, queries: Queries) -> Probes:
+    def encode_queries(self, queries: Queries) -> QuantizedQueries:
         """Encode a block of queries."""
-        return Probes.of(*self._encode(queries, TILE_QUERIES, 0))
+        return QuantizedQueries.of(*self._encode(queries, TILE_QUERIES, 0))
 
     def _encode(
         self,
@@ -201,14 +203,14 @@ class DotCodebook:
 
         def codes_of(points: NDArray[np.float32], errors: NDArray[Any]) -> Codes:
             codes = Codes.zeros(round_up(len(rows), multiple), points.shape[1], np.int32)
-            quantise(points, errors, levels, offset, codes.words.view(np.int8), codes)
+            quantize(points, errors, levels, offset, codes.packed_codes.view(np.int8), codes)
             return codes
 
-        placed, largest = self.frame.place(rows, TILE_ROWS, placing)
-        noise = np.full(len(rows), self.frame.length_noise(self._n_columns))
-        full = codes_of(placed[: len(rows)], noise)
-        full.facts[: len(rows), EXCESS] = np.where(largest < CLAMP, 0.0, np.inf)
-        if self.axes is None:
+        scaled, largest = self.scaler.transform(rows, TILE_ROWS, placing)
+        noise = np.full(len(rows), self.scaler.length_noise(self._n_columns))
+        full = codes_of(scaled[: len(rows)], noise)
+        full.row_stats[: len(rows), EXCESS] = np.where(largest < CLAMP, 0.0, np.inf)
+        if self.pca is None:
             return full, full
-        projected, errors = self.axes.project(placed, projecting)
+        projected, errors = self.pca.project(scaled, projecting)
         return codes_of(projected[: len(rows)], errors[: len(rows)] + noise), full

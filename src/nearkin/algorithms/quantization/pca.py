@@ -16,7 +16,7 @@ from nearkin._utils.blas import single_threaded_blas
 from nearkin._utils.threads import blocks, map_each
 from nearkin.algorithms import costs
 from nearkin.algorithms.base import BuildParams
-from nearkin.algorithms.quantization.scaler import PLACED_MULTIPLE, Frame
+from nearkin.algorithms.quantization.scaler import COLUMN_MULTIPLE, Float32Scaler
 from nearkin.algorithms.rows import sample_rows
 from nearkin.metrics.base import FLOAT32, Rows
 from nearkin.simd.across import lane_sum
@@ -28,45 +28,45 @@ from nearkin.simd.products import Multiplier
 
 @inlined
 def _squared_length(matrix: NDArray[np.float32], row: int) -> float:
-    squares = filled(np.float32(0), 1, PLACED_MULTIPLE)
-    for at in range(row * matrix.shape[1], (row + 1) * matrix.shape[1], PLACED_MULTIPLE):
-        values = load(matrix, at, PLACED_MULTIPLE)
+    squares = filled(np.float32(0), 1, COLUMN_MULTIPLE)
+    for at in range(row * matrix.shape[1], (row + 1) * matrix.shape[1], COLUMN_MULTIPLE):
+        values = load(matrix, at, COLUMN_MULTIPLE)
         squares = squares + values * values
     return np.float64(lane_sum(squares))
 
 
 @kernel
 def _add_remainders(
-    placed: Floats32, n_axes: int, projected: Floats32, errors: NDArray[np.float64]
+    scaled: Floats32, n_axes: int, projected: Floats32, errors: NDArray[np.float64]
 ) -> None:
-    n_rows, n_columns = placed.shape
+    n_rows, n_columns = scaled.shape
     # Relative to a row's length: the error of a sum, of all its coordinates, and of its square.
     sum_error = 1.01 * (n_columns + 4) * FLOAT32.unit
     coordinate_error = sum_error * math.sqrt(n_axes)
     square_error = 2.01 * (coordinate_error + sum_error)
     for row in range(n_rows):
-        square = _squared_length(placed, row)
+        square = _squared_length(scaled, row)
         remainder = math.sqrt(maximum(square - _squared_length(projected, row), 0.0))
         projected[row, n_axes] = remainder
         # If squares differ by at most s, their roots differ by at most sqrt(s) and s / root.
-        slip = square_error * square + n_columns * FLOAT32.tiny
-        remainder_error = slip / maximum(remainder, math.sqrt(slip))
+        square_slack = square_error * square + n_columns * FLOAT32.tiny
+        remainder_error = square_slack / maximum(remainder, math.sqrt(square_slack))
         errors[row] = math.sqrt(coordinate_error**2 * square + remainder_error * remainder_error)
 
 
-class Axes:
+class PCAProjection:
     """A projection to `width` coordinates, the last of which is the remainder's length."""
 
     def __init__(self, basis: NDArray[np.floating[Any]]) -> None:
         self.width = basis.shape[1] + 1
-        self._multiplier = Multiplier(basis, round_up(len(basis), PLACED_MULTIPLE), self.width)
+        self._matrix = Multiplier(basis, round_up(len(basis), COLUMN_MULTIPLE), self.width)
 
     def project(
-        self, placed: Floats32, allocate: Allocator = aligned_zeros
+        self, scaled: Floats32, allocate: Allocator = aligned_zeros
     ) -> tuple[Floats32, NDArray[np.float64]]:
         """Project a multiple of `TILE_ROWS` placed rows, and bound the rounding error of each."""
-        projected, errors = self._multiplier.apply(placed, allocate), np.empty(len(placed))
-        _add_remainders(placed, self.width - 1, projected, errors)
+        projected, errors = self._matrix.apply(scaled, allocate), np.empty(len(scaled))
+        _add_remainders(scaled, self.width - 1, projected, errors)
         return projected, errors
 
 
@@ -75,7 +75,7 @@ Matrix = NDArray[np.floating[Any]]
 _WIDTHS = tuple(range(16, 257, 16))
 _MIN_ROWS, _MAX_COLUMNS = 8192, 8192
 _FIT_ROWS, _TRIAL_ROWS, _TRIAL_QUERIES = 2048, 1024, 64
-_MAX_EXACT_COLUMNS, _SPARE_AXES, _PARTS = 512, 16, 4
+_MAX_EIGH_COLUMNS, _SPARE_AXES, _PARTS = 512, 16, 4
 # Codes let through the rows that are this much further off, in squared distance, than the limit.
 _CODE_SLACK = 1.05
 
@@ -99,7 +99,7 @@ def _leading_axes(sample: Matrix, count: int, n_jobs: int | None) -> Matrix:
     lengths = np.sqrt(np.einsum("ij,ij->i", sample, sample))[:, None]
     sample = sample / np.maximum(lengths, max(np.median(lengths), FLOAT32.tiny))  # Tames outliers.
     span = None
-    if sample.shape[1] > _MAX_EXACT_COLUMNS:  # One power step from some rows narrows the problem.
+    if sample.shape[1] > _MAX_EIGH_COLUMNS:  # One power step from some rows narrows the problem.
         step = _product(sample, sample[: count + _SPARE_AXES].T, n_jobs)
         span = _whitened(_product(sample.T, step, n_jobs))
         sample = _product(sample, span, n_jobs)
@@ -117,41 +117,39 @@ def _cheapest_width(
     coordinates, squares = _product(trial, axes, n_jobs), np.einsum("ij,ij->i", trial, trial)
     queries, rows = slice(_TRIAL_QUERIES), slice(_TRIAL_QUERIES, None)
     both_squares = squares[queries, None] + squares[rows]
-    limits = (both_squares - 2 * trial[queries] @ trial[rows].T).min(axis=1, keepdims=True)
-    cycles = {0: costs.sift_cycles(n_columns)}
+    worst_squares = (both_squares - 2 * trial[queries] @ trial[rows].T).min(axis=1, keepdims=True)
+    cycles = {0: costs.code_filter_cycles(n_columns)}
     # What the axes not yet taken must add to a pair's dot product, for the pair to pass.
-    lacking = (both_squares - limits * _CODE_SLACK) / 2
-    for taken, width in pairwise([1, *widths]):
-        added = coordinates[:, taken - 1 : width - 1]
+    shortfall = (both_squares - worst_squares * _CODE_SLACK) / 2
+    for previous_width, width in pairwise([1, *widths]):
+        added = coordinates[:, previous_width - 1 : width - 1]
         squares -= np.einsum("ij,ij->i", added, added)
-        lacking -= added[queries] @ added[rows].T
+        shortfall -= added[queries] @ added[rows].T
         remainders = np.sqrt(np.maximum(squares, 0))
-        passing = np.mean(np.outer(remainders[queries], remainders[rows]) >= lacking)
+        passing = np.mean(np.outer(remainders[queries], remainders[rows]) >= shortfall)
         cycles[width] = (
-            costs.sift_cycles(width)
-            + passing * costs.second_bound_cycles(n_columns)
+            costs.code_filter_cycles(width)
+            + passing * costs.full_bound_cycles(n_columns)
             + costs.projection_cycles(n_columns, width) / costs.expected_queries(n_rows)
         )
     return min(cycles, key=cycles.__getitem__)
 
 
-def choose_axes(
-    rows: Rows, frame: Frame, settings: BuildParams, choices: tuple[int, ...] = _WIDTHS
-) -> Axes | None:
+def fit_pca(
+    rows: Rows, scaler: Float32Scaler, params: BuildParams, choices: tuple[int, ...] = _WIDTHS
+) -> PCAProjection | None:
     """Give the axes that make a scan cheapest, or None where full-width codes alone do."""
     n_rows, n_columns = rows.shape
     widths = [width for width in choices if 5 * width <= 3 * n_columns]
     if not widths or n_rows < _MIN_ROWS or n_columns > _MAX_COLUMNS:
         return None
-    rng = settings.rng()
-    sample, _ = frame.place(sample_rows(rows, _FIT_ROWS + _TRIAL_ROWS, rng))
+    rng = params.rng()
+    sample, _ = scaler.transform(sample_rows(rows, _FIT_ROWS + _TRIAL_ROWS, rng))
     with single_threaded_blas():
-        axes = _leading_axes(sample[:_FIT_ROWS], widths[-1] - 1, settings.n_jobs)
-        width = _cheapest_width(
-            sample[_FIT_ROWS:], axes, widths, n_rows, n_columns, settings.n_jobs
-        )
+        axes = _leading_axes(sample[:_FIT_ROWS], widths[-1] - 1, params.n_jobs)
+        width = _cheapest_width(sample[_FIT_ROWS:], axes, widths, n_rows, n_columns, params.n_jobs)
         if not width:
             return None
         # A random turn within the span evens the coordinates out, which suits one step a row.
-        turn = rng.standard_normal((width - 1, width - 1))
-        return Axes(np.linalg.qr(axes[:, : width - 1].astype(np.float64) @ turn)[0])
+        rotation = rng.standard_normal((width - 1, width - 1))
+        return PCAProjection(np.linalg.qr(axes[:, : width - 1].astype(np.float64) @ rotation)[0])

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin.algorithms.collector import NO_ROW
-from nearkin.algorithms.quantization.approx_codes import NOISE, Sketch, Sketches
+from nearkin.algorithms.quantization.approx_codes import NOISE, ApproxCodes, ApproxCodeSet
 from nearkin.simd.compiler import kernel
 from nearkin.simd.ranking import (
     NO_KEY,
@@ -19,13 +19,13 @@ from nearkin.simd.ranking import (
     score_of,
 )
 
-_FETCHED_AHEAD = 12
+_PREFETCH_DISTANCE = 12
 
 
 @kernel
 def _choose(
-    fine: Sketch,
-    probes: Sketch,
+    rerank_codes: ApproxCodes,
+    query_codes: ApproxCodes,
     is_rescored: bool,
     keys: Keys,
     positions: NDArray[np.int64],
@@ -35,36 +35,41 @@ def _choose(
 ) -> None:
     for query in range(keys.shape[0]):
         clear_keys(best, 0)
-        for place in range(keys.shape[1] if is_rescored and query + 1 < keys.shape[0] else 0):
-            if keys[query + 1, place] != NO_KEY:
-                fine.fetch(keys[query + 1, place] & TAG_BITS)
-        for place in range(keys.shape[1]):
-            key = keys[query, place]
+        for rank in range(keys.shape[1] if is_rescored and query + 1 < keys.shape[0] else 0):
+            if keys[query + 1, rank] != NO_KEY:
+                rerank_codes.prefetch_row(keys[query + 1, rank] & TAG_BITS)
+        for rank in range(keys.shape[1]):
+            key = keys[query, rank]
             row = key & TAG_BITS
             if key == NO_KEY:
                 break
             if is_rescored:
-                key = make_key(fine.estimate(row, probes, query), row)
+                key = make_key(rerank_codes.estimate(row, query_codes, query), row)
                 if key < best[0, best.shape[1] - 1]:
                     insert_key(best, 0, key)
-            elif place < best.shape[1]:
-                best[0, place] = key
+            elif rank < best.shape[1]:
+                best[0, rank] = key
 
         # A row after the k-th may truly be before it, if their codes are that close.
-        reach = math.sqrt(score_of(best[0, k - 1])) + probes.facts[query, NOISE]
+        norm_bound = math.sqrt(score_of(best[0, k - 1])) + query_codes.row_stats[query, NOISE]
         taken = 0
-        for place in range(best.shape[1]):
-            key = best[0, place]
+        for rank in range(best.shape[1]):
+            key = best[0, rank]
             if (
                 key != NO_KEY
-                and math.sqrt(score_of(key)) - fine.facts[key & TAG_BITS, NOISE] <= reach
+                and math.sqrt(score_of(key)) - rerank_codes.row_stats[key & TAG_BITS, NOISE]
+                <= norm_bound
             ):
                 finalists[query, taken] = positions[key & TAG_BITS]
                 taken += 1
 
 
-def finalists_of(
-    sketches: Sketches, probes: Sketches, keys: Keys, positions: NDArray[np.int64], k: int
+def select_finalists(
+    code_set: ApproxCodeSet,
+    query_codes: ApproxCodeSet,
+    keys: Keys,
+    positions: NDArray[np.int64],
+    k: int,
 ) -> NDArray[np.int64]:
     """Give the positions to measure, padded with `NO_ROW`.
 
@@ -73,30 +78,45 @@ def finalists_of(
     best = empty_keys(1, max(k + k // 2 + 6, keys.shape[1] // 4))
     finalists, is_rescored = (
         np.full((len(keys), best.shape[1]), NO_ROW),
-        sketches.fine is not sketches.rough,
+        code_set.rerank_codes is not code_set.search_codes,
     )
-    _choose(sketches.fine, probes.fine, is_rescored, keys, positions, k, best, finalists)
+    _choose(
+        code_set.rerank_codes,
+        query_codes.rerank_codes,
+        is_rescored,
+        keys,
+        positions,
+        k,
+        best,
+        finalists,
+    )
     return finalists
 
 
 @kernel
-def _rank(rough: Sketch, probes: Sketch, candidates: NDArray[np.int64], keys: Keys) -> None:
+def _rank(
+    search_codes: ApproxCodes, query_codes: ApproxCodes, candidates: NDArray[np.int64], keys: Keys
+) -> None:
     n_queries, count = candidates.shape
     for query in range(n_queries):
-        for place in range(count + _FETCHED_AHEAD):
-            if place < count and candidates[query, place] != NO_ROW:
-                rough.fetch(candidates[query, place])
-            row = candidates[query, place - _FETCHED_AHEAD] if place >= _FETCHED_AHEAD else NO_ROW
+        for rank in range(count + _PREFETCH_DISTANCE):
+            if rank < count and candidates[query, rank] != NO_ROW:
+                search_codes.prefetch_row(candidates[query, rank])
+            row = (
+                candidates[query, rank - _PREFETCH_DISTANCE]
+                if rank >= _PREFETCH_DISTANCE
+                else NO_ROW
+            )
             if row != NO_ROW:
-                key = make_key(rough.estimate(row, probes, query), row)
+                key = make_key(search_codes.estimate(row, query_codes, query), row)
                 if key < keys[query, keys.shape[1] - 1]:
                     insert_key(keys, query, key)
 
 
-def roughly_best(
-    sketches: Sketches, probes: Sketches, candidates: NDArray[np.int64], k: int
+def rank_candidates(
+    code_set: ApproxCodeSet, query_codes: ApproxCodeSet, candidates: NDArray[np.int64], k: int
 ) -> Keys:
     """Give the sorted keys of those candidates that the finer codes should look at."""
     keys = empty_keys(len(candidates), 2 * k + 12 + candidates.shape[1] // 128)
-    _rank(sketches.rough, probes.rough, candidates, keys)
+    _rank(code_set.search_codes, query_codes.search_codes, candidates, keys)
     return keys

@@ -15,7 +15,7 @@ from nearkin.simd.lanes import absolute, convert, filled, maximum, minimum
 from nearkin.simd.loads import Allocator, aligned_zeros, load, load_part, round_up, store
 
 # Placed rows are padded with zeros to a multiple of this many columns.
-PLACED_MULTIPLE = 16
+COLUMN_MULTIPLE = 16
 # Coordinates are clamped to this, which keeps their squares finite and never stretches a distance.
 CLAMP = 2.0**40
 
@@ -26,21 +26,21 @@ _SAMPLE_ROWS = 256
 @inlined
 def unit_factors(rows: Rows, row: int) -> tuple[float, float]:
     """Give two factors that, applied in turn, scale a row to length 1; a zero row stays zero."""
-    rescue = 1.0
+    prescale = 1.0
     for _ in range(2):
         squares = filled(0.0, 1, _LANES)
         for column in range(0, rows.shape[1], _LANES):
-            values = convert(load_part(rows, row, column, _LANES), np.float64) * rescue
+            values = convert(load_part(rows, row, column, _LANES), np.float64) * prescale
             squares = squares + values * values
         total = lane_sum(squares)
         if MIN_SAFE_TOTAL <= total <= MAX_FLOAT:
-            return rescue, 1.0 / math.sqrt(total)
-        rescue = 2.0**700 if total < 1.0 else 2.0**-700
+            return prescale, 1.0 / math.sqrt(total)
+        prescale = 2.0**700 if total < 1.0 else 2.0**-700
     return 1.0, 0.0
 
 
 @record
-class Frame(NamedTuple):
+class Float32Scaler(NamedTuple):
     """The map from a row x, or x scaled to length 1, to ``(x - center) * scale`` in float32."""
 
     center: NDArray[np.float64]  # Padded like a placed row.
@@ -48,19 +48,19 @@ class Frame(NamedTuple):
     on_unit_rows: bool
     noise: float  # The absolute error of a coordinate, beyond its rounding to float32.
 
-    def place_row(self, rows: Rows, row: int, placed: NDArray[np.float32], at: int) -> float:
-        """Write a row's coordinates to ``placed[at]``, and give the largest in magnitude.
+    def transform_row(self, rows: Rows, row: int, scaled: NDArray[np.float32], at: int) -> float:
+        """Write a row's coordinates to ``scaled[at]``, and give the largest in magnitude.
 
         That is `CLAMP` if they may understate a distance: for a clamped or a zero unit row.
         """
-        rescue, factor = unit_factors(rows, row) if self.on_unit_rows else (1.0, 1.0)
+        prescale, factor = unit_factors(rows, row) if self.on_unit_rows else (1.0, 1.0)
         largest = filled(0.0, 1, _LANES)
         for column in range(0, rows.shape[1], _LANES):
-            values = convert(load_part(rows, row, column, _LANES), np.float64) * rescue * factor
+            values = convert(load_part(rows, row, column, _LANES), np.float64) * prescale * factor
             values = (values - load(self.center, column, _LANES)) * self.scale
             values = minimum(maximum(values, -CLAMP), CLAMP)
             largest = maximum(largest, absolute(values))
-            store(placed, at * placed.shape[1] + column, convert(values, np.float32))
+            store(scaled, at * scaled.shape[1] + column, convert(values, np.float32))
         return float(lane_max(largest)) if factor else CLAMP
 
     def length_noise(self, n_columns: int) -> float:
@@ -69,37 +69,37 @@ class Frame(NamedTuple):
         chord = math.sqrt(2 * cosine_error(n_columns)) * self.scale if self.on_unit_rows else 0.0
         return 2 * chord + self.noise * math.sqrt(n_columns)
 
-    def place(
+    def transform(
         self, rows: Rows, multiple: int = 1, allocate: Allocator = aligned_zeros
     ) -> tuple[NDArray[np.float32], NDArray[np.float64]]:
-        """Place a block of rows, as `place_row` does, with rows added up to a multiple.
+        """Place a block of rows, as `transform_row` does, with rows added up to a multiple.
 
         Those are zero, unless `allocate` gives an array that has held other rows.
         """
-        placed = allocate((round_up(len(rows), multiple), len(self.center)), np.float32)
+        scaled = allocate((round_up(len(rows), multiple), len(self.center)), np.float32)
         largest = np.empty(len(rows))
-        _place_rows(self, rows, placed, largest)
-        return placed, largest
+        _transform_rows(self, rows, scaled, largest)
+        return scaled, largest
 
 
 @kernel
-def _place_rows(
-    frame: Frame, rows: Rows, placed: NDArray[np.float32], largest: NDArray[np.float64]
+def _transform_rows(
+    scaler: Float32Scaler, rows: Rows, scaled: NDArray[np.float32], largest: NDArray[np.float64]
 ) -> None:
     for row in range(rows.shape[0]):
-        largest[row] = frame.place_row(rows, row, placed, row)
+        largest[row] = scaler.transform_row(rows, row, scaled, row)
 
 
-def make_frame(center: NDArray[np.float64], scale: float, metric: Metric) -> Frame:
+def make_scaler(center: NDArray[np.float64], scale: float, metric: Metric) -> Float32Scaler:
     """Make the frame with a given centre and, within float64's comfort, a given scale."""
-    padded = np.zeros(round_up(len(center), PLACED_MULTIPLE))
+    padded = np.zeros(round_up(len(center), COLUMN_MULTIPLE))
     padded[: len(center)] = center
     scale = min(max(scale, 2.0**-900), 2.0**900)
     noise = FLOAT32.tiny + (cosine_error(len(center)) * scale if metric.on_unit_rows else 0.0)
-    return Frame(padded, scale, metric.on_unit_rows, noise)
+    return Float32Scaler(padded, scale, metric.on_unit_rows, noise)
 
 
-def centred_frame(rows: Rows, metric: Metric) -> Frame:
+def fit_scaler(rows: Rows, metric: Metric) -> Float32Scaler:
     """Make a frame in which a typical row's largest coordinate is near 1, whatever the outliers."""
     sample = rows[:: -(-len(rows) // sample_size(rows, _SAMPLE_ROWS))].astype(np.float64)
     if metric.on_unit_rows:
@@ -108,4 +108,4 @@ def centred_frame(rows: Rows, metric: Metric) -> Frame:
     trim = len(sample) // 16
     center = np.sort(sample, axis=0)[trim : len(sample) - trim].mean(axis=0)
     spread = float(np.sort(np.abs(sample - center).max(axis=1))[len(sample) * 3 // 4])
-    return make_frame(center, 1.0 / spread if spread else 1.0, metric)
+    return make_scaler(center, 1.0 / spread if spread else 1.0, metric)

@@ -17,23 +17,23 @@ def held_out_count(n_rows: int) -> int:
     return min(_MAX_HELD_OUT, n_rows // _HELD_OUT_SHARE)
 
 
-def queries_for(k: int, n_held_out: int) -> int:
+def calibration_query_count(k: int, n_held_out: int) -> int:
     """Give how many of them judge one k; a query's recall varies less as k grows."""
     return min(n_held_out, max(100, round(_MAX_HELD_OUT * math.sqrt(10 / k))))
 
 
-def recalls(found: Floats, true_edges: Floats) -> Floats:
+def recalls(result: Floats, kth_distances: Floats) -> Floats:
     """Give each query's share of neighbours that are no further than its true k-th."""
-    return np.asarray((found <= true_edges[:, None]).mean(axis=1))
+    return np.asarray((result <= kth_distances[:, None]).mean(axis=1))
 
 
-def assured_recall(by_query: Floats) -> float:
+def recall_lower_bound(by_query: Floats) -> float:
     """Give a lower confidence bound. One more query counts as lost, for the rare bad one."""
     by_query = np.append(by_query, 0.0)
     return float(by_query.mean() - _STANDARD_ERRORS * by_query.std() / math.sqrt(len(by_query)))
 
 
-def least_effort(
+def min_ef(
     assured_at: Callable[[int], float | None], goal: float, least: int, most: int
 ) -> int | None:
     """Search by secants, as misses fall like a power of the effort. None stands for too costly."""
@@ -41,23 +41,23 @@ def least_effort(
     def shortfall(assured: float) -> float:
         return math.log((1 - assured) / (1 - goal))
 
-    low, high, effort = None, None, least
+    low, high, ef = None, None, least
     while True:
-        assured = assured_at(effort)
+        assured = assured_at(ef)
         if assured is None:
             return high and high[0]
         if assured >= goal:
-            high = effort, shortfall(assured)
+            high = ef, shortfall(assured)
         else:
-            low = effort, shortfall(assured)
+            low = ef, shortfall(assured)
         if low is None:
-            return effort
+            return ef
         if high is None:
-            if effort >= most:
+            if ef >= most:
                 return None
-            effort = min(most, math.ceil(effort * min(max(math.exp(low[1]), 1.2), 4)))
+            ef = min(most, math.ceil(ef * min(max(math.exp(low[1]), 1.2), 4)))
             continue
         if high[0] <= max(low[0] * _FINENESS, low[0] + 1):
             return high[0]
         share = min(max(low[1] / (low[1] - high[1]), 0.15), 0.85)
-        effort = min(max(round(low[0] * (high[0] / low[0]) ** share), low[0] + 1), high[0] - 1)
+        ef = min(max(round(low[0] * (high[0] / low[0]) ** share), low[0] + 1), high[0] - 1)

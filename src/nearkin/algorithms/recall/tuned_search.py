@@ -16,72 +16,79 @@ from nearkin.algorithms.recall.target import RecallTarget
 from nearkin.algorithms.rows import pick_rows
 
 CALIBRATED_AT_BUILD = (1, 10, 100)
-EXACTLY = 0  # The effort of a k for which only an exact search will do.
+USE_EXACT = 0  # The effort of a k for which only an exact search will do.
 
 
-class Attempt(NamedTuple):
+class ApproximateResult(NamedTuple):
     """An approximate answer, padded where too few candidates turned up."""
 
-    found: SearchResult
+    result: SearchResult
     cycles: float  # The counted work of an average query.
 
 
-class Searcher(Protocol):
+class ApproximateAlgorithm(Protocol):
     """A structure whose *effort* is the number of candidates that it keeps for a query."""
 
     name: str
     held_out: NDArray[np.int64]  # Positions, in random order.
-    most_effort: int
+    max_ef: int
 
-    def least_effort(self, k: int) -> int:
+    def min_ef(self, k: int) -> int:
         """Give the effort below which nothing is saved."""
 
-    def attempt(self, queries: Any, k: int, effort: int, as_before: bool = False) -> Attempt:
-        """Search for the nearest rows; `as_before` the held-out rows were added."""
+    def search(
+        self, queries: Any, k: int, ef: int, exclude_held_out: bool = False
+    ) -> ApproximateResult:
+        """Search for the nearest rows; `exclude_held_out` the held-out rows were added."""
 
     def state(self) -> dict[str, Any]:
         """Give what a file must hold for the structure not to be built again."""
 
 
 class RecallTunedSearch:
-    """A searcher, and the effort that each k takes. It never costs more than `most_cycles`."""
+    """A searcher, and the effort that each k takes. It never costs more than `max_cycles`."""
 
     def __init__(
         self,
         rows: Any,
-        searcher: Searcher,
+        approximate: ApproximateAlgorithm,
         goal: RecallTarget,
         exact: Algorithm,
-        most_cycles: Callable[[int], float],
-        efforts: dict[int, int] | None = None,
+        max_cycles: Callable[[int], float],
+        ef_by_k: dict[int, int] | None = None,
     ) -> None:
-        self.name, self._rows, self._searcher, self._goal = searcher.name, rows, searcher, goal
-        self.exact, self._most_cycles = exact, most_cycles
-        self._efforts, self._calibrating = dict(efforts or {}), threading.Lock()
+        self.name, self._rows, self._approximate, self._goal = (
+            approximate.name,
+            rows,
+            approximate,
+            goal,
+        )
+        self.exact, self._most_cycles = exact, max_cycles
+        self._ef_by_k, self._calibrating = dict(ef_by_k or {}), threading.Lock()
         if not all(
-            type(k) is type(effort) is int and 0 <= effort <= searcher.most_effort
-            for k, effort in self._efforts.items()
+            type(k) is type(ef) is int and 0 <= ef <= approximate.max_ef
+            for k, ef in self._ef_by_k.items()
         ):
             raise ValueError("The stored calibration does not fit the stored rows.")
         self._true_distances = np.empty((0, 0))
 
     def state(self) -> dict[str, Any]:
         """Give what a file holds besides the rows."""
-        return {"searcher": self._searcher.state(), "efforts": dict(self._efforts)}
+        return {"searcher": self._approximate.state(), "efforts": dict(self._ef_by_k)}
 
-    def effort(self, k: int) -> int:
+    def ef(self, k: int) -> int:
         """Give the effort for a k, calibrating it on first use."""
         if "ef" in self._goal.parameters:
             return max(k, self._goal.parameters["ef"])
-        if k not in self._efforts:
+        if k not in self._ef_by_k:
             with self._calibrating:
-                self._efforts[k] = self._calibrate(k) or EXACTLY
-        return self._efforts[k]
+                self._ef_by_k[k] = self._calibrate(k) or USE_EXACT
+        return self._ef_by_k[k]
 
     def _true_edges(self, queries: Any, k: int) -> NDArray[np.float64]:
         """Give the k-th distance of the first held-out rows, among the other rows."""
         names = np.arange(self._rows.shape[0])
-        names[self._searcher.held_out] = -1
+        names[self._approximate.held_out] = -1
         n_queries, known = queries.shape[0], self._true_distances
         if n_queries > known.shape[0] or k > known.shape[1]:
             known = self.exact.find(queries, SearchRequest(k, id_map=read_only(names))).distances
@@ -91,36 +98,38 @@ class RecallTunedSearch:
         return known[:n_queries, k - 1]
 
     def _calibrate(self, k: int) -> int | None:
-        searcher, recall = self._searcher, self._goal.recall
-        held = searcher.held_out[: calibration.queries_for(k, len(searcher.held_out))]
-        most = min(searcher.most_effort, self._rows.shape[0] - len(searcher.held_out))
-        if calibration.assured_recall(np.ones(len(held))) < recall:
-            held = searcher.held_out
+        approximate, recall = self._approximate, self._goal.recall
+        held = approximate.held_out[
+            : calibration.calibration_query_count(k, len(approximate.held_out))
+        ]
+        most = min(approximate.max_ef, self._rows.shape[0] - len(approximate.held_out))
+        if calibration.recall_lower_bound(np.ones(len(held))) < recall:
+            held = approximate.held_out
         if (
-            searcher.least_effort(k) > most
-            or calibration.assured_recall(np.ones(len(held))) < recall
+            approximate.min_ef(k) > most
+            or calibration.recall_lower_bound(np.ones(len(held))) < recall
         ):
             return None
         queries = pick_rows(self._rows, held)
         edges, costly = self._true_edges(queries, k), set()
 
-        def assured_at(effort: int) -> float | None:
-            found, cycles = searcher.attempt(queries, k, effort, as_before=True)
+        def assured_at(ef: int) -> float | None:
+            result, cycles = approximate.search(queries, k, ef, exclude_held_out=True)
             # A query with too few candidates is searched exactly, and so finds all.
             by_query = np.where(
-                found.rows[:, -1] == NO_ROW, 1.0, calibration.recalls(found.distances, edges)
+                result.rows[:, -1] == NO_ROW, 1.0, calibration.recalls(result.distances, edges)
             )
-            assured = calibration.assured_recall(by_query)
+            assured = calibration.recall_lower_bound(by_query)
             if cycles > self._most_cycles(k):
-                costly.add(effort)
-            return None if effort in costly and assured < recall else assured
+                costly.add(ef)
+            return None if ef in costly and assured < recall else assured
 
-        effort = calibration.least_effort(assured_at, recall, searcher.least_effort(k), most)
-        if effort is None or effort in costly:
+        ef = calibration.min_ef(assured_at, recall, approximate.min_ef(k), most)
+        if ef is None or ef in costly:
             return None
         # The held-out rows now compete for the candidates' places too.
-        growth = self._rows.shape[0] / (self._rows.shape[0] - len(searcher.held_out))
-        return min(round(effort * growth), most)
+        growth = self._rows.shape[0] / (self._rows.shape[0] - len(approximate.held_out))
+        return min(round(ef * growth), most)
 
     def find(self, queries: Any, request: SearchRequest) -> SearchResult:
         """Answer `request` for each query."""
@@ -133,21 +142,21 @@ class RecallTunedSearch:
         k, names, n_rows = request.capacity, request.id_map, self._rows.shape[0]
         share = np.count_nonzero(names >= 0) / n_rows if len(names) else 1.0
         wanted = k if share == 1 else math.ceil((k + 2.5 * math.sqrt(k * (1 - share)) + 1) / share)
-        effort = -(-self.effort(k) * wanted // k)
-        if effort == EXACTLY or effort > min(self._searcher.most_effort, n_rows):
+        ef = -(-self.ef(k) * wanted // k)
+        if ef == USE_EXACT or ef > min(self._approximate.max_ef, n_rows):
             return self.exact.find(queries, request)
-        found = self._searcher.attempt(queries, wanted, effort).found
-        found = found.renamed(names, k) if len(names) else found
+        result = self._approximate.search(queries, wanted, ef).result
+        result = result.remapped(names, k) if len(names) else result
         # Where the rows near a query are left out, the calibration says nothing of the others.
-        (short,) = np.nonzero(found.rows[:, -1] == NO_ROW)
+        (short,) = np.nonzero(result.rows[:, -1] == NO_ROW)
         if len(short):
-            found.fill(short, self.exact.find(queries[short], request.part(short)))
-        return found
+            result.fill(short, self.exact.find(queries[short], request.part(short)))
+        return result
 
     def _within(self, queries: Any, request: SearchRequest) -> SearchResult:
         """Take ever more of the nearest rows, until the last is outside the radius."""
         assert request.radii is not None
-        found, pending = (
+        result, pending = (
             SearchResult.empty(queries.shape[0], request.capacity),
             np.arange(queries.shape[0]),
         )
@@ -155,15 +164,15 @@ class RecallTunedSearch:
             np.count_nonzero(request.id_map >= 0) if len(request.id_map) else self._rows.shape[0]
         )
         for k in CALIBRATED_AT_BUILD[1:]:
-            if k > n_rows or not len(pending) or self.effort(k) == EXACTLY:
+            if k > n_rows or not len(pending) or self.ef(k) == USE_EXACT:
                 break
             nearest = self._nearest(queries[pending], SearchRequest(k, id_map=request.id_map))
             is_inside = nearest.distances <= request.radii[pending, None]
             is_done = ~is_inside[:, -1]
-            found.fill(
+            result.fill(
                 pending[is_done], nearest.part(is_done).cut(is_inside[is_done], request.capacity)
             )
             pending = pending[~is_done]
         if len(pending):
-            found.fill(pending, self.exact.find(queries[pending], request.part(pending)))
-        return found
+            result.fill(pending, self.exact.find(queries[pending], request.part(pending)))
+        return result

@@ -6,7 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin.algorithms.collector import Collector
-from nearkin.algorithms.quantization.codes import GROW, TILE_QUERIES, Probes, Sieve
+from nearkin.algorithms.quantization.codes import (
+    GROW,
+    TILE_QUERIES,
+    QuantizedQueries,
+    QuantizedRows,
+)
 from nearkin.algorithms.va_file.shortlist import Shortlist
 from nearkin.metrics.base import Metric, Pairs, Queries, Rows
 from nearkin.simd.across import lowest_bit
@@ -37,36 +42,48 @@ class Hits(NamedTuple):
 
 
 @inlined
-def sift_panel(
-    sieve: Sieve, probes: Probes, hits: Hits, panel: int, next_panel: int, admitted: int
+def _filter_panel(
+    row_codes: QuantizedRows,
+    query_codes: QuantizedQueries,
+    hits: Hits,
+    panel: int,
+    next_panel: int,
+    allowed: int,
 ) -> int:
     """List the queries for which some row of a panel passes, and give their number."""
-    _, depth, panel_rows = sieve.panels.shape
-    n_tiles = probes.aims.shape[0] // TILE_QUERIES
+    _, depth, panel_rows = row_codes.panels.shape
+    n_tiles = query_codes.thresholds.shape[0] // TILE_QUERIES
     # Each tile fetches its share of the next panel, and of this one's full-width codes.
-    panel_bytes, codes_bytes = depth * sieve.panels.strides[1], panel_rows * sieve.words.strides[0]
+    panel_bytes, codes_bytes = (
+        depth * row_codes.panels.strides[1],
+        panel_rows * row_codes.packed_codes.strides[0],
+    )
     panel_lines = minimum(panel_bytes // (n_tiles * CACHE_LINE) + 1, _MAX_LINES_PER_TILE)
     codes_lines = minimum(codes_bytes // (n_tiles * CACHE_LINE) + 1, _MAX_LINES_PER_TILE)
-    for byte in range(0, panel_rows * sieve.facts.strides[0], CACHE_LINE):
-        prefetch(sieve.facts, next_panel * panel_rows * sieve.facts.strides[0] + byte)
+    for byte in range(0, panel_rows * row_codes.row_stats.strides[0], CACHE_LINE):
+        prefetch(
+            row_codes.row_stats, next_panel * panel_rows * row_codes.row_stats.strides[0] + byte
+        )
     count = 0
     for tile in range(n_tiles):
         for line in range(tile * panel_lines, (tile + 1) * panel_lines):
-            prefetch(sieve.panels, next_panel * panel_bytes + line * CACHE_LINE)
+            prefetch(row_codes.panels, next_panel * panel_bytes + line * CACHE_LINE)
         for line in range(tile * codes_lines, (tile + 1) * codes_lines):
-            prefetch(sieve.words, panel * codes_bytes + line * CACHE_LINE)
+            prefetch(row_codes.packed_codes, panel * codes_bytes + line * CACHE_LINE)
         query = tile * TILE_QUERIES
-        for passed in sieve.sift(probes, panel, query, hits.tile_scores):
-            hits.queries[count], hits.bits[count] = query, passed & admitted
-            count += passed & admitted != 0
+        for passed in row_codes.filter_tile(query_codes, panel, query, hits.tile_scores):
+            hits.queries[count], hits.bits[count] = query, passed & allowed
+            count += passed & allowed != 0
             query += 1
     return count
 
 
 @inlined
-def score_pairs(sieve: Sieve, probes: Probes, hits: Hits, panel: int, count: int) -> int:
+def _score_pairs(
+    row_codes: QuantizedRows, query_codes: QuantizedQueries, hits: Hits, panel: int, count: int
+) -> int:
     """Turn the listed queries into pairs with full-width scores, and give their number."""
-    first, hit = panel * sieve.panels.shape[2], 0
+    first, hit = panel * row_codes.panels.shape[2], 0
     while hit < count:
         query, bits = hits.queries[hit], hits.bits[hit]
         # A query's other rows go to the back of the list, which spares a branch on their number.
@@ -74,38 +91,42 @@ def score_pairs(sieve: Sieve, probes: Probes, hits: Hits, panel: int, count: int
         count += bits & (bits - 1) != 0
         slot = lowest_bit(bits)
         hits.rows[hit] = first + slot
-        hits.scores[hit] = sieve.full_score(probes, query, first + slot, hits.tile_scores)
+        hits.scores[hit] = row_codes.full_score(query_codes, query, first + slot, hits.tile_scores)
         hit += 1
     return count
 
 
 @inlined
-def keep_within_reach(
-    sieve: Sieve, probes: Probes, hits: Hits, reaches: NDArray[np.float32], count: int
+def _keep_within_bound(
+    row_codes: QuantizedRows,
+    query_codes: QuantizedQueries,
+    hits: Hits,
+    code_bounds: NDArray[np.float32],
+    count: int,
 ) -> int:
     """Bound each pair, move those within reach to the front, and give their number."""
     kept = 0
     for hit in range(count):
         query, row, score = hits.queries[hit], hits.rows[hit], hits.scores[hit]
         hits.queries[kept], hits.rows[kept], hits.scores[kept] = query, row, score
-        kept += sieve.bounds(probes, query, row, score)[0] <= reaches[query]
+        kept += row_codes.bounds(query_codes, query, row, score)[0] <= code_bounds[query]
     return kept
 
 
-_PANELS_BETWEEN_REVIEWS = 16
+_PANELS_PER_CHECK = 16
 
 
-class Plan(NamedTuple):
+class ScanParams(NamedTuple):
     """How a scan relates codes to distances, and when it gives a query up."""
 
     step: int  # Between the panels visited.
-    stretch: float  # From a metric's reach to the distance of codes.
-    looseness: float  # The ratio of that to the least distance of codes at the same reach.
+    code_scale: float  # From a metric's reach to the distance of codes.
+    norm_ratio: float  # The ratio of that to the least distance of codes at the same reach.
     bound_cycles: float
     measure_cycles: float
-    starting_credit: float  # Cycles that a query may spend on bounds and measurements,
-    credit_per_row: float  # and how many more for each row scanned.
-    may_guess: bool
+    initial_budget: float  # Cycles that a query may spend on bounds and measurements,
+    budget_per_row: float  # and how many more for each row scanned.
+    may_speculate: bool
 
 
 class Workspace(NamedTuple):
@@ -113,103 +134,122 @@ class Workspace(NamedTuple):
 
     hits: Hits
     pairs: Pairs
-    spent: NDArray[np.float64]
-    given_up: NDArray[np.bool_]
-    guessed_wrong: NDArray[np.bool_]
+    cycles_spent: NDArray[np.float64]
+    abandoned: NDArray[np.bool_]
+    mispredicted: NDArray[np.bool_]
 
 
 @inlined
 def _shortlist_hits(
-    sieve: Sieve, probes: Probes, shortlist: Shortlist, plan: Plan, space: Workspace, count: int
+    row_codes: QuantizedRows,
+    query_codes: QuantizedQueries,
+    shortlist: Shortlist,
+    scan_params: ScanParams,
+    workspace: Workspace,
+    count: int,
 ) -> bool:
     """Shortlist the pairs that pass the second bound too, and say whether a list is crowded."""
-    hits, crowded = space.hits, False
+    hits, is_full = workspace.hits, False
     for hit in range(count):
-        space.spent[hits.queries[hit]] += plan.bound_cycles
-    for hit in range(keep_within_reach(sieve, probes, hits, shortlist.reaches, count)):
+        workspace.cycles_spent[hits.queries[hit]] += scan_params.bound_cycles
+    for hit in range(
+        _keep_within_bound(row_codes, query_codes, hits, shortlist.code_bounds, count)
+    ):
         query, row = hits.queries[hit], hits.rows[hit]
-        lower, upper = sieve.bounds(probes, query, row, hits.scores[hit])
-        if lower <= shortlist.reaches[query]:  # An earlier pair may have shrunk the reach.
-            shortlist.enlist(query, row, lower, np.float32(upper * plan.looseness))
-            sieve.aim(probes, query, shortlist.reaches[query])
-            crowded |= shortlist.counts[query] >= shortlist.crowded
-    return crowded
+        lower, upper = row_codes.bounds(query_codes, query, row, hits.scores[hit])
+        if lower <= shortlist.code_bounds[query]:  # An earlier pair may have shrunk the reach.
+            shortlist.add_candidate(query, row, lower, np.float32(upper * scan_params.norm_ratio))
+            row_codes.set_threshold(query_codes, query, shortlist.code_bounds[query])
+            is_full |= shortlist.counts[query] >= shortlist.max_count
+    return is_full
 
 
 @inlined
-def _reach_of(metric: Metric, plan: Plan, limit: float, n_columns: int) -> np.float32:
-    return np.float32(metric.reach(limit, n_columns) * plan.stretch * GROW)
+def _code_bound(
+    metric: Metric, scan_params: ScanParams, distance: float, n_columns: int
+) -> np.float32:
+    return np.float32(metric.reach(distance, n_columns) * scan_params.code_scale * GROW)
 
 
 @kernel
 def scan(
     metric: Metric,
-    sieve: Sieve,
+    row_codes: QuantizedRows,
     rows: Rows,
-    plan: Plan,
-    probes: Probes,
+    scan_params: ScanParams,
+    query_codes: QuantizedQueries,
     queries: Queries,
     collector: Collector,
     shortlist: Shortlist,
-    space: Workspace,
+    workspace: Workspace,
 ) -> None:
     """Fill the collector, except for the queries that it marks as given up or guessed wrong."""
-    n_panels, _, panel_rows = sieve.panels.shape
+    n_panels, _, panel_rows = row_codes.panels.shape
     n_queries, n_columns = queries.shape
-    reaches, hits, pairs = shortlist.reaches, space.hits, space.pairs
+    code_bounds, hits, pairs = shortlist.code_bounds, workspace.hits, workspace.pairs
     for query in range(n_queries):
-        reaches[query] = _reach_of(metric, plan, collector.worst_distances[query], n_columns)
-        sieve.aim(probes, query, reaches[query])
+        code_bounds[query] = _code_bound(
+            metric, scan_params, collector.worst_distances[query], n_columns
+        )
+        row_codes.set_threshold(query_codes, query, code_bounds[query])
 
     n_active = n_queries
     for visit in range(1, n_panels + 1):
-        panel = visit * plan.step % n_panels
+        panel = visit * scan_params.step % n_panels
         first = panel * panel_rows
-        admitted = collector.allowed_mask(first, minimum(panel_rows, rows.shape[0] - first))
-        count = sift_panel(sieve, probes, hits, panel, (panel + plan.step) % n_panels, admitted)
-        count = score_pairs(sieve, probes, hits, panel, count)
-        crowded = _shortlist_hits(sieve, probes, shortlist, plan, space, count)
-        last = visit == n_panels
-        is_due = visit % _PANELS_BETWEEN_REVIEWS == 0 or visit & (visit - 1) == 0
-        if not (crowded or last or is_due):
+        allowed = collector.allowed_mask(first, minimum(panel_rows, rows.shape[0] - first))
+        count = _filter_panel(
+            row_codes, query_codes, hits, panel, (panel + scan_params.step) % n_panels, allowed
+        )
+        count = _score_pairs(row_codes, query_codes, hits, panel, count)
+        is_full = _shortlist_hits(row_codes, query_codes, shortlist, scan_params, workspace, count)
+        is_last = visit == n_panels
+        is_checkpoint = visit % _PANELS_PER_CHECK == 0 or visit & (visit - 1) == 0
+        if not (is_full or is_last or is_checkpoint):
             continue
 
-        credit = plan.starting_credit + plan.credit_per_row * visit * panel_rows
+        budget = scan_params.initial_budget + scan_params.budget_per_row * visit * panel_rows
         for query in range(n_queries):
-            if space.given_up[query]:
+            if workspace.abandoned[query]:
                 continue
-            if plan.may_guess and is_due:
-                shortlist.guess(query, visit / n_panels)
-                sieve.aim(probes, query, reaches[query])
-            settle = last
-            if shortlist.counts[query] >= shortlist.crowded:
-                shortlist.thin_out(query)
-                if 3 * shortlist.counts[query] > 2 * shortlist.crowded:
-                    settle = True
-                    space.spent[query] += shortlist.counts[query] * plan.measure_cycles
-            if space.spent[query] > credit and not last:
-                space.given_up[query] = True
-                probes.aims[query, 0], probes.aims[query, 1] = -np.inf, 0.0
+            if scan_params.may_speculate and is_checkpoint:
+                shortlist.speculate(query, visit / n_panels)
+                row_codes.set_threshold(query_codes, query, code_bounds[query])
+            flush = is_last
+            if shortlist.counts[query] >= shortlist.max_count:
+                shortlist.compact(query)
+                if 3 * shortlist.counts[query] > 2 * shortlist.max_count:
+                    flush = True
+                    workspace.cycles_spent[query] += (
+                        shortlist.counts[query] * scan_params.measure_cycles
+                    )
+            if workspace.cycles_spent[query] > budget and not is_last:
+                workspace.abandoned[query] = True
+                query_codes.thresholds[query, 0], query_codes.thresholds[query, 1] = -np.inf, 0.0
                 n_active -= 1
-            elif settle:
+            elif flush:
                 # First the rows known to be within reach: their distances rule out most others.
-                known_reach = reach = reaches[query]
+                known_bound = code_bound = code_bounds[query]
                 for known in range(1, -1, -1):
                     count = 0
                     for at in range(shortlist.counts[query]):
                         pairs.queries[count], pairs.rows[count] = query, shortlist.rows[query, at]
-                        due = (shortlist.uppers[query, at] <= known_reach) == known
-                        count += due & (shortlist.lowers[query, at] <= reaches[query])
+                        is_in_pass = (shortlist.upper_bounds[query, at] <= known_bound) == known
+                        count += is_in_pass & (
+                            shortlist.lower_bounds[query, at] <= code_bounds[query]
+                        )
                     metric.measure(rows, queries, pairs, count)
                     for pair in range(count):
                         collector.add(query, pairs.distances[pair], pairs.rows[pair])
-                    reach = _reach_of(metric, plan, collector.worst_distances[query], n_columns)
-                    reaches[query] = minimum(reaches[query], reach)
+                    code_bound = _code_bound(
+                        metric, scan_params, collector.worst_distances[query], n_columns
+                    )
+                    code_bounds[query] = minimum(code_bounds[query], code_bound)
                 shortlist.counts[query] = 0
-                space.guessed_wrong[query] = reach > shortlist.guesses[query]
-                sieve.aim(probes, query, reaches[query])
+                workspace.mispredicted[query] = code_bound > shortlist.speculative_bounds[query]
+                row_codes.set_threshold(query_codes, query, code_bounds[query])
 
         if 4 * n_active < n_queries:  # The few that remain would bear the cost of every tile.
             for query in range(n_queries):
-                space.given_up[query] = True
+                workspace.abandoned[query] = True
             return

@@ -24,67 +24,84 @@ class Shortlist(NamedTuple):
     """The candidates of a block of queries; distances are in the units of the codes."""
 
     rows: NDArray[np.int64]
-    lowers: NDArray[np.float32]
-    uppers: NDArray[np.float32]
+    lower_bounds: NDArray[np.float32]
+    upper_bounds: NDArray[np.float32]
     counts: NDArray[np.int64]
-    crowded: int  # The count at which a list is thinned out.
-    smallest_uppers: NDArray[np.float32]  # Sorted.
+    max_count: int  # The count at which a list is thinned out.
+    best_upper_bounds: NDArray[np.float32]  # Sorted.
     k: int  # 0 where upper bounds set no reach.
-    reaches: NDArray[np.float32]
-    guesses: NDArray[np.float32]  # The least reach that was assumed rather than known.
+    code_bounds: NDArray[np.float32]
+    speculative_bounds: NDArray[np.float32]  # The least reach that was assumed rather than known.
 
     @classmethod
     def empty(cls, n_queries: int, k: int, panel_rows: int) -> "Shortlist":
         """Make lists that can take one more panel when they are crowded."""
-        crowded = 3 * k + 64
-        shape = n_queries, crowded + panel_rows
-        smallest_uppers = aligned_zeros((n_queries, round_up(k, FLOAT32_LANES)), np.float32)
-        smallest_uppers[:] = np.inf
+        max_count = 3 * k + 64
+        shape = n_queries, max_count + panel_rows
+        best_upper_bounds = aligned_zeros((n_queries, round_up(k, FLOAT32_LANES)), np.float32)
+        best_upper_bounds[:] = np.inf
         return cls(
             np.empty(shape, np.int64),
             np.empty(shape, np.float32),
             np.empty(shape, np.float32),
             np.zeros(n_queries, np.int64),
-            crowded,
-            smallest_uppers,
+            max_count,
+            best_upper_bounds,
             k,
             *np.full((2, n_queries), np.inf, np.float32),
         )
 
-    def enlist(self, query: int, row: int, lower: float, upper: np.float32) -> None:
+    def add_candidate(self, query: int, row: int, lower: float, upper: np.float32) -> None:
         """Add a candidate, and shrink the reach if its upper bound allows."""
         at = self.counts[query]
-        self.rows[query, at], self.lowers[query, at], self.uppers[query, at] = row, lower, upper
+        self.rows[query, at], self.lower_bounds[query, at], self.upper_bounds[query, at] = (
+            row,
+            lower,
+            upper,
+        )
         self.counts[query] = at + 1
-        if self.k and upper < self.reaches[query]:
-            width = self.smallest_uppers.shape[1]
+        if self.k and upper < self.code_bounds[query]:
+            width = self.best_upper_bounds.shape[1]
             before = filled(np.float32(0), 1, FLOAT32_LANES)
             for at in range(query * width, (query + 1) * width, FLOAT32_LANES):
-                held = load(self.smallest_uppers, at, FLOAT32_LANES)
+                held = load(self.best_upper_bounds, at, FLOAT32_LANES)
                 store(
-                    self.smallest_uppers, at, maximum(shift_in(before, held), minimum(held, upper))
+                    self.best_upper_bounds,
+                    at,
+                    maximum(shift_in(before, held), minimum(held, upper)),
                 )
                 before = held
-            self.reaches[query] = minimum(
-                self.reaches[query], self.smallest_uppers[query, self.k - 1]
+            self.code_bounds[query] = minimum(
+                self.code_bounds[query], self.best_upper_bounds[query, self.k - 1]
             )
 
-    def guess(self, query: int, share: float) -> None:
+    def speculate(self, query: int, share: float) -> None:
         """Shrink the reach to what the k-th row is very likely within, once a share is scanned.
 
         That share holds a binomial number of the k nearest, and seldom many deviations more.
         """
         expected = self.k * share
         rank = int(expected + _DEVIATIONS * math.sqrt(expected * (1 - share)) + _SPARE_RANKS)
-        if rank + 1 < self.k and self.smallest_uppers[query, rank] < self.reaches[query]:
-            self.reaches[query] = self.guesses[query] = self.smallest_uppers[query, rank]
+        if rank + 1 < self.k and self.best_upper_bounds[query, rank] < self.code_bounds[query]:
+            self.code_bounds[query] = self.speculative_bounds[query] = self.best_upper_bounds[
+                query, rank
+            ]
 
-    def thin_out(self, query: int) -> None:
+    def compact(self, query: int) -> None:
         """Drop the candidates that the reach has since ruled out."""
-        rows, lowers, uppers, reach = self.rows, self.lowers, self.uppers, self.reaches[query]
+        rows, lower_bounds, upper_bounds, code_bound = (
+            self.rows,
+            self.lower_bounds,
+            self.upper_bounds,
+            self.code_bounds[query],
+        )
         kept = 0
         for at in range(self.counts[query]):
-            row, lower, upper = rows[query, at], lowers[query, at], uppers[query, at]
-            rows[query, kept], lowers[query, kept], uppers[query, kept] = row, lower, upper
-            kept += lower <= reach
+            row, lower, upper = rows[query, at], lower_bounds[query, at], upper_bounds[query, at]
+            rows[query, kept], lower_bounds[query, kept], upper_bounds[query, kept] = (
+                row,
+                lower,
+                upper,
+            )
+            kept += lower <= code_bound
         self.counts[query] = kept
