@@ -88,7 +88,7 @@ def test_streaming_in_blocks_and_batches(monkeypatch):
     monkeypatch.setattr(gpu, "_resident_bytes", lambda device: 50_000)
     rows, queries = rows_and_queries(np.random.default_rng(0), "gaussian", 1000, 25, 12)
     index = nk.Index(rows, device="cuda")
-    assert [block.codes16.is_cuda for block in scan_of(index)._blocks] == [
+    assert [block.values.is_cuda for block in scan_of(index)._blocks] == [
         HAS_GPU,
         False,
         False,

@@ -347,7 +347,7 @@ def test_edges_are_listed_both_ways_once():
 @pytest.mark.parametrize("goal", [0.5, 0.9, 0.99, 0.99999])
 def test_the_least_effort_is_found_in_a_few_tries(goal):
     tried = []
-    ef = calibration.min_ef(lambda one: tried.append(one) or 1 - 4 / one**1.3, goal, 10, 2000)
+    ef = calibration.find_ef(lambda one: tried.append(one) or 1 - 4 / one**1.3, goal, 10, 2000)
     needed = max(10, (4 / (1 - goal)) ** (1 / 1.3))
     assert len(tried) < 10 and (ef is None if needed > 2000 else needed <= ef <= 1.07 * needed + 1)
 

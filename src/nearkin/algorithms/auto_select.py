@@ -11,10 +11,12 @@ from nearkin.metrics.base import Rows
 # Up to this many rows, a query takes microseconds whatever the algorithm.
 MAX_BRUTE_ROWS = 2048
 
-_TRIAL_QUERIES, _TRIAL_K = 32, 10
+_TRIAL_QUERIES = 32
+_TRIAL_K = 10
 _MIN_GRAPH_NODES = 250
-_MAX_TREE_COLUMNS = 8192  # Beyond this, even the probe takes too much memory.
-_FIRST_TRIAL_ROWS, _TRIAL_GROWTH = 500, 4
+_MAX_TREE_COLUMNS = 8192  # Beyond this, even a trial tree takes too much memory.
+_FIRST_TRIAL_ROWS = 500
+_TRIAL_GROWTH = 4
 
 
 def _tests_per_query(rows: Rows, n_sampled: int, params: BuildParams) -> float:
@@ -32,7 +34,8 @@ def _tree_is_cheaper(rows: Rows, params: BuildParams, scan_cycles: float) -> boo
         return False
     scan_cycles -= costs.tree_build_cycles(n_rows, n_columns) / costs.expected_queries(n_rows)
     affordable_tests = scan_cycles / costs.tree_test_cycles(params.metric, n_rows, n_columns)
-    n_sampled, previous = _FIRST_TRIAL_ROWS, 0.0
+    n_sampled = _FIRST_TRIAL_ROWS
+    previous = 0.0
     while True:
         tests = _tests_per_query(rows, n_sampled, params)
         # Work grows as a power of the rows, whose exponent falls as the tree deepens.
@@ -43,9 +46,10 @@ def _tree_is_cheaper(rows: Rows, params: BuildParams, scan_cycles: float) -> boo
         if tests * growth ** (exponent / 2 if previous else 0.0) >= affordable_tests:
             return False
         if previous and growth < 4 * _TRIAL_GROWTH:
-            # A further probe would cost more than a close call can.
+            # A larger trial would cost more than the wrong choice could.
             return bool(tests * growth ** (0.75 * exponent) <= affordable_tests)
-        n_sampled, previous = n_sampled * _TRIAL_GROWTH, tests
+        n_sampled = n_sampled * _TRIAL_GROWTH
+        previous = tests
 
 
 def choose_algorithm(rows: Rows, params: BuildParams) -> str:

@@ -69,7 +69,8 @@ class SearchRequest(NamedTuple):
     def collector(self, n_queries: int) -> Collector:
         """Make an empty collector."""
         shape = n_queries, round_up(self.capacity, LIST_LANES)
-        distances, rows = np.empty(shape), np.empty(shape, np.int64)
+        distances = np.empty(shape)
+        rows = np.empty(shape, np.int64)
         worst_distances = np.empty(n_queries)
         distances[:], rows[:], worst_distances[:] = np.inf, NO_ROW, np.inf
         counts = np.zeros(n_queries, np.int64)
@@ -118,7 +119,8 @@ class SearchResult(NamedTuple):
     def empty(cls, n_queries: int, capacity: int) -> "SearchResult":
         """Make room for an answer."""
         shape = n_queries, capacity
-        counts, next_distances = np.empty(n_queries, np.int64), np.empty(n_queries)
+        counts = np.empty(n_queries, np.int64)
+        next_distances = np.empty(n_queries)
         return cls(np.empty(shape), np.empty(shape, np.int64), counts, next_distances)
 
     def part(self, queries: slice | NDArray[Any]) -> "SearchResult":
@@ -133,13 +135,15 @@ class SearchResult(NamedTuple):
     def remapped(self, id_map: NDArray[np.int64], k: int) -> "SearchResult":
         """Give the k nearest rows that `id_map` admits, under those names."""
         ids = np.where(self.rows == NO_ROW, -1, id_map.take(self.rows, mode="clip"))
-        distances, ids = np.where(ids < 0, np.inf, self.distances), np.where(ids < 0, NO_ROW, ids)
+        distances = np.where(ids < 0, np.inf, self.distances)
+        ids = np.where(ids < 0, NO_ROW, ids)
         order = np.arange(len(ids))[:, None], np.lexsort((ids, distances))[:, :k]
         return SearchResult(distances[order], ids[order], self.counts, self.next_distances)
 
     def cut(self, is_inside: NDArray[np.bool_], capacity: int) -> "SearchResult":
         """Turn nearest rows into the answer to a request by radius."""
-        cut, width = SearchResult.empty(len(is_inside), capacity), min(capacity, is_inside.shape[1])
+        cut = SearchResult.empty(len(is_inside), capacity)
+        width = min(capacity, is_inside.shape[1])
         cut.distances[:], cut.rows[:], cut.next_distances[:] = np.inf, NO_ROW, np.inf
         for whole, part in (cut.distances, self.distances), (cut.rows, self.rows):
             np.copyto(whole[:, :width], part[:, :width], where=is_inside[:, :width])
@@ -161,10 +165,8 @@ class SearchResult(NamedTuple):
         distances, rows = collector.distances[:, :capacity], collector.rows[:, :capacity]
         if not 0 < collector.k <= MAX_SORTED_LIST:
             order = np.lexsort((rows, distances))
-            distances, rows = (
-                np.take_along_axis(distances, order, 1),
-                np.take_along_axis(rows, order, 1),
-            )
+            distances = np.take_along_axis(distances, order, 1)
+            rows = np.take_along_axis(rows, order, 1)
         self.distances[queries], self.rows[queries] = distances, rows
         if collector.k == 0:
             self.counts[queries], self.next_distances[queries] = (

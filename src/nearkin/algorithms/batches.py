@@ -32,8 +32,10 @@ def radius_batches(
             queries[positions], request.part(positions)._replace(capacity=min(capacity, n_rows))
         )
 
-    n_queries, expected = queries.shape[0], request.capacity
-    done, size = 0, min(_FIRST_BATCH, max(1, BATCH_RESULTS // expected))
+    n_queries = queries.shape[0]
+    expected = request.capacity
+    done = 0
+    size = min(_FIRST_BATCH, max(1, BATCH_RESULTS // expected))
     while done < n_queries:
         positions = np.arange(done, min(done + size, n_queries))
         result = run(positions, expected)

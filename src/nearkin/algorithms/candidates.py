@@ -32,7 +32,10 @@ def _measure(
     ring: Queries,
 ) -> None:
     """Pairs of different queries share vectors; those queries take turns in `ring`, as float64."""
-    count, slot, size, query_size = 0, 0, rows.strides[0], queries.strides[0]
+    count = 0
+    slot = 0
+    size = rows.strides[0]
+    query_size = queries.strides[0]
     for query in range(candidates.shape[0]):
         before = count
         for position in range(candidates.shape[1]):
@@ -49,10 +52,8 @@ def _measure(
         stop = minimum(first + PAIRS_AT_ONCE, count)
         for pair in range(first, stop):
             if pair == 0 or query_ids[pair] != query_ids[pair - 1]:
-                source, target = (
-                    np.uint64(query_positions[query_ids[pair]]),
-                    np.uint64(pairs.queries[pair]),
-                )
+                source = np.uint64(query_positions[query_ids[pair]])
+                target = np.uint64(pairs.queries[pair])
                 for column in range(np.uint64(ring.shape[1])):
                     ring[target, column] = queries[source, column]
                 later = query_positions[minimum(query_ids[pair] + 1, query_positions.shape[0] - 1)]
@@ -75,10 +76,8 @@ def measure_candidates(
     query_positions: Positions | None = None,
 ) -> Collector:
     """Collect from the candidates of all the queries or some `query_positions`; `NO_ROW` is nothing."""
-    collector, pairs = (
-        request.collector(len(candidates)),
-        Pairs.empty(candidates.size + PAIRS_AT_ONCE),
-    )
+    collector = request.collector(len(candidates))
+    pairs = Pairs.empty(candidates.size + PAIRS_AT_ONCE)
     query_positions = np.arange(len(queries)) if query_positions is None else query_positions
     scratch = (
         pairs,

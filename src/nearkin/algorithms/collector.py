@@ -1,7 +1,7 @@
 """Where a search puts the rows that it finds: the k nearest, or all those within a radius.
 
-An algorithm only walks its structure, offers rows, and skips whatever is provably beyond
-``worst_distances[query]``. What is kept, and how the limit shrinks, is decided here.
+An algorithm only walks its structure, adds rows, and skips whatever is provably beyond
+``worst_distances[query]``. What is kept, and how that distance shrinks, is decided here.
 """
 
 from typing import NamedTuple
@@ -14,8 +14,7 @@ from nearkin.simd.compiler import record
 from nearkin.simd.lanes import filled, maximum, minimum, where
 from nearkin.simd.loads import load, store
 
-NO_ROW = np.iinfo(np.int64).max
-
+NO_ROW = np.iinfo(np.int64).max  # The id in an empty slot, which sorts after every real one.
 
 LIST_LANES = 8
 # Shifting a sorted list has no unpredictable branch, which beats a heap up to about this size.
@@ -24,18 +23,18 @@ MAX_SORTED_LIST = 256
 
 @record
 class Collector(NamedTuple):
-    """The running results of a block of queries; empty places hold (inf, `NO_ROW`)."""
+    """The running results of a block of queries; empty slots hold (inf, `NO_ROW`)."""
 
     distances: NDArray[np.float64]
     rows: NDArray[np.int64]
-    worst_distances: NDArray[np.float64]
+    worst_distances: NDArray[np.float64]  # A row beyond this cannot change the result.
     k: int  # 0 collects by radius.
     radii: NDArray[np.float64]
-    counts: NDArray[np.int64]  # Rows within the radius, those that found no place included.
+    counts: NDArray[np.int64]  # Rows within the radius, even those that did not fit.
     id_map: NDArray[np.int64]  # As in `SearchRequest`, or empty.
 
     def allowed_mask(self, first: int, count: int) -> int:
-        """Give a bit for each of up to 64 consecutive rows that is not left out."""
+        """Give a bit for each of up to 64 consecutive rows that `id_map` does not exclude."""
         bits = first_bits(count)
         if self.id_map.shape[0]:
             for offset in range(count):
@@ -43,27 +42,28 @@ class Collector(NamedTuple):
         return int(bits)
 
     def competitive_mask(self, query: int, distance: float, first: int) -> int:
-        """Give a bit for each of 64 rows that, at `distance` or more, could change anything."""
+        """Give a bit for each of 64 rows that could enter the result, if at `distance` or more.
+
+        At exactly the worst distance, only an id below the worst one's can.
+        """
         if self.k == 0 or distance != self.worst_distances[query]:
             return -1 if distance <= self.worst_distances[query] else 0
         last = self.rows[query, self.k - 1 if self.k <= MAX_SORTED_LIST else 0]
         if self.id_map.shape[0] == 0:
             return int(first_bits(maximum(last - first, 0)))
-        return (
-            row_bits(load(self.id_map, first, 64) < last)[0]
-            if first + 64 <= self.id_map.shape[0]
-            else -1
-        )
+        if first + 64 <= self.id_map.shape[0]:
+            return row_bits(load(self.id_map, first, 64) < last)[0]
+        return -1
 
     def add(self, query: int, distance: float, row: int) -> None:
-        """Consider one row, which must not have been offered for this query before."""
+        """Consider one row, which must not have been added for this query before."""
         distances, rows, worst_distances, k, radii, counts, id_map = self
         if id_map.shape[0]:
             row = id_map[row]
             if row < 0:
                 return
         capacity = distances.shape[1]
-        if k == 0:
+        if k == 0:  # By radius: append, unsorted.
             if distance > radii[query]:
                 worst_distances[query] = minimum(worst_distances[query], distance)
                 return
@@ -71,14 +71,13 @@ class Collector(NamedTuple):
                 distances[query, counts[query]] = distance
                 rows[query, counts[query]] = row
             counts[query] += 1
-        elif k <= MAX_SORTED_LIST:
-            last_distances, last_rows = filled(-np.inf, 1, LIST_LANES), filled(row, 1, LIST_LANES)
+        elif k <= MAX_SORTED_LIST:  # Insert into a sorted list, without a branch.
+            last_distances = filled(-np.inf, 1, LIST_LANES)
+            last_rows = filled(row, 1, LIST_LANES)
             last_is_after = last_distances > distance
             for at in range(query * capacity, (query + 1) * capacity, LIST_LANES):
-                old_distances, old_rows = (
-                    load(distances, at, LIST_LANES),
-                    load(rows, at, LIST_LANES),
-                )
+                old_distances = load(distances, at, LIST_LANES)
+                old_rows = load(rows, at, LIST_LANES)
                 is_after = (old_distances > distance) | (
                     (old_distances == distance) & (old_rows > row)
                 )
@@ -95,12 +94,16 @@ class Collector(NamedTuple):
                     at,
                     where(moved, shift_in(last_rows, old_rows), where(is_after, row, old_rows)),
                 )
-                last_distances, last_rows, last_is_after = old_distances, old_rows, is_after
+                last_distances = old_distances
+                last_rows = old_rows
+                last_is_after = is_after
             worst_distances[query] = distances[query, k - 1]
         elif distance < worst_distances[query] or (
             distance == worst_distances[query] and row < rows[query, 0]
         ):
-            parent, child = 0, 1  # A max-heap: replace the root and sift down.
+            # A max-heap: replace the root and sift down.
+            parent = 0
+            child = 1
             while child < k:
                 other = minimum(child + 1, k - 1)
                 left, right = distances[query, child], distances[query, other]
@@ -111,6 +114,7 @@ class Collector(NamedTuple):
                 if largest < distance or (largest == distance and rows[query, child] < row):
                     break
                 distances[query, parent], rows[query, parent] = largest, rows[query, child]
-                parent, child = child, 2 * child + 1
+                parent = child
+                child = 2 * child + 1
             distances[query, parent], rows[query, parent] = distance, row
             worst_distances[query] = distances[query, 0]

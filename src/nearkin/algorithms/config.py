@@ -141,11 +141,9 @@ class IndexConfig:
             and params.recall < 1
             and params.algorithm in ("auto", *APPROXIMATE_NAMES)
         )
-        self.algorithm, self.device, self.settings = (
-            params.algorithm,
-            params.device,
-            self.build_params,
-        )
+        self.algorithm = params.algorithm
+        self.device = params.device
+        self.settings = self.build_params
 
     def exactly(self, algorithm: str) -> "IndexConfig":
         """Give the configuration of an exact algorithm on the CPU, for the same rows."""

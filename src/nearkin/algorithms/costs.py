@@ -33,12 +33,12 @@ def projection_cycles(n_columns: int, width: int) -> float:
 
 
 def measure_cycles(metric: Metric, n_columns: int) -> float:
-    """Cost measuring one pair and offering it."""
+    """Cost measuring one pair exactly and adding it to the collector."""
     return 50 + n_columns * metric.cycles_per_column
 
 
 def expected_insertions(n_rows: int, k: int) -> float:
-    """Count the rows that enter a query's k nearest during a scan in random order."""
+    """Give the expected number of rows that enter the k nearest, in a scan in random order."""
     return k * math.log(1 + n_rows / k)
 
 
@@ -68,7 +68,7 @@ def tree_build_cycles(n_rows: int, n_columns: int) -> float:
 
 
 def _rerank_cycles(metric: Metric, n_columns: int, k: int) -> float:
-    """Cost fetching and measuring a query's last few rows."""
+    """Cost fetching a query's final candidates and measuring them exactly."""
     return 1.3 * k * (n_columns + measure_cycles(metric, n_columns))
 
 

@@ -26,12 +26,14 @@ def check_device(device: Any, is_supported: bool) -> None:
     """Refuse an unknown or absent device, or a search that the GPU does not do."""
     if not isinstance(device, str) or not re.fullmatch(r"cpu|cuda(:[0-9]+)?", device):
         raise ValueError(f"device must be 'cpu', 'cuda' or such as 'cuda:1'; got {device!r}.")
-    if device != "cpu" and not is_supported:
+    if device == "cpu":
+        return
+    if not is_supported:
         raise ValueError(
             f"device={device!r} searches dense rows exactly, under Euclidean or cosine distance, "
             "with algorithm='auto'; use device='cpu' for anything else."
         )
-    if device != "cpu" and (reason := why_unusable(device)):
+    if reason := why_unusable(device):
         raise RuntimeError(f"device={device!r} {reason}; or use device='cpu'.")
 
 

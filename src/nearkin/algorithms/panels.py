@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 def coprime_step(n_panels: int) -> int:
     """Give a step that visits every panel once, modulo `n_panels`, spread by the golden ratio.
 
-    Rows that are sorted by class or by time then tighten a query's limit as fast as shuffled ones.
+    Rows that are sorted by class or by time then shrink the worst distance as fast as shuffled
+    ones.
     """
     step = max(1, round(0.618 * n_panels))
     while math.gcd(step, n_panels) != 1:

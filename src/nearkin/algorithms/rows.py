@@ -14,7 +14,8 @@ from nearkin.metrics.base import Rows
 MAX_VALUE = 1e300
 
 _MIN_ON_DISK_COLUMNS = 32
-_MIN_SAMPLED, _SAMPLE_VALUES = 32, 1 << 22
+_MIN_SAMPLED = 32
+_SAMPLE_VALUES = 1 << 22
 
 
 def is_on_disk(rows: Any) -> bool:
@@ -41,9 +42,9 @@ def pick_rows(rows: Any, positions: NDArray[np.intp]) -> Any:
     return rows.take(positions, axis=0) if isinstance(rows, np.ndarray) else rows[positions]
 
 
-def sample_size(rows: Rows, most: int) -> int:
-    """Give how many rows to describe the columns by: fewer where they are very wide."""
-    return min(most, max(_MIN_SAMPLED, _SAMPLE_VALUES // rows.shape[1]))
+def sample_size(rows: Rows, max_size: int) -> int:
+    """Give how many rows to sample for column statistics: fewer where rows are very wide."""
+    return min(max_size, max(_MIN_SAMPLED, _SAMPLE_VALUES // rows.shape[1]))
 
 
 def sample_rows(rows: Rows, count: int, rng: np.random.Generator) -> Rows:
@@ -55,11 +56,9 @@ def stack_rows(parts: list[Any], empty_rows: Any) -> Any:
     """Join blocks of stored rows, which are of the same kind as the empty block `empty_rows`."""
     if len(parts) < 2:
         return read_only(parts[0] if parts else empty_rows)
-    return (
-        sparse.vstack(parts, "csr")
-        if sparse.issparse(empty_rows)
-        else read_only(np.concatenate(parts))
-    )
+    if sparse.issparse(empty_rows):
+        return sparse.vstack(parts, "csr")
+    return read_only(np.concatenate(parts))
 
 
 def keep_columns(rows: Any, columns: NDArray[np.int64]) -> Any:

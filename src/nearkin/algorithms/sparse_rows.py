@@ -1,4 +1,4 @@
-"""Putting sparse rows in canonical form, which for text is much of the time of a build."""
+"""Sparse rows: their canonical form, the form that kernels take, and their exact distance."""
 
 from typing import Any, NamedTuple
 
@@ -17,7 +17,8 @@ from nearkin.simd.loads import load
 
 _MAX_SHORT_ROW = 64
 _FLOATS = np.float32, np.float64
-_MIN_VALUES, _BLOCK_ROWS = 1 << 16, 1 << 13
+_MIN_VALUES = 1 << 16
+_BLOCK_ROWS = 1 << 13
 
 
 @kernel
@@ -30,32 +31,43 @@ def _sort_short_rows(
 ) -> None:
     """Put each value at its column's rank; of a repeated column, the earlier value comes first."""
     for row in range(starts.shape[0] - 1):
-        start, size = np.uint64(starts[row]), starts[row + 1] - starts[row]
+        start = np.uint64(starts[row])
+        size = starts[row + 1] - starts[row]
         if size > _MAX_SHORT_ROW:
             continue
         for at in range(np.uint64(size)):
             old_columns[at], old_values[at] = columns[start + at], values[start + at]
-        lanes, used = load(old_columns, 0, _MAX_SHORT_ROW), first_bits(size)
+        lanes = load(old_columns, 0, _MAX_SHORT_ROW)
+        used = first_bits(size)
         for at in range(size):
             column = old_columns[at]
-            before = row_bits(lanes < column)[0] & used | row_bits(lanes == column)[0] & first_bits(
-                at
-            )
-            slot = start + np.uint64(count_bits(before))
+            smaller = row_bits(lanes < column)[0] & used
+            earlier_repeats = row_bits(lanes == column)[0] & first_bits(at)
+            slot = start + np.uint64(count_bits(smaller | earlier_repeats))
             columns[slot], values[slot] = column, old_values[at]
 
 
 def canonical(matrix: Any, n_jobs: int | None) -> Any:
-    """Sort a valid CSR matrix of our own by column, and add up repeated columns."""
+    """Sort a valid CSR matrix of our own by column, and add up repeated columns.
+
+    For text, SciPy's sort would be much of the time of a build, so short rows are sorted here.
+    """
     if matrix.nnz >= _MIN_VALUES and matrix.dtype in _FLOATS and not matrix.has_sorted_indices:
-        values, columns, starts = matrix.data, matrix.indices, matrix.indptr
+        values = matrix.data
+        columns = matrix.indices
+        starts = matrix.indptr
 
         def sort(block: slice) -> None:
-            lanes = np.zeros(_MAX_SHORT_ROW, columns.dtype), np.empty(_MAX_SHORT_ROW, values.dtype)
-            _sort_short_rows(starts[block.start : block.stop + 1], columns, values, *lanes)
+            scratch = (
+                np.zeros(_MAX_SHORT_ROW, columns.dtype),
+                np.empty(_MAX_SHORT_ROW, values.dtype),
+            )
+            _sort_short_rows(starts[block.start : block.stop + 1], columns, values, *scratch)
 
         run_each(sort, blocks(matrix.shape[0], _BLOCK_ROWS), n_jobs)
-        matrix = sparse.csr_array((values, columns, starts), matrix.shape)  # It forgets its flags.
+        matrix = sparse.csr_array(
+            (values, columns, starts), matrix.shape
+        )  # Resets the cached flags.
     matrix.sum_duplicates()  # This sorts too, if any long row needs it.
     return matrix
 
@@ -70,18 +82,16 @@ class CSRRows(NamedTuple):
     @classmethod
     def of(cls, matrix: Any) -> "CSRRows":
         """Convert a canonical CSR matrix."""
-        columns, values = (
-            np.require(matrix.indices, np.int32, ["C", "W"]),
-            np.require(matrix.data, np.float64, ["C", "W"]),
-        )
+        columns = np.require(matrix.indices, np.int32, ["C", "W"])
+        values = np.require(matrix.data, np.float64, ["C", "W"])
         return cls(matrix.indptr.astype(np.int64), columns, values)
 
 
-AlignedValues = NDArray[np.float64]  # Room for the values of the two longest rows, twice.
+AlignedValues = NDArray[np.float64]  # (row or query, 1, column of their union)
 
 
 def alignment_buffer(longest_row: int, queries: CSRRows) -> AlignedValues:
-    """Make room to line any pair up."""
+    """Make scratch space for `measure_sparse_pair` that fits any row and query."""
     return np.empty((2, 1, longest_row + int(np.diff(queries.starts).max())))
 
 
@@ -89,7 +99,7 @@ def alignment_buffer(longest_row: int, queries: CSRRows) -> AlignedValues:
 def measure_sparse_pair(
     metric: Metric, rows: CSRRows, row: int, queries: CSRRows, query: int, aligned: AlignedValues
 ) -> float:
-    """Line two rows' values up, and measure them as dense rows: zeros add nothing."""
+    """Merge two rows onto the union of their columns, and measure them as dense rows."""
     at, stop = rows.starts[row], rows.starts[row + 1]
     query_at, query_stop = queries.starts[query], queries.starts[query + 1]
     count = 0
@@ -98,7 +108,9 @@ def measure_sparse_pair(
         in_query = rows.columns[at] >= queries.columns[query_at]
         aligned[0, 0, count] = rows.values[at] * in_row
         aligned[1, 0, count] = queries.values[query_at] * in_query
-        at, query_at, count = at + in_row, query_at + in_query, count + 1
+        at = at + in_row
+        query_at = query_at + in_query
+        count = count + 1
     for rest in range(at, stop):
         aligned[0, 0, count], aligned[1, 0, count] = rows.values[rest], 0.0
         count += 1
@@ -120,12 +132,10 @@ def _measure_candidates(
     for query in range(candidates.shape[0]):
         for slot in range(candidates.shape[1]):
             row = candidates[query, slot]
-            distance = (
-                np.inf
-                if row == NO_ROW
-                else measure_sparse_pair(metric, rows, row, queries, query, aligned)
-            )
-            if row != NO_ROW and distance <= collector.worst_distances[query]:
+            if row == NO_ROW:
+                continue
+            distance = measure_sparse_pair(metric, rows, row, queries, query, aligned)
+            if distance <= collector.worst_distances[query]:
                 collector.add(query, distance, row)
 
 
@@ -137,7 +147,8 @@ def measure_sparse_candidates(
     request: SearchRequest,
 ) -> Collector:
     """Collect from a block of queries' candidates, among which `NO_ROW` is nothing."""
-    collector, real = request.collector(len(candidates)), candidates[candidates != NO_ROW]
+    collector = request.collector(len(candidates))
+    real = candidates[candidates != NO_ROW]
     longest = int((rows.starts[real + 1] - rows.starts[real]).max(initial=0))
     _measure_candidates(
         metric, rows, queries, candidates, collector, alignment_buffer(longest, queries)

@@ -27,7 +27,8 @@ class PreTransform:
     def __init__(
         self, rows: Rows, params: BuildParams, prepare: Callable[[Any], Rows], build: Build
     ) -> None:
-        self._prepare, self._inner = prepare, build(prepare(rows), params)
+        self._prepare = prepare
+        self._inner = build(prepare(rows), params)
         self.name = self._inner.name
 
     def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
@@ -42,7 +43,9 @@ class FilterAndRefine:
     """Search a reduced metric's points for candidates, and measure those on the rows as given."""
 
     def __init__(self, rows: Rows, params: BuildParams, space: ReducedSpace, build: Build) -> None:
-        self._rows, self._params, self._space = rows, params, space
+        self._rows = rows
+        self._params = params
+        self._space = space
         points, errors = self._embed(rows)
         self._inner = build(
             read_only(np.ascontiguousarray(points)), params._replace(metric=p_norm(params.metric.p))
@@ -94,10 +97,8 @@ class FilterAndRefine:
                 (candidates.distances[:, -1] <= norm_bounds) & (request.capacity + 1 < n_rows)
             )
         else:
-            result, pending = (
-                SearchResult.empty(len(queries), request.capacity),
-                np.arange(len(queries)),
-            )
+            result = SearchResult.empty(len(queries), request.capacity)
+            pending = np.arange(len(queries))
             norm_bounds = widened(self._space.norm_at(request.radii))
             if request.find_next:  # The nearest row that is surely outside limits the search.
                 next_distances = self._inner.find(
@@ -116,10 +117,8 @@ class FilterAndRefine:
     def _measure(
         self, queries: NDArray[Any], candidates: NDArray[np.int64], request: SearchRequest
     ) -> SearchResult:
-        result, (metric, n_jobs, _) = (
-            SearchResult.empty(len(queries), request.capacity),
-            self._params,
-        )
+        result = SearchResult.empty(len(queries), request.capacity)
+        (metric, n_jobs, _) = self._params
 
         def measure(block: slice) -> None:
             parts = queries[block], candidates[block], request.part(block)

@@ -22,15 +22,14 @@ class BallTree:
     name = "ball_tree"
 
     def __init__(self, rows: Rows, params: BuildParams) -> None:
-        self._rows, self._params = read_only(np.asarray(rows, np.float64)), params
+        self._rows = read_only(np.asarray(rows, np.float64))
+        self._params = params
         self._tree = build_tree(self._rows, params)
 
     def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
         """Answer `request` for each query."""
-        result, (metric, n_jobs, _) = (
-            SearchResult.empty(len(queries), request.capacity),
-            self._params,
-        )
+        result = SearchResult.empty(len(queries), request.capacity)
+        (metric, n_jobs, _) = self._params
 
         def search(block: slice) -> None:
             collector = request.part(block).collector(block.stop - block.start)

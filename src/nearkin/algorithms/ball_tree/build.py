@@ -1,12 +1,13 @@
 """Building the ball tree.
 
 Every centre is one of the rows, so the metric never sees a made-up point. Rows are ordered by
-halving runs between two far-apart rows. An aligned run of ``LEAF_ROWS * FANOUT ** level`` of them is a
-ball of that level, and a ball's children are measured in one vector.
+halving runs between two far-apart pivots. An aligned run of ``LEAF_ROWS * FANOUT ** level`` rows is
+a ball of that level, and a ball's children are measured in one vector.
 """
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +22,8 @@ from nearkin.simd.partition import select
 FANOUT = PAIRS_AT_ONCE
 LEAF_ROWS = 16
 
-_CENTER_CANDIDATES, _SAMPLE_ROWS = 8, 32
+_CENTER_CANDIDATES = 8
+_SAMPLE_ROWS = 32
 _MIN_TASK_ROWS = 1 << 14
 
 
@@ -46,7 +48,7 @@ def _measure_run(
     origin: int,
     pairs: Pairs,
 ) -> int:
-    """Measure every `step`-th row of a run from the row `origin`, and give the furthest's place."""
+    """Measure every `step`-th row of a run from the row `origin`; give the furthest pair."""
     count = furthest = 0
     for slot in range(start, stop, step):
         pairs.queries[count], pairs.rows[count] = origin, order[slot]
@@ -72,19 +74,21 @@ def _split(
     span: int,
     pairs: Pairs,
 ) -> None:
-    """Halve each run of `span` rows into those nearer to one end of it and to the other."""
+    """Halve each run of `span` rows, by the difference of their distances to two pivots."""
     for start in range(first, stop, span):
-        end, middle = minimum(start + span, stop), start + span // 2
+        end = minimum(start + span, stop)
+        middle = start + span // 2
         if middle < end:
             origin = order[start]
-            for stage in range(
-                3
-            ):  # Find one end in a sample, then measure from it and from the other.
+            # Find one pivot in a sample, measure from it, and then from the row furthest from it.
+            for stage in range(3):
                 step = 1 if stage else 1 + (end - start) // _SAMPLE_ROWS
                 furthest = _measure_run(metric, rows, order, start, end, step, origin, pairs)
                 origin = pairs.rows[furthest]
-                for slot in range(start, end if stage else start):
-                    keys[slot] = pairs.distances[slot - start] - (keys[slot] if stage == 2 else 0.0)
+                if stage:
+                    for slot in range(start, end):
+                        to_first_pivot = keys[slot] if stage == 2 else 0.0
+                        keys[slot] = pairs.distances[slot - start] - to_first_pivot
             select(keys, order, start, end, middle)
 
 
@@ -99,43 +103,48 @@ def _enclose(
     span: int,
     pairs: Pairs,
 ) -> None:
-    """Centre each run of `span` rows on the candidate that is nearest to all of a sample."""
+    """Give each run of `span` rows a ball: of a few candidate centres, the best on a sample."""
     for start in range(first, stop, span):
-        end, ball = minimum(start + span, stop), tree.level_starts[level] + start // span
-        center, smallest = tree.order[start], np.inf
+        end = minimum(start + span, stop)
+        ball = tree.level_starts[level] + start // span
+        center = tree.order[start]
+        smallest = np.inf
         for stage in range(_CENTER_CANDIDATES + 1):
             is_final = stage == _CENTER_CANDIDATES
-            origin = (
-                center
-                if is_final
-                else tree.order[start + (end - start) * stage // _CENTER_CANDIDATES]
-            )
-            step = 1 if is_final else 1 + (end - start - 1) // _SAMPLE_ROWS
-            radius = pairs.distances[
-                _measure_run(metric, rows, tree.order, start, end, step, origin, pairs)
-            ]
+            if is_final:  # The radius comes from all the rows.
+                origin = center
+                step = 1
+            else:
+                origin = tree.order[start + (end - start) * stage // _CENTER_CANDIDATES]
+                step = 1 + (end - start - 1) // _SAMPLE_ROWS
+            furthest = _measure_run(metric, rows, tree.order, start, end, step, origin, pairs)
+            radius = pairs.distances[furthest]
             if radius < smallest or is_final:
                 center, smallest = origin, radius
         tree.centers[ball], tree.radii[ball] = center, smallest
-        for slot in range(start, start if level else end):
-            tree.offsets[slot] = pairs.distances[slot - start]
+        if level == 0:
+            for slot in range(start, end):
+                tree.offsets[slot] = pairs.distances[slot - start]
 
 
 def build_tree(rows: Queries, params: BuildParams) -> BallTreeArrays:
     """Build the tree on float64 rows, which act as queries too."""
-    (metric, n_jobs, _), n_rows = params, len(rows)
+    metric = params.metric
+    n_rows = len(rows)
     spans = [LEAF_ROWS]
     while spans[-1] * FANOUT < n_rows:
         spans.append(spans[-1] * FANOUT)
     starts = np.cumsum([0, *(-(-n_rows // span) for span in spans)])
     order, keys = np.arange(n_rows), np.empty(n_rows)
-    tree = BallTreeArrays(order, np.empty(starts[-1], np.int64), np.empty(starts[-1]), keys, starts)
+    centers = np.empty(starts[-1], np.int64)
+    radii = np.empty(starts[-1])
+    tree = BallTreeArrays(order, centers, radii, keys, starts)  # The offsets overwrite the keys.
 
-    def for_each_run(step: Any, span: int) -> None:
+    def for_each_run(task: Callable[[int, int, int, Pairs], None], span: int) -> None:
         def run(block: slice) -> None:
-            step(block.start, block.stop, span, Pairs.empty(min(span, n_rows)))
+            task(block.start, block.stop, span, Pairs.empty(min(span, n_rows)))
 
-        run_each(run, blocks(n_rows, max(span, _MIN_TASK_ROWS)), n_jobs)
+        run_each(run, blocks(n_rows, max(span, _MIN_TASK_ROWS)), params.n_jobs)
 
     for power in range((n_rows - 1).bit_length(), LEAF_ROWS.bit_length() - 1, -1):
         for_each_run(partial(_split, metric, rows, order, keys), 1 << power)

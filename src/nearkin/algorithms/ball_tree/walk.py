@@ -23,12 +23,18 @@ def walk(
     pairs: Pairs,
     pending: NDArray[np.float64],
 ) -> None:
-    """``pending[level]`` holds the distances to the open ball's children, or -inf once visited."""
+    """Collect each query's rows, depth first, pruning by the triangle inequality.
+
+    ``pending[level]`` holds the distances to the current ball's children, or -inf once visited.
+    """
     order, centers, radii, offsets, level_starts = tree
-    n_columns, top = rows.shape[1], level_starts.shape[0] - 2
+    n_columns = rows.shape[1]
+    top = level_starts.shape[0] - 2
     noise = 3.0 * metric.reach(0.0, n_columns) + 2.0**-1000
     for query in range(queries.shape[0]):
-        level, ball, to_center = top + 1, 0, 0.0
+        level = top + 1
+        ball = 0
+        to_center = 0.0
         norm_bound = (
             metric.reach(collector.worst_distances[query], n_columns) * (1 + _MARGIN) + noise
         )
@@ -40,13 +46,11 @@ def walk(
                     pairs.queries[count], pairs.rows[count] = query, centers[child]
                     count += 1
             else:
-                for slot in range(
-                    ball * LEAF_ROWS, minimum((ball + 1) * LEAF_ROWS, order.shape[0])
-                ):
+                first = ball * LEAF_ROWS
+                for slot in range(first, minimum(first + LEAF_ROWS, order.shape[0])):
                     pairs.queries[count], pairs.rows[count] = query, order[slot]
-                    gap = absolute(to_center - offsets[slot]) - _MARGIN * (
-                        to_center + offsets[slot]
-                    )
+                    offset = offsets[slot]
+                    gap = absolute(to_center - offset) - _MARGIN * (to_center + offset)
                     count += not gap > norm_bound
             metric.measure(rows, queries, pairs, count)
             if level:
@@ -64,8 +68,9 @@ def walk(
                 )
                 ball //= FANOUT
 
-            while level <= top:  # Take the child with the nearest centre that is within reach.
-                nearest, to_center = -1, np.inf
+            while level <= top:  # Take the nearest child that may hold a result, or go up.
+                nearest = -1
+                to_center = np.inf
                 for child in range(FANOUT):
                     distance = pending[level, child]
                     if -np.inf < distance < to_center:
@@ -76,6 +81,7 @@ def walk(
                     pending[level, nearest] = -np.inf
                     ball = ball * FANOUT + nearest
                     break
-                level, ball = level + 1, ball // FANOUT
+                level = level + 1
+                ball = ball // FANOUT
             else:
                 break

@@ -20,7 +20,9 @@ from nearkin.simd.loads import aligned_zeros, load, load_column, round_up, store
 
 _PANEL_ROWS = FLOAT32_LANES * TILE_REGISTERS
 _TILE_QUERIES = 4
-_BLOCK_QUERIES, _BLOCK_VALUES, _BLOCK_BYTES = 512, 1 << 18, 1 << 23
+_BLOCK_QUERIES = 512
+_BLOCK_VALUES = 1 << 18
+_BLOCK_BYTES = 1 << 23
 
 # Float32 counts exactly up to four times this.
 MAX_COLUMNS = 1 << 22
@@ -56,7 +58,8 @@ def _scan(
     thresholds: NDArray[np.float32],
     overlaps: NDArray[np.int32],
 ) -> None:
-    (n_panels, depth, _), (n_rows, n_columns) = panels.words.shape, shape
+    (n_panels, depth, _) = panels.words.shape
+    (n_rows, n_columns) = shape
     n_queries = collector.worst_distances.shape[0]
     for visit in range(n_panels):
         panel = visit * panel_step % n_panels
@@ -70,10 +73,8 @@ def _scan(
                     rows & load_column(queries.words, tile * depth + word, depth, _TILE_QUERIES)
                 )
             store(overlaps, 0, intersections, _PANEL_ROWS)
-            left, right = (
-                load(panels.sizes, first, _PANEL_ROWS),
-                load_column(queries.sizes, tile, 1, _TILE_QUERIES),
-            )
+            left = load(panels.sizes, first, _PANEL_ROWS)
+            right = load_column(queries.sizes, tile, 1, _TILE_QUERIES)
             numerators, denominators = metric.ratio(
                 convert(intersections, np.float32), left, right, np.float32(n_columns)
             )
@@ -85,10 +86,8 @@ def _scan(
                 while passed:
                     slot = lowest_bit(passed)
                     passed &= passed - 1
-                    overlap, size = (
-                        np.float64(overlaps[query - tile, slot]),
-                        np.float64(panels.sizes[first + slot]),
-                    )
+                    overlap = np.float64(overlaps[query - tile, slot])
+                    size = np.float64(panels.sizes[first + slot])
                     distance = metric.from_counts(
                         overlap, size, np.float64(queries.sizes[query]), np.float64(n_columns)
                     )
@@ -103,14 +102,13 @@ class BitScan:
     name = "brute"
 
     def __init__(self, rows: Rows, params: BuildParams) -> None:
-        self._shape, self._n_jobs, self._unfiltered = (
-            rows.shape,
-            params.n_jobs,
-            UnfilteredScan(rows, params),
-        )
+        self._shape = rows.shape
+        self._n_jobs = params.n_jobs
+        self._unfiltered = UnfilteredScan(rows, params)
         self._needs_binary = isinstance(params.metric, Hamming)
         self._metric: Any = Matching() if self._needs_binary else params.metric
-        n_panels, depth = -(-len(rows) // _PANEL_ROWS), -(-rows.shape[1] // 32)
+        n_panels = -(-len(rows) // _PANEL_ROWS)
+        depth = -(-rows.shape[1] // 32)
         self._panels = _PackedSets(
             aligned_zeros((n_panels, depth, _PANEL_ROWS), np.int32),
             aligned_zeros((n_panels * _PANEL_ROWS,), np.float32),
@@ -135,10 +133,8 @@ class BitScan:
         """Answer `request` for each query."""
         if not self._is_packed:
             return self._unfiltered.find(queries, request)
-        result, is_binary = (
-            SearchResult.empty(len(queries), request.capacity),
-            np.ones(len(queries), bool),
-        )
+        result = SearchResult.empty(len(queries), request.capacity)
+        is_binary = np.ones(len(queries), bool)
         panel_step = coprime_step(len(self._panels.words))
 
         def scan(block: slice) -> None:

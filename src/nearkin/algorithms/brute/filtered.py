@@ -30,7 +30,8 @@ _TILE_QUERIES = 4
 _SQUARE = 8
 
 # Up to these sizes, making panels costs more than screening saves.
-_MAX_UNFILTERED_QUERIES, _MAX_UNFILTERED_ROWS = 2, 192
+_MAX_UNFILTERED_QUERIES = 2
+_MAX_UNFILTERED_ROWS = 192
 
 _BLOCK_QUERIES = 512
 _BLOCK_BYTES = 1 << 23
@@ -78,7 +79,8 @@ def _scan(
             scaler.transform_row(rows, first + offset, scaled_rows, offset)
         _transpose(scaled_rows, panel)
 
-        count, allowed = 0, collector.allowed_mask(first, size)
+        count = 0
+        allowed = collector.allowed_mask(first, size)
         for tile in range(0, queries.shape[0], _TILE_QUERIES):
             totals = filled(np.float32(0), _TILE_QUERIES, _PANEL_ROWS)
             for column in range(n_columns):
@@ -109,7 +111,8 @@ class FilteredScan:
     name = "brute"
 
     def __init__(self, rows: Rows, params: BuildParams) -> None:
-        self._rows, self._params = rows, params
+        self._rows = rows
+        self._params = params
 
     @cached_property
     def _scaler(self) -> Float32Scaler:
@@ -125,7 +128,8 @@ class FilteredScan:
         def scan(block: slice) -> None:
             targets = as_float64(queries[block])
             collector = request.part(block).collector(len(targets))
-            metric, workspace = self._params.metric, self._workspace(targets)
+            metric = self._params.metric
+            workspace = self._workspace(targets)
             _scan(metric, self._scaler, self._rows, panel_step, targets, collector, workspace)
             result.put(block, collector)
 

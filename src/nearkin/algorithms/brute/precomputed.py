@@ -63,10 +63,8 @@ class Precomputed:
         )
         names = np.full(n_ids, -1)
         names[ids] = ids
-        result, request = (
-            SearchResult.empty(n_queries, request.capacity),
-            request._replace(id_map=read_only(names)),
-        )
+        result = SearchResult.empty(n_queries, request.capacity)
+        request = request._replace(id_map=read_only(names))
         width = max(request.capacity, queries.size // max(n_queries, 1))
         for block in blocks(n_queries, max(1, _BLOCK_VALUES // width)):
             result.put(block, _select(queries[block], request.part(block)))
@@ -79,17 +77,17 @@ class PythonScan:
     name = "brute"
 
     def __init__(self, rows: Any, space: FunctionSpace) -> None:
-        self._rows, self._space = rows, space
+        self._rows = rows
+        self._space = space
 
     def find(self, queries: Any, request: SearchRequest) -> SearchResult:
         """Answer `request` for each query."""
-        result, rows = SearchResult.empty(queries.shape[0], request.capacity), self._rows
+        result = SearchResult.empty(queries.shape[0], request.capacity)
+        rows = self._rows
         if len(request.id_map):
             allowed = request.id_map >= 0
-            rows, request = (
-                rows[allowed],
-                request._replace(id_map=read_only(request.id_map[allowed])),
-            )
+            rows = rows[allowed]
+            request = request._replace(id_map=read_only(request.id_map[allowed]))
         for block in blocks(queries.shape[0], max(1, _BLOCK_VALUES // rows.shape[0])):
             result.put(
                 block, _select(self._space.distances(queries[block], rows), request.part(block))

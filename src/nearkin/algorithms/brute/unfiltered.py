@@ -26,10 +26,8 @@ def _measure_all(
     for first in range(
         0, rows.shape[0], _RUN_ROWS
     ):  # A run of rows stays in cache for all queries.
-        count, allowed = (
-            0,
-            collector.allowed_mask(first, minimum(_RUN_ROWS, rows.shape[0] - first)),
-        )
+        count = 0
+        allowed = collector.allowed_mask(first, minimum(_RUN_ROWS, rows.shape[0] - first))
         while allowed:
             pairs.rows[count] = first + lowest_bit(allowed)
             count += 1
@@ -49,12 +47,14 @@ class UnfilteredScan:
     name = "brute"
 
     def __init__(self, rows: Rows, params: BuildParams) -> None:
-        self._rows, self._params = rows, params
+        self._rows = rows
+        self._params = params
 
     def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
         """Answer `request` for each query."""
         result = SearchResult.empty(len(queries), request.capacity)
-        (n_rows, n_columns), (metric, n_jobs, _) = self._rows.shape, self._params
+        (n_rows, n_columns) = self._rows.shape
+        (metric, n_jobs, _) = self._params
 
         def measure(block: slice) -> None:
             targets = as_float64(queries[block])

@@ -21,9 +21,11 @@ from nearkin.algorithms.quantization.scaler import fit_scaler
 from nearkin.algorithms.rows import like_rows, pick_rows
 from nearkin.metrics.base import Rows
 
-_BLOCK_VALUES, _ENCODED_VALUES = 1 << 27, 1 << 21
+_BLOCK_VALUES = 1 << 27
+_ENCODED_VALUES = 1 << 21
 _BATCH_SLOTS = 1 << 24  # Queries times the room in their lists.
-_MAX_K, _MAX_COLUMNS = 4096, 1 << 16
+_MAX_K = 4096
+_MAX_COLUMNS = 1 << 16
 _RESIDENT_SHARE = 0.6
 
 
@@ -40,21 +42,19 @@ class GpuScan:
     def __init__(
         self, rows: Rows, params: BuildParams, device: str, build_on_cpu: Callable[[], Algorithm]
     ) -> None:
-        self._rows, self._params, self._build_on_cpu = rows, params, build_on_cpu
-        self._device, self._scaler = (
-            torch.device("cpu" if is_interpreted() else device),
-            fit_scaler(rows, params.metric),
-        )
+        self._rows = rows
+        self._params = params
+        self._build_on_cpu = build_on_cpu
+        self._device = torch.device("cpu" if is_interpreted() else device)
+        self._scaler = fit_scaler(rows, params.metric)
         # In random order, each doubling of the rows seen brings about k more candidates.
-        self._order, self._blocks, room = (
-            params.rng().permutation(len(rows)),
-            [],
-            _resident_bytes(self._device),
-        )
+        self._order = params.rng().permutation(len(rows))
+        self._blocks = []
+        room = _resident_bytes(self._device)
         for block in blocks(len(rows), max(1, _BLOCK_VALUES // max(rows.shape[1], 64))):
             codes = self._encode(rows, self._order[block])
-            room -= codes.codes16.nbytes
-            self._blocks.append(codes if room >= 0 else codes._replace(codes16=codes.codes16.cpu()))
+            room -= codes.values.nbytes
+            self._blocks.append(codes if room >= 0 else codes._replace(values=codes.values.cpu()))
         self._row_stats = Float16Codes(
             None, *(torch.cat(parts) for parts in list(zip(*self._blocks, strict=True))[1:])
         )
@@ -80,7 +80,8 @@ class GpuScan:
         """Yield runs of codes on the device, each about as long as all those before."""
         seen = 0
         for block in self._blocks:
-            block, start = block.to(self._device), 0
+            block = block.to(self._device)
+            start = 0
             while start < len(block.steps):
                 run = block.part(slice(start, start + max(seen, first_size)))
                 yield seen, run
@@ -90,7 +91,8 @@ class GpuScan:
         self, queries: Any, request: SearchRequest, capacity: int
     ) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
         """Give the positions that each query must measure, and whose lists overflowed."""
-        codes, squares = self._encode(queries, np.arange(len(queries))), self._row_stats.squares
+        codes = self._encode(queries, np.arange(len(queries)))
+        squares = self._row_stats.squares
         if len(request.id_map):
             squares = torch.where(
                 torch.from_numpy(request.id_map[self._order] < 0).to(self._device),
@@ -122,10 +124,8 @@ class GpuScan:
     def _find_batch(
         self, queries: Any, request: SearchRequest, capacity: int, result: SearchResult
     ) -> None:
-        (candidates, overflowed), (metric, n_jobs, _) = (
-            self.shortlist(queries, request, capacity),
-            self._params,
-        )
+        (candidates, overflowed) = self.shortlist(queries, request, capacity)
+        (metric, n_jobs, _) = self._params
 
         def measure(block: slice) -> None:
             result.put(
@@ -147,10 +147,8 @@ class GpuScan:
             or queries.shape[1] > _MAX_COLUMNS
         ):
             return self._on_cpu.find(queries, request)
-        result, capacity = (
-            SearchResult.empty(len(queries), request.capacity),
-            6 * request.capacity + 256,
-        )
+        result = SearchResult.empty(len(queries), request.capacity)
+        capacity = 6 * request.capacity + 256
         for batch in blocks(len(queries), _BATCH_SLOTS // max(capacity, queries.shape[1])):
             self._find_batch(queries[batch], request.part(batch), capacity, result.part(batch))
         return result

@@ -5,7 +5,9 @@ from typing import Any
 import triton
 import triton.language as tl
 
-TILE_QUERIES, TILE_ROWS, TILE_COLUMNS = 128, 128, 64
+TILE_QUERIES = 128
+TILE_ROWS = 128
+TILE_COLUMNS = 64
 LAUNCH_OPTIONS = {"num_warps": 8, "num_stages": 3}
 
 
@@ -31,7 +33,7 @@ def filter_tiles(  # type: ignore[no-untyped-def]
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """Append to each query's list the rows that may be within its reach, and count them all."""
+    """Append to each query's list the rows that may be within its bound, and count them all."""
     # Neighbouring programs share their rows, and the queries fit in the cache.
     n_tiles = tl.cdiv(n_queries, QUERIES)
     query = tl.program_id(0) % n_tiles * QUERIES + tl.arange(0, QUERIES)
@@ -57,7 +59,8 @@ def filter_tiles(  # type: ignore[no-untyped-def]
     if tl.max(passes.to(tl.int32)) > 0:
         query_ids = tl.broadcast_to(query[:, None], (QUERIES, ROWS))
         slots = tl.atomic_add(counts + query_ids, 1, mask=passes, sem="relaxed")
-        fits, offsets = passes & (slots < capacity), query_ids * capacity + slots
+        fits = passes & (slots < capacity)
+        offsets = query_ids * capacity + slots
         tl.store(
             kept_rows + offsets,
             tl.broadcast_to(first_row + row[None, :], (QUERIES, ROWS)),
@@ -74,12 +77,30 @@ def launch_filter(
     first_row: int,
     lists: tuple[Any, Any, Any],
 ) -> None:
-    """Sift a run of rows for all the queries; a row whose square is NaN never passes."""
-    (n_queries, width), n_rows = queries.codes16.shape, len(rows.codes16)
+    """Filter a run of rows for all the queries; a row whose square is NaN never passes."""
+    counts, kept_rows, kept_squares = lists
+    n_queries, width = queries.values.shape
+    n_rows = len(rows.values)
     grid = (triton.cdiv(n_queries, TILE_QUERIES) * triton.cdiv(n_rows, TILE_ROWS),)
     filter_tiles[grid](
-        *(queries.codes16, queries.steps, queries.squares, norm_bounds, n_queries),
-        *(rows.codes16, rows.steps, row_squares, rows.errors, n_rows, first_row),
-        *(*lists, lists[1].shape[1], width, TILE_QUERIES, TILE_ROWS, TILE_COLUMNS),
+        queries.values,
+        queries.steps,
+        queries.squares,
+        norm_bounds,
+        n_queries,
+        rows.values,
+        rows.steps,
+        row_squares,
+        rows.errors,
+        n_rows,
+        first_row,
+        counts,
+        kept_rows,
+        kept_squares,
+        kept_rows.shape[1],
+        width,
+        TILE_QUERIES,
+        TILE_ROWS,
+        TILE_COLUMNS,
         **LAUNCH_OPTIONS,
     )

@@ -1,7 +1,7 @@
 """Rows as float16 points, with a bound on all that this and a tensor core lose.
 
 As in `va_file`, a row's *code* is a point within its error of the row, so by the triangle
-inequality the codes' distance bounds the rows'. A product of two halves is exact in float32, but
+inequality the codes' distance bounds the rows'. A float16 product is exact in float32, but
 tensor cores may truncate as they add. Each addition is therefore allowed 2^-21 of the sum of
 magnitudes, four times what a truncating float32 adder loses; that sum is at most (|q|² + |x|²) / 2.
 """
@@ -17,7 +17,9 @@ from nearkin.algorithms.quantization.scaler import CLAMP, Float32Scaler
 from nearkin.metrics.base import Rows
 from nearkin.simd.loads import round_up
 
-_MIN_ROW, _MIN_NORMAL_FLOAT16, _MAX_EXPONENT = 2.0**-40, 2.0**-14, 10
+_MIN_ROW = 2.0**-40
+_MIN_NORMAL_FLOAT16 = 2.0**-14
+_MAX_EXPONENT = 10
 
 
 def square_margin(width: int) -> float:
@@ -26,9 +28,9 @@ def square_margin(width: int) -> float:
 
 
 class Float16Codes(NamedTuple):
-    """A row's code is its halves times its step, which is a power of two."""
+    """A row's code is its float16 `values` times its step, which is a power of two."""
 
-    codes16: Any
+    values: Any
     steps: Any
     squares: Any  # The code's squared length, less its share of the margin.
     errors: Any
@@ -53,18 +55,16 @@ def encode_float16(rows: Rows, scaler: Float32Scaler, device: Any) -> Float16Cod
     powers = np.ldexp(1.0, np.frexp(np.maximum(largest, _MIN_ROW))[1] - _MAX_EXPONENT)
     steps = torch.from_numpy(powers).to(device)[:, None]
     in_steps = points / steps.float()
-    codes16 = torch.where(in_steps.abs() < _MIN_NORMAL_FLOAT16, 0, in_steps).half()
-    codes = codes16.double() * steps
-    lengths, losses = (
-        torch.linalg.vector_norm(codes, dim=1),
-        torch.linalg.vector_norm(points - codes, dim=1),
-    )
+    values = torch.where(in_steps.abs() < _MIN_NORMAL_FLOAT16, 0, in_steps).half()
+    codes = values.double() * steps
+    lengths = torch.linalg.vector_norm(codes, dim=1)
+    losses = torch.linalg.vector_norm(points - codes, dim=1)
     # The margin on the length covers the rounding of the row, and of its distances.
     errors = losses + MARGIN * (lengths + losses) + scaler.length_noise(rows.shape[1]) + _MIN_ROW
     excesses = torch.from_numpy(np.where(largest < CLAMP, 0, np.inf)).to(device)
     squares = lengths**2 * (1 - square_margin(width))
     return Float16Codes(
-        codes16,
+        values,
         steps[:, 0].float(),
         squares.float(),
         (errors * float(GROW)).float(),

@@ -34,8 +34,12 @@ from nearkin.simd.ranking import TAG_BITS, empty_keys
 
 _DEGREE = 32
 # A row costs some twenty times less in a scanned cell than at the end of an edge.
-_EFFORT_FOR_A_CELL, _MAX_CELLS = 3, 12
-_MIN_BLOCK, _MAX_BLOCK, _BLOCK_KEYS, _ROUTED_VALUES = 32, 2560, 1 << 18, 1 << 18
+_EFFORT_FOR_A_CELL = 3
+_MAX_CELLS = 12
+_MIN_BLOCK = 32
+_MAX_BLOCK = 2560
+_BLOCK_KEYS = 1 << 18
+_ROUTED_VALUES = 1 << 18
 _BATCH_VALUES = 1 << 25  # The more queries are sorted by cell together, the warmer the cache.
 
 
@@ -65,14 +69,18 @@ class Graph:
     def __init__(
         self, rows: Rows, params: BuildParams, goal: RecallTarget, state: dict[str, Any] | None
     ) -> None:
-        self._rows, self._params, self._quantizer = rows, params, ApproxQuantizer(rows, params)
-        code_set, width = [self._quantizer.encode_all(rows)], self._quantizer.routing_width
+        self._rows = rows
+        self._params = params
+        self._quantizer = ApproxQuantizer(rows, params)
+        code_set = [self._quantizer.encode_all(rows)]
+        width = self._quantizer.routing_width
         if state is None:
             self._graph = build_graph(code_set, width, goal.parameters.get("M", _DEGREE), params)
         else:
             self._graph = _checked_graph(state, len(rows))
             code_set[0] = all_picked(code_set[0], self._graph.positions)
-        (self._code_set,), (positions, starts, _) = code_set, self._graph
+        (self._code_set,) = code_set
+        (positions, starts, _) = self._graph
         self._centroids = Centroids(
             self._code_set.routing_codes, width, np.arange(len(rows)), starts
         )
@@ -97,7 +105,8 @@ class Graph:
                 query_codes.routing_codes, n_lists
             ) & TAG_BITS
 
-        n_jobs, largest = self._params.n_jobs, max(TILE_ROWS, _ROUTED_VALUES // queries.shape[1])
+        n_jobs = self._params.n_jobs
+        largest = max(TILE_ROWS, _ROUTED_VALUES // queries.shape[1])
         parts = balanced_blocks(len(queries), _MIN_BLOCK, largest, n_jobs)
         if len(parts) == 1:
             return route(parts[0])
@@ -114,7 +123,8 @@ class Graph:
     ) -> tuple[Int64s, int]:
         """Give each query's beam of `length` nodes, and the number scored one by one."""
         (_, starts, edges), (routing_codes, search_codes, _) = self._graph, self._code_set
-        beams, visited = empty_keys(len(cells), length), np.zeros(len(edges), np.uint8)
+        beams = empty_keys(len(cells), length)
+        visited = np.zeros(len(edges), np.uint8)
         scan_probed_spans(self._panels, self._spans, cells, query_codes.routing_codes, beams)
         if not exclude_held_out:  # Few edges lead to the held-out rows, so they are scanned too.
             late = np.array([[starts[-1], len(edges), 0, len(cells)]])
@@ -141,7 +151,8 @@ class Graph:
         self, queries: Any, k: int, ef: int, exclude_held_out: bool, result: SearchResult
     ) -> float:
         """Fill `result`, and give the counted cycles of all the queries."""
-        (metric, n_jobs, _), length = self._params, max(k, ef) + ef // 2
+        (metric, n_jobs, _) = self._params
+        length = max(k, ef) + ef // 2
         query_codes, cells = self._route(queries, min(1 + ef // _EFFORT_FOR_A_CELL, _MAX_CELLS))
         largest = max(_MIN_BLOCK, min(_MAX_BLOCK, _BLOCK_KEYS // length))
         parts = balanced_blocks(len(queries), _MIN_BLOCK, largest, n_jobs)
@@ -179,7 +190,8 @@ class Graph:
         self, queries: Any, k: int, ef: int, exclude_held_out: bool = False
     ) -> ApproximateResult:
         """Scan some cells, and from their best nodes expand a beam of `ef`."""
-        (n_queries, n_columns), result = queries.shape, SearchResult.empty(len(queries), k)
+        (n_queries, n_columns) = queries.shape
+        result = SearchResult.empty(len(queries), k)
         cycles = sum(
             self._search_batch(
                 like_rows(queries[batch], self._rows), k, ef, exclude_held_out, result.part(batch)

@@ -17,8 +17,10 @@ from nearkin.simd.ranking import KEY_LANES, NO_KEY, TAG_BITS, Keys, insert_key, 
 def _visit(
     node: int, visited: NDArray[np.uint8], visited_nodes: NDArray[np.int32], count: int
 ) -> int:
-    """Add a node to the trail unless it was seen, without a branch."""
-    visited_nodes[count], is_new, visited[np.uint32(node)] = node, visited[np.uint32(node)] == 0, 1
+    """Append a node to `visited_nodes` unless it was visited before, without a branch."""
+    is_new = visited[np.uint32(node)] == 0
+    visited_nodes[count] = node
+    visited[np.uint32(node)] = 1
     return count + is_new
 
 
@@ -29,13 +31,13 @@ def _prefetch_edges(edges: Edges, node: int) -> None:
 
 
 @inlined
-def _first_unexpanded(beams: Keys, query: int, width: int) -> int:
-    """Find the first of `width` keys whose lowest bit, the mark of expansion, is clear."""
-    for first in range(0, width, KEY_LANES):
+def _first_unexpanded(beams: Keys, query: int, ef: int) -> int:
+    """Find the first of `ef` keys whose lowest bit, the mark of expansion, is clear."""
+    for first in range(0, ef, KEY_LANES):
         pending = row_bits((load(beams, query * beams.shape[1] + first, KEY_LANES) & 1) == 0)[0]
         if pending:
             return int(first + lowest_bit(pending))
-    return width
+    return ef
 
 
 @inlined
@@ -55,19 +57,23 @@ def search_beams(
     query_codes: ApproxCodes,
     spans: Int64s,
     probed_spans: Int64s,
-    width: int,
+    ef: int,
     visited: NDArray[np.uint8],
     visited_nodes: NDArray[np.int32],
     passed: Keys,
     beams: Keys,
 ) -> int:
-    """Improve each query's beam until its `width` best nodes are expanded; count those scored.
+    """Improve each query's beam until its `ef` best nodes are expanded; count the nodes scored.
 
-    A beam starts with the best nodes of the spans `probed_spans`, which need no second look. If there are
-    none, its keys are on another scale, and are scored again. Nodes marked in `visited` stay out. A
-    node's neighbours are fetched one step before they are scored, which hides the wait for memory.
+    A beam starts with the best nodes of its `probed_spans`, whose nodes are not scored again. With
+    no probed spans, its keys came from other codes, and are scored again. Nodes that the caller
+    marked in `visited` stay out. A node's neighbours are prefetched one step before they are
+    scored.
+
+    During the search, a key's tag is the node shifted left by one, above an "expanded" bit.
     """
-    total, last = 0, beams.shape[1] - 1
+    total = 0
+    last = beams.shape[1] - 1
     for query in range(beams.shape[0]):
         count = scored = 0
         _mark_spans(spans, probed_spans, query, visited, 1)
@@ -75,15 +81,14 @@ def search_beams(
             key = beams[query, position]
             if key != NO_KEY and probed_spans.shape[1]:
                 beams[query, position] = key + (key & TAG_BITS)
-                _prefetch_edges(edges, key & TAG_BITS if position < width else 0)
+                _prefetch_edges(edges, key & TAG_BITS if position < ef else 0)
             elif key != NO_KEY:
-                beams[query, position], count = (
-                    NO_KEY,
-                    _visit(key & TAG_BITS, visited, visited_nodes, count),
-                )
+                count = _visit(key & TAG_BITS, visited, visited_nodes, count)
+                beams[query, position] = NO_KEY
         while True:
-            fetched, position = count, _first_unexpanded(beams, query, width)
-            if position < width:
+            fetched = count
+            position = _first_unexpanded(beams, query, ef)
+            if position < ef:
                 beams[query, position] |= 1
                 node = (beams[query, position] & TAG_BITS) >> 1
                 for edge in range(edges.shape[1]):
@@ -92,11 +97,11 @@ def search_beams(
                 break
             for at in range(fetched, count):
                 codes.prefetch_row(visited_nodes[at])
-            n_passed, worst = 0, beams[query, last]
+            n_passed = 0
+            worst = beams[query, last]
             for at in range(scored, fetched):
-                passed[n_passed] = make_key(
-                    codes.estimate(visited_nodes[at], query_codes, query), visited_nodes[at] << 1
-                )
+                score = codes.estimate(visited_nodes[at], query_codes, query)
+                passed[n_passed] = make_key(score, visited_nodes[at] << 1)
                 n_passed += passed[n_passed] < worst
             for at in range(n_passed):
                 insert_key(beams, query, passed[at])

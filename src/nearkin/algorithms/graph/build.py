@@ -48,7 +48,8 @@ def _candidates(
     routing_codes: ApproxCodes, starts: Int64s, probed: Int64s, count: int, n_jobs: int | None
 ) -> Edges:
     """Give each node its nearest in the cells that it probes, and its first cell's entry."""
-    panels, candidates = CodePanels.of(routing_codes), np.empty((len(probed), count + 1), np.int32)
+    panels = CodePanels.of(routing_codes)
+    candidates = np.empty((len(probed), count + 1), np.int32)
     n_spans = -(-np.diff(starts) // MAX_SPAN)
     first_spans = np.cumsum(n_spans) - n_spans
     cells = np.repeat(np.arange(len(n_spans)), n_spans)
@@ -57,14 +58,13 @@ def _candidates(
     )
 
     def rank(block: slice) -> None:
-        nodes, own = np.arange(block.start, block.stop), probed[block]
+        nodes = np.arange(block.start, block.stop)
+        own = probed[block]
         spans = first_spans[own] + nodes[:, None] % n_spans[own]
         is_placed = nodes < starts[-1]
         spans[is_placed, 0] = np.searchsorted(span_starts, nodes[is_placed], "right") - 1
-        keys, query_codes = (
-            empty_keys(len(nodes), count),
-            ApproxCodes(routing_codes.packed_codes[block], routing_codes.row_stats[block]),
-        )
+        keys = empty_keys(len(nodes), count)
+        query_codes = ApproxCodes(routing_codes.packed_codes[block], routing_codes.row_stats[block])
         scan_probed_spans(panels, sliding_window_view(span_starts, 2), spans, query_codes, keys)
         candidates[block, :-1] = np.where(keys == NO_KEY, nodes[:, None], keys & TAG_BITS)[
             :, :count
@@ -79,7 +79,9 @@ def build_graph(
     code_set: list[ApproxCodeSet], width: int, degree: int, params: BuildParams
 ) -> GraphArrays:
     """Build on the one item of `code_set`, which is replaced by the same codes in node order."""
-    rng, n_jobs, n_rows = params.rng(), params.n_jobs, len(code_set[0].routing_codes.packed_codes)
+    rng = params.rng()
+    n_jobs = params.n_jobs
+    n_rows = len(code_set[0].routing_codes.packed_codes)
     held, others = np.split(rng.permutation(n_rows), [held_out_count(n_rows)])
     others.sort()
     centroids = train_centroids(code_set[0].routing_codes, width, others, rng, n_jobs)
@@ -94,16 +96,26 @@ def build_graph(
     candidates = AdjacencyLists.of(
         _candidates(routing_codes, starts, probed, degree + degree // 4, n_jobs)
     )
-    edges, n_placed, max_degree = (
-        aligned_zeros((n_rows, degree), np.int32),
-        len(others),
-        degree - _SPARE_SLOTS,
+    edges = aligned_zeros((n_rows, degree), np.int32)
+    n_placed = len(others)
+    max_degree = degree - _SPARE_SLOTS
+    robust_prune(
+        search_codes,
+        candidates,
+        edges,
+        max_degree=min(max_degree, degree * 3 // 4),
+        alpha=_ALPHA,
+        keep_pruned=False,
+        n_jobs=n_jobs,
     )
     robust_prune(
-        search_codes, candidates, edges, min(max_degree, degree * 3 // 4), _ALPHA, False, n_jobs
-    )
-    robust_prune(
-        search_codes, symmetrize(edges[:n_placed]), edges, max_degree, _ALPHA, True, n_jobs
+        search_codes,
+        symmetrize(edges[:n_placed]),
+        edges,
+        max_degree=max_degree,
+        alpha=_ALPHA,
+        keep_pruned=True,
+        n_jobs=n_jobs,
     )
     scratch = np.zeros(n_rows, bool), np.empty(n_rows, np.int32)
     connect_unreachable(edges, 0, n_placed, *scratch, starts[:-1])

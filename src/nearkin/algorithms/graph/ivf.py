@@ -35,7 +35,8 @@ _TILE_QUERIES = 6
 _THRESHOLD = 3  # In a tile's facts, the score to beat takes the place of the noise.
 MAX_SPAN = 1024  # Where codes cannot tell rows apart, a cell may be huge.
 _LIST_ROWS = 256
-_TRAINING_ROWS_PER_LIST, _TRAINING_ROUNDS = 24, 3
+_TRAINING_ROWS_PER_LIST = 24
+_TRAINING_ROUNDS = 3
 
 
 class CodePanels(NamedTuple):
@@ -47,10 +48,8 @@ class CodePanels(NamedTuple):
     @classmethod
     def of(cls, codes: ApproxCodes) -> "CodePanels":
         """Transpose a sketch."""
-        n_rows, whole = (
-            len(codes.packed_codes),
-            len(codes.packed_codes) // _PANEL_ROWS * _PANEL_ROWS,
-        )
+        n_rows = len(codes.packed_codes)
+        whole = len(codes.packed_codes) // _PANEL_ROWS * _PANEL_ROWS
         last = picked(
             codes, np.minimum(np.arange(whole, round_up(n_rows, _PANEL_ROWS)), n_rows - 1)
         )
@@ -75,7 +74,8 @@ def _scan(
     scores: Floats32,
 ) -> None:
     """For each span (first row, stop, first asker, stop), offer its rows to its askers' lists."""
-    depth, last = panels.packed_codes.shape[1], keys.shape[1] - 1
+    depth = panels.packed_codes.shape[1]
+    last = keys.shape[1] - 1
     for span in range(spans.shape[0]):
         start, stop = spans[span, 0], spans[span, 1]
         for first in range(spans[span, 2], spans[span, 3], _TILE_QUERIES):
@@ -101,7 +101,8 @@ def _scan(
                     dots = add_byte_products(
                         dots, rows, load_column(tile.packed_codes, word, depth, _TILE_QUERIES)
                     )
-                at, origin = panel * 4 * _PANEL_ROWS, panel * _PANEL_ROWS
+                at = panel * 4 * _PANEL_ROWS
+                origin = panel * _PANEL_ROWS
                 squares = convert(dots, np.float32) - load(
                     panels.row_stats, at + BIAS * _PANEL_ROWS, _PANEL_ROWS
                 )
@@ -200,16 +201,15 @@ class Centroids:
     def __init__(self, codes: ApproxCodes, width: int, order: Int64s, starts: Int64s) -> None:
         means = aligned_zeros((len(starts) - 1, width), np.float32)
         _mean_by_list(codes.packed_codes.view(np.int8), codes.row_stats, order, starts, means)
-        self._means, self.count = quantize_points(means), len(means)
+        self._means = quantize_points(means)
+        self.count = len(means)
         self._panels = CodePanels.of(self._means)
 
     def order_by_proximity(self) -> None:
         """Renumber the cells so that each tends to lie near the one before."""
-        nearest, order, pending = (
-            self.nearest(self._means, 16) & TAG_BITS,
-            [0],
-            dict.fromkeys(range(1, self.count)),
-        )
+        nearest = self.nearest(self._means, 16) & TAG_BITS
+        order = [0]
+        pending = dict.fromkeys(range(1, self.count))
         while pending:
             order.append(
                 next(

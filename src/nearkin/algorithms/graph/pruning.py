@@ -1,4 +1,4 @@
-"""Turning candidate neighbours into edges that point in different directions, and reach all."""
+"""Choosing each node's edges by Vamana's RobustPrune, and making every node reachable."""
 
 from typing import NamedTuple
 
@@ -18,14 +18,14 @@ _MAX_CANDIDATES = 512
 
 
 class AdjacencyLists(NamedTuple):
-    """A list of nodes for each node."""
+    """A list of nodes for each node, in CSR form."""
 
     starts: Int64s
     nodes: NDArray[np.int32]
 
     @classmethod
     def of(cls, table: Edges) -> "AdjacencyLists":
-        """View a table."""
+        """View a table that has a row for each node."""
         return cls(np.arange(len(table) + 1) * table.shape[1], table.reshape(-1))
 
 
@@ -44,9 +44,10 @@ def _robust_prune(
     starts, nodes = candidates
     for node in range(first, stop):
         count = 0
-        for at in range(starts[node + 1], starts[node + 2] if node + 1 < stop else 0):
-            codes.prefetch_row(nodes[at])
-        for at in range(starts[node], starts[node + 1]):
+        if node + 1 < stop:
+            for at in range(starts[node + 1], starts[node + 2]):
+                codes.prefetch_row(nodes[at])
+        for at in range(starts[node], starts[node + 1]):  # An insertion sort by distance.
             key = make_key(codes.estimate(nodes[at], codes, node), nodes[at])
             if nodes[at] != node and (count < keys.shape[1] or key < keys[0, count - 1]):
                 position = count - (count == keys.shape[1])
@@ -61,12 +62,14 @@ def _robust_prune(
             key = keys[0, position]
             if degree == max_degree or (position and key == keys[0, position - 1]):
                 continue
-            # A candidate that is much nearer to an earlier edge's end is reached through that.
-            other, is_occluded = key & TAG_BITS, False
-            for edge in range(0 if keep_pruned and count <= max_degree else degree):
-                if alpha * codes.estimate(edges[node, edge], codes, other) <= score_of(key):
-                    is_occluded = True
-                    break
+            # A candidate that is much nearer to a chosen neighbour is reached through that.
+            other = key & TAG_BITS
+            is_occluded = False
+            if not keep_pruned or count > max_degree:
+                for edge in range(degree):
+                    if alpha * codes.estimate(edges[node, edge], codes, other) <= score_of(key):
+                        is_occluded = True
+                        break
             if is_occluded:
                 keys[1, n_pruned] = other
                 n_pruned += 1
@@ -82,12 +85,18 @@ def robust_prune(
     codes: ApproxCodes,
     candidates: AdjacencyLists,
     edges: Edges,
+    *,
     max_degree: int,
     alpha: float,
     keep_pruned: bool,
     n_jobs: int | None,
 ) -> None:
-    """Write up to `max_degree` edges for each listed node; `alpha` is a ratio of squared distances."""
+    """Write up to `max_degree` edges for each node that has a list of candidates.
+
+    Candidates are taken nearest first. One is pruned if its squared distance to the node is at
+    least `alpha` times that to a neighbour already chosen. With `keep_pruned`, the nearest pruned
+    candidates fill the slots that are left.
+    """
 
     def run(block: slice) -> None:
         keys = empty_keys(2, _MAX_CANDIDATES)
@@ -108,7 +117,7 @@ def robust_prune(
 
 @kernel
 def _list_undirected(edges: Edges, ends: Int64s, nodes: NDArray[np.int32]) -> None:
-    """Count each node's partners; or, given where its list starts, write them there."""
+    """Count each node's neighbours in either direction; or, given `nodes`, write them there."""
     for node in range(edges.shape[0]):
         for position in range(edges.shape[1]):
             other = edges[node, position]
@@ -137,6 +146,7 @@ def symmetrize(edges: Edges) -> AdjacencyLists:
 
 @inlined
 def _link(edges: Edges, source: int, target: int, max_degree: int) -> bool:
+    """Add an edge in the first free slot below `max_degree`, and say whether there was one."""
     for position in range(max_degree):
         if edges[source, position] == source:
             edges[source, position] = target
@@ -153,30 +163,33 @@ def connect_unreachable(
     stack: NDArray[np.int32],
     entries: Int64s,
 ) -> None:
-    """Give each node that no walk from the entries reaches an edge from some that it points to.
+    """Make the nodes from `first` to `stop` reachable from the `entries`.
 
-    Edges go into spare slots only. Failing that, the node before it has kept its last slot free.
+    An unreachable node gets a back edge from each reachable neighbour that has a free slot. Failing
+    that, it gets one from the node before it, whose last slot is reserved for this.
     """
-    for turn in range(entries.shape[0] + stop - first):
-        is_entry = turn < entries.shape[0]
-        node = entries[turn] if is_entry else first + turn - entries.shape[0]
+    for step in range(entries.shape[0] + stop - first):
+        is_entry = step < entries.shape[0]
+        node = entries[step] if is_entry else first + step - entries.shape[0]
         if is_reached[node]:
             continue
         is_linked = is_entry
-        for position in range(0 if is_entry else edges.shape[1]):
-            other = edges[node, position]
-            if other != node and is_reached[other]:
-                is_linked |= _link(edges, other, node, edges.shape[1] - 1)
+        if not is_entry:
+            for position in range(edges.shape[1]):
+                other = edges[node, position]
+                if other != node and is_reached[other]:
+                    is_linked |= _link(edges, other, node, edges.shape[1] - 1)
         if not is_linked:
             _link(edges, node - 1, node, edges.shape[1])
-        stack[0], is_reached[node], height = node, True, 1
+        stack[0] = node
+        is_reached[node] = True
+        height = 1
         while height:
             height -= 1
             source = stack[height]
             for position in range(edges.shape[1]):
-                if not is_reached[edges[source, position]]:
-                    stack[height], is_reached[edges[source, position]] = (
-                        edges[source, position],
-                        True,
-                    )
+                target = edges[source, position]
+                if not is_reached[target]:
+                    stack[height] = target
+                    is_reached[target] = True
                     height += 1

@@ -1,1 +1,1 @@
-"""Exact search on sparse rows through inverted lists."""
+"""Exact search on sparse rows through an inverted index."""

@@ -12,7 +12,9 @@ from nearkin.algorithms.inverted.terms import Vocabulary
 from nearkin.algorithms.sparse_rows import CSRRows, alignment_buffer
 from nearkin.simd.loads import aligned_zeros
 
-_MIN_BLOCK, _MAX_BLOCK, _BLOCK_RESULTS = 32, 512, 1 << 18
+_MIN_BLOCK = 32
+_MAX_BLOCK = 512
+_BLOCK_RESULTS = 1 << 18
 
 
 class InvertedIndex:
@@ -21,7 +23,8 @@ class InvertedIndex:
     name = "inverted"
 
     def __init__(self, rows: Any, params: BuildParams) -> None:
-        self._params, self._rows = params, CSRRows.of(rows)
+        self._params = params
+        self._rows = CSRRows.of(rows)
         self._vocabulary = Vocabulary(self._rows, rows.shape[1], params.metric)
         self._postings = build_postings(self._rows, self._vocabulary, params.n_jobs)
         self._max_row_length = int(np.diff(rows.indptr).max())
@@ -41,17 +44,17 @@ class InvertedIndex:
         return result.part(np.where(is_repeat, first, np.cumsum(~is_repeat) - 1))
 
     def _find_each(self, queries: Any, request: SearchRequest) -> SearchResult:
-        n_queries, (metric, n_jobs, _) = queries.shape[0], self._params
-        result, by_position = SearchResult.empty(n_queries, request.capacity), request.by_position()
+        n_queries = queries.shape[0]
+        (metric, n_jobs, _) = self._params
+        result = SearchResult.empty(n_queries, request.capacity)
+        by_position = request.by_position()
 
         def search(block: slice) -> None:
             count = block.stop - block.start
             targets = CSRRows.of(queries if count == n_queries else queries[block])
             seeds, collector = (one.part(block).collector(count) for one in (by_position, request))
-            term_weights, workspace = (
-                self._vocabulary.term_weights(targets),
-                self._workspace(targets),
-            )
+            term_weights = self._vocabulary.term_weights(targets)
+            workspace = self._workspace(targets)
             scan(
                 metric,
                 self._postings,
@@ -69,7 +72,8 @@ class InvertedIndex:
         return result
 
     def _workspace(self, queries: CSRRows) -> Workspace:
-        n_padded, longest = len(self._postings.sizes), int(np.diff(queries.starts).max())
+        n_padded = len(self._postings.sizes)
+        longest = int(np.diff(queries.starts).max())
         overlaps = aligned_zeros((n_padded,), np.float32)
         no_overlap_rows = np.empty(n_padded // RUN_ROWS, np.int64)
         n_touched = n_padded // MIN_ROWS_PER_POSTING + RUN_ROWS

@@ -1,4 +1,11 @@
-"""Each metric follows from two sizes, and an *overlap* that only shared terms add to."""
+"""Each metric follows from two rows' *sizes*, and an *overlap* that only shared terms add to.
+
+metric     size               overlap             distance
+cosine     unused             dot product         1 - overlap
+Euclidean  sum of squares     dot product         sqrt(sizes - 2 overlap)
+Manhattan  sum of weights     sum of minima       sizes - 2 overlap
+Jaccard    number of terms    terms in common     1 - overlap / (sizes - overlap)
+"""
 
 import math
 
@@ -10,19 +17,21 @@ from nearkin.simd.lanes import maximum, minimum
 
 @inlined
 def min_overlap(
-    postings: PostingLists, limit: float, size: float, margin: float
+    postings: PostingLists, distance: float, size: float, margin: float
 ) -> tuple[float, float]:
-    """Give a and b such that a row within `limit` has an overlap of at least a * its size + b."""
+    """Give the overlap that a row needs to be within `distance` of a query of `size`.
+
+    It is ``slope * the row's size + intercept``, less a relative `margin` for rounding.
+    """
     if postings.kind == COSINE:
-        return 0.0, (1.0 - limit) - margin
+        return 0.0, (1.0 - distance) - margin
     if postings.kind == JACCARD:
-        share = maximum((1.0 - limit) / (2.0 - minimum(limit, 1.0)) - margin, 0.0)
+        share = maximum((1.0 - distance) / (2.0 - minimum(distance, 1.0)) - margin, 0.0)
         return share, share * size
-    norm_bound = limit * postings.scale * (1.0 + margin) + MIN_WEIGHT
+    norm_bound = distance * postings.scale * (1.0 + margin) + MIN_WEIGHT
     half = 0.5 * (1.0 - margin)
-    return half, half * size - 0.5 * (
-        norm_bound * norm_bound if postings.kind == EUCLIDEAN else norm_bound
-    )
+    sum_bound = norm_bound * norm_bound if postings.kind == EUCLIDEAN else norm_bound
+    return half, half * size - 0.5 * sum_bound
 
 
 @inlined

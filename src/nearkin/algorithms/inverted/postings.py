@@ -1,4 +1,4 @@
-"""The inverted lists: for each term, the rows that have it.
+"""The posting lists: for each term, the rows that have it, with their weights.
 
 A common term lists only its few heaviest rows. Its other weights are kept as dense bytes, rounded
 up, which a scan adds a register at a time, or skips if they cannot lift a row into the result.
@@ -17,7 +17,8 @@ from nearkin.simd.compiler import kernel
 from nearkin.simd.loads import aligned_zeros, prefetch, round_up
 
 RUN_ROWS = 64
-_COMMON_SHARE, _MIN_COMMON_ROWS = 48, 256  # A term in one row of 48 is common.
+_COMMON_SHARE = 48  # A term in one row of 48 is common.
+_MIN_COMMON_ROWS = 256
 _HEAVY_ROWS = 96
 _MAX_CODE = 127
 _PREFETCH_DISTANCE = 16
@@ -27,7 +28,7 @@ _MIN_PART = 1 << 18
 class CommonTerms(NamedTuple):
     """The common terms, each in a slot."""
 
-    min_rows: int  # That make a term common.
+    min_rows: int  # A term in at least this many rows is common.
     slots: NDArray[np.int32]  # By term.
     n_heavy: NDArray[np.int64]  # How many rows lead the term's list; their codes are 0.
     codes: NDArray[np.int8]  # (slot, row)
@@ -36,12 +37,12 @@ class CommonTerms(NamedTuple):
 
 
 class PostingLists(NamedTuple):
-    """The rows by term."""
+    """The inverted index. A row's *size* is defined in `overlaps`."""
 
-    kind: int
+    kind: int  # Of metric: one of the constants in `terms`.
     scale: float  # From values to weights, for Euclidean and Manhattan.
-    starts: NDArray[np.int64]  # Of each term's entries.
-    # Views of one array in which each row lies beside its weight, at 2 * entry and the next place.
+    starts: NDArray[np.int64]  # Of each term's postings.
+    # Views of one array in which each row lies beside its weight, at 2 * entry and 2 * entry + 1.
     rows: NDArray[np.uint32]
     weights: Floats32
     common: CommonTerms
@@ -65,7 +66,7 @@ def _fill_postings(
     rows: NDArray[np.uint32],
     weights: Floats32,
 ) -> None:
-    """Append some rows to their terms' lists, fetching the places that will be written to."""
+    """Append some rows to their terms' posting lists, prefetching where they will go."""
     terms = term_weights.terms
     for row in range(first, stop):
         for at in range(np.uint64(starts[row]), np.uint64(starts[row + 1])):
@@ -80,15 +81,16 @@ def _fill_postings(
 def _sort_by_term(
     rows: CSRRows, term_weights: TermWeights, n_terms: int, n_jobs: int | None
 ) -> tuple[NDArray[np.int64], NDArray[np.uint32]]:
-    """Give where each term's entries start, and the entries, by a counting sort in parts."""
+    """Give where each term's postings start, and the postings, by a parallel counting sort."""
     n_rows, n_postings = len(term_weights.sizes), len(term_weights.terms)
     n_parts = min(thread_count(n_jobs), 1 + n_postings // max(2 * n_terms, _MIN_PART))
     parts = blocks(n_rows, -(-n_rows // n_parts))
-    ends, entries = np.zeros((len(parts), n_terms), np.int64), np.empty(2 * n_postings, np.uint32)
+    ends = np.zeros((len(parts), n_terms), np.int64)
+    entries = np.empty(2 * n_postings, np.uint32)
 
     def count(part: int) -> None:
-        own = slice(rows.starts[parts[part].start], rows.starts[parts[part].stop])
-        _count_terms(term_weights.terms[own], ends[part])
+        values = slice(rows.starts[parts[part].start], rows.starts[parts[part].stop])
+        _count_terms(term_weights.terms[values], ends[part])
 
     def fill(part: int) -> None:
         first, stop = parts[part].start, parts[part].stop
@@ -100,8 +102,10 @@ def _sort_by_term(
     starts = np.zeros(n_terms + 1, np.int64)
     np.cumsum(ends.sum(axis=0), out=starts[1:])
     cursors = starts[:-1]
-    for own in ends:
-        own[:], cursors = cursors, cursors + own
+    for part_ends in ends:  # From each part's counts to where it starts writing.
+        next_cursors = cursors + part_ends
+        part_ends[:] = cursors
+        cursors = next_cursors
     run_each(fill, range(len(parts)), n_jobs)
     return starts, entries
 
@@ -117,30 +121,35 @@ def _common_terms(
         np.zeros(len(starts) - 1, np.int32),
         np.empty(len(terms), np.int64),
         aligned_zeros((len(terms), round_up(n_rows, RUN_ROWS)), np.int8),
-        *np.ones((2, len(terms)), np.float32),
+        np.ones(len(terms), np.float32),
+        np.ones(len(terms), np.float32),
     )
     for slot, term in enumerate(terms):
-        own = entries[2 * starts[term] : 2 * starts[term + 1]].reshape(-1, 2)
-        weights = own[:, 1].view(np.float32)
+        postings = entries[2 * starts[term] : 2 * starts[term + 1]].reshape(-1, 2)
+        weights = postings[:, 1].view(np.float32)
         max_light_weight = np.partition(weights, -_HEAVY_ROWS)[-_HEAVY_ROWS]
         if kind != JACCARD:
             common.steps[slot] = max_light_weight / (_MAX_CODE - 0.5)
             common.max_weights[slot] = common.steps[slot] * (_MAX_CODE + 0.5)
-        heavy = own[weights > max_light_weight]
-        common.codes[slot, own[:, 0]] = np.ceil(
+        heavy = postings[weights > max_light_weight]
+        common.codes[slot, postings[:, 0]] = np.ceil(
             np.minimum(weights, max_light_weight) / common.steps[slot]
         )
         common.codes[slot, heavy[:, 0]] = 0
-        common.slots[term], common.n_heavy[slot], own[: len(heavy)] = slot, len(heavy), heavy
+        common.slots[term] = slot
+        common.n_heavy[slot] = len(heavy)
+        postings[: len(heavy)] = heavy
     return common
 
 
 def build_postings(rows: CSRRows, vocabulary: Vocabulary, n_jobs: int | None) -> PostingLists:
-    """Turn rows of terms into terms of rows."""
-    term_weights, kind = vocabulary.term_weights(rows, n_jobs), vocabulary.kind
+    """Invert the rows."""
+    term_weights = vocabulary.term_weights(rows, n_jobs)
+    kind = vocabulary.kind
     starts, entries = _sort_by_term(rows, term_weights, vocabulary.n_terms, n_jobs)
     common = _common_terms(starts, entries, len(term_weights.sizes), kind)
     sizes = aligned_zeros((common.codes.shape[1],), np.float32)
     sizes[: len(term_weights.sizes)] = term_weights.sizes
-    weights, smallest = entries.view(np.float32), float(term_weights.sizes.min())
+    weights = entries.view(np.float32)
+    smallest = float(term_weights.sizes.min())
     return PostingLists(kind, vocabulary.scale, starts, entries, weights, common, sizes, smallest)

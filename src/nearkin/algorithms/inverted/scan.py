@@ -1,8 +1,11 @@
-"""Searching the inverted lists.
+"""Searching the posting lists, a term at a time.
 
-A query adds up an upper bound of the rows' overlaps in float32. The k rows that look best are
-measured, which gives a limit; then so is every row that may be within it. Where the common terms
-alone cannot bring a row that close, only the rows on the query's lists are ever looked at.
+A query accumulates an upper bound of the rows' overlaps in float32. The k rows that look best, the
+*seeds*, are measured, which gives a worst distance; then so is every row that may be within it.
+
+As in MaxScore, the common terms are non-essential when the sum of their largest weights cannot
+bring a row within that distance. Then only the rows *touched* by the query's posting lists are ever
+looked at.
 """
 
 from typing import NamedTuple
@@ -23,14 +26,14 @@ from nearkin.simd.cpu import CACHE_LINE
 from nearkin.simd.lanes import Lanes, convert, filled, minimum
 from nearkin.simd.loads import load, prefetch, store
 
-# With more entries than one for so many rows, going through all the rows is quicker.
+# With fewer rows than this for each posting read, a pass over all the rows is quicker.
 MIN_ROWS_PER_POSTING = 6
 
 
 class Workspace(NamedTuple):
     """Scratch space for a block of queries."""
 
-    overlaps: Floats32  # All zero between queries; NaN marks a row that has been offered.
+    overlaps: Floats32  # All zero between queries; NaN marks a row that has been measured.
     no_overlap_rows: NDArray[np.int64]  # A bit for each row that shares no term with the query.
     touched_rows: NDArray[np.uint32]  # The rows on the query's lists,
     touched_overlaps: Floats32  # and what those lists add up to.
@@ -41,47 +44,54 @@ class Workspace(NamedTuple):
 
 
 @inlined
-def _term_overlap(postings: PostingLists, own: Lanes, weight: float) -> Lanes:
-    return minimum(own, weight) if postings.kind == MANHATTAN else own * weight
+def _term_overlap(postings: PostingLists, row_weight: Lanes, weight: float) -> Lanes:
+    return minimum(row_weight, weight) if postings.kind == MANHATTAN else row_weight * weight
 
 
 @inlined
 def _accumulate_postings(
     postings: PostingLists, term_weights: TermWeights, start: int, stop: int, workspace: Workspace
 ) -> tuple[int, int, float]:
-    """Add a query's lists to the overlaps, and note its common terms.
+    """Add a query's posting lists to the overlaps, and note its common terms.
 
-    Give the numbers of entries and of common terms, and the most that their codes add to any row.
+    Give the numbers of postings and of common terms, and the most that the common terms' codes add
+    to any row.
     """
-    common, n_postings, n_common, common_bound = postings.common, 0, 0, 0.0
+    common = postings.common
+    n_postings = 0
+    n_common = 0
+    common_bound = 0.0
     for at in range(start, stop):
-        term, first, size = term_weights.terms[at], 0, 0
+        term = term_weights.terms[at]
+        first = 0
+        size = 0
         if term != NO_TERM:
-            first, size = postings.starts[term], postings.starts[term + 1] - postings.starts[term]
+            first = postings.starts[term]
+            size = postings.starts[term + 1] - postings.starts[term]
         if size >= common.min_rows:
             slot, weight = common.slots[term], term_weights.weights[at]
             workspace.common_slots[n_common], workspace.common_weights[n_common] = slot, weight
-            size, n_common = common.n_heavy[slot], n_common + 1
+            size = common.n_heavy[slot]
+            n_common = n_common + 1
             common_bound += _term_overlap(postings, common.max_weights[slot], weight)
-        workspace.spans[at - start, 0], workspace.spans[at - start, 1] = (
-            2 * first,
-            2 * (first + size),
-        )
+        workspace.spans[at - start, 0] = 2 * first
+        workspace.spans[at - start, 1] = 2 * (first + size)
         for line in range(3):
             prefetch(postings.rows, 8 * first + line * CACHE_LINE)
         n_postings += size
     for at in range(stop - start):
-        weight, entry = term_weights.weights[start + at], workspace.spans[at, 0]
+        weight = term_weights.weights[start + at]
+        entry = workspace.spans[at, 0]
         while entry < workspace.spans[at, 1]:
-            own = postings.weights[entry + np.uint64(1)]
-            workspace.overlaps[postings.rows[entry]] += _term_overlap(postings, own, weight)
+            row_weight = postings.weights[entry + np.uint64(1)]
+            workspace.overlaps[postings.rows[entry]] += _term_overlap(postings, row_weight, weight)
             entry += np.uint64(2)
     return n_postings, n_common, common_bound
 
 
 @inlined
 def _gather_touched(postings: PostingLists, n_terms: int, workspace: Workspace) -> int:
-    """Move the overlaps that are not zero to the list of rows met, and give their number."""
+    """Move the overlaps that are not zero to the list of touched rows, and count them."""
     count = np.uint64(0)
     for at in range(n_terms):
         entry = workspace.spans[at, 0]
@@ -89,13 +99,14 @@ def _gather_touched(postings: PostingLists, n_terms: int, workspace: Workspace) 
             row = postings.rows[entry]
             overlap, workspace.overlaps[row] = workspace.overlaps[row], 0.0
             workspace.touched_rows[count], workspace.touched_overlaps[count] = row, overlap
-            count, entry = count + np.uint64(overlap > 0), entry + np.uint64(2)
+            count = count + np.uint64(overlap > 0)
+            entry = entry + np.uint64(2)
     return int(np.int64(count))
 
 
 @inlined
 def _touched_mask(workspace: Workspace, first: int, n_touched: int, required: float) -> int:
-    """Give a bit for each of a run of the rows met whose overlap is `required` or more."""
+    """Give a bit for each of a run of touched rows whose overlap is `required` or more."""
     passed = row_bits(load(workspace.touched_overlaps, first, RUN_ROWS) >= required)[0]
     return int(passed & first_bits(n_touched - first))
 
@@ -109,18 +120,22 @@ def _seed_from_touched(
     seeds: Collector,
     workspace: Workspace,
 ) -> None:
+    """Collect the touched rows that their partial overlaps suggest are nearest."""
+    if seeds.k == 0:
+        return
     slope, intercept = min_overlap(postings, seeds.worst_distances[query], size, 0.0)
-    for first in range(0, n_touched if seeds.k else 0, RUN_ROWS):
+    for first in range(0, n_touched, RUN_ROWS):
         passed = _touched_mask(
             workspace, first, n_touched, slope * postings.smallest_size + intercept
         )
         while passed:
             at = first + lowest_bit(passed)
             passed &= passed - 1
-            row, overlap = int(np.int64(workspace.touched_rows[at])), workspace.touched_overlaps[at]
-            own_size = postings.sizes[row] if slope else 0.0
-            if overlap >= slope * own_size + intercept:
-                seeds.add(query, distance_from_overlap(postings, overlap, size + own_size), row)
+            row = int(np.int64(workspace.touched_rows[at]))
+            overlap = workspace.touched_overlaps[at]
+            row_size = postings.sizes[row] if slope else 0.0
+            if overlap >= slope * row_size + intercept:
+                seeds.add(query, distance_from_overlap(postings, overlap, size + row_size), row)
                 slope, intercept = min_overlap(postings, seeds.worst_distances[query], size, 0.0)
 
 
@@ -128,7 +143,7 @@ def _seed_from_touched(
 def _overlap_mask(
     postings: PostingLists, first: int, overlaps: Lanes, slope: float, intercept: float
 ) -> int:
-    """Give a bit for each row of a run whose overlap is at least what `min_overlap` asks."""
+    """Give a bit for each row of a run whose overlap is ``slope * size + intercept`` or more."""
     if slope:
         return row_bits(load(postings.sizes, first, RUN_ROWS) * slope + intercept <= overlaps)[0]
     return row_bits(overlaps >= intercept)[0]
@@ -143,24 +158,24 @@ def _seed_from_all(
     seeds: Collector,
     workspace: Workspace,
 ) -> None:
-    """Complete all the overlaps, and collect the rows that they suggest are nearest."""
-    (slope, intercept), codes = (
-        min_overlap(postings, seeds.worst_distances[query], size, 0.0),
-        postings.common.codes,
-    )
+    """Add the common terms to all the overlaps, and collect the rows that look nearest."""
+    (slope, intercept) = min_overlap(postings, seeds.worst_distances[query], size, 0.0)
+    codes = postings.common.codes
     for first in range(0, postings.sizes.shape[0], RUN_ROWS):
         overlaps = load(workspace.overlaps, first, RUN_ROWS)
         for at in range(n_common):
             slot = workspace.common_slots[at]
-            own = convert(load(codes, slot * codes.shape[1] + first, RUN_ROWS), np.float32)
-            step, weight = postings.common.steps[slot], workspace.common_weights[at]
+            row_weight = convert(load(codes, slot * codes.shape[1] + first, RUN_ROWS), np.float32)
+            step = postings.common.steps[slot]
+            weight = workspace.common_weights[at]
             if postings.kind == MANHATTAN:
-                overlaps = overlaps + minimum(own * step, weight)
+                overlaps = overlaps + minimum(row_weight * step, weight)
             else:
-                overlaps = overlaps + own * (step * weight)
+                overlaps = overlaps + row_weight * (step * weight)
         store(workspace.overlaps, first, overlaps)
         passed = _overlap_mask(postings, first, overlaps, slope, intercept) if seeds.k else 0
-        passed = passed & row_bits(overlaps > 0.0)[0] if passed else 0
+        if passed:
+            passed &= row_bits(overlaps > 0.0)[0]
         while passed:
             row = first + lowest_bit(passed)
             passed &= passed - 1
@@ -181,6 +196,7 @@ def _measure_seeds(
     collector: Collector,
     workspace: Workspace,
 ) -> None:
+    """Measure the seeds that are not yet marked with NaN, and mark them."""
     for position in range(seeds.k):
         row = seeds.rows[query, position]
         if row != NO_ROW:
@@ -191,22 +207,57 @@ def _measure_seeds(
         row = seeds.rows[query, position]
         if row != NO_ROW and workspace.overlaps[row] == workspace.overlaps[row]:
             workspace.overlaps[row] = np.nan
-            collector.add(
-                query,
-                measure_sparse_pair(metric, rows, row, queries, query, workspace.aligned),
-                row,
-            )
+            distance = measure_sparse_pair(metric, rows, row, queries, query, workspace.aligned)
+            collector.add(query, distance, row)
 
 
 @inlined
 def _add_common_terms(
     postings: PostingLists, n_common: int, row: int, overlap: float, workspace: Workspace
 ) -> float:
+    """Complete one row's overlap with the codes of the query's common terms."""
     for at in range(n_common):
         slot = workspace.common_slots[at]
-        own = np.float32(postings.common.codes[slot, row]) * postings.common.steps[slot]
-        overlap += _term_overlap(postings, own, workspace.common_weights[at])
+        row_weight = np.float32(postings.common.codes[slot, row]) * postings.common.steps[slot]
+        overlap += _term_overlap(postings, row_weight, workspace.common_weights[at])
     return overlap
+
+
+@inlined
+def _measure_touched(
+    metric: Metric,
+    postings: PostingLists,
+    rows: CSRRows,
+    queries: CSRRows,
+    query: int,
+    size: float,
+    margin: float,
+    n_touched: int,
+    n_common: int,
+    common_bound: float,
+    collector: Collector,
+    workspace: Workspace,
+) -> None:
+    """Measure every touched row whose overlap may be enough, once the common terms are added."""
+    slope, intercept = min_overlap(postings, collector.worst_distances[query], size, margin)
+    for first in range(0, n_touched, RUN_ROWS):
+        min_partial = slope * postings.smallest_size + intercept - common_bound
+        passed = _touched_mask(workspace, first, n_touched, min_partial)
+        while passed:
+            at = first + lowest_bit(passed)
+            passed &= passed - 1
+            row = int(np.int64(workspace.touched_rows[at]))
+            overlap = workspace.touched_overlaps[at]
+            required = slope * postings.sizes[row] + intercept if slope else intercept
+            if (
+                overlap + common_bound >= required
+                and workspace.overlaps[row] == 0
+                and _add_common_terms(postings, n_common, row, overlap, workspace) >= required
+            ):
+                distance = measure_sparse_pair(metric, rows, row, queries, query, workspace.aligned)
+                collector.add(query, distance, row)
+                worst_distance = collector.worst_distances[query]
+                slope, intercept = min_overlap(postings, worst_distance, size, margin)
 
 
 @inlined
@@ -222,18 +273,15 @@ def _measure_all(
     workspace: Workspace,
 ) -> None:
     """Measure every row whose complete overlap may be enough, and clear the overlaps."""
-    n_rows, (slope, intercept) = (
-        rows.starts.shape[0] - 1,
-        min_overlap(postings, collector.worst_distances[query], size, margin),
-    )
+    n_rows = rows.starts.shape[0] - 1
+    (slope, intercept) = min_overlap(postings, collector.worst_distances[query], size, margin)
     # A row that shares no term is at 1 or more, but two empty sets are equal.
     no_overlap_is_far = postings.kind == COSINE or (postings.kind == JACCARD and size > 0)
     for has_overlap in range(1, -1, -1):  # Rows with a shared term usually rule the others out.
         for first in range(0, n_rows, RUN_ROWS):
             overlaps = load(workspace.overlaps, first, RUN_ROWS)
-            passed = _overlap_mask(postings, first, overlaps, slope, intercept) & first_bits(
-                n_rows - first
-            )
+            passed = _overlap_mask(postings, first, overlaps, slope, intercept)
+            passed &= first_bits(n_rows - first)
             if has_overlap:
                 store(workspace.overlaps, first, filled(np.float32(0), 1, RUN_ROWS))
                 workspace.no_overlap_rows[first // RUN_ROWS] = (
@@ -266,59 +314,44 @@ def scan(
     collector: Collector,
     workspace: Workspace,
 ) -> None:
-    """Fill `collector`. `seeds` admits the same rows, but reports their positions."""
+    """Fill `collector`. `seeds` allows the same rows, but reports their positions."""
     n_rows, n_queries = rows.starts.shape[0] - 1, queries.starts.shape[0] - 1
     for query in range(n_queries):
-        start, stop, size = (
-            queries.starts[query],
-            queries.starts[query + 1],
-            term_weights.sizes[query],
-        )
+        start = queries.starts[query]
+        stop = queries.starts[query + 1]
+        size = term_weights.sizes[query]
         for at in range(stop, queries.starts[minimum(query + 2, n_queries)]):
             prefetch(postings.starts, 8 * np.int64(term_weights.terms[at]))
         n_postings, n_common, common_bound = _accumulate_postings(
             postings, term_weights, start, stop, workspace
         )
-        margin, is_pruned = 2 * (stop - start + 16) * FLOAT32.unit, False
+        margin = 2 * (stop - start + 16) * FLOAT32.unit
+        is_pruned = False
         if n_postings * MIN_ROWS_PER_POSTING <= n_rows:
             n_touched = _gather_touched(postings, stop - start, workspace)
             _seed_from_touched(postings, n_touched, query, size, seeds, workspace)
             _measure_seeds(metric, rows, queries, query, seeds, collector, workspace)
             slope, intercept = min_overlap(postings, collector.worst_distances[query], size, margin)
             is_pruned = common_bound < slope * postings.smallest_size + intercept
-            for first in range(0, n_touched if is_pruned else 0, RUN_ROWS):
-                passed = _touched_mask(
-                    workspace,
-                    first,
+            if is_pruned:
+                _measure_touched(
+                    metric,
+                    postings,
+                    rows,
+                    queries,
+                    query,
+                    size,
+                    margin,
                     n_touched,
-                    slope * postings.smallest_size + intercept - common_bound,
+                    n_common,
+                    common_bound,
+                    collector,
+                    workspace,
                 )
-                while passed:
-                    at = first + lowest_bit(passed)
-                    passed &= passed - 1
-                    row, overlap = (
-                        int(np.int64(workspace.touched_rows[at])),
-                        workspace.touched_overlaps[at],
-                    )
-                    required = slope * postings.sizes[row] + intercept if slope else intercept
-                    is_candidate = (
-                        overlap + common_bound >= required and workspace.overlaps[row] == 0
-                    )
-                    if (
-                        is_candidate
-                        and _add_common_terms(postings, n_common, row, overlap, workspace)
-                        >= required
-                    ):
-                        distance = measure_sparse_pair(
-                            metric, rows, row, queries, query, workspace.aligned
-                        )
-                        collector.add(query, distance, row)
-                        slope, intercept = min_overlap(
-                            postings, collector.worst_distances[query], size, margin
-                        )
-            for at in range(0 if is_pruned else n_touched):
-                workspace.overlaps[workspace.touched_rows[at]] += workspace.touched_overlaps[at]
-        if is_pruned:
+            else:
+                for at in range(n_touched):
+                    workspace.overlaps[workspace.touched_rows[at]] += workspace.touched_overlaps[at]
+        if is_pruned:  # Only the seeds' marks are left to clear.
             for position in range(seeds.k):
                 workspace.overlaps[minimum(seeds.rows[query, position], n_rows - 1)] = 0.0
         else:

@@ -18,7 +18,8 @@ NO_TERM = 2**32 - 1
 _BLOCK_ROWS = 1 << 14
 
 # Weights are kept within these, so that float32 neither overflows nor loses a shared term.
-MIN_WEIGHT, _MAX_WEIGHT = 2.0**-50, 2.0**40
+MIN_WEIGHT = 2.0**-50
+_MAX_WEIGHT = 2.0**40
 
 
 class TermWeights(NamedTuple):
@@ -35,12 +36,10 @@ def _compute_weights(
 ) -> None:
     (starts, _, values), (_, weights, sizes) = matrix, term_weights
     for row in range(first, stop):
-        start, end, prescale, factor = (
-            np.uint64(starts[row]),
-            np.uint64(starts[row + 1]),
-            1.0,
-            scale,
-        )
+        start = np.uint64(starts[row])
+        end = np.uint64(starts[row + 1])
+        prescale = 1.0
+        factor = scale
         if kind == COSINE:
             largest = square = 0.0
             for at in range(start, end):
@@ -58,23 +57,28 @@ def _compute_weights(
         sizes[row] = 0.0 if kind == COSINE else size
 
 
+def _kind_of(metric: Metric) -> int:
+    if metric.on_unit_rows:
+        return COSINE
+    if isinstance(metric, Jaccard):
+        return JACCARD
+    return MANHATTAN if metric.p == 1 else EUCLIDEAN
+
+
 class Vocabulary:
-    """Turns rows into the terms of one set of indexed rows."""
+    """Maps columns and signs to the terms of one set of indexed rows."""
 
     def __init__(self, rows: CSRRows, n_columns: int, metric: Metric) -> None:
-        norm = MANHATTAN if metric.p == 1 else EUCLIDEAN
-        self.kind = (
-            COSINE if metric.on_unit_rows else JACCARD if isinstance(metric, Jaccard) else norm
-        )
+        self.kind = _kind_of(metric)
         sample = np.abs(rows.values[:: 1 + len(rows.values) // 1024])
-        self.scale = (
-            1 / float(np.clip(np.median(sample), 2.0**-900, 2.0**900)) if len(sample) else 1.0
-        )
+        self.scale = 1.0
+        if len(sample):
+            self.scale = 1 / float(np.clip(np.median(sample), 2.0**-900, 2.0**900))
         # With far more columns than values, only the columns in use are terms.
         self._used = np.unique(rows.columns) if n_columns > 4 * len(rows.values) + 1024 else None
         self._n_columns = n_columns if self._used is None else len(self._used)
         self._is_signed = self.kind != JACCARD and bool(rows.values.min(initial=0) < 0)
-        self.n_terms = max(1, self._n_columns * (1 + self._is_signed))
+        self.n_terms = max(1, 2 * self._n_columns if self._is_signed else self._n_columns)
 
     def _terms(self, matrix: CSRRows) -> NDArray[np.uint32]:
         terms = matrix.columns.view(np.uint32)
@@ -88,7 +92,8 @@ class Vocabulary:
 
     def term_weights(self, matrix: CSRRows, n_jobs: int | None = 1) -> TermWeights:
         """Give rows as terms."""
-        n_rows, weights = len(matrix.starts) - 1, np.empty(len(matrix.values), np.float32)
+        n_rows = len(matrix.starts) - 1
+        weights = np.empty(len(matrix.values), np.float32)
         term_weights = TermWeights(self._terms(matrix), weights, np.empty(n_rows, np.float32))
 
         def fill(block: slice) -> None:

@@ -9,8 +9,9 @@ from nearkin._utils.threads import balanced_blocks, run_each
 from nearkin.algorithms.base import BuildParams, SearchRequest, SearchResult
 from nearkin.algorithms.collector import Collector
 from nearkin.algorithms.kd_tree.build import FANOUT, LEAF_ROWS, as_points, build_tree
-from nearkin.algorithms.kd_tree.walk import find_query_leaves, order_by_leaf, walk
+from nearkin.algorithms.kd_tree.walk import find_query_leaves, walk
 from nearkin.algorithms.rows import as_float64, pick_rows
+from nearkin.algorithms.sorting import counting_sort
 from nearkin.metrics.base import Rows
 from nearkin.metrics.cosine import cosine_error
 
@@ -24,7 +25,8 @@ class KDTree:
     name = "kd_tree"
 
     def __init__(self, rows: Rows, params: BuildParams) -> None:
-        self._rows, self._params = rows, params
+        self._rows = rows
+        self._params = params
         self._tree = build_tree(rows, params)
         self._slack = 2 * cosine_error(rows.shape[1]) if params.metric.on_unit_rows else 0.0
 
@@ -60,7 +62,8 @@ class KDTree:
             np.empty(LEAF_ROWS),
             np.empty(LEAF_ROWS, np.int32),
         )
-        metric, tree = self._params.metric, self._tree
+        metric = self._params.metric
+        tree = self._tree
         return walk(metric, tree, self._rows, targets, points, self._slack, collector, *scratch)
 
     def _order_by_leaf(self, queries: NDArray[Any], parts: list[slice]) -> NDArray[np.int64]:
@@ -71,6 +74,5 @@ class KDTree:
             find_query_leaves(self._tree, points, query_leaves[part])
 
         run_each(locate, parts, self._params.n_jobs)
-        counts = np.bincount(query_leaves)
-        order_by_leaf(query_leaves, np.cumsum(counts) - counts, order)
+        counting_sort(query_leaves, len(self._tree.leaves), order)
         return order

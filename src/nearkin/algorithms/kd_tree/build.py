@@ -1,4 +1,4 @@
-"""Building the k-d tree: order the rows by median splits, then box them from the leaves up."""
+"""Building the k-d tree: median splits, and then bounding boxes from the leaves up."""
 
 from functools import partial
 from itertools import pairwise
@@ -47,7 +47,8 @@ def _widest_column(
     points: Rows, order: NDArray[np.int64], start: int, stop: int, sums: NDArray[np.float64]
 ) -> int:
     """Find the column of the largest variance among some of the rows."""
-    n_columns, step = points.shape[1], (stop - start) // _SPREAD_SAMPLE
+    n_columns = points.shape[1]
+    step = (stop - start) // _SPREAD_SAMPLE
     for column in range(n_columns):
         sums[0, column] = sums[1, column] = 0.0
     for draw in range(_SPREAD_SAMPLE):
@@ -56,7 +57,8 @@ def _widest_column(
             offset = np.float64(points[row, column]) - points[order[start], column]
             sums[0, column] += offset
             sums[1, column] += offset * offset
-    widest, largest = 0, 0.0
+    widest = 0
+    largest = 0.0
     for column in range(n_columns):
         spread = sums[1, column] - sums[0, column] * sums[0, column] / _SPREAD_SAMPLE
         if spread > largest:
@@ -97,8 +99,10 @@ def _split_runs(
 
 @kernel
 def _fill_leaves(points: Rows, tree: KDTreeArrays, first: int, stop: int) -> None:
-    """Copy rows into their leaves, and box each; the last leaf's spare slots repeat a row."""
-    order, leaves, boxes = tree.order, tree.leaves, tree.boxes
+    """Fill leaves and their bounding boxes; the last leaf's spare slots repeat a row."""
+    order = tree.order
+    leaves = tree.leaves
+    boxes = tree.boxes
     n_columns = points.shape[1]
     for leaf in range(first, stop):
         for slot in range(LEAF_ROWS):
@@ -137,8 +141,10 @@ def _empty_tree(n_rows: int, n_columns: int) -> KDTreeArrays:
     boxes[:, :, 0], boxes[:, :, 1] = np.inf, -np.inf
     leaves = aligned_zeros((n_leaves, n_columns, LEAF_ROWS), np.float64)
     n_splits = 1 << (n_leaves - 1).bit_length()  # No query lies beyond the spare ones.
-    splits = np.zeros(n_splits, np.uint32), np.full(n_splits, np.inf)
-    return KDTreeArrays(np.arange(n_rows), leaves, *splits, boxes, np.cumsum([0, *level_sizes]))
+    split_columns = np.zeros(n_splits, np.uint32)
+    split_values = np.full(n_splits, np.inf)
+    level_starts = np.cumsum([0, *level_sizes])
+    return KDTreeArrays(np.arange(n_rows), leaves, split_columns, split_values, boxes, level_starts)
 
 
 def _box_upper_levels(tree: KDTreeArrays) -> None:
@@ -159,7 +165,8 @@ def build_tree(rows: Rows, params: BuildParams) -> KDTreeArrays:
     span = 1 << (n_leaves - 1).bit_length()
 
     def split(first: int, last_span: int) -> None:
-        stop, sums = min(first + span, n_leaves), np.empty((2, rows.shape[1]))
+        stop = min(first + span, n_leaves)
+        sums = np.empty((2, rows.shape[1]))
         _split_runs(points, tree, keys, sums, first, stop, span, last_span)
 
     def finish(first: int) -> None:

@@ -36,27 +36,19 @@ def find_query_leaves(tree: KDTreeArrays, points: Queries, query_leaves: NDArray
         half //= np.uint64(2)
 
 
-@kernel
-def order_by_leaf(
-    query_leaves: NDArray[np.int64], starts: NDArray[np.int64], order: NDArray[np.int64]
-) -> None:
-    """Finish a counting sort of the queries, given where each leaf's queries start."""
-    for query in range(query_leaves.shape[0]):
-        order[starts[query_leaves[query]]] = query
-        starts[query_leaves[query]] += 1
-
-
 @inlined
 def _bound_children(
     metric: Metric, tree: KDTreeArrays, level: int, node: int, points: Queries, query: int
 ) -> Lanes:
-    """Give each child of a node a key: the screen of its box's nearest point, and its number."""
+    """Give each child of a node a key: the filter sum of its box's nearest point, and its index."""
     n_leaves, n_columns, _ = tree.leaves.shape
-    bounds, children = filled(0.0, 1, FANOUT), lane_numbers(FANOUT)
+    bounds = filled(0.0, 1, FANOUT)
+    children = lane_numbers(FANOUT)
     at = (tree.level_starts[level] + node) * n_columns * 2 * FANOUT
     for column in range(n_columns):
         target = points[query, column]
-        lows, highs = load(tree.boxes, at, FANOUT), load(tree.boxes, at + FANOUT, FANOUT)
+        lows = load(tree.boxes, at, FANOUT)
+        highs = load(tree.boxes, at + FANOUT, FANOUT)
         bounds = metric.screen(bounds, minimum(maximum(lows, target), highs), target)
         at += 2 * FANOUT
     # A non-negative float's leading bits sort like it, and dropping the others rounds it down.
@@ -68,7 +60,7 @@ def _bound_children(
 
 @inlined
 def _smallest_mask(totals: Lanes, k: int, ranked: NDArray[np.int32]) -> int:
-    """Give a bit for each of about the k smallest totals of a leaf, by counting those below it."""
+    """Give a bit for each of about the k smallest totals of a leaf, ranking them by counting."""
     keys = convert(reinterpret(totals, np.int64) >> 32, np.int32)
     store(ranked, 0, keys)
     ranks = filled(np.int32(0), 1, LEAF_ROWS)
@@ -90,34 +82,36 @@ def walk(
     totals_by_slot: NDArray[np.float64],
     keys_by_slot: NDArray[np.int32],
 ) -> int:
-    """Offer every row that may be within each query's limit; count the nodes and leaves tested.
+    """Collect each query's rows, depth first, and count the nodes and leaves tested.
 
-    ``pending[level]`` holds the keys of the open node's children at that level.
+    ``pending[level]`` holds the keys of the current node's children at that level. `points` are the
+    queries in the tree's coordinates, and `slack` is the error of one of those.
     """
-    order, leaves, n_columns = tree.order, tree.leaves, tree.leaves.shape[1]
+    order = tree.order
+    leaves = tree.leaves
+    n_columns = tree.leaves.shape[1]
     top = tree.level_starts.shape[0] - 2
     tests = 0
     for query in range(queries.shape[0]):
-        level, node, worst_distance, threshold = top + 1, 0, -1.0, 0.0
+        level = top + 1
+        node = 0
+        worst_distance = -1.0
+        threshold = 0.0
         while level <= top + 1:
             tests += 1
             if level:
                 level -= 1
-                store(
-                    pending,
-                    level * FANOUT,
-                    _bound_children(metric, tree, level, node, points, query),
-                )
+                child_keys = _bound_children(metric, tree, level, node, points, query)
+                store(pending, level * FANOUT, child_keys)
             else:
                 totals = filled(0.0, 1, LEAF_ROWS)
                 for column in range(n_columns):
                     values = load(leaves, (node * n_columns + column) * LEAF_ROWS, LEAF_ROWS)
                     totals = metric.screen(totals, values, points[query, column])
-                passed = row_bits(totals <= threshold)[0] & first_bits(
-                    order.shape[0] - node * LEAF_ROWS
-                )
+                passed = row_bits(totals <= threshold)[0]
+                passed &= first_bits(order.shape[0] - node * LEAF_ROWS)
                 store(totals_by_slot, 0, totals)
-                # With no limit yet, the nearest rows go first, and rule out most of the others.
+                # Until k rows are found, the nearest go first, and rule out most of the others.
                 next_rows = passed
                 if worst_distance == np.inf and 0 < collector.k < LEAF_ROWS * 3 // 4:
                     next_rows &= _smallest_mask(totals, collector.k, keys_by_slot)
@@ -128,22 +122,19 @@ def walk(
                         next_rows &= next_rows - 1
                         row = order[node * LEAF_ROWS + slot]
                         total = totals_by_slot[slot]
-                        collector.add(
-                            query, metric.from_screen(total, rows, row, queries, query), row
-                        )
+                        distance = metric.from_screen(total, rows, row, queries, query)
+                        collector.add(query, distance, row)
                     if passed:
                         norm_bound = metric.reach(collector.worst_distances[query], n_columns)
-                        passed &= row_bits(
-                            totals <= metric.cutoff(norm_bound, slack, n_columns, FLOAT64)
-                        )[0]
+                        tightened = metric.cutoff(norm_bound, slack, n_columns, FLOAT64)
+                        passed &= row_bits(totals <= tightened)[0]
                         next_rows = passed
                 node >>= FANOUT_BITS
 
             if collector.worst_distances[query] != worst_distance:
                 worst_distance = collector.worst_distances[query]
-                threshold = metric.cutoff(
-                    metric.reach(worst_distance, n_columns), slack, n_columns, FLOAT64
-                )
+                norm_bound = metric.reach(worst_distance, n_columns)
+                threshold = metric.cutoff(norm_bound, slack, n_columns, FLOAT64)
             threshold_key = np.float64(threshold).view(np.int64) >> 32 | FANOUT - 1
             while level <= top:  # Take the nearest child still worth a visit, or go up.
                 keys = load(pending, level * FANOUT, FANOUT)
@@ -152,7 +143,8 @@ def walk(
                     store(pending, level * FANOUT, where(keys == key, _VISITED, keys))
                     node = node * FANOUT + (key & (FANOUT - 1))
                     break
-                level, node = level + 1, node >> FANOUT_BITS
+                level = level + 1
+                node = node >> FANOUT_BITS
             else:
                 break
     return tests

@@ -24,14 +24,21 @@ from nearkin.algorithms.recall.tuned_search import ApproximateResult
 from nearkin.algorithms.rows import as_float64, sample_rows
 from nearkin.algorithms.sparse_rows import CSRRows, measure_sparse_candidates
 
-_TABLES, _BUCKET_ROWS, _CANDIDATES_PER_PROBE = 64, 100, 50
-_TRIAL_ROWS, _TRIAL_K = 128, 10
-_MIN_BLOCK, _MAX_BLOCK, _BLOCK_VALUES = 12, 120, 1 << 17
+_TABLES = 64
+_BUCKET_ROWS = 100
+_CANDIDATES_PER_PROBE = 50
+_TRIAL_ROWS = 128
+_TRIAL_K = 10
+_MIN_BLOCK = 12
+_MAX_BLOCK = 120
+_BLOCK_VALUES = 1 << 17
 
 
 def _hasher(rows: Any, params: BuildParams, goal: RecallTarget, exact: Algorithm) -> Hasher:
-    (metric, _, seed), (n_rows, n_columns) = params, rows.shape
-    n_tables, length = goal.parameters.get("tables", _TABLES), goal.parameters.get("hashes")
+    (metric, _, seed) = params
+    (n_rows, n_columns) = rows.shape
+    n_tables = goal.parameters.get("tables", _TABLES)
+    length = goal.parameters.get("hashes")
     share = min(_BUCKET_ROWS / n_rows, 1 / 64)
     if metric.on_unit_rows and not sparse.issparse(rows) and length is None:
         return CrossPolytope(
@@ -52,14 +59,19 @@ class HashTables:
     def __init__(
         self, rows: Any, params: BuildParams, goal: RecallTarget, exact: Algorithm
     ) -> None:
-        self._rows, self._params, self._n_probes = rows, params, goal.parameters.get("nprobe")
-        self._hasher, n_rows = _hasher(rows, params, goal, exact), rows.shape[0]
+        self._rows = rows
+        self._params = params
+        self._n_probes = goal.parameters.get("nprobe")
+        self._hasher = _hasher(rows, params, goal, exact)
+        n_rows = rows.shape[0]
         self._tables = build_tables(rows, self._hasher, params.n_jobs)
         self.held_out = params.rng().permutation(n_rows)[: held_out_count(n_rows)]
         self.max_ef = max(n_rows // 4, 256)
-        self._sparse, self._quantizer = CSRRows.of(rows) if sparse.issparse(rows) else None, None
+        self._sparse = CSRRows.of(rows) if sparse.issparse(rows) else None
+        self._quantizer = None
         if not self._sparse and family_name(params.metric) not in ("bit_sampling", "min_hash"):
-            self._quantizer, self._positions = ApproxQuantizer(rows, params), np.arange(n_rows)
+            self._quantizer = ApproxQuantizer(rows, params)
+            self._positions = np.arange(n_rows)
             self._code_set = self._quantizer.encode_all(rows)
 
     def state(self) -> dict[str, Any]:
@@ -88,7 +100,8 @@ class HashTables:
         self, queries: Any, k: int, ef: int, exclude_held_out: bool = False
     ) -> ApproximateResult:
         """Re-rank `ef` candidates, from more probes as that grows."""
-        n_queries, n_jobs = queries.shape[0], self._params.n_jobs
+        n_queries = queries.shape[0]
+        n_jobs = self._params.n_jobs
         result = SearchResult.empty(n_queries, k)
         n_probes = self._n_probes or min(
             math.ceil(math.sqrt(ef / _CANDIDATES_PER_PROBE)), MAX_PROBES

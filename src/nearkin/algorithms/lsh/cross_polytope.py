@@ -1,7 +1,7 @@
-"""Cross-polytope hashing for cosine: the signed axis nearest to a randomly rotated row.
+"""Cross-polytope LSH for cosine: a row hashes to the nearest signed axis, once rotated.
 
-One dense rotation is shared. Each table adds random signs and a Hadamard transform (Andoni et al.,
-2015), with a table in each SIMD lane.
+One dense random rotation is shared. Each table adds random signs and a Hadamard transform (Andoni
+et al., 2015), with a table in each SIMD lane.
 """
 
 from typing import Any
@@ -18,36 +18,35 @@ from nearkin.simd.lanes import filled, maximum, minimum, reinterpret
 from nearkin.simd.loads import aligned_zeros, load, store
 from nearkin.simd.products import TILE_ROWS, Multiplier
 
+# Part of the model file format: these, and the order of the random draws in `CrossPolytope`.
+# A loaded index makes its tables again from the seed, and keeps its stored calibration.
 _LANES = 16
-_RUNS = 16  # Probes are the best vertices of so many runs of axes.
+_RUNS = 16  # The probes are chosen among the best vertex of each of this many runs of axes.
 _MIN_AXES, _MAX_AXES = 64, 1024
 
 
 @inlined
 def _hadamard(values: Floats32) -> None:
-    """Transform in place, two stages at a time where two are left."""
-    size, span = values.shape[0] * _LANES, _LANES
+    """Apply the fast Walsh-Hadamard transform in place, two stages at a time if possible."""
+    size = values.shape[0] * _LANES
+    span = _LANES
     while 4 * span <= size:
         for start in range(0, size, 4 * span):
             for at in range(start, start + span, _LANES):
-                first, second = load(values, at, _LANES), load(values, at + span, _LANES)
-                third, fourth = (
-                    load(values, at + 2 * span, _LANES),
-                    load(values, at + 3 * span, _LANES),
-                )
-                first, second, third, fourth = (
-                    first + second,
-                    first - second,
-                    third + fourth,
-                    third - fourth,
-                )
+                first = load(values, at, _LANES)
+                second = load(values, at + span, _LANES)
+                third = load(values, at + 2 * span, _LANES)
+                fourth = load(values, at + 3 * span, _LANES)
+                first, second = first + second, first - second
+                third, fourth = third + fourth, third - fourth
                 store(values, at, first + third)
                 store(values, at + span, second + fourth)
                 store(values, at + 2 * span, first - third)
                 store(values, at + 3 * span, second - fourth)
         span *= 4
     for at in range(0, size - span, _LANES):
-        first, second = load(values, at, _LANES), load(values, at + span, _LANES)
+        first = load(values, at, _LANES)
+        second = load(values, at + span, _LANES)
         store(values, at, first + second)
         store(values, at + span, first - second)
 
@@ -63,20 +62,18 @@ def _nearest_vertices(
     buckets: Int32s,
 ) -> None:
     n_groups, n_axes, _ = signs.shape
-    (n_rows, n_tables, n_probes), run = buckets.shape, n_used // _RUNS
+    (n_rows, n_tables, n_probes) = buckets.shape
+    run = n_used // _RUNS
     for row in range(n_rows):
         for group in range(n_groups):
             for axis in range(n_axes):
-                store(
-                    values,
-                    axis * _LANES,
-                    load(signs, (group * n_axes + axis) * _LANES, _LANES) * points[row, axis],
-                )
+                axis_signs = load(signs, (group * n_axes + axis) * _LANES, _LANES)
+                store(values, axis * _LANES, axis_signs * points[row, axis])
             _hadamard(values)
             for probe in range(n_probes):
                 store(best, probe * _LANES, filled(np.int32(-1), 1, _LANES))
             for first in range(0, n_used, run):
-                # A size's bits sort like it, and its lowest ones make room for the vertex.
+                # A magnitude's bits sort like it; the lowest ones are replaced by the vertex.
                 top = filled(np.int32(0), 1, _LANES)
                 for axis in range(first, first + run):
                     bits = reinterpret(load(values, axis * _LANES, _LANES), np.int32)
@@ -92,26 +89,28 @@ def _nearest_vertices(
                 for bit in range(n_bits):
                     side = 2 * side + (values[n_used + bit, lane] > 0)
                 for probe in range(n_probes):
-                    buckets[row, group * _LANES + lane, probe] = side * 2 * n_used + (
-                        best[probe, lane] & 2 * n_used - 1
-                    )
+                    vertex = best[probe, lane] & 2 * n_used - 1
+                    buckets[row, group * _LANES + lane, probe] = side * 2 * n_used + vertex
 
 
 class CrossPolytope:
-    """A key is a vertex and, where there are too few of those, some hyperplanes' sides."""
+    """A bucket is a vertex of the cross-polytope, plus hyperplane bits if more are needed."""
 
     def __init__(
         self, scaler: Float32Scaler, n_columns: int, n_tables: int, n_buckets: int, seed: int
     ) -> None:
-        self._scaler, self.n_tables, random = scaler, n_tables, np.random.RandomState(seed % 2**32)
+        self._scaler = scaler
+        self.n_tables = n_tables
+        random = np.random.RandomState(seed % 2**32)
         self.n_buckets = 1 << max(n_buckets, 2 * _RUNS).bit_length() - 1
         n_axes = min(
             max(1 << (n_columns - 1).bit_length(), self.n_buckets // 2, _MIN_AXES), _MAX_AXES
         )
         self._n_used = self.n_buckets // 2 if self.n_buckets <= 2 * n_axes else n_axes // 2
         self.values_per_row = n_axes * 2
+        tall_shape = max(n_columns, n_axes), min(n_columns, n_axes)
         with single_threaded_blas():
-            rotation = np.linalg.qr(random.standard_normal(sorted((n_columns, n_axes))[::-1]))[0]
+            rotation = np.linalg.qr(random.standard_normal(tall_shape))[0]
         self._rotation = Multiplier(
             rotation.T if n_columns <= n_axes else rotation, len(scaler.center), n_axes
         )
@@ -122,10 +121,8 @@ class CrossPolytope:
         """Give each row's buckets, its own first, as (row, table, probe)."""
         points = self._rotation.apply(self._scaler.transform(as_float64(rows), TILE_ROWS)[0])
         buckets = np.empty((len(rows), self.n_tables, n_probes), np.int32)
-        scratch = (
-            aligned_zeros(self._signs.shape[1:], np.float32),
-            aligned_zeros((n_probes, _LANES), np.int32),
-        )
+        values = aligned_zeros(self._signs.shape[1:], np.float32)
+        best = aligned_zeros((n_probes, _LANES), np.int32)
         n_bits = (self.n_buckets // (2 * self._n_used)).bit_length() - 1
-        _nearest_vertices(points, self._signs, self._n_used, n_bits, *scratch, buckets)
+        _nearest_vertices(points, self._signs, self._n_used, n_bits, values, best, buckets)
         return buckets

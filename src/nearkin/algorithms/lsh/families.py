@@ -1,4 +1,4 @@
-"""Locality-sensitive hash functions: the nearer two rows are, the likelier they hash alike.
+"""Locality-sensitive hash families: the nearer two rows are, the more often they collide.
 
 Random draws come from NumPy's frozen legacy generator, so a seed means the same in any release.
 """
@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from nearkin._utils.arrays import Floats32
+from nearkin._utils.arrays import Floats, Floats32
 from nearkin.algorithms.lsh.sparse_hashes import min_hashes, project_sparse
-from nearkin.algorithms.quantization.scaler import make_scaler
+from nearkin.algorithms.quantization.scaler import Float32Scaler, make_scaler
 from nearkin.algorithms.rows import as_float64
 from nearkin.algorithms.sparse_rows import CSRRows
 from nearkin.metrics.base import Metric
@@ -25,24 +25,36 @@ from nearkin.storage.objects import stored
 
 Int32s = NDArray[np.int32]
 
+# Part of the model file format: a file holds a family's name and seed, and keys made with it.
+# So these constants are frozen, as are what is drawn from each stream and how a row is hashed.
 FAMILY_NAMES = ("hyperplanes", "gaussian", "cauchy", "bit_sampling", "min_hash")
-
+_SALT_STREAM = 0
+_DIRECTION_STREAM = 1
 _MAX_SLOT = 2.0**30
+_VALUE_MULTIPLIER = 0x2545F4914F6CDD1D
 
 
 class HashValues(NamedTuple):
-    """Each row's value under each hash, the value that it came nearest to having, and how near."""
+    """Each row's value under each hash, with what multi-probe LSH needs to perturb it."""
 
     values: Int32s
-    alternatives: Int32s
-    margins: Floats32
+    alternatives: Int32s  # The value that the row came nearest to having instead,
+    margins: Floats32  # and how near.
 
 
 def family_name(metric: Metric) -> str:
     """Name the family that suits a metric."""
-    if isinstance(metric, Hamming | Jaccard):
-        return "bit_sampling" if isinstance(metric, Hamming) else "min_hash"
-    return "hyperplanes" if metric.on_unit_rows else "cauchy" if metric.p == 1 else "gaussian"
+    if isinstance(metric, Hamming):
+        return "bit_sampling"
+    if isinstance(metric, Jaccard):
+        return "min_hash"
+    if metric.on_unit_rows:
+        return "hyperplanes"
+    return "cauchy" if metric.p == 1 else "gaussian"
+
+
+def _hash_floats(values: Floats) -> Int32s:
+    return (values.view(np.int64) * _VALUE_MULTIPLIER >> 32).astype(np.int32)
 
 
 @stored
@@ -50,9 +62,10 @@ def family_name(metric: Metric) -> str:
 class HashFamily:
     """Independent hashes of one family.
 
-    Under ``hyperplanes``, two rows collide with probability 1 - angle / pi, as seen from `centre`.
-    ``gaussian`` and ``cauchy`` are p-stable projections, cut into slots of `width` (Datar et al.,
-    2004). ``bit_sampling`` collides with 1 - Hamming distance, and ``min_hash`` with 1 - Jaccard's.
+    Under ``hyperplanes`` (SimHash), two rows collide with probability 1 - angle / pi, as seen from
+    `center`. ``gaussian`` and ``cauchy`` are p-stable projections, cut into slots of `width` (Datar
+    et al., 2004). ``bit_sampling`` collides with probability 1 - Hamming distance, and ``min_hash``
+    (MinHash) with 1 - Jaccard distance.
     """
 
     name: str
@@ -77,24 +90,20 @@ class HashFamily:
 
     @cached_property
     def _salts(self) -> NDArray[np.uint32]:
-        return self._random(0).randint(0, 2**32, self.n_hashes, np.uint32)
+        return self._random(_SALT_STREAM).randint(0, 2**32, self.n_hashes, np.uint32)
 
     @cached_property
     def _projection(self) -> Multiplier:
-        random, shape = self._random(1), (self.n_hashes, self.n_columns)
-        directions = (
-            random.standard_cauchy(shape)
-            if self.name == "cauchy"
-            else random.standard_normal(shape)
-        )
+        random = self._random(_DIRECTION_STREAM)
+        draw = random.standard_cauchy if self.name == "cauchy" else random.standard_normal
+        directions = draw((self.n_hashes, self.n_columns))
         return Multiplier(directions.T, len(self._scaler.center), self.n_hashes)
 
     @cached_property
-    def _scaler(self) -> Any:
+    def _scaler(self) -> Float32Scaler:
         metric = Cosine() if self.name == "hyperplanes" else p_norm(2)
-        return make_scaler(
-            np.zeros(self.n_columns) if self.center is None else self.center, 1 / self.width, metric
-        )
+        center = np.zeros(self.n_columns) if self.center is None else self.center
+        return make_scaler(center, 1 / self.width, metric)
 
     def _projected(self, rows: Any) -> Floats32:
         if sparse.issparse(rows):
@@ -109,12 +118,10 @@ class HashFamily:
         if self.name == "min_hash":
             return HashValues(*min_hashes(CSRRows.of(sparse.csr_array(rows)), self._salts))
         if self.name == "bit_sampling":
-            cells = rows.take(self._salts % self.n_columns, axis=1).astype(np.float64) + 0.0
-            values, alternatives = (
-                (index.view(np.int64) * 0x2545F4914F6CDD1D >> 32).astype(np.int32)
-                for index in (cells, 1 - cells)
-            )
-            return HashValues(values, alternatives, np.zeros(cells.shape, np.float32))
+            sampled = rows.take(self._salts % self.n_columns, axis=1).astype(np.float64)
+            sampled = sampled + 0.0  # Turns -0.0 into 0.0.
+            margins = np.zeros(sampled.shape, np.float32)
+            return HashValues(_hash_floats(sampled), _hash_floats(1 - sampled), margins)
         projected = self._projected(rows)
         if self.name == "hyperplanes":
             values = (projected > 0).astype(np.int32)

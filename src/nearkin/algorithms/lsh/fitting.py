@@ -1,4 +1,4 @@
-"""Suiting a family to the rows: its centre and width, and how many hashes make a key."""
+"""Fitting a hash family to the rows: its centre and width, and how many hashes make a key."""
 
 import math
 from dataclasses import replace
@@ -12,14 +12,20 @@ from nearkin.algorithms.lsh.families import HashFamily, Int32s, family_name
 from nearkin.algorithms.quantization.scaler import fit_scaler
 from nearkin.metrics.base import Metric
 
+# Part of the model file format: a loaded LSH index fits its family again with the constants
+# below, and keeps its stored calibration.
 MAX_HASHES = 32
 SAMPLE_ROWS = 2048
 
-_TRIAL_TABLES, _TRIAL_QUERIES = 16, 16
-_HARD_QUANTILE, _MIN_COLLISIONS = 0.1, 0.5
+_TRIAL_TABLES = 16
+_TRIAL_QUERIES = 16
+_HARD_QUANTILE = 0.1
+_MIN_COLLISIONS = 0.5
 
-# A slot is so many times as wide as the distance from a sampled row to the nearest other.
+# A slot is this many times as wide as the distance from a sampled row to the nearest other.
 _WIDTHS = {"gaussian": 3.0, "cauchy": 6.0}
+
+# Part of the model file format: the LSH estimators store the keys that `prefix_keys` makes.
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -31,23 +37,28 @@ def prefix_keys(values: Int32s, n_tables: int) -> NDArray[np.uint64]:
     )
     for position in range(words.shape[2]):
         keys = (keys + words[:, :, position]) * _MULTIPLIER
-        words[:, :, position] = keys = keys ^ keys >> np.uint64(29)
+        keys = keys ^ keys >> np.uint64(29)
+        words[:, :, position] = keys
     return words
 
 
 def _nearest_distance(sample: Any, p: float) -> float:
     """Give the typical distance from a row to its nearest different one."""
-    unit, nearest = float(abs(sample).max()) or 1.0, []
+    unit = float(abs(sample).max()) or 1.0
+    nearest = []
     for query in range(min(_TRIAL_QUERIES, sample.shape[0])):
         gaps = abs(sample - sample[np.full(sample.shape[0], query)]).astype(np.float64) / unit
         distances = np.asarray((gaps**p).sum(axis=1)) ** (1 / p)
-        nearest += np.sort(distances[distances > 0])[:1].tolist()
+        positive = distances[distances > 0]
+        if len(positive):
+            nearest.append(float(positive.min()))
     return float(np.median(nearest)) * unit if nearest else 1.0
 
 
 def _length_for_bucket_share(family: HashFamily, sample: Any, share: float) -> int:
     """Give the shortest key under which the median row shares a bucket with `share` of the rows."""
-    keys, n_rows = prefix_keys(family.digits(sample).values, _TRIAL_TABLES), sample.shape[0]
+    keys = prefix_keys(family.digits(sample).values, _TRIAL_TABLES)
+    n_rows = sample.shape[0]
     for position in range(MAX_HASHES):
         _, buckets, sizes = np.unique(
             keys[:, :, position].ravel(), return_inverse=True, return_counts=True
@@ -58,8 +69,9 @@ def _length_for_bucket_share(family: HashFamily, sample: Any, share: float) -> i
 
 
 def _max_length_for_recall(family: HashFamily, neighbors: tuple[Any, Any], n_tables: int) -> int:
-    """Give the longest key under which most rows still meet their neighbours in some table."""
-    left, right = (family.digits(rows).values for rows in neighbors)
+    """Give the longest key under which most rows collide with their neighbours in some table."""
+    left = family.digits(neighbors[0]).values
+    right = family.digits(neighbors[1]).values
     rate = float(np.clip(np.quantile((left == right).mean(axis=1), _HARD_QUANTILE), 0.01, 0.99))
     return max(1, int(math.log(_MIN_COLLISIONS / n_tables, rate)))
 
@@ -75,9 +87,10 @@ def fit_family(
 ) -> HashFamily:
     """Make `length` hashes for each table, or as many as leave `share` of the rows in a bucket.
 
-    Keys are shortened if that would part too many of the pairs of rows in `neighbors`.
+    Keys are shortened if they would separate too many of the pairs of rows in `neighbors`.
     """
-    name, is_sparse = family_name(metric), sparse.issparse(sample)
+    name = family_name(metric)
+    is_sparse = sparse.issparse(sample)
     family = HashFamily(name, _TRIAL_TABLES * MAX_HASHES, seed, sample.shape[1])
     if name in ("hyperplanes", *_WIDTHS) and not is_sparse:
         family = replace(family, center=fit_scaler(sample, metric).center[: sample.shape[1]].copy())

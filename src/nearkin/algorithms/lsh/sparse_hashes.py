@@ -12,9 +12,12 @@ from nearkin.simd.lanes import maximum, minimum
 
 Salts = NDArray[np.uint32]
 
+# Part of the model file format: these constants, and those in `_scramble`, define the hashes
+# of a stored `HashFamily`.
 _NO_HASH = 2**31 - 1
 # The sum of four random bytes is near enough to a Gaussian, with this mean and deviation.
-_BYTES_MEAN, _BYTES_DEVIATION = 510, math.sqrt((256**2 - 1) / 3)
+_BYTES_MEAN = 510
+_BYTES_DEVIATION = math.sqrt((256**2 - 1) / 3)
 _MAX_TERM = 2.0**60
 
 
@@ -36,8 +39,8 @@ def _project(
             value = np.float32(minimum(maximum(rows.values[at] * scale, -_MAX_TERM), _MAX_TERM))
             if is_cauchy:
                 for index in range(salts.shape[0]):
-                    turn = (_scramble(np.uint32(column + salts[index])) + 0.5) * 2.0**-32
-                    projected[row, index] += value * np.float32(math.tan(math.pi * turn))
+                    fraction = (_scramble(np.uint32(column + salts[index])) + 0.5) * 2.0**-32
+                    projected[row, index] += value * np.float32(math.tan(math.pi * fraction))
                 continue
             value /= np.float32(_BYTES_DEVIATION)
             for index in range(salts.shape[0]):
@@ -71,7 +74,7 @@ def _two_smallest(
 def min_hashes(
     rows: CSRRows, salts: Salts
 ) -> tuple[NDArray[np.int32], NDArray[np.int32], Floats32]:
-    """Rank each row's columns at random; give the first two ranks, and the gap between them."""
+    """Give each row's MinHash values, the second smallest hashes, and the gaps between them."""
     firsts, seconds = np.full((2, len(rows.starts) - 1, len(salts)), _NO_HASH, np.int32)
     _two_smallest(rows, salts, firsts, seconds)
     return firsts, seconds, (seconds - firsts).astype(np.float32)

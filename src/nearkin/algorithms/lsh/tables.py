@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from nearkin._utils.threads import blocks, run_each
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.algorithms.lsh.families import Int32s
+from nearkin.algorithms.sorting import counting_sort
 from nearkin.simd.across import lane_sum, lowest_bit, row_bits
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import convert, filled, maximum, minimum, where
@@ -15,7 +16,7 @@ from nearkin.simd.loads import aligned_zeros, load, prefetch, round_up, store
 
 _LANES = 64
 _BLOCK_VALUES = 1 << 17
-_MAX_READ = 1 << 14  # Of one bucket: a larger one tells little of who is near.
+_MAX_READ = 1 << 14  # Rows read from one bucket; a larger bucket hardly separates rows.
 
 
 class Hasher(Protocol):
@@ -36,15 +37,6 @@ class BucketArrays(NamedTuple):
     rows: NDArray[np.uint32]
 
 
-@kernel
-def _sort_into(
-    buckets: NDArray[np.uint32], ends: NDArray[np.uint32], rows: NDArray[np.uint32]
-) -> None:
-    for row in range(buckets.shape[0]):
-        rows[ends[buckets[row]]] = row
-        ends[buckets[row]] += 1
-
-
 def build_tables(rows: Any, hasher: Hasher, n_jobs: int | None) -> BucketArrays:
     """Hash every row into every table."""
     tables = BucketArrays(
@@ -57,8 +49,7 @@ def build_tables(rows: Any, hasher: Hasher, n_jobs: int | None) -> BucketArrays:
 
     def sort(table: int) -> None:
         buckets = tables.rows[table].copy()
-        tables.starts[table, 1:] = np.cumsum(np.bincount(buckets, minlength=hasher.n_buckets))
-        _sort_into(buckets, tables.starts[table].copy(), tables.rows[table])
+        tables.starts[table] = counting_sort(buckets, hasher.n_buckets, tables.rows[table])
 
     run_each(
         hash_rows, blocks(rows.shape[0], max(48, _BLOCK_VALUES // hasher.values_per_row)), n_jobs
@@ -88,12 +79,15 @@ def _count_collisions(
 ) -> int:
     starts, rows = tables
     n_queries, n_tables, n_probes = buckets.shape
-    n_candidates, threshold, n_read = candidates.shape[1], 0, 0
+    n_candidates = candidates.shape[1]
+    threshold = 0
+    n_read = 0
     for query in range(n_queries):
         for at in range(0, counts.shape[0], _LANES):
             store(counts, at, load(initial_counts, at, _LANES))
         for table in range(n_tables):
             for probe in range(n_probes):
+                # Prefetch the bucket bounds four tables ahead, and the rows two tables ahead.
                 later, latest = minimum(table + 2, n_tables - 1), minimum(table + 4, n_tables - 1)
                 prefetch(starts, latest * starts.strides[0] + 4 * buckets[query, latest, probe])
                 first = later * rows.strides[0] + 4 * np.int64(
@@ -109,7 +103,7 @@ def _count_collisions(
                         counts[rows[table, at]] += 1
                     n_read += int(np.int64(stop) - np.int64(start))
 
-        # The least count above which no more than the wanted rows lie; the last query's is close.
+        # Find the least count that at most `n_candidates` rows exceed, from the last query's.
         n_above = _count_above(counts, threshold)
         if n_above > n_candidates:
             while n_above > n_candidates:
@@ -120,8 +114,10 @@ def _count_collisions(
                 n_lower = _count_above(counts, threshold - 1)
                 if n_lower > n_candidates:
                     break
-                threshold, n_above = threshold - 1, n_lower
-        taken, n_ties = 0, n_candidates - n_above if threshold else 0
+                threshold = threshold - 1
+                n_above = n_lower
+        taken = 0
+        n_ties = n_candidates - n_above if threshold else 0
         for first in range(0, counts.shape[0], _LANES):
             passed = row_bits(load(counts, first, _LANES) > threshold - (n_ties > 0))[0]
             while passed:
@@ -138,9 +134,12 @@ def _count_collisions(
 def colliding_rows(
     tables: BucketArrays, buckets: Int32s, is_excluded: NDArray[np.bool_] | None, count: int
 ) -> tuple[NDArray[np.int64], int]:
-    """Give the `count` rows of the most collisions, or `NO_ROW`s, and the entries read."""
+    """Give each query's `count` rows with the most collisions, padded with `NO_ROW`.
+
+    Also give the number of bucket entries read, as a measure of the work.
+    """
     initial_counts, counts = aligned_zeros((2, round_up(tables.rows.shape[1], _LANES)), np.int8)
     if is_excluded is not None:
-        initial_counts[: len(is_excluded)] = is_excluded * np.int8(-128)
+        initial_counts[: len(is_excluded)][is_excluded] = -128  # No count can bring it above 0.
     candidates = np.full((len(buckets), count), NO_ROW)
     return candidates, _count_collisions(tables, buckets, initial_counts, counts, candidates)

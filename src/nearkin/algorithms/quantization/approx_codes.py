@@ -49,7 +49,8 @@ class ApproxCodes(_Arrays):
 
     def estimate(self, row: int, others: "ApproxCodes", other: int) -> np.float32:
         """Estimate the squared distance from one of these rows to one of `others`."""
-        width, dots = self.packed_codes.shape[1], filled(np.int32(0), 1, FLOAT32_LANES)
+        width = self.packed_codes.shape[1]
+        dots = filled(np.int32(0), 1, FLOAT32_LANES)
         for word in range(0, width, FLOAT32_LANES):
             own = load(self.packed_codes, row * width + word, FLOAT32_LANES)
             dots = add_byte_products(
@@ -76,7 +77,8 @@ class ApproxGridCodes(ApproxCodes):
     __slots__ = ()
 
     def estimate(self, row: int, others: ApproxCodes, other: int) -> np.float32:
-        width, totals = self.packed_codes.shape[1], filled(0, 1, _SUM_LANES)
+        width = self.packed_codes.shape[1]
+        totals = filled(0, 1, _SUM_LANES)
         for word in range(0, width, _SUM_LANES):
             own = load(self.packed_codes, row * width + word, _SUM_LANES)
             totals = add_byte_differences(
@@ -117,17 +119,16 @@ class ApproxQuantizer:
     """Encodes rows and queries alike, on leading principal axes too where those pay."""
 
     def __init__(self, rows: Rows, params: BuildParams) -> None:
-        self.scaler, self._n_jobs = fit_scaler(rows, params.metric), params.n_jobs
+        self.scaler = fit_scaler(rows, params.metric)
+        self._n_jobs = params.n_jobs
         self._pca = fit_pca(rows, self.scaler, params, _WIDTHS)
         self._grid = grid_codes.fit_grid_scaler(rows, params) if params.metric.p == 1 else None
         self.routing_width = self._pca.width if self._pca else len(self.scaler.center)
 
     def _on_grid(self, rows: Rows) -> ApproxCodes:
         assert self._grid is not None
-        codes, row_stats = (
-            grid_codes.encode(self._grid, rows, 1),
-            np.zeros((len(rows), 4), np.float32),
-        )
+        codes = grid_codes.encode(self._grid, rows, 1)
+        row_stats = np.zeros((len(rows), 4), np.float32)
         row_stats[:, NOISE] = codes.row_stats[:, exact_codes.ERROR] * (
             _DEVIATIONS / rows.shape[1] ** 0.5
         )

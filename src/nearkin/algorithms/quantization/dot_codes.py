@@ -68,7 +68,9 @@ def quantize(
             values = load(scaled, row * width + column, COLUMN_MULTIPLE)
             code = convert(values * (1.0 / step) + (levels + 0.5), np.int32) - levels
             lost = values - convert(code, np.float32) * step
-            losses, sums, squares = losses + lost * lost, sums + code, squares + code * code
+            losses = losses + lost * lost
+            sums = sums + code
+            squares = squares + code * code
             store(code_bytes, row * code_bytes.shape[1] + column, convert(code + offset, np.int8))
 
         square = np.float64(step) * step * lane_sum(squares)
@@ -98,7 +100,8 @@ class DotQuantizedRows(QuantizedRows):
         self, query_codes: QuantizedQueries, panel: int, tile: int, scores: NDArray[np.int32]
     ) -> tuple[int, ...]:
         packed_codes, row_stats, sums = query_codes.first
-        depth, stride = self.panels.shape[1], packed_codes.shape[1]
+        depth = self.panels.shape[1]
+        stride = packed_codes.shape[1]
         dots = filled(np.int32(0), 1, _PANEL_ROWS) + load_column(sums, tile, 1, TILE_QUERIES)
         for word in range(depth):
             rows = load(self.panels, (panel * depth + word) * _PANEL_ROWS, _PANEL_ROWS)
@@ -122,7 +125,8 @@ class DotQuantizedRows(QuantizedRows):
         if self.packed_codes.shape[0] == 0:
             return scores[query, row % _PANEL_ROWS]
         packed_codes, _, sums = query_codes.second
-        width, dots = packed_codes.shape[1], filled(np.int32(0), 1, FLOAT32_LANES)
+        width = packed_codes.shape[1]
+        dots = filled(np.int32(0), 1, FLOAT32_LANES)
         for word in range(0, width, FLOAT32_LANES):
             codes = load(self.packed_codes, row * width + word, FLOAT32_LANES)
             dots = add_byte_products(

@@ -79,7 +79,8 @@ class GridQuantizedRows(QuantizedRows):
         self, query_codes: QuantizedQueries, panel: int, tile: int, scores: NDArray[np.int32]
     ) -> tuple[int, ...]:
         packed_codes = query_codes.first.packed_codes
-        depth, stride = self.panels.shape[1], packed_codes.shape[1]
+        depth = self.panels.shape[1]
+        stride = packed_codes.shape[1]
         totals = filled(0, TILE_QUERIES, _PANEL_ROWS)
         for word in range(depth):
             rows = load(self.panels, (panel * depth + word) * _PANEL_ROWS, _PANEL_ROWS)

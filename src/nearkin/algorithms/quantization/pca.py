@@ -1,7 +1,7 @@
-"""Projection on orthonormal axes, by which a few coordinates bound the distance of many.
+"""PCA: projection on the leading principal axes, so that a few coordinates bound a distance.
 
 A row becomes its coordinates on the axes, and the length of what remains. Two rows are at least as
-far apart as their projections are, whichever axes are used: good ones only save time.
+far apart as their projections are, whichever orthonormal axes are used: good ones only save time.
 """
 
 import math
@@ -24,6 +24,20 @@ from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import filled, maximum
 from nearkin.simd.loads import Allocator, aligned_zeros, load, round_up
 from nearkin.simd.products import Multiplier
+
+Matrix = NDArray[np.floating[Any]]
+
+_WIDTHS = tuple(range(16, 257, 16))
+_MIN_ROWS = 8192
+_MAX_COLUMNS = 8192
+_FIT_ROWS = 2048
+_TRIAL_ROWS = 1024
+_TRIAL_QUERIES = 64
+_MAX_EIGH_COLUMNS = 512
+_SPARE_AXES = 16
+_PARTS = 4
+# Codes let through the rows whose squared distance is up to this many times the worst one.
+_CODE_SLACK = 1.05
 
 
 @inlined
@@ -57,27 +71,18 @@ def _add_remainders(
 class PCAProjection:
     """A projection to `width` coordinates, the last of which is the remainder's length."""
 
-    def __init__(self, basis: NDArray[np.floating[Any]]) -> None:
+    def __init__(self, basis: Matrix) -> None:
         self.width = basis.shape[1] + 1
         self._matrix = Multiplier(basis, round_up(len(basis), COLUMN_MULTIPLE), self.width)
 
     def project(
         self, scaled: Floats32, allocate: Allocator = aligned_zeros
     ) -> tuple[Floats32, NDArray[np.float64]]:
-        """Project a multiple of `TILE_ROWS` placed rows, and bound the rounding error of each."""
-        projected, errors = self._matrix.apply(scaled, allocate), np.empty(len(scaled))
+        """Project a multiple of `TILE_ROWS` scaled rows, and bound the rounding error of each."""
+        projected = self._matrix.apply(scaled, allocate)
+        errors = np.empty(len(scaled))
         _add_remainders(scaled, self.width - 1, projected, errors)
         return projected, errors
-
-
-Matrix = NDArray[np.floating[Any]]
-
-_WIDTHS = tuple(range(16, 257, 16))
-_MIN_ROWS, _MAX_COLUMNS = 8192, 8192
-_FIT_ROWS, _TRIAL_ROWS, _TRIAL_QUERIES = 2048, 1024, 64
-_MAX_EIGH_COLUMNS, _SPARE_AXES, _PARTS = 512, 16, 4
-# Codes let through the rows that are this much further off, in squared distance, than the limit.
-_CODE_SLACK = 1.05
 
 
 def _product(left: Matrix, right: Matrix, n_jobs: int | None) -> Matrix:
@@ -86,8 +91,8 @@ def _product(left: Matrix, right: Matrix, n_jobs: int | None) -> Matrix:
     return np.concatenate(map_each(lambda part: left[part] @ right, parts, n_jobs))
 
 
-def _whitened(columns: Matrix) -> Matrix:
-    """Give nearly orthonormal columns of the same span, several times sooner than QR does."""
+def _cholesky_qr(columns: Matrix) -> Matrix:
+    """Give nearly orthonormal columns of the same span, faster than Householder QR does."""
     precise = columns.astype(np.float64)
     gram = precise.T @ precise
     gram[np.diag_indices_from(gram)] += 1e-12 * gram.trace() + FLOAT32.tiny
@@ -95,13 +100,13 @@ def _whitened(columns: Matrix) -> Matrix:
 
 
 def _leading_axes(sample: Matrix, count: int, n_jobs: int | None) -> Matrix:
-    """Give the leading axes of a sample as columns, the first first."""
+    """Give the leading principal axes of a sample as columns, by falling variance."""
     lengths = np.sqrt(np.einsum("ij,ij->i", sample, sample))[:, None]
-    sample = sample / np.maximum(lengths, max(np.median(lengths), FLOAT32.tiny))  # Tames outliers.
+    sample = sample / np.maximum(lengths, max(np.median(lengths), FLOAT32.tiny))  # Clips outliers.
     span = None
-    if sample.shape[1] > _MAX_EIGH_COLUMNS:  # One power step from some rows narrows the problem.
+    if sample.shape[1] > _MAX_EIGH_COLUMNS:  # One step of subspace iteration shrinks the problem.
         step = _product(sample, sample[: count + _SPARE_AXES].T, n_jobs)
-        span = _whitened(_product(sample.T, step, n_jobs))
+        span = _cholesky_qr(_product(sample.T, step, n_jobs))
         sample = _product(sample, span, n_jobs)
     axes = np.linalg.eigh(sample.T @ sample)[1][:, : -count - 1 : -1]
     return axes if span is None else span @ axes
@@ -110,11 +115,13 @@ def _leading_axes(sample: Matrix, count: int, n_jobs: int | None) -> Matrix:
 def _cheapest_width(
     trial: Matrix, axes: Matrix, widths: list[int], n_rows: int, n_columns: int, n_jobs: int | None
 ) -> int:
-    """Count what each width lets through, on rows that the axes were not fitted to; 0 is no axes.
+    """Give the width that makes a scan cheapest, or 0 if no projection does.
 
-    A trial query's nearest trial row is about as far as its limit is, on average, during a scan.
+    It counts the pairs that each width lets through, on `trial` rows that the axes were not fitted
+    to. A trial query's nearest trial row stands for its worst distance during a scan.
     """
-    coordinates, squares = _product(trial, axes, n_jobs), np.einsum("ij,ij->i", trial, trial)
+    coordinates = _product(trial, axes, n_jobs)
+    squares = np.einsum("ij,ij->i", trial, trial)
     queries, rows = slice(_TRIAL_QUERIES), slice(_TRIAL_QUERIES, None)
     both_squares = squares[queries, None] + squares[rows]
     worst_squares = (both_squares - 2 * trial[queries] @ trial[rows].T).min(axis=1, keepdims=True)
@@ -138,7 +145,7 @@ def _cheapest_width(
 def fit_pca(
     rows: Rows, scaler: Float32Scaler, params: BuildParams, choices: tuple[int, ...] = _WIDTHS
 ) -> PCAProjection | None:
-    """Give the axes that make a scan cheapest, or None where full-width codes alone do."""
+    """Give the projection that makes a scan cheapest, or None if full-width codes alone do."""
     n_rows, n_columns = rows.shape
     widths = [width for width in choices if 5 * width <= 3 * n_columns]
     if not widths or n_rows < _MIN_ROWS or n_columns > _MAX_COLUMNS:
@@ -150,6 +157,6 @@ def fit_pca(
         width = _cheapest_width(sample[_FIT_ROWS:], axes, widths, n_rows, n_columns, params.n_jobs)
         if not width:
             return None
-        # A random turn within the span evens the coordinates out, which suits one step a row.
+        # A random rotation evens out the variances, as all of a row's codes share one step.
         rotation = rng.standard_normal((width - 1, width - 1))
         return PCAProjection(np.linalg.qr(axes[:, : width - 1].astype(np.float64) @ rotation)[0])

@@ -76,10 +76,8 @@ def select_finalists(
     `keys` are sorted by the rough codes, and tagged with rows whose `positions` are given.
     """
     best = empty_keys(1, max(k + k // 2 + 6, keys.shape[1] // 4))
-    finalists, is_rescored = (
-        np.full((len(keys), best.shape[1]), NO_ROW),
-        code_set.rerank_codes is not code_set.search_codes,
-    )
+    finalists = np.full((len(keys), best.shape[1]), NO_ROW)
+    is_rescored = code_set.rerank_codes is not code_set.search_codes
     _choose(
         code_set.rerank_codes,
         query_codes.rerank_codes,

@@ -14,7 +14,7 @@ from nearkin.simd.compiler import inlined, kernel, record
 from nearkin.simd.lanes import absolute, convert, filled, maximum, minimum
 from nearkin.simd.loads import Allocator, aligned_zeros, load, load_part, round_up, store
 
-# Placed rows are padded with zeros to a multiple of this many columns.
+# Scaled rows are padded with zeros to a multiple of this many columns.
 COLUMN_MULTIPLE = 16
 # Coordinates are clamped to this, which keeps their squares finite and never stretches a distance.
 CLAMP = 2.0**40
@@ -43,7 +43,7 @@ def unit_factors(rows: Rows, row: int) -> tuple[float, float]:
 class Float32Scaler(NamedTuple):
     """The map from a row x, or x scaled to length 1, to ``(x - center) * scale`` in float32."""
 
-    center: NDArray[np.float64]  # Padded like a placed row.
+    center: NDArray[np.float64]  # Padded like a scaled row.
     scale: float
     on_unit_rows: bool
     noise: float  # The absolute error of a coordinate, beyond its rounding to float32.
@@ -64,7 +64,7 @@ class Float32Scaler(NamedTuple):
         return float(lane_max(largest)) if factor else CLAMP
 
     def length_noise(self, n_columns: int) -> float:
-        """Bound, for either row of a pair, what its Euclidean distance is off by in this frame."""
+        """Bound what one row adds to the error of a Euclidean distance, in scaled units."""
         # Near 0, an error in a cosine distance moves the chord by as much as its square root.
         chord = math.sqrt(2 * cosine_error(n_columns)) * self.scale if self.on_unit_rows else 0.0
         return 2 * chord + self.noise * math.sqrt(n_columns)
@@ -72,9 +72,9 @@ class Float32Scaler(NamedTuple):
     def transform(
         self, rows: Rows, multiple: int = 1, allocate: Allocator = aligned_zeros
     ) -> tuple[NDArray[np.float32], NDArray[np.float64]]:
-        """Place a block of rows, as `transform_row` does, with rows added up to a multiple.
+        """Apply `transform_row` to a block of rows, and pad it to a multiple of rows.
 
-        Those are zero, unless `allocate` gives an array that has held other rows.
+        The padding is zero, unless `allocate` gives an array that has held other rows.
         """
         scaled = allocate((round_up(len(rows), multiple), len(self.center)), np.float32)
         largest = np.empty(len(rows))
@@ -91,7 +91,7 @@ def _transform_rows(
 
 
 def make_scaler(center: NDArray[np.float64], scale: float, metric: Metric) -> Float32Scaler:
-    """Make the frame with a given centre and, within float64's comfort, a given scale."""
+    """Make a scaler with a given centre and scale; the scale is clipped against overflow."""
     padded = np.zeros(round_up(len(center), COLUMN_MULTIPLE))
     padded[: len(center)] = center
     scale = min(max(scale, 2.0**-900), 2.0**900)
@@ -99,8 +99,9 @@ def make_scaler(center: NDArray[np.float64], scale: float, metric: Metric) -> Fl
     return Float32Scaler(padded, scale, metric.on_unit_rows, noise)
 
 
+# Part of the model file format: a loaded LSH index scales its rows by this again.
 def fit_scaler(rows: Rows, metric: Metric) -> Float32Scaler:
-    """Make a frame in which a typical row's largest coordinate is near 1, whatever the outliers."""
+    """Make a scaler that brings a typical row's largest coordinate near 1, despite outliers."""
     sample = rows[:: -(-len(rows) // sample_size(rows, _SAMPLE_ROWS))].astype(np.float64)
     if metric.on_unit_rows:
         sample /= np.maximum(np.abs(sample).max(axis=1, keepdims=True), FLOAT32.tiny)

@@ -1,63 +1,82 @@
-"""Finding the least effort at which a search reaches a recall, beyond reasonable doubt."""
+"""Finding the least `ef` at which a search reaches a recall, with statistical confidence."""
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from nearkin._utils.arrays import Floats
 
-_MAX_HELD_OUT, _HELD_OUT_SHARE = 1020, 8
+_MAX_HELD_OUT = 1020
+_HELD_OUT_SHARE = 8
 _STANDARD_ERRORS = 2.5
-_FINENESS = 1.06
+_EF_TOLERANCE = 1.06  # The search stops when the ef that is enough is within this factor.
 
 
 def held_out_count(n_rows: int) -> int:
-    """Give the number of rows that act as queries."""
+    """Give the number of rows that are held out, to act as queries in a calibration."""
     return min(_MAX_HELD_OUT, n_rows // _HELD_OUT_SHARE)
 
 
 def calibration_query_count(k: int, n_held_out: int) -> int:
-    """Give how many of them judge one k; a query's recall varies less as k grows."""
+    """Give how many held-out rows calibrate one k; a query's recall varies less as k grows."""
     return min(n_held_out, max(100, round(_MAX_HELD_OUT * math.sqrt(10 / k))))
 
 
-def recalls(result: Floats, kth_distances: Floats) -> Floats:
+def recalls(distances: Floats, kth_distances: Floats) -> Floats:
     """Give each query's share of neighbours that are no further than its true k-th."""
-    return np.asarray((result <= kth_distances[:, None]).mean(axis=1))
+    return np.asarray((distances <= kth_distances[:, None]).mean(axis=1))
 
 
 def recall_lower_bound(by_query: Floats) -> float:
-    """Give a lower confidence bound. One more query counts as lost, for the rare bad one."""
+    """Give a lower confidence bound on the mean, counting one more query that finds nothing."""
     by_query = np.append(by_query, 0.0)
     return float(by_query.mean() - _STANDARD_ERRORS * by_query.std() / math.sqrt(len(by_query)))
 
 
-def min_ef(
-    assured_at: Callable[[int], float | None], goal: float, least: int, most: int
+class _Trial(NamedTuple):
+    ef: int
+    log_miss_ratio: float  # Of the misses at this ef to those allowed.
+
+
+def _interpolate(low: _Trial, high: _Trial) -> int:
+    """Give the ef strictly between two trials at which the secant meets the target."""
+    share = low.log_miss_ratio / (low.log_miss_ratio - high.log_miss_ratio)
+    share = min(max(share, 0.15), 0.85)
+    ef = round(low.ef * (high.ef / low.ef) ** share)
+    return min(max(ef, low.ef + 1), high.ef - 1)
+
+
+def find_ef(
+    recall_at: Callable[[int], float | None], target: float, min_ef: int, max_ef: int
 ) -> int | None:
-    """Search by secants, as misses fall like a power of the effort. None stands for too costly."""
+    """Give about the least ef whose recall reaches the target, or None if there is none.
 
-    def shortfall(assured: float) -> float:
-        return math.log((1 - assured) / (1 - goal))
-
-    low, high, ef = None, None, least
+    Misses fall like a power of ef, so this is the secant method on their logarithms. `recall_at`
+    gives None for an ef that is too costly, which ends the search.
+    """
+    low: _Trial | None = None
+    high: _Trial | None = None
+    ef = min_ef
     while True:
-        assured = assured_at(ef)
-        if assured is None:
-            return high and high[0]
-        if assured >= goal:
-            high = ef, shortfall(assured)
+        recall = recall_at(ef)
+        if recall is None:
+            return None if high is None else high.ef
+        trial = _Trial(ef, math.log((1 - recall) / (1 - target)))
+        if recall >= target:
+            high = trial
         else:
-            low = ef, shortfall(assured)
+            low = trial
+
         if low is None:
             return ef
         if high is None:
-            if ef >= most:
+            if ef >= max_ef:
                 return None
-            ef = min(most, math.ceil(ef * min(max(math.exp(low[1]), 1.2), 4)))
-            continue
-        if high[0] <= max(low[0] * _FINENESS, low[0] + 1):
-            return high[0]
-        share = min(max(low[1] / (low[1] - high[1]), 0.15), 0.85)
-        ef = min(max(round(low[0] * (high[0] / low[0]) ** share), low[0] + 1), high[0] - 1)
+            growth = min(max(math.exp(low.log_miss_ratio), 1.2), 4)
+            ef = min(max_ef, math.ceil(ef * growth))
+        elif high.ef <= max(low.ef * _EF_TOLERANCE, low.ef + 1):
+            return high.ef
+        else:
+            ef = _interpolate(low, high)

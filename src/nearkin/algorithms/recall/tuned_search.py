@@ -57,14 +57,14 @@ class RecallTunedSearch:
         max_cycles: Callable[[int], float],
         ef_by_k: dict[int, int] | None = None,
     ) -> None:
-        self.name, self._rows, self._approximate, self._goal = (
-            approximate.name,
-            rows,
-            approximate,
-            goal,
-        )
-        self.exact, self._most_cycles = exact, max_cycles
-        self._ef_by_k, self._calibrating = dict(ef_by_k or {}), threading.Lock()
+        self.name = approximate.name
+        self._rows = rows
+        self._approximate = approximate
+        self._goal = goal
+        self.exact = exact
+        self._most_cycles = max_cycles
+        self._ef_by_k = dict(ef_by_k or {})
+        self._calibrating = threading.Lock()
         if not all(
             type(k) is type(ef) is int and 0 <= ef <= approximate.max_ef
             for k, ef in self._ef_by_k.items()
@@ -89,7 +89,8 @@ class RecallTunedSearch:
         """Give the k-th distance of the first held-out rows, among the other rows."""
         names = np.arange(self._rows.shape[0])
         names[self._approximate.held_out] = -1
-        n_queries, known = queries.shape[0], self._true_distances
+        n_queries = queries.shape[0]
+        known = self._true_distances
         if n_queries > known.shape[0] or k > known.shape[1]:
             known = self.exact.find(queries, SearchRequest(k, id_map=read_only(names))).distances
             self._true_distances = (
@@ -98,7 +99,8 @@ class RecallTunedSearch:
         return known[:n_queries, k - 1]
 
     def _calibrate(self, k: int) -> int | None:
-        approximate, recall = self._approximate, self._goal.recall
+        approximate = self._approximate
+        recall = self._goal.recall
         held = approximate.held_out[
             : calibration.calibration_query_count(k, len(approximate.held_out))
         ]
@@ -111,7 +113,8 @@ class RecallTunedSearch:
         ):
             return None
         queries = pick_rows(self._rows, held)
-        edges, costly = self._true_edges(queries, k), set()
+        edges = self._true_edges(queries, k)
+        costly = set()
 
         def assured_at(ef: int) -> float | None:
             result, cycles = approximate.search(queries, k, ef, exclude_held_out=True)
@@ -124,7 +127,7 @@ class RecallTunedSearch:
                 costly.add(ef)
             return None if ef in costly and assured < recall else assured
 
-        ef = calibration.min_ef(assured_at, recall, approximate.min_ef(k), most)
+        ef = calibration.find_ef(assured_at, recall, approximate.min_ef(k), most)
         if ef is None or ef in costly:
             return None
         # The held-out rows now compete for the candidates' places too.
@@ -139,7 +142,9 @@ class RecallTunedSearch:
 
     def _nearest(self, queries: Any, request: SearchRequest) -> SearchResult:
         """Search among all the rows, for enough that k are likely to be admitted."""
-        k, names, n_rows = request.capacity, request.id_map, self._rows.shape[0]
+        k = request.capacity
+        names = request.id_map
+        n_rows = self._rows.shape[0]
         share = np.count_nonzero(names >= 0) / n_rows if len(names) else 1.0
         wanted = k if share == 1 else math.ceil((k + 2.5 * math.sqrt(k * (1 - share)) + 1) / share)
         ef = -(-self.ef(k) * wanted // k)
@@ -156,10 +161,8 @@ class RecallTunedSearch:
     def _within(self, queries: Any, request: SearchRequest) -> SearchResult:
         """Take ever more of the nearest rows, until the last is outside the radius."""
         assert request.radii is not None
-        result, pending = (
-            SearchResult.empty(queries.shape[0], request.capacity),
-            np.arange(queries.shape[0]),
-        )
+        result = SearchResult.empty(queries.shape[0], request.capacity)
+        pending = np.arange(queries.shape[0])
         n_rows = (
             np.count_nonzero(request.id_map >= 0) if len(request.id_map) else self._rows.shape[0]
         )

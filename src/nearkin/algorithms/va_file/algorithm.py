@@ -23,7 +23,8 @@ from nearkin.metrics.base import Pairs, Rows
 _BLOCK_QUERIES = 480
 _BLOCK_BYTES = 1 << 23
 _MIN_BLOCK_WORK = 1 << 24  # In pairs times columns; less is not worth a thread.
-_MIN_SPECULATIVE_QUERIES, _MAX_MISPREDICTED_SHARE = 2000, 0.05
+_MIN_SPECULATIVE_QUERIES = 2000
+_MAX_MISPREDICTED_SHARE = 0.05
 _MAX_K = 2048  # Beyond this, keeping upper bounds in order costs more than it saves.
 
 
@@ -33,7 +34,8 @@ class VAFile:
     name = "va_file"
 
     def __init__(self, rows: Rows, params: BuildParams) -> None:
-        self._rows, self._params = rows, params
+        self._rows = rows
+        self._params = params
         quantizer = GridQuantizer if params.metric.p < 4 / 3 else DotQuantizer
         self._quantizer: ScalarQuantizer = quantizer(rows, params)
         self._brute = FilteredScan(rows, params)
@@ -51,16 +53,12 @@ class VAFile:
         self, queries: NDArray[Any], request: SearchRequest, may_speculate: bool = True
     ) -> tuple[SearchResult, NDArray[np.intp]]:
         """Answer the queries for which the codes pay, and list the others."""
-        result, row_codes = (
-            SearchResult.empty(len(queries), request.capacity),
-            self._quantizer.row_codes,
-        )
+        result = SearchResult.empty(len(queries), request.capacity)
+        row_codes = self._quantizer.row_codes
         abandoned, mispredicted = np.zeros((2, len(queries)), bool)
-        panel_rows, outcomes, speculative_bounds = (
-            row_codes.panels.shape[2],
-            Counter[bool](),
-            Counter[bool](),
-        )
+        panel_rows = row_codes.panels.shape[2]
+        outcomes = Counter[bool]()
+        speculative_bounds = Counter[bool]()
         scan_params = self._plan(
             request.capacity, may_speculate and len(queries) >= _MIN_SPECULATIVE_QUERIES
         )
@@ -84,10 +82,8 @@ class VAFile:
             is_misled = (
                 speculative_bounds[True] > _MAX_MISPREDICTED_SHARE * speculative_bounds.total()
             )
-            metric, own = (
-                self._params.metric,
-                scan_params._replace(may_speculate=False) if is_misled else scan_params,
-            )
+            metric = self._params.metric
+            own = scan_params._replace(may_speculate=False) if is_misled else scan_params
             scan(
                 metric,
                 row_codes,
@@ -123,10 +119,8 @@ class VAFile:
         code_scale = self._quantizer.scaler.scale * n_columns ** max(gap, 0.0)
         log_looseness = abs(gap) * math.log(n_columns)
         norm_ratio = math.exp(log_looseness) * (1 + 2.0**-20) if log_looseness < 80 else math.inf
-        measure, screen = (
-            costs.measure_cycles(metric, n_columns),
-            costs.float_filter_cycles(n_columns),
-        )
+        measure = costs.measure_cycles(metric, n_columns)
+        screen = costs.float_filter_cycles(n_columns)
         # Brute force itself measures about this many rows while its limit settles.
         settling = 64 + costs.expected_insertions(n_rows, capacity)
         return ScanParams(

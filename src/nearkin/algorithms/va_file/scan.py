@@ -1,4 +1,8 @@
-"""The scan of a `va_file`: sift panels, bound the survivors, and measure a shortlist."""
+"""The scan of a VA-file: filter panels, bound the pairs that pass, and measure a shortlist.
+
+Each stage is a short loop of its own with no branch on the data, so that the CPU overlaps the
+memory latency of many pairs.
+"""
 
 from typing import NamedTuple
 
@@ -21,10 +25,11 @@ from nearkin.simd.lanes import minimum
 from nearkin.simd.loads import aligned_zeros, prefetch
 
 _MAX_LINES_PER_TILE = 24
+_PANELS_PER_CHECK = 16
 
 
 class Hits(NamedTuple):
-    """Room for every pair of a panel and a block of queries."""
+    """The pairs of one panel and a block of queries that passed the tile filter."""
 
     tile_scores: NDArray[np.int32]  # (query, row of the panel)
     queries: NDArray[np.int64]
@@ -34,7 +39,7 @@ class Hits(NamedTuple):
 
     @classmethod
     def empty(cls, n_queries: int, panel_rows: int) -> "Hits":
-        """Make the room, and one place more for a loop to write ahead."""
+        """Make room for every pair, and one more for a branchless loop to write ahead."""
         size = n_queries * panel_rows + 1
         queries, bits, rows = np.empty((3, size), np.int64)
         tile_scores = aligned_zeros((n_queries, panel_rows), np.int32)
@@ -53,17 +58,14 @@ def _filter_panel(
     """List the queries for which some row of a panel passes, and give their number."""
     _, depth, panel_rows = row_codes.panels.shape
     n_tiles = query_codes.thresholds.shape[0] // TILE_QUERIES
-    # Each tile fetches its share of the next panel, and of this one's full-width codes.
-    panel_bytes, codes_bytes = (
-        depth * row_codes.panels.strides[1],
-        panel_rows * row_codes.packed_codes.strides[0],
-    )
+    # Each tile prefetches its share of the next panel, and of this one's full-width codes.
+    panel_bytes = depth * row_codes.panels.strides[1]
+    codes_bytes = panel_rows * row_codes.packed_codes.strides[0]
     panel_lines = minimum(panel_bytes // (n_tiles * CACHE_LINE) + 1, _MAX_LINES_PER_TILE)
     codes_lines = minimum(codes_bytes // (n_tiles * CACHE_LINE) + 1, _MAX_LINES_PER_TILE)
-    for byte in range(0, panel_rows * row_codes.row_stats.strides[0], CACHE_LINE):
-        prefetch(
-            row_codes.row_stats, next_panel * panel_rows * row_codes.row_stats.strides[0] + byte
-        )
+    stats_bytes = panel_rows * row_codes.row_stats.strides[0]
+    for byte in range(0, stats_bytes, CACHE_LINE):
+        prefetch(row_codes.row_stats, next_panel * stats_bytes + byte)
     count = 0
     for tile in range(n_tiles):
         for line in range(tile * panel_lines, (tile + 1) * panel_lines):
@@ -83,7 +85,8 @@ def _score_pairs(
     row_codes: QuantizedRows, query_codes: QuantizedQueries, hits: Hits, panel: int, count: int
 ) -> int:
     """Turn the listed queries into pairs with full-width scores, and give their number."""
-    first, hit = panel * row_codes.panels.shape[2], 0
+    first = panel * row_codes.panels.shape[2]
+    hit = 0
     while hit < count:
         query, bits = hits.queries[hit], hits.bits[hit]
         # A query's other rows go to the back of the list, which spares a branch on their number.
@@ -104,39 +107,40 @@ def _keep_within_bound(
     code_bounds: NDArray[np.float32],
     count: int,
 ) -> int:
-    """Bound each pair, move those within reach to the front, and give their number."""
+    """Move the pairs whose lower bound is within `code_bounds` to the front, and count them."""
     kept = 0
     for hit in range(count):
-        query, row, score = hits.queries[hit], hits.rows[hit], hits.scores[hit]
-        hits.queries[kept], hits.rows[kept], hits.scores[kept] = query, row, score
+        query = hits.queries[hit]
+        row = hits.rows[hit]
+        score = hits.scores[hit]
+        hits.queries[kept] = query
+        hits.rows[kept] = row
+        hits.scores[kept] = score
         kept += row_codes.bounds(query_codes, query, row, score)[0] <= code_bounds[query]
     return kept
 
 
-_PANELS_PER_CHECK = 16
-
-
 class ScanParams(NamedTuple):
-    """How a scan relates codes to distances, and when it gives a query up."""
+    """How a scan relates codes to distances, and the budget after which it abandons a query."""
 
-    step: int  # Between the panels visited.
-    code_scale: float  # From a metric's reach to the distance of codes.
-    norm_ratio: float  # The ratio of that to the least distance of codes at the same reach.
-    bound_cycles: float
-    measure_cycles: float
+    panel_step: int  # Between the panels visited.
+    code_scale: float  # From a bound on the metric's norm to one on the distance of codes.
+    norm_ratio: float  # By how much the two norms can differ; about 1 if they are the same.
+    bound_cycles: float  # The cost of bounding one pair,
+    measure_cycles: float  # and of measuring it.
     initial_budget: float  # Cycles that a query may spend on bounds and measurements,
     budget_per_row: float  # and how many more for each row scanned.
-    may_speculate: bool
+    may_speculate: bool  # See `Shortlist.speculate`.
 
 
 class Workspace(NamedTuple):
-    """Scratch space, and the account of each query."""
+    """Scratch space, and each query's work so far and outcome."""
 
     hits: Hits
     pairs: Pairs
     cycles_spent: NDArray[np.float64]
-    abandoned: NDArray[np.bool_]
-    mispredicted: NDArray[np.bool_]
+    abandoned: NDArray[np.bool_]  # Over budget, so brute force is cheaper.
+    mispredicted: NDArray[np.bool_]  # A speculative bound was too small.
 
 
 @inlined
@@ -148,16 +152,16 @@ def _shortlist_hits(
     workspace: Workspace,
     count: int,
 ) -> bool:
-    """Shortlist the pairs that pass the second bound too, and say whether a list is crowded."""
-    hits, is_full = workspace.hits, False
+    """Shortlist the pairs that pass the full-width bound too; say whether any list is full."""
+    hits = workspace.hits
+    is_full = False
     for hit in range(count):
         workspace.cycles_spent[hits.queries[hit]] += scan_params.bound_cycles
-    for hit in range(
-        _keep_within_bound(row_codes, query_codes, hits, shortlist.code_bounds, count)
-    ):
+    n_kept = _keep_within_bound(row_codes, query_codes, hits, shortlist.code_bounds, count)
+    for hit in range(n_kept):
         query, row = hits.queries[hit], hits.rows[hit]
         lower, upper = row_codes.bounds(query_codes, query, row, hits.scores[hit])
-        if lower <= shortlist.code_bounds[query]:  # An earlier pair may have shrunk the reach.
+        if lower <= shortlist.code_bounds[query]:  # An earlier pair may have shrunk the bound.
             shortlist.add_candidate(query, row, lower, np.float32(upper * scan_params.norm_ratio))
             row_codes.set_threshold(query_codes, query, shortlist.code_bounds[query])
             is_full |= shortlist.counts[query] >= shortlist.max_count
@@ -168,6 +172,7 @@ def _shortlist_hits(
 def _code_bound(
     metric: Metric, scan_params: ScanParams, distance: float, n_columns: int
 ) -> np.float32:
+    """Convert a distance under the metric to a bound on the distance of codes."""
     return np.float32(metric.reach(distance, n_columns) * scan_params.code_scale * GROW)
 
 
@@ -183,10 +188,12 @@ def scan(
     shortlist: Shortlist,
     workspace: Workspace,
 ) -> None:
-    """Fill the collector, except for the queries that it marks as given up or guessed wrong."""
+    """Fill the collector, except for the queries that it marks as abandoned or mispredicted."""
     n_panels, _, panel_rows = row_codes.panels.shape
     n_queries, n_columns = queries.shape
-    code_bounds, hits, pairs = shortlist.code_bounds, workspace.hits, workspace.pairs
+    code_bounds = shortlist.code_bounds
+    hits = workspace.hits
+    pairs = workspace.pairs
     for query in range(n_queries):
         code_bounds[query] = _code_bound(
             metric, scan_params, collector.worst_distances[query], n_columns
@@ -195,12 +202,11 @@ def scan(
 
     n_active = n_queries
     for visit in range(1, n_panels + 1):
-        panel = visit * scan_params.step % n_panels
+        panel = visit * scan_params.panel_step % n_panels
         first = panel * panel_rows
         allowed = collector.allowed_mask(first, minimum(panel_rows, rows.shape[0] - first))
-        count = _filter_panel(
-            row_codes, query_codes, hits, panel, (panel + scan_params.step) % n_panels, allowed
-        )
+        next_panel = (panel + scan_params.panel_step) % n_panels
+        count = _filter_panel(row_codes, query_codes, hits, panel, next_panel, allowed)
         count = _score_pairs(row_codes, query_codes, hits, panel, count)
         is_full = _shortlist_hits(row_codes, query_codes, shortlist, scan_params, workspace, count)
         is_last = visit == n_panels
@@ -228,13 +234,13 @@ def scan(
                 query_codes.thresholds[query, 0], query_codes.thresholds[query, 1] = -np.inf, 0.0
                 n_active -= 1
             elif flush:
-                # First the rows known to be within reach: their distances rule out most others.
+                # First the rows known to be within the bound: their distances rule out most others.
                 known_bound = code_bound = code_bounds[query]
-                for known in range(1, -1, -1):
+                for is_known in range(1, -1, -1):
                     count = 0
                     for at in range(shortlist.counts[query]):
                         pairs.queries[count], pairs.rows[count] = query, shortlist.rows[query, at]
-                        is_in_pass = (shortlist.upper_bounds[query, at] <= known_bound) == known
+                        is_in_pass = (shortlist.upper_bounds[query, at] <= known_bound) == is_known
                         count += is_in_pass & (
                             shortlist.lower_bounds[query, at] <= code_bounds[query]
                         )

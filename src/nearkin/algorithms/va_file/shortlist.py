@@ -1,7 +1,7 @@
 """Rows that the codes could not rule out, held back so that most are never measured.
 
-The k-th smallest upper bound so far is a reach within which k rows are known to lie. It shrinks
-almost as fast as the true k-th distance would, and costs no visit to the rows themselves.
+The k-th smallest upper bound so far is a bound on the k-th distance. It shrinks almost as fast as
+the true k-th distance would, and costs no visit to the rows themselves.
 """
 
 import math
@@ -16,7 +16,8 @@ from nearkin.simd.cpu import FLOAT32_LANES
 from nearkin.simd.lanes import filled, maximum, minimum
 from nearkin.simd.loads import aligned_zeros, load, round_up, store
 
-_DEVIATIONS, _SPARE_RANKS = 2.5, 1.0
+_DEVIATIONS = 2.5
+_SPARE_RANKS = 1.0
 
 
 @record
@@ -27,19 +28,20 @@ class Shortlist(NamedTuple):
     lower_bounds: NDArray[np.float32]
     upper_bounds: NDArray[np.float32]
     counts: NDArray[np.int64]
-    max_count: int  # The count at which a list is thinned out.
+    max_count: int  # The count at which a list is compacted.
     best_upper_bounds: NDArray[np.float32]  # Sorted.
-    k: int  # 0 where upper bounds set no reach.
-    code_bounds: NDArray[np.float32]
-    speculative_bounds: NDArray[np.float32]  # The least reach that was assumed rather than known.
+    k: int  # 0 in a radius search, where upper bounds are of no use.
+    code_bounds: NDArray[np.float32]  # A row whose lower bound is beyond this is ruled out.
+    speculative_bounds: NDArray[np.float32]  # The least bound that was assumed, not proven.
 
     @classmethod
     def empty(cls, n_queries: int, k: int, panel_rows: int) -> "Shortlist":
-        """Make lists that can take one more panel when they are crowded."""
+        """Make lists that can take one more panel when they hold `max_count` rows."""
         max_count = 3 * k + 64
         shape = n_queries, max_count + panel_rows
         best_upper_bounds = aligned_zeros((n_queries, round_up(k, FLOAT32_LANES)), np.float32)
         best_upper_bounds[:] = np.inf
+        code_bounds, speculative_bounds = np.full((2, n_queries), np.inf, np.float32)
         return cls(
             np.empty(shape, np.int64),
             np.empty(shape, np.float32),
@@ -48,60 +50,54 @@ class Shortlist(NamedTuple):
             max_count,
             best_upper_bounds,
             k,
-            *np.full((2, n_queries), np.inf, np.float32),
+            code_bounds,
+            speculative_bounds,
         )
 
     def add_candidate(self, query: int, row: int, lower: float, upper: np.float32) -> None:
-        """Add a candidate, and shrink the reach if its upper bound allows."""
+        """Add a candidate, and shrink the query's bound if the candidate's upper bound allows."""
         at = self.counts[query]
-        self.rows[query, at], self.lower_bounds[query, at], self.upper_bounds[query, at] = (
-            row,
-            lower,
-            upper,
-        )
+        self.rows[query, at] = row
+        self.lower_bounds[query, at] = lower
+        self.upper_bounds[query, at] = upper
         self.counts[query] = at + 1
         if self.k and upper < self.code_bounds[query]:
             width = self.best_upper_bounds.shape[1]
             before = filled(np.float32(0), 1, FLOAT32_LANES)
             for at in range(query * width, (query + 1) * width, FLOAT32_LANES):
                 held = load(self.best_upper_bounds, at, FLOAT32_LANES)
-                store(
-                    self.best_upper_bounds,
-                    at,
-                    maximum(shift_in(before, held), minimum(held, upper)),
-                )
+                shifted = maximum(shift_in(before, held), minimum(held, upper))
+                store(self.best_upper_bounds, at, shifted)
                 before = held
             self.code_bounds[query] = minimum(
                 self.code_bounds[query], self.best_upper_bounds[query, self.k - 1]
             )
 
     def speculate(self, query: int, share: float) -> None:
-        """Shrink the reach to what the k-th row is very likely within, once a share is scanned.
+        """Shrink the bound to a likely value of the k-th distance, once `share` is scanned.
 
-        That share holds a binomial number of the k nearest, and seldom many deviations more.
+        That share of the rows holds a binomial number of the k nearest, and seldom many standard
+        deviations more. The scan checks the bound at its end.
         """
         expected = self.k * share
         rank = int(expected + _DEVIATIONS * math.sqrt(expected * (1 - share)) + _SPARE_RANKS)
         if rank + 1 < self.k and self.best_upper_bounds[query, rank] < self.code_bounds[query]:
-            self.code_bounds[query] = self.speculative_bounds[query] = self.best_upper_bounds[
-                query, rank
-            ]
+            bound = self.best_upper_bounds[query, rank]
+            self.code_bounds[query] = self.speculative_bounds[query] = bound
 
     def compact(self, query: int) -> None:
-        """Drop the candidates that the reach has since ruled out."""
-        rows, lower_bounds, upper_bounds, code_bound = (
-            self.rows,
-            self.lower_bounds,
-            self.upper_bounds,
-            self.code_bounds[query],
-        )
+        """Drop the candidates that the query's bound has since ruled out."""
+        rows = self.rows
+        lower_bounds = self.lower_bounds
+        upper_bounds = self.upper_bounds
+        code_bound = self.code_bounds[query]
         kept = 0
         for at in range(self.counts[query]):
-            row, lower, upper = rows[query, at], lower_bounds[query, at], upper_bounds[query, at]
-            rows[query, kept], lower_bounds[query, kept], upper_bounds[query, kept] = (
-                row,
-                lower,
-                upper,
-            )
+            row = rows[query, at]
+            lower = lower_bounds[query, at]
+            upper = upper_bounds[query, at]
+            rows[query, kept] = row
+            lower_bounds[query, kept] = lower
+            upper_bounds[query, kept] = upper
             kept += lower <= code_bound
         self.counts[query] = kept
