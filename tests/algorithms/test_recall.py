@@ -17,7 +17,8 @@ from nearkin.algorithms.base import BuildParams
 from nearkin.algorithms.graph import algorithm as graph
 from nearkin.algorithms.graph.ivf import CodePanels, scan_spans
 from nearkin.algorithms.graph.pruning import symmetrize
-from nearkin.algorithms.quantization.approx_codes import ApproxQuantizer, picked
+from nearkin.algorithms.quantization.approx_codes import ApproxQuantizer
+from nearkin.algorithms.quantization.codes import take_codes
 from nearkin.algorithms.recall import calibration
 from nearkin.algorithms.recall.tuned_search import USE_EXACT, RecallTunedSearch
 from nearkin.metrics import make_space
@@ -164,7 +165,7 @@ def test_loading_neither_builds_nor_calibrates(algorithm, tmp_path, monkeypatch)
     index.add(QUERIES[:50])
     expected = index.search(QUERIES, 7)
     nk.save(index, tmp_path / "index.nk")
-    monkeypatch.delattr(graph, "build_graph")
+    monkeypatch.delattr(graph, "build_edges")
     with monkeypatch.context() as patch:
         patch.delattr(RecallTunedSearch, "_calibrate")
         loaded = nk.load(tmp_path / "index.nk")
@@ -327,7 +328,7 @@ def test_tiles_of_short_codes_rank_as_float64_does(n_columns):
     scan_spans(
         CodePanels.of(approx_codes),
         np.array([[20, 100, 0, 7], [100, 333, 0, 7]]),
-        picked(approx_codes, np.arange(7)),
+        take_codes(approx_codes, np.arange(7)),
         np.arange(7),
         keys,
     )

@@ -1,6 +1,6 @@
 """A proximity graph, searched greedily on byte codes and re-ranked exactly."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from nearkin.algorithms import costs
 from nearkin.algorithms.base import BuildParams, SearchRequest, SearchResult
 from nearkin.algorithms.candidates import measure_candidates
 from nearkin.algorithms.graph.beam import search_beams
-from nearkin.algorithms.graph.build import GraphArrays, build_graph
+from nearkin.algorithms.graph.build import build_edges, partition_rows
 from nearkin.algorithms.graph.ivf import (
     MAX_SPAN,
     Centroids,
@@ -18,11 +18,10 @@ from nearkin.algorithms.graph.ivf import (
     scan_probed_spans,
     scan_spans,
 )
+from nearkin.algorithms.graph.pruning import Edges
 from nearkin.algorithms.quantization.approx_codes import (
     ApproxCodeSet,
     ApproxQuantizer,
-    all_joined,
-    all_picked,
 )
 from nearkin.algorithms.quantization.rerank import select_finalists
 from nearkin.algorithms.recall.target import RecallTarget
@@ -41,6 +40,14 @@ _MAX_BLOCK = 2560
 _BLOCK_KEYS = 1 << 18
 _ROUTED_VALUES = 1 << 18
 _BATCH_VALUES = 1 << 25  # The more queries are sorted by cell together, the warmer the cache.
+
+
+class GraphArrays(NamedTuple):
+    """What a model file holds of a graph."""
+
+    positions: Int64s
+    starts: Int64s
+    edges: Edges
 
 
 def _checked_graph(state: dict[str, Any], n_rows: int) -> GraphArrays:
@@ -72,15 +79,20 @@ class Graph:
         self._rows = rows
         self._params = params
         self._quantizer = ApproxQuantizer(rows, params)
-        code_set = [self._quantizer.encode_all(rows)]
+        code_set = self._quantizer.encode_all(rows)
         width = self._quantizer.routing_width
         if state is None:
-            self._graph = build_graph(code_set, width, goal.parameters.get("M", _DEGREE), params)
+            partition = partition_rows(code_set.routing_codes, width, params)
+            code_set = code_set.take(partition.positions)
+            edges = build_edges(
+                code_set, partition, goal.parameters.get("M", _DEGREE), params.n_jobs
+            )
+            self._graph = GraphArrays(partition.positions, partition.starts, edges)
         else:
             self._graph = _checked_graph(state, len(rows))
-            code_set[0] = all_picked(code_set[0], self._graph.positions)
-        (self._code_set,) = code_set
-        (positions, starts, _) = self._graph
+            code_set = code_set.take(self._graph.positions)
+        self._code_set = code_set
+        positions, starts, _ = self._graph
         self._centroids = Centroids(
             self._code_set.routing_codes, width, np.arange(len(rows)), starts
         )
@@ -111,7 +123,7 @@ class Graph:
         if len(parts) == 1:
             return route(parts[0])
         query_codes, cells = zip(*map_each(route, parts, n_jobs), strict=True)
-        return all_joined(query_codes), np.concatenate(cells)
+        return ApproxCodeSet.concatenate(query_codes), np.concatenate(cells)
 
     def _walk(
         self,
@@ -122,7 +134,9 @@ class Graph:
         exclude_held_out: bool,
     ) -> tuple[Int64s, int]:
         """Give each query's beam of `length` nodes, and the number scored one by one."""
-        (_, starts, edges), (routing_codes, search_codes, _) = self._graph, self._code_set
+        _, starts, edges = self._graph
+        routing_codes = self._code_set.routing_codes
+        search_codes = self._code_set.search_codes
         beams = empty_keys(len(cells), length)
         visited = np.zeros(len(edges), np.uint8)
         scan_probed_spans(self._panels, self._spans, cells, query_codes.routing_codes, beams)
@@ -158,7 +172,7 @@ class Graph:
         parts = balanced_blocks(len(queries), _MIN_BLOCK, largest, n_jobs)
 
         def search(members: Any) -> int:
-            own = query_codes if len(parts) == 1 else all_picked(query_codes, members)
+            own = query_codes if len(parts) == 1 else query_codes.take(members)
             beams, n_scored = self._walk(own, cells[members], length, ef, exclude_held_out)
             finalists = select_finalists(self._code_set, own, beams, self._graph.positions, k)
             result.put(

@@ -1,12 +1,14 @@
-"""Building the graph without searching it: dense products between nearby cells, then pruning.
+"""Building the graph without searching it: dense products between nearby IVF lists, then pruning.
 
 Every step writes each node's own row from fixed inputs, so threads cannot change the result.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 
 from nearkin._utils.threads import balanced_blocks, run_each
 from nearkin.algorithms.base import BuildParams
@@ -25,100 +27,92 @@ from nearkin.algorithms.graph.pruning import (
     robust_prune,
     symmetrize,
 )
-from nearkin.algorithms.quantization.approx_codes import ApproxCodes, ApproxCodeSet, all_picked
+from nearkin.algorithms.quantization.approx_codes import ApproxCodes, ApproxCodeSet
 from nearkin.algorithms.recall.calibration import held_out_count
 from nearkin.simd.loads import aligned_zeros
 from nearkin.simd.ranking import NO_KEY, TAG_BITS, empty_keys
 
 _BUILD_NPROBE = 24
 _BLOCK_NODES = 8192
-_ALPHA = 1.2
-_SPARE_SLOTS = 3
+_ALPHA = 1.2  # Vamana's alpha, here a ratio of squared distances.
+_SPARE_SLOTS = 3  # Of each node, for `connect_unreachable`.
 
 
-class GraphArrays(NamedTuple):
-    """Nodes are numbered cell by cell, the most central first; the held-out rows come last."""
+class Partition(NamedTuple):
+    """The rows as nodes, numbered list by list, the most central first and the held-out last."""
 
     positions: Int64s  # Of each node's row.
-    starts: Int64s  # Of each cell, and of the held-out rows.
-    edges: Edges
+    starts: Int64s  # Of each IVF list, and of the held-out nodes.
+    probed_lists: NDArray[np.int32]  # Each node's nearest lists.
 
 
-def _candidates(
-    routing_codes: ApproxCodes, starts: Int64s, probed: Int64s, count: int, n_jobs: int | None
-) -> Edges:
-    """Give each node its nearest in the cells that it probes, and its first cell's entry."""
+def partition_rows(routing_codes: ApproxCodes, width: int, params: BuildParams) -> Partition:
+    """Hold some rows out for the calibration, and cluster the others into IVF lists."""
+    rng = params.rng()
+    n_rows = len(routing_codes.packed_codes)
+    held_out, others = np.split(rng.permutation(n_rows), [held_out_count(n_rows)])
+    others.sort()
+    centroids = train_centroids(routing_codes, width, others, rng, params.n_jobs)
+    nearest = centroids.nearest(routing_codes, _BUILD_NPROBE, params.n_jobs)
+    order, starts = group_by_list(nearest[others, 0])
+    positions = np.concatenate([others[order], held_out])
+    # Empty lists get no number, so the list before each stands in for it.
+    is_used = np.bincount(nearest[others, 0] & TAG_BITS, minlength=centroids.count) > 0
+    list_numbers = np.maximum(np.cumsum(is_used) - 1, 0).astype(np.int32)
+    return Partition(positions, starts, list_numbers[nearest[positions] & TAG_BITS])
+
+
+def _find_candidates(
+    routing_codes: ApproxCodes, partition: Partition, count: int, n_jobs: int | None
+) -> AdjacencyLists:
+    """Give each node its `count` nearest in the lists that it probes, and its own list's first."""
+    _, starts, probed_lists = partition
     panels = CodePanels.of(routing_codes)
-    candidates = np.empty((len(probed), count + 1), np.int32)
+    candidates = np.empty((len(probed_lists), count + 1), np.int32)
+    # A huge list is cut into spans, of which a node probes just one.
     n_spans = -(-np.diff(starts) // MAX_SPAN)
     first_spans = np.cumsum(n_spans) - n_spans
-    cells = np.repeat(np.arange(len(n_spans)), n_spans)
-    span_starts = np.append(
-        starts[cells] + (np.arange(len(cells)) - first_spans[cells]) * MAX_SPAN, starts[-1]
-    )
+    span_lists = np.repeat(np.arange(len(n_spans)), n_spans)
+    span_offsets = (np.arange(len(span_lists)) - first_spans[span_lists]) * MAX_SPAN
+    span_starts = np.append(starts[span_lists] + span_offsets, starts[-1])
+    spans = sliding_window_view(span_starts, 2)
 
     def rank(block: slice) -> None:
         nodes = np.arange(block.start, block.stop)
-        own = probed[block]
-        spans = first_spans[own] + nodes[:, None] % n_spans[own]
-        is_placed = nodes < starts[-1]
-        spans[is_placed, 0] = np.searchsorted(span_starts, nodes[is_placed], "right") - 1
+        lists = probed_lists[block]
+        probed_spans = first_spans[lists] + nodes[:, None] % n_spans[lists]
+        is_listed = nodes < starts[-1]
+        probed_spans[is_listed, 0] = np.searchsorted(span_starts, nodes[is_listed], "right") - 1
         keys = empty_keys(len(nodes), count)
-        query_codes = ApproxCodes(routing_codes.packed_codes[block], routing_codes.row_stats[block])
-        scan_probed_spans(panels, sliding_window_view(span_starts, 2), spans, query_codes, keys)
-        candidates[block, :-1] = np.where(keys == NO_KEY, nodes[:, None], keys & TAG_BITS)[
-            :, :count
-        ]
-        candidates[block, -1] = starts[own[:, 0]]
+        codes = ApproxCodes(routing_codes.packed_codes[block], routing_codes.row_stats[block])
+        scan_probed_spans(panels, spans, probed_spans, codes, keys)
+        nearest = np.where(keys == NO_KEY, nodes[:, None], keys & TAG_BITS)
+        candidates[block, :-1] = nearest[:, :count]
+        candidates[block, -1] = starts[lists[:, 0]]
 
-    run_each(rank, balanced_blocks(len(probed), 1024, _BLOCK_NODES, n_jobs), n_jobs)
-    return candidates
+    run_each(rank, balanced_blocks(len(probed_lists), 1024, _BLOCK_NODES, n_jobs), n_jobs)
+    return AdjacencyLists.of(candidates)
 
 
-def build_graph(
-    code_set: list[ApproxCodeSet], width: int, degree: int, params: BuildParams
-) -> GraphArrays:
-    """Build on the one item of `code_set`, which is replaced by the same codes in node order."""
-    rng = params.rng()
-    n_jobs = params.n_jobs
-    n_rows = len(code_set[0].routing_codes.packed_codes)
-    held, others = np.split(rng.permutation(n_rows), [held_out_count(n_rows)])
-    others.sort()
-    centroids = train_centroids(code_set[0].routing_codes, width, others, rng, n_jobs)
-    probed = centroids.nearest(code_set[0].routing_codes, _BUILD_NPROBE, n_jobs)
-    order, starts = group_by_list(probed[others, 0])
-    positions = np.concatenate([others[order], held])
-    # Cells that won no row have no number, so the nearest cell that did stands in for them.
-    is_used = np.bincount(probed[others, 0] & TAG_BITS, minlength=centroids.count) > 0
-    probed = np.maximum(np.cumsum(is_used) - 1, 0).astype(np.int32)[probed[positions] & TAG_BITS]
-    code_set[0] = routing_codes, search_codes, _ = all_picked(code_set[0], positions)
+def build_edges(
+    node_codes: ApproxCodeSet, partition: Partition, degree: int, n_jobs: int | None
+) -> Edges:
+    """Give each node up to `degree` edges. The codes are in the order of the nodes."""
+    starts = partition.starts
+    n_nodes = len(partition.positions)
+    n_listed = int(starts[-1])
+    candidates = _find_candidates(node_codes.routing_codes, partition, degree + degree // 4, n_jobs)
 
-    candidates = AdjacencyLists.of(
-        _candidates(routing_codes, starts, probed, degree + degree // 4, n_jobs)
-    )
-    edges = aligned_zeros((n_rows, degree), np.int32)
-    n_placed = len(others)
+    # Prune the candidates, add the reverse edges, and prune again.
+    edges = aligned_zeros((n_nodes, degree), np.int32)
+    prune = partial(robust_prune, node_codes.search_codes, alpha=_ALPHA, n_jobs=n_jobs)
     max_degree = degree - _SPARE_SLOTS
-    robust_prune(
-        search_codes,
-        candidates,
-        edges,
-        max_degree=min(max_degree, degree * 3 // 4),
-        alpha=_ALPHA,
-        keep_pruned=False,
-        n_jobs=n_jobs,
-    )
-    robust_prune(
-        search_codes,
-        symmetrize(edges[:n_placed]),
-        edges,
-        max_degree=max_degree,
-        alpha=_ALPHA,
-        keep_pruned=True,
-        n_jobs=n_jobs,
-    )
-    scratch = np.zeros(n_rows, bool), np.empty(n_rows, np.int32)
-    connect_unreachable(edges, 0, n_placed, *scratch, starts[:-1])
-    # The held-out rows only take spare slots, so the graph without them can still be searched.
-    connect_unreachable(edges, n_placed, n_rows, *scratch, starts[:0])
-    return GraphArrays(positions, starts, edges)
+    prune(candidates, edges, max_degree=min(max_degree, degree * 3 // 4), keep_pruned=False)
+    prune(symmetrize(edges[:n_listed]), edges, max_degree=max_degree, keep_pruned=True)
+
+    is_reached = np.zeros(n_nodes, bool)
+    stack = np.empty(n_nodes, np.int32)
+    connect_unreachable(edges, 0, n_listed, is_reached, stack, starts[:-1])
+    # The held-out nodes only take spare slots, so the graph without them can still be searched.
+    connect_unreachable(edges, n_listed, n_nodes, is_reached, stack, starts[:0])
+    return edges

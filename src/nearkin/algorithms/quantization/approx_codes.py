@@ -4,7 +4,7 @@ Dot-product codes are 7 bits, so that any code can be either operand on any CPU.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,10 +12,19 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import Floats32
 from nearkin._utils.threads import blocks, run_each
 from nearkin.algorithms.base import BuildParams
-from nearkin.algorithms.quantization import codes as exact_codes
 from nearkin.algorithms.quantization import dot_codes, grid_codes
-from nearkin.algorithms.quantization.pca import fit_pca
-from nearkin.algorithms.quantization.scaler import CLAMP, fit_scaler
+from nearkin.algorithms.quantization.codes import (
+    BIAS,
+    ERROR,
+    N_STATS,
+    SQUARE,
+    STEP,
+    Codes,
+    block_rows,
+    take_codes,
+)
+from nearkin.algorithms.quantization.pca import PCAProjection, fit_pca
+from nearkin.algorithms.quantization.scaler import CLAMP, Float32Scaler, fit_scaler
 from nearkin.metrics.base import Rows
 from nearkin.simd.across import lane_sum
 from nearkin.simd.byte_ops import add_byte_differences, add_byte_products
@@ -25,25 +34,23 @@ from nearkin.simd.lanes import filled
 from nearkin.simd.loads import aligned_zeros, load, prefetch
 from nearkin.simd.products import TILE_ROWS
 
-# The columns of `ApproxCodes.row_stats`. NOISE is a few deviations of what rounding does to a distance.
-STEP, SQUARE, BIAS, NOISE = range(4)
-
+# Part of the model file format: a loaded index makes its codes again with these constants, and
+# keeps its stored edges and calibration.
 OFFSET = 64
 _WIDTHS = (64, 128, 192, 256)
 _DEVIATIONS = 2.5
-# Beyond the leading axes, near rows still point somewhat alike.
-_REMAINDER_AGREEMENT = 0.6
+_REMAINDER_AGREEMENT = 0.6  # Beyond the leading axes, near rows still point somewhat alike.
+
 _SUM_LANES = REGISTER_BYTES // 8
 
 
-class _Arrays(NamedTuple):
-    packed_codes: NDArray[Any]  # Whole cache lines for each row.
-    row_stats: Floats32
-
-
 @record
-class ApproxCodes(_Arrays):
-    """Codes of rows or of queries, for Euclidean distance."""
+class ApproxCodes(Codes):
+    """Codes of rows or of queries, for Euclidean distance.
+
+    Their `ERROR` is a likely one and no bound: a few standard deviations of what rounding does to
+    a distance. Their `BIAS` is what the offset adds to a dot product, for this row.
+    """
 
     __slots__ = ()
 
@@ -52,15 +59,13 @@ class ApproxCodes(_Arrays):
         width = self.packed_codes.shape[1]
         dots = filled(np.int32(0), 1, FLOAT32_LANES)
         for word in range(0, width, FLOAT32_LANES):
-            own = load(self.packed_codes, row * width + word, FLOAT32_LANES)
-            dots = add_byte_products(
-                dots, own, load(others.packed_codes, other * width + word, FLOAT32_LANES)
-            )
-        dot = np.float32(lane_sum(dots)) - (
-            self.row_stats[row, BIAS] + others.row_stats[other, BIAS]
-        )
-        product = dot * self.row_stats[row, STEP] * (others.row_stats[other, STEP] * np.float32(2))
-        return self.row_stats[row, SQUARE] + others.row_stats[other, SQUARE] - product
+            left = load(self.packed_codes, row * width + word, FLOAT32_LANES)
+            right = load(others.packed_codes, other * width + word, FLOAT32_LANES)
+            dots = add_byte_products(dots, left, right)
+        stats, other_stats = self.row_stats, others.row_stats
+        dot = np.float32(lane_sum(dots)) - (stats[row, BIAS] + other_stats[other, BIAS])
+        product = dot * stats[row, STEP] * (other_stats[other, STEP] * np.float32(2))
+        return stats[row, SQUARE] + other_stats[other, SQUARE] - product
 
     def prefetch_row(self, row: int) -> None:
         """Start bringing a row's code into the cache."""
@@ -80,43 +85,72 @@ class ApproxGridCodes(ApproxCodes):
         width = self.packed_codes.shape[1]
         totals = filled(0, 1, _SUM_LANES)
         for word in range(0, width, _SUM_LANES):
-            own = load(self.packed_codes, row * width + word, _SUM_LANES)
-            totals = add_byte_differences(
-                totals, own, load(others.packed_codes, other * width + word, _SUM_LANES)
-            )
+            left = load(self.packed_codes, row * width + word, _SUM_LANES)
+            right = load(others.packed_codes, other * width + word, _SUM_LANES)
+            totals = add_byte_differences(totals, left, right)
         distance = np.float32(lane_sum(totals))
         return distance * distance
 
 
-class ApproxCodeSet(NamedTuple):
-    """The codes of the same rows for three jobs; often they are one and the same."""
+class ApproxCodeSet:
+    """The codes of the same rows for each stage of a search, which share one or two `parts`.
 
-    routing_codes: ApproxCodes  # Euclidean, for finding cells.
-    search_codes: ApproxCodes  # For the many candidates,
-    rerank_codes: ApproxCodes  # and for the few that remain.
+    The first part is Euclidean. A second holds the full-width codes behind a PCA projection, or
+    the grid codes for Manhattan distance.
+    """
+
+    def __init__(self, parts: Sequence[ApproxCodes]) -> None:
+        self.parts = parts
+        self.routing_codes = parts[0]  # For scanning IVF lists and their centroids.
+        self.rerank_codes = parts[-1]  # For the few best candidates.
+        is_manhattan = isinstance(parts[-1], ApproxGridCodes)
+        self.search_codes = parts[-1] if is_manhattan else parts[0]  # For the many candidates.
+
+    def take(self, rows: NDArray[Any]) -> "ApproxCodeSet":
+        """Copy some rows' codes."""
+        return ApproxCodeSet([take_codes(part, rows) for part in self.parts])
+
+    @staticmethod
+    def concatenate(code_sets: Sequence["ApproxCodeSet"]) -> "ApproxCodeSet":
+        """Join the codes of several blocks of rows."""
+        parts = []
+        for pieces in zip(*(code_set.parts for code_set in code_sets), strict=True):
+            packed_codes = np.concatenate([piece.packed_codes for piece in pieces])
+            row_stats = np.concatenate([piece.row_stats for piece in pieces])
+            parts.append(type(pieces[0])(packed_codes, row_stats))
+        return ApproxCodeSet(parts)
 
 
 def quantize_points(points: Floats32) -> ApproxCodes:
-    """Round points, whose width is a multiple of 16, to a step of their own."""
+    """Round points, whose width is a multiple of 16, each to a step of its own."""
     width = points.shape[1]
-    codes = exact_codes.Codes.zeros(len(points), width, np.int32)
     levels = max(1, min(OFFSET - 1, int(((2**31 - 1) / width) ** 0.5) - OFFSET))
-    dot_codes.quantize(
-        points, np.zeros(len(points)), levels, OFFSET, codes.packed_codes.view(np.int8), codes
-    )
-    row_stats = np.empty((len(points), 4), np.float32)
-    row_stats[:, STEP], row_stats[:, SQUARE] = (
-        codes.row_stats[:, exact_codes.STEP],
-        codes.row_stats[:, exact_codes.SQUARE],
-    )
-    # With both operands offset, each row owes its own share of the dot product.
-    row_stats[:, BIAS] = OFFSET * (codes.sums // -dot_codes.OFFSET) + OFFSET**2 * width // 2
-    row_stats[:, NOISE] = codes.row_stats[:, exact_codes.ERROR] * (_DEVIATIONS / width**0.5)
-    return ApproxCodes(codes.packed_codes, row_stats)
+    codes, sums = dot_codes.quantize(points, np.zeros(len(points)), levels, OFFSET)
+    # Both operands are offset, so each row takes half of the constant term.
+    codes.row_stats[:, BIAS] = OFFSET * (sums // -dot_codes.OFFSET) + OFFSET**2 * width // 2
+    codes.row_stats[:, ERROR] *= _DEVIATIONS / width**0.5
+    return ApproxCodes(*codes)
+
+
+def _quantize_projection(pca: PCAProjection, scaled: Floats32, n_rows: int) -> ApproxCodes:
+    """Encode a projection, in which two remainders count as partly aligned."""
+    projected = pca.project(scaled)[0][:n_rows]
+    remainders = projected[:, pca.width - 1]
+    unshared = (1 - _REMAINDER_AGREEMENT) * remainders**2
+    remainders *= _REMAINDER_AGREEMENT**0.5
+    codes = quantize_points(projected)
+    codes.row_stats[:, SQUARE] += unshared
+    return codes
+
+
+def _quantize_on_grid(scaler: Float32Scaler, rows: Rows) -> ApproxCodes:
+    codes = grid_codes.encode(scaler, rows, 1)
+    codes.row_stats[:, ERROR] *= _DEVIATIONS / rows.shape[1] ** 0.5
+    return ApproxGridCodes(*codes)
 
 
 class ApproxQuantizer:
-    """Encodes rows and queries alike, on leading principal axes too where those pay."""
+    """Encodes rows and queries alike, with a PCA projection too where that saves time."""
 
     def __init__(self, rows: Rows, params: BuildParams) -> None:
         self.scaler = fit_scaler(rows, params.metric)
@@ -125,92 +159,37 @@ class ApproxQuantizer:
         self._grid = grid_codes.fit_grid_scaler(rows, params) if params.metric.p == 1 else None
         self.routing_width = self._pca.width if self._pca else len(self.scaler.center)
 
-    def _on_grid(self, rows: Rows) -> ApproxCodes:
-        assert self._grid is not None
-        codes = grid_codes.encode(self._grid, rows, 1)
-        row_stats = np.zeros((len(rows), 4), np.float32)
-        row_stats[:, NOISE] = codes.row_stats[:, exact_codes.ERROR] * (
-            _DEVIATIONS / rows.shape[1] ** 0.5
-        )
-        return ApproxGridCodes(codes.packed_codes, row_stats)
-
     def encode(self, rows: Rows) -> ApproxCodeSet:
         """Encode a block of rows."""
         scaled, largest = self.scaler.transform(rows, TILE_ROWS)
-        routing_codes = full = (
-            None if self._pca and self._grid else quantize_points(scaled[: len(rows)])
-        )
         if self._pca:
-            projected = self._pca.project(scaled)[0][: len(rows)]
-            remainders = projected[:, self._pca.width - 1]
-            unshared = (1 - _REMAINDER_AGREEMENT) * remainders**2
-            remainders *= _REMAINDER_AGREEMENT**0.5
-            routing_codes = quantize_points(projected)
-            routing_codes.row_stats[:, SQUARE] += unshared
+            parts = [_quantize_projection(self._pca, scaled, len(rows))]
+        else:
+            parts = [quantize_points(scaled[: len(rows)])]
         if self._grid:
-            grid = self._on_grid(rows)
-            return ApproxCodeSet(routing_codes, grid, grid)  # type: ignore[arg-type]
-        assert routing_codes is not None and full is not None
-        if (
-            self.scaler.on_unit_rows and largest.max() >= CLAMP
-        ):  # A zero row is at right angles to all.
-            for approx_codes in {id(one): one for one in (routing_codes, full)}.values():
-                approx_codes.row_stats[largest >= CLAMP, SQUARE] += (
-                    min(self.scaler.scale, CLAMP) ** 2
-                )
-        return ApproxCodeSet(routing_codes, routing_codes, full)
+            parts.append(_quantize_on_grid(self._grid, rows))
+        elif self._pca:
+            parts.append(quantize_points(scaled[: len(rows)]))
+
+        # Under cosine distance, a zero row is at right angles to all.
+        if self.scaler.on_unit_rows and largest.max() >= CLAMP:
+            for part in parts:
+                part.row_stats[largest >= CLAMP, SQUARE] += min(self.scaler.scale, CLAMP) ** 2
+        return ApproxCodeSet(parts)
 
     def encode_all(self, rows: Rows) -> ApproxCodeSet:
-        """Encode any number of rows."""
-        model = self.encode(rows[:1])
-        made = {
-            id(one): type(one)(
-                aligned_zeros((len(rows), one.packed_codes.shape[1]), one.packed_codes.dtype),
-                aligned_zeros((len(rows), 4), np.float32),
-            )
-            for one in model
-        }
-        whole = ApproxCodeSet(*(made[id(one)] for one in model))
+        """Encode any number of rows, on all threads."""
+        n_rows, n_columns = rows.shape
+        parts = []
+        for example in self.encode(rows[:1]).parts:
+            shape = n_rows, example.packed_codes.shape[1]
+            packed_codes = aligned_zeros(shape, example.packed_codes.dtype)
+            parts.append(type(example)(packed_codes, aligned_zeros((n_rows, N_STATS), np.float32)))
 
         def encode(block: slice) -> None:
-            for target, part in {
-                id(one): (one, own)
-                for one, own in zip(whole, self.encode(rows[block]), strict=True)
-            }.values():
-                target.packed_codes[block], target.row_stats[block] = part
+            for part, piece in zip(parts, self.encode(rows[block]).parts, strict=True):
+                part.packed_codes[block] = piece.packed_codes
+                part.row_stats[block] = piece.row_stats
 
-        run_each(
-            encode,
-            blocks(len(rows), exact_codes.block_rows(rows.shape[1], TILE_ROWS)),
-            self._n_jobs,
-        )
-        return whole
-
-
-def picked(approx_codes: ApproxCodes, rows: NDArray[Any]) -> ApproxCodes:
-    """Copy some rows' codes."""
-    packed_codes = aligned_zeros(
-        (len(rows), approx_codes.packed_codes.shape[1]), approx_codes.packed_codes.dtype
-    )
-    return type(approx_codes)(
-        approx_codes.packed_codes.take(rows, 0, packed_codes, "clip"),
-        approx_codes.row_stats.take(rows, 0),
-    )
-
-
-def all_picked(code_set: ApproxCodeSet, rows: NDArray[Any]) -> ApproxCodeSet:
-    """Copy some rows' codes, keeping those that are one and the same so."""
-    copies = {id(one): picked(one, rows) for one in {id(one): one for one in code_set}.values()}
-    return ApproxCodeSet(*(copies[id(one)] for one in code_set))
-
-
-def all_joined(parts: Sequence[ApproxCodeSet]) -> ApproxCodeSet:
-    """Put the codes of several blocks together."""
-    jobs = {id(one): job for job, one in enumerate(parts[0])}
-    joined = {
-        key: type(parts[0][job])(
-            *map(np.concatenate, zip(*(part[job] for part in parts), strict=True))
-        )
-        for key, job in jobs.items()
-    }
-    return ApproxCodeSet(*(joined[id(one)] for one in parts[0]))
+        run_each(encode, blocks(n_rows, block_rows(n_columns, TILE_ROWS)), self._n_jobs)
+        return ApproxCodeSet(parts)

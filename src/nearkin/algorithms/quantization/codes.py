@@ -1,6 +1,6 @@
-"""What the two kinds of byte codes have in common: their storage, and what a scan asks of them.
+"""Byte codes: how they are stored, and what the VA-file's scan asks of a scalar quantiser.
 
-A row's code is a point near the row, in the coordinates of a frame. By the triangle inequality
+A row's code is a point near the row, in a scaler's coordinates. By the triangle inequality
 
     |q - x| >= |code(q) - code(x)| - error(q) - error(x)
     |q - x| <= |code(q) - code(x)| + error(q) + error(x) + excess(q) + excess(x)
@@ -8,11 +8,12 @@ A row's code is a point near the row, in the coordinates of a frame. By the tria
 where an *error* covers quantisation and all rounding, and an *excess* whatever was clamped away.
 """
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin._utils.arrays import Floats32
 from nearkin.algorithms.quantization.scaler import Float32Scaler
 from nearkin.metrics.base import Queries
 from nearkin.simd.compiler import record
@@ -21,10 +22,15 @@ from nearkin.simd.loads import aligned_zeros, round_up
 
 TILE_QUERIES = 6
 
-# The columns of `Codes.row_stats`.
-ERROR, EXCESS, STEP, SQUARE = range(4)
+# The columns of `row_stats`, for every kind of codes.
+STEP = 0  # The value of one unit of the code.
+SQUARE = 1  # The code's squared length.
+ERROR = 2
+EXCESS = 3
+BIAS = 3  # `ApproxCodes` give no upper bounds, so they hold this in place of the excess.
+N_STATS = 4
 
-# Sixteen float32 roundings, which is more than any formula on the facts makes.
+# Sixteen float32 roundings, which is more than any formula on the stats makes.
 MARGIN = 2.0**-20
 GROW, SHRINK = np.float32(1 + MARGIN), np.float32(1 - MARGIN)
 
@@ -32,51 +38,57 @@ GROW, SHRINK = np.float32(1 + MARGIN), np.float32(1 - MARGIN)
 BLOCK_VALUES = 1 << 18
 
 
+AnyCodes = TypeVar("AnyCodes", bound="Codes")
+
+
 class Codes(NamedTuple):
     """Byte codes, a row each, padded with zeros to whole cache lines."""
 
-    packed_codes: NDArray[Any]  # The bytes, in the groups that one lane takes.
-    row_stats: NDArray[np.float32]
-    sums: NDArray[np.int32]  # What a dot product with these codes starts from.
+    packed_codes: NDArray[Any]  # The bytes, viewed as the words that one SIMD lane takes.
+    row_stats: Floats32
 
     @classmethod
-    def zeros(cls, n_rows: int, n_columns: int, word: type) -> "Codes":
+    def zeros(cls, n_rows: int, n_columns: int, word: type) -> Self:
         """Make room for codes."""
-        packed_codes: NDArray[Any] = aligned_zeros(
-            (n_rows, round_up(n_columns, CACHE_LINE)), np.uint8
-        ).view(word)
-        return cls(packed_codes, np.zeros((n_rows, 4), np.float32), np.zeros(n_rows, np.int32))
+        code_bytes = aligned_zeros((n_rows, round_up(n_columns, CACHE_LINE)), np.uint8)
+        return cls(code_bytes.view(word), np.zeros((n_rows, N_STATS), np.float32))
 
-    def part(self, rows: slice) -> "Codes":
-        """View some of the rows."""
-        return Codes(self.packed_codes[rows], self.row_stats[rows], self.sums[rows])
+
+def take_codes(codes: AnyCodes, rows: NDArray[Any]) -> AnyCodes:
+    """Copy some rows' codes."""
+    packed_codes = aligned_zeros((len(rows), codes.packed_codes.shape[1]), codes.packed_codes.dtype)
+    codes.packed_codes.take(rows, axis=0, out=packed_codes, mode="clip")
+    return type(codes)(packed_codes, codes.row_stats.take(rows, axis=0))
 
 
 class QuantizedQueries(NamedTuple):
     """A block of queries, encoded and padded to whole tiles."""
 
-    first: Codes  # For the panels.
-    second: Codes  # For the full-width codes, where the panels hold principal axes.
-    thresholds: NDArray[np.float32]  # Each query's reach, in the form that a tile compares with.
+    panel_codes: Codes  # To compare with the panels, which may hold a PCA projection.
+    full_codes: Codes  # To compare with the full-width codes.
+    # What a dot product with each starts from, to cancel the offset of the rows' codes.
+    panel_sums: NDArray[np.int32]
+    full_sums: NDArray[np.int32]
+    thresholds: Floats32  # Each query's bound, in the form that a tile compares with.
 
-    @classmethod
-    def of(cls, first: Codes, second: Codes) -> "QuantizedQueries":
-        """Wrap encoded queries, for which nothing passes until they are aimed."""
-        thresholds = np.zeros((len(first.packed_codes), 2), np.float32)
-        thresholds[:, 0] = -np.inf
-        return cls(first, second, thresholds)
+
+def closed_thresholds(n_queries: int) -> Floats32:
+    """Make thresholds that let nothing through, until `set_threshold` is called."""
+    thresholds = np.zeros((n_queries, 2), np.float32)
+    thresholds[:, 0] = -np.inf
+    return thresholds
 
 
 class _QuantizedArrays(NamedTuple):
     panels: NDArray[Any]  # (panel, word, row): codes transposed for tiles.
-    panel_stats: NDArray[np.float32]  # (panel, fact, row)
+    panel_stats: NDArray[np.float32]  # (panel, stat, row)
     packed_codes: NDArray[Any]  # Full-width codes; empty where the panels are full-width already.
     row_stats: NDArray[np.float32]  # Of each row's full-width code.
 
 
 @record
 class QuantizedRows(_QuantizedArrays):
-    """The codes of all the rows."""
+    """The codes of all the rows, and the tests that a scan makes on them."""
 
     __slots__ = ()
 

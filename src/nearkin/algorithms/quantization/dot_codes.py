@@ -4,7 +4,6 @@ Each row has a step of its own, so a far outlier costs the other rows no precisi
 """
 
 import math
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +16,7 @@ from nearkin.algorithms.quantization.codes import (
     EXCESS,
     GROW,
     MARGIN,
+    N_STATS,
     SHRINK,
     SQUARE,
     STEP,
@@ -25,6 +25,7 @@ from nearkin.algorithms.quantization.codes import (
     QuantizedQueries,
     QuantizedRows,
     block_rows,
+    closed_thresholds,
 )
 from nearkin.algorithms.quantization.pca import PCAProjection, fit_pca
 from nearkin.algorithms.quantization.scaler import CLAMP, COLUMN_MULTIPLE, fit_scaler
@@ -46,13 +47,14 @@ _MIN_ROW = 2.0**-50
 
 
 @kernel
-def quantize(
+def _quantize(
     scaled: NDArray[np.float32],
     errors: NDArray[np.float64],
     levels: int,
     offset: int,
     code_bytes: NDArray[np.int8],
-    codes: Codes,
+    row_stats: NDArray[np.float32],
+    code_sums: NDArray[np.int32],
 ) -> None:
     """Round rows to whole steps, adding what that loses to the `errors` that they came with."""
     width = scaled.shape[1]
@@ -77,19 +79,39 @@ def quantize(
         loss = math.sqrt(lane_sum(losses) * (1.0 + width * FLOAT32.unit))
         # The margin on the length covers the rounding of the row, of `lost`, and of its distances.
         rounding = MARGIN * (math.sqrt(square) + loss) + _MIN_ROW
-        codes.row_stats[row, ERROR] = (loss + rounding + errors[row]) * GROW
-        codes.row_stats[row, STEP], codes.row_stats[row, SQUARE] = step, square
-        codes.sums[row] = -OFFSET * lane_sum(sums)
+        row_stats[row, ERROR] = (loss + rounding + errors[row]) * GROW
+        row_stats[row, STEP], row_stats[row, SQUARE] = step, square
+        code_sums[row] = -OFFSET * lane_sum(sums)
+
+
+def quantize(
+    points: NDArray[np.float32],
+    errors: NDArray[np.float64],
+    levels: int,
+    offset: int,
+    multiple: int = 1,
+) -> tuple[Codes, NDArray[np.int32]]:
+    """Encode points as `offset` plus or minus up to `levels` steps, padded to a multiple of rows.
+
+    Also give each code's sum times ``-OFFSET``, which cancels that offset in a dot product.
+    """
+    n_padded = round_up(len(points), multiple)
+    codes = Codes.zeros(n_padded, points.shape[1], np.int32)
+    sums = np.zeros(n_padded, np.int32)
+    _quantize(
+        points, errors, levels, offset, codes.packed_codes.view(np.int8), codes.row_stats, sums
+    )
+    return codes, sums
 
 
 @record
 class DotQuantizedRows(QuantizedRows):
-    """Panel facts are a row's step, its error, and its squared length less its squared error."""
+    """Panel stats are a row's step, its error, and its squared length less its squared error."""
 
     __slots__ = ()
 
     def set_threshold(self, query_codes: QuantizedQueries, query: int, norm_bound: float) -> None:
-        row_stats = query_codes.first.row_stats
+        row_stats = query_codes.panel_codes.row_stats
         radius = (np.float64(norm_bound) + row_stats[query, ERROR]) * GROW
         query_codes.thresholds[query, 0] = (
             radius * radius - np.float64(row_stats[query, SQUARE]) * SHRINK
@@ -99,7 +121,8 @@ class DotQuantizedRows(QuantizedRows):
     def filter_tile(
         self, query_codes: QuantizedQueries, panel: int, tile: int, scores: NDArray[np.int32]
     ) -> tuple[int, ...]:
-        packed_codes, row_stats, sums = query_codes.first
+        packed_codes, row_stats = query_codes.panel_codes
+        sums = query_codes.panel_sums
         depth = self.panels.shape[1]
         stride = packed_codes.shape[1]
         dots = filled(np.int32(0), 1, _PANEL_ROWS) + load_column(sums, tile, 1, TILE_QUERIES)
@@ -112,7 +135,7 @@ class DotQuantizedRows(QuantizedRows):
 
         # |q - x|^2 <= (radius + error(x))^2, with the terms in q alone on the right.
         at = panel * 3 * _PANEL_ROWS
-        query_steps = load_column(row_stats, tile * 4 + STEP, 4, TILE_QUERIES) * -2.0
+        query_steps = load_column(row_stats, tile * N_STATS + STEP, N_STATS, TILE_QUERIES) * -2.0
         gaps = convert(dots, np.float32) * load(self.panel_stats, at, _PANEL_ROWS)
         gaps = gaps * query_steps + load(self.panel_stats, at + 2 * _PANEL_ROWS, _PANEL_ROWS)
         diameters = load_column(query_codes.thresholds, tile * 2 + 1, 2, TILE_QUERIES)
@@ -124,7 +147,8 @@ class DotQuantizedRows(QuantizedRows):
     ) -> int:
         if self.packed_codes.shape[0] == 0:
             return scores[query, row % _PANEL_ROWS]
-        packed_codes, _, sums = query_codes.second
+        packed_codes = query_codes.full_codes.packed_codes
+        sums = query_codes.full_sums
         width = packed_codes.shape[1]
         dots = filled(np.int32(0), 1, FLOAT32_LANES)
         for word in range(0, width, FLOAT32_LANES):
@@ -137,7 +161,7 @@ class DotQuantizedRows(QuantizedRows):
     def bounds(
         self, query_codes: QuantizedQueries, query: int, row: int, score: int
     ) -> tuple[float, float]:
-        row_stats = query_codes.second.row_stats
+        row_stats = query_codes.full_codes.row_stats
         squares = row_stats[query, SQUARE] + self.row_stats[row, SQUARE]
         product = (
             np.float32(score) * row_stats[query, STEP] * (self.row_stats[row, STEP] * np.float32(2))
@@ -170,51 +194,55 @@ class DotQuantizer:
             aligned_zeros((n_panels, depth, _PANEL_ROWS), np.int32),
             aligned_zeros((n_panels, 3, _PANEL_ROWS), np.float32),
             full.packed_codes,
-            np.empty((n_rows, 4), np.float32),
+            np.empty((n_rows, N_STATS), np.float32),
         )
 
-        placing, projecting = Scratch(), Scratch()
+        scaled_scratch, projected_scratch = Scratch(), Scratch()
 
         def encode(block: slice) -> None:
-            first, second = self._encode(
-                rows[block], _PANEL_ROWS, OFFSET, placing.array, projecting.array
+            encoded = self._encode(
+                rows[block], _PANEL_ROWS, OFFSET, scaled_scratch.array, projected_scratch.array
             )
-            self.row_codes.row_stats[block] = second.row_stats[: block.stop - block.start]
-            if self.pca:
-                self.row_codes.packed_codes[block] = second.packed_codes[: block.stop - block.start]
-            errors = first.row_stats[:, ERROR] * GROW
-            bases = first.row_stats[:, SQUARE] * SHRINK - errors * errors
-            row_stats = np.stack([first.row_stats[:, STEP], errors, bases], axis=1)
-            write_panels(self.row_codes.panels, block.start, first.packed_codes)
-            write_panels(self.row_codes.panel_stats, block.start, row_stats)
+            self._store(block, encoded.panel_codes, encoded.full_codes)
 
         run_each(encode, blocks(n_rows, block_rows(self._n_columns, _PANEL_ROWS)), params.n_jobs)
 
+    def _store(self, block: slice, panel_codes: Codes, full_codes: Codes) -> None:
+        row_codes = self.row_codes
+        size = block.stop - block.start
+        row_codes.row_stats[block] = full_codes.row_stats[:size]
+        if self.pca:
+            row_codes.packed_codes[block] = full_codes.packed_codes[:size]
+        errors = panel_codes.row_stats[:, ERROR] * GROW
+        bases = panel_codes.row_stats[:, SQUARE] * SHRINK - errors * errors
+        panel_stats = np.stack([panel_codes.row_stats[:, STEP], errors, bases], axis=1)
+        write_panels(row_codes.panels, block.start, panel_codes.packed_codes)
+        write_panels(row_codes.panel_stats, block.start, panel_stats)
+
     def encode_queries(self, queries: Queries) -> QuantizedQueries:
         """Encode a block of queries."""
-        return QuantizedQueries.of(*self._encode(queries, TILE_QUERIES, 0))
+        return self._encode(queries, TILE_QUERIES, 0)
 
     def _encode(
         self,
         rows: Rows,
         multiple: int,
         offset: int,
-        placing: Allocator = aligned_zeros,
-        projecting: Allocator = aligned_zeros,
-    ) -> tuple[Codes, Codes]:
-        """Give the panel codes and the full-width codes, padded to a multiple of rows."""
+        allocate_scaled: Allocator = aligned_zeros,
+        allocate_projected: Allocator = aligned_zeros,
+    ) -> QuantizedQueries:
+        """Encode queries, or with an `offset` rows, padded to a multiple."""
+        n_rows = len(rows)
         levels = min(self._levels, offset - 1) if offset else self._levels
-
-        def codes_of(points: NDArray[np.float32], errors: NDArray[Any]) -> Codes:
-            codes = Codes.zeros(round_up(len(rows), multiple), points.shape[1], np.int32)
-            quantize(points, errors, levels, offset, codes.packed_codes.view(np.int8), codes)
-            return codes
-
-        scaled, largest = self.scaler.transform(rows, TILE_ROWS, placing)
-        noise = np.full(len(rows), self.scaler.length_noise(self._n_columns))
-        full = codes_of(scaled[: len(rows)], noise)
-        full.row_stats[: len(rows), EXCESS] = np.where(largest < CLAMP, 0.0, np.inf)
+        scaled, largest = self.scaler.transform(rows, TILE_ROWS, allocate_scaled)
+        noise = np.full(n_rows, self.scaler.length_noise(self._n_columns))
+        full_codes, full_sums = quantize(scaled[:n_rows], noise, levels, offset, multiple)
+        full_codes.row_stats[:n_rows, EXCESS] = np.where(largest < CLAMP, 0.0, np.inf)
+        thresholds = closed_thresholds(len(full_sums))
         if self.pca is None:
-            return full, full
-        projected, errors = self.pca.project(scaled, projecting)
-        return codes_of(projected[: len(rows)], errors[: len(rows)] + noise), full
+            return QuantizedQueries(full_codes, full_codes, full_sums, full_sums, thresholds)
+        projected, errors = self.pca.project(scaled, allocate_projected)
+        panel_codes, panel_sums = quantize(
+            projected[:n_rows], errors[:n_rows] + noise, levels, offset, multiple
+        )
+        return QuantizedQueries(panel_codes, full_codes, panel_sums, full_sums, thresholds)

@@ -14,12 +14,14 @@ from nearkin.algorithms.quantization.codes import (
     EXCESS,
     GROW,
     MARGIN,
+    N_STATS,
     SHRINK,
     TILE_QUERIES,
     Codes,
     QuantizedQueries,
     QuantizedRows,
     block_rows,
+    closed_thresholds,
 )
 from nearkin.algorithms.quantization.scaler import (
     CLAMP,
@@ -39,6 +41,7 @@ from nearkin.simd.loads import aligned_zeros, load, load_column, round_up, store
 _PANEL_ROWS = REGISTER_BYTES // 8 * TILE_REGISTERS
 _MAX_CODE = 255
 _SAMPLE_ROWS = 1024
+_NO_SUMS = np.empty(0, np.int32)
 
 
 @kernel
@@ -66,19 +69,18 @@ def _quantize(
 
 @record
 class GridQuantizedRows(QuantizedRows):
-    """The one panel fact is a row's error."""
+    """The one panel stat is a row's error."""
 
     __slots__ = ()
 
     def set_threshold(self, query_codes: QuantizedQueries, query: int, norm_bound: float) -> None:
-        query_codes.thresholds[query, 0] = (
-            np.float64(norm_bound) + query_codes.first.row_stats[query, ERROR]
-        ) * GROW
+        error = query_codes.full_codes.row_stats[query, ERROR]
+        query_codes.thresholds[query, 0] = (np.float64(norm_bound) + error) * GROW
 
     def filter_tile(
         self, query_codes: QuantizedQueries, panel: int, tile: int, scores: NDArray[np.int32]
     ) -> tuple[int, ...]:
-        packed_codes = query_codes.first.packed_codes
+        packed_codes = query_codes.full_codes.packed_codes
         depth = self.panels.shape[1]
         stride = packed_codes.shape[1]
         totals = filled(0, TILE_QUERIES, _PANEL_ROWS)
@@ -88,9 +90,8 @@ class GridQuantizedRows(QuantizedRows):
             totals = add_byte_differences(totals, rows, queries)
         sums = convert(totals, np.int32)
         store(scores, tile * _PANEL_ROWS, sums, _PANEL_ROWS)
-        lowers = convert(sums, np.float32) - load(
-            self.panel_stats, panel * _PANEL_ROWS, _PANEL_ROWS
-        )
+        errors = load(self.panel_stats, panel * _PANEL_ROWS, _PANEL_ROWS)
+        lowers = convert(sums, np.float32) - errors
         return row_bits(lowers <= load_column(query_codes.thresholds, tile * 2, 2, TILE_QUERIES))
 
     def full_score(
@@ -101,14 +102,14 @@ class GridQuantizedRows(QuantizedRows):
     def bounds(
         self, query_codes: QuantizedQueries, query: int, row: int, score: int
     ) -> tuple[float, float]:
-        row_stats = query_codes.first.row_stats
+        row_stats = query_codes.full_codes.row_stats
         error = row_stats[query, ERROR] + self.row_stats[row, ERROR]
         excess = row_stats[query, EXCESS] + self.row_stats[row, EXCESS]
         return np.float32(score) * SHRINK - error, (np.float32(score) + error + excess) * GROW
 
 
 def fit_grid_scaler(rows: Rows, params: BuildParams) -> Float32Scaler:
-    """Make the frame whose whole numbers from 0 to 255 span all but the outermost values."""
+    """Make the scaler whose whole numbers from 0 to 255 span all but the outermost values."""
     sample = np.sort(sample_rows(rows, sample_size(rows, _SAMPLE_ROWS), params.rng()), axis=0)
     trim = len(sample) // 128
     low, high = sample[trim].astype(np.float64), sample[-1 - trim].astype(np.float64)
@@ -120,7 +121,8 @@ def fit_grid_scaler(rows: Rows, params: BuildParams) -> Float32Scaler:
 def encode(scaler: Float32Scaler, rows: Rows, multiple: int) -> Codes:
     """Encode a block of rows, padded to a multiple."""
     codes = Codes.zeros(round_up(len(rows), multiple), rows.shape[1], np.int64)
-    _quantize(*scaler.transform(rows), codes.packed_codes.view(np.int8), codes.row_stats)
+    scaled, largest = scaler.transform(rows)
+    _quantize(scaled, largest, codes.packed_codes.view(np.int8), codes.row_stats)
     return codes
 
 
@@ -137,7 +139,7 @@ class GridQuantizer:
             aligned_zeros((n_panels, -(-n_columns // 8), _PANEL_ROWS), np.int64),
             aligned_zeros((n_panels, 1, _PANEL_ROWS), np.float32),
             np.empty((0, 0), np.int64),
-            np.empty((n_rows, 4), np.float32),
+            np.empty((n_rows, N_STATS), np.float32),
         )
 
         def fill(block: slice) -> None:
@@ -151,4 +153,5 @@ class GridQuantizer:
     def encode_queries(self, queries: Queries) -> QuantizedQueries:
         """Encode a block of queries."""
         codes = encode(self.scaler, queries, TILE_QUERIES)
-        return QuantizedQueries.of(codes, codes)
+        thresholds = closed_thresholds(len(codes.row_stats))
+        return QuantizedQueries(codes, codes, _NO_SUMS, _NO_SUMS, thresholds)

@@ -1,4 +1,4 @@
-"""From ranked candidates to the few that are worth measuring exactly."""
+"""Re-ranking: from many candidates to the few finalists that are worth measuring exactly."""
 
 import math
 
@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin.algorithms.collector import NO_ROW
-from nearkin.algorithms.quantization.approx_codes import NOISE, ApproxCodes, ApproxCodeSet
+from nearkin.algorithms.quantization.approx_codes import ApproxCodes, ApproxCodeSet
+from nearkin.algorithms.quantization.codes import ERROR
 from nearkin.simd.compiler import kernel
 from nearkin.simd.ranking import (
     NO_KEY,
@@ -23,7 +24,7 @@ _PREFETCH_DISTANCE = 12
 
 
 @kernel
-def _choose(
+def _select_finalists(
     rerank_codes: ApproxCodes,
     query_codes: ApproxCodes,
     is_rescored: bool,
@@ -35,9 +36,10 @@ def _choose(
 ) -> None:
     for query in range(keys.shape[0]):
         clear_keys(best, 0)
-        for rank in range(keys.shape[1] if is_rescored and query + 1 < keys.shape[0] else 0):
-            if keys[query + 1, rank] != NO_KEY:
-                rerank_codes.prefetch_row(keys[query + 1, rank] & TAG_BITS)
+        if is_rescored and query + 1 < keys.shape[0]:
+            for rank in range(keys.shape[1]):
+                if keys[query + 1, rank] != NO_KEY:
+                    rerank_codes.prefetch_row(keys[query + 1, rank] & TAG_BITS)
         for rank in range(keys.shape[1]):
             key = keys[query, rank]
             row = key & TAG_BITS
@@ -51,14 +53,14 @@ def _choose(
                 best[0, rank] = key
 
         # A row after the k-th may truly be before it, if their codes are that close.
-        norm_bound = math.sqrt(score_of(best[0, k - 1])) + query_codes.row_stats[query, NOISE]
+        kth_bound = math.sqrt(score_of(best[0, k - 1])) + query_codes.row_stats[query, ERROR]
         taken = 0
         for rank in range(best.shape[1]):
             key = best[0, rank]
             if (
                 key != NO_KEY
-                and math.sqrt(score_of(key)) - rerank_codes.row_stats[key & TAG_BITS, NOISE]
-                <= norm_bound
+                and math.sqrt(score_of(key)) - rerank_codes.row_stats[key & TAG_BITS, ERROR]
+                <= kth_bound
             ):
                 finalists[query, taken] = positions[key & TAG_BITS]
                 taken += 1
@@ -73,12 +75,12 @@ def select_finalists(
 ) -> NDArray[np.int64]:
     """Give the positions to measure, padded with `NO_ROW`.
 
-    `keys` are sorted by the rough codes, and tagged with rows whose `positions` are given.
+    `keys` are sorted by the search codes, and tagged with rows whose `positions` are given.
     """
     best = empty_keys(1, max(k + k // 2 + 6, keys.shape[1] // 4))
     finalists = np.full((len(keys), best.shape[1]), NO_ROW)
     is_rescored = code_set.rerank_codes is not code_set.search_codes
-    _choose(
+    _select_finalists(
         code_set.rerank_codes,
         query_codes.rerank_codes,
         is_rescored,
@@ -100,11 +102,9 @@ def _rank(
         for rank in range(count + _PREFETCH_DISTANCE):
             if rank < count and candidates[query, rank] != NO_ROW:
                 search_codes.prefetch_row(candidates[query, rank])
-            row = (
-                candidates[query, rank - _PREFETCH_DISTANCE]
-                if rank >= _PREFETCH_DISTANCE
-                else NO_ROW
-            )
+            if rank < _PREFETCH_DISTANCE:
+                continue
+            row = candidates[query, rank - _PREFETCH_DISTANCE]
             if row != NO_ROW:
                 key = make_key(search_codes.estimate(row, query_codes, query), row)
                 if key < keys[query, keys.shape[1] - 1]:
@@ -114,7 +114,7 @@ def _rank(
 def rank_candidates(
     code_set: ApproxCodeSet, query_codes: ApproxCodeSet, candidates: NDArray[np.int64], k: int
 ) -> Keys:
-    """Give the sorted keys of those candidates that the finer codes should look at."""
+    """Give the sorted keys of those candidates that the re-ranking codes should look at."""
     keys = empty_keys(len(candidates), 2 * k + 12 + candidates.shape[1] // 128)
     _rank(code_set.search_codes, query_codes.search_codes, candidates, keys)
     return keys
