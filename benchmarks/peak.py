@@ -5,16 +5,21 @@ from functools import cache
 import numba
 import numpy as np
 
-import nearkin as nk
 from benchmarks.data import Workload
 from benchmarks.harness import race
 from benchmarks.peers import CORES
+from nearkin._utils.arrays import read_only
 from nearkin._utils.threads import run_each
+from nearkin.algorithms.base import BuildParams
+from nearkin.algorithms.va_file.algorithm import VAFile
+from nearkin.metrics import make_space
 from nearkin.simd.byte_ops import add_byte_differences, add_byte_products
 from nearkin.simd.cpu import REGISTER_BYTES, TILE_REGISTERS
 from nearkin.simd.loads import aligned_zeros, load, load_column, store
 
-_HEIGHT, _DEPTH, _REPEATS = 6, 64, 200_000
+_HEIGHT = 6
+_DEPTH = 64
+_REPEATS = 200_000
 
 
 @cache
@@ -28,8 +33,8 @@ def peak(metric_p: float) -> float:
         totals = load(panel, 0, lanes) + load_column(queries, 0, 1, _HEIGHT)
         for _ in range(_REPEATS):
             for step in range(_DEPTH):
-                asked = load_column(queries, step * _HEIGHT, 1, _HEIGHT)
-                totals = add(totals, load(panel, step * lanes, lanes), asked)
+                query_words = load_column(queries, step * _HEIGHT, 1, _HEIGHT)
+                totals = add(totals, load(panel, step * lanes, lanes), query_words)
         store(panel, 0, totals, lanes)
 
     def run(_) -> None:
@@ -41,12 +46,11 @@ def peak(metric_p: float) -> float:
 
 def print_share(workload: Workload, seconds: float) -> None:
     """Print the share of the peak in the tiles that a search runs, and in tiles of every column."""
-    (segment,) = nk.Index(workload.rows, workload.metric)._snapshot.segments
-    panels, pairs = (
-        segment.algorithm._quantizer.row_codes.panels,
-        len(workload.rows) * len(workload.queries),
-    )
-    rate, width = peak(1 if workload.metric == "manhattan" else 2), panels[0, :, 0].nbytes
+    rows = read_only(np.array(workload.rows, np.float32, order="C"))
+    params = BuildParams(make_space(workload.metric, None).metric, n_jobs=None, seed=0)
+    width = VAFile(rows, params).quantizer.row_codes.panels[0, :, 0].nbytes
+    pairs = len(workload.rows) * len(workload.queries)
+    rate = peak(1 if workload.metric == "manhattan" else 2)
     print(
         f"  {pairs * width / seconds / rate:.0%} of the peak of {rate / 1e9:.0f} billion byte "
         f"pairs a second, on {width} bytes; {pairs * workload.rows.shape[1] / seconds / rate:.0%} "

@@ -7,13 +7,12 @@ import pytest
 from samples import SHAPES, rows_and_queries
 
 from nearkin._utils.arrays import read_only
-from nearkin.algorithms.base import BuildParams
+from nearkin.algorithms.base import BuildParams, as_float64
 from nearkin.algorithms.brute.filtered import FilteredScan
 from nearkin.algorithms.quantization import dot_codes
 from nearkin.algorithms.quantization.codes import TILE_QUERIES
 from nearkin.algorithms.quantization.grid_codes import GridQuantizer
 from nearkin.algorithms.quantization.pca import PCAProjection
-from nearkin.algorithms.rows import as_float64
 from nearkin.metrics import make_space
 from nearkin.metrics.base import FLOAT32, FLOAT64
 from nearkin.simd.across import lane

@@ -86,7 +86,7 @@ def test_the_recall_is_reached_and_not_by_exact_search(algorithm, metric):
 def test_a_higher_recall_on_principal_axes(metric):
     rows, queries = manifold(9000, 150), manifold(300, 150, seed=1)
     index = nk.Index(rows, metric, algorithm="graph", recall=0.99)
-    assert search_of(index)._approximate._quantizer.routing_width == 64
+    assert search_of(index).approximate._quantizer.routing_width == 64
     assert (
         recall_of(index, queries, rows, 10, metric) > 0.985 and search_of(index).ef(10) != USE_EXACT
     )
@@ -227,7 +227,7 @@ def test_far_tight_clusters_and_a_new_one(spread):
         centers[np.arange(size) % 60] + spread * rng.normal(size=(size, 32)) for size in (4800, 240)
     )
     index = nk.Index(rows, algorithm="graph", recall=0.9)
-    _, starts, edges = search_of(index)._approximate._graph
+    _, starts, edges = search_of(index).approximate._graph
     sources, targets = (
         np.append(np.indices(edges.shape)[0], 0 * starts[:-1]),
         np.append(edges, starts[:-1]),

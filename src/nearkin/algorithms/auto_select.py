@@ -1,12 +1,19 @@
-"""What ``"auto"`` picks for a p-norm, from a count of work on samples."""
+"""What ``algorithm="auto"`` picks, from a count of work on samples."""
 
 import math
+from typing import Any
+
+from scipy import sparse
 
 from nearkin.algorithms import costs
-from nearkin.algorithms.base import BuildParams, SearchRequest
+from nearkin.algorithms.base import Algorithm, AlgorithmSpec, BuildParams, SearchRequest
+from nearkin.algorithms.brute.algorithm import BruteForce
+from nearkin.algorithms.brute.filtered import FilteredScan
 from nearkin.algorithms.kd_tree.algorithm import KDTree
 from nearkin.algorithms.rows import is_on_disk, sample_rows
+from nearkin.algorithms.va_file.algorithm import VAFile
 from nearkin.metrics.base import Rows
+from nearkin.metrics.space import NormSpace, Space
 
 # Up to this many rows, a query takes microseconds whatever the algorithm.
 MAX_BRUTE_ROWS = 2048
@@ -35,38 +42,61 @@ def _tree_is_cheaper(rows: Rows, params: BuildParams, scan_cycles: float) -> boo
     scan_cycles -= costs.tree_build_cycles(n_rows, n_columns) / costs.expected_queries(n_rows)
     affordable_tests = scan_cycles / costs.tree_test_cycles(params.metric, n_rows, n_columns)
     n_sampled = _FIRST_TRIAL_ROWS
-    previous = 0.0
+    previous_tests = 0.0
     while True:
         tests = _tests_per_query(rows, n_sampled, params)
         # Work grows as a power of the rows, whose exponent falls as the tree deepens.
-        exponent = min(max(math.log(tests / previous, _TRIAL_GROWTH), 0), 1) if previous else 1.0
+        if previous_tests:
+            max_exponent = min(max(math.log(tests / previous_tests, _TRIAL_GROWTH), 0), 1)
+            min_exponent = max_exponent / 2
+        else:
+            min_exponent, max_exponent = 0.0, 1.0
         growth = n_rows / n_sampled
-        if tests * growth**exponent <= affordable_tests:
+        if tests * growth**max_exponent <= affordable_tests:
             return True
-        if tests * growth ** (exponent / 2 if previous else 0.0) >= affordable_tests:
+        if tests * growth**min_exponent >= affordable_tests:
             return False
-        if previous and growth < 4 * _TRIAL_GROWTH:
+        if previous_tests and growth < 4 * _TRIAL_GROWTH:
             # A larger trial would cost more than the wrong choice could.
-            return bool(tests * growth ** (0.75 * exponent) <= affordable_tests)
-        n_sampled = n_sampled * _TRIAL_GROWTH
-        previous = tests
+            return bool(tests * growth ** (0.75 * max_exponent) <= affordable_tests)
+        n_sampled *= _TRIAL_GROWTH
+        previous_tests = tests
 
 
-def choose_algorithm(rows: Rows, params: BuildParams) -> str:
-    """Name the algorithm that a count of work on samples shows to be the cheapest."""
+def _choose_for_norm(rows: Rows, params: BuildParams) -> type[Algorithm]:
+    """Give the algorithm that a count of work on samples shows to be the cheapest."""
     n_rows, n_columns = rows.shape
     if n_rows <= MAX_BRUTE_ROWS:
-        return "brute"
-    scan = "va_file" if params.metric.p in (1, 2) else "brute"
+        return FilteredScan
+    scan: type[Algorithm] = VAFile if params.metric.p in (1, 2) else FilteredScan
     if is_on_disk(rows):  # A tree would copy the rows into memory.
         return scan
-    scan_cycles = costs.scan_cycles(scan, params.metric, n_rows, n_columns, _TRIAL_K)
-    return "kd_tree" if _tree_is_cheaper(rows, params, scan_cycles) else scan
+    scan_cycles = costs.scan_cycles(scan.name, params.metric, n_rows, n_columns, _TRIAL_K)
+    return KDTree if _tree_is_cheaper(rows, params, scan_cycles) else scan
+
+
+class Auto(AlgorithmSpec):
+    """The cheapest exact algorithm. For a recall below 1, see also `graph_may_pay`."""
+
+    name = "auto"
+    takes_sparse_rows = True
+    runs_on_gpu = True
+
+    @classmethod
+    def supports(cls, space: Space) -> bool:
+        return True
+
+    @classmethod
+    def build(cls, rows: Any, space: Space, params: BuildParams, **_: int) -> Algorithm:
+        if isinstance(space, NormSpace) and not sparse.issparse(rows):
+            return _choose_for_norm(rows, params)(rows, params)
+        return BruteForce.build(rows, space, params)
 
 
 def graph_may_pay(rows: Rows, params: BuildParams) -> bool:
     """Tell whether an exact query costs twice what one on a good graph would."""
-    (n_rows, n_columns), metric = rows.shape, params.metric
+    n_rows, n_columns = rows.shape
+    metric = params.metric
     code_bytes = min(n_columns, 32 + n_columns // 4)
     enough = 2 * costs.graph_cycles(metric, code_bytes, n_columns, 0, _MIN_GRAPH_NODES, _TRIAL_K)
     if n_rows <= MAX_BRUTE_ROWS or costs.exact_cycles(metric, n_rows, n_columns, _TRIAL_K) < enough:

@@ -1,22 +1,30 @@
-"""The interface between `Index` and the search algorithms."""
+"""What every algorithm shares: the request and its result, the base classes, and the driver.
 
+An algorithm answers a `SearchRequest` by passing `run_query_blocks` a function that fills a
+`Collector` for one block of queries.
+"""
+
+from collections.abc import Callable, Mapping
 from numbers import Integral
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import read_only
-from nearkin._utils.threads import check_n_jobs
+from nearkin._utils.arrays import Positions, read_only
+from nearkin._utils.threads import balanced_blocks, check_n_jobs, run_each
 from nearkin.algorithms.collector import LIST_LANES, MAX_SORTED_LIST, NO_ROW, Collector
 from nearkin.metrics.base import Metric
+from nearkin.metrics.space import NormSpace, Space
 from nearkin.simd.compiler import kernel
 from nearkin.simd.cpu import CACHE_LINE
 from nearkin.simd.lanes import minimum
-from nearkin.simd.loads import prefetch, round_up
+from nearkin.simd.loads import prefetch
 
 _NO_ID_MAP = read_only(np.empty(0, np.int64))
 _PREFETCH_DISTANCE = 16
+
+Block = slice | Positions  # Some of the queries of a search.
 
 
 class BuildParams(NamedTuple):
@@ -32,7 +40,7 @@ class BuildParams(NamedTuple):
 
 
 def checked_build_params(metric: Metric, n_jobs: Any, random_state: Any) -> BuildParams:
-    """Refuse what is no number of threads, or no seed."""
+    """Refuse an invalid number of threads or seed."""
     check_n_jobs(n_jobs)
     if not isinstance(random_state, Integral) or random_state < 0:
         raise ValueError(f"random_state must be an integer from 0 up; got {random_state!r}.")
@@ -51,60 +59,75 @@ class SearchRequest(NamedTuple):
     find_next: bool = False  # Also find the smallest distance outside the radius.
     # The id to report, and order ties by, for each row; a negative one leaves the row out.
     id_map: NDArray[np.int64] = _NO_ID_MAP
-    is_exact: bool = False  # Even from an approximate algorithm.
-    # For the nearest rows: distances beyond which none is needed, leaving places to `NO_ROW`.
+    is_exact: bool = False  # Search exactly, even with an approximate algorithm.
+    # For the nearest rows: distances beyond which none is needed; slots left over hold `NO_ROW`.
     bounds: NDArray[np.float64] | None = None
 
-    def part(self, queries: slice | NDArray[np.intp]) -> "SearchRequest":
+    def part(self, queries: Block) -> "SearchRequest":
         """Narrow the request to some of its queries."""
         if self.bounds is not None:
             return self._replace(bounds=self.bounds[queries])
         return self if self.radii is None else self._replace(radii=self.radii[queries])
 
     def by_position(self) -> "SearchRequest":
-        """Admit the same rows, but report their positions."""
+        """Allow the same rows, but report their positions."""
         positions = np.where(self.id_map >= 0, np.arange(len(self.id_map)), -1)
         return self._replace(id_map=read_only(positions))
 
     def collector(self, n_queries: int) -> Collector:
         """Make an empty collector."""
-        shape = n_queries, round_up(self.capacity, LIST_LANES)
+        shape = n_queries, self.capacity + -self.capacity % LIST_LANES  # Whole vectors.
         distances = np.empty(shape)
         rows = np.empty(shape, np.int64)
         worst_distances = np.empty(n_queries)
-        distances[:], rows[:], worst_distances[:] = np.inf, NO_ROW, np.inf
         counts = np.zeros(n_queries, np.int64)
-        if self.bounds is not None:
-            distances[:], worst_distances[:] = self.bounds[:, None], self.bounds
+        rows.fill(NO_ROW)
+        if self.bounds is None:
+            distances.fill(np.inf)
+            worst_distances.fill(np.inf)
+        else:
+            distances[:] = self.bounds[:, None]
+            worst_distances[:] = self.bounds
         if self.radii is None:
-            return Collector(
-                distances,
-                rows,
-                worst_distances,
-                self.capacity,
-                worst_distances,
-                counts,
-                self.id_map,
-            )
-        if not self.find_next:
-            worst_distances[:] = self.radii
-        return Collector(
-            distances, rows, worst_distances, 0, self.radii.copy(), counts, self.id_map
-        )
+            k = self.capacity
+            radii = worst_distances  # Never read; any array of this type will do.
+        else:
+            k = 0
+            radii = self.radii.copy()
+            if not self.find_next:
+                worst_distances[:] = radii
+        return Collector(distances, rows, worst_distances, k, radii, counts, self.id_map)
+
+
+def as_float64(queries: NDArray[Any]) -> NDArray[np.float64]:
+    """Copy a block of queries into the one form that kernels take: read-only float64 in C order."""
+    copy = np.array(queries, np.float64, order="C")
+    copy.setflags(write=False)
+    return copy
+
+
+def merge_nearest(
+    distances: NDArray[np.float64], ids: NDArray[np.int64], k: int
+) -> tuple[Positions, Positions]:
+    """Give the index that picks each query's first k results by (distance, id), in that order.
+
+    >>> distances, ids = np.array([[2.0, 1.0, 1.0]]), np.array([[4, 9, 7]])
+    >>> ids[merge_nearest(distances, ids, 2)]
+    array([[7, 9]])
+    """
+    return np.arange(len(ids))[:, None], np.lexsort((ids, distances))[:, :k]
 
 
 @kernel
-def _scatter(
-    source: NDArray[np.int64], places: NDArray[np.intp], target: NDArray[np.int64]
-) -> None:
-    """Copy rows to scattered places, which unlike NumPy does not wait for each in turn."""
+def _scatter(source: NDArray[np.int64], positions: Positions, target: NDArray[np.int64]) -> None:
+    """Do ``target[positions] = source`` with prefetching, which NumPy lacks."""
     size = target.strides[0]
-    for row in range(places.shape[0]):
-        later = places[minimum(row + _PREFETCH_DISTANCE, places.shape[0] - 1)]
+    for row in range(positions.shape[0]):
+        later = positions[minimum(row + _PREFETCH_DISTANCE, positions.shape[0] - 1)]
         for byte in range(later * size, (later + 1) * size + CACHE_LINE - 8, CACHE_LINE):
             prefetch(target, byte)
         for column in range(np.uint64(target.shape[1])):
-            target[np.uint64(places[row]), column] = source[np.uint64(row), column]
+            target[np.uint64(positions[row]), column] = source[np.uint64(row), column]
 
 
 class SearchResult(NamedTuple):
@@ -133,52 +156,137 @@ class SearchResult(NamedTuple):
         )
 
     def remapped(self, id_map: NDArray[np.int64], k: int) -> "SearchResult":
-        """Give the k nearest rows that `id_map` admits, under those names."""
+        """Give the k nearest rows that `id_map` allows, under its ids."""
         ids = np.where(self.rows == NO_ROW, -1, id_map.take(self.rows, mode="clip"))
         distances = np.where(ids < 0, np.inf, self.distances)
         ids = np.where(ids < 0, NO_ROW, ids)
-        order = np.arange(len(ids))[:, None], np.lexsort((ids, distances))[:, :k]
-        return SearchResult(distances[order], ids[order], self.counts, self.next_distances)
+        nearest = merge_nearest(distances, ids, k)
+        return SearchResult(distances[nearest], ids[nearest], self.counts, self.next_distances)
 
-    def cut(self, is_inside: NDArray[np.bool_], capacity: int) -> "SearchResult":
+    def as_radius_result(self, is_inside: NDArray[np.bool_], capacity: int) -> "SearchResult":
         """Turn nearest rows into the answer to a request by radius."""
-        cut = SearchResult.empty(len(is_inside), capacity)
-        width = min(capacity, is_inside.shape[1])
-        cut.distances[:], cut.rows[:], cut.next_distances[:] = np.inf, NO_ROW, np.inf
-        for whole, part in (cut.distances, self.distances), (cut.rows, self.rows):
-            np.copyto(whole[:, :width], part[:, :width], where=is_inside[:, :width])
-        cut.counts[:] = is_inside.sum(axis=1)
-        return cut
+        result = SearchResult.empty(len(is_inside), capacity)
+        result.distances.fill(np.inf)
+        result.rows.fill(NO_ROW)
+        result.next_distances.fill(np.inf)
+        result.counts[:] = is_inside.sum(axis=1)
+        kept = np.s_[:, : min(capacity, is_inside.shape[1])]
+        np.copyto(result.distances[kept], self.distances[kept], where=is_inside[kept])
+        np.copyto(result.rows[kept], self.rows[kept], where=is_inside[kept])
+        return result
 
-    def fill(self, queries: slice | NDArray[np.intp], other: "SearchResult") -> None:
+    def fill(self, queries: Block, other: "SearchResult") -> None:
         """Take the results of some queries from another answer."""
         for whole, part in zip(self, other, strict=True):
             whole[queries] = part
 
-    def put(self, queries: slice | NDArray[np.intp], collector: Collector) -> None:
+    def put(self, queries: Block, collector: Collector) -> None:
         """Take the results of some queries from a finished collector."""
-        capacity = self.rows.shape[1]
-        if 0 < collector.k <= MAX_SORTED_LIST and not isinstance(queries, slice):
+        is_sorted = 0 < collector.k <= MAX_SORTED_LIST
+        if is_sorted and not isinstance(queries, slice):
             _scatter(collector.distances.view(np.int64), queries, self.distances.view(np.int64))
             _scatter(collector.rows, queries, self.rows)
             return
-        distances, rows = collector.distances[:, :capacity], collector.rows[:, :capacity]
-        if not 0 < collector.k <= MAX_SORTED_LIST:
-            order = np.lexsort((rows, distances))
-            distances = np.take_along_axis(distances, order, 1)
-            rows = np.take_along_axis(rows, order, 1)
-        self.distances[queries], self.rows[queries] = distances, rows
+        capacity = self.rows.shape[1]
+        distances = collector.distances[:, :capacity]
+        rows = collector.rows[:, :capacity]
+        if not is_sorted:
+            order = merge_nearest(distances, rows, capacity)
+            distances, rows = distances[order], rows[order]
+        self.distances[queries] = distances
+        self.rows[queries] = rows
         if collector.k == 0:
-            self.counts[queries], self.next_distances[queries] = (
-                collector.counts,
-                collector.worst_distances,
-            )
+            self.counts[queries] = collector.counts
+            self.next_distances[queries] = collector.worst_distances
 
 
-class Algorithm(Protocol):
-    """An immutable structure over a fixed block of rows, which it knows by position."""
+def run_query_blocks(
+    search_block: Callable[[Block, Collector], object],
+    n_queries: int,
+    request: SearchRequest,
+    min_block: int,
+    max_block: int,
+    n_jobs: int | None,
+    reorder: Callable[[list[slice]], Positions] | None = None,
+) -> SearchResult:
+    """Answer `request`, calling ``search_block(block, collector)`` for each block of queries.
 
-    name: str  # As `Index.algorithm` reports it.
+    Fewer than `min_block` queries are not worth a thread, and more than `max_block` take too much
+    memory or cache. Queries that fit one block run on this thread, as a slice.
+
+    With several blocks, ``reorder(slices)`` may give an order of the queries in which similar ones
+    are adjacent. Each block is then an array of positions.
+    """
+    result = SearchResult.empty(n_queries, request.capacity)
+
+    def run(block: Block) -> None:
+        size = block.stop - block.start if isinstance(block, slice) else len(block)
+        collector = request.part(block).collector(size)
+        search_block(block, collector)
+        result.put(block, collector)
+
+    if 0 < n_queries <= max_block and (n_queries <= min_block or n_jobs == 1):
+        run(slice(0, n_queries))
+        return result
+    slices = balanced_blocks(n_queries, min_block, max_block, n_jobs)
+    if reorder is None or len(slices) < 2:
+        run_each(run, slices, n_jobs)
+    else:
+        order = reorder(slices)
+        run_each(run, [order[block] for block in slices], n_jobs)
+    return result
+
+
+class AlgorithmSpec:
+    """A value of the ``algorithm`` parameter, and what it supports. `registry` lists them all."""
+
+    name: str
+    is_exact = True
+    # The least and the largest value of each key of `algorithm_params`.
+    parameter_limits: ClassVar[Mapping[str, tuple[int, int]]] = {}
+    takes_dense_rows = True  # If not, they are made sparse.
+    takes_sparse_rows = False  # If not, "auto" searches them, with a warning.
+    takes_sparse_queries = True  # Against dense rows, for which they are made dense.
+    runs_on_gpu = False
+    falls_back_to_auto = False  # Under a metric that it does not support. If not, that is an error.
+
+    @classmethod
+    def supports(cls, space: Space) -> bool:
+        """Tell whether it can search under a metric.
+
+        An exact algorithm for dense rows also gets the metrics that reduce to a norm that it
+        supports, such as correlation and Mahalanobis distance.
+        """
+        return isinstance(space, NormSpace)
+
+    @classmethod
+    def build(
+        cls, rows: Any, space: Space, params: BuildParams, **algorithm_params: int
+    ) -> "Algorithm":
+        """Build an exact search on checked rows, under a metric that it supports."""
+        raise NotImplementedError
+
+
+class Algorithm(AlgorithmSpec):
+    """An immutable structure over a fixed block of rows, which it knows by position.
+
+    A subclass that has `parameter_limits` takes those parameters as keywords of its constructor.
+    """
+
+    def __init__(self, rows: Any, params: BuildParams) -> None:
+        self._rows = rows
+        self._params = params
+
+    @classmethod
+    def build(
+        cls, rows: Any, space: Space, params: BuildParams, **algorithm_params: int
+    ) -> "Algorithm":
+        return cls(rows, params, **algorithm_params)
 
     def find(self, queries: Any, request: SearchRequest) -> SearchResult:
         """Answer `request` for checked queries of any real dtype."""
+        raise NotImplementedError
+
+    def state(self) -> dict[str, Any] | None:
+        """Give what a model file holds besides the rows: None, if the search is exact."""
+        return None

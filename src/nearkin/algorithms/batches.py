@@ -1,4 +1,4 @@
-"""Radius searches in batches, whose memory is bounded although their results are not."""
+"""Searching in consecutive batches, which bounds the memory of intermediate results."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,8 +15,22 @@ BATCH_RESULTS = 1 << 20
 _FIRST_BATCH = 1024
 
 
+Find = Callable[[Any, SearchRequest], SearchResult]
+
+
+def find_in_batches(find: Find, queries: Any, request: SearchRequest, size: int) -> SearchResult:
+    """Answer `request` by calling `find` on up to `size` queries at a time."""
+    n_queries = queries.shape[0]
+    if 0 < n_queries <= size:
+        return find(queries, request)
+    result = SearchResult.empty(n_queries, request.capacity)
+    for batch in blocks(n_queries, max(1, size)):
+        result.fill(batch, find(queries[batch], request.part(batch)))
+    return result
+
+
 def radius_batches(
-    find: Callable[[Any, SearchRequest], SearchResult],
+    find: Find,
     n_rows: int,
     queries: Any,
     request: SearchRequest,
@@ -42,11 +56,12 @@ def radius_batches(
         fits = result.counts <= expected
         if fits.any():
             yield positions[fits], result if fits.all() else result.part(fits)
+        # Round up to powers of two, so that few searches serve all the queries that overflowed.
         capacities = 1 << np.frexp(result.counts[~fits] - 1)[1].astype(np.int64)
         for capacity in np.unique(capacities).tolist():
-            crowded = positions[~fits][capacities == capacity]
-            for batch in blocks(len(crowded), max(1, BATCH_RESULTS // capacity)):
-                yield crowded[batch], run(crowded[batch], capacity)
+            overflowed = positions[~fits][capacities == capacity]
+            for batch in blocks(len(overflowed), max(1, BATCH_RESULTS // capacity)):
+                yield overflowed[batch], run(overflowed[batch], capacity)
         done += len(positions)
         if done < n_queries:
             expected = 8 + int(1.25 * np.percentile(result.counts, 90))

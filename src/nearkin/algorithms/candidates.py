@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Positions
-from nearkin.algorithms.base import SearchRequest
 from nearkin.algorithms.collector import NO_ROW, Collector
 from nearkin.algorithms.rows import like_rows
 from nearkin.metrics.base import PAIRS_AT_ONCE, Metric, Pairs, Queries, Rows
@@ -31,7 +30,10 @@ def _measure(
     query_ids: NDArray[np.int64],
     ring: Queries,
 ) -> None:
-    """Pairs of different queries share vectors; those queries take turns in `ring`, as float64."""
+    """Measure all the candidates, with pairs of different queries sharing a vector.
+
+    The queries in use are converted to float64 in `ring`, a ring buffer.
+    """
     count = 0
     slot = 0
     size = rows.strides[0]
@@ -39,11 +41,9 @@ def _measure(
     for query in range(candidates.shape[0]):
         before = count
         for position in range(candidates.shape[1]):
-            pairs.queries[count], pairs.rows[count], query_ids[count] = (
-                slot,
-                candidates[query, position],
-                query,
-            )
+            pairs.queries[count] = slot
+            pairs.rows[count] = candidates[query, position]
+            query_ids[count] = query
             count += candidates[query, position] != NO_ROW
         slot = (slot + (count > before)) % _RING_SIZE
     for spare in range(count, count + 2 * PAIRS_AT_ONCE):
@@ -72,19 +72,17 @@ def measure_candidates(
     rows: Rows,
     queries: Any,
     candidates: NDArray[np.int64],
-    request: SearchRequest,
+    collector: Collector,
     query_positions: Positions | None = None,
-) -> Collector:
-    """Collect from the candidates of all the queries or some `query_positions`; `NO_ROW` is nothing."""
-    collector = request.collector(len(candidates))
+) -> None:
+    """Add each query's candidates, which are padded with `NO_ROW`, to the collector.
+
+    The candidates belong to the queries at `query_positions`, if that is given.
+    """
+    if query_positions is None:
+        query_positions = np.arange(len(queries))
     pairs = Pairs.empty(candidates.size + PAIRS_AT_ONCE)
-    query_positions = np.arange(len(queries)) if query_positions is None else query_positions
-    scratch = (
-        pairs,
-        np.empty_like(pairs.rows),
-        aligned_zeros((min(_RING_SIZE, len(query_positions)), rows.shape[1]), np.float64),
-    )
-    _measure(
-        metric, rows, like_rows(queries, rows), query_positions, candidates, collector, *scratch
-    )
-    return collector
+    query_ids = np.empty_like(pairs.rows)
+    ring = aligned_zeros((min(_RING_SIZE, len(candidates)), rows.shape[1]), np.float64)
+    queries = like_rows(queries, rows)
+    _measure(metric, rows, queries, query_positions, candidates, collector, pairs, query_ids, ring)

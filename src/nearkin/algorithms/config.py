@@ -1,8 +1,8 @@
-"""Which algorithm serves which metric and kind of rows."""
+"""An index's search parameters: checking them, and building the algorithm that they ask for."""
 
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
@@ -10,67 +10,26 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from nearkin._utils.arrays import read_only
-from nearkin.algorithms import costs
-from nearkin.algorithms.auto_select import choose_algorithm, graph_may_pay
-from nearkin.algorithms.ball_tree.algorithm import BallTree
-from nearkin.algorithms.base import Algorithm, BuildParams, checked_build_params
-from nearkin.algorithms.brute.bit_scan import BitScan
-from nearkin.algorithms.brute.filtered import FilteredScan
-from nearkin.algorithms.brute.precomputed import Precomputed, PythonScan
-from nearkin.algorithms.brute.unfiltered import UnfilteredScan
+from nearkin.algorithms import costs, registry
+from nearkin.algorithms.auto_select import Auto, graph_may_pay
+from nearkin.algorithms.base import Algorithm, AlgorithmSpec, checked_build_params
 from nearkin.algorithms.devices import check_device
 from nearkin.algorithms.graph.algorithm import Graph
-from nearkin.algorithms.inverted.algorithm import InvertedIndex
-from nearkin.algorithms.kd_tree.algorithm import KDTree
-from nearkin.algorithms.lsh.algorithm import HashTables
-from nearkin.algorithms.recall.target import APPROXIMATE_NAMES, checked_recall_target
-from nearkin.algorithms.recall.tuned_search import (
-    CALIBRATED_AT_BUILD,
-    USE_EXACT,
-    ApproximateAlgorithm,
-    RecallTunedSearch,
-)
-from nearkin.algorithms.transformed import FilterAndRefine, PreTransform
-from nearkin.algorithms.va_file.algorithm import VAFile
-from nearkin.metrics.base import Rows
-from nearkin.metrics.binary import SetSpace
-from nearkin.metrics.custom import Compiled, FunctionSpace, PrecomputedSpace
-from nearkin.metrics.reduced import ReducedSpace
-from nearkin.metrics.space import CorrelationSpace, NormSpace, Space
+from nearkin.algorithms.recall.approximate import ApproximateAlgorithm
+from nearkin.algorithms.recall.target import checked_recall_target
+from nearkin.algorithms.recall.tuned_search import CALIBRATED_AT_BUILD, USE_EXACT, RecallTunedSearch
+from nearkin.metrics.custom import PrecomputedSpace
+from nearkin.metrics.space import NormSpace, Space
 
-_FOR_NORMS: dict[str, Callable[[Rows, BuildParams], Algorithm]] = {
-    "brute": FilteredScan,
-    "kd_tree": KDTree,
-    "va_file": VAFile,
-    "ball_tree": BallTree,
-}
-TREES = ("kd_tree", "ball_tree")
-ALGORITHM_NAMES = ("auto", *_FOR_NORMS, "inverted", *APPROXIMATE_NAMES)
+TREES = tuple(spec.name for spec in registry.ALGORITHMS if not spec.takes_sparse_queries)
 
 _MAX_APPROXIMATE_COLUMNS = 16_384
 _MIN_APPROXIMATE_ROWS = 256  # Fewer leave too few to hold out.
 
 
-def _has_codes(space: Space) -> bool:
-    return isinstance(space, NormSpace) and space.metric.p in (1, 2)
-
-
 def check_algorithm(algorithm: object, space: Space) -> None:
     """Refuse an unknown algorithm, or one that cannot serve the metric."""
-    if not isinstance(algorithm, str) or algorithm not in ALGORITHM_NAMES:
-        raise ValueError(
-            f"algorithm must be one of {', '.join(ALGORITHM_NAMES)}; got {algorithm!r}."
-        )
-    has_norm = isinstance(space, NormSpace | CorrelationSpace | ReducedSpace)
-    can_serve = {
-        "kd_tree": has_norm,
-        "va_file": has_norm,
-        "inverted": space.takes_sparse and isinstance(space, NormSpace | SetSpace),
-        "graph": _has_codes(space),
-        "lsh": _has_codes(space) or space.name in ("hamming", "jaccard"),
-    }
-    if not can_serve.get(algorithm, True):
+    if not registry.accepts(registry.lookup(algorithm), space):
         raise ValueError(
             f"algorithm={algorithm!r} cannot search under the metric {space.name!r}; use 'auto'."
         )
@@ -83,10 +42,6 @@ def check_approximate_width(rows: Any) -> None:
             f"Hashing and the graph take up to {_MAX_APPROXIMATE_COLUMNS:,} dense columns; got "
             f"{rows.shape[1]:,}. Search exactly, with algorithm='auto', or reduce the columns."
         )
-
-
-def _as_float64_rows(rows: Any) -> Rows:
-    return read_only(np.ascontiguousarray(rows, np.float64))
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -114,8 +69,8 @@ def check_search_params(params: SearchParams, space: Space, is_sparse: bool = Fa
     checked_build_params(space.metric, params.n_jobs, params.random_state)
     check_algorithm(params.algorithm, space)
     checked_recall_target(params.algorithm, params.recall, params.algorithm_params)
-    is_plain = isinstance(space, NormSpace) and space.metric.p == 2 and not is_sparse
-    check_device(params.device, is_plain and params.algorithm in ("auto", "brute"))
+    is_dense_l2 = isinstance(space, NormSpace) and space.metric.p == 2 and not is_sparse
+    check_device(params.device, is_dense_l2 and registry.lookup(params.algorithm).runs_on_gpu)
 
 
 class IndexConfig:
@@ -127,23 +82,26 @@ class IndexConfig:
         self.n_features = int(empty_rows.shape[1])
         self.is_sparse = not isinstance(empty_rows, np.ndarray)
         self.is_precomputed = isinstance(space, PrecomputedSpace)
-        self.takes_sparse_queries = params.algorithm not in TREES
+        self._spec = registry.lookup(params.algorithm)
+        self.takes_sparse_queries = self._spec.takes_sparse_queries
         self.build_params = checked_build_params(space.metric, params.n_jobs, params.random_state)
-        self.goal = checked_recall_target(params.algorithm, params.recall, params.algorithm_params)
+        target = checked_recall_target(params.algorithm, params.recall, params.algorithm_params)
+        self._algorithm_params = target.parameters
         self.params = replace(
             params,
-            recall=self.goal.recall,
-            algorithm_params=self.goal.parameters,
+            recall=target.recall,
+            algorithm_params=target.parameters,
             random_state=self.build_params.seed,
         )
         self.may_be_approximate = (
             params.device == "cpu"
             and params.recall < 1
-            and params.algorithm in ("auto", *APPROXIMATE_NAMES)
+            and (self._spec is Auto or not self._spec.is_exact)
         )
         self.algorithm = params.algorithm
         self.device = params.device
         self.settings = self.build_params
+        self.goal = target
 
     def exactly(self, algorithm: str) -> "IndexConfig":
         """Give the configuration of an exact algorithm on the CPU, for the same rows."""
@@ -154,87 +112,69 @@ class IndexConfig:
 
     def build(self, rows: Any, state: dict[str, Any] | None = None) -> Algorithm:
         """Build what was asked for, or restore an approximate search from its `state`."""
-        if self.device != "cpu":
+        if self.params.device != "cpu":
             from nearkin.algorithms.gpu.algorithm import GpuScan
 
-            return GpuScan(rows, self.settings, self.device, partial(self._build_exact, rows))
-        is_named = self.algorithm in APPROXIMATE_NAMES
-        if is_named:
+            build_on_cpu = partial(self._build_exact, self._spec, rows)
+            return GpuScan(rows, self.build_params, self.params.device, build_on_cpu)
+        if issubclass(self._spec, ApproximateAlgorithm):
             check_approximate_width(rows)
-        is_wanted = is_named or (
-            self.algorithm == "auto"
-            and self.goal.recall < 1
-            and _has_codes(self.space)
+            return self._build_approximate(self._spec, rows, state)
+        if self.may_be_approximate and self._auto_tries_graph(rows, state):
+            return self._build_approximate(Graph, rows, state)
+        return self._build_exact(self._spec, rows)
+
+    def _build_exact(self, spec: type[AlgorithmSpec], rows: Any) -> Algorithm:
+        algorithm_params = self._algorithm_params if spec is self._spec else {}
+        return registry.build_exact(spec, self.space, algorithm_params, rows, self.build_params)
+
+    def _auto_tries_graph(self, rows: Any, state: dict[str, Any] | None) -> bool:
+        return (
+            Graph.supports(self.space)
             and not sparse.issparse(rows)
             and rows.shape[1] <= _MAX_APPROXIMATE_COLUMNS
-            and (state is not None or graph_may_pay(rows, self.settings))
+            and (state is not None or graph_may_pay(rows, self.build_params))
         )
-        exact = self.exactly("auto" if is_named else self.algorithm)._build_exact(rows)
-        if not is_wanted or rows.shape[0] < _MIN_APPROXIMATE_ROWS:
+
+    def _build_approximate(
+        self, spec: type[ApproximateAlgorithm], rows: Any, state: dict[str, Any] | None
+    ) -> Algorithm:
+        """Build and calibrate. Under "auto", the result must also be cheaper than exact search."""
+        is_auto = self._spec is Auto
+        exact = self._build_exact(Auto, rows)
+        if rows.shape[0] < _MIN_APPROXIMATE_ROWS:
             return exact
 
         def max_cycles(k: int) -> float:
-            return (
-                math.inf
-                if is_named
-                else costs.exact_cycles(self.settings.metric, len(rows), rows.shape[1], k)
-            )
+            if not is_auto:
+                return math.inf
+            return costs.exact_cycles(self.build_params.metric, len(rows), rows.shape[1], k)
 
-        approximate: ApproximateAlgorithm
-        if self.algorithm == "lsh":
-            approximate = HashTables(rows, self.settings, self.goal, exact)
-        else:
-            approximate = Graph(rows, self.settings, self.goal, state and state["searcher"])
+        inner_state, ef_by_k = RecallTunedSearch.read_state(state)
         search = RecallTunedSearch(
-            rows, approximate, self.goal, exact, max_cycles, state["efforts"] if state else None
+            rows,
+            spec(rows, self.build_params, self._algorithm_params, exact, inner_state),
+            exact,
+            recall=self.params.recall,
+            fixed_ef=self._algorithm_params.get("ef"),
+            max_cycles=max_cycles,
+            ef_by_k=ef_by_k,
         )
-        if search.ef(10) == USE_EXACT and not is_named:
+        # The commonest k goes first, and its true distances serve the smaller ones too.
+        if search.ef(10) == USE_EXACT and is_auto:
             return exact
         for k in CALIBRATED_AT_BUILD:
             search.ef(k)
         return search
 
-    def _build_exact(self, rows: Any) -> Algorithm:
-        """Build the algorithm asked for, or brute force where that one could not be exact."""
-        space, params = self.space, self.settings
-        if self.is_precomputed:
-            return Precomputed(rows.shape[0])
-        if isinstance(space, FunctionSpace):
-            if isinstance(space.metric, Compiled):
-                return self._build_general(_as_float64_rows(rows))
-            return PythonScan(rows, space)
-        if sparse.issparse(rows):
-            return InvertedIndex(rows, params)
-        if isinstance(space, NormSpace):
-            return _build_for_norm(self.algorithm, rows, params)
-        if isinstance(space, CorrelationSpace):
-            return PreTransform(
-                rows, params, space.prepare, partial(_build_for_norm, self.algorithm)
-            )
-        if isinstance(space, ReducedSpace) and space.is_reducible:
-            return FilterAndRefine(rows, params, space, partial(_build_for_norm, self.algorithm))
-        return self._build_general(rows)
-
-    def _build_general(self, rows: Rows) -> Algorithm:
-        if self.algorithm == "ball_tree" and self.space.is_true_metric:
-            return BallTree(rows, self.settings)
-        return (BitScan if isinstance(self.space, SetSpace) else UnfilteredScan)(
-            rows, self.settings
-        )
-
-
-def _build_for_norm(algorithm: str, rows: Rows, params: BuildParams) -> Algorithm:
-    if algorithm == "auto" or (algorithm == "ball_tree" and params.metric.p < 1):
-        algorithm = choose_algorithm(rows, params)
-    return _FOR_NORMS[algorithm](rows, params)
-
 
 def configure(space: Space, params: SearchParams, rows: Any) -> tuple[IndexConfig, Any]:
-    """Fit the space to an index's first rows; give those in the storage that the algorithm takes."""
-    if params.algorithm == "inverted":
+    """Fit the space to an index's first rows; give those in the form that the algorithm takes."""
+    spec = registry.lookup(params.algorithm)
+    if not spec.takes_dense_rows:
         rows = sparse.csr_array(rows)
     space.fit(rows)
-    if sparse.issparse(rows) and params.algorithm in (*TREES, "va_file", "graph"):
+    if sparse.issparse(rows) and not spec.takes_sparse_rows:
         warnings.warn(
             f"algorithm={params.algorithm!r} cannot search sparse rows; using 'auto'.", stacklevel=4
         )

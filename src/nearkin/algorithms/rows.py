@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from nearkin._utils.arrays import read_only
+from nearkin.algorithms.base import as_float64 as as_float64
 from nearkin.metrics.base import Rows
 
 # Below this, no difference and no sum of differences overflows.
@@ -24,11 +25,6 @@ def is_on_disk(rows: Any) -> bool:
     while isinstance(owner, np.ndarray):
         owner = owner.base
     return isinstance(owner, mmap.mmap) and rows.shape[1] >= _MIN_ON_DISK_COLUMNS
-
-
-def as_float64(queries: NDArray[Any]) -> NDArray[np.float64]:
-    """Copy a block of queries into the one form that kernels take."""
-    return read_only(np.array(queries, np.float64, order="C"))
 
 
 def like_rows(queries: NDArray[Any], rows: Rows) -> Rows:

@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from nearkin._utils.threads import blocks, run_each
-from nearkin.algorithms.base import SearchRequest
 from nearkin.algorithms.collector import NO_ROW, Collector
 from nearkin.metrics.base import Metric
 from nearkin.simd.across import first_bits, row_bits
@@ -144,13 +143,10 @@ def measure_sparse_candidates(
     rows: CSRRows,
     queries: CSRRows,
     candidates: NDArray[np.int64],
-    request: SearchRequest,
-) -> Collector:
-    """Collect from a block of queries' candidates, among which `NO_ROW` is nothing."""
-    collector = request.collector(len(candidates))
-    real = candidates[candidates != NO_ROW]
-    longest = int((rows.starts[real + 1] - rows.starts[real]).max(initial=0))
-    _measure_candidates(
-        metric, rows, queries, candidates, collector, alignment_buffer(longest, queries)
-    )
-    return collector
+    collector: Collector,
+) -> None:
+    """Add each query's candidates, which are padded with `NO_ROW`, to the collector."""
+    used = candidates[candidates != NO_ROW]
+    longest = int((rows.starts[used + 1] - rows.starts[used]).max(initial=0))
+    aligned = alignment_buffer(longest, queries)
+    _measure_candidates(metric, rows, queries, candidates, collector, aligned)

@@ -6,39 +6,54 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import read_only
-from nearkin._utils.threads import balanced_blocks, run_each
 from nearkin.algorithms.ball_tree.build import FANOUT, LEAF_ROWS, build_tree
 from nearkin.algorithms.ball_tree.walk import walk
-from nearkin.algorithms.base import BuildParams, SearchRequest, SearchResult
-from nearkin.algorithms.rows import as_float64
+from nearkin.algorithms.base import (
+    Algorithm,
+    Block,
+    BuildParams,
+    SearchRequest,
+    SearchResult,
+    as_float64,
+    run_query_blocks,
+)
+from nearkin.algorithms.collector import Collector
 from nearkin.metrics.base import Pairs, Rows
+from nearkin.metrics.custom import Compiled, FunctionSpace
+from nearkin.metrics.space import Space
 
+_MIN_BLOCK, _MAX_BLOCK = 16, 256
 _BLOCK_BYTES = 1 << 20
 
 
-class BallTree:
+class BallTree(Algorithm):
     """Exact search by ruling out balls of rows."""
 
     name = "ball_tree"
+    takes_sparse_queries = False
+    falls_back_to_auto = True
+
+    @classmethod
+    def supports(cls, space: Space) -> bool:
+        if isinstance(space, FunctionSpace):
+            return isinstance(space.metric, Compiled)
+        return space.is_true_metric
 
     def __init__(self, rows: Rows, params: BuildParams) -> None:
-        self._rows = read_only(np.asarray(rows, np.float64))
-        self._params = params
+        super().__init__(read_only(np.asarray(rows, np.float64)), params)
         self._tree = build_tree(self._rows, params)
+        self._pending_shape = len(self._tree.level_starts), FANOUT
+        self._query_bytes = 8 * rows.shape[1]
 
     def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
-        """Answer `request` for each query."""
-        result = SearchResult.empty(len(queries), request.capacity)
-        (metric, n_jobs, _) = self._params
+        def search_block(block: Block, collector: Collector) -> None:
+            targets = as_float64(queries[block])
+            pairs = Pairs.empty(LEAF_ROWS)
+            pending = np.empty(self._pending_shape)
+            walk(self._params.metric, self._tree, self._rows, targets, collector, pairs, pending)
 
-        def search(block: slice) -> None:
-            collector = request.part(block).collector(block.stop - block.start)
-            scratch = Pairs.empty(LEAF_ROWS), np.empty((len(self._tree.level_starts), FANOUT))
-            walk(metric, self._tree, self._rows, as_float64(queries[block]), collector, *scratch)
-            result.put(block, collector)
-
-        largest = min(
-            256, max(1, _BLOCK_BYTES // (8 * self._rows.shape[1] + 16 * request.capacity))
+        max_block = _BLOCK_BYTES // (self._query_bytes + 16 * request.capacity)
+        max_block = min(_MAX_BLOCK, max(1, max_block))
+        return run_query_blocks(
+            search_block, len(queries), request, _MIN_BLOCK, max_block, self._params.n_jobs
         )
-        run_each(search, balanced_blocks(len(queries), 16, largest, n_jobs), n_jobs)
-        return result

@@ -135,7 +135,8 @@ def build_tree(rows: Queries, params: BuildParams) -> BallTreeArrays:
     while spans[-1] * FANOUT < n_rows:
         spans.append(spans[-1] * FANOUT)
     starts = np.cumsum([0, *(-(-n_rows // span) for span in spans)])
-    order, keys = np.arange(n_rows), np.empty(n_rows)
+    order = np.arange(n_rows)
+    keys = np.empty(n_rows)
     centers = np.empty(starts[-1], np.int64)
     radii = np.empty(starts[-1])
     tree = BallTreeArrays(order, centers, radii, keys, starts)  # The offsets overwrite the keys.

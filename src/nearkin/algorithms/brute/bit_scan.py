@@ -5,8 +5,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.threads import balanced_blocks, blocks, run_each
-from nearkin.algorithms.base import BuildParams, SearchRequest, SearchResult
+from nearkin._utils.threads import blocks, run_each
+from nearkin.algorithms.base import (
+    Algorithm,
+    Block,
+    BuildParams,
+    SearchRequest,
+    SearchResult,
+    run_query_blocks,
+)
 from nearkin.algorithms.brute.unfiltered import UnfilteredScan
 from nearkin.algorithms.collector import Collector
 from nearkin.algorithms.panels import coprime_step, write_panels
@@ -20,13 +27,15 @@ from nearkin.simd.loads import aligned_zeros, load, load_column, round_up, store
 
 _PANEL_ROWS = FLOAT32_LANES * TILE_REGISTERS
 _TILE_QUERIES = 4
-_BLOCK_QUERIES = 512
+_MAX_BLOCK = 512
+_MIN_BLOCK_WORK = 1 << 21  # In pairs times words; less is not worth a thread.
 _BLOCK_VALUES = 1 << 18
 _BLOCK_BYTES = 1 << 23
 
 # Float32 counts exactly up to four times this.
-MAX_COLUMNS = 1 << 22
+_MAX_COLUMNS = 1 << 22
 _GROW = 1 + 2.0**-20
+_OPEN_THRESHOLD = 4.0  # Lets every row through, as no set metric exceeds 2.
 
 
 class _PackedSets(NamedTuple):
@@ -58,8 +67,8 @@ def _scan(
     thresholds: NDArray[np.float32],
     overlaps: NDArray[np.int32],
 ) -> None:
-    (n_panels, depth, _) = panels.words.shape
-    (n_rows, n_columns) = shape
+    n_panels, depth, _ = panels.words.shape
+    n_rows, n_columns = shape
     n_queries = collector.worst_distances.shape[0]
     for visit in range(n_panels):
         panel = visit * panel_step % n_panels
@@ -79,9 +88,8 @@ def _scan(
                 convert(intersections, np.float32), left, right, np.float32(n_columns)
             )
             query = tile
-            for passed in row_bits(
-                numerators <= load_column(thresholds, tile, 1, _TILE_QUERIES) * denominators
-            ):
+            tile_thresholds = load_column(thresholds, tile, 1, _TILE_QUERIES)
+            for passed in row_bits(numerators <= tile_thresholds * denominators):
                 passed &= allowed if query < n_queries else 0
                 while passed:
                     slot = lowest_bit(passed)
@@ -92,76 +100,71 @@ def _scan(
                         overlap, size, np.float64(queries.sizes[query]), np.float64(n_columns)
                     )
                     collector.add(query, distance, first + slot)
-                    thresholds[query] = minimum(collector.worst_distances[query] * _GROW, 4.0)
+                    thresholds[query] = minimum(
+                        collector.worst_distances[query] * _GROW, _OPEN_THRESHOLD
+                    )
                 query += 1
 
 
-class BitScan:
-    """Exact search on packed bits. Under Hamming, values other than 0 and 1 go to `UnfilteredScan`."""
+class BitScan(Algorithm):
+    """Exact search on packed bits. Under Hamming, values besides 0 and 1 are measured unpacked."""
 
     name = "brute"
 
     def __init__(self, rows: Rows, params: BuildParams) -> None:
-        self._shape = rows.shape
-        self._n_jobs = params.n_jobs
+        super().__init__(rows, params)
         self._unfiltered = UnfilteredScan(rows, params)
         self._needs_binary = isinstance(params.metric, Hamming)
         self._metric: Any = Matching() if self._needs_binary else params.metric
-        n_panels = -(-len(rows) // _PANEL_ROWS)
-        depth = -(-rows.shape[1] // 32)
+        n_rows, n_columns = rows.shape
+        n_panels = -(-n_rows // _PANEL_ROWS)
+        depth = -(-n_columns // 32)
         self._panels = _PackedSets(
             aligned_zeros((n_panels, depth, _PANEL_ROWS), np.int32),
             aligned_zeros((n_panels * _PANEL_ROWS,), np.float32),
         )
-        self._is_packed = rows.shape[1] <= MAX_COLUMNS
+        self._panel_step = coprime_step(n_panels)
+        self._min_block = max(_TILE_QUERIES, _MIN_BLOCK_WORK // self._panels.words.size)
+        self._is_packed = n_columns <= _MAX_COLUMNS
+        block_size = round_up(1 + _BLOCK_VALUES // n_columns, _PANEL_ROWS)
+        run_each(self._pack_rows, blocks(n_rows, block_size), params.n_jobs)
 
-        def pack(block: slice) -> None:
-            if self._is_packed and (not self._needs_binary or _is_binary(rows[block]).all()):
-                words, sizes = _pack(rows[block], _PANEL_ROWS)
-                write_panels(self._panels.words, block.start, words)
-                self._panels.sizes[block.start : block.start + len(sizes)] = sizes
-            else:
-                self._is_packed = False
-
-        run_each(
-            pack,
-            blocks(len(rows), round_up(1 + _BLOCK_VALUES // rows.shape[1], _PANEL_ROWS)),
-            self._n_jobs,
-        )
+    def _pack_rows(self, block: slice) -> None:
+        rows = self._rows[block]
+        if self._is_packed and (not self._needs_binary or _is_binary(rows).all()):
+            words, sizes = _pack(rows, _PANEL_ROWS)
+            write_panels(self._panels.words, block.start, words)
+            self._panels.sizes[block.start : block.start + len(sizes)] = sizes
+        else:
+            self._is_packed = False
 
     def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
-        """Answer `request` for each query."""
         if not self._is_packed:
             return self._unfiltered.find(queries, request)
-        result = SearchResult.empty(len(queries), request.capacity)
         is_binary = np.ones(len(queries), bool)
-        panel_step = coprime_step(len(self._panels.words))
 
-        def scan(block: slice) -> None:
+        def search_block(block: Block, collector: Collector) -> None:
             if self._needs_binary:
                 is_binary[block] = _is_binary(queries[block])
             sets = _pack(queries[block], _TILE_QUERIES)
-            collector = request.part(block).collector(block.stop - block.start)
-            thresholds = np.full(len(sets.sizes), 4.0, np.float32)  # No set metric exceeds 2.
+            thresholds = np.full(len(sets.sizes), _OPEN_THRESHOLD, np.float32)
             overlaps = aligned_zeros((_TILE_QUERIES, _PANEL_ROWS), np.int32)
             _scan(
                 self._metric,
                 self._panels,
-                self._shape,
-                panel_step,
+                self._rows.shape,
+                self._panel_step,
                 sets,
                 collector,
                 thresholds,
                 overlaps,
             )
-            result.put(block, collector)
 
-        largest = min(
-            _BLOCK_QUERIES,
-            max(_TILE_QUERIES, _BLOCK_BYTES // (3 * self._shape[1] + 16 * request.capacity)),
+        max_block = _BLOCK_BYTES // (3 * self._rows.shape[1] + 16 * request.capacity)
+        max_block = min(_MAX_BLOCK, max(_TILE_QUERIES, max_block))
+        result = run_query_blocks(
+            search_block, len(queries), request, self._min_block, max_block, self._params.n_jobs
         )
-        smallest = max(_TILE_QUERIES, (1 << 21) // self._panels.words.size)
-        run_each(scan, balanced_blocks(len(queries), smallest, largest, self._n_jobs), self._n_jobs)
         (others,) = np.nonzero(~is_binary)
         if len(others):
             result.fill(others, self._unfiltered.find(queries[others], request.part(others)))

@@ -1,4 +1,4 @@
-"""Brute force: screen every pair in float32 tiles, and measure the few that pass.
+"""Brute force: filter every pair in float32 tiles, and measure the few that pass.
 
 A *panel* is a run of rows, transposed so that one column of all of them fills a few registers. A
 *tile* is a panel against a few queries, whose totals stay in registers across all the columns.
@@ -11,13 +11,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.threads import balanced_blocks, run_each
-from nearkin.algorithms.base import BuildParams, SearchRequest, SearchResult
+from nearkin.algorithms.base import (
+    Algorithm,
+    Block,
+    BuildParams,
+    SearchRequest,
+    SearchResult,
+    as_float64,
+    run_query_blocks,
+)
 from nearkin.algorithms.brute.unfiltered import UnfilteredScan
 from nearkin.algorithms.collector import Collector
 from nearkin.algorithms.panels import coprime_step
 from nearkin.algorithms.quantization.scaler import Float32Scaler, fit_scaler
-from nearkin.algorithms.rows import as_float64
 from nearkin.metrics.base import FLOAT32, Metric, Pairs, Queries, Rows
 from nearkin.simd.across import columns_of, lowest_bit, row_bits
 from nearkin.simd.compiler import inlined, kernel
@@ -27,13 +33,13 @@ from nearkin.simd.loads import aligned_zeros, load, load_column, load_square, st
 
 _PANEL_ROWS = FLOAT32_LANES * TILE_REGISTERS
 _TILE_QUERIES = 4
-_SQUARE = 8
+_TRANSPOSE_SIZE = 8
 
-# Up to these sizes, making panels costs more than screening saves.
+# Up to these sizes, making panels costs more than filtering saves.
 _MAX_UNFILTERED_QUERIES = 2
 _MAX_UNFILTERED_ROWS = 192
 
-_BLOCK_QUERIES = 512
+_MAX_BLOCK = 512
 _BLOCK_BYTES = 1 << 23
 _MIN_BLOCK_WORK = 1 << 22  # In pairs times columns; less is not worth a thread.
 
@@ -49,9 +55,9 @@ class _Workspace(NamedTuple):
 
 @inlined
 def _transpose(scaled: NDArray[np.float32], panel: NDArray[np.float32]) -> None:
-    for first in range(0, _PANEL_ROWS, _SQUARE):
-        rows = convert(lane_numbers(_SQUARE), np.int64) + first
-        for column in range(0, scaled.shape[1], _SQUARE):
+    for first in range(0, _PANEL_ROWS, _TRANSPOSE_SIZE):
+        rows = convert(lane_numbers(_TRANSPOSE_SIZE), np.int64) + first
+        for column in range(0, scaled.shape[1], _TRANSPOSE_SIZE):
             at = column * _PANEL_ROWS + first
             for values in columns_of(load_square(scaled, rows, column)):
                 store(panel, at, values)
@@ -105,46 +111,43 @@ def _scan(
             thresholds[query] = metric.cutoff(norm_bound, slacks[query], n_columns, FLOAT32)
 
 
-class FilteredScan:
-    """Exact search by screening every row."""
+class FilteredScan(Algorithm):
+    """Exact search under a norm, by filtering every row."""
 
     name = "brute"
 
     def __init__(self, rows: Rows, params: BuildParams) -> None:
-        self._rows = rows
-        self._params = params
+        super().__init__(rows, params)
+        self._unfiltered = UnfilteredScan(rows, params)
+        self._panel_step = coprime_step(-(-len(rows) // _PANEL_ROWS))
+        self._min_block = max(_TILE_QUERIES, _MIN_BLOCK_WORK // rows.size)
 
     @cached_property
     def _scaler(self) -> Float32Scaler:
+        """Fitted on first use, as small or seldom searched blocks of rows never need it."""
         return fit_scaler(self._rows, self._params.metric)
 
     def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
-        """Answer `request` for each query."""
         if len(queries) <= _MAX_UNFILTERED_QUERIES or len(self._rows) <= _MAX_UNFILTERED_ROWS:
-            return UnfilteredScan(self._rows, self._params).find(queries, request)
-        result = SearchResult.empty(len(queries), request.capacity)
-        panel_step = coprime_step(-(-len(self._rows) // _PANEL_ROWS))
+            return self._unfiltered.find(queries, request)
 
-        def scan(block: slice) -> None:
-            targets = as_float64(queries[block])
-            collector = request.part(block).collector(len(targets))
+        def search_block(block: Block, collector: Collector) -> None:
             metric = self._params.metric
+            targets = as_float64(queries[block])
             workspace = self._workspace(targets)
-            _scan(metric, self._scaler, self._rows, panel_step, targets, collector, workspace)
-            result.put(block, collector)
+            _scan(metric, self._scaler, self._rows, self._panel_step, targets, collector, workspace)
 
-        query_bytes = 12 * self._rows.shape[1] + 16 * request.capacity
-        largest = min(_BLOCK_QUERIES, max(2 * _TILE_QUERIES, _BLOCK_BYTES // query_bytes))
-        smallest = max(_TILE_QUERIES, _MIN_BLOCK_WORK // self._rows.size)
-        n_jobs = self._params.n_jobs
-        run_each(scan, balanced_blocks(len(queries), smallest, largest, n_jobs), n_jobs)
-        return result
+        max_block = _BLOCK_BYTES // (12 * self._rows.shape[1] + 16 * request.capacity)
+        max_block = min(_MAX_BLOCK, max(2 * _TILE_QUERIES, max_block))
+        return run_query_blocks(
+            search_block, len(queries), request, self._min_block, max_block, self._params.n_jobs
+        )
 
     def _workspace(self, queries: Queries) -> _Workspace:
         scaled, largest = self._scaler.transform(queries, _TILE_QUERIES)
         padded, width = scaled.shape
         # A row's coordinate is at most the query's plus their difference, so rounding both to
-        # float32 costs twice the query's rounding, plus a relative error that the cutoff covers.
+        # float32 costs twice the query's rounding, plus a relative error that the threshold covers.
         slacks = 2.01 * (FLOAT32.unit * largest + self._scaler.noise)
         thresholds = np.full(padded, -1.0, np.float32)  # Nothing passes for a tile's spare queries.
         thresholds[: len(queries)] = np.inf

@@ -7,10 +7,15 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from nearkin._utils.arrays import read_only
-from nearkin._utils.threads import blocks
-from nearkin.algorithms.base import SearchRequest, SearchResult
+from nearkin.algorithms.base import (
+    Algorithm,
+    Block,
+    SearchRequest,
+    SearchResult,
+    as_float64,
+    run_query_blocks,
+)
 from nearkin.algorithms.collector import Collector
-from nearkin.algorithms.rows import as_float64
 from nearkin.metrics.custom import FunctionSpace
 from nearkin.simd.compiler import kernel
 
@@ -37,17 +42,16 @@ def _collect_sparse(
             collector.add(query, distances[at], rows[at])
 
 
-def _select(distances: Any, request: SearchRequest) -> Collector:
-    collector = request.collector(distances.shape[0])
+def _collect(distances: Any, collector: Collector) -> None:
     if sparse.issparse(distances):
-        starts, rows = distances.indptr.astype(np.int64), distances.indices.astype(np.int64)
+        starts = distances.indptr.astype(np.int64)
+        rows = distances.indices.astype(np.int64)
         _collect_sparse(starts, rows, distances.data.astype(np.float64), collector)
     else:
         _collect_dense(as_float64(distances), collector)
-    return collector
 
 
-class Precomputed:
+class Precomputed(Algorithm):
     """Each query holds its distances, in the columns of the rows' ids."""
 
     name = "brute"
@@ -56,23 +60,23 @@ class Precomputed:
         self._n_rows = n_rows
 
     def find(self, queries: Any, request: SearchRequest) -> SearchResult:
-        """Answer `request` for each query."""
         n_queries, n_ids = queries.shape
-        ids = (
-            request.id_map[request.id_map >= 0] if len(request.id_map) else np.arange(self._n_rows)
-        )
-        names = np.full(n_ids, -1)
-        names[ids] = ids
-        result = SearchResult.empty(n_queries, request.capacity)
-        request = request._replace(id_map=read_only(names))
+        id_map = request.id_map
+        ids = id_map[id_map >= 0] if len(id_map) else np.arange(self._n_rows)
+        column_ids = np.full(n_ids, -1)
+        column_ids[ids] = ids
+        request = request._replace(id_map=read_only(column_ids))
+
+        def search_block(block: Block, collector: Collector) -> None:
+            _collect(queries[block], collector)
+
         width = max(request.capacity, queries.size // max(n_queries, 1))
-        for block in blocks(n_queries, max(1, _BLOCK_VALUES // width)):
-            result.put(block, _select(queries[block], request.part(block)))
-        return result
+        size = max(1, _BLOCK_VALUES // width)
+        return run_query_blocks(search_block, n_queries, request, size, size, n_jobs=1)
 
 
-class PythonScan:
-    """Brute force with a function that only Python can call, on live rows only."""
+class PythonScan(Algorithm):
+    """Brute force with a function that only Python can call, on the allowed rows only."""
 
     name = "brute"
 
@@ -81,15 +85,14 @@ class PythonScan:
         self._space = space
 
     def find(self, queries: Any, request: SearchRequest) -> SearchResult:
-        """Answer `request` for each query."""
-        result = SearchResult.empty(queries.shape[0], request.capacity)
         rows = self._rows
         if len(request.id_map):
-            allowed = request.id_map >= 0
-            rows = rows[allowed]
-            request = request._replace(id_map=read_only(request.id_map[allowed]))
-        for block in blocks(queries.shape[0], max(1, _BLOCK_VALUES // rows.shape[0])):
-            result.put(
-                block, _select(self._space.distances(queries[block], rows), request.part(block))
-            )
-        return result
+            is_allowed = request.id_map >= 0
+            rows = rows[is_allowed]
+            request = request._replace(id_map=read_only(request.id_map[is_allowed]))
+
+        def search_block(block: Block, collector: Collector) -> None:
+            _collect(self._space.distances(queries[block], rows), collector)
+
+        size = max(1, _BLOCK_VALUES // rows.shape[0])
+        return run_query_blocks(search_block, queries.shape[0], request, size, size, n_jobs=1)

@@ -1,14 +1,20 @@
-"""Brute force with no screen: every pair is measured."""
+"""Brute force with no filter: every pair is measured."""
 
 from typing import Any
 
 from numpy.typing import NDArray
 
-from nearkin._utils.threads import balanced_blocks, run_each
 from nearkin.algorithms import costs
-from nearkin.algorithms.base import BuildParams, SearchRequest, SearchResult
+from nearkin.algorithms.base import (
+    Algorithm,
+    Block,
+    BuildParams,
+    SearchRequest,
+    SearchResult,
+    as_float64,
+    run_query_blocks,
+)
 from nearkin.algorithms.collector import Collector
-from nearkin.algorithms.rows import as_float64
 from nearkin.metrics.base import Metric, Pairs, Queries, Rows
 from nearkin.simd.across import lowest_bit
 from nearkin.simd.compiler import kernel
@@ -23,9 +29,8 @@ _BLOCK_BYTES = 1 << 20
 def _measure_all(
     metric: Metric, rows: Rows, queries: Queries, collector: Collector, pairs: Pairs
 ) -> None:
-    for first in range(
-        0, rows.shape[0], _RUN_ROWS
-    ):  # A run of rows stays in cache for all queries.
+    # A run of rows stays in cache for all the queries.
+    for first in range(0, rows.shape[0], _RUN_ROWS):
         count = 0
         allowed = collector.allowed_mask(first, minimum(_RUN_ROWS, rows.shape[0] - first))
         while allowed:
@@ -41,30 +46,28 @@ def _measure_all(
                     collector.add(query, pairs.distances[pair], pairs.rows[pair])
 
 
-class UnfilteredScan:
+class UnfilteredScan(Algorithm):
     """Exact search that assumes nothing of the metric."""
 
     name = "brute"
 
     def __init__(self, rows: Rows, params: BuildParams) -> None:
-        self._rows = rows
-        self._params = params
+        super().__init__(rows, params)
+        n_rows, n_columns = rows.shape
+        query_cycles = int(n_rows * costs.measure_cycles(params.metric, n_columns))
+        self._min_block = max(1, _MIN_BLOCK_CYCLES // query_cycles)
+        self._max_block = _MAX_BLOCK_CYCLES // query_cycles
+        self._query_bytes = 8 * n_columns
 
     def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
-        """Answer `request` for each query."""
-        result = SearchResult.empty(len(queries), request.capacity)
-        (n_rows, n_columns) = self._rows.shape
-        (metric, n_jobs, _) = self._params
+        def search_block(block: Block, collector: Collector) -> None:
+            pairs = Pairs.empty(_RUN_ROWS)
+            _measure_all(
+                self._params.metric, self._rows, as_float64(queries[block]), collector, pairs
+            )
 
-        def measure(block: slice) -> None:
-            targets = as_float64(queries[block])
-            collector = request.part(block).collector(len(targets))
-            _measure_all(metric, self._rows, targets, collector, Pairs.empty(_RUN_ROWS))
-            result.put(block, collector)
-
-        cycles = int(n_rows * costs.measure_cycles(metric, n_columns))
-        fitting = _BLOCK_BYTES // (8 * n_columns + 16 * request.capacity)
-        largest = max(1, min(fitting, _MAX_BLOCK_CYCLES // cycles))
-        smallest = max(1, _MIN_BLOCK_CYCLES // cycles)
-        run_each(measure, balanced_blocks(len(queries), smallest, largest, n_jobs), n_jobs)
-        return result
+        max_block = _BLOCK_BYTES // (self._query_bytes + 16 * request.capacity)
+        max_block = max(1, min(self._max_block, max_block))
+        return run_query_blocks(
+            search_block, len(queries), request, self._min_block, max_block, self._params.n_jobs
+        )

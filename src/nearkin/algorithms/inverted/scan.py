@@ -159,7 +159,7 @@ def _seed_from_all(
     workspace: Workspace,
 ) -> None:
     """Add the common terms to all the overlaps, and collect the rows that look nearest."""
-    (slope, intercept) = min_overlap(postings, seeds.worst_distances[query], size, 0.0)
+    slope, intercept = min_overlap(postings, seeds.worst_distances[query], size, 0.0)
     codes = postings.common.codes
     for first in range(0, postings.sizes.shape[0], RUN_ROWS):
         overlaps = load(workspace.overlaps, first, RUN_ROWS)
@@ -274,7 +274,7 @@ def _measure_all(
 ) -> None:
     """Measure every row whose complete overlap may be enough, and clear the overlaps."""
     n_rows = rows.starts.shape[0] - 1
-    (slope, intercept) = min_overlap(postings, collector.worst_distances[query], size, margin)
+    slope, intercept = min_overlap(postings, collector.worst_distances[query], size, margin)
     # A row that shares no term is at 1 or more, but two empty sets are equal.
     no_overlap_is_far = postings.kind == COSINE or (postings.kind == JACCARD and size > 0)
     for has_overlap in range(1, -1, -1):  # Rows with a shared term usually rule the others out.

@@ -34,7 +34,8 @@ class TermWeights(NamedTuple):
 def _compute_weights(
     kind: int, scale: float, matrix: CSRRows, first: int, stop: int, term_weights: TermWeights
 ) -> None:
-    (starts, _, values), (_, weights, sizes) = matrix, term_weights
+    starts, _, values = matrix
+    _, weights, sizes = term_weights
     for row in range(first, stop):
         start = np.uint64(starts[row])
         end = np.uint64(starts[row + 1])

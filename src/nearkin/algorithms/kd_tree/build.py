@@ -2,7 +2,7 @@
 
 from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -123,10 +123,8 @@ def _scale_to_unit(rows: Rows, points: NDArray[np.float64]) -> None:
             points[row, column] = rows[row, column] * prescale * factor
 
 
-def as_points(rows: Rows, params: BuildParams) -> NDArray[Any]:
-    """Give the coordinates that the tree is built on."""
-    if not params.metric.on_unit_rows:
-        return rows
+def unit_rows(rows: Rows) -> NDArray[np.float64]:
+    """Scale rows to length 1, which gives the tree's coordinates under cosine distance."""
     points = np.empty(rows.shape)
     _scale_to_unit(rows, points)
     return read_only(points)
@@ -157,7 +155,7 @@ def _box_upper_levels(tree: KDTreeArrays) -> None:
 
 def build_tree(rows: Rows, params: BuildParams) -> KDTreeArrays:
     """Build the tree, which is the same whatever the number of threads."""
-    points = as_points(rows, params)
+    points = unit_rows(rows) if params.metric.on_unit_rows else rows
     tree = _empty_tree(*rows.shape)
     n_leaves = len(tree.leaves)
     keys = np.empty(len(rows))

@@ -10,9 +10,9 @@ import numpy as np
 
 from nearkin._utils.arrays import Floats32
 from nearkin._utils.blas import single_threaded_blas
+from nearkin.algorithms.base import as_float64
 from nearkin.algorithms.lsh.families import Int32s
 from nearkin.algorithms.quantization.scaler import Float32Scaler
-from nearkin.algorithms.rows import as_float64
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import filled, maximum, minimum, reinterpret
 from nearkin.simd.loads import aligned_zeros, load, store
@@ -62,7 +62,7 @@ def _nearest_vertices(
     buckets: Int32s,
 ) -> None:
     n_groups, n_axes, _ = signs.shape
-    (n_rows, n_tables, n_probes) = buckets.shape
+    n_rows, n_tables, n_probes = buckets.shape
     run = n_used // _RUNS
     for row in range(n_rows):
         for group in range(n_groups):

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from nearkin._utils.arrays import Floats, Floats32
+from nearkin.algorithms.base import as_float64
 from nearkin.algorithms.lsh.sparse_hashes import min_hashes, project_sparse
 from nearkin.algorithms.quantization.scaler import Float32Scaler, make_scaler
-from nearkin.algorithms.rows import as_float64
 from nearkin.algorithms.sparse_rows import CSRRows
 from nearkin.metrics.base import Metric
 from nearkin.metrics.binary import Hamming, Jaccard

@@ -32,7 +32,7 @@ def _fill_buckets(
     n_rows, n_tables, n_probes = buckets.shape
     length = factors.shape[0]
     n_perturbed = deltas.shape[0]
-    (values, alternatives, margins) = hashes
+    values, alternatives, margins = hashes
     for row in range(n_rows):
         for table in range(n_tables):
             key = 0

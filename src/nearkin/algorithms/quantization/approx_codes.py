@@ -26,6 +26,7 @@ from nearkin.algorithms.quantization.codes import (
 from nearkin.algorithms.quantization.pca import PCAProjection, fit_pca
 from nearkin.algorithms.quantization.scaler import CLAMP, Float32Scaler, fit_scaler
 from nearkin.metrics.base import Rows
+from nearkin.metrics.space import NormSpace, Space
 from nearkin.simd.across import lane_sum
 from nearkin.simd.byte_ops import add_byte_differences, add_byte_products
 from nearkin.simd.compiler import record
@@ -42,6 +43,11 @@ _DEVIATIONS = 2.5
 _REMAINDER_AGREEMENT = 0.6  # Beyond the leading axes, near rows still point somewhat alike.
 
 _SUM_LANES = REGISTER_BYTES // 8
+
+
+def has_approx_codes(space: Space) -> bool:
+    """Tell whether the codes can estimate a metric: Euclidean, cosine or Manhattan distance."""
+    return isinstance(space, NormSpace) and space.metric.p in (1, 2)
 
 
 @record

@@ -1,19 +1,16 @@
-"""What the user asks of a search: a recall, and any expert's parameters."""
+"""Checking the `recall` and the `algorithm_params` that the user asks for."""
 
 from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
-# Each parameter's least and largest value.
-_LIMITS = {
-    "graph": {"M": (8, 256), "ef": (1, 1 << 16)},
-    "lsh": {"tables": (1, 112), "hashes": (1, 32), "nprobe": (1, 16), "ef": (1, 1 << 24)},
-}
-APPROXIMATE_NAMES = tuple(_LIMITS)
+from nearkin.algorithms import registry
+
+APPROXIMATE_NAMES = tuple(spec.name for spec in registry.ALGORITHMS if not spec.is_exact)
 
 
 class RecallTarget(NamedTuple):
-    """With an ``ef`` among the parameters, that settles the effort, and nothing is calibrated."""
+    """A checked recall, and checked `algorithm_params`."""
 
     recall: float = 1.0
     parameters: Mapping[str, int] = {}
@@ -23,17 +20,19 @@ def checked_recall_target(algorithm: Any, recall: Any, parameters: Any) -> Recal
     """Refuse a recall or parameters that do not go with the algorithm."""
     if not isinstance(recall, Real) or isinstance(recall, bool) or not 0 < float(recall) <= 1:
         raise ValueError(f"recall must be above 0 and at most 1, such as 0.95; got {recall!r}.")
-    if algorithm in _LIMITS and float(recall) == 1:
+    spec = registry.lookup(algorithm)
+    if not spec.is_exact and float(recall) == 1:
         raise ValueError(
             f"algorithm={algorithm!r} is approximate; pass the recall that you need, such as "
             "recall=0.95, or algorithm='auto' for an exact search."
         )
     if not isinstance(parameters, Mapping | None):
         raise ValueError(f"algorithm_params must be a dict or None; got {parameters!r}.")
-    limits = _LIMITS.get(algorithm, {})
+    limits = spec.parameter_limits
     for name, value in (parameters or {}).items():
         if name not in limits:
-            takes = ", ".join(limits) or "none; name 'graph' or 'lsh'"
+            tunable = [repr(other.name) for other in registry.ALGORITHMS if other.parameter_limits]
+            takes = ", ".join(limits) or f"none; name {' or '.join(tunable)}"
             raise ValueError(
                 f"algorithm_params has {name!r}, but algorithm={algorithm!r} takes {takes}."
             )

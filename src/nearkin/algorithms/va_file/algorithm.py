@@ -1,26 +1,34 @@
-"""The vector-approximation file: byte codes rule rows out, and only the rest are measured."""
+"""The vector-approximation file (VA-file): byte codes rule rows out, and the rest are measured."""
 
 import math
-from collections import Counter
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.threads import balanced_blocks, run_each
+from nearkin._utils.arrays import Positions
 from nearkin.algorithms import costs
-from nearkin.algorithms.base import BuildParams, SearchRequest, SearchResult
+from nearkin.algorithms.base import (
+    Algorithm,
+    Block,
+    BuildParams,
+    SearchRequest,
+    SearchResult,
+    as_float64,
+    run_query_blocks,
+)
 from nearkin.algorithms.brute.filtered import FilteredScan
+from nearkin.algorithms.collector import Collector
 from nearkin.algorithms.panels import coprime_step
 from nearkin.algorithms.quantization.codes import TILE_QUERIES, ScalarQuantizer
 from nearkin.algorithms.quantization.dot_codes import DotQuantizer
 from nearkin.algorithms.quantization.grid_codes import GridQuantizer
-from nearkin.algorithms.rows import as_float64
 from nearkin.algorithms.va_file.scan import Hits, ScanParams, Workspace, scan
 from nearkin.algorithms.va_file.shortlist import Shortlist
-from nearkin.metrics.base import Pairs, Rows
+from nearkin.metrics.base import Metric, Pairs, Rows
 
-_BLOCK_QUERIES = 480
+_MAX_BLOCK = 480
 _BLOCK_BYTES = 1 << 23
 _MIN_BLOCK_WORK = 1 << 24  # In pairs times columns; less is not worth a thread.
 _MIN_SPECULATIVE_QUERIES = 2000
@@ -28,20 +36,64 @@ _MAX_MISPREDICTED_SHARE = 0.05
 _MAX_K = 2048  # Beyond this, keeping upper bounds in order costs more than it saves.
 
 
-class VAFile:
-    """Exact search by bounds from byte codes, and by `FilteredScan` for queries that they do not help."""
+@dataclass
+class _Outcomes:
+    """How the blocks so far fared. Threads share it unlocked, as it only affects speed."""
+
+    n_answered: int = 0
+    n_abandoned: int = 0
+    n_speculative: int = 0
+    n_mispredicted: int = 0
+
+    def record(self, workspace: Workspace, was_speculative: bool) -> None:
+        n_queries = len(workspace.abandoned)
+        n_abandoned = int(np.count_nonzero(workspace.abandoned))
+        self.n_answered += n_queries - n_abandoned
+        self.n_abandoned += n_abandoned
+        if was_speculative:
+            self.n_speculative += n_queries
+            self.n_mispredicted += int(np.count_nonzero(workspace.mispredicted))
+
+    def codes_are_useless(self) -> bool:
+        return self.n_abandoned > 8 * self.n_answered
+
+    def speculation_fails(self) -> bool:
+        """Tell whether the first rows scanned mislead, as where near rows are stored together."""
+        return self.n_mispredicted > _MAX_MISPREDICTED_SHARE * self.n_speculative
+
+
+def _scan_params(quantizer: ScalarQuantizer, metric: Metric, n_columns: int) -> ScanParams:
+    """Give the parameters of a scan, but for its initial budget, which depends on k."""
+    # Any p-norm bounds any other, within a power of the number of columns.
+    gap = 1 / quantizer.norm - 1 / metric.p
+    log_ratio = abs(gap) * math.log(n_columns)
+    has_pca = len(quantizer.row_codes.packed_codes) > 0
+    return ScanParams(
+        panel_step=coprime_step(len(quantizer.row_codes.panels)),
+        code_scale=quantizer.scaler.scale * n_columns ** max(gap, 0.0),
+        norm_ratio=math.exp(log_ratio) * (1 + 2.0**-20) if log_ratio < 80 else math.inf,
+        bound_cycles=costs.full_bound_cycles(n_columns if has_pca else 0),
+        measure_cycles=costs.measure_cycles(metric, n_columns),
+        initial_budget=0.0,
+        budget_per_row=0.7 * costs.float_filter_cycles(n_columns),
+        may_speculate=False,
+    )
+
+
+class VAFile(Algorithm):
+    """Exact search by bounds from byte codes, and by brute force where they rule little out."""
 
     name = "va_file"
 
     def __init__(self, rows: Rows, params: BuildParams) -> None:
-        self._rows = rows
-        self._params = params
+        super().__init__(rows, params)
         quantizer = GridQuantizer if params.metric.p < 4 / 3 else DotQuantizer
-        self._quantizer: ScalarQuantizer = quantizer(rows, params)
+        self.quantizer: ScalarQuantizer = quantizer(rows, params)
         self._brute = FilteredScan(rows, params)
+        self._scan_params = _scan_params(self.quantizer, params.metric, rows.shape[1])
+        self._min_block = max(TILE_QUERIES, _MIN_BLOCK_WORK // rows.size)
 
     def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
-        """Answer `request` for each query."""
         if request.radii is None and request.capacity > _MAX_K:
             return self._brute.find(queries, request)
         result, abandoned = self.find_by_codes(queries, request)
@@ -51,87 +103,72 @@ class VAFile:
 
     def find_by_codes(
         self, queries: NDArray[Any], request: SearchRequest, may_speculate: bool = True
-    ) -> tuple[SearchResult, NDArray[np.intp]]:
+    ) -> tuple[SearchResult, Positions]:
         """Answer the queries for which the codes pay, and list the others."""
-        result = SearchResult.empty(len(queries), request.capacity)
-        row_codes = self._quantizer.row_codes
         abandoned, mispredicted = np.zeros((2, len(queries)), bool)
-        panel_rows = row_codes.panels.shape[2]
-        outcomes = Counter[bool]()
-        speculative_bounds = Counter[bool]()
-        scan_params = self._plan(
-            request.capacity, may_speculate and len(queries) >= _MIN_SPECULATIVE_QUERIES
-        )
+        outcomes = _Outcomes()
+        budget = self._initial_budget(request.capacity)
+        may_speculate = may_speculate and len(queries) >= _MIN_SPECULATIVE_QUERIES
 
-        def search(block: slice) -> None:
-            if outcomes[True] > 8 * outcomes[False]:  # The codes are of no use for such queries.
+        def search_block(block: Block, collector: Collector) -> None:
+            if outcomes.codes_are_useless():
                 abandoned[block] = True
                 return
-            targets = as_float64(queries[block])
-            query_codes = self._quantizer.encode_queries(targets)
-            collector = request.part(block).collector(len(targets))
-            shortlist = Shortlist.empty(len(targets), collector.k, panel_rows)
-            workspace = Workspace(
-                Hits.empty(len(query_codes.thresholds), panel_rows),
-                Pairs.empty(shortlist.rows.shape[1]),
-                np.zeros(len(targets)),
-                abandoned[block],
-                mispredicted[block],
+            speculates = may_speculate and not outcomes.speculation_fails()
+            scan_params = self._scan_params._replace(
+                initial_budget=budget, may_speculate=speculates
             )
-            # Where near rows are stored together, the rows seen first say little of the others.
-            is_misled = (
-                speculative_bounds[True] > _MAX_MISPREDICTED_SHARE * speculative_bounds.total()
-            )
-            metric = self._params.metric
-            own = scan_params._replace(may_speculate=False) if is_misled else scan_params
-            scan(
-                metric,
-                row_codes,
-                self._rows,
-                own,
-                query_codes,
-                targets,
-                collector,
-                shortlist,
-                workspace,
-            )
-            result.put(block, collector)
-            outcomes.update(abandoned[block].tolist())
-            speculative_bounds.update(mispredicted[block].tolist() * own.may_speculate)
+            workspace = self._scan(queries[block], scan_params, collector)
+            abandoned[block] = workspace.abandoned
+            mispredicted[block] = workspace.mispredicted
+            outcomes.record(workspace, speculates)
 
-        query_bytes = 14 * self._rows.shape[1] + 64 * request.capacity
-        largest = min(_BLOCK_QUERIES, max(2 * TILE_QUERIES, _BLOCK_BYTES // query_bytes))
-        smallest = max(TILE_QUERIES, _MIN_BLOCK_WORK // self._rows.size)
-        n_jobs = self._params.n_jobs
-        run_each(search, balanced_blocks(len(queries), smallest, largest, n_jobs), n_jobs)
-        if len(again := np.flatnonzero(mispredicted & ~abandoned)):
+        max_block = _BLOCK_BYTES // (14 * self._rows.shape[1] + 64 * request.capacity)
+        max_block = min(_MAX_BLOCK, max(2 * TILE_QUERIES, max_block))
+        result = run_query_blocks(
+            search_block, len(queries), request, self._min_block, max_block, self._params.n_jobs
+        )
+        retried = np.flatnonzero(mispredicted & ~abandoned)
+        if len(retried):
             part, others = self.find_by_codes(
-                queries[again], request.part(again), may_speculate=False
+                queries[retried], request.part(retried), may_speculate=False
             )
-            result.fill(again, part)
-            abandoned[again[others]] = True
+            result.fill(retried, part)
+            abandoned[retried[others]] = True
         return result, np.flatnonzero(abandoned)
 
-    def _plan(self, capacity: int, may_speculate: bool) -> ScanParams:
-        (n_rows, n_columns), metric = self._rows.shape, self._params.metric
-        # Any p-norm bounds any other, within a power of the number of columns.
-        gap = 1 / self._quantizer.norm - 1 / metric.p
-        code_scale = self._quantizer.scaler.scale * n_columns ** max(gap, 0.0)
-        log_looseness = abs(gap) * math.log(n_columns)
-        norm_ratio = math.exp(log_looseness) * (1 + 2.0**-20) if log_looseness < 80 else math.inf
-        measure = costs.measure_cycles(metric, n_columns)
-        screen = costs.float_filter_cycles(n_columns)
-        # Brute force itself measures about this many rows while its limit settles.
-        settling = 64 + costs.expected_insertions(n_rows, capacity)
-        return ScanParams(
-            coprime_step(len(self._quantizer.row_codes.panels)),
-            code_scale,
-            norm_ratio,
-            costs.full_bound_cycles(
-                n_columns if len(self._quantizer.row_codes.packed_codes) else 0
-            ),
-            measure,
-            initial_budget=2 * settling * measure + 0.02 * n_rows * screen,
-            budget_per_row=0.7 * screen,
-            may_speculate=may_speculate,
+    def _initial_budget(self, capacity: int) -> float:
+        n_rows, n_columns = self._rows.shape
+        # Brute force itself measures about this many rows while its worst distance shrinks.
+        n_measured = 64 + costs.expected_insertions(n_rows, capacity)
+        measuring = 2 * n_measured * self._scan_params.measure_cycles
+        return measuring + 0.02 * n_rows * costs.float_filter_cycles(n_columns)
+
+    def _scan(
+        self, queries: NDArray[Any], scan_params: ScanParams, collector: Collector
+    ) -> Workspace:
+        """Scan for one block of queries; the workspace says how each fared."""
+        queries = as_float64(queries)
+        row_codes = self.quantizer.row_codes
+        query_codes = self.quantizer.encode_queries(queries)
+        panel_rows = row_codes.panels.shape[2]
+        shortlist = Shortlist.empty(len(queries), collector.k, panel_rows)
+        workspace = Workspace(
+            Hits.empty(len(query_codes.thresholds), panel_rows),
+            Pairs.empty(shortlist.rows.shape[1]),
+            cycles_spent=np.zeros(len(queries)),
+            abandoned=np.zeros(len(queries), bool),
+            mispredicted=np.zeros(len(queries), bool),
         )
+        scan(
+            self._params.metric,
+            row_codes,
+            self._rows,
+            scan_params,
+            query_codes,
+            queries,
+            collector,
+            shortlist,
+            workspace,
+        )
+        return workspace

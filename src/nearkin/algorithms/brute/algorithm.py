@@ -1,0 +1,45 @@
+"""What ``algorithm="brute"`` builds for each kind of metric and rows."""
+
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from nearkin._utils.arrays import read_only
+from nearkin.algorithms.base import Algorithm, AlgorithmSpec, BuildParams
+from nearkin.algorithms.brute.bit_scan import BitScan
+from nearkin.algorithms.brute.filtered import FilteredScan
+from nearkin.algorithms.brute.precomputed import Precomputed, PythonScan
+from nearkin.algorithms.brute.unfiltered import UnfilteredScan
+from nearkin.algorithms.inverted.algorithm import InvertedIndex
+from nearkin.metrics.binary import SetSpace
+from nearkin.metrics.custom import Compiled, FunctionSpace, PrecomputedSpace
+from nearkin.metrics.space import NormSpace, Space
+
+
+class BruteForce(AlgorithmSpec):
+    """Exact search under any metric, by the scan that suits it."""
+
+    name = "brute"
+    takes_sparse_rows = True
+    runs_on_gpu = True
+
+    @classmethod
+    def supports(cls, space: Space) -> bool:
+        return True
+
+    @classmethod
+    def build(cls, rows: Any, space: Space, params: BuildParams, **_: int) -> Algorithm:
+        if isinstance(space, PrecomputedSpace):
+            return Precomputed(rows.shape[0])
+        if isinstance(space, FunctionSpace):
+            if not isinstance(space.metric, Compiled):
+                return PythonScan(rows, space)
+            return UnfilteredScan(read_only(np.ascontiguousarray(rows, np.float64)), params)
+        if sparse.issparse(rows):
+            return InvertedIndex(rows, params)
+        if isinstance(space, NormSpace):
+            return FilteredScan(rows, params)
+        if isinstance(space, SetSpace):
+            return BitScan(rows, params)
+        return UnfilteredScan(rows, params)

@@ -1,0 +1,54 @@
+"""The interface between `RecallTunedSearch` and the approximate algorithms."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin.algorithms.base import Algorithm, AlgorithmSpec, BuildParams, SearchResult
+
+
+class ApproximateResult(NamedTuple):
+    """An approximate answer, padded with `NO_ROW` where too few candidates turned up."""
+
+    result: SearchResult
+    cycles: float  # The counted work of an average query.
+
+
+class ApproximateAlgorithm(AlgorithmSpec):
+    """A structure whose recall grows with *ef*, the number of candidates kept for a query.
+
+    It only finds nearest rows. `RecallTunedSearch` chooses the ef, and handles everything else.
+    """
+
+    is_exact = False
+
+    held_out: NDArray[np.int64]  # The rows that calibrate it, in random order.
+    max_ef: int
+
+    def __init__(
+        self,
+        rows: Any,
+        params: BuildParams,
+        algorithm_params: Mapping[str, int],
+        exact: Algorithm,
+        state: dict[str, Any] | None,
+    ) -> None:
+        """Build, or restore from a stored `state`. `exact` searches the same rows."""
+        self._rows = rows
+        self._params = params
+
+    def min_ef(self, k: int) -> int:
+        """Give the smallest ef that is worth trying for a k."""
+        raise NotImplementedError
+
+    def search(
+        self, queries: Any, k: int, ef: int, exclude_held_out: bool = False
+    ) -> ApproximateResult:
+        """Search for the k nearest rows, by position."""
+        raise NotImplementedError
+
+    def state(self) -> dict[str, Any]:
+        """Give what a model file must hold for the structure not to be built again."""
+        raise NotImplementedError
