@@ -1,4 +1,7 @@
-"""A k-d tree with tight bounding boxes, for rows of a low intrinsic dimension."""
+"""A k-d tree with tight bounding boxes, for rows of a low intrinsic dimension.
+
+A search visits the nearest box first, and tests a whole node or leaf in each vector operation.
+"""
 
 from functools import partial
 from typing import Any
@@ -18,15 +21,35 @@ from nearkin.algorithms.base import (
     run_query_blocks,
 )
 from nearkin.algorithms.collector import Collector
-from nearkin.algorithms.kd_tree.build import FANOUT, LEAF_ROWS, build_tree, unit_rows
-from nearkin.algorithms.kd_tree.walk import find_query_leaves, walk
+from nearkin.algorithms.kd_tree.build import (
+    FANOUT,
+    FANOUT_BITS,
+    LEAF_ROWS,
+    KDTreeArrays,
+    build_tree,
+    unit_rows,
+)
 from nearkin.algorithms.rows import pick_rows
 from nearkin.algorithms.sorting import counting_sort
-from nearkin.metrics.base import Queries, Rows
+from nearkin.metrics.base import FLOAT64, Metric, Queries, Rows
 from nearkin.metrics.cosine import cosine_error
+from nearkin.simd.across import first_bits, lane_min, lowest_bit, row_bits
+from nearkin.simd.compiler import inlined, kernel
+from nearkin.simd.lanes import (
+    Lanes,
+    convert,
+    filled,
+    lane_numbers,
+    maximum,
+    minimum,
+    reinterpret,
+    where,
+)
+from nearkin.simd.loads import load, store
 
 _MIN_BLOCK, _MAX_BLOCK = 128, 4096
 _BLOCK_BYTES = 1 << 20
+_VISITED = np.iinfo(np.int32).max
 
 
 class KDTree(Algorithm):
@@ -58,7 +81,7 @@ class KDTree(Algorithm):
     def collect(self, queries: NDArray[Any], collector: Collector) -> int:
         """Search on this thread, and count the nodes and leaves tested."""
         queries = as_float64(queries)
-        return walk(
+        return _walk(
             self._params.metric,
             self._tree,
             self._rows,
@@ -80,9 +103,138 @@ class KDTree(Algorithm):
 
         def locate(block: slice) -> None:
             points = self._as_points(as_float64(queries[block]))
-            find_query_leaves(self._tree, points, query_leaves[block])
+            _find_query_leaves(self._tree, points, query_leaves[block])
 
         run_each(locate, slices, self._params.n_jobs)
         order = np.empty(len(queries), np.int64)
         counting_sort(query_leaves, len(self._tree.leaves), order)
         return order
+
+
+@kernel
+def _find_query_leaves(
+    tree: KDTreeArrays, points: Queries, query_leaves: NDArray[np.int64]
+) -> None:
+    """Find the leaf that each query falls in, or one close by."""
+    columns, values = tree.split_columns, tree.split_values
+    half = np.uint64(values.shape[0] // 2)
+    while half:  # Level by level, so that the loads of different queries overlap.
+        for query in range(np.uint64(points.shape[0])):
+            middle = np.uint64(query_leaves[query]) + half
+            is_above = points[query, columns[middle]] >= values[middle]
+            query_leaves[query] = middle - half * np.uint64(not is_above)
+        half //= np.uint64(2)
+
+
+@inlined
+def _bound_children(
+    metric: Metric, tree: KDTreeArrays, level: int, node: int, points: Queries, query: int
+) -> Lanes:
+    """Give each child of a node a key: the filter sum of its box's nearest point, and its index."""
+    n_leaves, n_columns, _ = tree.leaves.shape
+    bounds = filled(0.0, 1, FANOUT)
+    children = lane_numbers(FANOUT)
+    at = (tree.level_starts[level] + node) * n_columns * 2 * FANOUT
+    for column in range(n_columns):
+        target = points[query, column]
+        lows = load(tree.boxes, at, FANOUT)
+        highs = load(tree.boxes, at + FANOUT, FANOUT)
+        bounds = metric.screen(bounds, minimum(maximum(lows, target), highs), target)
+        at += 2 * FANOUT
+    # A non-negative float's leading bits sort like it, and dropping the others rounds it down.
+    keys = convert(reinterpret(bounds, np.int64) >> 32, np.int32) & -FANOUT | children
+    return where(
+        children <= ((n_leaves - 1) >> (FANOUT_BITS * level)) - node * FANOUT, keys, _VISITED
+    )
+
+
+@inlined
+def _smallest_mask(totals: Lanes, k: int, ranked: NDArray[np.int32]) -> int:
+    """Give a bit for each of about the k smallest totals of a leaf, ranking them by counting."""
+    keys = convert(reinterpret(totals, np.int64) >> 32, np.int32)
+    store(ranked, 0, keys)
+    ranks = filled(np.int32(0), 1, LEAF_ROWS)
+    for slot in range(LEAF_ROWS):
+        ranks = where(keys > ranked[slot], ranks + 1, ranks)
+    return row_bits(ranks < k)[0]
+
+
+@kernel
+def _walk(
+    metric: Metric,
+    tree: KDTreeArrays,
+    rows: Rows,
+    queries: Queries,
+    points: Queries,
+    slack: float,
+    collector: Collector,
+    pending: NDArray[np.int32],
+    totals_by_slot: NDArray[np.float64],
+    keys_by_slot: NDArray[np.int32],
+) -> int:
+    """Collect each query's rows, depth first, and count the nodes and leaves tested.
+
+    ``pending[level]`` holds the keys of the current node's children at that level. `points` are the
+    queries in the tree's coordinates, and `slack` is the error of one of those.
+    """
+    order = tree.order
+    leaves = tree.leaves
+    n_columns = tree.leaves.shape[1]
+    top = tree.level_starts.shape[0] - 2
+    tests = 0
+    for query in range(queries.shape[0]):
+        level = top + 1
+        node = 0
+        worst_distance = -1.0
+        threshold = 0.0
+        while level <= top + 1:
+            tests += 1
+            if level:
+                level -= 1
+                child_keys = _bound_children(metric, tree, level, node, points, query)
+                store(pending, level * FANOUT, child_keys)
+            else:
+                totals = filled(0.0, 1, LEAF_ROWS)
+                for column in range(n_columns):
+                    values = load(leaves, (node * n_columns + column) * LEAF_ROWS, LEAF_ROWS)
+                    totals = metric.screen(totals, values, points[query, column])
+                passed = row_bits(totals <= threshold)[0]
+                passed &= first_bits(order.shape[0] - node * LEAF_ROWS)
+                store(totals_by_slot, 0, totals)
+                # Until k rows are found, the nearest go first, and rule out most of the others.
+                next_rows = passed
+                if worst_distance == np.inf and 0 < collector.k < LEAF_ROWS * 3 // 4:
+                    next_rows &= _smallest_mask(totals, collector.k, keys_by_slot)
+                while passed:
+                    passed &= ~next_rows
+                    while next_rows:
+                        slot = lowest_bit(next_rows)
+                        next_rows &= next_rows - 1
+                        row = order[node * LEAF_ROWS + slot]
+                        total = totals_by_slot[slot]
+                        distance = metric.from_screen(total, rows, row, queries, query)
+                        collector.add(query, distance, row)
+                    if passed:
+                        norm_bound = metric.reach(collector.worst_distances[query], n_columns)
+                        tightened = metric.cutoff(norm_bound, slack, n_columns, FLOAT64)
+                        passed &= row_bits(totals <= tightened)[0]
+                        next_rows = passed
+                node >>= FANOUT_BITS
+
+            if collector.worst_distances[query] != worst_distance:
+                worst_distance = collector.worst_distances[query]
+                norm_bound = metric.reach(worst_distance, n_columns)
+                threshold = metric.cutoff(norm_bound, slack, n_columns, FLOAT64)
+            threshold_key = np.float64(threshold).view(np.int64) >> 32 | FANOUT - 1
+            while level <= top:  # Take the nearest child still worth a visit, or go up.
+                keys = load(pending, level * FANOUT, FANOUT)
+                key = lane_min(keys)
+                if key <= threshold_key:
+                    store(pending, level * FANOUT, where(keys == key, _VISITED, keys))
+                    node = node * FANOUT + (key & (FANOUT - 1))
+                    break
+                level = level + 1
+                node = node >> FANOUT_BITS
+            else:
+                break
+    return tests
