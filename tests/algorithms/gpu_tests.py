@@ -11,6 +11,7 @@ import numpy as np
 import oracle
 import pytest
 import torch
+from algorithm_helpers import algorithm_of
 from samples import SHAPES, rows_and_queries
 
 import nearkin as nk
@@ -22,10 +23,6 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
-
-
-def scan_of(index):
-    return index._snapshot.segments[0].algorithm
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
@@ -57,18 +54,20 @@ def test_the_filter_alone_leaves_little_more_than_k(k):
     rows, queries = rows_and_queries(
         np.random.default_rng(0), "sorted" if k == 10 else "gaussian", 5000, 30, 96
     )
-    candidates, overflowed = scan_of(nk.Index(rows, device="cuda")).shortlist(
+    candidates, overflowed = algorithm_of(nk.Index(rows, device="cuda")).shortlist(
         queries, SearchRequest(k), 6 * k + 256
     )
-    assert not overflowed.any() and k <= np.count_nonzero(candidates != NO_ROW) / 30 < 1.5 * k + 20
+    assert not overflowed.any()
+    assert k <= np.count_nonzero(candidates != NO_ROW) / 30 < 1.5 * k + 20
 
 
 def test_the_margin_holds_where_half_precision_cannot_tell_rows_apart():
     rng = np.random.default_rng(0)
     rows = np.vstack([rng.normal(size=(600, 64)), 1 + 1e-4 * rng.normal(size=(100, 64))])
-    index, queries = nk.Index(rows, device="cuda"), 1 + 1e-2 * rng.normal(size=(20, 64))
+    index = nk.Index(rows, device="cuda")
+    queries = 1 + 1e-2 * rng.normal(size=(20, 64))
     oracle.assert_nearest(index.search(queries, 5), oracle.distances(queries, rows), 5)
-    assert "_on_cpu" not in vars(scan_of(index))
+    assert "_on_cpu" not in vars(algorithm_of(index))
 
 
 def test_ties_that_overflow_the_lists():
@@ -88,7 +87,7 @@ def test_streaming_in_blocks_and_batches(monkeypatch):
     monkeypatch.setattr(gpu, "_resident_bytes", lambda device: 50_000)
     rows, queries = rows_and_queries(np.random.default_rng(0), "gaussian", 1000, 25, 12)
     index = nk.Index(rows, device="cuda")
-    assert [block.values.is_cuda for block in scan_of(index)._blocks] == [
+    assert [block.values.is_cuda for block in algorithm_of(index)._blocks] == [
         HAS_GPU,
         False,
         False,
@@ -103,11 +102,9 @@ def test_tensors_edits_masks_and_estimators(tmp_path):
         torch.tensor(part, device="cuda" if HAS_GPU else "cpu", requires_grad=True)
         for part in (rows, queries)
     ]
-    index, matrix, kept = (
-        nk.Index(tensors[0], device="cuda"),
-        oracle.distances(queries, rows),
-        np.arange(300, 900),
-    )
+    index = nk.Index(tensors[0], device="cuda")
+    matrix = oracle.distances(queries, rows)
+    kept = np.arange(300, 900)
     oracle.assert_nearest(
         index.search(tensors[1].bfloat16(), 4, allow=kept[::2]), matrix[:, kept[::2]], 4, kept[::2]
     )
@@ -141,18 +138,20 @@ def test_the_kernel_compiles_to_an_h100s_tensor_cores():
     script = """
 import triton
 from triton.backends.compiler import GPUTarget
-from nearkin.algorithms.gpu import filter_kernel as sift
+from nearkin.algorithms.gpu import filter_kernel as kernel
 sizes = dict(
     WIDTH=384, QUERIES=kernel.TILE_QUERIES, ROWS=kernel.TILE_ROWS, COLUMNS=kernel.TILE_COLUMNS
 )
 kinds = {"queries": "*fp16", "rows": "*fp16", "counts": "*i32", "kept_rows": "*i32"}
 kinds |= dict.fromkeys(["n_queries", "n_rows", "first_row", "capacity"], "i32")
 kinds |= dict.fromkeys(sizes, "constexpr")
-signature = {name: kinds.get(name, "*fp32") for name in kernel.filter_tiles.arg_names}
+names = kernel.filter_tiles.arg_names
+signature = {name: kinds.get(name, "*fp32") for name in names}
 halves = [at for at, kind in enumerate(signature.values()) if kind == "*fp16"]
 aligned = {(at,): [["tt.divisibility", 16]] for at in halves}
 source = triton.compiler.ASTSource(kernel.filter_tiles, signature, sizes, aligned)
-print("wgmma" in triton.compile(source, GPUTarget("cuda", 90, 32), kernel.LAUNCH_OPTIONS).asm["ptx"])
+compiled = triton.compile(source, GPUTarget("cuda", 90, 32), kernel.LAUNCH_OPTIONS)
+print("wgmma" in compiled.asm["ptx"])
 """
     result = without_a_gpu(script)
     assert result.stdout.strip() == "True", result.stderr

@@ -21,15 +21,16 @@ from nearkin.simd.loads import load
 
 
 @numba.njit
-def sift_every_pair(row_codes, query_codes, norms):
-    """Aim each query at each row's own distance; give whether the row passes, and its bounds."""
+def filter_every_pair(row_codes, query_codes, norms):
+    """Filter each row at its own distance from each query; give whether it passes, and bounds."""
     panel_rows = row_codes.panels.shape[2]
     scores = np.zeros((len(query_codes.thresholds), panel_rows), np.int32)
     results = np.empty((3, *norms.shape))
     for query in range(norms.shape[0]):
         for row in range(norms.shape[1]):
             row_codes.set_threshold(query_codes, query, np.float32(norms[query, row]))
-            tile, slot = query - query % TILE_QUERIES, row % panel_rows
+            tile = query - query % TILE_QUERIES
+            slot = row % panel_rows
             results[0, query, row] = (
                 row_codes.filter_tile(query_codes, row // panel_rows, tile, scores)[query - tile]
                 >> slot
@@ -41,7 +42,7 @@ def sift_every_pair(row_codes, query_codes, norms):
     return results
 
 
-def codebook(rows, metric, n_axes, monkeypatch):
+def make_quantizer(rows, metric, n_axes, monkeypatch):
     basis = np.linalg.svd(rows - np.median(rows, axis=0), full_matrices=False)[2][:n_axes].T
     axes = PCAProjection(np.linalg.qr(basis.astype(float))[0]) if n_axes else None
     monkeypatch.setattr(dot_codes, "fit_pca", lambda *_: axes)
@@ -52,19 +53,19 @@ def codebook(rows, metric, n_axes, monkeypatch):
 CODES = [("euclidean", 0), ("euclidean", 15), ("cosine", 0), ("cosine", 15), ("manhattan", 0)]
 
 
-def sifted(shape, metric, n_axes, scale, monkeypatch):
+def filtered(shape, metric, n_axes, scale, monkeypatch):
     rows, queries = rows_and_queries(np.random.default_rng(0), shape, 200, 14, 37)
     queries[1] *= 1e15
     queries[2] = rows[3] = 0
     queries[3] = rows[4] * (1 + 1e-12)
     distances = oracle.distances(queries, rows, metric)
-    quantizer = codebook(rows * scale, metric, n_axes, monkeypatch)
+    quantizer = make_quantizer(rows * scale, metric, n_axes, monkeypatch)
     norms = (
         np.sqrt(2 * distances) * quantizer.scaler.scale
         if metric == "cosine"
         else distances * (scale * quantizer.scaler.scale)
     )
-    return norms, *sift_every_pair(
+    return norms, *filter_every_pair(
         quantizer.row_codes, quantizer.encode_queries(as_float64(queries * scale)), norms
     )
 
@@ -75,7 +76,7 @@ def sifted(shape, metric, n_axes, scale, monkeypatch):
 def test_byte_codes_bound_the_distance(metric, n_axes, monkeypatch):
     for shape in SHAPES:
         for scale in 1.0, 2.0**-400, 2.0**400:
-            norms, passes, lowers, uppers = sifted(shape, metric, n_axes, scale, monkeypatch)
+            norms, passes, lowers, uppers = filtered(shape, metric, n_axes, scale, monkeypatch)
             assert passes.all()
             assert (lowers <= norms).all()
             assert (uppers >= norms).all()
@@ -83,12 +84,12 @@ def test_byte_codes_bound_the_distance(metric, n_axes, monkeypatch):
 
 @pytest.mark.parametrize(("metric", "n_axes"), CODES)
 def test_byte_codes_are_tight_on_ordinary_rows(metric, n_axes, monkeypatch):
-    norms, _, lowers, uppers = sifted("gaussian", metric, n_axes, 1.0, monkeypatch)
+    norms, _, lowers, uppers = filtered("gaussian", metric, n_axes, 1.0, monkeypatch)
     assert np.median((uppers - lowers)[4:] / np.median(norms[4:])) < 0.06
 
 
 @numba.njit
-def screen_over_cutoff(metric, rows, queries, norm_bounds, slacks, n_columns, precision):
+def filter_sum_over_threshold(metric, rows, queries, norm_bounds, slacks, n_columns, precision):
     excess = np.empty(norm_bounds.shape)
     for query in range(norm_bounds.shape[0]):
         for row in range(norm_bounds.shape[1]):
@@ -102,20 +103,21 @@ def screen_over_cutoff(metric, rows, queries, norm_bounds, slacks, n_columns, pr
     return excess
 
 
-SCREENS = [("euclidean", {}), ("manhattan", {}), ("chebyshev", {})]
-SCREENS += [("minkowski", {"p": p}) for p in (0.3, 1.5, 7)]
+NORMS = [("euclidean", {}), ("manhattan", {}), ("chebyshev", {})]
+NORMS += [("minkowski", {"p": p}) for p in (0.3, 1.5, 7)]
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize(("metric", "parameters"), [*SCREENS, ("cosine", {})])
-def test_the_float32_screen_passes_a_row_at_its_own_distance(metric, parameters, shape):
+@pytest.mark.parametrize(("metric", "parameters"), [*NORMS, ("cosine", {})])
+def test_the_float32_filter_passes_a_row_at_its_own_distance(metric, parameters, shape):
     rows, queries = rows_and_queries(np.random.default_rng(1), shape, 60, 12, 21)
     kernel_metric = make_space(metric, parameters).metric
     brute = FilteredScan(read_only(rows), BuildParams(kernel_metric, 1, 0))
-    space, scaled = brute._workspace(as_float64(queries)), brute._scaler.transform(rows)[0]
+    space = brute._workspace(as_float64(queries))
+    scaled = brute._scaler.transform(rows)[0]
     distances = oracle.distances(queries, rows, metric, **parameters)
     norm_bounds = np.vectorize(kernel_metric.reach)(distances, 21) * brute._scaler.scale
-    excess = screen_over_cutoff(
+    excess = filter_sum_over_threshold(
         kernel_metric, scaled, space.scaled_queries, norm_bounds, space.slacks, 21, FLOAT32
     )
     assert excess.max() <= 1
@@ -123,13 +125,15 @@ def test_the_float32_screen_passes_a_row_at_its_own_distance(metric, parameters,
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize(("metric", "parameters"), SCREENS)
-def test_the_float64_screen_passes_a_row_at_its_own_distance(metric, parameters, shape):
+@pytest.mark.parametrize(("metric", "parameters"), NORMS)
+def test_the_float64_filter_passes_a_row_at_its_own_distance(metric, parameters, shape):
     rows, queries = rows_and_queries(np.random.default_rng(2), shape, 60, 12, 21)
     distances = oracle.distances(queries, rows, metric, **parameters)
     kernel_metric = make_space(metric, parameters).metric
     assert (
-        screen_over_cutoff(kernel_metric, rows, queries, distances, np.zeros(12), 21, FLOAT64).max()
+        filter_sum_over_threshold(
+            kernel_metric, rows, queries, distances, np.zeros(12), 21, FLOAT64
+        ).max()
         <= 1
     )
 

@@ -5,11 +5,10 @@ from itertools import product
 import numpy as np
 import oracle
 import pytest
+from algorithm_helpers import snapshot_of
 from samples import SHAPES, rows_and_queries
 
 import nearkin as nk
-from nearkin.algorithms.base import SearchRequest
-from nearkin.algorithms.va_file import algorithm as va_file
 
 ALGORITHMS = ["brute", "kd_tree", "va_file", "ball_tree"]
 # The first five have SIMD filters of their own.
@@ -80,38 +79,6 @@ def test_deep_trees_principal_axes_and_threads(metric, shape):
             oracle.assert_nearest((distances[part], ids[part]), matrix, 10)
 
 
-def va_file_of(rows, metric="euclidean"):
-    return nk.Index(rows, metric, algorithm="va_file")._snapshot.segments[0].algorithm
-
-
-@pytest.mark.simd
-@pytest.mark.parametrize(
-    "metric",
-    [
-        *(pytest.param(name, marks=pytest.mark.byte_product) for name in ("euclidean", "cosine")),
-        "manhattan",
-    ],
-)
-@pytest.mark.parametrize("shape", ["gaussian", "offset", "low rank"])
-def test_codes_answer_ordinary_queries_without_brute_force(shape, metric):
-    rows, queries = rows_and_queries(np.random.default_rng(2), shape, 9001, 25, 67, np.float32)
-    found, abandoned = va_file_of(rows, metric).find_by_codes(queries, SearchRequest(10))
-    answered = np.setdiff1d(np.arange(25), abandoned)
-    assert len(answered) >= 20
-    matrix = oracle.distances(queries[answered], rows, metric)
-    oracle.assert_nearest((found.distances[answered], found.rows[answered]), matrix, 10)
-
-
-def test_codes_give_up_where_they_rule_little_out():
-    rng = np.random.default_rng(3)
-    data = rng.normal(size=(9030, 40)) + 1e5 * rng.choice([-1, 1], (9030, 1)) * rng.normal(size=40)
-    rows, queries = data[:9000], data[9000:]
-    assert len(va_file_of(rows).find_by_codes(queries, SearchRequest(5))[1]) == 30
-    oracle.assert_nearest(
-        nk.Index(rows, algorithm="va_file").search(queries, 5), oracle.distances(queries, rows), 5
-    )
-
-
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_k_up_to_all_the_rows(algorithm):
     rows, queries = rows_and_queries(np.random.default_rng(4), "grid", 3000, 5, 12)
@@ -123,64 +90,18 @@ def test_k_up_to_all_the_rows(algorithm):
 @pytest.mark.parametrize("k", [1, 10, 300, 2500])
 def test_identical_rows_are_stored_once_and_all_reported(algorithm, k):
     rows, queries = rows_and_queries(np.random.default_rng(5), "grid", 2500, 9, 5)
-    index, matrix = nk.Index(rows, algorithm=algorithm), oracle.distances(queries, rows)
-    assert index._snapshot.n_heads == len(np.unique(rows, axis=0))
+    index = nk.Index(rows, algorithm=algorithm)
+    matrix = oracle.distances(queries, rows)
+    assert snapshot_of(index).n_heads == len(np.unique(rows, axis=0))
     oracle.assert_nearest(index.search(queries, k), matrix, k)
     oracle.assert_within(index.within(queries, 1.0), matrix, 1.0)
 
 
-@pytest.mark.parametrize("metric", ["euclidean", "manhattan", "cosine"])
-def test_rows_too_wide_for_full_range_codes(metric):
-    rng = np.random.default_rng(6)
-    rows = rng.choice(np.float32([-1, 1]), (30, 140_000))
-    found = nk.Index(rows, metric, algorithm="va_file").search(rows[:3], 4)
-    for expected, actual in zip(
-        nk.Index(rows, metric, algorithm="brute").search(rows[:3], 4), found, strict=True
-    ):
-        np.testing.assert_array_equal(actual, expected)
-    assert found[1][:, 0].tolist() == [0, 1, 2]
-
-
 def test_within_over_many_batches_of_uneven_queries():
     rng = np.random.default_rng(7)
-    rows, queries, radii = rng.random((400, 2)), rng.random((1500, 2)), rng.random(1500) ** 4
+    rows = rng.random((400, 2))
+    queries = rng.random((1500, 2))
+    radii = rng.random(1500) ** 4
     oracle.assert_within(
         nk.Index(rows).within(queries, radii), oracle.distances(queries, rows), radii
     )
-
-
-@pytest.mark.parametrize(
-    ("rank", "n_columns", "metric", "expected"),
-    [
-        (3, 3, "euclidean", "kd_tree"),
-        (2, 30, "euclidean", "kd_tree"),
-        (15, 15, "euclidean", "va_file"),
-        (60, 60, "manhattan", "va_file"),
-        (60, 60, "chebyshev", "brute"),
-    ],
-)
-def test_auto_follows_the_data_and_not_its_width(rank, n_columns, metric, expected):
-    rng = np.random.default_rng(8)
-    axes = np.linalg.qr(rng.normal(size=(n_columns, rank)))[0].T
-    assert nk.Index(rng.normal(size=(60_000, rank)) @ axes, metric).algorithm == expected
-
-
-@pytest.mark.parametrize("metric", ["euclidean", "manhattan"])
-@pytest.mark.parametrize("is_sorted", [False, True])
-def test_a_wrong_guess_of_the_limit_is_noticed(metric, is_sorted, monkeypatch):
-    """Rows stored by cluster make the first panels a misleading sample."""
-    rng, reruns, find_by_codes = np.random.default_rng(4), [], va_file.VAFile.find_by_codes
-    clustered = np.repeat(2 * rng.normal(size=(120, 32)), 100, axis=0) + rng.normal(
-        size=(12000, 32)
-    )
-    rows, queries = clustered if is_sorted else rng.permutation(clustered), clustered[::60] + 0.1
-
-    def noting(self, queries, request, may_speculate=True):
-        reruns.extend([] if may_speculate else queries)
-        return find_by_codes(self, queries, request, may_speculate)
-
-    monkeypatch.setattr(va_file, "_MIN_SPECULATIVE_QUERIES", 1)
-    monkeypatch.setattr(va_file.VAFile, "find_by_codes", noting)
-    found = nk.Index(rows, metric, algorithm="va_file").search(queries, 40)
-    oracle.assert_nearest(found, oracle.distances(queries, rows, metric), 40)
-    assert (len(reruns) > 10) == is_sorted

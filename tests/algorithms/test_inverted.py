@@ -5,6 +5,7 @@ import tracemalloc
 import numpy as np
 import oracle
 import pytest
+from algorithm_helpers import snapshot_of
 from samples import documents
 from scipy import sparse
 
@@ -24,7 +25,8 @@ def test_search_equals_the_oracle(metric, signed, n_rows, n_columns, length):
     queries = sparse.vstack(
         [documents(rng, 10, n_columns, length, True), rows[:3], 0 * rows[:1]], "csr"
     )
-    matrix, index = oracle.distances(queries, rows, metric), nk.Index(rows, metric)
+    matrix = oracle.distances(queries, rows, metric)
+    index = nk.Index(rows, metric)
     assert index.algorithm == "inverted"
     for k in {1, min(10, n_rows), min(300, n_rows), n_rows}:
         oracle.assert_nearest(index.search(queries, k), matrix, k)
@@ -92,7 +94,8 @@ def test_skipping_common_terms_loses_no_row(metric):
     sources = documents(rng, 1500, 600, 7)
     rows = sources[rng.integers(0, 1500, 9000)] + documents(rng, 9000, 600, 1)
     rows.data *= rng.lognormal(0, 0.3, rows.nnz) * np.log(3 + rows.indices)
-    queries, index = sparse.vstack([rows[:30], sources[:10]], "csr"), nk.Index(rows, metric)
+    queries = sparse.vstack([rows[:30], sources[:10]], "csr")
+    index = nk.Index(rows, metric)
     matrix = oracle.distances(queries, rows, metric)
     for k in 1, 3, 8, 40:
         oracle.assert_nearest(index.search(queries, k), matrix, k)
@@ -104,9 +107,11 @@ def test_skipping_common_terms_loses_no_row(metric):
 def test_unsorted_and_repeated_columns(longest):
     rng = np.random.default_rng(5)
     starts = np.append(0, np.cumsum(rng.integers(0, longest + 1, 2500)))
-    values, columns = rng.integers(-2, 4, starts[-1]) * 1.0, rng.integers(0, 90, starts[-1])
+    values = rng.integers(-2, 4, starts[-1]) * 1.0
+    columns = rng.integers(0, 90, starts[-1])
     rows = sparse.csr_array((values, columns, starts), (2500, 90))
-    stored = nk.Index(rows)._snapshot.rows()
-    assert (stored != sparse.csr_array(rows.toarray())).nnz == 0 and stored.data.all()
+    stored = snapshot_of(nk.Index(rows)).rows()
+    assert (stored != sparse.csr_array(rows.toarray())).nnz == 0
+    assert stored.data.all()
     assert sparse.csr_array((stored.data, stored.indices, stored.indptr)).has_canonical_format
     np.testing.assert_array_equal(rows.indices, columns)

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+from algorithm_helpers import QUERIES, ROWS, algorithm_of, recall_of
 from scipy import sparse
 from scipy.stats import norm
 
@@ -14,6 +15,7 @@ from nearkin.algorithms.lsh.families import HashFamily
 from nearkin.algorithms.lsh.multi_probe import MultiProbeHasher
 from nearkin.algorithms.lsh.tables import build_tables, colliding_rows
 from nearkin.algorithms.quantization.scaler import make_scaler
+from nearkin.algorithms.recall.tuned_search import USE_EXACT
 from nearkin.metrics.cosine import Cosine
 
 RNG = np.random.default_rng(0)
@@ -82,28 +84,20 @@ def test_further_probes_find_near_rows_ever_less_often(n_buckets):
     hasher = MultiProbeHasher(HashFamily("gaussian", 20 * 6, 0, 50, width=6.0), 20, 10**6)
     if n_buckets:
         hasher = CrossPolytope(make_scaler(np.zeros(50), 1.0, Cosine()), 50, 20, n_buckets, 0)
-    probed, own = (
-        hasher.buckets(rows + 0.25 * RNG.normal(size=rows.shape), 8),
-        hasher.buckets(rows, 1),
-    )
+    probed = hasher.buckets(rows + 0.25 * RNG.normal(size=rows.shape), 8)
+    own = hasher.buckets(rows, 1)
     rates = (probed == own).mean(axis=(0, 1))
-    assert (
-        rates[0] > rates[1] > rates[2] > rates[7] > 0
-        and 0 <= probed.min() <= probed.max() < hasher.n_buckets
-    )
+    assert rates[0] > rates[1] > rates[2] > rates[7] > 0
+    assert 0 <= probed.min() <= probed.max() < hasher.n_buckets
 
 
 @pytest.mark.parametrize("count", [5, 60, 900])
 def test_candidates_are_the_rows_of_the_most_collisions(count):
-    rows, hasher = (
-        RNG.normal(size=(700, 6)),
-        MultiProbeHasher(HashFamily("hyperplanes", 12 * 7, 0, 6), 12, 700),
-    )
-    own, probed, is_excluded = (
-        hasher.buckets(rows, 1),
-        hasher.buckets(rows[:9], 3),
-        np.arange(700) % 5 == 0,
-    )
+    rows = RNG.normal(size=(700, 6))
+    hasher = MultiProbeHasher(HashFamily("hyperplanes", 12 * 7, 0, 6), 12, 700)
+    own = hasher.buckets(rows, 1)
+    probed = hasher.buckets(rows[:9], 3)
+    is_excluded = np.arange(700) % 5 == 0
     candidates, _ = colliding_rows(build_tables(rows, hasher, None), probed, is_excluded, count)
     for found, buckets in zip(candidates, probed, strict=True):
         collisions = (own == buckets).sum(axis=(1, 2)) * ~is_excluded
@@ -113,10 +107,11 @@ def test_candidates_are_the_rows_of_the_most_collisions(count):
 
 @pytest.mark.parametrize("aggregate", ["mean", "median", "mode"])
 def test_a_bucket_answers_for_its_rows_or_a_coarser_one_does(aggregate):
-    rows, amounts = RNG.normal(size=(200, 3)), RNG.integers(0, 5, 200).astype(float)
+    rows = RNG.normal(size=(200, 3))
+    targets = RNG.integers(0, 5, 200).astype(float)
     queries = np.vstack([2 * RNG.normal(size=(60, 3)), np.full((1, 3), 1e6)])
-    model = nk.LSHRegressor(1, n_hashes=10, aggregate=aggregate).fit(rows, amounts)
-    digits = model._buckets.family.digits(rows).values
+    model = nk.LSHRegressor(1, n_hashes=10, aggregate=aggregate).fit(rows, targets)
+    hashes = model._buckets.family.digits(rows).values
     average = {
         "mean": np.mean,
         "median": np.median,
@@ -127,10 +122,10 @@ def test_a_bucket_answers_for_its_rows_or_a_coarser_one_does(aggregate):
         model.predict(queries), model._buckets.family.digits(queries).values, strict=True
     ):
         length = next(
-            one for one in (10, 7, 4, 2, 1, 0) if (digits == own)[:, :one].all(axis=1).any()
+            one for one in (10, 7, 4, 2, 1, 0) if (hashes == own)[:, :one].all(axis=1).any()
         )
         assert answer == pytest.approx(
-            average[aggregate](amounts[(digits == own)[:, :length].all(axis=1)])
+            average[aggregate](targets[(hashes == own)[:, :length].all(axis=1)])
         )
         lengths.add(length)
     assert {10, 7, 0} <= lengths
@@ -138,7 +133,8 @@ def test_a_bucket_answers_for_its_rows_or_a_coarser_one_does(aggregate):
 
 @pytest.mark.parametrize("metric", ["euclidean", "manhattan", "cosine", "hamming", "jaccard"])
 def test_the_classifier_learns_and_keeps_no_rows(metric, tmp_path):
-    labels, order = RNG.integers(0, 3, 1500), RNG.permutation(1200)
+    labels = RNG.integers(0, 3, 1500)
+    order = RNG.permutation(1200)
     rows = (RNG.random((3, 200)) ** 3)[labels] > RNG.random((1500, 200))
     rows = rows if metric in ("hamming", "jaccard") else rows + RNG.normal(0, 0.01, rows.shape)
     model = nk.LSHClassifier(metric=metric).fit(rows[:1200], labels[:1200])
@@ -150,3 +146,22 @@ def test_the_classifier_learns_and_keeps_no_rows(metric, tmp_path):
         nk.load(tmp_path / "model.nk").predict_proba(rows[1200:]), probabilities
     )
     assert rows[0].tobytes() not in (tmp_path / "model.nk").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("metric", "make"),
+    [
+        ("hamming", lambda rows: rows > 0),
+        ("hamming", lambda rows: np.digitize(rows, [-3, 3])),
+        ("jaccard", lambda rows: rows > 3),
+        ("jaccard", lambda rows: sparse.csr_array(rows > 3)),
+        ("cosine", lambda rows: sparse.csr_array(rows * (rows > 0))),
+        ("euclidean", lambda rows: sparse.csr_array(rows * (rows > 0))),
+        ("manhattan", lambda rows: sparse.csr_array(rows * (rows > 0))),
+    ],
+)
+def test_lsh_on_bits_sets_and_sparse_rows(metric, make):
+    rows, queries = make(ROWS[:2500]), make(QUERIES[:200])
+    index = nk.Index(rows, metric, algorithm="lsh", recall=0.8)
+    assert recall_of(index, queries, rows, 10, metric) > 0.79
+    assert algorithm_of(index).ef(10) != USE_EXACT
