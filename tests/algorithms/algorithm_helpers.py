@@ -11,7 +11,7 @@ import nearkin as nk
 
 
 def snapshot_of(index):
-    return index._snapshot
+    return index._frozen._snapshot
 
 
 def algorithm_of(index):

@@ -92,7 +92,7 @@ def test_identical_rows_are_stored_once_and_all_reported(algorithm, k):
     rows, queries = rows_and_queries(np.random.default_rng(5), "grid", 2500, 9, 5)
     index = nk.Index(rows, algorithm=algorithm)
     matrix = oracle.distances(queries, rows)
-    assert snapshot_of(index).n_heads == len(np.unique(rows, axis=0))
+    assert snapshot_of(index).n_distinct == len(np.unique(rows, axis=0))
     oracle.assert_nearest(index.search(queries, k), matrix, k)
     oracle.assert_within(index.within(queries, 1.0), matrix, 1.0)
 

@@ -69,9 +69,7 @@ def test_a_shared_distance_drops_only_what_is_further(algorithm, metric):
     rows, queries = rows_and_queries(np.random.default_rng(0), "grid", 500, 40, 6)
     params = ShardParams(metric, None, SearchParams(algorithm=algorithm))
     known = Shard(rows[50:], 50, params).nearest(queries, 8)
-    bounded, full = (
-        Shard(rows[:50], 0, params).nearest(queries, 8, one) for one in (known, None)
-    )
+    bounded, full = (Shard(rows[:50], 0, params).nearest(queries, 8, one) for one in (known, None))
     is_needed = full.distances <= known.distances[:, -1:]
     np.testing.assert_array_equal(bounded.ids[is_needed], full.ids[is_needed])
     assert np.isinf(bounded.distances[~is_needed]).all() and 0 < is_needed.mean() < 0.5

@@ -225,5 +225,7 @@ def test_a_scoring_function_may_use_the_whole_estimator():
 
     ours = nk.KNeighborsClassifierCV([1, 4], weights="distance", cv=2, scoring=scoring).fit(rows, y)
     plain = nk.KNeighborsClassifier(weights="distance")
-    theirs = splitters.GridSearchCV(plain, {"n_neighbors": [1, 4]}, cv=2, scoring=scoring).fit(rows, y)
+    theirs = splitters.GridSearchCV(plain, {"n_neighbors": [1, 4]}, cv=2, scoring=scoring).fit(
+        rows, y
+    )
     np.testing.assert_allclose(*(one.cv_results_["mean_test_score"] for one in (ours, theirs)))

@@ -38,7 +38,7 @@ def run_python(arguments, environment):
 
 
 # A marker that is lost would shrink these runs without failing any test.
-MIN_TESTS = {"simd": 128, "byte_product": 15, "simd or boundscheck": 139}
+MIN_TESTS = {"simd": 146, "byte_product": 15, "simd or boundscheck": 157}
 
 
 def run_kernel_tests(environment, markers):

@@ -21,8 +21,6 @@ from nearkin.algorithms.recall.tuned_search import CALIBRATED_AT_BUILD, USE_EXAC
 from nearkin.metrics.custom import PrecomputedSpace
 from nearkin.metrics.space import NormSpace, Space
 
-TREES = tuple(spec.name for spec in registry.ALGORITHMS if not spec.takes_sparse_queries)
-
 _MAX_APPROXIMATE_COLUMNS = 16_384
 _MIN_APPROXIMATE_ROWS = 256  # Fewer leave too few to hold out.
 
@@ -98,10 +96,6 @@ class IndexConfig:
             and params.recall < 1
             and (self._spec is Auto or not self._spec.is_exact)
         )
-        self.algorithm = params.algorithm
-        self.device = params.device
-        self.settings = self.build_params
-        self.goal = target
 
     def exactly(self, algorithm: str) -> "IndexConfig":
         """Give the configuration of an exact algorithm on the CPU, for the same rows."""

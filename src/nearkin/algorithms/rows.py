@@ -8,11 +8,10 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from nearkin._utils.arrays import read_only
-from nearkin.algorithms.base import as_float64 as as_float64
+from nearkin.algorithms.base import as_float64
 from nearkin.metrics.base import Rows
 
 # Below this, no difference and no sum of differences overflows.
-MAX_VALUE = 1e300
 
 _MIN_ON_DISK_COLUMNS = 32
 _MIN_SAMPLED = 32

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import read_only
+from nearkin._utils.arrays import MAX_VALUE, read_only
 from nearkin.algorithms.base import (
     Algorithm,
     Block,
@@ -18,7 +18,6 @@ from nearkin.algorithms.base import (
 from nearkin.algorithms.batches import BATCH_RESULTS, find_in_batches, radius_batches
 from nearkin.algorithms.candidates import measure_candidates
 from nearkin.algorithms.collector import Collector
-from nearkin.algorithms.rows import MAX_VALUE
 from nearkin.metrics.base import FLOAT64, Rows
 from nearkin.metrics.norms import p_norm
 from nearkin.metrics.reduced import ReducedSpace

@@ -7,6 +7,7 @@ from dask.sizeof import sizeof
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Ids, Positions
+from nearkin.algorithms.base import merge_nearest
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.algorithms.config import SearchParams
 from nearkin.index.duplicates import concatenated_ranges
@@ -181,5 +182,5 @@ sizeof.register(Shard)(lambda shard: shard.nbytes)
 def merged(k: int, *parts: Nearest) -> Nearest:
     """Keep the k nearest of several shards' rows."""
     whole = Nearest._make(map(np.hstack, zip(*parts, strict=True)))
-    order = np.lexsort((whole.ids, whole.distances))[:, :k]
-    return Nearest._make(np.take_along_axis(values, order, 1) for values in whole)
+    picks = merge_nearest(whole.distances, whole.ids, k)
+    return Nearest._make(values[picks] for values in whole)

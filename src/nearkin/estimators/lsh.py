@@ -13,10 +13,9 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from nearkin._utils.arrays import Floats
 from nearkin._utils.hashes import content_hashes
 from nearkin._utils.validation import check_n_features
-from nearkin.algorithms.base import checked_build_params
+from nearkin.algorithms.base import as_float64, checked_build_params
 from nearkin.algorithms.config import check_algorithm, check_approximate_width
 from nearkin.algorithms.lsh.fitting import MAX_HASHES, SAMPLE_ROWS, fit_family
-from nearkin.algorithms.rows import as_float64
 from nearkin.estimators.docstrings import documented
 from nearkin.estimators.lsh_buckets import Buckets, aggregate_equally
 from nearkin.estimators.probabilities import predict_or_abstain

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin.algorithms.auto_select import MAX_BRUTE_ROWS
-from nearkin.algorithms.base import SearchRequest, SearchResult
+from nearkin.algorithms.base import SearchRequest, SearchResult, merge_nearest
 from nearkin.algorithms.config import IndexConfig
 from nearkin.algorithms.rows import stack_rows
 from nearkin.index.duplicates import DuplicateGroups
@@ -216,8 +216,7 @@ class Snapshot:
 def _merged(parts: list[SearchResult], request: SearchRequest) -> SearchResult:
     distances = np.concatenate([part.distances for part in parts], axis=1)
     ids = np.concatenate([part.rows for part in parts], axis=1)
-    order = np.lexsort((ids, distances))[:, : request.capacity]
-    picks = np.arange(len(order))[:, None], order
+    picks = merge_nearest(distances, ids, request.capacity)
     counts = parts[0].counts
     next_distances = parts[0].next_distances
     if request.radii is not None:

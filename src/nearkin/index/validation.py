@@ -7,11 +7,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
-from nearkin._utils.arrays import read_only
+from nearkin._utils.arrays import MAX_VALUE, read_only
 from nearkin._utils.threads import blocks, run_each
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.algorithms.devices import on_host
-from nearkin.algorithms.rows import MAX_VALUE
 from nearkin.algorithms.sparse_rows import canonical
 from nearkin.metrics.base import Rows
 from nearkin.metrics.custom import PrecomputedSpace

@@ -12,7 +12,7 @@ from sklearn.linear_model import LogisticRegression, Ridge, RidgeCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MaxAbsScaler, StandardScaler
 
-from nearkin.tables.schema import Features
+from nearkin.tables.schema import Features, stack_columns
 
 MAX_LINEAR_CLASSES = 2000
 _MAX_ROWS, _MAX_ROWS_TIMES_CLASSES = 100_000, 1 << 25
@@ -29,10 +29,7 @@ def _matrices(learned: Features, held: Features, n_classes: int) -> list[Any]:
     scaler, matrices = make_pipeline(MaxAbsScaler(), StandardScaler()).fit(numbers(learned)), []
     for features in learned, held:
         parts = [scaler.transform(numbers(features)), features.indicators(), *features.blocks]
-        if sum(part.shape[1] for part in parts if sparse.issparse(part)) > _MAX_DENSE_COLUMNS:
-            matrices.append(sparse.hstack([sparse.csr_array(part) for part in parts], "csr"))
-        else:
-            matrices.append(np.hstack([p.toarray() if sparse.issparse(p) else p for p in parts]))
+        matrices.append(stack_columns(parts, _MAX_DENSE_COLUMNS))
     if matrices[0].shape[1] * n_classes <= _MAX_COEFFICIENTS:
         return matrices
     uses = np.asarray((matrices[0] != 0).sum(axis=0)).ravel()

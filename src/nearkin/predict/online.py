@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Floats
-from nearkin.algorithms.rows import MAX_VALUE
+from nearkin._utils.arrays import MAX_VALUE, Floats
 from nearkin.metrics.base import Metric, Pairs
 from nearkin.metrics.space import NormSpace
 from nearkin.predict.averages import AVERAGE_KERNELS

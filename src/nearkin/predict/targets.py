@@ -8,9 +8,8 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 from sklearn.exceptions import DataConversionWarning
 
-from nearkin._utils.arrays import Floats
+from nearkin._utils.arrays import MAX_VALUE, Floats
 from nearkin.algorithms.devices import on_host
-from nearkin.algorithms.rows import MAX_VALUE
 
 
 def as_targets(y: Any, n_rows: int, owner: str) -> NDArray[Any]:

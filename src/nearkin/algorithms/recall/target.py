@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 
 from nearkin.algorithms import registry
 
-APPROXIMATE_NAMES = tuple(spec.name for spec in registry.ALGORITHMS if not spec.is_exact)
-
 
 class RecallTarget(NamedTuple):
     """A checked recall, and checked `algorithm_params`."""
