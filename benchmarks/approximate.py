@@ -107,8 +107,8 @@ def _curve(searches: Any, judge: Callable[[np.ndarray], float], n_rounds: int) -
 
 def _speed_at(curve: Curve, recall: float) -> float:
     """Interpolate; a curve that ends below the recall is credited with its last speed."""
-    recalls, speeds = zip(*sorted(curve), strict=True)
-    return float(np.interp(recall, recalls, speeds))
+    recall_by_query, speeds = zip(*sorted(curve), strict=True)
+    return float(np.interp(recall, recall_by_query, speeds))
 
 
 def _draw(curves: dict[str, dict[str, Curve]]) -> None:

@@ -95,10 +95,12 @@ def filter_sum_over_threshold(metric, rows, queries, norm_bounds, slacks, n_colu
         for row in range(norm_bounds.shape[1]):
             total = filled(rows[0, 0], 1, 1) * 0.0
             for column in range(n_columns):
-                total = metric.screen(
+                total = metric.filter_sum(
                     total, load(rows, row * rows.shape[1] + column, 1), queries[query, column]
                 )
-            threshold = metric.cutoff(norm_bounds[query, row], slacks[query], n_columns, precision)
+            threshold = metric.filter_threshold(
+                norm_bounds[query, row], slacks[query], n_columns, precision
+            )
             excess[query, row] = minimum(lane(total, 0) / maximum(threshold, 1e-300), 2.0)
     return excess
 
@@ -116,7 +118,7 @@ def test_the_float32_filter_passes_a_row_at_its_own_distance(metric, parameters,
     space = brute._workspace(as_float64(queries))
     scaled = brute._scaler.transform(rows)[0]
     distances = oracle.distances(queries, rows, metric, **parameters)
-    norm_bounds = np.vectorize(kernel_metric.reach)(distances, 21) * brute._scaler.scale
+    norm_bounds = np.vectorize(kernel_metric.norm_bound)(distances, 21) * brute._scaler.scale
     excess = filter_sum_over_threshold(
         kernel_metric, scaled, space.scaled_queries, norm_bounds, space.slacks, 21, FLOAT32
     )

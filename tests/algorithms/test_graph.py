@@ -17,7 +17,7 @@ from nearkin.algorithms.quantization.approx_codes import ApproxQuantizer
 from nearkin.algorithms.quantization.codes import take_codes
 from nearkin.algorithms.recall.tuned_search import USE_EXACT
 from nearkin.metrics import make_space
-from nearkin.simd.ranking import TAG_BITS, empty_keys
+from nearkin.simd.ranking import TAG_MASK, empty_keys
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "manhattan"])
@@ -78,7 +78,7 @@ def test_tiles_of_short_codes_rank_as_float64_does(n_columns):
     estimates = np.sqrt((keys >> 32).astype(np.int32).view(np.float32)) / quantizer.scaler.scale
     matrix = cdist(rows[:7], rows)
     np.testing.assert_allclose(
-        estimates, np.take_along_axis(matrix, keys & TAG_BITS, 1), rtol=0.01, atol=0.2
+        estimates, np.take_along_axis(matrix, keys & TAG_MASK, 1), rtol=0.01, atol=0.2
     )
     np.testing.assert_allclose(estimates, np.sort(matrix[:, 20:])[:, :8], rtol=0.01, atol=0.2)
 

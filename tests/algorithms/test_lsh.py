@@ -24,7 +24,7 @@ STORAGES = [np.asarray, sparse.csr_array]
 
 
 def collision_rate(name, pair, width=1.0):
-    left, right = HashFamily(name, 20_000, 0, pair.shape[1], width=width).digits(pair).values
+    left, right = HashFamily(name, 20_000, 0, pair.shape[1], width=width).hash_rows(pair).values
     return np.mean(left == right)
 
 
@@ -111,7 +111,7 @@ def test_a_bucket_answers_for_its_rows_or_a_coarser_one_does(aggregate):
     targets = RNG.integers(0, 5, 200).astype(float)
     queries = np.vstack([2 * RNG.normal(size=(60, 3)), np.full((1, 3), 1e6)])
     model = nk.LSHRegressor(1, n_hashes=10, aggregate=aggregate).fit(rows, targets)
-    hashes = model._buckets.family.digits(rows).values
+    hashes = model._buckets.family.hash_rows(rows).values
     average = {
         "mean": np.mean,
         "median": np.median,
@@ -119,7 +119,7 @@ def test_a_bucket_answers_for_its_rows_or_a_coarser_one_does(aggregate):
     }
     lengths = set()
     for answer, own in zip(
-        model.predict(queries), model._buckets.family.digits(queries).values, strict=True
+        model.predict(queries), model._buckets.family.hash_rows(queries).values, strict=True
     ):
         length = next(
             one for one in (10, 7, 4, 2, 1, 0) if (hashes == own)[:, :one].all(axis=1).any()

@@ -211,7 +211,7 @@ def test_a_fixed_ef_needs_no_calibration(algorithm, monkeypatch):
     monkeypatch.delattr(RecallTunedSearch, "_calibrate")
     rows, queries = np.split(np.random.default_rng(0).normal(size=(4077, 16)), [4000])
     extras = {"M": 12} if algorithm == "graph" else {"tables": 20}
-    recalls = [
+    recall_by_query = [
         recall_of(
             nk.Index(rows, "cosine", None, algorithm, 0.5, algorithm_params={"ef": ef, **extras}),
             queries,
@@ -221,4 +221,4 @@ def test_a_fixed_ef_needs_no_calibration(algorithm, monkeypatch):
         )
         for ef in (10, 400)
     ]
-    assert recalls[0] < 0.97 < recalls[1]
+    assert recall_by_query[0] < 0.97 < recall_by_query[1]

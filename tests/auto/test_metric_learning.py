@@ -31,7 +31,7 @@ def soft_loss(left, right, log_weights, anchors, references, p, mean_square):
 @pytest.mark.simd
 @pytest.mark.parametrize("is_amount", [False, True])
 @pytest.mark.parametrize("p", [1, 2])
-def test_the_gradient_equals_finite_differences(p, is_amount):
+def test_the_gradient_equals_finite_differences(p, is_regression):
     rng = np.random.default_rng(0)
 
     def side(n_rows):
@@ -44,7 +44,7 @@ def test_the_gradient_equals_finite_differences(p, is_amount):
         return Side(*(part.astype(np.float32) for part in parts), rng.integers(0, 9, n_rows))
 
     anchors, references, weights = side(8), side(64), np.array([0.7, 1.3], np.float32)
-    *found, mean_square = gradient(anchors, references, weights, p, is_amount)
+    *found, mean_square = gradient(anchors, references, weights, p, is_regression)
     point = [
         one.astype(float) for one in (anchors.coordinates, references.coordinates, np.log(weights))
     ]

@@ -102,7 +102,7 @@ def test_a_saved_file_reads_as_the_frame(tmp_path, name):
     WRITERS[name](tmp_path / name)
     table, clean = read_whole(tmp_path / name, Dialect()).table, read(tmp_path, CLEAN)
     schema, expected = Schema.of(table), Schema.of(clean)
-    assert schema.readings == expected.readings
+    assert schema.column_types == expected.column_types
     assert expected.encodings["branch"].levels == schema.encodings["branch"].levels
     assert {"007", "07"} < set(schema.encodings["branch"].levels)
     assert {"na", "zürich"} < set(schema.encodings["region"].levels)

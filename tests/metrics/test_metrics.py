@@ -182,11 +182,11 @@ def test_gower_codes_are_those_of_released_models():
         }
     )
     space = make_space("gower", {"categorical": list(table)})
-    space.read_columns(table)
-    assert space.as_numbers(table, "X", is_stored=True).tolist() == [
+    space.infer_columns(table)
+    assert space.encode(table, "X", is_stored=True).tolist() == [
         [1.6255923109260614e57, 4.792388394335266e21, 7.793676427215686e53, 3.0, 1.0]
     ]
-    assert list(space.spellings.values()) == ["Oslo", "2024-01-02 00:00:00", "1.50"]
+    assert list(space.category_texts.values()) == ["Oslo", "2024-01-02 00:00:00", "1.50"]
 
 
 def manhattan(a, b, scale=1.0):

@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 
 from nearkin.simd.ranking import (
     NO_KEY,
-    TAG_BITS,
+    TAG_MASK,
     clear_keys,
     empty_keys,
     insert_key,
@@ -37,7 +37,7 @@ def test_a_list_keeps_the_lowest_scores_and_breaks_ties_by_tag(length, n_scores)
     assert insert_all(keys, 1, scores) == clamped.min()
     expected = np.argsort(clamped, kind="stable")[: keys.shape[1]]
     kept, unused = np.split(keys[1], [len(expected)])
-    assert_array_equal(kept & TAG_BITS, expected)
+    assert_array_equal(kept & TAG_MASK, expected)
     assert_array_equal((kept >> 32).astype(np.int32).view(np.float32), clamped[expected])
     assert (unused == NO_KEY).all()
     assert (keys[[0, 2]] == NO_KEY).all()

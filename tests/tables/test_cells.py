@@ -11,7 +11,7 @@ import nearkin as nk
 from nearkin.tables.cells import as_numbers, parse_number
 from nearkin.tables.dates import as_dates
 from nearkin.tables.errors import AmbiguousCellError
-from nearkin.tables.frames import Column, ParseHints, as_column
+from nearkin.tables.table import Column, ParseHints, as_column
 
 
 def test_zones_become_utc_and_two_digit_years_are_fixed():

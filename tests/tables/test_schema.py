@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from nearkin.tables.frames import Table, as_column, as_table
 from nearkin.tables.schema import Schema, stack_columns
+from nearkin.tables.table import Table, as_column, as_table
 
 
 def table(**columns):
@@ -40,4 +40,4 @@ def test_unnamed_rows_must_have_the_fitted_width():
     schema = Schema.of(table(a=[1.5, 2.5], b=[3.5, 4.5]))
     message = "X has 3 features, but Model is expecting 2 features as input."
     with pytest.raises(ValueError, match=message):
-        schema.conformed(as_table([[1, 2, 3]]), "Model")
+        schema.align_columns(as_table([[1, 2, 3]]), "Model")

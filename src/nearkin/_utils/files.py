@@ -22,7 +22,7 @@ def check_destination(path: str | os.PathLike[str]) -> Path:
 
 
 @contextlib.contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
+def atomic_write(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     """Open a temporary file that atomically replaces `path` once it is written and synced."""
     target = check_destination(path)
     temporary = target.with_name(f".{target.name[:64]}.{secrets.token_hex(4)}.partial")

@@ -14,7 +14,7 @@ from nearkin.algorithms.kd_tree.algorithm import KDTree
 from nearkin.algorithms.lsh.algorithm import HashTables
 from nearkin.algorithms.transformed import FilterAndRefine, PreTransform, norm_space_of
 from nearkin.algorithms.va_file.algorithm import VAFile
-from nearkin.metrics.reduced import ReducedSpace
+from nearkin.metrics.embedded import EmbeddedSpace
 from nearkin.metrics.space import CorrelationSpace, Space
 
 ALGORITHMS: list[type[AlgorithmSpec]] = [
@@ -62,7 +62,7 @@ def build_exact(
         build_inner = partial(build_exact, spec, norm_space, algorithm_params)
         if isinstance(space, CorrelationSpace):
             return PreTransform(rows, params, space.prepare, build_inner)
-        if isinstance(space, ReducedSpace) and space.is_reducible:
+        if isinstance(space, EmbeddedSpace) and space.is_embeddable:
             return FilterAndRefine(rows, params, space, build_inner)
     if not spec.supports(space):
         return Auto.build(rows, space, params)

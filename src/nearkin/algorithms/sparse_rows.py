@@ -46,7 +46,7 @@ def _sort_short_rows(
             columns[slot], values[slot] = column, old_values[at]
 
 
-def canonical(matrix: Any, n_jobs: int | None) -> Any:
+def canonical_csr(matrix: Any, n_jobs: int | None) -> Any:
     """Sort a valid CSR matrix of our own by column, and add up repeated columns.
 
     For text, SciPy's sort would be much of the time of a build, so short rows are sorted here.

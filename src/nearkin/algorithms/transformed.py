@@ -19,8 +19,8 @@ from nearkin.algorithms.batches import BATCH_RESULTS, find_in_batches, radius_ba
 from nearkin.algorithms.candidates import measure_candidates
 from nearkin.algorithms.collector import Collector
 from nearkin.metrics.base import FLOAT64, Rows
+from nearkin.metrics.embedded import EmbeddedSpace
 from nearkin.metrics.norms import p_norm
-from nearkin.metrics.reduced import ReducedSpace
 from nearkin.metrics.space import CorrelationSpace, NormSpace, Space
 
 Build = Callable[[Rows, BuildParams], Algorithm]
@@ -33,7 +33,7 @@ def norm_space_of(space: Space) -> NormSpace | None:
     """Give the norm that a metric's transformed rows are searched under, if it has one."""
     if isinstance(space, CorrelationSpace):
         return NormSpace(space.name, {}, space.metric)
-    if isinstance(space, ReducedSpace):
+    if isinstance(space, EmbeddedSpace):
         return NormSpace(space.name, {}, p_norm(space.metric.p))
     return None
 
@@ -60,7 +60,7 @@ class PreTransform(Algorithm):
 class FilterAndRefine(Algorithm):
     """Search a reduced metric's points for candidates, and measure those on the rows as given."""
 
-    def __init__(self, rows: Rows, params: BuildParams, space: ReducedSpace, build: Build) -> None:
+    def __init__(self, rows: Rows, params: BuildParams, space: EmbeddedSpace, build: Build) -> None:
         super().__init__(rows, params)
         self._space = space
         points, errors = self._embed(rows)

@@ -30,9 +30,9 @@ from nearkin.metrics import make_space
 from nearkin.metrics.space import NormSpace
 from nearkin.model_selection.splits import group_numbers, time_numbers
 from nearkin.predict.targets import as_sample_weight
-from nearkin.tables.frames import as_column
 from nearkin.tables.kinds import USED_KINDS
 from nearkin.tables.schema import Features, Schema, as_rows
+from nearkin.tables.table import as_column
 
 _DESCRIBED_ROWS = 2000
 
@@ -69,7 +69,7 @@ AUTO_ATTRIBUTES = """kinds_ : dict
 
 def _column_weights(members: list[EnsembleMember], features: Features) -> dict[str, float]:
     weights: dict[str, float] = defaultdict(
-        float, {name: 0.0 for names in features.owners for name in names}
+        float, {name: 0.0 for names in features.sources for name in names}
     )
     for member in members:
         spreads = member.view.column_spreads(features)
@@ -233,7 +233,7 @@ class AutoBase(BaseEstimator):
 
     def _read(self, X: Any) -> tuple[Ensemble, Any]:
         blend = self._fitted()
-        return blend, blend.schema.conformed(as_rows(X), type(self).__name__)
+        return blend, blend.schema.align_columns(as_rows(X), type(self).__name__)
 
     def _partial_fit(self, X: Any, y: Any, sample_weight: ArrayLike | None, **extras: Any) -> Self:
         with edit_lock(self):
@@ -291,13 +291,13 @@ class AutoBase(BaseEstimator):
 
     @property
     def kinds_(self) -> dict[str, str]:
-        return {name: kind for name, (kind, _) in self._fitted().schema.readings.items()}
+        return {name: kind for name, (kind, _) in self._fitted().schema.column_types.items()}
 
     @property
     def notes_(self) -> dict[str, str]:
         return {
             name: note if kind in USED_KINDS else f"left out: {note or 'as asked'}"
-            for name, (kind, note) in self._fitted().schema.readings.items()
+            for name, (kind, note) in self._fitted().schema.column_types.items()
             if note or kind not in USED_KINDS
         }
 
@@ -335,7 +335,7 @@ class AutoBase(BaseEstimator):
         schema = self._fitted().schema
         if not schema.has_names:
             raise AttributeError("The fitted columns had no names.")
-        return np.array(list(schema.readings), object)
+        return np.array(list(schema.column_types), object)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

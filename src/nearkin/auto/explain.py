@@ -18,8 +18,8 @@ from nearkin.explain.neighbor_weights import NeighborWeights, neighbor_weights
 from nearkin.explain.novelty import FAR_OUT, remoteness
 from nearkin.index.index import Index
 from nearkin.metrics import make_space
-from nearkin.tables.frames import Table
 from nearkin.tables.schema import Features
+from nearkin.tables.table import Table
 
 _IMPORTANT = 0.05  # A column's weight.
 
@@ -27,7 +27,7 @@ _IMPORTANT = 0.05  # A column's weight.
 def unfamiliar_cells(blend: Ensemble, features: Features) -> dict[str, NDArray[np.bool_]]:
     """Mark the values of important columns that a learned distance cannot tell are far off."""
     marks: dict[str, Any] = defaultdict(bool)
-    numbers, categories, blocks = features.owners
+    numbers, categories, blocks = features.sources
     for view in [
         member.view for member in blend.members if isinstance(member.view, LearnedEmbedding)
     ][:1]:
@@ -35,7 +35,7 @@ def unfamiliar_cells(blend: Ensemble, features: Features) -> dict[str, NDArray[n
             marks[name] |= beyond
     for name, codes, n_levels in zip(categories, features.codes.T, features.n_levels, strict=True):
         marks[name] |= (codes < 0) & (n_levels <= DISTINCT_LEVELS)
-    for name, block in zip(blocks, features.blocks, strict=True):
+    for name, block in zip(blocks, features.vectors, strict=True):
         marks[name] |= (
             np.diff(block.indptr) == 0 if sparse.issparse(block) else np.zeros(len(block), bool)
         )
@@ -113,22 +113,22 @@ def _distances(
     ordered, order = index.search(target, rows.n_rows)
     distances, columns = (
         ordered[0][np.argsort(order[0])],
-        list(dict.fromkeys(name for names in rows.owners for name in names)),
+        list(dict.fromkeys(name for names in rows.sources for name in names)),
     )
     if isinstance(view, LearnedEmbedding):
         return distances, columns, scaled_to(_learned_parts(view, query, rows, columns), distances)
     if view.block is not None:
-        return distances, [rows.owners[2][view.block]], distances[:, None]
+        return distances, [rows.sources[2][view.block]], distances[:, None]
     return (
         distances,
-        rows.owners[0],
+        rows.sources[0],
         contributions(make_space(view.metric, None), target, points, distances),
     )
 
 
 def _shared_words(blend: Ensemble, query: Features, rows: Features) -> list[list[Any]] | None:
     found = []
-    for name, own, others in zip(rows.owners[2], query.blocks, rows.blocks, strict=True):
+    for name, own, others in zip(rows.sources[2], query.vectors, rows.vectors, strict=True):
         if sparse.issparse(own):
             terms = getattr(blend.schema.encodings.get(name), "terms", range(own.shape[1]))
             found.append([[terms[at] for at in columns] for columns in shared_columns(own, others)])
@@ -186,7 +186,7 @@ def explain_blend(blend: Ensemble, rows: Any) -> Explanations:
                 rows=_cells(blend, learned),
                 columns=columns,
                 contributions=parts[order],
-                shared=_shared_words(blend, own, near.take(order)) if features.blocks else None,
+                shared=_shared_words(blend, own, near.take(order)) if features.vectors else None,
                 prior_share=blend.calibration.smoothing,
             )
         )

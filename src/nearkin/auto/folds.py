@@ -58,7 +58,7 @@ def plan_trials(
     hashes: NDArray[np.uint64],
     targets: Floats,
     masses: Floats,
-    is_amount: bool,
+    is_regression: bool,
     groups: Positions | None,
     times: Positions | None,
 ) -> Plan:
@@ -70,7 +70,7 @@ def plan_trials(
     spread = np.linspace(0, len(order) - 1, min(len(order), _MAX_SAMPLED)).astype(np.intp)
     # Equal rows lie together in that order, so it is sampled evenly and then shuffled.
     sample = np.random.default_rng(0).permutation(order[spread])
-    strata = np.zeros(len(sample), np.intp) if is_amount else targets[sample].astype(np.intp)
+    strata = np.zeros(len(sample), np.intp) if is_regression else targets[sample].astype(np.intp)
     if times is not None:
         newest = TimeSplit(times[sample], 1 / _FOLDS, 0).parts()[1]
         held_parts = [np.isin(np.arange(len(sample)), newest)]

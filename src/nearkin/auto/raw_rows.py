@@ -9,13 +9,13 @@ from scipy import sparse
 from nearkin.storage.objects import stored
 from nearkin.tables.cells import as_numbers
 from nearkin.tables.dates import as_dates
-from nearkin.tables.frames import Column, Table
 from nearkin.tables.schema import Schema
+from nearkin.tables.table import Column, Table
 
 
 def _kept(column: Column, schema: Schema) -> NDArray[Any]:
     """Give a column's values in a form that needs no guessing to read again, and can be saved."""
-    kind = schema.readings[column.name].kind
+    kind = schema.column_types[column.name].kind
     if kind == "number":
         is_single = column.values.dtype == np.float32
         return column.values.copy() if is_single else as_numbers(column)
@@ -39,7 +39,9 @@ class RawRows(NamedTuple):
     @classmethod
     def of(cls, schema: Schema) -> "RawRows":
         """Start with no rows. Columns that the user asked to ignore are not kept."""
-        return cls([name for name, (kind, _) in schema.readings.items() if kind != "ignore"], [])
+        return cls(
+            [name for name, (kind, _) in schema.column_types.items() if kind != "ignore"], []
+        )
 
     def added(self, ids: NDArray[np.int64], rows: Any, schema: Schema) -> "RawRows":
         """Add conformed rows."""
@@ -72,5 +74,5 @@ class RawRows(NamedTuple):
         if not self.names:
             return values[0]
         kept, empty = dict(zip(self.names, values, strict=True)), np.full(len(ids), None)
-        columns = [Column(name, kept.get(name, empty)) for name in schema.readings]
+        columns = [Column(name, kept.get(name, empty)) for name in schema.column_types]
         return Table(columns, schema.has_names)

@@ -66,8 +66,8 @@ class Choice(NamedTuple):
     variances: Floats  # Around each, for amounts.
 
 
-def _rules(fixed: Overrides, is_amount: bool, rows: Any, most: int) -> list[PredictParams]:
-    average = fixed.aggregate or ("mean" if is_amount else "vote")
+def _rules(fixed: Overrides, is_regression: bool, rows: Any, most: int) -> list[PredictParams]:
+    average = fixed.aggregate or ("mean" if is_regression else "vote")
     rules = [
         PredictParams(k, weights, average, 1.0) for weights, ks in _AVERAGE_KS.items() for k in ks
     ]
@@ -127,7 +127,7 @@ def isolations(problem: Problem, plan: Plan, candidate: Candidate) -> Floats | N
 
     That trend fits its own rows so well that they bunch up, and any new row looks remote.
     """
-    if not (candidate.final.has_trend and problem.features.blocks):
+    if not (candidate.final.has_trend and problem.features.vectors):
         return None
     found = []
     for view, trial in zip(candidate.by_trial, plan.trials, strict=True):

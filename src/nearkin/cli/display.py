@@ -18,7 +18,7 @@ from nearkin.diagnostics.verdict import Diagnosis, comparison
 from nearkin.explain.explanation import Explanation
 from nearkin.io import writing
 from nearkin.model_selection.result import Evaluation
-from nearkin.tables.display import brief, printable
+from nearkin.tables.display import format_cell, printable
 
 if TYPE_CHECKING:
     from nearkin.workflow.fitting import Fitted
@@ -182,7 +182,7 @@ def print_diagnosis(diagnosis: Diagnosis) -> None:
         lines = [["row", "is", "neighbours say"]]
         triples = zip(suspects.rows, suspects.targets, suspects.suggested, strict=True)
         for row, target, suggested in islice(triples, _MAX_ROWS):
-            lines.append([str(row), brief(target), brief(suggested)])
+            lines.append([str(row), format_cell(target), format_cell(suggested)])
         _print_table("Most at odds with their neighbours (rows count from 0)", lines)
     if len(outliers := diagnosis.outliers.rows[:_MAX_ROWS]):
         print_line()

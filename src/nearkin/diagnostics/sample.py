@@ -20,9 +20,9 @@ from nearkin.predict.predict import PredictParams
 from nearkin.predict.shared_search import SharedSearch
 from nearkin.predict.targets import as_label_targets, as_number_targets, as_targets, single_output
 from nearkin.predict.training_set import TrainingSet
-from nearkin.tables.frames import Table, as_table
 from nearkin.tables.kinds import looks_like_classes
 from nearkin.tables.schema import Schema
+from nearkin.tables.table import Table, as_table
 
 MAX_SEARCHED, MAX_ASKED = 50_000, 3000
 

@@ -13,7 +13,7 @@ from nearkin.diagnostics.sample import Sample
 from nearkin.model_selection.evaluation import evaluate
 from nearkin.model_selection.grid import KNeighborsClassifierCV, KNeighborsRegressorCV
 from nearkin.model_selection.result import SCORE_NAMES, Evaluation
-from nearkin.tables.display import brief, figure, text_table
+from nearkin.tables.display import format_cell, format_score, text_table
 
 COMPARED_ROWS = 3000
 
@@ -35,17 +35,21 @@ def comparison(evaluation: Evaluation) -> list[str]:
     is_useful = low > max(constant[name], 0)
     verb = "k-NN works here" if is_useful else "k-NN finds no reliable signal here"
     said = [
-        f"{verb}: its {measure} on unseen rows is {figure(score)}, against "
-        f"{figure(constant[name])} for {guess}."
+        f"{verb}: its {measure} on unseen rows is {format_score(score)}, against "
+        f"{format_score(constant[name])} for {guess}."
     ]
     if (linear := evaluation.baselines.get("linear")) is None:
         return said
     if linear[name] > high:
-        said.append(f"A linear model does better here ({figure(linear[name])}), so prefer that.")
+        said.append(
+            f"A linear model does better here ({format_score(linear[name])}), so prefer that."
+        )
     elif is_useful and linear[name] >= low - 0.002:
-        said.append(f"A linear model does as well here ({figure(linear[name])}), and is simpler.")
+        said.append(
+            f"A linear model does as well here ({format_score(linear[name])}), and is simpler."
+        )
     elif is_useful:
-        said.append(f"It beats a linear model ({figure(linear[name])}).")
+        said.append(f"It beats a linear model ({format_score(linear[name])}).")
     return said
 
 
@@ -181,7 +185,7 @@ class Diagnosis:
         if (overlap := self.class_overlap) and len(overlap.classes) > 1:
             mingling = overlap.shares - 2 * np.eye(len(overlap.classes))
             own, other = (
-                brief(overlap.classes[at])
+                format_cell(overlap.classes[at])
                 for at in np.unravel_index(mingling.argmax(), mingling.shape)
             )
             lines.append(

@@ -31,7 +31,7 @@ def _key_lengths(family: HashFamily, n_tables: int) -> list[int]:
 def _keys(family: HashFamily, n_tables: int, rows: Any) -> Keys:
     """Give each row's keys, as (row, table, length)."""
     last_hashes = np.array(_key_lengths(family, n_tables)) - 1
-    return prefix_keys(family.digits(rows).values, n_tables)[:, :, last_hashes]
+    return prefix_keys(family.hash_rows(rows).values, n_tables)[:, :, last_hashes]
 
 
 def _blocks(family: HashFamily, n_rows: int) -> list[slice]:

@@ -22,14 +22,14 @@ def scaled_to(parts: Floats, distances: Floats) -> Floats:
 def contributions(space: Space, query: Any, rows: Any, distances: Floats) -> Any:
     """Give what each column adds to the distance from one query to each row, if that is known."""
     if not sparse.issparse(rows):
-        parts = space.parts(np.asarray(query, np.float64), np.asarray(rows, np.float64))
+        parts = space.contributions(np.asarray(query, np.float64), np.asarray(rows, np.float64))
         return None if parts is None else scaled_to(parts, distances)
     by_row = []
     for row in range(rows.shape[0]):
         pair = sparse.vstack([query, rows[[row]]], "csr")
         columns = np.union1d(pair.indices, [0])  # Never empty.
         dense = pair[:, columns].toarray().astype(np.float64)
-        parts = space.parts(dense[:1], dense[1:])
+        parts = space.contributions(dense[:1], dense[1:])
         if parts is None:
             return None
         values = scaled_to(parts, distances[[row]])[0]

@@ -65,9 +65,9 @@ def column_details(
         shared = [[columns[at] for at in own] for own in shared_columns(query, rows)]
         return details | {"columns": columns, "shared": shared}
     names = names or [f"x{position}" for position in range(index.n_features)]
-    query_cells = [values[0] for values in index.space.as_cells(query)]
+    query_cells = [values[0] for values in index.space.decode_columns(query)]
     return details | {
         "columns": names,
-        "rows": dict(zip(names, index.space.as_cells(rows), strict=True)),
+        "rows": dict(zip(names, index.space.decode_columns(rows), strict=True)),
         "query": dict(zip(names, query_cells, strict=True)),
     }

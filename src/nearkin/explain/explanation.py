@@ -13,7 +13,7 @@ from scipy import sparse
 
 from nearkin._utils.arrays import Floats
 from nearkin.storage.objects import stored
-from nearkin.tables.display import brief, text_table
+from nearkin.tables.display import format_cell, text_table
 
 _MAX_ROWS, _MAX_COLUMNS, _MAX_QUERIES, _MAX_NAMED = 8, 5, 10, 2
 _MAX_CELLS = 140  # Of one row, together.
@@ -103,7 +103,7 @@ class Explanation:
         count = f"{len(self.ids):,} {self.unit}{'s' * (len(self.ids) != 1)}"
         said = [
             "Predicted "
-            f"{brief(self.prediction)}{f', with probability {chance:.2f},' if chance else ''} from "
+            f"{format_cell(self.prediction)}{f', with probability {chance:.2f},' if chance else ''} from "
             f"{count}."
         ]
         level = [
@@ -112,18 +112,18 @@ class Explanation:
             if chance and one > chance - 1e-12
         ]
         if len(level) > 1:
-            said.append(f"The vote was drawn between {' and '.join(map(brief, level))}.")
+            said.append(f"The vote was drawn between {' and '.join(map(format_cell, level))}.")
         if self.tie:
             places = "place" if self.tie.n_places == 1 else f"{self.tie.n_places} places"
             said.append(
-                f"{self.tie.n_rows:,} rows tie at {brief(self.tie.distance)}, and split the last "
+                f"{self.tie.n_rows:,} rows tie at {format_cell(self.tie.distance)}, and split the last "
                 f"{places}."
             )
         if self.prior_share >= 0.005:
             said.append(f"The classes' overall shares count for {self.prior_share:.0%}.")
         if self.unfamiliar:
             said.append(
-                f"Far out: nothing learned is like its {', '.join(map(brief, self.unfamiliar))}."
+                f"Far out: nothing learned is like its {', '.join(map(format_cell, self.unfamiliar))}."
             )
         elif self.is_far_out:
             said.append(
@@ -148,15 +148,31 @@ class Explanation:
             voters = zip(self.ids, self.shares, self.targets, strict=True)
             return [
                 [self.unit, "share", "answer"],
-                *([str(one), f"{share:.1%}", brief(answer)] for one, share, answer in voters),
+                *([str(one), f"{share:.1%}", format_cell(answer)] for one, share, answer in voters),
             ]
         places = range(min(len(self.ids), _MAX_ROWS))
         parts = [self._parts(place) for place in places]
         names = self._telling_columns(parts)
         longest = max(40, _MAX_CELLS // max(len(names), 1))
         lines = [
-            ["id", "share", "distance", "target", *map(brief, names), "differs most in", "shared"],
-            ["query", "", "", "", *(brief(self.query[name], longest) for name in names), "", ""],
+            [
+                "id",
+                "share",
+                "distance",
+                "target",
+                *map(format_cell, names),
+                "differs most in",
+                "shared",
+            ],
+            [
+                "query",
+                "",
+                "",
+                "",
+                *(format_cell(self.query[name], longest) for name in names),
+                "",
+                "",
+            ],
         ]
         for place, own in zip(places, parts, strict=True):
             leading = [(name, part / self.distances[place]) for name, part in own.items()][
@@ -167,14 +183,14 @@ class Explanation:
                     str(self.ids[place]),
                     f"{self.shares[place]:.1%}",
                     f"{self.distances[place]:.3g}",
-                    brief(self.targets[place]),
-                    *(brief(self.rows[name][place], longest) for name in names),
+                    format_cell(self.targets[place]),
+                    *(format_cell(self.rows[name][place], longest) for name in names),
                     ", ".join(
-                        f"{brief(name)} {share:.0%}"
+                        f"{format_cell(name)} {share:.0%}"
                         for name, share in leading
                         if share >= 0.1 or name == leading[0][0]
                     ),
-                    ", ".join(map(brief, self.shared[place][:5])) if self.shared else "",
+                    ", ".join(map(format_cell, self.shared[place][:5])) if self.shared else "",
                 ]
             )
         if rest := len(self.ids) - len(places):

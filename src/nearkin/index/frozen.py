@@ -206,6 +206,6 @@ def _configured(
     """Give an empty snapshot that is set up for the rows of `X`, and those rows, checked."""
     space = make_space(metric, metric_params)
     check_search_params(params, space, sparse.issparse(X))
-    space.read_columns(X)
+    space.infer_columns(X)
     config, rows = configure(space, params, stored_rows(X, "X", space, params.n_jobs, copy))
     return Snapshot(config), rows

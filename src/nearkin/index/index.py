@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from nearkin.algorithms.config import SearchParams
-from nearkin.algorithms.recall.calibration import recalls
+from nearkin.algorithms.recall.calibration import recall_by_query
 from nearkin.index.frozen import FrozenIndex
 from nearkin.index.validation import check_count, checked_ids, checked_radii
 from nearkin.storage.objects import stored
@@ -179,7 +179,7 @@ class Index:
             raise ValueError("Q has no rows to measure the recall on.")
         found, _ = frozen.nearest(queries, int(k))
         exact, _ = frozen.nearest(queries, int(k), is_exact=True)
-        return float(recalls(found, exact[:, -1]).mean())
+        return float(recall_by_query(found, exact[:, -1]).mean())
 
     def _checked_search(self, Q: Any, k: int, allow: ArrayLike | None) -> tuple[FrozenIndex, Any]:
         """Give the allowed rows and the checked queries, if there are k such rows."""

@@ -24,7 +24,9 @@ def state_of(snapshot: Snapshot) -> dict[str, Any]:
     ids = snapshot.ids()
     if config.is_precomputed and len(ids) < snapshot.next_id:
         rows = keep_columns(rows, ids)
-    used_words = np.intersect1d(list(space.spellings), rows).tolist() if space.spellings else []
+    used_words = (
+        np.intersect1d(list(space.category_texts), rows).tolist() if space.category_texts else []
+    )
     segments = None
     if config.may_be_approximate:
         segments = [(segment.n_live, segment.algorithm.state()) for segment in snapshot.segments]
@@ -34,7 +36,7 @@ def state_of(snapshot: Snapshot) -> dict[str, Any]:
         "next_id": snapshot.next_id,
         "metric": space.name,
         "metric_params": space.parameters,
-        "spellings": {number: space.spellings[number] for number in used_words},
+        "spellings": {number: space.category_texts[number] for number in used_words},
         "segments": segments,
         **vars(config.params),
     }
@@ -61,7 +63,7 @@ def restored(empty: Snapshot, rows: Any, state: dict[str, Any]) -> Snapshot:
         raise ValueError("The stored ids do not fit the stored rows.")
     if empty.config.is_precomputed and next_id != rows.shape[1]:
         raise ValueError("The stored ids do not fit the stored distances.")
-    empty.config.space.spellings.update(state["spellings"])
+    empty.config.space.category_texts.update(state["spellings"])
     if state["segments"] is None:
         snapshot = empty.added(rows, ids)
     else:

@@ -11,7 +11,7 @@ from nearkin._utils.arrays import MAX_VALUE, read_only
 from nearkin._utils.threads import blocks, run_each
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.algorithms.devices import on_host
-from nearkin.algorithms.sparse_rows import canonical
+from nearkin.algorithms.sparse_rows import canonical_csr
 from nearkin.metrics.base import Rows
 from nearkin.metrics.custom import PrecomputedSpace
 from nearkin.metrics.space import Space
@@ -141,7 +141,7 @@ def _float_type(dtype: np.dtype[Any]) -> type:
 
 def _as_sparse(data: Any, name: str, space: Space, n_jobs: int | None) -> Any:
     """Copy into canonical CSR: sorted, summed, and with no stored zero unless it is a distance."""
-    if not space.takes_sparse:
+    if not space.supports_sparse:
         raise ValueError(
             f"Metric {space.name!r} not valid for sparse input. Use cosine, euclidean, manhattan, "
             f"jaccard or a callable, or pass {name}.toarray()."
@@ -155,7 +155,7 @@ def _as_sparse(data: Any, name: str, space: Space, n_jobs: int | None) -> Any:
         )
     matrix = sparse.csr_array(data, copy=True)
     matrix.check_format(full_check=True)
-    matrix = canonical(matrix, n_jobs).astype(_float_type(matrix.dtype), copy=False)
+    matrix = canonical_csr(matrix, n_jobs).astype(_float_type(matrix.dtype), copy=False)
     low, high = float(matrix.data.min(initial=1)), float(matrix.data.max(initial=1))
     if not (low > 0 or isinstance(space, PrecomputedSpace)):
         matrix.eliminate_zeros()
@@ -171,7 +171,7 @@ def _as_sparse(data: Any, name: str, space: Space, n_jobs: int | None) -> Any:
 
 def checked_queries(data: Any, name: str, space: Space, n_jobs: int | None) -> Any:
     """Give rows as a checked matrix of any real dtype, which may be the caller's own."""
-    numbers = space.as_numbers(data, name)
+    numbers = space.encode(data, name)
     if type(numbers) is not np.ndarray and sparse.issparse(numbers):
         matrix = _as_sparse(numbers, name, space, n_jobs)
     else:
@@ -183,7 +183,7 @@ def checked_queries(data: Any, name: str, space: Space, n_jobs: int | None) -> A
 
 def stored_rows(data: Any, name: str, space: Space, n_jobs: int | None, copy: bool = True) -> Any:
     """Give rows to keep: read-only, contiguous, and float32 if their dtype fits in it."""
-    numbers = space.as_numbers(data, name, is_stored=True)
+    numbers = space.encode(data, name, is_stored=True)
     if sparse.issparse(numbers):
         return checked_queries(numbers, name, space, n_jobs)
     matrix = _as_dense(numbers, data, name)

@@ -5,7 +5,7 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from nearkin.tables.cells import is_missing, parse_number
-from nearkin.tables.frames import name_key
+from nearkin.tables.table import name_key
 
 Record = tuple[int, list[str]]  # A row's number, as a spreadsheet shows it, and its cells.
 

@@ -21,7 +21,7 @@ from pyarrow import parquet
 from nearkin.io.header import Grid, Record, find_grid
 from nearkin.tables.cells import count_decimal_marks
 from nearkin.tables.dates import date_order_examples
-from nearkin.tables.frames import ParseHints, Table, as_table, name_key, to_text
+from nearkin.tables.table import ParseHints, Table, as_table, name_key, to_text
 
 _SAMPLE_BYTES = 1 << 16
 _CHUNK_ROWS = 20_000

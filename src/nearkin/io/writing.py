@@ -17,8 +17,8 @@ import numpy as np
 import xlsxwriter
 from pyarrow import parquet
 
-from nearkin._utils.files import replacing
-from nearkin.tables.frames import to_text
+from nearkin._utils.files import atomic_write
+from nearkin.tables.table import to_text
 
 Writer = Callable[[Iterable[Any], IO[bytes]], None]
 
@@ -167,6 +167,6 @@ def write_file(tables: Iterable[Any], path: Path) -> int:
             sizes.append(table.num_rows)
             yield table
 
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         _WRITERS[path.suffix.lower()](counted(), file)
     return sum(sizes)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
-from nearkin.metrics import binary, ratios, reduced
+from nearkin.metrics import binary, embedded, ratios
 from nearkin.metrics.base import Metric
 from nearkin.metrics.cosine import Cosine
 from nearkin.metrics.custom import FunctionSpace, PrecomputedSpace
@@ -25,10 +25,10 @@ _SPACES: dict[str, tuple[type[Space], Metric]] = {
     **dict.fromkeys(["chebyshev", "infinity"], (NormSpace, p_norm(math.inf))),
     "cosine": (NormSpace, Cosine()),
     "correlation": (CorrelationSpace, Cosine()),
-    "sqeuclidean": (reduced.SquaredSpace, reduced.SquaredEuclidean()),
-    "seuclidean": (reduced.StandardizedSpace, Metric()),
-    "mahalanobis": (reduced.MahalanobisSpace, Metric()),
-    "haversine": (reduced.HaversineSpace, reduced.Haversine()),
+    "sqeuclidean": (embedded.SquaredSpace, embedded.SquaredEuclidean()),
+    "seuclidean": (embedded.StandardizedSpace, Metric()),
+    "mahalanobis": (embedded.MahalanobisSpace, Metric()),
+    "haversine": (embedded.HaversineSpace, embedded.Haversine()),
     "canberra": (ratios.CanberraSpace, ratios.Canberra()),
     "braycurtis": (ratios.BrayCurtisSpace, ratios.BrayCurtis()),
     "nan_euclidean": (ratios.NanEuclideanSpace, Metric()),
@@ -56,7 +56,7 @@ def _minkowski(parameters: Mapping[str, Any]) -> Space:
     p = parameters.get("p", 2)
     if not isinstance(p, Real) or not float(p) > 0:
         raise ValueError(f"The Minkowski exponent p must be a number above 0; got {p!r}.")
-    space = MinkowskiSpace if parameters.get("w") is None else reduced.WeightedSpace
+    space = MinkowskiSpace if parameters.get("w") is None else embedded.WeightedSpace
     return space("minkowski", parameters, p_norm(float(p)))
 
 
@@ -65,7 +65,7 @@ def _name_of_distance_metric(metric: object) -> str | None:
     if not type(metric).__module__.startswith("sklearn."):
         return None
     name = type(metric).__name__.lower().partition("distance")[0]  # As in EuclideanDistance64.
-    return name if name in _SPACES and not _SPACES[name][0].takes else None
+    return name if name in _SPACES and not _SPACES[name][0].parameter_names else None
 
 
 def make_space(metric: Any, parameters: Mapping[str, Any] | None) -> Space:

@@ -59,7 +59,7 @@ class Metric(_Parameters):
 
     A p-norm also has a *filter sum*: the norm before its root is taken, which may be computed in
     low precision. For a pair within a distance d, it never exceeds
-    `cutoff` of `reach` of d, so a search may skip any row whose
+    `filter_threshold` of `norm_bound` of d, so a search may skip any row whose
     filter sum is larger.
     """
 
@@ -115,22 +115,24 @@ class Metric(_Parameters):
                 lane(totals, pair - first), rows, row, queries, query
             )
 
-    def screen(self, total: Lanes, left: Lanes, right: Lanes) -> Lanes:
+    def filter_sum(self, total: Lanes, left: Lanes, right: Lanes) -> Lanes:
         """Add one column to a filter sum."""
         return self.accumulate(total, self.term(left, right))
 
-    def from_screen(
+    def from_filter_sum(
         self, total: float, rows: Rows, row: int, queries: Queries, query: int
     ) -> float:
         """Return a pair's exact distance, given its filter sum in float64 and column order."""
         return self.finalize(total, rows, row, queries, query)
 
-    def reach(self, distance: float, n_columns: int) -> float:
+    def norm_bound(self, distance: float, n_columns: int) -> float:
         """Bound the p-norm of a pair that is reported at `distance`, up to a relative error."""
         return distance
 
-    def cutoff(self, reach: float, slack: float, n_columns: int, precision: Precision) -> float:
-        """Bound the filter sum of a pair whose p-norm is at most `reach`.
+    def filter_threshold(
+        self, norm_bound: float, slack: float, n_columns: int, precision: Precision
+    ) -> float:
+        """Bound the filter sum of a pair whose p-norm is at most `norm_bound`.
 
         `slack` is the largest absolute error of the difference in any one column.
         """

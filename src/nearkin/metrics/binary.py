@@ -130,9 +130,9 @@ class SetSpace(Space):
     def __init__(self, name: Any, parameters: Mapping[str, Any], metric: Metric) -> None:
         super().__init__(name, parameters, metric)
         self.is_true_metric = not isinstance(metric, Dice | Yule)
-        self.takes_sparse = isinstance(metric, Jaccard)  # The only one that `inverted` searches.
+        self.supports_sparse = isinstance(metric, Jaccard)  # The only one that `inverted` searches.
 
-    def parts(self, query: Queries, rows: Queries) -> Queries:
+    def contributions(self, query: Queries, rows: Queries) -> Queries:
         if isinstance(self.metric, Hamming):
             return np.asarray(rows != query, np.float64)
         if isinstance(self.metric, RussellRao):

@@ -100,10 +100,10 @@ class Cosine(Euclidean):
                 distance = _rescaled_cosine(rows, pairs.rows[pair], queries, pairs.queries[pair])
             pairs.distances[pair] = distance
 
-    def from_screen(
+    def from_filter_sum(
         self, total: float, rows: Rows, row: int, queries: Queries, query: int
     ) -> float:
         return self.distance(rows, row, queries, query)
 
-    def reach(self, distance: float, n_columns: int) -> float:
+    def norm_bound(self, distance: float, n_columns: int) -> float:
         return math.sqrt(2.0 * (distance + cosine_error(n_columns)))

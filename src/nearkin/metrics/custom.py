@@ -100,7 +100,7 @@ def _compiled(function: Any, parameters: Mapping[str, Any]) -> Any:
 class FunctionSpace(Space):
     """A function of two rows, or one of scikit-learn's ``DistanceMetric`` objects."""
 
-    takes_sparse = True
+    supports_sparse = True
     is_true_metric = True  # Relied on only if the caller asks for `ball_tree` by name.
 
     def __init__(self, name: Any, parameters: Mapping[str, Any], metric: Metric) -> None:
@@ -112,7 +112,7 @@ class FunctionSpace(Space):
         if compiled is not None:
             self.metric = Compiled(2.0, compiled)
 
-    def parts(self, query: Queries, rows: Queries) -> None:
+    def contributions(self, query: Queries, rows: Queries) -> None:
         return None
 
     def distances(self, queries: Any, rows: Any) -> NDArray[np.float64]:
@@ -138,9 +138,9 @@ class FunctionSpace(Space):
 class PrecomputedSpace(Space):
     """Each row holds its distances to the indexed rows, by id. A sparse row may omit some."""
 
-    takes_sparse = True
+    supports_sparse = True
 
-    def as_numbers(self, data: Any, name: str, is_stored: bool = False) -> Any:
+    def encode(self, data: Any, name: str, is_stored: bool = False) -> Any:
         if sparse.issparse(data) and data.format not in ("csr", "csc", "coo", "lil"):
             raise TypeError(
                 f"Sparse matrix in {data.format!r} format is not supported due to its handling of "

@@ -14,7 +14,7 @@ from nearkin.metrics.space import Space
 from nearkin.simd.compiler import record
 from nearkin.simd.lanes import Lanes, absolute, where
 from nearkin.simd.loads import load_part
-from nearkin.tables.frames import RawColumns, raw_columns
+from nearkin.tables.table import RawColumns, raw_columns
 
 _WEIGHT, _RANGE = 0, 1  # The rows of `Gower.data`.
 _MIN_HASHED_CODE = 2**64
@@ -36,10 +36,10 @@ class Gower(MissingValueMetric):
         ranges = load_part(self.data, _RANGE, column, PAIRS_AT_ONCE)
         differences = absolute(left - right)
         shared = (differences >= 0.0) & (weights > 0.0)
-        parts = where(
+        contributions = where(
             ranges > 0.0, differences / ranges * weights, where(differences > 0.0, weights, 0.0)
         )
-        return where(shared, parts, 0.0), where(shared, weights, 0.0)
+        return where(shared, contributions, 0.0), where(shared, weights, 0.0)
 
     def combine(
         self, first: float, second: float, rows: Rows, row: int, queries: Queries, query: int
@@ -79,10 +79,10 @@ def _column_positions(selection: Any, names: list[Any]) -> list[Any]:
 class GowerSpace(Space):
     """Mixed rows. By default, text, boolean and categorical columns are the categories."""
 
-    takes = ("categorical", "ranges", "w")
+    parameter_names = ("categorical", "ranges", "w")
     allows_nan = True
 
-    def read_columns(self, data: Any) -> None:
+    def infer_columns(self, data: Any) -> None:
         labels, columns, is_nominal = raw_columns(data) or RawColumns([], [], [])
         if "categorical" in self.parameters:
             positions = _column_positions(self.parameters["categorical"], labels)
@@ -97,7 +97,7 @@ class GowerSpace(Space):
                 )
         self.parameters["categorical"] = sorted(map(int, positions))
 
-    def as_numbers(self, data: Any, name: str, is_stored: bool = False) -> Any:
+    def encode(self, data: Any, name: str, is_stored: bool = False) -> Any:
         table = raw_columns(data)
         if table is None:
             return data
@@ -108,13 +108,13 @@ class GowerSpace(Space):
         return np.column_stack(columns)
 
     def _encode_categories(self, column: NDArray[Any], is_stored: bool) -> NDArray[np.float64]:
-        """Encode a column, and store the text of each hashed code for `as_cells`."""
+        """Encode a column, and store the text of each hashed code for `decode_columns`."""
         codes = {value: np.nan if value is None else _category_code(value) for value in set(column)}
         words = {code: str(value) for value, code in codes.items() if abs(code) >= _MIN_HASHED_CODE}
         if not is_stored:
-            room = max(0, _MAX_QUERY_WORDS - len(self.spellings))
+            room = max(0, _MAX_QUERY_WORDS - len(self.category_texts))
             words = dict(islice(words.items(), room))
-        self.spellings.update(words)
+        self.category_texts.update(words)
         return np.array([codes[value] for value in column], np.float64)
 
     def fit(self, rows: Rows) -> None:
@@ -135,17 +135,19 @@ class GowerSpace(Space):
         weights, ranges = self.metric.data  # Categories become 0, as their codes have no order.
         return np.asarray(rows * (weights / np.where(ranges > 0, ranges, np.inf)))
 
-    def parts(self, query: Queries, rows: Queries) -> Queries:
+    def contributions(self, query: Queries, rows: Queries) -> Queries:
         weights, ranges = self.metric.data
         differences = np.nan_to_num(np.abs(rows - query))
         scaled = differences / np.where(ranges > 0, ranges, 1)
         return np.asarray(weights * np.where(ranges > 0, scaled, differences > 0))
 
-    def as_cells(self, rows: NDArray[Any]) -> list[NDArray[Any]]:
+    def decode_columns(self, rows: NDArray[Any]) -> list[NDArray[Any]]:
         columns = list(rows.T)
-        if not self.spellings:
+        if not self.category_texts:
             return columns
         for position in self.parameters["categorical"]:
             codes = columns[position].tolist()
-            columns[position] = np.array([self.spellings.get(code, code) for code in codes], object)
+            columns[position] = np.array(
+                [self.category_texts.get(code, code) for code in codes], object
+            )
         return columns

@@ -40,8 +40,10 @@ class Manhattan(Metric):
     def term(self, left: Lanes, right: Lanes) -> Lanes:
         return absolute(left - right)
 
-    def cutoff(self, reach: float, slack: float, n_columns: int, precision: Precision) -> float:
-        return (reach + slack * n_columns) * self.error_factor(n_columns, precision)
+    def filter_threshold(
+        self, norm_bound: float, slack: float, n_columns: int, precision: Precision
+    ) -> float:
+        return (norm_bound + slack * n_columns) * self.error_factor(n_columns, precision)
 
 
 @record
@@ -59,9 +61,11 @@ class Euclidean(Metric):
             return math.sqrt(total)
         return _rescaled_norm(2.0, rows, row, queries, query)
 
-    def cutoff(self, reach: float, slack: float, n_columns: int, precision: Precision) -> float:
-        reach += slack * math.sqrt(n_columns)
-        return (reach * reach + n_columns * precision.tiny) * self.error_factor(
+    def filter_threshold(
+        self, norm_bound: float, slack: float, n_columns: int, precision: Precision
+    ) -> float:
+        norm_bound += slack * math.sqrt(n_columns)
+        return (norm_bound * norm_bound + n_columns * precision.tiny) * self.error_factor(
             n_columns, precision
         )
 
@@ -78,8 +82,10 @@ class Chebyshev(Metric):
     def accumulate(self, total: Lanes, term: Lanes) -> Lanes:
         return maximum(total, term)
 
-    def cutoff(self, reach: float, slack: float, n_columns: int, precision: Precision) -> float:
-        return (reach + slack) * self.error_factor(1, precision)
+    def filter_threshold(
+        self, norm_bound: float, slack: float, n_columns: int, precision: Precision
+    ) -> float:
+        return (norm_bound + slack) * self.error_factor(1, precision)
 
 
 @record
@@ -100,23 +106,28 @@ class Minkowski(ScalarMetric):
             distance = _rescaled_norm(self.p, rows, row, queries, query)
         return float(minimum(distance, MAX_FLOAT))
 
-    def screen(self, total: Lanes, left: Lanes, right: Lanes) -> Lanes:
+    def filter_sum(self, total: Lanes, left: Lanes, right: Lanes) -> Lanes:
         return total + approx_power(absolute(left - right), self.p)
 
-    def from_screen(
+    def from_filter_sum(
         self, total: float, rows: Rows, row: int, queries: Queries, query: int
     ) -> float:
         return self.distance(rows, row, queries, query)
 
-    def reach(self, distance: float, n_columns: int) -> float:
+    def norm_bound(self, distance: float, n_columns: int) -> float:
         return np.inf if distance == MAX_FLOAT else distance
 
-    def cutoff(self, reach: float, slack: float, n_columns: int, precision: Precision) -> float:
-        reach, slack = reach * APPROX_POWER_GROWTH, (slack + precision.tiny) * APPROX_POWER_GROWTH
+    def filter_threshold(
+        self, norm_bound: float, slack: float, n_columns: int, precision: Precision
+    ) -> float:
+        norm_bound, slack = (
+            norm_bound * APPROX_POWER_GROWTH,
+            (slack + precision.tiny) * APPROX_POWER_GROWTH,
+        )
         if self.p >= 1.0:
-            total = (reach + slack * n_columns ** (1.0 / self.p)) ** self.p
+            total = (norm_bound + slack * n_columns ** (1.0 / self.p)) ** self.p
         else:  # No triangle inequality, but the powers are subadditive.
-            total = reach**self.p + n_columns * slack**self.p
+            total = norm_bound**self.p + n_columns * slack**self.p
         total = total * APPROX_POWER_EXCESS + n_columns * precision.tiny
         return float(total * self.error_factor(n_columns, precision))
 

@@ -136,7 +136,7 @@ class CanberraSpace(Space):
 
     is_true_metric = True
 
-    def parts(self, query: Queries, rows: Queries) -> Queries:
+    def contributions(self, query: Queries, rows: Queries) -> Queries:
         sizes = np.abs(rows) + np.abs(query)
         return np.asarray(np.abs(rows - query) / np.where(sizes > 0, sizes, 1))
 
@@ -144,5 +144,5 @@ class CanberraSpace(Space):
 class BrayCurtisSpace(Space):
     """Bray-Curtis dissimilarity."""
 
-    def parts(self, query: Queries, rows: Queries) -> Queries:
+    def contributions(self, query: Queries, rows: Queries) -> Queries:
         return np.asarray(np.abs(rows - query))

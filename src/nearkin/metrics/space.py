@@ -13,30 +13,34 @@ from nearkin.metrics.base import Metric, Rows
 class Space:
     """A metric about which nothing is assumed, so that a search measures every pair.
 
-    Subclasses declare what more a search may rely on. `read_columns` and then `fit` are called
+    Subclasses declare what more a search may rely on. `infer_columns` and then `fit` are called
     once, on the first rows, and the distances never change afterwards.
     """
 
-    takes: tuple[str, ...] = ()  # The keys allowed in `metric_params`.
+    parameter_names: tuple[str, ...] = ()  # The keys allowed in `metric_params`.
     allows_nan = False
-    takes_sparse = False
-    # Whether distances, mapped by `metric.reach`, obey the triangle inequality.
+    supports_sparse = False
+    # Whether distances, mapped by `metric.norm_bound`, obey the triangle inequality.
     is_true_metric = False
 
     def __init__(self, name: Any, parameters: Mapping[str, Any], metric: Metric) -> None:
         self.name = name
         self.metric = metric
         self.parameters = {key: value for key, value in parameters.items() if value is not None}
-        self.spellings: dict[float, str] = {}  # From a category code back to its text.
-        unknown = sorted(set(self.parameters) - set(self.takes), key=str)
+        self.category_texts: dict[float, str] = {}  # From a category code back to its text.
+        unknown = sorted(set(self.parameters) - set(self.parameter_names), key=str)
         if unknown:
-            takes = f"only {', '.join(self.takes)}" if self.takes else "nothing"
-            raise ValueError(f"The {name} metric takes {takes} in metric_params; got {unknown}.")
+            parameter_names = (
+                f"only {', '.join(self.parameter_names)}" if self.parameter_names else "nothing"
+            )
+            raise ValueError(
+                f"The {name} metric takes {parameter_names} in metric_params; got {unknown}."
+            )
 
-    def read_columns(self, data: Any) -> None:
+    def infer_columns(self, data: Any) -> None:
         """Infer the column types from the first rows, in the caller's own container."""
 
-    def as_numbers(self, data: Any, name: str, is_stored: bool = False) -> Any:
+    def encode(self, data: Any, name: str, is_stored: bool = False) -> Any:
         """Encode non-numeric cells as numbers. `is_stored` is true for rows that an index keeps."""
         return data
 
@@ -54,7 +58,7 @@ class Space:
             return np.asarray(points / np.where(lengths > 0, lengths, 1.0))
         return points
 
-    def parts(
+    def contributions(
         self, query: NDArray[np.float64], rows: NDArray[np.float64]
     ) -> NDArray[np.float64] | None:
         """Return each column's contribution to each row's distance, up to a factor per row."""
@@ -62,8 +66,8 @@ class Space:
         largest = differences.max(axis=1, keepdims=True)
         return np.asarray((differences / np.where(largest > 0, largest, 1)) ** self.metric.p)
 
-    def as_cells(self, rows: NDArray[Any]) -> list[NDArray[Any]]:
-        """Split dense rows into columns, decoding what `as_numbers` encoded."""
+    def decode_columns(self, rows: NDArray[Any]) -> list[NDArray[Any]]:
+        """Split dense rows into columns, decoding what `encode` encoded."""
         return list(rows.T)
 
     def column_parameter(self, key: str, n_columns: int, allow_zero: bool) -> NDArray[np.float64]:
@@ -90,14 +94,14 @@ class NormSpace(Space):
 
     def __init__(self, name: Any, parameters: Mapping[str, Any], metric: Metric) -> None:
         super().__init__(name, parameters, metric)
-        self.takes_sparse = metric.p in (1, 2)
+        self.supports_sparse = metric.p in (1, 2)
         self.is_true_metric = metric.p >= 1
 
 
 class MinkowskiSpace(NormSpace):
     """A p-norm whose exponent is a parameter."""
 
-    takes = ("p",)
+    parameter_names = ("p",)
 
 
 class CorrelationSpace(Space):

@@ -28,7 +28,7 @@ def _matrices(learned: Features, held: Features, n_classes: int) -> list[Any]:
 
     scaler, matrices = make_pipeline(MaxAbsScaler(), StandardScaler()).fit(numbers(learned)), []
     for features in learned, held:
-        parts = [scaler.transform(numbers(features)), features.indicators(), *features.blocks]
+        parts = [scaler.transform(numbers(features)), features.one_hot(), *features.vectors]
         matrices.append(stack_columns(parts, _MAX_DENSE_COLUMNS))
     if matrices[0].shape[1] * n_classes <= _MAX_COEFFICIENTS:
         return matrices
@@ -66,6 +66,6 @@ def linear_baseline(
         model = RidgeCV(10.0 ** np.arange(-2, 4))
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         warnings.filterwarnings("ignore", "The number of unique classes")
-        if learned.blocks and n_classes > 1:
+        if learned.vectors and n_classes > 1:
             model.C = _best_strength(matrix, y)
         return model.fit(matrix, y), asked

@@ -24,8 +24,8 @@ from nearkin.model_selection.splits import Split, TimeSplit, group_numbers, make
 from nearkin.predict.classes import encode_labels, joined_labels
 from nearkin.predict.targets import as_label_targets, as_number_targets, single_output
 from nearkin.tables.containers import count_rows, take_rows, without_columns
-from nearkin.tables.frames import Table, as_column
 from nearkin.tables.schema import Features, Schema, as_rows
+from nearkin.tables.table import Table, as_column
 
 _FOLDS, _HELD_OUT = 5, 0.2
 _MAX_FOLDED_ROWS = 20_000  # With more, one held-out part gives a narrow enough interval.
@@ -138,10 +138,10 @@ def _evaluate_fitted(model: Any, X: Any, y: NDArray[Any], groups: Any) -> Evalua
     schema = schema or Schema.of(learned, _plain_kinds(learned))
     features = (
         schema.encode(learned),
-        schema.encode(schema.conformed(as_rows(X), type(model).__name__)),
+        schema.encode(schema.align_columns(as_rows(X), type(model).__name__)),
     )
     seen = np.append(features[0].fingerprints(), dropped)
-    rows = _unseen(seen, features[1].fingerprints(), features[0].repeats_by_chance())
+    rows = _unseen(seen, features[1].fingerprints(), features[0].has_chance_duplicates())
     split, n_seen = (sides[0], sides[1][rows]), len(y) - len(rows)
     part = {
         "model": _predictions(model, take_rows(X, rows), targets.numbers[split[1]], targets.classes)
@@ -271,7 +271,7 @@ def evaluate(
 
     whole = read(np.arange(len(y)))
     kinds, content = (
-        {name: kind for name, (kind, _) in whole.readings.items()},
+        {name: kind for name, (kind, _) in whole.column_types.items()},
         whole.encode(rows).with_number(targets.numbers),
     )
     order, times = np.argsort(content.hashes(random_state), kind="stable"), None

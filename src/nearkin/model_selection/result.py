@@ -15,7 +15,7 @@ from nearkin._utils.threads import blocks
 from nearkin.estimators.probabilities import rows_at_once
 from nearkin.predict.scoring import r2
 from nearkin.storage.objects import stored
-from nearkin.tables.display import brief, figure, text_table
+from nearkin.tables.display import format_cell, format_score, text_table
 
 SCORE_NAMES = {
     "accuracy": "accuracy",
@@ -205,7 +205,7 @@ class Evaluation:
         """Give the scores beside the baselines as lines of text cells, the header first."""
         lines = [["", "model", "95% interval", *self.baselines]]
         for name, score in self.scores.items():
-            written = partial(figure, has_units=name in ("rmse", "mae"))
+            written = partial(format_score, has_units=name in ("rmse", "mae"))
             others = (written(scores[name]) for scores in self.baselines.values())
             interval = " to ".join(map(written, self.intervals[name]))
             lines.append([SCORE_NAMES[name], written(score), interval, *others])
@@ -217,9 +217,9 @@ class Evaluation:
             return []
         lines = [
             [
-                brief(name),
+                format_cell(name),
                 *(
-                    "-" if np.isnan(one[key]) else figure(one[key])
+                    "-" if np.isnan(one[key]) else format_score(one[key])
                     for key in ("precision", "recall")
                 ),
                 f"{one['rows']:,}",

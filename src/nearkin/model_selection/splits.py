@@ -11,8 +11,8 @@ from nearkin._utils.arrays import Positions
 from nearkin.predict.classes import encode_labels
 from nearkin.storage.objects import stored
 from nearkin.tables.containers import count_rows
-from nearkin.tables.dates import as_instants
-from nearkin.tables.frames import Column, as_column, as_table, normalize_text
+from nearkin.tables.dates import as_times
+from nearkin.tables.table import Column, as_column, as_table, normalize_text
 
 Split = tuple[Positions, Positions]
 
@@ -30,7 +30,7 @@ def values_for_rows(given: Any, X: Any, name: str) -> Column:
 def group_numbers(groups: Any, X: Any) -> Positions:
     """Number each row's group, in an order that the order of the rows does not change."""
     column = values_for_rows(groups, X, "groups")
-    column.refuse_gaps("every row needs a group")
+    column.require_no_missing("every row needs a group")
     texts, places = column.cells
     names, numbers = encode_labels(np.array(list(map(normalize_text, texts)), object))
     if len(names) < 2:
@@ -40,7 +40,7 @@ def group_numbers(groups: Any, X: Any) -> Positions:
 
 def time_numbers(time: Any, X: Any) -> Positions:
     """Number each row's time, from 0 for the oldest."""
-    return np.unique(as_instants(values_for_rows(time, X, "time")), return_inverse=True)[1]
+    return np.unique(as_times(values_for_rows(time, X, "time")), return_inverse=True)[1]
 
 
 @stored

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from nearkin.model_selection.result import Evaluation
 from nearkin.plot.style import BLUE, get_axes, label_axes
 from nearkin.predict.classes import encode_labels, joined_labels
-from nearkin.tables.display import brief
+from nearkin.tables.display import format_cell
 
 _MAX_CLASSES = 25
 _MAX_ANNOTATED_CLASSES = 12
@@ -68,7 +68,7 @@ def confusion_matrix(truth: Any, predictions: Any = None, *, ax: Axes | None = N
     ax.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
     if len(shown) <= _MAX_ANNOTATED_CLASSES:
         _annotate_counts(ax, counts, shares)
-    names = [brief(name)[:_MAX_LABEL_LENGTH] for name in classes[shown]]
+    names = [format_cell(name)[:_MAX_LABEL_LENGTH] for name in classes[shown]]
     is_crowded = len(names) * max(map(len, names)) > 36
     slant: dict[str, Any] = {"rotation": 45, "ha": "right"} if is_crowded else {}
     ax.set_xticks(range(len(names)), names, parse_math=False, **slant)

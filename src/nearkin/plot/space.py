@@ -24,7 +24,7 @@ from nearkin.metrics import make_space
 from nearkin.plot.plane import Plane, principal_plane
 from nearkin.plot.style import (
     BLUE,
-    COLOURS,
+    COLORS,
     GRAY,
     ORANGE,
     class_color,
@@ -32,7 +32,7 @@ from nearkin.plot.style import (
     label_axes,
     scatter_classes,
 )
-from nearkin.tables.frames import as_table
+from nearkin.tables.table import as_table
 
 _SHADE_ALPHA = 0.22
 
@@ -44,7 +44,7 @@ def _draw_points(ax: Axes, plane: Plane, title: str, has_legend: bool = True) ->
 
 
 def _shade_regions(ax: Axes, plane: Plane, class_codes: Any) -> None:
-    colors = to_rgba_array(COLOURS, _SHADE_ALPHA)[class_codes % len(COLOURS)]
+    colors = to_rgba_array(COLORS, _SHADE_ALPHA)[class_codes % len(COLORS)]
     (left, bottom), (right, top) = plane.bounds()
     ax.imshow(
         colors,
@@ -291,7 +291,7 @@ def lsh_buckets(
         diagonal = np.linalg.norm(np.ptp(plane.bounds(), axis=0), space.metric.p)
         family = replace(family, width=float(diagonal) / 2)
     xs, ys, grid = plane.grid()
-    for values in family.digits(grid).values.T:
+    for values in family.hash_rows(grid).values.T:
         cuts = np.arange(values.min(), values.max())[:40] + 0.5
         if len(cuts):
             ax.contour(
@@ -303,6 +303,6 @@ def lsh_buckets(
                 linewidths=0.9,
                 linestyles="solid",
             )
-    n_buckets = len(np.unique(family.digits(plane.points).values, axis=0))
+    n_buckets = len(np.unique(family.hash_rows(plane.points).values, axis=0))
     noun = "hashes" if n_hashes > 1 else "hash"
     return _draw_points(ax, plane, f"{n_hashes} {noun}: {n_buckets} buckets hold rows")

@@ -6,15 +6,15 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import NullLocator, ScalarFormatter
 
-from nearkin.tables.display import brief
+from nearkin.tables.display import format_cell
 
 # Okabe and Ito's palette. Classes differ in their markers too.
-COLOURS = (
+COLORS = (
     "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#666666",
 )  # fmt: skip
-BLUE = COLOURS[0]
-ORANGE = COLOURS[1]
-GRAY = COLOURS[-1]
+BLUE = COLORS[0]
+ORANGE = COLORS[1]
+GRAY = COLORS[-1]
 _MARKERS = "os^DvPX*p"
 _MAX_IN_LEGEND = 12
 
@@ -30,7 +30,7 @@ def get_axes(ax: Any, size: tuple[float, float] = (5.5, 4.0), count: int = 1) ->
 
 def class_color(code: int) -> str:
     """Return the colour of a class code."""
-    return COLOURS[code % len(COLOURS)]
+    return COLORS[code % len(COLORS)]
 
 
 def label_axes(ax: Axes, x: str = "", y: str = "", title: str = "") -> Axes:
@@ -73,5 +73,5 @@ def scatter_classes(
         for one in range(len(classes))
     ]
     if has_legend and len(classes) > 1:
-        for text in ax.legend(marks, list(map(brief, classes)), fontsize="small").get_texts():
+        for text in ax.legend(marks, list(map(format_cell, classes)), fontsize="small").get_texts():
             text.set_parse_math(False)

@@ -21,7 +21,7 @@ from nearkin.predict.predict import PredictParams
 from nearkin.predict.training_set import TrainingSet
 from nearkin.predict.vote import NO_PROBABILITIES, VoteTable, fill_votes
 from nearkin.predict.weights import distance_power, inverse_distance, share_rank_weights
-from nearkin.simd.compiler import bound, kernel
+from nearkin.simd.compiler import bind, kernel
 
 _MAX_CELLS = 1 << 17
 _TARGET, _SAMPLE_WEIGHT = range(2)
@@ -139,7 +139,7 @@ class OnlineBuffer:
         neighbors = NeighborTargets(
             np.zeros(1, np.int64), np.ones((1, capacity), np.int64), *np.zeros((4, 1, capacity))
         )
-        self._find_neighbors = bound(
+        self._find_neighbors = bind(
             _find_neighbors,
             metric,
             self._rows,
@@ -151,12 +151,12 @@ class OnlineBuffer:
             neighbors,
             then=(0,),
         )
-        self._is_in_range = bound(_is_in_range, self._query)
+        self._is_in_range = bind(_is_in_range, self._query)
         if params.aggregate in AVERAGE_KERNELS:
             average = AVERAGE_KERNELS[params.aggregate]
-            self._aggregate = bound(average, neighbors, NO_GROUPS, self._prediction)
+            self._aggregate = bind(average, neighbors, NO_GROUPS, self._prediction)
         else:
-            self._aggregate = bound(
+            self._aggregate = bind(
                 fill_votes,
                 neighbors,
                 NO_GROUPS,

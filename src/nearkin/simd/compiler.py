@@ -26,7 +26,7 @@ def kernel(function: Function) -> Function:
     return cast(Function, dispatcher)
 
 
-def bound(function: Any, *arguments: Any, then: tuple[Any, ...] = ()) -> Callable[..., Any]:
+def bind(function: Any, *arguments: Any, then: tuple[Any, ...] = ()) -> Callable[..., Any]:
     """Bind a kernel's leading arguments, so that calls skip Numba's type dispatch.
 
     The remaining arguments are not checked: they must be of the same types as `then`.

@@ -28,7 +28,7 @@ def _multiply(rows: Floats32, panels: Floats32, products: Floats32) -> None:
             store(products, first * width + panel * _PANEL_WIDTH, totals, width)
 
 
-class Multiplier:
+class PackedMatrix:
     """The right-hand matrix of a product, packed into column panels as GEMM kernels do.
 
     It is padded with zeros to `height` rows and at least `width` columns.

@@ -15,8 +15,8 @@ from nearkin.simd.loads import aligned_zeros, load, round_up, store
 Keys = NDArray[np.int64]
 
 KEY_LANES = 8
-TAG_BITS = 0xFFFFFFFF
-NO_KEY = 0x7F800000 << 32 | TAG_BITS  # An infinite score.
+TAG_MASK = 0xFFFFFFFF
+NO_KEY = 0x7F800000 << 32 | TAG_MASK  # An infinite score.
 
 
 def empty_keys(n_lists: int, length: int) -> Keys:

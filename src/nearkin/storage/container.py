@@ -14,7 +14,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.files import replacing
+from nearkin._utils.files import atomic_write
 
 MAGIC = b"\x89NEARKIN\r\n\x1a\n"
 FORMAT_VERSION = 1
@@ -47,7 +47,7 @@ def _digest(file: IO[bytes], size: int) -> bytes:
 def write(path: str | os.PathLike[str], document: Any, arrays: list[NDArray[Any]]) -> None:
     """Write a file, leaving any earlier one at `path` as it was if that fails."""
     text = np.frombuffer(json.dumps(document, allow_nan=False).encode(), np.uint8)
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         file.write(MAGIC + FORMAT_VERSION.to_bytes(4, "little"))
         for array in text, *arrays:
             file.write(bytes(-file.tell() % _ALIGNMENT))

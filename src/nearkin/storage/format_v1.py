@@ -166,12 +166,22 @@ SEGMENT_KEYS = ("searcher", "efforts")
 GRAPH_KEYS = ("positions", "starts", "edges")
 
 _TABLE_PARTS = {
-    "Schema": _record("nearkin.tables.schema:Schema", "readings encodings n_columns has_names"),
+    "Schema": _record(
+        "nearkin.tables.schema:Schema",
+        "readings encodings n_columns has_names",
+        readings="column_types",
+    ),
     "Reading": _record("nearkin.tables.kinds:ColumnType", "kind note"),
     "NumberEncoding": _record(
-        "nearkin.tables.encodings:NumberEncoding", "fill marks_gaps had_percent_signs"
+        "nearkin.tables.encodings:NumberEncoding",
+        "fill marks_gaps had_percent_signs",
+        marks_gaps="has_missing_indicator",
     ),
-    "DateEncoding": _record("nearkin.tables.encodings:DateEncoding", "fills marks_gaps day_first"),
+    "DateEncoding": _record(
+        "nearkin.tables.encodings:DateEncoding",
+        "fills marks_gaps day_first",
+        marks_gaps="has_missing_indicator",
+    ),
     "CategoryEncoding": _record("nearkin.tables.encodings:CategoryEncoding", "levels is_boolean"),
     "TermEncoding": _record(
         "nearkin.tables.encodings:TfidfEncoding", "terms rarities", rarities="idf"

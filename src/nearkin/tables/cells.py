@@ -8,7 +8,7 @@ import numpy as np
 
 from nearkin._utils.arrays import MAX_VALUE, Floats
 from nearkin.tables.errors import AmbiguousCellError
-from nearkin.tables.frames import Column
+from nearkin.tables.table import Column
 
 # Missing values in a column of numbers or dates. In a categorical column, they are levels.
 _MISSING_MARKERS = {
@@ -134,7 +134,7 @@ def locate_text(column: Column, text: str) -> str:
     return column.place(int(np.argmax(inverse == texts.index(text))))
 
 
-def number_cells(column: Column) -> list[float | None]:
+def parse_numbers(column: Column) -> list[float | None]:
     """Parse each distinct cell: a number, NaN if it is missing, or None if it is not a number."""
     texts = column.cells[0]
     decimal = column.hints.decimal
@@ -207,7 +207,7 @@ def as_numbers(column: Column) -> Floats:
     if column.values.dtype.kind in "fiub":
         numbers = column.values.astype(np.float64)
     else:
-        values = number_cells(column)
+        values = parse_numbers(column)
         require_parsed(column, values, "number")
         _check_percent_signs(column, values)
         numbers = np.array(values, np.float64)[column.cells[1]]

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from nearkin.tables.frames import Column, Table
+from nearkin.tables.table import Column, Table
 
 
 def count_rows(data: Any) -> int:

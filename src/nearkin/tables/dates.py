@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from nearkin.tables.cells import as_numbers, is_missing, locate_text, require_parsed
 from nearkin.tables.errors import AmbiguousCellError
-from nearkin.tables.frames import Column
+from nearkin.tables.table import Column
 
 _MONTH = (
     r"(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
@@ -125,12 +125,12 @@ def as_dates(column: Column, default_day_first: bool | None = None) -> NDArray[n
     return np.array(naive, "datetime64[us]")[inverse]
 
 
-def as_instants(column: Column) -> NDArray[Any]:
+def as_times(column: Column) -> NDArray[Any]:
     """Convert a time column to dates or numbers, raising for a missing value."""
     instants: NDArray[Any] = column.values
     if instants.dtype == object:
         is_dates = any(map(looks_like_date, column.cells[0]))
         instants = as_dates(column) if is_dates else as_numbers(column)
     parsed = Column(column.name, instants, row_numbers=column.row_numbers)
-    parsed.refuse_gaps("every row needs a time")
+    parsed.require_no_missing("every row needs a time")
     return instants

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from nearkin.tables.frames import to_text
+from nearkin.tables.table import to_text
 
 
-def brief(value: Any, longest: int = 40) -> str:
+def format_cell(value: Any, longest: int = 40) -> str:
     """Format a cell in at most `longest` characters."""
     if isinstance(value, float | np.floating) and value == value:
         return f"{value:.0f}" if 1e4 <= abs(float(value)) < 1e15 else f"{value:.5g}"
@@ -26,7 +26,7 @@ def printable(text: str) -> str:
     return "".join(one if one.isprintable() else repr(one)[1:-1] for one in text)
 
 
-def figure(value: float, has_units: bool = False) -> str:
+def format_score(value: float, has_units: bool = False) -> str:
     """Format a score. Only one that `has_units` keeps its significant digits below 0.01."""
     if 1000 <= abs(value) < 1e15:
         return f"{value:,.0f}"

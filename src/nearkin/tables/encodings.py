@@ -18,8 +18,8 @@ from nearkin._utils.threads import blocks
 from nearkin.storage.objects import stored
 from nearkin.tables.cells import as_numbers, is_missing
 from nearkin.tables.dates import as_dates, infer_day_first
-from nearkin.tables.frames import Column, normalize_text
-from nearkin.tables.kinds import IDEOGRAPHS, TRUTH
+from nearkin.tables.kinds import BOOLEAN_WORDS, IDEOGRAPHS
+from nearkin.tables.table import Column, normalize_text
 
 UNSEEN = -1  # The code of a level that was not in the training rows.
 
@@ -44,10 +44,14 @@ def _median(numbers: Floats) -> float:
     return float(np.median(present)) if len(present) else 0.0
 
 
-def _impute(numbers: list[Floats], fills: list[float], marks_gaps: bool) -> EncodedColumn:
+def _impute(
+    numbers: list[Floats], fills: list[float], has_missing_indicator: bool
+) -> EncodedColumn:
     missing = np.isnan(numbers[0])
     filled = [np.where(missing, fill, values) for values, fill in zip(numbers, fills, strict=True)]
-    return EncodedColumn(filled, [(missing.astype(np.int32), 2)] if marks_gaps else [], [])
+    return EncodedColumn(
+        filled, [(missing.astype(np.int32), 2)] if has_missing_indicator else [], []
+    )
 
 
 def _has_percent_signs(column: Column) -> bool:
@@ -60,7 +64,7 @@ class NumberEncoding:
     """Median imputation, with a missing indicator if the training rows had missing values."""
 
     fill: float
-    marks_gaps: bool
+    has_missing_indicator: bool
     had_percent_signs: bool
 
     @classmethod
@@ -81,7 +85,7 @@ class NumberEncoding:
                     f"{'with' if self.had_percent_signs else 'without'} % signs, and 12% is read "
                     "as 0.12; write it the same way here."
                 )
-        return _impute([numbers], [self.fill], self.marks_gaps)
+        return _impute([numbers], [self.fill], self.has_missing_indicator)
 
 
 def _date_numbers(dates: NDArray[np.datetime64]) -> list[Floats]:
@@ -99,7 +103,7 @@ class DateEncoding:
     """The day number, the time of year as a cosine and a sine, the weekday and the time of day."""
 
     fills: list[float]
-    marks_gaps: bool
+    has_missing_indicator: bool
     day_first: bool | None
 
     @classmethod
@@ -111,14 +115,20 @@ class DateEncoding:
 
     def encode(self, column: Column) -> EncodedColumn:
         """Encode a column."""
-        return _impute(_date_numbers(as_dates(column, self.day_first)), self.fills, self.marks_gaps)
+        return _impute(
+            _date_numbers(as_dates(column, self.day_first)), self.fills, self.has_missing_indicator
+        )
 
 
 def category_keys(column: Column, is_boolean: bool = False) -> list[str]:
     """Normalise each distinct cell, so that spellings of one category have the same key."""
     # Part of the model file format: stored levels are these keys.
     keys = [_WHOLE_NUMBER.sub(r"\1", normalize_text(text)) for text in column.cells[0]]
-    return ["" if is_missing(key) else TRUTH.get(key, key) for key in keys] if is_boolean else keys
+    return (
+        ["" if is_missing(key) else BOOLEAN_WORDS.get(key, key) for key in keys]
+        if is_boolean
+        else keys
+    )
 
 
 @stored

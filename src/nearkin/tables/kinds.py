@@ -8,15 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin.storage.objects import stored
-from nearkin.tables.cells import as_numbers, is_missing, number_cells
+from nearkin.tables.cells import as_numbers, is_missing, parse_numbers
 from nearkin.tables.dates import looks_like_date
-from nearkin.tables.frames import Column, Table, as_column, normalize_text
+from nearkin.tables.table import Column, Table, as_column, normalize_text
 
 USED_KINDS = ("number", "category", "boolean", "date", "text")
 UNUSED_KINDS = ("ignore", "identifier", "constant", "copy")
 
 # Part of the model file format: the values are the stored levels of a boolean column.
-TRUTH = {
+BOOLEAN_WORDS = {
     **dict.fromkeys(["true", "t", "yes", "y", "1"], "true"),
     **dict.fromkeys(["false", "f", "no", "n", "0"], "false"),
 }
@@ -86,7 +86,7 @@ def _string_column_type(texts: list[str], counts: NDArray[np.int64], n_rows: int
     keys = set(map(normalize_text, texts))
     if len(keys) < 2 and counts.sum() in (0, n_rows):
         return _CONSTANT if keys else _EMPTY
-    if {TRUTH.get(key) for key in keys if not is_missing(key)} == {"true", "false"}:
+    if {BOOLEAN_WORDS.get(key) for key in keys if not is_missing(key)} == {"true", "false"}:
         return ColumnType("boolean")
     word_counts = [len(text.split()) + len(_IDEOGRAPH.findall(text)) / 2 for text in texts]
     mean_words = np.average(word_counts, weights=counts)
@@ -109,7 +109,7 @@ def holds_numbers(column: Column) -> bool:
     lengths = {len(text) for text in texts if not is_missing(text)}
     if any(is_code) and (len(lengths) == 1 or counts[is_code].sum() > counts.sum() / 100):
         return False
-    return _is_mostly(texts, counts, [number is not None for number in number_cells(column)])
+    return _is_mostly(texts, counts, [number is not None for number in parse_numbers(column)])
 
 
 def looks_like_classes(values: Any) -> bool:
@@ -152,7 +152,7 @@ def _normalized_cells(column: Column) -> NDArray[np.object_]:
 
 
 def _check_leakage(
-    column: Column, column_type: ColumnType, target: Column, is_amount: bool
+    column: Column, column_type: ColumnType, target: Column, is_regression: bool
 ) -> ColumnType:
     """Detect target leakage: leave out a copy of the target, and note a recoding of it."""
     kind = column_type.kind
@@ -161,14 +161,14 @@ def _check_leakage(
     if kind == "number" and target.values.dtype.kind in "fiu":
         values = as_numbers(column)
         targets = as_numbers(target)
-    elif kind in ("number", "category", "boolean") and not is_amount:
+    elif kind in ("number", "category", "boolean") and not is_regression:
         values = as_numbers(column) if kind == "number" else _normalized_cells(column)
         targets = _normalized_cells(target)
     else:
         return column_type
     if np.mean(values == targets) >= 0.99:
         return ColumnType("copy", "a copy of the target")
-    if is_amount:
+    if is_regression:
         with np.errstate(all="ignore"):
             leaks = abs(np.corrcoef(as_numbers(column), as_numbers(target))[0, 1]) > 1 - 1e-6
     else:  # The values correspond one to one with the classes.
@@ -204,11 +204,11 @@ def _column_by_key(table: Table, key: Any) -> Column:
     return table.column(str(key))
 
 
-def read_kinds(
+def infer_column_types(
     table: Table,
     given: Mapping[Any, str] | None,
     target: Column | None = None,
-    is_amount: bool = False,
+    is_regression: bool = False,
 ) -> dict[str, ColumnType]:
     """Return each column's type. `given` overrides some kinds, by name or by position."""
     overrides = _resolve_overrides(table, given)
@@ -219,12 +219,12 @@ def read_kinds(
             continue
         column_type = infer_column_type(column)
         if target is not None and table.shape[0] >= _MIN_ROWS_FOR_PATTERN:
-            column_type = _check_leakage(column, column_type, target, is_amount)
+            column_type = _check_leakage(column, column_type, target, is_regression)
         types[column.name] = column_type
     if not any(column_type.kind in USED_KINDS for column_type in types.values()):
         # No column would be left, so identifiers and copies must be meant as features.
         for column in table.columns:
             if types[column.name].kind in ("identifier", "copy") and column.name not in overrides:
-                is_number = column.values.dtype != object or None not in number_cells(column)
+                is_number = column.values.dtype != object or None not in parse_numbers(column)
                 types[column.name] = ColumnType("number" if is_number else "text")
     return types

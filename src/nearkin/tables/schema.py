@@ -13,8 +13,8 @@ from nearkin._utils.hashes import content_hashes, mix_bits
 from nearkin._utils.validation import check_n_features
 from nearkin.storage.objects import stored
 from nearkin.tables.encodings import Encoding, fit_encoding
-from nearkin.tables.frames import Column, Table, as_table
-from nearkin.tables.kinds import USED_KINDS, ColumnType, read_kinds
+from nearkin.tables.kinds import USED_KINDS, ColumnType, infer_column_types
+from nearkin.tables.table import Column, Table, as_table
 
 _MAX_DENSE_COLUMNS = 400
 _MAX_CHANCE_DUPLICATES = 0.05  # The expected number per row.
@@ -41,9 +41,9 @@ class Features(NamedTuple):
 
     numbers: Floats  # (row, number), with missing values imputed.
     codes: NDArray[np.int32]  # (row, category)
-    blocks: list[Any]  # A sparse or dense matrix for each vector-valued column.
+    vectors: list[Any]  # A sparse or dense matrix for each vector-valued column.
     n_levels: list[int]  # Of each category.
-    owners: tuple[list[str], ...]  # The source column of each number, category and matrix.
+    sources: tuple[list[str], ...]  # The source column of each number, category and matrix.
 
     @property
     def n_rows(self) -> int:
@@ -52,10 +52,10 @@ class Features(NamedTuple):
 
     def take(self, rows: Any) -> "Features":
         """Select rows."""
-        blocks = [block[rows] for block in self.blocks]
-        return self._replace(numbers=self.numbers[rows], codes=self.codes[rows], blocks=blocks)
+        blocks = [block[rows] for block in self.vectors]
+        return self._replace(numbers=self.numbers[rows], codes=self.codes[rows], vectors=blocks)
 
-    def indicators(self) -> Any:
+    def one_hot(self) -> Any:
         """One-hot encode the categories, as a sparse matrix. An unseen level is all zeros."""
         offsets = np.cumsum([0, *self.n_levels])
         is_seen = self.codes >= 0
@@ -73,12 +73,12 @@ class Features(NamedTuple):
         deviations = scaled.std(axis=0)
         centered = self.numbers / magnitudes - scaled.mean(axis=0)
         numbers = centered[:, deviations > 0] / deviations[deviations > 0]
-        parts = [numbers, self.indicators(), *self.blocks]
+        parts = [numbers, self.one_hot(), *self.vectors]
         return stack_columns(parts, _MAX_DENSE_COLUMNS, np.float32)
 
-    def repeats_by_chance(self) -> bool:
+    def has_chance_duplicates(self) -> bool:
         """Tell whether duplicate rows are expected by chance, were the columns independent."""
-        parts = [*self.numbers.T, *self.codes.T, *map(content_hashes, self.blocks)]
+        parts = [*self.numbers.T, *self.codes.T, *map(content_hashes, self.vectors)]
         expected = float(self.n_rows)
         for values in parts:
             expected *= np.square(np.unique(values, return_counts=True)[1] / self.n_rows).sum()
@@ -95,7 +95,7 @@ class Features(NamedTuple):
         _, groups, sizes = np.unique(self.hashes(), return_inverse=True, return_counts=True)
         is_low_cardinality = len(sizes) < _MIN_DISTINCT_ROWS or sizes.max() > 0.1 * self.n_rows
         are_rare = len(sizes) > (1 - _MIN_DUPLICATE_SHARE) * self.n_rows
-        return None if are_rare or is_low_cardinality or self.repeats_by_chance() else groups
+        return None if are_rare or is_low_cardinality or self.has_chance_duplicates() else groups
 
     def fingerprints(self) -> NDArray[np.uint64]:
         """Hash rows at float32 precision, so that they match after a round trip through a file."""
@@ -107,7 +107,7 @@ class Features(NamedTuple):
         """Hash each row's content."""
         # Part of the model file format: the order of the parts decides the hashes.
         hashes = np.zeros(self.n_rows, np.uint64)
-        for matrix in self.numbers, self.codes, *self.blocks:
+        for matrix in self.numbers, self.codes, *self.vectors:
             hashes = mix_bits(hashes + content_hashes(matrix, int(seed)))
         return hashes
 
@@ -139,7 +139,7 @@ def as_rows(X: Any) -> Any:
 class Schema:
     """Each column's type and fitted encoding. A sparse matrix has none, and is used whole."""
 
-    readings: dict[str, ColumnType]
+    column_types: dict[str, ColumnType]
     encodings: dict[str, Encoding]
     n_columns: int
     has_names: bool
@@ -151,29 +151,29 @@ class Schema:
         kinds: Mapping[Any, str] | None = None,
         text_encoder: Any = None,
         target: Column | None = None,
-        is_amount: bool = False,
+        is_regression: bool = False,
     ) -> "Schema":
         """Fit to the result of `as_rows`."""
         if not isinstance(rows, Table):
             if kinds:
                 raise ValueError("kinds does not apply to a sparse matrix, which is read whole.")
             return cls({}, {}, rows.shape[1], False)
-        readings = read_kinds(rows, kinds, target, is_amount)
+        column_types = infer_column_types(rows, kinds, target, is_regression)
         encodings = {
             name: fit_encoding(rows.column(name), kind, text_encoder)
-            for name, (kind, _) in readings.items()
+            for name, (kind, _) in column_types.items()
             if kind in USED_KINDS
         }
-        return cls(readings, encodings, len(readings), rows.has_names)
+        return cls(column_types, encodings, len(column_types), rows.has_names)
 
     def require_columns(self) -> None:
         """Raise if no column is used."""
-        if self.readings and not self.encodings:
+        if self.column_types and not self.encodings:
             raise ValueError(
                 "No column is left to measure distances by: each is constant or ignored."
             )
 
-    def conformed(self, rows: Any, owner: str) -> Any:
+    def align_columns(self, rows: Any, owner: str) -> Any:
         """Align the result of `as_rows` with the fitted columns, by name or else by position.
 
         A table that is matched by name may lack the unused columns. `owner` is for error messages.
@@ -181,7 +181,7 @@ class Schema:
         if self._matches_by_name(rows):
             return self._with_fitted_names(self._columns_by_name(rows))
         check_n_features(rows.shape[1], self.n_columns, "X", owner)
-        if self.readings:
+        if self.column_types:
             table = rows if isinstance(rows, Table) else as_table(rows.toarray())
             return self._with_fitted_names(table.columns)
         if isinstance(rows, Table):  # The schema was fitted to a sparse matrix.
@@ -191,13 +191,15 @@ class Schema:
     def _matches_by_name(self, rows: Any) -> bool:
         if not isinstance(rows, Table) or not rows.has_names:
             return False
-        return self.has_names or (bool(self.readings) and all(map(rows.find, self.readings)))
+        return self.has_names or (
+            bool(self.column_types) and all(map(rows.find, self.column_types))
+        )
 
     def _columns_by_name(self, table: Table) -> list[Column]:
         """Find each fitted column. An unused one that is absent is replaced by an empty one."""
         found = {
             name: table.column(name) if name in self.encodings else table.find(name)
-            for name in self.readings
+            for name in self.column_types
         }
         for name, column in found.items():
             if column is not None and column.name != name and column.name in found:
@@ -210,7 +212,7 @@ class Schema:
     def _with_fitted_names(self, columns: Sequence[Column]) -> Table:
         renamed = [
             column if column.name == name else replace(column, name=name)
-            for name, column in zip(self.readings, columns, strict=True)
+            for name, column in zip(self.column_types, columns, strict=True)
         ]
         return Table(renamed, self.has_names)
 
@@ -224,7 +226,7 @@ class Schema:
         number_sources = [name for name, column in encoded.items() for _ in column.numbers]
         code_sources = [name for name, column in encoded.items() for _ in column.codes]
         vector_sources = [name for name, column in encoded.items() for _ in column.vectors]
-        if not self.readings:  # A sparse matrix is one vector-valued column.
+        if not self.column_types:  # A sparse matrix is one vector-valued column.
             vectors = [rows]
             vector_sources = ["X"]
         return Features(

@@ -3,7 +3,7 @@
 from itertools import count
 from pathlib import Path
 
-from nearkin._utils.files import check_destination, replacing
+from nearkin._utils.files import atomic_write, check_destination
 from nearkin.storage.container import MAGIC
 
 
@@ -44,5 +44,5 @@ def check_report(report: Path | None, data: Path, model: Path | None) -> None:
 
 def write_page(page: str, path: Path) -> None:
     """Write a page whole, or not at all."""
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         file.write(page.encode())

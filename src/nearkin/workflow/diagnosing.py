@@ -16,8 +16,8 @@ from nearkin.diagnostics.verdict import COMPARED_ROWS, Diagnosis, diagnose
 from nearkin.io.reading import Dialect, read_whole
 from nearkin.model_selection.evaluation import evaluate
 from nearkin.model_selection.result import Evaluation
-from nearkin.tables.frames import Table, as_column
-from nearkin.tables.kinds import read_kinds
+from nearkin.tables.kinds import infer_column_types
+from nearkin.tables.table import Table, as_column
 from nearkin.workflow.labels import labeled_rows
 
 
@@ -57,7 +57,7 @@ def diagnose_file(
     table, y, is_classes, _, positions = labeled_rows(table, target, is_classes)
     kinds = {
         name: kind
-        for name, (kind, _) in read_kinds(
+        for name, (kind, _) in infer_column_types(
             table, kinds, as_column(y, target), not is_classes
         ).items()
     }

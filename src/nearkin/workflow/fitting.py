@@ -16,7 +16,7 @@ from nearkin.io.reading import Dialect, read_whole
 from nearkin.model_selection.evaluation import evaluate
 from nearkin.model_selection.result import Evaluation
 from nearkin.model_selection.splits import group_numbers, time_numbers
-from nearkin.tables.frames import Table
+from nearkin.tables.table import Table
 from nearkin.workflow.labels import labeled_rows
 
 PENGUINS_CREDIT = (

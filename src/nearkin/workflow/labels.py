@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin.tables.cells import as_numbers, number_cells
-from nearkin.tables.frames import Column, Table, normalize_text, to_text
-from nearkin.tables.kinds import TRUTH, holds_numbers, looks_like_classes
+from nearkin.tables.cells import as_numbers, parse_numbers
+from nearkin.tables.kinds import BOOLEAN_WORDS, holds_numbers, looks_like_classes
+from nearkin.tables.table import Column, Table, normalize_text, to_text
 
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?")
 
@@ -38,7 +38,7 @@ def _class_labels(column: Column, known: NDArray[Any] | None) -> NDArray[np.obje
     """Give each label one spelling: that of a known class, or its commonest. Gaps become None."""
     texts, places = column.cells
     numbers = (
-        number_cells(column) if column.values.dtype != bool and holds_numbers(column) else [None]
+        parse_numbers(column) if column.values.dtype != bool and holds_numbers(column) else [None]
     )
     if None not in numbers:
         texts = list(map(to_text, numbers))
@@ -49,9 +49,9 @@ def _class_labels(column: Column, known: NDArray[Any] | None) -> NDArray[np.obje
     classes = (
         {} if known is None else {normalize_text(to_text(name)): name for name in known.tolist()}
     )
-    if {TRUTH.get(key) for key in classes} == {"true", "false"}:
-        by_truth = {TRUTH[key]: name for key, name in classes.items()}
-        classes = {key: by_truth[truth] for key, truth in TRUTH.items()}
+    if {BOOLEAN_WORDS.get(key) for key in classes} == {"true", "false"}:
+        by_truth = {BOOLEAN_WORDS[key]: name for key, name in classes.items()}
+        classes = {key: by_truth[truth] for key, truth in BOOLEAN_WORDS.items()}
     exact = {} if known is None else {to_text(name): name for name in known.tolist()}
     spellings |= classes | {"": None}
     return np.array([exact.get(text, spellings[normalize_text(text)]) for text in texts], object)[

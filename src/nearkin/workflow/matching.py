@@ -15,8 +15,8 @@ from nearkin.metrics import allows_nan
 from nearkin.tables.cells import as_numbers
 from nearkin.tables.dates import as_dates
 from nearkin.tables.encodings import CategoryEncoding, DateEncoding
-from nearkin.tables.frames import Column, Table
 from nearkin.tables.schema import Schema
+from nearkin.tables.table import Column, Table
 from nearkin.workflow.predict import with_columns
 
 _BLOCK_RESULTS = 1 << 16
@@ -93,26 +93,26 @@ class _TableMatcher(Matcher):
             if not table.has_names and one.values.dtype != object
         }
         self._schema = schema = Schema.of(table, {**plain, **kinds})
-        texts = [name for name, (kind, _) in schema.readings.items() if kind == "text"]
+        texts = [name for name, (kind, _) in schema.column_types.items() if kind == "text"]
         self.used = [name for name in schema.encodings if name not in texts] or texts[:1]
         self.left_out = {
-            name: kind for name, (kind, _) in schema.readings.items() if name not in self.used
+            name: kind for name, (kind, _) in schema.column_types.items() if name not in self.used
         }
         schema.require_columns()
         self._is_text = self.used[0] in texts
         self._schema = Schema(
-            schema.readings,
+            schema.column_types,
             {name: schema.encodings[name] for name in self.used},
             *table.shape[1:],
             table.has_names,
         )
 
-        others = [name for name in self.used if schema.readings[name].kind != "number"]
+        others = [name for name in self.used if schema.column_types[name].kind != "number"]
         self.metric = metric or ("cosine" if self._is_text else "gower")
         if others and not self._is_text and self.metric not in ("gower", "hamming"):
             raise ValueError(
                 f"--metric {metric} needs numbers, and the column {others[0]!r} is a "
-                f"{schema.readings[others[0]].kind}; use gower, or --ignore it."
+                f"{schema.column_types[others[0]].kind}; use gower, or --ignore it."
             )
         rows = self._coordinates(table)
         if metric is None and not others and not np.isnan(rows).any():
@@ -129,7 +129,7 @@ class _TableMatcher(Matcher):
     def _numbers(self, column: Column) -> Any:
         encoding = self._schema.encodings[column.name]
         if isinstance(encoding, CategoryEncoding):
-            return np.where(column.gaps(), np.nan, encoding.encode(column).codes[0][0])
+            return np.where(column.missing_mask(), np.nan, encoding.encode(column).codes[0][0])
         if isinstance(encoding, DateEncoding):
             return (as_dates(column, encoding.day_first) - np.datetime64(0, "us")) / np.timedelta64(
                 1, "D"
@@ -138,14 +138,14 @@ class _TableMatcher(Matcher):
 
     def _coordinates(self, table: Table) -> Any:
         if self._is_text:
-            return self._schema.encode(table).blocks[0]
+            return self._schema.encode(table).vectors[0]
         columns = [table.column(name) for name in self.used]
         numbers = [self._numbers(column) for column in columns]
         for column, values in (
             zip(columns, numbers, strict=True) if not allows_nan(self.metric) else ()
         ):
             reason = f"{self.metric} distance takes no gaps; pass --metric nan_euclidean or gower"
-            Column(column.name, values, row_numbers=column.row_numbers).refuse_gaps(reason)
+            Column(column.name, values, row_numbers=column.row_numbers).require_no_missing(reason)
         return np.column_stack(numbers)
 
     def _points(self, table: Table) -> Any:
@@ -155,7 +155,7 @@ class _TableMatcher(Matcher):
                     f"The queries have no column {name!r}; add it, or pass --ignore {name!r} to "
                     "match on the others."
                 )
-        return self._coordinates(self._schema.conformed(table, "the data"))
+        return self._coordinates(self._schema.align_columns(table, "the data"))
 
     def _cells(self, ids: Any) -> dict[str, Any]:
         cells = self._original.take(ids)

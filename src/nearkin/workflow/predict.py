@@ -23,7 +23,7 @@ from nearkin.model_selection.evaluation import evaluate
 from nearkin.model_selection.result import Evaluation
 from nearkin.storage.model_file import load
 from nearkin.tables.cells import as_numbers
-from nearkin.tables.frames import Table, to_text
+from nearkin.tables.table import Table, to_text
 from nearkin.workflow.labels import labeled_rows
 
 

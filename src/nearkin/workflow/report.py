@@ -20,9 +20,9 @@ from nearkin.diagnostics.sample import Sample, coordinates
 from nearkin.diagnostics.verdict import diagnose
 from nearkin.estimators.unsupervised import NearestNeighbors
 from nearkin.plot.plane import principal_plane
-from nearkin.plot.style import COLOURS
-from nearkin.tables.display import brief
-from nearkin.tables.frames import Table
+from nearkin.plot.style import COLORS
+from nearkin.tables.display import format_cell
+from nearkin.tables.table import Table
 from nearkin.workflow.fitting import Fitted
 
 _MAP_ROWS, _MAP_K, _MAP_COLUMNS = 1500, 30, 8
@@ -41,7 +41,7 @@ def _picture(draw: Callable[..., Any]) -> str:
 
 def _cells(table: Table, names: list[str], rows: Any) -> list[list[str]]:
     return [
-        list(map(brief, line))
+        list(map(format_cell, line))
         for line in zip(*(table.column(name).values[rows] for name in names), strict=True)
     ]
 
@@ -65,16 +65,16 @@ def _map(fitted: Fitted, names: list[str], shown: Any) -> dict[str, Any]:
     if fitted.evaluation.classes is not None:
         classes, values, sizes = np.unique(values, return_inverse=True, return_counts=True)
         order = np.argsort(-sizes, kind="stable")
-        classes, values = list(map(brief, classes[order])), np.argsort(order)[values]
+        classes, values = list(map(format_cell, classes[order])), np.argsort(order)[values]
     return {
         "points": points.round(4).tolist(),
         "neighbours": neighbors.tolist(),
         "values": values.tolist(),
         "classes": classes,
-        "colours": COLOURS,
-        "header": ["row", brief(fitted.model.target_name_), *map(brief, names)],
+        "colours": COLORS,
+        "header": ["row", format_cell(fitted.model.target_name_), *map(format_cell, names)],
         "cells": [
-            [str(row), brief(target), *own]
+            [str(row), format_cell(target), *own]
             for row, target, own in zip(
                 fitted.positions[shown], y[shown], _cells(table, names, shown), strict=True
             )
@@ -98,7 +98,7 @@ def _examples(fitted: Fitted, shown: Any) -> list[tuple[str, Any]]:
         model.forget(np.intersect1d([row], model.ids_))
         if len(model.ids_):
             (why,) = model.explain(fitted.table.take([row]))
-            heading = f"{title}: row {fitted.positions[row]}, truly {brief(fitted.y[row])}"
+            heading = f"{title}: row {fitted.positions[row]}, truly {format_cell(fitted.y[row])}"
             examples.append((heading, replace(why, ids=fitted.positions[why.ids])))
     return examples
 
@@ -131,7 +131,7 @@ def render_report(fitted: Fitted, source: str, credit: str = "") -> str:
     page = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    page.filters["brief"] = brief
+    page.filters["brief"] = format_cell
     return page.from_string((folder / "report.html").read_text("utf-8")).render(
         style=(folder / "report.css").read_text("utf-8"),
         script=(folder / "map.js").read_text("utf-8"),
@@ -146,9 +146,9 @@ def render_report(fitted: Fitted, source: str, credit: str = "") -> str:
         pictures={name: _picture(draw) for name, draw in figures.items()},
         map=_map(fitted, names, shown),
         examples=_examples(fitted, shown),
-        suspects=[["row", "is", "neighbours say", *map(brief, names)]]
+        suspects=[["row", "is", "neighbours say", *map(format_cell, names)]]
         + [
-            [str(row), brief(given), brief(suggested), *own]
+            [str(row), format_cell(given), format_cell(suggested), *own]
             for row, given, suggested, own in zip(
                 fitted.positions[odd],
                 suspects.targets,
@@ -157,7 +157,7 @@ def render_report(fitted: Fitted, source: str, credit: str = "") -> str:
                 strict=False,
             )
         ],
-        outliers=[["row", "outlier factor", *map(brief, names)]]
+        outliers=[["row", "outlier factor", *map(format_cell, names)]]
         + [
             [str(row), f"{score:.1f}", *own]
             for row, score, own in zip(

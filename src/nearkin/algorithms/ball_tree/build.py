@@ -56,7 +56,7 @@ def _measure_run(
     metric.measure(rows, rows, pairs, count)
     for pair in range(count):
         pairs.distances[pair] = minimum(
-            metric.reach(pairs.distances[pair], rows.shape[1]), MAX_FLOAT
+            metric.norm_bound(pairs.distances[pair], rows.shape[1]), MAX_FLOAT
         )
         if pairs.distances[pair] > pairs.distances[furthest]:
             furthest = pair

@@ -30,13 +30,13 @@ def walk(
     order, centers, radii, offsets, level_starts = tree
     n_columns = rows.shape[1]
     top = level_starts.shape[0] - 2
-    noise = 3.0 * metric.reach(0.0, n_columns) + 2.0**-1000
+    noise = 3.0 * metric.norm_bound(0.0, n_columns) + 2.0**-1000
     for query in range(queries.shape[0]):
         level = top + 1
         ball = 0
         to_center = 0.0
         norm_bound = (
-            metric.reach(collector.worst_distances[query], n_columns) * (1 + _MARGIN) + noise
+            metric.norm_bound(collector.worst_distances[query], n_columns) * (1 + _MARGIN) + noise
         )
         while level <= top + 1:
             count = 0
@@ -56,14 +56,16 @@ def walk(
             if level:
                 level -= 1
                 for child in range(FANOUT):
-                    distance = minimum(metric.reach(pairs.distances[child], n_columns), MAX_FLOAT)
+                    distance = minimum(
+                        metric.norm_bound(pairs.distances[child], n_columns), MAX_FLOAT
+                    )
                     pending[level, child] = distance if child < count else -np.inf
             else:
                 for pair in range(count):
                     if pairs.distances[pair] <= collector.worst_distances[query]:
                         collector.add(query, pairs.distances[pair], pairs.rows[pair])
                 norm_bound = (
-                    metric.reach(collector.worst_distances[query], n_columns) * (1 + _MARGIN)
+                    metric.norm_bound(collector.worst_distances[query], n_columns) * (1 + _MARGIN)
                     + noise
                 )
                 ball //= FANOUT

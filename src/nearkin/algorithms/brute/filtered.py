@@ -92,7 +92,7 @@ def _scan(
             for column in range(n_columns):
                 values = load(panel, column * _PANEL_ROWS, _PANEL_ROWS)
                 targets = load_column(scaled_queries, tile * stride + column, stride, _TILE_QUERIES)
-                totals = metric.screen(totals, values, targets)
+                totals = metric.filter_sum(totals, values, targets)
             query = tile
             for passed in row_bits(totals <= load_column(thresholds, tile, 1, _TILE_QUERIES)):
                 passed &= allowed
@@ -107,8 +107,12 @@ def _scan(
             query = pairs.queries[pair]
             if pairs.distances[pair] <= collector.worst_distances[query]:
                 collector.add(query, pairs.distances[pair], pairs.rows[pair])
-            norm_bound = metric.reach(collector.worst_distances[query], n_columns) * scaler.scale
-            thresholds[query] = metric.cutoff(norm_bound, slacks[query], n_columns, FLOAT32)
+            norm_bound = (
+                metric.norm_bound(collector.worst_distances[query], n_columns) * scaler.scale
+            )
+            thresholds[query] = metric.filter_threshold(
+                norm_bound, slacks[query], n_columns, FLOAT32
+            )
 
 
 class FilteredScan(Algorithm):

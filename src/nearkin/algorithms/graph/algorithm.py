@@ -44,7 +44,7 @@ from nearkin.algorithms.rows import like_rows
 from nearkin.metrics.base import Rows
 from nearkin.metrics.space import Space
 from nearkin.simd.products import TILE_ROWS
-from nearkin.simd.ranking import TAG_BITS, Keys, empty_keys
+from nearkin.simd.ranking import TAG_MASK, Keys, empty_keys
 from nearkin.storage.format_v1 import GRAPH_KEYS
 from nearkin.storage.objects import check_keys
 
@@ -189,7 +189,7 @@ class Graph(ApproximateAlgorithm):
 
         def route(block: slice) -> tuple[ApproxCodeSet, Int64s]:
             codes = self._quantizer.encode(queries[block])
-            return codes, self._centroids.nearest(codes.routing_codes, nprobe) & TAG_BITS
+            return codes, self._centroids.nearest(codes.routing_codes, nprobe) & TAG_MASK
 
         n_jobs = self._params.n_jobs
         max_block = max(TILE_ROWS, _ROUTED_VALUES // queries.shape[1])

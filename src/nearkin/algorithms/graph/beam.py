@@ -10,7 +10,7 @@ from nearkin.simd.across import lowest_bit, row_bits
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.cpu import CACHE_LINE
 from nearkin.simd.loads import load, prefetch
-from nearkin.simd.ranking import KEY_LANES, NO_KEY, TAG_BITS, Keys, insert_key, make_key
+from nearkin.simd.ranking import KEY_LANES, NO_KEY, TAG_MASK, Keys, insert_key, make_key
 
 
 @inlined
@@ -80,17 +80,17 @@ def search_beams(
         for position in range(beams.shape[1]):
             key = beams[query, position]
             if key != NO_KEY and probed_spans.shape[1]:
-                beams[query, position] = key + (key & TAG_BITS)
-                _prefetch_edges(edges, key & TAG_BITS if position < ef else 0)
+                beams[query, position] = key + (key & TAG_MASK)
+                _prefetch_edges(edges, key & TAG_MASK if position < ef else 0)
             elif key != NO_KEY:
-                count = _visit(key & TAG_BITS, visited, visited_nodes, count)
+                count = _visit(key & TAG_MASK, visited, visited_nodes, count)
                 beams[query, position] = NO_KEY
         while True:
             fetched = count
             position = _first_unexpanded(beams, query, ef)
             if position < ef:
                 beams[query, position] |= 1
-                node = (beams[query, position] & TAG_BITS) >> 1
+                node = (beams[query, position] & TAG_MASK) >> 1
                 for edge in range(edges.shape[1]):
                     count = _visit(edges[node, edge], visited, visited_nodes, count)
             elif scored == count:
@@ -105,7 +105,7 @@ def search_beams(
                 n_passed += passed[n_passed] < worst
             for at in range(n_passed):
                 insert_key(beams, query, passed[at])
-                _prefetch_edges(edges, (passed[at] & TAG_BITS) >> 1)
+                _prefetch_edges(edges, (passed[at] & TAG_MASK) >> 1)
             scored = fetched
         for at in range(count):
             visited[np.uint32(visited_nodes[at])] = 0
@@ -113,7 +113,7 @@ def search_beams(
         for position in range(beams.shape[1]):
             key = beams[query, position]
             beams[query, position] = (
-                key if key == NO_KEY else key & ~TAG_BITS | (key & TAG_BITS) >> 1
+                key if key == NO_KEY else key & ~TAG_MASK | (key & TAG_MASK) >> 1
             )
         total += count
     return total

@@ -30,7 +30,7 @@ from nearkin.algorithms.graph.pruning import (
 from nearkin.algorithms.quantization.approx_codes import ApproxCodes, ApproxCodeSet
 from nearkin.algorithms.recall.calibration import held_out_count
 from nearkin.simd.loads import aligned_zeros
-from nearkin.simd.ranking import NO_KEY, TAG_BITS, empty_keys
+from nearkin.simd.ranking import NO_KEY, TAG_MASK, empty_keys
 
 _BUILD_NPROBE = 24
 _BLOCK_NODES = 8192
@@ -57,9 +57,9 @@ def partition_rows(routing_codes: ApproxCodes, width: int, params: BuildParams) 
     order, starts = group_by_list(nearest[others, 0])
     positions = np.concatenate([others[order], held_out])
     # Empty lists get no number, so the list before each stands in for it.
-    is_used = np.bincount(nearest[others, 0] & TAG_BITS, minlength=centroids.count) > 0
+    is_used = np.bincount(nearest[others, 0] & TAG_MASK, minlength=centroids.count) > 0
     list_numbers = np.maximum(np.cumsum(is_used) - 1, 0).astype(np.int32)
-    return Partition(positions, starts, list_numbers[nearest[positions] & TAG_BITS])
+    return Partition(positions, starts, list_numbers[nearest[positions] & TAG_MASK])
 
 
 def _find_candidates(
@@ -86,7 +86,7 @@ def _find_candidates(
         keys = empty_keys(len(nodes), count)
         codes = ApproxCodes(routing_codes.packed_codes[block], routing_codes.row_stats[block])
         scan_probed_spans(panels, spans, probed_spans, codes, keys)
-        nearest = np.where(keys == NO_KEY, nodes[:, None], keys & TAG_BITS)
+        nearest = np.where(keys == NO_KEY, nodes[:, None], keys & TAG_MASK)
         candidates[block, :-1] = nearest[:, :count]
         candidates[block, -1] = starts[lists[:, 0]]
 

@@ -24,7 +24,7 @@ from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.cpu import FLOAT32_LANES, TILE_REGISTERS
 from nearkin.simd.lanes import Lanes, convert, filled, maximum, minimum
 from nearkin.simd.loads import aligned_zeros, load, load_column, round_up, store
-from nearkin.simd.ranking import NO_KEY, TAG_BITS, Keys, empty_keys, insert_key, make_key, score_of
+from nearkin.simd.ranking import NO_KEY, TAG_MASK, Keys, empty_keys, insert_key, make_key, score_of
 
 Int64s = NDArray[np.int64]
 
@@ -168,7 +168,7 @@ def scan_all(
 
     run_each(scan, balanced_blocks(len(keys), 1024, 4096, n_jobs), n_jobs)
     # A row whose score overflows is never listed; the first stands in for it.
-    return np.where(keys == NO_KEY, keys & ~TAG_BITS, keys)[:, : min(count, n_rows)]
+    return np.where(keys == NO_KEY, keys & ~TAG_MASK, keys)[:, : min(count, n_rows)]
 
 
 @kernel
@@ -199,7 +199,7 @@ class Centroids:
 
     def order_by_proximity(self) -> None:
         """Renumber the lists along a greedy nearest-neighbour tour, for locality in memory."""
-        nearest = self.nearest(self._means, 16) & TAG_BITS
+        nearest = self.nearest(self._means, 16) & TAG_MASK
         order = [0]
         unvisited = dict.fromkeys(range(1, self.count))  # An ordered set.
         while unvisited:
@@ -217,8 +217,8 @@ class Centroids:
 
 def group_by_list(nearest_lists: Keys) -> tuple[Int64s, Int64s]:
     """Order rows by their nearest list, the most central first; give where each list starts."""
-    order = np.argsort((nearest_lists & TAG_BITS) << 32 | nearest_lists >> 32, kind="stable")
-    sizes = np.bincount(nearest_lists & TAG_BITS)
+    order = np.argsort((nearest_lists & TAG_MASK) << 32 | nearest_lists >> 32, kind="stable")
+    sizes = np.bincount(nearest_lists & TAG_MASK)
     return order, np.concatenate([[0], np.cumsum(sizes[sizes > 0])])
 
 

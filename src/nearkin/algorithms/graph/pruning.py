@@ -9,7 +9,7 @@ from nearkin._utils.threads import blocks, run_each
 from nearkin.algorithms.graph.ivf import Int64s
 from nearkin.algorithms.quantization.approx_codes import ApproxCodes
 from nearkin.simd.compiler import inlined, kernel
-from nearkin.simd.ranking import TAG_BITS, Keys, empty_keys, make_key, score_of
+from nearkin.simd.ranking import TAG_MASK, Keys, empty_keys, make_key, score_of
 
 Edges = NDArray[np.int32]  # A row for each node, padded with the node itself.
 
@@ -63,7 +63,7 @@ def _robust_prune(
             if degree == max_degree or (position and key == keys[0, position - 1]):
                 continue
             # A candidate that is much nearer to a chosen neighbour is reached through that.
-            other = key & TAG_BITS
+            other = key & TAG_MASK
             is_occluded = False
             if not keep_pruned or count > max_degree:
                 for edge in range(degree):

@@ -34,7 +34,7 @@ class InvertedIndex(Algorithm):
 
     @classmethod
     def supports(cls, space: Space) -> bool:
-        return space.takes_sparse and isinstance(space, NormSpace | SetSpace)
+        return space.supports_sparse and isinstance(space, NormSpace | SetSpace)
 
     def __init__(self, rows: Any, params: BuildParams) -> None:
         super().__init__(CSRRows.of(rows), params)

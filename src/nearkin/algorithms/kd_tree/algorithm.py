@@ -139,7 +139,7 @@ def _bound_children(
         target = points[query, column]
         lows = load(tree.boxes, at, FANOUT)
         highs = load(tree.boxes, at + FANOUT, FANOUT)
-        bounds = metric.screen(bounds, minimum(maximum(lows, target), highs), target)
+        bounds = metric.filter_sum(bounds, minimum(maximum(lows, target), highs), target)
         at += 2 * FANOUT
     # A non-negative float's leading bits sort like it, and dropping the others rounds it down.
     keys = convert(reinterpret(bounds, np.int64) >> 32, np.int32) & -FANOUT | children
@@ -197,7 +197,7 @@ def _walk(
                 totals = filled(0.0, 1, LEAF_ROWS)
                 for column in range(n_columns):
                     values = load(leaves, (node * n_columns + column) * LEAF_ROWS, LEAF_ROWS)
-                    totals = metric.screen(totals, values, points[query, column])
+                    totals = metric.filter_sum(totals, values, points[query, column])
                 passed = row_bits(totals <= threshold)[0]
                 passed &= first_bits(order.shape[0] - node * LEAF_ROWS)
                 store(totals_by_slot, 0, totals)
@@ -212,19 +212,19 @@ def _walk(
                         next_rows &= next_rows - 1
                         row = order[node * LEAF_ROWS + slot]
                         total = totals_by_slot[slot]
-                        distance = metric.from_screen(total, rows, row, queries, query)
+                        distance = metric.from_filter_sum(total, rows, row, queries, query)
                         collector.add(query, distance, row)
                     if passed:
-                        norm_bound = metric.reach(collector.worst_distances[query], n_columns)
-                        tightened = metric.cutoff(norm_bound, slack, n_columns, FLOAT64)
+                        norm_bound = metric.norm_bound(collector.worst_distances[query], n_columns)
+                        tightened = metric.filter_threshold(norm_bound, slack, n_columns, FLOAT64)
                         passed &= row_bits(totals <= tightened)[0]
                         next_rows = passed
                 node >>= FANOUT_BITS
 
             if collector.worst_distances[query] != worst_distance:
                 worst_distance = collector.worst_distances[query]
-                norm_bound = metric.reach(worst_distance, n_columns)
-                threshold = metric.cutoff(norm_bound, slack, n_columns, FLOAT64)
+                norm_bound = metric.norm_bound(worst_distance, n_columns)
+                threshold = metric.filter_threshold(norm_bound, slack, n_columns, FLOAT64)
             threshold_key = np.float64(threshold).view(np.int64) >> 32 | FANOUT - 1
             while level <= top:  # Take the nearest child still worth a visit, or go up.
                 keys = load(pending, level * FANOUT, FANOUT)

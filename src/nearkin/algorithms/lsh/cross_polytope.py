@@ -16,7 +16,7 @@ from nearkin.algorithms.quantization.scaler import Float32Scaler
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import filled, maximum, minimum, reinterpret
 from nearkin.simd.loads import aligned_zeros, load, store
-from nearkin.simd.products import TILE_ROWS, Multiplier
+from nearkin.simd.products import TILE_ROWS, PackedMatrix
 
 # Part of the model file format: these, and the order of the random draws in `CrossPolytope`.
 # A loaded index makes its tables again from the seed, and keeps its stored calibration.
@@ -111,7 +111,7 @@ class CrossPolytope:
         tall_shape = max(n_columns, n_axes), min(n_columns, n_axes)
         with single_threaded_blas():
             rotation = np.linalg.qr(random.standard_normal(tall_shape))[0]
-        self._rotation = Multiplier(
+        self._rotation = PackedMatrix(
             rotation.T if n_columns <= n_axes else rotation, len(scaler.center), n_axes
         )
         self._signs = aligned_zeros((-(-n_tables // _LANES), n_axes, _LANES), np.float32)

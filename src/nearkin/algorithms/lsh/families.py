@@ -20,7 +20,7 @@ from nearkin.metrics.base import Metric
 from nearkin.metrics.binary import Hamming, Jaccard
 from nearkin.metrics.cosine import Cosine
 from nearkin.metrics.norms import p_norm
-from nearkin.simd.products import TILE_ROWS, Multiplier
+from nearkin.simd.products import TILE_ROWS, PackedMatrix
 from nearkin.storage.objects import stored
 
 Int32s = NDArray[np.int32]
@@ -93,11 +93,11 @@ class HashFamily:
         return self._random(_SALT_STREAM).randint(0, 2**32, self.n_hashes, np.uint32)
 
     @cached_property
-    def _projection(self) -> Multiplier:
+    def _projection(self) -> PackedMatrix:
         random = self._random(_DIRECTION_STREAM)
         draw = random.standard_cauchy if self.name == "cauchy" else random.standard_normal
         directions = draw((self.n_hashes, self.n_columns))
-        return Multiplier(directions.T, len(self._scaler.center), self.n_hashes)
+        return PackedMatrix(directions.T, len(self._scaler.center), self.n_hashes)
 
     @cached_property
     def _scaler(self) -> Float32Scaler:
@@ -113,7 +113,7 @@ class HashFamily:
         scaled, _ = self._scaler.transform(as_float64(rows), TILE_ROWS)
         return self._projection.apply(scaled)[: len(rows), : self.n_hashes]
 
-    def digits(self, rows: Any) -> HashValues:
+    def hash_rows(self, rows: Any) -> HashValues:
         """Hash a block of checked rows."""
         if self.name == "min_hash":
             return HashValues(*min_hashes(CSRRows.of(sparse.csr_array(rows)), self._salts))

@@ -57,7 +57,7 @@ def _nearest_distance(sample: Any, p: float) -> float:
 
 def _length_for_bucket_share(family: HashFamily, sample: Any, share: float) -> int:
     """Give the shortest key under which the median row shares a bucket with `share` of the rows."""
-    keys = prefix_keys(family.digits(sample).values, _TRIAL_TABLES)
+    keys = prefix_keys(family.hash_rows(sample).values, _TRIAL_TABLES)
     n_rows = sample.shape[0]
     for position in range(MAX_HASHES):
         _, buckets, sizes = np.unique(
@@ -70,8 +70,8 @@ def _length_for_bucket_share(family: HashFamily, sample: Any, share: float) -> i
 
 def _max_length_for_recall(family: HashFamily, neighbors: tuple[Any, Any], n_tables: int) -> int:
     """Give the longest key under which most rows collide with their neighbours in some table."""
-    left = family.digits(neighbors[0]).values
-    right = family.digits(neighbors[1]).values
+    left = family.hash_rows(neighbors[0]).values
+    right = family.hash_rows(neighbors[1]).values
     rate = float(np.clip(np.quantile((left == right).mean(axis=1), _HARD_QUANTILE), 0.01, 0.99))
     return max(1, int(math.log(_MIN_COLLISIONS / n_tables, rate)))
 

@@ -73,7 +73,7 @@ class MultiProbeHasher:
 
     def buckets(self, rows: Any, n_probes: int) -> Int32s:
         """Give each row's buckets, its own first, as (row, table, probe); -1 is none."""
-        values, alternatives, margins = self._family.digits(rows)
+        values, alternatives, margins = self._family.hash_rows(rows)
         hashes = HashValues(values, alternatives, np.ascontiguousarray(margins))
         buckets = np.empty((rows.shape[0], self.n_tables, n_probes), np.int32)
         n_perturbed = min(int(_PERTURBATIONS[:n_probes].max()).bit_length(), len(self._factors))

@@ -23,7 +23,7 @@ from nearkin.simd.across import lane_sum
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import filled, maximum
 from nearkin.simd.loads import Allocator, aligned_zeros, load, round_up
-from nearkin.simd.products import Multiplier
+from nearkin.simd.products import PackedMatrix
 
 Matrix = NDArray[np.floating[Any]]
 
@@ -73,7 +73,7 @@ class PCAProjection:
 
     def __init__(self, basis: Matrix) -> None:
         self.width = basis.shape[1] + 1
-        self._matrix = Multiplier(basis, round_up(len(basis), COLUMN_MULTIPLE), self.width)
+        self._matrix = PackedMatrix(basis, round_up(len(basis), COLUMN_MULTIPLE), self.width)
 
     def project(
         self, scaled: Floats32, allocate: Allocator = aligned_zeros

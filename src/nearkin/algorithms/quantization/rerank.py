@@ -11,7 +11,7 @@ from nearkin.algorithms.quantization.codes import ERROR
 from nearkin.simd.compiler import kernel
 from nearkin.simd.ranking import (
     NO_KEY,
-    TAG_BITS,
+    TAG_MASK,
     Keys,
     clear_keys,
     empty_keys,
@@ -39,10 +39,10 @@ def _select_finalists(
         if is_rescored and query + 1 < keys.shape[0]:
             for rank in range(keys.shape[1]):
                 if keys[query + 1, rank] != NO_KEY:
-                    rerank_codes.prefetch_row(keys[query + 1, rank] & TAG_BITS)
+                    rerank_codes.prefetch_row(keys[query + 1, rank] & TAG_MASK)
         for rank in range(keys.shape[1]):
             key = keys[query, rank]
-            row = key & TAG_BITS
+            row = key & TAG_MASK
             if key == NO_KEY:
                 break
             if is_rescored:
@@ -59,10 +59,10 @@ def _select_finalists(
             key = best[0, rank]
             if (
                 key != NO_KEY
-                and math.sqrt(score_of(key)) - rerank_codes.row_stats[key & TAG_BITS, ERROR]
+                and math.sqrt(score_of(key)) - rerank_codes.row_stats[key & TAG_MASK, ERROR]
                 <= kth_bound
             ):
-                finalists[query, taken] = positions[key & TAG_BITS]
+                finalists[query, taken] = positions[key & TAG_MASK]
                 taken += 1
 
 

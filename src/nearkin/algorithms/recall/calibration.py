@@ -24,7 +24,7 @@ def calibration_query_count(k: int, n_held_out: int) -> int:
     return min(n_held_out, max(100, round(_MAX_HELD_OUT * math.sqrt(10 / k))))
 
 
-def recalls(distances: Floats, kth_distances: Floats) -> Floats:
+def recall_by_query(distances: Floats, kth_distances: Floats) -> Floats:
     """Give each query's share of neighbours that are no further than its true k-th."""
     return np.asarray((distances <= kth_distances[:, None]).mean(axis=1))
 

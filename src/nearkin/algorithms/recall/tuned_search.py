@@ -114,7 +114,7 @@ class RecallTunedSearch(Algorithm):
 
         def recall_at(ef: int) -> float | None:
             result, cycles = approximate.search(queries, k, ef, exclude_held_out=True)
-            by_query = calibration.recalls(result.distances, kth_distances)
+            by_query = calibration.recall_by_query(result.distances, kth_distances)
             # A query with too few candidates is searched exactly, and so finds all.
             by_query[result.rows[:, -1] == NO_ROW] = 1.0
             recall = calibration.recall_lower_bound(by_query)

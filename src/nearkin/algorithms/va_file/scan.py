@@ -173,7 +173,7 @@ def _code_bound(
     metric: Metric, scan_params: ScanParams, distance: float, n_columns: int
 ) -> np.float32:
     """Convert a distance under the metric to a bound on the distance of codes."""
-    return np.float32(metric.reach(distance, n_columns) * scan_params.code_scale * GROW)
+    return np.float32(metric.norm_bound(distance, n_columns) * scan_params.code_scale * GROW)
 
 
 @kernel

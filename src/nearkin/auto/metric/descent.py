@@ -39,7 +39,7 @@ class MetricTrainingData(NamedTuple):
     # For each fold, the coordinates of guides that never saw it: as a later query's will be.
     guided: list[Floats32]
     guide_groups: NDArray[np.intp]
-    is_amount: bool
+    is_regression: bool
 
 
 class _Batch:
@@ -104,7 +104,7 @@ def learn_scales(
             one.side(fold, heights, guides[lesson.guide_groups]) for one in (anchors, references)
         )
         on_left, on_right, on_levels, mean_square = gradient(
-            left, right, mismatches, p, lesson.is_amount, mean_square
+            left, right, mismatches, p, lesson.is_regression, mean_square
         )
         on_ramps = (anchors.on_ramps(on_left) + references.on_ramps(on_right)) * heights
         stretches = sum(

@@ -53,11 +53,11 @@ class LearnedEmbedding(NamedTuple):
         rises, weights = self.ramps.rises(features.numbers), self.scales.guides.astype(np.float32)
         numbers = heights_at(rises, self.scales.heights)[:, :, None]
         pieces: list[tuple[str | None, Floats32]] = list(
-            zip(features.owners[0], numbers, strict=True)
+            zip(features.sources[0], numbers, strict=True)
         )
         for category, effects in enumerate(self.guides.of_categories(features.codes)):
             both = [self._levels(features, category), effects * weights[category]]
-            pieces.append((features.owners[1][category], np.hstack(both)))
+            pieces.append((features.sources[1][category], np.hstack(both)))
         if self.has_trend:
             parts = trend_parts(features, self.ramps, rises)
             pieces.append((None, self.guides.trend(parts) * weights[-1]))
@@ -72,10 +72,10 @@ class LearnedEmbedding(NamedTuple):
     def trend_terms(self, features: Features) -> dict[str, Any]:
         """Give what each column adds to the trend, as (row, target)."""
         parts = trend_parts(features, self.ramps, self.ramps.rises(features.numbers))
-        n_numbers = len(features.owners[0])
+        n_numbers = len(features.sources[0])
         widths = [[parts[0].shape[1] // max(n_numbers, 1)] * n_numbers, features.n_levels]
         widths += [[part.shape[1]] for part in parts[2:]]
-        owners = [*features.owners[:2], *([name] for name in features.owners[2])]
+        owners = [*features.sources[:2], *([name] for name in features.sources[2])]
         terms: dict[str, Any] = defaultdict(float)
         for part, slopes, names, sizes in zip(
             parts, self.guides.slopes, owners, widths, strict=True
@@ -114,14 +114,14 @@ class IdentityEmbedding(NamedTuple):
 
     def coordinates(self, features: Features) -> Any:
         """Give the rows to search."""
-        return features.numbers if self.block is None else features.blocks[self.block]
+        return features.numbers if self.block is None else features.vectors[self.block]
 
     def column_spreads(self, features: Features) -> dict[str, float]:
         """Give how much each column adds to the distances among some rows."""
         if self.block is not None:
-            return {features.owners[2][self.block]: 1.0}
+            return {features.sources[2][self.block]: 1.0}
         largest = np.abs(features.numbers).max() or 1.0
-        return dict(zip(features.owners[0], (features.numbers / largest).var(axis=0), strict=True))
+        return dict(zip(features.sources[0], (features.numbers / largest).var(axis=0), strict=True))
 
 
 Embedding = LearnedEmbedding | IdentityEmbedding

@@ -53,9 +53,9 @@ class Candidate(NamedTuple):
     final: Embedding
 
 
-def _guiding_targets(targets: Floats, is_amount: bool) -> Floats32:
+def _guiding_targets(targets: Floats, is_regression: bool) -> Floats32:
     """Give standardised amounts, or a 0/1 column for each of the commonest classes."""
-    if is_amount:
+    if is_regression:
         return targets[:, None].astype(np.float32)
     counts = np.bincount(targets.astype(np.intp))
     commonest = np.argsort(-counts, kind="stable")[
@@ -94,13 +94,13 @@ def _first_scales(
 
 def _plain_views(features: Features, metric: str | None) -> list[Embedding]:
     views: list[Embedding] = [
-        IdentityEmbedding(metric or "cosine", block) for block in range(len(features.blocks))
+        IdentityEmbedding(metric or "cosine", block) for block in range(len(features.vectors))
     ]
-    n_numbers = len(features.owners[0])
+    n_numbers = len(features.sources[0])
     # Pixels, spectra and embeddings are often best left in their own units.
     if (
         n_numbers >= _MIN_PLAIN_NUMBERS
-        and len(set(features.owners[0])) == n_numbers
+        and len(set(features.sources[0])) == n_numbers
         and not features.n_levels
     ):
         views.append(IdentityEmbedding(metric or "euclidean", None))
@@ -111,7 +111,7 @@ def learn_distances(
     features: Features,
     targets: Floats,
     masses: Floats,
-    is_amount: bool,
+    is_regression: bool,
     plan: Plan,
     metric: str | None,
     n_jobs: int | None,
@@ -123,7 +123,7 @@ def learn_distances(
     rises, levels, guiding = (
         ramps.rises(features.numbers),
         level_codes(features),
-        _guiding_targets(targets, is_amount),
+        _guiding_targets(targets, is_regression),
     )
     parts, trials = trend_parts(features, ramps, rises), plan.trials
     penalty = choose_penalty(parts, guiding, np.array([trial.is_learned for trial in trials]))
@@ -148,7 +148,7 @@ def learn_distances(
             trial.folds[: len(rows)],
             [one.coordinates(features.codes, parts)[:, rows] for one in inner],
             guides.groups(),
-            is_amount,
+            is_regression,
         )
         return own, lesson
 

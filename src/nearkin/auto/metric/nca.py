@@ -114,7 +114,7 @@ def gradient(
     references: Side,
     level_weights: Floats32,
     p: int,
-    is_amount: bool,
+    is_regression: bool,
     mean_square: float | None = None,
 ) -> Gradient:
     """Differentiate the log loss, or a robust squared error in units of a running `mean_square`."""
@@ -126,7 +126,7 @@ def gradient(
     shares *= references.masses
     shares /= shares.sum(axis=1, keepdims=True)
 
-    if is_amount:
+    if is_regression:
         values, predictions = references.targets, shares @ references.targets
         misses = predictions - anchors.targets
         now = float(np.average(misses**2, weights=anchors.masses))

@@ -34,10 +34,10 @@ def trend_parts(features: Features, ramps: PiecewiseLinearBasis, rises: Floats32
         bends = rises * (_BEND_SCALE * ramps.by_rank[:, :, None]).astype(np.float32)
         shapes = np.concatenate([shapes, heights_at(rises, ramps.by_rank)[:, None], bends], axis=1)
     blocks = [
-        normalize(block).astype(np.float32) * np.float32(_BLOCK_SCALE) for block in features.blocks
+        normalize(block).astype(np.float32) * np.float32(_BLOCK_SCALE) for block in features.vectors
     ]
     numbers = np.ascontiguousarray(shapes.reshape(-1, features.n_rows).T)
-    return [numbers, features.indicators() * np.float32(_LEVEL_SCALE), *blocks]
+    return [numbers, features.one_hot() * np.float32(_LEVEL_SCALE), *blocks]
 
 
 @stored

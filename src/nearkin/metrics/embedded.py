@@ -117,11 +117,11 @@ class Haversine(ScalarMetric):
         return 2.0 * math.asin(math.sqrt(minimum(maximum(haversine, 0.0), 1.0)))
 
 
-class ReducedSpace(Space):
+class EmbeddedSpace(Space):
     """A metric that `embed` maps to the p-norm with exponent ``metric.p``."""
 
     is_true_metric = True
-    is_reducible = True  # False if the parameters allow no useful bound.
+    is_embeddable = True  # False if the parameters allow no useful bound.
 
     def embed(self, rows: NDArray[Any]) -> tuple[Rows, Floats]:
         """Return the rows' points, and for each a bound on the error that it adds to a norm."""
@@ -140,7 +140,7 @@ def _sample_median(rows: Rows) -> Floats:
     return np.asarray(np.median(sample, axis=0), np.float64)
 
 
-class SquaredSpace(ReducedSpace):
+class SquaredSpace(EmbeddedSpace):
     """Squared Euclidean distance."""
 
     def embed(self, rows: NDArray[Any]) -> tuple[Rows, Floats]:
@@ -150,10 +150,10 @@ class SquaredSpace(ReducedSpace):
         return np.sqrt(distances)
 
 
-class WeightedSpace(ReducedSpace):
+class WeightedSpace(EmbeddedSpace):
     """Minkowski distance with a weight for each column."""
 
-    takes: tuple[str, ...] = ("p", "w")
+    parameter_names: tuple[str, ...] = ("p", "w")
 
     def _weights(self, rows: Rows) -> Floats:
         return self.column_parameter("w", rows.shape[1], allow_zero=True)
@@ -164,7 +164,7 @@ class WeightedSpace(ReducedSpace):
         self._scales = (weights > 0).astype(np.float64) if p == math.inf else weights ** (1 / p)
         self._center = _sample_median(rows)
         self.metric = WeightedNorm(p, np.stack([weights, self._scales]))
-        self.is_true_metric = self.is_reducible = p >= 1
+        self.is_true_metric = self.is_embeddable = p >= 1
 
     def coordinates(self, rows: NDArray[Any]) -> Floats:
         return np.asarray(rows * self._scales)
@@ -189,7 +189,7 @@ def _require_two_rows(rows: Rows, key: str) -> None:
 class StandardizedSpace(WeightedSpace):
     """Euclidean distance with each column divided by the root of its variance, V."""
 
-    takes = ("V",)
+    parameter_names = ("V",)
 
     def _weights(self, rows: Rows) -> Floats:
         if "V" not in self.parameters:
@@ -217,10 +217,10 @@ def _inverse_covariance(covariance: Floats) -> Floats:
     return np.asarray(np.linalg.pinv(covariance / scaling, rcond=1e-12, hermitian=True) / scaling)
 
 
-class MahalanobisSpace(ReducedSpace):
+class MahalanobisSpace(EmbeddedSpace):
     """Mahalanobis distance under VI, the inverse of a covariance V."""
 
-    takes = ("VI", "V")
+    parameter_names = ("VI", "V")
 
     def _matrix(self, key: str, n_columns: int) -> Floats:
         matrix = np.array(self.parameters.pop(key), np.float64, order="C")
@@ -260,9 +260,9 @@ class MahalanobisSpace(ReducedSpace):
         magnitude = np.linalg.norm(form) + np.linalg.norm(self._factor) ** 2
         rounding = 8 * (len(form) + 8) * FLOAT64.unit * magnitude
         self._factor_error = float(np.linalg.norm(form - self._factor @ self._factor.T) + rounding)
-        self.is_true_metric = self.is_reducible = self._factor_error < 1e-6
+        self.is_true_metric = self.is_embeddable = self._factor_error < 1e-6
 
-    def parts(self, query: Floats, rows: Floats) -> Floats:
+    def contributions(self, query: Floats, rows: Floats) -> Floats:
         return np.asarray((rows - query) * ((rows - query) @ self.metric.data))
 
     def coordinates(self, rows: NDArray[Any]) -> Floats:
@@ -276,7 +276,7 @@ class MahalanobisSpace(ReducedSpace):
         return scaled @ self._factor, errors
 
 
-class HaversineSpace(ReducedSpace):
+class HaversineSpace(EmbeddedSpace):
     """Great-circle distance, embedded as chord length between points on the unit sphere."""
 
     def check(self, rows: NDArray[Any], name: str) -> None:
@@ -293,10 +293,10 @@ class HaversineSpace(ReducedSpace):
                 f"expects latitude then longitude in radians; pass np.radians({name})."
             )
 
-    def parts(self, query: Floats, rows: Floats) -> Floats:
-        parts = np.sin((rows - query) / 2) ** 2
-        parts[:, 1] *= np.cos(rows[:, 0]) * np.cos(query[0, 0])
-        return np.asarray(parts)
+    def contributions(self, query: Floats, rows: Floats) -> Floats:
+        contributions = np.sin((rows - query) / 2) ** 2
+        contributions[:, 1] *= np.cos(rows[:, 0]) * np.cos(query[0, 0])
+        return np.asarray(contributions)
 
     def coordinates(self, rows: NDArray[Any]) -> Floats:
         return np.asarray(self.embed(rows)[0], np.float64)

@@ -93,16 +93,16 @@ class Column:
         numbers = [texts.setdefault(to_text(value).strip(), len(texts)) for value in values]
         return list(texts), np.array(numbers, np.intp)[inverse]
 
-    def gaps(self) -> NDArray[np.bool_]:
+    def missing_mask(self) -> NDArray[np.bool_]:
         """Return a mask of the empty cells."""
         if self.values.dtype != object:
             return np.asarray(self.values != self.values)
         texts, inverse = self.cells
         return inverse == (texts.index("") if "" in texts else -1)
 
-    def refuse_gaps(self, reason: str) -> None:
+    def require_no_missing(self, reason: str) -> None:
         """Raise for the first empty cell, if there is one."""
-        empty_rows = np.flatnonzero(self.gaps())
+        empty_rows = np.flatnonzero(self.missing_mask())
         if len(empty_rows):
             raise ValueError(f"Nothing is in {self.place(empty_rows[0])}, but {reason}.")
 
