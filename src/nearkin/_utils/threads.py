@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from functools import cache
+from functools import cache, partial
 from numbers import Integral
 from typing import TypeVar
 
@@ -56,16 +56,17 @@ def run_each(task: Callable[[Item], object], items: Sequence[Item], n_jobs: int 
     if len(items) == 1:
         task(items[0])
         return
-    pending = list(reversed(items))
+    # A cancelled worker stays in the pool's queue for a while, so only this list holds the task.
+    pending = [partial(task, item) for item in reversed(items)]
 
     def work() -> None:
         try:
             while True:
                 try:
-                    item = pending.pop()
+                    call = pending.pop()
                 except IndexError:
                     return
-                task(item)
+                call()
         finally:
             pending.clear()
 
