@@ -29,7 +29,7 @@ def soft_loss(left, right, log_weights, anchors, references, p, mean_square):
 
 
 @pytest.mark.simd
-@pytest.mark.parametrize("is_amount", [False, True])
+@pytest.mark.parametrize("is_regression", [False, True])
 @pytest.mark.parametrize("p", [1, 2])
 def test_the_gradient_equals_finite_differences(p, is_regression):
     rng = np.random.default_rng(0)
