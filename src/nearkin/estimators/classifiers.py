@@ -168,7 +168,7 @@ class NeighborsClassifier(ClassifierMixin, NeighborsPredictor):
 
         Examples
         --------
-        Two rows are equally far for the second place, so they split its vote.
+        Two rows tie as the second nearest, so they share one vote.
 
         >>> import nearkin as nk
         >>> nk.KNeighborsClassifier(2).fit([[0], [1], [2]], list("abc")).predict_proba([[1]])
@@ -227,13 +227,13 @@ class NeighborsClassifier(ClassifierMixin, NeighborsPredictor):
 class KNeighborsClassifier(NeighborsClassifier, KNeighborsMixin):
     """Classify by a vote of the k nearest rows.
 
-    Rows that are equally far share their places' weight, those beyond the k-th included, so the
+    Rows that are equally far share their weight equally, those beyond the k-th included, so the
     order of the rows never decides a prediction.
 
     Parameters
     ----------
     n_neighbors : int, default=5
-        The number of places, k.
+        The number of neighbours, k.
     $weights
     $metric
     $search
@@ -273,7 +273,7 @@ class RadiusNeighborsClassifier(NeighborsClassifier, RadiusNeighborsMixin):
     Parameters
     ----------
     radius : float, default=1.0
-        Rows at this distance or less vote. It is also the width of a kernel.
+        Rows at this distance or less vote. It is also the bandwidth of smooth weights.
     $weights
     $metric
     $search

@@ -7,7 +7,7 @@ Class = TypeVar("Class", bound=type)
 
 _SHARED = {
     "search": """algorithm : str, default="auto"
-        Any of `Index`'s. Under the default `recall`, it affects speed only.
+        Any algorithm that `Index` takes. Under the default `recall`, it affects speed only.
     recall : float, default=1.0
         Below 1, search approximately, finding this share of the true neighbours on average.
     algorithm_params : dict, optional

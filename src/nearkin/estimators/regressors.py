@@ -131,13 +131,13 @@ class NeighborsRegressor(RegressorMixin, NeighborsPredictor):
 class KNeighborsRegressor(NeighborsRegressor, KNeighborsMixin):
     """Predict a number from the k nearest rows.
 
-    Rows that are equally far share their places' weight, those beyond the k-th included, so the
+    Rows that are equally far share their weight equally, those beyond the k-th included, so the
     order of the rows never decides a prediction.
 
     Parameters
     ----------
     n_neighbors : int, default=5
-        The number of places, k.
+        The number of neighbours, k.
     $weights
     $metric
     $search
@@ -171,7 +171,7 @@ class RadiusNeighborsRegressor(NeighborsRegressor, RadiusNeighborsMixin):
     Parameters
     ----------
     radius : float, default=1.0
-        Rows at this distance or less count. It is also the width of a kernel.
+        Rows at this distance or less count. It is also the bandwidth of smooth weights.
     $weights
     $metric
     $search

@@ -80,7 +80,7 @@ class KNeighborsTransformer(_GraphTransformer, KNeighborsMixin):
 
         Returns
         -------
-        sparse CSR matrix of shape (n_queries, n_samples_fit_)
+        sparse CSR matrix of shape (n_queries, n_samples_fit)
 
         Examples
         --------
@@ -126,7 +126,7 @@ class RadiusNeighborsTransformer(_GraphTransformer, RadiusNeighborsMixin):
 
         Returns
         -------
-        sparse CSR matrix of shape (n_queries, n_samples_fit_)
+        sparse CSR matrix of shape (n_queries, n_samples_fit)
 
         Examples
         --------

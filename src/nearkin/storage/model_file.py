@@ -66,8 +66,10 @@ def save(model_or_index: Any, path: str | os.PathLike[str]) -> None:
 def load(path: str | os.PathLike[str]) -> Any:
     """Read what `save` wrote, on any machine.
 
-    An exact model gives the same answers as the original. An approximate one keeps its recall, but
-    a few of its answers can differ on another kind of CPU, or if it was saved with rows removed.
+    An exact model gives the same answers as the original, though on another machine the last
+    digits of powers, sines and an Auto model's results can differ. An approximate one keeps its
+    recall, but a few of its answers can differ on another kind of CPU, or if it was saved with rows
+    removed.
 
     Parameters
     ----------
