@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 RUN := $(VENV)/bin/python
 
-.PHONY: demo test test-sklearn test-gpu lint bench docs clean
+.PHONY: demo test test-sklearn test-gpu lint bench docs figures clean
 
 demo: $(VENV)/.has-nearkin
 	@$(RUN) -m nearkin demo
@@ -28,12 +28,18 @@ lint: $(VENV)/.has-lint
 bench: $(VENV)/.has-bench
 	$(RUN) -m benchmarks $(ONLY)
 
-docs: $(VENV)/.has-distributed
+# From scratch, since Sphinx repeats no warning for a page that it has cached.
+docs: $(VENV)/.has-docs
+	rm -rf docs/_build docs/generated
+	$(RUN) -m sphinx -q -W --conf-dir docs --doctree-dir docs/_build/doctrees . docs/_build/html
+	@echo "Open docs/_build/html/index.html"
+
+figures: $(VENV)/.has-nearkin
 	$(RUN) docs/draw.py
-	$(RUN) docs/reference.py
 
 clean:
 	rm -rf $(VENV) .mypy_cache .pytest_cache .ruff_cache .hypothesis .import_linter_cache
+	rm -rf docs/_build docs/generated
 	find . -name __pycache__ -prune -exec rm -rf {} +
 
 $(RUN):
