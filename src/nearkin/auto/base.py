@@ -18,10 +18,11 @@ from nearkin.auto.conformal import ConformalScores
 from nearkin.auto.ensemble import Ensemble
 from nearkin.auto.explain import explain_blend, far_out
 from nearkin.auto.folds import plan_trials
-from nearkin.auto.members import EnsembleMember, TargetScaler
+from nearkin.auto.members import EnsembleMember
 from nearkin.auto.metric.learn import learn_distances
 from nearkin.auto.raw_rows import RawRows
 from nearkin.auto.selection import Choice, Overrides, Problem, choose_blend, isolations
+from nearkin.auto.target_scaler import TargetScaler
 from nearkin.estimators.base import edit_lock
 from nearkin.estimators.protocols import TrainingData
 from nearkin.explain.explanation import Explanations

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import Floats
 from nearkin._utils.threads import blocks
 from nearkin.auto.conformal import ConformalScores
-from nearkin.auto.members import SCATTER_RULE, EnsembleMember, TargetScaler, expected_targets
+from nearkin.auto.members import SCATTER_RULE, EnsembleMember, expected_targets
 from nearkin.auto.raw_rows import RawRows
+from nearkin.auto.target_scaler import TargetScaler
 from nearkin.estimators.base import training_set_of
 from nearkin.estimators.probabilities import rows_at_once
 from nearkin.index.validation import checked_ids

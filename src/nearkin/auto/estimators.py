@@ -10,8 +10,8 @@ from sklearn.base import ClassifierMixin, RegressorMixin
 from nearkin._utils.arrays import Floats
 from nearkin.auto.base import AUTO_ATTRIBUTES, AUTO_PARAMETERS, AutoBase
 from nearkin.auto.conformal import ConformalScores
-from nearkin.auto.members import TargetScaler
 from nearkin.auto.selection import Choice, Overrides, Problem
+from nearkin.auto.target_scaler import TargetScaler
 from nearkin.estimators.base import training_set_of
 from nearkin.estimators.classifiers import KNeighborsClassifier
 from nearkin.estimators.docstrings import documented

@@ -11,9 +11,10 @@ from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.progress import tracked
 from nearkin.algorithms.config import SearchParams
 from nearkin.auto.folds import Fold, Plan
-from nearkin.auto.members import SCATTER_RULE, TargetScaler, expected_targets, shared_search
+from nearkin.auto.members import SCATTER_RULE, expected_targets, shared_search
 from nearkin.auto.metric.embedding import Embedding
 from nearkin.auto.metric.learn import Candidate
+from nearkin.auto.target_scaler import TargetScaler
 from nearkin.estimators.editing import condense, edit
 from nearkin.index.frozen import FrozenIndex
 from nearkin.index.index import Index

@@ -195,7 +195,7 @@ _AUTO_PARTS = {
         "schema members calibration amounts archive column_weights thinned_out",
     ),
     "Member": _record("nearkin.auto.members:EnsembleMember", "view model rules shares"),
-    "Amounts": _record("nearkin.auto.members:TargetScaler", "centre spread", centre="center"),
+    "Amounts": _record("nearkin.auto.target_scaler:TargetScaler", "centre spread", centre="center"),
     "Archive": _record("nearkin.auto.raw_rows:RawRows", "names runs"),
     "Calibration": _record(
         "nearkin.auto.conformal:ConformalScores", "scores smoothing typical_variance isolations"
@@ -211,7 +211,7 @@ _AUTO_PARTS = {
         "starts widths lows highs means by_rank by_value",
     ),
     "Guides": _record("nearkin.auto.metric.supervised:SupervisedFeatures", "effects slopes"),
-    "Scales": _record("nearkin.auto.metric.descent:MetricWeights", "heights mismatches guides"),
+    "Scales": _record("nearkin.auto.metric.optimize:MetricWeights", "heights mismatches guides"),
 }
 
 # A CV estimator's `cv` may be one of these.

@@ -8,7 +8,7 @@ import numpy as np
 from nearkin._utils.arrays import Floats32
 from nearkin._utils.threads import blocks
 from nearkin.auto.metric.basis import PiecewiseLinearBasis, heights_at
-from nearkin.auto.metric.descent import MetricWeights
+from nearkin.auto.metric.optimize import MetricWeights
 from nearkin.auto.metric.supervised import SupervisedFeatures, trend_parts
 from nearkin.storage.objects import stored
 from nearkin.tables.schema import Features

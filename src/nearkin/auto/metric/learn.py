@@ -8,13 +8,13 @@ from nearkin._utils.arrays import Floats, Floats32
 from nearkin._utils.threads import map_each
 from nearkin.auto.folds import INNER_FOLDS, Plan
 from nearkin.auto.metric.basis import PiecewiseLinearBasis
-from nearkin.auto.metric.descent import MetricTrainingData, MetricWeights, learn_scales
 from nearkin.auto.metric.embedding import (
     Embedding,
     IdentityEmbedding,
     LearnedEmbedding,
     level_codes,
 )
+from nearkin.auto.metric.optimize import MetricTrainingData, MetricWeights, learn_scales
 from nearkin.auto.metric.supervised import (
     SupervisedFeatures,
     choose_penalty,
