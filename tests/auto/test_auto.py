@@ -238,7 +238,7 @@ def test_tuning_by_group_is_not_fooled_by_twins():
 def test_trials_look_ahead_and_sample_large_tables():
     rng = np.random.default_rng(0)
     hashes, times = rng.integers(0, 2**63, 90_000).astype(np.uint64), rng.integers(0, 50, 90_000)
-    sample, (trial,) = trials.plan_trials(
+    sample, (trial,) = trials.make_cv_plan(
         hashes, np.zeros(90_000), np.ones(90_000), True, None, times
     )
     assert len(set(sample)) == len(sample) < 90_000

@@ -6,9 +6,9 @@ from scipy import sparse
 from scipy.special import softmax
 from sklearn.linear_model import Ridge
 
-from nearkin.auto.metric.nca import Side, gradient
+from nearkin.auto.metric.nca import RowBatch, gradient
 from nearkin.auto.metric.ridge import fit_ridges
-from nearkin.auto.selection import greedy_blend
+from nearkin.auto.selection import greedy_ensemble_selection
 
 
 def soft_loss(left, right, log_weights, anchors, references, p, mean_square):
@@ -16,7 +16,9 @@ def soft_loss(left, right, log_weights, anchors, references, p, mean_square):
     unlike = (anchors.levels[:, :, None] != references.levels[:, None]) * np.exp(p * log_weights)[
         :, None, None
     ]
-    logits = -((gaps.sum(axis=0) + unlike.sum(axis=0)) ** (1 / p)) + np.log(references.masses)
+    logits = -((gaps.sum(axis=0) + unlike.sum(axis=0)) ** (1 / p)) + np.log(
+        references.sample_weight
+    )
     shares = softmax(np.where(anchors.units[:, None] == references.units, -np.inf, logits), axis=1)
     if mean_square:
         misses = shares @ references.targets - anchors.targets
@@ -25,7 +27,7 @@ def soft_loss(left, right, log_weights, anchors, references, p, mean_square):
         losses = -np.log(
             (shares * (anchors.targets[:, None] == references.targets)).sum(axis=1) + 0.02
         )
-    return np.average(losses, weights=anchors.masses)
+    return np.average(losses, weights=anchors.sample_weight)
 
 
 @pytest.mark.simd
@@ -41,7 +43,7 @@ def test_the_gradient_equals_finite_differences(p, is_regression):
             rng.integers(0, 3, n_rows),
             rng.uniform(0.2, 1, n_rows),
         )
-        return Side(*(part.astype(np.float32) for part in parts), rng.integers(0, 9, n_rows))
+        return RowBatch(*(part.astype(np.float32) for part in parts), rng.integers(0, 9, n_rows))
 
     anchors, references, weights = side(8), side(64), np.array([0.7, 1.3], np.float32)
     *found, mean_square = gradient(anchors, references, weights, p, is_regression)
@@ -86,4 +88,4 @@ def test_masked_ridges_equal_scikit_learns():
 
 def test_a_blend_cancels_opposite_errors_and_skips_a_bad_model():
     errors = np.array([[1.0, 1], [-2, -2], [9, -9]])
-    assert greedy_blend(errors @ errors.T, 8) == {0: 2, 1: 1}
+    assert greedy_ensemble_selection(errors @ errors.T, 8) == {0: 2, 1: 1}

@@ -16,12 +16,12 @@ from nearkin._utils.blas import single_threaded_blas
 from nearkin.algorithms.config import SearchParams, check_search_params
 from nearkin.auto.conformal import ConformalScores
 from nearkin.auto.ensemble import Ensemble
-from nearkin.auto.explain import explain_blend, far_out
-from nearkin.auto.folds import plan_trials
+from nearkin.auto.explain import explain_ensemble, far_out
+from nearkin.auto.folds import make_cv_plan
 from nearkin.auto.members import EnsembleMember
-from nearkin.auto.metric.learn import learn_distances
+from nearkin.auto.metric.learn import learn_candidates
 from nearkin.auto.raw_rows import RawRows
-from nearkin.auto.selection import Choice, Overrides, Problem, choose_blend, isolations
+from nearkin.auto.selection import FixedParams, Selection, TuningData, isolations, select_ensemble
 from nearkin.auto.target_scaler import TargetScaler
 from nearkin.estimators.base import edit_lock
 from nearkin.estimators.protocols import TrainingData
@@ -73,7 +73,7 @@ def _column_weights(members: list[EnsembleMember], features: Features) -> dict[s
         float, {name: 0.0 for names in features.sources for name in names}
     )
     for member in members:
-        spreads = member.view.column_spreads(features)
+        spreads = member.embedding.column_spreads(features)
         scale = sum(member.shares) / (sum(spreads.values()) or 1.0)
         for name, spread in spreads.items():
             weights[name] += float(spread * scale)
@@ -101,16 +101,16 @@ class AutoBase(BaseEstimator):
     def _targets(self, y: Any, n_rows: int) -> NDArray[Any]:
         raise NotImplementedError
 
-    def _posed(
-        self, y: NDArray[Any], masses: Floats
+    def _encode_targets(
+        self, y: NDArray[Any], sample_weight: Floats
     ) -> tuple[Floats, Floats, int, TargetScaler | None]:
         """Give the targets and masses to tune on, the number of classes, and amounts' scale."""
         raise NotImplementedError
 
-    def _calibrate(self, problem: Problem, choice: Choice) -> ConformalScores:
+    def _calibrate(self, problem: TuningData, choice: Selection) -> ConformalScores:
         raise NotImplementedError
 
-    def _overrides(self, n_rows: int) -> Overrides:
+    def _overrides(self, n_rows: int) -> FixedParams:
         settled = {name: getattr(self, name) for name in ("n_neighbors", "weights", "aggregate")}
         self._plain(
             **{name: value for name, value in settled.items() if value is not None}
@@ -132,7 +132,7 @@ class AutoBase(BaseEstimator):
             raise ValueError(
                 f"{job} takes at least {needed} rows with some weight; got n_samples={n_rows}."
             )
-        return Overrides(**settled, blend=self.blend)
+        return FixedParams(**settled, blend=self.blend)
 
     def fit(
         self,
@@ -172,7 +172,7 @@ class AutoBase(BaseEstimator):
         name = getattr(y, "name", None)
         self.__dict__.pop("source_rows_", None)
         self.__dict__.update(
-            _blend=blend, target_name_=name if isinstance(name, str) and name else None
+            _ensemble=blend, target_name_=name if isinstance(name, str) and name else None
         )
         return self
 
@@ -180,13 +180,16 @@ class AutoBase(BaseEstimator):
         self, X: Any, y: Any, sample_weight: Any, groups: Any, time: Any, **extras: Any
     ) -> Ensemble:
         rows = as_rows(X)
-        y, masses = self._targets(y, rows.shape[0]), as_sample_weight(sample_weight, rows.shape[0])
-        if len(y) and not masses.any():
+        y, sample_weight = (
+            self._targets(y, rows.shape[0]),
+            as_sample_weight(sample_weight, rows.shape[0]),
+        )
+        if len(y) and not sample_weight.any():
             raise ValueError(
                 "Every row has a weight of zero; sample_weight must leave some rows a vote."
             )
         self._overrides(len(y))
-        targets, votes, n_classes, amounts = self._posed(y, masses)
+        targets, votes, n_classes, amounts = self._encode_targets(y, sample_weight)
         fixed = self._overrides(int(np.count_nonzero(votes)))
         if groups is not None and time is not None:
             raise ValueError("Rows are held out by group or by time; pass only one of the two.")
@@ -199,38 +202,43 @@ class AutoBase(BaseEstimator):
 
         if groups is None and times is None:  # A row must not be judged by its own copy.
             groups = features.with_number(targets).copies()
-        problem = Problem(features, targets, votes, n_classes, self.n_jobs)
-        plan = plan_trials(
+        problem = TuningData(features, targets, votes, n_classes, self.n_jobs)
+        plan = make_cv_plan(
             features.hashes(self.random_state), targets, votes, not n_classes, groups, times
         )
         with single_threaded_blas():
             sample = features.take(plan.sample), targets[plan.sample], votes[plan.sample]
-            candidates = learn_distances(*sample, not n_classes, plan, self.metric, self.n_jobs)
-            choice = choose_blend(problem, plan, candidates, fixed)
+            candidates = learn_candidates(*sample, not n_classes, plan, self.metric, self.n_jobs)
+            choice = select_ensemble(problem, plan, candidates, fixed)
         members = []
         for number, shares in choice.shares.items():
-            view, outputs = candidates[number].final, y if amounts is None else amounts.outputs(y)
-            model = self._plain(metric=view.metric, recall=self.recall)
-            model.partial_fit(view.coordinates(features), outputs, sample_weight=masses, **extras)
-            members.append(EnsembleMember(view, model, list(shares), list(shares.values())))
+            embedding, outputs = (
+                candidates[number].final,
+                y if amounts is None else amounts.outputs(y),
+            )
+            model = self._plain(metric=embedding.metric, recall=self.recall)
+            model.partial_fit(
+                embedding.coordinates(features), outputs, sample_weight=sample_weight, **extras
+            )
+            members.append(EnsembleMember(embedding, model, list(shares), list(shares.values())))
         weights = _column_weights(members, sample[0].take(slice(_DESCRIBED_ROWS)))
-        archive = RawRows.of(schema).added(np.arange(len(y)), rows, schema)
+        raw_rows = RawRows.of(schema).added(np.arange(len(y)), rows, schema)
         dropped = np.empty(0, np.intp)
         if fixed.edit or fixed.condense:
-            rows = members[0].view.coordinates(features)
-            kept = fixed.thinned(rows, targets, members[0].view.metric, np.flatnonzero(votes))
+            rows = members[0].embedding.coordinates(features)
+            kept = fixed.thinned(rows, targets, members[0].embedding.metric, np.flatnonzero(votes))
             dropped = np.setdiff1d(np.arange(len(y)), kept)
-        calibration = self._calibrate(problem, choice)._replace(
+        conformal_scores = self._calibrate(problem, choice)._replace(
             isolations=isolations(problem, plan, candidates[next(iter(choice.shares))])
         )
         hashes = features.take(dropped).fingerprints()
-        return Ensemble(schema, members, calibration, amounts, archive, weights, hashes).without(
-            dropped
-        )
+        return Ensemble(
+            schema, members, conformal_scores, amounts, raw_rows, weights, hashes
+        ).without(dropped)
 
     def _fitted(self) -> Ensemble:
-        check_is_fitted(self, "_blend")
-        return self._blend
+        check_is_fitted(self, "_ensemble")
+        return self._ensemble
 
     def _read(self, X: Any) -> tuple[Ensemble, Any]:
         blend = self._fitted()
@@ -238,17 +246,18 @@ class AutoBase(BaseEstimator):
 
     def _partial_fit(self, X: Any, y: Any, sample_weight: ArrayLike | None, **extras: Any) -> Self:
         with edit_lock(self):
-            if not hasattr(self, "_blend"):
+            if not hasattr(self, "_ensemble"):
                 self.__dict__.update(
-                    _blend=self._tuned(X, y, sample_weight, None, None, **extras), target_name_=None
+                    _ensemble=self._tuned(X, y, sample_weight, None, None, **extras),
+                    target_name_=None,
                 )
                 return self
             blend, rows = self._read(X)
-            y, masses = (
+            y, sample_weight = (
                 self._targets(y, rows.shape[0]),
                 as_sample_weight(sample_weight, rows.shape[0]),
             )
-            self._blend = blend.added(rows, y, masses, **extras)
+            self._ensemble = blend.added(rows, y, sample_weight, **extras)
         return self
 
     def forget(self, ids: ArrayLike) -> Self:
@@ -270,14 +279,14 @@ class AutoBase(BaseEstimator):
         array([0, 2, 3])
         """
         with edit_lock(self):
-            self._blend = self._fitted().without(ids)
+            self._ensemble = self._fitted().without(ids)
         return self
 
     def explain(self, X: Any, output: int = 0) -> Explanations:
         """Show the rows behind each prediction."""
         if output:
             raise ValueError(f"An Auto model has one output, 0; got {output!r}.")
-        return explain_blend(*self._read(X))
+        return explain_ensemble(*self._read(X))
 
     def far_out(self, X: Any) -> NDArray[np.bool_]:
         """Tell which rows are unlike the fitted ones."""
@@ -288,7 +297,9 @@ class AutoBase(BaseEstimator):
         y = blend.training_set.y()
         if blend.amounts is not None:  # The second output serves the intervals.
             y = y[:, 0]
-        return TrainingData(blend.archive.rows(blend.schema), y, blend.schema, blend.thinned_out)
+        return TrainingData(
+            blend.raw_rows.rows(blend.schema), y, blend.schema, blend.dropped_fingerprints
+        )
 
     @property
     def kinds_(self) -> dict[str, str]:
@@ -311,16 +322,16 @@ class AutoBase(BaseEstimator):
         return [
             {
                 "share": share,
-                "scaling": view.scaling,
-                "metric": view.metric,
-                "trend": view.has_trend,
+                "scaling": embedding.scaling,
+                "metric": embedding.metric,
+                "trend": embedding.has_trend,
                 "n_neighbors": rule.n_neighbors,
                 "weights": rule.weights,
                 "aggregate": rule.aggregate,
                 "ridge": rule.ridge,
             }
-            for view, _, rules, shares in self._fitted().members
-            for rule, share in zip(rules, shares, strict=True)
+            for embedding, _, all_params, shares in self._fitted().members
+            for rule, share in zip(all_params, shares, strict=True)
         ]
 
     @property

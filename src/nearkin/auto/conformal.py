@@ -11,7 +11,7 @@ from nearkin._utils.arrays import Floats
 from nearkin.storage.objects import stored
 
 
-def choose_smoothing(truths: Floats, priors: Floats, masses: Floats) -> float:
+def choose_smoothing(truths: Floats, priors: Floats, sample_weight: Floats) -> float:
     """Give the prior's share that minimises log loss, from what each gave the true classes.
 
     One more row counts as having had no vote for its class, so no class is ever impossible.
@@ -19,7 +19,9 @@ def choose_smoothing(truths: Floats, priors: Floats, masses: Floats) -> float:
 
     def loss(share: float) -> float:
         blended = (1 - share) * truths + share * priors
-        return float(-np.dot(masses / masses.mean(), np.log(blended)) - math.log(share))
+        return float(
+            -np.dot(sample_weight / sample_weight.mean(), np.log(blended)) - math.log(share)
+        )
 
     return float(minimize_scalar(loss, bounds=(1e-6, 1), method="bounded").x)
 
@@ -35,9 +37,11 @@ class ConformalScores(NamedTuple):
     isolations: Floats | None = None
 
     @classmethod
-    def for_classes(cls, truths: Floats, priors: Floats, masses: Floats) -> "ConformalScores":
+    def for_classes(
+        cls, truths: Floats, priors: Floats, sample_weight: Floats
+    ) -> "ConformalScores":
         """Calibrate on the shares that the vote and the prior gave to the true classes."""
-        share = choose_smoothing(truths, priors, masses)
+        share = choose_smoothing(truths, priors, sample_weight)
         return cls(np.sort(1 - ((1 - share) * truths + share * priors)), share)
 
     @classmethod

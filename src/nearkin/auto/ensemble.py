@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import Floats
 from nearkin._utils.threads import blocks
 from nearkin.auto.conformal import ConformalScores
-from nearkin.auto.members import SCATTER_RULE, EnsembleMember, expected_targets
+from nearkin.auto.members import LOCAL_VARIANCE_PARAMS, EnsembleMember, expected_targets
 from nearkin.auto.raw_rows import RawRows
 from nearkin.auto.target_scaler import TargetScaler
 from nearkin.estimators.base import training_set_of
@@ -32,11 +32,13 @@ class Ensemble:
 
     schema: Schema
     members: list[EnsembleMember]
-    calibration: ConformalScores
+    conformal_scores: ConformalScores
     amounts: TargetScaler | None  # None for classes.
-    archive: RawRows
+    raw_rows: RawRows
     column_weights: dict[str, float]
-    thinned_out: NDArray[np.uint64]  # The hashes of rows that tuning saw and thinning dropped.
+    dropped_fingerprints: NDArray[
+        np.uint64
+    ]  # The hashes of rows that tuning saw and thinning dropped.
 
     @property
     def training_set(self) -> TrainingSet:
@@ -57,16 +59,16 @@ class Ensemble:
         means, variances = np.zeros((2, rows.shape[0]))
         for block, features in self.blocks(rows):
             for place, member in enumerate(self.members):
-                extra = [] if place else [SCATTER_RULE]
+                extra = [] if place else [LOCAL_VARIANCE_PARAMS]
                 answers = expected_targets(member.search(features, *extra))
                 means[block] += sum(share * next(answers)[:, 0] for share in member.shares)
                 if not place:
                     variances[block] = self.amounts.variances(next(answers))
-        return means, self.calibration.scales(variances) * self.amounts.spread
+        return means, self.conformal_scores.scales(variances) * self.amounts.spread
 
     def probabilities(self, rows: Any) -> Iterator[tuple[slice, Floats]]:
         """Yield the smoothed probabilities of blocks of rows."""
-        smoothing, prior = self.calibration.smoothing, self.training_set.class_priors(0)
+        smoothing, prior = self.conformal_scores.smoothing, self.training_set.class_priors(0)
         for block, features in self.blocks(rows):
             totals, leaders = np.zeros((features.n_rows, len(prior))), None
             for member in self.members:
@@ -84,7 +86,7 @@ class Ensemble:
             )
             yield block, totals
 
-    def added(self, rows: Any, y: NDArray[Any], masses: Floats, **extras: Any) -> "Ensemble":
+    def added(self, rows: Any, y: NDArray[Any], sample_weight: Floats, **extras: Any) -> "Ensemble":
         """Learn more rows, under the distances learned so far."""
         if not rows.shape[0]:
             return self
@@ -95,16 +97,19 @@ class Ensemble:
         members = [
             member._replace(
                 model=copy.copy(member.model).partial_fit(
-                    member.view.coordinates(features), outputs, sample_weight=masses, **extras
+                    member.embedding.coordinates(features),
+                    outputs,
+                    sample_weight=sample_weight,
+                    **extras,
                 )
             )
             for member in self.members
         ]
         ids = self.training_set.index.next_id + np.arange(features.n_rows)
-        return replace(self, members=members, archive=self.archive.added(ids, rows, self.schema))
+        return replace(self, members=members, raw_rows=self.raw_rows.added(ids, rows, self.schema))
 
     def without(self, ids: Any) -> "Ensemble":
         """Forget rows."""
         ids = checked_ids(ids, "ids")
         members = [one._replace(model=copy.copy(one.model).forget(ids)) for one in self.members]
-        return replace(self, members=members, archive=self.archive.without(ids))
+        return replace(self, members=members, raw_rows=self.raw_rows.without(ids))

@@ -10,7 +10,7 @@ from sklearn.base import ClassifierMixin, RegressorMixin
 from nearkin._utils.arrays import Floats
 from nearkin.auto.base import AUTO_ATTRIBUTES, AUTO_PARAMETERS, AutoBase
 from nearkin.auto.conformal import ConformalScores
-from nearkin.auto.selection import Choice, Overrides, Problem
+from nearkin.auto.selection import FixedParams, Selection, TuningData
 from nearkin.auto.target_scaler import TargetScaler
 from nearkin.estimators.base import training_set_of
 from nearkin.estimators.classifiers import KNeighborsClassifier
@@ -66,7 +66,7 @@ class AutoClassifier(ClassifierMixin, AutoBase):
             **arguments, n_jobs=self.n_jobs, class_weight=self.class_weight, tie_break="nearest"
         )
 
-    def _overrides(self, n_rows: int) -> Overrides:
+    def _overrides(self, n_rows: int) -> FixedParams:
         fixed = super()._overrides(n_rows)._replace(edit=self.edit, condense=self.condense)
         if self.condense and self.n_neighbors not in (None, 1):
             raise ValueError(
@@ -77,27 +77,29 @@ class AutoClassifier(ClassifierMixin, AutoBase):
     def _targets(self, y: Any, n_rows: int) -> NDArray[Any]:
         return single_output(as_label_targets(y, n_rows, "AutoClassifier"))
 
-    def _posed(self, y: NDArray[Any], masses: Floats) -> tuple[Floats, Floats, int, None]:
-        memory = training_set_of(self._plain().fit(np.zeros((len(y), 1)), y, masses))
-        numbers = memory.store.of_ids(np.arange(len(y)))[0][:, 0]
-        n_classes = len(memory.classes[0].labels)
+    def _encode_targets(
+        self, y: NDArray[Any], sample_weight: Floats
+    ) -> tuple[Floats, Floats, int, None]:
+        training_set = training_set_of(self._plain().fit(np.zeros((len(y), 1)), y, sample_weight))
+        numbers = training_set.store.of_ids(np.arange(len(y)))[0][:, 0]
+        n_classes = len(training_set.classes[0].labels)
         if n_classes > _MAX_CLASSES:
             raise ValueError(
                 f"y has {n_classes:,} classes, and an Auto model takes up to {_MAX_CLASSES:,}; "
                 "KNeighborsClassifierCV takes any number."
             )
-        return numbers, masses * memory.class_weights[0].of(numbers), n_classes, None
+        return numbers, sample_weight * training_set.class_weights[0].of(numbers), n_classes, None
 
-    def _calibrate(self, problem: Problem, choice: Choice) -> ConformalScores:
-        numbers, masses, order = (
+    def _calibrate(self, problem: TuningData, choice: Selection) -> ConformalScores:
+        numbers, sample_weight, order = (
             problem.targets.astype(np.intp),
-            problem.masses,
-            np.argsort(problem.masses),
+            problem.sample_weight,
+            np.argsort(problem.sample_weight),
         )
-        priors = np.bincount(numbers[order], masses[order]) / masses[order].sum()
+        priors = np.bincount(numbers[order], sample_weight[order]) / sample_weight[order].sum()
         own = numbers[choice.rows]
         truths = choice.predictions[np.arange(len(own)), own]
-        return ConformalScores.for_classes(truths, priors[own], masses[choice.rows])
+        return ConformalScores.for_classes(truths, priors[own], sample_weight[choice.rows])
 
     @property
     def classes_(self) -> NDArray[Any]:
@@ -200,7 +202,7 @@ class AutoClassifier(ClassifierMixin, AutoBase):
         """
         blend, rows = self._read(X)
         bound, names, sets = (
-            blend.calibration.bound(coverage),
+            blend.conformal_scores.bound(coverage),
             blend.training_set.classes[0].labels,
             [],
         )
@@ -246,11 +248,13 @@ class AutoRegressor(RegressorMixin, AutoBase):
     def _targets(self, y: Any, n_rows: int) -> NDArray[Any]:
         return single_output(as_number_targets(y, n_rows, "AutoRegressor"))
 
-    def _posed(self, y: NDArray[Any], masses: Floats) -> tuple[Floats, Floats, int, TargetScaler]:
-        amounts = TargetScaler.of(y[masses > 0])
-        return amounts.scores(y), masses, 0, amounts
+    def _encode_targets(
+        self, y: NDArray[Any], sample_weight: Floats
+    ) -> tuple[Floats, Floats, int, TargetScaler]:
+        amounts = TargetScaler.of(y[sample_weight > 0])
+        return amounts.scores(y), sample_weight, 0, amounts
 
-    def _calibrate(self, problem: Problem, choice: Choice) -> ConformalScores:
+    def _calibrate(self, problem: TuningData, choice: Selection) -> ConformalScores:
         misses = choice.predictions.toarray()[:, 0] - problem.targets[choice.rows]
         return ConformalScores.for_amounts(misses, choice.variances)
 
@@ -325,6 +329,6 @@ class AutoRegressor(RegressorMixin, AutoBase):
 
     def _with_interval(self, X: Any, coverage: float) -> Floats:
         blend, rows = self._read(X)
-        bound = blend.calibration.bound(coverage)
+        bound = blend.conformal_scores.bound(coverage)
         means, units = blend.means(rows)
         return np.column_stack([means, means - bound * units, means + bound * units])

@@ -28,10 +28,12 @@ def unfamiliar_cells(blend: Ensemble, features: Features) -> dict[str, NDArray[n
     """Mark the values of important columns that a learned distance cannot tell are far off."""
     marks: dict[str, Any] = defaultdict(bool)
     numbers, categories, blocks = features.sources
-    for view in [
-        member.view for member in blend.members if isinstance(member.view, LearnedEmbedding)
+    for embedding in [
+        member.embedding
+        for member in blend.members
+        if isinstance(member.embedding, LearnedEmbedding)
     ][:1]:
-        for name, beyond in zip(numbers, view.ramps.beyond(features.numbers), strict=True):
+        for name, beyond in zip(numbers, embedding.ramps.beyond(features.numbers), strict=True):
             marks[name] |= beyond
     for name, codes, n_levels in zip(categories, features.codes.T, features.n_levels, strict=True):
         marks[name] |= (codes < 0) & (n_levels <= DISTINCT_LEVELS)
@@ -44,8 +46,8 @@ def unfamiliar_cells(blend: Ensemble, features: Features) -> dict[str, NDArray[n
 
 def remoteness_of(blend: Ensemble, features: Features) -> Floats:
     """Give the share of fitted rows that are nearer to their nearest row than each query is."""
-    queries = blend.training_set.index.validate(blend.members[0].view.coordinates(features))
-    return remoteness(blend.training_set.weighted_rows, queries, blend.calibration.isolations)
+    queries = blend.training_set.index.validate(blend.members[0].embedding.coordinates(features))
+    return remoteness(blend.training_set.weighted_rows, queries, blend.conformal_scores.isolations)
 
 
 def far_out(blend: Ensemble, rows: Any) -> NDArray[np.bool_]:
@@ -77,26 +79,28 @@ def _blended_traces(blend: Ensemble, features: Features) -> list[NeighborWeights
         tie = weighed[0][1][query].tie
         blended.append(
             NeighborWeights(
-                ids, np.zeros(len(ids)), shares * (1 - blend.calibration.smoothing), tie
+                ids, np.zeros(len(ids)), shares * (1 - blend.conformal_scores.smoothing), tie
             )
         )
     return blended
 
 
 def _learned_parts(
-    view: LearnedEmbedding, query: Features, rows: Features, columns: list[str]
+    embedding: LearnedEmbedding, query: Features, rows: Features, columns: list[str]
 ) -> Floats:
     parts, places = (
         np.zeros((rows.n_rows, len(columns))),
         {name: at for at, name in enumerate(columns)},
     )
-    for (name, own), (_, others) in zip(view.pieces(query), view.pieces(rows), strict=True):
-        gaps = (np.abs(others - own).astype(np.float64) ** view.p).sum(axis=1)
+    for (name, own), (_, others) in zip(
+        embedding.pieces(query), embedding.pieces(rows), strict=True
+    ):
+        gaps = (np.abs(others - own).astype(np.float64) ** embedding.p).sum(axis=1)
         if name is not None:
             parts[:, places[name]] += gaps
             continue
         # The trend's part goes to the columns, by how much each moves the trend.
-        asked, terms = view.trend_terms(query), view.trend_terms(rows)
+        asked, terms = embedding.trend_terms(query), embedding.trend_terms(rows)
         moves = np.column_stack(
             [np.abs(terms[column] - asked[column]).sum(axis=1) for column in columns]
         )
@@ -105,24 +109,30 @@ def _learned_parts(
 
 
 def _distances(
-    view: Embedding, query: Features, rows: Features
+    embedding: Embedding, query: Features, rows: Features
 ) -> tuple[Floats, list[str], Floats]:
     """Give each row's distance, the columns, and what each of those adds."""
-    points, target = view.coordinates(rows), view.coordinates(query)
-    index = Index(points, view.metric, algorithm="auto" if sparse.issparse(points) else "brute")
+    points, target = embedding.coordinates(rows), embedding.coordinates(query)
+    index = Index(
+        points, embedding.metric, algorithm="auto" if sparse.issparse(points) else "brute"
+    )
     ordered, order = index.search(target, rows.n_rows)
     distances, columns = (
         ordered[0][np.argsort(order[0])],
         list(dict.fromkeys(name for names in rows.sources for name in names)),
     )
-    if isinstance(view, LearnedEmbedding):
-        return distances, columns, scaled_to(_learned_parts(view, query, rows, columns), distances)
-    if view.block is not None:
-        return distances, [rows.sources[2][view.block]], distances[:, None]
+    if isinstance(embedding, LearnedEmbedding):
+        return (
+            distances,
+            columns,
+            scaled_to(_learned_parts(embedding, query, rows, columns), distances),
+        )
+    if embedding.block is not None:
+        return distances, [rows.sources[2][embedding.block]], distances[:, None]
     return (
         distances,
         rows.sources[0],
-        contributions(make_space(view.metric, None), target, points, distances),
+        contributions(make_space(embedding.metric, None), target, points, distances),
     )
 
 
@@ -139,18 +149,21 @@ def _shared_words(blend: Ensemble, query: Features, rows: Features) -> list[list
 
 def _cells(blend: Ensemble, rows: Any) -> dict[str, NDArray[Any]]:
     return (
-        {name: rows.column(name).values for name in blend.archive.names}
+        {name: rows.column(name).values for name in blend.raw_rows.names}
         if isinstance(rows, Table)
         else {}
     )
 
 
-def explain_blend(blend: Ensemble, rows: Any) -> Explanations:
+def explain_ensemble(blend: Ensemble, rows: Any) -> Explanations:
     """Explain the predictions for conformed rows."""
-    explanations, schema, memory = Explanations(), blend.schema, blend.training_set
+    explanations, schema, training_set = Explanations(), blend.schema, blend.training_set
     if not rows.shape[0]:
         return explanations
-    features, classes = schema.encode(rows), None if blend.amounts else memory.classes[0].labels
+    features, classes = (
+        schema.encode(rows),
+        None if blend.amounts else training_set.classes[0].labels,
+    )
     answers = (
         blend.means(rows)[0]
         if blend.amounts
@@ -162,12 +175,12 @@ def explain_blend(blend: Ensemble, rows: Any) -> Explanations:
     remote, unfamiliar = remoteness_of(blend, features), unfamiliar_cells(blend, features)
     for query, trace in enumerate(_blended_traces(blend, features)):
         own, ids = features.take([query]), trace.ids
-        near = schema.encode(blend.archive.rows(schema, ids))
-        distances, columns, parts = _distances(blend.members[0].view, own, near)
+        near = schema.encode(blend.raw_rows.rows(schema, ids))
+        distances, columns, parts = _distances(blend.members[0].embedding, own, near)
         trace = trace._replace(distances=distances).heaviest_first()
         learned, targets = (
-            blend.archive.rows(schema, trace.ids),
-            memory.store.of_ids(trace.ids)[0][:, 0],
+            blend.raw_rows.rows(schema, trace.ids),
+            training_set.store.of_ids(trace.ids)[0][:, 0],
         )
         order = np.searchsorted(ids, trace.ids)
         strange = [name for name, marks in unfamiliar.items() if marks[query]]
@@ -187,7 +200,7 @@ def explain_blend(blend: Ensemble, rows: Any) -> Explanations:
                 columns=columns,
                 contributions=parts[order],
                 shared=_shared_words(blend, own, near.take(order)) if features.vectors else None,
-                prior_share=blend.calibration.smoothing,
+                prior_share=blend.conformal_scores.smoothing,
             )
         )
     return explanations

@@ -28,21 +28,21 @@ class Fold(NamedTuple):
     searched: Positions | None
 
 
-class Plan(NamedTuple):
+class CVPlan(NamedTuple):
     """The rows to tune on, in an order of their own, and their trials."""
 
     sample: Positions
     trials: list[Fold]
 
 
-def _dealt(keys: NDArray[np.intp], n_hands: int) -> Positions:
+def _stratified_folds(keys: NDArray[np.intp], n_hands: int) -> Positions:
     """Deal rows out in turn, class by class."""
     hands = np.empty(len(keys), np.intp)
     hands[np.argsort(keys, kind="stable")] = np.arange(len(keys)) % n_hands
     return hands
 
 
-def _balanced(groups: Positions, n_hands: int) -> Positions:
+def _group_folds(groups: Positions, n_hands: int) -> Positions:
     """Give whole groups out, the largest first, each to the emptiest hand."""
     _, firsts, places, sizes = np.unique(
         groups, return_index=True, return_inverse=True, return_counts=True
@@ -54,19 +54,19 @@ def _balanced(groups: Positions, n_hands: int) -> Positions:
     return hands[places]
 
 
-def plan_trials(
+def make_cv_plan(
     hashes: NDArray[np.uint64],
     targets: Floats,
-    masses: Floats,
+    sample_weight: Floats,
     is_regression: bool,
     groups: Positions | None,
     times: Positions | None,
-) -> Plan:
+) -> CVPlan:
     """Plan for independent rows, for groups that stay together, or for predicting the future."""
     order = np.lexsort(
-        (masses, *(key for key in (groups, times) if key is not None), targets, hashes)
+        (sample_weight, *(key for key in (groups, times) if key is not None), targets, hashes)
     )
-    order = order[masses[order] > 0]
+    order = order[sample_weight[order] > 0]
     spread = np.linspace(0, len(order) - 1, min(len(order), _MAX_SAMPLED)).astype(np.intp)
     # Equal rows lie together in that order, so it is sampled evenly and then shuffled.
     sample = np.random.default_rng(0).permutation(order[spread])
@@ -75,7 +75,11 @@ def plan_trials(
         newest = TimeSplit(times[sample], 1 / _FOLDS, 0).parts()[1]
         held_parts = [np.isin(np.arange(len(sample)), newest)]
     else:
-        hands = _dealt(strata, _FOLDS) if groups is None else _balanced(groups[sample], _FOLDS)
+        hands = (
+            _stratified_folds(strata, _FOLDS)
+            if groups is None
+            else _group_folds(groups[sample], _FOLDS)
+        )
         n_trials = hands.max() + 1 if len(sample) <= _MAX_CROSS_FITTED else 1
         held_parts = [hands == hand for hand in range(n_trials)]
 
@@ -89,11 +93,11 @@ def plan_trials(
             units = earlier * _TIME_BLOCKS // len(learned)
             folds, searched = units % INNER_FOLDS, order[times[order] < times[held].min()]
         elif groups is not None:
-            units, folds = groups[learned], _balanced(groups[learned], INNER_FOLDS)
+            units, folds = groups[learned], _group_folds(groups[learned], INNER_FOLDS)
             searched = order[~np.isin(groups[order], groups[held])]
         else:
-            units, folds = np.arange(len(learned)), _dealt(strata[~is_held], INNER_FOLDS)
+            units, folds = np.arange(len(learned)), _stratified_folds(strata[~is_held], INNER_FOLDS)
         trials.append(
             Fold(~is_held, units, folds, held[: _MAX_SCORED // len(held_parts)], searched)
         )
-    return Plan(sample, trials)
+    return CVPlan(sample, trials)

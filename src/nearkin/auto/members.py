@@ -16,7 +16,7 @@ from nearkin.storage.objects import stored
 from nearkin.tables.schema import Features
 
 # How the scatter of the targets around a query is measured, which scales its interval.
-SCATTER_RULE = PredictParams(30, "gaussian", "mean", 1.0)
+LOCAL_VARIANCE_PARAMS = PredictParams(30, "gaussian", "mean", 1.0)
 
 
 def shared_search(
@@ -45,12 +45,12 @@ def expected_targets(search: SharedSearch) -> Iterator[Floats]:
 class EnsembleMember(NamedTuple):
     """One view's rows, and the share of the blend that each of its rules has."""
 
-    view: Embedding
+    embedding: Embedding
     model: KNeighborsClassifier | KNeighborsRegressor
-    rules: list[PredictParams]
+    all_params: list[PredictParams]
     shares: list[float]
 
     def search(self, features: Features, *extra: PredictParams) -> SharedSearch:
         """Search once for the member's sets of parameters, and any `extra` ones after them."""
-        queries = self.view.coordinates(features)
-        return shared_search(training_set_of(self.model), queries, [*self.rules, *extra])
+        queries = self.embedding.coordinates(features)
+        return shared_search(training_set_of(self.model), queries, [*self.all_params, *extra])

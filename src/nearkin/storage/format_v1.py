@@ -83,7 +83,7 @@ def _auto(path: str, keys: str = "") -> StoredClass:
         + keys,
         "_blend target_name_",
         "source_rows_",
-        renamed={"_blend": "_blend"},
+        renamed={"_blend": "_ensemble"},
     )
 
 
@@ -193,8 +193,16 @@ _AUTO_PARTS = {
     "Blend": _record(
         "nearkin.auto.ensemble:Ensemble",
         "schema members calibration amounts archive column_weights thinned_out",
+        calibration="conformal_scores",
+        archive="raw_rows",
+        thinned_out="dropped_fingerprints",
     ),
-    "Member": _record("nearkin.auto.members:EnsembleMember", "view model rules shares"),
+    "Member": _record(
+        "nearkin.auto.members:EnsembleMember",
+        "view model rules shares",
+        view="embedding",
+        rules="all_params",
+    ),
     "Amounts": _record("nearkin.auto.target_scaler:TargetScaler", "centre spread", centre="center"),
     "Archive": _record("nearkin.auto.raw_rows:RawRows", "names runs"),
     "Calibration": _record(

@@ -49,10 +49,10 @@ def _cells(table: Table, names: list[str], rows: Any) -> list[list[str]]:
 def _map(fitted: Fitted, names: list[str], shown: Any) -> dict[str, Any]:
     """Place some rows on a plane, with their nearest among each other by the model."""
     blend, table, y = fitted.model._fitted(), fitted.table, fitted.y
-    view = blend.members[0].view
-    rows = view.coordinates(blend.schema.encode(table.take(shown)))
+    embedding = blend.members[0].embedding
+    rows = embedding.coordinates(blend.schema.encode(table.take(shown)))
     neighbors = (
-        NearestNeighbors(n_neighbors=min(_MAP_K, len(shown) - 1), metric=view.metric)
+        NearestNeighbors(n_neighbors=min(_MAP_K, len(shown) - 1), metric=embedding.metric)
         .fit(rows)
         .kneighbors()[1]
     )

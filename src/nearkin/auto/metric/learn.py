@@ -6,7 +6,7 @@ import numpy as np
 
 from nearkin._utils.arrays import Floats, Floats32
 from nearkin._utils.threads import map_each
-from nearkin.auto.folds import INNER_FOLDS, Plan
+from nearkin.auto.folds import INNER_FOLDS, CVPlan
 from nearkin.auto.metric.basis import PiecewiseLinearBasis
 from nearkin.auto.metric.embedding import (
     Embedding,
@@ -14,11 +14,11 @@ from nearkin.auto.metric.embedding import (
     LearnedEmbedding,
     level_codes,
 )
-from nearkin.auto.metric.optimize import MetricTrainingData, MetricWeights, learn_scales
+from nearkin.auto.metric.optimize import MetricTrainingData, MetricWeights, learn_weights
 from nearkin.auto.metric.supervised import (
     SupervisedFeatures,
     choose_penalty,
-    fit_guides,
+    fit_supervised_features,
     trend_parts,
 )
 from nearkin.tables.schema import Features
@@ -49,7 +49,7 @@ _STYLES = [
 class Candidate(NamedTuple):
     """One distance. Its view for a trial has not seen the targets that the trial scores."""
 
-    by_trial: list[Embedding]
+    by_fold: list[Embedding]
     final: Embedding
 
 
@@ -93,7 +93,7 @@ def _first_scales(
 
 
 def _plain_views(features: Features, metric: str | None) -> list[Embedding]:
-    views: list[Embedding] = [
+    embeddings: list[Embedding] = [
         IdentityEmbedding(metric or "cosine", block) for block in range(len(features.vectors))
     ]
     n_numbers = len(features.sources[0])
@@ -103,16 +103,16 @@ def _plain_views(features: Features, metric: str | None) -> list[Embedding]:
         and len(set(features.sources[0])) == n_numbers
         and not features.n_levels
     ):
-        views.append(IdentityEmbedding(metric or "euclidean", None))
-    return views
+        embeddings.append(IdentityEmbedding(metric or "euclidean", None))
+    return embeddings
 
 
-def learn_distances(
+def learn_candidates(
     features: Features,
     targets: Floats,
-    masses: Floats,
+    sample_weight: Floats,
     is_regression: bool,
-    plan: Plan,
+    plan: CVPlan,
     metric: str | None,
     n_jobs: int | None,
 ) -> list[Candidate]:
@@ -127,7 +127,9 @@ def learn_distances(
     )
     parts, trials = trend_parts(features, ramps, rises), plan.trials
     penalty = choose_penalty(parts, guiding, np.array([trial.is_learned for trial in trials]))
-    (guides,) = fit_guides(features, parts, guiding, np.ones((1, len(targets)), bool), penalty)
+    (guides,) = fit_supervised_features(
+        features, parts, guiding, np.ones((1, len(targets)), bool), penalty
+    )
 
     def prepare(number: int) -> tuple[SupervisedFeatures, MetricTrainingData]:
         trial = trials[number]
@@ -136,21 +138,21 @@ def learn_distances(
             np.tile(trial.is_learned, (1 + INNER_FOLDS, 1)),
         )
         masks[1 + trial.folds, rows] = False
-        own, *inner = fit_guides(features, parts, guiding, masks, penalty)
+        own, *inner = fit_supervised_features(features, parts, guiding, masks, penalty)
         kept = slice(max(2048, _MAX_LEARNED_VALUES // (1 + ramps.starts.size)))
         rows = rows[kept] if len(rows) >= _MIN_LEARNED_ROWS else rows[:0]
-        lesson = MetricTrainingData(
+        data = MetricTrainingData(
             rises[:, :, rows],
             levels[:, rows],
             targets[rows].astype(np.float32),
-            np.maximum(masses[rows] / masses.max(), 1e-12).astype(np.float32),
+            np.maximum(sample_weight[rows] / sample_weight.max(), 1e-12).astype(np.float32),
             trial.units[: len(rows)],
             trial.folds[: len(rows)],
             [one.coordinates(features.codes, parts)[:, rows] for one in inner],
             guides.groups(),
             is_regression,
         )
-        return own, lesson
+        return own, data
 
     trial_guides, lessons = zip(*map_each(prepare, range(len(trials)), n_jobs), strict=True)
     guided, variance = (
@@ -163,16 +165,19 @@ def learn_distances(
     def learn(job: tuple[_Style, int]) -> MetricWeights:
         style, number = job
         start = _first_scales(style, ramps, guides, guided, variance)
-        return learn_scales(lessons[number], start, style.p, _STEPS // len(trials), number)
+        return learn_weights(lessons[number], start, style.p, _STEPS // len(trials), number)
 
     learned = dict(zip(jobs, map_each(learn, jobs, n_jobs, "Weighing the columns"), strict=True))
-    candidates = [Candidate([view] * len(trials), view) for view in _plain_views(features, metric)]
+    candidates = [
+        Candidate([embedding] * len(trials), embedding)
+        for embedding in _plain_views(features, metric)
+    ]
     for style in styles:
         scales = [learned[style, number] for number in range(len(trials))]
         mean = MetricWeights(*(np.mean(arrays, axis=0) for arrays in zip(*scales, strict=True)))
-        views: list[Embedding] = [
+        embeddings: list[Embedding] = [
             LearnedEmbedding(*style[:3], ramps, *own)
             for own in zip(trial_guides, scales, strict=True)
         ]
-        candidates.append(Candidate(views, LearnedEmbedding(*style[:3], ramps, guides, mean)))
+        candidates.append(Candidate(embeddings, LearnedEmbedding(*style[:3], ramps, guides, mean)))
     return candidates

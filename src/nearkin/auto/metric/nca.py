@@ -74,13 +74,13 @@ def _sum_unlike(anchors: Floats32, references: Floats32, slopes: Floats32, sums:
         sums[row] = lane_sum(totals)
 
 
-class Side(NamedTuple):
+class RowBatch(NamedTuple):
     """The anchors, or the references."""
 
     coordinates: Floats32
     levels: Floats32  # Codes, which only ever match or differ.
     targets: Floats32  # An amount or a class number for each row.
-    masses: Floats32
+    sample_weight: Floats32
     units: NDArray[np.intp]  # A row is never predicted by one of its own unit.
 
 
@@ -93,7 +93,9 @@ class Gradient(NamedTuple):
     mean_square: float  # Of the misses, for amounts.
 
 
-def _distances(anchors: Side, references: Side, level_weights: Floats32, p: int) -> Floats32:
+def _distances(
+    anchors: RowBatch, references: RowBatch, level_weights: Floats32, p: int
+) -> Floats32:
     left, right = anchors.coordinates, references.coordinates
     mismatches = level_weights**p
     own, others = (side.levels * mismatches[:, None] for side in (anchors, references))
@@ -110,8 +112,8 @@ def _distances(anchors: Side, references: Side, level_weights: Floats32, p: int)
 
 
 def gradient(
-    anchors: Side,
-    references: Side,
+    anchors: RowBatch,
+    references: RowBatch,
     level_weights: Floats32,
     p: int,
     is_regression: bool,
@@ -119,17 +121,17 @@ def gradient(
 ) -> Gradient:
     """Differentiate the log loss, or a robust squared error in units of a running `mean_square`."""
     distances = _distances(anchors, references, level_weights, p)
-    is_barred = (anchors.units[:, None] == references.units) | (references.masses == 0)
+    is_barred = (anchors.units[:, None] == references.units) | (references.sample_weight == 0)
     shares = np.where(is_barred, np.float32(1e30), distances)
     np.subtract(shares.min(axis=1, keepdims=True), shares, out=shares)
     np.exp(np.maximum(shares, -40, out=shares), out=shares)
-    shares *= references.masses
+    shares *= references.sample_weight
     shares /= shares.sum(axis=1, keepdims=True)
 
     if is_regression:
         values, predictions = references.targets, shares @ references.targets
         misses = predictions - anchors.targets
-        now = float(np.average(misses**2, weights=anchors.masses))
+        now = float(np.average(misses**2, weights=anchors.sample_weight))
         mean_square = now if mean_square is None else 0.8 * mean_square + 0.2 * now
         typical = mean_square + 1e-4
         urges = misses / typical / np.sqrt(1 + misses**2 / (typical * _OUTLIER**2))
@@ -139,7 +141,7 @@ def gradient(
         urges = -1 / (predictions + _FLOOR)
     slopes = predictions[:, None] - values
     slopes *= shares
-    slopes *= (urges * anchors.masses / anchors.masses.sum())[:, None]
+    slopes *= (urges * anchors.sample_weight / anchors.sample_weight.sum())[:, None]
 
     left, right = anchors.coordinates, references.coordinates
     if p == 1:

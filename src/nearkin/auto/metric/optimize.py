@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Floats32
-from nearkin.auto.metric.nca import ANCHOR_TILE, REFERENCE_TILE, Side, gradient
+from nearkin.auto.metric.nca import ANCHOR_TILE, REFERENCE_TILE, RowBatch, gradient
 from nearkin.storage.objects import stored
 
 _ANCHORS = 96
@@ -33,7 +33,7 @@ class MetricTrainingData(NamedTuple):
     rises: Floats32
     levels: Floats32
     targets: Floats32
-    masses: Floats32
+    sample_weight: Floats32
     units: NDArray[np.intp]
     folds: NDArray[np.intp]
     # For each fold, the coordinates of guides that never saw it: as a later query's will be.
@@ -45,33 +45,33 @@ class MetricTrainingData(NamedTuple):
 class _Batch:
     """Some of a lesson's rows, repeated without mass up to a multiple."""
 
-    def __init__(self, lesson: MetricTrainingData, rows: NDArray[np.intp], multiple: int) -> None:
+    def __init__(self, data: MetricTrainingData, rows: NDArray[np.intp], multiple: int) -> None:
         padded = np.resize(rows, len(rows) + -len(rows) % multiple)
         self._rises, self._guided = (
-            lesson.rises.take(padded, axis=2),
-            [one[:, padded] for one in lesson.guided],
+            data.rises.take(padded, axis=2),
+            [one[:, padded] for one in data.guided],
         )
-        masses = lesson.masses[padded] * (np.arange(len(padded)) < len(rows))
+        sample_weight = data.sample_weight[padded] * (np.arange(len(padded)) < len(rows))
         self._facts = (
-            lesson.levels.take(padded, axis=1),
-            lesson.targets[padded],
-            masses,
-            lesson.units[padded],
+            data.levels.take(padded, axis=1),
+            data.targets[padded],
+            sample_weight,
+            data.units[padded],
         )
 
-    def side(self, fold: int, heights: Floats32, guide_weights: Floats32) -> Side:
+    def side(self, fold: int, heights: Floats32, guide_weights: Floats32) -> RowBatch:
         parts = (heights[:, None] @ self._rises)[:, 0], self._guided[fold] * guide_weights[:, None]
-        return Side(np.ascontiguousarray(np.concatenate(parts)), *self._facts)
+        return RowBatch(np.ascontiguousarray(np.concatenate(parts)), *self._facts)
 
     def on_ramps(self, slopes: Floats32) -> Floats32:
         return (self._rises @ slopes[: len(self._rises), :, None])[:, :, 0]
 
 
-def learn_scales(
-    lesson: MetricTrainingData, start: MetricWeights, p: int, n_steps: int, seed: int
+def learn_weights(
+    data: MetricTrainingData, start: MetricWeights, p: int, n_steps: int, seed: int
 ) -> MetricWeights:
     """Minimise the soft-neighbour error of rows left out, over factors on the weights `start`."""
-    members = [np.flatnonzero(lesson.folds == fold) for fold in range(len(lesson.guided))]
+    members = [np.flatnonzero(data.folds == fold) for fold in range(len(data.guided))]
     folds = [fold for fold, rows in enumerate(members) if len(rows)]
     if len(folds) < 2:
         return start
@@ -79,7 +79,7 @@ def learn_scales(
     # The logs of: one factor on all, one for each number, ramp, category and group of guides.
     sizes = [1, n_numbers, start.heights.size, len(start.mismatches), len(start.guides)]
     is_ramp = np.repeat([False, False, True, False, False], sizes)
-    priors = np.where(is_ramp, _RAMP_PRIOR, _COLUMN_PRIOR) / len(lesson.folds)
+    priors = np.where(is_ramp, _RAMP_PRIOR, _COLUMN_PRIOR) / len(data.folds)
     priors[0], rates = 0.0, np.where(is_ramp, _RAMP_RATE, _COLUMN_RATE)
 
     def scales_at(logs: Floats) -> MetricWeights:
@@ -90,28 +90,28 @@ def learn_scales(
             *(first * factor for first, factor in zip(start, factors, strict=True))
         )
 
-    width = n_numbers + len(lesson.levels) + len(lesson.guide_groups)
+    width = n_numbers + len(data.levels) + len(data.guide_groups)
     n_references = min(max(_REFERENCE_VALUES // width, _MIN_REFERENCES), _MAX_REFERENCES)
-    drawn = rng.permutation(len(lesson.folds))[:n_references]
-    references = _Batch(lesson, drawn, REFERENCE_TILE)
+    drawn = rng.permutation(len(data.folds))[:n_references]
+    references = _Batch(data, drawn, REFERENCE_TILE)
     logs, momenta, squares, total = np.zeros((4, sum(sizes)))
     mean_square, n_averaged = None, round(_AVERAGED_SHARE * n_steps)
     for step in range(n_steps):
         fold = folds[step % len(folds)]
-        anchors = _Batch(lesson, rng.permutation(members[fold])[:_ANCHORS], ANCHOR_TILE)
+        anchors = _Batch(data, rng.permutation(members[fold])[:_ANCHORS], ANCHOR_TILE)
         heights, mismatches, guides = (part.astype(np.float32) for part in scales_at(logs))
         left, right = (
-            one.side(fold, heights, guides[lesson.guide_groups]) for one in (anchors, references)
+            one.side(fold, heights, guides[data.guide_groups]) for one in (anchors, references)
         )
         on_left, on_right, on_levels, mean_square = gradient(
-            left, right, mismatches, p, lesson.is_regression, mean_square
+            left, right, mismatches, p, data.is_regression, mean_square
         )
         on_ramps = (anchors.on_ramps(on_left) + references.on_ramps(on_right)) * heights
         stretches = sum(
             np.einsum("ij,ij->i", slopes[n_numbers:], side.coordinates[n_numbers:])
             for slopes, side in ((on_left, left), (on_right, right))
         )
-        on_guides = np.bincount(lesson.guide_groups, stretches, len(guides))
+        on_guides = np.bincount(data.guide_groups, stretches, len(guides))
         on_all = on_ramps.sum() + on_levels.sum() + on_guides.sum()
         slopes: Floats = np.concatenate(
             [[on_all], on_ramps.sum(axis=1), on_ramps.ravel(), on_levels, on_guides]

@@ -104,7 +104,7 @@ def choose_penalty(parts: list[Any], targets: Floats32, learned: Masks) -> float
     return float(_PENALTIES[errors.argmin()])
 
 
-def fit_guides(
+def fit_supervised_features(
     features: Features, parts: list[Any], targets: Floats32, masks: Masks, penalty: float
 ) -> list[SupervisedFeatures]:
     """Learn guides from each of several sets of rows."""
