@@ -6,28 +6,36 @@ from scipy import sparse
 from scipy.special import softmax
 from sklearn.linear_model import Ridge
 
-from nearkin.auto.metric.nca import RowBatch, gradient
+from nearkin.auto.metric.nca import RowBatch, loss_gradient
 from nearkin.auto.metric.ridge import fit_ridges
 from nearkin.auto.selection import greedy_ensemble_selection
 
 
-def soft_loss(left, right, log_weights, anchors, references, p, mean_square):
-    gaps = np.abs(left[:, :, None] - right[:, None]) ** p
-    unlike = (anchors.levels[:, :, None] != references.levels[:, None]) * np.exp(p * log_weights)[
-        :, None, None
-    ]
-    logits = -((gaps.sum(axis=0) + unlike.sum(axis=0)) ** (1 / p)) + np.log(
-        references.sample_weight
-    )
-    shares = softmax(np.where(anchors.units[:, None] == references.units, -np.inf, logits), axis=1)
-    if mean_square:
-        misses = shares @ references.targets - anchors.targets
-        losses = 9 * np.sqrt(1 + misses**2 / (9 * (mean_square + 1e-4)))
+def plain_loss(left, right, log_mismatches, queries, references, p, running_mse):
+    """The loss of `nca`; `running_mse` is 0 for classes."""
+    powers = (np.abs(left[:, :, None] - right[:, None]) ** p).sum(axis=0)
+    differs = queries.codes[:, :, None] != references.codes[:, None]
+    powers += (differs * np.exp(p * log_mismatches)[:, None, None]).sum(axis=0)
+    logits = np.log(references.sample_weight) - powers ** (1 / p)
+    logits[queries.groups[:, None] == references.groups] = -np.inf
+    weights = softmax(logits, axis=1)
+    if running_mse:
+        residuals = weights @ references.targets - queries.targets
+        losses = 9 * np.sqrt(1 + residuals**2 / (9 * (running_mse + 1e-4)))
     else:
-        losses = -np.log(
-            (shares * (anchors.targets[:, None] == references.targets)).sum(axis=1) + 0.02
-        )
-    return np.average(losses, weights=anchors.sample_weight)
+        is_same_class = queries.targets[:, None] == references.targets
+        losses = -np.log((weights * is_same_class).sum(axis=1) + 0.02)
+    return np.average(losses, weights=queries.sample_weight)
+
+
+def random_batch(rng, n_rows):
+    return RowBatch(
+        coordinates=rng.normal(size=(4, n_rows)).astype(np.float32),
+        codes=rng.integers(0, 3, (2, n_rows)).astype(np.float32),
+        targets=rng.integers(0, 3, n_rows).astype(np.float32),
+        sample_weight=rng.uniform(0.2, 1, n_rows).astype(np.float32),
+        groups=rng.integers(0, 9, n_rows),
+    )
 
 
 @pytest.mark.simd
@@ -35,57 +43,39 @@ def soft_loss(left, right, log_weights, anchors, references, p, mean_square):
 @pytest.mark.parametrize("p", [1, 2])
 def test_the_gradient_equals_finite_differences(p, is_regression):
     rng = np.random.default_rng(0)
-
-    def side(n_rows):
-        parts = (
-            rng.normal(size=(4, n_rows)),
-            rng.integers(0, 3, (2, n_rows)),
-            rng.integers(0, 3, n_rows),
-            rng.uniform(0.2, 1, n_rows),
-        )
-        return RowBatch(*(part.astype(np.float32) for part in parts), rng.integers(0, 9, n_rows))
-
-    anchors, references, weights = side(8), side(64), np.array([0.7, 1.3], np.float32)
-    *found, mean_square = gradient(anchors, references, weights, p, is_regression)
-    point = [
-        one.astype(float) for one in (anchors.coordinates, references.coordinates, np.log(weights))
-    ]
-    for values, slopes in zip(point, found, strict=True):
-        expected = np.zeros(values.shape)
-        for cell in np.ndindex(values.shape):
+    queries = random_batch(rng, 8)
+    references = random_batch(rng, 64)
+    mismatches = np.array([0.7, 1.3], np.float32)
+    *gradients, running_mse = loss_gradient(queries, references, mismatches, p, is_regression)
+    variables = [queries.coordinates, references.coordinates, np.log(mismatches)]
+    variables = [one.astype(float) for one in variables]
+    for variable, gradient in zip(variables, gradients, strict=True):
+        expected = np.zeros(variable.shape)
+        for cell in np.ndindex(variable.shape):
             for step in 1e-6, -1e-6:
-                values[cell] += step
-                expected[cell] += soft_loss(*point, anchors, references, p, mean_square) / (
-                    2 * step
-                )
-                values[cell] -= step
-        np.testing.assert_allclose(slopes, expected, atol=1e-5)
+                variable[cell] += step
+                loss = plain_loss(*variables, queries, references, p, running_mse)
+                expected[cell] += loss / (2 * step)
+                variable[cell] -= step
+        np.testing.assert_allclose(gradient, expected, atol=1e-5)
 
 
 def test_masked_ridges_equal_scikit_learns():
     rng = np.random.default_rng(0)
-    dense, levels = (
-        rng.normal(2, 1, (200, 6)),
-        sparse.random_array((200, 30), density=0.2, rng=rng, format="csr"),
-    )
-    targets, masks, penalties = (
-        rng.normal(5, 1, (200, 3)),
-        rng.random((200, 3)) < 0.7,
-        np.array([1, 10, 100.0]),
-    )
-    single = [one.astype(np.float32) for one in (dense, levels, targets, masks)]
-    slopes, whole = (
-        np.vstack(fit_ridges(single[:2], *single[2:], penalties)),
-        np.hstack([dense, levels.toarray()]),
-    )
+    dense_part = rng.normal(2, 1, (200, 6))
+    sparse_part = sparse.random_array((200, 30), density=0.2, rng=rng, format="csr")
+    targets = rng.normal(5, 1, (200, 3))
+    masks = rng.random((200, 3)) < 0.7
+    penalties = np.array([1, 10, 100.0])
+    parts = [dense_part.astype(np.float32), sparse_part.astype(np.float32)]
+    by_part = fit_ridges(parts, targets.astype(np.float32), masks.astype(np.float32), penalties)
+    coefficients = np.vstack(by_part)
+    design = np.hstack([dense_part, sparse_part.toarray()])
     for fit, mask in enumerate(masks.T):
-        np.testing.assert_allclose(
-            slopes[:, fit],
-            Ridge(penalties[fit]).fit(whole[mask], targets[mask, fit]).coef_,
-            atol=2e-3,
-        )
+        expected = Ridge(penalties[fit]).fit(design[mask], targets[mask, fit]).coef_
+        np.testing.assert_allclose(coefficients[:, fit], expected, atol=2e-3)
 
 
-def test_a_blend_cancels_opposite_errors_and_skips_a_bad_model():
+def test_ensemble_selection_cancels_opposite_errors_and_skips_a_bad_model():
     errors = np.array([[1.0, 1], [-2, -2], [9, -9]])
     assert greedy_ensemble_selection(errors @ errors.T, 8) == {0: 2, 1: 1}

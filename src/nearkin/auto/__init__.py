@@ -1,1 +1,5 @@
-"""From an encoded table to learned distances and a tuned blend of neighbour models."""
+"""The Auto models: metric learning and a tuned ensemble of k-NN models, for a raw table.
+
+`estimators` and `base` are the public classes. `tuning` is what `fit` does, and it gives an
+`Ensemble`, which makes the predictions.
+"""

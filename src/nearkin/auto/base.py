@@ -1,48 +1,40 @@
-"""What the two Auto models share: tuning on a raw table, and editing the result."""
+"""The base of the two Auto models: checking parameters, fitting, editing, and fitted attributes."""
 
-from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator
+from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
-from sklearn.utils.validation import check_is_fitted
 
-from nearkin._utils.arrays import Floats
-from nearkin._utils.blas import single_threaded_blas
+from nearkin._utils.arrays import Floats, Positions
 from nearkin.algorithms.config import SearchParams, check_search_params
-from nearkin.auto.conformal import ConformalScores
 from nearkin.auto.ensemble import Ensemble
-from nearkin.auto.explain import explain_ensemble, far_out
-from nearkin.auto.folds import make_cv_plan
-from nearkin.auto.members import EnsembleMember
-from nearkin.auto.metric.learn import learn_candidates
-from nearkin.auto.raw_rows import RawRows
-from nearkin.auto.selection import FixedParams, Selection, TuningData, isolations, select_ensemble
-from nearkin.auto.target_scaler import TargetScaler
-from nearkin.estimators.base import edit_lock
+from nearkin.auto.explain import explain_ensemble
+from nearkin.auto.members import PlainModel
+from nearkin.auto.novelty import far_out
+from nearkin.auto.selection import FixedParams
+from nearkin.auto.tuning import EncodedTargets, Tuner
+from nearkin.estimators.base import check_optional_count, edit_lock
 from nearkin.estimators.protocols import TrainingData
 from nearkin.explain.explanation import Explanations
 from nearkin.index.validation import check_count
 from nearkin.metrics import make_space
 from nearkin.metrics.space import NormSpace
-from nearkin.model_selection.splits import group_numbers, time_numbers
+from nearkin.predict.predict import check_predict_params
 from nearkin.predict.targets import as_sample_weight
 from nearkin.tables.kinds import USED_KINDS
-from nearkin.tables.schema import Features, Schema, as_rows
-from nearkin.tables.table import as_column
-
-_DESCRIBED_ROWS = 2000
+from nearkin.tables.schema import as_rows
 
 AUTO_PARAMETERS = """kinds : dict, optional
         Overrides how columns are read. From a name or a position to ``"number"``, ``"category"``,
         ``"boolean"``, ``"date"``, ``"text"`` or ``"ignore"``.
     n_neighbors, metric, weights, aggregate : optional
-        Settle what is otherwise chosen, with the plain estimator's values. The metric applies to
-        the weighted columns. Giving `n_neighbors` gives one model rather than a blend.
+        Fix what is otherwise tuned, with the plain estimator's values. The metric applies to
+        the weighted columns. Giving `n_neighbors` gives one model rather than an ensemble.
     blend : bool, default=True
         Whether several neighbour models may be averaged.
     text_encoder : str or object, optional
@@ -68,21 +60,14 @@ AUTO_ATTRIBUTES = """kinds_ : dict
         As for the plain estimators."""
 
 
-def _column_weights(members: list[EnsembleMember], features: Features) -> dict[str, float]:
-    weights: dict[str, float] = defaultdict(
-        float, {name: 0.0 for names in features.sources for name in names}
-    )
-    for member in members:
-        spreads = member.embedding.column_spreads(features)
-        scale = sum(member.shares) / (sum(spreads.values()) or 1.0)
-        for name, spread in spreads.items():
-            weights[name] += float(spread * scale)
-    return dict(sorted(weights.items(), key=lambda item: -item[1]))
-
-
 @dataclass(kw_only=True, eq=False, repr=False)
 class AutoBase(BaseEstimator):
-    """What the two Auto models share. A call reads the blend once, so no edit splits a call."""
+    """An estimator that holds an `Ensemble`.
+
+    A call reads the ensemble once, so an edit on another thread never splits a call.
+    """
+
+    _AGGREGATES: ClassVar[tuple[str, ...]]
 
     kinds: Mapping[Any, str] | None = None
     n_neighbors: int | None = None
@@ -95,26 +80,31 @@ class AutoBase(BaseEstimator):
     random_state: int = 0
     recall: float = 1.0
 
-    def _plain(self, **arguments: Any) -> Any:
+    _ensemble: Ensemble | None = field(default=None, init=False)
+    target_name_: str | None = field(init=False)
+
+    # What subclasses override.
+
+    def _plain(self, **params: Any) -> PlainModel:
+        """Make the plain estimator that holds a member's rows."""
         raise NotImplementedError
 
-    def _targets(self, y: Any, n_rows: int) -> NDArray[Any]:
+    def _validate_y(self, y: Any, n_rows: int) -> NDArray[Any]:
         raise NotImplementedError
 
-    def _encode_targets(
-        self, y: NDArray[Any], sample_weight: Floats
-    ) -> tuple[Floats, Floats, int, TargetScaler | None]:
-        """Give the targets and masses to tune on, the number of classes, and amounts' scale."""
+    def _encode_targets(self, y: NDArray[Any], sample_weight: Floats) -> EncodedTargets:
         raise NotImplementedError
 
-    def _calibrate(self, problem: TuningData, choice: Selection) -> ConformalScores:
-        raise NotImplementedError
+    def _fixed_params(self) -> FixedParams:
+        return FixedParams(self.n_neighbors, self.weights, self.aggregate, self.blend)
 
-    def _overrides(self, n_rows: int) -> FixedParams:
-        settled = {name: getattr(self, name) for name in ("n_neighbors", "weights", "aggregate")}
-        self._plain(
-            **{name: value for name, value in settled.items() if value is not None}
-        )._check_parameters()
+    # Fitting and editing.
+
+    def _check_parameters(self) -> None:
+        check_optional_count(self.n_neighbors, "n_neighbors")
+        weights = "uniform" if self.weights is None else self.weights
+        aggregate = self._AGGREGATES[0] if self.aggregate is None else self.aggregate
+        check_predict_params(weights, aggregate, self._AGGREGATES)
         search = SearchParams(
             recall=self.recall, n_jobs=self.n_jobs, random_state=self.random_state
         )
@@ -124,15 +114,16 @@ class AutoBase(BaseEstimator):
                 f"metric={self.metric!r} has no meaning for weighted columns; use 'euclidean', "
                 "'manhattan', 'chebyshev' or 'cosine', or a plain estimator."
             )
-        needed = (
-            2 if self.n_neighbors is None else max(2, check_count(self.n_neighbors, "n_neighbors"))
-        )
+
+    def _check_enough_rows(self, n_rows: int) -> None:
+        needed = 2
+        if self.n_neighbors is not None:
+            needed = max(needed, check_count(self.n_neighbors, "n_neighbors"))
         if n_rows < needed:
-            job = "Tuning" if needed == 2 else f"k={needed}"
+            subject = "Tuning" if needed == 2 else f"k={needed}"
             raise ValueError(
-                f"{job} takes at least {needed} rows with some weight; got n_samples={n_rows}."
+                f"{subject} takes at least {needed} rows with some weight; got n_samples={n_rows}."
             )
-        return FixedParams(**settled, blend=self.blend)
 
     def fit(
         self,
@@ -168,96 +159,59 @@ class AutoBase(BaseEstimator):
         >>> nk.AutoRegressor().fit(X, [10, 20, 10, 90]).kinds_
         {'x0': 'number', 'x1': 'category', 'x2': 'constant'}
         """
-        blend = self._tuned(X, y, sample_weight, groups, time)
-        name = getattr(y, "name", None)
-        self.__dict__.pop("source_rows_", None)
-        self.__dict__.update(
-            _ensemble=blend, target_name_=name if isinstance(name, str) and name else None
-        )
-        return self
+        ensemble = self._tune(X, y, sample_weight, groups, time)
+        name = getattr(y, "name", None)  # That of a pandas or Polars series.
+        return self._set_fitted(ensemble, name if isinstance(name, str) and name else None)
 
-    def _tuned(
-        self, X: Any, y: Any, sample_weight: Any, groups: Any, time: Any, **extras: Any
+    def _tune(
+        self, X: Any, y: Any, sample_weight: Any, groups: Any, time: Any, **fit_params: Any
     ) -> Ensemble:
+        """Check the arguments and tune. `fit_params` go to each member's `partial_fit`."""
         rows = as_rows(X)
-        y, sample_weight = (
-            self._targets(y, rows.shape[0]),
-            as_sample_weight(sample_weight, rows.shape[0]),
-        )
+        y = self._validate_y(y, rows.shape[0])
+        sample_weight = as_sample_weight(sample_weight, rows.shape[0])
         if len(y) and not sample_weight.any():
             raise ValueError(
                 "Every row has a weight of zero; sample_weight must leave some rows a vote."
             )
-        self._overrides(len(y))
-        targets, votes, n_classes, amounts = self._encode_targets(y, sample_weight)
-        fixed = self._overrides(int(np.count_nonzero(votes)))
-        if groups is not None and time is not None:
-            raise ValueError("Rows are held out by group or by time; pass only one of the two.")
-        kinds = {groups: "ignore", **(self.kinds or {})} if isinstance(groups, str) else self.kinds
-        groups = None if groups is None else group_numbers(groups, rows)
-        times = None if time is None else time_numbers(time, rows)
-        schema = Schema.of(rows, kinds, self.text_encoder, as_column(y, "y"), not n_classes)
-        schema.require_columns()
-        features = schema.encode(rows)
+        self._check_parameters()
+        self._check_enough_rows(len(y))
+        fixed = self._fixed_params()
+        encoded = self._encode_targets(y, sample_weight)
+        self._check_enough_rows(int(np.count_nonzero(encoded.sample_weight)))
 
-        if groups is None and times is None:  # A row must not be judged by its own copy.
-            groups = features.with_number(targets).copies()
-        problem = TuningData(features, targets, votes, n_classes, self.n_jobs)
-        plan = make_cv_plan(
-            features.hashes(self.random_state), targets, votes, not n_classes, groups, times
+        def fit_model(metric: str, points: Any) -> PlainModel:
+            outputs = y if encoded.scaler is None else encoded.scaler.outputs(y)
+            model = self._plain(metric=metric, recall=self.recall)
+            return model.partial_fit(points, outputs, sample_weight=sample_weight, **fit_params)
+
+        tuner = Tuner(
+            fixed=fixed,
+            kinds=self.kinds,
+            metric=self.metric,
+            text_encoder=self.text_encoder,
+            n_jobs=self.n_jobs,
+            random_state=self.random_state,
+            fit_model=fit_model,
         )
-        with single_threaded_blas():
-            sample = features.take(plan.sample), targets[plan.sample], votes[plan.sample]
-            candidates = learn_candidates(*sample, not n_classes, plan, self.metric, self.n_jobs)
-            choice = select_ensemble(problem, plan, candidates, fixed)
-        members = []
-        for number, shares in choice.shares.items():
-            embedding, outputs = (
-                candidates[number].final,
-                y if amounts is None else amounts.outputs(y),
-            )
-            model = self._plain(metric=embedding.metric, recall=self.recall)
-            model.partial_fit(
-                embedding.coordinates(features), outputs, sample_weight=sample_weight, **extras
-            )
-            members.append(EnsembleMember(embedding, model, list(shares), list(shares.values())))
-        weights = _column_weights(members, sample[0].take(slice(_DESCRIBED_ROWS)))
-        raw_rows = RawRows.of(schema).added(np.arange(len(y)), rows, schema)
-        dropped = np.empty(0, np.intp)
-        if fixed.edit or fixed.condense:
-            rows = members[0].embedding.coordinates(features)
-            kept = fixed.thinned(rows, targets, members[0].embedding.metric, np.flatnonzero(votes))
-            dropped = np.setdiff1d(np.arange(len(y)), kept)
-        conformal_scores = self._calibrate(problem, choice)._replace(
-            isolations=isolations(problem, plan, candidates[next(iter(choice.shares))])
-        )
-        hashes = features.take(dropped).fingerprints()
-        return Ensemble(
-            schema, members, conformal_scores, amounts, raw_rows, weights, hashes
-        ).without(dropped)
+        return tuner.tune(rows, y, encoded, groups, time)
 
-    def _fitted(self) -> Ensemble:
-        check_is_fitted(self, "_ensemble")
-        return self._ensemble
+    def _set_fitted(self, ensemble: Ensemble, target_name: str | None) -> Self:
+        self.__dict__.pop("source_rows_", None)  # They were those of an earlier fit.
+        self.__dict__.update(_ensemble=ensemble, target_name_=target_name)
+        return self
 
-    def _read(self, X: Any) -> tuple[Ensemble, Any]:
-        blend = self._fitted()
-        return blend, blend.schema.align_columns(as_rows(X), type(self).__name__)
-
-    def _partial_fit(self, X: Any, y: Any, sample_weight: ArrayLike | None, **extras: Any) -> Self:
+    def _partial_fit(
+        self, X: Any, y: Any, sample_weight: ArrayLike | None, **fit_params: Any
+    ) -> Self:
         with edit_lock(self):
-            if not hasattr(self, "_ensemble"):
-                self.__dict__.update(
-                    _ensemble=self._tuned(X, y, sample_weight, None, None, **extras),
-                    target_name_=None,
-                )
-                return self
-            blend, rows = self._read(X)
-            y, sample_weight = (
-                self._targets(y, rows.shape[0]),
-                as_sample_weight(sample_weight, rows.shape[0]),
-            )
-            self._ensemble = blend.added(rows, y, sample_weight, **extras)
+            if self._ensemble is None:
+                ensemble = self._tune(X, y, sample_weight, groups=None, time=None, **fit_params)
+                return self._set_fitted(ensemble, target_name=None)
+            ensemble, rows = self._ensemble_and_rows(X)
+            y = self._validate_y(y, rows.shape[0])
+            sample_weight = as_sample_weight(sample_weight, rows.shape[0])
+            self._ensemble = ensemble.added(rows, y, sample_weight, **fit_params)
         return self
 
     def forget(self, ids: ArrayLike) -> Self:
@@ -279,71 +233,140 @@ class AutoBase(BaseEstimator):
         array([0, 2, 3])
         """
         with edit_lock(self):
-            self._ensemble = self._fitted().without(ids)
+            self._ensemble = self._fitted().removed(ids)
         return self
 
+    # Querying.
+
+    def _fitted(self) -> Ensemble:
+        ensemble = self._ensemble
+        if ensemble is None:
+            raise NotFittedError(
+                f"This {type(self).__name__} instance is not fitted yet. Call 'fit' with "
+                "appropriate arguments before using this estimator."
+            )
+        return ensemble
+
+    def _ensemble_and_rows(self, X: Any) -> tuple[Ensemble, Any]:
+        """Give the ensemble, and `X` with its columns aligned to the fitted ones."""
+        ensemble = self._fitted()
+        return ensemble, ensemble.schema.align_columns(as_rows(X), type(self).__name__)
+
     def explain(self, X: Any, output: int = 0) -> Explanations:
-        """Show the rows behind each prediction."""
+        """Show the rows behind each prediction, their shares, and what sets them apart.
+
+        A row's share is summed over all of `models_`. Its distance is that of the first of them.
+
+        Parameters
+        ----------
+        X
+            As in `predict`.
+        output : int, default=0
+            Accepted as in the plain estimators. An Auto model has one output, so it must be 0.
+
+        Returns
+        -------
+        list of Explanation
+            It prints as tables, and has ``to_frame()``.
+
+        Examples
+        --------
+        >>> import nearkin as nk
+        >>> X, y = [[1, "north"], [2, "south"], [8, "north"], [9, "south"]], [10, 20, 80, 90]
+        >>> (why,) = nk.AutoRegressor(n_neighbors=1).fit(X, y).explain([[8, "north"]])
+        >>> why.prediction, why.ids, why.shares, why.rows["x1"]
+        (80.0, array([2]), array([1.]), array(['north'], dtype=object))
+        """
         if output:
             raise ValueError(f"An Auto model has one output, 0; got {output!r}.")
-        return explain_ensemble(*self._read(X))
+        return explain_ensemble(*self._ensemble_and_rows(X))
 
     def far_out(self, X: Any) -> NDArray[np.bool_]:
-        """Tell which rows are unlike the fitted ones."""
-        return far_out(*self._read(X))
+        """Tell which rows are unlike the fitted ones.
+
+        A row is far out if it lies further from the fitted rows than 99% of those do from each
+        other. It is also if a column with at least 5% of the weight has an unfamiliar value: a
+        number well beyond the fitted range, a new level of a category that had up to 24, or a text
+        with no known word.
+
+        Parameters
+        ----------
+        X
+            As in `predict`.
+
+        Returns
+        -------
+        ndarray of bool, of shape (n_rows,)
+
+        Examples
+        --------
+        >>> import nearkin as nk
+        >>> model = nk.AutoRegressor().fit([[0], [1], [2], [3]], [5, 6, 7, 9])
+        >>> model.far_out([[1.5], [40]])
+        array([False,  True])
+        """
+        return far_out(*self._ensemble_and_rows(X))
 
     def _training_data(self) -> TrainingData:
-        blend = self._fitted()
-        y = blend.training_set.y()
-        if blend.amounts is not None:  # The second output serves the intervals.
+        ensemble = self._fitted()
+        y = ensemble.training_set.y()
+        if ensemble.target_scaler is not None:  # The second output only serves the intervals.
             y = y[:, 0]
-        return TrainingData(
-            blend.raw_rows.rows(blend.schema), y, blend.schema, blend.dropped_fingerprints
-        )
+        rows = ensemble.raw_rows.rows(ensemble.schema)
+        return TrainingData(rows, y, ensemble.schema, ensemble.dropped_fingerprints)
 
     @property
     def kinds_(self) -> dict[str, str]:
+        """How each column was read, by name."""
         return {name: kind for name, (kind, _) in self._fitted().schema.column_types.items()}
 
     @property
     def notes_(self) -> dict[str, str]:
-        return {
-            name: note if kind in USED_KINDS else f"left out: {note or 'as asked'}"
-            for name, (kind, note) in self._fitted().schema.column_types.items()
-            if note or kind not in USED_KINDS
-        }
+        """Why a column was left out, or what else is worth knowing of it, by name."""
+        notes = {}
+        for name, (kind, note) in self._fitted().schema.column_types.items():
+            if kind not in USED_KINDS:
+                notes[name] = f"left out: {note or 'as asked'}"
+            elif note:
+                notes[name] = note
+        return notes
 
     @property
     def column_weights_(self) -> dict[str, float]:
+        """Each used column's share of the distance between rows, the largest first."""
         return dict(self._fitted().column_weights)
 
     @property
     def models_(self) -> list[dict[str, Any]]:
+        """The neighbour models that are averaged, each with its share and its parameters."""
         return [
             {
-                "share": share,
-                "scaling": embedding.scaling,
-                "metric": embedding.metric,
-                "trend": embedding.has_trend,
-                "n_neighbors": rule.n_neighbors,
-                "weights": rule.weights,
-                "aggregate": rule.aggregate,
-                "ridge": rule.ridge,
+                "share": weight,
+                "scaling": member.embedding.scaling,
+                "metric": member.embedding.metric,
+                "trend": member.embedding.has_trend,
+                "n_neighbors": params.n_neighbors,
+                "weights": params.weights,
+                "aggregate": params.aggregate,
+                "ridge": params.ridge,
             }
-            for embedding, _, all_params, shares in self._fitted().members
-            for rule, share in zip(all_params, shares, strict=True)
+            for member in self._fitted().members
+            for params, weight in zip(member.all_params, member.weights, strict=True)
         ]
 
     @property
     def ids_(self) -> NDArray[np.int64]:
+        """The ids of the fitted rows, ascending: their positions, until some are dropped."""
         return self._fitted().training_set.index.ids()
 
     @property
     def n_features_in_(self) -> int:
+        """The number of columns, used or not."""
         return self._fitted().schema.n_columns
 
     @property
     def feature_names_in_(self) -> NDArray[np.object_]:
+        """The names of the columns, if they had names."""
         schema = self._fitted().schema
         if not schema.has_names:
             raise AttributeError("The fitted columns had no names.")
@@ -353,3 +376,21 @@ class AutoBase(BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = tags.input_tags.allow_nan = True
         return tags
+
+
+def ensemble_of(model: AutoBase) -> Ensemble:
+    """Give what a fitted Auto model has learned."""
+    return model._fitted()
+
+
+def record_source(model: AutoBase, target_name: str, source_rows: Positions) -> None:
+    """Note that a model was fitted on a file: its target column, and each id's row in it.
+
+    Both are saved with the model, and the next `fit` discards them.
+    """
+    model.__dict__.update(target_name_=target_name, source_rows_=source_rows)
+
+
+def source_rows_of(model: AutoBase) -> Positions | None:
+    """Give the rows that `record_source` noted, if it has been called since the last `fit`."""
+    return model.__dict__.get("source_rows_")

@@ -1,4 +1,4 @@
-"""Smoothed probabilities and conformal bounds, from the errors on held-out rows."""
+"""Split conformal prediction, and the smoothing of probabilities, from held-out errors."""
 
 import math
 from numbers import Real
@@ -11,54 +11,62 @@ from nearkin._utils.arrays import Floats
 from nearkin.storage.objects import stored
 
 
-def choose_smoothing(truths: Floats, priors: Floats, sample_weight: Floats) -> float:
-    """Give the prior's share that minimises log loss, from what each gave the true classes.
+def smooth(probabilities: Floats, priors: Floats, smoothing: float) -> Floats:
+    """Shrink probabilities towards the class priors, which get the weight `smoothing`."""
+    return (1 - smoothing) * probabilities + smoothing * priors
 
-    One more row counts as having had no vote for its class, so no class is ever impossible.
+
+def _choose_smoothing(probabilities: Floats, priors: Floats, sample_weight: Floats) -> float:
+    """Give the smoothing that minimises log loss, from the values for each row's true class.
+
+    The loss includes one imaginary row whose class got no vote, so the smoothing is never 0.
     """
 
-    def loss(share: float) -> float:
-        blended = (1 - share) * truths + share * priors
-        return float(
-            -np.dot(sample_weight / sample_weight.mean(), np.log(blended)) - math.log(share)
-        )
+    def loss(smoothing: float) -> float:
+        logs = np.log(smooth(probabilities, priors, smoothing))
+        return float(-np.dot(sample_weight / sample_weight.mean(), logs) - math.log(smoothing))
 
     return float(minimize_scalar(loss, bounds=(1e-6, 1), method="bounded").x)
 
 
 @stored
 class ConformalScores(NamedTuple):
-    """How wrong the blend was on each held-out row."""
+    """The nonconformity scores of the held-out rows, and what else was measured on those rows."""
 
-    scores: Floats  # Ascending: 1 less the true class's probability, or a miss over its scale.
-    smoothing: float = 0.0  # For classes.
-    typical_variance: float = 0.0  # For amounts.
-    # Ascending: each one's distance to its nearest row, where fitted rows' own would mislead.
-    isolations: Floats | None = None
+    # Ascending: 1 − the true class's probability, or |residual| / `residual_scales`.
+    scores: Floats
+    smoothing: float = 0.0  # For classification.
+    median_variance: float = 0.0  # For regression: the median local variance.
+    # Ascending. If set, novelty is judged against these, and not the training rows' own distances.
+    held_out_nn_distances: Floats | None = None
 
     @classmethod
-    def for_classes(
-        cls, truths: Floats, priors: Floats, sample_weight: Floats
+    def for_classification(
+        cls, probabilities: Floats, priors: Floats, sample_weight: Floats
     ) -> "ConformalScores":
-        """Calibrate on the shares that the vote and the prior gave to the true classes."""
-        share = choose_smoothing(truths, priors, sample_weight)
-        return cls(np.sort(1 - ((1 - share) * truths + share * priors)), share)
+        """Score rows by the unsmoothed probability and the prior of their true classes."""
+        smoothing = _choose_smoothing(probabilities, priors, sample_weight)
+        return cls(np.sort(1 - smooth(probabilities, priors, smoothing)), smoothing)
 
     @classmethod
-    def for_amounts(cls, misses: Floats, variances: Floats) -> "ConformalScores":
-        """Calibrate on the misses, and on the targets' variance around each row."""
-        scaling = cls(misses, typical_variance=float(np.median(variances)) + 1e-12)
-        return scaling._replace(scores=np.sort(np.abs(misses) / scaling.scales(variances)))
+    def for_regression(cls, residuals: Floats, variances: Floats) -> "ConformalScores":
+        """Score rows by their residuals, normalised by the local variances of the target."""
+        unscored = cls(np.empty(0), median_variance=float(np.median(variances)) + 1e-12)
+        scores = np.abs(residuals) / unscored.residual_scales(variances)
+        return unscored._replace(scores=np.sort(scores))
 
-    def scales(self, variances: Floats) -> Floats:
-        """Give the unit of a miss; a few neighbours that agree are not wholly trusted."""
-        return np.sqrt(variances + self.typical_variance / 2)
+    def residual_scales(self, variances: Floats) -> Floats:
+        """Give the expected size of a residual, which is above 0 even if the neighbours agree."""
+        # Part of the model file format: the stored scores were divided by this.
+        return np.sqrt(variances + self.median_variance / 2)
 
-    def bound(self, coverage: object) -> float:
-        """Give the score that a new row stays within, with at least that probability."""
+    def quantile(self, coverage: object) -> float:
+        """Give the score that a new row stays within, with a probability of at least `coverage`."""
         if not (isinstance(coverage, Real) and 0 < float(coverage) < 1):
             raise ValueError(
                 f"coverage must be a share between 0 and 1, such as 0.9; got {coverage!r}."
             )
         rank = math.ceil((len(self.scores) + 1) * float(coverage) - 1e-9)
-        return float(self.scores[max(rank, 1) - 1]) if rank <= len(self.scores) else math.inf
+        if rank > len(self.scores):
+            return math.inf
+        return float(self.scores[max(rank, 1) - 1])

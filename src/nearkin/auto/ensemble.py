@@ -1,17 +1,16 @@
-"""Everything that an Auto model has learned. An edit makes a new blend."""
+"""Everything that an Auto model has learned, and its predictions."""
 
-import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from nearkin._utils.arrays import Floats
+from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.threads import blocks
-from nearkin.auto.conformal import ConformalScores
-from nearkin.auto.members import LOCAL_VARIANCE_PARAMS, EnsembleMember, expected_targets
+from nearkin.auto.conformal import ConformalScores, smooth
+from nearkin.auto.members import LOCAL_VARIANCE_PARAMS, EnsembleMember
 from nearkin.auto.raw_rows import RawRows
 from nearkin.auto.target_scaler import TargetScaler
 from nearkin.estimators.base import training_set_of
@@ -25,91 +24,108 @@ from nearkin.tables.schema import Features, Schema
 _BLOCK_ROWS = 4096
 
 
+def _break_ties(probabilities: Floats, preferred: Positions) -> None:
+    """Raise one of each row's tied classes by the last bit, so that the argmax finds it.
+
+    It is the row's `preferred` class if that is among the tied ones, and otherwise the first.
+    """
+    rows = np.arange(len(probabilities))
+    highest = probabilities.max(axis=1)
+    is_highest = probabilities >= highest[:, None] * (1 - TIE_TOLERANCE)
+    winners = np.where(is_highest[rows, preferred], preferred, is_highest.argmax(axis=1))
+    has_tie = is_highest.sum(axis=1) > 1
+    probabilities[rows, winners] = np.where(has_tie, np.nextafter(highest, 2), highest)
+
+
 @stored
 @dataclass(frozen=True, eq=False)
 class Ensemble:
-    """Neighbour models on the same rows under the same ids, the weightiest first."""
+    """A weighted average of k-NN models that hold the same rows under the same ids.
+
+    An edit makes a new ensemble. Methods take `rows` as `Schema.align_columns` gives them.
+    """
 
     schema: Schema
-    members: list[EnsembleMember]
+    members: list[EnsembleMember]  # By descending total weight.
     conformal_scores: ConformalScores
-    amounts: TargetScaler | None  # None for classes.
+    target_scaler: TargetScaler | None  # None for classification.
     raw_rows: RawRows
     column_weights: dict[str, float]
-    dropped_fingerprints: NDArray[
-        np.uint64
-    ]  # The hashes of rows that tuning saw and thinning dropped.
+    # Of the rows that tuning saw, and that editing or condensing then dropped.
+    dropped_fingerprints: NDArray[np.uint64]
 
     @property
     def training_set(self) -> TrainingSet:
-        """The ids, targets and classes, which all members share."""
+        """The first member's training set, whose ids, targets and classes all members share."""
         return training_set_of(self.members[0].model)
 
-    def blocks(self, rows: Any) -> Iterator[tuple[slice, Features]]:
-        """Encode conformed rows, and go through them in blocks."""
-        if rows.shape[0]:
-            features = self.schema.encode(rows)
-            n_classes = sum(self.training_set.n_classes)
-            for block in blocks(features.n_rows, min(_BLOCK_ROWS, rows_at_once(n_classes))):
-                yield block, features.take(block)
+    @property
+    def labels(self) -> NDArray[Any]:
+        """A classifier's sorted labels."""
+        return self.training_set.classes[0].labels
 
-    def means(self, rows: Any) -> tuple[Floats, Floats]:
-        """Give each row's predicted amount, and the unit of its interval."""
-        assert self.amounts is not None
-        means, variances = np.zeros((2, rows.shape[0]))
-        for block, features in self.blocks(rows):
-            for place, member in enumerate(self.members):
-                extra = [] if place else [LOCAL_VARIANCE_PARAMS]
-                answers = expected_targets(member.search(features, *extra))
-                means[block] += sum(share * next(answers)[:, 0] for share in member.shares)
-                if not place:
-                    variances[block] = self.amounts.variances(next(answers))
-        return means, self.conformal_scores.scales(variances) * self.amounts.spread
+    def encoded_blocks(self, rows: Any) -> Iterator[tuple[slice, Features]]:
+        """Encode rows, and yield them in blocks whose probabilities fit in memory."""
+        if not rows.shape[0]:
+            return
+        features = self.schema.encode(rows)
+        n_classes = sum(self.training_set.n_classes)
+        for block in blocks(features.n_rows, min(_BLOCK_ROWS, rows_at_once(n_classes))):
+            yield block, features.take(block)
 
-    def probabilities(self, rows: Any) -> Iterator[tuple[slice, Floats]]:
-        """Yield the smoothed probabilities of blocks of rows."""
-        smoothing, prior = self.conformal_scores.smoothing, self.training_set.class_priors(0)
-        for block, features in self.blocks(rows):
-            totals, leaders = np.zeros((features.n_rows, len(prior))), None
+    def values_and_scales(self, rows: Any) -> tuple[Floats, Floats]:
+        """Give a regressor's predictions, and the expected size of each one's residual."""
+        assert self.target_scaler is not None
+        values = np.zeros(rows.shape[0])
+        variances = np.zeros(rows.shape[0])
+        for block, features in self.encoded_blocks(rows):
             for member in self.members:
-                answers = expected_targets(member.search(features))
-                for share, votes in zip(member.shares, answers, strict=True):
-                    leaders = votes.argmax(axis=1) if leaders is None else leaders
-                    totals += share * votes
-            totals = (1 - smoothing) * totals + smoothing * prior
-            # A draw goes to the first model's winner, whose voters are closer, by the last bit.
-            most, everyone = totals.max(axis=1), np.arange(len(totals))
-            is_drawn = totals >= most[:, None] * (1 - TIE_TOLERANCE)
-            winners = np.where(is_drawn[everyone, leaders], leaders, is_drawn.argmax(axis=1))
-            totals[everyone, winners] = np.where(
-                is_drawn.sum(axis=1) > 1, np.nextafter(most, 2), most
-            )
-            yield block, totals
+                if member is self.members[0]:
+                    search = member.search(features, LOCAL_VARIANCE_PARAMS)
+                    *all_means, local_means = map(search.values, search.all_params)
+                    variances[block] = self.target_scaler.variances(local_means)
+                else:
+                    search = member.search(features)
+                    all_means = list(map(search.values, search.all_params))
+                weighted = zip(member.weights, all_means, strict=True)
+                values[block] += sum(weight * means[:, 0] for weight, means in weighted)
+        return values, self.conformal_scores.residual_scales(variances) * self.target_scaler.scale
 
-    def added(self, rows: Any, y: NDArray[Any], sample_weight: Floats, **extras: Any) -> "Ensemble":
-        """Learn more rows, under the distances learned so far."""
+    def probability_blocks(self, rows: Any) -> Iterator[tuple[slice, Floats]]:
+        """Yield a classifier's smoothed probabilities, for blocks of rows."""
+        priors = self.training_set.class_priors(0)
+        for block, features in self.encoded_blocks(rows):
+            totals = np.zeros((features.n_rows, len(priors)))
+            first_winners = None
+            for member in self.members:
+                search = member.search(features)
+                for weight, params in zip(member.weights, search.all_params, strict=True):
+                    (votes,) = search.probabilities(params)
+                    if first_winners is None:
+                        first_winners = votes.argmax(axis=1)
+                    totals += weight * votes
+            probabilities = smooth(totals, priors, self.conformal_scores.smoothing)
+            # The first model has already broken its own ties, in favour of the nearer class.
+            assert first_winners is not None
+            _break_ties(probabilities, first_winners)
+            yield block, probabilities
+
+    def added(
+        self, rows: Any, y: NDArray[Any], sample_weight: Floats, **fit_params: Any
+    ) -> "Ensemble":
+        """Add rows, under the embeddings that were learned before."""
         if not rows.shape[0]:
             return self
-        features, outputs = (
-            self.schema.encode(rows),
-            y if self.amounts is None else self.amounts.outputs(y),
-        )
+        features = self.schema.encode(rows)
+        outputs = y if self.target_scaler is None else self.target_scaler.outputs(y)
         members = [
-            member._replace(
-                model=copy.copy(member.model).partial_fit(
-                    member.embedding.coordinates(features),
-                    outputs,
-                    sample_weight=sample_weight,
-                    **extras,
-                )
-            )
-            for member in self.members
+            member.added(features, outputs, sample_weight, **fit_params) for member in self.members
         ]
         ids = self.training_set.index.next_id + np.arange(features.n_rows)
         return replace(self, members=members, raw_rows=self.raw_rows.added(ids, rows, self.schema))
 
-    def without(self, ids: Any) -> "Ensemble":
-        """Forget rows."""
-        ids = checked_ids(ids, "ids")
-        members = [one._replace(model=copy.copy(one.model).forget(ids)) for one in self.members]
-        return replace(self, members=members, raw_rows=self.raw_rows.without(ids))
+    def removed(self, ids: ArrayLike) -> "Ensemble":
+        """Drop rows by id."""
+        checked = checked_ids(ids, "ids")
+        members = [member.removed(checked) for member in self.members]
+        return replace(self, members=members, raw_rows=self.raw_rows.removed(checked))

@@ -9,14 +9,15 @@ from sklearn.base import ClassifierMixin, RegressorMixin
 
 from nearkin._utils.arrays import Floats
 from nearkin.auto.base import AUTO_ATTRIBUTES, AUTO_PARAMETERS, AutoBase
-from nearkin.auto.conformal import ConformalScores
-from nearkin.auto.selection import FixedParams, Selection, TuningData
+from nearkin.auto.selection import FixedParams
 from nearkin.auto.target_scaler import TargetScaler
+from nearkin.auto.tuning import EncodedTargets
 from nearkin.estimators.base import training_set_of
 from nearkin.estimators.classifiers import KNeighborsClassifier
 from nearkin.estimators.docstrings import documented
 from nearkin.estimators.probabilities import predict_or_abstain
 from nearkin.estimators.regressors import KNeighborsRegressor
+from nearkin.predict.predict import CLASSIFIER_AGGREGATES, REGRESSOR_AGGREGATES
 from nearkin.predict.scoring import accuracy
 from nearkin.predict.targets import as_label_targets, as_number_targets, single_output
 from nearkin.storage.objects import stored
@@ -37,7 +38,7 @@ class AutoClassifier(ClassifierMixin, AutoBase):
         Multiplies each class's votes, and its part in the tuning.
     edit, condense : bool, default=False
         Keep fewer rows, by `nearkin.edit` and `nearkin.condense` under the learned distance. Either
-        gives one model rather than a blend, and condensing makes it 1-NN.
+        gives one model rather than an ensemble, and condensing makes it 1-NN.
 
     Attributes
     ----------
@@ -55,55 +56,50 @@ class AutoClassifier(ClassifierMixin, AutoBase):
     (array([0, 1, 2]), 'petal')
     """
 
+    _AGGREGATES = CLASSIFIER_AGGREGATES
+
     class_weight: Any = None
     edit: bool = False
     condense: bool = False
 
     predict_or_abstain = predict_or_abstain
 
-    def _plain(self, **arguments: Any) -> Any:
+    def _plain(self, **params: Any) -> KNeighborsClassifier:
         return KNeighborsClassifier(
-            **arguments, n_jobs=self.n_jobs, class_weight=self.class_weight, tie_break="nearest"
+            **params, n_jobs=self.n_jobs, class_weight=self.class_weight, tie_break="nearest"
         )
 
-    def _overrides(self, n_rows: int) -> FixedParams:
-        fixed = super()._overrides(n_rows)._replace(edit=self.edit, condense=self.condense)
-        if self.condense and self.n_neighbors not in (None, 1):
-            raise ValueError(
-                f"Condensing keeps the rows that 1-NN needs, so k cannot be {self.n_neighbors}."
-            )
-        return fixed._replace(n_neighbors=1) if self.condense else fixed
-
-    def _targets(self, y: Any, n_rows: int) -> NDArray[Any]:
+    def _validate_y(self, y: Any, n_rows: int) -> NDArray[Any]:
         return single_output(as_label_targets(y, n_rows, "AutoClassifier"))
 
-    def _encode_targets(
-        self, y: NDArray[Any], sample_weight: Floats
-    ) -> tuple[Floats, Floats, int, None]:
+    def _encode_targets(self, y: NDArray[Any], sample_weight: Floats) -> EncodedTargets:
+        # A plain classifier on dummy rows numbers and weighs the classes just as the members will.
         training_set = training_set_of(self._plain().fit(np.zeros((len(y), 1)), y, sample_weight))
-        numbers = training_set.store.of_ids(np.arange(len(y)))[0][:, 0]
-        n_classes = len(training_set.classes[0].labels)
+        (n_classes,) = training_set.n_classes
         if n_classes > _MAX_CLASSES:
             raise ValueError(
                 f"y has {n_classes:,} classes, and an Auto model takes up to {_MAX_CLASSES:,}; "
                 "KNeighborsClassifierCV takes any number."
             )
-        return numbers, sample_weight * training_set.class_weights[0].of(numbers), n_classes, None
+        targets, _ = training_set.store.of_ids(np.arange(len(y)))
+        class_numbers = targets[:, 0]
+        class_weights = training_set.class_weights[0].of(class_numbers)
+        return EncodedTargets(class_numbers, sample_weight * class_weights, n_classes, scaler=None)
 
-    def _calibrate(self, problem: TuningData, choice: Selection) -> ConformalScores:
-        numbers, sample_weight, order = (
-            problem.targets.astype(np.intp),
-            problem.sample_weight,
-            np.argsort(problem.sample_weight),
-        )
-        priors = np.bincount(numbers[order], sample_weight[order]) / sample_weight[order].sum()
-        own = numbers[choice.rows]
-        truths = choice.predictions[np.arange(len(own)), own]
-        return ConformalScores.for_classes(truths, priors[own], sample_weight[choice.rows])
+    def _fixed_params(self) -> FixedParams:
+        fixed = super()._fixed_params()._replace(edit=self.edit, condense=self.condense)
+        if not self.condense:
+            return fixed
+        if self.n_neighbors not in (None, 1):
+            raise ValueError(
+                f"Condensing keeps the rows that 1-NN needs, so k cannot be {self.n_neighbors}."
+            )
+        return fixed._replace(n_neighbors=1)
 
     @property
     def classes_(self) -> NDArray[Any]:
-        return self._fitted().training_set.classes[0].labels
+        """The sorted labels."""
+        return self._fitted().labels
 
     def partial_fit(
         self, X: Any, y: ArrayLike, classes: Any = None, sample_weight: ArrayLike | None = None
@@ -148,11 +144,11 @@ class AutoClassifier(ClassifierMixin, AutoBase):
         >>> nk.AutoClassifier().fit([["red"], ["blue"]] * 5, [1, 2] * 5).predict([["Blue "]])
         array([2])
         """
-        blend, rows = self._read(X)
+        ensemble, rows = self._ensemble_and_rows(X)
         winners = np.empty(rows.shape[0], np.intp)
-        for block, probabilities in blend.probabilities(rows):
+        for block, probabilities in ensemble.probability_blocks(rows):
             winners[block] = probabilities.argmax(axis=1)
-        return blend.training_set.classes[0].labels[winners]
+        return ensemble.labels[winners]
 
     def predict_proba(self, X: Any) -> Floats:
         """Give each class's probability: its share of the vote, smoothed towards its prior.
@@ -173,9 +169,9 @@ class AutoClassifier(ClassifierMixin, AutoBase):
         >>> model.predict_proba([["red"]]).round(2)
         array([[0.91, 0.09]])
         """
-        blend, rows = self._read(X)
-        result = np.empty((rows.shape[0], len(blend.training_set.classes[0].labels)))
-        for block, probabilities in blend.probabilities(rows):
+        ensemble, rows = self._ensemble_and_rows(X)
+        result = np.empty((rows.shape[0], len(ensemble.labels)))
+        for block, probabilities in ensemble.probability_blocks(rows):
             result[block] = probabilities
         return result
 
@@ -200,18 +196,15 @@ class AutoClassifier(ClassifierMixin, AutoBase):
         >>> nk.AutoClassifier().fit([["red"], ["blue"]] * 10, [1, 2] * 10).predict_set([["red"]])
         [[1]]
         """
-        blend, rows = self._read(X)
-        bound, names, sets = (
-            blend.conformal_scores.bound(coverage),
-            blend.training_set.classes[0].labels,
-            [],
-        )
-        for _, probabilities in blend.probabilities(rows):
-            sizes = np.maximum(np.count_nonzero(1 - probabilities <= bound + 1e-12, axis=1), 1)
-            ranked = np.argsort(-probabilities, axis=1, kind="stable")
-            sets += [
-                names[order[:size]].tolist() for order, size in zip(ranked, sizes, strict=True)
-            ]
+        ensemble, rows = self._ensemble_and_rows(X)
+        max_score = ensemble.conformal_scores.quantile(coverage) + 1e-12
+        labels = ensemble.labels
+        sets = []
+        for _, probabilities in ensemble.probability_blocks(rows):
+            sizes = np.maximum(np.count_nonzero(1 - probabilities <= max_score, axis=1), 1)
+            rankings = np.argsort(-probabilities, axis=1, kind="stable")
+            for ranking, size in zip(rankings, sizes, strict=True):
+                sets.append(labels[ranking[:size]].tolist())
         return sets
 
     def score(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
@@ -223,7 +216,7 @@ class AutoClassifier(ClassifierMixin, AutoBase):
 @documented(auto=AUTO_PARAMETERS, fitted=AUTO_ATTRIBUTES)
 @dataclass(kw_only=True, eq=False, repr=False)
 class AutoRegressor(RegressorMixin, AutoBase):
-    """Predict an amount for the rows of a raw table, with learned column weights.
+    """Predict a number for the rows of a raw table, with learned column weights.
 
     Parameters
     ----------
@@ -242,21 +235,17 @@ class AutoRegressor(RegressorMixin, AutoBase):
     array([183.])
     """
 
-    def _plain(self, **arguments: Any) -> Any:
-        return KNeighborsRegressor(**arguments, n_jobs=self.n_jobs)
+    _AGGREGATES = REGRESSOR_AGGREGATES
 
-    def _targets(self, y: Any, n_rows: int) -> NDArray[Any]:
+    def _plain(self, **params: Any) -> KNeighborsRegressor:
+        return KNeighborsRegressor(**params, n_jobs=self.n_jobs)
+
+    def _validate_y(self, y: Any, n_rows: int) -> NDArray[Any]:
         return single_output(as_number_targets(y, n_rows, "AutoRegressor"))
 
-    def _encode_targets(
-        self, y: NDArray[Any], sample_weight: Floats
-    ) -> tuple[Floats, Floats, int, TargetScaler]:
-        amounts = TargetScaler.of(y[sample_weight > 0])
-        return amounts.scores(y), sample_weight, 0, amounts
-
-    def _calibrate(self, problem: TuningData, choice: Selection) -> ConformalScores:
-        misses = choice.predictions.toarray()[:, 0] - problem.targets[choice.rows]
-        return ConformalScores.for_amounts(misses, choice.variances)
+    def _encode_targets(self, y: NDArray[Any], sample_weight: Floats) -> EncodedTargets:
+        scaler = TargetScaler.of(y[sample_weight > 0])
+        return EncodedTargets(scaler.standardize(y), sample_weight, n_classes=0, scaler=scaler)
 
     def partial_fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Learn more rows without tuning again; the first call is a `fit`.
@@ -296,13 +285,14 @@ class AutoRegressor(RegressorMixin, AutoBase):
         >>> nk.AutoRegressor().fit([["red"], ["blue"]] * 5, [1, 2] * 5).predict([["blue"]])
         array([2.])
         """
-        blend, rows = self._read(X)
-        return blend.means(rows)[0]
+        ensemble, rows = self._ensemble_and_rows(X)
+        values, _ = ensemble.values_and_scales(rows)
+        return values
 
     def predict_interval(self, X: Any, coverage: float = 0.9) -> Floats:
-        """Give bounds that hold the true amount, for at least `coverage` of such rows.
+        """Give bounds that hold the true value, for at least `coverage` of such rows.
 
-        They are wider where the neighbours' targets scatter more, and infinite if too few rows
+        They are wider where the neighbours' targets vary more, and infinite if too few rows
         were fitted to vouch for the coverage.
 
         Parameters
@@ -325,10 +315,16 @@ class AutoRegressor(RegressorMixin, AutoBase):
         >>> bool(6 < low <= 7 and 9 <= high < 10)
         True
         """
-        return self._with_interval(X, coverage)[:, 1:]
+        return predict_with_interval(self, X, coverage)[:, 1:]
 
-    def _with_interval(self, X: Any, coverage: float) -> Floats:
-        blend, rows = self._read(X)
-        bound = blend.conformal_scores.bound(coverage)
-        means, units = blend.means(rows)
-        return np.column_stack([means, means - bound * units, means + bound * units])
+
+def predict_with_interval(model: AutoRegressor, X: Any, coverage: float) -> Floats:
+    """Give three columns from one search: the prediction, the lower bound and the upper bound."""
+    ensemble, rows = model._ensemble_and_rows(X)
+    quantile = ensemble.conformal_scores.quantile(coverage)
+    values, scales = ensemble.values_and_scales(rows)
+    half_widths = quantile * scales
+    return np.column_stack([values, values - half_widths, values + half_widths])
+
+
+AutoModel = AutoClassifier | AutoRegressor

@@ -1,6 +1,5 @@
-"""Explanations of a blend, in the user's own cells. Distances are those of its first member."""
+"""Explanations of an ensemble, in the user's own cells. Distances are those of its first member."""
 
-from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -9,198 +8,163 @@ from scipy import sparse
 
 from nearkin._utils.arrays import Floats
 from nearkin.auto.ensemble import Ensemble
-from nearkin.auto.metric.embedding import DISTINCT_LEVELS, Embedding, LearnedEmbedding
-from nearkin.auto.raw_rows import RawRows
+from nearkin.auto.metric.embedding import Embedding, LearnedEmbedding
+from nearkin.auto.novelty import ensemble_remoteness, unfamiliar_cells
+from nearkin.auto.raw_rows import parsed_rows
 from nearkin.explain.attribution import contributions, scaled_to, shared_columns
 from nearkin.explain.build import build_explanation
 from nearkin.explain.explanation import Explanations
 from nearkin.explain.neighbor_weights import NeighborWeights, neighbor_weights
-from nearkin.explain.novelty import FAR_OUT, remoteness
 from nearkin.index.index import Index
 from nearkin.metrics import make_space
-from nearkin.tables.schema import Features
+from nearkin.tables.encodings import TfidfEncoding
+from nearkin.tables.schema import Features, Schema
 from nearkin.tables.table import Table
 
-_IMPORTANT = 0.05  # A column's weight.
 
+def _averaged_neighbor_weights(ensemble: Ensemble, features: Features) -> list[NeighborWeights]:
+    """Give each query's rows by ascending id, with their weights in the whole ensemble.
 
-def unfamiliar_cells(blend: Ensemble, features: Features) -> dict[str, NDArray[np.bool_]]:
-    """Mark the values of important columns that a learned distance cannot tell are far off."""
-    marks: dict[str, Any] = defaultdict(bool)
-    numbers, categories, blocks = features.sources
-    for embedding in [
-        member.embedding
-        for member in blend.members
-        if isinstance(member.embedding, LearnedEmbedding)
-    ][:1]:
-        for name, beyond in zip(numbers, embedding.ramps.beyond(features.numbers), strict=True):
-            marks[name] |= beyond
-    for name, codes, n_levels in zip(categories, features.codes.T, features.n_levels, strict=True):
-        marks[name] |= (codes < 0) & (n_levels <= DISTINCT_LEVELS)
-    for name, block in zip(blocks, features.vectors, strict=True):
-        marks[name] |= (
-            np.diff(block.indptr) == 0 if sparse.issparse(block) else np.zeros(len(block), bool)
-        )
-    return {name: own for name, own in marks.items() if blend.column_weights[name] >= _IMPORTANT}
-
-
-def remoteness_of(blend: Ensemble, features: Features) -> Floats:
-    """Give the share of fitted rows that are nearer to their nearest row than each query is."""
-    queries = blend.training_set.index.validate(blend.members[0].embedding.coordinates(features))
-    return remoteness(blend.training_set.weighted_rows, queries, blend.conformal_scores.isolations)
-
-
-def far_out(blend: Ensemble, rows: Any) -> NDArray[np.bool_]:
-    """Tell which conformed rows are remote or unfamiliar."""
-    marks = np.zeros(rows.shape[0], bool)
-    for block, features in blend.blocks(rows):
-        marks[block] = np.any(
-            [remoteness_of(blend, features) > FAR_OUT, *unfamiliar_cells(blend, features).values()],
-            axis=0,
-        )
-    return marks
-
-
-def _blended_traces(blend: Ensemble, features: Features) -> list[NeighborWeights]:
-    weighed = []
-    for member in blend.members:
+    The distances are left at 0, since the members do not agree on them.
+    """
+    model_weights = []
+    by_model = []
+    for member in ensemble.members:
         search = member.search(features)
-        for share, params in zip(member.shares, search.all_params, strict=True):
+        model_weights += member.weights
+        for params in search.all_params:
             found = neighbor_weights(search.training_set, search.batches, params, features.n_rows)
-            weighed.append((share, found))
-    blended = []
-    for query in range(features.n_rows):
-        ids, places = np.unique(
-            np.concatenate([found[query].ids for _, found in weighed]), return_inverse=True
+            by_model.append(found)
+    averaged = []
+    for of_query in zip(*by_model, strict=True):
+        all_ids = np.concatenate([one.ids for one in of_query])
+        all_weights = np.concatenate(
+            [weight * one.weights for weight, one in zip(model_weights, of_query, strict=True)]
         )
-        shares: Any = np.bincount(
-            places, np.concatenate([share * found[query].weights for share, found in weighed])
-        )
-        tie = weighed[0][1][query].tie
-        blended.append(
-            NeighborWeights(
-                ids, np.zeros(len(ids)), shares * (1 - blend.conformal_scores.smoothing), tie
-            )
-        )
-    return blended
+        ids, id_numbers = np.unique(all_ids, return_inverse=True)
+        weights: Any = np.bincount(id_numbers, all_weights)
+        weights = weights * (1 - ensemble.conformal_scores.smoothing)
+        averaged.append(NeighborWeights(ids, np.zeros(len(ids)), weights, of_query[0].tie))
+    return averaged
 
 
-def _learned_parts(
+def _learned_contributions(
     embedding: LearnedEmbedding, query: Features, rows: Features, columns: list[str]
 ) -> Floats:
-    parts, places = (
-        np.zeros((rows.n_rows, len(columns))),
-        {name: at for at, name in enumerate(columns)},
-    )
-    for (name, own), (_, others) in zip(
-        embedding.pieces(query), embedding.pieces(rows), strict=True
-    ):
-        gaps = (np.abs(others - own).astype(np.float64) ** embedding.p).sum(axis=1)
+    """Give what each column adds to the p-th power of each row's distance, as (row, column)."""
+    result = np.zeros((rows.n_rows, len(columns)))
+    positions = {name: position for position, name in enumerate(columns)}
+    pairs = zip(embedding.by_column(query), embedding.by_column(rows), strict=True)
+    for (name, of_query), (_, of_rows) in pairs:
+        powers = (np.abs(of_rows - of_query).astype(np.float64) ** embedding.p).sum(axis=1)
         if name is not None:
-            parts[:, places[name]] += gaps
+            result[:, positions[name]] += powers
             continue
-        # The trend's part goes to the columns, by how much each moves the trend.
-        asked, terms = embedding.trend_terms(query), embedding.trend_terms(rows)
-        moves = np.column_stack(
-            [np.abs(terms[column] - asked[column]).sum(axis=1) for column in columns]
-        )
-        parts += scaled_to(moves.astype(np.float64), gaps)
-    return parts
+        # The trend's part is shared among the columns, by how much each moves the trend.
+        query_terms, row_terms = embedding.trend_terms(query), embedding.trend_terms(rows)
+        shifts = [np.abs(row_terms[one] - query_terms[one]).sum(axis=1) for one in columns]
+        result += scaled_to(np.column_stack(shifts).astype(np.float64), powers)
+    return result
 
 
-def _distances(
+def _attribute_distances(
     embedding: Embedding, query: Features, rows: Features
 ) -> tuple[Floats, list[str], Floats]:
-    """Give each row's distance, the columns, and what each of those adds."""
-    points, target = embedding.coordinates(rows), embedding.coordinates(query)
-    index = Index(
-        points, embedding.metric, algorithm="auto" if sparse.issparse(points) else "brute"
-    )
-    ordered, order = index.search(target, rows.n_rows)
-    distances, columns = (
-        ordered[0][np.argsort(order[0])],
-        list(dict.fromkeys(name for names in rows.sources for name in names)),
-    )
+    """Give each row's distance from one query, the columns, and what each column adds to it."""
+    points, query_point = embedding.transform(rows), embedding.transform(query)
+    algorithm = "auto" if sparse.issparse(points) else "brute"
+    index = Index(points, embedding.metric, algorithm=algorithm)
+    sorted_distances, order = index.search(query_point, rows.n_rows)
+    distances = sorted_distances[0][np.argsort(order[0])]
+
+    number_names, _, vector_names = rows.sources
     if isinstance(embedding, LearnedEmbedding):
-        return (
-            distances,
-            columns,
-            scaled_to(_learned_parts(embedding, query, rows, columns), distances),
-        )
-    if embedding.block is not None:
-        return distances, [rows.sources[2][embedding.block]], distances[:, None]
-    return (
-        distances,
-        rows.sources[0],
-        contributions(make_space(embedding.metric, None), target, points, distances),
-    )
+        columns = list(dict.fromkeys(name for names in rows.sources for name in names))
+        powers = _learned_contributions(embedding, query, rows, columns)
+        return distances, columns, scaled_to(powers, distances)
+    if embedding.vector_column is not None:
+        return distances, [vector_names[embedding.vector_column]], distances[:, None]
+    space = make_space(embedding.metric, None)
+    return distances, number_names, contributions(space, query_point, points, distances)
 
 
-def _shared_words(blend: Ensemble, query: Features, rows: Features) -> list[list[Any]] | None:
-    found = []
-    for name, own, others in zip(rows.sources[2], query.vectors, rows.vectors, strict=True):
-        if sparse.issparse(own):
-            terms = getattr(blend.schema.encodings.get(name), "terms", range(own.shape[1]))
-            found.append([[terms[at] for at in columns] for columns in shared_columns(own, others)])
-    return [
-        [word for words in by_column for word in words] for by_column in zip(*found, strict=True)
-    ] or None
+def _shared_terms(schema: Schema, query: Features, rows: Features) -> list[list[Any]] | None:
+    """Give the terms or sparse columns that each row has in common with one query, if any can."""
+    if not any(map(sparse.issparse, query.vectors)):
+        return None
+    shared: list[list[Any]] = [[] for _ in range(rows.n_rows)]
+    _, _, vector_names = rows.sources
+    for name, of_query, of_rows in zip(vector_names, query.vectors, rows.vectors, strict=True):
+        if not sparse.issparse(of_query):
+            continue
+        encoding = schema.encodings.get(name)
+        terms = encoding.terms if isinstance(encoding, TfidfEncoding) else range(of_query.shape[1])
+        for row, columns in enumerate(shared_columns(of_query, of_rows)):
+            shared[row] += [terms[column] for column in columns]
+    return shared or None
 
 
-def _cells(blend: Ensemble, rows: Any) -> dict[str, NDArray[Any]]:
-    return (
-        {name: rows.column(name).values for name in blend.raw_rows.names}
-        if isinstance(rows, Table)
-        else {}
-    )
+def _cells(ensemble: Ensemble, rows: Any) -> dict[str, NDArray[Any]]:
+    """Give the values of each kept column. A sparse matrix shows none."""
+    if not isinstance(rows, Table):
+        return {}
+    return {name: rows.column(name).values for name in ensemble.raw_rows.column_names}
 
 
-def explain_ensemble(blend: Ensemble, rows: Any) -> Explanations:
-    """Explain the predictions for conformed rows."""
-    explanations, schema, training_set = Explanations(), blend.schema, blend.training_set
+def _describe_neighbors(
+    ensemble: Ensemble, query: Features, neighbors: NeighborWeights
+) -> tuple[NeighborWeights, dict[str, Any]]:
+    """Measure and sort one query's neighbours; give the fields that show their columns too."""
+    schema, raw_rows = ensemble.schema, ensemble.raw_rows
+    features = schema.encode(raw_rows.rows(schema, neighbors.ids))
+    embedding = ensemble.members[0].embedding
+    distances, columns, by_column = _attribute_distances(embedding, query, features)
+    ranked = neighbors._replace(distances=distances).heaviest_first()
+    order = np.searchsorted(neighbors.ids, ranked.ids)
+    details: dict[str, Any] = {
+        "rows": _cells(ensemble, raw_rows.rows(schema, ranked.ids)),
+        "columns": columns,
+        "contributions": by_column[order],
+    }
+    if features.vectors:
+        details["shared"] = _shared_terms(schema, query, features.take(order))
+    return ranked, details
+
+
+def explain_ensemble(ensemble: Ensemble, rows: Any) -> Explanations:
+    """Explain the predictions for aligned rows."""
+    explanations = Explanations()
     if not rows.shape[0]:
         return explanations
-    features, classes = (
-        schema.encode(rows),
-        None if blend.amounts else training_set.classes[0].labels,
-    )
-    answers = (
-        blend.means(rows)[0]
-        if blend.amounts
-        else np.vstack([part for _, part in blend.probabilities(rows)])
-    )
-    asked = _cells(
-        blend, RawRows.of(schema).added(np.arange(rows.shape[0]), rows, schema).rows(schema)
-    )
-    remote, unfamiliar = remoteness_of(blend, features), unfamiliar_cells(blend, features)
-    for query, trace in enumerate(_blended_traces(blend, features)):
-        own, ids = features.take([query]), trace.ids
-        near = schema.encode(blend.raw_rows.rows(schema, ids))
-        distances, columns, parts = _distances(blend.members[0].embedding, own, near)
-        trace = trace._replace(distances=distances).heaviest_first()
-        learned, targets = (
-            blend.raw_rows.rows(schema, trace.ids),
-            training_set.store.of_ids(trace.ids)[0][:, 0],
+    features = ensemble.schema.encode(rows)
+    labels = None
+    probabilities = None
+    if ensemble.target_scaler is None:
+        labels = ensemble.labels
+        probabilities = np.vstack([block for _, block in ensemble.probability_blocks(rows)])
+        predictions = labels[probabilities.argmax(axis=1)]
+    else:
+        predictions, _ = ensemble.values_and_scales(rows)
+    query_cells = _cells(ensemble, parsed_rows(rows, ensemble.schema))
+    all_remoteness = ensemble_remoteness(ensemble, features)
+    unfamiliar = unfamiliar_cells(ensemble, features)
+    all_weights = _averaged_neighbor_weights(ensemble, features)
+
+    for query, prediction in enumerate(predictions.tolist()):
+        query_features = features.take([query])
+        neighbors, details = _describe_neighbors(ensemble, query_features, all_weights[query])
+        targets, _ = ensemble.training_set.store.of_ids(neighbors.ids)
+        explanation = build_explanation(
+            prediction,
+            neighbors,
+            targets[:, 0],
+            all_remoteness[query],
+            labels,
+            None if probabilities is None else probabilities[query],
+            unfamiliar=[name for name, mask in unfamiliar.items() if mask[query]],
+            query={name: values[query] for name, values in query_cells.items()},
+            prior_share=ensemble.conformal_scores.smoothing,
+            **details,
         )
-        order = np.searchsorted(ids, trace.ids)
-        strange = [name for name, marks in unfamiliar.items() if marks[query]]
-        explanations.append(
-            build_explanation(
-                float(answers[query])
-                if classes is None
-                else classes.tolist()[answers[query].argmax()],
-                trace,
-                targets,
-                remote[query],
-                classes,
-                None if classes is None else answers[query],
-                strange,
-                query={name: values[query] for name, values in asked.items()},
-                rows=_cells(blend, learned),
-                columns=columns,
-                contributions=parts[order],
-                shared=_shared_words(blend, own, near.take(order)) if features.vectors else None,
-                prior_share=blend.conformal_scores.smoothing,
-            )
-        )
+        explanations.append(explanation)
     return explanations

@@ -1,9 +1,12 @@
-"""The neighbour models of a blend: a plain estimator on each view, read under several rules."""
+"""A member of an ensemble: one embedding, searched once for several sets of parameters."""
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from nearkin._utils.arrays import Floats
+from numpy.typing import NDArray
+
+from nearkin._utils.arrays import Floats, Ids
 from nearkin.auto.metric.embedding import Embedding
 from nearkin.estimators.base import training_set_of
 from nearkin.estimators.classifiers import KNeighborsClassifier
@@ -15,7 +18,10 @@ from nearkin.predict.training_set import TrainingSet
 from nearkin.storage.objects import stored
 from nearkin.tables.schema import Features
 
-# How the scatter of the targets around a query is measured, which scales its interval.
+PlainModel = KNeighborsClassifier | KNeighborsRegressor
+
+# How the variance of the target around a query is estimated, which scales its interval.
+# Part of the model file format: a regressor's stored conformal scores were normalised with it.
 LOCAL_VARIANCE_PARAMS = PredictParams(30, "gaussian", "mean", 1.0)
 
 
@@ -36,21 +42,30 @@ def shared_search(
     return SharedSearch(training_set, training_set.index.validate(queries), all_params, left_out)
 
 
-def expected_targets(search: SharedSearch) -> Iterator[Floats]:
-    """Yield the probabilities or the outputs under each of a search's sets of parameters."""
-    return map(search.expected_targets, search.all_params)
-
-
 @stored
 class EnsembleMember(NamedTuple):
-    """One view's rows, and the share of the blend that each of its rules has."""
+    """The k-NN models of an ensemble that have the same embedding."""
 
     embedding: Embedding
-    model: KNeighborsClassifier | KNeighborsRegressor
+    model: PlainModel  # It holds the embedded rows. Its own k, weights and aggregate are not used.
     all_params: list[PredictParams]
-    shares: list[float]
+    weights: list[float]  # Of each of `all_params`. They sum to 1 over the whole ensemble.
 
-    def search(self, features: Features, *extra: PredictParams) -> SharedSearch:
-        """Search once for the member's sets of parameters, and any `extra` ones after them."""
-        queries = self.embedding.coordinates(features)
-        return shared_search(training_set_of(self.model), queries, [*self.all_params, *extra])
+    def search(self, features: Features, *extra_params: PredictParams) -> SharedSearch:
+        """Search once for the member's sets of parameters, and any extra ones after them."""
+        queries = self.embedding.transform(features)
+        all_params = [*self.all_params, *extra_params]
+        return shared_search(training_set_of(self.model), queries, all_params)
+
+    def added(
+        self, features: Features, outputs: NDArray[Any], sample_weight: Floats, **fit_params: Any
+    ) -> "EnsembleMember":
+        """Give a member with more rows. `fit_params` go to the model's `partial_fit`."""
+        model = copy.copy(self.model)
+        rows = self.embedding.transform(features)
+        model.partial_fit(rows, outputs, sample_weight=sample_weight, **fit_params)
+        return self._replace(model=model)
+
+    def removed(self, ids: Ids) -> "EnsembleMember":
+        """Give a member without some rows."""
+        return self._replace(model=copy.copy(self.model).forget(ids))

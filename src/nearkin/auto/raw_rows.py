@@ -1,78 +1,100 @@
-"""The training rows as the user gave them, by id."""
+"""The training rows before encoding, by id, for explanations and baselines."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
+from nearkin._utils.arrays import Ids
 from nearkin.storage.objects import stored
 from nearkin.tables.cells import as_numbers
 from nearkin.tables.dates import as_dates
+from nearkin.tables.encodings import DateEncoding
 from nearkin.tables.schema import Schema
 from nearkin.tables.table import Column, Table
 
+# Part of the model file format: the ids, and then each kept column's values or the sparse matrix.
+_Segment = list[Any]
 
-def _kept(column: Column, schema: Schema) -> NDArray[Any]:
+
+def _parsed(column: Column, schema: Schema) -> NDArray[Any]:
     """Give a column's values in a form that needs no guessing to read again, and can be saved."""
-    kind = schema.column_types[column.name].kind
-    if kind == "number":
-        is_single = column.values.dtype == np.float32
-        return column.values.copy() if is_single else as_numbers(column)
-    if kind == "date":
-        return as_dates(column, getattr(schema.encodings[column.name], "day_first", None)).copy()
-    texts, places = column.cells
-    return np.array(texts, object)[places]
+    if schema.column_types[column.name].kind == "number":
+        return column.values.copy() if column.values.dtype == np.float32 else as_numbers(column)
+    encoding = schema.encodings.get(column.name)
+    if isinstance(encoding, DateEncoding):
+        return as_dates(column, encoding.day_first).copy()
+    texts, text_numbers = column.cells
+    return np.array(texts, object)[text_numbers]
 
 
-def _joined(parts: list[Any]) -> Any:
-    return sparse.vstack(parts, "csr") if sparse.issparse(parts[0]) else np.concatenate(parts)
+def _concatenate(segments: Sequence[_Segment]) -> _Segment:
+    return [
+        sparse.vstack(parts, "csr") if sparse.issparse(parts[0]) else np.concatenate(parts)
+        for parts in zip(*segments, strict=True)
+    ]
+
+
+def _take(segment: _Segment, rows: NDArray[Any]) -> _Segment:
+    return [array[rows] for array in segment]
 
 
 @stored
 class RawRows(NamedTuple):
-    """Runs of rows, each less than half as long as the one before, so that adding is cheap."""
+    """Parsed rows, in segments of ascending ids.
 
-    names: list[str]  # Of the columns kept; empty for a sparse matrix.
-    runs: list[list[Any]]  # Each has the ids, and then each column's values or the matrix.
+    A new segment is merged with the last until it is less than half as long (the Bentley-Saxe
+    method), so adding a row takes amortised logarithmic time.
+    """
+
+    column_names: list[str]  # Of the columns that are kept; empty for a sparse matrix.
+    segments: list[_Segment]
 
     @classmethod
-    def of(cls, schema: Schema) -> "RawRows":
-        """Start with no rows. Columns that the user asked to ignore are not kept."""
-        return cls(
-            [name for name, (kind, _) in schema.column_types.items() if kind != "ignore"], []
-        )
+    def of(cls, rows: Any, schema: Schema) -> "RawRows":
+        """Hold rows under the ids from 0. Columns that the user asked to ignore are not kept."""
+        names = [name for name, (kind, _) in schema.column_types.items() if kind != "ignore"]
+        return cls(names, []).added(np.arange(rows.shape[0]), rows, schema)
 
-    def added(self, ids: NDArray[np.int64], rows: Any, schema: Schema) -> "RawRows":
-        """Add conformed rows."""
-        values = [_kept(rows.column(name), schema) for name in self.names] or [rows]
-        runs, new = list(self.runs), [ids, *values]
-        while runs and len(runs[-1][0]) <= 2 * len(new[0]):
-            new = [_joined(list(pair)) for pair in zip(runs.pop(), new, strict=True)]
-        return self._replace(runs=[*runs, new])
+    def added(self, ids: Ids, rows: Any, schema: Schema) -> "RawRows":
+        """Add rows that have the schema's columns."""
+        if self.column_names:
+            new = [ids, *(_parsed(rows.column(name), schema) for name in self.column_names)]
+        else:
+            new = [ids, rows]
+        segments = list(self.segments)
+        while segments and len(segments[-1][0]) <= 2 * len(new[0]):
+            new = _concatenate([segments.pop(), new])
+        return self._replace(segments=[*segments, new])
 
-    def without(self, ids: Any) -> "RawRows":
-        """Drop rows."""
-        kept = [~np.isin(run[0], ids) for run in self.runs]
-        runs = zip(self.runs, kept, strict=True)
-        return self._replace(
-            runs=[run if mask.all() else [one[mask] for one in run] for run, mask in runs]
-        )
+    def removed(self, ids: Ids) -> "RawRows":
+        """Drop rows by id."""
+        segments = []
+        for segment in self.segments:
+            is_kept = ~np.isin(segment[0], ids)
+            segments.append(segment if is_kept.all() else _take(segment, is_kept))
+        return self._replace(segments=segments)
 
-    def rows(self, schema: Schema, wanted: NDArray[np.int64] | None = None) -> Any:
-        """Give the rows of some ids, or all in the order of theirs; ignored columns are empty."""
-        runs = self.runs
-        if wanted is not None:
-            runs = [
-                [one[places] for one in run]
-                for run in runs
-                for places in [np.flatnonzero(np.isin(run[0], wanted))]
-            ]
-        ids, *values = (_joined(list(parts)) for parts in zip(*runs, strict=True))
-        if wanted is not None:
-            values = [one[np.searchsorted(ids, wanted)] for one in values]
-        if not self.names:
-            return values[0]
-        kept, empty = dict(zip(self.names, values, strict=True)), np.full(len(ids), None)
+    def rows(self, schema: Schema, ids: Ids | None = None) -> Any:
+        """Give the rows of `ids` in that order, or all by ascending id; ignored cells are empty."""
+        if ids is None:
+            found = _concatenate(self.segments)
+        else:
+            found = _concatenate(
+                [_take(one, np.flatnonzero(np.isin(one[0], ids))) for one in self.segments]
+            )
+            found = _take(found, np.searchsorted(found[0], ids))
+        found_ids, *arrays = found
+        if not self.column_names:
+            return arrays[0]
+        kept = dict(zip(self.column_names, arrays, strict=True))
+        empty = np.full(len(found_ids), None)
         columns = [Column(name, kept.get(name, empty)) for name in schema.column_types]
         return Table(columns, schema.has_names)
+
+
+def parsed_rows(rows: Any, schema: Schema) -> Any:
+    """Parse the cells of rows as a schema reads them, without encoding them."""
+    return RawRows.of(rows, schema).rows(schema)

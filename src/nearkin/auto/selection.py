@@ -1,4 +1,4 @@
-"""Choosing the blend: try each distance under each rule on held-out rows, then add up the best."""
+"""Caruana's ensemble selection, among k-NN models that differ in embedding and parameters."""
 
 from collections import Counter
 from itertools import product
@@ -11,187 +11,222 @@ from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.progress import tracked
 from nearkin.algorithms.config import SearchParams
 from nearkin.auto.folds import CVPlan, Fold
-from nearkin.auto.members import LOCAL_VARIANCE_PARAMS, expected_targets, shared_search
+from nearkin.auto.members import LOCAL_VARIANCE_PARAMS, shared_search
 from nearkin.auto.metric.embedding import Embedding
 from nearkin.auto.metric.learn import Candidate
 from nearkin.auto.target_scaler import TargetScaler
 from nearkin.estimators.editing import condense, edit
 from nearkin.index.frozen import FrozenIndex
-from nearkin.index.index import Index
 from nearkin.predict.predict import PredictParams
 from nearkin.predict.training_set import TrainingSet
+from nearkin.predict.weights import Weighting
 from nearkin.tables.schema import Features
 
-_AVERAGE_KS = {
+_KS_BY_WEIGHTING = {
     "distance_squared": (1, 2, 3, 5, 8, 12, 20, 40, 80, 128),
     "tricube": (3, 8, 20, 50, 128),
 }
-_LINEAR_KS, _RIDGES = (16, 40, 100, 200), (0.3, 3.0)
+_LINEAR_KS = (16, 40, 100, 200)
+_LINEAR_RIDGES = (0.3, 3.0)
 _MAX_LINEAR_VALUES = 1 << 16  # Neighbours times coordinates.
-_ROUNDS, _EDITING_K = 8, 5
+_MAX_ENSEMBLE_SIZE = 8
+_EDITING_K = 5
+_IDENTITY_SCALER = TargetScaler(0.0, 1.0)  # The targets of tuning are standard scores already.
 
 
 class FixedParams(NamedTuple):
-    """What the user has settled."""
+    """The parameters that the user gave. Those that are None are tuned."""
 
     n_neighbors: int | None
-    weights: Any
+    weights: Weighting | None
     aggregate: str | None
     blend: bool
     edit: bool = False
     condense: bool = False
 
-    def thinned(self, rows: Any, classes: Floats, metric: str, kept: Positions) -> Positions:
+    @property
+    def drops_rows(self) -> bool:
+        """Whether only some of the training rows are kept."""
+        return self.edit or self.condense
+
+    def select_prototypes(
+        self, points: Any, classes: Floats, metric: str, kept: Positions
+    ) -> Positions:
         """Narrow the rows `kept` by editing and then condensing, as far as those are asked for."""
         if self.edit and len(kept) > _EDITING_K:
-            kept = kept[edit(rows[kept], classes[kept], _EDITING_K, metric)]
-        return kept[condense(rows[kept], classes[kept], metric)] if self.condense else kept
+            kept = kept[edit(points[kept], classes[kept], _EDITING_K, metric)]
+        if self.condense:
+            kept = kept[condense(points[kept], classes[kept], metric)]
+        return kept
 
 
 class TuningData(NamedTuple):
-    """All the rows, with standard scores or class numbers for targets."""
+    """All the rows, encoded."""
 
     features: Features
-    targets: Floats
-    sample_weight: Floats
-    n_classes: int  # 0 for amounts.
-    n_jobs: int | None
+    targets: Floats  # Standard scores or class numbers.
+    sample_weight: Floats  # With the class weights multiplied in.
+    n_classes: int  # 0 for regression.
+
+    @property
+    def is_regression(self) -> bool:
+        """Whether the targets are standard scores."""
+        return self.n_classes == 0
 
 
 class Selection(NamedTuple):
-    """The blend, and how it did on rows whose targets shaped no distance."""
+    """The selected models, and their out-of-fold predictions."""
 
-    shares: dict[int, dict[PredictParams, float]]  # By candidate, the weightiest first.
-    rows: Any
-    predictions: Any  # Sparse, with a row for each of `rows`.
-    variances: Floats  # Around each, for amounts.
+    # By the candidate's position and then by parameters, each in descending order of weight.
+    weights: dict[int, dict[PredictParams, float]]
+    validation_rows: Positions
+    predictions: Any  # Sparse: for each validation row, its probabilities or its one value.
+    variances: Floats  # For regression: the local variance at each validation row.
 
 
-def _rules(fixed: FixedParams, is_regression: bool, rows: Any, most: int) -> list[PredictParams]:
-    average = fixed.aggregate or ("mean" if is_regression else "vote")
-    all_params = [
-        PredictParams(k, weights, average, 1.0) for weights, ks in _AVERAGE_KS.items() for k in ks
-    ]
-    can_be_linear = not sparse.issparse(rows) and fixed.aggregate in (None, "linear")
-    if fixed.aggregate == "linear":
-        all_params = []
-    ks = [k for k in _LINEAR_KS if k * rows.shape[1] <= _MAX_LINEAR_VALUES] or _LINEAR_KS[:1]
-    all_params += [
-        PredictParams(k, "tricube", "linear", ridge)
-        for k, ridge in product(ks, _RIDGES)
-        if can_be_linear
-    ]
-    settled = (
-        rule._replace(
-            n_neighbors=fixed.n_neighbors or min(rule.n_neighbors, most),
-            weights=fixed.weights or rule.weights,
+class _FoldResult(NamedTuple):
+    """What one embedding gives for one fold's validation rows, in the forms of `Selection`."""
+
+    predictions: dict[PredictParams, Any]
+    variances: Floats
+
+
+def _param_grid(data: TuningData, fixed: FixedParams, points: Any) -> list[PredictParams]:
+    """List the sets of parameters to try on embedded rows."""
+    grid = []
+    if fixed.aggregate != "linear":
+        aggregate = fixed.aggregate or ("mean" if data.is_regression else "vote")
+        for weights, ks in _KS_BY_WEIGHTING.items():
+            grid += [PredictParams(k, weights, aggregate, 1.0) for k in ks]
+    if fixed.aggregate in (None, "linear") and not sparse.issparse(points):
+        affordable = [k for k in _LINEAR_KS if k * points.shape[1] <= _MAX_LINEAR_VALUES]
+        for k, ridge in product(affordable or [min(_LINEAR_KS)], _LINEAR_RIDGES):
+            grid.append(PredictParams(k, "tricube", "linear", ridge))
+    max_k = int(np.count_nonzero(data.sample_weight)) - 1
+    grid = [
+        params._replace(
+            n_neighbors=fixed.n_neighbors or min(params.n_neighbors, max_k),
+            weights=fixed.weights or params.weights,
         )
-        for rule in all_params
-    )
-    return list(dict.fromkeys(settled))
+        for params in grid
+    ]
+    return list(dict.fromkeys(grid))
 
 
-def _try(
-    problem: TuningData, embedding: Embedding, trial: Fold, fixed: FixedParams
-) -> tuple[dict[PredictParams, Any], Floats]:
-    """Give each rule's predictions for a trial's rows, and the variances around them."""
-    features, targets, sample_weight, n_classes, n_jobs = problem
-    rows = embedding.coordinates(features)
-    if fixed.edit or fixed.condense:
-        others = (
-            np.setdiff1d(np.flatnonzero(sample_weight), trial.scored)
-            if trial.searched is None
-            else trial.searched
-        )
-        trial = trial._replace(searched=fixed.thinned(rows, targets, embedding.metric, others))
-    searched = slice(None) if trial.searched is None else trial.searched
-    all_params = _rules(fixed, not n_classes, rows, int(np.count_nonzero(sample_weight)) - 1)
-    standard = TargetScaler(0.0, 1.0)
-    index = FrozenIndex.build(rows[searched], embedding.metric, None, SearchParams(n_jobs=n_jobs))
-    y = targets[searched] if n_classes else standard.outputs(targets[searched])
-    training_set = TrainingSet.of(index, y, sample_weight[searched], is_classifier=n_classes > 0)
-    if n_classes:
-        training_set = training_set.declaring([np.arange(n_classes)])
-    left_out = None
-    if trial.searched is None:
-        left_out = training_set.leave_one_out_ids().part(trial.scored)
-    to_search = all_params if n_classes else [*all_params, LOCAL_VARIANCE_PARAMS]
-    answers = expected_targets(shared_search(training_set, rows[trial.scored], to_search, left_out))
-    predictions = {
-        rule: sparse.csr_array(next(answers)[:, : max(n_classes, 1)]) for rule in all_params
-    }
-    return predictions, np.zeros(0) if n_classes else standard.variances(next(answers))
+def _training_set(
+    data: TuningData, points: Any, rows: Positions | slice, metric: str, n_jobs: int | None
+) -> TrainingSet:
+    """Index some of the embedded rows, with their targets."""
+    index = FrozenIndex.build(points[rows], metric, None, SearchParams(n_jobs=n_jobs))
+    targets, sample_weight = data.targets[rows], data.sample_weight[rows]
+    if data.is_regression:
+        outputs = _IDENTITY_SCALER.outputs(targets)
+        return TrainingSet.of(index, outputs, sample_weight, is_classifier=False)
+    training_set = TrainingSet.of(index, targets, sample_weight, is_classifier=True)
+    return training_set.declaring([np.arange(data.n_classes)])
 
 
-def isolations(problem: TuningData, plan: CVPlan, candidate: Candidate) -> Floats | None:
-    """Give the sorted distances of held-out rows to their nearest, if text shapes a trend.
+def _predict_fold(
+    data: TuningData, embedding: Embedding, fold: Fold, fixed: FixedParams, n_jobs: int | None
+) -> _FoldResult:
+    """Predict a fold's validation rows under every set of parameters, from one search."""
+    points = embedding.transform(data.features)
+    searched = fold.searched_rows
+    if fixed.drops_rows:
+        if searched is None:
+            searched = np.setdiff1d(np.flatnonzero(data.sample_weight), fold.validation_rows)
+        searched = fixed.select_prototypes(points, data.targets, embedding.metric, searched)
+    if searched is None:
+        training_set = _training_set(data, points, slice(None), embedding.metric, n_jobs)
+        left_out = training_set.leave_one_out_ids().part(fold.validation_rows)
+    else:
+        training_set = _training_set(data, points, searched, embedding.metric, n_jobs)
+        left_out = None
 
-    That trend fits its own rows so well that they bunch up, and any new row looks remote.
-    """
-    if not (candidate.final.has_trend and problem.features.vectors):
-        return None
-    found = []
-    for embedding, trial in zip(candidate.by_fold, plan.trials, strict=True):
-        rows, learned = embedding.coordinates(problem.features), plan.sample[trial.is_learned]
-        # Rows beyond the sample shape no trend, but a query finds them too.
-        others = np.setdiff1d(np.flatnonzero(problem.sample_weight), plan.sample)
-        index = Index(rows[np.append(learned, others)], embedding.metric, n_jobs=problem.n_jobs)
-        found.append(index.search(rows[trial.scored], 1)[0][:, 0])
-    return np.sort(np.concatenate(found))
+    grid = _param_grid(data, fixed, points)
+    all_params = [*grid, LOCAL_VARIANCE_PARAMS] if data.is_regression else grid
+    search = shared_search(training_set, points[fold.validation_rows], all_params, left_out)
+    # One dense result is held at a time, since there may be thousands of classes.
+    results = map(search.expected_targets, search.all_params)
+    if data.is_regression:
+        values = {params: sparse.csr_array(next(results)[:, :1]) for params in grid}
+        return _FoldResult(values, _IDENTITY_SCALER.variances(next(results)))
+    return _FoldResult({params: sparse.csr_array(next(results)) for params in grid}, np.zeros(0))
 
 
-def greedy_ensemble_selection(products: Floats, n_rounds: int) -> Counter[int]:
-    """Add, again and again, the model that most lowers the mean's squared error.
+def _error_products(data: TuningData, rows: Positions, predictions: list[Any]) -> Floats:
+    """Give the weighted dot product of the errors of each pair of models, on some rows."""
+    targets = data.targets[rows]
+    if data.is_regression:
+        truth = sparse.csr_array(targets[:, None])
+    else:
+        one_hot = (np.ones(len(rows)), targets.astype(np.intp), np.arange(len(rows) + 1))
+        truth = sparse.csr_array(one_hot, (len(rows), data.n_classes))
+    root_weights = np.sqrt(data.sample_weight[rows] / data.sample_weight.max())[:, None]
+    by_model = [((one - truth) * root_weights).reshape(1, -1) for one in predictions]
+    errors = sparse.vstack(by_model, "csr")
+    return (errors @ errors.T).toarray()
 
-    `products` holds the dot products of the models' errors (Caruana et al., 2004).
+
+def greedy_ensemble_selection(error_products: Floats, max_size: int) -> Counter[int]:
+    """Count how often each model is picked by forward selection with replacement.
+
+    Each step adds the model that most lowers the squared error of the mean (Caruana et al., 2004).
+    `error_products` holds the dot products of the models' errors.
     """
     chosen: list[int] = []
     errors = []
-    for size in range(1, n_rounds + 1):
-        earlier = products[np.ix_(chosen, chosen)].sum()
-        totals = earlier + 2 * products[chosen].sum(axis=0) + products.diagonal()
+    for size in range(1, max_size + 1):
+        so_far = error_products[np.ix_(chosen, chosen)].sum()
+        totals = so_far + 2 * error_products[chosen].sum(axis=0) + error_products.diagonal()
         chosen.append(int(totals.argmin()))
         errors.append(totals.min() / size**2)
     # The fewest models that come within a thousandth of the best.
-    return Counter(chosen[: 1 + np.argmax(np.array(errors) <= 1.001 * min(errors))])
+    best_size = 1 + np.argmax(np.array(errors) <= 1.001 * min(errors))
+    return Counter(chosen[:best_size])
+
+
+def _weights_by_candidate(
+    models: list[tuple[int, PredictParams]], counts: Counter[int]
+) -> dict[int, dict[PredictParams, float]]:
+    weights: dict[int, dict[PredictParams, float]] = {}
+    for model, count in counts.most_common():
+        candidate, params = models[model]
+        weights.setdefault(candidate, {})[params] = count / counts.total()
+    return dict(sorted(weights.items(), key=lambda item: -sum(item[1].values())))
 
 
 def select_ensemble(
-    problem: TuningData, plan: CVPlan, candidates: list[Candidate], fixed: FixedParams
+    data: TuningData,
+    plan: CVPlan,
+    candidates: list[Candidate],
+    fixed: FixedParams,
+    n_jobs: int | None,
 ) -> Selection:
-    """Score every candidate under every rule, and blend them."""
-    numbers = list(product(range(len(candidates)), range(len(plan.trials))))
-    tried = {
-        (one, trial): _try(problem, candidates[one].by_fold[trial], plan.trials[trial], fixed)
-        for one, trial in tracked("Choosing k and the weights", numbers)
-    }
-    rows, trials = np.concatenate([trial.scored for trial in plan.trials]), range(len(plan.trials))
-    models = [(one, rule) for one in range(len(candidates)) for rule in tried[one, 0][0]]
-    predictions = [
-        sparse.vstack([tried[one, trial][0][rule] for trial in trials], "csr")
-        for one, rule in models
+    """Cross-validate every candidate under every set of parameters, and select among them."""
+    tasks = [
+        (position, embedding, fold)
+        for position, candidate in enumerate(candidates)
+        for embedding, fold in zip(candidate.by_fold, plan.folds, strict=True)
     ]
+    results: list[list[_FoldResult]] = [[] for _ in candidates]  # By candidate, and then by fold.
+    for position, embedding, fold in tracked("Choosing k and the weights", tasks):
+        results[position].append(_predict_fold(data, embedding, fold, fixed, n_jobs))
 
-    targets, roots = (
-        problem.targets[rows],
-        np.sqrt(problem.sample_weight[rows] / problem.sample_weight.max()),
-    )
-    truth = sparse.csr_array(targets[:, None])
-    if problem.n_classes:
-        ones = np.ones(len(rows)), targets.astype(np.intp), np.arange(len(rows) + 1)
-        truth = sparse.csr_array(ones, (len(rows), problem.n_classes))
-    errors = sparse.vstack(
-        [((one - truth) * roots[:, None]).reshape(1, -1) for one in predictions], "csr"
-    )
-    is_blended = fixed.blend and fixed.n_neighbors is None and not fixed.edit
-    counts = greedy_ensemble_selection((errors @ errors.T).toarray(), _ROUNDS if is_blended else 1)
+    models = []
+    predictions = []
+    for position, by_fold in enumerate(results):
+        for params in by_fold[0].predictions:
+            models.append((position, params))
+            predictions.append(sparse.vstack([one.predictions[params] for one in by_fold], "csr"))
 
-    shares: dict[int, dict[PredictParams, float]] = {}
-    for number, count in counts.most_common():
-        shares.setdefault(models[number][0], {})[models[number][1]] = count / counts.total()
-    shares = dict(sorted(shares.items(), key=lambda item: -sum(item[1].values())))
-    blended = sum(
-        predictions[number] * (count / counts.total()) for number, count in counts.items()
-    )
-    variances = np.concatenate([tried[next(iter(shares)), trial][1] for trial in trials])
-    return Selection(shares, rows, blended, variances)
+    rows = np.concatenate([fold.validation_rows for fold in plan.folds])
+    is_one_model = not fixed.blend or fixed.n_neighbors is not None or fixed.edit
+    max_size = 1 if is_one_model else _MAX_ENSEMBLE_SIZE
+    counts = greedy_ensemble_selection(_error_products(data, rows, predictions), max_size)
+
+    weights = _weights_by_candidate(models, counts)
+    mean = sum(predictions[model] * (count / counts.total()) for model, count in counts.items())
+    first_member = next(iter(weights))
+    variances = np.concatenate([result.variances for result in results[first_member]])
+    return Selection(weights, rows, mean, variances)

@@ -1,4 +1,4 @@
-"""Standardising a regressor's targets."""
+"""Standardising a regressor's targets, and estimating their local variance."""
 
 from typing import NamedTuple
 
@@ -10,28 +10,29 @@ from nearkin.storage.objects import stored
 
 @stored
 class TargetScaler(NamedTuple):
-    """A regressor learns each amount beside its squared standard score, for local variances."""
+    """The mean and the standard deviation of the training targets."""
 
     center: float
-    spread: float
+    scale: float
 
     @classmethod
-    def of(cls, amounts: Floats) -> "TargetScaler":
-        """Measure amounts, whatever their order and size."""
-        ordered = np.sort(amounts)
-        unit = float(np.abs(ordered).max()) or 1.0
-        return cls(
-            float((ordered / unit).mean() * unit), float((ordered / unit).std() * unit) or 1.0
-        )
+    def of(cls, y: Floats) -> "TargetScaler":
+        """Fit to targets."""
+        ordered = np.sort(y)  # So that rounding does not depend on row order.
+        # Dividing by the largest magnitude first keeps the variance from overflowing.
+        magnitude = float(np.abs(ordered).max()) or 1.0
+        scaled = ordered / magnitude
+        return cls(float(scaled.mean() * magnitude), float(scaled.std() * magnitude) or 1.0)
 
-    def scores(self, amounts: Floats) -> Floats:
-        """Standardise amounts."""
-        return (amounts - self.center) / self.spread
+    def standardize(self, y: Floats) -> Floats:
+        """Give the standard scores of targets."""
+        return (y - self.center) / self.scale
 
-    def outputs(self, amounts: Floats) -> Floats:
-        """Give the two outputs to learn."""
-        return np.column_stack([amounts, self.scores(amounts) ** 2])
+    def outputs(self, y: Floats) -> Floats:
+        """Give the two outputs that a member learns: the target, and its squared standard score."""
+        # Part of the model file format: the members store these two columns as their targets.
+        return np.column_stack([y, self.standardize(y) ** 2])
 
     def variances(self, means: Floats) -> Floats:
-        """Turn local means of the two outputs into variances of the standard scores."""
-        return np.maximum(means[:, 1] - self.scores(means[:, 0]) ** 2, 0)
+        """Give the variance of the standard score z, E[z²] − E[z]², from means of `outputs`."""
+        return np.maximum(means[:, 1] - self.standardize(means[:, 0]) ** 2, 0)

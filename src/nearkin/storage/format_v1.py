@@ -194,6 +194,7 @@ _AUTO_PARTS = {
         "nearkin.auto.ensemble:Ensemble",
         "schema members calibration amounts archive column_weights thinned_out",
         calibration="conformal_scores",
+        amounts="target_scaler",
         archive="raw_rows",
         thinned_out="dropped_fingerprints",
     ),
@@ -202,24 +203,50 @@ _AUTO_PARTS = {
         "view model rules shares",
         view="embedding",
         rules="all_params",
+        shares="weights",
     ),
-    "Amounts": _record("nearkin.auto.target_scaler:TargetScaler", "centre spread", centre="center"),
-    "Archive": _record("nearkin.auto.raw_rows:RawRows", "names runs"),
+    "Amounts": _record(
+        "nearkin.auto.target_scaler:TargetScaler", "centre spread", centre="center", spread="scale"
+    ),
+    "Archive": _record(
+        "nearkin.auto.raw_rows:RawRows", "names runs", names="column_names", runs="segments"
+    ),
     "Calibration": _record(
-        "nearkin.auto.conformal:ConformalScores", "scores smoothing typical_variance isolations"
+        "nearkin.auto.conformal:ConformalScores",
+        "scores smoothing typical_variance isolations",
+        typical_variance="median_variance",
+        isolations="held_out_nn_distances",
     ),
     "LearnedView": _record(
-        "nearkin.auto.metric.embedding:LearnedEmbedding", "metric p scaling ramps guides scales"
+        "nearkin.auto.metric.embedding:LearnedEmbedding",
+        "metric p scaling ramps guides scales",
+        ramps="basis",
+        guides="supervised",
+        scales="weights",
     ),
     "PlainView": _record(
-        "nearkin.auto.metric.embedding:IdentityEmbedding", "metric block scaling has_trend"
+        "nearkin.auto.metric.embedding:IdentityEmbedding",
+        "metric block scaling has_trend",
+        block="vector_column",
     ),
     "Ramps": _record(
         "nearkin.auto.metric.basis:PiecewiseLinearBasis",
         "starts widths lows highs means by_rank by_value",
+        by_rank="rank_coefficients",
+        by_value="value_coefficients",
     ),
-    "Guides": _record("nearkin.auto.metric.supervised:SupervisedFeatures", "effects slopes"),
-    "Scales": _record("nearkin.auto.metric.optimize:MetricWeights", "heights mismatches guides"),
+    "Guides": _record(
+        "nearkin.auto.metric.supervised:SupervisedFeatures",
+        "effects slopes",
+        effects="target_encodings",
+        slopes="ridge_coefficients",
+    ),
+    "Scales": _record(
+        "nearkin.auto.metric.optimize:MetricWeights",
+        "heights mismatches guides",
+        heights="basis_coefficients",
+        guides="supervised",
+    ),
 }
 
 # A CV estimator's `cv` may be one of these.

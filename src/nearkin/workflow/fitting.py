@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from sklearn.base import clone
 
 from nearkin._utils.progress import report
-from nearkin.auto.estimators import AutoClassifier, AutoRegressor
-from nearkin.auto.raw_rows import RawRows
+from nearkin.auto.base import ensemble_of, record_source
+from nearkin.auto.estimators import AutoClassifier, AutoModel, AutoRegressor
+from nearkin.auto.raw_rows import parsed_rows
 from nearkin.io.reading import Dialect, read_whole
 from nearkin.model_selection.evaluation import evaluate
 from nearkin.model_selection.result import Evaluation
@@ -41,34 +42,43 @@ class Job(NamedTuple):
 class Fitted(NamedTuple):
     """A model fitted on all the labelled rows, and the score of models fitted on fewer."""
 
-    model: Any
-    table: Table  # The labelled rows, parsed,
+    model: AutoModel
+    table: Table  # The labelled rows, parsed.
     y: NDArray[Any]
-    positions: NDArray[np.intp]  # and their places in the file.
+    positions: NDArray[np.intp]  # Of those rows, in the file.
     n_unlabeled: int
     evaluation: Evaluation
 
+    def _columns(self) -> list[dict[str, Any]]:
+        weights, notes = self.model.column_weights_, self.model.notes_
+        return [
+            {"name": name, "kind": kind, "weight": weights.get(name), "note": notes.get(name)}
+            for name, kind in self.model.kinds_.items()
+        ]
+
     def leading_columns(self, most: int) -> list[dict[str, Any]]:
-        """Describe the weightiest columns, and as many that have a note."""
-        columns = sorted(
-            self.to_dict()["columns"],
-            key=lambda one: 1 if one["weight"] is None else -one["weight"],
-        )
-        return columns[:most] + [one for one in columns[most:] if one["note"]][:most]
+        """Describe the `most` columns of largest weight, and up to as many others with a note."""
+        columns = self._columns()
+        used = [column for column in columns if column["weight"] is not None]
+        left_out = [column for column in columns if column["weight"] is None]
+        ranked = sorted(used, key=lambda column: -column["weight"]) + left_out
+        others_with_notes = [column for column in ranked[most:] if column["note"]]
+        return ranked[:most] + others_with_notes[:most]
 
     def model_table(self) -> list[list[str]]:
         """Give the neighbour models as lines of text cells, the header first."""
-        return [["share", "k", "metric", "scaling", "weights", "aggregate"]] + [
-            [
-                f"{one['share']:.0%}",
-                str(one["n_neighbors"]),
-                one["metric"],
-                one["scaling"] + " and trend" * one["trend"],
-                one["weights"],
-                one["aggregate"] + f", ridge {one['ridge']:g}" * (one["aggregate"] == "linear"),
-            ]
-            for one in self.model.models_
-        ]
+        lines = [["share", "k", "metric", "scaling", "weights", "aggregate"]]
+        for model in self.model.models_:
+            scaling = model["scaling"]
+            if model["trend"]:
+                scaling += " and trend"
+            aggregate = model["aggregate"]
+            if aggregate == "linear":
+                aggregate += f", ridge {model['ridge']:g}"
+            share = f"{model['share']:.0%}"
+            k = str(model["n_neighbors"])
+            lines.append([share, k, model["metric"], scaling, model["weights"], aggregate])
+        return lines
 
     def to_dict(self) -> dict[str, Any]:
         """Give all that is reported, as plain values."""
@@ -79,61 +89,74 @@ class Fitted(NamedTuple):
             "rows": len(self.y),
             "rows_kept": len(model.ids_),
             "rows_without_target": self.n_unlabeled,
-            "columns": [
-                {"name": name, "kind": kind, "weight": weights.get(name), "note": notes.get(name)}
-                for weights, notes in [(model.column_weights_, model.notes_)]
-                for name, kind in model.kinds_.items()
-            ],
+            "columns": self._columns(),
             "models": model.models_,
             "evaluation": self.evaluation.to_dict(),
         }
 
 
-def fit_file(data: Path, job: Job, dialect: Dialect) -> Fitted:
-    """Tune on a file's labelled rows, and score that tuning on held-out ones."""
-    report("Reading", 0)
-    whole = read_whole(data, dialect, [job.target]).table
-    target, kinds = whole.column(job.target).name, dict(job.arguments.get("kinds") or {})
-    if target in [
-        whole.column(name).name for name in (job.time, job.group, *kinds) if name is not None
-    ]:
+def _target_name(table: Table, job: Job) -> str:
+    """Give the target column's name as the file spells it, if no other option names it too."""
+    target = table.column(job.target).name
+    named = [job.time, job.group, *(job.arguments.get("kinds") or {})]
+    if target in [table.column(name).name for name in named if name is not None]:
         raise ValueError(f"{target!r} is the target, so it cannot be named in another option too.")
-    table, y, is_classes, n_unlabeled, positions = labeled_rows(whole, target, job.is_classes)
-    report("Reading", 1, 1)
+    return target
+
+
+def _check_learnable(y: NDArray[Any], job: Job, target: str, data: Path) -> None:
     if len(y) < _MIN_ROWS:
         raise ValueError(
             f"Tuning and scoring take at least {_MIN_ROWS} rows with a target; {data} has {len(y)}."
         )
-    if (k := job.arguments.get("n_neighbors") or 0) > 0.8 * len(y) - 1:
+    k = job.arguments.get("n_neighbors") or 0
+    if k > 0.8 * len(y) - 1:
         raise ValueError(
             f"k={k} is too many for {len(y)} rows, of which a fifth are held out for scoring."
         )
     if len(set(y)) < 2:
         raise ValueError(f"Every row has the same {target!r}, so there is nothing to learn.")
 
+
+def _make_model(table: Table, job: Job, target: str, is_classification: bool) -> AutoModel:
+    kinds = dict(job.arguments.get("kinds") or {})
     if job.group is not None:
         kinds = {table.column(job.group).name: "identifier", **kinds}
-    held_out_by: dict[str, Any] = {
-        "groups": None if job.group is None else group_numbers(job.group, table),
-        "time": None if job.time is None else time_numbers(job.time, table),
-    }
-    model: Any = (AutoClassifier if is_classes else AutoRegressor)(
-        **{**job.arguments, "kinds": kinds}
-    )
-    if job.class_arguments and not is_classes:
+    params: dict[str, Any] = {**job.arguments, "kinds": kinds}
+    if is_classification:
+        return AutoClassifier(**params).set_params(**job.class_arguments)
+    if job.class_arguments:
         raise ValueError(
             f"--balanced, --edit and --condense are for classes, and {target!r} is read as an "
             "amount."
         )
-    model.set_params(**job.class_arguments).fit(table, y, **held_out_by)
-    model.target_name_, model.source_rows_ = target, positions
-    # Parsed once, the rows are read by every fold as they were by the model.
-    schema = model._fitted().schema
-    table = RawRows.of(schema).added(positions, table, schema).rows(schema)
-    evaluation = evaluate(clone(model).set_params(kinds=model.kinds_), table, y, **held_out_by)
+    return AutoRegressor(**params)
+
+
+def fit_file(data: Path, job: Job, dialect: Dialect) -> Fitted:
+    """Tune on a file's labelled rows, and score that tuning on held-out ones."""
+    report("Reading", 0)
+    whole = read_whole(data, dialect, [job.target]).table
+    target = _target_name(whole, job)
+    table, y, is_classification, n_unlabeled, positions = labeled_rows(
+        whole, target, job.is_classes
+    )
+    report("Reading", 1, 1)
+    _check_learnable(y, job, target, data)
+
+    groups = None if job.group is None else group_numbers(job.group, table)
+    times = None if job.time is None else time_numbers(job.time, table)
+    model = _make_model(table, job, target, is_classification)
+    model.fit(table, y, groups=groups, time=times)
+    record_source(model, target, positions)
+
+    # With the cells parsed and the kinds fixed, every fold reads the rows as the model did.
+    table = parsed_rows(table, ensemble_of(model).schema)
+    unfitted = clone(model).set_params(kinds=model.kinds_)
+    evaluation = evaluate(unfitted, table, y, groups=groups, time=times)
     return Fitted(model, table, y, positions, n_unlabeled, evaluation)
 
 
 def penguins() -> Path:
-    """Give the bundled table."""
+    """Give the path of the bundled table of penguins."""
     return Path(str(files(__package__) / "penguins.csv"))

@@ -1,22 +1,26 @@
 """A saved model on a file: predictions for every row, or a score."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 from pyarrow import compute
-from sklearn.base import is_classifier, is_regressor
+from sklearn.base import is_classifier
+from sklearn.exceptions import NotFittedError
+from sklearn.utils.validation import check_is_fitted
 
 from nearkin._utils.progress import report
 from nearkin._utils.threads import blocks
-from nearkin.auto.base import AutoBase
-from nearkin.auto.estimators import AutoRegressor
+from nearkin.auto.base import AutoBase, source_rows_of
+from nearkin.auto.estimators import AutoRegressor, predict_with_interval
 from nearkin.estimators.classifiers import predicts_argmax
 from nearkin.estimators.probabilities import is_unsure, rows_at_once
-from nearkin.estimators.protocols import Predictor
+from nearkin.estimators.protocols import Classifier, Predictor
 from nearkin.explain.explanation import Explanation
 from nearkin.io.reading import Dialect, read_chunks, read_whole
 from nearkin.model_selection.evaluation import evaluate
@@ -28,59 +32,113 @@ from nearkin.workflow.labels import labeled_rows
 
 
 class UncertaintyOptions(NamedTuple):
-    """How unsureness is shown."""
+    """How uncertainty is shown."""
 
-    coverage: float
-    min_probability: float  # A classifier abstains below this,
-    on_far_out: bool  # and, if told to, on far-out rows.
+    coverage: float  # Of a regressor's intervals.
+    min_probability: float  # A classifier abstains below this.
+    on_far_out: bool  # Whether a classifier abstains on far-out rows.
+
+    @property
+    def may_abstain(self) -> bool:
+        """Whether any prediction may be left empty."""
+        return bool(self.min_probability or self.on_far_out)
 
 
-def load_predictor(path: Path) -> Any:
+class FittedPredictor(Predictor, Protocol):
+    """A predictor with scikit-learn's fitted attributes."""
+
+    @property
+    def n_features_in_(self) -> int: ...
+
+    @property
+    def feature_names_in_(self) -> NDArray[Any]: ...
+
+
+def load_predictor(path: Path) -> FittedPredictor:
     """Load a fitted classifier or regressor."""
     model = load(path)
-    if not isinstance(model, Predictor) or not hasattr(model, "n_features_in_"):
-        raise ValueError(
-            f"{path} holds a {type(model).__name__}, and not a fitted classifier or regressor."
-        )
-    return model
-
-
-def _expected(model: Any) -> list[str]:
-    return list(getattr(model, "feature_names_in_", []))
-
-
-def _model_input(model: Any, table: Table) -> Any:
-    target = getattr(model, "target_name_", None)
-    if not table.has_names and target and len(table.columns) == model.n_features_in_ + 1:
-        table = Table([one for one in table.columns if one.name != target], has_names=False)
-    if isinstance(model, AutoBase):
-        return table
-    names = _expected(model) if table.has_names else []
-    columns = [table.column(name) for name in names] or table.columns
-    if not _expected(model) or len(columns) != model.n_features_in_:
-        return np.column_stack([as_numbers(column) for column in columns])
-    return pa.table([as_numbers(column) for column in columns], _expected(model))
-
-
-def _answers(model: Any, X: Any, coverage: float) -> dict[str, Any]:
-    if isinstance(model, AutoRegressor):
-        return dict(
-            zip(["prediction", "lower", "upper"], model._with_interval(X, coverage).T, strict=True)
-        )
-    if not (is_classifier(model) and isinstance(model.classes_, np.ndarray)):
-        predictions = model.predict(X)
-        if predictions.ndim == 1:
-            return {"prediction": predictions}
-        return {f"prediction_{output}": column for output, column in enumerate(predictions.T)}
-    probabilities, classes = model.predict_proba(X), model.classes_
-    labels = classes[probabilities.argmax(axis=1)] if predicts_argmax(model) else model.predict(X)
-    prediction = (
-        labels
-        if classes.dtype.kind in "iufb"
-        else pa.array(list(map(to_text, labels)), pa.string())
+    if isinstance(model, Predictor):
+        with suppress(NotFittedError):
+            check_is_fitted(model, "n_features_in_")
+            return cast(FittedPredictor, model)
+    raise ValueError(
+        f"{path} holds a {type(model).__name__}, and not a fitted classifier or regressor."
     )
-    names = (f"probability_{to_text(name)}" for name in classes)
-    return {"prediction": prediction, **dict(zip(names, probabilities.T, strict=True))}
+
+
+def _feature_names(model: FittedPredictor) -> list[str]:
+    try:
+        return list(model.feature_names_in_)
+    except AttributeError:  # That is how scikit-learn's API says that the columns had no names.
+        return []
+
+
+def _target_name(model: Predictor) -> str | None:
+    return model.target_name_ if isinstance(model, AutoBase) else None
+
+
+def _classes(model: Predictor) -> Any:
+    """Give a classifier's labels, in a list of arrays if it has several outputs; else None."""
+    return cast(Classifier, model).classes_ if is_classifier(model) else None
+
+
+def _is_single_output_classifier(model: Predictor) -> bool:
+    return isinstance(_classes(model), np.ndarray)
+
+
+def _model_input(model: FittedPredictor, table: Table) -> Any:
+    """Give a file's rows in the form that the model takes."""
+    if isinstance(model, AutoBase):
+        target = model.target_name_
+        if not table.has_names and target and len(table.columns) == model.n_features_in_ + 1:
+            return Table([one for one in table.columns if one.name != target], has_names=False)
+        return table
+    names = _feature_names(model)
+    columns = table.columns
+    if names and table.has_names:
+        columns = [table.column(name) for name in names]
+    numbers = [as_numbers(column) for column in columns]
+    if names and len(columns) == model.n_features_in_:
+        return pa.table(numbers, names)
+    return np.column_stack(numbers)
+
+
+def _value_columns(model: Predictor, X: Any, coverage: float) -> dict[str, Any]:
+    """Give the new columns of a regressor, or of a classifier with several outputs."""
+    if isinstance(model, AutoRegressor):
+        predictions, lower, upper = predict_with_interval(model, X, coverage).T
+        return {"prediction": predictions, "lower": lower, "upper": upper}
+    predictions = model.predict(X)
+    if predictions.ndim == 1:
+        return {"prediction": predictions}
+    return {f"prediction_{output}": column for output, column in enumerate(predictions.T)}
+
+
+def _class_columns(model: Classifier, X: Any) -> dict[str, Any]:
+    """Give the new columns of a classifier with one output."""
+    probabilities = model.predict_proba(X)
+    classes = model.classes_
+    labels = classes[probabilities.argmax(axis=1)] if predicts_argmax(model) else model.predict(X)
+    if classes.dtype.kind not in "iufb":
+        labels = pa.array(list(map(to_text, labels)), pa.string())
+    names = (f"probability_{to_text(label)}" for label in classes)
+    return {"prediction": labels, **dict(zip(names, probabilities.T, strict=True))}
+
+
+def _new_columns(model: Predictor, X: Any, uncertainty: UncertaintyOptions) -> dict[str, Any]:
+    """Give all the columns that are added to the rows."""
+    if _is_single_output_classifier(model):
+        columns = _class_columns(cast(Classifier, model), X)
+    else:
+        columns = _value_columns(model, X, uncertainty.coverage)
+    columns["far_out"] = model.far_out(X)
+    if uncertainty.may_abstain:
+        probabilities = [one for name, one in columns.items() if name.startswith("probability_")]
+        abstains = is_unsure(np.max(probabilities, axis=0), uncertainty.min_probability)
+        if uncertainty.on_far_out:
+            abstains |= columns["far_out"]
+        columns["prediction"] = compute.if_else(abstains, None, pa.array(columns["prediction"]))
+    return columns
 
 
 def with_columns(table: Any, columns: dict[str, Any]) -> Any:
@@ -93,66 +151,61 @@ def with_columns(table: Any, columns: dict[str, Any]) -> Any:
     return pa.table(named)
 
 
-def _chunks_for(model: Any, data: Path, dialect: Dialect) -> Iterator[tuple[Any, Table]]:
-    """Read chunks that are short enough for a column of probabilities for each class."""
-    size = rows_at_once(len(getattr(model, "classes_", ())))
-    for original, table in read_chunks(data, dialect, _expected(model)):
+def _chunks_for(
+    model: FittedPredictor, data: Path, dialect: Dialect
+) -> Iterator[tuple[Any, Table]]:
+    """Read chunks whose probabilities fit in memory, each as an Arrow table and as a `Table`."""
+    classes = _classes(model)
+    size = rows_at_once(0 if classes is None else len(classes))
+    for original, table in read_chunks(data, dialect, _feature_names(model)):
+        # A file with no rows still gives one chunk, so that the output gets its header.
         for block in blocks(original.num_rows, size) or [slice(0)]:
             yield original[block], table.take(block)
 
 
 def predict_file(
-    model: Any, data: Path, dialect: Dialect, uncertainty: UncertaintyOptions
+    model: FittedPredictor, data: Path, dialect: Dialect, uncertainty: UncertaintyOptions
 ) -> Iterator[Any]:
-    """Yield all the rows, in order and in chunks, with their answers."""
-    if (uncertainty.min_probability or uncertainty.on_far_out) and not isinstance(
-        getattr(model, "classes_", None), np.ndarray
-    ):
+    """Yield all the rows with their predictions, in order, as Arrow tables."""
+    if uncertainty.may_abstain and not _is_single_output_classifier(model):
         raise ValueError(
             "Only a classifier of one target can abstain; see the far_out column instead."
         )
-    done = 0
+    n_done = 0
     for original, table in _chunks_for(model, data, dialect):
-        report("Predicting", done)
-        X = _model_input(model, table)
-        answers = _answers(model, X, uncertainty.coverage) | {"far_out": model.far_out(X)}
-        if uncertainty.min_probability or uncertainty.on_far_out:
-            best = np.max(
-                [one for name, one in answers.items() if name.startswith("probability_")], axis=0
-            )
-            abstains = is_unsure(best, uncertainty.min_probability) | (
-                answers["far_out"] & uncertainty.on_far_out
-            )
-            answers["prediction"] = compute.if_else(abstains, None, pa.array(answers["prediction"]))
-        yield with_columns(original, answers)
-        done += original.num_rows
-    report("Predicting", done, done)
+        report("Predicting", n_done)
+        yield with_columns(original, _new_columns(model, _model_input(model, table), uncertainty))
+        n_done += original.num_rows
+    report("Predicting", n_done, n_done)
 
 
-def explain_row(model: Any, data: Path, dialect: Dialect, row: int) -> Explanation:
+def _with_source_rows(model: Predictor, explanation: Explanation) -> Explanation:
+    """Number the neighbours by their rows in the training file, if all of those are known."""
+    source_rows = source_rows_of(model) if isinstance(model, AutoBase) else None
+    if source_rows is None or explanation.ids.max() >= len(source_rows):
+        return explanation
+    return replace(explanation, ids=source_rows[explanation.ids])
+
+
+def explain_row(model: FittedPredictor, data: Path, dialect: Dialect, row: int) -> Explanation:
     """Explain one row. The neighbours of a model from `fit_file` keep their file's numbers."""
-    done = 0
-    for _, table in read_chunks(data, dialect, _expected(model)):
-        if row < done + table.shape[0]:
-            (why,) = model.explain(_model_input(model, table.take([row - done])))
-            numbers = getattr(model, "source_rows_", None)
-            return (
-                why
-                if numbers is None or why.ids.max() >= len(numbers)
-                else replace(why, ids=numbers[why.ids])
-            )
-        done += table.shape[0]
-    raise ValueError(f"There is no row {row}: {data} has {done:,} rows, counted from 0.")
+    n_read = 0
+    for _, table in read_chunks(data, dialect, _feature_names(model)):
+        if row < n_read + table.shape[0]:
+            (explanation,) = model.explain(_model_input(model, table.take([row - n_read])))
+            return _with_source_rows(model, explanation)
+        n_read += table.shape[0]
+    raise ValueError(f"There is no row {row}: {data} has {n_read:,} rows, counted from 0.")
 
 
 def evaluate_file(
-    model: Any, data: Path, dialect: Dialect, target: str | None
+    model: FittedPredictor, data: Path, dialect: Dialect, target: str | None
 ) -> tuple[Evaluation, int]:
     """Score the model on a file's labelled rows; give the number of unlabelled ones too."""
-    target = target or getattr(model, "target_name_", None)
+    target = target or _target_name(model)
     if target is None:
         raise ValueError("The model does not know its target's name; pass --target.")
-    whole = read_whole(data, dialect, [target, *_expected(model)]).table
-    classes = None if is_regressor(model) else np.asarray(model.classes_, None)
+    whole = read_whole(data, dialect, [target, *_feature_names(model)]).table
+    classes = np.asarray(_classes(model)) if is_classifier(model) else None
     table, y, _, n_unlabeled, _ = labeled_rows(whole, target, classes is not None, classes)
     return evaluate(model, _model_input(model, table), y, cv="prefit"), n_unlabeled

@@ -1,4 +1,4 @@
-"""Numbers as sums of ramps, so that a distance can stretch each part of a column's range."""
+"""Piecewise-linear encoding of numbers, so that a distance can stretch each part of a range."""
 
 from typing import NamedTuple
 
@@ -9,75 +9,84 @@ from nearkin._utils.arrays import Floats, Floats32
 from nearkin.storage.objects import stored
 
 
-def _knots(ordered: Floats, n_ramps: int) -> Floats:
-    values = np.unique(ordered)
-    if len(values) <= n_ramps + 1:
-        return values
-    knots = np.unique(np.quantile(ordered, np.linspace(0, 1, n_ramps + 1), method="nearest"))
-    if len(knots) <= n_ramps // 2:  # One value fills most rows: divide the others too.
-        more = np.quantile(values, np.linspace(0, 1, n_ramps + 3 - len(knots)), method="nearest")
-        knots = np.union1d(knots, more)
-    return knots
+def _bin_edges(ordered: Floats, n_bins: int) -> Floats:
+    """Cut a sorted column at its quantiles, into at most `n_bins` bins."""
+    distinct = np.unique(ordered)
+    if len(distinct) <= n_bins + 1:
+        return distinct
+    edges = np.unique(np.quantile(ordered, np.linspace(0, 1, n_bins + 1), method="nearest"))
+    if len(edges) <= n_bins // 2:  # One value fills most rows: divide the others too.
+        more = np.quantile(distinct, np.linspace(0, 1, n_bins + 3 - len(edges)), method="nearest")
+        edges = np.union1d(edges, more)
+    return edges
 
 
 @stored
 class PiecewiseLinearBasis(NamedTuple):
-    """A ramp rises from 0 to 1 between two quantiles. Each array is (number, ramp).
+    """A basis function for each bin, which rises from 0 to 1 across it. Arrays are (number, bin).
 
-    The outermost ramps go on for one more of their widths, which bounds a far-off query's pull.
+    The outer two go on for one more bin width and are then clipped, so that an extreme value has a
+    bounded effect on a distance. A number with fewer bins is padded with functions that are 0.
     """
 
     starts: Floats
     widths: Floats
-    lows: Floats
+    lows: Floats  # Each function is clipped to the range from its low to its high.
     highs: Floats
-    means: Floats
-    by_rank: Floats  # The heights that make a number its standardised rank,
-    by_value: Floats  # and its standardised value.
+    means: Floats  # Over the training rows.
+    rank_coefficients: Floats  # These combine a number's functions into its standardised rank.
+    value_coefficients: Floats  # These combine them into its standard score.
 
     @classmethod
-    def of(cls, numbers: Floats, n_ramps: int) -> "PiecewiseLinearBasis":
-        """Place the ramps of each column of numbers."""
-        ramps = cls(*np.zeros((7, numbers.shape[1], n_ramps)))
-        ramps.widths[:] = 1.0
+    def of(cls, numbers: Floats, n_bins: int) -> "PiecewiseLinearBasis":
+        """Fit to each column of numbers."""
+        basis = cls(*np.zeros((len(cls._fields), numbers.shape[1], n_bins)))
+        basis.widths[:] = 1.0
         for number, ordered in enumerate(np.sort(numbers.T, axis=1)):
-            knots = _knots(ordered, n_ramps)
-            if len(knots) < 2:
+            edges = _bin_edges(ordered, n_bins)
+            if len(edges) < 2:
                 continue
-            used, widths = (number, slice(len(knots) - 1)), np.diff(knots)
-            ramps.starts[used], ramps.widths[used], ramps.highs[used] = knots[:-1], widths, 1.0
-            ramps.lows[number, 0], ramps.highs[number, len(widths) - 1] = -1.0, 2.0
-            rises = (
-                np.clip(ordered, knots[:-1, None], knots[1:, None]) - knots[:-1, None]
-            ) / widths[:, None]
-            ramps.means[used] = rises.mean(axis=1)
-            ranks = np.searchsorted(ordered, knots) + np.searchsorted(ordered, knots, "right")
-            for heights, steps in (
-                (ramps.by_rank, np.diff(ranks)),
-                (ramps.by_value, widths / widths.max()),
-            ):
-                heights[used] = steps / (steps @ rises).std()
-        return ramps
+            starts, stops = edges[:-1], edges[1:]
+            widths = stops - starts
+            used = np.s_[number, : len(widths)]
+            basis.starts[used] = starts
+            basis.widths[used] = widths
+            basis.highs[used] = 1.0
+            basis.lows[number, 0] = -1.0
+            basis.highs[number, len(widths) - 1] = 2.0
 
-    def beyond(self, numbers: Floats) -> NDArray[np.bool_]:
-        """Tell which values are past the ramps' ends, as (number, row)."""
-        lowest = np.where(self.highs > 0, self.starts + self.lows * self.widths, np.inf).min(axis=1)
-        highest = np.where(self.highs > 0, self.starts + self.highs * self.widths, -np.inf).max(
-            axis=1
-        )
+            clipped = np.clip(ordered, starts[:, None], stops[:, None])
+            values = (clipped - starts[:, None]) / widths[:, None]
+            basis.means[used] = values.mean(axis=1)
+            ranks = np.searchsorted(ordered, edges) + np.searchsorted(ordered, edges, "right")
+            rank_steps = np.diff(ranks)
+            value_steps = widths / widths.max()
+            basis.rank_coefficients[used] = rank_steps / (rank_steps @ values).std()
+            basis.value_coefficients[used] = value_steps / (value_steps @ values).std()
+        return basis
+
+    def is_clipped(self, numbers: Floats) -> NDArray[np.bool_]:
+        """Tell which values lie beyond the range of the basis, as (number, row)."""
+        is_used = self.highs > 0
+        lowest = np.where(is_used, self.starts + self.lows * self.widths, np.inf).min(axis=1)
+        highest = np.where(is_used, self.starts + self.highs * self.widths, -np.inf).max(axis=1)
         return np.asarray(((numbers < lowest) | (numbers > highest)) & (lowest < highest)).T
 
-    def rises(self, numbers: Floats) -> Floats32:
-        """Give how far up each ramp each row is, less the mean, as (number, ramp, row)."""
-        starts, widths, lows, highs, means = (array[:, :, None] for array in self[:5])
+    def transform(self, numbers: Floats) -> Floats32:
+        """Give the centred value of each basis function, as (number, bin, row)."""
         with np.errstate(over="ignore"):
-            rises = (numbers.T[:, None] - starts) / widths
-        return np.ascontiguousarray(np.clip(rises, lows, highs, out=rises) - means, np.float32)
+            values = (numbers.T[:, None] - self.starts[:, :, None]) / self.widths[:, :, None]
+        np.clip(values, self.lows[:, :, None], self.highs[:, :, None], out=values)
+        return np.ascontiguousarray(values - self.means[:, :, None], np.float32)
 
 
-def heights_at(rises: Floats32, heights: Floats) -> Floats32:
-    """Add each number's ramps up, as (number, row), with the same bits in any batch."""
-    totals = np.zeros((len(rises), rises.shape[2]), np.float32)
-    for ramp in range(rises.shape[1]):
-        totals += rises[:, ramp] * heights[:, ramp, None].astype(np.float32)
+def combine_basis(basis_values: Floats32, coefficients: Floats) -> Floats32:
+    """Give each number's weighted sum of its basis values, as (number, row).
+
+    Unlike a matrix product, this gives a row the same bits in any batch.
+    """
+    n_numbers, n_bins, n_rows = basis_values.shape
+    totals = np.zeros((n_numbers, n_rows), np.float32)
+    for position in range(n_bins):
+        totals += basis_values[:, position] * coefficients[:, position, None].astype(np.float32)
     return totals

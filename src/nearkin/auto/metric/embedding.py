@@ -1,4 +1,4 @@
-"""A *view* turns features into the coordinates that one neighbour model searches."""
+"""An *embedding* turns features into the coordinates that a k-NN model searches."""
 
 from collections import defaultdict
 from typing import Any, NamedTuple
@@ -7,121 +7,139 @@ import numpy as np
 
 from nearkin._utils.arrays import Floats32
 from nearkin._utils.threads import blocks
-from nearkin.auto.metric.basis import PiecewiseLinearBasis, heights_at
+from nearkin.auto.metric.basis import PiecewiseLinearBasis, combine_basis
 from nearkin.auto.metric.optimize import MetricWeights
 from nearkin.auto.metric.supervised import SupervisedFeatures, trend_parts
 from nearkin.storage.objects import stored
 from nearkin.tables.schema import Features
 
-# So many of a category's commonest levels are told apart as such, the rest by their effects only.
+# So many of a category's commonest levels are one-hot encoded. The rest have only target encodings.
+# Part of the model file format: it decides the columns of the stored, embedded rows.
 DISTINCT_LEVELS = 24
 
 _BLOCK_VALUES = 1 << 20
 
 
-def level_codes(features: Features) -> Floats32:
-    """Give the codes that a distance compares, as (category, row)."""
+def capped_codes(features: Features) -> Floats32:
+    """Give the codes as (category, row), with one code for all past `DISTINCT_LEVELS`."""
     return np.ascontiguousarray(np.minimum(features.codes, DISTINCT_LEVELS).T, np.float32)
 
 
 @stored
 class LearnedEmbedding(NamedTuple):
-    """Stretched numbers, weighted categories and guides, learned for the norm of exponent `p`."""
+    """Warped numbers, weighted categories and the trend."""
 
-    metric: str
-    p: int
-    scaling: str
-    ramps: PiecewiseLinearBasis
-    guides: SupervisedFeatures
-    scales: MetricWeights
+    metric: str  # What is searched with.
+    p: int  # The exponent of the norm for which the weights were learned.
+    scaling: str  # What the numbers were before learning: "rank" or "standard".
+    basis: PiecewiseLinearBasis
+    supervised: SupervisedFeatures
+    weights: MetricWeights
 
     @property
     def has_trend(self) -> bool:
         """Whether the trend is among the coordinates."""
-        return bool(self.scales.guides[-1])
+        return bool(self.weights.supervised[-1])
 
-    def _levels(self, features: Features, category: int) -> Floats32:
-        codes, n_levels = features.codes[:, category, None], features.n_levels[category]
-        apart = self.scales.mismatches[category]
-        if n_levels <= 2:
-            return (np.where(codes < 0, 0, codes - 0.5) * apart).astype(np.float32)
+    def _one_hot(self, features: Features, category: int) -> Floats32:
+        """Give coordinates in which two levels are the category's mismatch weight apart."""
+        codes = features.codes[:, category, None]
+        n_levels = features.n_levels[category]
+        mismatch = self.weights.mismatches[category]
+        if n_levels <= 2:  # One coordinate is enough. An unseen level lies half way.
+            return (np.where(codes < 0, 0, codes - 0.5) * mismatch).astype(np.float32)
         is_level = codes == np.arange(min(n_levels, DISTINCT_LEVELS))
-        return is_level * np.float32(apart / 2 ** (1 / self.p))
+        return is_level * np.float32(mismatch / 2 ** (1 / self.p))
 
-    def pieces(self, features: Features) -> list[tuple[str | None, Floats32]]:
-        """Give the coordinates in runs, each with its column, or None for the trend."""
-        rises, weights = self.ramps.rises(features.numbers), self.scales.guides.astype(np.float32)
-        numbers = heights_at(rises, self.scales.heights)[:, :, None]
-        pieces: list[tuple[str | None, Floats32]] = list(
-            zip(features.sources[0], numbers, strict=True)
-        )
-        for category, effects in enumerate(self.guides.of_categories(features.codes)):
-            both = [self._levels(features, category), effects * weights[category]]
-            pieces.append((features.sources[1][category], np.hstack(both)))
+    def by_column(self, features: Features) -> list[tuple[str | None, Floats32]]:
+        """Give the coordinates in parts, each with its source column, or None for the trend."""
+        # Part of the model file format: the stored rows have these coordinates, in this order.
+        number_names, category_names, _ = features.sources
+        basis_values = self.basis.transform(features.numbers)
+        numbers = combine_basis(basis_values, self.weights.basis_coefficients)[:, :, None]
+        result: list[tuple[str | None, Floats32]] = list(zip(number_names, numbers, strict=True))
+        weights = self.weights.supervised.astype(np.float32)
+        for category, encoded in enumerate(self.supervised.encode_categories(features.codes)):
+            both = [self._one_hot(features, category), encoded * weights[category]]
+            result.append((category_names[category], np.hstack(both)))
         if self.has_trend:
-            parts = trend_parts(features, self.ramps, rises)
-            pieces.append((None, self.guides.trend(parts) * weights[-1]))
-        return pieces
+            trend = self.supervised.trend(trend_parts(features, self.basis, basis_values))
+            result.append((None, trend * weights[-1]))
+        return result
 
-    def coordinates(self, features: Features) -> Floats32:
-        """Give the rows to search."""
-        size = max(256, _BLOCK_VALUES // (1 + self.ramps.starts.size))
-        parts = (features.take(block) for block in blocks(features.n_rows, size))
-        return np.concatenate([np.hstack([run for _, run in self.pieces(part)]) for part in parts])
+    def transform(self, features: Features) -> Floats32:
+        """Give the coordinates, as (row, coordinate)."""
+        block_rows = max(256, _BLOCK_VALUES // (1 + self.basis.starts.size))
+        by_block = []
+        for block in blocks(features.n_rows, block_rows):
+            by_block.append(np.hstack([part for _, part in self.by_column(features.take(block))]))
+        return np.concatenate(by_block)
 
     def trend_terms(self, features: Features) -> dict[str, Any]:
         """Give what each column adds to the trend, as (row, target)."""
-        parts = trend_parts(features, self.ramps, self.ramps.rises(features.numbers))
-        n_numbers = len(features.sources[0])
-        widths = [[parts[0].shape[1] // max(n_numbers, 1)] * n_numbers, features.n_levels]
-        widths += [[part.shape[1]] for part in parts[2:]]
-        owners = [*features.sources[:2], *([name] for name in features.sources[2])]
+        parts = trend_parts(features, self.basis, self.basis.transform(features.numbers))
+        numbers, _, *vectors = parts
+        number_names, category_names, vector_names = features.sources
+        # For each part, its source columns in order, each with its number of features.
+        layouts = [
+            [(name, numbers.shape[1] // len(number_names)) for name in number_names],
+            list(zip(category_names, features.n_levels, strict=True)),
+        ]
+        for name, matrix in zip(vector_names, vectors, strict=True):
+            layouts.append([(name, matrix.shape[1])])
+
         terms: dict[str, Any] = defaultdict(float)
-        for part, slopes, names, sizes in zip(
-            parts, self.guides.slopes, owners, widths, strict=True
-        ):
-            for name, size, stop in zip(names, sizes, np.cumsum(sizes), strict=True):
-                terms[name] += part[:, stop - size : stop] @ slopes[stop - size : stop]
+        all_coefficients = self.supervised.ridge_coefficients
+        for part, coefficients, layout in zip(parts, all_coefficients, layouts, strict=True):
+            start = 0
+            for name, width in layout:
+                terms[name] += part[:, start : start + width] @ coefficients[start : start + width]
+                start += width
         return terms
 
-    def column_spreads(self, features: Features) -> dict[str, float]:
-        """Give how much each column adds to the distances among some rows."""
+    def _dispersion(self, coordinates: Any) -> float:
+        """Give the mean p-th power of the distance from a row to the rows' centre."""
+        deviations = np.abs(coordinates - coordinates.mean(axis=0))
+        return float((deviations**self.p).sum(axis=1).mean())
 
-        def spread(run: Any) -> float:
-            return float((np.abs(run - run.mean(axis=0)) ** self.p).sum(axis=1).mean())
-
-        spreads: dict[str, float] = defaultdict(float)
-        for name, run in self.pieces(features):
-            parts = (
-                {name: 1.0}
-                if name is not None
-                else {column: spread(term) for column, term in self.trend_terms(features).items()}
-            )
-            whole = spread(run) / (sum(parts.values()) or 1.0)
-            for column, part in parts.items():
-                spreads[column] += whole * part
-        return spreads
+    def column_dispersions(self, features: Features) -> dict[str, float]:
+        """Give how much each column adds to the distances among some rows, in any one unit."""
+        dispersions: dict[str, float] = defaultdict(float)
+        for name, coordinates in self.by_column(features):
+            if name is not None:
+                dispersions[name] += self._dispersion(coordinates)
+                continue
+            # The trend's part is shared among the columns, by the dispersions of their terms.
+            terms = self.trend_terms(features)
+            of_terms = {column: self._dispersion(term) for column, term in terms.items()}
+            scale = self._dispersion(coordinates) / (sum(of_terms.values()) or 1.0)
+            for column, dispersion in of_terms.items():
+                dispersions[column] += scale * dispersion
+        return dispersions
 
 
 @stored
 class IdentityEmbedding(NamedTuple):
-    """One block of vectors, or all the numbers, just as they are."""
+    """One vector column, or all the numbers, just as they are."""
 
     metric: str
-    block: int | None
+    vector_column: int | None  # Its position in `Features.vectors`; None for the numbers.
     scaling: str = "none"
     has_trend: bool = False
 
-    def coordinates(self, features: Features) -> Any:
-        """Give the rows to search."""
-        return features.numbers if self.block is None else features.vectors[self.block]
+    def transform(self, features: Features) -> Any:
+        """Give the coordinates, as (row, coordinate)."""
+        if self.vector_column is None:
+            return features.numbers
+        return features.vectors[self.vector_column]
 
-    def column_spreads(self, features: Features) -> dict[str, float]:
-        """Give how much each column adds to the distances among some rows."""
-        if self.block is not None:
-            return {features.sources[2][self.block]: 1.0}
-        largest = np.abs(features.numbers).max() or 1.0
-        return dict(zip(features.sources[0], (features.numbers / largest).var(axis=0), strict=True))
+    def column_dispersions(self, features: Features) -> dict[str, float]:
+        """Give how much each column adds to the distances among some rows, in any one unit."""
+        number_names, _, vector_names = features.sources
+        if self.vector_column is not None:
+            return {vector_names[self.vector_column]: 1.0}
+        magnitude = np.abs(features.numbers).max() or 1.0
+        return dict(zip(number_names, (features.numbers / magnitude).var(axis=0), strict=True))
 
 
 Embedding = LearnedEmbedding | IdentityEmbedding

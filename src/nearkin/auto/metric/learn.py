@@ -1,21 +1,23 @@
-"""The candidate distances of a table, each learned once for every trial and once for good."""
+"""The candidate embeddings of a table: one for each fold, and a final one for all the rows."""
 
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
 from nearkin._utils.arrays import Floats, Floats32
 from nearkin._utils.threads import map_each
-from nearkin.auto.folds import INNER_FOLDS, CVPlan
+from nearkin.auto.folds import N_INNER_FOLDS, Fold
 from nearkin.auto.metric.basis import PiecewiseLinearBasis
 from nearkin.auto.metric.embedding import (
     Embedding,
     IdentityEmbedding,
     LearnedEmbedding,
-    level_codes,
+    capped_codes,
 )
 from nearkin.auto.metric.optimize import MetricTrainingData, MetricWeights, learn_weights
 from nearkin.auto.metric.supervised import (
+    Masks,
     SupervisedFeatures,
     choose_penalty,
     fit_supervised_features,
@@ -23,88 +25,171 @@ from nearkin.auto.metric.supervised import (
 )
 from nearkin.tables.schema import Features
 
-_STEPS = 240  # In all, over the trials.
-_MIN_LEARNED_ROWS, _MAX_LEARNED_VALUES = 12, 1 << 24
-_MAX_GUIDING_CLASSES = 32
-_MAX_BENT_NUMBERS, _RAMPS = 200, 8
-_MIN_PLAIN_NUMBERS = 16
-# Where descent starts: how far apart typical rows are, and what a mismatch and the trend count for.
-_FIRST_SCALE, _FIRST_MISMATCH, _FIRST_TREND = 3.0, 1.5, 2.0
+_N_STEPS = 240  # Over all the folds.
+_MIN_TRAIN_ROWS = 12  # A fold with fewer keeps the initial weights.
+_MAX_TRAIN_VALUES = 1 << 24  # Rows times basis functions.
+_MAX_TREND_CLASSES = 32
+_N_BINS = 8
+_MAX_BINNED_NUMBERS = 200  # With more numbers, each has one bin, and so one weight.
+_MIN_NUMBERS_FOR_IDENTITY = 16
+_INITIAL_SCALE = 3.0  # It sets how far apart typical rows are.
+# These two are relative to the weight of a standardised number.
+_INITIAL_MISMATCH = 1.5
+_INITIAL_TREND = 2.0
 
 
-class _Style(NamedTuple):
+class _MetricConfig(NamedTuple):
+    """One kind of learned embedding. The fields are those of `LearnedEmbedding`."""
+
     metric: str
     p: int
     scaling: str
     has_trend: bool
 
 
-_STYLES = [
-    _Style("manhattan", 1, "rank", True),
-    _Style("manhattan", 1, "rank", False),
-    _Style("euclidean", 2, "standard", True),
-]
+_MANHATTAN = _MetricConfig("manhattan", 1, "rank", has_trend=True)
+_MANHATTAN_WITHOUT_TREND = _MetricConfig("manhattan", 1, "rank", has_trend=False)
+_EUCLIDEAN = _MetricConfig("euclidean", 2, "standard", has_trend=True)
 
 
 class Candidate(NamedTuple):
-    """One distance. Its view for a trial has not seen the targets that the trial scores."""
+    """An embedding that the ensemble may use."""
 
-    by_fold: list[Embedding]
+    by_fold: list[Embedding]  # Each was learned without the targets of its fold's held-out rows.
     final: Embedding
 
 
-def _guiding_targets(targets: Floats, is_regression: bool) -> Floats32:
-    """Give standardised amounts, or a 0/1 column for each of the commonest classes."""
+def _metric_configs(features: Features, metric: str | None) -> list[_MetricConfig]:
+    """List the embeddings to learn, under the user's `metric` if there is one."""
+    n_numbers = features.numbers.shape[1]
+    has_only_vectors = n_numbers == 0 and not features.n_levels  # They enter by the trend alone.
+    if metric == "manhattan":
+        return [_MANHATTAN] if has_only_vectors else [_MANHATTAN, _MANHATTAN_WITHOUT_TREND]
+    if metric is not None:
+        return [_EUCLIDEAN._replace(metric=metric)]
+    if has_only_vectors:
+        return [_EUCLIDEAN]
+    if n_numbers > _MAX_BINNED_NUMBERS:
+        return [_MANHATTAN_WITHOUT_TREND, _EUCLIDEAN]
+    return [_MANHATTAN, _MANHATTAN_WITHOUT_TREND, _EUCLIDEAN]
+
+
+def _identity_embeddings(features: Features, metric: str | None) -> list[Embedding]:
+    embeddings: list[Embedding] = [
+        IdentityEmbedding(metric or "cosine", column) for column in range(len(features.vectors))
+    ]
+    # Pixels, spectra and the outputs of other models are often best left in their own units.
+    number_names, category_names, _ = features.sources
+    is_one_per_column = len(set(number_names)) == len(number_names)  # A date gives several.
+    if len(number_names) >= _MIN_NUMBERS_FOR_IDENTITY and is_one_per_column and not category_names:
+        embeddings.append(IdentityEmbedding(metric or "euclidean", None))
+    return embeddings
+
+
+def _target_matrix(targets: Floats, is_regression: bool) -> Floats32:
+    """Give what the supervised features fit: the standard scores, or one-hot common classes."""
     if is_regression:
         return targets[:, None].astype(np.float32)
     counts = np.bincount(targets.astype(np.intp))
-    commonest = np.argsort(-counts, kind="stable")[
-        : 1 if len(counts) == 2 else _MAX_GUIDING_CLASSES
-    ]
+    n_columns = 1 if len(counts) == 2 else _MAX_TREND_CLASSES
+    commonest = np.argsort(-counts, kind="stable")[:n_columns]
     return (targets[:, None] == commonest).astype(np.float32)
 
 
-def _styles(features: Features, metric: str | None) -> list[_Style]:
-    has_columns = features.numbers.shape[1] + features.codes.shape[1] > 0
-    styles = [style for style in _STYLES if style.has_trend or has_columns]
-    if not has_columns or features.numbers.shape[1] > _MAX_BENT_NUMBERS:
-        styles = styles[-1 - has_columns :]
-    if metric is None:
-        return styles
-    return [
-        style for style in _STYLES if style.metric == metric and (style.has_trend or has_columns)
-    ] or [_STYLES[-1]._replace(metric=metric)]
+class _Sample:
+    """The rows to tune on, with what every fold and every embedding shares."""
+
+    def __init__(
+        self,
+        features: Features,
+        targets: Floats,
+        sample_weight: Floats,
+        is_regression: bool,
+        folds: list[Fold],
+    ) -> None:
+        self._features = features
+        self._targets = targets
+        self._sample_weight = sample_weight
+        self._is_regression = is_regression
+        self._target_matrix = _target_matrix(targets, is_regression)
+        self._codes = capped_codes(features)
+
+        n_bins = _N_BINS if features.numbers.shape[1] <= _MAX_BINNED_NUMBERS else 1
+        self.basis = PiecewiseLinearBasis.of(features.numbers, n_bins)
+        self._basis_values = self.basis.transform(features.numbers)
+        self._trend_parts = trend_parts(features, self.basis, self._basis_values)
+
+        train_masks = np.array([fold.is_train for fold in folds])
+        self._penalty = choose_penalty(self._trend_parts, self._target_matrix, train_masks)
+        (self.supervised,) = self._fit_supervised(np.ones((1, features.n_rows), bool))
+        self._supervised_variances = self._supervised_coordinates(self.supervised).var(axis=1)
+
+    def _fit_supervised(self, masks: Masks) -> list[SupervisedFeatures]:
+        return fit_supervised_features(
+            self._features, self._trend_parts, self._target_matrix, masks, self._penalty
+        )
+
+    def _supervised_coordinates(self, supervised: SupervisedFeatures) -> Floats32:
+        return supervised.transform(self._features.codes, self._trend_parts)
+
+    def prepare_fold(self, fold: Fold) -> tuple[SupervisedFeatures, MetricTrainingData]:
+        """Give a fold's supervised features, and the data from which its weights are learned."""
+        rows = np.flatnonzero(fold.is_train)
+        # The first mask has all the training rows. Each of the others lacks one inner fold.
+        masks = np.tile(fold.is_train, (1 + N_INNER_FOLDS, 1))
+        masks[1 + fold.inner_folds, rows] = False
+        supervised, *cross_fitted = self._fit_supervised(masks)
+
+        n_rows = min(len(rows), max(2048, _MAX_TRAIN_VALUES // (1 + self.basis.starts.size)))
+        if n_rows < _MIN_TRAIN_ROWS:
+            n_rows = 0
+        rows = rows[:n_rows]
+        sample_weight = np.maximum(self._sample_weight[rows] / self._sample_weight.max(), 1e-12)
+        data = MetricTrainingData(
+            basis_values=self._basis_values[:, :, rows],
+            codes=self._codes[:, rows],
+            targets=self._targets[rows].astype(np.float32),
+            sample_weight=sample_weight.astype(np.float32),
+            groups=fold.groups[:n_rows],
+            inner_folds=fold.inner_folds[:n_rows],
+            supervised_by_fold=[self._supervised_coordinates(one)[:, rows] for one in cross_fitted],
+            supervised_sources=self.supervised.coordinate_sources(),
+            is_regression=self._is_regression,
+        )
+        return supervised, data
+
+    def initial_weights(self, config: _MetricConfig) -> MetricWeights:
+        """Give weights under which the numbers and the target encodings have equal variances."""
+        sources = self.supervised.coordinate_sources()
+        n_categories = len(self._features.n_levels)
+        if config.p == 1:
+            n_varying_numbers = np.count_nonzero(self.basis.rank_coefficients[:, 0])
+            n_weights = n_varying_numbers + n_categories + len(np.unique(sources))
+            scale = _INITIAL_SCALE * float(n_weights**-0.5)
+        else:
+            scale = _INITIAL_SCALE * 1.2
+
+        variances = np.bincount(sources, self._supervised_variances, n_categories + 1)
+        min_variance = 1e-3 * (float(self._target_matrix.var(axis=0).sum()) or 1.0)
+        supervised = scale / np.sqrt(variances + min_variance)
+        supervised[-1] *= _INITIAL_TREND if config.has_trend else 0.0
+
+        is_by_rank = config.scaling == "rank"
+        coefficients = self.basis.rank_coefficients if is_by_rank else self.basis.value_coefficients
+        mismatches = np.full(n_categories, scale * _INITIAL_MISMATCH)
+        return MetricWeights(scale * coefficients, mismatches, supervised)
+
+    def embedding(
+        self, config: _MetricConfig, supervised: SupervisedFeatures, weights: MetricWeights
+    ) -> Embedding:
+        """Put a learned embedding together."""
+        return LearnedEmbedding(
+            config.metric, config.p, config.scaling, self.basis, supervised, weights
+        )
 
 
-def _first_scales(
-    style: _Style,
-    ramps: PiecewiseLinearBasis,
-    guides: SupervisedFeatures,
-    guided: Floats32,
-    variance: float,
-) -> MetricWeights:
-    groups, n_categories = guides.groups(), len(guides.effects)
-    n_weights = np.count_nonzero(ramps.by_rank[:, 0]) + n_categories + len(np.unique(groups))
-    scale = _FIRST_SCALE * (n_weights**-0.5 if style.p == 1 else 1.2)
-    spreads = np.sqrt(np.bincount(groups, guided.var(axis=1), n_categories + 1) + 1e-3 * variance)
-    weights = scale / spreads * np.append(np.ones(n_categories), _FIRST_TREND * style.has_trend)
-    heights = ramps.by_rank if style.scaling == "rank" else ramps.by_value
-    return MetricWeights(scale * heights, np.full(n_categories, scale * _FIRST_MISMATCH), weights)
-
-
-def _plain_views(features: Features, metric: str | None) -> list[Embedding]:
-    embeddings: list[Embedding] = [
-        IdentityEmbedding(metric or "cosine", block) for block in range(len(features.vectors))
-    ]
-    n_numbers = len(features.sources[0])
-    # Pixels, spectra and embeddings are often best left in their own units.
-    if (
-        n_numbers >= _MIN_PLAIN_NUMBERS
-        and len(set(features.sources[0])) == n_numbers
-        and not features.n_levels
-    ):
-        embeddings.append(IdentityEmbedding(metric or "euclidean", None))
-    return embeddings
+def _mean_weights(all_weights: list[MetricWeights]) -> MetricWeights:
+    return MetricWeights(*(np.mean(arrays, axis=0) for arrays in zip(*all_weights, strict=True)))
 
 
 def learn_candidates(
@@ -112,72 +197,32 @@ def learn_candidates(
     targets: Floats,
     sample_weight: Floats,
     is_regression: bool,
-    plan: CVPlan,
+    folds: list[Fold],
     metric: str | None,
     n_jobs: int | None,
 ) -> list[Candidate]:
-    """Learn from the plan's sample, which is what the first three arguments hold."""
-    ramps = PiecewiseLinearBasis.of(
-        features.numbers, _RAMPS if features.numbers.shape[1] <= _MAX_BENT_NUMBERS else 1
-    )
-    rises, levels, guiding = (
-        ramps.rises(features.numbers),
-        level_codes(features),
-        _guiding_targets(targets, is_regression),
-    )
-    parts, trials = trend_parts(features, ramps, rises), plan.trials
-    penalty = choose_penalty(parts, guiding, np.array([trial.is_learned for trial in trials]))
-    (guides,) = fit_supervised_features(
-        features, parts, guiding, np.ones((1, len(targets)), bool), penalty
-    )
+    """Give the identity embeddings and the learned ones, from the sample that `folds` divide."""
+    sample = _Sample(features, targets, sample_weight, is_regression, folds)
+    fold_supervised, fold_data = zip(*map_each(sample.prepare_fold, folds, n_jobs), strict=True)
+    configs = _metric_configs(features, metric)
+    initial = {config: sample.initial_weights(config) for config in configs}
+    n_steps = _N_STEPS // len(folds)
 
-    def prepare(number: int) -> tuple[SupervisedFeatures, MetricTrainingData]:
-        trial = trials[number]
-        rows, masks = (
-            np.flatnonzero(trial.is_learned),
-            np.tile(trial.is_learned, (1 + INNER_FOLDS, 1)),
-        )
-        masks[1 + trial.folds, rows] = False
-        own, *inner = fit_supervised_features(features, parts, guiding, masks, penalty)
-        kept = slice(max(2048, _MAX_LEARNED_VALUES // (1 + ramps.starts.size)))
-        rows = rows[kept] if len(rows) >= _MIN_LEARNED_ROWS else rows[:0]
-        data = MetricTrainingData(
-            rises[:, :, rows],
-            levels[:, rows],
-            targets[rows].astype(np.float32),
-            np.maximum(sample_weight[rows] / sample_weight.max(), 1e-12).astype(np.float32),
-            trial.units[: len(rows)],
-            trial.folds[: len(rows)],
-            [one.coordinates(features.codes, parts)[:, rows] for one in inner],
-            guides.groups(),
-            is_regression,
-        )
-        return own, data
+    def learn(task: tuple[_MetricConfig, int]) -> MetricWeights:
+        config, fold = task
+        return learn_weights(fold_data[fold], initial[config], config.p, n_steps, seed=fold)
 
-    trial_guides, lessons = zip(*map_each(prepare, range(len(trials)), n_jobs), strict=True)
-    guided, variance = (
-        guides.coordinates(features.codes, parts),
-        float(guiding.var(axis=0).sum()) or 1.0,
-    )
-    styles = _styles(features, metric)
-    jobs = [(style, number) for style in styles for number in range(len(trials))]
+    tasks = list(product(configs, range(len(folds))))
+    learned = dict(zip(tasks, map_each(learn, tasks, n_jobs, "Weighing the columns"), strict=True))
 
-    def learn(job: tuple[_Style, int]) -> MetricWeights:
-        style, number = job
-        start = _first_scales(style, ramps, guides, guided, variance)
-        return learn_weights(lessons[number], start, style.p, _STEPS // len(trials), number)
-
-    learned = dict(zip(jobs, map_each(learn, jobs, n_jobs, "Weighing the columns"), strict=True))
-    candidates = [
-        Candidate([embedding] * len(trials), embedding)
-        for embedding in _plain_views(features, metric)
-    ]
-    for style in styles:
-        scales = [learned[style, number] for number in range(len(trials))]
-        mean = MetricWeights(*(np.mean(arrays, axis=0) for arrays in zip(*scales, strict=True)))
-        embeddings: list[Embedding] = [
-            LearnedEmbedding(*style[:3], ramps, *own)
-            for own in zip(trial_guides, scales, strict=True)
+    identities = _identity_embeddings(features, metric)
+    candidates = [Candidate([embedding] * len(folds), embedding) for embedding in identities]
+    for config in configs:
+        fold_weights = [learned[config, fold] for fold in range(len(folds))]
+        by_fold = [
+            sample.embedding(config, supervised, weights)
+            for supervised, weights in zip(fold_supervised, fold_weights, strict=True)
         ]
-        candidates.append(Candidate(embeddings, LearnedEmbedding(*style[:3], ramps, guides, mean)))
+        final = sample.embedding(config, sample.supervised, _mean_weights(fold_weights))
+        candidates.append(Candidate(by_fold, final))
     return candidates

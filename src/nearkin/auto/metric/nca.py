@@ -1,156 +1,183 @@
-"""The error of a soft-neighbour predictor, and its gradient in the rows' coordinates.
+"""The loss of metric learning, and its gradient.
 
-An *anchor* is predicted by all the *references*, each weighted by exp(-distance). Unlike a vote of
-k rows, that is smooth, so the distance can be learned by descent. Arrays are (coordinate, row).
+Each *query* is predicted from all the *references*, weighted by a softmax of minus the distance.
+Unlike a vote of k rows, that is differentiable. For classes, the loss is the log loss of
+neighbourhood components analysis (NCA). For regression, it is that of metric learning for kernel
+regression (MLKR), with a pseudo-Huber loss in place of the squared error.
+
+Arrays are (coordinate, row). A `pair_gradient` holds the derivative of the loss in the distance of
+each pair, as (query, reference).
 """
 
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Floats32
+from nearkin._utils.arrays import Floats32, Positions
 from nearkin.simd.across import lane_sum
 from nearkin.simd.compiler import kernel
 from nearkin.simd.lanes import absolute, filled, minimum, where
 from nearkin.simd.loads import load, load_column, store
 
-# The numbers of anchors and of references are multiples of these.
-ANCHOR_TILE, REFERENCE_TILE = 4, 32
+# The numbers of queries and of references are multiples of these.
+QUERY_TILE = 4
+REFERENCE_TILE = 32
 
-_MIN_SQUARE = np.float32(1e-2)  # Below this, a root's slope is too steep to follow.
-_FLOOR = 0.02  # Added to a probability, so that a wrong label pulls only so hard.
-_OUTLIER = 3.0  # So does a miss of many typical misses.
-
-
-@kernel
-def _add_gaps(anchors: Floats32, references: Floats32, caps: Floats32, distances: Floats32) -> None:
-    """Add up each pair's absolute differences, none of which counts for more than its cap."""
-    n_anchors, n_references = distances.shape
-    for first in range(0, n_references, REFERENCE_TILE):
-        for anchor in range(0, n_anchors, ANCHOR_TILE):
-            totals = filled(np.float32(0), ANCHOR_TILE, REFERENCE_TILE)
-            for row in range(anchors.shape[0]):
-                own = load_column(anchors, row * n_anchors + anchor, 1, ANCHOR_TILE)
-                others = load(references, row * n_references + first, REFERENCE_TILE)
-                totals = totals + minimum(absolute(others - own), caps[row])
-            store(distances, anchor * n_references + first, totals, n_references)
+_MIN_SQUARED_DISTANCE = np.float32(1e-2)  # Below this, the square root is too steep.
+_PROBABILITY_OFFSET = 0.02  # Added inside the log, to bound the gradient of a mislabelled row.
+_HUBER_DELTA = 3.0  # In root mean squared errors. It bounds the gradient of an outlier.
 
 
 @kernel
-def _pull(
-    anchors: Floats32,
-    references: Floats32,
-    slopes: Floats32,
-    on_anchors: Floats32,
-    on_references: Floats32,
+def _capped_manhattan(
+    queries: Floats32, references: Floats32, caps: Floats32, distances: Floats32
 ) -> None:
-    """Carry the slopes of the pairs' Manhattan distances over to the coordinates."""
-    n_anchors, n_references = slopes.shape
-    for row in range(anchors.shape[0]):
-        for anchor in range(n_anchors):
+    """Add up each pair's absolute differences, none of which counts for more than its cap."""
+    n_queries, n_references = distances.shape
+    for first in range(0, n_references, REFERENCE_TILE):
+        for query in range(0, n_queries, QUERY_TILE):
+            totals = filled(np.float32(0), QUERY_TILE, REFERENCE_TILE)
+            for coordinate in range(queries.shape[0]):
+                own = load_column(queries, coordinate * n_queries + query, 1, QUERY_TILE)
+                others = load(references, coordinate * n_references + first, REFERENCE_TILE)
+                totals = totals + minimum(absolute(others - own), caps[coordinate])
+            store(distances, query * n_references + first, totals, n_references)
+
+
+@kernel
+def _manhattan_backward(
+    queries: Floats32,
+    references: Floats32,
+    pair_gradient: Floats32,
+    query_gradient: Floats32,
+    reference_gradient: Floats32,
+) -> None:
+    """Back-propagate from the pairs' Manhattan distances to the coordinates."""
+    n_queries, n_references = pair_gradient.shape
+    for coordinate in range(queries.shape[0]):
+        for query in range(n_queries):
             totals = filled(np.float32(0), 1, REFERENCE_TILE)
             for first in range(0, n_references, REFERENCE_TILE):
-                at = row * n_references + first
-                others, own = load(references, at, REFERENCE_TILE), anchors[row, anchor]
-                slope = load(slopes, anchor * n_references + first, REFERENCE_TILE)
-                pulls = where(others > own, slope, 0.0) - where(others < own, slope, 0.0)
-                store(on_references, at, load(on_references, at, REFERENCE_TILE) + pulls)
-                totals = totals + pulls
-            on_anchors[row, anchor] = -lane_sum(totals)
+                at = coordinate * n_references + first
+                others = load(references, at, REFERENCE_TILE)
+                own = queries[coordinate, query]
+                derivative = load(pair_gradient, query * n_references + first, REFERENCE_TILE)
+                signed = where(others > own, derivative, 0.0) - where(others < own, derivative, 0.0)
+                store(reference_gradient, at, load(reference_gradient, at, REFERENCE_TILE) + signed)
+                totals = totals + signed
+            query_gradient[coordinate, query] = -lane_sum(totals)
 
 
 @kernel
-def _sum_unlike(anchors: Floats32, references: Floats32, slopes: Floats32, sums: Floats32) -> None:
-    """For each category, add up the slopes of the pairs that differ in it."""
-    n_anchors, n_references = slopes.shape
-    for row in range(anchors.shape[0]):
+def _sum_over_mismatches(
+    queries: Floats32, references: Floats32, pair_gradient: Floats32, sums: Floats32
+) -> None:
+    """For each category, add up the derivatives of the pairs that differ in it."""
+    n_queries, n_references = pair_gradient.shape
+    for category in range(queries.shape[0]):
         totals = filled(np.float32(0), 1, REFERENCE_TILE)
-        for anchor in range(n_anchors):
+        for query in range(n_queries):
             for first in range(0, n_references, REFERENCE_TILE):
-                others = load(references, row * n_references + first, REFERENCE_TILE)
-                slope = load(slopes, anchor * n_references + first, REFERENCE_TILE)
-                totals = totals + where(others == anchors[row, anchor], 0.0, slope)
-        sums[row] = lane_sum(totals)
+                others = load(references, category * n_references + first, REFERENCE_TILE)
+                derivative = load(pair_gradient, query * n_references + first, REFERENCE_TILE)
+                totals = totals + where(others == queries[category, query], 0.0, derivative)
+        sums[category] = lane_sum(totals)
 
 
 class RowBatch(NamedTuple):
-    """The anchors, or the references."""
+    """The queries, or the references."""
 
     coordinates: Floats32
-    levels: Floats32  # Codes, which only ever match or differ.
-    targets: Floats32  # An amount or a class number for each row.
+    codes: Floats32  # (category, row). Two codes either match or differ.
+    targets: Floats32  # Standard scores or class numbers.
     sample_weight: Floats32
-    units: NDArray[np.intp]  # A row is never predicted by one of its own unit.
+    groups: Positions  # A row is never predicted from a row of its own group.
 
 
 class Gradient(NamedTuple):
-    """The slopes of the mean loss."""
+    """The gradient of the mean loss."""
 
-    anchors: Floats32
-    references: Floats32
-    log_level_weights: Floats32
-    mean_square: float  # Of the misses, for amounts.
+    queries: Floats32  # In the queries' coordinates.
+    references: Floats32  # In the references' coordinates.
+    log_mismatches: Floats32  # In the log of each category's mismatch weight.
+    running_mse: float  # For regression: what to pass to the next step.
 
 
-def _distances(
-    anchors: RowBatch, references: RowBatch, level_weights: Floats32, p: int
-) -> Floats32:
-    left, right = anchors.coordinates, references.coordinates
-    mismatches = level_weights**p
-    own, others = (side.levels * mismatches[:, None] for side in (anchors, references))
+def _distances(queries: RowBatch, references: RowBatch, mismatches: Floats32, p: int) -> Floats32:
+    """Give the distance of each pair, as (query, reference)."""
+    left, right = queries.coordinates, references.coordinates
+    # Codes differ by at least 1, so scaled and capped they differ by either 0 or the cap.
+    caps = mismatches**p
+    left_codes = queries.codes * caps[:, None]
+    right_codes = references.codes * caps[:, None]
     distances = np.empty((left.shape[1], right.shape[1]), np.float32)
     if p == 1:
-        caps = np.concatenate([np.full(len(left), np.inf, np.float32), mismatches])
-        _add_gaps(np.concatenate([left, own]), np.concatenate([right, others]), caps, distances)
+        all_caps = np.concatenate([np.full(len(left), np.inf, np.float32), caps])
+        all_left = np.concatenate([left, left_codes])
+        all_right = np.concatenate([right, right_codes])
+        _capped_manhattan(all_left, all_right, all_caps, distances)
         return distances
-    _add_gaps(own, others, mismatches, distances)
+    _capped_manhattan(left_codes, right_codes, caps, distances)
     distances -= (2 * left.T) @ right
     distances += np.einsum("ij,ij->j", left, left)[:, None]
     distances += np.einsum("ij,ij->j", right, right)
-    return np.sqrt(np.maximum(distances, _MIN_SQUARE, out=distances), out=distances)
+    return np.sqrt(np.maximum(distances, _MIN_SQUARED_DISTANCE, out=distances), out=distances)
 
 
-def gradient(
-    anchors: RowBatch,
+def _softmax_weights(queries: RowBatch, references: RowBatch, distances: Floats32) -> Floats32:
+    """Give each reference's weight in each query's prediction."""
+    is_excluded = (queries.groups[:, None] == references.groups) | (references.sample_weight == 0)
+    weights = np.where(is_excluded, np.float32(1e30), distances)
+    np.subtract(weights.min(axis=1, keepdims=True), weights, out=weights)
+    np.exp(np.maximum(weights, -40, out=weights), out=weights)
+    weights *= references.sample_weight
+    weights /= weights.sum(axis=1, keepdims=True)
+    return weights
+
+
+def loss_gradient(
+    queries: RowBatch,
     references: RowBatch,
-    level_weights: Floats32,
+    mismatches: Floats32,
     p: int,
     is_regression: bool,
-    mean_square: float | None = None,
+    running_mse: float | None = None,
 ) -> Gradient:
-    """Differentiate the log loss, or a robust squared error in units of a running `mean_square`."""
-    distances = _distances(anchors, references, level_weights, p)
-    is_barred = (anchors.units[:, None] == references.units) | (references.sample_weight == 0)
-    shares = np.where(is_barred, np.float32(1e30), distances)
-    np.subtract(shares.min(axis=1, keepdims=True), shares, out=shares)
-    np.exp(np.maximum(shares, -40, out=shares), out=shares)
-    shares *= references.sample_weight
-    shares /= shares.sum(axis=1, keepdims=True)
+    """Differentiate the loss, under the norm of exponent `p`.
 
+    The regression loss is relative to a running mean of the squared error, which each call updates.
+    """
+    distances = _distances(queries, references, mismatches, p)
+    weights = _softmax_weights(queries, references, distances)
+
+    # A prediction is a weighted mean of `values`: of the targets, or of having the query's class.
     if is_regression:
-        values, predictions = references.targets, shares @ references.targets
-        misses = predictions - anchors.targets
-        now = float(np.average(misses**2, weights=anchors.sample_weight))
-        mean_square = now if mean_square is None else 0.8 * mean_square + 0.2 * now
-        typical = mean_square + 1e-4
-        urges = misses / typical / np.sqrt(1 + misses**2 / (typical * _OUTLIER**2))
+        values = references.targets
+        predictions = weights @ values
+        residuals = predictions - queries.targets
+        mse = float(np.average(residuals**2, weights=queries.sample_weight))
+        running_mse = mse if running_mse is None else 0.8 * running_mse + 0.2 * mse
+        variance = running_mse + 1e-4
+        huber_factor = np.sqrt(1 + residuals**2 / (variance * _HUBER_DELTA**2))
+        prediction_gradient = residuals / variance / huber_factor
     else:
-        values = (anchors.targets[:, None] == references.targets).astype(np.float32)
-        predictions = np.einsum("ij,ij->i", shares, values)
-        urges = -1 / (predictions + _FLOOR)
-    slopes = predictions[:, None] - values
-    slopes *= shares
-    slopes *= (urges * anchors.sample_weight / anchors.sample_weight.sum())[:, None]
+        values = (queries.targets[:, None] == references.targets).astype(np.float32)
+        predictions = np.einsum("ij,ij->i", weights, values)
+        prediction_gradient = -1 / (predictions + _PROBABILITY_OFFSET)
+    sample_weight = queries.sample_weight
+    pair_gradient = predictions[:, None] - values
+    pair_gradient *= weights
+    pair_gradient *= (prediction_gradient * sample_weight / sample_weight.sum())[:, None]
 
-    left, right = anchors.coordinates, references.coordinates
+    left, right = queries.coordinates, references.coordinates
     if p == 1:
-        on_left, on_right = np.empty_like(left), np.zeros_like(right)
-        _pull(left, right, slopes, on_left, on_right)
+        query_gradient = np.empty_like(left)
+        reference_gradient = np.zeros_like(right)
+        _manhattan_backward(left, right, pair_gradient, query_gradient, reference_gradient)
     else:
-        slopes /= distances
-        on_left = left * slopes.sum(axis=1) - right @ slopes.T
-        on_right = right * slopes.sum(axis=0) - left @ slopes
-    sums = np.empty(len(level_weights), np.float32)
-    _sum_unlike(anchors.levels, references.levels, slopes, sums)
-    return Gradient(on_left, on_right, sums * level_weights**p, mean_square or 0.0)
+        pair_gradient /= distances
+        query_gradient = left * pair_gradient.sum(axis=1) - right @ pair_gradient.T
+        reference_gradient = right * pair_gradient.sum(axis=0) - left @ pair_gradient
+    sums = np.empty(len(mismatches), np.float32)
+    _sum_over_mismatches(queries.codes, references.codes, pair_gradient, sums)
+    return Gradient(query_gradient, reference_gradient, sums * mismatches**p, running_mse or 0.0)

@@ -1,127 +1,200 @@
-"""Learning a weight for each column, and for each stretch of a number's range, by Adam."""
+"""Learning the weights of a distance, by minibatch Adam on the loss of `nca`.
 
-from typing import NamedTuple
+The parameters are the logs of factors on the initial weights, so no weight changes its sign.
+"""
+
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Floats, Floats32
-from nearkin.auto.metric.nca import ANCHOR_TILE, REFERENCE_TILE, RowBatch, gradient
+from nearkin._utils.arrays import Floats, Floats32, Positions
+from nearkin.auto.metric.nca import QUERY_TILE, REFERENCE_TILE, RowBatch, loss_gradient
 from nearkin.storage.objects import stored
 
-_ANCHORS = 96
-_MIN_REFERENCES, _MAX_REFERENCES, _REFERENCE_VALUES = 256, 2048, 1 << 18
-# Gaussian priors on the log of a weight, against the summed loss: a column's, and a ramp's.
-_COLUMN_PRIOR, _RAMP_PRIOR = 1.0, 4.0
-_COLUMN_RATE, _RAMP_RATE = 0.2, 0.12
-_MOMENTUM, _SQUARE_MEMORY, _DAMPING = 0.8, 0.97, 1e-3
-_AVERAGED_SHARE = 0.3
+_N_QUERIES = 96  # In each step.
+_MIN_REFERENCES = 256
+_MAX_REFERENCES = 2048
+_REFERENCE_VALUES = 1 << 18  # References times coordinates, within those limits.
+# The precisions of Gaussian priors on the parameters, against the summed loss.
+_COLUMN_PRECISION = 1.0
+_BIN_PRECISION = 4.0
+_COLUMN_LEARNING_RATE = 0.2
+_BIN_LEARNING_RATE = 0.12
+_ADAM_BETA1 = 0.8
+_ADAM_BETA2 = 0.97
+_ADAM_EPSILON = 1e-3
+_AVERAGED_SHARE = 0.3  # The result is the mean over this share of the last steps (tail averaging).
 
 
 @stored
 class MetricWeights(NamedTuple):
     """The weights of a distance."""
 
-    heights: Floats  # Of each number's ramps.
-    mismatches: Floats  # For each category, what two different levels are apart.
-    guides: Floats  # For each group of guide coordinates.
+    basis_coefficients: Floats  # (number, bin)
+    mismatches: Floats  # For each category, the distance between two different levels.
+    # Part of the model file format: one for each category's target encoding, then the trend's.
+    supervised: Floats
 
 
 class MetricTrainingData(NamedTuple):
-    """Rows to learn from, in random order. Arrays have the row last."""
+    """Rows to learn from, in random order. The row is the last axis of each array."""
 
-    rises: Floats32
-    levels: Floats32
+    basis_values: Floats32
+    codes: Floats32
     targets: Floats32
     sample_weight: Floats32
-    units: NDArray[np.intp]
-    folds: NDArray[np.intp]
-    # For each fold, the coordinates of guides that never saw it: as a later query's will be.
-    guided: list[Floats32]
-    guide_groups: NDArray[np.intp]
+    groups: Positions
+    inner_folds: Positions
+    # For each inner fold, the supervised features that were fitted without it (cross-fitting).
+    # So a query's own target has no part in its coordinates, just as at prediction.
+    supervised_by_fold: list[Floats32]
+    supervised_sources: Positions  # For each such coordinate, the position of its weight.
     is_regression: bool
 
 
-class _Batch:
-    """Some of a lesson's rows, repeated without mass up to a multiple."""
+class _Minibatch:
+    """Some training rows, padded to a multiple of `tile` with repeats that have no weight."""
 
-    def __init__(self, data: MetricTrainingData, rows: NDArray[np.intp], multiple: int) -> None:
-        padded = np.resize(rows, len(rows) + -len(rows) % multiple)
-        self._rises, self._guided = (
-            data.rises.take(padded, axis=2),
-            [one[:, padded] for one in data.guided],
+    def __init__(self, data: MetricTrainingData, rows: Positions, tile: int) -> None:
+        padded = np.resize(rows, len(rows) + -len(rows) % tile)
+        self._basis_values = data.basis_values.take(padded, axis=2)
+        self._supervised_by_fold = [one[:, padded] for one in data.supervised_by_fold]
+        self._codes = data.codes.take(padded, axis=1)
+        self._targets = data.targets[padded]
+        self._groups = data.groups[padded]
+        self._sample_weight = data.sample_weight[padded]
+        self._sample_weight[len(rows) :] = 0
+
+    def embed(self, fold: int, coefficients: Floats32, supervised_weights: Floats32) -> RowBatch:
+        """Give the rows with their coordinates: the numbers, then the supervised features."""
+        numbers = (coefficients[:, None] @ self._basis_values)[:, 0]
+        supervised = self._supervised_by_fold[fold] * supervised_weights[:, None]
+        coordinates = np.ascontiguousarray(np.concatenate([numbers, supervised]))
+        return RowBatch(coordinates, self._codes, self._targets, self._sample_weight, self._groups)
+
+    def coefficient_gradient(self, coordinate_gradient: Floats32) -> Floats32:
+        """Back-propagate from the coordinates to the basis coefficients."""
+        n_numbers = len(self._basis_values)
+        return (self._basis_values @ coordinate_gradient[:n_numbers, :, None])[:, :, 0]
+
+
+class _Parameterization:
+    """The layout of the vector of parameters.
+
+    It has the log of one factor on everything, and then of one for each number, each bin, each
+    category's mismatch, and each supervised weight.
+    """
+
+    def __init__(self, initial: MetricWeights) -> None:
+        self._initial = initial
+        coefficients, mismatches, supervised = initial
+        sizes = [1, len(coefficients), coefficients.size, len(mismatches), len(supervised)]
+        self._starts = np.cumsum(sizes)[:-1]
+        self.is_bin = np.repeat([False, False, True, False, False], sizes)
+
+    def weights(self, parameters: Floats) -> MetricWeights:
+        """Give the weights that parameters stand for."""
+        initial = self._initial
+        overall, numbers, bins, mismatches, supervised = np.split(parameters, self._starts)
+        bins = bins.reshape(initial.basis_coefficients.shape)
+        return MetricWeights(
+            initial.basis_coefficients * np.exp(overall + numbers[:, None] + bins),
+            initial.mismatches * np.exp(overall + mismatches),
+            initial.supervised * np.exp(overall + supervised),
         )
-        sample_weight = data.sample_weight[padded] * (np.arange(len(padded)) < len(rows))
-        self._facts = (
-            data.levels.take(padded, axis=1),
-            data.targets[padded],
-            sample_weight,
-            data.units[padded],
+
+    @staticmethod
+    def gradient(bins: Floats32, mismatches: Floats32, supervised: Floats) -> Floats:
+        """Back-propagate from the logs of the three kinds of weight to the parameters."""
+        overall = bins.sum() + mismatches.sum() + supervised.sum()
+        return np.concatenate([[overall], bins.sum(axis=1), bins.ravel(), mismatches, supervised])
+
+
+class _Adam:
+    """The Adam optimiser, with learning rates that are constant and then fall linearly."""
+
+    def __init__(self, learning_rates: Floats, n_steps: int) -> None:
+        self._learning_rates = learning_rates
+        self._n_steps = n_steps
+        self._first_moment = np.zeros(len(learning_rates))
+        self._second_moment = np.zeros(len(learning_rates))
+
+    def update(self, step: int, gradient: Floats) -> Floats:
+        """Take in a step's gradient, and give what to subtract from the parameters."""
+        self._first_moment += (1 - _ADAM_BETA1) * (gradient - self._first_moment)
+        self._second_moment += (1 - _ADAM_BETA2) * (gradient**2 - self._second_moment)
+        root = np.sqrt(self._second_moment / (1 - _ADAM_BETA2 ** (step + 1))) + _ADAM_EPSILON
+        schedule = min(1, 2.1 - 2 * step / self._n_steps)
+        factor = schedule / (1 - _ADAM_BETA1 ** (step + 1))
+        return factor * self._learning_rates * self._first_moment / root
+
+
+class _Objective:
+    """The loss of predicting minibatches of queries from one fixed sample of references."""
+
+    def __init__(self, data: MetricTrainingData, p: int, rng: np.random.Generator) -> None:
+        n_coordinates = len(data.basis_values) + len(data.codes) + len(data.supervised_sources)
+        n_references = np.clip(_REFERENCE_VALUES // n_coordinates, _MIN_REFERENCES, _MAX_REFERENCES)
+        rows = rng.permutation(len(data.targets))[:n_references]
+        self._references = _Minibatch(data, rows, REFERENCE_TILE)
+        self._data = data
+        self._p = p
+        self._running_mse: float | None = None
+
+    def gradient(
+        self, weights: MetricWeights, fold: int, query_rows: Positions
+    ) -> tuple[Floats32, Floats32, Floats]:
+        """Give the gradient in the logs of each kind of weight, for queries of one inner fold."""
+        data = self._data
+        coefficients, mismatches, supervised = (part.astype(np.float32) for part in weights)
+        by_coordinate = supervised[data.supervised_sources]
+        minibatch = _Minibatch(data, query_rows, QUERY_TILE)
+        queries = minibatch.embed(fold, coefficients, by_coordinate)
+        references = self._references.embed(fold, coefficients, by_coordinate)
+        gradient = loss_gradient(
+            queries, references, mismatches, self._p, data.is_regression, self._running_mse
         )
+        self._running_mse = gradient.running_mse
 
-    def side(self, fold: int, heights: Floats32, guide_weights: Floats32) -> RowBatch:
-        parts = (heights[:, None] @ self._rises)[:, 0], self._guided[fold] * guide_weights[:, None]
-        return RowBatch(np.ascontiguousarray(np.concatenate(parts)), *self._facts)
+        # The derivative in the log of a weight is the weight times the derivative in the weight.
+        from_queries = minibatch.coefficient_gradient(gradient.queries)
+        from_references = self._references.coefficient_gradient(gradient.references)
+        of_coefficients = (from_queries + from_references) * coefficients
 
-    def on_ramps(self, slopes: Floats32) -> Floats32:
-        return (self._rises @ slopes[: len(self._rises), :, None])[:, :, 0]
+        past_numbers = slice(len(coefficients), None)
+        of_coordinates = sum(
+            np.einsum("ij,ij->i", of_batch[past_numbers], batch.coordinates[past_numbers])
+            for of_batch, batch in [(gradient.queries, queries), (gradient.references, references)]
+        )
+        of_supervised: Any = np.bincount(data.supervised_sources, of_coordinates, len(supervised))
+        return of_coefficients, gradient.log_mismatches, of_supervised
 
 
 def learn_weights(
-    data: MetricTrainingData, start: MetricWeights, p: int, n_steps: int, seed: int
+    data: MetricTrainingData, initial: MetricWeights, p: int, n_steps: int, seed: int
 ) -> MetricWeights:
-    """Minimise the soft-neighbour error of rows left out, over factors on the weights `start`."""
-    members = [np.flatnonzero(data.folds == fold) for fold in range(len(data.guided))]
-    folds = [fold for fold, rows in enumerate(members) if len(rows)]
+    """Minimise the loss under the norm of exponent `p`. Too few rows leave `initial` as it is."""
+    folds = np.unique(data.inner_folds).tolist()
     if len(folds) < 2:
-        return start
-    n_numbers, rng = len(start.heights), np.random.default_rng(seed)
-    # The logs of: one factor on all, one for each number, ramp, category and group of guides.
-    sizes = [1, n_numbers, start.heights.size, len(start.mismatches), len(start.guides)]
-    is_ramp = np.repeat([False, False, True, False, False], sizes)
-    priors = np.where(is_ramp, _RAMP_PRIOR, _COLUMN_PRIOR) / len(data.folds)
-    priors[0], rates = 0.0, np.where(is_ramp, _RAMP_RATE, _COLUMN_RATE)
+        return initial
+    rows_by_fold = {fold: np.flatnonzero(data.inner_folds == fold) for fold in folds}
+    rng = np.random.default_rng(seed)
+    objective = _Objective(data, p, rng)
+    layout = _Parameterization(initial)
+    precisions = np.where(layout.is_bin, _BIN_PRECISION, _COLUMN_PRECISION) / len(data.targets)
+    precisions[0] = 0.0  # The overall factor has no prior.
+    adam = _Adam(np.where(layout.is_bin, _BIN_LEARNING_RATE, _COLUMN_LEARNING_RATE), n_steps)
 
-    def scales_at(logs: Floats) -> MetricWeights:
-        shared, numbers, ramps, levels, guides = np.split(logs, np.cumsum(sizes)[:-1])
-        heights = np.exp(shared + numbers[:, None] + ramps.reshape(start.heights.shape))
-        factors = heights, np.exp(shared + levels), np.exp(shared + guides)
-        return MetricWeights(
-            *(first * factor for first, factor in zip(start, factors, strict=True))
-        )
-
-    width = n_numbers + len(data.levels) + len(data.guide_groups)
-    n_references = min(max(_REFERENCE_VALUES // width, _MIN_REFERENCES), _MAX_REFERENCES)
-    drawn = rng.permutation(len(data.folds))[:n_references]
-    references = _Batch(data, drawn, REFERENCE_TILE)
-    logs, momenta, squares, total = np.zeros((4, sum(sizes)))
-    mean_square, n_averaged = None, round(_AVERAGED_SHARE * n_steps)
+    parameters = np.zeros(len(precisions))
+    tail_sum = np.zeros(len(precisions))
+    n_averaged = round(_AVERAGED_SHARE * n_steps)
     for step in range(n_steps):
         fold = folds[step % len(folds)]
-        anchors = _Batch(data, rng.permutation(members[fold])[:_ANCHORS], ANCHOR_TILE)
-        heights, mismatches, guides = (part.astype(np.float32) for part in scales_at(logs))
-        left, right = (
-            one.side(fold, heights, guides[data.guide_groups]) for one in (anchors, references)
-        )
-        on_left, on_right, on_levels, mean_square = gradient(
-            left, right, mismatches, p, data.is_regression, mean_square
-        )
-        on_ramps = (anchors.on_ramps(on_left) + references.on_ramps(on_right)) * heights
-        stretches = sum(
-            np.einsum("ij,ij->i", slopes[n_numbers:], side.coordinates[n_numbers:])
-            for slopes, side in ((on_left, left), (on_right, right))
-        )
-        on_guides = np.bincount(data.guide_groups, stretches, len(guides))
-        on_all = on_ramps.sum() + on_levels.sum() + on_guides.sum()
-        slopes: Floats = np.concatenate(
-            [[on_all], on_ramps.sum(axis=1), on_ramps.ravel(), on_levels, on_guides]
-        )
-        slopes += priors * logs
-
-        momenta += (1 - _MOMENTUM) * (slopes - momenta)
-        squares += (1 - _SQUARE_MEMORY) * (slopes**2 - squares)
-        typical = np.sqrt(squares / (1 - _SQUARE_MEMORY ** (step + 1))) + _DAMPING
-        pace = min(1, 2.1 - 2 * step / n_steps) / (1 - _MOMENTUM ** (step + 1))
-        logs -= pace * rates * momenta / typical
-        total += logs * (step >= n_steps - n_averaged)
-    return scales_at(total / n_averaged)
+        query_rows = rng.permutation(rows_by_fold[fold])[:_N_QUERIES]
+        of_log_weights = objective.gradient(layout.weights(parameters), fold, query_rows)
+        gradient = layout.gradient(*of_log_weights)
+        gradient += precisions * parameters
+        parameters -= adam.update(step, gradient)
+        if step >= n_steps - n_averaged:
+            tail_sum += parameters
+    return layout.weights(tail_sum / n_averaged)

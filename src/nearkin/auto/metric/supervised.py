@@ -1,7 +1,7 @@
-"""Coordinates that the target shapes: each category's effect on it, and its overall trend.
+"""Features that are fitted to the target: the target encoding of each category, and the trend.
 
-The *trend* is an additive ridge model's score. It predicts nothing itself; rows with a like score
-are merely nearer to each other, by as much as the learned weights find useful.
+The *trend* is an additive ridge model's score. It is never used as a prediction. It only brings
+rows with similar scores nearer to each other, by as much as its learned weight says.
 """
 
 from typing import Any, NamedTuple
@@ -11,95 +11,116 @@ from numpy.typing import NDArray
 from scipy import sparse
 from sklearn.preprocessing import normalize
 
-from nearkin._utils.arrays import Floats32
-from nearkin.auto.metric.basis import PiecewiseLinearBasis, heights_at
-from nearkin.auto.metric.ridge import fit_ridges, predicted
+from nearkin._utils.arrays import Floats, Floats32, Positions
+from nearkin.auto.metric.basis import PiecewiseLinearBasis, combine_basis
+from nearkin.auto.metric.ridge import fit_ridges, ridge_scores
 from nearkin.storage.objects import stored
 from nearkin.tables.schema import Features
 
 Masks = NDArray[np.bool_]  # (fit, row)
 
-_PRIOR_ROWS = 5  # An effect is shrunk as if by so many average rows.
-_MAX_EFFECTS = 8
+_PRIOR_ROWS = 5  # A level's encoding is shrunk as if it had so many more rows of average target.
+_MAX_ENCODED_TARGETS = 8
 _PENALTIES = 10.0 ** np.arange(0, 4.1, 0.5)
-_MAX_TRIED_TARGETS = 3
-# These scale features, and so set their penalties relative to a standardised number's.
-_BEND_SCALE, _LEVEL_SCALE, _BLOCK_SCALE = 1.5, 1.5, 4.0
+_MAX_TARGETS_FOR_PENALTY = 3
+
+# These scale the trend's features, and so set their penalties relative to a standardised number's.
+# Part of the model file format: the stored ridge coefficients are for features of these scales.
+_BASIS_SCALE = 1.5
+_ONE_HOT_SCALE = 1.5
+_VECTOR_SCALE = 4.0
 
 
-def trend_parts(features: Features, ramps: PiecewiseLinearBasis, rises: Floats32) -> list[Any]:
-    """Give what the trend is linear in: numbers, with their bends, levels, and blocks."""
-    shapes = heights_at(rises, ramps.by_value)[:, None]
-    if rises.shape[1] > 2:
-        bends = rises * (_BEND_SCALE * ramps.by_rank[:, :, None]).astype(np.float32)
-        shapes = np.concatenate([shapes, heights_at(rises, ramps.by_rank)[:, None], bends], axis=1)
-    blocks = [
-        normalize(block).astype(np.float32) * np.float32(_BLOCK_SCALE) for block in features.vectors
+def trend_parts(
+    features: Features, basis: PiecewiseLinearBasis, basis_values: Floats32
+) -> list[Any]:
+    """Give the trend's design matrix: the numbers, the one-hot categories, then each vector column.
+
+    A number gives its standard score and, with more than two bins, its rank and its basis values.
+    """
+    # Part of the model file format: the order of the parts, and of the features within each.
+    numbers = combine_basis(basis_values, basis.value_coefficients)[:, None]
+    if basis_values.shape[1] > 2:
+        ranks = combine_basis(basis_values, basis.rank_coefficients)[:, None]
+        bin_scales = (_BASIS_SCALE * basis.rank_coefficients[:, :, None]).astype(np.float32)
+        numbers = np.concatenate([numbers, ranks, basis_values * bin_scales], axis=1)
+    numbers = np.ascontiguousarray(numbers.reshape(-1, features.n_rows).T)
+    one_hot = features.one_hot() * np.float32(_ONE_HOT_SCALE)
+    vectors = [
+        normalize(matrix).astype(np.float32) * np.float32(_VECTOR_SCALE)
+        for matrix in features.vectors
     ]
-    numbers = np.ascontiguousarray(shapes.reshape(-1, features.n_rows).T)
-    return [numbers, features.one_hot() * np.float32(_LEVEL_SCALE), *blocks]
+    return [numbers, one_hot, *vectors]
 
 
 @stored
 class SupervisedFeatures(NamedTuple):
-    """What was learned of the target."""
+    """The fitted target encodings and trend."""
 
-    effects: list[Floats32]  # For each category, (level, target); the last level is any unseen one.
-    slopes: list[Floats32]  # For each of `trend_parts`, (feature, target).
+    # For each category, (level, target).
+    # Part of the model file format: the last row is for unseen levels, whose code is -1.
+    target_encodings: list[Floats32]
+    ridge_coefficients: list[Floats32]  # For each of `trend_parts`, (feature, target).
 
-    def groups(self) -> NDArray[np.intp]:
-        """Give the category behind each coordinate; the trend comes after the last."""
-        widths = [effects.shape[1] for effects in [*self.effects, self.slopes[0]]]
+    def coordinate_sources(self) -> Positions:
+        """Give the category of each coordinate. The trend counts as one more, after the last."""
+        widths = [encoding.shape[1] for encoding in self.target_encodings]
+        widths.append(self.ridge_coefficients[0].shape[1])
         return np.repeat(np.arange(len(widths)), widths)
 
-    def of_categories(self, codes: NDArray[np.int32]) -> list[Floats32]:
+    def encode_categories(self, codes: NDArray[np.int32]) -> list[Floats32]:
         """Give each category's coordinates, as (row, target)."""
-        return [effects[own] for effects, own in zip(self.effects, codes.T, strict=True)]
+        return [encoding[own] for encoding, own in zip(self.target_encodings, codes.T, strict=True)]
 
     def trend(self, parts: list[Any]) -> Any:
-        """Give the trend's coordinates, as (row, target); unlike BLAS, alike in any batch."""
+        """Give the trend's coordinates, as (row, target).
+
+        This avoids BLAS, so that a row gets the same bits in any batch.
+        """
         return sum(
-            part @ slopes if sparse.issparse(part) else np.einsum("ij,jk->ik", part, slopes)
-            for part, slopes in zip(parts, self.slopes, strict=True)
+            part @ own if sparse.issparse(part) else np.einsum("ij,jk->ik", part, own)
+            for part, own in zip(parts, self.ridge_coefficients, strict=True)
         )
 
-    def coordinates(self, codes: NDArray[np.int32], parts: list[Any]) -> Floats32:
+    def transform(self, codes: NDArray[np.int32], parts: list[Any]) -> Floats32:
         """Give all the coordinates, as (coordinate, row)."""
-        return np.ascontiguousarray(np.hstack([*self.of_categories(codes), self.trend(parts)]).T)
+        coordinates = np.hstack([*self.encode_categories(codes), self.trend(parts)])
+        return np.ascontiguousarray(coordinates.T)
 
 
-def _effects(codes: NDArray[np.int32], n_levels: int, targets: Floats32) -> Floats32:
-    # With two levels, being the same or not is all there is to know.
-    effects = np.zeros(
-        (n_levels + 1, min(targets.shape[1], _MAX_EFFECTS) if n_levels > 2 else 0), np.float32
-    )
+def _fit_target_encoding(codes: NDArray[np.int32], n_levels: int, targets: Floats32) -> Floats32:
+    """Give each level's mean of the centred targets, shrunk towards 0."""
+    # With two levels, an encoding would say no more than whether two rows match.
+    n_targets = min(targets.shape[1], _MAX_ENCODED_TARGETS) if n_levels > 2 else 0
+    encoding = np.zeros((n_levels + 1, n_targets), np.float32)
+    if not len(codes):
+        return encoding
     counts = np.bincount(codes, minlength=n_levels + 1) + _PRIOR_ROWS
-    for target in range(effects.shape[1] if len(codes) else 0):
+    for target in range(n_targets):
         centered = targets[:, target] - targets[:, target].mean()
-        effects[:, target] = np.bincount(codes, centered, n_levels + 1) / counts
-    return effects
+        encoding[:, target] = np.bincount(codes, centered, n_levels + 1) / counts
+    return encoding
 
 
 def _fit_trends(
-    parts: list[Any], targets: Floats32, masks: Masks, penalties: Any
-) -> tuple[list[Floats32], Floats32, Floats32]:
-    """Fit a trend for each mask; give the slopes side by side, with their targets and masks."""
-    width = targets.shape[1]
-    tiled, repeated = (
-        np.tile(targets, len(masks)),
-        np.repeat(masks.T, width, axis=1).astype(np.float32),
-    )
-    return fit_ridges(parts, tiled, repeated, np.repeat(penalties, width)), tiled, repeated
+    parts: list[Any], targets: Floats32, masks: Masks, penalties: Floats
+) -> list[Floats32]:
+    """Fit a trend for each mask and its penalty. Give each part's coefficients, side by side."""
+    n_targets = targets.shape[1]
+    all_targets = np.tile(targets, len(masks))
+    all_masks = np.repeat(masks.T, n_targets, axis=1).astype(np.float32)
+    return fit_ridges(parts, all_targets, all_masks, np.repeat(penalties, n_targets))
 
 
-def choose_penalty(parts: list[Any], targets: Floats32, learned: Masks) -> float:
-    """Give the penalty under which the trends of some rows best predict the others."""
+def choose_penalty(parts: list[Any], targets: Floats32, train_masks: Masks) -> float:
+    """Give the trend's ridge penalty with the least cross-validated squared error."""
+    targets = targets[:, :_MAX_TARGETS_FOR_PENALTY]
     errors = np.zeros(len(_PENALTIES))
-    for mask in learned:
-        masks = np.tile(mask, (len(_PENALTIES), 1))
-        slopes, tiled, _ = _fit_trends(parts, targets[:, :_MAX_TRIED_TARGETS], masks, _PENALTIES)
-        misses = predicted(parts, slopes) - tiled
-        squares = np.square(misses[~mask] - misses[mask].mean(axis=0))
+    for is_train in train_masks:
+        masks = np.tile(is_train, (len(_PENALTIES), 1))
+        coefficients = _fit_trends(parts, targets, masks, _PENALTIES)
+        residuals = ridge_scores(parts, coefficients) - np.tile(targets, len(_PENALTIES))
+        squares = np.square(residuals[~is_train] - residuals[is_train].mean(axis=0))
         errors += squares.sum(axis=0).reshape(len(_PENALTIES), -1).sum(axis=1)
     return float(_PENALTIES[errors.argmin()])
 
@@ -107,14 +128,15 @@ def choose_penalty(parts: list[Any], targets: Floats32, learned: Masks) -> float
 def fit_supervised_features(
     features: Features, parts: list[Any], targets: Floats32, masks: Masks, penalty: float
 ) -> list[SupervisedFeatures]:
-    """Learn guides from each of several sets of rows."""
-    slopes, _, _ = _fit_trends(parts, targets, masks, np.full(len(masks), penalty))
-    by_fit = zip(*(np.split(own, len(masks), axis=1) for own in slopes), strict=True)
-    categories = list(zip(features.codes.T, features.n_levels, strict=True))
-    return [
-        SupervisedFeatures(
-            [_effects(codes[mask], n_levels, targets[mask]) for codes, n_levels in categories],
-            list(map(np.ascontiguousarray, own)),
-        )
-        for mask, own in zip(masks, by_fit, strict=True)
-    ]
+    """Fit the target encodings and the trend to the rows of each mask."""
+    side_by_side = _fit_trends(parts, targets, masks, np.full(len(masks), penalty))
+    by_part = [np.split(coefficients, len(masks), axis=1) for coefficients in side_by_side]
+    fitted = []
+    for fit, mask in enumerate(masks):
+        encodings = [
+            _fit_target_encoding(codes[mask], n_levels, targets[mask])
+            for codes, n_levels in zip(features.codes.T, features.n_levels, strict=True)
+        ]
+        coefficients = [np.ascontiguousarray(by_fit[fit]) for by_fit in by_part]
+        fitted.append(SupervisedFeatures(encodings, coefficients))
+    return fitted

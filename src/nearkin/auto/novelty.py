@@ -1,0 +1,58 @@
+"""Telling which queries are far out: remote from the training rows, or with an unfamiliar cell."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+
+from nearkin._utils.arrays import Floats
+from nearkin.auto.ensemble import Ensemble
+from nearkin.auto.metric.embedding import DISTINCT_LEVELS, LearnedEmbedding
+from nearkin.explain.novelty import FAR_OUT, remoteness
+from nearkin.tables.schema import Features
+
+_MIN_IMPORTANT_WEIGHT = 0.05
+
+
+def unfamiliar_cells(ensemble: Ensemble, features: Features) -> dict[str, NDArray[np.bool_]]:
+    """Mark, in each important column, the values whose novelty the distance does not show.
+
+    Those are a number that the embedding clips, an unseen level of a category with few levels,
+    and a text with no known term.
+    """
+    masks: dict[str, NDArray[np.bool_]] = defaultdict(lambda: np.zeros(features.n_rows, bool))
+    number_names, category_names, vector_names = features.sources
+    embeddings = [member.embedding for member in ensemble.members]
+    learned = [one for one in embeddings if isinstance(one, LearnedEmbedding)]
+    if learned:
+        is_clipped = learned[0].basis.is_clipped(features.numbers)  # They all share one basis.
+        for name, mask in zip(number_names, is_clipped, strict=True):
+            masks[name] |= mask
+    categories = zip(category_names, features.codes.T, features.n_levels, strict=True)
+    for name, codes, n_levels in categories:
+        masks[name] |= (codes < 0) & (n_levels <= DISTINCT_LEVELS)
+    for name, matrix in zip(vector_names, features.vectors, strict=True):
+        if sparse.issparse(matrix):
+            masks[name] |= np.diff(matrix.indptr) == 0
+    weights = ensemble.column_weights
+    return {name: mask for name, mask in masks.items() if weights[name] >= _MIN_IMPORTANT_WEIGHT}
+
+
+def ensemble_remoteness(ensemble: Ensemble, features: Features) -> Floats:
+    """Give each query's `remoteness` under the first member's distance."""
+    training_set = ensemble.training_set
+    queries = training_set.index.validate(ensemble.members[0].embedding.transform(features))
+    reference = ensemble.conformal_scores.held_out_nn_distances
+    return remoteness(training_set.weighted_rows, queries, reference)
+
+
+def far_out(ensemble: Ensemble, rows: Any) -> NDArray[np.bool_]:
+    """Tell which aligned rows are remote or have an unfamiliar cell."""
+    is_far_out = np.zeros(rows.shape[0], bool)
+    for block, features in ensemble.encoded_blocks(rows):
+        is_remote = ensemble_remoteness(ensemble, features) > FAR_OUT
+        unfamiliar = unfamiliar_cells(ensemble, features)
+        is_far_out[block] = np.any([is_remote, *unfamiliar.values()], axis=0)
+    return is_far_out

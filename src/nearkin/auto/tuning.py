@@ -1,0 +1,175 @@
+"""What `fit` does, from a raw table to an `Ensemble`. `Tuner.tune` lists the steps."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin._utils.arrays import Floats, Positions
+from nearkin._utils.blas import single_threaded_blas
+from nearkin.auto.conformal import ConformalScores
+from nearkin.auto.ensemble import Ensemble
+from nearkin.auto.folds import CVPlan, make_cv_plan
+from nearkin.auto.members import EnsembleMember, PlainModel
+from nearkin.auto.metric.learn import Candidate, learn_candidates
+from nearkin.auto.raw_rows import RawRows
+from nearkin.auto.selection import FixedParams, Selection, TuningData, select_ensemble
+from nearkin.auto.target_scaler import TargetScaler
+from nearkin.index.index import Index
+from nearkin.model_selection.splits import group_numbers, time_numbers
+from nearkin.tables.schema import Features, Schema
+from nearkin.tables.table import as_column
+
+_MAX_ROWS_FOR_COLUMN_WEIGHTS = 2000
+
+
+class EncodedTargets(NamedTuple):
+    """The targets and weights in the form that tuning uses."""
+
+    targets: Floats  # Standard scores or class numbers.
+    sample_weight: Floats  # With the class weights multiplied in.
+    n_classes: int  # 0 for regression.
+    scaler: TargetScaler | None  # None for classification.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuner:
+    """An Auto model's checked parameters."""
+
+    fixed: FixedParams
+    kinds: Mapping[Any, str] | None
+    metric: str | None
+    text_encoder: Any
+    n_jobs: int | None
+    random_state: int
+    # From a metric and the embedded rows to a member's model, which has learned all the rows.
+    fit_model: Callable[[str, Any], PlainModel]
+
+    def tune(
+        self, rows: Any, y: NDArray[Any], encoded: EncodedTargets, groups: Any, time: Any
+    ) -> Ensemble:
+        """Fit an ensemble to the result of `as_rows`. `groups` and `time` are those of `fit`."""
+        if groups is not None and time is not None:
+            raise ValueError("Rows are held out by group or by time; pass only one of the two.")
+        row_groups = None if groups is None else group_numbers(groups, rows)
+        row_times = None if time is None else time_numbers(time, rows)
+        schema = self._fit_schema(rows, y, groups, is_regression=encoded.n_classes == 0)
+        features = schema.encode(rows)
+        data = TuningData(features, encoded.targets, encoded.sample_weight, encoded.n_classes)
+
+        plan = self._plan(data, row_groups, row_times)
+        sample = features.take(plan.sample)
+        with single_threaded_blas():
+            candidates = learn_candidates(
+                sample,
+                data.targets[plan.sample],
+                data.sample_weight[plan.sample],
+                data.is_regression,
+                plan.folds,
+                self.metric,
+                self.n_jobs,
+            )
+            selection = select_ensemble(data, plan, candidates, self.fixed, self.n_jobs)
+
+        members = self._fit_members(features, candidates, selection)
+        first_candidate = candidates[next(iter(selection.weights))]
+        nn_distances = self._held_out_nn_distances(data, plan, first_candidate)
+        scores = _conformal_scores(data, selection)
+        ensemble = Ensemble(
+            schema=schema,
+            members=members,
+            conformal_scores=scores._replace(held_out_nn_distances=nn_distances),
+            target_scaler=encoded.scaler,
+            raw_rows=RawRows.of(rows, schema),
+            column_weights=_column_weights(members, sample),
+            dropped_fingerprints=np.empty(0, np.uint64),
+        )
+        return self._keep_prototypes(ensemble, data) if self.fixed.drops_rows else ensemble
+
+    def _fit_schema(self, rows: Any, y: NDArray[Any], groups: Any, is_regression: bool) -> Schema:
+        kinds = self.kinds
+        if isinstance(groups, str):
+            kinds = {groups: "ignore", **(kinds or {})}
+        schema = Schema.of(rows, kinds, self.text_encoder, as_column(y, "y"), is_regression)
+        schema.require_columns()
+        return schema
+
+    def _plan(self, data: TuningData, groups: Positions | None, times: Positions | None) -> CVPlan:
+        if groups is None and times is None:  # A row must not be predicted from its duplicate.
+            groups = data.features.with_number(data.targets).copies()
+        hashes = data.features.hashes(self.random_state)
+        return make_cv_plan(
+            hashes, data.targets, data.sample_weight, data.is_regression, groups, times
+        )
+
+    def _fit_members(
+        self, features: Features, candidates: list[Candidate], selection: Selection
+    ) -> list[EnsembleMember]:
+        members = []
+        for position, weights in selection.weights.items():
+            embedding = candidates[position].final
+            model = self.fit_model(embedding.metric, embedding.transform(features))
+            members.append(EnsembleMember(embedding, model, list(weights), list(weights.values())))
+        return members
+
+    def _held_out_nn_distances(
+        self, data: TuningData, plan: CVPlan, candidate: Candidate
+    ) -> Floats | None:
+        """Give the validation rows' sorted distances to their nearest rows, if novelty needs them.
+
+        It does if the trend uses text or a sparse matrix. Such a trend overfits its training rows,
+        which then lie so close together that every new row would seem far out beside them.
+        """
+        if not (candidate.final.has_trend and data.features.vectors):
+            return None
+        # The trend was not fitted to these, but a query finds them too.
+        unsampled = np.setdiff1d(np.flatnonzero(data.sample_weight), plan.sample)
+        by_fold = []
+        for embedding, fold in zip(candidate.by_fold, plan.folds, strict=True):
+            points = embedding.transform(data.features)
+            searched = np.append(plan.sample[fold.is_train], unsampled)
+            index = Index(points[searched], embedding.metric, n_jobs=self.n_jobs)
+            distances, _ = index.search(points[fold.validation_rows], 1)
+            by_fold.append(distances[:, 0])
+        return np.sort(np.concatenate(by_fold))
+
+    def _keep_prototypes(self, ensemble: Ensemble, data: TuningData) -> Ensemble:
+        """Drop the rows that editing or condensing rejects, under the first member's distance."""
+        embedding = ensemble.members[0].embedding
+        points = embedding.transform(data.features)
+        weighted_rows = np.flatnonzero(data.sample_weight)
+        kept = self.fixed.select_prototypes(points, data.targets, embedding.metric, weighted_rows)
+        dropped = np.setdiff1d(np.arange(data.features.n_rows), kept)
+        fingerprints = data.features.take(dropped).fingerprints()
+        return replace(ensemble.removed(dropped), dropped_fingerprints=fingerprints)
+
+
+def _conformal_scores(data: TuningData, selection: Selection) -> ConformalScores:
+    """Score the ensemble's out-of-fold predictions."""
+    rows = selection.validation_rows
+    if data.is_regression:
+        residuals = selection.predictions.toarray()[:, 0] - data.targets[rows]
+        return ConformalScores.for_regression(residuals, selection.variances)
+    classes = data.targets.astype(np.intp)
+    order = np.argsort(data.sample_weight)  # So that rounding does not depend on row order.
+    sorted_weights = data.sample_weight[order]
+    priors = np.bincount(classes[order], sorted_weights) / sorted_weights.sum()
+    true_classes = classes[rows]
+    probabilities = selection.predictions[np.arange(len(rows)), true_classes]
+    return ConformalScores.for_classification(
+        probabilities, priors[true_classes], data.sample_weight[rows]
+    )
+
+
+def _column_weights(members: list[EnsembleMember], sample: Features) -> dict[str, float]:
+    """Give each column's share of the distance, averaged over the members, the largest first."""
+    features = sample.take(slice(_MAX_ROWS_FOR_COLUMN_WEIGHTS))
+    weights = {name: 0.0 for names in features.sources for name in names}
+    for member in members:
+        dispersions = member.embedding.column_dispersions(features)
+        scale = sum(member.weights) / (sum(dispersions.values()) or 1.0)
+        for name, dispersion in dispersions.items():
+            weights[name] += float(dispersion * scale)
+    return dict(sorted(weights.items(), key=lambda item: -item[1]))
