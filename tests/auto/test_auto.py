@@ -278,6 +278,14 @@ def test_text(tmp_path):
     assert_same_after_saving(model, frame, tmp_path / "model.nk")
 
 
+@pytest.mark.parametrize("cls", [nk.AutoClassifier, nk.AutoRegressor])
+def test_a_linear_fit_on_text_passes_over_the_sparse_embedding(cls):
+    frame, is_good = reviews(300)
+    model = cls(aggregate="linear").fit(frame[:200], is_good[:200].astype(int))
+    assert {one["aggregate"] for one in model.models_} == {"linear"}
+    assert np.mean((model.predict(frame[200:]) > 0.5) == is_good[200:]) > 0.95
+
+
 def test_a_sparse_matrix(tmp_path):
     frame, is_good = reviews(500)
     counts = CountVectorizer().fit_transform(frame["review"])

@@ -131,6 +131,10 @@ def _predict_fold(
 ) -> _FoldResult:
     """Predict a fold's validation rows under every set of parameters, from one search."""
     points = embedding.transform(data.features)
+    grid = _param_grid(data, fixed, points)
+    if not grid:  # The user asked for a linear fit, which sparse rows cannot have.
+        return _FoldResult({}, np.zeros(0))
+
     searched = fold.searched_rows
     if fixed.drops_rows:
         if searched is None:
@@ -143,7 +147,6 @@ def _predict_fold(
         training_set = _training_set(data, points, searched, embedding.metric, n_jobs)
         left_out = None
 
-    grid = _param_grid(data, fixed, points)
     all_params = [*grid, LOCAL_VARIANCE_PARAMS] if data.is_regression else grid
     search = shared_search(training_set, points[fold.validation_rows], all_params, left_out)
     # One dense result is held at a time, since there may be thousands of classes.
