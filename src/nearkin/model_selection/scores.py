@@ -49,7 +49,8 @@ def named_scorings(scoring: Any, is_classifier: bool) -> dict[str, Any]:
     if isinstance(scoring, Mapping):
         return dict(scoring)
     if isinstance(scoring, list | tuple | set):
-        return {name: name for name in (sorted(scoring) if isinstance(scoring, set) else scoring)}
+        names = sorted(scoring) if isinstance(scoring, set) else scoring
+        return {name: name for name in names}
     return {"score": scoring}
 
 
@@ -164,8 +165,9 @@ def score_all(
     known = _CLASSIFIER_TERMS if search.training_set.classes else _REGRESSOR_TERMS
     if all(isinstance(name, str) and name in known for name in scorings.values()):
         terms = {name: known[name] for name in scorings.values()}
-        weights = np.ones(len(y)) if sample_weight is None else sample_weight
-        scores = _summed_scores(search, terms, y, weights)
+        if sample_weight is None:
+            sample_weight = np.ones(len(y))
+        scores = _summed_scores(search, terms, y, sample_weight)
         return {key: scores[name] for key, name in scorings.items()}
     adapters = [_ScorerAdapter(model, search, params, X) for params in search.all_params]
     options = {} if sample_weight is None else {"sample_weight": sample_weight}

@@ -1,4 +1,4 @@
-"""Which rows train and which are held out."""
+"""Splitting rows into training and test rows: by folds, groups or time."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -16,7 +16,7 @@ from nearkin.tables.table import Column, as_column, as_table, normalize_text
 
 Split = tuple[Positions, Positions]
 
-_GROUP_FOLDS = 5
+_DEFAULT_GROUP_FOLDS = 5
 
 
 def values_for_rows(given: Any, X: Any, name: str) -> Column:
@@ -31,11 +31,11 @@ def group_numbers(groups: Any, X: Any) -> Positions:
     """Number each row's group, in an order that the order of the rows does not change."""
     column = values_for_rows(groups, X, "groups")
     column.require_no_missing("every row needs a group")
-    texts, places = column.cells
+    texts, inverse = column.cells
     names, numbers = encode_labels(np.array(list(map(normalize_text, texts)), object))
     if len(names) < 2:
         raise ValueError("All rows are in one group; holding a group out takes two or more.")
-    return numbers[places]
+    return numbers[inverse]
 
 
 def time_numbers(time: Any, X: Any) -> Positions:
@@ -73,7 +73,9 @@ class TimeSplit:
                 "validation and test must be shares that leave some rows to train on; got "
                 f"{validation!r} and {test!r}."
             )
-        self.time, self.validation, self.test = time, validation, test
+        self.time = time
+        self.validation = validation
+        self.test = test
 
     def __repr__(self) -> str:
         time = f"{self.time!r}, " if isinstance(self.time, str) else ""
@@ -84,11 +86,9 @@ class TimeSplit:
         time = groups if self.time is None else self.time
         if X is None and (time is None or isinstance(time, str)):
             raise ValueError("TimeSplit needs the rows, or their times.")
-        return (
-            np.arange(count_rows(X))
-            if time is None
-            else time_numbers(time, time if X is None else X)
-        )
+        if time is None:
+            return np.arange(count_rows(X))
+        return time_numbers(time, time if X is None else X)
 
     def parts(self, X: Any = None, groups: Any = None) -> tuple[Positions, Positions, Positions]:
         """Give the positions of the training, validation and test rows.
@@ -110,33 +110,51 @@ class TimeSplit:
         >>> nk.TimeSplit(test=0).parts([[0]] * 5)
         (array([0, 1, 2, 3]), array([4]), array([], dtype=int64))
         """
-        numbers = self.numbers(X, groups)
-        older = np.concatenate([[0], np.cumsum(np.bincount(numbers))])
-        n_times, has_validation, has_test = len(older) - 1, self.validation > 0, self.test > 0
-        if n_times < 1 + has_validation + has_test:
+        times = self.numbers(X, groups)
+        n_older_rows = np.concatenate([[0], np.cumsum(np.bincount(times))])  # Than each time.
+        n_times = len(n_older_rows) - 1
+        min_validation_times = 1 if self.validation > 0 else 0
+        min_test_times = 1 if self.test > 0 else 0
+        min_times = 1 + min_validation_times + min_test_times
+        if n_times < min_times:
             raise ValueError(
-                f"The rows have {n_times} different times, and this split needs "
-                f"{1 + has_validation + has_test}; use a finer time column."
+                f"The rows have {n_times} different times, and this split needs {min_times}; use "
+                "a finer time column."
             )
 
-        def cut(later_share: float, earliest: int, latest: int) -> int:
-            closest = np.abs(older - (1 - later_share) * len(numbers)).argmin()
+        def cut(newer_share: float, earliest: int, latest: int) -> int:
+            """Find the time from which on that share of the rows lies, as nearly as possible."""
+            closest = np.abs(n_older_rows - (1 - newer_share) * len(times)).argmin()
             return int(np.clip(closest, earliest, latest))
 
-        second = cut(self.test, 1 + has_validation, n_times - has_test)
-        first = cut(self.test + self.validation, 1, second - has_validation)
-        part = np.searchsorted([first, second], numbers, "right")
-        return np.flatnonzero(part == 0), np.flatnonzero(part == 1), np.flatnonzero(part == 2)
+        test_start = cut(self.test, 1 + min_validation_times, n_times - min_test_times)
+        validation_start = cut(self.test + self.validation, 1, test_start - min_validation_times)
+        is_train = times < validation_start
+        is_test = times >= test_start
+        is_validation = ~(is_train | is_test)
+        return np.flatnonzero(is_train), np.flatnonzero(is_validation), np.flatnonzero(is_test)
 
     def split(self, X: Any, y: Any = None, groups: Any = None) -> Iterator[Split]:
         """Yield the training and the validation rows, as scikit-learn's splitters do."""
         if not self.validation:
             raise ValueError("A TimeSplit with validation=0 has no rows to choose parameters on.")
-        yield self.parts(X, groups)[:2]
+        train, validation, _ = self.parts(X, groups)
+        yield train, validation
 
     def get_n_splits(self, X: Any = None, y: Any = None, groups: Any = None) -> int:
         """Give 1, as scikit-learn's splitters give their number of splits."""
         return 1
+
+
+def split_column_names(cv: Any, groups: Any) -> list[str]:
+    """Give the names of the columns that hold groups or times, and so are no features."""
+    time = cv.time if isinstance(cv, TimeSplit) else None
+    return [name for name in (groups, time) if isinstance(name, str)]
+
+
+def is_fold_count_or_share(cv: Any) -> bool:
+    """Tell whether `cv` is a number, or None for the default one, and not a splitter or a list."""
+    return isinstance(cv, int | float | np.number | None)
 
 
 def make_splits(
@@ -146,30 +164,48 @@ def make_splits(
 
     `groups` are never divided, unless a splitter says so. With a `seed`, folds are shuffled.
     """
-    shuffled: dict[str, Any] = {} if seed is None else {"shuffle": True, "random_state": seed}
-    if stratify and y.ndim == 1:
-        y = encode_labels(y)[1]
     stratify = stratify and y.ndim == 1
-    if not isinstance(cv, int | float | np.number | None):
+    if stratify:
+        _, y = encode_labels(y)
+    if not is_fold_count_or_share(cv):
         if isinstance(groups, str):
             groups = values_for_rows(groups, X, "groups").values
         splitter = splitters.check_cv(cv)
     elif groups is not None:
         groups = group_numbers(groups, X)
-        if isinstance(cv, float):
-            splitter = splitters.GroupShuffleSplit(1, test_size=cv, random_state=seed or 0)
-        else:
-            splitter = splitters.GroupKFold(min(cv or _GROUP_FOLDS, groups.max() + 1), **shuffled)
+        splitter = _group_splitter(cv, groups.max() + 1, seed)
     elif isinstance(cv, float):
-        room = min(cv, 1 - cv) * len(y)
-        stratify = stratify and np.bincount(y).min() > 1 and y.max() + 1 < room
-        kind = splitters.StratifiedShuffleSplit if stratify else splitters.ShuffleSplit
-        splitter = kind(1, test_size=cv, random_state=seed or 0)
+        splitter = _hold_out_splitter(cv, y, stratify, seed)
     else:
-        stratify = stratify and np.bincount(y).max() >= cv
-        splitter = (splitters.StratifiedKFold if stratify else splitters.KFold)(cv, **shuffled)
-    everyone = np.arange(len(y))
-    splits = [(everyone[train], everyone[test]) for train, test in splitter.split(X, y, groups)]
+        splitter = _k_fold_splitter(cv, y, stratify, seed)
+    positions = np.arange(len(y))  # A list of splits may hold masks.
+    splits = [(positions[train], positions[test]) for train, test in splitter.split(X, y, groups)]
     if not splits or not all(len(train) and len(test) for train, test in splits):
         raise ValueError("cv must give at least one split, with rows on both of its sides.")
     return splits
+
+
+def _shuffle_arguments(seed: int | None) -> dict[str, Any]:
+    return {} if seed is None else {"shuffle": True, "random_state": seed}
+
+
+def _group_splitter(cv: float | None, n_groups: int, seed: int | None) -> Any:
+    if isinstance(cv, float):
+        return splitters.GroupShuffleSplit(1, test_size=cv, random_state=seed or 0)
+    n_folds = min(cv or _DEFAULT_GROUP_FOLDS, n_groups)
+    return splitters.GroupKFold(n_folds, **_shuffle_arguments(seed))
+
+
+def _hold_out_splitter(test_share: float, y: NDArray[Any], stratify: bool, seed: int | None) -> Any:
+    """Stratify only if every class can have a row on both sides."""
+    smaller_side = min(test_share, 1 - test_share) * len(y)
+    if stratify and np.bincount(y).min() > 1 and y.max() + 1 < smaller_side:
+        return splitters.StratifiedShuffleSplit(1, test_size=test_share, random_state=seed or 0)
+    return splitters.ShuffleSplit(1, test_size=test_share, random_state=seed or 0)
+
+
+def _k_fold_splitter(n_folds: int, y: NDArray[Any], stratify: bool, seed: int | None) -> Any:
+    """Stratify only if some class has a row for every fold, as scikit-learn requires."""
+    if stratify and np.bincount(y).max() >= n_folds:
+        return splitters.StratifiedKFold(n_folds, **_shuffle_arguments(seed))
+    return splitters.KFold(n_folds, **_shuffle_arguments(seed))

@@ -1,0 +1,81 @@
+"""The outer splits of `evaluate`'s nested cross-validation: by time, by group, or at random."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nearkin._utils.arrays import Positions
+from nearkin.model_selection.predictions import EncodedTargets
+from nearkin.model_selection.splits import Split, TimeSplit, is_fold_count_or_share, make_splits
+from nearkin.tables.containers import take_rows
+from nearkin.tables.schema import Features
+
+DEFAULT_TEST_SHARE = 0.2
+
+_DEFAULT_FOLDS = 5
+_MAX_K_FOLD_ROWS = 20_000  # With more, one hold-out gives a narrow enough interval.
+_N_TIME_BLOCKS = 20
+
+
+class OuterSplits(NamedTuple):
+    """Which rows train and which test, and which rows are not independent of each other."""
+
+    splits: list[Split]
+    method: str  # In words, for the report.
+    clusters: Positions  # Of each row. The bootstrap resamples whole clusters.
+    # Each row's group or time, which the model's own tuning must respect too.
+    groups: Positions | None = None
+    times: Positions | None = None
+
+
+def split_by_time(cv: TimeSplit, rows: Any, groups: Any) -> OuterSplits:
+    """Test on the newest rows. Runs of consecutive times are the clusters: a block bootstrap."""
+    if not cv.test:
+        raise ValueError("A TimeSplit with test=0 has no rows to score.")
+    times = cv.numbers(rows, groups)
+    train, validation, test = cv.parts(rows, groups)
+    clusters = np.searchsorted(np.sort(times[test]), times) * _N_TIME_BLOCKS // len(test)
+    split = (np.union1d(train, validation), test)
+    return OuterSplits([split], "the newest, after fitting on the older", clusters, times=times)
+
+
+def split_by_cv(
+    cv: Any,
+    X: Any,
+    features: Features,
+    targets: EncodedTargets,
+    groups: Positions | None,
+    seed: int,
+) -> OuterSplits:
+    """Follow `cv`, keeping each group together. Without groups, duplicate rows count as one."""
+    content = features.with_number(targets.values)
+    order = np.argsort(content.hashes(seed), kind="stable")
+    grouping = " by group"
+    if groups is None:
+        groups = content.copies()
+        grouping = "" if groups is None else ", with each row's copies"
+    clusters = np.argsort(order) if groups is None else groups
+
+    if not is_fold_count_or_share(cv):
+        splits = make_splits(cv, X, targets.values, groups, targets.is_classification)
+        return OuterSplits(splits, type(cv).__name__, clusters, groups)
+    if cv is None:
+        n_rows = len(order)
+        cv = min(_DEFAULT_FOLDS, n_rows) if n_rows <= _MAX_K_FOLD_ROWS else DEFAULT_TEST_SHARE
+    splits = _shuffled_splits(cv, order, targets, groups, seed)
+    method = "a hold-out" if isinstance(cv, float) else f"{len(splits)} folds"
+    return OuterSplits(splits, method + grouping, clusters, groups)
+
+
+def _shuffled_splits(
+    cv: float, order: Positions, targets: EncodedTargets, groups: Positions | None, seed: int
+) -> list[Split]:
+    """Split the rows as they come in `order`, so that their given order does not matter."""
+    y = targets.values[order]
+    with warnings.catch_warnings():  # Rare classes are scored like any others.
+        warnings.filterwarnings("ignore", "The least populated class|The number of unique classes")
+        splits = make_splits(
+            cv, order, y, take_rows(groups, order), targets.is_classification, seed
+        )
+    return [(order[train], order[test]) for train, test in splits]

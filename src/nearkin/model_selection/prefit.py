@@ -1,0 +1,96 @@
+"""`evaluate` with ``cv="prefit"``: scoring a fitted model on rows that it was not trained on."""
+
+import math
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.base import BaseEstimator, is_classifier
+from sklearn.utils import get_tags
+
+from nearkin._utils.arrays import Positions
+from nearkin.estimators.protocols import Classifier, KeepsRows, TrainingData, training_data_of
+from nearkin.model_selection.baselines import baseline_predictions, numeric_kinds
+from nearkin.model_selection.predictions import EncodedTargets, predict_test_rows
+from nearkin.model_selection.result import Evaluation, SplitPredictions, make_evaluation
+from nearkin.model_selection.splits import group_numbers
+from nearkin.predict.classes import joined_labels
+from nearkin.predict.targets import single_output
+from nearkin.tables.containers import take_rows
+from nearkin.tables.schema import Features, Schema, as_rows
+
+Fingerprints = NDArray[np.uint64]
+
+_MAX_STANDARD_ERRORS = 4  # By which the share of repeated rows may exceed the share expected.
+
+
+def evaluate_prefit(model: BaseEstimator, X: Any, y: NDArray[Any], groups: Any) -> Evaluation:
+    """Score a fitted model beside baselines that are fitted on its training rows."""
+    if not isinstance(model, KeepsRows) or get_tags(model).input_tags.pairwise:
+        raise TypeError(
+            "cv='prefit' takes one of nearkin's predictors, fitted on rows and not on distances."
+        )
+    training = training_data_of(model)
+    train_targets, targets = _encode_targets(model, training.y, y)
+    train_features, features = _encode_rows(training, X, type(model).__name__)
+    test = _unseen_rows(train_features, training.dropped_fingerprints, features)
+
+    test_targets = targets.take(test)
+    predictions = SplitPredictions(
+        test,
+        predict_test_rows(model, take_rows(X, test), test_targets),
+        baseline_predictions(train_features, train_targets, features.take(test), test_targets),
+    )
+    method = "new rows"
+    if len(test) < len(y):
+        method += f", leaving out {len(y) - len(test):,} that the model had learned"
+    clusters = np.arange(len(y)) if groups is None else group_numbers(groups, X)
+    return make_evaluation(method, [predictions], targets, clusters)
+
+
+def _encode_targets(
+    model: KeepsRows, y_train: NDArray[Any], y: NDArray[Any]
+) -> tuple[EncodedTargets, EncodedTargets]:
+    """Encode the training targets and the given ones, with one numbering of the classes."""
+    if is_classifier(model):
+        joined = joined_labels(single_output(y_train), y)
+        # The model may also have classes that were declared, and have no row.
+        joined = joined_labels(joined, cast(Classifier, model).classes_)
+    else:
+        joined = np.append(y_train, y)
+    targets = EncodedTargets.of(joined, is_classifier(model))
+    n_train = len(y_train)
+    return targets.take(slice(n_train)), targets.take(slice(n_train, n_train + len(y)))
+
+
+def _encode_rows(training: TrainingData, X: Any, owner: str) -> tuple[Features, Features]:
+    """Encode the training rows and the given ones alike."""
+    train_rows = as_rows(training.rows)
+    # The model's own schema knows how its dates and percentages were written.
+    schema = training.schema or Schema.of(train_rows, numeric_kinds(train_rows))
+    return schema.encode(train_rows), schema.encode(schema.align_columns(as_rows(X), owner))
+
+
+def _unseen_rows(train: Features, dropped: Fingerprints, given: Features) -> Positions:
+    """Find the given rows that are no training rows; or all, if they only repeat by chance."""
+    seen = np.append(train.fingerprints(), dropped)
+    fingerprints = given.fingerprints()
+    is_seen = np.isin(fingerprints, seen)
+    if train.has_chance_duplicates() and _is_chance_overlap(seen, fingerprints, is_seen.mean()):
+        return np.arange(len(fingerprints))
+    if is_seen.all():
+        raise ValueError(
+            "The model was fitted on these very rows, so their score would flatter it; evaluate it "
+            "on other rows, or go by the held-out score of a cross-validation."
+        )
+    return np.flatnonzero(~is_seen)
+
+
+def _is_chance_overlap(train: Fingerprints, given: Fingerprints, seen_share: float) -> bool:
+    """Tell whether the given rows repeat training rows no more than those repeat each other."""
+    if np.array_equal(np.sort(train), np.sort(given)):
+        return False
+    _, counts = np.unique(train, return_counts=True)
+    expected_share = counts[counts > 1].sum() / len(train)  # The Good-Turing estimate.
+    variance = expected_share * (1 - expected_share) * (1 / len(given) + 2 / len(train))
+    return bool(seen_share <= expected_share + _MAX_STANDARD_ERRORS * math.sqrt(variance))
