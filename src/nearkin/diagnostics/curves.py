@@ -1,5 +1,6 @@
-"""How the error moves with k and with the number of rows."""
+"""Validation, bias-variance and learning curves: the error by k and by the number of rows."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -7,30 +8,44 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats
-from nearkin.diagnostics.sample import MAX_ASKED, Sample
+from nearkin.diagnostics.sample import MAX_QUERIES, Sample
 from nearkin.index.validation import check_count
 
 Counts = NDArray[np.int64]
 
 _MAX_K = 200
-_RESAMPLED_ROWS, _RESAMPLED_ANSWERS = 2048, 1 << 16
+_N_VALIDATION_KS = 40
+
+# For `bias_variance`.
+_N_BIAS_VARIANCE_KS = 12
+_MAX_DEFAULT_TRAIN_SIZE = 2048
+_MIN_TEST_ROWS = 20
+_MAX_TEST_ROWS = 1000
+_MAX_TEST_PROBABILITIES = 1 << 16
+
+# For `learning_curve`.
+_N_TRAIN_SIZES = 8
+_MAX_REPEATS = 5
 
 
-def _targets_sample(X: Any, y: Any, metric: Any, task: str | None) -> Sample:
+def _sample_with_targets(X: Any, y: Any, metric: Any, task: str | None) -> Sample:
     if y is None and not isinstance(X, Sample):
         raise ValueError("This needs y, a target for each row.")
     return Sample.of(X, y, metric, task)
 
 
-def _ks(given: Iterable[int] | None, most: int, count: int) -> Counts:
+def _log_spaced(first: int, last: int, count: int) -> Counts:
+    """Give up to `count` different whole numbers, evenly spaced on a log scale."""
+    return np.unique(np.geomspace(first, last, count).round().astype(np.int64))
+
+
+def _checked_ks(given: Iterable[int] | None, max_k: int, default_count: int) -> Counts:
     if given is None:
-        return np.unique(
-            np.geomspace(1, min(-(-most // 2), _MAX_K), count).round().astype(np.int64)
-        )
+        return _log_spaced(1, min(math.ceil(max_k / 2), _MAX_K), default_count)
     ks = np.unique([check_count(k, "each k") for k in given])
-    if not len(ks) or ks[-1] > most:
+    if not len(ks) or ks[-1] > max_k:
         raise ValueError(
-            f"ks must hold numbers from 1 to {most}, the rows that can be searched; got {ks}."
+            f"ks must hold numbers from 1 to {max_k}, the rows that can be searched; got {ks}."
         )
     return ks
 
@@ -84,20 +99,22 @@ def validation_curve(
     >>> curve.training.round(2), curve.best_k
     (array([0.  , 0.02, 0.07]), 19)
     """
-    sample = _targets_sample(X, y, metric, task)
-    ks, asked = _ks(ks, sample.size - 1, 40), sample.part(slice(MAX_ASKED))
-    losses = sample.losses(ks, asked, leaves_out=True)
-    errors = losses.mean(axis=0)
-    best = int(errors.argmin())
-    good = ks[errors <= errors[best] + losses[:, best].std() / np.sqrt(asked.size)]
-    training = sample.losses(ks, asked).mean(axis=0)
-    return ValidationCurve(
-        ks, training, errors, int(ks[best]), (int(good[0]), int(good[-1])), _measure(sample)
-    )
+    sample = _sample_with_targets(X, y, metric, task)
+    ks = _checked_ks(ks, sample.size - 1, _N_VALIDATION_KS)
+    queries = sample.head(MAX_QUERIES)
+    losses = sample.losses(ks, queries, leave_one_out=True)
+    validation = losses.mean(axis=0)
+    training = sample.losses(ks, queries).mean(axis=0)
+
+    best = int(validation.argmin())
+    standard_error = losses[:, best].std() / np.sqrt(queries.size)
+    good_ks = ks[validation <= validation[best] + standard_error]  # The one-standard-error rule.
+    good_range = (int(good_ks[0]), int(good_ks[-1]))
+    return ValidationCurve(ks, training, validation, int(ks[best]), good_range, _measure(sample))
 
 
 class BiasVariance(NamedTuple):
-    """The parts of the squared error at each k. For classes, it is that of the probabilities."""
+    """The bias-variance decomposition at each k: of the squared error, or of the Brier score."""
 
     ks: Counts
     bias: Floats  # Squared, and including the noise, which no resampling can tell from it.
@@ -139,33 +156,39 @@ def bias_variance(
     >>> bool(found.variance[0] > 10 * found.variance[1])
     True
     """
-    sample = _targets_sample(X, y, metric, task)
-    n_outputs = 1 if sample.classes is None else len(sample.classes)
-    n_asked = min(sample.size // 4, 1000, max(20, _RESAMPLED_ANSWERS // n_outputs))
-    asked, n_others = sample.part(slice(n_asked)), sample.size - n_asked
-    size = (
-        min(n_others // 2, _RESAMPLED_ROWS)
-        if train_size is None
-        else check_count(train_size, "train_size")
-    )
-    if size > n_others:
-        raise ValueError(f"train_size may be up to {n_others}, the rows that are not held out.")
-    ks, rng = _ks(ks, size, 12), np.random.default_rng(0)
-    truth = (
-        asked.targets[:, None]
-        if sample.classes is None
-        else asked.targets[:, None] == np.arange(n_outputs)
-    )
-    mean_misses, errors = np.zeros((len(ks), n_asked, n_outputs)), np.zeros(len(ks))
+    sample = _sample_with_targets(X, y, metric, task)
+    n_columns = 1 if sample.classes is None else len(sample.classes)  # Of a prediction.
+    n_test_by_memory = max(_MIN_TEST_ROWS, _MAX_TEST_PROBABILITIES // n_columns)
+    n_test = min(sample.size // 4, _MAX_TEST_ROWS, n_test_by_memory)
+    n_train = sample.size - n_test
+    train_size = _checked_train_size(train_size, n_train)
+    ks = _checked_ks(ks, train_size, _N_BIAS_VARIANCE_KS)
+    test = sample.head(n_test)
+    truth = test.targets[:, None]
+    if sample.classes is not None:
+        truth = truth == np.arange(n_columns)  # One-hot.
+
+    rng = np.random.default_rng(0)
+    mean_residuals = np.zeros((len(ks), n_test, n_columns))
+    errors = np.zeros(len(ks))
     for _ in range(check_count(n_resamples, "n_resamples")):
-        resample = sample.part(n_asked + rng.choice(n_others, size, replace=False))
-        search = resample.search(ks, asked.rows)
-        for place, params in enumerate(search.all_params):
-            misses = search.expected_targets(params) - truth
-            mean_misses[place] += misses / n_resamples
-            errors[place] += np.square(misses).sum() / (n_asked * n_resamples)
-    bias = np.square(mean_misses).sum(axis=(1, 2)) / n_asked
-    return BiasVariance(ks, bias, np.maximum(errors - bias, 0), errors, size)
+        train = sample.take(n_test + rng.choice(n_train, train_size, replace=False))
+        search = train.search(ks, test.rows)
+        for position, params in enumerate(search.all_params):
+            residuals = search.expected_targets(params) - truth
+            mean_residuals[position] += residuals / n_resamples
+            errors[position] += np.square(residuals).sum() / (n_test * n_resamples)
+    bias = np.square(mean_residuals).sum(axis=(1, 2)) / n_test
+    return BiasVariance(ks, bias, np.maximum(errors - bias, 0), errors, train_size)
+
+
+def _checked_train_size(given: int | None, n_train: int) -> int:
+    if given is None:
+        return min(n_train // 2, _MAX_DEFAULT_TRAIN_SIZE)
+    train_size = check_count(given, "train_size")
+    if train_size > n_train:
+        raise ValueError(f"train_size may be up to {n_train}, the rows that are not held out.")
+    return train_size
 
 
 class LearningCurve(NamedTuple):
@@ -200,22 +223,18 @@ def learning_curve(
     >>> bool(errors[0] > 0.2 and errors[-1] < 0.03)
     True
     """
-    sample = _targets_sample(X, y, metric, task)
-    n_asked = min(sample.size // 4, MAX_ASKED)
-    n_others, k = sample.size - n_asked, min(check_count(k, "k"), sample.size - n_asked)
-    sizes = np.unique(
-        np.geomspace(min(max(2 * k, 10, n_others // 100), n_others), n_others, 8)
-        .round()
-        .astype(np.int64)
-    )
-    errors = [
-        # Small sizes are averaged over several disjoint sets of rows.
-        np.mean(
-            [
-                sample.part(slice(first, first + size)).losses([k], sample.part(slice(n_asked)))
-                for first in range(n_asked, sample.size - size + 1, size)[:5]
-            ]
-        )
-        for size in sizes
-    ]
+    sample = _sample_with_targets(X, y, metric, task)
+    test = sample.head(min(sample.size // 4, MAX_QUERIES))
+    train = sample.take(slice(test.size, None))
+    k = min(check_count(k, "k"), train.size)
+    smallest = min(max(2 * k, 10, train.size // 100), train.size)
+    sizes = _log_spaced(smallest, train.size, _N_TRAIN_SIZES)
+    errors = [_mean_error(train, test, k, size) for size in sizes]
     return LearningCurve(sizes, np.array(errors), k, _measure(sample))
+
+
+def _mean_error(train: Sample, test: Sample, k: int, size: int) -> float:
+    """Average the test error over several disjoint training sets of one size, if there is room."""
+    n_repeats = min(train.size // size, _MAX_REPEATS)
+    subsets = (train.take(slice(size * number, size * (number + 1))) for number in range(n_repeats))
+    return float(np.mean([subset.losses([k], test) for subset in subsets]))

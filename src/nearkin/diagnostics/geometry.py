@@ -1,4 +1,4 @@
-"""The curse of dimensionality: how much "nearest" still means."""
+"""The curse of dimensionality: distance concentration, intrinsic dimension and hubness."""
 
 from typing import Any, NamedTuple
 
@@ -7,13 +7,17 @@ from scipy.stats import skew
 
 from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.hashes import content_hashes
-from nearkin.diagnostics.sample import MAX_ASKED, Sample
+from nearkin.diagnostics.sample import MAX_QUERIES, Sample
 from nearkin.estimators.unsupervised import NearestNeighbors
 from nearkin.index.index import Index
 from nearkin.index.validation import check_count
 
-_PAIRED_ROWS, _PAIRED_QUERIES, _WIDEST_UNIFORM = 1000, 200, 4096
-_HUB_ROWS, _MAX_HUBS = 5000, 10
+_MAX_CONCENTRATION_ROWS = 1000
+_MAX_CONCENTRATION_QUERIES = 200
+_MAX_UNIFORM_COLUMNS = 4096
+_MAX_HUBNESS_ROWS = 5000
+_MAX_HUBS = 10
+# These grow as the square of a length, which halves an estimate of the dimension.
 _SQUARED_METRICS = ("cosine", "correlation", "sqeuclidean")
 
 
@@ -21,8 +25,8 @@ class Distances(NamedTuple):
     """The distances from some rows to a thousand others."""
 
     n_columns: int
-    spread: float  # Their standard deviation over their mean.
-    contrast: float  # How much further a typical row's furthest is than its nearest, as a multiple.
+    spread: float  # Their coefficient of variation: the standard deviation over the mean.
+    contrast: float  # The median relative contrast: (furthest - nearest) / nearest.
     relative: Floats  # The distances over their mean.
 
 
@@ -33,9 +37,21 @@ class Concentration(NamedTuple):
     uniform: Distances
 
 
+def _distances_to_others(rows: Any, metric: Any, n_queries: int, k: int) -> Floats:
+    """Give the distances from each of the first rows to its k nearest other rows."""
+    distances, _ = Index(rows, metric).search(rows[:n_queries], k + 1)
+    return distances[:, 1:]
+
+
+def _distinct_positions(rows: Any) -> Positions:
+    """Give the position of the first of each set of identical rows, in the order of its hash."""
+    _, positions = np.unique(content_hashes(rows), return_index=True)
+    return positions
+
+
 def distances_among(rows: Any, metric: Any) -> Distances:
     """Summarise the distances from the first rows to all the others."""
-    distances = Index(rows, metric).search(rows[:_PAIRED_QUERIES], rows.shape[0])[0][:, 1:]
+    distances = _distances_to_others(rows, metric, _MAX_CONCENTRATION_QUERIES, rows.shape[0] - 1)
     distances = np.where(np.isfinite(distances), distances, 0.0)
     relative = distances / (distances.mean() or 1.0)
     nearest = np.where(relative > 0, relative, np.inf).min(axis=1)
@@ -68,10 +84,9 @@ def concentration(X: Any, metric: Any = "euclidean") -> Concentration:
     >>> round(found.data.spread, 1), round(found.uniform.spread, 2)
     (0.7, 0.06)
     """
-    sample = Sample.of(X, None, metric, most=_PAIRED_ROWS)
-    uniform = np.random.default_rng(0).random(
-        (sample.size, min(sample.rows.shape[1], _WIDEST_UNIFORM))
-    )
+    sample = Sample.of(X, None, metric, most=_MAX_CONCENTRATION_ROWS)
+    n_columns = min(sample.rows.shape[1], _MAX_UNIFORM_COLUMNS)
+    uniform = np.random.default_rng(0).random((sample.size, n_columns))
     if sample.rows.dtype == bool:
         uniform = uniform.round()
     return Concentration(
@@ -80,9 +95,10 @@ def concentration(X: Any, metric: Any = "euclidean") -> Concentration:
 
 
 def intrinsic_dimension(X: Any, metric: Any = "euclidean", k: int = 10) -> float:
-    """Estimate in how many directions the rows vary locally, by Levina and Bickel's likelihood.
+    """Estimate in how many directions the rows vary locally.
 
-    It reads low where the true value is above about 15.
+    This is Levina and Bickel's maximum-likelihood estimator, with the inverses of the rows'
+    estimates averaged. It reads low where the true value is above about 15.
 
     Parameters
     ----------
@@ -105,19 +121,22 @@ def intrinsic_dimension(X: Any, metric: Any = "euclidean", k: int = 10) -> float
     2
     """
     sample = Sample.of(X, None, metric)
-    rows = sample.rows[np.unique(content_hashes(sample.rows), return_index=True)[1]]
+    rows = sample.rows[_distinct_positions(sample.rows)]
     k = min(check_count(k, "k"), rows.shape[0] - 1)
-    distances = Index(rows, sample.metric).search(rows[:MAX_ASKED], k + 1)[0][:, 1:]
+    distances = _distances_to_others(rows, sample.metric, MAX_QUERIES, k)
     distances = distances[((distances > 0) & np.isfinite(distances)).all(axis=1)]
-    logs = np.log(distances[:, -1:] / distances[:, :-1])
-    return (1 + (sample.metric in _SQUARED_METRICS)) / float(logs.mean()) if logs.any() else np.nan
+    log_ratios = np.log(distances[:, -1:] / distances[:, :-1])
+    if not log_ratios.any():
+        return np.nan
+    power = 2 if sample.metric in _SQUARED_METRICS else 1
+    return power / float(log_ratios.mean())
 
 
 class Hubness(NamedTuple):
-    """How unevenly rows turn up among other rows' neighbours."""
+    """The distribution of k-occurrences: how often a row is among other rows' k nearest."""
 
-    skewness: float  # Of the number of times; above about 2, a few hubs sway many answers.
-    never: float  # The share of rows that are nobody's neighbour.
+    skewness: float  # Above about 2, a few hubs sway many predictions.
+    never: float  # The share of antihubs: rows that are nobody's neighbour.
     hubs: Positions  # The rows that turn up most often,
     counts: Positions  # and how often.
 
@@ -143,13 +162,14 @@ def hubness(X: Any, metric: Any = "euclidean", k: int = 10) -> Hubness:
     >>> int(nk.diagnostics.hubness(star, k=1).hubs[0])
     30
     """
-    sample = Sample.of(X, None, metric, most=_HUB_ROWS)
+    sample = Sample.of(X, None, metric, most=_MAX_HUBNESS_ROWS)
     # Of identical rows, the first would always be picked, and pass for a hub.
-    distinct = np.sort(np.unique(content_hashes(sample.rows), return_index=True)[1])
+    distinct = np.sort(_distinct_positions(sample.rows))
     if len(distinct) < 2:
-        return Hubness(0.0, 0.0, distinct[:0], distinct[:0])
-    sample, k = sample.part(distinct), min(check_count(k, "k"), len(distinct) - 1)
-    ids = NearestNeighbors(n_neighbors=k, metric=sample.metric).fit(sample.rows).kneighbors()[1]
+        return Hubness(0.0, 0.0, np.empty(0, np.intp), np.empty(0, np.intp))
+    sample = sample.take(distinct)
+    k = min(check_count(k, "k"), sample.size - 1)
+    _, ids = NearestNeighbors(n_neighbors=k, metric=sample.metric).fit(sample.rows).kneighbors()
     counts = np.bincount(ids.ravel(), minlength=sample.size)
     hubs = np.argsort(-counts, kind="stable")[:_MAX_HUBS]
     return Hubness(

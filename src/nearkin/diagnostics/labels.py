@@ -1,4 +1,4 @@
-"""What the neighbours say of the labels: the best possible error, overlap, and odd rows."""
+"""Bounds on the Bayes error, class overlap, and rows that may be mislabelled or outliers."""
 
 import math
 from typing import Any, NamedTuple
@@ -8,17 +8,27 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from nearkin._utils.arrays import Floats, Positions
-from nearkin.diagnostics.sample import MAX_SEARCHED, Sample
+from nearkin.diagnostics.sample import MAX_SAMPLE_ROWS, Sample
 from nearkin.estimators.outliers import LocalOutlierFactor
 from nearkin.index.validation import check_count
 
-_MAX_SCORED, _MAX_CHECKED = 10_000, 20_000
-_MAX_OVERLAPPING = 1000
-_SUSPECT_MISS, _OUTLYING = 4.0, 1.5
+_MAX_PREDICTED_ROWS = 10_000
+_DEFAULT_MAX_ROWS = 20_000
+_MAX_OVERLAP_CLASSES = 1000
+_MAD_TO_STD = 1.4826  # For normal residuals, from the median absolute one to their deviation.
+_MIN_SUSPECT_Z_SCORE = 4.0
+_MIN_SUSPECT_MARGIN = 1e-9  # More than rounding.
+_MIN_OUTLIER_FACTOR = 1.5
+
+
+def _highest_above(scores: NDArray[Any], threshold: float) -> Positions:
+    """Give the positions of the scores above a threshold, the highest first."""
+    above = np.flatnonzero(scores > threshold)
+    return above[np.argsort(-scores[above], kind="stable")]
 
 
 class ErrorBounds(NamedTuple):
-    """Between which the best possible error rate lies."""
+    """The Cover-Hart bounds on the Bayes error, which is the lowest possible error rate."""
 
     lower: float
     upper: float  # The error of 1-NN.
@@ -47,14 +57,16 @@ def bayes_error_bounds(X: Any, y: Any, metric: Any = "euclidean") -> ErrorBounds
     ErrorBounds(lower=0.0, upper=0.0)
     """
     sample = Sample.of(X, y, metric, "classification")
-    shares = sample.left_out_answers(1, _MAX_SCORED)
-    error = 1 - float(shares[np.arange(shares.shape[0]), sample.targets[: shares.shape[0]]].mean())
-    chance = 1 - 1 / max(shares.shape[1], 2)
-    return ErrorBounds(min(chance * (1 - math.sqrt(max(1 - error / chance, 0))), error), error)
+    probabilities = sample.leave_one_out_predictions(1, _MAX_PREDICTED_ROWS)
+    n_rows, n_classes = probabilities.shape
+    error = 1 - float(probabilities[np.arange(n_rows), sample.targets[:n_rows]].mean())
+    chance_error = 1 - 1 / max(n_classes, 2)
+    lower = chance_error * (1 - math.sqrt(max(1 - error / chance_error, 0)))
+    return ErrorBounds(min(lower, error), error)
 
 
 class Overlap(NamedTuple):
-    """Whose neighbours each class has."""
+    """The mix of classes among the neighbours of each class."""
 
     classes: NDArray[Any]
     shares: Floats  # Of each class (column) among the neighbours of each class (row).
@@ -62,7 +74,7 @@ class Overlap(NamedTuple):
 
 
 def class_overlap(X: Any, y: Any, metric: Any = "euclidean", k: int = 10) -> Overlap:
-    """Measure how much the classes mingle.
+    """Measure how much the classes overlap, by the classes of each row's neighbours.
 
     Parameters
     ----------
@@ -83,29 +95,26 @@ def class_overlap(X: Any, y: Any, metric: Any = "euclidean", k: int = 10) -> Ove
            [0.5, 0.5]])
     """
     sample = Sample.of(X, y, metric, "classification")
-    shares = sample.left_out_answers(check_count(k, "k"), _MAX_SCORED)
-    own = sample.targets[: shares.shape[0]]
-    totals = (
-        sparse.csr_array((np.ones(len(own)), (own, np.arange(len(own)))), shares.shape[::-1])
-        @ shares
-    )
-    sizes = np.bincount(own, minlength=shares.shape[1])
-    shown = np.sort(
-        np.argsort(-sizes, kind="stable")[: min(np.count_nonzero(sizes), _MAX_OVERLAPPING)]
-    )
-    table = totals[shown][:, shown].toarray() / sizes[shown, None]
-    return Overlap(
-        np.asarray(sample.classes)[shown], table, 1 - float(totals.diagonal().sum()) / len(own)
-    )
+    probabilities = sample.leave_one_out_predictions(check_count(k, "k"), _MAX_PREDICTED_ROWS)
+    n_rows, n_classes = probabilities.shape
+    targets = sample.targets[:n_rows]
+    one_hot = sparse.csr_array((np.ones(n_rows), (targets, np.arange(n_rows))), (n_classes, n_rows))
+    totals = one_hot @ probabilities  # Summed over the rows of each class.
+    overall = 1 - float(totals.diagonal().sum()) / n_rows
+
+    sizes = np.bincount(targets, minlength=n_classes)
+    largest = np.sort(_highest_above(sizes, 0)[:_MAX_OVERLAP_CLASSES])
+    shares = totals[largest][:, largest].toarray() / sizes[largest, None]
+    return Overlap(np.asarray(sample.classes)[largest], shares, overall)
 
 
 class Suspects(NamedTuple):
-    """Rows whose target is at odds with their neighbours', the oddest first."""
+    """Rows whose target disagrees with their neighbours', the highest score first."""
 
     rows: Positions
     targets: NDArray[Any]
     suggested: NDArray[Any]
-    scores: Floats  # The suggested class's lead in the vote, or the miss in typical misses.
+    scores: Floats  # The suggested class's margin of probability, or a robust z-score.
     n_checked: int
 
 
@@ -115,9 +124,9 @@ def suspect_labels(
     metric: Any = "euclidean",
     k: int = 10,
     task: str | None = None,
-    max_rows: int = _MAX_CHECKED,
+    max_rows: int = _DEFAULT_MAX_ROWS,
 ) -> Suspects:
-    """Rank the rows that their neighbours outvote, or whose amount they miss by far.
+    """Rank the rows that leave-one-out k-NN misclassifies, or predicts with a large residual.
 
     Parameters
     ----------
@@ -141,26 +150,27 @@ def suspect_labels(
     >>> found.rows, found.suggested
     (array([3]), array(['a'], dtype='<U1'))
     """
-    sample = Sample.of(X, y, metric, task, max(check_count(max_rows, "max_rows"), MAX_SEARCHED))
-    answers = sample.left_out_answers(check_count(k, "k"), max_rows)
-    own = sample.targets[: answers.shape[0]]
+    sample = Sample.of(X, y, metric, task, max(check_count(max_rows, "max_rows"), MAX_SAMPLE_ROWS))
+    predictions = sample.leave_one_out_predictions(check_count(k, "k"), max_rows)
+    n_checked = predictions.shape[0]
+    targets = sample.targets[:n_checked]
     if sample.classes is None:
-        misses, suggested = np.abs(answers - own), answers
-        scores = misses / (1.4826 * np.median(misses) or misses.mean() or 1.0)
-        is_suspect = scores > _SUSPECT_MISS
+        errors = np.abs(predictions - targets)
+        scores = errors / (_MAD_TO_STD * np.median(errors) or errors.mean() or 1.0)
+        order = _highest_above(scores, _MIN_SUSPECT_Z_SCORE)
+        suggested = predictions
     else:
-        scores = answers.max(axis=1).toarray() - answers[np.arange(len(own)), own]
-        is_suspect, own, suggested = (
-            scores > 1e-9,
-            sample.classes[own],
-            sample.classes[answers.argmax(axis=1)],
-        )
-    order = np.flatnonzero(is_suspect)[np.argsort(-scores[is_suspect], kind="stable")]
-    return Suspects(sample.positions[order], own[order], suggested[order], scores[order], len(own))
+        scores = predictions.max(axis=1).toarray() - predictions[np.arange(n_checked), targets]
+        order = _highest_above(scores, _MIN_SUSPECT_MARGIN)
+        suggested = sample.classes[predictions.argmax(axis=1)]
+        targets = sample.classes[targets]
+    return Suspects(
+        sample.positions[order], targets[order], suggested[order], scores[order], n_checked
+    )
 
 
 class Outliers(NamedTuple):
-    """Rows in far emptier surroundings than their neighbours are, the loneliest first."""
+    """Rows whose local density is far below their neighbours', the highest score first."""
 
     rows: Positions
     scores: Floats  # Local outlier factors, where 1 is ordinary.
@@ -168,7 +178,7 @@ class Outliers(NamedTuple):
 
 
 def outliers(
-    X: Any, metric: Any = "euclidean", k: int = 20, max_rows: int = _MAX_CHECKED
+    X: Any, metric: Any = "euclidean", k: int = 20, max_rows: int = _DEFAULT_MAX_ROWS
 ) -> Outliers:
     """Rank the rows whose local outlier factor is above 1.5.
 
@@ -193,5 +203,5 @@ def outliers(
     sample = Sample.of(X, None, metric, most=max(check_count(max_rows, "max_rows"), 2))
     detector = LocalOutlierFactor(min(check_count(k, "k"), sample.size - 1), metric=sample.metric)
     scores = -detector.fit(sample.rows).negative_outlier_factor_.astype(np.float64)
-    order = np.argsort(-scores, kind="stable")[: np.count_nonzero(scores > _OUTLYING)]
+    order = _highest_above(scores, _MIN_OUTLIER_FACTOR)
     return Outliers(sample.positions[order], scores[order], sample.size)

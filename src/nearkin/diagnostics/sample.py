@@ -1,4 +1,4 @@
-"""The rows that a diagnostic looks at."""
+"""The sample of rows that a diagnostic works on, and plain k-NN predictions within it."""
 
 from typing import Any, NamedTuple
 
@@ -24,7 +24,8 @@ from nearkin.tables.kinds import looks_like_classes
 from nearkin.tables.schema import Schema
 from nearkin.tables.table import Table, as_table
 
-MAX_SEARCHED, MAX_ASKED = 50_000, 3000
+MAX_SAMPLE_ROWS = 50_000
+MAX_QUERIES = 3000
 
 _MIN_ROWS = 4
 
@@ -42,36 +43,42 @@ def coordinates(X: Any, metric: Any, kinds: Any = None) -> Any:
     return schema.encode(table).standardized()
 
 
+def _encode_targets(
+    y: Any, n_rows: int, task: str | None
+) -> tuple[NDArray[Any] | None, NDArray[Any]]:
+    """Give the classes and each row's class number, or None and each row's value."""
+    if task not in (None, "classification", "regression"):
+        raise ValueError(f"task must be 'classification' or 'regression'; got {task!r}.")
+    if y is None and task is None:
+        return None, np.zeros(n_rows)
+    y = single_output(as_targets(y, n_rows, "This diagnostic"))
+    if task == "classification" or (task is None and looks_like_classes(y)):
+        return encode_labels(as_label_targets(y, n_rows, ""))
+    return None, as_number_targets(y, n_rows, "")
+
+
 class Sample(NamedTuple):
-    """Rows in an order that follows from their content, so that any first few are a fair draw."""
+    """Shuffled rows, so that any prefix is a random sample. Their given order does not matter."""
 
     rows: Any
-    targets: NDArray[Any]  # Amounts or class numbers.
+    targets: NDArray[Any]  # Values or class numbers; all 0 if there is no y.
     classes: NDArray[Any] | None
     positions: Positions  # Among the caller's rows.
     metric: Any
-    n_given: int
+    n_given: int  # The number of the caller's rows.
 
     @classmethod
     def of(
-        cls, X: Any, y: Any, metric: Any, task: str | None = None, most: int = MAX_SEARCHED
+        cls, X: Any, y: Any, metric: Any, task: str | None = None, most: int = MAX_SAMPLE_ROWS
     ) -> "Sample":
         """Draw up to `most` rows; `X` may be a sample already."""
         if isinstance(X, Sample):
-            return X.part(slice(most))
-        rows, classes = coordinates(X, metric), None
+            return X.head(most)
+        rows = coordinates(X, metric)
         n_rows = rows.shape[0]
         if n_rows < _MIN_ROWS:
             raise ValueError(f"This takes at least {_MIN_ROWS} rows; got {n_rows}.")
-        if task not in (None, "classification", "regression"):
-            raise ValueError(f"task must be 'classification' or 'regression'; got {task!r}.")
-        targets = np.zeros(n_rows)
-        if y is not None or task is not None:
-            given = single_output(as_targets(y, n_rows, "This diagnostic"))
-            if task == "classification" or (task is None and looks_like_classes(given)):
-                classes, targets = encode_labels(as_label_targets(given, n_rows, ""))
-            else:
-                targets = as_number_targets(given, n_rows, "")
+        classes, targets = _encode_targets(y, n_rows, task)
         order = np.lexsort((targets, content_hashes(rows)))
         # Equal rows lie together in that order, so it is shuffled.
         positions = order[np.random.default_rng(0).permutation(n_rows)[:most]]
@@ -82,11 +89,15 @@ class Sample(NamedTuple):
         """The number of rows."""
         return len(self.positions)
 
-    def part(self, some: Any) -> "Sample":
-        """Pick some rows."""
+    def take(self, some: Positions | slice) -> "Sample":
+        """Select rows."""
         return self._replace(
             rows=self.rows[some], targets=self.targets[some], positions=self.positions[some]
         )
+
+    def head(self, count: int) -> "Sample":
+        """Select the first `count` rows, or all if there are fewer."""
+        return self.take(slice(count))
 
     def _training_set(self) -> TrainingSet:
         """Index the rows. A classifier's set lists every class, even one that has no row here."""
@@ -101,30 +112,30 @@ class Sample(NamedTuple):
         aggregate = "mean" if self.classes is None else "vote"
         return PredictParams(int(k), "uniform", aggregate, tie_break="nearest")
 
-    def search(self, ks: Any, queries: Any, leaves_out: bool = False) -> SharedSearch:
-        """Prepare plain votes or means; with `leaves_out`, the queries are the first rows."""
+    def search(self, ks: Any, queries: Any, leave_one_out: bool = False) -> SharedSearch:
+        """Prepare plain votes or means. With `leave_one_out`, the queries are the first rows."""
         training_set = self._training_set()
         left_out = None
-        if leaves_out:
+        if leave_one_out:
             left_out = training_set.leave_one_out_ids().part(slice(queries.shape[0]))
         queries = training_set.index.validate(queries)
         return SharedSearch(training_set, queries, list(map(self._params, ks)), left_out)
 
-    def losses(self, ks: Any, asked: "Sample", leaves_out: bool = False) -> NDArray[np.float64]:
+    def losses(self, ks: Any, test: "Sample", leave_one_out: bool = False) -> NDArray[np.float64]:
         """Give each query's squared error or 0/1 loss, with a column for each k."""
-        predictions = self.search(ks, asked.rows, leaves_out).all_values()[:, :, 0]
-        misses = predictions - asked.targets[:, None]
-        return np.square(misses) if self.classes is None else (misses != 0).astype(np.float64)
+        predictions = self.search(ks, test.rows, leave_one_out).all_values()[:, :, 0]
+        errors = predictions - test.targets[:, None]
+        return np.square(errors) if self.classes is None else (errors != 0).astype(np.float64)
 
-    def left_out_answers(self, k: int, count: int) -> Any:
-        """Give the first rows' means, or their sparse class shares, from their k nearest others."""
+    def leave_one_out_predictions(self, k: int, count: int) -> Any:
+        """Predict the first `count` rows: an array of values, or a sparse one of probabilities."""
         training_set = self._training_set()
         params = self._params(min(k, self.size - 1))
         left_out = training_set.leave_one_out_ids()
-        parts = []
+        by_block = []
         for block in blocks(min(count, self.size), rows_at_once(sum(training_set.n_classes))):
             queries = training_set.index.validate(self.rows[block])
             search = SharedSearch(training_set, queries, [params], left_out.part(block))
             expected = search.expected_targets(params)
-            parts.append(expected[:, 0] if self.classes is None else sparse.csr_array(expected))
-        return np.concatenate(parts) if self.classes is None else sparse.vstack(parts, "csr")
+            by_block.append(expected[:, 0] if self.classes is None else sparse.csr_array(expected))
+        return np.concatenate(by_block) if self.classes is None else sparse.vstack(by_block, "csr")

@@ -1,9 +1,10 @@
-"""All the diagnostics at once, and what they come to in plain words."""
+"""Running all the diagnostics, and summarising them in plain words."""
 
 import textwrap
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -15,54 +16,76 @@ from nearkin.model_selection.grid import KNeighborsClassifierCV, KNeighborsRegre
 from nearkin.model_selection.result import SCORE_NAMES, Evaluation
 from nearkin.tables.display import format_cell, format_score, text_table
 
-COMPARED_ROWS = 3000
+MAX_EVALUATED_ROWS = 3000
 
-_LOW_CONTRAST, _HIGH_DIMENSION, _MANY_HUBS = 0.6, 20, 2.5
+# The thresholds at which the verdict's wording changes.
+_LOW_CONTRAST = 0.6
+_HIGH_DIMENSION = 20
+_HIGH_HUBNESS = 2.5
+_HIGH_MAJORITY_SHARE = 0.8  # Above this, accuracy says little, and the balanced one is used.
+_SCORE_TOLERANCE = 0.002
+_FALLING_ERROR_RATIO = 0.85  # Of the learning curve's last error to that two sizes earlier.
+_HIGH_SUSPECT_MARGIN = 0.8
 
 
 def comparison(evaluation: Evaluation) -> list[str]:
-    """Say how a model stands to the baselines, allowing for the luck of the scored rows."""
-    name = "r2" if evaluation.classes is None else "accuracy"
-    constant, measure = next(iter(evaluation.baselines.values())), SCORE_NAMES[name]
-    if evaluation.classes is not None and constant["accuracy"] > 0.8:
-        name, measure = "balanced_accuracy", SCORE_NAMES["balanced_accuracy"]
-    score, (low, high) = evaluation.scores[name], evaluation.intervals[name]
-    guess = (
-        "always guessing the mean"
-        if evaluation.classes is None
-        else "always guessing the commonest class"
-    )
+    """Compare a model with the baselines in sentences, going by its confidence interval."""
+    constant = next(iter(evaluation.baselines.values()))
+    if evaluation.classes is None:
+        name = "r2"
+        guess = "always guessing the mean"
+    else:
+        name = "balanced_accuracy" if constant["accuracy"] > _HIGH_MAJORITY_SHARE else "accuracy"
+        guess = "always guessing the commonest class"
+    low, high = evaluation.intervals[name]
     is_useful = low > max(constant[name], 0)
-    verb = "k-NN works here" if is_useful else "k-NN finds no reliable signal here"
-    said = [
-        f"{verb}: its {measure} on unseen rows is {format_score(score)}, against "
-        f"{format_score(constant[name])} for {guess}."
+    finding = "k-NN works here" if is_useful else "k-NN finds no reliable signal here"
+    sentences = [
+        f"{finding}: its {SCORE_NAMES[name]} on unseen rows is "
+        f"{format_score(evaluation.scores[name])}, against {format_score(constant[name])} for "
+        f"{guess}."
     ]
-    if (linear := evaluation.baselines.get("linear")) is None:
-        return said
-    if linear[name] > high:
-        said.append(
-            f"A linear model does better here ({format_score(linear[name])}), so prefer that."
-        )
-    elif is_useful and linear[name] >= low - 0.002:
-        said.append(
-            f"A linear model does as well here ({format_score(linear[name])}), and is simpler."
-        )
+    if "linear" not in evaluation.baselines:
+        return sentences
+    linear = evaluation.baselines["linear"][name]
+    score = format_score(linear)
+    if linear > high:
+        sentences.append(f"A linear model does better here ({score}), so prefer that.")
+    elif is_useful and linear >= low - _SCORE_TOLERANCE:
+        sentences.append(f"A linear model does as well here ({score}), and is simpler.")
     elif is_useful:
-        said.append(f"It beats a linear model ({format_score(linear[name])}).")
-    return said
+        sentences.append(f"It beats a linear model ({score}).")
+    return sentences
 
 
-def _plain(value: Any) -> Any:
-    if hasattr(value, "_asdict"):
-        return {name: _plain(item) for name, item in value._asdict().items() if name != "relative"}
-    return (
-        value.to_dict()
-        if isinstance(value, Evaluation)
-        else value.tolist()
-        if isinstance(value, np.ndarray)
-        else value
-    )
+@runtime_checkable
+class _NamedTuple(Protocol):
+    def _asdict(self) -> dict[str, Any]: ...
+
+
+def _as_plain_value(value: Any) -> Any:
+    """Turn a result into dicts and lists, leaving out the long array of `relative` distances."""
+    if isinstance(value, _NamedTuple):
+        items = value._asdict().items()
+        return {name: _as_plain_value(item) for name, item in items if name != "relative"}
+    if isinstance(value, Evaluation):
+        return value.to_dict()
+    if isinstance(value, np.ndarray):
+        return value.tolist()
+    return value
+
+
+def _is_still_falling(curve: curves.LearningCurve) -> bool:
+    errors = curve.errors
+    return len(errors) > 2 and errors[-1] < _FALLING_ERROR_RATIO * errors[-3]
+
+
+def _largest_overlap(overlap: labels.Overlap) -> str:
+    """Name the class that is commonest among the neighbours of another."""
+    shares = overlap.shares.copy()
+    np.fill_diagonal(shares, -np.inf)
+    own, other = np.unravel_index(shares.argmax(), shares.shape)
+    return f"{format_cell(overlap.classes[other])} around {format_cell(overlap.classes[own])}"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -97,49 +120,52 @@ class Diagnosis:
     bayes_error_bounds: labels.ErrorBounds | None = None
     class_overlap: labels.Overlap | None = None
 
-    def _on_geometry(self) -> str:
-        data, dimension = self.concentration.data, self.intrinsic_dimension
-        if data.contrast < _LOW_CONTRAST:
+    def _geometry_sentence(self) -> str:
+        contrast = self.concentration.data.contrast
+        dimension = self.intrinsic_dimension
+        if contrast < _LOW_CONTRAST:
             return (
                 "Distances have little contrast: a row's furthest neighbour is only "
-                f"{data.contrast:.0%} further than its nearest, so weighting or dropping columns "
+                f"{contrast:.0%} further than its nearest, so weighting or dropping columns "
                 "matters."
             )
         if np.isnan(dimension):
             return "The rows take only a few different values, so many neighbours tie."
-        outlook = (
-            "which is many for k-NN"
-            if dimension > _HIGH_DIMENSION
-            else "few enough for near rows to be alike"
-        )
+        if dimension > _HIGH_DIMENSION:
+            outlook = "which is many for k-NN"
+        else:
+            outlook = "few enough for near rows to be alike"
         return f"The rows vary in about {max(dimension, 1):.0f} directions, {outlook}."
 
     @property
     def verdict(self) -> list[str]:
-        said = [*(comparison(self.evaluation) if self.evaluation else ()), self._on_geometry()]
-        if self.hubness.skewness > _MANY_HUBS:
-            said.append("A few rows are neighbours of very many others, and sway their answers.")
-        if (
-            (curve := self.learning_curve)
-            and len(curve.errors) > 2
-            and curve.errors[-1] < 0.85 * curve.errors[-3]
-        ):
-            said.append("The error is still falling as rows are added, so more rows would help.")
-        if (
-            (suspects := self.suspect_labels)
-            and self.class_overlap
-            and (count := np.count_nonzero(suspects.scores >= 0.8))
-        ):
-            said.append(
-                f"In {count:,} of {suspects.n_checked:,} rows, nearly all the neighbours have "
-                "another label."
+        sentences = comparison(self.evaluation) if self.evaluation else []
+        sentences.append(self._geometry_sentence())
+        if self.hubness.skewness > _HIGH_HUBNESS:
+            sentences.append(
+                "A few rows are neighbours of very many others, and sway their answers."
             )
-        return said
+        if self.learning_curve and _is_still_falling(self.learning_curve):
+            sentences.append(
+                "The error is still falling as rows are added, so more rows would help."
+            )
+        is_classification = self.class_overlap is not None
+        if self.suspect_labels and is_classification:
+            count = np.count_nonzero(self.suspect_labels.scores >= _HIGH_SUSPECT_MARGIN)
+            if count:
+                sentences.append(
+                    f"In {count:,} of {self.suspect_labels.n_checked:,} rows, nearly all the "
+                    "neighbours have another label."
+                )
+        return sentences
 
     def table(self) -> list[list[str]]:
         """Give each figure's name, its value, and what to compare it with."""
+        return self._geometry_lines() + self._target_lines()
+
+    def _geometry_lines(self) -> list[list[str]]:
         data, uniform = self.concentration
-        lines = [
+        return [
             [
                 "spread of distances",
                 f"{data.spread:.2f}",
@@ -166,66 +192,44 @@ class Diagnosis:
                 f"of {self.outliers.n_checked:,} rows checked",
             ],
         ]
+
+    def _target_lines(self) -> list[list[str]]:
+        lines = []
         if suspects := self.suspect_labels:
-            lines.append(
-                [
-                    "targets at odds with neighbours",
-                    f"{len(suspects.rows):,}",
-                    f"of {suspects.n_checked:,} rows checked",
-                ]
-            )
+            note = f"of {suspects.n_checked:,} rows checked"
+            lines.append(["targets at odds with neighbours", f"{len(suspects.rows):,}", note])
         if bounds := self.bayes_error_bounds:
-            lines.append(
-                [
-                    "best possible error",
-                    f"{bounds.lower:.1%} to {bounds.upper:.1%}",
-                    "by 1-NN, were rows plentiful",
-                ]
-            )
-        if (overlap := self.class_overlap) and len(overlap.classes) > 1:
-            mingling = overlap.shares - 2 * np.eye(len(overlap.classes))
-            own, other = (
-                format_cell(overlap.classes[at])
-                for at in np.unravel_index(mingling.argmax(), mingling.shape)
-            )
-            lines.append(
-                [
-                    "neighbours of another class",
-                    f"{overlap.overall:.0%}",
-                    f"most often {other} around {own}",
-                ]
-            )
+            interval = f"{bounds.lower:.1%} to {bounds.upper:.1%}"
+            lines.append(["best possible error", interval, "by 1-NN, were rows plentiful"])
+        overlap = self.class_overlap
+        if overlap and len(overlap.classes) > 1:
+            note = f"most often {_largest_overlap(overlap)}"
+            lines.append(["neighbours of another class", f"{overlap.overall:.0%}", note])
         if curve := self.validation_curve:
-            lines.append(
-                [
-                    "best plain k",
-                    str(curve.best_k),
-                    "from {} to {} neither overfits nor underfits".format(*curve.good_range),
-                ]
-            )
+            low, high = curve.good_range
+            note = f"from {low} to {high} neither overfits nor underfits"
+            lines.append(["best plain k", str(curve.best_k), note])
         return lines
 
     def to_dict(self) -> dict[str, Any]:
         """Give everything as plain values."""
-        return {"verdict": self.verdict} | {
-            one.name: _plain(getattr(self, one.name)) for one in fields(self)
-        }
+        results = {field.name: _as_plain_value(getattr(self, field.name)) for field in fields(self)}
+        return {"verdict": self.verdict, **results}
 
     def __repr__(self) -> str:
-        return "\n".join(
-            [*textwrap.wrap(" ".join(self.verdict), 100), "", text_table(self.table())]
-        )
+        summary = textwrap.wrap(" ".join(self.verdict), 100)
+        return "\n".join([*summary, "", text_table(self.table())])
 
 
-def _compared(sample: Sample) -> Evaluation:
-    sample = sample.part(slice(COMPARED_ROWS))
-    kind = KNeighborsRegressorCV if sample.classes is None else KNeighborsClassifierCV
-    model = kind([1, 2, 3, 5, 8, 12, 20, 30, 50], metric=[sample.metric])
-    return evaluate(
-        model,
-        sample.rows,
-        sample.targets if sample.classes is None else sample.classes[sample.targets],
-    )
+def _evaluate_plain_knn(sample: Sample) -> Evaluation:
+    """Tune and score a plain k-NN on the first rows of a sample."""
+    sample = sample.head(MAX_EVALUATED_ROWS)
+    ks = [1, 2, 3, 5, 8, 12, 20, 30, 50]
+    if sample.classes is None:
+        regressor = KNeighborsRegressorCV(ks, metric=[sample.metric])
+        return evaluate(regressor, sample.rows, sample.targets)
+    classifier = KNeighborsClassifierCV(ks, metric=[sample.metric])
+    return evaluate(classifier, sample.rows, sample.classes[sample.targets])
 
 
 def diagnose(
@@ -261,24 +265,21 @@ def diagnose(
     'A linear model does as well here'
     """
     sample = Sample.of(X, y, metric, task)
-    steps: dict[str, Any] = {
+    # Each diagnostic takes the sample for `X`, and finds the metric and the targets in it.
+    steps: dict[str, Callable[[Sample], Any]] = {
         "concentration": geometry.concentration,
         "intrinsic_dimension": geometry.intrinsic_dimension,
         "hubness": geometry.hubness,
         "outliers": labels.outliers,
     }
-    needing_targets: list[Any] = [
-        curves.validation_curve,
-        curves.bias_variance,
-        curves.learning_curve,
-        labels.suspect_labels,
-    ]
-    if sample.classes is not None:
-        needing_targets += [labels.bayes_error_bounds, labels.class_overlap]
     if y is not None:
-        steps |= {step.__name__: partial(step, y=None) for step in needing_targets}
-        steps["evaluation"] = lambda sample: evaluation or _compared(sample)
-    return Diagnosis(
-        sample.n_given,
-        **{name: step(sample) for name, step in tracked("Diagnosing", list(steps.items()))},
-    )
+        steps["validation_curve"] = partial(curves.validation_curve, y=None)
+        steps["bias_variance"] = partial(curves.bias_variance, y=None)
+        steps["learning_curve"] = partial(curves.learning_curve, y=None)
+        steps["suspect_labels"] = partial(labels.suspect_labels, y=None)
+        if sample.classes is not None:
+            steps["bayes_error_bounds"] = partial(labels.bayes_error_bounds, y=None)
+            steps["class_overlap"] = partial(labels.class_overlap, y=None)
+        steps["evaluation"] = lambda sample: evaluation or _evaluate_plain_knn(sample)
+    results = {name: step(sample) for name, step in tracked("Diagnosing", list(steps.items()))}
+    return Diagnosis(sample.n_given, **results)

@@ -1,5 +1,6 @@
 """The diagnostics of a file."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +13,7 @@ from nearkin._utils.hashes import content_hashes
 from nearkin._utils.progress import report
 from nearkin.auto.estimators import AutoClassifier, AutoRegressor
 from nearkin.diagnostics.sample import coordinates
-from nearkin.diagnostics.verdict import COMPARED_ROWS, Diagnosis, diagnose
+from nearkin.diagnostics.verdict import MAX_EVALUATED_ROWS, Diagnosis, diagnose
 from nearkin.io.reading import Dialect, read_whole
 from nearkin.model_selection.evaluation import evaluate
 from nearkin.model_selection.result import Evaluation
@@ -20,24 +21,29 @@ from nearkin.tables.kinds import infer_column_types
 from nearkin.tables.table import Table, as_column
 from nearkin.workflow.labels import labeled_rows
 
-
-def renumbered(diagnosis: Diagnosis, positions: NDArray[np.intp]) -> Diagnosis:
-    """Call rows by the `positions` that they have in their file."""
-    hubness, outliers, suspects = diagnosis.hubness, diagnosis.outliers, diagnosis.suspect_labels
-    return replace(
-        diagnosis,
-        hubness=hubness._replace(hubs=positions[hubness.hubs]),
-        outliers=outliers._replace(rows=positions[outliers.rows]),
-        suspect_labels=suspects and suspects._replace(rows=positions[suspects.rows]),
-    )
+_MIN_ROWS = 6
+_MAX_K_FOLD_ROWS = 1500  # With more, a third is held out once.
 
 
-def _tuned_score(
+def _with_file_positions(diagnosis: Diagnosis, positions: NDArray[np.intp]) -> Diagnosis:
+    """Refer to rows by their `positions` in the file, which may also have unlabelled rows."""
+    hubness = diagnosis.hubness._replace(hubs=positions[diagnosis.hubness.hubs])
+    outliers = diagnosis.outliers._replace(rows=positions[diagnosis.outliers.rows])
+    suspects = diagnosis.suspect_labels
+    if suspects is not None:
+        suspects = suspects._replace(rows=positions[suspects.rows])
+    return replace(diagnosis, hubness=hubness, outliers=outliers, suspect_labels=suspects)
+
+
+def _evaluate_auto_model(
     table: Table, y: NDArray[Any], is_classes: bool, kinds: dict[str, str], rows: Any
 ) -> Evaluation:
-    sample = np.argsort(content_hashes(rows), kind="stable")[:: -(-len(y) // COMPARED_ROWS)]
-    model = (AutoClassifier if is_classes else AutoRegressor)(kinds=kinds)
-    return evaluate(model, table.take(sample), y[sample], cv=0.33 if len(sample) > 1500 else 3)
+    """Score an Auto model on a sample, which is chosen by a hash of the encoded `rows`."""
+    step = math.ceil(len(y) / MAX_EVALUATED_ROWS)
+    sample = np.argsort(content_hashes(rows), kind="stable")[::step]
+    model = AutoClassifier(kinds=kinds) if is_classes else AutoRegressor(kinds=kinds)
+    cv = 3 if len(sample) <= _MAX_K_FOLD_ROWS else 0.33
+    return evaluate(model, table.take(sample), y[sample], cv=cv)
 
 
 def diagnose_file(
@@ -55,15 +61,13 @@ def diagnose_file(
     if target is None:
         return diagnose(coordinates(table, metric, kinds), metric=metric)
     table, y, is_classes, _, positions = labeled_rows(table, target, is_classes)
-    kinds = {
-        name: kind
-        for name, (kind, _) in infer_column_types(
-            table, kinds, as_column(y, target), not is_classes
-        ).items()
-    }
-    rows, task = coordinates(table, metric, kinds), "classification" if is_classes else "regression"
-    if len(y) < 6:
-        raise ValueError(f"Diagnosing takes at least 6 rows with a target; {data} has {len(y)}.")
-    return renumbered(
-        diagnose(rows, y, metric, task, _tuned_score(table, y, is_classes, kinds, rows)), positions
-    )
+    column_types = infer_column_types(table, kinds, as_column(y, target), not is_classes)
+    kinds = {name: column_type.kind for name, column_type in column_types.items()}
+    rows = coordinates(table, metric, kinds)
+    if len(y) < _MIN_ROWS:
+        raise ValueError(
+            f"Diagnosing takes at least {_MIN_ROWS} rows with a target; {data} has {len(y)}."
+        )
+    evaluation = _evaluate_auto_model(table, y, is_classes, kinds, rows)
+    task = "classification" if is_classes else "regression"
+    return _with_file_positions(diagnose(rows, y, metric, task, evaluation), positions)
