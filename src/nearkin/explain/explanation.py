@@ -2,7 +2,7 @@
 
 import html
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,14 +15,21 @@ from nearkin._utils.arrays import Floats
 from nearkin.storage.objects import stored
 from nearkin.tables.display import format_cell, text_table
 
-_MAX_ROWS, _MAX_COLUMNS, _MAX_QUERIES, _MAX_NAMED = 8, 5, 10, 2
-_MAX_CELLS = 140  # Of one row, together.
+# Limits on what is displayed.
+_MAX_QUERIES = 10
+_MAX_ROWS = 8
+_MAX_COLUMNS = 5
+_MAX_CONTRIBUTIONS = 2
+_MIN_CONTRIBUTION_SHARE = 0.1  # The largest contribution is shown whatever its share.
+_MAX_SHARED_WORDS = 5
+_MAX_ROW_CHARACTERS = 140  # Of all the cells of one row.
+_MIN_CELL_CHARACTERS = 40
 _MAX_FRAME_COLUMNS = 2000
 
 
 @stored
 class Tie(NamedTuple):
-    """Equally far rows that split the last of the k places."""
+    """Rows that tie at the k-th distance, and share the weight of the last `n_places` ranks."""
 
     n_rows: int
     n_places: int
@@ -32,16 +39,16 @@ class Tie(NamedTuple):
 @stored
 @dataclass(frozen=True, eq=False, repr=False)
 class Explanation:
-    """The rows behind one prediction, the weightiest first.
+    """The rows behind one prediction, the largest weight first.
 
     Attributes
     ----------
     prediction, probabilities
-        The answer; for a classifier, also a dict of the classes that have any probability.
+        The prediction; for a classifier, also a dict of the classes that have any probability.
     ids, distances, targets : ndarray
-        The rows that count.
+        The neighbours that have any weight.
     shares : ndarray
-        Their parts in the answer. A mean or a linear fit is ``shares @ targets``, and a class's
+        Their normalised weights. A mean or a linear fit is ``shares @ targets``, and a class's
         probability is the sum of its rows' shares, plus `prior_share` times the class's prior. A
         linear fit can make some negative.
     query, rows : dict
@@ -52,11 +59,11 @@ class Explanation:
     shared : list of list
         For text or sparse rows, the words or columns that each row has in common with the query.
     tie : tuple of n_rows, n_places and distance, or None
-        Equally far rows that split the last places.
+        The rows that tie at the k-th distance, and the number of ranks that they share.
     remoteness : float
         The share of training rows whose nearest row is nearer than the query's is.
     unfamiliar : list
-        Important columns in which the query has a value unlike any learned.
+        Important columns in which the query has a value unlike any in the training rows.
     is_far_out : bool
         Whether `remoteness` is above 0.99, or a column is unfamiliar.
 
@@ -87,142 +94,122 @@ class Explanation:
     is_far_out: bool = False
     unit: str = "row"  # What the ids number: rows, or the tables of an LSH model.
 
-    def _parts(self, place: int) -> dict[Any, float]:
-        """Give the columns that add anything to one distance, the largest first."""
+    def _contributions_to(self, neighbor: int) -> dict[Any, float]:
+        """Give the columns that add anything to one neighbour's distance, the largest first."""
         if self.contributions is None:
             return {}
-        own = sparse.csr_array(self.contributions[[place]])
-        return {
-            self.columns[own.indices[at]]: float(own.data[at])
-            for at in np.argsort(-own.data, kind="stable")
-        }
+        row = sparse.csr_array(self.contributions[[neighbor]])
+        order = np.argsort(-row.data, kind="stable")
+        return {self.columns[row.indices[entry]]: float(row.data[entry]) for entry in order}
 
     def sentences(self) -> list[str]:
-        """Say what was predicted, and anything that should give pause."""
-        chance = self.probabilities and self.probabilities.get(self.prediction)
-        count = f"{len(self.ids):,} {self.unit}{'s' * (len(self.ids) != 1)}"
-        said = [
-            "Predicted "
-            f"{format_cell(self.prediction)}{f', with probability {chance:.2f},' if chance else ''} from "
-            f"{count}."
-        ]
-        level = [
-            name
-            for name, one in (self.probabilities or {}).items()
-            if chance and one > chance - 1e-12
-        ]
-        if len(level) > 1:
-            said.append(f"The vote was drawn between {' and '.join(map(format_cell, level))}.")
+        """Say what was predicted, and warn of ties and of a query that is far out."""
+        sentences = self._prediction_sentences()
         if self.tie:
-            places = "place" if self.tie.n_places == 1 else f"{self.tie.n_places} places"
-            said.append(
-                f"{self.tie.n_rows:,} rows tie at {format_cell(self.tie.distance)}, and split the last "
-                f"{places}."
+            ranks = "place" if self.tie.n_places == 1 else f"{self.tie.n_places} places"
+            sentences.append(
+                f"{self.tie.n_rows:,} rows tie at {format_cell(self.tie.distance)}, and split the "
+                f"last {ranks}."
             )
-        if self.prior_share >= 0.005:
-            said.append(f"The classes' overall shares count for {self.prior_share:.0%}.")
+        if self.prior_share >= 0.005:  # Any less is shown as 0%.
+            sentences.append(f"The classes' overall shares count for {self.prior_share:.0%}.")
         if self.unfamiliar:
-            said.append(
-                f"Far out: nothing learned is like its {', '.join(map(format_cell, self.unfamiliar))}."
-            )
+            names = ", ".join(map(format_cell, self.unfamiliar))
+            sentences.append(f"Far out: nothing learned is like its {names}.")
         elif self.is_far_out:
-            said.append(
+            sentences.append(
                 f"Far out: it is further from any training row than {self.remoteness:.0%} of those "
                 "are from each other."
             )
-        return said
+        return sentences
 
-    def _telling_columns(self, parts: list[dict[Any, float]]) -> list[str]:
-        """Choose the cells to show: all, or those that make the most of some row's distance."""
+    def _prediction_sentences(self) -> list[str]:
+        prediction = format_cell(self.prediction)
+        noun = self.unit if len(self.ids) == 1 else f"{self.unit}s"
+        source = f"{len(self.ids):,} {noun}"
+        if not self.probabilities or not self.probabilities.get(self.prediction):
+            return [f"Predicted {prediction} from {source}."]
+        best = self.probabilities[self.prediction]
+        sentences = [f"Predicted {prediction}, with probability {best:.2f}, from {source}."]
+        tied = [label for label, value in self.probabilities.items() if value > best - 1e-12]
+        if len(tied) > 1:
+            sentences.append(f"The vote was drawn between {' and '.join(map(format_cell, tied))}.")
+        return sentences
+
+    def table(self) -> list[list[str]]:
+        """Give the header, the query and the rows of largest weight, as lines of text cells."""
+        return self._neighbor_table() if self.unit == "row" else self._lsh_table()
+
+    def _lsh_table(self) -> list[list[str]]:
+        lines = [[self.unit, "share", "answer"]]
+        for number, share, target in zip(self.ids, self.shares, self.targets, strict=True):
+            lines.append([str(number), f"{share:.1%}", format_cell(target)])
+        return lines
+
+    def _neighbor_table(self) -> list[list[str]]:
+        n_shown = min(len(self.ids), _MAX_ROWS)
+        contributions = [self._contributions_to(neighbor) for neighbor in range(n_shown)]
+        names = self._columns_to_show(contributions)
+        width = max(_MIN_CELL_CHARACTERS, _MAX_ROW_CHARACTERS // max(len(names), 1))
+
+        header = ["id", "share", "distance", "target", *map(format_cell, names), "differs most in"]
+        if self.shared is not None:
+            header.append("shared")
+        query_cells = [format_cell(self.query[name], width) for name in names]
+        lines = [header, ["query", "", "", "", *query_cells]]
+        for neighbor in range(n_shown):
+            line = [
+                str(self.ids[neighbor]),
+                f"{self.shares[neighbor]:.1%}",
+                f"{self.distances[neighbor]:.3g}",
+                format_cell(self.targets[neighbor]),
+                *(format_cell(self.rows[name][neighbor], width) for name in names),
+                _format_contributions(contributions[neighbor], self.distances[neighbor]),
+            ]
+            if self.shared:
+                line.append(", ".join(map(format_cell, self.shared[neighbor][:_MAX_SHARED_WORDS])))
+            lines.append(line)
+        if n_hidden := len(self.ids) - n_shown:
+            lines.append([f"{n_hidden:,} more", f"{self.shares[n_shown:].sum():.1%}"])
+        return [line + [""] * (len(header) - len(line)) for line in lines]
+
+    def _columns_to_show(self, contributions: list[dict[Any, float]]) -> list[str]:
+        """Choose all the columns, or those with the largest share of some neighbour's distance."""
         if len(self.rows) <= _MAX_COLUMNS:
             return list(self.rows)
         shares = {name: 0.0 for name in self.columns if name in self.rows}
-        for own, distance in zip(parts, self.distances, strict=False):
-            for name in shares.keys() & own.keys():
-                shares[name] = max(shares[name], own[name] / distance)
-        return (sorted(shares, key=lambda name: -shares[name]) or list(self.rows))[:_MAX_COLUMNS]
-
-    def table(self) -> list[list[str]]:
-        """Give the weightiest rows under the query, as lines of text cells; the header is first."""
-        if self.unit != "row":
-            voters = zip(self.ids, self.shares, self.targets, strict=True)
-            return [
-                [self.unit, "share", "answer"],
-                *([str(one), f"{share:.1%}", format_cell(answer)] for one, share, answer in voters),
-            ]
-        places = range(min(len(self.ids), _MAX_ROWS))
-        parts = [self._parts(place) for place in places]
-        names = self._telling_columns(parts)
-        longest = max(40, _MAX_CELLS // max(len(names), 1))
-        lines = [
-            [
-                "id",
-                "share",
-                "distance",
-                "target",
-                *map(format_cell, names),
-                "differs most in",
-                "shared",
-            ],
-            [
-                "query",
-                "",
-                "",
-                "",
-                *(format_cell(self.query[name], longest) for name in names),
-                "",
-                "",
-            ],
-        ]
-        for place, own in zip(places, parts, strict=True):
-            leading = [(name, part / self.distances[place]) for name, part in own.items()][
-                :_MAX_NAMED
-            ]
-            lines.append(
-                [
-                    str(self.ids[place]),
-                    f"{self.shares[place]:.1%}",
-                    f"{self.distances[place]:.3g}",
-                    format_cell(self.targets[place]),
-                    *(format_cell(self.rows[name][place], longest) for name in names),
-                    ", ".join(
-                        f"{format_cell(name)} {share:.0%}"
-                        for name, share in leading
-                        if share >= 0.1 or name == leading[0][0]
-                    ),
-                    ", ".join(map(format_cell, self.shared[place][:5])) if self.shared else "",
-                ]
-            )
-        if rest := len(self.ids) - len(places):
-            lines.append(
-                [f"{rest:,} more", f"{self.shares[len(places) :].sum():.1%}"]
-                + [""] * (len(lines[0]) - 2)
-            )
-        return [line[:-1] for line in lines] if self.shared is None else lines
+        for by_column, distance in zip(contributions, self.distances, strict=False):
+            for name in shares.keys() & by_column.keys():
+                shares[name] = max(shares[name], by_column[name] / distance)
+        names = sorted(shares, key=lambda name: -shares[name]) or list(self.rows)
+        return names[:_MAX_COLUMNS]
 
     def to_dict(self) -> dict[str, Any]:
         """Give everything as plain values."""
-        names = "prediction", "probabilities", "query", "prior_share", "remoteness", "is_far_out"
-        neighbors = [
-            {
-                "id": self.ids[place],
-                "share": self.shares[place],
-                "distance": self.distances[place],
-                "target": self.targets[place],
-                "row": {name: values[place] for name, values in self.rows.items()},
-                "contributions": self._parts(place),
-                "shared": self.shared and self.shared[place],
-            }
-            for place in range(len(self.ids))
-        ]
-        rest = {
+        return {
+            "prediction": self.prediction,
+            "probabilities": self.probabilities,
+            "query": self.query,
+            "prior_share": self.prior_share,
+            "remoteness": self.remoteness,
+            "is_far_out": self.is_far_out,
             "unfamiliar": list(self.unfamiliar),
-            "tie": self.tie and self.tie._asdict(),
-            "neighbors": neighbors,
+            "tie": self.tie._asdict() if self.tie else None,
+            "neighbors": [self._neighbor_dict(neighbor) for neighbor in range(len(self.ids))],
         }
-        return {name: getattr(self, name) for name in names} | rest
 
-    def _columns(self) -> dict[str, Any]:
+    def _neighbor_dict(self, neighbor: int) -> dict[str, Any]:
+        return {
+            "id": self.ids[neighbor],
+            "share": self.shares[neighbor],
+            "distance": self.distances[neighbor],
+            "target": self.targets[neighbor],
+            "row": {name: values[neighbor] for name, values in self.rows.items()},
+            "contributions": self._contributions_to(neighbor),
+            "shared": None if self.shared is None else self.shared[neighbor],
+        }
+
+    def _frame_columns(self) -> dict[str, Any]:
         columns: dict[str, Any] = {
             "id": self.ids,
             "share": self.shares,
@@ -230,14 +217,13 @@ class Explanation:
             "target": self.targets,
         }
         if self.shared is not None:
-            columns["shared"] = np.array([", ".join(map(str, one)) for one in self.shared], object)
-        extras = dict(self.rows)
+            texts = [", ".join(map(str, words)) for words in self.shared]
+            columns["shared"] = np.array(texts, object)
+        data_columns = dict(self.rows)
         if isinstance(self.contributions, np.ndarray) and len(self.columns) <= _MAX_FRAME_COLUMNS:
-            extras |= {
-                f"distance from {name}": own
-                for name, own in zip(self.columns, self.contributions.T, strict=True)
-            }
-        for name, values in extras.items():
+            for name, values in zip(self.columns, self.contributions.T, strict=True):
+                data_columns[f"distance from {name}"] = values
+        for name, values in data_columns.items():
             while name in columns or name == "query":
                 name += "_data"
             columns[name] = values
@@ -248,20 +234,30 @@ class Explanation:
         return Explanations([self]).to_frame(backend)
 
     def __repr__(self) -> str:
-        return "\n".join(
-            [*textwrap.wrap(" ".join(self.sentences()), 100), text_table(self.table())]
-        )
+        summary = textwrap.wrap(" ".join(self.sentences()), 100)
+        return "\n".join([*summary, text_table(self.table())])
 
     def _repr_html_(self) -> str:
-        rows = (
-            "".join(f"<{tag} style='text-align:left'>{html.escape(cell)}</{tag}>" for cell in line)
-            for place, line in enumerate(self.table())
-            for tag in ["td" if place else "th"]
-        )
-        table = "".join(f"<tr>{row}</tr>" for row in rows)
+        header, *lines = self.table()
+        table = _html_row(header, "th") + "".join(_html_row(line, "td") for line in lines)
         # The class keeps a notebook from reading dollar signs as mathematics.
         body = f"<p>{html.escape(' '.join(self.sentences()))}</p><table>{table}</table>"
         return f"<div class='tex2jax_ignore mathjax_ignore'>{body}</div>"
+
+
+def _format_contributions(contributions: dict[Any, float], distance: float) -> str:
+    """Name the columns that add the most to a distance, each with its share."""
+    texts: list[str] = []
+    for name, contribution in list(contributions.items())[:_MAX_CONTRIBUTIONS]:
+        share = contribution / distance
+        if not texts or share >= _MIN_CONTRIBUTION_SHARE:
+            texts.append(f"{format_cell(name)} {share:.0%}")
+    return ", ".join(texts)
+
+
+def _html_row(cells: list[str], tag: str) -> str:
+    items = (f"<{tag} style='text-align:left'>{html.escape(cell)}</{tag}>" for cell in cells)
+    return f"<tr>{''.join(items)}</tr>"
 
 
 @stored
@@ -270,28 +266,26 @@ class Explanations(list[Explanation]):
 
     def to_frame(self, backend: Any = "pandas") -> Any:
         """Give a line for each row of each query, in a frame of pandas, Polars or pyarrow."""
-        parts = [one._columns() for one in self]
-        columns = {"query": np.repeat(np.arange(len(self)), [len(one.ids) for one in self])}
-        columns |= {
-            name: np.concatenate([part[name] for part in parts])
-            for name in (parts[0] if parts else ())
-        }
+        by_query = [explanation._frame_columns() for explanation in self]
+        n_neighbors = [len(explanation.ids) for explanation in self]
+        columns = {"query": np.repeat(np.arange(len(self)), n_neighbors)}
+        if by_query:
+            for name in by_query[0]:
+                columns[name] = np.concatenate([own[name] for own in by_query])
         plain = {
             name: values.tolist() if values.dtype == object else values
             for name, values in columns.items()
         }
         return nw.from_dict(plain, backend=backend).to_native()
 
-    def _shown(self, show: Any, separator: str) -> str:
-        rest = (
-            [f"... and {len(self) - _MAX_QUERIES:,} more queries"]
-            if len(self) > _MAX_QUERIES
-            else []
-        )
-        return separator.join([*map(show, self[:_MAX_QUERIES]), *rest])
+    def _format(self, format_one: Callable[[Explanation], str], separator: str) -> str:
+        texts = list(map(format_one, self[:_MAX_QUERIES]))
+        if len(self) > _MAX_QUERIES:
+            texts.append(f"... and {len(self) - _MAX_QUERIES:,} more queries")
+        return separator.join(texts)
 
     def __repr__(self) -> str:
-        return self._shown(repr, "\n\n")
+        return self._format(repr, "\n\n")
 
     def _repr_html_(self) -> str:
-        return self._shown(Explanation._repr_html_, "")
+        return self._format(Explanation._repr_html_, "")
