@@ -29,7 +29,7 @@ def test_only_codes_are_kept(tmp_path, metric, shape):
 
 
 def test_a_large_model_file_is_mapped_and_can_be_saved_over(tmp_path, monkeypatch):
-    monkeypatch.setattr(container, "_MAPPED_BYTES", 100_000)
+    monkeypatch.setattr(container, "_MIN_MAPPED_BYTES", 100_000)
     rows, queries = rows_and_queries(np.random.default_rng(0), "gaussian", 3000, 9, 40)
     nk.save(model := nk.KNeighborsRegressor().fit(rows, rows[:, 0]), tmp_path / "model.nk")
     loaded = nk.load(tmp_path / "model.nk")

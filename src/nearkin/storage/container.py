@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 _ALIGNMENT = 64
 _DIGEST_BYTES = 32
 _CHUNK_BYTES = 1 << 20
-_MAPPED_BYTES = 1 << 28
+_MIN_MAPPED_BYTES = 1 << 28
 
 
 class ModelFileError(ValueError):
@@ -59,19 +59,31 @@ def write(path: str | os.PathLike[str], document: Any, arrays: list[NDArray[Any]
 
 
 def _read_member(file: IO[bytes], end: int) -> NDArray[Any]:
-    """Read an array, or map it if it is large."""
+    """Read an array, or memory-map it if it is large."""
     start = file.tell()
     if np.lib.format.read_magic(file) == (1, 0):
         shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(file)
-        first, size = file.tell(), math.prod(shape) * dtype.itemsize
-        if first + size > end:
+        offset = file.tell()
+        size = math.prod(shape) * dtype.itemsize
+        if offset + size > end:
             raise ValueError("an array reaches past the end")
-        if size >= _MAPPED_BYTES and not (is_fortran or dtype.hasobject):
-            array = np.asarray(np.memmap(file, dtype, "r", first, shape))
-            file.seek(first + size)
+        if size >= _MIN_MAPPED_BYTES and not (is_fortran or dtype.hasobject):
+            array = np.asarray(np.memmap(file, dtype, "r", offset, shape))
+            file.seek(offset + size)
             return array
     file.seek(start)
     return np.lib.format.read_array(file, allow_pickle=False)
+
+
+def _read_members(file: IO[bytes], start: int, end: int) -> list[NDArray[Any]]:
+    """Read every array between two offsets, in this machine's byte order."""
+    members = []
+    file.seek(start)
+    while file.tell() < end:
+        file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR)
+        array = _read_member(file, end)
+        members.append(array.astype(array.dtype.newbyteorder("="), copy=False))
+    return members
 
 
 def read(path: str | os.PathLike[str]) -> tuple[Any, list[NDArray[Any]]]:
@@ -80,8 +92,9 @@ def read(path: str | os.PathLike[str]) -> tuple[Any, list[NDArray[Any]]]:
         if file.read(len(MAGIC)) != MAGIC:
             raise ModelFileError(f"{path} is not a nearkin model file, or its start is damaged.")
         version = int.from_bytes(file.read(4), "little")
-        start, size = file.tell(), file.seek(0, os.SEEK_END) - _DIGEST_BYTES
-        if size < start or _digest(file, size) != file.read():
+        start = file.tell()
+        end = file.seek(0, os.SEEK_END) - _DIGEST_BYTES
+        if end < start or _digest(file, end) != file.read():
             raise ModelFileError(
                 f"{path} is damaged or cut short: its checksum does not match. Copy or save it "
                 "again."
@@ -91,13 +104,8 @@ def read(path: str | os.PathLike[str]) -> tuple[Any, list[NDArray[Any]]]:
                 f"{path} has format version {version}, from a newer release; this one reads up to "
                 f"{FORMAT_VERSION}. Upgrade nearkin."
             )
-        members = []
         try:
-            file.seek(start)
-            while file.tell() < size:
-                file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR)
-                array = _read_member(file, size)
-                members.append(array.astype(array.dtype.newbyteorder("="), copy=False))
+            members = _read_members(file, start, end)
             return json.loads(members[0].tobytes()), members[1:]
         except Exception as error:
             raise ModelFileError(f"{path} is not laid out as a model file: {error}") from error

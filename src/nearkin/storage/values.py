@@ -1,7 +1,7 @@
 """Nested Python values as a JSON document plus a list of arrays, and back.
 
 None, booleans, integers, text and finite floats stand for themselves. Anything else is an object
-with one key, which names its kind.
+with one key: a tag that names its type.
 """
 
 import base64
@@ -9,28 +9,38 @@ import datetime
 import decimal
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-# Kinds that are stored as text: their class, and how to write and read it.
-_AS_TEXT: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {
-    "float": (float, repr, float),
-    "bytes": (bytes, lambda value: base64.b64encode(value).decode(), base64.b64decode),
-    "date": (datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
-    "time": (datetime.time, datetime.time.isoformat, datetime.time.fromisoformat),
-    "datetime": (datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
-    "decimal": (decimal.Decimal, str, decimal.Decimal),
+
+class _TextCodec(NamedTuple):
+    """How the values of one class are stored as text."""
+
+    cls: type
+    write: Callable[[Any], str]
+    read: Callable[[str], Any]
+
+
+_TEXT_CODECS = {
+    "float": _TextCodec(float, repr, float),
+    "bytes": _TextCodec(bytes, lambda value: base64.b64encode(value).decode(), base64.b64decode),
+    "date": _TextCodec(datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
+    "time": _TextCodec(datetime.time, datetime.time.isoformat, datetime.time.fromisoformat),
+    "datetime": _TextCodec(
+        datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat
+    ),
+    "decimal": _TextCodec(decimal.Decimal, str, decimal.Decimal),
 }
-_TEXT_KINDS = {cls: kind for kind, (cls, _, _) in _AS_TEXT.items()}
+_TEXT_TAGS = {codec.cls: tag for tag, codec in _TEXT_CODECS.items()}
 
 
 class Encoder:
     """Turns values into a document, setting their arrays aside.
 
-    `describe` gives the class name and the state of a further object, or None if it has none.
+    `describe` gives the class name and the state of a stored class's object, and else None.
     """
 
     def __init__(self, describe: Callable[[Any], tuple[str, dict[str, Any]] | None]) -> None:
@@ -38,57 +48,50 @@ class Encoder:
         self.arrays: list[NDArray[Any]] = []
 
     def encode(self, value: Any, name: str) -> Any:
-        """Encode a value, which an error calls by `name`."""
-        kind = type(value)
-        if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
+        """Encode a value, whose `name` is for error messages."""
+        cls = type(value)
+        if value is None or cls in (bool, int, str) or (cls is float and math.isfinite(value)):
             return value
-        if kind in _TEXT_KINDS:
-            return {_TEXT_KINDS[kind]: _AS_TEXT[_TEXT_KINDS[kind]][1](value)}
-        if kind in (list, tuple, range):
-            return {
-                "tuple" if kind is tuple else "list": [self.encode(item, name) for item in value]
-            }
+        if cls in _TEXT_TAGS:
+            tag = _TEXT_TAGS[cls]
+            return {tag: _TEXT_CODECS[tag].write(value)}
+        if cls in (list, tuple, range):
+            tag = "tuple" if cls is tuple else "list"
+            return {tag: [self.encode(item, name) for item in value]}
         if isinstance(value, Mapping):
-            return {
-                "dict": [
-                    [self.encode(key, name), self.encode(item, name)] for key, item in value.items()
-                ]
-            }
+            pairs = [[self.encode(key, name), self.encode(value[key], name)] for key in value]
+            return {"dict": pairs}
         if described := self._describe(value):
-            return {
-                "object": [
-                    described[0],
-                    {key: self.encode(item, key) for key, item in described[1].items()},
-                ]
-            }
+            class_name, state = described
+            encoded = {key: self.encode(item, key) for key, item in state.items()}
+            return {"object": [class_name, encoded]}
         if sparse.issparse(value):
             matrix = sparse.csr_array(value)
-            return {
-                "csr": self.encode(
-                    (matrix.data, matrix.indices, matrix.indptr, tuple(map(int, matrix.shape))),
-                    name,
-                )
-            }
-        if hasattr(kind, "__array__"):
+            shape = tuple(map(int, matrix.shape))
+            return {"csr": self.encode((matrix.data, matrix.indices, matrix.indptr, shape), name)}
+        if hasattr(cls, "__array__"):
             return self._encode_array(value, name)
-        what = (
-            f"the function {getattr(value, '__name__', value)}"
-            if callable(value)
-            else f"a {kind.__name__}"
-        )
-        raise TypeError(
-            f"Cannot save {name!r}, which holds {what}: a model file stores data and never code. "
-            "Use a built-in choice or plain values, or pickle the model."
-        )
+        raise _cannot_save(value, name)
 
     def _encode_array(self, value: Any, name: str) -> Any:
         array = np.asarray(value)
-        if array.dtype.kind in "OT":
-            return {
-                "objects": [list(array.shape), [self.encode(item, name) for item in array.flat]]
-            }
+        if array.dtype.kind in "OT":  # Objects, or strings of variable width.
+            items = [self.encode(item, name) for item in array.flat]
+            return {"objects": [list(array.shape), items]}
         self.arrays.append(array)
-        return {"scalar" if isinstance(value, np.generic) else "array": len(self.arrays) - 1}
+        tag = "scalar" if isinstance(value, np.generic) else "array"
+        return {tag: len(self.arrays) - 1}
+
+
+def _cannot_save(value: Any, name: str) -> TypeError:
+    if callable(value):
+        what = f"the function {getattr(value, '__name__', value)}"
+    else:
+        what = f"a {type(value).__name__}"
+    return TypeError(
+        f"Cannot save {name!r}, which holds {what}: a model file stores data and never code. "
+        "Use a built-in choice or plain values, or pickle the model."
+    )
 
 
 def decode(
@@ -99,25 +102,29 @@ def decode(
     def value_of(node: Any) -> Any:
         if not isinstance(node, dict):
             return node
-        ((kind, content),) = node.items()
-        match kind:
-            case "list" | "tuple":
-                return (list if kind == "list" else tuple)(map(value_of, content))
+        ((tag, content),) = node.items()
+        match tag:
+            case "list":
+                return list(map(value_of, content))
+            case "tuple":
+                return tuple(map(value_of, content))
             case "dict":
                 return {value_of(key): value_of(item) for key, item in content}
             case "object":
-                return restore(
-                    content[0], {key: value_of(item) for key, item in content[1].items()}
-                )
+                class_name, state = content
+                return restore(class_name, {key: value_of(item) for key, item in state.items()})
             case "csr":
-                *parts, shape = value_of(content)
-                matrix = sparse.csr_array(tuple(parts), shape)
+                *csr_arrays, shape = value_of(content)
+                matrix = sparse.csr_array(tuple(csr_arrays), shape)
                 matrix.check_format(full_check=True)
                 return matrix
             case "objects":
-                return np.fromiter(map(value_of, content[1]), object).reshape(content[0])
-            case "array" | "scalar":
-                return arrays[content] if kind == "array" else arrays[content][()]
-        return _AS_TEXT[kind][2](content)
+                shape, items = content
+                return np.fromiter(map(value_of, items), object).reshape(shape)
+            case "array":
+                return arrays[content]
+            case "scalar":
+                return arrays[content][()]
+        return _TEXT_CODECS[tag].read(content)
 
     return value_of(document)
