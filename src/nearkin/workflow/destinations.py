@@ -1,6 +1,5 @@
 """Where results may be written, checked before the work starts."""
 
-from itertools import count
 from pathlib import Path
 
 from nearkin._utils.files import atomic_write, check_destination
@@ -19,11 +18,20 @@ def check_output(out: Path | None, *inputs: Path) -> None:
     check_destination(out)
 
 
+def _unused_model_path(stem: str) -> Path:
+    """Give the first of ``stem.nk``, ``stem-2.nk`` and so on that does not exist."""
+    path = Path(f"{stem}.nk")
+    number = 1
+    while path.exists():
+        number += 1
+        path = Path(f"{stem}-{number}.nk")
+    return path
+
+
 def model_destination(out: Path | None, data: Path) -> Path:
-    """Give `out`, which may replace a model only, or else an unused name after the data's."""
+    """Give `out`, which may replace only a model file, or by default a name like the data's."""
     if out is None:
-        names = (Path(f"{data.stem}{f'-{number}' if number > 1 else ''}.nk") for number in count(1))
-        out = next(name for name in names if not name.exists())
+        out = _unused_model_path(data.stem)
     check_output(out, data)
     if out.exists():
         with out.open("rb") as file:
@@ -36,13 +44,13 @@ def model_destination(out: Path | None, data: Path) -> Path:
 
 
 def check_report(report: Path | None, data: Path, model: Path | None) -> None:
-    """Refuse a report that would replace anything but a page."""
+    """Refuse a report that would replace anything but an HTML page."""
     if report is not None and (report.suffix.lower() not in (".html", ".htm") or report == model):
         raise ValueError(f"--report must name an .html file of its own; got {report}.")
     check_output(report, data)
 
 
 def write_page(page: str, path: Path) -> None:
-    """Write a page whole, or not at all."""
+    """Write an HTML page atomically."""
     with atomic_write(path) as file:
         file.write(page.encode())

@@ -4,33 +4,38 @@ import importlib
 import tempfile
 import warnings
 from pathlib import Path
-from typing import Any
 
 from nearkin._utils.progress import report, tracked
+from nearkin.estimators.protocols import Predictor
 from nearkin.io.reading import Dialect
 from nearkin.io.writing import write_file
 from nearkin.workflow.predict import UncertaintyOptions, load_predictor, predict_file
 
 _CONNECT_SECONDS = 10
 
+# The arguments of `_predict_one_file` that follow the model.
+_Job = tuple[Path, Path, Dialect, UncertaintyOptions]
 
-def _predict_one(
-    model: Any, source: Path, target: Path, dialect: Dialect, uncertainty: UncertaintyOptions
+
+def _predict_one_file(
+    model: Predictor, source: Path, out: Path, dialect: Dialect, uncertainty: UncertaintyOptions
 ) -> int:
-    target.parent.mkdir(parents=True, exist_ok=True)
+    out.parent.mkdir(parents=True, exist_ok=True)
     try:
-        return write_file(predict_file(model, source, dialect, uncertainty), target)
+        return write_file(predict_file(model, source, dialect, uncertainty), out)
     except ValueError as error:
+        # Raised in this block, so that the command line finds `error` as its `__context__`.
         raise ValueError(f"In {source}: {error}") from None
 
 
-def _loaded(content: bytes) -> Any:
+def _load_from_bytes(content: bytes) -> Predictor:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        Path(folder, "model.nk").write_bytes(content)
-        return load_predictor(Path(folder, "model.nk"))
+        path = Path(folder, "model.nk")
+        path.write_bytes(content)
+        return load_predictor(path)
 
 
-def _on_cluster(address: str, model: Path, jobs: list[tuple[Any, ...]]) -> int:
+def _predict_on_cluster(address: str, model: Path, jobs: list[_Job]) -> int:
     importlib.import_module("nearkin.distributed")  # Says how to install Dask, if need be.
     from distributed import Client, as_completed
 
@@ -40,12 +45,17 @@ def _on_cluster(address: str, model: Path, jobs: list[tuple[Any, ...]]) -> int:
     ):
         warnings.filterwarnings("ignore", "Sending large graph")
         # As a task rather than scattered data, the model survives the loss of a worker.
-        loaded = client.submit(_loaded, model.read_bytes(), pure=False)
-        total, futures = 0, [client.submit(_predict_one, loaded, *job, pure=False) for job in jobs]
+        loaded = client.submit(_load_from_bytes, model.read_bytes(), pure=False)
+        futures = [client.submit(_predict_one_file, loaded, *job, pure=False) for job in jobs]
+        n_rows = 0
         for done, future in enumerate(as_completed(futures, loop=client.loop), 1):
-            total += future.result()
+            n_rows += future.result()
             report("Predicting files", done, len(jobs))
-    return total
+    return n_rows
+
+
+def _are_nested(first: Path, second: Path) -> bool:
+    return first.is_relative_to(second) or second.is_relative_to(first)
 
 
 def predict_folder(
@@ -61,12 +71,7 @@ def predict_folder(
     sources = sorted(path for path in data.rglob("*.parquet") if path.is_file())
     if not sources:
         raise ValueError(f"{data} is not a folder with .parquet files in it.")
-    if (
-        out is None
-        or out.is_file()
-        or out.resolve().is_relative_to(data)
-        or data.is_relative_to(out.resolve())
-    ):
+    if out is None or out.is_file() or _are_nested(out.resolve(), data):
         raise ValueError(f"For a folder, --out must name another folder, apart from {data}.")
     predictor = load_predictor(model)
     jobs = [
@@ -74,5 +79,5 @@ def predict_folder(
         for source in sources
     ]
     if scheduler is not None:
-        return _on_cluster(scheduler, model, jobs)
-    return sum(_predict_one(predictor, *job) for job in tracked("Predicting files", jobs))
+        return _predict_on_cluster(scheduler, model, jobs)
+    return sum(_predict_one_file(predictor, *job) for job in tracked("Predicting files", jobs))
