@@ -49,3 +49,9 @@ def documents(rng, n_rows, n_columns, length, signed=False):
         [1, -1] if signed else [1], len(owners)
     )
     return sparse.csr_array((values, (owners, columns)), (n_rows, n_columns))
+
+
+def two_gaussians(rng, n_rows, gap):
+    """Make two classes of unit variance, whose means are `gap` apart."""
+    labels = rng.integers(0, 2, n_rows)
+    return rng.normal(size=(n_rows, 2)) + np.outer(labels, [gap, 0]), labels

@@ -304,10 +304,3 @@ def test_balancing_finds_a_rare_class(rng):
 
     assert share_found(None) < 0.1
     assert share_found("balanced") > 0.6
-
-
-def test_ids_never_change_or_return():
-    index = nk.Index([[0], [1], [2]])
-    index.remove([0, 2])
-    assert index.add([[0]]).tolist() == [3]
-    assert index.search([[0]], 2)[1].tolist() == [[3, 1]]

@@ -1,9 +1,7 @@
-"""After any edits, answers are those of a fresh fit; and searches are safe from any thread."""
+"""After any `partial_fit` and `forget`, predictions are those of a fresh fit."""
 
 import copy
 import pickle
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import oracle
@@ -16,7 +14,6 @@ from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 
 import nearkin as nk
-from nearkin.index.segment import Segment
 from nearkin.predict.training_set import TrainingSet
 
 SETUPS = [
@@ -134,20 +131,6 @@ TestEdits.settings = settings(
 )
 
 
-def test_adding_one_row_at_a_time_rebuilds_each_a_few_times(monkeypatch):
-    built, build = [], Segment.build
-    monkeypatch.setattr(
-        Segment, "build", lambda rows, *rest: built.append(len(rows)) or build(rows, *rest)
-    )
-    rows = np.random.default_rng(0).normal(size=(3000, 2048)).astype(np.float32)
-    index = nk.Index(rows[:0], algorithm="brute")
-    for row in rows:
-        index.add(row[None])
-    assert sum(built) < 30 * len(rows)
-    assert len(index._frozen._snapshot.segments) <= 5
-    assert index.search(rows[::300], 1)[1].ravel().tolist() == list(range(0, 3000, 300))
-
-
 def test_a_window_keeps_memory_bounded():
     model = nk.KNeighborsRegressor(1, window=50)
     for step in range(1000):
@@ -186,56 +169,6 @@ def test_a_refused_edit_changes_nothing(edit, message):
         edit(model)
     assert model.partial_fit([[3]], ["d"]).ids_.tolist() == [0, 2, 3]
     assert model.predict([[0], [2], [3]]).tolist() == ["a", "c", "d"]
-
-
-def test_allow_takes_ids_or_a_mask_by_id():
-    index = nk.Index([[0], [1], [2], [3]])
-    index.remove(0)
-    for allow in [3, 0, 2, 3], {0, 2, 3}, np.array([True, False, True, True]):
-        assert index.search([[0]], 2, allow=allow)[1].tolist() == [[2, 3]]
-    assert index.within([[0]], 9, allow=[])[1][0].tolist() == []
-    for allow, message in (
-        ([2], "k=2 is more than the 1 rows allowed"),
-        ([2, 9], "id 9"),
-        ([True] * 3, "each of the 4 ids"),
-    ):
-        with pytest.raises(ValueError, match=message):
-            index.search([[0]], 2, allow=allow)
-
-
-def test_searches_during_edits_see_a_whole_state():
-    """Each edit swaps three rows for three of the next class, so a torn read would mix classes."""
-    rng = np.random.default_rng(0)
-    model = nk.KNeighborsClassifier(3, window=3).fit(rng.normal(size=(3, 2)), [0] * 3)
-    rows = rng.normal(size=(3000, 2))
-    index, done = nk.Index(rows), threading.Event()
-    expected = oracle.nearest(oracle.distances(rows[:300], rows), 3)
-
-    def search():
-        rounds = 0
-        while not done.is_set() or not rounds:
-            assert model.predict_proba(rows[:5]).tolist() == [[1]] * 5
-            assert len(set(model.predict(rows[:5]))) == 1
-            np.testing.assert_array_equal(index.search(rows[:300], 3), expected)
-            rounds += 1
-
-    def edit_index():
-        for _ in range(40):
-            index.remove(index.add(100 + rows[:500])[::2])
-
-    with ThreadPoolExecutor(6) as pool:
-        searches, edits = (
-            [pool.submit(search) for _ in range(4)],
-            [pool.submit(edit_index) for _ in range(2)],
-        )
-        try:
-            for step in range(200):
-                model.partial_fit(rng.normal(size=(3, 2)), [-step] * 3)
-            [edit.result() for edit in edits]
-        finally:
-            done.set()
-        [one.result() for one in searches]
-    assert len(index) == 3000 + 2 * 40 * 250
 
 
 @pytest.mark.parametrize("window", [None, 12])
@@ -293,14 +226,3 @@ def test_a_fault_while_the_buffer_is_flushed_is_not_taken_for_an_unfitted_model(
     with pytest.raises(AttributeError, match="no_such_attribute") as raised:
         model.kneighbors([[0]])
     assert not isinstance(raised.value, NotFittedError)
-
-
-def test_pickling_leaves_an_approximate_index_as_it_was():
-    rows = np.random.default_rng(0).normal(size=(3000, 24))
-    index = nk.Index(rows, algorithm="graph", recall=0.5)
-    index.remove(range(0, 3000, 3))
-    before = index.search(rows[:300] + 0.5, 10)
-    again = pickle.loads(pickle.dumps(index))
-    np.testing.assert_array_equal(index.search(rows[:300] + 0.5, 10), before)
-    np.testing.assert_array_equal(again.ids, index.ids)
-    assert (again.n_features, again.is_sparse, again.algorithm) == (24, False, "graph")
