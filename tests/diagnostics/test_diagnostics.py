@@ -58,7 +58,7 @@ def test_overlap_is_the_prior_where_classes_coincide(rng):
     assert found.overall == pytest.approx(0.24, abs=0.02)
 
 
-def test_variance_is_the_noise_over_k_and_the_parts_add_up(rng):
+def test_variance_is_the_noise_over_k_and_bias_and_variance_add_up(rng):
     found = diagnostics.bias_variance(
         rng.random((30_000, 2)),
         2 * rng.normal(size=30_000),
@@ -71,7 +71,7 @@ def test_variance_is_the_noise_over_k_and_the_parts_add_up(rng):
     np.testing.assert_allclose(found.bias + found.variance, found.error)
 
 
-def test_bias_when_every_row_is_a_neighbour(rng):
+def test_bias_when_every_row_is_a_neighbor(rng):
     rows = rng.random((9000, 1))
     assert diagnostics.bias_variance(
         rows, rows[:, 0], ks=[300], train_size=300
@@ -95,10 +95,10 @@ def test_the_learning_curve_of_a_line(rng):
 
 def test_planted_labels_and_outliers_come_first(rng):
     rows, labels = two_gaussians(rng, 2000, 12)
-    labels[[5, 77]], amounts = 1 - labels[[5, 77]], rows[:, 1] + 50 * (np.arange(2000) == 9)
+    labels[[5, 77]], targets = 1 - labels[[5, 77]], rows[:, 1] + 50 * (np.arange(2000) == 9)
     found = diagnostics.suspect_labels(rows, labels)
     assert sorted(found.rows) == [5, 77] and (found.suggested != found.targets).all()
-    assert diagnostics.suspect_labels(rows, amounts).rows[0] == 9
+    assert diagnostics.suspect_labels(rows, targets).rows[0] == 9
     rows[123] = 6, 30
     assert diagnostics.outliers(rows).rows[0] == 123
 

@@ -32,7 +32,7 @@ ROWS = np.where(
     RNG.random((2600, 1)) < 0.8, RNG.integers(0, 4, (2600, 3)), RNG.normal(1.5, 2, (2600, 3))
 )
 QUERIES = np.vstack([ROWS[:300], RNG.integers(0, 8, (150, 3)) / 2, RNG.normal(1.5, 3, (150, 3))])
-LABELS, MASSES = (
+LABELS, SAMPLE_WEIGHT = (
     RNG.choice(["a", "b", "c"], 2600, p=[0.6, 0.3, 0.1]),
     RNG.choice([0, 0.5, 1, 2], 2600),
 )
@@ -76,16 +76,18 @@ def test_a_shared_distance_drops_only_what_is_further(algorithm, metric):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "masses"),
+    ("arguments", "sample_weight"),
     [
         ({}, None),
-        ({"weights": "tricube", "tie_break": "nearest", "class_weight": "balanced"}, MASSES),
+        ({"weights": "tricube", "tie_break": "nearest", "class_weight": "balanced"}, SAMPLE_WEIGHT),
         ({"weights": "distance", "n_neighbors": 60, "class_weight": {"a": 0, "c": 3}}, None),
     ],
 )
-def test_votes_equal_one_machines(client, arguments, masses):
-    ours = nk.distributed.KNeighborsClassifier(**arguments).fit(cut(ROWS), cut(LABELS), masses)
-    plain = nk.KNeighborsClassifier(**arguments).fit(ROWS, LABELS, masses)
+def test_votes_equal_one_machines(client, arguments, sample_weight):
+    ours = nk.distributed.KNeighborsClassifier(**arguments).fit(
+        cut(ROWS), cut(LABELS), sample_weight
+    )
+    plain = nk.KNeighborsClassifier(**arguments).fit(ROWS, LABELS, sample_weight)
     np.testing.assert_array_equal(
         ours.predict_proba(QUERIES).compute(), plain.predict_proba(QUERIES)
     )
@@ -94,22 +96,22 @@ def test_votes_equal_one_machines(client, arguments, masses):
 
 @pytest.mark.parametrize("aggregate", ["mean", "median"])
 def test_data_frames_and_choosing_k(client, aggregate):
-    amounts = ROWS[:, 0] + np.random.default_rng(0).normal(size=2600)
-    frame = dd.from_pandas(pd.DataFrame(ROWS, columns=list("uvw")).assign(y=amounts), 5)
-    learned, held = frame.loc[:2299], frame.loc[2300:]
+    targets = ROWS[:, 0] + np.random.default_rng(0).normal(size=2600)
+    frame = dd.from_pandas(pd.DataFrame(ROWS, columns=list("uvw")).assign(y=targets), 5)
+    train, test = frame.loc[:2299], frame.loc[2300:]
     ours = nk.distributed.KNeighborsRegressor(aggregate=aggregate).fit(
-        learned[list("uvw")], learned["y"]
+        train[list("uvw")], train["y"]
     )
-    scores = ours.choose(held, held["y"], [1, 7, 40], ["uniform", "gaussian"])
+    scores = ours.choose(test, test["y"], [1, 7, 40], ["uniform", "gaussian"])
     for (k, weights), score in scores.items():
         plain = nk.KNeighborsRegressor(k, weights=weights, aggregate=aggregate).fit(
-            ROWS[:2300], amounts[:2300]
+            ROWS[:2300], targets[:2300]
         )
-        assert score == pytest.approx(plain.score(ROWS[2300:], amounts[2300:]))
+        assert score == pytest.approx(plain.score(ROWS[2300:], targets[2300:]))
     assert scores[ours.n_neighbors, ours.weights] == max(scores.values())
     plain.set_params(n_neighbors=ours.n_neighbors, weights=ours.weights)
     np.testing.assert_array_equal(
-        ours.predict(held[list("wuv")]).compute(), plain.predict(ROWS[2300:])
+        ours.predict(test[list("wuv")]).compute(), plain.predict(ROWS[2300:])
     )
 
 
@@ -226,7 +228,7 @@ def test_no_rows_or_labels_reach_the_client(client):
         ),
         (lambda: nk.distributed.Index(ROWS[:3]).search(QUERIES, 4), "more than the 3 rows"),
         (
-            lambda: nk.distributed.KNeighborsRegressor().fit(cut(ROWS), MASSES[:9]),
+            lambda: nk.distributed.KNeighborsRegressor().fit(cut(ROWS), SAMPLE_WEIGHT[:9]),
             "9 values for 2600",
         ),
     ],
@@ -279,19 +281,19 @@ def test_a_worker_killed_in_mid_query(client, tmp_path):
 
     model = nk.distributed.KNeighborsClassifier().fit(da.from_array(ROWS, (400, 3)), LABELS)
     queries = da.from_array(QUERIES, (100, 3))
-    answer = client.compute(model.predict_proba(queries.map_blocks(stall, meta=queries._meta)))
+    future = client.compute(model.predict_proba(queries.map_blocks(stall, meta=queries._meta)))
     while not (waiting := list(tmp_path.glob("*.waiting"))):
         time.sleep(0.02)
-    victim = next(
+    killed_worker = next(
         address
         for address, process in client.run(os.getpid).items()
         if process == int(waiting[0].stem)
     )
-    assert any(victim in holders for holders in client.who_has(model._index.shards).values())
+    assert any(killed_worker in holders for holders in client.who_has(model._index.shards).values())
     os.kill(int(waiting[0].stem), signal.SIGKILL)
     (tmp_path / "killed").touch()
     np.testing.assert_array_equal(
-        answer.result(120), nk.KNeighborsClassifier().fit(ROWS, LABELS).predict_proba(QUERIES)
+        future.result(120), nk.KNeighborsClassifier().fit(ROWS, LABELS).predict_proba(QUERIES)
     )
 
 

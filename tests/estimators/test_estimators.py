@@ -127,8 +127,8 @@ def test_predictions_are_scikit_learns_where_nothing_ties(name, weights, n_outpu
         getattr(library, name)(3, weights=weights).fit(rows, y) for library in (nk, neighbors)
     )
     for method in {"predict", "predict_proba"} & set(dir(theirs)):
-        for asked in queries, None:
-            np.testing.assert_allclose(getattr(ours, method)(asked), getattr(theirs, method)(asked))
+        for X in queries, None:
+            np.testing.assert_allclose(getattr(ours, method)(X), getattr(theirs, method)(X))
     assert ours.score(rows[::-1], y) == pytest.approx(theirs.score(rows[::-1], y))
 
 
@@ -271,7 +271,7 @@ def test_graphs_follow_scikit_learns_output_settings(data):
 
 
 @pytest.mark.parametrize("as_given", [np.asarray, lambda matrix: sparse.csr_array(matrix + 1e-300)])
-def test_precomputed_distances_give_the_answers_of_the_rows(as_given):
+def test_precomputed_distances_give_the_predictions_of_the_rows(as_given):
     rng = np.random.default_rng(1)
     rows, labels = rng.integers(0, 4, (80, 3)), rng.integers(0, 3, 80)
     matrix = as_given(pairwise_distances(rows, metric="manhattan"))
@@ -292,7 +292,7 @@ def test_precomputed_distances_give_the_answers_of_the_rows(as_given):
 )
 def test_a_copy_learns_on_its_own(duplicate):
     model = nk.KNeighborsRegressor(1).fit([[0], [1]], [0, 1]).partial_fit([[2]], [2])
-    twin = duplicate(model)
+    copied = duplicate(model)
     model.partial_fit([[5]], [50])
-    twin.partial_fit([[5]], [-50])
-    assert (model.predict([[5]]), twin.predict([[5]])) == (50, -50)
+    copied.partial_fit([[5]], [-50])
+    assert (model.predict([[5]]), copied.predict([[5]])) == (50, -50)

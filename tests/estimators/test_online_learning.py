@@ -99,16 +99,18 @@ class Edits(RuleBasedStateMachine):
         self.models = pickle.loads(pickle.dumps(self.models))
 
     @invariant()
-    def answers_are_those_of_a_fresh_fit(self):
+    def predictions_are_those_of_a_fresh_fit(self):
         np.testing.assert_array_equal(self.models[0].ids_, self.ids)
-        voters = self.table[:, 5] > 0
-        if voters.sum() < 3:
+        has_weight = self.table[:, 5] > 0
+        if has_weight.sum() < 3:
             return
         queries = self.rows_of(
             np.random.default_rng(0).integers(0, min(self.levels, 4), (8, 4)) * np.tri(8, 4, -1)
         )
-        matrix = oracle.distances(queries, self.table[voters, :4], self.metric, **self.parameters)
-        oracle.assert_nearest(self.models[0].kneighbors(queries), matrix, 3, self.ids[voters])
+        matrix = oracle.distances(
+            queries, self.table[has_weight, :4], self.metric, **self.parameters
+        )
+        oracle.assert_nearest(self.models[0].kneighbors(queries), matrix, 3, self.ids[has_weight])
         fresh = [
             model.fit(self.rows_of(self.table), self.table[:, 4], self.table[:, 5])
             for model in self.new_models()
@@ -186,36 +188,34 @@ def test_a_refused_edit_changes_nothing(edit, message):
 def test_one_row_at_a_time_equals_a_fresh_fit(model, window):
     rng = np.random.default_rng(0)
     rows, labels = rng.integers(0, 4, (300, 3)), np.minimum(rng.geometric(0.5, 300), 5)
-    streaming, shortcuts = clone(model).set_params(window=window).fit(rows[:6], labels[:6]), 0
+    online, n_from_buffer = clone(model).set_params(window=window).fit(rows[:6], labels[:6]), 0
     for step in range(6, 300):
         kept, row = slice(max(0, step - (window or step)), step), rows[step : step + 1]
         fresh = clone(model).fit(rows[kept], labels[kept])
-        shortcuts += (buffer := streaming._current_buffer()) is not None and buffer.predict(
+        n_from_buffer += (buffer := online._current_buffer()) is not None and buffer.predict(
             row
         ) is not None
-        np.testing.assert_array_equal(streaming.predict(row), fresh.predict(row), strict=True)
-        assert streaming.n_samples_fit_ == fresh.n_samples_fit_
+        np.testing.assert_array_equal(online.predict(row), fresh.predict(row), strict=True)
+        assert online.n_samples_fit_ == fresh.n_samples_fit_
         if hasattr(fresh, "classes_"):
-            np.testing.assert_array_equal(streaming.classes_, fresh.classes_)
-            np.testing.assert_array_equal(streaming.predict_proba(row), fresh.predict_proba(row))
+            np.testing.assert_array_equal(online.classes_, fresh.classes_)
+            np.testing.assert_array_equal(online.predict_proba(row), fresh.predict_proba(row))
         if step % 41 == 0:
-            copy.copy(streaming).partial_fit(row, [1])
-            np.testing.assert_array_equal(streaming.ids_, np.arange(300)[kept])
-            np.testing.assert_array_equal(streaming.predict(None), fresh.predict(None))
+            copy.copy(online).partial_fit(row, [1])
+            np.testing.assert_array_equal(online.ids_, np.arange(300)[kept])
+            np.testing.assert_array_equal(online.predict(None), fresh.predict(None))
             with pytest.raises(ValueError, match="NaN"):
-                streaming.partial_fit(row * np.nan, [1])
+                online.partial_fit(row * np.nan, [1])
             with pytest.raises(ValueError, match="NaN"):
-                streaming.predict(row * np.nan)
-        streaming.partial_fit(row.tolist() if step % 2 else row, labels[step : step + 1])
-    assert shortcuts > 280
+                online.predict(row * np.nan)
+        online.partial_fit(row.tolist() if step % 2 else row, labels[step : step + 1])
+    assert n_from_buffer > 280
     fresh = (
         clone(model)
         .set_params(n_neighbors=1)
         .fit(rows[-(window or 300) :], labels[-(window or 300) :])
     )
-    assert streaming.set_params(n_neighbors=1).predict(rows[:1] + 0.3) == fresh.predict(
-        rows[:1] + 0.3
-    )
+    assert online.set_params(n_neighbors=1).predict(rows[:1] + 0.3) == fresh.predict(rows[:1] + 0.3)
 
 
 def test_a_fault_while_the_buffer_is_flushed_is_not_taken_for_an_unfitted_model(monkeypatch):

@@ -52,7 +52,7 @@ def test_class_scores():
     assert "balanced accuracy" in repr(result) and not hasattr(model, "classes_")
 
 
-def test_amount_scores_ignore_row_order():
+def test_regression_scores_ignore_row_order():
     X, y = load_diabetes(return_X_y=True)
     result = nk.evaluate(nk.KNeighborsRegressor(), X, y)
     pair = y[result.rows], result.predictions
@@ -103,11 +103,11 @@ def test_the_models_own_tuning_is_told_of_groups_and_times():
     keys = np.random.default_rng(0).integers(0, 20, 100)
     X, y = np.column_stack([keys, np.arange(100)]), np.arange(100.0)
     result = nk.evaluate(Spy(), X, y, time=keys)
-    learned, _, times = Spy.seen.pop()
-    assert learned.max() < keys[result.rows].min() and np.array_equal(times, learned)
+    train_keys, _, times = Spy.seen.pop()
+    assert train_keys.max() < keys[result.rows].min() and np.array_equal(times, train_keys)
     result = nk.evaluate(Spy(), X, y, groups=keys, cv=0.3)
-    learned, groups, _ = Spy.seen.pop()
-    assert not set(learned) & set(keys[result.rows]) and len(set(groups)) == len(set(learned))
+    train_keys, groups, _ = Spy.seen.pop()
+    assert not set(train_keys) & set(keys[result.rows]) and len(set(groups)) == len(set(train_keys))
     assert "newest" in nk.evaluate(nk.KNeighborsRegressorCV(cv=nk.TimeSplit(keys)), X, y).method
 
 
@@ -138,16 +138,16 @@ def test_pipelines_texts_and_named_columns():
 
     rng, groups = np.random.default_rng(0), np.repeat(np.arange(60), 4)
     table = pd.DataFrame({"x": rng.normal(size=60)[groups], "who": [f"p{one}" for one in groups]})
-    amounts, searches = rng.normal(size=60)[groups], {"n_neighbors": [1, 100]}
+    targets, searches = rng.normal(size=60)[groups], {"n_neighbors": [1, 100]}
     inner = nk.KNeighborsRegressorCV(**searches, weights="uniform")
     for model in (
         make_pipeline(StandardScaler(), inner),
         GridSearchCV(nk.KNeighborsRegressor(), searches, cv=GroupKFold(3)),
     ):
         assert (
-            nk.evaluate(model, table, amounts, groups="who").scores["r2"] > -0.4
+            nk.evaluate(model, table, targets, groups="who").scores["r2"] > -0.4
         )  # k=1 would give -1.
     dated = table[["x"]].assign(day=np.datetime64("2024-01-01") + groups)
-    assert inner.set_params(cv=nk.TimeSplit("day")).fit(dated, amounts).predict(dated).shape == (
+    assert inner.set_params(cv=nk.TimeSplit("day")).fit(dated, targets).predict(dated).shape == (
         240,
     )

@@ -17,8 +17,8 @@ def halving(distances):
 DATA = {
     "plain": lambda rng: (rng.normal(size=(60, 3)), ["euclidean", "cosine"]),
     "tied": lambda rng: (rng.integers(0, 3, (70, 3)), ["manhattan"]),
-    "grouped": lambda rng: (rng.integers(0, 5, (3300, 3)), ["euclidean"]),
-    "plateau": lambda rng: (documents(rng, 80, 500, 2), ["cosine"]),
+    "duplicates": lambda rng: (rng.integers(0, 5, (3300, 3)), ["euclidean"]),
+    "no overlap": lambda rng: (documents(rng, 80, 500, 2), ["cosine"]),
 }
 
 
@@ -27,7 +27,7 @@ def problem(name, is_classifier):
     rows, metrics = DATA[name](rng)
     y = rng.choice(list("aabc"), rows.shape[0]) if is_classifier else rng.normal(size=rows.shape[0])
     aggregates = (["vote"] if is_classifier else ["mean", "median"]) + ["linear"] * (
-        name != "plateau"
+        name != "no overlap"
     )
     weights = ["uniform", "distance", "distance_squared", "tricube", halving]
     return (
@@ -82,19 +82,19 @@ def test_folds_equal_a_grid_search(name, is_classifier):
 @pytest.mark.filterwarnings("ignore:The scoring")
 def test_any_scoring_with_sample_weights(is_classifier, scoring):
     (rows, y, grid), (tuned, plain) = problem("tied", is_classifier), classes(is_classifier)
-    grid, masses = (
+    grid, sample_weight = (
         grid | {"weights": ["uniform", "rank"]},
         np.random.default_rng(0).choice([0, 1, 2.5], len(y)),
     )
     arguments = {"cv": splitters.ShuffleSplit(2, test_size=0.4, random_state=0), "scoring": scoring}
     arguments["refit"] = list(scoring)[1] if isinstance(scoring, list | dict) else True
-    ours = tuned(**grid, **arguments).fit(rows, y, masses)
+    ours = tuned(**grid, **arguments).fit(rows, y, sample_weight)
     theirs = splitters.GridSearchCV(plain(), grid, **arguments, error_score="raise")
-    assert_same_results(ours, theirs.fit(rows, y, sample_weight=masses))
+    assert_same_results(ours, theirs.fit(rows, y, sample_weight=sample_weight))
 
 
 @pytest.mark.parametrize("is_classifier", [True, pytest.param(False, marks=pytest.mark.simd)])
-@pytest.mark.parametrize("name", ["tied", "plateau"])
+@pytest.mark.parametrize("name", ["tied", "no overlap"])
 def test_leaving_one_out_equals_refitting_without_it(name, is_classifier):
     (rows, y, grid), (tuned, plain) = problem(name, is_classifier), classes(is_classifier)
     rows, y, grid = rows[:24], y[:24], grid | {"weights": ["uniform", "distance", "gaussian"]}
@@ -103,11 +103,11 @@ def test_leaving_one_out_equals_refitting_without_it(name, is_classifier):
     )
     results = tuned(**grid, scoring=scoring, **fixed).fit(rows, y).cv_results_
     for parameters, score in zip(results["params"], results["mean_test_score"], strict=True):
-        answers = splitters.cross_val_predict(
+        predictions = splitters.cross_val_predict(
             plain(**parameters, **fixed), rows, y, cv=splitters.LeaveOneOut()
         )
         assert score == pytest.approx(
-            np.mean(answers == y) if is_classifier else -mean_squared_error(y, answers)
+            np.mean(predictions == y) if is_classifier else -mean_squared_error(y, predictions)
         )
 
 

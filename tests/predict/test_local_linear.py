@@ -8,24 +8,24 @@ from scipy import sparse
 import nearkin as nk
 
 
-def plane_at(query, rows, weights, targets, ridge):
+def ridge_intercept(query, rows, weights, targets, ridge):
     rows, targets = rows[weights > 0] - query, targets[weights > 0]
     weights = weights[weights > 0] / weights.sum()
-    _, places = np.unique(rows, axis=0, return_inverse=True)
-    penalty = ridge * (np.bincount(places, weights) ** 2).sum() * weights @ (rows**2).sum(axis=1)
+    _, inverse = np.unique(rows, axis=0, return_inverse=True)
+    penalty = ridge * (np.bincount(inverse, weights) ** 2).sum() * weights @ (rows**2).sum(axis=1)
     design = np.column_stack([np.ones(len(rows)), rows]) * np.sqrt(weights)[:, None]
     shrinkage = np.sqrt(penalty) * np.eye(design.shape[1])[1:]
-    goals = np.vstack(
+    responses = np.vstack(
         [targets * np.sqrt(weights)[:, None], np.zeros((len(shrinkage), targets.shape[1]))]
     )
-    return np.linalg.lstsq(np.vstack([design, shrinkage]), goals)[0][0]
+    return np.linalg.lstsq(np.vstack([design, shrinkage]), responses)[0][0]
 
 
 SHAPES = {
     "narrow": lambda rng: rng.normal(size=(150, 3)),
     "wide": lambda rng: rng.normal(size=(90, 70)),
     "tied": lambda rng: rng.integers(0, 4, (150, 3)).astype(float),
-    "grouped": lambda rng: rng.integers(0, 6, (2300, 3)).astype(float),
+    "duplicates": lambda rng: rng.integers(0, 6, (2300, 3)).astype(float),
 }
 
 
@@ -35,31 +35,33 @@ SHAPES = {
 def test_equals_a_direct_solution(shape, weights, leave_out):
     rng = np.random.default_rng(3)
     rows = SHAPES[shape](rng)
-    labels, masses = rng.integers(0, 3, len(rows)), rng.choice([0.5, 1, 2], len(rows))
+    labels, sample_weight = rng.integers(0, 3, len(rows)), rng.choice([0.5, 1, 2], len(rows))
     queries = rows[:8] if leave_out else rows[:8] + rng.integers(-1, 2, (8, rows.shape[1])) / 2
     matrix = oracle.distances(queries, rows)
     if leave_out:
         np.fill_diagonal(matrix, np.nan)
     for k, ridge in (1, 1.0), (7, 0.01), (45, 1.0):
-        shares = [np.array(oracle.row_weights(row.tolist(), weights, k), float) for row in matrix]
+        row_weights = [
+            np.array(oracle.row_weights(row.tolist(), weights, k), float) for row in matrix
+        ]
         expected = np.array(
             [
-                plane_at(q, rows, w * masses, np.eye(3)[labels], ridge)
-                for q, w in zip(queries, shares, strict=True)
+                ridge_intercept(q, rows, w * sample_weight, np.eye(3)[labels], ridge)
+                for q, w in zip(queries, row_weights, strict=True)
             ]
         )
         arguments = {"weights": weights, "aggregate": "linear", "ridge": ridge}
-        asked = None if leave_out else queries
-        amounts = nk.KNeighborsRegressor(k, **arguments).fit(rows, labels, masses).predict(asked)
-        np.testing.assert_allclose(amounts[:8], expected @ [0, 1, 2], atol=1e-8)
+        X = None if leave_out else queries
+        targets = nk.KNeighborsRegressor(k, **arguments).fit(rows, labels, sample_weight).predict(X)
+        np.testing.assert_allclose(targets[:8], expected @ [0, 1, 2], atol=1e-8)
         model = nk.KNeighborsClassifier(k, **arguments, tie_break="nearest").fit(
-            rows, labels, masses
+            rows, labels, sample_weight
         )
-        clipped, probabilities = np.maximum(expected, 0), model.predict_proba(asked)
+        clipped, probabilities = np.maximum(expected, 0), model.predict_proba(X)
         np.testing.assert_allclose(
             probabilities[:8], clipped / clipped.sum(axis=1, keepdims=True), atol=1e-8
         )
-        np.testing.assert_array_equal(model.predict(asked), probabilities.argmax(axis=1))
+        np.testing.assert_array_equal(model.predict(X), probabilities.argmax(axis=1))
 
 
 @pytest.mark.simd
@@ -76,14 +78,14 @@ def test_a_light_penalty_recovers_a_plane_at_any_scale(scale):
 
 def test_neither_row_order_nor_batch_changes_a_bit():
     rng = np.random.default_rng(1)
-    rows, amounts, queries = (
+    rows, targets, queries = (
         rng.integers(0, 5, (400, 4)),
         rng.normal(size=400),
         rng.integers(0, 9, (50, 4)) / 2,
     )
     order, model = rng.permutation(400), nk.KNeighborsRegressor(20, aggregate="linear")
-    expected = model.fit(rows, amounts).predict(queries)
-    np.testing.assert_array_equal(model.fit(rows[order], amounts[order]).predict(queries), expected)
+    expected = model.fit(rows, targets).predict(queries)
+    np.testing.assert_array_equal(model.fit(rows[order], targets[order]).predict(queries), expected)
     np.testing.assert_array_equal([model.predict([query])[0] for query in queries], expected)
 
 
@@ -100,14 +102,14 @@ def test_it_beats_the_mean_on_a_smooth_target(metric):
     rows = np.random.default_rng(2).normal(size=(600, 4))
     rows -= rows.mean(axis=1, keepdims=True) * (metric == "correlation")
     rows /= np.linalg.norm(rows, axis=1, keepdims=True)
-    amounts = rows @ [3, -1, 2, 0]
+    targets = rows @ [3, -1, 2, 0]
     rows[::50, 3] = np.nan if metric in ("gower", "nan_euclidean") else rows[::50, 3]
     errors = [
         np.std(
             nk.KNeighborsRegressor(30, metric=metric, aggregate=one)
-            .fit(rows, amounts)
+            .fit(rows, targets)
             .predict(None)
-            - amounts
+            - targets
         )
         for one in ("linear", "mean")
     ]
@@ -124,7 +126,7 @@ def test_within_a_radius_and_after_edits():
         )
 
 
-def test_what_has_no_plane_is_refused():
+def test_sparse_rows_and_a_zero_ridge_are_refused():
     with pytest.raises(ValueError, match="sparse or precomputed"):
         nk.KNeighborsRegressor(1, aggregate="linear").fit(sparse.eye_array(3), [1, 2, 3])
     with pytest.raises(ValueError, match="ridge must be"):

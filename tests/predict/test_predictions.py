@@ -21,17 +21,17 @@ def _small_ties(rng):
     return rng.integers(0, 4, (112, 3)), "manhattan"
 
 
-def _groups(rng):
+def _duplicates(rng):
     rows = rng.integers(0, 3, (2312, 4)).astype(float)
     rows[::9, 0] += rng.integers(1, 30, len(rows[::9])) / 8
     return rows, "euclidean"
 
 
-def _plateau(rng):
+def _no_overlap(rng):
     return documents(rng, 132, 3000, 2), "cosine"
 
 
-def _grouped_plateau(rng):
+def _duplicates_and_no_overlap(rng):
     return documents(rng, 2312, 3000, 1.2), "jaccard"
 
 
@@ -39,7 +39,7 @@ def _reduced(rng):
     return rng.integers(0, 5, (312, 3)), "sqeuclidean"
 
 
-DATA = [_plain, _small_ties, _groups, _plateau, _grouped_plateau, _reduced]
+DATA = [_plain, _small_ties, _duplicates, _no_overlap, _duplicates_and_no_overlap, _reduced]
 
 
 class Case:
@@ -52,21 +52,21 @@ class Case:
         data, self.metric = make(rng)
         self.rows, self.queries = data[12:], None if seed % 2 else data[:12]
         n_rows = self.rows.shape[0]
-        self.masses = rng.choice([0, 0.5, 1, 3.1], n_rows) if seed > 1 else np.ones(n_rows)
+        self.sample_weight = rng.choice([0, 0.5, 1, 3.1], n_rows) if seed > 1 else np.ones(n_rows)
         self.matrix = oracle.distances(
             self.rows[:12] if seed % 2 else self.queries, self.rows, self.metric
         )
         self.radius = float(np.quantile(self.matrix, rng.choice([0.02, 0.2]), method="lower"))
-        self.matrix[:, self.masses == 0] = np.nan
+        self.matrix[:, self.sample_weight == 0] = np.nan
         if seed % 2:
             np.fill_diagonal(self.matrix, np.nan)
         self.k = int(rng.choice([1, 4, 5, 30]))
         self.arguments = {"metric": self.metric, "weights": weights}
 
     def row_weights(self, by_radius):
-        reach = {"radius": self.radius} if by_radius else {"k": self.k}
+        extent = {"radius": self.radius} if by_radius else {"k": self.k}
         return [
-            oracle.row_weights(row.tolist(), self.arguments["weights"], **reach)
+            oracle.row_weights(row.tolist(), self.arguments["weights"], **extent)
             for row in self.matrix
         ]
 
@@ -76,7 +76,7 @@ def cases():
         for weights in [*WEIGHT_NAMES, decaying]:
             marks = (
                 [pytest.mark.boundscheck]
-                if weights == "rank" and make in (_groups, _plateau)
+                if weights == "rank" and make in (_duplicates, _no_overlap)
                 else []
             )
             yield pytest.param(make, weights, marks=marks)
@@ -88,8 +88,8 @@ def cases():
 def test_votes(make, weights, by_radius):
     for seed in range(4):
         case = Case(make, weights, seed)
-        labels, factors = (
-            case.rng.integers(0, 4, len(case.masses)),
+        labels, class_weights = (
+            case.rng.integers(0, 4, len(case.sample_weight)),
             [1, 2.5, 1, 1] if seed == 3 else [1] * 4,
         )
         tie_break = "nearest" if seed in (0, 3) else "first"
@@ -101,34 +101,35 @@ def test_votes(make, weights, by_radius):
             model = nk.RadiusNeighborsClassifier(case.radius, outlier_label=-1, **arguments)
         else:
             model = nk.KNeighborsClassifier(case.k, **arguments)
-        model.fit(case.rows, labels, case.masses)
+        model.fit(case.rows, labels, case.sample_weight)
         predicted, probabilities = model.predict(case.queries), model.predict_proba(case.queries)
         has_votes = probabilities.any(axis=1)
         np.testing.assert_array_equal(predicted[has_votes], probabilities.argmax(axis=1)[has_votes])
 
         for query, row_weights in enumerate(case.row_weights(by_radius)):
             totals = oracle.label_totals(
-                row_weights, labels, case.masses * np.take(factors, labels)
+                row_weights, labels, case.sample_weight * np.take(class_weights, labels)
             )
             expected = [
                 float(totals.get(label, 0) / (sum(totals.values()) or 1)) for label in range(4)
             ]
             np.testing.assert_allclose(probabilities[query], expected, atol=1e-12)
-            drawn = oracle.drawn(totals) if totals else [-1]
-            if len(drawn) > 1 and tie_break == "nearest":
+            tied_winners = oracle.tied_winners(totals) if totals else [-1]
+            if len(tied_winners) > 1 and tie_break == "nearest":
                 votes, distances = (
-                    np.array(row_weights, float) * case.masses,
+                    np.array(row_weights, float) * case.sample_weight,
                     np.nan_to_num(case.matrix[query]),
                 )
                 means = [
-                    np.average(distances, weights=votes * (labels == label)) for label in drawn
+                    np.average(distances, weights=votes * (labels == label))
+                    for label in tied_winners
                 ]
-                drawn = [
+                tied_winners = [
                     label
-                    for label, mean in zip(drawn, means, strict=True)
+                    for label, mean in zip(tied_winners, means, strict=True)
                     if mean <= min(means) * (1 + 1e-12)
                 ]
-            assert predicted[query] == drawn[0]
+            assert predicted[query] == tied_winners[0]
 
 
 @pytest.mark.filterwarnings("ignore:One or more samples have no neighbors")
@@ -137,16 +138,16 @@ def test_votes(make, weights, by_radius):
 def test_averages(make, weights, by_radius):
     for seed in range(4):
         case = Case(make, weights, seed)
-        targets = case.rng.normal(size=(len(case.masses), 2)).round(9)
+        targets = case.rng.normal(size=(len(case.sample_weight), 2)).round(9)
         targets[:, 1] = targets[:, 1].round(1)
         model = (
             nk.RadiusNeighborsRegressor(case.radius)
             if by_radius
             else nk.KNeighborsRegressor(case.k)
         )
-        model.set_params(**case.arguments).fit(case.rows, targets, case.masses)
+        model.set_params(**case.arguments).fit(case.rows, targets, case.sample_weight)
         totals = [
-            [oracle.label_totals(one, column, case.masses) for column in targets.T]
+            [oracle.label_totals(one, column, case.sample_weight) for column in targets.T]
             for one in case.row_weights(by_radius)
         ]
         for aggregate in "mean", "median", "mode":
@@ -184,7 +185,7 @@ def test_balanced_class_weight_divides_by_each_class_total():
     np.testing.assert_allclose(model.predict_proba([[0]]), [[1 / 3, 2 / 3]])
 
 
-def test_a_class_or_row_of_weight_zero_is_no_neighbour():
+def test_a_class_or_row_of_weight_zero_is_no_neighbor():
     rows, labels = [[0], [1], [2], [3]], ["a", "b", "c", "c"]
     model = nk.KNeighborsClassifier(1, class_weight={"a": 0}).fit(rows, labels, [1, 0, 1, 1])
     assert model.predict([[0]]).tolist() == ["c"]

@@ -60,7 +60,7 @@ def reloaded(model, path):
         (nk.LocalOutlierFactor(novelty=True, contamination=0.1), None, "decision_function"),
     ],
 )
-def test_every_estimator_answers_the_same_after_loading(model, y, method, path):
+def test_every_estimator_gives_the_same_results_after_loading(model, y, method, path):
     assert repr(reloaded(nk.KNeighborsClassifier(3), path)) == "KNeighborsClassifier(n_neighbors=3)"
     model, queries = (
         clone(model).fit(pd.DataFrame(ROWS, columns=["u", "v"]), y),
@@ -180,12 +180,16 @@ def test_contents_are_checked_even_under_a_valid_checksum(path):
         nk.KNeighborsClassifier().fit(documents(np.random.default_rng(0), 60, 50, 4), LABELS), path
     )
     document, arrays = container.read(path)
-    numeric = [place for place, array in enumerate(arrays) if array.dtype.kind in "if"]
+    numeric = [position for position, array in enumerate(arrays) if array.dtype.kind in "if"]
     assert len(numeric) == 6
-    for place in numeric:
-        wrong = np.full_like(arrays[place], np.nan if arrays[place].dtype.kind == "f" else 10**6)
-        for replacement in wrong, arrays[place][:-1]:
-            container.write(path, document, [*arrays[:place], replacement, *arrays[place + 1 :]])
+    for position in numeric:
+        wrong = np.full_like(
+            arrays[position], np.nan if arrays[position].dtype.kind == "f" else 10**6
+        )
+        for replacement in wrong, arrays[position][:-1]:
+            container.write(
+                path, document, [*arrays[:position], replacement, *arrays[position + 1 :]]
+            )
             with pytest.raises(nk.ModelFileError, match="valid model"):
                 nk.load(path)
 

@@ -27,11 +27,11 @@ _ODD_VALUES += [{"float": "nan"}, {"list": []}, {"dict": []}, {"array": 0}, {"sc
 _MAX_CASE_SECONDS = 120
 
 
-def specimens():
+def fitted_models():
     """Give a fitted model of each kind, with queries for it."""
     rng = np.random.default_rng(0)
     rows, texts, table = rng.random((300, 4)), documents(rng, 300, 50, 4), customers(120)[0]
-    labels, amounts = rng.integers(0, 3, 300), rng.random(300)
+    labels, targets = rng.integers(0, 3, 300), rng.random(300)
     weighted = {"metric": "seuclidean", "class_weight": {1: 2}, "aggregate": "linear"}
     return [
         (nk.Index(rows, algorithm="graph", recall=0.5), rows[:9]),
@@ -39,14 +39,14 @@ def specimens():
         (nk.Index(rows, "mahalanobis", algorithm="kd_tree"), rows[:9]),
         (nk.Index(rows, "gower", {"categorical": [1]}), rows[:9]),
         (nk.Index(rows[:4], "precomputed"), rows[:9]),
-        (nk.KNeighborsClassifier(**weighted).fit(rows, labels, amounts), rows[:9]),
+        (nk.KNeighborsClassifier(**weighted).fit(rows, labels, targets), rows[:9]),
         (nk.KNeighborsClassifierCV(metric="cosine").fit(texts, labels), texts[:9]),
-        (nk.RadiusNeighborsRegressor(0.5, aggregate="median").fit(rows, amounts), rows[:9]),
+        (nk.RadiusNeighborsRegressor(0.5, aggregate="median").fit(rows, targets), rows[:9]),
         (nk.LocalOutlierFactor(novelty=True).fit(rows), rows[:9]),
         (nk.LSHClassifier(3).fit(rows, labels), rows[:9]),
-        (nk.LSHRegressor(3, metric="cosine").fit(texts, amounts), texts[:9]),
+        (nk.LSHRegressor(3, metric="cosine").fit(texts, targets), texts[:9]),
         (nk.AutoClassifier().fit(table, labels[:120]), table[:9]),
-        (nk.AutoRegressor().fit(table, amounts[:120]), table[:9]),
+        (nk.AutoRegressor().fit(table, targets[:120]), table[:9]),
     ]
 
 
@@ -54,11 +54,11 @@ def _pick(options, rng):
     return options[rng.integers(len(options))]
 
 
-def _some_place(node, rng):
+def _random_location(node, rng):
     """Walk down at random, so that long lists do not get most of the changes."""
     key = _pick(list(node) if isinstance(node, dict) else range(len(node)), rng)
     is_parent = isinstance(node[key], dict | list) and node[key]
-    return _some_place(node[key], rng) if is_parent and rng.random() < 0.95 else (node, key)
+    return _random_location(node[key], rng) if is_parent and rng.random() < 0.95 else (node, key)
 
 
 def _changed_array(array, rng):
@@ -75,17 +75,17 @@ def _changed_array(array, rng):
 
 def _write_changed(path, document, arrays, rng):
     document, arrays, choice = copy.deepcopy(document), list(arrays), rng.random()
-    node, key = _some_place(document, rng)
+    node, key = _random_location(document, rng)
     if choice < 0.35:
         node[key] = _pick(_ODD_VALUES, rng)
     elif choice < 0.45:
-        other, other_key = _some_place(document, rng)
+        other, other_key = _random_location(document, rng)
         node[key] = copy.deepcopy(other[other_key])
     elif choice < 0.5:
         del node[key]
     elif choice < 0.9:
-        place = rng.integers(len(arrays))
-        arrays[place] = _changed_array(arrays[place], rng)
+        position = rng.integers(len(arrays))
+        arrays[position] = _changed_array(arrays[position], rng)
     container.write(path, document, arrays)
     if choice >= 0.9:
         body = bytearray(path.read_bytes()[:-32])
@@ -120,7 +120,7 @@ def _outcome(path, queries):
 def fuzz(folder, seeds):
     """Try one changed file for each seed, and count the outcomes."""
     path, originals, outcomes = Path(folder, "model.nk"), [], Counter()
-    for model, queries in specimens():
+    for model, queries in fitted_models():
         nk.save(model, path)
         originals.append((*container.read(path), queries))
     with warnings.catch_warnings(action="ignore"):

@@ -38,7 +38,7 @@ def _cosine(queries, rows):
     return np.clip(1 - _ratio(product, np.sqrt(squares)), 0, 2)
 
 
-def _centred(rows):
+def _centered(rows):
     rows = rows - rows[:, :1]
     return rows - np.array([[np.cumsum(row)[-1] / len(row)] for row in rows]).reshape(-1, 1)
 
@@ -60,7 +60,7 @@ def _set_distance(metric, queries, rows):
     )
 
 
-def _with_gaps(term, weights, queries, rows):
+def _with_missing(term, weights, queries, rows):
     total = _column_sum(lambda a, b, j: np.where(np.isnan(a - b), 0, term(a, b, j)), queries, rows)
     shared = _column_sum(lambda a, b, j: np.where(np.isnan(a - b), 0, weights[j]), queries, rows)
     both_empty = np.isnan(queries).all(axis=1)[:, None] & np.isnan(rows).all(axis=1)
@@ -103,7 +103,7 @@ def distances(queries, rows, metric="euclidean", **parameters):
         case "cosine":
             return _cosine(queries, rows)
         case "correlation":
-            return _cosine(_centred(queries), _centred(rows))
+            return _cosine(_centered(queries), _centered(rows))
         case "canberra":
             return total(lambda a, b, _: _ratio(abs(a - b), abs(a) + abs(b)))
         case "braycurtis":
@@ -113,7 +113,7 @@ def distances(queries, rows, metric="euclidean", **parameters):
         case "haversine":
             return np.array([[_haversine(row, query) for row in rows] for query in queries])
         case "nan_euclidean":
-            squares, shared, otherwise = _with_gaps(
+            squares, shared, otherwise = _with_missing(
                 lambda a, b, _: (a - b) * (a - b), weights, queries, rows
             )
             return np.where(shared > 0, np.sqrt(squares * (n_columns / shared)), otherwise)
@@ -127,7 +127,7 @@ def distances(queries, rows, metric="euclidean", **parameters):
                 )
                 return gap * weights[j]
 
-            parts, shared, otherwise = _with_gaps(part, weights, queries, rows)
+            parts, shared, otherwise = _with_missing(part, weights, queries, rows)
             return np.where(shared > 0, parts / shared, otherwise)
     return _set_distance(metric, queries, rows)
 
@@ -152,50 +152,52 @@ def assert_within(found, matrix, radii, ids=None):
         np.testing.assert_array_equal(found[1][query], all_ids[query][inside])
 
 
-def _place_weights(weights, places, width):
+def _rank_weights(weights, ranked, width):
     if callable(weights):
-        return list(weights(np.array([places]))[0])
+        return list(weights(np.array([ranked]))[0])
     if weights in ("distance", "distance_squared"):
         power = 1 if weights == "distance" else 2
-        return [float(d == 0) if places[0] == 0 else d**-power for d in places]
+        return [float(d == 0) if ranked[0] == 0 else d**-power for d in ranked]
     if weights in ("uniform", "rank"):
-        return [1 if weights == "uniform" else len(places) - place for place in range(len(places))]
+        return [1 if weights == "uniform" else len(ranked) - rank for rank in range(len(ranked))]
     shape = {
         "triangular": lambda u: 1 - u,
         "epanechnikov": lambda u: 1 - u * u,
         "tricube": lambda u: (1 - u**3) ** 3,
         "gaussian": lambda u: math.exp(-u * u / 2),
     }[weights]
-    return [shape(d / width if d else 0) for d in places]
+    return [shape(d / width if d else 0) for d in ranked]
 
 
 def row_weights(row_distances, weights, k=None, radius=None):
     """Give the exact weight of every row, for one query; NaN marks a row that is no candidate."""
     ordered = sorted(d for d in row_distances if not math.isnan(d))
-    places = ordered[:k] if k else [d for d in ordered if d <= radius]
-    if not places:
+    ranked = ordered[:k] if k else [d for d in ordered if d <= radius]
+    if not ranked:
         return [Fraction(0)] * len(row_distances)
-    further = [d for d in ordered if d > places[-1]]
-    width = radius if not k else further[0] if further else places[-1] * (k + 1) / k
-    by_place = _place_weights(weights, places, width)
+    further = [d for d in ordered if d > ranked[-1]]
+    width = radius if not k else further[0] if further else ranked[-1] * (k + 1) / k
+    by_rank = _rank_weights(weights, ranked, width)
     by_distance = defaultdict(Fraction)
     for distance, weight in zip(
-        places, by_place if any(by_place) else [1] * len(places), strict=True
+        ranked, by_rank if any(by_rank) else [1] * len(ranked), strict=True
     ):
         by_distance[distance] += Fraction(weight)
     shares = {distance: total / ordered.count(distance) for distance, total in by_distance.items()}
     return [shares.get(distance, Fraction(0)) for distance in row_distances]
 
 
-def label_totals(weights, labels, masses=None):
+def label_totals(weights, labels, sample_weight=None):
     totals = defaultdict(Fraction)
     for row, weight in enumerate(weights):
         if weight:
-            totals[labels[row]] += weight * Fraction(1 if masses is None else masses[row])
+            totals[labels[row]] += weight * Fraction(
+                1 if sample_weight is None else sample_weight[row]
+            )
     return dict(sorted(totals.items()))
 
 
-def drawn(totals):
+def tied_winners(totals):
     most = max(totals.values())
     return [label for label, total in totals.items() if total > most * (1 - 1e-12)]
 
@@ -207,7 +209,7 @@ def average(totals, aggregate):
     if aggregate == "mean":
         return float(sum(Fraction(label) * total for label, total in totals.items()) / whole)
     if aggregate == "mode":
-        return drawn(totals)[0]
+        return tied_winners(totals)[0]
     running = dict(zip(totals, np.cumsum(list(totals.values())) / whole, strict=True))
     lower = next(label for label, share in running.items() if share > 0.5 - 1e-12)
     upper = next(label for label, share in running.items() if share > 0.5 + 1e-12)

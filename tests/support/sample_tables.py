@@ -38,8 +38,8 @@ def tiers(spend):
 def reviews(n_rows, seed=0):
     rng = np.random.default_rng(seed)
     is_good, filler = rng.random(n_rows) < 0.5, [f"word{number}" for number in range(150)]
-    telling = np.where(
+    keywords = np.where(
         is_good, rng.choice(["great", "superb"], n_rows), rng.choice(["awful", "poor"], n_rows)
     )
-    texts = [" ".join(rng.permutation([word, *rng.choice(filler, 7)])) for word in telling]
+    texts = [" ".join(rng.permutation([word, *rng.choice(filler, 7)])) for word in keywords]
     return pd.DataFrame({"review": texts, "length": rng.normal(size=n_rows)}), is_good

@@ -93,14 +93,14 @@ def test_a_scale_that_overflows_is_named():
 @pytest.mark.parametrize("weights", ["uniform", "distance", "rank", "tricube"])
 def test_row_order_changes_no_bit_of_a_prediction(rng, n_rows, weights):
     rows, queries = rng.integers(0, 4, (n_rows, 4)), rng.integers(0, 8, (300, 4)) / 2
-    labels, amounts, order = (
+    labels, targets, order = (
         rng.integers(0, 3, n_rows),
         rng.normal(size=n_rows),
         rng.permutation(n_rows),
     )
     models = [(nk.KNeighborsClassifier(weights=weights), labels, "predict_proba")]
     models += [
-        (nk.KNeighborsRegressor(weights=weights, aggregate=a), amounts, "predict")
+        (nk.KNeighborsRegressor(weights=weights, aggregate=a), targets, "predict")
         for a in ("mean", "median", "mode")
     ]
     for model, y, method in models:
@@ -110,7 +110,7 @@ def test_row_order_changes_no_bit_of_a_prediction(rng, n_rows, weights):
         )
 
 
-def test_class_names_do_not_decide_a_draw_by_nearest(rng):
+def test_class_names_do_not_decide_a_tied_vote_by_nearest(rng):
     rows, queries, labels = (
         rng.normal(size=(500, 3)),
         rng.normal(size=(300, 3)),
@@ -139,7 +139,7 @@ def test_exact_matches_take_all_the_weight():
     "weights", ["triangular", "epanechnikov", "tricube", lambda d: 1 - d / d.max()]
 )
 @pytest.mark.parametrize("further", [[], [[5, 5]]])
-def test_equally_far_neighbours_share_equally_at_a_kernels_edge(weights, further):
+def test_equally_far_neighbors_share_equally_at_a_kernels_edge(weights, further):
     rows = [[1, 0], [0, 1], [-1, 0], [0, -1], *further]
     model = nk.KNeighborsClassifier(4, weights=weights).fit(rows, range(len(rows)))
     np.testing.assert_array_equal(model.predict_proba([[0, 0]])[0, :4], 0.25)
@@ -151,16 +151,16 @@ def widest_neighborhood(model, queries):
     return max(batch.counts.max() for batch in batches)
 
 
-def test_200_000_identical_rows_reach_a_learner_as_one_group(rng):
-    rows, amounts = rng.normal(size=(300_000, 3)), rng.normal(size=300_000)
+def test_200_000_identical_rows_reach_the_prediction_as_one_group(rng):
+    rows, targets = rng.normal(size=(300_000, 3)), rng.normal(size=300_000)
     copies = rng.permutation(300_000)[:200_000]
-    rows[copies], amounts[copies[:9]] = 0, 0.125
-    model, queries = nk.KNeighborsRegressor().fit(rows, amounts), np.zeros((1000, 3))
+    rows[copies], targets[copies[:9]] = 0, 0.125
+    model, queries = nk.KNeighborsRegressor().fit(rows, targets), np.zeros((1000, 3))
     assert widest_neighborhood(model, queries) == 1
     np.testing.assert_array_equal(model.kneighbors(queries)[1], [np.sort(copies)[:5]] * 1000)
     for aggregate, expected in (
-        ("mean", amounts[copies].mean()),
-        ("median", np.median(amounts[copies])),
+        ("mean", targets[copies].mean()),
+        ("median", np.median(targets[copies])),
         ("mode", 0.125),
     ):
         np.testing.assert_allclose(
@@ -169,15 +169,15 @@ def test_200_000_identical_rows_reach_a_learner_as_one_group(rng):
 
 
 def test_overwriting_the_training_data_changes_nothing(rng):
-    rows, labels, masses, queries = (
+    rows, labels, sample_weight, queries = (
         rng.normal(size=(300, 4)),
         rng.normal(size=300),
         rng.random(300),
         rng.normal(size=(50, 4)),
     )
-    model = nk.KNeighborsRegressor().fit(rows, labels, masses)
+    model = nk.KNeighborsRegressor().fit(rows, labels, sample_weight)
     expected = model.predict(queries)
-    rows[:], labels[:], masses[:] = 0, 0, 1
+    rows[:], labels[:], sample_weight[:] = 0, 0, 1
     np.testing.assert_array_equal(model.predict(queries), expected)
 
 
@@ -273,7 +273,7 @@ def test_no_row_in_the_radius_gives_nan_even_for_integer_targets():
 
 
 @pytest.mark.parametrize(("n_rows", "n_copies"), [(300, 30), (3000, 1500)])
-def test_identical_rows_make_no_outliers_of_their_neighbours(rng, n_rows, n_copies):
+def test_identical_rows_make_no_outliers_of_their_neighbors(rng, n_rows, n_copies):
     rows = rng.normal(size=(n_rows, 2))
     rows[:n_copies] = 0.1
     scores = nk.LocalOutlierFactor().fit(rows).negative_outlier_factor_

@@ -53,7 +53,7 @@ def test_a_radius_result_beyond_any_memory_is_refused_at_once(spread):
         lambda model, X, y: model.predict(None) == y,
         lambda model, X, y: model.predict_or_abstain(X[:4000]) == y[:4000],
         lambda model, X, y: (
-            [why.probabilities for why in model.explain(X[:4000])]
+            [explanation.probabilities for explanation in model.explain(X[:4000])]
             == [{label: 1.0} for label in range(4000)]
         ),
         lambda model, X, y: (
@@ -65,8 +65,8 @@ def test_a_radius_result_beyond_any_memory_is_refused_at_once(spread):
 def test_many_classes_need_no_table_of_rows_by_classes(job):
     X, y = many_classes(20_000)
     model = nk.KNeighborsClassifier(2, class_weight="balanced").fit(X, y)
-    is_right, peak = with_peak(lambda: job(model, X, y))
-    assert np.all(is_right) and peak < 300e6  # That table takes 640 MB or more.
+    is_correct, peak = with_peak(lambda: job(model, X, y))
+    assert np.all(is_correct) and peak < 300e6  # That table takes 640 MB or more.
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ import os, resource, signal, sys
 import numpy as np
 import nearkin as nk
 index = nk.Index(np.arange(100_000.0)[:, None], algorithm="brute")
-{mishap}
+{fault}
 nk.save(index, sys.argv[1])
 """
 
@@ -98,12 +98,12 @@ nk.save(index, sys.argv[1])
 @pytest.mark.parametrize("is_killed", [False, True])
 def test_a_save_that_runs_out_of_room_or_is_killed_leaves_the_old_model(is_killed, tmp_path):
     # Python ignores the signal that a file past the limit raises, and gets an error instead.
-    mishap = "resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))"
+    fault = "resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))"
     if is_killed:
-        mishap += "; signal.signal(signal.SIGXFSZ, lambda *_: os.kill(os.getpid(), signal.SIGKILL))"
+        fault += "; signal.signal(signal.SIGXFSZ, lambda *_: os.kill(os.getpid(), signal.SIGKILL))"
     path = tmp_path / "model.nk"
     nk.save(nk.Index([[7]]), path)
-    command = [sys.executable, "-c", _SAVE.format(mishap=mishap), path]
+    command = [sys.executable, "-c", _SAVE.format(fault=fault), path]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert nk.load(path).search([[0]], 1)[0].item() == 7
     if is_killed:
