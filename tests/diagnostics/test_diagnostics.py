@@ -40,9 +40,11 @@ def test_hubness(rng):
     on_line = diagnostics.hubness(
         rng.random((5000, 1)), k=1
     )  # 0, 1 or 2 times, by 1/4, 1/2 and 1/4.
-    assert on_line.never == pytest.approx(0.25, abs=0.02) and abs(on_line.skewness) < 0.05
+    assert on_line.never == pytest.approx(0.25, abs=0.02)
+    assert abs(on_line.skewness) < 0.05
     star = diagnostics.hubness(np.vstack([np.eye(50), np.zeros(50)]), k=1)
-    assert (star.hubs[0], star.counts[0]) == (50, 50) and star.skewness > 6
+    assert (star.hubs[0], star.counts[0]) == (50, 50)
+    assert star.skewness > 6
 
 
 @pytest.mark.parametrize("gap", [1, 2, 4])
@@ -95,9 +97,11 @@ def test_the_learning_curve_of_a_line(rng):
 
 def test_planted_labels_and_outliers_come_first(rng):
     rows, labels = two_gaussians(rng, 2000, 12)
-    labels[[5, 77]], targets = 1 - labels[[5, 77]], rows[:, 1] + 50 * (np.arange(2000) == 9)
+    labels[[5, 77]] = 1 - labels[[5, 77]]
+    targets = rows[:, 1] + 50 * (np.arange(2000) == 9)
     found = diagnostics.suspect_labels(rows, labels)
-    assert sorted(found.rows) == [5, 77] and (found.suggested != found.targets).all()
+    assert sorted(found.rows) == [5, 77]
+    assert (found.suggested != found.targets).all()
     assert diagnostics.suspect_labels(rows, targets).rows[0] == 9
     rows[123] = 6, 30
     assert diagnostics.outliers(rows).rows[0] == 123
@@ -113,11 +117,9 @@ def test_verdicts(rng):
             rng.normal(size=600),
         )
     )
-    assert (
-        "linear model does as well here" in linear
-        and "beats a linear model" in crossed
-        and "no reliable signal" in noise
-    )
+    assert "linear model does as well here" in linear
+    assert "beats a linear model" in crossed
+    assert "no reliable signal" in noise
 
 
 def test_any_data_is_diagnosed_whatever_its_order(rng):

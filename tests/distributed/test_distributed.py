@@ -32,10 +32,8 @@ ROWS = np.where(
     RNG.random((2600, 1)) < 0.8, RNG.integers(0, 4, (2600, 3)), RNG.normal(1.5, 2, (2600, 3))
 )
 QUERIES = np.vstack([ROWS[:300], RNG.integers(0, 8, (150, 3)) / 2, RNG.normal(1.5, 3, (150, 3))])
-LABELS, SAMPLE_WEIGHT = (
-    RNG.choice(["a", "b", "c"], 2600, p=[0.6, 0.3, 0.1]),
-    RNG.choice([0, 0.5, 1, 2], 2600),
-)
+LABELS = RNG.choice(["a", "b", "c"], 2600, p=[0.6, 0.3, 0.1])
+SAMPLE_WEIGHT = RNG.choice([0, 0.5, 1, 2], 2600)
 
 
 def cut(values):
@@ -55,7 +53,8 @@ def client():
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
 def test_search_equals_the_oracle_and_is_lazy(client, metric):
-    index, matrix = nk.distributed.Index(cut(ROWS), metric), oracle.distances(QUERIES, ROWS, metric)
+    index = nk.distributed.Index(cut(ROWS), metric)
+    matrix = oracle.distances(QUERIES, ROWS, metric)
     for k, queries in (10, QUERIES), (300, da.from_array(QUERIES, (70, 1))):
         found = index.search(queries, k)
         assert all(isinstance(part, da.Array) for part in found)
@@ -72,7 +71,8 @@ def test_a_shared_distance_drops_only_what_is_further(algorithm, metric):
     bounded, full = (Shard(rows[:50], 0, params).nearest(queries, 8, one) for one in (known, None))
     is_needed = full.distances <= known.distances[:, -1:]
     np.testing.assert_array_equal(bounded.ids[is_needed], full.ids[is_needed])
-    assert np.isinf(bounded.distances[~is_needed]).all() and 0 < is_needed.mean() < 0.5
+    assert np.isinf(bounded.distances[~is_needed]).all()
+    assert 0 < is_needed.mean() < 0.5
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,8 @@ def test_votes_equal_one_machines(client, arguments, sample_weight):
 def test_data_frames_and_choosing_k(client, aggregate):
     targets = ROWS[:, 0] + np.random.default_rng(0).normal(size=2600)
     frame = dd.from_pandas(pd.DataFrame(ROWS, columns=list("uvw")).assign(y=targets), 5)
-    train, test = frame.loc[:2299], frame.loc[2300:]
+    train = frame.loc[:2299]
+    test = frame.loc[2300:]
     ours = nk.distributed.KNeighborsRegressor(aggregate=aggregate).fit(
         train[list("uvw")], train["y"]
     )
@@ -148,7 +149,8 @@ def test_shards_that_fill_the_threads_get_the_queries_whole(client, monkeypatch)
     monkeypatch.setattr(ShardedIndex, "_n_threads", lambda self: 4)
     many, one = (nk.distributed.Index(da.from_array(ROWS, (size, 3))) for size in (325, 2600))
     found = many.search(QUERIES, 3)
-    assert found[1].chunks[0] == (600,) and one.search(QUERIES, 3)[1].chunks[0] == (256, 256, 88)
+    assert found[1].chunks[0] == (600,)
+    assert one.search(QUERIES, 3)[1].chunks[0] == (256, 256, 88)
     oracle.assert_nearest(dask.compute(*found), oracle.distances(QUERIES, ROWS, "euclidean"), 3)
 
 
@@ -194,11 +196,9 @@ def test_no_rows_or_labels_reach_the_client(client):
         assert os.getpid() != client_process
         return block
 
-    rows, gathered, gather = (
-        da.random.default_rng(0).random((6000, 4), chunks=(2000, 4)),
-        [],
-        client._gather,
-    )
+    rows = da.random.default_rng(0).random((6000, 4), chunks=(2000, 4))
+    gathered = []
+    gather = client._gather
 
     async def counting(*arguments, **keywords):
         gathered.append(await gather(*arguments, **keywords))
@@ -247,7 +247,8 @@ def test_small_shards_share_ties_whatever_the_recall(client):
 
 
 def test_bad_targets_and_class_weights_are_refused(client):
-    rows, labels = np.arange(6.0)[:, None], np.array(list("aaabbb"))
+    rows = np.arange(6.0)[:, None]
+    labels = np.array(list("aaabbb"))
     with pytest.raises(ValueError, match="'typo', which is not a class"):
         nk.distributed.KNeighborsClassifier(class_weight={"typo": 2}).fit(rows, labels)
     with pytest.raises(ValueError, match="not like the fitted labels"):
@@ -257,7 +258,8 @@ def test_bad_targets_and_class_weights_are_refused(client):
 
 
 def test_the_command_line_scores_a_folder(client, tmp_path):
-    (X, spend), source = customers(90), tmp_path / "parts" / "year=2024"
+    X, spend = customers(90)
+    source = tmp_path / "parts" / "year=2024"
     source.mkdir(parents=True)
     nk.save(model := nk.AutoRegressor().fit(X, spend), tmp_path / "model.nk")
     for part in range(3):

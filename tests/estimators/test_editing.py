@@ -18,11 +18,12 @@ def rng():
 def test_condensed_rows_classify_all_the_others(rng, metric, is_tied):
     rows = rng.integers(1, 12, (3000, 3)) if is_tied else rng.random((3000, 3))
     rows = rows + (metric == "cosine") * rng.random((3000, 3))
-    labels, order = (rows[:, 0] > rows[:, 1]) * 1 + (rows[:, 2] > rows[:, 1]), rng.permutation(3000)
+    labels = (rows[:, 0] > rows[:, 1]) * 1 + (rows[:, 2] > rows[:, 1])
+    order = rng.permutation(3000)
     kept = nk.condense(rows, labels, metric)
+    assert len(kept) < 750
     assert (
-        len(kept) < 750
-        and KNeighborsClassifier(1, metric=metric).fit(rows[kept], labels[kept]).score(rows, labels)
+        KNeighborsClassifier(1, metric=metric).fit(rows[kept], labels[kept]).score(rows, labels)
         == 1
     )
     again = order[nk.condense(rows[order], labels[order], metric)]
@@ -32,11 +33,13 @@ def test_condensed_rows_classify_all_the_others(rng, metric, is_tied):
 def test_contradictory_duplicates_go_to_their_majority():
     labels = np.array(list("abbaa"))
     kept = nk.condense([[0], [0], [0], [5], [6]], labels)
-    assert 0 not in kept and sorted(labels[kept]) == ["a", "b"]
+    assert 0 not in kept
+    assert sorted(labels[kept]) == ["a", "b"]
 
 
 def test_editing_recovers_most_of_what_flipped_labels_cost(rng):
-    (rows, labels), new = two_gaussians(rng, 3000, 4), two_gaussians(rng, 3000, 4)
+    rows, labels = two_gaussians(rng, 3000, 4)
+    new = two_gaussians(rng, 3000, 4)
     noisy = labels ^ (rng.random(3000) < 0.15)
     kept = nk.edit(rows, noisy)
     clean, flipped, edited = (

@@ -91,10 +91,12 @@ def test_arguments_methods_and_attributes_are_scikit_learns(name, data):
             for key, one in inspect.signature(function).parameters.items()
         }
 
-    ours, theirs = getattr(nk, name), getattr(neighbors, name)
+    ours = getattr(nk, name)
+    theirs = getattr(neighbors, name)
     assert arguments(theirs).items() <= arguments(ours).items()
     if inspect.isclass(theirs):
-        fitted, reference = ours().fit(*data[:2]), theirs().fit(*data[:2])
+        fitted = ours().fit(*data[:2])
+        reference = theirs().fit(*data[:2])
         public = {key for key in dir(reference) if not key.startswith("_")} - {
             "radius",
             "n_neighbors",
@@ -273,7 +275,8 @@ def test_graphs_follow_scikit_learns_output_settings(data):
 @pytest.mark.parametrize("as_given", [np.asarray, lambda matrix: sparse.csr_array(matrix + 1e-300)])
 def test_precomputed_distances_give_the_predictions_of_the_rows(as_given):
     rng = np.random.default_rng(1)
-    rows, labels = rng.integers(0, 4, (80, 3)), rng.integers(0, 3, 80)
+    rows = rng.integers(0, 4, (80, 3))
+    labels = rng.integers(0, 3, 80)
     matrix = as_given(pairwise_distances(rows, metric="manhattan"))
     direct = nk.KNeighborsClassifier(weights="rank", p=1).fit(rows, labels).forget(range(0, 80, 2))
     given = (

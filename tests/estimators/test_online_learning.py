@@ -50,8 +50,11 @@ class Edits(RuleBasedStateMachine):
             "n_neighbors": 3,
         }
         self.models = self.new_models(algorithm=algorithm, window=window)
-        self.window, self.levels, self.next_id = window, levels, 0
-        self.ids, self.table = np.empty(0, int), np.empty((0, 6))
+        self.window = window
+        self.levels = levels
+        self.next_id = 0
+        self.ids = np.empty(0, int)
+        self.table = np.empty((0, 6))
         self.learn(size, seed)
 
     def new_models(self, **more):
@@ -82,7 +85,8 @@ class Edits(RuleBasedStateMachine):
             )
         newest = slice(-self.window if self.window else None, None)
         self.ids = np.concatenate([self.ids, self.next_id + np.arange(size)])[newest]
-        self.table, self.next_id = np.concatenate([self.table, table])[newest], self.next_id + size
+        self.table = np.concatenate([self.table, table])[newest]
+        self.next_id = self.next_id + size
 
     @precondition(lambda self: len(self.ids))
     @rule(share=st.sampled_from([0.001, 0.1, 0.6, 1.0]), seed=SEEDS)
@@ -92,7 +96,8 @@ class Edits(RuleBasedStateMachine):
         ]
         for model in self.models:
             model.forget(self.ids[gone])
-        self.ids, self.table = np.delete(self.ids, gone), np.delete(self.table, gone, axis=0)
+        self.ids = np.delete(self.ids, gone)
+        self.table = np.delete(self.table, gone, axis=0)
 
     @rule()
     def store_and_restore(self):
@@ -187,10 +192,13 @@ def test_a_refused_edit_changes_nothing(edit, message):
 )
 def test_one_row_at_a_time_equals_a_fresh_fit(model, window):
     rng = np.random.default_rng(0)
-    rows, labels = rng.integers(0, 4, (300, 3)), np.minimum(rng.geometric(0.5, 300), 5)
-    online, n_from_buffer = clone(model).set_params(window=window).fit(rows[:6], labels[:6]), 0
+    rows = rng.integers(0, 4, (300, 3))
+    labels = np.minimum(rng.geometric(0.5, 300), 5)
+    online = clone(model).set_params(window=window).fit(rows[:6], labels[:6])
+    n_from_buffer = 0
     for step in range(6, 300):
-        kept, row = slice(max(0, step - (window or step)), step), rows[step : step + 1]
+        kept = slice(max(0, step - (window or step)), step)
+        row = rows[step : step + 1]
         fresh = clone(model).fit(rows[kept], labels[kept])
         n_from_buffer += (buffer := online._current_buffer()) is not None and buffer.predict(
             row

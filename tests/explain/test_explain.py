@@ -29,12 +29,12 @@ def class_shares(explanation, classes):
     [(name, False) for name in DATA] + [("plain", True), ("tied", True), ("duplicates", True)],
 )
 def test_the_shares_make_the_prediction(name, is_linear, weights):
-    (rows, metric), rng = DATA[name], np.random.default_rng(1)
-    queries, rows = rows[:6] * (1 if name == "no overlap" else 1.25), rows[6:]
-    labels, sample_weight = (
-        rng.integers(0, 3, rows.shape[0]),
-        rng.choice([0, 1, 2.5], rows.shape[0]),
-    )
+    rows, metric = DATA[name]
+    rng = np.random.default_rng(1)
+    queries = rows[:6] * (1 if name == "no overlap" else 1.25)
+    rows = rows[6:]
+    labels = rng.integers(0, 3, rows.shape[0])
+    sample_weight = rng.choice([0, 1, 2.5], rows.shape[0])
     arguments = {
         "metric": metric,
         "weights": weights,
@@ -47,9 +47,8 @@ def test_the_shares_make_the_prediction(name, is_linear, weights):
     matrix = oracle.distances(queries, rows, metric)
     for query, explanation in enumerate(regressor.explain(queries)):
         assert explanation.shares @ labels[explanation.ids] == pytest.approx(explanation.prediction)
-        assert explanation.prediction == regressor.predict(queries)[
-            query
-        ] and explanation.shares.sum() == pytest.approx(1)
+        assert explanation.prediction == regressor.predict(queries)[query]
+        assert explanation.shares.sum() == pytest.approx(1)
         np.testing.assert_array_equal(explanation.distances, matrix[query, explanation.ids])
         has_values = (abs(rows[explanation.ids]).sum(axis=1) + abs(queries[[query]]).sum()) > 0
         np.testing.assert_allclose(
@@ -94,7 +93,8 @@ def test_what_each_column_adds(metric, parameters, expected):
 
 
 def test_every_other_predictor_explains():
-    rows, labels = DATA["plain"][0], np.arange(90) % 2
+    rows = DATA["plain"][0]
+    labels = np.arange(90) % 2
     for model in nk.RadiusNeighborsClassifier(2), nk.KNeighborsClassifierCV(), nk.LSHClassifier():
         (explanation,) = model.fit(rows, labels).explain(rows[:1] + 0.1)
         np.testing.assert_allclose(
@@ -103,7 +103,8 @@ def test_every_other_predictor_explains():
         assert list(model.far_out([rows[0], rows[0] + 99])) == [
             False,
             True,
-        ] and "Predicted" in repr(explanation)
+        ]
+        assert "Predicted" in repr(explanation)
     (explanation,) = (
         nk.RadiusNeighborsClassifier(0.1, outlier_label=1).fit(rows, labels).explain([[9, 9, 9]])
     )
@@ -111,7 +112,8 @@ def test_every_other_predictor_explains():
         1,
         0,
         True,
-    ) and "0 rows" in repr(explanation)
+    )
+    assert "0 rows" in repr(explanation)
     (explanation,) = (
         nk.KNeighborsRegressor(1, metric="precomputed")
         .fit(np.ones((2, 2)), [[1, 2], [3, 4]])
@@ -136,18 +138,15 @@ def test_gowers_categories_come_back_as_words(tmp_path):
 
 
 def test_auto_models_explain_in_the_users_cells():
-    (X, spend), (new, _) = customers(300), customers(5, seed=1)
-    regressor, classifier = (
-        nk.AutoRegressor().fit(X[:250], spend[:250]),
-        nk.AutoClassifier().fit(X, tiers(spend)),
-    )
+    X, spend = customers(300)
+    new, _ = customers(5, seed=1)
+    regressor = nk.AutoRegressor().fit(X[:250], spend[:250])
+    classifier = nk.AutoClassifier().fit(X, tiers(spend))
     regressor.partial_fit(X[250:], spend[250:]).forget(range(20))
     assert any(model["aggregate"] == "linear" for model in regressor.models_)
     for explanation, expected in zip(regressor.explain(new), regressor.predict(new), strict=True):
-        assert (
-            explanation.shares @ spend[explanation.ids] == pytest.approx(expected)
-            and explanation.ids.min() >= 20
-        )
+        assert explanation.shares @ spend[explanation.ids] == pytest.approx(expected)
+        assert explanation.ids.min() >= 20
         for name in "id", "income", "region", "joined":
             np.testing.assert_array_equal(
                 explanation.rows[name].astype(X[name].to_numpy().dtype), X[name][explanation.ids]
@@ -164,12 +163,13 @@ def test_auto_models_explain_in_the_users_cells():
 
     (explanation,) = regressor.explain(X[30:31].assign(region="Mars"))
     own = explanation.contributions[list(explanation.ids).index(30)]
-    assert explanation.columns[own.argmax()] == "region" and own.max() == pytest.approx(own.sum())
-    assert explanation.unfamiliar == ["region"] and explanation.is_far_out
+    assert explanation.columns[own.argmax()] == "region"
+    assert own.max() == pytest.approx(own.sum())
+    assert explanation.unfamiliar == ["region"]
+    assert explanation.is_far_out
     frame = regressor.explain(new).to_frame("polars")
-    assert frame["share"].sum() == pytest.approx(5) and {"region", "distance from income"} < set(
-        frame.columns
-    )
+    assert frame["share"].sum() == pytest.approx(5)
+    assert {"region", "distance from income"} < set(frame.columns)
 
 
 def test_text_shows_the_shared_words():
@@ -189,21 +189,20 @@ def test_text_shows_the_shared_words():
 def test_one_ordinary_row_in_a_hundred_is_far_out():
     rows = np.random.default_rng(0).normal(size=(9000, 4))
     model = nk.KNeighborsClassifier().fit(rows[:3000], rows[:3000, 0] > 0)
-    assert 0.004 < model.far_out(rows[3000:]).mean() < 0.02 and model.far_out(rows[:99] + 6).all()
-    predictions, truth = model.predict_or_abstain(rows[3000:], 0.9), rows[3000:, 0] > 0
+    assert 0.004 < model.far_out(rows[3000:]).mean() < 0.02
+    assert model.far_out(rows[:99] + 6).all()
+    predictions = model.predict_or_abstain(rows[3000:], 0.9)
+    truth = rows[3000:, 0] > 0
     is_given = np.not_equal(predictions, None)
-    assert (
-        0.7 < is_given.mean() < 0.95 and np.mean(predictions[is_given] == truth[is_given]) > 0.995
-    )
+    assert 0.7 < is_given.mean() < 0.95
+    assert np.mean(predictions[is_given] == truth[is_given]) > 0.995
 
 
 def test_cells_stay_text():
     frame = pd.DataFrame({"<b>": ["<script>\x1b[2J", "plain"] * 3})
     found = nk.AutoClassifier().fit(frame, ["<i>", "b"] * 3).explain(frame[:1])
-    assert (
-        not any(tag in found._repr_html_() for tag in ("<b>", "<script", "<i>"))
-        and "&lt;script" in found._repr_html_()
-    )
+    assert not any(tag in found._repr_html_() for tag in ("<b>", "<script", "<i>"))
+    assert "&lt;script" in found._repr_html_()
     assert "\x1b" not in repr(found)
 
 
@@ -211,7 +210,8 @@ def test_cells_stay_text():
 def test_copies_of_the_training_rows_make_no_query_far_out(model):
     rows, queries = np.split(np.random.default_rng(0).normal(size=(650, 3)), [150])
     model.fit(np.repeat(rows, 2, axis=0), np.repeat(rows[:, 0], 2))
-    assert model.far_out(queries).mean() < 0.05 and model.far_out(queries + 20).all()
+    assert model.far_out(queries).mean() < 0.05
+    assert model.far_out(queries + 20).all()
 
 
 def test_new_texts_are_not_far_out_for_falling_between_clusters_of_the_ridge_score():
@@ -221,4 +221,5 @@ def test_new_texts_are_not_far_out_for_falling_between_clusters_of_the_ridge_sco
     words += np.where(words, rng.integers(0, 40, words.shape), rng.integers(0, 3000, words.shape))
     texts = [[" ".join(f"w{word}" for word in line)] for line in words]
     model = nk.AutoClassifier(metric="euclidean").fit(texts[:1200], topics[:1200])
-    assert model.models_[0]["trend"] and model.far_out(texts[1200:]).mean() < 0.05
+    assert model.models_[0]["trend"]
+    assert model.far_out(texts[1200:]).mean() < 0.05

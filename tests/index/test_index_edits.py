@@ -10,7 +10,8 @@ from nearkin.index.segment import Segment
 
 
 def test_adding_one_row_at_a_time_rebuilds_each_a_few_times(monkeypatch):
-    built, build = [], Segment.build
+    built = []
+    build = Segment.build
     monkeypatch.setattr(
         Segment, "build", lambda rows, *rest: built.append(len(rows)) or build(rows, *rest)
     )

@@ -22,5 +22,6 @@ def test_only_codes_are_kept(tmp_path, metric, shape):
     index = nk.Index(mapped, metric, copy=False)
     kept = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert kept < rows.nbytes / 3 and index.algorithm == "va_file"
+    assert kept < rows.nbytes / 3
+    assert index.algorithm == "va_file"
     oracle.assert_nearest(index.search(queries, 5), oracle.distances(queries, rows, metric), 5)

@@ -18,16 +18,12 @@ import nearkin as nk
 
 
 def test_class_scores():
-    (X, y), cv, model = (
-        load_wine(return_X_y=True),
-        KFold(3, shuffle=True, random_state=0),
-        nk.KNeighborsClassifier(40),
-    )
+    X, y = load_wine(return_X_y=True)
+    cv = KFold(3, shuffle=True, random_state=0)
+    model = nk.KNeighborsClassifier(40)
     y = np.array(["c", "a", "b"])[y]
-    result, probabilities = (
-        nk.evaluate(model, X, y, cv=cv),
-        cross_val_predict(model, X, y, cv=cv, method="predict_proba"),
-    )
+    result = nk.evaluate(model, X, y, cv=cv)
+    probabilities = cross_val_predict(model, X, y, cv=cv, method="predict_proba")
     predicted = result.classes[probabilities.argmax(axis=1)]
     assert result.scores == pytest.approx(
         {
@@ -45,11 +41,10 @@ def test_class_scores():
         "recall": recall[1],
         "rows": rows[1],
     }
-    assert (
-        result.baselines["majority"]["accuracy"] < 0.41
-        and result.baselines["linear"]["accuracy"] > 0.95
-    )
-    assert "balanced accuracy" in repr(result) and not hasattr(model, "classes_")
+    assert result.baselines["majority"]["accuracy"] < 0.41
+    assert result.baselines["linear"]["accuracy"] > 0.95
+    assert "balanced accuracy" in repr(result)
+    assert not hasattr(model, "classes_")
 
 
 def test_regression_scores_ignore_row_order():
@@ -62,22 +57,24 @@ def test_regression_scores_ignore_row_order():
         metrics.mean_absolute_error(*pair),
     ]
     assert list(result.scores.values()) == pytest.approx(expected)
-    assert result.baselines["mean"]["r2"] < 0 and result.baselines["linear"]["r2"] > 0.45
+    assert result.baselines["mean"]["r2"] < 0
+    assert result.baselines["linear"]["r2"] > 0.45
     order = np.argsort(y)
     again = nk.evaluate(nk.KNeighborsRegressor(), X[order], y[order])
-    assert again.scores == pytest.approx(result.scores) and again.intervals["r2"] == pytest.approx(
-        result.intervals["r2"]
-    )
+    assert again.scores == pytest.approx(result.scores)
+    assert again.intervals["r2"] == pytest.approx(result.intervals["r2"])
 
 
 def test_intervals_match_the_binomial_and_widen_for_groups():
     rng = np.random.default_rng(0)
-    X, y = rng.normal(size=(400, 2)), rng.integers(0, 2, 400)
+    X = rng.normal(size=(400, 2))
+    y = rng.integers(0, 2, 400)
     low, high = nk.evaluate(nk.KNeighborsClassifier(), X, y).intervals["accuracy"]
     assert high - low == pytest.approx(2 * 1.96 * 0.5 / 20, rel=0.15)
     groups = np.repeat(np.arange(40), 10)
     result = nk.evaluate(nk.KNeighborsClassifier(), X[groups], y[groups], groups=groups)
-    assert np.diff(result.intervals["accuracy"]) > 0.25 and result.scores["accuracy"] < 0.75
+    assert np.diff(result.intervals["accuracy"]) > 0.25
+    assert result.scores["accuracy"] < 0.75
 
 
 def test_tuning_on_noise_scores_as_noise():
@@ -101,23 +98,28 @@ class Spy(RegressorMixin, BaseEstimator):
 
 def test_the_models_own_tuning_is_told_of_groups_and_times():
     keys = np.random.default_rng(0).integers(0, 20, 100)
-    X, y = np.column_stack([keys, np.arange(100)]), np.arange(100.0)
+    X = np.column_stack([keys, np.arange(100)])
+    y = np.arange(100.0)
     result = nk.evaluate(Spy(), X, y, time=keys)
     train_keys, _, times = Spy.seen.pop()
-    assert train_keys.max() < keys[result.rows].min() and np.array_equal(times, train_keys)
+    assert train_keys.max() < keys[result.rows].min()
+    assert np.array_equal(times, train_keys)
     result = nk.evaluate(Spy(), X, y, groups=keys, cv=0.3)
     train_keys, groups, _ = Spy.seen.pop()
-    assert not set(train_keys) & set(keys[result.rows]) and len(set(groups)) == len(set(train_keys))
+    assert not set(train_keys) & set(keys[result.rows])
+    assert len(set(groups)) == len(set(train_keys))
     assert "newest" in nk.evaluate(nk.KNeighborsRegressorCV(cv=nk.TimeSplit(keys)), X, y).method
 
 
 @pytest.mark.parametrize("is_auto", [False, True])
 def test_a_fitted_model_is_never_scored_on_its_own_rows(is_auto):
     X, spend = customers(200)
-    X, y = X if is_auto else X[["noise", "rate"]], tiers(spend)
+    X = X if is_auto else X[["noise", "rate"]]
+    y = tiers(spend)
     model = (nk.AutoClassifier() if is_auto else nk.KNeighborsClassifier(1)).fit(X[:150], y[:150])
     result = nk.evaluate(model, X, y, cv="prefit")
-    assert list(result.rows) == list(range(150, 200)) and "leaving out 150" in result.method
+    assert list(result.rows) == list(range(150, 200))
+    assert "leaving out 150" in result.method
     assert result.scores["accuracy"] == model.score(X[150:], y[150:])
     with pytest.raises(ValueError, match="these very rows"):
         nk.evaluate(model, X[:100], y[:100], cv="prefit")
@@ -136,9 +138,11 @@ def test_pipelines_texts_and_named_columns():
         nk.evaluate(on_texts, list(frame["review"]), is_good).baselines["linear"]["accuracy"] > 0.7
     )
 
-    rng, groups = np.random.default_rng(0), np.repeat(np.arange(60), 4)
+    rng = np.random.default_rng(0)
+    groups = np.repeat(np.arange(60), 4)
     table = pd.DataFrame({"x": rng.normal(size=60)[groups], "who": [f"p{one}" for one in groups]})
-    targets, searches = rng.normal(size=60)[groups], {"n_neighbors": [1, 100]}
+    targets = rng.normal(size=60)[groups]
+    searches = {"n_neighbors": [1, 100]}
     inner = nk.KNeighborsRegressorCV(**searches, weights="uniform")
     for model in (
         make_pipeline(StandardScaler(), inner),

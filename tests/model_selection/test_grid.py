@@ -50,13 +50,15 @@ def assert_same_results(ours, theirs):
         np.testing.assert_allclose(
             ours.cv_results_[key], theirs.cv_results_[key], rtol=1e-10, atol=1e-12
         )
-    assert keys and ours.best_score_ == pytest.approx(theirs.best_score_)
+    assert keys
+    assert ours.best_score_ == pytest.approx(theirs.best_score_)
 
 
 @pytest.mark.parametrize("is_classifier", [True, False])
 @pytest.mark.parametrize("name", DATA)
 def test_folds_equal_a_grid_search(name, is_classifier):
-    (rows, y, grid), (tuned, plain) = problem(name, is_classifier), classes(is_classifier)
+    rows, y, grid = problem(name, is_classifier)
+    tuned, plain = classes(is_classifier)
     fixed = (
         {"tie_break": "nearest", "class_weight": "balanced"}
         if is_classifier and name != "plain"
@@ -81,11 +83,10 @@ def test_folds_equal_a_grid_search(name, is_classifier):
 )
 @pytest.mark.filterwarnings("ignore:The scoring")
 def test_any_scoring_with_sample_weights(is_classifier, scoring):
-    (rows, y, grid), (tuned, plain) = problem("tied", is_classifier), classes(is_classifier)
-    grid, sample_weight = (
-        grid | {"weights": ["uniform", "rank"]},
-        np.random.default_rng(0).choice([0, 1, 2.5], len(y)),
-    )
+    rows, y, grid = problem("tied", is_classifier)
+    tuned, plain = classes(is_classifier)
+    grid = grid | {"weights": ["uniform", "rank"]}
+    sample_weight = np.random.default_rng(0).choice([0, 1, 2.5], len(y))
     arguments = {"cv": splitters.ShuffleSplit(2, test_size=0.4, random_state=0), "scoring": scoring}
     arguments["refit"] = list(scoring)[1] if isinstance(scoring, list | dict) else True
     ours = tuned(**grid, **arguments).fit(rows, y, sample_weight)
@@ -96,8 +97,11 @@ def test_any_scoring_with_sample_weights(is_classifier, scoring):
 @pytest.mark.parametrize("is_classifier", [True, pytest.param(False, marks=pytest.mark.simd)])
 @pytest.mark.parametrize("name", ["tied", "no overlap"])
 def test_leaving_one_out_equals_refitting_without_it(name, is_classifier):
-    (rows, y, grid), (tuned, plain) = problem(name, is_classifier), classes(is_classifier)
-    rows, y, grid = rows[:24], y[:24], grid | {"weights": ["uniform", "distance", "gaussian"]}
+    rows, y, grid = problem(name, is_classifier)
+    tuned, plain = classes(is_classifier)
+    rows = rows[:24]
+    y = y[:24]
+    grid = grid | {"weights": ["uniform", "distance", "gaussian"]}
     fixed, scoring = (
         ({"class_weight": "balanced"}, None) if is_classifier else ({}, "neg_mean_squared_error")
     )
@@ -114,7 +118,8 @@ def test_leaving_one_out_equals_refitting_without_it(name, is_classifier):
 @pytest.mark.parametrize("scoring", ["accuracy", "balanced_accuracy"])
 def test_one_search_for_each_metric_and_fold(monkeypatch, scoring):
     rows, y, grid = problem("plain", True)
-    searches, find = [], Snapshot.find
+    searches = []
+    find = Snapshot.find
     monkeypatch.setattr(Snapshot, "find", lambda *arguments: searches.append(1) or find(*arguments))
     nk.KNeighborsClassifierCV(**grid, cv=4, scoring=scoring).fit(rows, y)
     assert len(searches) == 2 * 4
@@ -122,11 +127,9 @@ def test_one_search_for_each_metric_and_fold(monkeypatch, scoring):
 
 def test_several_outputs_and_precomputed_distances():
     rows, y, _ = problem("plain", False)
-    matrix, targets, grid = (
-        pairwise_distances(rows),
-        np.column_stack([y, y**2]),
-        {"n_neighbors": [2, 5]},
-    )
+    matrix = pairwise_distances(rows)
+    targets = np.column_stack([y, y**2])
+    grid = {"n_neighbors": [2, 5]}
     ours = nk.KNeighborsRegressorCV(**grid, weights="uniform", metric="precomputed", cv=3).fit(
         matrix, targets
     )
@@ -140,7 +143,8 @@ def test_several_outputs_and_precomputed_distances():
 def test_groups_are_held_out_whole(cv):
     rng = np.random.default_rng(0)
     groups = np.repeat(np.arange(60), 4)
-    rows, y = rng.normal(size=(60, 2))[groups], rng.integers(0, 2, 60)[groups]
+    rows = rng.normal(size=(60, 2))[groups]
+    y = rng.integers(0, 2, 60)[groups]
     assert nk.KNeighborsClassifierCV([1]).fit(rows, y).best_score_ == 1
     assert nk.KNeighborsClassifierCV([1], cv=cv).fit(rows, y, groups=groups).best_score_ < 0.8
 
@@ -163,7 +167,9 @@ def test_a_fault_is_named_by_its_row_in_the_whole():
 
 def test_a_time_split_tunes_without_its_test_rows():
     rng = np.random.default_rng(0)
-    rows, y, times = rng.normal(size=(100, 2)), rng.normal(size=100), rng.permutation(100)
+    rows = rng.normal(size=(100, 2))
+    y = rng.normal(size=100)
+    times = rng.permutation(100)
     first = nk.KNeighborsRegressorCV(cv=nk.TimeSplit(times)).fit(rows, y)
     second = nk.KNeighborsRegressorCV(cv=nk.TimeSplit()).fit(
         rows, y + 9 * (times >= 80), groups=times

@@ -13,9 +13,8 @@ def test_equal_times_never_straddle_a_cut(seed):
     rng = np.random.default_rng(seed)
     times = np.concatenate([[0, 1, 2], rng.zipf(1.3, 200) % rng.integers(3, 60)])
     train, validation, test = nk.TimeSplit(times).parts()
-    assert (
-        times[train].max() < times[validation].min() and times[validation].max() < times[test].min()
-    )
+    assert times[train].max() < times[validation].min()
+    assert times[validation].max() < times[test].min()
     assert sorted([*train, *validation, *test]) == list(range(len(times)))
 
 

@@ -9,7 +9,8 @@ import nearkin as nk
 
 
 def ridge_intercept(query, rows, weights, targets, ridge):
-    rows, targets = rows[weights > 0] - query, targets[weights > 0]
+    rows = rows[weights > 0] - query
+    targets = targets[weights > 0]
     weights = weights[weights > 0] / weights.sum()
     _, inverse = np.unique(rows, axis=0, return_inverse=True)
     penalty = ridge * (np.bincount(inverse, weights) ** 2).sum() * weights @ (rows**2).sum(axis=1)
@@ -35,7 +36,8 @@ SHAPES = {
 def test_equals_a_direct_solution(shape, weights, leave_out):
     rng = np.random.default_rng(3)
     rows = SHAPES[shape](rng)
-    labels, sample_weight = rng.integers(0, 3, len(rows)), rng.choice([0.5, 1, 2], len(rows))
+    labels = rng.integers(0, 3, len(rows))
+    sample_weight = rng.choice([0.5, 1, 2], len(rows))
     queries = rows[:8] if leave_out else rows[:8] + rng.integers(-1, 2, (8, rows.shape[1])) / 2
     matrix = oracle.distances(queries, rows)
     if leave_out:
@@ -57,7 +59,8 @@ def test_equals_a_direct_solution(shape, weights, leave_out):
         model = nk.KNeighborsClassifier(k, **arguments, tie_break="nearest").fit(
             rows, labels, sample_weight
         )
-        clipped, probabilities = np.maximum(expected, 0), model.predict_proba(X)
+        clipped = np.maximum(expected, 0)
+        probabilities = model.predict_proba(X)
         np.testing.assert_allclose(
             probabilities[:8], clipped / clipped.sum(axis=1, keepdims=True), atol=1e-8
         )
@@ -78,12 +81,11 @@ def test_a_light_penalty_recovers_a_plane_at_any_scale(scale):
 
 def test_neither_row_order_nor_batch_changes_a_bit():
     rng = np.random.default_rng(1)
-    rows, targets, queries = (
-        rng.integers(0, 5, (400, 4)),
-        rng.normal(size=400),
-        rng.integers(0, 9, (50, 4)) / 2,
-    )
-    order, model = rng.permutation(400), nk.KNeighborsRegressor(20, aggregate="linear")
+    rows = rng.integers(0, 5, (400, 4))
+    targets = rng.normal(size=400)
+    queries = rng.integers(0, 9, (50, 4)) / 2
+    order = rng.permutation(400)
+    model = nk.KNeighborsRegressor(20, aggregate="linear")
     expected = model.fit(rows, targets).predict(queries)
     np.testing.assert_array_equal(model.fit(rows[order], targets[order]).predict(queries), expected)
     np.testing.assert_array_equal([model.predict([query])[0] for query in queries], expected)

@@ -50,7 +50,8 @@ class Case:
             [seed, DATA.index(make), [*WEIGHT_NAMES, decaying].index(weights)]
         )
         data, self.metric = make(rng)
-        self.rows, self.queries = data[12:], None if seed % 2 else data[:12]
+        self.rows = data[12:]
+        self.queries = None if seed % 2 else data[:12]
         n_rows = self.rows.shape[0]
         self.sample_weight = rng.choice([0, 0.5, 1, 3.1], n_rows) if seed > 1 else np.ones(n_rows)
         self.matrix = oracle.distances(
@@ -88,10 +89,8 @@ def cases():
 def test_votes(make, weights, by_radius):
     for seed in range(4):
         case = Case(make, weights, seed)
-        labels, class_weights = (
-            case.rng.integers(0, 4, len(case.sample_weight)),
-            [1, 2.5, 1, 1] if seed == 3 else [1] * 4,
-        )
+        labels = case.rng.integers(0, 4, len(case.sample_weight))
+        class_weights = [1, 2.5, 1, 1] if seed == 3 else [1] * 4
         tie_break = "nearest" if seed in (0, 3) else "first"
         arguments = case.arguments | {
             "tie_break": tie_break,
@@ -102,7 +101,8 @@ def test_votes(make, weights, by_radius):
         else:
             model = nk.KNeighborsClassifier(case.k, **arguments)
         model.fit(case.rows, labels, case.sample_weight)
-        predicted, probabilities = model.predict(case.queries), model.predict_proba(case.queries)
+        predicted = model.predict(case.queries)
+        probabilities = model.predict_proba(case.queries)
         has_votes = probabilities.any(axis=1)
         np.testing.assert_array_equal(predicted[has_votes], probabilities.argmax(axis=1)[has_votes])
 
@@ -116,10 +116,8 @@ def test_votes(make, weights, by_radius):
             np.testing.assert_allclose(probabilities[query], expected, atol=1e-12)
             tied_winners = oracle.tied_winners(totals) if totals else [-1]
             if len(tied_winners) > 1 and tie_break == "nearest":
-                votes, distances = (
-                    np.array(row_weights, float) * case.sample_weight,
-                    np.nan_to_num(case.matrix[query]),
-                )
+                votes = np.array(row_weights, float) * case.sample_weight
+                distances = np.nan_to_num(case.matrix[query])
                 means = [
                     np.average(distances, weights=votes * (labels == label))
                     for label in tied_winners
@@ -162,11 +160,9 @@ def test_averages(make, weights, by_radius):
 @pytest.mark.parametrize("metric", ["euclidean", "seuclidean"])
 def test_every_algorithm_finds_the_ties_and_the_kernel_width(algorithm, metric):
     rng = np.random.default_rng(0)
-    rows, targets, queries = (
-        rng.integers(0, 4, (1500, 7)),
-        rng.normal(size=1500),
-        rng.integers(0, 4, (20, 7)),
-    )
+    rows = rng.integers(0, 4, (1500, 7))
+    targets = rng.normal(size=1500)
+    queries = rng.integers(0, 4, (20, 7))
     parameters = {"V": np.full(7, 3.0)} if metric == "seuclidean" else {}
     model = nk.KNeighborsRegressor(
         6, weights="triangular", algorithm=algorithm, metric=metric, metric_params=parameters
@@ -186,7 +182,8 @@ def test_balanced_class_weight_divides_by_each_class_total():
 
 
 def test_a_class_or_row_of_weight_zero_is_no_neighbor():
-    rows, labels = [[0], [1], [2], [3]], ["a", "b", "c", "c"]
+    rows = [[0], [1], [2], [3]]
+    labels = ["a", "b", "c", "c"]
     model = nk.KNeighborsClassifier(1, class_weight={"a": 0}).fit(rows, labels, [1, 0, 1, 1])
     assert model.predict([[0]]).tolist() == ["c"]
     assert model.kneighbors([[0]], 2, return_distance=False).tolist() == [[2, 3]]

@@ -62,10 +62,8 @@ def reloaded(model, path):
 )
 def test_every_estimator_gives_the_same_results_after_loading(model, y, method, path):
     assert repr(reloaded(nk.KNeighborsClassifier(3), path)) == "KNeighborsClassifier(n_neighbors=3)"
-    model, queries = (
-        clone(model).fit(pd.DataFrame(ROWS, columns=["u", "v"]), y),
-        pd.DataFrame(ROWS**2, columns=["u", "v"]),
-    )
+    model = clone(model).fit(pd.DataFrame(ROWS, columns=["u", "v"]), y)
+    queries = pd.DataFrame(ROWS**2, columns=["u", "v"])
     loaded = reloaded(model, path)
     assert type(loaded) is type(model)
     assert vars(loaded).keys() == vars(model).keys()
@@ -147,7 +145,8 @@ def test_saving_over_a_file_keeps_its_mode_and_links(path):
 
 def test_no_mutated_file_gets_as_far_as_a_build(path, monkeypatch):
     nk.save(nk.KNeighborsClassifier().fit(ROWS, LABELS), path)
-    original, rng = path.read_bytes(), np.random.default_rng(0)
+    original = path.read_bytes()
+    rng = np.random.default_rng(0)
     monkeypatch.setattr(IndexConfig, "build", lambda *_: pytest.fail("a damaged file was built"))
     for at in [
         *range(80),
@@ -196,7 +195,8 @@ def test_contents_are_checked_even_under_a_valid_checksum(path):
 
 def test_changed_files_with_valid_checksums_are_refused_or_safe_to_use(tmp_path):
     outcomes = fuzz(tmp_path, [*range(260), 2015])  # The last has cell starts that overflow.
-    assert outcomes["refused"] > 100 and outcomes["answered"] > 50
+    assert outcomes["refused"] > 100
+    assert outcomes["answered"] > 50
 
 
 @pytest.mark.parametrize("version", range(1, container.FORMAT_VERSION + 1))
@@ -227,7 +227,8 @@ def test_tuned_and_approximate_files_of_each_version_open_whole(version):
     table = customers(40)[0].assign(review=reviews(40)[0]["review"])
     model = opened("auto_amounts")
     np.testing.assert_allclose(model.predict_interval(table[:1]), [[214.36, 237.39]], atol=0.01)
-    assert list(model.explain(table[:1])[0].rows) == list(table) and len(model.ids_) == 40
+    assert list(model.explain(table[:1])[0].rows) == list(table)
+    assert len(model.ids_) == 40
     probabilities = opened("auto_classes").predict_proba([["word3 great word9", 0.0]])
     np.testing.assert_allclose(probabilities, [[0.512, 0.488]], atol=0.001)
 

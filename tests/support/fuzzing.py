@@ -1,4 +1,6 @@
-"""Fuzz the model-file loader: ``NUMBA_BOUNDSCHECK=1 python tests/support/fuzzing.py SECONDS [SEED]``.
+"""Fuzz the model-file loader.
+
+Run as ``NUMBA_BOUNDSCHECK=1 python tests/support/fuzzing.py SECONDS [SEED]``.
 
 The checksum stops accidents, so these files are changed and then given a valid one. Each must be
 refused, or load as a model whose use ends in an answer or an exception, and never outside an array.
@@ -30,8 +32,11 @@ _MAX_CASE_SECONDS = 120
 def fitted_models():
     """Give a fitted model of each kind, with queries for it."""
     rng = np.random.default_rng(0)
-    rows, texts, table = rng.random((300, 4)), documents(rng, 300, 50, 4), customers(120)[0]
-    labels, targets = rng.integers(0, 3, 300), rng.random(300)
+    rows = rng.random((300, 4))
+    texts = documents(rng, 300, 50, 4)
+    table = customers(120)[0]
+    labels = rng.integers(0, 3, 300)
+    targets = rng.random(300)
     weighted = {"metric": "seuclidean", "class_weight": {1: 2}, "aggregate": "linear"}
     return [
         (nk.Index(rows, algorithm="graph", recall=0.5), rows[:9]),
@@ -74,7 +79,9 @@ def _changed_array(array, rng):
 
 
 def _write_changed(path, document, arrays, rng):
-    document, arrays, choice = copy.deepcopy(document), list(arrays), rng.random()
+    document = copy.deepcopy(document)
+    arrays = list(arrays)
+    choice = rng.random()
     node, key = _random_location(document, rng)
     if choice < 0.35:
         node[key] = _pick(_ODD_VALUES, rng)
@@ -119,7 +126,9 @@ def _outcome(path, queries):
 
 def fuzz(folder, seeds):
     """Try one changed file for each seed, and count the outcomes."""
-    path, originals, outcomes = Path(folder, "model.nk"), [], Counter()
+    path = Path(folder, "model.nk")
+    originals = []
+    outcomes = Counter()
     for model, queries in fitted_models():
         nk.save(model, path)
         originals.append((*container.read(path), queries))

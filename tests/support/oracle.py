@@ -44,9 +44,12 @@ def _centered(rows):
 
 
 def _set_distance(metric, queries, rows):
-    left, right = (queries != 0).astype(float), (rows != 0).astype(float)
-    both, neither = left @ right.T, (1 - left) @ (1 - right).T
-    first, second = left @ (1 - right).T, (1 - left) @ right.T
+    left = (queries != 0).astype(float)
+    right = (rows != 0).astype(float)
+    both = left @ right.T
+    neither = (1 - left) @ (1 - right).T
+    first = left @ (1 - right).T
+    second = (1 - left) @ right.T
     one = first + second
     return _ratio(
         *{
@@ -68,14 +71,16 @@ def _with_missing(term, weights, queries, rows):
 
 
 def _haversine(a, b):
-    north, east = math.sin((a[0] - b[0]) / 2), math.sin((a[1] - b[1]) / 2)
+    north = math.sin((a[0] - b[0]) / 2)
+    east = math.sin((a[1] - b[1]) / 2)
     half_chord = north * north + math.cos(a[0]) * math.cos(b[0]) * east * east
     return 2 * math.asin(math.sqrt(min(max(half_chord, 0), 1)))
 
 
 def distances(queries, rows, metric="euclidean", **parameters):
     """Give the whole distance matrix."""
-    queries, rows = dense(queries), dense(rows)
+    queries = dense(queries)
+    rows = dense(rows)
     n_columns = rows.shape[1]
     weights = parameters.get("w", np.ones(n_columns))
 

@@ -8,10 +8,8 @@ def customers(n_rows, seed=0):
     """Mixed columns with gaps; `spend` depends on income, region and membership alone."""
     rng = np.random.default_rng(seed)
     income = np.round(rng.lognormal(7.5, 0.6, n_rows), 1)
-    region, member = (
-        rng.choice(["north", "south", "Zürich", "NA"], n_rows),
-        rng.random(n_rows) < 0.4,
-    )
+    region = rng.choice(["north", "south", "Zürich", "NA"], n_rows)
+    member = rng.random(n_rows) < 0.4
     spend = 30 * np.log(income) + 25 * (region == "south") - 20 * member + rng.normal(0, 4, n_rows)
     frame = pd.DataFrame(
         {
@@ -37,7 +35,8 @@ def tiers(spend):
 
 def reviews(n_rows, seed=0):
     rng = np.random.default_rng(seed)
-    is_good, filler = rng.random(n_rows) < 0.5, [f"word{number}" for number in range(150)]
+    is_good = rng.random(n_rows) < 0.5
+    filler = [f"word{number}" for number in range(150)]
     keywords = np.where(
         is_good, rng.choice(["great", "superb"], n_rows), rng.choice(["awful", "poor"], n_rows)
     )

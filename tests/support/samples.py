@@ -35,7 +35,8 @@ def rows_and_queries(rng, shape, n_rows, n_queries, n_columns, dtype=np.float64)
     if np.dtype(dtype).kind != "f":
         data = np.clip(data * 4, np.iinfo(dtype).min, np.iinfo(dtype).max)
     data = data.astype(dtype)
-    rows, queries = data[:n_rows], data[n_rows:]
+    rows = data[:n_rows]
+    queries = data[n_rows:]
     queries[::4] = rows[rng.integers(0, n_rows, len(queries[::4]))]
     return rows, queries
 

@@ -32,10 +32,8 @@ def test_a_column_of_timestamps(rng, algorithm):
 @pytest.mark.parametrize(("metric", "n_columns"), [("euclidean", 64), ("cosine", 16)])
 def test_float32_far_from_the_origin_alone_and_in_a_batch(rng, algorithm, metric, n_columns):
     rows, queries = (rng.random((2, 2100, n_columns)) + 1000).astype(np.float32)
-    index, matrix = (
-        nk.Index(rows, metric, algorithm=algorithm),
-        oracle.distances(queries[:100], rows, metric),
-    )
+    index = nk.Index(rows, metric, algorithm=algorithm)
+    matrix = oracle.distances(queries[:100], rows, metric)
     oracle.assert_nearest(index.search(queries[:100], 10), matrix, 10)
     oracle.assert_nearest([part[:100] for part in index.search(queries, 10)], matrix, 10)
 
@@ -76,7 +74,8 @@ def test_extreme_scales_under_other_metrics(scale, metric, parameters):
 
 @each_algorithm
 def test_cosine_ignores_each_rows_scale(rng, algorithm):
-    rows, queries = rng.normal(size=(400, 5)), rng.normal(size=(9, 5))
+    rows = rng.normal(size=(400, 5))
+    queries = rng.normal(size=(9, 5))
     scaled = rows * 10.0 ** rng.integers(-290, 290, (400, 1))
     distances, ids = nk.Index(scaled, "cosine", algorithm=algorithm).search(queries * 1e-200, 5)
     expected = oracle.nearest(oracle.distances(queries, rows, "cosine"), 5)
@@ -92,12 +91,11 @@ def test_a_scale_that_overflows_is_named():
 @pytest.mark.parametrize("n_rows", [2000, 6000])
 @pytest.mark.parametrize("weights", ["uniform", "distance", "rank", "tricube"])
 def test_row_order_changes_no_bit_of_a_prediction(rng, n_rows, weights):
-    rows, queries = rng.integers(0, 4, (n_rows, 4)), rng.integers(0, 8, (300, 4)) / 2
-    labels, targets, order = (
-        rng.integers(0, 3, n_rows),
-        rng.normal(size=n_rows),
-        rng.permutation(n_rows),
-    )
+    rows = rng.integers(0, 4, (n_rows, 4))
+    queries = rng.integers(0, 8, (300, 4)) / 2
+    labels = rng.integers(0, 3, n_rows)
+    targets = rng.normal(size=n_rows)
+    order = rng.permutation(n_rows)
     models = [(nk.KNeighborsClassifier(weights=weights), labels, "predict_proba")]
     models += [
         (nk.KNeighborsRegressor(weights=weights, aggregate=a), targets, "predict")
@@ -111,17 +109,13 @@ def test_row_order_changes_no_bit_of_a_prediction(rng, n_rows, weights):
 
 
 def test_class_names_do_not_decide_a_tied_vote_by_nearest(rng):
-    rows, queries, labels = (
-        rng.normal(size=(500, 3)),
-        rng.normal(size=(300, 3)),
-        rng.integers(0, 2, 500),
-    )
+    rows = rng.normal(size=(500, 3))
+    queries = rng.normal(size=(300, 3))
+    labels = rng.integers(0, 2, 500)
     for tie_break, changes in ("nearest", False), ("first", True):
         model = nk.KNeighborsClassifier(4, tie_break=tie_break)
-        before, after = (
-            model.fit(rows, labels).predict(queries),
-            1 - model.fit(rows, 1 - labels).predict(queries),
-        )
+        before = model.fit(rows, labels).predict(queries)
+        after = 1 - model.fit(rows, 1 - labels).predict(queries)
         assert (before != after).any() == changes
         np.testing.assert_array_equal(model.predict_proba(queries).argmax(axis=1), 1 - after)
 
@@ -152,10 +146,13 @@ def widest_neighborhood(model, queries):
 
 
 def test_200_000_identical_rows_reach_the_prediction_as_one_group(rng):
-    rows, targets = rng.normal(size=(300_000, 3)), rng.normal(size=300_000)
+    rows = rng.normal(size=(300_000, 3))
+    targets = rng.normal(size=300_000)
     copies = rng.permutation(300_000)[:200_000]
-    rows[copies], targets[copies[:9]] = 0, 0.125
-    model, queries = nk.KNeighborsRegressor().fit(rows, targets), np.zeros((1000, 3))
+    rows[copies] = 0
+    targets[copies[:9]] = 0.125
+    model = nk.KNeighborsRegressor().fit(rows, targets)
+    queries = np.zeros((1000, 3))
     assert widest_neighborhood(model, queries) == 1
     np.testing.assert_array_equal(model.kneighbors(queries)[1], [np.sort(copies)[:5]] * 1000)
     for aggregate, expected in (
@@ -169,15 +166,15 @@ def test_200_000_identical_rows_reach_the_prediction_as_one_group(rng):
 
 
 def test_overwriting_the_training_data_changes_nothing(rng):
-    rows, labels, sample_weight, queries = (
-        rng.normal(size=(300, 4)),
-        rng.normal(size=300),
-        rng.random(300),
-        rng.normal(size=(50, 4)),
-    )
+    rows = rng.normal(size=(300, 4))
+    labels = rng.normal(size=300)
+    sample_weight = rng.random(300)
+    queries = rng.normal(size=(50, 4))
     model = nk.KNeighborsRegressor().fit(rows, labels, sample_weight)
     expected = model.predict(queries)
-    rows[:], labels[:], sample_weight[:] = 0, 0, 1
+    rows[:] = 0
+    labels[:] = 0
+    sample_weight[:] = 1
     np.testing.assert_array_equal(model.predict(queries), expected)
 
 
@@ -203,8 +200,10 @@ def test_k_above_the_number_of_rows():
 
 @each_algorithm
 def test_no_queries_and_any_memory_layout(rng, algorithm):
-    rows, queries = rng.normal(size=(400, 6)), rng.normal(size=(9, 6))
-    index, matrix = nk.Index(rows, algorithm=algorithm), oracle.distances(queries, rows)
+    rows = rng.normal(size=(400, 6))
+    queries = rng.normal(size=(9, 6))
+    index = nk.Index(rows, algorithm=algorithm)
+    matrix = oracle.distances(queries, rows)
     assert [part.shape for part in index.search(queries[:0], 3)] == [(0, 3), (0, 3)]
     assert [part.shape for part in index.within(queries[:0], 3)] == [(0,), (0,)]
     layouts = [
@@ -247,7 +246,8 @@ def test_a_row_that_shares_no_column_is_infinitely_far_and_has_no_vote(weights):
 
 @pytest.mark.parametrize("metric", ["cosine", "jaccard"])
 def test_a_text_with_no_known_word_gets_the_class_prior_from_one_group(rng, metric):
-    rows, labels = documents(rng, 3000, 500, 9), rng.choice(3, 3000, p=[0.1, 0.2, 0.7])
+    rows = documents(rng, 3000, 500, 9)
+    labels = rng.choice(3, 3000, p=[0.1, 0.2, 0.7])
     kept = np.diff(rows.indptr) > 0
     model = nk.KNeighborsClassifier(metric=metric).fit(rows[kept], labels[kept])
     unknown = sparse.csr_array((4, 500))

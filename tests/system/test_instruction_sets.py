@@ -24,7 +24,8 @@ X86_FORMS = {
 
 
 def run_python(arguments, environment):
-    root, environment = Path(__file__).parents[2], os.environ | environment
+    root = Path(__file__).parents[2]
+    environment = os.environ | environment
     result = subprocess.run(
         [sys.executable, *arguments],
         cwd=root,

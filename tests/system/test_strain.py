@@ -30,7 +30,8 @@ def many_classes(n_classes):
 def test_a_grid_on_identical_rows():
     labels = np.arange(200_000) % 4 == 0
     model, peak = with_peak(lambda: nk.KNeighborsClassifierCV().fit(np.ones((200_000, 1)), labels))
-    assert model.best_score_ == 0.75 and peak < 100e6
+    assert model.best_score_ == 0.75
+    assert peak < 100e6
 
 
 def test_rank_weights_within_a_radius_cost_nothing_for_each_copy():
@@ -66,7 +67,8 @@ def test_many_classes_need_no_table_of_rows_by_classes(job):
     X, y = many_classes(20_000)
     model = nk.KNeighborsClassifier(2, class_weight="balanced").fit(X, y)
     is_correct, peak = with_peak(lambda: job(model, X, y))
-    assert np.all(is_correct) and peak < 300e6  # That table takes 640 MB or more.
+    assert np.all(is_correct)
+    assert peak < 300e6  # That table takes 640 MB or more.
 
 
 @pytest.mark.parametrize(
@@ -109,4 +111,5 @@ def test_a_save_that_runs_out_of_room_or_is_killed_leaves_the_old_model(is_kille
     if is_killed:
         assert result.returncode == -signal.SIGKILL
     else:
-        assert f"Cannot write {path}" in result.stderr and list(tmp_path.iterdir()) == [path]
+        assert f"Cannot write {path}" in result.stderr
+        assert list(tmp_path.iterdir()) == [path]

@@ -14,7 +14,8 @@ def test_searches_during_edits_see_a_whole_state():
     rng = np.random.default_rng(0)
     model = nk.KNeighborsClassifier(3, window=3).fit(rng.normal(size=(3, 2)), [0] * 3)
     rows = rng.normal(size=(3000, 2))
-    index, done = nk.Index(rows), threading.Event()
+    index = nk.Index(rows)
+    done = threading.Event()
     expected = oracle.nearest(oracle.distances(rows[:300], rows), 3)
 
     def search():
@@ -30,10 +31,8 @@ def test_searches_during_edits_see_a_whole_state():
             index.remove(index.add(100 + rows[:500])[::2])
 
     with ThreadPoolExecutor(6) as pool:
-        searches, edits = (
-            [pool.submit(search) for _ in range(4)],
-            [pool.submit(edit_index) for _ in range(2)],
-        )
+        searches = [pool.submit(search) for _ in range(4)]
+        edits = [pool.submit(edit_index) for _ in range(2)]
         try:
             for step in range(200):
                 model.partial_fit(rng.normal(size=(3, 2)), [-step] * 3)
