@@ -37,6 +37,8 @@ def test_a_grid_on_identical_rows():
 def test_rank_weights_within_a_radius_cost_nothing_for_each_copy():
     rows = np.repeat([[0.0], [1.0]], 100_000, axis=0)
     model = nk.RadiusNeighborsRegressor(1, weights="rank").fit(rows, rows[:, 0])
+    _, peak = with_peak(lambda: model.predict(rows[:10]))
+    assert peak < len(rows)  # Less than a byte for each copy, for all the queries together.
     # The further half have the ranks from 1 to 100,000, of those up to 200,000.
     np.testing.assert_allclose(model.predict(rows[:100_000]), 100_001 / 400_002)
 
