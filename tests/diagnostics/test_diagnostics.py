@@ -20,6 +20,9 @@ def test_spread_of_gaussian_and_uniform_distances(rng):
     data, uniform = diagnostics.concentration(rng.normal(size=(3000, 200)))
     assert data.spread == pytest.approx(math.sqrt(1 / 400), rel=0.06)
     assert uniform.spread == pytest.approx(math.sqrt(7 / 20 / 200), rel=0.06)
+
+
+def test_contrast_on_a_circle():
     angles = np.arange(100) * 2 * np.pi / 100
     on_circle = diagnostics.concentration(np.column_stack([np.cos(angles), np.sin(angles)])).data
     assert on_circle.contrast == pytest.approx(1 / math.sin(math.pi / 100) - 1)
@@ -36,12 +39,14 @@ def test_a_curved_manifold_of_five_dimensions_in_a_hundred_columns(rng, metric):
     )
 
 
-def test_hubness(rng):
-    on_line = diagnostics.hubness(
-        rng.random((5000, 1)), k=1
-    )  # 0, 1 or 2 times, by 1/4, 1/2 and 1/4.
+def test_hubness_on_a_line(rng):
+    # A row is the nearest of 0, 1 or 2 others, with the probabilities 1/4, 1/2 and 1/4.
+    on_line = diagnostics.hubness(rng.random((5000, 1)), k=1)
     assert on_line.never == pytest.approx(0.25, abs=0.02)
     assert abs(on_line.skewness) < 0.05
+
+
+def test_the_center_of_a_star_is_a_hub():
     star = diagnostics.hubness(np.vstack([np.eye(50), np.zeros(50)]), k=1)
     assert (star.hubs[0], star.counts[0]) == (50, 50)
     assert star.skewness > 6
@@ -95,43 +100,57 @@ def test_the_learning_curve_of_a_line(rng):
     np.testing.assert_allclose(curve.errors * 2 * curve.sizes**2, 1, atol=0.35)
 
 
-def test_planted_labels_and_outliers_come_first(rng):
+def test_flipped_labels_are_the_only_suspects(rng):
     rows, labels = two_gaussians(rng, 2000, 12)
     labels[[5, 77]] = 1 - labels[[5, 77]]
-    targets = rows[:, 1] + 50 * (np.arange(2000) == 9)
     found = diagnostics.suspect_labels(rows, labels)
     assert sorted(found.rows) == [5, 77]
     assert (found.suggested != found.targets).all()
+
+
+def test_a_planted_value_is_the_first_suspect(rng):
+    rows, _ = two_gaussians(rng, 2000, 12)
+    targets = rows[:, 1].copy()
+    targets[9] += 50
     assert diagnostics.suspect_labels(rows, targets).rows[0] == 9
+
+
+def test_a_planted_outlier_comes_first(rng):
+    rows, _ = two_gaussians(rng, 2000, 12)
     rows[123] = 6, 30
     assert diagnostics.outliers(rows).rows[0] == 123
 
 
-def test_verdicts(rng):
+@pytest.mark.parametrize(
+    ("make_y", "phrase"),
+    [
+        (lambda rows, noise: rows[:, 0] + noise > 0, "linear model does as well here"),
+        (lambda rows, noise: rows.prod(axis=1) > 0, "beats a linear model"),
+        (lambda rows, noise: noise, "no reliable signal"),
+    ],
+    ids=["linear", "xor", "noise"],
+)
+def test_verdicts(rng, make_y, phrase):
     rows = rng.normal(size=(600, 2))
-    linear, crossed, noise = (
-        " ".join(diagnostics.diagnose(rows, y).verdict)
-        for y in (
-            rows[:, 0] + rng.normal(size=600) > 0,
-            rows.prod(axis=1) > 0,
-            rng.normal(size=600),
-        )
-    )
-    assert "linear model does as well here" in linear
-    assert "beats a linear model" in crossed
-    assert "no reliable signal" in noise
+    y = make_y(rows, rng.normal(size=600))
+    assert phrase in " ".join(diagnostics.diagnose(rows, y).verdict)
 
 
-def test_any_data_is_diagnosed_whatever_its_order(rng):
+def test_a_diagnosis_ignores_row_order():
     X, spend = customers(150)
-    first, second = (
-        diagnostics.diagnose(X.iloc[order], tiers(spend).iloc[order])
-        for order in (slice(None), slice(None, None, -1))
-    )
-    assert repr(first) == repr(second)
-    for rows, metric in (
-        (documents(rng, 40, 90, 4), "cosine"),
-        (np.ones((40, 2)), "euclidean"),
-        (rng.random((6, 1)), "manhattan"),
-    ):
-        assert "intrinsic" in repr(diagnostics.diagnose(rows, np.arange(rows.shape[0]) % 2, metric))
+    y = tiers(spend)
+    assert repr(diagnostics.diagnose(X, y)) == repr(diagnostics.diagnose(X[::-1], y[::-1]))
+
+
+@pytest.mark.parametrize(
+    ("make_rows", "metric"),
+    [
+        (lambda rng: documents(rng, 40, 90, 4), "cosine"),
+        (lambda rng: np.ones((40, 2)), "euclidean"),
+        (lambda rng: rng.random((6, 1)), "manhattan"),
+    ],
+    ids=["sparse", "identical", "few"],
+)
+def test_unusual_rows_are_diagnosed(rng, make_rows, metric):
+    rows = make_rows(rng)
+    assert "intrinsic" in repr(diagnostics.diagnose(rows, np.arange(rows.shape[0]) % 2, metric))

@@ -47,4 +47,7 @@ def test_editing_recovers_most_of_what_flipped_labels_cost(rng):
         for data in ((rows, labels), (rows, noisy), (rows[kept], noisy[kept]))
     )
     assert edited - flipped > 0.85 * (clean - flipped) > 0.1
+
+
+def test_editing_keeps_a_class_that_would_vanish():
     assert 3 in nk.edit([[0], [1], [2], [1.5]], list("aaab"), k=3)

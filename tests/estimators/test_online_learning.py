@@ -55,7 +55,7 @@ class Edits(RuleBasedStateMachine):
         self.next_id = 0
         self.ids = np.empty(0, int)
         self.table = np.empty((0, 6))
-        self.learn(size, seed)
+        self.partial_fit(size, seed)
 
     def new_models(self, **more):
         return [
@@ -67,7 +67,7 @@ class Edits(RuleBasedStateMachine):
         return sparse.csr_array(table[:, :4]) if self.is_sparse else table[:, :4]
 
     @rule(size=SIZES, seed=SEEDS)
-    def learn(self, size, seed):
+    def partial_fit(self, size, seed):
         rng = np.random.default_rng(seed)
         rows = rng.integers(0, self.levels, (size, 4)) * (rng.random((size, 4)) < 0.6)
         table = np.column_stack(
@@ -86,7 +86,7 @@ class Edits(RuleBasedStateMachine):
         newest = slice(-self.window if self.window else None, None)
         self.ids = np.concatenate([self.ids, self.next_id + np.arange(size)])[newest]
         self.table = np.concatenate([self.table, table])[newest]
-        self.next_id = self.next_id + size
+        self.next_id += size
 
     @precondition(lambda self: len(self.ids))
     @rule(share=st.sampled_from([0.001, 0.1, 0.6, 1.0]), seed=SEEDS)
@@ -200,9 +200,9 @@ def test_one_row_at_a_time_equals_a_fresh_fit(model, window):
         kept = slice(max(0, step - (window or step)), step)
         row = rows[step : step + 1]
         fresh = clone(model).fit(rows[kept], labels[kept])
-        n_from_buffer += (buffer := online._current_buffer()) is not None and buffer.predict(
-            row
-        ) is not None
+        buffer = online._current_buffer()
+        if buffer is not None and buffer.predict(row) is not None:
+            n_from_buffer += 1
         np.testing.assert_array_equal(online.predict(row), fresh.predict(row), strict=True)
         assert online.n_samples_fit_ == fresh.n_samples_fit_
         if hasattr(fresh, "classes_"):
@@ -218,11 +218,8 @@ def test_one_row_at_a_time_equals_a_fresh_fit(model, window):
                 online.predict(row * np.nan)
         online.partial_fit(row.tolist() if step % 2 else row, labels[step : step + 1])
     assert n_from_buffer > 280
-    fresh = (
-        clone(model)
-        .set_params(n_neighbors=1)
-        .fit(rows[-(window or 300) :], labels[-(window or 300) :])
-    )
+    kept = slice(-(window or 300), None)
+    fresh = clone(model).set_params(n_neighbors=1).fit(rows[kept], labels[kept])
     assert online.set_params(n_neighbors=1).predict(rows[:1] + 0.3) == fresh.predict(rows[:1] + 0.3)
 
 

@@ -23,49 +23,73 @@ def class_shares(explanation, classes):
     return [explanation.shares[explanation.targets == name].sum() for name in classes]
 
 
-@pytest.mark.parametrize("weights", ["uniform", "distance", "tricube"])
-@pytest.mark.parametrize(
-    ("name", "is_linear"),
-    [(name, False) for name in DATA] + [("plain", True), ("tied", True), ("duplicates", True)],
+class Case:
+    """Six queries, and weighted training rows with three labels."""
+
+    def __init__(self, name, is_linear, weights):
+        data, metric = DATA[name]
+        rng = np.random.default_rng(1)
+        self.queries = data[:6] if name == "no overlap" else data[:6] * 1.25
+        self.rows = data[6:]
+        self.labels = rng.integers(0, 3, self.rows.shape[0])
+        self.sample_weight = rng.choice([0, 1, 2.5], self.rows.shape[0])
+        self.distances = oracle.distances(self.queries, self.rows, metric)
+        self.params = {"n_neighbors": 9, "metric": metric, "weights": weights}
+        if is_linear:
+            self.params["aggregate"] = "linear"
+
+    def fit(self, model):
+        return model.set_params(**self.params).fit(self.rows, self.labels, self.sample_weight)
+
+
+@pytest.fixture(
+    params=[
+        (name, is_linear, weights)
+        for name in DATA
+        for is_linear in ([False] if name == "no overlap" else [False, True])
+        for weights in ("uniform", "distance", "tricube")
+    ],
+    ids=str,
 )
-def test_the_shares_make_the_prediction(name, is_linear, weights):
-    rows, metric = DATA[name]
-    rng = np.random.default_rng(1)
-    queries = rows[:6] * (1 if name == "no overlap" else 1.25)
-    rows = rows[6:]
-    labels = rng.integers(0, 3, rows.shape[0])
-    sample_weight = rng.choice([0, 1, 2.5], rows.shape[0])
-    arguments = {
-        "metric": metric,
-        "weights": weights,
-        **({"aggregate": "linear"} if is_linear else {}),
-    }
-    regressor = nk.KNeighborsRegressor(9, **arguments).fit(rows, labels, sample_weight)
-    classifier = nk.KNeighborsClassifier(9, **arguments, class_weight={0: 3}).fit(
-        rows, labels, sample_weight
-    )
-    matrix = oracle.distances(queries, rows, metric)
-    for query, explanation in enumerate(regressor.explain(queries)):
-        assert explanation.shares @ labels[explanation.ids] == pytest.approx(explanation.prediction)
-        assert explanation.prediction == regressor.predict(queries)[query]
+def case(request):
+    return Case(*request.param)
+
+
+def test_the_shares_make_a_regressors_prediction(case):
+    model = case.fit(nk.KNeighborsRegressor())
+    predictions = model.predict(case.queries)
+    for explanation, expected in zip(model.explain(case.queries), predictions, strict=True):
+        assert explanation.prediction == expected
+        assert explanation.shares @ case.labels[explanation.ids] == pytest.approx(expected)
         assert explanation.shares.sum() == pytest.approx(1)
-        np.testing.assert_array_equal(explanation.distances, matrix[query, explanation.ids])
-        has_values = (abs(rows[explanation.ids]).sum(axis=1) + abs(queries[[query]]).sum()) > 0
-        np.testing.assert_allclose(
-            explanation.contributions.sum(axis=1), explanation.distances * has_values
-        )
-        kth_distance = np.sort(matrix[query, sample_weight > 0])[8]
-        n_tied, n_nearer = (
-            np.count_nonzero(compare(matrix[query, sample_weight > 0], kth_distance))
-            for compare in (np.equal, np.less)
-        )
-        assert explanation.tie == (
-            (n_tied, 9 - n_nearer, kth_distance) if n_tied + n_nearer > 9 else None
-        )
-    for explanation, expected in zip(
-        classifier.explain(queries), classifier.predict_proba(queries), strict=True
-    ):
+
+
+def test_the_shares_make_a_classifiers_probabilities(case):
+    model = case.fit(nk.KNeighborsClassifier(class_weight={0: 3}))
+    probabilities = model.predict_proba(case.queries)
+    for explanation, expected in zip(model.explain(case.queries), probabilities, strict=True):
         np.testing.assert_allclose(class_shares(explanation, range(3)), expected, atol=1e-12)
+
+
+def test_the_contributions_make_the_distances(case):
+    for query, explanation in enumerate(case.fit(nk.KNeighborsRegressor()).explain(case.queries)):
+        expected = case.distances[query, explanation.ids]
+        np.testing.assert_array_equal(explanation.distances, expected)
+        magnitudes = abs(case.rows[explanation.ids]).sum(axis=1) + abs(case.queries[[query]]).sum()
+        expected[magnitudes == 0] = 0  # Two empty rows have no column to attribute it to.
+        np.testing.assert_allclose(explanation.contributions.sum(axis=1), expected)
+
+
+def test_a_tie_at_the_kth_distance_is_reported(case):
+    for query, explanation in enumerate(case.fit(nk.KNeighborsRegressor()).explain(case.queries)):
+        distances = case.distances[query, case.sample_weight > 0]
+        kth_distance = np.sort(distances)[8]
+        n_tied = np.count_nonzero(distances == kth_distance)
+        n_nearer = np.count_nonzero(distances < kth_distance)
+        if n_tied + n_nearer > 9:
+            assert explanation.tie == (n_tied, 9 - n_nearer, kth_distance)
+        else:
+            assert explanation.tie is None
 
 
 @pytest.mark.parametrize(
@@ -92,38 +116,36 @@ def test_what_each_column_adds(metric, parameters, expected):
     )
 
 
-def test_every_other_predictor_explains():
-    rows = DATA["plain"][0]
-    labels = np.arange(90) % 2
-    for model in nk.RadiusNeighborsClassifier(2), nk.KNeighborsClassifierCV(), nk.LSHClassifier():
-        (explanation,) = model.fit(rows, labels).explain(rows[:1] + 0.1)
-        np.testing.assert_allclose(
-            class_shares(explanation, [0, 1]), model.predict_proba(rows[:1] + 0.1)[0]
-        )
-        assert list(model.far_out([rows[0], rows[0] + 99])) == [
-            False,
-            True,
-        ]
-        assert "Predicted" in repr(explanation)
-    (explanation,) = (
-        nk.RadiusNeighborsClassifier(0.1, outlier_label=1).fit(rows, labels).explain([[9, 9, 9]])
-    )
-    assert (explanation.prediction, len(explanation.ids), explanation.is_far_out) == (
-        1,
-        0,
-        True,
-    )
+@pytest.mark.parametrize(
+    "model",
+    [nk.RadiusNeighborsClassifier(2), nk.KNeighborsClassifierCV(), nk.LSHClassifier()],
+    ids=repr,
+)
+def test_every_other_classifier_explains(model):
+    rows, _ = DATA["plain"]
+    query = rows[:1] + 0.1
+    (explanation,) = model.fit(rows, np.arange(90) % 2).explain(query)
+    np.testing.assert_allclose(class_shares(explanation, [0, 1]), model.predict_proba(query)[0])
+    assert "Predicted" in repr(explanation)
+    assert model.far_out([rows[0], rows[0] + 99]).tolist() == [False, True]
+
+
+def test_a_query_with_no_row_in_its_radius():
+    rows, _ = DATA["plain"]
+    model = nk.RadiusNeighborsClassifier(0.1, outlier_label=1).fit(rows, np.arange(90) % 2)
+    (explanation,) = model.explain([[9, 9, 9]])
+    assert explanation.prediction == 1
+    assert len(explanation.ids) == 0
+    assert explanation.is_far_out
     assert "0 rows" in repr(explanation)
-    (explanation,) = (
-        nk.KNeighborsRegressor(1, metric="precomputed")
-        .fit(np.ones((2, 2)), [[1, 2], [3, 4]])
-        .explain([[7, 5]], output=1)
-    )
-    assert (
-        explanation.prediction,
-        explanation.contributions,
-        list(explanation.to_frame()["distance"]),
-    ) == (4, None, [5])
+
+
+def test_a_second_output_under_precomputed_distances():
+    model = nk.KNeighborsRegressor(1, metric="precomputed").fit(np.ones((2, 2)), [[1, 2], [3, 4]])
+    (explanation,) = model.explain([[7, 5]], output=1)
+    assert explanation.prediction == 4
+    assert explanation.contributions is None
+    assert list(explanation.to_frame()["distance"]) == [5]
 
 
 def test_gowers_categories_come_back_as_words(tmp_path):
@@ -137,37 +159,53 @@ def test_gowers_categories_come_back_as_words(tmp_path):
     assert b"Cork" not in (tmp_path / "model.nk").read_bytes()
 
 
-def test_auto_models_explain_in_the_users_cells():
+@pytest.fixture(scope="module")
+def edited_auto_regressor():
     X, spend = customers(300)
-    new, _ = customers(5, seed=1)
-    regressor = nk.AutoRegressor().fit(X[:250], spend[:250])
-    classifier = nk.AutoClassifier().fit(X, tiers(spend))
-    regressor.partial_fit(X[250:], spend[250:]).forget(range(20))
-    assert any(model["aggregate"] == "linear" for model in regressor.models_)
-    for explanation, expected in zip(regressor.explain(new), regressor.predict(new), strict=True):
+    model = nk.AutoRegressor().fit(X[:250], spend[:250])
+    model.partial_fit(X[250:], spend[250:]).forget(range(20))
+    assert any(member["aggregate"] == "linear" for member in model.models_)
+    return model
+
+
+def test_an_auto_regressor_explains_in_the_users_cells(edited_auto_regressor):
+    X, spend = customers(300)
+    queries, _ = customers(5, seed=1)
+    explanations = edited_auto_regressor.explain(queries)
+    predictions = edited_auto_regressor.predict(queries)
+    for explanation, expected in zip(explanations, predictions, strict=True):
         assert explanation.shares @ spend[explanation.ids] == pytest.approx(expected)
         assert explanation.ids.min() >= 20
         for name in "id", "income", "region", "joined":
-            np.testing.assert_array_equal(
-                explanation.rows[name].astype(X[name].to_numpy().dtype), X[name][explanation.ids]
-            )
+            cells = explanation.rows[name].astype(X[name].to_numpy().dtype)
+            np.testing.assert_array_equal(cells, X[name][explanation.ids])
         np.testing.assert_allclose(explanation.contributions.sum(axis=1), explanation.distances)
-    prior = tiers(spend).value_counts(normalize=True)[classifier.classes_]
-    for explanation, expected in zip(
-        classifier.explain(new), classifier.predict_proba(new), strict=True
-    ):
-        np.testing.assert_allclose(
-            class_shares(explanation, classifier.classes_) + explanation.prior_share * prior,
-            expected,
-        )
 
-    (explanation,) = regressor.explain(X[30:31].assign(region="Mars"))
-    own = explanation.contributions[list(explanation.ids).index(30)]
-    assert explanation.columns[own.argmax()] == "region"
-    assert own.max() == pytest.approx(own.sum())
+
+def test_an_auto_classifiers_shares_and_prior_make_its_probabilities():
+    X, spend = customers(300)
+    queries, _ = customers(5, seed=1)
+    model = nk.AutoClassifier().fit(X, tiers(spend))
+    prior = tiers(spend).value_counts(normalize=True)[model.classes_]
+    probabilities = model.predict_proba(queries)
+    for explanation, expected in zip(model.explain(queries), probabilities, strict=True):
+        shares = class_shares(explanation, model.classes_)
+        np.testing.assert_allclose(shares + explanation.prior_share * prior, expected)
+
+
+def test_an_unseen_category_is_named_and_makes_the_whole_distance(edited_auto_regressor):
+    X, _ = customers(300)
+    (explanation,) = edited_auto_regressor.explain(X[30:31].assign(region="Mars"))
+    contributions = explanation.contributions[list(explanation.ids).index(30)]
+    assert explanation.columns[contributions.argmax()] == "region"
+    assert contributions.max() == pytest.approx(contributions.sum())
     assert explanation.unfamiliar == ["region"]
     assert explanation.is_far_out
-    frame = regressor.explain(new).to_frame("polars")
+
+
+def test_explanations_as_a_data_frame(edited_auto_regressor):
+    queries, _ = customers(5, seed=1)
+    frame = edited_auto_regressor.explain(queries).to_frame("polars")
     assert frame["share"].sum() == pytest.approx(5)
     assert {"region", "distance from income"} < set(frame.columns)
 
@@ -177,11 +215,12 @@ def test_text_shows_the_shared_words():
     (explanation,) = (
         nk.AutoClassifier().fit(frame, is_good).explain(frame[:1].assign(review="Superb, really"))
     )
-    assert all(
-        words == ["superb"] * ("superb" in text)
-        for words, text in zip(explanation.shared, explanation.rows["review"], strict=True)
-    )
+    for words, text in zip(explanation.shared, explanation.rows["review"], strict=True):
+        assert words == (["superb"] if "superb" in text else [])
     assert any(explanation.shared)
+
+
+def test_sparse_rows_show_the_shared_columns():
     model = nk.KNeighborsRegressor(1, metric="cosine").fit(sparse.csr_array([[1, 0, 5, 2]]), [0])
     assert model.explain(sparse.csr_array([[1, 1, 1, 0]]))[0].shared == [[2, 0]]
 
@@ -191,6 +230,11 @@ def test_one_ordinary_row_in_a_hundred_is_far_out():
     model = nk.KNeighborsClassifier().fit(rows[:3000], rows[:3000, 0] > 0)
     assert 0.004 < model.far_out(rows[3000:]).mean() < 0.02
     assert model.far_out(rows[:99] + 6).all()
+
+
+def test_abstaining_leaves_the_predictions_that_are_right():
+    rows = np.random.default_rng(0).normal(size=(9000, 4))
+    model = nk.KNeighborsClassifier().fit(rows[:3000], rows[:3000, 0] > 0)
     predictions = model.predict_or_abstain(rows[3000:], 0.9)
     truth = rows[3000:, 0] > 0
     is_given = np.not_equal(predictions, None)

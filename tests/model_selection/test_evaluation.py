@@ -10,6 +10,7 @@ from sklearn import metrics
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.datasets import load_diabetes, load_wine
 from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import RidgeClassifier
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -47,7 +48,7 @@ def test_class_scores():
     assert not hasattr(model, "classes_")
 
 
-def test_regression_scores_ignore_row_order():
+def test_regression_scores():
     X, y = load_diabetes(return_X_y=True)
     result = nk.evaluate(nk.KNeighborsRegressor(), X, y)
     pair = y[result.rows], result.predictions
@@ -59,18 +60,29 @@ def test_regression_scores_ignore_row_order():
     assert list(result.scores.values()) == pytest.approx(expected)
     assert result.baselines["mean"]["r2"] < 0
     assert result.baselines["linear"]["r2"] > 0.45
+
+
+def test_scores_and_intervals_ignore_row_order():
+    X, y = load_diabetes(return_X_y=True)
+    result = nk.evaluate(nk.KNeighborsRegressor(), X, y)
     order = np.argsort(y)
     again = nk.evaluate(nk.KNeighborsRegressor(), X[order], y[order])
     assert again.scores == pytest.approx(result.scores)
     assert again.intervals["r2"] == pytest.approx(result.intervals["r2"])
 
 
-def test_intervals_match_the_binomial_and_widen_for_groups():
+def test_the_interval_of_independent_rows_is_the_binomial_one():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(400, 2))
     y = rng.integers(0, 2, 400)
     low, high = nk.evaluate(nk.KNeighborsClassifier(), X, y).intervals["accuracy"]
     assert high - low == pytest.approx(2 * 1.96 * 0.5 / 20, rel=0.15)
+
+
+def test_the_interval_widens_for_groups():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(400, 2))
+    y = rng.integers(0, 2, 400)
     groups = np.repeat(np.arange(40), 10)
     result = nk.evaluate(nk.KNeighborsClassifier(), X[groups], y[groups], groups=groups)
     assert np.diff(result.intervals["accuracy"]) > 0.25
@@ -96,19 +108,33 @@ class Spy(RegressorMixin, BaseEstimator):
         return np.zeros(len(X))
 
 
-def test_the_models_own_tuning_is_told_of_groups_and_times():
+@pytest.fixture
+def keyed_rows():
+    """Give rows whose first column is their group or time, with targets and that column."""
     keys = np.random.default_rng(0).integers(0, 20, 100)
-    X = np.column_stack([keys, np.arange(100)])
-    y = np.arange(100.0)
-    result = nk.evaluate(Spy(), X, y, time=keys)
-    train_keys, _, times = Spy.seen.pop()
-    assert train_keys.max() < keys[result.rows].min()
-    assert np.array_equal(times, train_keys)
-    result = nk.evaluate(Spy(), X, y, groups=keys, cv=0.3)
-    train_keys, groups, _ = Spy.seen.pop()
-    assert not set(train_keys) & set(keys[result.rows])
-    assert len(set(groups)) == len(set(train_keys))
-    assert "newest" in nk.evaluate(nk.KNeighborsRegressorCV(cv=nk.TimeSplit(keys)), X, y).method
+    return np.column_stack([keys, np.arange(100)]), np.arange(100.0), keys
+
+
+def test_the_models_own_tuning_is_told_of_times(keyed_rows):
+    X, y, times = keyed_rows
+    result = nk.evaluate(Spy(), X, y, time=times)
+    train_times, _, given_times = Spy.seen.pop()
+    assert train_times.max() < times[result.rows].min()
+    np.testing.assert_array_equal(given_times, train_times)
+
+
+def test_the_models_own_tuning_is_told_of_groups(keyed_rows):
+    X, y, groups = keyed_rows
+    result = nk.evaluate(Spy(), X, y, groups=groups, cv=0.3)
+    train_groups, given_groups, _ = Spy.seen.pop()
+    assert not set(train_groups) & set(groups[result.rows])
+    assert len(set(given_groups)) == len(set(train_groups))
+
+
+def test_a_model_that_tunes_by_time_is_evaluated_by_time(keyed_rows):
+    X, y, times = keyed_rows
+    model = nk.KNeighborsRegressorCV(cv=nk.TimeSplit(times))
+    assert "newest" in nk.evaluate(model, X, y).method
 
 
 @pytest.mark.parametrize("is_auto", [False, True])
@@ -125,33 +151,36 @@ def test_a_fitted_model_is_never_scored_on_its_own_rows(is_auto):
         nk.evaluate(model, X[:100], y[:100], cv="prefit")
 
 
-def test_rows_that_repeat_by_nature_still_count():
+def test_rows_that_repeat_by_chance_still_count():
     X = np.random.default_rng(0).integers(0, 3, (600, 2))
     model = nk.KNeighborsClassifier().fit(X[:400], X[:400, 0])
     assert len(nk.evaluate(model, X[400:], X[400:, 0], cv="prefit").rows) == 200
 
 
-def test_pipelines_texts_and_named_columns():
+def test_a_pipeline_on_a_list_of_texts():
     frame, is_good = reviews(100)
-    on_texts = make_pipeline(TfidfVectorizer(), nk.KNeighborsClassifier(metric="cosine"))
-    assert (
-        nk.evaluate(on_texts, list(frame["review"]), is_good).baselines["linear"]["accuracy"] > 0.7
-    )
+    model = make_pipeline(TfidfVectorizer(), nk.KNeighborsClassifier(metric="cosine"))
+    result = nk.evaluate(model, list(frame["review"]), is_good)
+    assert result.baselines["linear"]["accuracy"] > 0.7
 
+
+def test_a_pipeline_that_hides_predict_proba_has_no_log_loss():
+    model = make_pipeline(StandardScaler(), RidgeClassifier())
+    result = nk.evaluate(model, *load_wine(return_X_y=True))
+    assert list(result.scores) == ["accuracy", "balanced_accuracy"]
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        make_pipeline(StandardScaler(), nk.KNeighborsRegressorCV([1, 100], weights="uniform")),
+        GridSearchCV(nk.KNeighborsRegressor(), {"n_neighbors": [1, 100]}, cv=GroupKFold(3)),
+    ],
+    ids=["pipeline", "GridSearchCV"],
+)
+def test_an_inner_search_keeps_the_groups_of_a_named_column_together(model):
     rng = np.random.default_rng(0)
     groups = np.repeat(np.arange(60), 4)
     table = pd.DataFrame({"x": rng.normal(size=60)[groups], "who": [f"p{one}" for one in groups]})
-    targets = rng.normal(size=60)[groups]
-    searches = {"n_neighbors": [1, 100]}
-    inner = nk.KNeighborsRegressorCV(**searches, weights="uniform")
-    for model in (
-        make_pipeline(StandardScaler(), inner),
-        GridSearchCV(nk.KNeighborsRegressor(), searches, cv=GroupKFold(3)),
-    ):
-        assert (
-            nk.evaluate(model, table, targets, groups="who").scores["r2"] > -0.4
-        )  # k=1 would give -1.
-    dated = table[["x"]].assign(day=np.datetime64("2024-01-01") + groups)
-    assert inner.set_params(cv=nk.TimeSplit("day")).fit(dated, targets).predict(dated).shape == (
-        240,
-    )
+    result = nk.evaluate(model, table, rng.normal(size=60)[groups], groups="who")
+    assert result.scores["r2"] > -0.4  # k=1 would give -1.

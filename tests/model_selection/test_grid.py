@@ -1,6 +1,7 @@
 """One search scores a grid exactly as refitting does."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from samples import documents
 from sklearn import model_selection as splitters
@@ -26,9 +27,9 @@ def problem(name, is_classifier):
     rng = np.random.default_rng(list(DATA).index(name))
     rows, metrics = DATA[name](rng)
     y = rng.choice(list("aabc"), rows.shape[0]) if is_classifier else rng.normal(size=rows.shape[0])
-    aggregates = (["vote"] if is_classifier else ["mean", "median"]) + ["linear"] * (
-        name != "no overlap"
-    )
+    aggregates = ["vote"] if is_classifier else ["mean", "median"]
+    if name != "no overlap":  # Sparse rows have no linear fit.
+        aggregates.append("linear")
     weights = ["uniform", "distance", "distance_squared", "tricube", halving]
     return (
         rows,
@@ -37,7 +38,7 @@ def problem(name, is_classifier):
     )
 
 
-def classes(is_classifier):
+def estimator_classes(is_classifier):
     if is_classifier:
         return nk.KNeighborsClassifierCV, nk.KNeighborsClassifier
     return nk.KNeighborsRegressorCV, nk.KNeighborsRegressor
@@ -58,7 +59,7 @@ def assert_same_results(ours, theirs):
 @pytest.mark.parametrize("name", DATA)
 def test_folds_equal_a_grid_search(name, is_classifier):
     rows, y, grid = problem(name, is_classifier)
-    tuned, plain = classes(is_classifier)
+    tuned, plain = estimator_classes(is_classifier)
     fixed = (
         {"tie_break": "nearest", "class_weight": "balanced"}
         if is_classifier and name != "plain"
@@ -84,7 +85,7 @@ def test_folds_equal_a_grid_search(name, is_classifier):
 @pytest.mark.filterwarnings("ignore:The scoring")
 def test_any_scoring_with_sample_weights(is_classifier, scoring):
     rows, y, grid = problem("tied", is_classifier)
-    tuned, plain = classes(is_classifier)
+    tuned, plain = estimator_classes(is_classifier)
     grid = grid | {"weights": ["uniform", "rank"]}
     sample_weight = np.random.default_rng(0).choice([0, 1, 2.5], len(y))
     arguments = {"cv": splitters.ShuffleSplit(2, test_size=0.4, random_state=0), "scoring": scoring}
@@ -98,7 +99,7 @@ def test_any_scoring_with_sample_weights(is_classifier, scoring):
 @pytest.mark.parametrize("name", ["tied", "no overlap"])
 def test_leaving_one_out_equals_refitting_without_it(name, is_classifier):
     rows, y, grid = problem(name, is_classifier)
-    tuned, plain = classes(is_classifier)
+    tuned, plain = estimator_classes(is_classifier)
     rows = rows[:24]
     y = y[:24]
     grid = grid | {"weights": ["uniform", "distance", "gaussian"]}
@@ -163,6 +164,16 @@ def test_a_fault_is_named_by_its_row_in_the_whole():
     rows = np.where(np.arange(20) == 17, np.nan, 1.0)[:, None]
     with pytest.raises(ValueError, match="row 17"):
         nk.KNeighborsRegressorCV(cv=2).fit(rows, np.arange(20))
+
+
+def test_a_named_column_of_times_is_no_feature():
+    rng = np.random.default_rng(0)
+    days = np.datetime64("2024-01-01") + np.repeat(np.arange(60), 4)
+    table = pd.DataFrame({"x": rng.normal(size=240), "day": days})
+    model = nk.KNeighborsRegressorCV([1, 100], cv=nk.TimeSplit("day"))
+    model.fit(table, rng.normal(size=240))
+    assert model.feature_names_in_.tolist() == ["x"]
+    assert model.predict(table).shape == (240,)
 
 
 def test_a_time_split_tunes_without_its_test_rows():

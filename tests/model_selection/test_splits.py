@@ -24,8 +24,11 @@ def test_times_by_column_name_are_read_as_dates(make):
     assert [part.tolist() for part in nk.TimeSplit("day").parts(frame)] == [[1, 2, 3], [4], [0]]
 
 
-def test_bad_times_are_refused():
+def test_too_few_different_times_are_refused():
     with pytest.raises(ValueError, match="2 different times"):
         nk.TimeSplit([1, 1, 2, 2]).parts()
+
+
+def test_a_missing_time_is_refused():
     with pytest.raises(ValueError, match="row 1"):
         nk.TimeSplit([1, np.nan, 2, 3]).parts()

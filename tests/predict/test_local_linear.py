@@ -54,8 +54,8 @@ def test_equals_a_direct_solution(shape, weights, leave_out):
         )
         arguments = {"weights": weights, "aggregate": "linear", "ridge": ridge}
         X = None if leave_out else queries
-        targets = nk.KNeighborsRegressor(k, **arguments).fit(rows, labels, sample_weight).predict(X)
-        np.testing.assert_allclose(targets[:8], expected @ [0, 1, 2], atol=1e-8)
+        regressor = nk.KNeighborsRegressor(k, **arguments).fit(rows, labels, sample_weight)
+        np.testing.assert_allclose(regressor.predict(X)[:8], expected @ [0, 1, 2], atol=1e-8)
         model = nk.KNeighborsClassifier(k, **arguments, tie_break="nearest").fit(
             rows, labels, sample_weight
         )
@@ -128,8 +128,11 @@ def test_within_a_radius_and_after_edits():
         )
 
 
-def test_sparse_rows_and_a_zero_ridge_are_refused():
+def test_sparse_rows_are_refused():
     with pytest.raises(ValueError, match="sparse or precomputed"):
         nk.KNeighborsRegressor(1, aggregate="linear").fit(sparse.eye_array(3), [1, 2, 3])
+
+
+def test_a_ridge_of_zero_is_refused():
     with pytest.raises(ValueError, match="ridge must be"):
         nk.KNeighborsRegressor(1, aggregate="linear", ridge=0).fit(np.eye(3), [1, 2, 3])

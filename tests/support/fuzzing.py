@@ -117,7 +117,8 @@ def _outcome(path, queries):
     for method in "search", "predict", "predict_proba", "explain":
         try:
             if hasattr(type(model), method):
-                getattr(model, method)(queries, *[3] * (method == "search"))
+                arguments = (queries, 3) if method == "search" else (queries,)
+                getattr(model, method)(*arguments)
         except Exception as error:
             assert not _is_out_of_bounds(error)
             outcome = "raised when used"

@@ -181,7 +181,12 @@ def row_weights(row_distances, weights, k=None, radius=None):
     if not ranked:
         return [Fraction(0)] * len(row_distances)
     further = [d for d in ordered if d > ranked[-1]]
-    width = radius if not k else further[0] if further else ranked[-1] * (k + 1) / k
+    if not k:
+        width = radius
+    elif further:
+        width = further[0]
+    else:
+        width = ranked[-1] * (k + 1) / k
     by_rank = _rank_weights(weights, ranked, width)
     by_distance = defaultdict(Fraction)
     for distance, weight in zip(

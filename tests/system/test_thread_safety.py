@@ -36,8 +36,10 @@ def test_searches_during_edits_see_a_whole_state():
         try:
             for step in range(200):
                 model.partial_fit(rng.normal(size=(3, 2)), [-step] * 3)
-            [edit.result() for edit in edits]
+            for future in edits:
+                future.result()
         finally:
             done.set()
-        [one.result() for one in searches]
+        for future in searches:
+            future.result()
     assert len(index) == 3000 + 2 * 40 * 250
