@@ -1,4 +1,4 @@
-"""k-nearest neighbours: exact by default, and faster than the C++ libraries."""
+"""k-nearest neighbours: exact by default, and faster than the C++ libraries on large batches."""
 
 import lazy_loader
 

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -96,6 +96,11 @@ class IndexConfig:
             and params.recall < 1
             and (self._spec is Auto or not self._spec.is_exact)
         )
+
+    @cached_property
+    def brute_force(self) -> "IndexConfig":
+        """The configuration for a few rows, which are not worth a structure."""
+        return self.exactly("brute")
 
     def exactly(self, algorithm: str) -> "IndexConfig":
         """Give the configuration of an exact algorithm on the CPU, for the same rows."""

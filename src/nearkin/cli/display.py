@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from nearkin._utils.progress import progress_listener
-from nearkin.diagnostics.verdict import Diagnosis, comparison
+from nearkin.diagnostics.verdict import Diagnosis, compare_with_baselines
 from nearkin.explain.explanation import Explanation
 from nearkin.io import writing
 from nearkin.model_selection.result import Evaluation
@@ -154,7 +154,7 @@ def print_fit(fitted: "Fitted") -> None:
     _print_table("Neighbour models", fitted.model_table())
     print_evaluation(fitted.evaluation)
     print_line()
-    print_line(" ".join(comparison(fitted.evaluation)))
+    print_line(" ".join(compare_with_baselines(fitted.evaluation)))
 
 
 def print_explanation(explanation: Explanation) -> None:
@@ -163,7 +163,11 @@ def print_explanation(explanation: Explanation) -> None:
     lines = explanation.table()
     header = lines[0]
     start = _N_LEADING_COLUMNS
-    stop = header.index("differs most in", start) if explanation.unit == "row" else len(header)
+    stop = (
+        header.index("differs most in", start)
+        if explanation.neighbor_kind == "row"
+        else len(header)
+    )
     neighbors = [line[:start] + line[stop:] for line in lines if line[0] != "query"]
     _print_table("Neighbours", neighbors)
     if stop > start:

@@ -84,7 +84,7 @@ def concentration(X: Any, metric: Any = "euclidean") -> Concentration:
     >>> round(found.data.spread, 1), round(found.uniform.spread, 2)
     (0.7, 0.06)
     """
-    sample = Sample.of(X, None, metric, most=_MAX_CONCENTRATION_ROWS)
+    sample = Sample.of(X, None, metric, max_rows=_MAX_CONCENTRATION_ROWS)
     n_columns = min(sample.rows.shape[1], _MAX_UNIFORM_COLUMNS)
     uniform = np.random.default_rng(0).random((sample.size, n_columns))
     if sample.rows.dtype == bool:
@@ -162,7 +162,7 @@ def hubness(X: Any, metric: Any = "euclidean", k: int = 10) -> Hubness:
     >>> int(nk.diagnostics.hubness(star, k=1).hubs[0])
     30
     """
-    sample = Sample.of(X, None, metric, most=_MAX_HUBNESS_ROWS)
+    sample = Sample.of(X, None, metric, max_rows=_MAX_HUBNESS_ROWS)
     # Of identical rows, the first would always be picked, and pass for a hub.
     distinct = np.sort(_distinct_positions(sample.rows))
     if len(distinct) < 2:

@@ -200,7 +200,7 @@ def outliers(
     >>> nk.diagnostics.outliers([[0], [1], [2], [3], [50]], k=2).rows
     array([4])
     """
-    sample = Sample.of(X, None, metric, most=max(check_count(max_rows, "max_rows"), 2))
+    sample = Sample.of(X, None, metric, max_rows=max(check_count(max_rows, "max_rows"), 2))
     detector = LocalOutlierFactor(min(check_count(k, "k"), sample.size - 1), metric=sample.metric)
     scores = -detector.fit(sample.rows).negative_outlier_factor_.astype(np.float64)
     order = _highest_above(scores, _MIN_OUTLIER_FACTOR)

@@ -69,11 +69,11 @@ class Sample(NamedTuple):
 
     @classmethod
     def of(
-        cls, X: Any, y: Any, metric: Any, task: str | None = None, most: int = MAX_SAMPLE_ROWS
+        cls, X: Any, y: Any, metric: Any, task: str | None = None, max_rows: int = MAX_SAMPLE_ROWS
     ) -> "Sample":
-        """Draw up to `most` rows; `X` may be a sample already."""
+        """Draw up to `max_rows` rows; `X` may be a sample already."""
         if isinstance(X, Sample):
-            return X.head(most)
+            return X.head(max_rows)
         rows = coordinates(X, metric)
         n_rows = rows.shape[0]
         if n_rows < _MIN_ROWS:
@@ -81,7 +81,7 @@ class Sample(NamedTuple):
         classes, targets = _encode_targets(y, n_rows, task)
         order = np.lexsort((targets, content_hashes(rows)))
         # Equal rows lie together in that order, so it is shuffled.
-        positions = order[np.random.default_rng(0).permutation(n_rows)[:most]]
+        positions = order[np.random.default_rng(0).permutation(n_rows)[:max_rows]]
         return cls(rows[positions], targets[positions], classes, positions, metric, n_rows)
 
     @property

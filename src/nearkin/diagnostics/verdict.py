@@ -28,7 +28,7 @@ _FALLING_ERROR_RATIO = 0.85  # Of the learning curve's last error to that two si
 _HIGH_SUSPECT_MARGIN = 0.8
 
 
-def comparison(evaluation: Evaluation) -> list[str]:
+def compare_with_baselines(evaluation: Evaluation) -> list[str]:
     """Compare a model with the baselines in sentences, going by its confidence interval."""
     constant = next(iter(evaluation.baselines.values()))
     if evaluation.classes is None:
@@ -139,7 +139,7 @@ class Diagnosis:
 
     @property
     def verdict(self) -> list[str]:
-        sentences = comparison(self.evaluation) if self.evaluation else []
+        sentences = compare_with_baselines(self.evaluation) if self.evaluation else []
         sentences.append(self._geometry_sentence())
         if self.hubness.skewness > _HIGH_HUBNESS:
             sentences.append(

@@ -165,7 +165,13 @@ class _LSHPredictor(BaseEstimator):
             remote = 0.0 if has_full_match[query] else 1.0
             explanations.append(
                 build_explanation(
-                    prediction, tables, targets, remote, labels, probabilities, unit="table"
+                    prediction,
+                    tables,
+                    targets,
+                    remote,
+                    labels,
+                    probabilities,
+                    neighbor_kind="table",
                 )
             )
         return explanations

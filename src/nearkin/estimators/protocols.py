@@ -29,6 +29,16 @@ class Classifier(Predictor, Protocol):
     def predict_proba(self, X: Any) -> Any: ...
 
 
+class FittedPredictor(Predictor, Protocol):
+    """A predictor with scikit-learn's fitted attributes."""
+
+    @property
+    def n_features_in_(self) -> int: ...
+
+    @property
+    def feature_names_in_(self) -> NDArray[Any]: ...
+
+
 class TrainingData(NamedTuple):
     """The rows that a model has learned, as the user gave them."""
 

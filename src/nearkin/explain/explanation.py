@@ -92,7 +92,7 @@ class Explanation:
     remoteness: float = 0.0
     unfamiliar: Sequence[str] = ()
     is_far_out: bool = False
-    unit: str = "row"  # What the ids number: rows, or the tables of an LSH model.
+    neighbor_kind: str = "row"  # What the ids number: rows, or the tables of an LSH model.
 
     def _contributions_to(self, neighbor: int) -> dict[Any, float]:
         """Give the columns that add anything to one neighbour's distance, the largest first."""
@@ -125,7 +125,7 @@ class Explanation:
 
     def _prediction_sentences(self) -> list[str]:
         prediction = format_cell(self.prediction)
-        noun = self.unit if len(self.ids) == 1 else f"{self.unit}s"
+        noun = self.neighbor_kind if len(self.ids) == 1 else f"{self.neighbor_kind}s"
         source = f"{len(self.ids):,} {noun}"
         if not self.probabilities or not self.probabilities.get(self.prediction):
             return [f"Predicted {prediction} from {source}."]
@@ -138,10 +138,10 @@ class Explanation:
 
     def table(self) -> list[list[str]]:
         """Give the header, the query and the rows of largest weight, as lines of text cells."""
-        return self._neighbor_table() if self.unit == "row" else self._lsh_table()
+        return self._neighbor_table() if self.neighbor_kind == "row" else self._lsh_table()
 
     def _lsh_table(self) -> list[list[str]]:
-        lines = [[self.unit, "share", "answer"]]
+        lines = [[self.neighbor_kind, "share", "answer"]]
         for number, share, target in zip(self.ids, self.shares, self.targets, strict=True):
             lines.append([str(number), f"{share:.1%}", format_cell(target)])
         return lines

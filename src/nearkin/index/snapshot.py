@@ -139,7 +139,7 @@ class Snapshot:
 
     def restricted(self, ids: NDArray[np.int64]) -> "Snapshot":
         """Keep only some ids, by masks or by a small copy to scan; removed ones stay out."""
-        restricted = replace(self, config=self.config.exactly("brute"), _joined=[])
+        restricted = replace(self, config=self.config.brute_force, _joined=[])
         return restricted._masked(self._select(ids, keep=True), _MAX_MASK_RATIO)
 
     def compacted(self) -> "Snapshot":
@@ -171,9 +171,7 @@ class Snapshot:
 
     def _build(self, rows: Rows, ids: NDArray[np.int64], is_first: bool) -> Segment:
         worth_building = is_first or len(ids) > MAX_BRUTE_ROWS
-        return Segment.build(
-            rows, ids, self.config if worth_building else self.config.exactly("brute")
-        )
+        return Segment.build(rows, ids, self.config if worth_building else self.config.brute_force)
 
     def _rebuilt(self, segment: Segment, is_first: bool) -> Segment:
         rows = stack_rows([segment.live_rows()], self.config.empty_rows)

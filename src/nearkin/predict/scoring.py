@@ -33,7 +33,7 @@ def accuracy(predicted: NDArray[Any], y: ArrayLike, sample_weight: ArrayLike | N
 
 
 def r2(mean_squared_errors: Floats, variances: Floats | float) -> Floats:
-    """Give R². For a constant target it is 1 if there is no error and else 0, as in scikit-learn."""
+    """Give R². As in scikit-learn, a constant target scores 1 with no error, and else 0."""
     is_varied = np.greater(variances, 0)
     explained = 1 - mean_squared_errors / np.where(is_varied, variances, 1)
     return np.where(is_varied, explained, mean_squared_errors == 0)

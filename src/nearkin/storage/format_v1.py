@@ -36,7 +36,14 @@ def _splitter(name: str, keys: str) -> tuple[str, StoredClass]:
 # scikit-learn's `set_output` leaves this on a transformer.
 _OUTPUT_CONFIG = "_sklearn_output_config"
 _SEARCH_KEYS = "algorithm p metric metric_params n_jobs recall device"
-_SEARCH_DEFAULTS = {"device": "cpu", "algorithm_params": None, "random_state": 0}
+# A field that is added to `SearchParams` goes here, with the value that older files imply.
+_LATER_SEARCH_PARAMS: dict[str, Any] = {}
+_SEARCH_DEFAULTS = {
+    "device": "cpu",
+    "algorithm_params": None,
+    "random_state": 0,
+    **_LATER_SEARCH_PARAMS,
+}
 _PREDICT_KEYS = "weights aggregate ridge"
 _VOTE_KEYS = "class_weight tie_break"
 
@@ -136,6 +143,7 @@ _SEARCH_PARTS = {
         "nearkin.index.index:Index",
         "rows ids next_id metric metric_params spellings algorithm recall algorithm_params "
         "segments n_jobs random_state device",
+        defaults=_LATER_SEARCH_PARAMS,
     ),
     "Memory": StoredClass(
         "state",
@@ -276,7 +284,7 @@ _RESULTS = {
         "nearkin.explain.explanation:Explanation",
         "prediction probabilities ids distances shares targets query rows columns contributions "
         "shared tie prior_share remoteness unfamiliar is_far_out voter",
-        voter="unit",
+        voter="neighbor_kind",
     ),
     "Explanations": StoredClass("state", "nearkin.explain.explanation:Explanations", ""),
     "Tie": _record("nearkin.explain.explanation:Tie", "n_rows n_places distance"),

@@ -36,12 +36,12 @@ def _with_file_positions(diagnosis: Diagnosis, positions: NDArray[np.intp]) -> D
 
 
 def _evaluate_auto_model(
-    table: Table, y: NDArray[Any], is_classes: bool, kinds: dict[str, str], rows: Any
+    table: Table, y: NDArray[Any], is_classification: bool, kinds: dict[str, str], rows: Any
 ) -> Evaluation:
     """Score an Auto model on a sample, which is chosen by a hash of the encoded `rows`."""
     step = math.ceil(len(y) / MAX_EVALUATED_ROWS)
     sample = np.argsort(content_hashes(rows), kind="stable")[::step]
-    model = AutoClassifier(kinds=kinds) if is_classes else AutoRegressor(kinds=kinds)
+    model = AutoClassifier(kinds=kinds) if is_classification else AutoRegressor(kinds=kinds)
     cv = 3 if len(sample) <= _MAX_K_FOLD_ROWS else 0.33
     return evaluate(model, table.take(sample), y[sample], cv=cv)
 
@@ -50,7 +50,7 @@ def diagnose_file(
     data: Path,
     dialect: Dialect,
     target: str | None,
-    is_classes: bool | None,
+    is_classification: bool | None,
     kinds: Mapping[str, str],
     metric: str,
 ) -> Diagnosis:
@@ -60,14 +60,14 @@ def diagnose_file(
     report("Reading", 1, 1)
     if target is None:
         return diagnose(coordinates(table, metric, kinds), metric=metric)
-    table, y, is_classes, _, positions = labeled_rows(table, target, is_classes)
-    column_types = infer_column_types(table, kinds, as_column(y, target), not is_classes)
+    table, y, is_classification, _, positions = labeled_rows(table, target, is_classification)
+    column_types = infer_column_types(table, kinds, as_column(y, target), not is_classification)
     kinds = {name: column_type.kind for name, column_type in column_types.items()}
     rows = coordinates(table, metric, kinds)
     if len(y) < _MIN_ROWS:
         raise ValueError(
             f"Diagnosing takes at least {_MIN_ROWS} rows with a target; {data} has {len(y)}."
         )
-    evaluation = _evaluate_auto_model(table, y, is_classes, kinds, rows)
-    task = "classification" if is_classes else "regression"
+    evaluation = _evaluate_auto_model(table, y, is_classification, kinds, rows)
+    task = "classification" if is_classification else "regression"
     return _with_file_positions(diagnose(rows, y, metric, task, evaluation), positions)

@@ -32,7 +32,7 @@ class Job(NamedTuple):
     """What to learn, from which columns."""
 
     target: str
-    is_classes: bool | None = None
+    is_classification: bool | None = None
     time: str | None = None
     group: str | None = None
     arguments: Mapping[str, Any] = {}  # For the Auto model.
@@ -139,7 +139,7 @@ def fit_file(data: Path, job: Job, dialect: Dialect) -> Fitted:
     whole = read_whole(data, dialect, [job.target]).table
     target = _target_name(whole, job)
     table, y, is_classification, n_unlabeled, positions = labeled_rows(
-        whole, target, job.is_classes
+        whole, target, job.is_classification
     )
     report("Reading", 1, 1)
     _check_learnable(y, job, target, data)

@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 
 from nearkin._utils.progress import report, tracked
-from nearkin.estimators.protocols import Predictor
+from nearkin.estimators.protocols import FittedPredictor
 from nearkin.io.reading import Dialect
 from nearkin.io.writing import write_file
 from nearkin.workflow.predict import UncertaintyOptions, load_predictor, predict_file
@@ -18,7 +18,11 @@ _Job = tuple[Path, Path, Dialect, UncertaintyOptions]
 
 
 def _predict_one_file(
-    model: Predictor, source: Path, out: Path, dialect: Dialect, uncertainty: UncertaintyOptions
+    model: FittedPredictor,
+    source: Path,
+    out: Path,
+    dialect: Dialect,
+    uncertainty: UncertaintyOptions,
 ) -> int:
     out.parent.mkdir(parents=True, exist_ok=True)
     try:

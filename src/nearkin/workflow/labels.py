@@ -19,7 +19,7 @@ class LabeledRows(NamedTuple):
 
     table: Table
     y: NDArray[Any]
-    is_classes: bool
+    is_classification: bool
     n_unlabeled: int
     positions: NDArray[np.intp]  # Among all the rows.
 
@@ -85,22 +85,22 @@ def _refuse_too_many_labels(column: Column, y: NDArray[Any]) -> None:
 
 
 def labeled_rows(
-    table: Table, target: str, is_classes: bool | None, known: NDArray[Any] | None = None
+    table: Table, target: str, is_classification: bool | None, known: NDArray[Any] | None = None
 ) -> LabeledRows:
     """Split the target off, and leave out the rows without one. `known` are a model's classes."""
     column = table.column(target)
     if not table.shape[0] or len(table.columns) < 2:
         raise ValueError(f"The table needs rows, and a column besides {column.name!r}.")
     _refuse_totals(table)
-    is_inferred = is_classes is None
-    if is_classes is None:
-        is_classes = looks_like_classes(column)
-    y: NDArray[Any] = _class_labels(column, known) if is_classes else as_numbers(column)
-    has_target = np.not_equal(y, None) if is_classes else ~np.isnan(y)  # type: ignore[call-overload]
+    is_inferred = is_classification is None
+    if is_classification is None:
+        is_classification = looks_like_classes(column)
+    y: NDArray[Any] = _class_labels(column, known) if is_classification else as_numbers(column)
+    has_target = np.not_equal(y, None) if is_classification else ~np.isnan(y)  # type: ignore[call-overload]
     y = y[has_target]
     if not len(y):
         raise ValueError(f"No row has a value in the column {column.name!r}.")
-    if is_classes:
+    if is_classification:
         if is_inferred:
             _refuse_too_many_labels(column, y)
         if known is None and all(map(_INTEGER.fullmatch, set(y))):
@@ -110,4 +110,4 @@ def labeled_rows(
     features = Table([other for other in table.columns if other is not column], table.has_names)
     n_unlabeled = len(has_target) - len(y)
     positions = np.flatnonzero(has_target)
-    return LabeledRows(features.take(has_target), y, is_classes, n_unlabeled, positions)
+    return LabeledRows(features.take(has_target), y, is_classification, n_unlabeled, positions)

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 from pyarrow import compute
 from sklearn.base import is_classifier
 from sklearn.exceptions import NotFittedError
@@ -20,7 +19,7 @@ from nearkin.auto.base import AutoBase, source_rows_of
 from nearkin.auto.estimators import AutoRegressor, predict_with_interval
 from nearkin.estimators.classifiers import predicts_argmax
 from nearkin.estimators.probabilities import is_unsure, rows_at_once
-from nearkin.estimators.protocols import Classifier, Predictor
+from nearkin.estimators.protocols import Classifier, FittedPredictor, Predictor
 from nearkin.explain.explanation import Explanation
 from nearkin.io.reading import Dialect, read_chunks, read_whole
 from nearkin.model_selection.evaluation import evaluate
@@ -42,16 +41,6 @@ class UncertaintyOptions(NamedTuple):
     def may_abstain(self) -> bool:
         """Whether any prediction may be left empty."""
         return bool(self.min_probability or self.on_far_out)
-
-
-class FittedPredictor(Predictor, Protocol):
-    """A predictor with scikit-learn's fitted attributes."""
-
-    @property
-    def n_features_in_(self) -> int: ...
-
-    @property
-    def feature_names_in_(self) -> NDArray[Any]: ...
 
 
 def load_predictor(path: Path) -> FittedPredictor:
