@@ -32,7 +32,7 @@ def _predict_one_file(
         raise ValueError(f"In {source}: {error}") from None
 
 
-def _load_from_bytes(content: bytes) -> Predictor:
+def _load_from_bytes(content: bytes) -> FittedPredictor:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, "model.nk")
         path.write_bytes(content)

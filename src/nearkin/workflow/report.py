@@ -152,7 +152,7 @@ def render_report(fitted: Fitted, source: str, credit: str = "") -> str:
     summary = fitted.to_dict()
     standardized = coordinates(fitted.table, "euclidean", fitted.model.kinds_)
     diagnosis = diagnose(standardized, fitted.y, task=summary["task"], evaluation=evaluation)
-    map_rows = Sample.of(standardized, None, "euclidean", most=_MAX_MAP_ROWS).positions
+    map_rows = Sample.of(standardized, None, "euclidean", max_rows=_MAX_MAP_ROWS).positions
 
     folder = files(__package__) / "page"
     environment = jinja2.Environment(
