@@ -197,7 +197,8 @@ class AutoBase(BaseEstimator):
         return tuner.tune(rows, y, encoded, groups, time)
 
     def _set_fitted(self, ensemble: Ensemble, target_name: str | None) -> Self:
-        self.__dict__.pop("source_rows_", None)  # They were those of an earlier fit.
+        for name in "source_rows_", "_file_format":  # They were those of an earlier fit.
+            self.__dict__.pop(name, None)
         self.__dict__.update(_ensemble=ensemble, target_name_=target_name)
         return self
 
@@ -394,3 +395,13 @@ def record_source(model: AutoBase, target_name: str, source_rows: Positions) -> 
 def source_rows_of(model: AutoBase) -> Positions | None:
     """Give the rows that `record_source` noted, if it has been called since the last `fit`."""
     return model.__dict__.get("source_rows_")
+
+
+def record_file_format(model: AutoBase, file_format: Mapping[str, Any]) -> None:
+    """Note how the file that a model was fitted on was written, in plain values."""
+    model.__dict__["_file_format"] = dict(file_format)
+
+
+def file_format_of(model: AutoBase) -> dict[str, Any]:
+    """Give what `record_file_format` noted since the last `fit`, or nothing."""
+    return dict(model.__dict__.get("_file_format", {}))

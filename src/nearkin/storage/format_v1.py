@@ -89,7 +89,7 @@ def _auto(path: str, keys: str = "") -> StoredClass:
         "kinds n_neighbors metric weights aggregate blend text_encoder n_jobs random_state recall "
         + keys,
         "_blend target_name_",
-        "source_rows_",
+        "source_rows_ _file_format",
         renamed={"_blend": "_ensemble"},
     )
 
