@@ -220,3 +220,14 @@ def test_a_scoring_function_may_use_the_whole_estimator():
         rows, y
     )
     np.testing.assert_allclose(*(one.cv_results_["mean_test_score"] for one in (ours, theirs)))
+
+
+def test_a_scoring_function_that_abstains_also_leaves_each_row_out():
+    rng = np.random.default_rng(0)
+    rows, y = rng.random((60, 2)), rng.integers(0, 3, 60)
+
+    def scoring(model, X, truth):
+        return np.mean(model.predict_or_abstain(X, 0.0, on_far_out=False) == truth)
+
+    model = nk.KNeighborsClassifierCV(1, weights="uniform", scoring=scoring).fit(rows, y)
+    assert model.best_score_ == nk.KNeighborsClassifier(1).fit(rows, y).score(None, y)

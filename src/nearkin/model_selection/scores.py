@@ -17,6 +17,7 @@ from sklearn.utils import Tags, get_tags
 from nearkin._utils.arrays import Floats
 from nearkin._utils.threads import balanced_blocks, run_each
 from nearkin.estimators.predictors import NeighborsPredictor
+from nearkin.estimators.probabilities import predict_or_abstain
 from nearkin.index.ties import Neighborhoods
 from nearkin.predict.all_k import predict_many
 from nearkin.predict.classes import encode_labels
@@ -131,6 +132,8 @@ class _ScorerAdapter:
         return copy.copy(self._model).set_params(
             n_neighbors=params.n_neighbors, weights=params.weights, aggregate=params.aggregate
         )
+
+    predict_or_abstain = predict_or_abstain
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._estimator, name)
