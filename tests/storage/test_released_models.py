@@ -154,3 +154,20 @@ def test_a_users_attribute_is_refused_by_save_and_kept_by_pickle(tmp_path):
     with pytest.raises(TypeError, match="attribute 'note'"):
         nk.save(model, tmp_path / "model.nk")
     assert pickle.loads(pickle.dumps(model)).note == "mine"
+
+
+def test_a_partly_fitted_estimator_can_be_pickled():
+    model = released_models.OwnClassifier()
+    model.classes_ = ["a"]
+    assert pickle.loads(pickle.dumps(model)).classes_ == ["a"]
+
+
+def test_a_released_pickle_of_protocol_0_opens():
+    assert_released_answers(nk.load_pickle(FOLDER / "lsh_classifier.protocol0"), "lsh_classifier")
+
+
+def test_a_pickled_diagnosis_names_no_module_of_ours():
+    diagnosis = nk.diagnostics.diagnose(ROWS, LABELS)
+    data = pickle.dumps(diagnosis)
+    assert b"nearkin." not in data
+    assert pickle.loads(data).to_dict() == diagnosis.to_dict()

@@ -261,6 +261,7 @@ def write_all(folder):
         (folder / f"{name}.pickle").write_bytes(pickle.dumps(model))
         expected[name] = answers(model, queries)
     joblib.dump(CASES["callable_weights"][0](), folder / "callable_weights.joblib", compress=3)
+    (folder / "lsh_classifier.protocol0").write_bytes(pickle.dumps(SAVED["lsh_classifier"][0](), 0))
     lines = (f"{json.dumps(name)}: {json.dumps(found)}" for name, found in expected.items())
     (folder / "answers.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 

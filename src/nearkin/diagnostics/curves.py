@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import Floats
 from nearkin.diagnostics.sample import MAX_QUERIES, Sample
 from nearkin.index.validation import check_count
+from nearkin.storage.objects import stored
 
 Counts = NDArray[np.int64]
 
@@ -54,6 +55,7 @@ def _measure(sample: Sample) -> str:
     return "mean squared error" if sample.classes is None else "error rate"
 
 
+@stored
 class ValidationCurve(NamedTuple):
     """The error at each k."""
 
@@ -113,6 +115,7 @@ def validation_curve(
     return ValidationCurve(ks, training, validation, int(ks[best]), good_range, _measure(sample))
 
 
+@stored
 class BiasVariance(NamedTuple):
     """The bias-variance decomposition at each k: of the squared error, or of the Brier score."""
 
@@ -191,6 +194,7 @@ def _checked_train_size(given: int | None, n_train: int) -> int:
     return train_size
 
 
+@stored
 class LearningCurve(NamedTuple):
     """The held-out error at each number of training rows."""
 

@@ -11,6 +11,7 @@ from nearkin.diagnostics.sample import MAX_QUERIES, Sample
 from nearkin.estimators.unsupervised import NearestNeighbors
 from nearkin.index.index import Index
 from nearkin.index.validation import check_count
+from nearkin.storage.objects import stored
 
 _MAX_CONCENTRATION_ROWS = 1000
 _MAX_CONCENTRATION_QUERIES = 200
@@ -21,6 +22,7 @@ _MAX_HUBS = 10
 _SQUARED_METRICS = ("cosine", "correlation", "sqeuclidean")
 
 
+@stored
 class Distances(NamedTuple):
     """The distances from some rows to a thousand others."""
 
@@ -30,6 +32,7 @@ class Distances(NamedTuple):
     relative: Floats  # The distances over their mean.
 
 
+@stored
 class Concentration(NamedTuple):
     """The distances in the data, beside those in uniform random data."""
 
@@ -132,6 +135,7 @@ def intrinsic_dimension(X: Any, metric: Any = "euclidean", k: int = 10) -> float
     return power / float(log_ratios.mean())
 
 
+@stored
 class Hubness(NamedTuple):
     """The distribution of k-occurrences: how often a row is among other rows' k nearest."""
 

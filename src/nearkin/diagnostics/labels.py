@@ -11,6 +11,7 @@ from nearkin._utils.arrays import Floats, Positions
 from nearkin.diagnostics.sample import MAX_SAMPLE_ROWS, Sample
 from nearkin.estimators.outliers import LocalOutlierFactor
 from nearkin.index.validation import check_count
+from nearkin.storage.objects import stored
 
 _MAX_PREDICTED_ROWS = 10_000
 _DEFAULT_MAX_ROWS = 20_000
@@ -27,6 +28,7 @@ def _highest_above(scores: NDArray[Any], threshold: float) -> Positions:
     return above[np.argsort(-scores[above], kind="stable")]
 
 
+@stored
 class ErrorBounds(NamedTuple):
     """The Cover-Hart bounds on the Bayes error, which is the lowest possible error rate."""
 
@@ -65,6 +67,7 @@ def bayes_error_bounds(X: Any, y: Any, metric: Any = "euclidean") -> ErrorBounds
     return ErrorBounds(min(lower, error), error)
 
 
+@stored
 class Overlap(NamedTuple):
     """The mix of classes among the neighbours of each class."""
 
@@ -108,6 +111,7 @@ def class_overlap(X: Any, y: Any, metric: Any = "euclidean", k: int = 10) -> Ove
     return Overlap(np.asarray(sample.classes)[largest], shares, overall)
 
 
+@stored
 class Suspects(NamedTuple):
     """Rows whose target disagrees with their neighbours', the highest score first."""
 
@@ -169,6 +173,7 @@ def suspect_labels(
     )
 
 
+@stored
 class Outliers(NamedTuple):
     """Rows whose local density is far below their neighbours', the highest score first."""
 

@@ -14,6 +14,7 @@ from nearkin.diagnostics.sample import Sample
 from nearkin.model_selection.evaluation import evaluate
 from nearkin.model_selection.grid import KNeighborsClassifierCV, KNeighborsRegressorCV
 from nearkin.model_selection.result import SCORE_NAMES, Evaluation
+from nearkin.storage.objects import stored
 from nearkin.tables.display import format_cell, format_score, text_table
 
 MAX_EVALUATED_ROWS = 3000
@@ -88,6 +89,7 @@ def _largest_overlap(overlap: labels.Overlap) -> str:
     return f"{format_cell(overlap.classes[other])} around {format_cell(overlap.classes[own])}"
 
 
+@stored
 @dataclass(frozen=True, eq=False, repr=False)
 class Diagnosis:
     """The results of every diagnostic, each under its function's name. It prints as a summary.

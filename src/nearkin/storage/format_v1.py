@@ -292,6 +292,31 @@ _RESULTS = {
         "nearkin.model_selection.result:Evaluation",
         "method scores intervals baselines rows truth predictions classes",
     ),
+    "ValidationCurve": _record(
+        "nearkin.diagnostics.curves:ValidationCurve",
+        "ks training validation best_k good_range measure",
+    ),
+    "BiasVariance": _record(
+        "nearkin.diagnostics.curves:BiasVariance", "ks bias variance error train_size"
+    ),
+    "LearningCurve": _record("nearkin.diagnostics.curves:LearningCurve", "sizes errors k measure"),
+    "Distances": _record(
+        "nearkin.diagnostics.geometry:Distances", "n_columns spread contrast relative"
+    ),
+    "Concentration": _record("nearkin.diagnostics.geometry:Concentration", "data uniform"),
+    "Hubness": _record("nearkin.diagnostics.geometry:Hubness", "skewness never hubs counts"),
+    "ErrorBounds": _record("nearkin.diagnostics.labels:ErrorBounds", "lower upper"),
+    "Overlap": _record("nearkin.diagnostics.labels:Overlap", "classes shares overall"),
+    "Suspects": _record(
+        "nearkin.diagnostics.labels:Suspects", "rows targets suggested scores n_checked"
+    ),
+    "Outliers": _record("nearkin.diagnostics.labels:Outliers", "rows scores n_checked"),
+    "Diagnosis": _record(
+        "nearkin.diagnostics.verdict:Diagnosis",
+        "n_rows concentration intrinsic_dimension hubness outliers evaluation "
+        "validation_curve bias_variance learning_curve suspect_labels bayes_error_bounds "
+        "class_overlap",
+    ),
 }
 
 IN_FILES: dict[str, StoredClass] = (

@@ -50,14 +50,9 @@ def _to_stored(entry: StoredClass, attributes: Mapping[str, Any]) -> dict[str, A
     return state
 
 
-def _from_stored(name: str, state: Mapping[str, Any]) -> dict[str, Any]:
+def _from_stored(entry: StoredClass, state: Mapping[str, Any]) -> dict[str, Any]:
     """Give a state under today's attributes. Keys that are not ours pass through."""
-    entry = IN_PICKLES[name]
     state = {**entry.defaults, **state}
-    required = entry.keys.split()
-    if not state.keys().isdisjoint(entry.fitted.split()):
-        required += entry.fitted.split()
-    check_keys(name, state, required, allowed=state)
     return {entry.renamed.get(key, key): value for key, value in state.items()}
 
 
@@ -73,12 +68,15 @@ def state_of(name: str, value: Any) -> dict[str, Any]:
 
 
 def restore(name: str, state: Mapping[str, Any]) -> Any:
-    """Make an object from what `state_of` gave, refusing any key that is not in the table."""
+    """Make an object from what `state_of` gave, refusing an unknown or a missing key."""
     entry = IN_PICKLES[name]
-    check_keys(name, state, required=(), allowed=known_keys(entry))
+    required = [key for key in entry.keys.split() if key not in entry.defaults]
+    if not state.keys().isdisjoint(entry.fitted.split()):
+        required += entry.fitted.split()
+    check_keys(name, state, required, allowed=known_keys(entry))
     cls = class_of(name)
     if entry.kind == "record":
-        return cls(**_from_stored(name, state))
+        return cls(**_from_stored(entry, state))
     value = cls.__new__(cls)
     value.__setstate__(state)
     return value
@@ -105,7 +103,7 @@ def stored(cls: Class) -> Class:
     if entry.kind != "record" and entry.keys:
         get_state, set_state = target.__getstate__, target.__setstate__
         target.__getstate__ = lambda self: _to_stored(entry, get_state(self))
-        target.__setstate__ = lambda self, state: set_state(self, _from_stored(name, state))
+        target.__setstate__ = lambda self, state: set_state(self, _from_stored(entry, state))
     return cls
 
 

@@ -1,5 +1,6 @@
 """Reading pickles of release 0.1, which name each class by a module that has since moved."""
 
+import copyreg
 import os
 from pathlib import Path
 from typing import Any
@@ -37,8 +38,17 @@ class _Discarded:
         return super().__new__(cls)
 
 
+def _reconstruct(cls: Any, base: type, state: Any) -> Any:
+    """Do what protocols 0 and 1 ask of `copyreg`, where a named tuple's class is a stand-in."""
+    if base is tuple and not issubclass(cls, tuple):
+        return cls(*state)
+    return copyreg._reconstructor(cls, base, state)  # type: ignore[attr-defined]
+
+
 class _Unpickler(numpy_pickle.NumpyUnpickler):
     def find_class(self, module: str, name: str) -> Any:
+        if module in ("copy_reg", "copyreg") and name == "_reconstructor":
+            return _reconstruct
         # The Dask estimators share their names with the plain ones, and have not moved.
         if module.startswith("nearkin.") and not module.startswith("nearkin.distributed"):
             if name in IN_PICKLES:
