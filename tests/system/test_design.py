@@ -41,8 +41,9 @@ def test_an_estimator_has_at_most_six_of_our_classes_in_its_ancestry(cls):
 
 @pytest.mark.parametrize("cls", [nk.KNeighborsClassifier, nk.KNeighborsRegressor])
 @pytest.mark.parametrize("n_queries", [1, 10])
-def test_predict_enters_at_most_fifteen_files(cls, n_queries):
-    model = cls(algorithm="kd_tree").fit(ROWS, Y)
+@pytest.mark.parametrize("n_rows", [100, 5000], ids=["brute", "kd_tree"])
+def test_predict_enters_at_most_fifteen_files(cls, n_queries, n_rows):
+    model = cls().fit(ROWS[:n_rows], Y[:n_rows])
     files = {
         code.co_filename for code in functions_entered(lambda: model.predict(ROWS[:n_queries]))
     }
@@ -89,3 +90,10 @@ def test_every_search_parameter_reaches_the_index(cls):
     model = getattr(model, "best_estimator_", model)
     assert vars(model._fitted().index.params) == given
     assert model.algorithm_ == "graph"
+
+
+@pytest.mark.parametrize("seed", [None, np.random.RandomState(1)], ids=["None", "RandomState"])
+def test_an_estimator_takes_scikit_learns_other_seeds(seed):
+    model = nk.KNeighborsClassifier(algorithm="graph", recall=0.5, random_state=seed)
+    first, second = (model.fit(ROWS[:300], Y[:300]).kneighbors(ROWS[-50:]) for _ in range(2))
+    np.testing.assert_array_equal(first, second)

@@ -1,5 +1,6 @@
 """An index's search parameters: checking them, and building the algorithm that they ask for."""
 
+import copy
 import math
 import warnings
 from collections.abc import Mapping
@@ -58,8 +59,14 @@ SEARCH_PARAM_NAMES = tuple(field.name for field in fields(SearchParams))
 
 
 def search_params_of(owner: SearchParams) -> SearchParams:
-    """Copy the search parameters out of an estimator."""
-    return SearchParams(**{name: getattr(owner, name) for name in SEARCH_PARAM_NAMES})
+    """Copy the search parameters out of an estimator, with its seed as an integer."""
+    params = SearchParams(**{name: getattr(owner, name) for name in SEARCH_PARAM_NAMES})
+    seed: object = params.random_state
+    if seed is None:
+        return replace(params, random_state=0)
+    if isinstance(seed, np.random.RandomState):
+        return replace(params, random_state=int(copy.deepcopy(seed).randint(2**31)))
+    return params
 
 
 def check_search_params(params: SearchParams, space: Space, is_sparse: bool = False) -> None:

@@ -14,7 +14,7 @@ _SHARED = {
         For experts, as in `Index`.
     n_jobs : int, optional
         The number of threads; by default, every core that the process may use.
-    random_state : int, default=0
+    random_state : int, RandomState or None, default=0
         Seeds the samples that tune the search. It does not affect exact answers.
     device : str, default="cpu"
         ``"cuda"`` searches exactly on a GPU.""",

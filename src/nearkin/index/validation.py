@@ -14,7 +14,7 @@ from nearkin.algorithms.devices import on_host
 from nearkin.algorithms.sparse_rows import canonical_csr
 from nearkin.metrics.base import Rows
 from nearkin.metrics.custom import PrecomputedSpace
-from nearkin.metrics.space import Space
+from nearkin.metrics.space import NormSpace, Space
 
 _BLOCK_VALUES = 1 << 17
 _MAX_SPARSE = 2**31 - 1  # Rows, and columns.
@@ -66,14 +66,13 @@ def _numbers_from_objects(matrix: NDArray[Any], data: Any, name: str) -> NDArray
 
 def _as_dense(data: Any, source: Any, name: str) -> NDArray[Any]:
     """View `data` as a 2-d array of real numbers, without copying where it is one."""
-    data = on_host(data)
     if type(data) is np.ndarray:
         matrix = data
     elif np.ma.isMaskedArray(data):
         matrix = np.ma.filled(data.astype(np.float64), np.nan)
     else:
         try:
-            matrix = np.asarray(data)
+            matrix = np.asarray(on_host(data))
         except ValueError as error:
             raise ValueError(f"The rows of {name} must all have the same length.") from error
     _check_shape(matrix.shape, name)
@@ -171,6 +170,10 @@ def _as_sparse(data: Any, name: str, space: Space, n_jobs: int | None) -> Any:
 
 def checked_queries(data: Any, name: str, space: Space, n_jobs: int | None) -> Any:
     """Give rows as a checked matrix of any real dtype, which may be the caller's own."""
+    if type(data) is np.ndarray and isinstance(space, NormSpace):  # It has no checks of its own.
+        matrix = _as_dense(data, data, name)
+        _check_values(matrix, data, name, space, n_jobs)
+        return matrix
     numbers = space.encode(data, name)
     if type(numbers) is not np.ndarray and sparse.issparse(numbers):
         matrix = _as_sparse(numbers, name, space, n_jobs)

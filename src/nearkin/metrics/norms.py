@@ -120,10 +120,8 @@ class Minkowski(ScalarMetric):
     def filter_threshold(
         self, norm_bound: float, slack: float, n_columns: int, precision: Precision
     ) -> float:
-        norm_bound, slack = (
-            norm_bound * APPROX_POWER_GROWTH,
-            (slack + precision.tiny) * APPROX_POWER_GROWTH,
-        )
+        norm_bound = norm_bound * APPROX_POWER_GROWTH
+        slack = (slack + precision.tiny) * APPROX_POWER_GROWTH
         if self.p >= 1.0:
             total = (norm_bound + slack * n_columns ** (1.0 / self.p)) ** self.p
         else:  # No triangle inequality, but the powers are subadditive.
