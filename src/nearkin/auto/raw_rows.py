@@ -9,9 +9,8 @@ from scipy import sparse
 
 from nearkin._utils.arrays import Ids
 from nearkin.storage.objects import stored
-from nearkin.tables.cells import as_numbers
 from nearkin.tables.dates import as_dates
-from nearkin.tables.encodings import DateEncoding
+from nearkin.tables.encodings import DateEncoding, NumberEncoding, VectorEncoding
 from nearkin.tables.schema import Schema
 from nearkin.tables.table import Column, Table
 
@@ -21,9 +20,11 @@ _Segment = list[Any]
 
 def _parsed(column: Column, schema: Schema) -> NDArray[Any]:
     """Give a column's values in a form that needs no guessing to read again, and can be saved."""
-    if schema.column_types[column.name].kind == "number":
-        return column.values.copy() if column.values.dtype == np.float32 else as_numbers(column)
     encoding = schema.encodings.get(column.name)
+    if isinstance(encoding, NumberEncoding) and column.dtype == np.float32:
+        return column.values.copy()
+    if isinstance(encoding, NumberEncoding | VectorEncoding):
+        return encoding.parse(column)
     if isinstance(encoding, DateEncoding):
         return as_dates(column, encoding.day_first).copy()
     texts, text_numbers = column.cells

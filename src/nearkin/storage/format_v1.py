@@ -180,10 +180,12 @@ _TABLE_PARTS = {
         readings="column_types",
     ),
     "Reading": _record("nearkin.tables.kinds:ColumnType", "kind note"),
-    "NumberEncoding": _record(
+    "NumberEncoding": StoredClass(
+        "record",
         "nearkin.tables.encodings:NumberEncoding",
         "fill marks_gaps had_percent_signs",
-        marks_gaps="has_missing_indicator",
+        defaults={"decimal": None, "clock_clues": None},
+        renamed={"marks_gaps": "has_missing_indicator"},
     ),
     "DateEncoding": _record(
         "nearkin.tables.encodings:DateEncoding",
@@ -195,6 +197,10 @@ _TABLE_PARTS = {
         "nearkin.tables.encodings:TfidfEncoding", "terms rarities", rarities="idf"
     ),
     "SentenceEncoding": _record("nearkin.tables.encodings:SentenceEncoding", "encoder"),
+    "VectorEncoding": _record(
+        "nearkin.tables.encodings:VectorEncoding",
+        "fill has_missing_indicator scale has_equal_norms",
+    ),
 }
 
 _AUTO_PARTS = {

@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nearkin._utils.arrays import MAX_VALUE, Floats
+from nearkin.tables.clock import THREE_PARTS, TWO_PARTS, clock_clues, counts_minutes, parse_clock
 from nearkin.tables.errors import AmbiguousCellError
-from nearkin.tables.table import Column
+from nearkin.tables.table import Column, cached_per_column
 
 # Missing values in a column of numbers or dates. In a categorical column, they are levels.
 _MISSING_MARKERS = {
@@ -27,7 +29,9 @@ _MISSING_MARKERS = {
     ".",
     "\\n",
 }
-_DASHES = "-\u2212\u2013\u2014"
+_DASHES = "-\u2212\u2010\u2011\u2012\u2013\u2014\u2015\u02d7\u2796\ufe58\ufe63\uff0d"
+# For str.translate. Locales that write from right to left put an invisible mark before the sign.
+MINUS_SIGNS = str.maketrans(_DASHES, "-" * len(_DASHES), "\u200e\u200f\u061c")
 _MAX_NUMBER_LENGTH = 63
 
 _CURRENCY = r"""
@@ -40,9 +44,9 @@ _FORMATTED_NUMBER = re.compile(
     rf"""
     '?                                               # A spreadsheet's mark for text.
     (?P<open> \( )?                                  # Accountants write -40 as (40).
-    (?P<sign> [{_DASHES}+] )?
+    (?P<sign> [-+] )?         
     \s* {_CURRENCY}? \s*
-    (?P<inner> [{_DASHES}(] )?                       # $-40, $(40)
+    (?P<inner> [-(] )?                                # $-40, $(40)
     (?P<digits> [.,]? [0-9] (?: [0-9.,'\u2019\s]* [0-9.] )? )
     (?: [eE] (?P<exponent> [+-]? [0-9]{{1,3}} ) )?
     \s* (?: (?P<percent> % ) | {_CURRENCY} )?
@@ -77,14 +81,27 @@ _PLAIN_NUMBER = re.compile(
     """,
     re.VERBOSE,
 )
-_TIME_OF_DAY = re.compile(
+# The shapes of the cells that are converted in bulk. Whether such a cell is a number, and with
+# which decimal mark, does not depend on its digits.
+_BULK_SHAPE = re.compile(
     r"""
-    (?P<hours> [0-9]{1,2} )
-    : (?P<minutes> [0-5][0-9] )
-    (?: : (?P<seconds> [0-5][0-9] (?: \.[0-9]+ )? ) )?
+    [ ]* [-+\u2212]? [$€£]?
+    [01]{1,20} (?: [.,] [01]{1,20} ){0,4}
+    (?: [eE] [+-]? [01]{1,2} | % )? [ ]*
     """,
     re.VERBOSE,
 )
+_BULK_REPLACEMENTS = {**dict.fromkeys(" +$€£", ""), "\u2212": "-", "%": "e-2"}
+
+
+class NumberStyle(NamedTuple):
+    """What a fitted column showed of how its numbers are written."""
+
+    decimal: str | None = None
+    clock_clues: list[str] | None = None  # None is for models that always read 14:30 as hours.
+
+
+_UNFITTED = NumberStyle(None, [])
 
 
 def is_missing(text: str) -> bool:
@@ -95,12 +112,14 @@ def is_missing(text: str) -> bool:
 def parse_number(text: str, decimal: str) -> float | None:
     """Parse a number with the given decimal mark, or return None.
 
-    A percentage becomes a fraction, and a time of day becomes seconds.
+    A percentage becomes a fraction, and a time becomes seconds, with 14:30 as hours and minutes.
     """
     if decimal == "." and _PLAIN_NUMBER.fullmatch(text):
         return float(text)
-    if time := _TIME_OF_DAY.fullmatch(text):
-        return int(time["hours"]) * 3600 + int(time["minutes"]) * 60 + float(time["seconds"] or 0)
+    if ":" in text:
+        return parse_clock(text)
+    if not text.isascii():
+        text = text.translate(MINUS_SIGNS)
     if text.lower().lstrip("+-") in ("inf", "infinity"):
         return np.inf
     parts = _FORMATTED_NUMBER.fullmatch(text) if len(text) <= _MAX_NUMBER_LENGTH else None
@@ -134,19 +153,28 @@ def locate_text(column: Column, text: str) -> str:
     return column.place(int(np.argmax(inverse == texts.index(text))))
 
 
-def parse_numbers(column: Column) -> list[float | None]:
-    """Parse each distinct cell: a number, NaN if it is missing, or None if it is not a number."""
+def _decimal_mark(column: Column, fitted: str | None) -> tuple[str | None, dict[str, int]]:
+    """Return the mark that the cells show, or else the hinted or fitted one; and the counts."""
     texts = column.cells[0]
     decimal = column.hints.decimal
+    if fitted and (decimal is None or column.hints.is_assumed):
+        decimal = fitted
     has_commas = any("," in text for text in texts)
     mark_counts = count_decimal_marks(texts) if has_commas or decimal != "." else {}
     if mark_counts:
         decimal = max(mark_counts, key=lambda mark: (mark_counts[mark], mark))
+    return decimal, mark_counts
+
+
+def parse_numbers(column: Column, fitted_decimal: str | None = None) -> list[float | None]:
+    """Parse each distinct cell: a number, NaN if it is missing, or None if it is not a number."""
+    texts = column.cells[0]
+    decimal, mark_counts = _decimal_mark(column, fitted_decimal)
     numbers = [np.nan if is_missing(text) else parse_number(text, decimal or ".") for text in texts]
     if len(mark_counts) > 1:
         _check_one_decimal_mark(column, numbers, decimal)
     if decimal is None and None not in numbers:
-        _check_unambiguous(column, has_commas)
+        _check_unambiguous(column)
     return numbers
 
 
@@ -164,12 +192,12 @@ def _check_one_decimal_mark(
         )
 
 
-def _check_unambiguous(column: Column, has_commas: bool) -> None:
+def _check_unambiguous(column: Column) -> None:
     """Raise for a mark such as that of 1,234, in a column whose decimal mark is unknown."""
     present = [text for text in column.cells[0] if not is_missing(text)]
-    marked = [text for text in present if "," in text or "." in text]
+    marked = [text for text in present if ("," in text or "." in text) and ":" not in text]
     # A point in every number is taken to be a decimal point.
-    if has_commas or 0 < len(marked) < len(present):
+    if any("," in text for text in marked) or 0 < len(marked) < len(present):
         raise AmbiguousCellError(
             f"In {marked[0]!r}, in {locate_text(column, marked[0])}, the mark could be for "
             "decimals or thousands",
@@ -184,33 +212,132 @@ def require_parsed(column: Column, values: list[Any], kind: str) -> None:
     bad_rows = np.flatnonzero(np.array([value is None for value in values], bool)[inverse])
     if len(bad_rows):
         row = bad_rows[0]
-        raise ValueError(
-            f"Found {texts[inverse[row]]!r} in {column.place(row)}, which holds {kind}s; correct "
-            "or empty that cell, or give the column another kind, such as category."
+        remedy = "correct or empty that cell, or give the column another kind, such as with "
+        raise AmbiguousCellError(
+            f"Found {texts[inverse[row]]!r} in {column.place(row)}, which holds {kind}s",
+            python_remedy=f"{remedy}kinds={{{column.name!r}: 'category'}}",
+            cli_remedy=f"{remedy}--kind {column.name + '=category'!r}",
         )
 
 
-def _check_percent_signs(column: Column, values: list[float | None]) -> None:
-    """Raise for a number such as 15 in a column that has 12%."""
-    texts = column.cells[0]
-    if not any("%" in text for text in texts):
-        return
-    for text, value in zip(texts, values, strict=True):
-        if "%" not in text and abs(value or 0) > 1:
+class Spellings(NamedTuple):
+    """A short column that shows every way in which a column spells numbers."""
+
+    examples: Column
+    inverse: NDArray[np.intp]  # Each row's index among `examples.cells`.
+    is_bulk: NDArray[np.bool_] | None  # The rows whose digits may differ from their example's.
+
+
+def number_spellings(column: Column) -> Spellings:
+    """Return one example of each common shape and every other cell; or the column, if short."""
+    return _bulk_spellings(column) or Spellings(column, column.cells[1], None)
+
+
+@cached_per_column
+def _bulk_spellings(column: Column) -> Spellings | None:
+    if column.arrow is None:
+        return None
+    groups = column.arrow.groups(_BULK_SHAPE)
+    order = np.argsort(groups.first_rows)  # So that an error names the first bad cell.
+    examples = column.take(groups.first_rows[order])
+    inverse = examples.cells[1][np.argsort(order)][groups.inverse]
+    return Spellings(examples, inverse, groups.is_shape[groups.inverse])
+
+
+def has_percent_signs(column: Column) -> bool:
+    """Tell whether any cell has a % sign."""
+    if column.dtype != object:
+        return False
+    return any("%" in text for text in number_spellings(column).examples.cells[0])
+
+
+def number_style(column: Column) -> NumberStyle:
+    """Return what a model must remember of a column, to read later cells alike."""
+    if column.dtype != object:
+        return _UNFITTED
+    examples = number_spellings(column).examples
+    decimal, _ = _decimal_mark(examples, None)
+    return NumberStyle(decimal, sorted(clock_clues(examples.cells[0])))
+
+
+def _counts_minutes(column: Column, fitted: list[str] | None) -> bool:
+    """Tell whether times such as 59:59 are minutes and seconds, or raise if nothing shows it."""
+    clues = {} if fitted is None else clock_clues(column.cells[0])
+    if not clues or fitted is None:
+        return False
+    all_clues = {*fitted, *clues}
+    is_minutes = counts_minutes(all_clues)
+    if TWO_PARTS in fitted:
+        was_minutes = bool(counts_minutes(fitted))
+        # Two-part times alone had only to agree with each other. Hours put their unit to the test.
+        with_hours = [text for clue, text in clues.items() if clue in THREE_PARTS]
+        if with_hours and THREE_PARTS.isdisjoint(fitted) and is_minutes != was_minutes:
             raise ValueError(
-                f"Found {text!r} in {locate_text(column, text)}, among percentages; add its % sign."
+                f"Found {with_hours[0]!r} in {locate_text(column, with_hours[0])}, whose fitted "
+                "times could be hours and minutes or minutes and seconds; write all of them as "
+                "h:mm:ss, and fit again."
             )
+        return was_minutes
+    if TWO_PARTS in clues and is_minutes is None:
+        text = clues[TWO_PARTS]
+        raise ValueError(
+            f"{text!r}, in {locate_text(column, text)}, could be hours and minutes or minutes and "
+            "seconds; write it as h:mm:ss."
+        )
+    return bool(is_minutes)
 
 
-def as_numbers(column: Column) -> Floats:
-    """Convert a column to floats, with NaN for missing values."""
-    if column.values.dtype.kind in "fiub":
+def _check_percent_signs(column: Column, spellings: Spellings, numbers: Floats) -> None:
+    """Raise for a number such as 15 in a column that has 12%."""
+    is_bare = np.array(["%" not in text for text in spellings.examples.cells[0]], bool)
+    if is_bare.all():
+        return
+    rows = np.flatnonzero(is_bare[spellings.inverse] & (np.abs(numbers) > 1))
+    if len(rows):
+        (text,) = column.take(rows[:1]).cells[0]
+        raise ValueError(
+            f"Found {text!r} in {column.place(rows[0])}, among percentages; add its % sign."
+        )
+
+
+def _bulk_replacements(examples: Column, decimal: str | None) -> dict[str, str]:
+    """Return the replacements that make plain numbers of the cells that are converted in bulk."""
+    marks = {".": "", ",": "."} if decimal == "," else {",": ""}
+    characters = set("".join(filter(None, examples.values)))
+    return {old: new for old, new in (marks | _BULK_REPLACEMENTS).items() if old in characters}
+
+
+def _text_numbers(column: Column, style: NumberStyle) -> Floats:
+    spellings = number_spellings(column)
+    examples = spellings.examples
+    values = parse_numbers(examples, style.decimal)
+    require_parsed(examples, values, "number")
+    if _counts_minutes(examples, style.clock_clues):
+        for at, text in enumerate(examples.cells[0]):
+            if ":" in text:
+                values[at] = parse_clock(text, is_minutes=True)
+    numbers = np.array(values, np.float64)[spellings.inverse]
+    if column.arrow is not None and spellings.is_bulk is not None:
+        decimal, _ = _decimal_mark(examples, style.decimal)
+        replacements = _bulk_replacements(examples, decimal)
+        numbers[spellings.is_bulk] = column.arrow.to_floats(spellings.is_bulk, replacements)
+    _check_percent_signs(column, spellings, numbers)
+    return numbers
+
+
+@cached_per_column
+def _unfitted_text_numbers(column: Column) -> Floats:
+    return _text_numbers(column, _UNFITTED)
+
+
+def as_numbers(column: Column, style: NumberStyle | None = None) -> Floats:
+    """Convert a column to floats, with NaN for missing values. `style` is a fitted column's."""
+    if column.dtype.kind in "fiub":
         numbers = column.values.astype(np.float64)
+    elif style is None:
+        numbers = _unfitted_text_numbers(column)
     else:
-        values = parse_numbers(column)
-        require_parsed(column, values, "number")
-        _check_percent_signs(column, values)
-        numbers = np.array(values, np.float64)[column.cells[1]]
+        numbers = _text_numbers(column, style)
     too_large = np.flatnonzero(np.abs(numbers) > MAX_VALUE)
     if len(too_large):
         raise ValueError(

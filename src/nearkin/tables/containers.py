@@ -13,7 +13,7 @@ from nearkin.tables.table import Column, Table
 def count_rows(data: Any) -> int:
     """Return the number of rows of an array, a list, a table or a sparse matrix."""
     if isinstance(data, Column):
-        return len(data.values)
+        return data.n_rows
     return int(data.shape[0]) if hasattr(data, "shape") else len(data)
 
 

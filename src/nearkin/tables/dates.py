@@ -10,9 +10,9 @@ import numpy as np
 from dateutil import parser as date_parser
 from numpy.typing import NDArray
 
-from nearkin.tables.cells import as_numbers, is_missing, locate_text, require_parsed
+from nearkin.tables.cells import MINUS_SIGNS, as_numbers, is_missing, locate_text, require_parsed
 from nearkin.tables.errors import AmbiguousCellError
-from nearkin.tables.table import Column
+from nearkin.tables.table import Column, cached_per_column
 
 _MONTH = (
     r"(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
@@ -31,13 +31,41 @@ _OTHER_DATE = re.compile(
     re.IGNORECASE,
 )
 
+_YEAR_FIRST = re.compile(r"[0-9]{4}[-/.]([0-9]{1,2})")
+_DAY_AND_MONTH_NAME = re.compile(
+    rf"(?:[a-z]+,? )?([0-9]{{1,2}})[a-z.]*[- /]?{_MONTH}", re.IGNORECASE
+)
+
+# dateutil inverts the sign of an offset that follows a name, so offsets are parsed here.
+_OFFSET = re.compile(
+    r"""
+    (?P<local> .* [0-9] (?: :[0-9]{2} (?: [.,][0-9]+ )? (?: \s*[ap]\.?m\.? )? | \s*[ap]m ) )
+    \s* \(? (?P<name> [a-z]{1,5} )? \s*
+    (?P<sign> [-+] ) \s* (?P<hours> [0-9]{1,2}? ) (?: :? (?P<minutes> [0-5][0-9] ) )? \)?
+    (?: \s+ \(? [a-z][a-z ]* \)? )?                    # +0100 CET, +0100 (CET)
+    (?P<year> \s [0-9]{4} )?
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+_MAX_OFFSET_HOURS = 14
+
+# The shapes of the ISO 8601 cells that are converted in bulk.
+_DAY_SHAPE = "1111-[01]1-[01]1"
+_TIME_SHAPE = r"[T ][01]1:[01]1(?::[01]1(?:\.[01]{1,6})?)?"
+_LOCAL_SHAPE = re.compile(f"{_DAY_SHAPE}(?:{_TIME_SHAPE})?")
+_ZONED_SHAPE = re.compile(f"{_DAY_SHAPE}{_TIME_SHAPE}(?:Z|[+-][01]1:?[01]1)")
+# Other years do not make a column one of dates, so their cells are judged one by one.
+_END_OF_BULK = np.datetime64("2999-12-30", "us")
+
 
 def date_order_examples(texts: Iterable[str]) -> dict[bool, str]:
     """Map True to a cell that must be day-first, and False to one that must be month-first."""
     clues = {}
     for text in texts:
-        if (date := _NUMERIC_DATE.match(text)) and (int(date[1]) > 12) != (int(date[3]) > 12):
-            clues[int(date[1]) > 12] = text
+        if date := _NUMERIC_DATE.match(text):
+            month, day = sorted([int(date[1]), int(date[3])])
+            if month <= 12 < day <= 31:
+                clues[int(date[1]) == day] = text
     return clues
 
 
@@ -46,9 +74,28 @@ def looks_like_date(text: str) -> bool:
     return len(text) < 48 and bool(_NUMERIC_DATE.match(text) or _OTHER_DATE.match(text))
 
 
+@cached_per_column
+def split_iso_dates(column: Column) -> tuple[NDArray[np.datetime64], Column] | None:
+    """Convert the ISO 8601 cells of a long column in bulk; return None for a short one.
+
+    The other rows are NaT, and are returned as a column too.
+    """
+    if column.arrow is None:
+        return None
+    dates = np.full(column.n_rows, "NaT", "datetime64[us]")
+    for shape in _LOCAL_SHAPE, _ZONED_SHAPE:
+        mask = column.arrow.has_shape(shape)
+        if mask.any():
+            dates[mask] = column.arrow.to_instants(mask, has_zone=shape is _ZONED_SHAPE)
+    dates[dates >= _END_OF_BULK] = np.datetime64("NaT", "us")
+    return dates, column.take(np.flatnonzero(np.isnat(dates)))
+
+
 def infer_day_first(column: Column) -> bool | None:
     """Tell whether a column's dates are day-first, from its cells or its hints; None if unknown."""
-    clues = date_order_examples(column.cells[0]) if column.values.dtype == object else {}
+    if split := split_iso_dates(column):
+        _, column = split
+    clues = date_order_examples(column.cells[0]) if column.dtype == object else {}
     if len(clues) > 1:
         raise ValueError(
             f"Found {clues[True]!r} in {locate_text(column, clues[True])} and {clues[False]!r} in "
@@ -66,10 +113,44 @@ class _FixedCenturyInfo(date_parser.parserinfo):
 _PARSER = date_parser.parser(_FixedCenturyInfo())
 
 
-def _utc_offset(name: str | None, offset: int | None) -> int | None:
-    if name and offset is None:
+def _only_utc(name: str | None, offset: int | None) -> int | None:
+    if offset or (name and offset is None):
         raise ValueError("A zone's abbreviation can mean several zones.")
     return offset
+
+
+def _split_offset(text: str) -> tuple[str, datetime.timezone | None]:
+    """Split an offset from UTC off a date, raising if its meaning is not certain."""
+    parts = _OFFSET.fullmatch(text)
+    if not parts:
+        return text, None
+    is_utc = (parts["name"] or "UTC").upper() in ("UTC", "GMT", "UT", "Z")
+    # EST+5 is POSIX's name for five hours behind UTC, and CET+1 may be an hour ahead of CET.
+    if int(parts["hours"]) > _MAX_OFFSET_HOURS or not (is_utc or parts["minutes"]):
+        raise ValueError("This is not clearly an offset from UTC.")
+    offset = datetime.timedelta(hours=int(parts["hours"]), minutes=int(parts["minutes"] or 0))
+    zone = datetime.timezone(-offset if parts["sign"] == "-" else offset)
+    return parts["local"] + (parts["year"] or ""), zone
+
+
+def _has_fields_in_place(text: str, date: datetime.datetime, is_day_first: bool) -> bool:
+    """Tell whether dateutil kept the order. It makes 32/01/24 fit by taking 32 for the year."""
+    if numeric := _NUMERIC_DATE.match(text):
+        fields = (date.day, date.month) if is_day_first else (date.month, date.day)
+        return fields == (int(numeric[1]), int(numeric[3]))
+    if year_first := _YEAR_FIRST.match(text):
+        return date.month == int(year_first[1])
+    named = _DAY_AND_MONTH_NAME.match(text)
+    return not named or date.day == int(named[1])
+
+
+def _parse_other_date(text: str, is_day_first: bool) -> datetime.datetime | None:
+    local, zone = _split_offset(text)
+    default = datetime.datetime(2000, 1, 1)
+    date = _PARSER.parse(local, default, tzinfos=_only_utc, dayfirst=is_day_first)
+    if not _has_fields_in_place(local, date, is_day_first):
+        return None
+    return date if zone is None else date.replace(tzinfo=zone)
 
 
 def _could_start_with_year(date: re.Match[str]) -> bool:
@@ -80,6 +161,8 @@ def _could_start_with_year(date: re.Match[str]) -> bool:
 
 def _parse_date(column: Column, text: str, day_first: bool | None) -> datetime.datetime | None:
     numeric = _NUMERIC_DATE.match(text)
+    if numeric and max(int(numeric[1]), int(numeric[3])) > 31:
+        return None
     if numeric and day_first is None and numeric[2] != "." and int(numeric[1]) != int(numeric[3]):
         raise AmbiguousCellError(
             f"{text!r}, in {locate_text(column, text)}, could start with the day or the month",
@@ -96,41 +179,52 @@ def _parse_date(column: Column, text: str, day_first: bool | None) -> datetime.d
         return datetime.datetime.fromisoformat(text)
     with contextlib.suppress(ValueError, OverflowError):
         if looks_like_date(text):
-            text = re.sub("(?:GMT|UTC)(?=[+-])", "", text)  # dateutil would invert the sign.
             is_day_first = bool(numeric) and day_first is not False
-            return _PARSER.parse(
-                text, datetime.datetime(2000, 1, 1), tzinfos=_utc_offset, dayfirst=is_day_first
-            )
+            return _parse_other_date(text.translate(MINUS_SIGNS), is_day_first)
     return None
 
 
-def as_dates(column: Column, default_day_first: bool | None = None) -> NDArray[np.datetime64]:
-    """Convert a column to dates, with NaT for missing values. Zoned times become UTC."""
-    if column.values.dtype.kind == "M":
-        return column.values
-    day_first = infer_day_first(column)
-    if day_first is None:
-        day_first = default_day_first
+def _to_utc(date: Any) -> Any:
+    if getattr(date, "tzinfo", None) is None:
+        return date
+    # NumPy, unlike datetime, can hold an instant just before the year 1 or after 9999.
+    return np.datetime64(date.replace(tzinfo=None), "us") - np.timedelta64(date.utcoffset())
+
+
+def _parse_cells(column: Column, day_first: bool | None) -> NDArray[np.datetime64]:
     texts, inverse = column.cells
     dates: list[Any] = [
         "NaT" if is_missing(text) else _parse_date(column, text, day_first) for text in texts
     ]
     require_parsed(column, dates, "date")
-    naive = [
-        date.astimezone(datetime.UTC).replace(tzinfo=None)
-        if getattr(date, "tzinfo", None)
-        else date
-        for date in dates
-    ]
-    return np.array(naive, "datetime64[us]")[inverse]
+    return np.array(list(map(_to_utc, dates)), "datetime64[us]")[inverse]
+
+
+def as_dates(column: Column, default_day_first: bool | None = None) -> NDArray[np.datetime64]:
+    """Convert a column to dates, with NaT for missing values. Zoned times become UTC."""
+    if column.dtype.kind == "M":
+        return column.values
+    day_first = infer_day_first(column)
+    if day_first is None:
+        day_first = default_day_first
+    split = split_iso_dates(column)
+    if split is None:
+        return _parse_cells(column, day_first)
+    iso_dates, others = split
+    dates = iso_dates.copy()
+    dates[np.isnat(dates)] = _parse_cells(others, day_first)
+    return dates
 
 
 def as_times(column: Column) -> NDArray[Any]:
     """Convert a time column to dates or numbers, raising for a missing value."""
-    instants: NDArray[Any] = column.values
-    if instants.dtype == object:
-        is_dates = any(map(looks_like_date, column.cells[0]))
-        instants = as_dates(column) if is_dates else as_numbers(column)
+    instants: NDArray[Any]
+    if column.dtype != object:
+        instants = column.values
+    elif any(map(looks_like_date, column.cells[0])):
+        instants = as_dates(column)
+    else:
+        instants = as_numbers(column)
     parsed = Column(column.name, instants, row_numbers=column.row_numbers)
     parsed.require_no_missing("every row needs a time")
     return instants

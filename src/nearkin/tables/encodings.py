@@ -16,10 +16,17 @@ from nearkin._utils.arrays import Floats
 from nearkin._utils.progress import tracked
 from nearkin._utils.threads import blocks
 from nearkin.storage.objects import stored
-from nearkin.tables.cells import as_numbers, is_missing
+from nearkin.tables.cells import (
+    NumberStyle,
+    as_numbers,
+    has_percent_signs,
+    is_missing,
+    number_style,
+)
 from nearkin.tables.dates import as_dates, infer_day_first
 from nearkin.tables.kinds import BOOLEAN_WORDS, IDEOGRAPHS
 from nearkin.tables.table import Column, normalize_text
+from nearkin.tables.vectors import as_vectors
 
 UNSEEN = -1  # The code of a level that was not in the training rows.
 
@@ -28,6 +35,10 @@ _MAX_TERMS = 100_000
 _MIN_TEXTS_TO_PRUNE = 1000
 _MAX_CACHED_TEXTS = 50_000
 _ENCODER_BATCH_SIZE = 256
+# Part of the model file format: these two decide the features of a vector.
+_MAX_LENGTH_AS_NUMBERS = 64
+_MIN_LENGTH_AS_VECTOR = 16
+_UNIT_TOLERANCE = 0.01  # Embeddings are often saved with few digits.
 _DAYS_IN_YEAR = 365.2425  # Part of the model file format.
 
 
@@ -54,10 +65,6 @@ def _impute(
     )
 
 
-def _has_percent_signs(column: Column) -> bool:
-    return column.values.dtype == object and any("%" in text for text in column.cells[0])
-
-
 @stored
 @dataclass(frozen=True, eq=False)
 class NumberEncoding:
@@ -66,17 +73,24 @@ class NumberEncoding:
     fill: float
     has_missing_indicator: bool
     had_percent_signs: bool
+    decimal: str | None = None  # These two are the fields of `NumberStyle`.
+    clock_clues: list[str] | None = None
 
     @classmethod
     def fit(cls, column: Column) -> "NumberEncoding":
         """Fit to a training column."""
         numbers = as_numbers(column)
-        return cls(_median(numbers), bool(np.isnan(numbers).any()), _has_percent_signs(column))
+        has_gaps = bool(np.isnan(numbers).any())
+        return cls(_median(numbers), has_gaps, has_percent_signs(column), *number_style(column))
+
+    def parse(self, column: Column) -> Floats:
+        """Convert a column to floats, reading ambiguous cells as the fitted ones were read."""
+        return as_numbers(column, NumberStyle(self.decimal, self.clock_clues))
 
     def encode(self, column: Column) -> EncodedColumn:
         """Encode a column."""
-        numbers = as_numbers(column)
-        if _has_percent_signs(column) != self.had_percent_signs:
+        numbers = self.parse(column)
+        if has_percent_signs(column) != self.had_percent_signs:
             bare = _median(numbers) if self.had_percent_signs else self.fill
             percentage = self.fill if self.had_percent_signs else _median(numbers)
             if abs(bare) > 1 >= abs(percentage):
@@ -253,13 +267,79 @@ class SentenceEncoding:
         return EncodedColumn([], [], [vectors[np.argsort(order)[inverse]]])
 
 
-Encoding = NumberEncoding | DateEncoding | CategoryEncoding | TfidfEncoding | SentenceEncoding
+def _norms(matrix: NDArray[Any]) -> Floats:
+    return np.sqrt(np.einsum("ij,ij->i", matrix, matrix, dtype=np.float64))
+
+
+def _rounded(matrix: NDArray[Any]) -> NDArray[Any]:
+    """Round long vectors to float32, so that an embedding and its printed digits are equal."""
+    is_long = matrix.shape[1] > _MAX_LENGTH_AS_NUMBERS
+    return matrix.astype(np.float32 if is_long else np.float64) + 0.0
+
+
+@stored
+@dataclass(frozen=True, eq=False)
+class VectorEncoding:
+    """A short vector as separate numbers, a long one as a whole, and one in between as both.
+
+    A whole vector is divided by one scale for the column, so that norms keep their ratios. A
+    missing vector becomes the median of each component.
+    """
+
+    fill: NDArray[Any]
+    has_missing_indicator: bool
+    scale: float  # The median norm.
+    has_equal_norms: bool
+
+    @classmethod
+    def fit(cls, column: Column) -> "VectorEncoding":
+        """Fit to a training column."""
+        matrix = _rounded(as_vectors(column))
+        present = matrix[~np.isnan(matrix[:, 0])]
+        if not len(present):
+            raise ValueError(f"The column {column.name!r} is empty, so it cannot hold vectors.")
+        norms = _norms(present)
+        scale = float(np.median(norms)) or float(norms.max()) or 1.0
+        has_equal_norms = bool(np.ptp(norms) <= _UNIT_TOLERANCE * scale)
+        return cls(np.median(present, axis=0), len(present) < len(matrix), scale, has_equal_norms)
+
+    def parse(self, column: Column) -> NDArray[Any]:
+        """Convert a column to a new matrix, with a row of NaN for a missing vector."""
+        return _rounded(as_vectors(column, len(self.fill)))
+
+    def encode(self, column: Column) -> EncodedColumn:
+        """Encode a column."""
+        matrix = self.parse(column)
+        missing = np.isnan(matrix[:, 0])
+        matrix[missing] = self.fill
+        encoded = EncodedColumn([], [], [])
+        if len(self.fill) <= _MAX_LENGTH_AS_NUMBERS:
+            encoded.numbers.extend(matrix.T)
+        elif not self.has_equal_norms:  # Cosine distance and the trend see only the direction.
+            encoded.numbers.append(_norms(matrix))
+        if len(self.fill) >= _MIN_LENGTH_AS_VECTOR:
+            encoded.vectors.append((matrix / self.scale).astype(np.float32, copy=False))
+        if self.has_missing_indicator:
+            encoded.codes.append((missing.astype(np.int32), 2))
+        return encoded
+
+
+Encoding = (
+    NumberEncoding
+    | DateEncoding
+    | CategoryEncoding
+    | TfidfEncoding
+    | SentenceEncoding
+    | VectorEncoding
+)
 
 
 def fit_encoding(column: Column, kind: str, text_encoder: Any) -> Encoding:
     """Fit the encoding for a column whose kind is in `USED_KINDS`."""
     if kind in ("category", "boolean"):
         return CategoryEncoding.fit(column, kind == "boolean")
+    if kind == "vector":
+        return VectorEncoding.fit(column)
     if kind == "text":
         return TfidfEncoding.fit(column) if text_encoder is None else SentenceEncoding(text_encoder)
     return (DateEncoding if kind == "date" else NumberEncoding).fit(column)

@@ -2,9 +2,9 @@
 
 
 class AmbiguousCellError(ValueError):
-    """A cell can be parsed in two ways. Its message gives the remedy for Python.
+    """A cell can be parsed in two ways, or in none. Its message gives the remedy for Python.
 
-    The command line has a flag that settles the matter, and shows `cli_message` instead.
+    The command line has flags in place of arguments, and shows `cli_message` instead.
     """
 
     def __init__(self, problem: str, python_remedy: str, cli_remedy: str) -> None:

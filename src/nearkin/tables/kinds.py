@@ -1,18 +1,33 @@
 """Inferring the kind of each column, and which columns to leave out."""
 
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nearkin.storage.objects import stored
-from nearkin.tables.cells import as_numbers, is_missing, parse_numbers
-from nearkin.tables.dates import looks_like_date
-from nearkin.tables.table import Column, Table, as_column, normalize_text
+from nearkin.tables.cells import (
+    as_numbers,
+    is_missing,
+    number_spellings,
+    parse_number,
+    parse_numbers,
+)
+from nearkin.tables.dates import looks_like_date, split_iso_dates
+from nearkin.tables.table import (
+    Column,
+    Table,
+    as_column,
+    cached_per_column,
+    normalize_text,
+    to_text,
+)
+from nearkin.tables.vectors import as_vectors, holds_vectors
 
-USED_KINDS = ("number", "category", "boolean", "date", "text")
+USED_KINDS = ("number", "category", "boolean", "date", "text", "vector")
 UNUSED_KINDS = ("ignore", "identifier", "constant", "copy")
 
 # Part of the model file format: the values are the stored levels of a boolean column.
@@ -33,6 +48,8 @@ _ID_NAME = re.compile(
 )
 _MAX_INTEGER_CLASSES = 12
 _MIN_ROWS_FOR_PATTERN = 20  # With fewer rows, a pattern may be chance.
+_SAMPLE_ROWS = 1000
+_MIN_SAMPLE_CELLS = 100
 
 
 @stored
@@ -66,13 +83,35 @@ def _is_mostly(texts: list[str], counts: NDArray[np.int64], matches: list[bool])
     return bool(2 * n_mismatched < n_present and (are_rare or are_placeholders))
 
 
+@cached_per_column
+def _sample(column: Column) -> list[str]:
+    """Draw cells from a long column of text, less the missing values. A short one gives none."""
+    if column.arrow is None:
+        return []
+    rows = np.random.default_rng(0).integers(column.n_rows, size=_SAMPLE_ROWS)
+    texts = [to_text(value).strip() for value in column.arrow[rows].to_numpy()]
+    return [text for text in texts if not is_missing(text)]
+
+
+def _is_ruled_out(column: Column, matches: Callable[[str], bool]) -> bool:
+    """Tell whether a sample shows that a kind cannot match most cells, which saves parsing them.
+
+    If half of the cells do match, the chance of so few in the sample is below 1e-19.
+    """
+    sample = _sample(column)
+    return len(sample) >= _MIN_SAMPLE_CELLS and sum(map(matches, sample)) < len(sample) / 20
+
+
 def _numeric_column_type(name: str, numbers: NDArray[Any]) -> ColumnType:
     present = numbers[~np.isnan(numbers)]
-    values = np.unique(present)
-    if len(values) < 2 and len(present) in (0, len(numbers)):
-        return _CONSTANT if len(values) else _EMPTY
-    if len(numbers) < _MIN_ROWS_FOR_PATTERN or (values != np.floor(values)).any():
+    if not len(present):
+        return _EMPTY
+    if len(present) == len(numbers) and present.min() == present.max():
+        return _CONSTANT
+    if len(numbers) < _MIN_ROWS_FOR_PATTERN or (present != np.floor(present)).any():
         return ColumnType("number")
+    ordered = np.sort(present)
+    values = ordered[np.append(True, ordered[1:] != ordered[:-1])]
     has_id_name = _ID_NAME.fullmatch(name)
     is_unique = len(values) == len(numbers)
     if is_unique and 0 <= values[0] < _MIN_ROWS_FOR_PATTERN and values[-1] < 1.3 * len(values):
@@ -82,40 +121,96 @@ def _numeric_column_type(name: str, numbers: NDArray[Any]) -> ColumnType:
     return ColumnType("category" if has_id_name and name.lower().endswith("id") else "number")
 
 
-def _string_column_type(texts: list[str], counts: NDArray[np.int64], n_rows: int) -> ColumnType:
-    keys = set(map(normalize_text, texts))
-    if len(keys) < 2 and counts.sum() in (0, n_rows):
-        return _CONSTANT if keys else _EMPTY
-    if {BOOLEAN_WORDS.get(key) for key in keys if not is_missing(key)} == {"true", "false"}:
-        return ColumnType("boolean")
-    word_counts = [len(text.split()) + len(_IDEOGRAPH.findall(text)) / 2 for text in texts]
-    mean_words = np.average(word_counts, weights=counts)
-    if (mean_words >= 2.5 and 2 * len(keys) > counts.sum()) or (
-        mean_words >= 4 and len(keys) > 100
-    ):
+def _count_words(text: str) -> float:
+    return len(text.split()) + len(_IDEOGRAPH.findall(text)) / 2
+
+
+def _type_by_words(n_filled: int, n_keys: int, n_words: float) -> ColumnType:
+    """Tell text, identifiers and categories apart, by the counts over the non-empty cells."""
+    mean_words = n_words / n_filled
+    if (mean_words >= 2.5 and 2 * n_keys > n_filled) or (mean_words >= 4 and n_keys > 100):
         return ColumnType("text")
-    if len(keys) > 0.95 * counts.sum() and len(keys) >= _MIN_ROWS_FOR_PATTERN:
+    if n_keys > 0.95 * n_filled and n_keys >= _MIN_ROWS_FOR_PATTERN:
         return ColumnType("identifier", "different in nearly every row")
     return ColumnType("category")
 
 
+def _string_column_type(column: Column) -> ColumnType:
+    sample_counts = Counter(map(normalize_text, _sample(column)))
+    if column.arrow is not None and len(sample_counts) >= _MIN_SAMPLE_CELLS:
+        return _type_by_words(*column.arrow.word_statistics(normalize_text, _count_words))
+    all_texts, inverse = column.cells
+    if all(map(is_missing, all_texts)):
+        return _EMPTY
+    texts = [text for text in all_texts if text]
+    counts = np.bincount(inverse)[[bool(text) for text in all_texts]]
+    keys = set(map(normalize_text, texts))
+    if len(keys) < 2 and counts.sum() == column.n_rows:
+        return _CONSTANT
+    if {BOOLEAN_WORDS.get(key) for key in keys if not is_missing(key)} == {"true", "false"}:
+        return ColumnType("boolean")
+    n_words = float(np.dot(list(map(_count_words, texts)), counts))
+    return _type_by_words(int(counts.sum()), len(keys), n_words)
+
+
+def _is_number(text: str) -> bool:
+    return any(parse_number(text, mark) is not None for mark in ".,")
+
+
 def holds_numbers(column: Column) -> bool:
     """Tell whether a column holds numbers, allowing a few typos but not codes such as 007."""
-    if column.values.dtype != object:
-        return column.values.dtype.kind in "fiu"
-    texts, inverse = column.cells
+    if column.dtype != object:
+        return column.dtype.kind in "fiu"
+    if _is_ruled_out(column, _is_number):
+        return False
+    examples, inverse, _ = number_spellings(column)
+    texts, _ = examples.cells
     counts = np.bincount(inverse, minlength=len(texts))
     is_code = [bool(_CODE.fullmatch(text)) for text in texts]
     lengths = {len(text) for text in texts if not is_missing(text)}
     if any(is_code) and (len(lengths) == 1 or counts[is_code].sum() > counts.sum() / 100):
         return False
-    return _is_mostly(texts, counts, [number is not None for number in parse_numbers(column)])
+    numbers = parse_numbers(examples)
+    if None in numbers and examples is not column:  # Typos are judged by the distinct cells.
+        texts, inverse = column.cells
+        counts = np.bincount(inverse)
+        numbers = parse_numbers(column)
+    return _is_mostly(texts, counts, [number is not None for number in numbers])
+
+
+def _date_column_type(column: Column) -> ColumnType | None:
+    """Return the type of a column of text, if it holds dates."""
+    if _is_ruled_out(column, looks_like_date):
+        return None
+    if split := split_iso_dates(column):
+        dates, others = split
+        present = dates[~np.isnat(dates)]
+        are_all_dates = all(is_missing(text) or looks_like_date(text) for text in others.cells[0])
+        if are_all_dates and (present != present[:1]).any():
+            return ColumnType("date")
+    texts, inverse = column.cells
+    counts = np.bincount(inverse, minlength=len(texts))
+    if not _is_mostly(texts, counts, list(map(looks_like_date, texts))):
+        return None
+    return ColumnType("date") if len(texts) > 1 else _CONSTANT
+
+
+def _vector_column_type(column: Column) -> ColumnType | None:
+    """Return the type of a column, if it holds vectors."""
+    if _is_ruled_out(column, lambda text: text.endswith(("]", "}", ")"))):
+        return None
+    if not holds_vectors(column):
+        return None
+    matrix = as_vectors(column)
+    if np.isnan(matrix[:, 0]).all():
+        return _EMPTY
+    return _CONSTANT if (matrix == matrix[0]).all() else ColumnType("vector")
 
 
 def looks_like_classes(values: Any) -> bool:
     """Tell whether a target holds class labels: text, or a few distinct integers."""
     column = as_column(values, "y")
-    if column.values.dtype == bool or column.is_categorical or not holds_numbers(column):
+    if column.dtype == bool or column.is_categorical or not holds_numbers(column):
         return True
     numbers = as_numbers(column)
     present = numbers[~np.isnan(numbers)]
@@ -126,24 +221,19 @@ def looks_like_classes(values: Any) -> bool:
 
 def infer_column_type(column: Column) -> ColumnType:
     """Infer a column's type from its name and its cells. Row order does not matter."""
-    values = column.values
     if column.name.startswith("__index_level_"):
         return ColumnType("identifier", "the index of a data frame")
-    if values.dtype.kind == "M":
-        return ColumnType("date") if len(np.unique(values)) > 1 else _CONSTANT
-    if values.dtype.kind in "fiu" and not column.is_categorical:
+    if column.dtype.kind == "M":
+        return ColumnType("date") if len(np.unique(column.values)) > 1 else _CONSTANT
+    if column.is_categorical or column.dtype.kind == "b":
+        return _string_column_type(column)
+    if column.dtype == object:
+        column_type = _vector_column_type(column) or _date_column_type(column)
+        if column_type is not None:
+            return column_type
+    if holds_numbers(column):
         return _numeric_column_type(column.name, as_numbers(column))
-    texts, inverse = column.cells
-    if all(map(is_missing, texts)):
-        return _EMPTY
-    counts = np.bincount(inverse, minlength=len(texts))
-    if not column.is_categorical:
-        if _is_mostly(texts, counts, list(map(looks_like_date, texts))):
-            return ColumnType("date") if len(texts) > 1 else _CONSTANT
-        if holds_numbers(column):
-            return _numeric_column_type(column.name, as_numbers(column))
-    non_empty = [at for at, text in enumerate(texts) if text]
-    return _string_column_type([texts[at] for at in non_empty], counts[non_empty], len(values))
+    return _string_column_type(column)
 
 
 def _normalized_cells(column: Column) -> NDArray[np.object_]:
@@ -158,7 +248,7 @@ def _check_leakage(
     kind = column_type.kind
     values: NDArray[Any]
     targets: NDArray[Any]
-    if kind == "number" and target.values.dtype.kind in "fiu":
+    if kind == "number" and target.dtype.kind in "fiu":
         values = as_numbers(column)
         targets = as_numbers(target)
     elif kind in ("number", "category", "boolean") and not is_regression:
@@ -225,6 +315,6 @@ def infer_column_types(
         # No column would be left, so identifiers and copies must be meant as features.
         for column in table.columns:
             if types[column.name].kind in ("identifier", "copy") and column.name not in overrides:
-                is_number = column.values.dtype != object or None not in parse_numbers(column)
+                is_number = column.dtype != object or None not in parse_numbers(column)
                 types[column.name] = ColumnType("number" if is_number else "text")
     return types

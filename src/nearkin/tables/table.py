@@ -2,20 +2,27 @@
 
 import datetime
 import difflib
+import json
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from functools import cached_property
+from functools import cached_property, wraps
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import narwhals as nw
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
+if TYPE_CHECKING:
+    from nearkin.tables.arrow import ArrowText
+
+Result = TypeVar("Result")
+
+_MIN_BULK_ROWS = 500  # With fewer, Arrow's cost for each call outweighs its speed.
 _MAX_NAMES_LISTED = 12
 _CATEGORICAL_DTYPES = (nw.Categorical, nw.Enum)
 
@@ -25,6 +32,7 @@ class ParseHints(NamedTuple):
 
     decimal: str | None = "."  # For 1,234 and 1.234.
     day_first: bool | None = None  # For 01/02/2024.
+    is_assumed: bool = False  # True if no file gave them, so that a fitted column knows better.
 
 
 def normalize_text(text: str) -> str:
@@ -38,11 +46,21 @@ def name_key(name: str) -> str:
     return normalize_text(re.sub("[_\ufeff\u200b]", " ", name))
 
 
+def _json_item(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return list(value) if value.ndim and value.dtype == np.float32 else value.tolist()
+    if isinstance(value, np.floating):
+        return float(str(value))  # The shortest digits that identify a float32.
+    return value.item() if isinstance(value, np.integer | np.bool_) else to_text(value)
+
+
 def to_text(value: Any) -> str:
     """Format a cell as text. A missing value is empty, and a whole number has no point."""
     # Part of the model file format, through the keys of categories.
     if isinstance(value, str):
         return str(value)
+    if isinstance(value, list | np.ndarray):
+        return json.dumps(value, ensure_ascii=False, default=_json_item)
     if value is None or type(value).__name__ in ("NAType", "NaTType") or value != value:
         return ""
     if isinstance(value, float | np.floating):
@@ -59,15 +77,51 @@ class Column:
     """A named array of numbers, booleans, dates or objects. NaN, NaT and None are missing."""
 
     name: str
-    values: NDArray[Any]
+    # The values; or text in Arrow, or a matrix of vectors, which become objects only on demand.
+    data: "NDArray[Any] | ArrowText"
     is_categorical: bool = False  # Whether the source had a categorical dtype.
     row_numbers: NDArray[np.int64] | None = None  # For error messages; by default, positions.
-    hints: ParseHints = ParseHints()  # noqa: RUF009
+    hints: ParseHints = ParseHints(is_assumed=True)  # noqa: RUF009
+
+    @property
+    def n_rows(self) -> int:
+        """The number of rows."""
+        return len(self.data)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The dtype of `values`, without making them."""
+        if isinstance(self.data, np.ndarray) and self.data.ndim == 1:
+            return self.data.dtype
+        return np.dtype(object)
+
+    @property
+    def arrow(self) -> "ArrowText | None":
+        """The text in Arrow, if it is there and long enough to parse in bulk."""
+        if isinstance(self.data, np.ndarray) or len(self.data) < _MIN_BULK_ROWS:
+            return None
+        return self.data
+
+    @property
+    def matrix(self) -> NDArray[Any] | None:
+        """The vectors, if they are held as a matrix. A missing one is a row of NaN."""
+        return self.data if isinstance(self.data, np.ndarray) and self.data.ndim == 2 else None
+
+    @cached_property
+    def values(self) -> NDArray[Any]:
+        """A value for each row."""
+        if not isinstance(self.data, np.ndarray):
+            return self.data.to_numpy()
+        if self.data.ndim == 1:
+            return self.data
+        vectors = np.fromiter(self.data, object, self.n_rows)
+        vectors[np.isnan(self.data[:, 0])] = None
+        return vectors
 
     def take(self, rows: Any) -> "Column":
         """Select rows, which keep their row numbers."""
-        numbers = np.arange(len(self.values)) if self.row_numbers is None else self.row_numbers
-        return replace(self, values=self.values[rows], row_numbers=numbers[rows])
+        numbers = np.arange(self.n_rows) if self.row_numbers is None else self.row_numbers
+        return replace(self, data=self.data[rows], row_numbers=numbers[rows])
 
     def place(self, row: int) -> str:
         """Describe a cell's position, for an error message."""
@@ -78,24 +132,34 @@ class Column:
     def cells(self) -> tuple[list[str], NDArray[np.intp]]:
         """The distinct cells as stripped text, and each row's index among them."""
         values: Iterable[Any]
-        if self.values.dtype != object:
+        if not isinstance(self.data, np.ndarray):
+            values, inverse = self.data.distinct()
+        elif self.dtype != object:
             values, inverse = np.unique(self.values, return_inverse=True)
         else:
-            try:
-                values = seen = {value: at for at, value in enumerate(dict.fromkeys(self.values))}
-            except TypeError:
-                raise TypeError(
-                    f"The column {self.name!r} holds lists or records, but each argument must be "
-                    "a string, a date or a number; flatten the column or ignore it."
-                ) from None
-            inverse = np.fromiter(map(seen.__getitem__, self.values), np.intp, len(self.values))
+            values, inverse = self._distinct_objects()
         texts: dict[str, int] = {}
         numbers = [texts.setdefault(to_text(value).strip(), len(texts)) for value in values]
         return list(texts), np.array(numbers, np.intp)[inverse]
 
+    def _distinct_objects(self) -> tuple[Iterable[Any], NDArray[np.intp]]:
+        values: Iterable[Any] = self.values
+        try:
+            distinct = dict.fromkeys(values)
+        except TypeError:
+            if any(isinstance(value, dict | set) for value in values):
+                raise TypeError(
+                    f"The column {self.name!r} holds records or sets, but each argument must be "
+                    "a string, a date, a list or a number; flatten the column or ignore it."
+                ) from None
+            values = list(map(to_text, values))
+            distinct = dict.fromkeys(values)
+        seen = {value: at for at, value in enumerate(distinct)}
+        return seen, np.fromiter(map(seen.__getitem__, values), np.intp, self.n_rows)
+
     def missing_mask(self) -> NDArray[np.bool_]:
         """Return a mask of the empty cells."""
-        if self.values.dtype != object:
+        if self.dtype != object:
             return np.asarray(self.values != self.values)
         texts, inverse = self.cells
         return inverse == (texts.index("") if "" in texts else -1)
@@ -105,6 +169,18 @@ class Column:
         empty_rows = np.flatnonzero(self.missing_mask())
         if len(empty_rows):
             raise ValueError(f"Nothing is in {self.place(empty_rows[0])}, but {reason}.")
+
+
+def cached_per_column(function: Callable[[Column], Result]) -> Callable[[Column], Result]:
+    """Keep a function's result with the column, as `cached_property` does."""
+
+    @wraps(function)
+    def cached(column: Column) -> Result:
+        if function.__name__ not in column.__dict__:
+            column.__dict__[function.__name__] = function(column)
+        return column.__dict__[function.__name__]
+
+    return cached
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,7 +193,7 @@ class Table:
     @property
     def shape(self) -> tuple[int, int]:
         """The numbers of rows and of columns."""
-        return len(self.columns[0].values), len(self.columns)
+        return self.columns[0].n_rows, len(self.columns)
 
     @cached_property
     def _by_name(self) -> dict[str, Column]:
@@ -195,12 +271,27 @@ def _series_objects(
     return values
 
 
+def _bulk_data(series: nw.Series[Any]) -> "NDArray[Any] | ArrowText | None":
+    """Return a long series of text in Arrow, or one of vectors as a matrix; otherwise None."""
+    if len(series) < _MIN_BULK_ROWS or series.dtype not in (nw.String, nw.List, nw.Array):
+        return None
+    native = series.to_native()
+    if series.implementation.is_pandas_like() and native.dtype == object:
+        return None  # Its cells may be of any types.
+    from nearkin.tables.arrow import ArrowText, list_matrix
+
+    array = native if series.implementation.is_pyarrow() else series.to_arrow()
+    return ArrowText(array) if series.dtype == nw.String else list_matrix(array)
+
+
 def as_column(values: Any, name: str) -> Column:
     """View a series, an array or a list as a column."""
     if isinstance(values, Column):
         return values
     series = nw.from_native(values, series_only=True, pass_through=True)
     if isinstance(series, nw.Series):
+        if (data := _bulk_data(series)) is not None:
+            return Column(name, data)
         is_categorical = series.dtype in _CATEGORICAL_DTYPES
         return Column(name, _normalize_values(_series_values(series), name), is_categorical)
     array = np.array(values, object) if isinstance(values, list | tuple) else np.asarray(values)

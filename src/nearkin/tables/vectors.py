@@ -1,0 +1,142 @@
+"""Parsing cells that hold lists of numbers, real or spelled as text."""
+
+import re
+from collections import Counter
+from decimal import Decimal
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin._utils.arrays import MAX_VALUE, Floats
+from nearkin.tables.cells import MINUS_SIGNS, is_missing, parse_number
+from nearkin.tables.errors import AmbiguousCellError
+from nearkin.tables.table import Column, cached_per_column, to_text
+
+_BRACKETS = ("[]", "{}", "()")
+_ARRAY_REPR = re.compile(r"(?:array|tensor)\((\[.*\])(?:,\s*\w+=[^\[\]]*)?\)", re.DOTALL)
+_SCALAR_REPR = re.compile(r"np\.\w+\(([^()]*)\)")  # NumPy 2 prints np.float32(0.5) in a list.
+_GAP = re.compile(r"\.\.\.|\u2026|None|null|NULL|NA")  # An elision, or a missing item.
+_MIN_INTEGER_SHARE = 0.9  # Of lists of integers that are equally long, if they are vectors.
+_NO_VECTOR = np.empty(0)
+
+
+def parse_vector(text: str) -> Floats | None:
+    """Parse a list of numbers in brackets, or return None. Gaps and elisions become NaN."""
+    if wrapped := _ARRAY_REPR.fullmatch(text):
+        text = wrapped[1]
+    if text[:1] + text[-1:] not in _BRACKETS or "_" in text:  # float() would accept 1_000.
+        return None
+    if text[0] == "(" and any(parse_number(text, mark) is not None for mark in ".,"):
+        return None  # An accountant's (1,234).
+    inner = text[1:-1].strip()
+    if inner[:1] + inner[-1:] == "[]":  # A matrix of one row.
+        inner = inner[1:-1]
+    if not inner.isascii():
+        inner = inner.translate(MINUS_SIGNS)
+    numbers = _split_numbers(inner)
+    if numbers is None:
+        numbers = _split_numbers(_GAP.sub("nan", _SCALAR_REPR.sub(r"\1", inner)))
+    return numbers
+
+
+def _split_numbers(text: str) -> Floats | None:
+    items = text.removesuffix(",").split(",") if "," in text else text.split()
+    try:
+        return np.fromiter(map(float, items), np.float64, len(items))
+    except ValueError:
+        return None
+
+
+def _cell_vector(cell: Any) -> NDArray[Any] | None:
+    """Return a cell's numbers, none at all if it is missing, or None if it is something else."""
+    if isinstance(cell, np.ndarray) and cell.ndim == 1 and cell.dtype.kind in "fiub":
+        return cell
+    if isinstance(cell, list | tuple | np.ndarray):
+        types = set(map(type, cell)) - {type(None)}
+        if all(issubclass(kind, Real | Decimal | np.bool_) for kind in types):
+            return np.array(cell, np.float64)
+        return _cell_vector(cell[0]) if len(cell) == 1 and np.ndim(cell[0]) == 1 else None
+    text = to_text(cell).strip()
+    return _NO_VECTOR if is_missing(text) else parse_vector(text)
+
+
+@cached_per_column
+def _cell_vectors(column: Column) -> list[NDArray[Any] | None]:
+    return list(map(_cell_vector, column.values))
+
+
+def _is_bracketed(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return cell.rstrip().endswith(("]", "}", ")"))
+    return isinstance(cell, list | tuple | np.ndarray)
+
+
+def holds_vectors(column: Column) -> bool:
+    """Tell whether most of a column's cells are lists of numbers.
+
+    Lists of integers of many lengths are sets of codes, and not vectors.
+    """
+    if column.matrix is not None:
+        return True
+    if column.dtype != object or not any(map(_is_bracketed, column.values)):
+        return False
+    cells = _cell_vectors(column)
+    vectors = [cell for cell in cells if cell is not None and len(cell)]
+    if len(vectors) <= sum(cell is None for cell in cells):
+        return False
+    n_commonest = max(Counter(map(len, vectors)).values())
+    if n_commonest >= min(_MIN_INTEGER_SHARE * len(vectors), max(len(vectors) - 1, 2)):
+        return True
+    return any((vector != np.floor(vector)).any() for vector in vectors)
+
+
+def _cell_error(column: Column, row: int, problem: str) -> AmbiguousCellError:
+    text = " ".join(to_text(column.take([row]).values[0]).split())
+    shown = text if len(text) <= 40 else text[:37] + "..."
+    return AmbiguousCellError(
+        f"Found {shown!r} in {column.place(row)}, {problem}",
+        python_remedy=f"correct or empty that cell, or fit with kinds={{{column.name!r}: 'ignore'}}",
+        cli_remedy=f"correct or empty that cell, or fit with --ignore {column.name!r}",
+    )
+
+
+def _stack(column: Column, length: int | None) -> NDArray[Any]:
+    cells = _cell_vectors(column)
+    if length is None:
+        lengths = Counter(len(cell) for cell in cells if cell is not None and len(cell))
+        length = max(lengths, key=lengths.__getitem__, default=1)
+    matrix = np.full((len(cells), length), np.nan)
+    for row, cell in enumerate(cells):
+        if cell is None:
+            raise _cell_error(column, row, "which holds lists of numbers")
+        if not np.isfinite(cell).all():
+            if re.search(r"\.\.\.|\u2026", to_text(column.values[row])):
+                raise _cell_error(column, row, "where '...' stands for numbers that were not saved")
+            if not np.isnan(cell).all():
+                raise _cell_error(column, row, "which has a gap or infinity among its numbers")
+        elif len(cell) == length:
+            matrix[row] = cell
+        elif len(cell):
+            raise _length_error(column, row, len(cell), length)
+    return matrix
+
+
+def _length_error(column: Column, row: int, found: int, expected: int) -> AmbiguousCellError:
+    return _cell_error(column, row, f"a vector of length {found} where the others have {expected}")
+
+
+def as_vectors(column: Column, length: int | None = None) -> NDArray[Any]:
+    """Convert a column to a matrix, with a row of NaN for a missing vector. Do not change it.
+
+    All vectors must have the given length, or else the commonest.
+    """
+    matrix = column.matrix
+    if matrix is None or length not in (None, matrix.shape[1]):
+        matrix = _stack(column, length)
+    largest = np.maximum(matrix.max(axis=1), -matrix.min(axis=1)).astype(np.float64)
+    too_large = np.flatnonzero(largest > MAX_VALUE)
+    if len(too_large):
+        raise _cell_error(column, int(too_large[0]), f"which has a number beyond {MAX_VALUE:g}")
+    return matrix
