@@ -101,9 +101,20 @@ def test_a_model_with_a_callable_metric_pickles(protocol):
     np.testing.assert_array_equal(again.kneighbors(QUERIES), model.kneighbors(QUERIES))
 
 
-def test_every_stored_class_is_in_some_released_file():
+def test_every_released_class_is_in_some_released_file():
+    released = json.loads((FOLDER / "names.json").read_text())
     documents = [container.read(path)[0] for path in FOLDER.glob("*.nk")]
-    assert {name for name, _ in stored_objects(documents)} == set(IN_FILES)
+    assert {name for name, _ in stored_objects(documents)} == set(IN_FILES) & set(released)
+
+
+def test_every_class_added_since_survives_a_round_trip(tmp_path):
+    released = json.loads((FOLDER / "names.json").read_text())
+    X = [[[row, row % 3], row % 2] for row in range(12)]
+    model = nk.AutoRegressor().fit(X, np.arange(12.0))
+    nk.save(model, tmp_path / "model.nk")
+    document, _ = container.read(tmp_path / "model.nk")
+    assert {name for name, _ in stored_objects(document)} >= set(IN_FILES) - set(released)
+    np.testing.assert_array_equal(nk.load(tmp_path / "model.nk").predict(X), model.predict(X))
 
 
 def test_the_table_keeps_every_released_name_and_key():

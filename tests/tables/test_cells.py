@@ -6,10 +6,12 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+from numpy.testing import assert_array_equal
 
 import nearkin as nk
 from nearkin.tables.cells import as_numbers, parse_number
 from nearkin.tables.dates import as_dates
+from nearkin.tables.encodings import NumberEncoding
 from nearkin.tables.errors import AmbiguousCellError
 from nearkin.tables.table import Column, ParseHints, as_column
 
@@ -66,3 +68,93 @@ def test_both_remedies_survive_pickling():
     error = pickle.loads(pickle.dumps(AmbiguousCellError("Unclear", "convert it", "pass --flag")))
     assert str(error) == "Unclear; convert it."
     assert error.cli_message == "Unclear; pass --flag."
+
+
+@pytest.mark.parametrize("minus", "\u2212\u2010\u2011\u2012\u2013\u2014\ufe63\uff0d")
+def test_every_dash_is_a_minus_sign(minus):
+    cells = [f"{minus}5.5", f"1e{minus}2", f"\u200e{minus}3", f"4{minus}", minus]
+    assert_array_equal(as_numbers(as_column(cells, "c")), [-5.5, 0.01, -3, -4, np.nan])
+
+
+@pytest.mark.parametrize(
+    ("cells", "seconds"),
+    [
+        (["59:59", "1:00:05"], [3599, 3605]),
+        (["55:00", "19:30"], [3300, 1170]),
+        (["1:23.5", "2:00"], [83.5, 120]),
+        (["09:30", "14:05"], [34200, 50700]),
+        (["09:30", "14:05:10"], [34200, 50710]),
+    ],
+)
+def test_the_column_shows_the_unit_of_two_part_times(cells, seconds):
+    assert as_numbers(as_column(cells, "time")).tolist() == seconds
+
+
+@pytest.mark.parametrize("cells", [["1:00:05", "18:30"], ["40:15:30", "37:30"]])
+def test_a_time_of_unknown_unit_is_an_error(cells):
+    with pytest.raises(ValueError, match="row 1 of the column 'time', could be hours"):
+        as_numbers(as_column(cells, "time"))
+
+
+@pytest.mark.parametrize(
+    ("fitted", "later", "number"),
+    [
+        (["55:00", "1:00:05"], "19:30", 1170),
+        (["1:10:00", "1:00:05"], "59:59", 3599),
+        (["55:00", "58:10"], "1:00:05", 3605),
+        (["09:30", "14:05"], "25:10", 90600),
+        (["1.160,5", "2,5"], "8.500", 8500),
+        (["1.160,5", "2,5"], "8.5", 8.5),
+    ],
+)
+def test_a_fitted_column_settles_later_cells(fitted, later, number):
+    encoding = pickle.loads(pickle.dumps(NumberEncoding.fit(as_column(fitted, "c"))))
+    assert encoding.parse(as_column([later], "c")).tolist() == [number]
+
+
+def test_hours_after_fitted_times_of_unknown_unit_are_an_error():
+    encoding = NumberEncoding.fit(as_column(["18:30", "21:05"], "time"))
+    with pytest.raises(ValueError, match="'1:00:05' in row 0"):
+        encoding.parse(as_column(["1:00:05"], "time"))
+
+
+def test_an_encoding_without_clues_reads_hours_as_released_models_did():
+    assert NumberEncoding(0.0, False, False).parse(as_column(["55:00"], "c")) == [55 * 3600]
+
+
+@pytest.mark.parametrize(("decimal", "number"), [(",", 8500), (".", 8.5), (None, 8500)])
+def test_a_files_hints_come_before_the_fitted_mark(decimal, number):
+    encoding = NumberEncoding.fit(as_column(["1.160,5", "2,5"], "c"))
+    column = Column("c", np.array(["8.500"], object), hints=ParseHints(decimal))
+    assert encoding.parse(column).tolist() == [number]
+
+
+@pytest.mark.parametrize(
+    ("text", "instant"),
+    [
+        ("2024-01-05 12:00 CET+0100", "2024-01-05T11:00"),
+        ("2024-01-05 12:00 UTC +2", "2024-01-05T10:00"),
+        ("2024-01-05 12:00 utc\u221203:30", "2024-01-05T15:30"),
+        ("2024-01-05 12:00 (GMT+10)", "2024-01-05T02:00"),
+        ("2024-01-05 12:00:00 +0100 CET", "2024-01-05T11:00"),
+        ("5 Jan 2024 1:00 pm GMT +530", "2024-01-05T07:30"),
+        ("Fri, 05 Jan 2024 12:00:00 -0800", "2024-01-05T20:00"),
+        ("Fri Jan 05 2024 12:00:00 GMT+0100 (CET)", "2024-01-05T11:00"),
+        ("5 Jan 2024 12:00 UTC", "2024-01-05T12:00"),
+        ("0001-01-01T00:00+01:00", "0000-12-31T23:00"),
+        ("9999-12-31T23:30-01:00", "10000-01-01T00:30"),
+    ],
+)
+def test_an_offset_gives_the_true_instant(text, instant):
+    assert as_dates(as_column([text], "when"))[0] == np.datetime64(instant)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["32/01/24", "01/32/24", "13/13/24", "32 Jan 24", "2024/13/01", "2024-01-05 12:00 EST+5"],
+)
+def test_an_impossible_or_unclear_date_is_an_error(text):
+    with pytest.raises(ValueError, match="row 1 of the column 'when'") as caught:
+        as_dates(as_column(["15/01/24", text], "when"))
+    assert "kinds={'when': 'category'}" in str(caught.value)
+    assert "--kind 'when=category'" in caught.value.cli_message

@@ -1,10 +1,12 @@
 """Bulk operations on Arrow columns. Import it only for those, as it loads pyarrow.
 
-Nothing here decides what a spelling means. The cell parsers do, from one cell of each shape.
+Nothing here decides what a spelling means. The cell parsers do, from one cell of each shape. Work
+goes block by block, so that temporary arrays stay in the CPU's cache.
 """
 
+import contextlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,162 +15,285 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import compute
 
-from nearkin._utils.arrays import Floats, Positions
+from nearkin._utils.arrays import Positions
+from nearkin._utils.hashes import mix_bits
 
 Mask = NDArray[np.bool_]
+
+_BLOCK_ROWS = 1 << 15
+_HASHED_BYTES = 48
+_LOW_BYTES = np.array([(1 << 8 * n_bytes) - 1 for n_bytes in range(9)], np.uint64)
 
 
 class CellGroups(NamedTuple):
     """Rows in groups, each of one shape or of one text."""
 
-    inverse: Positions  # Each row's group.
+    inverse: NDArray[np.integer[Any]]  # Each row's group.
     first_rows: Positions  # Of each group.
+    counts: NDArray[np.int64]
     is_shape: Mask  # Whether the group is of one shape, so that its cells may differ in digits.
 
-
-def _first_rows(inverse: Positions, n_groups: int) -> Positions:
-    first_rows = np.full(n_groups, len(inverse), np.intp)
-    np.minimum.at(first_rows, inverse, np.arange(len(inverse)))
-    return first_rows
+    def shape_rows(self) -> Mask:
+        """Mark the rows that are grouped by shape."""
+        return _spread(self.is_shape, self.inverse)
 
 
-def _distinct(texts: Any) -> tuple[Any, Positions]:
-    encoded = texts.dictionary_encode()
-    return encoded.dictionary, encoded.indices.to_numpy().astype(np.intp)
+class WordCounts(NamedTuple):
+    """Counts over the non-empty cells of a column."""
+
+    n_cells: int
+    n_words: float
+    min_keys: int  # A lower bound on the distinct normalised texts, and nearly always their number.
+
+
+def _bytes(texts: Any) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+    """Return the UTF-8 of all cells, and the offsets at which they start and the last one ends."""
+    _, offset_buffer, data = texts.buffers()
+    offsets = np.frombuffer(offset_buffer, np.int64, len(texts) + 1, 8 * texts.offset)
+    return np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]], offsets - offsets[0]
+
+
+def _shapes(texts: Any) -> Any:
+    """Turn each digit into 1, except a 0 that starts a run of digits: -40.05 into -11.01.
+
+    The digits that decide how a time is read stay too: its hours, and a 6 to 9 after a colon.
+    """
+    data, offsets = _bytes(texts)
+    digits = data - np.uint8(ord("0"))
+    is_digit = digits < 10
+    follows_digit = np.zeros(len(data) + 1, bool)
+    follows_digit[1:] = is_digit
+    follows_digit[offsets] = False
+    becomes_one = is_digit & (follows_digit[:-1] | (digits != 0))
+    is_colon = data == ord(":")
+    if is_colon.any():
+        becomes_one[1:] &= ~(is_colon[:-1] & (digits[1:] > 5))
+        starts = offsets[:-1][np.diff(offsets) > 2]
+        starts = starts[is_colon[starts + 1] | is_colon[starts + 2]]
+        becomes_one[starts] = False
+        becomes_one[starts + 1] = False
+    shapes = data - (digits - np.uint8(1)) * becomes_one.view(np.uint8)
+    return pa.LargeStringArray.from_buffers(len(texts), pa.py_buffer(offsets), pa.py_buffer(shapes))
+
+
+def _hashes(texts: Any) -> NDArray[np.uint64]:
+    """Hash each cell's length and first bytes."""
+    data, offsets = _bytes(texts)
+    padded = np.append(data, np.zeros(_HASHED_BYTES + 8, np.uint8))
+    words = np.ndarray(len(padded) - 7, "<u8", padded, strides=(1,))  # One starts at each byte.
+    lengths = np.diff(offsets)
+    hashes = np.zeros(len(texts), np.uint64)
+    for start in range(0, min(int(lengths.max(initial=0)), _HASHED_BYTES), 8):
+        word = words[offsets[:-1] + start] & _LOW_BYTES[np.clip(lengths - start, 0, 8)]
+        hashes += word * mix_bits(word + np.uint64(start + 1))
+    return hashes + lengths.astype(np.uint64)
+
+
+def _block_keys(
+    texts: Any, normalize: Callable[[str], str], count_words: Callable[[str], float]
+) -> tuple[Any, float]:
+    """Return the normalised non-empty cells, in any order, and their number of words.
+
+    The two functions get only the cells that are not printable ASCII with single spaces. For the
+    rest, normalising is lowering the case, and each space starts a word.
+    """
+    data, offsets = _bytes(texts)
+    is_plain = offsets[1:] > offsets[:-1]
+    is_space = data == ord(" ")
+    is_unusual = data - np.uint8(ord(" ")) > ord("~") - ord(" ")
+    is_unusual[1:] |= is_space[1:] & is_space[:-1]
+    n_spaces = np.count_nonzero(is_space)
+    if n_spaces:
+        for edges in offsets[:-1][is_plain], offsets[1:][is_plain] - 1:
+            is_unusual[edges[is_space[edges]]] = True
+    is_other = np.zeros(len(texts), bool)
+    is_other[np.searchsorted(offsets, np.flatnonzero(is_unusual), "right") - 1] = True
+    is_plain &= ~is_other
+
+    keys = compute.ascii_lower(texts if is_plain.all() else texts.filter(is_plain))
+    n_words = float(len(keys) + n_spaces)
+    if is_other.any():
+        others = texts.filter(is_other).to_pylist()
+        n_words += sum(count_words(text) - text.count(" ") for text in others)
+        other_keys = [normalize(text) for text in others if text.strip()]
+        keys = pa.concat_arrays([keys, pa.array(other_keys, pa.large_string())])
+    return keys, n_words
+
+
+class _Numbering:
+    """Numbers the distinct texts of successive blocks, in order of appearance."""
+
+    def __init__(self, n_rows: int) -> None:
+        self.numbers: dict[str, int] = {}
+        self.inverse = np.empty(n_rows, np.int32)
+        self.first_rows: list[int] = []
+        self.counts: list[int] = []
+
+    def add(self, rows: slice, texts: Any) -> None:
+        encoded = texts.dictionary_encode()
+        indices = encoded.indices.to_numpy().astype(np.intp)
+        distinct = encoded.dictionary.to_pylist()
+        numbers = [self.numbers.setdefault(text, len(self.numbers)) for text in distinct]
+        self.inverse[rows] = np.array(numbers, np.int32).take(indices)
+        if len(self.numbers) > len(self.counts):
+            first_rows = np.full(len(distinct), len(indices))
+            np.minimum.at(first_rows, indices, np.arange(len(indices)))
+            is_new = np.array(numbers) >= len(self.counts)
+            self.first_rows += (rows.start + first_rows[is_new]).tolist()
+            self.counts += [0] * int(is_new.sum())
+        for number, count in zip(numbers, np.bincount(indices).tolist(), strict=True):
+            self.counts[number] += count
 
 
 class ArrowText:
     """A column of text that stays in Arrow's memory. It is indexed like a NumPy array."""
 
     def __init__(self, array: Any) -> None:
-        self._array = array
+        chunked = array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])
+        is_supported = chunked.type in (pa.string(), pa.large_string())
+        self._array = chunked if is_supported else chunked.cast(pa.large_string())
 
     def __len__(self) -> int:
         return len(self._array)
 
     def __getitem__(self, rows: Any) -> "ArrowText":
-        if isinstance(rows, slice) and rows.step is None:
+        if isinstance(rows, slice):
             return ArrowText(self._array[rows])
-        return ArrowText(self._texts_and_nulls.take(np.arange(len(self))[rows]))
+        rows = np.asarray(rows)
+        if rows.dtype == bool:
+            return ArrowText(self._array.filter(rows))
+        positions = np.where(rows < 0, rows + len(self), rows).astype(np.intp)
+        if ((positions < 0) | (positions >= len(self))).any():
+            raise IndexError(f"A row is out of bounds for {len(self)} rows.")
+        if (np.diff(positions) < 0).any():
+            return ArrowText(self._array.cast(pa.large_string()).take(positions))
+        # Arrow's take would first join all the chunks.
+        chunks = self._array.chunks
+        starts = np.cumsum([0, *map(len, chunks)])
+        cuts = np.searchsorted(positions, starts)
+        parts = [
+            chunks[at].take(positions[cuts[at] : cuts[at + 1]] - starts[at])
+            for at in np.flatnonzero(np.diff(cuts))
+        ]
+        return ArrowText(pa.chunked_array(parts, self._array.type))
 
-    @cached_property
-    def _texts_and_nulls(self) -> Any:
-        array = self._array.cast(pa.large_string())
-        return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
-
-    @cached_property
-    def _texts(self) -> Any:
-        array = self._texts_and_nulls
-        return array.fill_null("") if array.null_count else array
-
-    def _bytes(self) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
-        """Return the UTF-8 of all cells, and the offsets at which they start and the last ends."""
-        texts = self._texts
-        _, offset_buffer, data = texts.buffers()
-        offsets = np.frombuffer(offset_buffer, np.int64, len(texts) + 1, 8 * texts.offset)
-        return np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]], offsets - offsets[0]
-
-    def _select(self, mask: Mask) -> Any:
-        return self._texts if mask.all() else self._texts.filter(mask)
+    def _blocks(self) -> Iterator[tuple[slice, Any]]:
+        """Yield rows and their cells, with empty text for a null."""
+        for start in range(0, len(self), _BLOCK_ROWS):
+            block = self._array[start : start + _BLOCK_ROWS]
+            texts = pa.concat_arrays(block.chunks).cast(pa.large_string())
+            yield (
+                slice(start, start + len(texts)),
+                texts.fill_null("") if texts.null_count else texts,
+            )
 
     def to_numpy(self) -> NDArray[np.object_]:
         """Convert to strings, with None for a null."""
-        return np.fromiter(self._array.to_pylist(), object, len(self))
+        return np.array(self._array.to_numpy(), object)
 
-    def distinct(self) -> tuple[list[str], Positions]:
+    def distinct(self) -> tuple[list[str | None], Positions]:
         """Return the distinct cells in order of appearance, and each row's index among them."""
-        texts, inverse = _distinct(self._texts)
-        return texts.to_pylist(), inverse
+        chunks = compute.dictionary_encode(self._array, null_encoding="encode").chunks
+        if not chunks:
+            return [], np.empty(0, np.intp)
+        # The chunks share one dictionary.
+        inverse = np.concatenate([chunk.indices.to_numpy() for chunk in chunks], dtype=np.intp)
+        return chunks[-1].dictionary.to_pylist(), inverse
 
     @cached_property
-    def shapes(self) -> tuple[list[str], Positions]:
-        """The distinct shapes, and each row's index among them.
-
-        In a cell's shape, each digit is 1, except for a 0 that starts a run of digits. So -40.05
-        has the shape -11.01.
-        """
-        data, offsets = self._bytes()
-        digits = data - np.uint8(ord("0"))
-        is_digit = digits < 10
-        follows_digit = np.zeros(len(data) + 1, bool)
-        follows_digit[1:] = is_digit
-        follows_digit[offsets] = False
-        becomes_one = digits != 0
-        becomes_one |= follows_digit[:-1]
-        becomes_one &= is_digit
-        digits -= 1
-        digits *= becomes_one
-        shapes = pa.LargeStringArray.from_buffers(
-            len(self), pa.py_buffer(offsets), pa.py_buffer(data - digits)
-        )
-        distinct, inverse = _distinct(shapes)
-        return distinct.to_pylist(), inverse
+    def _by_shape(self) -> _Numbering:
+        numbering = _Numbering(len(self))
+        for rows, texts in self._blocks():
+            numbering.add(rows, _shapes(texts))
+        return numbering
 
     def has_shape(self, pattern: re.Pattern[str]) -> Mask:
         """Mark the rows whose shape matches."""
-        shapes, inverse = self.shapes
-        return np.array([bool(pattern.fullmatch(shape)) for shape in shapes], bool)[inverse]
+        shapes = self._by_shape
+        matches = np.array([bool(pattern.fullmatch(shape)) for shape in shapes.numbers], bool)
+        return _spread(matches, shapes.inverse)
 
     def groups(self, pattern: re.Pattern[str]) -> CellGroups:
         """Group the rows by shape where that matches, and the others by text."""
-        shapes, inverse = self.shapes
-        # A shape with no digit is the text itself.
-        is_text = np.array(["0" not in shape and "1" not in shape for shape in shapes], bool)
-        is_shape = np.array([bool(pattern.fullmatch(shape)) for shape in shapes], bool)
+        shapes = self._by_shape
+        is_shape = np.array([bool(pattern.fullmatch(shape)) for shape in shapes.numbers], bool)
+        # A shape in which no digit was replaced is the text itself.
+        is_text = np.array(["0" not in one and "1" not in one for one in shapes.numbers], bool)
         is_kept = is_shape | is_text
-        if not is_kept.all():
-            is_other = ~is_kept[inverse]
-            others, other_inverse = _distinct(self._select(is_other))
-            inverse = (np.cumsum(is_kept) - 1)[inverse]
-            inverse[is_other] = is_kept.sum() + other_inverse
-            is_shape = np.append(is_shape[is_kept], np.zeros(len(others), bool))
-        return CellGroups(inverse, _first_rows(inverse, len(is_shape)), is_shape)
+        first_rows = np.array(shapes.first_rows, np.intp)[is_kept]
+        counts = np.array(shapes.counts, np.int64)[is_kept]
+        if is_kept.all():
+            return CellGroups(shapes.inverse, first_rows, counts, is_shape)
 
-    def to_floats(self, mask: Mask, replacements: Mapping[str, str]) -> Floats:
-        """Convert the marked rows, which the replacements, in order, turn into plain numbers."""
-        texts = self._select(mask)
-        for old, new in replacements.items():
-            texts = compute.replace_substring(texts, old, new)
-        return texts.cast(pa.float64()).to_numpy()
+        other_rows = np.flatnonzero(~is_kept[shapes.inverse])
+        _, by_text = self[other_rows].distinct()
+        _, firsts, other_counts = np.unique(by_text, return_index=True, return_counts=True)
+        inverse = (np.cumsum(is_kept) - 1)[shapes.inverse]
+        inverse[other_rows] = len(counts) + by_text
+        return CellGroups(
+            inverse,
+            np.append(first_rows, other_rows[firsts]),
+            np.append(counts, other_counts),
+            np.append(is_shape[is_kept], np.zeros(len(firsts), bool)),
+        )
 
-    def to_instants(self, mask: Mask, has_zone: bool) -> NDArray[np.datetime64]:
-        """Convert the marked ISO 8601 rows to UTC. If one is not a real date, all are NaT."""
-        try:
-            instants = self._select(mask).cast(pa.timestamp("us", "UTC" if has_zone else None))
-        except pa.ArrowInvalid:
-            return np.full(np.count_nonzero(mask), "NaT", "datetime64[us]")
-        return instants.cast(pa.int64()).to_numpy().view("datetime64[us]")
+    def _marked_blocks(self, mask: Mask, out: NDArray[Any]) -> Iterator[tuple[Any, Any, Any]]:
+        """Yield a block of `out`, an index of its marked rows, and their cells."""
+        if not mask.any():
+            return
+        for rows, texts in self._blocks():
+            if mask[rows].all():
+                yield out[rows], slice(None), texts
+            elif mask[rows].any():
+                yield out[rows], mask[rows], texts.filter(mask[rows])
 
-    def word_statistics(
+    def parse_floats(self, mask: Mask, replacements: Mapping[str, str], out: NDArray[Any]) -> None:
+        """Parse the marked rows, which the replacements, in order, turn into plain numbers."""
+        for block, marked, texts in self._marked_blocks(mask, out):
+            for old, new in replacements.items():
+                texts = compute.replace_substring(texts, old, new)
+            block[marked] = texts.cast(pa.float64()).to_numpy()
+
+    def parse_clocks(self, mask: Mask, out: NDArray[Any]) -> None:
+        """Parse the marked h:mm:ss rows as seconds."""
+        for block, marked, texts in self._marked_blocks(mask, out):
+            parts = compute.split_pattern(texts, ":").flatten().cast(pa.float64()).to_numpy()
+            block[marked] = parts[0::3] * 3600 + parts[1::3] * 60 + parts[2::3]
+
+    def parse_instants(self, mask: Mask, has_zone: bool, out: NDArray[np.datetime64]) -> None:
+        """Parse the marked ISO 8601 rows as UTC. A block with an impossible date is skipped."""
+        arrow_type = pa.timestamp("us", "UTC" if has_zone else None)
+        for block, marked, texts in self._marked_blocks(mask, out.view(np.int64)):
+            with contextlib.suppress(pa.ArrowInvalid):
+                block[marked] = texts.cast(arrow_type).view(pa.int64()).to_numpy()
+
+    def count_words(
         self, normalize: Callable[[str], str], count_words: Callable[[str], float]
-    ) -> tuple[int, int, float]:
-        """Count the non-empty cells, their distinct normalised texts, and their words.
+    ) -> WordCounts:
+        """Count cells, words and distinct texts, as the two functions define them."""
+        hashes = np.empty(len(self), np.uint64)
+        n_cells = 0
+        n_words = 0.0
+        for _, texts in self._blocks():
+            keys, n_block_words = _block_keys(texts, normalize, count_words)
+            hashes[n_cells : n_cells + len(keys)] = _hashes(keys)
+            n_cells += len(keys)
+            n_words += n_block_words
+        hashes = hashes[:n_cells]
+        hashes.sort()
+        return WordCounts(n_cells, n_words, n_cells - int(np.sum(hashes[1:] == hashes[:-1])))
 
-        The two functions get only the cells that are not printable ASCII with single spaces.
-        For the rest, normalising is lowering the case, and each space starts a word.
-        """
-        data, offsets = self._bytes()
-        is_filled = offsets[1:] > offsets[:-1]
-        is_space = data == ord(" ")
-        is_unusual = data - np.uint8(ord(" ")) > ord("~") - ord(" ")
-        is_unusual[1:] |= is_space[1:] & is_space[:-1]
-        for edges in offsets[:-1][is_filled], offsets[1:][is_filled] - 1:
-            is_unusual[edges] |= is_space[edges]
-        is_other = np.zeros(len(self), bool)
-        is_other[np.searchsorted(offsets, np.flatnonzero(is_unusual), "right") - 1] = True
+    def count_keys(self, normalize: Callable[[str], str]) -> int:
+        """Count the distinct normalised texts of the non-empty cells exactly."""
+        keys = [_block_keys(texts, normalize, len)[0] for _, texts in self._blocks()]
+        return len(pa.chunked_array(keys).unique())
 
-        plain = self._select(is_filled & ~is_other)
-        n_filled = len(plain)
-        n_words = float(n_filled + np.count_nonzero(is_space))
-        others, inverse = _distinct(self._select(is_other))
-        keys = []
-        for text, count in zip(others.to_pylist(), np.bincount(inverse).tolist(), strict=True):
-            n_words += count * (count_words(text) - text.count(" "))
-            if text.strip():
-                n_filled += count
-                keys.append(normalize(text))
-        all_keys = pa.chunked_array([compute.ascii_lower(plain), pa.array(keys, pa.large_string())])
-        return n_filled, len(all_keys.unique()), n_words
+
+def _spread(by_group: Mask, inverse: NDArray[np.integer[Any]]) -> Mask:
+    """Give each row its group's mark."""
+    if by_group.all() or not by_group.any():
+        return np.full(len(inverse), by_group.all())
+    return by_group[inverse]
 
 
 def list_matrix(array: Any) -> NDArray[Any] | None:

@@ -44,7 +44,7 @@ _FORMATTED_NUMBER = re.compile(
     rf"""
     '?                                               # A spreadsheet's mark for text.
     (?P<open> \( )?                                  # Accountants write -40 as (40).
-    (?P<sign> [-+] )?         
+    (?P<sign> [-+] )?
     \s* {_CURRENCY}? \s*
     (?P<inner> [-(] )?                                # $-40, $(40)
     (?P<digits> [.,]? [0-9] (?: [0-9.,'\u2019\s]* [0-9.] )? )
@@ -83,14 +83,16 @@ _PLAIN_NUMBER = re.compile(
 )
 # The shapes of the cells that are converted in bulk. Whether such a cell is a number, and with
 # which decimal mark, does not depend on its digits.
-_BULK_SHAPE = re.compile(
+_DECIMAL_SHAPE = re.compile(
     r"""
     [ ]* [-+\u2212]? [$€£]?
-    [01]{1,20} (?: [.,] [01]{1,20} ){0,4}
+    [01]{1,30} (?: [.,] [01]{1,30} ){0,4}
     (?: [eE] [+-]? [01]{1,2} | % )? [ ]*
     """,
     re.VERBOSE,
 )
+_CLOCK_SHAPE = re.compile(r"[0-9]{1,2}:[01]1:[01]1(?:\.[01]+)?")
+_BULK_SHAPE = re.compile(f"{_DECIMAL_SHAPE.pattern}|{_CLOCK_SHAPE.pattern}", re.VERBOSE)
 _BULK_REPLACEMENTS = {**dict.fromkeys(" +$€£", ""), "\u2212": "-", "%": "e-2"}
 
 
@@ -224,13 +226,23 @@ class Spellings(NamedTuple):
     """A short column that shows every way in which a column spells numbers."""
 
     examples: Column
-    inverse: NDArray[np.intp]  # Each row's index among `examples.cells`.
-    is_bulk: NDArray[np.bool_] | None  # The rows whose digits may differ from their example's.
+    # Rows are in groups, whose cells differ from one example in their digits at most.
+    groups: NDArray[np.integer[Any]]  # Each row's group.
+    cell_of_group: NDArray[np.intp]  # Each group's index among `examples.cells`.
+    counts: NDArray[Any]  # The rows that each of `examples.cells` stands for.
+    is_bulk: NDArray[np.bool_] | None  # The rows that are converted in bulk.
+
+    def by_row(self, by_cell: NDArray[Any]) -> NDArray[Any]:
+        """Give each row the value of its example's cell."""
+        return by_cell[self.cell_of_group][self.groups]
 
 
 def number_spellings(column: Column) -> Spellings:
     """Return one example of each common shape and every other cell; or the column, if short."""
-    return _bulk_spellings(column) or Spellings(column, column.cells[1], None)
+    if bulk := _bulk_spellings(column):
+        return bulk
+    texts, inverse = column.cells
+    return Spellings(column, inverse, np.arange(len(texts)), np.bincount(inverse), None)
 
 
 @cached_per_column
@@ -240,8 +252,9 @@ def _bulk_spellings(column: Column) -> Spellings | None:
     groups = column.arrow.groups(_BULK_SHAPE)
     order = np.argsort(groups.first_rows)  # So that an error names the first bad cell.
     examples = column.take(groups.first_rows[order])
-    inverse = examples.cells[1][np.argsort(order)][groups.inverse]
-    return Spellings(examples, inverse, groups.is_shape[groups.inverse])
+    cell_of_group = examples.cells[1][np.argsort(order)]
+    counts = np.bincount(cell_of_group, groups.counts)
+    return Spellings(examples, groups.inverse, cell_of_group, counts, groups.shape_rows())
 
 
 def has_percent_signs(column: Column) -> bool:
@@ -292,7 +305,7 @@ def _check_percent_signs(column: Column, spellings: Spellings, numbers: Floats) 
     is_bare = np.array(["%" not in text for text in spellings.examples.cells[0]], bool)
     if is_bare.all():
         return
-    rows = np.flatnonzero(is_bare[spellings.inverse] & (np.abs(numbers) > 1))
+    rows = np.flatnonzero(spellings.by_row(is_bare) & (np.abs(numbers) > 1))
     if len(rows):
         (text,) = column.take(rows[:1]).cells[0]
         raise ValueError(
@@ -307,41 +320,58 @@ def _bulk_replacements(examples: Column, decimal: str | None) -> dict[str, str]:
     return {old: new for old, new in (marks | _BULK_REPLACEMENTS).items() if old in characters}
 
 
+@cached_per_column
+def _conversions(column: Column) -> dict[tuple[str | None, bool], Floats]:
+    """Hold a column's numbers by decimal mark and unit of time, as fitting asks several times."""
+    return {}
+
+
 def _text_numbers(column: Column, style: NumberStyle) -> Floats:
     spellings = number_spellings(column)
     examples = spellings.examples
+    decimal, _ = _decimal_mark(examples, style.decimal)
+    is_minutes = _counts_minutes(examples, style.clock_clues)
+    conversions = _conversions(column)
+    if (decimal, is_minutes) in conversions:
+        return conversions[decimal, is_minutes]
+
     values = parse_numbers(examples, style.decimal)
     require_parsed(examples, values, "number")
-    if _counts_minutes(examples, style.clock_clues):
+    if is_minutes:
         for at, text in enumerate(examples.cells[0]):
             if ":" in text:
                 values[at] = parse_clock(text, is_minutes=True)
-    numbers = np.array(values, np.float64)[spellings.inverse]
+    if spellings.is_bulk is not None and spellings.is_bulk.all():
+        numbers = np.empty(column.n_rows)
+    else:
+        numbers = spellings.by_row(np.array(values, np.float64))
     if column.arrow is not None and spellings.is_bulk is not None:
-        decimal, _ = _decimal_mark(examples, style.decimal)
         replacements = _bulk_replacements(examples, decimal)
-        numbers[spellings.is_bulk] = column.arrow.to_floats(spellings.is_bulk, replacements)
+        is_clock = column.arrow.has_shape(_CLOCK_SHAPE)
+        column.arrow.parse_floats(spellings.is_bulk & ~is_clock, replacements, numbers)
+        column.arrow.parse_clocks(is_clock, numbers)
     _check_percent_signs(column, spellings, numbers)
+    conversions[decimal, is_minutes] = _checked(column, numbers)
     return numbers
 
 
-@cached_per_column
-def _unfitted_text_numbers(column: Column) -> Floats:
-    return _text_numbers(column, _UNFITTED)
-
-
-def as_numbers(column: Column, style: NumberStyle | None = None) -> Floats:
-    """Convert a column to floats, with NaN for missing values. `style` is a fitted column's."""
-    if column.dtype.kind in "fiub":
-        numbers = column.values.astype(np.float64)
-    elif style is None:
-        numbers = _unfitted_text_numbers(column)
-    else:
-        numbers = _text_numbers(column, style)
-    too_large = np.flatnonzero(np.abs(numbers) > MAX_VALUE)
+def _checked(column: Column, numbers: Floats) -> Floats:
+    """Raise for a number that is too large, and turn -0.0 into 0.0 so that it hashes alike."""
+    too_large = np.flatnonzero((numbers > MAX_VALUE) | (numbers < -MAX_VALUE))
     if len(too_large):
         raise ValueError(
             f"Found infinity, or a number beyond {MAX_VALUE:g}, in {column.place(too_large[0])}; "
             "replace it or leave the cell empty."
         )
-    return numbers + 0.0  # Turns -0.0 into 0.0, so that equal values hash alike.
+    numbers += 0.0
+    return numbers
+
+
+def as_numbers(column: Column, style: NumberStyle | None = None) -> Floats:
+    """Convert a column to floats, with NaN for missing values. `style` is a fitted column's.
+
+    The result may be shared with other callers, so copy it before changing it.
+    """
+    if column.dtype.kind in "fiub":
+        return _checked(column, column.values.astype(np.float64))
+    return _text_numbers(column, style or _UNFITTED)

@@ -85,10 +85,9 @@ def split_iso_dates(column: Column) -> tuple[NDArray[np.datetime64], Column] | N
     dates = np.full(column.n_rows, "NaT", "datetime64[us]")
     for shape in _LOCAL_SHAPE, _ZONED_SHAPE:
         mask = column.arrow.has_shape(shape)
-        if mask.any():
-            dates[mask] = column.arrow.to_instants(mask, has_zone=shape is _ZONED_SHAPE)
+        column.arrow.parse_instants(mask, shape is _ZONED_SHAPE, dates)
     dates[dates >= _END_OF_BULK] = np.datetime64("NaT", "us")
-    return dates, column.take(np.flatnonzero(np.isnat(dates)))
+    return dates, column.take(np.isnat(dates))
 
 
 def infer_day_first(column: Column) -> bool | None:
@@ -211,6 +210,8 @@ def as_dates(column: Column, default_day_first: bool | None = None) -> NDArray[n
     if split is None:
         return _parse_cells(column, day_first)
     iso_dates, others = split
+    if not others.n_rows:
+        return iso_dates
     dates = iso_dates.copy()
     dates[np.isnat(dates)] = _parse_cells(others, day_first)
     return dates

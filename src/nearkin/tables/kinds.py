@@ -1,7 +1,6 @@
 """Inferring the kind of each column, and which columns to leave out."""
 
 import re
-from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -48,7 +47,7 @@ _ID_NAME = re.compile(
 )
 _MAX_INTEGER_CLASSES = 12
 _MIN_ROWS_FOR_PATTERN = 20  # With fewer rows, a pattern may be chance.
-_SAMPLE_ROWS = 1000
+_SAMPLE_SIZES = (500, 10_000)  # The second is for a column with many missing values.
 _MIN_SAMPLE_CELLS = 100
 
 
@@ -88,33 +87,46 @@ def _sample(column: Column) -> list[str]:
     """Draw cells from a long column of text, less the missing values. A short one gives none."""
     if column.arrow is None:
         return []
-    rows = np.random.default_rng(0).integers(column.n_rows, size=_SAMPLE_ROWS)
-    texts = [to_text(value).strip() for value in column.arrow[rows].to_numpy()]
-    return [text for text in texts if not is_missing(text)]
+    generator = np.random.default_rng(0)
+    for size in _SAMPLE_SIZES:
+        rows = np.unique(generator.integers(column.n_rows, size=size))
+        values = generator.permutation(column.arrow[rows].to_numpy())
+        texts = [text for value in values if not is_missing(text := to_text(value).strip())]
+        if len(texts) >= _MIN_SAMPLE_CELLS:
+            break
+    return texts
 
 
 def _is_ruled_out(column: Column, matches: Callable[[str], bool]) -> bool:
     """Tell whether a sample shows that a kind cannot match most cells, which saves parsing them.
 
-    If half of the cells do match, the chance of so few in the sample is below 1e-19.
+    If half of the cells do match, the chance that so few in the sample do is below 1e-17.
     """
-    sample = _sample(column)
-    return len(sample) >= _MIN_SAMPLE_CELLS and sum(map(matches, sample)) < len(sample) / 20
+    sample = _sample(column)[:_MIN_SAMPLE_CELLS]
+    return len(sample) == _MIN_SAMPLE_CELLS and sum(map(matches, sample)) < len(sample) / 10
+
+
+def _are_distinct(numbers: NDArray[Any]) -> bool:
+    ordered = np.sort(numbers)
+    return bool((ordered[1:] != ordered[:-1]).all())
 
 
 def _numeric_column_type(name: str, numbers: NDArray[Any]) -> ColumnType:
-    present = numbers[~np.isnan(numbers)]
-    if not len(present):
+    least = np.fmin.reduce(numbers, initial=np.inf)
+    most = np.fmax.reduce(numbers, initial=-np.inf)
+    has_gaps = bool(np.isnan(numbers).any())
+    if least > most:
         return _EMPTY
-    if len(present) == len(numbers) and present.min() == present.max():
+    if least == most and not has_gaps:
         return _CONSTANT
-    if len(numbers) < _MIN_ROWS_FOR_PATTERN or (present != np.floor(present)).any():
-        return ColumnType("number")
-    ordered = np.sort(present)
-    values = ordered[np.append(True, ordered[1:] != ordered[:-1])]
     has_id_name = _ID_NAME.fullmatch(name)
-    is_unique = len(values) == len(numbers)
-    if is_unique and 0 <= values[0] < _MIN_ROWS_FOR_PATTERN and values[-1] < 1.3 * len(values):
+    has_row_range = 0 <= least < _MIN_ROWS_FOR_PATTERN and most < 1.3 * len(numbers)
+    if len(numbers) < _MIN_ROWS_FOR_PATTERN or not (has_id_name or has_row_range):
+        return ColumnType("number")
+    if least % 1 or (numbers > np.floor(numbers)).any():
+        return ColumnType("number")
+    is_unique = not has_gaps and most - least >= len(numbers) - 1 and _are_distinct(numbers)
+    if is_unique and has_row_range:
         return ColumnType("identifier", "a row number")
     if has_id_name and is_unique:
         return ColumnType("identifier", "different in every row")
@@ -136,9 +148,15 @@ def _type_by_words(n_filled: int, n_keys: int, n_words: float) -> ColumnType:
 
 
 def _string_column_type(column: Column) -> ColumnType:
-    sample_counts = Counter(map(normalize_text, _sample(column)))
-    if column.arrow is not None and len(sample_counts) >= _MIN_SAMPLE_CELLS:
-        return _type_by_words(*column.arrow.word_statistics(normalize_text, _count_words))
+    sample = _sample(column)
+    n_sampled_keys = len(set(map(normalize_text, sample)))
+    # With many distinct cells, it is neither constant nor boolean, and too slow to read one by one.
+    if column.arrow is not None and n_sampled_keys >= max(_MIN_SAMPLE_CELLS, len(sample) / 2):
+        n_filled, n_words, min_keys = column.arrow.count_words(normalize_text, _count_words)
+        column_type = _type_by_words(n_filled, min_keys, n_words)
+        if column_type == _type_by_words(n_filled, n_filled, n_words):
+            return column_type
+        return _type_by_words(n_filled, column.arrow.count_keys(normalize_text), n_words)
     all_texts, inverse = column.cells
     if all(map(is_missing, all_texts)):
         return _EMPTY
@@ -163,9 +181,10 @@ def holds_numbers(column: Column) -> bool:
         return column.dtype.kind in "fiu"
     if _is_ruled_out(column, _is_number):
         return False
-    examples, inverse, _ = number_spellings(column)
+    spellings = number_spellings(column)
+    examples = spellings.examples
+    counts = spellings.counts
     texts, _ = examples.cells
-    counts = np.bincount(inverse, minlength=len(texts))
     is_code = [bool(_CODE.fullmatch(text)) for text in texts]
     lengths = {len(text) for text in texts if not is_missing(text)}
     if any(is_code) and (len(lengths) == 1 or counts[is_code].sum() > counts.sum() / 100):
@@ -184,7 +203,7 @@ def _date_column_type(column: Column) -> ColumnType | None:
         return None
     if split := split_iso_dates(column):
         dates, others = split
-        present = dates[~np.isnat(dates)]
+        present = dates[~np.isnat(dates)] if others.n_rows else dates
         are_all_dates = all(is_missing(text) or looks_like_date(text) for text in others.cells[0])
         if are_all_dates and (present != present[:1]).any():
             return ColumnType("date")

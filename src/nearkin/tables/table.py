@@ -115,13 +115,21 @@ class Column:
         if self.data.ndim == 1:
             return self.data
         vectors = np.fromiter(self.data, object, self.n_rows)
-        vectors[np.isnan(self.data[:, 0])] = None
+        vectors[self.missing_mask()] = None
         return vectors
 
     def take(self, rows: Any) -> "Column":
         """Select rows, which keep their row numbers."""
-        numbers = np.arange(self.n_rows) if self.row_numbers is None else self.row_numbers
-        return replace(self, data=self.data[rows], row_numbers=numbers[rows])
+        data = self.data[rows]
+        if self.row_numbers is not None:
+            numbers = self.row_numbers[rows]
+        elif isinstance(rows, slice):
+            numbers = np.arange(*rows.indices(self.n_rows))
+        elif np.asarray(rows).dtype == bool:
+            numbers = np.flatnonzero(rows)
+        else:
+            numbers = np.asarray(rows, np.int64) % max(self.n_rows, 1)
+        return replace(self, data=data, row_numbers=numbers)
 
     def place(self, row: int) -> str:
         """Describe a cell's position, for an error message."""
@@ -140,6 +148,8 @@ class Column:
             values, inverse = self._distinct_objects()
         texts: dict[str, int] = {}
         numbers = [texts.setdefault(to_text(value).strip(), len(texts)) for value in values]
+        if len(texts) == len(numbers):
+            return list(texts), inverse
         return list(texts), np.array(numbers, np.intp)[inverse]
 
     def _distinct_objects(self) -> tuple[Iterable[Any], NDArray[np.intp]]:
@@ -159,6 +169,8 @@ class Column:
 
     def missing_mask(self) -> NDArray[np.bool_]:
         """Return a mask of the empty cells."""
+        if self.matrix is not None:
+            return np.isnan(self.matrix[:, 0])
         if self.dtype != object:
             return np.asarray(self.values != self.values)
         texts, inverse = self.cells

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import MAX_VALUE, Floats
+from nearkin._utils.arrays import Floats
 from nearkin.tables.cells import MINUS_SIGNS, is_missing, parse_number
 from nearkin.tables.errors import AmbiguousCellError
 from nearkin.tables.table import Column, cached_per_column, to_text
@@ -19,6 +19,7 @@ _ARRAY_REPR = re.compile(r"(?:array|tensor)\((\[.*\])(?:,\s*\w+=[^\[\]]*)?\)", r
 _SCALAR_REPR = re.compile(r"np\.\w+\(([^()]*)\)")  # NumPy 2 prints np.float32(0.5) in a list.
 _GAP = re.compile(r"\.\.\.|\u2026|None|null|NULL|NA")  # An elision, or a missing item.
 _MIN_INTEGER_SHARE = 0.9  # Of lists of integers that are equally long, if they are vectors.
+_MAX_COMPONENT = 1e30  # Long vectors are held as float32.
 _NO_VECTOR = np.empty(0)
 
 
@@ -80,7 +81,9 @@ def holds_vectors(column: Column) -> bool:
     """
     if column.matrix is not None:
         return True
-    if column.dtype != object or not any(map(_is_bracketed, column.values)):
+    if column.dtype != object:
+        return False
+    if not any(map(_is_bracketed, column.values if column.arrow is None else column.cells[0])):
         return False
     cells = _cell_vectors(column)
     vectors = [cell for cell in cells if cell is not None and len(cell)]
@@ -95,10 +98,11 @@ def holds_vectors(column: Column) -> bool:
 def _cell_error(column: Column, row: int, problem: str) -> AmbiguousCellError:
     text = " ".join(to_text(column.take([row]).values[0]).split())
     shown = text if len(text) <= 40 else text[:37] + "..."
+    remedy = "correct or empty that cell, or leave the column out with"
     return AmbiguousCellError(
         f"Found {shown!r} in {column.place(row)}, {problem}",
-        python_remedy=f"correct or empty that cell, or fit with kinds={{{column.name!r}: 'ignore'}}",
-        cli_remedy=f"correct or empty that cell, or fit with --ignore {column.name!r}",
+        python_remedy=f"{remedy} kinds={{{column.name!r}: 'ignore'}}",
+        cli_remedy=f"{remedy} --ignore {column.name!r}",
     )
 
 
@@ -136,7 +140,9 @@ def as_vectors(column: Column, length: int | None = None) -> NDArray[Any]:
     if matrix is None or length not in (None, matrix.shape[1]):
         matrix = _stack(column, length)
     largest = np.maximum(matrix.max(axis=1), -matrix.min(axis=1)).astype(np.float64)
-    too_large = np.flatnonzero(largest > MAX_VALUE)
+    too_large = np.flatnonzero(largest > _MAX_COMPONENT)
     if len(too_large):
-        raise _cell_error(column, int(too_large[0]), f"which has a number beyond {MAX_VALUE:g}")
+        raise _cell_error(
+            column, int(too_large[0]), f"which has a number beyond {_MAX_COMPONENT:g}"
+        )
     return matrix
