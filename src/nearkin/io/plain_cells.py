@@ -1,0 +1,139 @@
+"""Arrow cells as Python values and as text, with every digit kept."""
+
+import json
+import math
+from collections.abc import Callable
+from decimal import Decimal
+from itertools import islice
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import compute
+
+from nearkin.tables.table import to_text
+
+_UNIT_EXPONENTS = {"s": 0, "ms": -3, "us": -6, "ns": -9}
+
+
+class UnwritableCellError(ValueError):
+    """A format cannot hold a cell. The message says what the cell has."""
+
+
+def _moments(array: Any) -> list[Any]:
+    # Python's datetime has neither nanoseconds nor years beyond 9999.
+    texts = array.cast(pa.string())
+    texts = compute.replace_substring_regex(texts, r"\.0+(Z|[+-][0-9]{4})?$", r"\1")
+    texts = compute.replace_substring_regex(texts, r"(\.[0-9]{6})000", r"\1")
+    if getattr(array.type, "tz", None):
+        texts = compute.replace_substring(texts, "Z", "+0000")
+        texts = compute.replace_substring_regex(texts, "([0-9]{2})$", r":\1")
+    return texts.to_pylist()
+
+
+def _zoned_moments(array: Any) -> list[Any]:
+    """Give local times with their offsets; or UTC, if an offset has seconds, as before 1900."""
+    local = compute.local_timestamp(array).cast(pa.int64())
+    offsets = compute.subtract(local, array.cast(pa.int64())).drop_null().to_numpy()
+    if (offsets % (60 * 10 ** -_UNIT_EXPONENTS[array.type.unit])).any():
+        array = array.cast(pa.timestamp(array.type.unit, "UTC"))
+    return _moments(array)
+
+
+def _seconds(array: Any) -> list[Any]:
+    exponent = _UNIT_EXPONENTS[array.type.unit]
+    counts = array.cast(pa.int64()).to_pylist()
+    return [None if one is None else Decimal(one).scaleb(exponent).normalize() for one in counts]
+
+
+def _lists(array: Any) -> list[Any]:
+    items = iter(plain_values(compute.list_flatten(array)))
+    lengths = compute.list_value_length(array).to_pylist()
+    return [None if length is None else list(islice(items, length)) for length in lengths]
+
+
+def _records(array: Any) -> list[Any]:
+    names = [field.name for field in array.type]
+    fields = list(map(plain_values, array.flatten()))
+    return [
+        {name: values[row] for name, values in zip(names, fields, strict=True)}
+        if is_valid
+        else None
+        for row, is_valid in enumerate(array.is_valid().to_pylist())
+    ]
+
+
+def plain_values(array: Any) -> list[Any]:
+    """Convert to None, booleans, numbers, decimals, text, bytes, lists and dicts.
+
+    A date or a time becomes ISO 8601 text, and a duration its seconds.
+    """
+    if isinstance(array, pa.ChunkedArray):
+        return [value for chunk in array.chunks for value in plain_values(chunk)]
+    kind = array.type
+    if pa.types.is_dictionary(kind):
+        return plain_values(array.dictionary_decode())
+    if pa.types.is_duration(kind):
+        return _seconds(array)
+    if pa.types.is_timestamp(kind) and kind.tz:
+        return _zoned_moments(array)
+    if pa.types.is_timestamp(kind) or pa.types.is_date(kind) or pa.types.is_time(kind):
+        return _moments(array)
+    if pa.types.is_float32(kind):  # By way of its shortest digits, so that 0.1 stays 0.1.
+        return array.cast(pa.string()).cast(pa.float64()).to_pylist()
+    if pa.types.is_map(kind):
+        return _lists(array.cast(pa.list_(pa.struct([kind.key_field, kind.item_field]))))
+    if isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
+        return _lists(array)
+    return _records(array) if pa.types.is_struct(kind) else array.to_pylist()
+
+
+def _decoded(value: bytes) -> str:
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        raise UnwritableCellError("bytes that are not text") from None
+
+
+def json_text(value: Any, is_strict: bool = True) -> str:
+    """Spell a plain value as JSON. Strict JSON has null for NaN, and no infinity."""
+    if isinstance(value, list):
+        return f"[{', '.join(json_text(item, is_strict) for item in value)}]"
+    if isinstance(value, dict):
+        pairs = (f"{json_text(key)}: {json_text(item, is_strict)}" for key, item in value.items())
+        return f"{{{', '.join(pairs)}}}"
+    if isinstance(value, float) and math.isfinite(value):
+        return repr(value)
+    if isinstance(value, float) and is_strict:
+        if math.isinf(value):
+            raise UnwritableCellError("infinity")
+        return "null"
+    if isinstance(value, Decimal):
+        return f"{value:f}"
+    if value is None or isinstance(value, int | float):
+        return json.dumps(value)
+    return json.encoder.encode_basestring(cell_text(value))
+
+
+def cell_text(value: Any) -> str:
+    """Spell a plain value as the text of a cell. A missing value is empty."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list | dict | Decimal):
+        return json_text(value, is_strict=False)
+    return _decoded(value) if isinstance(value, bytes) else to_text(value)
+
+
+def convert_cells(
+    convert: Callable[[Any], Any], values: list[Any], name: str, first_row: int
+) -> list[Any]:
+    """Convert each value of a column, naming the cell that cannot be written."""
+    results: list[Any] = []
+    try:
+        for value in values:
+            results.append(convert(value))
+    except UnwritableCellError as error:
+        raise ValueError(
+            f"Row {first_row + len(results)} of the column {name!r} has {error}, which this format "
+            "cannot hold; write .parquet instead."
+        ) from None
+    return results
