@@ -10,11 +10,11 @@ import pyarrow as pa
 import pytest
 from numpy.testing import assert_array_equal
 
-from nearkin.tables import arrow
+from nearkin.tables import arrow, kinds
 from nearkin.tables.cells import as_numbers, number_style
 from nearkin.tables.dates import as_dates
 from nearkin.tables.kinds import infer_column_type
-from nearkin.tables.table import Column, ParseHints, as_column
+from nearkin.tables.table import Column, ParseHints, Table, as_column
 
 N_ROWS = 600
 # Each 9 stands for any digit, and each 5 for one up to 5.
@@ -119,7 +119,17 @@ def test_rows_of_arrow_text_are_taken_as_from_an_array(rows):
     assert_array_equal(taken.row_numbers, np.arange(N_ROWS)[rows])
 
 
-def test_the_tables_do_not_import_pyarrow():
+def test_columns_inferred_on_threads_raise_in_their_order(monkeypatch):
+    monkeypatch.setattr(kinds, "_MIN_THREADED_ROWS", 1)
+    cells = pa.array([*(f"{row}.5" for row in range(N_ROWS)), "oops"])
+    table = Table([Column(name, arrow.ArrowText(cells), hints=ParseHints()) for name in "abcd"])
+    with pytest.raises(ValueError, match="'oops' in row 600 of the column 'a'"):
+        kinds.infer_column_types(table, None)
+    types = kinds.infer_column_types(table.take(slice(N_ROWS)), {"b": "ignore"})
+    assert [one.kind for one in types.values()] == ["number", "ignore", "number", "number"]
+
+
+def test_the_tables_do_not_import_the_bulk_parser():
     # scikit-learn imports pandas, and that pyarrow, where they are installed.
     code = "import sys, nearkin.tables.schema; sys.exit('nearkin.tables.arrow' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -5,6 +5,7 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_array_equal
 
@@ -62,6 +63,11 @@ def test_an_ambiguous_number_gets_a_remedy_in_python_terms():
     with pytest.raises(ValueError, match="thousands; convert the column to numbers") as caught:
         as_numbers(column)
     assert "--" not in str(caught.value)
+
+
+def test_an_arrow_date_may_be_after_the_year_9999():
+    column = as_column(pa.chunked_array([[3_000_000]], pa.date32()), "when")
+    assert as_dates(column)[0] == np.datetime64("10183-09-21")
 
 
 def test_both_remedies_survive_pickling():

@@ -7,7 +7,6 @@ goes block by block, so that temporary arrays stay in the CPU's cache.
 import contextlib
 import re
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -152,6 +151,7 @@ class ArrowText:
         chunked = array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])
         is_supported = chunked.type in (pa.string(), pa.large_string())
         self._array = chunked if is_supported else chunked.cast(pa.large_string())
+        self._shapes: _Numbering | None = None
 
     def __len__(self) -> int:
         return len(self._array)
@@ -200,22 +200,24 @@ class ArrowText:
         inverse = np.concatenate([chunk.indices.to_numpy() for chunk in chunks], dtype=np.intp)
         return chunks[-1].dictionary.to_pylist(), inverse
 
-    @cached_property
     def _by_shape(self) -> _Numbering:
-        numbering = _Numbering(len(self))
-        for rows, texts in self._blocks():
-            numbering.add(rows, _shapes(texts))
-        return numbering
+        # On Python 3.11, cached_property would let only one column be worked on at a time.
+        if self._shapes is None:
+            numbering = _Numbering(len(self))
+            for rows, texts in self._blocks():
+                numbering.add(rows, _shapes(texts))
+            self._shapes = numbering
+        return self._shapes
 
     def has_shape(self, pattern: re.Pattern[str]) -> Mask:
         """Mark the rows whose shape matches."""
-        shapes = self._by_shape
+        shapes = self._by_shape()
         matches = np.array([bool(pattern.fullmatch(shape)) for shape in shapes.numbers], bool)
         return _spread(matches, shapes.inverse)
 
     def groups(self, pattern: re.Pattern[str]) -> CellGroups:
         """Group the rows by shape where that matches, and the others by text."""
-        shapes = self._by_shape
+        shapes = self._by_shape()
         is_shape = np.array([bool(pattern.fullmatch(shape)) for shape in shapes.numbers], bool)
         # A shape in which no digit was replaced is the text itself.
         is_text = np.array(["0" not in one and "1" not in one for one in shapes.numbers], bool)

@@ -239,16 +239,15 @@ class Spellings(NamedTuple):
 
 def number_spellings(column: Column) -> Spellings:
     """Return one example of each common shape and every other cell; or the column, if short."""
-    if bulk := _bulk_spellings(column):
-        return bulk
-    texts, inverse = column.cells
-    return Spellings(column, inverse, np.arange(len(texts)), np.bincount(inverse), None)
+    if column.arrow is None:
+        texts, inverse = column.cells
+        return Spellings(column, inverse, np.arange(len(texts)), np.bincount(inverse), None)
+    return _bulk_spellings(column)
 
 
 @cached_per_column
-def _bulk_spellings(column: Column) -> Spellings | None:
-    if column.arrow is None:
-        return None
+def _bulk_spellings(column: Column) -> Spellings:
+    assert column.arrow is not None
     groups = column.arrow.groups(_BULK_SHAPE)
     order = np.argsort(groups.first_rows)  # So that an error names the first bad cell.
     examples = column.take(groups.first_rows[order])
@@ -261,7 +260,8 @@ def has_percent_signs(column: Column) -> bool:
     """Tell whether any cell has a % sign."""
     if column.dtype != object:
         return False
-    return any("%" in text for text in number_spellings(column).examples.cells[0])
+    examples = column if column.arrow is None else number_spellings(column).examples
+    return any("%" in text for text in examples.cells[0])
 
 
 def number_style(column: Column) -> NumberStyle:
@@ -302,10 +302,10 @@ def _counts_minutes(column: Column, fitted: list[str] | None) -> bool:
 
 def _check_percent_signs(column: Column, spellings: Spellings, numbers: Floats) -> None:
     """Raise for a number such as 15 in a column that has 12%."""
-    is_bare = np.array(["%" not in text for text in spellings.examples.cells[0]], bool)
-    if is_bare.all():
+    is_bare = ["%" not in text for text in spellings.examples.cells[0]]
+    if all(is_bare):
         return
-    rows = np.flatnonzero(spellings.by_row(is_bare) & (np.abs(numbers) > 1))
+    rows = np.flatnonzero(spellings.by_row(np.array(is_bare)) & (np.abs(numbers) > 1))
     if len(rows):
         (text,) = column.take(rows[:1]).cells[0]
         raise ValueError(
@@ -357,10 +357,11 @@ def _text_numbers(column: Column, style: NumberStyle) -> Floats:
 
 def _checked(column: Column, numbers: Floats) -> Floats:
     """Raise for a number that is too large, and turn -0.0 into 0.0 so that it hashes alike."""
-    too_large = np.flatnonzero((numbers > MAX_VALUE) | (numbers < -MAX_VALUE))
-    if len(too_large):
+    is_too_large = (numbers > MAX_VALUE) | (numbers < -MAX_VALUE)
+    if is_too_large.any():
+        place = column.place(int(is_too_large.argmax()))
         raise ValueError(
-            f"Found infinity, or a number beyond {MAX_VALUE:g}, in {column.place(too_large[0])}; "
+            f"Found infinity, or a number beyond {MAX_VALUE:g}, in {place}; "
             "replace it or leave the cell empty."
         )
     numbers += 0.0

@@ -273,8 +273,10 @@ def _norms(matrix: NDArray[Any]) -> Floats:
 
 def _rounded(matrix: NDArray[Any]) -> NDArray[Any]:
     """Round long vectors to float32, so that an embedding and its printed digits are equal."""
-    is_long = matrix.shape[1] > _MAX_LENGTH_AS_NUMBERS
-    return matrix.astype(np.float32 if is_long else np.float64) + 0.0
+    is_long = matrix.shape[1] >= _MIN_LENGTH_AS_VECTOR
+    rounded: NDArray[Any] = matrix.astype(np.float32 if is_long else np.float64)
+    rounded += 0.0  # Turns -0.0 into 0.0, so that equal values hash alike.
+    return rounded
 
 
 @stored

@@ -1,5 +1,6 @@
 """Inferring the kind of each column, and which columns to leave out."""
 
+import contextlib
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin._utils.threads import run_each
 from nearkin.storage.objects import stored
 from nearkin.tables.cells import (
     as_numbers,
@@ -49,6 +51,7 @@ _MAX_INTEGER_CLASSES = 12
 _MIN_ROWS_FOR_PATTERN = 20  # With fewer rows, a pattern may be chance.
 _SAMPLE_SIZES = (500, 10_000)  # The second is for a column with many missing values.
 _MIN_SAMPLE_CELLS = 100
+_MIN_THREADED_ROWS = 100_000
 
 
 @stored
@@ -238,6 +241,7 @@ def looks_like_classes(values: Any) -> bool:
     return bool(is_few and (distinct == np.floor(distinct)).all())
 
 
+@cached_per_column
 def infer_column_type(column: Column) -> ColumnType:
     """Infer a column's type from its name and its cells. Row order does not matter."""
     if column.name.startswith("__index_level_"):
@@ -313,6 +317,21 @@ def _column_by_key(table: Table, key: Any) -> Column:
     return table.column(str(key))
 
 
+def _infer_on_threads(columns: list[Column]) -> None:
+    """Infer and cache the types of a file's long columns on all cores, as the file was read.
+
+    A data frame's columns are left alone, since its estimator may have been given fewer threads.
+    """
+
+    def infer(column: Column) -> None:
+        with contextlib.suppress(ValueError):  # The caller meets it again, in column order.
+            infer_column_type(column)
+
+    long = [one for one in columns if one.n_rows >= _MIN_THREADED_ROWS and not one.hints.is_assumed]
+    if long:
+        run_each(infer, long, None)
+
+
 def infer_column_types(
     table: Table,
     given: Mapping[Any, str] | None,
@@ -321,6 +340,7 @@ def infer_column_types(
 ) -> dict[str, ColumnType]:
     """Return each column's type. `given` overrides some kinds, by name or by position."""
     overrides = _resolve_overrides(table, given)
+    _infer_on_threads([column for column in table.columns if column.name not in overrides])
     types = {}
     for column in table.columns:
         if column.name in overrides:

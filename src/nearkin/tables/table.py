@@ -257,22 +257,28 @@ def _normalize_values(values: NDArray[Any], name: str) -> NDArray[Any]:
     return values
 
 
-def _series_values(series: nw.Series[Any]) -> NDArray[Any]:
+def _series_values(series: nw.Series[Any], dtype: nw.dtypes.DType) -> NDArray[Any]:
     """Convert a series to an array: of its own dtype if that loses nothing, or else of objects."""
-    dtype = series.dtype
-    is_null = series.is_null().to_numpy()
     if isinstance(dtype, nw.Datetime):
         if dtype.time_zone:
             series = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
         return np.asarray(series.to_numpy())
+    if dtype.is_float() and (values := np.asarray(series.to_numpy())).dtype != object:
+        return values
+    is_null = series.is_null().to_numpy()
     if dtype == nw.Boolean and not is_null.any():
         return np.asarray(series.to_numpy(), bool)
     is_native_integer = dtype.is_integer() and dtype not in (nw.Int128, nw.UInt128)
-    if dtype.is_float() or (is_native_integer and not is_null.any()):
+    if is_native_integer and not is_null.any():
         values = np.asarray(series.to_numpy())
         if values.dtype != object:
             return values
-    return _series_objects(series, is_null, None)
+    try:
+        return _series_objects(series, is_null, None)
+    except OverflowError:  # Python has no date after the year 9999.
+        if dtype != nw.Date:
+            raise
+        return np.asarray(series.to_numpy())
 
 
 def _series_objects(
@@ -284,8 +290,8 @@ def _series_objects(
 
 
 def _bulk_data(series: nw.Series[Any]) -> "NDArray[Any] | ArrowText | None":
-    """Return a long series of text in Arrow, or one of vectors as a matrix; otherwise None."""
-    if len(series) < _MIN_BULK_ROWS or series.dtype not in (nw.String, nw.List, nw.Array):
+    """Return a series of text in Arrow, or one of vectors as a matrix; otherwise None."""
+    if series.dtype not in (nw.String, nw.List, nw.Array):
         return None
     native = series.to_native()
     if series.implementation.is_pandas_like() and native.dtype == object:
@@ -302,10 +308,11 @@ def as_column(values: Any, name: str) -> Column:
         return values
     series = nw.from_native(values, series_only=True, pass_through=True)
     if isinstance(series, nw.Series):
-        if (data := _bulk_data(series)) is not None:
+        if len(values) >= _MIN_BULK_ROWS and (data := _bulk_data(series)) is not None:
             return Column(name, data)
-        is_categorical = series.dtype in _CATEGORICAL_DTYPES
-        return Column(name, _normalize_values(_series_values(series), name), is_categorical)
+        dtype = series.dtype
+        data = _normalize_values(_series_values(series, dtype), name)
+        return Column(name, data, dtype in _CATEGORICAL_DTYPES)
     array = np.array(values, object) if isinstance(values, list | tuple) else np.asarray(values)
     if array.ndim != 1:
         raise ValueError(f"{name} must have one value for each row; got shape {array.shape}.")
