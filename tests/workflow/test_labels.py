@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import nearkin as nk
 from nearkin.tables.table import Column, Table
 from nearkin.workflow.labels import labeled_rows
 
@@ -51,6 +52,11 @@ def test_one_quoted_label_among_numbers_is_of_their_class():
     rows = labeled_rows(Table([Column("x", np.arange(61)), Column("y", cells)]), "y", None)
     assert rows.is_classification
     assert np.bincount(rows.y).tolist() == [31, 30]
+
+
+def test_an_estimator_takes_integers_and_their_text_as_one_class():
+    model = nk.KNeighborsClassifier(1).fit([[0], [1], [2], [3]], ["0", 0, "1", 1])
+    assert model.classes_.tolist() == [0, 1]
 
 
 def test_labels_that_match_no_class_are_an_error():

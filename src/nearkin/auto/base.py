@@ -31,7 +31,7 @@ from nearkin.tables.schema import as_rows
 
 AUTO_PARAMETERS = """kinds : dict, optional
         Overrides how columns are read. From a name or a position to ``"number"``, ``"category"``,
-        ``"boolean"``, ``"date"``, ``"text"`` or ``"ignore"``.
+        ``"boolean"``, ``"date"``, ``"text"``, ``"vector"`` or ``"ignore"``.
     n_neighbors, metric, weights, aggregate : optional
         Fix what is otherwise tuned, with the plain estimator's values. The metric applies to
         the weighted columns. Giving `n_neighbors` gives one model rather than an ensemble.

@@ -1,5 +1,6 @@
 """Checking targets and sample weights."""
 
+import re
 import warnings
 from typing import Any
 
@@ -51,9 +52,21 @@ def _is_missing(value: Any) -> bool:
     return value is None or type(value).__name__ == "NAType" or bool(value != value)
 
 
+def _without_spelled_integers(labels: NDArray[Any]) -> NDArray[Any]:
+    """Make integers of labels that mix 0 and "0", as pandas does when it reads a file in parts."""
+    is_text = [isinstance(label, str) for label in labels.flat]
+    if all(is_text) or not any(is_text):
+        return labels
+    if all(re.fullmatch("0|-?[1-9][0-9]{0,17}", text) for text in set(map(str, labels.flat))):
+        return labels.astype(np.int64)
+    return labels
+
+
 def as_label_targets(y: Any, n_rows: int, owner: str) -> NDArray[Any]:
     """View targets as class labels, of which a single column counts as one output."""
     targets = as_targets(y, n_rows, owner)
+    if targets.dtype.kind == "O":
+        targets = _without_spelled_integers(targets)
     if targets.dtype.kind == "f" and (targets != np.floor(targets)).any():
         row = np.argwhere(targets != np.floor(targets))[0, 0]
         raise ValueError(

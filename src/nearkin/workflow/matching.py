@@ -15,7 +15,7 @@ from nearkin.io.reading import Dialect, mapped_array, read_chunks, read_whole
 from nearkin.metrics import allows_nan
 from nearkin.tables.cells import as_numbers
 from nearkin.tables.dates import as_dates
-from nearkin.tables.encodings import CategoryEncoding, DateEncoding
+from nearkin.tables.encodings import CategoryEncoding, DateEncoding, NumberEncoding, VectorEncoding
 from nearkin.tables.schema import Schema
 from nearkin.tables.table import Column, Table
 from nearkin.workflow.predict import with_columns
@@ -101,7 +101,7 @@ class _TableMatcher(Matcher):
         self.left_out = {name: kind for name, kind in kind_of.items() if name not in self.used}
         self._is_text = kind_of[self.used[0]] == "text"
 
-        non_numeric = [name for name in self.used if kind_of[name] != "number"]
+        non_numeric = [name for name in self.used if kind_of[name] not in ("number", "vector")]
         self.metric = metric or ("cosine" if self._is_text else "gower")
         if non_numeric and not self._is_text and self.metric not in ("gower", "hamming"):
             raise ValueError(
@@ -116,15 +116,16 @@ class _TableMatcher(Matcher):
     def _metric_params(self) -> dict[str, Any] | None:
         if self.metric != "gower":
             return None
-        categorical = [
-            position
-            for position, encoding in enumerate(self._schema.encodings.values())
-            if isinstance(encoding, CategoryEncoding)
-        ]
+        categorical = []
+        position = 0
+        for encoding in self._schema.encodings.values():
+            if isinstance(encoding, CategoryEncoding):
+                categorical.append(position)
+            position += len(encoding.fill) if isinstance(encoding, VectorEncoding) else 1
         return {"categorical": categorical}
 
     def _numbers(self, column: Column) -> Any:
-        """Give a column as numbers, category codes or days, with NaN for a missing value."""
+        """Give a column as numbers, vectors, category codes or days, with NaN where missing."""
         encoding = self._schema.encodings[column.name]
         if isinstance(encoding, CategoryEncoding):
             codes, _ = encoding.encode(column).codes[0]
@@ -132,7 +133,8 @@ class _TableMatcher(Matcher):
         if isinstance(encoding, DateEncoding):
             since_epoch = as_dates(column, encoding.day_first) - np.datetime64(0, "us")
             return since_epoch / np.timedelta64(1, "D")
-        return as_numbers(column)
+        assert isinstance(encoding, NumberEncoding | VectorEncoding)
+        return encoding.parse(column)
 
     def _encode(self, table: Table) -> Any:
         if self._is_text:

@@ -1,7 +1,7 @@
 """The candidate embeddings of a table: one for each fold, and a final one for all the rows."""
 
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -74,10 +74,21 @@ def _metric_configs(features: Features, metric: str | None) -> list[_MetricConfi
     return [_MANHATTAN, _MANHATTAN_WITHOUT_TREND, _EUCLIDEAN]
 
 
+def _has_unequal_norms(matrix: Any) -> bool:
+    """Tell whether dense vectors differ in norm, which cosine distance does not see."""
+    if not isinstance(matrix, np.ndarray):
+        return False
+    norms = np.linalg.norm(matrix, axis=1)
+    return bool(np.ptp(norms) > 0.01 * norms.max())
+
+
 def _identity_embeddings(features: Features, metric: str | None) -> list[Embedding]:
     embeddings: list[Embedding] = [
         IdentityEmbedding(metric or "cosine", column) for column in range(len(features.vectors))
     ]
+    for column, matrix in enumerate(features.vectors):
+        if metric is None and _has_unequal_norms(matrix):
+            embeddings.append(IdentityEmbedding("euclidean", column))
     # Pixels, spectra and the outputs of other models are often best left in their own units.
     number_names, category_names, _ = features.sources
     is_one_per_column = len(set(number_names)) == len(number_names)  # A date gives several.
