@@ -1,10 +1,24 @@
 """The command line: arguments in, tables and files out."""
 
+import re
 import signal
 import sys
 
 _USAGE_ERROR = 2
 _INTERRUPTED = 130
+# The arguments of the Python API that a flag sets. The API's messages start with their names.
+_FLAGS = {
+    "aggregate": "--aggregate",
+    "coverage": "--coverage",
+    "groups": "--group",
+    "kinds": "--kind",
+    "metric": "--metric",
+    "n_neighbors": "-k",
+    "text_encoder": "--text-encoder",
+    "time": "--time",
+    "weights": "--weights",
+}
+_ARGUMENT = re.compile(rf"^({'|'.join(_FLAGS)})(?:=| (?=must|needs|takes|does|has|is) ?)")
 
 
 def _fail(message: object) -> int:
@@ -21,7 +35,7 @@ def _message(error: BaseException) -> str:
     for source in error, error.__context__:
         if isinstance(source, AmbiguousCellError):
             message = message.replace(source.python_message, source.cli_message)
-    return message
+    return _ARGUMENT.sub(lambda argument: f"{_FLAGS[argument[1]]} ", message)
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -43,6 +57,9 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 def run() -> None:
-    """Run as a process. SIGTERM unwinds like Ctrl-C, so that no partial file is left."""
+    """Run as a process. SIGTERM and SIGHUP unwind like Ctrl-C, so no partial file is left."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Windows has no SIGHUP, and under nohup it is to stay ignored.
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     sys.exit(main())

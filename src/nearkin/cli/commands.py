@@ -10,7 +10,7 @@ import nearkin
 from nearkin.cli import options
 
 if TYPE_CHECKING:
-    from nearkin.io.reading import Dialect
+    from nearkin.io.dialect import Dialect
     from nearkin.workflow.fitting import Job
 
 app = typer.Typer(
@@ -22,6 +22,8 @@ app = typer.Typer(
 )
 
 _IS_CLASSIFICATION = {"auto": None, "classification": True, "regression": False}
+# For a folder, any other --out is a folder too. That includes scored.parquet, as Spark names them.
+_SINGLE_FILE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl")
 _OVERRIDES_PANEL = "Settling what is otherwise chosen"
 
 
@@ -60,6 +62,8 @@ def _fit(
     check_report(report, data, out)
     with display.progress():
         fitted = fit_file(data, job, dialect)
+        if report is not None and fitted.file_format.first_index is not None:
+            raise ValueError("--report shows named columns, which a LIBSVM file does not have.")
         if out is not None:
             nearkin.save(fitted.model, out)
         if report is not None:
@@ -88,7 +92,7 @@ def demo(
     as_json: options.Json = False,
 ) -> None:
     """Tell penguins' sex from a bundled table with mixed columns and gaps."""
-    from nearkin.io.reading import Dialect
+    from nearkin.io.dialect import Dialect
     from nearkin.workflow.fitting import PENGUINS_CREDIT, Job, penguins
 
     _fit(penguins(), Job("sex"), Dialect(), None, report, as_json, PENGUINS_CREDIT)
@@ -97,6 +101,7 @@ def demo(
 @app.command(
     epilog=_examples(
         "fit credit.csv --target Status --report credit.html",
+        "fit iris.data --target -1",
         "fit sales.xlsx --target revenue --time date --out sales.nk",
         "fit visits.parquet --target outcome --group patient --ignore notes -k 15",
     )
@@ -104,7 +109,10 @@ def demo(
 @options.with_dialect_options
 def fit(
     data: options.Data,
-    target: Annotated[str, Option(metavar="COL", help="The column to predict.")],
+    target: Annotated[
+        str | None,
+        Option(metavar="COL", help="The column to predict: its name, or a position such as -1."),
+    ] = None,
     out: Annotated[
         Path | None,
         Option(metavar="MODEL", help="The model file; by default, a new one named after DATA."),
@@ -210,7 +218,8 @@ def predict(
     from nearkin.workflow.predict import UncertaintyOptions, load_predictor, predict_file
 
     uncertainty = UncertaintyOptions(coverage, abstain_below, abstain_far_out)
-    if data.is_dir() or scheduler is not None:
+    is_one_table = out is None or out.suffix.lower() in _SINGLE_FILE_SUFFIXES
+    if (data.is_dir() and not is_one_table) or scheduler is not None:
         from nearkin.workflow.folders import predict_folder
 
         with display.progress():
@@ -335,13 +344,15 @@ def neighbors(
     from nearkin.workflow.destinations import check_output
     from nearkin.workflow.matching import matcher_for
 
+    if str(data) == str(queries) == "-":
+        raise ValueError("Only one of DATA and QUERIES can be standard input.")
     check_output(out, data, queries)
     with display.progress():
         matcher = matcher_for(data, dialect, metric, options.parse_kinds(ignore, kind))
     display.write_rows(matcher.nearest(queries, k), out, as_json)
     left_out = "".join(f"; left out {name} ({reason})" for name, reason in matcher.left_out.items())
     display.print_line(
-        f"By {matcher.metric} distance on {len(matcher.used)} columns{left_out}.",
+        f"By {matcher.metric} distance on {matcher.n_columns} columns{left_out}.",
         "dim",
         to_stderr=True,
     )

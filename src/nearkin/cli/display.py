@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import sys
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -39,6 +40,23 @@ def print_line(line: str = "", style: str = "", to_stderr: bool = False) -> None
     """Print a line."""
     console = Console(stderr=to_stderr)
     console.print(_encodable(_text(line), console), style=style, soft_wrap=True)
+
+
+class _NoteHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print_line(record.getMessage(), "dim", to_stderr=True)
+
+
+@contextlib.contextmanager
+def notes() -> Iterator[None]:
+    """Print what the package logs, such as a file's encoding, on standard error."""
+    logger = logging.getLogger("nearkin")
+    handler = _NoteHandler()
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
 
 
 def _encodable(text: Text, console: Console) -> Text:
@@ -148,6 +166,7 @@ def print_fit(fitted: "Fitted") -> None:
     sentence = f"Learned {summary['target']}, as {task}, from {summary['rows']:,} rows"
     if summary["rows_kept"] < summary["rows"]:
         sentence += f", and kept {summary['rows_kept']:,} of them"
+    print_line(f"Read the file as {fitted.file_format.describe()}.")
     print_line(f"{sentence}.")
     print_unlabeled(summary["rows_without_target"])
     _print_columns(fitted.leading_columns(_MAX_COLUMNS), len(summary["columns"]))

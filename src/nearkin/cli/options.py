@@ -11,7 +11,12 @@ from typer import Argument, Option
 _FILE_PANEL = "Reading the file (only needed if nearkin asks)"
 
 Data = Annotated[
-    Path, Argument(help="A CSV, TSV, xlsx, Parquet, JSON Lines or .npy file.", metavar="DATA")
+    Path,
+    Argument(
+        help="A table: CSV or other text, xlsx, Parquet, JSON, ARFF, LIBSVM or .npy. It may be "
+        "compressed, and - is standard input.",
+        metavar="DATA",
+    ),
 ]
 Model = Annotated[Path, Argument(help="A model file, as nearkin fit writes.", metavar="MODEL")]
 OutTable = Annotated[
@@ -30,7 +35,7 @@ Kind = Annotated[
     list[str] | None,
     Option(
         metavar="COL=KIND",
-        help="Read a column as number, category, boolean, date or text. May be repeated.",
+        help="Read a column as number, category, boolean, date, text or vector. May be repeated.",
     ),
 ]
 Task = Annotated[
@@ -42,7 +47,23 @@ _DIALECT_OPTIONS = {
         str | None, Option(help="Such as cp1251 or shift_jis.", rich_help_panel=_FILE_PANEL)
     ],
     "delimiter": Annotated[
-        str | None, Option(help="One character, or tab.", rich_help_panel=_FILE_PANEL)
+        str | None, Option(help="One character, tab or space.", rich_help_panel=_FILE_PANEL)
+    ],
+    "quote": Annotated[
+        str | None,
+        Option(help="The character around quoted cells, or none.", rich_help_panel=_FILE_PANEL),
+    ],
+    "header": Annotated[
+        bool | None,
+        Option(
+            "--header/--no-header",
+            help="Whether the first row holds the names.",
+            rich_help_panel=_FILE_PANEL,
+        ),
+    ],
+    "names": Annotated[
+        str | None,
+        Option(metavar="A,B,C", help="The names of all the columns.", rich_help_panel=_FILE_PANEL),
     ],
     "decimal": Annotated[
         Literal[".", ","] | None, Option(help="The decimal mark.", rich_help_panel=_FILE_PANEL)
@@ -64,10 +85,14 @@ def with_dialect_options(command: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(command)
     def run(**arguments: Any) -> None:
-        from nearkin.io.reading import Dialect
+        from nearkin.cli import display
+        from nearkin.io.dialect import Dialect
 
-        dialect = Dialect(**{name: arguments.pop(name) for name in _DIALECT_OPTIONS}).checked()
-        command(**arguments, dialect=dialect)
+        given = {name: arguments.pop(name) for name in _DIALECT_OPTIONS}
+        if given["names"] is not None:
+            given["names"] = tuple(name.strip() for name in given["names"].split(","))
+        with display.notes():
+            command(**arguments, dialect=Dialect(**given).checked())
 
     *parameters, _ = signature(command).parameters.values()
     parameters += [

@@ -1,107 +1,226 @@
-"""Finding the table among a sheet's or a text file's records: its header, columns and rows."""
+"""Telling titles, a header and data apart in the first rows of a sheet or a text file."""
 
-from collections.abc import Collection, Iterable, Iterator
-from itertools import chain, islice
-from typing import NamedTuple
+import re
+from collections import Counter
+from collections.abc import Collection
+from functools import lru_cache
+from itertools import pairwise
 
+from nearkin.io.dialect import Dialect
 from nearkin.tables.cells import is_missing, parse_number
+from nearkin.tables.dates import looks_like_date
 from nearkin.tables.table import name_key
 
 Record = tuple[int, list[str]]  # A row's number, as a spreadsheet shows it, and its cells.
 
-HEAD_RECORDS = 1000
+MAX_TITLE_ROWS = 50
 
-_MAX_TITLE_ROWS = 50
-
-
-class Grid(NamedTuple):
-    """A table of text."""
-
-    names: list[str]
-    has_names: bool
-    head: list[Record]  # The first rows, which `rows` gives too.
-    rows: Iterator[Record]
+_PROFILE_ROWS = 60
+_YEARS = range(1900, 2101)
+_ORANGE_TYPE = re.compile("[cdst]|continuous|discrete|string|text|time|basket")
+_ORANGE_FLAGS = re.compile(r"(?:(?:[cimw]|class|meta|ignore|weight|\S+=\S*)(?: +|$))*")
 
 
-def _is_value(cell: str) -> bool:
-    return is_missing(cell) or any(parse_number(cell, mark) is not None for mark in ".,")
+@lru_cache(1 << 12)
+def is_value(cell: str) -> bool:
+    """Tell whether a stripped cell is a number or a date."""
+    return any(parse_number(cell, mark) is not None for mark in ".,") or looks_like_date(cell)
 
 
-def _non_empty(cells: list[str]) -> list[str]:
-    return [cell for cell in cells if cell.strip()]
+def _is_word(cell: str) -> bool:
+    return not is_missing(cell) and not is_value(cell)
 
 
-def _header_position(head: list[Record], expected: Collection[str]) -> int:
-    """Skip titles: take the row with the most expected names, or the first well-filled one."""
-    keys = set(map(name_key, expected))
-    candidates = [_non_empty(cells) for _, cells in head[:_MAX_TITLE_ROWS]]
-    width = max(len(_non_empty(cells)) for _, cells in head)
-    fits = [(len(keys.intersection(map(name_key, cells))), len(cells)) for cells in candidates]
-    if max(fits)[0] and 2 * max(fits)[1] > width:
-        return fits.index(max(fits))
-    is_wide = [
-        3 * len(cells) >= 2 * width and not "".join(cells).startswith("# ") for cells in candidates
-    ]
-    return is_wide.index(True) if any(is_wide) else 0
+def _n_filled(cells: list[str]) -> int:
+    return len(cells) - cells.count("")
 
 
-def _rows(records: Iterable[Record], kept: list[int], width: int, source: str) -> Iterator[Record]:
-    dropped = sorted(set(range(width)) - set(kept))
-    for number, cells in records:
-        if len(cells) != width or dropped:
-            cells = cells + [""] * (width - len(cells))
-            extra = _non_empty(cells[width:] + [cells[position] for position in dropped])
-            if extra:
-                raise ValueError(
-                    f"Row {number} of {source} has {extra[0]!r} where the header has no column; "
-                    "a cell that holds the delimiter needs quotes around it."
-                )
-            cells = [cells[position] for position in kept]
-        yield number, cells
+def _is_comment(cells: list[str]) -> bool:
+    return cells[0].startswith("# ") or (cells[0] == "#" and len(cells) == 1)
 
 
-def _has_row_names(header: list[str], head: list[Record]) -> bool:
-    """Tell whether each row starts with a unique name that has no header cell, as R writes."""
-    return (
-        len(head) > 1
-        and all(len(_non_empty(cells)) == len(cells) == len(header) + 1 for _, cells in head)
-        and len({cells[0] for _, cells in head}) == len(head)
-    )
+def _column(rows: list[list[str]], position: int) -> list[str]:
+    return [row[position] for row in rows if position < len(row) and row[position]]
 
 
-def find_grid(records: Iterable[Record], expected: Collection[str], source: str) -> Grid:
-    """Find the header, and leave out titles above it and empty rows and columns."""
-    # A lone pair of quotes is how a missing value is written in a table of one column.
-    records = (record for record in records if "".join(record[1]).strip() or record[1] == [""])
-    head = list(islice(records, HEAD_RECORDS))
-    if not head:
-        raise ValueError(f"{source} is empty.")
-    position = _header_position(head, expected)
-    header = [cell.strip() for cell in head[position][1]]
-    is_expected = set(map(name_key, header)) & set(map(name_key, expected))
-    has_names = bool(is_expected) or not all(map(_is_value, header))
-    skipped = []
-    if has_names:  # Where files were concatenated, the header comes again.
-        skipped.append(head[position][1])
-    if len(header) > 1:
-        skipped.append([""])
-    first_row = position + 1 if has_names else position
-    head = [record for record in head[first_row:] if record[1] not in skipped]
-    records = (record for record in records if record[1] not in skipped)
-    if _has_row_names(header, head):
-        header = ["", *header]
+class _Head:
+    """The first rows, stripped, and what they show of the table's columns."""
 
-    kept = [
-        at
-        for at, name in enumerate(header)
-        if name or any(_non_empty(cells[at : at + 1]) for _, cells in head)
-    ]
-    names = [
-        (header[at] or f"unnamed {position + 1}") if has_names else f"x{position}"
-        for position, at in enumerate(kept)
-    ]
-    if len(set(names)) < len(names):
-        twice = next(name for name in names if names.count(name) > 1)
-        raise ValueError(f"{source} has two columns named {twice!r}; rename or delete one.")
-    head = list(_rows(head, kept, len(header), source))
-    return Grid(names, has_names, head, chain(head, _rows(records, kept, len(header), source)))
+    def __init__(self, records: list[Record], expected: Collection[str]) -> None:
+        self.numbers = [number for number, _ in records]
+        self.rows = [[cell.strip() for cell in cells] for _, cells in records]
+        self._keys = set(map(name_key, expected))
+        self._width = max(map(_n_filled, self.rows))
+        # The later rows are the likeliest to be data.
+        body = self.rows[len(self.rows) // 3 or 1 :][-_PROFILE_ROWS:] or self.rows
+        self._length = Counter(map(len, reversed(body))).most_common(1)[0][0]
+        self._value_columns = []
+        for position in range(max(map(len, body))):
+            present = [cell for cell in _column(body, position) if not is_missing(cell)]
+            if 3 * sum(map(is_value, present)) > 2 * len(present):
+                self._value_columns.append(position)
+
+    def _is_wide(self, at: int) -> bool:
+        return 3 * _n_filled(self.rows[at]) >= 2 * self._width
+
+    def _follows_gap(self, at: int) -> bool:
+        return at > 0 and self.numbers[at] > self.numbers[at - 1] + 1
+
+    def _count_words_and_values(self, at: int) -> tuple[int, int]:
+        """Count a row's words and values in the columns of numbers and dates."""
+        row = self.rows[at]
+        cells = [row[position] for position in self._value_columns if position < len(row)]
+        return sum(map(_is_word, cells)), sum(map(is_value, cells))
+
+    def _n_expected(self, at: int) -> int:
+        """Count a row's expected names. A number is a name only if all the names are there."""
+        found = self._keys.intersection(map(name_key, self.rows[at]))
+        if len(found) == len(self._keys) > 1:
+            return len(found)
+        return sum(not is_value(key) for key in found)
+
+    def _below(self, at: int) -> list[list[str]]:
+        """Give the rows below one, without the repeats of it that concatenated files have."""
+        return [row for row in self.rows[at + 1 :] if row != self.rows[at]]
+
+    def _has_numbers_as_names(self, at: int) -> bool:
+        """Tell whether years, or 0, 1, 2 and so on, stand over numbers that are unlike them."""
+        row = self.rows[at]
+        tops = {position: cell for position, cell in enumerate(row) if is_value(cell)}
+        if not tops or not all(re.fullmatch("[0-9]{1,6}", cell) for cell in tops.values()):
+            return False
+        numbers = list(map(int, tops.values()))
+        is_rising = all(first < second for first, second in pairwise(numbers))
+        are_years = is_rising and all(number in _YEARS for number in numbers)
+        are_positions = len(numbers) > 1 and numbers == list(range(len(numbers)))
+        if not are_years and not are_positions:
+            return False
+        below = self._below(at)
+        n_unlike = 0
+        for position, top in tops.items():
+            cells = [cell for cell in _column(below, position) if is_value(cell)]
+            if are_years:
+                n_unlike += bool(cells) and not any(re.fullmatch("[12][0-9]{3}", c) for c in cells)
+            else:
+                n_fractions = sum(not cell.lstrip("-").isdigit() for cell in cells)
+                n_unlike += top not in cells and 2 * n_fractions > len(cells)
+        return 2 * n_unlike > len(tops) or (are_positions and len(numbers) >= 8)
+
+    def first_table_row(self) -> int:
+        """Find the header, or else the first well-filled row. Only titles are above a header."""
+        candidates = []
+        first_data = None
+        for at, row in enumerate(self.rows[:MAX_TITLE_ROWS]):
+            n_words, n_values = self._count_words_and_values(at)
+            n_expected = self._n_expected(at)
+            is_full = self._is_wide(at) and not _is_comment(row)
+            if first_data is not None:
+                # Lines such as "Year,2024" look like data; an empty row sets them apart.
+                is_block = at <= 5 and self._follows_gap(at) and row != self.rows[first_data]
+                if is_block and n_expected and n_words and not n_values and not candidates:
+                    return at
+            elif is_full and n_values >= n_words and (n_values or len(row) >= self._length):
+                first_data = at
+            elif (is_full and n_words) or (n_expected and 2 * _n_filled(row) > self._width):
+                candidates.append(at)
+        if first_data is not None and self._is_better_header(first_data, candidates):
+            return first_data
+        if candidates:
+            return max(candidates, key=self._rank)
+        return first_data or 0
+
+    def _rank(self, at: int) -> tuple[int, int, bool]:
+        return self._n_expected(at), _n_filled(self.rows[at]), self._follows_gap(at)
+
+    def _is_better_header(self, at: int, candidates: list[int]) -> bool:
+        """Tell whether a row that could be data has names, and the rows above it are titles."""
+        if any(
+            len(self.rows[one]) >= self._length - 1 and self._n_expected(one) for one in candidates
+        ):
+            return False
+        is_longest = all(len(self.rows[one]) < len(self.rows[at]) - 1 for one in candidates)
+        return is_longest and self.is_header(at, None)
+
+    def is_header(self, at: int, default: bool | None) -> bool:
+        """Tell whether a row holds names. `default` is for a row that shows neither."""
+        if self._n_expected(at) or self._has_numbers_as_names(at):
+            return True
+        row = self.rows[at]
+        n_words, n_values = self._count_words_and_values(at)
+        if n_words or n_values:
+            return n_words >= n_values or self._has_new_words_only(at)
+        below = self._below(at)
+        n_like_data = 0
+        n_unlike_data = 0
+        for position, top in enumerate(row):
+            cells = _column(below, position)
+            if top in cells or is_value(top):
+                n_like_data += 1
+            elif top and 3 * len(set(cells)) <= len(cells) > 0:
+                n_unlike_data += 1
+        if n_like_data != n_unlike_data:
+            return n_unlike_data > n_like_data
+        if default is not None:
+            return default
+        return not n_like_data and any(map(_is_word, row))
+
+    def _has_new_words_only(self, at: int) -> bool:
+        """Tell whether a row is like ``id,400,410,420``: new words, and rising values."""
+        row = self.rows[at]
+        n_words, _ = self._count_words_and_values(at)
+        values = [cell for cell in row if is_value(cell)]
+        is_rising = all((len(one), one) < (len(two), two) for one, two in pairwise(values))
+        below = self._below(at)
+        recurs = any(top in _column(below, at) for at, top in enumerate(row) if _is_word(top))
+        return bool(n_words) and is_rising and not recurs
+
+    def first_data_row(self, at: int) -> int:
+        """Go up from a well-filled row of data, past those that have many gaps."""
+        while at > 0 and not _is_comment(self.rows[at - 1]):
+            n_words, n_values = self._count_words_and_values(at - 1)
+            if n_words > n_values or not (n_values or len(self.rows[at - 1]) >= self._length):
+                break
+            at -= 1
+        return at
+
+    def has_commented_header(self, at: int) -> bool:
+        """Tell whether the comment above a row of data names its columns, as NumPy writes it."""
+        if at == 0 or not _is_comment(self.rows[at - 1]):
+            return False
+        comment = self.rows[at - 1]
+        return _n_filled(comment) == len(self.rows[at]) > 1 and not any(map(is_value, comment))
+
+    def has_orange_header(self, at: int) -> bool:
+        """Tell whether a row of names is followed by Orange's rows of types and of flags."""
+        by_number = dict(zip(self.numbers, self.rows, strict=True))
+        types = by_number.get(self.numbers[at] + 1, [])
+        flags = by_number.get(self.numbers[at] + 2, [""])
+        n_types = sum(bool(_ORANGE_TYPE.fullmatch(cell)) for cell in types)
+        # A discrete column may list its values in place of a type.
+        n_others = sum(not cell or " " in cell for cell in types)
+        if not n_types or n_types + n_others < len(types) or len(types) < 2:
+            return False
+        return ("" in flags or "class" in flags) and all(map(_ORANGE_FLAGS.fullmatch, flags))
+
+
+def find_header(
+    records: list[Record], dialect: Dialect, expected: Collection[str], source: str
+) -> tuple[int, bool]:
+    """Give the position of the first record below any titles, and whether it is a header."""
+    head = _Head(records, [*expected, *(dialect.names or ())])
+    position = head.first_table_row()
+    if dialect.header is None and head.has_orange_header(position):
+        raise ValueError(
+            f"{source} has Orange's header of three rows; delete rows "
+            f"{head.numbers[position] + 1} and {head.numbers[position] + 2}, which hold the types "
+            "and the flags, or export it from Orange without type annotations."
+        )
+    if dialect.header is False:
+        return head.first_data_row(position), False
+    default = False if dialect.names else dialect.remembered.header
+    if head.is_header(position, default):
+        return position, True
+    position = head.first_data_row(position)
+    if head.has_commented_header(position):
+        return position - 1, True
+    return position, bool(dialect.header)

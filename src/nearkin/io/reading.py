@@ -1,60 +1,50 @@
-"""Reading CSV, TSV, xlsx, Parquet, JSON Lines and ``.npy`` files, a chunk of rows at a time."""
+"""Reading a table in any format, whole or a chunk of rows at a time."""
 
-import codecs
-import csv
-import datetime
-import json
-from collections.abc import Callable, Collection, Iterable, Iterator
+import re
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
-from functools import cache, partial
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import charset_normalizer
-import clevercsv
 import numpy as np
 import pyarrow as pa
 import python_calamine
-from pyarrow import parquet
+from scipy import sparse
 
-from nearkin.io.header import Grid, Record, find_grid
-from nearkin.tables.cells import count_decimal_marks
-from nearkin.tables.dates import date_order_examples
-from nearkin.tables.table import ParseHints, Table, as_table, name_key, to_text
+from nearkin.io.arff_files import read_arff
+from nearkin.io.arrays import read_array
+from nearkin.io.batch import Batch
+from nearkin.io.delimited import read_delimited
+from nearkin.io.dialect import Dialect, FileFormat
+from nearkin.io.json_files import read_json
+from nearkin.io.libsvm import looks_like_libsvm, read_libsvm, with_width
+from nearkin.io.parquet import read_parquet
+from nearkin.io.source import Source, open_source, with_encoding
+from nearkin.io.workbook import read_workbook
+from nearkin.tables.table import Table, as_table
 
-_SAMPLE_BYTES = 1 << 16
+__all__ = ["Chunk", "Dialect", "read_batches", "read_chunks", "read_whole"]
+
+Reader = Callable[[Source, Dialect, Collection[str]], Iterator[Batch]]
+
 _CHUNK_ROWS = 20_000
 _CHUNK_CELLS = 1 << 21
-_TEXT_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
-_MAX_MESS_RATIO = 100.0  # No limit: charset_normalizer's default is meant for prose.
-_DELIMITERS = [",", ";", "\t", "|"]
-_HEADER_LINES = 50
-_MAX_CELL_LENGTH = 1 << 30
+# chardet holds all that it examines in memory, so a file that is streamed needs a limit.
+_STREAM_DETECTION_BYTES = 32 << 20
+_SAMPLE_CHARACTERS = 1 << 16
 
-
-class Dialect(NamedTuple):
-    """The user's options for reading a file. None means that it is detected."""
-
-    encoding: str | None = None
-    delimiter: str | None = None
-    decimal: str | None = None
-    day_first: bool | None = None
-    sheet: str | None = None
-
-    def checked(self) -> "Dialect":
-        """Validate and normalise the encoding and the delimiter."""
-        delimiter = "\t" if self.delimiter in ("tab", "\\t") else self.delimiter
-        if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
-            raise ValueError(f"--delimiter must be one character, or tab; got {delimiter!r}.")
-        try:
-            encoding = self.encoding and codecs.lookup(self.encoding).name
-            "".encode(encoding or "ascii")  # Refuses codecs such as hex.
-        except LookupError:
-            raise ValueError(f"No encoding is called {self.encoding!r}.") from None
-        return self._replace(
-            delimiter=delimiter, encoding="utf-8-sig" if encoding == "utf-8" else encoding
-        )
+_BINARY_READERS: dict[str, Reader] = {
+    **dict.fromkeys([".xlsx", ".xlsm", ".xls", ".ods"], read_workbook),
+    **dict.fromkeys([".parquet", ".pq"], read_parquet),
+    ".npy": read_array,
+}
+_TEXT_READERS: dict[str, Reader] = {
+    **dict.fromkeys([".jsonl", ".ndjson", ".json"], read_json),
+    **dict.fromkeys([".libsvm", ".svm", ".svmlight"], read_libsvm),
+    ".arff": read_arff,
+}
+_JSON_START = re.compile(r'\s*(?:\[\s*)?\{\s*"(?:[^"\\]|\\.)*"\s*:|\s*\[\s*\[')
+_ARFF_START = re.compile(r"(?:\s|%[^\n]*\n)*@relation\s", re.IGNORECASE)
 
 
 class Chunk(NamedTuple):
@@ -62,244 +52,118 @@ class Chunk(NamedTuple):
 
     original: Any  # An Arrow table of the cells as they were written.
     table: Table
+    file_format: FileFormat
+    matrix: Any = None  # The sparse rows of a LIBSVM file, whose table serves for its labels.
+
+    def take(self, rows: slice) -> "Chunk":
+        """Select rows."""
+        matrix = None if self.matrix is None else self.matrix[rows]
+        return Chunk(self.original[rows], self.table.take(rows), self.file_format, matrix)
 
 
-def _chunk_rows(n_columns: int) -> int:
-    return max(1, min(_CHUNK_ROWS, _CHUNK_CELLS // max(n_columns, 1)))
+def _text_reader(source: Source, dialect: Dialect) -> Reader:
+    """Choose by the name, or else by the first lines: standard input has no name."""
+    if source.suffix in _TEXT_READERS:
+        return _TEXT_READERS[source.suffix]
+    if dialect.delimiter is not None or source.suffix == ".tsv":
+        return read_delimited
+    with source.open_text() as file:
+        lines = file.readlines(_SAMPLE_CHARACTERS)
+    sample = "".join(lines)
+    if _JSON_START.match(sample):
+        return read_json
+    if _ARFF_START.match(sample):
+        return read_arff
+    if looks_like_libsvm(lines, is_expected=dialect.remembered.first_index is not None):
+        return read_libsvm
+    return read_delimited
 
 
-def _chunk(original: Any, numbers: Iterable[int], has_names: bool = True, **fields: Any) -> Chunk:
-    row_numbers = np.fromiter(numbers, np.int64)
-    columns = [
-        replace(one, row_numbers=row_numbers, **fields) for one in as_table(original).columns
-    ]
-    return Chunk(original, Table(columns, has_names))
-
-
-def _grid_chunks(grid: Grid, dialect: Dialect, hints: ParseHints) -> Iterator[Chunk]:
-    day_first = hints.day_first if dialect.day_first is None else dialect.day_first
-    hints = ParseHints(dialect.decimal or hints.decimal, day_first)
-    is_first = True
-    while (rows := list(islice(grid.rows, _chunk_rows(len(grid.names))))) or is_first:
-        columns = (
-            zip(*(cells for _, cells in rows), strict=True) if rows else [[]] * len(grid.names)
-        )
-        original = pa.table([pa.array(cells, pa.string()) for cells in columns], grid.names)
-        yield _chunk(original, (number for number, _ in rows), grid.has_names, hints=hints)
-        is_first = False
-
-
-def _encoding(path: Path) -> str:
-    with path.open("rb") as file:  # ASCII says nothing of what follows it.
-        blocks = iter(lambda: b"".join(file.readlines(_SAMPLE_BYTES)), b"")
-        sample = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
-    if len(sample) % 2 and b"\0" in sample:  # Complete the last UTF-16 code unit.
-        sample += b"\0"
-    best = charset_normalizer.from_bytes(
-        sample, threshold=_MAX_MESS_RATIO, cp_isolation=_TEXT_ENCODINGS
-    ).best()
-    if best is None:
+def _with_options(batch: Batch, dialect: Dialect, source: str) -> Batch:
+    """Apply the options that hold for every format: the names, decimal mark and date order."""
+    cells = batch.cells
+    names = dialect.names
+    if names is not None and len(names) != cells.num_columns:
         raise ValueError(
-            f"{path} is not text in UTF-8, UTF-16 or Windows-1252; if it is text, pass --encoding."
+            f"--names lists {len(names)} names, and {source} has {cells.num_columns} columns."
         )
-    return best.encoding.replace("utf_8", "utf_8_sig")
-
-
-def _text_records(lines: Iterable[str], delimiter: str, path: Path) -> Iterator[Record]:
-    csv.field_size_limit(_MAX_CELL_LENGTH)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    number = 0
-    try:
-        for number, cells in enumerate(reader, 1):
-            yield number, cells
-    except csv.Error as error:
-        raise ValueError(
-            f"Row {number + 1} of {path} has a stray or unclosed quote ({error})."
-        ) from None
-
-
-def _delimiters(sample: str, expected: Collection[str]) -> list[str]:
-    """List the delimiters that set an expected name apart from others, or else all."""
-    keys = set(map(name_key, expected))
-    lines = sample.splitlines()[:_HEADER_LINES]
-    fitting = [
-        mark
-        for mark in _DELIMITERS
-        if any(
-            mark in line and keys & {name_key(cell.strip(' "')) for cell in line.split(mark)}
-            for line in lines
-        )
-    ]
-    return fitting or _DELIMITERS
-
-
-def _sniff_delimiter(sample: str, expected: Collection[str]) -> str:
-    candidates = _delimiters(sample, expected)
-    sniffed = clevercsv.Detector().detect(sample, candidates, method="consistency")
-    return (sniffed and sniffed.delimiter) or candidates[0]
-
-
-def _read_delimited(path: Path, dialect: Dialect, expected: Collection[str]) -> Iterator[Chunk]:
-    with path.open(encoding=dialect.encoding or _encoding(path), newline="") as file:
-        sample = "".join(file.readlines(_SAMPLE_BYTES // 4))
-        file.seek(0)
-        if "\0" in sample:
-            raise ValueError(
-                f"{path} holds NUL bytes, so it is not a table in text; save it as CSV."
-            )
-        delimiter = dialect.delimiter or _sniff_delimiter(sample, expected)
-        grid = find_grid(_text_records(file, delimiter, path), expected, str(path))
-        cells = {cell for _, cells in grid.head for cell in cells}
-        yield from _grid_chunks(
-            grid, dialect, infer_hints(cells, "." if delimiter == "," else None)
-        )
-
-
-def _sheet_text(value: Any) -> str:
-    return value.isoformat() if isinstance(value, datetime.date) else to_text(value)
-
-
-def _read_workbook(path: Path, dialect: Dialect, expected: Collection[str]) -> Iterator[Chunk]:
-    book = python_calamine.CalamineWorkbook.from_path(path)
-    sheet_of = cache(partial(book.get_sheet_by_name, load_merged_cells=False))
-    names = [
-        name for name in book.sheet_names if dialect.sheet in (None, name) and sheet_of(name).height
-    ]
-    if len(names) != 1:
-        listed = ", ".join(map(repr, book.sheet_names))
-        raise ValueError(
-            f"{path} has the sheets {listed}; pass --sheet with the one that holds the table."
-        )
-    rows = sheet_of(names[0]).to_python(skip_empty_area=False)
-    records = ((number, list(map(_sheet_text, row))) for number, row in enumerate(rows, 1))
-    yield from _grid_chunks(find_grid(records, expected, str(path)), dialect, ParseHints())
-
-
-def _json_records(path: Path, encoding: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    with path.open(encoding=encoding) as file:
-        for number, line in enumerate(file, 1):
-            try:
-                record = json.loads(line) if line.strip() else None
-            except ValueError:
-                record = line
-            if isinstance(record, dict):
-                yield number, record
-            elif record is not None:
-                raise ValueError(
-                    f"Line {number} of {path} is not a JSON object; each row needs a line of its "
-                    "own."
-                )
-
-
-def _json_column(values: list[Any], types: set[type]) -> Any:
-    for allowed, arrow_type in (
-        ({bool}, pa.bool_()),
-        ({int}, pa.int64()),
-        ({int, float}, pa.float64()),
-    ):
-        if types and types <= allowed:
-            return pa.array(values, arrow_type)
-    texts = (
-        json.dumps(one) if isinstance(one, list | dict) else None if one is None else to_text(one)
-        for one in values
+    if names is not None and batch.matrix is None:
+        renamed = dict(zip(cells.column_names, names, strict=True))
+        categorical = frozenset(renamed[name] for name in batch.categorical)
+        cells = cells.rename_columns(list(names))
+        batch = batch._replace(cells=cells, has_names=True, categorical=categorical)
+    orders = [dialect.day_first, batch.hints.day_first, dialect.remembered.day_first]
+    day_first = next((order for order in orders if order is not None), None)
+    hints = batch.hints._replace(
+        decimal=dialect.decimal or batch.hints.decimal, day_first=day_first
     )
-    return pa.array(texts, pa.string())
+    file_format = batch.file_format._replace(
+        decimal=dialect.decimal or batch.file_format.decimal,
+        day_first=day_first,
+        names=tuple(cells.column_names),
+    )
+    return batch._replace(hints=hints, file_format=file_format)
 
 
-def _read_json_lines(path: Path, dialect: Dialect, expected: Collection[str]) -> Iterator[Chunk]:
-    encoding = dialect.encoding or _encoding(path)
-    types: dict[str, set[type]] = {}
-    for _, record in _json_records(path, encoding):  # A key may first appear on any line.
-        for name, value in record.items():
-            seen = types.setdefault(name, set())
-            if value is not None:
-                is_long = type(value) is int and abs(value) > 2**53
-                seen.add(str if is_long else type(value))
-    if not types:
-        raise ValueError(f"{path} is empty.")
-    records = _json_records(path, encoding)
-    hints = ParseHints(dialect.decimal or ".", dialect.day_first)
-    while rows := list(islice(records, _chunk_rows(len(types)))):
-        columns = {
-            name: _json_column([row.get(name) for _, row in rows], kinds)
-            for name, kinds in types.items()
-        }
-        yield _chunk(pa.table(columns), (number for number, _ in rows), hints=hints)
+def read_batches(
+    path: Path, dialect: Dialect, expected: Collection[str] = (), max_bytes: int | None = None
+) -> Iterator[Batch]:
+    """Yield the cells as Arrow tables. The encoding is detected on the first `max_bytes`."""
+    with open_source(path) as source:
+        try:
+            reader = _BINARY_READERS.get(source.suffix)
+            if reader is None:
+                source = with_encoding(source, dialect.encoding, max_bytes)
+                reader = _text_reader(source, dialect)
+            for batch in reader(source, dialect, expected):
+                yield _with_options(batch, dialect, source.name)
+        except UnicodeError as error:
+            raise ValueError(
+                f"{source.name} is not all text in {source.encoding} ({error}); save it as UTF-8, "
+                "or pass --encoding."
+            ) from None
+        except (pa.ArrowException, python_calamine.CalamineError) as error:
+            raise ValueError(
+                f"{source.name} cannot be read as a {source.suffix} file: {error}"
+            ) from None
 
 
-def _read_parquet(path: Path, dialect: Dialect, expected: Collection[str]) -> Iterator[Chunk]:
-    with path.open("rb") as stream:
-        file = parquet.ParquetFile(stream)
-        hints = ParseHints(dialect.decimal or ".", dialect.day_first)
-        if file.metadata.num_rows:
-            batches = file.iter_batches(_chunk_rows(len(file.schema_arrow)))
-        else:
-            batches = [file.schema_arrow.empty_table()]
-        first = 1
-        for batch in batches:
-            yield _chunk(pa.table(batch), range(first, first + batch.num_rows), hints=hints)
-            first += batch.num_rows
-
-
-def mapped_array(path: Path) -> Any:
-    """Memory-map a ``.npy`` file."""
-    try:
-        return np.lib.format.open_memmap(path, "r")
-    except ValueError as error:
-        raise ValueError(
-            f"{path} is not a whole .npy file of numbers, text or dates ({error})."
-        ) from None
-
-
-def _read_array(path: Path, dialect: Dialect, expected: Collection[str]) -> Iterator[Chunk]:
-    array = mapped_array(path)
-    array = array[:, None] if array.ndim == 1 and not array.dtype.names else array
-    size = _chunk_rows(as_table(array[:0]).shape[1])
-    for first in range(0, max(len(array), 1), size):
-        table = as_table(array[first : first + size].astype(array.dtype.newbyteorder("=")))
-        original = pa.table({column.name: column.values for column in table.columns})
-        yield _chunk(original, range(first + 1, first + 1 + table.shape[0]), table.has_names)
-
-
-_READERS: dict[str, Callable[[Path, Dialect, Collection[str]], Iterator[Chunk]]] = {
-    **dict.fromkeys([".xlsx", ".xlsm", ".xls", ".ods"], _read_workbook),
-    **dict.fromkeys([".jsonl", ".ndjson", ".json"], _read_json_lines),
-    **dict.fromkeys([".parquet", ".pq"], _read_parquet),
-    ".npy": _read_array,
-}
+def _chunk(batch: Batch, rows: slice) -> Chunk:
+    original = batch.cells[rows]
+    columns = [
+        replace(
+            column,
+            row_numbers=batch.row_numbers[rows],
+            hints=batch.hints,
+            is_categorical=column.is_categorical or column.name in batch.categorical,
+        )
+        for column in as_table(original).columns
+    ]
+    matrix = None if batch.matrix is None else batch.matrix[rows]
+    return Chunk(original, Table(columns, batch.has_names), batch.file_format, matrix)
 
 
 def read_chunks(path: Path, dialect: Dialect, expected: Collection[str] = ()) -> Iterator[Chunk]:
     """Yield at least one chunk. `expected` column names help to tell the header from a title."""
-    if not path.is_file():
-        raise FileNotFoundError(
-            f"{path} is not a file." if path.exists() else f"{path} does not exist."
-        )
-    try:
-        yield from _READERS.get(path.suffix.lower(), _read_delimited)(path, dialect, expected)
-    except UnicodeError as error:
-        raise ValueError(
-            f"{path} is not text in one encoding ({error}); save it as UTF-8, or pass --encoding."
-        ) from None
-    except (pa.ArrowException, python_calamine.CalamineError) as error:
-        raise ValueError(f"{path} cannot be read as a {path.suffix} file: {error}") from None
+    n_rows = 0
+    for batch in read_batches(path, dialect, expected, _STREAM_DETECTION_BYTES):
+        size = min(_CHUNK_ROWS, _CHUNK_CELLS // max(batch.cells.num_columns, 1) + 1)
+        for first in range(0, batch.cells.num_rows, size):
+            yield _chunk(batch, slice(first, first + size))
+        n_rows += batch.cells.num_rows
+    if not n_rows:
+        yield _chunk(batch, slice(0))
 
 
 def read_whole(path: Path, dialect: Dialect, expected: Collection[str] = ()) -> Chunk:
     """Read all the rows."""
-    originals = []
-    parts = []
-    for original, table in read_chunks(path, dialect, expected):
-        originals.append(original)
-        parts.append(table.columns[0])
-    numbers = np.concatenate([np.asarray(part.row_numbers) for part in parts])
-    return _chunk(pa.concat_tables(originals), numbers, table.has_names, hints=parts[0].hints)
-
-
-def infer_hints(texts: Iterable[str], default_decimal: str | None) -> ParseHints:
-    """Infer the decimal mark and the date order, where all unambiguous cells agree."""
-    texts = [text.strip() for text in texts]
-    marks = list(count_decimal_marks(texts))
-    orders = list(date_order_examples(texts))
-    decimal = marks[0] if len(marks) == 1 else default_decimal
-    return ParseHints(decimal, orders[0] if len(orders) == 1 else None)
+    batches = list(read_batches(path, dialect, expected))
+    whole = batches[0]._replace(
+        cells=pa.concat_tables(batch.cells for batch in batches),
+        row_numbers=np.concatenate([batch.row_numbers for batch in batches]),
+    )
+    if whole.matrix is not None:
+        width = max(batch.matrix.shape[1] for batch in batches)
+        matrices = [with_width(batch.matrix, width) for batch in batches]
+        whole = whole._replace(matrix=sparse.vstack(matrices, "csr"))
+    return _chunk(whole, slice(None))

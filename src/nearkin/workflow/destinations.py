@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from nearkin._utils.files import atomic_write, check_destination
+from nearkin.io.source import table_stem
 from nearkin.storage.container import MAGIC
 
 
@@ -31,7 +32,7 @@ def _unused_model_path(stem: str) -> Path:
 def model_destination(out: Path | None, data: Path) -> Path:
     """Give `out`, which may replace only a model file, or by default a name like the data's."""
     if out is None:
-        out = _unused_model_path(data.stem)
+        out = _unused_model_path(table_stem(data))
     check_output(out, data)
     if out.exists():
         with out.open("rb") as file:

@@ -10,15 +10,18 @@ from numpy.typing import NDArray
 from sklearn.base import clone
 
 from nearkin._utils.progress import report
-from nearkin.auto.base import ensemble_of, record_source
+from nearkin.auto.base import ensemble_of, record_file_format, record_source
 from nearkin.auto.estimators import AutoClassifier, AutoModel, AutoRegressor
 from nearkin.auto.raw_rows import parsed_rows
-from nearkin.io.reading import Dialect, read_whole
+from nearkin.io.dialect import Dialect, FileFormat
+from nearkin.io.reading import Chunk
+from nearkin.io.source import display_name
 from nearkin.model_selection.evaluation import evaluate
 from nearkin.model_selection.result import Evaluation
 from nearkin.model_selection.splits import group_numbers, time_numbers
 from nearkin.tables.table import Table
 from nearkin.workflow.labels import labeled_rows
+from nearkin.workflow.targets import features_of, read_with_target
 
 PENGUINS_CREDIT = (
     "Palmer penguins (CC0), collected by Kristen Gorman and the Palmer Station LTER, and "
@@ -31,7 +34,7 @@ _MIN_ROWS = 5
 class Job(NamedTuple):
     """What to learn, from which columns."""
 
-    target: str
+    target: str | None  # A name or a position. A LIBSVM file needs neither.
     is_classification: bool | None = None
     time: str | None = None
     group: str | None = None
@@ -43,11 +46,12 @@ class Fitted(NamedTuple):
     """A model fitted on all the labelled rows, and the score of models fitted on fewer."""
 
     model: AutoModel
-    table: Table  # The labelled rows, parsed.
+    table: Any  # The labelled rows, parsed: a `Table`, or a sparse matrix.
     y: NDArray[Any]
     positions: NDArray[np.intp]  # Of those rows, in the file.
     n_unlabeled: int
     evaluation: Evaluation
+    file_format: FileFormat = FileFormat()
 
     def _columns(self) -> list[dict[str, Any]]:
         weights, notes = self.model.column_weights_, self.model.notes_
@@ -84,6 +88,7 @@ class Fitted(NamedTuple):
         """Give all that is reported, as plain values."""
         model = self.model
         return {
+            "read_as": self.file_format.to_dict(),
             "target": model.target_name_,
             "task": "classification" if isinstance(model, AutoClassifier) else "regression",
             "rows": len(self.y),
@@ -95,16 +100,19 @@ class Fitted(NamedTuple):
         }
 
 
-def _target_name(table: Table, job: Job) -> str:
-    """Give the target column's name as the file spells it, if no other option names it too."""
-    target = table.column(job.target).name
+def _check_other_columns(whole: Chunk, job: Job, target: str) -> None:
+    """Refuse an option that names the target, or any column of a sparse file."""
+    table = whole.table
     named = [job.time, job.group, *(job.arguments.get("kinds") or {})]
+    if whole.matrix is not None and any(named):
+        raise ValueError(
+            "--time, --group, --ignore and --kind name columns, which a LIBSVM file does not have."
+        )
     if target in [table.column(name).name for name in named if name is not None]:
         raise ValueError(f"{target!r} is the target, so it cannot be named in another option too.")
-    return target
 
 
-def _check_learnable(y: NDArray[Any], job: Job, target: str, data: Path) -> None:
+def _check_learnable(y: NDArray[Any], job: Job, target: str, data: str) -> None:
     if len(y) < _MIN_ROWS:
         raise ValueError(
             f"Tuning and scoring take at least {_MIN_ROWS} rows with a target; {data} has {len(y)}."
@@ -112,7 +120,8 @@ def _check_learnable(y: NDArray[Any], job: Job, target: str, data: Path) -> None
     k = job.arguments.get("n_neighbors") or 0
     if k > 0.8 * len(y) - 1:
         raise ValueError(
-            f"k={k} is too many for {len(y)} rows, of which a fifth are held out for scoring."
+            f"k={k} is too many for {len(y)} rows, of which a fifth are held out for scoring; "
+            "pass a smaller -k."
         )
     if len(set(y)) < 2:
         raise ValueError(f"Every row has the same {target!r}, so there is nothing to learn.")
@@ -136,25 +145,27 @@ def _make_model(table: Table, job: Job, target: str, is_classification: bool) ->
 def fit_file(data: Path, job: Job, dialect: Dialect) -> Fitted:
     """Tune on a file's labelled rows, and score that tuning on held-out ones."""
     report("Reading", 0)
-    whole = read_whole(data, dialect, [job.target]).table
-    target = _target_name(whole, job)
-    table, y, is_classification, n_unlabeled, positions = labeled_rows(
-        whole, target, job.is_classification
-    )
+    whole, target = read_with_target(data, dialect, job.target)
+    _check_other_columns(whole, job, target)
+    labeled = labeled_rows(whole.table, target, job.is_classification)
+    table = features_of(whole, labeled)
+    y = labeled.y
     report("Reading", 1, 1)
-    _check_learnable(y, job, target, data)
+    _check_learnable(y, job, target, display_name(data))
 
     groups = None if job.group is None else group_numbers(job.group, table)
     times = None if job.time is None else time_numbers(job.time, table)
-    model = _make_model(table, job, target, is_classification)
+    model = _make_model(table, job, target, labeled.is_classification)
     model.fit(table, y, groups=groups, time=times)
-    record_source(model, target, positions)
+    record_source(model, target, labeled.positions)
+    file_format = whole.file_format._replace(target=target)
+    record_file_format(model, file_format.to_dict())
 
     # With the cells parsed and the kinds fixed, every fold reads the rows as the model did.
     table = parsed_rows(table, ensemble_of(model).schema)
     unfitted = clone(model).set_params(kinds=model.kinds_)
     evaluation = evaluate(unfitted, table, y, groups=groups, time=times)
-    return Fitted(model, table, y, positions, n_unlabeled, evaluation)
+    return Fitted(model, table, y, labeled.positions, labeled.n_unlabeled, evaluation, file_format)
 
 
 def penguins() -> Path:

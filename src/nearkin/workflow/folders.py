@@ -5,9 +5,12 @@ import tempfile
 import warnings
 from pathlib import Path
 
+from pyarrow import parquet
+
 from nearkin._utils.progress import report, tracked
 from nearkin.estimators.protocols import FittedPredictor
-from nearkin.io.reading import Dialect
+from nearkin.io.dialect import Dialect
+from nearkin.io.parquet import parquet_files, partition_keys
 from nearkin.io.writing import write_file
 from nearkin.workflow.predict import UncertaintyOptions, load_predictor, predict_file
 
@@ -26,7 +29,10 @@ def _predict_one_file(
 ) -> int:
     out.parent.mkdir(parents=True, exist_ok=True)
     try:
-        return write_file(predict_file(model, source, dialect, uncertainty), out)
+        tables = predict_file(model, source, dialect, uncertainty)
+        # The output's path holds the partition keys, as the input's does.
+        in_path = set(dialect.partition_keys) - set(parquet.read_schema(source).names)
+        return write_file((table.drop_columns(list(in_path)) for table in tables), out)
     except ValueError as error:
         # Raised in this block, so that the command line finds `error` as its `__context__`.
         raise ValueError(f"In {source}: {error}") from None
@@ -72,16 +78,15 @@ def predict_folder(
 ) -> int:
     """Write a file under `out` for each one under `data`, and give the number of rows."""
     data = data.resolve()
-    sources = sorted(path for path in data.rglob("*.parquet") if path.is_file())
-    if not sources:
-        raise ValueError(f"{data} is not a folder with .parquet files in it.")
+    sources = parquet_files(data)
     if out is None or out.is_file() or _are_nested(out.resolve(), data):
         raise ValueError(f"For a folder, --out must name another folder, apart from {data}.")
     predictor = load_predictor(model)
-    jobs = [
-        (source, out.resolve() / source.relative_to(data), dialect, uncertainty)
-        for source in sources
-    ]
+    jobs = []
+    for source in sources:
+        file_dialect = dialect._replace(partition_keys=partition_keys(source, data))
+        destination = (out.resolve() / source.relative_to(data)).with_suffix(".parquet")
+        jobs.append((source, destination, file_dialect, uncertainty))
     if scheduler is not None:
         return _predict_on_cluster(scheduler, model, jobs)
     return sum(_predict_one_file(predictor, *job) for job in tracked("Predicting files", jobs))

@@ -11,7 +11,11 @@ from nearkin._utils.arrays import Floats, Ids
 from nearkin._utils.progress import report
 from nearkin._utils.threads import blocks
 from nearkin.index.index import Index
-from nearkin.io.reading import Dialect, mapped_array, read_chunks, read_whole
+from nearkin.io.arrays import mapped_array
+from nearkin.io.dialect import Dialect
+from nearkin.io.libsvm import LABEL, with_width
+from nearkin.io.reading import Chunk, read_chunks, read_whole
+from nearkin.io.source import display_name
 from nearkin.metrics import allows_nan
 from nearkin.tables.cells import as_numbers
 from nearkin.tables.dates import as_dates
@@ -40,16 +44,27 @@ class Matcher:
         """Give the original cells of some rows, by column, to show beside the results."""
         return {}
 
+    @property
+    def n_columns(self) -> int:
+        """The number of columns that distances are measured on."""
+        return len(self.used)
+
+    def _query_chunks(self, queries: Path) -> Iterator[Any]:
+        """Yield the queries, as rows that the index takes."""
+        for chunk in read_chunks(queries, self._dialect, self.used):
+            if not chunk.original.num_rows:
+                raise ValueError(f"{display_name(queries)} has no rows.")
+            if chunk.matrix is not None:
+                raise ValueError("The queries are a LIBSVM file, so the data must be one too.")
+            yield self._encode_queries(chunk.table)
+
     def nearest(self, queries: Path, k: int) -> Iterator[Any]:
         """Yield a row for each neighbour of each query."""
         if k > len(self._index):
             raise ValueError(f"-k {k} is more than the {len(self._index)} rows to search.")
         n_done = 0
-        for _, table in read_chunks(queries, self._dialect, self.used):
-            if not table.shape[0]:
-                raise ValueError(f"{queries} has no rows.")
-            encoded = self._encode_queries(table)
-            for block in blocks(table.shape[0], max(1, _BLOCK_RESULTS // k)):
+        for encoded in self._query_chunks(queries):
+            for block in blocks(encoded.shape[0], max(1, _BLOCK_RESULTS // k)):
                 report("Searching", n_done)
                 distances, ids = self._index.search(encoded[block], k)
                 yield self._result_table(distances, ids, n_done)
@@ -85,16 +100,44 @@ class _ArrayMatcher(Matcher):
         return np.column_stack([as_numbers(column) for column in table.columns])
 
 
+class _SparseMatcher(Matcher):
+    """Searches the rows of a LIBSVM file."""
+
+    def __init__(self, whole: Chunk, dialect: Dialect, metric: str | None) -> None:
+        self.metric = metric or "euclidean"
+        self.used = []
+        self.left_out = {LABEL: "the label"}
+        self._dialect = dialect
+        self._matrix = whole.matrix
+        self._labels = whole.original[LABEL]
+        self._index = Index(self._matrix, self.metric)
+
+    @property
+    def n_columns(self) -> int:
+        return int(self._matrix.shape[1])
+
+    def _query_chunks(self, queries: Path) -> Iterator[Any]:
+        matrix = read_whole(queries, self._dialect).matrix
+        if matrix is None:
+            raise ValueError("The data is a LIBSVM file, so the queries must be one too.")
+        if matrix.shape[1] > self.n_columns:  # Such columns are zero in the data, and still count.
+            self._matrix = with_width(self._matrix, matrix.shape[1])
+            self._index = Index(self._matrix, self.metric)
+        yield with_width(matrix, self.n_columns)
+
+    def _cells(self, ids: Any) -> dict[str, Any]:
+        return {LABEL: self._labels.take(ids)}
+
+
 class _TableMatcher(Matcher):
     """Searches numbers as they are, mixed columns by Gower, or text by TF-IDF."""
 
     def __init__(
-        self, data: Path, dialect: Dialect, metric: str | None, kinds: Mapping[str, str]
+        self, whole: Chunk, dialect: Dialect, metric: str | None, kinds: Mapping[str, str]
     ) -> None:
         self._dialect = dialect
-        self._original, table = read_whole(data, dialect)
-        if not table.shape[0]:
-            raise ValueError(f"{data} has no rows.")
+        self._original = whole.original
+        table = whole.table
         self._schema = _matching_schema(table, kinds)
         self.used = list(self._schema.encodings)
         kind_of = {name: one.kind for name, one in self._schema.column_types.items()}
@@ -176,6 +219,21 @@ def _matching_schema(table: Table, kinds: Mapping[str, str]) -> Schema:
     return Schema(schema.column_types, encodings, table.shape[1], table.has_names)
 
 
+def _file_matcher(
+    data: Path, dialect: Dialect, metric: str | None, kinds: Mapping[str, str]
+) -> Matcher:
+    whole = read_whole(data, dialect)
+    if not whole.original.num_rows:
+        raise ValueError(f"{display_name(data)} has no rows.")
+    # The data settles what the queries leave open.
+    dialect = dialect._replace(remembered=whole.file_format)
+    if whole.matrix is None:
+        return _TableMatcher(whole, dialect, metric, kinds)
+    if kinds:
+        raise ValueError("--ignore and --kind name columns, which a LIBSVM file does not have.")
+    return _SparseMatcher(whole, dialect, metric)
+
+
 def matcher_for(
     data: Path, dialect: Dialect, metric: str | None, kinds: Mapping[str, str]
 ) -> Matcher:
@@ -188,6 +246,6 @@ def matcher_for(
     if array is not None and array.ndim == 2 and array.dtype.kind == "f":
         matcher = _ArrayMatcher(array, dialect, metric)
     else:
-        matcher = _TableMatcher(data, dialect, metric, kinds)
+        matcher = _file_matcher(data, dialect, metric, kinds)
     report("Reading", 1, 1)
     return matcher

@@ -1,5 +1,6 @@
 """A saved model on a file: predictions for every row, or a score."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -15,19 +16,25 @@ from sklearn.utils.validation import check_is_fitted
 
 from nearkin._utils.progress import report
 from nearkin._utils.threads import blocks
-from nearkin.auto.base import AutoBase, source_rows_of
+from nearkin.auto.base import AutoBase, file_format_of, source_rows_of
 from nearkin.auto.estimators import AutoRegressor, predict_with_interval
 from nearkin.estimators.classifiers import predicts_argmax
 from nearkin.estimators.probabilities import is_unsure, rows_at_once
 from nearkin.estimators.protocols import Classifier, FittedPredictor, Predictor
 from nearkin.explain.explanation import Explanation
-from nearkin.io.reading import Dialect, read_chunks, read_whole
+from nearkin.io.dialect import Dialect, FileFormat
+from nearkin.io.libsvm import with_width
+from nearkin.io.reading import Chunk, read_chunks
+from nearkin.io.source import display_name
 from nearkin.model_selection.evaluation import evaluate
 from nearkin.model_selection.result import Evaluation
 from nearkin.storage.model_file import load
 from nearkin.tables.cells import as_numbers
 from nearkin.tables.table import Table, to_text
 from nearkin.workflow.labels import labeled_rows
+from nearkin.workflow.targets import features_of, read_with_target
+
+_log = logging.getLogger(__name__)
 
 
 class UncertaintyOptions(NamedTuple):
@@ -75,8 +82,36 @@ def _is_single_output_classifier(model: Predictor) -> bool:
     return isinstance(_classes(model), np.ndarray)
 
 
-def _model_input(model: FittedPredictor, table: Table) -> Any:
-    """Give a file's rows in the form that the model takes."""
+def _with_remembered_format(model: FittedPredictor, dialect: Dialect) -> Dialect:
+    """Add how the model's own file was written. A model from Python knows only its names."""
+    stored = file_format_of(model) if isinstance(model, AutoBase) else {}
+    if not stored:
+        return dialect._replace(remembered=FileFormat(names=tuple(_feature_names(model))))
+    return dialect._replace(remembered=FileFormat.from_dict(stored))
+
+
+def _features(chunk: Chunk) -> Any:
+    return chunk.table if chunk.matrix is None else chunk.matrix
+
+
+def _n_unknown_cells(model: FittedPredictor, matrix: Any) -> int:
+    """Count the cells of sparse rows that lie beyond the model's last column."""
+    return 0 if matrix is None else int(np.count_nonzero(matrix.indices >= model.n_features_in_))
+
+
+def _note_unknown_cells(model: FittedPredictor, count: int) -> None:
+    if count:
+        _log.warning(
+            "Left out the values beyond the model's %s columns: %s in all.",
+            f"{model.n_features_in_:,}",
+            f"{count:,}",
+        )
+
+
+def _model_input(model: FittedPredictor, table: Any) -> Any:
+    """Give a file's rows, a `Table` or a sparse matrix, in the form that the model takes."""
+    if not isinstance(table, Table):
+        return with_width(table, model.n_features_in_)
     if isinstance(model, AutoBase):
         target = model.target_name_
         if not table.has_names and target and len(table.columns) == model.n_features_in_ + 1:
@@ -140,16 +175,17 @@ def with_columns(table: Any, columns: dict[str, Any]) -> Any:
     return pa.table(named)
 
 
-def _chunks_for(
-    model: FittedPredictor, data: Path, dialect: Dialect
-) -> Iterator[tuple[Any, Table]]:
-    """Read chunks whose probabilities fit in memory, each as an Arrow table and as a `Table`."""
+def _chunks_for(model: FittedPredictor, data: Path, dialect: Dialect) -> Iterator[Chunk]:
+    """Read chunks whose probabilities fit in memory."""
     classes = _classes(model)
     size = rows_at_once(0 if classes is None else len(classes))
-    for original, table in read_chunks(data, dialect, _feature_names(model)):
+    n_unknown = 0
+    for chunk in read_chunks(data, _with_remembered_format(model, dialect), _feature_names(model)):
+        n_unknown += _n_unknown_cells(model, chunk.matrix)
         # A file with no rows still gives one chunk, so that the output gets its header.
-        for block in blocks(original.num_rows, size) or [slice(0)]:
-            yield original[block], table.take(block)
+        for block in blocks(chunk.original.num_rows, size) or [slice(0)]:
+            yield chunk.take(block)
+    _note_unknown_cells(model, n_unknown)
 
 
 def predict_file(
@@ -158,13 +194,15 @@ def predict_file(
     """Yield all the rows with their predictions, in order, as Arrow tables."""
     if uncertainty.may_abstain and not _is_single_output_classifier(model):
         raise ValueError(
-            "Only a classifier of one target can abstain; see the far_out column instead."
+            "Only a classifier of one target can abstain; leave out --abstain-below and "
+            "--abstain-far-out, and see the far_out column."
         )
     n_done = 0
-    for original, table in _chunks_for(model, data, dialect):
+    for chunk in _chunks_for(model, data, dialect):
         report("Predicting", n_done)
-        yield with_columns(original, _new_columns(model, _model_input(model, table), uncertainty))
-        n_done += original.num_rows
+        X = _model_input(model, _features(chunk))
+        yield with_columns(chunk.original, _new_columns(model, X, uncertainty))
+        n_done += chunk.original.num_rows
     report("Predicting", n_done, n_done)
 
 
@@ -179,12 +217,17 @@ def _with_source_rows(model: Predictor, explanation: Explanation) -> Explanation
 def explain_row(model: FittedPredictor, data: Path, dialect: Dialect, row: int) -> Explanation:
     """Explain one row. The neighbours of a model from `fit_file` keep their file's numbers."""
     n_read = 0
-    for _, table in read_chunks(data, dialect, _feature_names(model)):
-        if row < n_read + table.shape[0]:
-            (explanation,) = model.explain(_model_input(model, table.take([row - n_read])))
+    for chunk in read_chunks(data, _with_remembered_format(model, dialect), _feature_names(model)):
+        position = row - n_read
+        if position < chunk.original.num_rows:
+            query = chunk.take(slice(position, position + 1))
+            _note_unknown_cells(model, _n_unknown_cells(model, query.matrix))
+            (explanation,) = model.explain(_model_input(model, _features(query)))
             return _with_source_rows(model, explanation)
-        n_read += table.shape[0]
-    raise ValueError(f"There is no row {row}: {data} has {n_read:,} rows, counted from 0.")
+        n_read += chunk.original.num_rows
+    raise ValueError(
+        f"--row {row} is past the end: {display_name(data)} has {n_read:,} rows, counted from 0."
+    )
 
 
 def evaluate_file(
@@ -192,9 +235,10 @@ def evaluate_file(
 ) -> tuple[Evaluation, int]:
     """Score the model on a file's labelled rows; give the number of unlabelled ones too."""
     target = target or _target_name(model)
-    if target is None:
-        raise ValueError("The model does not know its target's name; pass --target.")
-    whole = read_whole(data, dialect, [target, *_feature_names(model)]).table
+    dialect = _with_remembered_format(model, dialect)
+    whole, target = read_with_target(data, dialect, target, _feature_names(model))
+    _note_unknown_cells(model, _n_unknown_cells(model, whole.matrix))
     classes = np.asarray(_classes(model)) if is_classifier(model) else None
-    table, y, _, n_unlabeled, _ = labeled_rows(whole, target, classes is not None, classes)
-    return evaluate(model, _model_input(model, table), y, cv="prefit"), n_unlabeled
+    labeled = labeled_rows(whole.table, target, classes is not None, classes)
+    X = _model_input(model, features_of(whole, labeled))
+    return evaluate(model, X, labeled.y, cv="prefit"), labeled.n_unlabeled

@@ -1,0 +1,188 @@
+"""Reading text whose cells are split by a delimiter or by spaces.
+
+Arrow parses the rows in bulk. It can neither fill a short row nor report a stray quote, so the
+first rows, and any block that has such a row, go through the ``csv`` module.
+"""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from itertools import chain
+from typing import TextIO
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import compute
+from pyarrow import csv as arrow_csv
+
+from nearkin.io.batch import Batch
+from nearkin.io.dialect import SPACES, Dialect, FileFormat
+from nearkin.io.grid import Block, find_layout, grid_batches, read_head
+from nearkin.io.header import Record
+from nearkin.io.sniffing import (
+    DELIMITER_LINE,
+    has_regular_quotes,
+    sniff,
+    split_at_spaces,
+    text_blocks,
+)
+from nearkin.io.source import Source
+
+_MAX_CELL_LENGTH = 1 << 30
+
+
+class _DelimitedParser:
+    """Parses an open file from where it stands, and counts its records."""
+
+    def __init__(self, file: TextIO, delimiter: str, quote: str, source: str) -> None:
+        self._file = file
+        self._delimiter = delimiter
+        self._quote = quote
+        self._source = source
+        self._n_records = 0
+
+    def head(self) -> list[Record]:
+        """Read the first records."""
+        first = self._file.readline()
+        lines = ["\n" if DELIMITER_LINE.fullmatch(first) else first]
+        return read_head(self._records(chain(lines, iter(self._file.readline, ""))))
+
+    def blocks(self, width: int) -> Iterator[Block]:
+        """Read the other records, most of which have `width` cells."""
+        for text in text_blocks(self._file, self._quote):
+            columns = self._parse_in_bulk(text, width)
+            if columns is None:
+                yield Block.of(list(self._block_records(text)))
+                continue
+            first = self._n_records + 1
+            self._n_records += len(columns[0])
+            yield Block(columns, np.arange(first, self._n_records + 1))
+
+    def _block_records(self, text: str) -> Iterator[Record]:
+        """Parse a block, and as much more of the file as its last cell takes."""
+        lines = io.StringIO(text, newline="")
+        for record in self._records(chain(lines, iter(self._file.readline, ""))):
+            yield record
+            if lines.tell() == len(text):
+                return
+
+    def _has_space_before_quote(self, text: str) -> bool:
+        """Tell whether cells are written as in ``1, "a, b"``, where the space is in no cell."""
+        if not self._quote or f" {self._quote}" not in text:
+            return False
+        delimiter = re.escape(self._delimiter)
+        mark = re.escape(self._quote)
+        unquoted = re.sub(f"(?m)(?:^|(?<={delimiter})){mark}(?:[^{mark}]|{mark}{mark})*", "", text)
+        spaced = rf"(?m){delimiter} +{mark}(?:[^{mark}]|{mark}{mark})*{mark}(?:{delimiter}|\r?$)"
+        return re.search(spaced, unquoted) is not None
+
+    def _records(self, lines: Iterable[str]) -> Iterator[Record]:
+        lines = iter(lines)
+        for line in lines:
+            self._n_records += 1
+            # The reader takes further lines only while it is inside quotes.
+            reader = csv.reader(
+                chain([line], lines),
+                delimiter=self._delimiter,
+                quotechar=self._quote or None,
+                quoting=csv.QUOTE_MINIMAL if self._quote else csv.QUOTE_NONE,
+                skipinitialspace=self._has_space_before_quote(line),
+                strict=True,
+            )
+            try:
+                cells = next(reader)
+            except csv.Error as error:
+                raise ValueError(
+                    f"Row {self._n_records} of {self._source} has a stray or unclosed quote "
+                    f"({error}); correct it, or pass --quote none if quotes are part of the text."
+                ) from None
+            yield self._n_records, cells if line.strip(" \r\n") else []
+
+    def _parse_in_bulk(self, text: str, width: int) -> list[pa.Array] | None:
+        """Give the columns, or None if the block is irregular."""
+        if not self._delimiter.isascii() or self._has_space_before_quote(text):
+            return None
+        if not has_regular_quotes(text, self._delimiter, self._quote):
+            return None
+        data = text.encode()
+        names = list(map(str, range(width)))
+        try:
+            table = arrow_csv.read_csv(
+                pa.py_buffer(data),
+                arrow_csv.ReadOptions(
+                    use_threads=False, block_size=len(data) + 1, column_names=names
+                ),
+                arrow_csv.ParseOptions(
+                    delimiter=self._delimiter,
+                    quote_char=self._quote or False,
+                    newlines_in_values=True,
+                    ignore_empty_lines=False,
+                ),
+                arrow_csv.ConvertOptions(
+                    check_utf8=False, column_types=dict.fromkeys(names, pa.string())
+                ),
+            )
+        except pa.ArrowInvalid:
+            return None
+        # In one column, Arrow does not tell an empty line from a pair of quotes.
+        if width == 1 and compute.any(compute.equal(table.column(0), "")).as_py():
+            return None
+        return table.columns
+
+
+class _AlignedParser(_DelimitedParser):
+    """Parses columns that are aligned by spaces."""
+
+    def _records(self, lines: Iterable[str]) -> Iterator[Record]:
+        for line in lines:
+            self._n_records += 1
+            cells = split_at_spaces(line, self._quote)
+            if cells[:1] == ["#"] and len(cells) > 1:  # The mark of a comment is no cell.
+                cells = [f"# {cells[1]}", *cells[2:]]
+            yield self._n_records, cells
+
+    def _parse_in_bulk(self, text: str, width: int) -> list[pa.Array] | None:
+        if (self._quote and self._quote in text) or "#" in text:
+            return None
+        lines = pa.array(io.StringIO(text, newline=""), pa.string())
+        rows = compute.ascii_split_whitespace(compute.ascii_trim_whitespace(lines))
+        if (rows.value_lengths().to_numpy() != width).any() or width == 1:
+            return None
+        return [compute.list_element(rows, position) for position in range(width)]
+
+
+def _without_gaps(blocks: Iterable[Block], width: int, source: str) -> Iterator[Block]:
+    """Refuse a short row between spaces, as nothing shows which of its cells is missing."""
+    for block in blocks:
+        if len(block.row_numbers):
+            last = block.columns[width - 1] if len(block.columns) >= width else None
+            row = 0 if last is None else compute.index(last, "").as_py()
+            if row >= 0:
+                raise ValueError(
+                    f"Row {block.row_numbers[row]} of {source} has fewer than {width} cells "
+                    "between its spaces; write NA for a missing value, or pass --delimiter."
+                )
+        yield block
+
+
+def read_delimited(source: Source, dialect: Dialect, expected: Collection[str]) -> Iterator[Batch]:
+    """Read a CSV or TSV file, or columns that are aligned by spaces."""
+    csv.field_size_limit(_MAX_CELL_LENGTH)
+    delimiter, quote = sniff(source, dialect, expected)
+    dialect = dialect._replace(delimiter=delimiter)
+    file_format = FileFormat("text", source.encoding, delimiter, quote)
+    parser_class = _AlignedParser if delimiter == SPACES else _DelimitedParser
+    with source.open_text() as file:
+        parser = parser_class(file, delimiter, quote, source.name)
+        head = parser.head()
+        layout = find_layout(head, dialect, expected, source.name)
+        width = Counter(len(cells) for _, cells in head).most_common(1)[0][0]
+        blocks = parser.blocks(width)
+        if delimiter == SPACES:
+            blocks = _without_gaps(
+                chain([Block.of(layout.rows)], blocks), len(layout.kept), source.name
+            )
+            next(blocks)
+        yield from grid_batches(layout, blocks, file_format, dialect, source.name)

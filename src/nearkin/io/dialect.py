@@ -1,0 +1,128 @@
+"""How a file is written: what the user says of it, and what reading it finds."""
+
+import codecs
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+SPACES = " "  # As a delimiter, any run of spaces and tabs.
+NO_QUOTE = ""
+
+_DELIMITER_WORDS = {"tab": "\t", "\\t": "\t", "space": SPACES, "spaces": SPACES}
+_DELIMITER_NAMES = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars", SPACES: "spaces"}
+
+
+class FileFormat(NamedTuple):
+    """How a file was read. None means that the file did not show it, or that it does not apply."""
+
+    format: str | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    quote: str | None = None
+    decimal: str | None = None
+    day_first: bool | None = None
+    sheet: str | None = None
+    header: bool | None = None
+    title_rows: int = 0
+    first_index: int | None = None  # Of a LIBSVM file's columns.
+    names: tuple[str, ...] = ()
+    target: str | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """Give the fields as plain values."""
+        return self._asdict() | {"names": list(self.names)}
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "FileFormat":
+        """Rebuild the fields that guide the reading of later files, which a model file holds."""
+        names = stored.get("names", [])
+        delimiter = stored.get("delimiter")
+        quote = stored.get("quote")
+        checks = {
+            "delimiter": delimiter is None or _is_delimiter(delimiter),
+            "quote": quote is None or (_is_quote(quote) and quote != delimiter),
+            "decimal": stored.get("decimal") in (None, ".", ","),
+            "day_first": isinstance(stored.get("day_first"), bool | None),
+            "header": isinstance(stored.get("header"), bool | None),
+            "first_index": stored.get("first_index") in (None, 0, 1),
+            "target": isinstance(stored.get("target"), str | None),
+            "names": isinstance(names, list | tuple)
+            and all(isinstance(name, str) for name in names)
+            and len(set(names)) == len(names),
+        }
+        for field, is_valid in checks.items():
+            if not is_valid:
+                raise ValueError(f"The model file is damaged: its file's {field} is not valid.")
+        fields = {field: stored[field] for field in checks if field in stored}
+        return cls(**fields)._replace(names=tuple(names))
+
+    def names_for(self, n_columns: int) -> tuple[str, ...]:
+        """Name the columns of a later file, which may lack the target; or give no names."""
+        if n_columns == len(self.names):
+            return self.names
+        features = tuple(name for name in self.names if name != self.target)
+        return features if n_columns == len(features) else ()
+
+    def describe(self) -> str:
+        """List what was found, as a phrase."""
+        parts = [self.format or "a table"]
+        if self.sheet is not None:
+            parts.append(f"sheet {self.sheet!r}")
+        if self.encoding is not None:
+            parts.append(self.encoding)
+        if self.delimiter is not None:
+            name = _DELIMITER_NAMES.get(self.delimiter, repr(self.delimiter))
+            parts.append(f"split at {name}")
+        if self.quote not in (None, '"'):
+            parts.append(f"quoted with {self.quote}" if self.quote else "quotes kept as text")
+        if self.title_rows:
+            parts.append(f"{self.title_rows} title {'row' if self.title_rows == 1 else 'rows'}")
+        if self.header is not None:
+            parts.append("a header" if self.header else "no header")
+        if self.decimal == ",":
+            parts.append("decimal commas")
+        if self.day_first is not None:
+            parts.append("dates day first" if self.day_first else "dates month first")
+        return ", ".join(parts)
+
+
+class Dialect(NamedTuple):
+    """The user's options for reading a file. None means that it is detected."""
+
+    encoding: str | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    day_first: bool | None = None
+    sheet: str | None = None
+    header: bool | None = None
+    names: tuple[str, ...] | None = None
+    quote: str | None = None
+    remembered: FileFormat = FileFormat()  # Of an earlier file, for what this one leaves open.
+    partition_keys: Mapping[str, str | None] = {}  # Of a Parquet file that is part of a folder.
+
+    def checked(self) -> "Dialect":
+        """Validate and normalise the options."""
+        delimiter = self.delimiter and _DELIMITER_WORDS.get(self.delimiter, self.delimiter)
+        if delimiter is not None and not _is_delimiter(delimiter):
+            raise ValueError(f"--delimiter must be one character, tab or space; got {delimiter!r}.")
+        quote = NO_QUOTE if self.quote == "none" else self.quote
+        if quote is not None and (not _is_quote(quote) or quote == delimiter):
+            raise ValueError(
+                f"--quote must be none, or one character that is not the delimiter; got {quote!r}."
+            )
+        if self.names is not None and ("" in self.names or len(set(self.names)) < len(self.names)):
+            raise ValueError("--names must list different names with commas between, as in a,b,c.")
+        try:
+            "".encode(codecs.lookup(self.encoding or "ascii").name)  # Refuses codecs such as hex.
+        except LookupError:
+            raise ValueError(f"--encoding: no encoding is called {self.encoding!r}.") from None
+        return self._replace(delimiter=delimiter, quote=quote)
+
+
+def _is_delimiter(mark: object) -> bool:
+    return isinstance(mark, str) and len(mark) == 1 and mark not in '"\r\n'
+
+
+def _is_quote(mark: object) -> bool:
+    if not isinstance(mark, str):
+        return False
+    return mark == NO_QUOTE or (len(mark) == 1 and mark.isascii() and mark not in " \t\r\n,;|")

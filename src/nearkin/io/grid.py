@@ -1,0 +1,195 @@
+"""From the records of a sheet or a text file to a table: its names, columns and rows."""
+
+import logging
+from collections.abc import Collection, Iterable, Iterator
+from itertools import chain, zip_longest
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from pyarrow import compute
+
+from nearkin.io.batch import Batch
+from nearkin.io.dialect import SPACES, Dialect, FileFormat
+from nearkin.io.header import MAX_TITLE_ROWS, Record, find_header
+from nearkin.tables.cells import count_decimal_marks
+from nearkin.tables.dates import date_order_examples
+from nearkin.tables.table import ParseHints, name_key
+
+_HEAD_RECORDS = 1000
+_HEAD_CELLS = 100_000
+
+_log = logging.getLogger(__name__)
+
+
+class Block(NamedTuple):
+    """Consecutive records, as an Arrow array of text for each position."""
+
+    columns: list[Any]
+    row_numbers: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, records: list[Record]) -> "Block":
+        """Gather the records that have any cell. A short one is filled with empty cells."""
+        records = [record for record in records if record[1]]
+        columns = zip_longest(*(cells for _, cells in records), fillvalue="")
+        row_numbers = np.array([number for number, _ in records], np.int64)
+        return cls([pa.array(cells, pa.string()) for cells in columns], row_numbers)
+
+
+class Layout(NamedTuple):
+    """Where the table is among the records."""
+
+    n_titles: int
+    header: list[str] | None  # With a cell for each position.
+    kept: list[int]  # The positions that are columns.
+    names: list[str]
+    has_names: bool  # If not, the names are x0, x1 and so on.
+    rows: list[Record]  # The first rows of data.
+
+
+def read_head(records: Iterable[Record]) -> list[Record]:
+    """Take the first records that are not empty."""
+    head = []
+    n_cells = 0
+    for number, cells in records:
+        # A lone pair of quotes is how a missing value is written in a table of one column.
+        if "".join(cells).strip() or (head and cells == [""]):
+            head.append((number, cells))
+            n_cells += len(cells)
+        if len(head) >= _HEAD_RECORDS or (n_cells >= _HEAD_CELLS and len(head) > MAX_TITLE_ROWS):
+            break
+    return head
+
+
+def _has_row_names(header: list[str], rows: list[Record]) -> bool:
+    """Tell whether each row starts with a unique name that has no header cell, as R writes."""
+    return (
+        len(rows) > 1
+        and all(len(cells) == len(header) + 1 and cells[0].strip() for _, cells in rows)
+        and all(cells[-1].strip() for _, cells in rows)
+        and len({cells[0] for _, cells in rows}) == len(rows)
+    )
+
+
+def _filled_positions(rows: list[Record]) -> set[int]:
+    return {at for _, cells in rows for at, cell in enumerate(cells) if cell.strip()}
+
+
+def _layout_without_header(n_titles: int, rows: list[Record], dialect: Dialect) -> Layout:
+    filled = _filled_positions(rows)
+    # The first row sets the width, so that a longer one is an error.
+    width = max(len(cells) for _, cells in rows[: max(1, len(rows) // 2)])
+    known = dialect.remembered
+    if dialect.names is not None:
+        known = FileFormat(names=dialect.names)
+    kept = list(range(width))
+    if not known.names_for(width):  # Otherwise an empty column at either end is a column of gaps.
+        kept = kept[min(filled) : max(filled) + 1]
+    if names := known.names_for(len(kept)):
+        return Layout(n_titles, None, kept, list(names), True, rows)
+    names = tuple(f"x{position}" for position in range(len(kept)))
+    return Layout(n_titles, None, kept, list(names), False, rows)
+
+
+def find_layout(
+    head: list[Record], dialect: Dialect, expected: Collection[str], source: str
+) -> Layout:
+    """Find the header and the columns. Those with neither a name nor a cell are left out."""
+    if not head:
+        raise ValueError(f"{source} is empty.")
+    position, has_header = find_header(head, dialect, expected, source)
+    if not has_header:
+        return _layout_without_header(position, head[position:], dialect)
+    header = [cell.strip() for cell in head[position][1]]
+    rows = head[position + 1 :]
+    if _has_row_names(header, rows):
+        header = ["", *header]
+    filled = _filled_positions(rows)
+    kept = [at for at, name in enumerate(header) if name or at in filled]
+    names = [header[at] or f"unnamed {count}" for count, at in enumerate(kept, 1)]
+    # NumPy writes its header as a comment, but "# of rooms" is a name.
+    uncommented = names[0].removeprefix("# ")
+    if dialect.delimiter == SPACES or name_key(uncommented) in map(name_key, expected):
+        names[0] = uncommented
+    if len(set(names)) < len(names) and dialect.names is None:
+        twice = next(name for name in names if names.count(name) > 1)
+        raise ValueError(
+            f"{source} has two columns named {twice!r}; rename or delete one, or pass "
+            f"--no-header if row {head[position][0]} is data."
+        )
+    return Layout(position, header, kept, names, True, rows)
+
+
+def _rows_equal_to(columns: list[Any], cells: list[str]) -> NDArray[np.bool_]:
+    """Mark the rows that hold these cells, apart from padding and a byte order mark."""
+    is_equal = np.ones(len(columns[0]), bool)
+    for column, cell in zip(columns, cells, strict=True):
+        trimmed = compute.utf8_trim(column, " \t\r\n\xa0\ufeff")
+        is_equal &= compute.equal(trimmed, cell).to_numpy(zero_copy_only=False)
+        if not is_equal.any():
+            break
+    return is_equal
+
+
+def _table_columns(block: Block, layout: Layout, source: str) -> list[Any]:
+    """Select the table's columns, and raise for a cell in any other."""
+    kept = set(layout.kept)
+    extras = []
+    for position, column in enumerate(block.columns):
+        if position not in kept and not (is_empty := _rows_equal_to([column], [""])).all():
+            row = int(np.argmin(is_empty))
+            extras.append((block.row_numbers[row], column[row].as_py()))
+    if extras:
+        number, cell = min(extras, key=lambda extra: extra[0])
+        owner = "the header has" if layout.header else "the first rows have"
+        raise ValueError(
+            f"Row {number} of {source} has {cell!r} where {owner} no column; a cell that holds "
+            "the delimiter needs quotes around it."
+        )
+    empty = pa.repeat("", len(block.row_numbers))
+    return [block.columns[at] if at < len(block.columns) else empty for at in layout.kept]
+
+
+def _with_marks(file_format: FileFormat, rows: list[Record], dialect: Dialect) -> FileFormat:
+    """Add the decimal mark and the date order, where all the unambiguous cells agree."""
+    texts = list({cell.strip() for _, cells in rows for cell in cells})
+    marks = list(count_decimal_marks(texts))
+    orders = list(date_order_examples(texts))
+    decimal = marks[0] if len(marks) == 1 else dialect.remembered.decimal
+    if decimal is None and file_format.delimiter == ",":
+        decimal = "."
+    return file_format._replace(
+        decimal=dialect.decimal or file_format.decimal or decimal,
+        day_first=orders[0] if len(orders) == 1 else None,
+    )
+
+
+def grid_batches(
+    layout: Layout, rest: Iterable[Block], file_format: FileFormat, dialect: Dialect, source: str
+) -> Iterator[Batch]:
+    """Yield the table's rows, without empty ones and repeats of the header."""
+    file_format = _with_marks(file_format, layout.rows, dialect)
+    file_format = file_format._replace(header=layout.header is not None, title_rows=layout.n_titles)
+    hints = ParseHints(file_format.decimal, file_format.day_first)
+    n_rows = 0  # With the repeated headers, which are not counted as empty.
+    ends: list[int] = []
+    for block in chain([Block.of(layout.rows)], rest):
+        columns = _table_columns(block, layout, source)
+        is_kept = np.ones(len(block.row_numbers), bool)
+        if len(columns) > 1:
+            is_kept = ~_rows_equal_to(columns, [""] * len(columns))
+        if is_kept.any():
+            filled = block.row_numbers[is_kept]
+            ends = [ends[0] if ends else filled[0], filled[-1]]
+            n_rows += len(filled)
+        if layout.header is not None:  # Where files were concatenated, the header comes again.
+            is_kept &= ~_rows_equal_to(columns, [layout.header[at] for at in layout.kept])
+        cells = pa.table(columns, layout.names)
+        if not is_kept.all():
+            cells = cells.filter(is_kept)
+        yield Batch(cells, block.row_numbers[is_kept], file_format, layout.has_names, hints)
+    if ends and (n_empty := ends[1] - ends[0] + 1 - n_rows):
+        noun = "row" if n_empty == 1 else "rows"
+        _log.warning("Left out %s empty %s between others in %s.", f"{n_empty:,}", noun, source)

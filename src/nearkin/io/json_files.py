@@ -1,0 +1,219 @@
+"""Reading JSON Lines, a JSON array, and the forms that pandas writes."""
+
+import json
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from nearkin.io.batch import BLOCK_ROWS, Batch
+from nearkin.io.dialect import Dialect, FileFormat
+from nearkin.io.source import Source
+from nearkin.tables.table import name_key, to_text
+
+Rows = Iterable[tuple[int, Any]]  # Each row's number, and its object or array.
+
+_MAX_EXACT_INTEGER = 2**53
+_BLOCK_VALUES = 1 << 20
+# The first type that allows all of a column's kinds of value is used; failing that, text.
+_ARROW_TYPES = [
+    ({"bool"}, pa.bool_()),
+    ({"int"}, pa.int64()),
+    ({"int", "float"}, pa.float64()),
+    ({"ints"}, pa.list_(pa.int64())),
+    ({"ints", "floats"}, pa.list_(pa.float64())),
+]
+
+
+class _RepeatedKeyError(ValueError):
+    """An object has a key twice, of which ``json`` would keep the last value."""
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values = dict(pairs)
+    if len(values) < len(pairs):
+        keys = [key for key, _ in pairs]
+        twice = next(key for key in keys if keys.count(key) > 1)
+        raise _RepeatedKeyError(f"the key {twice!r} is repeated")
+    return values
+
+
+_decode = json.JSONDecoder(object_pairs_hook=_object).decode
+
+
+def _kind(value: Any) -> str:
+    if type(value) is int and abs(value) > _MAX_EXACT_INTEGER:
+        return "str"
+    if type(value) is list:
+        types = set(map(type, value)) - {type(None)}
+        if types <= {int} and all(abs(item or 0) <= _MAX_EXACT_INTEGER for item in value):
+            return "ints"
+        if float in types and types <= {int, float}:
+            return "floats"
+    return type(value).__name__
+
+
+def _column(values: list[Any], kinds: set[str]) -> Any:
+    for allowed, arrow_type in _ARROW_TYPES:
+        if kinds and kinds <= allowed:
+            return pa.array(values, arrow_type)
+    texts = []
+    for value in values:
+        if isinstance(value, list | dict):
+            texts.append(json.dumps(value, ensure_ascii=False))
+        else:
+            texts.append(None if value is None else to_text(value))
+    return pa.array(texts, pa.string())
+
+
+def _line_rows(source: Source) -> Rows:
+    with source.open_text() as file:
+        for number, line in enumerate(file, 1):
+            line = line.strip().lstrip("\ufeff")
+            if not line:
+                continue
+            try:
+                yield number, _decode(line)
+            except (ValueError, RecursionError) as error:
+                cause = error.msg if isinstance(error, json.JSONDecodeError) else error
+                raise ValueError(
+                    f"Line {number} of {source.name} is not a JSON object ({cause}); each row "
+                    "needs a line of its own."
+                ) from None
+
+
+def _is_json_lines(source: Source) -> bool:
+    """Tell whether the first line is a row, and not a whole document or the start of one."""
+    with source.open_text() as file:
+        lines = list(islice(filter(str.strip, file), 2))
+    if len(lines) < 2:
+        return source.suffix in (".jsonl", ".ndjson") and not "".join(lines).lstrip().startswith(
+            "["
+        )
+    try:
+        json.loads(lines[0])
+    except (ValueError, RecursionError):
+        return lines[0].strip() != "{" and lines[1].lstrip().startswith("{") and "[" not in lines[0]
+    return True
+
+
+def _is_by_column(document: dict[str, Any], expected: Collection[str], source: str) -> bool:
+    """Tell pandas' default form, ``{column: {row: cell}}``, from ``{row: {column: cell}}``."""
+    inner_keys = {key for values in document.values() for key in values}
+    if all(map(str.isdigit, inner_keys)):
+        return True
+    if all(map(str.isdigit, document)):
+        return False
+    keys = set(map(name_key, expected))
+    is_outer = not keys.isdisjoint(map(name_key, document))
+    is_inner = not keys.isdisjoint(map(name_key, inner_keys))
+    if is_outer == is_inner:
+        raise ValueError(
+            f"The keys of {source} could name its columns or its rows; write it with "
+            "to_json(orient='records')."
+        )
+    return is_outer
+
+
+def _keyed_rows(rows: dict[str, dict[str, Any]]) -> list[Any]:
+    """List rows by key. Keys that are not numbers become a column, as they may be names."""
+    if all(map(str.isdigit, rows)) or any("index" in row for row in rows.values()):
+        return list(rows.values())
+    return [{"index": key, **row} for key, row in rows.items()]
+
+
+def _named_rows(names: list[Any], rows: Iterable[Any], source: str) -> list[Any]:
+    if len(set(map(str, names))) < len(names):
+        raise ValueError(f"{source} has two columns of one name; rename or delete one.")
+    try:
+        return [dict(zip(map(str, names), row, strict=True)) for row in rows]
+    except (ValueError, TypeError):
+        raise ValueError(f"The columns of {source} are not equally long.") from None
+
+
+def _document_rows(document: Any, expected: Collection[str], source: str) -> list[Any]:
+    """Give the rows of a whole document, in any of the orients of pandas."""
+    if isinstance(document, list):
+        return document
+    if not isinstance(document, dict):
+        raise ValueError(f"{source} holds one JSON value, and not a table.")
+    if isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):
+        return _named_rows(document["columns"], document["data"], source)
+    values = list(document.values())
+    tables = [one for one in values if isinstance(one, list) and one and isinstance(one[0], dict)]
+    if len(tables) == 1:  # As in {"schema": ..., "data": [...]}.
+        return tables[0]
+    if tables:
+        raise ValueError(f"{source} holds several arrays of objects; save the one that you need.")
+    if values and all(isinstance(one, list) for one in values):
+        return _named_rows(list(document), zip(*values, strict=True), source)
+    if not values or not all(isinstance(one, dict) for one in values):
+        return [document]
+    if not _is_by_column(document, expected, source):
+        return _keyed_rows(document)
+    rows: dict[str, dict[str, Any]] = {}
+    for name, cells in document.items():
+        for key, cell in cells.items():
+            rows.setdefault(key, {})[name] = cell
+    return _keyed_rows(rows)
+
+
+def _load(source: Source) -> Any:
+    with source.open_text() as file:
+        text = file.read()
+    try:
+        return _decode(text) if text.strip() else []
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{source.name} is not valid JSON: {error}.") from None
+
+
+def _as_objects(rows: Rows, source: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Name the cells of rows that are arrays x0, x1 and so on."""
+    width = None
+    for count, (number, row) in enumerate(rows):
+        if not count and isinstance(row, list):
+            width = len(row)
+        if width is None and isinstance(row, dict):
+            yield number, row
+        elif isinstance(row, list) and len(row) == width:
+            yield number, {f"x{position}": cell for position, cell in enumerate(row)}
+        elif row is not None:
+            wanted = "a JSON object" if width is None else f"an array of {width} cells"
+            raise ValueError(f"Row {number} of {source} is not {wanted}.")
+
+
+def _batches(rows: Callable[[], Rows], file_format: FileFormat, source: str) -> Iterator[Batch]:
+    kinds: dict[str, set[str]] = {}
+    widest = 1
+    for _, row in _as_objects(rows(), source):  # A key may first appear in any row.
+        n_values = len(kinds)
+        for name, value in row.items():
+            seen = kinds.setdefault(name, set())
+            if value is not None:
+                seen.add(_kind(value))
+            if type(value) is list:
+                n_values += len(value)
+        widest = max(widest, n_values)
+    if not kinds:
+        raise ValueError(f"{source} is empty.")
+    has_names = not isinstance(next(iter(rows()))[1], list)
+    objects = _as_objects(rows(), source)
+    while block := list(islice(objects, min(BLOCK_ROWS, _BLOCK_VALUES // widest + 1))):
+        columns = {
+            name: _column([row.get(name) for _, row in block], column_kinds)
+            for name, column_kinds in kinds.items()
+        }
+        row_numbers = np.array([number for number, _ in block], np.int64)
+        yield Batch(pa.table(columns), row_numbers, file_format, has_names)
+
+
+def read_json(source: Source, dialect: Dialect, expected: Collection[str]) -> Iterator[Batch]:
+    """Read JSON Lines a block at a time, or any other JSON whole."""
+    if _is_json_lines(source):
+        file_format = FileFormat("JSON Lines", source.encoding)
+        return _batches(partial(_line_rows, source), file_format, source.name)
+    rows = _document_rows(_load(source), expected, source.name)
+    return _batches(lambda: enumerate(rows, 1), FileFormat("JSON", source.encoding), source.name)

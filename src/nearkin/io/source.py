@@ -1,0 +1,176 @@
+"""From a path or standard input to a plain file that can be read twice, and from bytes to text."""
+
+import bz2
+import codecs
+import gzip
+import logging
+import lzma
+import shutil
+import sys
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path, PurePath
+from typing import IO, Any, NamedTuple, TextIO
+
+import chardet
+
+STANDARD_INPUT = Path("-")
+
+# A compressed file may expand to the larger of these.
+_MAX_EXPANDED_BYTES = 256 << 20
+_MAX_EXPANSION_RATIO = 100
+
+_COPY_BYTES = 1 << 20
+_DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+}
+_ARCHIVE_ERRORS = (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, RuntimeError, OSError)
+# Standard input has no name, and a download may have lost its ending.
+_SIGNATURES = {
+    b"\x1f\x8b": ".gz",
+    b"BZh91AY&SY": ".bz2",
+    b"\xfd7zXZ\0": ".xz",
+    b"PK\x03\x04": ".zip",
+    b"PAR1\x15": ".parquet",
+    b"\x93NUMPY": ".npy",
+    b"\xd0\xcf\x11\xe0": ".xls",
+}
+_WORKBOOK_MEMBERS = {"xl/workbook.xml": ".xlsx", "META-INF/manifest.xml": ".ods"}
+
+_log = logging.getLogger(__name__)
+
+
+class Source(NamedTuple):
+    """An uncompressed file, or a folder."""
+
+    path: Path
+    name: str  # For messages.
+    suffix: str  # That of its format, in lower case.
+    encoding: str = "UTF-8"
+
+    def open_text(self) -> TextIO:
+        """Open as text, without a byte order mark and with the line ends as they are."""
+        is_utf8 = codecs.lookup(self.encoding).name == "utf-8"
+        return self.path.open(encoding="utf-8-sig" if is_utf8 else self.encoding, newline="")
+
+
+def display_name(path: Path) -> str:
+    """Name an input in a message."""
+    return "standard input" if path == STANDARD_INPUT else str(path)
+
+
+def table_stem(path: Path) -> str:
+    """Give an input's name without the endings of its format and its compression."""
+    if path.suffix.lower() in (*_DECOMPRESSORS, ".zip"):
+        path = path.with_suffix("")
+    return "model" if path == STANDARD_INPUT or not path.stem else path.stem
+
+
+def with_encoding(source: Source, encoding: str | None, max_bytes: int | None) -> Source:
+    """Set the given encoding, or else detect it. chardet needs its `max_bytes` in memory."""
+    if encoding is not None:
+        return source._replace(encoding=encoding)
+    with source.path.open("rb") as file:
+        data = file.read(max_bytes)
+    # The superset of ASCII is to be UTF-8, where chardet would give Windows-1252.
+    found = chardet.detect(data, max_bytes=len(data) or 1, prefer_superset=not data.isascii())
+    encoding = found["encoding"]
+    if encoding is None:
+        raise ValueError(
+            f"{source.name} is not a table in a known format; if it is text, pass --encoding."
+        )
+    if codecs.lookup(encoding).name in ("ascii", "utf-8", "utf-8-sig"):
+        return source
+    _log.warning("Read %s as %s; if that is wrong, pass --encoding.", source.name, encoding)
+    return source._replace(encoding=encoding)
+
+
+def _check_expansion(source: Source, n_bytes: int) -> None:
+    if n_bytes > max(_MAX_EXPANDED_BYTES, _MAX_EXPANSION_RATIO * source.path.stat().st_size):
+        raise ValueError(
+            f"{source.name} expands to more than {_MAX_EXPANDED_BYTES >> 20} MiB and "
+            f"{_MAX_EXPANSION_RATIO} times its size, which is the limit; if you trust it, "
+            "unpack it or save it as CSV first."
+        )
+
+
+def _format_suffix(source: Source) -> str:
+    """Give the suffix that the first bytes show, or else that of the name."""
+    with source.path.open("rb") as file:
+        start = file.read(16)
+    shown = [suffix for signature, suffix in _SIGNATURES.items() if start.startswith(signature)]
+    if shown != [".zip"]:
+        return shown[0] if shown else source.suffix
+    with zipfile.ZipFile(source.path) as archive:
+        _check_expansion(source, sum(member.file_size for member in archive.infolist()))
+        members = archive.namelist()
+    return next((suffix for name, suffix in _WORKBOOK_MEMBERS.items() if name in members), ".zip")
+
+
+def _table_member(archive: zipfile.ZipFile, name: str) -> str:
+    """Give an archive's one file, apart from hidden files, a README and a licence."""
+    members = [
+        member.filename
+        for member in archive.infolist()
+        if not member.is_dir()
+        and not PurePath(member.filename).name.lower().startswith((".", "readme", "licen"))
+    ]
+    if len(members) != 1:
+        listed = ", ".join(map(repr, members[:10])) or "no table"
+        raise ValueError(f"{name} holds {listed}; unpack it, and name the one table to read.")
+    return members[0]
+
+
+def _decompressed(source: Source, inner_name: str, copy: Path) -> Source:
+    with ExitStack() as stack:
+        if source.suffix == ".zip":
+            archive = stack.enter_context(zipfile.ZipFile(source.path))
+            inner_name = _table_member(archive, source.name)
+            stream: IO[bytes] = stack.enter_context(archive.open(inner_name))
+        else:
+            stream = stack.enter_context(_DECOMPRESSORS[source.suffix](source.path))
+        file = stack.enter_context(copy.open("wb"))
+        while block := stream.read(_COPY_BYTES):
+            file.write(block)
+            _check_expansion(source, file.tell())
+    return Source(copy, source.name, PurePath(inner_name).suffix.lower())
+
+
+@contextmanager
+def open_source(path: Path) -> Iterator[Source]:
+    """Give an input as a plain file. A pipe or a compressed file is copied to a temporary one."""
+    source = Source(path, display_name(path), path.suffix.lower())
+    if path != STANDARD_INPUT and not path.exists():
+        raise FileNotFoundError(f"{path} does not exist.")
+    if path != STANDARD_INPUT and path.is_dir():
+        yield source._replace(suffix=".parquet")
+        return
+    with ExitStack() as stack:
+
+        def temporary_path() -> Path:
+            return Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="nearkin-")), "data")
+
+        if path == STANDARD_INPUT or not path.is_file():
+            source = source._replace(path=temporary_path())
+            is_stdin = path == STANDARD_INPUT
+            pipe = sys.stdin.buffer if is_stdin else stack.enter_context(path.open("rb"))
+            with source.path.open("wb") as file:
+                shutil.copyfileobj(pipe, file, _COPY_BYTES)
+        try:
+            source = source._replace(suffix=_format_suffix(source))
+            if source.suffix in (*_DECOMPRESSORS, ".zip"):
+                inner_name = path.stem if path.suffix.lower() == source.suffix else path.name
+                source = _decompressed(source, inner_name, temporary_path())
+                source = source._replace(suffix=_format_suffix(source))
+        except PermissionError:
+            raise
+        except _ARCHIVE_ERRORS as error:
+            raise ValueError(f"{source.name} cannot be unpacked: {error}.") from None
+        if source.suffix in (*_DECOMPRESSORS, ".zip", ".tar"):
+            raise ValueError(f"{source.name} holds an archive; unpack it, and name the table.")
+        yield source

@@ -1,0 +1,157 @@
+"""Reading a sheet of a workbook."""
+
+import datetime
+import zipfile
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import numpy as np
+import pyarrow as pa
+from python_calamine import CalamineSheet, CalamineWorkbook, CellError
+from xlsxwriter.utility import xl_rowcol_to_cell
+
+from nearkin.io.batch import Batch
+from nearkin.io.dialect import Dialect, FileFormat
+from nearkin.io.grid import Block, find_layout, grid_batches, read_head
+from nearkin.io.header import Record
+from nearkin.io.source import Source
+from nearkin.tables.table import name_key, to_text
+
+_MAX_EXACT_INTEGER = 2**53
+
+
+def _cell_text(value: Any) -> str:
+    if isinstance(value, CellError):
+        return value.value
+    return value.isoformat() if isinstance(value, datetime.date) else to_text(value)
+
+
+def _records(rows: list[list[Any]]) -> Iterator[Record]:
+    for number, row in enumerate(rows, 1):
+        cells = list(map(_cell_text, row))
+        yield number, cells if any(cells) else []
+
+
+def _sheet_rows(sheet: CalamineSheet, has_merges: bool) -> list[list[Any]]:
+    """Give the cells from A1 on. A merged value fills its cells, unless it is a title."""
+    rows: list[list[Any]] = sheet.to_python(skip_empty_area=False, preserve_errors=True)
+    for (top, left), (bottom, right) in sheet.merged_cell_ranges if has_merges else []:
+        if top >= len(rows) or left >= len(rows[top]):
+            continue
+        value = rows[top][left]
+        if right > left and isinstance(value, str) and rows[top].count("") >= len(rows[top]) - 1:
+            continue
+        for row in rows[top : bottom + 1]:
+            row[left : right + 1] = [value] * len(row[left : right + 1])
+    return rows
+
+
+def _choose_sheet(
+    source: Source, dialect: Dialect, expected: Collection[str]
+) -> tuple[str, list[list[Any]]]:
+    """Give the name and rows of the one sheet that has cells, or the most expected columns."""
+    has_merges = source.suffix != ".ods"  # Calamine does not read those of an ODS file.
+    with source.path.open("rb") as file:
+        book = CalamineWorkbook.from_filelike(file)
+    sheets = {}
+    for name in book.sheet_names:
+        if dialect.sheet in (None, name):
+            sheet = book.get_sheet_by_name(name, load_merged_cells=has_merges)
+            if sheet.height:
+                sheets[name] = _sheet_rows(sheet, has_merges)
+    names = list(sheets)
+    if len(names) > 1:
+        keys = set(map(name_key, expected))
+        n_found = dict.fromkeys(names, 0)
+        for name, rows in sheets.items():
+            with suppress(ValueError):  # A sheet of notes need not be a table.
+                layout = find_layout(read_head(_records(rows)), dialect, expected, source.name)
+                if layout.header and layout.rows:
+                    n_found[name] = len(keys.intersection(map(name_key, layout.names)))
+        names = [name for name in names if n_found[name] == max(n_found.values())]
+    if not sheets and dialect.sheet is None:
+        raise ValueError(f"{source.name} is empty.")
+    if len(names) != 1:
+        listed = ", ".join(map(repr, book.sheet_names))
+        raise ValueError(
+            f"{source.name} has the sheets {listed}; pass --sheet with the one that holds the "
+            "table."
+        )
+    return names[0], sheets[names[0]]
+
+
+def _uncalculated_formula(path: Path, sheet_name: str) -> str | None:
+    """Find a formula of an xlsx file that has no stored value, which Calamine reads as a gap."""
+    with zipfile.ZipFile(path) as archive:
+        book = ElementTree.fromstring(archive.read("xl/workbook.xml"))
+        links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
+        sheet = next(one for one in book.iterfind(".//{*}sheet") if one.get("name") == sheet_name)
+        link_id = next(value for key, value in sheet.items() if key.endswith("}id"))
+        target = next(link.attrib["Target"] for link in links if link.get("Id") == link_id)
+        member = target[1:] if target.startswith("/") else f"xl/{target}"
+        content = archive.read(member)
+        if b"</f>" not in content and b":f>" not in content:
+            return None
+        stored = {}
+        with archive.open(member) as file:
+            for _, element in ElementTree.iterparse(file):
+                if element.tag.endswith("}c") and element.find("{*}f") is not None:
+                    value = element.findtext("{*}v")
+                    if value is None or (not value and element.get("t") != "str"):
+                        return element.get("r", "?")
+                    stored[element.get("r", "?")] = value
+                elif element.tag.endswith("}row"):
+                    element.clear()
+    # XlsxWriter stores 0 for every formula, and asks the spreadsheet to calculate them on opening.
+    is_stale = book.find("{*}calcPr[@fullCalcOnLoad='1']") is not None
+    return next(iter(stored)) if is_stale and set(stored.values()) == {"0"} else None
+
+
+def _refuse_errors(rows: list[list[Any]], first_row: int, place: str) -> None:
+    for row in range(first_row, len(rows)):
+        for column, value in enumerate(rows[row]):
+            if isinstance(value, CellError):
+                raise ValueError(
+                    f"The cell {xl_rowcol_to_cell(row, column)} of {place} holds the error "
+                    f"{value.value}; correct or empty that cell."
+                )
+
+
+def _number_column(values: list[Any]) -> Any:
+    """Give cells that are all numbers or empty as numbers, and otherwise None."""
+    numbers = [None if value == "" else value for value in values]
+    present = [number for number in numbers if number is not None]
+    if not present or not all(type(number) in (int, float) for number in present):
+        return None
+    column = pa.array([None if one is None else float(one) for one in numbers], pa.float64())
+    is_whole = all(abs(number) < _MAX_EXACT_INTEGER and number % 1 == 0 for number in present)
+    return column.cast(pa.int64()) if is_whole else column
+
+
+def read_workbook(source: Source, dialect: Dialect, expected: Collection[str]) -> Iterator[Batch]:
+    """Read a whole sheet. A column of numbers stays numbers, and any other becomes text."""
+    name, rows = _choose_sheet(source, dialect, expected)
+    place = f"the sheet {name!r} of {source.name}"
+    if source.suffix == ".xlsx" and (cell := _uncalculated_formula(source.path, name)):
+        raise ValueError(
+            f"The cell {cell} of {place} holds a formula with no stored value; open the workbook "
+            "in a spreadsheet, recalculate it and save it."
+        )
+    head = read_head(_records(rows))
+    layout = find_layout(head, dialect, expected, source.name)
+    _refuse_errors(rows, head[layout.n_titles][0] - 1, place)
+    rest = Block.of([record for record in _records(rows) if record[0] > head[-1][0]])
+    # A number among text is written with a point, whatever an earlier file had.
+    file_format = FileFormat("a workbook", decimal=".", sheet=name)
+    batches = list(grid_batches(layout, [rest], file_format, dialect, source.name))
+    cells = pa.concat_tables(batch.cells for batch in batches)
+    row_numbers = np.concatenate([batch.row_numbers for batch in batches])
+    for index, position in enumerate(layout.kept):
+        numbers = _number_column([rows[number - 1][position] for number in row_numbers])
+        if numbers is not None:
+            cells = cells.set_column(index, layout.names[index], numbers)
+    file_format = batches[0].file_format._replace(decimal=dialect.decimal)
+    yield batches[0]._replace(cells=cells, row_numbers=row_numbers, file_format=file_format)
