@@ -1,0 +1,104 @@
+"""Commands on files that need more than their names to be read."""
+
+import csv
+import io
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import nearkin as nk
+from nearkin.cli import main
+
+SIZES = range(1000, 9000, 200)
+
+
+@pytest.fixture
+def run(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(line, stdin="", code=0):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
+        assert main(line.split()) == code, capsys.readouterr().err
+        return capsys.readouterr()
+
+    return run
+
+
+def column(output, name):
+    return [row[name] for row in csv.DictReader(io.StringIO(output.out))]
+
+
+def test_a_model_remembers_its_files_decimal_mark_and_names(run):
+    lines = [f"{size:,};{size // 100}.5".translate(str.maketrans(",.", ".,")) for size in SIZES]
+    fitted = run("fit - --target price -k 1", "\n".join(["area;price", *lines]))
+    assert "text, UTF-8, split at semicolons, a header, decimal commas.\n" in fitted.out
+    for text in "area\n8.400\n", "8.400\n", "8400,0\n":
+        (prediction,) = column(run("predict model.nk -", text), "prediction")
+        assert float(prediction) == pytest.approx(84.5)
+    output = run("predict model.nk -", "area;note\n1.000; a \n;\n\n2.000;b\n\n")
+    assert column(output, "note") == [" a ", "b"]
+    assert output.err == "Left out 2 empty rows between others in standard input.\n"
+
+
+def test_a_target_by_position_in_a_file_without_a_header(run):
+    text = "".join(f"{'big' if size > 5000 else 'small'},{size}\n" for size in SIZES)
+    summary = json.loads(run("fit - --target -2 --json", text).out)
+    assert (summary["target"], summary["rows"], summary["read_as"]["header"]) == ("x0", 40, False)
+    assert column(run("predict model.nk -", "1100\n8100\n"), "prediction") == ["small", "big"]
+    scored = json.loads(run("evaluate model.nk - --json", "small,1100\nbig,8100\n").out)
+    assert scored["scores"]["accuracy"] == 1
+    assert "--names" in run("fit - --target size", text, code=2).err
+    assert "-1 is the last" in run("fit - --target 2", text, code=2).err
+    assert run("fit - --target 0 --weights heavy", text, code=2).err.startswith(
+        "nearkin: --weights"
+    )
+
+
+def test_libsvm_through_every_command(run, tmp_path):
+    lines = [f"{2 * (row % 2) - 1:+} {1 + row % 2}:{1 + row / 100} 900:1\n" for row in range(40)]
+    (tmp_path / "rows").write_text("".join(lines))
+    assert json.loads(run("fit rows --json").out)["rows"] == 40
+    narrow = "-1 1:1.005\n+1 2:1.005\n"
+    wide = "-1 1:1 900:1 950:3\n"
+    assert [int(one) for one in column(run("predict rows.nk -", narrow), "prediction")] == [-1, 1]
+    assert "beyond the model's 900 columns" in run("predict rows.nk -", wide).err
+    assert json.loads(run("evaluate rows.nk - --json", narrow).out)["scores"]["accuracy"] == 1
+    assert json.loads(run("explain rows.nk - --json", wide).out)["neighbors"][0]["id"] % 2 == 0
+    assert column(run("neighbors rows - -k 1", wide), "distance") == ["3"]
+    assert "intrinsic dimension" in run("diagnose rows --target label").out
+
+
+def test_partition_keys_reach_the_model(run, tmp_path):
+    frame = pd.DataFrame({"x": [0.0, 1.0, 0.0, 1.0], "year": [2023, 2023, 2024, 2024]})
+    nk.save(nk.KNeighborsRegressor(1).fit(frame, [1, 2, 3, 4]), tmp_path / "model.nk")
+    frame.to_parquet(tmp_path / "parts", partition_cols=["year"])
+    assert column(run("predict model.nk parts"), "prediction") == ["1", "2", "3", "4"]
+    run("predict model.nk parts --out scored")
+    scored = pd.read_parquet(tmp_path / "scored")
+    assert (list(scored["year"]), list(scored["prediction"])) == (list(frame["year"]), [1, 2, 3, 4])
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs signals")
+@pytest.mark.parametrize("name", ["SIGHUP", "SIGTERM"])
+def test_a_signal_leaves_no_partial_file(tmp_path, name):
+    nk.save(nk.KNeighborsRegressor(1).fit(np.eye(2), [1, 2]), tmp_path / "model.nk")
+    command = [sys.executable, "-m", "nearkin", "predict", "model.nk", "-", "--out", "out.csv"]
+    with subprocess.Popen(
+        command,
+        cwd=tmp_path,
+        stdin=subprocess.PIPE,  # It stays open, so the command waits with its output begun.
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),  # In case of nohup.
+    ) as process:
+        while len(list(tmp_path.iterdir())) < 2:
+            assert process.poll() is None
+            time.sleep(0.05)
+        process.send_signal(getattr(signal, name))
+        assert process.wait(120) == 130
+    assert [path.name for path in tmp_path.iterdir()] == ["model.nk"]

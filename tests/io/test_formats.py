@@ -1,0 +1,188 @@
+"""Compressed files, standard input, JSON, ARFF, LIBSVM, Parquet and workbooks."""
+
+import bz2
+import datetime
+import gzip
+import io
+import re
+import sys
+import zipfile
+from pathlib import Path
+
+import pandas as pd
+import pyarrow as pa
+import pytest
+import xlsxwriter
+from pyarrow import parquet
+
+from nearkin.io import source
+from nearkin.io.dialect import Dialect, FileFormat
+from nearkin.io.reading import read_whole
+
+FRAME = pd.DataFrame({"x": [1.5, 2.5, 4.0], "kind": ["a", "é", "a"]})
+WRITERS = {
+    "csv": lambda path: FRAME.to_csv(path, index=False),
+    "jsonl": lambda path: FRAME.to_json(path, orient="records", lines=True),
+    "json": FRAME.to_json,
+    "parquet": FRAME.to_parquet,
+    "xlsx": lambda path: FRAME.to_excel(path, index=False, engine="xlsxwriter"),
+}
+
+
+def records(path, expected=(), **options):
+    return read_whole(path, Dialect(**options), expected).original.to_pylist()
+
+
+def zipped(members):
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
+    return content.getvalue()
+
+
+@pytest.mark.parametrize("suffix", WRITERS)
+def test_every_format_may_be_compressed_or_piped(tmp_path, monkeypatch, suffix):
+    plain = tmp_path / f"data.{suffix}"
+    WRITERS[suffix](plain)
+    data = plain.read_bytes()
+    packed = {
+        f"data.{suffix}.gz": gzip.compress(data),
+        f"data.{suffix}.bz2": bz2.compress(data),
+        "data.zip": zipped({f"in/{plain.name}": data, "__MACOSX/._data": b"x"}),
+    }
+    for name, content in packed.items():
+        (tmp_path / name).write_bytes(content)
+        assert records(tmp_path / name) == records(plain)
+    for content in data, gzip.compress(data):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
+        assert records(Path("-")) == records(plain)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv.gz", gzip.compress(b"0" * 10**7), "expands to more than"),
+        ("a.zip", zipped({"a.csv": b"0" * 10**7}), "expands to more than"),
+        ("a.csv.gz", gzip.compress(b"a,b\n1,2\n")[:-9], "cannot be unpacked"),
+        ("a.zip", zipped({"a.csv": b"1", "b.csv": b"2"}), "'a.csv', 'b.csv'"),
+        ("a.jsonl", b'{"a": 1}\n{"a": \n', "Line 2"),
+        ("a.jsonl", b'{"a": 1}\n{"a": 1, "a": 2}\n', "'a' is repeated"),
+        ("a.json", b'[{"a": 1}, 5]', "Row 2"),
+        ("a.json", b'{"p": {"q": 1}}', "orient='records'"),
+        ("a.arff", b"@relation r\n@attribute a {x}\n@data\nx\n5%\n", "line 5"),
+        ("a.svm", b"1 1:2\n1 3:1 2:1\n1 1:2\n", "Line 2"),
+    ],
+    ids=range(10),
+)
+def test_a_bad_file_is_refused_for_its_cause(tmp_path, monkeypatch, name, content, message):
+    monkeypatch.setattr(source, "_MAX_EXPANDED_BYTES", 1 << 20)
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        records(tmp_path / name)
+
+
+@pytest.mark.parametrize("indent", [0, 2])
+@pytest.mark.parametrize("orient", ["columns", "records", "index", "split", "table", "values"])
+def test_each_orient_of_pandas(tmp_path, orient, indent):
+    FRAME.to_json(tmp_path / "a.json", orient=orient, indent=indent)
+    rows = [list(row.values())[-2:] for row in records(tmp_path / "a.json")]
+    assert rows == FRAME.to_numpy().tolist()
+
+
+def test_json_arrays_of_numbers_are_lists(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"v": [1, 2], "t": ["é"]}\n{"v": [0.5, 3]}\n', "utf-8")
+    assert records(tmp_path / "a.jsonl") == [
+        {"v": [1, 2], "t": '["é"]'},
+        {"v": [0.5, 3], "t": None},
+    ]
+
+
+def test_arff(tmp_path):
+    (tmp_path / "a").write_text(
+        "% A comment\n@RELATION r\n@ATTRIBUTE\t'the size'\tINTEGER\n@attribute day date yyyy-MM-dd\n"
+        "@attribute grade {1, 2}\n@data\n1.50,2024-01-31,2\n% Another\n?,'2024-02-01',1\n"
+        "{1 2024-03-01}\n"
+    )
+    chunk = read_whole(tmp_path / "a", Dialect())
+    assert chunk.original.to_pydict() == {
+        "the size": ["1.50", None, "0"],
+        "day": ["2024-01-31", "2024-02-01", "2024-03-01"],
+        "grade": ["2", "1", "1"],
+    }
+    assert [column.is_categorical for column in chunk.table.columns] == [False, False, True]
+    assert list(chunk.table.columns[0].row_numbers) == [7, 9, 10]
+
+
+def test_libsvm_stays_sparse_and_keeps_its_first_index(tmp_path):
+    path = tmp_path / "rows"
+    path.write_text("# Three rows\n+1 1:0.5 3:2 \n-1\n-1 2:1 # Odd\n")
+    chunk = read_whole(path, Dialect())
+    assert chunk.matrix.toarray().tolist() == [[0.5, 0, 2], [0, 0, 0], [0, 1, 0]]
+    assert chunk.original["label"].to_pylist() == ["+1", "-1", "-1"]
+    path.write_text("1:7\n")
+    from_zero = Dialect(remembered=FileFormat(first_index=0))
+    assert read_whole(path, from_zero).matrix.toarray().tolist() == [[0, 7]]
+    path.write_text("1 0:7\n")
+    with pytest.raises(ValueError, match="counts its columns from 0"):
+        read_whole(path, Dialect(remembered=chunk.file_format))
+
+
+def test_a_partitioned_folder_has_its_keys_as_columns(tmp_path):
+    for folder, rows in ("code=007", FRAME[:2]), ("code=a%2Fb", FRAME[2:]), ("_temporary", FRAME):
+        (tmp_path / folder).mkdir()
+        rows.to_parquet(tmp_path / folder / "part.parquet")
+    codes = ["007", "007", "a/b"]
+    assert records(tmp_path) == FRAME.assign(code=codes).to_dict("records")
+
+
+@pytest.mark.parametrize("index", [pd.RangeIndex(10, 16, 2), pd.Index([7, 3, 9])])
+def test_a_named_pandas_index_is_a_column(tmp_path, index):
+    FRAME.set_axis(index.rename("id")).to_parquet(tmp_path / "a.parquet")
+    assert [row["id"] for row in records(tmp_path / "a.parquet")] == list(index)
+
+
+def test_int96_dates_do_not_overflow(tmp_path):
+    rows = [{"until": datetime.datetime(9999, 12, 31)}]
+    path = tmp_path / "a.parquet"
+    parquet.write_table(pa.Table.from_pylist(rows), path, use_deprecated_int96_timestamps=True)
+    assert records(path) == rows
+
+
+def test_merged_cells_are_filled_and_the_sheet_with_the_columns_is_read(tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "a.xlsx") as book:
+        book.add_worksheet("Notes").write_column(0, 0, ["About", "y", "is the price"])
+        sheet = book.add_worksheet()
+        sheet.merge_range("A1:B1", "Prices")
+        sheet.write_row(1, 0, ["region", "y"])
+        sheet.merge_range("A3:A4", "North")
+        sheet.write_column(2, 1, [1.234, 2])
+    expected = [{"region": "North", "y": 1.234}, {"region": "North", "y": 2}]
+    assert records(tmp_path / "a.xlsx", ["y"]) == expected
+    with pytest.raises(ValueError, match="--sheet"):
+        records(tmp_path / "a.xlsx")
+
+
+def write_formula(path, value):
+    with xlsxwriter.Workbook(path) as book:
+        sheet = book.add_worksheet()
+        sheet.write_column(0, 0, ["x", 1, 2])
+        sheet.write_column(0, 1, ["y", 5])
+        sheet.write_formula("B3", "=A3*3", None, value)
+
+
+def test_a_formula_is_read_only_if_it_has_a_value(tmp_path):
+    path = tmp_path / "a.xlsx"
+    write_formula(path, 6)
+    assert records(path)[1] == {"x": 2, "y": 6}
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    path.write_bytes(zipped({k: re.sub(b"<v>6</v>", b"<v/>", v) for k, v in members.items()}))
+    with pytest.raises(ValueError, match=r"B3 .* no stored value"):
+        records(path)
+    write_formula(path, 0)  # What XlsxWriter stores unless it is given the value.
+    with pytest.raises(ValueError, match=r"B3 .* no stored value"):
+        records(path)
+    write_formula(path, "#DIV/0!")
+    with pytest.raises(ValueError, match=r"B3 .* #DIV/0!"):
+        records(path)

@@ -1,0 +1,206 @@
+"""Headers, delimiters, quotes and encodings of text files."""
+
+import numpy as np
+import pytest
+
+from nearkin.io import reading, sniffing
+from nearkin.io.dialect import Dialect, FileFormat
+from nearkin.io.reading import read_chunks, read_whole
+from nearkin.tables.cells import as_numbers
+from nearkin.tables.dates import as_dates
+
+FLOWERS = "".join(f"{5 + row / 10},{3 - row / 10:.1f},{'ab'[row % 2]}\n" for row in range(12))
+WORDS = "".join(f"{'pq'[row % 2]},{'uvw'[row % 3]},no\n" for row in range(12))
+LONG = "a,b\n" + "1,x\n" * 1200  # More rows than the head holds, so the next are parsed in bulk.
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, expected=(), name="data.csv", **options):
+        path = tmp_path / name
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return read_whole(path, Dialect(**options).checked(), expected)
+
+    return read
+
+
+def rows_of(chunk):
+    return [list(row.values()) for row in chunk.original.to_pylist()]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected", "names", "n_rows"),
+    [
+        (FLOWERS, [], "x0 x1 x2", 12),
+        (WORDS, [], "x0 x1 x2", 12),
+        ("left,right,ill\n" + WORDS, [], "left right ill", 12),
+        ("Flowers\n\n" + FLOWERS, [], "x0 x1 x2", 12),
+        ("Flowers\n\n" + WORDS, [], "x0 x1 x2", 12),
+        ("4.4,,\n,,a\n" + FLOWERS, [], "x0 x1 x2", 14),
+        ("?,2.5,rare\n" + FLOWERS, [], "x0 x1 x2", 13),
+        ("0,1,2\n" + FLOWERS, [], "0 1 2", 12),
+        ("0,1,kind\n" + FLOWERS, [], "0 1 kind", 12),
+        ("2019,2020,kind\n" + FLOWERS, [], "2019 2020 kind", 12),
+        ("0,1,2\n3,4,5\n1,1,1\n", [], "x0 x1 x2", 3),
+        ("x,,b\n" + FLOWERS, ["b"], "x unnamed_2 b", 12),
+        ("Year,2024\n\nx,y\n1,2\n3,4\n5,6\n7,8\n", ["y"], "x y", 4),
+        ("Flowers, by size, 2024\n\nx,z,kind\n" + FLOWERS, [], "x z kind", 12),
+        ("# x,z,kind\n" + FLOWERS, ["x"], "x z kind", 12),
+        ("sep=;\nx;y\n1,5;2\n", [], "x y", 1),
+        (",text,spam\n0,hello,ham\n1,buy,spam\n2,hi,ham\n", ["spam"], "unnamed_1 text spam", 3),
+        ("text,spam\nhello,ham\nbuy,spam\nhi,ham\n", ["spam"], "text spam", 3),
+        ('"x","y"\n"r1",1,2\n"r2",3,4\n', [], "unnamed_1 x y", 2),
+        ("2024-01-05,a\n2024-01-06,b\n2024-01-07,c\n", [], "x0 x1", 3),
+        ("id,400,410\n1,0.5,0.2\n2,0.1,0.3\n3,0.2,0.2\n", [], "id 400 410", 3),
+    ],
+)
+def test_a_title_is_skipped_and_a_data_row_never(read, text, expected, names, n_rows):
+    original = read(text, expected).original
+    assert [name.replace(" ", "_") for name in original.column_names] == names.split()
+    assert original.num_rows == n_rows
+
+
+def test_options_settle_the_header(read):
+    assert read("ann,red\nbob,blue\n", header=False).original.num_rows == 2
+    assert read("7,3\n1,2\n", header=True).original.to_pylist() == [{"7": "1", "3": "2"}]
+    for text in FLOWERS, "x,z,kind\n" + FLOWERS:
+        named = read(text, names=("u", "v", "w"))
+        assert (named.original.column_names, named.table.shape) == (["u", "v", "w"], (12, 3))
+    with pytest.raises(ValueError, match="--names lists 2 names, and .* has 3 columns"):
+        read(FLOWERS, names=("u", "v"))
+
+
+@pytest.mark.parametrize("flags", ["\t\tclass", "\t\t", "meta\t\tc"])
+def test_oranges_header_is_named(read, flags):
+    with pytest.raises(ValueError, match="Orange"):
+        read(
+            f"x\tz\tkind\nc\tcontinuous\ta b\n{flags}\n" + FLOWERS.replace(",", "\t"), name="f.tab"
+        )
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "rows"),
+    [
+        (" 0.5   18  2\n10.25  7.  3\n", "a.data", [["0.5", "18", "2"], ["10.25", "7.", "3"]]),
+        (
+            '1.5   8\t"ford pinto"\n2.5   4\t"vw"\n',
+            "a",
+            [["1.5", "8", "ford pinto"], ["2.5", "4", "vw"]],
+        ),
+        ("# a b\n1e+00 2e+00\n3e+00 4e+00\n", "a.csv", [["1e+00", "2e+00"], ["3e+00", "4e+00"]]),
+        ('"x" "y"\n"1" 5 "a"\n"2" 6 "b"\n', "a.txt", [["1", "5", "a"], ["2", "6", "b"]]),
+        (
+            "Sizes\n\nx y\n1 2\n3 4\n5 6\n7 8\n",
+            "a.txt",
+            [["1", "2"], ["3", "4"], ["5", "6"], ["7", "8"]],
+        ),
+        ("when\n1 Jan 2024\n2 Jan 2024\n", "a.csv", [["1 Jan 2024"], ["2 Jan 2024"]]),
+        ("name\tage\nAnn Lee\t30\nBo Li\t40\n", "a.txt", [["Ann Lee", "30"], ["Bo Li", "40"]]),
+        ("a\tb\n1,2,3\tx,y\n4,5,6\tz,w\n", "a.tsv", [["1,2,3", "x,y"], ["4,5,6", "z,w"]]),
+        ('a\tb\n1\t"Soon" he said\n2\t"ok"\n', "a.tsv", [["1", '"Soon" he said'], ["2", '"ok"']]),
+        ('a\tb\n1\t"Soon\n2\t5"\n', "a.tsv", [["1", '"Soon'], ["2", '5"']]),
+        ('a\tb\n1\t"x\ny"\n2\t"5"""\n', "a.tsv", [["1", "x\ny"], ["2", '5"']]),
+        ("a,b\n'x, y','1'\n'z','2'\n", "a.csv", [["x, y", "1"], ["z", "2"]]),
+        ("a,b\n'007,1\n'008,2\n", "a.csv", [["'007", "1"], ["'008", "2"]]),
+        ("a,b\n  x , 1\ny,2 \n", "a.csv", [["  x ", " 1"], ["y", "2 "]]),
+        ('a, b\n1, "x, y"\n2, "z"\n', "a.csv", [["1", "x, y"], ["2", "z"]]),
+    ],
+)
+def test_cells_are_split_and_kept_as_written(read, text, name, rows):
+    assert rows_of(read(text, name=name)) == rows
+
+
+def test_quote_option(read):
+    assert rows_of(read('a,b\n1,"x\n2,y"\n', quote="none")) == [["1", '"x'], ["2", 'y"']]
+    assert rows_of(read("a,b\n1,~x,y~\n", quote="~")) == [["1", "x,y"]]
+
+
+@pytest.mark.parametrize("block", [7, 1 << 20])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_rows_parsed_in_bulk_keep_their_cells_and_numbers(
+    read, monkeypatch, caplog, block, line_end
+):
+    monkeypatch.setattr(sniffing, "BLOCK_CHARACTERS", block)
+    tail = '2,"p\n\nq ""r"""\n\n,\na,b\n 3,5"\n4,NA\n\n'
+    chunk = read((LONG + tail).replace("\n", line_end))
+    assert rows_of(chunk)[1200:] == [["2", f'p{line_end * 2}q "r"'], [" 3", '5"'], ["4", "NA"]]
+    assert list(chunk.table.columns[0].row_numbers[-3:]) == [1202, 1206, 1207]
+    assert "Left out 2 empty rows" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (LONG + "2,y,z\n3,w\n", "Row 1202 .* 'z'"),
+        (LONG + '2,"y\n3,w\n', "Row 1202 .* quote"),
+        (LONG + '2,"y\n3,"w"\n', "Row 1202 .* quote"),
+        ("1 2 3\n" * 1200 + "4 5\n", "Row 1201 .* fewer than 3"),
+        ("1 2 3\n" * 20 + "4 5\n", "Row 21 .* fewer than 3"),
+        ("1,2\n3,4\n5,6,7\n8,9\n", "Row 3 .* '7'"),
+    ],
+    ids=range(6),
+)
+def test_an_irregular_row_is_named(read, text, message):
+    with pytest.raises(ValueError, match=message):
+        read(text)
+
+
+def test_aligned_columns_in_bulk(read, tmp_path):
+    values = np.random.default_rng(0).normal(size=(1500, 3))
+    np.savetxt(tmp_path / "saved.txt", values, header="a b c")
+    table = read_whole(tmp_path / "saved.txt", Dialect()).table
+    np.testing.assert_array_equal([as_numbers(table.column(name)) for name in "abc"], values.T)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "cities"),
+    [
+        ("cp1251", ["Москва", "Казань", "Новосибирск", "Екатеринбург"]),
+        ("iso8859-2", ["Łódź", "Gdańsk", "Poznań", "Świnoujście"]),
+        ("gbk", ["北京", "上海", "广州", "深圳"]),
+        ("shift_jis", ["東京", "大阪", "さいたま", "横浜"]),
+        ("utf-16-le", ["Oslo", "Bergen", "Tromsø", "Bodø"]),
+        ("utf-8", ["−5.5", "€40", "°C", "x"]),
+        ("ascii", ["a", "b", "c", "d"]),
+    ],
+)
+def test_an_encoding_other_than_utf8_is_named(read, caplog, encoding, cities):
+    text = "city,x\n" + "".join(f"{city},1\n" for city in cities)
+    assert read(text.encode(encoding)).original["city"].to_pylist() == cities
+    assert ("--encoding" in caplog.text) == (encoding not in ("utf-8", "ascii"))
+
+
+def test_a_streamed_file_is_never_garbled_past_what_was_examined(tmp_path, monkeypatch):
+    monkeypatch.setattr(reading, "_STREAM_DETECTION_BYTES", 100)
+    path = tmp_path / "late.csv"
+    path.write_bytes(f"{LONG}2,é\n".encode())
+    assert list(read_chunks(path, Dialect()))[-1].original["b"][-1].as_py() == "é"
+    path.write_bytes(f"{LONG}2,é\n".encode("cp1252"))
+    with pytest.raises(ValueError, match="--encoding"):
+        list(read_chunks(path, Dialect()))
+
+
+def test_an_earlier_file_settles_only_what_a_later_one_leaves_open(read):
+    earlier = read("area;day;price\n1.160,5;25/01/2024;7\n").file_format._replace(target="price")
+    remembered = FileFormat.from_dict(earlier.to_dict())
+
+    def first_row(text, **options):
+        table = read(text, ["area", "day"], remembered=remembered, **options).table
+        return as_numbers(table.column("area"))[0], str(as_dates(table.column("day"))[0])[:10]
+
+    assert first_row("area;day\n8.500;01/02/2024\n") == (8500, "2024-02-01")
+    assert first_row("8,5;01/02/2024\n") == (8.5, "2024-02-01")
+    assert first_row("area,day\n8.500,01/02/2024\n1.25,01/30/2024\n") == (8.5, "2024-01-02")
+    assert first_row("8.500;01/02/2024\n", decimal=".", day_first=False) == (8.5, "2024-01-02")
+
+
+def test_an_earlier_file_without_a_header_keeps_a_later_ones_first_row(read):
+    remembered = read(WORDS).file_format._replace(target="x0")
+    assert read("u,no\n", remembered=remembered).original.to_pylist() == [{"x1": "u", "x2": "no"}]
+    assert read(",no\n", remembered=remembered).original.to_pylist() == [{"x1": "", "x2": "no"}]
+
+
+@pytest.mark.parametrize("stored", [{"delimiter": 3}, {"names": ["a", "a"]}, {"decimal": []}])
+def test_a_stored_format_is_validated(stored):
+    with pytest.raises(ValueError, match="damaged"):
+        FileFormat.from_dict(stored)
