@@ -98,9 +98,14 @@ def test_json_arrays_of_numbers_are_lists(tmp_path):
     ]
 
 
+def test_a_json_array_of_arrays_may_start_with_a_header(tmp_path):
+    (tmp_path / "a.json").write_text('[["x", "y"], [1, 2], [3, 4]]')
+    assert records(tmp_path / "a.json") == [{"x": 1, "y": 2}, {"x": 3, "y": 4}]
+
+
 def test_arff(tmp_path):
     (tmp_path / "a").write_text(
-        "% A comment\n@RELATION r\n@ATTRIBUTE\t'the size'\tINTEGER\n@attribute day date yyyy-MM-dd\n"
+        "% Sizes\n@RELATION r\n@ATTRIBUTE\t'the size'\tINTEGER\n@attribute day date yyyy-MM-dd\n"
         "@attribute grade {1, 2}\n@data\n1.50,2024-01-31,2\n% Another\n?,'2024-02-01',1\n"
         "{1 2024-03-01}\n"
     )

@@ -38,6 +38,10 @@ def rows_of(chunk):
         ("Flowers\n\n" + WORDS, [], "x0 x1 x2", 12),
         ("4.4,,\n,,a\n" + FLOWERS, [], "x0 x1 x2", 14),
         ("?,2.5,rare\n" + FLOWERS, [], "x0 x1 x2", 13),
+        (FLOWERS, ["a"], "x0 x1 x2", 12),
+        (WORDS, ["p"], "x0 x1 x2", 12),
+        ("2024-01-31,2024-02-29,kind\n" + FLOWERS, [], "2024-01-31 2024-02-29 kind", 12),
+        ("```csv\nx,z,kind\n" + FLOWERS + "```\n", [], "x z kind", 12),
         ("0,1,2\n" + FLOWERS, [], "0 1 2", 12),
         ("0,1,kind\n" + FLOWERS, [], "0 1 kind", 12),
         ("2019,2020,kind\n" + FLOWERS, [], "2019 2020 kind", 12),
@@ -66,7 +70,7 @@ def test_options_settle_the_header(read):
     for text in FLOWERS, "x,z,kind\n" + FLOWERS:
         named = read(text, names=("u", "v", "w"))
         assert (named.original.column_names, named.table.shape) == (["u", "v", "w"], (12, 3))
-    with pytest.raises(ValueError, match="--names lists 2 names, and .* has 3 columns"):
+    with pytest.raises(ValueError, match=r"--names lists 2 names, and .* has 3 columns"):
         read(FLOWERS, names=("u", "v"))
 
 
@@ -103,6 +107,7 @@ def test_oranges_header_is_named(read, flags):
         ("a,b\n'x, y','1'\n'z','2'\n", "a.csv", [["x, y", "1"], ["z", "2"]]),
         ("a,b\n'007,1\n'008,2\n", "a.csv", [["'007", "1"], ["'008", "2"]]),
         ("a,b\n  x , 1\ny,2 \n", "a.csv", [["  x ", " 1"], ["y", "2 "]]),
+        ('a, b\n1, "x\ny"\n2, "z"\n', "a.csv", [["1", "x\ny"], ["2", "z"]]),
         ('a, b\n1, "x, y"\n2, "z"\n', "a.csv", [["1", "x, y"], ["2", "z"]]),
     ],
 )
@@ -192,6 +197,14 @@ def test_an_earlier_file_settles_only_what_a_later_one_leaves_open(read):
     assert first_row("8,5;01/02/2024\n") == (8.5, "2024-02-01")
     assert first_row("area,day\n8.500,01/02/2024\n1.25,01/30/2024\n") == (8.5, "2024-01-02")
     assert first_row("8.500;01/02/2024\n", decimal=".", day_first=False) == (8.5, "2024-01-02")
+
+
+def test_a_clear_cell_far_into_a_file_wins_in_every_chunk(tmp_path):
+    path = tmp_path / "sorted.csv"
+    path.write_text("area;day\n" + "8.500;01/02/2024\n" * 1500 + "1.25;01/30/2024\n")
+    dialect = Dialect(remembered=FileFormat(decimal=",", day_first=True))
+    area, day = next(read_chunks(path, dialect)).table.columns
+    assert (as_numbers(area)[0], as_dates(day)[0]) == (8.5, np.datetime64("2024-01-02"))
 
 
 def test_an_earlier_file_without_a_header_keeps_a_later_ones_first_row(read):

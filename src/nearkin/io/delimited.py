@@ -31,6 +31,22 @@ from nearkin.io.sniffing import (
 from nearkin.io.source import Source
 
 _MAX_CELL_LENGTH = 1 << 30
+_PART_BYTES = 1 << 20
+_NO_RECORD = re.compile(r" *(?:```\w*)?[\r\n]*")  # An empty line, or the fence of a Markdown block.
+
+
+def _all_quotes_enclose_cells(data: bytes, delimiter: str, quote: str) -> bool:
+    """Test quickly for the usual case, in which quotes alternately open and close cells."""
+    codes = np.frombuffer(data, np.uint8)
+    positions = np.flatnonzero(codes == ord(quote))
+    # A doubled quote counts as one that closes and one that opens.
+    is_boundary = np.zeros(256, bool)
+    is_boundary[list(f"{delimiter}{quote}\r\n".encode())] = True
+    before = codes.take(positions[0::2] - 1, mode="clip")
+    after = codes.take(positions[1::2] + 1, mode="clip")
+    return bool(
+        len(before) == len(after) and is_boundary[before].all() and is_boundary[after].all()
+    )
 
 
 class _DelimitedParser:
@@ -75,7 +91,8 @@ class _DelimitedParser:
         delimiter = re.escape(self._delimiter)
         mark = re.escape(self._quote)
         unquoted = re.sub(f"(?m)(?:^|(?<={delimiter})){mark}(?:[^{mark}]|{mark}{mark})*", "", text)
-        spaced = rf"(?m){delimiter} +{mark}(?:[^{mark}]|{mark}{mark})*{mark}(?:{delimiter}|\r?$)"
+        closing = rf"{mark}(?:{delimiter}|\r?$)|\Z"  # A line may end inside the cell.
+        spaced = f"(?m)(?:^|{delimiter}) +{mark}(?:[^{mark}]|{mark}{mark})*(?:{closing})"
         return re.search(spaced, unquoted) is not None
 
     def _records(self, lines: Iterable[str]) -> Iterator[Record]:
@@ -98,26 +115,33 @@ class _DelimitedParser:
                     f"Row {self._n_records} of {self._source} has a stray or unclosed quote "
                     f"({error}); correct it, or pass --quote none if quotes are part of the text."
                 ) from None
-            yield self._n_records, cells if line.strip(" \r\n") else []
+            yield self._n_records, [] if _NO_RECORD.fullmatch(line) else cells
+
+    def _is_regular(self, text: str, data: bytes) -> bool:
+        """Tell whether Arrow reads a block's quotes as the ``csv`` module does."""
+        if not self._quote or _all_quotes_enclose_cells(data, self._delimiter, self._quote):
+            return True
+        if self._has_space_before_quote(text):
+            return False
+        return has_regular_quotes(text, self._delimiter, self._quote)
 
     def _parse_in_bulk(self, text: str, width: int) -> list[pa.Array] | None:
         """Give the columns, or None if the block is irregular."""
-        if not self._delimiter.isascii() or self._has_space_before_quote(text):
-            return None
-        if not has_regular_quotes(text, self._delimiter, self._quote):
-            return None
         data = text.encode()
+        if not self._delimiter.isascii() or not self._is_regular(text, data):
+            return None
         names = list(map(str, range(width)))
+        is_quoted = bool(self._quote) and self._quote in text
+        # Threads take parts of the block. A part must not end between a quoted CR and its LF.
+        part_size = len(data) + 1 if is_quoted and "\r" in text else _PART_BYTES
         try:
             table = arrow_csv.read_csv(
                 pa.py_buffer(data),
-                arrow_csv.ReadOptions(
-                    use_threads=False, block_size=len(data) + 1, column_names=names
-                ),
+                arrow_csv.ReadOptions(block_size=part_size, column_names=names),
                 arrow_csv.ParseOptions(
                     delimiter=self._delimiter,
                     quote_char=self._quote or False,
-                    newlines_in_values=True,
+                    newlines_in_values=is_quoted,
                     ignore_empty_lines=False,
                 ),
                 arrow_csv.ConvertOptions(
@@ -153,18 +177,14 @@ class _AlignedParser(_DelimitedParser):
         return [compute.list_element(rows, position) for position in range(width)]
 
 
-def _without_gaps(blocks: Iterable[Block], width: int, source: str) -> Iterator[Block]:
-    """Refuse a short row between spaces, as nothing shows which of its cells is missing."""
-    for block in blocks:
-        if len(block.row_numbers):
-            last = block.columns[width - 1] if len(block.columns) >= width else None
-            row = 0 if last is None else compute.index(last, "").as_py()
-            if row >= 0:
-                raise ValueError(
-                    f"Row {block.row_numbers[row]} of {source} has fewer than {width} cells "
-                    "between its spaces; write NA for a missing value, or pass --delimiter."
-                )
-        yield block
+def _refuse_short_rows(block: Block, width: int, source: str) -> None:
+    """Raise for a short row between spaces, as nothing shows which of its cells is missing."""
+    row = compute.index(block.columns[width - 1], "").as_py() if len(block.columns) >= width else 0
+    if 0 <= row < len(block.row_numbers):
+        raise ValueError(
+            f"Row {block.row_numbers[row]} of {source} has fewer than {width} cells between its "
+            "spaces; write NA for a missing value, or pass --delimiter."
+        )
 
 
 def read_delimited(source: Source, dialect: Dialect, expected: Collection[str]) -> Iterator[Batch]:
@@ -175,14 +195,19 @@ def read_delimited(source: Source, dialect: Dialect, expected: Collection[str]) 
     file_format = FileFormat("text", source.encoding, delimiter, quote)
     parser_class = _AlignedParser if delimiter == SPACES else _DelimitedParser
     with source.open_text() as file:
-        parser = parser_class(file, delimiter, quote, source.name)
-        head = parser.head()
-        layout = find_layout(head, dialect, expected, source.name)
-        width = Counter(len(cells) for _, cells in head).most_common(1)[0][0]
-        blocks = parser.blocks(width)
-        if delimiter == SPACES:
-            blocks = _without_gaps(
-                chain([Block.of(layout.rows)], blocks), len(layout.kept), source.name
-            )
-            next(blocks)
-        yield from grid_batches(layout, blocks, file_format, dialect, source.name)
+        head = parser_class(file, delimiter, quote, source.name).head()
+    layout = find_layout(head, dialect, expected, source.name)
+    width = Counter(len(cells) for _, cells in head).most_common(1)[0][0]
+    if delimiter == SPACES:
+        _refuse_short_rows(Block.of(layout.rows), len(layout.kept), source.name)
+
+    def read_rest() -> Iterator[Block]:
+        with source.open_text() as file:
+            parser = parser_class(file, delimiter, quote, source.name)
+            parser.head()
+            for block in parser.blocks(width):
+                if delimiter == SPACES:
+                    _refuse_short_rows(block, len(layout.kept), source.name)
+                yield block
+
+    yield from grid_batches(layout, read_rest, file_format, dialect, source.name)

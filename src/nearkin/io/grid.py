@@ -1,7 +1,7 @@
 """From the records of a sheet or a text file to a table: its names, columns and rows."""
 
 import logging
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
@@ -13,8 +13,7 @@ from pyarrow import compute
 from nearkin.io.batch import Batch
 from nearkin.io.dialect import SPACES, Dialect, FileFormat
 from nearkin.io.header import MAX_TITLE_ROWS, Record, find_header
-from nearkin.tables.cells import count_decimal_marks
-from nearkin.tables.dates import date_order_examples
+from nearkin.io.marks import find_marks
 from nearkin.tables.table import ParseHints, name_key
 
 _HEAD_RECORDS = 1000
@@ -51,7 +50,7 @@ class Layout(NamedTuple):
 
 def read_head(records: Iterable[Record]) -> list[Record]:
     """Take the first records that are not empty."""
-    head = []
+    head: list[Record] = []
     n_cells = 0
     for number, cells in records:
         # A lone pair of quotes is how a missing value is written in a table of one column.
@@ -152,30 +151,34 @@ def _table_columns(block: Block, layout: Layout, source: str) -> list[Any]:
     return [block.columns[at] if at < len(block.columns) else empty for at in layout.kept]
 
 
-def _with_marks(file_format: FileFormat, rows: list[Record], dialect: Dialect) -> FileFormat:
-    """Add the decimal mark and the date order, where all the unambiguous cells agree."""
-    texts = list({cell.strip() for _, cells in rows for cell in cells})
-    marks = list(count_decimal_marks(texts))
-    orders = list(date_order_examples(texts))
-    decimal = marks[0] if len(marks) == 1 else dialect.remembered.decimal
-    if decimal is None and file_format.delimiter == ",":
-        decimal = "."
-    return file_format._replace(
-        decimal=dialect.decimal or file_format.decimal or decimal,
-        day_first=orders[0] if len(orders) == 1 else None,
-    )
+def _with_marks(
+    file_format: FileFormat, rows: list[Record], rest: Iterable[Block], dialect: Dialect
+) -> FileFormat:
+    """Add the decimal mark and the date order."""
+    first_cells = (cell for _, cells in rows for cell in cells)
+    shown, day_first = find_marks(first_cells, (one for block in rest for one in block.columns))
+    default = "." if file_format.delimiter == "," else None
+    decimal = dialect.decimal or file_format.decimal or shown or dialect.remembered.decimal
+    return file_format._replace(decimal=decimal or default, day_first=day_first)
 
 
 def grid_batches(
-    layout: Layout, rest: Iterable[Block], file_format: FileFormat, dialect: Dialect, source: str
+    layout: Layout,
+    read_rest: Callable[[], Iterable[Block]],
+    file_format: FileFormat,
+    dialect: Dialect,
+    source: str,
 ) -> Iterator[Batch]:
-    """Yield the table's rows, without empty ones and repeats of the header."""
-    file_format = _with_marks(file_format, layout.rows, dialect)
+    """Yield the table's rows, without empty ones and repeats of the header.
+
+    `read_rest` gives the records after the layout's own, and may be called twice.
+    """
+    file_format = _with_marks(file_format, layout.rows, read_rest(), dialect)
     file_format = file_format._replace(header=layout.header is not None, title_rows=layout.n_titles)
     hints = ParseHints(file_format.decimal, file_format.day_first)
     n_rows = 0  # With the repeated headers, which are not counted as empty.
     ends: list[int] = []
-    for block in chain([Block.of(layout.rows)], rest):
+    for block in chain([Block.of(layout.rows)], read_rest()):
         columns = _table_columns(block, layout, source)
         is_kept = np.ones(len(block.row_numbers), bool)
         if len(columns) > 1:

@@ -50,15 +50,15 @@ class _Head:
         self.numbers = [number for number, _ in records]
         self.rows = [[cell.strip() for cell in cells] for _, cells in records]
         self._keys = set(map(name_key, expected))
-        self._width = max(map(_n_filled, self.rows))
         # The later rows are the likeliest to be data.
         body = self.rows[len(self.rows) // 3 or 1 :][-_PROFILE_ROWS:] or self.rows
         self._length = Counter(map(len, reversed(body))).most_common(1)[0][0]
-        self._value_columns = []
+        self._width = min(self._length, max(map(_n_filled, self.rows)))
+        self._has_dates = {}  # For each column of numbers or dates, by position.
         for position in range(max(map(len, body))):
             present = [cell for cell in _column(body, position) if not is_missing(cell)]
             if 3 * sum(map(is_value, present)) > 2 * len(present):
-                self._value_columns.append(position)
+                self._has_dates[position] = any(map(looks_like_date, present))
 
     def _is_wide(self, at: int) -> bool:
         return 3 * _n_filled(self.rows[at]) >= 2 * self._width
@@ -69,8 +69,16 @@ class _Head:
     def _count_words_and_values(self, at: int) -> tuple[int, int]:
         """Count a row's words and values in the columns of numbers and dates."""
         row = self.rows[at]
-        cells = [row[position] for position in self._value_columns if position < len(row)]
-        return sum(map(_is_word, cells)), sum(map(is_value, cells))
+        n_words = 0
+        n_values = 0
+        for position, has_dates in self._has_dates.items():
+            cell = row[position] if position < len(row) else ""
+            # A date over numbers is a name.
+            if _is_word(cell) or (not has_dates and looks_like_date(cell)):
+                n_words += 1
+            elif is_value(cell):
+                n_values += 1
+        return n_words, n_values
 
     def _n_expected(self, at: int) -> int:
         """Count a row's expected names. A number is a name only if all the names are there."""
@@ -143,12 +151,15 @@ class _Head:
 
     def is_header(self, at: int, default: bool | None) -> bool:
         """Tell whether a row holds names. `default` is for a row that shows neither."""
-        if self._n_expected(at) or self._has_numbers_as_names(at):
+        if self._has_numbers_as_names(at):
             return True
         row = self.rows[at]
         n_words, n_values = self._count_words_and_values(at)
+        # A label may be spelled as a column is named, but then it comes again below.
+        if self._n_expected(at) and (n_words or self._has_new_word(at)):
+            return True
         if n_words or n_values:
-            return n_words >= n_values or self._has_new_words_only(at)
+            return n_words >= n_values or self._has_rising_values(at, n_words)
         below = self._below(at)
         n_like_data = 0
         n_unlike_data = 0
@@ -164,15 +175,17 @@ class _Head:
             return default
         return not n_like_data and any(map(_is_word, row))
 
-    def _has_new_words_only(self, at: int) -> bool:
-        """Tell whether a row is like ``id,400,410,420``: new words, and rising values."""
-        row = self.rows[at]
-        n_words, _ = self._count_words_and_values(at)
-        values = [cell for cell in row if is_value(cell)]
-        is_rising = all((len(one), one) < (len(two), two) for one, two in pairwise(values))
+    def _has_new_word(self, at: int) -> bool:
+        """Tell whether a row has a word that is not found below it, or no word at all."""
         below = self._below(at)
-        recurs = any(top in _column(below, at) for at, top in enumerate(row) if _is_word(top))
-        return bool(n_words) and is_rising and not recurs
+        words = {position: top for position, top in enumerate(self.rows[at]) if _is_word(top)}
+        return not words or any(top not in _column(below, one) for one, top in words.items())
+
+    def _has_rising_values(self, at: int, n_words: int) -> bool:
+        """Tell whether a row is like ``id,400,410,420``: a name, and then a rising scale."""
+        values = [cell for cell in self.rows[at] if is_value(cell)]
+        is_rising = all((len(one), one) < (len(two), two) for one, two in pairwise(values))
+        return n_words > 0 and is_rising and _is_word(self.rows[at][0])
 
     def first_data_row(self, at: int) -> int:
         """Go up from a well-filled row of data, past those that have many gaps."""

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from nearkin.io.batch import BLOCK_ROWS, Batch
 from nearkin.io.dialect import Dialect, FileFormat
+from nearkin.io.header import MAX_TITLE_ROWS, find_header
 from nearkin.io.source import Source
 from nearkin.tables.table import name_key, to_text
 
@@ -60,7 +61,7 @@ def _column(values: list[Any], kinds: set[str]) -> Any:
     for allowed, arrow_type in _ARROW_TYPES:
         if kinds and kinds <= allowed:
             return pa.array(values, arrow_type)
-    texts = []
+    texts: list[str | None] = []
     for value in values:
         if isinstance(value, list | dict):
             texts.append(json.dumps(value, ensure_ascii=False))
@@ -161,6 +162,20 @@ def _document_rows(document: Any, expected: Collection[str], source: str) -> lis
     return _keyed_rows(rows)
 
 
+def _with_header(
+    rows: list[Any], dialect: Dialect, expected: Collection[str], source: str
+) -> list[Any]:
+    """Turn arrays into objects, if the first array is a header."""
+    head = rows[:MAX_TITLE_ROWS]
+    if not head or not all(isinstance(row, list) and row for row in head):
+        return rows
+    records = [(number, list(map(to_text, row))) for number, row in enumerate(head, 1)]
+    are_strings = all(isinstance(cell, str) for cell in head[0])
+    if are_strings and find_header(records, dialect, expected, source) == (0, True):
+        return _named_rows(rows[0], rows[1:], source)
+    return rows
+
+
 def _load(source: Source) -> Any:
     with source.open_text() as file:
         text = file.read()
@@ -216,4 +231,5 @@ def read_json(source: Source, dialect: Dialect, expected: Collection[str]) -> It
         file_format = FileFormat("JSON Lines", source.encoding)
         return _batches(partial(_line_rows, source), file_format, source.name)
     rows = _document_rows(_load(source), expected, source.name)
+    rows = _with_header(rows, dialect, expected, source.name)
     return _batches(lambda: enumerate(rows, 1), FileFormat("JSON", source.encoding), source.name)

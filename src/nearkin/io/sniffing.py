@@ -56,6 +56,8 @@ def split_at_spaces(line: str, quote: str) -> list[str]:
 
 def _is_aligned(lines: list[str], sniffed: str, quote: str) -> bool:
     """Tell whether spaces divide the lines into equally many cells, some of them numbers."""
+    gaps = [at for at, line in enumerate(lines[: min(10, len(lines) // 2)]) if not line.strip()]
+    lines = lines[max(gaps, default=0) :]  # What stands above an empty line may be a title.
     lines = [line for line in lines if line.strip() and not line.startswith("#")]
     rows = [split_at_spaces(line, quote) for line in lines]
     if not rows:

@@ -146,7 +146,7 @@ def read_workbook(source: Source, dialect: Dialect, expected: Collection[str]) -
     rest = Block.of([record for record in _records(rows) if record[0] > head[-1][0]])
     # A number among text is written with a point, whatever an earlier file had.
     file_format = FileFormat("a workbook", decimal=".", sheet=name)
-    batches = list(grid_batches(layout, [rest], file_format, dialect, source.name))
+    batches = list(grid_batches(layout, lambda: [rest], file_format, dialect, source.name))
     cells = pa.concat_tables(batch.cells for batch in batches)
     row_numbers = np.concatenate([batch.row_numbers for batch in batches])
     for index, position in enumerate(layout.kept):

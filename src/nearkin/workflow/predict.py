@@ -112,10 +112,15 @@ def _model_input(model: FittedPredictor, table: Any) -> Any:
     """Give a file's rows, a `Table` or a sparse matrix, in the form that the model takes."""
     if not isinstance(table, Table):
         return with_width(table, model.n_features_in_)
+    if not table.has_names and len(table.columns) == model.n_features_in_ + 1:
+        target = _target_name(model)
+        table = Table([one for one in table.columns if one.name != target], has_names=False)
+    if not table.has_names and len(table.columns) != model.n_features_in_:
+        raise ValueError(
+            f"The file has {len(table.columns)} columns and no header, and the model takes "
+            f"{model.n_features_in_}; pass --names, or --header if the first row holds the names."
+        )
     if isinstance(model, AutoBase):
-        target = model.target_name_
-        if not table.has_names and target and len(table.columns) == model.n_features_in_ + 1:
-            return Table([one for one in table.columns if one.name != target], has_names=False)
         return table
     names = _feature_names(model)
     columns = table.columns
@@ -234,9 +239,11 @@ def evaluate_file(
     model: FittedPredictor, data: Path, dialect: Dialect, target: str | None
 ) -> tuple[Evaluation, int]:
     """Score the model on a file's labelled rows; give the number of unlabelled ones too."""
-    target = target or _target_name(model)
+    learned = _target_name(model) if target is None else None
     dialect = _with_remembered_format(model, dialect)
-    whole, target = read_with_target(data, dialect, target, _feature_names(model))
+    whole, target = read_with_target(data, dialect, target or learned, _feature_names(model))
+    if learned is not None and whole.matrix is None:
+        target = whole.table.column(learned).name  # A name such as "0" is never a position here.
     _note_unknown_cells(model, _n_unknown_cells(model, whole.matrix))
     classes = np.asarray(_classes(model)) if is_classifier(model) else None
     labeled = labeled_rows(whole.table, target, classes is not None, classes)

@@ -1,0 +1,48 @@
+"""Finding the decimal mark and the date order that a file's cells show."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import compute
+
+from nearkin.tables.cells import count_decimal_marks
+from nearkin.tables.dates import date_order_examples
+
+_MAX_CELLS = 2000  # Of each later column, that are parsed in Python.
+_AMBIGUOUS_NUMBER = r"^[^0-9.,]{0,4}[1-9][0-9]{0,2}[.,][0-9]{3}[^0-9.,]{0,4}$"
+_MARKED_NUMBER = r"^[^0-9.,]{0,4}[0-9 ']*[.,][0-9.,]+[^0-9.,]{0,4}$"
+_NUMERIC_DATE = r"^ *[0-9]{1,2}[-/][0-9]{1,2}[-/][0-9]{2}"
+_DATE_WITH_ORDER = r"^ *(?:[0-9]{1,2}[-/])?(?:1[3-9]|2[0-9]|3[01])[-/]"
+
+
+def _matching(cells: Any, pattern: str, unless: str | None = None) -> list[str]:
+    cells = compute.unique(cells.filter(compute.match_substring_regex(cells, pattern)))
+    if unless is not None:
+        cells = cells.filter(compute.invert(compute.match_substring_regex(cells, unless)))
+    return [cell.strip() for cell in cells[:_MAX_CELLS].to_pylist()]
+
+
+def find_marks(
+    first_cells: Iterable[str], later_columns: Iterable[Any]
+) -> tuple[str | None, bool | None]:
+    """Give the decimal mark, and whether dates are day-first, where the clear cells agree.
+
+    Later columns are read only while a first cell stays ambiguous, as in a file sorted by date.
+    """
+    texts = list({cell.strip() for cell in first_cells})
+    marks = set(count_decimal_marks(texts))
+    orders = set(date_order_examples(texts))
+    cells = pa.array(texts, pa.string())
+    needs_mark = not marks and bool(_matching(cells, _AMBIGUOUS_NUMBER))
+    needs_order = not orders and bool(_matching(cells, _NUMERIC_DATE))
+    for column in later_columns if needs_mark or needs_order else []:
+        if needs_mark:
+            marks = set(count_decimal_marks(_matching(column, _MARKED_NUMBER, _AMBIGUOUS_NUMBER)))
+            needs_mark = not marks
+        if needs_order:
+            orders = set(date_order_examples(_matching(column, _DATE_WITH_ORDER)))
+            needs_order = not orders
+        if not needs_mark and not needs_order:
+            break
+    return marks.pop() if len(marks) == 1 else None, orders.pop() if len(orders) == 1 else None
