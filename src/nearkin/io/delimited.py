@@ -88,11 +88,13 @@ class _DelimitedParser:
         """Tell whether cells are written as in ``1, "a, b"``, where the space is in no cell."""
         if not self._quote or f" {self._quote}" not in text:
             return False
-        delimiter = re.escape(self._delimiter)
+        ends = re.escape(self._delimiter) + r"\r\n"
         mark = re.escape(self._quote)
-        unquoted = re.sub(f"(?m)(?:^|(?<={delimiter})){mark}(?:[^{mark}]|{mark}{mark})*", "", text)
-        closing = rf"{mark}(?:{delimiter}|\r?$)|\Z"  # A line may end inside the cell.
-        spaced = f"(?m)(?:^|{delimiter}) +{mark}(?:[^{mark}]|{mark}{mark})*(?:{closing})"
+        cell_start = f"(?<![^{ends}])"
+        opened = f"{mark}(?:[^{mark}]|{mark}{mark})*"
+        unquoted = re.sub(cell_start + opened, "", text)
+        # A line may end inside the cell.
+        spaced = rf"{cell_start} +{opened}(?:{mark}(?![^{ends}])|\Z)"
         return re.search(spaced, unquoted) is not None
 
     def _records(self, lines: Iterable[str]) -> Iterator[Record]:
