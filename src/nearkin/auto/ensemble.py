@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.threads import blocks
+from nearkin.auto.bounds import UNBOUNDED, Bounds, bounds_allowing
 from nearkin.auto.conformal import ConformalScores, smooth
 from nearkin.auto.members import LOCAL_VARIANCE_PARAMS, EnsembleMember
 from nearkin.auto.raw_rows import RawRows
@@ -37,6 +38,26 @@ def _break_ties(probabilities: Floats, preferred: Positions) -> None:
     probabilities[rows, winners] = np.where(has_tie, np.nextafter(highest, 2), highest)
 
 
+class Estimates(NamedTuple):
+    """What a regressor's neighbours say of each query."""
+
+    values: Floats  # The predictions, which are within the bounds.
+    unbounded_values: Floats  # What the members' own weights give.
+    local_means: Floats  # Of the targets and their squares, under `LOCAL_VARIANCE_PARAMS`.
+
+    def local_mean_shares(self) -> Floats:
+        """Give the share of the weight that goes to the local mean, to keep within the bounds.
+
+        Only a linear fit's negative weights can cross a bound. The local mean has none, so just
+        enough of it brings the prediction back to the bound, as a weighted sum of targets still.
+        """
+        needed = self.values - self.unbounded_values
+        available = self.local_means[:, 0] - self.unbounded_values
+        # The mean can miss the bound by rounding.
+        shares = np.where(needed == 0, 0.0, 1.0)
+        return np.divide(needed, available, out=shares, where=np.abs(available) > np.abs(needed))
+
+
 @stored
 @dataclass(frozen=True, eq=False)
 class Ensemble:
@@ -53,6 +74,7 @@ class Ensemble:
     column_weights: dict[str, float]
     # Of the rows that tuning saw, and that editing or condensing then dropped.
     dropped_fingerprints: NDArray[np.uint64]
+    target_bounds: Bounds = UNBOUNDED
 
     @property
     def training_set(self) -> TrainingSet:
@@ -73,23 +95,32 @@ class Ensemble:
         for block in blocks(features.n_rows, min(_BLOCK_ROWS, rows_at_once(n_classes))):
             yield block, features.take(block)
 
-    def values_and_scales(self, rows: Any) -> tuple[Floats, Floats]:
-        """Give a regressor's predictions, and the expected size of each one's residual."""
-        assert self.target_scaler is not None
+    def estimates(self, rows: Any) -> Estimates:
+        """Give a regressor's predictions, and what they were made from."""
         values = np.zeros(rows.shape[0])
-        variances = np.zeros(rows.shape[0])
+        local_means = np.zeros((rows.shape[0], 2))
         for block, features in self.encoded_blocks(rows):
             for member in self.members:
                 if member is self.members[0]:
                     search = member.search(features, LOCAL_VARIANCE_PARAMS)
-                    *all_means, local_means = map(search.values, search.all_params)
-                    variances[block] = self.target_scaler.variances(local_means)
+                    *all_means, local_means[block] = map(search.values, search.all_params)
                 else:
                     search = member.search(features)
                     all_means = list(map(search.values, search.all_params))
                 weighted = zip(member.weights, all_means, strict=True)
                 values[block] += sum(weight * means[:, 0] for weight, means in weighted)
-        return values, self.conformal_scores.residual_scales(variances) * self.target_scaler.scale
+        return Estimates(values.clip(*self.target_bounds), values, local_means)
+
+    def quantiles(self, estimates: Estimates, levels: list[float]) -> Floats:
+        """Give quantiles of each query's target, with a column for each level."""
+        scaler = self.target_scaler
+        assert scaler is not None
+        below, above = self.conformal_scores.spreads(
+            scaler.standardize(estimates.values), scaler.variances(estimates.local_means)
+        )
+        scores = np.array([self.conformal_scores.signed_quantile(level) for level in levels])
+        spreads = np.where(scores < 0, below[:, None], above[:, None]) * scaler.scale
+        return (estimates.values[:, None] + scores * spreads).clip(*self.target_bounds)
 
     def probability_blocks(self, rows: Any) -> Iterator[tuple[slice, Floats]]:
         """Yield a classifier's smoothed probabilities, for blocks of rows."""
@@ -122,10 +153,18 @@ class Ensemble:
             member.added(features, outputs, sample_weight, **fit_params) for member in self.members
         ]
         ids = self.training_set.index.next_id + np.arange(features.n_rows)
-        return replace(self, members=members, raw_rows=self.raw_rows.added(ids, rows, self.schema))
+        raw_rows = self.raw_rows.added(ids, rows, self.schema)
+        bounds = self.target_bounds
+        if self.target_scaler is not None:
+            bounds = bounds_allowing(bounds, y[sample_weight > 0])
+        return replace(self, members=members, raw_rows=raw_rows, target_bounds=bounds)
 
     def removed(self, ids: ArrayLike) -> "Ensemble":
         """Drop rows by id."""
         checked = checked_ids(ids, "ids")
         members = [member.removed(checked) for member in self.members]
-        return replace(self, members=members, raw_rows=self.raw_rows.removed(checked))
+        result = replace(self, members=members, raw_rows=self.raw_rows.removed(checked))
+        if result.training_set.n_classes == self.training_set.n_classes:
+            return result
+        scores = self.conformal_scores.keeping_classes(result.labels)
+        return replace(result, conformal_scores=scores)

@@ -9,6 +9,7 @@ from sklearn.base import ClassifierMixin, RegressorMixin
 
 from nearkin._utils.arrays import Floats
 from nearkin.auto.base import AUTO_ATTRIBUTES, AUTO_PARAMETERS, AutoBase
+from nearkin.auto.conformal import check_coverage
 from nearkin.auto.selection import FixedParams
 from nearkin.auto.target_scaler import TargetScaler
 from nearkin.auto.tuning import EncodedTargets
@@ -176,14 +177,17 @@ class AutoClassifier(ClassifierMixin, AutoBase):
         return result
 
     def predict_set(self, X: Any, coverage: float = 0.9) -> list[list[Any]]:
-        """Give classes among which the true one is, for at least `coverage` of such rows.
+        """Give classes among which the true one is, for at least `coverage` of each class's rows.
+
+        A class is in every set if too few of its rows were held out to tell, or if `partial_fit`
+        added it.
 
         Parameters
         ----------
         X
             As in `predict`.
         coverage : float, default=0.9
-            The conformal level. It holds on average over rows that are like the fitted ones.
+            The conformal level. It holds for each class, over rows that are like the fitted ones.
 
         Returns
         -------
@@ -197,14 +201,15 @@ class AutoClassifier(ClassifierMixin, AutoBase):
         [[1]]
         """
         ensemble, rows = self._ensemble_and_rows(X)
-        max_score = ensemble.conformal_scores.quantile(coverage) + 1e-12
         labels = ensemble.labels
+        max_scores = ensemble.conformal_scores.max_class_scores(labels, check_coverage(coverage))
         sets = []
         for _, probabilities in ensemble.probability_blocks(rows):
-            sizes = np.maximum(np.count_nonzero(1 - probabilities <= max_score, axis=1), 1)
+            is_plausible = 1 - probabilities <= max_scores + 1e-12
             rankings = np.argsort(-probabilities, axis=1, kind="stable")
-            for ranking, size in zip(rankings, sizes, strict=True):
-                sets.append(labels[ranking[:size]].tolist())
+            for ranking, is_included in zip(rankings, is_plausible, strict=True):
+                is_included[ranking[0]] = True
+                sets.append(labels[ranking[is_included[ranking]]].tolist())
         return sets
 
     def score(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
@@ -268,7 +273,7 @@ class AutoRegressor(RegressorMixin, AutoBase):
         return self._partial_fit(X, y, sample_weight)
 
     def predict(self, X: Any) -> Floats:
-        """Give a weighted sum of the neighbours' targets.
+        """Give a weighted sum of the neighbours' targets, within any bound that those plainly have.
 
         Parameters
         ----------
@@ -286,14 +291,45 @@ class AutoRegressor(RegressorMixin, AutoBase):
         array([2.])
         """
         ensemble, rows = self._ensemble_and_rows(X)
-        values, _ = ensemble.values_and_scales(rows)
-        return values
+        return ensemble.estimates(rows).values
+
+    def predict_quantiles(self, X: Any, quantiles: ArrayLike) -> Floats:
+        """Give the values that the true one stays below, for the given shares of such rows.
+
+        A higher level never gives a lower value. Those of 0.05 and 0.95 are the bounds of the
+        90% interval.
+
+        Parameters
+        ----------
+        X
+            As in `predict`.
+        quantiles : array-like of shape (n_quantiles,)
+            Levels between 0 and 1, in any order.
+
+        Returns
+        -------
+        ndarray of shape (n_rows, n_quantiles)
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> import nearkin as nk
+        >>> rng = np.random.default_rng(0)
+        >>> model = nk.AutoRegressor().fit(rng.random((1000, 1)), rng.exponential(size=1000))
+        >>> low, median, high = model.predict_quantiles([[0.5]], [0.1, 0.5, 0.9])[0]
+        >>> bool(0 <= low < median and median - low < high - median)
+        True
+        """
+        levels = _checked_levels(quantiles)
+        ensemble, rows = self._ensemble_and_rows(X)
+        return ensemble.quantiles(ensemble.estimates(rows), levels)
 
     def predict_interval(self, X: Any, coverage: float = 0.9) -> Floats:
         """Give bounds that hold the true value, for at least `coverage` of such rows.
 
-        They are wider where the neighbours' targets vary more, and infinite if too few rows
-        were fitted to vouch for the coverage.
+        The true value lies below them about as often as above. They are wider where the
+        neighbours' targets vary more, and never cross a bound that the targets plainly have. If
+        too few rows were fitted to vouch for the coverage, they reach that bound, or infinity.
 
         Parameters
         ----------
@@ -318,13 +354,22 @@ class AutoRegressor(RegressorMixin, AutoBase):
         return predict_with_interval(self, X, coverage)[:, 1:]
 
 
+def _checked_levels(quantiles: ArrayLike) -> list[float]:
+    levels = np.asarray(quantiles)
+    if levels.ndim != 1 or levels.dtype.kind != "f" or not ((levels > 0) & (levels < 1)).all():
+        raise ValueError(
+            "quantiles must be a list of shares between 0 and 1, such as [0.1, 0.5, 0.9]; "
+            f"got {quantiles!r}."
+        )
+    return levels.tolist()
+
+
 def predict_with_interval(model: AutoRegressor, X: Any, coverage: float) -> Floats:
     """Give three columns from one search: the prediction, the lower bound and the upper bound."""
     ensemble, rows = model._ensemble_and_rows(X)
-    quantile = ensemble.conformal_scores.quantile(coverage)
-    values, scales = ensemble.values_and_scales(rows)
-    half_widths = quantile * scales
-    return np.column_stack([values, values - half_widths, values + half_widths])
+    tail = (1 - check_coverage(coverage)) / 2
+    estimates = ensemble.estimates(rows)
+    return np.column_stack([estimates.values, ensemble.quantiles(estimates, [tail, 1 - tail])])
 
 
 AutoModel = AutoClassifier | AutoRegressor

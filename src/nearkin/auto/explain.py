@@ -8,6 +8,7 @@ from scipy import sparse
 
 from nearkin._utils.arrays import Floats
 from nearkin.auto.ensemble import Ensemble
+from nearkin.auto.members import LOCAL_VARIANCE_PARAMS
 from nearkin.auto.metric.embedding import Embedding, LearnedEmbedding
 from nearkin.auto.novelty import ensemble_remoteness, unfamiliar_cells
 from nearkin.auto.raw_rows import parsed_rows
@@ -46,6 +47,19 @@ def _averaged_neighbor_weights(ensemble: Ensemble, features: Features) -> list[N
         weights = weights * (1 - ensemble.conformal_scores.smoothing)
         averaged.append(NeighborWeights(ids, np.zeros(len(ids)), weights, of_query[0].tie))
     return averaged
+
+
+def _mixed_with_local_mean(
+    ensemble: Ensemble, query: Features, neighbors: NeighborWeights, share: float
+) -> NeighborWeights:
+    """Give a `share` of one query's weight to its local mean; see `local_mean_shares`."""
+    search = ensemble.members[0].search(query, LOCAL_VARIANCE_PARAMS)
+    (local,) = neighbor_weights(search.training_set, search.batches, search.all_params[-1], 1)
+    all_ids = np.append(neighbors.ids, local.ids)
+    all_weights = np.append((1 - share) * neighbors.weights, share * local.weights)
+    ids, id_numbers = np.unique(all_ids, return_inverse=True)
+    weights: Any = np.bincount(id_numbers, all_weights)
+    return NeighborWeights(ids, np.zeros(len(ids)), weights, neighbors.tie)
 
 
 def _learned_contributions(
@@ -139,12 +153,15 @@ def explain_ensemble(ensemble: Ensemble, rows: Any) -> Explanations:
     features = ensemble.schema.encode(rows)
     labels = None
     probabilities = None
+    local_mean_shares = np.zeros(features.n_rows)
     if ensemble.target_scaler is None:
         labels = ensemble.labels
         probabilities = np.vstack([block for _, block in ensemble.probability_blocks(rows)])
         predictions = labels[probabilities.argmax(axis=1)]
     else:
-        predictions, _ = ensemble.values_and_scales(rows)
+        estimates = ensemble.estimates(rows)
+        predictions = estimates.values
+        local_mean_shares = estimates.local_mean_shares()
     query_cells = _cells(ensemble, parsed_rows(rows, ensemble.schema))
     all_remoteness = ensemble_remoteness(ensemble, features)
     unfamiliar = unfamiliar_cells(ensemble, features)
@@ -152,7 +169,10 @@ def explain_ensemble(ensemble: Ensemble, rows: Any) -> Explanations:
 
     for query, prediction in enumerate(predictions.tolist()):
         query_features = features.take([query])
-        neighbors, details = _describe_neighbors(ensemble, query_features, all_weights[query])
+        neighbors = all_weights[query]
+        if share := local_mean_shares[query]:
+            neighbors = _mixed_with_local_mean(ensemble, query_features, neighbors, share)
+        neighbors, details = _describe_neighbors(ensemble, query_features, neighbors)
         targets, _ = ensemble.training_set.store.of_ids(neighbors.ids)
         explanation = build_explanation(
             prediction,

@@ -15,6 +15,10 @@ _MAX_SAMPLE_ROWS = 40_000
 _MAX_ROWS_FOR_ALL_FOLDS = 16_000  # With more rows, only one fold is held out.
 _MAX_VALIDATION_ROWS = 2000  # Over all the folds.
 _N_PERIODS = 12
+# The held-out rows that each class should have, for its own conformal quantile.
+_MAX_CLASS_ROWS = 500
+_MIN_CLASS_ROWS = 20
+_CLASS_ROWS_BUDGET = 10_000  # Shared by all the classes, within those two limits.
 
 
 class Fold(NamedTuple):
@@ -28,6 +32,8 @@ class Fold(NamedTuple):
     validation_rows: Positions
     # None stands for all the rows, with each validation row left out of its own search.
     searched_rows: Positions | None
+    # More held-out rows, of the classes that have few validation rows. They choose nothing.
+    calibration_rows: Positions
 
 
 class CVPlan(NamedTuple):
@@ -74,6 +80,38 @@ def _held_out_masks(
     return [folds == fold for fold in range(folds.max() + 1)]
 
 
+def _held_out_unsampled(
+    order: Positions,
+    sample: Positions,
+    held_out: Positions,
+    groups: Positions | None,
+    times: Positions | None,
+) -> Positions:
+    """Give the rows outside the sample that a fold holds out too, in a pseudo-random order."""
+    rows = np.random.default_rng(0).permutation(order[~np.isin(order, sample)])
+    if times is not None:
+        return rows[times[rows] >= times[held_out].min()]
+    if groups is None:
+        return rows
+    # Most of the groups that the sample missed must stay, for the others to be predicted from.
+    missed = groups[rows[~np.isin(groups[rows], groups[sample])]]
+    _, first_rows = np.unique(missed, return_index=True)
+    chosen = missed[np.sort(first_rows)[::_N_FOLDS]]
+    return rows[np.isin(groups[rows], np.append(groups[held_out], chosen))]
+
+
+def _calibration_rows(
+    validation_rows: Positions, spare_rows: Positions, classes: Positions, n_folds: int
+) -> Positions:
+    """Take the first spare rows of each class, until it has one fold's part of its quota."""
+    n_classes = classes.max() + 1
+    quota = np.clip(_CLASS_ROWS_BUDGET // n_classes, _MIN_CLASS_ROWS, _MAX_CLASS_ROWS)
+    n_wanted = quota // n_folds - np.bincount(classes[validation_rows], minlength=n_classes)
+    rows = spare_rows[np.argsort(classes[spare_rows], kind="stable")]
+    ranks = np.arange(len(rows)) - np.searchsorted(classes[rows], classes[rows])
+    return rows[ranks < n_wanted[classes[rows]]]
+
+
 def make_cv_plan(
     hashes: NDArray[np.uint64],
     targets: Floats,
@@ -98,6 +136,13 @@ def make_cv_plan(
         train, held_out = sample[is_train], sample[is_held_out]
         if not len(train):
             raise ValueError("Tuning takes two groups or more that have some weight.")
+        validation_rows = held_out[: _MAX_VALIDATION_ROWS // len(masks)]
+        calibration_rows = held_out[:0]
+        if not is_regression:
+            unsampled = _held_out_unsampled(order, sample, held_out, groups, times)
+            spare_rows = np.append(held_out[len(validation_rows) :], unsampled)
+            classes = targets.astype(np.intp)
+            calibration_rows = _calibration_rows(validation_rows, spare_rows, classes, len(masks))
         if times is not None:  # The groups are periods with about equal numbers of rows.
             n_earlier = np.searchsorted(np.sort(times[train]), times[train])
             train_groups = n_earlier * _N_PERIODS // len(train)
@@ -106,11 +151,20 @@ def make_cv_plan(
         elif groups is not None:
             train_groups = groups[train]
             inner_folds = _group_folds(train_groups, N_INNER_FOLDS)
-            searched_rows = order[~np.isin(groups[order], groups[held_out])]
+            held_out_groups = groups[np.append(held_out, calibration_rows)]
+            searched_rows = order[~np.isin(groups[order], held_out_groups)]
         else:
             train_groups = np.arange(len(train))
             inner_folds = _stratified_folds(strata[is_train], N_INNER_FOLDS)
             searched_rows = None
-        validation_rows = held_out[: _MAX_VALIDATION_ROWS // len(masks)]
-        folds.append(Fold(is_train, train_groups, inner_folds, validation_rows, searched_rows))
+        folds.append(
+            Fold(
+                is_train,
+                train_groups,
+                inner_folds,
+                validation_rows,
+                searched_rows,
+                calibration_rows,
+            )
+        )
     return CVPlan(sample, folds)

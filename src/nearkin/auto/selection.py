@@ -9,6 +9,7 @@ from scipy import sparse
 
 from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.progress import tracked
+from nearkin._utils.threads import blocks
 from nearkin.algorithms.config import SearchParams
 from nearkin.auto.folds import CVPlan, Fold
 from nearkin.auto.members import LOCAL_VARIANCE_PARAMS, shared_search
@@ -16,7 +17,9 @@ from nearkin.auto.metric.embedding import Embedding
 from nearkin.auto.metric.learn import Candidate
 from nearkin.auto.target_scaler import TargetScaler
 from nearkin.estimators.editing import condense, edit
+from nearkin.estimators.probabilities import rows_at_once
 from nearkin.index.frozen import FrozenIndex
+from nearkin.index.ties import LeaveOneOutIds
 from nearkin.predict.predict import PredictParams
 from nearkin.predict.training_set import TrainingSet
 from nearkin.predict.weights import Weighting
@@ -126,6 +129,56 @@ def _training_set(
     return training_set.declaring([np.arange(data.n_classes)])
 
 
+def _searched_set(
+    data: TuningData,
+    points: Any,
+    metric: str,
+    fold: Fold,
+    queries: Positions,
+    fixed: FixedParams,
+    n_jobs: int | None,
+) -> tuple[TrainingSet, LeaveOneOutIds | None]:
+    """Index the rows that predict some of a fold's held-out rows, and say if those are in it."""
+    searched = fold.searched_rows
+    if fixed.drops_rows:
+        if searched is None:
+            searched = np.setdiff1d(np.flatnonzero(data.sample_weight), queries)
+        searched = fixed.select_prototypes(points, data.targets, metric, searched)
+    if searched is None:
+        training_set = _training_set(data, points, slice(None), metric, n_jobs)
+        return training_set, training_set.leave_one_out_ids()
+    return _training_set(data, points, searched, metric, n_jobs), None
+
+
+def calibration_votes(
+    data: TuningData,
+    plan: CVPlan,
+    candidates: list[Candidate],
+    selection: Selection,
+    fixed: FixedParams,
+    n_jobs: int | None,
+) -> tuple[Positions, Floats]:
+    """Give the folds' calibration rows, and the selected models' vote for each one's own class."""
+    votes = np.zeros(len(data.targets))
+    for position, weights in selection.weights.items():
+        for embedding, fold in zip(candidates[position].by_fold, plan.folds, strict=True):
+            if not len(fold.calibration_rows):
+                continue
+            points = embedding.transform(data.features)
+            training_set, all_ids = _searched_set(
+                data, points, embedding.metric, fold, fold.calibration_rows, fixed, n_jobs
+            )
+            for block in blocks(len(fold.calibration_rows), rows_at_once(data.n_classes)):
+                rows = fold.calibration_rows[block]
+                left_out = None if all_ids is None else all_ids.part(rows)
+                search = shared_search(training_set, points[rows], list(weights), left_out)
+                own_classes = np.arange(len(rows)), data.targets[rows].astype(np.intp)
+                for params, weight in zip(search.all_params, weights.values(), strict=True):
+                    votes[rows] += weight * search.expected_targets(params)[own_classes]
+    rows = np.concatenate([fold.calibration_rows for fold in plan.folds])
+    return rows, votes[rows]
+
+
 def _predict_fold(
     data: TuningData, embedding: Embedding, fold: Fold, fixed: FixedParams, n_jobs: int | None
 ) -> _FoldResult:
@@ -135,20 +188,11 @@ def _predict_fold(
     if not grid:  # The user asked for a linear fit, which sparse rows cannot have.
         return _FoldResult({}, np.zeros(0))
 
-    searched = fold.searched_rows
-    if fixed.drops_rows:
-        if searched is None:
-            searched = np.setdiff1d(np.flatnonzero(data.sample_weight), fold.validation_rows)
-        searched = fixed.select_prototypes(points, data.targets, embedding.metric, searched)
-    if searched is None:
-        training_set = _training_set(data, points, slice(None), embedding.metric, n_jobs)
-        left_out = training_set.leave_one_out_ids().part(fold.validation_rows)
-    else:
-        training_set = _training_set(data, points, searched, embedding.metric, n_jobs)
-        left_out = None
-
+    rows = fold.validation_rows
+    training_set, all_ids = _searched_set(data, points, embedding.metric, fold, rows, fixed, n_jobs)
+    left_out = None if all_ids is None else all_ids.part(rows)
     all_params = [*grid, LOCAL_VARIANCE_PARAMS] if data.is_regression else grid
-    search = shared_search(training_set, points[fold.validation_rows], all_params, left_out)
+    search = shared_search(training_set, points[rows], all_params, left_out)
     # One dense result is held at a time, since there may be thousands of classes.
     results = map(search.expected_targets, search.all_params)
     if data.is_regression:

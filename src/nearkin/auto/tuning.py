@@ -9,13 +9,20 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.blas import single_threaded_blas
-from nearkin.auto.conformal import ConformalScores
+from nearkin.auto.bounds import UNBOUNDED
+from nearkin.auto.calibration import calibrate_classifier, calibrate_regressor, held_out_bounds
 from nearkin.auto.ensemble import Ensemble
 from nearkin.auto.folds import CVPlan, make_cv_plan
 from nearkin.auto.members import EnsembleMember, PlainModel
 from nearkin.auto.metric.learn import Candidate, learn_candidates
 from nearkin.auto.raw_rows import RawRows
-from nearkin.auto.selection import FixedParams, Selection, TuningData, select_ensemble
+from nearkin.auto.selection import (
+    FixedParams,
+    Selection,
+    TuningData,
+    calibration_votes,
+    select_ensemble,
+)
 from nearkin.auto.target_scaler import TargetScaler
 from nearkin.index.index import Index
 from nearkin.model_selection.splits import group_numbers, time_numbers
@@ -72,11 +79,17 @@ class Tuner:
                 self.n_jobs,
             )
             selection = select_ensemble(data, plan, candidates, self.fixed, self.n_jobs)
+            if encoded.scaler is None:
+                bounds = UNBOUNDED
+                more = calibration_votes(data, plan, candidates, selection, self.fixed, self.n_jobs)
+                scores = calibrate_classifier(data, y, selection, *more)
+            else:
+                bounds = held_out_bounds(data, y, selection, encoded.scaler)
+                scores = calibrate_regressor(data, selection, encoded.scaler, bounds)
 
         members = self._fit_members(features, candidates, selection)
         first_candidate = candidates[next(iter(selection.weights))]
         nn_distances = self._held_out_nn_distances(data, plan, first_candidate)
-        scores = _conformal_scores(data, selection)
         ensemble = Ensemble(
             schema=schema,
             members=members,
@@ -85,6 +98,7 @@ class Tuner:
             raw_rows=RawRows.of(rows, schema),
             column_weights=_column_weights(members, sample),
             dropped_fingerprints=np.empty(0, np.uint64),
+            target_bounds=bounds,
         )
         return self._keep_prototypes(ensemble, data) if self.fixed.drops_rows else ensemble
 
@@ -144,23 +158,6 @@ class Tuner:
         dropped = np.setdiff1d(np.arange(data.features.n_rows), kept)
         fingerprints = data.features.take(dropped).fingerprints()
         return replace(ensemble.removed(dropped), dropped_fingerprints=fingerprints)
-
-
-def _conformal_scores(data: TuningData, selection: Selection) -> ConformalScores:
-    """Score the ensemble's out-of-fold predictions."""
-    rows = selection.validation_rows
-    if data.is_regression:
-        residuals = selection.predictions.toarray()[:, 0] - data.targets[rows]
-        return ConformalScores.for_regression(residuals, selection.variances)
-    classes = data.targets.astype(np.intp)
-    order = np.argsort(data.sample_weight)  # So that rounding does not depend on row order.
-    sorted_weights = data.sample_weight[order]
-    priors = np.bincount(classes[order], sorted_weights) / sorted_weights.sum()
-    true_classes = classes[rows]
-    probabilities = selection.predictions[np.arange(len(rows)), true_classes]
-    return ConformalScores.for_classification(
-        probabilities, priors[true_classes], data.sample_weight[rows]
-    )
 
 
 def _column_weights(members: list[EnsembleMember], sample: Features) -> dict[str, float]:

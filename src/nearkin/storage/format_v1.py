@@ -7,6 +7,7 @@ Some constants give stored numbers their meaning, and so are frozen too. Each is
 source with the words "Part of the model file format".
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -204,13 +205,17 @@ _TABLE_PARTS = {
 }
 
 _AUTO_PARTS = {
-    "Blend": _record(
+    "Blend": StoredClass(
+        "record",
         "nearkin.auto.ensemble:Ensemble",
         "schema members calibration amounts archive column_weights thinned_out",
-        calibration="conformal_scores",
-        amounts="target_scaler",
-        archive="raw_rows",
-        thinned_out="dropped_fingerprints",
+        defaults={"target_bounds": (-math.inf, math.inf)},
+        renamed={
+            "calibration": "conformal_scores",
+            "amounts": "target_scaler",
+            "archive": "raw_rows",
+            "thinned_out": "dropped_fingerprints",
+        },
     ),
     "Member": _record(
         "nearkin.auto.members:EnsembleMember",
@@ -225,11 +230,18 @@ _AUTO_PARTS = {
     "Archive": _record(
         "nearkin.auto.raw_rows:RawRows", "names runs", names="column_names", runs="segments"
     ),
-    "Calibration": _record(
+    "Calibration": StoredClass(
+        "record",
         "nearkin.auto.conformal:ConformalScores",
         "scores smoothing typical_variance isolations",
-        typical_variance="median_variance",
-        isolations="held_out_nn_distances",
+        defaults={
+            "class_scores": {},
+            "signed_scores": (),
+            "exponents_below": (0.0, 0.0, 0.0),
+            "exponents_above": (0.0, 0.0, 0.0),
+            "spread_bounds": (-math.inf, math.inf),
+        },
+        renamed={"typical_variance": "median_variance", "isolations": "held_out_nn_distances"},
     ),
     "LearnedView": _record(
         "nearkin.auto.metric.embedding:LearnedEmbedding",

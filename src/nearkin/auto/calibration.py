@@ -1,0 +1,82 @@
+"""From the predictions for held-out rows to their `ConformalScores`."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin._utils.arrays import Floats, Positions
+from nearkin.auto.bounds import Bounds, find_bounds
+from nearkin.auto.conformal import ConformalScores, choose_smoothing, smooth
+from nearkin.auto.selection import Selection, TuningData
+from nearkin.auto.spread import fit_exponents, log_factors
+from nearkin.auto.target_scaler import TargetScaler
+
+
+def calibrate_classifier(
+    data: TuningData,
+    y: NDArray[Any],
+    selection: Selection,
+    more_rows: Positions,
+    more_votes: Floats,
+) -> ConformalScores:
+    """Score each class on its own held-out rows: the selection's, and `calibration_votes`."""
+    classes = data.targets.astype(np.intp)
+    order = np.argsort(data.sample_weight)  # So that rounding does not depend on row order.
+    sorted_weights = data.sample_weight[order]
+    priors = np.bincount(classes[order], sorted_weights) / sorted_weights.sum()
+
+    rows = selection.validation_rows
+    votes = selection.predictions[np.arange(len(rows)), classes[rows]]
+    # The further rows favour rare classes, so they would bias the log loss.
+    smoothing = choose_smoothing(votes, priors[classes[rows]], data.sample_weight[rows])
+
+    rows = np.append(rows, more_rows)
+    votes = np.append(votes, more_votes)
+    scores = 1 - smooth(votes, priors[classes[rows]], smoothing)
+    # Rows without a vote tie at the prior. As the worst score, they stay in when edits lower that.
+    scores[votes == 0] = 1.0
+
+    by_class = np.lexsort((scores, classes[rows]))
+    _, starts = np.unique(classes[rows[by_class]], return_index=True)
+    labels = y[rows[by_class[starts]]].tolist()
+    class_scores = dict(zip(labels, np.split(scores[by_class], starts[1:]), strict=True))
+    # Any other class has no scores, and so is in every set.
+    return ConformalScores(np.empty(0), smoothing, class_scores=class_scores)
+
+
+def _unscored(variances: Floats) -> ConformalScores:
+    return ConformalScores(np.empty(0), median_variance=float(np.median(variances)) + 1e-12)
+
+
+def held_out_bounds(
+    data: TuningData, y: Floats, selection: Selection, scaler: TargetScaler
+) -> Bounds:
+    """Find the bounds of a regressor's targets, in their own units."""
+    predictions = selection.predictions.toarray()[:, 0] * scaler.scale + scaler.center
+    residuals = y[selection.validation_rows] - predictions
+    scales = _unscored(selection.variances).residual_scales(selection.variances)
+    return find_bounds(y[data.sample_weight > 0], predictions, residuals, scales)
+
+
+def calibrate_regressor(
+    data: TuningData, selection: Selection, scaler: TargetScaler, bounds: Bounds
+) -> ConformalScores:
+    """Score rows by their signed residuals, over the spread on that side of the prediction."""
+    lower, upper = scaler.standardize(np.array(bounds)).tolist()
+    predictions = selection.predictions.toarray()[:, 0].clip(lower, upper)
+    residuals = data.targets[selection.validation_rows] - predictions
+    result = _unscored(selection.variances)
+
+    scales = result.residual_scales(selection.variances)
+    logs = log_factors(scales, predictions, (lower, upper))
+    sizes = np.abs(residuals) / scales
+    result = result._replace(
+        exponents_below=fit_exponents(logs[residuals < 0], sizes[residuals < 0]),
+        exponents_above=fit_exponents(logs[residuals > 0], sizes[residuals > 0]),
+        spread_bounds=(lower, upper),
+    )
+
+    below, above = result.spreads(predictions, selection.variances)
+    scores = residuals / np.where(residuals < 0, below, above)
+    return result._replace(scores=np.sort(np.abs(scores)), signed_scores=np.sort(scores))
