@@ -33,6 +33,9 @@ def test_class_scores():
             "log_loss": -np.log(
                 np.maximum(probabilities[y[:, None] == result.classes], 1e-15)
             ).mean(),
+            "roc_auc": metrics.roc_auc_score(y, probabilities, multi_class="ovr"),
+            "average_precision": metrics.average_precision_score(y, probabilities),
+            "brier_score": metrics.brier_score_loss(y, probabilities),
         }
     )
     np.testing.assert_array_equal(result.confusion_matrix, metrics.confusion_matrix(y, predicted))

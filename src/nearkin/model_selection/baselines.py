@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,7 @@ from sklearn.preprocessing import MaxAbsScaler, StandardScaler
 
 from nearkin._utils.arrays import Floats, Positions
 from nearkin.model_selection.predictions import EncodedTargets, Predictions, predict_test_rows
+from nearkin.model_selection.probability_store import ConstantProbabilities
 from nearkin.tables.schema import Features, stack_columns
 from nearkin.tables.table import Table
 
@@ -35,7 +36,11 @@ def numeric_kinds(rows: Any) -> dict[Any, str] | None:
 
 
 def baseline_predictions(
-    train: Features, train_targets: EncodedTargets, test: Features, test_targets: EncodedTargets
+    train: Features,
+    train_targets: EncodedTargets,
+    test: Features,
+    test_targets: EncodedTargets,
+    store: IO[bytes],
 ) -> dict[str, Predictions]:
     """Fit each baseline on the training rows, and predict the test rows."""
     y = train_targets.values
@@ -43,19 +48,21 @@ def baseline_predictions(
     if train_targets.classes is None:
         return {
             "mean": Predictions(np.full(len(truth), y.mean())),
-            "linear": _linear_predictions(train, y, test, test_targets),
+            "linear": _linear_predictions(train, y, test, test_targets, store),
         }
     n_classes = len(train_targets.classes)
     priors = np.bincount(y, minlength=n_classes) / len(y)
-    baselines = {"majority": Predictions(np.full(len(truth), priors.argmax()), priors[truth])}
+    commonest = np.full(len(truth), priors.argmax())
+    probabilities = ConstantProbabilities(priors, len(truth))
+    baselines = {"majority": Predictions(commonest, priors[truth], [probabilities])}
     if n_classes <= _MAX_LINEAR_CLASSES:
         numbered = EncodedTargets(truth, np.arange(n_classes))  # It is fitted on class numbers.
-        baselines["linear"] = _linear_predictions(train, y, test, numbered)
+        baselines["linear"] = _linear_predictions(train, y, test, numbered, store)
     return baselines
 
 
 def _linear_predictions(
-    train: Features, y: NDArray[Any], test: Features, truth: EncodedTargets
+    train: Features, y: NDArray[Any], test: Features, truth: EncodedTargets, store: IO[bytes]
 ) -> Predictions:
     """Predict by logistic or ridge regression."""
     is_classifier = truth.is_classification
@@ -69,7 +76,7 @@ def _linear_predictions(
         if train.vectors and n_classes > 1:
             model.C = _best_c(X_train, y)
         model.fit(X_train, y)
-    return predict_test_rows(model, X_test, truth)
+    return predict_test_rows(model, X_test, truth, store)
 
 
 def _subsample(train: Features, y: NDArray[Any], is_classifier: bool) -> Positions:

@@ -2,10 +2,11 @@
 
 Rows that are not independent, such as those of one group, form a *cluster* and are resampled
 together. Every score is a function of sums over the rows. So the rows' terms are summed once for
-each cluster, and a resample is a weighted sum of those sums.
+each cluster, and a resample is a weighted sum of those sums. The ranking scores are made such sums
+by their influence functions; see `ranking.py`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,10 @@ from scipy.stats import binomtest
 from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.threads import blocks
 from nearkin.estimators.probabilities import rows_at_once
+from nearkin.model_selection.named_scores import SYNONYMS, check_applies, resampled_score
 from nearkin.model_selection.predictions import EncodedTargets, Predictions
+from nearkin.model_selection.probability_scores import probability_terms, ranked_classes
+from nearkin.model_selection.ranking import auc_score_interval
 from nearkin.predict.scoring import r2
 
 _N_RESAMPLES = 1000
@@ -28,32 +32,35 @@ Interval = tuple[float, float]
 _ScoresFromSums = Callable[[Floats], dict[str, Floats]]
 
 
-def _classification_terms(truth: Floats, predictions: Predictions) -> Any:
-    """Give each row's log loss, its class one-hot, and its class again if it was predicted."""
-    n_rows = len(truth)
+def _averaged_terms(truth: EncodedTargets, predictions: Predictions) -> dict[str, Floats]:
+    """Give each row's term in each score of probabilities, which is the mean of those terms."""
     probabilities = predictions.true_class_probabilities
     if probabilities is None:
-        losses = np.zeros(n_rows)
-    else:
-        losses = -np.log(np.maximum(probabilities, _MIN_PROBABILITY))
+        return {}
+    losses = -np.log(np.maximum(probabilities, _MIN_PROBABILITY))
+    return {"log_loss": losses, **probability_terms(truth, predictions)}
+
+
+def _classification_terms(truth: Floats, predicted: Floats, averaged: dict[str, Floats]) -> Any:
+    """Give each row's `averaged` terms, its class one-hot, and its class again if predicted."""
+    n_rows = len(truth)
     _, classes = np.unique(truth, return_inverse=True)
     one_hot = sparse.csr_array((np.ones(n_rows), (np.arange(n_rows), classes)))
-    is_correct = predictions.values == truth
-    return sparse.hstack(
-        [sparse.csr_array(losses[:, None]), one_hot, one_hot * is_correct[:, None]]
-    )
+    is_correct = predicted == truth
+    columns = [sparse.csr_array(terms[:, None]) for terms in averaged.values()]
+    return sparse.hstack([*columns, one_hot, one_hot * is_correct[:, None]])
 
 
-def _classification_scores(sums: Floats, has_probabilities: bool) -> dict[str, Floats]:
-    class_sizes, n_correct = np.split(sums[:, 1:], 2, axis=1)
+def _classification_scores(sums: Floats, averaged_names: list[str]) -> dict[str, Floats]:
+    class_sizes, n_correct = np.split(sums[:, len(averaged_names) :], 2, axis=1)
     n_rows = class_sizes.sum(axis=1)
     recalls = n_correct / np.maximum(class_sizes, 1)
     scores = {
         "accuracy": n_correct.sum(axis=1) / n_rows,
         "balanced_accuracy": recalls.sum(axis=1) / np.count_nonzero(class_sizes, axis=1),
     }
-    if has_probabilities:
-        scores["log_loss"] = sums[:, 0] / n_rows
+    for column, name in enumerate(averaged_names):
+        scores[name] = sums[:, column] / n_rows
     return scores
 
 
@@ -96,15 +103,28 @@ def _including_wilson_interval(interval: Interval, accuracy: float, n_rows: int)
     return float(min(low, interval[0])), float(max(high, interval[1]))
 
 
-def score_predictions(
+def _including_newcombe_interval(interval: Interval, auc: float, truth: EncodedTargets) -> Interval:
+    """Widen an AUC's interval to Newcombe's, for the same reason."""
+    class_sizes = np.bincount(truth.values)[ranked_classes(truth)]
+    low, high = auc_score_interval(auc, class_sizes, len(truth.values))
+    return min(low, interval[0]), max(high, interval[1])
+
+
+def _score_and_interval(values: Floats) -> tuple[float, Interval]:
+    """Summarise a score on the rows as they are, followed by its value in each resample."""
+    resampled = values[1:][~np.isnan(values[1:])]
+    low, high = np.quantile(resampled, [0.025, 0.975]) if len(resampled) else (np.nan, np.nan)
+    return float(values[0]), (float(low), float(high))
+
+
+def _standard_scores(
     truth: EncodedTargets, predictions: Predictions, clusters: Positions
 ) -> tuple[dict[str, float], dict[str, Interval]]:
-    """Give the scores and their 95% intervals; `clusters` numbers each row's cluster."""
     scores_from_sums: _ScoresFromSums
     if truth.is_classification:
-        terms = _classification_terms(truth.values, predictions)
-        has_probabilities = predictions.true_class_probabilities is not None
-        scores_from_sums = partial(_classification_scores, has_probabilities=has_probabilities)
+        averaged = _averaged_terms(truth, predictions)
+        terms = _classification_terms(truth.values, predictions.values, averaged)
+        scores_from_sums = partial(_classification_scores, averaged_names=list(averaged))
     else:
         terms = _regression_terms(truth.values, predictions)
         scores_from_sums = _regression_scores
@@ -112,11 +132,43 @@ def score_predictions(
     scores = {}
     intervals = {}
     for name, values in _cluster_bootstrap(terms, scores_from_sums, clusters).items():
-        scores[name] = float(values[0])
-        low, high = np.quantile(values[1:], [0.025, 0.975])
-        intervals[name] = (float(low), float(high))
-    if truth.is_classification:
+        if name in ("roc_auc", "average_precision"):  # An influence function knows no limits.
+            values = values.clip(0, 1)
+        scores[name], intervals[name] = _score_and_interval(values)
+    if "accuracy" in scores:
         intervals["accuracy"] = _including_wilson_interval(
             intervals["accuracy"], scores["accuracy"], len(truth.values)
         )
+    if "roc_auc" in scores:
+        intervals["roc_auc"] = _including_newcombe_interval(
+            intervals["roc_auc"], scores["roc_auc"], truth
+        )
     return scores, intervals
+
+
+def score_predictions(
+    truth: EncodedTargets,
+    predictions: Predictions,
+    clusters: Positions,
+    scoring: Sequence[str],
+    is_baseline: bool = False,
+) -> tuple[dict[str, float], dict[str, Interval]]:
+    """Give the scores and their 95% intervals, with those that `scoring` names first.
+
+    `clusters` numbers each row's cluster. A score that is undefined is an error for the model, and
+    NaN for a baseline.
+    """
+    scores, intervals = _standard_scores(truth, predictions, clusters)
+    for name in scoring:
+        standard_name, sign = SYNONYMS.get(name, (name, 1))
+        if standard_name in scores:
+            low, high = sorted(sign * bound for bound in intervals[standard_name])
+            scores[name] = sign * scores[standard_name]
+            intervals[name] = (low, high)
+            continue
+        if not is_baseline:
+            check_applies(name, truth, predictions)
+        values = resampled_score(name, truth, predictions, clusters)
+        scores[name], intervals[name] = _score_and_interval(values)
+    names = [*scoring, *scores]
+    return {name: scores[name] for name in names}, {name: intervals[name] for name in names}

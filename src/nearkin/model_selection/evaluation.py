@@ -1,7 +1,7 @@
 """Nested cross-validation: scoring a model on rows that neither its fit nor its tuning has seen."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from collections.abc import Mapping, Sequence
+from typing import IO, Any, NamedTuple, Protocol, runtime_checkable
 
 import narwhals as nw
 import numpy as np
@@ -15,6 +15,7 @@ from nearkin._utils.arrays import Positions
 from nearkin._utils.progress import tracked
 from nearkin.model_selection.baselines import baseline_predictions, numeric_kinds
 from nearkin.model_selection.grid import GridBase
+from nearkin.model_selection.named_scores import checked_scoring
 from nearkin.model_selection.outer_splits import (
     DEFAULT_TEST_SHARE,
     OuterSplits,
@@ -23,6 +24,7 @@ from nearkin.model_selection.outer_splits import (
 )
 from nearkin.model_selection.predictions import EncodedTargets, predict_test_rows
 from nearkin.model_selection.prefit import evaluate_prefit
+from nearkin.model_selection.probability_store import probability_store
 from nearkin.model_selection.result import Evaluation, SplitPredictions, make_evaluation
 from nearkin.model_selection.splits import (
     Split,
@@ -81,6 +83,7 @@ def evaluate(
     cv: Any = None,
     groups: Any = None,
     time: Any = None,
+    scoring: str | Sequence[str] | None = None,
     random_state: int = 0,
 ) -> Evaluation:
     """Score a model on rows that none of its choices has seen, beside two baselines.
@@ -102,6 +105,8 @@ def evaluate(
         Each row's group, or its column. A group is held out whole, in the model's tuning too.
     time : array-like of shape (n_rows,) or str, optional
         Each row's time, or its column. The newest fifth is scored, and tuning looks ahead too.
+    scoring : str or list of str, optional
+        More scores, by scikit-learn's names, such as ``"f1_macro"``. They come first in the result.
     random_state : int, default=0
         Seeds the splits, which follow from the rows' content and not from their order.
 
@@ -117,13 +122,15 @@ def evaluate(
     >>> result.scores["accuracy"] > 0.9, round(result.baselines["majority"]["accuracy"], 2)
     (True, 0.33)
     """
+    score_names = checked_scoring(scoring)
     X = _collected(X)
     y = _checked_y(model, y, X)
     min_rows = 1 if cv == "prefit" else 2
     if len(y) < min_rows:
         raise ValueError(f"There are too few rows to score a model on: {len(y)}.")
     if cv == "prefit":
-        return evaluate_prefit(model, X, y, groups)
+        with probability_store() as store:
+            return evaluate_prefit(model, X, y, groups, score_names, store)
 
     cv = _outer_cv(model, cv, groups, time)
     model, data = _prepare(model, X, y, cv, groups)
@@ -138,11 +145,12 @@ def evaluate(
         if groups is not None:
             groups = group_numbers(groups, data.rows)
         outer = split_by_cv(cv, data.X, features, data.targets, groups, random_state)
-    predictions = [
-        _fit_and_predict(model, data, outer, split)
-        for split in tracked("Scoring on held-out rows", outer.splits)
-    ]
-    return make_evaluation(outer.method, predictions, data.targets, outer.clusters)
+    with probability_store() as store:
+        predictions = [
+            _fit_and_predict(model, data, outer, split, store)
+            for split in tracked("Scoring on held-out rows", outer.splits)
+        ]
+        return make_evaluation(outer.method, predictions, data.targets, outer.clusters, score_names)
 
 
 def _collected(X: Any) -> Any:
@@ -200,7 +208,7 @@ def _ignoring(kinds: _Kinds, names: list[str]) -> dict[Any, str]:
 
 
 def _fit_and_predict(
-    model: BaseEstimator, data: _Dataset, outer: OuterSplits, split: Split
+    model: BaseEstimator, data: _Dataset, outer: OuterSplits, split: Split, store: IO[bytes]
 ) -> SplitPredictions:
     """Fit the model and the baselines on a split's training rows, and predict its test rows."""
     train, test = split
@@ -217,9 +225,9 @@ def _fit_and_predict(
     train_targets, test_targets = data.targets.take(train), data.targets.take(test)
     return SplitPredictions(
         test,
-        predict_test_rows(fitted, X_test, test_targets),
+        predict_test_rows(fitted, X_test, test_targets, store),
         baseline_predictions(
-            features.take(train), train_targets, features.take(test), test_targets
+            features.take(train), train_targets, features.take(test), test_targets, store
         ),
     )
 

@@ -1,7 +1,7 @@
 """A model's predictions for test rows, in the form in which they are scored."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,7 @@ from sklearn.base import BaseEstimator
 from nearkin._utils.arrays import Floats, Positions
 from nearkin.estimators.classifiers import predicts_argmax
 from nearkin.estimators.probabilities import probability_blocks
+from nearkin.model_selection.probability_store import ProbabilityBlock, StoredProbabilities
 from nearkin.predict.classes import encode_labels
 
 
@@ -46,6 +47,7 @@ class Predictions(NamedTuple):
 
     values: NDArray[Any]
     true_class_probabilities: Floats | None = None  # For the log loss.
+    probabilities: Sequence[ProbabilityBlock] = ()  # Of every class, by blocks of rows.
 
 
 def concatenate_predictions(by_split: Sequence[Predictions]) -> Predictions:
@@ -54,10 +56,13 @@ def concatenate_predictions(by_split: Sequence[Predictions]) -> Predictions:
     probabilities: list[Any] = [one.true_class_probabilities for one in by_split]
     if probabilities[0] is None:
         return Predictions(values)
-    return Predictions(values, np.concatenate(probabilities))
+    row_blocks = [block for one in by_split for block in one.probabilities]
+    return Predictions(values, np.concatenate(probabilities), row_blocks)
 
 
-def predict_test_rows(model: BaseEstimator, X: Any, truth: EncodedTargets) -> Predictions:
+def predict_test_rows(
+    model: BaseEstimator, X: Any, truth: EncodedTargets, store: IO[bytes]
+) -> Predictions:
     """Predict with a fitted model, whose classes may be only some of those of `truth`."""
     classes = truth.classes
     if classes is None:
@@ -68,16 +73,15 @@ def predict_test_rows(model: BaseEstimator, X: Any, truth: EncodedTargets) -> Pr
         return Predictions(np.searchsorted(classes, model.predict(X)))
 
     class_of_column = np.searchsorted(classes, model.classes_)
-    column_of_class = np.full(len(classes), -1)
-    column_of_class[class_of_column] = np.arange(len(class_of_column))
-    true_columns = column_of_class[truth.values]
-
-    predicted = np.empty(len(true_columns), np.intp)
-    of_true_class = np.empty(len(true_columns))
+    predicted = np.empty(len(truth.values), np.intp)
+    of_true_class = np.empty(len(truth.values))
+    row_blocks = []
     for block, (probabilities,) in probability_blocks(model, X):
-        of_true_class[block] = probabilities[np.arange(len(probabilities)), true_columns[block]]
+        by_class = np.zeros((len(classes), len(probabilities)))
+        by_class[class_of_column] = probabilities.T
+        row_blocks.append(StoredProbabilities.write(store, by_class))
+        of_true_class[block] = by_class[truth.values[block], np.arange(len(probabilities))]
         predicted[block] = class_of_column[probabilities.argmax(axis=1)]
-    of_true_class[true_columns < 0] = 0.0  # The model was fitted on no row of that class.
     if not predicts_argmax(model):
         predicted = np.searchsorted(classes, model.predict(X))
-    return Predictions(predicted, of_true_class)
+    return Predictions(predicted, of_true_class, row_blocks)

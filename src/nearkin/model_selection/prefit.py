@@ -1,7 +1,7 @@
 """`evaluate` with ``cv="prefit"``: scoring a fitted model on rows that it was not trained on."""
 
 import math
-from typing import Any, cast
+from typing import IO, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +24,9 @@ Fingerprints = NDArray[np.uint64]
 _MAX_STANDARD_ERRORS = 4  # By which the share of repeated rows may exceed the share expected.
 
 
-def evaluate_prefit(model: BaseEstimator, X: Any, y: NDArray[Any], groups: Any) -> Evaluation:
+def evaluate_prefit(
+    model: BaseEstimator, X: Any, y: NDArray[Any], groups: Any, scoring: list[str], store: IO[bytes]
+) -> Evaluation:
     """Score a fitted model beside baselines that are fitted on its training rows."""
     if not isinstance(model, KeepsRows) or get_tags(model).input_tags.pairwise:
         raise TypeError(
@@ -38,14 +40,16 @@ def evaluate_prefit(model: BaseEstimator, X: Any, y: NDArray[Any], groups: Any) 
     test_targets = targets.take(test)
     predictions = SplitPredictions(
         test,
-        predict_test_rows(model, take_rows(X, test), test_targets),
-        baseline_predictions(train_features, train_targets, features.take(test), test_targets),
+        predict_test_rows(model, take_rows(X, test), test_targets, store),
+        baseline_predictions(
+            train_features, train_targets, features.take(test), test_targets, store
+        ),
     )
     method = "new rows"
     if len(test) < len(y):
         method += f", leaving out {len(y) - len(test):,} that the model had learned"
     clusters = np.arange(len(y)) if groups is None else group_numbers(groups, X)
-    return make_evaluation(method, [predictions], targets, clusters)
+    return make_evaluation(method, [predictions], targets, clusters, scoring)
 
 
 def _encode_targets(

@@ -1,7 +1,7 @@
 """The result of `evaluate`: scores, intervals and baselines, and their display."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from nearkin._utils.arrays import Positions
-from nearkin.model_selection.bootstrap import score_predictions
+from nearkin._utils.arrays import Floats, Positions
+from nearkin.model_selection.bootstrap import Interval, score_predictions
 from nearkin.model_selection.predictions import EncodedTargets, Predictions, concatenate_predictions
+from nearkin.model_selection.probability_scores import class_curves, positive_class
 from nearkin.storage.objects import stored
 from nearkin.tables.display import format_cell, format_score, text_table
 
@@ -19,6 +20,9 @@ SCORE_NAMES = {
     "accuracy": "accuracy",
     "balanced_accuracy": "balanced accuracy",
     "log_loss": "log loss",
+    "roc_auc": "AUC",
+    "average_precision": "average precision",
+    "brier_score": "Brier score",
     "r2": "R²",
     "rmse": "RMSE",
     "mae": "MAE",
@@ -37,7 +41,9 @@ class Evaluation:
     method : str
         How the rows were held out.
     scores : dict
-        ``accuracy``, ``balanced_accuracy`` and ``log_loss``; or ``r2``, ``rmse`` and ``mae``.
+        Those that `scoring` names. Then ``accuracy``, ``balanced_accuracy`` and, from
+        probabilities, ``log_loss``, ``roc_auc``, ``average_precision`` and ``brier_score``; or
+        ``r2``, ``rmse`` and ``mae``.
     intervals : dict
         The 95% interval of each score.
     baselines : dict
@@ -46,6 +52,15 @@ class Evaluation:
         The position of each held-out row, its target, and the model's prediction.
     classes : ndarray or None
         The sorted labels, for a classifier.
+    baseline_intervals : dict
+        The 95% interval of each score of each baseline.
+    positive_class : label or None
+        Of two classes, the one that is scored: 1 or True, or with other labels the rarer one.
+    calibration_curves : dict
+        By label, an array with a row for each tenth of the rows by that class's probability. Its
+        columns are the mean probability, the class's real share, and the number of rows.
+    precision_recall_curves : dict
+        By label, an array with the columns precision, recall and threshold, of up to 200 rows.
 
     Examples
     --------
@@ -64,6 +79,10 @@ class Evaluation:
     truth: NDArray[Any]
     predictions: NDArray[Any]
     classes: NDArray[Any] | None
+    baseline_intervals: dict[str, dict[str, Interval]] = field(default_factory=dict)
+    positive_class: Any = None
+    calibration_curves: dict[Any, Floats] = field(default_factory=dict)
+    precision_recall_curves: dict[Any, Floats] = field(default_factory=dict)
 
     def _sparse_confusion_matrix(self) -> Any:
         if self.classes is None:
@@ -102,10 +121,13 @@ class Evaluation:
             "scores": self.scores,
             "intervals": self.intervals,
             "baselines": self.baselines,
+            "baseline_intervals": self.baseline_intervals,
             "rows_scored": len(self.rows),
         }
         if self.classes is None:
             return result
+        if self.positive_class is not None:
+            result["positive_class"] = self.positive_class
         result["per_class"] = [
             {"class": label, **scores} for label, scores in self.per_class.items()
         ]
@@ -113,14 +135,21 @@ class Evaluation:
             result["confusion_matrix"] = self.confusion_matrix.tolist()
         return result
 
+    def _title(self, name: str) -> str:
+        title = SCORE_NAMES.get(name, name)
+        if name == "average_precision" and self.positive_class is not None:
+            return f"{title} for {format_cell(self.positive_class)}"
+        return title
+
     def table(self) -> list[list[str]]:
         """Give the scores beside the baselines as lines of text cells, the header first."""
         lines = [["", "model", "95% interval", *self.baselines]]
         for name, score in self.scores.items():
-            as_text = partial(format_score, has_units=name in ("rmse", "mae"))
+            has_units = self.classes is None and name != "r2"
+            as_text = partial(format_score, has_units=has_units)
             baselines = [as_text(scores[name]) for scores in self.baselines.values()]
             interval = " to ".join(map(as_text, self.intervals[name]))
-            lines.append([SCORE_NAMES[name], as_text(score), interval, *baselines])
+            lines.append([self._title(name), as_text(score), interval, *baselines])
         return lines
 
     def class_table(self, most: int, with_confusions: bool = False) -> list[list[str]]:
@@ -160,18 +189,27 @@ class SplitPredictions(NamedTuple):
 
 
 def make_evaluation(
-    method: str, splits: Sequence[SplitPredictions], targets: EncodedTargets, clusters: Positions
+    method: str,
+    splits: Sequence[SplitPredictions],
+    targets: EncodedTargets,
+    clusters: Positions,
+    scoring: Sequence[str],
 ) -> Evaluation:
     """Pool the splits' predictions and score them. `targets` and `clusters` cover all the rows."""
     rows = np.concatenate([split.rows for split in splits])
     truth = targets.take(rows)
     test_clusters = clusters[rows]
     predictions = concatenate_predictions([split.model for split in splits])
-    scores, intervals = score_predictions(truth, predictions, test_clusters)
+    scores, intervals = score_predictions(truth, predictions, test_clusters, scoring)
     baselines = {}
+    baseline_intervals = {}
     for name in splits[0].baselines:
         pooled = concatenate_predictions([split.baselines[name] for split in splits])
-        baselines[name], _ = score_predictions(truth, pooled, test_clusters)
+        baselines[name], baseline_intervals[name] = score_predictions(
+            truth, pooled, test_clusters, scoring, is_baseline=True
+        )
+    positive = positive_class(truth)
+    curves = class_curves(truth, predictions)
     return Evaluation(
         method,
         scores,
@@ -181,4 +219,8 @@ def make_evaluation(
         targets.decode(truth.values),
         targets.decode(predictions.values),
         targets.classes,
+        baseline_intervals,
+        None if positive is None else np.asarray(targets.classes).tolist()[positive],
+        curves.calibration,
+        curves.precision_recall,
     )

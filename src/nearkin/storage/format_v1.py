@@ -306,9 +306,16 @@ _RESULTS = {
     ),
     "Explanations": StoredClass("state", "nearkin.explain.explanation:Explanations", ""),
     "Tie": _record("nearkin.explain.explanation:Tie", "n_rows n_places distance"),
-    "Evaluation": _record(
+    "Evaluation": StoredClass(
+        "record",
         "nearkin.model_selection.result:Evaluation",
         "method scores intervals baselines rows truth predictions classes",
+        defaults={
+            "baseline_intervals": {},
+            "positive_class": None,
+            "calibration_curves": {},
+            "precision_recall_curves": {},
+        },
     ),
     "ValidationCurve": _record(
         "nearkin.diagnostics.curves:ValidationCurve",
