@@ -117,6 +117,19 @@ def _timed_fit(model: Any, X: Any, y: Any) -> float:
     return time.perf_counter() - start
 
 
+def _interval_scores(truth: Any, intervals: Any, coverage: float = 0.9) -> dict[str, float]:
+    """Give the misses on each side, and Winkler's interval score in standard deviations."""
+    lower, upper = intervals.T
+    missed_by = np.maximum(lower - truth, 0) + np.maximum(truth - upper, 0)
+    interval_score = np.mean(upper - lower + 2 / (1 - coverage) * missed_by)
+    return {
+        "coverage": np.mean(missed_by == 0),
+        "below": np.mean(truth < lower),
+        "above": np.mean(truth > upper),
+        "interval score": interval_score / truth.std(),
+    }
+
+
 def _cross_validate(table: Table) -> dict[str, float]:
     (X, y), models, folds = table.load(), _models(table.is_classes), []
     for train, test in (StratifiedKFold if table.is_classes else KFold)(
@@ -135,12 +148,12 @@ def _cross_validate(table: Table) -> dict[str, float]:
                 truth, ours.predict_proba(rows)
             ) / log_loss(truth, prior)
         else:
-            fold["coverage"] = truth.between(*ours.predict_interval(rows).T).mean()
+            fold |= _interval_scores(truth.to_numpy(), ours.predict_interval(rows))
         folds.append(fold)
     return {key: float(np.mean([fold[key] for fold in folds])) for key in folds[0]}
 
 
-def _compare(tables: list[Table]) -> None:
+def _compare(tables: list[Table], max_interval_score: float) -> None:
     for table in tables[0], tables[-1]:  # Compiles the kernels.
         _models(table.is_classes)["nearkin"].fit(*table.load())
     results = {}
@@ -175,16 +188,23 @@ def _compare(tables: list[Table]) -> None:
         np.mean([result["coverage"] for result in results.values()]),
         at_least=0.89,
     )
+    regressions = [result for table, result in results.items() if not table.is_classes]
+    report(
+        "mean interval score, in standard deviations",
+        "",
+        np.mean([result["interval score"] for result in regressions]),
+        at_most=max_interval_score,
+    )
 
 
 def tables() -> None:
     """The Auto models on ten real tables, by five folds."""
-    _compare(TABLES)
+    _compare(TABLES, max_interval_score=1.575)  # That of symmetric intervals.
 
 
 def further_tables() -> None:
     """The same, on ten more."""
-    _compare(FURTHER_TABLES)
+    _compare(FURTHER_TABLES, max_interval_score=2.006)
 
 
 def large_table() -> None:
