@@ -146,6 +146,16 @@ def test_memory_does_not_grow_with_rows_times_classes(monkeypatch):
     assert terms["roc_auc"].mean() == pytest.approx(expected)
 
 
+def test_a_few_neighbors_among_many_classes():
+    y = np.arange(900) % 50
+    rows = X + y[:, None]
+    probabilities = cross_val_predict(MODEL, rows, y, cv=CV, method="predict_proba")
+    scores = nk.evaluate(MODEL, rows, y, cv=CV).scores
+    expected = metrics.roc_auc_score(y, probabilities, multi_class="ovr")
+    assert scores["roc_auc"] == pytest.approx(expected)
+    assert scores["brier_score"] == pytest.approx(metrics.brier_score_loss(y, probabilities))
+
+
 def test_named_scores_come_first(result):
     named = nk.evaluate(MODEL, X, LABELS, cv=CV, scoring=["f1", "neg_log_loss"])
     assert list(named.scores) == ["f1", "neg_log_loss", *result.scores]

@@ -10,7 +10,7 @@ from sklearn.base import BaseEstimator
 from nearkin._utils.arrays import Floats, Positions
 from nearkin.estimators.classifiers import predicts_argmax
 from nearkin.estimators.probabilities import probability_blocks
-from nearkin.model_selection.probability_store import ProbabilityBlock, StoredProbabilities
+from nearkin.model_selection.probability_store import ProbabilityBlock, keep_probabilities
 from nearkin.predict.classes import encode_labels
 
 
@@ -79,7 +79,7 @@ def predict_test_rows(
     for block, (probabilities,) in probability_blocks(model, X):
         by_class = np.zeros((len(classes), len(probabilities)))
         by_class[class_of_column] = probabilities.T
-        row_blocks.append(StoredProbabilities.write(store, by_class))
+        row_blocks.append(keep_probabilities(store, by_class))
         of_true_class[block] = by_class[truth.values[block], np.arange(len(probabilities))]
         predicted[block] = class_of_column[probabilities.argmax(axis=1)]
     if not predicts_argmax(model):

@@ -8,15 +8,17 @@ import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from nearkin._utils.arrays import Floats
 from nearkin._utils.threads import blocks
 
 _MAX_BYTES_IN_MEMORY = 1 << 24
 _MAX_VALUES_READ = 1 << 21
+_MAX_SPARSE_PER_ROW = 32  # Probabilities that are not 0.
 
 
 @contextmanager
@@ -60,7 +62,26 @@ class ConstantProbabilities(NamedTuple):
         return np.broadcast_to(priors, (len(priors), self.n_rows))
 
 
-ProbabilityBlock = StoredProbabilities | ConstantProbabilities
+class SparseProbabilities(NamedTuple):
+    """Probabilities that are nearly all 0, as those of a few neighbours among many classes are."""
+
+    by_class: Any
+    n_rows: int
+
+    def read(self, classes: slice) -> Floats:
+        """Give some consecutive classes, as (class, row)."""
+        return self.by_class[classes].toarray()
+
+
+ProbabilityBlock = StoredProbabilities | ConstantProbabilities | SparseProbabilities
+
+
+def keep_probabilities(store: IO[bytes], by_class: Floats) -> ProbabilityBlock:
+    """Keep an array of shape (class, row), in the store unless it is small in sparse form."""
+    n_classes, n_rows = by_class.shape
+    if n_classes > _MAX_SPARSE_PER_ROW >= np.count_nonzero(by_class) / n_rows:
+        return SparseProbabilities(sparse.csr_array(by_class), n_rows)
+    return StoredProbabilities.write(store, by_class)
 
 
 def class_columns(row_blocks: Sequence[ProbabilityBlock], n_classes: int) -> Iterator[Floats]:
