@@ -17,7 +17,7 @@ from nearkin.auto.explain import explain_ensemble
 from nearkin.auto.members import PlainModel
 from nearkin.auto.novelty import far_out
 from nearkin.auto.selection import FixedParams
-from nearkin.auto.tuning import EncodedTargets, Tuner
+from nearkin.auto.tuning import TuningTargets, Tuner
 from nearkin.estimators.base import check_optional_count, edit_lock
 from nearkin.estimators.protocols import TrainingData
 from nearkin.explain.explanation import Explanations
@@ -92,7 +92,7 @@ class AutoBase(BaseEstimator):
     def _validate_y(self, y: Any, n_rows: int) -> NDArray[Any]:
         raise NotImplementedError
 
-    def _encode_targets(self, y: NDArray[Any], sample_weight: Floats) -> EncodedTargets:
+    def _encode_targets(self, y: NDArray[Any], sample_weight: Floats) -> TuningTargets:
         raise NotImplementedError
 
     def _fixed_params(self) -> FixedParams:

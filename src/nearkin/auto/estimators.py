@@ -12,7 +12,7 @@ from nearkin.auto.base import AUTO_ATTRIBUTES, AUTO_PARAMETERS, AutoBase
 from nearkin.auto.conformal import check_coverage
 from nearkin.auto.selection import FixedParams
 from nearkin.auto.target_scaler import TargetScaler
-from nearkin.auto.tuning import EncodedTargets
+from nearkin.auto.tuning import TuningTargets
 from nearkin.estimators.base import training_set_of
 from nearkin.estimators.classifiers import KNeighborsClassifier
 from nearkin.estimators.docstrings import documented
@@ -73,7 +73,7 @@ class AutoClassifier(ClassifierMixin, AutoBase):
     def _validate_y(self, y: Any, n_rows: int) -> NDArray[Any]:
         return single_output(as_label_targets(y, n_rows, "AutoClassifier"))
 
-    def _encode_targets(self, y: NDArray[Any], sample_weight: Floats) -> EncodedTargets:
+    def _encode_targets(self, y: NDArray[Any], sample_weight: Floats) -> TuningTargets:
         # A plain classifier on dummy rows numbers and weighs the classes just as the members will.
         training_set = training_set_of(self._plain().fit(np.zeros((len(y), 1)), y, sample_weight))
         (n_classes,) = training_set.n_classes
@@ -85,7 +85,7 @@ class AutoClassifier(ClassifierMixin, AutoBase):
         targets, _ = training_set.store.of_ids(np.arange(len(y)))
         class_numbers = targets[:, 0]
         class_weights = training_set.class_weights[0].of(class_numbers)
-        return EncodedTargets(class_numbers, sample_weight * class_weights, n_classes, scaler=None)
+        return TuningTargets(class_numbers, sample_weight * class_weights, n_classes, scaler=None)
 
     def _fixed_params(self) -> FixedParams:
         fixed = super()._fixed_params()._replace(edit=self.edit, condense=self.condense)
@@ -248,9 +248,9 @@ class AutoRegressor(RegressorMixin, AutoBase):
     def _validate_y(self, y: Any, n_rows: int) -> NDArray[Any]:
         return single_output(as_number_targets(y, n_rows, "AutoRegressor"))
 
-    def _encode_targets(self, y: NDArray[Any], sample_weight: Floats) -> EncodedTargets:
+    def _encode_targets(self, y: NDArray[Any], sample_weight: Floats) -> TuningTargets:
         scaler = TargetScaler.of(y[sample_weight > 0])
-        return EncodedTargets(scaler.standardize(y), sample_weight, n_classes=0, scaler=scaler)
+        return TuningTargets(scaler.standardize(y), sample_weight, n_classes=0, scaler=scaler)
 
     def partial_fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Learn more rows without tuning again; the first call is a `fit`.

@@ -32,7 +32,7 @@ from nearkin.tables.table import as_column
 _MAX_ROWS_FOR_COLUMN_WEIGHTS = 2000
 
 
-class EncodedTargets(NamedTuple):
+class TuningTargets(NamedTuple):
     """The targets and weights in the form that tuning uses."""
 
     targets: Floats  # Standard scores or class numbers.
@@ -55,7 +55,7 @@ class Tuner:
     fit_model: Callable[[str, Any], PlainModel]
 
     def tune(
-        self, rows: Any, y: NDArray[Any], encoded: EncodedTargets, groups: Any, time: Any
+        self, rows: Any, y: NDArray[Any], encoded: TuningTargets, groups: Any, time: Any
     ) -> Ensemble:
         """Fit an ensemble to the result of `as_rows`. `groups` and `time` are those of `fit`."""
         if groups is not None and time is not None:
