@@ -17,7 +17,7 @@ from nearkin.auto.explain import explain_ensemble
 from nearkin.auto.members import PlainModel
 from nearkin.auto.novelty import far_out
 from nearkin.auto.selection import FixedParams
-from nearkin.auto.tuning import TuningTargets, Tuner
+from nearkin.auto.tuning import Tuner, TuningTargets
 from nearkin.estimators.base import check_optional_count, edit_lock
 from nearkin.estimators.protocols import TrainingData
 from nearkin.explain.explanation import Explanations
