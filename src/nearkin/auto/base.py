@@ -12,6 +12,7 @@ from sklearn.utils import Tags
 
 from nearkin._utils.arrays import Floats, Positions
 from nearkin.algorithms.config import SearchParams, check_search_params
+from nearkin.auto.edits import add_rows, remove_rows
 from nearkin.auto.ensemble import Ensemble
 from nearkin.auto.explain import explain_ensemble
 from nearkin.auto.members import PlainModel
@@ -212,7 +213,7 @@ class AutoBase(BaseEstimator):
             ensemble, rows = self._ensemble_and_rows(X)
             y = self._validate_y(y, rows.shape[0])
             sample_weight = as_sample_weight(sample_weight, rows.shape[0])
-            self._ensemble = ensemble.added(rows, y, sample_weight, **fit_params)
+            self._ensemble = add_rows(ensemble, rows, y, sample_weight, **fit_params)
         return self
 
     def forget(self, ids: ArrayLike) -> Self:
@@ -234,7 +235,7 @@ class AutoBase(BaseEstimator):
         array([0, 2, 3])
         """
         with edit_lock(self):
-            self._ensemble = self._fitted().removed(ids)
+            self._ensemble = remove_rows(self._fitted(), ids)
         return self
 
     # Querying.

@@ -1,22 +1,21 @@
 """Everything that an Auto model has learned, and its predictions."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.threads import blocks
-from nearkin.auto.bounds import UNBOUNDED, Bounds, bounds_allowing
+from nearkin.auto.bounds import UNBOUNDED, Bounds
 from nearkin.auto.conformal import ConformalScores, smooth
 from nearkin.auto.members import LOCAL_VARIANCE_PARAMS, EnsembleMember
 from nearkin.auto.raw_rows import RawRows
 from nearkin.auto.target_scaler import TargetScaler
 from nearkin.estimators.base import training_set_of
 from nearkin.estimators.probabilities import rows_at_once
-from nearkin.index.validation import checked_ids
 from nearkin.predict.training_set import TrainingSet
 from nearkin.predict.vote import TIE_TOLERANCE
 from nearkin.storage.objects import stored
@@ -140,31 +139,3 @@ class Ensemble:
             assert first_winners is not None
             _break_ties(probabilities, first_winners)
             yield block, probabilities
-
-    def added(
-        self, rows: Any, y: NDArray[Any], sample_weight: Floats, **fit_params: Any
-    ) -> "Ensemble":
-        """Add rows, under the embeddings that were learned before."""
-        if not rows.shape[0]:
-            return self
-        features = self.schema.encode(rows)
-        outputs = y if self.target_scaler is None else self.target_scaler.outputs(y)
-        members = [
-            member.added(features, outputs, sample_weight, **fit_params) for member in self.members
-        ]
-        ids = self.training_set.index.next_id + np.arange(features.n_rows)
-        raw_rows = self.raw_rows.added(ids, rows, self.schema)
-        bounds = self.target_bounds
-        if self.target_scaler is not None:
-            bounds = bounds_allowing(bounds, y[sample_weight > 0])
-        return replace(self, members=members, raw_rows=raw_rows, target_bounds=bounds)
-
-    def removed(self, ids: ArrayLike) -> "Ensemble":
-        """Drop rows by id."""
-        checked = checked_ids(ids, "ids")
-        members = [member.removed(checked) for member in self.members]
-        result = replace(self, members=members, raw_rows=self.raw_rows.removed(checked))
-        if result.training_set.n_classes == self.training_set.n_classes:
-            return result
-        scores = self.conformal_scores.keeping_classes(result.labels)
-        return replace(result, conformal_scores=scores)

@@ -11,6 +11,7 @@ from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.blas import single_threaded_blas
 from nearkin.auto.bounds import UNBOUNDED
 from nearkin.auto.calibration import calibrate_classifier, calibrate_regressor, held_out_bounds
+from nearkin.auto.edits import remove_rows
 from nearkin.auto.ensemble import Ensemble
 from nearkin.auto.folds import CVPlan, make_cv_plan
 from nearkin.auto.members import EnsembleMember, PlainModel
@@ -157,7 +158,7 @@ class Tuner:
         kept = self.fixed.select_prototypes(points, data.targets, embedding.metric, weighted_rows)
         dropped = np.setdiff1d(np.arange(data.features.n_rows), kept)
         fingerprints = data.features.take(dropped).fingerprints()
-        return replace(ensemble.removed(dropped), dropped_fingerprints=fingerprints)
+        return replace(remove_rows(ensemble, dropped), dropped_fingerprints=fingerprints)
 
 
 def _column_weights(members: list[EnsembleMember], sample: Features) -> dict[str, float]:
