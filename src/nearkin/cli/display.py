@@ -15,7 +15,8 @@ from rich.table import Table
 from rich.text import Text
 
 from nearkin._utils.progress import progress_listener
-from nearkin.diagnostics.verdict import Diagnosis, compare_with_baselines
+from nearkin.diagnostics.comparison import compare_with_baselines
+from nearkin.diagnostics.verdict import Diagnosis
 from nearkin.explain.explanation import Explanation
 from nearkin.io import writing
 from nearkin.model_selection.result import Evaluation

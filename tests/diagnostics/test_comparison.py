@@ -4,7 +4,7 @@ import numpy as np
 from sklearn.linear_model import RidgeClassifier
 
 import nearkin as nk
-from nearkin.diagnostics.verdict import compare_with_baselines
+from nearkin.diagnostics.comparison import compare_with_baselines
 
 RNG = np.random.default_rng(0)
 IS_RARE = RNG.random(3000) < 0.04
