@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from nearkin.io import reading, sniffing
+from nearkin.io import lines, reading
 from nearkin.io.dialect import Dialect, FileFormat
 from nearkin.io.reading import read_chunks, read_whole
 from nearkin.tables.cells import as_numbers
@@ -125,7 +125,7 @@ def test_quote_option(read):
 def test_rows_parsed_in_bulk_keep_their_cells_and_numbers(
     read, monkeypatch, caplog, block, line_end
 ):
-    monkeypatch.setattr(sniffing, "BLOCK_CHARACTERS", block)
+    monkeypatch.setattr(lines, "_BLOCK_BYTES", block)
     tail = '2,"p\n\nq ""r"""\n\n,\na,b\n 3,5"\n4,NA\n\n'
     chunk = read((LONG + tail).replace("\n", line_end))
     assert rows_of(chunk)[1200:] == [["2", f'p{line_end * 2}q "r"'], [" 3", '5"'], ["4", "NA"]]

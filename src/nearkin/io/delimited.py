@@ -10,7 +10,6 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
-from typing import TextIO
 
 import numpy as np
 import pyarrow as pa
@@ -21,12 +20,12 @@ from nearkin.io.batch import Batch
 from nearkin.io.dialect import SPACES, Dialect, FileFormat
 from nearkin.io.grid import Block, find_layout, grid_batches, read_head
 from nearkin.io.header import Record
+from nearkin.io.lines import LineReader, open_lines
 from nearkin.io.sniffing import (
     DELIMITER_LINE,
     has_regular_quotes,
     sniff,
     split_at_spaces,
-    text_blocks,
 )
 from nearkin.io.source import Source
 
@@ -52,8 +51,8 @@ def _all_quotes_enclose_cells(data: bytes, delimiter: str, quote: str) -> bool:
 class _DelimitedParser:
     """Parses an open file from where it stands, and counts its records."""
 
-    def __init__(self, file: TextIO, delimiter: str, quote: str, source: str) -> None:
-        self._file = file
+    def __init__(self, reader: LineReader, delimiter: str, quote: str, source: str) -> None:
+        self._reader = reader
         self._delimiter = delimiter
         self._quote = quote
         self._source = source
@@ -61,16 +60,18 @@ class _DelimitedParser:
 
     def head(self) -> list[Record]:
         """Read the first records."""
-        first = self._file.readline()
-        lines = ["\n" if DELIMITER_LINE.fullmatch(first) else first]
-        return read_head(self._records(chain(lines, iter(self._file.readline, ""))))
+        lines = self._reader.lines()
+        first = next(lines, "")
+        if DELIMITER_LINE.fullmatch(first):
+            first = "\n"
+        return read_head(self._records(chain([first], lines)))
 
     def blocks(self, width: int) -> Iterator[Block]:
         """Read the other records, most of which have `width` cells."""
-        for text in text_blocks(self._file, self._quote):
-            columns = self._parse_in_bulk(text, width)
+        for data in self._reader.blocks(self._quote):
+            columns = self._parse_in_bulk(data, width)
             if columns is None:
-                yield Block.of(list(self._block_records(text)))
+                yield Block.of(list(self._block_records(data.decode())))
                 continue
             first = self._n_records + 1
             self._n_records += len(columns[0])
@@ -79,7 +80,7 @@ class _DelimitedParser:
     def _block_records(self, text: str) -> Iterator[Record]:
         """Parse a block, and as much more of the file as its last cell takes."""
         lines = io.StringIO(text, newline="")
-        for record in self._records(chain(lines, iter(self._file.readline, ""))):
+        for record in self._records(chain(lines, self._reader.lines())):
             yield record
             if lines.tell() == len(text):
                 return
@@ -119,23 +120,23 @@ class _DelimitedParser:
                 ) from None
             yield self._n_records, [] if _NO_RECORD.fullmatch(line) else cells
 
-    def _is_regular(self, text: str, data: bytes) -> bool:
+    def _is_regular(self, data: bytes) -> bool:
         """Tell whether Arrow reads a block's quotes as the ``csv`` module does."""
         if not self._quote or _all_quotes_enclose_cells(data, self._delimiter, self._quote):
             return True
+        text = data.decode()
         if self._has_space_before_quote(text):
             return False
         return has_regular_quotes(text, self._delimiter, self._quote)
 
-    def _parse_in_bulk(self, text: str, width: int) -> list[pa.Array] | None:
+    def _parse_in_bulk(self, data: bytes, width: int) -> list[pa.Array] | None:
         """Give the columns, or None if the block is irregular."""
-        data = text.encode()
-        if not self._delimiter.isascii() or not self._is_regular(text, data):
+        if not self._delimiter.isascii() or not self._is_regular(data):
             return None
         names = list(map(str, range(width)))
-        is_quoted = bool(self._quote) and self._quote in text
+        is_quoted = bool(self._quote) and self._quote.encode() in data
         # Threads take parts of the block. A part must not end between a quoted CR and its LF.
-        part_size = len(data) + 1 if is_quoted and "\r" in text else _PART_BYTES
+        part_size = len(data) + 1 if is_quoted and b"\r" in data else _PART_BYTES
         try:
             table = arrow_csv.read_csv(
                 pa.py_buffer(data),
@@ -146,9 +147,7 @@ class _DelimitedParser:
                     newlines_in_values=is_quoted,
                     ignore_empty_lines=False,
                 ),
-                arrow_csv.ConvertOptions(
-                    check_utf8=False, column_types=dict.fromkeys(names, pa.string())
-                ),
+                arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
             )
         except pa.ArrowInvalid:
             return None
@@ -169,7 +168,8 @@ class _AlignedParser(_DelimitedParser):
                 cells = [f"# {cells[1]}", *cells[2:]]
             yield self._n_records, cells
 
-    def _parse_in_bulk(self, text: str, width: int) -> list[pa.Array] | None:
+    def _parse_in_bulk(self, data: bytes, width: int) -> list[pa.Array] | None:
+        text = data.decode()
         if (self._quote and self._quote in text) or "#" in text:
             return None
         lines = pa.array(io.StringIO(text, newline=""), pa.string())
@@ -196,16 +196,16 @@ def read_delimited(source: Source, dialect: Dialect, expected: Collection[str]) 
     dialect = dialect._replace(delimiter=delimiter)
     file_format = FileFormat("text", source.encoding, delimiter, quote)
     parser_class = _AlignedParser if delimiter == SPACES else _DelimitedParser
-    with source.open_text() as file:
-        head = parser_class(file, delimiter, quote, source.name).head()
+    with open_lines(source) as reader:
+        head = parser_class(reader, delimiter, quote, source.name).head()
     layout = find_layout(head, dialect, expected, source.name)
     width = Counter(len(cells) for _, cells in head).most_common(1)[0][0]
     if delimiter == SPACES:
         _refuse_short_rows(Block.of(layout.rows), len(layout.kept), source.name)
 
     def read_rest() -> Iterator[Block]:
-        with source.open_text() as file:
-            parser = parser_class(file, delimiter, quote, source.name)
+        with open_lines(source) as reader:
+            parser = parser_class(reader, delimiter, quote, source.name)
             parser.head()
             for block in parser.blocks(width):
                 if delimiter == SPACES:

@@ -3,16 +3,15 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
-from typing import TextIO
+from collections.abc import Collection
 
 import clevercsv
 import pyarrow as pa
 from pyarrow import compute
 
-from nearkin.io.batch import BLOCK_CHARACTERS
 from nearkin.io.dialect import NO_QUOTE, SPACES, Dialect
 from nearkin.io.header import MAX_TITLE_ROWS, is_value
+from nearkin.io.lines import open_lines
 from nearkin.io.source import Source
 from nearkin.tables.table import name_key
 
@@ -20,18 +19,6 @@ DELIMITER_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\r?\n?', re.IGNORECASE)  # Excel
 
 _DELIMITERS = [",", ";", "\t", "|"]
 _SAMPLE_CHARACTERS = 1 << 14
-_MAX_CELL_LINES = 1000
-
-
-def text_blocks(file: TextIO, quote: str) -> Iterator[str]:
-    """Yield whole lines, a block at a time. Where it can, a block ends outside quotes."""
-    while text := file.read(BLOCK_CHARACTERS):
-        parts = [text, file.readline()]
-        n_quotes = sum(part.count(quote) for part in parts if quote and quote in part)
-        while n_quotes % 2 and parts[-1] and len(parts) < _MAX_CELL_LINES:
-            parts.append(file.readline())
-            n_quotes += parts[-1].count(quote)
-        yield "".join(parts)
 
 
 def has_regular_quotes(text: str, delimiter: str, quote: str) -> bool:
@@ -114,10 +101,11 @@ def _joins_rows(text: str) -> bool:
 def _tab_quote(source: Source, dialect: Dialect) -> str:
     """Many TSV files have no quoting, so any quote that breaks its rules makes all of them text."""
     is_quoting_needed = False
-    with source.open_text() as file:
-        for text in text_blocks(file, '"'):
-            if '"' not in text:
+    with open_lines(source) as reader:
+        for block in reader.blocks('"'):
+            if b'"' not in block:
                 continue
+            text = block.decode()
             if not has_regular_quotes(text, "\t", '"') or _joins_rows(text):
                 return NO_QUOTE
             is_quoting_needed |= bool(re.search(r'(?m)(?:^|\t)"(?:[^"\t\n]*[\t\n]|[^"]+"")', text))

@@ -53,10 +53,14 @@ class Source(NamedTuple):
     suffix: str  # That of its format, in lower case.
     encoding: str = "UTF-8"
 
+    @property
+    def is_utf8(self) -> bool:
+        """Whether text is in UTF-8."""
+        return codecs.lookup(self.encoding).name == "utf-8"
+
     def open_text(self) -> TextIO:
         """Open as text, without a byte order mark and with the line ends as they are."""
-        is_utf8 = codecs.lookup(self.encoding).name == "utf-8"
-        return self.path.open(encoding="utf-8-sig" if is_utf8 else self.encoding, newline="")
+        return self.path.open(encoding="utf-8-sig" if self.is_utf8 else self.encoding, newline="")
 
 
 def display_name(path: Path) -> str:

@@ -1,0 +1,70 @@
+"""Reading text by lines or by blocks of lines. Blocks stay in UTF-8, which Arrow parses."""
+
+import codecs
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from nearkin.io.source import Source
+
+_BLOCK_BYTES = 1 << 23
+_READ_BYTES = 1 << 16
+_MAX_CELL_LINES = 1000
+_LINE_END = re.compile(rb"\r?\n|\r(?=.)", re.DOTALL)  # A last CR may yet be followed by an LF.
+
+
+class LineReader:
+    """Gives each line once, with its line end, which may be LF, CRLF or CR."""
+
+    def __init__(self, read: Callable[[int], bytes]) -> None:
+        self._read = read
+        self._buffer = b""
+        self._position = 0
+
+    def _line(self) -> bytes:
+        while not (end := _LINE_END.search(self._buffer, self._position)):
+            more = self._read(max(_READ_BYTES, len(self._buffer) - self._position))
+            if not more:
+                break
+            self._buffer = self._buffer[self._position :] + more
+            self._position = 0
+        start = self._position
+        self._position = end.end() if end else len(self._buffer)
+        return self._buffer[start : self._position]
+
+    def lines(self) -> Iterator[str]:
+        """Yield the lines that have not been read."""
+        return map(bytes.decode, iter(self._line, b""))
+
+    def blocks(self, quote: str) -> Iterator[bytes]:
+        """Yield whole lines, a block at a time. Where it can, a block ends outside quotes."""
+        while True:
+            parts = [self._buffer[self._position :][:_BLOCK_BYTES]]
+            self._position += len(parts[0])
+            parts += [self._read(_BLOCK_BYTES - len(parts[0])), self._line()]
+            if not any(parts):
+                return
+            n_quotes = sum(_count(part, quote) for part in parts)
+            while n_quotes % 2 and parts[-1] and len(parts) < _MAX_CELL_LINES:
+                parts.append(self._line())
+                n_quotes += _count(parts[-1], quote)
+            yield b"".join(parts)
+
+
+def _count(data: bytes, quote: str) -> int:
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord(quote))) if quote else 0
+
+
+@contextmanager
+def open_lines(source: Source) -> Iterator[LineReader]:
+    """Open a text file. UTF-8 is not decoded, so its blocks may hold invalid bytes."""
+    if not source.is_utf8:
+        with source.open_text() as text:
+            yield LineReader(lambda size: text.read(size).encode())
+        return
+    with source.path.open("rb") as file:
+        if file.read(len(codecs.BOM_UTF8)) != codecs.BOM_UTF8:
+            file.seek(0)
+        yield LineReader(file.read)
