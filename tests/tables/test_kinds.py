@@ -11,6 +11,10 @@ from nearkin.tables.table import as_column
     ("name", "values", "kind"),
     [
         ("n", np.arange(1, 51), "identifier"),
+        ("place", np.random.default_rng(0).permutation(200) + 1, "number"),
+        ("Row No", np.random.default_rng(0).permutation(200) + 1, "identifier"),
+        ("age_years", np.arange(1, 41), "number"),
+        ("page", np.arange(1, 41), "identifier"),
         ("year", np.arange(1950, 2000), "number"),
         ("shop_id", np.arange(50) % 4 + 100, "category"),
         ("ref", [f"A-{number}" for number in range(50)], "identifier"),

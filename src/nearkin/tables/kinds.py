@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -46,6 +47,10 @@ _CODE = re.compile(r"'?0[0-9]+|[0-9]{17,}")
 _ID_NAME = re.compile(
     r"(?i:(?:.*[ _.-])?(?:id|uuid|guid)|index|row ?(?:names?|num|number|no)?|no\.?|#|unnamed.*|)"
     r"|.*[a-z](?:Id|ID)"
+)
+# A table may be sorted by one of these, with a row for each value.
+_QUANTITY_NAME = re.compile(
+    r"(?i)(?<![a-z])(?:age|rank|dose|size|time|hour|day|week|month|quarter|year|period)s?(?![a-z])"
 )
 _MAX_INTEGER_CLASSES = 12
 _MIN_ROWS_FOR_PATTERN = 20  # With fewer rows, a pattern may be chance.
@@ -123,17 +128,21 @@ def _numeric_column_type(name: str, numbers: NDArray[Any]) -> ColumnType:
     if least == most and not has_gaps:
         return _CONSTANT
     has_id_name = _ID_NAME.fullmatch(name)
-    has_row_range = 0 <= least < _MIN_ROWS_FOR_PATTERN and most < 1.3 * len(numbers)
-    if len(numbers) < _MIN_ROWS_FOR_PATTERN or not (has_id_name or has_row_range):
+    is_row_number = (
+        0 <= least < _MIN_ROWS_FOR_PATTERN
+        and most < 1.3 * len(numbers)
+        and not _QUANTITY_NAME.search(name)
+        and bool((numbers[1:] > numbers[:-1]).all())
+    )
+    if len(numbers) < _MIN_ROWS_FOR_PATTERN or not (has_id_name or is_row_number):
         return ColumnType("number")
     if least % 1 or (numbers > np.floor(numbers)).any():
         return ColumnType("number")
-    is_unique = not has_gaps and most - least >= len(numbers) - 1 and _are_distinct(numbers)
-    if is_unique and has_row_range:
+    if is_row_number:
         return ColumnType("identifier", "a row number")
-    if has_id_name and is_unique:
+    if not has_gaps and most - least >= len(numbers) - 1 and _are_distinct(numbers):
         return ColumnType("identifier", "different in every row")
-    return ColumnType("category" if has_id_name and name.lower().endswith("id") else "number")
+    return ColumnType("category" if name.lower().endswith("id") else "number")
 
 
 def _count_words(text: str) -> float:
@@ -150,11 +159,17 @@ def _type_by_words(n_filled: int, n_keys: int, n_words: float) -> ColumnType:
     return ColumnType("category")
 
 
+def _has_many_keys(column: Column) -> bool:
+    """Tell from a sample, by the Chao1 estimator, whether over 2% of the cells are distinct."""
+    counts = list(Counter(map(normalize_text, _sample(column))).values())
+    n_singles = counts.count(1)
+    estimate = len(counts) + n_singles * (n_singles - 1) / (2 * counts.count(2) + 2)
+    return len(counts) >= _MIN_SAMPLE_CELLS and estimate > column.n_rows / 50
+
+
 def _string_column_type(column: Column) -> ColumnType:
-    sample = _sample(column)
-    n_sampled_keys = len(set(map(normalize_text, sample)))
     # With many distinct cells, it is neither constant nor boolean, and too slow to read one by one.
-    if column.arrow is not None and n_sampled_keys >= max(_MIN_SAMPLE_CELLS, len(sample) / 2):
+    if column.arrow is not None and _has_many_keys(column):
         n_filled, n_words, min_keys = column.arrow.count_words(normalize_text, _count_words)
         column_type = _type_by_words(n_filled, min_keys, n_words)
         if column_type == _type_by_words(n_filled, n_filled, n_words):
@@ -243,7 +258,7 @@ def looks_like_classes(values: Any) -> bool:
 
 @cached_per_column
 def infer_column_type(column: Column) -> ColumnType:
-    """Infer a column's type from its name and its cells. Row order does not matter."""
+    """Infer a column's type from its name and cells. Only a row number depends on their order."""
     if column.name.startswith("__index_level_"):
         return ColumnType("identifier", "the index of a data frame")
     if column.dtype.kind == "M":
