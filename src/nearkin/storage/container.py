@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 _ALIGNMENT = 64
 _DIGEST_BYTES = 32
 _CHUNK_BYTES = 1 << 20
-_MIN_MAPPED_BYTES = 1 << 28
+_MIN_MAPPED_BYTES = 1 << 20
 
 
 class ModelFileError(ValueError):
@@ -58,8 +58,8 @@ def write(path: str | os.PathLike[str], document: Any, arrays: list[NDArray[Any]
         file.write(digest)
 
 
-def _read_member(file: IO[bytes], end: int) -> NDArray[Any]:
-    """Read an array, or memory-map it if it is large."""
+def _read_member(file: IO[bytes], end: int, mmap: bool) -> NDArray[Any]:
+    """Read an array, or with `mmap` map it if it is large."""
     start = file.tell()
     if np.lib.format.read_magic(file) == (1, 0):
         shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(file)
@@ -67,7 +67,7 @@ def _read_member(file: IO[bytes], end: int) -> NDArray[Any]:
         size = math.prod(shape) * dtype.itemsize
         if offset + size > end:
             raise ValueError("an array reaches past the end")
-        if size >= _MIN_MAPPED_BYTES and not (is_fortran or dtype.hasobject):
+        if mmap and size >= _MIN_MAPPED_BYTES and not (is_fortran or dtype.hasobject):
             array = np.asarray(np.memmap(file, dtype, "r", offset, shape))
             file.seek(offset + size)
             return array
@@ -75,18 +75,18 @@ def _read_member(file: IO[bytes], end: int) -> NDArray[Any]:
     return np.lib.format.read_array(file, allow_pickle=False)
 
 
-def _read_members(file: IO[bytes], start: int, end: int) -> list[NDArray[Any]]:
+def _read_members(file: IO[bytes], start: int, end: int, mmap: bool) -> list[NDArray[Any]]:
     """Read every array between two offsets, in this machine's byte order."""
     members = []
     file.seek(start)
     while file.tell() < end:
         file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR)
-        array = _read_member(file, end)
+        array = _read_member(file, end, mmap)
         members.append(array.astype(array.dtype.newbyteorder("="), copy=False))
     return members
 
 
-def read(path: str | os.PathLike[str]) -> tuple[Any, list[NDArray[Any]]]:
+def read(path: str | os.PathLike[str], mmap: bool = False) -> tuple[Any, list[NDArray[Any]]]:
     """Read a file's document and arrays; nothing is parsed before the checksum holds."""
     with Path(path).open("rb") as file:
         if file.read(len(MAGIC)) != MAGIC:
@@ -105,7 +105,7 @@ def read(path: str | os.PathLike[str]) -> tuple[Any, list[NDArray[Any]]]:
                 f"{FORMAT_VERSION}. Upgrade nearkin."
             )
         try:
-            members = _read_members(file, start, end)
+            members = _read_members(file, start, end, mmap)
             return json.loads(members[0].tobytes()), members[1:]
         except Exception as error:
             raise ModelFileError(f"{path} is not laid out as a model file: {error}") from error

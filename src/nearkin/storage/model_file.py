@@ -63,7 +63,7 @@ def save(model_or_index: Any, path: str | os.PathLike[str]) -> None:
     container.write(path, encoder.encode(model_or_index, "model_or_index"), encoder.arrays)
 
 
-def load(path: str | os.PathLike[str]) -> Any:
+def load(path: str | os.PathLike[str], mmap: bool = False) -> Any:
     """Read what `save` wrote, on any machine.
 
     An exact model gives the same answers as the original, though on another machine the last
@@ -75,6 +75,9 @@ def load(path: str | os.PathLike[str]) -> Any:
     ----------
     path : str or path-like
         The file.
+    mmap : bool, default=False
+        Whether to leave arrays of 1 MiB or more on disk, memory-mapped. The file must then not be
+        written over in place while the model is in use.
 
     Returns
     -------
@@ -96,7 +99,7 @@ def load(path: str | os.PathLike[str]) -> Any:
     ...     nk.load(pathlib.Path(folder, "model.nk")).predict([[0.9]])
     array([7.])
     """
-    document, arrays = container.read(path)
+    document, arrays = container.read(path, mmap)
     try:
         loaded = decode(document, arrays, _restore)
     except MemoryError:
