@@ -1,6 +1,6 @@
 """Gower's distance, for tables that mix numbers and categories and have missing values."""
 
-import hashlib
+from collections.abc import Mapping
 from itertools import islice
 from numbers import Real
 from typing import Any
@@ -8,16 +8,24 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin._utils.arrays import Floats
 from nearkin.metrics.base import PAIRS_AT_ONCE, Queries, Rows
+from nearkin.metrics.gower_cells import (
+    MIN_HASHED_CODE,
+    CategoryCodes,
+    dates_as_seconds,
+    durations_as_seconds,
+    holds_dates,
+    seconds_as_dates,
+)
 from nearkin.metrics.ratios import MissingValueMetric
 from nearkin.metrics.space import Space
 from nearkin.simd.compiler import record
 from nearkin.simd.lanes import Lanes, absolute, where
 from nearkin.simd.loads import load_part
-from nearkin.tables.table import RawColumns, raw_columns
+from nearkin.tables.table import RawColumns, raw_columns, to_text
 
 _WEIGHT, _RANGE = 0, 1  # The rows of `Gower.data`.
-_MIN_HASHED_CODE = 2**64
 # Words seen only in queries are stored until there are this many words in all.
 _MAX_QUERY_WORDS = 10_000
 
@@ -47,21 +55,6 @@ class Gower(MissingValueMetric):
         return first / second if second else self.disjoint_distance(rows, row, queries, query)
 
 
-def _category_code(value: Any) -> float:
-    """Encode a category without a vocabulary (feature hashing).
-
-    A number is its own code. Anything else gets a 59-bit hash of its text, packed in the mantissa
-    and exponent of a float of at least `_MIN_HASHED_CODE`.
-    """
-    # Part of the model file format: stored rows hold these codes.
-    if isinstance(value, Real | np.bool_):
-        return float(value)
-    digest = int.from_bytes(
-        hashlib.blake2b(str(value).encode(errors="surrogatepass"), digest_size=8).digest(), "little"
-    )
-    return float((2**52 + digest % 2**52) * 2.0 ** (12 + (digest >> 57)))
-
-
 def _has_text(column: NDArray[Any]) -> bool:
     return column.dtype == object and any(isinstance(value, str | bytes) for value in column)
 
@@ -79,43 +72,69 @@ def _column_positions(selection: Any, names: list[Any]) -> list[Any]:
 class GowerSpace(Space):
     """Mixed rows. By default, text, boolean and categorical columns are the categories."""
 
-    parameter_names = ("categorical", "ranges", "w")
+    parameter_names = ("categorical", "dates", "ranges", "w")
     allows_nan = True
+    _codes: Mapping[int, CategoryCodes] = {}  # By position, from `fit` on.
 
     def infer_columns(self, data: Any) -> None:
         labels, columns, is_nominal = raw_columns(data) or RawColumns([], [], [])
-        if "categorical" in self.parameters:
-            positions = _column_positions(self.parameters["categorical"], labels)
-        else:
-            positions = [
+        if "categorical" not in self.parameters:
+            self.parameters["categorical"] = [
                 at for at, column in enumerate(columns) if is_nominal[at] or _has_text(column)
             ]
+        categorical = self._check_positions("categorical", data, labels)
+        dates = [at for at, one in enumerate(columns) if at not in categorical and holds_dates(one)]
+        if dates or "dates" in self.parameters:
+            self.parameters.setdefault("dates", dates)
+            dates = self._check_positions("dates", data, labels)
+            self.parameters["categorical"] = [at for at in categorical if at not in dates]
+
+    def _check_positions(self, key: str, data: Any, labels: list[Any]) -> list[int]:
+        """Turn a parameter that selects columns into their sorted positions."""
+        positions = _column_positions(self.parameters[key], labels)
         for position in positions:
             if not isinstance(position, int | np.integer) or not 0 <= position < np.shape(data)[-1]:
                 raise ValueError(
-                    f"metric_params['categorical'] names {position!r}, which is not a column of X."
+                    f"metric_params[{key!r}] names {position!r}, which is not a column of X."
                 )
-        self.parameters["categorical"] = sorted(map(int, positions))
+        self.parameters[key] = sorted(map(int, positions))
+        return self.parameters[key]
 
     def encode(self, data: Any, name: str, is_stored: bool = False) -> Any:
         table = raw_columns(data)
-        if table is None:
+        has_text = any(codes.is_text for codes in self._codes.values())
+        if table is None and not (has_text and isinstance(data, np.ndarray) and data.ndim == 2):
             return data
-        columns = table.values
+        columns = list(data.T) if table is None else table.values
         for position, column in enumerate(columns):
-            if column.dtype == object and position in self.parameters["categorical"]:
-                columns[position] = self._encode_categories(column, is_stored)
+            if position in self.parameters["categorical"]:
+                columns[position] = self._encode_categories(column, position, is_stored)
+            elif column.dtype == object and position in self.parameters.get("dates", ()):
+                label = table.labels[position] if table and table.labels else position
+                columns[position] = dates_as_seconds(column, str(label))
+            elif column.dtype == object:
+                columns[position] = durations_as_seconds(column)
         return np.column_stack(columns)
 
-    def _encode_categories(self, column: NDArray[Any], is_stored: bool) -> NDArray[np.float64]:
+    def _encode_categories(self, column: NDArray[Any], position: int, is_stored: bool) -> Floats:
         """Encode a column, and store the text of each hashed code for `decode_columns`."""
-        codes = {value: np.nan if value is None else _category_code(value) for value in set(column)}
-        words = {code: str(value) for value, code in codes.items() if abs(code) >= _MIN_HASHED_CODE}
+        known = self._codes.get(position, CategoryCodes())
+        if column.dtype != object and not (
+            known.is_text and (np.abs(column, dtype=np.float64) < MIN_HASHED_CODE).any()
+        ):
+            return column
+        cells = column.tolist()
+        codes = {value: known.code(value) for value in set(cells)}
+        words = {
+            code: to_text(value) if isinstance(value, Real) else str(value)
+            for value, code in codes.items()
+            if abs(code) >= MIN_HASHED_CODE and code != value
+        }
         if not is_stored:
             room = max(0, _MAX_QUERY_WORDS - len(self.category_texts))
             words = dict(islice(words.items(), room))
         self.category_texts.update(words)
-        return np.array([codes[value] for value in column], np.float64)
+        return np.array([codes[value] for value in cells], np.float64)
 
     def fit(self, rows: Rows) -> None:
         n_columns = rows.shape[1]
@@ -130,6 +149,7 @@ class GowerSpace(Space):
         table = np.stack([weights, ranges])
         table[_RANGE, self.parameters["categorical"]] = 0.0
         self.metric = Gower(1.0, table)
+        self._codes = {at: CategoryCodes.of(rows[:, at]) for at in self.parameters["categorical"]}
 
     def coordinates(self, rows: NDArray[Any]) -> NDArray[np.float64]:
         weights, ranges = self.metric.data  # Categories become 0, as their codes have no order.
@@ -143,6 +163,8 @@ class GowerSpace(Space):
 
     def decode_columns(self, rows: NDArray[Any]) -> list[NDArray[Any]]:
         columns = list(rows.T)
+        for position in self.parameters.get("dates", ()):
+            columns[position] = seconds_as_dates(columns[position])
         if not self.category_texts:
             return columns
         for position in self.parameters["categorical"]:
