@@ -20,7 +20,7 @@ from nearkin.index.ties import (
     nearest_neighborhoods,
     radius_neighborhoods,
 )
-from nearkin.index.validation import checked_queries, stored_rows
+from nearkin.index.validation import checked_ids, checked_queries, stored_rows
 from nearkin.metrics import make_space
 
 
@@ -130,6 +130,19 @@ class FrozenIndex:
             )
         matrix = stored_rows(rows, name, self.space, self.params.n_jobs)
         return read_only(self._like_own_rows(matrix, name, owner))
+
+    def validate_ids(self, ids: Any, name: str) -> Ids:
+        """Give ids sorted and without repeats, refusing a mask that is written as 0 and 1."""
+        checked = checked_ids(ids, name)
+        n_given = np.size(ids)
+        could_be_mask = n_given > len(checked) and n_given in (self.n_rows, self.next_id)
+        if could_be_mask and checked[0] >= 0 and checked[-1] <= 1:
+            remedy = f"{name}=mask.astype(bool)" if name == "allow" else "np.flatnonzero(mask)"
+            raise ValueError(
+                f"{name} holds a 0 or a 1 for each row, which would be read as the ids 0 and 1. "
+                f"If it is a mask of booleans, pass {remedy}."
+            )
+        return checked
 
     def _like_own_rows(self, matrix: Any, name: str, owner: str) -> Any:
         """Check a matrix's width, and make it dense or sparse as the index's rows are."""

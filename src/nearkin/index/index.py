@@ -9,8 +9,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from nearkin.algorithms.config import SearchParams
 from nearkin.algorithms.recall.calibration import recall_by_query
+from nearkin.index.column_names import checked_column_names, column_names, select_columns
 from nearkin.index.frozen import FrozenIndex
-from nearkin.index.validation import check_count, checked_ids, checked_radii
+from nearkin.index.validation import check_count, checked_radii
 from nearkin.storage.objects import stored
 
 
@@ -24,7 +25,8 @@ class Index:
     Parameters
     ----------
     X : array-like, data frame or sparse matrix of shape (n_rows, n_columns)
-        The rows to search. Row ``i`` gets the id ``i``.
+        The rows to search. Row ``i`` gets the id ``i``. If it is a data frame, the columns of later
+        data frames are matched by name.
     metric : str or callable, default="euclidean"
         Any name that scikit-learn's neighbours accept, ``"gower"``, or a function of two rows.
     metric_params : dict, optional
@@ -80,9 +82,11 @@ class Index:
             random_state=random_state,
             device=device,
         )
-        self._start(FrozenIndex.build(X, metric, metric_params, params, copy))
+        frozen = FrozenIndex.build(X, metric, metric_params, params, copy)
+        self._start(frozen, None if frozen.is_precomputed else column_names(X))
 
-    def _start(self, frozen: FrozenIndex) -> None:
+    def _start(self, frozen: FrozenIndex, names: list[str] | None) -> None:
+        self._column_names = names
         # An edit replaces this attribute, and a search reads it once, so searches need no lock.
         self._frozen = frozen
         self._edit_lock = threading.Lock()
@@ -184,7 +188,7 @@ class Index:
     def _checked_search(self, Q: Any, k: int, allow: ArrayLike | None) -> tuple[FrozenIndex, Any]:
         """Give the allowed rows and the checked queries, if there are k such rows."""
         frozen = self._allowed(allow)
-        queries = frozen.validate(Q, "Q")
+        queries = frozen.validate(select_columns(Q, self._column_names), "Q")
         if check_count(k, "k") > frozen.n_rows:
             which = "in the index" if allow is None else "allowed"
             raise ValueError(
@@ -219,7 +223,7 @@ class Index:
         (array([0.25, 0.75]), array([2, 3]))
         """
         frozen = self._allowed(allow)
-        queries = frozen.validate(Q, "Q")
+        queries = frozen.validate(select_columns(Q, self._column_names), "Q")
         found = frozen.within(queries, checked_radii(radius, queries.shape[0]))
         return found.split(found.distances), found.split(found.ids)
 
@@ -242,7 +246,7 @@ class Index:
         >>> nk.Index([[0], [1]]).add([[5], [6]])
         array([2, 3])
         """
-        checked = self._frozen.validate_new_rows(rows, "rows")
+        checked = self._frozen.validate_new_rows(select_columns(rows, self._column_names), "rows")
         with self._edit_lock:
             first_id = self._frozen.next_id
             self._frozen = self._frozen.added(checked)
@@ -264,7 +268,7 @@ class Index:
         >>> index.search([[0]], k=1)
         (array([[1.]]), array([[1]]))
         """
-        checked = checked_ids(ids, "ids")
+        checked = self._frozen.validate_ids(ids, "ids")
         with self._edit_lock:
             self._frozen = self._frozen.removed(checked)
 
@@ -279,18 +283,19 @@ class Index:
                     f"out so far; got shape {np.shape(allow)}."
                 )
             allow = np.flatnonzero(allow)
-        return frozen.restricted(checked_ids(allow, "allow"))
+        return frozen.restricted(frozen.validate_ids(allow, "allow"))
 
     def __copy__(self) -> Self:
         duplicate = object.__new__(type(self))
-        duplicate._start(self._frozen)
+        duplicate._start(self._frozen, self._column_names)
         return duplicate
 
     def __getstate__(self) -> dict[str, Any]:
-        return self._frozen.state()
+        return self._frozen.state() | {"column_names": self._column_names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._start(FrozenIndex.from_state(state))
+        frozen = FrozenIndex.from_state(state)
+        self._start(frozen, checked_column_names(state["column_names"], frozen.n_features))
 
 
 def freeze(index: Index) -> FrozenIndex:
@@ -301,5 +306,5 @@ def freeze(index: Index) -> FrozenIndex:
 def unfreeze(frozen: FrozenIndex) -> Index:
     """Give an `Index` that starts with the rows of `frozen`."""
     index = object.__new__(Index)
-    index._start(frozen)
+    index._start(frozen, None)
     return index

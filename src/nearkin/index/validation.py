@@ -3,6 +3,7 @@
 from numbers import Integral
 from typing import Any
 
+import narwhals as nw
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
@@ -17,6 +18,7 @@ from nearkin.metrics.custom import PrecomputedSpace
 from nearkin.metrics.space import NormSpace, Space
 
 _BLOCK_VALUES = 1 << 17
+_MAX_EXACT_INTEGER = 2.0**53
 _MAX_SPARSE = 2**31 - 1  # Rows, and columns.
 
 
@@ -103,6 +105,37 @@ def _bad_value(value: Any, where: str) -> ValueError:
     return ValueError(f"Found infinity in {where}; replace it or drop the row.")
 
 
+def _rounded_integer(value: Any, where: str) -> ValueError:
+    return ValueError(
+        f"Found {value} in {where}, which has more digits than a float holds. Subtract an offset, "
+        "or convert it to a float if rounding does no harm."
+    )
+
+
+def _is_rounded(value: Any) -> bool:
+    return isinstance(value, Integral) and int(value) != float(value)
+
+
+def _check_integers(matrix: NDArray[Any], source: Any, name: str) -> None:
+    """Refuse an integer that a float would round. `matrix` may have rounded it already."""
+    frame = nw.from_native(source, eager_only=True, pass_through=True)
+    if frame is source:
+        cells = np.array(source, object) if isinstance(source, list | tuple) else np.asarray(source)
+        if cells.dtype.kind == "f":
+            return
+    is_large = (matrix >= _MAX_EXACT_INTEGER) | (matrix <= -_MAX_EXACT_INTEGER)
+    for column in np.flatnonzero(is_large.any(axis=0)).tolist():
+        if frame is source:
+            values = cells[:, column]
+        elif frame[:, column].dtype.is_integer() or frame[:, column].dtype == nw.Object:
+            values = frame[:, column].to_list()
+        else:
+            continue
+        for row in np.flatnonzero(is_large[:, column]).tolist():
+            if _is_rounded(values[row]):
+                raise _rounded_integer(values[row], _cell(source, name, row, column))
+
+
 def _check_values(
     matrix: NDArray[Any],
     source: Any,
@@ -113,13 +146,21 @@ def _check_values(
 ) -> None:
     """Refuse NaN, infinity and overflowing scales, copying each block while it is in cache."""
     bad_cells: list[tuple[int, int]] = []
+    has_large_values = False
 
     def check(block: slice) -> None:
+        nonlocal has_large_values
         values = matrix[block]
         if copy_to is not None:
             copy_to[block] = values
             values = copy_to[block]
-        if not -MAX_VALUE <= float(values.min()) <= float(values.max()) <= MAX_VALUE:
+        if (
+            not -_MAX_EXACT_INTEGER
+            < float(values.min())
+            <= float(values.max())
+            < _MAX_EXACT_INTEGER
+        ):
+            has_large_values = True
             rows, columns = np.nonzero(_is_bad(values, space))
             if len(rows):
                 bad_cells.append((block.start + rows[0], columns[0]))
@@ -132,6 +173,8 @@ def _check_values(
     if bad_cells:
         row, column = min(bad_cells)
         raise _bad_value(matrix[row, column], _cell(source, name, row, column))
+    if has_large_values and not (type(source) is np.ndarray and source.dtype.kind == "f"):
+        _check_integers(matrix, on_host(source), name)
 
 
 def _float_type(dtype: np.dtype[Any]) -> type:
@@ -154,7 +197,17 @@ def _as_sparse(data: Any, name: str, space: Space, n_jobs: int | None) -> Any:
         )
     matrix = sparse.csr_array(data, copy=True)
     matrix.check_format(full_check=True)
-    matrix = canonical_csr(matrix, n_jobs).astype(_float_type(matrix.dtype), copy=False)
+    matrix = canonical_csr(matrix, n_jobs)
+
+    def place(at: int) -> str:
+        row = np.searchsorted(matrix.indptr, at, "right") - 1
+        return _cell(data, name, int(row), matrix.indices[at])
+
+    if matrix.dtype.kind in "iu":
+        for at in np.flatnonzero(np.abs(matrix.data) >= _MAX_EXACT_INTEGER).tolist():
+            if _is_rounded(matrix.data[at]):
+                raise _rounded_integer(matrix.data[at], place(at))
+    matrix = matrix.astype(_float_type(matrix.dtype), copy=False)
     low, high = float(matrix.data.min(initial=1)), float(matrix.data.max(initial=1))
     if not (low > 0 or isinstance(space, PrecomputedSpace)):
         matrix.eliminate_zeros()
@@ -162,9 +215,7 @@ def _as_sparse(data: Any, name: str, space: Space, n_jobs: int | None) -> Any:
         return matrix
     bad = np.flatnonzero(_is_bad(matrix.data, space))
     if len(bad):
-        at = bad[0]
-        row = np.searchsorted(matrix.indptr, at, "right") - 1
-        raise _bad_value(matrix.data[at], _cell(data, name, int(row), matrix.indices[at]))
+        raise _bad_value(matrix.data[bad[0]], place(bad[0]))
     return matrix
 
 
