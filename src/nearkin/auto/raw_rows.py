@@ -1,6 +1,6 @@
 """The training rows before encoding, by id, for explanations and baselines."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,6 +52,11 @@ class RawRows(NamedTuple):
 
     column_names: list[str]  # Of the columns that are kept; empty for a sparse matrix.
     segments: list[_Segment]
+    # These two say when the late encodings are fitted again; see `late_offsets`.
+    first_late_id: int | None = None
+    n_pending: int = 0
+    # A cache that is not stored: `erasure.key_counts` of the rows.
+    key_counts: Mapping[tuple[str, bool], NDArray[np.int64]] | None = None
 
     @classmethod
     def of(cls, rows: Any, schema: Schema) -> "RawRows":
@@ -77,6 +82,11 @@ class RawRows(NamedTuple):
             is_kept = ~np.isin(segment[0], ids)
             segments.append(segment if is_kept.all() else _take(segment, is_kept))
         return self._replace(segments=segments)
+
+    def oldest(self, schema: Schema) -> Any:
+        """Give the row of the lowest id, or no row if there is none, without reading the others."""
+        segment = next((one for one in self.segments if len(one[0])), self.segments[0])
+        return self._replace(segments=[[array[:1] for array in segment]]).rows(schema)
 
     def rows(self, schema: Schema, ids: Ids | None = None) -> Any:
         """Give the rows of `ids` in that order, or all by ascending id; ignored cells are empty."""

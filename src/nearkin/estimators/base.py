@@ -4,11 +4,12 @@ Estimators are dataclasses. Each parameter is then declared once, in the class t
 scikit-learn finds it in the generated constructor.
 """
 
+import copy
 import threading
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Self, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -20,7 +21,7 @@ from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import validate_data
 
-from nearkin._utils.arrays import Floats
+from nearkin._utils.arrays import Floats, Ids
 from nearkin.algorithms.config import SearchParams, search_params_of
 from nearkin.index.frozen import FrozenIndex
 from nearkin.index.ties import LeaveOneOutIds
@@ -31,6 +32,7 @@ from nearkin.predict.targets import as_sample_weight
 from nearkin.predict.training_set import TrainingSet
 
 Method = TypeVar("Method")
+Estimator = TypeVar("Estimator", bound="NeighborsBase")
 
 _NORM_NAMES = {1: "manhattan", 2: "euclidean", np.inf: "chebyshev"}
 _WITHOUT_COLUMN_NAMES = (np.ndarray, list, sparse.sparray, sparse.spmatrix)
@@ -42,6 +44,12 @@ _EDIT_LOCKS: "WeakKeyDictionary[BaseEstimator, threading.RLock]" = WeakKeyDictio
 def edit_lock(estimator: BaseEstimator) -> threading.RLock:
     """Give the lock that an estimator's edits hold."""
     return _EDIT_LOCKS.get(estimator) or _EDIT_LOCKS.setdefault(estimator, threading.RLock())
+
+
+class OwnRows(NamedTuple):
+    """Stands for some fitted rows as queries, each of which leaves itself out."""
+
+    ids: Ids
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -188,6 +196,9 @@ class NeighborsBase(SearchParams, BaseEstimator):
         """Check queries; None stands for the fitted rows, each of which leaves itself out."""
         if X is None:
             return training_set.index.rows(), training_set.leave_one_out_ids()
+        if isinstance(X, OwnRows):
+            ascending, positions = np.unique(X.ids, return_inverse=True)
+            return training_set.index.rows_of(ascending)[positions], training_set.left_out(X.ids)
         self._check_column_names(X)
         return training_set.index.validate(X, "X", type(self).__name__), None
 
@@ -218,6 +229,15 @@ class NeighborsBase(SearchParams, BaseEstimator):
 def training_set_of(estimator: NeighborsBase) -> TrainingSet:
     """Give what a fitted estimator has learned."""
     return estimator._fitted()
+
+
+def with_moved_rows(estimator: Estimator, rows: Any) -> Estimator:
+    """Copy a fitted estimator, with new coordinates for each of its ids, of any width."""
+    training_set = training_set_of(estimator)
+    index = FrozenIndex.from_state(training_set.index.state() | {"rows": rows, "segments": None})
+    moved = copy.copy(estimator)
+    attributes = {"n_features_in_": index.n_features}
+    return moved._replace_training_set(replace(training_set, index=index), attributes)
 
 
 def checked_k(k: Any, training_set: TrainingSet, n_queries: int, leaves_one_out: bool) -> int:

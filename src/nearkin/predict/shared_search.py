@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nearkin._utils.arrays import Floats
+from nearkin._utils.arrays import Floats, Ids
 from nearkin.index.ties import LeaveOneOutIds, Neighborhoods
 from nearkin.predict.all_k import predict_many
 from nearkin.predict.neighbors import NeighborBatch
@@ -34,6 +34,17 @@ class SharedSearch:
         self._queries = queries
         self._left_out = left_out
         self._k = max(params.n_neighbors for params in all_params)
+
+    def leaving_out(self, ids: Ids) -> "SharedSearch":
+        """Give the search in which each query does not find the row of its id. k is capped."""
+        training_set = self.training_set
+        max_k = training_set.weighted_rows.n_rows - 1
+        if max_k < 1:
+            raise ValueError("Leaving a row out takes two rows or more that have some weight.")
+        all_params = [
+            one._replace(n_neighbors=min(one.n_neighbors, max_k)) for one in self.all_params
+        ]
+        return SharedSearch(training_set, self._queries, all_params, training_set.left_out(ids))
 
     def neighborhoods(self) -> Iterator[Neighborhoods]:
         """Search, holding one batch of results at a time."""

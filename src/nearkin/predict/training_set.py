@@ -219,6 +219,14 @@ class TrainingSet:
         representatives[np.searchsorted(ids, searched.ids())] = searched.representatives()
         return LeaveOneOutIds(ids, representatives)
 
+    @cached_property
+    def _all_left_out(self) -> LeaveOneOutIds:
+        return self.leave_one_out_ids()
+
+    def left_out(self, ids: Ids) -> LeaveOneOutIds:
+        """Describe some rows, in any order, as queries that must not find themselves."""
+        return self._all_left_out.part(np.searchsorted(self._all_left_out.ids, ids))
+
     def search(
         self, queries: Any, params: PredictParams, left_out: LeaveOneOutIds | None = None
     ) -> Iterator[NeighborBatch]:

@@ -174,6 +174,10 @@ class CategoryEncoding:
         # pandas reads a cell such as NA as missing, so an unseen one falls back to the empty level.
         return self._codes.get(key, self._codes.get("", UNSEEN) if is_missing(key) else UNSEEN)
 
+    def knows(self, key: str) -> bool:
+        """Tell whether one of `category_keys` has a code."""
+        return self._code(key) != UNSEEN
+
     def encode(self, column: Column) -> EncodedColumn:
         """Encode a column."""
         codes = np.array(list(map(self._code, category_keys(column, self.is_boolean))), np.int32)
@@ -188,6 +192,20 @@ def _make_vectorizer(**arguments: Any) -> CountVectorizer:
         token_pattern=rf"[{IDEOGRAPHS}]|[^\W{IDEOGRAPHS}]+",
         **arguments,
     )
+
+
+def words_of(texts: list[str]) -> list[list[str]]:
+    """Give each text's distinct words, sorted, as `TfidfEncoding` spells them."""
+    analyze = _make_vectorizer().build_analyzer()
+    return [sorted({term for term in analyze(text) if " " not in term}) for text in texts]
+
+
+def erased(keys: list[str], positions: NDArray[np.intp]) -> list[str]:
+    """Overwrite some levels or terms, so that the others keep their positions."""
+    result = list(keys)
+    for position in positions.tolist():
+        result[position] = f" {position}"  # No level or term starts with a space.
+    return result
 
 
 @stored
@@ -215,6 +233,14 @@ class TfidfEncoding:
     @cached_property
     def _vectorizer(self) -> CountVectorizer:
         return _make_vectorizer(vocabulary=self.terms, dtype=np.float64)
+
+    @cached_property
+    def _term_set(self) -> frozenset[str]:
+        return frozenset(self.terms)
+
+    def knows(self, key: str) -> bool:
+        """Tell whether a word is among the terms."""
+        return key in self._term_set
 
     def encode(self, column: Column) -> EncodedColumn:
         """Encode a column."""

@@ -2,18 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from scipy import sparse
 
-from nearkin._utils.arrays import Floats
+from nearkin._utils.arrays import Floats, Floats32, Ids
 from nearkin._utils.hashes import content_hashes, mix_bits
 from nearkin._utils.validation import check_n_features
 from nearkin.storage.objects import stored
 from nearkin.tables.encodings import Encoding, fit_encoding
 from nearkin.tables.kinds import USED_KINDS, ColumnType, infer_column_types
+from nearkin.tables.late import LateEncoding, cell_keys
 from nearkin.tables.table import Column, Table, as_table
 
 _MAX_DENSE_COLUMNS = 400
@@ -44,6 +46,10 @@ class Features(NamedTuple):
     vectors: list[Any]  # A sparse or dense matrix for each vector-valued column.
     n_levels: list[int]  # Of each category.
     sources: tuple[list[str], ...]  # The source column of each number, category and matrix.
+    # These two are by column, for those with a `LateEncoding`.
+    offsets: Mapping[str, Floats32] = {}  # (row, coordinate)
+    has_late_key: Mapping[str, NDArray[np.bool_]] = {}
+    own_ids: Ids | None = None  # For queries that are training rows, and must not find themselves.
 
     @property
     def n_rows(self) -> int:
@@ -52,8 +58,14 @@ class Features(NamedTuple):
 
     def take(self, rows: Any) -> "Features":
         """Select rows."""
-        blocks = [block[rows] for block in self.vectors]
-        return self._replace(numbers=self.numbers[rows], codes=self.codes[rows], vectors=blocks)
+        return self._replace(
+            numbers=self.numbers[rows],
+            codes=self.codes[rows],
+            vectors=[block[rows] for block in self.vectors],
+            offsets={name: values[rows] for name, values in self.offsets.items()},
+            has_late_key={name: mask[rows] for name, mask in self.has_late_key.items()},
+            own_ids=None if self.own_ids is None else self.own_ids[rows],
+        )
 
     def one_hot(self) -> Any:
         """One-hot encode the categories, as a sparse matrix. An unseen level is all zeros."""
@@ -143,6 +155,8 @@ class Schema:
     encodings: dict[str, Encoding]
     n_columns: int
     has_names: bool
+    # For what came after `fit`: each column's name, and then the fields of its `LateEncoding`.
+    late_columns: tuple[tuple[Any, ...], ...] = ()
 
     @classmethod
     def of(
@@ -165,6 +179,25 @@ class Schema:
             if kind in USED_KINDS
         }
         return cls(column_types, encodings, len(column_types), rows.has_names)
+
+    @cached_property
+    def late_encodings(self) -> dict[str, LateEncoding]:
+        """By column, the encodings of the levels, words and values that came after `fit`."""
+        return {name: LateEncoding(*fields) for name, *fields in self.late_columns}
+
+    def with_late_encodings(self, encodings: Mapping[str, LateEncoding]) -> "Schema":
+        """Replace `late_encodings`."""
+        columns = tuple((name, one.keys, one.edges, one.offsets) for name, one in encodings.items())
+        return replace(self, late_columns=columns)
+
+    def late_indicators(self, rows: Any) -> dict[str, Any]:
+        """Mark each row's late keys, in a sparse matrix for each of `late_encodings`."""
+        indicators = {}
+        for name, late in self.late_encodings.items():
+            column = rows.column(name)
+            keys = cell_keys(column, self.encodings.get(name))
+            indicators[name] = late.indicators(keys, column.cells[1])
+        return indicators
 
     def require_columns(self) -> None:
         """Raise if no column is used."""
@@ -229,10 +262,13 @@ class Schema:
         if not self.column_types:  # A sparse matrix is one vector-valued column.
             vectors = [rows]
             vector_sources = ["X"]
+        late = self.late_indicators(rows)
         return Features(
             np.array(numbers, np.float64).reshape(len(numbers), n_rows).T,
             np.array([values for values, _ in codes], np.int32).reshape(len(codes), n_rows).T,
             vectors,
             [n_levels for _, n_levels in codes],
             (number_sources, code_sources, vector_sources),
+            {name: self.late_encodings[name].mean_offsets(one) for name, one in late.items()},
+            {name: np.diff(one.indptr) > 0 for name, one in late.items()},
         )

@@ -4,6 +4,7 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from nearkin._utils.arrays import Floats32
 from nearkin._utils.threads import blocks
@@ -25,6 +26,15 @@ def capped_codes(features: Features) -> Floats32:
     return np.ascontiguousarray(np.minimum(features.codes, DISTINCT_LEVELS).T, np.float32)
 
 
+def with_offsets(points: Any, offsets: list[Floats32]) -> Any:
+    """Append coordinates to dense or sparse rows."""
+    if not any(one.shape[1] for one in offsets):
+        return points
+    if sparse.issparse(points):
+        return sparse.hstack([points, sparse.csr_array(np.hstack(offsets))], "csr")
+    return np.hstack([points, *offsets])
+
+
 @stored
 class LearnedEmbedding(NamedTuple):
     """Warped numbers, weighted categories and the trend."""
@@ -35,6 +45,7 @@ class LearnedEmbedding(NamedTuple):
     basis: PiecewiseLinearBasis
     supervised: SupervisedFeatures
     weights: MetricWeights
+    offset_scale: float = 0.0  # Multiplies `Features.offsets`, which are the last coordinates.
 
     @property
     def has_trend(self) -> bool:
@@ -65,6 +76,7 @@ class LearnedEmbedding(NamedTuple):
         if self.has_trend:
             trend = self.supervised.trend(trend_parts(features, self.basis, basis_values))
             result.append((None, trend * weights[-1]))
+        result += [(name, one * self.offset_scale) for name, one in features.offsets.items()]
         return result
 
     def transform(self, features: Features) -> Floats32:
@@ -126,12 +138,13 @@ class IdentityEmbedding(NamedTuple):
     vector_column: int | None  # Its position in `Features.vectors`; None for the numbers.
     scaling: str = "none"
     has_trend: bool = False
+    offset_scale: float = 0.0  # As in `LearnedEmbedding`.
 
     def transform(self, features: Features) -> Any:
         """Give the coordinates, as (row, coordinate)."""
-        if self.vector_column is None:
-            return features.numbers
-        return features.vectors[self.vector_column]
+        column = self.vector_column
+        points = features.numbers if column is None else features.vectors[column]
+        return with_offsets(points, [one * self.offset_scale for one in features.offsets.values()])
 
     def column_dispersions(self, features: Features) -> dict[str, float]:
         """Give how much each column adds to the distances among some rows, in any one unit."""

@@ -1,0 +1,217 @@
+"""Learning the levels, words and values that `partial_fit` brings and `fit` never saw.
+
+These are the *late keys*. The weights of `fit` say nothing of them, so each gets a target encoding
+of its own: the mean residual of its rows, as predicted from the rows that have no late key. If that
+is significant, it becomes the key's *offset* on further coordinates of every member. Other rows are
+at 0 on those, so their distances stay as they were.
+"""
+
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from sklearn.utils.extmath import randomized_svd
+
+from nearkin._utils.arrays import Floats, Floats32, Ids
+from nearkin.auto.ensemble import Ensemble
+from nearkin.auto.members import EnsembleMember
+from nearkin.auto.metric.embedding import with_offsets
+from nearkin.estimators.base import training_set_of, with_moved_rows
+from nearkin.tables.encodings import CategoryEncoding, TfidfEncoding
+from nearkin.tables.late import LateEncoding, cell_keys
+from nearkin.tables.schema import Schema
+
+# A fit of the offsets searches for every row since the first late key, and rebuilds the indexes.
+# Waiting for a share of each number keeps the amortised cost of a row constant.
+_MIN_PENDING_ROWS = 8
+_SEARCHED_PER_PENDING = 8
+_INDEXED_PER_PENDING = 1024
+_ROWS_FOR_IMMEDIATE_FIT = 32  # Of one new key, in one call.
+
+_K = 10
+_MAX_SAMPLE_ROWS = 500
+_MIN_KEY_ROWS = 3
+_MIN_STANDARD_ERRORS = 4.0
+_MIN_NOISE = 0.01  # A variance, as a share of the targets'.
+_MAX_COORDINATES = 16  # For each column.
+_OFFSET_SCALE = 3.0  # An offset of one standard deviation, in spreads of the embedded rows.
+
+
+def _unfitted_keys(ensemble: Ensemble, rows: Any) -> dict[str, list[list[str]]]:
+    """Give, by column and then for each distinct cell, the keys that `fit` did not encode."""
+    schema = ensemble.schema
+    found = {}
+    for name, constant in _constants(ensemble).items():
+        cells = cell_keys(rows.column(name), None)
+        found[name] = [[] if keys == constant else keys for keys in cells]
+    for name, encoding in schema.encodings.items():
+        if isinstance(encoding, CategoryEncoding | TfidfEncoding):
+            cells = cell_keys(rows.column(name), encoding)
+            found[name] = [[key for key in keys if not encoding.knows(key)] for keys in cells]
+    return {name: cells for name, cells in found.items() if any(cells)}
+
+
+def _constants(ensemble: Ensemble) -> dict[str, list[str]]:
+    """Give the keys of the oldest cell of each column that was constant in `fit`."""
+    schema = ensemble.schema
+    names = [name for name, (kind, _) in schema.column_types.items() if kind == "constant"]
+    if not names:
+        return {}
+    oldest = ensemble.raw_rows.oldest(schema)
+    return {name: cell_keys(oldest.column(name), None)[0] for name in names}
+
+
+def noticing_late_keys(ensemble: Ensemble, rows: Any, ids: Ids) -> Ensemble:
+    """Count the rows just added that have late keys, and fit the offsets if that is due."""
+    is_late = np.zeros(len(ids), bool)
+    new_keys: Counter[tuple[str, str]] = Counter()
+    for name, cells in _unfitted_keys(ensemble, rows).items():
+        _, inverse = rows.column(name).cells
+        is_late |= np.array(list(map(bool, cells)))[inverse]
+        late = ensemble.schema.late_encodings.get(name)
+        for keys, count in zip(cells, np.bincount(inverse).tolist(), strict=True):
+            for key in keys:
+                if late is None or late.position(key) is None:
+                    new_keys[name, key] += count
+    if not is_late.any():
+        return ensemble
+
+    raw_rows = ensemble.raw_rows
+    first_id = int(ids[0]) if raw_rows.first_late_id is None else raw_rows.first_late_id
+    n_pending = raw_rows.n_pending + int(is_late.sum())
+    n_rows = ensemble.training_set.index.n_rows
+    n_searched = min(int(ids[-1]) - first_id, n_rows)
+    due = max(
+        _MIN_PENDING_ROWS, n_searched // _SEARCHED_PER_PENDING, n_rows // _INDEXED_PER_PENDING
+    )
+    raw_rows = raw_rows._replace(first_late_id=first_id, n_pending=n_pending)
+    if n_pending < due and max(new_keys.values(), default=0) < _ROWS_FOR_IMMEDIATE_FIT:
+        return replace(ensemble, raw_rows=raw_rows)
+    raw_rows = raw_rows._replace(n_pending=0)
+    return _with_fitted_offsets(replace(ensemble, raw_rows=raw_rows), first_id)
+
+
+def _with_fitted_offsets(ensemble: Ensemble, first_id: int) -> Ensemble:
+    """Encode the late keys of the rows from `first_id` on, and move those rows accordingly."""
+    all_ids = ensemble.training_set.index.ids()
+    ids = all_ids[all_ids >= first_id]
+    rows = ensemble.raw_rows.rows(ensemble.schema, ids)
+    constants = _constants(ensemble)
+    encodings, indicators = {}, {}
+    is_late = np.zeros(len(ids), bool)
+    for name, cells in _unfitted_keys(ensemble, rows).items():
+        late = LateEncoding.of((key for keys in cells for key in keys), constants.get(name))
+        encodings[name] = late
+        indicators[name] = late.indicators(cells, rows.column(name).cells[1])
+        is_late |= np.diff(indicators[name].indptr) > 0
+
+    offsets = []
+    if is_late.any():
+        residuals, noise = _residuals(ensemble, ids[is_late])
+        _, sample_weight = ensemble.training_set.store.of_ids(ids[is_late])
+        for name, late in encodings.items():
+            by_key = _key_offsets(indicators[name][is_late], residuals, sample_weight, noise)
+            late = replace(late, offsets=by_key)
+            offsets.append(late.mean_offsets(indicators[name]))
+            if isinstance(ensemble.schema.encodings.get(name), TfidfEncoding):
+                # Only a level is worth knowing without an offset: it is no longer unfamiliar.
+                kept = np.flatnonzero(by_key.any(axis=1))
+                late = LateEncoding([late.keys[at] for at in kept], [], by_key[kept])
+            encodings[name] = late
+
+    members = ensemble.members
+    n_old = _n_offset_coordinates(ensemble.schema)
+    if n_old or any(one.shape[1] for one in offsets):
+        offsets = [np.pad(one, ((len(all_ids) - len(ids), 0), (0, 0))) for one in offsets]
+        members = [_moved(member, n_old, offsets) for member in members]
+    schema = ensemble.schema.with_late_encodings(encodings)
+    raw_rows = ensemble.raw_rows
+    if raw_rows.key_counts is not None:  # Those of the late keys are counted again when needed.
+        fitted = {key: counts for key, counts in raw_rows.key_counts.items() if not key[1]}
+        raw_rows = raw_rows._replace(key_counts=fitted)
+    return replace(ensemble, schema=schema, members=members, raw_rows=raw_rows)
+
+
+def _n_offset_coordinates(schema: Schema) -> int:
+    return sum(late.offsets.shape[1] for late in schema.late_encodings.values())
+
+
+def _target_rows(ensemble: Ensemble, ids: Ids) -> Any:
+    """Give a sparse row for each id: its standard score, or its one-hot class."""
+    targets = ensemble.training_set.store.of_ids(ids)[0][:, 0]
+    if ensemble.target_scaler is not None:
+        return sparse.csr_array(ensemble.target_scaler.standardize(targets)[:, None])
+    one_hot = (np.ones(len(ids)), targets.astype(np.intp), np.arange(len(ids) + 1))
+    return sparse.csr_array(one_hot, (len(ids), len(ensemble.labels)))
+
+
+def _residuals(ensemble: Ensemble, ids: Ids) -> tuple[Any, float]:
+    """Predict rows from all but them. Give their residuals, and the mean square of the others'."""
+    training_set = ensemble.training_set
+    others = np.setdiff1d(training_set.weighted_rows.ids(), ids, assume_unique=True)
+    targets = _target_rows(ensemble, ids)
+    if len(others) < 2:
+        return targets, 1.0
+    index = training_set.index.restricted(others)
+    k = min(_K, len(others) - 1)
+
+    def means(neighbors: Ids) -> Any:
+        return sum(_target_rows(ensemble, column) for column in neighbors.T) / k
+
+    sample = others[:: -(-len(others) // _MAX_SAMPLE_ROWS)]
+    _, of_sample = index.nearest_others(index.rows_of(sample), sample, k)
+    noise = ((_target_rows(ensemble, sample) - means(of_sample)) ** 2).sum() / len(sample)
+
+    queries = training_set.index.rows_of(ids)
+    n_fitted = queries.shape[1] - _n_offset_coordinates(ensemble.schema)
+    zeros = np.zeros((len(ids), queries.shape[1] - n_fitted), np.float32)
+    _, neighbors = index.nearest(index.validate(with_offsets(queries[:, :n_fitted], [zeros])), k)
+    return targets - means(neighbors), max(float(noise), _MIN_NOISE)
+
+
+def _key_offsets(indicators: Any, residuals: Any, sample_weight: Floats, noise: float) -> Floats32:
+    """Give each key's mean residual where that is significant, in few coordinates; or else 0."""
+    weights = sample_weight / (sample_weight.max() or 1.0)
+    totals = np.maximum(indicators.T @ weights, 1e-150)
+    n_effective = totals**2 / np.maximum(indicators.T @ weights**2, 1e-300)
+    sums = indicators.T @ (residuals * weights[:, None])
+    means = sparse.csr_array(sums * (1 / totals)[:, None])
+    squared_means = (means**2).sum(axis=1)
+    # The trend fits the rows of `fit` better than later ones, so their noise may be too low.
+    within_keys = (indicators.T @ ((residuals**2).sum(axis=1) * weights)) / totals - squared_means
+    n_free = np.maximum(n_effective - 1, 0).sum()
+    noise = max(noise, float(within_keys @ n_effective) / max(n_free, 1))
+    is_significant = squared_means * n_effective > _MIN_STANDARD_ERRORS**2 * noise
+    kept = np.flatnonzero(is_significant & (indicators.T @ (weights > 0) >= _MIN_KEY_ROWS))
+    if not len(kept):
+        return np.zeros((indicators.shape[1], 0), np.float32)
+    means = means[kept]
+    if means.shape[1] == 1:
+        coordinates = means.toarray()
+    else:  # Principal axes keep the distances, and do not depend on which classes there are.
+        n_axes = min(_MAX_COORDINATES, len(kept), means.shape[1] - 1)
+        left, singular_values, _ = randomized_svd(means, n_axes, random_state=0)
+        coordinates = left * singular_values
+    offsets = np.zeros((indicators.shape[1], coordinates.shape[1]), np.float32)
+    offsets[kept] = coordinates.clip(-1e6, 1e6)
+    return offsets
+
+
+def _spread(points: Any, metric: str) -> float:
+    """Give the mean length of some rows, from their centre unless the metric is an angle."""
+    points = points[:: -(-points.shape[0] // _MAX_SAMPLE_ROWS)].astype(np.float64)
+    if metric != "cosine" and not sparse.issparse(points):
+        points = points - points.mean(axis=0)
+    p = 1 if metric == "manhattan" else 2
+    return float(((abs(points) ** p).sum(axis=1) ** (1 / p)).mean()) or 1.0
+
+
+def _moved(member: EnsembleMember, n_old: int, offsets: list[Floats32]) -> EnsembleMember:
+    """Replace a member's last `n_old` coordinates, with no need to embed its rows again."""
+    points = training_set_of(member.model).index.rows()
+    points = points[:, : points.shape[1] - n_old]
+    scale = _OFFSET_SCALE * _spread(points, member.embedding.metric)
+    model = with_moved_rows(member.model, with_offsets(points, [one * scale for one in offsets]))
+    return member._replace(embedding=member.embedding._replace(offset_scale=scale), model=model)
