@@ -186,6 +186,8 @@ def fit(
     epilog=_examples(
         "predict credit.nk applicants.csv",
         "predict credit.nk parts/ --out scored/ --scheduler tcp://127.0.0.1:8786",
+        "predict credit.nk applicants.csv --positive bad --threshold 0.2",
+        "predict credit.nk credit.csv --leave-one-out",
         "predict sales.nk next.xlsx --out forecast.xlsx --coverage 0.8",
     )
 )
@@ -208,6 +210,17 @@ def predict(
     coverage: Annotated[
         float, Option(help="The share of amounts that the intervals should hold.")
     ] = 0.9,
+    positive: Annotated[
+        str | None, Option(metavar="CLASS", help="The class that --threshold applies to.")
+    ] = None,
+    threshold: Annotated[
+        float | None,
+        Option(metavar="P", help="Predict the --positive class from this probability up."),
+    ] = None,
+    leave_one_out: Annotated[
+        bool,
+        Option("--leave-one-out", help="Predict each row that was learned from the other rows."),
+    ] = False,
     as_json: options.Json = False,
     *,
     dialect: "Dialect",
@@ -217,7 +230,9 @@ def predict(
     from nearkin.workflow.destinations import check_output
     from nearkin.workflow.predict import UncertaintyOptions, load_predictor, predict_file
 
-    uncertainty = UncertaintyOptions(coverage, abstain_below, abstain_far_out)
+    uncertainty = UncertaintyOptions(
+        coverage, abstain_below, abstain_far_out, positive, threshold, leave_one_out
+    )
     is_one_table = out is None or out.suffix.lower() in _SINGLE_FILE_SUFFIXES
     if (data.is_dir() and not is_one_table) or scheduler is not None:
         from nearkin.workflow.folders import predict_folder

@@ -14,13 +14,14 @@ from sklearn.base import is_classifier
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 
+from nearkin._utils.arrays import Ids
 from nearkin._utils.progress import report
 from nearkin._utils.threads import blocks
 from nearkin.auto.base import AutoBase, file_format_of, source_rows_of
 from nearkin.auto.estimators import AutoRegressor, predict_with_interval
 from nearkin.estimators.classifiers import predicts_argmax
 from nearkin.estimators.probabilities import is_unsure, rows_at_once
-from nearkin.estimators.protocols import Classifier, FittedPredictor, Predictor
+from nearkin.estimators.protocols import Classifier, FittedPredictor, KeepsRows, Predictor
 from nearkin.explain.explanation import Explanation
 from nearkin.io.dialect import Dialect, FileFormat
 from nearkin.io.libsvm import with_width
@@ -30,19 +31,26 @@ from nearkin.model_selection.evaluation import evaluate
 from nearkin.model_selection.result import Evaluation
 from nearkin.storage.model_file import load
 from nearkin.tables.cells import as_numbers
-from nearkin.tables.table import Table, to_text
+from nearkin.tables.containers import take_rows
+from nearkin.tables.kinds import holds_numbers
+from nearkin.tables.table import Column, Table, to_text
 from nearkin.workflow.labels import labeled_rows
+from nearkin.workflow.learned_rows import NOT_LEARNED, LearnedRowFinder, learned_rows
 from nearkin.workflow.targets import features_of, read_with_target
+from nearkin.workflow.threshold import Threshold, checked_threshold
 
 _log = logging.getLogger(__name__)
 
 
 class UncertaintyOptions(NamedTuple):
-    """How uncertainty is shown."""
+    """How predictions are made from probabilities, and how their uncertainty is shown."""
 
     coverage: float  # Of a regressor's intervals.
     min_probability: float  # A classifier abstains below this.
     on_far_out: bool  # Whether a classifier abstains on far-out rows.
+    positive: str | None = None  # The class that is predicted from a probability of `threshold` up.
+    threshold: float | None = None
+    leave_one_out: bool = False  # Whether a learned row is predicted from the others.
 
     @property
     def may_abstain(self) -> bool:
@@ -126,10 +134,25 @@ def _model_input(model: FittedPredictor, table: Any) -> Any:
     columns = table.columns
     if names and table.has_names:
         columns = [table.column(name) for name in names]
-    numbers = [as_numbers(column) for column in columns]
+    plain = getattr(model, "best_estimator_", model)
+    categories = getattr(plain, "effective_metric_params_", {}).get("categorical", ())  # Gower's.
+    values = [
+        _category_values(column) if position in categories else as_numbers(column)
+        for position, column in enumerate(columns)
+    ]
     if names and len(columns) == model.n_features_in_:
-        return pa.table(numbers, names)
-    return np.column_stack(numbers)
+        return pa.table(values, names)
+    return np.column_stack(values)
+
+
+def _category_values(column: Column) -> Any:
+    """Give a column of categories as numbers if it holds those, or else as text with gaps."""
+    if column.dtype != object or holds_numbers(column):
+        return as_numbers(column)
+    texts, inverse = column.cells
+    if {text.lower() for text in texts} <= {"true", "false", ""}:
+        return np.array([text.lower() == "true" if text else np.nan for text in texts])[inverse]
+    return np.array([text or None for text in texts], object)[inverse]
 
 
 def _value_columns(model: Predictor, X: Any, coverage: float) -> dict[str, Any]:
@@ -143,31 +166,72 @@ def _value_columns(model: Predictor, X: Any, coverage: float) -> dict[str, Any]:
     return {f"prediction_{output}": column for output, column in enumerate(predictions.T)}
 
 
-def _class_columns(model: Classifier, X: Any) -> dict[str, Any]:
+def _class_columns(model: Classifier, X: Any, threshold: Threshold | None) -> dict[str, Any]:
     """Give the new columns of a classifier with one output."""
     probabilities = model.predict_proba(X)
     classes = model.classes_
     labels = classes[probabilities.argmax(axis=1)] if predicts_argmax(model) else model.predict(X)
-    if classes.dtype.kind not in "iufb":
-        labels = pa.array(list(map(to_text, labels)), pa.string())
+    if threshold is not None:
+        labels = threshold.applied(labels, probabilities, classes)
     names = (f"probability_{to_text(label)}" for label in classes)
     return {"prediction": labels, **dict(zip(names, probabilities.T, strict=True))}
 
 
-def _new_columns(model: Predictor, X: Any, uncertainty: UncertaintyOptions) -> dict[str, Any]:
-    """Give all the columns that are added to the rows."""
+def _predicted_columns(
+    model: Predictor, X: Any, coverage: float, threshold: Threshold | None
+) -> dict[str, Any]:
     if _is_single_output_classifier(model):
-        columns = _class_columns(cast(Classifier, model), X)
-    else:
-        columns = _value_columns(model, X, uncertainty.coverage)
-    columns["far_out"] = model.far_out(X)
+        return _class_columns(cast(Classifier, model), X, threshold)
+    return _value_columns(model, X, coverage)
+
+
+def _leave_one_out_columns(
+    model: FittedPredictor, X: Any, ids: Ids, coverage: float, threshold: Threshold | None
+) -> dict[str, Any]:
+    """Predict the rows that have an id from the model's other rows, and the rest as usual."""
+    learned, new = np.flatnonzero(ids != NOT_LEARNED), np.flatnonzero(ids == NOT_LEARNED)
+    groups = learned_rows(model).leaving_out(take_rows(X, learned), ids[learned])
+    jobs = [(learned[positions], one, queries) for positions, one, queries in groups]
+    if len(new):
+        jobs.append((new, model, take_rows(X, new)))
+    parts = [_predicted_columns(one, queries, coverage, threshold) for _, one, queries in jobs]
+    order = np.argsort(np.concatenate([job[0] for job in jobs]))
+    return {name: np.concatenate([part[name] for part in parts])[order] for name in parts[0]}
+
+
+def _with_abstentions(
+    model: Classifier, columns: dict[str, Any], uncertainty: UncertaintyOptions
+) -> dict[str, Any]:
+    """Give a classifier's labels the type in which they are written, and empty doubtful ones."""
+    labels, classes = columns["prediction"], model.classes_
+    written = labels
+    if classes.dtype.kind not in "iufb":
+        written = pa.array(list(map(to_text, labels)), pa.string())
     if uncertainty.may_abstain:
-        probabilities = [one for name, one in columns.items() if name.startswith("probability_")]
-        abstains = is_unsure(np.max(probabilities, axis=0), uncertainty.min_probability)
+        own = np.zeros(len(labels))
+        for label in classes:
+            own = np.where(labels == label, columns[f"probability_{to_text(label)}"], own)
+        abstains = is_unsure(own, uncertainty.min_probability)
         if uncertainty.on_far_out:
             abstains |= columns["far_out"]
-        columns["prediction"] = compute.if_else(abstains, None, pa.array(columns["prediction"]))
-    return columns
+        written = compute.if_else(abstains, None, pa.array(written))
+    return columns | {"prediction": written}
+
+
+def _note_learned_rows(finder: LearnedRowFinder, data: Path, leave_one_out: bool) -> None:
+    counts = f"{finder.n_matched:,}", f"{finder.n_rows:,}", display_name(data)
+    if leave_one_out:
+        _log.warning(
+            "The model has learned %s of the %s rows of %s. Each of those was predicted from the "
+            "other rows.",
+            *counts,
+        )
+    elif finder.n_matched and not finder.matches_by_chance():
+        _log.warning(
+            "The model has learned %s of the %s rows of %s. Each of those is its own nearest row, "
+            "so its prediction looks too good; --leave-one-out predicts it from the other rows.",
+            *counts,
+        )
 
 
 def with_columns(table: Any, columns: dict[str, Any]) -> Any:
@@ -202,13 +266,31 @@ def predict_file(
             "Only a classifier of one target can abstain; leave out --abstain-below and "
             "--abstain-far-out, and see the far_out column."
         )
+    classes = _classes(model) if _is_single_output_classifier(model) else None
+    threshold = checked_threshold(uncertainty.positive, uncertainty.threshold, classes)
+    finder = LearnedRowFinder(learned_rows(model)) if isinstance(model, KeepsRows) else None
+    if uncertainty.leave_one_out and finder is None:
+        raise ValueError(
+            f"--leave-one-out needs the fitted rows, which a {type(model).__name__} does not keep."
+        )
     n_done = 0
     for chunk in _chunks_for(model, data, dialect):
         report("Predicting", n_done)
         X = _model_input(model, _features(chunk))
-        yield with_columns(chunk.original, _new_columns(model, X, uncertainty))
+        far_out = model.far_out(X)
+        ids = finder.ids_of(X) if finder and len(far_out) else np.empty(0, np.int64)
+        if uncertainty.leave_one_out and (ids != NOT_LEARNED).any():
+            columns = _leave_one_out_columns(model, X, ids, uncertainty.coverage, threshold)
+        else:
+            columns = _predicted_columns(model, X, uncertainty.coverage, threshold)
+        columns["far_out"] = far_out
+        if classes is not None:
+            columns = _with_abstentions(cast(Classifier, model), columns, uncertainty)
+        yield with_columns(chunk.original, columns)
         n_done += chunk.original.num_rows
     report("Predicting", n_done, n_done)
+    if finder is not None:
+        _note_learned_rows(finder, data, uncertainty.leave_one_out)
 
 
 def _with_source_rows(model: Predictor, explanation: Explanation) -> Explanation:

@@ -97,7 +97,7 @@ def _identity_embeddings(features: Features, metric: str | None) -> list[Embeddi
     return embeddings
 
 
-def _target_matrix(targets: Floats, is_regression: bool) -> Floats32:
+def target_matrix(targets: Floats, is_regression: bool) -> Floats32:
     """Give what the supervised features fit: the standard scores, or one-hot common classes."""
     if is_regression:
         return targets[:, None].astype(np.float32)
@@ -122,7 +122,7 @@ class _Sample:
         self._targets = targets
         self._sample_weight = sample_weight
         self._is_regression = is_regression
-        self._target_matrix = _target_matrix(targets, is_regression)
+        self._target_matrix = target_matrix(targets, is_regression)
         self._codes = capped_codes(features)
 
         n_bins = _N_BINS if features.numbers.shape[1] <= _MAX_BINNED_NUMBERS else 1

@@ -1,0 +1,138 @@
+"""Predicting an Auto model's own rows, each from the others.
+
+Leaving a row out of its search is not enough, since its target is also in the target encodings and
+the trend. So those are fitted again without the row's fold (cross-fitting), as they are in tuning.
+"""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from nearkin._utils.arrays import Floats32, Ids, Positions
+from nearkin._utils.blas import single_threaded_blas
+from nearkin.auto.base import AutoBase, ensemble_of
+from nearkin.auto.ensemble import Ensemble
+from nearkin.auto.members import EnsembleMember
+from nearkin.auto.metric.embedding import LearnedEmbedding
+from nearkin.auto.metric.learn import target_matrix
+from nearkin.auto.metric.supervised import (
+    Masks,
+    SupervisedFeatures,
+    choose_penalty,
+    fit_supervised_features,
+    trend_parts,
+)
+from nearkin.estimators.base import with_moved_rows
+from nearkin.predict.predict import PredictParams
+from nearkin.predict.shared_search import SharedSearch
+from nearkin.tables.containers import take_rows
+from nearkin.tables.schema import Features, Schema, as_rows
+from nearkin.tables.table import Table
+
+Model = TypeVar("Model", bound=AutoBase)
+
+_N_FOLDS = 5
+_MAX_SAMPLE_ROWS = 40_000  # As in tuning.
+
+
+class _LeavingOutMember(EnsembleMember):
+    """A member whose queries do not find the rows of their `own_ids`."""
+
+    __slots__ = ()
+
+    def search(self, features: Features, *extra_params: PredictParams) -> SharedSearch:
+        assert features.own_ids is not None
+        return super().search(features, *extra_params).leaving_out(features.own_ids)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _OwnRowsSchema(Schema):
+    """A schema for queries that are training rows. A table has their ids as its row numbers."""
+
+    own_ids: Ids  # For a sparse matrix, which is encoded whole.
+
+    def encode(self, rows: Any) -> Features:
+        own_ids = rows.columns[0].row_numbers if isinstance(rows, Table) else self.own_ids
+        return super().encode(rows)._replace(own_ids=own_ids)
+
+
+def _refitted(
+    embedding: LearnedEmbedding, features: Features, targets: Floats32, masks: Masks
+) -> list[SupervisedFeatures]:
+    """Fit an embedding's supervised features to each mask's rows, on the categories it used."""
+    by_category = np.split(embedding.supervised.ridge_coefficients[1], np.cumsum(features.n_levels))
+    is_used = np.array([one.any() for one in by_category[:-1]], bool)
+    features = features._replace(codes=features.codes * is_used)
+    parts = trend_parts(features, embedding.basis, embedding.basis.transform(features.numbers))
+    with single_threaded_blas():
+        penalty = choose_penalty(parts, targets, masks)
+        return fit_supervised_features(features, parts, targets, masks, penalty)
+
+
+def _cross_fitted_members(ensemble: Ensemble) -> tuple[Positions, list[list[EnsembleMember]]]:
+    """Give each row's fold, and for each fold the members that do not know its targets."""
+    ids = ensemble.training_set.index.ids()
+    outputs, sample_weight = ensemble.training_set.store.of_ids(ids)
+    learned = any(isinstance(member.embedding, LearnedEmbedding) for member in ensemble.members)
+    # After editing or condensing, the rows that remain are too few to fit the features again.
+    if not learned or len(ensemble.dropped_fingerprints) or np.count_nonzero(sample_weight) < 2:
+        return np.zeros(len(ids), np.intp), [ensemble.members]
+
+    features = ensemble.schema.encode(ensemble.raw_rows.rows(ensemble.schema))
+    scaler = ensemble.target_scaler
+    targets = outputs[:, 0] if scaler is None else scaler.standardize(outputs[:, 0])
+    order = np.lexsort((targets, features.hashes()))  # So that row order decides nothing.
+    order = np.random.default_rng(0).permutation(order)
+    sample = order[sample_weight[order] > 0][:_MAX_SAMPLE_ROWS]
+    folds = np.zeros(len(ids), np.intp)
+    folds[order] = np.arange(len(order)) % _N_FOLDS
+    folds[sample] = np.arange(len(sample)) % _N_FOLDS
+    masks = folds[sample] != np.arange(_N_FOLDS)[:, None]
+
+    sampled = features.take(sample)
+    matrix = target_matrix(targets[sample], scaler is not None)
+    fits: dict[bytes, list[SupervisedFeatures]] = {}  # Members that shared a fit share these too.
+    all_members = [list(ensemble.members) for _ in masks]
+    for position, member in enumerate(ensemble.members):
+        if not isinstance(member.embedding, LearnedEmbedding):
+            continue
+        key = b"".join(one.tobytes() for one in member.embedding.supervised.ridge_coefficients)
+        if key not in fits:
+            fits[key] = _refitted(member.embedding, sampled, matrix, masks)
+        for members, supervised in zip(all_members, fits[key], strict=True):
+            embedding = member.embedding._replace(supervised=supervised)
+            model = with_moved_rows(member.model, embedding.transform(features))
+            members[position] = member._replace(embedding=embedding, model=model)
+    return folds, all_members
+
+
+class CrossFitted:
+    """An Auto model's members for each fold. It holds an index of all the rows for each."""
+
+    def __init__(self, ensemble: Ensemble) -> None:
+        self._ids = ensemble.training_set.index.ids()
+        self._folds, self._members = _cross_fitted_members(ensemble)
+
+    def models(self, model: Model, X: Any, ids: Ids) -> Iterator[tuple[Positions, Model, Any]]:
+        """For the rows `X` of `ids`, yield some positions, a copy of the model, and its queries.
+
+        Each of its predictions, probabilities, sets and intervals leaves the row itself out.
+        """
+        ensemble = ensemble_of(model)
+        rows = ensemble.schema.align_columns(as_rows(X), type(model).__name__)
+        if isinstance(rows, Table):
+            rows = replace(rows, columns=[replace(one, row_numbers=ids) for one in rows.columns])
+        schema = {field.name: getattr(ensemble.schema, field.name) for field in fields(Schema)}
+        folds = self._folds[np.searchsorted(self._ids, ids)]
+        for fold in np.unique(folds):
+            positions = np.flatnonzero(folds == fold)
+            result = copy.copy(model)
+            result._ensemble = replace(
+                ensemble,
+                schema=_OwnRowsSchema(**schema, own_ids=ids[positions]),
+                members=[_LeavingOutMember(*member) for member in self._members[fold]],
+            )
+            yield positions, result, take_rows(rows, positions)

@@ -1,0 +1,171 @@
+"""Recognising the rows of a file that a model has learned, a chunk at a time."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+
+from nearkin._utils.arrays import Ids, Positions
+from nearkin._utils.hashes import mix_bits
+from nearkin._utils.threads import blocks
+from nearkin.auto.base import AutoBase, ensemble_of
+from nearkin.auto.leave_one_out import CrossFitted
+from nearkin.estimators.base import OwnRows, training_set_of
+from nearkin.model_selection.prefit import Fingerprints, _is_chance_overlap
+from nearkin.tables.encodings import (
+    CategoryEncoding,
+    SentenceEncoding,
+    TfidfEncoding,
+    category_keys,
+)
+from nearkin.tables.schema import Features, Schema, as_rows
+from nearkin.tables.table import normalize_text
+
+NOT_LEARNED = -1
+
+_BLOCK_VALUES = 1 << 22
+
+
+def _table_fingerprints(schema: Schema, rows: Any) -> Fingerprints:
+    """Give `Features.fingerprints`, but hash texts and unseen levels rather than encode them.
+
+    That tells all of them apart, and spares a sentence encoder the training rows.
+    """
+    texts = [
+        name
+        for name, encoding in schema.encodings.items()
+        if isinstance(encoding, TfidfEncoding | SentenceEncoding)
+    ]
+    others = {name: one for name, one in schema.encodings.items() if name not in texts}
+    hashes = replace(schema, encodings=others, late_columns=()).encode(rows).fingerprints()
+    for name in schema.column_types:
+        column, encoding = rows.column(name), schema.encodings.get(name)
+        if name in texts:
+            keys = list(map(normalize_text, column.cells[0]))
+        elif isinstance(encoding, CategoryEncoding):
+            keys = category_keys(column, encoding.is_boolean)
+            keys = ["" if encoding.knows(key) else key for key in keys]
+        elif name in schema.late_encodings:
+            keys = category_keys(column)
+        else:
+            continue
+        of_cells = np.array(list(map(hash, keys)), np.int64).view(np.uint64)
+        hashes = mix_bits(hashes + of_cells[column.cells[1]])
+    return hashes
+
+
+def _matrix_fingerprints(rows: Any) -> Fingerprints:
+    """Give `Features.fingerprints` of a plain estimator's checked rows."""
+    no_columns: NDArray[Any] = np.empty((rows.shape[0], 0))
+    if sparse.issparse(rows):
+        vectors = [as_rows(rows).astype(np.float32)]
+        return Features(no_columns, no_columns, vectors, [], ()).fingerprints()
+    numbers = np.where(np.isnan(rows), np.nan, rows.astype(np.float64) + 0.0)  # One NaN, one 0.
+    # Gower's codes of words are hashes, which float32 cannot hold.
+    is_hash = np.abs(numbers) >= 2.0**64
+    numbers[is_hash] = numbers[is_hash].view(np.uint64) % np.uint64(2**24)
+    return Features(numbers, no_columns, [], [], ()).fingerprints()
+
+
+class LearnedRows:
+    """A model's rows by fingerprint. Its size depends on the model alone."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        if isinstance(model, AutoBase):
+            ensemble = ensemble_of(model)
+            index = ensemble.training_set.index
+            schema = ensemble.schema
+            rows = ensemble.raw_rows.rows(schema)
+            parts = [_table_fingerprints(schema, rows)] if index.n_rows else []
+            ids = index.ids()
+        else:
+            index = training_set_of(model).index
+            ids = index.ids()
+            size = max(1, _BLOCK_VALUES // index.n_features) if not index.is_sparse else len(ids)
+            parts = [
+                _matrix_fingerprints(index.rows_of(ids[block]))
+                for block in blocks(len(ids), max(size, 1))
+            ]
+        fingerprints = np.concatenate([np.empty(0, np.uint64), *parts])
+        order = np.argsort(fingerprints, kind="stable")
+        self.fingerprints = fingerprints[order]
+        self.ids = ids[order]
+
+    def fingerprints_of(self, X: Any) -> Fingerprints:
+        """Hash queries as the model's rows were hashed."""
+        model = self._model
+        if isinstance(model, AutoBase):
+            schema = ensemble_of(model).schema
+            return _table_fingerprints(
+                schema, schema.align_columns(as_rows(X), type(model).__name__)
+            )
+        index = training_set_of(model).index
+        return _matrix_fingerprints(index.validate(X, "X", type(model).__name__))
+
+    @cached_property
+    def _cross_fitted(self) -> CrossFitted:
+        return CrossFitted(ensemble_of(self._model))
+
+    def leaving_out(self, X: Any, ids: Ids) -> Iterator[tuple[Positions, Any, Any]]:
+        """Yield positions in `X`, with a model and its queries that leave out the rows `ids`."""
+        if isinstance(self._model, AutoBase):
+            yield from self._cross_fitted.models(self._model, X, ids)
+        else:
+            yield np.arange(len(ids)), self._model, OwnRows(ids)
+
+
+@lru_cache(maxsize=1)  # The files of a folder are predicted one by one, with the same model.
+def _cached_rows(model: Any, fitted: object) -> LearnedRows:
+    return LearnedRows(model)
+
+
+def learned_rows(model: Any) -> LearnedRows:
+    """Give the rows of an Auto model, a plain estimator, or a CV estimator's best one."""
+    model = getattr(model, "best_estimator_", model)
+    fitted = ensemble_of(model) if isinstance(model, AutoBase) else training_set_of(model)
+    return _cached_rows(model, fitted)  # An edit replaces `fitted`, and so misses the cache.
+
+
+class LearnedRowFinder:
+    """Matches the rows of one file with a model's.
+
+    Of equal rows, the file's first is the model's first, and so on. Any more are new rows.
+    """
+
+    def __init__(self, learned: LearnedRows) -> None:
+        self._learned = learned
+        self._n_taken = np.zeros(len(learned.ids) + 1, np.int64)  # At the first of equal rows.
+        self._sample: list[Fingerprints] = []  # Of the first rows: one more than the model has.
+        self.n_rows = 0
+        self.n_matched = 0
+
+    def ids_of(self, X: Any) -> Ids:
+        """Give the id of each of the file's next rows, or `NOT_LEARNED`."""
+        known = self._learned.fingerprints
+        given = self._learned.fingerprints_of(X)
+        if self.n_rows <= len(known):
+            self._sample.append(given[: len(known) + 1 - self.n_rows])
+        order = np.argsort(given, kind="stable")
+        ordered = given[order]
+        firsts, stops = np.searchsorted(known, ordered), np.searchsorted(known, ordered, "right")
+        n_earlier = np.arange(len(ordered)) - np.searchsorted(ordered, ordered)
+        slots = firsts + self._n_taken[firsts] + n_earlier
+        is_matched = slots < stops
+        np.add.at(self._n_taken, firsts[is_matched], 1)
+        ids = np.full(len(given), NOT_LEARNED, np.int64)
+        ids[order[is_matched]] = self._learned.ids[slots[is_matched]]
+        self.n_rows += len(given)
+        self.n_matched += int(is_matched.sum())
+        return ids
+
+    def matches_by_chance(self) -> bool:
+        """Tell whether the rows repeat the model's no more than those repeat each other."""
+        known, given = self._learned.fingerprints, np.concatenate(self._sample)
+        if self.n_matched == len(known):
+            return False
+        return _is_chance_overlap(known, given, float(np.isin(given, known).mean()))
