@@ -267,3 +267,14 @@ def test_new_texts_are_not_far_out_for_falling_between_clusters_of_the_ridge_sco
     model = nk.AutoClassifier(metric="euclidean").fit(texts[:1200], topics[:1200])
     assert model.models_[0]["trend"]
     assert model.far_out(texts[1200:]).mean() < 0.05
+
+
+def test_long_labels_and_texts_with_a_common_opening_can_be_told_apart():
+    opening = "Dear customer service team, I am writing to you about " * 3
+    topics = ["a refund", "a delay", "a fault", "a gift"]
+    X = [[opening + topic] for topic in topics]
+    model = nk.AutoClassifier(n_neighbors=4, weights="uniform", kinds={0: "text"})
+    (why,) = model.fit(X, [opening + topic.upper() for topic in topics]).explain(X[:1])
+    table = str(why.table())
+    assert all(topic[2:] in table and topic[2:].upper() in table for topic in topics)
+    assert why.prediction in why.sentences()[0]

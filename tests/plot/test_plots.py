@@ -1,6 +1,7 @@
 """The figures show what they say, on the axes that they are given."""
 
 import io
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -8,17 +9,21 @@ import pytest
 from matplotlib.figure import Figure
 from matplotlib.path import Path
 from scipy.spatial.distance import cdist, pdist
+from sklearn.calibration import calibration_curve
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import confusion_matrix
+from sklearn.metrics import confusion_matrix, precision_recall_curve
+from sklearn.model_selection import KFold, cross_val_predict
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import nearkin as nk
+from nearkin.plot.results import matrix_size
 
 RNG = np.random.default_rng(0)
 POINTS, WIDE = RNG.normal(size=(40, 2)), RNG.normal(size=(40, 5))
 LABELS = np.where(POINTS[:, 0] > 0, r"$\oops{$", "_b")
+EVALUATION = nk.evaluate(KNeighborsClassifier(9), WIDE + POINTS[:, :1], LABELS)
 FIGURES = {
     "voronoi": lambda X, ax: nk.plot.voronoi(X, LABELS, ax=ax),
     "decision_regions": lambda X, ax: nk.plot.decision_regions(X, LABELS, [3], linear=False, ax=ax),
@@ -31,6 +36,8 @@ FIGURES = {
     "distances": lambda X, ax: nk.plot.distances(X, ax=ax),
     "concentration": lambda X, ax: nk.plot.concentration(X, dimensions=[1, 9], ax=ax),
     "confusion_matrix": lambda X, ax: nk.plot.confusion_matrix(LABELS, LABELS[::-1], ax=ax),
+    "calibration": lambda X, ax: nk.plot.calibration(EVALUATION, ax=ax),
+    "precision_recall": lambda X, ax: nk.plot.precision_recall(EVALUATION, ax=ax),
     "residuals": lambda X, ax: nk.plot.residuals(*POINTS.T, ax=ax),
 }
 
@@ -216,11 +223,53 @@ def test_confusion_matrix_is_scikit_learns():
 
 
 def test_confusion_matrix_keeps_the_largest_classes():
-    truth = np.repeat(np.arange(30), np.arange(1, 31))
+    truth = np.repeat(np.arange(45), np.arange(1, 46))
     ax = nk.plot.confusion_matrix(truth, truth)
-    assert ax.get_title() == "The 25 largest of 30 classes"
-    assert [int(label.get_text()) for label in ax.get_yticklabels()] == list(range(5, 30))
+    assert ax.get_title() == "The 40 largest of 45 classes"
+    assert [int(label.get_text()) for label in ax.get_yticklabels()] == list(range(5, 45))
     assert not ax.texts
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    ["{opening} {0}", "{0} {opening}", "{opening} {0} {opening}", "{opening} {1} {opening} {2}"],
+)
+def test_the_labels_of_forty_long_classes_differ_and_do_not_overprint(pattern):
+    opening = "Hardware > Computers > Laptops > Spares"
+    classes = [pattern.format(one, *divmod(one, 7), opening=opening) for one in range(40)]
+    ax = Figure(matrix_size(40), layout="constrained").subplots()
+    nk.plot.confusion_matrix(classes, classes, ax=ax).figure.draw_without_rendering()
+    for labels in ax.get_xticklabels(), ax.get_yticklabels():
+        assert len({label.get_text() for label in labels}) == 40
+        boxes = [label.get_window_extent() for label in labels]
+        assert not any(first.overlaps(second) for first, second in pairwise(boxes))
+
+
+def test_calibration_and_precision_recall_are_scikit_learns():
+    rows = np.random.default_rng(2).normal(size=(180, 2))
+    is_rare = rows[:, 0] + np.random.default_rng(3).normal(size=180) > 1.5
+    folds = KFold(3)
+    result = nk.evaluate(LogisticRegression(), rows, is_rare, cv=folds)
+    probabilities = cross_val_predict(
+        LogisticRegression(), rows, is_rare, cv=folds, method="predict_proba"
+    )[:, 1]
+    shares, means = calibration_curve(is_rare, probabilities, n_bins=10, strategy="quantile")
+    assert_line(nk.plot.calibration(result).lines[0].get_xydata(), means, shares)
+    precisions, recalls, _ = precision_recall_curve(is_rare, probabilities)
+    curve, chance = nk.plot.precision_recall(result).lines
+    np.testing.assert_allclose(curve.get_xydata()[:-1], np.column_stack([recalls, precisions])[:-1])
+    assert chance.get_ydata()[0] == pytest.approx(is_rare.mean())
+
+
+@pytest.mark.parametrize("draw", [nk.plot.calibration, nk.plot.precision_recall])
+def test_curves_say_which_classes_they_leave_out(draw):
+    labels = np.repeat([rf"$\oops{{{one}$" for one in range(9)], np.arange(10, 19))
+    ax = draw(nk.evaluate(KNeighborsClassifier(), RNG.normal(size=(len(labels), 2)), labels))
+    assert ax.get_title() == "The 6 largest of 9 classes"
+    assert {text.get_text() for text in ax.get_legend().get_texts()} == set(labels[33:])
+    ax.figure.savefig(io.BytesIO(), format="svg")
+    with pytest.raises(ValueError, match="classifier that gives probabilities"):
+        draw(nk.evaluate(nk.KNeighborsRegressor(), POINTS, WIDE[:, 0]))
 
 
 def test_residuals_are_drawn_against_predictions():

@@ -13,7 +13,7 @@ from scipy import sparse
 
 from nearkin._utils.arrays import Floats
 from nearkin.storage.objects import stored
-from nearkin.tables.display import format_cell, text_table
+from nearkin.tables.display import format_cell, format_distinctly, format_label, text_table
 
 # Limits on what is displayed.
 _MAX_QUERIES = 10
@@ -102,6 +102,15 @@ class Explanation:
         order = np.argsort(-row.data, kind="stable")
         return {self.columns[row.indices[entry]]: float(row.data[entry]) for entry in order}
 
+    def largest_differences(self, neighbor: int) -> str:
+        """Name the columns that add the most to one neighbour's distance, each with its share."""
+        texts: list[str] = []
+        for name, part in list(self._contributions_to(neighbor).items())[:_MAX_CONTRIBUTIONS]:
+            share = part / self.distances[neighbor]
+            if not texts or share >= _MIN_CONTRIBUTION_SHARE:
+                texts.append(f"{format_label(name)} {share:.0%}")
+        return ", ".join(texts)
+
     def sentences(self) -> list[str]:
         """Say what was predicted, and warn of ties and of a query that is far out."""
         sentences = self._prediction_sentences()
@@ -124,7 +133,7 @@ class Explanation:
         return sentences
 
     def _prediction_sentences(self) -> list[str]:
-        prediction = format_cell(self.prediction)
+        prediction = format_label(self.prediction)
         noun = self.neighbor_kind if len(self.ids) == 1 else f"{self.neighbor_kind}s"
         source = f"{len(self.ids):,} {noun}"
         if not self.probabilities or not self.probabilities.get(self.prediction):
@@ -133,7 +142,7 @@ class Explanation:
         sentences = [f"Predicted {prediction}, with probability {best:.2f}, from {source}."]
         tied = [label for label, value in self.probabilities.items() if value > best - 1e-12]
         if len(tied) > 1:
-            sentences.append(f"The vote was drawn between {' and '.join(map(format_cell, tied))}.")
+            sentences.append(f"The vote was drawn between {' and '.join(map(format_label, tied))}.")
         return sentences
 
     def table(self) -> list[list[str]]:
@@ -142,8 +151,9 @@ class Explanation:
 
     def _lsh_table(self) -> list[list[str]]:
         lines = [[self.neighbor_kind, "share", "answer"]]
-        for number, share, target in zip(self.ids, self.shares, self.targets, strict=True):
-            lines.append([str(number), f"{share:.1%}", format_cell(target)])
+        targets = format_distinctly(self.targets)
+        for number, share, target in zip(self.ids, self.shares, targets, strict=True):
+            lines.append([str(number), f"{share:.1%}", target])
         return lines
 
     def _neighbor_table(self) -> list[list[str]]:
@@ -152,19 +162,23 @@ class Explanation:
         names = self._columns_to_show(contributions)
         width = max(_MIN_CELL_CHARACTERS, _MAX_ROW_CHARACTERS // max(len(names), 1))
 
-        header = ["id", "share", "distance", "target", *map(format_cell, names), "differs most in"]
+        header = ["id", "share", "distance", "target", *format_distinctly(names), "differs most in"]
         if self.shared is not None:
             header.append("shared")
-        query_cells = [format_cell(self.query[name], width) for name in names]
-        lines = [header, ["query", "", "", "", *query_cells]]
+        targets = format_distinctly(self.targets[:n_shown])
+        cells = [
+            format_distinctly([self.query[name], *self.rows[name][:n_shown]], width)
+            for name in names
+        ]
+        lines = [header, ["query", "", "", "", *(column[0] for column in cells)]]
         for neighbor in range(n_shown):
             line = [
                 str(self.ids[neighbor]),
                 f"{self.shares[neighbor]:.1%}",
                 f"{self.distances[neighbor]:.3g}",
-                format_cell(self.targets[neighbor]),
-                *(format_cell(self.rows[name][neighbor], width) for name in names),
-                _format_contributions(contributions[neighbor], self.distances[neighbor]),
+                targets[neighbor],
+                *(column[neighbor + 1] for column in cells),
+                self.largest_differences(neighbor),
             ]
             if self.shared:
                 line.append(", ".join(map(format_cell, self.shared[neighbor][:_MAX_SHARED_WORDS])))
@@ -243,16 +257,6 @@ class Explanation:
         # The class keeps a notebook from reading dollar signs as mathematics.
         body = f"<p>{html.escape(' '.join(self.sentences()))}</p><table>{table}</table>"
         return f"<div class='tex2jax_ignore mathjax_ignore'>{body}</div>"
-
-
-def _format_contributions(contributions: dict[Any, float], distance: float) -> str:
-    """Name the columns that add the most to a distance, each with its share."""
-    texts: list[str] = []
-    for name, contribution in list(contributions.items())[:_MAX_CONTRIBUTIONS]:
-        share = contribution / distance
-        if not texts or share >= _MIN_CONTRIBUTION_SHARE:
-            texts.append(f"{format_cell(name)} {share:.0%}")
-    return ", ".join(texts)
 
 
 def _html_row(cells: list[str], tag: str) -> str:

@@ -4,6 +4,7 @@ Rows of more than two columns are projected on their two principal axes, and the
 """
 
 from nearkin.plot.curves import bias_variance, concentration, distances, error_by_k, learning_curve
+from nearkin.plot.probabilities import calibration, precision_recall
 from nearkin.plot.results import confusion_matrix, residuals
 from nearkin.plot.space import (
     decision_regions,
@@ -15,6 +16,7 @@ from nearkin.plot.space import (
 
 __all__ = [
     "bias_variance",
+    "calibration",
     "concentration",
     "confusion_matrix",
     "decision_regions",
@@ -23,6 +25,7 @@ __all__ = [
     "learning_curve",
     "lsh_buckets",
     "neighborhood",
+    "precision_recall",
     "regression_steps",
     "residuals",
     "voronoi",

@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 from nearkin.model_selection.result import Evaluation
 from nearkin.plot.style import BLUE, get_axes, label_axes
 from nearkin.predict.classes import encode_labels, joined_labels
-from nearkin.tables.display import format_cell
+from nearkin.tables.display import format_distinctly
 
-_MAX_CLASSES = 25
+MAX_CLASSES = 40
 _MAX_ANNOTATED_CLASSES = 12
 _MAX_POINTS = 2000
-_MAX_LABEL_LENGTH = 16
+_MAX_LABEL_LENGTH = 20
 
 
 def _truth_and_predictions(truth: Any, predictions: Any) -> tuple[Any, Any]:
@@ -37,13 +37,19 @@ def _annotate_counts(ax: Axes, counts: NDArray[Any], shares: NDArray[Any]) -> No
         ax.text(column, row, f"{count:,}", ha="center", va="center", color=color, fontsize=size)
 
 
+def matrix_size(n_classes: int) -> tuple[float, float]:
+    """Give a figure's size in inches, with room for a label on each row and column."""
+    side = max(4.2, 1.9 + 0.16 * min(n_classes, MAX_CLASSES))
+    return side + 0.6, side
+
+
 def confusion_matrix(truth: Any, predictions: Any = None, *, ax: Axes | None = None) -> Axes:
     """Draw the confusion matrix, with each count shaded by its share of the true class.
 
     Parameters
     ----------
     truth, predictions : array-like of labels
-        Or the result of `evaluate` alone. The 25 largest classes are drawn.
+        Or the result of `evaluate` alone. The 40 largest classes are drawn.
     ax : matplotlib Axes, optional
 
     Returns
@@ -59,20 +65,25 @@ def confusion_matrix(truth: Any, predictions: Any = None, *, ax: Axes | None = N
     classes, class_codes = encode_labels(joined_labels(*_truth_and_predictions(truth, predictions)))
     true, predicted = np.split(class_codes, 2)
     sizes = np.bincount(true, minlength=len(classes))
-    shown = np.sort(np.argsort(-sizes, kind="stable")[:_MAX_CLASSES])
+    shown = np.sort(np.argsort(-sizes, kind="stable")[:MAX_CLASSES])
     counts = np.array(
         [np.bincount(predicted[true == one], minlength=len(classes))[shown] for one in shown]
     )
     shares = counts / np.maximum(sizes[shown], 1)[:, None]
-    ax = get_axes(ax, (4.8, 4.2))
+    ax = get_axes(ax, matrix_size(len(shown)))
     ax.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
     if len(shown) <= _MAX_ANNOTATED_CLASSES:
         _annotate_counts(ax, counts, shares)
-    names = [format_cell(name)[:_MAX_LABEL_LENGTH] for name in classes[shown]]
-    is_crowded = len(names) * max(map(len, names)) > 36
-    slant: dict[str, Any] = {"rotation": 45, "ha": "right"} if is_crowded else {}
-    ax.set_xticks(range(len(names)), names, parse_math=False, **slant)
-    ax.set_yticks(range(len(names)), names, parse_math=False)
+    names = format_distinctly(classes[shown], _MAX_LABEL_LENGTH)
+    style: dict[str, Any] = {"parse_math": False}
+    slant: dict[str, Any] = {}
+    if len(names) > _MAX_ANNOTATED_CLASSES:
+        style["fontsize"] = "small"
+        slant = {"rotation": 90}
+    elif len(names) * max(map(len, names)) > 36:
+        slant = {"rotation": 45, "ha": "right"}
+    ax.set_xticks(range(len(names)), names, **style, **slant)
+    ax.set_yticks(range(len(names)), names, **style)
     title = ""
     if len(shown) < len(classes):
         title = f"The {len(shown)} largest of {len(classes):,} classes"

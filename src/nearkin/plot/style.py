@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import NullLocator, ScalarFormatter
 
-from nearkin.tables.display import format_cell
+from nearkin.tables.display import format_distinctly
 
 # Okabe and Ito's palette. Classes differ in their markers too.
 COLORS = (
@@ -31,6 +31,11 @@ def get_axes(ax: Any, size: tuple[float, float] = (5.5, 4.0), count: int = 1) ->
 def class_color(code: int) -> str:
     """Return the colour of a class code."""
     return COLORS[code % len(COLORS)]
+
+
+def class_marker(code: int) -> str:
+    """Return the marker of a class code."""
+    return _MARKERS[code % len(_MARKERS)]
 
 
 def label_axes(ax: Axes, x: str = "", y: str = "", title: str = "") -> Axes:
@@ -67,11 +72,11 @@ def scatter_classes(
         ax.scatter(
             *points[class_codes == one].T,
             color=class_color(one),
-            marker=_MARKERS[one % len(_MARKERS)],
+            marker=class_marker(one),
             **style,
         )
         for one in range(len(classes))
     ]
     if has_legend and len(classes) > 1:
-        for text in ax.legend(marks, list(map(format_cell, classes)), fontsize="small").get_texts():
+        for text in ax.legend(marks, format_distinctly(classes), fontsize="small").get_texts():
             text.set_parse_math(False)

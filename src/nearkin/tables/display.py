@@ -1,10 +1,14 @@
 """Formatting cells, scores and tables as text that is safe to print."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from nearkin.tables.table import to_text
+
+_MAX_LABEL_LENGTH = 200
+_ELLIPSIS = "..."
 
 
 def format_cell(value: Any, longest: int = 40) -> str:
@@ -13,6 +17,55 @@ def format_cell(value: Any, longest: int = 40) -> str:
         return f"{value:.0f}" if 1e4 <= abs(float(value)) < 1e15 else f"{value:.5g}"
     text = printable(to_text(value))
     return text if len(text) <= longest else text[: longest - 3] + "..."
+
+
+def format_label(value: Any) -> str:
+    """Format a class for a sentence, which has room for a long name."""
+    return format_cell(value, _MAX_LABEL_LENGTH)
+
+
+def shared_length(first: str, second: str) -> int:
+    """Give the length of the opening that two texts share."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((at for at, (one, other) in pairs if one != other), min(len(first), len(second)))
+
+
+def _excerpt(text: str, position: int, longest: int) -> str:
+    """Cut a text to `longest` characters that include the one at `position`."""
+    room = longest - len(_ELLIPSIS)
+    if len(text) <= longest:
+        return text
+    if position < room:
+        return text[:room] + _ELLIPSIS
+    start = max(text.rfind(" ", 0, position) + 1, position - room // 2)  # That of the word.
+    if len(text) - start <= room:
+        first_word = text.find(" ", len(text) - room - 1, start) + 1
+        return _ELLIPSIS + text[first_word or -room :]
+    return _ELLIPSIS + text[start : start + room - len(_ELLIPSIS)] + _ELLIPSIS
+
+
+def format_distinctly(values: Iterable[Any], longest: int = 40) -> list[str]:
+    """Format a few cells like `format_cell`, but so that different texts stay different.
+
+    A long text is cut to the part where it differs from the one most like it. Any that are still
+    alike are numbered.
+    """
+    texts = [
+        printable(value) if isinstance(value, str) else format_cell(value, longest)
+        for value in values
+    ]
+    distinct = sorted(set(texts))
+    alike: dict[str, list[str]] = {}
+    for at, text in enumerate(distinct):
+        adjacent = distinct[max(at - 1, 0) : at] + distinct[at + 1 : at + 2]
+        position = max((shared_length(text, other) for other in adjacent), default=0)
+        alike.setdefault(_excerpt(text, position, longest), []).append(text)
+    excerpts = {
+        text: excerpt if len(group) == 1 else f"{excerpt} ({number})"
+        for excerpt, group in alike.items()
+        for number, text in enumerate(group, 1)
+    }
+    return [excerpts[text] for text in texts]
 
 
 def text_table(lines: list[list[str]]) -> str:

@@ -16,7 +16,7 @@ from nearkin.tables.cells import (
     parse_number,
     parse_numbers,
 )
-from nearkin.tables.display import format_cell
+from nearkin.tables.display import format_label
 from nearkin.tables.kinds import BOOLEAN_WORDS, holds_numbers, looks_like_classes
 from nearkin.tables.table import Column, Table, normalize_text, to_text
 
@@ -149,7 +149,7 @@ def _refuse_too_many_labels(column: Column, y: NDArray[Any]) -> None:
 
 
 def _listed(labels: Iterable[Any]) -> str:
-    texts = sorted({format_cell(to_text(label)) for label in labels})
+    texts = sorted({format_label(to_text(label)) for label in labels})
     more = ", ..." if len(texts) > _MAX_LABELS_SHOWN else ""
     return ", ".join(map(repr, texts[:_MAX_LABELS_SHOWN])) + more
 
