@@ -7,8 +7,9 @@ import pytest
 from sample_tables import customers, tiers
 from samples import documents, two_gaussians
 from scipy.stats import norm
+from sklearn.tree import DecisionTreeClassifier
 
-from nearkin import diagnostics
+from nearkin import diagnostics, evaluate
 
 
 @pytest.fixture
@@ -113,6 +114,44 @@ def test_a_planted_value_is_the_first_suspect(rng):
     targets = rows[:, 1].copy()
     targets[9] += 50
     assert diagnostics.suspect_labels(rows, targets).rows[0] == 9
+
+
+def test_a_value_is_judged_by_the_errors_at_its_own_level(rng):
+    sizes = rng.uniform(0, 6, (5000, 1))
+    prices = np.exp(sizes[:, 0] + rng.normal(0, 0.1, 5000))
+    cheapest = np.argsort(sizes[:, 0])[:3]  # They are each other's neighbours too.
+    prices[cheapest] *= 10
+    found = diagnostics.suspect_labels(sizes, prices)
+    assert set(found.rows[:3]) == set(cheapest)
+    assert found.scores[3] < 6
+
+
+def test_the_counts_among_mostly_zeros_are_not_all_suspects(rng):
+    counts = rng.poisson(0.08, 3000).astype(float)
+    counts[7] = 12
+    found = diagnostics.suspect_labels(rng.random((3000, 2)), counts, task="regression")
+    assert found.rows[0] == 7
+    assert len(found.rows) < 0.1 * np.count_nonzero(counts)
+
+
+@pytest.mark.parametrize("task", ["classification", "regression"])
+def test_every_row_of_a_large_table_is_checked(rng, task):
+    rows, labels = two_gaussians(rng, 120_000, 14)
+    flipped = np.arange(0, 120_000, 4001)
+    labels[flipped] = 1 - labels[flipped]
+    found = diagnostics.suspect_labels(rows, labels, task=task)
+    assert (found.n_checked, sorted(found.rows)) == (120_000, list(flipped))
+    assert diagnostics.suspect_labels(rows, labels, task=task, max_rows=1).n_checked == 1
+
+
+def test_the_best_possible_error_is_not_above_that_of_the_model(rng):
+    rows = rng.normal(size=(400, 31))
+    labels = rows[:, 0] > 0
+    evaluation = evaluate(DecisionTreeClassifier(max_depth=1), rows, labels)
+    error = 1 - evaluation.scores["accuracy"]
+    assert diagnostics.bayes_error_bounds(rows, labels).lower > 0.1 > error
+    lower, upper = diagnostics.diagnose(rows, labels, evaluation=evaluation).bayes_error_bounds
+    assert lower <= upper == error
 
 
 def test_a_planted_outlier_comes_first(rng):

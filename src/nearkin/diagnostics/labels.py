@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from nearkin._utils.arrays import Floats, Positions
-from nearkin.diagnostics.sample import MAX_SAMPLE_ROWS, Sample
+from nearkin.diagnostics.disagreement import MIN_SUSPECT_Z_SCORE, neighbor_residuals, neighbor_votes
+from nearkin.diagnostics.sample import Sample
 from nearkin.estimators.outliers import LocalOutlierFactor
 from nearkin.index.validation import check_count
 from nearkin.storage.objects import stored
@@ -16,8 +17,6 @@ from nearkin.storage.objects import stored
 _MAX_PREDICTED_ROWS = 10_000
 _DEFAULT_MAX_ROWS = 20_000
 _MAX_OVERLAP_CLASSES = 1000
-_MAD_TO_STD = 1.4826  # For normal residuals, from the median absolute one to their deviation.
-_MIN_SUSPECT_Z_SCORE = 4.0
 _MIN_SUSPECT_MARGIN = 1e-9  # More than rounding.
 _MIN_OUTLIER_FACTOR = 1.5
 
@@ -33,7 +32,23 @@ class ErrorBounds(NamedTuple):
     """The Cover-Hart bounds on the Bayes error, which is the lowest possible error rate."""
 
     lower: float
-    upper: float  # The error of 1-NN.
+    upper: float  # The error of 1-NN; in a `Diagnosis`, that of the model if it is lower.
+
+
+def _cover_hart_bound(error: float, n_classes: int) -> float:
+    """Give the lowest Bayes error at which 1-NN can have this error, in the limit of many rows."""
+    chance_error = 1 - 1 / max(n_classes, 2)
+    return min(chance_error * (1 - math.sqrt(max(1 - error / chance_error, 0))), error)
+
+
+def tightened(bounds: ErrorBounds, model_error: float, n_classes: int) -> ErrorBounds:
+    """Allow for a model's held-out error, which the Bayes error cannot exceed.
+
+    A model below the lower bound shows that 1-NN is far from its limit, so it takes 1-NN's place.
+    """
+    if model_error <= bounds.lower:
+        return ErrorBounds(_cover_hart_bound(model_error, n_classes), model_error)
+    return ErrorBounds(bounds.lower, min(bounds.upper, model_error))
 
 
 def bayes_error_bounds(X: Any, y: Any, metric: Any = "euclidean") -> ErrorBounds:
@@ -62,9 +77,7 @@ def bayes_error_bounds(X: Any, y: Any, metric: Any = "euclidean") -> ErrorBounds
     probabilities = sample.leave_one_out_predictions(1, _MAX_PREDICTED_ROWS)
     n_rows, n_classes = probabilities.shape
     error = 1 - float(probabilities[np.arange(n_rows), sample.targets[:n_rows]].mean())
-    chance_error = 1 - 1 / max(n_classes, 2)
-    lower = chance_error * (1 - math.sqrt(max(1 - error / chance_error, 0)))
-    return ErrorBounds(min(lower, error), error)
+    return ErrorBounds(_cover_hart_bound(error, n_classes), error)
 
 
 @stored
@@ -128,9 +141,12 @@ def suspect_labels(
     metric: Any = "euclidean",
     k: int = 10,
     task: str | None = None,
-    max_rows: int = _DEFAULT_MAX_ROWS,
+    max_rows: int | None = None,
 ) -> Suspects:
     """Rank the rows that leave-one-out k-NN misclassifies, or predicts with a large residual.
+
+    A value is compared with the median of its neighbours, in units of the usual residual among
+    similar rows. More than 100,000 rows are split at random into parts, each searched alone.
 
     Parameters
     ----------
@@ -140,8 +156,8 @@ def suspect_labels(
     k : int, default=10
     task : {"classification", "regression"}, optional
         By default, words and a few whole numbers are classes.
-    max_rows : int, default=20_000
-        How many rows to check.
+    max_rows : int, optional
+        How many rows to check; by default all.
 
     Returns
     -------
@@ -154,19 +170,19 @@ def suspect_labels(
     >>> found.rows, found.suggested
     (array([3]), array(['a'], dtype='<U1'))
     """
-    sample = Sample.of(X, y, metric, task, max(check_count(max_rows, "max_rows"), MAX_SAMPLE_ROWS))
-    predictions = sample.leave_one_out_predictions(check_count(k, "k"), max_rows)
-    n_checked = predictions.shape[0]
+    sample = Sample.of(X, y, metric, task, max_rows=None)
+    k = check_count(k, "k")
+    n_checked = min(
+        sample.size if max_rows is None else check_count(max_rows, "max_rows"), sample.size
+    )
     targets = sample.targets[:n_checked]
     if sample.classes is None:
-        errors = np.abs(predictions - targets)
-        scores = errors / (_MAD_TO_STD * np.median(errors) or errors.mean() or 1.0)
-        order = _highest_above(scores, _MIN_SUSPECT_Z_SCORE)
-        suggested = predictions
+        suggested, _, scores = neighbor_residuals(sample, k, n_checked)
+        order = _highest_above(scores, MIN_SUSPECT_Z_SCORE)
     else:
-        scores = predictions.max(axis=1).toarray() - predictions[np.arange(n_checked), targets]
+        winners, _, scores = neighbor_votes(sample, k, n_checked)
         order = _highest_above(scores, _MIN_SUSPECT_MARGIN)
-        suggested = sample.classes[predictions.argmax(axis=1)]
+        suggested = sample.classes[winners]
         targets = sample.classes[targets]
     return Suspects(
         sample.positions[order], targets[order], suggested[order], scores[order], n_checked

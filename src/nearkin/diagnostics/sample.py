@@ -69,9 +69,14 @@ class Sample(NamedTuple):
 
     @classmethod
     def of(
-        cls, X: Any, y: Any, metric: Any, task: str | None = None, max_rows: int = MAX_SAMPLE_ROWS
+        cls,
+        X: Any,
+        y: Any,
+        metric: Any,
+        task: str | None = None,
+        max_rows: int | None = MAX_SAMPLE_ROWS,
     ) -> "Sample":
-        """Draw up to `max_rows` rows; `X` may be a sample already."""
+        """Draw up to `max_rows` rows, or all for None; `X` may be a sample already."""
         if isinstance(X, Sample):
             return X.head(max_rows)
         rows = coordinates(X, metric)
@@ -95,7 +100,7 @@ class Sample(NamedTuple):
             rows=self.rows[some], targets=self.targets[some], positions=self.positions[some]
         )
 
-    def head(self, count: int) -> "Sample":
+    def head(self, count: int | None) -> "Sample":
         """Select the first `count` rows, or all if there are fewer."""
         return self.take(slice(count))
 

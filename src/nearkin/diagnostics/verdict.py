@@ -16,7 +16,7 @@ from nearkin.model_selection.evaluation import evaluate
 from nearkin.model_selection.grid import KNeighborsClassifierCV, KNeighborsRegressorCV
 from nearkin.model_selection.result import Evaluation
 from nearkin.storage.objects import stored
-from nearkin.tables.display import format_cell, text_table
+from nearkin.tables.display import format_label, text_table
 
 MAX_EVALUATED_ROWS = 3000
 
@@ -55,7 +55,7 @@ def _largest_overlap(overlap: labels.Overlap) -> str:
     shares = overlap.shares.copy()
     np.fill_diagonal(shares, -np.inf)
     own, other = np.unravel_index(shares.argmax(), shares.shape)
-    return f"{format_cell(overlap.classes[other])} around {format_cell(overlap.classes[own])}"
+    return f"{format_label(overlap.classes[other])} around {format_label(overlap.classes[own])}"
 
 
 @stored
@@ -102,11 +102,14 @@ class Diagnosis:
             )
         if np.isnan(dimension):
             return "The rows take only a few different values, so many neighbours tie."
+        directions = "one direction" if dimension < 1.5 else f"{dimension:.0f} directions"
+        if self.evaluation:  # The score has settled whether k-NN copes with so many.
+            return f"The rows vary in about {directions}."
         if dimension > _HIGH_DIMENSION:
             outlook = "which is many for k-NN"
         else:
             outlook = "few enough for near rows to be alike"
-        return f"The rows vary in about {max(dimension, 1):.0f} directions, {outlook}."
+        return f"The rows vary in about {directions}, {outlook}."
 
     @property
     def verdict(self) -> list[str]:
@@ -171,7 +174,7 @@ class Diagnosis:
             lines.append(["targets at odds with neighbours", f"{len(suspects.rows):,}", note])
         if bounds := self.bayes_error_bounds:
             interval = f"{bounds.lower:.1%} to {bounds.upper:.1%}"
-            lines.append(["best possible error", interval, "by 1-NN, were rows plentiful"])
+            lines.append(["best possible error", interval, "by 1-NN and the model's own error"])
         overlap = self.class_overlap
         if overlap and len(overlap.classes) > 1:
             note = f"most often {_largest_overlap(overlap)}"
@@ -235,22 +238,45 @@ def diagnose(
     >>> nk.diagnostics.diagnose(*load_iris(return_X_y=True)).verdict[1][:32]
     'A linear model does as well here'
     """
-    sample = Sample.of(X, y, metric, task)
+    sample = Sample.of(X, y, metric, task, max_rows=None)
+    if y is None:
+        return diagnose_sample(sample, labels.outliers(sample))
+    return diagnose_sample(
+        sample,
+        labels.outliers(sample),
+        evaluation or _evaluate_plain_knn(sample),
+        labels.suspect_labels(sample, None),
+    )
+
+
+def diagnose_sample(
+    sample: Sample,
+    outliers: labels.Outliers,
+    evaluation: Evaluation | None = None,
+    suspects: labels.Suspects | None = None,
+) -> Diagnosis:
+    """Add the other diagnostics to those given. With no `evaluation`, only the geometry is run."""
     # Each diagnostic takes the sample for `X`, and finds the metric and the targets in it.
     steps: dict[str, Callable[[Sample], Any]] = {
         "concentration": geometry.concentration,
         "intrinsic_dimension": geometry.intrinsic_dimension,
         "hubness": geometry.hubness,
-        "outliers": labels.outliers,
     }
-    if y is not None:
+    if evaluation is not None:
         steps["validation_curve"] = partial(curves.validation_curve, y=None)
         steps["bias_variance"] = partial(curves.bias_variance, y=None)
         steps["learning_curve"] = partial(curves.learning_curve, y=None)
-        steps["suspect_labels"] = partial(labels.suspect_labels, y=None)
         if sample.classes is not None:
-            steps["bayes_error_bounds"] = partial(labels.bayes_error_bounds, y=None)
+            steps["bayes_error_bounds"] = partial(_error_bounds, evaluation=evaluation)
             steps["class_overlap"] = partial(labels.class_overlap, y=None)
-        steps["evaluation"] = lambda sample: evaluation or _evaluate_plain_knn(sample)
     results = {name: step(sample) for name, step in tracked("Diagnosing", list(steps.items()))}
-    return Diagnosis(sample.n_given, **results)
+    return Diagnosis(
+        sample.n_given, outliers=outliers, evaluation=evaluation, suspect_labels=suspects, **results
+    )
+
+
+def _error_bounds(sample: Sample, evaluation: Evaluation) -> labels.ErrorBounds:
+    bounds = labels.bayes_error_bounds(sample, None)
+    if evaluation.classes is None:
+        return bounds
+    return labels.tightened(bounds, 1 - evaluation.scores["accuracy"], len(evaluation.classes))

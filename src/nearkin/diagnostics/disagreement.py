@@ -1,0 +1,110 @@
+"""How far each row's target is from its neighbours' targets."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin._utils.arrays import Floats
+from nearkin._utils.progress import tracked
+from nearkin.diagnostics.sample import Sample
+from nearkin.index.index import Index
+
+MIN_SUSPECT_Z_SCORE = 4.0
+
+_MAX_SEARCHED_ROWS = 100_000
+# For normal residuals, from a quantile of their absolute values to their standard deviation.
+_MEDIAN_TO_STD = 1.4826
+_NINTH_DECILE_TO_STD = 0.608
+_MAX_BINS = 20
+_MIN_BIN_ROWS = 100
+
+
+class Votes(NamedTuple):
+    """For each row, the vote of its neighbours."""
+
+    winners: NDArray[np.intp]  # Class numbers.
+    own_shares: Floats  # Of the row's own class.
+    margins: Floats  # The winner's share, less that.
+
+
+class Residuals(NamedTuple):
+    """For each row, the median of its neighbours, and its robust z-score about that."""
+
+    medians: Floats
+    scales: Floats
+    z_scores: Floats
+
+
+def _by_part(
+    measure: Callable[[Sample, int, int], Floats], sample: Sample, k: int, count: int
+) -> Floats:
+    """Measure the first `count` rows, each within a random part of the sample.
+
+    The parts have a bounded size, so the time is linear in the rows in any dimension.
+    """
+    count = min(count, sample.size)
+    n_parts = math.ceil(sample.size / _MAX_SEARCHED_ROWS)
+    result = np.empty((count, 3))
+    for first in tracked("Checking the targets", range(min(n_parts, count))):
+        part = sample.take(slice(first, None, n_parts))
+        checked = result[first::n_parts]
+        checked[:] = measure(part, min(k, part.size - 1), len(checked))
+    return result
+
+
+def _part_votes(sample: Sample, k: int, count: int) -> Floats:
+    shares = sample.leave_one_out_predictions(k, count)
+    own = shares[np.arange(count), sample.targets[:count]]
+    return np.column_stack([shares.argmax(axis=1), own, shares.max(axis=1).toarray() - own])
+
+
+def neighbor_votes(sample: Sample, k: int, count: int) -> Votes:
+    """Take the leave-one-out vote on each of the first `count` rows."""
+    winners, own_shares, margins = _by_part(_part_votes, sample, k, count).T
+    return Votes(winners.astype(np.intp), own_shares, margins)
+
+
+def nearest_others(rows: Any, metric: Any, queries: NDArray[np.intp], k: int) -> NDArray[np.int64]:
+    """Give the positions of the k nearest other rows, for the rows at the positions `queries`."""
+    _, found = Index(rows, metric).search(rows[queries], k + 1)
+    is_other = found != queries[:, None]
+    is_other[is_other.all(axis=1), -1] = False  # The row itself was behind its duplicates.
+    return found[is_other].reshape(len(queries), k)
+
+
+def _part_medians(sample: Sample, k: int, count: int) -> Floats:
+    targets = sample.targets[nearest_others(sample.rows, sample.metric, np.arange(count), k)]
+    medians = np.median(targets, axis=1)
+    deviations = _MEDIAN_TO_STD * np.median(np.abs(targets - medians[:, None]), axis=1)
+    return np.column_stack([medians, deviations, np.abs(sample.targets[:count] - medians)])
+
+
+def _scales_by_level(levels: Floats, errors: Floats) -> Floats:
+    """Give the usual size of the errors among the rows whose prediction is about as large."""
+    n_bins = int(np.clip(len(levels) // _MIN_BIN_ROWS, 1, _MAX_BINS))
+    edges = np.quantile(levels, np.arange(1, n_bins) / n_bins)
+    bins = np.searchsorted(edges, levels)
+    centers, scales = [], []
+    for number in np.unique(bins):
+        own = errors[bins == number]
+        centers.append(np.median(levels[bins == number]))
+        scales.append(_NINTH_DECILE_TO_STD * np.quantile(own, 0.9, method="lower"))
+    # Where nearly every prediction is exact, as among mostly zeros, the quantile is 0.
+    largest = errors.max() or 1.0
+    root_mean_square = largest * np.sqrt(np.square(errors / largest).mean()) or 1.0
+    return np.interp(levels, centers, [scale or root_mean_square for scale in scales])
+
+
+def neighbor_residuals(sample: Sample, k: int, count: int) -> Residuals:
+    """Compare each of the first `count` values with its neighbours', as a Hampel filter does.
+
+    A wrong value does not move the median, so its neighbours are not blamed for it. The deviation
+    among k values is often far too small by chance, so the scale is at least that of all the rows
+    with a similar median.
+    """
+    medians, deviations, errors = _by_part(_part_medians, sample, k, count).T
+    scales = np.maximum(deviations, _scales_by_level(medians, errors))
+    return Residuals(medians, scales, errors / scales)
