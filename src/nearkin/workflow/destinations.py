@@ -6,6 +6,8 @@ from nearkin._utils.files import atomic_write, check_destination
 from nearkin.io.source import table_stem
 from nearkin.storage.container import MAGIC
 
+_TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".jsonl")
+
 
 def check_output(out: Path | None, *inputs: Path) -> None:
     """Refuse an output that is one of the inputs, or that cannot be written."""
@@ -17,6 +19,13 @@ def check_output(out: Path | None, *inputs: Path) -> None:
                 f"--out names the input file {path}, which would be lost; choose another name."
             )
     check_destination(out)
+
+
+def check_table_output(out: Path | None, *inputs: Path) -> None:
+    """Refuse what `check_output` does, and a name that is of no format for tables."""
+    if out is not None and out.suffix.lower() not in _TABLE_SUFFIXES:
+        raise ValueError(f"Cannot write {out}: its name must end in {', '.join(_TABLE_SUFFIXES)}.")
+    check_output(out, *inputs)
 
 
 def _unused_model_path(stem: str) -> Path:

@@ -1,4 +1,4 @@
-"""The diagnostics of a file."""
+"""The diagnostics of an Auto model, and of a file."""
 
 import math
 from collections.abc import Mapping
@@ -8,28 +8,54 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from sklearn.base import clone
 
+from nearkin._utils.arrays import Positions
 from nearkin._utils.hashes import content_hashes
 from nearkin._utils.progress import report
-from nearkin.auto.estimators import AutoClassifier, AutoRegressor
+from nearkin.auto.estimators import AutoClassifier, AutoModel, AutoRegressor
+from nearkin.diagnostics.labels import Suspects, outliers
 from nearkin.diagnostics.sample import coordinates
-from nearkin.diagnostics.verdict import MAX_EVALUATED_ROWS, Diagnosis, diagnose
+from nearkin.diagnostics.verdict import MAX_EVALUATED_ROWS, Diagnosis, diagnose, diagnose_sample
 from nearkin.io.dialect import Dialect
 from nearkin.io.reading import read_whole
 from nearkin.io.source import display_name
+from nearkin.io.writing import write_file
 from nearkin.model_selection.evaluation import evaluate
 from nearkin.model_selection.result import Evaluation
 from nearkin.tables.containers import take_rows
 from nearkin.tables.kinds import infer_column_types
-from nearkin.tables.table import as_column
+from nearkin.tables.table import as_column, to_text
+from nearkin.workflow.destinations import check_table_output
+from nearkin.workflow.file_rows import FileRows
+from nearkin.workflow.held_out import HeldOut, held_out_models
 from nearkin.workflow.labels import labeled_rows
+from nearkin.workflow.predict import with_columns
+from nearkin.workflow.suspects import find_suspects
 from nearkin.workflow.targets import features_of, read_with_target
 
 _MIN_ROWS = 6
 _MAX_K_FOLD_ROWS = 1500  # With more, a third is held out once.
 
 
-def _with_file_positions(diagnosis: Diagnosis, positions: NDArray[np.intp]) -> Diagnosis:
+def diagnose_model(
+    models: list[HeldOut], table: Any, y: NDArray[Any], evaluation: Evaluation
+) -> Diagnosis:
+    """Diagnose rows under a model's own distance. `models` are from `held_out_models`.
+
+    Only the outliers are sought on the standardised columns: a learned distance may drop a column
+    or reduce it to ranks, and so hide a wild cell.
+    """
+    first = models[0]
+    return diagnose_sample(
+        first.sample(y).head(len(first.rows)),
+        outliers(coordinates(table, "euclidean", first.model.kinds_ or None)),
+        evaluation,
+        find_suspects(models, table, y, evaluation),
+    )
+
+
+def _with_file_positions(diagnosis: Diagnosis, positions: Positions) -> Diagnosis:
     """Refer to rows by their `positions` in the file, which may also have unlabelled rows."""
     hubness = diagnosis.hubness._replace(hubs=positions[diagnosis.hubness.hubs])
     outliers = diagnosis.outliers._replace(rows=positions[diagnosis.outliers.rows])
@@ -39,15 +65,31 @@ def _with_file_positions(diagnosis: Diagnosis, positions: NDArray[np.intp]) -> D
     return replace(diagnosis, hubness=hubness, outliers=outliers, suspect_labels=suspects)
 
 
-def _evaluate_auto_model(
-    table: Any, y: NDArray[Any], is_classification: bool, kinds: dict[str, str], rows: Any
-) -> Evaluation:
-    """Score an Auto model on a sample, which is chosen by a hash of the encoded `rows`."""
+def _evaluate_on_sample(model: AutoModel, table: Any, y: NDArray[Any]) -> Evaluation:
+    """Score a model on a sample, which is chosen by a hash of the rows."""
     step = math.ceil(len(y) / MAX_EVALUATED_ROWS)
-    sample = np.argsort(content_hashes(rows), kind="stable")[::step]
-    model = AutoClassifier(kinds=kinds) if is_classification else AutoRegressor(kinds=kinds)
+    hashes = content_hashes(coordinates(table, "euclidean", model.kinds))
+    sample = np.argsort(hashes, kind="stable")[::step]
     cv = 3 if len(sample) <= _MAX_K_FOLD_ROWS else 0.33
-    return evaluate(model, take_rows(table, sample), y[sample], cv=cv)
+    evaluation = evaluate(model, take_rows(table, sample), y[sample], cv=cv)
+    return replace(evaluation, rows=sample[evaluation.rows])
+
+
+def _diagnose_auto_model(model: AutoModel, table: Any, y: NDArray[Any]) -> Diagnosis:
+    evaluation = _evaluate_on_sample(model, table, y)
+    models = held_out_models(clone(model).fit(table, y), table, y)
+    return diagnose_model(models, table, y, evaluation)
+
+
+def _suspects_table(suspects: Suspects, rows: FileRows) -> Any:
+    """Give the suspects' cells as written, and then where each is and what is held against it."""
+    columns: dict[str, Any] = {"row": rows.positions[suspects.rows]}
+    columns[rows.place_name.replace(" ", "_")] = rows.places[suspects.rows]
+    suggested = suspects.suggested
+    if suggested.dtype == object:
+        suggested = np.array(list(map(to_text, suggested)), str)
+    columns |= {"suggested": suggested, "score": suspects.scores}
+    return with_columns(rows.take(suspects.rows), columns)
 
 
 def diagnose_file(
@@ -56,14 +98,23 @@ def diagnose_file(
     target: str | None,
     is_classification: bool | None,
     kinds: Mapping[str, str],
-    metric: str,
+    metric: str | None = None,
+    out: Path | None = None,
 ) -> Diagnosis:
-    """Diagnose a file's standardised columns; the verdict is of an Auto model on a sample."""
+    """Diagnose a file, and write all its suspects to `out`.
+
+    The distance and the verdict are an Auto model's. With a `metric`, or with no target, they are
+    those of a plain k-NN on the standardised columns.
+    """
+    if out is not None and target is None:
+        raise ValueError("--out lists the rows with a suspect target; pass --target too.")
+    check_table_output(out, data)
     report("Reading", 0)
     if target is None:
         whole = read_whole(data, dialect)
         report("Reading", 1, 1)
         table = whole.table if whole.matrix is None else whole.matrix
+        metric = metric or "euclidean"
         return diagnose(coordinates(table, metric, kinds), metric=metric)
     whole, target = read_with_target(data, dialect, target)
     report("Reading", 1, 1)
@@ -75,12 +126,19 @@ def diagnose_file(
     if whole.matrix is None:
         column_types = infer_column_types(table, kinds, as_column(y, target), not is_classification)
         kinds = {name: column_type.kind for name, column_type in column_types.items()}
-    rows = coordinates(table, metric, kinds)
     if len(y) < _MIN_ROWS:
         raise ValueError(
             f"Diagnosing takes at least {_MIN_ROWS} rows with a target; {display_name(data)} "
             f"has {len(y)}."
         )
-    evaluation = _evaluate_auto_model(table, y, is_classification, kinds, rows)
-    task = "classification" if is_classification else "regression"
-    return _with_file_positions(diagnose(rows, y, metric, task, evaluation), labeled.positions)
+    if metric is None:
+        model = AutoClassifier(kinds=kinds) if is_classification else AutoRegressor(kinds=kinds)
+        diagnosis = _diagnose_auto_model(model, table, y)
+    else:
+        task = "classification" if is_classification else "regression"
+        diagnosis = diagnose(coordinates(table, metric, kinds), y, metric, task)
+    if out is not None:
+        assert diagnosis.suspect_labels is not None
+        rows = FileRows.of(whole, labeled.positions)
+        write_file([_suspects_table(diagnosis.suspect_labels, rows)], out)
+    return _with_file_positions(diagnosis, labeled.positions)

@@ -1,0 +1,61 @@
+"""Checking every row of a large table for suspect targets."""
+
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from benchmarks.data import load
+from benchmarks.harness import report
+from nearkin.io.dialect import Dialect
+from nearkin.workflow.diagnosing import diagnose_file
+
+_N_ROWS = 300_000
+_N_PLANTED = 30
+
+
+def _flights() -> pd.DataFrame:
+    flights = load("flights")
+    rows = np.vstack([flights.rows, flights.queries])[:_N_ROWS]
+    delays = np.append(flights.labels, flights.query_labels)[:_N_ROWS]
+    return pd.DataFrame(rows).add_prefix("column ").assign(y=delays.astype(float))
+
+
+def _clusters() -> pd.DataFrame:
+    """Make 10 classes that differ a little in each of 40 columns, so that no tree can help."""
+    rng = np.random.default_rng(0)
+    labels = rng.integers(0, 10, _N_ROWS)
+    rows = rng.normal(size=(10, 40))[labels] + rng.normal(size=(_N_ROWS, 40))
+    return pd.DataFrame(rows.round(3)).add_prefix("column ").assign(y=labels)
+
+
+def _time_diagnosis(name: str, table: pd.DataFrame, is_classification: bool) -> None:
+    planted = np.random.default_rng(1).choice(len(table), _N_PLANTED, replace=False)
+    y = table["y"].to_numpy().copy()
+    y[planted] = (y[planted] + 1) % 10 if is_classification else y[planted] + 2000
+    with tempfile.TemporaryDirectory() as folder:
+        data, out = Path(folder, "data.csv"), Path(folder, "suspects.csv")
+        table.assign(y=y)[:5000].to_csv(data, index=False)
+        diagnose_file(data, Dialect(), "y", is_classification, {})  # Compiles the kernels.
+        table.assign(y=y).to_csv(data, index=False)
+        start, busy = time.perf_counter(), time.process_time()
+        diagnosis = diagnose_file(data, Dialect(), "y", is_classification, {}, out=out)
+        taken, busy = time.perf_counter() - start, time.process_time() - busy
+        written = pd.read_csv(out)["row"]
+    n_found = np.isin(planted, written).sum()
+    n_checked = diagnosis.suspect_labels.n_checked
+    if n_checked != _N_ROWS or n_found < 0.9 * _N_PLANTED:
+        raise AssertionError(f"{n_checked} rows were checked, and {n_found} wrong targets found")
+    details = f"{busy:.0f} s of CPU; {n_found} of {_N_PLANTED} among {len(written):,} suspects"
+    report(f"diagnose --out, {_N_ROWS:,} {name}, seconds", details, taken, at_most=60)
+
+
+def suspects() -> None:
+    """All of diagnose --out on 300,000 rows, of which a few have a wrong target."""
+    _time_diagnosis("flights", _flights(), is_classification=False)
+    _time_diagnosis("rows of 40 columns", _clusters(), is_classification=True)
+
+
+SUITES = [suspects]

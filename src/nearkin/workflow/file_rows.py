@@ -1,0 +1,75 @@
+"""Rows as their file has them: the cells as written, the ids, and where each row stands."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from pyarrow import compute
+
+from nearkin._utils.arrays import Positions
+from nearkin.io.plain_cells import cell_text, plain_values
+from nearkin.io.reading import Chunk
+from nearkin.tables.table import to_text
+
+# What a reader's row numbers count. The rows of other formats are counted from 0.
+_PLACE_NAMES = {
+    **dict.fromkeys(["text", "ARFF", "JSON Lines", "LIBSVM"], "line"),
+    "a workbook": "sheet row",
+}
+_LINE_BREAK = r"\r\n?|\n"
+_MAX_ID_COLUMNS = 2
+_MIN_DISTINCT_SHARE = 0.95
+
+
+def _extra_lines(cells: Any) -> NDArray[np.int64]:
+    """Count, for each row, the line breaks in the quoted cells above it."""
+    in_header = compute.count_substring_regex(pa.array(cells.column_names), _LINE_BREAK)
+    counts = np.zeros(cells.num_rows, np.int64)
+    for column in cells.columns:
+        counts += compute.count_substring_regex(column, _LINE_BREAK).fill_null(0).to_numpy()
+    return np.asarray(np.cumsum(counts) - counts + in_header.to_numpy().sum())
+
+
+class FileRows(NamedTuple):
+    """The rows of a file that have a target. Methods take positions among those."""
+
+    cells: Any  # An Arrow table of all the file's rows.
+    positions: Positions  # In `cells`.
+    place_name: str  # "line", "sheet row" or "row".
+    places: NDArray[np.integer]
+
+    @classmethod
+    def of(cls, whole: Chunk, positions: Positions) -> "FileRows":
+        """Select the rows at `positions` of a file."""
+        kind = whole.file_format.format
+        numbers = whole.table.columns[0].row_numbers
+        if kind not in _PLACE_NAMES or numbers is None:
+            return cls(whole.original, positions, "row", positions)
+        if kind == "text":  # Its reader counts records, as a spreadsheet does.
+            numbers = numbers + _extra_lines(whole.original)
+        return cls(whole.original, positions, _PLACE_NAMES[kind], numbers[positions])
+
+    def take(self, rows: Any) -> Any:
+        """Give all the cells of some rows, as an Arrow table."""
+        return self.cells.take(self.positions[rows])
+
+    def texts(self, name: str, rows: Any) -> list[str]:
+        """Give the cells of some rows in one column."""
+        values = plain_values(self.cells.column(name).take(self.positions[rows]))
+        return [to_text(one) if isinstance(one, bytes) else cell_text(one) for one in values]
+
+    def id_names(self, kinds: Mapping[str, str]) -> list[str]:
+        """Choose among the columns that were left out those that tell the rows apart."""
+        names = []
+        for kind in "identifier", "ignore":
+            for name in (name for name, own in kinds.items() if own == kind):
+                texts = self.texts(name, slice(None))
+                if len(set(texts)) >= _MIN_DISTINCT_SHARE * len(texts):
+                    names.append(name)
+                if len(names) == _MAX_ID_COLUMNS:
+                    return names
+            if names:
+                break
+        return names
