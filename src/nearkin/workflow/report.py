@@ -1,178 +1,146 @@
 """One self-contained HTML page about a fitted model."""
 
-import base64
-import copy
-import io
-import warnings
-from collections.abc import Callable, Iterable
-from dataclasses import replace
-from functools import partial
 from importlib.resources import files
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
-from matplotlib import rc_context
-from matplotlib.figure import Figure
+import pyarrow as pa
 
-from nearkin import plot
-from nearkin._utils.arrays import Positions
-from nearkin.auto.base import ensemble_of
-from nearkin.diagnostics.sample import Sample, coordinates
-from nearkin.diagnostics.verdict import Diagnosis, diagnose
-from nearkin.estimators.unsupervised import NearestNeighbors
 from nearkin.explain.explanation import Explanation
-from nearkin.plot.plane import principal_plane
-from nearkin.plot.style import COLORS
-from nearkin.tables.display import format_cell
+from nearkin.io.reading import Chunk
+from nearkin.model_selection.result import Evaluation
+from nearkin.tables.display import format_label
+from nearkin.tables.table import to_text
+from nearkin.workflow.diagnosing import diagnose_model
+from nearkin.workflow.file_rows import FileRows
 from nearkin.workflow.fitting import Fitted
+from nearkin.workflow.held_out import HeldOut, held_out_models
+from nearkin.workflow.report_figures import diagnosis_pictures, score_pictures
+from nearkin.workflow.report_map import map_data
+from nearkin.workflow.report_tables import ClassNames, Lines, RowTables, class_lines
+from nearkin.workflow.suspects import N_NEIGHBORS
 
-_MAX_MAP_ROWS = 1500
-_MAX_MAP_NEIGHBORS = 30
-_MAX_SHOWN_COLUMNS = 8  # Whose cells stand beside a row.
 _MAX_LISTED_COLUMNS = 60
 _MAX_LISTED_ROWS = 10
-_MAX_LISTED_CLASSES = 25
+_MAX_LISTED_CLASSES = 40
+_MAX_TRIED_MISSES = 5
 
 
-def _svg_data_url(draw: Callable[..., Any]) -> str:
-    """Draw a figure for an `img` element, in which the user's text cannot run as a script."""
-    figure = Figure((4.6, 3.2), layout="constrained")
-    image = io.BytesIO()
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "nearkin"}), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")  # The browser's fonts draw the text.
-        draw(ax=figure.subplots())
-        figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
+class _Example(NamedTuple):
+    title: str
+    row: int
+    sentences: list[str]
+    lines: Lines
 
 
-def _pictures(fitted: Fitted, diagnosis: Diagnosis) -> dict[str, str]:
-    evaluation = fitted.evaluation
-    plot_errors = plot.residuals if evaluation.classes is None else plot.confusion_matrix
-    figures = {
-        "misses": partial(plot_errors, evaluation),
-        "error_by_k": partial(plot.error_by_k, diagnosis.validation_curve),
-        "bias_variance": partial(plot.bias_variance, diagnosis.bias_variance),
-        "learning_curve": partial(plot.learning_curve, diagnosis.learning_curve),
-        "distances": partial(plot.distances, diagnosis.concentration),
-    }
-    return {name: _svg_data_url(draw) for name, draw in figures.items()}
+def _headed_evaluations(fitted: Fitted) -> list[tuple[str, Evaluation]]:
+    """List the scores to show, each under its heading."""
+    return [("On held-out rows", fitted.evaluation)]
 
 
-def _row_table(
-    fitted: Fitted, rows: Positions, leading: list[tuple[str | None, Iterable[Any]]]
-) -> list[list[str]]:
-    """Give rows as lines of text cells, the header first.
-
-    A line has the row's number in the file, the named `leading` columns, and then the row's cells
-    in the columns of largest weight.
-    """
-    names = list(fitted.model.column_weights_)[:_MAX_SHOWN_COLUMNS]
-    columns = leading + [(name, fitted.table.column(name).values[rows]) for name in names]
-    lines = [["row", *(format_cell(name) for name, _ in columns)]]
-    all_values = [values for _, values in columns]
-    for position, *cells in zip(fitted.positions[rows], *all_values, strict=True):
-        lines.append([str(position), *map(format_cell, cells)])
-    return lines
-
-
-def _suspects_table(fitted: Fitted, diagnosis: Diagnosis) -> list[list[str]]:
-    suspects = diagnosis.suspect_labels
-    assert suspects is not None
-    listed = slice(_MAX_LISTED_ROWS)
-    return _row_table(
-        fitted,
-        suspects.rows[listed],
-        [("is", suspects.targets[listed]), ("neighbours say", suspects.suggested[listed])],
-    )
-
-
-def _outliers_table(fitted: Fitted, diagnosis: Diagnosis) -> list[list[str]]:
-    rows = diagnosis.outliers.rows[:_MAX_LISTED_ROWS]
-    factors = [f"{score:.1f}" for score in diagnosis.outliers.scores[: len(rows)]]
-    return _row_table(fitted, rows, [("outlier factor", factors)])
-
-
-def _map_data(fitted: Fitted, rows: Positions) -> dict[str, Any]:
-    """Project some rows on a plane, and find their neighbours among each other, for `map.js`."""
-    ensemble = ensemble_of(fitted.model)
-    embedding = ensemble.members[0].embedding
-    embedded = embedding.transform(ensemble.schema.encode(fitted.table.take(rows)))
-    k = min(_MAX_MAP_NEIGHBORS, len(rows) - 1)
-    searcher = NearestNeighbors(n_neighbors=k, metric=embedding.metric).fit(embedded)
-    _, neighbors = searcher.kneighbors()
-
-    points = principal_plane(embedded)[1]
-    extents = np.ptp(points, axis=0)
-    points = (points - points.min(axis=0)) / np.where(extents > 0, extents, 1)
-
-    values = fitted.y[rows]
-    class_names = None
-    if fitted.evaluation.classes is not None:  # The commonest class gets the first colour.
-        labels, class_numbers, counts = np.unique(values, return_inverse=True, return_counts=True)
-        order = np.argsort(-counts, kind="stable")
-        class_names = list(map(format_cell, labels[order]))
-        values = np.argsort(order)[class_numbers]
-    header, *cells = _row_table(fitted, rows, [(fitted.model.target_name_, fitted.y[rows])])
+def _score_section(
+    heading: str, evaluation: Evaluation, names: ClassNames | None
+) -> dict[str, Any]:
     return {
-        "points": points.round(4).tolist(),
-        "neighbours": neighbors.tolist(),
-        "values": values.tolist(),
-        "classes": class_names,
-        "colours": COLORS,
-        "header": header,
-        "cells": cells,
+        "heading": heading,
+        "evaluation": evaluation,
+        "classes": [] if names is None else class_lines(evaluation, names, _MAX_LISTED_CLASSES),
+        "pictures": score_pictures(evaluation),
     }
 
 
-def _examples(fitted: Fitted, random_row: int) -> list[tuple[str, Explanation]]:
-    """Explain a random row and the worst predicted one, each by a model that has forgotten it."""
+def _explain(fitted: Fitted, models: list[HeldOut], row: int) -> tuple[Explanation, HeldOut]:
+    held_out = next(one for one in models if row in one.rows)
+    (why,) = held_out.model_without([row]).explain(fitted.table.take([row]))
+    return why, held_out
+
+
+def _missed_row(fitted: Fitted, models: list[HeldOut]) -> int | None:
+    """Choose the worst predicted row, or a misclassified one that its explanation misses too."""
     evaluation = fitted.evaluation
     if evaluation.classes is None:
         errors = np.abs(evaluation.truth - evaluation.predictions)
-    else:
-        errors = evaluation.truth != evaluation.predictions
-    rows = {"A row drawn at random": random_row}
-    if errors.any():
-        rows["A row that was missed when held out"] = evaluation.rows[errors.argmax()]
+        return int(evaluation.rows[errors.argmax()]) if errors.any() else None
+    missed = evaluation.rows[evaluation.truth != evaluation.predictions]
+    for row in missed[:_MAX_TRIED_MISSES].tolist():
+        if _explain(fitted, models, row)[0].prediction != fitted.y[row]:
+            return int(row)
+    return None
+
+
+def _examples(fitted: Fitted, models: list[HeldOut], tables: RowTables) -> list[_Example]:
+    """Explain a random row and a missed one, each by a model that does not hold it."""
+    rows = {
+        "A row drawn at random": int(models[0].sample(fitted.y).positions[0]),
+        "A row that was missed when held out": _missed_row(fitted, models),
+    }
     examples = []
     for title, row in rows.items():
-        model = copy.copy(fitted.model)
-        model.forget(np.intersect1d([row], model.ids_))
-        if len(model.ids_):
-            (explanation,) = model.explain(fitted.table.take([row]))
-            heading = f"{title}: row {fitted.positions[row]}, truly {format_cell(fitted.y[row])}"
-            examples.append((heading, replace(explanation, ids=fitted.positions[explanation.ids])))
+        if row is not None:
+            why, held_out = _explain(fitted, models, row)
+            lines = tables.explanation(row, why, held_out.learned)
+            examples.append(_Example(title, row, why.sentences(), lines))
     return examples
 
 
-def render_report(fitted: Fitted, source: str, credit: str = "") -> str:
-    """Give the page, whose size does not grow with the rows."""
-    evaluation = fitted.evaluation
-    summary = fitted.to_dict()
-    standardized = coordinates(fitted.table, "euclidean", fitted.model.kinds_)
-    diagnosis = diagnose(standardized, fitted.y, task=summary["task"], evaluation=evaluation)
-    map_rows = Sample.of(standardized, None, "euclidean", max_rows=_MAX_MAP_ROWS).positions
+def _parsed_file_rows(fitted: Fitted) -> FileRows:
+    """Stand in for a file that is not at hand, with the cells as the model read them."""
+    columns = {column.name: column.values for column in fitted.table.columns}
+    columns[str(fitted.model.target_name_)] = fitted.y
+    cells = pa.table({name: list(map(to_text, values)) for name, values in columns.items()})
+    return FileRows(cells, np.arange(len(fitted.y)), "row", fitted.positions)
 
+
+def _fill_page(**values: Any) -> str:
     folder = files(__package__) / "page"
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters["brief"] = format_cell
+    environment.filters["label"] = format_label
+    environment.filters["count"] = "{:,}".format
     return environment.from_string((folder / "report.html").read_text("utf-8")).render(
         style=(folder / "report.css").read_text("utf-8"),
         script=(folder / "map.js").read_text("utf-8"),
+        **values,
+    )
+
+
+def render_report(fitted: Fitted, source: str, credit: str = "", whole: Chunk | None = None) -> str:
+    """Give the page, whose size does not grow with the rows. `whole` is the file as it was read."""
+    file = _parsed_file_rows(fitted) if whole is None else FileRows.of(whole, fitted.positions)
+    tables = RowTables.of(fitted, file)
+    is_classification = fitted.evaluation.classes is not None
+    names = ClassNames.of(fitted.y) if is_classification else None
+    models = held_out_models(fitted.model, fitted.table, fitted.y)
+    diagnosis = diagnose_model(models, fitted.table, fitted.y, fitted.evaluation)
+    suspects, outliers = diagnosis.suspect_labels, diagnosis.outliers
+    assert suspects is not None
+    examples = _examples(fitted, models, tables)
+    listed = np.concatenate(
+        [
+            [example.row for example in examples],
+            suspects.rows[:_MAX_LISTED_ROWS],
+            outliers.rows[:_MAX_LISTED_ROWS],
+        ]
+    )
+    return _fill_page(
         source=source,
         credit=credit,
-        summary=summary,
-        evaluation=evaluation,
-        classes=evaluation.class_table(_MAX_LISTED_CLASSES),
+        summary=fitted.to_dict(),
+        is_classification=is_classification,
+        class_opening=names.opening if names else "",
+        is_cross_fitted=len(models) > 1,
+        n_neighbors=N_NEIGHBORS,
+        key_names=tables.key_names,
+        shown_columns=tables.shown,
+        scores=[_score_section(*pair, names) for pair in _headed_evaluations(fitted)],
         columns=fitted.leading_columns(_MAX_LISTED_COLUMNS),
         models=fitted.model_table(),
         diagnosis=diagnosis,
-        pictures=_pictures(fitted, diagnosis),
-        map=_map_data(fitted, map_rows),
-        examples=_examples(fitted, map_rows[0]),
-        suspects=_suspects_table(fitted, diagnosis),
-        outliers=_outliers_table(fitted, diagnosis),
+        pictures=diagnosis_pictures(diagnosis),
+        map=map_data(models, fitted.y, names, tables, listed),
+        examples=examples,
+        suspects=tables.suspects(suspects, _MAX_LISTED_ROWS, is_classification),
+        outliers=tables.outliers(outliers, _MAX_LISTED_ROWS),
     )

@@ -1,0 +1,154 @@
+"""The report's tables, as lines of text cells with the header first."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nearkin._utils.arrays import Positions
+from nearkin.diagnostics.labels import Outliers, Suspects
+from nearkin.explain.explanation import Explanation
+from nearkin.model_selection.result import Evaluation
+from nearkin.tables.display import format_label, format_score, shared_length
+from nearkin.tables.table import to_text
+from nearkin.workflow.file_rows import FileRows
+from nearkin.workflow.fitting import Fitted
+
+Lines = list[list[str]]
+
+_MAX_SHOWN_COLUMNS = 8  # Whose cells stand beside a row.
+_MAX_CELL_LENGTH = 10_000
+_MAX_VECTOR_LENGTH = 30
+_MAX_EXPLAINING_ROWS = 8
+_MAX_SHARED_WORDS = 12
+_MIN_OPENING_LENGTH = 16
+
+
+def _cut(text: str, longest: int) -> str:
+    if len(text) <= longest:
+        return text
+    return f"{text[:longest]}... ({len(text) - longest:,} more characters)"
+
+
+class ClassNames(NamedTuple):
+    """Names classes in lists, without a long opening that all of them share."""
+
+    opening: str
+
+    @classmethod
+    def of(cls, labels: Any) -> "ClassNames":
+        """Find the whole words with which every label begins."""
+        texts = list(map(to_text, np.unique(labels)))
+        first, last = min(texts), max(texts)
+        shared = first[: min(shared_length(first, last), len(first) - 1)]
+        words = re.match(r"(?s).*[\W_]", shared)
+        return cls(words[0] if words and len(words[0]) >= _MIN_OPENING_LENGTH else "")
+
+    def name(self, label: Any) -> str:
+        """Name a class."""
+        text = to_text(label).removeprefix(self.opening)
+        return _cut(f"...{text}" if self.opening else text, _MAX_CELL_LENGTH)
+
+
+class RowTables(NamedTuple):
+    """Makes the tables that list rows of the file."""
+
+    file: FileRows
+    id_names: list[str]
+    target: str
+    shown: list[str]  # The columns of largest weight, the largest first.
+    kinds: dict[str, str]
+
+    @classmethod
+    def of(cls, fitted: Fitted, file: FileRows) -> "RowTables":
+        """Choose the columns that stand beside a row."""
+        model = fitted.model
+        shown = list(model.column_weights_)[:_MAX_SHOWN_COLUMNS]
+        return cls(file, file.id_names(model.kinds_), str(model.target_name_), shown, model.kinds_)
+
+    @property
+    def key_names(self) -> list[str]:
+        """The columns that say which row a line is of. They lead each table."""
+        return [*self.id_names, self.file.place_name]
+
+    def _column(self, name: str, rows: Any) -> list[str]:
+        longest = _MAX_VECTOR_LENGTH if self.kinds.get(name) == "vector" else _MAX_CELL_LENGTH
+        return [name, *(_cut(text, longest) for text in self.file.texts(name, rows))]
+
+    def lines(
+        self,
+        rows: Any,
+        before: Mapping[str, Sequence[str]] = {},
+        after: Mapping[str, Sequence[str]] = {},
+    ) -> Lines:
+        """List rows by id, place and target, with their cells between two sets of other columns."""
+        columns = [
+            *(self._column(name, rows) for name in self.id_names),
+            [self.file.place_name, *map(str, self.file.places[rows])],
+            self._column(self.target, rows),
+            *([name, *texts] for name, texts in before.items()),
+            *(self._column(name, rows) for name in self.shown),
+            *([name, *texts] for name, texts in after.items()),
+        ]
+        return list(map(list, zip(*columns, strict=True)))
+
+    def suspects(self, suspects: Suspects, most: int, is_classification: bool) -> Lines:
+        """List the first suspects."""
+        before = {"neighbours say": list(map(format_label, suspects.suggested[:most]))}
+        scores = suspects.scores[:most]
+        if is_classification:
+            before["margin"] = [f"{score:.0%}" for score in scores]
+        else:
+            before["z-score"] = [f"{score:,.0f}" for score in scores]
+        return self.lines(suspects.rows[:most], before)
+
+    def outliers(self, outliers: Outliers, most: int) -> Lines:
+        """List the first outliers."""
+        factors = [
+            f"{score:,.1f}" if score < 1e6 else f"{score:.2g}" for score in outliers.scores[:most]
+        ]
+        return self.lines(outliers.rows[:most], {"outlier factor": factors})
+
+    def explanation(self, row: int, why: Explanation, learned: Positions) -> Lines:
+        """List a row, and then those behind its prediction. `learned` gives each id's row."""
+        shown = range(min(len(why.ids), _MAX_EXPLAINING_ROWS))
+        before = {
+            "share": ["", *(f"{why.shares[at]:.1%}" for at in shown)],
+            "distance": ["", *(f"{why.distances[at]:.3g}" for at in shown)],
+        }
+        after = {}
+        if why.shared:
+            words = (why.shared[at][:_MAX_SHARED_WORDS] for at in shown)
+            after["shared words"] = ["", *(", ".join(map(str, own)) for own in words)]
+        after["differs most in"] = ["", *map(why.largest_differences, shown)]
+        lines = self.lines(np.append(row, learned[why.ids[shown]]), before, after)
+        if n_hidden := len(why.ids) - len(shown):
+            share = f"{why.shares[len(shown) :].sum():.1%}"
+            rest = [f"{n_hidden:,} more", *[""] * len(self.key_names), share]
+            lines.append(rest + [""] * (len(lines[0]) - len(rest)))
+        return lines
+
+
+def class_lines(evaluation: Evaluation, names: ClassNames, most: int) -> Lines:
+    """List the `most` largest classes."""
+    per_class = evaluation.per_class
+    largest = set(sorted(per_class, key=lambda label: -per_class[label]["rows"])[:most])
+    is_missed = evaluation.truth != evaluation.predictions
+    lines = [["class", "precision", "recall", "rows", "most often taken for"]]
+    for label, scores in per_class.items():
+        if label not in largest:
+            continue
+        ratios = [scores["precision"], scores["recall"]]
+        mistakes = evaluation.predictions[is_missed & (evaluation.truth == label)]
+        others, counts = np.unique(mistakes, return_counts=True)
+        lines.append(
+            [
+                names.name(label),
+                *("-" if np.isnan(ratio) else format_score(ratio) for ratio in ratios),
+                f"{scores['rows']:,}",
+                f"{names.name(others[counts.argmax()])} ({counts.max():,})" if len(others) else "",
+            ]
+        )
+    # Of two classes, each can only be taken for the other.
+    return lines if len(per_class) > 2 else [line[:-1] for line in lines]
