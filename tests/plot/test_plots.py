@@ -257,7 +257,8 @@ def test_calibration_and_precision_recall_are_scikit_learns():
     assert_line(nk.plot.calibration(result).lines[0].get_xydata(), means, shares)
     precisions, recalls, _ = precision_recall_curve(is_rare, probabilities)
     curve, chance = nk.plot.precision_recall(result).lines
-    np.testing.assert_allclose(curve.get_xydata()[:-1], np.column_stack([recalls, precisions])[:-1])
+    gains = np.diff(recalls) < 0  # The thresholds that find another positive.
+    assert_line(curve.get_xydata()[:-1], recalls[:-1][gains], precisions[:-1][gains])
     assert chance.get_ydata()[0] == pytest.approx(is_rare.mean())
 
 

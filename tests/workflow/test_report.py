@@ -236,7 +236,7 @@ def test_long_texts_are_shown_in_full(browser, tmp_path):
         assert line["message"] == table["message"][int(line["line"]) - 2]
     assert len(table_of(page, "#examples")[1]["shared words"].split(", ")) > 5
     boxes = page.locator(".long").evaluate_all(
-        "all => all.map(box => [box.scrollWidth, box.scrollHeight > box.clientHeight, box.tabIndex])"
+        "all => all.map(it => [it.scrollWidth, it.scrollHeight > it.clientHeight, it.tabIndex])"
     )
     assert all(width < 375 and (tab == 0 or not scrolls) for width, scrolls, tab in boxes)
     assert any(scrolls for _, scrolls, _ in boxes)

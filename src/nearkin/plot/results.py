@@ -118,4 +118,5 @@ def residuals(truth: Any, predictions: Any = None, *, ax: Axes | None = None) ->
         predictions[shown], (truth - predictions)[shown], s=12, color=BLUE, alpha=0.5, linewidths=0
     )
     ax.axhline(0, color="black", linewidth=0.8)
+    ax.locator_params("x", nbins=5)  # More labels of five digits would run together.
     return label_axes(ax, "predicted", "true less predicted")

@@ -51,7 +51,8 @@ def set_log_x(ax: Axes) -> None:
     """Make the x axis logarithmic, with integer ticks."""
     ax.set_xscale("log")
     low, high = ax.get_xlim()
-    steps = (1, 2, 5) if high < 1500 * low else (1,)
+    has_room = high < (1500 if high < 10_000 else 30) * low  # Labels of five digits are wide.
+    steps = (1, 2, 5) if has_room else (1,)
     ax.set_xticks(
         [one for one in np.outer(10 ** np.arange(8), steps).ravel() if low <= one <= high]
     )

@@ -32,7 +32,9 @@ def _picture(draw: Callable[..., Any], result: Any, size: tuple[float, float] = 
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "nearkin"}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # The browser's fonts draw the text.
         draw(result, ax=figure.subplots())
-        figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None})
+        figure.savefig(
+            image, format="svg", transparent=True, metadata={"Date": None, "Creator": None}
+        )
     url = "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
     return Picture(url, is_wide=size[0] > 1.2 * _SIZE[0])
 

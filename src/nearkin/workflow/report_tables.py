@@ -42,7 +42,7 @@ class ClassNames(NamedTuple):
         texts = list(map(to_text, np.unique(labels)))
         first, last = min(texts), max(texts)
         shared = first[: min(shared_length(first, last), len(first) - 1)]
-        words = re.match(r"(?s).*[\W_]", shared)
+        words = re.match(r"(?s).*[\s/\\.:_|>-]", shared)
         return cls(words[0] if words and len(words[0]) >= _MIN_OPENING_LENGTH else "")
 
     def name(self, label: Any) -> str:
