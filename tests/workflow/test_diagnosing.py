@@ -138,7 +138,8 @@ def test_where_rows_stand_in_a_file(tmp_path, name, content, place_name, places)
     assert (rows.place_name, rows.places.tolist()) == (place_name, places)
 
 
-def test_a_column_of_groups_is_no_id(tmp_path):
-    (tmp_path / "a.csv").write_text("patient,visit,x\n1,a,5\n1,b,6\n2,c,7\n")
+def test_neither_groups_nor_ignored_columns_pass_for_ids(tmp_path):
+    (tmp_path / "a.csv").write_text("patient,code,visitId,paid\n1,a,7,5\n1,b,8,6\n2,c,9,7\n")
     rows = FileRows.of(read_whole(tmp_path / "a.csv", Dialect()), np.arange(3))
-    assert rows.id_names({"patient": "identifier", "visit": "ignore", "x": "number"}) == ["visit"]
+    kinds = {"patient": "identifier", "paid": "ignore", "code": "identifier", "visitId": "ignore"}
+    assert rows.id_names(kinds) == ["visitId", "code"]

@@ -1,6 +1,8 @@
 """Rows as their file has them: the cells as written, the ids, and where each row stands."""
 
+import re
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +21,7 @@ _PLACE_NAMES = {
     "a workbook": "sheet row",
 }
 _LINE_BREAK = r"\r\n?|\n"
+_ID_NAME = re.compile(r"(?i:(?:^|[\W_])id(?:$|[\W_]))|[a-z]I[dD]$")
 _MAX_ID_COLUMNS = 2
 _MIN_DISTINCT_SHARE = 0.95
 
@@ -61,15 +64,18 @@ class FileRows(NamedTuple):
         return [to_text(one) if isinstance(one, bytes) else cell_text(one) for one in values]
 
     def id_names(self, kinds: Mapping[str, str]) -> list[str]:
-        """Choose among the columns that were left out those that tell the rows apart."""
-        names = []
-        for kind in "identifier", "ignore":
-            for name in (name for name, own in kinds.items() if own == kind):
-                texts = self.texts(name, slice(None))
-                if len(set(texts)) >= _MIN_DISTINCT_SHARE * len(texts):
-                    names.append(name)
-                if len(names) == _MAX_ID_COLUMNS:
-                    return names
-            if names:
-                break
-        return names
+        """Choose among the columns that were left out those that tell the rows apart.
+
+        One that the user asked to ignore may be private, so it must be named as an id.
+        """
+        candidates = [
+            name
+            for name, kind in kinds.items()
+            if kind == "identifier" or (kind == "ignore" and _ID_NAME.search(name))
+        ]
+        candidates.sort(key=lambda name: not _ID_NAME.search(name))
+        return list(islice(filter(self._tells_rows_apart, candidates), _MAX_ID_COLUMNS))
+
+    def _tells_rows_apart(self, name: str) -> bool:
+        texts = list(filter(None, self.texts(name, slice(None))))
+        return len(set(texts)) > _MIN_DISTINCT_SHARE * len(texts)
