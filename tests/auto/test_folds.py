@@ -19,7 +19,20 @@ def test_a_large_table_is_sampled_without_replacement():
 
 
 def test_by_time_the_validation_rows_are_later_than_all_that_predict_them():
-    sample, (fold,) = plan_by_time()
-    last_trained = TIMES[sample[fold.is_train]].max()
-    assert TIMES[fold.searched_rows].max() == last_trained
-    assert TIMES[fold.validation_rows].min() > last_trained
+    sample, folds = plan_by_time()
+    assert len(folds) == 3
+    for fold in folds:
+        last_trained = TIMES[sample[fold.is_train]].max()
+        assert TIMES[fold.searched_rows].max() == last_trained
+        assert TIMES[fold.validation_rows].min() > last_trained
+
+
+def test_by_time_and_group_the_validation_rows_are_later_and_of_other_groups():
+    groups = np.arange(N_ROWS) % 97
+    hashes = np.arange(N_ROWS, dtype=np.uint64)
+    sample, folds = make_cv_plan(hashes, np.zeros(N_ROWS), np.ones(N_ROWS), True, groups, TIMES)
+    assert len(folds) == 3
+    for fold in folds:
+        for learned in sample[fold.is_train], fold.searched_rows:
+            assert TIMES[fold.validation_rows].min() > TIMES[learned].max()
+            assert not np.isin(groups[fold.validation_rows], groups[learned]).any()

@@ -12,6 +12,7 @@ from sklearn.utils import Tags
 
 from nearkin._utils.arrays import Floats, Positions
 from nearkin.algorithms.config import SearchParams, check_search_params
+from nearkin.auto.cases import CASE_NAMES, FAMILIAR, cases_of
 from nearkin.auto.edits import add_rows, remove_rows
 from nearkin.auto.ensemble import Ensemble
 from nearkin.auto.explain import explain_ensemble
@@ -57,6 +58,11 @@ AUTO_ATTRIBUTES = """kinds_ : dict
         Each used column's share of the distance between rows, the largest first.
     models_ : list of dict
         The neighbour models that are averaged: the share, scaling, metric, k, weights, aggregate.
+    time_column_, group_column_ : str or None
+        The columns by which a row is later than the fitted ones, or of a new group.
+    cases_ : dict
+        The `models_` for each case that the model tells apart: ``"familiar rows"``, ``"later
+        rows"``, ``"new groups"`` and ``"later rows of new groups"``. It is empty if there is one.
     ids_, n_features_in_, feature_names_in_
         As for the plain estimators."""
 
@@ -145,9 +151,11 @@ class AutoBase(BaseEstimator):
         sample_weight : array-like of shape (n_rows,), optional
             Multiplies each row's vote, and its part in the tuning.
         groups : array-like of shape (n_rows,) or str, optional
-            Tune for groups not seen before, such as new patients. A column named here is left out.
+            Tune only for groups not seen before, such as new patients. A column named here is left
+            out.
         time : array-like of shape (n_rows,) or str, optional
-            Tune for later rows, given each row's date or number.
+            Tune only for later rows, given each row's date or number. With neither this nor
+            `groups`, such columns are looked for, and each of `cases_` is tuned for.
 
         Returns
         -------
@@ -164,8 +172,21 @@ class AutoBase(BaseEstimator):
         name = getattr(y, "name", None)  # That of a pandas or Polars series.
         return self._set_fitted(ensemble, name if isinstance(name, str) and name else None)
 
+    def _fit_for_familiar_rows(self, X: Any, y: Any) -> Self:
+        """Fit as `fit` does, less the models for later rows and new groups."""
+        ensemble = self._tune(X, y, None, groups=None, time=None, finds_cases=False)
+        return self._set_fitted(ensemble, target_name=None)
+
     def _tune(
-        self, X: Any, y: Any, sample_weight: Any, groups: Any, time: Any, **fit_params: Any
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any,
+        groups: Any,
+        time: Any,
+        *,
+        finds_cases: bool = True,
+        **fit_params: Any,
     ) -> Ensemble:
         """Check the arguments and tune. `fit_params` go to each member's `partial_fit`."""
         rows = as_rows(X)
@@ -193,6 +214,7 @@ class AutoBase(BaseEstimator):
             text_encoder=self.text_encoder,
             n_jobs=self.n_jobs,
             random_state=self.random_state,
+            finds_cases=finds_cases,
             fit_model=fit_model,
         )
         return tuner.tune(rows, y, encoded, groups, time)
@@ -257,7 +279,8 @@ class AutoBase(BaseEstimator):
     def explain(self, X: Any, output: int = 0) -> Explanations:
         """Show the rows behind each prediction, their shares, and what sets them apart.
 
-        A row's share is summed over all of `models_`. Its distance is that of the first of them.
+        A row's share is summed over the models of the query's case. Its distance is that of the
+        first of them.
 
         Parameters
         ----------
@@ -341,20 +364,24 @@ class AutoBase(BaseEstimator):
     @property
     def models_(self) -> list[dict[str, Any]]:
         """The neighbour models that are averaged, each with its share and its parameters."""
-        return [
-            {
-                "share": weight,
-                "scaling": member.embedding.scaling,
-                "metric": member.embedding.metric,
-                "trend": member.embedding.has_trend,
-                "n_neighbors": params.n_neighbors,
-                "weights": params.weights,
-                "aggregate": params.aggregate,
-                "ridge": params.ridge,
-            }
-            for member in self._fitted().members
-            for params, weight in zip(member.all_params, member.weights, strict=True)
-        ]
+        return _described_models(self._fitted(), FAMILIAR)
+
+    @property
+    def cases_(self) -> dict[str, list[dict[str, Any]]]:
+        """The `models_` for each case, if later rows or new groups have their own."""
+        ensemble = self._fitted()
+        cases = cases_of(ensemble.structure) if ensemble.conformal_scores.by_case else []
+        return {CASE_NAMES[case]: _described_models(ensemble, case) for case in cases}
+
+    @property
+    def time_column_(self) -> str | None:
+        """The column by which a row is later than the fitted ones, if there is one."""
+        return self._fitted().time_column
+
+    @property
+    def group_column_(self) -> str | None:
+        """The column by which a row is of a new group, if one was found."""
+        return self._fitted().group_column
 
     @property
     def ids_(self) -> NDArray[np.int64]:
@@ -378,6 +405,24 @@ class AutoBase(BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = tags.input_tags.allow_nan = True
         return tags
+
+
+def _described_models(ensemble: Ensemble, case: int) -> list[dict[str, Any]]:
+    return [
+        {
+            "share": weight,
+            "scaling": member.embedding.scaling,
+            "metric": member.embedding.metric,
+            "trend": member.embedding.has_trend,
+            "n_neighbors": params.n_neighbors,
+            "weights": params.weights,
+            "aggregate": params.aggregate,
+            "ridge": params.ridge,
+        }
+        for member in ensemble.members
+        if member.case == case
+        for params, weight in zip(member.all_params, member.weights, strict=True)
+    ]
 
 
 def ensemble_of(model: AutoBase) -> Ensemble:

@@ -1,6 +1,6 @@
 """From the predictions for held-out rows to their `ConformalScores`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import Floats, Positions
 from nearkin.auto.bounds import Bounds, find_bounds
 from nearkin.auto.conformal import ConformalScores, choose_smoothing, smooth
+from nearkin.auto.folds import CVPlan
+from nearkin.auto.horizon import fit_growth, growth_factors, with_either_drift
 from nearkin.auto.selection import Selection, TuningData
 from nearkin.auto.spread import fit_exponents, log_factors
 from nearkin.auto.target_scaler import TargetScaler
@@ -59,8 +61,32 @@ def held_out_bounds(
     return find_bounds(y[data.sample_weight > 0], predictions, residuals, scales)
 
 
+class Lookahead(NamedTuple):
+    """Where each validation row of a plan by time lies."""
+
+    origins: Positions  # Its fold.
+    horizons: Floats  # Its distance from the last row that predicts it, or 0 if that is not known.
+
+    @classmethod
+    def of(cls, plan: CVPlan, times: Floats | None) -> "Lookahead":
+        """Measure a plan by `times`, which are in the units of the time column."""
+        sizes = [len(fold.validation_rows) for fold in plan.folds]
+        origins = np.repeat(np.arange(len(sizes)), sizes)
+        if times is None:
+            return cls(origins, np.zeros(len(origins)))
+        by_fold = [
+            times[fold.validation_rows] - np.fmax.reduce(times[fold.searched_rows])
+            for fold in plan.folds
+        ]
+        return cls(origins, np.fmax(np.concatenate(by_fold), 0))
+
+
 def calibrate_regressor(
-    data: TuningData, selection: Selection, scaler: TargetScaler, bounds: Bounds
+    data: TuningData,
+    selection: Selection,
+    scaler: TargetScaler,
+    bounds: Bounds,
+    lookahead: Lookahead | None,
 ) -> ConformalScores:
     """Score rows by their signed residuals, over the spread on that side of the prediction."""
     lower, upper = scaler.standardize(np.array(bounds)).tolist()
@@ -70,6 +96,12 @@ def calibrate_regressor(
 
     scales = result.residual_scales(selection.variances)
     logs = log_factors(scales, predictions, (lower, upper))
+    if lookahead is not None:
+        growth = fit_growth(lookahead.horizons, np.abs(residuals) / scales)
+        result = result._replace(growth=growth)
+        residuals = residuals / growth_factors(lookahead.horizons, growth)
+        residuals = with_either_drift(residuals, scales, lookahead.origins)
+        logs = np.broadcast_to(logs, (2, *logs.shape))
     sizes = np.abs(residuals) / scales
     result = result._replace(
         exponents_below=fit_exponents(logs[residuals < 0], sizes[residuals < 0]),
@@ -78,5 +110,5 @@ def calibrate_regressor(
     )
 
     below, above = result.spreads(predictions, selection.variances)
-    scores = residuals / np.where(residuals < 0, below, above)
+    scores = np.ravel(residuals / np.where(residuals < 0, below, above))
     return result._replace(scores=np.sort(np.abs(scores)), signed_scores=np.sort(scores))

@@ -11,6 +11,7 @@ from scipy.optimize import minimize_scalar
 
 from nearkin._utils.arrays import Floats
 from nearkin.auto.bounds import UNBOUNDED, Bounds
+from nearkin.auto.horizon import NO_GROWTH, Growth
 from nearkin.auto.spread import NO_EXPONENTS, Exponents, log_factors, power_law
 from nearkin.storage.objects import stored
 
@@ -71,6 +72,10 @@ class ConformalScores(NamedTuple):
     exponents_above: Exponents = NO_EXPONENTS
     # In standard scores. The exponents were fitted with these, so they outlast a lifted bound.
     spread_bounds: Bounds = UNBOUNDED
+    growth: Growth = NO_GROWTH  # Of the spreads, for rows that were held out by time.
+    slopes: Mapping[str, float] = {}  # Likewise: by column, in standard scores of the target.
+    # For queries of each case in `cases.py` but the familiar one, if the model tells them apart.
+    by_case: Mapping[int, "ConformalScores"] = {}
 
     def max_class_scores(self, labels: NDArray[Any], coverage: float) -> Floats:
         """Give the score up to which each class is in a set (Mondrian conformal prediction)."""
@@ -80,7 +85,10 @@ class ConformalScores(NamedTuple):
     def keeping_classes(self, labels: NDArray[Any]) -> "ConformalScores":
         """Drop the scores, and the label, of every other class."""
         kept = [label for label in labels.tolist() if label in self.class_scores]
-        return self._replace(class_scores={label: self.class_scores[label] for label in kept})
+        return self._replace(
+            class_scores={label: self.class_scores[label] for label in kept},
+            by_case={case: one.keeping_classes(labels) for case, one in self.by_case.items()},
+        )
 
     def residual_scales(self, variances: Floats) -> Floats:
         """Give a first guess at a residual's size, which is above 0 even if neighbours agree."""

@@ -1,7 +1,9 @@
 """Everything that an Auto model has learned, and its predictions."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,12 +12,17 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.threads import blocks
 from nearkin.auto.bounds import UNBOUNDED, Bounds
+from nearkin.auto.cases import FAMILIAR, Extent, cases_of
 from nearkin.auto.conformal import ConformalScores, smooth
+from nearkin.auto.extrapolation import linear_shifts, ordered_columns, reaching
+from nearkin.auto.horizon import growth_factors
 from nearkin.auto.members import LOCAL_VARIANCE_PARAMS, EnsembleMember
 from nearkin.auto.raw_rows import RawRows
 from nearkin.auto.target_scaler import TargetScaler
 from nearkin.estimators.base import training_set_of
 from nearkin.estimators.probabilities import rows_at_once
+from nearkin.model_selection.row_keys import GROUP_ENCODINGS, TIME_ENCODINGS
+from nearkin.model_selection.structure import Structure
 from nearkin.predict.training_set import TrainingSet
 from nearkin.predict.vote import TIE_TOLERANCE
 from nearkin.storage.objects import stored
@@ -62,11 +69,12 @@ class Estimates(NamedTuple):
 class Ensemble:
     """A weighted average of k-NN models that hold the same rows under the same ids.
 
-    An edit makes a new ensemble. Methods take `rows` as `Schema.align_columns` gives them.
+    An edit makes a new ensemble. Methods take `rows` as `Schema.align_columns` gives them. A query
+    is answered by the members and the calibration of its own case; see `cases.py`.
     """
 
     schema: Schema
-    members: list[EnsembleMember]  # By descending total weight.
+    members: list[EnsembleMember]  # By case, and then by descending total weight.
     conformal_scores: ConformalScores
     target_scaler: TargetScaler | None  # None for classification.
     raw_rows: RawRows
@@ -74,6 +82,67 @@ class Ensemble:
     # Of the rows that tuning saw, and that editing or condensing then dropped.
     dropped_fingerprints: NDArray[np.uint64]
     target_bounds: Bounds = UNBOUNDED
+    time_column: str | None = None
+    group_column: str | None = None
+
+    def __post_init__(self) -> None:
+        """Refuse cases that do not fit together, as those of a damaged file may not."""
+        for name, kinds in (self.time_column, TIME_ENCODINGS), (self.group_column, GROUP_ENCODINGS):
+            if name is not None and not isinstance(self.schema.encodings.get(name), kinds):
+                raise ValueError(f"The column {name!r} cannot hold a model's times or groups.")
+        scores = self._scores_by_case()
+        cases = {member.case for member in self.members}
+        expected = cases_of(self.structure) if len(scores) > 1 else [FAMILIAR]
+        if self.members[0].case != FAMILIAR or not cases == scores.keys() == set(expected):
+            raise ValueError("Each case needs both its neighbour models and its calibration.")
+        for one in scores.values():
+            reach, exponent = one.growth
+            if not (reach > 0 and 0 <= exponent <= 1):
+                raise ValueError(f"Errors cannot grow by the power {exponent} up to {reach}.")
+            if one.slopes and not (
+                one.slopes.keys() <= set(ordered_columns(self.schema))
+                and all(map(math.isfinite, one.slopes.values()))
+            ):
+                raise ValueError("Slopes must be finite, and those of numbers or dates.")
+
+    @property
+    def structure(self) -> Structure:
+        """The columns that decide a query's case and its horizon."""
+        return Structure(self.time_column, self.group_column)
+
+    def _scores_by_case(self) -> dict[int, ConformalScores]:
+        return {
+            FAMILIAR: self.conformal_scores._replace(by_case={}),
+            **self.conformal_scores.by_case,
+        }
+
+    @cached_property
+    def _extent(self) -> Extent:
+        ids = self.training_set.index.ids()
+        _, sample_weight = self.training_set.store.of_ids(ids)
+        voting = None if sample_weight.all() else ids[sample_weight > 0]
+        return Extent.of(self.raw_rows.rows(self.schema, voting), self.schema, self.structure)
+
+    def of_case(self, case: int) -> "Ensemble":
+        """Give the ensemble that answers every query as this one answers those of a case."""
+        members = [member._replace(case=FAMILIAR) for member in self.members if member.case == case]
+        scores = self._scores_by_case()[case]
+        return replace(
+            self, members=members, conformal_scores=scores, time_column=None, group_column=None
+        )
+
+    def by_case(self, rows: Any) -> Iterator[tuple[Positions, "Ensemble", Any]]:
+        """Yield the positions of each case's rows, its ensemble, and those rows."""
+        if not self.conformal_scores.by_case:
+            yield np.arange(rows.shape[0]), self, rows
+            return
+        if not rows.shape[0]:
+            return
+        cases = self._extent.cases(rows)
+        for case in np.unique(cases).tolist():
+            positions = np.flatnonzero(cases == case)
+            own_rows = rows if len(positions) == len(cases) else rows.take(positions)
+            yield positions, self.of_case(case), own_rows
 
     @property
     def training_set(self) -> TrainingSet:
@@ -95,7 +164,7 @@ class Ensemble:
             yield block, features.take(block)
 
     def estimates(self, rows: Any) -> Estimates:
-        """Give a regressor's predictions, and what they were made from."""
+        """Give a regressor's predictions, and what they were made from. It must be of one case."""
         values = np.zeros(rows.shape[0])
         local_means = np.zeros((rows.shape[0], 2))
         for block, features in self.encoded_blocks(rows):
@@ -110,19 +179,45 @@ class Ensemble:
                 values[block] += sum(weight * means[:, 0] for weight, means in weighted)
         return Estimates(values.clip(*self.target_bounds), values, local_means)
 
-    def quantiles(self, estimates: Estimates, levels: list[float]) -> Floats:
-        """Give quantiles of each query's target, with a column for each level."""
+    def values_and_quantiles(self, rows: Any, levels: list[float]) -> Floats:
+        """Give a column of a regressor's predictions, and then one for each level's quantile."""
+        result = np.empty((rows.shape[0], 1 + len(levels)))
+        for positions, ensemble, own_rows in self.by_case(rows):
+            estimates = ensemble.estimates(own_rows)
+            result[positions, 0] = estimates.values
+            if levels and len(positions):
+                offsets = self._offsets(ensemble.conformal_scores, own_rows, estimates, levels)
+                result[positions, 1:] = estimates.values[:, None] + offsets
+        return result.clip(*self.target_bounds)
+
+    def _offsets(
+        self, scores: ConformalScores, rows: Any, estimates: Estimates, levels: list[float]
+    ) -> Floats:
+        """Give how far each quantile lies from the prediction, under the calibration `scores`."""
         scaler = self.target_scaler
         assert scaler is not None
-        below, above = self.conformal_scores.spreads(
+        below, above = scores.spreads(
             scaler.standardize(estimates.values), scaler.variances(estimates.local_means)
         )
-        scores = np.array([self.conformal_scores.signed_quantile(level) for level in levels])
-        spreads = np.where(scores < 0, below[:, None], above[:, None]) * scaler.scale
-        return (estimates.values[:, None] + scores * spreads).clip(*self.target_bounds)
+        quantiles = np.array([scores.signed_quantile(level) for level in [*levels, 0.5]])
+        offsets = quantiles * (
+            np.where(quantiles < 0, below[:, None], above[:, None]) * scaler.scale
+        )
+        if self.time_column is None or not scores.slopes:
+            return offsets[:, :-1]
+        offsets *= growth_factors(self._extent.horizons(rows), scores.growth)[:, None]
+        shifts = linear_shifts(rows, self.schema, scores.slopes, self._extent.ranges) * scaler.scale
+        followed = estimates.values - estimates.local_means[:, 0]
+        medians = offsets[:, -1:]
+        return medians + reaching(offsets[:, :-1] - medians, levels, shifts, followed)
 
-    def probability_blocks(self, rows: Any) -> Iterator[tuple[slice, Floats]]:
-        """Yield a classifier's smoothed probabilities, for blocks of rows."""
+    def probability_blocks(self, rows: Any) -> Iterator[tuple[Positions, Floats]]:
+        """Yield the positions of some rows, and a classifier's smoothed probabilities for them."""
+        for positions, ensemble, own_rows in self.by_case(rows):
+            for block, probabilities in ensemble._probability_blocks(own_rows):
+                yield positions[block], probabilities
+
+    def _probability_blocks(self, rows: Any) -> Iterator[tuple[slice, Floats]]:
         priors = self.training_set.class_priors(0)
         for block, features in self.encoded_blocks(rows):
             totals = np.zeros((features.n_rows, len(priors)))

@@ -187,7 +187,7 @@ class AutoClassifier(ClassifierMixin, AutoBase):
         X
             As in `predict`.
         coverage : float, default=0.9
-            The conformal level. It holds for each class, over rows that are like the fitted ones.
+            The conformal level. It holds for each class, over the rows of each of `cases_`.
 
         Returns
         -------
@@ -202,14 +202,17 @@ class AutoClassifier(ClassifierMixin, AutoBase):
         """
         ensemble, rows = self._ensemble_and_rows(X)
         labels = ensemble.labels
-        max_scores = ensemble.conformal_scores.max_class_scores(labels, check_coverage(coverage))
-        sets = []
-        for _, probabilities in ensemble.probability_blocks(rows):
-            is_plausible = 1 - probabilities <= max_scores + 1e-12
-            rankings = np.argsort(-probabilities, axis=1, kind="stable")
-            for ranking, is_included in zip(rankings, is_plausible, strict=True):
-                is_included[ranking[0]] = True
-                sets.append(labels[ranking[is_included[ranking]]].tolist())
+        coverage = check_coverage(coverage)
+        sets: list[list[Any]] = [[] for _ in range(rows.shape[0])]
+        for positions, own, own_rows in ensemble.by_case(rows):
+            max_scores = own.conformal_scores.max_class_scores(labels, coverage)
+            for block, probabilities in own.probability_blocks(own_rows):
+                is_plausible = 1 - probabilities <= max_scores + 1e-12
+                rankings = np.argsort(-probabilities, axis=1, kind="stable")
+                by_row = zip(positions[block], rankings, is_plausible, strict=True)
+                for position, ranking, is_included in by_row:
+                    is_included[ranking[0]] = True
+                    sets[position] = labels[ranking[is_included[ranking]]].tolist()
         return sets
 
     def score(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
@@ -291,7 +294,7 @@ class AutoRegressor(RegressorMixin, AutoBase):
         array([2.])
         """
         ensemble, rows = self._ensemble_and_rows(X)
-        return ensemble.estimates(rows).values
+        return ensemble.values_and_quantiles(rows, [])[:, 0]
 
     def predict_quantiles(self, X: Any, quantiles: ArrayLike) -> Floats:
         """Give the values that the true one stays below, for the given shares of such rows.
@@ -322,21 +325,22 @@ class AutoRegressor(RegressorMixin, AutoBase):
         """
         levels = _checked_levels(quantiles)
         ensemble, rows = self._ensemble_and_rows(X)
-        return ensemble.quantiles(ensemble.estimates(rows), levels)
+        return ensemble.values_and_quantiles(rows, levels)[:, 1:]
 
     def predict_interval(self, X: Any, coverage: float = 0.9) -> Floats:
         """Give bounds that hold the true value, for at least `coverage` of such rows.
 
         The true value lies below them about as often as above. They are wider where the
-        neighbours' targets vary more, and never cross a bound that the targets plainly have. If
-        too few rows were fitted to vouch for the coverage, they reach that bound, or infinity.
+        neighbours' targets vary more, and the further a row lies beyond the last learned time. They
+        never cross a bound that the targets plainly have. If too few rows were fitted to vouch for
+        the coverage, they reach that bound, or infinity.
 
         Parameters
         ----------
         X
             As in `predict`.
         coverage : float, default=0.9
-            The conformal level. It holds on average over rows that are like the fitted ones.
+            The conformal level. It holds on average over the rows of each of `cases_`.
 
         Returns
         -------
@@ -368,8 +372,7 @@ def predict_with_interval(model: AutoRegressor, X: Any, coverage: float) -> Floa
     """Give three columns from one search: the prediction, the lower bound and the upper bound."""
     ensemble, rows = model._ensemble_and_rows(X)
     tail = (1 - check_coverage(coverage)) / 2
-    estimates = ensemble.estimates(rows)
-    return np.column_stack([estimates.values, ensemble.quantiles(estimates, [tail, 1 - tail])])
+    return ensemble.values_and_quantiles(rows, [tail, 1 - tail])
 
 
 AutoModel = AutoClassifier | AutoRegressor

@@ -14,7 +14,7 @@ from nearkin.auto.novelty import ensemble_remoteness, unfamiliar_cells
 from nearkin.auto.raw_rows import parsed_rows
 from nearkin.explain.attribution import contributions, scaled_to, shared_columns
 from nearkin.explain.build import build_explanation
-from nearkin.explain.explanation import Explanations
+from nearkin.explain.explanation import Explanation, Explanations
 from nearkin.explain.neighbor_weights import NeighborWeights, neighbor_weights
 from nearkin.index.index import Index
 from nearkin.metrics import make_space
@@ -147,6 +147,13 @@ def _describe_neighbors(
 
 def explain_ensemble(ensemble: Ensemble, rows: Any) -> Explanations:
     """Explain the predictions for aligned rows."""
+    by_position: dict[int, Explanation] = {}
+    for positions, own, own_rows in ensemble.by_case(rows):
+        by_position.update(zip(positions.tolist(), _explain_case(own, own_rows), strict=True))
+    return Explanations(by_position[position] for position in range(rows.shape[0]))
+
+
+def _explain_case(ensemble: Ensemble, rows: Any) -> Explanations:
     explanations = Explanations()
     if not rows.shape[0]:
         return explanations

@@ -1,12 +1,12 @@
 """The cross-validation of tuning. It goes by a hash of content, so row order decides nothing."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Positions
-from nearkin.model_selection.splits import TimeSplit
 
 N_INNER_FOLDS = 3
 
@@ -15,6 +15,7 @@ _MAX_SAMPLE_ROWS = 40_000
 _MAX_ROWS_FOR_ALL_FOLDS = 16_000  # With more rows, only one fold is held out.
 _MAX_VALIDATION_ROWS = 2000  # Over all the folds.
 _N_PERIODS = 12
+_ORIGINS = (0.4, 0.6, 0.8)  # The share of the rows that lies before each.
 # The held-out rows that each class should have, for its own conformal quantile.
 _MAX_CLASS_ROWS = 500
 _MIN_CLASS_ROWS = 20
@@ -64,40 +65,66 @@ def _group_folds(groups: Positions, n_folds: int) -> Positions:
     return folds[group_numbers]
 
 
-def _held_out_masks(
-    sample: Positions, strata: Positions, groups: Positions | None, times: Positions | None
-) -> list[NDArray[np.bool_]]:
-    """Mark, for each fold, the rows of the sample that it holds out."""
-    if times is not None:
-        _, newest, _ = TimeSplit(times[sample], 1 / _N_FOLDS, 0).parts()
-        return [np.isin(np.arange(len(sample)), newest)]
+class _Split(NamedTuple):
+    """Which rows a fold may learn from, and which it holds out, as masks over all the rows."""
+
+    may_learn: NDArray[np.bool_]
+    is_held_out: NDArray[np.bool_]
+
+
+def _rolling_origins(sample: Positions, times: Positions) -> list[_Split]:
+    """Hold out the rows from each origin to the next, to be predicted from all the earlier ones."""
+    distinct, counts = np.unique(times[sample], return_counts=True)
+    if len(distinct) < 2:
+        raise ValueError("Tuning by time takes two different times or more; use a finer column.")
+    earlier_shares = np.cumsum(counts)[:-1] / len(sample)
+    starts = sorted({distinct[1 + np.abs(earlier_shares - one).argmin()] for one in _ORIGINS})
+    return [
+        _Split(times < start, (start <= times) & (times < stop))
+        for start, stop in pairwise([*starts, times.max() + 1])
+    ]
+
+
+def _forward_splits(sample: Positions, times: Positions, groups: Positions | None) -> list[_Split]:
+    """Split by time. With `groups`, each origin holds out some groups, and scores only those."""
+    splits = _rolling_origins(sample, times)
+    if groups is None:
+        return splits
+    result = []
+    for number, (is_earlier, is_next) in enumerate(splits):
+        next_rows = sample[is_next[sample]]
+        folds = _group_folds(groups[next_rows], len(_ORIGINS))
+        is_chosen = np.isin(groups, groups[next_rows[folds == number % (folds.max() + 1)]])
+        if (is_earlier & ~is_chosen)[sample].any():
+            result.append(_Split(is_earlier & ~is_chosen, is_next & is_chosen))
+    return result or splits
+
+
+def _shuffled_splits(
+    n_rows: int,
+    sample: Positions,
+    unsampled: Positions,
+    strata: Positions,
+    groups: Positions | None,
+) -> list[_Split]:
+    """Split at random, keeping any `groups` together."""
     if groups is None:
         folds = _stratified_folds(strata, _N_FOLDS)
     else:
         folds = _group_folds(groups[sample], _N_FOLDS)
-    if len(sample) > _MAX_ROWS_FOR_ALL_FOLDS:
-        return [folds == 0]
-    return [folds == fold for fold in range(folds.max() + 1)]
-
-
-def _held_out_unsampled(
-    order: Positions,
-    sample: Positions,
-    held_out: Positions,
-    groups: Positions | None,
-    times: Positions | None,
-) -> Positions:
-    """Give the rows outside the sample that a fold holds out too, in a pseudo-random order."""
-    rows = np.random.default_rng(0).permutation(order[~np.isin(order, sample)])
-    if times is not None:
-        return rows[times[rows] >= times[held_out].min()]
-    if groups is None:
-        return rows
-    # Most of the groups that the sample missed must stay, for the others to be predicted from.
-    missed = groups[rows[~np.isin(groups[rows], groups[sample])]]
-    _, first_rows = np.unique(missed, return_index=True)
-    chosen = missed[np.sort(first_rows)[::_N_FOLDS]]
-    return rows[np.isin(groups[rows], np.append(groups[held_out], chosen))]
+    splits = []
+    for fold in range(1 if len(sample) > _MAX_ROWS_FOR_ALL_FOLDS else folds.max() + 1):
+        held_out = sample[folds == fold]
+        if groups is None:
+            is_held_out = np.isin(np.arange(n_rows), np.append(held_out, unsampled))
+        else:
+            # Most of the groups that the sample missed must stay, to predict the others from.
+            missed = groups[unsampled[~np.isin(groups[unsampled], groups[sample])]]
+            _, first_rows = np.unique(missed, return_index=True)
+            chosen = missed[np.sort(first_rows)[::_N_FOLDS]]
+            is_held_out = np.isin(groups, np.append(groups[held_out], chosen))
+        splits.append(_Split(~is_held_out, is_held_out))
+    return splits
 
 
 def _calibration_rows(
@@ -120,7 +147,7 @@ def make_cv_plan(
     groups: Positions | None,
     times: Positions | None,
 ) -> CVPlan:
-    """Plan for independent rows, for groups that stay together, or for predicting the future."""
+    """Plan for independent rows, for groups that stay together, for later rows, or for both."""
     split_keys = [key for key in (groups, times) if key is not None]
     order = np.lexsort((sample_weight, *split_keys, targets, hashes))
     order = order[sample_weight[order] > 0]
@@ -128,26 +155,34 @@ def make_cv_plan(
     evenly = np.linspace(0, len(order) - 1, min(len(order), _MAX_SAMPLE_ROWS)).astype(np.intp)
     sample = np.random.default_rng(0).permutation(order[evenly])
     strata = np.zeros(len(sample), np.intp) if is_regression else targets[sample].astype(np.intp)
-    masks = _held_out_masks(sample, strata, groups, times)
+    unsampled = np.random.default_rng(0).permutation(order[~np.isin(order, sample)])
+    if times is None:
+        splits = _shuffled_splits(len(targets), sample, unsampled, strata, groups)
+    else:
+        splits = _forward_splits(sample, times, groups)
 
     folds = []
-    for is_held_out in masks:
-        is_train = ~is_held_out
-        train, held_out = sample[is_train], sample[is_held_out]
+    for may_learn, is_held_out in splits:
+        is_train = may_learn[sample]
+        train, held_out = sample[is_train], sample[is_held_out[sample]]
         if not len(train):
             raise ValueError("Tuning takes two groups or more that have some weight.")
-        validation_rows = held_out[: _MAX_VALIDATION_ROWS // len(masks)]
+        validation_rows = held_out[: _MAX_VALIDATION_ROWS // len(splits)]
         calibration_rows = held_out[:0]
         if not is_regression:
-            unsampled = _held_out_unsampled(order, sample, held_out, groups, times)
-            spare_rows = np.append(held_out[len(validation_rows) :], unsampled)
+            spare_rows = np.append(
+                held_out[len(validation_rows) :], unsampled[is_held_out[unsampled]]
+            )
             classes = targets.astype(np.intp)
-            calibration_rows = _calibration_rows(validation_rows, spare_rows, classes, len(masks))
+            calibration_rows = _calibration_rows(validation_rows, spare_rows, classes, len(splits))
         if times is not None:  # The groups are periods with about equal numbers of rows.
             n_earlier = np.searchsorted(np.sort(times[train]), times[train])
             train_groups = n_earlier * _N_PERIODS // len(train)
             inner_folds = train_groups % N_INNER_FOLDS
-            searched_rows = order[times[order] < times[held_out].min()]
+            if groups is not None:
+                train_groups = groups[train]
+                inner_folds = _group_folds(train_groups, N_INNER_FOLDS)
+            searched_rows = order[may_learn[order]]
         elif groups is not None:
             train_groups = groups[train]
             inner_folds = _group_folds(train_groups, N_INNER_FOLDS)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Ids
+from nearkin.auto.cases import FAMILIAR
 from nearkin.auto.metric.embedding import Embedding
 from nearkin.estimators.base import training_set_of
 from nearkin.estimators.classifiers import KNeighborsClassifier
@@ -49,7 +50,8 @@ class EnsembleMember(NamedTuple):
     embedding: Embedding
     model: PlainModel  # It holds the embedded rows. Its own k, weights and aggregate are not used.
     all_params: list[PredictParams]
-    weights: list[float]  # Of each of `all_params`. They sum to 1 over the whole ensemble.
+    weights: list[float]  # Of each of `all_params`. They sum to 1 over the members of a case.
+    case: int = FAMILIAR  # Of the queries that it answers.
 
     def search(self, features: Features, *extra_params: PredictParams) -> SharedSearch:
         """Search once for the member's sets of parameters, and any extra ones after them."""

@@ -51,8 +51,9 @@ def ensemble_remoteness(ensemble: Ensemble, features: Features) -> Floats:
 def far_out(ensemble: Ensemble, rows: Any) -> NDArray[np.bool_]:
     """Tell which aligned rows are remote or have an unfamiliar cell."""
     is_far_out = np.zeros(rows.shape[0], bool)
-    for block, features in ensemble.encoded_blocks(rows):
-        is_remote = ensemble_remoteness(ensemble, features) > FAR_OUT
-        unfamiliar = unfamiliar_cells(ensemble, features)
-        is_far_out[block] = np.any([is_remote, *unfamiliar.values()], axis=0)
+    for positions, own, own_rows in ensemble.by_case(rows):
+        for block, features in own.encoded_blocks(own_rows):
+            is_remote = ensemble_remoteness(own, features) > FAR_OUT
+            unfamiliar = unfamiliar_cells(own, features)
+            is_far_out[positions[block]] = np.any([is_remote, *unfamiliar.values()], axis=0)
     return is_far_out

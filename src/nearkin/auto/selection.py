@@ -243,14 +243,42 @@ def _weights_by_candidate(
     return dict(sorted(weights.items(), key=lambda item: -sum(item[1].values())))
 
 
+def _mean_prediction(predictions: list[Any], counts: Counter[int]) -> Any:
+    return sum(predictions[model] * (count / counts.total()) for model, count in counts.items())
+
+
+def _nested_predictions(
+    data: TuningData, plan: CVPlan, predictions: list[Any], max_size: int
+) -> Any:
+    """Predict each fold's validation rows by the models that the other folds select."""
+    by_fold = []
+    products = []
+    start = 0
+    for fold in plan.folds:
+        stop = start + len(fold.validation_rows)
+        by_fold.append([one[start:stop] for one in predictions])
+        products.append(_error_products(data, fold.validation_rows, by_fold[-1]))
+        start = stop
+    means = []
+    for number, own in enumerate(by_fold):
+        of_others = np.delete(products, number, axis=0).sum(axis=0)
+        means.append(_mean_prediction(own, greedy_ensemble_selection(of_others, max_size)))
+    return sparse.vstack(means, "csr")
+
+
 def select_ensemble(
     data: TuningData,
     plan: CVPlan,
     candidates: list[Candidate],
     fixed: FixedParams,
     n_jobs: int | None,
+    is_nested: bool,
 ) -> Selection:
-    """Cross-validate every candidate under every set of parameters, and select among them."""
+    """Cross-validate every candidate under every set of parameters, and select among them.
+
+    If `is_nested`, each fold's predictions are those of a selection made on the other folds. Errors
+    that run on in time are too few to both choose the models and calibrate them.
+    """
     tasks = [
         (position, embedding, fold)
         for position, candidate in enumerate(candidates)
@@ -273,7 +301,9 @@ def select_ensemble(
     counts = greedy_ensemble_selection(_error_products(data, rows, predictions), max_size)
 
     weights = _weights_by_candidate(models, counts)
-    mean = sum(predictions[model] * (count / counts.total()) for model, count in counts.items())
+    mean = _mean_prediction(predictions, counts)
+    if is_nested and len(plan.folds) > 1:
+        mean = _nested_predictions(data, plan, predictions, max_size)
     first_member = next(iter(weights))
     variances = np.concatenate([result.variances for result in results[first_member]])
     return Selection(weights, rows, mean, variances)

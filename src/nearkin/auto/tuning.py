@@ -9,11 +9,21 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.blas import single_threaded_blas
-from nearkin.auto.bounds import UNBOUNDED
-from nearkin.auto.calibration import calibrate_classifier, calibrate_regressor, held_out_bounds
+from nearkin.auto.blanking import blanked, without_levels
+from nearkin.auto.bounds import UNBOUNDED, Bounds
+from nearkin.auto.calibration import (
+    Lookahead,
+    calibrate_classifier,
+    calibrate_regressor,
+    held_out_bounds,
+)
+from nearkin.auto.cases import FAMILIAR
+from nearkin.auto.conformal import ConformalScores
 from nearkin.auto.edits import remove_rows
 from nearkin.auto.ensemble import Ensemble
+from nearkin.auto.extrapolation import fit_slopes
 from nearkin.auto.folds import CVPlan, make_cv_plan
+from nearkin.auto.hold_outs import HoldOut, found_hold_outs, given_hold_outs
 from nearkin.auto.members import EnsembleMember, PlainModel
 from nearkin.auto.metric.learn import Candidate, learn_candidates
 from nearkin.auto.raw_rows import RawRows
@@ -27,6 +37,7 @@ from nearkin.auto.selection import (
 from nearkin.auto.target_scaler import TargetScaler
 from nearkin.index.index import Index
 from nearkin.model_selection.splits import group_numbers, time_numbers
+from nearkin.model_selection.structure import Structure
 from nearkin.tables.schema import Features, Schema
 from nearkin.tables.table import as_column
 
@@ -42,6 +53,15 @@ class TuningTargets(NamedTuple):
     scaler: TargetScaler | None  # None for classification.
 
 
+class _TunedCase(NamedTuple):
+    """The models for the queries of one case, and their calibration."""
+
+    members: list[EnsembleMember]
+    scores: ConformalScores
+    bounds: Bounds
+    sample: Positions
+
+
 @dataclass(frozen=True, kw_only=True)
 class Tuner:
     """An Auto model's checked parameters."""
@@ -52,6 +72,7 @@ class Tuner:
     text_encoder: Any
     n_jobs: int | None
     random_state: int
+    finds_cases: bool  # Whether later rows and new groups may get models of their own.
     # From a metric and the embedded rows to a member's model, which has learned all the rows.
     fit_model: Callable[[str, Any], PlainModel]
 
@@ -67,41 +88,93 @@ class Tuner:
         features = schema.encode(rows)
         data = TuningData(features, encoded.targets, encoded.sample_weight, encoded.n_classes)
 
-        plan = self._plan(data, row_groups, row_times)
-        sample = features.take(plan.sample)
+        if groups is not None or time is not None:
+            structure, hold_outs = given_hold_outs(rows, schema, row_groups, row_times)
+        # Editing and condensing keep the rows that one distance needs, so there can be no other.
+        elif self.finds_cases and not self.fixed.drops_rows:
+            structure, hold_outs = found_hold_outs(rows, schema, data)
+        else:
+            structure, hold_outs = Structure(), {FAMILIAR: HoldOut()}
+        familiar = self._tune_case(
+            schema, data, y, encoded.scaler, hold_outs.pop(FAMILIAR), bounds=None
+        )
+        others = {
+            case: self._tune_case(schema, data, y, encoded.scaler, hold_out, familiar.bounds)
+            for case, hold_out in hold_outs.items()
+        }
+
+        members = [member._replace(case=case) for case in others for member in others[case].members]
+        by_case = {case: one.scores for case, one in others.items()}
+        ensemble = Ensemble(
+            schema=schema,
+            members=familiar.members + members,
+            conformal_scores=familiar.scores._replace(by_case=by_case),
+            target_scaler=encoded.scaler,
+            raw_rows=RawRows.of(rows, schema),
+            column_weights=_column_weights(familiar.members, features.take(familiar.sample)),
+            dropped_fingerprints=np.empty(0, np.uint64),
+            target_bounds=familiar.bounds,
+            time_column=structure.time,
+            group_column=structure.group,
+        )
+        return self._keep_prototypes(ensemble, data) if self.fixed.drops_rows else ensemble
+
+    def _tune_case(
+        self,
+        schema: Schema,
+        data: TuningData,
+        y: NDArray[Any],
+        scaler: TargetScaler | None,
+        hold_out: HoldOut,
+        bounds: Bounds | None,
+    ) -> _TunedCase:
+        """Learn distances, choose models and calibrate them. Find the `bounds`, unless given."""
+        plan = self._plan(data, hold_out.groups, hold_out.times)
         with single_threaded_blas():
-            candidates = learn_candidates(
-                sample,
-                data.targets[plan.sample],
-                data.sample_weight[plan.sample],
-                data.is_regression,
-                plan.folds,
-                self.metric,
+            candidates = self._learn_candidates(data, plan, hold_out.group_column)
+            selection = select_ensemble(
+                data,
+                plan,
+                candidates,
+                self.fixed,
                 self.n_jobs,
+                is_nested=hold_out.times is not None,
             )
-            selection = select_ensemble(data, plan, candidates, self.fixed, self.n_jobs)
-            if encoded.scaler is None:
+            if scaler is None:
                 bounds = UNBOUNDED
                 more = calibration_votes(data, plan, candidates, selection, self.fixed, self.n_jobs)
                 scores = calibrate_classifier(data, y, selection, *more)
             else:
-                bounds = held_out_bounds(data, y, selection, encoded.scaler)
-                scores = calibrate_regressor(data, selection, encoded.scaler, bounds)
+                bounds = bounds or held_out_bounds(data, y, selection, scaler)
+                ahead = None if hold_out.times is None else Lookahead.of(plan, hold_out.instants)
+                scores = calibrate_regressor(data, selection, scaler, bounds, ahead)
+                if hold_out.instants is not None:
+                    sample = data.features.take(plan.sample)
+                    slopes = fit_slopes(schema, sample, data.targets[plan.sample])
+                    scores = scores._replace(slopes=slopes)
 
-        members = self._fit_members(features, candidates, selection)
+        members = self._fit_members(data.features, candidates, selection)
         first_candidate = candidates[next(iter(selection.weights))]
         nn_distances = self._held_out_nn_distances(data, plan, first_candidate)
-        ensemble = Ensemble(
-            schema=schema,
-            members=members,
-            conformal_scores=scores._replace(held_out_nn_distances=nn_distances),
-            target_scaler=encoded.scaler,
-            raw_rows=RawRows.of(rows, schema),
-            column_weights=_column_weights(members, sample),
-            dropped_fingerprints=np.empty(0, np.uint64),
-            target_bounds=bounds,
+        scores = scores._replace(held_out_nn_distances=nn_distances)
+        return _TunedCase(members, scores, bounds, plan.sample)
+
+    def _learn_candidates(
+        self, data: TuningData, plan: CVPlan, unused_column: str | None
+    ) -> list[Candidate]:
+        sample = data.features.take(plan.sample)
+        candidates = learn_candidates(
+            sample if unused_column is None else blanked(sample, unused_column),
+            data.targets[plan.sample],
+            data.sample_weight[plan.sample],
+            data.is_regression,
+            plan.folds,
+            self.metric,
+            self.n_jobs,
         )
-        return self._keep_prototypes(ensemble, data) if self.fixed.drops_rows else ensemble
+        if unused_column is None:
+            return candidates
+        return [without_levels(candidate, sample, unused_column) for candidate in candidates]
 
     def _fit_schema(self, rows: Any, y: NDArray[Any], groups: Any, is_regression: bool) -> Schema:
         kinds = self.kinds

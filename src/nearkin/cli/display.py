@@ -19,7 +19,7 @@ from nearkin.diagnostics.comparison import compare_with_baselines
 from nearkin.diagnostics.verdict import Diagnosis
 from nearkin.explain.explanation import Explanation
 from nearkin.io import writing
-from nearkin.model_selection.result import Evaluation
+from nearkin.model_selection.result import UNSEEN_ROWS, Evaluation
 from nearkin.tables.display import format_cell, printable
 
 if TYPE_CHECKING:
@@ -127,10 +127,14 @@ def print_written(n_rows: int, out: Path | None, as_json: bool) -> None:
 
 
 def print_evaluation(evaluation: Evaluation) -> None:
-    """Print the scores beside the baselines, and the scores of each class."""
-    _print_table(
-        f"Score on {len(evaluation.rows):,} unseen rows ({evaluation.method})", evaluation.table()
-    )
+    """Print each score that applies, the worst first."""
+    for heading, one in evaluation.by_case():
+        title = f"Score on {len(one.rows):,} unseen rows ({one.method})"
+        _print_table(title if heading == UNSEEN_ROWS else f"{heading}. {title}", one.table())
+        _print_classes(one)
+
+
+def _print_classes(evaluation: Evaluation) -> None:
     if evaluation.classes is None:
         return
     n_classes = len(evaluation.classes)
@@ -171,7 +175,9 @@ def print_fit(fitted: "Fitted") -> None:
     print_line(f"{sentence}.")
     print_unlabeled(summary["rows_without_target"])
     _print_columns(fitted.leading_columns(_MAX_COLUMNS), len(summary["columns"]))
-    _print_table("Neighbour models", fitted.model_table())
+    for case in fitted.model.cases_ or [None]:
+        title = "Neighbour models" if case is None else f"Neighbour models for {case}"
+        _print_table(title, fitted.model_table(case))
     print_evaluation(fitted.evaluation)
     print_line()
     print_line(" ".join(compare_with_baselines(fitted.evaluation)))

@@ -1,5 +1,6 @@
 """Comparing a model's scores with the baselines', in plain words."""
 
+from nearkin.model_selection.last_known import LAST_KNOWN
 from nearkin.model_selection.result import SCORE_NAMES, Evaluation
 from nearkin.tables.display import format_score
 
@@ -10,12 +11,17 @@ _WORKS = "k-NN works here"
 _NO_SIGNAL = "k-NN finds no reliable signal here"
 
 
+def _rows(evaluation: Evaluation) -> str:
+    """Name the scored rows, within a sentence."""
+    return evaluation.heading[0].lower() + evaluation.heading[1:]
+
+
 def _ranking_sentence(evaluation: Evaluation) -> tuple[bool, str]:
     """Tell whether probabilities rank the rows, and say so with what their log loss adds."""
     auc = f"an AUC of {format_score(evaluation.scores['roc_auc'])}, against 0.5 by chance"
     low, _ = evaluation.intervals["roc_auc"]
     if low <= _CHANCE_AUC:
-        return False, f"{_NO_SIGNAL}: on unseen rows it has {auc}."
+        return False, f"{_NO_SIGNAL}: on {_rows(evaluation)} it has {auc}."
     loss = evaluation.scores["log_loss"]
     constant = evaluation.baselines["majority"]["log_loss"]
     losses = (
@@ -23,8 +29,10 @@ def _ranking_sentence(evaluation: Evaluation) -> tuple[bool, str]:
         "the classes' shares"
     )
     if loss < constant:
-        return True, f"{_WORKS}: it ranks unseen rows with {auc}, and its {losses}."
-    return True, f"k-NN ranks unseen rows with {auc}, but its probabilities are poor: its {losses}."
+        return True, f"{_WORKS}: it ranks {_rows(evaluation)} with {auc}, and its {losses}."
+    return True, (
+        f"k-NN ranks {_rows(evaluation)} with {auc}, but its probabilities are poor: its {losses}."
+    )
 
 
 def _prediction_sentence(evaluation: Evaluation, name: str) -> tuple[bool, str]:
@@ -34,7 +42,7 @@ def _prediction_sentence(evaluation: Evaluation, name: str) -> tuple[bool, str]:
     low, _ = evaluation.intervals[name]
     is_useful = low > max(constant, 0)
     return is_useful, (
-        f"{_WORKS if is_useful else _NO_SIGNAL}: its {SCORE_NAMES[name]} on unseen rows is "
+        f"{_WORKS if is_useful else _NO_SIGNAL}: its {SCORE_NAMES[name]} on {_rows(evaluation)} is "
         f"{format_score(evaluation.scores[name])}, against {format_score(constant)} for always "
         f"guessing {guess}."
     )
@@ -59,18 +67,48 @@ def _linear_sentences(evaluation: Evaluation, name: str, is_useful: bool) -> lis
     return [f"It beats a linear model ({figures})."]
 
 
+def _last_known_sentences(evaluation: Evaluation, name: str, is_useful: bool) -> list[str]:
+    """Compare with repeating the last known value, by the score `name`."""
+    score = evaluation.baselines[LAST_KNOWN][name]
+    low, _ = evaluation.intervals[name]
+    figure = format_score(score)
+    if score > evaluation.scores[name]:
+        return [f"Repeating the last known value does better ({figure})."]
+    if not is_useful:
+        return []
+    if score >= low - _SCORE_TOLERANCE:
+        return [f"Repeating the last known value does as well ({figure})."]
+    return [f"It beats repeating the last known value ({figure})."]
+
+
+def _deciding_score(evaluation: Evaluation) -> str:
+    if "roc_auc" in evaluation.scores:
+        return "roc_auc"
+    return "r2" if evaluation.classes is None else "balanced_accuracy"
+
+
 def compare_with_baselines(evaluation: Evaluation) -> list[str]:
     """Compare a model with the baselines in sentences, going by its confidence intervals.
 
-    A classifier is judged by its probabilities, if it has any: a rare class may be ranked well
-    and still never be the likeliest.
+    The worst of the scores that apply decides, and the others follow. A classifier is judged by its
+    probabilities, if it has any: a rare class may be ranked well and still never be the likeliest.
     """
-    if "roc_auc" in evaluation.scores:
-        name = "roc_auc"
-        is_useful, sentence = _ranking_sentence(evaluation)
+    worst, *others = (one for _, one in evaluation.by_case())
+    name = _deciding_score(worst)
+    if name == "roc_auc":
+        is_useful, sentence = _ranking_sentence(worst)
     else:
-        name = "r2" if evaluation.classes is None else "balanced_accuracy"
-        is_useful, sentence = _prediction_sentence(evaluation, name)
-    if "linear" not in evaluation.baselines:
-        return [sentence]
-    return [sentence, *_linear_sentences(evaluation, name, is_useful)]
+        is_useful, sentence = _prediction_sentence(worst, name)
+    sentences = [sentence]
+    if LAST_KNOWN in worst.baselines:
+        sentences += _last_known_sentences(worst, name, is_useful)
+    if "linear" in worst.baselines:
+        sentences += _linear_sentences(worst, name, is_useful)
+    for one in others:
+        name = _deciding_score(one)
+        sentence = f"On {_rows(one)}, its {SCORE_NAMES[name]} is {format_score(one.scores[name])}"
+        if LAST_KNOWN in one.baselines:
+            score = format_score(one.baselines[LAST_KNOWN][name])
+            sentence += f", against {score} for the last known value"
+        sentences.append(f"{sentence}.")
+    return sentences

@@ -1,6 +1,8 @@
 """Nested cross-validation: scoring a model on rows that neither its fit nor its tuning has seen."""
 
+import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import IO, Any, NamedTuple, Protocol, runtime_checkable
 
 import narwhals as nw
@@ -15,6 +17,7 @@ from nearkin._utils.arrays import Positions
 from nearkin._utils.progress import tracked
 from nearkin.model_selection.baselines import baseline_predictions, numeric_kinds
 from nearkin.model_selection.grid import GridBase
+from nearkin.model_selection.last_known import LAST_KNOWN, last_known_predictions, series_numbers
 from nearkin.model_selection.named_scores import checked_scoring
 from nearkin.model_selection.outer_splits import (
     DEFAULT_TEST_SHARE,
@@ -25,14 +28,22 @@ from nearkin.model_selection.outer_splits import (
 from nearkin.model_selection.predictions import EncodedTargets, predict_test_rows
 from nearkin.model_selection.prefit import evaluate_prefit
 from nearkin.model_selection.probability_store import probability_store
-from nearkin.model_selection.result import Evaluation, SplitPredictions, make_evaluation
+from nearkin.model_selection.result import (
+    UNSEEN_ROWS,
+    Evaluation,
+    SplitPredictions,
+    make_evaluation,
+)
+from nearkin.model_selection.row_keys import column_groups, column_times, time_ranks
 from nearkin.model_selection.splits import (
     Split,
     TimeSplit,
     group_numbers,
+    is_fold_count_or_share,
     make_splits,
     split_column_names,
 )
+from nearkin.model_selection.structure import Structure, find_structure
 from nearkin.predict.targets import as_label_targets, as_number_targets, single_output
 from nearkin.tables.containers import count_rows, take_rows, without_columns
 from nearkin.tables.schema import Schema, as_rows
@@ -49,6 +60,13 @@ class _ReadsTables(Protocol):
 
     kinds: _Kinds
     text_encoder: Any
+
+
+@runtime_checkable
+class _TunesByCase(Protocol):
+    """A model that tunes apart for later rows and new groups, and can be spared that."""
+
+    def _fit_for_familiar_rows(self, X: Any, y: Any) -> Any: ...
 
 
 @runtime_checkable
@@ -86,10 +104,13 @@ def evaluate(
     scoring: str | Sequence[str] | None = None,
     random_state: int = 0,
 ) -> Evaluation:
-    """Score a model on rows that none of its choices has seen, beside two baselines.
+    """Score a model on rows that none of its choices has seen, beside simple baselines.
 
     A copy of the model is fitted, with all its tuning, on each split's training rows. The held-out
     predictions of all the splits are scored together.
+
+    If the targets depend on a date or on a column of groups, later rows and new groups are scored
+    too; see `Evaluation.by_case`. Passing `groups`, `time` or a splitter gives that one score.
 
     Parameters
     ----------
@@ -138,19 +159,77 @@ def evaluate(
     schema = data.schema(np.arange(len(y)))
     data = data._replace(kinds={name: one.kind for name, one in schema.column_types.items()})
 
+    features = schema.encode(data.rows)
+    values, is_regression = data.targets.values, not data.targets.is_classification
+    is_open = groups is None and is_fold_count_or_share(cv)  # The user has not settled the matter.
+    structure = Structure()
+    if (is_open or isinstance(cv, TimeSplit)) and not get_tags(model).input_tags.pairwise:
+        structure = find_structure(data.rows, schema, features, values, is_regression)
+    found_groups = None
+    if structure.group is not None:
+        found_groups = column_groups(schema, data.rows.column(structure.group))
+
+    def by_time(split: TimeSplit) -> OuterSplits:
+        outer = split_by_time(split, data.rows, groups)
+        assert outer.times is not None
+        series = series_numbers(features, outer.times) if found_groups is None else found_groups
+        return outer._replace(series=series)
+
+    def by_cv(groups: Positions | None) -> OuterSplits:
+        return split_by_cv(cv, data.X, features, data.targets, groups, random_state)
+
     if isinstance(cv, TimeSplit):
-        outer = split_by_time(cv, data.rows, groups)
-    else:
-        features = schema.encode(data.rows)
-        if groups is not None:
-            groups = group_numbers(groups, data.rows)
-        outer = split_by_cv(cv, data.X, features, data.targets, groups, random_state)
+        return _score(model, data, by_time(cv), score_names, _heading("Later rows", cv.time))
+    if groups is not None:
+        outer = by_cv(group_numbers(groups, data.rows))
+        heading = _heading("New groups", groups) if is_fold_count_or_share(cv) else UNSEEN_ROWS
+        return _score(model, data, outer, score_names, heading)
+    if not any(structure):
+        return _score(model, data, by_cv(None), score_names, UNSEEN_ROWS)
+
+    familiar = by_cv(None)._replace(is_familiar=True)
+    result = _score(model, data, familiar, score_names, "Rows like the fitted ones")
+    others = []
+    if structure.time is not None:
+        times = time_ranks(column_times(schema, data.rows.column(structure.time)))
+        outer = by_time(TimeSplit(times, validation=0, test=DEFAULT_TEST_SHARE))
+        others += _score_if_able(
+            model, data, outer, score_names, _heading("Later rows", structure.time)
+        )
+    if structure.group is not None:
+        if isinstance(model, _ReadsTables):  # As the model's own distance for new groups does.
+            model = clone(model).set_params(kinds=_ignoring(data.kinds, [structure.group]))
+        others += _score_if_able(
+            model, data, by_cv(found_groups), score_names, _heading("New groups", structure.group)
+        )
+    return replace(result, others=tuple(others))
+
+
+def _heading(rows: str, column: Any) -> str:
+    return f"{rows} (by {column})" if isinstance(column, str) else rows
+
+
+def _score(
+    model: BaseEstimator, data: _Dataset, outer: OuterSplits, scoring: list[str], heading: str
+) -> Evaluation:
     with probability_store() as store:
         predictions = [
             _fit_and_predict(model, data, outer, split, store)
             for split in tracked("Scoring on held-out rows", outer.splits)
         ]
-        return make_evaluation(outer.method, predictions, data.targets, outer.clusters, score_names)
+        result = make_evaluation(outer.method, predictions, data.targets, outer.clusters, scoring)
+    return replace(result, heading=heading)
+
+
+def _score_if_able(
+    model: BaseEstimator, data: _Dataset, outer: OuterSplits, scoring: list[str], heading: str
+) -> list[Evaluation]:
+    """Score on rows that the user did not ask for. A pipeline may refuse a level that is new."""
+    try:
+        return [_score(model, data, outer, scoring, heading)]
+    except ValueError as error:
+        warnings.warn(f"{heading} could not be scored: {error}", stacklevel=3)
+        return []
 
 
 def _collected(X: Any) -> Any:
@@ -218,18 +297,23 @@ def _fit_and_predict(
         X_test = take_rows(X_test.T, train).T
     groups = take_rows(outer.groups, train)
     times = take_rows(outer.times, train)
-    fitted = _fit_clone(model, X_train, data.y[train], groups, times)
+    if outer.is_familiar and isinstance(model, _TunesByCase):
+        fitted = clone(model)._fit_for_familiar_rows(X_train, data.y[train])
+    else:
+        fitted = _fit_clone(model, X_train, data.y[train], groups, times)
 
     text_encoder = model.text_encoder if isinstance(model, _ReadsTables) else None
     features = data.schema(train, text_encoder).encode(data.rows)
     train_targets, test_targets = data.targets.take(train), data.targets.take(test)
-    return SplitPredictions(
-        test,
-        predict_test_rows(fitted, X_test, test_targets, store),
-        baseline_predictions(
-            features.take(train), train_targets, features.take(test), test_targets, store
-        ),
+    predictions = predict_test_rows(fitted, X_test, test_targets, store)
+    baselines = baseline_predictions(
+        features.take(train), train_targets, features.take(test), test_targets, store
     )
+    if outer.times is not None:
+        baselines[LAST_KNOWN] = last_known_predictions(
+            data.targets, split, outer.times, outer.series, store
+        )
+    return SplitPredictions(test, predictions, baselines)
 
 
 def _fit_clone(

@@ -27,6 +27,8 @@ class OuterSplits(NamedTuple):
     # Each row's group or time, which the model's own tuning must respect too.
     groups: Positions | None = None
     times: Positions | None = None
+    series: Positions | None = None  # With `times`: the groups that have a last known value each.
+    is_familiar: bool = False  # True if later rows and new groups are scored apart from these.
 
 
 def split_by_time(cv: TimeSplit, rows: Any, groups: Any) -> OuterSplits:

@@ -1,7 +1,8 @@
 """`evaluate` with ``cv="prefit"``: scoring a fitted model on rows that it was not trained on."""
 
 import math
-from typing import IO, Any, cast
+from dataclasses import replace
+from typing import IO, Any, Protocol, cast, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,8 +12,15 @@ from sklearn.utils import get_tags
 from nearkin._utils.arrays import Positions
 from nearkin.estimators.protocols import Classifier, KeepsRows, TrainingData, training_data_of
 from nearkin.model_selection.baselines import baseline_predictions, numeric_kinds
-from nearkin.model_selection.predictions import EncodedTargets, predict_test_rows
-from nearkin.model_selection.result import Evaluation, SplitPredictions, make_evaluation
+from nearkin.model_selection.last_known import LAST_KNOWN, last_known_predictions
+from nearkin.model_selection.predictions import EncodedTargets, Predictions, predict_test_rows
+from nearkin.model_selection.result import (
+    UNSEEN_ROWS,
+    Evaluation,
+    SplitPredictions,
+    make_evaluation,
+)
+from nearkin.model_selection.row_keys import column_groups, column_times, time_ranks
 from nearkin.model_selection.splits import group_numbers
 from nearkin.predict.classes import joined_labels
 from nearkin.predict.targets import single_output
@@ -22,6 +30,14 @@ from nearkin.tables.schema import Features, Schema, as_rows
 Fingerprints = NDArray[np.uint64]
 
 _MAX_STANDARD_ERRORS = 4  # By which the share of repeated rows may exceed the share expected.
+
+
+@runtime_checkable
+class _KnowsTimes(Protocol):
+    """A model that tells later rows and new groups from its own, as the Auto ones do."""
+
+    time_column_: str | None
+    group_column_: str | None
 
 
 def evaluate_prefit(
@@ -38,18 +54,40 @@ def evaluate_prefit(
     test = _unseen_rows(train_features, training.dropped_fingerprints, features)
 
     test_targets = targets.take(test)
-    predictions = SplitPredictions(
-        test,
-        predict_test_rows(model, take_rows(X, test), test_targets, store),
-        baseline_predictions(
-            train_features, train_targets, features.take(test), test_targets, store
-        ),
+    predictions = predict_test_rows(model, take_rows(X, test), test_targets, store)
+    baselines = baseline_predictions(
+        train_features, train_targets, features.take(test), test_targets, store
     )
     method = "new rows"
     if len(test) < len(y):
         method += f", leaving out {len(y) - len(test):,} that the model had learned"
     clusters = np.arange(len(y)) if groups is None else group_numbers(groups, X)
-    return make_evaluation(method, [predictions], targets, clusters, scoring)
+    heading = UNSEEN_ROWS
+    if isinstance(model, _KnowsTimes) and model.time_column_ is not None:
+        both = EncodedTargets(np.append(train_targets.values, test_targets.values), targets.classes)
+        if last_known := _last_known(model, training, take_rows(as_rows(X), test), both, store):
+            baselines[LAST_KNOWN] = last_known
+            heading = f"Later rows (by {model.time_column_})"
+    split = SplitPredictions(test, predictions, baselines)
+    return replace(make_evaluation(method, [split], targets, clusters, scoring), heading=heading)
+
+
+def _last_known(
+    model: _KnowsTimes, training: TrainingData, rows: Any, targets: EncodedTargets, store: IO[bytes]
+) -> Predictions | None:
+    """Predict the last known values, if all rows are later. `targets` begin with the model's."""
+    schema = training.schema
+    assert schema is not None
+    tables = training.rows, schema.align_columns(rows, type(model).__name__)
+    learned, given = (column_times(schema, table.column(model.time_column_)) for table in tables)
+    if not (given > np.fmax.reduce(learned)).all():
+        return None
+    groups = None
+    if model.group_column_ is not None:
+        groups = column_groups(schema, *(table.column(model.group_column_) for table in tables))
+    train, test = np.split(np.arange(len(targets.values)), [len(learned)])
+    times = time_ranks(np.append(learned, given))
+    return last_known_predictions(targets, (train, test), times, groups, store)
 
 
 def _encode_targets(

@@ -1,7 +1,7 @@
 """The result of `evaluate`: scores, intervals and baselines, and their display."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -28,6 +28,8 @@ SCORE_NAMES = {
     "mae": "MAE",
 }
 
+UNSEEN_ROWS = "Unseen rows"  # The heading where rows were held out in only one way.
+
 _MAX_LISTED_CONFUSIONS = 1000
 
 
@@ -48,6 +50,7 @@ class Evaluation:
         The 95% interval of each score.
     baselines : dict
         The same scores for ``"majority"`` or ``"mean"``, and, up to 2,000 classes, ``"linear"``.
+        On later rows, also for ``"last known"``.
     rows, truth, predictions : ndarray
         The position of each held-out row, its target, and the model's prediction.
     classes : ndarray or None
@@ -61,6 +64,10 @@ class Evaluation:
         columns are the mean probability, the class's real share, and the number of rows.
     precision_recall_curves : dict
         By label, an array with the columns precision, recall and threshold, of up to 200 rows.
+    heading : str
+        What kind of rows these scores are of.
+    others : tuple of Evaluation
+        Those of later rows and of new groups, if the table has such columns; see `by_case`.
 
     Examples
     --------
@@ -83,6 +90,33 @@ class Evaluation:
     positive_class: Any = None
     calibration_curves: dict[Any, Floats] = field(default_factory=dict)
     precision_recall_curves: dict[Any, Floats] = field(default_factory=dict)
+    heading: str = UNSEEN_ROWS
+    others: tuple["Evaluation", ...] = ()
+
+    def by_case(self) -> list[tuple[str, "Evaluation"]]:
+        """List each score that applies under its heading, the worst first.
+
+        They are ranked by R², by AUC or, if one of them has none, by balanced accuracy.
+
+        Returns
+        -------
+        list of (str, Evaluation)
+            This evaluation and its `others`, each on its own.
+
+        Examples
+        --------
+        >>> import nearkin as nk
+        >>> X = [[f"{year}-07-01"] for year in range(1960, 2020)]
+        >>> result = nk.evaluate(nk.AutoRegressor(), X, [age**2 for age in range(60)])
+        >>> [heading for heading, _ in result.by_case()]
+        ['Later rows (by x0)', 'Rows like the fitted ones']
+        """
+        cases = [replace(self, others=()), *self.others] if self.others else [self]
+        for name in "r2", "roc_auc", "balanced_accuracy":
+            if all(name in one.scores for one in cases):
+                cases.sort(key=lambda one: one.scores[name])
+                break
+        return [(one.heading, one) for one in cases]
 
     def _sparse_confusion_matrix(self) -> Any:
         if self.classes is None:
@@ -117,6 +151,7 @@ class Evaluation:
     def to_dict(self) -> dict[str, Any]:
         """Give the scores and counts as plain values."""
         result: dict[str, Any] = {
+            "heading": self.heading,
             "method": self.method,
             "scores": self.scores,
             "intervals": self.intervals,
@@ -124,6 +159,8 @@ class Evaluation:
             "baseline_intervals": self.baseline_intervals,
             "rows_scored": len(self.rows),
         }
+        if self.others:
+            result["by_case"] = [one.to_dict() for _, one in self.by_case()]
         if self.classes is None:
             return result
         if self.positive_class is not None:
@@ -170,6 +207,8 @@ class Evaluation:
         return [header, *(lines[number] for number in np.sort(largest))]
 
     def __repr__(self) -> str:
+        if self.others:
+            return "\n\n".join(f"{heading}\n{one!r}" for heading, one in self.by_case())
         heading = f"Scored on {len(np.unique(self.rows)):,} unseen rows: {self.method}"
         return f"{heading}\n{text_table(self.table())}"
 

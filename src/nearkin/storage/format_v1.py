@@ -209,7 +209,11 @@ _AUTO_PARTS = {
         "record",
         "nearkin.auto.ensemble:Ensemble",
         "schema members calibration amounts archive column_weights thinned_out",
-        defaults={"target_bounds": (-math.inf, math.inf)},
+        defaults={
+            "target_bounds": (-math.inf, math.inf),
+            "time_column": None,
+            "group_column": None,
+        },
         renamed={
             "calibration": "conformal_scores",
             "amounts": "target_scaler",
@@ -217,12 +221,12 @@ _AUTO_PARTS = {
             "thinned_out": "dropped_fingerprints",
         },
     ),
-    "Member": _record(
+    "Member": StoredClass(
+        "record",
         "nearkin.auto.members:EnsembleMember",
         "view model rules shares",
-        view="embedding",
-        rules="all_params",
-        shares="weights",
+        defaults={"case": 0},
+        renamed={"view": "embedding", "rules": "all_params", "shares": "weights"},
     ),
     "Amounts": _record(
         "nearkin.auto.target_scaler:TargetScaler", "centre spread", centre="center", spread="scale"
@@ -240,6 +244,9 @@ _AUTO_PARTS = {
             "exponents_below": (0.0, 0.0, 0.0),
             "exponents_above": (0.0, 0.0, 0.0),
             "spread_bounds": (-math.inf, math.inf),
+            "growth": (math.inf, 0.0),
+            "slopes": {},
+            "by_case": {},
         },
         renamed={"typical_variance": "median_variance", "isolations": "held_out_nn_distances"},
     ),
@@ -315,6 +322,8 @@ _RESULTS = {
             "positive_class": None,
             "calibration_curves": {},
             "precision_recall_curves": {},
+            "heading": "Unseen rows",
+            "others": (),
         },
     ),
     "ValidationCurve": _record(

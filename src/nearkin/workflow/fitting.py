@@ -1,6 +1,7 @@
 """From a file to a tuned model and its held-out score."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -69,10 +70,10 @@ class Fitted(NamedTuple):
         others_with_notes = [column for column in ranked[most:] if column["note"]]
         return ranked[:most] + others_with_notes[:most]
 
-    def model_table(self) -> list[list[str]]:
-        """Give the neighbour models as lines of text cells, the header first."""
+    def model_table(self, case: str | None = None) -> list[list[str]]:
+        """Give `models_`, or one of the `cases_`, as lines of cells, the header first."""
         lines = [["share", "k", "metric", "scaling", "weights", "aggregate"]]
-        for model in self.model.models_:
+        for model in self.model.models_ if case is None else self.model.cases_[case]:
             scaling = model["scaling"]
             if model["trend"]:
                 scaling += " and trend"
@@ -96,6 +97,9 @@ class Fitted(NamedTuple):
             "rows_without_target": self.n_unlabeled,
             "columns": self._columns(),
             "models": model.models_,
+            "time_column": model.time_column_,
+            "group_column": model.group_column_,
+            "cases": model.cases_,
             "evaluation": self.evaluation.to_dict(),
         }
 
@@ -165,6 +169,9 @@ def fit_file(data: Path, job: Job, dialect: Dialect) -> Fitted:
     table = parsed_rows(table, ensemble_of(model).schema)
     unfitted = clone(model).set_params(kinds=model.kinds_)
     evaluation = evaluate(unfitted, table, y, groups=groups, time=times)
+    if named := job.time or job.group:  # `evaluate` saw only its numbers.
+        heading = f"{evaluation.heading} (by {table.column(named).name})"
+        evaluation = replace(evaluation, heading=heading)
     return Fitted(model, table, y, labeled.positions, labeled.n_unlabeled, evaluation, file_format)
 
 

@@ -1,0 +1,224 @@
+"""Finding the columns by which a table's rows depend on each other: a time, and a group.
+
+Shuffled folds only show how well a model fills gaps among such rows. The search needs no fitted
+model, so that `evaluate` and the Auto models agree on what it finds.
+"""
+
+import calendar
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin._utils.arrays import Floats, Positions
+from nearkin._utils.blas import single_threaded_blas
+from nearkin.model_selection.row_keys import column_groups, column_times
+from nearkin.model_selection.variance_components import (
+    AdditiveModel,
+    Component,
+    uniform_scores,
+    variance_components,
+)
+from nearkin.tables.encodings import CategoryEncoding, DateEncoding, NumberEncoding
+from nearkin.tables.schema import Features, Schema
+
+_MIN_ROWS = 30
+_MAX_ROWS = 20_000
+_MAX_CLASSES = 8
+_MAX_P_VALUE = 0.001
+
+_MIN_TIMES = 5
+_MIN_TIME_SHARE = 0.02
+_N_PERIODS = 12
+_ROWS_IN_SHORT_PERIOD = 8
+_YEARS = (1700, 2100)
+# A number under such a name counts periods, if it goes beyond one turn of the calendar or clock.
+_CYCLES = {"year": 0, "yr": 0, "period": 0, "wave": 0, "date": 31, "day": 31, "week": 53}
+_CYCLES |= {"month": 12, "quarter": 4, "time": 24}
+_MONTHS = {name.lower() for name in (*calendar.month_name[1:], *calendar.month_abbr[1:])}
+
+_MIN_GROUPS = 8
+_MANY_GROUPS = 20  # Fewer must be small, or of equal sizes as in a panel.
+_MAX_SMALL_GROUP_ROWS = 50
+_MIN_GROUP_SHARE = 0.05
+_MIN_NUGGET = 0.5  # Of the variance between values. An id has about 1, and a measurement about 0.
+_MANY_VALUES = 50  # With so many, a far smaller nugget is no chance.
+_MIN_NUGGET_OF_MANY = 0.2
+_N_PAIRS = 300
+
+
+class Structure(NamedTuple):
+    """The names of a table's time column and group column, where it has them."""
+
+    time: str | None = None
+    group: str | None = None
+
+
+def _effective_count(sizes: NDArray[Any]) -> float:
+    """Give the number of equally common values that would repeat as often (inverse Simpson)."""
+    return float(sizes.sum() ** 2 / (sizes @ sizes))
+
+
+def _counts_periods(name: str, numbers: Floats) -> bool:
+    """Tell whether numbers are the periods in which rows were observed, such as years.
+
+    Those are evenly spaced and about equally common, which years of birth and durations are not.
+    """
+    words = re.findall("[a-z]+", name.lower())
+    cycle = _CYCLES.get(words[0]) if len(words) == 1 else None
+    least, most = numbers.min(), numbers.max()
+    is_calendar = _YEARS[0] <= least and most <= _YEARS[1]
+    if not is_calendar and (cycle is None or most <= cycle or not _are_whole(numbers)):
+        return False
+    values, sizes = np.unique(numbers, return_counts=True)
+    if len(values) < _MIN_TIMES:
+        return False
+    if is_calendar and cycle is not None:
+        return True
+    steps = np.diff(values)
+    is_evenly_spaced = np.isclose(steps, np.median(steps), rtol=0.05).mean() >= 0.75
+    return bool(is_evenly_spaced and _effective_count(sizes) >= 0.75 * len(values))
+
+
+def _may_be_groups(sizes: NDArray[Any]) -> bool:
+    """Tell whether values with these numbers of rows are many, and mostly repeated."""
+    n_groups = _effective_count(sizes)
+    if n_groups < _MIN_GROUPS or 2 * sizes[sizes > 1].sum() < sizes.sum():
+        return False
+    are_small = sizes.sum() <= _MAX_SMALL_GROUP_ROWS * n_groups
+    return bool(n_groups >= _MANY_GROUPS or are_small or n_groups >= 0.99 * len(sizes))
+
+
+def _candidates(schema: Schema, features: Features) -> tuple[list[str], list[str]]:
+    """Name the columns that could be times, and groups, by their values alone."""
+    number_names, category_names, _ = features.sources
+    numbers = dict(zip(number_names, features.numbers.T, strict=True))
+    codes = dict(zip(category_names, features.codes.T, strict=True))
+    times, groups = [], []
+    for name, encoding in schema.encodings.items():
+        if isinstance(encoding, DateEncoding):
+            times.append(name)
+        elif isinstance(encoding, CategoryEncoding):
+            sizes = np.bincount(codes[name] + 1)[1:][np.array(encoding.levels) != ""]
+            if sizes.any() and _may_be_groups(sizes) and not _MONTHS.issuperset(encoding.levels):
+                groups.append(name)
+        elif isinstance(encoding, NumberEncoding):
+            values = numbers[name]
+            if encoding.has_missing_indicator:
+                values = values[codes[name] == 0]
+            if not len(values):
+                continue
+            if _counts_periods(name, values):
+                times.append(name)
+            elif _are_whole(values) and _may_be_groups(np.unique(values, return_counts=True)[1]):
+                groups.append(name)
+    return times, groups if len(schema.encodings) > 1 else []
+
+
+def _are_whole(numbers: Floats) -> bool:
+    return all((part == np.floor(part)).all() for part in (numbers[:100], numbers))
+
+
+def _is_clear(component: Component, min_share: float) -> bool:
+    return component.share >= min_share and component.p_value <= _MAX_P_VALUE
+
+
+class _Sample:
+    """Distinct rows in an order that their content decides, with a model of their targets."""
+
+    def __init__(self, features: Features, targets: Floats, is_regression: bool) -> None:
+        _, distinct = np.unique(features.with_number(targets).hashes(), return_index=True)
+        self.rows = distinct[:_MAX_ROWS]
+        self._features = features._replace(vectors=[]).take(self.rows)
+        targets = targets[self.rows]
+        if is_regression:
+            self._outputs = uniform_scores(targets[:, None])
+        else:
+            commonest = np.argsort(-np.bincount(targets.astype(np.intp)), kind="stable")
+            self._outputs = (targets[:, None] == commonest[:_MAX_CLASSES]).astype(float)
+        self._model = AdditiveModel(self._features, self._outputs)
+
+    def time_share(self, name: str, times: Floats) -> float:
+        """Give the share of the variance that lies between periods, or 0 if that is not clear."""
+        times = times[self.rows]
+        has_time = ~np.isnan(times)
+        times = times[has_time]
+        if len(np.unique(times)) < _MIN_TIMES or has_time.mean() < 0.5:
+            return 0.0
+        n_earlier = np.searchsorted(np.sort(times), times)
+        shares = [0.0]
+        # Another column may rise with time, and take a trend out of the residuals.
+        for values in self._outputs, self._model.residuals({name}):
+            for periods in n_earlier * _N_PERIODS // len(times), n_earlier // _ROWS_IN_SHORT_PERIOD:
+                between, _ = variance_components(values[has_time], periods)
+                if _is_clear(between, _MIN_TIME_SHARE):
+                    shares.append(between.share)
+        return max(shares)
+
+    def _constant_columns(self, groups: Positions) -> set[str]:
+        """Name the columns that have one value in each group, going by some pairs of rows."""
+        order = np.argsort(groups, kind="stable")
+        pairs = np.flatnonzero(np.diff(groups[order]) == 0)
+        pairs = pairs[:: 1 + len(pairs) // _N_PAIRS]
+        first, second = self._features.take(order[pairs]), self._features.take(order[pairs + 1])
+        differs = np.hstack([first.numbers != second.numbers, first.codes != second.codes])
+        number_names, category_names, _ = self._features.sources
+        names = np.array([*number_names, *category_names], object)
+        return set(names) - set(names[differs.any(axis=0)])
+
+    def group_share(self, name: str, groups: Positions, is_number: bool) -> float:
+        """Give the share of the residual variance that lies between groups, or 0 likewise."""
+        groups = groups[self.rows]
+        # Columns that describe the groups can fit their means, and still fail on a new group.
+        left_out = {frozenset([name]), frozenset([name, *self._constant_columns(groups)])}
+        has_group = groups >= 0
+        shares = [0.0]
+        for names in left_out:
+            residuals = self._model.residuals(set(names))
+            between, nugget = variance_components(residuals[has_group], groups[has_group])
+            if not _is_clear(between, _MIN_GROUP_SHARE):
+                continue
+            min_nugget = (
+                _MIN_NUGGET if len(np.unique(groups)) < _MANY_VALUES else _MIN_NUGGET_OF_MANY
+            )
+            is_rough = nugget.variance >= min_nugget * between.variance
+            if not is_number or (is_rough and _is_clear(nugget, _MIN_GROUP_SHARE)):
+                shares.append(between.share)
+        return max(shares)
+
+
+def _strongest(shares: dict[str, float]) -> str | None:
+    return max(shares, key=shares.__getitem__) if any(shares.values()) else None
+
+
+def find_structure(
+    rows: Any, schema: Schema, features: Features, targets: Floats, is_regression: bool
+) -> Structure:
+    """Find the time and the group that the targets depend on most, if they clearly do.
+
+    `features` are the encoded `rows`, and `targets` are values or class numbers.
+    """
+    if features.n_rows < _MIN_ROWS:
+        return Structure()
+    times, groups = _candidates(schema, features)
+    if not times and not groups:
+        return Structure()
+    with single_threaded_blas():
+        sample = _Sample(features, targets, is_regression)
+        if len(sample.rows) < _MIN_ROWS:
+            return Structure()
+        time_shares = {
+            name: sample.time_share(name, column_times(schema, rows.column(name))) for name in times
+        }
+        group_shares = {
+            name: sample.group_share(
+                name,
+                column_groups(schema, rows.column(name)),
+                isinstance(schema.encodings[name], NumberEncoding),
+            )
+            for name in groups
+        }
+    # A date goes before a year, which is mostly a part of it.
+    dates = {name: time_shares[name] for name in times if schema.column_types[name].kind == "date"}
+    return Structure(_strongest(dates) or _strongest(time_shares), _strongest(group_shares))
