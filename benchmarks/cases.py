@@ -58,23 +58,25 @@ TRIALS = [
     Trial("plm", "Cigar", "sales", "year", 6),
     Trial("plm", "Cigar", "sales", group="state", at_least=0.85),
     Trial("lme4", "sleepstudy", "Reaction", group="Subject", at_least=0.85),
+    Trial("datasets", "nottem", "value", "time", 48),
+    Trial("nlme", "BodyWeight", "weight", group="Rat", at_least=0.85),
 ]
 # The method was not shaped on these.
 FURTHER_TRIALS = [
     Trial("datasets", "Nile", "value", "time", 20),
-    Trial("datasets", "nottem", "value", "time", 48),
     Trial("datasets", "UKgas", "value", "time", 20),
     Trial("datasets", "LakeHuron", "value", "time", 20),
     Trial("plm", "Gasoline", "lgaspcar", "year", 4),
-    Trial("plm", "Crime", "crmrte", "year", 2),
+    Trial("datasets", "USAccDeaths", "value", "time", 12),
+    Trial("datasets", "lynx", "value", "time", 20),
     Trial("AER", "Guns", "violent", "year", 4),
     Trial("gapminder", "gapminder", "lifeExp", "year", 2),
     Trial("gapminder", "gapminder", "lifeExp", "year", 2, "country"),
     Trial("gapminder", "gapminder", "lifeExp", group="country", at_least=0.85),
     Trial("plm", "LaborSupply", "lnwg", group="id", at_least=0.85),
     Trial("nlme", "Oxboys", "height", group="Subject", at_least=0.85),
-    Trial("nlme", "BodyWeight", "weight", group="Rat", at_least=0.85),
-    Trial("plm", "Crime", "crmrte", group="county", at_least=0.85),
+    Trial("datasets", "Loblolly", "height", group="Seed", at_least=0.85),
+    Trial("nlme", "Milk", "protein", group="Cow", at_least=0.85),
 ]
 
 

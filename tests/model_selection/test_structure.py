@@ -33,6 +33,11 @@ def test_a_date_a_group_and_both_are_found():
     assert found(*shops()) == ("date", "shop")
 
 
+def test_a_season_alone_makes_a_time():
+    X, _ = months()
+    assert found(X, np.sin(STEPS[:300] * np.pi / 4) + 0.3 * NOISE[:300]).time == "date"
+
+
 def test_the_groups_of_classes_are_found():
     X, y = visits()
     assert found(X, y > 0, is_regression=False) == (None, "who")

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import ndtri, stdtrit
 
 from nearkin._utils.arrays import Floats, Positions
 from nearkin.auto.bounds import Bounds, find_bounds
@@ -13,6 +14,8 @@ from nearkin.auto.horizon import fit_growth, growth_factors, with_either_drift
 from nearkin.auto.selection import Selection, TuningData
 from nearkin.auto.spread import fit_exponents, log_factors
 from nearkin.auto.target_scaler import TargetScaler
+
+_MIN_GROUPS_FOR_MARGIN = 3
 
 
 def calibrate_classifier(
@@ -81,12 +84,19 @@ class Lookahead(NamedTuple):
         return cls(origins, np.fmax(np.concatenate(by_fold), 0))
 
 
+def _few_groups_margin(n_groups: int) -> float:
+    """Give Student's 90% prediction interval over the normal one: a group's rows err together."""
+    t = stdtrit(max(n_groups, _MIN_GROUPS_FOR_MARGIN) - 1, 0.95)
+    return float(t / ndtri(0.95) * np.sqrt(1 + 1 / n_groups))
+
+
 def calibrate_regressor(
     data: TuningData,
     selection: Selection,
     scaler: TargetScaler,
     bounds: Bounds,
     lookahead: Lookahead | None,
+    n_groups: int | None,
 ) -> ConformalScores:
     """Score rows by their signed residuals, over the spread on that side of the prediction."""
     lower, upper = scaler.standardize(np.array(bounds)).tolist()
@@ -111,4 +121,6 @@ def calibrate_regressor(
 
     below, above = result.spreads(predictions, selection.variances)
     scores = np.ravel(residuals / np.where(residuals < 0, below, above))
+    if n_groups is not None:
+        scores *= _few_groups_margin(n_groups)
     return result._replace(scores=np.sort(np.abs(scores)), signed_scores=np.sort(scores))

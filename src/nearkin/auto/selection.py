@@ -276,8 +276,8 @@ def select_ensemble(
 ) -> Selection:
     """Cross-validate every candidate under every set of parameters, and select among them.
 
-    If `is_nested`, each fold's predictions are those of a selection made on the other folds. Errors
-    that run on in time are too few to both choose the models and calibrate them.
+    If `is_nested`, each fold's predictions are those of a selection made on the other folds. A few
+    periods or groups cannot both choose the models and calibrate them.
     """
     tasks = [
         (position, embedding, fold)

@@ -42,6 +42,7 @@ from nearkin.tables.schema import Features, Schema
 from nearkin.tables.table import as_column
 
 _MAX_ROWS_FOR_COLUMN_WEIGHTS = 2000
+_FEW_GROUPS = 100
 
 
 class TuningTargets(NamedTuple):
@@ -130,16 +131,12 @@ class Tuner:
     ) -> _TunedCase:
         """Learn distances, choose models and calibrate them. Find the `bounds`, unless given."""
         plan = self._plan(data, hold_out.groups, hold_out.times)
+        n_groups = None if hold_out.groups is None else len(np.unique(hold_out.groups[plan.sample]))
+        has_few_groups = scaler is not None and n_groups is not None and n_groups <= _FEW_GROUPS
+        is_nested = hold_out.times is not None or has_few_groups
         with single_threaded_blas():
             candidates = self._learn_candidates(data, plan, hold_out.group_column)
-            selection = select_ensemble(
-                data,
-                plan,
-                candidates,
-                self.fixed,
-                self.n_jobs,
-                is_nested=hold_out.times is not None,
-            )
+            selection = select_ensemble(data, plan, candidates, self.fixed, self.n_jobs, is_nested)
             if scaler is None:
                 bounds = UNBOUNDED
                 more = calibration_votes(data, plan, candidates, selection, self.fixed, self.n_jobs)
@@ -147,7 +144,7 @@ class Tuner:
             else:
                 bounds = bounds or held_out_bounds(data, y, selection, scaler)
                 ahead = None if hold_out.times is None else Lookahead.of(plan, hold_out.instants)
-                scores = calibrate_regressor(data, selection, scaler, bounds, ahead)
+                scores = calibrate_regressor(data, selection, scaler, bounds, ahead, n_groups)
                 if hold_out.instants is not None:
                     sample = data.features.take(plan.sample)
                     slopes = fit_slopes(schema, sample, data.targets[plan.sample])

@@ -31,7 +31,7 @@ _MAX_P_VALUE = 0.001
 _MIN_TIMES = 5
 _MIN_TIME_SHARE = 0.02
 _N_PERIODS = 12
-_ROWS_IN_SHORT_PERIOD = 8
+_ROWS_IN_SHORT_PERIODS = (2, 8)  # A season averages out over a long period.
 _YEARS = (1700, 2100)
 # A number under such a name counts periods, if it goes beyond one turn of the calendar or clock.
 _CYCLES = {"year": 0, "yr": 0, "period": 0, "wave": 0, "date": 31, "day": 31, "week": 53}
@@ -42,6 +42,7 @@ _MIN_GROUPS = 8
 _MANY_GROUPS = 20  # Fewer must be small, or of equal sizes as in a panel.
 _MAX_SMALL_GROUP_ROWS = 50
 _MIN_GROUP_SHARE = 0.05
+_MIN_NUGGET_SHARE = 0.1
 _MIN_NUGGET = 0.5  # Of the variance between values. An id has about 1, and a measurement about 0.
 _MANY_VALUES = 50  # With so many, a far smaller nugget is no chance.
 _MIN_NUGGET_OF_MANY = 0.2
@@ -147,10 +148,12 @@ class _Sample:
         if len(np.unique(times)) < _MIN_TIMES or has_time.mean() < 0.5:
             return 0.0
         n_earlier = np.searchsorted(np.sort(times), times)
+        all_periods = [n_earlier * _N_PERIODS // len(times)]
+        all_periods += [n_earlier // size for size in _ROWS_IN_SHORT_PERIODS]
         shares = [0.0]
         # Another column may rise with time, and take a trend out of the residuals.
         for values in self._outputs, self._model.residuals({name}):
-            for periods in n_earlier * _N_PERIODS // len(times), n_earlier // _ROWS_IN_SHORT_PERIOD:
+            for periods in all_periods:
                 between, _ = variance_components(values[has_time], periods)
                 if _is_clear(between, _MIN_TIME_SHARE):
                     shares.append(between.share)
@@ -172,7 +175,8 @@ class _Sample:
         groups = groups[self.rows]
         # Columns that describe the groups can fit their means, and still fail on a new group.
         left_out = {frozenset([name]), frozenset([name, *self._constant_columns(groups)])}
-        has_group = groups >= 0
+        # Lone values lie in a measurement's tails, where the residuals are larger anyway.
+        has_group = (groups >= 0) & (np.bincount(groups + 1)[groups + 1] > 1)
         shares = [0.0]
         for names in left_out:
             residuals = self._model.residuals(set(names))
@@ -183,7 +187,7 @@ class _Sample:
                 _MIN_NUGGET if len(np.unique(groups)) < _MANY_VALUES else _MIN_NUGGET_OF_MANY
             )
             is_rough = nugget.variance >= min_nugget * between.variance
-            if not is_number or (is_rough and _is_clear(nugget, _MIN_GROUP_SHARE)):
+            if not is_number or (is_rough and _is_clear(nugget, _MIN_NUGGET_SHARE)):
                 shares.append(between.share)
         return max(shares)
 
