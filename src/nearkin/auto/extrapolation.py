@@ -18,6 +18,7 @@ Ranges = Mapping[str, tuple[float, float]]
 
 _PENALTY = 0.01  # For each row.
 _MAX_VALUES = 1 << 22
+_MAX_SHIFT = 1e6  # In standard scores. It keeps an absurd cell from overflowing.
 _LEVEL = 0.9  # This quantile moves by the whole trend, so that a 90% interval reaches past it.
 
 
@@ -47,7 +48,9 @@ def linear_shifts(rows: Any, schema: Schema, slopes: Mapping[str, float], ranges
     shifts = np.zeros(rows.shape[0])
     for name, slope in slopes.items():
         values = column_times(schema, rows.column(name))
-        shifts += slope * np.nan_to_num(values - values.clip(*ranges[name]))
+        with np.errstate(over="ignore", invalid="ignore"):
+            shift = np.nan_to_num(slope * (values - values.clip(*ranges[name])))
+        shifts += shift.clip(-_MAX_SHIFT, _MAX_SHIFT)
     return shifts
 
 
