@@ -11,6 +11,8 @@ from nearkin.tables.schema import Features
 
 _MAX_TERMS = 120
 _MAX_NUMBERS_WITH_CURVES = 40
+_MAX_NUMBERS_WITH_KNOTS = 10
+_KNOTS = np.linspace(-0.75, 0.75, 7)  # The octiles of `uniform_scores`.
 _MAX_LEVELS = 12  # The commonest levels of a category get a term each.
 _PENALTY = 1.0
 
@@ -76,8 +78,11 @@ class AdditiveModel:
         parts, names = [features.numbers / magnitudes], list(number_names)
         if len(number_names) <= _MAX_NUMBERS_WITH_CURVES:
             ranks = uniform_scores(features.numbers)
-            parts += [ranks, ranks**2]
-            names *= 3
+            # A curve that the model misses would hide the differences between groups.
+            has_knots = len(number_names) <= _MAX_NUMBERS_WITH_KNOTS
+            curves = [np.maximum(ranks, knot) for knot in _KNOTS] if has_knots else [ranks**2]
+            parts += [ranks, *curves]
+            names *= len(parts)
         categories = zip(category_names, features.codes.T, features.n_levels, strict=True)
         for name, codes, n_levels in categories:
             parts.append(codes[:, None] == np.arange(min(n_levels, _MAX_LEVELS)))
