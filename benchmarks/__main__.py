@@ -26,13 +26,23 @@ def main() -> None:
     from llvmlite.binding import get_host_cpu_name
     from threadpoolctl import threadpool_info
 
-    from benchmarks import approximate, exact, reading, reasons, scale, strain, tuning
+    from benchmarks import (
+        approximate,
+        cases,
+        exact,
+        reading,
+        reasons,
+        scale,
+        strain,
+        suspects,
+        tuning,
+    )
     from benchmarks.peers import CORES
     from nearkin.simd.cpu import INSTRUCTION_SET
 
     suites = {
         suite.__name__: suite
-        for module in (exact, tuning, approximate, reasons, reading, scale, strain)
+        for module in (exact, tuning, cases, approximate, reasons, suspects, reading, scale, strain)
         for suite in module.SUITES
     }
     listing = "\n".join(f"  {key:<16}{suite.__doc__}" for key, suite in suites.items())

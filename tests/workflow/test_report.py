@@ -13,7 +13,6 @@ from sample_tables import customers, tiers
 
 from nearkin.cli import main
 from nearkin.io.dialect import Dialect
-from nearkin.io.reading import read_whole
 from nearkin.workflow import report, report_map
 from nearkin.workflow.fitting import Job, fit_file
 
@@ -44,7 +43,7 @@ def render(folder, text, target):
     data, path = folder / "data.csv", folder / "report.html"
     data.write_bytes(text.encode())
     fitted = fit_file(data, Job(target), Dialect())
-    page = report.render_report(fitted, data.name, whole=read_whole(data, Dialect()))
+    page = report.render_report(fitted, data.name)
     path.write_text(page, "utf-8")
     return path
 

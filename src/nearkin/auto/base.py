@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -239,7 +239,9 @@ class AutoBase(BaseEstimator):
         return self
 
     def forget(self, ids: ArrayLike) -> Self:
-        """Drop fitted rows. Vocabularies, scalings and weights keep traces of them until a refit.
+        """Drop fitted rows, and erase the levels and words that only they had.
+
+        Scalings, weights and the calibration stay as `fit` made them.
 
         Parameters
         ----------
@@ -407,6 +409,9 @@ class AutoBase(BaseEstimator):
         return tags
 
 
+Model = TypeVar("Model", bound=AutoBase)
+
+
 def _described_models(ensemble: Ensemble, case: int) -> list[dict[str, Any]]:
     return [
         {
@@ -428,6 +433,11 @@ def _described_models(ensemble: Ensemble, case: int) -> list[dict[str, Any]]:
 def ensemble_of(model: AutoBase) -> Ensemble:
     """Give what a fitted Auto model has learned."""
     return model._fitted()
+
+
+def fit_for_familiar_rows(model: Model, X: Any, y: Any) -> Model:
+    """Fit a model that will be asked only about rows like its own."""
+    return model._fit_for_familiar_rows(X, y)
 
 
 def record_source(model: AutoBase, target_name: str, source_rows: Positions) -> None:

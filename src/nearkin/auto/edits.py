@@ -11,7 +11,6 @@ from nearkin.auto.bounds import bounds_allowing
 from nearkin.auto.ensemble import Ensemble
 from nearkin.auto.erasure import with_counted_rows, without_unused_keys
 from nearkin.auto.late_offsets import noticing_late_keys
-from nearkin.index.validation import checked_ids
 
 
 def add_rows(
@@ -37,7 +36,7 @@ def add_rows(
 
 def remove_rows(ensemble: Ensemble, ids: ArrayLike, keeps_keys: bool = False) -> Ensemble:
     """Drop rows by id, and with them the classes, levels and terms that no other row has."""
-    checked = checked_ids(ids, "ids")
+    checked = ensemble.training_set.index.validate_ids(ids, "ids")
     members = [member.removed(checked) for member in ensemble.members]
     result = replace(ensemble, members=members, raw_rows=ensemble.raw_rows.removed(checked))
     if keeps_keys:

@@ -9,7 +9,7 @@ from scipy import sparse
 from nearkin._utils.arrays import Floats
 from nearkin.auto.ensemble import Ensemble
 from nearkin.auto.members import LOCAL_VARIANCE_PARAMS
-from nearkin.auto.metric.embedding import Embedding, LearnedEmbedding
+from nearkin.auto.metric.embedding import Embedding, IdentityEmbedding, LearnedEmbedding
 from nearkin.auto.novelty import ensemble_remoteness, unfamiliar_cells
 from nearkin.auto.raw_rows import parsed_rows
 from nearkin.explain.attribution import contributions, scaled_to, shared_columns
@@ -91,15 +91,35 @@ def _attribute_distances(
     sorted_distances, order = index.search(query_point, rows.n_rows)
     distances = sorted_distances[0][np.argsort(order[0])]
 
-    number_names, _, vector_names = rows.sources
     if isinstance(embedding, LearnedEmbedding):
-        columns = list(dict.fromkeys(name for names in rows.sources for name in names))
+        names = [name for names in (*rows.sources, rows.offsets) for name in names]
+        columns = list(dict.fromkeys(names))
         powers = _learned_contributions(embedding, query, rows, columns)
         return distances, columns, scaled_to(powers, distances)
-    if embedding.vector_column is not None:
-        return distances, [vector_names[embedding.vector_column]], distances[:, None]
-    space = make_space(embedding.metric, None)
-    return distances, number_names, contributions(space, query_point, points, distances)
+    return distances, *_plain_contributions(embedding, rows, query_point, points, distances)
+
+
+def _plain_contributions(
+    embedding: IdentityEmbedding, rows: Features, query_point: Any, points: Any, distances: Floats
+) -> tuple[list[str], Floats]:
+    """Give the columns of an unweighted distance, and what each adds to it."""
+    number_names, _, vector_names = rows.sources
+    offset_names = [name for name, one in rows.offsets.items() for _ in range(one.shape[1])]
+    n_fitted = points.shape[1] - len(offset_names)
+    if embedding.vector_column is None:
+        names = number_names
+        parts = contributions(make_space(embedding.metric, None), query_point, points, distances)
+    else:
+        names = [vector_names[embedding.vector_column]]
+        differences = sparse.csr_array(points) - sparse.csr_array(query_point)[[0] * rows.n_rows]
+        squares = differences.astype(np.float64) ** 2
+        parts = np.column_stack(
+            [squares[:, :n_fitted].sum(axis=1), squares[:, n_fitted:].toarray()]
+        )
+        parts = scaled_to(parts, distances) if offset_names else distances[:, None]
+    names = names + offset_names
+    columns = list(dict.fromkeys(names))
+    return columns, parts @ (np.array(names, object)[:, None] == np.array(columns, object))
 
 
 def _shared_terms(schema: Schema, query: Features, rows: Features) -> list[list[Any]] | None:

@@ -7,13 +7,13 @@ the trend. So those are fitted again without the row's fold (cross-fitting), as 
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from nearkin._utils.arrays import Floats32, Ids, Positions
 from nearkin._utils.blas import single_threaded_blas
-from nearkin.auto.base import AutoBase, ensemble_of
+from nearkin.auto.base import Model, ensemble_of
 from nearkin.auto.ensemble import Ensemble
 from nearkin.auto.members import EnsembleMember
 from nearkin.auto.metric.embedding import LearnedEmbedding
@@ -31,8 +31,6 @@ from nearkin.predict.shared_search import SharedSearch
 from nearkin.tables.containers import take_rows
 from nearkin.tables.schema import Features, Schema, as_rows
 from nearkin.tables.table import Table
-
-Model = TypeVar("Model", bound=AutoBase)
 
 _N_FOLDS = 5
 _MAX_SAMPLE_ROWS = 40_000  # As in tuning.

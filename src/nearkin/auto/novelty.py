@@ -36,6 +36,8 @@ def unfamiliar_cells(ensemble: Ensemble, features: Features) -> dict[str, NDArra
     for name, matrix in zip(vector_names, features.vectors, strict=True):
         if sparse.issparse(matrix):
             masks[name] |= np.diff(matrix.indptr) == 0
+    for name in masks.keys() & features.has_late_key.keys():
+        masks[name] &= ~features.has_late_key[name]
     weights = ensemble.column_weights
     return {name: mask for name, mask in masks.items() if weights[name] >= _MIN_IMPORTANT_WEIGHT}
 

@@ -1,7 +1,7 @@
 """What `fit` does, from a raw table to an `Ensemble`. `Tuner.tune` lists the steps."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ from nearkin.auto.calibration import (
 )
 from nearkin.auto.cases import FAMILIAR
 from nearkin.auto.conformal import ConformalScores
-from nearkin.auto.edits import remove_rows
+from nearkin.auto.edits import drop_rejected_rows
 from nearkin.auto.ensemble import Ensemble
 from nearkin.auto.extrapolation import fit_slopes
 from nearkin.auto.folds import CVPlan, make_cv_plan
@@ -227,8 +227,7 @@ class Tuner:
         weighted_rows = np.flatnonzero(data.sample_weight)
         kept = self.fixed.select_prototypes(points, data.targets, embedding.metric, weighted_rows)
         dropped = np.setdiff1d(np.arange(data.features.n_rows), kept)
-        fingerprints = data.features.take(dropped).fingerprints()
-        return replace(remove_rows(ensemble, dropped), dropped_fingerprints=fingerprints)
+        return drop_rejected_rows(ensemble, dropped, self.fixed.condense)
 
 
 def _column_weights(members: list[EnsembleMember], sample: Features) -> dict[str, float]:

@@ -269,7 +269,10 @@ def explain(
 
 
 @app.command(
-    epilog=_examples("diagnose credit.csv --target Status", "diagnose vectors.npy --metric cosine")
+    epilog=_examples(
+        "diagnose credit.csv --target Status --out suspects.csv",
+        "diagnose vectors.npy --metric cosine",
+    )
 )
 @options.with_dialect_options
 def diagnose(
@@ -278,7 +281,13 @@ def diagnose(
         str | None, Option(metavar="COL", help="Without it, only the rows' geometry is examined.")
     ] = None,
     task: options.Task = "auto",
-    metric: Annotated[str, Option(help="The distance between standardised rows.")] = "euclidean",
+    metric: Annotated[
+        str | None,
+        Option(help="A plain distance between standardised rows, in place of the learned one."),
+    ] = None,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="Write all the rows with a suspect target.")
+    ] = None,
     ignore: options.Ignore = None,
     kind: options.Kind = None,
     as_json: options.Json = False,
@@ -297,11 +306,14 @@ def diagnose(
             _IS_CLASSIFICATION[task],
             options.parse_kinds(ignore, kind),
             metric,
+            out,
         )
     if as_json:
         display.print_json(diagnosis.to_dict())
-    else:
-        display.print_diagnosis(diagnosis)
+        return
+    display.print_diagnosis(diagnosis, is_learned=target is not None and metric is None)
+    if out is not None and diagnosis.suspect_labels is not None:
+        display.print_written(len(diagnosis.suspect_labels.rows), out, as_json=False)
 
 
 @app.command(epilog=_examples("evaluate credit.nk last_month.csv"))

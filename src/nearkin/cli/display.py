@@ -20,7 +20,7 @@ from nearkin.diagnostics.verdict import Diagnosis
 from nearkin.explain.explanation import Explanation
 from nearkin.io import writing
 from nearkin.model_selection.result import UNSEEN_ROWS, Evaluation
-from nearkin.tables.display import format_cell, printable
+from nearkin.tables.display import format_label, printable
 
 if TYPE_CHECKING:
     from nearkin.workflow.fitting import Fitted
@@ -201,19 +201,19 @@ def print_explanation(explanation: Explanation) -> None:
         _print_table("Their cells", cells)
 
 
-def print_diagnosis(diagnosis: Diagnosis) -> None:
+def print_diagnosis(diagnosis: Diagnosis, is_learned: bool) -> None:
     """Print the verdict, its statistics, the suspect labels and the outliers."""
     print_line(" ".join(diagnosis.verdict))
-    _print_table(
-        "Standardised columns, before any weighting", [["", "here", ""], *diagnosis.table()]
-    )
+    title = "Under the learned distance" if is_learned else "Standardised columns, unweighted"
+    _print_table(title, [["", "here", ""], *diagnosis.table()])
     suspects = diagnosis.suspect_labels
     if suspects is not None and len(suspects.rows):
         lines = [["row", "is", "neighbours say"]]
         triples = zip(suspects.rows, suspects.targets, suspects.suggested, strict=True)
         for row, target, suggested in islice(triples, _MAX_ROWS):
-            lines.append([str(row), format_cell(target), format_cell(suggested)])
-        _print_table("Most at odds with their neighbours (rows count from 0)", lines)
+            lines.append([str(row), format_label(target), format_label(suggested)])
+        count = f"{len(suspects.rows):,} of {suspects.n_checked:,} rows"
+        _print_table(f"Most at odds with their neighbours ({count}, which count from 0)", lines)
     if len(outliers := diagnosis.outliers.rows[:_MAX_ROWS]):
         print_line()
         print_line(f"The most outlying rows: {', '.join(map(str, outliers))}.")

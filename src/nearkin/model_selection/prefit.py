@@ -118,7 +118,7 @@ def _unseen_rows(train: Features, dropped: Fingerprints, given: Features) -> Pos
     seen = np.append(train.fingerprints(), dropped)
     fingerprints = given.fingerprints()
     is_seen = np.isin(fingerprints, seen)
-    if train.has_chance_duplicates() and _is_chance_overlap(seen, fingerprints, is_seen.mean()):
+    if train.has_chance_duplicates() and is_chance_overlap(seen, fingerprints, is_seen.mean()):
         return np.arange(len(fingerprints))
     if is_seen.all():
         raise ValueError(
@@ -128,7 +128,7 @@ def _unseen_rows(train: Features, dropped: Fingerprints, given: Features) -> Pos
     return np.flatnonzero(~is_seen)
 
 
-def _is_chance_overlap(train: Fingerprints, given: Fingerprints, seen_share: float) -> bool:
+def is_chance_overlap(train: Fingerprints, given: Fingerprints, seen_share: float) -> bool:
     """Tell whether the given rows repeat training rows no more than those repeat each other."""
     if np.array_equal(np.sort(train), np.sort(given)):
         return False

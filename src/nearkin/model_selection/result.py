@@ -14,7 +14,7 @@ from nearkin.model_selection.bootstrap import Interval, score_predictions
 from nearkin.model_selection.predictions import EncodedTargets, Predictions, concatenate_predictions
 from nearkin.model_selection.probability_scores import class_curves, positive_class
 from nearkin.storage.objects import stored
-from nearkin.tables.display import format_cell, format_score, text_table
+from nearkin.tables.display import format_label, format_score, text_table
 
 SCORE_NAMES = {
     "accuracy": "accuracy",
@@ -175,7 +175,7 @@ class Evaluation:
     def _title(self, name: str) -> str:
         title = SCORE_NAMES.get(name, name)
         if name == "average_precision" and self.positive_class is not None:
-            return f"{title} for {format_cell(self.positive_class)}"
+            return f"{title} for {format_label(self.positive_class)}"
         return title
 
     def table(self) -> list[list[str]]:
@@ -216,7 +216,7 @@ class Evaluation:
 def _class_line(label: Any, scores: dict[str, float]) -> list[str]:
     ratios = [scores["precision"], scores["recall"]]
     cells = ["-" if np.isnan(ratio) else format_score(ratio) for ratio in ratios]
-    return [format_cell(label), *cells, f"{scores['rows']:,}"]
+    return [format_label(label), *cells, f"{scores['rows']:,}"]
 
 
 class SplitPredictions(NamedTuple):

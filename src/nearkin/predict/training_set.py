@@ -13,7 +13,6 @@ from nearkin._utils.arrays import Floats, Ids, Positions
 from nearkin.index.frozen import FrozenIndex
 from nearkin.index.index import freeze, unfreeze
 from nearkin.index.ties import LeaveOneOutIds, Neighborhoods
-from nearkin.index.validation import checked_ids
 from nearkin.predict.class_weights import (
     NO_CLASS_WEIGHTS,
     ClassWeights,
@@ -339,7 +338,7 @@ class TrainingSet:
 
     def removed(self, ids: Any) -> "TrainingSet":
         """Drop rows by id."""
-        ids = checked_ids(ids, "ids")
+        ids = self.index.validate_ids(ids, "ids")
         index = self.index.removed(ids)
         store = self.store
         classes = list(self.classes)

@@ -175,10 +175,12 @@ SEGMENT_KEYS = ("searcher", "efforts")
 GRAPH_KEYS = ("positions", "starts", "edges")
 
 _TABLE_PARTS = {
-    "Schema": _record(
+    "Schema": StoredClass(
+        "record",
         "nearkin.tables.schema:Schema",
         "readings encodings n_columns has_names",
-        readings="column_types",
+        defaults={"late_columns": ()},
+        renamed={"readings": "column_types"},
     ),
     "Reading": _record("nearkin.tables.kinds:ColumnType", "kind note"),
     "NumberEncoding": StoredClass(
@@ -231,8 +233,12 @@ _AUTO_PARTS = {
     "Amounts": _record(
         "nearkin.auto.target_scaler:TargetScaler", "centre spread", centre="center", spread="scale"
     ),
-    "Archive": _record(
-        "nearkin.auto.raw_rows:RawRows", "names runs", names="column_names", runs="segments"
+    "Archive": StoredClass(
+        "record",
+        "nearkin.auto.raw_rows:RawRows",
+        "names runs",
+        defaults={"first_late_id": None, "n_pending": 0},
+        renamed={"names": "column_names", "runs": "segments"},
     ),
     "Calibration": StoredClass(
         "record",
@@ -250,17 +256,19 @@ _AUTO_PARTS = {
         },
         renamed={"typical_variance": "median_variance", "isolations": "held_out_nn_distances"},
     ),
-    "LearnedView": _record(
+    "LearnedView": StoredClass(
+        "record",
         "nearkin.auto.metric.embedding:LearnedEmbedding",
         "metric p scaling ramps guides scales",
-        ramps="basis",
-        guides="supervised",
-        scales="weights",
+        defaults={"offset_scale": 0.0},
+        renamed={"ramps": "basis", "guides": "supervised", "scales": "weights"},
     ),
-    "PlainView": _record(
+    "PlainView": StoredClass(
+        "record",
         "nearkin.auto.metric.embedding:IdentityEmbedding",
         "metric block scaling has_trend",
-        block="vector_column",
+        defaults={"offset_scale": 0.0},
+        renamed={"block": "vector_column"},
     ),
     "Ramps": _record(
         "nearkin.auto.metric.basis:PiecewiseLinearBasis",

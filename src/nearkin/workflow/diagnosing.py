@@ -13,6 +13,7 @@ from sklearn.base import clone
 from nearkin._utils.arrays import Positions
 from nearkin._utils.hashes import content_hashes
 from nearkin._utils.progress import report
+from nearkin.auto.base import fit_for_familiar_rows
 from nearkin.auto.estimators import AutoClassifier, AutoModel, AutoRegressor
 from nearkin.diagnostics.labels import Suspects, outliers
 from nearkin.diagnostics.sample import coordinates
@@ -72,12 +73,13 @@ def _evaluate_on_sample(model: AutoModel, table: Any, y: NDArray[Any]) -> Evalua
     sample = np.argsort(hashes, kind="stable")[::step]
     cv = 3 if len(sample) <= _MAX_K_FOLD_ROWS else 0.33
     evaluation = evaluate(model, take_rows(table, sample), y[sample], cv=cv)
-    return replace(evaluation, rows=sample[evaluation.rows])
+    others = tuple(replace(one, rows=sample[one.rows]) for one in evaluation.others)
+    return replace(evaluation, rows=sample[evaluation.rows], others=others)
 
 
 def _diagnose_auto_model(model: AutoModel, table: Any, y: NDArray[Any]) -> Diagnosis:
     evaluation = _evaluate_on_sample(model, table, y)
-    models = held_out_models(clone(model).fit(table, y), table, y)
+    models = held_out_models(fit_for_familiar_rows(clone(model), table, y), table, y)
     return diagnose_model(models, table, y, evaluation)
 
 

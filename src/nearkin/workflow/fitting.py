@@ -52,7 +52,8 @@ class Fitted(NamedTuple):
     positions: NDArray[np.intp]  # Of those rows, in the file.
     n_unlabeled: int
     evaluation: Evaluation
-    file_format: FileFormat = FileFormat()
+    file_format: FileFormat
+    file: Chunk  # As it was read.
 
     def _columns(self) -> list[dict[str, Any]]:
         weights, notes = self.model.column_weights_, self.model.notes_
@@ -172,7 +173,9 @@ def fit_file(data: Path, job: Job, dialect: Dialect) -> Fitted:
     if named := job.time or job.group:  # `evaluate` saw only its numbers.
         heading = f"{evaluation.heading} (by {table.column(named).name})"
         evaluation = replace(evaluation, heading=heading)
-    return Fitted(model, table, y, labeled.positions, labeled.n_unlabeled, evaluation, file_format)
+    return Fitted(
+        model, table, y, labeled.positions, labeled.n_unlabeled, evaluation, file_format, whole
+    )
 
 
 def penguins() -> Path:

@@ -9,7 +9,7 @@ from sklearn.base import clone
 
 from nearkin._utils.arrays import Positions
 from nearkin._utils.progress import tracked
-from nearkin.auto.base import ensemble_of
+from nearkin.auto.base import ensemble_of, fit_for_familiar_rows
 from nearkin.auto.estimators import AutoClassifier, AutoModel
 from nearkin.auto.metric.embedding import LearnedEmbedding
 from nearkin.diagnostics.sample import Sample
@@ -80,6 +80,6 @@ def held_out_models(model: AutoModel, table: Any, y: NDArray[Any]) -> list[HeldO
         learned = np.setdiff1d(everyone, rows)
         k = model.n_neighbors and min(model.n_neighbors, len(learned) - 1)
         refitted = clone(model).set_params(kinds=model.kinds_, n_neighbors=k)
-        refitted.fit(take_rows(table, learned), y[learned])
+        fit_for_familiar_rows(refitted, take_rows(table, learned), y[learned])
         models.append(HeldOut.of(refitted, table, learned, rows))
     return models

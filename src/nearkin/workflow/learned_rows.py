@@ -15,7 +15,7 @@ from nearkin._utils.threads import blocks
 from nearkin.auto.base import AutoBase, ensemble_of
 from nearkin.auto.leave_one_out import CrossFitted
 from nearkin.estimators.base import OwnRows, training_set_of
-from nearkin.model_selection.prefit import Fingerprints, _is_chance_overlap
+from nearkin.model_selection.prefit import Fingerprints, is_chance_overlap
 from nearkin.tables.encodings import (
     CategoryEncoding,
     SentenceEncoding,
@@ -168,4 +168,4 @@ class LearnedRowFinder:
         known, given = self._learned.fingerprints, np.concatenate(self._sample)
         if self.n_matched == len(known):
             return False
-        return _is_chance_overlap(known, given, float(np.isin(given, known).mean()))
+        return is_chance_overlap(known, given, float(np.isin(given, known).mean()))

@@ -5,13 +5,10 @@ from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
-import pyarrow as pa
 
 from nearkin.explain.explanation import Explanation
-from nearkin.io.reading import Chunk
 from nearkin.model_selection.result import Evaluation
 from nearkin.tables.display import format_label
-from nearkin.tables.table import to_text
 from nearkin.workflow.diagnosing import diagnose_model
 from nearkin.workflow.file_rows import FileRows
 from nearkin.workflow.fitting import Fitted
@@ -32,11 +29,6 @@ class _Example(NamedTuple):
     row: int
     sentences: list[str]
     lines: Lines
-
-
-def _headed_evaluations(fitted: Fitted) -> list[tuple[str, Evaluation]]:
-    """List the scores to show, each under its heading."""
-    return [("On held-out rows", fitted.evaluation)]
 
 
 def _score_section(
@@ -84,14 +76,6 @@ def _examples(fitted: Fitted, models: list[HeldOut], tables: RowTables) -> list[
     return examples
 
 
-def _parsed_file_rows(fitted: Fitted) -> FileRows:
-    """Stand in for a file that is not at hand, with the cells as the model read them."""
-    columns = {column.name: column.values for column in fitted.table.columns}
-    columns[str(fitted.model.target_name_)] = fitted.y
-    cells = pa.table({name: list(map(to_text, values)) for name, values in columns.items()})
-    return FileRows(cells, np.arange(len(fitted.y)), "row", fitted.positions)
-
-
 def _fill_page(**values: Any) -> str:
     folder = files(__package__) / "page"
     environment = jinja2.Environment(
@@ -106,9 +90,9 @@ def _fill_page(**values: Any) -> str:
     )
 
 
-def render_report(fitted: Fitted, source: str, credit: str = "", whole: Chunk | None = None) -> str:
-    """Give the page, whose size does not grow with the rows. `whole` is the file as it was read."""
-    file = _parsed_file_rows(fitted) if whole is None else FileRows.of(whole, fitted.positions)
+def render_report(fitted: Fitted, source: str, credit: str = "") -> str:
+    """Give the page, whose size does not grow with the rows."""
+    file = FileRows.of(fitted.file, fitted.positions)
     tables = RowTables.of(fitted, file)
     is_classification = fitted.evaluation.classes is not None
     names = ClassNames.of(fitted.y) if is_classification else None
@@ -134,7 +118,7 @@ def render_report(fitted: Fitted, source: str, credit: str = "", whole: Chunk | 
         n_neighbors=N_NEIGHBORS,
         key_names=tables.key_names,
         shown_columns=tables.shown,
-        scores=[_score_section(*pair, names) for pair in _headed_evaluations(fitted)],
+        scores=[_score_section(*pair, names) for pair in fitted.evaluation.by_case()],
         columns=fitted.leading_columns(_MAX_LISTED_COLUMNS),
         models=fitted.model_table(),
         diagnosis=diagnosis,
