@@ -17,18 +17,26 @@ MAX_TITLE_ROWS = 50
 
 _PROFILE_ROWS = 60
 _YEARS = range(1900, 2101)
+_MIN_SENTENCE_WORDS = 4
+_VECTOR = re.compile(r"\[\s*[-+.0-9][-+.,0-9eE\s]*\]")
 _ORANGE_TYPE = re.compile("[cdst]|continuous|discrete|string|text|time|basket")
 _ORANGE_FLAGS = re.compile(r"(?:(?:[cimw]|class|meta|ignore|weight|\S+=\S*)(?: +|$))*")
 
 
 @lru_cache(1 << 12)
 def is_value(cell: str) -> bool:
-    """Tell whether a stripped cell is a number or a date."""
+    """Tell whether a stripped cell is a number, a date or a vector."""
+    if _VECTOR.fullmatch(cell):
+        return True
     return any(parse_number(cell, mark) is not None for mark in ".,") or looks_like_date(cell)
 
 
 def _is_word(cell: str) -> bool:
     return not is_missing(cell) and not is_value(cell)
+
+
+def _is_sentence(cell: str) -> bool:
+    return len(cell.split()) >= _MIN_SENTENCE_WORDS
 
 
 def _n_filled(cells: list[str]) -> int:
@@ -91,6 +99,12 @@ class _Head:
         """Give the rows below one, without the repeats of it that concatenated files have."""
         return [row for row in self.rows[at + 1 :] if row != self.rows[at]]
 
+    def _recurring_words(self, at: int) -> list[str]:
+        """Give a row's words that come again in their columns, as names do not."""
+        below = self._below(at)
+        tops = enumerate(self.rows[at])
+        return [top for position, top in tops if _is_word(top) and top in _column(below, position)]
+
     def _has_numbers_as_names(self, at: int) -> bool:
         """Tell whether years, or 0, 1, 2 and so on, stand over numbers that are unlike them."""
         row = self.rows[at]
@@ -101,7 +115,7 @@ class _Head:
         is_rising = all(first < second for first, second in pairwise(numbers))
         are_years = is_rising and all(number in _YEARS for number in numbers)
         are_positions = len(numbers) > 1 and numbers == list(range(len(numbers)))
-        if not are_years and not are_positions:
+        if not (are_years or are_positions) or self._recurring_words(at):
             return False
         below = self._below(at)
         n_unlike = 0
@@ -155,11 +169,17 @@ class _Head:
             return True
         row = self.rows[at]
         n_words, n_values = self._count_words_and_values(at)
+        recurring = self._recurring_words(at)
         # A label may be spelled as a column is named, but then it comes again below.
-        if self._n_expected(at) and (n_words or self._has_new_word(at)):
+        n_names = self._n_expected(at) - len(self._keys.intersection(map(name_key, recurring)))
+        if n_names > 0:
             return True
-        if n_words or n_values:
+        if n_values:
+            if recurring:
+                return n_words > n_values
             return n_words >= n_values or self._has_rising_values(at, n_words)
+        if n_words or (self._n_expected(at) and self._has_new_word(at)):
+            return True
         below = self._below(at)
         n_like_data = 0
         n_unlike_data = 0
@@ -176,10 +196,9 @@ class _Head:
         return not n_like_data and any(map(_is_word, row))
 
     def _has_new_word(self, at: int) -> bool:
-        """Tell whether a row has a word that is not found below it, or no word at all."""
-        below = self._below(at)
-        words = {position: top for position, top in enumerate(self.rows[at]) if _is_word(top)}
-        return not words or any(top not in _column(below, one) for one, top in words.items())
+        """Tell whether a row has a word that is not found below it, and is no sentence."""
+        words = {top for top in self.rows[at] if _is_word(top) and not _is_sentence(top)}
+        return not words.issubset(self._recurring_words(at))
 
     def _has_rising_values(self, at: int, n_words: int) -> bool:
         """Tell whether a row is like ``id,400,410,420``: a name, and then a rising scale."""
