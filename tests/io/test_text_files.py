@@ -105,6 +105,8 @@ def test_oranges_header_is_named(read, flags):
         ),
         ("when\n1 Jan 2024\n2 Jan 2024\n", "a.csv", [["1 Jan 2024"], ["2 Jan 2024"]]),
         ("name\tage\nAnn Lee\t30\nBo Li\t40\n", "a.txt", [["Ann Lee", "30"], ["Bo Li", "40"]]),
+        ("1.5\t2\n2.5\t\t3\n3.5\t4\n", "a.txt", [["1.5", "2"], ["2.5", "3"], ["3.5", "4"]]),
+        ("1.5\t2\n2.5\t\n\t4\n", "a.txt", [["1.5", "2"], ["2.5", ""], ["", "4"]]),
         ("a\tb\n1,2,3\tx,y\n4,5,6\tz,w\n", "a.tsv", [["1,2,3", "x,y"], ["4,5,6", "z,w"]]),
         ('a\tb\n1\t"Soon" he said\n2\t"ok"\n', "a.tsv", [["1", '"Soon" he said'], ["2", '"ok"']]),
         ('a\tb\n1\t"Soon\n2\t5"\n', "a.tsv", [["1", '"Soon'], ["2", '5"']]),
@@ -118,6 +120,24 @@ def test_oranges_header_is_named(read, flags):
 )
 def test_cells_are_split_and_kept_as_written(read, text, name, rows):
     assert rows_of(read(text, name=name)) == rows
+
+
+@pytest.mark.parametrize("header", ["v{}kind\n", ""])
+@pytest.mark.parametrize("delimiter", ";\t|")
+def test_a_vector_is_not_split_at_its_commas(read, delimiter, header):
+    rows = [[str([row + part / 8 for part in range(20)]), "ab"[row % 2]] for row in range(9)]
+    text = header.format(delimiter) + "".join(delimiter.join(row) + "\n" for row in rows)
+    assert rows_of(read(text)) == rows
+
+
+def test_the_delimiter_splits_the_header_too(read):
+    rows = [[";".join(str(row + part / 8) for part in range(9)), "a"] for row in range(9)]
+    assert rows_of(read("v,kind\n" + "".join(",".join(row) + "\n" for row in rows))) == rows
+
+
+def test_words_are_split_at_spaces_under_an_expected_name(read):
+    original = read("left right ill\n" + WORDS.replace(",", " "), ["ill"]).original
+    assert (original.column_names, original.num_rows) == (["left", "right", "ill"], 12)
 
 
 def test_quote_option(read):

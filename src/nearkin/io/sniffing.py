@@ -19,6 +19,7 @@ DELIMITER_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\r?\n?', re.IGNORECASE)  # Excel
 
 _DELIMITERS = [",", ";", "\t", "|"]
 _SAMPLE_CHARACTERS = 1 << 14
+_LIST = re.compile(r"\[[-+.,0-9eE ]+\]|\{[-+.,0-9eE ]+\}")
 
 
 def has_regular_quotes(text: str, delimiter: str, quote: str) -> bool:
@@ -41,8 +42,23 @@ def split_at_spaces(line: str, quote: str) -> list[str]:
     return [plain or quoted.replace(2 * quote, quote) for quoted, plain in pairs]
 
 
-def _is_aligned(lines: list[str], sniffed: str, quote: str) -> bool:
-    """Tell whether spaces divide the lines into equally many cells, some of them numbers."""
+def _even_delimiters(lines: list[str]) -> list[str]:
+    """Give the delimiters that split the first row like all the others.
+
+    The sniffer favours many cells, so it would split at the commas inside cells and leave the
+    header as a title.
+    """
+    even = []
+    for delimiter in _DELIMITERS:
+        widths = [len(row) for row in csv.reader(lines, delimiter=delimiter) if row]
+        # The sample may end inside the last row.
+        if len(widths) > 2 and set(widths[:-1]) == {widths[0]} != {1}:
+            even.append(delimiter)
+    return even
+
+
+def _is_aligned(lines: list[str], sniffed: str, quote: str, expected: Collection[str]) -> bool:
+    """Tell whether spaces divide the lines into equally many cells, with numbers or names."""
     gaps = [at for at, line in enumerate(lines[: min(10, len(lines) // 2)]) if not line.strip()]
     lines = lines[max(gaps, default=0) :]  # What stands above an empty line may be a title.
     lines = [line for line in lines if line.strip() and not line.startswith("#")]
@@ -53,14 +69,19 @@ def _is_aligned(lines: list[str], sniffed: str, quote: str) -> bool:
     if width < 2 or count < 0.8 * (len(rows) - 1):
         return False
     if sniffed == "\t":
-        # Tabs alone are the delimiter, unless several spaces separate cells as well.
+        # Tabs alone are the delimiter, unless several spaces, or more tabs in some rows, pad cells.
         n_padded = sum(bool(re.search(r"\S  +\S", line)) for line in lines)
-        if len(rows[0]) != width or 2 * n_padded <= len(lines):
+        n_tabs = {line.rstrip("\r\n").count("\t") for line in lines}
+        has_extra_tabs = count == len(rows) and len(n_tabs) > 1 and min(n_tabs) >= width - 1
+        if len(rows[0]) != width or not (has_extra_tabs or 2 * n_padded > len(lines)):
             return False
     elif sniffed:
         unquoted = re.sub('"[^"]*"', "", "\n".join(lines)).split()
         if any(sniffed in word and not is_value(word) for word in unquoted):
             return False
+    keys = set(map(name_key, expected))
+    if count == len(rows) > 2 and keys and keys <= set(map(name_key, rows[0])):
+        return True
     body = [row for row in rows[1:] if len(row) == width] or rows
     n_values = [sum(map(is_value, column)) for column in zip(*body, strict=False)]
     # Under one word, cells such as "31 Dec 2024" are one column.
@@ -134,11 +155,12 @@ def sniff(source: Source, dialect: Dialect, expected: Collection[str]) -> tuple[
     if delimiter is None and remembered.delimiter and _fits_remembered(lines, dialect, expected):
         delimiter = remembered.delimiter
 
-    candidates = [delimiter] if delimiter else _DELIMITERS
-    sniffed = clevercsv.Detector().detect(sample, candidates, method="consistency")
+    masked = [_LIST.sub("0", line) for line in lines]  # The commas of a vector are no delimiter.
+    candidates = [delimiter] if delimiter else _even_delimiters(masked) or _DELIMITERS
+    sniffed = clevercsv.Detector().detect("".join(masked), candidates, method="consistency")
     if delimiter is None:
         delimiter = sniffed.delimiter if sniffed else ""
-        if source.suffix != ".tsv" and _is_aligned(lines, delimiter, dialect.quote or '"'):
+        if source.suffix != ".tsv" and _is_aligned(lines, delimiter, dialect.quote or '"', expected):
             delimiter = SPACES
         delimiter = delimiter or ("\t" if source.suffix == ".tsv" else ",")
 
