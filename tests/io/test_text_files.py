@@ -55,6 +55,8 @@ def rows_of(chunk):
         ("Year,2024\n\nx,y\n1,2\n3,4\n5,6\n7,8\n", ["y"], "x y", 4),
         ("Flowers, by size, 2024\n\nx,z,kind\n" + FLOWERS, [], "x z kind", 12),
         ("# x,z,kind\n" + FLOWERS, ["x"], "x z kind", 12),
+        ("| x | y |\n|:--|---|\n| 1 | 2 |\n| 3 | 4 |\n", [], "x y", 2),
+        ("x    y\n---  ---\n1    2\n3    4\n5    6\n", [], "x y", 3),
         ("sep=;\nx;y\n1,5;2\n", [], "x y", 1),
         (",text,spam\n0,hello,ham\n1,buy,spam\n2,hi,ham\n", ["spam"], "unnamed_1 text spam", 3),
         ("text,spam\nhello,ham\nbuy,spam\nhi,ham\n", ["spam"], "text spam", 3),
@@ -166,13 +168,24 @@ def test_rows_parsed_in_bulk_keep_their_cells_and_numbers(
         (LONG + '2,"y\n3,"w"\n', "Row 1202 .* quote"),
         ("1 2 3\n" * 1200 + "4 5\n", "Row 1201 .* fewer than 3"),
         ("1 2 3\n" * 20 + "4 5\n", "Row 21 .* fewer than 3"),
+        ("x,y\n1.5,2,a\n2.5,3,b\n", "Row 2 .* 'a'"),
         ("1,2\n3,4\n5,6,7\n8,9\n", "Row 3 .* '7'"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_an_irregular_row_is_named(read, text, message):
     with pytest.raises(ValueError, match=message):
         read(text)
+
+
+@pytest.mark.parametrize("n_above", [3, 1200])
+def test_short_rows_and_repeated_headers_are_reported(read, caplog, n_above):
+    text = "a,b\n" + "1,x\n" * n_above
+    read(text + "2,\n")
+    assert not caplog.text
+    assert rows_of(read(text + "2\na,b\n3,y\n4"))[n_above:] == [["2", ""], ["3", "y"], ["4", ""]]
+    assert f"too few cells in row {n_above + 2} and 1 more of" in caplog.text
+    assert f"header comes again in row {n_above + 3} of" in caplog.text
 
 
 def test_aligned_columns_in_bulk(read, tmp_path):

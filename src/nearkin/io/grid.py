@@ -1,6 +1,7 @@
 """From the records of a sheet or a text file to a table: its names, columns and rows."""
 
 import logging
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import chain, zip_longest
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from nearkin.tables.table import ParseHints, name_key
 
 _HEAD_RECORDS = 1000
 _HEAD_CELLS = 100_000
+_FRACTION = re.compile(r"\s*-?[0-9]*\.[0-9]+")
 
 _log = logging.getLogger(__name__)
 
@@ -27,6 +29,7 @@ class Block(NamedTuple):
 
     columns: list[Any]
     row_numbers: NDArray[np.int64]
+    lengths: NDArray[np.int64] | None = None  # Of the records, unless each fills every column.
 
     @classmethod
     def of(cls, records: list[Record]) -> "Block":
@@ -34,7 +37,14 @@ class Block(NamedTuple):
         records = [record for record in records if record[1]]
         columns = zip_longest(*(cells for _, cells in records), fillvalue="")
         row_numbers = np.array([number for number, _ in records], np.int64)
-        return cls([pa.array(cells, pa.string()) for cells in columns], row_numbers)
+        lengths = np.array([len(cells) for _, cells in records], np.int64)
+        return cls([pa.array(cells, pa.string()) for cells in columns], row_numbers, lengths)
+
+    def is_shorter(self, width: int) -> NDArray[np.bool_]:
+        """Mark the records that have fewer than `width` cells."""
+        if self.lengths is None:
+            return np.full(len(self.row_numbers), len(self.columns) < width)
+        return self.lengths < width
 
 
 class Layout(NamedTuple):
@@ -69,6 +79,7 @@ def _has_row_names(header: list[str], rows: list[Record]) -> bool:
         and all(len(cells) == len(header) + 1 and cells[0].strip() for _, cells in rows)
         and all(cells[-1].strip() for _, cells in rows)
         and len({cells[0] for _, cells in rows}) == len(rows)
+        and not all(_FRACTION.fullmatch(cells[0]) for _, cells in rows)
     )
 
 
@@ -162,6 +173,27 @@ def _with_marks(
     return file_format._replace(decimal=decimal or default, day_first=day_first)
 
 
+class _RowCount:
+    """Rows that the user is told of, once the file has been read."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._first = 0
+
+    def add(self, row_numbers: NDArray[np.int64]) -> None:
+        if len(row_numbers) and not self._count:
+            self._first = row_numbers[0]
+        self._count += len(row_numbers)
+
+    def note(self, message: str, source: str) -> None:
+        """Log a message whose ``{}`` stands for the rows, if there are any."""
+        rows = f"row {self._first}"
+        if self._count > 1:
+            rows += f" and {self._count - 1:,} more"
+        if self._count:
+            _log.warning("%s", message.format(f"{rows} of {source}"))
+
+
 def grid_batches(
     layout: Layout,
     read_rest: Callable[[], Iterable[Block]],
@@ -178,6 +210,7 @@ def grid_batches(
     hints = ParseHints(file_format.decimal, file_format.day_first)
     n_rows = 0  # With the repeated headers, which are not counted as empty.
     ends: list[int] = []
+    short, repeated = _RowCount(), _RowCount()
     for block in chain([Block.of(layout.rows)], read_rest()):
         columns = _table_columns(block, layout, source)
         is_kept = np.ones(len(block.row_numbers), bool)
@@ -188,7 +221,10 @@ def grid_batches(
             ends = [ends[0] if ends else filled[0], filled[-1]]
             n_rows += len(filled)
         if layout.header is not None:  # Where files were concatenated, the header comes again.
-            is_kept &= ~_rows_equal_to(columns, [layout.header[at] for at in layout.kept])
+            is_header = _rows_equal_to(columns, [layout.header[at] for at in layout.kept])
+            repeated.add(block.row_numbers[is_header])
+            is_kept &= ~is_header
+        short.add(block.row_numbers[is_kept & block.is_shorter(layout.kept[-1] + 1)])
         cells = pa.table(columns, layout.names)
         if not is_kept.all():
             cells = cells.filter(is_kept)
@@ -196,3 +232,5 @@ def grid_batches(
     if ends and (n_empty := ends[1] - ends[0] + 1 - n_rows):
         noun = "row" if n_empty == 1 else "rows"
         _log.warning("Left out %s empty %s between others in %s.", f"{n_empty:,}", noun, source)
+    repeated.note("The header comes again in {}, and was left out there.", source)
+    short.note("There are too few cells in {}; the last columns were left empty there.", source)
