@@ -142,6 +142,17 @@ def test_words_are_split_at_spaces_under_an_expected_name(read):
     assert (original.column_names, original.num_rows) == (["left", "right", "ill"], 12)
 
 
+@pytest.mark.parametrize("label", ["ham", "1,2"])
+def test_libsvm_is_recognised_whatever_its_labels(read, label):
+    chunk = read(f"{label} 1:0.5 3:1\n{label} 2:7\n", name="rows")
+    assert chunk.original["label"].to_pylist() == [label, label]
+    assert chunk.matrix.toarray().tolist() == [[0.5, 0, 1], [0, 7, 0]]
+
+
+def test_times_of_day_are_not_libsvm(read):
+    assert rows_of(read("1 9:30 17:05\n2 8:45 16:30\n"))[0] == ["1", "9:30", "17:05"]
+
+
 def test_quote_option(read):
     assert rows_of(read('a,b\n1,"x\n2,y"\n', quote="none")) == [["1", '"x'], ["2", 'y"']]
     assert rows_of(read("a,b\n1,~x,y~\n", quote="~")) == [["1", "x,y"]]

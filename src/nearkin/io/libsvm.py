@@ -16,7 +16,9 @@ from nearkin.io.source import Source
 LABEL = "label"
 
 _NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
-_LINE = re.compile(rf"(?:(?P<label>{_NUMBER})(?:\s+|$))?(?:(?:qid|[0-9]+):{_NUMBER}(?:\s+|$))*")
+_LABEL = rf"{_NUMBER}|(?:[A-Za-z][\w-]*|[0-9]+(?:,[0-9]+)+)(?=\s)"  # Or a word, or several labels.
+_LINE = re.compile(rf"(?:(?P<label>{_LABEL})(?:\s+|$))?(?:(?:qid|[0-9]+):{_NUMBER}(?:\s+|$))*")
+_TIMES = re.compile(r"\S+(?:\s+(?:[01]?[0-9]|2[0-4]):[0-5][0-9])+|\S+\s+[0-9]{1,2}:[0-5][0-9]")
 _INDEX_ZERO = re.compile(r"(?m)^(?:[^#\n]*[ \t])?0:")
 
 
@@ -28,7 +30,7 @@ def looks_like_libsvm(lines: list[str], is_expected: bool) -> bool:
         return False
     has_both = any(match and match["label"] and ":" in match[0] for match in matches)
     # A number and a time of day, as in "3 12:30", are two columns.
-    are_times = all(re.fullmatch(r"\S+\s+[0-9]{1,2}:[0-5][0-9]", line) for line in lines)
+    are_times = all(map(_TIMES.fullmatch, lines))
     return is_expected or (has_both and not are_times)
 
 
