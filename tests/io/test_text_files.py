@@ -266,3 +266,16 @@ def test_an_earlier_file_without_a_header_keeps_a_later_ones_first_row(read):
 def test_a_stored_format_is_validated(stored):
     with pytest.raises(ValueError, match="damaged"):
         FileFormat.from_dict(stored)
+
+
+@pytest.mark.parametrize("n_above", [2, 1200])
+def test_a_last_row_of_totals_is_refused_before_it_is_used(tmp_path, n_above):
+    path = tmp_path / "sales.csv"
+    text = "shop,sold\n" + "Ayr,1\n" * n_above
+    path.write_text(text + f"Total,{n_above}\n\n")
+    shops = []
+    with pytest.raises(ValueError, match=f"total, by row {n_above + 2} of the column 'shop'"):
+        shops.extend(chunk.original["shop"][-1].as_py() for chunk in read_chunks(path, Dialect()))
+    assert "Total" not in shops
+    path.write_text(text + "Total,4\nTotal,5\n")  # A shop may have that name.
+    assert read_whole(path, Dialect()).original.num_rows == n_above + 2

@@ -32,7 +32,7 @@ from nearkin.io.source import Source
 _MAX_CELL_LENGTH = 1 << 30
 _PART_BYTES = 1 << 20
 _NO_RECORD = re.compile(r" *(?:```\w*)?[\r\n]*")  # An empty line, or the fence of a Markdown block.
-_RULE = re.compile(r"(?=.*[-=]{3})(?=.*[-=:] *[|+ ] *[-=:])[-=:|+ ]+[\r\n]*")  # As in |---|---|.
+_RULE = re.compile(r"(?=[-=:|+ ]*\r?$)(?=.*[-=]{3})[|+ ]*[-=:]+[|+ ]+[-=:].*\n?")  # |---|---|
 
 
 def _all_quotes_enclose_cells(data: bytes, delimiter: str, quote: str) -> bool:
@@ -119,7 +119,10 @@ class _DelimitedParser:
                     f"Row {self._n_records} of {self._source} has a stray or unclosed quote "
                     f"({error}); correct it, or pass --quote none if quotes are part of the text."
                 ) from None
-            yield self._n_records, [] if _NO_RECORD.fullmatch(line) or _RULE.fullmatch(line) else cells
+            yield (
+                self._n_records,
+                [] if _NO_RECORD.fullmatch(line) or _RULE.fullmatch(line) else cells,
+            )
 
     def _is_regular(self, data: bytes) -> bool:
         """Tell whether Arrow reads a block's quotes as the ``csv`` module does."""

@@ -20,6 +20,7 @@ from nearkin.io.json_files import read_json
 from nearkin.io.libsvm import looks_like_libsvm, read_libsvm, with_width
 from nearkin.io.parquet import read_parquet
 from nearkin.io.source import Source, open_source, with_encoding
+from nearkin.io.totals import refusing_totals
 from nearkin.io.workbook import read_workbook
 from nearkin.tables.table import Table, as_table
 
@@ -115,7 +116,7 @@ def read_batches(
             if reader is None:
                 source = with_encoding(source, dialect.encoding, max_bytes)
                 reader = _text_reader(source, dialect)
-            for batch in reader(source, dialect, expected):
+            for batch in refusing_totals(reader(source, dialect, expected), source.name):
                 yield _with_options(batch, dialect, source.name)
         except UnicodeError as error:
             raise ValueError(

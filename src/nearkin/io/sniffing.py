@@ -160,7 +160,9 @@ def sniff(source: Source, dialect: Dialect, expected: Collection[str]) -> tuple[
     sniffed = clevercsv.Detector().detect("".join(masked), candidates, method="consistency")
     if delimiter is None:
         delimiter = sniffed.delimiter if sniffed else ""
-        if source.suffix != ".tsv" and _is_aligned(lines, delimiter, dialect.quote or '"', expected):
+        if source.suffix != ".tsv" and _is_aligned(
+            lines, delimiter, dialect.quote or '"', expected
+        ):
             delimiter = SPACES
         delimiter = delimiter or ("\t" if source.suffix == ".tsv" else ",")
 

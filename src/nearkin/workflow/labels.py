@@ -20,7 +20,6 @@ from nearkin.tables.display import format_label
 from nearkin.tables.kinds import BOOLEAN_WORDS, holds_numbers, looks_like_classes
 from nearkin.tables.table import Column, Table, normalize_text, to_text
 
-_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?")
 _INTEGER = re.compile("0|-?[1-9][0-9]{0,14}")  # With no leading zero, and exact as a float.
 _QUOTED_NUMBER = re.compile(r"""(['"])(-?[0-9.]+)\1""")
 _WHOLE_NUMBER = re.compile(r"^(-?[0-9]+)\.0$")
@@ -37,19 +36,6 @@ class LabeledRows(NamedTuple):
     is_classification: bool
     n_unlabeled: int
     positions: NDArray[np.intp]  # Among all the rows.
-
-
-def _refuse_totals(table: Table) -> None:
-    """Refuse a last row whose first filled cell is a word like "Total", found in no other row."""
-    for column in table.columns:
-        last = normalize_text(to_text(column.take([-1]).values[0]))
-        if not last:
-            continue
-        if _TOTAL.fullmatch(last):
-            _, inverse = column.cells
-            if np.count_nonzero(inverse == inverse[-1]) == 1:
-                raise ValueError(f"The last row is a total, by {column.place(-1)}; delete it.")
-        return
 
 
 def _without_quotes(column: Column) -> Column:
@@ -178,7 +164,6 @@ def labeled_rows(
     column = table.column(target)
     if not table.shape[0] or len(table.columns) < 2:
         raise ValueError(f"The table needs rows, and a column besides {column.name!r}.")
-    _refuse_totals(table)
     features = Table([other for other in table.columns if other is not column], table.has_names)
     column = _without_quotes(column)
     is_inferred = is_classification is None
