@@ -191,3 +191,35 @@ def test_a_formula_is_read_only_if_it_has_a_value(tmp_path):
     write_formula(path, "#DIV/0!")
     with pytest.raises(ValueError, match=r"B3 .* #DIV/0!"):
         records(path)
+
+
+def test_merged_cells_of_an_ods_file_are_filled(tmp_path):
+    def cell(text, span=""):
+        return (
+            f'<table:table-cell office:value-type="string" {span}><text:p>{text}</text:p>'
+            "</table:table-cell>"
+        )
+
+    margin = '<table:table-cell table:number-columns-repeated="2"/>'
+    rows = [
+        cell("region") + cell("y"),
+        cell("North", 'table:number-rows-spanned="2"') + cell(1),
+        "<table:covered-table-cell/>" + cell(2),
+    ]
+    spaces = " ".join(
+        f'xmlns:{name}="urn:oasis:names:tc:opendocument:xmlns:{name}:1.0"'
+        for name in ("office", "table", "text")
+    )
+    content = (
+        f'<office:document-content {spaces}><table:table table:name="a">'
+        f'<table:table-row table:number-rows-repeated="2">{margin}</table:table-row>'
+        + "".join(f"<table:table-row>{margin}{row}</table:table-row>" for row in rows)
+        + "</table:table></office:document-content>"
+    )
+    members = {
+        "mimetype": "application/vnd.oasis.opendocument.spreadsheet",
+        "META-INF/manifest.xml": "<manifest/>",
+        "content.xml": content,
+    }
+    (tmp_path / "a.ods").write_bytes(zipped(members))
+    assert records(tmp_path / "a.ods") == [{"region": "North", "y": y} for y in "12"]

@@ -20,7 +20,10 @@ from nearkin.io.header import Record
 from nearkin.io.source import Source
 from nearkin.tables.table import name_key, to_text
 
+Range = tuple[tuple[int, int], tuple[int, int]]  # The row and column of its first and last cell.
+
 _MAX_EXACT_INTEGER = 2**53
+_ODS_TABLE = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
 
 
 def _cell_text(value: Any) -> str:
@@ -35,10 +38,35 @@ def _records(rows: list[list[Any]]) -> Iterator[Record]:
         yield number, cells if any(cells) else []
 
 
-def _sheet_rows(sheet: CalamineSheet, has_merges: bool) -> list[list[Any]]:
+def _ods_merges(path: Path, sheet_name: str) -> list[Range]:
+    """Find the merged cells of an ODS file, which Calamine does not read."""
+    with zipfile.ZipFile(path) as archive:
+        content = archive.read("content.xml")
+    if b"covered-table-cell" not in content:
+        return []
+
+    def count(element: ElementTree.Element, name: str) -> int:
+        return int(element.get(f"{_ODS_TABLE}number-{name}", 1))
+
+    tables = ElementTree.fromstring(content).iter(f"{_ODS_TABLE}table")
+    table = next(one for one in tables if one.get(f"{_ODS_TABLE}name") == sheet_name)
+    merges = []
+    top = 0
+    for row in table.iter(f"{_ODS_TABLE}table-row"):
+        left = 0
+        for cell in row:
+            height, width = count(cell, "rows-spanned"), count(cell, "columns-spanned")
+            if height > 1 or width > 1:
+                merges.append(((top, left), (top + height - 1, left + width - 1)))
+            left += count(cell, "columns-repeated")
+        top += count(row, "rows-repeated")
+    return merges
+
+
+def _sheet_rows(sheet: CalamineSheet, merges: list[Range]) -> list[list[Any]]:
     """Give the cells from A1 on. A merged value fills its cells, unless it is a title."""
     rows: list[list[Any]] = sheet.to_python(skip_empty_area=False, preserve_errors=True)
-    for (top, left), (bottom, right) in sheet.merged_cell_ranges if has_merges else []:
+    for (top, left), (bottom, right) in merges:
         if top >= len(rows) or left >= len(rows[top]):
             continue
         value = rows[top][left]
@@ -53,15 +81,16 @@ def _choose_sheet(
     source: Source, dialect: Dialect, expected: Collection[str]
 ) -> tuple[str, list[list[Any]]]:
     """Give the name and rows of the one sheet that has cells, or the most expected columns."""
-    has_merges = source.suffix != ".ods"  # Calamine does not read those of an ODS file.
+    is_ods = source.suffix == ".ods"
     with source.path.open("rb") as file:
         book = CalamineWorkbook.from_filelike(file)
     sheets = {}
     for name in book.sheet_names:
         if dialect.sheet in (None, name):
-            sheet = book.get_sheet_by_name(name, load_merged_cells=has_merges)
+            sheet = book.get_sheet_by_name(name, load_merged_cells=not is_ods)
             if sheet.height:
-                sheets[name] = _sheet_rows(sheet, has_merges)
+                merges = _ods_merges(source.path, name) if is_ods else sheet.merged_cell_ranges
+                sheets[name] = _sheet_rows(sheet, merges or [])
     names = list(sheets)
     if len(names) > 1:
         keys = set(map(name_key, expected))
