@@ -30,6 +30,9 @@ FORMS = {
     "numpy repr": spelled(lambda one: repr(np.array(one, np.float32))),
     "numpy scalars": spelled(lambda one: str(list(np.array(one)))),
     "postgres": spelled(lambda one: "{" + ",".join(map(str, one)) + "}"),
+    "spaces": spelled(lambda one: " ".join(map(str, one))),
+    "commas": spelled(lambda one: ",".join(map(str, one))),
+    "semicolons": spelled(lambda one: "; ".join(map(str, one))),
     "arrow text": lambda lists: pa.table({"v": [one and str(one) for one in lists]}),
     "arrow": lambda lists: pa.table({"v": lists}),
     "arrow fixed": lambda lists: pa.table({"v": pa.array(lists, pa.list_(pa.float32(), 3))}),
@@ -120,3 +123,20 @@ def test_a_model_uses_the_norms_of_vectors_and_can_be_saved(length, tmp_path):
         np.testing.assert_allclose(why.rows["v"][0], matrix[why.ids[0]], rtol=1e-6)
         assert len(why.to_frame()) == len(why.ids)
         assert "[" in str(why)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "is_vector"),
+    [
+        ("48.8{}, 2.35", True),
+        ("70 80 82 72 58 58 60 {}", True),
+        ("1,234,567.{}", False),
+        ("1 234.{}", False),
+        ("555 123 456{}", False),
+        ("1,5 2,5 3,5 4,{}", False),
+        ("1.2.{} 3.4 5.6", False),
+    ],
+)
+def test_numbers_without_brackets_are_a_vector_only_if_nothing_else_fits(pattern, is_vector):
+    column = as_column([pattern.format(digit) for digit in range(10)], "v")
+    assert (infer_column_type(column).kind == "vector") == is_vector

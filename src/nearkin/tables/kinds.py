@@ -27,7 +27,7 @@ from nearkin.tables.table import (
     normalize_text,
     to_text,
 )
-from nearkin.tables.vectors import as_vectors, holds_vectors
+from nearkin.tables.vectors import as_vectors, could_be_vector, holds_vectors
 
 USED_KINDS = ("number", "category", "boolean", "date", "text", "vector")
 UNUSED_KINDS = ("ignore", "identifier", "constant", "copy")
@@ -234,7 +234,7 @@ def _date_column_type(column: Column) -> ColumnType | None:
 
 def _vector_column_type(column: Column) -> ColumnType | None:
     """Return the type of a column, if it holds vectors."""
-    if _is_ruled_out(column, lambda text: text.endswith(("]", "}", ")"))):
+    if _is_ruled_out(column, could_be_vector):
         return None
     if not holds_vectors(column):
         return None

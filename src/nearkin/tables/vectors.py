@@ -18,13 +18,38 @@ _BRACKETS = ("[]", "{}", "()")
 _ARRAY_REPR = re.compile(r"(?:array|tensor)\((\[.*\])(?:,\s*\w+=[^\[\]]*)?\)", re.DOTALL)
 _SCALAR_REPR = re.compile(r"np\.\w+\(([^()]*)\)")  # NumPy 2 prints np.float32(0.5) in a list.
 _GAP = re.compile(r"\.\.\.|\u2026|None|null|NULL|NA")  # An elision, or a missing item.
+_FRACTION = r"[-+]?[0-9]+\.[0-9]+(?:[eE][-+]?[0-9]+)?"
+_ITEM = r"[-+]?(?:0|[1-9][0-9]*)(?:\.[0-9]*)?(?:[eE][-+]?[0-9]+)?"
+_BARE_LIST = re.compile(rf"{_ITEM}(?:(?:[,;] ?|\s+){_ITEM})+")
+_BARE_PAIR = re.compile(rf"{_FRACTION}(?:[,;] ?|\s+){_FRACTION}")
+_MIN_BARE_INTEGERS = 8  # Fewer may be a telephone number, or codes.
 _MIN_INTEGER_SHARE = 0.9  # Of lists of integers that are equally long, if they are vectors.
 _MAX_COMPONENT = 1e30  # Long vectors are held as float32.
 _NO_VECTOR = np.empty(0)
 
 
+def _is_bare_list(text: str) -> bool:
+    """Tell whether a cell lists numbers without brackets, and is not one number like 1,234.5."""
+    if not _BARE_LIST.fullmatch(text) or any(parse_number(text, mark) is not None for mark in ".,"):
+        return False
+    if "," in text and re.search(r";|[0-9]\s", text):  # The commas may be decimal marks.
+        return False
+    n_items = len(re.findall(_ITEM, text))
+    is_long = n_items >= (3 if "." in text else _MIN_BARE_INTEGERS)
+    return is_long or bool(_BARE_PAIR.fullmatch(text))
+
+
+def could_be_vector(cell: Any) -> bool:
+    """Tell quickly whether a cell is worth parsing as a vector."""
+    if isinstance(cell, str):
+        return cell.rstrip().endswith(("]", "}", ")")) or _is_bare_list(cell.strip())
+    return isinstance(cell, list | tuple | np.ndarray)
+
+
 def parse_vector(text: str) -> Floats | None:
-    """Parse a list of numbers in brackets, or return None. Gaps and elisions become NaN."""
+    """Parse a list of numbers, or return None. Gaps and elisions become NaN."""
+    if _is_bare_list(text):
+        return _split_numbers(text.replace(";", ","))
     if wrapped := _ARRAY_REPR.fullmatch(text):
         text = wrapped[1]
     if text[:1] + text[-1:] not in _BRACKETS or "_" in text:  # float() would accept 1_000.
@@ -68,12 +93,6 @@ def _cell_vectors(column: Column) -> list[NDArray[Any] | None]:
     return list(map(_cell_vector, column.values))
 
 
-def _is_bracketed(cell: Any) -> bool:
-    if isinstance(cell, str):
-        return cell.rstrip().endswith(("]", "}", ")"))
-    return isinstance(cell, list | tuple | np.ndarray)
-
-
 def holds_vectors(column: Column) -> bool:
     """Tell whether most of a column's cells are lists of numbers.
 
@@ -83,7 +102,7 @@ def holds_vectors(column: Column) -> bool:
         return True
     if column.dtype != object:
         return False
-    if not any(map(_is_bracketed, column.values if column.arrow is None else column.cells[0])):
+    if not any(map(could_be_vector, column.values if column.arrow is None else column.cells[0])):
         return False
     cells = _cell_vectors(column)
     vectors = [cell for cell in cells if cell is not None and len(cell)]
