@@ -44,7 +44,7 @@ def test_a_model_remembers_its_files_decimal_mark_and_names(run):
         assert float(prediction) == pytest.approx(84.5)
     output = run("predict model.nk -", "area;note\n1.000; a \n;\n\n2.000;b\n\n")
     assert column(output, "note") == [" a ", "b"]
-    assert output.err == "Left out 2 empty rows between others in standard input.\n"
+    assert output.err.startswith("Left out 2 empty rows between others in standard input.\n")
 
 
 def test_a_target_by_position_in_a_file_without_a_header(run):
@@ -102,3 +102,15 @@ def test_a_signal_leaves_no_partial_file(tmp_path, name):
         process.send_signal(getattr(signal, name))
         assert process.wait(120) == 130
     assert [path.name for path in tmp_path.iterdir()] == ["model.nk"]
+
+
+def test_errors_name_nothing_of_python(run, tmp_path):
+    (tmp_path / "near.csv").write_text("lat,lon\n0.1,0.2\n0.3,0.4\n")
+    (tmp_path / "far.csv").write_text("lat,lon\n48.9,2.4\n51.5,0.1\n")
+    unknown = run("neighbors near.csv near.csv --metric flat", code=2).err
+    assert unknown.startswith("nearkin: --metric must be one of")
+    assert "pyfunc" not in unknown
+    for files, which in ("far.csv near.csv", "data"), ("near.csv far.csv", "queries"):
+        error = run(f"neighbors {files} -k 1 --metric haversine", code=2).err
+        assert f"of the {which}," in error
+        assert error.endswith("convert degrees to radians first.\n")

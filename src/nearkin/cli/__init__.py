@@ -19,6 +19,14 @@ _FLAGS = {
     "weights": "--weights",
 }
 _ARGUMENT = re.compile(rf"^({'|'.join(_FLAGS)})(?:=| (?=must|needs|takes|does|has|is) ?)")
+_PYTHON_PHRASES = {
+    "a callable or ": "",
+    " precomputed, pyfunc,": "",
+    " of X,": " of the data,",
+    " of Q,": " of the queries,",
+    "pass np.radians(X)": "convert degrees to radians first",
+    "pass np.radians(Q)": "convert degrees to radians first",
+}
 
 
 def _fail(message: object) -> int:
@@ -35,6 +43,9 @@ def _message(error: BaseException) -> str:
     for source in error, error.__context__:
         if isinstance(source, AmbiguousCellError):
             message = message.replace(source.python_message, source.cli_message)
+    if message.startswith(("metric must", "weights must")) or "haversine expects" in message:
+        for phrase, replacement in _PYTHON_PHRASES.items():
+            message = message.replace(phrase, replacement)
     return _ARGUMENT.sub(lambda argument: f"{_FLAGS[argument[1]]} ", message)
 
 
