@@ -10,6 +10,7 @@ from nearkin.tables.cells import count_decimal_marks
 from nearkin.tables.dates import date_order_examples
 
 _MAX_CELLS = 2000  # Of each later column, that are parsed in Python.
+_DIGIT_SHAPES = str.maketrans("23456789", "11111111")  # Cells of one shape show the same mark.
 _AMBIGUOUS_NUMBER = r"^[^0-9.,]{0,4}[1-9][0-9]{0,2}[.,][0-9]{3}[^0-9.,]{0,4}$"
 _MARKED_NUMBER = r"^[^0-9.,]{0,4}[0-9 ']*[.,][0-9.,]+[^0-9.,]{0,4}$"
 _NUMERIC_DATE = r"^ *[0-9]{1,2}[-/][0-9]{1,2}[-/][0-9]{2}"
@@ -31,7 +32,8 @@ def find_marks(
     Later columns are read only while a first cell stays ambiguous, as in a file sorted by date.
     """
     texts = list({cell.strip() for cell in first_cells})
-    marks = set(count_decimal_marks(texts))
+    shapes = {text.translate(_DIGIT_SHAPES) for text in texts}
+    marks = set(count_decimal_marks(shapes))
     orders = set(date_order_examples(texts))
     cells = pa.array(texts, pa.string())
     needs_mark = not marks and bool(_matching(cells, _AMBIGUOUS_NUMBER))
