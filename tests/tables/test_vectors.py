@@ -140,3 +140,8 @@ def test_a_model_uses_the_norms_of_vectors_and_can_be_saved(length, tmp_path):
 def test_numbers_without_brackets_are_a_vector_only_if_nothing_else_fits(pattern, is_vector):
     column = as_column([pattern.format(digit) for digit in range(10)], "v")
     assert (infer_column_type(column).kind == "vector") == is_vector
+
+
+def test_the_column_decides_whether_a_short_list_is_a_vector():
+    assert as_vectors(as_column(["1.5 2.5", "0 0"], "v")).tolist() == [[1.5, 2.5], [0, 0]]
+    assert infer_column_type(as_column(["1,5", "2,5", "3,5", "(4,5)"], "v")).kind == "number"

@@ -40,7 +40,7 @@ def _is_bare_list(text: str) -> bool:
 
 
 def could_be_vector(cell: Any) -> bool:
-    """Tell quickly whether a cell is worth parsing as a vector."""
+    """Tell whether a cell speaks for a column of vectors. In one, "0 0" is a vector too."""
     if isinstance(cell, str):
         return cell.rstrip().endswith(("]", "}", ")")) or _is_bare_list(cell.strip())
     return isinstance(cell, list | tuple | np.ndarray)
@@ -48,7 +48,7 @@ def could_be_vector(cell: Any) -> bool:
 
 def parse_vector(text: str) -> Floats | None:
     """Parse a list of numbers, or return None. Gaps and elisions become NaN."""
-    if _is_bare_list(text):
+    if _BARE_LIST.fullmatch(text):
         return _split_numbers(text.replace(";", ","))
     if wrapped := _ARRAY_REPR.fullmatch(text):
         text = wrapped[1]
@@ -104,9 +104,10 @@ def holds_vectors(column: Column) -> bool:
         return False
     if not any(map(could_be_vector, column.values if column.arrow is None else column.cells[0])):
         return False
-    cells = _cell_vectors(column)
-    vectors = [cell for cell in cells if cell is not None and len(cell)]
-    if len(vectors) <= sum(cell is None for cell in cells):
+    pairs = zip(column.values, _cell_vectors(column), strict=True)
+    present = [(value, cell) for value, cell in pairs if cell is None or len(cell)]
+    vectors = [cell for value, cell in present if cell is not None and could_be_vector(value)]
+    if 2 * len(vectors) <= len(present):
         return False
     n_commonest = max(Counter(map(len, vectors)).values())
     if n_commonest >= min(_MIN_INTEGER_SHARE * len(vectors), max(len(vectors) - 1, 2)):
