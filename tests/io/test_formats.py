@@ -54,7 +54,7 @@ def test_every_format_may_be_compressed_or_piped(tmp_path, monkeypatch, suffix):
     for name, content in packed.items():
         (tmp_path / name).write_bytes(content)
         assert records(tmp_path / name) == records(plain)
-    for content in data, gzip.compress(data):
+    for content in data, gzip.compress(data), bz2.compress(data, 1):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
         assert records(Path("-")) == records(plain)
 

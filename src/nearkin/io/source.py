@@ -33,7 +33,7 @@ _ARCHIVE_ERRORS = (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, Run
 # Standard input has no name, and a download may have lost its ending.
 _SIGNATURES = {
     b"\x1f\x8b": ".gz",
-    b"BZh91AY&SY": ".bz2",
+    **{b"BZh%d1AY&SY" % level: ".bz2" for level in range(1, 10)},
     b"\xfd7zXZ\0": ".xz",
     b"PK\x03\x04": ".zip",
     b"PAR1\x15": ".parquet",
