@@ -18,6 +18,7 @@ from pyarrow import parquet
 from nearkin.io import source
 from nearkin.io.dialect import Dialect, FileFormat
 from nearkin.io.reading import read_whole
+from nearkin.tables.cells import as_numbers
 
 FRAME = pd.DataFrame({"x": [1.5, 2.5, 4.0], "kind": ["a", "é", "a"]})
 WRITERS = {
@@ -223,3 +224,26 @@ def test_merged_cells_of_an_ods_file_are_filled(tmp_path):
     }
     (tmp_path / "a.ods").write_bytes(zipped(members))
     assert records(tmp_path / "a.ods") == [{"region": "North", "y": y} for y in "12"]
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet", "xlsx"])
+def test_text_cells_of_any_format_follow_the_files_mark_or_the_remembered_one(tmp_path, suffix):
+    path = tmp_path / f"a.{suffix}"
+
+    def first_area(remembered, **columns):
+        frame = pd.DataFrame(columns)
+        if suffix == "jsonl":
+            frame.to_json(path, orient="records", lines=True)
+        elif suffix == "xlsx":
+            frame.to_excel(path, index=False, engine="xlsxwriter")
+        else:
+            frame.to_parquet(path)
+        dialect = Dialect(remembered=FileFormat(decimal=remembered))
+        return as_numbers(read_whole(path, dialect).table.column("area"))[0]
+
+    assert first_area(None, area=["8.500"], rate=[1.25]) == 8.5
+    assert first_area(",", area=["8.500"], rate=[1.25]) == 8500
+    assert first_area(None, area=["8.500"], rate=["1,25"]) == 8500
+    assert first_area(",", area=["8.500"], rate=["1.25"]) == 8.5
+    if suffix != "parquet":
+        assert first_area(",", area=[1.125, "n/a"]) == 1.125

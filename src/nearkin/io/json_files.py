@@ -214,6 +214,8 @@ def _batches(rows: Callable[[], Rows], file_format: FileFormat, source: str) -> 
         widest = max(widest, n_values)
     if not kinds:
         raise ValueError(f"{source} is empty.")
+    if any({"float", "str"} <= seen for seen in kinds.values()):
+        file_format = file_format._replace(decimal=".")  # Those numbers become text, with a point.
     has_names = not isinstance(next(iter(rows()))[1], list)
     objects = _as_objects(rows(), source)
     while block := list(islice(objects, min(BLOCK_ROWS, _BLOCK_VALUES // widest + 1))):

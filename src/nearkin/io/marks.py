@@ -10,6 +10,7 @@ from nearkin.tables.cells import count_decimal_marks
 from nearkin.tables.dates import date_order_examples
 
 _MAX_CELLS = 2000  # Of each later column, that are parsed in Python.
+_MAX_FIRST_CELLS = 100_000
 _DIGIT_SHAPES = str.maketrans("23456789", "11111111")  # Cells of one shape show the same mark.
 _AMBIGUOUS_NUMBER = r"^[^0-9.,]{0,4}[1-9][0-9]{0,2}[.,][0-9]{3}[^0-9.,]{0,4}$"
 _MARKED_NUMBER = r"^[^0-9.,]{0,4}[0-9 ']*[.,][0-9.,]+[^0-9.,]{0,4}$"
@@ -48,3 +49,11 @@ def find_marks(
         if not needs_mark and not needs_order:
             break
     return marks.pop() if len(marks) == 1 else None, orders.pop() if len(orders) == 1 else None
+
+
+def find_text_marks(table: Any) -> tuple[str | None, bool | None]:
+    """Do as `find_marks` does, for an Arrow table's columns of text."""
+    columns = [one for one in table.columns if one.type in (pa.string(), pa.large_string())]
+    n_rows = min(_MAX_CELLS, _MAX_FIRST_CELLS // max(len(columns), 1) + 1)
+    first_cells = (cell for one in columns for cell in one[:n_rows].drop_null().to_pylist())
+    return find_marks(first_cells, columns)

@@ -18,11 +18,12 @@ from nearkin.io.delimited import read_delimited
 from nearkin.io.dialect import Dialect, FileFormat
 from nearkin.io.json_files import read_json
 from nearkin.io.libsvm import looks_like_libsvm, read_libsvm, with_width
+from nearkin.io.marks import find_text_marks
 from nearkin.io.parquet import read_parquet
 from nearkin.io.source import Source, open_source, with_encoding
 from nearkin.io.totals import refusing_totals
 from nearkin.io.workbook import read_workbook
-from nearkin.tables.table import Table, as_table
+from nearkin.tables.table import ParseHints, Table, as_table
 
 __all__ = ["Chunk", "Dialect", "read_batches", "read_chunks", "read_whole"]
 
@@ -80,6 +81,21 @@ def _text_reader(source: Source, dialect: Dialect) -> Reader:
     return read_delimited
 
 
+def _with_marks(batches: Iterator[Batch], dialect: Dialect) -> Iterator[Batch]:
+    """Add how numbers and dates are spelled in the text cells of a format that has types."""
+    marks = None
+    for batch in batches:
+        if marks is None and batch.cells.num_rows and batch.file_format.format != "text":
+            marks = find_text_marks(batch.cells)
+        if marks is None:
+            yield batch
+            continue
+        decimal = batch.file_format.decimal or marks[0]
+        day_first = marks[1] if batch.hints.day_first is None else batch.hints.day_first
+        hints = ParseHints(decimal or dialect.remembered.decimal or ".", day_first)
+        yield batch._replace(hints=hints, file_format=batch.file_format._replace(decimal=decimal))
+
+
 def _with_options(batch: Batch, dialect: Dialect, source: str) -> Batch:
     """Apply the options that hold for every format: the names, decimal mark and date order."""
     cells = batch.cells
@@ -116,7 +132,8 @@ def read_batches(
             if reader is None:
                 source = with_encoding(source, dialect.encoding, max_bytes)
                 reader = _text_reader(source, dialect)
-            for batch in refusing_totals(reader(source, dialect, expected), source.name):
+            batches = _with_marks(reader(source, dialect, expected), dialect)
+            for batch in refusing_totals(batches, source.name):
                 yield _with_options(batch, dialect, source.name)
         except UnicodeError as error:
             raise ValueError(
@@ -159,7 +176,7 @@ def read_chunks(path: Path, dialect: Dialect, expected: Collection[str] = ()) ->
 def read_whole(path: Path, dialect: Dialect, expected: Collection[str] = ()) -> Chunk:
     """Read all the rows."""
     batches = list(read_batches(path, dialect, expected))
-    whole = batches[0]._replace(
+    whole = batches[-1]._replace(
         cells=pa.concat_tables(batch.cells for batch in batches),
         row_numbers=np.concatenate([batch.row_numbers for batch in batches]),
     )

@@ -173,14 +173,16 @@ def read_workbook(source: Source, dialect: Dialect, expected: Collection[str]) -
     layout = find_layout(head, dialect, expected, source.name)
     _refuse_errors(rows, head[layout.n_titles][0] - 1, place)
     rest = Block.of([record for record in _records(rows) if record[0] > head[-1][0]])
-    # A number among text is written with a point, whatever an earlier file had.
     file_format = FileFormat("a workbook", decimal=".", sheet=name)
     batches = list(grid_batches(layout, lambda: [rest], file_format, dialect, source.name))
     cells = pa.concat_tables(batch.cells for batch in batches)
     row_numbers = np.concatenate([batch.row_numbers for batch in batches])
+    decimal = None
     for index, position in enumerate(layout.kept):
-        numbers = _number_column([rows[number - 1][position] for number in row_numbers])
-        if numbers is not None:
+        values = [rows[number - 1][position] for number in row_numbers]
+        if (numbers := _number_column(values)) is not None:
             cells = cells.set_column(index, layout.names[index], numbers)
-    file_format = batches[0].file_format._replace(decimal=dialect.decimal)
+        elif any(type(value) is float and value % 1 for value in values):
+            decimal = "."  # A number among text has become text, with a point.
+    file_format = batches[0].file_format._replace(decimal=decimal)
     yield batches[0]._replace(cells=cells, row_numbers=row_numbers, file_format=file_format)
