@@ -31,6 +31,10 @@ def run(tmp_path, capsys, monkeypatch):
     return run
 
 
+def read_sheet(path):
+    return pd.read_excel(path, dtype=object, engine="calamine")
+
+
 def column(output, name):
     return [row[name] for row in csv.DictReader(io.StringIO(output.out))]
 
@@ -114,3 +118,20 @@ def test_errors_name_nothing_of_python(run, tmp_path):
         error = run(f"neighbors {files} -k 1 --metric haversine", code=2).err
         assert f"of the {which}," in error
         assert error.endswith("convert degrees to radians first.\n")
+
+
+def test_json_values_of_any_types_pass_through(run, tmp_path):
+    nk.save(nk.KNeighborsRegressor(1).fit(pd.DataFrame({"x": [1, 2]}), [1, 2]), tmp_path / "m.nk")
+    rows = [
+        {"x": 1, "id": 2**70, "mixed": 1, "meta": {"tags": ["é"], "rate": 0.5}},
+        {"x": "2", "id": 7, "mixed": "1", "meta": None},
+    ]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    written = map(json.loads, run("predict m.nk rows.json --json").out.splitlines())
+    assert [{name: row[name] for name in rows[0]} for row in written] == rows
+    meta = '{"tags": ["é"], "rate": 0.5}'
+    assert column(run("predict m.nk rows.json"), "meta") == [meta, ""]
+    for name, read in ("out.parquet", pd.read_parquet), ("out.xlsx", read_sheet):
+        run(f"predict m.nk rows.json --out {name}")
+        assert list(read(tmp_path / name).loc[0, ["id", "meta"]]) == [str(2**70), meta]
+    assert column(run("neighbors rows.json rows.json -k 1 --ignore meta"), "meta") == [meta, ""]

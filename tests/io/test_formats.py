@@ -247,3 +247,8 @@ def test_text_cells_of_any_format_follow_the_files_mark_or_the_remembered_one(tm
     assert first_area(",", area=["8.500"], rate=["1.25"]) == 8.5
     if suffix != "parquet":
         assert first_area(",", area=[1.125, "n/a"]) == 1.125
+
+
+def test_named_rows_of_split_json_keep_their_names(tmp_path):
+    FRAME.set_axis(["p", "q", "r"]).to_json(tmp_path / "a.json", orient="split")
+    assert records(tmp_path / "a.json")[0] == {"index": "p", "x": 1.5, "kind": "a"}

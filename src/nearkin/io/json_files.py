@@ -12,6 +12,7 @@ import pyarrow as pa
 from nearkin.io.batch import BLOCK_ROWS, Batch
 from nearkin.io.dialect import Dialect, FileFormat
 from nearkin.io.header import MAX_TITLE_ROWS, find_header
+from nearkin.io.plain_cells import json_array
 from nearkin.io.source import Source
 from nearkin.tables.table import name_key, to_text
 
@@ -19,7 +20,7 @@ Rows = Iterable[tuple[int, Any]]  # Each row's number, and its object or array.
 
 _MAX_EXACT_INTEGER = 2**53
 _BLOCK_VALUES = 1 << 20
-# The first type that allows all of a column's kinds of value is used; failing that, text.
+# The first type that allows all of a column's kinds of value is used; failing that, JSON.
 _ARROW_TYPES = [
     ({"bool"}, pa.bool_()),
     ({"int"}, pa.int64()),
@@ -47,7 +48,7 @@ _decode = json.JSONDecoder(object_pairs_hook=_object).decode
 
 def _kind(value: Any) -> str:
     if type(value) is int and abs(value) > _MAX_EXACT_INTEGER:
-        return "str"
+        return "long"
     if type(value) is list:
         types = set(map(type, value)) - {type(None)}
         if types <= {int} and all(abs(item or 0) <= _MAX_EXACT_INTEGER for item in value):
@@ -61,13 +62,7 @@ def _column(values: list[Any], kinds: set[str]) -> Any:
     for allowed, arrow_type in _ARROW_TYPES:
         if kinds and kinds <= allowed:
             return pa.array(values, arrow_type)
-    texts: list[str | None] = []
-    for value in values:
-        if isinstance(value, list | dict):
-            texts.append(json.dumps(value, ensure_ascii=False))
-        else:
-            texts.append(None if value is None else to_text(value))
-    return pa.array(texts, pa.string())
+    return pa.array(values, pa.string()) if kinds <= {"str"} else json_array(values)
 
 
 def _line_rows(source: Source) -> Rows:
@@ -142,7 +137,11 @@ def _document_rows(document: Any, expected: Collection[str], source: str) -> lis
     if not isinstance(document, dict):
         raise ValueError(f"{source} holds one JSON value, and not a table.")
     if isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):
-        return _named_rows(document["columns"], document["data"], source)
+        named = _named_rows(document["columns"], document["data"], source)
+        index = document.get("index")
+        if isinstance(index, list) and len(index) == len(set(map(str, index))) == len(named):
+            return _keyed_rows(dict(zip(map(str, index), named, strict=True)))
+        return named
     values = list(document.values())
     tables = [one for one in values if isinstance(one, list) and one and isinstance(one[0], dict)]
     if len(tables) == 1:  # As in {"schema": ..., "data": [...]}.

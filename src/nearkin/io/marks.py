@@ -6,6 +6,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import compute
 
+from nearkin.io.plain_cells import with_json_as_text
 from nearkin.tables.cells import count_decimal_marks
 from nearkin.tables.dates import date_order_examples
 
@@ -53,7 +54,11 @@ def find_marks(
 
 def find_text_marks(table: Any) -> tuple[str | None, bool | None]:
     """Do as `find_marks` does, for an Arrow table's columns of text."""
-    columns = [one for one in table.columns if one.type in (pa.string(), pa.large_string())]
+    columns = [
+        one
+        for one in with_json_as_text(table).columns
+        if one.type in (pa.string(), pa.large_string())
+    ]
     n_rows = min(_MAX_CELLS, _MAX_FIRST_CELLS // max(len(columns), 1) + 1)
     first_cells = (cell for one in columns for cell in one[:n_rows].drop_null().to_pylist())
     return find_marks(first_cells, columns)

@@ -19,6 +19,36 @@ class UnwritableCellError(ValueError):
     """A format cannot hold a cell. The message says what the cell has."""
 
 
+class JsonType(pa.ExtensionType):  # type: ignore[misc]
+    """JSON values that share no Arrow type, such as records, or numbers among text."""
+
+    def __init__(self) -> None:
+        super().__init__(pa.string(), "nearkin.json")
+
+    def __arrow_ext_serialize__(self) -> bytes:
+        return b""
+
+    @classmethod
+    def __arrow_ext_deserialize__(cls, storage_type: Any, serialized: bytes) -> "JsonType":
+        return cls()
+
+
+def json_array(values: list[Any]) -> Any:
+    """Hold values so that JSON output gives them back as they were."""
+    texts = [None if one is None else json.dumps(one, ensure_ascii=False) for one in values]
+    return pa.ExtensionArray.from_storage(JsonType(), pa.array(texts, pa.string()))
+
+
+def with_json_as_text(table: Any) -> Any:
+    """Turn a table's columns of JSON values into text."""
+    for position, field in enumerate(table.schema):
+        if isinstance(field.type, JsonType):
+            values = plain_values(table.column(position))
+            texts = [None if value is None else cell_text(value) for value in values]
+            table = table.set_column(position, field.name, pa.array(texts, pa.string()))
+    return table
+
+
 def _moments(array: Any) -> list[Any]:
     # Python's datetime has neither nanoseconds nor years beyond 9999.
     texts = array.cast(pa.string())
@@ -70,6 +100,8 @@ def plain_values(array: Any) -> list[Any]:
     if isinstance(array, pa.ChunkedArray):
         return [value for chunk in array.chunks for value in plain_values(chunk)]
     kind = array.type
+    if isinstance(kind, JsonType):
+        return [text and json.loads(text) for text in array.storage.to_pylist()]
     if pa.types.is_dictionary(kind):
         return plain_values(array.dictionary_decode())
     if pa.types.is_duration(kind):

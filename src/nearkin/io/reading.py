@@ -20,6 +20,7 @@ from nearkin.io.json_files import read_json
 from nearkin.io.libsvm import looks_like_libsvm, read_libsvm, with_width
 from nearkin.io.marks import find_text_marks
 from nearkin.io.parquet import read_parquet
+from nearkin.io.plain_cells import with_json_as_text
 from nearkin.io.source import Source, open_source, with_encoding
 from nearkin.io.totals import refusing_totals
 from nearkin.io.workbook import read_workbook
@@ -155,7 +156,7 @@ def _chunk(batch: Batch, rows: slice) -> Chunk:
             hints=batch.hints,
             is_categorical=column.is_categorical or column.name in batch.categorical,
         )
-        for column in as_table(original).columns
+        for column in as_table(with_json_as_text(original)).columns
     ]
     matrix = None if batch.matrix is None else batch.matrix[rows]
     return Chunk(original, Table(columns, batch.has_names), batch.file_format, matrix)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from nearkin.io.batch import Batch
 from nearkin.io.header import is_value
+from nearkin.io.plain_cells import plain_values, with_json_as_text
 from nearkin.tables.table import as_column, normalize_text, to_text
 
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?")
@@ -16,13 +17,13 @@ def _check_last_row(batches: list[Batch], source: str) -> None:
     last = batches[-1]
     if sum(batch.cells.num_rows for batch in batches) < _MIN_ROWS:
         return
-    row = last.cells[-1:]
+    row = with_json_as_text(last.cells[-1:])
     cells = ((name, to_text(as_column(row[name], name).values[0])) for name in row.column_names)
     filled = ((name, normalize_text(text)) for name, text in cells if text.strip())
     name, word = next(filled, ("", ""))
     if not _TOTAL.fullmatch(word) or not any(is_value(text) for _, text in filled):
         return
-    texts = (to_text(one) for batch in batches for one in batch.cells[name].to_pylist())
+    texts = (to_text(one) for batch in batches for one in plain_values(batch.cells[name]))
     if sum(normalize_text(text) == word for text in texts) == 1:
         raise ValueError(
             f"The last row of {source} is a total, by row {last.row_numbers[-1]} of the column "

@@ -12,7 +12,13 @@ import pyarrow as pa
 from pyarrow import compute, parquet
 
 from nearkin._utils.files import atomic_write
-from nearkin.io.plain_cells import cell_text, convert_cells, json_text, plain_values
+from nearkin.io.plain_cells import (
+    cell_text,
+    convert_cells,
+    json_text,
+    plain_values,
+    with_json_as_text,
+)
 from nearkin.io.sheet_writing import write_workbook
 from nearkin.tables.table import to_text
 
@@ -116,7 +122,7 @@ def write_json_lines(tables: Iterable[Any], file: IO[bytes]) -> None:
 
 
 def _write_parquet(tables: Iterable[Any], file: IO[bytes]) -> None:
-    tables = iter(tables)
+    tables = map(with_json_as_text, tables)
     first = next(tables)
     with parquet.ParquetWriter(file, first.schema) as writer:
         writer.write_table(first)
