@@ -279,3 +279,8 @@ def test_a_last_row_of_totals_is_refused_before_it_is_used(tmp_path, n_above):
     assert "Total" not in shops
     path.write_text(text + "Total,4\nTotal,5\n")  # A shop may have that name.
     assert read_whole(path, Dialect()).original.num_rows == n_above + 2
+
+
+def test_a_row_of_dashes_under_the_header_is_left_out_with_a_note(read, caplog):
+    assert rows_of(read("id,x,y\n,-,-\na,1,2\nb,-,-\n")) == [["a", "1", "2"], ["b", "-", "-"]]
+    assert "Left out row 2 of" in caplog.text

@@ -15,6 +15,7 @@ from nearkin.io.batch import Batch
 from nearkin.io.dialect import SPACES, Dialect, FileFormat
 from nearkin.io.header import MAX_TITLE_ROWS, Record, find_header
 from nearkin.io.marks import find_marks
+from nearkin.tables.cells import MINUS_SIGNS
 from nearkin.tables.table import ParseHints, name_key
 
 _HEAD_RECORDS = 1000
@@ -173,6 +174,11 @@ def _with_marks(
     return file_format._replace(decimal=decimal or default, day_first=day_first)
 
 
+def _holds_only_dashes(cells: list[str]) -> bool:
+    """Tell whether a row is one of units, for columns that have none."""
+    return len(cells) > 1 and not "".join(cells).translate(MINUS_SIGNS).strip("- ")
+
+
 class _RowCount:
     """Rows that the user is told of, once the file has been read."""
 
@@ -205,6 +211,9 @@ def grid_batches(
 
     `read_rest` gives the records after the layout's own, and may be called twice.
     """
+    if layout.header and len(layout.rows) > 1 and _holds_only_dashes(layout.rows[0][1]):
+        _log.warning("Left out row %s of %s, which holds only dashes.", layout.rows[0][0], source)
+        layout = layout._replace(rows=layout.rows[1:])
     file_format = _with_marks(file_format, layout.rows, read_rest(), dialect)
     file_format = file_format._replace(header=layout.header is not None, title_rows=layout.n_titles)
     hints = ParseHints(file_format.decimal, file_format.day_first)
