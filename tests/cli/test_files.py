@@ -135,3 +135,10 @@ def test_json_values_of_any_types_pass_through(run, tmp_path):
         run(f"predict m.nk rows.json --out {name}")
         assert list(read(tmp_path / name).loc[0, ["id", "meta"]]) == [str(2**70), meta]
     assert column(run("neighbors rows.json rows.json -k 1 --ignore meta"), "meta") == [meta, ""]
+
+
+def test_labels_that_differ_by_a_full_stop_are_pointed_out(run):
+    nk.save(nk.KNeighborsClassifier(1).fit(pd.DataFrame({"x": [1, 9]}), ["a", "b"]), "m.nk")
+    error = run("evaluate m.nk - --target y", "x,y\n2,a\n3,a.\n8,b\n").err
+    assert "'a' and 'a.' of the column 'y' count as two classes" in error
+    assert not run("evaluate m.nk - --target y", "x,y\n2,a\n3,a\n8,b\n").err

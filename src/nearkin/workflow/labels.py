@@ -1,5 +1,6 @@
 """A file's target column as class labels or values."""
 
+import logging
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -26,6 +27,8 @@ _WHOLE_NUMBER = re.compile(r"^(-?[0-9]+)\.0$")
 _MAX_EXACT_INTEGER = 1e15
 _NO_LABEL = "?"  # As in the UCI and ARFF files. Other words, such as None, can name a class.
 _MAX_LABELS_SHOWN = 4
+
+_log = logging.getLogger(__name__)
 
 
 class LabeledRows(NamedTuple):
@@ -134,6 +137,23 @@ def _refuse_too_many_labels(column: Column, y: NDArray[Any]) -> None:
         )
 
 
+def _note_full_stops(column: Column, y: NDArray[Any], known: NDArray[Any] | None) -> None:
+    """Point out a label that is another one with a full stop."""
+    own = set(y)
+    labels = set(map(to_text, own.union([] if known is None else known.ravel())))
+    for label in sorted(map(to_text, own)):
+        other = label[:-1] if label.endswith(".") else f"{label}."
+        if other in labels:
+            _log.warning(
+                "The labels %r and %r of the column %r count as two classes; if they are one, "
+                "spell them alike.",
+                label,
+                other,
+                column.name,
+            )
+            return
+
+
 def _listed(labels: Iterable[Any]) -> str:
     texts = sorted({format_label(to_text(label)) for label in labels})
     more = ", ..." if len(texts) > _MAX_LABELS_SHOWN else ""
@@ -163,7 +183,8 @@ def labeled_rows(
     """Split the target off, and leave out the rows without one. `known` are a model's classes."""
     column = table.column(target)
     if not table.shape[0] or len(table.columns) < 2:
-        raise ValueError(f"The table needs rows, and a column besides {column.name!r}.")
+        advice = "; if its rows were not split, pass --delimiter" if table.shape[0] else ""
+        raise ValueError(f"The table needs rows, and a column besides {column.name!r}{advice}.")
     features = Table([other for other in table.columns if other is not column], table.has_names)
     column = _without_quotes(column)
     is_inferred = is_classification is None
@@ -181,6 +202,7 @@ def labeled_rows(
             y = y.astype(np.int64)
         elif known is not None and known.ndim == 1:
             y = _as_known_type(column, y, known)
+        _note_full_stops(column, y, known)
     n_unlabeled = len(has_target) - len(y)
     positions = np.flatnonzero(has_target)
     if n_unlabeled:
