@@ -118,6 +118,9 @@ def test_errors_name_nothing_of_python(run, tmp_path):
         error = run(f"neighbors {files} -k 1 --metric haversine", code=2).err
         assert f"of the {which}," in error
         assert error.endswith("convert degrees to radians first.\n")
+    nk.save(nk.KNeighborsRegressor(1).fit(np.eye(2), [1, 2]), tmp_path / "m.nk")
+    gap = run("predict m.nk -", "1,2\n3,\n", code=2).err
+    assert gap.endswith("the data; fill it in, drop the row, or use a model that takes gaps.\n")
 
 
 def test_json_values_of_any_types_pass_through(run, tmp_path):

@@ -19,13 +19,14 @@ _FLAGS = {
     "weights": "--weights",
 }
 _ARGUMENT = re.compile(rf"^({'|'.join(_FLAGS)})(?:=| (?=must|needs|takes|does|has|is) ?)")
+# Phrases of the API's messages that mean nothing on the command line.
 _PYTHON_PHRASES = {
-    "a callable or ": "",
-    " precomputed, pyfunc,": "",
-    " of X,": " of the data,",
-    " of Q,": " of the queries,",
-    "pass np.radians(X)": "convert degrees to radians first",
-    "pass np.radians(Q)": "convert degrees to radians first",
+    r"(?<=must be )a callable or ": "",
+    r" precomputed, pyfunc,": "",
+    r" of X(?=, but haversine|; fill it in)": " of the data",
+    r" of Q(?=, but haversine|; fill it in)": " of the queries",
+    r"pass np\.radians\(\w\)": "convert degrees to radians first",
+    r"use metric='nan_euclidean'": "use a model that takes gaps",
 }
 
 
@@ -43,9 +44,8 @@ def _message(error: BaseException) -> str:
     for source in error, error.__context__:
         if isinstance(source, AmbiguousCellError):
             message = message.replace(source.python_message, source.cli_message)
-    if message.startswith(("metric must", "weights must")) or "haversine expects" in message:
-        for phrase, replacement in _PYTHON_PHRASES.items():
-            message = message.replace(phrase, replacement)
+    for phrase, replacement in _PYTHON_PHRASES.items():
+        message = re.sub(phrase, replacement, message)
     return _ARGUMENT.sub(lambda argument: f"{_FLAGS[argument[1]]} ", message)
 
 
