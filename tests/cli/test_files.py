@@ -15,6 +15,8 @@ import pytest
 
 import nearkin as nk
 from nearkin.cli import main
+from nearkin.io.dialect import Dialect
+from nearkin.io.reading import read_whole
 
 SIZES = range(1000, 9000, 200)
 
@@ -29,10 +31,6 @@ def run(tmp_path, capsys, monkeypatch):
         return capsys.readouterr()
 
     return run
-
-
-def read_sheet(path):
-    return pd.read_excel(path, dtype=object, engine="calamine")
 
 
 def column(output, name):
@@ -134,9 +132,10 @@ def test_json_values_of_any_types_pass_through(run, tmp_path):
     assert [{name: row[name] for name in rows[0]} for row in written] == rows
     meta = '{"tags": ["é"], "rate": 0.5}'
     assert column(run("predict m.nk rows.json"), "meta") == [meta, ""]
-    for name, read in ("out.parquet", pd.read_parquet), ("out.xlsx", read_sheet):
+    for name in "out.parquet", "out.xlsx":
         run(f"predict m.nk rows.json --out {name}")
-        assert list(read(tmp_path / name).loc[0, ["id", "meta"]]) == [str(2**70), meta]
+        first = read_whole(tmp_path / name, Dialect()).original.to_pylist()[0]
+        assert (first["id"], first["meta"]) == (str(2**70), meta)
     assert column(run("neighbors rows.json rows.json -k 1 --ignore meta"), "meta") == [meta, ""]
 
 

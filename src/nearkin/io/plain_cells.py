@@ -19,7 +19,7 @@ class UnwritableCellError(ValueError):
     """A format cannot hold a cell. The message says what the cell has."""
 
 
-class JsonType(pa.ExtensionType):  # type: ignore[misc]
+class JsonType(pa.ExtensionType):
     """JSON values that share no Arrow type, such as records, or numbers among text."""
 
     def __init__(self) -> None:
