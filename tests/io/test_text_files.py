@@ -44,6 +44,7 @@ def rows_of(chunk):
         ("1.5,unknown,a\n" + FLOWERS, [], "x0 x1 x2", 13),
         ("0,1,a\n" + FLOWERS, [], "x0 x1 x2", 13),
         ('"[1.5, 2]",ann\n"[2.5, 3]",bob\n"[3.5, 4]",cy\n', [], "x0 x1", 3),
+        ("yes,high\n" * 6 + "no,low\n" * 6, [], "x0 x1", 12),
         (WORDS, ["p"], "x0 x1 x2", 12),
         ("2024-01-31,2024-02-29,kind\n" + FLOWERS, [], "2024-01-31 2024-02-29 kind", 12),
         ("```csv\nx,z,kind\n" + FLOWERS + "```\n", [], "x z kind", 12),

@@ -180,6 +180,8 @@ class _Head:
             return n_words >= n_values or self._has_rising_values(at, n_words)
         if n_words or (self._n_expected(at) and self._has_new_word(at)):
             return True
+        if self.rows[at + 1 : at + 2] == [row]:  # As in a sorted table of categories.
+            return False
         below = self._below(at)
         n_like_data = 0
         n_unlike_data = 0
