@@ -46,6 +46,7 @@ _TEXT_READERS: dict[str, Reader] = {
     **dict.fromkeys([".libsvm", ".svm", ".svmlight"], read_libsvm),
     ".arff": read_arff,
 }
+_TEXT_FORMATS = ("text", "LIBSVM")  # Their readers settle the marks themselves.
 _JSON_START = re.compile(r'\s*(?:\[\s*)?\{\s*"(?:[^"\\]|\\.)*"\s*:|\s*\[\s*\[')
 _ARFF_START = re.compile(r"(?:\s|%[^\n]*\n)*@relation\s", re.IGNORECASE)
 
@@ -86,7 +87,7 @@ def _with_marks(batches: Iterator[Batch], dialect: Dialect) -> Iterator[Batch]:
     """Add how numbers and dates are spelled in the text cells of a format that has types."""
     marks = None
     for batch in batches:
-        if marks is None and batch.cells.num_rows and batch.file_format.format != "text":
+        if marks is None and batch.cells.num_rows and batch.file_format.format not in _TEXT_FORMATS:
             marks = find_text_marks(batch.cells)
         if marks is None:
             yield batch
