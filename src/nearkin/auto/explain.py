@@ -76,8 +76,10 @@ def _learned_contributions(
             continue
         # The trend's part is shared among the columns, by how much each moves the trend.
         query_terms, row_terms = embedding.trend_terms(query), embedding.trend_terms(rows)
-        shifts = [np.abs(row_terms[one] - query_terms[one]).sum(axis=1) for one in columns]
-        result += scaled_to(np.column_stack(shifts).astype(np.float64), powers)
+        shifts = np.zeros_like(result)
+        for column, terms in row_terms.items():
+            shifts[:, positions[column]] = np.abs(terms - query_terms[column]).sum(axis=1)
+        result += scaled_to(shifts, powers)
     return result
 
 
