@@ -4,9 +4,9 @@ import base64
 import re
 import shutil
 import statistics
-from dataclasses import replace
 
 import pytest
+from dependent_tables import months
 from made_up_files import CLASS_OPENING, gems, many_classes, messages, one_useful_column
 from playwright.sync_api import sync_playwright
 from sample_tables import customers, tiers
@@ -242,18 +242,16 @@ def test_long_texts_are_shown_in_full(browser, tmp_path):
     assert not events
 
 
-def test_each_score_stands_under_its_heading(browser, tmp_path, monkeypatch):
-    def twice(fitted):
-        return [
-            ("Later rows", replace(fitted.evaluation, method="by time")),
-            ("<b>", fitted.evaluation),
-        ]
-
-    monkeypatch.setattr(report, "_headed_evaluations", twice)
-    page, _ = open_page(browser, render(tmp_path, gems(60).to_csv(index=False), "price"))
-    assert page.locator("#score h3").all_inner_texts() == ["Later rows", "<b>"]
-    assert ["by time" in text for text in page.locator("#score h3 + p").all_inner_texts()] == [
-        True,
-        False,
-    ]
+def test_each_score_stands_under_its_heading_the_worst_first(browser, tmp_path):
+    X, y = months(n_rows=120)
+    table = X.rename(columns={"date": "<b>"}).assign(level=y)
+    page, _ = open_page(browser, render(tmp_path, table.to_csv(index=False), "level"))
+    headings = page.locator("#score h3").all_inner_texts()
+    assert headings == ["Later rows (by <b>)", "Rows like the fitted ones"]
+    methods = page.locator("#score h3 + p").all_inner_texts()
+    assert ["the newest" in text for text in methods] == [True, False]
+    assert "last known" in table_of(page, "#score")[0]
+    verdict = page.locator("#verdict").inner_text()
+    assert verdict.index("later rows (by <b>)") < verdict.index("rows like the fitted ones")
+    assert page.locator("#k h3").all_inner_texts() == ["For familiar rows", "For later rows"]
     assert page.locator("#score img").count() == 2
