@@ -5,6 +5,7 @@ import io
 import numpy as np
 import pandas as pd
 import pytest
+from dependent_tables import shops
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn.model_selection import KFold, cross_val_predict
@@ -179,3 +180,19 @@ def test_the_error_is_that_of_cross_validation_though_features_are_fitted_to_the
     out, _ = predict(model, rows, "--leave-one-out")
     assert np.abs(out["prediction"] - y).mean() == pytest.approx(expected, rel=0.1)
     assert 0.85 < ((out["lower"] <= y) & (y <= out["upper"])).mean() < 0.95
+
+
+def test_leaving_out_goes_with_cases_and_late_groups(predict):
+    table, sales = shops()
+    is_fitted = (table["date"] < "2020-05-01") & (table["shop"] != "s0")
+    is_added = ~is_fitted & (table["date"] < "2020-07-01") & (table["shop"] != "s1")
+    model = nk.AutoRegressor().fit(table[is_fitted], sales[is_fitted])
+    model.partial_fit(table[is_added], sales[is_added])
+    is_learned = is_fitted | is_added
+    usual, _ = predict(model, table)
+    out, err = predict(model, table, "--leave-one-out")
+    assert f"learned {is_learned.sum()} of the 720 rows" in err
+    pd.testing.assert_frame_equal(out[~is_learned], usual[~is_learned])
+    errors, usual_errors = ((one["prediction"] - sales)[is_learned].abs() for one in (out, usual))
+    assert usual_errors.mean() < errors.mean() < 0.6
+    assert ((out["lower"] <= sales) & (sales <= out["upper"]))[is_learned].mean() > 0.8

@@ -95,10 +95,11 @@ def _fit_target_encoding(codes: NDArray[np.int32], n_levels: int, targets: Float
     encoding = np.zeros((n_levels + 1, n_targets), np.float32)
     if not len(codes):
         return encoding
-    counts = np.bincount(codes, minlength=n_levels + 1) + _PRIOR_ROWS
+    is_seen = codes >= 0  # A level that `partial_fit` brought has no code.
+    counts = np.bincount(codes[is_seen], minlength=n_levels + 1) + _PRIOR_ROWS
     for target in range(n_targets):
         centered = targets[:, target] - targets[:, target].mean()
-        encoding[:, target] = np.bincount(codes, centered, n_levels + 1) / counts
+        encoding[:, target] = np.bincount(codes[is_seen], centered[is_seen], n_levels + 1) / counts
     return encoding
 
 
