@@ -24,6 +24,7 @@ from nearkin.auto.ensemble import Ensemble
 from nearkin.auto.extrapolation import fit_slopes
 from nearkin.auto.folds import CVPlan, make_cv_plan
 from nearkin.auto.hold_outs import HoldOut, found_hold_outs, given_hold_outs
+from nearkin.auto.long_integers import check_long_integers
 from nearkin.auto.members import EnsembleMember, PlainModel
 from nearkin.auto.metric.learn import Candidate, learn_candidates
 from nearkin.auto.raw_rows import RawRows
@@ -178,6 +179,7 @@ class Tuner:
         if isinstance(groups, str):
             kinds = {groups: "ignore", **(kinds or {})}
         schema = Schema.of(rows, kinds, self.text_encoder, as_column(y, "y"), is_regression)
+        check_long_integers(rows, kinds)
         schema.require_columns()
         return schema
 

@@ -15,6 +15,7 @@ from nearkin._utils.hashes import content_hashes
 from nearkin._utils.progress import report
 from nearkin.auto.base import fit_for_familiar_rows
 from nearkin.auto.estimators import AutoClassifier, AutoModel, AutoRegressor
+from nearkin.auto.long_integers import check_long_integers
 from nearkin.diagnostics.labels import Suspects, outliers
 from nearkin.diagnostics.sample import coordinates
 from nearkin.diagnostics.verdict import MAX_EVALUATED_ROWS, Diagnosis, diagnose, diagnose_sample
@@ -127,6 +128,7 @@ def diagnose_file(
     kinds = dict(kinds)
     if whole.matrix is None:
         column_types = infer_column_types(table, kinds, as_column(y, target), not is_classification)
+        check_long_integers(table, kinds)
         kinds = {name: column_type.kind for name, column_type in column_types.items()}
     if len(y) < _MIN_ROWS:
         raise ValueError(
