@@ -135,3 +135,13 @@ def test_a_condensed_model_keeps_the_levels_that_its_prototypes_stand_for():
     model = nk.AutoClassifier(condense=True).fit(rows[:800], codes[:800] % 2)
     assert len(model.ids_) < 50
     assert model.score(rows[800:], codes[800:] % 2) > 0.95
+
+
+@pytest.mark.parametrize("model", [nk.AutoRegressor(), nk.KNeighborsRegressor()])
+@pytest.mark.parametrize(("dtype", "message"), [(int, "flatnonzero"), (bool, "integer ids")])
+def test_a_mask_is_not_taken_for_ids(model, dtype, message):
+    X = np.random.default_rng(0).normal(size=(40, 2))
+    model.fit(X, X[:, 0])
+    with pytest.raises(ValueError, match=message):
+        model.forget((X[:, 0] > 0).astype(dtype))
+    assert model.ids_.tolist() == list(range(40))
