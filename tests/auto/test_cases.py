@@ -154,6 +154,56 @@ def test_the_last_date_follows_edits():
     np.testing.assert_allclose(model.predict_interval(X[280:290]), before)
 
 
+@pytest.mark.parametrize("as_words", [False, True])
+@pytest.mark.parametrize("n_learned", [1, 2, 6])
+def test_intervals_cover_a_group_that_partial_fit_brings(as_words, n_learned):
+    model = nk.AutoRegressor().fit(*visits(as_words=as_words))
+    X, y = visits(1, n_patients=60, first=100, as_words=as_words)
+    is_learned = np.arange(len(y)) % 8 < n_learned
+    error_as_new = np.abs(model.predict(X) - y)[~is_learned].mean()
+    model.partial_fit(X[is_learned], y[is_learned])
+    assert coverage(model, X[~is_learned], y[~is_learned]) >= 0.85
+    error = np.abs(model.predict(X) - y)[~is_learned].mean()
+    assert error < (0.5 if n_learned == 6 else 1.05) * error_as_new
+
+
+def test_a_late_numbered_group_is_saved_explained_and_erased(tmp_path):
+    X, y = visits()
+    late = X[:40].assign(who=987_654_321)
+    model = nk.AutoRegressor().fit(X, y).partial_fit(late, late["dose"] + 50)
+    nk.save(model, tmp_path / "model.nk")
+    for copy in nk.load(tmp_path / "model.nk"), pickle.loads(pickle.dumps(model)):
+        (why,) = copy.explain(late[:1].astype(str))
+        assert why.shares @ why.targets == pytest.approx(50 + late["dose"][0], abs=1)
+        np.testing.assert_array_equal(copy.predict_interval(late), model.predict_interval(late))
+        assert b"987654321" in pickle.dumps(copy)
+        assert b"987654321" not in pickle.dumps(copy.forget(range(400, 440)))
+
+
+def test_late_levels_reach_every_case(panel):
+    _, X, y, queries = panel
+    kinds = np.resize(["old", "older"], len(y))
+    model = nk.AutoRegressor().fit(X.assign(kind=kinds), y)
+    model.partial_fit(X[::2].assign(kind="new"), y[::2] + 100)
+    queries = queries.assign(kind="new")
+    predictions = model.predict(queries)
+    assert np.abs(predictions - 100 - y.mean()).max() < 15
+    explained = [why.shares @ why.targets for why in model.explain(queries[:12])]
+    np.testing.assert_allclose(explained, predictions[:12])
+
+
+@pytest.mark.parametrize("fitted", [slice(150), slice(250, None)], ids=["later", "earlier"])
+def test_the_dates_that_partial_fit_brings_are_told_apart(fitted):
+    X, y = months(n_rows=400)
+    others = np.delete(np.arange(400), fitted)
+    added, asked = others[::2], others[1:-1:2]
+    model = nk.AutoRegressor().fit(X[fitted], y[fitted])
+    for batch in np.array_split(np.random.default_rng(0).permutation(added), 5):
+        model.partial_fit(X.iloc[batch], y[batch])
+    assert np.abs(model.predict(X.iloc[asked]) - y[asked]).mean() < 1
+    assert coverage(model, X.iloc[asked], y[asked]) >= 0.85
+
+
 def test_a_forgotten_class_leaves_every_calibration():
     X, y = visits()
     labels = np.where(y > 3, "seldom", np.where(y > 0, "high", "low")).astype(object)

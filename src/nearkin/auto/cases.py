@@ -9,7 +9,10 @@ from nearkin._utils.arrays import Floats, Positions
 from nearkin.auto.extrapolation import Ranges, ordered_columns
 from nearkin.model_selection.row_keys import column_times, group_keys
 from nearkin.model_selection.structure import Structure
+from nearkin.tables.encodings import CategoryEncoding
+from nearkin.tables.late import cell_keys
 from nearkin.tables.schema import Schema
+from nearkin.tables.table import Column
 
 # Part of the model file format: a case is a sum of these.
 FAMILIAR = 0
@@ -23,11 +26,32 @@ CASE_NAMES = {
     LATER | NEW_GROUP: "later rows of new groups",
 }
 
+_MIN_LATE_GROUP_ROWS = 8
+
 
 def cases_of(structure: Structure) -> list[int]:
     """List the cases that the queries of a table can be of."""
     possible = LATER * (structure.time is not None) + NEW_GROUP * (structure.group is not None)
     return [case for case in CASE_NAMES if case & possible == case]
+
+
+def _known_groups(schema: Schema, column: Column, is_early: NDArray[np.bool_]) -> frozenset[Any]:
+    """Give the groups that the distances for familiar rows have learned.
+
+    A group that came after `fit` counts once it has an offset, or rows enough to show that it needs
+    none; see `late_offsets`. Until then, its rows are hardly nearer to each other than to the rest.
+    """
+    encoding = schema.encodings[column.name]
+    is_known = is_early
+    if isinstance(encoding, CategoryEncoding):
+        ((codes, _),) = encoding.encode(column).codes
+        is_known = codes >= 0
+    if (late := schema.late_encodings.get(column.name)) is not None:
+        indicators = late.indicators(cell_keys(column, encoding), column.cells[1])
+        is_learned = late.offsets.any(axis=1) | (indicators.sum(axis=0) >= _MIN_LATE_GROUP_ROWS)
+        is_known = is_known | (indicators @ is_learned > 0)
+    keys, inverse = group_keys(schema, column)
+    return frozenset(keys[at] for at in np.unique(inverse[is_known])) - {None}
 
 
 class Extent(NamedTuple):
@@ -39,8 +63,10 @@ class Extent(NamedTuple):
     groups: frozenset[Any]
 
     @classmethod
-    def of(cls, rows: Any, schema: Schema, structure: Structure) -> "Extent":
-        """Measure a table that has the schema's columns."""
+    def of(
+        cls, rows: Any, schema: Schema, structure: Structure, is_early: NDArray[np.bool_]
+    ) -> "Extent":
+        """Measure a table that has the schema's columns. Early rows came before any late key."""
         ranges = {}
         for name in [] if structure.time is None else ordered_columns(schema):
             values = column_times(schema, rows.column(name))
@@ -48,7 +74,7 @@ class Extent(NamedTuple):
             ranges[name] = least, np.fmax.reduce(values, initial=np.nan)
         groups: frozenset[Any] = frozenset()
         if structure.group is not None:
-            groups = frozenset(group_keys(schema, rows.column(structure.group))[0]) - {None}
+            groups = _known_groups(schema, rows.column(structure.group), is_early)
         return cls(schema, structure, ranges, groups)
 
     def horizons(self, rows: Any) -> Floats:

@@ -11,6 +11,7 @@ from nearkin.auto.bounds import bounds_allowing
 from nearkin.auto.ensemble import Ensemble
 from nearkin.auto.erasure import with_counted_rows, without_unused_keys
 from nearkin.auto.late_offsets import noticing_late_keys
+from nearkin.auto.time_span import spanning_times
 
 
 def add_rows(
@@ -20,6 +21,7 @@ def add_rows(
     if not rows.shape[0]:
         return ensemble
     features = ensemble.schema.encode(rows)
+    ensemble = spanning_times(ensemble, rows, keeps_span=True)
     outputs = y if ensemble.target_scaler is None else ensemble.target_scaler.outputs(y)
     members = [
         member.added(features, outputs, sample_weight, **fit_params) for member in ensemble.members
@@ -42,7 +44,8 @@ def remove_rows(ensemble: Ensemble, ids: ArrayLike, keeps_keys: bool = False) ->
     if keeps_keys:
         result = replace(result, raw_rows=result.raw_rows._replace(key_counts=None))
     elif len(checked):
-        result = without_unused_keys(result, ensemble.raw_rows.rows(ensemble.schema, checked))
+        removed = ensemble.raw_rows.rows(ensemble.schema, checked)
+        result = spanning_times(without_unused_keys(result, removed), removed, keeps_span=False)
     if result.training_set.n_classes == ensemble.training_set.n_classes:
         return result
     scores = ensemble.conformal_scores.keeping_classes(result.labels)

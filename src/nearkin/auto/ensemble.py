@@ -120,8 +120,11 @@ class Ensemble:
     def _extent(self) -> Extent:
         ids = self.training_set.index.ids()
         _, sample_weight = self.training_set.store.of_ids(ids)
-        voting = None if sample_weight.all() else ids[sample_weight > 0]
-        return Extent.of(self.raw_rows.rows(self.schema, voting), self.schema, self.structure)
+        voting = ids[sample_weight > 0]
+        rows = self.raw_rows.rows(self.schema, None if sample_weight.all() else voting)
+        first_late_id = self.raw_rows.first_late_id
+        is_early = voting < (math.inf if first_late_id is None else first_late_id)
+        return Extent.of(rows, self.schema, self.structure, is_early)
 
     def of_case(self, case: int) -> "Ensemble":
         """Give the ensemble that answers every query as this one answers those of a case."""

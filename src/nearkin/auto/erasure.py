@@ -77,12 +77,12 @@ def without_unused_keys(ensemble: Ensemble, removed: Any) -> Ensemble:
     ensemble = replace(ensemble, raw_rows=raw_rows._replace(key_counts=counts))
     if not unused:
         return ensemble
-    layout = _layout(schema, removed)
+    layout = layout_of(schema, removed)
     members = [_without_coefficients(member, layout, schema, unused) for member in ensemble.members]
     return replace(ensemble, schema=_without_keys(schema, unused), members=members)
 
 
-def _layout(schema: Schema, rows: Any) -> Features:
+def layout_of(schema: Schema, rows: Any) -> Features:
     """Give features that show where each column is among them, without a sentence encoder."""
     no_terms = TfidfEncoding([""], np.ones(1))
     encodings: dict[str, Encoding] = {

@@ -19,7 +19,7 @@ from nearkin.auto.ensemble import Ensemble
 from nearkin.auto.members import EnsembleMember
 from nearkin.auto.metric.embedding import with_offsets
 from nearkin.estimators.base import training_set_of, with_moved_rows
-from nearkin.tables.encodings import CategoryEncoding, TfidfEncoding
+from nearkin.tables.encodings import CategoryEncoding, NumberEncoding, TfidfEncoding
 from nearkin.tables.late import LateEncoding, cell_keys
 from nearkin.tables.schema import Schema
 
@@ -39,8 +39,11 @@ _MAX_COORDINATES = 16  # For each column.
 _OFFSET_SCALE = 3.0  # An offset of one standard deviation, in spreads of the embedded rows.
 
 
-def _unfitted_keys(ensemble: Ensemble, rows: Any) -> dict[str, list[list[str]]]:
-    """Give, by column and then for each distinct cell, the keys that `fit` did not encode."""
+def _unfitted_keys(ensemble: Ensemble, rows: Any, first_id: int) -> dict[str, list[list[str]]]:
+    """Give, by column and then for each distinct cell, the keys that `fit` did not encode.
+
+    The number of a group is such a key too, if no row before `first_id` has it.
+    """
     schema = ensemble.schema
     found = {}
     for name, constant in _constants(ensemble).items():
@@ -50,6 +53,14 @@ def _unfitted_keys(ensemble: Ensemble, rows: Any) -> dict[str, list[list[str]]]:
         if isinstance(encoding, CategoryEncoding | TfidfEncoding):
             cells = cell_keys(rows.column(name), encoding)
             found[name] = [[key for key in keys if not encoding.knows(key)] for keys in cells]
+        elif isinstance(encoding, NumberEncoding) and name == ensemble.group_column:
+            column = rows.column(name)
+            ids, held = ensemble.raw_rows.column(name)
+            numbers = encoding.parse(column)
+            is_new = ~np.isnan(numbers) & ~np.isin(numbers, encoding.parse(held)[ids < first_id])
+            cells = cell_keys(column, encoding)
+            new_cells = set(column.cells[1][is_new].tolist())
+            found[name] = [keys if at in new_cells else [] for at, keys in enumerate(cells)]
     return {name: cells for name, cells in found.items() if any(cells)}
 
 
@@ -65,9 +76,11 @@ def _constants(ensemble: Ensemble) -> dict[str, list[str]]:
 
 def noticing_late_keys(ensemble: Ensemble, rows: Any, ids: Ids) -> Ensemble:
     """Count the rows just added that have late keys, and fit the offsets if that is due."""
+    raw_rows = ensemble.raw_rows
+    first_id = int(ids[0]) if raw_rows.first_late_id is None else raw_rows.first_late_id
     is_late = np.zeros(len(ids), bool)
     new_keys: Counter[tuple[str, str]] = Counter()
-    for name, cells in _unfitted_keys(ensemble, rows).items():
+    for name, cells in _unfitted_keys(ensemble, rows, first_id).items():
         _, inverse = rows.column(name).cells
         is_late |= np.array(list(map(bool, cells)))[inverse]
         late = ensemble.schema.late_encodings.get(name)
@@ -78,8 +91,6 @@ def noticing_late_keys(ensemble: Ensemble, rows: Any, ids: Ids) -> Ensemble:
     if not is_late.any():
         return ensemble
 
-    raw_rows = ensemble.raw_rows
-    first_id = int(ids[0]) if raw_rows.first_late_id is None else raw_rows.first_late_id
     n_pending = raw_rows.n_pending + int(is_late.sum())
     n_rows = ensemble.training_set.index.n_rows
     n_searched = min(int(ids[-1]) - first_id, n_rows)
@@ -101,7 +112,7 @@ def _with_fitted_offsets(ensemble: Ensemble, first_id: int) -> Ensemble:
     constants = _constants(ensemble)
     encodings, indicators = {}, {}
     is_late = np.zeros(len(ids), bool)
-    for name, cells in _unfitted_keys(ensemble, rows).items():
+    for name, cells in _unfitted_keys(ensemble, rows, first_id).items():
         late = LateEncoding.of((key for keys in cells for key in keys), constants.get(name))
         encodings[name] = late
         indicators[name] = late.indicators(cells, rows.column(name).cells[1])

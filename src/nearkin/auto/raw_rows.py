@@ -83,6 +83,12 @@ class RawRows(NamedTuple):
             segments.append(segment if is_kept.all() else _take(segment, is_kept))
         return self._replace(segments=segments)
 
+    def column(self, name: str) -> tuple[Ids, Column]:
+        """Give the ids and one kept column, without reading the others."""
+        position = 1 + self.column_names.index(name)
+        ids, values = _concatenate([[one[0], one[position]] for one in self.segments])
+        return ids, Column(name, values)
+
     def oldest(self, schema: Schema) -> Any:
         """Give the row of the lowest id, or no row if there is none, without reading the others."""
         segment = next((one for one in self.segments if len(one[0])), self.segments[0])

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import Floats, Floats32
 from nearkin.storage.objects import stored
 
+_MAX_WIDTHS = 1e4  # Beyond this many bins, float32 would no longer tell near values apart.
+
 
 def _bin_edges(ordered: Floats, n_bins: int) -> Floats:
     """Cut a sorted column at its quantiles, into at most `n_bins` bins."""
@@ -64,6 +66,23 @@ class PiecewiseLinearBasis(NamedTuple):
             basis.rank_coefficients[used] = rank_steps / (rank_steps @ values).std()
             basis.value_coefficients[used] = value_steps / (value_steps @ values).std()
         return basis
+
+    def spanning(self, number: int, least: float, most: float) -> "PiecewiseLinearBasis":
+        """Let a number's outer functions go on for one bin width beyond `least` and `most`.
+
+        They never stop short of where `of` put them, and values between the clips do not move.
+        """
+        n_used = np.count_nonzero(self.highs[number])
+        if not n_used:
+            return self
+        first, last = (number, 0), (number, n_used - 1)
+        with np.errstate(over="ignore"):
+            low = (least - self.starts[first]) / self.widths[first] - 1
+            high = (most - self.starts[last]) / self.widths[last] + 1
+        lows, highs = self.lows.copy(), self.highs.copy()
+        lows[first] = np.clip(low, -_MAX_WIDTHS, -1.0)
+        highs[last] = np.clip(high, 2.0, _MAX_WIDTHS)
+        return self._replace(lows=lows, highs=highs)
 
     def is_clipped(self, numbers: Floats) -> NDArray[np.bool_]:
         """Tell which values lie beyond the range of the basis, as (number, row)."""

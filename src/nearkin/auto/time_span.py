@@ -1,0 +1,39 @@
+"""Keeping the times of all the rows that a model holds within the reach of its distances.
+
+A distance clips a number soon after the range that `fit` saw. Times always leave that range, so
+the rows that `partial_fit` adds would otherwise all seem to be of one day.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from nearkin._utils.arrays import Floats
+from nearkin.auto.ensemble import Ensemble
+from nearkin.auto.erasure import layout_of
+from nearkin.auto.metric.embedding import LearnedEmbedding
+from nearkin.model_selection.row_keys import column_times
+
+
+def spanning_times(ensemble: Ensemble, edited: Any, keeps_span: bool) -> Ensemble:
+    """Follow the times of rows that are about to be added, or else of those left by a removal."""
+    name, schema = ensemble.time_column, ensemble.schema
+    if name is None or not edited.shape[0]:
+        return ensemble
+    column = edited.column(name) if keeps_span else ensemble.raw_rows.column(name)[1]
+    times: Floats = column_times(schema, column)
+    least, most = np.fmin.reduce(times, initial=np.inf), np.fmax.reduce(times, initial=-np.inf)
+    number = layout_of(schema, edited).sources[0].index(name)  # A date's first number is its day.
+    members = []
+    for member in ensemble.members:
+        embedding = member.embedding
+        if isinstance(embedding, LearnedEmbedding):
+            old = embedding.basis
+            basis = old.spanning(number, least, most)
+            if keeps_span:
+                lows, highs = np.minimum(old.lows, basis.lows), np.maximum(old.highs, basis.highs)
+                basis = basis._replace(lows=lows, highs=highs)
+            embedding = embedding._replace(basis=basis)
+        members.append(member._replace(embedding=embedding))
+    return replace(ensemble, members=members)
