@@ -94,3 +94,16 @@ def test_other_columns_are_neither(name, values, effect):
 def test_copies_of_rows_make_no_groups():
     X = pd.DataFrame({"size": RNG.integers(0, 5000, 300), "other": OTHER[:300]})
     assert found(pd.concat([X] * 3), np.tile(NOISE[:300], 3)) == (None, None)
+
+
+def test_ten_numbered_subjects_are_mostly_found_and_ten_doses_seldom():
+    values = np.repeat(np.arange(10), 10)
+    n_subjects = n_doses = 0
+    for seed in range(200):
+        rng = np.random.default_rng(seed)
+        X = pd.DataFrame({"g": values, "x": rng.normal(size=100)})
+        effects, y = rng.normal(0, 0.8, 10), X["x"] + rng.normal(size=100)
+        n_subjects += found(X, y + effects[values]).group == "g"
+        n_doses += found(X, y + np.sin(0.7 * values)).group == "g"
+    assert n_subjects >= 140
+    assert n_doses <= 4

@@ -27,6 +27,8 @@ _MIN_ROWS = 30
 _MAX_ROWS = 20_000
 _MAX_CLASSES = 8
 _MAX_P_VALUE = 0.001
+# Of the second test of a number that has passed the first. A dozen values give it little power.
+_MAX_NUGGET_P_VALUE = 0.01
 
 _MIN_TIMES = 5
 _MIN_TIME_SHARE = 0.02
@@ -121,8 +123,8 @@ def _are_whole(numbers: Floats) -> bool:
     return all((part == np.floor(part)).all() for part in (numbers[:100], numbers))
 
 
-def _is_clear(component: Component, min_share: float) -> bool:
-    return component.share >= min_share and component.p_value <= _MAX_P_VALUE
+def _is_clear(component: Component, min_share: float, max_p_value: float = _MAX_P_VALUE) -> bool:
+    return component.share >= min_share and component.p_value <= max_p_value
 
 
 class _Sample:
@@ -187,7 +189,8 @@ class _Sample:
                 _MIN_NUGGET if len(np.unique(groups)) < _MANY_VALUES else _MIN_NUGGET_OF_MANY
             )
             is_rough = nugget.variance >= min_nugget * between.variance
-            if not is_number or (is_rough and _is_clear(nugget, _MIN_NUGGET_SHARE)):
+            is_rough = is_rough and _is_clear(nugget, _MIN_NUGGET_SHARE, _MAX_NUGGET_P_VALUE)
+            if not is_number or is_rough:
                 shares.append(between.share)
         return max(shares)
 
