@@ -3,6 +3,7 @@
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 from dependent_tables import months, shops, visits
 from sklearn.compose import make_column_transformer
@@ -106,3 +107,37 @@ def test_fitting_a_file_prints_every_score_under_its_heading(tmp_path, capsys):
     places = [printed.index(f"{heading}. Score on") for heading in expected]
     assert places == sorted(places)
     assert "Neighbour models for later rows of new groups" in printed
+
+
+def test_a_fitted_model_is_scored_apart_on_the_later_rows_and_new_groups_among_those_given():
+    X, y = shops()
+    is_later = (X["date"] >= "2020-06-20").to_numpy()
+    is_new = X["shop"].isin([f"s{one}" for one in range(6)]).to_numpy()
+    is_learned = ~is_later & ~is_new & (np.arange(len(y)) % 4 > 0)
+    model = nk.AutoRegressor().fit(X[is_learned], y[is_learned])
+    cases = dict(nk.evaluate(model, X, y, cv="prefit").by_case())
+    masks = {
+        "Unseen rows": ~is_learned,
+        "Later rows (by date)": is_later,
+        "New groups (by shop)": is_new,
+    }
+    assert cases.keys() == masks.keys()
+    assert next(iter(cases)) == "New groups (by shop)"
+    for heading, mask in masks.items():
+        assert cases[heading].scores["r2"] == pytest.approx(model.score(X[mask], y[mask]))
+        assert ("last known" in cases[heading].baselines) == heading.startswith("Later")
+
+    # The rows of a new group err together, so whole groups are resampled.
+    only_new = is_new & ~is_later
+    result = nk.evaluate(model, X[only_new], y[only_new], cv="prefit")
+    by_row = nk.evaluate(model, X[only_new], y[only_new], cv="prefit", groups=range(only_new.sum()))
+    assert (result.heading, result.others) == ("New groups (by shop)", ())
+    assert np.ptp(result.intervals["mae"]) > 2 * np.ptp(by_row.intervals["mae"])
+
+
+def test_the_linear_baseline_knows_the_levels_that_partial_fit_brought():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"x": rng.normal(size=400), "kind": ["a", "b"] * 100 + ["c"] * 200})
+    y = X["x"] + 100 * (X["kind"] == "c") + rng.normal(0, 0.1, 400)
+    model = nk.AutoRegressor().fit(X[:200], y[:200]).partial_fit(X[200:300], y[200:300])
+    assert nk.evaluate(model, X[300:], y[300:], cv="prefit").baselines["linear"]["mae"] < 0.2

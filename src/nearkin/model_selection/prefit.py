@@ -1,8 +1,9 @@
 """`evaluate` with ``cv="prefit"``: scoring a fitted model on rows that it was not trained on."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import IO, Any, Protocol, cast, runtime_checkable
+from typing import IO, Any, NamedTuple, Protocol, cast, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +31,8 @@ from nearkin.tables.schema import Features, Schema, as_rows
 Fingerprints = NDArray[np.uint64]
 
 _MAX_STANDARD_ERRORS = 4  # By which the share of repeated rows may exceed the share expected.
+_MIN_CASE_ROWS = 10
+_MIN_RESAMPLED_GROUPS = 5
 
 
 @runtime_checkable
@@ -53,41 +56,97 @@ def evaluate_prefit(
     train_features, features = _encode_rows(training, X, type(model).__name__)
     test = _unseen_rows(train_features, training.dropped_fingerprints, features)
 
-    test_targets = targets.take(test)
-    predictions = predict_test_rows(model, take_rows(X, test), test_targets, store)
-    baselines = baseline_predictions(
-        train_features, train_targets, features.take(test), test_targets, store
-    )
     method = "new rows"
     if len(test) < len(y):
         method += f", leaving out {len(y) - len(test):,} that the model had learned"
     clusters = np.arange(len(y)) if groups is None else group_numbers(groups, X)
-    heading = UNSEEN_ROWS
-    if isinstance(model, _KnowsTimes) and model.time_column_ is not None:
-        both = EncodedTargets(np.append(train_targets.values, test_targets.values), targets.classes)
-        if last_known := _last_known(model, training, take_rows(as_rows(X), test), both, store):
+    cases = _Cases()
+    if training.schema is not None:
+        rows = training.schema.align_columns(as_rows(X), type(model).__name__)
+        train_features = _with_late_keys(train_features, training.schema, training.rows)
+        features = _with_late_keys(features, training.schema, rows)
+        if isinstance(model, _KnowsTimes):
+            cases = _Cases.of(model, training.schema, training.rows, rows)
+
+    def score(heading: str, scored: Positions, method: str) -> Evaluation:
+        truth = targets.take(scored)
+        predictions = predict_test_rows(model, take_rows(X, scored), truth, store)
+        baselines = baseline_predictions(
+            train_features, train_targets, features.take(scored), truth, store
+        )
+        both = EncodedTargets(np.append(train_targets.values, truth.values), targets.classes)
+        if last_known := cases.last_known(scored, both, store):
             baselines[LAST_KNOWN] = last_known
-            heading = f"Later rows (by {model.time_column_})"
-    split = SplitPredictions(test, predictions, baselines)
-    return replace(make_evaluation(method, [split], targets, clusters, scoring), heading=heading)
+        split = SplitPredictions(scored, predictions, baselines)
+        own_clusters = cases.new_groups(scored) if groups is None else None
+        result = make_evaluation(
+            method, [split], targets, clusters if own_clusters is None else own_clusters, scoring
+        )
+        return replace(result, heading=heading)
+
+    parts = {heading: test[mask[test]] for heading, mask in cases.masks.items()}
+    whole = [heading for heading, part in parts.items() if len(part) == len(test)]
+    others = tuple(
+        score(heading, part, "those among the new rows")
+        for heading, part in parts.items()
+        if _MIN_CASE_ROWS <= len(part) < len(test)
+    )
+    return replace(score(whole[0] if whole else UNSEEN_ROWS, test, method), others=others)
 
 
-def _last_known(
-    model: _KnowsTimes, training: TrainingData, rows: Any, targets: EncodedTargets, store: IO[bytes]
-) -> Predictions | None:
-    """Predict the last known values, if all rows are later. `targets` begin with the model's."""
-    schema = training.schema
-    assert schema is not None
-    tables = training.rows, schema.align_columns(rows, type(model).__name__)
-    learned, given = (column_times(schema, table.column(model.time_column_)) for table in tables)
-    if not (given > np.fmax.reduce(learned)).all():
-        return None
-    groups = None
-    if model.group_column_ is not None:
-        groups = column_groups(schema, *(table.column(model.group_column_) for table in tables))
-    train, test = np.split(np.arange(len(targets.values)), [len(learned)])
-    times = time_ranks(np.append(learned, given))
-    return last_known_predictions(targets, (train, test), times, groups, store)
+class _Cases(NamedTuple):
+    """Which of the given rows are later than a model's, and which are of new groups."""
+
+    masks: Mapping[str, NDArray[np.bool_]] = {}  # By heading.
+    n_learned: int = 0
+    # These are of the learned rows, and then of the given ones.
+    times: Positions | None = None
+    groups: Positions | None = None
+
+    @classmethod
+    def of(cls, model: _KnowsTimes, schema: Schema, learned: Any, given: Any) -> "_Cases":
+        """Compare two tables that have the schema's columns."""
+        n_learned = learned.shape[0]
+        masks = {}
+        times = groups = None
+        if (name := model.time_column_) is not None:
+            both = [column_times(schema, table.column(name)) for table in (learned, given)]
+            times = time_ranks(np.concatenate(both))
+            masks[f"Later rows (by {name})"] = times[n_learned:] > times[:n_learned].max()
+        if (name := model.group_column_) is not None:
+            groups = column_groups(schema, learned.column(name), given.column(name))
+            is_known = np.isin(groups[n_learned:], groups[:n_learned]) & (groups[n_learned:] >= 0)
+            masks[f"New groups (by {name})"] = ~is_known
+        return cls(masks, n_learned, times, groups)
+
+    def last_known(
+        self, scored: Positions, targets: EncodedTargets, store: IO[bytes]
+    ) -> Predictions | None:
+        """Predict the last known values, if all are later. `targets` begin with the model's."""
+        if self.times is None:
+            return None
+        rows = np.append(np.arange(self.n_learned), self.n_learned + scored)
+        train, test = np.split(np.arange(len(rows)), [self.n_learned])
+        times = self.times[rows]
+        if times[test].min() <= times[train].max():
+            return None
+        groups = None if self.groups is None else self.groups[rows]
+        return last_known_predictions(targets, (train, test), times, groups, store)
+
+    def new_groups(self, scored: Positions) -> Positions | None:
+        """Give each given row's group, if the `scored` are of several groups, all of them new."""
+        if self.groups is None:
+            return None
+        learned, given = np.split(self.groups, [self.n_learned])
+        found = np.unique(given[scored])
+        if len(found) < _MIN_RESAMPLED_GROUPS or found[0] < 0 or np.isin(found, learned).any():
+            return None
+        return given
+
+
+def _with_late_keys(features: Features, schema: Schema, rows: Any) -> Features:
+    """Give the linear baseline the levels and words that `partial_fit` brought, too."""
+    return features._replace(vectors=[*features.vectors, *schema.late_indicators(rows).values()])
 
 
 def _encode_targets(
