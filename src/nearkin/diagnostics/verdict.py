@@ -120,8 +120,11 @@ class Diagnosis:
                 "A few rows are neighbours of very many others, and sway their answers."
             )
         if self.learning_curve and _is_still_falling(self.learning_curve):
+            # The curve is of shuffled rows, and says nothing of later ones or of new groups.
+            has_cases = self.evaluation is not None and self.evaluation.others
+            of = " on rows like the fitted ones" if has_cases else ""
             sentences.append(
-                "The error is still falling as rows are added, so more rows would help."
+                f"The error{of} is still falling as rows are added, so more rows would help."
             )
         is_classification = self.class_overlap is not None
         if self.suspect_labels and is_classification:
