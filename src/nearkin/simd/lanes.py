@@ -72,6 +72,11 @@ def broadcast_type(dtype: Any, *operands: Any) -> LanesType:
     return LanesType(dtype, height, width)
 
 
+def height_of(height: Any) -> int:
+    """Read a height that is given as a constant, or as other lanes of that height."""
+    return int(height.height if isinstance(height, LanesType) else height.literal_value)
+
+
 def map_rows(emit_row: Callable[..., Any], scalar_dtype: Any) -> Callable[..., Any]:
     """Build a code generator that calls `emit_row(builder, *vectors)` on broadcast operands."""
 
@@ -212,10 +217,15 @@ def where(typing: Any, mask: Any, chosen: Any, other: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def filled(typing: Any, value: Any, height: Any, width: Any) -> Any:
-    """Make a block of compile-time shape with `value` in every lane, in the dtype of `value`."""
+    """Make a block with `value` in every lane, in its dtype. `height` may be other lanes."""
     dtype = types.unliteral(value)
-    result = LanesType(dtype, height.literal_value, width.literal_value)
-    return result(dtype, height, width), map_rows(lambda builder, row, *_: row, dtype)
+    result = LanesType(dtype, height_of(height), width.literal_value)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        row = splat(builder, arguments[0], result.width)
+        return cgutils.pack_array(builder, [row] * result.height)
+
+    return result(dtype, height, width), generate
 
 
 @intrinsic(prefer_literal=True)

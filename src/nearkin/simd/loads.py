@@ -17,7 +17,7 @@ from numba.extending import intrinsic
 from numpy.typing import DTypeLike, NDArray
 
 from nearkin.simd.cpu import CACHE_LINE
-from nearkin.simd.lanes import LanesType, call_llvm, splat, type_suffix
+from nearkin.simd.lanes import LanesType, call_llvm, height_of, splat, type_suffix
 
 # Returns an array of a shape and dtype: `aligned_zeros`, or the `array` of a `Scratch`.
 Allocator = Callable[[tuple[int, ...], type], NDArray[Any]]
@@ -118,8 +118,11 @@ def load(typing: Any, array: Any, at: Any, width: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def load_column(typing: Any, array: Any, at: Any, stride: Any, height: Any) -> Any:
-    """Load a column of `height` elements that lie `stride` apart."""
-    result = LanesType(array.dtype, height.literal_value, 1)
+    """Load a column of `height` elements that lie `stride` apart.
+
+    `height` is a constant or other lanes, so one function can serve tiles of several heights.
+    """
+    result = LanesType(array.dtype, height_of(height), 1)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         access = _ArrayAccess(context, builder, array, arguments[0])
@@ -167,6 +170,22 @@ def store(typing: Any, array: Any, at: Any, values: Any, stride: Any = 0) -> Any
             access.store(builder.add(arguments[1], step), row)
 
     return types.void(array, types.int64, values, types.int64), generate
+
+
+@intrinsic
+def store_bytes(typing: Any, array: Any, byte: Any, values: Any) -> Any:
+    """Store a row of int8 at a byte offset, in an array of any dtype."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        own = context.make_array(array)(context, builder, arguments[0])
+        if context.enable_boundscheck:
+            last = builder.add(arguments[1], _INT64(values.width - 1))
+            cgutils.do_boundscheck(context, builder, last, builder.mul(own.nitems, own.itemsize))
+        row = builder.extract_value(arguments[2], 0)
+        start = builder.gep(builder.bitcast(own.data, cgutils.voidptr_t), [arguments[1]])
+        builder.store(row, builder.bitcast(start, row.type.as_pointer()), align=1)
+
+    return types.void(array, types.int64, values), generate
 
 
 @intrinsic
