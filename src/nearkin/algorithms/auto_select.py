@@ -6,18 +6,21 @@ from typing import Any
 from scipy import sparse
 
 from nearkin.algorithms import costs
-from nearkin.algorithms.base import Algorithm, AlgorithmSpec, BuildParams, SearchRequest
+from nearkin.algorithms.base import Algorithm, AlgorithmSpec, BuildParams
 from nearkin.algorithms.brute.algorithm import BruteForce
+from nearkin.algorithms.brute.bit_scan import is_binary
 from nearkin.algorithms.brute.filtered import FilteredScan
 from nearkin.algorithms.kd_tree.algorithm import KDTree
 from nearkin.algorithms.rows import is_on_disk, sample_rows
 from nearkin.algorithms.va_file.algorithm import VAFile
 from nearkin.metrics.base import Rows
+from nearkin.metrics.binary import SetSpace
 from nearkin.metrics.space import NormSpace, Space
 
 # Up to this many rows, a query takes microseconds whatever the algorithm.
 MAX_BRUTE_ROWS = 2048
 
+_MAX_UNFILTERED_ROWS = 512
 _TRIAL_QUERIES = 32
 _TRIAL_K = 10
 _MIN_GRAPH_NODES = 250
@@ -29,9 +32,7 @@ _TRIAL_GROWTH = 4
 def _tests_per_query(rows: Rows, n_sampled: int, params: BuildParams) -> float:
     """Count the nodes and leaves that a query tests in a tree of some of the rows."""
     sample = sample_rows(rows, n_sampled + _TRIAL_QUERIES, params.rng())
-    collector = SearchRequest(_TRIAL_K).collector(_TRIAL_QUERIES)
-    tree = KDTree(sample[_TRIAL_QUERIES:], params)
-    return tree.collect(sample[:_TRIAL_QUERIES], collector) / _TRIAL_QUERIES
+    return KDTree(sample[_TRIAL_QUERIES:], params).count_tests(sample[:_TRIAL_QUERIES], _TRIAL_K)
 
 
 def _tree_is_cheaper(rows: Rows, params: BuildParams, scan_cycles: float) -> bool:
@@ -75,6 +76,18 @@ def _choose_for_norm(rows: Rows, params: BuildParams) -> type[Algorithm]:
     return KDTree if _tree_is_cheaper(rows, params, scan_cycles) else scan
 
 
+def _tree_beats_measuring_all(rows: Any, space: Space) -> bool:
+    """Tell whether a k-d tree suits a metric that `brute` has no filter for.
+
+    Even a tree that rules nothing out is the faster, as its leaves are stored by column.
+    """
+    if not space.has_box_bounds or sparse.issparse(rows) or is_on_disk(rows):
+        return False
+    if len(rows) <= _MAX_UNFILTERED_ROWS or rows.shape[1] > _MAX_TREE_COLUMNS:
+        return False
+    return not (isinstance(space, SetSpace) and is_binary(rows[:_MAX_UNFILTERED_ROWS]).all())
+
+
 class Auto(AlgorithmSpec):
     """The cheapest exact algorithm. For a recall below 1, see also `graph_may_pay`."""
 
@@ -90,6 +103,8 @@ class Auto(AlgorithmSpec):
     def build(cls, rows: Any, space: Space, params: BuildParams, **_: int) -> Algorithm:
         if isinstance(space, NormSpace) and not sparse.issparse(rows):
             return _choose_for_norm(rows, params)(rows, params)
+        if _tree_beats_measuring_all(rows, space):
+            return KDTree.build(rows, space, params)
         return BruteForce.build(rows, space, params)
 
 

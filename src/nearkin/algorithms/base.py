@@ -1,10 +1,11 @@
 """What every algorithm shares: the request and its result, the base classes, and the driver.
 
 An algorithm answers a `SearchRequest` by passing `run_query_blocks` a function that fills a
-`Collector` for one block of queries.
+`Collector` for one block of queries. Most fill it by running *steps*: calls of their kernels, with
+all their arguments in place. An index that is asked again and again keeps those steps.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral
 from typing import Any, ClassVar, NamedTuple
 
@@ -14,7 +15,8 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import Positions, read_only
 from nearkin._utils.threads import balanced_blocks, check_n_jobs, run_each
 from nearkin.algorithms.collector import LIST_LANES, MAX_SORTED_LIST, NO_ROW, Collector
-from nearkin.metrics.base import Metric
+from nearkin.algorithms.sorting import write_sorted
+from nearkin.metrics.base import Metric, Queries
 from nearkin.metrics.space import NormSpace, Space
 from nearkin.simd.compiler import kernel
 from nearkin.simd.cpu import CACHE_LINE
@@ -25,6 +27,9 @@ _NO_ID_MAP = read_only(np.empty(0, np.int64))
 _PREFETCH_DISTANCE = 16
 
 Block = slice | Positions  # Some of the queries of a search.
+# A `partial` of a kernel, which works on the first n queries of a buffer. It returns None, or
+# whether it left some of them unanswered.
+Step = Callable[[int], object]
 
 
 class BuildParams(NamedTuple):
@@ -81,21 +86,16 @@ class SearchRequest(NamedTuple):
         rows = np.empty(shape, np.int64)
         worst_distances = np.empty(n_queries)
         counts = np.zeros(n_queries, np.int64)
-        rows.fill(NO_ROW)
-        if self.bounds is None:
-            distances.fill(np.inf)
-            worst_distances.fill(np.inf)
-        else:
-            distances[:] = self.bounds[:, None]
-            worst_distances[:] = self.bounds
         if self.radii is None:
             k = self.capacity
             radii = worst_distances  # Never read; any array of this type will do.
+            worst_distances[:] = np.inf if self.bounds is None else self.bounds
+            distances[:] = np.inf if self.bounds is None else self.bounds[:, None]
+            rows.fill(NO_ROW)
         else:
             k = 0
             radii = self.radii.copy()
-            if not self.find_next:
-                worst_distances[:] = radii
+            worst_distances[:] = np.inf if self.find_next else radii
         return Collector(distances, rows, worst_distances, k, radii, counts, self.id_map)
 
 
@@ -104,6 +104,11 @@ def as_float64(queries: NDArray[Any]) -> NDArray[np.float64]:
     copy = np.array(queries, np.float64, order="C")
     copy.setflags(write=False)
     return copy
+
+
+def run_steps(steps: Iterable[Step], n_queries: int) -> bool:
+    """Run steps until one leaves a query unanswered, and tell whether all are answered."""
+    return not any(step(n_queries) for step in steps)
 
 
 def merge_nearest(
@@ -182,19 +187,17 @@ class SearchResult(NamedTuple):
 
     def put(self, queries: Block, collector: Collector) -> None:
         """Take the results of some queries from a finished collector."""
-        is_sorted = 0 < collector.k <= MAX_SORTED_LIST
-        if is_sorted and not isinstance(queries, slice):
+        if not 0 < collector.k <= MAX_SORTED_LIST:
+            if isinstance(queries, slice):
+                queries = np.arange(queries.start, queries.stop)
+            write_sorted(collector, queries, self.distances, self.rows)
+        elif isinstance(queries, slice):
+            capacity = self.rows.shape[1]
+            self.distances[queries] = collector.distances[:, :capacity]
+            self.rows[queries] = collector.rows[:, :capacity]
+        else:
             _scatter(collector.distances.view(np.int64), queries, self.distances.view(np.int64))
             _scatter(collector.rows, queries, self.rows)
-            return
-        capacity = self.rows.shape[1]
-        distances = collector.distances[:, :capacity]
-        rows = collector.rows[:, :capacity]
-        if not is_sorted:
-            order = merge_nearest(distances, rows, capacity)
-            distances, rows = distances[order], rows[order]
-        self.distances[queries] = distances
-        self.rows[queries] = rows
         if collector.k == 0:
             self.counts[queries] = collector.counts
             self.next_distances[queries] = collector.worst_distances
@@ -273,6 +276,8 @@ class Algorithm(AlgorithmSpec):
     A subclass that has `parameter_limits` takes those parameters as keywords of its constructor.
     """
 
+    min_block = 1  # Fewer queries are not worth a thread.
+
     def __init__(self, rows: Any, params: BuildParams) -> None:
         self._rows = rows
         self._params = params
@@ -286,6 +291,14 @@ class Algorithm(AlgorithmSpec):
     def find(self, queries: Any, request: SearchRequest) -> SearchResult:
         """Answer `request` for checked queries of any real dtype."""
         raise NotImplementedError
+
+    def steps(self, queries: Queries, collector: Collector) -> list[Step] | None:
+        """Give the steps that search for the queries in a buffer, or None if there are none.
+
+        They may be run many times, on other queries and a cleared collector. The collector may
+        hold rows of other segments. If a step leaves a query unanswered, `find` is called.
+        """
+        return None
 
     def state(self) -> dict[str, Any] | None:
         """Give what a model file holds besides the rows: None, if the search is exact."""

@@ -1,11 +1,13 @@
 """Measuring each query's list of candidate rows exactly."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Positions
+from nearkin.algorithms.base import Step
 from nearkin.algorithms.collector import NO_ROW, Collector
 from nearkin.algorithms.rows import like_rows
 from nearkin.metrics.base import PAIRS_AT_ONCE, Metric, Pairs, Queries, Rows
@@ -29,6 +31,7 @@ def _measure(
     pairs: Pairs,
     query_ids: NDArray[np.int64],
     ring: Queries,
+    n_queries: int,
 ) -> None:
     """Measure all the candidates, with pairs of different queries sharing a vector.
 
@@ -38,7 +41,7 @@ def _measure(
     slot = 0
     size = rows.strides[0]
     query_size = queries.strides[0]
-    for query in range(candidates.shape[0]):
+    for query in range(n_queries):
         before = count
         for position in range(candidates.shape[1]):
             pairs.queries[count] = slot
@@ -48,6 +51,9 @@ def _measure(
         slot = (slot + (count > before)) % _RING_SIZE
     for spare in range(count, count + 2 * PAIRS_AT_ONCE):
         pairs.rows[spare] = pairs.queries[spare] = 0
+    for byte in range(0, minimum(size, _MAX_PREFETCH_BYTES), CACHE_LINE):
+        for pair in range(PAIRS_AT_ONCE):
+            prefetch(rows, pairs.rows[pair] * size + byte)
     for first in range(0, count, PAIRS_AT_ONCE):
         stop = minimum(first + PAIRS_AT_ONCE, count)
         for pair in range(first, stop):
@@ -56,7 +62,7 @@ def _measure(
                 target = np.uint64(pairs.queries[pair])
                 for column in range(np.uint64(ring.shape[1])):
                     ring[target, column] = queries[source, column]
-                later = query_positions[minimum(query_ids[pair] + 1, query_positions.shape[0] - 1)]
+                later = query_positions[minimum(query_ids[pair] + 1, n_queries - 1)]
                 for byte in range(0, minimum(query_size, _MAX_PREFETCH_BYTES), CACHE_LINE):
                     prefetch(queries, later * query_size + byte)
         for byte in range(0, minimum(size, _MAX_PREFETCH_BYTES), CACHE_LINE):
@@ -67,15 +73,15 @@ def _measure(
         collector.add(query_ids[pair], pairs.distances[pair], pairs.rows[pair])
 
 
-def measure_candidates(
+def measuring_step(
     metric: Metric,
     rows: Rows,
-    queries: Any,
+    queries: Rows,
     candidates: NDArray[np.int64],
     collector: Collector,
     query_positions: Positions | None = None,
-) -> None:
-    """Add each query's candidates, which are padded with `NO_ROW`, to the collector.
+) -> Step:
+    """Give the step that adds each query's candidates, padded with `NO_ROW`, to the collector.
 
     The candidates belong to the queries at `query_positions`, if that is given.
     """
@@ -84,5 +90,12 @@ def measure_candidates(
     pairs = Pairs.empty(candidates.size + PAIRS_AT_ONCE)
     query_ids = np.empty_like(pairs.rows)
     ring = aligned_zeros((min(_RING_SIZE, len(candidates)), rows.shape[1]), np.float64)
-    queries = like_rows(queries, rows)
-    _measure(metric, rows, queries, query_positions, candidates, collector, pairs, query_ids, ring)
+    found = query_positions, candidates, collector
+    return partial(_measure, metric, rows, queries, *found, pairs, query_ids, ring)
+
+
+def measure_candidates(
+    metric: Metric, rows: Rows, queries: Any, candidates: NDArray[np.int64], collector: Collector
+) -> None:
+    """Run `measuring_step` once, on queries of any dtype."""
+    measuring_step(metric, rows, like_rows(queries, rows), candidates, collector)(len(candidates))

@@ -23,7 +23,10 @@ MAX_SORTED_LIST = 256
 
 @record
 class Collector(NamedTuple):
-    """The running results of a block of queries; empty slots hold (inf, `NO_ROW`)."""
+    """The running results of a block of queries.
+
+    Empty slots hold (inf, `NO_ROW`). By radius, those past a query's count hold anything.
+    """
 
     distances: NDArray[np.float64]
     rows: NDArray[np.int64]
@@ -32,6 +35,14 @@ class Collector(NamedTuple):
     radii: NDArray[np.float64]
     counts: NDArray[np.int64]  # Rows within the radius, even those that did not fit.
     id_map: NDArray[np.int64]  # As in `SearchRequest`, or empty.
+
+    def clear(self, n_queries: int) -> None:
+        """Empty the k nearest rows of the first queries."""
+        for at in range(0, n_queries * self.distances.shape[1], LIST_LANES):
+            store(self.distances, at, filled(np.inf, 1, LIST_LANES))
+            store(self.rows, at, filled(NO_ROW, 1, LIST_LANES))
+        for query in range(n_queries):
+            self.worst_distances[query] = np.inf
 
     def allowed_mask(self, first: int, count: int) -> int:
         """Give a bit for each of up to 64 consecutive rows that `id_map` does not exclude."""

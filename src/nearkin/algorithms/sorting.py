@@ -1,11 +1,16 @@
-"""A counting sort, which groups queries by k-d tree leaf and rows by LSH bucket."""
+"""Sorting: a counting sort for small keys, and a bucket sort for the rows that a query found."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin.simd.compiler import kernel
+from nearkin._utils.arrays import Floats, Ids, Positions
+from nearkin.algorithms.collector import NO_ROW, Collector
+from nearkin.simd.compiler import inlined, kernel
+from nearkin.simd.lanes import maximum, minimum
+
+_MAX_INSERTION_SORT = 48
 
 
 @kernel
@@ -24,3 +29,130 @@ def counting_sort(keys: NDArray[Any], n_keys: int, order: NDArray[Any]) -> NDArr
     starts[1:] = np.cumsum(np.bincount(keys, minlength=n_keys))
     _distribute(keys, starts.copy(), order)
     return starts
+
+
+@inlined
+def _precedes(
+    distance: float, row: int, other_distance: float, other_row: int, by_id: bool
+) -> bool:
+    if by_id:
+        return row < other_row
+    return (distance < other_distance) | ((distance == other_distance) & (row < other_row))
+
+
+@inlined
+def _heap_sort(distances: Floats, rows: Ids, by_id: bool) -> None:
+    size = rows.shape[0]
+    for turn in range(size + size // 2 - 1, 0, -1):
+        # The first turns make the heap. Each later one moves its root to the end.
+        parent = maximum(turn - size, 0)
+        end = minimum(turn, size)
+        taken = parent if turn >= size else turn
+        distance, row = distances[taken], rows[taken]
+        distances[taken], rows[taken] = distances[parent], rows[parent]
+        while 2 * parent + 1 < end:
+            child = 2 * parent + 1
+            other = minimum(child + 1, end - 1)
+            child += _precedes(distances[child], rows[child], distances[other], rows[other], by_id)
+            if not _precedes(distance, row, distances[child], rows[child], by_id):
+                break
+            distances[parent], rows[parent] = distances[child], rows[child]
+            parent = child
+        distances[parent], rows[parent] = distance, row
+
+
+@inlined
+def sort_found(
+    distances: Floats,
+    rows: Ids,
+    by_id: bool,
+    buckets: NDArray[np.uint32],
+    sorted_distances: Floats,
+    sorted_rows: Ids,
+) -> None:
+    """Sort one query's rows by (distance, id) or by id, in linear time if those are spread out.
+
+    This is a bucket sort. `buckets` has room for `bucket_room` of their number.
+    """
+    count = np.uint64(rows.shape[0])
+    one = np.uint64(1)
+    n_buckets = count + count
+    low, high = np.inf, -np.inf
+    for at in range(count):
+        key = np.float64(rows[at]) if by_id else distances[at]
+        low, high = minimum(low, key), maximum(high, key)
+    scale = (n_buckets - 0.5) / (high - low)
+    for bucket in range(n_buckets):
+        buckets[bucket] = 0
+    for at in range(count):
+        key = np.float64(rows[at]) if by_id else distances[at]
+        # These bounds also turn the NaN of an infinite or empty range into a bucket.
+        buckets[n_buckets + at] = np.int32(
+            minimum(maximum((key - low) * scale, 0.0), n_buckets - 1.0)
+        )
+    for at in range(count):
+        buckets[buckets[n_buckets + at]] += 1
+    total = fullest = 0
+    for bucket in range(n_buckets):
+        size = np.int64(buckets[bucket])
+        buckets[bucket] = total
+        total += size
+        fullest = maximum(fullest, size)
+    for at in range(count):
+        bucket = np.uint64(buckets[n_buckets + at])
+        slot = buckets[bucket]
+        buckets[bucket] = slot + 1
+        sorted_distances[slot], sorted_rows[slot] = distances[at], rows[at]
+
+    if fullest > _MAX_INSERTION_SORT:
+        start = 0
+        for bucket in range(n_buckets):
+            stop = np.int64(buckets[bucket])
+            if stop - start > _MAX_INSERTION_SORT:
+                _heap_sort(sorted_distances[start:stop], sorted_rows[start:stop], by_id)
+            start = stop
+    for at in range(one, count):  # An insertion sort, in which no row leaves its bucket.
+        distance, row = sorted_distances[at], sorted_rows[at]
+        while at and _precedes(
+            distance, row, sorted_distances[at - one], sorted_rows[at - one], by_id
+        ):
+            sorted_distances[at], sorted_rows[at] = (
+                sorted_distances[at - one],
+                sorted_rows[at - one],
+            )
+            at -= one
+        sorted_distances[at], sorted_rows[at] = distance, row
+
+
+def bucket_room(count: int) -> NDArray[np.uint32]:
+    """Allocate what `sort_found` needs for up to `count` rows."""
+    return np.empty(3 * count, np.uint32)
+
+
+@kernel
+def _write_sorted(
+    collector: Collector,
+    positions: Positions,
+    buckets: NDArray[np.uint32],
+    distances: Floats,
+    rows: Ids,
+) -> None:
+    capacity = rows.shape[1]
+    for query in range(positions.shape[0]):
+        count = collector.k if collector.k else minimum(collector.counts[query], capacity)
+        own_distances, own_rows = distances[positions[query]], rows[positions[query]]
+        sort_found(
+            collector.distances[query, :count],
+            collector.rows[query, :count],
+            False,
+            buckets,
+            own_distances,
+            own_rows,
+        )
+        for slot in range(np.uint64(count), np.uint64(capacity)):
+            own_distances[slot], own_rows[slot] = np.inf, NO_ROW
+
+
+def write_sorted(collector: Collector, positions: Positions, distances: Floats, rows: Ids) -> None:
+    """Sort each query's rows into the tables' row at its position, and pad that."""
+    _write_sorted(collector, positions, bucket_room(rows.shape[1]), distances, rows)

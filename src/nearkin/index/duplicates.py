@@ -12,7 +12,8 @@ from nearkin._utils.threads import blocks
 from nearkin.algorithms.base import BuildParams
 from nearkin.algorithms.collector import NO_ROW, Collector
 from nearkin.algorithms.rows import is_on_disk, pick_rows, sample_rows
-from nearkin.simd.compiler import kernel
+from nearkin.simd.compiler import inlined, kernel
+from nearkin.simd.lanes import minimum
 
 _MIN_ROWS = 2048
 _BLOCK_VALUES = 1 << 18
@@ -42,6 +43,16 @@ class DuplicateGroups(NamedTuple):
         return entries, sizes
 
 
+@inlined
+def _group_of(representatives: NDArray[np.int64], row: int) -> int:
+    """Find the group that a row represents, or give -1, by a binary search without branches."""
+    group, span = 0, representatives.shape[0]
+    while span > 1:
+        group += span // 2 * (representatives[group + span // 2] <= row)
+        span -= span // 2
+    return group if representatives[group] == row else -1
+
+
 @kernel
 def _mark_groups(
     representatives: NDArray[np.int64],
@@ -51,11 +62,8 @@ def _mark_groups(
 ) -> None:
     for at in range(entries.shape[0]):
         sizes[at] = entries[at] != NO_ROW
-        group, span = 0, representatives.shape[0]  # A binary search without branches.
-        while span > 1:
-            group += span // 2 * (representatives[group + span // 2] <= entries[at])
-            span -= span // 2
-        if representatives[group] == entries[at]:
+        group = _group_of(representatives, entries[at])
+        if group >= 0:
             entries[at], sizes[at] = ~group, starts[group + 1] - starts[group]
 
 
@@ -119,17 +127,20 @@ def find_duplicates(rows: Any, params: BuildParams) -> NDArray[np.intp] | None:
 @kernel
 def add_members(
     distances: NDArray[np.float64],
-    entries: NDArray[np.int64],
+    rows: NDArray[np.int64],
     groups: DuplicateGroups,
     collector: Collector,
+    n_queries: int,
 ) -> None:
     """Turn each query's nearest representatives into its nearest rows."""
     k = collector.k
-    for query in range(entries.shape[0]):
-        for place in range(entries.shape[1]):
-            distance, group = distances[query, place], ~entries[query, place]
-            if distance > collector.worst_distances[query]:
+    collector.clear(n_queries)
+    for query in range(n_queries):
+        for place in range(minimum(k, rows.shape[1])):
+            distance, row = distances[query, place], rows[query, place]
+            if distance > collector.worst_distances[query] or row == NO_ROW:
                 break
+            group = _group_of(groups.representatives, row)
             start, stop = (0, 1) if group < 0 else (groups.starts[group], groups.starts[group + 1])
-            for at in range(start, start + k if stop - start > k else stop):
-                collector.add(query, distance, ~group if group < 0 else groups.members[at])
+            for at in range(start, minimum(start + k, stop)):
+                collector.add(query, distance, row if group < 0 else groups.members[at])

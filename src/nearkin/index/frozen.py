@@ -13,6 +13,7 @@ from nearkin.algorithms.config import SearchParams, check_search_params, configu
 from nearkin.index import queries as query
 from nearkin.index import state as stored_state
 from nearkin.index.duplicates import DuplicateGroups
+from nearkin.index.prepared import PreparedSearches
 from nearkin.index.snapshot import Snapshot
 from nearkin.index.ties import (
     LeaveOneOutIds,
@@ -40,6 +41,9 @@ class FrozenIndex:
         self.params = config.params
         self.n_rows = snapshot.n_rows
         self.next_id = snapshot.next_id  # The lowest id that has never been used.
+        self._prepared = PreparedSearches(snapshot)
+        # The width of the arrays that need no checks besides those of a prepared search.
+        self._plain_shape = (self.n_features,) if self.space.takes_plain_rows else None
 
     @classmethod
     def build(
@@ -169,7 +173,22 @@ class FrozenIndex:
         `is_exact` overrides an approximate algorithm. Rows beyond a query's entry in `bounds` may
         be left out, and their places then hold `NO_ROW`.
         """
+        if not is_exact and bounds is None and not self.is_sparse and not self.is_precomputed:
+            found = self._prepared.nearest(queries, k)
+            if found is not None:
+                return found
         return query.nearest(self._snapshot, queries, k, is_exact, bounds)
+
+    def nearest_if_plain(self, queries: Any, k: Any) -> tuple[Floats, Ids] | None:
+        """Answer like `nearest` for unchecked arguments, if a prepared search can check them."""
+        if (
+            type(queries) is np.ndarray
+            and type(k) is int
+            and queries.shape[1:] == self._plain_shape
+            and queries.dtype.kind in "fiub"
+        ):
+            return self._prepared.nearest(queries, k)
+        return None
 
     def nearest_others(self, rows: Any, own_ids: Ids, k: int) -> tuple[Floats, Ids]:
         """Give the k nearest rows of each of the index's own rows, other than itself."""

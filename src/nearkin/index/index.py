@@ -152,6 +152,8 @@ class Index:
         >>> nk.Index([[0], [1], [2], [3]]).search([[0]], k=1, allow=[2, 3])
         (array([[2.]]), array([[2]]))
         """
+        if allow is None and (found := self._frozen.nearest_if_plain(Q, k)) is not None:
+            return found
         frozen, queries = self._checked_search(Q, k, allow)
         return frozen.nearest(queries, int(k))
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.threads import blocks
-from nearkin.algorithms.base import SearchRequest, SearchResult
+from nearkin.algorithms.base import Block, SearchRequest, SearchResult, run_query_blocks
 from nearkin.algorithms.batches import BATCH_RESULTS, radius_batches
+from nearkin.algorithms.collector import Collector
 from nearkin.index.duplicates import DuplicateGroups, add_members, concatenated_ranges
 from nearkin.index.snapshot import Snapshot
 from nearkin.index.validation import check_enough_distances
@@ -33,13 +33,15 @@ def nearest(
     groups = snapshot.groups
     if groups is None:
         return distinct.distances, distinct.rows
+
     # A row outside the k nearest groups comes after each of their representatives.
-    found = SearchResult.empty(queries.shape[0], k)
-    for batch in blocks(queries.shape[0], max(1, BATCH_RESULTS // (16 * k))):
-        collector = SearchRequest(k).collector(batch.stop - batch.start)
-        entries, _ = groups.entries(distinct.rows[batch])
-        add_members(distinct.distances[batch], entries, groups, collector)
-        found.put(batch, collector)
+    def expand(block: Block, collector: Collector) -> None:
+        own = distinct.distances[block], distinct.rows[block]
+        add_members(*own, groups, collector, len(collector.rows))
+
+    size = max(1, BATCH_RESULTS // (32 * k))
+    n_jobs = snapshot.config.params.n_jobs
+    found = run_query_blocks(expand, queries.shape[0], SearchRequest(k), size, size, n_jobs)
     return found.distances, found.rows
 
 

@@ -15,10 +15,10 @@ from nearkin.algorithms.devices import on_host
 from nearkin.algorithms.sparse_rows import canonical_csr
 from nearkin.metrics.base import Rows
 from nearkin.metrics.custom import PrecomputedSpace
-from nearkin.metrics.space import NormSpace, Space
+from nearkin.metrics.space import Space
 
 _BLOCK_VALUES = 1 << 17
-_MAX_EXACT_INTEGER = 2.0**53
+MAX_EXACT_INTEGER = 2.0**53
 _MAX_SPARSE = 2**31 - 1  # Rows, and columns.
 
 
@@ -123,7 +123,7 @@ def _check_integers(matrix: NDArray[Any], source: Any, name: str) -> None:
         cells = np.array(source, object) if isinstance(source, list | tuple) else np.asarray(source)
         if cells.dtype.kind == "f":
             return
-    is_large = (matrix >= _MAX_EXACT_INTEGER) | (matrix <= -_MAX_EXACT_INTEGER)
+    is_large = (matrix >= MAX_EXACT_INTEGER) | (matrix <= -MAX_EXACT_INTEGER)
     for column in np.flatnonzero(is_large.any(axis=0)).tolist():
         if frame is source:
             values = cells[:, column]
@@ -154,12 +154,7 @@ def _check_values(
         if copy_to is not None:
             copy_to[block] = values
             values = copy_to[block]
-        if (
-            not -_MAX_EXACT_INTEGER
-            < float(values.min())
-            <= float(values.max())
-            < _MAX_EXACT_INTEGER
-        ):
+        if not -MAX_EXACT_INTEGER < float(values.min()) <= float(values.max()) < MAX_EXACT_INTEGER:
             has_large_values = True
             rows, columns = np.nonzero(_is_bad(values, space))
             if len(rows):
@@ -204,7 +199,7 @@ def _as_sparse(data: Any, name: str, space: Space, n_jobs: int | None) -> Any:
         return _cell(data, name, int(row), matrix.indices[at])
 
     if matrix.dtype.kind in "iu":
-        for at in np.flatnonzero(np.abs(matrix.data) >= _MAX_EXACT_INTEGER).tolist():
+        for at in np.flatnonzero(np.abs(matrix.data) >= MAX_EXACT_INTEGER).tolist():
             if _is_rounded(matrix.data[at]):
                 raise _rounded_integer(matrix.data[at], place(at))
     matrix = matrix.astype(_float_type(matrix.dtype), copy=False)
@@ -221,7 +216,7 @@ def _as_sparse(data: Any, name: str, space: Space, n_jobs: int | None) -> Any:
 
 def checked_queries(data: Any, name: str, space: Space, n_jobs: int | None) -> Any:
     """Give rows as a checked matrix of any real dtype, which may be the caller's own."""
-    if type(data) is np.ndarray and isinstance(space, NormSpace):  # It has no checks of its own.
+    if type(data) is np.ndarray and space.takes_plain_rows:
         matrix = _as_dense(data, data, name)
         _check_values(matrix, data, name, space, n_jobs)
         return matrix

@@ -60,7 +60,8 @@ class Metric(_Parameters):
     A p-norm also has a *filter sum*: the norm before its root is taken, which may be computed in
     low precision. For a pair within a distance d, it never exceeds
     `filter_threshold` of `norm_bound` of d, so a search may skip any row whose
-    filter sum is larger.
+    filter sum is larger. Any other metric whose terms grow as a row moves away from the query can
+    give a filter sum and a `box_threshold`, which is all that a k-d tree needs.
     """
 
     __slots__ = ()
@@ -115,9 +116,13 @@ class Metric(_Parameters):
                 lane(totals, pair - first), rows, row, queries, query
             )
 
-    def filter_sum(self, total: Lanes, left: Lanes, right: Lanes) -> Lanes:
+    def filter_sum(self, total: Lanes, left: Lanes, right: Lanes, column: int) -> Lanes:
         """Add one column to a filter sum."""
         return self.accumulate(total, self.term(left, right))
+
+    def has_product_form(self) -> bool:
+        """Tell whether the filter sum is that of squared differences."""
+        return False
 
     def from_filter_sum(
         self, total: float, rows: Rows, row: int, queries: Queries, query: int
@@ -137,6 +142,16 @@ class Metric(_Parameters):
         `slack` is the largest absolute error of the difference in any one column.
         """
         raise NotImplementedError
+
+    def query_size(self, queries: Queries, query: int) -> float:
+        """Return what `box_threshold` needs to know of a query."""
+        return 0.0
+
+    def box_threshold(self, distance: float, size: float, slack: float, n_columns: int) -> float:
+        """Bound the float64 filter sum of a pair within `distance`, and so of its row's box."""
+        return self.filter_threshold(
+            self.norm_bound(distance, n_columns), slack, n_columns, FLOAT64
+        )
 
     def error_factor(self, n_columns: int, precision: Precision) -> float:
         """Return a factor that covers the relative error of a filter sum and of a distance."""

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from nearkin.metrics.base import Metric, Queries, Rows, ScalarMetric
-from nearkin.metrics.space import Space
+from nearkin._utils.arrays import read_only
+from nearkin.metrics.base import FLOAT64, Metric, Queries, Rows, ScalarMetric
+from nearkin.metrics.space import Space, level_coordinates
 from nearkin.simd.compiler import record
 from nearkin.simd.lanes import Lanes, where
 
@@ -123,6 +124,9 @@ class Hamming(Metric):
     def finalize(self, total: float, rows: Rows, row: int, queries: Queries, query: int) -> float:
         return total / rows.shape[1]
 
+    def box_threshold(self, distance: float, size: float, slack: float, n_columns: int) -> float:
+        return distance * n_columns * self.error_factor(1, FLOAT64)
+
 
 class SetSpace(Space):
     """A metric that can be computed by popcounts on bit-packed rows."""
@@ -131,6 +135,10 @@ class SetSpace(Space):
         super().__init__(name, parameters, metric)
         self.is_true_metric = not isinstance(metric, Dice | Yule)
         self.supports_sparse = isinstance(metric, Jaccard)  # The only one that `inverted` searches.
+        self.has_box_bounds = isinstance(metric, Hamming)
+
+    def split_coordinates(self, rows: Rows) -> Rows:
+        return read_only(np.column_stack([level_coordinates(column) for column in rows.T]))
 
     def contributions(self, query: Queries, rows: Queries) -> Queries:
         if isinstance(self.metric, Hamming):

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Floats
-from nearkin.metrics.base import PAIRS_AT_ONCE, Queries, Rows
+from nearkin._utils.arrays import MAX_VALUE, Floats
+from nearkin.metrics.base import FLOAT64, MAX_FLOAT, PAIRS_AT_ONCE, Queries, Rows
 from nearkin.metrics.gower_cells import (
     MIN_HASHED_CODE,
     CategoryCodes,
@@ -19,13 +19,14 @@ from nearkin.metrics.gower_cells import (
     seconds_as_dates,
 )
 from nearkin.metrics.ratios import MissingValueMetric
-from nearkin.metrics.space import Space
+from nearkin.metrics.space import Space, level_coordinates, with_missing_last
 from nearkin.simd.compiler import record
-from nearkin.simd.lanes import Lanes, absolute, where
+from nearkin.simd.lanes import Lanes, absolute, maximum, minimum, where
 from nearkin.simd.loads import load_part
 from nearkin.tables.table import RawColumns, raw_columns, to_text
 
-_WEIGHT, _RANGE = 0, 1  # The rows of `Gower.data`.
+# The rows of `Gower.data`. A filter sum adds a difference times its slope, up to the cap.
+_WEIGHT, _RANGE, _SLOPE, _CAP = range(4)
 # Words seen only in queries are stored until there are this many words in all.
 _MAX_QUERY_WORDS = 10_000
 
@@ -54,6 +55,14 @@ class Gower(MissingValueMetric):
     ) -> float:
         return first / second if second else self.disjoint_distance(rows, row, queries, query)
 
+    def filter_sum(self, total: Lanes, left: Lanes, right: Lanes, column: int) -> Lanes:
+        terms = maximum(absolute(left - right) * self.data[_SLOPE, column], 0.0)  # NaN becomes 0.
+        return total + minimum(terms, self.data[_CAP, column])
+
+    def box_threshold(self, distance: float, size: float, slack: float, n_columns: int) -> float:
+        total = distance * size + n_columns * FLOAT64.tiny * (1 + size)
+        return total * self.error_factor(n_columns, FLOAT64)
+
 
 def _has_text(column: NDArray[Any]) -> bool:
     return column.dtype == object and any(isinstance(value, str | bytes) for value in column)
@@ -74,6 +83,7 @@ class GowerSpace(Space):
 
     parameter_names = ("categorical", "dates", "ranges", "w")
     allows_nan = True
+    has_box_bounds = True
     _codes: Mapping[int, CategoryCodes] = {}  # By position, from `fit` on.
 
     def infer_columns(self, data: Any) -> None:
@@ -146,17 +156,31 @@ class GowerSpace(Space):
         self.parameters.setdefault("w", np.ones(n_columns))
         weights = self.column_parameter("w", n_columns, allow_zero=True)
         ranges = self.column_parameter("ranges", n_columns, allow_zero=False)
-        table = np.stack([weights, ranges])
-        table[_RANGE, self.parameters["categorical"]] = 0.0
+        with np.errstate(over="ignore"):
+            slopes = np.minimum(weights / ranges, MAX_FLOAT)
+        slopes[slopes < FLOAT64.tiny] = 0.0
+        table = np.stack([weights, ranges, slopes, np.full(n_columns, np.inf)])
+        for position in self.parameters["categorical"]:
+            table[_RANGE:, position] = 0.0, np.inf, weights[position]
         self.metric = Gower(1.0, table)
         self._codes = {at: CategoryCodes.of(rows[:, at]) for at in self.parameters["categorical"]}
 
     def coordinates(self, rows: NDArray[Any]) -> NDArray[np.float64]:
-        weights, ranges = self.metric.data  # Categories become 0, as their codes have no order.
+        weights, ranges = self.metric.data[
+            :_SLOPE
+        ]  # Categories become 0, as their codes have no order.
         return np.asarray(rows * (weights / np.where(ranges > 0, ranges, np.inf)))
 
+    def split_coordinates(self, rows: Rows) -> Rows:
+        with np.errstate(over="ignore", invalid="ignore"):
+            coordinates = np.clip(rows * self.metric.data[_SLOPE], -MAX_VALUE, MAX_VALUE)
+        for position in self.parameters["categorical"]:
+            weight = self.metric.data[_WEIGHT, position]
+            coordinates[:, position] = weight * level_coordinates(rows[:, position])
+        return with_missing_last(coordinates)
+
     def contributions(self, query: Queries, rows: Queries) -> Queries:
-        weights, ranges = self.metric.data
+        weights, ranges = self.metric.data[:_SLOPE]
         differences = np.nan_to_num(np.abs(rows - query))
         scaled = differences / np.where(ranges > 0, ranges, 1)
         return np.asarray(weights * np.where(ranges > 0, scaled, differences > 0))

@@ -61,6 +61,9 @@ class Euclidean(Metric):
             return math.sqrt(total)
         return _rescaled_norm(2.0, rows, row, queries, query)
 
+    def has_product_form(self) -> bool:
+        return True
+
     def filter_threshold(
         self, norm_bound: float, slack: float, n_columns: int, precision: Precision
     ) -> float:
@@ -106,7 +109,7 @@ class Minkowski(ScalarMetric):
             distance = _rescaled_norm(self.p, rows, row, queries, query)
         return float(minimum(distance, MAX_FLOAT))
 
-    def filter_sum(self, total: Lanes, left: Lanes, right: Lanes) -> Lanes:
+    def filter_sum(self, total: Lanes, left: Lanes, right: Lanes, column: int) -> Lanes:
         return total + approx_power(absolute(left - right), self.p)
 
     def from_filter_sum(

@@ -5,11 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from nearkin.metrics.base import MIN_SAFE_TOTAL, PAIRS_AT_ONCE, Metric, Pairs, Queries, Rows
-from nearkin.metrics.space import Space
+from nearkin._utils.arrays import read_only
+from nearkin.metrics.base import (
+    FLOAT64,
+    MIN_SAFE_TOTAL,
+    PAIRS_AT_ONCE,
+    Metric,
+    Pairs,
+    Queries,
+    Rows,
+)
+from nearkin.metrics.space import Space, with_missing_last
 from nearkin.simd.across import columns_of, lane
 from nearkin.simd.compiler import record
-from nearkin.simd.lanes import Lanes, absolute, convert, filled, where
+from nearkin.simd.lanes import Lanes, absolute, convert, filled, maximum, where
 from nearkin.simd.loads import load, load_part, load_square
 
 
@@ -24,6 +33,9 @@ class Canberra(Metric):
     def term(self, left: Lanes, right: Lanes) -> Lanes:
         size = absolute(left) + absolute(right)
         return where(size > 0.0, absolute(left - right) / size, 0.0)
+
+    def box_threshold(self, distance: float, size: float, slack: float, n_columns: int) -> float:
+        return distance * self.error_factor(n_columns, FLOAT64)
 
 
 @record
@@ -43,6 +55,19 @@ class TwoSumMetric(Metric):
     ) -> float:
         """Turn a pair's two sums into its distance."""
         raise NotImplementedError
+
+    def from_filter_sum(
+        self, total: float, rows: Rows, row: int, queries: Queries, query: int
+    ) -> float:
+        first = second = 0.0
+        for column in range(0, rows.shape[1], PAIRS_AT_ONCE):
+            left = convert(load_part(rows, row, column, PAIRS_AT_ONCE), np.float64)
+            right = load_part(queries, query, column, PAIRS_AT_ONCE)
+            first_terms, second_terms = self.term_pair(left, right, column)
+            for offset in range(PAIRS_AT_ONCE):
+                first += lane(first_terms, offset)
+                second += lane(second_terms, offset)
+        return self.combine(first, second, rows, row, queries, query)
 
     def measure_lanes(
         self, rows: Rows, queries: Queries, pairs: Pairs, first: int, stop: int
@@ -80,12 +105,34 @@ class BrayCurtis(TwoSumMetric):
     ) -> float:
         return first / second if first else 0.0
 
+    def filter_sum(self, total: Lanes, left: Lanes, right: Lanes, column: int) -> Lanes:
+        return total + absolute(left - right)
+
+    def query_size(self, queries: Queries, query: int) -> float:
+        size = 0.0
+        for column in range(queries.shape[1]):
+            size += absolute(queries[query, column])
+        return size
+
+    def box_threshold(self, distance: float, size: float, slack: float, n_columns: int) -> float:
+        # The divisor is at most twice the query's size plus the filter sum.
+        growth = self.error_factor(n_columns, FLOAT64)
+        ratio = distance * growth + FLOAT64.tiny
+        return 2 * size * ratio / (1 - ratio) * growth + FLOAT64.tiny if ratio < 1 else np.inf
+
 
 @record
 class MissingValueMetric(TwoSumMetric):
     """A metric over the columns present in both rows. The second sum is their total weight."""
 
     __slots__ = ()
+
+    def query_size(self, queries: Queries, query: int) -> float:
+        """Bound the second sum: the weight of the query's own columns, or 1 if it has none."""
+        size = 0.0
+        for column in range(queries.shape[1]):
+            size += 0.0 if math.isnan(queries[query, column]) else self.data[0, column]
+        return size if size else 1.0
 
     def disjoint_distance(self, rows: Rows, row: int, queries: Queries, query: int) -> float:
         """Return the distance of rows with no column in common: inf, or 0 if both are all NaN."""
@@ -121,11 +168,22 @@ class NanEuclidean(MissingValueMetric):
             total += 0.0 if math.isnan(difference) else difference * difference
         return math.sqrt(total * (rows.shape[1] / second)) * scale
 
+    def filter_sum(self, total: Lanes, left: Lanes, right: Lanes, column: int) -> Lanes:
+        return total + maximum((left - right) * (left - right), 0.0)  # NaN becomes 0.
+
+    def box_threshold(self, distance: float, size: float, slack: float, n_columns: int) -> float:
+        total = distance * distance * (size / n_columns) + n_columns * FLOAT64.tiny
+        return total * self.error_factor(n_columns, FLOAT64)
+
 
 class NanEuclideanSpace(Space):
     """Rows of numbers in which NaN is a missing value."""
 
     allows_nan = True
+    has_box_bounds = True
+
+    def split_coordinates(self, rows: Rows) -> Rows:
+        return with_missing_last(rows)
 
     def fit(self, rows: Any) -> None:
         self.metric = NanEuclidean(2.0, np.ones((1, rows.shape[1])))
@@ -135,6 +193,13 @@ class CanberraSpace(Space):
     """Canberra distance."""
 
     is_true_metric = True
+    has_box_bounds = True
+
+    def split_coordinates(self, rows: Rows) -> Rows:
+        # A term depends on the ratio of two values, and is largest where their signs differ.
+        sizes = np.abs(rows, dtype=np.float64)
+        typical = np.maximum(sizes.mean(axis=0), FLOAT64.tiny)
+        return read_only(np.sign(rows) * (1 + np.log1p(4 * (sizes / typical))))
 
     def contributions(self, query: Queries, rows: Queries) -> Queries:
         sizes = np.abs(rows) + np.abs(query)
@@ -143,6 +208,8 @@ class CanberraSpace(Space):
 
 class BrayCurtisSpace(Space):
     """Bray-Curtis dissimilarity."""
+
+    has_box_bounds = True
 
     def contributions(self, query: Queries, rows: Queries) -> Queries:
         return np.asarray(np.abs(rows - query))

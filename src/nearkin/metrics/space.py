@@ -22,6 +22,7 @@ class Space:
     supports_sparse = False
     # Whether distances, mapped by `metric.norm_bound`, obey the triangle inequality.
     is_true_metric = False
+    has_box_bounds = False  # Whether `metric.box_threshold` holds.
 
     def __init__(self, name: Any, parameters: Mapping[str, Any], metric: Metric) -> None:
         self.name = name
@@ -36,6 +37,11 @@ class Space:
             raise ValueError(
                 f"The {name} metric takes {parameter_names} in metric_params; got {unknown}."
             )
+
+    @property
+    def takes_plain_rows(self) -> bool:
+        """Whether an array of numbers needs neither `encode` nor `check`."""
+        return type(self).encode is Space.encode and type(self).check is Space.check
 
     def infer_columns(self, data: Any) -> None:
         """Infer the column types from the first rows, in the caller's own container."""
@@ -57,6 +63,13 @@ class Space:
             lengths = np.hypot.reduce(points, axis=1, keepdims=True, initial=0.0)
             return np.asarray(points / np.where(lengths > 0, lengths, 1.0))
         return points
+
+    def split_coordinates(self, rows: Rows) -> Rows | None:
+        """Give coordinates whose variance shows which column a k-d tree should split.
+
+        Each is finite, and rises with its column. None stands for the rows themselves.
+        """
+        return None
 
     def contributions(
         self, query: NDArray[np.float64], rows: NDArray[np.float64]
@@ -89,8 +102,22 @@ class Space:
         return values
 
 
+def with_missing_last(coordinates: NDArray[Any]) -> Rows:
+    """Replace NaN by the largest value of its column."""
+    largest = np.nan_to_num(np.fmax.reduce(coordinates, axis=0))
+    return read_only(np.where(np.isnan(coordinates), largest, coordinates))
+
+
+def level_coordinates(codes: NDArray[Any]) -> NDArray[np.float64]:
+    """Spread a column's distinct values evenly from 0 to 1."""
+    levels, ranks = np.unique(codes, return_inverse=True)
+    return np.asarray(ranks / max(len(levels) - 1, 1))
+
+
 class NormSpace(Space):
     """A p-norm of the rows' difference, or cosine. These need no transform to be filtered."""
+
+    has_box_bounds = True
 
     def __init__(self, name: Any, parameters: Mapping[str, Any], metric: Metric) -> None:
         super().__init__(name, parameters, metric)

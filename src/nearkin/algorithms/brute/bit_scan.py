@@ -52,7 +52,8 @@ def _pack(rows: NDArray[Any], multiple: int) -> _PackedSets:
     return _PackedSets(packed.view(np.int32), sizes)
 
 
-def _is_binary(rows: NDArray[Any]) -> NDArray[np.bool_]:
+def is_binary(rows: NDArray[Any]) -> NDArray[np.bool_]:
+    """Tell which rows hold only zeros and ones."""
     return np.asarray(((rows == 0) | (rows == 1)).all(axis=1))
 
 
@@ -131,7 +132,7 @@ class BitScan(Algorithm):
 
     def _pack_rows(self, block: slice) -> None:
         rows = self._rows[block]
-        if self._is_packed and (not self._needs_binary or _is_binary(rows).all()):
+        if self._is_packed and (not self._needs_binary or is_binary(rows).all()):
             words, sizes = _pack(rows, _PANEL_ROWS)
             write_panels(self._panels.words, block.start, words)
             self._panels.sizes[block.start : block.start + len(sizes)] = sizes
@@ -141,11 +142,11 @@ class BitScan(Algorithm):
     def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
         if not self._is_packed:
             return self._unfiltered.find(queries, request)
-        is_binary = np.ones(len(queries), bool)
+        are_binary = np.ones(len(queries), bool)
 
         def search_block(block: Block, collector: Collector) -> None:
             if self._needs_binary:
-                is_binary[block] = _is_binary(queries[block])
+                are_binary[block] = is_binary(queries[block])
             sets = _pack(queries[block], _TILE_QUERIES)
             thresholds = np.full(len(sets.sizes), _OPEN_THRESHOLD, np.float32)
             overlaps = aligned_zeros((_TILE_QUERIES, _PANEL_ROWS), np.int32)
@@ -165,7 +166,7 @@ class BitScan(Algorithm):
         result = run_query_blocks(
             search_block, len(queries), request, self._min_block, max_block, self._params.n_jobs
         )
-        (others,) = np.nonzero(~is_binary)
+        (others,) = np.nonzero(~are_binary)
         if len(others):
             result.fill(others, self._unfiltered.find(queries[others], request.part(others)))
         return result

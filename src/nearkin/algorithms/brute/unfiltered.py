@@ -1,5 +1,6 @@
 """Brute force with no filter: every pair is measured."""
 
+from functools import partial
 from typing import Any
 
 from numpy.typing import NDArray
@@ -11,8 +12,10 @@ from nearkin.algorithms.base import (
     BuildParams,
     SearchRequest,
     SearchResult,
+    Step,
     as_float64,
     run_query_blocks,
+    run_steps,
 )
 from nearkin.algorithms.collector import Collector
 from nearkin.metrics.base import Metric, Pairs, Queries, Rows
@@ -27,7 +30,7 @@ _BLOCK_BYTES = 1 << 20
 
 @kernel
 def _measure_all(
-    metric: Metric, rows: Rows, queries: Queries, collector: Collector, pairs: Pairs
+    metric: Metric, rows: Rows, queries: Queries, collector: Collector, pairs: Pairs, n_queries: int
 ) -> None:
     # A run of rows stays in cache for all the queries.
     for first in range(0, rows.shape[0], _RUN_ROWS):
@@ -37,7 +40,7 @@ def _measure_all(
             pairs.rows[count] = first + lowest_bit(allowed)
             count += 1
             allowed &= allowed - 1
-        for query in range(queries.shape[0]):
+        for query in range(n_queries):
             for pair in range(count):
                 pairs.queries[pair] = query
             metric.measure(rows, queries, pairs, count)
@@ -55,19 +58,20 @@ class UnfilteredScan(Algorithm):
         super().__init__(rows, params)
         n_rows, n_columns = rows.shape
         query_cycles = int(n_rows * costs.measure_cycles(params.metric, n_columns))
-        self._min_block = max(1, _MIN_BLOCK_CYCLES // query_cycles)
+        self.min_block = max(1, _MIN_BLOCK_CYCLES // query_cycles)
         self._max_block = _MAX_BLOCK_CYCLES // query_cycles
         self._query_bytes = 8 * n_columns
 
+    def steps(self, queries: Queries, collector: Collector) -> list[Step]:
+        pairs = Pairs.empty(_RUN_ROWS)
+        return [partial(_measure_all, self._params.metric, self._rows, queries, collector, pairs)]
+
     def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
         def search_block(block: Block, collector: Collector) -> None:
-            pairs = Pairs.empty(_RUN_ROWS)
-            _measure_all(
-                self._params.metric, self._rows, as_float64(queries[block]), collector, pairs
-            )
+            run_steps(self.steps(as_float64(queries[block]), collector), len(collector.rows))
 
         max_block = _BLOCK_BYTES // (self._query_bytes + 16 * request.capacity)
         max_block = max(1, min(self._max_block, max_block))
         return run_query_blocks(
-            search_block, len(queries), request, self._min_block, max_block, self._params.n_jobs
+            search_block, len(queries), request, self.min_block, max_block, self._params.n_jobs
         )

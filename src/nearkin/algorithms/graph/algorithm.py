@@ -4,7 +4,8 @@ A search scans a query's nearest IVF lists for entry points, and runs a beam sea
 """
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from functools import partial
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -17,36 +18,31 @@ from nearkin.algorithms.base import (
     BuildParams,
     SearchRequest,
     SearchResult,
+    Step,
     run_query_blocks,
+    run_steps,
 )
 from nearkin.algorithms.batches import find_in_batches
-from nearkin.algorithms.candidates import measure_candidates
+from nearkin.algorithms.candidates import measuring_step
 from nearkin.algorithms.collector import Collector
-from nearkin.algorithms.graph.beam import search_beams
+from nearkin.algorithms.graph.beam import EXCLUDED, search_beams
 from nearkin.algorithms.graph.build import build_edges, partition_rows
-from nearkin.algorithms.graph.ivf import (
-    MAX_SPAN,
-    Centroids,
-    CodePanels,
-    Int64s,
-    scan_probed_spans,
-    scan_spans,
-)
-from nearkin.algorithms.graph.pruning import Edges
+from nearkin.algorithms.graph.ivf import MAX_SPAN, Centroids
+from nearkin.algorithms.graph.nodes import GraphArrays, Nodes, checked_graph
+from nearkin.algorithms.graph.span_scan import CodePanels, Int64s, scanning_step
 from nearkin.algorithms.quantization.approx_codes import (
     ApproxCodeSet,
     ApproxQuantizer,
     has_approx_codes,
 )
-from nearkin.algorithms.quantization.rerank import select_finalists
+from nearkin.algorithms.quantization.codes import take_codes
+from nearkin.algorithms.quantization.rerank import finalists_step
 from nearkin.algorithms.recall.approximate import ApproximateAlgorithm, ApproximateResult
 from nearkin.algorithms.rows import like_rows
-from nearkin.metrics.base import Rows
+from nearkin.metrics.base import Queries, Rows
 from nearkin.metrics.space import Space
 from nearkin.simd.products import TILE_ROWS
-from nearkin.simd.ranking import TAG_MASK, Keys, empty_keys
-from nearkin.storage.format_v1 import GRAPH_KEYS
-from nearkin.storage.objects import check_keys
+from nearkin.simd.ranking import NO_KEY, TAG_MASK, Keys, empty_keys
 
 _DEGREE = 32
 # Part of the model file format: these say what search a stored ef stands for. A row costs some
@@ -60,32 +56,12 @@ _ROUTED_VALUES = 1 << 18
 _BATCH_VALUES = 1 << 25  # The more queries are sorted by list together, the warmer the cache.
 
 
-class GraphArrays(NamedTuple):
-    """What a model file holds of a graph."""
-
-    positions: Int64s  # Of each node's row.
-    starts: Int64s  # The first node of each IVF list, and of the held-out nodes, which come last.
-    edges: Edges
+def _n_probes(ef: int) -> int:
+    return min(1 + ef // _EF_PER_LIST, _MAX_NPROBE)
 
 
-def _checked_graph(state: dict[str, Any], n_rows: int) -> GraphArrays:
-    check_keys("graph", state, GRAPH_KEYS)
-    positions = np.array(state["positions"], np.int64)
-    starts = np.array(state["starts"], np.int64)
-    edges = np.array(state["edges"], np.int32, order="C")
-    if not (
-        np.array_equal(np.sort(positions), np.arange(n_rows))
-        and starts.ndim == 1
-        and len(starts) > 1
-        and starts[0] == 0
-        and (starts[1:] > starts[:-1]).all()
-        and starts[-1] < n_rows
-        and edges.ndim == 2
-        and len(edges) == n_rows
-        and 0 <= edges.min() <= edges.max() < n_rows
-    ):
-        raise ValueError("The stored graph does not fit the stored rows.")
-    return GraphArrays(positions, starts, edges)
+def _beam_size(k: int, ef: int) -> int:
+    return max(k, ef) + ef // 2
 
 
 class Graph(ApproximateAlgorithm):
@@ -94,6 +70,7 @@ class Graph(ApproximateAlgorithm):
     name = "graph"
     parameter_limits: ClassVar = {"M": (8, 256), "ef": (1, 1 << 16)}
     max_ef = 2048
+    min_block = 4
 
     @classmethod
     def supports(cls, space: Space) -> bool:
@@ -115,24 +92,31 @@ class Graph(ApproximateAlgorithm):
             partition = partition_rows(codes.routing_codes, width, params)
             codes = codes.take(partition.positions)
             edges = build_edges(codes, partition, algorithm_params.get("M", _DEGREE), params.n_jobs)
-            self._graph = GraphArrays(partition.positions, partition.starts, edges)
+            graph = GraphArrays(partition.positions, partition.starts, edges)
         else:
-            self._graph = _checked_graph(state, len(rows))
-            codes = codes.take(self._graph.positions)
-        positions, starts, _ = self._graph
-        self.held_out = positions[starts[-1] :]
-        self._node_codes = codes
-        self._centroids = Centroids(codes.routing_codes, width, np.arange(len(rows)), starts)
+            graph = checked_graph(state, len(rows))
+            codes = codes.take(graph.positions)
+        self.held_out = graph.positions[graph.starts[-1] :].copy()
+        self._centroids = Centroids(codes.routing_codes, width, np.arange(len(rows)), graph.starts)
+        held_out_codes = take_codes(codes.routing_codes, np.arange(graph.starts[-1], len(rows)))
+        lists = self._centroids.nearest(held_out_codes, 1)[:, 0] & TAG_MASK
+        self._nodes, order = Nodes.of(graph, lists)
+        self._node_codes = codes = codes.take(order)
         self._panels = CodePanels.of(codes.routing_codes)
+        starts = self._nodes.starts
         self._spans = np.column_stack([starts[:-1], np.minimum(starts[1:], starts[:-1] + MAX_SPAN)])
 
     def state(self) -> dict[str, Any]:
         """Give the nodes' order and edges; the codes are made again from the rows."""
-        positions, starts, edges = self._graph
-        return {"positions": positions, "starts": starts, "edges": edges}
+        return self._nodes.stored()._asdict()
 
     def min_ef(self, k: int) -> int:
         return 1 + k // 2
+
+    def steps(self, queries: Queries, collector: Collector, ef: int) -> list[Step]:
+        codes, probes, steps = self._routing_steps(queries, ef)
+        n_scored = np.empty(len(queries), np.int64)
+        return steps + self._search_steps(queries, None, codes, probes, ef, collector, n_scored)
 
     def search(
         self, queries: Any, k: int, ef: int, exclude_held_out: bool = False
@@ -153,26 +137,23 @@ class Graph(ApproximateAlgorithm):
     def _search_batch(
         self, queries: Rows, k: int, ef: int, exclude_held_out: bool
     ) -> ApproximateResult:
-        beam_size = max(k, ef) + ef // 2
-        query_codes, probed_lists = self._route(queries, min(1 + ef // _EF_PER_LIST, _MAX_NPROBE))
+        query_codes, probes = self._route(queries, ef)
         scored_counts = []
 
         def search_block(block: Block, collector: Collector) -> None:
             positions = None if isinstance(block, slice) else block  # A slice is the whole batch.
             codes = query_codes if positions is None else query_codes.take(positions)
-            beams = self._find_entry_points(codes, probed_lists[block], beam_size, exclude_held_out)
-            scored_counts.append(
-                self._expand(codes, probed_lists[block], beams, ef, exclude_held_out)
+            n_scored = np.empty(len(collector.rows), np.int64)
+            steps = self._search_steps(
+                queries, positions, codes, probes[block], ef, collector, n_scored, exclude_held_out
             )
-            finalists = select_finalists(self._node_codes, codes, beams, self._graph.positions, k)
-            measure_candidates(
-                self._params.metric, self._rows, queries, finalists, collector, positions
-            )
+            run_steps(steps, len(n_scored))
+            scored_counts.append(int(n_scored.sum()))
 
         def order_by_list(slices: list[slice]) -> Positions:
-            return np.argsort(probed_lists[:, 0], kind="stable")
+            return np.argsort(probes[:, 0] & TAG_MASK, kind="stable")
 
-        max_block = max(_MIN_BLOCK, min(_MAX_BLOCK, _BLOCK_KEYS // beam_size))
+        max_block = max(_MIN_BLOCK, min(_MAX_BLOCK, _BLOCK_KEYS // _beam_size(k, ef)))
         result = run_query_blocks(
             search_block,
             len(queries),
@@ -182,80 +163,82 @@ class Graph(ApproximateAlgorithm):
             self._params.n_jobs,
             order_by_list,
         )
-        return ApproximateResult(result, self._count_cycles(probed_lists, sum(scored_counts), k))
+        cycles = self._count_cycles(probes[:, : _n_probes(ef)], sum(scored_counts), k)
+        return ApproximateResult(result, cycles)
 
-    def _route(self, queries: Rows, nprobe: int) -> tuple[ApproxCodeSet, Int64s]:
-        """Encode queries, and find the `nprobe` nearest IVF lists of each."""
+    def _routing_steps(self, queries: Rows, ef: int) -> tuple[ApproxCodeSet, Keys, list[Step]]:
+        """Make room for queries' codes and the keys of their nearest IVF lists; give the steps."""
+        codes, steps = self._quantizer.encoding_steps(queries)
+        probes = empty_keys(len(queries), _n_probes(ef))
+        return codes, probes, [*steps, self._centroids.routing_step(codes.routing_codes, probes)]
 
-        def route(block: slice) -> tuple[ApproxCodeSet, Int64s]:
-            codes = self._quantizer.encode(queries[block])
-            return codes, self._centroids.nearest(codes.routing_codes, nprobe) & TAG_MASK
+    def _route(self, queries: Rows, ef: int) -> tuple[ApproxCodeSet, Keys]:
+        """Run the routing steps on all threads."""
+
+        def route(block: slice) -> tuple[ApproxCodeSet, Keys]:
+            codes, probes, steps = self._routing_steps(queries[block], ef)
+            run_steps(steps, len(probes))
+            return codes, probes
 
         n_jobs = self._params.n_jobs
         max_block = max(TILE_ROWS, _ROUTED_VALUES // queries.shape[1])
         slices = balanced_blocks(len(queries), _MIN_BLOCK, max_block, n_jobs)
         if len(slices) == 1:
             return route(slices[0])
-        codes, probed_lists = zip(*map_each(route, slices, n_jobs), strict=True)
-        return ApproxCodeSet.concatenate(codes), np.concatenate(probed_lists)
+        codes, probes = zip(*map_each(route, slices, n_jobs), strict=True)
+        return ApproxCodeSet.concatenate(codes), np.concatenate(probes)
 
-    def _find_entry_points(
+    def _search_steps(
         self,
-        query_codes: ApproxCodeSet,
-        probed_lists: Int64s,
-        beam_size: int,
-        exclude_held_out: bool,
-    ) -> Keys:
-        """Start each query's beam with the best nodes of the lists that it probes."""
-        n_queries = len(probed_lists)
-        codes = query_codes.routing_codes
-        beams = empty_keys(n_queries, beam_size)
-        scan_probed_spans(self._panels, self._spans, probed_lists, codes, beams)
-        if not exclude_held_out:  # Few edges lead to the held-out nodes, so they are scanned too.
-            held_out_span = np.array([[self._graph.starts[-1], len(self._rows), 0, n_queries]])
-            scan_spans(self._panels, held_out_span, codes, np.arange(n_queries), beams)
-        return beams
-
-    def _expand(
-        self,
-        query_codes: ApproxCodeSet,
-        probed_lists: Int64s,
-        beams: Keys,
+        queries: Rows,
+        positions: Positions | None,
+        codes: ApproxCodeSet,
+        probes: Keys,
         ef: int,
-        exclude_held_out: bool,
-    ) -> int:
-        """Run the beam search in place, and count the nodes that it scored."""
-        _, starts, edges = self._graph
+        collector: Collector,
+        n_scored: Int64s,
+        exclude_held_out: bool = False,
+    ) -> list[Step]:
+        """Scan the probed lists, search from their best nodes, re-rank, and measure."""
+        nodes = self._nodes
         node_codes = self._node_codes
+        panels = self._panels
+        visited = np.zeros(len(nodes.edges), np.uint8)
+        if exclude_held_out:
+            panels = panels.without(nodes.held_out)
+            visited[nodes.held_out] = EXCLUDED
+        beams = empty_keys(len(probes), _beam_size(collector.k, ef))
+        scan = scanning_step(panels, self._spans, probes, _n_probes(ef), codes.routing_codes, beams)
         # If the lists were scanned on the codes of the search, their nodes need no second score.
         scans_are_final = node_codes.search_codes is node_codes.routing_codes
-        scored_spans = probed_lists if scans_are_final else np.empty((len(beams), 0), np.int64)
-        visited = np.zeros(len(edges), np.uint8)
-        visited[starts[-1] :] = exclude_held_out or scans_are_final
-        visited_nodes = np.empty(len(edges) + 1, np.int32)
-        passed = np.empty(edges.shape[1] + beams.shape[1], np.int64)
-        return search_beams(
+        expand = partial(
+            search_beams,
             node_codes.search_codes,
-            edges,
-            query_codes.search_codes,
+            nodes.edges,
+            codes.search_codes,
             self._spans,
-            scored_spans,
+            probes,
+            _n_probes(ef) if scans_are_final else 0,
             ef,
             visited,
-            visited_nodes,
-            passed,
+            np.empty(len(nodes.edges) + 1, np.int32),
+            np.empty(nodes.edges.shape[1] + beams.shape[1], np.int64),
             beams,
+            n_scored,
         )
+        finalists, rerank = finalists_step(node_codes, codes, beams, nodes.positions, collector.k)
+        metric = self._params.metric
+        measure = measuring_step(metric, self._rows, queries, finalists, collector, positions)
+        return [scan, expand, rerank, measure]
 
-    def _count_cycles(self, probed_lists: Int64s, total_scored: int, k: int) -> float:
+    def _count_cycles(self, probes: Keys, total_scored: int, k: int) -> float:
         """Cost the average query of a batch."""
-        n_queries = len(probed_lists)
-        in_lists = np.diff(self._spans[probed_lists]).sum() / n_queries
+        in_lists = np.diff(self._spans[probes[probes != NO_KEY] & TAG_MASK]).sum()
         return costs.graph_cycles(
             self._params.metric,
             code_bytes=self._node_codes.search_codes.packed_codes.strides[0],
             n_columns=self._rows.shape[1],
-            n_scanned=self._centroids.count + len(self.held_out) + in_lists,
-            n_scored=total_scored / n_queries,
+            n_scanned=self._centroids.count + in_lists / len(probes),
+            n_scored=total_scored / len(probes),
             k=k,
         )

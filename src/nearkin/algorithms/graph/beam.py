@@ -3,14 +3,17 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin.algorithms.graph.ivf import Int64s
 from nearkin.algorithms.graph.pruning import Edges
+from nearkin.algorithms.graph.span_scan import Int64s
 from nearkin.algorithms.quantization.approx_codes import ApproxCodes
 from nearkin.simd.across import lowest_bit, row_bits
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.cpu import CACHE_LINE
 from nearkin.simd.loads import load, prefetch
 from nearkin.simd.ranking import KEY_LANES, NO_KEY, TAG_MASK, Keys, insert_key, make_key
+
+_VISITED = 1
+EXCLUDED = 2
 
 
 @inlined
@@ -20,7 +23,7 @@ def _visit(
     """Append a node to `visited_nodes` unless it was visited before, without a branch."""
     is_new = visited[np.uint32(node)] == 0
     visited_nodes[count] = node
-    visited[np.uint32(node)] = 1
+    visited[np.uint32(node)] |= _VISITED
     return count + is_new
 
 
@@ -42,12 +45,13 @@ def _first_unexpanded(beams: Keys, query: int, ef: int) -> int:
 
 @inlined
 def _mark_spans(
-    spans: Int64s, probed_spans: Int64s, query: int, visited: NDArray[np.uint8], mark: int
+    spans: Int64s, probes: Keys, n_probes: int, query: int, visited: NDArray[np.uint8], mark: int
 ) -> None:
-    for position in range(probed_spans.shape[1]):
-        span = probed_spans[query, position]
-        for node in range(np.uint64(spans[span, 0]), np.uint64(spans[span, 1])):
-            visited[node] = mark
+    for position in range(n_probes):
+        if probes[query, position] != NO_KEY:
+            span = probes[query, position] & TAG_MASK
+            for node in range(np.uint64(spans[span, 0]), np.uint64(spans[span, 1])):
+                visited[node] = visited[node] & EXCLUDED | mark
 
 
 @kernel
@@ -56,30 +60,32 @@ def search_beams(
     edges: Edges,
     query_codes: ApproxCodes,
     spans: Int64s,
-    probed_spans: Int64s,
+    probes: Keys,
+    n_probes: int,
     ef: int,
     visited: NDArray[np.uint8],
     visited_nodes: NDArray[np.int32],
     passed: Keys,
     beams: Keys,
-) -> int:
+    n_scored: Int64s,
+    n_queries: int,
+) -> None:
     """Improve each query's beam until its `ef` best nodes are expanded; count the nodes scored.
 
-    A beam starts with the best nodes of its `probed_spans`, whose nodes are not scored again. With
-    no probed spans, its keys came from other codes, and are scored again. Nodes that the caller
-    marked in `visited` stay out. A node's neighbours are prefetched one step before they are
-    scored.
+    A beam starts with the best nodes of the first `n_probes` spans in `probes`, whose nodes are not
+    scored again. With no probes, its keys came from other codes, and are scored again. Nodes that
+    are `EXCLUDED` in `visited` stay out. A node's neighbours are prefetched one step before they
+    are scored.
 
     During the search, a key's tag is the node shifted left by one, above an "expanded" bit.
     """
-    total = 0
     last = beams.shape[1] - 1
-    for query in range(beams.shape[0]):
+    for query in range(n_queries):
         count = scored = 0
-        _mark_spans(spans, probed_spans, query, visited, 1)
+        _mark_spans(spans, probes, n_probes, query, visited, _VISITED)
         for position in range(beams.shape[1]):
             key = beams[query, position]
-            if key != NO_KEY and probed_spans.shape[1]:
+            if key != NO_KEY and n_probes:
                 beams[query, position] = key + (key & TAG_MASK)
                 _prefetch_edges(edges, key & TAG_MASK if position < ef else 0)
             elif key != NO_KEY:
@@ -109,11 +115,10 @@ def search_beams(
             scored = fetched
         for at in range(count):
             visited[np.uint32(visited_nodes[at])] = 0
-        _mark_spans(spans, probed_spans, query, visited, 0)
+        _mark_spans(spans, probes, n_probes, query, visited, 0)
         for position in range(beams.shape[1]):
             key = beams[query, position]
             beams[query, position] = (
                 key if key == NO_KEY else key & ~TAG_MASK | (key & TAG_MASK) >> 1
             )
-        total += count
-    return total
+        n_scored[query] = count

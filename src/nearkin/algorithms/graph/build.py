@@ -7,17 +7,13 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from nearkin._utils.threads import balanced_blocks, run_each
 from nearkin.algorithms.base import BuildParams
 from nearkin.algorithms.graph.ivf import (
     MAX_SPAN,
-    CodePanels,
-    Int64s,
     group_by_list,
-    scan_probed_spans,
     train_centroids,
 )
 from nearkin.algorithms.graph.pruning import (
@@ -27,6 +23,7 @@ from nearkin.algorithms.graph.pruning import (
     robust_prune,
     symmetrize,
 )
+from nearkin.algorithms.graph.span_scan import CodePanels, Int64s, scanning_step
 from nearkin.algorithms.quantization.approx_codes import ApproxCodes, ApproxCodeSet
 from nearkin.algorithms.recall.calibration import held_out_count
 from nearkin.simd.loads import aligned_zeros
@@ -75,7 +72,7 @@ def _find_candidates(
     span_lists = np.repeat(np.arange(len(n_spans)), n_spans)
     span_offsets = (np.arange(len(span_lists)) - first_spans[span_lists]) * MAX_SPAN
     span_starts = np.append(starts[span_lists] + span_offsets, starts[-1])
-    spans = sliding_window_view(span_starts, 2)
+    spans = np.column_stack([span_starts[:-1], span_starts[1:]])
 
     def rank(block: slice) -> None:
         nodes = np.arange(block.start, block.stop)
@@ -85,7 +82,7 @@ def _find_candidates(
         probed_spans[is_listed, 0] = np.searchsorted(span_starts, nodes[is_listed], "right") - 1
         keys = empty_keys(len(nodes), count)
         codes = ApproxCodes(routing_codes.packed_codes[block], routing_codes.row_stats[block])
-        scan_probed_spans(panels, spans, probed_spans, codes, keys)
+        scanning_step(panels, spans, probed_spans, lists.shape[1], codes, keys)(len(nodes))
         nearest = np.where(keys == NO_KEY, nodes[:, None], keys & TAG_MASK)
         candidates[block, :-1] = nearest[:, :count]
         candidates[block, -1] = starts[lists[:, 0]]

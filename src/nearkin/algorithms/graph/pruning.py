@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.threads import blocks, run_each
-from nearkin.algorithms.graph.ivf import Int64s
+from nearkin.algorithms.graph.span_scan import Int64s
 from nearkin.algorithms.quantization.approx_codes import ApproxCodes
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.ranking import TAG_MASK, Keys, empty_keys, make_key, score_of

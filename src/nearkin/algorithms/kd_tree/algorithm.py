@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Positions
+from nearkin._utils.arrays import Positions, read_only
 from nearkin._utils.threads import run_each
 from nearkin.algorithms.base import (
     Algorithm,
@@ -17,8 +17,10 @@ from nearkin.algorithms.base import (
     BuildParams,
     SearchRequest,
     SearchResult,
+    Step,
     as_float64,
     run_query_blocks,
+    run_steps,
 )
 from nearkin.algorithms.collector import Collector
 from nearkin.algorithms.kd_tree.build import (
@@ -27,12 +29,14 @@ from nearkin.algorithms.kd_tree.build import (
     LEAF_ROWS,
     KDTreeArrays,
     build_tree,
+    scale_to_unit,
     unit_rows,
 )
 from nearkin.algorithms.rows import pick_rows
 from nearkin.algorithms.sorting import counting_sort
-from nearkin.metrics.base import FLOAT64, Metric, Queries, Rows
+from nearkin.metrics.base import Metric, Queries, Rows
 from nearkin.metrics.cosine import cosine_error
+from nearkin.metrics.space import Space
 from nearkin.simd.across import first_bits, lane_min, lowest_bit, row_bits
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import (
@@ -48,6 +52,7 @@ from nearkin.simd.lanes import (
 from nearkin.simd.loads import load, store
 
 _MIN_BLOCK, _MAX_BLOCK = 128, 4096
+_MIN_BLOCK_VALUES = 1 << 11  # Work grows about as the square of the columns.
 _BLOCK_BYTES = 1 << 20
 _VISITED = np.iinfo(np.int32).max
 
@@ -58,41 +63,52 @@ class KDTree(Algorithm):
     name = "kd_tree"
     takes_sparse_queries = False
 
-    def __init__(self, rows: Rows, params: BuildParams) -> None:
+    @classmethod
+    def supports(cls, space: Space) -> bool:
+        return space.has_box_bounds
+
+    @classmethod
+    def build(cls, rows: Any, space: Space, params: BuildParams, **_: int) -> Algorithm:
+        return cls(rows, params, space.split_coordinates(rows))
+
+    def __init__(self, rows: Rows, params: BuildParams, coordinates: Rows | None = None) -> None:
         super().__init__(rows, params)
-        self._tree = build_tree(rows, params)
+        self._tree = build_tree(rows, params, coordinates)
         self._slack = 2 * cosine_error(rows.shape[1]) if params.metric.on_unit_rows else 0.0
-        self._pending_shape = len(self._tree.level_starts), FANOUT
         self._query_bytes = 8 * rows.shape[1]
+        self.min_block = max(1, min(_MIN_BLOCK, _MIN_BLOCK_VALUES // rows.shape[1] ** 2))
 
     def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
         def search_block(block: Block, collector: Collector) -> None:
-            self.collect(
-                queries[block] if isinstance(block, slice) else pick_rows(queries, block), collector
-            )
+            own = queries[block] if isinstance(block, slice) else pick_rows(queries, block)
+            run_steps(self.steps(as_float64(own), collector), len(own))
 
         max_block = _BLOCK_BYTES // (self._query_bytes + 16 * request.capacity)
         max_block = min(_MAX_BLOCK, max(8, max_block))
         reorder = partial(self._order_by_leaf, queries)
+        n_jobs = self._params.n_jobs
         return run_query_blocks(
-            search_block, len(queries), request, _MIN_BLOCK, max_block, self._params.n_jobs, reorder
+            search_block, len(queries), request, self.min_block, max_block, n_jobs, reorder
         )
 
-    def collect(self, queries: NDArray[Any], collector: Collector) -> int:
-        """Search on this thread, and count the nodes and leaves tested."""
-        queries = as_float64(queries)
-        return _walk(
-            self._params.metric,
-            self._tree,
-            self._rows,
-            queries,
-            self._as_points(queries),
-            self._slack,
-            collector,
-            np.empty(self._pending_shape, np.int32),
-            np.empty(LEAF_ROWS),
-            np.empty(LEAF_ROWS, np.int32),
-        )
+    def steps(self, queries: Queries, collector: Collector) -> list[Step]:
+        steps: list[Step] = []
+        points = queries
+        if self._params.metric.on_unit_rows:
+            unit_points = np.empty(queries.shape)
+            steps.append(partial(scale_to_unit, queries, unit_points))
+            points = read_only(unit_points.view())
+        pending = np.empty((len(self._tree.level_starts), FANOUT), np.int32)
+        by_slot = np.empty(LEAF_ROWS), np.empty(LEAF_ROWS, np.int32)
+        metric = self._params.metric
+        arguments = metric, self._tree, self._rows, queries, points, self._slack, collector
+        return [*steps, partial(_walk, *arguments, pending, *by_slot)]
+
+    def count_tests(self, queries: NDArray[Any], k: int) -> float:
+        """Count the nodes and leaves that the average query tests."""
+        collector = SearchRequest(k).collector(len(queries))
+        run_steps(self.steps(as_float64(queries), collector), len(queries))
+        return float(collector.counts.mean())
 
     def _as_points(self, queries: Queries) -> Queries:
         return unit_rows(queries) if self._params.metric.on_unit_rows else queries
@@ -139,7 +155,7 @@ def _bound_children(
         target = points[query, column]
         lows = load(tree.boxes, at, FANOUT)
         highs = load(tree.boxes, at + FANOUT, FANOUT)
-        bounds = metric.filter_sum(bounds, minimum(maximum(lows, target), highs), target)
+        bounds = metric.filter_sum(bounds, minimum(maximum(lows, target), highs), target, column)
         at += 2 * FANOUT
     # A non-negative float's leading bits sort like it, and dropping the others rounds it down.
     keys = convert(reinterpret(bounds, np.int64) >> 32, np.int32) & -FANOUT | children
@@ -171,18 +187,21 @@ def _walk(
     pending: NDArray[np.int32],
     totals_by_slot: NDArray[np.float64],
     keys_by_slot: NDArray[np.int32],
-) -> int:
-    """Collect each query's rows, depth first, and count the nodes and leaves tested.
+    n_queries: int,
+) -> None:
+    """Collect each query's rows, depth first.
 
     ``pending[level]`` holds the keys of the current node's children at that level. `points` are the
-    queries in the tree's coordinates, and `slack` is the error of one of those.
+    queries in the tree's coordinates, and `slack` is the error of one of those. A search for the k
+    nearest has no other use for the collector's counts, so they get the nodes and leaves tested.
     """
     order = tree.order
     leaves = tree.leaves
     n_columns = tree.leaves.shape[1]
     top = tree.level_starts.shape[0] - 2
-    tests = 0
-    for query in range(queries.shape[0]):
+    for query in range(n_queries):
+        tests = 0
+        size = metric.query_size(queries, query)
         level = top + 1
         node = 0
         worst_distance = -1.0
@@ -197,7 +216,7 @@ def _walk(
                 totals = filled(0.0, 1, LEAF_ROWS)
                 for column in range(n_columns):
                     values = load(leaves, (node * n_columns + column) * LEAF_ROWS, LEAF_ROWS)
-                    totals = metric.filter_sum(totals, values, points[query, column])
+                    totals = metric.filter_sum(totals, values, points[query, column], column)
                 passed = row_bits(totals <= threshold)[0]
                 passed &= first_bits(order.shape[0] - node * LEAF_ROWS)
                 store(totals_by_slot, 0, totals)
@@ -215,16 +234,15 @@ def _walk(
                         distance = metric.from_filter_sum(total, rows, row, queries, query)
                         collector.add(query, distance, row)
                     if passed:
-                        norm_bound = metric.norm_bound(collector.worst_distances[query], n_columns)
-                        tightened = metric.filter_threshold(norm_bound, slack, n_columns, FLOAT64)
+                        distance = collector.worst_distances[query]
+                        tightened = metric.box_threshold(distance, size, slack, n_columns)
                         passed &= row_bits(totals <= tightened)[0]
                         next_rows = passed
                 node >>= FANOUT_BITS
 
             if collector.worst_distances[query] != worst_distance:
                 worst_distance = collector.worst_distances[query]
-                norm_bound = metric.norm_bound(worst_distance, n_columns)
-                threshold = metric.filter_threshold(norm_bound, slack, n_columns, FLOAT64)
+                threshold = metric.box_threshold(worst_distance, size, slack, n_columns)
             threshold_key = np.float64(threshold).view(np.int64) >> 32 | FANOUT - 1
             while level <= top:  # Take the nearest child still worth a visit, or go up.
                 keys = load(pending, level * FANOUT, FANOUT)
@@ -237,4 +255,5 @@ def _walk(
                 node = node >> FANOUT_BITS
             else:
                 break
-    return tests
+        if collector.k:
+            collector.counts[query] = tests

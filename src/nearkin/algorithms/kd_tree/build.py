@@ -14,7 +14,7 @@ from nearkin.algorithms.quantization.scaler import unit_factors
 from nearkin.metrics.base import Rows
 from nearkin.simd.across import lane_max, lane_min
 from nearkin.simd.compiler import inlined, kernel
-from nearkin.simd.lanes import minimum
+from nearkin.simd.lanes import maximum, minimum
 from nearkin.simd.loads import aligned_zeros, load
 from nearkin.simd.partition import select
 
@@ -69,6 +69,7 @@ def _widest_column(
 @kernel
 def _split_runs(
     points: Rows,
+    coordinates: Rows,
     tree: KDTreeArrays,
     keys: NDArray[np.float64],
     sums: NDArray[np.float64],
@@ -86,13 +87,13 @@ def _split_runs(
             middle = run + size // 2
             if run & (size - 1) == 0 and middle < stop:
                 start, end = run * LEAF_ROWS, minimum((run + size) * LEAF_ROWS, order.shape[0])
-                column = _widest_column(points, order, start, end, sums)
+                column = _widest_column(coordinates, order, start, end, sums)
                 for slot in range(start, end):
-                    keys[slot] = points[order[slot], column]
+                    keys[slot] = coordinates[order[slot], column]
                 select(keys, order, start, end, middle * LEAF_ROWS)
                 value = np.inf
                 for slot in range(middle * LEAF_ROWS, minimum(end, (middle + 1) * LEAF_ROWS)):
-                    value = minimum(value, keys[slot])
+                    value = minimum(points[order[slot], column], value)
                 tree.split_columns[middle], tree.split_values[middle] = column, value
             size //= 2
 
@@ -111,13 +112,17 @@ def _fill_leaves(points: Rows, tree: KDTreeArrays, first: int, stop: int) -> Non
                 leaves[leaf, column, slot] = points[row, column]
         for column in range(n_columns):
             values = load(leaves, (leaf * n_columns + column) * LEAF_ROWS, LEAF_ROWS)
-            boxes[leaf // FANOUT, column, 0, leaf % FANOUT] = lane_min(values)
-            boxes[leaf // FANOUT, column, 1, leaf % FANOUT] = lane_max(values)
+            # A missing value adds nothing to a distance, as if it were everywhere.
+            low = lane_min(maximum(values, -np.inf))
+            high = lane_max(minimum(values, np.inf))
+            boxes[leaf // FANOUT, column, 0, leaf % FANOUT] = low
+            boxes[leaf // FANOUT, column, 1, leaf % FANOUT] = high
 
 
 @kernel
-def _scale_to_unit(rows: Rows, points: NDArray[np.float64]) -> None:
-    for row in range(rows.shape[0]):
+def scale_to_unit(rows: Rows, points: NDArray[np.float64], n_rows: int) -> None:
+    """Scale the first rows to length 1."""
+    for row in range(n_rows):
         prescale, factor = unit_factors(rows, row)
         for column in range(rows.shape[1]):
             points[row, column] = rows[row, column] * prescale * factor
@@ -126,7 +131,7 @@ def _scale_to_unit(rows: Rows, points: NDArray[np.float64]) -> None:
 def unit_rows(rows: Rows) -> NDArray[np.float64]:
     """Scale rows to length 1, which gives the tree's coordinates under cosine distance."""
     points = np.empty(rows.shape)
-    _scale_to_unit(rows, points)
+    scale_to_unit(rows, points, len(rows))
     return read_only(points)
 
 
@@ -153,9 +158,13 @@ def _box_upper_levels(tree: KDTreeArrays) -> None:
         tree.boxes[above + parents, :, 1, children] = tree.boxes[below:above, :, 1].max(axis=2)
 
 
-def build_tree(rows: Rows, params: BuildParams) -> KDTreeArrays:
-    """Build the tree, which is the same whatever the number of threads."""
+def build_tree(rows: Rows, params: BuildParams, coordinates: Rows | None = None) -> KDTreeArrays:
+    """Build the tree, which is the same whatever the number of threads.
+
+    `coordinates`, as `Space.split_coordinates` gives them, choose the splits.
+    """
     points = unit_rows(rows) if params.metric.on_unit_rows else rows
+    coordinates = points if coordinates is None else coordinates
     tree = _empty_tree(*rows.shape)
     n_leaves = len(tree.leaves)
     keys = np.empty(len(rows))
@@ -165,7 +174,7 @@ def build_tree(rows: Rows, params: BuildParams) -> KDTreeArrays:
     def split(first: int, last_span: int) -> None:
         stop = min(first + span, n_leaves)
         sums = np.empty((2, rows.shape[1]))
-        _split_runs(points, tree, keys, sums, first, stop, span, last_span)
+        _split_runs(points, coordinates, tree, keys, sums, first, stop, span, last_span)
 
     def finish(first: int) -> None:
         split(first, 2)

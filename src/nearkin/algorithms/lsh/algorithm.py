@@ -24,7 +24,7 @@ from nearkin.algorithms.lsh.fitting import SAMPLE_ROWS, fit_family
 from nearkin.algorithms.lsh.multi_probe import MAX_PROBES, MultiProbeHasher
 from nearkin.algorithms.lsh.tables import Hasher, build_tables, colliding_rows
 from nearkin.algorithms.quantization.approx_codes import ApproxQuantizer, has_approx_codes
-from nearkin.algorithms.quantization.rerank import rank_candidates, select_finalists
+from nearkin.algorithms.quantization.rerank import finalists_step, rank_candidates
 from nearkin.algorithms.quantization.scaler import fit_scaler
 from nearkin.algorithms.recall.approximate import ApproximateAlgorithm, ApproximateResult
 from nearkin.algorithms.recall.calibration import held_out_count
@@ -151,5 +151,8 @@ class HashTables(ApproximateAlgorithm):
             k = collector.k
             query_codes = self._quantizer.encode(as_float64(queries))
             keys = rank_candidates(self._row_codes, query_codes, candidates, k)
-            candidates = select_finalists(self._row_codes, query_codes, keys, self._positions, k)
+            candidates, step = finalists_step(
+                self._row_codes, query_codes, keys, self._positions, k
+            )
+            step(len(keys))
         measure_candidates(metric, self._rows, queries, candidates, collector)

@@ -119,7 +119,7 @@ class CrossPolytope:
 
     def buckets(self, rows: Any, n_probes: int) -> Int32s:
         """Give each row's buckets, its own first, as (row, table, probe)."""
-        points = self._rotation.apply(self._scaler.transform(as_float64(rows), TILE_ROWS)[0])
+        points = self._rotation.apply(self._scaler.transform(as_float64(rows), TILE_ROWS))
         buckets = np.empty((len(rows), self.n_tables, n_probes), np.int32)
         values = aligned_zeros(self._signs.shape[1:], np.float32)
         best = aligned_zeros((n_probes, _LANES), np.int32)

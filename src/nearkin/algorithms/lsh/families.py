@@ -110,7 +110,7 @@ class HashFamily:
             return project_sparse(
                 CSRRows.of(rows), self._salts, self.name == "cauchy", 1 / self.width
             )
-        scaled, _ = self._scaler.transform(as_float64(rows), TILE_ROWS)
+        scaled = self._scaler.transform(as_float64(rows), TILE_ROWS)
         return self._projection.apply(scaled)[: len(rows), : self.n_hashes]
 
     def hash_rows(self, rows: Any) -> HashValues:

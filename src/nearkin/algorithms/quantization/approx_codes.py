@@ -3,7 +3,9 @@
 Dot-product codes are 7 bits, so that any code can be either operand on any CPU.
 """
 
+import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats32
 from nearkin._utils.threads import blocks, run_each
-from nearkin.algorithms.base import BuildParams
+from nearkin.algorithms.base import BuildParams, Step, run_steps
 from nearkin.algorithms.quantization import dot_codes, grid_codes
 from nearkin.algorithms.quantization.codes import (
     BIAS,
@@ -23,15 +25,15 @@ from nearkin.algorithms.quantization.codes import (
     block_rows,
     take_codes,
 )
-from nearkin.algorithms.quantization.pca import PCAProjection, fit_pca
-from nearkin.algorithms.quantization.scaler import CLAMP, Float32Scaler, fit_scaler
+from nearkin.algorithms.quantization.pca import NOT_PROJECTED, Projected, fit_pca, project
+from nearkin.algorithms.quantization.scaler import CLAMP, ScaledRows, fit_scaler, scaling_step
 from nearkin.metrics.base import Rows
 from nearkin.metrics.space import NormSpace, Space
 from nearkin.simd.across import lane_sum
 from nearkin.simd.byte_ops import add_byte_differences, add_byte_products
-from nearkin.simd.compiler import record
+from nearkin.simd.compiler import inlined, kernel, record
 from nearkin.simd.cpu import CACHE_LINE, FLOAT32_LANES, REGISTER_BYTES
-from nearkin.simd.lanes import filled
+from nearkin.simd.lanes import filled, maximum, minimum
 from nearkin.simd.loads import aligned_zeros, load, prefetch
 from nearkin.simd.products import TILE_ROWS
 
@@ -127,32 +129,48 @@ class ApproxCodeSet:
         return ApproxCodeSet(parts)
 
 
+@inlined
+def _quantize_point(points: Floats32, row: int, codes: ApproxCodes) -> None:
+    width = points.shape[1]
+    levels = maximum(1, minimum(OFFSET - 1, int(math.sqrt((2**31 - 1) / width)) - OFFSET))
+    total = dot_codes.quantize_row(points, row, 0.0, levels, OFFSET, codes)
+    # Both operands are offset, so each row takes half of the constant term.
+    codes.row_stats[row, BIAS] = OFFSET * total + OFFSET * OFFSET * width // 2
+    codes.row_stats[row, ERROR] *= _DEVIATIONS / math.sqrt(width)
+
+
+@kernel
+def _encode(
+    scaled: ScaledRows,
+    projected: Projected,
+    zero_row_square: float,
+    full_codes: ApproxCodes,
+    projected_codes: ApproxCodes,
+    n_rows: int,
+) -> None:
+    """Fill the full-width codes if there is room for them, and those of any projection."""
+    if projected.n_axes:
+        project(scaled.values, n_rows, projected)
+    for row in range(n_rows):
+        # Under cosine distance, a zero row is at right angles to all.
+        extra_square = zero_row_square if scaled.largest[row] >= CLAMP else 0.0
+        if full_codes.row_stats.shape[0]:
+            _quantize_point(scaled.values, row, full_codes)
+            full_codes.row_stats[row, SQUARE] += extra_square
+        if projected.n_axes:  # Two remainders count as partly aligned.
+            remainder = projected.values[row, projected.n_axes]
+            projected.values[row, projected.n_axes] = remainder * math.sqrt(_REMAINDER_AGREEMENT)
+            _quantize_point(projected.values, row, projected_codes)
+            unshared = (1 - _REMAINDER_AGREEMENT) * remainder * remainder
+            projected_codes.row_stats[row, SQUARE] += unshared + extra_square
+
+
 def quantize_points(points: Floats32) -> ApproxCodes:
     """Round points, whose width is a multiple of 16, each to a step of its own."""
-    width = points.shape[1]
-    levels = max(1, min(OFFSET - 1, int(((2**31 - 1) / width) ** 0.5) - OFFSET))
-    codes, sums = dot_codes.quantize(points, np.zeros(len(points)), levels, OFFSET)
-    # Both operands are offset, so each row takes half of the constant term.
-    codes.row_stats[:, BIAS] = OFFSET * (sums // -dot_codes.OFFSET) + OFFSET**2 * width // 2
-    codes.row_stats[:, ERROR] *= _DEVIATIONS / width**0.5
-    return ApproxCodes(*codes)
-
-
-def _quantize_projection(pca: PCAProjection, scaled: Floats32, n_rows: int) -> ApproxCodes:
-    """Encode a projection, in which two remainders count as partly aligned."""
-    projected = pca.project(scaled)[0][:n_rows]
-    remainders = projected[:, pca.width - 1]
-    unshared = (1 - _REMAINDER_AGREEMENT) * remainders**2
-    remainders *= _REMAINDER_AGREEMENT**0.5
-    codes = quantize_points(projected)
-    codes.row_stats[:, SQUARE] += unshared
+    codes = ApproxCodes.zeros(*points.shape, np.int32)
+    scaled = ScaledRows(points, np.zeros(len(points)))
+    _encode(scaled, NOT_PROJECTED, 0.0, codes, codes, len(points))
     return codes
-
-
-def _quantize_on_grid(scaler: Float32Scaler, rows: Rows) -> ApproxCodes:
-    codes = grid_codes.encode(scaler, rows, 1)
-    codes.row_stats[:, ERROR] *= _DEVIATIONS / rows.shape[1] ** 0.5
-    return ApproxGridCodes(*codes)
 
 
 class ApproxQuantizer:
@@ -165,23 +183,31 @@ class ApproxQuantizer:
         self._grid = grid_codes.fit_grid_scaler(rows, params) if params.metric.p == 1 else None
         self.routing_width = self._pca.width if self._pca else len(self.scaler.center)
 
+    def encoding_steps(self, rows: Rows) -> tuple[ApproxCodeSet, list[Step]]:
+        """Make room for the codes of a block of rows, and give the steps that fill it."""
+        n_rows, n_columns = rows.shape
+        scaled, scale = scaling_step(self.scaler, rows, TILE_ROWS)
+        needs_full_codes = not (self._pca and self._grid)
+        full_codes = ApproxCodes.zeros(n_rows if needs_full_codes else 0, n_columns, np.int32)
+        parts = [full_codes] if needs_full_codes else []
+        projected = NOT_PROJECTED
+        if self._pca:
+            projected = self._pca.room(len(scaled.values))
+            parts.insert(0, ApproxCodes.zeros(n_rows, projected.values.shape[1], np.int32))
+        zero_row_square = min(self.scaler.scale, CLAMP) ** 2 if self.scaler.on_unit_rows else 0.0
+        steps = [scale, partial(_encode, scaled, projected, zero_row_square, full_codes, parts[0])]
+        if self._grid:
+            error_factor = _DEVIATIONS / n_columns**0.5
+            codes, grid_steps = grid_codes.encoding_steps(self._grid, rows, 1, error_factor)
+            parts.append(ApproxGridCodes(*codes))
+            steps += grid_steps
+        return ApproxCodeSet(parts), steps
+
     def encode(self, rows: Rows) -> ApproxCodeSet:
         """Encode a block of rows."""
-        scaled, largest = self.scaler.transform(rows, TILE_ROWS)
-        if self._pca:
-            parts = [_quantize_projection(self._pca, scaled, len(rows))]
-        else:
-            parts = [quantize_points(scaled[: len(rows)])]
-        if self._grid:
-            parts.append(_quantize_on_grid(self._grid, rows))
-        elif self._pca:
-            parts.append(quantize_points(scaled[: len(rows)]))
-
-        # Under cosine distance, a zero row is at right angles to all.
-        if self.scaler.on_unit_rows and largest.max() >= CLAMP:
-            for part in parts:
-                part.row_stats[largest >= CLAMP, SQUARE] += min(self.scaler.scale, CLAMP) ** 2
-        return ApproxCodeSet(parts)
+        codes, steps = self.encoding_steps(rows)
+        run_steps(steps, len(rows))
+        return codes
 
     def encode_all(self, rows: Rows) -> ApproxCodeSet:
         """Encode any number of rows, on all threads."""

@@ -14,10 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats32
+from nearkin.algorithms.base import Step
 from nearkin.algorithms.quantization.scaler import Float32Scaler
 from nearkin.metrics.base import Queries
 from nearkin.simd.compiler import record
 from nearkin.simd.cpu import CACHE_LINE
+from nearkin.simd.lanes import Lanes
 from nearkin.simd.loads import aligned_zeros, round_up
 
 TILE_QUERIES = 6
@@ -97,9 +99,17 @@ class QuantizedRows(_QuantizedArrays):
         raise NotImplementedError
 
     def filter_tile(
-        self, query_codes: QuantizedQueries, panel: int, tile: int, scores: NDArray[np.int32]
+        self,
+        query_codes: QuantizedQueries,
+        panel: int,
+        tile: int,
+        height: Lanes,
+        scores: NDArray[np.int32],
     ) -> tuple[int, ...]:
-        """Give a bit for each row of a panel that passes, for each query of a tile."""
+        """Give a bit for each row of a panel that passes, for each query of a tile.
+
+        The tile has as many queries as `height` has rows.
+        """
         raise NotImplementedError
 
     def full_score(
@@ -122,8 +132,8 @@ class ScalarQuantizer(Protocol):
     scaler: Float32Scaler
     row_codes: QuantizedRows
 
-    def encode_queries(self, queries: Queries) -> QuantizedQueries:
-        """Encode a block of queries."""
+    def encoding_steps(self, queries: Queries) -> tuple[QuantizedQueries, list[Step]]:
+        """Make room for the codes of a block of queries, and give the steps that fill it."""
 
 
 def block_rows(n_columns: int, panel_rows: int) -> int:

@@ -4,12 +4,14 @@ Each row has a step of its own, so a far outlier costs the other rows no precisi
 """
 
 import math
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin._utils.arrays import Floats32
 from nearkin._utils.threads import blocks, run_each
-from nearkin.algorithms.base import BuildParams
+from nearkin.algorithms.base import BuildParams, Step, run_steps
 from nearkin.algorithms.panels import write_panels
 from nearkin.algorithms.quantization.codes import (
     ERROR,
@@ -27,16 +29,37 @@ from nearkin.algorithms.quantization.codes import (
     block_rows,
     closed_thresholds,
 )
-from nearkin.algorithms.quantization.pca import PCAProjection, fit_pca
-from nearkin.algorithms.quantization.scaler import CLAMP, COLUMN_MULTIPLE, fit_scaler
+from nearkin.algorithms.quantization.pca import (
+    NOT_PROJECTED,
+    PCAProjection,
+    Projected,
+    fit_pca,
+    project,
+)
+from nearkin.algorithms.quantization.scaler import (
+    CLAMP,
+    COLUMN_MULTIPLE,
+    ScaledRows,
+    fit_scaler,
+    scaling_step,
+)
 from nearkin.algorithms.rows import is_on_disk
 from nearkin.metrics.base import FLOAT32, Queries, Rows
 from nearkin.simd.across import lane_max, lane_sum, row_bits
 from nearkin.simd.byte_ops import add_byte_products
-from nearkin.simd.compiler import kernel, record
+from nearkin.simd.compiler import inlined, kernel, record
 from nearkin.simd.cpu import FLOAT32_LANES, MAX_UNSIGNED_CODE, TILE_REGISTERS
-from nearkin.simd.lanes import absolute, convert, filled, maximum
-from nearkin.simd.loads import Allocator, Scratch, aligned_zeros, load, load_column, round_up, store
+from nearkin.simd.lanes import Lanes, absolute, convert, filled, maximum
+from nearkin.simd.loads import (
+    Allocator,
+    Scratch,
+    aligned_zeros,
+    load,
+    load_column,
+    round_up,
+    store,
+    store_bytes,
+)
 from nearkin.simd.products import TILE_ROWS
 
 _PANEL_ROWS = FLOAT32_LANES * TILE_REGISTERS
@@ -46,62 +69,62 @@ OFFSET = (MAX_UNSIGNED_CODE + 1) // 2
 _MIN_ROW = 2.0**-50
 
 
-@kernel
-def _quantize(
-    scaled: NDArray[np.float32],
-    errors: NDArray[np.float64],
-    levels: int,
-    offset: int,
-    code_bytes: NDArray[np.int8],
-    row_stats: NDArray[np.float32],
-    code_sums: NDArray[np.int32],
-) -> None:
-    """Round rows to whole steps, adding what that loses to the `errors` that they came with."""
-    width = scaled.shape[1]
-    for row in range(scaled.shape[0]):
-        extremes = filled(np.float32(_MIN_ROW), 1, COLUMN_MULTIPLE)
-        for at in range(row * width, (row + 1) * width, COLUMN_MULTIPLE):
-            extremes = maximum(extremes, absolute(load(scaled, at, COLUMN_MULTIPLE)))
-        step = np.float32(lane_max(extremes) / levels)
+@inlined
+def quantize_row(
+    scaled: Floats32, row: int, error: float, levels: int, offset: int, codes: Codes
+) -> int:
+    """Round a row to `offset` plus or minus up to `levels` steps, and give the sum of its steps.
 
-        losses = filled(np.float32(0), 1, COLUMN_MULTIPLE)
-        sums = squares = filled(np.int32(0), 1, COLUMN_MULTIPLE)
-        for column in range(0, width, COLUMN_MULTIPLE):
-            values = load(scaled, row * width + column, COLUMN_MULTIPLE)
-            code = convert(values * (1.0 / step) + (levels + 0.5), np.int32) - levels
-            lost = values - convert(code, np.float32) * step
-            losses = losses + lost * lost
-            sums = sums + code
-            squares = squares + code * code
-            store(code_bytes, row * code_bytes.shape[1] + column, convert(code + offset, np.int8))
-
-        square = np.float64(step) * step * lane_sum(squares)
-        loss = math.sqrt(lane_sum(losses) * (1.0 + width * FLOAT32.unit))
-        # The margin on the length covers the rounding of the row, of `lost`, and of its distances.
-        rounding = MARGIN * (math.sqrt(square) + loss) + _MIN_ROW
-        row_stats[row, ERROR] = (loss + rounding + errors[row]) * GROW
-        row_stats[row, STEP], row_stats[row, SQUARE] = step, square
-        code_sums[row] = -OFFSET * lane_sum(sums)
-
-
-def quantize(
-    points: NDArray[np.float32],
-    errors: NDArray[np.float64],
-    levels: int,
-    offset: int,
-    multiple: int = 1,
-) -> tuple[Codes, NDArray[np.int32]]:
-    """Encode points as `offset` plus or minus up to `levels` steps, padded to a multiple of rows.
-
-    Also give each code's sum times ``-OFFSET``, which cancels that offset in a dot product.
+    What that loses is added to the `error` that the row came with.
     """
-    n_padded = round_up(len(points), multiple)
-    codes = Codes.zeros(n_padded, points.shape[1], np.int32)
-    sums = np.zeros(n_padded, np.int32)
-    _quantize(
-        points, errors, levels, offset, codes.packed_codes.view(np.int8), codes.row_stats, sums
-    )
-    return codes, sums
+    width = scaled.shape[1]
+    extremes = filled(np.float32(_MIN_ROW), 1, COLUMN_MULTIPLE)
+    for at in range(row * width, (row + 1) * width, COLUMN_MULTIPLE):
+        extremes = maximum(extremes, absolute(load(scaled, at, COLUMN_MULTIPLE)))
+    step = np.float32(lane_max(extremes) / levels)
+
+    losses = filled(np.float32(0), 1, COLUMN_MULTIPLE)
+    sums = squares = filled(np.int32(0), 1, COLUMN_MULTIPLE)
+    first_byte = row * codes.packed_codes.strides[0]
+    for column in range(0, width, COLUMN_MULTIPLE):
+        values = load(scaled, row * width + column, COLUMN_MULTIPLE)
+        code = convert(values * (1.0 / step) + (levels + 0.5), np.int32) - levels
+        lost = values - convert(code, np.float32) * step
+        losses = losses + lost * lost
+        sums = sums + code
+        squares = squares + code * code
+        store_bytes(codes.packed_codes, first_byte + column, convert(code + offset, np.int8))
+
+    square = np.float64(step) * step * lane_sum(squares)
+    loss = math.sqrt(lane_sum(losses) * (1.0 + width * FLOAT32.unit))
+    # The margin on the length covers the rounding of the row, of `lost`, and of its distances.
+    rounding = MARGIN * (math.sqrt(square) + loss) + _MIN_ROW
+    codes.row_stats[row, ERROR] = (loss + rounding + error) * GROW
+    codes.row_stats[row, STEP], codes.row_stats[row, SQUARE] = step, square
+    return int(lane_sum(sums))
+
+
+@kernel
+def _encode(
+    scaled: ScaledRows,
+    projected: Projected,
+    noise: float,
+    levels: int,
+    offset: int,
+    encoded: QuantizedQueries,
+    n_rows: int,
+) -> None:
+    panel_codes, full_codes, panel_sums, full_sums, _ = encoded
+    for row in range(n_rows):
+        total = quantize_row(scaled.values, row, noise, levels, offset, full_codes)
+        full_sums[row] = -OFFSET * total
+        full_codes.row_stats[row, EXCESS] = 0.0 if scaled.largest[row] < CLAMP else np.inf
+    if projected.n_axes:
+        project(scaled.values, n_rows, projected)
+        for row in range(n_rows):
+            error = projected.errors[row] + noise
+            total = quantize_row(projected.values, row, error, levels, offset, panel_codes)
+            panel_sums[row] = -OFFSET * total
 
 
 @record
@@ -119,28 +142,33 @@ class DotQuantizedRows(QuantizedRows):
         query_codes.thresholds[query, 1] = 2.0 * radius
 
     def filter_tile(
-        self, query_codes: QuantizedQueries, panel: int, tile: int, scores: NDArray[np.int32]
+        self,
+        query_codes: QuantizedQueries,
+        panel: int,
+        tile: int,
+        height: Lanes,
+        scores: NDArray[np.int32],
     ) -> tuple[int, ...]:
         packed_codes, row_stats = query_codes.panel_codes
         sums = query_codes.panel_sums
         depth = self.panels.shape[1]
         stride = packed_codes.shape[1]
-        dots = filled(np.int32(0), 1, _PANEL_ROWS) + load_column(sums, tile, 1, TILE_QUERIES)
+        dots = filled(np.int32(0), 1, _PANEL_ROWS) + load_column(sums, tile, 1, height)
         for word in range(depth):
             rows = load(self.panels, (panel * depth + word) * _PANEL_ROWS, _PANEL_ROWS)
-            queries = load_column(packed_codes, tile * stride + word, stride, TILE_QUERIES)
+            queries = load_column(packed_codes, tile * stride + word, stride, height)
             dots = add_byte_products(dots, rows, queries)
         if self.packed_codes.shape[0] == 0:
             store(scores, tile * _PANEL_ROWS, dots, _PANEL_ROWS)
 
         # |q - x|^2 <= (radius + error(x))^2, with the terms in q alone on the right.
         at = panel * 3 * _PANEL_ROWS
-        query_steps = load_column(row_stats, tile * N_STATS + STEP, N_STATS, TILE_QUERIES) * -2.0
+        query_steps = load_column(row_stats, tile * N_STATS + STEP, N_STATS, height) * -2.0
         gaps = convert(dots, np.float32) * load(self.panel_stats, at, _PANEL_ROWS)
         gaps = gaps * query_steps + load(self.panel_stats, at + 2 * _PANEL_ROWS, _PANEL_ROWS)
-        diameters = load_column(query_codes.thresholds, tile * 2 + 1, 2, TILE_QUERIES)
+        diameters = load_column(query_codes.thresholds, tile * 2 + 1, 2, height)
         gaps = gaps - diameters * load(self.panel_stats, at + _PANEL_ROWS, _PANEL_ROWS)
-        return row_bits(gaps <= load_column(query_codes.thresholds, tile * 2, 2, TILE_QUERIES))
+        return row_bits(gaps <= load_column(query_codes.thresholds, tile * 2, 2, height))
 
     def full_score(
         self, query_codes: QuantizedQueries, query: int, row: int, scores: NDArray[np.int32]
@@ -200,9 +228,10 @@ class DotQuantizer:
         scaled_scratch, projected_scratch = Scratch(), Scratch()
 
         def encode(block: slice) -> None:
-            encoded = self._encode(
+            encoded, steps = self._steps(
                 rows[block], _PANEL_ROWS, OFFSET, scaled_scratch.array, projected_scratch.array
             )
+            run_steps(steps, block.stop - block.start)
             self._store(block, encoded.panel_codes, encoded.full_codes)
 
         run_each(encode, blocks(n_rows, block_rows(self._n_columns, _PANEL_ROWS)), params.n_jobs)
@@ -219,30 +248,30 @@ class DotQuantizer:
         write_panels(row_codes.panels, block.start, panel_codes.packed_codes)
         write_panels(row_codes.panel_stats, block.start, panel_stats)
 
-    def encode_queries(self, queries: Queries) -> QuantizedQueries:
-        """Encode a block of queries."""
-        return self._encode(queries, TILE_QUERIES, 0)
+    def encoding_steps(self, queries: Queries) -> tuple[QuantizedQueries, list[Step]]:
+        """Make room for the codes of a block of queries, and give the steps that fill it."""
+        return self._steps(queries, TILE_QUERIES, 0)
 
-    def _encode(
+    def _steps(
         self,
         rows: Rows,
         multiple: int,
         offset: int,
         allocate_scaled: Allocator = aligned_zeros,
         allocate_projected: Allocator = aligned_zeros,
-    ) -> QuantizedQueries:
-        """Encode queries, or with an `offset` rows, padded to a multiple."""
-        n_rows = len(rows)
+    ) -> tuple[QuantizedQueries, list[Step]]:
+        """Prepare to encode queries, or with an `offset` rows, padded to a multiple."""
+        n_padded = round_up(len(rows), multiple)
         levels = min(self._levels, offset - 1) if offset else self._levels
-        scaled, largest = self.scaler.transform(rows, TILE_ROWS, allocate_scaled)
-        noise = np.full(n_rows, self.scaler.length_noise(self._n_columns))
-        full_codes, full_sums = quantize(scaled[:n_rows], noise, levels, offset, multiple)
-        full_codes.row_stats[:n_rows, EXCESS] = np.where(largest < CLAMP, 0.0, np.inf)
-        thresholds = closed_thresholds(len(full_sums))
-        if self.pca is None:
-            return QuantizedQueries(full_codes, full_codes, full_sums, full_sums, thresholds)
-        projected, errors = self.pca.project(scaled, allocate_projected)
-        panel_codes, panel_sums = quantize(
-            projected[:n_rows], errors[:n_rows] + noise, levels, offset, multiple
-        )
-        return QuantizedQueries(panel_codes, full_codes, panel_sums, full_sums, thresholds)
+        scaled, scale = scaling_step(self.scaler, rows, TILE_ROWS, allocate_scaled)
+        panel_codes = full_codes = Codes.zeros(n_padded, self._n_columns, np.int32)
+        panel_sums = full_sums = np.zeros(n_padded, np.int32)
+        projected = NOT_PROJECTED
+        if self.pca:
+            projected = self.pca.room(len(scaled.values), allocate_projected)
+            panel_codes = Codes.zeros(n_padded, projected.values.shape[1], np.int32)
+            panel_sums = np.zeros(n_padded, np.int32)
+        thresholds = closed_thresholds(n_padded)
+        encoded = QuantizedQueries(panel_codes, full_codes, panel_sums, full_sums, thresholds)
+        noise = self.scaler.length_noise(self._n_columns)
+        return encoded, [scale, partial(_encode, scaled, projected, noise, levels, offset, encoded)]

@@ -3,11 +3,13 @@
 Differences only mean something on a shared grid, so all rows and columns have one step.
 """
 
+from functools import partial
+
 import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.threads import blocks, run_each
-from nearkin.algorithms.base import BuildParams
+from nearkin.algorithms.base import BuildParams, Step, run_steps
 from nearkin.algorithms.panels import write_panels
 from nearkin.algorithms.quantization.codes import (
     ERROR,
@@ -27,7 +29,9 @@ from nearkin.algorithms.quantization.scaler import (
     CLAMP,
     COLUMN_MULTIPLE,
     Float32Scaler,
+    ScaledRows,
     make_scaler,
+    scaling_step,
 )
 from nearkin.algorithms.rows import sample_rows, sample_size
 from nearkin.metrics.base import FLOAT32, Queries, Rows
@@ -35,8 +39,8 @@ from nearkin.simd.across import lane_sum, row_bits
 from nearkin.simd.byte_ops import add_byte_differences
 from nearkin.simd.compiler import kernel, record
 from nearkin.simd.cpu import REGISTER_BYTES, TILE_REGISTERS
-from nearkin.simd.lanes import absolute, convert, filled, maximum, minimum
-from nearkin.simd.loads import aligned_zeros, load, load_column, round_up, store
+from nearkin.simd.lanes import Lanes, absolute, convert, filled, maximum, minimum
+from nearkin.simd.loads import aligned_zeros, load, load_column, round_up, store, store_bytes
 
 _PANEL_ROWS = REGISTER_BYTES // 8 * TILE_REGISTERS
 _MAX_CODE = 255
@@ -45,15 +49,13 @@ _NO_SUMS = np.empty(0, np.int32)
 
 
 @kernel
-def _quantize(
-    scaled: NDArray[np.float32],
-    largest: NDArray[np.float64],
-    code_bytes: NDArray[np.int8],
-    row_stats: NDArray[np.float32],
-) -> None:
+def _quantize(scaled_rows: ScaledRows, error_factor: float, codes: Codes, n_rows: int) -> None:
+    scaled, largest = scaled_rows
+    row_stats = codes.row_stats
     width = scaled.shape[1]
     growth = 1.0 + MARGIN + width * FLOAT32.unit
-    for row in range(scaled.shape[0]):
+    for row in range(n_rows):
+        first_byte = row * codes.packed_codes.strides[0]
         losses = excesses = filled(np.float32(0), 1, COLUMN_MULTIPLE)
         for column in range(0, width, COLUMN_MULTIPLE):
             values = load(scaled, row * width + column, COLUMN_MULTIPLE)
@@ -61,9 +63,11 @@ def _quantize(
             code = convert(inside + 0.5, np.int32)
             losses = losses + absolute(inside - convert(code, np.float32))
             excesses = excesses + absolute(values - inside)
-            store(code_bytes, row * code_bytes.shape[1] + column, convert(code, np.int8))
+            store_bytes(codes.packed_codes, first_byte + column, convert(code, np.int8))
         # The second term covers the rounding of the row, and of its distances.
-        row_stats[row, ERROR] = lane_sum(losses) * growth + MARGIN * _MAX_CODE * width
+        row_stats[row, ERROR] = error_factor * (
+            lane_sum(losses) * growth + MARGIN * _MAX_CODE * width
+        )
         row_stats[row, EXCESS] = lane_sum(excesses) * growth if largest[row] < CLAMP else np.inf
 
 
@@ -78,21 +82,26 @@ class GridQuantizedRows(QuantizedRows):
         query_codes.thresholds[query, 0] = (np.float64(norm_bound) + error) * GROW
 
     def filter_tile(
-        self, query_codes: QuantizedQueries, panel: int, tile: int, scores: NDArray[np.int32]
+        self,
+        query_codes: QuantizedQueries,
+        panel: int,
+        tile: int,
+        height: Lanes,
+        scores: NDArray[np.int32],
     ) -> tuple[int, ...]:
         packed_codes = query_codes.full_codes.packed_codes
         depth = self.panels.shape[1]
         stride = packed_codes.shape[1]
-        totals = filled(0, TILE_QUERIES, _PANEL_ROWS)
+        totals = filled(0, height, _PANEL_ROWS)
         for word in range(depth):
             rows = load(self.panels, (panel * depth + word) * _PANEL_ROWS, _PANEL_ROWS)
-            queries = load_column(packed_codes, tile * stride + word, stride, TILE_QUERIES)
+            queries = load_column(packed_codes, tile * stride + word, stride, height)
             totals = add_byte_differences(totals, rows, queries)
         sums = convert(totals, np.int32)
         store(scores, tile * _PANEL_ROWS, sums, _PANEL_ROWS)
         errors = load(self.panel_stats, panel * _PANEL_ROWS, _PANEL_ROWS)
         lowers = convert(sums, np.float32) - errors
-        return row_bits(lowers <= load_column(query_codes.thresholds, tile * 2, 2, TILE_QUERIES))
+        return row_bits(lowers <= load_column(query_codes.thresholds, tile * 2, 2, height))
 
     def full_score(
         self, query_codes: QuantizedQueries, query: int, row: int, scores: NDArray[np.int32]
@@ -118,12 +127,13 @@ def fit_grid_scaler(rows: Rows, params: BuildParams) -> Float32Scaler:
     return make_scaler(low - spare_steps * step, 1.0 / step, params.metric)
 
 
-def encode(scaler: Float32Scaler, rows: Rows, multiple: int) -> Codes:
-    """Encode a block of rows, padded to a multiple."""
+def encoding_steps(
+    scaler: Float32Scaler, rows: Rows, multiple: int, error_factor: float = 1.0
+) -> tuple[Codes, list[Step]]:
+    """Make room for a block's codes, padded to a multiple, and give the steps that fill it."""
     codes = Codes.zeros(round_up(len(rows), multiple), rows.shape[1], np.int64)
-    scaled, largest = scaler.transform(rows)
-    _quantize(scaled, largest, codes.packed_codes.view(np.int8), codes.row_stats)
-    return codes
+    scaled, scale = scaling_step(scaler, rows)
+    return codes, [scale, partial(_quantize, scaled, error_factor, codes)]
 
 
 class GridQuantizer:
@@ -143,15 +153,16 @@ class GridQuantizer:
         )
 
         def fill(block: slice) -> None:
-            codes = encode(self.scaler, rows[block], _PANEL_ROWS)
+            codes, steps = encoding_steps(self.scaler, rows[block], _PANEL_ROWS)
+            run_steps(steps, block.stop - block.start)
             self.row_codes.row_stats[block] = codes.row_stats[: block.stop - block.start]
             write_panels(self.row_codes.panels, block.start, codes.packed_codes)
             write_panels(self.row_codes.panel_stats, block.start, codes.row_stats[:, [ERROR]])
 
         run_each(fill, blocks(n_rows, block_rows(n_columns, _PANEL_ROWS)), params.n_jobs)
 
-    def encode_queries(self, queries: Queries) -> QuantizedQueries:
-        """Encode a block of queries."""
-        codes = encode(self.scaler, queries, TILE_QUERIES)
+    def encoding_steps(self, queries: Queries) -> tuple[QuantizedQueries, list[Step]]:
+        """Make room for the codes of a block of queries, and give the steps that fill it."""
+        codes, steps = encoding_steps(self.scaler, queries, TILE_QUERIES)
         thresholds = closed_thresholds(len(codes.row_stats))
-        return QuantizedQueries(codes, codes, _NO_SUMS, _NO_SUMS, thresholds)
+        return QuantizedQueries(codes, codes, _NO_SUMS, _NO_SUMS, thresholds), steps

@@ -6,7 +6,7 @@ far apart as their projections are, whichever orthonormal axes are used: good on
 
 import math
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,14 +16,13 @@ from nearkin._utils.blas import single_threaded_blas
 from nearkin._utils.threads import blocks, map_each
 from nearkin.algorithms import costs
 from nearkin.algorithms.base import BuildParams
-from nearkin.algorithms.quantization.scaler import COLUMN_MULTIPLE, Float32Scaler
+from nearkin.algorithms.quantization.scaler import COLUMN_MULTIPLE, Float32Scaler, squared_length
 from nearkin.algorithms.rows import sample_rows
 from nearkin.metrics.base import FLOAT32, Rows
-from nearkin.simd.across import lane_sum
-from nearkin.simd.compiler import inlined, kernel
-from nearkin.simd.lanes import filled, maximum
-from nearkin.simd.loads import Allocator, aligned_zeros, load, round_up
-from nearkin.simd.products import PackedMatrix
+from nearkin.simd.compiler import inlined
+from nearkin.simd.lanes import maximum
+from nearkin.simd.loads import Allocator, aligned_zeros, round_up
+from nearkin.simd.products import PackedMatrix, multiply
 
 Matrix = NDArray[np.floating[Any]]
 
@@ -40,32 +39,38 @@ _PARTS = 4
 _CODE_SLACK = 1.05
 
 
+class Projected(NamedTuple):
+    """A projection, and room for a block of projected rows."""
+
+    panels: Floats32  # The axes; none if rows are not projected.
+    n_axes: int
+    values: Floats32
+    errors: NDArray[np.float64]  # A bound on the rounding error of each row.
+
+
 @inlined
-def _squared_length(matrix: NDArray[np.float32], row: int) -> float:
-    squares = filled(np.float32(0), 1, COLUMN_MULTIPLE)
-    for at in range(row * matrix.shape[1], (row + 1) * matrix.shape[1], COLUMN_MULTIPLE):
-        values = load(matrix, at, COLUMN_MULTIPLE)
-        squares = squares + values * values
-    return np.float64(lane_sum(squares))
-
-
-@kernel
-def _add_remainders(
-    scaled: Floats32, n_axes: int, projected: Floats32, errors: NDArray[np.float64]
-) -> None:
-    n_rows, n_columns = scaled.shape
+def project(scaled: Floats32, n_rows: int, projected: Projected) -> None:
+    """Project the first scaled rows."""
+    panels, n_axes, values, errors = projected
+    multiply(scaled, n_rows, panels, values)
+    n_columns = scaled.shape[1]
     # Relative to a row's length: the error of a sum, of all its coordinates, and of its square.
     sum_error = 1.01 * (n_columns + 4) * FLOAT32.unit
     coordinate_error = sum_error * math.sqrt(n_axes)
     square_error = 2.01 * (coordinate_error + sum_error)
     for row in range(n_rows):
-        square = _squared_length(scaled, row)
-        remainder = math.sqrt(maximum(square - _squared_length(projected, row), 0.0))
-        projected[row, n_axes] = remainder
+        square = squared_length(scaled, row)
+        remainder = math.sqrt(maximum(square - squared_length(values, row), 0.0))
+        values[row, n_axes] = remainder
         # If squares differ by at most s, their roots differ by at most sqrt(s) and s / root.
         square_slack = square_error * square + n_columns * FLOAT32.tiny
         remainder_error = square_slack / maximum(remainder, math.sqrt(square_slack))
         errors[row] = math.sqrt(coordinate_error**2 * square + remainder_error * remainder_error)
+
+
+NOT_PROJECTED = Projected(
+    np.empty((0, 0, 0), np.float32), 0, np.empty((0, 0), np.float32), np.empty(0)
+)
 
 
 class PCAProjection:
@@ -75,14 +80,10 @@ class PCAProjection:
         self.width = basis.shape[1] + 1
         self._matrix = PackedMatrix(basis, round_up(len(basis), COLUMN_MULTIPLE), self.width)
 
-    def project(
-        self, scaled: Floats32, allocate: Allocator = aligned_zeros
-    ) -> tuple[Floats32, NDArray[np.float64]]:
-        """Project a multiple of `TILE_ROWS` scaled rows, and bound the rounding error of each."""
-        projected = self._matrix.apply(scaled, allocate)
-        errors = np.empty(len(scaled))
-        _add_remainders(scaled, self.width - 1, projected, errors)
-        return projected, errors
+    def room(self, n_rows: int, allocate: Allocator = aligned_zeros) -> Projected:
+        """Make room for a multiple of `TILE_ROWS` rows."""
+        values = allocate((n_rows, self._matrix.width), np.float32)
+        return Projected(self._matrix.panels, self.width - 1, values, np.empty(n_rows))
 
 
 def _product(left: Matrix, right: Matrix, n_jobs: int | None) -> Matrix:
@@ -151,7 +152,7 @@ def fit_pca(
     if not widths or n_rows < _MIN_ROWS or n_columns > _MAX_COLUMNS:
         return None
     rng = params.rng()
-    sample, _ = scaler.transform(sample_rows(rows, _FIT_ROWS + _TRIAL_ROWS, rng))
+    sample = scaler.transform(sample_rows(rows, _FIT_ROWS + _TRIAL_ROWS, rng))
     with single_threaded_blas():
         axes = _leading_axes(sample[:_FIT_ROWS], widths[-1] - 1, params.n_jobs)
         width = _cheapest_width(sample[_FIT_ROWS:], axes, widths, n_rows, n_columns, params.n_jobs)

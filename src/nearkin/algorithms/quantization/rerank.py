@@ -1,14 +1,18 @@
 """Re-ranking: from many candidates to the few finalists that are worth measuring exactly."""
 
 import math
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin.algorithms.base import Step
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.algorithms.quantization.approx_codes import ApproxCodes, ApproxCodeSet
 from nearkin.algorithms.quantization.codes import ERROR
 from nearkin.simd.compiler import kernel
+from nearkin.simd.lanes import minimum
+from nearkin.simd.loads import prefetch
 from nearkin.simd.ranking import (
     NO_KEY,
     TAG_MASK,
@@ -33,13 +37,17 @@ def _select_finalists(
     k: int,
     best: Keys,
     finalists: NDArray[np.int64],
+    n_queries: int,
 ) -> None:
-    for query in range(keys.shape[0]):
+    for query in range(n_queries):
         clear_keys(best, 0)
-        if is_rescored and query + 1 < keys.shape[0]:
+        for later in range(query + (query > 0), minimum(query + 2, n_queries)):
             for rank in range(keys.shape[1]):
-                if keys[query + 1, rank] != NO_KEY:
-                    rerank_codes.prefetch_row(keys[query + 1, rank] & TAG_MASK)
+                row = keys[later, rank] & TAG_MASK
+                if keys[later, rank] != NO_KEY:
+                    prefetch(positions, 8 * row)
+                    if is_rescored:
+                        rerank_codes.prefetch_row(row)
         for rank in range(keys.shape[1]):
             key = keys[query, rank]
             row = key & TAG_MASK
@@ -64,23 +72,26 @@ def _select_finalists(
             ):
                 finalists[query, taken] = positions[key & TAG_MASK]
                 taken += 1
+        for spare in range(taken, finalists.shape[1]):
+            finalists[query, spare] = NO_ROW
 
 
-def select_finalists(
+def finalists_step(
     code_set: ApproxCodeSet,
     query_codes: ApproxCodeSet,
     keys: Keys,
     positions: NDArray[np.int64],
     k: int,
-) -> NDArray[np.int64]:
-    """Give the positions to measure, padded with `NO_ROW`.
+) -> tuple[NDArray[np.int64], Step]:
+    """Make room for the positions to measure, padded with `NO_ROW`; give the step that fills it.
 
     `keys` are sorted by the search codes, and tagged with rows whose `positions` are given.
     """
     best = empty_keys(1, max(k + k // 2 + 6, keys.shape[1] // 4))
-    finalists = np.full((len(keys), best.shape[1]), NO_ROW)
+    finalists = np.empty((len(keys), best.shape[1]), np.int64)
     is_rescored = code_set.rerank_codes is not code_set.search_codes
-    _select_finalists(
+    return finalists, partial(
+        _select_finalists,
         code_set.rerank_codes,
         query_codes.rerank_codes,
         is_rescored,
@@ -90,7 +101,6 @@ def select_finalists(
         best,
         finalists,
     )
-    return finalists
 
 
 @kernel

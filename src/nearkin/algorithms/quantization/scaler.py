@@ -1,11 +1,13 @@
 """Float32 coordinates for filters: rows centred and scaled, so that float32 resolves them."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin.algorithms.base import Step
 from nearkin.algorithms.rows import sample_size
 from nearkin.metrics.base import FLOAT32, MAX_FLOAT, MIN_SAFE_TOTAL, Metric, Rows
 from nearkin.metrics.cosine import cosine_error
@@ -39,6 +41,16 @@ def unit_factors(rows: Rows, row: int) -> tuple[float, float]:
     return 1.0, 0.0
 
 
+@inlined
+def squared_length(matrix: NDArray[np.float32], row: int) -> float:
+    """Sum the squares of a scaled row, in float32."""
+    squares = filled(np.float32(0), 1, COLUMN_MULTIPLE)
+    for at in range(row * matrix.shape[1], (row + 1) * matrix.shape[1], COLUMN_MULTIPLE):
+        values = load(matrix, at, COLUMN_MULTIPLE)
+        squares = squares + values * values
+    return np.float64(lane_sum(squares))
+
+
 @record
 class Float32Scaler(NamedTuple):
     """The map from a row x, or x scaled to length 1, to ``(x - center) * scale`` in float32."""
@@ -69,25 +81,33 @@ class Float32Scaler(NamedTuple):
         chord = math.sqrt(2 * cosine_error(n_columns)) * self.scale if self.on_unit_rows else 0.0
         return 2 * chord + self.noise * math.sqrt(n_columns)
 
-    def transform(
-        self, rows: Rows, multiple: int = 1, allocate: Allocator = aligned_zeros
-    ) -> tuple[NDArray[np.float32], NDArray[np.float64]]:
-        """Apply `transform_row` to a block of rows, and pad it to a multiple of rows.
+    def transform(self, rows: Rows, multiple: int = 1) -> NDArray[np.float32]:
+        """Apply `transform_row` to a block of rows, and pad it with zeros to a multiple of rows."""
+        scaled, step = scaling_step(self, rows, multiple)
+        step(len(rows))
+        return scaled.values
 
-        The padding is zero, unless `allocate` gives an array that has held other rows.
-        """
-        scaled = allocate((round_up(len(rows), multiple), len(self.center)), np.float32)
-        largest = np.empty(len(rows))
-        _transform_rows(self, rows, scaled, largest)
-        return scaled, largest
+
+class ScaledRows(NamedTuple):
+    """A block of rows in a scaler's coordinates, with what `transform_row` gave for each."""
+
+    values: NDArray[np.float32]
+    largest: NDArray[np.float64]
 
 
 @kernel
-def _transform_rows(
-    scaler: Float32Scaler, rows: Rows, scaled: NDArray[np.float32], largest: NDArray[np.float64]
-) -> None:
-    for row in range(rows.shape[0]):
-        largest[row] = scaler.transform_row(rows, row, scaled, row)
+def _transform_rows(scaler: Float32Scaler, rows: Rows, scaled: ScaledRows, n_rows: int) -> None:
+    for row in range(n_rows):
+        scaled.largest[row] = scaler.transform_row(rows, row, scaled.values, row)
+
+
+def scaling_step(
+    scaler: Float32Scaler, rows: Rows, multiple: int = 1, allocate: Allocator = aligned_zeros
+) -> tuple[ScaledRows, Step]:
+    """Make room for scaled rows, padded to a multiple, and give the step that fills it."""
+    values = allocate((round_up(len(rows), multiple), len(scaler.center)), np.float32)
+    scaled = ScaledRows(values, np.empty(len(rows)))
+    return scaled, partial(_transform_rows, scaler, rows, scaled)
 
 
 def make_scaler(center: NDArray[np.float64], scale: float, metric: Metric) -> Float32Scaler:

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin.algorithms.base import Algorithm, AlgorithmSpec, BuildParams, SearchResult
+from nearkin.algorithms.base import Algorithm, AlgorithmSpec, BuildParams, SearchResult, Step
+from nearkin.algorithms.collector import Collector
+from nearkin.metrics.base import Queries
 
 
 class ApproximateResult(NamedTuple):
@@ -26,6 +28,7 @@ class ApproximateAlgorithm(AlgorithmSpec):
 
     held_out: NDArray[np.int64]  # The rows that calibrate it, in random order.
     max_ef: int
+    min_block = 1  # As in `Algorithm`.
 
     def __init__(
         self,
@@ -48,6 +51,10 @@ class ApproximateAlgorithm(AlgorithmSpec):
     ) -> ApproximateResult:
         """Search for the k nearest rows, by position."""
         raise NotImplementedError
+
+    def steps(self, queries: Queries, collector: Collector, ef: int) -> list[Step] | None:
+        """Give steps that do what `search` does, as in `Algorithm.steps`, on an empty collector."""
+        return None
 
     def state(self) -> dict[str, Any]:
         """Give what a model file must hold for the structure not to be built again."""

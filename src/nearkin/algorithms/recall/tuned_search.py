@@ -3,23 +3,46 @@
 import math
 import threading
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import read_only
-from nearkin.algorithms.base import Algorithm, SearchRequest, SearchResult
-from nearkin.algorithms.collector import NO_ROW
+from nearkin.algorithms.base import Algorithm, SearchRequest, SearchResult, Step
+from nearkin.algorithms.collector import NO_ROW, Collector
 from nearkin.algorithms.recall import calibration
 from nearkin.algorithms.recall.approximate import ApproximateAlgorithm
 from nearkin.algorithms.rows import pick_rows
+from nearkin.metrics.base import Queries
+from nearkin.simd.compiler import kernel
 from nearkin.storage.format_v1 import SEGMENT_KEYS
 from nearkin.storage.objects import check_keys
 
 CALIBRATED_AT_BUILD = (1, 10, 100)
 # Part of the model file format: the ef of a k for which only an exact search will do.
 USE_EXACT = 0
+
+
+@kernel
+def _clear(collector: Collector, n_queries: int) -> None:
+    collector.clear(n_queries)
+
+
+@kernel
+def _add_allowed(found: Collector, collector: Collector, n_queries: int) -> bool:
+    """Pass on the rows that were found, and tell whether fewer than k of them are allowed."""
+    is_short = False
+    for query in range(n_queries):
+        n_allowed = 0
+        for rank in range(found.k):
+            row = found.rows[query, rank]
+            if row != NO_ROW:
+                n_allowed += collector.id_map.shape[0] == 0 or collector.id_map[row] >= 0
+                collector.add(query, found.distances[query, rank], row)
+        is_short |= n_allowed < collector.k
+    return is_short
 
 
 class RecallTunedSearch(Algorithm):
@@ -45,7 +68,9 @@ class RecallTunedSearch(Algorithm):
         self.name = approximate.name
         self.approximate = approximate
         self.exact = exact
+        self.min_block = approximate.min_block
         self._rows = rows
+        self._last_count: tuple[NDArray[np.int64] | None, int] = None, 0
         self._recall = recall
         self._fixed_ef = fixed_ef
         self._max_cycles = max_cycles
@@ -135,19 +160,40 @@ class RecallTunedSearch(Algorithm):
             return self._nearest(queries, request)
         return self._within(queries, request.radii, request)
 
-    def _count_allowed(self, request: SearchRequest) -> int:
-        if len(request.id_map):
-            return int(np.count_nonzero(request.id_map >= 0))
-        return self._rows.shape[0]
+    def _count_allowed(self, id_map: NDArray[np.int64]) -> int:
+        if not len(id_map):
+            return self._rows.shape[0]
+        counted, count = self._last_count
+        if counted is not id_map:
+            count = int(np.count_nonzero(id_map >= 0))
+            self._last_count = id_map, count
+        return count
 
-    def _nearest(self, queries: Any, request: SearchRequest) -> SearchResult:
-        """Search among all the rows and post-filter, asking for enough that k are likely left."""
-        k = request.capacity
+    def _plan(self, k: int, id_map: NDArray[np.int64]) -> tuple[int, int]:
+        """Give how many rows to ask for, so that k are likely to be allowed, and the ef."""
         n_rows = self._rows.shape[0]
-        share = self._count_allowed(request) / n_rows
+        share = self._count_allowed(id_map) / n_rows
         n_asked = k if share == 1 else math.ceil((k + 2.5 * math.sqrt(k * (1 - share)) + 1) / share)
         ef = -(-self.ef(k) * n_asked // k)
-        if ef == USE_EXACT or ef > min(self.approximate.max_ef, n_rows):
+        return n_asked, USE_EXACT if ef > min(self.approximate.max_ef, n_rows) else ef
+
+    def steps(self, queries: Queries, collector: Collector) -> list[Step] | None:
+        if collector.k > self._count_allowed(collector.id_map):
+            return None
+        n_asked, ef = self._plan(collector.k, collector.id_map)
+        if ef == USE_EXACT:
+            return self.exact.steps(queries, collector)
+        found = SearchRequest(n_asked).collector(len(queries))
+        steps = self.approximate.steps(queries, found, ef)
+        if steps is None:
+            return None
+        return [partial(_clear, found), *steps, partial(_add_allowed, found, collector)]
+
+    def _nearest(self, queries: Any, request: SearchRequest) -> SearchResult:
+        """Search among all the rows, and post-filter."""
+        k = request.capacity
+        n_asked, ef = self._plan(k, request.id_map)
+        if ef == USE_EXACT:
             return self.exact.find(queries, request)
         result = self.approximate.search(queries, n_asked, ef).result
         if len(request.id_map):
@@ -164,7 +210,7 @@ class RecallTunedSearch(Algorithm):
         """Take ever more of the nearest rows, until the last is outside the radius."""
         result = SearchResult.empty(queries.shape[0], request.capacity)
         pending = np.arange(queries.shape[0])
-        n_allowed = self._count_allowed(request)
+        n_allowed = self._count_allowed(request.id_map)
         for k in CALIBRATED_AT_BUILD[1:]:
             if k > n_allowed or not len(pending) or self.ef(k) == USE_EXACT:
                 break

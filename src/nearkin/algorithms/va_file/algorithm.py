@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,10 @@ from nearkin.algorithms.base import (
     BuildParams,
     SearchRequest,
     SearchResult,
+    Step,
     as_float64,
     run_query_blocks,
+    run_steps,
 )
 from nearkin.algorithms.brute.filtered import FilteredScan
 from nearkin.algorithms.collector import Collector
@@ -26,7 +29,7 @@ from nearkin.algorithms.quantization.dot_codes import DotQuantizer
 from nearkin.algorithms.quantization.grid_codes import GridQuantizer
 from nearkin.algorithms.va_file.scan import Hits, ScanParams, Workspace, scan
 from nearkin.algorithms.va_file.shortlist import Shortlist
-from nearkin.metrics.base import Metric, Pairs, Rows
+from nearkin.metrics.base import Metric, Pairs, Queries, Rows
 
 _MAX_BLOCK = 480
 _BLOCK_BYTES = 1 << 23
@@ -91,7 +94,7 @@ class VAFile(Algorithm):
         self.quantizer: ScalarQuantizer = quantizer(rows, params)
         self._brute = FilteredScan(rows, params)
         self._scan_params = _scan_params(self.quantizer, params.metric, rows.shape[1])
-        self._min_block = max(TILE_QUERIES, _MIN_BLOCK_WORK // rows.size)
+        self.min_block = max(TILE_QUERIES, _MIN_BLOCK_WORK // rows.size)
 
     def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
         if request.radii is None and request.capacity > _MAX_K:
@@ -118,7 +121,8 @@ class VAFile(Algorithm):
             scan_params = self._scan_params._replace(
                 initial_budget=budget, may_speculate=speculates
             )
-            workspace = self._scan(queries[block], scan_params, collector)
+            workspace, steps = self._steps(as_float64(queries[block]), scan_params, collector)
+            run_steps(steps, len(collector.rows))
             abandoned[block] = workspace.abandoned
             mispredicted[block] = workspace.mispredicted
             outcomes.record(workspace, speculates)
@@ -126,7 +130,7 @@ class VAFile(Algorithm):
         max_block = _BLOCK_BYTES // (14 * self._rows.shape[1] + 64 * request.capacity)
         max_block = min(_MAX_BLOCK, max(2 * TILE_QUERIES, max_block))
         result = run_query_blocks(
-            search_block, len(queries), request, self._min_block, max_block, self._params.n_jobs
+            search_block, len(queries), request, self.min_block, max_block, self._params.n_jobs
         )
         retried = np.flatnonzero(mispredicted & ~abandoned)
         if len(retried):
@@ -144,31 +148,27 @@ class VAFile(Algorithm):
         measuring = 2 * n_measured * self._scan_params.measure_cycles
         return measuring + 0.02 * n_rows * costs.float_filter_cycles(n_columns)
 
-    def _scan(
-        self, queries: NDArray[Any], scan_params: ScanParams, collector: Collector
-    ) -> Workspace:
-        """Scan for one block of queries; the workspace says how each fared."""
-        queries = as_float64(queries)
+    def steps(self, queries: Queries, collector: Collector) -> list[Step]:
+        scan_params = self._scan_params._replace(initial_budget=self._initial_budget(collector.k))
+        if len(queries) < TILE_QUERIES:  # For so few, brute force measures nearly every row.
+            scan_params = scan_params._replace(budget_per_row=scan_params.measure_cycles / 2)
+        return self._steps(queries, scan_params, collector)[1]
+
+    def _steps(
+        self, queries: Queries, scan_params: ScanParams, collector: Collector
+    ) -> tuple[Workspace, list[Step]]:
+        """Prepare the scan for one block of queries; the workspace will say how each fared."""
         row_codes = self.quantizer.row_codes
-        query_codes = self.quantizer.encode_queries(queries)
+        query_codes, steps = self.quantizer.encoding_steps(queries)
         panel_rows = row_codes.panels.shape[2]
         shortlist = Shortlist.empty(len(queries), collector.k, panel_rows)
         workspace = Workspace(
             Hits.empty(len(query_codes.thresholds), panel_rows),
             Pairs.empty(shortlist.rows.shape[1]),
-            cycles_spent=np.zeros(len(queries)),
-            abandoned=np.zeros(len(queries), bool),
-            mispredicted=np.zeros(len(queries), bool),
+            cycles_spent=np.empty(len(queries)),
+            abandoned=np.empty(len(queries), bool),
+            mispredicted=np.empty(len(queries), bool),
         )
-        scan(
-            self._params.metric,
-            row_codes,
-            self._rows,
-            scan_params,
-            query_codes,
-            queries,
-            collector,
-            shortlist,
-            workspace,
-        )
-        return workspace
+        structure = self._params.metric, row_codes, self._rows, scan_params
+        step = partial(scan, *structure, query_codes, queries, collector, shortlist, workspace)
+        return workspace, [*steps, step]

@@ -21,10 +21,11 @@ from nearkin.metrics.base import Metric, Pairs, Queries, Rows
 from nearkin.simd.across import lowest_bit
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.cpu import CACHE_LINE
-from nearkin.simd.lanes import minimum
+from nearkin.simd.lanes import Lanes, filled, minimum
 from nearkin.simd.loads import aligned_zeros, prefetch
 
 _MAX_LINES_PER_TILE = 24
+_MAX_SINGLE_QUERIES = 2  # So few are quicker in tiles of their own.
 _PANELS_PER_CHECK = 16
 
 
@@ -47,9 +48,29 @@ class Hits(NamedTuple):
 
 
 @inlined
+def _filter_tile(
+    row_codes: QuantizedRows,
+    query_codes: QuantizedQueries,
+    hits: Hits,
+    panel: int,
+    query: int,
+    height: Lanes,
+    allowed: int,
+    count: int,
+) -> int:
+    """Add to the `count` listed queries those of a tile for which some row passes."""
+    for passed in row_codes.filter_tile(query_codes, panel, query, height, hits.tile_scores):
+        hits.queries[count], hits.bits[count] = query, passed & allowed
+        count += passed & allowed != 0
+        query += 1
+    return count
+
+
+@inlined
 def _filter_panel(
     row_codes: QuantizedRows,
     query_codes: QuantizedQueries,
+    n_queries: int,
     hits: Hits,
     panel: int,
     next_panel: int,
@@ -57,26 +78,28 @@ def _filter_panel(
 ) -> int:
     """List the queries for which some row of a panel passes, and give their number."""
     _, depth, panel_rows = row_codes.panels.shape
-    n_tiles = query_codes.thresholds.shape[0] // TILE_QUERIES
-    # Each tile prefetches its share of the next panel, and of this one's full-width codes.
-    panel_bytes = depth * row_codes.panels.strides[1]
-    codes_bytes = panel_rows * row_codes.packed_codes.strides[0]
-    panel_lines = minimum(panel_bytes // (n_tiles * CACHE_LINE) + 1, _MAX_LINES_PER_TILE)
-    codes_lines = minimum(codes_bytes // (n_tiles * CACHE_LINE) + 1, _MAX_LINES_PER_TILE)
-    stats_bytes = panel_rows * row_codes.row_stats.strides[0]
-    for byte in range(0, stats_bytes, CACHE_LINE):
-        prefetch(row_codes.row_stats, next_panel * stats_bytes + byte)
+    n_tiles = (n_queries + TILE_QUERIES - 1 - _MAX_SINGLE_QUERIES) // TILE_QUERIES
     count = 0
-    for tile in range(n_tiles):
-        for line in range(tile * panel_lines, (tile + 1) * panel_lines):
-            prefetch(row_codes.panels, next_panel * panel_bytes + line * CACHE_LINE)
-        for line in range(tile * codes_lines, (tile + 1) * codes_lines):
-            prefetch(row_codes.packed_codes, panel * codes_bytes + line * CACHE_LINE)
-        query = tile * TILE_QUERIES
-        for passed in row_codes.filter_tile(query_codes, panel, query, hits.tile_scores):
-            hits.queries[count], hits.bits[count] = query, passed & allowed
-            count += passed & allowed != 0
-            query += 1
+    if n_tiles:
+        # Each tile prefetches its share of the next panel, and of this one's full-width codes.
+        panel_bytes = depth * row_codes.panels.strides[1]
+        codes_bytes = panel_rows * row_codes.packed_codes.strides[0]
+        panel_lines = minimum(panel_bytes // (n_tiles * CACHE_LINE) + 1, _MAX_LINES_PER_TILE)
+        codes_lines = minimum(codes_bytes // (n_tiles * CACHE_LINE) + 1, _MAX_LINES_PER_TILE)
+        stats_bytes = panel_rows * row_codes.row_stats.strides[0]
+        for byte in range(0, stats_bytes, CACHE_LINE):
+            prefetch(row_codes.row_stats, next_panel * stats_bytes + byte)
+        for tile in range(n_tiles):
+            for line in range(tile * panel_lines, (tile + 1) * panel_lines):
+                prefetch(row_codes.panels, next_panel * panel_bytes + line * CACHE_LINE)
+            for line in range(tile * codes_lines, (tile + 1) * codes_lines):
+                prefetch(row_codes.packed_codes, panel * codes_bytes + line * CACHE_LINE)
+            whole = filled(0, TILE_QUERIES, 1)
+            first = tile * TILE_QUERIES
+            count = _filter_tile(row_codes, query_codes, hits, panel, first, whole, allowed, count)
+    for query in range(n_tiles * TILE_QUERIES, n_queries):
+        single = filled(0, 1, 1)
+        count = _filter_tile(row_codes, query_codes, hits, panel, query, single, allowed, count)
     return count
 
 
@@ -187,14 +210,23 @@ def scan(
     collector: Collector,
     shortlist: Shortlist,
     workspace: Workspace,
-) -> None:
-    """Fill the collector, except for the queries that it marks as abandoned or mispredicted."""
+    n_queries: int,
+) -> bool:
+    """Fill the collector, except for the queries that it marks as abandoned or mispredicted.
+
+    Tell whether any was abandoned.
+    """
     n_panels, _, panel_rows = row_codes.panels.shape
-    n_queries, n_columns = queries.shape
+    n_columns = queries.shape[1]
     code_bounds = shortlist.code_bounds
     hits = workspace.hits
     pairs = workspace.pairs
+    for spare in range(n_queries, query_codes.thresholds.shape[0]):
+        query_codes.thresholds[spare, 0], query_codes.thresholds[spare, 1] = -np.inf, 0.0
     for query in range(n_queries):
+        shortlist.restart(query)
+        workspace.cycles_spent[query] = 0.0
+        workspace.abandoned[query] = workspace.mispredicted[query] = False
         code_bounds[query] = _code_bound(
             metric, scan_params, collector.worst_distances[query], n_columns
         )
@@ -206,7 +238,7 @@ def scan(
         first = panel * panel_rows
         allowed = collector.allowed_mask(first, minimum(panel_rows, rows.shape[0] - first))
         next_panel = (panel + scan_params.panel_step) % n_panels
-        count = _filter_panel(row_codes, query_codes, hits, panel, next_panel, allowed)
+        count = _filter_panel(row_codes, query_codes, n_queries, hits, panel, next_panel, allowed)
         count = _score_pairs(row_codes, query_codes, hits, panel, count)
         is_full = _shortlist_hits(row_codes, query_codes, shortlist, scan_params, workspace, count)
         is_last = visit == n_panels
@@ -258,4 +290,5 @@ def scan(
         if 4 * n_active < n_queries:  # The few that remain would bear the cost of every tile.
             for query in range(n_queries):
                 workspace.abandoned[query] = True
-            return
+            return True
+    return n_active < n_queries

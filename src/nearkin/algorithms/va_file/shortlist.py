@@ -39,20 +39,24 @@ class Shortlist(NamedTuple):
         """Make lists that can take one more panel when they hold `max_count` rows."""
         max_count = 3 * k + 64
         shape = n_queries, max_count + panel_rows
-        best_upper_bounds = aligned_zeros((n_queries, round_up(k, FLOAT32_LANES)), np.float32)
-        best_upper_bounds[:] = np.inf
-        code_bounds, speculative_bounds = np.full((2, n_queries), np.inf, np.float32)
         return cls(
             np.empty(shape, np.int64),
             np.empty(shape, np.float32),
             np.empty(shape, np.float32),
-            np.zeros(n_queries, np.int64),
+            np.empty(n_queries, np.int64),
             max_count,
-            best_upper_bounds,
+            aligned_zeros((n_queries, round_up(k, FLOAT32_LANES)), np.float32),
             k,
-            code_bounds,
-            speculative_bounds,
+            np.empty(n_queries, np.float32),
+            np.empty(n_queries, np.float32),
         )
+
+    def restart(self, query: int) -> None:
+        """Empty a query's list, before a scan."""
+        self.counts[query] = 0
+        self.speculative_bounds[query] = np.inf
+        for rank in range(self.best_upper_bounds.shape[1]):
+            self.best_upper_bounds[query, rank] = np.inf
 
     def add_candidate(self, query: int, row: int, lower: float, upper: np.float32) -> None:
         """Add a candidate, and shrink the query's bound if the candidate's upper bound allows."""
