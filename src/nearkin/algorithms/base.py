@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import Positions, read_only
 from nearkin._utils.threads import balanced_blocks, check_n_jobs, run_each
 from nearkin.algorithms.collector import LIST_LANES, MAX_SORTED_LIST, NO_ROW, Collector
-from nearkin.algorithms.sorting import write_sorted
+from nearkin.algorithms.sorting import write_found
 from nearkin.metrics.base import Metric, Queries
 from nearkin.metrics.space import NormSpace, Space
 from nearkin.simd.compiler import kernel
@@ -67,6 +67,7 @@ class SearchRequest(NamedTuple):
     is_exact: bool = False  # Search exactly, even with an approximate algorithm.
     # For the nearest rows: distances beyond which none is needed; slots left over hold `NO_ROW`.
     bounds: NDArray[np.float64] | None = None
+    is_sorted: bool = True  # If not, rows within a radius may come in any order.
 
     def part(self, queries: Block) -> "SearchRequest":
         """Narrow the request to some of its queries."""
@@ -185,12 +186,12 @@ class SearchResult(NamedTuple):
         for whole, part in zip(self, other, strict=True):
             whole[queries] = part
 
-    def put(self, queries: Block, collector: Collector) -> None:
+    def put(self, queries: Block, collector: Collector, is_sorted: bool = True) -> None:
         """Take the results of some queries from a finished collector."""
         if not 0 < collector.k <= MAX_SORTED_LIST:
             if isinstance(queries, slice):
                 queries = np.arange(queries.start, queries.stop)
-            write_sorted(collector, queries, self.distances, self.rows)
+            write_found(collector, is_sorted, queries, self.distances, self.rows)
         elif isinstance(queries, slice):
             capacity = self.rows.shape[1]
             self.distances[queries] = collector.distances[:, :capacity]
@@ -226,7 +227,7 @@ def run_query_blocks(
         size = block.stop - block.start if isinstance(block, slice) else len(block)
         collector = request.part(block).collector(size)
         search_block(block, collector)
-        result.put(block, collector)
+        result.put(block, collector, request.is_sorted)
 
     if 0 < n_queries <= max_block and (n_queries <= min_block or n_jobs == 1):
         run(slice(0, n_queries))

@@ -132,27 +132,39 @@ def bucket_room(count: int) -> NDArray[np.uint32]:
 @kernel
 def _write_sorted(
     collector: Collector,
+    counts: Ids,
     positions: Positions,
     buckets: NDArray[np.uint32],
     distances: Floats,
     rows: Ids,
 ) -> None:
-    capacity = rows.shape[1]
     for query in range(positions.shape[0]):
-        count = collector.k if collector.k else minimum(collector.counts[query], capacity)
-        own_distances, own_rows = distances[positions[query]], rows[positions[query]]
-        sort_found(
-            collector.distances[query, :count],
-            collector.rows[query, :count],
-            False,
-            buckets,
-            own_distances,
-            own_rows,
-        )
-        for slot in range(np.uint64(count), np.uint64(capacity)):
-            own_distances[slot], own_rows[slot] = np.inf, NO_ROW
+        own = collector.distances[query, : counts[query]], collector.rows[query, : counts[query]]
+        target = distances[positions[query]], rows[positions[query]]
+        sort_found(own[0], own[1], False, buckets, target[0], target[1])
 
 
-def write_sorted(collector: Collector, positions: Positions, distances: Floats, rows: Ids) -> None:
-    """Sort each query's rows into the tables' row at its position, and pad that."""
-    _write_sorted(collector, positions, bucket_room(rows.shape[1]), distances, rows)
+@kernel
+def _write_padded(
+    collector: Collector, counts: Ids, positions: Positions, distances: Floats, rows: Ids
+) -> None:
+    for query in range(np.uint64(positions.shape[0])):
+        position, count = np.uint64(positions[query]), np.uint64(counts[query])
+        for slot in range(count):
+            distances[position, slot] = collector.distances[query, slot]
+            rows[position, slot] = collector.rows[query, slot]
+        for slot in range(count, np.uint64(rows.shape[1])):
+            distances[position, slot], rows[position, slot] = np.inf, NO_ROW
+
+
+def write_found(
+    collector: Collector, is_sorted: bool, positions: Positions, distances: Floats, rows: Ids
+) -> None:
+    """Write each query's rows, which a collector holds unsorted, at its position in two tables."""
+    capacity = rows.shape[1]
+    counts = (
+        np.full(len(positions), capacity) if collector.k else collector.counts.clip(max=capacity)
+    )
+    _write_padded(collector, counts, positions, distances, rows)
+    if is_sorted:
+        _write_sorted(collector, counts, positions, bucket_room(capacity), distances, rows)

@@ -144,8 +144,7 @@ class NeighborsClassifier(ClassifierMixin, NeighborsPredictor):
         >>> nk.KNeighborsClassifier(1).fit([[0], [1], [5]], [7, 8, 9]).predict(None)
         array([8, 7, 8])
         """
-        buffer = self._current_buffer()
-        if buffer is not None and (labels := buffer.predict(X)) is not None:
+        if (labels := self._predict_one_row(X)) is not None:
             return labels
         training_set = self._fitted()
         winners = predict_values(*self._search(training_set, X), training_set.n_outputs)
@@ -174,8 +173,7 @@ class NeighborsClassifier(ClassifierMixin, NeighborsPredictor):
         >>> nk.KNeighborsClassifier(2).fit([[0], [1], [2]], list("abc")).predict_proba([[1]])
         array([[0.25, 0.5 , 0.25]])
         """
-        buffer = self._current_buffer()
-        if buffer is not None and (found := buffer.predict(X, as_probabilities=True)) is not None:
+        if (found := self._predict_one_row(X, as_probabilities=True)) is not None:
             return found
         training_set = self._fitted()
         probabilities = predict_probabilities(

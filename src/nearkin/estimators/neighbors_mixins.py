@@ -10,7 +10,7 @@ from sklearn import get_config
 from nearkin._utils.arrays import Floats, Ids
 from nearkin.estimators.base import NeighborsBase, check_optional_count, checked_k
 from nearkin.index.frozen import FrozenIndex
-from nearkin.index.queries import Ragged
+from nearkin.index.radius import RadiusResult, Ragged
 from nearkin.index.validation import checked_radii
 from nearkin.predict.training_set import TrainingSet
 
@@ -122,13 +122,12 @@ class RadiusNeighborsMixin(NeighborsBase):
 
     def _within(
         self, training_set: TrainingSet, X: Any, radius: ArrayLike | None, sort_results: bool
-    ) -> Ragged:
+    ) -> RadiusResult:
         queries, left_out = self._validate_queries(training_set, X)
         radii = checked_radii(self.radius if radius is None else radius, queries.shape[0])
-        found = training_set.weighted_rows.within(queries, radii, by_id=not sort_results)
-        if left_out is None:
-            return found
-        return found.keeping(found.ids != left_out.ids[found.query_numbers()])
+        own_ids = None if left_out is None else left_out.ids
+        index = training_set.weighted_rows
+        return index.within(queries, radii, by_id=not sort_results, own_ids=own_ids)
 
     def radius_neighbors(
         self,
@@ -166,8 +165,7 @@ class RadiusNeighborsMixin(NeighborsBase):
         if sort_results and not return_distance:
             raise ValueError("return_distance must be True if sort_results is True.")
         found = self._within(training_set, X, radius, sort_results)
-        ids = found.split(found.ids)
-        return (found.split(found.distances), ids) if return_distance else ids
+        return (found.distances(), found.ids()) if return_distance else found.ids()
 
     def radius_neighbors_graph(
         self,
@@ -197,4 +195,5 @@ class RadiusNeighborsMixin(NeighborsBase):
         """
         training_set = self._fitted()
         check_mode(mode)
-        return _graph(self._within(training_set, X, radius, sort_results), mode, training_set.index)
+        found = self._within(training_set, X, radius, sort_results).joined()
+        return _graph(found, mode, training_set.index)

@@ -26,6 +26,7 @@ from nearkin.predict.local_linear import check_has_coordinates, check_ridge
 from nearkin.predict.neighbors import NeighborBatch
 from nearkin.predict.online import OnlineBuffer, can_buffer
 from nearkin.predict.predict import PredictParams
+from nearkin.predict.prepared import predict_row
 from nearkin.predict.shared_search import SharedSearch
 from nearkin.predict.targets import as_label_targets
 from nearkin.predict.training_set import TrainingSet
@@ -108,6 +109,17 @@ class NeighborsPredictor(NeighborsBase):
         if buffer is None or buffer.window != self.window:
             return None
         return buffer if buffer.params == self._predict_params() else None
+
+    def _predict_one_row(self, X: Any, as_probabilities: bool = False) -> NDArray[Any] | None:
+        """Predict one plain row by prepared kernels, or give None to take the general path."""
+        if self._buffer is not None:
+            buffer = self._current_buffer()
+            return None if buffer is None else buffer.predict(X, as_probabilities)
+        training_set = self._training_set
+        if training_set is None or "feature_names_in_" in self.__dict__:
+            return None
+        self._check_predict_params()
+        return predict_row(training_set, X, self._predict_params(), as_probabilities)
 
     def _learn(self, X: Any, y: Any, sample_weight: ArrayLike | None, classes: Any = None) -> Self:
         with edit_lock(self):

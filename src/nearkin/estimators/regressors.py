@@ -111,8 +111,7 @@ class NeighborsRegressor(RegressorMixin, NeighborsPredictor):
         >>> model.fit([[0], [1], [2]], [1, 2, 90]).predict([[1]])
         array([2.])
         """
-        buffer = self._current_buffer()
-        if buffer is not None and (value := buffer.predict(X)) is not None:
+        if (value := self._predict_one_row(X)) is not None:
             return value
         training_set = self._fitted()
         batches, params, n_queries = self._search(training_set, X)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
+from nearkin._utils.arrays import Ids
 from nearkin._utils.hashes import content_hashes
 from nearkin._utils.threads import blocks
 from nearkin.algorithms.base import BuildParams
@@ -39,12 +40,16 @@ class DuplicateGroups(NamedTuple):
         """Give ids with ``~g`` for the representative of group g, and the size of each entry."""
         entries = np.array(ids, order="C")
         sizes = np.empty(ids.shape, np.int64)
-        _mark_groups(self.representatives, self.starts, entries.reshape(-1), sizes.reshape(-1))
+        _mark_all_groups(self, entries.reshape(-1), sizes.reshape(-1))
         return entries, sizes
 
 
+# Its one group is empty, and no row represents it.
+NO_DUPLICATES = DuplicateGroups(np.array([-1]), np.zeros(2, np.int64), np.empty(0, np.int64))
+
+
 @inlined
-def _group_of(representatives: NDArray[np.int64], row: int) -> int:
+def group_of(representatives: NDArray[np.int64], row: int) -> int:
     """Find the group that a row represents, or give -1, by a binary search without branches."""
     group, span = 0, representatives.shape[0]
     while span > 1:
@@ -53,18 +58,19 @@ def _group_of(representatives: NDArray[np.int64], row: int) -> int:
     return group if representatives[group] == row else -1
 
 
-@kernel
-def _mark_groups(
-    representatives: NDArray[np.int64],
-    starts: NDArray[np.int64],
-    entries: NDArray[np.int64],
-    sizes: NDArray[np.int64],
-) -> None:
+@inlined
+def mark_groups(groups: DuplicateGroups, entries: Ids, sizes: Ids) -> None:
+    """Turn ids into entries in place, as `DuplicateGroups.entries` does, and write their sizes."""
     for at in range(entries.shape[0]):
         sizes[at] = entries[at] != NO_ROW
-        group = _group_of(representatives, entries[at])
+        group = group_of(groups.representatives, entries[at])
         if group >= 0:
-            entries[at], sizes[at] = ~group, starts[group + 1] - starts[group]
+            entries[at], sizes[at] = ~group, groups.starts[group + 1] - groups.starts[group]
+
+
+@kernel
+def _mark_all_groups(groups: DuplicateGroups, entries: Ids, sizes: Ids) -> None:
+    mark_groups(groups, entries, sizes)
 
 
 def concatenated_ranges(starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -140,7 +146,7 @@ def add_members(
             distance, row = distances[query, place], rows[query, place]
             if distance > collector.worst_distances[query] or row == NO_ROW:
                 break
-            group = _group_of(groups.representatives, row)
+            group = group_of(groups.representatives, row)
             start, stop = (0, 1) if group < 0 else (groups.starts[group], groups.starts[group + 1])
             for at in range(start, minimum(start + k, stop)):
                 collector.add(query, distance, row if group < 0 else groups.members[at])

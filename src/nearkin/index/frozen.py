@@ -9,11 +9,13 @@ from scipy import sparse
 
 from nearkin._utils.arrays import Floats, Ids, read_only
 from nearkin._utils.validation import check_n_features
+from nearkin.algorithms.base import Step
 from nearkin.algorithms.config import SearchParams, check_search_params, configure
 from nearkin.index import queries as query
 from nearkin.index import state as stored_state
 from nearkin.index.duplicates import DuplicateGroups
-from nearkin.index.prepared import PreparedSearches
+from nearkin.index.prepared import PreparedSearches, neighborhood_steps
+from nearkin.index.radius import RadiusResult, within
 from nearkin.index.snapshot import Snapshot
 from nearkin.index.ties import (
     LeaveOneOutIds,
@@ -23,6 +25,7 @@ from nearkin.index.ties import (
 )
 from nearkin.index.validation import checked_ids, checked_queries, stored_rows
 from nearkin.metrics import make_space
+from nearkin.metrics.base import Queries
 
 
 class FrozenIndex:
@@ -42,7 +45,6 @@ class FrozenIndex:
         self.n_rows = snapshot.n_rows
         self.next_id = snapshot.next_id  # The lowest id that has never been used.
         self._prepared = PreparedSearches(snapshot)
-        # The width of the arrays that need no checks besides those of a prepared search.
         self._plain_shape = (self.n_features,) if self.space.takes_plain_rows else None
 
     @classmethod
@@ -181,14 +183,16 @@ class FrozenIndex:
 
     def nearest_if_plain(self, queries: Any, k: Any) -> tuple[Floats, Ids] | None:
         """Answer like `nearest` for unchecked arguments, if a prepared search can check them."""
-        if (
+        is_plain = type(k) is int and self.is_plain(queries)
+        return self._prepared.nearest(queries, k) if is_plain else None
+
+    def is_plain(self, queries: Any) -> bool:
+        """Tell whether queries need no checks besides those of a prepared search."""
+        return (
             type(queries) is np.ndarray
-            and type(k) is int
             and queries.shape[1:] == self._plain_shape
             and queries.dtype.kind in "fiub"
-        ):
-            return self._prepared.nearest(queries, k)
-        return None
+        )
 
     def nearest_others(self, rows: Any, own_ids: Ids, k: int) -> tuple[Floats, Ids]:
         """Give the k nearest rows of each of the index's own rows, other than itself."""
@@ -197,15 +201,28 @@ class FrozenIndex:
         is_other[is_other.all(axis=1), -1] = False
         return distances[is_other].reshape(-1, k), ids[is_other].reshape(-1, k)
 
-    def within(self, queries: Any, radii: Floats, *, by_id: bool = False) -> query.Ragged:
-        """Give the rows within each query's radius, sorted by (distance, id) or by id alone."""
-        return query.within(self._snapshot, queries, radii, by_id)
+    def within(
+        self, queries: Any, radii: Floats, *, by_id: bool = False, own_ids: Ids | None = None
+    ) -> RadiusResult:
+        """Give the rows within each query's radius, sorted by (distance, id) or by id alone.
+
+        Each query leaves out its entry of `own_ids`.
+        """
+        return within(self._snapshot, queries, radii, by_id, own_ids)
 
     def neighborhoods(
         self, queries: Any, k: int, find_next: bool = False, left_out: LeaveOneOutIds | None = None
     ) -> Iterator[Neighborhoods]:
         """Yield every query once, with all the rows that are no further than its k-th."""
-        return nearest_neighborhoods(self._snapshot, queries, k, find_next, left_out)
+        return nearest_neighborhoods(
+            self._snapshot, self._prepared.find, queries, k, find_next, left_out
+        )
+
+    def neighborhood_steps(
+        self, queries: Queries, k: int
+    ) -> tuple[Neighborhoods, Floats, list[Step]] | None:
+        """Give the steps of `neighborhoods` for a buffer of queries, and the arrays they fill."""
+        return neighborhood_steps(self._snapshot, queries, k)
 
     def radius_neighborhoods(
         self,

@@ -227,7 +227,7 @@ class Index:
         frozen = self._allowed(allow)
         queries = frozen.validate(select_columns(Q, self._column_names), "Q")
         found = frozen.within(queries, checked_radii(radius, queries.shape[0]))
-        return found.split(found.distances), found.split(found.ids)
+        return found.distances(), found.ids()
 
     def add(self, rows: Any) -> NDArray[np.int64]:
         """Add rows, under ids that have never been used.

@@ -12,11 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Ids, read_only
+from nearkin._utils.pools import PreparedPool
 from nearkin._utils.threads import balanced_blocks, map_each
-from nearkin.algorithms.base import SearchRequest, Step
+from nearkin.algorithms.base import SearchRequest, SearchResult, Step
 from nearkin.algorithms.collector import MAX_SORTED_LIST, Collector
-from nearkin.index.duplicates import add_members
+from nearkin.index.duplicates import NO_DUPLICATES, DuplicateGroups, add_members, mark_groups
 from nearkin.index.snapshot import Snapshot
+from nearkin.index.ties import Neighborhoods, rank_distances
 from nearkin.index.validation import MAX_EXACT_INTEGER
 from nearkin.metrics.base import Queries
 from nearkin.metrics.custom import FunctionSpace
@@ -24,10 +26,7 @@ from nearkin.simd.chain import Chain
 from nearkin.simd.compiler import kernel
 from nearkin.simd.lanes import absolute
 
-MAX_PREPARED_QUERIES = 256
-# Preparing takes about as long as this many searches save. An edit starts the count again.
-CALLS_BEFORE_PREPARING = 8
-_MAX_SIZES = 32  # Of pairs of k and a number of queries, that are kept prepared.
+_MAX_QUERIES = 256
 _MAX_BUFFER_VALUES = 1 << 18
 
 
@@ -43,9 +42,13 @@ def _start(queries: Queries, allows_nan: bool, collector: Collector, n_queries: 
     return is_unusual
 
 
-def search_steps(snapshot: Snapshot, queries: Queries, collector: Collector) -> list[Step] | None:
+def _search_steps(snapshot: Snapshot, queries: Queries, collector: Collector) -> list[Step] | None:
     """Give the steps that collect the nearest representatives of all the segments."""
-    steps: list[Step] = [partial(_start, queries, snapshot.config.space.allows_nan, collector)]
+    config = snapshot.config
+    # A user's function is left to the general path, which passes its exceptions on.
+    if config.is_sparse or isinstance(config.space, FunctionSpace) or collector.k > MAX_SORTED_LIST:
+        return None
+    steps: list[Step] = [partial(_start, queries, config.space.allows_nan, collector)]
     for segment in snapshot.segments:
         own = collector if segment.ids_are_positions else collector._replace(id_map=segment.id_map)
         more = segment.algorithm.steps(queries, own)
@@ -55,93 +58,135 @@ def search_steps(snapshot: Snapshot, queries: Queries, collector: Collector) -> 
     return steps
 
 
-class PreparedSearch:
-    """A search for the k nearest rows of up to so many queries, for one thread at a time."""
+class _PreparedSearch:
+    """A search for the k nearest rows of as many queries as its buffer holds, or fewer."""
 
-    def __init__(self, snapshot: Snapshot, k: int, max_queries: int) -> None:
-        self._queries = np.zeros((max_queries, snapshot.config.n_features))
-        collector = SearchRequest(min(k, snapshot.n_distinct)).collector(max_queries)
-        steps = search_steps(snapshot, read_only(self._queries.view()), collector)
-        if steps is not None and snapshot.groups is not None:
-            found = collector.distances, collector.rows
-            collector = SearchRequest(k).collector(max_queries)
-            steps.append(partial(add_members, *found, snapshot.groups, collector))
-        self.is_possible = steps is not None
-        self._chain = Chain(steps or [])
-        self._distances = collector.distances[:, :k]
-        self._ids = collector.rows[:, :k]
+    def __init__(self, queries: Floats, steps: list[Step], collector: Collector) -> None:
+        self._queries = queries
+        self._chain = Chain(steps)
+        self._distances = collector.distances[:, : collector.k]
+        self._ids = collector.rows[:, : collector.k]
 
-    def run(self, queries: NDArray[Any], n_queries: int) -> tuple[Floats, Ids] | None:
-        """Search for real queries of the index's width."""
+    def run(self, queries: NDArray[Any]) -> tuple[Floats, Ids] | None:
+        n_queries = len(queries)
         if n_queries == len(self._queries):  # Slices would take a third of a short search's time.
             self._queries[...] = queries
             distances, ids = self._distances, self._ids
         else:
             self._queries[:n_queries] = queries
             distances, ids = self._distances[:n_queries], self._ids[:n_queries]
-        if self._chain.run(n_queries):
-            return None
-        return distances.copy(), ids.copy()
+        return None if self._chain.run(n_queries) else (distances.copy(), ids.copy())
+
+
+def _prepare(snapshot: Snapshot, key: tuple[int, int, bool]) -> _PreparedSearch | None:
+    k, max_queries, expands_groups = key
+    n_values = max_queries * (snapshot.config.n_features + k)
+    if not (0 < k <= min(snapshot.n_rows, MAX_SORTED_LIST) and 0 < n_values <= _MAX_BUFFER_VALUES):
+        return None
+    queries = np.zeros((max_queries, snapshot.config.n_features))
+    collector = SearchRequest(min(k, snapshot.n_distinct)).collector(max_queries)
+    steps = _search_steps(snapshot, read_only(queries.view()), collector)
+    if steps is None:
+        return None
+    if expands_groups and snapshot.groups is not None:
+        found = collector.distances, collector.rows
+        collector = SearchRequest(k).collector(max_queries)
+        steps.append(partial(add_members, *found, snapshot.groups, collector))
+    return _PreparedSearch(queries, steps, collector)
 
 
 class PreparedSearches:
-    """The prepared searches of a snapshot. A thread takes one that is idle, or makes another."""
+    """The prepared searches of a snapshot, for each k and for numbers of queries."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
-        self._n_calls = 0
-        self._idle: dict[tuple[int, int], list[PreparedSearch]] = {}
-        config = snapshot.config
-        # A user's function is left to the general path, which passes its exceptions on.
-        self._is_possible = not (config.is_sparse or isinstance(config.space, FunctionSpace))
-        self._min_block = min((one.algorithm.min_block for one in snapshot.segments), default=1)
+        self._pool = PreparedPool()
+        self._min_block = _MAX_QUERIES
+        for segment in snapshot.segments:
+            self._min_block = min(self._min_block, segment.algorithm.min_block)
 
-    def nearest(self, queries: NDArray[Any], k: int) -> tuple[Floats, Ids] | None:
+    def nearest(
+        self, queries: NDArray[Any], k: int, expands_groups: bool = True
+    ) -> tuple[Floats, Ids] | None:
         """Search for a matrix of real queries of the index's width, and any integer k."""
         n_queries = len(queries)
-        if n_queries > self._min_block:
-            return self._nearest_on_threads(queries, k)
-        return self._nearest_here(queries, k)
-
-    def _nearest_here(self, queries: NDArray[Any], k: int) -> tuple[Floats, Ids] | None:
-        n_queries = len(queries)
-        size = k, n_queries if n_queries < 3 else 1 << (n_queries - 1).bit_length()
-        try:
-            idle = self._idle[size]
-            search = idle.pop()
-        except LookupError:
-            if not self._is_worth_preparing(*size):
-                return None
-            search = PreparedSearch(self._snapshot, *size)
-            if not search.is_possible:
-                self._is_possible = False
-                return None
-            if len(self._idle) >= _MAX_SIZES:
-                self._idle = {}
-            idle = self._idle.setdefault(size, [])
-        found = search.run(queries, n_queries)
-        idle.append(search)
-        return found
-
-    def _nearest_on_threads(self, queries: NDArray[Any], k: int) -> tuple[Floats, Ids] | None:
-        if not self._is_worth_preparing(k, len(queries)):
+        if n_queries == 1:
+            return self._pool.run((k, 1, expands_groups), queries, _prepare, self._snapshot)
+        if not 0 < n_queries <= _MAX_QUERIES:
             return None
+
+        def search(block: slice) -> tuple[Floats, Ids] | None:
+            max_queries = 1 << (block.stop - block.start - 1).bit_length()
+            key = k, max_queries, expands_groups
+            return self._pool.run(key, queries[block], _prepare, self._snapshot)
+
+        if n_queries <= self._min_block:
+            return search(slice(0, n_queries))
         n_jobs = self._snapshot.config.params.n_jobs
-        blocks = balanced_blocks(len(queries), self._min_block, MAX_PREPARED_QUERIES, n_jobs)
-        parts = map_each(lambda block: self._nearest_here(queries[block], k), blocks, n_jobs)
-        found = [part for part in parts if part is not None]
-        if len(found) < len(parts):
+        blocks = balanced_blocks(n_queries, self._min_block, _MAX_QUERIES, n_jobs)
+        found = [part for part in map_each(search, blocks, n_jobs) if part is not None]
+        if len(found) < len(blocks):
             return None
         distances, ids = map(np.concatenate, zip(*found, strict=True))
         return distances, ids
 
-    def _is_worth_preparing(self, k: int, n_queries: int) -> bool:
-        snapshot = self._snapshot
-        self._n_calls += 1
-        return (
-            self._is_possible
-            and self._n_calls > CALLS_BEFORE_PREPARING
-            and 0 < k <= min(MAX_SORTED_LIST, snapshot.n_rows)
-            and 0 < n_queries <= MAX_PREPARED_QUERIES
-            and n_queries * (snapshot.config.n_features + k) <= _MAX_BUFFER_VALUES
-        )
+    def find(self, queries: Any, request: SearchRequest) -> SearchResult:
+        """Do what `Snapshot.find` does for the nearest rows, by a prepared search if it can."""
+        is_dense = isinstance(queries, np.ndarray)
+        found = self.nearest(queries, request.capacity, False) if is_dense else None
+        if found is None:
+            return self._snapshot.find(queries, request)
+        return SearchResult(*found, np.empty(len(queries), np.int64), np.empty(len(queries)))
+
+
+def neighborhood_steps(
+    snapshot: Snapshot, queries: Queries, k: int
+) -> tuple[Neighborhoods, Floats, list[Step]] | None:
+    """Give steps that find what `nearest_neighborhoods` does, unless a tie needs a second search.
+
+    They fill the neighbourhoods, and the distances of the k nearest rows.
+    """
+    collector = SearchRequest(min(k + 1, snapshot.n_distinct)).collector(len(queries))
+    steps = _search_steps(snapshot, queries, collector)
+    if steps is None:
+        return None
+    found = Neighborhoods(
+        slice(0, len(queries)),
+        collector.distances,
+        collector.rows,
+        np.zeros_like(collector.rows),
+        np.zeros(len(queries), np.int64),
+        np.empty(len(queries)),
+    )
+    ranked = np.empty((len(queries), k))
+    groups = snapshot.groups or NO_DUPLICATES
+    completes_ties = snapshot.is_exact and collector.k < snapshot.n_distinct
+    step = partial(
+        _count_inside, collector, groups, completes_ties, found.sizes, found.counts, ranked
+    )
+    return found, ranked, [*steps, step]
+
+
+@kernel
+def _count_inside(
+    collector: Collector,
+    groups: DuplicateGroups,
+    completes_ties: bool,
+    sizes: Ids,
+    counts: Ids,
+    ranked: Floats,
+    n_queries: int,
+) -> bool:
+    """Count each query's entries up to its k-th distance; tell whether that is tied or infinite."""
+    is_open = False
+    for query in range(n_queries):
+        distances = collector.distances[query, : collector.k]
+        mark_groups(groups, collector.rows[query, : collector.k], sizes[query])
+        rank_distances(distances, sizes[query, : collector.k], ranked[query])
+        kth_distance = ranked[query, ranked.shape[1] - 1]
+        count = 0
+        for entry in range(collector.k):
+            count += distances[entry] <= kth_distance
+        counts[query] = count
+        is_open |= (completes_ties and count == collector.k) or kth_distance == np.inf
+    return is_open

@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Ids, Positions
 from nearkin.algorithms.base import SearchRequest, SearchResult
-from nearkin.algorithms.batches import BATCH_RESULTS, radius_batches
+from nearkin.algorithms.batches import BATCH_RESULTS, Find, radius_batches
 from nearkin.algorithms.collector import NO_ROW
-from nearkin.index.queries import EXPECTED_WITHIN
+from nearkin.index.radius import EXPECTED_WITHIN
 from nearkin.index.snapshot import Snapshot
 from nearkin.index.validation import check_enough_distances
 from nearkin.metrics.binary import Jaccard
-from nearkin.simd.compiler import kernel
+from nearkin.simd.compiler import inlined, kernel
 
 # Under cosine and Jaccard, the distance of sparse rows that share no column.
 _NO_OVERLAP_DISTANCE = 1.0
@@ -117,15 +117,21 @@ def _ranked_distances(distances: Floats, sizes: Counts, k: int) -> Floats:
     return ranked
 
 
+@inlined
+def rank_distances(distances: Floats, sizes: Counts, ranked: Floats) -> None:
+    """Do what `Neighborhoods.ranked_distances` does, for one query."""
+    rank = n_rows = 0
+    for entry in range(sizes.shape[0]):
+        n_rows += sizes[entry]
+        while rank < n_rows and rank < ranked.shape[0]:
+            ranked[rank] = distances[entry]
+            rank += 1
+
+
 @kernel
 def _fill_ranked_distances(distances: Floats, sizes: Counts, ranked: Floats) -> None:
     for query in range(ranked.shape[0]):
-        rank = n_rows = 0
-        for entry in range(sizes.shape[1]):
-            n_rows += sizes[query, entry]
-            while rank < n_rows and rank < ranked.shape[1]:
-                ranked[query, rank] = distances[query, entry]
-                rank += 1
+        rank_distances(distances[query], sizes[query], ranked[query])
 
 
 def _entries_of(snapshot: Snapshot, found: SearchResult) -> _Entries:
@@ -256,12 +262,17 @@ def has_open_tie(distances: Floats, ids: Ids, kth_distances: Floats) -> NDArray[
 
 
 def nearest_neighborhoods(
-    snapshot: Snapshot, queries: Any, k: int, find_next: bool, left_out: LeaveOneOutIds | None
+    snapshot: Snapshot,
+    find: Find,
+    queries: Any,
+    k: int,
+    find_next: bool,
+    left_out: LeaveOneOutIds | None,
 ) -> Iterator[Neighborhoods]:
     """Yield every query once, with all the rows that are no further than its k-th.
 
     One more row than needed shows whether the k-th distance is tied. Queries for which it is are
-    searched again by radius, unless the search is approximate.
+    searched again by radius, unless the search is approximate. `find` makes the first search.
     """
     needed = k if left_out is None else k + 1
     capacity = min(needed + 1, snapshot.n_distinct)
@@ -271,7 +282,7 @@ def nearest_neighborhoods(
         batch = slice(start, min(start + batch_size, n_queries))
         part = queries if n_queries <= batch_size else queries[batch]
         own = None if left_out is None else left_out.part(batch)
-        found = snapshot.find(part, SearchRequest(capacity))
+        found = find(part, SearchRequest(capacity))
         if snapshot.config.is_precomputed:
             check_enough_distances(found.rows, needed)
         distances, entries, sizes = _leaving_out(_entries_of(snapshot, found), found.rows, own)

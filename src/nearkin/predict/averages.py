@@ -13,9 +13,11 @@ AVERAGES = ("mean", "median", "mode")
 
 
 @kernel
-def _fill_means(neighbors: NeighborTargets, groups: GroupTotals, means: Floats) -> None:
+def _fill_means(
+    neighbors: NeighborTargets, groups: GroupTotals, means: Floats, n_queries: int
+) -> None:
     counts, entries, _, weights, targets, sample_weight = neighbors
-    for query in range(means.shape[0]):
+    for query in range(n_queries):
         total = total_low = divisor = divisor_low = 0.0
         for entry in range(counts[query]):
             group = ~entries[query, entry]
@@ -78,8 +80,10 @@ def _quantile(
 
 
 @kernel
-def _fill_medians(neighbors: NeighborTargets, groups: GroupTotals, medians: Floats) -> None:
-    for query in range(medians.shape[0]):
+def _fill_medians(
+    neighbors: NeighborTargets, groups: GroupTotals, medians: Floats, n_queries: int
+) -> None:
+    for query in range(n_queries):
         total, highest, _ = _split_at(neighbors, groups, query, np.inf)
         lowest = _split_at(neighbors, groups, query, -np.inf)[2]
         lower = _quantile(neighbors, groups, query, lowest, highest, total * (0.5 - TIE_TOLERANCE))
@@ -97,5 +101,5 @@ def average(aggregate: str, neighbors: NeighborTargets, groups: GroupTotals) -> 
     if aggregate == "mode":
         return vote(neighbors, groups)
     averages = np.empty(len(neighbors.counts))
-    AVERAGE_KERNELS[aggregate](neighbors, groups, averages)
+    AVERAGE_KERNELS[aggregate](neighbors, groups, averages, len(averages))
     return averages

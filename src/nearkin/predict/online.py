@@ -6,6 +6,7 @@ predicts through the usual kernels. It declines any unusual input, which then ta
 """
 
 import threading
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,25 +15,25 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import MAX_VALUE, Floats
 from nearkin.metrics.base import Metric, Pairs
 from nearkin.metrics.space import NormSpace
-from nearkin.predict.averages import AVERAGE_KERNELS
 from nearkin.predict.class_weights import NO_CLASS_WEIGHTS
 from nearkin.predict.neighbor_targets import NO_GROUPS, NeighborTargets
 from nearkin.predict.predict import PredictParams
+from nearkin.predict.prepared import RowAggregate, suits_kernels
 from nearkin.predict.training_set import TrainingSet
-from nearkin.predict.vote import NO_PROBABILITIES, VoteTable, fill_votes
 from nearkin.predict.weights import distance_power, inverse_distance, share_rank_weights
-from nearkin.simd.compiler import bind, kernel
+from nearkin.simd.chain import Chain
+from nearkin.simd.compiler import kernel
 
 _MAX_CELLS = 1 << 17
 _TARGET, _SAMPLE_WEIGHT = range(2)
 
 
 @kernel
-def _is_in_range(row: Floats) -> bool:
+def _is_out_of_range(row: Floats, _: int) -> bool:
     is_good = True
     for column in range(row.shape[1]):
         is_good &= -MAX_VALUE <= row[0, column] <= MAX_VALUE
-    return is_good
+    return not is_good
 
 
 @kernel
@@ -47,10 +48,8 @@ def _find_neighbors(
     neighbors: NeighborTargets,
     n_rows: int,
 ) -> bool:
-    """Fill `neighbors` with the rows no further than the k-th; fail if a value is out of range."""
+    """Fill `neighbors` with the rows no further than the k-th; tell whether that is infinite."""
     counts, ones, distances, weights, targets, sample_weight = neighbors
-    if not _is_in_range(query):
-        return False
     for row in range(n_rows):
         pairs.queries[row] = 0
         pairs.rows[row] = row
@@ -77,23 +76,21 @@ def _find_neighbors(
     for rank in range(k):
         rank_weights[0, rank] = inverse_distance(distances[0, rank], distances[0, 0], power)
     counts[0] = count
-    share_rank_weights(distances, ones, counts, rank_weights, weights)
-    return kth_distance < np.inf
+    share_rank_weights(distances, ones, counts, rank_weights, weights, 1)
+    return kth_distance == np.inf
 
 
 def can_buffer(training_set: TrainingSet, params: PredictParams) -> bool:
     """Tell whether an `OnlineBuffer` can predict for a training set."""
     index = training_set.index
     return (
-        params.radius is None
+        suits_kernels(training_set, params)
         and params.n_neighbors <= index.n_rows
-        and distance_power(params.weights) is not None
-        and params.aggregate != "linear"
         and isinstance(index.space, NormSpace)
         and index.params.recall == 1
         and not index.is_sparse
         and 2 * index.n_rows * index.n_features <= _MAX_CELLS
-        and not (training_set.is_2d or training_set.has_zero_weight or training_set.class_weight)
+        and not (training_set.has_zero_weight or training_set.class_weight)
     )
 
 
@@ -131,15 +128,12 @@ class OnlineBuffer:
         """Fix the kernels' arguments once, since finding their types takes longer than a scan."""
         capacity = self._capacity
         self._query = np.zeros((1, self._rows.shape[1]))
-        self._prediction = np.zeros(1)
-        self._probabilities = NO_PROBABILITIES
-        if self._labels is not None:
-            self._probabilities = np.zeros((1, len(self._labels)))
         # Every entry is one row, so `entries` can double as the sizes.
         neighbors = NeighborTargets(
             np.zeros(1, np.int64), np.ones((1, capacity), np.int64), *np.zeros((4, 1, capacity))
         )
-        self._find_neighbors = bind(
+        check = partial(_is_out_of_range, self._query)
+        find = partial(
             _find_neighbors,
             metric,
             self._rows,
@@ -149,23 +143,15 @@ class OnlineBuffer:
             distance_power(params.weights),
             np.zeros((1, params.n_neighbors)),
             neighbors,
-            then=(0,),
         )
-        self._is_in_range = bind(_is_in_range, self._query)
-        if params.aggregate in AVERAGE_KERNELS:
-            average = AVERAGE_KERNELS[params.aggregate]
-            self._aggregate = bind(average, neighbors, NO_GROUPS, self._prediction)
-        else:
-            self._aggregate = bind(
-                fill_votes,
-                neighbors,
-                NO_GROUPS,
-                NO_CLASS_WEIGHTS,
-                params.tie_break == "nearest",
-                VoteTable.empty(capacity),
-                self._prediction,
-                self._probabilities,
+        self._check = Chain([check])
+        self._find = Chain([check, find])
+        self._aggregates = {}
+        for as_probabilities in (False, True) if self._labels is not None else (False,):
+            aggregate = RowAggregate(
+                neighbors, NO_GROUPS, NO_CLASS_WEIGHTS, params, self._labels, as_probabilities
             )
+            self._aggregates[as_probabilities] = aggregate, Chain([aggregate.step])
 
     def _set_query(self, X: Any) -> bool:
         """Copy `X` to the query, if it is one row of plain numbers."""
@@ -179,16 +165,11 @@ class OnlineBuffer:
     def predict(self, X: Any, as_probabilities: bool = False) -> NDArray[Any] | None:
         """Predict one row, or decline by giving None."""
         with self._lock:
-            if not (self._set_query(X) and self._find_neighbors(self.n_rows)):
+            if not self._set_query(X) or self._find.run(self.n_rows):
                 return None
-            self._probabilities.fill(0.0)
-            self._aggregate()
-            if self._labels is None:
-                return self._prediction.copy()
-            if as_probabilities:
-                return self._probabilities.copy()
-            winner = int(self._prediction[0])
-            return self._labels[winner : winner + 1].copy()
+            aggregate, chain = self._aggregates[as_probabilities]
+            chain.run(1)
+            return aggregate.take()
 
     def has_declared(self, classes: Any) -> bool:
         """Tell whether declaring these classes would change nothing."""
@@ -208,7 +189,7 @@ class OnlineBuffer:
         """Learn one row, unless it is unusual, finds no room, or changes the set of classes."""
         with self._lock:
             target = self._as_target(y)
-            if target is None or not (self._set_query(X) and self._is_in_range()):
+            if target is None or not self._set_query(X) or self._check.run(1):
                 return False
             slot = self._next_slot
             is_full = self.n_rows == self._capacity

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Ids, Positions
+from nearkin._utils.pools import PreparedPool
 from nearkin.index.frozen import FrozenIndex
 from nearkin.index.index import freeze, unfreeze
 from nearkin.index.ties import LeaveOneOutIds, Neighborhoods
@@ -210,6 +211,11 @@ class TrainingSet:
 
     # Searching.
 
+    @cached_property
+    def prepared(self) -> PreparedPool:
+        """The prepared predictions of one row."""
+        return PreparedPool()
+
     def leave_one_out_ids(self) -> LeaveOneOutIds:
         """Describe every row as a query that must not find itself."""
         ids = self.index.ids()
@@ -260,7 +266,7 @@ class TrainingSet:
             k,
             [column[slots] for column in store.all_targets.T],
             store.all_sample_weight[slots],
-            self._totals_with_all_rows if has_all_rows else self._group_totals,
+            self._totals_with_all_rows if has_all_rows else self.group_totals,
             class_weights,
             self.n_classes,
             self.weighted_rows,
@@ -272,7 +278,8 @@ class TrainingSet:
         return [total_by_group(starts, column, sample_weight) for column in targets.T]
 
     @cached_property
-    def _group_totals(self) -> list[GroupTotals]:
+    def group_totals(self) -> list[GroupTotals]:
+        """For each output, the targets of each group of identical rows."""
         groups = self.weighted_rows.groups
         if groups is None:
             return [NO_GROUPS] * self.n_outputs

@@ -173,11 +173,12 @@ def fill_votes(
     table: VoteTable,
     winners: Floats,
     probabilities: Floats,
+    n_queries: int,
 ) -> None:
     """Fill in what `vote` gives."""
     buckets, slots, totals = table
     winner_only = probabilities.shape[0] == 0 and class_weights.by_class.shape[0] == 0
-    for query in range(winners.shape[0]):
+    for query in range(n_queries):
         count = _total_votes(neighbors, groups, query, table, winner_only)
         winner, most = pick_winner(totals, count, class_weights, query, by_distance)
         winners[query] = winner
@@ -223,5 +224,7 @@ def vote(
     winners = np.empty(len(neighbors.counts))
     by_distance = tie_break == "nearest"
     table = VoteTable.empty(capacity)
-    fill_votes(neighbors, groups, class_weights, by_distance, table, winners, probabilities)
+    fill_votes(
+        neighbors, groups, class_weights, by_distance, table, winners, probabilities, len(winners)
+    )
     return winners

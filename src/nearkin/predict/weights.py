@@ -61,8 +61,9 @@ def inverse_distance(distance: float, nearest: float, power: int) -> float:
 
 
 @kernel
-def _fill_inverse_distances(distances: Floats, power: int, weights: Floats) -> None:
-    for query in range(weights.shape[0]):
+def fill_inverse_distances(distances: Floats, power: int, weights: Floats, n_queries: int) -> None:
+    """Apply `inverse_distance` to the sorted distances of the first queries."""
+    for query in range(n_queries):
         nearest = distances[query, 0]
         for rank in range(weights.shape[1]):
             weights[query, rank] = inverse_distance(distances[query, rank], nearest, power)
@@ -81,7 +82,8 @@ def _named_weights(name: str, distances: Floats, bandwidths: Floats) -> Floats:
         )
     if name in DISTANCE_POWERS:
         weights = np.empty(distances.shape)
-        _fill_inverse_distances(np.ascontiguousarray(distances), DISTANCE_POWERS[name], weights)
+        power = DISTANCE_POWERS[name]
+        fill_inverse_distances(np.ascontiguousarray(distances), power, weights, len(weights))
         return weights
     with np.errstate(divide="ignore", invalid="ignore"):
         scaled = np.where(distances == 0, 0.0, distances / bandwidths[:, None])
@@ -127,10 +129,11 @@ def share_rank_weights(
     counts: NDArray[np.int64],
     rank_weights: Floats,
     weights: Floats,
+    n_queries: int,
 ) -> None:
     """Divide the weight of the ranks at each distance equally among all the rows there."""
     k = rank_weights.shape[1]
-    for query in range(distances.shape[0]):
+    for query in range(n_queries):
         first = rank = 0
         while first < counts[query]:
             stop = first
@@ -152,7 +155,7 @@ def share_rank_weights(
 def _by_entry(neighborhoods: Neighborhoods, rank_weights: Floats) -> Floats:
     distances, sizes = neighborhoods.distances, neighborhoods.sizes
     weights = np.zeros(sizes.shape)
-    share_rank_weights(distances, sizes, neighborhoods.counts, rank_weights, weights)
+    share_rank_weights(distances, sizes, neighborhoods.counts, rank_weights, weights, len(sizes))
     return weights
 
 

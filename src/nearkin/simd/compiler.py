@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeVar, cast
 
 import numba
@@ -24,15 +23,6 @@ def kernel(function: Function) -> Function:
     dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
     enable_cache(dispatcher)
     return cast(Function, dispatcher)
-
-
-def bind(function: Any, *arguments: Any, then: tuple[Any, ...] = ()) -> Callable[..., Any]:
-    """Bind a kernel's leading arguments, so that calls skip Numba's type dispatch.
-
-    The remaining arguments are not checked: they must be of the same types as `then`.
-    """
-    entry_point = function.compile(tuple(map(numba.typeof, (*arguments, *then))))
-    return partial(entry_point, *arguments)
 
 
 def inlined(function: Function) -> Function:

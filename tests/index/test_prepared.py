@@ -1,0 +1,158 @@
+"""Small searches and predictions, which are prepared, against the oracle and against batches."""
+
+import copy
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import oracle
+import pytest
+from samples import rows_and_queries
+
+import nearkin as nk
+from nearkin._utils import pools
+from nearkin.index import queries as general_path
+from nearkin.predict.training_set import TrainingSet
+
+SIZES = [1, 1, 2, 3, 1, 5, 6, 7, 8, 13, 3]  # Each tile shape, and buffers with stale queries.
+
+
+@pytest.fixture(autouse=True)
+def prepare_at_once(monkeypatch):
+    monkeypatch.setattr(pools, "CALLS_BEFORE_PREPARING", 0)
+
+
+@pytest.fixture
+def only_prepared(monkeypatch):
+    """Give a function after which the general path fails."""
+
+    def forbid():
+        monkeypatch.setattr(general_path, "nearest", None)
+        monkeypatch.setattr(TrainingSet, "search", None)
+
+    return forbid
+
+
+def sample(shape, n_rows, n_columns):
+    return rows_and_queries(np.random.default_rng(0), shape, n_rows, sum(SIZES), n_columns)
+
+
+def in_small_calls(index, queries, k):
+    parts = [index.search(part, k) for part in np.split(queries, np.cumsum(SIZES)[:-1])]
+    return [np.concatenate(arrays) for arrays in zip(*parts, strict=True)]
+
+
+def nearest(queries, rows, k, metric="euclidean"):
+    distances = oracle.distances(queries, rows, metric)
+    ids = np.argsort(distances, axis=1, kind="stable")[:, :k]
+    return [np.take_along_axis(distances, ids, 1), ids]
+
+
+@pytest.mark.simd
+@pytest.mark.parametrize(
+    ("algorithm", "metric", "n_rows"),
+    [
+        ("kd_tree", "euclidean", 700),
+        ("kd_tree", "cosine", 700),
+        ("brute", "euclidean", 700),
+        ("brute", "euclidean", 100),
+        ("va_file", "euclidean", 700),
+        ("va_file", "manhattan", 700),
+    ],
+)
+def test_every_size_of_call_equals_the_oracle(algorithm, metric, n_rows, only_prepared):
+    rows, queries = sample("gaussian", n_rows, 21)
+    index = nk.Index(rows, metric, algorithm=algorithm)
+    only_prepared()
+    for k in 1, 9:
+        expected = nearest(queries, rows, k, metric)
+        np.testing.assert_array_equal(in_small_calls(index, queries, k), expected)
+
+
+@pytest.mark.parametrize("algorithm", ["kd_tree", "va_file"])
+def test_edits_and_identical_rows(algorithm, only_prepared):
+    rng = np.random.default_rng(0)
+    rows = rng.integers(0, 6, (3300, 4)).astype(float)
+    queries = rng.integers(0, 6, (sum(SIZES), 4))
+    index = nk.Index(rows[:3000], algorithm=algorithm)
+    index.add(rows[3000:])
+    index.remove(np.arange(0, 3300, 3))
+    only_prepared()
+    distances, positions = nearest(queries.astype(float), rows[index.ids], 7)
+    found = in_small_calls(index, queries, 7)
+    np.testing.assert_array_equal(found, [distances, index.ids[positions]])
+
+
+@pytest.mark.simd
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan"])
+def test_a_graph_answers_alike_in_calls_of_any_size(metric, only_prepared):
+    rows, queries = (
+        part @ np.random.default_rng(1).normal(size=(10, 130))
+        for part in sample("gaussian", 8500, 10)
+    )
+    whole = nk.Index(rows, metric, algorithm="graph", recall=0.9)
+    edited = copy.copy(whole)
+    edited.remove(np.arange(0, 8500, 9))
+    edited.add(queries[:20] + 0.01)
+    many = np.tile(queries, (6, 1))
+    expected = [np.array(index.search(many, 5))[:, : len(queries)] for index in (whole, edited)]
+    only_prepared()
+    for index, own in zip((whole, edited), expected, strict=True):
+        np.testing.assert_array_equal(in_small_calls(index, queries, 5), own)
+
+
+@pytest.mark.parametrize(
+    ("query", "k", "message"),
+    [
+        ([[np.nan, 0]], 1, "NaN"),
+        ([[np.inf, 0]], 1, "infinity"),
+        ([[2**53 + 1, 0]], 1, "digits"),
+        ([[0]], 1, "features"),
+        ([[0, 0]], 0, "at least 1"),
+        ([[0, 0]], 4, "more than"),
+    ],
+)
+def test_bad_input_gets_the_usual_error(query, k, message):
+    index = nk.Index([[0, 0], [1, 1], [2, 2]])
+    index.search(np.zeros((1, 2)), 1)
+    with pytest.raises(ValueError, match=message):
+        index.search(np.array(query), k)
+    assert index.search(np.array([[2.0**60, 2.0**60]]), 1)[0] == pytest.approx(2**60.5)
+
+
+def test_threads_never_share_a_buffer(only_prepared):
+    rows, queries = sample("gaussian", 3000, 5)
+    index = nk.Index(rows, algorithm="kd_tree")
+    only_prepared()
+    with ThreadPoolExecutor(4) as pool:
+        for found in pool.map(lambda _: in_small_calls(index, queries, 4), range(40)):
+            np.testing.assert_array_equal(found, nearest(queries, rows, 4))
+
+
+MODELS = [
+    nk.KNeighborsRegressor(4),
+    nk.KNeighborsRegressor(5, weights="distance", aggregate="median"),
+    nk.KNeighborsClassifier(4, tie_break="nearest"),
+    nk.KNeighborsClassifier(6, weights="distance_squared", class_weight="balanced"),
+]
+
+
+@pytest.mark.parametrize("model", MODELS, ids=range(len(MODELS)))
+@pytest.mark.parametrize("kind", ["distinct", "identical", "tied"])
+def test_one_row_is_predicted_as_in_a_batch(model, kind, only_prepared):
+    rng = np.random.default_rng(0)
+    rows, queries = sample("gaussian", 4000, 3)
+    if kind == "identical":
+        rows = rows[rng.integers(0, 700, 4000)]
+    if kind == "tied":
+        rows, queries = rows.round(), queries.round()
+    model = copy.deepcopy(model).fit(rows, rng.integers(3, 7, 4000), rng.integers(0, 3, 4000))
+    model.forget(np.arange(2100) * 3 // 2)  # The ids that are left have gaps.
+    methods = ["predict", "predict_proba"] if hasattr(model, "classes_") else ["predict"]
+    expected = {name: getattr(model, name)(np.tile(queries, (6, 1)))[:50] for name in methods}
+    if kind == "distinct":
+        only_prepared()
+    for own in model, pickle.loads(pickle.dumps(model)):
+        for name in methods:
+            found = np.concatenate([getattr(own, name)(row[None]) for row in queries])
+            np.testing.assert_array_equal(found, expected[name])
