@@ -28,8 +28,10 @@ def main() -> None:
 
     from benchmarks import (
         approximate,
+        calls,
         cases,
         exact,
+        kinds_of_search,
         reading,
         reasons,
         scale,
@@ -42,7 +44,19 @@ def main() -> None:
 
     suites = {
         suite.__name__: suite
-        for module in (exact, tuning, cases, approximate, reasons, suspects, reading, scale, strain)
+        for module in (
+            exact,
+            calls,
+            kinds_of_search,
+            tuning,
+            cases,
+            approximate,
+            reasons,
+            suspects,
+            reading,
+            scale,
+            strain,
+        )
         for suite in module.SUITES
     }
     listing = "\n".join(f"  {key:<16}{suite.__doc__}" for key, suite in suites.items())

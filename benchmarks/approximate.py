@@ -21,7 +21,7 @@ Search = Callable[[], np.ndarray]  # Gives the ids for all the queries.
 Curve = list[tuple[float, float]]  # Recall, and queries a second.
 
 
-def _judge(workload: Workload, k: int = K) -> Callable[[np.ndarray], float]:
+def recall_judge(workload: Workload, k: int = K) -> Callable[[np.ndarray], float]:
     """Give a function from ids to recall, which credits ties and measures distances itself."""
     edges = nk.Index(workload.rows, workload.metric).search(workload.queries, k)[0][:, -1]
 
@@ -178,7 +178,7 @@ def recall() -> None:
     curves = {}
     for name in SETS:
         workload = load(name)
-        judges = {k: _judge(workload, k) for k in (1, K, 100)}
+        judges = {k: recall_judge(workload, k) for k in (1, K, 100)}
         graph, lsh = (
             _our_curve(name, workload, algorithm, judges) for algorithm in ("graph", "lsh")
         )

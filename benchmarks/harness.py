@@ -34,6 +34,9 @@ def race(entrants: dict[str, Callable[[], Any]]) -> dict[str, float]:
 def _true_distances(rows: Any, queries: Any, metric: str) -> np.ndarray:
     if sparse.issparse(queries) or metric == "haversine":
         return pairwise_distances(queries.astype(float), rows.astype(float), metric)
+    if metric == "nan_euclidean":
+        means = [np.nanmean((rows - query) ** 2, axis=1) for query in queries]
+        return np.sqrt(rows.shape[1] * np.array(means))
     metric = {"manhattan": "cityblock"}.get(metric, metric)
     return np.hstack([cdist(queries, part, metric) for part in np.array_split(rows, 50)])
 

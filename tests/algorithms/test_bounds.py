@@ -7,7 +7,7 @@ import pytest
 from samples import SHAPES, rows_and_queries
 
 from nearkin._utils.arrays import read_only
-from nearkin.algorithms.base import BuildParams, as_float64
+from nearkin.algorithms.base import BuildParams, SearchRequest, as_float64, run_steps
 from nearkin.algorithms.brute.filtered import FilteredScan
 from nearkin.algorithms.quantization import dot_codes
 from nearkin.algorithms.quantization.codes import TILE_QUERIES
@@ -25,6 +25,7 @@ def filter_every_pair(row_codes, query_codes, norms):
     """Filter each row at its own distance from each query; give whether it passes, and bounds."""
     panel_rows = row_codes.panels.shape[2]
     scores = np.zeros((len(query_codes.thresholds), panel_rows), np.int32)
+    height = filled(0, TILE_QUERIES, 1)
     results = np.empty((3, *norms.shape))
     for query in range(norms.shape[0]):
         for row in range(norms.shape[1]):
@@ -32,7 +33,9 @@ def filter_every_pair(row_codes, query_codes, norms):
             tile = query - query % TILE_QUERIES
             slot = row % panel_rows
             results[0, query, row] = (
-                row_codes.filter_tile(query_codes, row // panel_rows, tile, scores)[query - tile]
+                row_codes.filter_tile(query_codes, row // panel_rows, tile, height, scores)[
+                    query - tile
+                ]
                 >> slot
                 & 1
             )
@@ -65,9 +68,9 @@ def filtered(shape, metric, n_axes, scale, monkeypatch):
         if metric == "cosine"
         else distances * (scale * quantizer.scaler.scale)
     )
-    return norms, *filter_every_pair(
-        quantizer.row_codes, quantizer.encode_queries(as_float64(queries * scale)), norms
-    )
+    query_codes, steps = quantizer.encoding_steps(as_float64(queries * scale))
+    run_steps(steps, len(queries))
+    return norms, *filter_every_pair(quantizer.row_codes, query_codes, norms)
 
 
 @pytest.mark.simd
@@ -96,7 +99,10 @@ def filter_sum_over_threshold(metric, rows, queries, norm_bounds, slacks, n_colu
             total = filled(rows[0, 0], 1, 1) * 0.0
             for column in range(n_columns):
                 total = metric.filter_sum(
-                    total, load(rows, row * rows.shape[1] + column, 1), queries[query, column]
+                    total,
+                    load(rows, row * rows.shape[1] + column, 1),
+                    queries[query, column],
+                    column,
                 )
             threshold = metric.filter_threshold(
                 norm_bounds[query, row], slacks[query], n_columns, precision
@@ -115,12 +121,14 @@ def test_the_float32_filter_passes_a_row_at_its_own_distance(metric, parameters,
     rows, queries = rows_and_queries(np.random.default_rng(1), shape, 60, 12, 21)
     kernel_metric = make_space(metric, parameters).metric
     brute = FilteredScan(read_only(rows), BuildParams(kernel_metric, 1, 0))
-    space = brute._workspace(as_float64(queries))
-    scaled = brute._scaler.transform(rows)[0]
+    step = brute._scan_step(as_float64(queries), SearchRequest(1).collector(12), 1)
+    step(len(queries))
+    space = step.args[6]
+    scaled = brute._scaler.transform(rows)
     distances = oracle.distances(queries, rows, metric, **parameters)
     norm_bounds = np.vectorize(kernel_metric.norm_bound)(distances, 21) * brute._scaler.scale
     excess = filter_sum_over_threshold(
-        kernel_metric, scaled, space.scaled_queries, norm_bounds, space.slacks, 21, FLOAT32
+        kernel_metric, scaled, space.values, norm_bounds, space.slacks, 21, FLOAT32
     )
     assert excess.max() <= 1
     assert shape != "gaussian" or np.median(excess) > 0.7

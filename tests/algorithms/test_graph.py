@@ -11,8 +11,8 @@ from scipy.spatial.distance import cdist
 
 import nearkin as nk
 from nearkin.algorithms.base import BuildParams
-from nearkin.algorithms.graph.ivf import CodePanels, scan_spans
 from nearkin.algorithms.graph.pruning import symmetrize
+from nearkin.algorithms.graph.span_scan import CodePanels, scanning_step
 from nearkin.algorithms.quantization.approx_codes import ApproxQuantizer
 from nearkin.algorithms.quantization.codes import take_codes
 from nearkin.algorithms.recall.tuned_search import USE_EXACT
@@ -48,7 +48,7 @@ def test_far_tight_clusters_and_a_new_one(spread):
         centers[np.arange(size) % 60] + spread * rng.normal(size=(size, 32)) for size in (4800, 240)
     )
     index = nk.Index(rows, algorithm="graph", recall=0.9)
-    _, starts, edges = algorithm_of(index).approximate._graph
+    _, starts, edges = algorithm_of(index).approximate._nodes.stored()
     sources = np.append(np.indices(edges.shape)[0], 0 * starts[:-1])
     targets = np.append(edges, starts[:-1])
     assert len(
@@ -68,13 +68,9 @@ def test_tiles_of_short_codes_rank_as_float64_does(n_columns):
     quantizer = ApproxQuantizer(rows, BuildParams(make_space("euclidean", None).metric, 1, 0))
     approx_codes = quantizer.encode_all(rows).routing_codes
     keys = empty_keys(7, 8)
-    scan_spans(
-        CodePanels.of(approx_codes),
-        np.array([[20, 100, 0, 7], [100, 333, 0, 7]]),
-        take_codes(approx_codes, np.arange(7)),
-        np.arange(7),
-        keys,
-    )
+    spans, probes = np.array([[20, 100], [100, 333]]), np.tile([0, 1], (7, 1))
+    query_codes = take_codes(approx_codes, np.arange(7))
+    scanning_step(CodePanels.of(approx_codes), spans, probes, 2, query_codes, keys)(7)
     estimates = np.sqrt((keys >> 32).astype(np.int32).view(np.float32)) / quantizer.scaler.scale
     matrix = cdist(rows[:7], rows)
     np.testing.assert_allclose(

@@ -190,7 +190,7 @@ class SearchResult(NamedTuple):
         """Take the results of some queries from a finished collector."""
         if not 0 < collector.k <= MAX_SORTED_LIST:
             if isinstance(queries, slice):
-                queries = np.arange(queries.start, queries.stop)
+                queries = np.arange(*queries.indices(len(self.rows)))
             write_found(collector, is_sorted, queries, self.distances, self.rows)
         elif isinstance(queries, slice):
             capacity = self.rows.shape[1]
