@@ -14,6 +14,29 @@ Ids = NDArray[np.int64]
 MAX_VALUE = 1e300
 
 
+_COMPACT_DTYPES = frozenset(map(np.dtype, (np.float16, np.int8, np.uint8)))
+
+
+def is_compact(dtype: np.dtype[Any]) -> bool:
+    """Tell whether rows of a dtype are stored as they are, in fewer bytes than float32."""
+    return dtype in _COMPACT_DTYPES
+
+
+def float_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Give float32 if it holds every value of a dtype, and otherwise float64."""
+    return np.dtype(np.float32 if np.can_cast(dtype, np.float32) else np.float64)
+
+
+def stored_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Give the dtype in which dense rows are stored."""
+    return dtype if is_compact(dtype) else float_dtype(dtype)
+
+
+def widened(rows: Any) -> Any:
+    """Give compact rows as float32, in which arithmetic does not wrap, and others as they are."""
+    return read_only(rows.astype(np.float32)) if is_compact(rows.dtype) else rows
+
+
 def read_only(array: Any) -> Any:
     """Mark an array as read-only, so that Numba compiles one signature for it and not two."""
     if isinstance(array, np.ndarray):

@@ -5,6 +5,7 @@ from typing import Any
 
 from scipy import sparse
 
+from nearkin._utils.arrays import widened
 from nearkin.algorithms import costs
 from nearkin.algorithms.base import Algorithm, AlgorithmSpec, BuildParams
 from nearkin.algorithms.brute.algorithm import BruteForce
@@ -31,7 +32,7 @@ _TRIAL_GROWTH = 4
 
 def _tests_per_query(rows: Rows, n_sampled: int, params: BuildParams) -> float:
     """Count the nodes and leaves that a query tests in a tree of some of the rows."""
-    sample = sample_rows(rows, n_sampled + _TRIAL_QUERIES, params.rng())
+    sample = widened(sample_rows(rows, n_sampled + _TRIAL_QUERIES, params.rng()))
     return KDTree(sample[_TRIAL_QUERIES:], params).count_tests(sample[:_TRIAL_QUERIES], _TRIAL_K)
 
 

@@ -13,6 +13,7 @@ from nearkin.algorithms.rows import like_rows
 from nearkin.metrics.base import PAIRS_AT_ONCE, Metric, Pairs, Queries, Rows
 from nearkin.simd.compiler import kernel
 from nearkin.simd.cpu import CACHE_LINE
+from nearkin.simd.float16 import kernel_rows
 from nearkin.simd.lanes import minimum
 from nearkin.simd.loads import aligned_zeros, prefetch
 
@@ -91,7 +92,7 @@ def measuring_step(
     query_ids = np.empty_like(pairs.rows)
     ring = aligned_zeros((min(_RING_SIZE, len(candidates)), rows.shape[1]), np.float64)
     found = query_positions, candidates, collector
-    return partial(_measure, metric, rows, queries, *found, pairs, query_ids, ring)
+    return partial(_measure, metric, kernel_rows(rows), queries, *found, pairs, query_ids, ring)
 
 
 def measure_candidates(

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from nearkin._utils.arrays import widened
 from nearkin.algorithms import costs, registry
 from nearkin.algorithms.auto_select import Auto, graph_may_pay
 from nearkin.algorithms.base import Algorithm, AlgorithmSpec, checked_build_params
@@ -178,7 +179,7 @@ def configure(space: Space, params: SearchParams, rows: Any) -> tuple[IndexConfi
     """Fit the space to an index's first rows; give those in the form that the algorithm takes."""
     spec = registry.lookup(params.algorithm)
     if not spec.takes_dense_rows:
-        rows = sparse.csr_array(rows)
+        rows = sparse.csr_array(widened(rows))
     space.fit(rows)
     if sparse.issparse(rows) and not spec.takes_sparse_rows:
         warnings.warn(

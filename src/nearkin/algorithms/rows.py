@@ -7,11 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from nearkin._utils.arrays import read_only
+from nearkin._utils.arrays import is_compact, read_only, stored_dtype
 from nearkin.algorithms.base import as_float64
 from nearkin.metrics.base import Rows
-
-# Below this, no difference and no sum of differences overflows.
 
 _MIN_ON_DISK_COLUMNS = 32
 _MIN_SAMPLED = 32
@@ -29,7 +27,11 @@ def is_on_disk(rows: Any) -> bool:
 def like_rows(queries: NDArray[Any], rows: Rows) -> Rows:
     """Give queries in a form that kernels take already, copying them only if need be."""
     is_alike = queries.dtype == rows.dtype and queries.flags.c_contiguous and queries.flags.aligned
-    return read_only(queries.view()) if is_alike else as_float64(queries)
+    return (
+        read_only(queries.view())
+        if is_alike and not is_compact(rows.dtype)
+        else as_float64(queries)
+    )
 
 
 def pick_rows(rows: Any, positions: NDArray[np.intp]) -> Any:
@@ -53,7 +55,7 @@ def stack_rows(parts: list[Any], empty_rows: Any) -> Any:
         return read_only(parts[0] if parts else empty_rows)
     if sparse.issparse(empty_rows):
         return sparse.vstack(parts, "csr")
-    return read_only(np.concatenate(parts))
+    return read_only(np.concatenate(parts, dtype=stored_dtype(np.result_type(*parts))))
 
 
 def keep_columns(rows: Any, columns: NDArray[np.int64]) -> Any:

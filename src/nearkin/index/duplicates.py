@@ -78,17 +78,21 @@ def concatenated_ranges(starts: NDArray[np.int64], lengths: NDArray[np.int64]) -
     return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
 
 
+def _words(rows: NDArray[Any]) -> NDArray[Any]:
+    return rows.view(np.uint32 if rows.shape[1] * rows.itemsize % 4 == 0 else np.uint8)
+
+
 def _hashes(rows: Any, rng: np.random.Generator) -> NDArray[np.uint64]:
     if sparse.issparse(rows):
         return content_hashes(rows)
-    words = rows.view(np.uint32)  # A random linear form is several times quicker, and will do.
+    words = _words(rows)  # A random linear form is several times quicker, and will do.
     return np.einsum("ij,j->i", words, rng.integers(0, 1 << 64, words.shape[1], np.uint64))
 
 
 def _differ(left: Any, right: Any) -> NDArray[np.bool_]:
     if sparse.issparse(left):
         return np.asarray(np.diff((left != right).indptr) > 0)
-    differs = left.view(np.uint32) != right.view(np.uint32)
+    differs = _words(left) != _words(right)
     return np.asarray(differs.any(axis=1)) if differs.any() else np.zeros(len(left), bool)
 
 

@@ -23,7 +23,7 @@ from nearkin.index.ties import (
     nearest_neighborhoods,
     radius_neighborhoods,
 )
-from nearkin.index.validation import checked_ids, checked_queries, stored_rows
+from nearkin.index.validation import checked_ids, checked_queries, like_stored, stored_rows
 from nearkin.metrics import make_space
 from nearkin.metrics.base import Queries
 
@@ -116,11 +116,15 @@ class FrozenIndex:
         return self._snapshot.representatives()
 
     def rows(self) -> Any:
-        """Give the row of each id."""
-        return self._snapshot.rows()
+        """Give the row of each id, in a dtype that is safe for arithmetic."""
+        return self.space.as_numbers(self._snapshot.rows())
 
     def rows_of(self, ids: Ids) -> Any:
-        """Give the rows of ascending ids."""
+        """Give the rows of ascending ids, as `rows` does."""
+        return self.space.as_numbers(self.stored_rows_of(ids))
+
+    def stored_rows_of(self, ids: Ids) -> Any:
+        """Give the rows of ascending ids, in their stored dtype."""
         return self._snapshot.rows_of(ids) if len(ids) else self._config.empty_rows
 
     def validate(self, queries: Any, name: str = "X", owner: str = "Index") -> Any:
@@ -135,7 +139,8 @@ class FrozenIndex:
                 "Rows cannot be added under metric='precomputed'; fit again on the larger matrix."
             )
         matrix = stored_rows(rows, name, self.space, self.params.n_jobs)
-        return read_only(self._like_own_rows(matrix, name, owner))
+        matrix = self._like_own_rows(matrix, name, owner)
+        return read_only(like_stored(matrix, self._config.empty_rows.dtype))
 
     def validate_ids(self, ids: Any, name: str) -> Ids:
         """Give ids sorted and without repeats, refusing a mask that is written as 0 and 1."""

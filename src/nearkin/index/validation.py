@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
-from nearkin._utils.arrays import MAX_VALUE, read_only
+from nearkin._utils.arrays import MAX_VALUE, float_dtype, is_compact, read_only, stored_dtype
 from nearkin._utils.threads import blocks, run_each
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.algorithms.devices import on_host
@@ -89,14 +89,15 @@ def _as_dense(data: Any, source: Any, name: str) -> NDArray[Any]:
 
 def _is_bad(values: NDArray[Any], space: Space) -> NDArray[np.bool_]:
     sizes = np.abs(values)
-    return sizes > np.float64(MAX_VALUE) if space.allows_nan else ~(sizes <= np.float64(MAX_VALUE))
+    limit = np.float64(space.max_value)
+    return sizes > limit if space.allows_nan else ~(sizes <= limit)
 
 
-def _bad_value(value: Any, where: str) -> ValueError:
+def _bad_value(value: Any, where: str, space: Space) -> ValueError:
     if np.isfinite(value):
         return ValueError(
-            f"Found {value:.3g} in {where}; the scale is beyond {MAX_VALUE:g}, where distances "
-            "overflow. Rescale the data."
+            f"Found {value:.3g} in {where}; the scale is beyond {space.max_value:g}, where "
+            "distances overflow. Rescale the data."
         )
     if np.isnan(value):
         return ValueError(
@@ -136,6 +137,13 @@ def _check_integers(matrix: NDArray[Any], source: Any, name: str) -> None:
                 raise _rounded_integer(values[row], _cell(source, name, row, column))
 
 
+def _are_ordinary(values: NDArray[Any]) -> bool:
+    """Tell quickly whether all values are finite, and too small to be rounded integers."""
+    if values.dtype == np.float16:  # NumPy compares these slowly.
+        return bool((values.view(np.uint16) & 0x7FFF).max() < 0x7C00)
+    return -MAX_EXACT_INTEGER < float(values.min()) <= float(values.max()) < MAX_EXACT_INTEGER
+
+
 def _check_values(
     matrix: NDArray[Any],
     source: Any,
@@ -154,7 +162,7 @@ def _check_values(
         if copy_to is not None:
             copy_to[block] = values
             values = copy_to[block]
-        if not -MAX_EXACT_INTEGER < float(values.min()) <= float(values.max()) < MAX_EXACT_INTEGER:
+        if not _are_ordinary(values):
             has_large_values = True
             rows, columns = np.nonzero(_is_bad(values, space))
             if len(rows):
@@ -167,13 +175,9 @@ def _check_values(
         check(slice(0, len(matrix)))
     if bad_cells:
         row, column = min(bad_cells)
-        raise _bad_value(matrix[row, column], _cell(source, name, row, column))
+        raise _bad_value(matrix[row, column], _cell(source, name, row, column), space)
     if has_large_values and not (type(source) is np.ndarray and source.dtype.kind == "f"):
         _check_integers(matrix, on_host(source), name)
-
-
-def _float_type(dtype: np.dtype[Any]) -> type:
-    return np.float32 if np.can_cast(dtype, np.float32) else np.float64
 
 
 def _as_sparse(data: Any, name: str, space: Space, n_jobs: int | None) -> Any:
@@ -202,7 +206,7 @@ def _as_sparse(data: Any, name: str, space: Space, n_jobs: int | None) -> Any:
         for at in np.flatnonzero(np.abs(matrix.data) >= MAX_EXACT_INTEGER).tolist():
             if _is_rounded(matrix.data[at]):
                 raise _rounded_integer(matrix.data[at], place(at))
-    matrix = matrix.astype(_float_type(matrix.dtype), copy=False)
+    matrix = matrix.astype(float_dtype(matrix.dtype), copy=False)
     low, high = float(matrix.data.min(initial=1)), float(matrix.data.max(initial=1))
     if not (low > 0 or isinstance(space, PrecomputedSpace)):
         matrix.eliminate_zeros()
@@ -210,7 +214,7 @@ def _as_sparse(data: Any, name: str, space: Space, n_jobs: int | None) -> Any:
         return matrix
     bad = np.flatnonzero(_is_bad(matrix.data, space))
     if len(bad):
-        raise _bad_value(matrix.data[bad[0]], place(bad[0]))
+        raise _bad_value(matrix.data[bad[0]], place(bad[0]), space)
     return matrix
 
 
@@ -231,12 +235,12 @@ def checked_queries(data: Any, name: str, space: Space, n_jobs: int | None) -> A
 
 
 def stored_rows(data: Any, name: str, space: Space, n_jobs: int | None, copy: bool = True) -> Any:
-    """Give rows to keep: read-only, contiguous, and float32 if their dtype fits in it."""
+    """Give rows to keep: read-only, contiguous, and of their `stored_dtype`."""
     numbers = space.encode(data, name, is_stored=True)
     if sparse.issparse(numbers):
         return checked_queries(numbers, name, space, n_jobs)
     matrix = _as_dense(numbers, data, name)
-    dtype = _float_type(matrix.dtype)
+    dtype = stored_dtype(matrix.dtype) if space.keeps_compact_rows else float_dtype(matrix.dtype)
     in_place = (
         not copy and matrix.dtype == dtype and matrix.flags.c_contiguous and matrix.flags.aligned
     )
@@ -244,6 +248,15 @@ def stored_rows(data: Any, name: str, space: Space, n_jobs: int | None, copy: bo
     _check_values(matrix, data, name, space, n_jobs, None if in_place else rows)
     space.check(rows, name)
     return read_only(rows)
+
+
+def like_stored(rows: Any, dtype: np.dtype[Any]) -> Any:
+    """Give new rows the dtype of the stored ones, if either is compact and no value changes."""
+    if rows.dtype == dtype or not (is_compact(dtype) or is_compact(rows.dtype)):
+        return rows
+    with np.errstate(invalid="ignore", over="ignore"):
+        converted = rows.astype(dtype)
+    return converted if np.array_equal(converted, rows, equal_nan=True) else rows
 
 
 def check_count(value: object, name: str) -> int:

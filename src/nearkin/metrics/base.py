@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 from nearkin.simd.across import columns_of, lane
 from nearkin.simd.compiler import record
 from nearkin.simd.lanes import Lanes, convert, filled, minimum
-from nearkin.simd.loads import load, load_square
+from nearkin.simd.loads import cell, load, load_square
 
-Rows = NDArray[np.float32] | NDArray[np.float64]
+Rows = NDArray[Any]  # Of a dtype that `stored_dtype` gives.
 Queries = NDArray[np.float64]
 
 # Sums outside this range may have lost digits to underflow, or have overflowed.
@@ -88,7 +88,7 @@ class Metric(_Parameters):
         total = 0.0
         for column in range(rows.shape[1]):
             total = self.accumulate(
-                total, self.term(np.float64(rows[row, column]), queries[query, column])
+                total, self.term(cell(rows, row, column), queries[query, column])
             )
         return self.finalize(total, rows, row, queries, query)
 

@@ -10,6 +10,7 @@ from nearkin.metrics.base import FLOAT64, Metric, Queries, Rows, ScalarMetric
 from nearkin.metrics.space import Space, level_coordinates
 from nearkin.simd.compiler import record
 from nearkin.simd.lanes import Lanes, where
+from nearkin.simd.loads import cell
 
 
 @record
@@ -32,7 +33,7 @@ class SetMetric(ScalarMetric):
     def distance(self, rows: Rows, row: int, queries: Queries, query: int) -> float:
         both = left = right = 0
         for column in range(rows.shape[1]):
-            in_left, in_right = rows[row, column] != 0, queries[query, column] != 0
+            in_left, in_right = cell(rows, row, column) != 0, queries[query, column] != 0
             both, left, right = both + (in_left & in_right), left + in_left, right + in_right
         return self.from_counts(
             np.float64(both), np.float64(left), np.float64(right), np.float64(rows.shape[1])

@@ -9,7 +9,7 @@ from nearkin.metrics.norms import Euclidean
 from nearkin.simd.across import columns_of, lane
 from nearkin.simd.compiler import inlined, record
 from nearkin.simd.lanes import absolute, convert, filled, maximum, minimum
-from nearkin.simd.loads import load, load_square
+from nearkin.simd.loads import cell, load, load_square
 
 # The product of two squared lengths in this range neither overflows nor underflows.
 _MIN_SAFE, _MAX_SAFE = 2.0**-450, 2.0**450
@@ -25,7 +25,7 @@ def cosine_error(n_columns: int) -> float:
 def _largest_magnitude(rows: Rows, row: int) -> float:
     largest = 0.0
     for column in range(rows.shape[1]):
-        largest = maximum(largest, absolute(rows[row, column]))
+        largest = maximum(largest, absolute(cell(rows, row, column)))
     return largest
 
 
@@ -50,7 +50,7 @@ def _rescaled_cosine(rows: Rows, row: int, queries: Queries, query: int) -> floa
         return 1.0
     product = left_square = right_square = 0.0
     for column in range(rows.shape[1]):
-        left, right = rows[row, column] / left_scale, queries[query, column] / right_scale
+        left, right = cell(rows, row, column) / left_scale, queries[query, column] / right_scale
         product += left * right
         left_square += left * left
         right_square += right * right
@@ -69,7 +69,7 @@ class Cosine(Euclidean):
     def distance(self, rows: Rows, row: int, queries: Queries, query: int) -> float:
         product = left_square = right_square = 0.0
         for column in range(rows.shape[1]):
-            left, right = np.float64(rows[row, column]), queries[query, column]
+            left, right = cell(rows, row, column), queries[query, column]
             product += left * right
             left_square += left * left
             right_square += right * right

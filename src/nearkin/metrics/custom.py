@@ -101,6 +101,7 @@ class FunctionSpace(Space):
     """A function of two rows, or one of scikit-learn's ``DistanceMetric`` objects."""
 
     supports_sparse = True
+    keeps_compact_rows = False
     is_true_metric = True  # Relied on only if the caller asks for `ball_tree` by name.
 
     def __init__(self, name: Any, parameters: Mapping[str, Any], metric: Metric) -> None:
@@ -139,6 +140,7 @@ class PrecomputedSpace(Space):
     """Each row holds its distances to the indexed rows, by id. A sparse row may omit some."""
 
     supports_sparse = True
+    keeps_compact_rows = False
 
     def encode(self, data: Any, name: str, is_stored: bool = False) -> Any:
         if sparse.issparse(data) and data.format not in ("csr", "csc", "coo", "lil"):

@@ -26,7 +26,7 @@ from nearkin.metrics.space import Space
 from nearkin.simd.across import lane
 from nearkin.simd.compiler import record
 from nearkin.simd.lanes import absolute, filled, maximum, minimum
-from nearkin.simd.loads import load_part
+from nearkin.simd.loads import cell, load_part
 
 _LANES = 16
 _MAX_MAHALANOBIS_COLUMNS = 8192
@@ -52,7 +52,7 @@ class WeightedNorm(ScalarMetric):
         p, weights = self.p, self.data
         total = largest = 0.0
         for column in range(rows.shape[1]):
-            difference = absolute(rows[row, column] - queries[query, column])
+            difference = absolute(cell(rows, row, column) - queries[query, column])
             largest = maximum(largest, difference * weights[1, column])
             if weights[0, column] and p < np.inf:
                 total += weights[0, column] * (
@@ -65,7 +65,9 @@ class WeightedNorm(ScalarMetric):
         total = 0.0
         for column in range(rows.shape[1]):
             total += (
-                absolute(rows[row, column] - queries[query, column]) * weights[1, column] / largest
+                absolute(cell(rows, row, column) - queries[query, column])
+                * weights[1, column]
+                / largest
             ) ** p
         return float(largest * total ** (1.0 / p))
 
@@ -80,18 +82,18 @@ class Mahalanobis(ScalarMetric):
         n_columns = rows.shape[1]
         largest = 0.0
         for column in range(n_columns):
-            largest = maximum(largest, absolute(rows[row, column] - queries[query, column]))
+            largest = maximum(largest, absolute(cell(rows, row, column) - queries[query, column]))
         # Scaling by a power of two is exact, and avoids overflow and underflow.
         scale = 2.0**-600 if largest < 2.0**-300 else 2.0**600 if largest > 2.0**300 else 1.0
         total = 0.0
         for first in range(0, n_columns, _LANES):
             products = filled(0.0, 1, _LANES)
             for column in range(n_columns):
-                difference = (rows[row, column] - queries[query, column]) * (1.0 / scale)
+                difference = (cell(rows, row, column) - queries[query, column]) * (1.0 / scale)
                 products = products + load_part(self.data, column, first, _LANES) * difference
             for column in range(first, minimum(first + _LANES, n_columns)):
                 total += (
-                    (rows[row, column] - queries[query, column])
+                    (cell(rows, row, column) - queries[query, column])
                     * (1.0 / scale)
                     * lane(products, column - first)
                 )
@@ -107,9 +109,9 @@ class Haversine(ScalarMetric):
     cycles_per_column = 80.0
 
     def distance(self, rows: Rows, row: int, queries: Queries, query: int) -> float:
-        latitude, query_latitude = np.float64(rows[row, 0]), queries[query, 0]
+        latitude, query_latitude = cell(rows, row, 0), queries[query, 0]
         sin_latitude = math.sin(0.5 * (latitude - query_latitude))
-        sin_longitude = math.sin(0.5 * (rows[row, 1] - queries[query, 1]))
+        sin_longitude = math.sin(0.5 * (cell(rows, row, 1) - queries[query, 1]))
         haversine = (
             sin_latitude * sin_latitude
             + math.cos(latitude) * math.cos(query_latitude) * sin_longitude * sin_longitude
@@ -285,7 +287,9 @@ class HaversineSpace(EmbeddedSpace):
                 f"Haversine distance only valid in 2 dimensions, latitude then longitude; {name} "
                 f"has {rows.shape[1]} columns."
             )
-        outside = np.argwhere(np.abs(rows) > np.array([0.5, 2.0]) * np.pi * (1 + 2.0**-22))
+        outside = np.argwhere(
+            np.abs(rows, dtype=np.float64) > np.array([0.5, 2.0]) * np.pi * (1 + 2.0**-22)
+        )
         if len(outside):
             row, column = outside[0]
             raise ValueError(

@@ -83,6 +83,7 @@ class GowerSpace(Space):
 
     parameter_names = ("categorical", "dates", "ranges", "w")
     allows_nan = True
+    keeps_compact_rows = False
     has_box_bounds = True
     _codes: Mapping[int, CategoryCodes] = {}  # By position, from `fit` on.
 

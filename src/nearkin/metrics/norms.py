@@ -15,6 +15,7 @@ from nearkin.metrics.base import (
 )
 from nearkin.simd.compiler import inlined, record
 from nearkin.simd.lanes import Lanes, absolute, maximum, minimum
+from nearkin.simd.loads import cell
 from nearkin.simd.powers import APPROX_POWER_EXCESS, APPROX_POWER_GROWTH, approx_power
 
 
@@ -23,11 +24,11 @@ def _rescaled_norm(p: float, rows: Rows, row: int, queries: Queries, query: int)
     """Measure a pair whose sum overflowed or underflowed, scaled by its largest difference."""
     largest = total = 0.0
     for column in range(rows.shape[1]):
-        largest = maximum(largest, absolute(rows[row, column] - queries[query, column]))
+        largest = maximum(largest, absolute(cell(rows, row, column) - queries[query, column]))
     if largest == 0.0:
         return 0.0
     for column in range(rows.shape[1]):
-        total += (absolute(rows[row, column] - queries[query, column]) / largest) ** p
+        total += (absolute(cell(rows, row, column) - queries[query, column]) / largest) ** p
     return float(largest * total ** (1.0 / p))
 
 

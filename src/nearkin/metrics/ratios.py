@@ -19,7 +19,7 @@ from nearkin.metrics.space import Space, with_missing_last
 from nearkin.simd.across import columns_of, lane
 from nearkin.simd.compiler import record
 from nearkin.simd.lanes import Lanes, absolute, convert, filled, maximum, where
-from nearkin.simd.loads import load, load_part, load_square
+from nearkin.simd.loads import cell, load, load_part, load_square
 
 
 @record
@@ -137,7 +137,7 @@ class MissingValueMetric(TwoSumMetric):
     def disjoint_distance(self, rows: Rows, row: int, queries: Queries, query: int) -> float:
         """Return the distance of rows with no column in common: inf, or 0 if both are all NaN."""
         for column in range(rows.shape[1]):
-            if not (math.isnan(rows[row, column]) and math.isnan(queries[query, column])):
+            if not (math.isnan(cell(rows, row, column)) and math.isnan(queries[query, column])):
                 return np.inf
         return 0.0
 
@@ -164,7 +164,7 @@ class NanEuclidean(MissingValueMetric):
         scale = 2.0**-600 if first < 1 else 2.0**600
         total = 0.0
         for column in range(rows.shape[1]):
-            difference = (rows[row, column] - queries[query, column]) / scale
+            difference = (cell(rows, row, column) - queries[query, column]) / scale
             total += 0.0 if math.isnan(difference) else difference * difference
         return math.sqrt(total * (rows.shape[1] / second)) * scale
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import read_only
+from nearkin._utils.arrays import MAX_VALUE, read_only, widened
 from nearkin.metrics.base import Metric, Rows
 
 
@@ -20,6 +20,8 @@ class Space:
     parameter_names: tuple[str, ...] = ()  # The keys allowed in `metric_params`.
     allows_nan = False
     supports_sparse = False
+    keeps_compact_rows = True  # If not, float16, int8 and uint8 are stored as float32.
+    max_value = MAX_VALUE  # The largest magnitude with which no distance overflows.
     # Whether distances, mapped by `metric.norm_bound`, obey the triangle inequality.
     is_true_metric = False
     has_box_bounds = False  # Whether `metric.box_threshold` holds.
@@ -49,6 +51,10 @@ class Space:
     def encode(self, data: Any, name: str, is_stored: bool = False) -> Any:
         """Encode non-numeric cells as numbers. `is_stored` is true for rows that an index keeps."""
         return data
+
+    def as_numbers(self, rows: Any) -> Any:
+        """Give stored rows in the form in which code outside the index computes with them."""
+        return widened(rows)
 
     def check(self, rows: Any, name: str) -> None:
         """Raise for finite values outside the domain of the metric."""

@@ -13,6 +13,8 @@ elif "avx2" in _FEATURES:
 else:
     INSTRUCTION_SET = "portable"
 
+CONVERTS_FLOAT16 = not _FEATURES.isdisjoint({"f16c", "neon"})
+
 CACHE_LINE = 64
 REGISTER_BYTES = 64 if INSTRUCTION_SET.startswith("avx512") else 32
 FLOAT32_LANES = REGISTER_BYTES // 4

@@ -239,15 +239,16 @@ def lane_numbers(typing: Any, width: Any) -> Any:
 
 @intrinsic
 def convert(typing: Any, values: Any, dtype: Any) -> Any:
-    """Convert lanes to a NumPy scalar type; integers count as signed, and floats truncate."""
+    """Convert lanes to a NumPy scalar type; floats truncate."""
     source, target = values.dtype, dtype.dtype
     widens = target.bitwidth > source.bitwidth
     if isinstance(source, types.Float):
         resize = "fpext" if widens else "fptrunc"
         operation = resize if isinstance(target, types.Float) else "fptosi"
     else:
-        resize = "sext" if widens else "trunc"
-        operation = "sitofp" if isinstance(target, types.Float) else resize
+        extend, to_float = ("sext", "sitofp") if source.signed else ("zext", "uitofp")
+        resize = extend if widens else "trunc"
+        operation = to_float if isinstance(target, types.Float) else resize
     result = LanesType(target, values.height, values.width)
     return result(values, dtype), _cast_rows(operation)
 

@@ -13,10 +13,12 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.extending import intrinsic, overload
 from numpy.typing import DTypeLike, NDArray
 
+from nearkin.simd.across import lane
 from nearkin.simd.cpu import CACHE_LINE
+from nearkin.simd.float16 import emit_widened, is_float16
 from nearkin.simd.lanes import LanesType, call_llvm, height_of, splat, type_suffix
 
 # Returns an array of a shape and dtype: `aligned_zeros`, or the `array` of a `Scratch`.
@@ -58,8 +60,10 @@ class _ArrayAccess:
         self.context = context
         self.builder = builder
         self.array = context.make_array(numba_type)(context, builder, array)
-        self.element = context.get_data_type(numba_type.dtype)
-        self.alignment = numba_type.dtype.bitwidth // 8
+        self.is_float16 = is_float16(numba_type)
+        dtype = types.uint16 if self.is_float16 else numba_type.dtype
+        self.element = context.get_data_type(dtype)
+        self.alignment = dtype.bitwidth // 8
 
     def pointer(self, at: Any, width: int, used: Any = None) -> Any:
         builder = self.builder
@@ -101,7 +105,14 @@ class _ArrayAccess:
                     for pointer in pointers
                 ]
                 builder.store(cgutils.pack_array(builder, parts), block)
-        return builder.load(block)
+        if not self.is_float16:
+            return builder.load(block)
+        loaded = cgutils.unpack_tuple(builder, builder.load(block), len(rows))
+        return cgutils.pack_array(builder, [emit_widened(builder, part) for part in loaded])
+
+
+def _loaded_dtype(matrix: Any) -> Any:
+    return types.float32 if is_float16(matrix) else matrix.dtype
 
 
 @intrinsic(prefer_literal=True)
@@ -136,13 +147,25 @@ def load_column(typing: Any, array: Any, at: Any, stride: Any, height: Any) -> A
 @intrinsic(prefer_literal=True)
 def load_part(typing: Any, matrix: Any, row: Any, column: Any, width: Any) -> Any:
     """Load ``matrix[row, column:column + width]``, with zeros past the last column."""
-    result = LanesType(matrix.dtype, 1, width.literal_value)
+    result = LanesType(_loaded_dtype(matrix), 1, width.literal_value)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         access = _ArrayAccess(context, builder, matrix, arguments[0])
         return access.load_row_parts([arguments[1]], arguments[2], result.width)
 
     return result(matrix, types.int64, types.int64, width), generate
+
+
+def cell(matrix: Any, row: int, column: int) -> float:
+    """Read one value of a matrix of any stored dtype, as a float64."""
+    return float(matrix[row, column])
+
+
+@overload(cell, jit_options={"_nrt": False, "forceinline": True}, strict=False)
+def _cell(matrix: Any, row: Any, column: Any) -> Any:
+    if is_float16(matrix):
+        return lambda matrix, row, column: np.float64(lane(load_part(matrix, row, column, 1), 0))
+    return lambda matrix, row, column: np.float64(matrix[row, column])
 
 
 @intrinsic
@@ -156,7 +179,7 @@ def load_square(typing: Any, matrix: Any, rows: Any, column: Any) -> Any:
         access = _ArrayAccess(context, builder, matrix, arguments[0])
         return access.load_row_parts(picked, arguments[2], side)
 
-    return LanesType(matrix.dtype, side, side)(matrix, rows, types.int64), generate
+    return LanesType(_loaded_dtype(matrix), side, side)(matrix, rows, types.int64), generate
 
 
 @intrinsic

@@ -33,6 +33,7 @@ from nearkin.metrics.base import FLOAT32, Metric, Pairs, Queries, Rows
 from nearkin.simd.across import columns_of, lowest_bit, row_bits
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.cpu import FLOAT32_LANES, TILE_REGISTERS
+from nearkin.simd.float16 import kernel_rows
 from nearkin.simd.lanes import Lanes, convert, filled, lane_numbers, minimum
 from nearkin.simd.loads import aligned_zeros, load, load_column, load_square, store
 
@@ -273,6 +274,6 @@ class FilteredScan(Algorithm):
             np.full(n_slots, -1),
             np.zeros((_TRANSPOSE_SIZE, width), np.float32),
         )
-        structure = self._params.metric, self._scaler, self._rows, self._panel_step
+        structure = self._params.metric, self._scaler, kernel_rows(self._rows), self._panel_step
         scratch = np.empty(n_padded, np.int64), Pairs.empty(len(queries) * _PANEL_ROWS)
         return partial(_scan, *structure, queries, collector, scaled, panels, *scratch)

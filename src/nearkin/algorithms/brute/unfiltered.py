@@ -21,6 +21,7 @@ from nearkin.algorithms.collector import Collector
 from nearkin.metrics.base import Metric, Pairs, Queries, Rows
 from nearkin.simd.across import lowest_bit
 from nearkin.simd.compiler import kernel
+from nearkin.simd.float16 import kernel_rows
 from nearkin.simd.lanes import minimum
 
 _RUN_ROWS = 64
@@ -64,7 +65,16 @@ class UnfilteredScan(Algorithm):
 
     def steps(self, queries: Queries, collector: Collector) -> list[Step]:
         pairs = Pairs.empty(_RUN_ROWS)
-        return [partial(_measure_all, self._params.metric, self._rows, queries, collector, pairs)]
+        return [
+            partial(
+                _measure_all,
+                self._params.metric,
+                kernel_rows(self._rows),
+                queries,
+                collector,
+                pairs,
+            )
+        ]
 
     def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
         def search_block(block: Block, collector: Collector) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Positions, read_only
+from nearkin._utils.arrays import Positions, read_only, widened
 from nearkin._utils.threads import run_each
 from nearkin.algorithms.base import (
     Algorithm,
@@ -39,6 +39,7 @@ from nearkin.metrics.cosine import cosine_error
 from nearkin.metrics.space import Space
 from nearkin.simd.across import first_bits, lane_min, lowest_bit, row_bits
 from nearkin.simd.compiler import inlined, kernel
+from nearkin.simd.float16 import kernel_rows
 from nearkin.simd.lanes import (
     Lanes,
     convert,
@@ -69,11 +70,11 @@ class KDTree(Algorithm):
 
     @classmethod
     def build(cls, rows: Any, space: Space, params: BuildParams, **_: int) -> Algorithm:
-        return cls(rows, params, space.split_coordinates(rows))
+        return cls(rows, params, space.split_coordinates(widened(rows)))
 
     def __init__(self, rows: Rows, params: BuildParams, coordinates: Rows | None = None) -> None:
         super().__init__(rows, params)
-        self._tree = build_tree(rows, params, coordinates)
+        self._tree = build_tree(widened(rows), params, coordinates)
         self._slack = 2 * cosine_error(rows.shape[1]) if params.metric.on_unit_rows else 0.0
         self._query_bytes = 8 * rows.shape[1]
         self.min_block = max(1, min(_MIN_BLOCK, _MIN_BLOCK_VALUES // rows.shape[1] ** 2))
@@ -101,7 +102,15 @@ class KDTree(Algorithm):
         pending = np.empty((len(self._tree.level_starts), FANOUT), np.int32)
         by_slot = np.empty(LEAF_ROWS), np.empty(LEAF_ROWS, np.int32)
         metric = self._params.metric
-        arguments = metric, self._tree, self._rows, queries, points, self._slack, collector
+        arguments = (
+            metric,
+            self._tree,
+            kernel_rows(self._rows),
+            queries,
+            points,
+            self._slack,
+            collector,
+        )
         return [*steps, partial(_walk, *arguments, pending, *by_slot)]
 
     def count_tests(self, queries: NDArray[Any], k: int) -> float:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
+from nearkin._utils.arrays import widened
 from nearkin.algorithms.base import (
     Algorithm,
     Block,
@@ -56,7 +57,7 @@ def _fit_hasher(
     if metric.on_unit_rows and not sparse.issparse(rows) and length is None:
         n_buckets = round(1.4 / share)
         return CrossPolytope(fit_scaler(rows, metric), n_columns, n_tables, n_buckets, params.seed)
-    sample = sample_rows(rows, SAMPLE_ROWS, params.rng())
+    sample = widened(sample_rows(rows, SAMPLE_ROWS, params.rng()))
     trial = sample[:_TRIAL_ROWS]
     kth_neighbors = rows[exact.find(trial, SearchRequest(1 + _TRIAL_K)).rows[:, -1]]
     family = fit_family(

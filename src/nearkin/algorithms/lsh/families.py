@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from nearkin._utils.arrays import Floats, Floats32
+from nearkin._utils.arrays import Floats, Floats32, widened
 from nearkin.algorithms.base import as_float64
 from nearkin.algorithms.lsh.sparse_hashes import min_hashes, project_sparse
 from nearkin.algorithms.quantization.scaler import Float32Scaler, make_scaler
@@ -116,7 +116,7 @@ class HashFamily:
     def hash_rows(self, rows: Any) -> HashValues:
         """Hash a block of checked rows."""
         if self.name == "min_hash":
-            return HashValues(*min_hashes(CSRRows.of(sparse.csr_array(rows)), self._salts))
+            return HashValues(*min_hashes(CSRRows.of(sparse.csr_array(widened(rows))), self._salts))
         if self.name == "bit_sampling":
             sampled = rows.take(self._salts % self.n_columns, axis=1).astype(np.float64)
             sampled = sampled + 0.0  # Turns -0.0 into 0.0.

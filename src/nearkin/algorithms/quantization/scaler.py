@@ -13,6 +13,7 @@ from nearkin.metrics.base import FLOAT32, MAX_FLOAT, MIN_SAFE_TOTAL, Metric, Row
 from nearkin.metrics.cosine import cosine_error
 from nearkin.simd.across import lane_max, lane_sum
 from nearkin.simd.compiler import inlined, kernel, record
+from nearkin.simd.float16 import kernel_rows
 from nearkin.simd.lanes import absolute, convert, filled, maximum, minimum
 from nearkin.simd.loads import Allocator, aligned_zeros, load, load_part, round_up, store
 
@@ -107,7 +108,7 @@ def scaling_step(
     """Make room for scaled rows, padded to a multiple, and give the step that fills it."""
     values = allocate((round_up(len(rows), multiple), len(scaler.center)), np.float32)
     scaled = ScaledRows(values, np.empty(len(rows)))
-    return scaled, partial(_transform_rows, scaler, rows, scaled)
+    return scaled, partial(_transform_rows, scaler, kernel_rows(rows), scaled)
 
 
 def make_scaler(center: NDArray[np.float64], scale: float, metric: Metric) -> Float32Scaler:

@@ -30,6 +30,7 @@ from nearkin.algorithms.quantization.grid_codes import GridQuantizer
 from nearkin.algorithms.va_file.scan import Hits, ScanParams, Workspace, scan
 from nearkin.algorithms.va_file.shortlist import Shortlist
 from nearkin.metrics.base import Metric, Pairs, Queries, Rows
+from nearkin.simd.float16 import kernel_rows
 
 _MAX_BLOCK = 480
 _BLOCK_BYTES = 1 << 23
@@ -169,6 +170,6 @@ class VAFile(Algorithm):
             abandoned=np.empty(len(queries), bool),
             mispredicted=np.empty(len(queries), bool),
         )
-        structure = self._params.metric, row_codes, self._rows, scan_params
+        structure = self._params.metric, row_codes, kernel_rows(self._rows), scan_params
         step = partial(scan, *structure, query_codes, queries, collector, shortlist, workspace)
         return workspace, [*steps, step]
