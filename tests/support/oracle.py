@@ -105,6 +105,8 @@ def distances(queries, rows, metric="euclidean", **parameters):
             matrix = parameters["VI"] / 2 + parameters["VI"].T / 2
             form = total(lambda a, b, i: (a - b) * total(lambda c, d, j: matrix[j, i] * (c - d)))
             return np.sqrt(np.maximum(form, 0))
+        case "inner_product":
+            return 0.0 - total(lambda a, b, _: a * b)
         case "cosine":
             return _cosine(queries, rows)
         case "correlation":

@@ -16,6 +16,7 @@ from nearkin.algorithms.rows import is_on_disk, sample_rows
 from nearkin.algorithms.va_file.algorithm import VAFile
 from nearkin.metrics.base import Rows
 from nearkin.metrics.binary import SetSpace
+from nearkin.metrics.inner_product import InnerProductSpace
 from nearkin.metrics.space import NormSpace, Space
 
 # Up to this many rows, a query takes microseconds whatever the algorithm.
@@ -39,7 +40,7 @@ def _tests_per_query(rows: Rows, n_sampled: int, params: BuildParams) -> float:
 def _tree_is_cheaper(rows: Rows, params: BuildParams, scan_cycles: float) -> bool:
     """Try trees of ever more rows, until the growth of their work leaves no doubt."""
     n_rows, n_columns = rows.shape
-    if n_columns > _MAX_TREE_COLUMNS:
+    if n_columns > _MAX_TREE_COLUMNS or params.metric.is_inner_product():
         return False
     scan_cycles -= costs.tree_build_cycles(n_rows, n_columns) / costs.expected_queries(n_rows)
     affordable_tests = scan_cycles / costs.tree_test_cycles(params.metric, n_rows, n_columns)
@@ -102,7 +103,7 @@ class Auto(AlgorithmSpec):
 
     @classmethod
     def build(cls, rows: Any, space: Space, params: BuildParams, **_: int) -> Algorithm:
-        if isinstance(space, NormSpace) and not sparse.issparse(rows):
+        if isinstance(space, NormSpace | InnerProductSpace) and not sparse.issparse(rows):
             return _choose_for_norm(rows, params)(rows, params)
         if _tree_beats_measuring_all(rows, space):
             return KDTree.build(rows, space, params)

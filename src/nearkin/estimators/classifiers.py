@@ -297,7 +297,7 @@ class RadiusNeighborsClassifier(NeighborsClassifier, RadiusNeighborsMixin):
     outlier_label: Any = None
 
     def _predict_params(self) -> PredictParams:
-        radius = checked_radius(self.radius)
+        radius = checked_radius(self.radius, self.metric)
         return PredictParams(0, self.weights, self.aggregate, self.ridge, self.tie_break, radius)
 
     def _outlier_labels(self, training_set: TrainingSet) -> list[Any] | None:

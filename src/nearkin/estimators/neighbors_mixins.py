@@ -12,6 +12,7 @@ from nearkin.estimators.base import NeighborsBase, check_optional_count, checked
 from nearkin.index.frozen import FrozenIndex
 from nearkin.index.radius import RadiusResult, Ragged
 from nearkin.index.validation import checked_radii
+from nearkin.metrics import is_distance
 from nearkin.predict.training_set import TrainingSet
 
 
@@ -118,13 +119,14 @@ class RadiusNeighborsMixin(NeighborsBase):
     def _check_parameters(self) -> None:
         super()._check_parameters()
         if self.radius is not None:
-            checked_radii(self.radius, 1)
+            checked_radii(self.radius, 1, is_distance(self.metric))
 
     def _within(
         self, training_set: TrainingSet, X: Any, radius: ArrayLike | None, sort_results: bool
     ) -> RadiusResult:
         queries, left_out = self._validate_queries(training_set, X)
-        radii = checked_radii(self.radius if radius is None else radius, queries.shape[0])
+        radius = self.radius if radius is None else radius
+        radii = checked_radii(radius, queries.shape[0], training_set.index.space.is_distance)
         own_ids = None if left_out is None else left_out.ids
         index = training_set.weighted_rows
         return index.within(queries, radii, by_id=not sort_results, own_ids=own_ids)

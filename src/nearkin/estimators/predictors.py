@@ -21,6 +21,7 @@ from nearkin.explain.explanation import Explanations
 from nearkin.explain.neighbor_weights import neighbor_weights
 from nearkin.explain.novelty import FAR_OUT, remoteness
 from nearkin.index.validation import checked_radii
+from nearkin.metrics import is_distance
 from nearkin.predict.class_weights import check_weighted_labels
 from nearkin.predict.local_linear import check_has_coordinates, check_ridge
 from nearkin.predict.neighbors import NeighborBatch
@@ -30,7 +31,7 @@ from nearkin.predict.prepared import predict_row
 from nearkin.predict.shared_search import SharedSearch
 from nearkin.predict.targets import as_label_targets
 from nearkin.predict.training_set import TrainingSet
-from nearkin.predict.weights import Weighting
+from nearkin.predict.weights import Weighting, needs_distances
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -59,6 +60,14 @@ class NeighborsPredictor(NeighborsBase):
         super()._check_parameters()
         check_optional_count(self.window, "window")
         self._check_predict_params()
+        self._check_weights_suit_metric()
+
+    def _check_weights_suit_metric(self) -> None:
+        if needs_distances(self.weights) and not is_distance(self.metric):
+            raise ValueError(
+                f"weights={self.weights!r} needs a true distance, and metric={self.metric!r} is "
+                "none; use 'uniform', 'rank' or a function, or metric='cosine'."
+            )
 
     def _fitted_attributes(self, training_set: TrainingSet) -> dict[str, Any]:
         if self.aggregate == "linear":
@@ -82,6 +91,7 @@ class NeighborsPredictor(NeighborsBase):
     ) -> tuple[Iterator[NeighborBatch], PredictParams, int]:
         """Give the neighbours of `X`, the checked parameters, and the number of queries."""
         self._check_predict_params()
+        self._check_weights_suit_metric()
         params = self._predict_params()
         queries, left_out = self._validate_queries(training_set, X)
         n_queries = queries.shape[0]
@@ -267,6 +277,6 @@ def _declaring(training_set: TrainingSet, classes: Any) -> TrainingSet:
     return training_set.declaring([as_label_targets(one, len(one), "classes") for one in columns])
 
 
-def checked_radius(radius: Any) -> float:
-    """Refuse anything but one number from 0 up."""
-    return float(checked_radii(radius, 1)[0])
+def checked_radius(radius: Any, metric: Any) -> float:
+    """Refuse anything but one number that the metric can give."""
+    return float(checked_radii(radius, 1, is_distance(metric))[0])

@@ -187,5 +187,5 @@ class RadiusNeighborsRegressor(NeighborsRegressor, RadiusNeighborsMixin):
     radius: float = field(default=1.0, kw_only=False)
 
     def _predict_params(self) -> PredictParams:
-        radius = checked_radius(self.radius)
+        radius = checked_radius(self.radius, self.metric)
         return PredictParams(0, self.weights, self.aggregate, self.ridge, radius=radius)

@@ -42,4 +42,5 @@ def remoteness(index: FrozenIndex, queries: Any, reference: Floats | None = None
         reference = _references[index]
     distances, _ = index.nearest(queries, 1)
     # The slack keeps rounding from making one step of a grid longer than another.
-    return np.searchsorted(reference, distances[:, 0] * (1 - 1e-6)) / len(reference)
+    nearest = distances[:, 0]
+    return np.searchsorted(reference, nearest * (1 - 1e-6 * np.sign(nearest))) / len(reference)

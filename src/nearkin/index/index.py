@@ -226,7 +226,9 @@ class Index:
         """
         frozen = self._allowed(allow)
         queries = frozen.validate(select_columns(Q, self._column_names), "Q")
-        found = frozen.within(queries, checked_radii(radius, queries.shape[0]))
+        found = frozen.within(
+            queries, checked_radii(radius, queries.shape[0], frozen.space.is_distance)
+        )
         return found.distances(), found.ids()
 
     def add(self, rows: Any) -> NDArray[np.int64]:

@@ -269,11 +269,12 @@ def check_count(value: object, name: str) -> int:
     return count
 
 
-def checked_radii(radius: ArrayLike, n_queries: int) -> NDArray[np.float64]:
+def checked_radii(radius: ArrayLike, n_queries: int, is_distance: bool) -> NDArray[np.float64]:
     """Give a radius for each query, from one for all or one for each."""
     radii = np.asarray(radius)
-    if radii.dtype.kind not in "fiu" or not (radii >= 0).all():
-        raise ValueError(f"radius must be a number from 0 up; got {radius!r}.")
+    if radii.dtype.kind not in "fiu" or not (radii >= (0 if is_distance else -np.inf)).all():
+        allowed = "a number from 0 up" if is_distance else "a number"
+        raise ValueError(f"radius must be {allowed}; got {radius!r}.")
     if radii.shape not in ((), (1,), (n_queries,)):
         raise ValueError(
             f"radius must be one number, or one for each of {n_queries} queries; got shape "

@@ -10,7 +10,9 @@ from nearkin.metrics.base import Metric
 from nearkin.metrics.cosine import Cosine
 from nearkin.metrics.custom import FunctionSpace, PrecomputedSpace
 from nearkin.metrics.gower import GowerSpace
+from nearkin.metrics.inner_product import InnerProduct, InnerProductSpace
 from nearkin.metrics.norms import p_norm
+from nearkin.metrics.packed import PackedSpace
 from nearkin.metrics.space import (
     CorrelationSpace,
     MinkowskiSpace,
@@ -24,6 +26,7 @@ _SPACES: dict[str, tuple[type[Space], Metric]] = {
     **dict.fromkeys(["manhattan", "cityblock", "l1"], (NormSpace, p_norm(1))),
     **dict.fromkeys(["chebyshev", "infinity"], (NormSpace, p_norm(math.inf))),
     "cosine": (NormSpace, Cosine()),
+    "inner_product": (InnerProductSpace, InnerProduct()),
     "correlation": (CorrelationSpace, Cosine()),
     "sqeuclidean": (embedded.SquaredSpace, embedded.SquaredEuclidean()),
     "seuclidean": (embedded.StandardizedSpace, Metric()),
@@ -50,6 +53,11 @@ METRIC_NAMES = sorted([*_SPACES, "minkowski", "p", "pyfunc"])
 def allows_nan(metric: object) -> bool:
     """Tell whether a metric accepts NaN as a missing value."""
     return isinstance(metric, str) and metric in _SPACES and _SPACES[metric][0].allows_nan
+
+
+def is_distance(metric: object) -> bool:
+    """Tell whether a metric's values are 0 or more, as far as its name shows."""
+    return not (isinstance(metric, str) and metric in _SPACES) or _SPACES[metric][0].is_distance
 
 
 def _minkowski(parameters: Mapping[str, Any]) -> Space:
@@ -87,4 +95,6 @@ def make_space(metric: Any, parameters: Mapping[str, Any] | None) -> Space:
     if metric in ("minkowski", "p"):
         return _minkowski(parameters)
     space, kernel_metric = _SPACES[metric]
+    if space is binary.SetSpace and parameters.pop("packed", False):
+        return PackedSpace(metric, {**parameters, "packed": True}, kernel_metric)
     return space(metric, parameters, kernel_metric)

@@ -124,6 +124,10 @@ class Metric(_Parameters):
         """Tell whether the filter sum is that of squared differences."""
         return False
 
+    def is_inner_product(self) -> bool:
+        """Tell whether the distance is minus the inner product, which has filters of its own."""
+        return False
+
     def from_filter_sum(
         self, total: float, rows: Rows, row: int, queries: Queries, query: int
     ) -> float:
@@ -141,7 +145,7 @@ class Metric(_Parameters):
 
         `slack` is the largest absolute error of the difference in any one column.
         """
-        raise NotImplementedError
+        return np.inf
 
     def query_size(self, queries: Queries, query: int) -> float:
         """Return what `box_threshold` needs to know of a query."""

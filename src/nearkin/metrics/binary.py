@@ -9,13 +9,13 @@ from nearkin._utils.arrays import read_only
 from nearkin.metrics.base import FLOAT64, Metric, Queries, Rows, ScalarMetric
 from nearkin.metrics.space import Space, level_coordinates
 from nearkin.simd.compiler import record
-from nearkin.simd.lanes import Lanes, where
+from nearkin.simd.lanes import Lanes, count_bits, where
 from nearkin.simd.loads import cell
 
 
 @record
 class SetMetric(ScalarMetric):
-    """A ratio of counts, in which 0 / 0 is 0."""
+    """A ratio of counts, in which 0 / 0 is 0. With any `data`, a column is a byte of 8 bits."""
 
     __slots__ = ()
 
@@ -31,13 +31,17 @@ class SetMetric(ScalarMetric):
         return float(numerator / denominator) if numerator else 0.0
 
     def distance(self, rows: Rows, row: int, queries: Queries, query: int) -> float:
+        has_bytes = self.data is not None
         both = left = right = 0
         for column in range(rows.shape[1]):
-            in_left, in_right = cell(rows, row, column) != 0, queries[query, column] != 0
-            both, left, right = both + (in_left & in_right), left + in_left, right + in_right
-        return self.from_counts(
-            np.float64(both), np.float64(left), np.float64(right), np.float64(rows.shape[1])
-        )
+            value, query_value = cell(rows, row, column), queries[query, column]
+            in_left = np.int64(value) if has_bytes else np.int64(value != 0)
+            in_right = np.int64(query_value) if has_bytes else np.int64(query_value != 0)
+            both += count_bits(in_left & in_right)
+            left += count_bits(in_left)
+            right += count_bits(in_right)
+        n_bits = np.float64(8 * rows.shape[1] if has_bytes else rows.shape[1])
+        return self.from_counts(np.float64(both), np.float64(left), np.float64(right), n_bits)
 
 
 @record

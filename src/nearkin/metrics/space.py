@@ -20,6 +20,7 @@ class Space:
     parameter_names: tuple[str, ...] = ()  # The keys allowed in `metric_params`.
     allows_nan = False
     supports_sparse = False
+    is_distance = True  # Whether values are 0 or more, and least for a row and itself.
     keeps_compact_rows = True  # If not, float16, int8 and uint8 are stored as float32.
     max_value = MAX_VALUE  # The largest magnitude with which no distance overflows.
     # Whether distances, mapped by `metric.norm_bound`, obey the triangle inequality.
@@ -55,6 +56,14 @@ class Space:
     def as_numbers(self, rows: Any) -> Any:
         """Give stored rows in the form in which code outside the index computes with them."""
         return widened(rows)
+
+    def as_given(self, rows: Any) -> Any:
+        """Give stored rows in the form that `encode` took, where that is one of numbers."""
+        return rows
+
+    def row_shape(self, n_features: int) -> tuple[int, ...]:
+        """Give the shape of one row as the user passes it."""
+        return (n_features,)
 
     def check(self, rows: Any, name: str) -> None:
         """Raise for finite values outside the domain of the metric."""

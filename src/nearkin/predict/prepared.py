@@ -26,6 +26,7 @@ def suits_kernels(training_set: TrainingSet, params: PredictParams) -> bool:
         and distance_power(params.weights) is not None
         and params.aggregate != "linear"
         and not training_set.is_2d
+        and (training_set.index.space.is_distance or not distance_power(params.weights))
     )
 
 

@@ -45,6 +45,11 @@ def needs_bandwidth(weighting: Weighting) -> bool:
     return isinstance(weighting, str) and weighting in _SMOOTHING_KERNELS
 
 
+def needs_distances(weighting: Weighting) -> bool:
+    """Tell whether a weighting only makes sense of distances that are 0 or more."""
+    return needs_bandwidth(weighting) or bool(distance_power(weighting))
+
+
 def distance_power(weighting: Weighting) -> int | None:
     """Give the power of 1/d that a weighting is, if it is one."""
     return None if callable(weighting) else DISTANCE_POWERS.get(weighting)

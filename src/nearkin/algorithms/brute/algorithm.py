@@ -14,6 +14,7 @@ from nearkin.algorithms.brute.unfiltered import UnfilteredScan
 from nearkin.algorithms.inverted.algorithm import InvertedIndex
 from nearkin.metrics.binary import SetSpace
 from nearkin.metrics.custom import Compiled, FunctionSpace, PrecomputedSpace
+from nearkin.metrics.inner_product import InnerProductSpace
 from nearkin.metrics.space import NormSpace, Space
 
 
@@ -38,7 +39,7 @@ class BruteForce(AlgorithmSpec):
             return UnfilteredScan(read_only(np.ascontiguousarray(rows, np.float64)), params)
         if sparse.issparse(rows):
             return InvertedIndex(rows, params)
-        if isinstance(space, NormSpace):
+        if isinstance(space, NormSpace | InnerProductSpace):
             return FilteredScan(rows, params)
         if isinstance(space, SetSpace):
             return BitScan(rows, params)

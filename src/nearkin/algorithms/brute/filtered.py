@@ -5,9 +5,11 @@ A *panel* is a run of rows, transposed so that one column of all of them fills a
 Panels are made on the fly, so the algorithm stores nothing but the rows.
 
 A tile sums differences. Under Euclidean and cosine distance it sums products instead, in half the
-instructions, wherever their larger rounding error is small beside the distances.
+instructions, wherever their larger rounding error is small beside the distances. Under the inner
+product it always does.
 """
 
+import math
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -28,7 +30,7 @@ from nearkin.algorithms.base import (
 from nearkin.algorithms.brute.unfiltered import UnfilteredScan
 from nearkin.algorithms.collector import Collector
 from nearkin.algorithms.panels import coprime_step
-from nearkin.algorithms.quantization.scaler import Float32Scaler, fit_scaler, squared_length
+from nearkin.algorithms.quantization.scaler import CLAMP, Float32Scaler, fit_scaler, squared_length
 from nearkin.metrics.base import FLOAT32, Metric, Pairs, Queries, Rows
 from nearkin.simd.across import columns_of, lowest_bit, row_bits
 from nearkin.simd.compiler import inlined, kernel
@@ -42,6 +44,7 @@ _TILE_QUERIES = 6
 _MAX_SINGLE_QUERIES = 2  # So few are quicker in tiles of their own.
 _TRANSPOSE_SIZE = 8
 _MIN_THRESHOLD_OVER_ERROR = 32
+_MIN_LENGTH = 2.0**-50
 
 # Up to these sizes, making panels costs more than filtering saves.
 _MAX_UNFILTERED_QUERIES = 2
@@ -57,7 +60,7 @@ class _ScaledQueries(NamedTuple):
     """A block of queries in the scaler's coordinates, padded to whole tiles."""
 
     values: Floats32
-    squares: Floats32  # Their squared lengths.
+    sizes: Floats32  # What `_size` gives for each.
     slacks: NDArray[np.float64]  # The error of each query's differences, in any one column.
     thresholds: Floats32
 
@@ -65,7 +68,7 @@ class _ScaledQueries(NamedTuple):
 class _Panels(NamedTuple):
     """Room for one panel or for all. Panel p goes in slot p, modulo their number."""
 
-    values: Floats32  # (slot, column, row); after the columns come the rows' squared lengths.
+    values: Floats32  # (slot, column, row); after the columns come the rows' sizes.
     numbers: NDArray[np.int64]  # The panel that each slot holds.
     scaled_rows: Floats32
 
@@ -81,7 +84,18 @@ def product_error(n_columns: int) -> float:
 
 
 @inlined
-def _make_panel(scaler: Float32Scaler, rows: Rows, panel: int, panels: _Panels) -> int:
+def _size(metric: Metric, square: float) -> float:
+    """Give a scaled row's squared length or, for the inner product, a bound on its length."""
+    if not metric.is_inner_product():
+        return square
+    # The least length covers underflow. A clamped row may be of any length.
+    return math.sqrt(square) + _MIN_LENGTH if square < 0.99 * CLAMP**2 else np.inf
+
+
+@inlined
+def _make_panel(
+    metric: Metric, scaler: Float32Scaler, rows: Rows, panel: int, panels: _Panels
+) -> int:
     """Transpose a panel unless it is there already, and give its offset in `panels.values`."""
     slot = panel % panels.numbers.shape[0]
     width = panels.scaled_rows.shape[1]
@@ -104,6 +118,9 @@ def _make_panel(scaler: Float32Scaler, rows: Rows, panel: int, panels: _Panels) 
         column_values = load(panels.values, at, _PANEL_ROWS)
         squares = squares + column_values * column_values
     store(panels.values, origin + width * _PANEL_ROWS, squares)
+    if metric.is_inner_product():
+        for offset in range(_PANEL_ROWS):
+            panels.values[slot, width, offset] = _size(metric, panels.values[slot, width, offset])
     return int(origin)
 
 
@@ -125,11 +142,11 @@ def _filter_tile(
     stride = scaled.values.shape[1]
     error = product_error(n_columns)
     thresholds = load_column(scaled.thresholds, tile, 1, totals)
-    squares = load_column(scaled.squares, tile, 1, totals)
+    sizes = load_column(scaled.sizes, tile, 1, totals)
     is_coarse = not metric.has_product_form()
-    for bits in row_bits(thresholds < squares * (_MIN_THRESHOLD_OVER_ERROR * error)):
+    for bits in row_bits(thresholds < sizes * (_MIN_THRESHOLD_OVER_ERROR * error)):
         is_coarse |= bits != 0
-    if is_coarse:
+    if is_coarse and not metric.is_inner_product():
         for column in range(n_columns):
             values = load(panels.values, origin + column * _PANEL_ROWS, _PANEL_ROWS)
             targets = load_column(scaled.values, tile * stride + column, stride, totals)
@@ -139,8 +156,11 @@ def _filter_tile(
             values = load(panels.values, origin + column * _PANEL_ROWS, _PANEL_ROWS)
             targets = load_column(scaled.values, tile * stride + column, stride, totals)
             totals = totals + values * targets
-        row_squares = load(panels.values, origin + stride * _PANEL_ROWS, _PANEL_ROWS)
-        totals = (row_squares + squares) * (1 - error) - totals * 2.0
+        row_sizes = load(panels.values, origin + stride * _PANEL_ROWS, _PANEL_ROWS)
+        if metric.is_inner_product():
+            totals = row_sizes * (sizes * -error) - totals
+        else:
+            totals = (row_sizes + sizes) * (1 - error) - totals * 2.0
     query = tile
     for bits in row_bits(totals <= thresholds):
         passed[query] = bits
@@ -158,8 +178,11 @@ def _set_threshold(
     n_columns: int,
 ) -> None:
     norm_bound = metric.norm_bound(distance, n_columns) * scale
-    slack = scaled.slacks[query]
-    scaled.thresholds[query] = metric.filter_threshold(norm_bound, slack, n_columns, FLOAT32)
+    if metric.is_inner_product():  # The tile allows for all the errors, this rounding's too.
+        scaled.thresholds[query] = norm_bound * scale
+    else:
+        slack = scaled.slacks[query]
+        scaled.thresholds[query] = metric.filter_threshold(norm_bound, slack, n_columns, FLOAT32)
 
 
 @kernel
@@ -183,7 +206,7 @@ def _scan(
         # A row's coordinate is at most the query's plus their difference, so rounding both to
         # float32 costs twice the query's rounding, plus a relative error that the threshold covers.
         scaled.slacks[query] = 2.01 * (FLOAT32.unit * largest + scaler.noise)
-        scaled.squares[query] = squared_length(scaled.values, query)
+        scaled.sizes[query] = _size(metric, squared_length(scaled.values, query))
         _set_threshold(metric, scaler.scale, scaled, query, worst_distances[query], n_columns)
     for spare in range(n_queries, scaled.thresholds.shape[0]):
         scaled.thresholds[spare] = np.inf
@@ -191,7 +214,7 @@ def _scan(
     n_panels = -(-n_rows // _PANEL_ROWS)
     for visit in range(n_panels):
         panel = visit * panel_step % n_panels
-        origin = _make_panel(scaler, rows, panel, panels)
+        origin = _make_panel(metric, scaler, rows, panel, panels)
         tile = 0
         while n_queries - tile > _MAX_SINGLE_QUERIES:
             zeros = filled(np.float32(0), _TILE_QUERIES, _PANEL_ROWS)
@@ -220,7 +243,7 @@ def _scan(
 
 
 class FilteredScan(Algorithm):
-    """Exact search under a norm, by filtering every row."""
+    """Exact search under a norm or the inner product, by filtering every row."""
 
     name = "brute"
 

@@ -31,6 +31,7 @@ from nearkin.algorithms.recall.approximate import ApproximateAlgorithm, Approxim
 from nearkin.algorithms.recall.calibration import held_out_count
 from nearkin.algorithms.rows import sample_rows
 from nearkin.algorithms.sparse_rows import CSRRows, measure_sparse_candidates
+from nearkin.metrics.packed import PackedSpace
 from nearkin.metrics.space import Space
 from nearkin.storage.objects import check_keys
 
@@ -80,7 +81,8 @@ class HashTables(ApproximateAlgorithm):
 
     @classmethod
     def supports(cls, space: Space) -> bool:
-        return has_approx_codes(space) or space.name in ("hamming", "jaccard")
+        is_set = space.name in ("hamming", "jaccard") and not isinstance(space, PackedSpace)
+        return is_set or (has_approx_codes(space) and space.is_distance)
 
     def __init__(
         self,

@@ -62,7 +62,7 @@ from nearkin.simd.loads import (
 )
 from nearkin.simd.products import TILE_ROWS
 
-_PANEL_ROWS = FLOAT32_LANES * TILE_REGISTERS
+PANEL_ROWS = FLOAT32_LANES * TILE_REGISTERS
 # Rows' codes are stored unsigned, this far above their value; queries' codes are signed.
 OFFSET = (MAX_UNSIGNED_CODE + 1) // 2
 # Smaller rows are all error, which keeps every square and product clear of underflow.
@@ -141,6 +141,29 @@ class DotQuantizedRows(QuantizedRows):
         )
         query_codes.thresholds[query, 1] = 2.0 * radius
 
+    def tile_products(
+        self,
+        query_codes: QuantizedQueries,
+        panel: int,
+        tile: int,
+        height: Lanes,
+        scores: NDArray[np.int32],
+    ) -> Lanes:
+        """Give a tile's dot products times the rows' steps, and keep any full-width scores."""
+        packed_codes = query_codes.panel_codes.packed_codes
+        sums = query_codes.panel_sums
+        depth = self.panels.shape[1]
+        stride = packed_codes.shape[1]
+        dots = filled(np.int32(0), 1, PANEL_ROWS) + load_column(sums, tile, 1, height)
+        for word in range(depth):
+            rows = load(self.panels, (panel * depth + word) * PANEL_ROWS, PANEL_ROWS)
+            queries = load_column(packed_codes, tile * stride + word, stride, height)
+            dots = add_byte_products(dots, rows, queries)
+        if self.packed_codes.shape[0] == 0:
+            store(scores, tile * PANEL_ROWS, dots, PANEL_ROWS)
+        steps = load(self.panel_stats, panel * 3 * PANEL_ROWS, PANEL_ROWS)
+        return convert(dots, np.float32) * steps
+
     def filter_tile(
         self,
         query_codes: QuantizedQueries,
@@ -149,32 +172,21 @@ class DotQuantizedRows(QuantizedRows):
         height: Lanes,
         scores: NDArray[np.int32],
     ) -> tuple[int, ...]:
-        packed_codes, row_stats = query_codes.panel_codes
-        sums = query_codes.panel_sums
-        depth = self.panels.shape[1]
-        stride = packed_codes.shape[1]
-        dots = filled(np.int32(0), 1, _PANEL_ROWS) + load_column(sums, tile, 1, height)
-        for word in range(depth):
-            rows = load(self.panels, (panel * depth + word) * _PANEL_ROWS, _PANEL_ROWS)
-            queries = load_column(packed_codes, tile * stride + word, stride, height)
-            dots = add_byte_products(dots, rows, queries)
-        if self.packed_codes.shape[0] == 0:
-            store(scores, tile * _PANEL_ROWS, dots, _PANEL_ROWS)
-
+        row_stats = query_codes.panel_codes.row_stats
         # |q - x|^2 <= (radius + error(x))^2, with the terms in q alone on the right.
-        at = panel * 3 * _PANEL_ROWS
+        at = panel * 3 * PANEL_ROWS
         query_steps = load_column(row_stats, tile * N_STATS + STEP, N_STATS, height) * -2.0
-        gaps = convert(dots, np.float32) * load(self.panel_stats, at, _PANEL_ROWS)
-        gaps = gaps * query_steps + load(self.panel_stats, at + 2 * _PANEL_ROWS, _PANEL_ROWS)
+        gaps = self.tile_products(query_codes, panel, tile, height, scores)
+        gaps = gaps * query_steps + load(self.panel_stats, at + 2 * PANEL_ROWS, PANEL_ROWS)
         diameters = load_column(query_codes.thresholds, tile * 2 + 1, 2, height)
-        gaps = gaps - diameters * load(self.panel_stats, at + _PANEL_ROWS, _PANEL_ROWS)
+        gaps = gaps - diameters * load(self.panel_stats, at + PANEL_ROWS, PANEL_ROWS)
         return row_bits(gaps <= load_column(query_codes.thresholds, tile * 2, 2, height))
 
     def full_score(
         self, query_codes: QuantizedQueries, query: int, row: int, scores: NDArray[np.int32]
     ) -> int:
         if self.packed_codes.shape[0] == 0:
-            return scores[query, row % _PANEL_ROWS]
+            return scores[query, row % PANEL_ROWS]
         packed_codes = query_codes.full_codes.packed_codes
         sums = query_codes.full_sums
         width = packed_codes.shape[1]
@@ -204,6 +216,7 @@ class DotQuantizer:
     """Full-width codes, behind narrower ones on the leading principal axes where those pay."""
 
     norm = 2.0
+    rows_class = DotQuantizedRows
 
     def __init__(self, rows: Rows, params: BuildParams) -> None:
         n_rows, self._n_columns = rows.shape
@@ -215,12 +228,12 @@ class DotQuantizer:
         # With more columns, fewer levels keep a dot product inside int32.
         self._levels = max(1, min(127, math.isqrt((2**31 - 1) // self._n_columns)))
 
-        n_panels = -(-n_rows // _PANEL_ROWS)
+        n_panels = -(-n_rows // PANEL_ROWS)
         depth = -(-(self.pca.width if self.pca else self._n_columns) // 4)
         full = Codes.zeros(n_rows if self.pca else 0, self._n_columns, np.int32)
-        self.row_codes: QuantizedRows = DotQuantizedRows(
-            aligned_zeros((n_panels, depth, _PANEL_ROWS), np.int32),
-            aligned_zeros((n_panels, 3, _PANEL_ROWS), np.float32),
+        self.row_codes: QuantizedRows = self.rows_class(
+            aligned_zeros((n_panels, depth, PANEL_ROWS), np.int32),
+            aligned_zeros((n_panels, 3, PANEL_ROWS), np.float32),
             full.packed_codes,
             np.empty((n_rows, N_STATS), np.float32),
         )
@@ -229,12 +242,18 @@ class DotQuantizer:
 
         def encode(block: slice) -> None:
             encoded, steps = self._steps(
-                rows[block], _PANEL_ROWS, OFFSET, scaled_scratch.array, projected_scratch.array
+                rows[block], PANEL_ROWS, OFFSET, scaled_scratch.array, projected_scratch.array
             )
             run_steps(steps, block.stop - block.start)
             self._store(block, encoded.panel_codes, encoded.full_codes)
 
-        run_each(encode, blocks(n_rows, block_rows(self._n_columns, _PANEL_ROWS)), params.n_jobs)
+        run_each(encode, blocks(n_rows, block_rows(self._n_columns, PANEL_ROWS)), params.n_jobs)
+
+    def panel_stats(self, panel_codes: Codes, full_codes: Codes) -> list[NDArray[np.float32]]:
+        """Give the three values that a tile needs of each row."""
+        stats = panel_codes.row_stats
+        errors = stats[:, ERROR] * GROW
+        return [stats[:, STEP], errors, stats[:, SQUARE] * SHRINK - errors * errors]
 
     def _store(self, block: slice, panel_codes: Codes, full_codes: Codes) -> None:
         row_codes = self.row_codes
@@ -242,9 +261,7 @@ class DotQuantizer:
         row_codes.row_stats[block] = full_codes.row_stats[:size]
         if self.pca:
             row_codes.packed_codes[block] = full_codes.packed_codes[:size]
-        errors = panel_codes.row_stats[:, ERROR] * GROW
-        bases = panel_codes.row_stats[:, SQUARE] * SHRINK - errors * errors
-        panel_stats = np.stack([panel_codes.row_stats[:, STEP], errors, bases], axis=1)
+        panel_stats = np.stack(self.panel_stats(panel_codes, full_codes), axis=1)
         write_panels(row_codes.panels, block.start, panel_codes.packed_codes)
         write_panels(row_codes.panel_stats, block.start, panel_stats)
 

@@ -153,6 +153,8 @@ def fit_pca(
         return None
     rng = params.rng()
     sample = scaler.transform(sample_rows(rows, _FIT_ROWS + _TRIAL_ROWS, rng))
+    if params.metric.is_inner_product():  # What the axes keep of a product depends on directions.
+        sample /= np.maximum(np.linalg.norm(sample, axis=1, keepdims=True), FLOAT32.tiny)
     with single_threaded_blas():
         axes = _leading_axes(sample[:_FIT_ROWS], widths[-1] - 1, params.n_jobs)
         width = _cheapest_width(sample[_FIT_ROWS:], axes, widths, n_rows, n_columns, params.n_jobs)

@@ -115,7 +115,8 @@ def make_scaler(center: NDArray[np.float64], scale: float, metric: Metric) -> Fl
     """Make a scaler with a given centre and scale; the scale is clipped against overflow."""
     padded = np.zeros(round_up(len(center), COLUMN_MULTIPLE))
     padded[: len(center)] = center
-    scale = min(max(scale, 2.0**-900), 2.0**900)
+    limit = 2.0**400 if metric.is_inner_product() else 2.0**900  # A product takes its square.
+    scale = min(max(scale, 1 / limit), limit)
     noise = FLOAT32.tiny + (cosine_error(len(center)) * scale if metric.on_unit_rows else 0.0)
     return Float32Scaler(padded, scale, metric.on_unit_rows, noise)
 
@@ -129,5 +130,7 @@ def fit_scaler(rows: Rows, metric: Metric) -> Float32Scaler:
         sample /= np.maximum(np.linalg.norm(sample, axis=1, keepdims=True), 1.0)
     trim = len(sample) // 16
     center = np.sort(sample, axis=0)[trim : len(sample) - trim].mean(axis=0)
+    if metric.is_inner_product():  # A shift would change the products.
+        center[:] = 0.0
     spread = float(np.sort(np.abs(sample - center).max(axis=1))[len(sample) * 3 // 4])
     return make_scaler(center, 1.0 / spread if spread else 1.0, metric)

@@ -27,9 +27,12 @@ from nearkin.algorithms.panels import coprime_step
 from nearkin.algorithms.quantization.codes import TILE_QUERIES, ScalarQuantizer
 from nearkin.algorithms.quantization.dot_codes import DotQuantizer
 from nearkin.algorithms.quantization.grid_codes import GridQuantizer
+from nearkin.algorithms.quantization.product_codes import ProductQuantizer
 from nearkin.algorithms.va_file.scan import Hits, ScanParams, Workspace, scan
 from nearkin.algorithms.va_file.shortlist import Shortlist
 from nearkin.metrics.base import Metric, Pairs, Queries, Rows
+from nearkin.metrics.inner_product import InnerProductSpace
+from nearkin.metrics.space import NormSpace, Space
 from nearkin.simd.float16 import kernel_rows
 
 _MAX_BLOCK = 480
@@ -66,15 +69,22 @@ class _Outcomes:
         return self.n_mispredicted > _MAX_MISPREDICTED_SHARE * self.n_speculative
 
 
+def _quantizer(rows: Rows, params: BuildParams) -> ScalarQuantizer:
+    if params.metric.is_inner_product():
+        return ProductQuantizer(rows, params)
+    return (GridQuantizer if params.metric.p < 4 / 3 else DotQuantizer)(rows, params)
+
+
 def _scan_params(quantizer: ScalarQuantizer, metric: Metric, n_columns: int) -> ScanParams:
     """Give the parameters of a scan, but for its initial budget, which depends on k."""
     # Any p-norm bounds any other, within a power of the number of columns.
     gap = 1 / quantizer.norm - 1 / metric.p
     log_ratio = abs(gap) * math.log(n_columns)
     has_pca = len(quantizer.row_codes.packed_codes) > 0
+    scale = quantizer.scaler.scale ** (2 if metric.is_inner_product() else 1)
     return ScanParams(
         panel_step=coprime_step(len(quantizer.row_codes.panels)),
-        code_scale=quantizer.scaler.scale * n_columns ** max(gap, 0.0),
+        code_scale=scale * n_columns ** max(gap, 0.0),
         norm_ratio=math.exp(log_ratio) * (1 + 2.0**-20) if log_ratio < 80 else math.inf,
         bound_cycles=costs.full_bound_cycles(n_columns if has_pca else 0),
         measure_cycles=costs.measure_cycles(metric, n_columns),
@@ -89,10 +99,13 @@ class VAFile(Algorithm):
 
     name = "va_file"
 
+    @classmethod
+    def supports(cls, space: Space) -> bool:
+        return isinstance(space, NormSpace | InnerProductSpace)
+
     def __init__(self, rows: Rows, params: BuildParams) -> None:
         super().__init__(rows, params)
-        quantizer = GridQuantizer if params.metric.p < 4 / 3 else DotQuantizer
-        self.quantizer: ScalarQuantizer = quantizer(rows, params)
+        self.quantizer = _quantizer(rows, params)
         self._brute = FilteredScan(rows, params)
         self._scan_params = _scan_params(self.quantizer, params.metric, rows.shape[1])
         self.min_block = max(TILE_QUERIES, _MIN_BLOCK_WORK // rows.size)

@@ -67,7 +67,7 @@ class Shortlist(NamedTuple):
         self.counts[query] = at + 1
         if self.k and upper < self.code_bounds[query]:
             width = self.best_upper_bounds.shape[1]
-            before = filled(np.float32(0), 1, FLOAT32_LANES)
+            before = filled(np.float32(-np.inf), 1, FLOAT32_LANES)
             for at in range(query * width, (query + 1) * width, FLOAT32_LANES):
                 held = load(self.best_upper_bounds, at, FLOAT32_LANES)
                 shifted = maximum(shift_in(before, held), minimum(held, upper))

@@ -1,0 +1,91 @@
+"""The codes of `dot_codes`, used to bound the inner product itself.
+
+If a query and a row differ from their codes by at most e(q) and e(x), then by Cauchy-Schwarz
+
+    |q.x - code(q).code(x)| <= e(q) |code(x)| + (|code(q)| + e(q)) e(x)
+
+A PCA projection keeps this as an upper bound on q.x, since it ends with the remainder's length.
+"""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin.algorithms.quantization.codes import (
+    ERROR,
+    EXCESS,
+    GROW,
+    MARGIN,
+    N_STATS,
+    SQUARE,
+    STEP,
+    Codes,
+    QuantizedQueries,
+)
+from nearkin.algorithms.quantization.dot_codes import PANEL_ROWS, DotQuantizedRows, DotQuantizer
+from nearkin.simd.across import row_bits
+from nearkin.simd.compiler import inlined, record
+from nearkin.simd.lanes import Lanes
+from nearkin.simd.loads import load, load_column
+
+_ROUNDING = np.float32(8 * MARGIN)  # Of a bound and of its threshold, as a share of a length.
+
+
+@inlined
+def _reach(row_stats: NDArray[np.float32], query: int) -> np.float32:
+    """Bound a query's length."""
+    return np.float32((math.sqrt(row_stats[query, SQUARE]) + row_stats[query, ERROR]) * GROW)
+
+
+@record
+class ProductQuantizedRows(DotQuantizedRows):
+    """Panel stats are a row's step, its error, and its code's length."""
+
+    __slots__ = ()
+
+    def set_threshold(self, query_codes: QuantizedQueries, query: int, norm_bound: float) -> None:
+        is_clamped = query_codes.full_codes.row_stats[query, EXCESS] > 0
+        query_codes.thresholds[query, 0] = np.inf if is_clamped else norm_bound
+        query_codes.thresholds[query, 1] = _reach(query_codes.panel_codes.row_stats, query)
+
+    def filter_tile(
+        self,
+        query_codes: QuantizedQueries,
+        panel: int,
+        tile: int,
+        height: Lanes,
+        scores: NDArray[np.int32],
+    ) -> tuple[int, ...]:
+        row_stats, thresholds = query_codes.panel_codes.row_stats, query_codes.thresholds
+        at = panel * 3 * PANEL_ROWS
+        lowers = self.tile_products(query_codes, panel, tile, height, scores)
+        lowers = lowers * (load_column(row_stats, tile * N_STATS + STEP, N_STATS, height) * -1.0)
+        query_errors = load_column(row_stats, tile * N_STATS + ERROR, N_STATS, height)
+        lowers = lowers - query_errors * load(self.panel_stats, at + 2 * PANEL_ROWS, PANEL_ROWS)
+        reaches = load_column(thresholds, tile * 2 + 1, 2, height)
+        lowers = lowers - reaches * load(self.panel_stats, at + PANEL_ROWS, PANEL_ROWS)
+        return row_bits(lowers <= load_column(thresholds, tile * 2, 2, height))
+
+    def bounds(
+        self, query_codes: QuantizedQueries, query: int, row: int, score: int
+    ) -> tuple[float, float]:
+        row_stats = query_codes.full_codes.row_stats
+        product = np.float32(score) * row_stats[query, STEP] * self.row_stats[row, STEP]
+        length = np.float32(math.sqrt(self.row_stats[row, SQUARE]))
+        row_error = self.row_stats[row, ERROR] + _ROUNDING * length
+        error = (row_stats[query, ERROR] * length + _reach(row_stats, query) * row_error) * GROW
+        error += row_stats[query, EXCESS] + self.row_stats[row, EXCESS]
+        return -product - error, error - product
+
+
+class ProductQuantizer(DotQuantizer):
+    """Codes of rows that are scaled and not centred."""
+
+    rows_class = ProductQuantizedRows
+
+    def panel_stats(self, panel_codes: Codes, full_codes: Codes) -> list[NDArray[np.float32]]:
+        stats = panel_codes.row_stats
+        lengths = np.sqrt(stats[:, SQUARE]) * GROW
+        errors = (stats[:, ERROR] + _ROUNDING * lengths) * GROW + full_codes.row_stats[:, EXCESS]
+        return [stats[:, STEP], errors, lengths]
