@@ -4,6 +4,7 @@ Fashion-MNIST and WordNet come from Debian: ``apt-get install dataset-fashion-mn
 """
 
 import gzip
+import random
 import sys
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -50,9 +51,8 @@ def _fashion() -> Workload:
     return Workload(*parts)
 
 
-def _definitions() -> tuple[list[str], list[int]]:
-    """Princeton's WordNet 3.0: each definition without its examples, and its lexicographer file."""
-    synsets = [
+def _synsets() -> list[str]:
+    return [
         line
         for part_of_speech in ("noun", "verb", "adj", "adv")
         for line in _system_file(f"/usr/share/wordnet/data.{part_of_speech}", "wordnet-base")
@@ -60,6 +60,11 @@ def _definitions() -> tuple[list[str], list[int]]:
         .splitlines()
         if line[0] != " "
     ]
+
+
+def _definitions() -> tuple[list[str], list[int]]:
+    """Princeton's WordNet 3.0: each definition without its examples, and its lexicographer file."""
+    synsets = _synsets()
     texts = [synset.partition("|")[2].partition('; "')[0].strip() for synset in synsets]
     return texts, [int(synset.split(maxsplit=2)[1]) for synset in synsets]
 
@@ -76,13 +81,12 @@ def _tfidf() -> Workload:
     )
 
 
-def _embeddings() -> Workload:
-    """The definitions under all-MiniLM-L6-v2, mean-pooled and scaled to length 1."""
+def _embedded(texts: list[str]) -> np.ndarray:
+    """Encode texts by all-MiniLM-L6-v2, mean-pooled and scaled to length 1."""
     from huggingface_hub import hf_hub_download
     from onnxruntime import InferenceSession
     from tokenizers import Tokenizer
 
-    texts, labels = _definitions()
     tokenizer_file, network_file = (
         hf_hub_download("Xenova/all-MiniLM-L6-v2", name)
         for name in ("tokenizer.json", "onnx/model.onnx")
@@ -105,9 +109,28 @@ def _embeddings() -> Workload:
                 "token_type_ids": np.zeros_like(ids),
             }
             vectors[batch] = network.run(None, inputs)[0].mean(axis=1)
-    return _held_out(
-        vectors / np.linalg.norm(vectors, axis=1, keepdims=True), labels, 10_000, "cosine"
-    )
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+
+def _embeddings() -> Workload:
+    """The definitions, embedded."""
+    texts, labels = _definitions()
+    return _held_out(_embedded(texts), labels, 10_000, "cosine")
+
+
+def _keywords() -> Workload:
+    """The rows of the embeddings, queried by 10,000 of WordNet's headwords."""
+    chosen = [one.split() for one in random.Random(0).sample(_synsets(), 10_000)]
+    queries = _embedded([fields[4].replace("_", " ") for fields in chosen])
+    labels = np.array([int(fields[1]) for fields in chosen])
+    return load("embeddings")._replace(queries=queries, query_labels=labels)
+
+
+def _products() -> Workload:
+    """The embeddings at log-normal lengths, as a recommender's items have."""
+    workload = load("embeddings")
+    lengths = np.random.default_rng(0).lognormal(0, 0.5, (len(workload.rows), 1))
+    return workload._replace(rows=workload.rows * np.float32(lengths), metric="inner_product")
 
 
 def _places() -> Workload:
@@ -173,6 +196,8 @@ _BUILDERS = {
     "fashion": _fashion,
     "tfidf": _tfidf,
     "embeddings": _embeddings,
+    "keywords": _keywords,
+    "products": _products,
     "places": _places,
     "cities": _cities,
     "flights": _flights,

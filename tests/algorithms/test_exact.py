@@ -21,7 +21,7 @@ NORMS = [
     ("minkowski", {"p": 1.2}),
     ("minkowski", {"p": 0.5}),
 ]
-DTYPES = {"float32": ["f4", "u1", "i2"], "float64": ["f8", "i8", "i4"]}
+DTYPES = {"float32": ["f4", "u2", "i2"], "float64": ["f8", "i8", "i4"]}
 # Around the edges of tiles, panels, leaves, nodes, words and cache lines.
 ROW_COUNTS = [1, 2, 17, 32, 33, 63, 193, 255, 256, 257, 511, 513, 1025]
 COLUMN_COUNTS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33, 63, 64, 65]
@@ -38,6 +38,21 @@ def searches():
             marks = [pytest.mark.boundscheck]
         name = "-".join([norm[0], *map(str, norm[1].values()), stored_as, algorithm])
         yield pytest.param(*norm, DTYPES[stored_as], algorithm, marks=marks, id=name)
+    for stored_as, algorithm in product(DTYPES, ["brute", "va_file"]):
+        marks = [pytest.mark.simd] if stored_as == "float32" else []
+        name = f"inner_product-{stored_as}-{algorithm}"
+        yield pytest.param("inner_product", {}, DTYPES[stored_as], algorithm, marks=marks, id=name)
+    # Each compact dtype compiles its own kernels, so each meets only some of them.
+    for metric, dtype, algorithm in [
+        ("euclidean", "f2", "brute"),
+        ("cosine", "f2", "va_file"),
+        ("manhattan", "f2", "kd_tree"),
+        ("inner_product", "i1", "va_file"),
+        ("euclidean", "u1", "va_file"),
+    ]:
+        marks = [pytest.mark.simd] if (dtype, algorithm) == ("f2", "brute") else []
+        name = f"{metric}-{dtype}-{algorithm}"
+        yield pytest.param(metric, {}, [dtype] * 3, algorithm, marks=marks, id=name)
 
 
 @pytest.mark.parametrize(("metric", "parameters", "dtypes", "algorithm"), list(searches()))
@@ -68,12 +83,14 @@ def test_search_equals_the_oracle(metric, parameters, dtypes, algorithm):
 
 @pytest.mark.simd
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("metric", ["euclidean", "cosine", "manhattan"])
+@pytest.mark.parametrize("metric", ["euclidean", "cosine", "manhattan", "inner_product"])
 def test_deep_trees_principal_axes_and_threads(metric, shape):
     rows, queries = rows_and_queries(np.random.default_rng(1), shape, 9001, 40, 67, np.float32)
     matrix = oracle.distances(queries, rows, metric)
     repeated = np.tile(queries, (14, 1))
     for algorithm in "auto", "brute", "kd_tree", "va_file":
+        if (metric, algorithm) == ("inner_product", "kd_tree"):
+            continue
         distances, ids = nk.Index(rows, metric, algorithm=algorithm, n_jobs=3).search(repeated, 10)
         for part in slice(40), slice(-40, None):
             oracle.assert_nearest((distances[part], ids[part]), matrix, 10)

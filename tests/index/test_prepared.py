@@ -11,7 +11,7 @@ from samples import rows_and_queries
 
 import nearkin as nk
 from nearkin._utils import pools
-from nearkin.index import queries as general_path
+from nearkin.index.snapshot import Snapshot
 from nearkin.predict.training_set import TrainingSet
 
 SIZES = [1, 1, 2, 3, 1, 5, 6, 7, 8, 13, 3]  # Each tile shape, and buffers with stale queries.
@@ -27,7 +27,7 @@ def only_prepared(monkeypatch):
     """Give a function after which the general path fails."""
 
     def forbid():
-        monkeypatch.setattr(general_path, "nearest", None)
+        monkeypatch.setattr(Snapshot, "find", None)
         monkeypatch.setattr(TrainingSet, "search", None)
 
     return forbid
@@ -90,7 +90,7 @@ def test_a_graph_answers_alike_in_calls_of_any_size(metric, only_prepared):
         part @ np.random.default_rng(1).normal(size=(10, 130))
         for part in sample("gaussian", 8500, 10)
     )
-    whole = nk.Index(rows, metric, algorithm="graph", recall=0.9)
+    whole = nk.Index(rows, metric, algorithm="graph", recall=0.9, algorithm_params={"ef": 9})
     edited = copy.copy(whole)
     edited.remove(np.arange(0, 8500, 9))
     edited.add(queries[:20] + 0.01)

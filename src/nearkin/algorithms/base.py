@@ -64,7 +64,6 @@ class SearchRequest(NamedTuple):
     find_next: bool = False  # Also find the smallest distance outside the radius.
     # The id to report, and order ties by, for each row; a negative one leaves the row out.
     id_map: NDArray[np.int64] = _NO_ID_MAP
-    is_exact: bool = False  # Search exactly, even with an approximate algorithm.
     # For the nearest rows: distances beyond which none is needed; slots left over hold `NO_ROW`.
     bounds: NDArray[np.float64] | None = None
     is_sorted: bool = True  # If not, rows within a radius may come in any order.
@@ -160,14 +159,6 @@ class SearchResult(NamedTuple):
             self.counts[queries],
             self.next_distances[queries],
         )
-
-    def remapped(self, id_map: NDArray[np.int64], k: int) -> "SearchResult":
-        """Give the k nearest rows that `id_map` allows, under its ids."""
-        ids = np.where(self.rows == NO_ROW, -1, id_map.take(self.rows, mode="clip"))
-        distances = np.where(ids < 0, np.inf, self.distances)
-        ids = np.where(ids < 0, NO_ROW, ids)
-        nearest = merge_nearest(distances, ids, k)
-        return SearchResult(distances[nearest], ids[nearest], self.counts, self.next_distances)
 
     def as_radius_result(self, is_inside: NDArray[np.bool_], capacity: int) -> "SearchResult":
         """Turn nearest rows into the answer to a request by radius."""
@@ -300,6 +291,10 @@ class Algorithm(AlgorithmSpec):
         hold rows of other segments. If a step leaves a query unanswered, `find` is called.
         """
         return None
+
+    def with_effort(self, effort: int) -> "Algorithm":
+        """Give an approximate search whose ef is scaled by an effort, or this exact one."""
+        return self
 
     def state(self) -> dict[str, Any] | None:
         """Give what a model file holds besides the rows: None, if the search is exact."""

@@ -104,16 +104,18 @@ class IndexConfig:
             and params.recall < 1
             and (self._spec is Auto or not self._spec.is_exact)
         )
+        # Whether the recall is measured, which a given ef replaces.
+        self.is_calibrated = self.may_be_approximate and "ef" not in target.parameters
 
     @cached_property
     def brute_force(self) -> "IndexConfig":
         """The configuration for a few rows, which are not worth a structure."""
-        return self.exactly("brute")
+        return self.using("brute")
 
-    def exactly(self, algorithm: str) -> "IndexConfig":
-        """Give the configuration of an exact algorithm on the CPU, for the same rows."""
+    def using(self, algorithm: str, recall: float = 1.0) -> "IndexConfig":
+        """Give the configuration of another algorithm on the CPU, for the same rows."""
         params = replace(
-            self.params, algorithm=algorithm, recall=1.0, algorithm_params=None, device="cpu"
+            self.params, algorithm=algorithm, recall=recall, algorithm_params=None, device="cpu"
         )
         return IndexConfig(self.space, params, self.empty_rows)
 

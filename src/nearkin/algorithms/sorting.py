@@ -75,7 +75,7 @@ def sort_found(
     This is a bucket sort. `buckets` has room for `bucket_room` of their number.
     """
     count = np.uint64(rows.shape[0])
-    one = np.uint64(1)
+    one: Any = np.uint64(1)
     n_buckets = count + count
     low, high = np.inf, -np.inf
     for at in range(count):
@@ -92,20 +92,21 @@ def sort_found(
         )
     for at in range(count):
         buckets[buckets[n_buckets + at]] += 1
-    total = fullest = 0
+    total: Any = 0
+    fullest = 0
     for bucket in range(n_buckets):
         size = np.int64(buckets[bucket])
         buckets[bucket] = total
         total += size
         fullest = maximum(fullest, size)
     for at in range(count):
-        bucket = np.uint64(buckets[n_buckets + at])
-        slot = buckets[bucket]
-        buckets[bucket] = slot + 1
+        own = np.uint64(buckets[n_buckets + at])
+        slot = buckets[own]
+        buckets[own] = slot + 1
         sorted_distances[slot], sorted_rows[slot] = distances[at], rows[at]
 
     if fullest > _MAX_INSERTION_SORT:
-        start = 0
+        start: Any = 0
         for bucket in range(n_buckets):
             stop = np.int64(buckets[bucket])
             if stop - start > _MAX_INSERTION_SORT:

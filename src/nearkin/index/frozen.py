@@ -11,10 +11,14 @@ from nearkin._utils.arrays import Floats, Ids, read_only
 from nearkin._utils.validation import check_n_features
 from nearkin.algorithms.base import Step
 from nearkin.algorithms.config import SearchParams, check_search_params, configure
+from nearkin.algorithms.recall.calibration import EXACT_EFFORT
+from nearkin.algorithms.rows import is_on_disk
 from nearkin.index import queries as query
 from nearkin.index import state as stored_state
 from nearkin.index.duplicates import DuplicateGroups
-from nearkin.index.prepared import PreparedSearches, neighborhood_steps
+from nearkin.index.listed import nearest_listed
+from nearkin.index.monitored import MonitoredSearches, Monitors
+from nearkin.index.prepared import Searches, neighborhood_steps
 from nearkin.index.radius import RadiusResult, within
 from nearkin.index.snapshot import Snapshot
 from nearkin.index.ties import (
@@ -34,7 +38,7 @@ class FrozenIndex:
     The search methods trust their arguments: queries come from `validate`, and k is in range.
     """
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, monitors: Monitors | None = None) -> None:
         self._snapshot = snapshot
         self._config = config = snapshot.config
         self.space = config.space
@@ -44,7 +48,10 @@ class FrozenIndex:
         self.params = config.params
         self.n_rows = snapshot.n_rows
         self.next_id = snapshot.next_id  # The lowest id that has never been used.
-        self._prepared = PreparedSearches(snapshot)
+        self._monitors = monitors  # None if no recall is to be kept.
+        self._searches = Searches(snapshot)
+        if monitors is not None and not snapshot.is_exact:
+            self._searches = MonitoredSearches(snapshot, monitors)
         self._plain_shape = (self.n_features,) if self.space.takes_plain_rows else None
 
     @classmethod
@@ -58,7 +65,7 @@ class FrozenIndex:
                 f"Precomputed matrix must be square. Input is a {rows.shape[0]}x{rows.shape[1]} "
                 "matrix."
             )
-        return cls(empty.added(rows, np.arange(rows.shape[0])))
+        return cls(empty.added(rows, np.arange(rows.shape[0])), _new_monitors(empty))
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
@@ -67,11 +74,14 @@ class FrozenIndex:
         empty, rows = _configured(
             state["rows"], state["metric"], state["metric_params"], params, copy=False
         )
-        return cls(stored_state.restored(empty, rows, state))
+        return cls(
+            stored_state.restored(empty, rows, state), _new_monitors(empty, state["efforts"])
+        )
 
     def state(self) -> dict[str, Any]:
         """Give what a model file holds of the index."""
-        return stored_state.state_of(self._snapshot)
+        efforts = dict(self._monitors.least_efforts) if self._monitors else None
+        return stored_state.state_of(self._snapshot) | {"efforts": efforts or None}
 
     @property
     def algorithm(self) -> str:
@@ -172,24 +182,27 @@ class FrozenIndex:
             )
         return matrix.toarray()
 
-    def nearest(
-        self, queries: Any, k: int, *, is_exact: bool = False, bounds: Floats | None = None
-    ) -> tuple[Floats, Ids]:
+    def nearest(self, queries: Any, k: int, *, bounds: Floats | None = None) -> tuple[Floats, Ids]:
         """Give the distances and ids of each query's k nearest rows, sorted by both.
 
-        `is_exact` overrides an approximate algorithm. Rows beyond a query's entry in `bounds` may
-        be left out, and their places then hold `NO_ROW`.
+        Rows beyond a query's entry in `bounds` may be left out, with `NO_ROW` in their place.
         """
-        if not is_exact and bounds is None and not self.is_sparse and not self.is_precomputed:
-            found = self._prepared.nearest(queries, k)
-            if found is not None:
-                return found
-        return query.nearest(self._snapshot, queries, k, is_exact, bounds)
+        if bounds is None or not self.is_exact:
+            return self._searches.nearest(queries, k)
+        return query.nearest(self._snapshot, queries, k, bounds)
 
     def nearest_if_plain(self, queries: Any, k: Any) -> tuple[Floats, Ids] | None:
         """Answer like `nearest` for unchecked arguments, if a prepared search can check them."""
-        is_plain = type(k) is int and self.is_plain(queries)
-        return self._prepared.nearest(queries, k) if is_plain else None
+        if type(k) is not int or type(queries) is not np.ndarray:
+            return None
+        if queries.ndim == 1:
+            found = self.nearest_if_plain(queries[None], k)
+            return None if found is None else (found[0][0], found[1][0])
+        return self._searches.try_nearest(queries, k) if self.is_plain(queries) else None
+
+    def nearest_listed(self, queries: Any, k: int, starts: Ids, ids: Ids) -> tuple[Floats, Ids]:
+        """Search exactly, each query among its own run of ascending ids. `NO_ROW` pads results."""
+        return nearest_listed(self._snapshot, queries, k, starts, ids)
 
     def is_plain(self, queries: Any) -> bool:
         """Tell whether queries need no checks besides those of a prepared search."""
@@ -201,7 +214,7 @@ class FrozenIndex:
 
     def nearest_others(self, rows: Any, own_ids: Ids, k: int) -> tuple[Floats, Ids]:
         """Give the k nearest rows of each of the index's own rows, other than itself."""
-        distances, ids = self.nearest(rows, k + 1)
+        distances, ids = self._searches.for_own_rows().nearest(rows, k + 1)
         is_other = ids != own_ids[:, None]
         is_other[is_other.all(axis=1), -1] = False
         return distances[is_other].reshape(-1, k), ids[is_other].reshape(-1, k)
@@ -213,21 +226,27 @@ class FrozenIndex:
 
         Each query leaves out its entry of `own_ids`.
         """
-        return within(self._snapshot, queries, radii, by_id, own_ids)
+        snapshot = self._snapshot if own_ids is not None else self._searches.for_radius(queries)
+        return within(snapshot, queries, radii, by_id, own_ids)
 
     def neighborhoods(
         self, queries: Any, k: int, find_next: bool = False, left_out: LeaveOneOutIds | None = None
     ) -> Iterator[Neighborhoods]:
         """Yield every query once, with all the rows that are no further than its k-th."""
-        return nearest_neighborhoods(
-            self._snapshot, self._prepared.find, queries, k, find_next, left_out
-        )
+        searches = self._searches if left_out is None else self._searches.for_own_rows()
+        return nearest_neighborhoods(self._snapshot, searches.find, queries, k, find_next, left_out)
 
     def neighborhood_steps(
         self, queries: Queries, k: int
     ) -> tuple[Neighborhoods, Floats, list[Step]] | None:
         """Give the steps of `neighborhoods` for a buffer of queries, and the arrays they fill."""
-        return neighborhood_steps(self._snapshot, queries, k)
+        return neighborhood_steps(self._searches, queries, k)
+
+    def steps_key(self, k: int) -> object:
+        """Give what changes whenever `neighborhood_steps` would give other steps for this k."""
+        if self._monitors is None:
+            return None
+        return self._searches.for_steps(min(k + 1, self._snapshot.n_distinct))
 
     def radius_neighborhoods(
         self,
@@ -238,20 +257,56 @@ class FrozenIndex:
     ) -> Iterator[Neighborhoods]:
         """Yield every query once, with the rows within its radius; an empty index yields none."""
         if self.n_rows:
-            yield from radius_neighborhoods(self._snapshot, queries, radii, find_next, left_out)
+            snapshot = self._snapshot if left_out else self._searches.for_radius(queries)
+            yield from radius_neighborhoods(snapshot, queries, radii, find_next, left_out)
 
-    def added(self, rows: Any) -> "FrozenIndex":
-        """Add rows from `validate_new_rows`, under the ids from `next_id` on."""
-        ids = np.arange(self.next_id, self.next_id + rows.shape[0])
-        return FrozenIndex(self._snapshot.added(rows, ids))
+    def added(self, rows: Any, ids: Ids | None = None) -> "FrozenIndex":
+        """Add rows from `validate_new_rows`, under ascending free ids: by default, the next."""
+        if ids is None:
+            ids = np.arange(self.next_id, self.next_id + rows.shape[0])
+        return FrozenIndex(self._snapshot.added(rows, ids), self._monitors)
 
-    def removed(self, ids: NDArray[np.int64]) -> "FrozenIndex":
+    def removed(self, ids: Ids) -> "FrozenIndex":
         """Remove ascending ids, refusing any that is not in the index."""
-        return FrozenIndex(self._snapshot.removed(ids))
+        return FrozenIndex(self._snapshot.removed(ids), self._monitors)
 
-    def restricted(self, ids: NDArray[np.int64]) -> "FrozenIndex":
+    def holds(self, ids: Ids) -> NDArray[np.bool_]:
+        """Tell which ids are in the index."""
+        return self._snapshot.holds(ids)
+
+    def restricted(self, ids: Ids) -> "FrozenIndex":
         """Keep only some ascending ids, without building any structure anew."""
-        return FrozenIndex(self._snapshot.restricted(ids))
+        return FrozenIndex(self._snapshot.restricted(ids), self._monitors)
+
+    @property
+    def has_copyable_rows(self) -> bool:
+        """Whether `copy_of` keeps the rows where the user put them: in memory, for the CPU."""
+        on_disk = any(is_on_disk(segment.rows) for segment in self._snapshot.segments)
+        return not (on_disk or self.is_precomputed or self.params.device != "cpu")
+
+    def copy_of(self, ids: Ids, recall: float) -> "FrozenIndex":
+        """Index a copy of the rows of some ascending ids, by the algorithm that suits them."""
+        empty = Snapshot(self._config.using("auto", recall), next_id=self.next_id)
+        return FrozenIndex(empty.added(self.stored_rows_of(ids), ids), _new_monitors(empty))
+
+    def with_fresh_monitors(self) -> "FrozenIndex":
+        """Give the same rows, with a recall that is checked apart from this index's."""
+        return FrozenIndex(self._snapshot, self._monitors and self._monitors.fresh())
+
+    def exactly(self) -> "FrozenIndex":
+        """Give the same rows, searched exactly."""
+        return self if self.is_exact else FrozenIndex(self._snapshot.with_effort(EXACT_EFFORT))
+
+    def calibrated(self, queries: Any, all_k: list[int]) -> "FrozenIndex":
+        """Settle the effort of each k for queries like these, if there is a recall to keep."""
+        if not isinstance(self._searches, MonitoredSearches):
+            return self
+        return FrozenIndex(self._snapshot, self._searches.calibrated(queries, all_k))
+
+
+def _new_monitors(snapshot: Snapshot, efforts: Any = None) -> Monitors | None:
+    config = snapshot.config
+    return Monitors(config.params.recall, efforts) if config.is_calibrated else None
 
 
 def _configured(

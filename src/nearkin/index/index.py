@@ -7,11 +7,17 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from nearkin._utils.arrays import Ids, read_only
 from nearkin.algorithms.config import SearchParams
 from nearkin.algorithms.recall.calibration import recall_by_query
+from nearkin.algorithms.recall.tuned_search import CALIBRATED_AT_BUILD
+from nearkin.index import requests
 from nearkin.index.column_names import checked_column_names, column_names, select_columns
+from nearkin.index.contents import Contents, checked_labels
 from nearkin.index.frozen import FrozenIndex
-from nearkin.index.validation import check_count, checked_radii
+from nearkin.index.one_row import as_matrix
+from nearkin.index.own_ids import IdDirectory, check_no_repeats, checked_keys
+from nearkin.index.validation import check_count
 from nearkin.storage.objects import stored
 
 
@@ -25,27 +31,34 @@ class Index:
     Parameters
     ----------
     X : array-like, data frame or sparse matrix of shape (n_rows, n_columns)
-        The rows to search. Row ``i`` gets the id ``i``. If it is a data frame, the columns of later
-        data frames are matched by name.
+        The rows to search. Rows of float16, int8 or uint8 stay that small. If it is a data frame,
+        the columns of later data frames are matched by name.
     metric : str or callable, default="euclidean"
-        Any name that scikit-learn's neighbours accept, ``"gower"``, or a function of two rows.
+        Any name that scikit-learn's neighbours accept, ``"gower"``, ``"inner_product"``
+        (whose distance is minus the product), or a function of two rows.
     metric_params : dict, optional
-        The metric's parameters, such as ``{"p": 3}`` for ``"minkowski"``.
+        The metric's parameters, such as ``{"p": 3}`` for ``"minkowski"``, or
+        ``{"packed": True}`` for ``"hamming"`` or ``"jaccard"`` on packed bits or 64-bit hashes.
     algorithm : str, default="auto"
         The exact ``"brute"``, ``"va_file"``, ``"kd_tree"``, ``"ball_tree"`` and ``"inverted"`` all
         give the same distances and ids. ``"graph"`` and ``"lsh"`` need a `recall` below 1.
     recall : float, default=1.0
-        The share of the true neighbours to find, on average. Below 1, the index measures itself
-        and does the least work that reaches it. Reported distances are always the true ones.
+        The share of the true neighbours to find, on average. Below 1, the index checks some of the
+        queries against exact search, and does the least work that reaches it. Reported distances
+        are always the true ones.
     n_jobs : int, optional
         The number of threads; by default, every core that the process may use.
     random_state : int, default=0
         Seeds the samples that tune the search. It does not affect exact answers.
     copy : bool, default=True
-        With False, a C-contiguous float array is used in place, and must not change afterwards.
+        With False, a C-contiguous array of floats or bytes is used in place, and must not change.
         If it is memory-mapped, only its byte codes are kept in memory.
     device : str, default="cpu"
         ``"cuda"`` searches exactly on a GPU, under Euclidean or cosine distance.
+    ids : array-like of int or of str, of shape (n_rows,), optional
+        The rows' own ids, which must all differ. By default, row ``i`` gets the id ``i``.
+    tags : array-like of int or of str, of shape (n_rows,), optional
+        A tag for each row, such as its shop or its language, to which a query can be confined.
     algorithm_params : dict, optional
         For experts: ``M`` and ``ef`` of ``"graph"``, or ``tables``, ``hashes``, ``nprobe`` and
         ``ef`` of ``"lsh"``. Giving ``ef`` replaces the calibration.
@@ -72,6 +85,8 @@ class Index:
         copy: bool = True,
         device: str = "cpu",
         *,
+        ids: ArrayLike | None = None,
+        tags: ArrayLike | None = None,
         algorithm_params: Mapping[str, int] | None = None,
     ) -> None:
         params = SearchParams(
@@ -83,13 +98,19 @@ class Index:
             device=device,
         )
         frozen = FrozenIndex.build(X, metric, metric_params, params, copy)
-        self._start(frozen, None if frozen.is_precomputed else column_names(X))
+        contents = Contents.of(frozen, *checked_labels(ids, tags, frozen.n_rows))
+        self._start(contents, None if frozen.is_precomputed else column_names(X))
 
-    def _start(self, frozen: FrozenIndex, names: list[str] | None) -> None:
+    def _start(self, contents: Contents, names: list[str] | None) -> None:
         self._column_names = names
         # An edit replaces this attribute, and a search reads it once, so searches need no lock.
-        self._frozen = frozen
+        self._contents = contents
         self._edit_lock = threading.Lock()
+        self._directory = IdDirectory()
+
+    @property
+    def _frozen(self) -> FrozenIndex:
+        return self._contents.frozen
 
     def __len__(self) -> int:
         return self._frozen.n_rows
@@ -117,9 +138,10 @@ class Index:
         return self._frozen.is_sparse
 
     @property
-    def ids(self) -> NDArray[np.int64]:
-        """The ids of the rows, ascending."""
-        return self._frozen.ids()
+    def ids(self) -> NDArray[Any]:
+        """The ids of the rows, in the order in which those were first added."""
+        contents = self._contents
+        return contents.reported(contents.frozen.ids())
 
     @property
     def metric_params(self) -> dict[str, Any]:
@@ -127,44 +149,92 @@ class Index:
         return self._frozen.metric_params()
 
     def search(
-        self, Q: Any, k: int, allow: ArrayLike | None = None
-    ) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+        self, Q: Any, k: int, allow: Any = None, *, tags: Any = None, ragged: bool = False
+    ) -> tuple[NDArray[Any], NDArray[Any]]:
         """Find the `k` nearest rows of each query.
 
         Parameters
         ----------
-        Q : array-like, data frame or sparse matrix of shape (n_queries, n_columns)
-            The queries.
+        Q : array-like, data frame or sparse matrix of shape (n_queries, n_columns) or (n_columns,)
+            The queries. One query of one dimension gives results of one dimension.
         k : int
-            The number of neighbours, up to the number of rows.
-        allow : array-like of int or of bool, optional
-            The only ids to consider, or a mask with an entry for every id given out so far.
+            The number of neighbours.
+        allow : array-like or sparse matrix, optional
+            The only rows to consider: their ids, a boolean mask, or a boolean or sparse matrix with
+            a mask for each query. A mask has an entry for every id given out so far or, if the rows
+            have their own ids, for each of `ids`.
+        tags : int, str or array-like of shape (n_queries,), optional
+            Search among the rows of one tag, or each query among those of its own.
+        ragged : bool, default=False
+            Give up to `k` rows, in an array for each query. Otherwise too few rows are an error.
 
         Returns
         -------
         distances : ndarray of float64, of shape (n_queries, k)
-        ids : ndarray of int64, of shape (n_queries, k)
-            Each row of the two is sorted by distance, and then by id.
+        ids : ndarray of shape (n_queries, k)
+            Each row of the two is sorted by distance, and then by the order in which the rows were
+            first added.
 
         Examples
         --------
         >>> import nearkin as nk
         >>> nk.Index([[0], [1], [2], [3]]).search([[0]], k=1, allow=[2, 3])
         (array([[2.]]), array([[2]]))
+        >>> index = nk.Index([[0, 0], [3, 4], [6, 8]], ids=["a", "b", "c"], tags=[7, 9, 9])
+        >>> index.search([0, 0], k=5, tags=9, ragged=True)
+        (array([ 5., 10.]), array(['b', 'c'], dtype=object))
         """
-        if allow is None and (found := self._frozen.nearest_if_plain(Q, k)) is not None:
-            return found
-        frozen, queries = self._checked_search(Q, k, allow)
-        return frozen.nearest(queries, int(k))
+        contents = self._contents
+        if allow is None and tags is None and not ragged:
+            found = contents.frozen.nearest_if_plain(Q, k)
+            if found is not None:
+                own_ids = contents.own_ids
+                return found if own_ids is None else (found[0], own_ids.keys_of(found[1]))
+        queries, is_one_row = self._checked_queries(contents, Q)
+        filters = requests.resolve_filters(contents, queries.shape[0], allow, tags, self._look_up)
+        distances, ids = requests.nearest(contents, queries, k, filters, ragged)
+        return (distances[0], ids[0]) if is_one_row else (distances, ids)
 
-    def measure_recall(self, Q: Any, k: int, allow: ArrayLike | None = None) -> float:
+    def within(
+        self, Q: Any, radius: ArrayLike, allow: Any = None, *, tags: Any = None
+    ) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Find the rows at `radius` or less from each query.
+
+        Parameters
+        ----------
+        Q : array-like, data frame or sparse matrix of shape (n_queries, n_columns) or (n_columns,)
+            The queries. One query of one dimension gives its two arrays directly.
+        radius : float or array-like of shape (n_queries,)
+            A row at exactly this distance is included.
+        allow, tags
+            As in `search`.
+
+        Returns
+        -------
+        distances, ids : ndarray of shape (n_queries,)
+            Each holds an array for every query, sorted as in `search`.
+
+        Examples
+        --------
+        >>> import nearkin as nk
+        >>> distances, ids = nk.Index([[0], [1], [2], [3]]).within([[2.25]], radius=1)
+        >>> distances[0], ids[0]
+        (array([0.25, 0.75]), array([2, 3]))
+        """
+        contents = self._contents
+        queries, is_one_row = self._checked_queries(contents, Q)
+        filters = requests.resolve_filters(contents, queries.shape[0], allow, tags, self._look_up)
+        distances, ids = requests.within(contents, queries, radius, filters)
+        return (distances[0], ids[0]) if is_one_row else (distances, ids)
+
+    def measure_recall(self, Q: Any, k: int, allow: Any = None, *, tags: Any = None) -> float:
         """Give the share of `search`'s results that an exact search agrees with.
 
         A row that ties with the true k-th counts as right.
 
         Parameters
         ----------
-        Q, k, allow
+        Q, k, allow, tags
             As in `search`. A thousand queries like your real ones are enough.
 
         Returns
@@ -180,68 +250,115 @@ class Index:
         >>> index.measure_recall(rows[:200], k=10) > 0.88
         True
         """
-        frozen, queries = self._checked_search(Q, k, allow)
+        contents = self._contents
+        queries, _ = self._checked_queries(contents, Q)
         if not queries.shape[0]:
             raise ValueError("Q has no rows to measure the recall on.")
-        found, _ = frozen.nearest(queries, int(k))
-        exact, _ = frozen.nearest(queries, int(k), is_exact=True)
+
+        def distances(searched: Contents) -> Any:
+            n_queries = queries.shape[0]
+            filters = requests.resolve_filters(searched, n_queries, allow, tags, self._look_up)
+            return requests.nearest(searched, queries, k, filters, is_ragged=False)[0]
+
+        found, exact = map(distances, (contents, contents.with_frozen(contents.frozen.exactly())))
         return float(recall_by_query(found, exact[:, -1]).mean())
 
-    def _checked_search(self, Q: Any, k: int, allow: ArrayLike | None) -> tuple[FrozenIndex, Any]:
-        """Give the allowed rows and the checked queries, if there are k such rows."""
-        frozen = self._allowed(allow)
-        queries = frozen.validate(select_columns(Q, self._column_names), "Q")
-        if check_count(k, "k") > frozen.n_rows:
-            which = "in the index" if allow is None else "allowed"
-            raise ValueError(
-                f"k={k} is more than the {frozen.n_rows} rows {which}; lower k or add rows."
-            )
-        return frozen, queries
+    def calibrate(self, Q: Any, k: int | None = None) -> Self:
+        """Settle the effort of an approximate search for queries like these, before they come.
 
-    def within(
-        self, Q: Any, radius: ArrayLike, allow: ArrayLike | None = None
-    ) -> tuple[NDArray[np.object_], NDArray[np.object_]]:
-        """Find the rows at `radius` or less from each query.
+        The effort is saved with the index, and the queries are not. An exact index needs none.
 
         Parameters
         ----------
         Q : array-like, data frame or sparse matrix of shape (n_queries, n_columns)
-            The queries.
-        radius : float or array-like of shape (n_queries,)
-            A row at exactly this distance is included.
-        allow : array-like of int or of bool, optional
-            As in `search`.
+            A thousand queries are enough, and up to 2,048 are used.
+        k : int, optional
+            The number of neighbours that will be asked for; by default, 1, 10 and 100.
 
         Returns
         -------
-        distances, ids : ndarray of shape (n_queries,)
-            Each holds an array for every query, sorted by distance and then by id.
+        self
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> import nearkin as nk
+        >>> rows = np.random.default_rng(0).normal(size=(6000, 16))
+        >>> index = nk.Index(rows[1000:], algorithm="graph", recall=0.9)
+        >>> index.calibrate(rows[:500] + 2, k=10).measure_recall(rows[500:1000] + 2, k=10) > 0.89
+        True
+        """
+        queries, _ = self._checked_queries(self._contents, Q)
+        if not queries.shape[0]:
+            raise ValueError("Q has no rows to calibrate on.")
+        all_k = CALIBRATED_AT_BUILD if k is None else (check_count(k, "k"),)
+        with self._edit_lock:
+            frozen = self._frozen
+            calibrated = frozen.calibrated(queries, [one for one in all_k if one <= frozen.n_rows])
+            self._contents = self._contents.with_frozen(calibrated)
+        return self
+
+    def _as_matrix(self, frozen: FrozenIndex, data: Any) -> tuple[Any, bool]:
+        matrix, is_one_row = as_matrix(data, frozen.space.row_shape(frozen.n_features))
+        return select_columns(matrix, self._column_names), is_one_row
+
+    def _checked_queries(self, contents: Contents, Q: Any) -> tuple[Any, bool]:
+        matrix, is_one_row = self._as_matrix(contents.frozen, Q)
+        return contents.frozen.validate(matrix, "Q"), is_one_row
+
+    def _checked_rows(self, rows: Any) -> Any:
+        frozen = self._frozen
+        return frozen.validate_new_rows(self._as_matrix(frozen, rows)[0], "rows")
+
+    def _look_up(self, contents: Contents, ids: Any) -> Ids:
+        """Give the ids inside `contents` for the user's, in their order, refusing unknown ones."""
+        keys = checked_keys(ids, "ids")
+        if contents.own_ids is not None:
+            return self._directory.look_up(contents.own_ids, contents.frozen, keys)
+        is_held = np.zeros(len(keys), bool)
+        if keys.dtype != object:
+            is_held = contents.frozen.holds(keys.astype(np.int64))
+        if not is_held.all():
+            raise ValueError(f"No row has the id {keys[~is_held].tolist()[0]!r}.")
+        return keys.astype(np.int64)
+
+    def get(self, ids: Any) -> Any:
+        """Give a copy of some rows.
+
+        Parameters
+        ----------
+        ids : int, str, or array-like of those
+            One id gives one row, of one dimension.
+
+        Returns
+        -------
+        ndarray or sparse matrix of shape (n_ids, n_columns)
+            In the dtype in which the rows are stored.
 
         Examples
         --------
         >>> import nearkin as nk
-        >>> distances, ids = nk.Index([[0], [1], [2], [3]]).within([[2.25]], radius=1)
-        >>> distances[0], ids[0]
-        (array([0.25, 0.75]), array([2, 3]))
+        >>> nk.Index([[0, 1], [2, 3]], ids=["a", "b"]).get(["b"])
+        array([[2., 3.]])
         """
-        frozen = self._allowed(allow)
-        queries = frozen.validate(select_columns(Q, self._column_names), "Q")
-        found = frozen.within(
-            queries, checked_radii(radius, queries.shape[0], frozen.space.is_distance)
-        )
-        return found.distances(), found.ids()
+        contents = self._contents
+        ascending, positions = np.unique(self._look_up(contents, ids), return_inverse=True)
+        rows = contents.frozen.space.as_given(contents.frozen.stored_rows_of(ascending)[positions])
+        return rows[0] if np.isscalar(ids) else rows
 
-    def add(self, rows: Any) -> NDArray[np.int64]:
-        """Add rows, under ids that have never been used.
+    def add(self, rows: Any, *, ids: Any = None, tags: Any = None) -> NDArray[Any]:
+        """Add rows.
 
         Parameters
         ----------
         rows : array-like, data frame or sparse matrix of shape (n_new, n_columns)
             The new rows, which are copied.
+        ids, tags : array-like of shape (n_new,), optional
+            Needed if the index was built with them. Otherwise, rows get ids that were never used.
 
         Returns
         -------
-        ndarray of int64, of shape (n_new,)
+        ndarray of shape (n_new,)
             Their ids.
 
         Examples
@@ -250,18 +367,46 @@ class Index:
         >>> nk.Index([[0], [1]]).add([[5], [6]])
         array([2, 3])
         """
-        checked = self._frozen.validate_new_rows(select_columns(rows, self._column_names), "rows")
+        checked = self._checked_rows(rows)
+        keys, checked_tags = checked_labels(ids, tags, checked.shape[0])
         with self._edit_lock:
-            first_id = self._frozen.next_id
-            self._frozen = self._frozen.added(checked)
-        return np.arange(first_id, first_id + checked.shape[0])
+            known = self._contents
+            if known.own_ids is not None and keys is not None:
+                self._directory.check_unused(known.own_ids, known.frozen, keys)
+            self._contents = edited = known.added(checked, keys, checked_tags)
+        return edited.reported(np.arange(known.frozen.next_id, edited.frozen.next_id))
 
-    def remove(self, ids: ArrayLike) -> None:
+    def update(self, ids: Any, rows: Any) -> None:
+        """Replace rows. Each keeps its id, its tag, and its place in the order of ties.
+
+        Parameters
+        ----------
+        ids : int, str, or array-like of those
+            If one is repeated or not in the index, nothing is replaced.
+        rows : array-like, data frame or sparse matrix of shape (n_ids, n_columns)
+            The new rows, which are copied.
+
+        Examples
+        --------
+        >>> import nearkin as nk
+        >>> index = nk.Index([[0], [1]], ids=["a", "b"])
+        >>> index.update(["b"], [[9]])
+        >>> index.search([[8]], k=1)
+        (array([[1.]]), array([['b']], dtype=object))
+        """
+        checked = self._checked_rows(rows)
+        keys, _ = checked_labels([] if ids is None else ids, None, checked.shape[0])
+        with self._edit_lock:
+            found = self._look_up(self._contents, keys)
+            order = np.argsort(found)
+            self._contents = self._contents.updated(found[order], read_only(checked[order]))
+
+    def remove(self, ids: Any) -> None:
         """Remove rows. The other rows keep their ids.
 
         Parameters
         ----------
-        ids : int or array-like of int
+        ids : int, str, or array-like of those
             The ids to remove. If one is not in the index, nothing is removed.
 
         Examples
@@ -272,34 +417,28 @@ class Index:
         >>> index.search([[0]], k=1)
         (array([[1.]]), array([[1]]))
         """
-        checked = self._frozen.validate_ids(ids, "ids")
         with self._edit_lock:
-            self._frozen = self._frozen.removed(checked)
-
-    def _allowed(self, allow: Any) -> FrozenIndex:
-        frozen = self._frozen
-        if allow is None:
-            return frozen
-        if np.asarray(allow).dtype == bool:
-            if np.shape(allow) != (frozen.next_id,):
-                raise ValueError(
-                    f"A mask for allow needs an entry for each of the {frozen.next_id} ids given "
-                    f"out so far; got shape {np.shape(allow)}."
-                )
-            allow = np.flatnonzero(allow)
-        return frozen.restricted(frozen.validate_ids(allow, "allow"))
+            contents = self._contents
+            if contents.own_ids is None:
+                found = contents.frozen.validate_ids(ids, "ids")
+            else:
+                check_no_repeats(checked_keys(ids, "ids").tolist())
+                found = np.sort(self._look_up(contents, ids))
+            self._contents = contents.removed(found)
 
     def __copy__(self) -> Self:
         duplicate = object.__new__(type(self))
-        duplicate._start(self._frozen, self._column_names)
+        contents = self._contents.with_frozen(self._frozen.with_fresh_monitors())
+        duplicate._start(contents, self._column_names)
         return duplicate
 
     def __getstate__(self) -> dict[str, Any]:
-        return self._frozen.state() | {"column_names": self._column_names}
+        return self._contents.state() | {"column_names": self._column_names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        frozen = FrozenIndex.from_state(state)
-        self._start(frozen, checked_column_names(state["column_names"], frozen.n_features))
+        contents = Contents.from_state(state)
+        names = checked_column_names(state["column_names"], contents.frozen.n_features)
+        self._start(contents, names)
 
 
 def freeze(index: Index) -> FrozenIndex:
@@ -310,5 +449,5 @@ def freeze(index: Index) -> FrozenIndex:
 def unfreeze(frozen: FrozenIndex) -> Index:
     """Give an `Index` that starts with the rows of `frozen`."""
     index = object.__new__(Index)
-    index._start(frozen, None)
+    index._start(Contents(frozen), None)
     return index

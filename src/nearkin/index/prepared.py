@@ -16,7 +16,9 @@ from nearkin._utils.pools import PreparedPool
 from nearkin._utils.threads import balanced_blocks, map_each
 from nearkin.algorithms.base import SearchRequest, SearchResult, Step
 from nearkin.algorithms.collector import MAX_SORTED_LIST, Collector
+from nearkin.algorithms.recall.monitor import RecallMonitor
 from nearkin.index.duplicates import NO_DUPLICATES, DuplicateGroups, add_members, mark_groups
+from nearkin.index.queries import nearest
 from nearkin.index.snapshot import Snapshot
 from nearkin.index.ties import Neighborhoods, rank_distances
 from nearkin.index.validation import MAX_EXACT_INTEGER
@@ -28,6 +30,9 @@ from nearkin.simd.lanes import absolute
 
 _MAX_QUERIES = 256
 _MAX_BUFFER_VALUES = 1 << 18
+
+# k, the most queries, whether groups are spelled out, and any monitor that sees the results.
+_Key = tuple[int, int, bool, RecallMonitor | None]
 
 
 @kernel
@@ -78,8 +83,8 @@ class _PreparedSearch:
         return None if self._chain.run(n_queries) else (distances.copy(), ids.copy())
 
 
-def _prepare(snapshot: Snapshot, key: tuple[int, int, bool]) -> _PreparedSearch | None:
-    k, max_queries, expands_groups = key
+def _prepare(snapshot: Snapshot, key: _Key) -> _PreparedSearch | None:
+    k, max_queries, expands_groups, monitor = key
     n_values = max_queries * (snapshot.config.n_features + k)
     if not (0 < k <= min(snapshot.n_rows, MAX_SORTED_LIST) and 0 < n_values <= _MAX_BUFFER_VALUES):
         return None
@@ -92,37 +97,43 @@ def _prepare(snapshot: Snapshot, key: tuple[int, int, bool]) -> _PreparedSearch 
         found = collector.distances, collector.rows
         collector = SearchRequest(k).collector(max_queries)
         steps.append(partial(add_members, *found, snapshot.groups, collector))
+    if monitor is not None:
+        steps.append(monitor.detector.watching_step(collector.distances, collector.k))
     return _PreparedSearch(queries, steps, collector)
 
 
-class PreparedSearches:
-    """The prepared searches of a snapshot, for each k and for numbers of queries."""
+class Searches:
+    """The searches of a snapshot, which are prepared for each k and for numbers of queries."""
 
     def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
+        self.snapshot = snapshot
         self._pool = PreparedPool()
         self._min_block = _MAX_QUERIES
         for segment in snapshot.segments:
             self._min_block = min(self._min_block, segment.algorithm.min_block)
 
-    def nearest(
-        self, queries: NDArray[Any], k: int, expands_groups: bool = True
+    def try_nearest(
+        self,
+        queries: NDArray[Any],
+        k: int,
+        expands_groups: bool = True,
+        monitor: RecallMonitor | None = None,
     ) -> tuple[Floats, Ids] | None:
-        """Search for a matrix of real queries of the index's width, and any integer k."""
+        """Run a prepared search, for a matrix of real queries of the index's width and any k."""
         n_queries = len(queries)
         if n_queries == 1:
-            return self._pool.run((k, 1, expands_groups), queries, _prepare, self._snapshot)
+            return self._pool.run((k, 1, expands_groups, monitor), queries, _prepare, self.snapshot)
         if not 0 < n_queries <= _MAX_QUERIES:
             return None
 
         def search(block: slice) -> tuple[Floats, Ids] | None:
             max_queries = 1 << (block.stop - block.start - 1).bit_length()
-            key = k, max_queries, expands_groups
-            return self._pool.run(key, queries[block], _prepare, self._snapshot)
+            key = k, max_queries, expands_groups, None
+            return self._pool.run(key, queries[block], _prepare, self.snapshot)
 
         if n_queries <= self._min_block:
             return search(slice(0, n_queries))
-        n_jobs = self._snapshot.config.params.n_jobs
+        n_jobs = self.snapshot.config.params.n_jobs
         blocks = balanced_blocks(n_queries, self._min_block, _MAX_QUERIES, n_jobs)
         found = [part for part in map_each(search, blocks, n_jobs) if part is not None]
         if len(found) < len(blocks):
@@ -130,26 +141,52 @@ class PreparedSearches:
         distances, ids = map(np.concatenate, zip(*found, strict=True))
         return distances, ids
 
+    def nearest(self, queries: Any, k: int, expands_groups: bool = True) -> tuple[Floats, Ids]:
+        """Give the k nearest rows of checked queries, or their nearest representatives."""
+        if isinstance(queries, np.ndarray) and not self.snapshot.config.is_precomputed:
+            found = self.try_nearest(queries, k, expands_groups)
+            if found is not None:
+                return found
+        if expands_groups:
+            return nearest(self.snapshot, queries, k)
+        result = self.snapshot.find(queries, SearchRequest(k))
+        return result.distances, result.rows
+
     def find(self, queries: Any, request: SearchRequest) -> SearchResult:
-        """Do what `Snapshot.find` does for the nearest rows, by a prepared search if it can."""
-        is_dense = isinstance(queries, np.ndarray)
-        found = self.nearest(queries, request.capacity, False) if is_dense else None
-        if found is None:
-            return self._snapshot.find(queries, request)
-        return SearchResult(*found, np.empty(len(queries), np.int64), np.empty(len(queries)))
+        """Do what `Snapshot.find` does for the nearest rows."""
+        distances, ids = self.nearest(queries, request.capacity, expands_groups=False)
+        return SearchResult(distances, ids, np.empty(len(ids), np.int64), np.empty(len(ids)))
+
+    # `MonitoredSearches` overrides these.
+
+    def for_own_rows(self) -> "Searches":
+        """Give the searches for queries that are the index's own rows."""
+        return self
+
+    def for_steps(self, k: int) -> tuple["Searches", RecallMonitor | None]:
+        """Give the searches whose steps find k rows now, and any monitor that must see them."""
+        return self, None
+
+    def for_radius(self, queries: Any) -> Snapshot:
+        """Give the snapshot in which to search within a radius of some queries."""
+        return self.snapshot
 
 
 def neighborhood_steps(
-    snapshot: Snapshot, queries: Queries, k: int
+    searches: Searches, queries: Queries, k: int
 ) -> tuple[Neighborhoods, Floats, list[Step]] | None:
     """Give steps that find what `nearest_neighborhoods` does, unless a tie needs a second search.
 
     They fill the neighbourhoods, and the distances of the k nearest rows.
     """
-    collector = SearchRequest(min(k + 1, snapshot.n_distinct)).collector(len(queries))
+    collector = SearchRequest(min(k + 1, searches.snapshot.n_distinct)).collector(len(queries))
+    current, monitor = searches.for_steps(collector.k)
+    snapshot = current.snapshot
     steps = _search_steps(snapshot, queries, collector)
     if steps is None:
         return None
+    if monitor is not None:
+        steps.append(monitor.detector.watching_step(collector.distances, collector.k))
     found = Neighborhoods(
         slice(0, len(queries)),
         collector.distances,

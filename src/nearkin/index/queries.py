@@ -17,11 +17,10 @@ def nearest(
     snapshot: Snapshot,
     queries: NDArray[Any],
     k: int,
-    is_exact: bool = False,
     bounds: NDArray[np.float64] | None = None,
 ) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
     """Give the distances and ids of each query's k nearest rows, sorted by both."""
-    request = SearchRequest(min(k, snapshot.n_distinct), is_exact=is_exact, bounds=bounds)
+    request = SearchRequest(min(k, snapshot.n_distinct), bounds=bounds)
     distinct = snapshot.find(queries, request)
     if snapshot.config.is_precomputed:
         check_enough_distances(distinct.rows, k)

@@ -1,5 +1,6 @@
 """All the rows of a snapshot within a radius, in arrays without padding."""
 
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -56,11 +57,12 @@ class RadiusResult(NamedTuple):
         """Give an array of distances for each query."""
         return self._split([part.distances for _, part in self.parts], np.float64)
 
-    def ids(self) -> NDArray[np.object_]:
+    def ids(self, rename: Callable[[Ids], NDArray[Any]] = np.asarray) -> NDArray[np.object_]:
         """Give an array of ids for each query."""
-        return self._split([part.ids for _, part in self.parts], np.int64)
+        dtype = rename(np.empty(0, np.int64)).dtype
+        return self._split([rename(part.ids) for _, part in self.parts], dtype)
 
-    def _split(self, arrays: list[NDArray[Any]], dtype: type) -> NDArray[np.object_]:
+    def _split(self, arrays: list[NDArray[Any]], dtype: Any) -> NDArray[np.object_]:
         result = np.empty(self.n_queries, object)
         if not self.parts:
             result.fill(np.empty(0, dtype))

@@ -55,6 +55,17 @@ class Segment:
         """Give the segment with a new mask of live ids."""
         return replace(self, live=live, n_live=int(np.count_nonzero(live)))
 
+    def with_effort(self, effort: int) -> "Segment":
+        """Give the segment with the ef of its algorithm scaled, if that is approximate."""
+        algorithm = self.algorithm.with_effort(effort)
+        return self if algorithm is self.algorithm else replace(self, algorithm=algorithm)
+
+    def holds(self, ids: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """Tell which ids are live in the segment."""
+        positions = np.minimum(np.searchsorted(self.ids, ids), len(self.ids) - 1)
+        is_held = self.ids[positions] == ids
+        return np.asarray(is_held if self.live is None else is_held & self.live[positions])
+
     def live_ids(self) -> NDArray[np.int64]:
         """Give the live ids, ascending."""
         return self.ids if self.live is None else self.ids[self.live]

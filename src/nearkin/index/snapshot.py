@@ -9,15 +9,17 @@ import operator
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin._utils.arrays import read_only
 from nearkin.algorithms.auto_select import MAX_BRUTE_ROWS
 from nearkin.algorithms.base import SearchRequest, SearchResult, merge_nearest
 from nearkin.algorithms.config import IndexConfig
+from nearkin.algorithms.recall.calibration import BASE_EFFORT
 from nearkin.algorithms.rows import stack_rows
 from nearkin.index.duplicates import DuplicateGroups
 from nearkin.index.segment import Segment
@@ -32,7 +34,7 @@ _MAX_MASK_RATIO = 16
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
-    """Segments that hold ascending, disjoint runs of ids, each with some still live."""
+    """Segments, each with some live ids. Their ids ascend from one to the next, until an update."""
 
     config: IndexConfig
     segments: tuple[Segment, ...] = ()
@@ -76,30 +78,59 @@ class Snapshot:
         """Whether every segment is searched exactly."""
         return all(segment.algorithm.is_exact for segment in self.segments)
 
+    @cached_property
+    def _is_ascending(self) -> bool:
+        return all(older.ids[-1] < newer.ids[0] for older, newer in pairwise(self.segments))
+
+    def _by_id(self, values: Any) -> Any:
+        """Sort values that are in the order of the segments' live ids."""
+        if self._is_ascending:
+            return values
+        ids = _join_ids(segment.live_ids() for segment in self.segments)
+        return read_only(values[np.argsort(ids, kind="stable")])
+
     def ids(self) -> NDArray[np.int64]:
         """Give the live ids, ascending."""
-        return _join_ids(segment.live_ids() for segment in self.segments)
+        ids = _join_ids(segment.live_ids() for segment in self.segments)
+        return ids if self._is_ascending else np.sort(ids, kind="stable")
+
+    def holds(self, ids: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """Tell which ids are live."""
+        is_live = np.zeros(ids.shape, bool)
+        for segment in self.segments:
+            is_live |= segment.holds(ids)
+        return is_live
 
     def oldest(self, count: int) -> NDArray[np.int64]:
         """Give the `count` lowest live ids."""
         first = self.segments[0]
-        return (first.live_ids() if count <= first.n_live else self.ids())[:count]
+        is_in_first = count <= first.n_live and self._is_ascending
+        return (first.live_ids() if is_in_first else self.ids())[:count]
 
     def representatives(self) -> NDArray[np.int64]:
         """Give, for each live id, the id under which `find` reports its row."""
-        return _join_ids(segment.live_representatives() for segment in self.segments)
+        return self._by_id(_join_ids(segment.live_representatives() for segment in self.segments))
 
     def rows(self) -> Rows:
         """Give the row of each live id."""
-        return stack_rows(
-            [segment.live_rows() for segment in self.segments], self.config.empty_rows
-        )
+        parts = [segment.live_rows() for segment in self.segments]
+        return self._by_id(stack_rows(parts, self.config.empty_rows))
 
     def rows_of(self, ids: NDArray[np.int64]) -> Rows:
         """Give the rows of live ids, which must be ascending."""
-        cuts = np.searchsorted(ids, [segment.ids[0] for segment in self.segments[1:]])
-        parts = map(Segment.rows_of, self.segments, np.split(ids, cuts))
-        return stack_rows(list(parts), self.config.empty_rows)
+        if self._is_ascending:
+            cuts = np.searchsorted(ids, [segment.ids[0] for segment in self.segments[1:]])
+            parts = np.split(ids, cuts)
+        else:
+            parts = [ids[segment.holds(ids)] for segment in self.segments]
+        rows = stack_rows(list(map(Segment.rows_of, self.segments, parts)), self.config.empty_rows)
+        return rows if self._is_ascending else read_only(rows[np.argsort(np.concatenate(parts))])
+
+    def with_effort(self, effort: int) -> "Snapshot":
+        """Scale the ef of every approximate segment."""
+        if effort == BASE_EFFORT:
+            return self
+        return replace(self, segments=tuple(one.with_effort(effort) for one in self.segments))
 
     def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
         """Answer a request for at most `n_distinct` results, each under its representative's id."""
@@ -117,7 +148,7 @@ class Snapshot:
         return _merged(parts, request)
 
     def added(self, rows: Rows, ids: NDArray[np.int64]) -> "Snapshot":
-        """Add checked rows under ascending ids from `next_id` on."""
+        """Add checked rows under ascending ids that are not live."""
         if not len(ids):
             return self
         kept = list(self.segments)
@@ -130,8 +161,11 @@ class Snapshot:
                 [*(segment.live_rows() for segment in merged), rows], self.config.empty_rows
             )
             ids = np.concatenate([*(segment.live_ids() for segment in merged), ids])
+            if (ids[1:] < ids[:-1]).any():
+                order = np.argsort(ids, kind="stable")
+                rows, ids = read_only(rows[order]), ids[order]
         segments = (*kept, self._build(rows, ids, is_first=not kept))
-        return replace(self, segments=segments, next_id=int(ids[-1]) + 1)
+        return replace(self, segments=segments, next_id=max(self.next_id, int(ids[-1]) + 1))
 
     def removed(self, ids: NDArray[np.int64]) -> "Snapshot":
         """Remove ids, all of which must be live; a segment that is half gone is rebuilt."""
@@ -144,6 +178,8 @@ class Snapshot:
 
     def compacted(self) -> "Snapshot":
         """Rebuild approximate segments that hold removed rows, on which their structure depends."""
+        if self.config.may_be_approximate and not self._is_ascending:  # A file has rows by id.
+            return replace(self, segments=(self._build(self.rows(), self.ids(), is_first=True),))
         segments = list(self.segments)
         for position, segment in enumerate(segments):
             if segment.n_live < len(segment.ids) and not segment.algorithm.is_exact:
@@ -157,7 +193,7 @@ class Snapshot:
         sizes = [size for size, _ in parts]
         if not all(type(size) is int and size > 0 for size in sizes) or sum(sizes) != len(ids):
             raise ValueError("The stored segments do not fit the stored rows.")
-        exact = self.config.exactly("auto")
+        exact = self.config.using("auto")
         segments = []
         for (size, state), stop in zip(parts, accumulate(sizes), strict=True):
             own = slice(stop - size, stop)
@@ -188,9 +224,10 @@ class Snapshot:
                 continue
             positions = np.searchsorted(segment.ids, ids[own])
             was_live = np.ones(len(segment.ids), bool) if segment.live is None else segment.live
-            is_known[own] = (segment.ids[positions] == ids[own]) & was_live[positions]
+            is_held = (segment.ids[positions] == ids[own]) & was_live[positions]
+            is_known[own] |= is_held
             live = np.zeros_like(was_live) if keep else was_live.copy()
-            live[positions[is_known[own]]] = keep
+            live[positions[is_held]] = keep
             segments.append(segment.keeping(live))
         if keep:
             is_known = (ids >= 0) & (ids < self.next_id)

@@ -186,6 +186,12 @@ class GowerSpace(Space):
         scaled = differences / np.where(ranges > 0, ranges, 1)
         return np.asarray(weights * np.where(ranges > 0, scaled, differences > 0))
 
+    def as_given(self, rows: Any) -> Any:
+        columns = self.decode_columns(rows)
+        if all(column.dtype == rows.dtype for column in columns):
+            return rows
+        return np.column_stack([np.fromiter(column, object, len(column)) for column in columns])
+
     def decode_columns(self, rows: NDArray[Any]) -> list[NDArray[Any]]:
         columns = list(rows.T)
         for position in self.parameters.get("dates", ()):

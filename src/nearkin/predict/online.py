@@ -20,7 +20,7 @@ from nearkin.predict.neighbor_targets import NO_GROUPS, NeighborTargets
 from nearkin.predict.predict import PredictParams
 from nearkin.predict.prepared import RowAggregate, suits_kernels
 from nearkin.predict.training_set import TrainingSet
-from nearkin.predict.weights import distance_power, inverse_distance, share_rank_weights
+from nearkin.predict.weights import DISTANCE_POWERS, inverse_distance, share_rank_weights
 from nearkin.simd.chain import Chain
 from nearkin.simd.compiler import kernel
 
@@ -140,7 +140,7 @@ class OnlineBuffer:
             self._targets,
             self._query,
             Pairs.empty(capacity),
-            distance_power(params.weights),
+            DISTANCE_POWERS[params.weights],
             np.zeros((1, params.n_neighbors)),
             neighbors,
         )

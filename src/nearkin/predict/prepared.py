@@ -14,7 +14,12 @@ from nearkin.predict.neighbor_targets import GroupTotals, NeighborTargets
 from nearkin.predict.predict import PredictParams
 from nearkin.predict.training_set import TrainingSet
 from nearkin.predict.vote import NO_PROBABILITIES, VoteTable, fill_votes
-from nearkin.predict.weights import distance_power, fill_inverse_distances, share_rank_weights
+from nearkin.predict.weights import (
+    DISTANCE_POWERS,
+    distance_power,
+    fill_inverse_distances,
+    share_rank_weights,
+)
 from nearkin.simd.chain import Chain
 from nearkin.simd.compiler import kernel
 
@@ -100,9 +105,9 @@ class _PreparedPrediction:
 
 
 def _prepare(
-    training_set: TrainingSet, key: tuple[PredictParams, bool]
+    training_set: TrainingSet, key: tuple[PredictParams, bool, object]
 ) -> _PreparedPrediction | None:
-    params, as_probabilities = key
+    params, as_probabilities, _ = key
     index = training_set.weighted_rows
     if not (suits_kernels(training_set, params) and 0 < params.n_neighbors <= index.n_rows):
         return None
@@ -120,7 +125,7 @@ def _prepare(
     rank_weights = np.empty(ranked.shape)
     steps += [
         partial(_look_up_targets, ids, store.all_targets, store.all_sample_weight, neighbors),
-        partial(fill_inverse_distances, ranked, distance_power(params.weights), rank_weights),
+        partial(fill_inverse_distances, ranked, DISTANCE_POWERS[params.weights], rank_weights),
         partial(
             share_rank_weights, found.distances, found.sizes, found.counts, rank_weights, weights
         ),
@@ -136,5 +141,6 @@ def predict_row(
 ) -> NDArray[Any] | None:
     """Predict an unchecked array of one row, or give None to leave it to the general path."""
     if type(params.n_neighbors) is int and training_set.index.is_plain(X) and len(X) == 1:
-        return training_set.prepared.run((params, as_probabilities), X, _prepare, training_set)
+        key = params, as_probabilities, training_set.weighted_rows.steps_key(params.n_neighbors)
+        return training_set.prepared.run(key, X, _prepare, training_set)
     return None

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import Floats, Ids, Positions
 from nearkin._utils.pools import PreparedPool
 from nearkin.index.frozen import FrozenIndex
+from nearkin.index.id_table import IdTable
 from nearkin.index.index import freeze, unfreeze
 from nearkin.index.ties import LeaveOneOutIds, Neighborhoods
 from nearkin.predict.class_weights import (
@@ -31,54 +32,18 @@ from nearkin.predict.weights import needs_bandwidth
 from nearkin.storage.objects import stored
 
 
-@dataclass(frozen=True, eq=False)
-class TargetStore:
-    """The targets and sample weight of ascending ids, in arrays with room to grow.
+class TargetStore(IdTable):
+    """The targets, with a column for each output, and the sample weight of each id."""
 
-    Stores may share arrays. Writes only ever go past `size`, so no store sees a change.
-    """
+    @property
+    def all_targets(self) -> Floats:
+        """The targets, by slot."""
+        return self.columns[0]
 
-    all_ids: Ids
-    all_targets: Floats  # A column for each output.
-    all_sample_weight: Floats
-    size: int
-    shared_size: list[int]  # One item, shared: the size of the largest store on these arrays.
-
-    @classmethod
-    def of(cls, ids: Ids, targets: Floats, sample_weight: Floats) -> "TargetStore":
-        """Make a store with no spare room."""
-        return cls(ids, targets, sample_weight, len(ids), [len(ids)])
-
-    def slots(self, ids: Ids) -> Positions:
-        """Find where ids are kept; what is not an id gets an arbitrary valid slot."""
-        first, last = self.all_ids[0], self.all_ids[self.size - 1]
-        if last - first == self.size - 1:
-            slots = ids - first
-        else:
-            slots = np.searchsorted(self.all_ids[: self.size], ids)
-        return np.minimum(np.maximum(slots, 0), self.size - 1)
-
-    def of_ids(self, ids: Ids) -> tuple[Floats, Floats]:
-        """Give the targets and the sample weights of ids."""
-        slots = self.slots(ids) if ids.size else ids
-        return self.all_targets[slots], self.all_sample_weight[slots]
-
-    def appended(self, ids: Ids, targets: Floats, sample_weight: Floats) -> "TargetStore":
-        """Add larger ids, in amortised constant time for each."""
-        size = self.size + len(ids)
-        shared_size = self.shared_size
-        arrays: list[NDArray[Any]] = [self.all_ids, self.all_targets, self.all_sample_weight]
-        if size > len(self.all_ids) or shared_size[0] != self.size:
-            spare = max(len(ids), self.size)
-            arrays = [
-                np.concatenate([old[: self.size], np.zeros((spare, *old.shape[1:]), old.dtype)])
-                for old in arrays
-            ]
-            shared_size = [0]
-        for array, values in zip(arrays, (ids, targets, sample_weight), strict=True):
-            array[self.size : size] = values
-        shared_size[0] = size
-        return TargetStore(arrays[0], arrays[1], arrays[2], size, shared_size)
+    @property
+    def all_sample_weight(self) -> Floats:
+        """The sample weights, by slot."""
+        return self.columns[1]
 
     def renumbered(self, output: int, numbers: Positions | None) -> "TargetStore":
         """Give one output's classes new numbers, if any are given."""
@@ -86,8 +51,8 @@ class TargetStore:
             return self
         targets = self.all_targets.copy()
         targets[:, output] = numbers[targets[:, output].astype(np.intp)]
-        ids, sample_weight = self.all_ids.copy(), self.all_sample_weight.copy()
-        return TargetStore(ids, targets, sample_weight, self.size, [self.size])
+        columns = targets, self.all_sample_weight.copy()
+        return TargetStore(self.all_ids.copy(), columns, self.size, [self.size])
 
 
 @stored
@@ -353,9 +318,7 @@ class TrainingSet:
         for output, known in enumerate(self.classes):
             classes[output], renumbering = known.without(gone[:, output].astype(np.intp))
             store = store.renumbered(output, renumbering)
-        if 2 * index.n_rows < store.size:
-            kept = index.ids()
-            store = TargetStore.of(kept, *store.of_ids(kept))
+        store = store.shrunk(index.n_rows, index.ids)
         return replace(self, index=index, store=store, classes=tuple(classes))
 
     def newest(self, count: int | None) -> "TrainingSet":

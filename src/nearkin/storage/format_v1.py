@@ -144,7 +144,13 @@ _SEARCH_PARTS = {
         "nearkin.index.index:Index",
         "rows ids next_id metric metric_params spellings algorithm recall algorithm_params "
         "segments n_jobs random_state device",
-        defaults={"column_names": None, **_LATER_SEARCH_PARAMS},
+        defaults={
+            "column_names": None,
+            "efforts": None,
+            "own_ids": None,
+            "tags": None,
+            **_LATER_SEARCH_PARAMS,
+        },
     ),
     "Memory": StoredClass(
         "state",

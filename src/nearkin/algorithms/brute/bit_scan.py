@@ -71,7 +71,7 @@ def _pack(rows: Rows, has_bytes: bool, needs_binary: bool, sets: _PackedSets, n_
             bits = 0
             if has_bytes:
                 for column in range(4 * word, minimum(4 * word + 4, rows.shape[1])):
-                    bits = bits << 8 | np.int64(cell(rows, row, column))
+                    bits = bits << 8 | int(cell(rows, row, column))
             else:
                 values = convert(load_part(rows, row, 32 * word, 32), np.float64)
                 bits = row_bits(absolute(values) > 0.0)[0]

@@ -27,6 +27,7 @@ from nearkin.algorithms.candidates import measuring_step
 from nearkin.algorithms.collector import Collector
 from nearkin.algorithms.graph.beam import EXCLUDED, search_beams
 from nearkin.algorithms.graph.build import build_edges, partition_rows
+from nearkin.algorithms.graph.geometry import Geometry, ProductGeometry
 from nearkin.algorithms.graph.ivf import MAX_SPAN, Centroids
 from nearkin.algorithms.graph.nodes import GraphArrays, Nodes, checked_graph
 from nearkin.algorithms.graph.span_scan import CodePanels, Int64s, scanning_step
@@ -50,6 +51,9 @@ _DEGREE = 32
 _EF_PER_LIST = 3
 _MAX_NPROBE = 12
 
+_ROWS_PER_EF = 200  # An exact search scans about so many rows in the time of one more ef.
+_MIN_RAISED_EF = 128
+
 _MIN_BLOCK, _MAX_BLOCK = 32, 2560
 _BLOCK_KEYS = 1 << 18
 _ROUTED_VALUES = 1 << 18
@@ -65,7 +69,7 @@ def _beam_size(k: int, ef: int) -> int:
 
 
 class Graph(ApproximateAlgorithm):
-    """Approximate search on dense rows under Euclidean, cosine or Manhattan distance."""
+    """Approximate search on dense rows under Euclidean, cosine or Manhattan distance, or MIPS."""
 
     name = "graph"
     parameter_limits: ClassVar = {"M": (8, 256), "ef": (1, 1 << 16)}
@@ -85,23 +89,31 @@ class Graph(ApproximateAlgorithm):
         state: dict[str, Any] | None,
     ) -> None:
         super().__init__(rows, params, algorithm_params, exact, state)
-        self._quantizer = ApproxQuantizer(rows, params)
-        width = self._quantizer.routing_width
-        codes = self._quantizer.encode_all(rows)
+        quantizer = ApproxQuantizer(rows, params)
+        width = quantizer.routing_width
+        codes = quantizer.encode_all(rows)
+        kind = ProductGeometry if params.metric.is_inner_product() else Geometry
+        self._geometry = geometry = kind(quantizer, codes)
         if state is None:
-            partition = partition_rows(codes.routing_codes, width, params)
+            partition = partition_rows(geometry.for_lists(codes).routing_codes, width, params)
             codes = codes.take(partition.positions)
-            edges = build_edges(codes, partition, algorithm_params.get("M", _DEGREE), params.n_jobs)
+            degree = algorithm_params.get("M", _DEGREE)
+            edges = build_edges(geometry.for_edges(codes), partition, degree, params.n_jobs)
             graph = GraphArrays(partition.positions, partition.starts, edges)
         else:
             graph = checked_graph(state, len(rows))
             codes = codes.take(graph.positions)
         self.held_out = graph.positions[graph.starts[-1] :].copy()
-        self._centroids = Centroids(codes.routing_codes, width, np.arange(len(rows)), graph.starts)
-        held_out_codes = take_codes(codes.routing_codes, np.arange(graph.starts[-1], len(rows)))
+        self.max_raised_ef = max(_MIN_RAISED_EF, len(rows) // _ROWS_PER_EF)
+
+        list_codes = geometry.for_lists(codes).routing_codes
+        self._centroids = Centroids(list_codes, width, np.arange(len(rows)), graph.starts)
+        held_out_codes = take_codes(list_codes, np.arange(graph.starts[-1], len(rows)))
         lists = self._centroids.nearest(held_out_codes, 1)[:, 0] & TAG_MASK
+        self._centroids.rescore(geometry.for_search)
         self._nodes, order = Nodes.of(graph, lists)
-        self._node_codes = codes = codes.take(order)
+        codes = ApproxCodeSet(list(map(geometry.for_search, codes.take(order).parts)))
+        self._node_codes = codes
         self._panels = CodePanels.of(codes.routing_codes)
         starts = self._nodes.starts
         self._spans = np.column_stack([starts[:-1], np.minimum(starts[1:], starts[:-1] + MAX_SPAN)])
@@ -119,24 +131,25 @@ class Graph(ApproximateAlgorithm):
         return steps + self._search_steps(queries, None, codes, probes, ef, collector, n_scored)
 
     def search(
-        self, queries: Any, k: int, ef: int, exclude_held_out: bool = False
+        self, queries: Any, request: SearchRequest, ef: int, exclude_held_out: bool = False
     ) -> ApproximateResult:
         batch_cycles = []
 
         def find_batch(batch: Any, request: SearchRequest) -> SearchResult:
             result, cycles = self._search_batch(
-                like_rows(batch, self._rows), k, ef, exclude_held_out
+                like_rows(batch, self._rows), request, ef, exclude_held_out
             )
             batch_cycles.append(len(batch) * cycles)
             return result
 
         size = max(_MAX_BLOCK, _BATCH_VALUES // queries.shape[1])
-        result = find_in_batches(find_batch, queries, SearchRequest(k), size)
+        result = find_in_batches(find_batch, queries, request, size)
         return ApproximateResult(result, sum(batch_cycles) / len(queries))
 
     def _search_batch(
-        self, queries: Rows, k: int, ef: int, exclude_held_out: bool
+        self, queries: Rows, request: SearchRequest, ef: int, exclude_held_out: bool
     ) -> ApproximateResult:
+        k = request.capacity
         query_codes, probes = self._route(queries, ef)
         scored_counts = []
 
@@ -157,7 +170,7 @@ class Graph(ApproximateAlgorithm):
         result = run_query_blocks(
             search_block,
             len(queries),
-            SearchRequest(k),
+            request,
             _MIN_BLOCK,
             max_block,
             self._params.n_jobs,
@@ -168,7 +181,7 @@ class Graph(ApproximateAlgorithm):
 
     def _routing_steps(self, queries: Rows, ef: int) -> tuple[ApproxCodeSet, Keys, list[Step]]:
         """Make room for queries' codes and the keys of their nearest IVF lists; give the steps."""
-        codes, steps = self._quantizer.encoding_steps(queries)
+        codes, steps = self._geometry.query_steps(queries)
         probes = empty_keys(len(queries), _n_probes(ef))
         return codes, probes, [*steps, self._centroids.routing_step(codes.routing_codes, probes)]
 
@@ -226,7 +239,7 @@ class Graph(ApproximateAlgorithm):
             beams,
             n_scored,
         )
-        finalists, rerank = finalists_step(node_codes, codes, beams, nodes.positions, collector.k)
+        finalists, rerank = finalists_step(node_codes, codes, beams, nodes.positions, collector)
         metric = self._params.metric
         measure = measuring_step(metric, self._rows, queries, finalists, collector, positions)
         return [scan, expand, rerank, measure]

@@ -4,6 +4,8 @@ They give the build its candidate neighbours, a search its entry points, and bot
 Nodes are numbered list by list, and a *span* is a run of nodes within one list.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -61,6 +63,10 @@ class Centroids:
             del unvisited[chosen]
         self._means = take_codes(self._means, np.array(order))
         self._panels = CodePanels.of(self._means)
+
+    def rescore(self, change: Callable[[ApproxCodes], ApproxCodes]) -> None:
+        """Score other codes in place of the means', from now on."""
+        self._panels = CodePanels.of(change(self._means))
 
     def routing_step(self, query_codes: ApproxCodes, keys: Keys) -> Step:
         """Give the step that fills `keys` with those of each query's nearest lists."""

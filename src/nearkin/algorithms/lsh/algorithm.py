@@ -98,6 +98,7 @@ class HashTables(ApproximateAlgorithm):
         n_rows = rows.shape[0]
         self.held_out = params.rng().permutation(n_rows)[: held_out_count(n_rows)]
         self.max_ef = max(n_rows // 4, 256)
+        self.max_raised_ef = max(n_rows // 16, 256)
         self._n_probes = algorithm_params.get("nprobe")
         self._hasher = _fit_hasher(rows, params, algorithm_params, exact)
         self._tables = build_tables(rows, self._hasher, params.n_jobs)
@@ -118,13 +119,13 @@ class HashTables(ApproximateAlgorithm):
         return 2 * k + 16
 
     def search(
-        self, queries: Any, k: int, ef: int, exclude_held_out: bool = False
+        self, queries: Any, request: SearchRequest, ef: int, exclude_held_out: bool = False
     ) -> ApproximateResult:
         n_queries = queries.shape[0]
         n_probes = self._n_probes
         if n_probes is None:
             n_probes = min(math.ceil(math.sqrt(ef / _CANDIDATES_PER_PROBE)), MAX_PROBES)
-        is_excluded = None
+        is_excluded = request.id_map < 0 if len(request.id_map) else None
         if exclude_held_out:
             is_excluded = np.isin(np.arange(self._rows.shape[0]), self.held_out)
         read_counts = []
@@ -138,7 +139,7 @@ class HashTables(ApproximateAlgorithm):
 
         max_block = min(_MAX_BLOCK, max(6, _BLOCK_VALUES // ef))
         result = run_query_blocks(
-            search_block, n_queries, SearchRequest(k), _MIN_BLOCK, max_block, self._params.n_jobs
+            search_block, n_queries, request, _MIN_BLOCK, max_block, self._params.n_jobs
         )
         return ApproximateResult(result, 3 * sum(read_counts) / n_queries + 80 * ef)
 
@@ -155,7 +156,7 @@ class HashTables(ApproximateAlgorithm):
             query_codes = self._quantizer.encode(as_float64(queries))
             keys = rank_candidates(self._row_codes, query_codes, candidates, k)
             candidates, step = finalists_step(
-                self._row_codes, query_codes, keys, self._positions, k
+                self._row_codes, query_codes, keys, self._positions, collector
             )
             step(len(keys))
         measure_candidates(metric, self._rows, queries, candidates, collector)

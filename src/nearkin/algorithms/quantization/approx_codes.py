@@ -28,6 +28,7 @@ from nearkin.algorithms.quantization.codes import (
 from nearkin.algorithms.quantization.pca import NOT_PROJECTED, Projected, fit_pca, project
 from nearkin.algorithms.quantization.scaler import CLAMP, ScaledRows, fit_scaler, scaling_step
 from nearkin.metrics.base import Rows
+from nearkin.metrics.inner_product import InnerProductSpace
 from nearkin.metrics.space import NormSpace, Space
 from nearkin.simd.across import lane_sum
 from nearkin.simd.byte_ops import add_byte_differences, add_byte_products
@@ -48,8 +49,8 @@ _SUM_LANES = REGISTER_BYTES // 8
 
 
 def has_approx_codes(space: Space) -> bool:
-    """Tell whether the codes can estimate a metric: Euclidean, cosine or Manhattan distance."""
-    return isinstance(space, NormSpace) and space.metric.p in (1, 2)
+    """Tell whether the codes can estimate a metric: Euclidean, cosine, Manhattan or a product."""
+    return isinstance(space, NormSpace | InnerProductSpace) and space.metric.p in (1, 2)
 
 
 @record
@@ -167,7 +168,7 @@ def _encode(
 
 def quantize_points(points: Floats32) -> ApproxCodes:
     """Round points, whose width is a multiple of 16, each to a step of its own."""
-    codes = ApproxCodes.zeros(*points.shape, np.int32)
+    codes = ApproxCodes.zeros(len(points), points.shape[1], np.int32)
     scaled = ScaledRows(points, np.zeros(len(points)))
     _encode(scaled, NOT_PROJECTED, 0.0, codes, codes, len(points))
     return codes
@@ -183,10 +184,16 @@ class ApproxQuantizer:
         self._grid = grid_codes.fit_grid_scaler(rows, params) if params.metric.p == 1 else None
         self.routing_width = self._pca.width if self._pca else len(self.scaler.center)
 
-    def encoding_steps(self, rows: Rows) -> tuple[ApproxCodeSet, list[Step]]:
-        """Make room for the codes of a block of rows, and give the steps that fill it."""
+    def encoding_steps(
+        self, rows: Rows, length: float | None = None
+    ) -> tuple[ApproxCodeSet, list[Step]]:
+        """Make room for the codes of a block of rows, and give the steps that fill it.
+
+        With a `length`, each row is first scaled to that.
+        """
         n_rows, n_columns = rows.shape
-        scaled, scale = scaling_step(self.scaler, rows, TILE_ROWS)
+        scaler = self.scaler._replace(on_unit_rows=True, scale=length) if length else self.scaler
+        scaled, scale = scaling_step(scaler, rows, TILE_ROWS)
         needs_full_codes = not (self._pca and self._grid)
         full_codes = ApproxCodes.zeros(n_rows if needs_full_codes else 0, n_columns, np.int32)
         parts = [full_codes] if needs_full_codes else []
@@ -195,7 +202,8 @@ class ApproxQuantizer:
             projected = self._pca.room(len(scaled.values))
             parts.insert(0, ApproxCodes.zeros(n_rows, projected.values.shape[1], np.int32))
         zero_row_square = min(self.scaler.scale, CLAMP) ** 2 if self.scaler.on_unit_rows else 0.0
-        steps = [scale, partial(_encode, scaled, projected, zero_row_square, full_codes, parts[0])]
+        encode = partial(_encode, scaled, projected, zero_row_square, full_codes, parts[0])
+        steps: list[Step] = [scale, encode]
         if self._grid:
             error_factor = _DEVIATIONS / n_columns**0.5
             codes, grid_steps = grid_codes.encoding_steps(self._grid, rows, 1, error_factor)

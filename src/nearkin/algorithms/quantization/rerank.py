@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin.algorithms.base import Step
-from nearkin.algorithms.collector import NO_ROW
+from nearkin.algorithms.collector import NO_ROW, Collector
 from nearkin.algorithms.quantization.approx_codes import ApproxCodes, ApproxCodeSet
 from nearkin.algorithms.quantization.codes import ERROR
-from nearkin.simd.compiler import kernel
+from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import minimum
 from nearkin.simd.loads import prefetch
 from nearkin.simd.ranking import (
@@ -27,13 +27,31 @@ from nearkin.simd.ranking import (
 _PREFETCH_DISTANCE = 12
 
 
+@inlined
+def _keep_leading(
+    keys: Keys, query: int, positions: NDArray[np.int64], id_map: NDArray[np.int64], count: int
+) -> None:
+    """Keep a query's first `count` keys whose rows `id_map` allows."""
+    kept = 0
+    for rank in range(keys.shape[1]):
+        key = keys[query, rank]
+        if key != NO_KEY and kept < count:
+            prefetch(positions, 8 * (key & TAG_MASK))
+            keys[query, kept] = key
+            kept += id_map.shape[0] == 0 or id_map[positions[key & TAG_MASK]] >= 0
+    for spare in range(kept, keys.shape[1]):
+        keys[query, spare] = NO_KEY
+
+
 @kernel
 def _select_finalists(
     rerank_codes: ApproxCodes,
     query_codes: ApproxCodes,
     is_rescored: bool,
+    max_rescored: int,
     keys: Keys,
     positions: NDArray[np.int64],
+    id_map: NDArray[np.int64],
     k: int,
     best: Keys,
     finalists: NDArray[np.int64],
@@ -42,12 +60,10 @@ def _select_finalists(
     for query in range(n_queries):
         clear_keys(best, 0)
         for later in range(query + (query > 0), minimum(query + 2, n_queries)):
-            for rank in range(keys.shape[1]):
-                row = keys[later, rank] & TAG_MASK
+            _keep_leading(keys, later, positions, id_map, max_rescored)
+            for rank in range(keys.shape[1] if is_rescored else 0):
                 if keys[later, rank] != NO_KEY:
-                    prefetch(positions, 8 * row)
-                    if is_rescored:
-                        rerank_codes.prefetch_row(row)
+                    rerank_codes.prefetch_row(keys[later, rank] & TAG_MASK)
         for rank in range(keys.shape[1]):
             key = keys[query, rank]
             row = key & TAG_MASK
@@ -81,12 +97,13 @@ def finalists_step(
     query_codes: ApproxCodeSet,
     keys: Keys,
     positions: NDArray[np.int64],
-    k: int,
+    collector: Collector,
 ) -> tuple[NDArray[np.int64], Step]:
     """Make room for the positions to measure, padded with `NO_ROW`; give the step that fills it.
 
     `keys` are sorted by the search codes, and tagged with rows whose `positions` are given.
     """
+    k = collector.k
     best = empty_keys(1, max(k + k // 2 + 6, keys.shape[1] // 4))
     finalists = np.empty((len(keys), best.shape[1]), np.int64)
     is_rescored = code_set.rerank_codes is not code_set.search_codes
@@ -95,8 +112,10 @@ def finalists_step(
         code_set.rerank_codes,
         query_codes.rerank_codes,
         is_rescored,
+        keys.shape[1],
         keys,
         positions,
+        collector.id_map,
         k,
         best,
         finalists,

@@ -6,7 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin.algorithms.base import Algorithm, AlgorithmSpec, BuildParams, SearchResult, Step
+from nearkin.algorithms.base import (
+    Algorithm,
+    AlgorithmSpec,
+    BuildParams,
+    SearchRequest,
+    SearchResult,
+    Step,
+)
 from nearkin.algorithms.collector import Collector
 from nearkin.metrics.base import Queries
 
@@ -28,6 +35,7 @@ class ApproximateAlgorithm(AlgorithmSpec):
 
     held_out: NDArray[np.int64]  # The rows that calibrate it, in random order.
     max_ef: int
+    max_raised_ef: int  # Raising the calibrated ef beyond this costs more than an exact search.
     min_block = 1  # As in `Algorithm`.
 
     def __init__(
@@ -47,9 +55,9 @@ class ApproximateAlgorithm(AlgorithmSpec):
         raise NotImplementedError
 
     def search(
-        self, queries: Any, k: int, ef: int, exclude_held_out: bool = False
+        self, queries: Any, request: SearchRequest, ef: int, exclude_held_out: bool = False
     ) -> ApproximateResult:
-        """Search for the k nearest rows, by position."""
+        """Answer a request for the nearest rows."""
         raise NotImplementedError
 
     def steps(self, queries: Queries, collector: Collector, ef: int) -> list[Step] | None:

@@ -8,6 +8,10 @@ import numpy as np
 
 from nearkin._utils.arrays import Floats
 
+# Part of the model file format: an effort scales the calibrated ef, and this one leaves it alone.
+BASE_EFFORT = 16
+EXACT_EFFORT = 1 << 20
+
 _MAX_HELD_OUT = 1020
 _HELD_OUT_SHARE = 8
 _STANDARD_ERRORS = 2.5

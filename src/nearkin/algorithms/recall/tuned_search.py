@@ -1,5 +1,6 @@
 """An approximate search that keeps to a recall, and searches exactly wherever it cannot."""
 
+import copy
 import math
 import threading
 from collections.abc import Callable, Mapping
@@ -23,6 +24,7 @@ from nearkin.storage.objects import check_keys
 CALIBRATED_AT_BUILD = (1, 10, 100)
 # Part of the model file format: the ef of a k for which only an exact search will do.
 USE_EXACT = 0
+_MIN_RAISE = 2  # A calibrated ef may grow by this factor, whatever that costs.
 
 
 @kernel
@@ -31,17 +33,13 @@ def _clear(collector: Collector, n_queries: int) -> None:
 
 
 @kernel
-def _add_allowed(found: Collector, collector: Collector, n_queries: int) -> bool:
-    """Pass on the rows that were found, and tell whether fewer than k of them are allowed."""
+def _pass_on(found: Collector, collector: Collector, n_queries: int) -> bool:
+    """Add the rows that were found, and tell whether any query has fewer than k."""
     is_short = False
     for query in range(n_queries):
-        n_allowed = 0
+        is_short |= found.rows[query, found.k - 1] == NO_ROW
         for rank in range(found.k):
-            row = found.rows[query, rank]
-            if row != NO_ROW:
-                n_allowed += collector.id_map.shape[0] == 0 or collector.id_map[row] >= 0
-                collector.add(query, found.distances[query, rank], row)
-        is_short |= n_allowed < collector.k
+            collector.add(query, found.distances[query, rank], found.rows[query, rank])
     return is_short
 
 
@@ -73,6 +71,7 @@ class RecallTunedSearch(Algorithm):
         self._last_count: tuple[NDArray[np.int64] | None, int] = None, 0
         self._recall = recall
         self._fixed_ef = fixed_ef
+        self._effort = calibration.BASE_EFFORT
         self._max_cycles = max_cycles
         self._ef_by_k = dict(ef_by_k)
         self._calibrating = threading.Lock()
@@ -80,6 +79,13 @@ class RecallTunedSearch(Algorithm):
         for k, ef in self._ef_by_k.items():
             if not (type(k) is int and type(ef) is int and 0 <= ef <= approximate.max_ef):
                 raise ValueError("The stored calibration does not fit the stored rows.")
+
+    def with_effort(self, effort: int) -> Algorithm:
+        if effort >= calibration.EXACT_EFFORT:
+            return self.exact
+        other = copy.copy(self)  # It shares the calibration.
+        other._effort = effort
+        return other
 
     def state(self) -> dict[str, Any]:
         return {"searcher": self.approximate.state(), "efforts": dict(self._ef_by_k)}
@@ -138,7 +144,9 @@ class RecallTunedSearch(Algorithm):
         too_costly = set()
 
         def recall_at(ef: int) -> float | None:
-            result, cycles = approximate.search(queries, k, ef, exclude_held_out=True)
+            result, cycles = approximate.search(
+                queries, SearchRequest(k), ef, exclude_held_out=True
+            )
             by_query = calibration.recall_by_query(result.distances, kth_distances)
             # A query with too few candidates is searched exactly, and so finds all.
             by_query[result.rows[:, -1] == NO_ROW] = 1.0
@@ -154,7 +162,7 @@ class RecallTunedSearch(Algorithm):
         return min(round(ef * (n_rows / n_searched)), max_ef)
 
     def find(self, queries: Any, request: SearchRequest) -> SearchResult:
-        if request.is_exact or request.find_next or not queries.shape[0]:
+        if request.find_next or not queries.shape[0]:
             return self.exact.find(queries, request)
         if request.radii is None:
             return self._nearest(queries, request)
@@ -169,38 +177,41 @@ class RecallTunedSearch(Algorithm):
             self._last_count = id_map, count
         return count
 
-    def _plan(self, k: int, id_map: NDArray[np.int64]) -> tuple[int, int]:
-        """Give how many rows to ask for, so that k are likely to be allowed, and the ef."""
+    def _raised_ef(self, k: int, id_map: NDArray[np.int64], factor: int = 1) -> int:
+        """Scale the calibrated ef by the effort, and so that k allowed rows are likely found."""
         n_rows = self._rows.shape[0]
+        calibrated = self.ef(k)
         share = self._count_allowed(id_map) / n_rows
-        n_asked = k if share == 1 else math.ceil((k + 2.5 * math.sqrt(k * (1 - share)) + 1) / share)
-        ef = -(-self.ef(k) * n_asked // k)
-        return n_asked, USE_EXACT if ef > min(self.approximate.max_ef, n_rows) else ef
+        ef = calibrated * factor * self._effort / calibration.BASE_EFFORT
+        if calibrated and share < 1:
+            n_needed = (k + 2.5 * math.sqrt(k * (1 - share))) / share
+            ef = max(ef * n_needed / k, n_needed * 2 / 3)
+        limit = max(calibrated * _MIN_RAISE, self.approximate.max_raised_ef)
+        return math.ceil(ef) if ef <= min(limit, self.approximate.max_ef, n_rows) else USE_EXACT
 
     def steps(self, queries: Queries, collector: Collector) -> list[Step] | None:
         if collector.k > self._count_allowed(collector.id_map):
             return None
-        n_asked, ef = self._plan(collector.k, collector.id_map)
+        ef = self._raised_ef(collector.k, collector.id_map)
         if ef == USE_EXACT:
             return self.exact.steps(queries, collector)
-        found = SearchRequest(n_asked).collector(len(queries))
+        found = SearchRequest(collector.k, id_map=collector.id_map).collector(len(queries))
         steps = self.approximate.steps(queries, found, ef)
         if steps is None:
             return None
-        return [partial(_clear, found), *steps, partial(_add_allowed, found, collector)]
+        unmapped = collector._replace(id_map=SearchRequest(0).id_map)
+        return [partial(_clear, found), *steps, partial(_pass_on, found, unmapped)]
 
-    def _nearest(self, queries: Any, request: SearchRequest) -> SearchResult:
-        """Search among all the rows, and post-filter."""
-        k = request.capacity
-        n_asked, ef = self._plan(k, request.id_map)
+    def _nearest(self, queries: Any, request: SearchRequest, factor: int = 1) -> SearchResult:
+        """Search, and again with a larger ef for the queries that find too few allowed rows."""
+        ef = self._raised_ef(request.capacity, request.id_map, factor)
         if ef == USE_EXACT:
             return self.exact.find(queries, request)
-        result = self.approximate.search(queries, n_asked, ef).result
-        if len(request.id_map):
-            result = result.remapped(request.id_map, k)
-        # Where the rows near a query are left out, the calibration says nothing of the others.
+        result = self.approximate.search(queries, request._replace(bounds=None), ef).result
         (short,) = np.nonzero(result.rows[:, -1] == NO_ROW)
-        if len(short):
+        if len(short) and len(request.id_map):
+            result.fill(short, self._nearest(queries[short], request.part(short), 4 * factor))
+        elif len(short):  # The calibration counts on this.
             result.fill(short, self.exact.find(queries[short], request.part(short)))
         return result
 

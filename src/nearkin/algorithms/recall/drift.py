@@ -1,0 +1,102 @@
+"""Noticing that queries have changed their source, from their k-th distances alone.
+
+This is Page's CUSUM test on the rank of each distance among those of checked queries. Eight tests
+run side by side, for small and large shifts either way and for a share of outliers.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin._utils.arrays import Floats, Floats32
+from nearkin.algorithms.base import Step
+from nearkin.simd.across import lane_max
+from nearkin.simd.compiler import inlined, kernel
+from nearkin.simd.lanes import maximum
+from nearkin.simd.loads import load, store
+
+_QUANTILES = np.array([1, 4, 8, 16, 24, 32, 40, 48, 56, 60, 63]) / 64
+_TILTS = np.array([1.2, -1.2, 4.0, -4.0])
+_OUTLIER_SHARES = 0.1, 0.9
+_N_TESTS = 8
+# The log likelihood ratio that raises an alarm. By chance, that takes over 100,000 queries.
+_THRESHOLD = 14.0
+
+
+class DriftDetector(NamedTuple):
+    """The state of the tests. It changes in place, so that prepared searches can hold it."""
+
+    edges: Floats  # Between the bins of distances.
+    increments: Floats32  # (bin, test): log likelihood ratios, as shares of the threshold.
+    sums: Floats32
+    countdown: NDArray[np.int64]  # One item: the queries until a check is due.
+
+    @classmethod
+    def empty(cls) -> "DriftDetector":
+        """Make a detector that asks for a check at once."""
+        increments = np.zeros((len(_QUANTILES) + 1, _N_TESTS), np.float32)
+        return cls(np.zeros(len(_QUANTILES)), increments, increments[0].copy(), np.zeros(1, int))
+
+    def restart(self, reference: Floats, patience: float) -> None:
+        """Test against some k-th distances from now on, at a multiple of the threshold."""
+        self.edges[:] = np.quantile(reference, _QUANTILES, method="lower")
+        counts = np.bincount(np.searchsorted(self.edges, reference), minlength=len(self.increments))
+        shares = (counts + 0.5) / (counts + 0.5).sum()
+        ranks = np.cumsum(shares) - shares / 2
+        alternatives = [shares * np.exp(tilt * ranks) for tilt in _TILTS]
+        ends = np.eye(len(shares))[[0, -1]]
+        alternatives += [(1 - one) * shares + one * end for one in _OUTLIER_SHARES for end in ends]
+        ratios = np.column_stack([one / one.sum() / shares for one in alternatives])
+        self.increments[:] = np.log(ratios) / (_THRESHOLD * patience)
+        self.sums[:] = 0.0
+
+    @property
+    def has_drifted(self) -> bool:
+        """Whether a test has raised an alarm."""
+        return bool(self.sums.max() > 1)
+
+    def watch(self, distances: Floats, start: int) -> int:
+        """Go through results from `start` on; give the first query at which a check is due."""
+        return _watch_batch(*self, np.ascontiguousarray(distances), start)
+
+    def watching_step(self, distances: Floats, k: int) -> Step:
+        """Give the step that watches results, and leaves them unanswered if a check is due."""
+        return partial(_watch_block, self, distances, k)
+
+
+@inlined
+def _watch(detector: DriftDetector, distances: Floats, k: int, start: int, stop: int) -> int:
+    edges, increments, sums, countdown = detector
+    for query in range(start, stop):
+        if countdown[0] <= 0:
+            return query
+        countdown[0] -= 1
+        position = 0
+        for edge in range(edges.shape[0]):
+            position += edges[edge] < distances[query, k - 1]
+        totals = load(sums, 0, _N_TESTS) + load(increments, position * _N_TESTS, _N_TESTS)
+        store(sums, 0, maximum(totals, 0.0))
+        if lane_max(totals) > 1:
+            countdown[0] = 0
+            return query
+    return stop
+
+
+@kernel
+def _watch_batch(
+    edges: Floats,
+    increments: Floats32,
+    sums: Floats32,
+    countdown: NDArray[np.int64],
+    distances: Floats,
+    start: int,
+) -> int:
+    detector = DriftDetector(edges, increments, sums, countdown)  # A tuple is slow to pass.
+    return _watch(detector, distances, distances.shape[1], start, distances.shape[0])
+
+
+@kernel
+def _watch_block(detector: DriftDetector, distances: Floats, k: int, n_queries: int) -> bool:
+    return _watch(detector, distances, k, 0, n_queries) < n_queries

@@ -1,0 +1,175 @@
+"""Keeping to a recall on the real queries, which may be unlike the rows that calibrated the search.
+
+A monitor sets the *effort*: a factor on the calibrated ef. At first it checks every query against
+exact search, in batches of doubling size, until the effort is *settled*. From then on it checks a
+few queries in thousands, and starts over if those fall short or if the distances drift.
+"""
+
+import math
+import threading
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from nearkin._utils.arrays import Floats, Ids
+from nearkin.algorithms.recall.calibration import (
+    BASE_EFFORT,
+    EXACT_EFFORT,
+    find_ef,
+    recall_by_query,
+    recall_lower_bound,
+)
+from nearkin.algorithms.recall.drift import DriftDetector
+
+Search = Callable[[Any, int], tuple[Floats, Ids]]  # From queries and an effort.
+
+_FIRST_CHECK = 8
+_MIN_SAMPLE = 256  # Fewer can seldom prove a recall, so a batch gives this many at once.
+MAX_SAMPLE = 1024
+_TOLERANCE = 0.005  # An effort that provably comes this close to the recall is kept.
+_STANDARD_ERRORS = 2.0
+_SPOT_CHECK_PERIOD = 8192
+_SPOT_CHECK_QUERIES = 16
+_LOOKBACK = 256  # An alarm comes late, so this many queries before it are answered again.
+_MAX_PATIENCE = 4.0
+
+
+def _standard_error(recalls: Floats) -> float:
+    return float(recalls.std()) / math.sqrt(len(recalls))
+
+
+class _Sample:
+    """Some queries with their exact answers, on which efforts are tried."""
+
+    def __init__(self, blocks: list[Any], search: Search) -> None:
+        queries = sparse.vstack(blocks, "csr") if sparse.issparse(blocks[0]) else np.vstack(blocks)
+        self.size = int(queries.shape[0])
+        self.distances = cache(lambda effort: search(queries, effort)[0])
+
+    def recalls(self, effort: int) -> Floats:
+        return recall_by_query(self.distances(effort), self.distances(EXACT_EFFORT)[:, -1])
+
+    def least_effort(self, recall: float, lowest: int, standard_errors: float) -> int:
+        def bound(effort: int) -> float:
+            recalls = self.recalls(effort)
+            lower = float(recalls.mean()) - standard_errors * _standard_error(recalls)
+            return min(lower, 1 - (1 - recall) / 4)  # `find_ef` takes the logarithm of the misses.
+
+        return find_ef(bound, recall, lowest, EXACT_EFFORT) or EXACT_EFFORT
+
+
+class RecallMonitor:
+    """The effort for one k. It holds queries only while it checks them, and is never saved."""
+
+    def __init__(self, recall: float, least_effort: int = BASE_EFFORT) -> None:
+        self.effort = self._least_effort = least_effort
+        self.detector = DriftDetector.empty()
+        self._recall = recall
+        self._lock = threading.Lock()
+        self._last_settled = 0  # The effort, if one was ever settled.
+        self._patience = 1.0
+        self._start_over()
+
+    @classmethod
+    def calibrated(cls, recall: float, queries: Any, search: Search) -> "RecallMonitor":
+        """Make a monitor that is settled for queries like these, and never goes lower."""
+        sample = _Sample([queries], search)
+        monitor = cls(recall, sample.least_effort(recall, BASE_EFFORT, _STANDARD_ERRORS))
+        if sample.size >= _MIN_SAMPLE:
+            monitor._settle(monitor.effort, sample)
+        return monitor
+
+    def answer(self, queries: Any, search: Search) -> tuple[Floats, Ids]:
+        """Search, with whatever checks are due, and again wherever those raise the effort."""
+        n_queries = queries.shape[0]
+        found: Any = None
+        effort = start = 0
+        while found is None or start < n_queries:
+            n_checked = 0
+            if self.detector.countdown[0] <= 0:
+                with self._lock:
+                    n_checked = self._check(queries[start : start + MAX_SAMPLE], search)
+            if self.effort > effort:
+                effort = self.effort
+                if start <= _LOOKBACK:
+                    found = search(queries, effort)
+                else:
+                    again = slice(start - _LOOKBACK, None)
+                    found[0][again], found[1][again] = search(queries[again], effort)
+            start = self.detector.watch(found[0], start + n_checked)
+        return found[0], found[1]
+
+    def _start_over(self) -> None:
+        self._is_settled = False
+        self._held: list[Any] = []
+        self._n_held = 0
+        self._n_due = _FIRST_CHECK
+        self._spot_recalls = np.empty(0)
+
+    def _hold(self, queries: Any) -> int:
+        self._held.append(queries.copy())
+        self._n_held += queries.shape[0]
+        return int(queries.shape[0])
+
+    def _check(self, queries: Any, search: Search) -> int:
+        """Check the next queries, or keep them for that. Give how many need no watching."""
+        if self.detector.countdown[0] > 0:  # Another thread has done it.
+            return 0
+        if self._is_settled and not self.detector.has_drifted:
+            return self._spot_check(queries, search)
+        if self._is_settled:
+            self._start_over()
+        n_queries = int(queries.shape[0])
+        spread_out = np.argsort(np.arange(n_queries) % (MAX_SAMPLE // _MIN_SAMPLE), kind="stable")
+        n_taken = 0
+        while n_taken < n_queries and not self._is_settled:
+            room = max(self._n_due, _MIN_SAMPLE) - self._n_held
+            n_taken += self._hold(queries[spread_out[n_taken : n_taken + max(room, 1)]])
+            if self._n_held >= self._n_due:
+                self._tune(_Sample(self._held, search))
+                self._n_due = min(2 * self._n_held, MAX_SAMPLE)
+        return n_queries
+
+    def _tune(self, sample: _Sample) -> None:
+        recall, least = self._recall, self._least_effort
+        if recall_lower_bound(sample.recalls(least)) >= recall - _TOLERANCE:
+            self._settle(least, sample)
+        elif self._last_settled and self._still_suits(sample.recalls(self._last_settled)):
+            self._settle(self._last_settled, sample)
+        elif sample.size >= MAX_SAMPLE:
+            self._settle(sample.least_effort(recall, least, _STANDARD_ERRORS), sample)
+        elif sample.recalls(least).mean() >= recall:
+            self.effort = least
+        else:
+            self.effort = sample.least_effort(recall, least, standard_errors=1.0)
+
+    def _still_suits(self, recalls: Floats) -> bool:
+        is_enough = recall_lower_bound(recalls) >= self._recall - _TOLERANCE
+        return is_enough and bool(1 - recalls.mean() > (1 - self._recall) / 3)
+
+    def _settle(self, effort: int, sample: _Sample) -> None:
+        # Sorted queries drift all the time, so each needless alarm makes the next one later.
+        was_needless = effort == self._last_settled
+        self._patience = min(2 * self._patience, _MAX_PATIENCE) if was_needless else 1.0
+        self._start_over()
+        self._is_settled = True
+        self.effort = self._last_settled = effort
+        self.detector.restart(sample.distances(effort)[:, -1], self._patience)
+        self.detector.countdown[0] = _SPOT_CHECK_PERIOD
+
+    def _spot_check(self, queries: Any, search: Search) -> int:
+        n_taken = self._hold(queries[: max(_SPOT_CHECK_QUERIES - self._n_held, 1)])
+        if self._n_held < _SPOT_CHECK_QUERIES:
+            return n_taken
+        latest = _Sample(self._held, search).recalls(self.effort)
+        self._held, self._n_held = [], 0
+        self._spot_recalls = np.append(self._spot_recalls, latest)[-_MIN_SAMPLE:]
+        for recalls in latest, self._spot_recalls:
+            if recalls.mean() + _STANDARD_ERRORS * _standard_error(recalls) < self._recall:
+                self._start_over()
+                return 0
+        self.detector.countdown[0] = _SPOT_CHECK_PERIOD
+        return n_taken

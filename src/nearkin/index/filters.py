@@ -1,0 +1,110 @@
+"""Filters that many queries share. The more one is used, the more is built for it.
+
+A filter starts as a mask over the index. Once its searches have cost about what a copy of its rows
+would, those get an exact index of their own, and later perhaps a graph. This is the ski rental
+rule, on counted work, so the same calls always build the same.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from nearkin._utils.arrays import Floats, Ids
+from nearkin.index.frozen import FrozenIndex
+from nearkin.index.query_filters import QueryFilters, nearest_each
+
+# Work is counted in queries of a batch. A call adds this, as it reads the rows for a few alone.
+_CALL_WORK = 128
+_FEW_QUERIES = 8
+_WORK_PER_COPY = 2000  # Indexing a row costs as much as scanning it for so many queries.
+_WORK_PER_GRAPH = 32_768
+_MAX_COPIED_SHARE = 0.5
+_MAX_GRAPH_SHARE = 0.7
+# A masked graph costs in inverse proportion to the share allowed. It beats an exact scan of the
+# allowed rows where their number times their share is above this.
+_MIN_GRAPH_ROWS = 12_000
+_MAX_FILTERS = 32
+
+
+class Filter:
+    """Some ascending ids of an index, and the best structure so far for searching among them."""
+
+    def __init__(self, index: FrozenIndex, ids: Ids) -> None:
+        self.n_rows = len(ids)
+        self.copy: FrozenIndex | None = None
+        self.ids = ids
+        self._index = index
+        self._masked: FrozenIndex | None = None
+        self._work = 0
+        self._lock = threading.Lock()
+
+        share = len(ids) / max(index.n_rows, 1)
+        graph_pays = not index.is_exact and len(ids) * share > _MIN_GRAPH_ROWS
+        self._copies: list[tuple[float, float]] = []  # The work from which each pays; its recall.
+        if index.has_copyable_rows and share <= _MAX_COPIED_SHARE and not graph_pays:
+            self._copies.append((_WORK_PER_COPY * share, 1.0))
+        if index.has_copyable_rows and share <= _MAX_GRAPH_SHARE and not index.is_exact:
+            self._copies.append((_WORK_PER_GRAPH, index.params.recall))
+
+    def allowed_rows(self, n_queries: int) -> FrozenIndex:
+        """Count a call, and give the index in which to search."""
+        self._work += _CALL_WORK + n_queries
+        if self._copies and self._copies[0][0] <= self._work:
+            with self._lock:
+                due = [recall for work, recall in self._copies if work <= self._work]
+                if due:
+                    # The copy may outlast edits, which must not keep the old index alive.
+                    self.copy = self._index = self._index.copy_of(self.ids, due[-1])
+                    self._masked = None
+                    self._copies = self._copies[len(due) :]
+        if self.copy is not None:
+            return self.copy
+        if self._masked is None:
+            self._masked = self._index.restricted(self.ids).with_fresh_monitors()
+        return self._masked
+
+    def nearest(self, queries: Any, k: int) -> tuple[Floats, Ids]:
+        """Give the k nearest allowed rows."""
+        n_queries = queries.shape[0]
+        if self._work or n_queries >= _FEW_QUERIES or self.copy is not None:
+            return self.allowed_rows(n_queries).nearest(queries, k)
+        # So few queries could not show the recall of a mask that may never come again.
+        self._work += _CALL_WORK + n_queries
+        mask = np.zeros(self._index.next_id, bool)
+        mask[self.ids] = True
+        filters = QueryFilters(self._index, np.broadcast_to(mask, (n_queries, len(mask))))
+        filters.counts = np.full(n_queries, self.n_rows)
+        return nearest_each(self._index, queries, k, filters, np.arange(n_queries))
+
+    def with_copy(self, copy: FrozenIndex) -> "Filter":
+        """Give the filter that goes on with an edited copy."""
+        edited = Filter(copy, copy.ids())
+        edited.copy, edited._work, edited._copies = copy, self._work, self._copies
+        return edited
+
+
+class FilterCache:
+    """The filters that were used last, whose copies have no more rows in all than the index."""
+
+    def __init__(self, index: FrozenIndex) -> None:
+        self._index = index
+        self._entries: list[tuple[object, Filter]] = []  # The latest first. Replaced, not changed.
+
+    def get(self, content: object, ids: Callable[[], Ids]) -> Filter:
+        """Give the filter of an equal `content`, or make one. Comparing is faster than hashing."""
+        entries = self._entries
+        if entries and entries[0][0] == content:
+            return entries[0][1]
+        entry = next((one for one in entries if one[0] == content), None)
+        entry = entry or (content, Filter(self._index, ids()))
+        kept = [entry]
+        room = self._index.n_rows - entry[1].n_rows * (entry[1].copy is not None)
+        for other in entries[: _MAX_FILTERS - 1]:
+            size = other[1].n_rows * (other[1].copy is not None)
+            if other is not entry and size <= room:
+                kept.append(other)
+                room -= size
+        self._entries = kept
+        return entry[1]

@@ -1,0 +1,102 @@
+"""Approximate searches of a snapshot, each at the effort that the monitor of its k sets."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from nearkin._utils.arrays import Floats, Ids
+from nearkin.algorithms.recall.calibration import BASE_EFFORT, EXACT_EFFORT
+from nearkin.algorithms.recall.monitor import MAX_SAMPLE, RecallMonitor
+from nearkin.index.prepared import Searches
+from nearkin.index.snapshot import Snapshot
+
+_MAX_CALIBRATION_QUERIES = 2 * MAX_SAMPLE
+_MAX_EFFORTS = 16  # Whose prepared searches are kept.
+_K_FOR_RADIUS = 10
+
+
+class Monitors:
+    """An index's monitors by k. They outlast its edits."""
+
+    def __init__(self, recall: float, least_efforts: Any = None) -> None:
+        self.recall = recall
+        self.least_efforts: dict[int, int] = dict(least_efforts or {})  # From `calibrate`, by k.
+        self.by_k: dict[int, RecallMonitor] = {}
+        for k, effort in self.least_efforts.items():
+            if not (type(k) is type(effort) is int and BASE_EFFORT <= effort <= EXACT_EFFORT):
+                raise ValueError("The stored efforts are not valid.")
+
+    def of(self, k: int) -> RecallMonitor:
+        """Give the monitor of a k, which starts from the effort of the next calibrated k."""
+        if k not in self.by_k:
+            known = sorted(self.least_efforts)
+            nearest = next((one for one in known if one >= k), max(known, default=0))
+            least = self.least_efforts.get(nearest, BASE_EFFORT)
+            self.by_k.setdefault(k, RecallMonitor(self.recall, least))
+        return self.by_k[k]
+
+    def fresh(self) -> "Monitors":
+        """Give monitors that have seen no query, and keep what `calibrate` found."""
+        return Monitors(self.recall, self.least_efforts)
+
+
+class MonitoredSearches(Searches):
+    """Searches whose recall is checked on the real queries."""
+
+    def __init__(self, snapshot: Snapshot, monitors: Monitors) -> None:
+        super().__init__(snapshot)
+        self._monitors = monitors
+        self._by_effort: dict[int, Searches] = {}
+
+    def at_effort(self, effort: int) -> Searches:
+        """Give the searches at one effort, which check nothing."""
+        searches = self._by_effort.get(effort)
+        if searches is None:
+            if len(self._by_effort) >= _MAX_EFFORTS:
+                self._by_effort = {}
+            searches = self._by_effort[effort] = Searches(self.snapshot.with_effort(effort))
+        return searches
+
+    def _search(
+        self, k: int, expands_groups: bool, queries: Any, effort: int
+    ) -> tuple[Floats, Ids]:
+        return self.at_effort(effort).nearest(queries, k, expands_groups)
+
+    def try_nearest(
+        self, queries: Any, k: int, expands_groups: bool = True, monitor: Any = None
+    ) -> tuple[Floats, Ids] | None:
+        monitor = self._monitors.by_k.get(k)
+        # Several queries may be searched on threads, whose order the monitor must not see.
+        if monitor is None or len(queries) != 1:
+            return None
+        return self.at_effort(monitor.effort).try_nearest(queries, k, expands_groups, monitor)
+
+    def nearest(self, queries: Any, k: int, expands_groups: bool = True) -> tuple[Floats, Ids]:
+        if isinstance(queries, np.ndarray) and (
+            found := self.try_nearest(queries, k, expands_groups)
+        ):
+            return found
+        return self._monitors.of(k).answer(queries, partial(self._search, k, expands_groups))
+
+    def for_own_rows(self) -> Searches:
+        return self.at_effort(BASE_EFFORT)
+
+    def for_steps(self, k: int) -> tuple[Searches, RecallMonitor | None]:
+        monitor = self._monitors.of(k)
+        return self.at_effort(monitor.effort), monitor
+
+    def for_radius(self, queries: Any) -> Snapshot:
+        k = min(_K_FOR_RADIUS, self.snapshot.n_rows)
+        self.nearest(queries[:: 1 + queries.shape[0] // MAX_SAMPLE], k)
+        return self.at_effort(self._monitors.of(k).effort).snapshot
+
+    def calibrated(self, queries: Any, all_k: list[int]) -> Monitors:
+        """Give new monitors, which are settled for queries like these."""
+        sample = queries[:: -(-queries.shape[0] // _MAX_CALIBRATION_QUERIES)]
+        monitors = self._monitors.fresh()
+        for k in all_k:
+            search = partial(self._search, k, True)
+            monitors.by_k[k] = RecallMonitor.calibrated(monitors.recall, sample, search)
+            monitors.least_efforts[k] = monitors.by_k[k].effort
+        return monitors

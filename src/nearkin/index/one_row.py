@@ -1,0 +1,28 @@
+"""Taking one row, given without the dimension of rows, as a matrix of one row."""
+
+from collections.abc import Sized
+from numbers import Integral
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+from scipy import sparse
+
+from nearkin.algorithms.devices import on_host
+
+
+def as_matrix(data: Any, row_shape: tuple[int, ...]) -> tuple[Any, bool]:
+    """Give `data` with a dimension for the rows, and tell whether it was one row of that shape."""
+    if isinstance(data, list | tuple):
+        is_row = (len(data),) == row_shape and (
+            isinstance(data[0], str | bytes) or not isinstance(data[0], Sized)
+        )
+        return ([list(data)] if is_row else data), is_row
+    shape = () if isinstance(data, Integral) else getattr(data, "shape", None)
+    if shape is None or tuple(shape) != row_shape:
+        return data, False
+    if sparse.issparse(data):
+        return data.reshape(1, -1), True
+    if nw.dependencies.is_pandas_like_series(data):  # Its index has the names of the columns.
+        return data.to_frame().T.infer_objects(), True
+    return np.asanyarray(on_host(data))[None], True

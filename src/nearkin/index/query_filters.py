@@ -1,0 +1,129 @@
+"""Search in which each query has a filter of its own.
+
+A query that may find many rows is searched without its filter, for enough rows that k of them are
+likely allowed (post-filtering). The rows of any other query are measured one by one.
+"""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+
+from nearkin._utils.arrays import Floats, Ids, Positions
+from nearkin._utils.threads import blocks
+from nearkin.algorithms.batches import BATCH_RESULTS
+from nearkin.algorithms.collector import NO_ROW
+from nearkin.index.frozen import FrozenIndex
+
+# Few values of k, since an approximate search calibrates each.
+_SIZES = np.array([2**power * factor for power in range(3, 30) for factor in (2, 3)])
+_MAX_SKIPPED = 768
+_MIN_MASKED_SHARE = 1 / 16
+
+
+class QueryFilters:
+    """A boolean matrix, dense or in canonical CSR form, with a row for each query.
+
+    Its columns stand for ids or, if they are given, for `column_ids`.
+    """
+
+    def __init__(self, index: FrozenIndex, matrix: Any, column_ids: Ids | None = None) -> None:
+        self._index = index
+        self._column_ids = column_ids
+        self._has_removed_ids = column_ids is None and index.n_rows < index.next_id
+        self.matrix = matrix
+
+    @cached_property
+    def _is_live(self) -> NDArray[np.bool_]:
+        is_live = np.zeros(self._index.next_id, bool)
+        is_live[self._index.ids()] = True
+        return is_live
+
+    @cached_property
+    def counts(self) -> Ids:
+        """The number of rows that each query may find."""
+        if sparse.issparse(self.matrix):
+            if self._has_removed_ids:
+                return np.asarray(self.matrix @ self._is_live.astype(np.int64))
+            return np.diff(self.matrix.indptr).astype(np.int64)
+        masks = (
+            (row & self._is_live for row in self.matrix) if self._has_removed_ids else self.matrix
+        )
+        return np.fromiter(map(np.count_nonzero, masks), np.int64, len(self.matrix))
+
+    def allows(self, queries: Positions, ids: Ids) -> NDArray[np.bool_]:
+        """Tell which of a row of live ids for each query it may find."""
+        columns = ids if self._column_ids is None else np.searchsorted(self._column_ids, ids)
+        cells = self.matrix[np.repeat(queries, ids.shape[1]), columns.ravel()]
+        return np.asarray(cells).reshape(ids.shape)
+
+    def ids_of(self, query: int) -> Ids:
+        """Give the live ids that a query may find, ascending."""
+        if sparse.issparse(self.matrix):
+            own = slice(self.matrix.indptr[query], self.matrix.indptr[query + 1])
+            columns = self.matrix.indices[own].astype(np.int64)
+        else:
+            columns = np.flatnonzero(self.matrix[query])
+        if self._column_ids is not None:
+            return self._column_ids[columns]
+        return columns[self._is_live[columns]] if self._has_removed_ids else columns
+
+
+def _post_filter(
+    index: FrozenIndex,
+    queries: Any,
+    filters: QueryFilters,
+    positions: Positions,
+    size: int,
+    result: tuple[Floats, Ids],
+) -> Positions:
+    """Search for `size` rows, and keep k allowed ones. Give the queries that found too few."""
+    k = result[1].shape[1]
+    distances, ids = index.nearest(queries[positions], size)
+    is_allowed = filters.allows(positions, ids)
+    ranks = np.argsort(~is_allowed, axis=1, kind="stable")[:, :k]
+    is_done = is_allowed.sum(axis=1) >= k
+    if not index.is_exact:  # The recall is lower toward the end, so skipped rows count twice.
+        is_done &= 2 * (ranks[:, -1] + 1) - k <= size
+    for whole, found in zip(result, (distances, ids), strict=True):
+        whole[positions[is_done]] = np.take_along_axis(found, ranks, 1)[is_done]
+    return positions[~is_done]
+
+
+def nearest_each(
+    index: FrozenIndex, queries: Any, k: int, filters: QueryFilters, positions: Positions
+) -> tuple[Floats, Ids]:
+    """Give the k nearest allowed rows of the queries at some positions. `NO_ROW` pads the rest."""
+    counts = filters.counts
+    result = np.full((len(counts), k), np.inf), np.full((len(counts), k), NO_ROW)
+    shares = np.maximum(counts, 1) / max(index.n_rows, 1)
+    skipped = (k * (1 - shares) + 2 * np.sqrt(k * (1 - shares))) / shares
+    sizes = k + skipped * (1 if index.is_exact else 2)
+    pending, others = positions, []
+    while len(pending):
+        rounded = _SIZES[np.minimum(np.searchsorted(_SIZES, sizes[pending]), len(_SIZES) - 1)]
+        pays = (rounded <= k + _MAX_SKIPPED) & (2 * rounded <= counts[pending])
+        pays &= not index.is_precomputed
+        others.append(pending[~pays])
+        short = [pending[:0]]
+        for size in np.unique(rounded[pays]).tolist():
+            alike = pending[pays & (rounded == size)]
+            for block in blocks(len(alike), max(1, BATCH_RESULTS // size)):
+                short.append(_post_filter(index, queries, filters, alike[block], size, result))
+            sizes[alike] = 4 * size
+        pending = np.concatenate(short)
+
+    rest = np.concatenate([positions[:0], *others])
+    is_large = (shares[rest] > _MIN_MASKED_SHARE) & (counts[rest] > k + _MAX_SKIPPED)
+    for query in rest[is_large].tolist():
+        allowed = index.restricted(filters.ids_of(query)).exactly()
+        result[0][query], result[1][query] = allowed.nearest(queries[[query]], k)
+    few = rest[~is_large]
+    for block in blocks(len(few), max(1, BATCH_RESULTS // int(counts[few].max(initial=1)))):
+        ids = np.concatenate(list(map(filters.ids_of, few[block].tolist())))
+        starts = np.append(0, np.cumsum(counts[few[block]]))
+        found = index.nearest_listed(queries[few[block]], k, starts, ids)
+        result[0][few[block]], result[1][few[block]] = found
+    return result

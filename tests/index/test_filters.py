@@ -1,0 +1,90 @@
+"""What is built for filters, and their errors. `test_stateful` checks every kind's answers."""
+
+import numpy as np
+import oracle
+import pytest
+from scipy import sparse
+
+import nearkin as nk
+from nearkin.index.frozen import FrozenIndex
+
+RNG = np.random.default_rng(0)
+ROWS = RNG.normal(size=(6000, 8))
+QUERIES = RNG.normal(size=(40, 8))
+MATRIX = oracle.distances(QUERIES, ROWS)
+
+
+@pytest.fixture
+def copies(monkeypatch):
+    sizes = []
+    copy_of = FrozenIndex.copy_of
+    monkeypatch.setattr(
+        FrozenIndex, "copy_of", lambda *given: sizes.append(len(given[1])) or copy_of(*given)
+    )
+    return sizes
+
+
+def test_a_filter_that_is_used_again_is_indexed_once_and_known_by_its_content(copies):
+    index, mask = nk.Index(ROWS), ROWS[:, 0] > 1
+    for _ in range(2):
+        for query in range(len(QUERIES)):
+            found = index.search(QUERIES[[query]], 5, allow=mask)
+            oracle.assert_nearest(found, MATRIX[[query]][:, mask], 5, np.flatnonzero(mask))
+        sizes = [*copies[:-1], np.count_nonzero(mask)]
+        assert copies == sizes
+        mask[:3000] = False  # The same array, with other content.
+    assert len(copies) == 2
+
+
+def test_a_tags_index_follows_edits_without_being_built_again(copies):
+    index = nk.Index(ROWS, tags=np.arange(6000) % 20)
+    index.search(QUERIES, 1, tags=3)
+    index.add([QUERIES[0]], tags=[3])
+    index.update([3], [QUERIES[1]])
+    index.update([4], [QUERIES[2]])
+    assert index.search(QUERIES, 1, tags=3)[1][:2, 0].tolist() == [6000, 3]
+    index.remove(6000)
+    assert 6000 not in index.search(QUERIES, 1, tags=3)[1]
+    assert copies == [300]
+
+
+def test_filters_that_exclude_all_the_rows_near_each_query():
+    masks = (
+        np.quantile(MATRIX, np.linspace(0.001, 0.99, len(QUERIES)), axis=1).diagonal()[:, None]
+        < MATRIX
+    )
+    for allow in masks, sparse.csr_array(masks):
+        found = nk.Index(ROWS).search(QUERIES, 10, allow=allow)
+        oracle.assert_nearest(found, np.where(masks, MATRIX, np.inf), 10)
+
+
+@pytest.mark.parametrize("metric", ["precomputed", lambda a, b: float(np.abs(a - b).sum())])
+def test_a_filter_for_each_query_under_the_users_distances(metric):
+    matrix = oracle.distances(ROWS[:60], ROWS[:60], "manhattan")
+    rows = matrix if metric == "precomputed" else ROWS[:60]
+    masks = np.random.default_rng(1).random((60, 60)) < 0.5
+    ids = nk.Index(rows, metric).search(rows, 3, allow=masks)[1]
+    np.testing.assert_array_equal(ids, oracle.nearest(np.where(masks, matrix, np.inf), 3)[1])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"tags": ["a", "b"]}, "1 rows allowed for query 1; lower k, or pass ragged=True"),
+        ({"tags": "c"}, "0 rows allowed"),
+        ({"tags": ["a"] * 3}, "each of the 2 queries"),
+        ({"tags": 1}, "tags are text"),
+        ({"allow": np.ones((2, 3), int)}, "matrix of booleans"),
+        ({"allow": [[0, 1], [2]]}, "matrix of booleans"),
+        ({"allow": np.ones((3, 3), bool)}, "each of the 2 queries"),
+        ({"allow": np.ones((2, 3), bool), "tags": "a"}, "not both"),
+    ],
+)
+def test_a_filter_that_does_not_fit_is_refused(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        nk.Index([[0], [1], [2]], tags=["a", "a", "b"]).search([[0], [1]], 2, **arguments)
+
+
+def test_tags_need_an_index_with_tags():
+    with pytest.raises(ValueError, match="no tags"):
+        nk.Index([[0]]).search([[0]], 1, tags=1)

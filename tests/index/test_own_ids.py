@@ -1,0 +1,132 @@
+"""Own ids, `update`, `get`, and one query of one dimension."""
+
+import copy
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse
+
+import nearkin as nk
+
+
+def letters():
+    return nk.Index([[0], [1], [2]], ids=["a", "b", "c"], tags=["x", "y", "x"])
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda index: index.add([[5], [6]], ids=["d", "d"], tags=["x"] * 2), "'d' is given more"),
+        (lambda index: index.add([[5], [6]], ids=["d", "b"], tags=["x"] * 2), "'b' already"),
+        (lambda index: index.add([[5]], tags=["x"]), "pass ids="),
+        (lambda index: index.add([[5]], ids=["d"]), "pass tags="),
+        (lambda index: index.add([[5]], ids=[4], tags=["x"]), "ids are text; got 4"),
+        (lambda index: index.add([[5]], ids=["d"], tags=[4]), "tags are text; got 4"),
+        (lambda index: index.add([[5]], ids=["d", "e"], tags=["x"]), "each of the 1 rows"),
+        (lambda index: index.update(["a", "a"], [[5], [6]]), "'a' is given more"),
+        (lambda index: index.update(["a", "z"], [[5], [6]]), "the id 'z'"),
+        (lambda index: index.update(["a"], [[np.nan]]), "NaN"),
+        (lambda index: index.remove(["a", "z"]), "the id 'z'"),
+        (lambda index: index.remove(["a", "a"]), "'a' is given more"),
+        (lambda index: index.remove([True, False, True]), "booleans"),
+        (lambda index: index.get(["z"]), "the id 'z'"),
+        (lambda index: index.search([[0]], 1, allow=["z"]), "the id 'z'"),
+    ],
+)
+def test_a_bad_id_is_named_and_changes_nothing(edit, message):
+    index = letters()
+    with pytest.raises(ValueError, match=message):
+        edit(index)
+    assert index.ids.tolist() == ["a", "b", "c"]
+    assert index.get(index.ids).tolist() == [[0], [1], [2]]
+    assert index.add([[5]], ids=["d"], tags=["x"]).tolist() == ["d"]
+
+
+@pytest.mark.parametrize(
+    "ids", [[1, "a"], [1.5, 2], [1, None], [np.nan, 1], [-1, 2**63], [[1], [2]], [2**64, 1]]
+)
+def test_ids_are_all_whole_numbers_or_all_text(ids):
+    with pytest.raises(ValueError, match="ids"):
+        nk.Index([[0], [1]], ids=ids)
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        [2**63 + 1, 5],
+        [-7, 2**62 + 1],
+        pd.Series(["p", "q"], [5, 3]),
+        pd.Series(["p", "q"], dtype="category"),
+        np.array(["007", "7"]),
+        np.array([3.0, 1.0]),
+    ],
+    ids=range(6),
+)
+def test_ids_come_back_as_they_were_given(ids, tmp_path):
+    nk.save(nk.Index([[0], [1]], ids=ids), tmp_path / "index.nk")
+    index = nk.load(tmp_path / "index.nk")
+    for _ in range(12):  # Later calls are prepared.
+        assert index.search(np.zeros(1), 2)[1].tolist() == list(ids)
+    assert index.get(list(ids)[1]).tolist() == [1]
+
+
+def test_an_update_keeps_a_rows_place_among_ties():
+    index = letters()
+    index.update("a", [2])
+    assert index.search([2], 2, tags="x")[1].tolist() == ["a", "c"]
+    index.remove("a")
+    index.add([2], ids="a", tags="x")
+    assert index.search([2], 2, tags="x")[1].tolist() == ["c", "a"]
+
+
+def test_a_removed_rows_id_and_tag_and_an_old_row_are_in_no_file(tmp_path):
+    old = np.float64(123.456789)
+    index = nk.Index([[0], [old], [2]], ids=["secret-id", "b", "c"], tags=["secret-tag", "t", "t"])
+    index.remove("secret-id")
+    index.update("b", [1])
+    nk.save(index, tmp_path / "index.nk")
+    for saved in (tmp_path / "index.nk").read_bytes(), pickle.dumps(index):
+        assert b"secret" not in saved
+        assert old.tobytes() not in saved
+
+
+def test_copies_are_edited_apart():
+    first = letters()
+    second = copy.copy(first)
+    first.add([[5]], ids=["d"], tags=["z"])
+    second.add([[6]], ids=["e"], tags=["w"])
+    assert (first.get("d").tolist(), second.get("e").tolist()) == ([5], [6])
+    assert second.search([0], 9, tags="z", ragged=True)[1].tolist() == []
+
+
+def test_an_updated_graph_is_saved_with_its_rows_by_id(tmp_path):
+    rows = np.random.default_rng(0).normal(size=(3000, 8))
+    index = nk.Index(rows, algorithm="graph", recall=0.9, ids=np.arange(3000)[::-1])
+    rows[:50] += 100
+    index.update(2999 - np.arange(50), rows[:50])
+    nk.save(index, tmp_path / "index.nk")
+    for own in index, nk.load(tmp_path / "index.nk"):
+        np.testing.assert_array_equal(own.get(own.ids), rows)
+        assert np.mean(own.search(rows[:100], 1)[1][:, 0] == 2999 - np.arange(100)) > 0.9
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        [3, 0],
+        (3, 0),
+        np.array([3, 0]),
+        sparse.coo_array(np.array([3, 0])),
+        pd.Series({"y": 0, "x": 3}),
+    ],
+    ids=lambda query: type(query).__name__,
+)
+def test_one_query_of_one_dimension_gives_results_of_one(query):
+    index = nk.Index(pd.DataFrame({"x": [0, 3, 6], "y": [0, 4, 8]}))
+    for _ in range(12):
+        assert [part.tolist() for part in index.search(query, 2)] == [[3, 4], [0, 1]]
+    assert index.within(query, 3)[1].tolist() == [0]
+    with pytest.raises(ValueError, match="must be 2D"):
+        index.search(np.zeros(3), 1)
