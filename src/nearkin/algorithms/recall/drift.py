@@ -21,6 +21,7 @@ _QUANTILES = np.array([1, 4, 8, 16, 24, 32, 40, 48, 56, 60, 63]) / 64
 _TILTS = np.array([1.2, -1.2, 4.0, -4.0])
 _OUTLIER_SHARES = 0.1, 0.9
 _N_TESTS = 8
+_PRIOR_COUNT = 0.02  # Ties leave some bins empty.
 # The log likelihood ratio that raises an alarm. By chance, that takes over 100,000 queries.
 _THRESHOLD = 14.0
 
@@ -43,7 +44,7 @@ class DriftDetector(NamedTuple):
         """Test against some k-th distances from now on, at a multiple of the threshold."""
         self.edges[:] = np.quantile(reference, _QUANTILES, method="lower")
         counts = np.bincount(np.searchsorted(self.edges, reference), minlength=len(self.increments))
-        shares = (counts + 0.5) / (counts + 0.5).sum()
+        shares = (counts + _PRIOR_COUNT) / (counts + _PRIOR_COUNT).sum()
         ranks = np.cumsum(shares) - shares / 2
         alternatives = [shares * np.exp(tilt * ranks) for tilt in _TILTS]
         ends = np.eye(len(shares))[[0, -1]]
