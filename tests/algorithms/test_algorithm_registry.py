@@ -11,7 +11,7 @@ from scipy import sparse
 
 import nearkin as nk
 from nearkin.algorithms import registry
-from nearkin.algorithms.base import Algorithm, SearchRequest, run_query_blocks
+from nearkin.algorithms.base import Algorithm, run_query_blocks
 from nearkin.algorithms.candidates import measure_candidates
 from nearkin.algorithms.recall.approximate import ApproximateAlgorithm, ApproximateResult
 
@@ -46,10 +46,8 @@ class ToySample(ApproximateAlgorithm):
     parameter_limits: ClassVar = {"ef": (1, 400)}
     max_ef = 400
 
-    def search(self, queries, k, ef, exclude_held_out=False):
-        return ApproximateResult(
-            ToyScan(self._rows[:ef], self._params).find(queries, SearchRequest(k)), ef
-        )
+    def search(self, queries, request, ef, exclude_held_out=False):
+        return ApproximateResult(ToyScan(self._rows[:ef], self._params).find(queries, request), ef)
 
     def state(self):
         return {}

@@ -25,7 +25,7 @@ def test_a_higher_recall_on_principal_axes(metric):
     rows = manifold(9000, 150)
     queries = manifold(300, 150, seed=1)
     index = nk.Index(rows, metric, algorithm="graph", recall=0.99)
-    assert algorithm_of(index).approximate._quantizer.routing_width == 64
+    assert algorithm_of(index).approximate._geometry._quantizer.routing_width == 64
     assert recall_of(index, queries, rows, 10, metric) > 0.985
     assert algorithm_of(index).ef(10) != USE_EXACT
 

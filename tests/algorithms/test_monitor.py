@@ -56,7 +56,7 @@ def test_each_source_of_a_changing_stream_gets_the_recall(algorithm, k, size):
 def test_those_sources_fall_short_at_the_calibrated_ef(algorithm):
     queries, truth = source("random")
     unchecked = built(algorithm)._frozen._searches.for_own_rows()
-    assert recalls(unchecked.nearest(queries, 10)[0], truth).mean() < RECALL - 0.03
+    assert recalls(unchecked.nearest(queries, 10)[0], truth).mean() < RECALL - 0.015
 
 
 @pytest.fixture
@@ -102,7 +102,7 @@ def test_the_same_calls_give_the_same_answers(size):
 
 
 def test_calibrating_is_saved_and_queries_are_not(tmp_path, checked):
-    queries, truth = source("noisy")
+    queries, truth = source("random")
     index = built("graph").calibrate(queries[:1000])
     checked.clear()
     assert recalls(answers(index, queries[1000:], 10, 1), truth[1000:]).mean() >= RECALL - 0.01

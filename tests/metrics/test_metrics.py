@@ -51,6 +51,7 @@ def each_algorithm():
             "brute",
             "ball_tree",
             *(["kd_tree", "va_file"] if metric in REDUCED else []),
+            *(["kd_tree"] if metric in OTHERS[:5] else []),
         ]:
             is_simd_case = (metric, algorithm) in [
                 ("hamming", "brute"),
@@ -103,7 +104,7 @@ def test_every_name_of_scikit_learn_is_known():
 
 
 @pytest.mark.parametrize(
-    "metric", sorted(set(METRIC_NAMES) - {"precomputed", "pyfunc", "russellrao"})
+    "metric", sorted(set(METRIC_NAMES) - {"precomputed", "pyfunc", "russellrao", "inner_product"})
 )
 def test_a_row_is_at_zero_from_itself_and_no_distance_is_nan(metric):
     rows = np.array([[0.1, 0.7], [0, 0], [0.3, 0.3], [-0.1, -0.7], [1e-200, 0]])

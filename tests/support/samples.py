@@ -34,6 +34,8 @@ def rows_and_queries(rng, shape, n_rows, n_queries, n_columns, dtype=np.float64)
     data = SHAPES[shape](rng, n_rows + n_queries, n_columns)
     if np.dtype(dtype).kind != "f":
         data = np.clip(data * 4, np.iinfo(dtype).min, np.iinfo(dtype).max)
+    elif np.dtype(dtype) == np.float16:
+        data = np.clip(data, -6e4, 6e4)
     data = data.astype(dtype)
     rows = data[:n_rows]
     queries = data[n_rows:]

@@ -22,7 +22,7 @@ from nearkin.estimators.protocols import TrainingData, training_data_of
 from nearkin.estimators.regressors import KNeighborsRegressor
 from nearkin.explain.explanation import Explanations
 from nearkin.index.validation import check_count
-from nearkin.metrics import allows_nan
+from nearkin.metrics import allows_nan, is_distance
 from nearkin.model_selection.cv_results import FitData, make_cv_results, score_grid, score_split
 from nearkin.model_selection.scores import named_scorings
 from nearkin.model_selection.splits import Split, TimeSplit, make_splits, split_column_names
@@ -107,8 +107,12 @@ class GridBase(SearchParams, BaseEstimator):
         grid = {name: _as_list(getattr(self, name), name) for name in _SEARCHED}
         grid["n_neighbors"] = [check_count(k, "n_neighbors") for k in grid["n_neighbors"]]
         all_params = []
+        metric = min(grid["metric"], key=is_distance)  # The one that suits the fewest weights.
         for aggregate in grid["aggregate"]:
-            models = [self._plain(aggregate=aggregate, weights=one) for one in grid["weights"]]
+            models = [
+                self._plain(aggregate=aggregate, weights=one, metric=metric)
+                for one in grid["weights"]
+            ]
             by_weights = [model._checked_predict_params() for model in models]
             for k, params in product(grid["n_neighbors"], by_weights):
                 all_params.append(params._replace(n_neighbors=k))

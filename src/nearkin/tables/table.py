@@ -253,7 +253,7 @@ def _normalize_values(values: NDArray[Any], name: str) -> NDArray[Any]:
     if types and bool not in types and all(issubclass(kind, Real | Decimal) for kind in types):
         numbers = values.astype(np.float64)
         # Integers beyond 2**53, such as long identifiers, would lose digits as floats.
-        return values if (np.abs(numbers) > 2**53).any() and float not in types else numbers
+        return values if (np.abs(numbers) >= 2**53).any() and float not in types else numbers
     return values
 
 

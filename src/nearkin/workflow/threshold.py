@@ -44,7 +44,7 @@ def _class_number(text: str, classes: NDArray[Any]) -> int:
         return classes.tolist().index(label)
     except ValueError:
         spellings = list(map(to_text, classes))
-        if text in spellings:  # Such as "Total" or "?", which a file's last row could not hold.
+        if text in spellings:  # Such as "?", which in a file marks a row without a target.
             return spellings.index(text)
         raise ValueError(
             f"--positive {text!r} is not a class of the model, which has {_listed(classes)}."

@@ -56,7 +56,7 @@ class UnfilteredScan(Algorithm):
     name = "brute"
 
     def __init__(self, rows: Rows, params: BuildParams) -> None:
-        super().__init__(rows, params)
+        super().__init__(kernel_rows(rows), params)
         n_rows, n_columns = rows.shape
         query_cycles = int(n_rows * costs.measure_cycles(params.metric, n_columns))
         self.min_block = max(1, _MIN_BLOCK_CYCLES // query_cycles)
@@ -69,7 +69,7 @@ class UnfilteredScan(Algorithm):
             partial(
                 _measure_all,
                 self._params.metric,
-                kernel_rows(self._rows),
+                self._rows,
                 queries,
                 collector,
                 pairs,

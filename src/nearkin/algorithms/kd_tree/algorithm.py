@@ -73,7 +73,7 @@ class KDTree(Algorithm):
         return cls(rows, params, space.split_coordinates(widened(rows)))
 
     def __init__(self, rows: Rows, params: BuildParams, coordinates: Rows | None = None) -> None:
-        super().__init__(rows, params)
+        super().__init__(kernel_rows(rows), params)
         self._tree = build_tree(widened(rows), params, coordinates)
         self._slack = 2 * cosine_error(rows.shape[1]) if params.metric.on_unit_rows else 0.0
         self._query_bytes = 8 * rows.shape[1]
@@ -105,7 +105,7 @@ class KDTree(Algorithm):
         arguments = (
             metric,
             self._tree,
-            kernel_rows(self._rows),
+            self._rows,
             queries,
             points,
             self._slack,

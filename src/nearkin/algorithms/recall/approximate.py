@@ -35,7 +35,7 @@ class ApproximateAlgorithm(AlgorithmSpec):
 
     held_out: NDArray[np.int64]  # The rows that calibrate it, in random order.
     max_ef: int
-    max_raised_ef: int  # Raising the calibrated ef beyond this costs more than an exact search.
+    max_raised_ef = 0  # Raising the calibrated ef beyond this costs more than an exact search.
     min_block = 1  # As in `Algorithm`.
 
     def __init__(
