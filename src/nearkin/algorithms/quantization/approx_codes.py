@@ -15,17 +15,19 @@ from nearkin._utils.arrays import Floats32
 from nearkin._utils.threads import blocks, run_each
 from nearkin.algorithms.base import BuildParams, Step, run_steps
 from nearkin.algorithms.quantization import dot_codes, grid_codes
+from nearkin.algorithms.quantization.byte_projection import ByteProjection, project_codes
 from nearkin.algorithms.quantization.codes import (
     BIAS,
     ERROR,
     N_STATS,
     SQUARE,
     STEP,
+    TILE_QUERIES,
     Codes,
     block_rows,
     take_codes,
 )
-from nearkin.algorithms.quantization.pca import NOT_PROJECTED, Projected, fit_pca, project
+from nearkin.algorithms.quantization.pca import fit_pca
 from nearkin.algorithms.quantization.scaler import CLAMP, ScaledRows, fit_scaler, scaling_step
 from nearkin.metrics.base import Rows
 from nearkin.metrics.inner_product import InnerProductSpace
@@ -36,7 +38,6 @@ from nearkin.simd.compiler import inlined, kernel, record
 from nearkin.simd.cpu import CACHE_LINE, FLOAT32_LANES, REGISTER_BYTES
 from nearkin.simd.lanes import filled, maximum, minimum
 from nearkin.simd.loads import aligned_zeros, load, prefetch
-from nearkin.simd.products import TILE_ROWS
 
 # Part of the model file format: a loaded index makes its codes again with these constants, and
 # keeps its stored edges and calibration.
@@ -143,34 +144,38 @@ def _quantize_point(points: Floats32, row: int, codes: ApproxCodes) -> None:
 @kernel
 def _encode(
     scaled: ScaledRows,
-    projected: Projected,
     zero_row_square: float,
+    projection: ByteProjection,
+    points: Floats32,
     full_codes: ApproxCodes,
     projected_codes: ApproxCodes,
     n_rows: int,
 ) -> None:
-    """Fill the full-width codes if there is room for them, and those of any projection."""
-    if projected.n_axes:
-        project(scaled.values, n_rows, projected)
+    """Fill the full-width codes, and those of any projection."""
+    for row in range(n_rows):
+        _quantize_point(scaled.values, row, full_codes)
+    if projection.n_axes:
+        project_codes(projection, full_codes, n_rows, points)
     for row in range(n_rows):
         # Under cosine distance, a zero row is at right angles to all.
         extra_square = zero_row_square if scaled.largest[row] >= CLAMP else 0.0
-        if full_codes.row_stats.shape[0]:
-            _quantize_point(scaled.values, row, full_codes)
-            full_codes.row_stats[row, SQUARE] += extra_square
-        if projected.n_axes:  # Two remainders count as partly aligned.
-            remainder = projected.values[row, projected.n_axes]
-            projected.values[row, projected.n_axes] = remainder * math.sqrt(_REMAINDER_AGREEMENT)
-            _quantize_point(projected.values, row, projected_codes)
+        full_codes.row_stats[row, SQUARE] += extra_square
+        if projection.n_axes:  # Two remainders count as partly aligned.
+            remainder = points[row, projection.n_axes]
+            points[row, projection.n_axes] = remainder * math.sqrt(_REMAINDER_AGREEMENT)
+            _quantize_point(points, row, projected_codes)
             unshared = (1 - _REMAINDER_AGREEMENT) * remainder * remainder
             projected_codes.row_stats[row, SQUARE] += unshared + extra_square
+
+
+_NO_PROJECTION = ByteProjection.of(np.empty((0, 0)), OFFSET)
 
 
 def quantize_points(points: Floats32) -> ApproxCodes:
     """Round points, whose width is a multiple of 16, each to a step of its own."""
     codes = ApproxCodes.zeros(len(points), points.shape[1], np.int32)
     scaled = ScaledRows(points, np.zeros(len(points)))
-    _encode(scaled, NOT_PROJECTED, 0.0, codes, codes, len(points))
+    _encode(scaled, 0.0, _NO_PROJECTION, points, codes, codes, len(points))
     return codes
 
 
@@ -180,9 +185,10 @@ class ApproxQuantizer:
     def __init__(self, rows: Rows, params: BuildParams) -> None:
         self.scaler = fit_scaler(rows, params.metric)
         self._n_jobs = params.n_jobs
-        self._pca = fit_pca(rows, self.scaler, params, _WIDTHS)
+        pca = fit_pca(rows, self.scaler, params, _WIDTHS)
+        self._projection = ByteProjection.of(pca.basis, OFFSET) if pca else _NO_PROJECTION
         self._grid = grid_codes.fit_grid_scaler(rows, params) if params.metric.p == 1 else None
-        self.routing_width = self._pca.width if self._pca else len(self.scaler.center)
+        self.routing_width = pca.width if pca else len(self.scaler.center)
 
     def encoding_steps(
         self, rows: Rows, length: float | None = None
@@ -193,16 +199,17 @@ class ApproxQuantizer:
         """
         n_rows, n_columns = rows.shape
         scaler = self.scaler._replace(on_unit_rows=True, scale=length) if length else self.scaler
-        scaled, scale = scaling_step(scaler, rows, TILE_ROWS)
-        needs_full_codes = not (self._pca and self._grid)
-        full_codes = ApproxCodes.zeros(n_rows if needs_full_codes else 0, n_columns, np.int32)
-        parts = [full_codes] if needs_full_codes else []
-        projected = NOT_PROJECTED
-        if self._pca:
-            projected = self._pca.room(len(scaled.values))
-            parts.insert(0, ApproxCodes.zeros(n_rows, projected.values.shape[1], np.int32))
+        scaled, scale = scaling_step(scaler, rows)
+        full_codes = ApproxCodes.zeros(n_rows, n_columns, np.int32)
+        parts, points = [full_codes], scaled.values
+        if self._projection.n_axes:
+            points = aligned_zeros((n_rows, self.routing_width), np.float32)
+            projected_codes = ApproxCodes.zeros(n_rows, self.routing_width, np.int32)
+            parts = [projected_codes] if self._grid else [projected_codes, full_codes]
         zero_row_square = min(self.scaler.scale, CLAMP) ** 2 if self.scaler.on_unit_rows else 0.0
-        encode = partial(_encode, scaled, projected, zero_row_square, full_codes, parts[0])
+        encode = partial(
+            _encode, scaled, zero_row_square, self._projection, points, full_codes, parts[0]
+        )
         steps: list[Step] = [scale, encode]
         if self._grid:
             error_factor = _DEVIATIONS / n_columns**0.5
@@ -231,5 +238,5 @@ class ApproxQuantizer:
                 part.packed_codes[block] = piece.packed_codes
                 part.row_stats[block] = piece.row_stats
 
-        run_each(encode, blocks(n_rows, block_rows(n_columns, TILE_ROWS)), self._n_jobs)
+        run_each(encode, blocks(n_rows, block_rows(n_columns, TILE_QUERIES)), self._n_jobs)
         return ApproxCodeSet(parts)

@@ -77,6 +77,7 @@ class PCAProjection:
     """A projection to `width` coordinates, the last of which is the remainder's length."""
 
     def __init__(self, basis: Matrix) -> None:
+        self.basis = basis
         self.width = basis.shape[1] + 1
         self._matrix = PackedMatrix(basis, round_up(len(basis), COLUMN_MULTIPLE), self.width)
 

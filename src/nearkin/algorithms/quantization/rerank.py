@@ -104,6 +104,7 @@ def finalists_step(
     `keys` are sorted by the search codes, and tagged with rows whose `positions` are given.
     """
     k = collector.k
+    n_rescored = min(keys.shape[1], 4 * k + keys.shape[1] // 5)
     best = empty_keys(1, max(k + k // 2 + 6, keys.shape[1] // 4))
     finalists = np.empty((len(keys), best.shape[1]), np.int64)
     is_rescored = code_set.rerank_codes is not code_set.search_codes
@@ -112,7 +113,7 @@ def finalists_step(
         code_set.rerank_codes,
         query_codes.rerank_codes,
         is_rescored,
-        keys.shape[1],
+        n_rescored,
         keys,
         positions,
         collector.id_map,
