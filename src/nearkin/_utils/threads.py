@@ -1,10 +1,12 @@
 """One shared pool of threads that run kernels on blocks of work."""
 
+import contextlib
 import os
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache, partial
 from numbers import Integral
+from queue import SimpleQueue
 from typing import TypeVar
 
 import joblib
@@ -15,9 +17,44 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
+class _Pool:
+    """Daemon threads that take jobs from a queue.
+
+    A `ThreadPoolExecutor` takes longer to hand a job over than a small search takes, and refuses
+    jobs once the main thread has returned.
+    """
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._idle: list[None] = []  # An item for each thread that no job has been promised to.
+        self._unstarted = [None] * (os.cpu_count() or 1)
+
+    def submit(self, job: Callable[[], None]) -> None:
+        """Queue a job that raises nothing, and start a thread if none is idle."""
+        self._jobs.put(job)
+        # A list's `pop` is atomic. No thread can start while Python shuts down.
+        with contextlib.suppress(IndexError, RuntimeError):
+            if self._idle:
+                self._idle.pop()
+            else:
+                self._unstarted.pop()
+                threading.Thread(target=self._serve, name="nearkin", daemon=True).start()
+
+    def _serve(self) -> None:
+        while True:
+            self._jobs.get()()
+            if self._unstarted:
+                self._idle.append(None)
+
+
 @cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(max_workers=os.cpu_count(), thread_name_prefix="nearkin")
+def _pool() -> _Pool:
+    return _Pool()
+
+
+def submit(job: Callable[[], None]) -> None:
+    """Run a job that raises nothing on a thread of the pool, and do not wait for it."""
+    _pool().submit(job)
 
 
 if hasattr(os, "register_at_fork"):  # A forked child inherits the pool without its threads.
@@ -56,8 +93,9 @@ def run_each(task: Callable[[Item], object], items: Sequence[Item], n_jobs: int 
     if len(items) == 1:
         task(items[0])
         return
-    # A cancelled worker stays in the pool's queue for a while, so only this list holds the task.
+    # A job that was not needed stays in the queue for a while, so only this list holds the task.
     pending = [partial(task, item) for item in reversed(items)]
+    errors: list[BaseException] = []
 
     def work() -> None:
         try:
@@ -70,15 +108,25 @@ def run_each(task: Callable[[Item], object], items: Sequence[Item], n_jobs: int 
         finally:
             pending.clear()
 
-    n_workers = min(thread_count(n_jobs), len(items)) - 1
-    workers = [_pool().submit(work) for _ in range(n_workers)]
+    def help_out(turn: threading.Lock) -> None:
+        if turn.acquire(blocking=False):
+            try:
+                work()
+            except BaseException as error:
+                errors.append(error)
+            turn.release()
+
+    turns = [threading.Lock() for _ in range(min(thread_count(n_jobs), len(items)) - 1)]
     try:
+        for turn in turns:
+            submit(partial(help_out, turn))
         work()
     finally:
-        started = [worker for worker in workers if not worker.cancel()]
-        wait(started)
-    for worker in started:
-        worker.result()
+        pending.clear()
+        for turn in turns:  # This waits for a job that has started, and cancels any other.
+            turn.acquire()
+    if errors:
+        raise errors[0]
 
 
 def map_each(

@@ -5,7 +5,7 @@ chained. It runs the same steps as `Algorithm.find`. Wherever it gives None, the
 general path, which also reports any error.
 """
 
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Ids, read_only
 from nearkin._utils.pools import PreparedPool
-from nearkin._utils.threads import balanced_blocks, map_each
+from nearkin._utils.threads import blocks, thread_count
 from nearkin.algorithms.base import SearchRequest, SearchResult, Step
 from nearkin.algorithms.collector import MAX_SORTED_LIST, Collector
 from nearkin.algorithms.recall.monitor import RecallMonitor
@@ -27,12 +27,15 @@ from nearkin.metrics.custom import FunctionSpace
 from nearkin.simd.chain import Chain
 from nearkin.simd.compiler import kernel
 from nearkin.simd.lanes import absolute
+from nearkin.simd.loads import round_up
+from nearkin.simd.parallel_chains import MAX_CHAINS, ParallelChains
 
 _MAX_QUERIES = 256
 _MAX_BUFFER_VALUES = 1 << 18
 
-# k, the most queries, whether groups are spelled out, and any monitor that sees the results.
-_Key = tuple[int, int, bool, RecallMonitor | None]
+# k; the size and the number of the blocks of queries; whether groups are spelled out; and any
+# monitor that sees the results.
+_Key = tuple[int, int, int, bool, RecallMonitor | None]
 
 
 @kernel
@@ -66,9 +69,11 @@ def _search_steps(snapshot: Snapshot, queries: Queries, collector: Collector) ->
 class _PreparedSearch:
     """A search for the k nearest rows of as many queries as its buffer holds, or fewer."""
 
-    def __init__(self, queries: Floats, steps: list[Step], collector: Collector) -> None:
+    def __init__(
+        self, queries: Floats, chain: Chain | ParallelChains, collector: Collector
+    ) -> None:
         self._queries = queries
-        self._chain = Chain(steps)
+        self._chain = chain
         self._distances = collector.distances[:, : collector.k]
         self._ids = collector.rows[:, : collector.k]
 
@@ -83,23 +88,45 @@ class _PreparedSearch:
         return None if self._chain.run(n_queries) else (distances.copy(), ids.copy())
 
 
+def _block_steps(
+    snapshot: Snapshot, queries: Queries, expands_groups: bool, collector: Collector
+) -> list[Step] | None:
+    if not expands_groups or snapshot.groups is None:
+        return _search_steps(snapshot, queries, collector)
+    distinct = SearchRequest(min(collector.k, snapshot.n_distinct)).collector(len(queries))
+    steps = _search_steps(snapshot, queries, distinct)
+    expand = partial(add_members, distinct.distances, distinct.rows, snapshot.groups, collector)
+    return None if steps is None else [*steps, expand]
+
+
 def _prepare(snapshot: Snapshot, key: _Key) -> _PreparedSearch | None:
-    k, max_queries, expands_groups, monitor = key
-    n_values = max_queries * (snapshot.config.n_features + k)
-    if not (0 < k <= min(snapshot.n_rows, MAX_SORTED_LIST) and 0 < n_values <= _MAX_BUFFER_VALUES):
+    k, size, n_blocks, expands_groups, monitor = key
+    n_values = size * n_blocks * (snapshot.config.n_features + k)
+    if not (0 < k <= min(snapshot.n_rows, MAX_SORTED_LIST) and n_values <= _MAX_BUFFER_VALUES):
         return None
-    queries = np.zeros((max_queries, snapshot.config.n_features))
-    collector = SearchRequest(min(k, snapshot.n_distinct)).collector(max_queries)
-    steps = _search_steps(snapshot, read_only(queries.view()), collector)
-    if steps is None:
-        return None
-    if expands_groups and snapshot.groups is not None:
-        found = collector.distances, collector.rows
-        collector = SearchRequest(k).collector(max_queries)
-        steps.append(partial(add_members, *found, snapshot.groups, collector))
-    if monitor is not None:
-        steps.append(monitor.detector.watching_step(collector.distances, collector.k))
-    return _PreparedSearch(queries, steps, collector)
+    queries = np.zeros((size * n_blocks, snapshot.config.n_features))
+    collector = SearchRequest(k).collector(len(queries))
+    chains = []
+    for block in blocks(len(queries), size):
+        own = collector._replace(
+            distances=collector.distances[block],
+            rows=collector.rows[block],
+            worst_distances=collector.worst_distances[block].copy(),
+            counts=collector.counts[block].copy(),
+        )
+        steps = _block_steps(snapshot, read_only(queries[block]), expands_groups, own)
+        if steps is None:
+            return None
+        if monitor is not None:
+            steps.append(monitor.detector.watching_step(own.distances, k))
+        chains.append(Chain(steps))
+    chain = chains[0] if n_blocks == 1 else ParallelChains(chains, size)
+    return _PreparedSearch(queries, chain, collector)
+
+
+def _rounded_up(count: int) -> int:
+    """Round to three binary digits, so that few prepared searches serve calls of all sizes."""
+    return round_up(count, 1 << max(count.bit_length() - 3, 0))
 
 
 class Searches:
@@ -112,6 +139,10 @@ class Searches:
         for segment in snapshot.segments:
             self._min_block = min(self._min_block, segment.algorithm.min_block)
 
+    @cached_property
+    def _n_threads(self) -> int:
+        return min(thread_count(self.snapshot.config.params.n_jobs), MAX_CHAINS)
+
     def try_nearest(
         self,
         queries: NDArray[Any],
@@ -122,24 +153,16 @@ class Searches:
         """Run a prepared search, for a matrix of real queries of the index's width and any k."""
         n_queries = len(queries)
         if n_queries == 1:
-            return self._pool.run((k, 1, expands_groups, monitor), queries, _prepare, self.snapshot)
-        if not 0 < n_queries <= _MAX_QUERIES:
+            key: _Key = k, 1, 1, expands_groups, monitor
+        elif 0 < n_queries <= _MAX_QUERIES:
+            n_blocks = 1
+            if n_queries > self._min_block:
+                n_blocks = min(self._n_threads, -(-n_queries // self._min_block))
+            size = _rounded_up(-(-n_queries // n_blocks))
+            key = k, size, -(-n_queries // size), expands_groups, None
+        else:
             return None
-
-        def search(block: slice) -> tuple[Floats, Ids] | None:
-            max_queries = 1 << (block.stop - block.start - 1).bit_length()
-            key = k, max_queries, expands_groups, None
-            return self._pool.run(key, queries[block], _prepare, self.snapshot)
-
-        if n_queries <= self._min_block:
-            return search(slice(0, n_queries))
-        n_jobs = self.snapshot.config.params.n_jobs
-        blocks = balanced_blocks(n_queries, self._min_block, _MAX_QUERIES, n_jobs)
-        found = [part for part in map_each(search, blocks, n_jobs) if part is not None]
-        if len(found) < len(blocks):
-            return None
-        distances, ids = map(np.concatenate, zip(*found, strict=True))
-        return distances, ids
+        return self._pool.run(key, queries, _prepare, self.snapshot)
 
     def nearest(self, queries: Any, k: int, expands_groups: bool = True) -> tuple[Floats, Ids]:
         """Give the k nearest rows of checked queries, or their nearest representatives."""

@@ -19,7 +19,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from nearkin.simd.compiler import kernel
+from nearkin.simd.compiler import inlined, kernel
 
 _INT64 = ir.IntType(64)
 _INVOKER = ir.FunctionType(_INT64, [_INT64, _INT64])  # Of a closure's address and the count.
@@ -79,13 +79,25 @@ def _invoke(typing: Any, closure: Any, count: Any) -> Any:
     return types.int64(types.int64, types.int64), generate
 
 
+@intrinsic
+def _word_at(typing: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(builder.inttoptr(values[0], _INT64.as_pointer()))
+
+    return types.int64(types.int64), generate
+
+
+@inlined
+def run_listed(address: int, count: int) -> bool:
+    """Do what `Chain.run` does, given `Chain.address`."""
+    while _word_at(address) and not _invoke(_word_at(address), count):
+        address += 8
+    return bool(_word_at(address) != 0)
+
+
 @kernel
-def run_closures(addresses: NDArray[np.int64], count: int) -> bool:
-    """Do what `Chain.run` does, given `Chain.addresses`."""
-    position = 0
-    while position < addresses.shape[0] and not _invoke(addresses[position], count):
-        position += 1
-    return position < addresses.shape[0]
+def _run_chain(address: int, count: int) -> bool:
+    return run_listed(address, count)
 
 
 def _closure(step: Any) -> NDArray[np.int64]:
@@ -110,6 +122,7 @@ class Chain:
     def __init__(self, steps: Sequence[Callable[[int], object]]) -> None:
         self._steps = list(steps)
         self._closures = list(map(_closure, steps))
-        self.addresses = np.array([closure.ctypes.data for closure in self._closures], np.int64)
-        entry_point = run_closures.compile((numba.typeof(self.addresses), types.int64))  # type: ignore[attr-defined]
-        self.run: Callable[[int], bool] = partial(entry_point, self.addresses)
+        self._list = np.array([*(closure.ctypes.data for closure in self._closures), 0], np.int64)
+        self.address = self._list.ctypes.data  # Of the closures' addresses, which end with a 0.
+        entry_point = _run_chain.compile((types.int64, types.int64))  # type: ignore[attr-defined]
+        self.run: Callable[[int], bool] = partial(entry_point, self.address)
