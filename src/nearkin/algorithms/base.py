@@ -66,7 +66,8 @@ class SearchRequest(NamedTuple):
     id_map: NDArray[np.int64] = _NO_ID_MAP
     # For the nearest rows: distances beyond which none is needed; slots left over hold `NO_ROW`.
     bounds: NDArray[np.float64] | None = None
-    is_sorted: bool = True  # If not, rows within a radius may come in any order.
+    # If not, rows within a radius may come in any order, and only the counted ones that all fit.
+    is_sorted: bool = True
 
     def part(self, queries: Block) -> "SearchRequest":
         """Narrow the request to some of its queries."""

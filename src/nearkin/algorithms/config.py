@@ -19,7 +19,7 @@ from nearkin.algorithms.devices import check_device
 from nearkin.algorithms.graph.algorithm import Graph
 from nearkin.algorithms.recall.approximate import ApproximateAlgorithm
 from nearkin.algorithms.recall.target import checked_recall_target
-from nearkin.algorithms.recall.tuned_search import CALIBRATED_AT_BUILD, USE_EXACT, RecallTunedSearch
+from nearkin.algorithms.recall.tuned_search import USE_EXACT, RecallTunedSearch
 from nearkin.metrics.custom import PrecomputedSpace
 from nearkin.metrics.space import NormSpace, Space
 
@@ -169,12 +169,8 @@ class IndexConfig:
             max_cycles=max_cycles,
             ef_by_k=ef_by_k,
         )
-        # The commonest k goes first, and its true distances serve the smaller ones too.
-        if search.ef(10) == USE_EXACT and is_auto:
-            return exact
-        for k in CALIBRATED_AT_BUILD:
-            search.ef(k)
-        return search
+        # Any other k is calibrated when it is first asked for.
+        return exact if search.ef(10) == USE_EXACT and is_auto else search
 
 
 def configure(space: Space, params: SearchParams, rows: Any) -> tuple[IndexConfig, Any]:

@@ -133,39 +133,37 @@ def bucket_room(count: int) -> NDArray[np.uint32]:
 @kernel
 def _write_sorted(
     collector: Collector,
-    counts: Ids,
     positions: Positions,
     buckets: NDArray[np.uint32],
     distances: Floats,
     rows: Ids,
 ) -> None:
+    capacity = rows.shape[1]
     for query in range(positions.shape[0]):
-        own = collector.distances[query, : counts[query]], collector.rows[query, : counts[query]]
+        count = capacity if collector.k else minimum(collector.counts[query], capacity)
+        own = collector.distances[query, :count], collector.rows[query, :count]
         target = distances[positions[query]], rows[positions[query]]
         sort_found(own[0], own[1], False, buckets, target[0], target[1])
+        for slot in range(count, capacity):
+            target[0][slot], target[1][slot] = np.inf, NO_ROW
 
 
 @kernel
-def _write_padded(
-    collector: Collector, counts: Ids, positions: Positions, distances: Floats, rows: Ids
+def _write_complete(
+    collector: Collector, positions: Positions, distances: Floats, rows: Ids
 ) -> None:
     for query in range(np.uint64(positions.shape[0])):
-        position, count = np.uint64(positions[query]), np.uint64(counts[query])
-        for slot in range(count):
+        position, count = np.uint64(positions[query]), collector.counts[query]
+        for slot in range(np.uint64(count if count <= rows.shape[1] else 0)):
             distances[position, slot] = collector.distances[query, slot]
             rows[position, slot] = collector.rows[query, slot]
-        for slot in range(count, np.uint64(rows.shape[1])):
-            distances[position, slot], rows[position, slot] = np.inf, NO_ROW
 
 
 def write_found(
     collector: Collector, is_sorted: bool, positions: Positions, distances: Floats, rows: Ids
 ) -> None:
     """Write each query's rows, which a collector holds unsorted, at its position in two tables."""
-    capacity = rows.shape[1]
-    counts = (
-        np.full(len(positions), capacity) if collector.k else collector.counts.clip(max=capacity)
-    )
-    _write_padded(collector, counts, positions, distances, rows)
     if is_sorted:
-        _write_sorted(collector, counts, positions, bucket_room(capacity), distances, rows)
+        _write_sorted(collector, positions, bucket_room(rows.shape[1]), distances, rows)
+    else:
+        _write_complete(collector, positions, distances, rows)

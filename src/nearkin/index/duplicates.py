@@ -26,6 +26,9 @@ class DuplicateGroups(NamedTuple):
     representatives: NDArray[np.int64]  # Ascending.
     starts: NDArray[np.int64]  # Where each group begins in `members`, and where the last ends.
     members: NDArray[np.int64]  # Ascending within a group.
+    # For each run of 2 ** shift ids, the first group whose representative is in it or later.
+    directory: NDArray[np.int32]
+    shift: int
 
     @classmethod
     def of(cls, members: NDArray[np.int64], sizes: NDArray[np.int64]) -> "DuplicateGroups":
@@ -34,7 +37,10 @@ class DuplicateGroups(NamedTuple):
         order = np.argsort(members[firsts], kind="stable")
         starts = np.concatenate([[0], np.cumsum(sizes[order])])
         members = members[concatenated_ranges(firsts[order], sizes[order])]
-        return cls(members[starts[:-1]], starts, members)
+        representatives = members[starts[:-1]]
+        shift = int(representatives[-1] // (4 * len(sizes))).bit_length()
+        directory = np.cumsum(np.bincount((representatives >> shift) + 1), dtype=np.int32)
+        return cls(representatives, starts, members, directory, shift)
 
     def entries(self, ids: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Give ids with ``~g`` for the representative of group g, and the size of each entry."""
@@ -45,17 +51,23 @@ class DuplicateGroups(NamedTuple):
 
 
 # Its one group is empty, and no row represents it.
-NO_DUPLICATES = DuplicateGroups(np.array([-1]), np.zeros(2, np.int64), np.empty(0, np.int64))
+NO_DUPLICATES = DuplicateGroups(
+    np.array([-1]), np.zeros(2, np.int64), np.empty(0, np.int64), np.zeros(1, np.int32), 0
+)
 
 
 @inlined
-def group_of(representatives: NDArray[np.int64], row: int) -> int:
-    """Find the group that a row represents, or give -1, by a binary search without branches."""
-    group, span = 0, representatives.shape[0]
-    while span > 1:
-        group += span // 2 * (representatives[group + span // 2] <= row)
+def group_of(groups: DuplicateGroups, row: int) -> int:
+    """Find the group that a row represents, or give -1."""
+    run = np.uint64(row >> groups.shift)
+    if run >= np.uint64(groups.directory.shape[0] - 1):
+        return -1
+    group = np.int64(groups.directory[run])
+    span = groups.directory[run + np.uint64(1)] - group
+    while span > 1:  # A binary search without branches.
+        group += span // 2 * (groups.representatives[group + span // 2] <= row)
         span -= span // 2
-    return group if representatives[group] == row else -1
+    return int(group) if groups.representatives[group] == row else -1
 
 
 @inlined
@@ -63,7 +75,7 @@ def mark_groups(groups: DuplicateGroups, entries: Ids, sizes: Ids) -> None:
     """Turn ids into entries in place, as `DuplicateGroups.entries` does, and write their sizes."""
     for at in range(entries.shape[0]):
         sizes[at] = entries[at] != NO_ROW
-        group = group_of(groups.representatives, entries[at])
+        group = group_of(groups, entries[at])
         if group >= 0:
             entries[at], sizes[at] = ~group, groups.starts[group + 1] - groups.starts[group]
 
@@ -150,7 +162,7 @@ def add_members(
             distance, row = distances[query, place], rows[query, place]
             if distance > collector.worst_distances[query] or row == NO_ROW:
                 break
-            group = group_of(groups.representatives, row)
+            group = group_of(groups, row)
             start, stop = (0, 1) if group < 0 else (groups.starts[group], groups.starts[group + 1])
             for at in range(start, minimum(start + k, stop)):
                 collector.add(query, distance, row if group < 0 else groups.members[at])

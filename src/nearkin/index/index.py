@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike, NDArray
 from nearkin._utils.arrays import Ids, read_only
 from nearkin.algorithms.config import SearchParams
 from nearkin.algorithms.recall.calibration import recall_by_query
-from nearkin.algorithms.recall.tuned_search import CALIBRATED_AT_BUILD
 from nearkin.index import requests
 from nearkin.index.column_names import checked_column_names, column_names, select_columns
 from nearkin.index.contents import Contents, checked_labels
@@ -291,7 +290,7 @@ class Index:
         queries, _ = self._checked_queries(self._contents, Q)
         if not queries.shape[0]:
             raise ValueError("Q has no rows to calibrate on.")
-        all_k = CALIBRATED_AT_BUILD if k is None else (check_count(k, "k"),)
+        all_k = (1, 10, 100) if k is None else (check_count(k, "k"),)
         with self._edit_lock:
             frozen = self._frozen
             calibrated = frozen.calibrated(queries, [one for one in all_k if one <= frozen.n_rows])

@@ -1,7 +1,7 @@
 """All the rows of a snapshot within a radius, in arrays without padding."""
 
-from collections.abc import Callable
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, pairwise, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import Floats, Ids, Positions
 from nearkin._utils.threads import balanced_blocks, map_each, run_each
 from nearkin.algorithms.base import SearchRequest, SearchResult
-from nearkin.algorithms.batches import radius_batches
+from nearkin.algorithms.batches import radius_attempts, radius_batches
 from nearkin.algorithms.sorting import bucket_room, sort_found
 from nearkin.index.duplicates import NO_DUPLICATES, DuplicateGroups, group_of
 from nearkin.index.snapshot import Snapshot
@@ -46,6 +46,17 @@ def _copy_part(part: Ragged, positions: Positions, whole: Ragged) -> None:
             whole.ids[target + at] = part.ids[source + at]
 
 
+def _tables(starts: Ids, values: NDArray[Any]) -> Iterator[Iterable[NDArray[Any]]]:
+    """View each run of equally long results as a table, whose rows NumPy makes quickly."""
+    counts = np.diff(starts)
+    cuts = np.flatnonzero(np.diff(counts, prepend=-1, append=-1))
+    for (first, start), (last, stop) in pairwise(
+        zip(cuts.tolist(), starts[cuts].tolist(), strict=True)
+    ):
+        run = values[start:stop]
+        yield run.reshape(last - first, -1) if stop > start else repeat(run, last - first)
+
+
 class RadiusResult(NamedTuple):
     """The results of all queries, in the parts in which they were found."""
 
@@ -67,8 +78,8 @@ class RadiusResult(NamedTuple):
         if not self.parts:
             result.fill(np.empty(0, dtype))
         for (positions, part), values in zip(self.parts, arrays, strict=True):
-            views = [values[start:stop] for start, stop in pairwise(part.starts.tolist())]
-            result[positions] = np.fromiter(views, object, len(views))
+            views = chain.from_iterable(_tables(part.starts, values))
+            result[positions] = np.fromiter(views, object, len(positions))
         return result
 
     def joined(self) -> Ragged:
@@ -84,6 +95,7 @@ class RadiusResult(NamedTuple):
 @kernel
 def _list_members(
     found: SearchResult,
+    queries: Positions,
     groups: DuplicateGroups,
     own_ids: Ids,
     by_id: bool,
@@ -94,11 +106,12 @@ def _list_members(
 ) -> None:
     """Count each query's rows, with the groups spelled out; given room, also list and sort them."""
     is_listing = result.starts.shape[0] > 1
-    for query in range(counts.shape[0]):
+    for place in range(queries.shape[0]):
+        query = queries[place]
         count = 0
         for entry in range(found.counts[query]):
             row = found.rows[query, entry]
-            group = group_of(groups.representatives, row)
+            group = group_of(groups, row)
             start, stop = (0, 1) if group < 0 else (groups.starts[group], groups.starts[group + 1])
             for at in range(start, stop):
                 member = row if group < 0 else groups.members[at]
@@ -108,7 +121,7 @@ def _list_members(
                 count += member != own_ids[query]
         counts[query] = count
         if is_listing:
-            own = slice(result.starts[query], result.starts[query + 1])
+            own = slice(result.starts[place], result.starts[place + 1])
             distances, ids = unsorted.distances[:count], unsorted.ids[:count]
             sort_found(distances, ids, by_id, buckets, result.distances[own], result.ids[own])
 
@@ -117,17 +130,24 @@ _NO_ROOM = Ragged.empty(np.empty(0, np.int64))
 
 
 def _sorted_members(
-    found: SearchResult, groups: DuplicateGroups | None, own_ids: Ids | None, by_id: bool
-) -> Ragged:
+    found: SearchResult,
+    queries: Positions,
+    groups: DuplicateGroups | None,
+    own_ids: Ids | None,
+    by_id: bool,
+) -> tuple[Positions, Ragged]:
+    """List the rows of some queries, and give those in the order used: by their number of rows."""
     counts = found.counts.copy()
     left_out = np.full(len(counts), -1) if own_ids is None else own_ids
-    arguments = found, groups or NO_DUPLICATES, left_out, by_id, counts
+    arguments = groups or NO_DUPLICATES, left_out, by_id, counts
     if groups is not None or own_ids is not None:
-        _list_members(*arguments, _NO_ROOM, bucket_room(0), _NO_ROOM)
-    result = Ragged.empty(counts)
-    most = int(counts.max()) + 1
-    _list_members(*arguments, Ragged.empty(np.array([most])), bucket_room(most), result)
-    return result
+        _list_members(found, queries, *arguments, _NO_ROOM, bucket_room(0), _NO_ROOM)
+    queries = queries[np.argsort(counts[queries].astype(np.uint16), kind="stable")]  # A radix sort.
+    result = Ragged.empty(counts[queries])
+    most = int(counts[queries].max()) + 1
+    unsorted = Ragged.empty(np.array([most]))
+    _list_members(found, queries, *arguments, unsorted, bucket_room(most), result)
+    return queries, result
 
 
 def _check_memory(snapshot: Snapshot, queries: NDArray[Any], radii: NDArray[np.float64]) -> None:
@@ -164,12 +184,11 @@ def within(
     def search(block: slice) -> list[tuple[Positions, Ragged]]:
         request = SearchRequest(EXPECTED_WITHIN, radii[block], is_sorted=False)
         parts = []
-        for some, found in radius_batches(
-            snapshot.find, snapshot.n_distinct, queries[block], request
-        ):
-            positions = block.start + some
-            own = None if own_ids is None else own_ids[positions]
-            parts.append((positions, _sorted_members(found, snapshot.groups, own, by_id)))
+        attempts = radius_attempts(snapshot.find, snapshot.n_distinct, queries[block], request)
+        for some, found, fits in attempts:
+            own = None if own_ids is None else own_ids[block.start + some]
+            order, part = _sorted_members(found, np.flatnonzero(fits), snapshot.groups, own, by_id)
+            parts.append((block.start + some[order], part))
         return parts
 
     # Whole blocks go on threads, as sorting what was found can take longer than finding it.

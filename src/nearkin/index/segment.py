@@ -11,6 +11,7 @@ from nearkin._utils.arrays import read_only
 from nearkin.algorithms.base import Algorithm
 from nearkin.algorithms.config import IndexConfig
 from nearkin.algorithms.rows import pick_rows
+from nearkin.algorithms.sorting import counting_sort
 from nearkin.index.duplicates import DuplicateGroups, find_duplicates
 from nearkin.metrics.base import Rows
 
@@ -48,7 +49,8 @@ class Segment:
             is_first = firsts == np.arange(len(firsts))
             stored = (np.cumsum(is_first) - 1)[firsts]
             rows = read_only(pick_rows(rows, np.flatnonzero(is_first)))
-            deduplication = _Deduplication(stored, np.argsort(stored, kind="stable"))
+            deduplication = _Deduplication(stored, np.empty(len(stored), np.int64))
+            counting_sort(stored, rows.shape[0], deduplication.by_stored)
         return cls(rows, read_only(ids), deduplication, config.build(rows, state), len(ids))
 
     def keeping(self, live: NDArray[np.bool_]) -> "Segment":

@@ -141,7 +141,9 @@ class Snapshot:
             return segment.algorithm.find(queries, request)
         parts = []
         for segment in self.segments:
-            own = request._replace(capacity=min(request.capacity, segment.n_distinct))
+            own = request._replace(
+                capacity=min(request.capacity, segment.n_distinct), is_sorted=True
+            )
             if not segment.ids_are_positions:
                 own = own._replace(id_map=segment.id_map)
             parts.append(segment.algorithm.find(queries, own))

@@ -21,7 +21,7 @@ from nearkin.simd.compiler import kernel
 from nearkin.storage.format_v1 import SEGMENT_KEYS
 from nearkin.storage.objects import check_keys
 
-CALIBRATED_AT_BUILD = (1, 10, 100)
+_K_FOR_RADIUS = 10, 100
 # Part of the model file format: the ef of a k for which only an exact search will do.
 USE_EXACT = 0
 _MIN_RAISE = 2  # A calibrated ef may grow by this factor, whatever that costs.
@@ -222,7 +222,7 @@ class RecallTunedSearch(Algorithm):
         result = SearchResult.empty(queries.shape[0], request.capacity)
         pending = np.arange(queries.shape[0])
         n_allowed = self._count_allowed(request.id_map)
-        for k in CALIBRATED_AT_BUILD[1:]:
+        for k in _K_FOR_RADIUS:
             if k > n_allowed or not len(pending) or self.ef(k) == USE_EXACT:
                 break
             nearest = self._nearest(queries[pending], SearchRequest(k, id_map=request.id_map))
