@@ -23,6 +23,7 @@ from nearkin.metrics.space import NormSpace, Space
 MAX_BRUTE_ROWS = 2048
 
 _MAX_UNFILTERED_ROWS = 512
+_MAX_SMALL_TREE_COLUMNS = 6  # So few columns need no trial to show that a tree is the faster.
 _TRIAL_QUERIES = 32
 _TRIAL_K = 10
 _MIN_GRAPH_NODES = 250
@@ -70,7 +71,8 @@ def _choose_for_norm(rows: Rows, params: BuildParams) -> type[Algorithm]:
     """Give the algorithm that a count of work on samples shows to be the cheapest."""
     n_rows, n_columns = rows.shape
     if n_rows <= MAX_BRUTE_ROWS:
-        return FilteredScan
+        is_narrow = n_columns <= _MAX_SMALL_TREE_COLUMNS and not params.metric.is_inner_product()
+        return KDTree if is_narrow and n_rows > _MAX_UNFILTERED_ROWS else FilteredScan
     scan: type[Algorithm] = VAFile if params.metric.p in (1, 2) else FilteredScan
     if is_on_disk(rows):  # A tree would copy the rows into memory.
         return scan

@@ -293,6 +293,13 @@ class Algorithm(AlgorithmSpec):
         """
         return None
 
+    def solo_order(self, queries: Any) -> Positions | None:
+        """Give a good order in which to run `steps` on one query at a time, or None.
+
+        It is None unless those steps answer every query, and are about as quick as a batch.
+        """
+        return None
+
     def with_effort(self, effort: int) -> "Algorithm":
         """Give an approximate search whose ef is scaled by an effort, or this exact one."""
         return self

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Positions
 from nearkin._utils.threads import blocks
@@ -33,15 +32,7 @@ def find_in_batches(find: Find, queries: Any, request: SearchRequest, size: int)
 def radius_batches(
     find: Find, n_rows: int, queries: Any, request: SearchRequest
 ) -> Iterator[tuple[Positions, SearchResult]]:
-    """Yield each query once, in batches, with everything that is within its radius."""
-    for positions, result, fits in radius_attempts(find, n_rows, queries, request):
-        yield positions[fits], result if fits.all() else result.part(fits)
-
-
-def radius_attempts(
-    find: Find, n_rows: int, queries: Any, request: SearchRequest
-) -> Iterator[tuple[Positions, SearchResult, NDArray[np.bool_]]]:
-    """Yield batches of queries, their results, and which of those are complete.
+    """Yield each query once, in batches, with everything that is within its radius.
 
     Room is made for the request's capacity, and then for what earlier batches needed. A query that
     finds more is run again, with room for its count.
@@ -61,14 +52,13 @@ def radius_attempts(
         result = run(positions, expected)
         fits = result.counts <= expected
         if fits.any():
-            yield positions, result, fits
+            yield positions[fits], result if fits.all() else result.part(fits)
         # Round up to powers of two, so that few searches serve all the queries that overflowed.
         capacities = 1 << np.frexp(result.counts[~fits] - 1)[1].astype(np.int64)
         for capacity in np.unique(capacities).tolist():
             overflowed = positions[~fits][capacities == capacity]
             for batch in blocks(len(overflowed), max(1, BATCH_RESULTS // capacity)):
-                again = overflowed[batch]
-                yield again, run(again, capacity), np.ones(len(again), bool)
+                yield overflowed[batch], run(overflowed[batch], capacity)
         done += len(positions)
         if done < n_queries:
             expected = 8 + int(1.25 * np.percentile(result.counts, 90))

@@ -19,7 +19,8 @@ from nearkin.index.duplicates import DuplicateGroups
 from nearkin.index.listed import nearest_listed
 from nearkin.index.monitored import MonitoredSearches, Monitors
 from nearkin.index.prepared import Searches, neighborhood_steps
-from nearkin.index.radius import RadiusResult, within
+from nearkin.index.radius import within
+from nearkin.index.ragged import RadiusResult
 from nearkin.index.snapshot import Snapshot
 from nearkin.index.ties import (
     LeaveOneOutIds,

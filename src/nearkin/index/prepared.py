@@ -56,14 +56,9 @@ def _search_steps(snapshot: Snapshot, queries: Queries, collector: Collector) ->
     # A user's function is left to the general path, which passes its exceptions on.
     if config.is_sparse or isinstance(config.space, FunctionSpace) or collector.k > MAX_SORTED_LIST:
         return None
-    steps: list[Step] = [partial(_start, queries, config.space.allows_nan, collector)]
-    for segment in snapshot.segments:
-        own = collector if segment.ids_are_positions else collector._replace(id_map=segment.id_map)
-        more = segment.algorithm.steps(queries, own)
-        if more is None:
-            return None
-        steps += more
-    return steps
+    steps = snapshot.steps(queries, collector)
+    start = partial(_start, queries, config.space.allows_nan, collector)
+    return None if steps is None else [start, *steps]
 
 
 class _PreparedSearch:

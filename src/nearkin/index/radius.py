@@ -1,153 +1,144 @@
-"""All the rows of a snapshot within a radius, in arrays without padding."""
+"""All the rows of a snapshot within a radius."""
 
-from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, pairwise, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Floats, Ids, Positions
-from nearkin._utils.threads import balanced_blocks, map_each, run_each
-from nearkin.algorithms.base import SearchRequest, SearchResult
-from nearkin.algorithms.batches import radius_attempts, radius_batches
+from nearkin._utils.arrays import Floats, Ids, Positions, read_only
+from nearkin._utils.threads import balanced_blocks, map_each
+from nearkin.algorithms.base import SearchRequest, SearchResult, as_float64
+from nearkin.algorithms.batches import BATCH_RESULTS, radius_batches
+from nearkin.algorithms.collector import Collector
+from nearkin.algorithms.rows import pick_rows
 from nearkin.algorithms.sorting import bucket_room, sort_found
 from nearkin.index.duplicates import NO_DUPLICATES, DuplicateGroups, group_of
+from nearkin.index.ragged import RadiusResult, Ragged, by_count
 from nearkin.index.snapshot import Snapshot
-from nearkin.simd.compiler import kernel
+from nearkin.metrics.base import Queries
+from nearkin.simd.chain import Chain, run_listed
+from nearkin.simd.compiler import inlined, kernel
 
 EXPECTED_WITHIN = 64  # A first guess at the rows within a radius.
 _MIN_CHECKED_PAIRS = 1 << 27  # Fewer always fit in memory.
 _SAMPLE_STEP = 64
 _MIN_BLOCK, _MAX_BLOCK = 2048, 12_288
+_MIN_CHAINED_QUERIES = 512
+
+Parts = list[tuple[Positions, Ragged]]
 
 
-class Ragged(NamedTuple):
-    """The results of some queries, one after another."""
+class _Listing(NamedTuple):
+    """How to turn what a search found into a query's result, and room for doing so."""
 
-    starts: Ids  # Where each query's results begin, and where the last end.
+    groups: DuplicateGroups
+    own_ids: Ids  # The id that each query leaves out, or -1.
+    by_id: bool
     distances: Floats
     ids: Ids
+    buckets: NDArray[np.uint32]
 
     @classmethod
-    def empty(cls, counts: Ids) -> "Ragged":
-        """Make room for so many results of each query."""
-        starts = np.zeros(len(counts) + 1, np.int64)
-        np.cumsum(counts, out=starts[1:])
-        return cls(starts, np.empty(starts[-1]), np.empty(starts[-1], np.int64))
+    def of(cls, snapshot: Snapshot, own_ids: Ids, by_id: bool, room: int) -> "_Listing":
+        scratch = np.empty(room + 1), np.empty(room + 1, np.int64), bucket_room(room)
+        return cls(snapshot.groups or NO_DUPLICATES, own_ids, by_id, *scratch)
+
+
+@inlined
+def _append_sorted(
+    listing: _Listing, distances: Floats, rows: Ids, query: int, place: int, result: Ragged
+) -> bool:
+    """Spell out a query's groups, and sort its rows into a place of the result, if they fit."""
+    groups = listing.groups
+    count = 0
+    for entry in range(rows.shape[0]):
+        group = group_of(groups, rows[entry])
+        start, stop = (0, 1) if group < 0 else (groups.starts[group], groups.starts[group + 1])
+        for at in range(start, stop):
+            member = rows[entry] if group < 0 else groups.members[at]
+            listing.distances[count], listing.ids[count] = distances[entry], member
+            count += member != listing.own_ids[query]
+    own = slice(result.starts[place], result.starts[place] + count)
+    if own.stop > result.ids.shape[0]:
+        return False
+    result.starts[place + 1] = own.stop
+    unsorted = listing.distances[:count], listing.ids[:count]
+    target = result.distances[own], result.ids[own]
+    sort_found(unsorted[0], unsorted[1], listing.by_id, listing.buckets, target[0], target[1])
+    return True
 
 
 @kernel
-def _copy_part(part: Ragged, positions: Positions, whole: Ragged) -> None:
-    for query in range(positions.shape[0]):
-        source, target = np.uint64(part.starts[query]), np.uint64(whole.starts[positions[query]])
-        for at in range(np.uint64(part.starts[query + 1]) - source):
-            whole.distances[target + at] = part.distances[source + at]
-            whole.ids[target + at] = part.ids[source + at]
-
-
-def _tables(starts: Ids, values: NDArray[Any]) -> Iterator[Iterable[NDArray[Any]]]:
-    """View each run of equally long results as a table, whose rows NumPy makes quickly."""
-    counts = np.diff(starts)
-    cuts = np.flatnonzero(np.diff(counts, prepend=-1, append=-1))
-    for (first, start), (last, stop) in pairwise(
-        zip(cuts.tolist(), starts[cuts].tolist(), strict=True)
-    ):
-        run = values[start:stop]
-        yield run.reshape(last - first, -1) if stop > start else repeat(run, last - first)
-
-
-class RadiusResult(NamedTuple):
-    """The results of all queries, in the parts in which they were found."""
-
-    n_queries: int
-    parts: list[tuple[Positions, Ragged]]
-    n_jobs: int | None
-
-    def distances(self) -> NDArray[np.object_]:
-        """Give an array of distances for each query."""
-        return self._split([part.distances for _, part in self.parts], np.float64)
-
-    def ids(self, rename: Callable[[Ids], NDArray[Any]] = np.asarray) -> NDArray[np.object_]:
-        """Give an array of ids for each query."""
-        dtype = rename(np.empty(0, np.int64)).dtype
-        return self._split([rename(part.ids) for _, part in self.parts], dtype)
-
-    def _split(self, arrays: list[NDArray[Any]], dtype: Any) -> NDArray[np.object_]:
-        result = np.empty(self.n_queries, object)
-        if not self.parts:
-            result.fill(np.empty(0, dtype))
-        for (positions, part), values in zip(self.parts, arrays, strict=True):
-            views = chain.from_iterable(_tables(part.starts, values))
-            result[positions] = np.fromiter(views, object, len(positions))
-        return result
-
-    def joined(self) -> Ragged:
-        """Give all the results in the order of the queries."""
-        counts = np.zeros(self.n_queries, np.int64)
-        for positions, part in self.parts:
-            counts[positions] = np.diff(part.starts)
-        whole = Ragged.empty(counts)
-        run_each(lambda part: _copy_part(part[1], part[0], whole), self.parts, self.n_jobs)
-        return whole
+def _list_found(found: SearchResult, listing: _Listing, result: Ragged) -> None:
+    for query in range(found.counts.shape[0]):
+        own = slice(0, found.counts[query])
+        _append_sorted(
+            listing, found.distances[query, own], found.rows[query, own], query, query, result
+        )
 
 
 @kernel
-def _list_members(
-    found: SearchResult,
-    queries: Positions,
-    groups: DuplicateGroups,
-    own_ids: Ids,
-    by_id: bool,
-    counts: Ids,
-    unsorted: Ragged,
-    buckets: NDArray[np.uint32],
+def _search_and_list(
+    chain: int,
+    buffer: Floats,
+    collector: Collector,
+    queries: Queries,
+    radii: Floats,
+    listing: _Listing,
+    first: int,
     result: Ragged,
-) -> None:
-    """Count each query's rows, with the groups spelled out; given room, also list and sort them."""
-    is_listing = result.starts.shape[0] > 1
-    for place in range(queries.shape[0]):
-        query = queries[place]
-        count = 0
-        for entry in range(found.counts[query]):
-            row = found.rows[query, entry]
-            group = group_of(groups, row)
-            start, stop = (0, 1) if group < 0 else (groups.starts[group], groups.starts[group + 1])
-            for at in range(start, stop):
-                member = row if group < 0 else groups.members[at]
-                if is_listing:
-                    unsorted.distances[count] = found.distances[query, entry]
-                    unsorted.ids[count] = member
-                count += member != own_ids[query]
-        counts[query] = count
-        if is_listing:
-            own = slice(result.starts[place], result.starts[place + 1])
-            distances, ids = unsorted.distances[:count], unsorted.ids[:count]
-            sort_found(distances, ids, by_id, buckets, result.distances[own], result.ids[own])
+) -> int:
+    """Run a chain for each query from `first` on. Give the query at which the result is full."""
+    for query in range(first, queries.shape[0]):
+        for column in range(queries.shape[1]):
+            buffer[0, column] = queries[query, column]
+        collector.radii[0] = collector.worst_distances[0] = radii[query]
+        collector.counts[0] = 0
+        run_listed(chain, 1)
+        distances = collector.distances[0, : collector.counts[0]]
+        rows = collector.rows[0, : collector.counts[0]]
+        if not _append_sorted(listing, distances, rows, query, query - first, result):
+            return query
+    return int(queries.shape[0])
 
 
-_NO_ROOM = Ragged.empty(np.empty(0, np.int64))
+def _one_by_one(snapshot: Snapshot, queries: Any, radii: Floats, listing: _Listing) -> Parts:
+    """Search for each query alone, so that none needs room set aside for it."""
+    buffer = np.zeros((1, queries.shape[1]))
+    # Memory that is never written costs nothing.
+    collector = SearchRequest(snapshot.n_distinct, radii[:1]).collector(1)
+    steps = snapshot.steps(read_only(buffer.view()), collector)
+    assert steps is not None
+    chain, targets = Chain(steps), as_float64(queries)
+    parts = []
+    first = 0
+    while first < len(radii):
+        room = max(BATCH_RESULTS, snapshot.n_rows)
+        starts = np.zeros(len(radii) - first + 1, np.int64)
+        part = Ragged(starts, np.empty(room), np.empty(room, np.int64))
+        stop = _search_and_list(
+            chain.address, buffer, collector, targets, radii, listing, first, part
+        )
+        for values in part.distances, part.ids:
+            values.resize(starts[stop - first], refcheck=False)
+        parts.append((np.arange(first, stop), part._replace(starts=starts[: stop - first + 1])))
+        first = stop
+    return parts
 
 
-def _sorted_members(
-    found: SearchResult,
-    queries: Positions,
-    groups: DuplicateGroups | None,
-    own_ids: Ids | None,
-    by_id: bool,
-) -> tuple[Positions, Ragged]:
-    """List the rows of some queries, and give those in the order used: by their number of rows."""
-    counts = found.counts.copy()
-    left_out = np.full(len(counts), -1) if own_ids is None else own_ids
-    arguments = groups or NO_DUPLICATES, left_out, by_id, counts
-    if groups is not None or own_ids is not None:
-        _list_members(found, queries, *arguments, _NO_ROOM, bucket_room(0), _NO_ROOM)
-    queries = queries[np.argsort(counts[queries].astype(np.uint16), kind="stable")]  # A radix sort.
-    result = Ragged.empty(counts[queries])
-    most = int(counts[queries].max()) + 1
-    unsorted = Ragged.empty(np.array([most]))
-    _list_members(found, queries, *arguments, unsorted, bucket_room(most), result)
-    return queries, result
+def _in_batches(snapshot: Snapshot, queries: Any, radii: Floats, listing: _Listing) -> Parts:
+    request = SearchRequest(EXPECTED_WITHIN, radii, is_sorted=False)
+    parts = []
+    for some, found in radius_batches(snapshot.find, snapshot.n_distinct, queries, request):
+        sizes = found.counts
+        if snapshot.groups is not None:
+            is_found = np.arange(found.rows.shape[1]) < sizes[:, None]
+            sizes = (snapshot.groups.entries(found.rows)[1] * is_found).sum(axis=1)
+        part = Ragged.empty(sizes)
+        _list_found(found, listing._replace(own_ids=listing.own_ids[some]), part)
+        used = slice(part.starts[-1])  # Less the rows that were left out.
+        parts.append((some, Ragged(part.starts, part.distances[used], part.ids[used])))
+    return parts
 
 
 def _check_memory(snapshot: Snapshot, queries: NDArray[Any], radii: NDArray[np.float64]) -> None:
@@ -181,18 +172,21 @@ def within(
     """Give the rows within each query's radius, sorted by id or by (distance, id)."""
     _check_memory(snapshot, queries, radii)
 
-    def search(block: slice) -> list[tuple[Positions, Ragged]]:
-        request = SearchRequest(EXPECTED_WITHIN, radii[block], is_sorted=False)
-        parts = []
-        attempts = radius_attempts(snapshot.find, snapshot.n_distinct, queries[block], request)
-        for some, found, fits in attempts:
-            own = None if own_ids is None else own_ids[block.start + some]
-            order, part = _sorted_members(found, np.flatnonzero(fits), snapshot.groups, own, by_id)
-            parts.append((block.start + some[order], part))
-        return parts
+    n_queries = len(radii) if snapshot.n_rows else 0
+    order = snapshot.solo_order(queries) if n_queries >= _MIN_CHAINED_QUERIES else None
+    left_out = np.full(n_queries, -1) if own_ids is None else own_ids
+
+    def search(block: slice) -> Parts:
+        positions = np.arange(block.start, block.stop) if order is None else order[block]
+        listing = _Listing.of(snapshot, left_out[positions], by_id, snapshot.n_rows)
+        if order is None:
+            parts = _in_batches(snapshot, queries[block], radii[positions], listing)
+        else:
+            parts = _one_by_one(snapshot, pick_rows(queries, positions), radii[positions], listing)
+        return [by_count(positions[some], part) for some, part in parts]
 
     # Whole blocks go on threads, as sorting what was found can take longer than finding it.
     n_jobs = snapshot.config.params.n_jobs
-    blocks = balanced_blocks(len(radii) if snapshot.n_rows else 0, _MIN_BLOCK, _MAX_BLOCK, n_jobs)
+    blocks = balanced_blocks(n_queries, _MIN_BLOCK, _MAX_BLOCK, n_jobs)
     parts = [part for some in map_each(search, blocks, n_jobs) for part in some]
     return RadiusResult(len(radii), parts, n_jobs)

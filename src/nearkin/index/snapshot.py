@@ -17,13 +17,14 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import read_only
 from nearkin.algorithms.auto_select import MAX_BRUTE_ROWS
-from nearkin.algorithms.base import SearchRequest, SearchResult, merge_nearest
+from nearkin.algorithms.base import SearchRequest, SearchResult, Step, merge_nearest
+from nearkin.algorithms.collector import Collector
 from nearkin.algorithms.config import IndexConfig
 from nearkin.algorithms.recall.calibration import BASE_EFFORT
 from nearkin.algorithms.rows import stack_rows
 from nearkin.index.duplicates import DuplicateGroups
 from nearkin.index.segment import Segment
-from nearkin.metrics.base import Rows
+from nearkin.metrics.base import Queries, Rows
 
 _SIZE_RATIO = 4
 # A segment of so few values is copied faster than a further one is searched.
@@ -148,6 +149,22 @@ class Snapshot:
                 own = own._replace(id_map=segment.id_map)
             parts.append(segment.algorithm.find(queries, own))
         return _merged(parts, request)
+
+    def steps(self, queries: Queries, collector: Collector) -> list[Step] | None:
+        """Give the steps that collect the representatives of all the segments, if each has any."""
+        steps: list[Step] = []
+        for segment in self.segments:
+            has_map = not segment.ids_are_positions
+            own = collector._replace(id_map=segment.id_map) if has_map else collector
+            more = segment.algorithm.steps(queries, own)
+            if more is None:
+                return None
+            steps += more
+        return steps
+
+    def solo_order(self, queries: Any) -> NDArray[np.intp] | None:
+        """Do what `Algorithm.solo_order` does, if there is one segment."""
+        return self.segments[0].algorithm.solo_order(queries) if len(self.segments) == 1 else None
 
     def added(self, rows: Rows, ids: NDArray[np.int64]) -> "Snapshot":
         """Add checked rows under ascending ids that are not live."""

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Positions, read_only, widened
-from nearkin._utils.threads import run_each
+from nearkin._utils.threads import balanced_blocks, run_each
 from nearkin.algorithms.base import (
     Algorithm,
     Block,
@@ -112,6 +112,10 @@ class KDTree(Algorithm):
             collector,
         )
         return [*steps, partial(_walk, *arguments, pending, *by_slot)]
+
+    def solo_order(self, queries: Any) -> Positions:
+        slices = balanced_blocks(len(queries), _MAX_BLOCK, 4 * _MAX_BLOCK, self._params.n_jobs)
+        return self._order_by_leaf(queries, slices)
 
     def count_tests(self, queries: NDArray[Any], k: int) -> float:
         """Count the nodes and leaves that the average query tests."""
