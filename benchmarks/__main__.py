@@ -27,6 +27,7 @@ def main() -> None:
     from threadpoolctl import threadpool_info
 
     from benchmarks import (
+        applications,
         approximate,
         calls,
         cases,
@@ -38,6 +39,7 @@ def main() -> None:
         strain,
         suspects,
         tuning,
+        wide,
     )
     from benchmarks.peers import CORES
     from nearkin.simd.cpu import INSTRUCTION_SET
@@ -48,6 +50,8 @@ def main() -> None:
             exact,
             calls,
             kinds_of_search,
+            applications,
+            wide,
             tuning,
             cases,
             approximate,

@@ -33,6 +33,8 @@ def recall_judge(workload: Workload, k: int = K) -> Callable[[np.ndarray], float
             )
             if workload.metric == "cosine":
                 distances = 1 - rows @ query / np.linalg.norm(rows, axis=1) / np.linalg.norm(query)
+            elif workload.metric == "inner_product":
+                distances = -rows @ query
             else:
                 distances = np.linalg.norm(rows - query, axis=1)
             hits += np.count_nonzero(distances <= edge + 1e-9)

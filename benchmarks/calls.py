@@ -19,7 +19,7 @@ Search = Callable[[np.ndarray, int, int], np.ndarray]  # From queries, k and ef 
 _JUDGED_QUERIES = 2000
 
 
-def _in_calls(search: Callable[[np.ndarray], Any], queries: np.ndarray, size: int) -> Any:
+def in_calls(search: Callable[[np.ndarray], Any], queries: np.ndarray, size: int) -> Any:
     calls = [queries[first : first + size] for first in range(0, len(queries), size)]
 
     def run() -> None:
@@ -29,13 +29,13 @@ def _in_calls(search: Callable[[np.ndarray], Any], queries: np.ndarray, size: in
     return run
 
 
-def _report_calls(work: str, times: dict[str, float], n_queries: int, at_least: float) -> None:
+def report_calls(work: str, times: dict[str, float], n_queries: int, at_least: float) -> None:
     details = ", ".join(f"{name} {1e6 * one / n_queries:.3g} µs" for name, one in times.items())
     ours, *others = times.values()
     report(work, details, min(others) / ours, at_least=at_least)
 
 
-def _symphony(workload: Workload) -> dict[str, Search]:
+def symphony(workload: Workload) -> dict[str, Search]:
     from rabitqlib import SymqgIndex
 
     index = SymqgIndex(workload.rows.shape[1], seed=0)
@@ -69,11 +69,14 @@ def _glass(workload: Workload) -> dict[str, Search]:
     return searches
 
 
-def _least_ef(recall_at: Callable[[int], float], recall: float, k: int) -> int | None:
+def least_ef(
+    recall_at: Callable[[int], float], recall: float, k: int, most: int | None = None
+) -> int | None:
+    """Give the least ef from k up that reaches a recall, or None if it is beyond `most`."""
     low, high = k - 1, k
     while recall_at(high) < recall:
         low, high = high, 2 * high
-        if high > 32 * k:
+        if high > (most or 32 * k):
             return None
     while high - low > 1:
         middle = (low + high) // 2
@@ -83,26 +86,26 @@ def _least_ef(recall_at: Callable[[int], float], recall: float, k: int) -> int |
 
 def _graph_calls(name: str, workload: Workload) -> None:
     index = nk.Index(workload.rows, workload.metric, algorithm="graph", recall=0.95)
-    peers = _symphony(workload) | _glass(workload)
+    peers = symphony(workload) | _glass(workload)
     judged = workload._replace(queries=workload.queries[:_JUDGED_QUERIES])
     for k, targets in (K, {1: 1, 32: 1.2, 10_000: 1.8}), (100, {10_000: 1.8}):
         judge = recall_judge(judged, k)
         recall = judge(index.search(judged.queries, k)[1])
         searches = {"nearkin": partial(index.search, k=k)}
         for peer, search in peers.items():
-            ef = _least_ef(lambda ef: judge(search(judged.queries, k, ef)), recall, k)  # noqa: B023
+            ef = least_ef(lambda ef: judge(search(judged.queries, k, ef)), recall, k)  # noqa: B023
             if ef is not None:
                 searches[peer] = partial(search, k=k, ef=ef)
         for size, target in targets.items():
             queries = workload.queries
-            times = race({one: _in_calls(run, queries, size) for one, run in searches.items()})
+            times = race({one: in_calls(run, queries, size) for one, run in searches.items()})
             work = f"{name}, graph at {recall:.3f}, k={k}, {size:,} a call"
-            _report_calls(work, times, len(queries), target)
+            report_calls(work, times, len(queries), target)
     _report_threads(f"{name}, graph", index, workload.queries)
 
 
 def _report_threads(work: str, index: nk.Index, queries: np.ndarray) -> None:
-    halves = [_in_calls(partial(index.search, k=K), half, 1) for half in np.split(queries, 2)]
+    halves = [in_calls(partial(index.search, k=K), half, 1) for half in np.split(queries, 2)]
     with ThreadPoolExecutor(2) as pool:
         times = race(
             {
@@ -110,7 +113,7 @@ def _report_threads(work: str, index: nk.Index, queries: np.ndarray) -> None:
                 "one": lambda: [half() for half in halves],
             }
         )
-    _report_calls(f"{work}, single queries on two threads", times, len(queries), 1.6)
+    report_calls(f"{work}, single queries on two threads", times, len(queries), 1.6)
 
 
 def graph_calls() -> None:
@@ -137,19 +140,19 @@ def exact_calls() -> None:
     flat = faiss.IndexFlatIP(queries.shape[1])
     flat.add(embeddings.rows)
     entrants = {"nearkin": partial(index.search, k=K), "faiss": partial(flat.search, k=K)}
-    times = race({name: _in_calls(search, queries, 1) for name, search in entrants.items()})
-    _report_calls("embeddings, exact, one query a call", times, len(queries), 12)
+    times = race({name: in_calls(search, queries, 1) for name, search in entrants.items()})
+    report_calls("embeddings, exact, one query a call", times, len(queries), 12)
     _report_threads("embeddings, exact", index, queries)
 
     cities = load("cities")
     index, queries = _checked_index(cities), cities.queries[:20_000]
     tree = KDTree(cities.rows)
     entrants = {
-        "nearkin": _in_calls(lambda query: index.search(query, K), queries, 1),
-        "pykdtree": _in_calls(lambda query: tree.query(query, K), queries, 1),
+        "nearkin": in_calls(lambda query: index.search(query, K), queries, 1),
+        "pykdtree": in_calls(lambda query: tree.query(query, K), queries, 1),
     }
     with threadpool_limits(1, "openmp"):  # For one query, a second thread only slows pykdtree.
-        _report_calls("cities, one query a call", race(entrants), len(queries), 1.5)
+        report_calls("cities, one query a call", race(entrants), len(queries), 1.5)
 
     classifier = nk.KNeighborsClassifier(K).fit(cities.rows, cities.labels)
     regressor = nk.KNeighborsRegressor(K, weights="distance").fit(cities.rows, cities.rows[:, 0])
@@ -159,7 +162,7 @@ def exact_calls() -> None:
         "predict_proba": classifier.predict_proba,
         "a regressor's predict": regressor.predict,
     }
-    times = race({name: _in_calls(method, queries, 1) for name, method in methods.items()})
+    times = race({name: in_calls(method, queries, 1) for name, method in methods.items()})
     search_time = times.pop("search")
     for name, taken in times.items():
         added = 1e6 * (taken - search_time) / len(queries)

@@ -1,5 +1,6 @@
 """Timing, checking answers, and printing figures beside their targets."""
 
+import os
 import time
 from collections.abc import Callable
 from functools import partial
@@ -15,7 +16,8 @@ from benchmarks.data import Workload
 
 K = 10
 _CHECKED_QUERIES = 100
-_MAX_ROUNDS, _MIN_ROUNDS, _SECONDS_FOR_EACH = 9, 2, 6.0
+_MAX_ROUNDS, _MIN_ROUNDS = 9, 2
+_SECONDS_FOR_EACH = float(os.environ.get("NEARKIN_BENCH_SECONDS", 6))
 
 
 def race(entrants: dict[str, Callable[[], Any]]) -> dict[str, float]:
@@ -34,6 +36,8 @@ def race(entrants: dict[str, Callable[[], Any]]) -> dict[str, float]:
 def _true_distances(rows: Any, queries: Any, metric: str) -> np.ndarray:
     if sparse.issparse(queries) or metric == "haversine":
         return pairwise_distances(queries.astype(float), rows.astype(float), metric)
+    if metric == "inner_product":
+        return -queries.astype(float) @ rows.astype(float).T
     if metric == "nan_euclidean":
         means = [np.nanmean((rows - query) ** 2, axis=1) for query in queries]
         return np.sqrt(rows.shape[1] * np.array(means))

@@ -41,6 +41,7 @@ def flat(workload: Workload) -> Peers:
     kinds = {
         "euclidean": faiss.METRIC_L2,
         "cosine": faiss.METRIC_INNER_PRODUCT,
+        "inner_product": faiss.METRIC_INNER_PRODUCT,
         "manhattan": faiss.METRIC_L1,
     }
 
@@ -52,6 +53,8 @@ def flat(workload: Workload) -> Peers:
 
     blocks = [4096] if workload.metric == "manhattan" else [4096, 1024]
     peers: Peers = {f"faiss: {block}": partial(search, block) for block in blocks}
+    if workload.metric == "inner_product":
+        return peers
     if workload.metric != "manhattan" and importlib.util.find_spec("sklearnex"):
         from sklearnex.neighbors import NearestNeighbors as IntelNeighbors
 

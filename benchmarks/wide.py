@@ -1,0 +1,317 @@
+"""Cases drawn from a seed, of every size, metric and method, each against its fastest peer.
+
+``python -m benchmarks.wide SEED COUNT`` draws other cases. Indexes are built before the timing.
+"""
+
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+from sklearn import neighbors
+
+import nearkin as nk
+from benchmarks.data import load
+from benchmarks.peers import CORES
+
+Call = Callable[[Any], Any]
+
+_SEED, _N_CASES = 0, 80
+_MAX_VALUES = 40_000_000
+_SECONDS = 0.12  # For each entrant, beyond its first two calls.
+_MIN_SECONDS = 1e-3
+_PRODUCTS = ("euclidean", "cosine", "inner_product")
+_OTHER_METRICS = [
+    "manhattan",
+    "chebyshev",
+    "minkowski",
+    "sqeuclidean",
+    "seuclidean",
+    "mahalanobis",
+    "correlation",
+    "canberra",
+    "braycurtis",
+    "nan_euclidean",
+    "hamming",
+    "jaccard",
+    "haversine",
+]
+_METHODS = [
+    "search",
+    "search",
+    "search",
+    "within",
+    "graph",
+    "classify",
+    "regress",
+    "radius_regress",
+    "outliers",
+]
+_REAL = ("cities", "flights", "fashion", "embeddings", "tfidf", "names")
+_SYNTHETIC = ("gaussian", "clusters", "low rank", "integers")
+
+
+class Case(NamedTuple):
+    method: str
+    metric: str
+    data: str
+    n_rows: int
+    n_columns: int
+    n_queries: int
+    k: int
+    seed: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.method}, {self.metric}, {self.data} {self.n_rows:,} x {self.n_columns:,}, "
+            f"{self.n_queries:,} a call, k={self.k}"
+        )
+
+
+@cache
+def _real(name: str) -> Any:
+    return load(name).rows
+
+
+def _log_uniform(rng: np.random.Generator, low: float, high: float) -> int:
+    return round(float(np.exp(rng.uniform(np.log(low), np.log(max(low, high))))))
+
+
+def draw(rng: np.random.Generator) -> Case:
+    """Draw a case that the slowest peer finishes in about a second."""
+    method = rng.choice(_METHODS)
+    metric = rng.choice(_PRODUCTS, p=[0.6, 0.3, 0.1]) if rng.random() < 0.55 else None
+    metric = metric or rng.choice(_OTHER_METRICS)
+    data = rng.choice(_REAL + _SYNTHETIC)
+    if data in ("tfidf", "names"):
+        metric = rng.choice(["cosine", "euclidean", "manhattan"], p=[0.6, 0.2, 0.2])
+    if metric == "haversine":
+        data = "places"
+    if metric == "inner_product" or method == "graph":
+        is_dense = data not in ("tfidf", "names", "places")
+        method = method if method == "graph" and metric in _PRODUCTS[:2] and is_dense else "search"
+    if data in _SYNTHETIC:
+        n_columns = _log_uniform(rng, 2, 128 if metric == "mahalanobis" else 3072)
+        most_rows = min(1_000_000, _MAX_VALUES // n_columns)
+    else:
+        data = "flights" if metric == "mahalanobis" and data != "cities" else data
+        most_rows, n_columns = _real(data).shape
+    width = 40 if data in ("tfidf", "names") else n_columns
+    pair_cost = 4 + width * (1 / 30 if metric in _PRODUCTS else 1) * (
+        1 + width * (metric == "mahalanobis")
+    )
+    if method == "graph":
+        most_rows = min(most_rows, 30_000, 6_000_000 // n_columns)
+    if method == "outliers":  # Fitting searches for every row.
+        most_rows = min(most_rows, int((1e9 / pair_cost) ** 0.5))
+    n_rows = _log_uniform(rng, 100, most_rows)
+    has_trees = n_columns <= 4 and metric in ("euclidean", "manhattan", "chebyshev", "haversine")
+    most_queries = 100_000 if has_trees else min(100_000, 1e9 / (n_rows * pair_cost))
+    n_queries = _log_uniform(rng, 1, min(most_queries, _MAX_VALUES / 8 / width))
+    k = int(rng.choice([1, 5, 10, 10, 50]))
+    sizes = n_rows, n_columns, n_queries, k, int(rng.integers(2**31))
+    return Case(str(method), str(metric), str(data), *sizes)
+
+
+def _rows_and_queries(case: Case, n_queries: int) -> tuple[Any, Any]:
+    rng = np.random.default_rng(case.seed)
+    shape = count, width = case.n_rows + n_queries, case.n_columns
+    if case.data not in _SYNTHETIC:
+        source = _real(case.data)
+        rows = source[np.resize(rng.permutation(source.shape[0]), count)]
+    elif case.data == "integers":
+        rows = rng.integers(0, 12, shape).astype(np.float32)
+    else:
+        rows = rng.standard_normal(shape, np.float32)
+        if case.data == "clusters":
+            rows += 3 * rng.standard_normal((50, width), np.float32)[rng.integers(0, 50, count)]
+        if case.data == "low rank":
+            rank = min(width, 8)
+            rows = 0.1 * rows + rows[:, :rank] @ rng.standard_normal((rank, width), np.float32)
+    if case.metric in ("hamming", "jaccard"):
+        rows = rows > np.median(rows[:1000], axis=0)
+    if case.metric == "braycurtis":
+        rows = rows - rows.min(axis=0)
+    if case.metric == "nan_euclidean":
+        rows[:, 1:][rng.random((count, width - 1)) < 0.1] = np.nan
+    return rows[: case.n_rows], rows[case.n_rows :]
+
+
+def _estimator(library: Any, case: Case, rows: Any, radius: float, **arguments: Any) -> Call:
+    """Fit scikit-learn's estimator for a case, or ours."""
+    arguments |= {"metric": case.metric, "p": 3 if case.metric == "minkowski" else 2}
+    if case.metric == "seuclidean":
+        arguments["metric_params"] = {"V": rows[:1000].var(axis=0, dtype=float) + 0.01}
+    if case.metric == "mahalanobis":
+        covariance = np.cov(rows, rowvar=False) + 0.01 * np.eye(case.n_columns)
+        arguments["metric_params"] = {"VI": np.linalg.inv(covariance)}
+    y = np.arange(case.n_rows) % 7
+    name, first, method = {
+        "search": ("NearestNeighbors", {"n_neighbors": case.k}, "kneighbors"),
+        "within": ("NearestNeighbors", {"radius": radius}, "radius_neighbors"),
+        "classify": ("KNeighborsClassifier", {"n_neighbors": case.k}, "predict"),
+        "regress": (
+            "KNeighborsRegressor",
+            {"n_neighbors": case.k, "weights": "distance"},
+            "predict",
+        ),
+        "radius_regress": ("RadiusNeighborsRegressor", {"radius": radius}, "predict"),
+        "outliers": ("LocalOutlierFactor", {"n_neighbors": case.k, "novelty": True}, "predict"),
+    }[case.method]
+    return getattr(getattr(library, name)(**first, **arguments).fit(rows, y), method)
+
+
+def _unit(rows: np.ndarray) -> np.ndarray:
+    return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30)
+
+
+def _faiss(case: Case, rows: Any, radius: float) -> dict[str, Call]:
+    import faiss
+
+    if case.metric == "hamming" and case.method == "search":
+        binary = faiss.IndexBinaryFlat(8 * -(-case.n_columns // 8))
+        binary.add(np.packbits(rows, axis=1))
+        return {"faiss": lambda queries: binary.search(np.packbits(queries, axis=1), case.k)}
+    kinds = {
+        "euclidean": (faiss.METRIC_L2, radius**2),
+        "sqeuclidean": (faiss.METRIC_L2, radius),
+        "cosine": (faiss.METRIC_INNER_PRODUCT, 1 - radius),
+        "inner_product": (faiss.METRIC_INNER_PRODUCT, None),
+        "manhattan": (faiss.METRIC_L1, None),
+        "chebyshev": (faiss.METRIC_Linf, None),
+    }
+    kind, limit = kinds.get(case.metric, (None, None))
+    if kind is None or (case.method == "within" and limit is None):
+        return {}
+    prepare = _unit if case.metric == "cosine" else np.asarray
+    index = faiss.IndexFlat(case.n_columns, kind)
+    index.add(prepare(rows))
+    if case.method == "within":
+        return {"faiss": lambda queries: index.range_search(np.float32(prepare(queries)), limit)}
+    return {"faiss": lambda queries: index.search(prepare(queries), case.k)}
+
+
+def _trees(case: Case, rows: Any, radius: float) -> dict[str, Call]:
+    from pykdtree.kdtree import KDTree
+    from scipy.spatial import cKDTree
+
+    p = {"euclidean": 2, "manhattan": 1, "chebyshev": np.inf, "minkowski": 3}.get(case.metric)
+    if p is None or case.n_columns > 16:
+        return {}
+    tree = cKDTree(rows, balanced_tree=False)
+    workers = CORES if case.n_queries > 200 else 1
+    if case.method == "within":
+        return {"cKDTree": partial(tree.query_ball_point, r=radius, p=p, workers=workers)}
+    peers: dict[str, Call] = {"cKDTree": partial(tree.query, k=case.k, p=p, workers=workers)}
+    return peers | ({"pykdtree": partial(KDTree(rows).query, k=case.k)} if p == 2 else {})
+
+
+def _graph_entrants(case: Case, rows: Any, trial: Any) -> dict[str, Call]:
+    import hnswlib
+
+    from benchmarks.calls import least_ef
+
+    index = nk.Index(rows, case.metric, recall=0.95)
+    exact = nk.Index(rows, case.metric)
+    kth = exact.search(trial, case.k)[0][:, -1:]
+    theirs = hnswlib.Index("l2" if case.metric == "euclidean" else "cosine", case.n_columns)
+    theirs.init_index(len(rows), M=16, ef_construction=100)
+    theirs.add_items(rows, num_threads=CORES)
+    search = partial(theirs.knn_query, k=case.k, num_threads=CORES)
+
+    def recall_at(ef: int) -> float:
+        theirs.set_ef(ef)
+        found = search(trial)[1]
+        found = np.sqrt(found) if case.metric == "euclidean" else found
+        return float(np.mean(found <= kth * (1 + 1e-5) + 1e-6))
+
+    recall = min(index.measure_recall(trial, case.k), 0.99)
+    theirs.set_ef(least_ef(recall_at, recall, case.k) or 32 * case.k)
+    peers = _faiss(case, rows, 0.0) | _trees(case, rows, 0.0)
+    return {"nearkin": partial(index.search, k=case.k), "hnswlib": search} | peers
+
+
+def _entrants(case: Case, rows: Any, trial: Any) -> dict[str, Call]:
+    if case.method == "graph":
+        return _graph_entrants(case, rows, trial)
+    radius = 0.0
+    if case.method in ("within", "radius_regress"):  # One that holds about k rows.
+        nearest = _estimator(nk, case._replace(method="search"), rows, 0.0)(trial[:30])[0]
+        radius = float(np.median(nearest[:, -1]))
+    ours = _estimator(nk, case, rows, radius)
+    is_search = case.method in ("search", "within")
+    if is_search:
+        parameters = ours.__self__.effective_metric_params_
+        index = nk.Index(rows, case.metric, parameters)
+        ours = partial(index.search, k=case.k)
+        if case.method == "within":
+            ours = partial(index.within, radius=radius)
+    entrants = {"nearkin": ours}
+    if case.metric != "inner_product":
+        n_jobs = CORES if case.n_queries > 1000 else None  # Its threads take milliseconds to start.
+        entrants["scikit-learn"] = _estimator(neighbors, case, rows, radius, n_jobs=n_jobs)
+    if is_search and not sparse.issparse(rows):
+        entrants |= _trees(case, rows, radius)
+        if case.n_queries * rows.size < 1e10:
+            entrants |= _faiss(case, rows, radius)
+    elif case.method == "search" and case.metric == "cosine":
+        from sparse_dot_topn import sp_matmul_topn
+
+        n_threads = CORES if case.n_queries > 16 else None
+        product = partial(sp_matmul_topn, B=rows.T.tocsr(), top_n=case.k, n_threads=n_threads)
+        entrants["sparse_dot_topn"] = partial(product, sort=True)
+    return entrants
+
+
+def _seconds_a_call(call: Call, batches: list[Any]) -> float:
+    """Give the median time of calls, less the first."""
+    times: list[float] = []
+    while len(times) < 2000 and (len(times) < 3 or sum(times[2:]) < _SECONDS):
+        start = time.perf_counter()
+        call(batches[len(times) % len(batches)])
+        times.append(time.perf_counter() - start)
+        if len(times) == 2 and times[1] > 4 * _SECONDS:
+            break
+    return float(np.median(times[1:]))
+
+
+def run(case: Case) -> dict[str, float]:
+    """Give each entrant's time for one call."""
+    n_batches = max(1, 600 // case.n_queries)
+    rows, queries = _rows_and_queries(case, n_batches * case.n_queries)
+    batches = [queries[at * case.n_queries : (at + 1) * case.n_queries] for at in range(n_batches)]
+    times = {}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for name, call in _entrants(case, rows, queries[:600]).items():
+            time.sleep(0.03)  # The last entrant's threads may still be spinning.
+            if name == "nearkin":
+                _seconds_a_call(call, batches)  # Compiles and prepares.
+            times[name] = _seconds_a_call(call, batches)
+    return times
+
+
+def wide(seed: int = _SEED, n_cases: int = _N_CASES) -> None:
+    """Cases drawn from a seed, each beside its fastest peer, the worst first."""
+    rng = np.random.default_rng(seed)
+    lines = []
+    for case in [draw(rng) for _ in range(n_cases)]:
+        times = run(case)
+        ours = times.pop("nearkin")
+        peer = min(times, key=times.__getitem__)
+        lines.append((times[peer] / ours, ours, f"{peer} {1e3 * times[peer]:.3g} ms", case))
+    print(f"Seed {seed}. Times faster than the fastest peer, and the time of one call:")
+    for ratio, ours, theirs, case in sorted(lines):
+        verdict = "MISSED" if ratio < 1 and ours > _MIN_SECONDS else ""
+        print(f"{ratio:8.2f} {verdict:7}{case}: {1e3 * ours:.3g} ms, {theirs}")
+    print(f"Geometric mean: {np.exp(np.mean(np.log([line[0] for line in lines]))):.1f}")
+
+
+SUITES = [wide]
+
+if __name__ == "__main__":
+    wide(*map(int, sys.argv[1:]))
