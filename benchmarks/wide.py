@@ -25,32 +25,11 @@ _MAX_VALUES = 40_000_000
 _SECONDS = 0.12  # For each entrant, beyond its first two calls.
 _MIN_SECONDS = 1e-3
 _PRODUCTS = ("euclidean", "cosine", "inner_product")
-_OTHER_METRICS = [
-    "manhattan",
-    "chebyshev",
-    "minkowski",
-    "sqeuclidean",
-    "seuclidean",
-    "mahalanobis",
-    "correlation",
-    "canberra",
-    "braycurtis",
-    "nan_euclidean",
-    "hamming",
-    "jaccard",
-    "haversine",
-]
-_METHODS = [
-    "search",
-    "search",
-    "search",
-    "within",
-    "graph",
-    "classify",
-    "regress",
-    "radius_regress",
-    "outliers",
-]
+_OTHER_METRICS = (
+    *("manhattan", "chebyshev", "minkowski", "sqeuclidean", "seuclidean", "mahalanobis"),
+    *("correlation", "canberra", "braycurtis", "nan_euclidean", "hamming", "jaccard", "haversine"),
+)
+_METHODS = (*["search"] * 3, "within", "graph", "classify", "regress", "radius_regress", "outliers")
 _REAL = ("cities", "flights", "fashion", "embeddings", "tfidf", "names")
 _SYNTHETIC = ("gaussian", "clusters", "low rank", "integers")
 

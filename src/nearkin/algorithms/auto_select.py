@@ -1,13 +1,20 @@
 """What ``algorithm="auto"`` picks, from a count of work on samples."""
 
 import math
+from functools import cached_property
 from typing import Any
 
 from scipy import sparse
 
 from nearkin._utils.arrays import widened
 from nearkin.algorithms import costs
-from nearkin.algorithms.base import Algorithm, AlgorithmSpec, BuildParams
+from nearkin.algorithms.base import (
+    Algorithm,
+    AlgorithmSpec,
+    BuildParams,
+    SearchRequest,
+    SearchResult,
+)
 from nearkin.algorithms.brute.algorithm import BruteForce
 from nearkin.algorithms.brute.bit_scan import is_binary
 from nearkin.algorithms.brute.filtered import FilteredScan
@@ -24,12 +31,30 @@ MAX_BRUTE_ROWS = 2048
 
 _MAX_UNFILTERED_ROWS = 512
 _MAX_SMALL_TREE_COLUMNS = 6  # So few columns need no trial to show that a tree is the faster.
+_MIN_TREE_QUERIES = 1500
 _TRIAL_QUERIES = 32
 _TRIAL_K = 10
 _MIN_GRAPH_NODES = 250
 _MAX_TREE_COLUMNS = 8192  # Beyond this, even a trial tree takes too much memory.
 _FIRST_TRIAL_ROWS = 500
 _TRIAL_GROWTH = 4
+
+
+class _FewRows(FilteredScan):
+    """A scan, until a batch is large enough to be worth building a tree and compiling its walk."""
+
+    @cached_property
+    def _tree(self) -> KDTree:
+        return KDTree(self._rows, self._params)
+
+    def find(self, queries: Any, request: SearchRequest) -> SearchResult:
+        n_rows, n_columns = self._rows.shape
+        # A scan spends most of its time on the rows that are the nearest only for a while.
+        suits_tree = n_columns <= (32 if n_rows <= _MAX_UNFILTERED_ROWS else 8)
+        suits_tree &= not self._params.metric.is_inner_product()
+        if suits_tree and len(queries) >= _MIN_TREE_QUERIES:
+            return self._tree.find(queries, request)
+        return super().find(queries, request)
 
 
 def _tests_per_query(rows: Rows, n_sampled: int, params: BuildParams) -> float:
@@ -72,7 +97,7 @@ def _choose_for_norm(rows: Rows, params: BuildParams) -> type[Algorithm]:
     n_rows, n_columns = rows.shape
     if n_rows <= MAX_BRUTE_ROWS:
         is_narrow = n_columns <= _MAX_SMALL_TREE_COLUMNS and not params.metric.is_inner_product()
-        return KDTree if is_narrow and n_rows > _MAX_UNFILTERED_ROWS else FilteredScan
+        return KDTree if is_narrow and n_rows > _MAX_UNFILTERED_ROWS else _FewRows
     scan: type[Algorithm] = VAFile if params.metric.p in (1, 2) else FilteredScan
     if is_on_disk(rows):  # A tree would copy the rows into memory.
         return scan

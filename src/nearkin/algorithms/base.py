@@ -270,6 +270,7 @@ class Algorithm(AlgorithmSpec):
     """
 
     min_block = 1  # Fewer queries are not worth a thread.
+    suits_solo = False  # Whether `steps` are as quick for one query at a time as for a batch.
 
     def __init__(self, rows: Any, params: BuildParams) -> None:
         self._rows = rows
@@ -293,12 +294,9 @@ class Algorithm(AlgorithmSpec):
         """
         return None
 
-    def solo_order(self, queries: Any) -> Positions | None:
-        """Give a good order in which to run `steps` on one query at a time, or None.
-
-        It is None unless those steps answer every query, and are about as quick as a batch.
-        """
-        return None
+    def query_order(self, queries: Any) -> Positions:
+        """Give an order of queries in which each finds in cache what the last one read."""
+        return np.arange(queries.shape[0])
 
     def with_effort(self, effort: int) -> "Algorithm":
         """Give an approximate search whose ef is scaled by an effort, or this exact one."""

@@ -12,7 +12,7 @@ from nearkin.algorithms.base import SearchRequest, SearchResult
 # Work on results goes in batches of about this many.
 BATCH_RESULTS = 1 << 20
 
-_FIRST_BATCH = 1024
+_FIRST_BATCH = 256
 
 
 Find = Callable[[Any, SearchRequest], SearchResult]
@@ -46,7 +46,8 @@ def radius_batches(
     n_queries = queries.shape[0]
     expected = request.capacity
     done = 0
-    size = min(_FIRST_BATCH, max(1, BATCH_RESULTS // expected))
+    size = n_queries if n_queries <= 4 * _FIRST_BATCH else _FIRST_BATCH
+    size = min(size, max(1, BATCH_RESULTS // expected))
     while done < n_queries:
         positions = np.arange(done, min(done + size, n_queries))
         result = run(positions, expected)

@@ -109,7 +109,13 @@ def sort_found(
         start: Any = 0
         for bucket in range(n_buckets):
             stop = np.int64(buckets[bucket])
-            if stop - start > _MAX_INSERTION_SORT:
+            is_in_order = True  # Ties often arrive in the order of their ids.
+            for at in range(start + _MAX_INSERTION_SORT, stop):
+                before = sorted_distances[at - 1], sorted_rows[at - 1]
+                is_in_order &= _precedes(
+                    before[0], before[1], sorted_distances[at], sorted_rows[at], by_id
+                )
+            if not is_in_order:
                 _heap_sort(sorted_distances[start:stop], sorted_rows[start:stop], by_id)
             start = stop
     for at in range(one, count):  # An insertion sort, in which no row leaves its bucket.

@@ -19,7 +19,6 @@ from nearkin.index.duplicates import DuplicateGroups
 from nearkin.index.listed import nearest_listed
 from nearkin.index.monitored import MonitoredSearches, Monitors
 from nearkin.index.prepared import Searches, neighborhood_steps
-from nearkin.index.radius import within
 from nearkin.index.ragged import RadiusResult
 from nearkin.index.snapshot import Snapshot
 from nearkin.index.ties import (
@@ -227,8 +226,8 @@ class FrozenIndex:
 
         Each query leaves out its entry of `own_ids`.
         """
-        snapshot = self._snapshot if own_ids is not None else self._searches.for_radius(queries)
-        return within(snapshot, queries, radii, by_id, own_ids)
+        searches = self._searches if own_ids is not None else self._searches.for_radius(queries)
+        return searches.within(queries, radii, by_id, own_ids)
 
     def neighborhoods(
         self, queries: Any, k: int, find_next: bool = False, left_out: LeaveOneOutIds | None = None
@@ -258,7 +257,7 @@ class FrozenIndex:
     ) -> Iterator[Neighborhoods]:
         """Yield every query once, with the rows within its radius; an empty index yields none."""
         if self.n_rows:
-            snapshot = self._snapshot if left_out else self._searches.for_radius(queries)
+            snapshot = self._snapshot if left_out else self._searches.for_radius(queries).snapshot
             yield from radius_neighborhoods(snapshot, queries, radii, find_next, left_out)
 
     def added(self, rows: Any, ids: Ids | None = None) -> "FrozenIndex":

@@ -86,10 +86,10 @@ class MonitoredSearches(Searches):
         monitor = self._monitors.of(k)
         return self.at_effort(monitor.effort), monitor
 
-    def for_radius(self, queries: Any) -> Snapshot:
+    def for_radius(self, queries: Any) -> Searches:
         k = min(_K_FOR_RADIUS, self.snapshot.n_rows)
         self.nearest(queries[:: 1 + queries.shape[0] // MAX_SAMPLE], k)
-        return self.at_effort(self._monitors.of(k).effort).snapshot
+        return self.at_effort(self._monitors.of(k).effort)
 
     def calibrated(self, queries: Any, all_k: list[int]) -> Monitors:
         """Give new monitors, which are settled for queries like these."""

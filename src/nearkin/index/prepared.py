@@ -19,11 +19,12 @@ from nearkin.algorithms.collector import MAX_SORTED_LIST, Collector
 from nearkin.algorithms.recall.monitor import RecallMonitor
 from nearkin.index.duplicates import NO_DUPLICATES, DuplicateGroups, add_members, mark_groups
 from nearkin.index.queries import nearest
+from nearkin.index.radius import within
+from nearkin.index.ragged import RadiusResult
 from nearkin.index.snapshot import Snapshot
 from nearkin.index.ties import Neighborhoods, rank_distances
 from nearkin.index.validation import MAX_EXACT_INTEGER
 from nearkin.metrics.base import Queries
-from nearkin.metrics.custom import FunctionSpace
 from nearkin.simd.chain import Chain
 from nearkin.simd.compiler import kernel
 from nearkin.simd.lanes import absolute
@@ -52,12 +53,10 @@ def _start(queries: Queries, allows_nan: bool, collector: Collector, n_queries: 
 
 def _search_steps(snapshot: Snapshot, queries: Queries, collector: Collector) -> list[Step] | None:
     """Give the steps that collect the nearest representatives of all the segments."""
-    config = snapshot.config
-    # A user's function is left to the general path, which passes its exceptions on.
-    if config.is_sparse or isinstance(config.space, FunctionSpace) or collector.k > MAX_SORTED_LIST:
+    if collector.k > MAX_SORTED_LIST:
         return None
     steps = snapshot.steps(queries, collector)
-    start = partial(_start, queries, config.space.allows_nan, collector)
+    start = partial(_start, queries, snapshot.config.space.allows_nan, collector)
     return None if steps is None else [start, *steps]
 
 
@@ -175,6 +174,10 @@ class Searches:
         distances, ids = self.nearest(queries, request.capacity, expands_groups=False)
         return SearchResult(distances, ids, np.empty(len(ids), np.int64), np.empty(len(ids)))
 
+    def within(self, queries: Any, radii: Floats, by_id: bool, own_ids: Ids | None) -> RadiusResult:
+        """Give the rows within each query's radius, less its own id."""
+        return within(self.snapshot, self._pool, queries, radii, by_id, own_ids)
+
     # `MonitoredSearches` overrides these.
 
     def for_own_rows(self) -> "Searches":
@@ -185,9 +188,9 @@ class Searches:
         """Give the searches whose steps find k rows now, and any monitor that must see them."""
         return self, None
 
-    def for_radius(self, queries: Any) -> Snapshot:
-        """Give the snapshot in which to search within a radius of some queries."""
-        return self.snapshot
+    def for_radius(self, queries: Any) -> "Searches":
+        """Give the searches within a radius of some queries."""
+        return self
 
 
 def neighborhood_steps(

@@ -6,8 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Ids, Positions, read_only
+from nearkin._utils.pools import PreparedPool
 from nearkin._utils.threads import balanced_blocks, map_each
-from nearkin.algorithms.base import SearchRequest, SearchResult, as_float64
+from nearkin.algorithms.base import SearchRequest, SearchResult, Step, as_float64
 from nearkin.algorithms.batches import BATCH_RESULTS, radius_batches
 from nearkin.algorithms.collector import Collector
 from nearkin.algorithms.rows import pick_rows
@@ -23,7 +24,9 @@ EXPECTED_WITHIN = 64  # A first guess at the rows within a radius.
 _MIN_CHECKED_PAIRS = 1 << 27  # Fewer always fit in memory.
 _SAMPLE_STEP = 64
 _MIN_BLOCK, _MAX_BLOCK = 2048, 12_288
-_MIN_CHAINED_QUERIES = 512
+_MAX_SOLO_QUERIES = 2  # Of an algorithm that is quicker on a batch.
+_MIN_ORDERED_QUERIES = 512
+_ROOM_PER_QUERY = 256
 
 Parts = list[tuple[Positions, Ragged]]
 
@@ -32,23 +35,23 @@ class _Listing(NamedTuple):
     """How to turn what a search found into a query's result, and room for doing so."""
 
     groups: DuplicateGroups
-    own_ids: Ids  # The id that each query leaves out, or -1.
     by_id: bool
     distances: Floats
     ids: Ids
     buckets: NDArray[np.uint32]
 
     @classmethod
-    def of(cls, snapshot: Snapshot, own_ids: Ids, by_id: bool, room: int) -> "_Listing":
+    def of(cls, snapshot: Snapshot, by_id: bool) -> "_Listing":
+        room = snapshot.n_rows
         scratch = np.empty(room + 1), np.empty(room + 1, np.int64), bucket_room(room)
-        return cls(snapshot.groups or NO_DUPLICATES, own_ids, by_id, *scratch)
+        return cls(snapshot.groups or NO_DUPLICATES, by_id, *scratch)
 
 
 @inlined
 def _append_sorted(
-    listing: _Listing, distances: Floats, rows: Ids, query: int, place: int, result: Ragged
+    listing: _Listing, distances: Floats, rows: Ids, own_id: int, place: int, result: Ragged
 ) -> bool:
-    """Spell out a query's groups, and sort its rows into a place of the result, if they fit."""
+    """Spell out a query's groups, and sort its rows but `own_id` into the result, if they fit."""
     groups = listing.groups
     count = 0
     for entry in range(rows.shape[0]):
@@ -57,7 +60,7 @@ def _append_sorted(
         for at in range(start, stop):
             member = rows[entry] if group < 0 else groups.members[at]
             listing.distances[count], listing.ids[count] = distances[entry], member
-            count += member != listing.own_ids[query]
+            count += member != own_id
     own = slice(result.starts[place], result.starts[place] + count)
     if own.stop > result.ids.shape[0]:
         return False
@@ -69,12 +72,11 @@ def _append_sorted(
 
 
 @kernel
-def _list_found(found: SearchResult, listing: _Listing, result: Ragged) -> None:
+def _list_found(found: SearchResult, own_ids: Ids, listing: _Listing, result: Ragged) -> None:
     for query in range(found.counts.shape[0]):
         own = slice(0, found.counts[query])
-        _append_sorted(
-            listing, found.distances[query, own], found.rows[query, own], query, query, result
-        )
+        distances, rows = found.distances[query, own], found.rows[query, own]
+        _append_sorted(listing, distances, rows, own_ids[query], query, result)
 
 
 @kernel
@@ -84,49 +86,87 @@ def _search_and_list(
     collector: Collector,
     queries: Queries,
     radii: Floats,
+    own_ids: Ids,
     listing: _Listing,
     first: int,
-    result: Ragged,
+    starts: Ids,
+    all_distances: Floats,
+    all_ids: Ids,
 ) -> int:
-    """Run a chain for each query from `first` on. Give the query at which the result is full."""
+    """Run a chain for each query from `first` on, until the result is full.
+
+    Give the first query that is left, or -1 if the chain could not answer one.
+    """
+    result = Ragged(starts, all_distances, all_ids)
     for query in range(first, queries.shape[0]):
         for column in range(queries.shape[1]):
             buffer[0, column] = queries[query, column]
         collector.radii[0] = collector.worst_distances[0] = radii[query]
         collector.counts[0] = 0
-        run_listed(chain, 1)
+        if run_listed(chain, 1):
+            return -1
         distances = collector.distances[0, : collector.counts[0]]
         rows = collector.rows[0, : collector.counts[0]]
-        if not _append_sorted(listing, distances, rows, query, query - first, result):
+        if not _append_sorted(listing, distances, rows, own_ids[query], query - first, result):
             return query
     return int(queries.shape[0])
 
 
-def _one_by_one(snapshot: Snapshot, queries: Any, radii: Floats, listing: _Listing) -> Parts:
-    """Search for each query alone, so that none needs room set aside for it."""
-    buffer = np.zeros((1, queries.shape[1]))
-    # Memory that is never written costs nothing.
-    collector = SearchRequest(snapshot.n_distinct, radii[:1]).collector(1)
-    steps = snapshot.steps(read_only(buffer.view()), collector)
-    assert steps is not None
-    chain, targets = Chain(steps), as_float64(queries)
-    parts = []
-    first = 0
-    while first < len(radii):
-        room = max(BATCH_RESULTS, snapshot.n_rows)
-        starts = np.zeros(len(radii) - first + 1, np.int64)
-        part = Ragged(starts, np.empty(room), np.empty(room, np.int64))
-        stop = _search_and_list(
-            chain.address, buffer, collector, targets, radii, listing, first, part
-        )
-        for values in part.distances, part.ids:
-            values.resize(starts[stop - first], refcheck=False)
-        parts.append((np.arange(first, stop), part._replace(starts=starts[: stop - first + 1])))
-        first = stop
-    return parts
+class SoloSearch:
+    """Searches for each query alone, so that none needs room set aside for its results."""
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        by_id: bool,
+        buffer: Floats,
+        collector: Collector,
+        steps: list[Step],
+    ) -> None:
+        self._chain = Chain(steps)
+        self._arguments = self._chain.address, buffer, collector
+        self._listing = _Listing.of(snapshot, by_id)
+        self._n_rows = snapshot.n_rows
+
+    @classmethod
+    def prepare(cls, snapshot: Snapshot, by_id: bool) -> "SoloSearch | None":
+        """Make one, if the snapshot has the steps."""
+        if not (snapshot.is_exact and snapshot.n_rows):
+            return None
+        buffer = np.zeros((1, snapshot.config.n_features))
+        # Memory that is never written costs nothing.
+        collector = SearchRequest(snapshot.n_distinct, np.zeros(1)).collector(1)
+        steps = snapshot.steps(read_only(buffer.view()), collector)
+        return None if steps is None else cls(snapshot, by_id, buffer, collector, steps)
+
+    def run(self, arguments: tuple[Any, Floats, Ids]) -> Parts | None:
+        """Search for queries within their radii, less their own ids; or give None."""
+        queries, radii, own_ids = arguments
+        given = *self._arguments, as_float64(queries), radii, own_ids, self._listing
+        parts = []
+        first = 0
+        while first < len(radii):
+            room = max(
+                min(BATCH_RESULTS, _ROOM_PER_QUERY * len(radii)), self._n_rows if parts else 0
+            )
+            starts = np.zeros(len(radii) - first + 1, np.int64)
+            distances, ids = np.empty(room), np.empty(room, np.int64)
+            stop = _search_and_list(*given, first, starts, distances, ids)
+            if stop < 0:
+                return None
+            distances.resize(starts[stop - first], refcheck=False)
+            ids.resize(len(distances), refcheck=False)
+            parts.append(
+                (np.arange(first, stop), Ragged(starts[: stop - first + 1], distances, ids))
+            )
+            first = stop
+        return parts
 
 
-def _in_batches(snapshot: Snapshot, queries: Any, radii: Floats, listing: _Listing) -> Parts:
+def _in_batches(
+    snapshot: Snapshot, queries: Any, radii: Floats, own_ids: Ids, by_id: bool
+) -> Parts:
+    listing = _Listing.of(snapshot, by_id)
     request = SearchRequest(EXPECTED_WITHIN, radii, is_sorted=False)
     parts = []
     for some, found in radius_batches(snapshot.find, snapshot.n_distinct, queries, request):
@@ -135,7 +175,7 @@ def _in_batches(snapshot: Snapshot, queries: Any, radii: Floats, listing: _Listi
             is_found = np.arange(found.rows.shape[1]) < sizes[:, None]
             sizes = (snapshot.groups.entries(found.rows)[1] * is_found).sum(axis=1)
         part = Ragged.empty(sizes)
-        _list_found(found, listing._replace(own_ids=listing.own_ids[some]), part)
+        _list_found(found, own_ids[some], listing, part)
         used = slice(part.starts[-1])  # Less the rows that were left out.
         parts.append((some, Ragged(part.starts, part.distances[used], part.ids[used])))
     return parts
@@ -167,26 +207,36 @@ def _check_memory(snapshot: Snapshot, queries: NDArray[Any], radii: NDArray[np.f
 
 
 def within(
-    snapshot: Snapshot, queries: Any, radii: Floats, by_id: bool, own_ids: Ids | None
+    snapshot: Snapshot,
+    pool: PreparedPool,
+    queries: Any,
+    radii: Floats,
+    by_id: bool,
+    own_ids: Ids | None,
 ) -> RadiusResult:
-    """Give the rows within each query's radius, sorted by id or by (distance, id)."""
-    _check_memory(snapshot, queries, radii)
+    """Give the rows within each query's radius, sorted by id or by (distance, id).
 
+    `pool` keeps the snapshot's `SoloSearch` objects.
+    """
     n_queries = len(radii) if snapshot.n_rows else 0
-    order = snapshot.solo_order(queries) if n_queries >= _MIN_CHAINED_QUERIES else None
+    n_jobs = snapshot.config.params.n_jobs
     left_out = np.full(n_queries, -1) if own_ids is None else own_ids
+    if 0 < n_queries < (_MIN_ORDERED_QUERIES if snapshot.suits_solo else _MAX_SOLO_QUERIES + 1):
+        parts = pool.run(by_id, (queries, radii, left_out), SoloSearch.prepare, snapshot)
+        if parts is not None:
+            return RadiusResult(n_queries, parts, n_jobs)
+    _check_memory(snapshot, queries, radii)
+    is_solo = snapshot.suits_solo and n_queries >= _MIN_ORDERED_QUERIES
+    order = snapshot.segments[0].algorithm.query_order(queries) if is_solo else np.arange(n_queries)
 
     def search(block: slice) -> Parts:
-        positions = np.arange(block.start, block.stop) if order is None else order[block]
-        listing = _Listing.of(snapshot, left_out[positions], by_id, snapshot.n_rows)
-        if order is None:
-            parts = _in_batches(snapshot, queries[block], radii[positions], listing)
-        else:
-            parts = _one_by_one(snapshot, pick_rows(queries, positions), radii[positions], listing)
+        positions = order[block]
+        arguments = pick_rows(queries, positions), radii[positions], left_out[positions]
+        solo = SoloSearch.prepare(snapshot, by_id) if is_solo else None
+        parts = (solo and solo.run(arguments)) or _in_batches(snapshot, *arguments, by_id)
         return [by_count(positions[some], part) for some, part in parts]
 
     # Whole blocks go on threads, as sorting what was found can take longer than finding it.
-    n_jobs = snapshot.config.params.n_jobs
     blocks = balanced_blocks(n_queries, _MIN_BLOCK, _MAX_BLOCK, n_jobs)
     parts = [part for some in map_each(search, blocks, n_jobs) for part in some]
     return RadiusResult(len(radii), parts, n_jobs)

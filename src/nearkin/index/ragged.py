@@ -11,6 +11,7 @@ from nearkin._utils.arrays import Floats, Ids, Positions
 from nearkin._utils.threads import run_each
 from nearkin.simd.compiler import kernel
 
+_MIN_TABLE_QUERIES = 512
 _MAX_MEAN_COUNT = 32  # With longer results, making an array for each takes no time beside them.
 
 
@@ -40,7 +41,7 @@ def _copy_part(part: Ragged, positions: Positions, whole: Ragged) -> None:
 
 def by_count(positions: Positions, part: Ragged) -> tuple[Positions, Ragged]:
     """Put short results of equal length side by side, for `_tables`."""
-    if len(part.ids) > _MAX_MEAN_COUNT * len(positions):
+    if len(positions) < _MIN_TABLE_QUERIES or len(part.ids) > _MAX_MEAN_COUNT * len(positions):
         return positions, part
     counts = np.diff(part.starts)
     order = np.argsort(counts.astype(np.uint16), kind="stable")  # A radix sort.
@@ -82,7 +83,9 @@ class RadiusResult(NamedTuple):
         if not self.parts:
             result.fill(np.empty(0, dtype))
         for (positions, part), values in zip(self.parts, arrays, strict=True):
-            views = chain.from_iterable(_tables(part.starts, values))
+            views: Iterable[Any] = (values[slice(*run)] for run in pairwise(part.starts.tolist()))
+            if len(positions) >= _MIN_TABLE_QUERIES:
+                views = chain.from_iterable(_tables(part.starts, values))
             result[positions] = np.fromiter(views, object, len(positions))
         return result
 

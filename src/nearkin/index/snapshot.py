@@ -25,12 +25,14 @@ from nearkin.algorithms.rows import stack_rows
 from nearkin.index.duplicates import DuplicateGroups
 from nearkin.index.segment import Segment
 from nearkin.metrics.base import Queries, Rows
+from nearkin.metrics.custom import FunctionSpace
 
 _SIZE_RATIO = 4
 # A segment of so few values is copied faster than a further one is searched.
 _SMALL_VALUES = 1 << 15
 # With fewer of a segment's rows allowed than one in this many, they are copied and scanned.
 _MAX_MASK_RATIO = 16
+_MAX_SOLO_SCAN = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,6 +154,9 @@ class Snapshot:
 
     def steps(self, queries: Queries, collector: Collector) -> list[Step] | None:
         """Give the steps that collect the representatives of all the segments, if each has any."""
+        # A user's function is left to `find`, which passes its exceptions on.
+        if self.config.is_sparse or isinstance(self.config.space, FunctionSpace):
+            return None
         steps: list[Step] = []
         for segment in self.segments:
             has_map = not segment.ids_are_positions
@@ -162,9 +167,13 @@ class Snapshot:
             steps += more
         return steps
 
-    def solo_order(self, queries: Any) -> NDArray[np.intp] | None:
-        """Do what `Algorithm.solo_order` does, if there is one segment."""
-        return self.segments[0].algorithm.solo_order(queries) if len(self.segments) == 1 else None
+    @cached_property
+    def suits_solo(self) -> bool:
+        """Whether the largest segment's algorithm does, and the others are small beside it."""
+        return any(
+            segment.algorithm.suits_solo and self.n_rows - segment.n_live <= _MAX_SOLO_SCAN
+            for segment in self.segments[:1]
+        )
 
     def added(self, rows: Rows, ids: NDArray[np.int64]) -> "Snapshot":
         """Add checked rows under ascending ids that are not live."""

@@ -271,6 +271,8 @@ def check_count(value: object, name: str) -> int:
 
 def checked_radii(radius: ArrayLike, n_queries: int, is_distance: bool) -> NDArray[np.float64]:
     """Give a radius for each query, from one for all or one for each."""
+    if type(radius) is float and radius >= 0:
+        return np.full(n_queries, radius)
     radii = np.asarray(radius)
     if radii.dtype.kind not in "fiu" or not (radii >= (0 if is_distance else -np.inf)).all():
         allowed = "a number from 0 up" if is_distance else "a number"

@@ -94,4 +94,6 @@ class InvertedIndex(Algorithm):
             common_slots=np.empty(max_terms, np.int64),
             common_weights=np.empty(max_terms, np.float32),
             aligned=alignment_buffer(self._max_row_length, queries),
+            has_negative_values=self._vocabulary.is_signed
+            or bool(queries.values.min(initial=0) < 0),
         )

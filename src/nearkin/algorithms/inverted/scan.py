@@ -41,6 +41,7 @@ class Workspace(NamedTuple):
     common_slots: NDArray[np.int64]
     common_weights: Floats32
     aligned: AlignedValues
+    has_negative_values: bool  # In the rows or the queries, whose columns are then two terms each.
 
 
 @inlined
@@ -277,6 +278,7 @@ def _measure_all(
     slope, intercept = min_overlap(postings, collector.worst_distances[query], size, margin)
     # A row that shares no term is at 1 or more, but two empty sets are equal.
     no_overlap_is_far = postings.kind == COSINE or (postings.kind == JACCARD and size > 0)
+    no_overlap_is_at_one = no_overlap_is_far and not workspace.has_negative_values
     for has_overlap in range(1, -1, -1):  # Rows with a shared term usually rule the others out.
         for first in range(0, n_rows, RUN_ROWS):
             overlaps = load(workspace.overlaps, first, RUN_ROWS)
@@ -294,7 +296,10 @@ def _measure_all(
             while passed:
                 row = first + lowest_bit(passed)
                 passed &= passed - 1
-                distance = measure_sparse_pair(metric, rows, row, queries, query, workspace.aligned)
+                distance = 1.0
+                if has_overlap or not no_overlap_is_at_one:
+                    aligned = workspace.aligned
+                    distance = measure_sparse_pair(metric, rows, row, queries, query, aligned)
                 collector.add(query, distance, row)
                 slope, intercept = min_overlap(
                     postings, collector.worst_distances[query], size, margin

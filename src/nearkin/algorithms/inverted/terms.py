@@ -78,8 +78,8 @@ class Vocabulary:
         # With far more columns than values, only the columns in use are terms.
         self._used = np.unique(rows.columns) if n_columns > 4 * len(rows.values) + 1024 else None
         self._n_columns = n_columns if self._used is None else len(self._used)
-        self._is_signed = self.kind != JACCARD and bool(rows.values.min(initial=0) < 0)
-        self.n_terms = max(1, 2 * self._n_columns if self._is_signed else self._n_columns)
+        self.is_signed = self.kind != JACCARD and bool(rows.values.min(initial=0) < 0)
+        self.n_terms = max(1, 2 * self._n_columns if self.is_signed else self._n_columns)
 
     def _terms(self, matrix: CSRRows) -> NDArray[np.uint32]:
         terms = matrix.columns.view(np.uint32)
@@ -88,7 +88,7 @@ class Vocabulary:
             terms[np.append(self._used, -1)[terms] != matrix.columns] = NO_TERM
         if self.kind == JACCARD or matrix.values.min(initial=0) >= 0:
             return terms
-        opposites = terms + np.uint32(self._n_columns) if self._is_signed else np.uint32(NO_TERM)
+        opposites = terms + np.uint32(self._n_columns) if self.is_signed else np.uint32(NO_TERM)
         return np.where((matrix.values < 0) & (terms != NO_TERM), opposites, terms)
 
     def term_weights(self, matrix: CSRRows, n_jobs: int | None = 1) -> TermWeights:

@@ -63,6 +63,7 @@ class KDTree(Algorithm):
 
     name = "kd_tree"
     takes_sparse_queries = False
+    suits_solo = True
 
     @classmethod
     def supports(cls, space: Space) -> bool:
@@ -113,7 +114,7 @@ class KDTree(Algorithm):
         )
         return [*steps, partial(_walk, *arguments, pending, *by_slot)]
 
-    def solo_order(self, queries: Any) -> Positions:
+    def query_order(self, queries: Any) -> Positions:
         slices = balanced_blocks(len(queries), _MAX_BLOCK, 4 * _MAX_BLOCK, self._params.n_jobs)
         return self._order_by_leaf(queries, slices)
 
