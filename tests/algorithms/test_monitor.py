@@ -117,6 +117,14 @@ def test_calibrating_is_saved_and_queries_are_not(tmp_path, checked):
         assert other._frozen._monitors.of(10).effort == effort
 
 
+def test_a_change_of_source_is_noticed_while_the_first_is_still_being_checked():
+    queries, truth = source("random")
+    index = built("lsh")
+    answers(index, source("shifted")[0][:530], 10, 1)
+    assert not index._frozen._monitors.of(10)._is_settled
+    assert recalls(answers(index, queries, 10, 1), truth).mean() >= RECALL - 0.01
+
+
 def test_checks_go_on_across_edits():
     queries, truth = source("random")
     index, distances = built("graph"), []

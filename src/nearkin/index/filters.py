@@ -25,6 +25,7 @@ _MAX_GRAPH_SHARE = 0.7
 # A masked graph costs in inverse proportion to the share allowed. It beats an exact scan of the
 # allowed rows where their number times their share is above this.
 _MIN_GRAPH_ROWS = 12_000
+_MIN_COPIED_GRAPH_ROWS = 5000
 _MAX_FILTERS = 32
 
 
@@ -42,21 +43,24 @@ class Filter:
 
         share = len(ids) / max(index.n_rows, 1)
         graph_pays = not index.is_exact and len(ids) * share > _MIN_GRAPH_ROWS
-        self._copies: list[tuple[float, float]] = []  # The work from which each pays; its recall.
+        # The work from which each copy pays, its algorithm and its recall.
+        self._copies: list[tuple[float, str, float]] = []
         if index.has_copyable_rows and share <= _MAX_COPIED_SHARE and not graph_pays:
-            self._copies.append((_WORK_PER_COPY * share, 1.0))
-        if index.has_copyable_rows and share <= _MAX_GRAPH_SHARE and not index.is_exact:
-            self._copies.append((_WORK_PER_GRAPH, index.params.recall))
+            self._copies.append((_WORK_PER_COPY * share, "auto", 1.0))
+        suits_graph = len(ids) >= _MIN_COPIED_GRAPH_ROWS and share <= _MAX_GRAPH_SHARE
+        if index.has_copyable_rows and suits_graph and not index.is_exact:
+            algorithm = "graph" if index.algorithm == "graph" else "auto"
+            self._copies.append((_WORK_PER_GRAPH, algorithm, index.params.recall))
 
     def allowed_rows(self, n_queries: int) -> FrozenIndex:
         """Count a call, and give the index in which to search."""
         self._work += _CALL_WORK + n_queries
         if self._copies and self._copies[0][0] <= self._work:
             with self._lock:
-                due = [recall for work, recall in self._copies if work <= self._work]
+                due = [copy for copy in self._copies if copy[0] <= self._work]
                 if due:
                     # The copy may outlast edits, which must not keep the old index alive.
-                    self.copy = self._index = self._index.copy_of(self.ids, due[-1])
+                    self.copy = self._index = self._index.copy_of(self.ids, *due[-1][1:])
                     self._masked = None
                     self._copies = self._copies[len(due) :]
         if self.copy is not None:
@@ -77,6 +81,11 @@ class Filter:
         filters = QueryFilters(self._index, np.broadcast_to(mask, (n_queries, len(mask))))
         filters.counts = np.full(n_queries, self.n_rows)
         return nearest_each(self._index, queries, k, filters, np.arange(n_queries))
+
+    def nearest_if_plain(self, queries: Any, k: Any) -> tuple[Floats, Ids] | None:
+        """Do what `FrozenIndex.nearest_if_plain` does, once nothing is left to build."""
+        index = self.copy or self._masked
+        return None if index is None or self._copies else index.nearest_if_plain(queries, k)
 
     def with_copy(self, copy: FrozenIndex) -> "Filter":
         """Give the filter that goes on with an edited copy."""

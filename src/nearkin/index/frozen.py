@@ -284,9 +284,9 @@ class FrozenIndex:
         on_disk = any(is_on_disk(segment.rows) for segment in self._snapshot.segments)
         return not (on_disk or self.is_precomputed or self.params.device != "cpu")
 
-    def copy_of(self, ids: Ids, recall: float) -> "FrozenIndex":
-        """Index a copy of the rows of some ascending ids, by the algorithm that suits them."""
-        empty = Snapshot(self._config.using("auto", recall), next_id=self.next_id)
+    def copy_of(self, ids: Ids, algorithm: str, recall: float) -> "FrozenIndex":
+        """Index a copy of the rows of some ascending ids."""
+        empty = Snapshot(self._config.using(algorithm, recall), next_id=self.next_id)
         return FrozenIndex(empty.added(self.stored_rows_of(ids), ids), _new_monitors(empty))
 
     def with_fresh_monitors(self) -> "FrozenIndex":

@@ -13,6 +13,7 @@ from nearkin.algorithms.recall.calibration import recall_by_query
 from nearkin.index import requests
 from nearkin.index.column_names import checked_column_names, column_names, select_columns
 from nearkin.index.contents import Contents, checked_labels
+from nearkin.index.filters import Filter
 from nearkin.index.frozen import FrozenIndex
 from nearkin.index.one_row import as_matrix
 from nearkin.index.own_ids import IdDirectory, check_no_repeats, checked_keys
@@ -189,9 +190,18 @@ class Index:
             if found is not None:
                 own_ids = contents.own_ids
                 return found if own_ids is None else (found[0], own_ids.keys_of(found[1]))
-        queries, is_one_row = self._checked_queries(contents, Q)
+        queries, is_one_row = self._as_matrix(contents.frozen, Q)
+        is_plain = contents.frozen.is_plain(queries)  # A prepared search may then check them.
+        queries = queries if is_plain else contents.frozen.validate(queries, "Q")
         filters = requests.resolve_filters(contents, queries.shape[0], allow, tags, self._look_up)
-        distances, ids = requests.nearest(contents, queries, k, filters, ragged)
+        found = None
+        if is_plain and not ragged and isinstance(filters, Filter):
+            found = filters.nearest_if_plain(queries, k)
+        if found is not None:
+            distances, ids = found[0], contents.reported(found[1])
+        else:
+            queries = contents.frozen.validate(queries, "Q") if is_plain else queries
+            distances, ids = requests.nearest(contents, queries, k, filters, ragged)
         return (distances[0], ids[0]) if is_one_row else (distances, ids)
 
     def within(

@@ -70,7 +70,8 @@ class MonitoredSearches(Searches):
         # Several queries may be searched on threads, whose order the monitor must not see.
         if monitor is None or len(queries) != 1:
             return None
-        return self.at_effort(monitor.effort).try_nearest(queries, k, expands_groups, monitor)
+        searches = self._by_effort.get(monitor.effort) or self.at_effort(monitor.effort)
+        return searches.try_nearest(queries, k, expands_groups, monitor)
 
     def nearest(self, queries: Any, k: int, expands_groups: bool = True) -> tuple[Floats, Ids]:
         if isinstance(queries, np.ndarray) and (

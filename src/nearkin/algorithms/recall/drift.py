@@ -22,7 +22,7 @@ _TILTS = np.array([1.2, -1.2, 4.0, -4.0])
 _OUTLIER_SHARES = 0.1, 0.9
 _N_TESTS = 8
 _PRIOR_COUNT = 0.02  # Ties leave some bins empty.
-# The log likelihood ratio that raises an alarm. By chance, that takes over 100,000 queries.
+# The log likelihood ratio that raises an alarm. By chance, that is rare in 100,000 queries.
 _THRESHOLD = 14.0
 
 
@@ -32,19 +32,31 @@ class DriftDetector(NamedTuple):
     edges: Floats  # Between the bins of distances.
     increments: Floats32  # (bin, test): log likelihood ratios, as shares of the threshold.
     sums: Floats32
+    counts: NDArray[np.int64]  # Of the distances in each bin since `restart`.
     countdown: NDArray[np.int64]  # One item: the queries until a check is due.
 
     @classmethod
     def empty(cls) -> "DriftDetector":
         """Make a detector that asks for a check at once."""
         increments = np.zeros((len(_QUANTILES) + 1, _N_TESTS), np.float32)
-        return cls(np.zeros(len(_QUANTILES)), increments, increments[0].copy(), np.zeros(1, int))
+        return cls(
+            np.zeros(len(_QUANTILES)),
+            increments,
+            increments[0].copy(),
+            np.zeros(len(increments), np.int64),
+            np.zeros(1, np.int64),
+        )
 
     def restart(self, reference: Floats, patience: float) -> None:
         """Test against some k-th distances from now on, at a multiple of the threshold."""
         self.edges[:] = np.quantile(reference, _QUANTILES, method="lower")
-        counts = np.bincount(np.searchsorted(self.edges, reference), minlength=len(self.increments))
-        shares = (counts + _PRIOR_COUNT) / (counts + _PRIOR_COUNT).sum()
+        bins = np.searchsorted(self.edges, reference)
+        self.counts[:] = np.bincount(bins, minlength=len(self.counts))
+        self.refit(patience)
+
+    def refit(self, patience: float) -> None:
+        """Take all the distances since `restart` for the reference."""
+        shares = (self.counts + _PRIOR_COUNT) / (self.counts + _PRIOR_COUNT).sum()
         ranks = np.cumsum(shares) - shares / 2
         alternatives = [shares * np.exp(tilt * ranks) for tilt in _TILTS]
         ends = np.eye(len(shares))[[0, -1]]
@@ -69,7 +81,7 @@ class DriftDetector(NamedTuple):
 
 @inlined
 def _watch(detector: DriftDetector, distances: Floats, k: int, start: int, stop: int) -> int:
-    edges, increments, sums, countdown = detector
+    edges, increments, sums, counts, countdown = detector
     for query in range(start, stop):
         if countdown[0] <= 0:
             return query
@@ -77,6 +89,7 @@ def _watch(detector: DriftDetector, distances: Floats, k: int, start: int, stop:
         position = 0
         for edge in range(edges.shape[0]):
             position += edges[edge] < distances[query, k - 1]
+        counts[position] += 1
         totals = load(sums, 0, _N_TESTS) + load(increments, position * _N_TESTS, _N_TESTS)
         store(sums, 0, maximum(totals, 0.0))
         if lane_max(totals) > 1:
@@ -90,11 +103,13 @@ def _watch_batch(
     edges: Floats,
     increments: Floats32,
     sums: Floats32,
+    counts: NDArray[np.int64],
     countdown: NDArray[np.int64],
     distances: Floats,
     start: int,
 ) -> int:
-    detector = DriftDetector(edges, increments, sums, countdown)  # A tuple is slow to pass.
+    # The fields come apart, since a tuple is slow to pass.
+    detector = DriftDetector(edges, increments, sums, counts, countdown)
     return _watch(detector, distances, distances.shape[1], start, distances.shape[0])
 
 

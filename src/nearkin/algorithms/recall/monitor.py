@@ -31,7 +31,9 @@ _MIN_SAMPLE = 256  # Fewer can seldom prove a recall, so a batch gives this many
 MAX_SAMPLE = 1024
 _TOLERANCE = 0.005  # An effort that provably comes this close to the recall is kept.
 _STANDARD_ERRORS = 2.0
-_SPOT_CHECK_PERIOD = 8192
+_RECENT_QUERIES = 64
+_FIRST_SPOT_CHECK = 768
+_SPOT_CHECK_PERIOD = 16_384
 _SPOT_CHECK_QUERIES = 16
 _LOOKBACK = 256  # An alarm comes late, so this many queries before it are answered again.
 _MAX_PATIENCE = 4.0
@@ -107,6 +109,7 @@ class RecallMonitor:
         self._held: list[Any] = []
         self._n_held = 0
         self._n_due = _FIRST_CHECK
+        self._recent: list[Any] = []  # The latest queries, which are also checked on their own.
         self._spot_recalls = np.empty(0)
 
     def _hold(self, queries: Any) -> int:
@@ -123,6 +126,8 @@ class RecallMonitor:
         if self._is_settled:
             self._start_over()
         n_queries = int(queries.shape[0])
+        if self._n_held >= _RECENT_QUERIES:
+            self._check_recent(queries[:: -(-n_queries // _MIN_SAMPLE) or 1], search)
         spread_out = np.argsort(np.arange(n_queries) % (MAX_SAMPLE // _MIN_SAMPLE), kind="stable")
         n_taken = 0
         while n_taken < n_queries and not self._is_settled:
@@ -132,6 +137,16 @@ class RecallMonitor:
                 self._tune(_Sample(self._held, search))
                 self._n_due = min(2 * self._n_held, MAX_SAMPLE)
         return n_queries
+
+    def _check_recent(self, queries: Any, search: Search) -> None:
+        """Start over if the source has changed while the sample grew."""
+        self._recent.append(queries.copy())
+        if sum(block.shape[0] for block in self._recent) >= _RECENT_QUERIES:
+            sample = _Sample(self._recent, search)
+            self._recent = []
+            if self._falls_short(sample.recalls(self.effort)):
+                self._start_over()
+                self._tune(sample)
 
     def _tune(self, sample: _Sample) -> None:
         recall, least = self._recall, self._least_effort
@@ -158,7 +173,7 @@ class RecallMonitor:
         self._is_settled = True
         self.effort = self._last_settled = effort
         self.detector.restart(sample.distances(effort)[:, -1], self._patience)
-        self.detector.countdown[0] = _SPOT_CHECK_PERIOD
+        self.detector.countdown[0] = _FIRST_SPOT_CHECK
 
     def _spot_check(self, queries: Any, search: Search) -> int:
         n_taken = self._hold(queries[: max(_SPOT_CHECK_QUERIES - self._n_held, 1)])
@@ -166,10 +181,15 @@ class RecallMonitor:
             return n_taken
         latest = _Sample(self._held, search).recalls(self.effort)
         self._held, self._n_held = [], 0
+        is_first = not len(self._spot_recalls)
         self._spot_recalls = np.append(self._spot_recalls, latest)[-_MIN_SAMPLE:]
-        for recalls in latest, self._spot_recalls:
-            if recalls.mean() + _STANDARD_ERRORS * _standard_error(recalls) < self._recall:
-                self._start_over()
-                return 0
+        if self._falls_short(latest) or self._falls_short(self._spot_recalls):
+            self._start_over()
+            return 0
+        if is_first:  # The chance errors of a small reference would raise false alarms.
+            self.detector.refit(self._patience)
         self.detector.countdown[0] = _SPOT_CHECK_PERIOD
         return n_taken
+
+    def _falls_short(self, recalls: Floats) -> bool:
+        return bool(recalls.mean() + _STANDARD_ERRORS * _standard_error(recalls) < self._recall)
