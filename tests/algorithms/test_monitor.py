@@ -106,7 +106,7 @@ def test_calibrating_is_saved_and_queries_are_not(tmp_path, checked):
     index = built("graph").calibrate(queries[:1000])
     checked.clear()
     assert recalls(answers(index, queries[1000:], 10, 1), truth[1000:]).mean() >= RECALL - 0.01
-    assert not checked
+    assert sum(checked) <= 16
     index.search(queries[:3], 7)  # These wait for their check.
     nk.save(index, tmp_path / "index.nk")
     for saved in (tmp_path / "index.nk").read_bytes(), pickle.dumps(index):

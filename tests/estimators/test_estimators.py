@@ -200,7 +200,7 @@ def test_outputs_of_different_label_types():
         ({"weights": "nearest"}, [[0]], [0], "weights must be"),
         ({"tie_break": "last"}, [[0]], [0], "tie_break must be"),
         ({"algorithm": "tree"}, [[0]], [0], "algorithm must be"),
-        ({"algorithm": "kd_tree", "metric": "canberra"}, [[0]], [0], "cannot search under"),
+        ({"algorithm": "kd_tree", "metric": "dice"}, [[0]], [0], "cannot search under"),
         ({"metric": "euclid"}, [[0]], [0], "metric must be"),
         ({"metric": "cosine", "metric_params": {"w": [1]}}, [[0]], [0], "takes nothing"),
         ({"metric_params": {"w": [-1]}}, [[0]], [0], "-1.0 for column 0"),

@@ -10,7 +10,7 @@ import pytest
 from samples import rows_and_queries
 
 import nearkin as nk
-from nearkin._utils import pools
+from nearkin.index import prepared
 from nearkin.index.snapshot import Snapshot
 from nearkin.predict.training_set import TrainingSet
 
@@ -19,7 +19,7 @@ SIZES = [1, 1, 2, 3, 1, 5, 6, 7, 8, 13, 3]  # Each tile shape, and buffers with 
 
 @pytest.fixture(autouse=True)
 def prepare_at_once(monkeypatch):
-    monkeypatch.setattr(pools, "CALLS_BEFORE_PREPARING", 0)
+    monkeypatch.setattr(prepared, "CALLS_BEFORE_PREPARING", 0)
 
 
 @pytest.fixture
@@ -67,6 +67,18 @@ def test_every_size_of_call_equals_the_oracle(algorithm, metric, n_rows, only_pr
     for k in 1, 9:
         expected = nearest(queries, rows, k, metric)
         np.testing.assert_array_equal(in_small_calls(index, queries, k), expected)
+
+
+@pytest.mark.parametrize("algorithm", ["kd_tree", "brute", "va_file"])
+def test_a_radius_query_by_query(algorithm, only_prepared):
+    rows, queries = sample("grid", 3000, 6)
+    index = nk.Index(rows, algorithm=algorithm)
+    index.remove(np.arange(0, 3000, 7))
+    matrix = oracle.distances(queries, rows[index.ids])
+    only_prepared()
+    for query, radius in enumerate([0.0, 1.0, 0.5, 9.0, 1.5]):
+        found = index.within(queries[[query]], radius)
+        oracle.assert_within(found, matrix[[query]], radius, index.ids)
 
 
 @pytest.mark.parametrize("algorithm", ["kd_tree", "va_file"])

@@ -12,8 +12,6 @@ from nearkin.algorithms.base import (
     Algorithm,
     AlgorithmSpec,
     BuildParams,
-    SearchRequest,
-    SearchResult,
 )
 from nearkin.algorithms.brute.algorithm import BruteForce
 from nearkin.algorithms.brute.bit_scan import is_binary
@@ -31,7 +29,6 @@ MAX_BRUTE_ROWS = 2048
 
 _MAX_UNFILTERED_ROWS = 512
 _MAX_SMALL_TREE_COLUMNS = 6  # So few columns need no trial to show that a tree is the faster.
-_MIN_TREE_QUERIES = 1500
 _TRIAL_QUERIES = 32
 _TRIAL_K = 10
 _MIN_GRAPH_NODES = 250
@@ -47,14 +44,11 @@ class _FewRows(FilteredScan):
     def _tree(self) -> KDTree:
         return KDTree(self._rows, self._params)
 
-    def find(self, queries: Any, request: SearchRequest) -> SearchResult:
+    def for_large_batches(self) -> Algorithm:
         n_rows, n_columns = self._rows.shape
         # A scan spends most of its time on the rows that are the nearest only for a while.
         suits_tree = n_columns <= (32 if n_rows <= _MAX_UNFILTERED_ROWS else 8)
-        suits_tree &= not self._params.metric.is_inner_product()
-        if suits_tree and len(queries) >= _MIN_TREE_QUERIES:
-            return self._tree.find(queries, request)
-        return super().find(queries, request)
+        return self._tree if suits_tree and not self._params.metric.is_inner_product() else self
 
 
 def _tests_per_query(rows: Rows, n_sampled: int, params: BuildParams) -> float:

@@ -294,6 +294,10 @@ class Algorithm(AlgorithmSpec):
         """
         return None
 
+    def for_large_batches(self) -> "Algorithm":
+        """Give the algorithm for thousands of queries, which may be worth another build."""
+        return self
+
     def query_order(self, queries: Any) -> Positions:
         """Give an order of queries in which each finds in cache what the last one read."""
         return np.arange(queries.shape[0])

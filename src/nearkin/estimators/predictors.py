@@ -27,7 +27,7 @@ from nearkin.predict.local_linear import check_has_coordinates, check_ridge
 from nearkin.predict.neighbors import NeighborBatch
 from nearkin.predict.online import OnlineBuffer, can_buffer
 from nearkin.predict.predict import PredictParams
-from nearkin.predict.prepared import predict_row
+from nearkin.predict.prepared import prepare_prediction
 from nearkin.predict.shared_search import SharedSearch
 from nearkin.predict.targets import as_label_targets
 from nearkin.predict.training_set import TrainingSet
@@ -129,7 +129,11 @@ class NeighborsPredictor(NeighborsBase):
         if training_set is None or "feature_names_in_" in self.__dict__:
             return None
         self._check_predict_params()
-        return predict_row(training_set, X, self._predict_params(), as_probabilities)
+        params = self._predict_params()
+        if not (type(params.n_neighbors) is int and training_set.index.is_plain(X) and len(X) == 1):
+            return None
+        key = params, as_probabilities, training_set.weighted_rows.steps_key(params.n_neighbors)
+        return training_set.prepared.run(key, X, prepare_prediction, training_set)
 
     def _learn(self, X: Any, y: Any, sample_weight: ArrayLike | None, classes: Any = None) -> Self:
         with edit_lock(self):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -26,6 +27,11 @@ class IdTable:
     def of(cls, ids: Ids, *columns: NDArray[Any]) -> Self:
         """Make a table with no spare room."""
         return cls(ids, columns, len(ids), [len(ids)])
+
+    @cached_property
+    def ids_are_slots(self) -> bool:
+        """Whether the ids are 0, 1, and so on."""
+        return bool(not self.size or self.all_ids[self.size - 1] == self.size - 1)
 
     def slots(self, ids: Ids) -> Positions:
         """Find where ids are kept; what is not an id gets an arbitrary valid slot."""

@@ -3,7 +3,6 @@
 import threading
 from collections import Counter
 from collections.abc import Collection
-from functools import cached_property
 from numbers import Integral
 from typing import Any
 
@@ -74,13 +73,9 @@ def check_no_repeats(keys: Collection[Any]) -> None:
 class OwnIds(IdTable):
     """The user's id for each of the index's."""
 
-    @cached_property
-    def _ids_are_slots(self) -> bool:
-        return bool(not self.size or self.all_ids[self.size - 1] == self.size - 1)
-
     def keys_of(self, ids: Ids) -> Keys:
         """Give the user's ids."""
-        return self.columns[0][ids] if self._ids_are_slots else self.of_ids(ids)[0]
+        return self.columns[0][ids] if self.ids_are_slots else self.of_ids(ids)[0]
 
 
 class IdDirectory:

@@ -5,21 +5,21 @@ chained. It runs the same steps as `Algorithm.find`. Wherever it gives None, the
 general path, which also reports any error.
 """
 
+from collections.abc import Callable, Hashable
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Ids, read_only
-from nearkin._utils.pools import PreparedPool
 from nearkin._utils.threads import blocks, thread_count
 from nearkin.algorithms.base import SearchRequest, SearchResult, Step
 from nearkin.algorithms.collector import MAX_SORTED_LIST, Collector
 from nearkin.algorithms.recall.monitor import RecallMonitor
 from nearkin.index.duplicates import NO_DUPLICATES, DuplicateGroups, add_members, mark_groups
 from nearkin.index.queries import nearest
-from nearkin.index.radius import within
+from nearkin.index.radius import SoloSearch, within
 from nearkin.index.ragged import RadiusResult
 from nearkin.index.snapshot import Snapshot
 from nearkin.index.ties import Neighborhoods, rank_distances
@@ -28,15 +28,62 @@ from nearkin.metrics.base import Queries
 from nearkin.simd.chain import Chain
 from nearkin.simd.compiler import kernel
 from nearkin.simd.lanes import absolute
-from nearkin.simd.loads import round_up
 from nearkin.simd.parallel_chains import MAX_CHAINS, ParallelChains
 
+CALLS_BEFORE_PREPARING = 8  # Preparing takes about as long as this many calls save.
+_MAX_KEYS = 32
 _MAX_QUERIES = 256
+_MAX_SOLO_QUERIES = 2  # By radius, under an algorithm that is quicker on a batch.
 _MAX_BUFFER_VALUES = 1 << 18
 
 # k; the size and the number of the blocks of queries; whether groups are spelled out; and any
 # monitor that sees the results.
 _Key = tuple[int, int, int, bool, RecallMonitor | None]
+
+
+class Prepared(Protocol):
+    """A task with its buffers in place."""
+
+    def run(self, argument: Any) -> Any:
+        """Give the result, or None to leave the argument to the general path."""
+
+
+_NONE_IDLE: list[Prepared] = []
+
+
+class PreparedPool:
+    """Idle tasks by key. A thread takes one, or makes another. A copy or a pickle is empty."""
+
+    def __init__(self) -> None:
+        self._idle: dict[Hashable, list[Prepared] | None] = {}
+        self._n_calls = 0
+
+    def run(
+        self, key: Any, argument: Any, prepare: Callable[[Any, Any], Prepared | None], owner: Any
+    ) -> Any:
+        """Run the task that ``prepare(owner, key)`` makes, if it makes one and calls are many."""
+        idle = self._idle.get(key, _NONE_IDLE)
+        if idle is None:
+            return None
+        task: Prepared | None
+        try:
+            task = idle.pop()
+        except IndexError:
+            self._n_calls += 1
+            if self._n_calls <= CALLS_BEFORE_PREPARING:
+                return None
+            task = prepare(owner, key)
+            if len(self._idle) >= _MAX_KEYS:
+                self._idle = {}
+            idle = self._idle.setdefault(key, None if task is None else [])
+            if task is None or idle is None:
+                return None
+        result = task.run(argument)
+        idle.append(task)
+        return result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PreparedPool, ()
 
 
 @kernel
@@ -120,7 +167,7 @@ def _prepare(snapshot: Snapshot, key: _Key) -> _PreparedSearch | None:
 
 def _rounded_up(count: int) -> int:
     """Round to three binary digits, so that few prepared searches serve calls of all sizes."""
-    return round_up(count, 1 << max(count.bit_length() - 3, 0))
+    return count + -count % (1 << max(count.bit_length() - 3, 0))
 
 
 class Searches:
@@ -176,7 +223,13 @@ class Searches:
 
     def within(self, queries: Any, radii: Floats, by_id: bool, own_ids: Ids | None) -> RadiusResult:
         """Give the rows within each query's radius, less its own id."""
-        return within(self.snapshot, self._pool, queries, radii, by_id, own_ids)
+        snapshot = self.snapshot
+        left_out = np.full(len(radii), -1) if own_ids is None else own_ids
+        if 0 < len(radii) <= (_MAX_QUERIES if snapshot.suits_solo else _MAX_SOLO_QUERIES):
+            parts = self._pool.run(by_id, (queries, radii, left_out), SoloSearch.prepare, snapshot)
+            if parts is not None:
+                return RadiusResult(len(radii), parts, snapshot.config.params.n_jobs)
+        return within(snapshot, queries, radii, by_id, left_out)
 
     # `MonitoredSearches` overrides these.
 

@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Ids, Positions, read_only
-from nearkin._utils.pools import PreparedPool
 from nearkin._utils.threads import balanced_blocks, map_each
 from nearkin.algorithms.base import SearchRequest, SearchResult, Step, as_float64
 from nearkin.algorithms.batches import BATCH_RESULTS, radius_batches
@@ -24,8 +23,7 @@ EXPECTED_WITHIN = 64  # A first guess at the rows within a radius.
 _MIN_CHECKED_PAIRS = 1 << 27  # Fewer always fit in memory.
 _SAMPLE_STEP = 64
 _MIN_BLOCK, _MAX_BLOCK = 2048, 12_288
-_MAX_SOLO_QUERIES = 2  # Of an algorithm that is quicker on a batch.
-_MIN_ORDERED_QUERIES = 512
+_MIN_SOLO_QUERIES = 256  # Fewer are not worth making a chain.
 _ROOM_PER_QUERY = 256
 
 Parts = list[tuple[Positions, Ragged]]
@@ -143,7 +141,7 @@ class SoloSearch:
         """Search for queries within their radii, less their own ids; or give None."""
         queries, radii, own_ids = arguments
         given = *self._arguments, as_float64(queries), radii, own_ids, self._listing
-        parts = []
+        parts: Parts = []
         first = 0
         while first < len(radii):
             room = max(
@@ -207,26 +205,13 @@ def _check_memory(snapshot: Snapshot, queries: NDArray[Any], radii: NDArray[np.f
 
 
 def within(
-    snapshot: Snapshot,
-    pool: PreparedPool,
-    queries: Any,
-    radii: Floats,
-    by_id: bool,
-    own_ids: Ids | None,
+    snapshot: Snapshot, queries: Any, radii: Floats, by_id: bool, left_out: Ids
 ) -> RadiusResult:
-    """Give the rows within each query's radius, sorted by id or by (distance, id).
-
-    `pool` keeps the snapshot's `SoloSearch` objects.
-    """
+    """Give the rows within each query's radius but its `left_out` id, sorted by distance or id."""
     n_queries = len(radii) if snapshot.n_rows else 0
     n_jobs = snapshot.config.params.n_jobs
-    left_out = np.full(n_queries, -1) if own_ids is None else own_ids
-    if 0 < n_queries < (_MIN_ORDERED_QUERIES if snapshot.suits_solo else _MAX_SOLO_QUERIES + 1):
-        parts = pool.run(by_id, (queries, radii, left_out), SoloSearch.prepare, snapshot)
-        if parts is not None:
-            return RadiusResult(n_queries, parts, n_jobs)
     _check_memory(snapshot, queries, radii)
-    is_solo = snapshot.suits_solo and n_queries >= _MIN_ORDERED_QUERIES
+    is_solo = snapshot.suits_solo and n_queries >= _MIN_SOLO_QUERIES
     order = snapshot.segments[0].algorithm.query_order(queries) if is_solo else np.arange(n_queries)
 
     def search(block: slice) -> Parts:

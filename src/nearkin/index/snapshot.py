@@ -33,6 +33,7 @@ _SMALL_VALUES = 1 << 15
 # With fewer of a segment's rows allowed than one in this many, they are copied and scanned.
 _MAX_MASK_RATIO = 16
 _MAX_SOLO_SCAN = 256
+_LARGE_BATCH = 1500
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,6 +142,8 @@ class Snapshot:
             (segment,) = self.segments
             if not segment.ids_are_positions:
                 request = request._replace(id_map=segment.id_map)
+            if queries.shape[0] >= _LARGE_BATCH:
+                return segment.algorithm.for_large_batches().find(queries, request)
             return segment.algorithm.find(queries, request)
         parts = []
         for segment in self.segments:

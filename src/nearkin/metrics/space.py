@@ -1,6 +1,7 @@
 """The Python side of a metric: its parameters, its valid rows, and what a search may assume."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,7 @@ class Space:
                 f"The {name} metric takes {parameter_names} in metric_params; got {unknown}."
             )
 
-    @property
+    @cached_property
     def takes_plain_rows(self) -> bool:
         """Whether an array of numbers needs neither `encode` nor `check`."""
         return type(self).encode is Space.encode and type(self).check is Space.check

@@ -104,9 +104,10 @@ class _PreparedPrediction:
         return None if self._chain.run(1) else self._aggregate.take()
 
 
-def _prepare(
+def prepare_prediction(
     training_set: TrainingSet, key: tuple[PredictParams, bool, object]
 ) -> _PreparedPrediction | None:
+    """Chain the steps for some parameters, and for values or probabilities, if kernels suffice."""
     params, as_probabilities, _ = key
     index = training_set.weighted_rows
     if not (suits_kernels(training_set, params) and 0 < params.n_neighbors <= index.n_rows):
@@ -134,13 +135,3 @@ def _prepare(
     (groups,), (class_weights,) = training_set.group_totals, training_set.class_weights
     aggregate = RowAggregate(neighbors, groups, class_weights, params, labels, as_probabilities)
     return _PreparedPrediction(query, steps, aggregate)
-
-
-def predict_row(
-    training_set: TrainingSet, X: Any, params: PredictParams, as_probabilities: bool
-) -> NDArray[Any] | None:
-    """Predict an unchecked array of one row, or give None to leave it to the general path."""
-    if type(params.n_neighbors) is int and training_set.index.is_plain(X) and len(X) == 1:
-        key = params, as_probabilities, training_set.weighted_rows.steps_key(params.n_neighbors)
-        return training_set.prepared.run(key, X, _prepare, training_set)
-    return None

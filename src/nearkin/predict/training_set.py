@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Ids, Positions
-from nearkin._utils.pools import PreparedPool
 from nearkin.index.frozen import FrozenIndex
 from nearkin.index.id_table import IdTable
 from nearkin.index.index import freeze, unfreeze
+from nearkin.index.prepared import PreparedPool
 from nearkin.index.ties import LeaveOneOutIds, Neighborhoods
 from nearkin.predict.class_weights import (
     NO_CLASS_WEIGHTS,
@@ -221,7 +221,9 @@ class TrainingSet:
     ) -> NeighborBatch:
         """Look up the targets of what a search of `weighted_rows` found."""
         store = self.store
-        slots = store.slots(neighborhoods.entries)
+        entries = neighborhoods.entries
+        # An entry that is a group or padding gets any row's values.
+        slots = entries.clip(0, store.size - 1) if store.ids_are_slots else store.slots(entries)
         class_weights = self.class_weights
         if left_out is not None:
             class_weights = self._class_weights_without(left_out.ids[neighborhoods.queries])

@@ -253,6 +253,8 @@ class FilteredScan(Algorithm):
         self._n_panels = -(-len(rows) // _PANEL_ROWS)
         self._panel_step = coprime_step(self._n_panels)
         self.min_block = max(_TILE_QUERIES, _MIN_BLOCK_WORK // rows.size)
+        if len(rows) <= _MAX_UNFILTERED_ROWS:
+            self.find = self._unfiltered.find  # type: ignore[method-assign]
 
     @cached_property
     def _scaler(self) -> Float32Scaler:

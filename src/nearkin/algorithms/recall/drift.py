@@ -21,7 +21,9 @@ _QUANTILES = np.array([1, 4, 8, 16, 24, 32, 40, 48, 56, 60, 63]) / 64
 _TILTS = np.array([1.2, -1.2, 4.0, -4.0])
 _OUTLIER_SHARES = 0.1, 0.9
 _N_TESTS = 8
-_PRIOR_COUNT = 0.02  # Ties leave some bins empty.
+# Ties leave some bins empty. The allowance keeps their prior counts from adding up to an alarm.
+_PRIOR_COUNT = 0.02
+_ALLOWANCE = 0.002
 # The log likelihood ratio that raises an alarm. By chance, that is rare in 100,000 queries.
 _THRESHOLD = 14.0
 
@@ -62,7 +64,7 @@ class DriftDetector(NamedTuple):
         ends = np.eye(len(shares))[[0, -1]]
         alternatives += [(1 - one) * shares + one * end for one in _OUTLIER_SHARES for end in ends]
         ratios = np.column_stack([one / one.sum() / shares for one in alternatives])
-        self.increments[:] = np.log(ratios) / (_THRESHOLD * patience)
+        self.increments[:] = (np.log(ratios) - _ALLOWANCE) / (_THRESHOLD * patience)
         self.sums[:] = 0.0
 
     @property

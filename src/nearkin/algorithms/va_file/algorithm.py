@@ -40,6 +40,7 @@ _BLOCK_BYTES = 1 << 23
 _MIN_BLOCK_WORK = 1 << 24  # In pairs times columns; less is not worth a thread.
 _MIN_SPECULATIVE_QUERIES = 2000
 _MAX_MISPREDICTED_SHARE = 0.05
+_EXPECTED_WITHIN = 64  # Stands in for k in a search by radius.
 _MAX_K = 2048  # Beyond this, keeping upper bounds in order costs more than it saves.
 
 
@@ -158,7 +159,7 @@ class VAFile(Algorithm):
     def _initial_budget(self, capacity: int) -> float:
         n_rows, n_columns = self._rows.shape
         # Brute force itself measures about this many rows while its worst distance shrinks.
-        n_measured = 64 + costs.expected_insertions(n_rows, capacity)
+        n_measured = 64 + costs.expected_insertions(n_rows, capacity or _EXPECTED_WITHIN)
         measuring = 2 * n_measured * self._scan_params.measure_cycles
         return measuring + 0.02 * n_rows * costs.float_filter_cycles(n_columns)
 
