@@ -75,7 +75,8 @@ def test_a_radius_query_by_query(algorithm, only_prepared):
     index = nk.Index(rows, algorithm=algorithm)
     index.remove(np.arange(0, 3000, 7))
     matrix = oracle.distances(queries, rows[index.ids])
-    only_prepared()
+    if algorithm != "va_file":  # It leaves a large radius to the general path.
+        only_prepared()
     for query, radius in enumerate([0.0, 1.0, 0.5, 9.0, 1.5]):
         found = index.within(queries[[query]], radius)
         oracle.assert_within(found, matrix[[query]], radius, index.ids)
