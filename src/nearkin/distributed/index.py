@@ -102,7 +102,8 @@ class ShardedIndex:
                 raise ValueError(f"The column {missing[0]!r} is missing.")
             Q = Q[self._names]
         queries = as_array(Q, "X", 2, with_sizes)
-        check_n_features(queries.shape[1], self.n_features, "X", "Index")
+        if self._params.metric != "dtw":  # Series may be of any length.
+            check_n_features(queries.shape[1], self.n_features, "X", "Index")
         shards = [self._replica] if self._prefers_replica(queries) else self.shards
         queries = self._rechunked(queries, len(shards), k)
         return SearchPlan(queries, shards, block_tasks(queries, for_later=True))

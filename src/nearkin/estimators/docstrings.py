@@ -19,7 +19,7 @@ _SHARED = {
     device : str, default="cpu"
         ``"cuda"`` searches exactly on a GPU.""",
     "metric": """metric : str or callable, default="minkowski"
-        Any name that scikit-learn accepts, ``"gower"``, or a function of two rows.
+        Any name that scikit-learn accepts, ``"gower"``, ``"dtw"``, or a function of two rows.
     p : float, default=2
         The exponent of ``"minkowski"``.
     metric_params : dict, optional

@@ -12,6 +12,7 @@ from nearkin.explain.explanation import Explanation
 from nearkin.explain.neighbor_weights import NeighborWeights
 from nearkin.explain.novelty import FAR_OUT
 from nearkin.index.frozen import FrozenIndex
+from nearkin.metrics.series import padded_to
 
 
 def nonzero_probabilities(labels: NDArray[Any], probabilities: Floats) -> dict[Any, float]:
@@ -59,12 +60,15 @@ def column_details(
         return {}
     ids = neighbors.ids
     rows = index.rows_of(np.sort(ids))[np.argsort(np.argsort(ids))]
+    if index.space.is_series:
+        rows = padded_to(rows, query.shape[1])
+        names = names if len(names) == query.shape[1] else []
     details = {"contributions": contributions(index.space, query, rows, neighbors.distances)}
     if index.is_sparse:
         columns = names or range(index.n_features)
         shared = [[columns[at] for at in own] for own in shared_columns(query, rows)]
         return details | {"columns": columns, "shared": shared}
-    names = names or [f"x{position}" for position in range(index.n_features)]
+    names = names or [f"x{position}" for position in range(query.shape[1])]
     query_cells = [values[0] for values in index.space.decode_columns(query)]
     return details | {
         "columns": names,

@@ -30,6 +30,7 @@ from nearkin.index.ties import (
 from nearkin.index.validation import checked_ids, checked_queries, like_stored, stored_rows
 from nearkin.metrics import make_space
 from nearkin.metrics.base import Queries
+from nearkin.metrics.series import padded_to
 
 
 class FrozenIndex:
@@ -52,7 +53,9 @@ class FrozenIndex:
         self._searches = Searches(snapshot)
         if monitors is not None and not snapshot.is_exact:
             self._searches = MonitoredSearches(snapshot, monitors)
-        self._plain_shape = (self.n_features,) if self.space.takes_plain_rows else None
+        # The scan of series checks their padding itself.
+        is_plain = self.space.takes_plain_rows or self.space.is_series
+        self._plain_shape = (self.n_features,) if is_plain else None
 
     @classmethod
     def build(
@@ -168,6 +171,8 @@ class FrozenIndex:
     def _like_own_rows(self, matrix: Any, name: str, owner: str) -> Any:
         """Check a matrix's width, and make it dense or sparse as the index's rows are."""
         if matrix.shape[1] != self.n_features:
+            if self.space.is_series:
+                return padded_to(matrix, self.n_features)
             check_n_features(matrix.shape[1], self.n_features, name, owner)
         is_sparse = not isinstance(matrix, np.ndarray)
         if is_sparse == self.is_sparse or self.is_precomputed:

@@ -11,11 +11,16 @@ from nearkin._utils.arrays import Ids, read_only
 from nearkin.algorithms.config import SearchParams
 from nearkin.algorithms.recall.calibration import recall_by_query
 from nearkin.index import requests
-from nearkin.index.column_names import checked_column_names, column_names, select_columns
+from nearkin.index.column_names import (
+    checked_column_names,
+    column_names,
+    select_columns,
+    select_steps,
+)
 from nearkin.index.contents import Contents, checked_labels
 from nearkin.index.filters import Filter
 from nearkin.index.frozen import FrozenIndex
-from nearkin.index.one_row import as_matrix
+from nearkin.index.one_row import as_matrix, as_series_matrix
 from nearkin.index.own_ids import IdDirectory, check_no_repeats, checked_keys
 from nearkin.index.validation import check_count
 from nearkin.storage.objects import stored
@@ -35,10 +40,12 @@ class Index:
         the columns of later data frames are matched by name.
     metric : str or callable, default="euclidean"
         Any name that scikit-learn's neighbours accept, ``"gower"``, ``"inner_product"``
-        (whose distance is minus the product), or a function of two rows.
+        (whose distance is minus the product), ``"dtw"`` for time series of any lengths, or a
+        function of two rows.
     metric_params : dict, optional
-        The metric's parameters, such as ``{"p": 3}`` for ``"minkowski"``, or
-        ``{"packed": True}`` for ``"hamming"`` or ``"jaccard"`` on packed bits or 64-bit hashes.
+        The metric's parameters, such as ``{"p": 3}`` for ``"minkowski"``,
+        ``{"window": 0.1}`` for ``"dtw"``, or ``{"packed": True}`` for ``"hamming"`` or
+        ``"jaccard"`` on packed bits or 64-bit hashes.
     algorithm : str, default="auto"
         The exact ``"brute"``, ``"va_file"``, ``"kd_tree"``, ``"ball_tree"`` and ``"inverted"`` all
         give the same distances and ids. ``"graph"`` and ``"lsh"`` need a `recall` below 1.
@@ -308,6 +315,9 @@ class Index:
         return self
 
     def _as_matrix(self, frozen: FrozenIndex, data: Any) -> tuple[Any, bool]:
+        if frozen.space.is_series:
+            matrix, is_one_row = as_series_matrix(data)
+            return select_steps(matrix, self._column_names), is_one_row
         matrix, is_one_row = as_matrix(data, frozen.space.row_shape(frozen.n_features))
         return select_columns(matrix, self._column_names), is_one_row
 
@@ -446,7 +456,10 @@ class Index:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         contents = Contents.from_state(state)
-        names = checked_column_names(state["column_names"], contents.frozen.n_features)
+        frozen = contents.frozen
+        names = checked_column_names(
+            state["column_names"], frozen.n_features, frozen.space.is_series
+        )
         self._start(contents, names)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from nearkin._utils.arrays import Floats, Ids, Positions, read_only
 from nearkin._utils.threads import run_each
 from nearkin.algorithms.base import SearchRequest, SearchResult
+from nearkin.algorithms.brute.dtw_scan import measure_series_candidates
 from nearkin.algorithms.candidates import measure_candidates
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.algorithms.sparse_rows import CSRRows, measure_sparse_candidates
@@ -15,6 +16,7 @@ from nearkin.index.duplicates import concatenated_ranges
 from nearkin.index.queries import nearest
 from nearkin.index.snapshot import Snapshot
 from nearkin.metrics.custom import FunctionSpace, PrecomputedSpace
+from nearkin.metrics.dtw import DTWSpace
 from nearkin.metrics.space import CorrelationSpace
 
 _BLOCK_VALUES = 1 << 19
@@ -63,6 +65,8 @@ def nearest_listed(
             measure_sparse_candidates(
                 space.metric, CSRRows.of(rows), CSRRows.of(own), candidates, collector
             )
+        elif isinstance(space, DTWSpace):
+            measure_series_candidates(space.window, rows, own, candidates, collector)
         else:
             measure_candidates(space.metric, rows, own, candidates, collector)
         result.put(block, collector)

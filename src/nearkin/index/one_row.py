@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from nearkin.algorithms.devices import on_host
+from nearkin.metrics.series import is_one_series
 
 
 def as_matrix(data: Any, row_shape: tuple[int, ...]) -> tuple[Any, bool]:
@@ -26,3 +27,8 @@ def as_matrix(data: Any, row_shape: tuple[int, ...]) -> tuple[Any, bool]:
     if nw.dependencies.is_pandas_like_series(data):  # Its index has the names of the columns.
         return data.to_frame().T.infer_objects(), True
     return np.asanyarray(on_host(data))[None], True
+
+
+def as_series_matrix(data: Any) -> tuple[Any, bool]:
+    """Do what `as_matrix` does for time series, of which one may have any length."""
+    return as_matrix(data, (len(data),)) if is_one_series(data) else (data, False)

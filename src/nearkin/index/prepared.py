@@ -207,7 +207,9 @@ class Searches:
 
     def nearest(self, queries: Any, k: int, expands_groups: bool = True) -> tuple[Floats, Ids]:
         """Give the k nearest rows of checked queries, or their nearest representatives."""
-        if isinstance(queries, np.ndarray) and not self.snapshot.config.is_precomputed:
+        config = self.snapshot.config
+        fits_buffer = isinstance(queries, np.ndarray) and queries.shape[1] == config.n_features
+        if fits_buffer and not config.is_precomputed:
             found = self.try_nearest(queries, k, expands_groups)
             if found is not None:
                 return found

@@ -124,7 +124,7 @@ class SoloSearch:
         self._chain = Chain(steps)
         self._arguments = self._chain.address, buffer, collector
         self._listing = _Listing.of(snapshot, by_id)
-        self._n_rows = snapshot.n_rows
+        self._n_rows, self._width = snapshot.n_rows, buffer.shape[1]
 
     @classmethod
     def prepare(cls, snapshot: Snapshot, by_id: bool) -> "SoloSearch | None":
@@ -140,6 +140,8 @@ class SoloSearch:
     def run(self, arguments: tuple[Any, Floats, Ids]) -> Parts | None:
         """Search for queries within their radii, less their own ids; or give None."""
         queries, radii, own_ids = arguments
+        if queries.shape[1] != self._width:  # Longer series do not fit the buffer.
+            return None
         given = *self._arguments, as_float64(queries), radii, own_ids, self._listing
         parts: Parts = []
         first = 0

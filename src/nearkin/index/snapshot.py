@@ -26,6 +26,7 @@ from nearkin.index.duplicates import DuplicateGroups
 from nearkin.index.segment import Segment
 from nearkin.metrics.base import Queries, Rows
 from nearkin.metrics.custom import FunctionSpace
+from nearkin.metrics.series import padded_to
 
 _SIZE_RATIO = 4
 # A segment of so few values is copied faster than a further one is searched.
@@ -182,6 +183,9 @@ class Snapshot:
         """Add checked rows under ascending ids that are not live."""
         if not len(ids):
             return self
+        if rows.shape[1] != self.config.n_features:  # Only series may differ.
+            width = max(rows.shape[1], self.config.n_features)
+            return self._padded_to(width).added(padded_to(rows, width), ids)
         kept = list(self.segments)
         size = len(ids)
         while kept and (kept[-1].n_live <= _SIZE_RATIO * size or self._is_small(kept[-1])):
@@ -232,6 +236,14 @@ class Snapshot:
                 Segment.build(rows[own], ids[own], self.config if state else exact, state)
             )
         return replace(self, segments=tuple(segments))
+
+    def _padded_to(self, width: int) -> "Snapshot":
+        """Make room for longer series, by building again."""
+        config = self.config
+        if width == config.n_features:
+            return self
+        config = IndexConfig(config.space, config.params, padded_to(config.empty_rows, width))
+        return Snapshot(config, (), self.next_id).added(self.rows(), self.ids())
 
     def _is_small(self, segment: Segment) -> bool:
         return segment.n_live < MAX_BRUTE_ROWS and segment.rows.size <= _SMALL_VALUES

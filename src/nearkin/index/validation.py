@@ -224,6 +224,7 @@ def checked_queries(data: Any, name: str, space: Space, n_jobs: int | None) -> A
         matrix = _as_dense(data, data, name)
         _check_values(matrix, data, name, space, n_jobs)
         return matrix
+    data = space.as_rectangle(data, name)
     numbers = space.encode(data, name)
     if type(numbers) is not np.ndarray and sparse.issparse(numbers):
         matrix = _as_sparse(numbers, name, space, n_jobs)
@@ -236,6 +237,7 @@ def checked_queries(data: Any, name: str, space: Space, n_jobs: int | None) -> A
 
 def stored_rows(data: Any, name: str, space: Space, n_jobs: int | None, copy: bool = True) -> Any:
     """Give rows to keep: read-only, contiguous, and of their `stored_dtype`."""
+    data = space.as_rectangle(data, name)
     numbers = space.encode(data, name, is_stored=True)
     if sparse.issparse(numbers):
         return checked_queries(numbers, name, space, n_jobs)

@@ -9,6 +9,7 @@ from nearkin.metrics import binary, embedded, ratios
 from nearkin.metrics.base import Metric
 from nearkin.metrics.cosine import Cosine
 from nearkin.metrics.custom import FunctionSpace, PrecomputedSpace
+from nearkin.metrics.dtw import DTWSpace
 from nearkin.metrics.gower import GowerSpace
 from nearkin.metrics.inner_product import InnerProduct, InnerProductSpace
 from nearkin.metrics.norms import p_norm
@@ -36,6 +37,7 @@ _SPACES: dict[str, tuple[type[Space], Metric]] = {
     "braycurtis": (ratios.BrayCurtisSpace, ratios.BrayCurtis()),
     "nan_euclidean": (ratios.NanEuclideanSpace, Metric()),
     "gower": (GowerSpace, Metric()),
+    "dtw": (DTWSpace, Metric()),
     "hamming": (binary.SetSpace, binary.Hamming()),
     "jaccard": (binary.SetSpace, binary.Jaccard()),
     "dice": (binary.SetSpace, binary.Dice()),

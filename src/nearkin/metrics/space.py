@@ -21,6 +21,7 @@ class Space:
     parameter_names: tuple[str, ...] = ()  # The keys allowed in `metric_params`.
     allows_nan = False
     supports_sparse = False
+    is_series = False  # Whether rows are time series, which may be of any length.
     is_distance = True  # Whether values are 0 or more, and least for a row and itself.
     keeps_compact_rows = True  # If not, float16, int8 and uint8 are stored as float32.
     max_value = MAX_VALUE  # The largest magnitude with which no distance overflows.
@@ -49,6 +50,10 @@ class Space:
 
     def infer_columns(self, data: Any) -> None:
         """Infer the column types from the first rows, in the caller's own container."""
+
+    def as_rectangle(self, data: Any, name: str) -> Any:
+        """Pad rows of different lengths to one, if the metric takes such rows."""
+        return data
 
     def encode(self, data: Any, name: str, is_stored: bool = False) -> Any:
         """Encode non-numeric cells as numbers. `is_stored` is true for rows that an index keeps."""

@@ -34,6 +34,11 @@ def check_ridge(ridge: object) -> float:
 
 def check_has_coordinates(index: FrozenIndex) -> None:
     """Refuse rows to which no plane can be fitted."""
+    if index.space.is_series:
+        raise ValueError(
+            "aggregate='linear' fits a plane to the columns, which do not line up under "
+            "metric='dtw'; choose another aggregate."
+        )
     if index.is_precomputed or index.is_sparse:
         raise ValueError(
             "aggregate='linear' fits a plane to dense rows, and these are sparse or precomputed; "

@@ -8,12 +8,14 @@ from scipy import sparse
 from nearkin._utils.arrays import read_only
 from nearkin.algorithms.base import Algorithm, AlgorithmSpec, BuildParams
 from nearkin.algorithms.brute.bit_scan import BitScan
+from nearkin.algorithms.brute.dtw_scan import DTWScan
 from nearkin.algorithms.brute.filtered import FilteredScan
 from nearkin.algorithms.brute.precomputed import Precomputed, PythonScan
 from nearkin.algorithms.brute.unfiltered import UnfilteredScan
 from nearkin.algorithms.inverted.algorithm import InvertedIndex
 from nearkin.metrics.binary import SetSpace
 from nearkin.metrics.custom import Compiled, FunctionSpace, PrecomputedSpace
+from nearkin.metrics.dtw import DTWSpace
 from nearkin.metrics.inner_product import InnerProductSpace
 from nearkin.metrics.space import NormSpace, Space
 
@@ -41,6 +43,8 @@ class BruteForce(AlgorithmSpec):
             return InvertedIndex(rows, params)
         if isinstance(space, NormSpace | InnerProductSpace):
             return FilteredScan(rows, params)
+        if isinstance(space, DTWSpace):
+            return DTWScan(rows, params, space.window)
         if isinstance(space, SetSpace):
             return BitScan(rows, params)
         return UnfilteredScan(rows, params)
