@@ -1,6 +1,7 @@
 """Scoring a grid of parameters on each split, and laying the scores out as `GridSearchCV` does."""
 
 from collections.abc import Sequence
+from copy import copy
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -66,12 +67,17 @@ def score_grid(
     data: FitData,
     splits: Sequence[Split | None],
 ) -> dict[str, Floats]:
-    """Give each scoring's scores as (split, candidate); `models` has one for each metric."""
+    """Give each scoring's scores as (split, candidate).
+
+    `models` has one for each metric and its parameters. If there is only one, it is left fitted.
+    """
     # Candidates are ordered by aggregate, then by metric, then by the other parameters.
     shape = (len(splits), n_aggregates, len(models), len(all_params) // n_aggregates)
     scores = {key: np.empty(shape) for key in scorings}
     for split_number, split in enumerate(splits):
         for metric_number, model in enumerate(models):
+            if len(models) > 1:  # Or else each would keep its own copy of the rows.
+                model = copy(model)
             for key, values in score_split(model, all_params, scorings, data, split).items():
                 scores[key][split_number, :, metric_number] = values.reshape(n_aggregates, -1)
     return {key: table.reshape(len(splits), -1) for key, table in scores.items()}

@@ -1,6 +1,7 @@
 """Estimators that choose k, weights, metric and aggregate for the price of one search."""
 
 from collections.abc import Iterable, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from itertools import product
 from typing import Any, ClassVar, Self
@@ -31,7 +32,8 @@ from nearkin.predict.targets import as_sample_weight
 from nearkin.storage.objects import stored
 from nearkin.tables.containers import count_rows, without_columns
 
-_SEARCHED = ("aggregate", "metric", "n_neighbors", "weights")  # In `GridSearchCV`'s order.
+# In `GridSearchCV`'s order.
+_SEARCHED = ("aggregate", "metric", "metric_params", "n_neighbors", "weights")
 _DEFAULT_KS = tuple(range(1, 31))
 
 _PARAMETERS = """n_neighbors : sequence of int, default=1 to 30
@@ -40,6 +42,9 @@ _PARAMETERS = """n_neighbors : sequence of int, default=1 to 30
     metric : sequence, default=("minkowski",)
     aggregate : sequence
         Each of the four takes one value too. The values are those of the plain estimator.
+    metric_params : dict or list of dict, optional
+        The metric's other parameters. Each dict of a list is tried, such as
+        ``[{"window": 0.05}, {"window": 0.1}]`` for ``"dtw"``.
     cv : int, float, splitter or list of splits, optional
         A number of folds, a share of the rows to hold out, `TimeSplit` or any of scikit-learn's
         splitters. By default each row is left out in turn, and all are scored together.
@@ -94,17 +99,20 @@ class GridBase(SearchParams, BaseEstimator):
     scoring: Any = None
     refit: bool | str = True
     p: float | None = 2
-    metric_params: dict[str, Any] | None = None
+    metric_params: Any = None
     ridge: float = 0.3
 
     def _plain(self, **overrides: Any) -> NeighborsPredictor:
         """Make an unfitted plain estimator, with the parameters that are not searched."""
         fixed = self.get_params(deep=False).keys() - {*_SEARCHED, "cv", "scoring", "refit"}
+        fixed.add("metric_params")  # If it is a list, any model that is fitted overrides it.
         return self._PLAIN(**{name: getattr(self, name) for name in fixed} | overrides)
 
     def _checked_grid(self) -> tuple[dict[str, list[Any]], list[PredictParams]]:
         """Give the values of each searched parameter, and their combinations under one metric."""
-        grid = {name: _as_list(getattr(self, name), name) for name in _SEARCHED}
+        is_listed = isinstance(self.metric_params, list | tuple)
+        names = [name for name in _SEARCHED if name != "metric_params" or is_listed]
+        grid = {name: _as_list(getattr(self, name), name) for name in names}
         grid["n_neighbors"] = [check_count(k, "n_neighbors") for k in grid["n_neighbors"]]
         all_params = []
         metric = min(grid["metric"], key=is_distance)  # The one that suits the fewest weights.
@@ -158,10 +166,14 @@ class GridBase(SearchParams, BaseEstimator):
         split_columns = split_column_names(self.cv, groups)
         X = without_columns(table, split_columns)
 
-        models = [self._plain(metric=metric) for metric in grid["metric"]]
+        models = [
+            self._plain(metric=metric, metric_params=parameters)
+            for metric in grid["metric"]
+            for parameters in grid.get("metric_params", [self.metric_params])
+        ]
         leaves_one_out = isinstance(self.cv, LeaveOneOut | None) and groups is None
         if not leaves_one_out:
-            self._check_all_rows(models[0].metric, X, y, sample_weight)
+            self._check_all_rows(models[0], X, y, sample_weight)
         y = models[0]._validate_y(y, count_rows(X))
         if sample_weight is not None:
             sample_weight = as_sample_weight(sample_weight, len(y))
@@ -190,19 +202,18 @@ class GridBase(SearchParams, BaseEstimator):
             split = (np.union1d(train, validation), test)
             test_scores = score_split(best, [best._checked_predict_params()], scorings, data, split)
             attributes["test_score_"] = float(test_scores[refit_key][0])
-        if self.refit and leaves_one_out:  # That model is fitted on all the rows already.
-            model = next(model for model in models if model.metric is best.metric)
-            attributes["best_estimator_"] = model.set_params(**best_params)
+        if self.refit and leaves_one_out and len(models) == 1:  # It has all the rows already.
+            attributes["best_estimator_"] = models[0].set_params(**best_params)
         elif self.refit:
             attributes["best_estimator_"] = best.fit(*data)
         return self._replace_fitted_attributes(attributes)
 
     def _check_all_rows(
-        self, metric: Any, X: Any, y: ArrayLike, sample_weight: ArrayLike | None
+        self, model: NeighborsPredictor, X: Any, y: ArrayLike, sample_weight: ArrayLike | None
     ) -> None:
         """Fit cheaply, so that a bad cell is reported by its row in X and not its row in a fold."""
         cheapest = SearchParams(algorithm="brute", n_jobs=self.n_jobs)
-        self._plain(metric=metric, **vars(cheapest)).fit(X, y, sample_weight)
+        copy(model).set_params(**vars(cheapest)).fit(X, y, sample_weight)
 
     def _replace_fitted_attributes(self, attributes: dict[str, Any]) -> Self:
         for stale in [name for name in vars(self) if name.endswith("_")]:
@@ -280,7 +291,7 @@ class KNeighborsClassifierCV(ClassifierMixin, GridBase):
     Parameters
     ----------
     $grid
-    p, metric_params, class_weight, tie_break, ridge
+    p, class_weight, tie_break, ridge
         As in `KNeighborsClassifier`.
     $search
 
@@ -332,7 +343,7 @@ class KNeighborsRegressorCV(RegressorMixin, GridBase):
     Parameters
     ----------
     $grid
-    p, metric_params, ridge
+    p, ridge
         As in `KNeighborsRegressor`.
     $search
 
