@@ -39,6 +39,9 @@ FIGURES = {
     "calibration": lambda X, ax: nk.plot.calibration(EVALUATION, ax=ax),
     "precision_recall": lambda X, ax: nk.plot.precision_recall(EVALUATION, ax=ax),
     "residuals": lambda X, ax: nk.plot.residuals(*POINTS.T, ax=ax),
+    "alignment": lambda X, ax: nk.plot.alignment(
+        nk.KNeighborsClassifier(metric="dtw").fit(X, LABELS), X[:1], ax=ax
+    ),
 }
 
 

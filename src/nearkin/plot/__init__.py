@@ -6,6 +6,7 @@ Rows of more than two columns are projected on their two principal axes, and the
 from nearkin.plot.curves import bias_variance, concentration, distances, error_by_k, learning_curve
 from nearkin.plot.probabilities import calibration, precision_recall
 from nearkin.plot.results import confusion_matrix, residuals
+from nearkin.plot.series import alignment
 from nearkin.plot.space import (
     decision_regions,
     lsh_buckets,
@@ -15,6 +16,7 @@ from nearkin.plot.space import (
 )
 
 __all__ = [
+    "alignment",
     "bias_variance",
     "calibration",
     "concentration",
