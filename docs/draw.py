@@ -1,4 +1,4 @@
-"""Run the guide, and save each figure under the name that the guide shows it by."""
+"""Run the pages that have figures, and save each under the name that its page shows it by."""
 
 import doctest
 import re
@@ -10,10 +10,11 @@ HERE = Path(__file__).parent
 
 if __name__ == "__main__":
     pyplot.switch_backend("Agg")
-    names = {}
-    *parts, _ = re.split(r"!\[.*\]\((.*)\)", (HERE / "guide.md").read_text("utf-8"))
-    for text, picture in zip(parts[::2], parts[1::2], strict=True):
-        for example in doctest.DocTestParser().get_examples(text):
-            exec(example.source, names)
-        pyplot.savefig(HERE / picture, dpi=80)
-        pyplot.close("all")
+    for page in "guide.md", "time-series.md":
+        names = {}
+        *parts, _ = re.split(r"!\[.*\]\((.*)\)", (HERE / page).read_text("utf-8"))
+        for text, picture in zip(parts[::2], parts[1::2], strict=True):
+            for example in doctest.DocTestParser().get_examples(text):
+                exec(example.source, names)
+            pyplot.savefig(HERE / picture, dpi=80)
+            pyplot.close("all")
