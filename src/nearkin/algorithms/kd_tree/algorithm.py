@@ -118,6 +118,11 @@ class KDTree(Algorithm):
         slices = balanced_blocks(len(queries), _MAX_BLOCK, 4 * _MAX_BLOCK, self._params.n_jobs)
         return self._order_by_leaf(queries, slices)
 
+    @property
+    def arrays(self) -> KDTreeArrays:
+        """The tree itself, for the sums in `algorithms.sums`."""
+        return self._tree
+
     def count_tests(self, queries: NDArray[Any], k: int) -> float:
         """Count the nodes and leaves that the average query tests."""
         collector = SearchRequest(k).collector(len(queries))
