@@ -1,0 +1,60 @@
+"""Elementary functions of float64 lanes, good to the last bit or two on every CPU."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numba.extending import intrinsic
+
+from nearkin.simd.compiler import inlined
+from nearkin.simd.lanes import Lanes, call_llvm, map_rows, maximum, reinterpret, type_suffix
+
+# Taylor coefficients, the highest power first.
+_EXP_SERIES = tuple(1 / math.factorial(power) for power in range(13, -1, -1))
+_SINE_SERIES = tuple((-1) ** term / math.factorial(2 * term + 1) for term in range(10, -1, -1))
+
+_MIN_EXPONENT = -708.0  # Its exponential is still a normal number.
+_LOG2_E = 1 / math.log(2)
+# The first has so few bits that its product with a float's exponent is exact.
+_LN2_HIGH = 0.693359375
+_LN2_LOW = -2.1219444005469058e-4
+# Adding this rounds to a whole number, and leaves its biased exponent in the lowest bits.
+_ROUNDER = 1.5 * 2.0**52 + 1023
+
+
+@intrinsic
+def square_root(typing: Any, values: Any) -> Any:
+    """Take the correctly rounded square root of float lanes."""
+
+    def emit(builder: Any, row: Any) -> Any:
+        return call_llvm(builder, f"llvm.sqrt.{type_suffix(row.type)}", row.type, row)
+
+    return values(values), map_rows(emit, None)
+
+
+@inlined
+def _polynomial(coefficients: tuple[float, ...], values: Lanes) -> Lanes:
+    total = values * coefficients[0] + coefficients[1]
+    for power in range(2, len(coefficients)):
+        total = total * values + coefficients[power]
+    return total
+
+
+@inlined
+def exp_of_negative(values: Lanes) -> Lanes:
+    """Give the exponential of values up to 0, by Cody and Waite's range reduction.
+
+    Values below -708 count as -708.
+    """
+    values = maximum(values, _MIN_EXPONENT)
+    rounded = values * _LOG2_E + _ROUNDER
+    exponents = rounded - _ROUNDER
+    remainders = values - exponents * _LN2_HIGH - exponents * _LN2_LOW
+    powers_of_two = reinterpret(reinterpret(rounded, np.int64) * (1 << 52), np.float64)
+    return _polynomial(_EXP_SERIES, remainders) * powers_of_two
+
+
+@inlined
+def small_sine(angles: Lanes) -> Lanes:
+    """Give the sine of angles from 0 to pi / 2."""
+    return angles * _polynomial(_SINE_SERIES, angles * angles)
