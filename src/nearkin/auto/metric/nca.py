@@ -9,9 +9,10 @@ Arrays are (coordinate, row). A `pair_gradient` holds the derivative of the loss
 each pair, as (query, reference).
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats32, Positions
 from nearkin.simd.across import lane_sum
@@ -135,6 +136,25 @@ def _softmax_weights(queries: RowBatch, references: RowBatch, distances: Floats3
     return weights
 
 
+def softmax_backward(
+    predictions: NDArray[Any], values: NDArray[Any], factors: NDArray[Any], weights: NDArray[Any]
+) -> NDArray[Any]:
+    """Give the `pair_gradient`, in the weights' place; `factors` is that of the predictions."""
+    weights *= predictions[:, None] - values
+    weights *= factors[:, None]
+    return weights
+
+
+def euclidean_backward(
+    left: NDArray[Any], right: NDArray[Any], pair_gradient: NDArray[Any]
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Back-propagate from half the pairs' squared distances to the queries and the references."""
+    return (
+        left * pair_gradient.sum(axis=1) - right @ pair_gradient.T,
+        right * pair_gradient.sum(axis=0) - left @ pair_gradient,
+    )
+
+
 def loss_gradient(
     queries: RowBatch,
     references: RowBatch,
@@ -165,9 +185,8 @@ def loss_gradient(
         predictions = np.einsum("ij,ij->i", weights, values)
         prediction_gradient = -1 / (predictions + _PROBABILITY_OFFSET)
     sample_weight = queries.sample_weight
-    pair_gradient = predictions[:, None] - values
-    pair_gradient *= weights
-    pair_gradient *= (prediction_gradient * sample_weight / sample_weight.sum())[:, None]
+    factors = prediction_gradient * sample_weight / sample_weight.sum()
+    pair_gradient = softmax_backward(predictions, values, factors, weights)
 
     left, right = queries.coordinates, references.coordinates
     if p == 1:
@@ -176,8 +195,7 @@ def loss_gradient(
         _manhattan_backward(left, right, pair_gradient, query_gradient, reference_gradient)
     else:
         pair_gradient /= distances
-        query_gradient = left * pair_gradient.sum(axis=1) - right @ pair_gradient.T
-        reference_gradient = right * pair_gradient.sum(axis=0) - left @ pair_gradient
+        query_gradient, reference_gradient = euclidean_backward(left, right, pair_gradient)
     sums = np.empty(len(mismatches), np.float32)
     _sum_over_mismatches(queries.codes, references.codes, pair_gradient, sums)
     return Gradient(query_gradient, reference_gradient, sums * mismatches**p, running_mse or 0.0)
