@@ -1,0 +1,199 @@
+"""Predicting each missing cell from the nearest *donors*: the fitted rows that have its column.
+
+A query is searched for once, with enough spare neighbours that nearly always k of them have each
+column that it lacks. Only where they do not is it searched for again, among that column's donors.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin._utils.arrays import Floats, Positions
+from nearkin._utils.progress import report
+from nearkin.algorithms.collector import NO_ROW
+from nearkin.algorithms.config import SearchParams
+from nearkin.index.frozen import FrozenIndex
+from nearkin.index.ties import Neighborhoods
+from nearkin.predict.predict import PredictParams, predict, predict_values
+from nearkin.predict.training_set import TrainingSet
+from nearkin.predict.weights import Weighting
+from nearkin.storage.objects import stored
+
+Mask = NDArray[np.bool_]
+
+_MIN_DONOR_SHARE = 0.1  # A column with fewer donors is quicker to search alone.
+_OTHER_CATEGORY = -2.0  # No level has this code, nor has an unseen one.
+
+
+@dataclass(frozen=True)
+class _FunctionOfGaps:
+    """Calls a user's metric as scikit-learn does. An index refuses NaN, so rows end in a mask."""
+
+    function: Callable[..., float]
+    marker: float
+
+    def __call__(self, query: Floats, row: Floats) -> float:
+        width = len(row) // 2
+        pair = (np.where(one[width:], self.marker, one[:width]) for one in (query, row))
+        distance = float(self.function(*pair, missing_values=self.marker))
+        return math.inf if math.isnan(distance) else distance
+
+
+def _distinct(rows: Floats) -> tuple[Floats, Positions]:
+    """Give the distinct rows, and each row's position among them."""
+    rows = np.ascontiguousarray(rows)
+    keys = rows.view(np.dtype((np.void, rows.shape[1] * rows.itemsize)))[:, 0]
+    _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
+    return rows[firsts], inverse
+
+
+def _keeping(found: Neighborhoods, is_kept: Mask) -> Neighborhoods:
+    """Drop some of each query's entries."""
+    order = np.arange(len(is_kept))[:, None], np.argsort(~is_kept, axis=1, kind="stable")
+    return found._replace(
+        distances=np.where(is_kept, found.distances, np.inf)[order],
+        entries=np.where(is_kept, found.entries, NO_ROW)[order],
+        sizes=(found.sizes * is_kept)[order],
+        counts=is_kept.sum(axis=1),
+    )
+
+
+@stored
+@dataclass(frozen=True, eq=False)
+class Donors:
+    """The fitted rows, with NaN for a missing value."""
+
+    rows: NDArray[Any]
+    metric: Any  # "nan_euclidean", "gower" or a function.
+    n_jobs: int | None
+    categories: tuple[int, ...] = ()  # The columns that hold codes from 0, under "gower".
+    marker: float = math.nan  # What a function gets for a missing value.
+
+    def __post_init__(self) -> None:
+        _ = self._index  # Building it checks the rows.
+
+    @cached_property
+    def is_present(self) -> Mask:
+        """Which cells have a value."""
+        return ~np.isnan(self.rows)
+
+    @cached_property
+    def counts(self) -> NDArray[np.intp]:
+        """The number of donors of each column."""
+        return np.asarray(self.is_present.sum(axis=0))
+
+    def _as_searched(self, rows: NDArray[Any]) -> NDArray[Any]:
+        return np.hstack([np.nan_to_num(rows), np.isnan(rows)]) if callable(self.metric) else rows
+
+    def _without_gaps(self) -> tuple[Floats, dict[str, Any]]:
+        """Give the rows and the parameters of a Gower index, in which no row has a gap.
+
+        Skipping gaps would favour the rows that have the fewest columns to differ in. So a missing
+        category differs from all, and a missing number is its column's mean.
+        """
+        rows = self.rows.astype(np.float64)
+        ranges = np.ones(rows.shape[1])
+        for column, is_present in enumerate(self.is_present.T):
+            present = np.sort(rows[is_present, column])  # Row order then moves no bit.
+            filler = _OTHER_CATEGORY
+            if column not in self.categories and len(present):
+                size = np.abs(present).max() or 1.0  # Dividing by it keeps squares finite.
+                scaled = present / size
+                # Two standard deviations put a number on a par with a category (Gelman, 2008).
+                ranges[column] = 2 * size * scaled.std() or 1.0
+                filler = size * scaled.mean()
+                while filler in present:  # Identical rows must have the same gaps.
+                    filler = np.nextafter(filler, np.inf)
+            rows[~is_present, column] = filler
+        return rows, {"categorical": list(self.categories), "ranges": ranges}
+
+    @cached_property
+    def _index(self) -> FrozenIndex:
+        metric = _FunctionOfGaps(self.metric, self.marker) if callable(self.metric) else self.metric
+        rows, parameters = (
+            self._without_gaps() if metric == "gower" else (self._as_searched(self.rows), None)
+        )
+        params = SearchParams(n_jobs=self.n_jobs)
+        return FrozenIndex.build(rows, metric, parameters, params, copy=False)
+
+    def _training_set(self, index: FrozenIndex, column: int) -> TrainingSet:
+        """Make a column the target. Rows that lack it get 0, and must not be among neighbours."""
+        targets = np.nan_to_num(self.rows[index.ids(), column].astype(np.float64))
+        return TrainingSet.of(index, targets, np.ones(len(targets)), column in self.categories)
+
+    def _params(self, column: int, k: int, weights: Weighting) -> PredictParams:
+        aggregate = "vote" if column in self.categories else "mean"
+        return PredictParams(min(k, int(self.counts[column])), weights, aggregate, 0.0, "nearest")
+
+    def _n_candidates(self, is_wanted: Mask, k: int) -> int:
+        """Give how many neighbours hold k donors, by three standard deviations of their count."""
+        n_rows = len(self.rows)
+        n_gaps = is_wanted.sum(axis=0)
+        # The more columns a query lacks, the rarer is the rarest of them.
+        quantile = 0.5 * len(is_wanted) / n_gaps.sum()
+        n_donors = np.quantile(self.counts, quantile, weights=n_gaps, method="inverted_cdf")
+        share = max(float(n_donors / n_rows), _MIN_DONOR_SHARE)
+        n_needed = (k + 3 * math.sqrt(k * (1 - share))) / share
+        return min(math.ceil(n_needed) + 2, n_rows)  # The query may be a fitted row itself.
+
+    def _with_donors(
+        self, found: Neighborhoods, is_wanted: Mask, k: int
+    ) -> Iterator[tuple[int, Neighborhoods]]:
+        """For each column, yield the queries that lack it and found enough donors, with those."""
+        groups = self._index.groups
+        is_used = np.arange(found.entries.shape[1]) < found.counts[:, None]
+        ids = np.where(is_used, found.entries, 0)
+        if groups is not None:
+            ids[ids < 0] = groups.representatives[~ids[ids < 0]]
+        for column in np.flatnonzero(is_wanted.any(axis=0)).tolist():
+            lacks = is_wanted[:, column]
+            own = _keeping(found.part(lacks), is_used[lacks] & self.is_present[ids[lacks], column])
+            is_enough = own.sizes.sum(axis=1) >= min(k, self.counts[column])
+            if is_enough.any():
+                yield column, own.part(is_enough)
+
+    def _from_own_search(self, queries: Floats, column: int, params: PredictParams) -> Floats:
+        """Predict one column, searching among its donors alone."""
+        (donors,) = np.nonzero(self.is_present[:, column])
+        if self.metric == "nan_euclidean":  # Queries that share nothing with them become one.
+            queries = np.where(self.is_present[donors].any(axis=0), queries, np.nan)
+        distinct, inverse = _distinct(queries)
+        training_set = self._training_set(self._index.restricted(donors), column)
+        batches = training_set.search(self._as_searched(distinct), params)
+        return training_set.as_y(predict_values(batches, params, len(distinct), 1))[inverse]
+
+    def predict_gaps(self, rows: NDArray[Any], k: int, weights: Weighting) -> Floats:
+        """Give the value of each NaN that has donors, in the order of the rows and then columns."""
+        is_gap = np.isnan(rows) & (self.counts > 0)
+        if not is_gap.any():
+            return np.empty(0)
+        if self.metric == "nan_euclidean":
+            self._index.validate(rows)  # So that an error names the user's own row.
+        # Queries with few values tie with many rows, and they also repeat.
+        has_gap = is_gap.any(axis=1)
+        queries, inverse = _distinct(rows[has_gap].astype(np.float64))
+        is_wanted = np.isnan(queries) & (self.counts > 0)
+        is_pending = is_wanted.copy()
+        values = np.empty(queries.shape)
+
+        training_set_of = cache(lambda column: self._training_set(self._index, column))
+        searched = self._index.validate(self._as_searched(queries))
+        n_done = 0
+        for found in self._index.neighborhoods(searched, self._n_candidates(is_wanted, k)):
+            report("Filling gaps", n_done, len(queries))
+            n_done += len(found.counts)
+            for column, own in self._with_donors(found, is_wanted[found.queries], k):
+                training_set = training_set_of(column)
+                (predicted,) = predict(training_set.batch(own), self._params(column, k, weights))
+                values[own.queries, column] = training_set.as_y(predicted[:, None])
+                is_pending[own.queries, column] = False
+        for column in np.flatnonzero(is_pending.any(axis=0)).tolist():
+            some, params = is_pending[:, column], self._params(column, k, weights)
+            values[some, column] = self._from_own_search(queries[some], column, params)
+        report("Filling gaps", n_done, len(queries))
+        return values[inverse][is_gap[has_gap]]
