@@ -1,12 +1,19 @@
 from . import diagnostics as diagnostics
 from . import distributed as distributed
 from . import plot as plot
+from .auto.components_analysis import (
+    NeighborhoodComponentsAnalysis as NeighborhoodComponentsAnalysis,
+)
 from .auto.estimators import AutoClassifier as AutoClassifier
 from .auto.estimators import AutoRegressor as AutoRegressor
+from .estimators.centroids import NearestCentroid as NearestCentroid
 from .estimators.classifiers import KNeighborsClassifier as KNeighborsClassifier
 from .estimators.classifiers import RadiusNeighborsClassifier as RadiusNeighborsClassifier
+from .estimators.density import KernelDensity as KernelDensity
 from .estimators.editing import condense as condense
 from .estimators.editing import edit as edit
+from .estimators.graphs import sort_graph_by_row_values as sort_graph_by_row_values
+from .estimators.imputer import KNNImputer as KNNImputer
 from .estimators.lsh import LSHClassifier as LSHClassifier
 from .estimators.lsh import LSHRegressor as LSHRegressor
 from .estimators.outliers import LocalOutlierFactor as LocalOutlierFactor
@@ -14,6 +21,8 @@ from .estimators.regressors import KNeighborsRegressor as KNeighborsRegressor
 from .estimators.regressors import RadiusNeighborsRegressor as RadiusNeighborsRegressor
 from .estimators.transformers import KNeighborsTransformer as KNeighborsTransformer
 from .estimators.transformers import RadiusNeighborsTransformer as RadiusNeighborsTransformer
+from .estimators.trees import BallTree as BallTree
+from .estimators.trees import KDTree as KDTree
 from .estimators.unsupervised import NearestNeighbors as NearestNeighbors
 from .estimators.unsupervised import kneighbors_graph as kneighbors_graph
 from .estimators.unsupervised import radius_neighbors_graph as radius_neighbors_graph

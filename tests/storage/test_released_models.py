@@ -112,8 +112,19 @@ def test_every_class_added_since_survives_a_round_trip(tmp_path):
     X = [[[row, row % 3], row % 2] for row in range(12)]
     model = nk.AutoRegressor().fit(X, np.arange(12.0))
     nk.save(model, tmp_path / "model.nk")
-    document, _ = container.read(tmp_path / "model.nk")
-    assert {name for name, _ in stored_objects(document)} >= set(IN_FILES) - set(released)
+    documents = [container.read(tmp_path / "model.nk")[0]]
+    rows, y = np.arange(24.0).reshape(12, 2) % 7, np.arange(12) % 2
+    for other in (
+        nk.KNNImputer(metric="gower"),
+        nk.KernelDensity(),
+        nk.KernelDensity(algorithm="ball_tree"),
+        nk.NearestCentroid(),
+        nk.NeighborhoodComponentsAnalysis(),
+    ):
+        nk.save(other.fit(rows, y), tmp_path / "other.nk")
+        assert type(nk.load(tmp_path / "other.nk")) is type(other)
+        documents.append(container.read(tmp_path / "other.nk")[0])
+    assert {name for name, _ in stored_objects(documents)} >= set(IN_FILES) - set(released)
     np.testing.assert_array_equal(nk.load(tmp_path / "model.nk").predict(X), model.predict(X))
 
 

@@ -95,6 +95,11 @@ def _auto(path: str, keys: str = "") -> StoredClass:
     )
 
 
+def _estimator(path: str, keys: str, fitted: str) -> StoredClass:
+    optional = f"feature_names_in_ {_OUTPUT_CONFIG}"
+    return StoredClass("estimator", path, f"{keys} n_jobs", f"{fitted} n_features_in_", optional)
+
+
 ESTIMATORS = {
     "KNeighborsClassifier": _neighbors(
         "nearkin.estimators.classifiers:KNeighborsClassifier",
@@ -136,6 +141,44 @@ ESTIMATORS = {
     "KNeighborsRegressorCV": _grid("nearkin.model_selection.grid:KNeighborsRegressorCV"),
     "AutoClassifier": _auto("nearkin.auto.estimators:AutoClassifier", "class_weight edit condense"),
     "AutoRegressor": _auto("nearkin.auto.estimators:AutoRegressor"),
+    "KNNImputer": _estimator(
+        "nearkin.estimators.imputer:KNNImputer",
+        "missing_values n_neighbors weights metric copy add_indicator keep_empty_features kinds",
+        "_donors _had_gaps",
+    ),
+    "KernelDensity": _estimator(
+        "nearkin.estimators.density:KernelDensity",
+        "bandwidth algorithm kernel metric atol rtol breadth_first leaf_size metric_params",
+        "bandwidth_ tree_",
+    ),
+    "NearestCentroid": _estimator(
+        "nearkin.estimators.centroids:NearestCentroid",
+        "metric shrink_threshold priors",
+        "classes_ class_prior_ centroids_ deviations_ within_class_std_dev_",
+    ),
+    "NeighborhoodComponentsAnalysis": _estimator(
+        "nearkin.auto.components_analysis:NeighborhoodComponentsAnalysis",
+        "n_components init warm_start max_iter tol callback verbose random_state",
+        "components_ n_iter_",
+    ),
+}
+
+TREES = {
+    name: StoredClass("state", f"nearkin.estimators.trees:{name}", "index sample_weight")
+    for name in ("KDTree", "BallTree")
+}
+
+_IMPUTER_PARTS = {
+    "Donors": _record(
+        "nearkin.estimators.imputer_donors:Donors", "rows metric n_jobs categories marker"
+    ),
+    "TableDonors": _record(
+        "nearkin.estimators.imputer_tables:TableDonors", "kinds markers columns donors"
+    ),
+    "ImputedColumn": _record(
+        "nearkin.estimators.imputer_tables:ImputedColumn",
+        "position encoding numbers cells decimals",
+    ),
 }
 
 _SEARCH_PARTS = {
@@ -368,6 +411,6 @@ _RESULTS = {
 }
 
 IN_FILES: dict[str, StoredClass] = (
-    ESTIMATORS | _SEARCH_PARTS | _TABLE_PARTS | _AUTO_PARTS | _SPLITTERS
+    ESTIMATORS | TREES | _IMPUTER_PARTS | _SEARCH_PARTS | _TABLE_PARTS | _AUTO_PARTS | _SPLITTERS
 )
 IN_PICKLES: dict[str, StoredClass] = IN_FILES | _RESULTS

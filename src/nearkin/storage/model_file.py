@@ -5,11 +5,11 @@ from typing import Any
 
 from nearkin.storage import container
 from nearkin.storage.container import ModelFileError
-from nearkin.storage.format_v1 import ESTIMATORS, IN_FILES
+from nearkin.storage.format_v1 import ESTIMATORS, IN_FILES, TREES
 from nearkin.storage.objects import known_keys, name_in_files, restore, state_of
 from nearkin.storage.values import Encoder, decode
 
-_MODEL_NAMES = ("Index", *ESTIMATORS)
+_MODEL_NAMES = ("Index", *TREES, *ESTIMATORS)
 
 
 def _describe(value: Any) -> tuple[str, dict[str, Any]] | None:
@@ -40,7 +40,7 @@ def save(model_or_index: Any, path: str | os.PathLike[str]) -> None:
 
     Parameters
     ----------
-    model_or_index : Index or any of nearkin's estimators
+    model_or_index : Index, KDTree, BallTree or any of nearkin's estimators
         What to save. A callable metric or weighting cannot be stored, and is refused.
     path : str or path-like
         Where to write.
