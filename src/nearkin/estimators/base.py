@@ -23,6 +23,7 @@ from sklearn.utils.validation import validate_data
 
 from nearkin._utils.arrays import Floats, Ids
 from nearkin.algorithms.config import SearchParams, search_params_of
+from nearkin.estimators.trees import BinaryTree, rows_and_metric
 from nearkin.index.frozen import FrozenIndex
 from nearkin.index.ties import LeaveOneOutIds
 from nearkin.index.validation import check_count
@@ -101,15 +102,13 @@ class NeighborsBase(SearchParams, BaseEstimator):
             warnings.warn(message, SyntaxWarning, stacklevel=4)
         parameters = {"p": self.p, "w": None, **parameters}
         p = parameters["p"]
-        if isinstance(p, int | float | np.number):
-            if 0 < p < 1 and self.algorithm in ("kd_tree", "ball_tree"):
-                raise ValueError(
-                    f'algorithm="{self.algorithm}" does not support 0 < p < 1 for the Minkowski '
-                    'metric. To resolve this problem either set p >= 1 or algorithm="brute".'
-                )
-            if p in _NORM_NAMES and parameters["w"] is None and len(parameters) == 2:
-                return _NORM_NAMES[float(p)], {}
-        return self.metric, parameters
+        is_number = isinstance(p, int | float | np.number)
+        if is_number and 0 < p < 1 and self.algorithm in ("kd_tree", "ball_tree"):
+            raise ValueError(
+                f'algorithm="{self.algorithm}" does not support 0 < p < 1 for the Minkowski '
+                'metric. To resolve this problem either set p >= 1 or algorithm="brute".'
+            )
+        return _by_common_name(self.metric, parameters)
 
     def _fit(
         self,
@@ -126,6 +125,8 @@ class NeighborsBase(SearchParams, BaseEstimator):
         metric, parameters = self._effective_metric()
         if isinstance(X, NeighborsBase):
             X = X._fitted().index.rows()
+        elif isinstance(X, BinaryTree):
+            X, metric, parameters = _from_tree(X, metric, parameters)
         index = FrozenIndex.build(X, metric, parameters, search_params_of(self))
         n_rows = index.n_rows
         if n_rows == 0:
@@ -224,6 +225,33 @@ class NeighborsBase(SearchParams, BaseEstimator):
         tags.input_tags.pairwise = tags.input_tags.positive_only = _is_precomputed(self)
         tags.input_tags.allow_nan = allows_nan(self.metric)
         return tags
+
+
+def _by_common_name(metric: Any, parameters: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Give a Minkowski distance under its own name, if it has one."""
+    p = parameters.get("p", 2)
+    is_plain = parameters.get("w") is None and parameters.keys() <= {"p", "w"}
+    if metric == "minkowski" and is_plain and isinstance(p, int | float | np.number):
+        return (_NORM_NAMES[float(p)], {}) if p in _NORM_NAMES else (metric, parameters)
+    return metric, parameters
+
+
+def _from_tree(
+    tree: BinaryTree, metric: Any, parameters: dict[str, Any]
+) -> tuple[Any, Any, dict[str, Any]]:
+    """Give a tree's rows and metric. The estimator's own must be the default, or the same."""
+    rows, *of_tree = rows_and_metric(tree)
+    tree_metric, tree_parameters = _by_common_name(*of_tree)
+    is_same = metric == tree_metric and all(
+        np.array_equal(value, np.asarray(tree_parameters.get(key)))
+        for key, value in parameters.items()
+    )
+    if not is_same and (metric != "euclidean" or parameters):
+        raise ValueError(
+            f"The tree has metric={tree_metric!r}, and the estimator has another metric or other "
+            "parameters for it. Leave the estimator's at the default, or fit on tree.data."
+        )
+    return rows, tree_metric, tree_parameters
 
 
 def training_set_of(estimator: NeighborsBase) -> TrainingSet:

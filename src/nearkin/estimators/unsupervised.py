@@ -13,6 +13,7 @@ from nearkin.estimators.base import (
 )
 from nearkin.estimators.docstrings import documented
 from nearkin.estimators.neighbors_mixins import KNeighborsMixin, RadiusNeighborsMixin
+from nearkin.estimators.trees import BinaryTree
 from nearkin.predict.training_set import TrainingSet
 from nearkin.storage.objects import stored
 
@@ -62,7 +63,7 @@ class NearestNeighbors(KNeighborsMixin, RadiusNeighborsMixin):
         Parameters
         ----------
         X : array-like, data frame or sparse matrix of shape (n_rows, n_features)
-            The rows, which are copied.
+            The rows, which are copied. A `KDTree` or `BallTree` gives its rows and its metric.
         y : ignored
 
         Returns
@@ -135,6 +136,7 @@ def _model_and_queries(
         X = training_set_of(model).index.rows()
     else:
         model = NearestNeighbors(n_jobs=n_jobs, recall=recall, **metric).fit(X)
+        X = training_set_of(model).index.rows() if isinstance(X, BinaryTree) else X
     if include_self == "auto":
         include_self = mode == "connectivity"
     return model, X if include_self else None
@@ -156,7 +158,7 @@ def kneighbors_graph(
 
     Parameters
     ----------
-    X : array-like, data frame, sparse matrix, or a fitted estimator
+    X : array-like, data frame, sparse matrix, tree, or a fitted estimator
         The rows.
     n_neighbors : int
         The number of links from each row.
