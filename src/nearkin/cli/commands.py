@@ -316,6 +316,42 @@ def diagnose(
         display.print_written(len(diagnosis.suspect_labels.rows), out, as_json=False)
 
 
+@app.command(
+    epilog=_examples(
+        "impute survey.csv --out filled.csv",
+        "impute survey.xlsx --missing -999 --ignore outcome -k 10 --out filled.xlsx",
+    )
+)
+@options.with_dialect_options
+def impute(
+    data: options.Data,
+    out: options.OutTable = None,
+    k: Annotated[int, Option("-k", "--k", min=1, help="The number of neighbours.")] = 5,
+    weights: Annotated[str, Option(help="uniform or distance.")] = "uniform",
+    missing: Annotated[
+        list[str] | None,
+        Option(metavar="TEXT", help="A cell that marks a gap, such as -999. May be repeated."),
+    ] = None,
+    ignore: options.Ignore = None,
+    kind: options.Kind = None,
+    as_json: options.Json = False,
+    *,
+    dialect: "Dialect",
+) -> None:
+    """Fill a table's gaps from the nearest rows, and leave every other cell as it is."""
+    from nearkin.cli import display
+    from nearkin.workflow.destinations import check_table_output
+    from nearkin.workflow.imputing import impute_file
+
+    check_table_output(out, data)
+    kinds = options.parse_kinds(ignore, kind)
+    with display.progress():
+        imputed = impute_file(data, dialect, k, weights, kinds, missing or [])
+    display.write_rows([imputed.cells], out, as_json)
+    for note in imputed.notes:
+        display.print_line(note, "dim", to_stderr=True)
+
+
 @app.command(epilog=_examples("evaluate credit.nk last_month.csv"))
 @options.with_dialect_options
 def evaluate(
