@@ -13,7 +13,9 @@ test: $(VENV)/.has-test
 # scikit-learn's own tests of its neighbours, run on our classes.
 test-sklearn: $(VENV)/.has-test
 	SKLEARN_RUN_FLOAT32_TESTS=1 $(RUN) -m pytest -q -n auto -o addopts= -p sklearn_plugin --pyargs \
-		$(addprefix sklearn.neighbors.tests.test_,neighbors graph neighbors_pipeline lof)
+		$(addprefix sklearn.neighbors.tests.test_,neighbors graph neighbors_pipeline lof) \
+		$(addprefix sklearn.neighbors.tests.test_,neighbors_tree kd_tree ball_tree kde nca nearest_centroid) \
+		$(addprefix sklearn.impute.tests.test_,knn common)
 
 # On a GPU if there is one, and otherwise in Triton's interpreter.
 test-gpu: $(VENV)/.has-test $(VENV)/.has-test-gpu

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 import sklearn
 from scipy import sparse
-from sklearn import neighbors
+from sklearn import impute, neighbors
 from sklearn.cluster import DBSCAN
 from sklearn.datasets import load_iris
 from sklearn.manifold import TSNE, Isomap
@@ -27,10 +27,17 @@ from sklearn.utils.estimator_checks import (
 
 import nearkin as nk
 
-SHARED_NAMES = [name for name in nk.__all__ if hasattr(neighbors, name)]
+THEIRS = {name: getattr(neighbors, name) for name in nk.__all__ if hasattr(neighbors, name)}
+THEIRS["KNNImputer"] = impute.KNNImputer
+TREES = ("KDTree", "BallTree")
+SHARED_NAMES = [name for name in THEIRS if name not in TREES]
 ESTIMATORS = [
     nk.AutoClassifier(),
     nk.AutoRegressor(),
+    nk.KernelDensity(),
+    nk.KNNImputer(),
+    nk.NearestCentroid(),
+    nk.NeighborhoodComponentsAnalysis(max_iter=5),
     nk.KNeighborsClassifier(),
     nk.KNeighborsClassifierCV([1, 3]),
     nk.KNeighborsRegressorCV([1, 3], cv=2),
@@ -70,7 +77,9 @@ def test_scikit_learns_checks(estimator, check):
 
 @pytest.mark.filterwarnings("ignore:One or more samples")
 @pytest.mark.parametrize(
-    "estimator", [one for one in ESTIMATORS if one.metric not in ("precomputed", None)], ids=repr
+    "estimator",
+    [one for one in ESTIMATORS if getattr(one, "metric", "") not in ("precomputed", None)],
+    ids=repr,
 )
 def test_column_names_are_checked(estimator):
     check_dataframe_column_names_consistency(type(estimator).__name__, estimator)
@@ -83,32 +92,50 @@ def data():
     return rows[:90], (rows[:90, 0] + rng.normal(size=90) > 0).astype(int), rows[90:] / 2
 
 
+def arguments_of(function):
+    parameters = inspect.signature(function).parameters.items()
+    return {key: (one.kind, str(one.default)) for key, one in parameters}
+
+
 @pytest.mark.parametrize("name", SHARED_NAMES)
 def test_arguments_methods_and_attributes_are_scikit_learns(name, data):
-    def arguments(function):
-        return {
-            key: (one.kind, one.default)
-            for key, one in inspect.signature(function).parameters.items()
-        }
-
-    ours = getattr(nk, name)
-    theirs = getattr(neighbors, name)
-    assert arguments(theirs).items() <= arguments(ours).items()
+    ours, theirs = getattr(nk, name), THEIRS[name]
+    assert arguments_of(theirs).items() <= arguments_of(ours).items()
     if inspect.isclass(theirs):
         fitted = ours().fit(*data[:2])
         reference = theirs().fit(*data[:2])
-        public = {key for key in dir(reference) if not key.startswith("_")} - {
-            "radius",
-            "n_neighbors",
-        }
-        assert public <= set(dir(fitted))
-        for key in (key for key in public if key.endswith("_")):
-            np.testing.assert_equal(
-                np.round(getattr(fitted, key), 6) if "factor" in key else getattr(fitted, key),
-                np.round(getattr(reference, key), 6)
-                if "factor" in key
-                else getattr(reference, key),
-            )
+        public = {key for key in dir(reference) if not key.startswith("_")}
+        assert public - {"radius", "n_neighbors"} <= set(dir(fitted))
+        # The tree is nearkin's own, and the map is compared before rounding errors have grown.
+        for key in {key for key in public if key.endswith("_")} - {
+            "tree_",
+            "components_",
+            "n_iter_",
+        }:
+            found, expected = getattr(fitted, key), getattr(reference, key)
+            if np.asarray(expected).dtype.kind == "f":
+                np.testing.assert_allclose(found, expected, rtol=1e-7)
+            else:
+                np.testing.assert_equal(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("model", "method"),
+    [
+        (nk.KernelDensity(bandwidth="scott", kernel="linear"), "score_samples"),
+        (nk.KNNImputer(missing_values=0, add_indicator=True), "transform"),
+        (nk.NearestCentroid(priors=[0.2, 0.8]), "predict_proba"),
+        (nk.NeighborhoodComponentsAnalysis(init=np.eye(2, 3), max_iter=2), "transform"),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_scikit_learns_other_estimators_are_saved(model, method, data, tmp_path):
+    rows = pd.DataFrame(data[0].round(1), columns=list("abc"))
+    nk.save(model, tmp_path / "unfitted.nk")
+    model = nk.load(tmp_path / "unfitted.nk").fit(rows, data[1])
+    nk.save(model, tmp_path / "model.nk")
+    for one in nk.load(tmp_path / "model.nk"), pickle.loads(pickle.dumps(model)):
+        np.testing.assert_array_equal(getattr(one, method)(rows), getattr(model, method)(rows))
 
 
 @pytest.mark.parametrize(
