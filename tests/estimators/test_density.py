@@ -30,8 +30,13 @@ def density(rows, queries, kernel, bandwidth, metric="euclidean", weights=None):
     return np.average(terms, axis=1, weights=weights) / volume / bandwidth**n_columns
 
 
-@pytest.mark.simd
-@pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean"], ids=["in a tree", "listed"])
+@pytest.mark.parametrize(
+    "metric",
+    [
+        pytest.param("euclidean", marks=pytest.mark.simd, id="in a tree"),
+        pytest.param("sqeuclidean", marks=pytest.mark.boundscheck, id="listed"),
+    ],
+)
 @pytest.mark.parametrize("kernel", PROFILES)
 def test_the_density_is_the_sum_over_all_rows(kernel, metric):
     weights = np.random.default_rng(1).integers(0, 3, len(ROWS))
