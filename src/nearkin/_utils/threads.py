@@ -61,6 +61,17 @@ if hasattr(os, "register_at_fork"):  # A forked child inherits the pool without 
     os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
+class ProcessLock:
+    """A lock that is free in a forked child, which lacks the thread that may have held it."""
+
+    def __init__(self) -> None:
+        self._by_process: dict[int, threading.Lock] = {}
+
+    def __call__(self) -> threading.Lock:
+        """Give this process's lock."""
+        return self._by_process.setdefault(os.getpid(), threading.Lock())
+
+
 def check_n_jobs(n_jobs: object) -> None:
     """Raise unless `n_jobs` is None or a non-zero integer."""
     if n_jobs is not None and (not isinstance(n_jobs, Integral) or n_jobs == 0):
