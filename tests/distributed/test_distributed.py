@@ -24,7 +24,7 @@ import nearkin as nk
 from nearkin.algorithms.config import SearchParams
 from nearkin.cli import main
 from nearkin.distributed.index import ShardedIndex
-from nearkin.distributed.shard import Shard, ShardParams
+from nearkin.distributed.shard import Replica, Shard, ShardParams
 
 CHUNKS = (3, 0, 2200, 1, 396)  # Smaller than k, empty, and large enough to group identical rows.
 RNG = np.random.default_rng(0)
@@ -312,3 +312,10 @@ print({one.laddr.ip for one in psutil.Process().net_connections() if one.status 
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (result.stdout.split(), result.stderr) == (["1", "{'127.0.0.1'}"], "")
+
+
+def test_a_replica_of_hashes_takes_hashes():
+    hashes = np.array([[2**63 + 1], [5], [2**64 - 1]], np.uint64)
+    params = ShardParams("hamming", {"packed": True}, SearchParams())
+    replica = Replica.of([Shard(hashes[:2], 0, params), Shard(hashes[2:], 2, params)], params)
+    assert replica.nearest(hashes, 1).ids.tolist() == [[0], [1], [2]]

@@ -11,6 +11,7 @@ from nearkin.diagnostics.sample import MAX_QUERIES, Sample
 from nearkin.estimators.unsupervised import NearestNeighbors
 from nearkin.index.index import Index
 from nearkin.index.validation import check_count
+from nearkin.metrics import require_distance
 from nearkin.storage.objects import stored
 
 _MAX_CONCENTRATION_ROWS = 1000
@@ -42,6 +43,7 @@ class Concentration(NamedTuple):
 
 def _distances_to_others(rows: Any, metric: Any, n_queries: int, k: int) -> Floats:
     """Give the distances from each of the first rows to its k nearest other rows."""
+    require_distance(metric, "Comparing distances")
     distances, _ = Index(rows, metric).search(rows[:n_queries], k + 1)
     return distances[:, 1:]
 

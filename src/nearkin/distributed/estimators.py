@@ -43,7 +43,7 @@ from nearkin.predict.classes import encode_labels
 from nearkin.predict.predict import PredictParams, check_predict_params
 from nearkin.predict.scoring import r2
 from nearkin.predict.targets import as_label_targets, as_number_targets, as_sample_weight
-from nearkin.predict.weights import Weighting, needs_bandwidth
+from nearkin.predict.weights import Weighting, check_weighting_suits, needs_bandwidth
 
 _PARAMETERS = """n_neighbors, weights
         As for the plain estimator.
@@ -229,6 +229,7 @@ class KNeighborsClassifier(ClassifierMixin, _Predictor):
     def _predict_params(self, n_neighbors: Any, weights: Weighting) -> PredictParams:
         k = check_count(n_neighbors, "n_neighbors")
         check_predict_params(weights, "vote", ["vote"], self.tie_break)
+        check_weighting_suits(weights, self.metric)
         return PredictParams(k, weights, "vote", tie_break=self.tie_break)
 
     def _read_targets(self, client: Any, ys: list[Any], sample_weights: list[Any]) -> _Targets:
@@ -299,6 +300,7 @@ class KNeighborsRegressor(RegressorMixin, _Predictor):
                 f"On a cluster, aggregate must be mean, median or mode; got {self.aggregate!r}."
             )
         check_predict_params(weights, self.aggregate, AVERAGES)
+        check_weighting_suits(weights, self.metric)
         return PredictParams(k, weights, self.aggregate)
 
     def _read_targets(self, client: Any, ys: list[Any], sample_weights: list[Any]) -> _Targets:

@@ -170,7 +170,10 @@ class Replica(Shard):
     def of(cls, shards: list[Shard], params: ShardParams) -> "Replica":
         """Join shards."""
         parts = [shard.training_set for shard in shards]
-        rows = np.concatenate([part.index.rows() for part in parts])
+        rows = np.concatenate([part.index.stored_rows_of(part.index.ids()) for part in parts])
+        # Stored rows do not show all that was inferred from them, such as the dtype of hashes.
+        inferred = parts[0].index.metric_params()
+        params = params._replace(metric_params={**(params.metric_params or {}), **inferred})
         stored = (part.store.of_ids(part.index.ids()) for part in parts)
         targets, sample_weight = map(np.concatenate, zip(*stored, strict=True))
         return cls(rows, 0, params, targets[:, 0], sample_weight)

@@ -11,6 +11,7 @@ from nearkin.algorithms.config import SearchParams
 from nearkin.estimators.classifiers import KNeighborsClassifier
 from nearkin.index.frozen import FrozenIndex
 from nearkin.index.index import Index
+from nearkin.metrics import require_distance
 from nearkin.predict.classes import encode_labels
 from nearkin.predict.targets import as_label_targets, single_output
 from nearkin.tables.containers import count_rows
@@ -91,6 +92,7 @@ def condense(
     >>> len(nk.condense([[x] for x in [0, 1, 2, 3, 10, 11, 12]], list("aaaabbb")))
     2
     """
+    require_distance(metric, "condense")  # A kept row must be its own nearest.
     classes = _class_numbers(X, y, "condense")
     whole = FrozenIndex.build(X, metric, metric_params, SearchParams(algorithm="brute"))
     if whole.is_precomputed or not len(classes):

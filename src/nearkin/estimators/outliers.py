@@ -22,7 +22,7 @@ from nearkin.estimators.base import (
 from nearkin.estimators.docstrings import documented
 from nearkin.estimators.neighbors_mixins import KNeighborsMixin
 from nearkin.index.frozen import FrozenIndex
-from nearkin.metrics import is_distance
+from nearkin.metrics import require_distance
 from nearkin.metrics.base import MAX_FLOAT
 from nearkin.predict.training_set import TrainingSet
 from nearkin.storage.objects import stored
@@ -110,8 +110,7 @@ class LocalOutlierFactor(OutlierMixin, KNeighborsMixin):
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
-        if not is_distance(self.metric):
-            raise ValueError(f"A density needs a true distance, and {self.metric!r} is none.")
+        require_distance(self.metric, "A density")
         share = self.contamination
         if not (0 < float(share) <= 0.5 if isinstance(share, Real) else share == "auto"):
             raise ValueError(

@@ -31,7 +31,7 @@ from nearkin.predict.prepared import prepare_prediction
 from nearkin.predict.shared_search import SharedSearch
 from nearkin.predict.targets import as_label_targets
 from nearkin.predict.training_set import TrainingSet
-from nearkin.predict.weights import Weighting, needs_distances
+from nearkin.predict.weights import Weighting, check_weighting_suits
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -60,14 +60,7 @@ class NeighborsPredictor(NeighborsBase):
         super()._check_parameters()
         check_optional_count(self.window, "window")
         self._check_predict_params()
-        self._check_weights_suit_metric()
-
-    def _check_weights_suit_metric(self) -> None:
-        if needs_distances(self.weights) and not is_distance(self.metric):
-            raise ValueError(
-                f"weights={self.weights!r} needs a true distance, and metric={self.metric!r} is "
-                "none; use 'uniform', 'rank' or a function, or metric='cosine'."
-            )
+        check_weighting_suits(self.weights, self.metric)
 
     def _fitted_attributes(self, training_set: TrainingSet) -> dict[str, Any]:
         if self.aggregate == "linear":
@@ -91,7 +84,7 @@ class NeighborsPredictor(NeighborsBase):
     ) -> tuple[Iterator[NeighborBatch], PredictParams, int]:
         """Give the neighbours of `X`, the checked parameters, and the number of queries."""
         self._check_predict_params()
-        self._check_weights_suit_metric()
+        check_weighting_suits(self.weights, self.metric)
         params = self._predict_params()
         queries, left_out = self._validate_queries(training_set, X)
         n_queries = queries.shape[0]

@@ -69,6 +69,8 @@ def column_details(
         shared = [[columns[at] for at in own] for own in shared_columns(query, rows)]
         return details | {"columns": columns, "shared": shared}
     names = names or [f"x{position}" for position in range(query.shape[1])]
+    if (n_bytes := query.shape[1] // len(names)) > 1 and "packed" in index.space.parameters:
+        names = [f"{name}[{byte}]" for name in names for byte in range(n_bytes)]
     query_cells = [values[0] for values in index.space.decode_columns(query)]
     return details | {
         "columns": names,

@@ -16,6 +16,14 @@ _MAX_REFERENCE_ROWS = 2000
 _references: WeakKeyDictionary[FrozenIndex, Floats] = WeakKeyDictionary()
 
 
+def _comparable(index: FrozenIndex, queries: Any, distances: Floats) -> Floats:
+    """Take a query's length out of its inner product, as it has no part in the neighbours."""
+    if index.space.is_distance:
+        return distances
+    lengths = np.hypot.reduce(queries, axis=1, dtype=np.float64, initial=0.0)
+    return np.asarray(distances / np.where(lengths > 0, lengths, 1.0))
+
+
 def _reference_distances(index: FrozenIndex) -> Floats:
     """Sample the distance from a row to its nearest different row, sorted."""
     rows, ids = index.rows(), index.ids()
@@ -26,7 +34,7 @@ def _reference_distances(index: FrozenIndex) -> Floats:
         index = index.restricted(np.sort(ids[distinct]))
     sample = distinct[:: -(-len(distinct) // _MAX_REFERENCE_ROWS)]
     distances, _ = index.nearest_others(rows[sample], ids[sample], 1)
-    return np.sort(distances[:, 0])
+    return np.sort(_comparable(index, rows[sample], distances[:, 0]))
 
 
 def remoteness(index: FrozenIndex, queries: Any, reference: Floats | None = None) -> Floats:
@@ -41,6 +49,6 @@ def remoteness(index: FrozenIndex, queries: Any, reference: Floats | None = None
             _references[index] = _reference_distances(index)
         reference = _references[index]
     distances, _ = index.nearest(queries, 1)
+    nearest = _comparable(index, queries, distances[:, 0])
     # The slack keeps rounding from making one step of a grid longer than another.
-    nearest = distances[:, 0]
     return np.searchsorted(reference, nearest * (1 - 1e-6 * np.sign(nearest))) / len(reference)

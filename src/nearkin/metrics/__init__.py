@@ -62,6 +62,12 @@ def is_distance(metric: object) -> bool:
     return not (isinstance(metric, str) and metric in _SPACES) or _SPACES[metric][0].is_distance
 
 
+def require_distance(metric: object, purpose: str) -> None:
+    """Refuse a metric that is no distance."""
+    if not is_distance(metric):
+        raise ValueError(f"{purpose} needs a true distance, and {metric!r} is none.")
+
+
 def _minkowski(parameters: Mapping[str, Any]) -> Space:
     p = parameters.get("p", 2)
     if not isinstance(p, Real) or not float(p) > 0:

@@ -14,6 +14,7 @@ from nearkin._utils.arrays import Floats
 from nearkin._utils.threads import blocks
 from nearkin.algorithms.batches import BATCH_RESULTS
 from nearkin.index.ties import Neighborhoods
+from nearkin.metrics import is_distance
 from nearkin.simd.compiler import inlined, kernel
 
 # The estimators' `weights` argument.
@@ -45,9 +46,13 @@ def needs_bandwidth(weighting: Weighting) -> bool:
     return isinstance(weighting, str) and weighting in _SMOOTHING_KERNELS
 
 
-def needs_distances(weighting: Weighting) -> bool:
-    """Tell whether a weighting only makes sense of distances that are 0 or more."""
-    return needs_bandwidth(weighting) or bool(distance_power(weighting))
+def check_weighting_suits(weighting: Weighting, metric: Any) -> None:
+    """Refuse a weighting that only makes sense of distances, under a metric that is none."""
+    if (needs_bandwidth(weighting) or distance_power(weighting)) and not is_distance(metric):
+        raise ValueError(
+            f"weights={weighting!r} needs a true distance, and metric={metric!r} is none; use "
+            "'uniform', 'rank' or a function, or metric='cosine'."
+        )
 
 
 def distance_power(weighting: Weighting) -> int | None:
