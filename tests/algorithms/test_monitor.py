@@ -1,6 +1,8 @@
 """The recall holds on queries that are unlike the rows, and checking it costs little."""
 
 import copy
+import multiprocessing
+import os
 import pickle
 from functools import cache
 
@@ -121,7 +123,7 @@ def test_a_change_of_source_is_noticed_while_the_first_is_still_being_checked():
     queries, truth = source("random")
     index = built("lsh")
     answers(index, source("shifted")[0][:530], 10, 1)
-    assert not index._frozen._monitors.of(10)._is_settled
+    assert not index._frozen._monitors.of(10).is_settled
     assert recalls(answers(index, queries, 10, 1), truth).mean() >= RECALL - 0.01
 
 
@@ -156,6 +158,35 @@ def test_the_recall_holds_under_any_filter(share, is_correlated):
     for allow in masks, masks[0]:
         distances, _ = built("graph").search(queries, 10, allow=allow)
         assert recalls(distances, np.sort(np.where(allow, matrix, np.inf))).mean() >= RECALL - 0.01
+
+
+def test_the_recall_holds_for_filters_and_indexes_that_get_few_queries_each():
+    queries = source("random")[0][:100]
+    matrix = cdist(queries, ROWS)
+    masks = np.repeat(np.random.default_rng(0).random((20, len(ROWS))) < 0.9, 5, axis=0)
+    index = built("lsh")
+    filtered = [index.search(one, 10, mask)[0] for one, mask in zip(queries, masks, strict=True)]
+    assert recalls(np.array(filtered), np.sort(np.where(masks, matrix, np.inf))).mean() >= RECALL
+    first = [built("lsh").search(one, 10)[0] for one in queries]
+    assert recalls(np.array(first), np.sort(matrix)).mean() >= RECALL
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="It needs fork.")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_that_is_forked_during_a_check_and_an_edit_can_search_and_edit():
+    index, queries = built("graph"), source("like")[0][:20]
+    index.search(queries, 10)
+
+    def in_child():
+        index.add(ROWS[:1])
+        index.search(queries, 10)
+
+    in_child()  # So that the child need not compile.
+    child = multiprocessing.get_context("fork").Process(target=in_child, daemon=True)
+    with index._frozen._monitors.of(10)._lock(), index._edit_lock():
+        child.start()
+    child.join(60)
+    assert child.exitcode == 0
 
 
 def watched(reference, distances):

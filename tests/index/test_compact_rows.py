@@ -4,6 +4,7 @@ import tracemalloc
 
 import numpy as np
 import oracle
+import pandas as pd
 import pytest
 
 import nearkin as nk
@@ -112,3 +113,12 @@ def test_an_estimator_takes_packed_bits():
     np.testing.assert_array_equal(packed.predict_proba(None), plain.predict_proba(None))
     (why,) = packed.explain(np.packbits(~BITS[:1], axis=1))
     np.testing.assert_allclose(why.contributions.sum(axis=1), why.distances)
+
+
+def test_hashes_in_a_data_frame_are_saved_and_explained(tmp_path):
+    hashes = pd.DataFrame({"hash": np.array([2**63 + 1, 5], np.uint64)})
+    nk.save(nk.Index(hashes, "hamming", {"packed": True}), tmp_path / "index.nk")
+    assert nk.load(tmp_path / "index.nk").search(hashes, 1)[1].tolist() == [[0], [1]]
+    model = nk.KNeighborsClassifier(2, metric="hamming", metric_params={"packed": True})
+    (why,) = model.fit(hashes, [0, 1]).explain(hashes[:1])
+    assert [why.columns[at] for at in why.contributions[1].nonzero()[0]] == ["hash[0]", "hash[7]"]

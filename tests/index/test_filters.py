@@ -1,11 +1,16 @@
 """What is built for filters, and their errors. `test_stateful` checks every kind's answers."""
 
+import gc
+import tracemalloc
+
 import numpy as np
 import oracle
+import pandas as pd
 import pytest
 from scipy import sparse
 
 import nearkin as nk
+from nearkin.index import filters
 from nearkin.index.frozen import FrozenIndex
 
 RNG = np.random.default_rng(0)
@@ -74,6 +79,8 @@ def test_a_filter_for_each_query_under_the_users_distances(metric):
         ({"tags": "c"}, "0 rows allowed"),
         ({"tags": ["a"] * 3}, "each of the 2 queries"),
         ({"tags": 1}, "tags are text"),
+        ({"tags": {"a", "b"}}, "tags is a set"),
+        ({"allow": pd.Series([None, True, True], dtype="boolean")}, "has <NA> at 0"),
         ({"allow": np.ones((2, 3), int)}, "matrix of booleans"),
         ({"allow": [[0, 1], [2]]}, "matrix of booleans"),
         ({"allow": np.ones((3, 3), bool)}, "each of the 2 queries"),
@@ -88,3 +95,61 @@ def test_a_filter_that_does_not_fit_is_refused(arguments, message):
 def test_tags_need_an_index_with_tags():
     with pytest.raises(ValueError, match="no tags"):
         nk.Index([[0]]).search([[0]], 1, tags=1)
+
+
+def test_a_mask_may_be_a_sparse_row_or_a_column_of_objects():
+    mask = np.array([False, False, True])
+    for allow in sparse.csr_array([mask, ~mask])[0], pd.Series(mask, dtype=object):
+        assert nk.Index([[0], [1], [2]]).search([0], 1, allow)[1].tolist() == [2]
+
+
+def bytes_kept(call):
+    """Give the memory that a call leaves in use."""
+    tracemalloc.start()
+    try:
+        call()
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+
+
+def test_searching_each_tag_leaves_rows_on_disk(tmp_path):
+    rows = np.random.default_rng(0).normal(size=(4000, 128))
+    np.save(tmp_path / "rows.npy", rows)
+    tags = np.arange(4000) % 20
+    matrix = oracle.distances(rows[:20], rows)
+    mapped = np.load(tmp_path / "rows.npy", mmap_mode="r")
+    warm, index = (nk.Index(mapped, copy=False, tags=tags) for _ in range(2))
+
+    def search(index, some_tags):
+        for tag in some_tags:
+            for size in 20, 1:
+                found = index.search(rows[:size], 3, tags=tag)
+                own = np.flatnonzero(tags == tag)
+                oracle.assert_nearest(found, matrix[:size, own], 3, own)
+
+    search(warm, [0] * 12)  # This loads the kernels.
+    assert bytes_kept(lambda: search(index, range(20))) < rows.nbytes / 4
+
+
+def test_the_tags_of_removed_rows_leave_memory():
+    index = nk.Index([[0.0]], tags=["kept"])
+
+    def churn(n_rounds):
+        for _ in range(n_rounds):
+            tags = [f"{index._frozen.next_id + at:0200}" for at in range(100)]
+            index.remove(index.add(np.ones((len(tags), 1)), tags=tags))
+
+    churn(2)
+    assert bytes_kept(lambda: churn(30)) < 100_000
+    assert index.search([1], 1, tags="kept")[1].tolist() == [0]
+
+
+def test_a_large_index_remembers_fewer_filters(monkeypatch):
+    monkeypatch.setattr(filters, "_MIN_IDS", 0)
+    warm, index = nk.Index(ROWS), nk.Index(ROWS)
+    masks = np.random.default_rng(0).random((32, len(ROWS))) < 0.9
+    warm.search(QUERIES, 1, masks[0])
+    kept = bytes_kept(lambda: [index.search(QUERIES, 1, mask) for mask in masks])
+    assert kept < 100 * len(ROWS)

@@ -5,6 +5,7 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from scipy import sparse
 
@@ -32,6 +33,9 @@ def letters():
         (lambda index: index.remove(["a", "a"]), "'a' is given more"),
         (lambda index: index.remove([True, False, True]), "booleans"),
         (lambda index: index.get(["z"]), "the id 'z'"),
+        (lambda index: index.get({"a", "b"}), "ids is a set"),
+        (lambda index: index.update({"a", "b"}, [[5], [6]]), "ids is a set"),
+        (lambda index: index.add([[5], [6]], ids={"d", "e"}, tags=["x"] * 2), "ids is a set"),
         (lambda index: index.search([[0]], 1, allow=["z"]), "the id 'z'"),
     ],
 )
@@ -70,6 +74,30 @@ def test_ids_come_back_as_they_were_given(ids, tmp_path):
     for _ in range(12):  # Later calls are prepared.
         assert index.search(np.zeros(1), 2)[1].tolist() == list(ids)
     assert index.get(list(ids)[1]).tolist() == [1]
+
+
+def test_ids_may_be_arrow_values_and_views_or_a_set_where_order_does_not_matter():
+    ids = pa.array(["a", "b", "c"])
+    index = nk.Index([[0], [1], [2]], ids=ids, tags={1: "x", 2: "y", 3: "x"}.values())
+    assert index.get(ids[1]).tolist() == [1]
+    assert index.search([0], 1, {"b": 1, "c": 1}.keys(), tags=pa.scalar("x"))[1].tolist() == ["c"]
+    index.remove({"a", "c"})
+    assert index.ids.tolist() == ["b"]
+
+
+@pytest.mark.parametrize(("first", "later"), [(5, 2**63 + 1), (np.uint64(5), -7)])
+def test_later_ids_and_tags_may_need_the_other_sign(first, later):
+    index = nk.Index([[0]], ids=np.array([first]), tags=np.array([first]))
+    assert not len(index.search([0], 1, tags=later, ragged=True)[1])
+    index.add([[1]], ids=[later], tags=[later])
+    for own in index, pickle.loads(pickle.dumps(index)):
+        assert own.ids.tolist() == [5, later]
+        assert own.search([0], 1, tags=later)[1].tolist() == [later]
+    clashing = -1 if later > 0 else 2**63
+    for ids, tags in (clashing, 6), (6, clashing):
+        with pytest.raises(ValueError, match="no 64-bit type"):
+            index.add([[2]], ids=ids, tags=tags)
+    assert len(index) == 2
 
 
 def test_an_update_keeps_a_rows_place_among_ties():
@@ -120,6 +148,7 @@ def test_an_updated_graph_is_saved_with_its_rows_by_id(tmp_path):
         np.array([3, 0]),
         sparse.coo_array(np.array([3, 0])),
         pd.Series({"y": 0, "x": 3}),
+        pa.array([3, 0]),
     ],
     ids=lambda query: type(query).__name__,
 )

@@ -169,3 +169,11 @@ def test_one_row_is_predicted_as_in_a_batch(model, kind, only_prepared):
         for name in methods:
             found = np.concatenate([getattr(own, name)(row[None]) for row in queries])
             np.testing.assert_array_equal(found, expected[name])
+
+
+def test_calls_that_cycle_through_many_keys_seldom_prepare(monkeypatch):
+    monkeypatch.setattr(prepared, "CALLS_BEFORE_PREPARING", 8)
+    pool, prepared_keys = prepared.PreparedPool(), []
+    for call in range(2000):
+        pool.run(call % 100, None, lambda _, key: prepared_keys.append(key), None)
+    assert len(prepared_keys) < 2000 / 7

@@ -73,6 +73,33 @@ def test_what_needs_a_true_distance_refuses_it(model, message):
         model.set_params(metric="inner_product").fit(ROWS[:99], np.arange(99) % 2)
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda rows, y: nk.condense(rows, y, "inner_product"),
+        lambda rows, y: nk.diagnostics.concentration(rows, "inner_product"),
+        lambda rows, y: nk.diagnostics.intrinsic_dimension(rows, "inner_product"),
+        lambda rows, y: nk.distributed.KNeighborsClassifier(
+            metric="inner_product", weights="distance"
+        ).fit(rows, y),
+        lambda rows, y: nk.distributed.KNeighborsRegressor(
+            metric="inner_product", weights="tricube"
+        ).fit(rows, y),
+    ],
+)
+def test_functions_and_clusters_refuse_it_too(call):
+    with pytest.raises(ValueError, match="true distance"):
+        call(ROWS[:99], np.arange(99) % 2)
+
+
+def test_far_out_goes_by_a_querys_direction_alone():
+    model = nk.KNeighborsRegressor(metric="inner_product").fit(ROWS[:500], np.arange(500))
+    unlike = np.linalg.svd(AXES)[2][12:]  # At right angles to every row.
+    for scale in 1e-3, 1, 1e3:
+        assert model.far_out(QUERIES * scale).mean() < 0.05
+        assert model.far_out(unlike * scale).all()
+
+
 def test_values_whose_products_overflow_are_refused():
     with pytest.raises(ValueError, match=r"beyond 1e\+150"):
         nk.Index([[1e200]], "inner_product")

@@ -9,7 +9,7 @@ import numpy as np
 from nearkin._utils.arrays import Ids, read_only
 from nearkin.index.filters import FilterCache
 from nearkin.index.frozen import FrozenIndex
-from nearkin.index.own_ids import Keys, OwnIds, check_no_repeats, checked_keys, keys_like
+from nearkin.index.own_ids import Keys, OwnIds, check_no_repeats, checked_keys
 from nearkin.index.tags import Tags
 
 
@@ -74,7 +74,7 @@ class Contents:
         own_ids, new_tags = self.own_ids, self.tags
         ids = np.arange(self.frozen.next_id, self.frozen.next_id + rows.shape[0])
         if own_ids is not None and keys is not None:
-            own_ids = own_ids.appended(ids, keys_like(keys, own_ids.columns[0], "ids"))
+            own_ids = own_ids.with_keys(ids, keys)
         if new_tags is not None and tags is not None:
             new_tags = new_tags.added(ids, tags, rows)
         return Contents(self.frozen.added(rows), own_ids, new_tags)

@@ -108,4 +108,5 @@ def plan_for_tags(index: FrozenIndex, tags: Tags, codes: Ids, allowed: Ids | Non
         (np.ones(len(columns), bool), columns, np.append(0, np.cumsum(counts))),
         (len(codes), index.next_id),
     )
-    return Plan(len(codes), shared, QueryFilters(index, matrix), np.flatnonzero(runs >= 0))
+    listed = QueryFilters(index, matrix, is_all_live=True)
+    return Plan(len(codes), shared, listed, np.flatnonzero(runs >= 0))

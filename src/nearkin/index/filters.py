@@ -5,15 +5,15 @@ would, those get an exact index of their own, and later perhaps a graph. This is
 rule, on counted work, so the same calls always build the same.
 """
 
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from nearkin._utils.arrays import Floats, Ids
+from nearkin._utils.threads import ProcessLock
 from nearkin.index.frozen import FrozenIndex
-from nearkin.index.query_filters import QueryFilters, nearest_each
+from nearkin.index.query_filters import MIN_MASKED_SHARE, SameFilter, nearest_each
 
 # Work is counted in queries of a batch. A call adds this, as it reads the rows for a few alone.
 _CALL_WORK = 128
@@ -27,6 +27,8 @@ _MAX_GRAPH_SHARE = 0.7
 _MIN_GRAPH_ROWS = 12_000
 _MIN_COPIED_GRAPH_ROWS = 5000
 _MAX_FILTERS = 32
+# The ids that the remembered filters may hold in all: for each row of the index, or at least.
+_IDS_PER_ROW, _MIN_IDS = 8, 1 << 23
 
 
 class Filter:
@@ -39,9 +41,11 @@ class Filter:
         self._index = index
         self._masked: FrozenIndex | None = None
         self._work = 0
-        self._lock = threading.Lock()
+        self._lock = ProcessLock()
 
         share = len(ids) / max(index.n_rows, 1)
+        # Restricting to so few rows reads them into memory, where those from a disk must not stay.
+        self._keeps_mask = share > MIN_MASKED_SHARE or not index.is_on_disk
         graph_pays = not index.is_exact and len(ids) * share > _MIN_GRAPH_ROWS
         # The work from which each copy pays, its algorithm and its recall.
         self._copies: list[tuple[float, str, float]] = []
@@ -52,11 +56,16 @@ class Filter:
             algorithm = "graph" if index.algorithm == "graph" else "auto"
             self._copies.append((_WORK_PER_GRAPH, algorithm, index.params.recall))
 
+    def sizes(self) -> tuple[int, int]:
+        """Give the numbers of copied rows and of ids that it keeps in memory."""
+        n_mapped = 0 if self._masked is None else self._index.n_rows
+        return 0 if self.copy is None else self.n_rows, self.n_rows + n_mapped
+
     def allowed_rows(self, n_queries: int) -> FrozenIndex:
         """Count a call, and give the index in which to search."""
         self._work += _CALL_WORK + n_queries
         if self._copies and self._copies[0][0] <= self._work:
-            with self._lock:
+            with self._lock():
                 due = [copy for copy in self._copies if copy[0] <= self._work]
                 if due:
                     # The copy may outlast edits, which must not keep the old index alive.
@@ -65,21 +74,19 @@ class Filter:
                     self._copies = self._copies[len(due) :]
         if self.copy is not None:
             return self.copy
-        if self._masked is None:
-            self._masked = self._index.restricted(self.ids).with_fresh_monitors()
-        return self._masked
+        masked = self._masked or self._index.restricted(self.ids).with_fresh_monitors()
+        if self._keeps_mask:
+            self._masked = masked
+        return masked
 
     def nearest(self, queries: Any, k: int) -> tuple[Floats, Ids]:
         """Give the k nearest allowed rows."""
         n_queries = queries.shape[0]
-        if self._work or n_queries >= _FEW_QUERIES or self.copy is not None:
+        if (self._work and self._keeps_mask) or n_queries >= _FEW_QUERIES or self.copy is not None:
             return self.allowed_rows(n_queries).nearest(queries, k)
         # So few queries could not show the recall of a mask that may never come again.
         self._work += _CALL_WORK + n_queries
-        mask = np.zeros(self._index.next_id, bool)
-        mask[self.ids] = True
-        filters = QueryFilters(self._index, np.broadcast_to(mask, (n_queries, len(mask))))
-        filters.counts = np.full(n_queries, self.n_rows)
+        filters = SameFilter(self.ids, n_queries)
         return nearest_each(self._index, queries, k, filters, np.arange(n_queries))
 
     def nearest_if_plain(self, queries: Any, k: Any) -> tuple[Floats, Ids] | None:
@@ -109,11 +116,13 @@ class FilterCache:
         entry = next((one for one in entries if one[0] == content), None)
         entry = entry or (content, Filter(self._index, ids()))
         kept = [entry]
-        room = self._index.n_rows - entry[1].n_rows * (entry[1].copy is not None)
+        n_copied, n_ids = entry[1].sizes()
+        max_ids = max(_IDS_PER_ROW * self._index.n_rows, _MIN_IDS)
         for other in entries[: _MAX_FILTERS - 1]:
-            size = other[1].n_rows * (other[1].copy is not None)
-            if other is not entry and size <= room:
+            more_copied, more_ids = other[1].sizes()
+            fits = n_copied + more_copied <= self._index.n_rows and n_ids + more_ids <= max_ids
+            if other is not entry and fits:
                 kept.append(other)
-                room -= size
+                n_copied, n_ids = n_copied + more_copied, n_ids + more_ids
         self._entries = kept
         return entry[1]

@@ -284,10 +284,14 @@ class FrozenIndex:
         return FrozenIndex(self._snapshot.restricted(ids), self._monitors)
 
     @property
+    def is_on_disk(self) -> bool:
+        """Whether some rows are read from a file, and so may not fit in memory."""
+        return any(is_on_disk(segment.rows) for segment in self._snapshot.segments)
+
+    @property
     def has_copyable_rows(self) -> bool:
         """Whether `copy_of` keeps the rows where the user put them: in memory, for the CPU."""
-        on_disk = any(is_on_disk(segment.rows) for segment in self._snapshot.segments)
-        return not (on_disk or self.is_precomputed or self.params.device != "cpu")
+        return not (self.is_on_disk or self.is_precomputed or self.params.device != "cpu")
 
     def copy_of(self, ids: Ids, algorithm: str, recall: float) -> "FrozenIndex":
         """Index a copy of the rows of some ascending ids."""

@@ -1,6 +1,6 @@
 """The public search index."""
 
-import threading
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from nearkin._utils.arrays import Ids, read_only
+from nearkin._utils.threads import ProcessLock
 from nearkin.algorithms.config import SearchParams
 from nearkin.algorithms.recall.calibration import recall_by_query
 from nearkin.index import requests
@@ -21,7 +22,7 @@ from nearkin.index.contents import Contents, checked_labels
 from nearkin.index.filters import Filter
 from nearkin.index.frozen import FrozenIndex
 from nearkin.index.one_row import as_matrix, as_series_matrix
-from nearkin.index.own_ids import IdDirectory, check_no_repeats, checked_keys
+from nearkin.index.own_ids import IdDirectory, Keys, check_no_repeats, checked_keys, is_one_key
 from nearkin.index.validation import check_count
 from nearkin.storage.objects import stored
 
@@ -112,7 +113,7 @@ class Index:
         self._column_names = names
         # An edit replaces this attribute, and a search reads it once, so searches need no lock.
         self._contents = contents
-        self._edit_lock = threading.Lock()
+        self._edit_lock = ProcessLock()
         self._directory = IdDirectory()
 
     @property
@@ -308,7 +309,7 @@ class Index:
         if not queries.shape[0]:
             raise ValueError("Q has no rows to calibrate on.")
         all_k = (1, 10, 100) if k is None else (check_count(k, "k"),)
-        with self._edit_lock:
+        with self._edit_lock():
             frozen = self._frozen
             calibrated = frozen.calibrated(queries, [one for one in all_k if one <= frozen.n_rows])
             self._contents = self._contents.with_frozen(calibrated)
@@ -329,9 +330,8 @@ class Index:
         frozen = self._frozen
         return frozen.validate_new_rows(self._as_matrix(frozen, rows)[0], "rows")
 
-    def _look_up(self, contents: Contents, ids: Any) -> Ids:
+    def _look_up(self, contents: Contents, keys: Keys) -> Ids:
         """Give the ids inside `contents` for the user's, in their order, refusing unknown ones."""
-        keys = checked_keys(ids, "ids")
         if contents.own_ids is not None:
             return self._directory.look_up(contents.own_ids, contents.frozen, keys)
         is_held = np.zeros(len(keys), bool)
@@ -361,9 +361,10 @@ class Index:
         array([[2., 3.]])
         """
         contents = self._contents
-        ascending, positions = np.unique(self._look_up(contents, ids), return_inverse=True)
+        found = self._look_up(contents, checked_keys(ids, "ids"))
+        ascending, positions = np.unique(found, return_inverse=True)
         rows = contents.frozen.space.as_given(contents.frozen.stored_rows_of(ascending)[positions])
-        return rows[0] if np.isscalar(ids) else rows
+        return rows[0] if is_one_key(ids) else rows
 
     def add(self, rows: Any, *, ids: Any = None, tags: Any = None) -> NDArray[Any]:
         """Add rows.
@@ -388,7 +389,7 @@ class Index:
         """
         checked = self._checked_rows(rows)
         keys, checked_tags = checked_labels(ids, tags, checked.shape[0])
-        with self._edit_lock:
+        with self._edit_lock():
             known = self._contents
             if known.own_ids is not None and keys is not None:
                 self._directory.check_unused(known.own_ids, known.frozen, keys)
@@ -415,7 +416,8 @@ class Index:
         """
         checked = self._checked_rows(rows)
         keys, _ = checked_labels([] if ids is None else ids, None, checked.shape[0])
-        with self._edit_lock:
+        assert keys is not None
+        with self._edit_lock():
             found = self._look_up(self._contents, keys)
             order = np.argsort(found)
             self._contents = self._contents.updated(found[order], read_only(checked[order]))
@@ -436,13 +438,14 @@ class Index:
         >>> index.search([[0]], k=1)
         (array([[1.]]), array([[1]]))
         """
-        with self._edit_lock:
+        with self._edit_lock():
             contents = self._contents
             if contents.own_ids is None:
                 found = contents.frozen.validate_ids(ids, "ids")
             else:
-                check_no_repeats(checked_keys(ids, "ids").tolist())
-                found = np.sort(self._look_up(contents, ids))
+                keys = checked_keys(list(ids) if isinstance(ids, set | frozenset) else ids, "ids")
+                check_no_repeats(keys.tolist())
+                found = np.sort(self._look_up(contents, keys))
             self._contents = contents.removed(found)
 
     def __copy__(self) -> Self:
@@ -456,10 +459,9 @@ class Index:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         contents = Contents.from_state(state)
-        frozen = contents.frozen
-        names = checked_column_names(
-            state["column_names"], frozen.n_features, frozen.space.is_series
-        )
+        space = contents.frozen.space
+        n_columns = math.prod(space.row_shape(contents.frozen.n_features))
+        names = checked_column_names(state["column_names"], n_columns, space.is_series)
         self._start(contents, names)
 
 

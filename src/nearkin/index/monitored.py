@@ -32,8 +32,7 @@ class Monitors:
         if k not in self.by_k:
             known = sorted(self.least_efforts)
             nearest = next((one for one in known if one >= k), max(known, default=0))
-            least = self.least_efforts.get(nearest, BASE_EFFORT)
-            self.by_k.setdefault(k, RecallMonitor(self.recall, least))
+            self.by_k.setdefault(k, RecallMonitor(self.recall, self.least_efforts.get(nearest)))
         return self.by_k[k]
 
     def fresh(self) -> "Monitors":
@@ -68,7 +67,7 @@ class MonitoredSearches(Searches):
     ) -> tuple[Floats, Ids] | None:
         monitor = self._monitors.by_k.get(k)
         # Several queries may be searched on threads, whose order the monitor must not see.
-        if monitor is None or len(queries) != 1:
+        if monitor is None or not monitor.is_settled or len(queries) != 1:
             return None
         searches = self._by_effort.get(monitor.effort) or self.at_effort(monitor.effort)
         return searches.try_nearest(queries, k, expands_groups, monitor)

@@ -20,6 +20,8 @@ def as_matrix(data: Any, row_shape: tuple[int, ...]) -> tuple[Any, bool]:
         )
         return ([list(data)] if is_row else data), is_row
     shape = () if isinstance(data, Integral) else getattr(data, "shape", None)
+    if shape is None and hasattr(data, "__array__"):  # As an Arrow array has.
+        shape = np.shape(data)
     if shape is None or tuple(shape) != row_shape:
         return data, False
     if sparse.issparse(data):

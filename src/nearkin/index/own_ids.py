@@ -1,8 +1,7 @@
 """Ids that the user chose. Inside an index, a row's id is still the order in which it was added."""
 
-import threading
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable, Iterator, MappingView
 from numbers import Integral
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Ids
+from nearkin._utils.threads import ProcessLock
 from nearkin.index.frozen import FrozenIndex
 from nearkin.index.id_table import IdTable
 from nearkin.index.validation import MAX_EXACT_INTEGER
@@ -23,10 +23,21 @@ def _is_whole(value: Any) -> bool:
     return isinstance(value, Integral | np.bool_) and -(2**63) <= int(value) < 2**64
 
 
+def is_one_key(values: Any) -> bool:
+    """Tell one id or tag from a collection of them."""
+    is_scalar = isinstance(values, str) or not isinstance(values, Iterable)
+    return is_scalar or getattr(values, "ndim", None) == 0
+
+
 def checked_keys(values: Any, name: str) -> Keys:
     """Give one or several whole numbers, or texts, as a flat array of our own."""
-    if isinstance(values, set | frozenset | range) or hasattr(values, "mapping"):
-        values = list(values)  # The last is for the keys of a dict.
+    if not isinstance(values, (str, int, list, np.generic, np.ndarray)):
+        if isinstance(values, set | frozenset):
+            raise ValueError(f"{name} is a set, which has no order; pass a list.")
+        if isinstance(values, range | MappingView | Iterator):
+            values = list(values)
+        elif hasattr(values, "as_py"):  # NumPy would read an Arrow text as its bytes.
+            values = values.as_py()
     keys = np.array(values, object if isinstance(values, list | tuple) else None, ndmin=1)
     if keys.ndim > 1:
         raise ValueError(f"{name} must be a flat list; got the shape {keys.shape}.")
@@ -50,17 +61,31 @@ def checked_keys(values: Any, name: str) -> Keys:
     return np.array(items, np.uint64 if is_unsigned else np.int64)
 
 
-def keys_like(keys: Keys, known: Keys, name: str) -> Keys:
-    """Give new keys the dtype of the index's, refusing any that it cannot hold."""
-    if keys.dtype == known.dtype or not len(keys):
-        return keys.astype(known.dtype)
-    if np.dtype(object) in (keys.dtype, known.dtype):
-        kind = "text" if known.dtype == object else "whole numbers"
+def check_same_kind(keys: Keys, dtype: np.dtype[Any], name: str) -> None:
+    """Refuse text where the index has numbers, and the other way round."""
+    if len(keys) and (keys.dtype.kind == "O") != (dtype.kind == "O"):
+        kind = "text" if dtype.kind == "O" else "whole numbers"
         raise ValueError(f"The index's {name} are {kind}; got {keys[:1].tolist()[0]!r}.")
-    misfits = keys[keys.astype(np.int64) < 0].tolist()
-    if misfits:
-        raise ValueError(f"The index's {name} are of the type {known.dtype}; got {misfits[0]}.")
-    return keys.astype(known.dtype)
+
+
+def _with_top_bit(keys: Keys) -> list[int]:
+    """Give a number that int64 and uint64 do not both hold, if there is one."""
+    return list(keys[keys.astype(np.int64) < 0][:1].tolist())
+
+
+def joint_dtype(
+    keys: Keys, dtype: np.dtype[Any], known: Callable[[], Keys], name: str
+) -> np.dtype[Any]:
+    """Give the dtype that holds new keys and the `known` ones, which are of `dtype`."""
+    check_same_kind(keys, dtype, name)
+    if keys.dtype == dtype or not len(keys) or not _with_top_bit(keys):
+        return dtype
+    if clashing := _with_top_bit(known()):
+        raise ValueError(
+            f"The index's {name} would mix {clashing[0]} and {_with_top_bit(keys)[0]}, which no "
+            "64-bit type holds."
+        )
+    return keys.dtype
 
 
 def check_no_repeats(keys: Collection[Any]) -> None:
@@ -77,6 +102,14 @@ class OwnIds(IdTable):
         """Give the user's ids."""
         return self.columns[0][ids] if self.ids_are_slots else self.of_ids(ids)[0]
 
+    def with_keys(self, ids: Ids, keys: Keys) -> "OwnIds":
+        """Add the user's ids of new rows."""
+        known = self.columns[0][: self.size]
+        dtype = joint_dtype(keys, known.dtype, lambda: known, "ids")
+        is_alike = dtype == known.dtype
+        table = self if is_alike else self.of(self.all_ids[: self.size], known.astype(dtype))
+        return table.appended(ids, keys.astype(dtype))
+
 
 class IdDirectory:
     """Finds rows by their own ids. It reads each `OwnIds` of one index only where that is new.
@@ -87,12 +120,12 @@ class IdDirectory:
     def __init__(self) -> None:
         self._id_by_key: dict[Any, int] = {}
         self._next_id = 0
-        self._lock = threading.Lock()
+        self._lock = ProcessLock()
 
     def _find(
         self, own_ids: OwnIds, index: FrozenIndex, keys: Keys
     ) -> tuple[Ids, NDArray[np.bool_]]:
-        with self._lock:
+        with self._lock():
             if len(self._id_by_key) > 2 * own_ids.size:  # Most entries are of removed rows.
                 self._id_by_key, self._next_id = {}, 0
             ids = own_ids.all_ids[: own_ids.size]

@@ -57,6 +57,7 @@ class PreparedPool:
     def __init__(self) -> None:
         self._idle: dict[Hashable, list[Prepared] | None] = {}
         self._n_calls = 0
+        self._has_overflowed = False
 
     def run(
         self, key: Any, argument: Any, prepare: Callable[[Any, Any], Prepared | None], owner: Any
@@ -74,7 +75,9 @@ class PreparedPool:
                 return None
             task = prepare(owner, key)
             if len(self._idle) >= _MAX_KEYS:
-                self._idle = {}
+                self._idle, self._has_overflowed = {}, True
+            if self._has_overflowed:  # Calls that cycle through many keys must not each prepare.
+                self._n_calls = 0
             idle = self._idle.setdefault(key, None if task is None else [])
             if task is None or idle is None:
                 return None

@@ -16,23 +16,32 @@ from nearkin._utils.threads import blocks
 from nearkin.algorithms.batches import BATCH_RESULTS
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.index.frozen import FrozenIndex
+from nearkin.index.snapshot import MAX_MASK_RATIO
 
 # Few values of k, since an approximate search calibrates each.
 _SIZES = np.array([2**power * factor for power in range(3, 30) for factor in (2, 3)])
 _MAX_SKIPPED = 768
-_MIN_MASKED_SHARE = 1 / 16
+MIN_MASKED_SHARE = 1 / MAX_MASK_RATIO
 
 
 class QueryFilters:
     """A boolean matrix, dense or in canonical CSR form, with a row for each query.
 
-    Its columns stand for ids or, if they are given, for `column_ids`.
+    Its columns stand for ids or, if they are given, for the live `column_ids`. Some of the ids
+    that it allows may have been removed, unless it `is_all_live`.
     """
 
-    def __init__(self, index: FrozenIndex, matrix: Any, column_ids: Ids | None = None) -> None:
+    def __init__(
+        self,
+        index: FrozenIndex,
+        matrix: Any,
+        column_ids: Ids | None = None,
+        is_all_live: bool = False,
+    ) -> None:
         self._index = index
         self._column_ids = column_ids
-        self._has_removed_ids = column_ids is None and index.n_rows < index.next_id
+        is_all_live = is_all_live or column_ids is not None
+        self._has_removed_ids = not is_all_live and index.n_rows < index.next_id
         self.matrix = matrix
 
     @cached_property
@@ -71,10 +80,26 @@ class QueryFilters:
         return columns[self._is_live[columns]] if self._has_removed_ids else columns
 
 
+class SameFilter:
+    """What `QueryFilters` gives, where every query may find the same ascending live ids."""
+
+    def __init__(self, ids: Ids, n_queries: int) -> None:
+        self._ids = ids
+        self.counts = np.full(n_queries, len(ids))
+
+    def allows(self, queries: Positions, ids: Ids) -> NDArray[np.bool_]:
+        """Tell which of a row of live ids for each query it may find."""
+        return np.asarray(self._ids.take(np.searchsorted(self._ids, ids), mode="clip") == ids)
+
+    def ids_of(self, query: int) -> Ids:
+        """Give the ids that a query may find."""
+        return self._ids
+
+
 def _post_filter(
     index: FrozenIndex,
     queries: Any,
-    filters: QueryFilters,
+    filters: QueryFilters | SameFilter,
     positions: Positions,
     size: int,
     result: tuple[Floats, Ids],
@@ -93,7 +118,11 @@ def _post_filter(
 
 
 def nearest_each(
-    index: FrozenIndex, queries: Any, k: int, filters: QueryFilters, positions: Positions
+    index: FrozenIndex,
+    queries: Any,
+    k: int,
+    filters: QueryFilters | SameFilter,
+    positions: Positions,
 ) -> tuple[Floats, Ids]:
     """Give the k nearest allowed rows of the queries at some positions. `NO_ROW` pads the rest."""
     counts = filters.counts
@@ -116,7 +145,7 @@ def nearest_each(
         pending = np.concatenate(short)
 
     rest = np.concatenate([positions[:0], *others])
-    is_large = (shares[rest] > _MIN_MASKED_SHARE) & (counts[rest] > k + _MAX_SKIPPED)
+    is_large = (shares[rest] > MIN_MASKED_SHARE) & (counts[rest] > k + _MAX_SKIPPED)
     for query in rest[is_large].tolist():
         allowed = index.restricted(filters.ids_of(query)).exactly()
         result[0][query], result[1][query] = allowed.nearest(queries[[query]], k)

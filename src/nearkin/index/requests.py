@@ -1,6 +1,6 @@
 """The searches of an `Index`, from the user's arguments to results in the user's ids."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, MappingView
 from typing import Any
 
 import numpy as np
@@ -11,13 +11,13 @@ from nearkin._utils.arrays import Floats, Ids
 from nearkin.index.contents import Contents
 from nearkin.index.filtered import Plan, plan_for_matrix, plan_for_tags
 from nearkin.index.filters import Filter
-from nearkin.index.own_ids import checked_keys
+from nearkin.index.own_ids import Keys, checked_keys, is_one_key
 from nearkin.index.query_filters import QueryFilters
 from nearkin.index.validation import check_count, checked_radii
 
 Arrays = NDArray[np.object_]  # An array for each query.
 # From the user's own ids to the ids of some contents.
-LookUp = Callable[[Contents, Any], Ids]
+LookUp = Callable[[Contents, Keys], Ids]
 
 
 def _n_columns(contents: Contents) -> tuple[int, str]:
@@ -31,23 +31,28 @@ def _n_columns(contents: Contents) -> tuple[int, str]:
 def _shared_filter(contents: Contents, allow: Any, look_up: LookUp) -> Filter:
     """Give the filter of a list of ids, or of a mask."""
     frozen = contents.frozen
-    values: Any
+    values: Any = allow
     content: object
-    is_list = isinstance(allow, list | tuple | set | frozenset)
-    if is_list and not isinstance(next(iter(allow), None), bool | np.bool_):
-        values = content = list(allow)
+    if not isinstance(allow, np.ndarray):
+        if isinstance(allow, list | tuple | set | frozenset | MappingView | Iterator):
+            values = list(allow)
+        elif sparse.issparse(allow):
+            values = allow.toarray() != 0
+    if isinstance(values, list) and not (values and isinstance(values[0], bool | np.bool_)):
+        content = values
     else:
-        values = np.asarray(allow)
-        if values.dtype == bool:
-            return _mask_filter(contents, values)
+        values = np.asarray(values)
+        if values.dtype == bool or _is_mask_of_objects(values):
+            return _mask_filter(contents, values.astype(bool, copy=False))
         is_text = values.dtype.kind in "OT"
         content = values.tolist() if is_text else (values.dtype, values.tobytes())
 
     def ids() -> Ids:
         if contents.own_ids is not None:
-            if np.asarray(values).dtype.kind in "iu":
-                frozen.validate_ids(values, "allow")
-            return np.unique(look_up(contents, values))
+            keys = checked_keys(values, "allow")
+            if keys.dtype != object:
+                frozen.validate_ids(keys, "allow")
+            return np.unique(look_up(contents, keys))
         given = frozen.validate_ids(values, "allow")
         unknown = given[(given < 0) | (given >= frozen.next_id)]
         if len(unknown):
@@ -55,6 +60,19 @@ def _shared_filter(contents: Contents, allow: Any, look_up: LookUp) -> Filter:
         return given if frozen.n_rows == frozen.next_id else given[frozen.holds(given)]
 
     return contents.filters.get(content, ids)
+
+
+def _is_mask_of_objects(values: NDArray[Any]) -> bool:
+    """Tell whether objects are booleans, as those of a data frame's column that may have gaps."""
+    if values.dtype != object:
+        return False
+    first = next((one for one in values.flat if isinstance(one, str | int | np.generic)), None)
+    if not isinstance(first, bool | np.bool_):
+        return False
+    for at, one in enumerate(values.flat):
+        if not isinstance(one, bool | np.bool_):
+            raise ValueError(f"The mask for allow has {one!r} at {at}; make it True or False.")
+    return True
 
 
 def _mask_filter(contents: Contents, mask: NDArray[np.bool_]) -> Filter:
@@ -104,7 +122,7 @@ def _tag_codes(contents: Contents, tags: Any, n_queries: int) -> Ids:
     if contents.tags is None:
         raise ValueError("The index has no tags; build it with tags=, one for each row.")
     codes = contents.tags.codes_of(checked_keys(tags, "tags"))
-    if len(codes) != n_queries and np.ndim(tags):
+    if len(codes) != n_queries and not is_one_key(tags):
         raise ValueError(
             f"tags must be one tag, or one for each of the {n_queries} queries; got {len(codes)}."
         )
@@ -138,7 +156,7 @@ def nearest(
     frozen, n_queries = contents.frozen, queries.shape[0]
     if isinstance(filters, Plan):
         counts = filters.counts()
-        if not is_ragged and counts.min(initial=k) < k:
+        if not is_ragged and n_queries and int(counts.min()) < k:
             raise _too_few(k, counts.min(), f"allowed for query {counts.argmin()}")
         count = min(k, int(counts.max(initial=1))) if is_ragged else k
         distances, ids = filters.nearest(frozen, queries, max(count, 1))

@@ -32,7 +32,7 @@ _SIZE_RATIO = 4
 # A segment of so few values is copied faster than a further one is searched.
 _SMALL_VALUES = 1 << 15
 # With fewer of a segment's rows allowed than one in this many, they are copied and scanned.
-_MAX_MASK_RATIO = 16
+MAX_MASK_RATIO = 16
 _MAX_SOLO_SCAN = 256
 _LARGE_BATCH = 1500
 
@@ -209,7 +209,7 @@ class Snapshot:
     def restricted(self, ids: NDArray[np.int64]) -> "Snapshot":
         """Keep only some ids, by masks or by a small copy to scan; removed ones stay out."""
         restricted = replace(self, config=self.config.brute_force, _joined=[])
-        return restricted._masked(self._select(ids, keep=True), _MAX_MASK_RATIO)
+        return restricted._masked(self._select(ids, keep=True), MAX_MASK_RATIO)
 
     def compacted(self) -> "Snapshot":
         """Rebuild approximate segments that hold removed rows, on which their structure depends."""

@@ -11,7 +11,7 @@ from nearkin._utils.arrays import Ids, Positions, read_only
 from nearkin.index.filters import Filter
 from nearkin.index.frozen import FrozenIndex
 from nearkin.index.id_table import IdTable
-from nearkin.index.own_ids import Keys, keys_like
+from nearkin.index.own_ids import Keys, check_same_kind, joint_dtype
 
 UNKNOWN_TAG = -1
 _MAX_FILTERS = 4096
@@ -23,7 +23,7 @@ class Tags:
 
     codes: IdTable
     no_tags: Keys  # Empty, of the tags' dtype.
-    # These two are shared with later edits, which only add to them.
+    # These two are shared with later edits, which add to them or make their own.
     code_by_tag: dict[Any, int] = field(default_factory=dict)
     new_codes: Iterator[int] = field(default_factory=itertools.count)
     filters: dict[int, Filter] = field(default_factory=dict)  # A cache, by code.
@@ -42,7 +42,8 @@ class Tags:
     def codes_of(self, tags: Keys) -> Ids:
         """Give the code of each tag, or `UNKNOWN_TAG`."""
         known = self.code_by_tag
-        tags = keys_like(tags, self.no_tags, "tags") if known else tags
+        if known:
+            check_same_kind(tags, self.no_tags.dtype, "tags")
         return np.array([known.get(tag, UNKNOWN_TAG) for tag in tags.tolist()], np.int64)
 
     def tags_of(self, ids: Ids) -> Keys:
@@ -71,15 +72,23 @@ class Tags:
 
     def added(self, ids: Ids, tags: Keys, rows: Any) -> "Tags":
         """Tag new rows."""
-        codes = self.codes.appended(ids, self._new_codes(keys_like(tags, self.no_tags, "tags")))
-        return replace(self, codes=codes).edited(
+        all_ids = self.codes.all_ids[: self.codes.size]
+        dtype = joint_dtype(tags, self.no_tags.dtype, lambda: self.tags_of(all_ids), "tags")
+        codes = self.codes.appended(ids, self._new_codes(tags))
+        return replace(self, codes=codes, no_tags=np.empty(0, dtype)).edited(
             ids, lambda copy, at: copy.added(read_only(rows[at]), ids[at])
         )
 
     def removed(self, ids: Ids, index: FrozenIndex) -> "Tags":
         """Drop the tags of rows that `index` no longer has."""
         tags = self.edited(ids, lambda copy, at: copy.removed(ids[at]))
-        return replace(tags, codes=self.codes.shrunk(index.n_rows, index.ids))
+        codes = self.codes.shrunk(index.n_rows, index.ids)
+        if codes is self.codes:
+            return tags
+        used = set(codes.columns[0].tolist())
+        known = {tag: code for tag, code in self.code_by_tag.copy().items() if code in used}
+        filters = {code: one for code, one in tags.filters.items() if code in used}
+        return replace(tags, codes=codes, code_by_tag=known, filters=filters)
 
     def edited(self, ids: Ids, edit: Callable[[FrozenIndex, Positions], FrozenIndex]) -> "Tags":
         """Keep the filters that have a copy, after ``edit(copy, positions in ids)`` on each."""

@@ -6,7 +6,6 @@ few queries in thousands, and starts over if those fall short or if the distance
 """
 
 import math
-import threading
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -15,6 +14,7 @@ import numpy as np
 from scipy import sparse
 
 from nearkin._utils.arrays import Floats, Ids
+from nearkin._utils.threads import ProcessLock
 from nearkin.algorithms.recall.calibration import (
     BASE_EFFORT,
     EXACT_EFFORT,
@@ -66,11 +66,13 @@ class _Sample:
 class RecallMonitor:
     """The effort for one k. It holds queries only while it checks them, and is never saved."""
 
-    def __init__(self, recall: float, least_effort: int = BASE_EFFORT) -> None:
-        self.effort = self._least_effort = least_effort
+    def __init__(self, recall: float, least_effort: int | None = None) -> None:
+        # Until the first check, the search is exact: a filter or a k may never get that far.
+        self.effort = least_effort or EXACT_EFFORT
+        self._least_effort = least_effort or BASE_EFFORT
         self.detector = DriftDetector.empty()
         self._recall = recall
-        self._lock = threading.Lock()
+        self._lock = ProcessLock()
         self._last_settled = 0  # The effort, if one was ever settled.
         self._patience = 1.0
         self._start_over()
@@ -92,7 +94,7 @@ class RecallMonitor:
         while found is None or start < n_queries:
             n_checked = 0
             if self.detector.countdown[0] <= 0:
-                with self._lock:
+                with self._lock():
                     n_checked = self._check(queries[start : start + MAX_SAMPLE], search)
             if self.effort > effort:
                 effort = self.effort
@@ -105,7 +107,7 @@ class RecallMonitor:
         return found[0], found[1]
 
     def _start_over(self) -> None:
-        self._is_settled = False
+        self.is_settled = False
         self._held: list[Any] = []
         self._n_held = 0
         self._n_due = _FIRST_CHECK
@@ -121,16 +123,16 @@ class RecallMonitor:
         """Check the next queries, or keep them for that. Give how many need no watching."""
         if self.detector.countdown[0] > 0:  # Another thread has done it.
             return 0
-        if self._is_settled and not self.detector.has_drifted:
+        if self.is_settled and not self.detector.has_drifted:
             return self._spot_check(queries, search)
-        if self._is_settled:
+        if self.is_settled:
             self._start_over()
         n_queries = int(queries.shape[0])
         if self._n_held >= _RECENT_QUERIES:
             self._check_recent(queries[:: -(-n_queries // _MIN_SAMPLE) or 1], search)
         spread_out = np.argsort(np.arange(n_queries) % (MAX_SAMPLE // _MIN_SAMPLE), kind="stable")
         n_taken = 0
-        while n_taken < n_queries and not self._is_settled:
+        while n_taken < n_queries and not self.is_settled:
             room = max(self._n_due, _MIN_SAMPLE) - self._n_held
             n_taken += self._hold(queries[spread_out[n_taken : n_taken + max(room, 1)]])
             if self._n_held >= self._n_due:
@@ -170,7 +172,7 @@ class RecallMonitor:
         was_needless = effort == self._last_settled
         self._patience = min(2 * self._patience, _MAX_PATIENCE) if was_needless else 1.0
         self._start_over()
-        self._is_settled = True
+        self.is_settled = True
         self.effort = self._last_settled = effort
         self.detector.restart(sample.distances(effort)[:, -1], self._patience)
         self.detector.countdown[0] = _FIRST_SPOT_CHECK

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import threading
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import read_only
+from nearkin._utils.threads import ProcessLock
 from nearkin.algorithms.base import Algorithm, SearchRequest, SearchResult, Step
 from nearkin.algorithms.collector import NO_ROW, Collector
 from nearkin.algorithms.recall import calibration
@@ -74,7 +74,7 @@ class RecallTunedSearch(Algorithm):
         self._effort = calibration.BASE_EFFORT
         self._max_cycles = max_cycles
         self._ef_by_k = dict(ef_by_k)
-        self._calibrating = threading.Lock()
+        self._calibrating = ProcessLock()
         self._true_distances = np.empty((0, 0))  # Of the held-out rows, kept between calibrations.
         for k, ef in self._ef_by_k.items():
             if not (type(k) is int and type(ef) is int and 0 <= ef <= approximate.max_ef):
@@ -103,8 +103,9 @@ class RecallTunedSearch(Algorithm):
         if self._fixed_ef is not None:
             return max(k, self._fixed_ef)
         if k not in self._ef_by_k:
-            with self._calibrating:
-                self._ef_by_k[k] = self._calibrate(k) or USE_EXACT
+            with self._calibrating():
+                if k not in self._ef_by_k:  # Another thread may have done it.
+                    self._ef_by_k[k] = self._calibrate(k) or USE_EXACT
         return self._ef_by_k[k]
 
     def _calibration_rows(self, k: int) -> NDArray[np.int64] | None:
