@@ -28,9 +28,9 @@ def test_the_recall_is_reached_and_not_by_exact_search(algorithm, metric):
         assert index.measure_recall(QUERIES, k) == pytest.approx(recall)
     assert index.algorithm == algorithm
     assert index.measure_recall(QUERIES, 10) < 1
-    distances, ids = index.search(QUERIES[:5], 3)
+    distances, ids = index.search(QUERIES[:9], 3)
     np.testing.assert_array_equal(
-        distances, np.take_along_axis(oracle.distances(QUERIES[:5], ROWS, metric), ids, 1)
+        distances, np.take_along_axis(oracle.distances(QUERIES[:9], ROWS, metric), ids, 1)
     )
 
 
@@ -155,7 +155,7 @@ def test_k_above_what_the_buckets_hold():
         algorithm_params={"tables": 1, "hashes": 20, "nprobe": 1, "ef": 1},
     )
     assert recall_of(index, QUERIES, ROWS, 50) > 0.9
-    assert recall_of(built("graph"), QUERIES[:2], ROWS, len(ROWS)) == 1
+    assert recall_of(built("graph"), QUERIES[:8], ROWS, len(ROWS)) == 1
 
 
 @pytest.mark.parametrize("algorithm", [*APPROXIMATE, "auto"])

@@ -1,7 +1,7 @@
 """Ids that the user chose. Inside an index, a row's id is still the order in which it was added."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, MappingView
+from collections.abc import Callable, Collection, Iterable, Iterator, KeysView, ValuesView
 from numbers import Integral
 from typing import Any
 
@@ -34,7 +34,7 @@ def checked_keys(values: Any, name: str) -> Keys:
     if not isinstance(values, (str, int, list, np.generic, np.ndarray)):
         if isinstance(values, set | frozenset):
             raise ValueError(f"{name} is a set, which has no order; pass a list.")
-        if isinstance(values, range | MappingView | Iterator):
+        if isinstance(values, range | KeysView | ValuesView | Iterator):
             values = list(values)
         elif hasattr(values, "as_py"):  # NumPy would read an Arrow text as its bytes.
             values = values.as_py()

@@ -1,6 +1,6 @@
 """The searches of an `Index`, from the user's arguments to results in the user's ids."""
 
-from collections.abc import Callable, Iterator, MappingView
+from collections.abc import Callable, Iterator, KeysView, ValuesView
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,7 @@ def _shared_filter(contents: Contents, allow: Any, look_up: LookUp) -> Filter:
     values: Any = allow
     content: object
     if not isinstance(allow, np.ndarray):
-        if isinstance(allow, list | tuple | set | frozenset | MappingView | Iterator):
+        if isinstance(allow, list | tuple | set | frozenset | KeysView | ValuesView | Iterator):
             values = list(allow)
         elif sparse.issparse(allow):
             values = allow.toarray() != 0
