@@ -357,8 +357,8 @@ def _text_numbers(column: Column, style: NumberStyle) -> Floats:
 
 def _checked(column: Column, numbers: Floats) -> Floats:
     """Raise for a number that is too large, and turn -0.0 into 0.0 so that it hashes alike."""
-    is_too_large = (numbers > MAX_VALUE) | (numbers < -MAX_VALUE)
-    if is_too_large.any():
+    is_too_large = np.abs(numbers) > MAX_VALUE
+    if np.count_nonzero(is_too_large):
         place = column.place(int(is_too_large.argmax()))
         raise ValueError(
             f"Found infinity, or a number beyond {MAX_VALUE:g}, in {place}; "
@@ -373,6 +373,8 @@ def as_numbers(column: Column, style: NumberStyle | None = None) -> Floats:
 
     The result may be shared with other callers, so copy it before changing it.
     """
-    if column.dtype.kind in "fiub":
+    if column.dtype.kind in "iub":
+        return column.values.astype(np.float64)
+    if column.dtype.kind == "f":
         return _checked(column, column.values.astype(np.float64))
     return _text_numbers(column, style or _UNFITTED)

@@ -59,9 +59,10 @@ def _impute(
     numbers: list[Floats], fills: list[float], has_missing_indicator: bool
 ) -> EncodedColumn:
     missing = np.isnan(numbers[0])
-    filled = [np.where(missing, fill, values) for values, fill in zip(numbers, fills, strict=True)]
+    if np.count_nonzero(missing):
+        numbers = [np.where(missing, fill, one) for one, fill in zip(numbers, fills, strict=True)]
     return EncodedColumn(
-        filled, [(missing.astype(np.int32), 2)] if has_missing_indicator else [], []
+        numbers, [(missing.astype(np.int32), 2)] if has_missing_indicator else [], []
     )
 
 

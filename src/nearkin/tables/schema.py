@@ -239,8 +239,8 @@ class Schema:
                 found[name] = None  # The inexact match is another fitted column.
                 if name in self.encodings:
                     raise ValueError(f"The column {name!r} is missing.")
-        empty = Column("", np.full(table.shape[0], None))
-        return [column or empty for column in found.values()]
+        n_rows = table.shape[0]
+        return [column or Column("", np.full(n_rows, None)) for column in found.values()]
 
     def _with_fitted_names(self, columns: Sequence[Column]) -> Table:
         renamed = [

@@ -265,14 +265,15 @@ def _series_values(series: nw.Series[Any], dtype: nw.dtypes.DType) -> NDArray[An
         return np.asarray(series.to_numpy())
     if dtype.is_float() and (values := np.asarray(series.to_numpy())).dtype != object:
         return values
-    is_null = series.is_null().to_numpy()
-    if dtype == nw.Boolean and not is_null.any():
+    has_nulls = series.null_count() > 0
+    if isinstance(dtype, nw.Boolean) and not has_nulls:
         return np.asarray(series.to_numpy(), bool)
-    is_native_integer = dtype.is_integer() and dtype not in (nw.Int128, nw.UInt128)
-    if is_native_integer and not is_null.any():
+    is_native_integer = dtype.is_integer() and not isinstance(dtype, nw.Int128 | nw.UInt128)
+    if is_native_integer and not has_nulls:
         values = np.asarray(series.to_numpy())
         if values.dtype != object:
             return values
+    is_null = series.is_null().to_numpy() if has_nulls else np.zeros(len(series), bool)
     try:
         return _series_objects(series, is_null, None)
     except OverflowError:  # Python has no date after the year 9999.
@@ -312,7 +313,7 @@ def as_column(values: Any, name: str) -> Column:
             return Column(name, data)
         dtype = series.dtype
         data = _normalize_values(_series_values(series, dtype), name)
-        return Column(name, data, dtype in _CATEGORICAL_DTYPES)
+        return Column(name, data, isinstance(dtype, _CATEGORICAL_DTYPES))
     array = np.array(values, object) if isinstance(values, list | tuple) else np.asarray(values)
     if array.ndim != 1:
         raise ValueError(f"{name} must have one value for each row; got shape {array.shape}.")
@@ -320,6 +321,30 @@ def as_column(values: Any, name: str) -> Column:
         array = array.astype(object)
         array[np.ma.getmaskarray(values)] = None
     return Column(name, _normalize_values(array, name))
+
+
+def _short_pandas_columns(frame: nw.DataFrame[Any], names: list[str]) -> list[Any]:
+    """Give a `Column` for each column of plain numbers or text, and a series for any other.
+
+    One conversion of a few rows takes far less time than a series for each of their columns.
+    """
+    pandas, native = nw.get_native_namespace(frame), frame.to_native()
+    dtypes = native.dtypes.tolist()
+    cells = native.to_numpy(object).T
+    cells_or_none = np.where(pandas.isna(cells), None, cells)
+    columns: list[Any] = []
+    for position, (name, dtype) in enumerate(zip(names, dtypes, strict=True)):
+        is_categorical = isinstance(dtype, pandas.CategoricalDtype)
+        kind = dtype.kind if isinstance(dtype, np.dtype) else None
+        if kind in ("f", "i", "u", "b"):
+            columns.append(Column(name, cells[position].astype(dtype)))
+        elif kind == "M":
+            columns.append(native.iloc[:, position].to_numpy())
+        elif dtype.kind == "O" and set(map(type, cells_or_none[position])) <= {str, type(None)}:
+            columns.append(Column(name, cells_or_none[position], is_categorical))
+        else:
+            columns.append(native.iloc[:, position])
+    return columns
 
 
 def _split_columns(X: Any) -> tuple[tuple[int, ...], list[str] | None, list[Any]]:
@@ -331,7 +356,9 @@ def _split_columns(X: Any) -> tuple[tuple[int, ...], list[str] | None, list[Any]
         labels: list[Any] = frame.columns
         names = [f"x{label}" if isinstance(label, int) else str(label) for label in labels]
         has_names = labels != list(range(len(labels)))
-        return frame.shape, names if has_names else None, list(frame.iter_columns())
+        is_short = frame.implementation.is_pandas() and len(frame) < _MIN_BULK_ROWS
+        columns = _short_pandas_columns(frame, names) if is_short else list(frame.iter_columns())
+        return frame.shape, names if has_names else None, columns
     if fields := getattr(getattr(X, "dtype", None), "names", None):  # A structured array.
         return (*X.shape, len(fields)), list(fields), [X[field] for field in fields]
     array = np.array(X, object) if isinstance(X, list | tuple) else X
