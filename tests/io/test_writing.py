@@ -5,6 +5,7 @@ import datetime
 import json
 from decimal import Decimal
 
+import numpy as np
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
@@ -120,3 +121,21 @@ def test_formulas_are_guarded_after_any_space(tmp_path):
     formulas = ["=1", "\t=1", "\u00a0@a", "\x1c+a", "-1+2"]
     cells = written([*formulas, "-1e-5", "--"], tmp_path / "out.csv")
     assert cells == ["'" + cell for cell in formulas] + ["-1e-5", "--"]
+
+
+def test_floats_and_booleans_are_spelled_as_python_spells_them(tmp_path):
+    rng = np.random.default_rng(0)
+    powers = 10.0 ** np.arange(-8, 20)
+    drawn = (rng.normal(size=(200, 1)) * powers).ravel()
+    edges = [0.0, -0.0, 5e-324, 1.7e308, np.inf, -np.inf, np.nan]
+    parts = [drawn, drawn.round(), drawn.round(3), powers, np.nextafter(powers, 0), edges]
+    floats = [*np.concatenate(parts).tolist(), None]
+    flags = [[True, False, None][at % 3] for at in range(len(floats))]
+    table = pa.table({"float": pa.chunked_array([floats[:9], floats[9:]]), "flag": flags})
+    write_file([table[:0], table[:5], table[5:]], tmp_path / "out.csv")
+    expected = [
+        f"{'' if one is None or one != one else repr(one).removesuffix('.0')},"
+        f"{'' if flag is None else flag}"
+        for one, flag in zip(floats, flags, strict=True)
+    ]
+    assert (tmp_path / "out.csv").read_text().splitlines() == ["float,flag", *expected]

@@ -36,10 +36,24 @@ def _text(text: str) -> Any:
     return pa.scalar(text, pa.large_string())
 
 
+def _float_texts(column: Any) -> Any:
+    """Spell float64 cells as `cell_text` does. Arrow differs only where one has an exponent."""
+    values = column.to_numpy()  # With NaN for a null.
+    texts = pa.array(values, from_pandas=True).cast(pa.large_string())
+    sizes = np.abs(values)
+    is_extreme = ((sizes > 0) & (sizes < 1e-4)) | (sizes >= 1e9)
+    others = pa.array(map(cell_text, values[is_extreme].tolist()), pa.large_string())
+    return compute.replace_with_mask(texts, is_extreme, others)
+
+
 def _column_texts(column: Any, name: str, first_row: int) -> Any:
     """Spell a column's cells. Those that are missing, and not empty text, are null."""
     if column.type in (pa.string(), pa.large_string()) or pa.types.is_integer(column.type):
         return column.cast(pa.large_string()).combine_chunks()
+    if column.type == pa.float64():
+        return _float_texts(column)
+    if column.type == pa.bool_():
+        return compute.if_else(column.combine_chunks(), _text("True"), _text("False"))
     texts = convert_cells(cell_text, plain_values(column), name, first_row)
     is_null = compute.is_null(column, nan_is_null=True).to_numpy()
     return pa.array(texts, pa.large_string(), mask=is_null)
@@ -116,8 +130,8 @@ def write_json_lines(tables: Iterable[Any], file: IO[bytes]) -> None:
     for table in tables:
         pairs = zip(table.columns, table.column_names, strict=True)
         columns = [_json_members(column, name, n_rows + 1) for column, name in pairs]
-        for members in zip(*columns, strict=True):
-            file.write(f"{{{', '.join(members)}}}\n".encode())
+        lines = (f"{{{', '.join(members)}}}\n" for members in zip(*columns, strict=True))
+        file.write("".join(lines).encode())
         n_rows += table.num_rows
 
 
