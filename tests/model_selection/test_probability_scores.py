@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 from sklearn import metrics
 from sklearn.calibration import calibration_curve
+from sklearn.dummy import DummyClassifier
 from sklearn.linear_model import LogisticRegression, RidgeClassifier
 from sklearn.model_selection import KFold, cross_val_predict
 
@@ -51,7 +52,7 @@ def test_the_label_1_is_scored_even_if_it_is_common(risks):
 
 
 def test_the_baselines_have_every_score_and_its_interval(result):
-    assert result.baselines["majority"]["roc_auc"] == pytest.approx(0.5, abs=0.06)
+    assert result.baselines["majority"]["roc_auc"] == pytest.approx(0.5)
     assert result.baselines["linear"]["roc_auc"] > 0.8
     for baseline, scores in result.baselines.items():
         assert list(scores) == list(result.scores)
@@ -193,3 +194,19 @@ def test_a_named_score_of_a_regressor():
 def test_a_score_that_does_not_apply_is_refused(model, scoring, message):
     with pytest.raises(ValueError, match=message):
         nk.evaluate(model, X, LABELS, cv=CV, scoring=scoring)
+
+
+def test_the_majority_baseline_scores_chance_although_its_guess_differs_by_fold():
+    y = np.repeat(list("abcabc"), [14, 3, 3, 6, 17, 17])
+    scoring = ["roc_auc_ovo", "roc_auc_ovr_weighted"]
+    result = nk.evaluate(MODEL, X[:60], y, cv=CV, scoring=scoring)
+    majority = result.baselines["majority"]
+    for name in "roc_auc", *scoring:
+        assert majority[name] == pytest.approx(0.5)
+    assert majority["average_precision"] == pytest.approx(1 / 3)
+    assert majority["balanced_accuracy"] == pytest.approx(1 / 3)
+    # The other scores are still those of each fold's own training rows.
+    shares = cross_val_predict(DummyClassifier(), X[:60], y, cv=CV, method="predict_proba")
+    assert majority["log_loss"] == pytest.approx(metrics.log_loss(y, shares))
+    guesses = result.classes[shares.argmax(axis=1)]
+    assert majority["accuracy"] == pytest.approx(metrics.accuracy_score(y, guesses))

@@ -7,10 +7,11 @@ by their influence functions; see `ranking.py`.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import sparse
 from scipy.stats import binomtest
 
@@ -18,7 +19,7 @@ from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.threads import blocks
 from nearkin.estimators.probabilities import rows_at_once
 from nearkin.model_selection.named_scores import SYNONYMS, check_applies, resampled_score
-from nearkin.model_selection.predictions import EncodedTargets, Predictions
+from nearkin.model_selection.predictions import EncodedTargets, Predictions, as_one_constant
 from nearkin.model_selection.probability_scores import probability_terms, ranked_classes
 from nearkin.model_selection.ranking import auc_score_interval
 from nearkin.predict.scoring import r2
@@ -79,6 +80,13 @@ def _regression_scores(sums: Floats) -> dict[str, Floats]:
     return {"r2": r2(mse, np.where(is_varied, variance, 0)), "rmse": np.sqrt(mse), "mae": mae}
 
 
+@lru_cache(maxsize=1)  # The model and each baseline take the same.
+def _resamples(n_clusters: int) -> NDArray[np.int16]:
+    """Count how often each resample draws each cluster."""
+    chances = np.full(n_clusters, 1 / n_clusters)
+    return np.random.default_rng(0).multinomial(n_clusters, chances, _N_RESAMPLES).astype(np.int16)
+
+
 def _cluster_bootstrap(
     terms: Any, scores_from_sums: _ScoresFromSums, clusters: Positions
 ) -> dict[str, Floats]:
@@ -87,9 +95,7 @@ def _cluster_bootstrap(
     clusters = np.unique(clusters, return_inverse=True)[1] % _MAX_CLUSTERS
     sums = sparse.csr_array((np.ones(n_rows), (clusters, np.arange(n_rows)))) @ terms
     n_clusters, n_terms = sums.shape
-    rng = np.random.default_rng(0)
-    counts = rng.multinomial(n_clusters, np.full(n_clusters, 1 / n_clusters), _N_RESAMPLES)
-    counts = np.vstack([np.ones(n_clusters), counts])
+    counts = np.vstack([np.ones(n_clusters), _resamples(n_clusters)])
     by_block = [
         scores_from_sums(counts[block] @ sums)
         for block in blocks(len(counts), rows_at_once(n_terms))
@@ -146,6 +152,11 @@ def _standard_scores(
     return scores, intervals
 
 
+def _is_alike_for_all_constants(name: str) -> bool:
+    """Tell whether every constant guess has the same score, which is that of chance."""
+    return name.startswith("roc_auc") or name in ("average_precision", "balanced_accuracy")
+
+
 def score_predictions(
     truth: EncodedTargets,
     predictions: Predictions,
@@ -159,6 +170,11 @@ def score_predictions(
     NaN for a baseline.
     """
     scores, intervals = _standard_scores(truth, predictions, clusters)
+    constant = as_one_constant(predictions)
+    if constant is not None:
+        chance_scores, chance_intervals = _standard_scores(truth, constant, clusters)
+        for name in filter(_is_alike_for_all_constants, chance_scores):
+            scores[name], intervals[name] = chance_scores[name], chance_intervals[name]
     for name in scoring:
         standard_name, sign = SYNONYMS.get(name, (name, 1))
         if standard_name in scores:
@@ -168,7 +184,8 @@ def score_predictions(
             continue
         if not is_baseline:
             check_applies(name, truth, predictions)
-        values = resampled_score(name, truth, predictions, clusters)
+        scored = constant if constant and _is_alike_for_all_constants(name) else predictions
+        values = resampled_score(name, truth, scored, clusters)
         scores[name], intervals[name] = _score_and_interval(values)
     names = [*scoring, *scores]
     return {name: scores[name] for name in names}, {name: intervals[name] for name in names}

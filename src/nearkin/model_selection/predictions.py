@@ -10,7 +10,11 @@ from sklearn.base import BaseEstimator
 from nearkin._utils.arrays import Floats, Positions
 from nearkin.estimators.classifiers import predicts_argmax
 from nearkin.estimators.probabilities import probability_blocks
-from nearkin.model_selection.probability_store import ProbabilityBlock, keep_probabilities
+from nearkin.model_selection.probability_store import (
+    ConstantProbabilities,
+    ProbabilityBlock,
+    keep_probabilities,
+)
 from nearkin.predict.classes import encode_labels
 
 
@@ -58,6 +62,21 @@ def concatenate_predictions(by_split: Sequence[Predictions]) -> Predictions:
         return Predictions(values)
     row_blocks = [block for one in by_split for block in one.probabilities]
     return Predictions(values, np.concatenate(probabilities), row_blocks)
+
+
+def as_one_constant(pooled: Predictions) -> Predictions | None:
+    """Give the first split's guess to all the rows, if each of several splits has a constant one.
+
+    A fold with more of a class leaves less of it to train on. Pooled, the folds' constants
+    therefore rank the rows worse than chance, although none of them ranks any.
+    """
+    blocks = [one for one in pooled.probabilities if isinstance(one, ConstantProbabilities)]
+    if len(blocks) < 2:
+        return None
+    n_rows = len(pooled.values)
+    return pooled._replace(
+        values=np.full(n_rows, pooled.values[0]), probabilities=[blocks[0]._replace(n_rows=n_rows)]
+    )
 
 
 def predict_test_rows(
