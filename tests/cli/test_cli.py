@@ -78,6 +78,26 @@ def test_fit_reports_and_saves_the_librarys_model(run, folder):
     assert "train-2.nk" in run("fit train.csv --target tier -k 3 --group region")
 
 
+def test_no_score_tunes_once_and_saves_the_same_model(run, folder, tmp_path, monkeypatch):
+    fits = []
+    fit = nk.AutoClassifier.fit
+    monkeypatch.setattr(
+        nk.AutoClassifier, "fit", lambda *args, **named: fits.append(1) or fit(*args, **named)
+    )
+    command = f"fit train.csv --target tier --no-score --out {tmp_path / 'model.nk'}"
+    text = run(command)
+    assert len(fits) == 1
+    assert "as one of 3 classes" in text
+    assert "Neighbour models" in text
+    assert "accuracy" not in text
+    np.testing.assert_array_equal(
+        nk.load(tmp_path / "model.nk").predict_proba(X[120:]),
+        nk.load(folder / "tiers.nk").predict_proba(X[120:]),
+    )
+    assert json.loads(run(f"{command} -k 110 --json"))["evaluation"] is None
+    assert "--no-score" in run(f"{command} --report page.html", code=2)
+
+
 def test_fit_options_on_a_sorted_file_with_unlabeled_rows(run, folder):
     table = X.assign(spend=SPEND.mask(SPEND.index < 3), paid=SPEND).sort_values("spend")
     table.to_csv(folder / "sorted.csv")

@@ -1,6 +1,7 @@
 """`evaluate` reports scikit-learn's scores of rows that nothing was chosen on."""
 
 from typing import ClassVar
+from xml.etree import ElementTree
 
 import numpy as np
 import pandas as pd
@@ -10,12 +11,13 @@ from sklearn import metrics
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.datasets import load_diabetes, load_wine
 from sklearn.feature_extraction.text import TfidfVectorizer
-from sklearn.linear_model import RidgeClassifier
+from sklearn.linear_model import Ridge, RidgeClassifier
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import nearkin as nk
+from nearkin.model_selection.evaluation import evaluate_on_fewest_splits
 
 
 def test_class_scores():
@@ -187,3 +189,44 @@ def test_an_inner_search_keeps_the_groups_of_a_named_column_together(model):
     table = pd.DataFrame({"x": rng.normal(size=60)[groups], "who": [f"p{one}" for one in groups]})
     result = nk.evaluate(model, table, rng.normal(size=60)[groups], groups="who")
     assert result.scores["r2"] > -0.4  # k=1 would give -1.
+
+
+@pytest.mark.parametrize(
+    ("n_rows", "n_rare", "n_groups", "method", "n_scored"),
+    [
+        (1200, 600, None, "5 folds", 1200),
+        (2400, 1200, None, "2 of 4 folds", 1200),
+        (4400, 0, None, "1 of 4 folds", 1100),
+        (4400, 1200, None, "1 of 4 folds", 1100),
+        (4400, 160, None, "3 of 4 folds", 3300),
+        (4400, 40, None, "5 folds", 4400),
+        (4400, 0, 100, "5 folds by group", 4400),
+        (4400, 0, 2200, "2 of 4 folds by group", 2200),
+    ],
+)
+def test_folds_are_skipped_once_enough_rows_of_each_class_are_scored(
+    n_rows, n_rare, n_groups, method, n_scored
+):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(n_rows, 2))
+    y = rng.permutation(n_rows) < n_rare if n_rare else rng.normal(size=n_rows)
+    groups = n_groups and np.arange(n_rows) % n_groups
+    model = RidgeClassifier() if n_rare else Ridge()
+    result = evaluate_on_fewest_splits(model, X, y, groups, None)
+    assert (result.method, len(set(result.rows))) == (method, n_scored)
+    if n_groups:
+        assert np.isin(groups, groups[result.rows]).sum() == n_scored
+
+
+def test_a_notebook_shows_a_table_for_each_case_and_labels_stay_text():
+    years = np.arange(1950, 2020)[:, None]
+    by_case = nk.evaluate(nk.KNeighborsRegressor(2), years, np.arange(70.0))
+    labels = np.where(np.arange(70) % 3, "plain", "<b>&</b>")
+    marked = nk.evaluate(nk.KNeighborsClassifier(), years, labels, cv=KFold(2))
+    assert len(by_case.others) == 1
+    assert "average precision for <b>&</b>" in repr(marked)
+    for result in by_case, marked:
+        page = ElementTree.fromstring(f"<body>{result._repr_html_()}</body>")
+        for part, (heading, one) in zip(page, result.by_case(), strict=True):
+            assert [[cell.text or "" for cell in row] for row in part.iter("tr")] == one.table()
+            assert part.find("p").text.startswith(heading if result.others else "Scored on 70")

@@ -1,37 +1,167 @@
-"""Progress reporting for long jobs, through a callback."""
+"""Showing what a wait of over a second is for, on a terminal or in a notebook.
+
+A *job* is a named piece of work, and jobs nest. The main thread's outermost `job` starts a *wait*,
+whose status line a background thread draws. `report` and `tracked` only add to a wait, so a
+generator that is never finished cannot leave a line behind.
+"""
 
 import contextlib
+import contextvars
+import functools
+import os
+import sys
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, ParamSpec, TypeVar
+
+from nearkin._utils.status_line import StatusLine, status_line_for
 
 Item = TypeVar("Item")
+Arguments = ParamSpec("Arguments")
 
-# Called with the job's name, the steps done, and their total if that is known.
-Listener = Callable[[str, int, int | None], None]
+_DELAY_SECONDS = 1.0
+_REFRESH_SECONDS = 0.1
 
-_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+
+class _Wait:
+    """The jobs that are running, the outermost first."""
+
+    def __init__(self, line: StatusLine) -> None:
+        self.jobs: dict[str, tuple[int, int | None]] = {}  # The steps done, and their total.
+        self.blocks: set[str] = set()  # The jobs that last until their ``with`` block ends.
+        self.lock = threading.RLock()  # Held while the line is drawn, and while it must not be.
+        self.quiet_since = self._start = time.monotonic()
+        self.line = line
+        self.context = contextvars.copy_context()  # It tells a notebook which cell is running.
+
+    def draw(self) -> None:
+        with self.lock:
+            now = time.monotonic()
+            if self is _wait and now - self.quiet_since >= _DELAY_SECONDS:
+                jobs = [_described(name, *steps) for name, steps in self.jobs.copy().items()]
+                self.line.show(list(filter(None, jobs)) or ["Working"], int(now - self._start))
+
+
+_wait: _Wait | None = None
+_has_started = threading.Event()
+
+
+def _described(name: str, done: int, total: int | None) -> str:
+    if total is None:
+        return f"{name} ({done:,} rows)" if done else name
+    return f"{name} ({done + 1:,} of {total:,})" if total > 1 else name
+
+
+def _keep_drawing() -> None:
+    while _has_started.wait():
+        time.sleep(_REFRESH_SECONDS)
+        _has_started.clear()
+        if (wait := _wait) is not None:
+            _has_started.set()
+            wait.context.run(wait.draw)
+
+
+@functools.cache
+def _start_drawing() -> None:
+    with contextlib.suppress(RuntimeError):  # No thread can start while Python shuts down.
+        threading.Thread(target=_keep_drawing, name="nearkin-progress", daemon=True).start()
+
+
+def _forget_wait() -> None:
+    global _wait, _has_started
+    _wait, _has_started = None, threading.Event()
+
+
+if hasattr(os, "register_at_fork"):  # A forked child inherits the locks without their threads.
+    os.register_at_fork(after_in_child=_forget_wait)
 
 
 @contextlib.contextmanager
-def progress_listener(listener: Listener) -> Iterator[None]:
-    """Send the progress of jobs in this context to `listener`."""
-    token = _listener.set(listener)
+def _listed(wait: _Wait, name: str) -> Iterator[None]:
+    if name in wait.jobs:
+        yield
+        return
     try:
+        wait.jobs[name] = 0, None
+        wait.blocks.add(name)
         yield
     finally:
-        _listener.reset(token)
+        wait.blocks.discard(name)
+        wait.jobs.pop(name, None)
 
 
-def report(job: str, done: int, total: int | None = None) -> None:
-    """Report a job's progress. The job is finished when `done` equals `total`."""
-    if (listener := _listener.get()) is not None:
-        listener(job, done, total)
+@contextlib.contextmanager
+def _waiting(line: StatusLine, name: str) -> Iterator[None]:
+    global _wait
+    wait = _Wait(line)
+    wait.jobs[name] = 0, None
+    wait.blocks.add(name)
+    try:
+        _wait = wait
+        _start_drawing()
+        _has_started.set()
+        yield
+    finally:
+        _wait = None
+        with wait.lock:
+            line.erase()
 
 
-def tracked(job: str, items: Sequence[Item]) -> Iterator[Item]:
+_UNSEEN = contextlib.nullcontext()
+
+
+def job(name: str = "") -> contextlib.AbstractContextManager[None]:
+    """Name the work of a ``with`` block, which must not hold a ``yield``."""
+    if (wait := _wait) is not None:
+        return _listed(wait, name)
+    line = status_line_for(sys.stderr)
+    if line is None or threading.current_thread() is not threading.main_thread():
+        return _UNSEEN
+    return _waiting(line, name)
+
+
+def as_job(name: str) -> Callable[[Callable[Arguments, Item]], Callable[Arguments, Item]]:
+    """Make each call of a function a `job`."""
+
+    def decorate(function: Callable[Arguments, Item]) -> Callable[Arguments, Item]:
+        @functools.wraps(function)
+        def run(*args: Any, **kwargs: Any) -> Item:
+            with job(name):
+                return function(*args, **kwargs)
+
+        return run
+
+    return decorate
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """Take the status line away while something else is printed, and for a second after."""
+    if (wait := _wait) is None:
+        yield
+        return
+    with wait.lock:
+        wait.line.erase()
+        yield
+        wait.quiet_since = time.monotonic()
+
+
+def report(name: str, done: int, total: int | None = None) -> None:
+    """Report the steps done of a `total`, or else the rows done. A job ends at its total."""
+    if (wait := _wait) is None:
+        return
+    if done != total:
+        wait.jobs[name] = done, total
+    elif name in wait.blocks:
+        wait.jobs[name] = 0, None
+    else:
+        wait.jobs.pop(name, None)
+
+
+def tracked(name: str, items: Sequence[Item]) -> Iterator[Item]:
     """Iterate over `items`, reporting each as one step of a job."""
     for done, item in enumerate(items):
-        report(job, done, len(items))
+        report(name, done, len(items))
         yield item
-    report(job, len(items), len(items))
+    report(name, len(items), len(items))

@@ -1,11 +1,15 @@
 """The command line: arguments in, tables and files out."""
 
+import gc
 import re
 import signal
 import sys
 
 _USAGE_ERROR = 2
 _INTERRUPTED = 130
+# Importing and compiling make millions of lasting objects. At Python's own threshold, the garbage
+# collector goes through them again and again.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 # The arguments of the Python API that a flag sets. The API's messages start with their names.
 _FLAGS = {
     "aggregate": "--aggregate",
@@ -73,4 +77,7 @@ def run() -> None:
     # Windows has no SIGHUP, and under nohup it is to stay ignored.
     if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         signal.signal(signal.SIGHUP, signal.default_int_handler)
-    sys.exit(main())
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    code = main()
+    gc.freeze()  # Spares the exit a last collection.
+    sys.exit(code)

@@ -7,6 +7,7 @@ import typer
 from typer import Argument, Option
 
 import nearkin
+from nearkin._utils import progress
 from nearkin.cli import options
 
 if TYPE_CHECKING:
@@ -60,13 +61,13 @@ def _fit(
     from nearkin.workflow.fitting import fit_file
 
     check_report(report, data, out)
-    with display.progress():
-        fitted = fit_file(data, job, dialect)
-        if report is not None and fitted.file_format.first_index is not None:
-            raise ValueError("--report shows named columns, which a LIBSVM file does not have.")
-        if out is not None:
-            nearkin.save(fitted.model, out)
-        if report is not None:
+    fitted = fit_file(data, job, dialect)
+    if report is not None and fitted.file_format.first_index is not None:
+        raise ValueError("--report shows named columns, which a LIBSVM file does not have.")
+    if out is not None:
+        nearkin.save(fitted.model, out)
+    if report is not None:
+        with progress.job("Writing the report"):
             from nearkin.workflow.report import render_report
 
             write_page(render_report(fitted, data.name, credit), report)
@@ -92,16 +93,17 @@ def demo(
     as_json: options.Json = False,
 ) -> None:
     """Tell penguins' sex from a bundled table with mixed columns and gaps."""
-    from nearkin.io.dialect import Dialect
-    from nearkin.workflow.fitting import PENGUINS_CREDIT, Job, penguins
+    with options.running():
+        from nearkin.io.dialect import Dialect
+        from nearkin.workflow.fitting import PENGUINS_CREDIT, Job, penguins
 
-    _fit(penguins(), Job("sex"), Dialect(), None, report, as_json, PENGUINS_CREDIT)
+        _fit(penguins(), Job("sex"), Dialect(), None, report, as_json, PENGUINS_CREDIT)
 
 
 @app.command(
     epilog=_examples(
         "fit credit.csv --target Status --report credit.html",
-        "fit iris.data --target -1",
+        "fit iris.data --target -1 --no-score",
         "fit sales.xlsx --target revenue --time date --out sales.nk",
         "fit visits.parquet --target outcome --group patient --ignore notes -k 15",
     )
@@ -125,6 +127,9 @@ def fit(
     kind: options.Kind = None,
     task: options.Task = "auto",
     report: Annotated[Path | None, Option(metavar="PAGE", help="Write an HTML report too.")] = None,
+    no_score: Annotated[
+        bool, Option("--no-score", help="Skip the score, for which the model is tuned again.")
+    ] = False,
     balanced: Annotated[
         bool, Option("--balanced", help="Give rare classes as much say as common ones.")
     ] = False,
@@ -163,6 +168,8 @@ def fit(
     from nearkin.workflow.destinations import model_destination
     from nearkin.workflow.fitting import Job
 
+    if no_score and report is not None:
+        raise ValueError("--report shows the score; leave out either it or --no-score.")
     arguments = {
         "kinds": options.parse_kinds(ignore, kind),
         "n_neighbors": k,
@@ -178,7 +185,9 @@ def fit(
         class_arguments["edit"] = True
     if condense:
         class_arguments["condense"] = True
-    job = Job(target, _IS_CLASSIFICATION[task], time, group, arguments, class_arguments)
+    job = Job(
+        target, _IS_CLASSIFICATION[task], time, group, arguments, class_arguments, not no_score
+    )
     _fit(data, job, dialect, model_destination(out, data), report, as_json)
 
 
@@ -237,8 +246,7 @@ def predict(
     if (data.is_dir() and not is_one_table) or scheduler is not None:
         from nearkin.workflow.folders import predict_folder
 
-        with display.progress():
-            n_rows = predict_folder(model, data, out, dialect, uncertainty, scheduler)
+        n_rows = predict_folder(model, data, out, dialect, uncertainty, scheduler)
         display.print_written(n_rows, out, as_json)
         return
     check_output(out, model, data)
@@ -298,16 +306,8 @@ def diagnose(
     from nearkin.cli import display
     from nearkin.workflow.diagnosing import diagnose_file
 
-    with display.progress():
-        diagnosis = diagnose_file(
-            data,
-            dialect,
-            target,
-            _IS_CLASSIFICATION[task],
-            options.parse_kinds(ignore, kind),
-            metric,
-            out,
-        )
+    kinds = options.parse_kinds(ignore, kind)
+    diagnosis = diagnose_file(data, dialect, target, _IS_CLASSIFICATION[task], kinds, metric, out)
     if as_json:
         display.print_json(diagnosis.to_dict())
         return
@@ -369,8 +369,7 @@ def evaluate(
     from nearkin.cli import display
     from nearkin.workflow.predict import evaluate_file, load_predictor
 
-    with display.progress():
-        evaluation, n_unlabeled = evaluate_file(load_predictor(model), data, dialect, target)
+    evaluation, n_unlabeled = evaluate_file(load_predictor(model), data, dialect, target)
     if as_json:
         display.print_json(evaluation.to_dict() | {"rows_without_target": n_unlabeled})
     else:

@@ -1,6 +1,7 @@
-"""Results as tables for people or JSON for programs, and progress on a terminal."""
+"""Results as tables for people or JSON for programs."""
 
 import contextlib
+import io
 import json
 import logging
 import sys
@@ -10,11 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
-from nearkin._utils.progress import progress_listener
+from nearkin._utils.progress import job, paused
 from nearkin.diagnostics.comparison import compare_with_baselines
 from nearkin.diagnostics.verdict import Diagnosis
 from nearkin.explain.explanation import Explanation
@@ -40,7 +40,8 @@ def _text(value: Any) -> Text:
 def print_line(line: str = "", style: str = "", to_stderr: bool = False) -> None:
     """Print a line."""
     console = Console(stderr=to_stderr)
-    console.print(_encodable(_text(line), console), style=style, soft_wrap=True)
+    with paused():
+        console.print(_encodable(_text(line), console), style=style, soft_wrap=True)
 
 
 class _NoteHandler(logging.Handler):
@@ -76,46 +77,40 @@ def _print_table(title: str, lines: list[list[Any]]) -> None:
     print_line(title, "bold")
     if not console.is_terminal:
         console.width = 200
-    console.print(table)
+    with paused():
+        console.print(table)
 
 
 def print_json(value: Any) -> None:
     """Print one strict JSON document."""
-    print(json.dumps(writing.to_json_value(value), indent=2))
+    text = json.dumps(writing.to_json_value(value), indent=2)
+    with paused():
+        print(text, flush=True)
 
 
-@contextlib.contextmanager
-def progress(enabled: bool = True) -> Iterator[None]:
-    """Show a bar for each running job, if standard error is a terminal."""
-    columns = SpinnerColumn(), TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
-    tasks: dict[str, TaskID] = {}
-    bars = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+def progress() -> contextlib.AbstractContextManager[None]:
+    """Show the jobs of a ``with`` block as one wait."""
+    return job()
 
-    def show(job: str, done: int, total: int | None) -> None:
-        if job not in tasks:
-            tasks[job] = bars.add_task(job, total=total)
-        description = f"{job}: {done:,} rows" if done and total is None else job
-        bars.update(tasks[job], completed=done, description=description)
-        if done == total:
-            bars.remove_task(tasks.pop(job))
 
-    with contextlib.ExitStack() as stack:
-        if enabled and sys.stderr.isatty():
-            stack.enter_context(bars)
-            stack.enter_context(progress_listener(show))
-        yield
+class _TerminalOutput(io.BytesIO):
+    """Standard output, where it shares a terminal with the status line."""
+
+    def write(self, data: Any) -> int:
+        with paused():
+            n_bytes = sys.stdout.buffer.write(data)
+            sys.stdout.flush()
+        return n_bytes
 
 
 def write_rows(tables: Iterable[Any], out: Path | None, as_json: bool) -> None:
     """Write rows to a file, or else to standard output."""
-    with progress(out is not None or not sys.stdout.isatty()):
-        if out is None:
-            write = writing.write_json_lines if as_json else writing.write_delimited
-            write(tables, sys.stdout.buffer)
-            sys.stdout.flush()
-            return
-        n_rows = writing.write_file(tables, out)
-    print_written(n_rows, out, as_json)
+    if out is not None:
+        print_written(writing.write_file(tables, out), out, as_json)
+        return
+    write = writing.write_json_lines if as_json else writing.write_delimited
+    write(tables, _TerminalOutput() if sys.stdout.isatty() else sys.stdout.buffer)
+    sys.stdout.flush()
 
 
 def print_written(n_rows: int, out: Path | None, as_json: bool) -> None:
@@ -164,10 +159,11 @@ def _print_columns(columns: list[dict[str, Any]], n_columns: int) -> None:
 
 
 def print_fit(fitted: "Fitted") -> None:
-    """Print how the columns were read, what was chosen, and the held-out score."""
+    """Print how the columns were read, what was chosen, and any held-out score."""
     summary = fitted.to_dict()
-    classes = fitted.evaluation.classes
-    task = "an amount" if classes is None else f"one of {len(classes):,} classes"
+    task = "an amount"
+    if summary["task"] == "classification":
+        task = f"one of {len(set(fitted.y)):,} classes"
     sentence = f"Learned {summary['target']}, as {task}, from {summary['rows']:,} rows"
     if summary["rows_kept"] < summary["rows"]:
         sentence += f", and kept {summary['rows_kept']:,} of them"
@@ -178,6 +174,9 @@ def print_fit(fitted: "Fitted") -> None:
     for case in fitted.model.cases_ or [None]:
         title = "Neighbour models" if case is None else f"Neighbour models for {case}"
         _print_table(title, fitted.model_table(case))
+    if fitted.evaluation is None:
+        print_line()
+        return
     print_evaluation(fitted.evaluation)
     print_line()
     print_line(" ".join(compare_with_baselines(fitted.evaluation)))

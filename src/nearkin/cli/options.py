@@ -1,12 +1,16 @@
 """The arguments that several commands share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import wraps
+from importlib import import_module
 from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
+
+from nearkin._utils.progress import job
 
 _FILE_PANEL = "Reading the file (only needed if nearkin asks)"
 
@@ -80,18 +84,28 @@ _DIALECT_OPTIONS = {
 }
 
 
+@contextmanager
+def running() -> Iterator[None]:
+    """Show a command's progress, from the loading of the libraries on, and print its notes."""
+    with job():
+        with job("Starting"):
+            import_module("nearkin.io.reading")
+            from nearkin.cli import display
+        with display.notes():
+            yield
+
+
 def with_dialect_options(command: Callable[..., None]) -> Callable[..., None]:
     """Add the file-reading options to a command, which receives them as a last `dialect`."""
 
     @wraps(command)
     def run(**arguments: Any) -> None:
-        from nearkin.cli import display
-        from nearkin.io.dialect import Dialect
-
         given = {name: arguments.pop(name) for name in _DIALECT_OPTIONS}
         if given["names"] is not None:
             given["names"] = tuple(name.strip() for name in given["names"].split(","))
-        with display.notes():
+        with running():
+            from nearkin.io.dialect import Dialect
+
             command(**arguments, dialect=Dialect(**given).checked())
 
     *parameters, _ = signature(command).parameters.values()

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats
+from nearkin._utils.progress import as_job
 from nearkin.diagnostics.sample import MAX_QUERIES, Sample
 from nearkin.index.validation import check_count
 from nearkin.storage.objects import stored
@@ -68,6 +69,7 @@ class ValidationCurve(NamedTuple):
     measure: str
 
 
+@as_job("Scoring each k")
 def validation_curve(
     X: Any,
     y: Any,
@@ -126,6 +128,7 @@ class BiasVariance(NamedTuple):
     train_size: int
 
 
+@as_job("Measuring bias and variance")
 def bias_variance(
     X: Any,
     y: Any,
@@ -204,6 +207,7 @@ class LearningCurve(NamedTuple):
     measure: str
 
 
+@as_job("Scoring each number of rows")
 def learning_curve(
     X: Any, y: Any, metric: Any = "euclidean", k: int = 5, task: str | None = None
 ) -> LearningCurve:

@@ -7,6 +7,9 @@ from scipy.stats import skew
 
 from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.hashes import content_hashes
+from nearkin._utils.progress import as_job
+from nearkin._utils.threads import blocks
+from nearkin.algorithms.collector import MAX_SORTED_LIST
 from nearkin.diagnostics.sample import MAX_QUERIES, Sample
 from nearkin.estimators.unsupervised import NearestNeighbors
 from nearkin.index.index import Index
@@ -56,7 +59,15 @@ def _distinct_positions(rows: Any) -> Positions:
 
 def distances_among(rows: Any, metric: Any) -> Distances:
     """Summarise the distances from the first rows to all the others."""
-    distances = _distances_to_others(rows, metric, _MAX_CONCENTRATION_QUERIES, rows.shape[0] - 1)
+    index, queries, ids = (
+        Index(rows, metric),
+        rows[:_MAX_CONCENTRATION_QUERIES],
+        np.arange(rows.shape[0]),
+    )
+    # A larger k would take one more kernel, which is slower to compile than all this is to run.
+    parts = [ids[block] for block in blocks(len(ids), MAX_SORTED_LIST)]
+    distances = np.hstack([index.search(queries, len(part), allow=part)[0] for part in parts])
+    distances = np.sort(distances, axis=1)[:, 1:]
     distances = np.where(np.isfinite(distances), distances, 0.0)
     relative = distances / (distances.mean() or 1.0)
     nearest = np.where(relative > 0, relative, np.inf).min(axis=1)
@@ -64,6 +75,7 @@ def distances_among(rows: Any, metric: Any) -> Distances:
     return Distances(rows.shape[1], float(relative.std()), float(contrast), relative.ravel())
 
 
+@as_job("Comparing distances")
 def concentration(X: Any, metric: Any = "euclidean") -> Concentration:
     """Measure how alike all distances are, beside uniform random data of the same width.
 
@@ -94,11 +106,14 @@ def concentration(X: Any, metric: Any = "euclidean") -> Concentration:
     uniform = np.random.default_rng(0).random((sample.size, n_columns))
     if sample.rows.dtype == bool:
         uniform = uniform.round()
+    elif sample.rows.dtype == np.float32:  # Another type would need a kernel of its own.
+        uniform = uniform.astype(np.float32)
     return Concentration(
         distances_among(sample.rows, sample.metric), distances_among(uniform, sample.metric)
     )
 
 
+@as_job("Estimating the dimension")
 def intrinsic_dimension(X: Any, metric: Any = "euclidean", k: int = 10) -> float:
     """Estimate in how many directions the rows vary locally.
 
@@ -147,6 +162,7 @@ class Hubness(NamedTuple):
     counts: Positions  # and how often.
 
 
+@as_job("Looking for hubs")
 def hubness(X: Any, metric: Any = "euclidean", k: int = 10) -> Hubness:
     """Measure whether a few rows are everybody's neighbours.
 

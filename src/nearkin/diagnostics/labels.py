@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from nearkin._utils.arrays import Floats, Positions
+from nearkin._utils.progress import as_job
 from nearkin.diagnostics.disagreement import MIN_SUSPECT_Z_SCORE, neighbor_residuals, neighbor_votes
 from nearkin.diagnostics.sample import Sample
 from nearkin.estimators.outliers import LocalOutlierFactor
@@ -51,6 +52,7 @@ def tightened(bounds: ErrorBounds, model_error: float, n_classes: int) -> ErrorB
     return ErrorBounds(bounds.lower, min(bounds.upper, model_error))
 
 
+@as_job("Bounding the error")
 def bayes_error_bounds(X: Any, y: Any, metric: Any = "euclidean") -> ErrorBounds:
     """Bound the error that no classifier can beat, from that of 1-NN (Cover and Hart, 1967).
 
@@ -89,6 +91,7 @@ class Overlap(NamedTuple):
     overall: float  # The share of all neighbours that are of another class.
 
 
+@as_job("Comparing the classes")
 def class_overlap(X: Any, y: Any, metric: Any = "euclidean", k: int = 10) -> Overlap:
     """Measure how much the classes overlap, by the classes of each row's neighbours.
 
@@ -135,6 +138,7 @@ class Suspects(NamedTuple):
     n_checked: int
 
 
+@as_job("Checking the targets")
 def suspect_labels(
     X: Any,
     y: Any,
@@ -198,6 +202,7 @@ class Outliers(NamedTuple):
     n_checked: int
 
 
+@as_job("Looking for outliers")
 def outliers(
     X: Any, metric: Any = "euclidean", k: int = 20, max_rows: int = _DEFAULT_MAX_ROWS
 ) -> Outliers:

@@ -8,7 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from nearkin._utils.progress import tracked
+from nearkin._utils.progress import as_job, tracked
 from nearkin.diagnostics import curves, geometry, labels
 from nearkin.diagnostics.comparison import compare_with_baselines
 from nearkin.diagnostics.sample import Sample
@@ -16,7 +16,7 @@ from nearkin.model_selection.evaluation import evaluate
 from nearkin.model_selection.grid import KNeighborsClassifierCV, KNeighborsRegressorCV
 from nearkin.model_selection.result import Evaluation
 from nearkin.storage.objects import stored
-from nearkin.tables.display import format_label, text_table
+from nearkin.tables.display import format_label, html_summary, text_table
 
 MAX_EVALUATED_ROWS = 3000
 
@@ -197,6 +197,9 @@ class Diagnosis:
         summary = textwrap.wrap(" ".join(self.verdict), 100)
         return "\n".join([*summary, "", text_table(self.table())])
 
+    def _repr_html_(self) -> str:
+        return html_summary(" ".join(self.verdict), [["", "here", ""], *self.table()])
+
 
 def _evaluate_plain_knn(sample: Sample) -> Evaluation:
     """Tune and score a plain k-NN on the first rows of a sample."""
@@ -209,6 +212,7 @@ def _evaluate_plain_knn(sample: Sample) -> Evaluation:
     return evaluate(classifier, sample.rows, sample.classes[sample.targets])
 
 
+@as_job("Diagnosing")
 def diagnose(
     X: Any,
     y: Any = None,

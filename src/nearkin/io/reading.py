@@ -11,6 +11,7 @@ import pyarrow as pa
 import python_calamine
 from scipy import sparse
 
+from nearkin._utils.progress import as_job
 from nearkin.io.arff_files import read_arff
 from nearkin.io.arrays import read_array
 from nearkin.io.batch import Batch
@@ -175,6 +176,7 @@ def read_chunks(path: Path, dialect: Dialect, expected: Collection[str] = ()) ->
         yield _chunk(batch, slice(0))
 
 
+@as_job("Reading")
 def read_whole(path: Path, dialect: Dialect, expected: Collection[str] = ()) -> Chunk:
     """Read all the rows."""
     batches = list(read_batches(path, dialect, expected))

@@ -14,7 +14,7 @@ from sklearn.utils import get_tags
 from sklearn.utils.validation import has_fit_parameter
 
 from nearkin._utils.arrays import Positions
-from nearkin._utils.progress import tracked
+from nearkin._utils.progress import as_job, tracked
 from nearkin.model_selection.baselines import baseline_predictions, numeric_kinds
 from nearkin.model_selection.grid import GridBase
 from nearkin.model_selection.last_known import LAST_KNOWN, last_known_predictions, series_numbers
@@ -50,6 +50,8 @@ from nearkin.tables.schema import Schema, as_rows
 from nearkin.tables.table import Table, as_column
 
 _INNER_VALIDATION_SHARE = 0.25  # Of the training rows, for tuning by time.
+
+_SCORING = "Scoring on held-out rows"
 
 _Kinds = Mapping[Any, str] | None
 
@@ -143,7 +145,28 @@ def evaluate(
     >>> result.scores["accuracy"] > 0.9, round(result.baselines["majority"]["accuracy"], 2)
     (True, 0.33)
     """
-    score_names = checked_scoring(scoring)
+    return _evaluate(model, X, y, cv, groups, time, checked_scoring(scoring), random_state)
+
+
+def evaluate_on_fewest_splits(
+    model: BaseEstimator, X: Any, y: ArrayLike, groups: Any, time: Any
+) -> Evaluation:
+    """Do as `evaluate` does, but fit only as often as it takes to score enough rows."""
+    return _evaluate(model, X, y, None, groups, time, [], 0, may_skip_folds=True)
+
+
+@as_job(_SCORING)
+def _evaluate(
+    model: BaseEstimator,
+    X: Any,
+    y: ArrayLike,
+    cv: Any,
+    groups: Any,
+    time: Any,
+    score_names: list[str],
+    random_state: int,
+    may_skip_folds: bool = False,
+) -> Evaluation:
     X = _collected(X)
     y = _checked_y(model, y, X)
     min_rows = 1 if cv == "prefit" else 2
@@ -176,7 +199,7 @@ def evaluate(
         return outer._replace(series=series)
 
     def by_cv(groups: Positions | None) -> OuterSplits:
-        return split_by_cv(cv, data.X, features, data.targets, groups, random_state)
+        return split_by_cv(cv, data.X, features, data.targets, groups, random_state, may_skip_folds)
 
     if isinstance(cv, TimeSplit):
         return _score(model, data, by_time(cv), score_names, _heading("Later rows", cv.time))
@@ -215,7 +238,7 @@ def _score(
     with probability_store() as store:
         predictions = [
             _fit_and_predict(model, data, outer, split, store)
-            for split in tracked("Scoring on held-out rows", outer.splits)
+            for split in tracked(_SCORING, outer.splits)
         ]
         result = make_evaluation(outer.method, predictions, data.targets, outer.clusters, scoring)
     return replace(result, heading=heading)
@@ -228,7 +251,7 @@ def _score_if_able(
     try:
         return [_score(model, data, outer, scoring, heading)]
     except ValueError as error:
-        warnings.warn(f"{heading} could not be scored: {error}", stacklevel=3)
+        warnings.warn(f"{heading} could not be scored: {error}", stacklevel=5)
         return []
 
 

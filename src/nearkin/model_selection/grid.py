@@ -14,6 +14,7 @@ from sklearn.model_selection import LeaveOneOut
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
+from nearkin._utils.progress import as_job
 from nearkin.algorithms.config import SearchParams
 from nearkin.estimators.classifiers import KNeighborsClassifier
 from nearkin.estimators.docstrings import documented
@@ -135,6 +136,7 @@ class GridBase(SearchParams, BaseEstimator):
             )
         return key
 
+    @as_job("Choosing k")
     def fit(
         self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None, groups: Any = None
     ) -> Self:

@@ -16,6 +16,10 @@ DEFAULT_TEST_SHARE = 0.2
 _DEFAULT_FOLDS = 5
 _MAX_K_FOLD_ROWS = 20_000  # With more, one hold-out gives a narrow enough interval.
 _N_TIME_BLOCKS = 20
+# Where folds may be skipped. A thousand rows put an accuracy within about three points.
+_SKIPPABLE_FOLDS = 4
+_ENOUGH_CLUSTERS = 1000
+_ENOUGH_CLUSTERS_OF_CLASS = 100
 
 
 class OuterSplits(NamedTuple):
@@ -49,6 +53,7 @@ def split_by_cv(
     targets: EncodedTargets,
     groups: Positions | None,
     seed: int,
+    may_skip_folds: bool = False,
 ) -> OuterSplits:
     """Follow `cv`, keeping each group together. Without groups, duplicate rows count as one."""
     content = features.with_number(targets.values)
@@ -65,9 +70,27 @@ def split_by_cv(
     if cv is None:
         n_rows = len(order)
         cv = min(_DEFAULT_FOLDS, n_rows) if n_rows <= _MAX_K_FOLD_ROWS else DEFAULT_TEST_SHARE
+    if may_skip_folds and not isinstance(cv, float) and len(np.unique(clusters)) > _ENOUGH_CLUSTERS:
+        splits = _shuffled_splits(_SKIPPABLE_FOLDS, order, targets, groups, seed)
+        for count in range(1, _SKIPPABLE_FOLDS):
+            if _are_enough(splits[:count], clusters, targets):
+                method = f"{count} of {_SKIPPABLE_FOLDS} folds{grouping}"
+                return OuterSplits(splits[:count], method, clusters, groups)
     splits = _shuffled_splits(cv, order, targets, groups, seed)
     method = "a hold-out" if isinstance(cv, float) else f"{len(splits)} folds"
     return OuterSplits(splits, method + grouping, clusters, groups)
+
+
+def _are_enough(splits: list[Split], clusters: Positions, targets: EncodedTargets) -> bool:
+    """Tell whether the test rows hold enough independent rows, in all and of every class."""
+    rows = np.concatenate([test for _, test in splits])
+    if len(np.unique(clusters[rows])) < _ENOUGH_CLUSTERS:
+        return False
+    if targets.classes is None:
+        return True
+    classes, _ = np.unique([targets.values[rows], clusters[rows]], axis=1)
+    sizes = np.bincount(classes, minlength=len(targets.classes))
+    return bool(sizes.min() >= _ENOUGH_CLUSTERS_OF_CLASS)
 
 
 def _shuffled_splits(

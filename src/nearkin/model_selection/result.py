@@ -14,7 +14,7 @@ from nearkin.model_selection.bootstrap import Interval, score_predictions
 from nearkin.model_selection.predictions import EncodedTargets, Predictions, concatenate_predictions
 from nearkin.model_selection.probability_scores import class_curves, positive_class
 from nearkin.storage.objects import stored
-from nearkin.tables.display import format_label, format_score, text_table
+from nearkin.tables.display import format_label, format_score, html_summary, text_table
 
 SCORE_NAMES = {
     "accuracy": "accuracy",
@@ -36,7 +36,7 @@ _MAX_LISTED_CONFUSIONS = 1000
 @stored
 @dataclass(frozen=True, eq=False, repr=False)
 class Evaluation:
-    """What `evaluate` found. It prints as a table.
+    """What `evaluate` found. It prints as a table, and a notebook displays it as one.
 
     Attributes
     ----------
@@ -206,11 +206,22 @@ class Evaluation:
         largest = np.argsort(-sizes, kind="stable")[:most]
         return [header, *(lines[number] for number in np.sort(largest))]
 
+    def _caption(self) -> str:
+        return f"Scored on {len(np.unique(self.rows)):,} unseen rows: {self.method}"
+
     def __repr__(self) -> str:
         if self.others:
             return "\n\n".join(f"{heading}\n{one!r}" for heading, one in self.by_case())
-        heading = f"Scored on {len(np.unique(self.rows)):,} unseen rows: {self.method}"
-        return f"{heading}\n{text_table(self.table())}"
+        return f"{self._caption()}\n{text_table(self.table())}"
+
+    def _repr_html_(self) -> str:
+        return "".join(
+            html_summary(
+                one._caption() if heading == UNSEEN_ROWS else f"{heading}. {one._caption()}",
+                one.table(),
+            )
+            for heading, one in self.by_case()
+        )
 
 
 def _class_line(label: Any, scores: dict[str, float]) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
+from nearkin._utils.progress import as_job
 from nearkin.diagnostics import curves, geometry
 from nearkin.plot.style import BLUE, GRAY, ORANGE, get_axes, label_axes, set_log_x
 
@@ -159,6 +160,7 @@ def distances(X: Any, *, ax: Axes | None = None, **arguments: Any) -> Axes:
     return label_axes(ax, "distance over the mean distance", "pairs of rows")
 
 
+@as_job("Drawing")
 def concentration(
     X: Any = None,
     *,

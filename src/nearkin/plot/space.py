@@ -14,6 +14,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from nearkin._utils.hashes import content_hashes
+from nearkin._utils.progress import as_job
 from nearkin.algorithms.config import check_algorithm
 from nearkin.algorithms.lsh.fitting import fit_family
 from nearkin.estimators.classifiers import KNeighborsClassifier
@@ -55,6 +56,7 @@ def _shade_regions(ax: Axes, plane: Plane, class_codes: Any) -> None:
     )
 
 
+@as_job("Drawing")
 def voronoi(X: Any, y: Any, *, ax: Axes | None = None) -> Axes:
     """Draw each row's Voronoi cell, and the decision boundary of 1-NN.
 
@@ -96,6 +98,7 @@ def voronoi(X: Any, y: Any, *, ax: Axes | None = None) -> Axes:
     return _draw_points(ax, plane, "1-NN: each row owns a cell")
 
 
+@as_job("Drawing")
 def decision_regions(
     X: Any,
     y: Any,
@@ -151,6 +154,7 @@ def decision_regions(
     return ax
 
 
+@as_job("Drawing")
 def regression_steps(
     X: Any, y: Any, k: int = 3, *, weights: Any = "uniform", ax: Axes | None = None
 ) -> Axes:
@@ -196,6 +200,7 @@ def regression_steps(
     return label_axes(ax, str(name), str(getattr(y, "name", None) or "y"))
 
 
+@as_job("Drawing")
 def neighborhood(
     X: Any,
     query: Any,
@@ -251,6 +256,7 @@ def neighborhood(
     return ax
 
 
+@as_job("Drawing")
 def lsh_buckets(
     X: Any,
     y: Any = None,

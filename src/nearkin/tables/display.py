@@ -1,5 +1,6 @@
 """Formatting cells, scores and tables as text that is safe to print."""
 
+import html
 from collections.abc import Iterable
 from typing import Any
 
@@ -72,6 +73,20 @@ def text_table(lines: list[list[str]]) -> str:
     """Format rows of cells as left-aligned columns."""
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def _html_row(cells: list[str], tag: str) -> str:
+    items = (f"<{tag} style='text-align:left'>{html.escape(cell)}</{tag}>" for cell in cells)
+    return f"<tr>{''.join(items)}</tr>"
+
+
+def html_summary(text: str, lines: list[list[str]]) -> str:
+    """Format a paragraph, and rows of cells with the header first, for a notebook."""
+    header, *rows = lines
+    body = "".join(_html_row(row, "td") for row in rows)
+    table = f"<table><thead>{_html_row(header, 'th')}</thead><tbody>{body}</tbody></table>"
+    # The class keeps a notebook from reading dollar signs as mathematics.
+    return f"<div class='tex2jax_ignore mathjax_ignore'><p>{html.escape(text)}</p>{table}</div>"
 
 
 def printable(text: str) -> str:

@@ -12,7 +12,7 @@ from sklearn.base import clone
 
 from nearkin._utils.arrays import Positions
 from nearkin._utils.hashes import content_hashes
-from nearkin._utils.progress import report
+from nearkin._utils.progress import as_job
 from nearkin.auto.base import fit_for_familiar_rows
 from nearkin.auto.estimators import AutoClassifier, AutoModel, AutoRegressor
 from nearkin.auto.long_integers import check_long_integers
@@ -40,6 +40,7 @@ _MIN_ROWS = 6
 _MAX_K_FOLD_ROWS = 1500  # With more, a third is held out once.
 
 
+@as_job("Diagnosing")
 def diagnose_model(
     models: list[HeldOut], table: Any, y: NDArray[Any], evaluation: Evaluation
 ) -> Diagnosis:
@@ -112,15 +113,12 @@ def diagnose_file(
     if out is not None and target is None:
         raise ValueError("--out lists the rows with a suspect target; pass --target too.")
     check_table_output(out, data)
-    report("Reading", 0)
     if target is None:
         whole = read_whole(data, dialect)
-        report("Reading", 1, 1)
         table = whole.table if whole.matrix is None else whole.matrix
         metric = metric or "euclidean"
         return diagnose(coordinates(table, metric, kinds), metric=metric)
     whole, target = read_with_target(data, dialect, target)
-    report("Reading", 1, 1)
     labeled = labeled_rows(whole.table, target, is_classification)
     table = features_of(whole, labeled)
     y = labeled.y

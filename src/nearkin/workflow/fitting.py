@@ -10,14 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.base import clone
 
-from nearkin._utils.progress import report
 from nearkin.auto.base import ensemble_of, record_file_format, record_source
 from nearkin.auto.estimators import AutoClassifier, AutoModel, AutoRegressor
 from nearkin.auto.raw_rows import parsed_rows
 from nearkin.io.dialect import Dialect, FileFormat
 from nearkin.io.reading import Chunk
 from nearkin.io.source import display_name
-from nearkin.model_selection.evaluation import evaluate
+from nearkin.model_selection.evaluation import evaluate_on_fewest_splits
 from nearkin.model_selection.result import Evaluation
 from nearkin.model_selection.splits import group_numbers, time_numbers
 from nearkin.tables.table import Table
@@ -41,6 +40,7 @@ class Job(NamedTuple):
     group: str | None = None
     arguments: Mapping[str, Any] = {}  # For the Auto model.
     class_arguments: Mapping[str, Any] = {}  # Those that only a classifier takes.
+    is_scored: bool = True
 
 
 class Fitted(NamedTuple):
@@ -51,7 +51,7 @@ class Fitted(NamedTuple):
     y: NDArray[Any]
     positions: NDArray[np.intp]  # Of those rows, in the file.
     n_unlabeled: int
-    evaluation: Evaluation
+    evaluation: Evaluation | None
     file_format: FileFormat
     file: Chunk  # As it was read.
 
@@ -101,7 +101,7 @@ class Fitted(NamedTuple):
             "time_column": model.time_column_,
             "group_column": model.group_column_,
             "cases": model.cases_,
-            "evaluation": self.evaluation.to_dict(),
+            "evaluation": self.evaluation and self.evaluation.to_dict(),
         }
 
 
@@ -123,11 +123,9 @@ def _check_learnable(y: NDArray[Any], job: Job, target: str, data: str) -> None:
             f"Tuning and scoring take at least {_MIN_ROWS} rows with a target; {data} has {len(y)}."
         )
     k = job.arguments.get("n_neighbors") or 0
-    if k > 0.8 * len(y) - 1:
-        raise ValueError(
-            f"k={k} is too many for {len(y)} rows, of which a fifth are held out for scoring; "
-            "pass a smaller -k."
-        )
+    if k > (0.8 * len(y) - 1 if job.is_scored else len(y)):
+        held_out = ", of which a fifth are held out for scoring" if job.is_scored else ""
+        raise ValueError(f"k={k} is too many for {len(y)} rows{held_out}; pass a smaller -k.")
     if len(set(y)) < 2:
         raise ValueError(f"Every row has the same {target!r}, so there is nothing to learn.")
 
@@ -149,13 +147,11 @@ def _make_model(table: Table, job: Job, target: str, is_classification: bool) ->
 
 def fit_file(data: Path, job: Job, dialect: Dialect) -> Fitted:
     """Tune on a file's labelled rows, and score that tuning on held-out ones."""
-    report("Reading", 0)
     whole, target = read_with_target(data, dialect, job.target)
     _check_other_columns(whole, job, target)
     labeled = labeled_rows(whole.table, target, job.is_classification)
     table = features_of(whole, labeled)
     y = labeled.y
-    report("Reading", 1, 1)
     _check_learnable(y, job, target, display_name(data))
 
     groups = None if job.group is None else group_numbers(job.group, table)
@@ -168,11 +164,13 @@ def fit_file(data: Path, job: Job, dialect: Dialect) -> Fitted:
 
     # With the cells parsed and the kinds fixed, every fold reads the rows as the model did.
     table = parsed_rows(table, ensemble_of(model).schema)
-    unfitted = clone(model).set_params(kinds=model.kinds_)
-    evaluation = evaluate(unfitted, table, y, groups=groups, time=times)
-    if named := job.time or job.group:  # `evaluate` saw only its numbers.
-        heading = f"{evaluation.heading} (by {table.column(named).name})"
-        evaluation = replace(evaluation, heading=heading)
+    evaluation = None
+    if job.is_scored:
+        unfitted = clone(model).set_params(kinds=model.kinds_)
+        evaluation = evaluate_on_fewest_splits(unfitted, table, y, groups, times)
+        if named := job.time or job.group:  # The evaluation saw only its numbers.
+            heading = f"{evaluation.heading} (by {table.column(named).name})"
+            evaluation = replace(evaluation, heading=heading)
     return Fitted(
         model, table, y, labeled.positions, labeled.n_unlabeled, evaluation, file_format, whole
     )

@@ -15,7 +15,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 
 from nearkin._utils.arrays import Ids
-from nearkin._utils.progress import report
+from nearkin._utils.progress import as_job, report
 from nearkin._utils.threads import blocks
 from nearkin.auto.base import AutoBase, file_format_of, source_rows_of
 from nearkin.auto.estimators import AutoRegressor, predict_with_interval
@@ -274,8 +274,8 @@ def predict_file(
             f"--leave-one-out needs the fitted rows, which a {type(model).__name__} does not keep."
         )
     n_done = 0
+    report("Predicting", n_done)
     for chunk in _chunks_for(model, data, dialect):
-        report("Predicting", n_done)
         X = _model_input(model, _features(chunk))
         far_out = model.far_out(X)
         ids = finder.ids_of(X) if finder and len(far_out) else np.empty(0, np.int64)
@@ -288,6 +288,7 @@ def predict_file(
             columns = _with_abstentions(cast(Classifier, model), columns, uncertainty)
         yield with_columns(chunk.original, columns)
         n_done += chunk.original.num_rows
+        report("Predicting", n_done)
     report("Predicting", n_done, n_done)
     if finder is not None:
         _note_learned_rows(finder, data, uncertainty.leave_one_out)
@@ -301,6 +302,7 @@ def _with_source_rows(model: Predictor, explanation: Explanation) -> Explanation
     return replace(explanation, ids=source_rows[explanation.ids])
 
 
+@as_job("Explaining")
 def explain_row(model: FittedPredictor, data: Path, dialect: Dialect, row: int) -> Explanation:
     """Explain one row. The neighbours of a model from `fit_file` keep their file's numbers."""
     n_read = 0

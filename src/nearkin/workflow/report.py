@@ -48,9 +48,8 @@ def _explain(fitted: Fitted, models: list[HeldOut], row: int) -> tuple[Explanati
     return why, held_out
 
 
-def _missed_row(fitted: Fitted, models: list[HeldOut]) -> int | None:
+def _missed_row(fitted: Fitted, evaluation: Evaluation, models: list[HeldOut]) -> int | None:
     """Choose the worst predicted row, or a misclassified one that its explanation misses too."""
-    evaluation = fitted.evaluation
     if evaluation.classes is None:
         errors = np.abs(evaluation.truth - evaluation.predictions)
         return int(evaluation.rows[errors.argmax()]) if errors.any() else None
@@ -61,11 +60,13 @@ def _missed_row(fitted: Fitted, models: list[HeldOut]) -> int | None:
     return None
 
 
-def _examples(fitted: Fitted, models: list[HeldOut], tables: RowTables) -> list[_Example]:
+def _examples(
+    fitted: Fitted, evaluation: Evaluation, models: list[HeldOut], tables: RowTables
+) -> list[_Example]:
     """Explain a random row and a missed one, each by a model that does not hold it."""
     rows = {
         "A row drawn at random": int(models[0].sample(fitted.y).positions[0]),
-        "A row that was missed when held out": _missed_row(fitted, models),
+        "A row that was missed when held out": _missed_row(fitted, evaluation, models),
     }
     examples = []
     for title, row in rows.items():
@@ -92,15 +93,17 @@ def _fill_page(**values: Any) -> str:
 
 def render_report(fitted: Fitted, source: str, credit: str = "") -> str:
     """Give the page, whose size does not grow with the rows."""
+    evaluation = fitted.evaluation
+    assert evaluation is not None
     file = FileRows.of(fitted.file, fitted.positions)
     tables = RowTables.of(fitted, file)
-    is_classification = fitted.evaluation.classes is not None
+    is_classification = evaluation.classes is not None
     names = ClassNames.of(fitted.y) if is_classification else None
     models = held_out_models(fitted.model, fitted.table, fitted.y)
-    diagnosis = diagnose_model(models, fitted.table, fitted.y, fitted.evaluation)
+    diagnosis = diagnose_model(models, fitted.table, fitted.y, evaluation)
     suspects, outliers = diagnosis.suspect_labels, diagnosis.outliers
     assert suspects is not None
-    examples = _examples(fitted, models, tables)
+    examples = _examples(fitted, evaluation, models, tables)
     listed = np.concatenate(
         [
             [example.row for example in examples],
@@ -118,7 +121,7 @@ def render_report(fitted: Fitted, source: str, credit: str = "") -> str:
         n_neighbors=N_NEIGHBORS,
         key_names=tables.key_names,
         shown_columns=tables.shown,
-        scores=[_score_section(*pair, names) for pair in fitted.evaluation.by_case()],
+        scores=[_score_section(*pair, names) for pair in evaluation.by_case()],
         columns=fitted.leading_columns(_MAX_LISTED_COLUMNS),
         models={case: fitted.model_table(case) for case in fitted.model.cases_ or [None]},
         diagnosis=diagnosis,
