@@ -2,12 +2,15 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, TypeVar, cast
 
 import numba
 from numba import types
+from numba.core import event
 from numba.extending import models, overload_method, register_jitable, register_model, typeof_impl
 
+from nearkin._utils.progress import job
 from nearkin.simd.cache import enable_cache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -16,6 +19,25 @@ Record = TypeVar("Record", bound=type)
 # Kernels allocate nothing, so they need no reference counts; division by zero follows IEEE 754.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _INLINED = {**_OPTIONS, "forceinline": True}
+
+
+class _CompileReporter(event.Listener):
+    """Shows the compiling of our functions as a job. Numba compiles on one thread at a time."""
+
+    def __init__(self) -> None:
+        self._jobs: list[ExitStack] = []
+
+    def on_start(self, compiling: Any) -> None:
+        self._jobs.append(stack := ExitStack())
+        if str(compiling.data["dispatcher"].py_func.__module__).startswith("nearkin."):
+            stack.enter_context(job("Compiling for first use"))
+
+    def on_end(self, compiling: Any) -> None:
+        if self._jobs:  # This module may be imported while something else compiles.
+            self._jobs.pop().close()
+
+
+event.register("numba:compile", _CompileReporter())
 
 
 def kernel(function: Function) -> Function:
