@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from nearkin._utils.arrays import Positions
 from nearkin._utils.hashes import content_hashes
+from nearkin._utils.progress import as_job
 from nearkin.algorithms.config import SearchParams
 from nearkin.estimators.classifiers import KNeighborsClassifier
 from nearkin.index.frozen import FrozenIndex
@@ -25,6 +26,7 @@ def _class_numbers(X: Any, y: ArrayLike, owner: str) -> Positions:
     return encode_labels(single_output(as_label_targets(y, count_rows(X), owner)))[1]
 
 
+@as_job("Editing")
 def edit(
     X: Any, y: ArrayLike, k: int = 5, metric: Any = "euclidean", metric_params: Any = None
 ) -> Positions:
@@ -66,6 +68,7 @@ def _one_of_each(hashes: NDArray[np.uint64], classes: Positions) -> Positions:
     return firsts[np.unique(hashes[firsts], return_index=True)[1]]
 
 
+@as_job("Condensing")
 def condense(
     X: Any, y: ArrayLike, metric: Any = "euclidean", metric_params: Any = None
 ) -> Positions:

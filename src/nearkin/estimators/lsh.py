@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from nearkin._utils.arrays import Floats
 from nearkin._utils.hashes import content_hashes
+from nearkin._utils.progress import as_job
 from nearkin._utils.validation import check_n_features
 from nearkin.algorithms.base import as_float64, checked_build_params
 from nearkin.algorithms.config import check_algorithm, check_approximate_width
@@ -63,6 +64,7 @@ class _LSHPredictor(BaseEstimator):
         """Give the values or class numbers, and the fitted attributes that they make."""
         raise NotImplementedError
 
+    @as_job("Hashing the rows")
     def _fit(self, X: Any, y: Any, sample_weight: ArrayLike | None, aggregate: str) -> Self:
         space = make_space(self.metric, None)
         check_algorithm("lsh", space)
@@ -97,6 +99,7 @@ class _LSHPredictor(BaseEstimator):
         self._buckets = buckets
         return self
 
+    @as_job("Predicting")
     def _look_up(self, X: Any) -> tuple[Floats, NDArray[np.bool_]]:
         check_is_fitted(self, "_buckets")
         metric, _, is_sparse = self._fitted_as

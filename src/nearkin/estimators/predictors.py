@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.utils import Tags
 
 from nearkin._utils.arrays import Floats
+from nearkin._utils.progress import as_job
 from nearkin.estimators.base import (
     NeighborsBase,
     check_optional_count,
@@ -170,6 +171,7 @@ class NeighborsPredictor(NeighborsBase):
         """
         return self._forget(ids)
 
+    @as_job("Explaining")
     def explain(self, X: Any, output: int = 0) -> Explanations:
         """Show the rows behind each prediction, their shares, and what sets them apart.
 

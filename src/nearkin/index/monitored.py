@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from nearkin._utils.arrays import Floats, Ids
+from nearkin._utils.progress import as_job
 from nearkin.algorithms.recall.calibration import BASE_EFFORT, EXACT_EFFORT
 from nearkin.algorithms.recall.monitor import MAX_SAMPLE, RecallMonitor
 from nearkin.index.prepared import Searches
@@ -91,6 +92,7 @@ class MonitoredSearches(Searches):
         self.nearest(queries[:: 1 + queries.shape[0] // MAX_SAMPLE], k)
         return self.at_effort(self._monitors.of(k).effort)
 
+    @as_job("Calibrating the recall")
     def calibrated(self, queries: Any, all_k: list[int]) -> Monitors:
         """Give new monitors, which are settled for queries like these."""
         sample = queries[:: -(-queries.shape[0] // _MAX_CALIBRATION_QUERIES)]

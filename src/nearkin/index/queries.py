@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin._utils.progress import as_job
 from nearkin.algorithms.base import Block, SearchRequest, run_query_blocks
 from nearkin.algorithms.batches import BATCH_RESULTS
 from nearkin.algorithms.collector import Collector
@@ -13,6 +14,7 @@ from nearkin.index.snapshot import Snapshot
 from nearkin.index.validation import check_enough_distances
 
 
+@as_job("Searching")
 def nearest(
     snapshot: Snapshot,
     queries: NDArray[Any],

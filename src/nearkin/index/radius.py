@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Ids, Positions, read_only
+from nearkin._utils.progress import job
 from nearkin._utils.threads import balanced_blocks, map_each
 from nearkin.algorithms.base import SearchRequest, SearchResult, Step, as_float64
 from nearkin.algorithms.batches import BATCH_RESULTS, radius_batches
@@ -225,5 +226,6 @@ def within(
 
     # Whole blocks go on threads, as sorting what was found can take longer than finding it.
     blocks = balanced_blocks(n_queries, _MIN_BLOCK, _MAX_BLOCK, n_jobs)
-    parts = [part for some in map_each(search, blocks, n_jobs) for part in some]
+    with job("Searching"):
+        parts = [part for some in map_each(search, blocks, n_jobs) for part in some]
     return RadiusResult(len(radii), parts, n_jobs)

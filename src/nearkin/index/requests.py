@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from nearkin._utils.arrays import Floats, Ids
+from nearkin._utils.progress import as_job, job
 from nearkin.index.contents import Contents
 from nearkin.index.filtered import Plan, plan_for_matrix, plan_for_tags
 from nearkin.index.filters import Filter
@@ -148,6 +149,7 @@ def resolve_filters(
     return plan_for_tags(contents.frozen, contents.tags, codes, allowed)
 
 
+@as_job("Searching")
 def nearest(
     contents: Contents, queries: Any, k: Any, filters: Filter | Plan | None, is_ragged: bool
 ) -> tuple[Any, Any]:
@@ -196,7 +198,8 @@ def within(
         found = searched.within(queries, radii)
         return found.distances(), found.ids(contents.reported)
     distances, ids = np.empty((2, n_queries), object)
-    for positions, index in filters.indexes(frozen):
-        found = index.within(queries[positions], radii[positions])
-        distances[positions], ids[positions] = found.distances(), found.ids(contents.reported)
+    with job("Searching"):
+        for positions, index in filters.indexes(frozen):
+            found = index.within(queries[positions], radii[positions])
+            distances[positions], ids[positions] = found.distances(), found.ids(contents.reported)
     return distances, ids

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import read_only
+from nearkin._utils.progress import as_job
 from nearkin.algorithms.auto_select import MAX_BRUTE_ROWS
 from nearkin.algorithms.base import SearchRequest, SearchResult, Step, merge_nearest
 from nearkin.algorithms.collector import Collector
@@ -248,6 +249,7 @@ class Snapshot:
     def _is_small(self, segment: Segment) -> bool:
         return segment.n_live < MAX_BRUTE_ROWS and segment.rows.size <= _SMALL_VALUES
 
+    @as_job("Building the index")
     def _build(self, rows: Rows, ids: NDArray[np.int64], is_first: bool) -> Segment:
         worth_building = is_first or len(ids) > MAX_BRUTE_ROWS
         return Segment.build(rows, ids, self.config if worth_building else self.config.brute_force)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nearkin._utils.arrays import Floats
+from nearkin._utils.progress import as_job
 from nearkin.predict.averages import AVERAGES, average
 from nearkin.predict.local_linear import check_ridge, local_linear_weights
 from nearkin.predict.neighbor_targets import NeighborTargets
@@ -85,6 +86,7 @@ def predict(
     return predictions
 
 
+@as_job("Predicting")
 def predict_values(
     batches: Iterable[NeighborBatch], params: PredictParams, n_queries: int, n_outputs: int
 ) -> Floats:
@@ -97,6 +99,7 @@ def predict_values(
     return values
 
 
+@as_job("Predicting")
 def predict_probabilities(
     batches: Iterable[NeighborBatch],
     params: PredictParams,

@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from nearkin._utils.progress import as_job
 from nearkin.storage import container
 from nearkin.storage.container import ModelFileError
 from nearkin.storage.format_v1 import ESTIMATORS, IN_FILES, TREES
@@ -32,6 +33,7 @@ def _restore(name: str, state: dict[str, Any]) -> Any:
     return restore(name, state)
 
 
+@as_job("Saving")
 def save(model_or_index: Any, path: str | os.PathLike[str]) -> None:
     """Write an estimator or an index to one checksummed file, which holds no code.
 
@@ -63,6 +65,7 @@ def save(model_or_index: Any, path: str | os.PathLike[str]) -> None:
     container.write(path, encoder.encode(model_or_index, "model_or_index"), encoder.arrays)
 
 
+@as_job("Loading")
 def load(path: str | os.PathLike[str], mmap: bool = False) -> Any:
     """Read what `save` wrote, on any machine.
 

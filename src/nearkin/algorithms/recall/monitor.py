@@ -15,6 +15,7 @@ from scipy import sparse
 
 from nearkin._utils.arrays import Floats, Ids
 from nearkin._utils.threads import ProcessLock
+from nearkin._utils.progress import as_job
 from nearkin.algorithms.recall.calibration import (
     BASE_EFFORT,
     EXACT_EFFORT,
@@ -119,6 +120,7 @@ class RecallMonitor:
         self._n_held += queries.shape[0]
         return int(queries.shape[0])
 
+    @as_job("Checking the recall")
     def _check(self, queries: Any, search: Search) -> int:
         """Check the next queries, or keep them for that. Give how many need no watching."""
         if self.detector.countdown[0] > 0:  # Another thread has done it.

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import read_only
 from nearkin._utils.threads import ProcessLock
+from nearkin._utils.progress import as_job
 from nearkin.algorithms.base import Algorithm, SearchRequest, SearchResult, Step
 from nearkin.algorithms.collector import NO_ROW, Collector
 from nearkin.algorithms.recall import calibration
@@ -130,6 +131,7 @@ class RecallTunedSearch(Algorithm):
                 self._true_distances = distances
         return distances[:n_queries, k - 1]
 
+    @as_job("Calibrating the recall")
     def _calibrate(self, k: int) -> int | None:
         """Find the least ef at which the held-out rows reach the recall, if one is affordable."""
         approximate = self.approximate
