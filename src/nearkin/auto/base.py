@@ -11,6 +11,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 
 from nearkin._utils.arrays import Floats, Positions
+from nearkin._utils.progress import as_job
 from nearkin.algorithms.config import SearchParams, check_search_params
 from nearkin.auto.cases import CASE_NAMES, FAMILIAR, cases_of
 from nearkin.auto.edits import add_rows, remove_rows
@@ -278,6 +279,7 @@ class AutoBase(BaseEstimator):
         ensemble = self._fitted()
         return ensemble, ensemble.schema.align_columns(as_rows(X), type(self).__name__)
 
+    @as_job("Explaining")
     def explain(self, X: Any, output: int = 0) -> Explanations:
         """Show the rows behind each prediction, their shares, and what sets them apart.
 
@@ -308,6 +310,7 @@ class AutoBase(BaseEstimator):
             raise ValueError(f"An Auto model has one output, 0; got {output!r}.")
         return explain_ensemble(*self._ensemble_and_rows(X))
 
+    @as_job("Looking for far-out rows")
     def far_out(self, X: Any) -> NDArray[np.bool_]:
         """Tell which rows are unlike the fitted ones.
 

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.base import ClassifierMixin, RegressorMixin
 
 from nearkin._utils.arrays import Floats
+from nearkin._utils.progress import as_job
 from nearkin.auto.base import AUTO_ATTRIBUTES, AUTO_PARAMETERS, AutoBase
 from nearkin.auto.conformal import check_coverage
 from nearkin.auto.selection import FixedParams
@@ -127,6 +128,7 @@ class AutoClassifier(ClassifierMixin, AutoBase):
         """
         return self._partial_fit(X, y, sample_weight, classes=classes)
 
+    @as_job("Predicting")
     def predict(self, X: Any) -> NDArray[Any]:
         """Give the most probable class.
 
@@ -151,6 +153,7 @@ class AutoClassifier(ClassifierMixin, AutoBase):
             winners[block] = probabilities.argmax(axis=1)
         return ensemble.labels[winners]
 
+    @as_job("Predicting")
     def predict_proba(self, X: Any) -> Floats:
         """Give each class's probability: its share of the vote, smoothed towards its prior.
 
@@ -176,6 +179,7 @@ class AutoClassifier(ClassifierMixin, AutoBase):
             result[block] = probabilities
         return result
 
+    @as_job("Predicting")
     def predict_set(self, X: Any, coverage: float = 0.9) -> list[list[Any]]:
         """Give classes among which the true one is, for at least `coverage` of each class's rows.
 
@@ -275,6 +279,7 @@ class AutoRegressor(RegressorMixin, AutoBase):
         """
         return self._partial_fit(X, y, sample_weight)
 
+    @as_job("Predicting")
     def predict(self, X: Any) -> Floats:
         """Give a weighted sum of the neighbours' targets, within any bound that those plainly have.
 
@@ -296,6 +301,7 @@ class AutoRegressor(RegressorMixin, AutoBase):
         ensemble, rows = self._ensemble_and_rows(X)
         return ensemble.values_and_quantiles(rows, [])[:, 0]
 
+    @as_job("Predicting")
     def predict_quantiles(self, X: Any, quantiles: ArrayLike) -> Floats:
         """Give the values that the true one stays below, for the given shares of such rows.
 
@@ -368,6 +374,7 @@ def _checked_levels(quantiles: ArrayLike) -> list[float]:
     return levels.tolist()
 
 
+@as_job("Predicting")
 def predict_with_interval(model: AutoRegressor, X: Any, coverage: float) -> Floats:
     """Give three columns from one search: the prediction, the lower bound and the upper bound."""
     ensemble, rows = model._ensemble_and_rows(X)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.blas import single_threaded_blas
+from nearkin._utils.progress import as_job
 from nearkin.auto.blanking import blanked, without_levels
 from nearkin.auto.bounds import UNBOUNDED, Bounds
 from nearkin.auto.calibration import (
@@ -78,6 +79,7 @@ class Tuner:
     # From a metric and the embedded rows to a member's model, which has learned all the rows.
     fit_model: Callable[[str, Any], PlainModel]
 
+    @as_job("Tuning")
     def tune(
         self, rows: Any, y: NDArray[Any], encoded: TuningTargets, groups: Any, time: Any
     ) -> Ensemble:
