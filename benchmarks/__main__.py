@@ -31,6 +31,7 @@ def main() -> None:
         approximate,
         calls,
         cases,
+        commands,
         exact,
         kinds_of_search,
         reading,
@@ -62,6 +63,7 @@ def main() -> None:
             reasons,
             suspects,
             reading,
+            commands,
             scale,
             strain,
         )
