@@ -14,8 +14,8 @@ import numpy as np
 from scipy import sparse
 
 from nearkin._utils.arrays import Floats, Ids
-from nearkin._utils.threads import ProcessLock
 from nearkin._utils.progress import as_job
+from nearkin._utils.threads import ProcessLock
 from nearkin.algorithms.recall.calibration import (
     BASE_EFFORT,
     EXACT_EFFORT,

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import read_only
-from nearkin._utils.threads import ProcessLock
 from nearkin._utils.progress import as_job
+from nearkin._utils.threads import ProcessLock
 from nearkin.algorithms.base import Algorithm, SearchRequest, SearchResult, Step
 from nearkin.algorithms.collector import NO_ROW, Collector
 from nearkin.algorithms.recall import calibration
