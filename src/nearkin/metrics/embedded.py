@@ -5,6 +5,8 @@ measured on the original rows.
 """
 
 import math
+from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -31,6 +33,7 @@ from nearkin.simd.loads import cell, load_part
 _LANES = 16
 _MAX_MAHALANOBIS_COLUMNS = 8192
 _BLOCK_VALUES = 1 << 22
+_MAX_RADIUS = 1e100  # From its inverse up to this, no arc overflows or underflows.
 
 
 @record
@@ -102,21 +105,20 @@ class Mahalanobis(ScalarMetric):
 
 @record
 class Haversine(ScalarMetric):
-    """The angle between two (latitude, longitude) pairs, all in radians."""
+    """The arc between two (latitude, longitude) pairs; `data` is radians per unit, and radius."""
 
     __slots__ = ()
 
     cycles_per_column = 80.0
 
     def distance(self, rows: Rows, row: int, queries: Queries, query: int) -> float:
+        unit, radius = self.data[0], self.data[1]
         latitude, query_latitude = cell(rows, row, 0), queries[query, 0]
-        sin_latitude = math.sin(0.5 * (latitude - query_latitude))
-        sin_longitude = math.sin(0.5 * (cell(rows, row, 1) - queries[query, 1]))
-        haversine = (
-            sin_latitude * sin_latitude
-            + math.cos(latitude) * math.cos(query_latitude) * sin_longitude * sin_longitude
-        )
-        return 2.0 * math.asin(math.sqrt(minimum(maximum(haversine, 0.0), 1.0)))
+        sin_latitude = math.sin(0.5 * unit * (latitude - query_latitude))
+        sin_longitude = math.sin(0.5 * unit * (cell(rows, row, 1) - queries[query, 1]))
+        cosines = math.cos(unit * latitude) * math.cos(unit * query_latitude)
+        haversine = sin_latitude * sin_latitude + cosines * sin_longitude * sin_longitude
+        return float(2.0 * radius * math.asin(math.sqrt(minimum(maximum(haversine, 0.0), 1.0))))
 
 
 class EmbeddedSpace(Space):
@@ -281,23 +283,45 @@ class MahalanobisSpace(EmbeddedSpace):
 class HaversineSpace(EmbeddedSpace):
     """Great-circle distance, embedded as chord length between points on the unit sphere."""
 
+    parameter_names = ("degrees", "radius")
+
+    def __init__(self, name: Any, parameters: Mapping[str, Any], metric: Metric) -> None:
+        super().__init__(name, parameters, metric)
+        degrees = self.parameters.get("degrees", False)
+        radius = self.parameters.get("radius", 1.0)
+        if not isinstance(degrees, bool | np.bool_):
+            raise ValueError(f"metric_params['degrees'] must be True or False; got {degrees!r}.")
+        if not isinstance(radius, Real) or not 1 / _MAX_RADIUS <= float(radius) <= _MAX_RADIUS:
+            raise ValueError(
+                f"metric_params['radius'] must be a number from {1 / _MAX_RADIUS:g} to "
+                f"{_MAX_RADIUS:g}, such as the Earth's 6371.0088 km; got {radius!r}."
+            )
+        self._is_in_degrees = bool(degrees)
+        self._unit = math.pi / 180 if degrees else 1.0  # In radians.
+        self._radius = float(radius)
+        self.metric = Haversine(2.0, np.array([self._unit, self._radius]))
+
     def check(self, rows: NDArray[Any], name: str) -> None:
         if rows.shape[1] != 2:
             raise ValueError(
                 f"Haversine distance only valid in 2 dimensions, latitude then longitude; {name} "
                 f"has {rows.shape[1]} columns."
             )
-        outside = np.argwhere(
-            np.abs(rows, dtype=np.float64) > np.array([0.5, 2.0]) * np.pi * (1 + 2.0**-22)
-        )
+        # Converting to radians may have rounded up.
+        half_turn = 180.0 if self._is_in_degrees else np.pi * (1 + 2.0**-22)
+        outside = np.argwhere(np.abs(rows, dtype=np.float64) > np.array([0.5, 2.0]) * half_turn)
         if len(outside):
             row, column = outside[0]
+            expected = f"radians; pass np.radians({name}), or metric_params={{'degrees': True}}"
+            if self._is_in_degrees:
+                expected = "degrees, up to 90 and 360 either side of 0"
             raise ValueError(
                 f"Found {rows[row, column]} in row {row}, column {column} of {name}, but haversine "
-                f"expects latitude then longitude in radians; pass np.radians({name})."
+                f"expects latitude then longitude in {expected}."
             )
 
     def contributions(self, query: Floats, rows: Floats) -> Floats:
+        query, rows = query * self._unit, rows * self._unit
         contributions = np.sin((rows - query) / 2) ** 2
         contributions[:, 1] *= np.cos(rows[:, 0]) * np.cos(query[0, 0])
         return np.asarray(contributions)
@@ -306,7 +330,7 @@ class HaversineSpace(EmbeddedSpace):
         return np.asarray(self.embed(rows)[0], np.float64)
 
     def embed(self, rows: NDArray[Any]) -> tuple[Rows, Floats]:
-        latitudes, longitudes = np.asarray(rows, np.float64).T
+        latitudes, longitudes = np.asarray(rows, np.float64).T * self._unit
         cosines = np.cos(latitudes)
         points = np.column_stack(
             [cosines * np.cos(longitudes), cosines * np.sin(longitudes), np.sin(latitudes)]
@@ -314,4 +338,4 @@ class HaversineSpace(EmbeddedSpace):
         return points, np.full(len(rows), 64 * FLOAT64.unit)
 
     def norm_at(self, distances: Floats) -> Floats:
-        return 2 * np.sin(np.minimum(distances, np.pi) / 2)
+        return 2 * np.sin(np.minimum(distances, np.pi * self._radius) / (2 * self._radius))
