@@ -70,11 +70,12 @@ def _with_missing(term, weights, queries, rows):
     return total, np.where(shared > 0, shared, np.nan), np.where(both_empty, 0, np.inf)
 
 
-def _haversine(a, b):
-    north = math.sin((a[0] - b[0]) / 2)
-    east = math.sin((a[1] - b[1]) / 2)
-    half_chord = north * north + math.cos(a[0]) * math.cos(b[0]) * east * east
-    return 2 * math.asin(math.sqrt(min(max(half_chord, 0), 1)))
+def _haversine(a, b, degrees=False, radius=1.0):
+    angle = math.radians if degrees else float
+    north = math.sin(angle(a[0] - b[0]) / 2)
+    east = math.sin(angle(a[1] - b[1]) / 2)
+    half_chord = north * north + math.cos(angle(a[0])) * math.cos(angle(b[0])) * east * east
+    return 2 * math.asin(math.sqrt(min(max(half_chord, 0), 1))) * radius
 
 
 def distances(queries, rows, metric="euclidean", **parameters):
@@ -118,7 +119,7 @@ def distances(queries, rows, metric="euclidean", **parameters):
         case "hamming":
             return total(lambda a, b, _: a != b) / n_columns
         case "haversine":
-            return np.array([[_haversine(row, query) for row in rows] for query in queries])
+            return np.array([[_haversine(a, b, **parameters) for a in rows] for b in queries])
         case "nan_euclidean":
             squares, shared, otherwise = _with_missing(
                 lambda a, b, _: (a - b) * (a - b), weights, queries, rows

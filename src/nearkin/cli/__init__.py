@@ -25,7 +25,7 @@ _PYTHON_PHRASES = {
     r" precomputed, pyfunc,": "",
     r" of X(?=, but haversine|; fill it in)": " of the data",
     r" of Q(?=, but haversine|; fill it in)": " of the queries",
-    r"pass np\.radians\(\w\)": "convert degrees to radians first",
+    r"pass np\.radians\(\w\), or .*True}": "convert degrees to radians first",
     r"use metric='nan_euclidean'": "use a model that takes gaps",
 }
 

@@ -73,6 +73,8 @@ def _name_of_distance_metric(metric: object) -> str | None:
     if not type(metric).__module__.startswith("sklearn."):
         return None
     name = type(metric).__name__.lower().partition("distance")[0]  # As in EuclideanDistance64.
+    if name == "haversine":  # Its parameters are ours alone.
+        return name
     return name if name in _SPACES and not _SPACES[name][0].parameter_names else None
 
 
