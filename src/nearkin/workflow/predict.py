@@ -90,7 +90,7 @@ def _is_single_output_classifier(model: Predictor) -> bool:
     return isinstance(_classes(model), np.ndarray)
 
 
-def _with_remembered_format(model: FittedPredictor, dialect: Dialect) -> Dialect:
+def with_remembered_format(model: FittedPredictor, dialect: Dialect) -> Dialect:
     """Add how the model's own file was written. A model from Python knows only its names."""
     stored = file_format_of(model) if isinstance(model, AutoBase) else {}
     if not stored:
@@ -116,7 +116,7 @@ def _note_unknown_cells(model: FittedPredictor, count: int) -> None:
         )
 
 
-def _model_input(model: FittedPredictor, table: Any) -> Any:
+def model_input(model: FittedPredictor, table: Any) -> Any:
     """Give a file's rows, a `Table` or a sparse matrix, in the form that the model takes."""
     if not isinstance(table, Table):
         return with_width(table, model.n_features_in_)
@@ -249,7 +249,7 @@ def _chunks_for(model: FittedPredictor, data: Path, dialect: Dialect) -> Iterato
     classes = _classes(model)
     size = rows_at_once(0 if classes is None else len(classes))
     n_unknown = 0
-    for chunk in read_chunks(data, _with_remembered_format(model, dialect), _feature_names(model)):
+    for chunk in read_chunks(data, with_remembered_format(model, dialect), _feature_names(model)):
         n_unknown += _n_unknown_cells(model, chunk.matrix)
         # A file with no rows still gives one chunk, so that the output gets its header.
         for block in blocks(chunk.original.num_rows, size) or [slice(0)]:
@@ -276,7 +276,7 @@ def predict_file(
     n_done = 0
     for chunk in _chunks_for(model, data, dialect):
         report("Predicting", n_done)
-        X = _model_input(model, _features(chunk))
+        X = model_input(model, _features(chunk))
         far_out = model.far_out(X)
         ids = finder.ids_of(X) if finder and len(far_out) else np.empty(0, np.int64)
         if uncertainty.leave_one_out and (ids != NOT_LEARNED).any():
@@ -304,12 +304,12 @@ def _with_source_rows(model: Predictor, explanation: Explanation) -> Explanation
 def explain_row(model: FittedPredictor, data: Path, dialect: Dialect, row: int) -> Explanation:
     """Explain one row. The neighbours of a model from `fit_file` keep their file's numbers."""
     n_read = 0
-    for chunk in read_chunks(data, _with_remembered_format(model, dialect), _feature_names(model)):
+    for chunk in read_chunks(data, with_remembered_format(model, dialect), _feature_names(model)):
         position = row - n_read
         if position < chunk.original.num_rows:
             query = chunk.take(slice(position, position + 1))
             _note_unknown_cells(model, _n_unknown_cells(model, query.matrix))
-            (explanation,) = model.explain(_model_input(model, _features(query)))
+            (explanation,) = model.explain(model_input(model, _features(query)))
             return _with_source_rows(model, explanation)
         n_read += chunk.original.num_rows
     raise ValueError(
@@ -322,12 +322,12 @@ def evaluate_file(
 ) -> tuple[Evaluation, int]:
     """Score the model on a file's labelled rows; give the number of unlabelled ones too."""
     learned = _target_name(model) if target is None else None
-    dialect = _with_remembered_format(model, dialect)
+    dialect = with_remembered_format(model, dialect)
     whole, target = read_with_target(data, dialect, target or learned, _feature_names(model))
     if learned is not None and whole.matrix is None:
         target = whole.table.column(learned).name  # A name such as "0" is never a position here.
     _note_unknown_cells(model, _n_unknown_cells(model, whole.matrix))
     classes = np.asarray(_classes(model)) if is_classifier(model) else None
     labeled = labeled_rows(whole.table, target, classes is not None, classes)
-    X = _model_input(model, features_of(whole, labeled))
+    X = model_input(model, features_of(whole, labeled))
     return evaluate(model, X, labeled.y, cv="prefit"), labeled.n_unlabeled
