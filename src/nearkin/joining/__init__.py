@@ -1,0 +1,1 @@
+"""Joining tables: each row of one with its nearest rows in another."""

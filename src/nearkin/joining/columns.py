@@ -1,0 +1,194 @@
+"""Choosing the columns that a join compares, and the kind of each."""
+
+import re
+from typing import NamedTuple
+
+from nearkin.joining.pairing import Pairing
+from nearkin.joining.places import Place, find_places, name_words
+from nearkin.joining.request import ColumnPair, JoinRequest
+from nearkin.tables.dates import looks_like_date
+from nearkin.tables.kinds import (
+    USED_KINDS,
+    holds_numbers,
+    infer_column_type,
+    infer_column_types,
+)
+from nearkin.tables.table import Column, Table
+from nearkin.tables.vectors import holds_vectors
+
+NUMERIC_KINDS = ("number", "vector")
+LABEL = "a label"  # The reason for leaving out a text beside numbers or a place.
+
+_MAX_LEVELS = 100  # With more distinct names than this, a category is taken for text.
+_SAMPLE_CELLS = 1000
+_MAX_DIGIT_SHARE = 0.1
+_MIN_NAME_BYTES = 3.5  # On average. Codes of countries and airports are shorter.
+
+
+class Choice(NamedTuple):
+    """The columns to compare, by their names in the data."""
+
+    pairs: list[ColumnPair]
+    kinds: dict[str, str]  # Each one of `USED_KINDS`.
+    places: list[Place]  # Their columns are among the numbers.
+    left_out: dict[str, str]  # The reason for each other column.
+
+
+def _is_mostly_distinct(column: Column) -> bool:
+    return bool(2 * len(list(filter(None, column.cells[0]))) > (~column.missing_mask()).sum())
+
+
+def _holds_names(column: Column) -> bool:
+    """Tell names, which may be misspelled, from codes, which are equal or not."""
+    if column.dtype != object or "id" in name_words(column.name):
+        return False
+    texts = column.cells[0]
+    sample = list(filter(None, texts[:: 1 + len(texts) // _SAMPLE_CELLS]))
+    joined = "".join(sample)
+    is_long = len(joined.encode(errors="replace")) > _MIN_NAME_BYTES * len(sample)
+    return is_long and len(re.findall("[0-9]", joined)) <= _MAX_DIGIT_SHARE * len(joined)
+
+
+def _kind_of_cells(column: Column) -> str:
+    """Give the kind of an identifier or a constant that must be compared all the same."""
+    if holds_numbers(column):
+        return "number"
+    if holds_vectors(column):
+        return "vector"
+    texts = filter(None, column.cells[0])
+    is_date = column.cells[0] != [""] and all(map(looks_like_date, texts))
+    return "date" if column.dtype.kind == "M" or is_date else "text"
+
+
+def _inferred_kind(column: Column, has_names: bool) -> str:
+    if not has_names and column.dtype != object:
+        return "number"  # In an array, a constant column still adds to a query's distance.
+    kind = infer_column_type(column).kind
+    # On a few rows, the general rules see no identifiers.
+    is_id = kind in ("number", "category") and "id" in name_words(column.name)
+    return "identifier" if is_id and len(column.cells[0]) == column.n_rows else kind
+
+
+def given_kinds(data: Table, request: JoinRequest) -> dict[str, str]:
+    """Check the user's kinds, and give them by exact name."""
+    columns = [data.column(name) for name in request.kinds]
+    types = infer_column_types(Table(columns), request.kinds) if columns else {}
+    return {name: one.kind for name, one in types.items()}
+
+
+def _places(
+    data: Table, pairs: list[ColumnPair], given: dict[str, str], request: JoinRequest
+) -> list[Place]:
+    """Find the places by the names in either table. A metric or a kind makes plain columns."""
+    if request.metric is not None:
+        return []
+    by_query_name = {pair.query: pair.data for pair in pairs}
+    places = list(find_places(by_query_name.values()).values())
+    for latitude, longitude in find_places(by_query_name).values():
+        place = Place(by_query_name[latitude], by_query_name[longitude])
+        if not any(set(place) & set(known) for known in places):
+            places.append(place)
+    return [place for place in places if not given.keys() & set(place)]
+
+
+def _labels(data: Table, kinds: dict[str, str], places: list[Place]) -> list[str]:
+    """List the names that only label the rows of a table of numbers, or of places.
+
+    Comparing them too would turn kilometres, or the numbers' own units, into a mixed distance.
+    """
+    labels = [name for name, kind in kinds.items() if kind in ("text", "identifier")]
+    rest = {name: kind for name, kind in kinds.items() if name not in labels}
+    if rest and all(kind in NUMERIC_KINDS for kind in rest.values()):
+        return labels
+    others = [name for name in rest if not any(name in place for place in places)]
+    are_labels = (
+        rest[name] == "category" and _is_mostly_distinct(data.column(name)) for name in others
+    )
+    return labels + others if places and all(are_labels) else []
+
+
+def _default_kinds(
+    data: Table, kinds: dict[str, str], places: list[Place], metric: str | None
+) -> tuple[dict[str, str], dict[str, str]]:
+    """Give the kinds of the columns that are worth comparing, and why the others are not."""
+    kept = {
+        name: kind
+        for name, kind in kinds.items()
+        if kind in USED_KINDS or (kind == "identifier" and _holds_names(data.column(name)))
+    }
+    for last_resort in "identifier", "constant":
+        kept = kept or {name: kind for name, kind in kinds.items() if kind == last_resort}
+    left_out = {name: kind for name, kind in kinds.items() if name not in kept}
+    if metric is None:
+        labels = _labels(data, kept, places)
+    else:  # A metric compares numbers and codes, or else one text.
+        labels = [name for name, kind in kept.items() if kind in ("text", "identifier")]
+        labels = labels[1:] if len(labels) == len(kept) else labels
+    left_out |= dict.fromkeys(labels, LABEL)
+    return {name: kind for name, kind in kept.items() if name not in labels}, left_out
+
+
+def _compared_kind(column: Column, kind: str, is_alone: bool, metric: str | None) -> str:
+    if kind not in USED_KINDS:
+        kind = _kind_of_cells(column)
+        is_code = kind == "text" and not is_alone and not _holds_names(column)
+        return "category" if is_code else kind
+    if kind != "category" or metric in ("gower", "hamming"):
+        return kind
+    if is_alone and not holds_numbers(column):
+        return "text"
+    is_varied = _is_mostly_distinct(column) or len(column.cells[0]) > _MAX_LEVELS
+    return "text" if metric is None and is_varied and _holds_names(column) else kind
+
+
+def _candidates(
+    data: Table, pairing: Pairing, taken: set[str], given: dict[str, str]
+) -> tuple[list[ColumnPair], dict[str, str]]:
+    """Give the columns that both tables have, and why the data's others are left out."""
+    pairs, left_out, unpaired = [], {}, []
+    for name in (column.name for column in data.columns if column.name not in taken):
+        if given.get(name, "number") not in USED_KINDS:
+            left_out[name] = given[name]
+        elif name in pairing.query_names:
+            pairs.append(ColumnPair(name, pairing.query_names[name]))
+        else:
+            left_out[name] = "not in the queries"
+            unpaired.append(name)
+    pairing.refuse_misspellings([name for name in unpaired if "id" not in name_words(name)])
+    return pairs, left_out
+
+
+def choose_columns(
+    data: Table, pairing: Pairing, same: list[ColumnPair], request: JoinRequest
+) -> Choice:
+    """Take the columns in `on`, or else choose among those that both tables have."""
+    say, given = request.wording, given_kinds(data, request)
+    left_out: dict[str, str] = {}
+    pairs = list(dict.fromkeys(pairing.resolve(pair, say.on) for pair in request.on))
+    names = [pair.data for pair in pairs]
+    for name in names:
+        if names.count(name) > 1 or given.get(name, "number") not in USED_KINDS:
+            raise ValueError(f"{say.on} names {name!r}, which is also ignored or paired again.")
+    if not pairs:
+        pairs, left_out = _candidates(data, pairing, {pair.data for pair in same}, given)
+    if not pairs:
+        raise ValueError(
+            f"No column is left that is in both {say.data} and {say.queries}; name those to "
+            f"compare, as in {say.on}{say.pair}."
+        )
+    places = _places(data, pairs, given, request)
+    settled = given | {name: "number" for place in places for name in place}
+    columns = [data.column(pair.data) for pair in pairs]
+    if unsettled := [column for column in columns if column.name not in settled]:
+        infer_column_types(Table(unsettled), None)  # On threads; the columns keep the results.
+    kinds = {
+        one.name: settled.get(one.name) or _inferred_kind(one, data.has_names) for one in columns
+    }
+    if not request.on:
+        kinds, unused = _default_kinds(data, kinds, places, request.metric)
+        left_out |= unused
+    for name in kinds.keys() - settled.keys():
+        kinds[name] = _compared_kind(
+            data.column(name), kinds[name], len(kinds) == 1, request.metric
+        )
+    return Choice([pair for pair in pairs if pair.data in kinds], kinds, places, left_out)

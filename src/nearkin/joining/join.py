@@ -1,0 +1,160 @@
+"""`join`, for data frames."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import narwhals as nw
+
+from nearkin.joining.columns import LABEL
+from nearkin.joining.frames import Frame, matches_frame
+from nearkin.joining.matcher import Matcher
+from nearkin.joining.request import ColumnPair, JoinRequest, Wording
+from nearkin.joining.search import Matches
+from nearkin.tables.table import as_table
+
+Columns = str | Iterable[str] | Mapping[str, str] | None
+
+_WORDING = Wording(
+    data="right",
+    queries="left",
+    on="on",
+    same="same",
+    k="k={}",
+    kind="kinds={{{!r}: {!r}}}",
+    pair="={left_name: right_name}",
+    max_distance="max_distance",
+    metric="metric",
+    kinds="kinds",
+    model="model",
+)
+
+
+def _as_frame(table: Any, name: str) -> Frame:
+    frame = nw.from_native(table, allow_series=True, pass_through=True)
+    if isinstance(frame, nw.LazyFrame):
+        frame = frame.collect()
+    elif isinstance(frame, nw.Series):
+        frame = frame.to_frame()
+    if not isinstance(frame, nw.DataFrame):
+        raise TypeError(
+            f"{name} must be a data frame or an Arrow table; got {type(table).__name__}. For "
+            "arrays, use nearkin.Index."
+        )
+    index = nw.maybe_get_index(frame)
+    if index is not None:  # Its named levels are columns, unless they repeat one.
+        levels = [
+            level for level in index.names if level is not None and level not in frame.columns
+        ]
+        frame = nw.from_native(frame.to_native().reset_index(levels), eager_only=True)
+    return frame
+
+
+def _name(label: Any) -> str:
+    return f"x{label}" if isinstance(label, int) else str(label)  # As `as_table` names it.
+
+
+def _pairs(columns: Any, argument: str) -> tuple[ColumnPair, ...]:
+    if columns is None:
+        return ()
+    if isinstance(columns, str) or not isinstance(columns, Iterable):
+        columns = [columns]
+    items = columns.items() if isinstance(columns, Mapping) else ((one, one) for one in columns)
+    pairs = tuple(ColumnPair(_name(right), _name(left)) for left, right in items)
+    if not pairs and argument == "on":
+        raise ValueError("on must name a column, or be None for those that both tables have.")
+    return pairs
+
+
+def join(
+    left: Any,
+    right: Any = None,
+    on: Columns = None,
+    same: Columns = None,
+    k: int = 1,
+    max_distance: float | None = None,
+    *,
+    metric: str | None = None,
+    kinds: Mapping[str, str] | None = None,
+    model: Any = None,
+    n_jobs: int | None = None,
+) -> Any:
+    """Join each row of a table with its nearest rows in another, or in the table itself.
+
+    The search is exact. Names are compared by character trigrams, a latitude and a longitude in
+    kilometres, numbers by Euclidean distance, and mixed columns by Gower's distance.
+
+    Parameters
+    ----------
+    left : data frame or Arrow table
+        The queries. Every row is in the result, in order.
+    right : data frame or Arrow table, optional
+        The rows to search. By default they are those of `left`, and no row finds itself.
+    on : str, list of str or dict, optional
+        The columns to compare. A dict maps their names in `left` to those in `right`. By default,
+        they are the columns that both tables have, less identifiers and constants.
+    same : str, list of str or dict, optional
+        Columns whose values must be equal, whatever their case and spacing. A gap equals nothing.
+    k : int, default=1
+        The most matches for each row.
+    max_distance : float, optional
+        Rows that are further apart than this do not match.
+    metric : str, optional
+        The name of a metric, in place of the one that suits the columns.
+    kinds : dict, optional
+        Overrides how columns of `right` are read, from a name to ``"number"``, ``"category"``,
+        ``"boolean"``, ``"date"``, ``"text"``, ``"vector"`` or ``"ignore"``.
+    model : AutoClassifier or AutoRegressor, optional
+        A fitted model, whose columns and learned distance take the place of `on`, `metric` and
+        `kinds`.
+    n_jobs : int, optional
+        The number of threads; by default, every core that the process may use.
+
+    Returns
+    -------
+    data frame of the same library as `left`
+        A row for each match, the nearest first. ``query`` and ``row`` are the positions in `left`
+        and `right`, and ``rank`` counts from 1. After ``distance`` come the columns of `left` and
+        of `right`, with ``_left`` or ``_right`` after a name that is taken. A row of `left` without
+        a match is there once, beside nulls.
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> import nearkin as nk
+    >>> airports = pd.DataFrame({"name": ["Albany Intl", "John F Kennedy Intl", "La Guardia"]})
+    >>> asked = pd.DataFrame({"name": ["Kenedy Intl", "LaGuardia", "Heathrow"]})
+    >>> nk.join(asked, airports, max_distance=0.8)[["name", "name_right", "row"]]
+              name           name_right   row
+    0  Kenedy Intl  John F Kennedy Intl     1
+    1    LaGuardia           La Guardia     2
+    2     Heathrow                  NaN  <NA>
+    """
+    if not isinstance(kinds, Mapping | None):
+        raise ValueError(f"kinds must be a dict from columns to kinds; got {kinds!r}.")
+    request = JoinRequest(
+        wording=_WORDING._replace(data="left") if right is None else _WORDING,
+        k=k,
+        on=_pairs(on, "on"),
+        same=_pairs(same, "same"),
+        max_distance=max_distance,
+        metric=metric,
+        kinds={_name(label): kind for label, kind in (kinds or {}).items()},
+        model=model,
+        n_jobs=n_jobs,
+    )
+    left_frame = _as_frame(left, "left")
+    right_frame = left_frame if right is None else _as_frame(right, "right")
+    queries = None if right is None else as_table(left_frame.to_native())
+    matcher = Matcher(as_table(right_frame.to_native()), queries, request)
+    if labels := [name for name, reason in matcher.left_out.items() if reason == LABEL]:
+        warnings.warn(
+            f"Joining on {matcher.columns}, and not on the text in {labels}; pass on= to choose.",
+            stacklevel=2,
+        )
+    matches = Matches.merged(list(matcher.matches(queries)))
+    backend = left_frame.implementation
+    if right_frame.implementation != backend:
+        right_frame = nw.from_arrow(nw.maybe_reset_index(right_frame).to_arrow(), backend=backend)
+    cells = {"_left": (left_frame, matches.queries), "_right": (right_frame, matches.rows)}
+    return matches_frame(matches, cells, backend)

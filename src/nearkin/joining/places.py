@@ -1,0 +1,62 @@
+"""Places: pairs of columns that are named as latitude and longitude."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from nearkin._utils.arrays import Floats
+from nearkin.metrics import make_space
+
+KILOMETRES = {"degrees": True, "radius": 6371.0088}  # Haversine on the Earth's mean radius.
+
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]+|[^\W_A-Za-z0-9]+")
+_LATITUDE = frozenset(["latitude", "lat"])
+_LONGITUDE = frozenset(["longitude", "lon", "long", "lng"])
+_RADIANS = frozenset(["rad", "radian", "radians"])
+
+
+class Place(NamedTuple):
+    """The names of a place's columns."""
+
+    latitude: str
+    longitude: str
+
+
+def name_words(name: str) -> list[str]:
+    """Split a name such as ``pickup_lat``, ``pickupLat`` or ``Lat (deg)`` into lower-case words."""
+    return [word.lower() for word in _WORD.findall(name)]
+
+
+def find_places(names: Iterable[str]) -> dict[tuple[str, ...], Place]:
+    """Pair the names that differ only in a word for latitude or longitude, by their other words."""
+    found: dict[tuple[str, ...], tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+    for name in names:
+        words = name_words(name)
+        for axis, spellings in enumerate([_LATITUDE, _LONGITUDE]):
+            if spellings.intersection(words) and not _RADIANS.intersection(words):
+                found[tuple(word for word in words if word not in spellings)][axis].append(name)
+    return {
+        rest: Place(*latitudes, *longitudes)
+        for rest, (latitudes, longitudes) in found.items()
+        if len(latitudes) == len(longitudes) == 1
+    }
+
+
+def _axes() -> Floats:
+    """Give the ten axes through a dodecahedron's corners, which are evenly spread."""
+    golden = (1 + 5**0.5) / 2
+    cube = [[1, a, b] for a in (1, -1) for b in (1, -1)]
+    others = [np.roll([0, a * golden, 1 / golden], shift) for a in (1, -1) for shift in range(3)]
+    return np.vstack([cube, others]) / np.sqrt(3)
+
+
+def projections(degrees: Floats) -> Floats:
+    """Project places on many axes, so that Manhattan distance hardly depends on the direction.
+
+    The mean difference of two places' projections is half their chord, to within 5%.
+    """
+    points = make_space("haversine", KILOMETRES).coordinates(degrees)
+    return np.einsum("ij,kj->ik", points, _axes())  # Unlike BLAS, it rounds alike in any batch.

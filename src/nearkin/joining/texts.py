@@ -1,0 +1,174 @@
+"""Texts as TF-IDF vectors for matching: short ones by character trigrams, long ones by words.
+
+Unlike the encoding that a model learns from, this keeps the terms that occur once, since those tell
+rows apart. It works on all the texts at once, as one array of code points.
+"""
+
+import re
+import sys
+import unicodedata
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from pyarrow import compute
+from scipy import sparse
+
+from nearkin._utils.arrays import Floats, Positions
+from nearkin.tables.kinds import IDEOGRAPHS
+from nearkin.tables.table import Column
+
+Codes = NDArray[np.int32]
+
+_MAX_SHORT_LENGTH = 100  # Of the median text, in characters.
+# Different texts can have the same terms, as "Walla" and "Walla Walla" do. So this share of a
+# vector goes to a term that stands for the whole text, and keeps them at least that far apart.
+_WHOLE_TEXT_SHARE = 0.01
+
+_END, _SPACE, _DROPPED = 0, ord(" "), -1
+_APOSTROPHES = "'`\u00b4\u2018\u2019\u02bb\u02bc"
+_ACCENTS = re.compile("[\u0300-\u036f]")
+_IDEOGRAPH = re.compile(f"[{IDEOGRAPHS}]")
+_CODE_BITS = sys.maxunicode.bit_length()
+
+
+def _codes(texts: list[str]) -> Codes:
+    """Give the code points of texts, each between spaces and followed by `_END`."""
+    joined = " " + " \0 ".join(texts) + " \0" if texts else ""
+    return np.frombuffer(joined.encode("utf-32-le", "surrogatepass"), "<i4")
+
+
+def _texts(codes: Codes) -> list[str]:
+    return codes.astype("<i4").tobytes().decode("utf-32-le").split("\0")[:-1]
+
+
+def _mapped(codes: Codes, function: Callable[[str], Any]) -> Codes:
+    """Apply a function to each character, calling it once for those that are equal."""
+    counts = np.bincount(codes)
+    (present,) = np.nonzero(counts)
+    table = np.zeros(len(counts), np.int32)
+    table[present] = [function(chr(code)) for code in present.tolist()]
+    return table[codes]
+
+
+def _without_punctuation(character: str) -> int:
+    category = unicodedata.category(character)
+    if character in _APOSTROPHES or category == "Cf":
+        return _DROPPED
+    if category == "Cs":  # Half a character, which Arrow cannot hold.
+        return ord("\ufffd")
+    is_gap = category[0] in "PZ" or (category == "Cc" and ord(character) != _END)
+    return _SPACE if is_gap else ord(character)
+
+
+def _with_initials_joined(codes: Codes) -> Codes:
+    """Turn each run of spaces into one, and drop those between single letters, as in "i b m"."""
+    is_space = codes == _SPACE
+    codes = codes[~(is_space & np.roll(is_space, 1))]
+    is_space = codes == _SPACE
+    is_initial = np.roll(is_space, 1) & np.roll(is_space, -1) & (_mapped(codes, str.isalpha) > 0)
+    return codes[~(np.roll(is_initial, 1) & np.roll(is_initial, -1))]
+
+
+def _cleaned(texts: list[str]) -> list[str]:
+    """Take case, punctuation and extra spaces out of texts."""
+    folded = [unicodedata.normalize("NFC", text.replace("\0", " ").casefold()) for text in texts]
+    codes = _mapped(_codes(folded), _without_punctuation)
+    return _texts(_with_initials_joined(codes[codes != _DROPPED]))
+
+
+def _without_accents(text: str) -> str:
+    """Strip accents, and spell variants such as ligatures and full-width letters plainly."""
+    if text.isascii():
+        return text
+    bare = _ACCENTS.sub("", unicodedata.normalize("NFKD", text))
+    return bare.casefold() if bare.strip() else text
+
+
+def _trigrams(texts: list[str]) -> tuple[Positions, Any]:
+    """Give the trigrams of the words padded with spaces, and each ideograph, with their texts."""
+    codes = _codes(texts)
+    owners = np.cumsum(codes == _END, dtype=np.int32)
+    (middles,) = np.nonzero(codes > _SPACE)
+    terms = codes[middles - 1].astype(np.int64)
+    for offset in 0, 1:
+        terms = terms << _CODE_BITS | codes[middles + offset]
+    # One or two ideographs make a word, and words have no spaces between them.
+    (singles,) = np.nonzero(_mapped(codes, lambda one: bool(_IDEOGRAPH.match(one))))
+    return owners[np.append(middles, singles)], pa.array(np.append(terms, codes[singles]))
+
+
+def _words(texts: list[str]) -> tuple[Positions, Any]:
+    """Give the words, of which each ideograph is one, with their texts."""
+    spaced = pa.array([_IDEOGRAPH.sub(r" \g<0> ", text) for text in texts], pa.large_string())
+    lists = compute.split_pattern(spaced, " ")
+    words = lists.flatten()
+    is_word = compute.not_equal(words, "")
+    return compute.list_parent_indices(lists).filter(is_word).to_numpy(), words.filter(is_word)
+
+
+class _Terms(NamedTuple):
+    """The terms of some texts."""
+
+    owners: Positions  # The text of each term.
+    terms: Any  # An Arrow array.
+    wholes: Any  # An Arrow array of each text's words in sorted order.
+
+
+def _positions(values: Any, known: Any) -> Positions:
+    """Find Arrow values among distinct ones. Any other gets the position after the last."""
+    return np.asarray(compute.index_in(values, known).fill_null(len(known)).to_numpy())
+
+
+class TextVectorizer:
+    """Turns texts into sparse vectors that have length 1 under the p-norm. A gap is all zeros.
+
+    The columns are the fitted terms, one for all other terms, the fitted texts, and one for all
+    other texts. So what only a query has still adds to its distances.
+    """
+
+    def __init__(self, column: Column, p: int) -> None:
+        texts, inverse = column.cells
+        lengths = [len(text) for text in texts if text]
+        self.is_short = not lengths or bool(np.median(lengths) <= _MAX_SHORT_LENGTH)
+        self._p = p
+        found = self._split(texts)
+        self._terms = found.terms.unique().sort()
+        self._wholes = found.wholes.unique()
+        counts = self._counts(found)
+        n_texts_with_term = np.bincount(counts.indices, minlength=counts.shape[1])
+        self._idf: Floats = 1 + np.log((1 + len(texts)) / (1 + n_texts_with_term))
+        self.fitted_vectors = self._vectors(counts, found.wholes)[inverse]
+
+    def _split(self, texts: list[str]) -> _Terms:
+        cleaned = _cleaned(texts)
+        wholes = pa.array([" ".join(sorted(text.split())) for text in cleaned], pa.large_string())
+        plain = list(map(_without_accents, cleaned))
+        return _Terms(*(_trigrams if self.is_short else _words)(plain), wholes)
+
+    def _counts(self, found: _Terms) -> Any:
+        columns = _positions(found.terms, self._terms)
+        shape = len(found.wholes), len(self._terms) + 1
+        return sparse.csr_array((np.ones(len(columns)), (found.owners, columns)), shape)
+
+    def _vectors(self, counts: Any, wholes: Any) -> Any:
+        n_texts, p = counts.shape[0], self._p
+        frequencies = counts.data if self.is_short else 1 + np.log(counts.data)
+        is_unknown = counts.indices == len(self._terms)  # These count as if all were different.
+        powers = np.where(is_unknown, counts.data, frequencies**p) * self._idf[counts.indices] ** p
+        owners = np.repeat(np.arange(n_texts), np.diff(counts.indptr))
+        totals = np.bincount(owners, powers, n_texts)
+        counts.data = ((1 - _WHOLE_TEXT_SHARE) * powers / totals[owners]) ** (1 / p)
+        (filled,) = np.nonzero(totals)
+        weights = np.full(len(filled), _WHOLE_TEXT_SHARE ** (1 / p))
+        entries = weights, (filled, _positions(wholes, self._wholes)[filled])
+        whole_texts = sparse.csr_array(entries, (n_texts, len(self._wholes) + 1))
+        return sparse.hstack([counts, whole_texts], "csr")
+
+    def transform(self, column: Column) -> Any:
+        """Give a vector for each row."""
+        texts, inverse = column.cells
+        found = self._split(texts)
+        return self._vectors(self._counts(found), found.wholes)[inverse]
