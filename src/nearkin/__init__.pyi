@@ -19,6 +19,7 @@ from .estimators.unsupervised import kneighbors_graph as kneighbors_graph
 from .estimators.unsupervised import radius_neighbors_graph as radius_neighbors_graph
 from .explain.explanation import Explanation as Explanation
 from .index.index import Index as Index
+from .joining.join import join as join
 from .model_selection.evaluation import evaluate as evaluate
 from .model_selection.grid import KNeighborsClassifierCV as KNeighborsClassifierCV
 from .model_selection.grid import KNeighborsRegressorCV as KNeighborsRegressorCV
