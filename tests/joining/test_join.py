@@ -1,0 +1,237 @@
+"""`join`: which columns it compares, which rows it may pair, and the frame that it gives."""
+
+import datetime
+
+import narwhals as nw
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+from scipy.spatial.distance import cdist
+from sklearn.metrics.pairwise import haversine_distances
+
+import nearkin as nk
+from nearkin.joining import search
+from nearkin.joining.places import projections
+
+LIBRARIES = [pd.DataFrame, pl.DataFrame, pa.table]
+CITIES = pd.DataFrame(
+    {
+        "name": ["Suva", "Apia", "Oslo", "Bergen"],
+        "lat": [-18.14, -13.83, 59.91, 60.39],
+        "lon": [178.44, -171.77, 10.75, 5.32],
+    }
+)
+
+
+def pairs_by_scan(matrix, k, limit=np.inf):
+    """Give (query, rank, row) from a matrix of distances, in which NaN forbids a pair."""
+    pairs = []
+    for query, distances in enumerate(matrix):
+        rows = [row for row in np.argsort(distances, kind="stable") if distances[row] <= limit]
+        pairs += [(query, rank, row) for rank, row in enumerate(rows[:k], 1)] or [(query, 0, 0)]
+    return pairs
+
+
+def pairs_of(found):
+    return list(found[["query", "rank", "row"]].fillna(0).itertuples(index=False, name=None))
+
+
+@pytest.mark.parametrize("is_self_join", [False, True])
+@pytest.mark.parametrize("same", [None, ["shop"], ["shop", "day"]])
+@pytest.mark.parametrize(("k", "limit"), [(1, None), (4, None), (3, 1), (100, 4), (10**12, 0)])
+def test_pairs_equal_those_of_a_scan(is_self_join, same, k, limit, monkeypatch):
+    monkeypatch.setattr(search, "_BLOCK_RESULTS", 200)
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.integers(0, 9, (260, 2)), columns=["a", "b"])  # With many ties.
+    table["shop"] = rng.choice(["x", "y", "z", None], 260, p=[0.6, 0.3, 0.05, 0.05])
+    table["day"] = rng.integers(0, 30, 260)
+    table.loc[259, "shop"] = "new"
+    right, left = table[:200], table[:200] if is_self_join else table[200:]
+    matrix = cdist(left[["a", "b"]], right[["a", "b"]])
+    for name in same or []:
+        matrix[left[name].to_numpy()[:, None] != right[name].to_numpy()] = np.nan
+        matrix[left[name].isna()] = np.nan
+    if is_self_join:
+        np.fill_diagonal(matrix, np.nan)
+    found = nk.join(left, None if is_self_join else right, ["a", "b"], same, k, limit)
+    assert pairs_of(found) == pairs_by_scan(matrix, k, np.inf if limit is None else limit)
+    matched = found.dropna(subset="row")
+    assert matched["distance"].tolist() == matrix[matched["query"], matched["row"]].tolist()
+    assert found["day"].tolist() == left["day"].iloc[found["query"]].tolist()
+    assert matched["day_right"].tolist() == right["day"].iloc[matched["row"]].tolist()
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("lat", "lon"),
+        ("LATITUDE", "LONGITUDE"),
+        ("pickup_lat", "pickup_lng"),
+        ("decimalLatitude", "decimalLongitude"),
+        ("Lat (deg)", "Long (deg)"),
+    ],
+)
+def test_a_place_alone_gives_kilometres(names):
+    degrees = np.random.default_rng(1).uniform(-1, 1, (340, 2)) * [90, 180]
+    matrix = 6371.0088 * haversine_distances(np.radians(degrees[300:]), np.radians(degrees[:300]))
+    degrees[7, 0] = degrees[301, 1] = matrix[:, 7] = matrix[1] = np.nan
+    right = pd.DataFrame(degrees[:300, ::-1], columns=["longitude", "latitude"])
+    left = pd.DataFrame(degrees[300:], columns=names)
+    for on in None, names, ["longitude", "latitude"]:
+        found = nk.join(left, right, on, k=2, max_distance=900)
+        assert pairs_of(found) == pairs_by_scan(matrix, 2, 900)
+    found = found.dropna(subset="row")
+    np.testing.assert_allclose(found["distance"], matrix[found["query"], found["row"]])
+
+
+def test_a_place_among_other_columns_has_no_edge_at_the_date_line():
+    right = CITIES.assign(kind=["port", "port", "port", "town"])
+    left = pd.DataFrame({"name": ["x"], "lat": [-18.0], "lon": [-179.9], "kind": ["port"]})
+    for on in ["lat", "lon", "kind"], ["lat", "lon", "name"]:
+        assert nk.join(left, right, on, k=2)["row"].tolist() == [0, 1]
+
+
+def test_projections_keep_distances_in_every_direction():
+    degrees = np.random.default_rng(2).uniform(-1, 1, (300, 2)) * [90, 180]
+    chords = 2 * np.sin(haversine_distances(np.radians(degrees[:99]), np.radians(degrees[99:])) / 2)
+    means = cdist(projections(degrees[:99]), projections(degrees[99:]), "cityblock") / 10
+    np.testing.assert_allclose(means, chords / 2, rtol=0.05)
+
+
+def test_names_beside_a_place_or_numbers_are_labels():
+    with pytest.warns(UserWarning, match=r"not on the text in \['name'\]"):
+        found = nk.join(CITIES)
+    assert found["distance"][2] == pytest.approx(305, abs=1)
+    people = pd.DataFrame({"name": [f"Ann Lee {chr(97 + at) * 3}" for at in range(25)]})
+    with pytest.warns(UserWarning, match="not on the text"):
+        found = nk.join(people.assign(weight=np.arange(25) * 2.5))
+    assert found["distance"].tolist() == [2.5] * 25
+
+
+def test_near_duplicates_are_found_by_all_columns_but_the_id():
+    people = pd.DataFrame(
+        {
+            "id": [1, 2, 3, 4, 500],
+            "name": ["Maria Garcia", "Peter Jones", "Anna Berg", "Li Wei", "Garcia, Mariah"],
+            "city": ["Lyon", "Lyon", "Lyon", "Oslo", None],
+            "age": [30, 30, 31, 60, 31],
+        }
+    )
+    found = nk.join(people, max_distance=0.2)
+    assert found["id_right"].tolist() == [pd.NA] * 4 + [1]
+    assert nk.join(people, on=["name", "age"], max_distance=0.2)["row"].dropna().tolist() == [4, 0]
+
+
+def test_mixed_columns_without_text_are_at_gowers_distance():
+    right = pd.DataFrame({"age": [20, 40, None, 30], "city": ["Oslo", "Rome", "Rome", "Oslo"]})
+    found = nk.join(pd.DataFrame({"age": [25, None], "city": ["Rome", None]}), right, k=3)
+    assert found["row"].tolist() == [2, 1, 0, pd.NA]
+    assert found["distance"][:3].tolist() == [0, 0.375, 0.625]
+
+
+def test_a_metric_or_a_kind_makes_plain_numbers_of_a_place():
+    flat = np.hypot(59.91 - 60.39, 10.75 - 5.32)
+    for arguments in {"metric": "euclidean"}, {"kinds": {"lat": "number"}}:
+        found = nk.join(CITIES, on=["lat", "lon"], **arguments)
+        assert found["distance"][2] == pytest.approx(flat)
+
+
+def test_one_row_can_be_searched():
+    assert nk.join(CITIES[["name"]], CITIES[2:3])["distance"].tolist() == [1, 1, 0, 1]
+    assert nk.join(pd.DataFrame({"x": [1]}), pd.DataFrame({"x": [4]}))["distance"].tolist() == [3]
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (["NO", "se", "NA"], ["SE ", "NA", "dk"]),
+        ([1, 2, 3], [2.0, 3.0, None]),
+        (["001", "002", "003"], [2, 3, 4]),
+        ([2**62, 2**62 + 1, 2**62 + 2], [str(2**62 + 1), str(2**62 + 2), "7"]),
+        ([0.5, 1.5, 2.5], ["1.50", "2.50", "3"]),
+        (
+            [datetime.datetime(2024, 1, day, 10) for day in (1, 2, 3)],
+            ["2024-01-02 10:00:00", "2024-01-03 10:00:00", "2024-01-03 11:00:00"],
+        ),
+    ],
+)
+def test_same_compares_values_however_they_are_held(ours, theirs):
+    right = pd.DataFrame({"x": [0, 1, 2], "key": ours})
+    left = pd.DataFrame({"x": [0, 0, 0], "code": theirs})
+    assert nk.join(left, right, same={"code": "key"})["row"].tolist() == [1, 2, pd.NA]
+
+
+@pytest.mark.parametrize("left_library", LIBRARIES)
+@pytest.mark.parametrize("right_library", LIBRARIES)
+def test_the_result_keeps_the_library_and_every_cell(left_library, right_library):
+    left = left_library({"x": [9.0, 50.0], "distance": [7, 8], "x_right": ["a", "b"]})
+    right = right_library({"x": [0.0, 10.0], "id": [1, 2**62 + 1], "open": [False, True]})
+    found = nk.join(left, right, on="x", max_distance=5)
+    assert type(found) is type(left)
+    assert nw.from_native(found).to_arrow().to_pydict() == {
+        "query": [0, 1],
+        "rank": [1, None],
+        "row": [1, None],
+        "distance": [1, None],
+        "x": [9, 50],
+        "distance_left": [7, 8],
+        "x_right": ["a", "b"],
+        "x_right_right": [10, None],
+        "id": [2**62 + 1, None],
+        "open": [True, None],
+    }
+    nothing = nk.join(left[:0], right, on="x")
+    assert nothing.shape == (0, 10)
+
+
+def test_a_pandas_index_is_ignored_unless_it_is_named():
+    left = pd.DataFrame({"x": [5.0, 1.0]}, index=[7, 7])
+    right = pd.DataFrame({"x": [0.0, 4.0]}, index=pd.Index(["low", "high"], name="level"))
+    found = nk.join(left["x"], right)
+    assert (found.index.tolist(), found["level"].tolist()) == ([0, 1], ["high", "low"])
+    assert (left.index.tolist(), right.columns.tolist()) == ([7, 7], ["x"])
+    assert nk.join(pd.DataFrame([[0, 5], [3, 1]]))["distance"].tolist() == [5, 5]
+
+
+def test_a_model_gives_its_learned_distance():
+    rng = np.random.default_rng(3)
+    table = pd.DataFrame({"signal": rng.random(150), "noise": 1000 * rng.random(150)})
+    model = nk.AutoRegressor(n_neighbors=3).fit(table[:120], 10 * table["signal"][:120])
+    found = nk.join(table[120:].assign(extra="kept"), table[:120], k=3, model=model)
+    for query, why in enumerate(model.explain(table[120:])):
+        own = found[found["query"] == query]
+        assert sorted(own["row"]) == sorted(why.ids)
+        np.testing.assert_allclose(own["distance"], np.sort(why.distances))
+    assert (found["signal"] - found["signal_right"]).abs().mean() < 0.05
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"on": "nmae"}, "on names a column that is not in right.*Did you mean 'name'"),
+        ({"on": []}, "on must name"),
+        ({"left": CITIES[["lat", "lon"]], "same": "name"}, "not in left.*two names"),
+        ({"left": CITIES.add_prefix("other ")[["other name"]]}, "No column is left"),
+        ({"left": CITIES.rename(columns={"name": "names"})}, "'name' in right and 'names' in left"),
+        ({"left": CITIES.assign(lat=95), "on": ["lat", "lon"]}, "95 in row 0.*kinds="),
+        ({"left": CITIES.assign(lat=np.nan), "on": "lat"}, "no gaps; pass metric nan_euclidean"),
+        ({"left": CITIES.to_numpy()}, "left must be a data frame"),
+        ({"right": CITIES[:0]}, "no rows in right"),
+        ({"on": "name", "k": 5}, "k=5 is more than the 4 rows"),
+        ({"on": "name", "k": 4, "right": None}, "3 other rows"),
+        ({"k": 0}, "k must be at least 1"),
+        ({"max_distance": np.nan}, "max_distance must be"),
+        ({"max_distance": -1}, "max_distance must be"),
+        ({"on": ["name", "lat"], "metric": "euclidean"}, "needs numbers"),
+        ({"on": "name", "kinds": {"name": "ignore"}}, "also ignored"),
+        ({"kinds": {"name": "word"}}, "must be one of"),
+        ({"model": nk.KNeighborsRegressor()}, "must be an Auto model"),
+        ({"model": nk.AutoRegressor(), "on": "name"}, "leave out on or model"),
+        ({"model": nk.AutoRegressor()}, "not fitted"),
+    ],
+)
+def test_refusals(arguments, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        nk.join(**{"left": CITIES, "right": CITIES, **arguments})
