@@ -345,6 +345,9 @@ def evaluate(
 @app.command(
     epilog=_examples(
         "neighbors houses.csv wanted.csv -k 3",
+        "neighbors airports.csv asked.csv --on name --same country -k 1",
+        "neighbors customers.csv --on name --on street --max-distance 0.3",
+        "neighbors credit.csv applicants.csv --model credit.nk",
         "neighbors vectors.npy queries.npy -k 10 --metric cosine --out found.parquet",
     )
 )
@@ -352,12 +355,31 @@ def evaluate(
 def neighbors(
     data: options.Data,
     queries: Annotated[
-        Path, Argument(help="A file of rows like those of DATA.", metavar="QUERIES")
-    ],
+        Path | None,
+        Argument(
+            help="A file of rows like those of DATA. Without it, DATA is joined to itself.",
+            metavar="[QUERIES]",
+        ),
+    ] = None,
     k: Annotated[int, Option("-k", "--k", min=1, help="The number of neighbours.")] = 5,
+    on: Annotated[
+        list[str] | None,
+        Option(metavar="COL", help="Compare this column, or DATA_COL=QUERY_COL. May be repeated."),
+    ] = None,
+    same: Annotated[
+        list[str] | None,
+        Option(metavar="COL", help="A column that must be equal, as in --on. May be repeated."),
+    ] = None,
+    max_distance: Annotated[
+        float | None, Option(metavar="D", help="Rows that are further apart do not match.")
+    ] = None,
+    model: Annotated[
+        Path | None,
+        Option("--model", metavar="MODEL", help="Use the distance that this model has learned."),
+    ] = None,
     metric: Annotated[
         str | None,
-        Option(help="By default euclidean; gower for mixed columns or gaps; cosine for text."),
+        Option(help="By default, what suits the columns: names, a place, numbers or a mixture."),
     ] = None,
     ignore: options.Ignore = None,
     kind: options.Kind = None,
@@ -368,18 +390,24 @@ def neighbors(
 ) -> None:
     """List the nearest rows of DATA for each row of QUERIES, both counted from 0."""
     from nearkin.cli import display
-    from nearkin.workflow.destinations import check_output
-    from nearkin.workflow.matching import matcher_for
+    from nearkin.joining.request import JoinRequest
+    from nearkin.workflow.destinations import check_table_output
+    from nearkin.workflow.matching import WORDING, FileJoin, column_pairs
 
     if str(data) == str(queries) == "-":
         raise ValueError("Only one of DATA and QUERIES can be standard input.")
-    check_output(out, data, queries)
-    with display.progress():
-        matcher = matcher_for(data, dialect, metric, options.parse_kinds(ignore, kind))
-    display.write_rows(matcher.nearest(queries, k), out, as_json)
-    left_out = "".join(f"; left out {name} ({reason})" for name, reason in matcher.left_out.items())
-    display.print_line(
-        f"By {matcher.metric} distance on {matcher.n_columns} columns{left_out}.",
-        "dim",
-        to_stderr=True,
+    check_table_output(out, *filter(None, [data, queries, model]))
+    request = JoinRequest(
+        wording=WORDING,
+        k=k,
+        on=column_pairs(on),
+        same=column_pairs(same),
+        max_distance=max_distance,
+        metric=metric,
+        kinds=options.parse_kinds(ignore, kind),
+        model=None if model is None else nearkin.load(model),
     )
+    with display.progress():
+        joined = FileJoin(data, queries, dialect, request)
+    display.write_rows(joined.tables(), out, as_json)
+    display.print_line(joined.summary(), "dim", to_stderr=True)

@@ -1,0 +1,137 @@
+"""``nearkin neighbors`` on files."""
+
+import io
+import json
+import sys
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import nearkin as nk
+from nearkin.cli import main
+from nearkin.io import reading
+from nearkin.workflow import matching
+
+AIRPORTS = """faa,name,state,lat,lon
+ALB,Albany Intl,NY,42.75,-73.80
+JFK,John F Kennedy Intl,NY,40.64,-73.78
+LGA,La Guardia,NY,40.78,-73.87
+ASX,John F Kennedy Memorial,WI,46.55,-90.92
+"""
+
+
+@pytest.fixture
+def run(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("airports.csv").write_text(AIRPORTS)
+
+    def run(line, stdin="", code=0):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
+        assert main(line.split()) == code, capsys.readouterr().err
+        return capsys.readouterr()
+
+    return run
+
+
+def frame(output):
+    return pd.read_csv(io.StringIO(output.out))
+
+
+def test_names_and_places_are_found_without_options(run):
+    output = run("neighbors airports.csv - -k 1", "name\nKennedy Intl\nLa Gardia\n")
+    assert frame(output)["faa"].tolist() == ["JFK", "LGA"]
+    assert list(frame(output)) == [
+        *["query", "rank", "row", "distance"],
+        *["faa", "name", "state", "lat", "lon", "name_query"],
+    ]
+    assert output.err.startswith("By cosine distance of trigrams on name; left out faa (not in")
+    output = run("neighbors airports.csv - -k 1", "Longitude;Latitude\n-73,78;41,64\n")
+    assert frame(output)["distance"].tolist() == pytest.approx([95.9], abs=0.1)
+
+
+def test_a_query_without_a_match_keeps_its_row_in_every_format(run):
+    asked = "wanted,state\nKennedy Memorial,NY\nAlbany,WI\nAlbany,TX\n"
+    line = "neighbors airports.csv - --on name=wanted --same state --max-distance 0.9"
+    output = run(f"{line} --json", asked)
+    rows = list(map(json.loads, output.out.splitlines()))
+    assert [(row["wanted"], row["faa"], row["rank"]) for row in rows] == [
+        ("Kennedy Memorial", "JFK", 1),
+        ("Albany", None, None),
+        ("Albany", None, None),
+    ]
+    assert output.err.endswith("No match for 2 of 3 queries.\n")
+    for name in "out.csv", "out.xlsx", "out.parquet":
+        run(f"{line} --out {name}", asked)
+        written = reading.read_whole(Path(name), reading.Dialect()).table
+        assert written.column("row").missing_mask().tolist() == [False, True, True]
+
+
+@pytest.mark.parametrize("queries", ["", "asked.parquet"])
+def test_streamed_queries_get_what_join_gives(run, monkeypatch, queries):
+    monkeypatch.setattr(reading, "_CHUNK_ROWS", 7)
+    monkeypatch.setattr(matching, "_BLOCK_CELLS", 40)
+    rng = np.random.default_rng(0)
+    names = ["".join(rng.choice(list("abcde"), 6)) for _ in range(90)]
+    table = pd.DataFrame({"name": names, "size": rng.random(90), "shop": rng.integers(0, 4, 90)})
+    table[:60].to_parquet("data.parquet")
+    table[60:].to_parquet("asked.parquet")
+    options = "--on name --on size --same shop -k 3 --max-distance 0.45 --out found.parquet"
+    run(f"neighbors data.parquet {queries} {options}")
+    tables = (table[60:], table[:60]) if queries else (table[:60], None)
+    expected = nk.join(*tables, ["name", "size"], "shop", 3, 0.45)
+    found = pd.read_parquet("found.parquet")
+    assert 0 < found["row"].isna().sum() < len(found) - 10
+    results = ["query", "rank", "row", "distance"]
+    np.testing.assert_array_equal(found[results], expected[results].astype(float))
+    assert found["name_query"].tolist() == expected["name"].tolist()
+
+
+def test_an_array_stays_on_disk(run):
+    rows = np.random.default_rng(1).normal(size=(20_000, 64)).astype(np.float32)
+    np.save("rows.npy", rows)
+    np.save("few.npy", rows[:3])
+    run("neighbors rows.npy few.npy")  # Compiles.
+    tracemalloc.start()
+    found = frame(run("neighbors rows.npy few.npy -k 2 --max-distance 1"))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert found.values.tolist() == [[row, 1, row, 0] for row in range(3)]
+    assert peak < rows.nbytes
+    assert frame(run("neighbors few.npy -k 2")).groupby("query")["row"].sum().tolist() == [3, 2, 1]
+
+
+def test_files_without_a_header_are_paired_by_position(run):
+    Path("data.csv").write_text("0,0\n3,4\n6,9\n")
+    assert frame(run("neighbors data.csv - -k 1", "3,5\n"))["distance"].tolist() == [1]
+    assert "by position" in run("neighbors data.csv - -k 1", "3,5,7\n", code=2).err
+
+
+def test_a_saved_model_gives_the_distance(run):
+    rng = np.random.default_rng(2)
+    table = pd.DataFrame({"signal": rng.random(80), "noise": 1000 * rng.random(80)})
+    table.assign(y=10 * table["signal"]).to_csv("train.csv", index=False)
+    table[:9].to_csv("asked.csv", index=False)
+    model = nk.AutoRegressor(n_neighbors=3).fit(table, 10 * table["signal"])
+    nk.save(model, "model.nk")
+    found = frame(run("neighbors train.csv asked.csv --model model.nk -k 2"))
+    assert found["row"].tolist() == nk.join(table[:9], table, k=2, model=model)["row"].tolist()
+    assert (found["signal"] - found["signal_query"]).abs().max() < 0.1
+    assert "--on or --model" in run("neighbors train.csv --model model.nk --on y", code=2).err
+
+
+@pytest.mark.parametrize(
+    ("options", "stdin", "message"),
+    [
+        ("--on nmae", "", "--on names a column that is not in the data"),
+        ("- --on name", "title\nAlbany\n", "write --on DATA_COL=QUERY_COL"),
+        ("--on name", "", "-k 5 is more than the 3 other rows"),
+        ("--max-distance -1", "", "--max-distance must be"),
+        ("- -k 1", "lat,lon\n140.5,3.5\n", "--kind lat=number"),
+        ("--out airports.csv", "", "input file"),
+    ],
+)
+def test_errors_name_flags(run, options, stdin, message):
+    assert message in run(f"neighbors airports.csv {options}", stdin, code=2).err
