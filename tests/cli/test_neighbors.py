@@ -90,7 +90,7 @@ def test_streamed_queries_get_what_join_gives(run, monkeypatch, queries):
 
 
 def test_an_array_stays_on_disk(run):
-    rows = np.random.default_rng(1).normal(size=(20_000, 64)).astype(np.float32)
+    rows = np.random.default_rng(1).normal(size=(60_000, 64)).astype(np.float32)
     np.save("rows.npy", rows)
     np.save("few.npy", rows[:3])
     run("neighbors rows.npy few.npy")  # Compiles.

@@ -131,6 +131,14 @@ def test_mixed_columns_without_text_are_at_gowers_distance():
     assert found["distance"][:3].tolist() == [0, 0.375, 0.625]
 
 
+def test_a_lone_number_or_date_keeps_its_units_despite_gaps():
+    right = pd.DataFrame({"price": [10, None, 50], "day": ["2024-03-01", None, "2024-03-20"]})
+    left = pd.DataFrame({"price": [47, None], "day": pd.to_datetime(["2024-03-17", None])})
+    for on in "price", "day":
+        found = nk.join(left, right, on, k=3, max_distance=5)
+        assert (found["row"].tolist(), found["distance"][0]) == ([2, pd.NA], 3)
+
+
 def test_a_metric_or_a_kind_makes_plain_numbers_of_a_place():
     flat = np.hypot(59.91 - 60.39, 10.75 - 5.32)
     for arguments in {"metric": "euclidean"}, {"kinds": {"lat": "number"}}:
@@ -216,7 +224,11 @@ def test_a_model_gives_its_learned_distance():
         ({"left": CITIES.add_prefix("other ")[["other name"]]}, "No column is left"),
         ({"left": CITIES.rename(columns={"name": "names"})}, "'name' in right and 'names' in left"),
         ({"left": CITIES.assign(lat=95), "on": ["lat", "lon"]}, "95 in row 0.*kinds="),
-        ({"left": CITIES.assign(lat=np.nan), "on": "lat"}, "no gaps; pass metric nan_euclidean"),
+        (
+            {"left": CITIES.assign(lat=np.nan), "metric": "l1", "on": ["lat", "lon"]},
+            "no gaps; pass",
+        ),
+        ({"on": ["name", "lat", "lon"], "max_distance": 25}, "Gower's distance, from 0 to 1"),
         ({"left": CITIES.to_numpy()}, "left must be a data frame"),
         ({"right": CITIES[:0]}, "no rows in right"),
         ({"on": "name", "k": 5}, "k=5 is more than the 4 rows"),

@@ -50,7 +50,8 @@ def distance(first, second):
     return found["distance"][found["row"] == 0].item()
 
 
-def test_names_are_at_the_cosine_distance_of_their_trigrams():
+def test_names_are_at_the_cosine_distance_of_their_trigrams(monkeypatch):
+    monkeypatch.setattr("nearkin.joining.texts._BLOCK_CHARACTERS", 200)
     rng = np.random.default_rng(0)
     data = names(rng, 600)
     asked = [*names(rng, 20), *(f"{name}xyz Quux" for name in data[:10]), *data[:5]]

@@ -65,8 +65,11 @@ def _inferred_kind(column: Column, has_names: bool) -> str:
         return "number"  # In an array, a constant column still adds to a query's distance.
     kind = infer_column_type(column).kind
     # On a few rows, the general rules see no identifiers.
-    is_id = kind in ("number", "category") and "id" in name_words(column.name)
-    return "identifier" if is_id and len(column.cells[0]) == column.n_rows else kind
+    if kind in ("number", "category") and "id" in name_words(column.name):
+        texts = column.cells[0]
+        if len(texts) == column.n_rows and not any("." in text for text in texts):
+            return "identifier"
+    return kind
 
 
 def given_kinds(data: Table, request: JoinRequest) -> dict[str, str]:

@@ -126,8 +126,10 @@ class DenseDistance(Distance):
     def __init__(self, data: Table, choice: Choice, request: JoinRequest) -> None:
         self._wording = request.wording
         self._blocks = blocks = _Block.all_of(data, choice, request)
-        is_numeric = not choice.places and set(choice.kinds.values()) <= set(NUMERIC_KINDS)
-        is_plain = is_numeric and not any(np.isnan(block.values).any() for block in blocks)
+        kinds = list(choice.kinds.values())
+        is_numeric = not choice.places and (kinds == ["date"] or set(kinds) <= set(NUMERIC_KINDS))
+        is_gap = np.column_stack([np.isnan(block.values[:, 0]) for block in blocks])
+        is_plain = is_numeric and (is_gap == is_gap[:, :1]).all()  # An empty row is not compared.
         self.metric = request.metric or ("euclidean" if is_plain else "gower")
         points = self._points(data, [block.values for block in blocks])
         super().__init__(points, self.metric, self._gower() if self.metric == "gower" else None)
@@ -142,15 +144,17 @@ class DenseDistance(Distance):
 
     def _points(self, table: Table, parts: list[Any]) -> Points:
         rows = np.hstack(parts)
-        if allows_nan(self.metric):
-            return Points(rows, np.isnan(rows).all(axis=1))
+        is_gap = np.isnan(rows)
+        is_empty = np.asarray(is_gap.all(axis=1))
+        if allows_nan(self.metric) or not is_gap.any():
+            return Points(rows, is_empty)
         remedy = f"{self._wording.metric} nan_euclidean or gower"
         for block, values in zip(self._blocks, parts, strict=True):
             assert isinstance(block.reader, NumberReader)
             column = table.column(block.reader.name)
-            parsed = Column(column.name, values, row_numbers=column.row_numbers)
+            parsed = Column(column.name, values, row_numbers=column.row_numbers).take(~is_empty)
             parsed.require_no_missing(f"{self.metric} distance takes no gaps; pass {remedy}")
-        return Points(rows)
+        return Points(rows, is_empty)
 
     def encode(self, queries: Table) -> Points:
         return self._points(queries, [block.read(queries) for block in self._blocks])
@@ -205,7 +209,7 @@ class GowerWithText(Distance):
         parts = [one * (share / 2) for one, share in zip(distributions, self._shares, strict=True)]
         parts.append(sparse.csr_array(is_gap * (self._shares / 2 if is_data else 0.0)))
         gap_shares = None if is_data else (is_gap * self._shares).sum(axis=1)
-        return Points(sparse.hstack(parts, "csr"), is_gap.all(axis=1), gap_shares)
+        return Points(sparse.hstack(parts, "csr"), np.asarray(is_gap.all(axis=1)), gap_shares)
 
     def encode(self, queries: Table) -> Points:
         texts = [one.transform(queries.column(name)) for name, one in self._vectorizers.items()]
@@ -241,7 +245,7 @@ class ModelDistance(Distance):
 
 def distance_for(data: Table, choice: Choice, request: JoinRequest) -> Distance:
     """Give the distance that suits the chosen columns."""
-    kinds, metric = choice.kinds, request.metric
+    kinds, metric, say = choice.kinds, request.metric, request.wording
     if list(kinds.values()) == ["text"] and metric != "gower":
         return TextDistance(data.column(choice.pairs[0].data), metric)
     if choice.places and len(kinds) == 2:
@@ -249,9 +253,15 @@ def distance_for(data: Table, choice: Choice, request: JoinRequest) -> Distance:
     allowed = NUMERIC_KINDS + (("category", "boolean", "date") if metric == "hamming" else ())
     for name, kind in kinds.items():
         if metric not in (None, "gower") and kind not in allowed:
-            say = request.wording
             raise ValueError(
                 f"{say.metric} {metric} needs numbers, and the column {name!r} is a {kind}; use "
                 f"gower, or choose the columns with {say.on}."
             )
-    return (GowerWithText if "text" in kinds.values() else DenseDistance)(data, choice, request)
+    distance = (GowerWithText if "text" in kinds.values() else DenseDistance)(data, choice, request)
+    limit = request.max_distance or 0
+    if metric is None and distance.metric != "euclidean" and 1 <= limit < np.inf:
+        raise ValueError(  # It must be meant in kilometres, or in the units of the numbers.
+            f"{say.max_distance} is {limit:g}, but mixed columns, and numbers with gaps, are at "
+            f"Gower's distance, from 0 to 1; lower it, or choose the columns with {say.on}."
+        )
+    return distance

@@ -28,7 +28,8 @@ class Pairing:
 
     def __init__(self, data: Table, queries: Table, wording: Wording) -> None:
         self._data, self._queries, self._wording = data, queries, wording
-        found = {name: queries.find(name) for name in _names(data)}
+        keys = set(map(name_key, _names(queries)))  # A failed `find` reads all the names.
+        found = {one: queries.find(one) if name_key(one) in keys else None for one in _names(data)}
         by_name = {
             name: column.name
             for name, column in found.items()

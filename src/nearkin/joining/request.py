@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from nearkin._utils.threads import check_n_jobs
 from nearkin.auto.base import AutoBase
 from nearkin.index.validation import check_count
+from nearkin.metrics import make_space
+from nearkin.metrics.custom import PrecomputedSpace
 
 
 class Wording(NamedTuple):
@@ -55,7 +57,7 @@ class JoinRequest:
             lowest = -float("inf") if self.metric == "inner_product" else 0
             if not isinstance(limit, Real) or not limit >= lowest:
                 raise ValueError(f"{say.max_distance} must be a number, 0 or more; got {limit!r}.")
-        if self.metric == "precomputed":
+        if self.metric is not None and isinstance(make_space(self.metric, None), PrecomputedSpace):
             raise ValueError(f"{say.metric} must compare rows, which precomputed does not.")
         if self.model is None:
             return

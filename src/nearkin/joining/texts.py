@@ -1,7 +1,7 @@
 """Texts as TF-IDF vectors for matching: short ones by character trigrams, long ones by words.
 
 Unlike the encoding that a model learns from, this keeps the terms that occur once, since those tell
-rows apart. It works on all the texts at once, as one array of code points.
+rows apart. It works on many texts at once, as one array of code points.
 """
 
 import re
@@ -17,6 +17,7 @@ from pyarrow import compute
 from scipy import sparse
 
 from nearkin._utils.arrays import Floats, Positions
+from nearkin._utils.threads import blocks
 from nearkin.tables.kinds import IDEOGRAPHS
 from nearkin.tables.table import Column
 
@@ -26,6 +27,7 @@ _MAX_SHORT_LENGTH = 100  # Of the median text, in characters.
 # Different texts can have the same terms, as "Walla" and "Walla Walla" do. So this share of a
 # vector goes to a term that stands for the whole text, and keeps them at least that far apart.
 _WHOLE_TEXT_SHARE = 0.01
+_BLOCK_CHARACTERS = 1 << 18
 
 _END, _SPACE, _DROPPED = 0, ord(" "), -1
 _APOSTROPHES = "'`\u00b4\u2018\u2019\u02bb\u02bc"
@@ -36,7 +38,7 @@ _CODE_BITS = sys.maxunicode.bit_length()
 
 def _codes(texts: list[str]) -> Codes:
     """Give the code points of texts, each between spaces and followed by `_END`."""
-    joined = " " + " \0 ".join(texts) + " \0" if texts else ""
+    joined = " " + " \0 ".join(texts) + " \0"
     return np.frombuffer(joined.encode("utf-32-le", "surrogatepass"), "<i4")
 
 
@@ -90,7 +92,7 @@ def _without_accents(text: str) -> str:
 def _trigrams(texts: list[str]) -> tuple[Positions, Any]:
     """Give the trigrams of the words padded with spaces, and each ideograph, with their texts."""
     codes = _codes(texts)
-    owners = np.cumsum(codes == _END, dtype=np.int32)
+    owners = np.cumsum(codes == _END, dtype=np.intp)
     (middles,) = np.nonzero(codes > _SPACE)
     terms = codes[middles - 1].astype(np.int64)
     for offset in 0, 1:
@@ -143,10 +145,17 @@ class TextVectorizer:
         self.fitted_vectors = self._vectors(counts, found.wholes)[inverse]
 
     def _split(self, texts: list[str]) -> _Terms:
-        cleaned = _cleaned(texts)
-        wholes = pa.array([" ".join(sorted(text.split())) for text in cleaned], pa.large_string())
-        plain = list(map(_without_accents, cleaned))
-        return _Terms(*(_trigrams if self.is_short else _words)(plain), wholes)
+        split = _trigrams if self.is_short else _words
+        all_owners, all_terms, wholes = [], [], []
+        size = 1 + _BLOCK_CHARACTERS * len(texts) // (len(texts) + sum(map(len, texts)))
+        for block in blocks(len(texts), size):
+            cleaned = _cleaned(texts[block])
+            owners, terms = split(list(map(_without_accents, cleaned)))
+            all_owners.append(block.start + owners)
+            all_terms.append(terms)
+            keys = [" ".join(sorted(text.split())) for text in cleaned]
+            wholes.append(pa.array(keys, pa.large_string()))
+        return _Terms(np.concatenate(all_owners), *map(pa.chunked_array, (all_terms, wholes)))
 
     def _counts(self, found: _Terms) -> Any:
         columns = _positions(found.terms, self._terms)
