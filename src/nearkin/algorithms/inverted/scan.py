@@ -17,17 +17,25 @@ from nearkin._utils.arrays import Floats32
 from nearkin.algorithms.collector import NO_ROW, Collector
 from nearkin.algorithms.inverted.overlaps import distance_from_overlap, min_overlap
 from nearkin.algorithms.inverted.postings import RUN_ROWS, PostingLists
-from nearkin.algorithms.inverted.terms import COSINE, JACCARD, MANHATTAN, NO_TERM, TermWeights
+from nearkin.algorithms.inverted.terms import (
+    COSINE,
+    JACCARD,
+    MANHATTAN,
+    MIN_WEIGHT,
+    NO_TERM,
+    TermWeights,
+)
 from nearkin.algorithms.sparse_rows import AlignedValues, CSRRows, measure_sparse_pair
 from nearkin.metrics.base import FLOAT32, Metric
 from nearkin.simd.across import first_bits, lowest_bit, row_bits
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.cpu import CACHE_LINE
-from nearkin.simd.lanes import Lanes, convert, filled, minimum
+from nearkin.simd.lanes import Lanes, convert, filled, maximum, minimum
 from nearkin.simd.loads import load, prefetch, store
 
 # With fewer rows than this for each posting read, a pass over all the rows is quicker.
 MIN_ROWS_PER_POSTING = 6
+_MIN_OVERLAP = MIN_WEIGHT**2  # Of two rows that share a term.
 
 
 class Workspace(NamedTuple):
@@ -82,8 +90,8 @@ def _accumulate_postings(
         n_postings += size
     for at in range(stop - start):
         weight = term_weights.weights[start + at]
-        entry = workspace.spans[at, 0]
-        while entry < workspace.spans[at, 1]:
+        entry, end = workspace.spans[at, 0], workspace.spans[at, 1]
+        while entry < end:
             row_weight = postings.weights[entry + np.uint64(1)]
             workspace.overlaps[postings.rows[entry]] += _term_overlap(postings, row_weight, weight)
             entry += np.uint64(2)
@@ -91,24 +99,35 @@ def _accumulate_postings(
 
 
 @inlined
-def _gather_touched(postings: PostingLists, n_terms: int, workspace: Workspace) -> int:
-    """Move the overlaps that are not zero to the list of touched rows, and count them."""
+def _gather_touched(
+    postings: PostingLists, n_terms: int, n_postings: int, workspace: Workspace
+) -> int:
+    """Move the overlaps to the list of touched rows, and give its length.
+
+    A row that is on several lists is listed again, with an overlap of 0. Leaving it out would make
+    each store's address wait for the last load.
+    """
     count = np.uint64(0)
-    for at in range(n_terms):
-        entry = workspace.spans[at, 0]
-        while entry < workspace.spans[at, 1]:
-            row = postings.rows[entry]
-            overlap, workspace.overlaps[row] = workspace.overlaps[row], 0.0
-            workspace.touched_rows[count], workspace.touched_overlaps[count] = row, overlap
-            count = count + np.uint64(overlap > 0)
-            entry = entry + np.uint64(2)
+    for takes_long in range(2):  # The best seeds are on short lists, so those come first.
+        for at in range(n_terms):
+            entry, end = workspace.spans[at, 0], workspace.spans[at, 1]
+            is_long = np.int64(end - entry) * n_terms > n_postings  # Over half the mean length.
+            if is_long != takes_long:
+                continue
+            while entry < end:
+                row = postings.rows[entry]
+                overlap, workspace.overlaps[row] = workspace.overlaps[row], 0.0
+                workspace.touched_rows[count], workspace.touched_overlaps[count] = row, overlap
+                count = count + np.uint64(1)
+                entry = entry + np.uint64(2)
     return int(np.int64(count))
 
 
 @inlined
 def _touched_mask(workspace: Workspace, first: int, n_touched: int, required: float) -> int:
     """Give a bit for each of a run of touched rows whose overlap is `required` or more."""
-    passed = row_bits(load(workspace.touched_overlaps, first, RUN_ROWS) >= required)[0]
+    overlaps = load(workspace.touched_overlaps, first, RUN_ROWS)
+    passed = row_bits(overlaps >= maximum(required, _MIN_OVERLAP))[0]
     return int(passed & first_bits(n_touched - first))
 
 
@@ -333,7 +352,7 @@ def scan(
         margin = 2 * (stop - start + 16) * FLOAT32.unit
         is_pruned = False
         if n_postings * MIN_ROWS_PER_POSTING <= n_rows:
-            n_touched = _gather_touched(postings, stop - start, workspace)
+            n_touched = _gather_touched(postings, stop - start, n_postings, workspace)
             _seed_from_touched(postings, n_touched, query, size, seeds, workspace)
             _measure_seeds(metric, rows, queries, query, seeds, collector, workspace)
             slope, intercept = min_overlap(postings, collector.worst_distances[query], size, margin)
