@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from nearkin._utils.arrays import Ids
-from nearkin._utils.hashes import content_hashes
+from nearkin._utils.hashes import content_hashes, mix_bits
 from nearkin._utils.threads import blocks
 from nearkin.algorithms.base import BuildParams
 from nearkin.algorithms.collector import NO_ROW, Collector
@@ -95,9 +95,12 @@ def _words(rows: NDArray[Any]) -> NDArray[Any]:
 
 
 def _hashes(rows: Any, rng: np.random.Generator) -> NDArray[np.uint64]:
+    # A random linear form is several times quicker than a full hash, and will do.
     if sparse.issparse(rows):
-        return content_hashes(rows)
-    words = _words(rows)  # A random linear form is several times quicker, and will do.
+        if rows.shape[1] > rows.nnz:
+            return content_hashes(rows)
+        return mix_bits((rows @ rng.random(rows.shape[1])).view(np.uint64))
+    words = _words(rows)
     return np.einsum("ij,j->i", words, rng.integers(0, 1 << 64, words.shape[1], np.uint64))
 
 
