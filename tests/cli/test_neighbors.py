@@ -47,7 +47,10 @@ def test_names_and_places_are_found_without_options(run):
         *["query", "rank", "row", "distance"],
         *["faa", "name", "state", "lat", "lon", "name_query"],
     ]
-    assert output.err.startswith("By cosine distance of trigrams on name; left out faa (not in")
+    assert output.err == (
+        "By cosine distance of trigrams on name; left out faa, state, lat, lon (not in the "
+        "queries).\n"
+    )
     output = run("neighbors airports.csv - -k 1", "Longitude;Latitude\n-73,78;41,64\n")
     assert frame(output)["distance"].tolist() == pytest.approx([95.9], abs=0.1)
 

@@ -176,8 +176,8 @@ def choose_columns(
         pairs, left_out = _candidates(data, pairing, {pair.data for pair in same}, given)
     if not pairs:
         raise ValueError(
-            f"No column is left that is in both {say.data} and {say.queries}; name those to "
-            f"compare, as in {say.on}{say.pair}."
+            f"No column is left that is in both {say.data} and {say.queries}; give them "
+            f"headers that agree, or name those to compare, as in {say.on}{say.pair}."
         )
     places = _places(data, pairs, given, request)
     settled = given | {name: "number" for place in places for name in place}

@@ -1,5 +1,6 @@
 """The nearest rows of one file to those of another, or to its own."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
@@ -174,7 +175,12 @@ class FileJoin:
         columns = f"{count:,} columns"
         if 0 < len(matcher.columns) <= _MAX_NAMED_COLUMNS:
             columns = ", ".join(matcher.columns)
-        left_out = "".join(f"; left out {name} ({why})" for name, why in matcher.left_out.items())
+        by_reason = defaultdict(list)
+        for name, reason in matcher.left_out.items():
+            by_reason[reason].append(name)
+        left_out = "".join(
+            f"; left out {', '.join(names)} ({reason})" for reason, names in by_reason.items()
+        )
         text = f"By {matcher.distance} on {columns}{left_out}."
         if self._n_unmatched:
             text += f" No match for {self._n_unmatched:,} of {self._n_queries:,} queries."
