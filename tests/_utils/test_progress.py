@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import nearkin as nk
-from nearkin._utils import progress, status_line
+from nearkin._utils import progress
 from nearkin._utils.progress import as_job, job, paused, report, tracked
 from nearkin.simd.compiler import kernel
 
@@ -109,7 +109,7 @@ def test_nothing_is_written(use_stderr, monkeypatch, case):
     if case == "off":
         monkeypatch.setenv("NEARKIN_PROGRESS", "0")
     if case == "worker":
-        monkeypatch.setattr(status_line.multiprocessing, "parent_process", object)
+        monkeypatch.setattr(progress.multiprocessing, "parent_process", object)
     work = as_job("Work")(draw)
     if case == "thread":
         (thread := threading.Thread(target=work)).start()

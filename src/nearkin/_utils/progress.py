@@ -8,14 +8,15 @@ generator that is never finished cannot leave a line behind.
 import contextlib
 import contextvars
 import functools
+import multiprocessing
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TextIO, TypeVar
 
-from nearkin._utils.status_line import StatusLine, status_line_for
+from nearkin._utils.status_line import NotebookLine, StatusLine, TerminalLine
 
 Item = TypeVar("Item")
 Arguments = ParamSpec("Arguments")
@@ -108,6 +109,33 @@ def _waiting(line: StatusLine, name: str) -> Iterator[None]:
             line.erase()
 
 
+def _is_notebook() -> bool:
+    """Tell whether this is a Jupyter kernel. Only a kernel's shell has that attribute."""
+    ipython = sys.modules.get("IPython")
+    get_shell = getattr(ipython, "get_ipython", None)  # It is missing while IPython is imported.
+    return get_shell is not None and hasattr(get_shell(), "kernel")
+
+
+@functools.lru_cache(maxsize=1)  # Small searches cannot afford a system call each.
+def _is_terminal(stream: TextIO) -> bool:
+    return stream.isatty()
+
+
+def _status_line_for(stream: TextIO) -> StatusLine | None:
+    """Give a new line where somebody is watching, and None for a pipe, a file or a worker."""
+    is_notebook = _is_notebook()
+    try:
+        if not is_notebook and not _is_terminal(stream):
+            return None
+    except (AttributeError, TypeError, ValueError):  # It is None, closed, or no real stream.
+        return None
+    if os.environ.get("NEARKIN_PROGRESS") == "0" or multiprocessing.parent_process():
+        return None
+    if is_notebook:
+        return NotebookLine()
+    return None if os.environ.get("TERM") == "dumb" else TerminalLine(stream)
+
+
 _UNSEEN = contextlib.nullcontext()
 
 
@@ -115,7 +143,7 @@ def job(name: str = "") -> contextlib.AbstractContextManager[None]:
     """Name the work of a ``with`` block, which must not hold a ``yield``."""
     if (wait := _wait) is not None:
         return _listed(wait, name)
-    line = status_line_for(sys.stderr)
+    line = _status_line_for(sys.stderr)
     if line is None or threading.current_thread() is not threading.main_thread():
         return _UNSEEN
     return _waiting(line, name)

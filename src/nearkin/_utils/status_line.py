@@ -1,9 +1,7 @@
 """One line of text that is overwritten in place, on a terminal or under a notebook's cell."""
 
 import contextlib
-import functools
 import importlib
-import multiprocessing
 import os
 import sys
 from typing import Any, Protocol, TextIO
@@ -83,30 +81,3 @@ class NotebookLine:
 
     def erase(self) -> None:
         self._replace("")
-
-
-def _is_notebook() -> bool:
-    """Tell whether this is a Jupyter kernel. Only a kernel's shell has that attribute."""
-    ipython = sys.modules.get("IPython")
-    get_shell = getattr(ipython, "get_ipython", None)  # It is missing while IPython is imported.
-    return get_shell is not None and hasattr(get_shell(), "kernel")
-
-
-@functools.lru_cache(maxsize=1)  # Small searches cannot afford a system call each.
-def _is_terminal(stream: TextIO) -> bool:
-    return stream.isatty()
-
-
-def status_line_for(stream: TextIO) -> StatusLine | None:
-    """Give a new line where somebody is watching, and None for a pipe, a file or a worker."""
-    is_notebook = _is_notebook()
-    try:
-        if not is_notebook and not _is_terminal(stream):
-            return None
-    except (AttributeError, TypeError, ValueError):  # It is None, closed, or no real stream.
-        return None
-    if os.environ.get("NEARKIN_PROGRESS") == "0" or multiprocessing.parent_process():
-        return None
-    if is_notebook:
-        return NotebookLine()
-    return None if os.environ.get("TERM") == "dumb" else TerminalLine(stream)
