@@ -16,7 +16,7 @@ from nearkin._utils.arrays import Positions, read_only
 from nearkin._utils.threads import balanced_blocks, check_n_jobs, run_each
 from nearkin.algorithms.collector import LIST_LANES, MAX_SORTED_LIST, NO_ROW, Collector
 from nearkin.algorithms.sorting import write_found
-from nearkin.metrics.base import Metric, Queries
+from nearkin.metrics.base import PAIRS_AT_ONCE, Metric, Pairs, Queries
 from nearkin.metrics.space import NormSpace, Space
 from nearkin.simd.compiler import kernel
 from nearkin.simd.cpu import CACHE_LINE
@@ -30,6 +30,12 @@ Block = slice | Positions  # Some of the queries of a search.
 # A `partial` of a kernel, which works on the first n queries of a buffer. It returns None, or
 # whether it left some of them unanswered.
 Step = Callable[[int], object]
+
+
+def empty_pairs(capacity: int) -> Pairs:
+    """Allocate for `capacity` pairs, plus the padding that `Metric.measure` writes."""
+    size = capacity + PAIRS_AT_ONCE
+    return Pairs(np.empty(size, np.int64), np.empty(size, np.int64), np.empty(size))
 
 
 class BuildParams(NamedTuple):

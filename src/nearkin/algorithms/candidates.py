@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Positions
-from nearkin.algorithms.base import Step
+from nearkin.algorithms.base import Step, empty_pairs
 from nearkin.algorithms.collector import NO_ROW, Collector
 from nearkin.algorithms.rows import like_rows
 from nearkin.metrics.base import PAIRS_AT_ONCE, Metric, Pairs, Queries, Rows
@@ -88,7 +88,7 @@ def measuring_step(
     """
     if query_positions is None:
         query_positions = np.arange(len(queries))
-    pairs = Pairs.empty(candidates.size + PAIRS_AT_ONCE)
+    pairs = empty_pairs(candidates.size + PAIRS_AT_ONCE)
     query_ids = np.empty_like(pairs.rows)
     ring = aligned_zeros((min(_RING_SIZE, len(candidates)), rows.shape[1]), np.float64)
     found = query_positions, candidates, collector

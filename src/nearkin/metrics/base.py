@@ -38,12 +38,6 @@ class Pairs(NamedTuple):
     rows: NDArray[np.int64]
     distances: NDArray[np.float64]
 
-    @classmethod
-    def empty(cls, capacity: int) -> "Pairs":
-        """Allocate for `capacity` pairs, plus the padding that `Metric.measure` writes."""
-        size = capacity + PAIRS_AT_ONCE
-        return cls(np.empty(size, np.int64), np.empty(size, np.int64), np.empty(size))
-
 
 class _Parameters(NamedTuple):
     p: float = 2.0

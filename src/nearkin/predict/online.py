@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import MAX_VALUE, Floats
+from nearkin.algorithms.base import empty_pairs
 from nearkin.metrics.base import Metric, Pairs
 from nearkin.metrics.space import NormSpace
 from nearkin.predict.class_weights import NO_CLASS_WEIGHTS
@@ -139,7 +140,7 @@ class OnlineBuffer:
             self._rows,
             self._targets,
             self._query,
-            Pairs.empty(capacity),
+            empty_pairs(capacity),
             DISTANCE_POWERS[params.weights],
             np.zeros((1, params.n_neighbors)),
             neighbors,

@@ -15,10 +15,11 @@ from nearkin.algorithms.base import (
     SearchRequest,
     SearchResult,
     as_float64,
+    empty_pairs,
     run_query_blocks,
 )
 from nearkin.algorithms.collector import Collector
-from nearkin.metrics.base import Pairs, Rows
+from nearkin.metrics.base import Rows
 from nearkin.metrics.custom import Compiled, FunctionSpace
 from nearkin.metrics.space import Space
 
@@ -48,7 +49,7 @@ class BallTree(Algorithm):
     def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
         def search_block(block: Block, collector: Collector) -> None:
             targets = as_float64(queries[block])
-            pairs = Pairs.empty(LEAF_ROWS)
+            pairs = empty_pairs(LEAF_ROWS)
             pending = np.empty(self._pending_shape)
             walk(self._params.metric, self._tree, self._rows, targets, collector, pairs, pending)
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.threads import blocks, run_each
-from nearkin.algorithms.base import BuildParams
+from nearkin.algorithms.base import BuildParams, empty_pairs
 from nearkin.metrics.base import MAX_FLOAT, PAIRS_AT_ONCE, Metric, Pairs, Queries
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import minimum
@@ -143,7 +143,7 @@ def build_tree(rows: Queries, params: BuildParams) -> BallTreeArrays:
 
     def for_each_run(task: Callable[[int, int, int, Pairs], None], span: int) -> None:
         def run(block: slice) -> None:
-            task(block.start, block.stop, span, Pairs.empty(min(span, n_rows)))
+            task(block.start, block.stop, span, empty_pairs(min(span, n_rows)))
 
         run_each(run, blocks(n_rows, max(span, _MIN_TASK_ROWS)), params.n_jobs)
 

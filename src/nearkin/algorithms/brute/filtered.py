@@ -25,6 +25,7 @@ from nearkin.algorithms.base import (
     SearchResult,
     Step,
     as_float64,
+    empty_pairs,
     run_query_blocks,
 )
 from nearkin.algorithms.brute.unfiltered import UnfilteredScan
@@ -300,5 +301,5 @@ class FilteredScan(Algorithm):
             np.zeros((_TRANSPOSE_SIZE, width), np.float32),
         )
         structure = self._params.metric, self._scaler, kernel_rows(self._rows), self._panel_step
-        scratch = np.empty(n_padded, np.int64), Pairs.empty(len(queries) * _PANEL_ROWS)
+        scratch = np.empty(n_padded, np.int64), empty_pairs(len(queries) * _PANEL_ROWS)
         return partial(_scan, *structure, queries, collector, scaled, panels, *scratch)

@@ -14,6 +14,7 @@ from nearkin.algorithms.base import (
     SearchResult,
     Step,
     as_float64,
+    empty_pairs,
     run_query_blocks,
     run_steps,
 )
@@ -64,7 +65,7 @@ class UnfilteredScan(Algorithm):
         self._query_bytes = 8 * n_columns
 
     def steps(self, queries: Queries, collector: Collector) -> list[Step]:
-        pairs = Pairs.empty(_RUN_ROWS)
+        pairs = empty_pairs(_RUN_ROWS)
         return [
             partial(
                 _measure_all,

@@ -18,6 +18,7 @@ from nearkin.algorithms.base import (
     SearchResult,
     Step,
     as_float64,
+    empty_pairs,
     run_query_blocks,
     run_steps,
 )
@@ -30,7 +31,7 @@ from nearkin.algorithms.quantization.grid_codes import GridQuantizer
 from nearkin.algorithms.quantization.product_codes import ProductQuantizer
 from nearkin.algorithms.va_file.scan import Hits, ScanParams, Workspace, scan
 from nearkin.algorithms.va_file.shortlist import Shortlist
-from nearkin.metrics.base import Metric, Pairs, Queries, Rows
+from nearkin.metrics.base import Metric, Queries, Rows
 from nearkin.metrics.inner_product import InnerProductSpace
 from nearkin.metrics.space import NormSpace, Space
 from nearkin.simd.float16 import kernel_rows
@@ -179,7 +180,7 @@ class VAFile(Algorithm):
         shortlist = Shortlist.empty(len(queries), collector.k, panel_rows)
         workspace = Workspace(
             Hits.empty(len(query_codes.thresholds), panel_rows),
-            Pairs.empty(shortlist.rows.shape[1]),
+            empty_pairs(shortlist.rows.shape[1]),
             cycles_spent=np.empty(len(queries)),
             abandoned=np.empty(len(queries), bool),
             mispredicted=np.empty(len(queries), bool),
