@@ -164,3 +164,10 @@ def test_an_estimator_refuses_a_tree_of_another_metric():
 def test_a_graph_is_made_from_a_tree(include_self):
     graphs = [nk.kneighbors_graph(X, 2, include_self=include_self) for X in (ROWS, nk.KDTree(ROWS))]
     assert (graphs[0] != graphs[1]).nnz == 0
+
+
+def test_a_cv_estimator_asks_for_the_rows_of_a_tree():
+    tree, y = nk.KDTree(ROWS), ROWS[:, 0]
+    with pytest.raises(TypeError, match=r"Pass tree\.data"):
+        nk.KNeighborsRegressorCV().fit(tree, y)
+    assert nk.KNeighborsRegressorCV().fit(tree.data, y).best_estimator_.n_samples_fit_ == len(y)

@@ -22,6 +22,7 @@ from nearkin.estimators.predictors import NeighborsPredictor
 from nearkin.estimators.probabilities import predict_or_abstain
 from nearkin.estimators.protocols import TrainingData, training_data_of
 from nearkin.estimators.regressors import KNeighborsRegressor
+from nearkin.estimators.trees import BinaryTree
 from nearkin.explain.explanation import Explanations
 from nearkin.index.validation import check_count
 from nearkin.metrics import allows_nan, is_distance
@@ -161,6 +162,11 @@ class GridBase(SearchParams, BaseEstimator):
         >>> nk.KNeighborsRegressorCV([1, 2]).fit(X, y, groups=[0, 1, 0, 1]).n_splits_
         2
         """
+        if isinstance(X, BinaryTree):
+            raise TypeError(
+                f"{type(self).__name__} searches each split under its own metrics, so it cannot "
+                "use a tree. Pass tree.data as X, and the tree's metric as metric=."
+            )
         grid, all_params = self._checked_grid()
         scorings = named_scorings(self.scoring, is_classifier(self))
         refit_key = self._refit_key(scorings)
