@@ -51,6 +51,22 @@ def test_code_is_reused_until_the_digest_changes(cache_folder, monkeypatch):
     assert cache_hits() == 0
 
 
+DAMAGE = {
+    "empty": lambda content: b"",
+    "cut": lambda content: content[: len(content) // 2],
+    "zeros": lambda content: bytes(len(content)),
+    "a hole": lambda content: content[:500] + bytes(500) + content[1000:],
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_file_is_compiled_and_written_again(damage, cache_folder):
+    cache_hits()
+    (path,) = cache_folder.rglob("*.nbc")
+    path.write_bytes(DAMAGE[damage](path.read_bytes()))
+    assert [cache_hits(), cache_hits()] == [0, 1]
+
+
 def _rename_attribute(patch, name):
     original = caching.Cache.__init__
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import numba
+import pytest
 
 from nearkin.metrics.base import Metric
 
@@ -70,6 +71,23 @@ def test_with_no_writable_cache_folder(tmp_path):
         "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator",
     }
     assert output(run(SEARCH.format(metric="l2"), **environment)) == "5.0 0"
+
+
+@pytest.mark.parametrize("is_pool_started", [False, True])
+def test_a_thread_searches_after_the_main_thread_has_returned(is_pool_started):
+    script = f"""
+import threading, numpy as np, nearkin as nk
+rows = np.random.default_rng(0).random((3000, 40), np.float32)
+index = nk.Index(rows, algorithm="brute", n_jobs=3)
+index.search(rows[: {3000 if is_pool_started else 5}], 1)
+
+def search():
+    threading.main_thread().join()
+    print(np.array_equal(index.search(rows, 1)[1][:, 0], np.arange(3000)))
+
+threading.Thread(target=search).start()
+"""
+    assert output(run(script)) == "True"
 
 
 def test_a_users_own_named_tuples_keep_their_fields_in_numba():

@@ -13,6 +13,8 @@ import contextlib
 import functools
 import hashlib
 import inspect
+import pickle
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,7 @@ _EXPECTED_METHODS = {
     "save": ["self", "key", "data"],
     "load": ["self", "key"],
     "_save_data": ["self", "name", "data"],
+    "_dump": ["self", "obj"],
     "_load_data": ["self", "name"],
 }
 
@@ -64,11 +67,16 @@ def _cache_class() -> type | None:
 
         def save(self, key: Any, data: Any) -> None:
             with contextlib.suppress(OSError):  # A full disk only means compiling again.
-                self._save_data(self._name(key), data)
+                payload = self._dump(data)
+                self._save_data(self._name(key), (zlib.crc32(payload), payload))
 
         def load(self, key: Any) -> Any:
-            with contextlib.suppress(OSError):
-                return self._load_data(self._name(key))
+            try:
+                checksum, payload = self._load_data(self._name(key))
+                # A power cut can leave a hole in the machine code, which pickle would not notice.
+                return pickle.loads(payload) if zlib.crc32(payload) == checksum else None
+            except Exception:  # A missing or damaged file is compiled and written again.
+                return None
 
     class KernelCache(FunctionCache):
         def __init__(self, function: Any) -> None:
