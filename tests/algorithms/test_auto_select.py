@@ -1,4 +1,4 @@
-"""What "auto" picks follows from the data."""
+"""What "auto" picks follows from the data and the instruction set."""
 
 import numpy as np
 import pytest
@@ -6,6 +6,21 @@ from algorithm_helpers import manifold
 from samples import documents
 
 import nearkin as nk
+from nearkin._utils.arrays import read_only
+from nearkin.algorithms import costs
+from nearkin.algorithms.base import BuildParams
+from nearkin.algorithms.quantization.approx_codes import ApproxQuantizer
+from nearkin.algorithms.quantization.dot_codes import DotQuantizer
+from nearkin.metrics import make_space
+
+
+@pytest.fixture(autouse=True)
+def use_costs_of(monkeypatch):
+    def use(instruction_set):
+        monkeypatch.setattr(costs, "SPEEDS", costs.SPEEDS_OF[instruction_set])
+
+    use("avx512_vnni")
+    return use
 
 
 @pytest.mark.parametrize(
@@ -33,3 +48,22 @@ def test_auto_takes_a_graph_only_where_it_pays():
         nk.Index(documents(np.random.default_rng(0), 300, 50, 3), "cosine", recall=0.9).algorithm
         == "inverted"
     )
+
+
+def test_codes_are_chosen_only_where_byte_products_are_cheap(use_costs_of):
+    rows = np.random.default_rng(0).normal(size=(4000, 24))
+    for instruction_set, expected in ("neon_dotprod", "va_file"), ("neon", "brute"):
+        use_costs_of(instruction_set)
+        assert nk.Index(rows).algorithm == expected
+
+
+def test_only_exact_codes_suit_their_projection_to_the_cpu(monkeypatch):
+    """A graph's stored calibration would not hold for another projection."""
+    rows = read_only(np.float32(manifold(9000, 384)))
+    params = BuildParams(make_space("euclidean", None).metric, n_jobs=1, seed=0)
+    width = ApproxQuantizer(rows, params).routing_width
+    assert width < 384
+    assert DotQuantizer(rows, params).pca
+    monkeypatch.setattr(costs, "SPEEDS", costs.SPEEDS._replace(codes=1e6))
+    assert not DotQuantizer(rows, params).pca
+    assert ApproxQuantizer(rows, params).routing_width == width

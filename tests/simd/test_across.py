@@ -42,10 +42,15 @@ def test_reductions_and_shifts(dtype):
     assert_array_equal(out, VALUES[15:31])
 
 
-def test_a_mask_packs_into_one_integer_per_row():
-    pack = numba.njit(lambda values: row_bits(load(values, 0, 32) < load_column(values, 40, 1, 3)))
-    mask = VALUES[:32] < VALUES[40:43, None]
-    assert_array_equal(pack(VALUES), mask @ 2 ** np.arange(32))
+@pytest.mark.parametrize(("height", "width"), [(6, 1), (3, 8), (1, 16), (6, 16), (3, 32), (3, 64)])
+def test_a_mask_packs_into_one_integer_per_row(height, width):
+    @numba.njit
+    def pack(values):
+        return row_bits(load(values, 0, width) <= load_column(values, 40, 1, height))
+
+    mask = VALUES[:width] <= VALUES[40 : 40 + height, None]
+    expected = mask @ 2 ** np.arange(width, dtype=np.uint64)
+    assert_array_equal(pack(VALUES), expected.view(np.int64))
 
 
 def test_bits_of_an_integer():

@@ -1,26 +1,15 @@
 """The kernel tests again, for each instruction set that this CPU runs, and with bounds checks."""
 
 import os
-import platform
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from llvmlite.binding import get_host_cpu_features
+from llvmlite import binding
 
-from nearkin.simd.cpu import INSTRUCTION_SET
-
-_AVX2 = "sse2 ssse3 sse4.1 sse4.2 popcnt avx avx2 fma bmi bmi2"
-_AVX512 = f"{_AVX2} avx512f avx512bw avx512dq avx512vl avx512cd"
-X86_FORMS = {
-    "portable": ("x86-64", "sse2"),
-    "avx2": ("haswell", _AVX2),
-    "avx2_vnni": ("haswell", f"{_AVX2} avxvnni"),
-    "avx512": ("skylake-avx512", _AVX512),
-    "avx512_vnni": ("cascadelake", f"{_AVX512} avx512vnni"),
-}
+from nearkin.simd.cpu import INSTRUCTION_SET, IS_X86, X86_TARGETS, arm_instruction_set
 
 
 def run_python(arguments, environment):
@@ -49,19 +38,15 @@ def run_kernel_tests(environment, markers):
     assert int(re.search(r"(\d+) passed", output)[1]) >= MIN_TESTS[markers]
 
 
-@pytest.mark.parametrize("form", X86_FORMS)
+@pytest.mark.parametrize("form", X86_TARGETS)
 def test_each_instruction_set(form):
-    name, features = X86_FORMS[form]
-    if platform.machine() not in ("x86_64", "AMD64") or not all(
-        map(get_host_cpu_features().get, features.split())
-    ):
+    name, features = X86_TARGETS[form]
+    flags = [flag[1:] for flag in features.split(",")]
+    if not IS_X86 or not all(map(binding.get_host_cpu_features().get, flags)):
         pytest.skip(f"this CPU cannot run {form}")
     if form == INSTRUCTION_SET:
         pytest.skip("the other tests run on this instruction set")
-    environment = {
-        "NUMBA_CPU_NAME": name,
-        "NUMBA_CPU_FEATURES": ",".join(f"+{f}" for f in features.split()),
-    }
+    environment = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
     assert (
         run_python(
             ["-c", "from nearkin.simd import cpu; print(cpu.INSTRUCTION_SET)"], environment
@@ -70,6 +55,27 @@ def test_each_instruction_set(form):
     )
     # These two differ from the forms beside them in the byte product alone.
     run_kernel_tests(environment, "byte_product" if form in ("avx2_vnni", "avx512") else "simd")
+
+
+@pytest.mark.parametrize(
+    ("triple", "name", "flags", "expected"),
+    [
+        ("aarch64-unknown-linux-gnu", "generic", "", "neon"),
+        ("aarch64-unknown-linux-gnu", "cortex-a72", "+neon,+crc", "neon"),
+        ("aarch64-unknown-linux-gnu", "a64fx", "+neon,+sve", "neon"),
+        ("aarch64-unknown-linux-gnu", "generic", "+dotprod", "neon_dotprod"),
+        ("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon,+lse", "neon_dotprod"),
+        ("aarch64-unknown-linux-gnu", "neoverse-v1", "+neon,+sve", "neon_i8mm"),
+        ("aarch64-unknown-linux-gnu", "neoverse-v2", "+neon,+sve,+sve2", "neon_i8mm"),
+        ("arm64-apple-darwin", "apple-m1", "", "neon_dotprod"),
+        ("arm64-apple-darwin", "apple-m2", "", "neon_i8mm"),
+        ("aarch64-pc-windows-msvc", "oryon-1", "+neon", "neon_i8mm"),
+    ],
+)
+def test_an_arm_cpu_gets_the_dot_products_that_its_name_implies(triple, name, flags, expected):
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    assert arm_instruction_set(triple, name, flags) == expected
 
 
 def test_with_bounds_checks():

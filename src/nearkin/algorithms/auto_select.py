@@ -21,7 +21,7 @@ from nearkin.algorithms.brute.filtered import FilteredScan
 from nearkin.algorithms.kd_tree.algorithm import KDTree
 from nearkin.algorithms.rows import is_on_disk, sample_rows
 from nearkin.algorithms.va_file.algorithm import VAFile
-from nearkin.metrics.base import Rows
+from nearkin.metrics.base import Metric, Rows
 from nearkin.metrics.binary import SetSpace
 from nearkin.metrics.inner_product import InnerProductSpace
 from nearkin.metrics.space import NormSpace, Space
@@ -38,6 +38,7 @@ _MIN_GRAPH_NODES = 250
 _MAX_TREE_COLUMNS = 8192  # Beyond this, even a trial tree takes too much memory.
 _FIRST_TRIAL_ROWS = 500
 _TRIAL_GROWTH = 4
+_CODES_ALLOWANCE = 1.1  # Codes win a close call, as a lone query reads a quarter of the bytes.
 
 
 class _FewRows(FilteredScan):
@@ -92,16 +93,27 @@ def _tree_is_cheaper(rows: Rows, params: BuildParams, scan_cycles: float) -> boo
         previous_tests = tests
 
 
+def _cheapest_scan(metric: Metric, n_rows: int, n_columns: int) -> tuple[type[Algorithm], float]:
+    """Give the cheaper of the two scans, and what a query costs with its share of the build."""
+    by_floats = costs.scan_cycles(FilteredScan.name, metric, n_rows, n_columns, _TRIAL_K)
+    if metric.p not in (1, 2):
+        return FilteredScan, by_floats
+    by_codes = costs.scan_cycles(VAFile.name, metric, n_rows, n_columns, _TRIAL_K)
+    by_codes += costs.code_build_cycles(n_rows, n_columns) / costs.expected_queries(n_rows)
+    if by_codes <= _CODES_ALLOWANCE * by_floats:
+        return VAFile, by_codes
+    return FilteredScan, by_floats
+
+
 def _choose_for_norm(rows: Rows, params: BuildParams) -> type[Algorithm]:
     """Give the algorithm that a count of work on samples shows to be the cheapest."""
     n_rows, n_columns = rows.shape
     if n_rows <= MAX_BRUTE_ROWS:
         is_narrow = n_columns <= _MAX_SMALL_TREE_COLUMNS and not params.metric.is_inner_product()
         return KDTree if is_narrow and n_rows > _MAX_UNFILTERED_ROWS else _FewRows
-    scan: type[Algorithm] = VAFile if params.metric.p in (1, 2) else FilteredScan
-    if is_on_disk(rows):  # A tree would copy the rows into memory.
-        return scan
-    scan_cycles = costs.scan_cycles(scan.name, params.metric, n_rows, n_columns, _TRIAL_K)
+    if is_on_disk(rows):  # A tree would copy the rows into memory, and codes spare reading them.
+        return VAFile if params.metric.p in (1, 2) else FilteredScan
+    scan, scan_cycles = _cheapest_scan(params.metric, n_rows, n_columns)
     return KDTree if _tree_is_cheaper(rows, params, scan_cycles) else scan
 
 
@@ -146,4 +158,5 @@ def graph_may_pay(rows: Rows, params: BuildParams) -> bool:
     if n_rows <= MAX_BRUTE_ROWS or costs.exact_cycles(metric, n_rows, n_columns, _TRIAL_K) < enough:
         return False
     building = costs.tree_build_cycles(n_rows, n_columns) / costs.expected_queries(n_rows)
-    return not _tree_is_cheaper(rows, params, enough + building)
+    # The graph's costs leave out its misses in the cache, and the tree's do not.
+    return not _tree_is_cheaper(rows, params, 2 * enough + building)

@@ -1,10 +1,40 @@
 """Rough cycles for each unit of search work, from which choices are made without timing."""
 
 import math
+from typing import NamedTuple
 
 from nearkin.metrics.base import Metric
+from nearkin.simd.cpu import INSTRUCTION_SET
 
-_CACHE_BYTES = 1 << 24
+_CACHE_BYTES = 1 << 22
+
+
+class Speeds(NamedTuple):
+    """How fast an instruction set runs the inner loops."""
+
+    floats: float  # Columns a cycle, in a tile of float32 products,
+    codes: float  # of byte products,
+    differences: float  # and of byte differences.
+    pair_cycles: float  # What any tile takes to test a pair.
+    tree_cycles: float  # For each column of a node or a leaf of `kd_tree`.
+
+
+# Those of x86 are fitted to timings, and those of NEON follow from llvm-mca's estimates.
+SPEEDS_OF = {
+    "avx512_vnni": Speeds(24, 144, 72, 0.35, 7),
+    "avx512": Speeds(24, 64, 72, 0.35, 7),
+    "avx2_vnni": Speeds(13, 72, 48, 0.7, 12),
+    "avx2": Speeds(13, 36, 48, 0.7, 12),
+    "portable": Speeds(5.5, 12, 16, 1.4, 28),
+    "neon_i8mm": Speeds(13, 64, 28, 0.9, 14),
+    "neon_dotprod": Speeds(10, 48, 20, 1.2, 18),
+    "neon": Speeds(6, 8, 8, 1.8, 28),
+}
+SPEEDS = SPEEDS_OF[INSTRUCTION_SET]
+
+# Part of the model file format: a loaded graph chooses its projection by these on every CPU, as
+# its stored calibration holds for that projection only.
+REFERENCE_SPEEDS = Speeds(24, 144, 72, 0.35, 7)
 
 
 def expected_queries(n_rows: int) -> float:
@@ -14,22 +44,22 @@ def expected_queries(n_rows: int) -> float:
 
 def float_filter_cycles(n_columns: int) -> float:
     """Cost one pair in a tile of `brute`."""
-    return (n_columns + 3) / 24
+    return (n_columns + 3) / SPEEDS.floats
 
 
-def code_filter_cycles(n_columns: int) -> float:
+def code_filter_cycles(n_columns: int, speeds: Speeds | None = None) -> float:
     """Cost one pair in a tile of `va_file`."""
-    return (n_columns + 12) / 144
+    return (n_columns + 12) / (speeds or SPEEDS).codes
 
 
-def full_bound_cycles(n_columns: int) -> float:
+def full_bound_cycles(n_columns: int, speeds: Speeds | None = None) -> float:
     """Cost the full-width bound of a pair that passed a tile of `va_file`."""
-    return 30 + n_columns / 32
+    return 30 + 4.5 * n_columns / (speeds or SPEEDS).codes
 
 
-def projection_cycles(n_columns: int, width: int) -> float:
+def projection_cycles(n_columns: int, width: int, speeds: Speeds | None = None) -> float:
     """Cost projecting one row on principal axes."""
-    return n_columns * width / 28
+    return n_columns * width / ((speeds or SPEEDS).floats * 7 / 6)
 
 
 def measure_cycles(metric: Metric, n_columns: int) -> float:
@@ -42,24 +72,36 @@ def expected_insertions(n_rows: int, k: int) -> float:
     return k * math.log(1 + n_rows / k)
 
 
+def _code_tile_cycles(metric: Metric, n_columns: int) -> float:
+    """Cost one pair in a tile of `va_file`, where byte products may get by on leading axes."""
+    if metric.p == 1:
+        return (n_columns + 6) / SPEEDS.differences
+    return code_filter_cycles(min(n_columns, 32 + n_columns // 4))
+
+
 def scan_cycles(algorithm: str, metric: Metric, n_rows: int, n_columns: int, k: int) -> float:
     """Cost one query of `brute` or `va_file`."""
     if algorithm == "brute":
-        pair = float_filter_cycles(n_columns) * (1 if metric.p in (1, 2, math.inf) else 4)
-        return n_rows * pair + (64 + expected_insertions(n_rows, k)) * measure_cycles(
-            metric, n_columns
-        )
-    # Manhattan takes two instructions for Euclidean's one; Euclidean may get by on leading axes.
-    pair = code_filter_cycles(
-        2 * n_columns if metric.p == 1 else min(n_columns, 32 + n_columns // 4)
-    )
-    return n_rows * pair + (64 + expected_insertions(n_rows, k)) * full_bound_cycles(0)
+        instructions = 1 if metric.p == 2 else 2 if metric.p in (1, math.inf) else 8
+        pair = instructions * float_filter_cycles(n_columns)
+        passing_pair = measure_cycles(metric, n_columns)
+    else:
+        pair = _code_tile_cycles(metric, n_columns)
+        passing_pair = (60 if metric.p == 1 else 110) + n_columns / 4
+    n_passing = 64 + expected_insertions(n_rows, k)
+    return n_rows * (SPEEDS.pair_cycles + pair) + n_passing * passing_pair
+
+
+def code_build_cycles(n_rows: int, n_columns: int) -> float:
+    """Cost encoding the rows for `va_file`."""
+    return 1e6 + n_rows * (200 + 6 * n_columns)
 
 
 def tree_test_cycles(metric: Metric, n_rows: int, n_columns: int) -> float:
     """Cost testing one node or leaf of `kd_tree`, which waits on memory beyond the cache."""
     waiting = min(max(math.sqrt(8 * n_rows * n_columns / _CACHE_BYTES), 1.0), 3.0)
-    return 30 + waiting * n_columns * (4 if metric.p in (1, 2, math.inf) else 12)
+    column = SPEEDS.tree_cycles * (1 if metric.p in (1, 2, math.inf) else 3)
+    return 60 + waiting * n_columns * column
 
 
 def tree_build_cycles(n_rows: int, n_columns: int) -> float:
@@ -74,9 +116,10 @@ def _rerank_cycles(metric: Metric, n_columns: int, k: int) -> float:
 
 def exact_cycles(metric: Metric, n_rows: int, n_columns: int, k: int) -> float:
     """Cost a whole query of `va_file`, which an approximate one has to beat."""
-    # Tiles rarely get by on as few axes as `scan_cycles` hopes.
-    scan = 1.5 * scan_cycles("va_file", metric, n_rows, n_columns, k)
-    return scan + _rerank_cycles(metric, n_columns, k)
+    tiles = n_rows * _code_tile_cycles(metric, n_columns)
+    bounds = (64 + expected_insertions(n_rows, k)) * full_bound_cycles(0)
+    # Tiles rarely get by on as few axes as hoped.
+    return 1.5 * (tiles + bounds) + _rerank_cycles(metric, n_columns, k)
 
 
 def graph_cycles(

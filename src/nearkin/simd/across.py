@@ -7,7 +7,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from nearkin.simd.cpu import IS_ARM
 from nearkin.simd.lanes import LanesType, call_llvm, map_rows, shuffle, type_suffix
+from nearkin.simd.neon import emit_mask_bits
 
 _INT64 = ir.IntType(64)
 
@@ -18,8 +20,11 @@ def row_bits(typing: Any, mask: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         rows = cgutils.unpack_tuple(builder, arguments[0], mask.height)
-        words = [builder.zext(builder.bitcast(row, ir.IntType(mask.width)), _INT64) for row in rows]
-        return cgutils.pack_array(builder, words)
+        if IS_ARM and mask.width in (8, 16, 32, 64):
+            words = emit_mask_bits(builder, rows)
+        else:
+            words = [builder.bitcast(row, ir.IntType(mask.width)) for row in rows]
+        return cgutils.pack_array(builder, [builder.zext(word, _INT64) for word in words])
 
     return types.UniTuple(types.int64, mask.height)(mask), generate
 

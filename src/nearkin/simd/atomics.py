@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from nearkin.simd.cpu import INSTRUCTION_SET
+from nearkin.simd.cpu import IS_ARM, IS_X86
 from nearkin.simd.lanes import call_llvm
 
 
@@ -42,7 +42,11 @@ def spin_hint(typing: Any) -> Any:
     """Tell the CPU that this thread is waiting in a loop."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        if INSTRUCTION_SET.startswith("avx"):
+        if IS_X86:
             call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType())
+        elif (
+            IS_ARM
+        ):  # `yield` takes no time on a core with one thread, so `isb` is the usual pause.
+            call_llvm(builder, "llvm.aarch64.isb", ir.VoidType(), ir.IntType(32)(15))
 
     return types.void(), generate

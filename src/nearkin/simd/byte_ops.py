@@ -1,83 +1,39 @@
-"""Byte dot products (VNNI) and sums of absolute differences (SAD), for each instruction set."""
+"""Byte dot products, sums of absolute differences (SAD) and population counts, into totals."""
 
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
 
-from nearkin.simd.cpu import INSTRUCTION_SET, REGISTER_BYTES
-from nearkin.simd.lanes import broadcast_type, call_llvm, map_rows, shuffle
+from nearkin.simd import neon, portable, x86
+from nearkin.simd.cpu import IS_ARM, IS_X86, NATIVE_BYTES, REGISTER_BYTES
+from nearkin.simd.lanes import broadcast_type, call_llvm, map_rows, shuffle, type_suffix
 
-_BYTES = ir.VectorType(ir.IntType(8), REGISTER_BYTES)
-_SHORTS = ir.VectorType(ir.IntType(16), REGISTER_BYTES // 2)
-_BITS = 8 * REGISTER_BYTES
+# The lanes in which `add_byte_differences` is quickest.
+DIFFERENCE_WORD: type[np.signedinteger[Any]] = np.int32 if IS_ARM else np.int64
+DIFFERENCE_LANES = REGISTER_BYTES // np.dtype(DIFFERENCE_WORD).itemsize
 
-
-def _x86_name(operation: str) -> str:
-    return f"llvm.x86.avx512.{operation}.512" if _BITS == 512 else f"llvm.x86.avx2.{operation}"
+_FORM: Any = neon if IS_ARM else x86 if IS_X86 else portable
+_BYTES = ir.VectorType(ir.IntType(8), NATIVE_BYTES)
 
 
 def _by_register(emit: Callable[..., Any]) -> Callable[..., Any]:
-    """Apply `emit` to each register-wide slice of its operands, and concatenate the results."""
+    """Apply `emit` to each register of the totals, with the other operands' bytes for it."""
 
     def emit_row(builder: Any, *vectors: Any) -> Any:
-        lanes = _BITS // vectors[0].type.element.width
-        parts = [
-            emit(builder, *(shuffle(builder, v, v, range(at, at + lanes)) for v in vectors))
-            for at in range(0, vectors[0].type.count, lanes)
-        ]
+        lanes = 8 * NATIVE_BYTES // vectors[0].type.element.width
+        parts = []
+        for at in range(0, vectors[0].type.count, lanes):
+            totals, *others = (shuffle(builder, v, v, range(at, at + lanes)) for v in vectors)
+            parts.append(emit(builder, totals, *(builder.bitcast(v, _BYTES) for v in others)))
         while len(parts) > 1:
             pairs = zip(parts[::2], parts[1::2], strict=True)
             parts = [shuffle(builder, low, high, range(2 * low.type.count)) for low, high in pairs]
         return parts[0]
 
     return emit_row
-
-
-def _sum_adjacent(builder: Any, values: Any, count: int) -> Any:
-    """Sum each group of `count` adjacent lanes into one lane."""
-    total = shuffle(builder, values, values, range(0, values.type.count, count))
-    for start in range(1, count):
-        indices = range(start, values.type.count, count)
-        total = builder.add(total, shuffle(builder, values, values, indices))
-    return total
-
-
-def _emit_products(builder: Any, totals: Any, unsigned: Any, signed: Any) -> Any:
-    if INSTRUCTION_SET.endswith("vnni"):
-        # Before LLVM 22 the operands are int32 vectors. LLVM 22 auto-upgrades them to bytes.
-        name = f"llvm.x86.avx512.vpdpbusd.{_BITS}"
-        return call_llvm(builder, name, totals.type, totals, unsigned, signed)
-    unsigned, signed = builder.bitcast(unsigned, _BYTES), builder.bitcast(signed, _BYTES)
-    if INSTRUCTION_SET == "portable":
-        products = builder.mul(
-            builder.zext(unsigned, ir.VectorType(ir.IntType(16), REGISTER_BYTES)),
-            builder.sext(signed, ir.VectorType(ir.IntType(16), REGISTER_BYTES)),
-        )
-        wide = builder.sext(products, ir.VectorType(ir.IntType(32), REGISTER_BYTES))
-        return builder.add(totals, _sum_adjacent(builder, wide, 4))
-    multiply_bytes = "pmaddubs.w" if _BITS == 512 else "pmadd.ub.sw"
-    multiply_shorts = "pmaddw.d" if _BITS == 512 else "pmadd.wd"
-    pairs = call_llvm(builder, _x86_name(multiply_bytes), _SHORTS, unsigned, signed)
-    ones = _SHORTS([1] * _SHORTS.count)
-    return builder.add(
-        totals, call_llvm(builder, _x86_name(multiply_shorts), totals.type, pairs, ones)
-    )
-
-
-def _emit_differences(builder: Any, totals: Any, left: Any, right: Any) -> Any:
-    left, right = builder.bitcast(left, _BYTES), builder.bitcast(right, _BYTES)
-    if INSTRUCTION_SET != "portable":
-        return builder.add(
-            totals, call_llvm(builder, _x86_name("psad.bw"), totals.type, left, right)
-        )
-    larger = builder.icmp_unsigned(">", left, right)
-    differences = builder.sub(
-        builder.select(larger, left, right), builder.select(larger, right, left)
-    )
-    wide = builder.zext(differences, ir.VectorType(ir.IntType(16), REGISTER_BYTES))
-    return builder.add(totals, builder.zext(_sum_adjacent(builder, wide, 8), totals.type))
 
 
 @intrinsic
@@ -87,11 +43,32 @@ def add_byte_products(typing: Any, totals: Any, unsigned: Any, signed: Any) -> A
     The unsigned bytes must not exceed `cpu.MAX_UNSIGNED_CODE`. Totals wrap around.
     """
     result = broadcast_type(totals.dtype, totals, unsigned, signed)
-    return result(totals, unsigned, signed), map_rows(_by_register(_emit_products), None)
+    return result(totals, unsigned, signed), map_rows(_by_register(_FORM.emit_products), None)
 
 
 @intrinsic
 def add_byte_differences(typing: Any, totals: Any, left: Any, right: Any) -> Any:
-    """Add to each int64 lane the absolute differences of its eight pairs of unsigned bytes."""
+    """Add to each lane the absolute differences of its pairs of unsigned bytes.
+
+    The lanes are int64 or `DIFFERENCE_WORD`.
+    """
     result = broadcast_type(totals.dtype, totals, left, right)
-    return result(totals, left, right), map_rows(_by_register(_emit_differences), None)
+    return result(totals, left, right), map_rows(_by_register(_FORM.emit_differences), None)
+
+
+def _emit_popcount(builder: Any, values: Any) -> Any:
+    return call_llvm(builder, f"llvm.ctpop.{type_suffix(values.type)}", values.type, values)
+
+
+@intrinsic
+def add_bit_counts(typing: Any, totals: Any, values: Any) -> Any:
+    """Add to each integer lane the number of its set bits in `values`."""
+
+    def emit_by_byte(builder: Any, totals: Any, values: Any) -> Any:
+        return neon.emit_byte_sums(builder, totals, _emit_popcount(builder, values))
+
+    def emit_by_lane(builder: Any, totals: Any, values: Any) -> Any:
+        return builder.add(totals, _emit_popcount(builder, values))
+
+    emit = _by_register(emit_by_byte) if IS_ARM else emit_by_lane  # NEON counts bytes only.
+    return broadcast_type(totals.dtype, totals, values)(totals, values), map_rows(emit, None)

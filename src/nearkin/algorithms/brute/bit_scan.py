@@ -23,14 +23,15 @@ from nearkin.algorithms.panels import coprime_step, write_panels
 from nearkin.metrics.base import Queries, Rows
 from nearkin.metrics.binary import Hamming, Matching, SetMetric
 from nearkin.simd.across import lowest_bit, row_bits
+from nearkin.simd.byte_ops import add_bit_counts
 from nearkin.simd.compiler import inlined, kernel
-from nearkin.simd.cpu import FLOAT32_LANES, TILE_REGISTERS
+from nearkin.simd.cpu import FLOAT32_LANES, IS_ARM, TILE_REGISTERS
 from nearkin.simd.float16 import kernel_rows
 from nearkin.simd.lanes import Lanes, absolute, convert, count_bits, filled, minimum
 from nearkin.simd.loads import aligned_zeros, cell, load, load_column, load_part, round_up, store
 
 _PANEL_ROWS = FLOAT32_LANES * TILE_REGISTERS
-_TILE_QUERIES = 4
+_TILE_QUERIES = 3 if IS_ARM else 4  # On Arm, a fourth would spill a register.
 _MAX_BLOCK = 512
 _MIN_BLOCK_WORK = 1 << 21  # In pairs times words; less is not worth a thread.
 _BLOCK_VALUES = 1 << 18
@@ -102,7 +103,7 @@ def _scan_tile(
     for word in range(depth):
         rows = load(panels.words, (panel * depth + word) * _PANEL_ROWS, _PANEL_ROWS)
         words = load_column(queries.words, tile * depth + word, depth, intersections)
-        intersections = intersections + count_bits(rows & words)
+        intersections = add_bit_counts(intersections, rows & words)
     numerators, denominators = metric.ratio(
         convert(intersections, np.float32),
         load(panels.sizes, first, _PANEL_ROWS),

@@ -34,13 +34,16 @@ from nearkin.algorithms.quantization.scaler import CLAMP, Float32Scaler, fit_sca
 from nearkin.metrics.base import FLOAT32, Metric, Pairs, Queries, Rows
 from nearkin.simd.across import columns_of, lowest_bit, row_bits
 from nearkin.simd.compiler import inlined, kernel
-from nearkin.simd.cpu import FLOAT32_LANES, TILE_REGISTERS
+from nearkin.simd.cpu import FLOAT32_LANES, INSTRUCTION_SET, IS_ARM, TILE_REGISTERS
 from nearkin.simd.float16 import kernel_rows
 from nearkin.simd.lanes import Lanes, convert, filled, lane_numbers, minimum
 from nearkin.simd.loads import aligned_zeros, load, load_column, load_square, store
 
-_PANEL_ROWS = FLOAT32_LANES * TILE_REGISTERS
+# SSE2 has half the room for totals that AVX2 has.
+_PANEL_ROWS = FLOAT32_LANES * (1 if INSTRUCTION_SET == "portable" else TILE_REGISTERS)
 _TILE_QUERIES = 6
+# For Arm, LLVM takes all of a column's differences before it adds any, which needs more registers.
+_DIFFERENCE_QUERIES = 3 if IS_ARM else _TILE_QUERIES
 _MAX_SINGLE_QUERIES = 2  # So few are quicker in tiles of their own.
 _TRANSPOSE_SIZE = 8
 _MIN_THRESHOLD_OVER_ERROR = 32
@@ -125,6 +128,17 @@ def _make_panel(
 
 
 @inlined
+def _mark_passes(
+    totals: Lanes, scaled: _ScaledQueries, tile: int, passed: NDArray[np.int64]
+) -> int:
+    query = tile
+    for bits in row_bits(totals <= load_column(scaled.thresholds, tile, 1, totals)):
+        passed[query] = bits
+        query += 1
+    return query
+
+
+@inlined
 def _filter_tile(
     metric: Metric,
     panels: _Panels,
@@ -132,40 +146,37 @@ def _filter_tile(
     n_columns: int,
     scaled: _ScaledQueries,
     tile: int,
-    totals: Lanes,
+    products: Lanes,
+    sums: Lanes,
     passed: NDArray[np.int64],
 ) -> int:
-    """Give each query of a tile a bit for each row that passes; `totals` are zeros of its shape.
+    """Give each query of a tile a bit for each row that passes, and give the query after the tile.
 
-    The result is the query after the tile.
+    `products` and `sums` are zeros, in the shapes of a tile of products and of one of differences.
     """
     stride = scaled.values.shape[1]
     error = product_error(n_columns)
-    thresholds = load_column(scaled.thresholds, tile, 1, totals)
-    sizes = load_column(scaled.sizes, tile, 1, totals)
+    thresholds = load_column(scaled.thresholds, tile, 1, products)
+    sizes = load_column(scaled.sizes, tile, 1, products)
     is_coarse = not metric.has_product_form()
     for bits in row_bits(thresholds < sizes * (_MIN_THRESHOLD_OVER_ERROR * error)):
         is_coarse |= bits != 0
     if is_coarse and not metric.is_inner_product():
         for column in range(n_columns):
             values = load(panels.values, origin + column * _PANEL_ROWS, _PANEL_ROWS)
-            targets = load_column(scaled.values, tile * stride + column, stride, totals)
-            totals = metric.filter_sum(totals, values, targets, column)
+            targets = load_column(scaled.values, tile * stride + column, stride, sums)
+            sums = metric.filter_sum(sums, values, targets, column)
+        return _mark_passes(sums, scaled, tile, passed)
+    for column in range(n_columns):
+        values = load(panels.values, origin + column * _PANEL_ROWS, _PANEL_ROWS)
+        targets = load_column(scaled.values, tile * stride + column, stride, products)
+        products = products + values * targets
+    row_sizes = load(panels.values, origin + stride * _PANEL_ROWS, _PANEL_ROWS)
+    if metric.is_inner_product():
+        totals = row_sizes * (sizes * -error) - products
     else:
-        for column in range(n_columns):
-            values = load(panels.values, origin + column * _PANEL_ROWS, _PANEL_ROWS)
-            targets = load_column(scaled.values, tile * stride + column, stride, totals)
-            totals = totals + values * targets
-        row_sizes = load(panels.values, origin + stride * _PANEL_ROWS, _PANEL_ROWS)
-        if metric.is_inner_product():
-            totals = row_sizes * (sizes * -error) - totals
-        else:
-            totals = (row_sizes + sizes) * (1 - error) - totals * 2.0
-    query = tile
-    for bits in row_bits(totals <= thresholds):
-        passed[query] = bits
-        query += 1
-    return query
+        totals = (row_sizes + sizes) * (1 - error) - products * 2.0
+    return _mark_passes(totals, scaled, tile, passed)
 
 
 @inlined
@@ -218,10 +229,13 @@ def _scan(
         tile = 0
         while n_queries - tile > _MAX_SINGLE_QUERIES:
             zeros = filled(np.float32(0), _TILE_QUERIES, _PANEL_ROWS)
-            tile = _filter_tile(metric, panels, origin, n_columns, scaled, tile, zeros, passed)
+            sums = filled(np.float32(0), _DIFFERENCE_QUERIES, _PANEL_ROWS)
+            tile = _filter_tile(
+                metric, panels, origin, n_columns, scaled, tile, zeros, sums, passed
+            )
         while tile < n_queries:
-            zero_row = filled(np.float32(0), 1, _PANEL_ROWS)
-            tile = _filter_tile(metric, panels, origin, n_columns, scaled, tile, zero_row, passed)
+            zero = filled(np.float32(0), 1, _PANEL_ROWS)
+            tile = _filter_tile(metric, panels, origin, n_columns, scaled, tile, zero, zero, passed)
 
         first = panel * _PANEL_ROWS
         allowed = collector.allowed_mask(first, minimum(_PANEL_ROWS, n_rows - first))

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import Floats32
 from nearkin._utils.threads import blocks, run_each
 from nearkin.algorithms.base import BuildParams, Step, run_steps
+from nearkin.algorithms.costs import REFERENCE_SPEEDS
 from nearkin.algorithms.quantization import dot_codes, grid_codes
 from nearkin.algorithms.quantization.byte_projection import ByteProjection, project_codes
 from nearkin.algorithms.quantization.codes import (
@@ -33,9 +34,14 @@ from nearkin.metrics.base import Rows
 from nearkin.metrics.inner_product import InnerProductSpace
 from nearkin.metrics.space import NormSpace, Space
 from nearkin.simd.across import lane_sum
-from nearkin.simd.byte_ops import add_byte_differences, add_byte_products
+from nearkin.simd.byte_ops import (
+    DIFFERENCE_LANES,
+    DIFFERENCE_WORD,
+    add_byte_differences,
+    add_byte_products,
+)
 from nearkin.simd.compiler import inlined, kernel, record
-from nearkin.simd.cpu import CACHE_LINE, FLOAT32_LANES, REGISTER_BYTES
+from nearkin.simd.cpu import CACHE_LINE, FLOAT32_LANES
 from nearkin.simd.lanes import filled, maximum, minimum
 from nearkin.simd.loads import aligned_zeros, load, prefetch
 
@@ -45,8 +51,6 @@ OFFSET = 64
 _WIDTHS = (64, 128, 192, 256)
 _DEVIATIONS = 2.5
 _REMAINDER_AGREEMENT = 0.6  # Beyond the leading axes, near rows still point somewhat alike.
-
-_SUM_LANES = REGISTER_BYTES // 8
 
 
 def has_approx_codes(space: Space) -> bool:
@@ -93,10 +97,10 @@ class ApproxGridCodes(ApproxCodes):
 
     def estimate(self, row: int, others: ApproxCodes, other: int) -> np.float32:
         width = self.packed_codes.shape[1]
-        totals = filled(0, 1, _SUM_LANES)
-        for word in range(0, width, _SUM_LANES):
-            left = load(self.packed_codes, row * width + word, _SUM_LANES)
-            right = load(others.packed_codes, other * width + word, _SUM_LANES)
+        totals = filled(DIFFERENCE_WORD(0), 1, DIFFERENCE_LANES)
+        for word in range(0, width, DIFFERENCE_LANES):
+            left = load(self.packed_codes, row * width + word, DIFFERENCE_LANES)
+            right = load(others.packed_codes, other * width + word, DIFFERENCE_LANES)
             totals = add_byte_differences(totals, left, right)
         distance = np.float32(lane_sum(totals))
         return distance * distance
@@ -185,7 +189,7 @@ class ApproxQuantizer:
     def __init__(self, rows: Rows, params: BuildParams) -> None:
         self.scaler = fit_scaler(rows, params.metric)
         self._n_jobs = params.n_jobs
-        pca = fit_pca(rows, self.scaler, params, _WIDTHS)
+        pca = fit_pca(rows, self.scaler, params, _WIDTHS, REFERENCE_SPEEDS)
         self._projection = ByteProjection.of(pca.basis, OFFSET) if pca else _NO_PROJECTION
         self._grid = grid_codes.fit_grid_scaler(rows, params) if params.metric.p == 1 else None
         self.routing_width = pca.width if pca else len(self.scaler.center)

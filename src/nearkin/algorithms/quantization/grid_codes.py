@@ -36,13 +36,13 @@ from nearkin.algorithms.quantization.scaler import (
 from nearkin.algorithms.rows import sample_rows, sample_size
 from nearkin.metrics.base import FLOAT32, Queries, Rows
 from nearkin.simd.across import lane_sum, row_bits
-from nearkin.simd.byte_ops import add_byte_differences
+from nearkin.simd.byte_ops import DIFFERENCE_LANES, DIFFERENCE_WORD, add_byte_differences
 from nearkin.simd.compiler import kernel, record
-from nearkin.simd.cpu import REGISTER_BYTES, TILE_REGISTERS
+from nearkin.simd.cpu import TILE_REGISTERS
 from nearkin.simd.lanes import Lanes, absolute, convert, filled, maximum, minimum
 from nearkin.simd.loads import aligned_zeros, load, load_column, round_up, store, store_bytes
 
-_PANEL_ROWS = REGISTER_BYTES // 8 * TILE_REGISTERS
+_PANEL_ROWS = DIFFERENCE_LANES * TILE_REGISTERS
 _MAX_CODE = 255
 _SAMPLE_ROWS = 1024
 _NO_SUMS = np.empty(0, np.int32)
@@ -92,7 +92,7 @@ class GridQuantizedRows(QuantizedRows):
         packed_codes = query_codes.full_codes.packed_codes
         depth = self.panels.shape[1]
         stride = packed_codes.shape[1]
-        totals = filled(0, height, _PANEL_ROWS)
+        totals = filled(DIFFERENCE_WORD(0), height, _PANEL_ROWS)
         for word in range(depth):
             rows = load(self.panels, (panel * depth + word) * _PANEL_ROWS, _PANEL_ROWS)
             queries = load_column(packed_codes, tile * stride + word, stride, height)
@@ -131,7 +131,7 @@ def encoding_steps(
     scaler: Float32Scaler, rows: Rows, multiple: int, error_factor: float = 1.0
 ) -> tuple[Codes, list[Step]]:
     """Make room for a block's codes, padded to a multiple, and give the steps that fill it."""
-    codes = Codes.zeros(round_up(len(rows), multiple), rows.shape[1], np.int64)
+    codes = Codes.zeros(round_up(len(rows), multiple), rows.shape[1], DIFFERENCE_WORD)
     scaled, scale = scaling_step(scaler, rows)
     return codes, [scale, partial(_quantize, scaled, error_factor, codes)]
 
@@ -145,10 +145,11 @@ class GridQuantizer:
         n_rows, n_columns = rows.shape
         self.scaler = fit_grid_scaler(rows, params)
         n_panels = -(-n_rows // _PANEL_ROWS)
+        depth = -(-n_columns // np.dtype(DIFFERENCE_WORD).itemsize)
         self.row_codes: QuantizedRows = GridQuantizedRows(
-            aligned_zeros((n_panels, -(-n_columns // 8), _PANEL_ROWS), np.int64),
+            aligned_zeros((n_panels, depth, _PANEL_ROWS), DIFFERENCE_WORD),
             aligned_zeros((n_panels, 1, _PANEL_ROWS), np.float32),
-            np.empty((0, 0), np.int64),
+            np.empty((0, 0), DIFFERENCE_WORD),
             np.empty((n_rows, N_STATS), np.float32),
         )
 

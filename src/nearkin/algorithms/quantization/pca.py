@@ -115,7 +115,13 @@ def _leading_axes(sample: Matrix, count: int, n_jobs: int | None) -> Matrix:
 
 
 def _cheapest_width(
-    trial: Matrix, axes: Matrix, widths: list[int], n_rows: int, n_columns: int, n_jobs: int | None
+    trial: Matrix,
+    axes: Matrix,
+    widths: list[int],
+    n_rows: int,
+    n_columns: int,
+    speeds: costs.Speeds | None,
+    n_jobs: int | None,
 ) -> int:
     """Give the width that makes a scan cheapest, or 0 if no projection does.
 
@@ -127,7 +133,7 @@ def _cheapest_width(
     queries, rows = slice(_TRIAL_QUERIES), slice(_TRIAL_QUERIES, None)
     both_squares = squares[queries, None] + squares[rows]
     worst_squares = (both_squares - 2 * trial[queries] @ trial[rows].T).min(axis=1, keepdims=True)
-    cycles = {0: costs.code_filter_cycles(n_columns)}
+    cycles = {0: costs.code_filter_cycles(n_columns, speeds)}
     # What the axes not yet taken must add to a pair's dot product, for the pair to pass.
     shortfall = (both_squares - worst_squares * _CODE_SLACK) / 2
     for previous_width, width in pairwise([1, *widths]):
@@ -137,15 +143,19 @@ def _cheapest_width(
         remainders = np.sqrt(np.maximum(squares, 0))
         passing = np.mean(np.outer(remainders[queries], remainders[rows]) >= shortfall)
         cycles[width] = (
-            costs.code_filter_cycles(width)
-            + passing * costs.full_bound_cycles(n_columns)
-            + costs.projection_cycles(n_columns, width) / costs.expected_queries(n_rows)
+            costs.code_filter_cycles(width, speeds)
+            + passing * costs.full_bound_cycles(n_columns, speeds)
+            + costs.projection_cycles(n_columns, width, speeds) / costs.expected_queries(n_rows)
         )
     return min(cycles, key=cycles.__getitem__)
 
 
 def fit_pca(
-    rows: Rows, scaler: Float32Scaler, params: BuildParams, choices: tuple[int, ...] = _WIDTHS
+    rows: Rows,
+    scaler: Float32Scaler,
+    params: BuildParams,
+    choices: tuple[int, ...] = _WIDTHS,
+    speeds: costs.Speeds | None = None,
 ) -> PCAProjection | None:
     """Give the projection that makes a scan cheapest, or None if full-width codes alone do."""
     n_rows, n_columns = rows.shape
@@ -158,7 +168,9 @@ def fit_pca(
         sample /= np.maximum(np.linalg.norm(sample, axis=1, keepdims=True), FLOAT32.tiny)
     with single_threaded_blas():
         axes = _leading_axes(sample[:_FIT_ROWS], widths[-1] - 1, params.n_jobs)
-        width = _cheapest_width(sample[_FIT_ROWS:], axes, widths, n_rows, n_columns, params.n_jobs)
+        width = _cheapest_width(
+            sample[_FIT_ROWS:], axes, widths, n_rows, n_columns, speeds, params.n_jobs
+        )
         if not width:
             return None
         # A random rotation evens out the variances, as all of a row's codes share one step.
