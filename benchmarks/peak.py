@@ -13,7 +13,7 @@ from nearkin._utils.threads import run_each
 from nearkin.algorithms.base import BuildParams
 from nearkin.algorithms.va_file.algorithm import VAFile
 from nearkin.metrics import make_space
-from nearkin.simd.byte_ops import add_byte_differences, add_byte_products
+from nearkin.simd.byte_ops import DIFFERENCE_WORD, add_byte_differences, add_byte_products
 from nearkin.simd.cpu import REGISTER_BYTES, TILE_REGISTERS
 from nearkin.simd.loads import aligned_zeros, load, load_column, store
 
@@ -25,7 +25,9 @@ _REPEATS = 200_000
 @cache
 def peak(metric_p: float) -> float:
     """Time a tile that never leaves the first-level cache and tests nothing, on all cores."""
-    add, word = (add_byte_differences, np.int64) if metric_p == 1 else (add_byte_products, np.int32)
+    add, word = (
+        (add_byte_differences, DIFFERENCE_WORD) if metric_p == 1 else (add_byte_products, np.int32)
+    )
     lanes = REGISTER_BYTES * TILE_REGISTERS // np.dtype(word).itemsize
 
     @numba.njit(nogil=True)

@@ -39,6 +39,7 @@ from nearkin.metrics.cosine import cosine_error
 from nearkin.metrics.space import Space
 from nearkin.simd.across import first_bits, lane_min, lowest_bit, row_bits
 from nearkin.simd.compiler import inlined, kernel
+from nearkin.simd.cpu import NATIVE_BYTES
 from nearkin.simd.float16 import kernel_rows
 from nearkin.simd.lanes import (
     Lanes,
@@ -55,6 +56,7 @@ from nearkin.simd.loads import load, store
 _MIN_BLOCK, _MAX_BLOCK = 128, 4096
 _MIN_BLOCK_VALUES = 1 << 11  # Work grows about as the square of the columns.
 _BLOCK_BYTES = 1 << 20
+_LEAF_LANES = min(LEAF_ROWS, NATIVE_BYTES)  # Up to eight registers of float64, so that none spills.
 _VISITED = np.iinfo(np.int32).max
 
 
@@ -227,13 +229,16 @@ def _walk(
                 child_keys = _bound_children(metric, tree, level, node, points, query)
                 store(pending, level * FANOUT, child_keys)
             else:
-                totals = filled(0.0, 1, LEAF_ROWS)
-                for column in range(n_columns):
-                    values = load(leaves, (node * n_columns + column) * LEAF_ROWS, LEAF_ROWS)
-                    totals = metric.filter_sum(totals, values, points[query, column], column)
+                for first in range(0, LEAF_ROWS, _LEAF_LANES):
+                    sums = filled(0.0, 1, _LEAF_LANES)
+                    for column in range(n_columns):
+                        at = (node * n_columns + column) * LEAF_ROWS + first
+                        values = load(leaves, at, _LEAF_LANES)
+                        sums = metric.filter_sum(sums, values, points[query, column], column)
+                    store(totals_by_slot, first, sums)
+                totals = load(totals_by_slot, 0, LEAF_ROWS)
                 passed = row_bits(totals <= threshold)[0]
                 passed &= first_bits(order.shape[0] - node * LEAF_ROWS)
-                store(totals_by_slot, 0, totals)
                 # Until k rows are found, the nearest go first, and rule out most of the others.
                 next_rows = passed
                 if worst_distance == np.inf and 0 < collector.k < LEAF_ROWS * 3 // 4:
