@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 RUN := $(VENV)/bin/python
 
-.PHONY: demo test test-sklearn test-gpu lint bench docs figures clean
+.PHONY: demo test test-sklearn test-gpu test-arm lint bench docs figures clean
 
 demo: $(VENV)/.has-nearkin
 	@$(RUN) -m nearkin demo
@@ -18,6 +18,10 @@ test-sklearn: $(VENV)/.has-test
 # On a GPU if there is one, and otherwise in Triton's interpreter.
 test-gpu: $(VENV)/.has-test $(VENV)/.has-test-gpu
 	$(RUN) -m pytest -q tests/algorithms/gpu_tests.py
+
+# On an Arm CPU if this is one, and otherwise some of the tests under QEMU. ALL=1 runs them all.
+test-arm: $(VENV)/.has-test
+	ALL=$(ALL) .ci/test-arm $(RUN) $(VENV)/arm
 
 lint: $(VENV)/.has-lint
 	$(RUN) -m ruff check .
