@@ -3,8 +3,6 @@
 import gc
 import os
 import signal
-import subprocess
-import sys
 import time
 
 import dask
@@ -297,18 +295,3 @@ def test_a_worker_killed_in_mid_query(client, tmp_path):
     np.testing.assert_array_equal(
         future.result(120), nk.KNeighborsClassifier().fit(ROWS, LABELS).predict_proba(QUERIES)
     )
-
-
-def test_with_no_client_a_cluster_starts_and_listens_on_loopback_only():
-    script = """
-import psutil
-from sklearn.base import is_classifier, is_regressor
-from sklearn.utils import estimator_checks
-
-import nearkin as nk
-index = nk.distributed.Index([[0], [5]])
-print(index.search([[4]], 1)[1].compute().item())
-print({one.laddr.ip for one in psutil.Process().net_connections() if one.status == "LISTEN"})
-"""
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert (result.stdout.split(), result.stderr) == (["1", "{'127.0.0.1'}"], "")

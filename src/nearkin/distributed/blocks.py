@@ -1,42 +1,15 @@
-"""Dask's collections as blocks of rows, and the client that computes them."""
+"""Dask's collections as blocks of rows."""
 
-import atexit
-import logging
-from functools import cache
 from typing import Any
 
 import dask.array as da
 import numpy as np
-from distributed import Client, default_client
+from dask import delayed
 from scipy import sparse
 
+from nearkin.distributed.runners import Runner
+
 _BLOCK_BYTES = 1 << 27
-_LOOPBACK = "127.0.0.1:0"
-
-
-@cache
-def _own_client() -> Any:
-    # Kernels release the GIL, so threads serve as well as processes, and need no main guard.
-    # Dask serves status pages even with no dashboard, by default on every interface.
-    client = Client(
-        processes=False,
-        dashboard_address=_LOOPBACK,
-        worker_dashboard_address=_LOOPBACK,
-        scheduler_kwargs={"dashboard": False},
-    )
-    # Dask would log the loss of each shard as the program ends.
-    atexit.register(logging.getLogger("distributed").setLevel, logging.CRITICAL)
-    return client
-
-
-def client_for(client: Any) -> Any:
-    """Give the client passed, or the current one, or that of a local cluster started now."""
-    try:
-        return client or default_client()
-    except ValueError:
-        if _own_client().status != "running":
-            _own_client.cache_clear()
-        return _own_client()
 
 
 def column_names(data: Any) -> list[Any] | None:
@@ -44,8 +17,8 @@ def column_names(data: Any) -> list[Any] | None:
     return list(data.columns) if hasattr(data, "columns") else None
 
 
-def as_array(data: Any, name: str, n_dimensions: int, with_sizes: bool) -> Any:
-    """Give a Dask array that is cut between rows only; `with_sizes` counts any unknown blocks."""
+def as_array(data: Any, name: str, n_dimensions: int, counter: Runner | None) -> Any:
+    """Give a Dask array that is cut between rows only. A `counter` finds any unknown sizes."""
     if sparse.issparse(data):
         raise ValueError(f"{name} is sparse, and a cluster searches dense rows only.")
     if hasattr(data, "to_dask_array"):
@@ -56,14 +29,17 @@ def as_array(data: Any, name: str, n_dimensions: int, with_sizes: bool) -> Any:
         data = da.from_array(data, (block_rows, *data.shape[1:]), name=False)
     if data.ndim != n_dimensions:
         raise ValueError(f"{name} must have {n_dimensions} dimensions; got shape {data.shape}.")
-    if with_sizes and np.isnan(data.shape[0]):
-        data = data.copy().compute_chunk_sizes()
-    return data.rechunk({1: -1}) if n_dimensions == 2 and data.numblocks[1] > 1 else data
+    if n_dimensions == 2 and data.numblocks[1] > 1:
+        data = data.rechunk({1: -1})
+    if counter is None or not np.isnan(data.shape[0]):
+        return data
+    sizes = counter.compute(list(map(delayed(len), block_tasks(data))))
+    return da.Array(data.dask, data.name, (tuple(sizes), *data.chunks[1:]), meta=data)
 
 
-def aligned(values: Any, name: str, rows: Any) -> Any:
+def aligned(values: Any, name: str, rows: Any, runner: Runner) -> Any:
     """Cut a value for each row as the rows are cut."""
-    values = as_array(values, name, 1, with_sizes=True)
+    values = as_array(values, name, 1, runner)
     if len(values) != len(rows):
         raise ValueError(f"{name} has {len(values)} values for {len(rows)} rows.")
     return values.rechunk((rows.chunks[0],))

@@ -1,5 +1,6 @@
 """The k-nearest predictors on a cluster. Labels stay on the workers with their rows."""
 
+import copy
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
@@ -24,11 +25,11 @@ from nearkin.distributed.blocks import (
     aligned,
     as_array,
     block_tasks,
-    client_for,
     column_names,
     joined,
 )
 from nearkin.distributed.index import ShardedIndex, checked_shard_params
+from nearkin.distributed.runners import Runner, runner_for
 from nearkin.distributed.shard import Nearest, Shard
 from nearkin.estimators.docstrings import documented
 from nearkin.index.validation import check_count
@@ -70,11 +71,17 @@ class _Predictor(BaseEstimator):
     recall: float = 1.0
     client: Any = None
 
+    def __sklearn_clone__(self) -> Self:
+        """Share the client, which cannot be copied."""
+        without_client = copy.copy(self)
+        without_client.client = None
+        return BaseEstimator.__sklearn_clone__(without_client).set_params(client=self.client)
+
     def _predict_params(self, n_neighbors: Any, weights: Weighting) -> PredictParams:
         """Check a k and a weighting, and join them to the other parameters."""
         raise NotImplementedError
 
-    def _read_targets(self, client: Any, ys: list[Any], sample_weights: list[Any]) -> _Targets:
+    def _read_targets(self, runner: Runner, ys: list[Any], sample_weights: list[Any]) -> _Targets:
         raise NotImplementedError
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -91,15 +98,15 @@ class _Predictor(BaseEstimator):
         """
         self._predict_params(self.n_neighbors, self.weights)
         params = checked_shard_params(self.metric, self.metric_params, self.algorithm, self.recall)
-        client = client_for(self.client)
-        rows = as_array(X, "X", 2, with_sizes=True)
-        ys = block_tasks(aligned(y, "y", rows))
+        runner = runner_for(self.client)
+        rows = as_array(X, "X", 2, runner)
+        ys = block_tasks(aligned(y, "y", rows, runner))
         sample_weights: list[Any] = [None] * len(ys)
         if sample_weight is not None:
-            sample_weights = block_tasks(aligned(sample_weight, "sample_weight", rows))
-        read = self._read_targets(client, ys, sample_weights)
+            sample_weights = block_tasks(aligned(sample_weight, "sample_weight", rows, runner))
+        read = self._read_targets(runner, ys, sample_weights)
         self._index = ShardedIndex(
-            client, rows, column_names(X), params, read.targets, read.sample_weight
+            runner, rows, column_names(X), params, read.targets, read.sample_weight
         )
         self._output = read.output
         self._n_weighted_rows = read.n_weighted_rows
@@ -136,17 +143,20 @@ class _Predictor(BaseEstimator):
         labels = self._output.labels
         predict = delayed(partial(block_predictions, self._output, params=params))
         dtype = np.float64 if labels is None else labels.dtype
-        return joined(list(map(predict, tasks)), queries, (), dtype)
+        return joined(
+            self._index.runner.for_any_scheduler(list(map(predict, tasks))), queries, (), dtype
+        )
 
     def _scores(self, X: Any, y: Any, all_params: list[PredictParams]) -> Floats:
         """Give the accuracy or R² under each set of parameters, from one search."""
         queries, tasks = self._search(X, all_params, with_sizes=True)
-        y = aligned(y, "y", queries)
+        runner = self._index.runner
+        y = aligned(y, "y", queries, runner)
         losses_of = delayed(partial(block_losses, self._output, all_params=all_params))
         total = delayed(sum)(list(map(losses_of, tasks, block_tasks(y))))
         if self._output.labels is not None:
-            return 1 - self._index.client.compute(total, sync=True) / len(queries)
-        losses, variance = self._index.client.compute([total, y.var()], sync=True)
+            return 1 - runner.compute([total])[0] / len(queries)
+        losses, variance = runner.compute([total, y.var()])
         return r2(losses / len(queries), variance)
 
     def score(self, X: Any, y: Any) -> float:
@@ -231,9 +241,9 @@ class KNeighborsClassifier(ClassifierMixin, _Predictor):
         check_predict_params(weights, "vote", ["vote"], self.tie_break)
         return PredictParams(k, weights, "vote", tie_break=self.tie_break)
 
-    def _read_targets(self, client: Any, ys: list[Any], sample_weights: list[Any]) -> _Targets:
+    def _read_targets(self, runner: Runner, ys: list[Any], sample_weights: list[Any]) -> _Targets:
         setting = checked_class_weight(self.class_weight, 1)
-        found = client.compute(list(map(delayed(_class_totals), ys, sample_weights)), sync=True)
+        found = runner.compute(list(map(delayed(_class_totals), ys, sample_weights)))
         found = [one for one in found if len(one[0])]  # An empty block's labels have no type.
         block_labels, totals, counts = map(np.concatenate, zip(*found, strict=True))
         labels, numbers = encode_labels(block_labels)
@@ -258,7 +268,12 @@ class KNeighborsClassifier(ClassifierMixin, _Predictor):
         queries, tasks = self._search(X, [params])
         n_classes = len(self.classes_)
         predict = delayed(partial(block_probabilities, n_classes, params=params))
-        return joined(list(map(predict, tasks)), queries, (n_classes,), np.float64)
+        return joined(
+            self._index.runner.for_any_scheduler(list(map(predict, tasks))),
+            queries,
+            (n_classes,),
+            np.float64,
+        )
 
 
 def _as_values(y: Any) -> Floats:
@@ -301,9 +316,9 @@ class KNeighborsRegressor(RegressorMixin, _Predictor):
         check_predict_params(weights, self.aggregate, AVERAGES)
         return PredictParams(k, weights, self.aggregate)
 
-    def _read_targets(self, client: Any, ys: list[Any], sample_weights: list[Any]) -> _Targets:
+    def _read_targets(self, runner: Runner, ys: list[Any], sample_weights: list[Any]) -> _Targets:
         counts = list(map(delayed(_count_weighted_rows), ys, sample_weights))
-        n_weighted_rows = sum(client.compute(counts, sync=True))
+        n_weighted_rows = sum(runner.compute(counts))
         return _Targets(
             Output(), n_weighted_rows, list(map(delayed(_as_values), ys)), sample_weights
         )

@@ -11,7 +11,8 @@ from dask import delayed
 
 from nearkin._utils.validation import check_n_features
 from nearkin.algorithms.config import SearchParams, check_search_params
-from nearkin.distributed.blocks import as_array, block_tasks, client_for, column_names, joined
+from nearkin.distributed.blocks import as_array, block_tasks, column_names, joined
+from nearkin.distributed.runners import Runner, runner_for
 from nearkin.distributed.shard import Replica, Shard, ShardParams, merged
 from nearkin.index.validation import check_count
 from nearkin.metrics import make_space
@@ -54,11 +55,11 @@ class SearchPlan(NamedTuple):
 
 
 class ShardedIndex:
-    """Futures of shards, and the task graphs that search them."""
+    """Shards that a runner keeps, and the task graphs that search them."""
 
     def __init__(
         self,
-        client: Any,
+        runner: Runner,
         rows: Any,
         names: list[Any] | None,
         params: ShardParams,
@@ -67,7 +68,7 @@ class ShardedIndex:
         """Build the shards; `targets` are tasks for each block's targets and sample weights."""
         if not len(rows):
             raise ValueError("X has no rows.")
-        self.client = client
+        self.runner = runner
         self.n_rows, self.n_features = map(int, rows.shape)
         self._names = names
         self._params = params
@@ -76,7 +77,7 @@ class ShardedIndex:
         first_ids = np.cumsum([0, *sizes[:-1]]).tolist()
         shared_params = delayed(params, traverse=False)
         blocks = zip(sizes, block_tasks(rows), first_ids, *targets, strict=True)
-        self.shards = client.compute(
+        self.shards = runner.persist(
             [
                 delayed(Shard)(block, first, shared_params, *own)
                 for size, block, first, *own in blocks
@@ -84,14 +85,16 @@ class ShardedIndex:
             ]
         )
         # This waits for the shards, and raises what a worker did.
-        self.is_exact = all(client.gather(client.map(Shard.is_exact, self.shards)))
+        self.is_exact = all(runner.compute(list(map(delayed(Shard.is_exact), self.shards))))
 
     @cached_property
     def _replica(self) -> Any:
         params = self._params
         if self.is_exact:
             params = params._replace(search=replace(params.search, algorithm="auto", recall=1.0))
-        return self.client.submit(Replica.of, self.shards, params, pure=False)
+        return self.runner.persist(
+            [delayed(Replica.of)(self.shards, delayed(params, traverse=False))]
+        )[0]
 
     def plan(self, Q: Any, k: int, with_sizes: bool = False) -> SearchPlan:
         """Check queries, and cut them into blocks."""
@@ -101,7 +104,7 @@ class ShardedIndex:
             if missing:
                 raise ValueError(f"The column {missing[0]!r} is missing.")
             Q = Q[self._names]
-        queries = as_array(Q, "X", 2, with_sizes)
+        queries = as_array(Q, "X", 2, self.runner if with_sizes else None)
         check_n_features(queries.shape[1], self.n_features, "X", "Index")
         shards = [self._replica] if self._prefers_replica(queries) else self.shards
         queries = self._rechunked(queries, len(shards), k)
@@ -111,7 +114,7 @@ class ShardedIndex:
         """Cut queries into blocks that keep every thread busy."""
         if np.isnan(queries.shape[0]) or not len(queries):
             return queries
-        n_threads = self._n_threads()
+        n_threads = self.runner.n_threads()
         # Each block is a task for each shard, so cut finely only where `nearest` can then use the
         # first shard's results as bounds.
         uses_bounds = len(queries) >= _MIN_QUERIES * min(n_shards, n_threads)
@@ -119,9 +122,6 @@ class ShardedIndex:
         size = max(math.ceil(len(queries) / n_blocks), _MIN_QUERIES)
         size = min(size, _MAX_QUERIES, max(1, _BLOCK_RESULTS // k))
         return queries.rechunk({0: size}) if max(queries.chunks[0]) > size else queries
-
-    def _n_threads(self) -> int:
-        return max(1, sum(self.client.nthreads().values()))
 
     def _prefers_replica(self, queries: Any) -> bool:
         """Tell whether copying all the rows to the queries moves less than the other way round."""
@@ -136,7 +136,7 @@ class ShardedIndex:
         """Give a task for each block's k nearest rows."""
         _, shards, blocks = plan
         # One shard's results bound the others' search, but other blocks must fill the wait for it.
-        uses_bounds = len(shards) > 1 and len(blocks) >= min(len(shards), self._n_threads())
+        uses_bounds = len(shards) > 1 and len(blocks) >= min(len(shards), self.runner.n_threads())
         results = []
         for number, block in enumerate(blocks):
             start = number % len(shards)
@@ -166,7 +166,7 @@ class Index:
     metric, metric_params, algorithm, recall
         As in `nearkin.Index`.
     client : distributed.Client, optional
-        By default the current one, or else a local cluster is started.
+        By default the current one, or else this process's threads do the work.
 
     Examples
     --------
@@ -189,9 +189,10 @@ class Index:
         client: Any = None,
     ) -> None:
         params = checked_shard_params(metric, metric_params, algorithm, recall)
-        self.client = client_for(client)
-        rows = as_array(X, "X", 2, with_sizes=True)
-        self._sharded = ShardedIndex(self.client, rows, column_names(X), params)
+        runner = runner_for(client)
+        self.client = runner.client
+        rows = as_array(X, "X", 2, runner)
+        self._sharded = ShardedIndex(runner, rows, column_names(X), params)
 
     def __len__(self) -> int:
         return self._sharded.n_rows
@@ -212,6 +213,6 @@ class Index:
         if check_count(k, "k") > len(self):
             raise ValueError(f"k={k} is more than the {len(self)} rows in the index; lower k.")
         plan = self._sharded.plan(Q, k)
-        found = self._sharded.nearest(plan, int(k))
+        found = self._sharded.runner.for_any_scheduler(self._sharded.nearest(plan, int(k)))
         distances = joined([one.distances for one in found], plan.queries, (k,), np.float64)
         return distances, joined([one.ids for one in found], plan.queries, (k,), np.int64)
