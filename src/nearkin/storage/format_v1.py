@@ -205,7 +205,7 @@ _TABLE_PARTS = {
     "TermEncoding": _record(
         "nearkin.tables.encodings:TfidfEncoding", "terms rarities", rarities="idf"
     ),
-    "SentenceEncoding": _record("nearkin.tables.encodings:SentenceEncoding", "encoder"),
+    "SentenceEncoding": _record("nearkin.tables.sentences:SentenceEncoding", "encoder"),
     "VectorEncoding": _record(
         "nearkin.tables.encodings:VectorEncoding",
         "fill has_missing_indicator scale has_equal_norms",

@@ -3,8 +3,8 @@
 import re
 from collections import Counter
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +13,6 @@ from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.preprocessing import normalize
 
 from nearkin._utils.arrays import Floats
-from nearkin._utils.progress import tracked
-from nearkin._utils.threads import blocks
 from nearkin.storage.objects import stored
 from nearkin.tables.cells import (
     NumberStyle,
@@ -24,7 +22,9 @@ from nearkin.tables.cells import (
     number_style,
 )
 from nearkin.tables.dates import as_dates, infer_day_first
+from nearkin.tables.encoded_column import EncodedColumn as EncodedColumn
 from nearkin.tables.kinds import BOOLEAN_WORDS, IDEOGRAPHS
+from nearkin.tables.sentences import SentenceEncoding as SentenceEncoding
 from nearkin.tables.table import Column, normalize_text
 from nearkin.tables.vectors import as_vectors
 
@@ -33,21 +33,11 @@ UNSEEN = -1  # The code of a level that was not in the training rows.
 _WHOLE_NUMBER = re.compile(r"^(-?[0-9]+)\.0$")  # pandas writes 7.0 in a column with NaN.
 _MAX_TERMS = 100_000
 _MIN_TEXTS_TO_PRUNE = 1000
-_MAX_CACHED_TEXTS = 50_000
-_ENCODER_BATCH_SIZE = 256
 # Part of the model file format: these two decide the features of a vector.
 _MAX_LENGTH_AS_NUMBERS = 64
 _MIN_LENGTH_AS_VECTOR = 16
 _UNIT_TOLERANCE = 0.01  # Embeddings are often saved with few digits.
 _DAYS_IN_YEAR = 365.2425  # Part of the model file format.
-
-
-class EncodedColumn(NamedTuple):
-    """The features that one column is encoded as."""
-
-    numbers: list[Floats]
-    codes: list[tuple[NDArray[np.int32], int]]  # Each with its number of levels.
-    vectors: list[Any]  # Each a sparse or dense matrix.
 
 
 def _median(numbers: Floats) -> float:
@@ -248,49 +238,6 @@ class TfidfEncoding:
         counts = sparse.csr_array(self._vectorizer.transform(texts))
         counts.data = (1 + np.log(counts.data)) * self.idf[counts.indices]
         return EncodedColumn([], [], [normalize(counts).astype(np.float32)[inverse]])
-
-
-class _CachingEncoder:
-    """A sentence model that caches its vectors, as cross-validation encodes a text in each fold."""
-
-    def __init__(self, name: str) -> None:
-        try:
-            from sentence_transformers import SentenceTransformer
-        except ImportError as error:
-            raise ImportError(
-                "A sentence encoder needs the text extra: in a clone, run pip install '.[text]'."
-            ) from error
-        self._model = SentenceTransformer(name)
-        self._cache: dict[str, Any] = {}
-
-    def encode(self, texts: list[str]) -> list[Any]:
-        cache = self._cache
-        if new := [text for text in texts if text not in cache]:
-            if len(cache) + len(new) > _MAX_CACHED_TEXTS:
-                self._cache = cache = {text: cache[text] for text in texts if text in cache}
-            for block in tracked("Encoding texts", blocks(len(new), _ENCODER_BATCH_SIZE)):
-                cache.update(zip(new[block], self._model.encode(new[block]), strict=True))
-        return [cache[text] for text in texts]
-
-
-_named_encoder = lru_cache(maxsize=1)(_CachingEncoder)
-
-
-@stored
-@dataclass(frozen=True, eq=False)
-class SentenceEncoding:
-    """The embeddings of a sentence encoder, normalised to length 1."""
-
-    encoder: Any  # A model's name or folder, or an object with an `encode` method.
-
-    def encode(self, column: Column) -> EncodedColumn:
-        """Encode a column."""
-        texts, inverse = column.cells
-        model = _named_encoder(self.encoder) if isinstance(self.encoder, str) else self.encoder
-        # Sorting by length minimises padding. It also fixes the batches, which affect rounding.
-        order = sorted(range(len(texts)), key=lambda at: (len(texts[at]), texts[at]))
-        vectors = normalize(np.asarray(model.encode([texts[at] for at in order]), np.float32))
-        return EncodedColumn([], [], [vectors[np.argsort(order)[inverse]]])
 
 
 def _norms(matrix: NDArray[Any]) -> Floats:
