@@ -6,6 +6,9 @@ These need PyTorch and Triton, and run by ``make test-gpu``.
 import os
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import oracle
@@ -134,24 +137,58 @@ def test_no_gpu_is_a_clear_error():
     )
 
 
-def test_the_kernel_compiles_to_an_h100s_tensor_cores():
-    script = """
-import triton
-from triton.backends.compiler import GPUTarget
-from nearkin.algorithms.gpu import filter_kernel as kernel
-sizes = dict(
-    WIDTH=384, QUERIES=kernel.TILE_QUERIES, ROWS=kernel.TILE_ROWS, COLUMNS=kernel.TILE_COLUMNS
-)
-kinds = {"queries": "*fp16", "rows": "*fp16", "counts": "*i32", "kept_rows": "*i32"}
-kinds |= dict.fromkeys(["n_queries", "n_rows", "first_row", "capacity"], "i32")
-kinds |= dict.fromkeys(sizes, "constexpr")
-names = kernel.filter_tiles.arg_names
-signature = {name: kinds.get(name, "*fp32") for name in names}
-halves = [at for at, kind in enumerate(signature.values()) if kind == "*fp16"]
-aligned = {(at,): [["tt.divisibility", 16]] for at in halves}
-source = triton.compiler.ASTSource(kernel.filter_tiles, signature, sizes, aligned)
-compiled = triton.compile(source, GPUTarget("cuda", 90, 32), kernel.LAUNCH_OPTIONS)
-print("wgmma" in compiled.asm["ptx"])
-"""
-    result = without_a_gpu(script)
-    assert result.stdout.strip() == "True", result.stderr
+@pytest.fixture
+def cards(monkeypatch):
+    """Pretend to have a T4 and an A100, of which the second is current on this thread only."""
+    this_thread = threading.current_thread()
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    for name, function in {
+        "device_count": lambda: 2,
+        "current_device": lambda: int(threading.current_thread() is this_thread),
+        "get_device_capability": lambda device: (7, 5) if device == "cuda:0" else (8, 0),
+        "get_device_name": lambda device: "Tesla T4" if device == "cuda:0" else "A100",
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, function)
+
+
+def test_what_triton_cannot_serve_is_refused(cards, monkeypatch):
+    with pytest.raises(RuntimeError, match=r"capability 8\.0 or more.*Tesla T4 has 7\.5"):
+        nk.Index([[0]], device="cuda:0")
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(RuntimeError, match="needs a C compiler"):
+        nk.Index([[0]], device="cuda:1")
+
+
+def test_an_index_stays_on_the_card_that_was_current_when_it_was_made(cards, monkeypatch):
+    from nearkin.algorithms.gpu import algorithm as gpu
+
+    devices = []
+
+    def recording(rows, params, device, build_on_cpu):
+        devices.append(device)
+        return build_on_cpu()
+
+    monkeypatch.setattr(gpu, "GpuScan", recording)
+    rows = np.random.default_rng(0).random((9000, 2))
+    index = nk.Index(rows[:3000], device="cuda")
+    with ThreadPoolExecutor(1) as other_thread:
+        other_thread.submit(index.add, rows[3000:]).result()
+    assert len(devices) > 1
+    assert set(devices) == {"cuda:1"}
+
+
+def test_one_compiled_kernel_serves_all_sizes_on_tensor_cores_without_spills():
+    result = without_a_gpu("import gpu_compilation; gpu_compilation.main()", Path(__file__).parent)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.splitlines() == [
+        f"sm_{capability}: 1 kernel, {instruction}, 0 bytes of stack"
+        for capability, instruction in [
+            (80, "mma.sync"),
+            (86, "mma.sync"),
+            (89, "mma.sync"),
+            (90, "wgmma"),
+            (100, "tcgen05.mma"),
+            (120, "mma.sync"),
+        ]
+    ]

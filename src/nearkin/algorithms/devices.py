@@ -3,18 +3,43 @@
 import importlib.util
 import os
 import re
+import shutil
+import sys
 from typing import Any
+
+_MIN_CAPABILITY = 8, 0  # Triton supports no older card, and would not use its tensor cores.
 
 
 def why_unusable(device: str) -> str | None:
     """Say what keeps a CUDA device from being used, if anything does."""
     if not all(map(importlib.util.find_spec, ["torch", "triton"])):
+        if sys.platform != "linux":
+            return "needs Triton, which supports Linux only"
         return "needs PyTorch and Triton: in a clone, run pip install '.[gpu]'"
+    if is_interpreted():
+        return None
     import torch
 
-    if is_interpreted() or int(device.partition(":")[2] or 0) < torch.cuda.device_count():
-        return None
-    return f"needs a GPU, and PyTorch sees {torch.cuda.device_count()}"
+    if int(device.partition(":")[2] or 0) >= torch.cuda.device_count():
+        return f"needs a GPU, and PyTorch sees {torch.cuda.device_count()}"
+    major, minor = torch.cuda.get_device_capability(device)
+    if (major, minor) < _MIN_CAPABILITY:
+        return (
+            f"needs compute capability 8.0 or more, as an A100 or an RTX 3060 has, and this "
+            f"{torch.cuda.get_device_name(device)} has {major}.{minor}: pick another card"
+        )
+    if "CC" not in os.environ and not any(map(shutil.which, ["gcc", "clang"])):
+        return "needs a C compiler, which Triton calls: install gcc or clang, or set CC"
+    return None
+
+
+def resolved_device(device: str) -> str:
+    """Name the card that "cuda" means now. PyTorch's current one differs from thread to thread."""
+    if device == "cpu" or is_interpreted():
+        return "cpu"
+    import torch
+
+    return device if ":" in device else f"cuda:{torch.cuda.current_device()}"
 
 
 def is_interpreted() -> bool:

@@ -22,7 +22,6 @@ from nearkin.algorithms.base import (
 from nearkin.algorithms.batches import find_in_batches
 from nearkin.algorithms.candidates import measure_candidates
 from nearkin.algorithms.collector import NO_ROW, Collector
-from nearkin.algorithms.devices import is_interpreted
 from nearkin.algorithms.gpu.filter_kernel import launch_filter
 from nearkin.algorithms.gpu.float16_codes import Float16Codes, encode_float16
 from nearkin.algorithms.gpu.shortlists import Shortlists
@@ -58,7 +57,7 @@ class GpuScan(Algorithm):
     ) -> None:
         super().__init__(rows, params)
         self._build_on_cpu = build_on_cpu
-        self._device = torch.device("cpu" if is_interpreted() else device)
+        self._device = torch.device(device)
         self._scaler = fit_scaler(rows, params.metric)
         # In random order, each doubling of the rows seen brings about k more candidates.
         self._order = params.rng().permutation(len(rows))

@@ -6,12 +6,16 @@ import triton
 import triton.language as tl
 
 TILE_QUERIES = 128
-TILE_ROWS = 128
+TILE_ROWS = 64  # Twice as many would spill registers on a B200.
 TILE_COLUMNS = 64
-LAUNCH_OPTIONS = {"num_warps": 8, "num_stages": 3}
+LAUNCH_OPTIONS = {"num_warps": 8, "num_stages": 3, "enable_fp_fusion": True}
 
 
-@triton.jit
+# Triton would compile again for each integer that is 1 or a multiple of 16, and each slice's start.
+@triton.jit(
+    do_not_specialize=["n_queries", "n_rows", "first_row", "capacity"],
+    do_not_specialize_on_alignment=["row_steps", "row_squares", "row_errors"],
+)
 def filter_tiles(  # type: ignore[no-untyped-def]
     queries,
     query_steps,
@@ -37,7 +41,8 @@ def filter_tiles(  # type: ignore[no-untyped-def]
     # Neighbouring programs share their rows, and the queries fit in the cache.
     n_tiles = tl.cdiv(n_queries, QUERIES)
     query = tl.program_id(0) % n_tiles * QUERIES + tl.arange(0, QUERIES)
-    row = tl.program_id(0) // n_tiles * ROWS + tl.arange(0, ROWS)
+    tile_start = tl.program_id(0) // n_tiles * ROWS
+    row = tile_start + tl.arange(0, ROWS)
     is_query, is_row = query < n_queries, row < n_rows
     # Past the end, the first ones are loaded again, which spares the loop its masks.
     query, row = tl.where(is_query, query, 0), tl.where(is_row, row, 0)
@@ -56,17 +61,21 @@ def filter_tiles(  # type: ignore[no-untyped-def]
     )
     radii = tl.load(norm_bounds + query)[:, None] + tl.load(row_errors + row)[None, :]
     passes = (squares <= radii * radii) & is_query[:, None] & is_row[None, :]
-    if tl.max(passes.to(tl.int32)) > 0:
-        query_ids = tl.broadcast_to(query[:, None], (QUERIES, ROWS))
-        slots = tl.atomic_add(counts + query_ids, 1, mask=passes, sem="relaxed")
-        fits = passes & (slots < capacity)
-        offsets = query_ids * capacity + slots
-        tl.store(
-            kept_rows + offsets,
-            tl.broadcast_to(first_row + row[None, :], (QUERIES, ROWS)),
-            mask=fits,
-        )
-        tl.store(kept_squares + offsets, squares, mask=fits)
+    # Each round appends one row for each query. An address for every pair would spill registers.
+    n_passing = tl.sum(passes.to(tl.int32), axis=1)
+    n_rounds = tl.max(n_passing)
+    if n_rounds > 0:
+        slots = tl.atomic_add(counts + query, n_passing, mask=n_passing > 0, sem="relaxed")
+        waiting = tl.where(passes, squares, float("inf"))  # Clamped rows' squares are finite.
+        offsets = tl.arange(0, ROWS)[None, :]
+        for done in range(n_rounds):
+            square = tl.min(waiting, axis=1)
+            offset = tl.min(tl.where(waiting == square[:, None], offsets, ROWS), axis=1)
+            fits = (done < n_passing) & (slots + done < capacity)
+            at = query * capacity + slots + done
+            tl.store(kept_rows + at, first_row + tile_start + offset, mask=fits)
+            tl.store(kept_squares + at, square, mask=fits)
+            waiting = tl.where(offsets == offset[:, None], float("inf"), waiting)
 
 
 def launch_filter(

@@ -13,7 +13,7 @@ import torch
 
 from nearkin.algorithms.gpu.filter_kernel import TILE_COLUMNS
 from nearkin.algorithms.quantization.codes import GROW, MARGIN
-from nearkin.algorithms.quantization.scaler import CLAMP, Float32Scaler
+from nearkin.algorithms.quantization.scaler import CLAMP, Float32Scaler, scaling_step
 from nearkin.metrics.base import Rows
 from nearkin.simd.loads import round_up
 
@@ -47,7 +47,8 @@ class Float16Codes(NamedTuple):
 
 def encode_float16(rows: Rows, scaler: Float32Scaler, device: Any) -> Float16Codes:
     """Round rows to float16 on a device."""
-    scaled, largest = scaler.transform(rows)
+    (scaled, largest), scale = scaling_step(scaler, rows)
+    scale(len(rows))
     width = round_up(scaled.shape[1], TILE_COLUMNS)
     points = torch.nn.functional.pad(
         torch.from_numpy(scaled).to(device), (0, width - scaled.shape[1])
