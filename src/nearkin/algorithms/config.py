@@ -15,7 +15,7 @@ from nearkin._utils.arrays import widened
 from nearkin.algorithms import costs, registry
 from nearkin.algorithms.auto_select import Auto, graph_may_pay
 from nearkin.algorithms.base import Algorithm, AlgorithmSpec, checked_build_params
-from nearkin.algorithms.devices import check_device
+from nearkin.algorithms.devices import check_device, resolved_device
 from nearkin.algorithms.graph.algorithm import Graph
 from nearkin.algorithms.recall.approximate import ApproximateAlgorithm
 from nearkin.algorithms.recall.target import checked_recall_target
@@ -93,6 +93,7 @@ class IndexConfig:
         self.build_params = checked_build_params(space.metric, params.n_jobs, params.random_state)
         target = checked_recall_target(params.algorithm, params.recall, params.algorithm_params)
         self._algorithm_params = target.parameters
+        self._device = resolved_device(params.device)
         self.params = replace(
             params,
             recall=target.recall,
@@ -125,7 +126,7 @@ class IndexConfig:
             from nearkin.algorithms.gpu.algorithm import GpuScan
 
             build_on_cpu = partial(self._build_exact, self._spec, rows)
-            return GpuScan(rows, self.build_params, self.params.device, build_on_cpu)
+            return GpuScan(rows, self.build_params, self._device, build_on_cpu)
         if issubclass(self._spec, ApproximateAlgorithm):
             check_approximate_width(rows)
             return self._build_approximate(self._spec, rows, state)
