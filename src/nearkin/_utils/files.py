@@ -21,6 +21,18 @@ def check_destination(path: str | os.PathLike[str]) -> Path:
     return target
 
 
+def _replace(source: Path, target: Path) -> None:
+    try:
+        source.replace(target)
+    except PermissionError as error:
+        raise PermissionError(
+            error.errno,
+            "Cannot replace a file that is protected or, on Windows, open in a program or loaded "
+            "with mmap=True. It is unchanged; close it, or write to another path",
+            str(target),
+        ) from error
+
+
 @contextlib.contextmanager
 def atomic_write(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     """Open a temporary file that atomically replaces `path` once it is written and synced."""
@@ -33,7 +45,7 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        temporary.replace(target)
+        _replace(temporary, target)
     except OSError as error:
         if error.filename is not None:
             raise

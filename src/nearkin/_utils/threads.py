@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import joblib
 
+from nearkin._utils.blas import single_threaded_accelerate
 from nearkin._utils.progress import report
 
 Item = TypeVar("Item")
@@ -40,6 +41,7 @@ class _Pool:
                 self._unstarted.pop()
                 threading.Thread(target=self._serve, name="nearkin", daemon=True).start()
 
+    @single_threaded_accelerate()
     def _serve(self) -> None:
         while True:
             self._jobs.get()()
