@@ -205,7 +205,12 @@ _TABLE_PARTS = {
     "TermEncoding": _record(
         "nearkin.tables.encodings:TfidfEncoding", "terms rarities", rarities="idf"
     ),
-    "SentenceEncoding": _record("nearkin.tables.sentences:SentenceEncoding", "encoder"),
+    "SentenceEncoding": StoredClass(
+        "record",
+        "nearkin.tables.sentences:SentenceEncoding",
+        "encoder",
+        defaults={"folder": None, "revision": None, "fingerprint": None},
+    ),
     "VectorEncoding": _record(
         "nearkin.tables.encodings:VectorEncoding",
         "fill has_missing_indicator scale has_equal_norms",

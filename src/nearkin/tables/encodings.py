@@ -316,5 +316,9 @@ def fit_encoding(column: Column, kind: str, text_encoder: Any) -> Encoding:
     if kind == "vector":
         return VectorEncoding.fit(column)
     if kind == "text":
-        return TfidfEncoding.fit(column) if text_encoder is None else SentenceEncoding(text_encoder)
+        return (
+            TfidfEncoding.fit(column)
+            if text_encoder is None
+            else SentenceEncoding.fit(text_encoder)
+        )
     return (DateEncoding if kind == "date" else NumberEncoding).fit(column)

@@ -1,12 +1,13 @@
 """Text as the embeddings of a sentence encoder."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from sklearn.preprocessing import normalize
 
+from nearkin._utils.arrays import Floats32
 from nearkin._utils.progress import tracked
 from nearkin._utils.threads import blocks
 from nearkin.storage.objects import stored
@@ -15,20 +16,35 @@ from nearkin.tables.table import Column
 
 _MAX_CACHED_TEXTS = 50_000
 _ENCODER_BATCH_SIZE = 256
+_MIN_LIBRARY_VERSION = 6  # Earlier ones import any Python file that a model's folder names.
+# Part of the model file format: a stored fingerprint is the embedding of this text.
+FINGERPRINT_TEXT = "On 3 May, the quick brown fox paid 25 euros for a ticket to Zurich."
+_FINGERPRINT_TOLERANCE = 0.03  # Between unit vectors. It allows for 16-bit arithmetic.
 
 
 class _CachingEncoder:
     """A sentence model that caches its vectors, as cross-validation encodes a text in each fold."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, source: str, revision: str | None) -> None:
         try:
-            from sentence_transformers import SentenceTransformer
+            import sentence_transformers as library
         except ImportError as error:
             raise ImportError(
                 "A sentence encoder needs the text extra: in a clone, run pip install '.[text]'."
             ) from error
-        self._model = SentenceTransformer(name)
+        version = getattr(library, "__version__", None)
+        if version and int(version.partition(".")[0]) < _MIN_LIBRARY_VERSION:
+            raise ImportError(
+                f"sentence-transformers {version} runs code that it finds in a model's folder; "
+                "in a clone, run pip install '.[text]' to upgrade it."
+            )
+        pinned = {"revision": revision} if revision else {}
+        self._model = library.SentenceTransformer(source, **pinned)
         self._cache: dict[str, Any] = {}
+        self.source = source
+        card = None if Path(source).is_dir() else getattr(self._model, "model_card_data", None)
+        self.revision = revision or (card and card.base_model_revision)
+        self.fingerprint = _unit_vectors(self._model, [FINGERPRINT_TEXT])[0]
 
     def encode(self, texts: list[str]) -> list[Any]:
         cache = self._cache
@@ -40,7 +56,20 @@ class _CachingEncoder:
         return [cache[text] for text in texts]
 
 
-_named_encoder = lru_cache(maxsize=1)(_CachingEncoder)
+_last_loaded: _CachingEncoder | None = None
+
+
+def _loaded(source: str, revision: str | None) -> _CachingEncoder:
+    """Load a model, unless it is the one that was loaded last."""
+    global _last_loaded
+    model = _last_loaded
+    if model is None or model.source != source or revision not in (None, model.revision):
+        _last_loaded = model = _CachingEncoder(source, revision)
+    return model
+
+
+def _unit_vectors(model: Any, texts: list[str]) -> Floats32:
+    return normalize(np.asarray(model.encode(texts), np.float32))
 
 
 @stored
@@ -48,13 +77,51 @@ _named_encoder = lru_cache(maxsize=1)(_CachingEncoder)
 class SentenceEncoding:
     """The embeddings of a sentence encoder, normalised to length 1."""
 
-    encoder: Any  # A model's name or folder, or an object with an `encode` method.
+    encoder: Any  # A model's name or folder, as given, or an object with an `encode` method.
+    folder: str | None = None  # The absolute path, if it was a folder.
+    revision: str | None = None  # The commit, if it came from the hub.
+    fingerprint: Floats32 | None = None
+
+    @classmethod
+    def fit(cls, encoder: Any) -> "SentenceEncoding":
+        """Record which model a name or a folder stands for now."""
+        if not isinstance(encoder, str):
+            return cls(encoder)
+        folder = str(Path(encoder).resolve()) if Path(encoder).is_dir() else None
+        model = _loaded(folder or encoder, None)
+        return cls(encoder, folder, model.revision, model.fingerprint)
+
+    def _source(self) -> str:
+        """Give the name on the hub, or else the folder, which may have moved with the work."""
+        if self.folder is None:
+            return self.encoder
+        for path in Path(self.folder), Path(self.encoder):
+            if path.is_dir():
+                return str(path.resolve())
+        places = dict.fromkeys([self.folder, str(Path(self.encoder).resolve())])
+        raise FileNotFoundError(
+            "The folder of the sentence encoder that the model was fitted with is missing. Copy it "
+            f"to {' or '.join(places)}."
+        )
+
+    def _model(self) -> Any:
+        if not isinstance(self.encoder, str):
+            return self.encoder
+        model = _loaded(self._source(), self.revision)
+        if self.fingerprint is not None and not (
+            np.shape(self.fingerprint) == model.fingerprint.shape
+            and np.linalg.norm(self.fingerprint - model.fingerprint) <= _FINGERPRINT_TOLERANCE
+        ):
+            raise ValueError(
+                f"The sentence encoder {model.source} has changed since the model was fitted, and "
+                "gives other embeddings. Restore it, or fit the model again."
+            )
+        return model
 
     def encode(self, column: Column) -> EncodedColumn:
         """Encode a column."""
         texts, inverse = column.cells
-        model = _named_encoder(self.encoder) if isinstance(self.encoder, str) else self.encoder
         # Sorting by length minimises padding. It also fixes the batches, which affect rounding.
         order = sorted(range(len(texts)), key=lambda at: (len(texts[at]), texts[at]))
-        vectors = normalize(np.asarray(model.encode([texts[at] for at in order]), np.float32))
+        vectors = _unit_vectors(self._model(), [texts[at] for at in order])
         return EncodedColumn([], [], [vectors[np.argsort(order)[inverse]]])
