@@ -29,9 +29,11 @@ def main() -> None:
     from benchmarks import (
         applications,
         approximate,
+        arm,
         calls,
         cases,
         exact,
+        instruction_sets,
         kinds_of_search,
         reading,
         reasons,
@@ -48,6 +50,8 @@ def main() -> None:
         suite.__name__: suite
         for module in (
             exact,
+            instruction_sets,
+            arm,
             calls,
             kinds_of_search,
             applications,
@@ -63,7 +67,7 @@ def main() -> None:
         )
         for suite in module.SUITES
     }
-    listing = "\n".join(f"  {key:<16}{suite.__doc__}" for key, suite in suites.items())
+    listing = "\n".join(f"  {key:<18}{suite.__doc__}" for key, suite in suites.items())
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
         description=__doc__,

@@ -19,6 +19,7 @@ from sklearn.metrics import log_loss
 import nearkin as nk
 from nearkin.auto.base import record_source, source_rows_of
 from nearkin.estimators.protocols import training_data_of
+from nearkin.tables.sentences import FINGERPRINT_TEXT
 
 X, SPEND = customers(500)
 NEW_X, NEW_SPEND = customers(2000, seed=1)
@@ -440,5 +441,5 @@ def test_a_named_encoder_meets_each_text_once_and_serves_the_baseline_too(monkey
     model = nk.AutoClassifier(text_encoder="counting")
     result = nk.evaluate(model, frame, is_good, cv=2)
     model.fit(frame, is_good).explain(frame[:2])
-    assert sorted(seen) == sorted(frame["review"])
+    assert sorted(seen) == sorted([*frame["review"], FINGERPRINT_TEXT])
     assert result.baselines["linear"]["accuracy"] == 1
