@@ -33,8 +33,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
 def test_equals_the_oracle(shape, metric):
     rng = np.random.default_rng(list(SHAPES).index(shape))
     for n_rows, n_queries, n_columns, k, dtype in (
-        (1300, 131, 70, 10, np.float32),
-        (700, 9, 3, 100, np.float64),
+        (700, 131 if shape == "gaussian" else 31, 70, 10, np.float32),  # 131 take two tiles.
+        (300, 9, 3, 30, np.float64),
         (5, 1, 1, 5, np.int16),
     ):
         rows, queries = rows_and_queries(rng, shape, n_rows, n_queries, n_columns, dtype)

@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import sys
 import time
 
 import dask
@@ -272,6 +273,7 @@ def test_the_command_line_scores_a_folder(client, tmp_path):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
 def test_a_worker_killed_in_mid_query(client, tmp_path):
     def stall(block, block_id=None):
         while block_id[0] >= 3 and not (tmp_path / "killed").exists():
