@@ -19,7 +19,7 @@ WORK = {
     "brute": "fmla",
     "brute, Manhattan": "fabd|fadd",
     "brute, Hamming": "and|cnt|udot",
-    "kd_tree": "fsub|fmul|fadd",
+    "kd_tree": "fcmgt|bif|bit|bsl|fsub|fmul|fadd",
     "graph, lists": "u?sdot|sudot",
     "graph, projection": "u?sdot|sudot",
     "graph, one pair": "u?sdot|sudot",
@@ -29,6 +29,7 @@ _MCA = f"llvm-mca-{llvm_version_info[0]}"  # The version that Numba compiles wit
 _ITERATIONS = 200
 _ROOT = Path(__file__).parent.parent
 
+_BROADCAST = re.compile(r"ld1r|ldr\s+[sd]\d")
 _SPILL = re.compile(r"\[(sp|x29)\b")
 # Arithmetic on one float, a product of integers, or a lane moved to or from a general register.
 _SCALAR = re.compile(
@@ -62,17 +63,22 @@ def _cycles(core: str, lines: list[str]) -> tuple[float, float]:
 
 
 def judge(core: str, scan: str, assembly: str) -> None:
-    """Report on a scan's inner loop."""
-    loop = max(_inner_loops(assembly), key=lambda loop: len(_work(loop, WORK[scan])))
-    work = _work(loop, WORK[scan])
-    if not work:
+    """Report on the loops of a scan's tiles, and on the speed of the tallest."""
+    loops = [loop for loop in _inner_loops(assembly) if _work(loop, WORK[scan])]
+    # The loop of a tile is one that broadcasts a value of each query.
+    tiles = [loop for loop in loops if any(map(_BROADCAST.match, loop))] or loops
+    if not tiles:
         raise AssertionError(f"no loop of {scan} has {WORK[scan]} on {core}")
+    loop = max(tiles, key=lambda loop: len(_work(loop, WORK[scan])))
+    work = _work(loop, WORK[scan])
     cycles = _cycles(core, loop)[0]
     share = _cycles(core, work)[1] / cycles
     details = f"{len(work)} of {len(loop)} instructions do the work, in {cycles:.1f} cycles"
     if scan in _BYTE_SCANS:
         report(f"{core}, {scan}, share of the peak", details, share, at_least=0.6)
-    n_faults = sum(bool(_SPILL.search(line) or _SCALAR.match(line)) for line in loop)
+    n_faults = sum(
+        bool(_SPILL.search(line) or _SCALAR.match(line)) for tile in tiles for line in tile
+    )
     details = f"{details}: {share:.0%} of the peak"
     report(f"{core}, {scan}, spills or scalars", details, n_faults, at_most=0)
 

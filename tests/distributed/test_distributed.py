@@ -22,7 +22,7 @@ from sklearn.utils import estimator_checks
 import nearkin as nk
 from nearkin.algorithms.config import SearchParams
 from nearkin.cli import main
-from nearkin.distributed.index import ShardedIndex
+from nearkin.distributed.runners import Cluster
 from nearkin.distributed.shard import Shard, ShardParams
 
 CHUNKS = (3, 0, 2200, 1, 396)  # Smaller than k, empty, and large enough to group identical rows.
@@ -145,7 +145,7 @@ def test_a_lazy_result_keeps_its_persisted_queries_and_its_model(client, as_fram
 
 
 def test_shards_that_fill_the_threads_get_the_queries_whole(client, monkeypatch):
-    monkeypatch.setattr(ShardedIndex, "_n_threads", lambda self: 4)
+    monkeypatch.setattr(Cluster, "n_threads", lambda self: 4)
     many, one = (nk.distributed.Index(da.from_array(ROWS, (size, 3))) for size in (325, 2600))
     found = many.search(QUERIES, 3)
     assert found[1].chunks[0] == (600,)

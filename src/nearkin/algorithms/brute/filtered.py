@@ -41,9 +41,9 @@ from nearkin.simd.loads import aligned_zeros, load, load_column, load_square, st
 
 # SSE2 has half the room for totals that AVX2 has.
 _PANEL_ROWS = FLOAT32_LANES * (1 if INSTRUCTION_SET == "portable" else TILE_REGISTERS)
-_TILE_QUERIES = 6
-# For Arm, LLVM takes all of a column's differences before it adds any, which needs more registers.
-_DIFFERENCE_QUERIES = 3 if IS_ARM else _TILE_QUERIES
+# For Arm, LLVM loads all of a column's queries, or takes all its differences, before it adds any.
+# Taller tiles would spill registers there.
+_TILE_QUERIES, _DIFFERENCE_QUERIES = (5, 3) if IS_ARM else (6, 6)
 _MAX_SINGLE_QUERIES = 2  # So few are quicker in tiles of their own.
 _TRANSPOSE_SIZE = 8
 _MIN_THRESHOLD_OVER_ERROR = 32
