@@ -65,6 +65,8 @@ def _cycles(core: str, lines: list[str]) -> tuple[float, float]:
 def judge(core: str, scan: str, assembly: str) -> None:
     """Report on the loops of a scan's tiles, and on the speed of the tallest."""
     loops = [loop for loop in _inner_loops(assembly) if _work(loop, WORK[scan])]
+    # A loop that divides serves only the pairs whose sum overflows.
+    loops = [loop for loop in loops if not _work(loop, "fdiv")]
     # The loop of a tile is one that broadcasts a value of each query.
     tiles = [loop for loop in loops if any(map(_BROADCAST.match, loop))] or loops
     if not tiles:

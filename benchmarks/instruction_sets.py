@@ -18,7 +18,8 @@ from nearkin.simd.cpu import INSTRUCTION_SET, X86_TARGETS
 _ROOT = Path(__file__).parent.parent
 # Rows, columns, the rank of the rows, and the metric: on both sides of each change of algorithm.
 _CASES = [
-    *((4000, width, width, "euclidean") for width in (6, 12, 32, 128)),
+    *((4000, width, width, "euclidean") for width in (6, 8, 12, 32, 128)),
+    (6000, 30, 4, "euclidean"),
     *((20_000, width, width, "euclidean") for width in (6, 8, 10, 16, 128)),
     *((60_000, width, width, "euclidean") for width in (8, 12)),
     (20_000, 30, 5, "euclidean"),

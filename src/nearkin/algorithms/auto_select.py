@@ -19,6 +19,7 @@ from nearkin.algorithms.brute.algorithm import BruteForce
 from nearkin.algorithms.brute.bit_scan import is_binary
 from nearkin.algorithms.brute.filtered import FilteredScan
 from nearkin.algorithms.kd_tree.algorithm import KDTree
+from nearkin.algorithms.kd_tree.build import LEAF_ROWS
 from nearkin.algorithms.rows import is_on_disk, sample_rows
 from nearkin.algorithms.va_file.algorithm import VAFile
 from nearkin.metrics.base import Metric, Rows
@@ -86,9 +87,13 @@ def _tree_is_cheaper(rows: Rows, params: BuildParams, scan_cycles: float) -> boo
             return True
         if tests * growth**min_exponent >= affordable_tests:
             return False
-        if previous_tests and growth < 4 * _TRIAL_GROWTH:
-            # A larger trial would cost more than the wrong choice could.
-            return bool(tests * growth ** (0.75 * max_exponent) <= affordable_tests)
+        if (
+            growth < 4 * _TRIAL_GROWTH
+        ):  # A larger trial would cost more than the wrong choice could.
+            # After one trial, the share of the tree that was tested is all there is to go by.
+            share = min(tests * LEAF_ROWS / (n_sampled + LEAF_ROWS), 1)
+            exponent = 0.75 * max_exponent if previous_tests else share**2
+            return bool(tests * growth**exponent <= affordable_tests)
         n_sampled *= _TRIAL_GROWTH
         previous_tests = tests
 

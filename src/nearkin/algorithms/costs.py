@@ -82,8 +82,8 @@ def _code_tile_cycles(metric: Metric, n_columns: int) -> float:
 def scan_cycles(algorithm: str, metric: Metric, n_rows: int, n_columns: int, k: int) -> float:
     """Cost one query of `brute` or `va_file`."""
     if algorithm == "brute":
-        instructions = 1 if metric.p == 2 else 2 if metric.p in (1, math.inf) else 8
-        pair = instructions * float_filter_cycles(n_columns)
+        work = 1 if metric.p == 2 else 1.6 if metric.p in (1, math.inf) else 8
+        pair = work * float_filter_cycles(n_columns)
         passing_pair = measure_cycles(metric, n_columns)
     else:
         pair = _code_tile_cycles(metric, n_columns)
