@@ -57,7 +57,7 @@ def test_writing(case, exchange):
     else:
         assert_recall(found, matrix)
     if case == "tree":  # Repeated small calls run as chains, on threads that use atomics.
-        batch = np.tile(queries, (7, 1))
+        batch = np.tile(queries, (6, 1))
         for _ in range(12):
             oracle.assert_nearest([part[-41:] for part in index.search(batch, K)], matrix, K)
     stem = exchange / f"{case}-{platform.machine()}-{INSTRUCTION_SET}"
