@@ -29,10 +29,12 @@ def main() -> None:
     from benchmarks import (
         applications,
         approximate,
+        arm,
         calls,
         cases,
         commands,
         exact,
+        instruction_sets,
         joins,
         kinds_of_search,
         reading,
@@ -52,6 +54,8 @@ def main() -> None:
         suite.__name__: suite
         for module in (
             exact,
+            instruction_sets,
+            arm,
             calls,
             kinds_of_search,
             applications,
@@ -71,7 +75,7 @@ def main() -> None:
         )
         for suite in module.SUITES
     }
-    listing = "\n".join(f"  {key:<16}{suite.__doc__}" for key, suite in suites.items())
+    listing = "\n".join(f"  {key:<18}{suite.__doc__}" for key, suite in suites.items())
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
         description=__doc__,

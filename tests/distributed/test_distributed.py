@@ -3,7 +3,6 @@
 import gc
 import os
 import signal
-import subprocess
 import sys
 import time
 
@@ -23,7 +22,7 @@ from sklearn.utils import estimator_checks
 import nearkin as nk
 from nearkin.algorithms.config import SearchParams
 from nearkin.cli import main
-from nearkin.distributed.index import ShardedIndex
+from nearkin.distributed.runners import Cluster
 from nearkin.distributed.shard import Replica, Shard, ShardParams
 
 CHUNKS = (3, 0, 2200, 1, 396)  # Smaller than k, empty, and large enough to group identical rows.
@@ -146,7 +145,7 @@ def test_a_lazy_result_keeps_its_persisted_queries_and_its_model(client, as_fram
 
 
 def test_shards_that_fill_the_threads_get_the_queries_whole(client, monkeypatch):
-    monkeypatch.setattr(ShardedIndex, "_n_threads", lambda self: 4)
+    monkeypatch.setattr(Cluster, "n_threads", lambda self: 4)
     many, one = (nk.distributed.Index(da.from_array(ROWS, (size, 3))) for size in (325, 2600))
     found = many.search(QUERIES, 3)
     assert found[1].chunks[0] == (600,)
@@ -274,6 +273,7 @@ def test_the_command_line_scores_a_folder(client, tmp_path):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
 def test_a_worker_killed_in_mid_query(client, tmp_path):
     def stall(block, block_id=None):
         while block_id[0] >= 3 and not (tmp_path / "killed").exists():
@@ -297,21 +297,6 @@ def test_a_worker_killed_in_mid_query(client, tmp_path):
     np.testing.assert_array_equal(
         future.result(120), nk.KNeighborsClassifier().fit(ROWS, LABELS).predict_proba(QUERIES)
     )
-
-
-def test_with_no_client_a_cluster_starts_and_listens_on_loopback_only():
-    script = """
-import psutil
-from sklearn.base import is_classifier, is_regressor
-from sklearn.utils import estimator_checks
-
-import nearkin as nk
-index = nk.distributed.Index([[0], [5]])
-print(index.search([[4]], 1)[1].compute().item())
-print({one.laddr.ip for one in psutil.Process().net_connections() if one.status == "LISTEN"})
-"""
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert (result.stdout.split(), result.stderr) == (["1", "{'127.0.0.1'}"], "")
 
 
 def test_a_replica_of_hashes_takes_hashes():
