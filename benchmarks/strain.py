@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
+import pyarrow as pa
 from scipy import sparse
 
 import nearkin as nk
@@ -118,6 +119,77 @@ def _searching_during_edits() -> Job:
     return job
 
 
+def _catalogue() -> Job:
+    """Each query is a row's new value, so that row is the nearest with its tag."""
+    rng = np.random.default_rng(0)
+    rows, moved = np.split(rng.standard_normal((1_001_000, 128), np.float32), [10**6])
+    ids, tags = np.char.add("sku-", np.arange(10**6).astype(str)), np.arange(10**6) % 1000
+
+    def job() -> None:
+        index = nk.Index(rows, "cosine", ids=ids, tags=tags)
+        for part in np.split(np.arange(1000), 100):
+            index.update(ids[part], moved[part])
+        np.testing.assert_array_equal(index.search(moved, K, tags=tags[:1000])[1][:, 0], ids[:1000])
+
+    return job
+
+
+def _products() -> Job:
+    rng = np.random.default_rng(0)
+    rows, queries = np.split(rng.standard_normal((1_001_000, 128), np.float32), [10**6])
+    rows *= rng.lognormal(0, 0.5, (len(rows), 1)).astype(np.float32)
+    expected = (queries[:5] @ rows.T).argmax(axis=1)
+    return lambda: np.testing.assert_array_equal(
+        nk.Index(rows, "inner_product").search(queries, K)[1][:5, 0], expected
+    )
+
+
+def _hashes() -> Job:
+    hashes = np.random.default_rng(0).integers(0, 2**64, 10**7, np.uint64)
+    return lambda: np.testing.assert_array_equal(
+        nk.Index(hashes, "hamming", {"packed": True}).search(hashes[:1000] ^ 5, K)[1][:, 0],
+        range(1000),
+    )
+
+
+def _gaps() -> Job:
+    rows = load("flights").rows[:200_000]
+    is_gap = np.random.default_rng(0).random(rows.shape) < 0.1
+
+    def job() -> None:
+        errors = (nk.KNNImputer().fit_transform(np.where(is_gap, np.nan, rows)) - rows)[is_gap]
+        np.testing.assert_array_less(errors.std(), rows.std())  # Better than the columns' means.
+
+    return job
+
+
+def _density() -> Job:
+    rows = np.random.default_rng(0).normal(size=(500_000, 4))
+    expected = np.exp(-0.5 * ((rows - rows[0]) ** 2).sum(axis=1)).mean() / (2 * np.pi) ** 2
+    return lambda: np.testing.assert_allclose(
+        nk.KernelDensity().fit(rows).score_samples(rows[:2000])[0], np.log(expected), atol=1e-6
+    )
+
+
+def _series() -> Job:
+    """Each query is a series with its first step repeated, which warping undoes."""
+    series = np.random.default_rng(0).normal(size=(100_000, 256)).cumsum(axis=1)
+    queries = np.c_[series[:200, :1], series[:200]]
+    return lambda: np.testing.assert_array_equal(
+        nk.Index(series, "dtw", {"window": 0.1}).search(queries, K)[1][:, 0], range(200)
+    )
+
+
+def _names() -> Job:
+    letters = np.random.default_rng(0).integers(ord("a"), ord("z") + 1, (2_350_000, 14), np.uint8)
+    typed = letters[:20_000].copy()
+    typed[:, -1] = ord("a")
+    table, queries = (
+        pa.table({"name": one.view("S14")[:, 0].astype(str)}) for one in (letters, typed)
+    )
+    return lambda: np.testing.assert_array_equal(nk.join(queries, table)["row"], range(len(typed)))
+
+
 _CASES: dict[str, Callable[[], Job]] = {
     **{
         f"{name}, ten times the rows": partial(_tenfold, name)
@@ -130,6 +202,13 @@ _CASES: dict[str, Callable[[], Job]] = {
     "100,000 columns: an Auto model on 200 rows": _wide_table,
     "k = n = 200,000: 100 predictions": _every_row,
     "16 threads search while one makes 80 edits": _searching_during_edits,
+    "a million rows with ids and tags: 100 updates, 1,000 queries": _catalogue,
+    "inner product: a million rows, 1,000 queries": _products,
+    "ten million hashes: 1,000 queries": _hashes,
+    "imputing 200,000 flights": _gaps,
+    "density of 500,000 rows: 2,000 queries": _density,
+    "DTW: 100,000 series of 256 steps, 200 queries": _series,
+    "joining 20,000 names to 2,350,000": _names,
 }
 
 
@@ -149,7 +228,7 @@ def strain() -> None:
     for name in _CASES:
         with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
             taken, peak = pool.submit(_run_capped, name).result()
-        print(f"{name:<58}{taken:>7.1f} s {peak / 1e9:>6.1f} GB, with the data", flush=True)
+        print(f"{name:<62}{taken:>7.1f} s {peak / 1e9:>6.1f} GB, with the data", flush=True)
 
 
 SUITES = [strain]
