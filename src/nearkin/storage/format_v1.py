@@ -90,7 +90,7 @@ def _auto(path: str, keys: str = "") -> StoredClass:
         "kinds n_neighbors metric weights aggregate blend text_encoder n_jobs random_state recall "
         + keys,
         "_blend target_name_",
-        "source_rows_ _file_format",
+        f"source_rows_ _file_format {_OUTPUT_CONFIG}",
         renamed={"_blend": "_ensemble"},
     )
 
@@ -221,6 +221,7 @@ _AUTO_PARTS = {
             "target_bounds": (-math.inf, math.inf),
             "time_column": None,
             "group_column": None,
+            "further_outputs": (),
         },
         renamed={
             "calibration": "conformal_scores",
@@ -319,11 +320,13 @@ _SPLITTERS = dict(
 
 # Results are in pickles only.
 _RESULTS = {
-    "Explanation": _record(
+    "Explanation": StoredClass(
+        "record",
         "nearkin.explain.explanation:Explanation",
         "prediction probabilities ids distances shares targets query rows columns contributions "
         "shared tie prior_share remoteness unfamiliar is_far_out voter",
-        voter="neighbor_kind",
+        defaults={"id_column": None, "date_column": None},
+        renamed={"voter": "neighbor_kind"},
     ),
     "Explanations": StoredClass("state", "nearkin.explain.explanation:Explanations", ""),
     "Tie": _record("nearkin.explain.explanation:Tie", "n_rows n_places distance"),
