@@ -1,7 +1,7 @@
 """The base of the two Auto models: checking parameters, fitting, editing, and fitted attributes."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
@@ -12,10 +12,12 @@ from sklearn.utils import Tags
 
 from nearkin._utils.arrays import Floats, Positions
 from nearkin.algorithms.config import SearchParams, check_search_params
+from nearkin.auto.allowed import Allowed
 from nearkin.auto.cases import CASE_NAMES, FAMILIAR, cases_of
 from nearkin.auto.edits import add_rows, remove_rows
-from nearkin.auto.ensemble import Ensemble
+from nearkin.auto.ensemble import Ensemble, Queries
 from nearkin.auto.explain import explain_ensemble
+from nearkin.auto.leave_one_out import CrossFitted
 from nearkin.auto.members import PlainModel
 from nearkin.auto.novelty import far_out
 from nearkin.auto.selection import FixedParams
@@ -30,6 +32,9 @@ from nearkin.predict.predict import check_predict_params
 from nearkin.predict.targets import as_sample_weight
 from nearkin.tables.kinds import USED_KINDS
 from nearkin.tables.schema import as_rows
+
+# The positions of some queries of a call, the ensemble that answers them, and those queries.
+Parts = Iterator[tuple[Positions, Ensemble, Queries]]
 
 AUTO_PARAMETERS = """kinds : dict, optional
         Overrides how columns are read. From a name or a position to ``"number"``, ``"category"``,
@@ -63,6 +68,8 @@ AUTO_ATTRIBUTES = """kinds_ : dict
     cases_ : dict
         The `models_` for each case that the model tells apart: ``"familiar rows"``, ``"later
         rows"``, ``"new groups"`` and ``"later rows of new groups"``. It is empty if there is one.
+    effective_metric_ : str
+        The metric of `kneighbors`, by which the rows of `transform` are to be compared.
     ids_, n_features_in_, feature_names_in_
         As for the plain estimators."""
 
@@ -147,7 +154,7 @@ class AutoBase(BaseEstimator):
         X : data frame, Arrow table, array-like or sparse matrix of shape (n_rows, n_columns)
             The rows, gaps and all.
         y : array-like of shape (n_rows,)
-            The targets.
+            The targets. A regressor takes several, as (n_rows, n_targets).
         sample_weight : array-like of shape (n_rows,), optional
             Multiplies each row's vote, and its part in the tuning.
         groups : array-like of shape (n_rows,) or str, optional
@@ -198,6 +205,23 @@ class AutoBase(BaseEstimator):
             )
         self._check_parameters()
         self._check_enough_rows(len(y))
+        return _joined(
+            [
+                self._tune_output(rows, own, sample_weight, groups, time, finds_cases, fit_params)
+                for own in _by_output(y)
+            ]
+        )
+
+    def _tune_output(
+        self,
+        rows: Any,
+        y: NDArray[Any],
+        sample_weight: Floats,
+        groups: Any,
+        time: Any,
+        finds_cases: bool,
+        fit_params: dict[str, Any],
+    ) -> Ensemble:
         fixed = self._fixed_params()
         encoded = self._encode_targets(y, sample_weight)
         self._check_enough_rows(int(np.count_nonzero(encoded.sample_weight)))
@@ -232,10 +256,20 @@ class AutoBase(BaseEstimator):
             if self._ensemble is None:
                 ensemble = self._tune(X, y, sample_weight, groups=None, time=None, **fit_params)
                 return self._set_fitted(ensemble, target_name=None)
-            ensemble, rows = self._ensemble_and_rows(X)
-            y = self._validate_y(y, rows.shape[0])
-            sample_weight = as_sample_weight(sample_weight, rows.shape[0])
-            self._ensemble = add_rows(ensemble, rows, y, sample_weight, **fit_params)
+            outputs = self._ensemble.outputs
+            given = as_rows(X)
+            by_output = _by_output(self._validate_y(y, given.shape[0]))
+            if len(by_output) != len(outputs):
+                raise ValueError(
+                    f"y has {len(by_output)} targets, but the model was fitted with {len(outputs)}."
+                )
+            sample_weight = as_sample_weight(sample_weight, given.shape[0])
+            self._ensemble = _joined(
+                [
+                    add_rows(one, self._aligned(one, given), own, sample_weight, **fit_params)
+                    for one, own in zip(outputs, by_output, strict=True)
+                ]
+            )
         return self
 
     def forget(self, ids: ArrayLike) -> Self:
@@ -259,7 +293,7 @@ class AutoBase(BaseEstimator):
         array([0, 2, 3])
         """
         with edit_lock(self):
-            self._ensemble = remove_rows(self._fitted(), ids)
+            self._ensemble = _joined([remove_rows(one, ids) for one in self._fitted().outputs])
         return self
 
     # Querying.
@@ -273,12 +307,21 @@ class AutoBase(BaseEstimator):
             )
         return ensemble
 
-    def _ensemble_and_rows(self, X: Any) -> tuple[Ensemble, Any]:
-        """Give the ensemble, and `X` with its columns aligned to the fitted ones."""
-        ensemble = self._fitted()
-        return ensemble, ensemble.schema.align_columns(as_rows(X), type(self).__name__)
+    def _aligned(self, ensemble: Ensemble, X: Any) -> Any:
+        """Give `X` with its columns aligned to the fitted ones."""
+        return ensemble.schema.align_columns(as_rows(X), type(self).__name__)
 
-    def explain(self, X: Any, output: int = 0) -> Explanations:
+    def _parts(self, ensemble: Ensemble, X: Any, allow: Any) -> tuple[int, Parts]:
+        """Count a call's queries for one output, and split them by the ensemble that answers."""
+        index = ensemble.training_set.index
+        rows = ensemble.raw_rows.rows(ensemble.schema) if X is None else self._aligned(ensemble, X)
+        queries = Queries(rows, Allowed.of(allow, index, rows.shape[0]))
+        if X is not None:
+            return queries.n_rows, iter([(np.arange(queries.n_rows), ensemble, queries)])
+        cross_fitted = CrossFitted(replace(ensemble, further_outputs=()))
+        return queries.n_rows, cross_fitted.ensembles(queries, index.ids())
+
+    def explain(self, X: Any, output: int = 0, *, allow: Any = None) -> Explanations:
         """Show the rows behind each prediction, their shares, and what sets them apart.
 
         A row's share is summed over the models of the query's case. Its distance is that of the
@@ -286,10 +329,10 @@ class AutoBase(BaseEstimator):
 
         Parameters
         ----------
-        X
+        X, allow
             As in `predict`.
         output : int, default=0
-            Accepted as in the plain estimators. An Auto model has one output, so it must be 0.
+            Which target to explain, if there are several.
 
         Returns
         -------
@@ -304,9 +347,13 @@ class AutoBase(BaseEstimator):
         >>> why.prediction, why.ids, why.shares, why.rows["x1"]
         (80.0, array([2]), array([1.]), array(['north'], dtype=object))
         """
-        if output:
-            raise ValueError(f"An Auto model has one output, 0; got {output!r}.")
-        return explain_ensemble(*self._ensemble_and_rows(X))
+        n_rows, parts = self._parts(self._fitted().of_output(output), X, allow)
+        found = {
+            positions[position]: explanation
+            for positions, ensemble, queries in parts
+            for position, explanation in explain_ensemble(ensemble, queries)
+        }
+        return Explanations(found[position] for position in range(n_rows))
 
     def far_out(self, X: Any) -> NDArray[np.bool_]:
         """Tell which rows are unlike the fitted ones.
@@ -332,13 +379,20 @@ class AutoBase(BaseEstimator):
         >>> model.far_out([[1.5], [40]])
         array([False,  True])
         """
-        return far_out(*self._ensemble_and_rows(X))
+        by_output = []
+        for output in self._fitted().outputs:
+            n_rows, parts = self._parts(output, X, None)
+            by_output.append(np.empty(n_rows, bool))
+            for positions, ensemble, queries in parts:
+                by_output[-1][positions] = far_out(ensemble, queries)
+        return np.asarray(np.any(by_output, axis=0))
 
     def _training_data(self) -> TrainingData:
         ensemble = self._fitted()
         y = ensemble.training_set.y()
         if ensemble.target_scaler is not None:  # The second output only serves the intervals.
-            y = y[:, 0]
+            by_output = [one.training_set.y()[:, 0] for one in ensemble.outputs]
+            y = np.column_stack(by_output) if ensemble.further_outputs else by_output[0]
         rows = ensemble.raw_rows.rows(ensemble.schema)
         return TrainingData(rows, y, ensemble.schema, ensemble.dropped_fingerprints)
 
@@ -410,6 +464,16 @@ class AutoBase(BaseEstimator):
 
 
 Model = TypeVar("Model", bound=AutoBase)
+
+
+def _by_output(y: NDArray[Any]) -> list[NDArray[Any]]:
+    return [y] if y.ndim == 1 else list(np.ascontiguousarray(y.T))
+
+
+def _joined(outputs: list[Ensemble]) -> Ensemble:
+    """Give the first output's ensemble, with the others as its further ones."""
+    first, *others = outputs
+    return replace(first, further_outputs=tuple(others)) if others else first
 
 
 def _described_models(ensemble: Ensemble, case: int) -> list[dict[str, Any]]:

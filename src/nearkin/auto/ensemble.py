@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.threads import blocks
+from nearkin.auto.allowed import Allowed
 from nearkin.auto.bounds import UNBOUNDED, Bounds
 from nearkin.auto.cases import FAMILIAR, Extent, cases_of
 from nearkin.auto.conformal import ConformalScores, smooth
@@ -26,6 +28,7 @@ from nearkin.model_selection.structure import Structure
 from nearkin.predict.training_set import TrainingSet
 from nearkin.predict.vote import TIE_TOLERANCE
 from nearkin.storage.objects import stored
+from nearkin.tables.containers import take_rows
 from nearkin.tables.schema import Features, Schema
 
 _BLOCK_ROWS = 4096
@@ -42,6 +45,24 @@ def _break_ties(probabilities: Floats, preferred: Positions) -> None:
     winners = np.where(is_highest[rows, preferred], preferred, is_highest.argmax(axis=1))
     has_tie = is_highest.sum(axis=1) > 1
     probabilities[rows, winners] = np.where(has_tie, np.nextafter(highest, 2), highest)
+
+
+class Queries(NamedTuple):
+    """Rows as `Schema.align_columns` gives them, and the learned rows that each may find."""
+
+    rows: Any
+    allowed: Allowed
+
+    @property
+    def n_rows(self) -> int:
+        """The number of queries."""
+        return int(self.rows.shape[0])
+
+    def take(self, positions: Positions) -> "Queries":
+        """Select queries by ascending positions."""
+        if len(positions) == self.n_rows:
+            return self
+        return Queries(take_rows(self.rows, positions), self.allowed.take(positions))
 
 
 class Estimates(NamedTuple):
@@ -69,8 +90,8 @@ class Estimates(NamedTuple):
 class Ensemble:
     """A weighted average of k-NN models that hold the same rows under the same ids.
 
-    An edit makes a new ensemble. Methods take `rows` as `Schema.align_columns` gives them. A query
-    is answered by the members and the calibration of its own case; see `cases.py`.
+    An edit makes a new ensemble. A query is answered by the members and the calibration of its own
+    case; see `cases.py`.
     """
 
     schema: Schema
@@ -84,12 +105,17 @@ class Ensemble:
     target_bounds: Bounds = UNBOUNDED
     time_column: str | None = None
     group_column: str | None = None
+    # A regressor's further targets each have an ensemble of their own, with the same rows.
+    further_outputs: tuple["Ensemble", ...] = ()
 
     def __post_init__(self) -> None:
         """Refuse cases that do not fit together, as those of a damaged file may not."""
         for name, kinds in (self.time_column, TIME_ENCODINGS), (self.group_column, GROUP_ENCODINGS):
             if name is not None and not isinstance(self.schema.encodings.get(name), kinds):
                 raise ValueError(f"The column {name!r} cannot hold a model's times or groups.")
+        for other in self.further_outputs:
+            if other.further_outputs or None in (self.target_scaler, other.target_scaler):
+                raise ValueError("Only a regressor has further outputs, and those have none.")
         scores = self._scores_by_case()
         cases = {member.case for member in self.members}
         expected = cases_of(self.structure) if len(scores) > 1 else [FAMILIAR]
@@ -110,6 +136,17 @@ class Ensemble:
         """The columns that decide a query's case and its horizon."""
         return Structure(self.time_column, self.group_column)
 
+    @property
+    def outputs(self) -> list["Ensemble"]:
+        """The ensemble of each target. All but this property use the first target alone."""
+        return [self, *self.further_outputs]
+
+    def of_output(self, output: int) -> "Ensemble":
+        """Give the ensemble of the target that the user asked for."""
+        if not isinstance(output, Integral) or output not in range(len(self.outputs)):
+            raise ValueError(f"output must be from 0 to {len(self.outputs) - 1}; got {output!r}.")
+        return self.outputs[output]
+
     def _scores_by_case(self) -> dict[int, ConformalScores]:
         return {
             FAMILIAR: self.conformal_scores._replace(by_case={}),
@@ -126,26 +163,31 @@ class Ensemble:
         is_early = voting < (math.inf if first_late_id is None else first_late_id)
         return Extent.of(rows, self.schema, self.structure, is_early)
 
-    def of_case(self, case: int) -> "Ensemble":
-        """Give the ensemble that answers every query as this one answers those of a case."""
-        members = [member._replace(case=FAMILIAR) for member in self.members if member.case == case]
-        scores = self._scores_by_case()[case]
-        return replace(
-            self, members=members, conformal_scores=scores, time_column=None, group_column=None
-        )
+    @cached_property
+    def _of_cases(self) -> dict[int, "Ensemble"]:
+        """For each case, the ensemble that answers every query as this one answers those of it."""
+        return {
+            case: replace(
+                self,
+                members=[one._replace(case=FAMILIAR) for one in self.members if one.case == case],
+                conformal_scores=scores,
+                time_column=None,
+                group_column=None,
+            )
+            for case, scores in self._scores_by_case().items()
+        }
 
-    def by_case(self, rows: Any) -> Iterator[tuple[Positions, "Ensemble", Any]]:
-        """Yield the positions of each case's rows, its ensemble, and those rows."""
+    def by_case(self, queries: Queries) -> Iterator[tuple[Positions, "Ensemble", Queries]]:
+        """Yield the positions of each case's queries, its ensemble, and those queries."""
+        if not queries.n_rows:
+            return
         if not self.conformal_scores.by_case:
-            yield np.arange(rows.shape[0]), self, rows
+            yield np.arange(queries.n_rows), self, queries
             return
-        if not rows.shape[0]:
-            return
-        cases = self._extent.cases(rows)
+        cases = self._extent.cases(queries.rows)
         for case in np.unique(cases).tolist():
             positions = np.flatnonzero(cases == case)
-            own_rows = rows if len(positions) == len(cases) else rows.take(positions)
-            yield positions, self.of_case(case), own_rows
+            yield positions, self._of_cases[case], queries.take(positions)
 
     @property
     def training_set(self) -> TrainingSet:
@@ -157,39 +199,38 @@ class Ensemble:
         """A classifier's sorted labels."""
         return self.training_set.classes[0].labels
 
-    def encoded_blocks(self, rows: Any) -> Iterator[tuple[slice, Features]]:
-        """Encode rows, and yield them in blocks whose probabilities fit in memory."""
-        if not rows.shape[0]:
-            return
-        features = self.schema.encode(rows)
-        n_classes = sum(self.training_set.n_classes)
-        for block in blocks(features.n_rows, min(_BLOCK_ROWS, rows_at_once(n_classes))):
-            yield block, features.take(block)
+    def encoded_blocks(self, queries: Queries) -> Iterator[tuple[slice, Features, Allowed]]:
+        """Encode queries, and yield them in blocks whose probabilities fit in memory."""
+        features = self.schema.encode(queries.rows)
+        size = min(_BLOCK_ROWS, rows_at_once(sum(self.training_set.n_classes)))
+        for block in blocks(features.n_rows, size):
+            own = features if features.n_rows <= size else features.take(block)
+            yield block, own, queries.allowed.take(block)
 
-    def estimates(self, rows: Any) -> Estimates:
+    def estimates(self, queries: Queries, needs_local_means: bool = True) -> Estimates:
         """Give a regressor's predictions, and what they were made from. It must be of one case."""
-        values = np.zeros(rows.shape[0])
-        local_means = np.zeros((rows.shape[0], 2))
-        for block, features in self.encoded_blocks(rows):
+        values = np.zeros(queries.n_rows)
+        local_means = np.zeros((queries.n_rows, 2))
+        for block, features, allowed in self.encoded_blocks(queries):
             for member in self.members:
-                if member is self.members[0]:
-                    search = member.search(features, LOCAL_VARIANCE_PARAMS)
+                if needs_local_means and member is self.members[0]:
+                    search = member.search(features, allowed, LOCAL_VARIANCE_PARAMS)
                     *all_means, local_means[block] = map(search.values, search.all_params)
                 else:
-                    search = member.search(features)
+                    search = member.search(features, allowed)
                     all_means = list(map(search.values, search.all_params))
                 weighted = zip(member.weights, all_means, strict=True)
                 values[block] += sum(weight * means[:, 0] for weight, means in weighted)
         return Estimates(values.clip(*self.target_bounds), values, local_means)
 
-    def values_and_quantiles(self, rows: Any, levels: list[float]) -> Floats:
+    def values_and_quantiles(self, queries: Queries, levels: list[float]) -> Floats:
         """Give a column of a regressor's predictions, and then one for each level's quantile."""
-        result = np.empty((rows.shape[0], 1 + len(levels)))
-        for positions, ensemble, own_rows in self.by_case(rows):
-            estimates = ensemble.estimates(own_rows)
+        result = np.empty((queries.n_rows, 1 + len(levels)))
+        for positions, ensemble, own in self.by_case(queries):
+            estimates = ensemble.estimates(own, needs_local_means=bool(levels))
             result[positions, 0] = estimates.values
-            if levels and len(positions):
-                offsets = self._offsets(ensemble.conformal_scores, own_rows, estimates, levels)
+            if levels:
+                offsets = self._offsets(ensemble.conformal_scores, own.rows, estimates, levels)
                 result[positions, 1:] = estimates.values[:, None] + offsets
         return result.clip(*self.target_bounds)
 
@@ -214,19 +255,19 @@ class Ensemble:
         medians = offsets[:, -1:]
         return medians + reaching(offsets[:, :-1] - medians, levels, shifts, followed)
 
-    def probability_blocks(self, rows: Any) -> Iterator[tuple[Positions, Floats]]:
-        """Yield the positions of some rows, and a classifier's smoothed probabilities for them."""
-        for positions, ensemble, own_rows in self.by_case(rows):
-            for block, probabilities in ensemble._probability_blocks(own_rows):
+    def probability_blocks(self, queries: Queries) -> Iterator[tuple[Positions, Floats]]:
+        """Yield the positions of some queries, and a classifier's smoothed probabilities."""
+        for positions, ensemble, own in self.by_case(queries):
+            for block, probabilities in ensemble._probability_blocks(own):
                 yield positions[block], probabilities
 
-    def _probability_blocks(self, rows: Any) -> Iterator[tuple[slice, Floats]]:
+    def _probability_blocks(self, queries: Queries) -> Iterator[tuple[slice, Floats]]:
         priors = self.training_set.class_priors(0)
-        for block, features in self.encoded_blocks(rows):
+        for block, features, allowed in self.encoded_blocks(queries):
             totals = np.zeros((features.n_rows, len(priors)))
             first_winners = None
             for member in self.members:
-                search = member.search(features)
+                search = member.search(features, allowed)
                 for weight, params in zip(member.weights, search.all_params, strict=True):
                     (votes,) = search.probabilities(params)
                     if first_winners is None:

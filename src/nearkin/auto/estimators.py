@@ -1,16 +1,20 @@
 """The Auto classifier and regressor."""
 
-from dataclasses import dataclass
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.utils import Tags
 
-from nearkin._utils.arrays import Floats
-from nearkin.auto.base import AUTO_ATTRIBUTES, AUTO_PARAMETERS, AutoBase
+from nearkin._utils.arrays import Floats, Positions
+from nearkin.auto.base import AUTO_ATTRIBUTES, AUTO_PARAMETERS, Parts
 from nearkin.auto.conformal import check_coverage
 from nearkin.auto.selection import FixedParams
+from nearkin.auto.similarity import AutoWithDistance
 from nearkin.auto.target_scaler import TargetScaler
 from nearkin.auto.tuning import TuningTargets
 from nearkin.estimators.base import training_set_of
@@ -26,10 +30,22 @@ from nearkin.storage.objects import stored
 _MAX_CLASSES = 10_000  # Tuning and predicting cost a probability for every class.
 
 
+def _by_case(parts: Parts) -> Parts:
+    for positions, ensemble, queries in parts:
+        for own_positions, own, own_queries in ensemble.by_case(queries):
+            yield positions[own_positions], own, own_queries
+
+
+def _probability_blocks(parts: Parts) -> Iterator[tuple[Positions, Floats]]:
+    for positions, ensemble, queries in parts:
+        for block, probabilities in ensemble.probability_blocks(queries):
+            yield positions[block], probabilities
+
+
 @stored
 @documented(auto=AUTO_PARAMETERS, fitted=AUTO_ATTRIBUTES)
 @dataclass(kw_only=True, eq=False, repr=False)
-class AutoClassifier(ClassifierMixin, AutoBase):
+class AutoClassifier(ClassifierMixin, AutoWithDistance):
     """Classify the rows of a raw table, with learned column weights and a tuned vote.
 
     Parameters
@@ -127,13 +143,17 @@ class AutoClassifier(ClassifierMixin, AutoBase):
         """
         return self._partial_fit(X, y, sample_weight, classes=classes)
 
-    def predict(self, X: Any) -> NDArray[Any]:
+    def predict(self, X: Any, *, allow: Any = None) -> NDArray[Any]:
         """Give the most probable class.
 
         Parameters
         ----------
-        X : data frame, Arrow table, array-like or sparse matrix
-            Columns are matched by name where they have names, and read as they were in `fit`.
+        X : data frame, Arrow table, array-like, sparse matrix or None
+            Columns are matched by name where they have names, and read as they were in `fit`. None
+            stands for the learned rows, each of which is answered from the others.
+        allow : array-like or sparse matrix, optional
+            The only learned rows to answer from: their ids, a mask with an entry for each id, or a
+            boolean matrix with such a mask for each query.
 
         Returns
         -------
@@ -145,18 +165,19 @@ class AutoClassifier(ClassifierMixin, AutoBase):
         >>> nk.AutoClassifier().fit([["red"], ["blue"]] * 5, [1, 2] * 5).predict([["Blue "]])
         array([2])
         """
-        ensemble, rows = self._ensemble_and_rows(X)
-        winners = np.empty(rows.shape[0], np.intp)
-        for block, probabilities in ensemble.probability_blocks(rows):
+        ensemble = self._fitted()
+        n_rows, parts = self._parts(ensemble, X, allow)
+        winners = np.empty(n_rows, np.intp)
+        for block, probabilities in _probability_blocks(parts):
             winners[block] = probabilities.argmax(axis=1)
         return ensemble.labels[winners]
 
-    def predict_proba(self, X: Any) -> Floats:
+    def predict_proba(self, X: Any, *, allow: Any = None) -> Floats:
         """Give each class's probability: its share of the vote, smoothed towards its prior.
 
         Parameters
         ----------
-        X
+        X, allow
             As in `predict`.
 
         Returns
@@ -170,13 +191,14 @@ class AutoClassifier(ClassifierMixin, AutoBase):
         >>> model.predict_proba([["red"]]).round(2)
         array([[0.91, 0.09]])
         """
-        ensemble, rows = self._ensemble_and_rows(X)
-        result = np.empty((rows.shape[0], len(ensemble.labels)))
-        for block, probabilities in ensemble.probability_blocks(rows):
+        ensemble = self._fitted()
+        n_rows, parts = self._parts(ensemble, X, allow)
+        result = np.empty((n_rows, len(ensemble.labels)))
+        for block, probabilities in _probability_blocks(parts):
             result[block] = probabilities
         return result
 
-    def predict_set(self, X: Any, coverage: float = 0.9) -> list[list[Any]]:
+    def predict_set(self, X: Any, coverage: float = 0.9, *, allow: Any = None) -> list[list[Any]]:
         """Give classes among which the true one is, for at least `coverage` of each class's rows.
 
         A class is in every set if too few of its rows were held out to tell, or if `partial_fit`
@@ -184,7 +206,7 @@ class AutoClassifier(ClassifierMixin, AutoBase):
 
         Parameters
         ----------
-        X
+        X, allow
             As in `predict`.
         coverage : float, default=0.9
             The conformal level. It holds for each class, over the rows of each of `cases_`.
@@ -200,13 +222,14 @@ class AutoClassifier(ClassifierMixin, AutoBase):
         >>> nk.AutoClassifier().fit([["red"], ["blue"]] * 10, [1, 2] * 10).predict_set([["red"]])
         [[1]]
         """
-        ensemble, rows = self._ensemble_and_rows(X)
+        ensemble = self._fitted()
         labels = ensemble.labels
         coverage = check_coverage(coverage)
-        sets: list[list[Any]] = [[] for _ in range(rows.shape[0])]
-        for positions, own, own_rows in ensemble.by_case(rows):
+        n_rows, parts = self._parts(ensemble, X, allow)
+        sets: list[list[Any]] = [[] for _ in range(n_rows)]
+        for positions, own, queries in _by_case(parts):
             max_scores = own.conformal_scores.max_class_scores(labels, coverage)
-            for block, probabilities in own.probability_blocks(own_rows):
+            for block, probabilities in own.probability_blocks(queries):
                 is_plausible = 1 - probabilities <= max_scores + 1e-12
                 rankings = np.argsort(-probabilities, axis=1, kind="stable")
                 by_row = zip(positions[block], rankings, is_plausible, strict=True)
@@ -223,8 +246,10 @@ class AutoClassifier(ClassifierMixin, AutoBase):
 @stored
 @documented(auto=AUTO_PARAMETERS, fitted=AUTO_ATTRIBUTES)
 @dataclass(kw_only=True, eq=False, repr=False)
-class AutoRegressor(RegressorMixin, AutoBase):
+class AutoRegressor(RegressorMixin, AutoWithDistance):
     """Predict a number for the rows of a raw table, with learned column weights.
+
+    Several targets are each tuned for on their own, and the attributes then describe the first.
 
     Parameters
     ----------
@@ -232,6 +257,8 @@ class AutoRegressor(RegressorMixin, AutoBase):
 
     Attributes
     ----------
+    estimators_ : list of AutoRegressor
+        For each target, the model of that target alone.
     $fitted
 
     Examples
@@ -249,11 +276,36 @@ class AutoRegressor(RegressorMixin, AutoBase):
         return KNeighborsRegressor(**params, n_jobs=self.n_jobs)
 
     def _validate_y(self, y: Any, n_rows: int) -> NDArray[Any]:
-        return single_output(as_number_targets(y, n_rows, "AutoRegressor"))
+        targets = as_number_targets(y, n_rows, "AutoRegressor")
+        return single_output(targets) if targets.shape[1:] == (1,) else targets
 
     def _encode_targets(self, y: NDArray[Any], sample_weight: Floats) -> TuningTargets:
         scaler = TargetScaler.of(y[sample_weight > 0])
         return TuningTargets(scaler.standardize(y), sample_weight, n_classes=0, scaler=scaler)
+
+    @property
+    def estimators_(self) -> list[Self]:
+        """For each target, the model of that target alone."""
+        models = []
+        for ensemble in self._fitted().outputs:
+            models.append(copy.copy(self))
+            models[-1]._ensemble = replace(ensemble, further_outputs=())
+        return models
+
+    def _values_and_quantiles(self, X: Any, levels: list[float], allow: Any) -> Floats:
+        """Give each prediction and then its quantiles, along the last axis."""
+        by_output = []
+        for output in self._fitted().outputs:
+            n_rows, parts = self._parts(output, X, allow)
+            by_output.append(np.empty((n_rows, 1 + len(levels))))
+            for positions, ensemble, queries in parts:
+                by_output[-1][positions] = ensemble.values_and_quantiles(queries, levels)
+        return by_output[0] if len(by_output) == 1 else np.stack(by_output, axis=1)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
 
     def partial_fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Learn more rows without tuning again; the first call is a `fit`.
@@ -275,17 +327,21 @@ class AutoRegressor(RegressorMixin, AutoBase):
         """
         return self._partial_fit(X, y, sample_weight)
 
-    def predict(self, X: Any) -> Floats:
+    def predict(self, X: Any, *, allow: Any = None) -> Floats:
         """Give a weighted sum of the neighbours' targets, within any bound that those plainly have.
 
         Parameters
         ----------
-        X : data frame, Arrow table, array-like or sparse matrix
-            Columns are matched by name where they have names, and read as they were in `fit`.
+        X : data frame, Arrow table, array-like, sparse matrix or None
+            Columns are matched by name where they have names, and read as they were in `fit`. None
+            stands for the learned rows, each of which is answered from the others.
+        allow : array-like or sparse matrix, optional
+            The only learned rows to answer from: their ids, a mask with an entry for each id, or a
+            boolean matrix with such a mask for each query.
 
         Returns
         -------
-        ndarray of shape (n_rows,)
+        ndarray of shape (n_rows,) or (n_rows, n_targets)
 
         Examples
         --------
@@ -293,10 +349,9 @@ class AutoRegressor(RegressorMixin, AutoBase):
         >>> nk.AutoRegressor().fit([["red"], ["blue"]] * 5, [1, 2] * 5).predict([["blue"]])
         array([2.])
         """
-        ensemble, rows = self._ensemble_and_rows(X)
-        return ensemble.values_and_quantiles(rows, [])[:, 0]
+        return self._values_and_quantiles(X, [], allow)[..., 0]
 
-    def predict_quantiles(self, X: Any, quantiles: ArrayLike) -> Floats:
+    def predict_quantiles(self, X: Any, quantiles: ArrayLike, *, allow: Any = None) -> Floats:
         """Give the values that the true one stays below, for the given shares of such rows.
 
         A higher level never gives a lower value. Those of 0.05 and 0.95 are the bounds of the
@@ -304,14 +359,14 @@ class AutoRegressor(RegressorMixin, AutoBase):
 
         Parameters
         ----------
-        X
+        X, allow
             As in `predict`.
         quantiles : array-like of shape (n_quantiles,)
             Levels between 0 and 1, in any order.
 
         Returns
         -------
-        ndarray of shape (n_rows, n_quantiles)
+        ndarray of shape (n_rows, n_quantiles) or (n_rows, n_targets, n_quantiles)
 
         Examples
         --------
@@ -323,11 +378,9 @@ class AutoRegressor(RegressorMixin, AutoBase):
         >>> bool(0 <= low < median and median - low < high - median)
         True
         """
-        levels = _checked_levels(quantiles)
-        ensemble, rows = self._ensemble_and_rows(X)
-        return ensemble.values_and_quantiles(rows, levels)[:, 1:]
+        return self._values_and_quantiles(X, _checked_levels(quantiles), allow)[..., 1:]
 
-    def predict_interval(self, X: Any, coverage: float = 0.9) -> Floats:
+    def predict_interval(self, X: Any, coverage: float = 0.9, *, allow: Any = None) -> Floats:
         """Give bounds that hold the true value, for at least `coverage` of such rows.
 
         The true value lies below them about as often as above. They are wider where the
@@ -337,14 +390,14 @@ class AutoRegressor(RegressorMixin, AutoBase):
 
         Parameters
         ----------
-        X
+        X, allow
             As in `predict`.
         coverage : float, default=0.9
             The conformal level. It holds on average over the rows of each of `cases_`.
 
         Returns
         -------
-        ndarray of shape (n_rows, 2)
+        ndarray of shape (n_rows, 2) or (n_rows, n_targets, 2)
             The lower and the upper bound.
 
         Examples
@@ -355,7 +408,7 @@ class AutoRegressor(RegressorMixin, AutoBase):
         >>> bool(6 < low <= 7 and 9 <= high < 10)
         True
         """
-        return predict_with_interval(self, X, coverage)[:, 1:]
+        return predict_with_interval(self, X, coverage, allow)[..., 1:]
 
 
 def _checked_levels(quantiles: ArrayLike) -> list[float]:
@@ -368,11 +421,12 @@ def _checked_levels(quantiles: ArrayLike) -> list[float]:
     return levels.tolist()
 
 
-def predict_with_interval(model: AutoRegressor, X: Any, coverage: float) -> Floats:
+def predict_with_interval(
+    model: AutoRegressor, X: Any, coverage: float, allow: Any = None
+) -> Floats:
     """Give three columns from one search: the prediction, the lower bound and the upper bound."""
-    ensemble, rows = model._ensemble_and_rows(X)
     tail = (1 - check_coverage(coverage)) / 2
-    return ensemble.values_and_quantiles(rows, [tail, 1 - tail])
+    return model._values_and_quantiles(X, [tail, 1 - tail], allow)
 
 
 AutoModel = AutoClassifier | AutoRegressor

@@ -1,5 +1,6 @@
 """Explanations of an ensemble, in the user's own cells. Distances are those of its first member."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -7,14 +8,15 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from nearkin._utils.arrays import Floats
-from nearkin.auto.ensemble import Ensemble
+from nearkin.auto.allowed import Allowed
+from nearkin.auto.ensemble import Ensemble, Queries
 from nearkin.auto.members import LOCAL_VARIANCE_PARAMS
 from nearkin.auto.metric.embedding import Embedding, IdentityEmbedding, LearnedEmbedding
 from nearkin.auto.novelty import ensemble_remoteness, unfamiliar_cells
 from nearkin.auto.raw_rows import parsed_rows
 from nearkin.explain.attribution import contributions, scaled_to, shared_columns
 from nearkin.explain.build import build_explanation
-from nearkin.explain.explanation import Explanation, Explanations
+from nearkin.explain.explanation import Explanation
 from nearkin.explain.neighbor_weights import NeighborWeights, neighbor_weights
 from nearkin.index.index import Index
 from nearkin.metrics import make_space
@@ -23,7 +25,9 @@ from nearkin.tables.schema import Features, Schema
 from nearkin.tables.table import Table
 
 
-def _averaged_neighbor_weights(ensemble: Ensemble, features: Features) -> list[NeighborWeights]:
+def _averaged_neighbor_weights(
+    ensemble: Ensemble, features: Features, allowed: Allowed
+) -> list[NeighborWeights]:
     """Give each query's rows by ascending id, with their weights in the whole ensemble.
 
     The distances are left at 0, since the members do not agree on them.
@@ -31,7 +35,7 @@ def _averaged_neighbor_weights(ensemble: Ensemble, features: Features) -> list[N
     model_weights = []
     by_model = []
     for member in ensemble.members:
-        search = member.search(features)
+        search = member.search(features, allowed)
         model_weights += member.weights
         for params in search.all_params:
             found = neighbor_weights(search.training_set, search.batches, params, features.n_rows)
@@ -50,10 +54,10 @@ def _averaged_neighbor_weights(ensemble: Ensemble, features: Features) -> list[N
 
 
 def _mixed_with_local_mean(
-    ensemble: Ensemble, query: Features, neighbors: NeighborWeights, share: float
+    ensemble: Ensemble, query: Features, allowed: Allowed, neighbors: NeighborWeights, share: float
 ) -> NeighborWeights:
     """Give a `share` of one query's weight to its local mean; see `local_mean_shares`."""
-    search = ensemble.members[0].search(query, LOCAL_VARIANCE_PARAMS)
+    search = ensemble.members[0].search(query, allowed, LOCAL_VARIANCE_PARAMS)
     (local,) = neighbor_weights(search.training_set, search.batches, search.all_params[-1], 1)
     all_ids = np.append(neighbors.ids, local.ids)
     all_weights = np.append((1 - share) * neighbors.weights, share * local.weights)
@@ -155,6 +159,10 @@ def _describe_neighbors(
     features = schema.encode(raw_rows.rows(schema, neighbors.ids))
     embedding = ensemble.members[0].embedding
     distances, columns, by_column = _attribute_distances(embedding, query, features)
+    if schema.column_types:  # The user's order of columns, and not that of the features.
+        places = {name: place for place, name in enumerate(schema.column_types)}
+        by_place = np.argsort([places[name] for name in columns])
+        columns, by_column = [columns[at] for at in by_place], by_column[:, by_place]
     ranked = neighbors._replace(distances=distances).heaviest_first()
     order = np.searchsorted(neighbors.ids, ranked.ids)
     details: dict[str, Any] = {
@@ -167,43 +175,53 @@ def _describe_neighbors(
     return ranked, details
 
 
-def explain_ensemble(ensemble: Ensemble, rows: Any) -> Explanations:
-    """Explain the predictions for aligned rows."""
-    by_position: dict[int, Explanation] = {}
-    for positions, own, own_rows in ensemble.by_case(rows):
-        by_position.update(zip(positions.tolist(), _explain_case(own, own_rows), strict=True))
-    return Explanations(by_position[position] for position in range(rows.shape[0]))
+def _key_columns(ensemble: Ensemble) -> dict[str, str | None]:
+    """Name the columns that tell which row is which: an identifier, and a date."""
+
+    def first(wanted: str) -> str | None:
+        types = ensemble.schema.column_types
+        return next((name for name, (kind, _) in types.items() if kind == wanted), None)
+
+    return {"id_column": first("identifier"), "date_column": ensemble.time_column or first("date")}
 
 
-def _explain_case(ensemble: Ensemble, rows: Any) -> Explanations:
-    explanations = Explanations()
-    if not rows.shape[0]:
-        return explanations
+def explain_ensemble(ensemble: Ensemble, queries: Queries) -> Iterator[tuple[int, Explanation]]:
+    """Yield each query's position and the explanation of its prediction, in any order."""
+    keys = _key_columns(ensemble)
+    for positions, own, own_queries in ensemble.by_case(queries):
+        yield from zip(positions.tolist(), _explain_case(own, own_queries, keys), strict=True)
+
+
+def _explain_case(
+    ensemble: Ensemble, queries: Queries, keys: dict[str, Any]
+) -> Iterator[Explanation]:
+    rows, allowed = queries
     features = ensemble.schema.encode(rows)
     labels = None
     probabilities = None
     local_mean_shares = np.zeros(features.n_rows)
     if ensemble.target_scaler is None:
         labels = ensemble.labels
-        probabilities = np.vstack([block for _, block in ensemble.probability_blocks(rows)])
+        probabilities = np.vstack([block for _, block in ensemble.probability_blocks(queries)])
         predictions = labels[probabilities.argmax(axis=1)]
     else:
-        estimates = ensemble.estimates(rows)
+        estimates = ensemble.estimates(queries)
         predictions = estimates.values
         local_mean_shares = estimates.local_mean_shares()
     query_cells = _cells(ensemble, parsed_rows(rows, ensemble.schema))
-    all_remoteness = ensemble_remoteness(ensemble, features)
+    all_remoteness = ensemble_remoteness(ensemble, features, allowed)
     unfamiliar = unfamiliar_cells(ensemble, features)
-    all_weights = _averaged_neighbor_weights(ensemble, features)
+    all_weights = _averaged_neighbor_weights(ensemble, features, allowed)
 
     for query, prediction in enumerate(predictions.tolist()):
         query_features = features.take([query])
         neighbors = all_weights[query]
         if share := local_mean_shares[query]:
-            neighbors = _mixed_with_local_mean(ensemble, query_features, neighbors, share)
+            own = allowed.take(slice(query, query + 1))
+            neighbors = _mixed_with_local_mean(ensemble, query_features, own, neighbors, share)
         neighbors, details = _describe_neighbors(ensemble, query_features, neighbors)
         targets, _ = ensemble.training_set.store.of_ids(neighbors.ids)
-        explanation = build_explanation(
+        yield build_explanation(
             prediction,
             neighbors,
             targets[:, 0],
@@ -214,6 +232,5 @@ def _explain_case(ensemble: Ensemble, rows: Any) -> Explanations:
             query={name: values[query] for name, values in query_cells.items()},
             prior_share=ensemble.conformal_scores.smoothing,
             **details,
+            **keys,
         )
-        explanations.append(explanation)
-    return explanations

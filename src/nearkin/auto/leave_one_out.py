@@ -7,14 +7,14 @@ the trend. So those are fitted again without the row's fold (cross-fitting), as 
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from nearkin._utils.arrays import Floats32, Ids, Positions
 from nearkin._utils.blas import single_threaded_blas
-from nearkin.auto.base import Model, ensemble_of
-from nearkin.auto.ensemble import Ensemble
+from nearkin.auto.allowed import EVERY_ROW
+from nearkin.auto.ensemble import Ensemble, Queries
 from nearkin.auto.members import EnsembleMember
 from nearkin.auto.metric.embedding import LearnedEmbedding
 from nearkin.auto.metric.learn import target_matrix
@@ -26,24 +26,13 @@ from nearkin.auto.metric.supervised import (
     trend_parts,
 )
 from nearkin.estimators.base import with_moved_rows
-from nearkin.predict.predict import PredictParams
-from nearkin.predict.shared_search import SharedSearch
-from nearkin.tables.containers import take_rows
 from nearkin.tables.schema import Features, Schema, as_rows
 from nearkin.tables.table import Table
 
+Model = TypeVar("Model")
+
 _N_FOLDS = 5
 _MAX_SAMPLE_ROWS = 40_000  # As in tuning.
-
-
-class _LeavingOutMember(EnsembleMember):
-    """A member whose queries do not find the rows of their `own_ids`."""
-
-    __slots__ = ()
-
-    def search(self, features: Features, *extra_params: PredictParams) -> SharedSearch:
-        assert features.own_ids is not None
-        return super().search(features, *extra_params).leaving_out(features.own_ids)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -112,25 +101,43 @@ class CrossFitted:
 
     def __init__(self, ensemble: Ensemble) -> None:
         self._ids = ensemble.training_set.index.ids()
-        self._folds, self._members = _cross_fitted_members(ensemble)
+        self._outputs = ensemble.outputs
+        folds, self._members = zip(*map(_cross_fitted_members, self._outputs), strict=True)
+        self._folds = np.column_stack(folds)  # (row, output)
 
-    def models(self, model: Model, X: Any, ids: Ids) -> Iterator[tuple[Positions, Model, Any]]:
-        """For the rows `X` of `ids`, yield some positions, a copy of the model, and its queries.
+    def ensembles(
+        self, queries: Queries, ids: Ids
+    ) -> Iterator[tuple[Positions, Ensemble, Queries]]:
+        """For queries that are the rows of `ids`, yield positions, an ensemble and its queries.
 
-        Each of its predictions, probabilities, sets and intervals leaves the row itself out.
+        Each of its answers leaves the row itself out.
         """
-        ensemble = ensemble_of(model)
-        rows = ensemble.schema.align_columns(as_rows(X), type(model).__name__)
+        rows = queries.rows
         if isinstance(rows, Table):
             rows = replace(rows, columns=[replace(one, row_numbers=ids) for one in rows.columns])
-        schema = {field.name: getattr(ensemble.schema, field.name) for field in fields(Schema)}
         folds = self._folds[np.searchsorted(self._ids, ids)]
-        for fold in np.unique(folds):
-            positions = np.flatnonzero(folds == fold)
-            result = copy.copy(model)
-            result._ensemble = replace(
-                ensemble,
-                schema=_OwnRowsSchema(**schema, own_ids=ids[positions]),
-                members=[_LeavingOutMember(*member) for member in self._members[fold]],
+        for own_folds in np.unique(folds, axis=0):
+            positions = np.flatnonzero((folds == own_folds).all(axis=1))
+            first, *others = (
+                _leaving_out(output, members[fold], ids[positions])
+                for output, members, fold in zip(
+                    self._outputs, self._members, own_folds, strict=True
+                )
             )
-            yield positions, result, take_rows(rows, positions)
+            ensemble = replace(first, further_outputs=tuple(others))
+            yield positions, ensemble, Queries(rows, queries.allowed).take(positions)
+
+    def models(self, model: Model, X: Any, ids: Ids) -> Iterator[tuple[Positions, Model, Any]]:
+        """Do what `ensembles` does, with a copy of the model for each ensemble."""
+        rows = self._outputs[0].schema.align_columns(as_rows(X), type(model).__name__)
+        for positions, ensemble, queries in self.ensembles(Queries(rows, EVERY_ROW), ids):
+            result = copy.copy(model)
+            vars(result)["_ensemble"] = ensemble
+            yield positions, result, queries.rows
+
+
+def _leaving_out(ensemble: Ensemble, members: list[EnsembleMember], ids: Ids) -> Ensemble:
+    schema = {field.name: getattr(ensemble.schema, field.name) for field in fields(Schema)}
+    return replace(
+        ensemble, schema=_OwnRowsSchema(**schema, own_ids=ids), members=members, further_outputs=()
+    )

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Ids
+from nearkin.auto.allowed import EVERY_ROW, Allowed, AllowedSearch
 from nearkin.auto.cases import FAMILIAR
 from nearkin.auto.metric.embedding import Embedding
 from nearkin.estimators.base import training_set_of
@@ -53,11 +54,20 @@ class EnsembleMember(NamedTuple):
     weights: list[float]  # Of each of `all_params`. They sum to 1 over the members of a case.
     case: int = FAMILIAR  # Of the queries that it answers.
 
-    def search(self, features: Features, *extra_params: PredictParams) -> SharedSearch:
-        """Search once for the member's sets of parameters, and any extra ones after them."""
+    def search(
+        self, features: Features, allowed: Allowed, *extra_params: PredictParams
+    ) -> SharedSearch:
+        """Search once for the member's sets of parameters, and any extra ones after them.
+
+        Queries do not find the rows of their `own_ids`.
+        """
+        training_set, own_ids = training_set_of(self.model), features.own_ids
         queries = self.embedding.transform(features)
-        all_params = [*self.all_params, *extra_params]
-        return shared_search(training_set_of(self.model), queries, all_params)
+        search = shared_search(training_set, queries, [*self.all_params, *extra_params])
+        if allowed is not EVERY_ROW:
+            queries = training_set.index.validate(queries)
+            return AllowedSearch(training_set, queries, search.all_params, allowed, own_ids)
+        return search if own_ids is None else search.leaving_out(own_ids)
 
     def added(
         self, features: Features, outputs: NDArray[Any], sample_weight: Floats, **fit_params: Any

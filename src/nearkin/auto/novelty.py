@@ -1,16 +1,16 @@
 """Telling which queries are far out: remote from the training rows, or with an unfamiliar cell."""
 
 from collections import defaultdict
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
 from nearkin._utils.arrays import Floats
-from nearkin.auto.ensemble import Ensemble
+from nearkin.auto.allowed import Allowed, nearest_rows
+from nearkin.auto.ensemble import Ensemble, Queries
 from nearkin.auto.metric.embedding import DISTINCT_LEVELS, LearnedEmbedding
-from nearkin.explain.novelty import FAR_OUT, remoteness
+from nearkin.explain.novelty import FAR_OUT, remoteness_at
 from nearkin.tables.schema import Features
 
 _MIN_IMPORTANT_WEIGHT = 0.05
@@ -42,20 +42,20 @@ def unfamiliar_cells(ensemble: Ensemble, features: Features) -> dict[str, NDArra
     return {name: mask for name, mask in masks.items() if weights[name] >= _MIN_IMPORTANT_WEIGHT}
 
 
-def ensemble_remoteness(ensemble: Ensemble, features: Features) -> Floats:
-    """Give each query's `remoteness` under the first member's distance."""
-    training_set = ensemble.training_set
-    queries = training_set.index.validate(ensemble.members[0].embedding.transform(features))
-    reference = ensemble.conformal_scores.held_out_nn_distances
-    return remoteness(training_set.weighted_rows, queries, reference)
+def ensemble_remoteness(ensemble: Ensemble, features: Features, allowed: Allowed) -> Floats:
+    """Give each query's remoteness from the rows that it may find, by the first member."""
+    index = ensemble.training_set.weighted_rows
+    queries = index.validate(ensemble.members[0].embedding.transform(features))
+    distances, _ = nearest_rows(index, queries, 1, allowed, features.own_ids)
+    return remoteness_at(index, distances[:, 0], ensemble.conformal_scores.held_out_nn_distances)
 
 
-def far_out(ensemble: Ensemble, rows: Any) -> NDArray[np.bool_]:
-    """Tell which aligned rows are remote or have an unfamiliar cell."""
-    is_far_out = np.zeros(rows.shape[0], bool)
-    for positions, own, own_rows in ensemble.by_case(rows):
-        for block, features in own.encoded_blocks(own_rows):
-            is_remote = ensemble_remoteness(own, features) > FAR_OUT
+def far_out(ensemble: Ensemble, queries: Queries) -> NDArray[np.bool_]:
+    """Tell which queries are remote or have an unfamiliar cell."""
+    is_far_out = np.zeros(queries.n_rows, bool)
+    for positions, own, own_queries in ensemble.by_case(queries):
+        for block, features, allowed in own.encoded_blocks(own_queries):
+            is_remote = ensemble_remoteness(own, features, allowed) > FAR_OUT
             unfamiliar = unfamiliar_cells(own, features)
             is_far_out[positions[block]] = np.any([is_remote, *unfamiliar.values()], axis=0)
     return is_far_out

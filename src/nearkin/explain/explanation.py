@@ -18,6 +18,7 @@ from nearkin.tables.display import format_cell, format_distinctly, format_label,
 # Limits on what is displayed.
 _MAX_QUERIES = 10
 _MAX_ROWS = 8
+_N_LEADING_ROWS = 5  # Of more than that.
 _MAX_COLUMNS = 5
 _MAX_CONTRIBUTIONS = 2
 _MIN_CONTRIBUTION_SHARE = 0.1  # The largest contribution is shown whatever its share.
@@ -66,6 +67,8 @@ class Explanation:
         Important columns in which the query has a value unlike any in the training rows.
     is_far_out : bool
         Whether `remoteness` is above 0.99, or a column is unfamiliar.
+    id_column, date_column : str or None
+        The columns of `rows` by which an Auto model's rows are shown.
 
     Examples
     --------
@@ -93,6 +96,14 @@ class Explanation:
     unfamiliar: Sequence[str] = ()
     is_far_out: bool = False
     neighbor_kind: str = "row"  # What the ids number: rows, or the tables of an LSH model.
+    id_column: str | None = None
+    date_column: str | None = None
+
+    def _shown(self) -> list[int]:
+        """Give the positions of all the neighbours, or of the few that count most in favour."""
+        if len(self.ids) <= _MAX_ROWS or self.neighbor_kind != "row":
+            return list(range(len(self.ids)))
+        return list(np.flatnonzero(self.shares > 0)[:_N_LEADING_ROWS].tolist())
 
     def _contributions_to(self, neighbor: int) -> dict[Any, float]:
         """Give the columns that add anything to one neighbour's distance, the largest first."""
@@ -112,7 +123,21 @@ class Explanation:
         return ", ".join(texts)
 
     def sentences(self) -> list[str]:
-        """Say what was predicted, and warn of ties and of a query that is far out."""
+        """Say what was predicted, warn of ties and far-out queries, and weigh the rows shown."""
+        return self._opening_sentences() + self._closing_sentences()
+
+    def _closing_sentences(self) -> list[str]:
+        shown = self._shown()
+        n_hidden = len(self.ids) - len(shown)
+        if not n_hidden:
+            return []
+        leading = "leading row carries" if len(shown) == 1 else f"{len(shown)} leading rows carry"
+        share, rest = self.shares[shown].sum(), np.delete(self.shares, shown).sum()
+        return [
+            f"The {leading} {share:.0%} of the answer, and {n_hidden:,} more carry {rest:z.0%}."
+        ]
+
+    def _opening_sentences(self) -> list[str]:
         sentences = self._prediction_sentences()
         if self.tie:
             ranks = "place" if self.tie.n_places == 1 else f"{self.tie.n_places} places"
@@ -135,11 +160,14 @@ class Explanation:
     def _prediction_sentences(self) -> list[str]:
         prediction = format_label(self.prediction)
         noun = self.neighbor_kind if len(self.ids) == 1 else f"{self.neighbor_kind}s"
-        source = f"{len(self.ids):,} {noun}"
+        is_whole = len(self._shown()) == len(self.ids)
+        source = f" from {len(self.ids):,} {noun}" if is_whole else ""
         if not self.probabilities or not self.probabilities.get(self.prediction):
-            return [f"Predicted {prediction} from {source}."]
+            return [f"Predicted {prediction}{source}."]
         best = self.probabilities[self.prediction]
-        sentences = [f"Predicted {prediction}, with probability {best:.2f}, from {source}."]
+        sentences = [
+            f"Predicted {prediction}, with probability {best:.2f}{source and ','}{source}."
+        ]
         tied = [label for label, value in self.probabilities.items() if value > best - 1e-12]
         if len(tied) > 1:
             sentences.append(f"The vote was drawn between {' and '.join(map(format_label, tied))}.")
@@ -157,46 +185,49 @@ class Explanation:
         return lines
 
     def _neighbor_table(self) -> list[list[str]]:
-        n_shown = min(len(self.ids), _MAX_ROWS)
-        contributions = [self._contributions_to(neighbor) for neighbor in range(n_shown)]
-        names = self._columns_to_show(contributions)
+        shown = self._shown()
+        names = self._columns_to_show(shown)
         width = max(_MIN_CELL_CHARACTERS, _MAX_ROW_CHARACTERS // max(len(names), 1))
 
-        header = ["id", "share", "distance", "target", *format_distinctly(names), "differs most in"]
+        id_name = "id" if self.id_column is None else format_cell(self.id_column)
+        ids = self.ids if self.id_column is None else self.rows[self.id_column]
+        header = [id_name, "share", "distance", "target", *format_distinctly(names)]
+        header.append("differs most in")
         if self.shared is not None:
             header.append("shared")
-        targets = format_distinctly(self.targets[:n_shown])
+        keys, targets = format_distinctly(ids[shown]), format_distinctly(self.targets[shown])
         cells = [
-            format_distinctly([self.query[name], *self.rows[name][:n_shown]], width)
-            for name in names
+            format_distinctly([self.query[name], *self.rows[name][shown]], width) for name in names
         ]
         lines = [header, ["query", "", "", "", *(column[0] for column in cells)]]
-        for neighbor in range(n_shown):
+        for place, neighbor in enumerate(shown):
             line = [
-                str(self.ids[neighbor]),
+                keys[place],
                 f"{self.shares[neighbor]:.1%}",
                 f"{self.distances[neighbor]:.3g}",
-                targets[neighbor],
-                *(column[neighbor + 1] for column in cells),
+                targets[place],
+                *(column[place + 1] for column in cells),
                 self.largest_differences(neighbor),
             ]
             if self.shared:
                 line.append(", ".join(map(format_cell, self.shared[neighbor][:_MAX_SHARED_WORDS])))
             lines.append(line)
-        if n_hidden := len(self.ids) - n_shown:
-            lines.append([f"{n_hidden:,} more", f"{self.shares[n_shown:].sum():.1%}"])
         return [line + [""] * (len(header) - len(line)) for line in lines]
 
-    def _columns_to_show(self, contributions: list[dict[Any, float]]) -> list[str]:
-        """Choose all the columns, or those with the largest share of some neighbour's distance."""
-        if len(self.rows) <= _MAX_COLUMNS:
-            return list(self.rows)
-        shares = {name: 0.0 for name in self.columns if name in self.rows}
-        for by_column, distance in zip(contributions, self.distances, strict=False):
-            for name in shares.keys() & by_column.keys():
-                shares[name] = max(shares[name], by_column[name] / distance)
-        names = sorted(shares, key=lambda name: -shares[name]) or list(self.rows)
-        return names[:_MAX_COLUMNS]
+    def _columns_to_show(self, shown: list[int]) -> list[str]:
+        """Choose the date, and then all the columns or those that add most to some distance."""
+        keys = [] if self.date_column is None else [self.date_column]
+        others = [name for name in self.rows if name not in (self.id_column, self.date_column)]
+        if len(others) <= _MAX_COLUMNS:
+            return keys + others
+        shares = dict.fromkeys(others, 0.0)
+        for neighbor in shown:
+            for name, part in self._contributions_to(neighbor).items():
+                if name in shares:
+                    shares[name] = max(shares[name], part / self.distances[neighbor])
+        used = set(self.columns)
+        others.sort(key=lambda name: (-shares[name], name not in used))
+        return keys + others[:_MAX_COLUMNS]
 
     def to_dict(self) -> dict[str, Any]:
         """Give everything as plain values."""
@@ -248,14 +279,15 @@ class Explanation:
         return Explanations([self]).to_frame(backend)
 
     def __repr__(self) -> str:
-        summary = textwrap.wrap(" ".join(self.sentences()), 100)
-        return "\n".join([*summary, text_table(self.table())])
+        summary = textwrap.wrap(" ".join(self._opening_sentences()), 100)
+        return "\n".join([*summary, text_table(self.table()), *self._closing_sentences()])
 
     def _repr_html_(self) -> str:
         header, *lines = self.table()
         table = _html_row(header, "th") + "".join(_html_row(line, "td") for line in lines)
         # The class keeps a notebook from reading dollar signs as mathematics.
-        body = f"<p>{html.escape(' '.join(self.sentences()))}</p><table>{table}</table>"
+        body = f"<p>{html.escape(' '.join(self._opening_sentences()))}</p><table>{table}</table>"
+        body += "".join(f"<p>{html.escape(one)}</p>" for one in self._closing_sentences())
         return f"<div class='tex2jax_ignore mathjax_ignore'>{body}</div>"
 
 

@@ -33,6 +33,13 @@ class NeighborWeights(NamedTuple):
 _NO_NEIGHBORS = NeighborWeights(np.empty(0, np.int64), np.empty(0), np.empty(0))
 
 
+def capped(params: PredictParams, batch: NeighborBatch) -> PredictParams:
+    """Lower k to the number of rows that a batch's queries could find."""
+    if batch.k is None or params.n_neighbors <= batch.k:
+        return params
+    return params._replace(n_neighbors=batch.k)
+
+
 def _ids_of_entry(index: FrozenIndex, entry: int) -> Ids:
     if entry >= 0:
         return np.array([entry])
@@ -54,11 +61,10 @@ def _of_batch(
     training_set: TrainingSet, batch: NeighborBatch, params: PredictParams, output: int
 ) -> Iterator[NeighborWeights]:
     neighbors = weigh(batch, params)[output]
+    index = training_set.weighted_rows if batch.index is None else batch.index
     for query, count in enumerate(neighbors.counts):
         used = np.flatnonzero(neighbors.entries[query, :count] != NO_ROW)
-        members = [
-            _ids_of_entry(training_set.weighted_rows, one) for one in neighbors.entries[query, used]
-        ]
+        members = [_ids_of_entry(index, one) for one in neighbors.entries[query, used]]
         entries = np.repeat(used, list(map(len, members)))
         ids, firsts, id_numbers = np.unique(
             np.concatenate([used[:0], *members]), return_index=True, return_inverse=True
@@ -87,7 +93,7 @@ def neighbor_weights(
     """Give each query's rows, by ascending id."""
     found = [_NO_NEIGHBORS] * n_queries
     for batch in batches:
-        own = _of_batch(training_set, batch, params, output)
+        own = _of_batch(training_set, batch, capped(params, batch), output)
         for position, weights in zip(batch.neighborhoods.positions(), own, strict=True):
             found[position] = weights
     return found

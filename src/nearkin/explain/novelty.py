@@ -29,18 +29,23 @@ def _reference_distances(index: FrozenIndex) -> Floats:
     return np.sort(distances[:, 0])
 
 
-def remoteness(index: FrozenIndex, queries: Any, reference: Floats | None = None) -> Floats:
-    """Give the share of the rows whose nearest row is nearer than each checked query's is.
+def remoteness(index: FrozenIndex, queries: Any) -> Floats:
+    """Give the share of the rows whose nearest row is nearer than each checked query's is."""
+    if not index.n_rows:
+        return np.ones(queries.shape[0])
+    return remoteness_at(index, index.nearest(queries, 1)[0][:, 0])
+
+
+def remoteness_at(index: FrozenIndex, nearest: Floats, reference: Floats | None = None) -> Floats:
+    """Give the `remoteness` of queries whose nearest rows are at these distances.
 
     The sorted distances of a `reference` may stand in for those of the rows.
     """
     if not index.n_rows:
-        return np.ones(queries.shape[0])
+        return np.ones(len(nearest))
     if reference is None:
         if index not in _references:
             _references[index] = _reference_distances(index)
         reference = _references[index]
-    distances, _ = index.nearest(queries, 1)
     # The slack keeps rounding from making one step of a grid longer than another.
-    nearest = distances[:, 0]
     return np.searchsorted(reference, nearest * (1 - 1e-6 * np.sign(nearest))) / len(reference)

@@ -14,9 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 from nearkin._utils.arrays import Floats32, Positions
-from nearkin.simd.across import lane_sum
-from nearkin.simd.compiler import kernel
-from nearkin.simd.lanes import absolute, filled, minimum, where
+from nearkin.simd.across import lane_min, lane_sum
+from nearkin.simd.compiler import inlined, kernel
+from nearkin.simd.lanes import Lanes, absolute, convert, filled, minimum, reinterpret, where
 from nearkin.simd.loads import load, load_column, store
 
 # The numbers of queries and of references are multiples of these.
@@ -25,6 +25,7 @@ REFERENCE_TILE = 32
 
 _MIN_SQUARED_DISTANCE = np.float32(1e-2)  # Below this, the square root is too steep.
 _PROBABILITY_OFFSET = 0.02  # Added inside the log, to bound the gradient of a mislabelled row.
+_HELD_OUT_OFFSET = 0.002
 _HUBER_DELTA = 3.0  # In root mean squared errors. It bounds the gradient of an outlier.
 
 
@@ -84,6 +85,71 @@ def _sum_over_mismatches(
         sums[category] = lane_sum(totals)
 
 
+@inlined
+def _exp_of_minus(values: Lanes) -> Lanes:
+    """Give exp(-values) for values from 0 to 80, as a power of two times a Taylor polynomial."""
+    whole = convert(values * 1.4426950408889634 + 0.5, np.int32)
+    rest = convert(whole, np.float32) * 0.6931471805599453 - values
+    series = (((rest * (1 / 720) + 1 / 120) * rest + 1 / 24) * rest + 1 / 6) * rest + 0.5
+    return ((series * rest + 1.0) * rest + 1.0) * reinterpret((127 - whole) * (1 << 23), np.float32)
+
+
+@kernel
+def _fill_softmax(
+    distances: Floats32,
+    query_groups: Positions,
+    groups: Positions,
+    sample_weight: Floats32,
+    weights: Floats32,
+) -> None:
+    n_queries, n_references = distances.shape
+    for query in range(n_queries):
+        start = query * n_references
+        least = filled(np.float32(1e30), 1, REFERENCE_TILE)
+        for first in range(0, n_references, REFERENCE_TILE):
+            is_excluded = (load(groups, first, REFERENCE_TILE) == query_groups[query]) | (
+                load(sample_weight, first, REFERENCE_TILE) == 0.0
+            )
+            own = where(is_excluded, 1e30, load(distances, start + first, REFERENCE_TILE))
+            store(weights, start + first, own)
+            least = minimum(least, own)
+        nearest = lane_min(least)
+        totals = filled(np.float32(0), 1, REFERENCE_TILE)
+        for first in range(0, n_references, REFERENCE_TILE):
+            excess = minimum(load(weights, start + first, REFERENCE_TILE) - nearest, 40.0)
+            own = _exp_of_minus(excess) * load(sample_weight, first, REFERENCE_TILE)
+            store(weights, start + first, own)
+            totals = totals + own
+        factor = 1 / lane_sum(totals)
+        for at in range(start, start + n_references, REFERENCE_TILE):
+            store(weights, at, load(weights, at, REFERENCE_TILE) * factor)
+
+
+@kernel
+def _softmax_backward(
+    predictions: Floats32,
+    values: Floats32,
+    factors: Floats32,
+    distances: Floats32,
+    divides: bool,
+    weights: Floats32,
+) -> None:
+    """Turn the weights into the `pair_gradient`, over the distance if it `divides`.
+
+    `values` has one row, or one for each query.
+    """
+    n_queries, n_references = weights.shape
+    for query in range(n_queries):
+        start = query % values.shape[0] * n_references
+        for first in range(0, n_references, REFERENCE_TILE):
+            at = query * n_references + first
+            errors = predictions[query] - load(values, start + first, REFERENCE_TILE)
+            derivative = errors * load(weights, at, REFERENCE_TILE) * factors[query]
+            if divides:
+                derivative = derivative / load(distances, at, REFERENCE_TILE)
+            store(weights, at, derivative)
+
+
 class RowBatch(NamedTuple):
     """The queries, or the references."""
 
@@ -117,22 +183,40 @@ def _distances(queries: RowBatch, references: RowBatch, mismatches: Floats32, p:
         all_right = np.concatenate([right, right_codes])
         _capped_manhattan(all_left, all_right, all_caps, distances)
         return distances
-    _capped_manhattan(left_codes, right_codes, caps, distances)
-    distances -= (2 * left.T) @ right
-    distances += np.einsum("ij,ij->j", left, left)[:, None]
-    distances += np.einsum("ij,ij->j", right, right)
+    # With the squared lengths as two more coordinates, one product gives the squared distances.
+    left = np.vstack([-2 * _with_ones(left), np.einsum("ij,ij->j", left, left)])
+    right = np.vstack([right, np.einsum("ij,ij->j", right, right) / -2, np.ones_like(right[:1])])
+    if len(caps):
+        _capped_manhattan(left_codes, right_codes, caps, distances)
+        distances += left.T @ right
+    else:
+        np.matmul(left.T, right, out=distances)
     return np.sqrt(np.maximum(distances, _MIN_SQUARED_DISTANCE, out=distances), out=distances)
+
+
+def _with_ones(coordinates: Floats32) -> Floats32:
+    return np.vstack([coordinates, np.ones_like(coordinates[:1])])
 
 
 def _softmax_weights(queries: RowBatch, references: RowBatch, distances: Floats32) -> Floats32:
     """Give each reference's weight in each query's prediction."""
-    is_excluded = (queries.groups[:, None] == references.groups) | (references.sample_weight == 0)
-    weights = np.where(is_excluded, np.float32(1e30), distances)
-    np.subtract(weights.min(axis=1, keepdims=True), weights, out=weights)
-    np.exp(np.maximum(weights, -40, out=weights), out=weights)
-    weights *= references.sample_weight
-    weights /= weights.sum(axis=1, keepdims=True)
+    weights = np.empty(distances.shape, np.float32)
+    groups = (np.ascontiguousarray(one.groups, np.intp) for one in (queries, references))
+    sample_weight = np.ascontiguousarray(references.sample_weight, np.float32)
+    _fill_softmax(np.ascontiguousarray(distances, np.float32), *groups, sample_weight, weights)
     return weights
+
+
+def held_out_loss(queries: RowBatch, references: RowBatch, is_regression: bool) -> float:
+    """Give the mean squared error or log loss, under Euclidean distance and with no categories."""
+    distances = _distances(queries, references, np.empty(0, np.float32), 2)
+    weights = _softmax_weights(queries, references, distances)
+    if is_regression:
+        losses = (weights @ references.targets - queries.targets) ** 2
+    else:
+        shares = (weights * (queries.targets[:, None] == references.targets)).sum(axis=1)
+        losses = -np.log((shares + _HELD_OUT_OFFSET) / (1 + _HELD_OUT_OFFSET))
+    return float(np.average(losses, weights=queries.sample_weight))
 
 
 def loss_gradient(
@@ -153,7 +237,7 @@ def loss_gradient(
     # A prediction is a weighted mean of `values`: of the targets, or of having the query's class.
     if is_regression:
         values = references.targets
-        predictions = weights @ values
+        predictions = (weights @ values).astype(np.float32, copy=False)
         residuals = predictions - queries.targets
         mse = float(np.average(residuals**2, weights=queries.sample_weight))
         running_mse = mse if running_mse is None else 0.8 * running_mse + 0.2 * mse
@@ -161,13 +245,14 @@ def loss_gradient(
         huber_factor = np.sqrt(1 + residuals**2 / (variance * _HUBER_DELTA**2))
         prediction_gradient = residuals / variance / huber_factor
     else:
-        values = (queries.targets[:, None] == references.targets).astype(np.float32)
+        values = np.equal(queries.targets[:, None], references.targets, out=np.empty_like(weights))
         predictions = np.einsum("ij,ij->i", weights, values)
         prediction_gradient = -1 / (predictions + _PROBABILITY_OFFSET)
     sample_weight = queries.sample_weight
-    pair_gradient = predictions[:, None] - values
-    pair_gradient *= weights
-    pair_gradient *= (prediction_gradient * sample_weight / sample_weight.sum())[:, None]
+    factors = (prediction_gradient * sample_weight / sample_weight.sum()).astype(np.float32)
+    pair_gradient = weights
+    values = np.ascontiguousarray(values, np.float32).reshape(-1, weights.shape[1])
+    _softmax_backward(predictions, values, factors, distances, p == 2, pair_gradient)
 
     left, right = queries.coordinates, references.coordinates
     if p == 1:
@@ -175,9 +260,9 @@ def loss_gradient(
         reference_gradient = np.zeros_like(right)
         _manhattan_backward(left, right, pair_gradient, query_gradient, reference_gradient)
     else:
-        pair_gradient /= distances
-        query_gradient = left * pair_gradient.sum(axis=1) - right @ pair_gradient.T
-        reference_gradient = right * pair_gradient.sum(axis=0) - left @ pair_gradient
+        of_right, of_left = _with_ones(right) @ pair_gradient.T, _with_ones(left) @ pair_gradient
+        query_gradient = left * of_right[-1] - of_right[:-1]
+        reference_gradient = right * of_left[-1] - of_left[:-1]
     sums = np.empty(len(mismatches), np.float32)
     _sum_over_mismatches(queries.codes, references.codes, pair_gradient, sums)
     return Gradient(query_gradient, reference_gradient, sums * mismatches**p, running_mse or 0.0)
