@@ -78,6 +78,22 @@ def test_row_order_and_threads_do_not_change_a_classifier(classifier):
     assert_array_equal(shuffled.predict_proba(NEW_X[:99]), classifier.predict_proba(NEW_X[:99]))
 
 
+def test_the_order_of_the_columns_does_not_change_a_model(regressor):
+    model = nk.AutoRegressor().fit(X.iloc[:, ::-1], SPEND)
+    assert_array_equal(model.predict_interval(NEW_X[:99]), regressor.predict_interval(NEW_X[:99]))
+    assert list(model.explain(NEW_X[:1])[0].columns[:2]) == ["joined", "member"]
+
+
+def test_nor_does_that_of_unnamed_columns_with_the_same_values():
+    rows = np.indices((6, 6, 6)).reshape(3, -1).T
+    y = np.sin(rows @ [1, 0.5, 0.1])
+    first, second = (
+        nk.AutoRegressor().fit(rows[:, order], y).predict(rows[:, order] + 0.3)
+        for order in ([0, 1, 2], [2, 0, 1])
+    )
+    assert_array_equal(first, second)
+
+
 def test_columns_are_matched_by_name(regressor):
     rearranged = NEW_X[:20].iloc[:, ::-1].drop(columns="id").assign(extra=1)
     rearranged = rearranged.rename(columns={"region": " Region"})

@@ -18,6 +18,7 @@ from nearkin.auto.calibration import (
     held_out_bounds,
 )
 from nearkin.auto.cases import FAMILIAR
+from nearkin.auto.column_order import in_content_order
 from nearkin.auto.conformal import ConformalScores
 from nearkin.auto.edits import drop_rejected_rows
 from nearkin.auto.ensemble import Ensemble
@@ -87,7 +88,7 @@ class Tuner:
         row_groups = None if groups is None else group_numbers(groups, rows)
         row_times = None if time is None else time_numbers(time, rows)
         schema = self._fit_schema(rows, y, groups, is_regression=encoded.n_classes == 0)
-        features = schema.encode(rows)
+        schema, features = in_content_order(schema, schema.encode(rows), encoded.targets)
         data = TuningData(features, encoded.targets, encoded.sample_weight, encoded.n_classes)
 
         if groups is not None or time is not None:
