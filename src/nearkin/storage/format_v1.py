@@ -277,6 +277,14 @@ _AUTO_PARTS = {
         defaults={"offset_scale": 0.0},
         renamed={"block": "vector_column"},
     ),
+    "NetworkEmbedding": _record(
+        "nearkin.auto.metric.network:NetworkEmbedding",
+        "basis knots networks n_coordinates folds time_number time_scale offset_scale",
+    ),
+    "Softmax": _record("nearkin.auto.members:Softmax", "sharpness"),
+    "Networks": _record(
+        "nearkin.auto.metric.network:Networks", "tables first_layers second_layers projection"
+    ),
     "Ramps": _record(
         "nearkin.auto.metric.basis:PiecewiseLinearBasis",
         "starts widths lows highs means by_rank by_value",
