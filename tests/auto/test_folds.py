@@ -19,7 +19,7 @@ def test_a_large_table_is_sampled_without_replacement():
 
 
 def test_by_time_the_validation_rows_are_later_than_all_that_predict_them():
-    sample, folds = plan_by_time()
+    sample, folds, *_ = plan_by_time()
     assert len(folds) == 3
     for fold in folds:
         last_trained = TIMES[sample[fold.is_train]].max()
@@ -30,7 +30,7 @@ def test_by_time_the_validation_rows_are_later_than_all_that_predict_them():
 def test_by_time_and_group_the_validation_rows_are_later_and_of_other_groups():
     groups = np.arange(N_ROWS) % 97
     hashes = np.arange(N_ROWS, dtype=np.uint64)
-    sample, folds = make_cv_plan(hashes, np.zeros(N_ROWS), np.ones(N_ROWS), True, groups, TIMES)
+    sample, folds, *_ = make_cv_plan(hashes, np.zeros(N_ROWS), np.ones(N_ROWS), True, groups, TIMES)
     assert len(folds) == 3
     for fold in folds:
         for learned in sample[fold.is_train], fold.searched_rows:

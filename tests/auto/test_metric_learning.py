@@ -6,9 +6,9 @@ from scipy import sparse
 from scipy.special import softmax
 from sklearn.linear_model import Ridge
 
+from nearkin.auto.blending import HeldOutModels, Truth, greedy_ensemble_selection
 from nearkin.auto.metric.nca import RowBatch, loss_gradient
 from nearkin.auto.metric.ridge import fit_ridges
-from nearkin.auto.selection import greedy_ensemble_selection
 
 
 def plain_loss(left, right, log_mismatches, queries, references, p, running_mse):
@@ -60,10 +60,11 @@ def test_the_gradient_equals_finite_differences(p, is_regression):
         np.testing.assert_allclose(gradient, expected, atol=1e-5)
 
 
-def test_masked_ridges_equal_scikit_learns():
+@pytest.mark.parametrize("n_sparse", [30, 700], ids=["direct", "iterative"])
+def test_masked_ridges_equal_scikit_learns(n_sparse):
     rng = np.random.default_rng(0)
     dense_part = rng.normal(2, 1, (200, 6))
-    sparse_part = sparse.random_array((200, 30), density=0.2, rng=rng, format="csr")
+    sparse_part = sparse.random_array((200, n_sparse), density=6 / n_sparse, rng=rng, format="csr")
     targets = rng.normal(5, 1, (200, 3))
     masks = rng.random((200, 3)) < 0.7
     penalties = np.array([1, 10, 100.0])
@@ -76,6 +77,23 @@ def test_masked_ridges_equal_scikit_learns():
         np.testing.assert_allclose(coefficients[:, fit], expected, atol=2e-3)
 
 
+def selected(answers, candidates, search_costs, is_regression=True):
+    zeros = np.zeros(len(answers))
+    models = HeldOutModels(*map(np.array, (candidates, answers, search_costs)), zeros, zeros)
+    truth = Truth(np.full(2, 0.0 if is_regression else 0.5), np.ones(2), is_regression)
+    return greedy_ensemble_selection(models, truth, 8, n_rows=10_000)
+
+
 def test_ensemble_selection_cancels_opposite_errors_and_skips_a_bad_model():
-    errors = np.array([[1.0, 1], [-2, -2], [9, -9]])
-    assert greedy_ensemble_selection(errors @ errors.T, 8) == {0: 2, 1: 1}
+    assert selected([[1.0, 1], [-2, -2], [9, -9]], [0, 1, 2], [0.0] * 3) == {0: 2, 1: 1}
+
+
+def test_a_small_gain_is_taken_only_from_a_search_that_is_paid_for():
+    answers = [[1.0, 0.1], [1, -0.1]]
+    assert selected(answers, [0, 0], [50.0, 50]) == {0: 1, 1: 1}
+    assert selected(answers, [0, 1], [50.0, 50]) == {0: 1}
+
+
+def test_classes_are_selected_for_by_log_loss():
+    # The first has the lower squared error, and gives one row's class no vote at all.
+    assert selected([[1.0, 0], [0.25, 0.25]], [0, 1], [1e4, 1e4], is_regression=False) == {1: 1}

@@ -96,7 +96,7 @@ def test_a_rare_class_of_a_large_table_gets_rows_that_nothing_was_learned_from(s
     keys = rng.integers(0, n_rows // 2, n_rows)
     groups = keys if split == "groups" else None
     times = keys if split == "times" else None
-    sample, folds = make_cv_plan(hashes, is_rare * 1.0, np.ones(n_rows), False, groups, times)
+    sample, folds, *_ = make_cv_plan(hashes, is_rare * 1.0, np.ones(n_rows), False, groups, times)
     by_fold = [np.append(fold.validation_rows, fold.calibration_rows) for fold in folds]
     all_scored = np.concatenate(by_fold)
     assert len(set(all_scored)) == len(all_scored) <= 2200

@@ -18,7 +18,7 @@ from nearkin.auto.edits import add_rows, remove_rows
 from nearkin.auto.ensemble import Ensemble, Queries
 from nearkin.auto.explain import explain_ensemble
 from nearkin.auto.leave_one_out import CrossFitted
-from nearkin.auto.members import PlainModel
+from nearkin.auto.members import PlainModel, Softmax
 from nearkin.auto.novelty import far_out
 from nearkin.auto.selection import FixedParams
 from nearkin.auto.tuning import Tuner, TuningTargets
@@ -484,7 +484,9 @@ def _described_models(ensemble: Ensemble, case: int) -> list[dict[str, Any]]:
             "metric": member.embedding.metric,
             "trend": member.embedding.has_trend,
             "n_neighbors": params.n_neighbors,
-            "weights": params.weights,
+            "weights": str(params.weights)
+            if isinstance(params.weights, Softmax)
+            else params.weights,
             "aggregate": params.aggregate,
             "ridge": params.ridge,
         }

@@ -11,7 +11,7 @@ from nearkin.auto.bounds import Bounds, find_bounds
 from nearkin.auto.conformal import ConformalScores, choose_smoothing, smooth
 from nearkin.auto.folds import CVPlan
 from nearkin.auto.horizon import fit_growth, growth_factors, with_either_drift
-from nearkin.auto.selection import Selection, TuningData
+from nearkin.auto.selection import Selection, TuningData, class_priors
 from nearkin.auto.spread import fit_exponents, log_factors
 from nearkin.auto.target_scaler import TargetScaler
 
@@ -27,12 +27,10 @@ def calibrate_classifier(
 ) -> ConformalScores:
     """Score each class on its own held-out rows: the selection's, and `calibration_votes`."""
     classes = data.targets.astype(np.intp)
-    order = np.argsort(data.sample_weight)  # So that rounding does not depend on row order.
-    sorted_weights = data.sample_weight[order]
-    priors = np.bincount(classes[order], sorted_weights) / sorted_weights.sum()
+    priors = class_priors(data)
 
     rows = selection.validation_rows
-    votes = selection.predictions[np.arange(len(rows)), classes[rows]]
+    votes = selection.predictions
     # The further rows favour rare classes, so they would bias the log loss.
     smoothing = choose_smoothing(votes, priors[classes[rows]], data.sample_weight[rows])
 
@@ -58,7 +56,7 @@ def held_out_bounds(
     data: TuningData, y: Floats, selection: Selection, scaler: TargetScaler
 ) -> Bounds:
     """Find the bounds of a regressor's targets, in their own units."""
-    predictions = selection.predictions.toarray()[:, 0] * scaler.scale + scaler.center
+    predictions = selection.predictions * scaler.scale + scaler.center
     residuals = y[selection.validation_rows] - predictions
     scales = _unscored(selection.variances).residual_scales(selection.variances)
     return find_bounds(y[data.sample_weight > 0], predictions, residuals, scales)
@@ -100,7 +98,7 @@ def calibrate_regressor(
 ) -> ConformalScores:
     """Score rows by their signed residuals, over the spread on that side of the prediction."""
     lower, upper = scaler.standardize(np.array(bounds)).tolist()
-    predictions = selection.predictions.toarray()[:, 0].clip(lower, upper)
+    predictions = selection.predictions.clip(lower, upper)
     residuals = data.targets[selection.validation_rows] - predictions
     result = _unscored(selection.variances)
 

@@ -14,7 +14,9 @@ from nearkin._utils.hashes import content_hashes, mix_bits
 from nearkin.tables.schema import Features, Schema
 
 
-def in_content_order(schema: Schema, features: Features, targets: Floats) -> tuple[Schema, Features]:
+def in_content_order(
+    schema: Schema, features: Features, targets: Floats
+) -> tuple[Schema, Features]:
     """Sort a schema's encodings, and the features that it gave, by a hash of each column.
 
     Each cell is hashed with the rank of its target, which tells apart columns of the same values.

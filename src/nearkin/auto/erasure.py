@@ -13,6 +13,7 @@ from nearkin._utils.arrays import Positions
 from nearkin.auto.ensemble import Ensemble
 from nearkin.auto.members import EnsembleMember
 from nearkin.auto.metric.embedding import LearnedEmbedding
+from nearkin.auto.metric.network import NetworkEmbedding
 from nearkin.auto.metric.supervised import SupervisedFeatures
 from nearkin.auto.raw_rows import RawRows
 from nearkin.tables.encodings import (
@@ -117,12 +118,17 @@ def _without_keys(schema: Schema, unused: dict[Vocabulary, Positions]) -> Schema
 def _without_coefficients(
     member: EnsembleMember, layout: Features, schema: Schema, unused: dict[Vocabulary, Positions]
 ) -> EnsembleMember:
-    """Zero the target encodings and the trend's coefficients of erased keys."""
+    """Zero the target encodings, the trend's coefficients and the channels of erased keys."""
     embedding = member.embedding
+    _, category_names, vector_names = layout.sources
+    if isinstance(embedding, NetworkEmbedding):
+        for (name, is_late), positions in unused.items():
+            if not is_late and isinstance(schema.encodings[name], CategoryEncoding):
+                embedding = embedding.without_levels(category_names.index(name), positions)
+        return member._replace(embedding=embedding)
     if not isinstance(embedding, LearnedEmbedding):
         return member
     encodings, coefficients = map(list, embedding.supervised)
-    _, category_names, vector_names = layout.sources
     for (name, is_late), positions in unused.items():
         if is_late:
             continue

@@ -12,6 +12,7 @@ from nearkin.auto.allowed import Allowed
 from nearkin.auto.ensemble import Ensemble, Queries
 from nearkin.auto.members import LOCAL_VARIANCE_PARAMS
 from nearkin.auto.metric.embedding import Embedding, IdentityEmbedding, LearnedEmbedding
+from nearkin.auto.metric.network import NetworkEmbedding
 from nearkin.auto.novelty import ensemble_remoteness, unfamiliar_cells
 from nearkin.auto.raw_rows import parsed_rows
 from nearkin.explain.attribution import contributions, scaled_to, shared_columns
@@ -102,6 +103,9 @@ def _attribute_distances(
         columns = list(dict.fromkeys(names))
         powers = _learned_contributions(embedding, query, rows, columns)
         return distances, columns, scaled_to(powers, distances)
+    if isinstance(embedding, NetworkEmbedding):
+        squares = embedding.squared_differences(query, rows)
+        return distances, list(squares), scaled_to(np.column_stack([*squares.values()]), distances)
     return distances, *_plain_contributions(embedding, rows, query_point, points, distances)
 
 

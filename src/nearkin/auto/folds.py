@@ -42,6 +42,10 @@ class CVPlan(NamedTuple):
 
     sample: Positions  # In a pseudo-random order.
     folds: list[Fold]
+    # For each row of the sample, unless the plan is by time. Fold i holds out part i. A large
+    # sample has more parts than folds.
+    parts: Positions | None = None
+    groups: Positions | None = None  # As in `Fold`.
 
 
 def _stratified_folds(strata: Positions, n_folds: int) -> Positions:
@@ -104,14 +108,10 @@ def _shuffled_splits(
     n_rows: int,
     sample: Positions,
     unsampled: Positions,
-    strata: Positions,
+    folds: Positions,
     groups: Positions | None,
 ) -> list[_Split]:
-    """Split at random, keeping any `groups` together."""
-    if groups is None:
-        folds = _stratified_folds(strata, _N_FOLDS)
-    else:
-        folds = _group_folds(groups[sample], _N_FOLDS)
+    """Extend the `folds` of the sample to all the rows, keeping any `groups` together."""
     splits = []
     for fold in range(1 if len(sample) > _MAX_ROWS_FOR_ALL_FOLDS else folds.max() + 1):
         held_out = sample[folds == fold]
@@ -156,8 +156,13 @@ def make_cv_plan(
     sample = np.random.default_rng(0).permutation(order[evenly])
     strata = np.zeros(len(sample), np.intp) if is_regression else targets[sample].astype(np.intp)
     unsampled = np.random.default_rng(0).permutation(order[~np.isin(order, sample)])
+    parts = sample_groups = None
     if times is None:
-        splits = _shuffled_splits(len(targets), sample, unsampled, strata, groups)
+        if groups is None:
+            parts, sample_groups = _stratified_folds(strata, _N_FOLDS), np.arange(len(sample))
+        else:
+            parts, sample_groups = _group_folds(groups[sample], _N_FOLDS), groups[sample]
+        splits = _shuffled_splits(len(targets), sample, unsampled, parts, groups)
     else:
         splits = _forward_splits(sample, times, groups)
 
@@ -202,4 +207,4 @@ def make_cv_plan(
                 calibration_rows,
             )
         )
-    return CVPlan(sample, folds)
+    return CVPlan(sample, folds, parts, sample_groups)

@@ -2,6 +2,7 @@
 
 Leaving a row out of its search is not enough, since its target is also in the target encodings and
 the trend. So those are fitted again without the row's fold (cross-fitting), as they are in tuning.
+A network embedding has a network for each of its own folds already, and its folds are then used.
 """
 
 import copy
@@ -16,8 +17,9 @@ from nearkin._utils.blas import single_threaded_blas
 from nearkin.auto.allowed import EVERY_ROW
 from nearkin.auto.ensemble import Ensemble, Queries
 from nearkin.auto.members import EnsembleMember
-from nearkin.auto.metric.embedding import LearnedEmbedding
+from nearkin.auto.metric.embedding import Embedding, IdentityEmbedding, LearnedEmbedding
 from nearkin.auto.metric.learn import target_matrix
+from nearkin.auto.metric.network import NetworkEmbedding
 from nearkin.auto.metric.supervised import (
     Masks,
     SupervisedFeatures,
@@ -63,7 +65,8 @@ def _cross_fitted_members(ensemble: Ensemble) -> tuple[Positions, list[list[Ense
     """Give each row's fold, and for each fold the members that do not know its targets."""
     ids = ensemble.training_set.index.ids()
     outputs, sample_weight = ensemble.training_set.store.of_ids(ids)
-    learned = any(isinstance(member.embedding, LearnedEmbedding) for member in ensemble.members)
+    embeddings = [member.embedding for member in ensemble.members]
+    learned = not all(isinstance(one, IdentityEmbedding) for one in embeddings)
     # After editing or condensing, the rows that remain are too few to fit the features again.
     if not learned or len(ensemble.dropped_fingerprints) or np.count_nonzero(sample_weight) < 2:
         return np.zeros(len(ids), np.intp), [ensemble.members]
@@ -74,23 +77,33 @@ def _cross_fitted_members(ensemble: Ensemble) -> tuple[Positions, list[list[Ense
     order = np.lexsort((targets, features.hashes()))  # So that row order decides nothing.
     order = np.random.default_rng(0).permutation(order)
     sample = order[sample_weight[order] > 0][:_MAX_SAMPLE_ROWS]
+    mixed = next((one for one in embeddings if isinstance(one, NetworkEmbedding)), None)
+    n_folds = _N_FOLDS if mixed is None else len(mixed.networks.tables)
     folds = np.zeros(len(ids), np.intp)
-    folds[order] = np.arange(len(order)) % _N_FOLDS
-    folds[sample] = np.arange(len(sample)) % _N_FOLDS
-    masks = folds[sample] != np.arange(_N_FOLDS)[:, None]
+    folds[order] = np.arange(len(order)) % n_folds
+    folds[sample] = np.arange(len(sample)) % n_folds
+    if mixed is not None:
+        own_folds = mixed.folds_of(ids)
+        folds = np.where(own_folds < 0, folds, own_folds)
+    masks = folds[sample] != np.arange(n_folds)[:, None]
 
     sampled = features.take(sample)
     matrix = target_matrix(targets[sample], scaler is not None)
     fits: dict[bytes, list[SupervisedFeatures]] = {}  # Members that shared a fit share these too.
     all_members = [list(ensemble.members) for _ in masks]
     for position, member in enumerate(ensemble.members):
-        if not isinstance(member.embedding, LearnedEmbedding):
+        own = member.embedding
+        by_fold: list[Embedding]
+        if isinstance(own, NetworkEmbedding):
+            by_fold = list(map(own.without_fold, range(n_folds)))
+        elif isinstance(own, LearnedEmbedding):
+            key = b"".join(one.tobytes() for one in own.supervised.ridge_coefficients)
+            if key not in fits:
+                fits[key] = _refitted(own, sampled, matrix, masks)
+            by_fold = [own._replace(supervised=supervised) for supervised in fits[key]]
+        else:
             continue
-        key = b"".join(one.tobytes() for one in member.embedding.supervised.ridge_coefficients)
-        if key not in fits:
-            fits[key] = _refitted(member.embedding, sampled, matrix, masks)
-        for members, supervised in zip(all_members, fits[key], strict=True):
-            embedding = member.embedding._replace(supervised=supervised)
+        for members, embedding in zip(all_members, by_fold, strict=True):
             model = with_moved_rows(member.model, embedding.transform(features))
             members[position] = member._replace(embedding=embedding, model=model)
     return folds, all_members

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Ids
@@ -25,6 +26,19 @@ PlainModel = KNeighborsClassifier | KNeighborsRegressor
 # How the variance of the target around a query is estimated, which scales its interval.
 # Part of the model file format: a regressor's stored conformal scores were normalised with it.
 LOCAL_VARIANCE_PARAMS = PredictParams(30, "gaussian", "mean", 1.0)
+
+
+@stored
+class Softmax(NamedTuple):
+    """The weights exp(−sharpness × distance), under which a learned distance was trained."""
+
+    sharpness: float
+
+    def __call__(self, distances: Floats) -> Floats:
+        return np.exp((distances[:, :1] - distances) * self.sharpness)
+
+    def __str__(self) -> str:
+        return f"softmax({self.sharpness:g})"
 
 
 def shared_search(

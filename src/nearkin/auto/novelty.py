@@ -9,7 +9,7 @@ from scipy import sparse
 from nearkin._utils.arrays import Floats
 from nearkin.auto.allowed import Allowed, nearest_rows
 from nearkin.auto.ensemble import Ensemble, Queries
-from nearkin.auto.metric.embedding import DISTINCT_LEVELS, LearnedEmbedding
+from nearkin.auto.metric.embedding import DISTINCT_LEVELS, IdentityEmbedding
 from nearkin.explain.novelty import FAR_OUT, remoteness_at
 from nearkin.tables.schema import Features
 
@@ -25,7 +25,7 @@ def unfamiliar_cells(ensemble: Ensemble, features: Features) -> dict[str, NDArra
     masks: dict[str, NDArray[np.bool_]] = defaultdict(lambda: np.zeros(features.n_rows, bool))
     number_names, category_names, vector_names = features.sources
     embeddings = [member.embedding for member in ensemble.members]
-    learned = [one for one in embeddings if isinstance(one, LearnedEmbedding)]
+    learned = [one for one in embeddings if not isinstance(one, IdentityEmbedding)]
     if learned:
         is_clipped = learned[0].basis.is_clipped(features.numbers)  # They all share one basis.
         for name, mask in zip(number_names, is_clipped, strict=True):

@@ -1,20 +1,20 @@
-"""Caruana's ensemble selection, among k-NN models that differ in embedding and parameters."""
+"""Cross-validating k-NN models that differ in embedding and parameters, to choose among them."""
 
 from collections import Counter
-from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
 
 from nearkin._utils.arrays import Floats, Positions
-from nearkin._utils.progress import tracked
-from nearkin._utils.threads import blocks
+from nearkin._utils.threads import blocks, map_each
 from nearkin.algorithms.config import SearchParams
+from nearkin.auto.blending import HeldOutModels, Truth, costs, greedy_ensemble_selection
 from nearkin.auto.folds import CVPlan, Fold
+from nearkin.auto.grid import param_grid
 from nearkin.auto.members import LOCAL_VARIANCE_PARAMS, shared_search
 from nearkin.auto.metric.embedding import Embedding
 from nearkin.auto.metric.learn import Candidate
+from nearkin.auto.metric.network import NetworkEmbedding
 from nearkin.auto.target_scaler import TargetScaler
 from nearkin.estimators.editing import condense, edit
 from nearkin.estimators.probabilities import rows_at_once
@@ -25,14 +25,8 @@ from nearkin.predict.training_set import TrainingSet
 from nearkin.predict.weights import Weighting
 from nearkin.tables.schema import Features
 
-_KS_BY_WEIGHTING = {
-    "distance_squared": (1, 2, 3, 5, 8, 12, 20, 40, 80, 128),
-    "tricube": (3, 8, 20, 50, 128),
-}
-_LINEAR_KS = (16, 40, 100, 200)
-_LINEAR_RIDGES = (0.3, 3.0)
-_MAX_LINEAR_VALUES = 1 << 16  # Neighbours times coordinates.
 _MAX_ENSEMBLE_SIZE = 8
+_MAX_ROWS_FOR_PARALLEL_FOLDS = 40_000
 _EDITING_K = 5
 _IDENTITY_SCALER = TargetScaler(0.0, 1.0)  # The targets of tuning are standard scores already.
 
@@ -83,28 +77,25 @@ class Selection(NamedTuple):
     # By the candidate's position and then by parameters, each in descending order of weight.
     weights: dict[int, dict[PredictParams, float]]
     validation_rows: Positions
-    predictions: Any  # Sparse: for each validation row, its probabilities or its one value.
+    predictions: Floats  # For each validation row, its value or the vote for its own class.
     variances: Floats  # For regression: the local variance at each validation row.
 
 
 class _FoldResult(NamedTuple):
     """What one embedding gives for one fold's validation rows, in the forms of `Selection`."""
 
-    predictions: dict[PredictParams, Any]
+    predictions: dict[PredictParams, Floats]
     variances: Floats
+    costs: list[tuple[float, float]]
 
 
-def _param_grid(data: TuningData, fixed: FixedParams, points: Any) -> list[PredictParams]:
-    """List the sets of parameters to try on embedded rows."""
-    grid = []
-    if fixed.aggregate != "linear":
-        aggregate = fixed.aggregate or ("mean" if data.is_regression else "vote")
-        for weights, ks in _KS_BY_WEIGHTING.items():
-            grid += [PredictParams(k, weights, aggregate, 1.0) for k in ks]
-    if fixed.aggregate in (None, "linear") and not sparse.issparse(points):
-        affordable = [k for k in _LINEAR_KS if k * points.shape[1] <= _MAX_LINEAR_VALUES]
-        for k, ridge in product(affordable or [min(_LINEAR_KS)], _LINEAR_RIDGES):
-            grid.append(PredictParams(k, "tricube", "linear", ridge))
+def _param_grid(
+    data: TuningData, fixed: FixedParams, points: Any, is_network: bool
+) -> list[PredictParams]:
+    """List the sets of parameters to try on embedded rows, with what the user has fixed."""
+    aggregate = fixed.aggregate or ("mean" if data.is_regression else "vote")
+    average = None if aggregate == "linear" else aggregate
+    grid = param_grid(points, is_network, average, fits=fixed.aggregate in (None, "linear"))
     max_k = int(np.count_nonzero(data.sample_weight)) - 1
     grid = [
         params._replace(
@@ -184,9 +175,10 @@ def _predict_fold(
 ) -> _FoldResult:
     """Predict a fold's validation rows under every set of parameters, from one search."""
     points = embedding.transform(data.features)
-    grid = _param_grid(data, fixed, points)
+    is_network = isinstance(embedding, NetworkEmbedding)
+    grid = _param_grid(data, fixed, points, is_network)
     if not grid:  # The user asked for a linear fit, which sparse rows cannot have.
-        return _FoldResult({}, np.zeros(0))
+        return _FoldResult({}, np.zeros(0), [])
 
     rows = fold.validation_rows
     training_set, all_ids = _searched_set(data, points, embedding.metric, fold, rows, fixed, n_jobs)
@@ -195,42 +187,18 @@ def _predict_fold(
     search = shared_search(training_set, points[rows], all_params, left_out)
     # One dense result is held at a time, since there may be thousands of classes.
     results = map(search.expected_targets, search.all_params)
-    if data.is_regression:
-        values = {params: sparse.csr_array(next(results)[:, :1]) for params in grid}
-        return _FoldResult(values, _IDENTITY_SCALER.variances(next(results)))
-    return _FoldResult({params: sparse.csr_array(next(results)) for params in grid}, np.zeros(0))
+    columns = 0 if data.is_regression else data.targets[rows].astype(np.intp)
+    predictions = {params: next(results)[np.arange(len(rows)), columns] for params in grid}
+    variances = _IDENTITY_SCALER.variances(next(results)) if data.is_regression else np.zeros(0)
+    return _FoldResult(predictions, variances, [costs(points, one, is_network) for one in grid])
 
 
-def _error_products(data: TuningData, rows: Positions, predictions: list[Any]) -> Floats:
-    """Give the weighted dot product of the errors of each pair of models, on some rows."""
-    targets = data.targets[rows]
-    if data.is_regression:
-        truth = sparse.csr_array(targets[:, None])
-    else:
-        one_hot = (np.ones(len(rows)), targets.astype(np.intp), np.arange(len(rows) + 1))
-        truth = sparse.csr_array(one_hot, (len(rows), data.n_classes))
-    root_weights = np.sqrt(data.sample_weight[rows] / data.sample_weight.max())[:, None]
-    by_model = [((one - truth) * root_weights).reshape(1, -1) for one in predictions]
-    errors = sparse.vstack(by_model, "csr")
-    return (errors @ errors.T).toarray()
-
-
-def greedy_ensemble_selection(error_products: Floats, max_size: int) -> Counter[int]:
-    """Count how often each model is picked by forward selection with replacement.
-
-    Each step adds the model that most lowers the squared error of the mean (Caruana et al., 2004).
-    `error_products` holds the dot products of the models' errors.
-    """
-    chosen: list[int] = []
-    errors = []
-    for size in range(1, max_size + 1):
-        so_far = error_products[np.ix_(chosen, chosen)].sum()
-        totals = so_far + 2 * error_products[chosen].sum(axis=0) + error_products.diagonal()
-        chosen.append(int(totals.argmin()))
-        errors.append(totals.min() / size**2)
-    # The fewest models that come within a thousandth of the best.
-    best_size = 1 + np.argmax(np.array(errors) <= 1.001 * min(errors))
-    return Counter(chosen[:best_size])
+def class_priors(data: TuningData) -> Floats:
+    """Give each class's share of the weight."""
+    order = np.argsort(data.sample_weight)  # So that rounding does not depend on row order.
+    sorted_weights = data.sample_weight[order]
+    totals = np.bincount(data.targets[order].astype(np.intp), sorted_weights)
+    return np.asarray(totals / sorted_weights.sum())
 
 
 def _weights_by_candidate(
@@ -243,27 +211,22 @@ def _weights_by_candidate(
     return dict(sorted(weights.items(), key=lambda item: -sum(item[1].values())))
 
 
-def _mean_prediction(predictions: list[Any], counts: Counter[int]) -> Any:
-    return sum(predictions[model] * (count / counts.total()) for model, count in counts.items())
+def _mean_prediction(answers: Floats, counts: Counter[int]) -> Any:
+    return sum(answers[model] * (count / counts.total()) for model, count in counts.items())
 
 
 def _nested_predictions(
-    data: TuningData, plan: CVPlan, predictions: list[Any], max_size: int
-) -> Any:
+    plan: CVPlan, models: HeldOutModels, truth: Truth, max_size: int, n_rows: int
+) -> Floats:
     """Predict each fold's validation rows by the models that the other folds select."""
-    by_fold = []
-    products = []
-    start = 0
-    for fold in plan.folds:
-        stop = start + len(fold.validation_rows)
-        by_fold.append([one[start:stop] for one in predictions])
-        products.append(_error_products(data, fold.validation_rows, by_fold[-1]))
-        start = stop
+    sizes = [len(fold.validation_rows) for fold in plan.folds]
+    folds = np.repeat(np.arange(len(sizes)), sizes)
     means = []
-    for number, own in enumerate(by_fold):
-        of_others = np.delete(products, number, axis=0).sum(axis=0)
-        means.append(_mean_prediction(own, greedy_ensemble_selection(of_others, max_size)))
-    return sparse.vstack(means, "csr")
+    for fold in range(len(sizes)):
+        of_others = models._replace(answers=models.answers[:, folds != fold])
+        counts = greedy_ensemble_selection(of_others, truth.take(folds != fold), max_size, n_rows)
+        means.append(_mean_prediction(models.answers[:, folds == fold], counts))
+    return np.concatenate(means)
 
 
 def select_ensemble(
@@ -279,31 +242,43 @@ def select_ensemble(
     If `is_nested`, each fold's predictions are those of a selection made on the other folds. A few
     periods or groups cannot both choose the models and calibrate them.
     """
-    tasks = [
-        (position, embedding, fold)
-        for position, candidate in enumerate(candidates)
-        for embedding, fold in zip(candidate.by_fold, plan.folds, strict=True)
+    tasks = [pair for one in candidates for pair in zip(one.by_fold, plan.folds, strict=True)]
+    # A thread for each task overlaps the NumPy between the searches too, but holds its own index.
+    is_small = data.features.n_rows <= _MAX_ROWS_FOR_PARALLEL_FOLDS
+    outer_jobs, inner_jobs = (n_jobs, 1) if is_small else (1, n_jobs)
+    by_task = map_each(
+        lambda task: _predict_fold(data, *task, fixed, inner_jobs),
+        tasks,
+        outer_jobs,
+        "Choosing k and the weights",
+    )
+    results = [by_task[own] for own in blocks(len(tasks), len(plan.folds))]  # By candidate.
+
+    keys = [(at, params) for at, by_fold in enumerate(results) for params in by_fold[0].predictions]
+    answers = [
+        np.concatenate([one.predictions[params] for one in results[at]]) for at, params in keys
     ]
-    results: list[list[_FoldResult]] = [[] for _ in candidates]  # By candidate, and then by fold.
-    for position, embedding, fold in tracked("Choosing k and the weights", tasks):
-        results[position].append(_predict_fold(data, embedding, fold, fixed, n_jobs))
-
-    models = []
-    predictions = []
-    for position, by_fold in enumerate(results):
-        for params in by_fold[0].predictions:
-            models.append((position, params))
-            predictions.append(sparse.vstack([one.predictions[params] for one in by_fold], "csr"))
-
+    search_costs, own_costs = np.array([pair for own in results for pair in own[0].costs]).T
+    models = HeldOutModels(
+        np.array([at for at, _ in keys]),
+        np.array(answers),
+        search_costs,
+        own_costs,
+        np.array([isinstance(candidates[at].final, NetworkEmbedding) for at, _ in keys], float),
+    )
     rows = np.concatenate([fold.validation_rows for fold in plan.folds])
+    targets = data.targets[rows]
+    if not data.is_regression:
+        targets = class_priors(data)[targets.astype(np.intp)]
+    truth = Truth(targets, data.sample_weight[rows], data.is_regression)
+
     is_one_model = not fixed.blend or fixed.n_neighbors is not None or fixed.edit
     max_size = 1 if is_one_model else _MAX_ENSEMBLE_SIZE
-    counts = greedy_ensemble_selection(_error_products(data, rows, predictions), max_size)
-
-    weights = _weights_by_candidate(models, counts)
-    mean = _mean_prediction(predictions, counts)
+    counts = greedy_ensemble_selection(models, truth, max_size, len(plan.sample))
+    weights = _weights_by_candidate(keys, counts)
+    mean = _mean_prediction(models.answers, counts)
     if is_nested and len(plan.folds) > 1:
-        mean = _nested_predictions(data, plan, predictions, max_size)
+        mean = _nested_predictions(plan, models, truth, max_size, len(plan.sample))
     first_member = next(iter(weights))
     variances = np.concatenate([result.variances for result in results[first_member]])
     return Selection(weights, rows, mean, variances)

@@ -12,8 +12,19 @@ import numpy as np
 from nearkin._utils.arrays import Floats
 from nearkin.auto.ensemble import Ensemble
 from nearkin.auto.erasure import layout_of
-from nearkin.auto.metric.embedding import LearnedEmbedding
+from nearkin.auto.metric.embedding import IdentityEmbedding
+from nearkin.auto.metric.learn import Candidate
+from nearkin.auto.metric.network import NetworkEmbedding
 from nearkin.model_selection.row_keys import column_times
+from nearkin.tables.schema import Features
+
+
+def with_open_times(candidate: Candidate, features: Features, time_column: str) -> Candidate:
+    """Give networks, which cannot extrapolate, a coordinate for times beyond their knots."""
+    if not isinstance(candidate.final, NetworkEmbedding):
+        return candidate
+    number = features.sources[0].index(time_column)
+    return candidate._replace(final=candidate.final._replace(time_number=number))
 
 
 def spanning_times(ensemble: Ensemble, edited: Any, keeps_span: bool) -> Ensemble:
@@ -28,7 +39,7 @@ def spanning_times(ensemble: Ensemble, edited: Any, keeps_span: bool) -> Ensembl
     members = []
     for member in ensemble.members:
         embedding = member.embedding
-        if isinstance(embedding, LearnedEmbedding):
+        if not isinstance(embedding, IdentityEmbedding):
             old = embedding.basis
             basis = old.spanning(number, least, most)
             if keeps_span:

@@ -37,6 +37,7 @@ from nearkin.auto.selection import (
     select_ensemble,
 )
 from nearkin.auto.target_scaler import TargetScaler
+from nearkin.auto.time_span import with_open_times
 from nearkin.index.index import Index
 from nearkin.model_selection.splits import group_numbers, time_numbers
 from nearkin.model_selection.structure import Structure
@@ -99,7 +100,7 @@ class Tuner:
         else:
             structure, hold_outs = Structure(), {FAMILIAR: HoldOut()}
         familiar = self._tune_case(
-            schema, data, y, encoded.scaler, hold_outs.pop(FAMILIAR), bounds=None
+            schema, data, y, encoded.scaler, hold_outs.pop(FAMILIAR), None, structure.time
         )
         others = {
             case: self._tune_case(schema, data, y, encoded.scaler, hold_out, familiar.bounds)
@@ -130,6 +131,7 @@ class Tuner:
         scaler: TargetScaler | None,
         hold_out: HoldOut,
         bounds: Bounds | None,
+        time_column: str | None = None,
     ) -> _TunedCase:
         """Learn distances, choose models and calibrate them. Find the `bounds`, unless given."""
         plan = self._plan(data, hold_out.groups, hold_out.times)
@@ -137,7 +139,7 @@ class Tuner:
         has_few_groups = scaler is not None and n_groups is not None and n_groups <= _FEW_GROUPS
         is_nested = hold_out.times is not None or has_few_groups
         with single_threaded_blas():
-            candidates = self._learn_candidates(data, plan, hold_out.group_column)
+            candidates = self._learn_candidates(data, plan, hold_out.group_column, time_column)
             selection = select_ensemble(data, plan, candidates, self.fixed, self.n_jobs, is_nested)
             if scaler is None:
                 bounds = UNBOUNDED
@@ -159,7 +161,7 @@ class Tuner:
         return _TunedCase(members, scores, bounds, plan.sample)
 
     def _learn_candidates(
-        self, data: TuningData, plan: CVPlan, unused_column: str | None
+        self, data: TuningData, plan: CVPlan, unused_column: str | None, time_column: str | None
     ) -> list[Candidate]:
         sample = data.features.take(plan.sample)
         candidates = learn_candidates(
@@ -167,13 +169,17 @@ class Tuner:
             data.targets[plan.sample],
             data.sample_weight[plan.sample],
             data.is_regression,
-            plan.folds,
+            plan,
             self.metric,
-            self.n_jobs,
+            # Leaving rows out follows the networks' folds, of which a model can have only one set.
+            may_mix=unused_column is None and not self.fixed.drops_rows,
+            n_jobs=self.n_jobs,
         )
-        if unused_column is None:
+        if unused_column is not None:
+            return [without_levels(candidate, sample, unused_column) for candidate in candidates]
+        if time_column is None:
             return candidates
-        return [without_levels(candidate, sample, unused_column) for candidate in candidates]
+        return [with_open_times(one, sample, time_column) for one in candidates]
 
     def _fit_schema(self, rows: Any, y: NDArray[Any], groups: Any, is_regression: bool) -> Schema:
         kinds = self.kinds

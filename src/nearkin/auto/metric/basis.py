@@ -6,12 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Floats32
+from nearkin.simd.compiler import kernel
 from nearkin.storage.objects import stored
 
 _MAX_WIDTHS = 1e4  # Beyond this many bins, float32 would no longer tell near values apart.
 
 
-def _bin_edges(ordered: Floats, n_bins: int) -> Floats:
+def bin_edges(ordered: Floats, n_bins: int) -> Floats:
     """Cut a sorted column at its quantiles, into at most `n_bins` bins."""
     distinct = np.unique(ordered)
     if len(distinct) <= n_bins + 1:
@@ -45,7 +46,7 @@ class PiecewiseLinearBasis(NamedTuple):
         basis = cls(*np.zeros((len(cls._fields), numbers.shape[1], n_bins)))
         basis.widths[:] = 1.0
         for number, ordered in enumerate(np.sort(numbers.T, axis=1)):
-            edges = _bin_edges(ordered, n_bins)
+            edges = bin_edges(ordered, n_bins)
             if len(edges) < 2:
                 continue
             starts, stops = edges[:-1], edges[1:]
@@ -99,13 +100,24 @@ class PiecewiseLinearBasis(NamedTuple):
         return np.ascontiguousarray(values - self.means[:, :, None], np.float32)
 
 
+@kernel
+def _add_products(basis_values: Floats32, coefficients: Floats32, totals: Floats32) -> None:
+    n_numbers, n_bins, n_rows = basis_values.shape
+    for number in range(n_numbers):
+        for position in range(n_bins):
+            coefficient = coefficients[number, position]
+            for row in range(n_rows):
+                totals[number, row] += basis_values[number, position, row] * coefficient
+
+
 def combine_basis(basis_values: Floats32, coefficients: Floats) -> Floats32:
     """Give each number's weighted sum of its basis values, as (number, row).
 
     Unlike a matrix product, this gives a row the same bits in any batch.
     """
     n_numbers, n_bins, n_rows = basis_values.shape
+    if coefficients.shape != (n_numbers, n_bins):
+        raise ValueError("The stored coefficients do not fit the stored basis.")
     totals = np.zeros((n_numbers, n_rows), np.float32)
-    for position in range(n_bins):
-        totals += basis_values[:, position] * coefficients[:, position, None].astype(np.float32)
+    _add_products(basis_values, np.array(coefficients, np.float32, order="C"), totals)
     return totals

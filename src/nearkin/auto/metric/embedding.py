@@ -9,6 +9,7 @@ from scipy import sparse
 from nearkin._utils.arrays import Floats32
 from nearkin._utils.threads import blocks
 from nearkin.auto.metric.basis import PiecewiseLinearBasis, combine_basis
+from nearkin.auto.metric.network import NetworkEmbedding
 from nearkin.auto.metric.optimize import MetricWeights
 from nearkin.auto.metric.supervised import SupervisedFeatures, trend_parts
 from nearkin.storage.objects import stored
@@ -18,6 +19,7 @@ from nearkin.tables.schema import Features
 # Part of the model file format: it decides the columns of the stored, embedded rows.
 DISTINCT_LEVELS = 24
 
+_LEVEL_CODES = np.arange(DISTINCT_LEVELS, dtype=np.int32)
 _BLOCK_VALUES = 1 << 20
 
 
@@ -56,36 +58,43 @@ class LearnedEmbedding(NamedTuple):
         """Give coordinates in which two levels are the category's mismatch weight apart."""
         codes = features.codes[:, category, None]
         n_levels = features.n_levels[category]
-        mismatch = self.weights.mismatches[category]
+        mismatch = float(self.weights.mismatches[category])
         if n_levels <= 2:  # One coordinate is enough. An unseen level lies half way.
-            return (np.where(codes < 0, 0, codes - 0.5) * mismatch).astype(np.float32)
-        is_level = codes == np.arange(min(n_levels, DISTINCT_LEVELS))
+            return np.array([-0.5 * mismatch, 0.5 * mismatch, 0], np.float32)[codes]
+        is_level = codes == _LEVEL_CODES[:n_levels]
         return is_level * np.float32(mismatch / 2 ** (1 / self.p))
+
+    def _parts(self, features: Features) -> tuple[Floats32, list[tuple[str | None, Floats32]]]:
+        """Give the numbers' coordinates, and then the others as `by_column` does."""
+        # Part of the model file format: the stored rows have these coordinates, in this order.
+        basis_values = self.basis.transform(features.numbers)
+        numbers = combine_basis(basis_values, self.weights.basis_coefficients).T
+        others: list[tuple[str | None, Floats32]] = []
+        weights = self.weights.supervised.astype(np.float32)
+        for category, name in enumerate(features.sources[1]):
+            others.append((name, self._one_hot(features, category)))
+            if (encoding := self.supervised.target_encodings[category]).shape[1]:
+                others.append((name, encoding[features.codes[:, category]] * weights[category]))
+        if self.has_trend:
+            trend = self.supervised.trend_of(features, self.basis, basis_values)
+            others.append((None, trend * weights[-1]))
+        others += [(name, one * self.offset_scale) for name, one in features.offsets.items()]
+        return numbers, others
 
     def by_column(self, features: Features) -> list[tuple[str | None, Floats32]]:
         """Give the coordinates in parts, each with its source column, or None for the trend."""
-        # Part of the model file format: the stored rows have these coordinates, in this order.
-        number_names, category_names, _ = features.sources
-        basis_values = self.basis.transform(features.numbers)
-        numbers = combine_basis(basis_values, self.weights.basis_coefficients)[:, :, None]
-        result: list[tuple[str | None, Floats32]] = list(zip(number_names, numbers, strict=True))
-        weights = self.weights.supervised.astype(np.float32)
-        for category, encoded in enumerate(self.supervised.encode_categories(features.codes)):
-            both = [self._one_hot(features, category), encoded * weights[category]]
-            result.append((category_names[category], np.hstack(both)))
-        if self.has_trend:
-            trend = self.supervised.trend(trend_parts(features, self.basis, basis_values))
-            result.append((None, trend * weights[-1]))
-        result += [(name, one * self.offset_scale) for name, one in features.offsets.items()]
-        return result
+        numbers, others = self._parts(features)
+        return [*zip(features.sources[0], numbers.T[:, :, None], strict=True), *others]
 
     def transform(self, features: Features) -> Floats32:
         """Give the coordinates, as (row, coordinate)."""
         block_rows = max(256, _BLOCK_VALUES // (1 + self.basis.starts.size))
-        by_block = []
-        for block in blocks(features.n_rows, block_rows):
-            by_block.append(np.hstack([part for _, part in self.by_column(features.take(block))]))
-        return np.concatenate(by_block)
+        if features.n_rows > block_rows:
+            by_block = (features.take(block) for block in blocks(features.n_rows, block_rows))
+            return np.concatenate(list(map(self.transform, by_block)))
+        numbers, others = self._parts(features)
+        parts = [numbers, *(part for _, part in others)]
+        return np.ascontiguousarray(np.concatenate(parts, axis=1))
 
     def trend_terms(self, features: Features) -> dict[str, Any]:
         """Give what each column adds to the trend, as (row, target)."""
@@ -155,4 +164,4 @@ class IdentityEmbedding(NamedTuple):
         return dict(zip(number_names, (features.numbers / magnitude).var(axis=0), strict=True))
 
 
-Embedding = LearnedEmbedding | IdentityEmbedding
+Embedding = LearnedEmbedding | IdentityEmbedding | NetworkEmbedding

@@ -7,7 +7,7 @@ import numpy as np
 
 from nearkin._utils.arrays import Floats, Floats32
 from nearkin._utils.threads import map_each
-from nearkin.auto.folds import N_INNER_FOLDS, Fold
+from nearkin.auto.folds import N_INNER_FOLDS, CVPlan, Fold
 from nearkin.auto.metric.basis import PiecewiseLinearBasis
 from nearkin.auto.metric.embedding import (
     Embedding,
@@ -23,6 +23,7 @@ from nearkin.auto.metric.supervised import (
     fit_supervised_features,
     trend_parts,
 )
+from nearkin.auto.metric.train_networks import suits_networks, train_networks
 from nearkin.tables.schema import Features
 
 _N_STEPS = 240  # Over all the folds.
@@ -143,6 +144,10 @@ class _Sample:
     def _supervised_coordinates(self, supervised: SupervisedFeatures) -> Floats32:
         return supervised.transform(self._features.codes, self._trend_parts)
 
+    def residuals(self) -> Floats32:
+        """Give what the trend leaves of the targets, as (row, target)."""
+        return np.asarray(self._target_matrix - self.supervised.trend(self._trend_parts))
+
     def prepare_fold(self, fold: Fold) -> tuple[SupervisedFeatures, MetricTrainingData]:
         """Give a fold's supervised features, and the data from which its weights are learned."""
         rows = np.flatnonzero(fold.is_train)
@@ -208,11 +213,16 @@ def learn_candidates(
     targets: Floats,
     sample_weight: Floats,
     is_regression: bool,
-    folds: list[Fold],
+    plan: CVPlan,
     metric: str | None,
+    may_mix: bool,
     n_jobs: int | None,
 ) -> list[Candidate]:
-    """Give the identity embeddings and the learned ones, from the sample that `folds` divide."""
+    """Give the identity embeddings and the learned ones, from the rows of a plan's sample.
+
+    Unless it `may_mix` the columns, there is no `NetworkEmbedding`.
+    """
+    folds = plan.folds
     sample = _Sample(features, targets, sample_weight, is_regression, folds)
     fold_supervised, fold_data = zip(*map_each(sample.prepare_fold, folds, n_jobs), strict=True)
     configs = _metric_configs(features, metric)
@@ -236,4 +246,8 @@ def learn_candidates(
         ]
         final = sample.embedding(config, sample.supervised, _mean_weights(fold_weights))
         candidates.append(Candidate(by_fold, final))
+    if may_mix and metric in (None, "euclidean") and suits_networks(features, plan):
+        rows = features, targets, sample_weight, is_regression
+        if mixed := train_networks(*rows, plan, sample.basis, sample.residuals(), n_jobs):
+            candidates.append(Candidate(list(map(mixed.without_fold, range(len(folds)))), mixed))
     return candidates

@@ -226,6 +226,7 @@ def loss_gradient(
     p: int,
     is_regression: bool,
     running_mse: float | None = None,
+    probability_offset: float = _PROBABILITY_OFFSET,
 ) -> Gradient:
     """Differentiate the loss, under the norm of exponent `p`.
 
@@ -247,7 +248,7 @@ def loss_gradient(
     else:
         values = np.equal(queries.targets[:, None], references.targets, out=np.empty_like(weights))
         predictions = np.einsum("ij,ij->i", weights, values)
-        prediction_gradient = -1 / (predictions + _PROBABILITY_OFFSET)
+        prediction_gradient = -1 / (predictions + probability_offset)
     sample_weight = queries.sample_weight
     factors = (prediction_gradient * sample_weight / sample_weight.sum()).astype(np.float32)
     pair_gradient = weights

@@ -1,4 +1,4 @@
-"""Many ridge regressions at once, by conjugate gradients.
+"""Many ridge regressions at once: by the normal equations, or if wide by conjugate gradients.
 
 The design matrix is a list of *parts* that stand side by side, each dense or sparse.
 """
@@ -6,9 +6,11 @@ The design matrix is a list of *parts* that stand side by side, each dense or sp
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from nearkin._utils.arrays import Floats, Floats32
 
+_MAX_DIRECT_FEATURES = 640
 _MAX_STEPS = 100
 _TOLERANCE = 1e-7  # On the squared norm of the residual, relative to its first value.
 
@@ -19,8 +21,36 @@ def fit_ridges(
     """Fit each column of `targets` on the rows where its column of `masks` is 1.
 
     Gives each part's coefficients, as (feature, fit). Centring takes the place of an intercept.
-    The normal equations are never formed: only products with the parts are needed.
     """
+    widths = [part.shape[1] for part in parts]
+    solve = _solve_directly if sum(widths) <= _MAX_DIRECT_FEATURES else _solve_iteratively
+    return np.split(solve(parts, targets, masks, penalties), np.cumsum(widths)[:-1])
+
+
+def _solve_directly(
+    parts: list[Any], targets: Floats32, masks: Floats32, penalties: Floats
+) -> Floats32:
+    """Form the normal equations, once for each run of fits that have the same mask."""
+    design = np.hstack([part.toarray() if sparse.issparse(part) else part for part in parts])
+    coefficients = np.zeros((design.shape[1], len(penalties)), np.float32)
+    starts = 1 + np.flatnonzero((masks[:, 1:] != masks[:, :-1]).any(axis=0))
+    for fits in np.split(np.arange(len(penalties)), starts):
+        if not (is_used := masks[:, fits[0]] > 0).any():
+            continue
+        rows, own = design[is_used], targets[is_used][:, fits]
+        rows -= rows.mean(axis=0, dtype=np.float64).astype(rows.dtype)
+        gram, products = (rows.T @ rows).astype(np.float64), rows.T @ (own - own.mean(axis=0))
+        for penalty in np.unique(penalties[fits]):
+            is_own = penalties[fits] == penalty
+            system = gram + penalty * np.eye(len(gram))
+            coefficients[:, fits[is_own]] = np.linalg.solve(system, products[:, is_own])
+    return coefficients
+
+
+def _solve_iteratively(
+    parts: list[Any], targets: Floats32, masks: Floats32, penalties: Floats
+) -> Floats32:
+    """Run conjugate gradients, which need only products with the parts."""
     n_rows = np.maximum(masks.sum(axis=0), 1)
     part_starts = np.cumsum([part.shape[1] for part in parts])[:-1]
 
@@ -47,7 +77,7 @@ def fit_ridges(
         squared_norms = np.einsum("ij,ij->j", residuals, residuals)
         directions *= is_active * squared_norms / np.where(is_active, previous_norms, 1)
         directions += residuals
-    return np.split(coefficients, part_starts)
+    return coefficients
 
 
 def ridge_scores(parts: list[Any], coefficients: list[Floats32]) -> Any:

@@ -4,11 +4,11 @@ The *trend* is an additive ridge model's score. It is never used as a prediction
 rows with similar scores nearer to each other, by as much as its learned weight says.
 """
 
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
 from sklearn.preprocessing import normalize
 
 from nearkin._utils.arrays import Floats, Floats32, Positions
@@ -31,26 +31,35 @@ _ONE_HOT_SCALE = 1.5
 _VECTOR_SCALE = 4.0
 
 
-def trend_parts(
-    features: Features, basis: PiecewiseLinearBasis, basis_values: Floats32
-) -> list[Any]:
-    """Give the trend's design matrix: the numbers, the one-hot categories, then each vector column.
-
-    A number gives its standard score and, with more than two bins, its rank and its basis values.
-    """
-    # Part of the model file format: the order of the parts, and of the features within each.
+def _number_part(basis: PiecewiseLinearBasis, basis_values: Floats32) -> Floats32:
+    """Give each number's standard score and, with more than two bins, its rank and basis values."""
     numbers = combine_basis(basis_values, basis.value_coefficients)[:, None]
     if basis_values.shape[1] > 2:
         ranks = combine_basis(basis_values, basis.rank_coefficients)[:, None]
         bin_scales = (_BASIS_SCALE * basis.rank_coefficients[:, :, None]).astype(np.float32)
         numbers = np.concatenate([numbers, ranks, basis_values * bin_scales], axis=1)
-    numbers = np.ascontiguousarray(numbers.reshape(-1, features.n_rows).T)
+    return np.ascontiguousarray(numbers.reshape(-1, basis_values.shape[2]).T)
+
+
+def _vector_parts(features: Features) -> list[Any]:
+    scale = np.float32(_VECTOR_SCALE)
+    return [normalize(matrix).astype(np.float32) * scale for matrix in features.vectors]
+
+
+def trend_parts(
+    features: Features, basis: PiecewiseLinearBasis, basis_values: Floats32
+) -> list[Any]:
+    """Give the trend's design matrix: the numbers, the one-hot categories, then any vectors."""
+    # Part of the model file format: the order of the parts, and of the features within each.
     one_hot = features.one_hot() * np.float32(_ONE_HOT_SCALE)
-    vectors = [
-        normalize(matrix).astype(np.float32) * np.float32(_VECTOR_SCALE)
-        for matrix in features.vectors
-    ]
-    return [numbers, one_hot, *vectors]
+    return [_number_part(basis, basis_values), one_hot, *_vector_parts(features)]
+
+
+def _product(part: Any, coefficients: Floats32) -> Any:
+    """Multiply without BLAS, so that a row gets the same bits in any batch."""
+    if isinstance(part, np.ndarray):
+        return np.einsum("ij,jk->ik", part, coefficients)
+    return part @ coefficients
 
 
 @stored
@@ -73,14 +82,20 @@ class SupervisedFeatures(NamedTuple):
         return [encoding[own] for encoding, own in zip(self.target_encodings, codes.T, strict=True)]
 
     def trend(self, parts: list[Any]) -> Any:
-        """Give the trend's coordinates, as (row, target).
+        """Give the trend's coordinates, as (row, target)."""
+        return sum(map(_product, parts, self.ridge_coefficients))
 
-        This avoids BLAS, so that a row gets the same bits in any batch.
-        """
-        return sum(
-            part @ own if sparse.issparse(part) else np.einsum("ij,jk->ik", part, own)
-            for part, own in zip(parts, self.ridge_coefficients, strict=True)
-        )
+    def trend_of(
+        self, features: Features, basis: PiecewiseLinearBasis, basis_values: Floats32
+    ) -> Any:
+        """Give the `trend` of `trend_parts`, without the cost of making a sparse matrix."""
+        of_numbers, of_levels, *of_vectors = self.ridge_coefficients
+        total = _product(_number_part(basis, basis_values), of_numbers)
+        if starts := list(accumulate(features.n_levels, initial=0))[:-1]:
+            scales = (features.codes >= 0)[:, :, None] * np.float32(_ONE_HOT_SCALE)
+            terms = of_levels[features.codes + starts] * scales
+            total = total + terms.cumsum(axis=1)[:, -1]  # Unlike `sum`, this adds in order.
+        return sum(map(_product, _vector_parts(features), of_vectors), total)
 
     def transform(self, codes: NDArray[np.int32], parts: list[Any]) -> Floats32:
         """Give all the coordinates, as (coordinate, row)."""

@@ -1,0 +1,165 @@
+"""The embedding that mixes the columns: its parts against plain versions, and the whole in use."""
+
+import copy
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import nearkin as nk
+from nearkin.auto.metric import train_networks
+from nearkin.auto.metric.knots import change_points
+from nearkin.auto.metric.network import Networks
+
+
+def plain_coordinates(positions, tables, first_layer, second_layer):
+    slots = np.arange(tables.shape[1])
+    channels = [
+        np.interp(own, slots, values)
+        for own, table in zip(positions.T, tables, strict=True)
+        for values in table.T
+    ]
+    products = np.column_stack([*channels, np.ones(len(positions))]) @ first_layer
+    return np.maximum(products[:, :-32], 0) @ second_layer + products[:, -32:]
+
+
+RNG = np.random.default_rng(0)
+LAYERS = [RNG.normal(size=shape) for shape in [(2, 4, 5, 3), (2, 13, 96), (2, 64, 32), (64, 32)]]
+POSITIONS = np.vstack([RNG.uniform(0, 4, (30, 4)), [0, 4, -7, 1e30]])
+
+
+@pytest.mark.simd
+def test_the_kernel_equals_plain_networks_in_any_batch():
+    *layers, projection = LAYERS
+    joined = np.hstack([plain_coordinates(POSITIONS, *own) for own in zip(*layers, strict=True)])
+    points = Networks(*LAYERS).embed(POSITIONS)
+    assert_allclose(points, joined @ projection, atol=1e-2)
+    assert_array_equal(Networks(*LAYERS).embed(POSITIONS[7:8]), points[7:8])
+
+
+@pytest.mark.parametrize("damaged", range(4))
+def test_layers_that_do_not_fit_are_refused(damaged):
+    with pytest.raises(ValueError, match="do not fit"):
+        Networks(*(one[:, 1:] if at == damaged else one for at, one in enumerate(LAYERS)))
+
+
+@pytest.mark.boundscheck
+def test_the_gradient_equals_finite_differences():
+    rng = np.random.default_rng(1)
+    initial, basis, *values = (
+        rng.normal(0, 0.4, shape).astype(np.float32)
+        for shape in [(4, 5, 3), (4, 5, 5), (4, 5, 3), (4, 1, 1), (13, 96), (64, 32)]
+    )
+    rows = np.arange(len(POSITIONS))
+    inputs = train_networks.Inputs(POSITIONS, initial, basis, rows, rows, rows, True)
+    parameters = train_networks.Parameters(*values)
+    upstream = rng.normal(size=(32, len(rows))).astype(np.float32)
+    tables = parameters.tables(inputs)
+    found = train_networks.forward(inputs, parameters, tables, rows)
+    gradient = train_networks.backward(inputs, parameters, tables, rows, found, upstream)
+
+    def loss(coefficients, gates, *layers):
+        own_tables = (initial + basis @ coefficients) * np.exp(gates)
+        return (plain_coordinates(POSITIONS, own_tables, *layers) * upstream.T).sum()
+
+    for at, own in enumerate(gradient):
+        step = rng.normal(0, 1e-7, own.shape)
+        up, down = ([*values[:at], values[at] + one, *values[at + 1 :]] for one in (step, -step))
+        assert (own * step).sum() == pytest.approx((loss(*up) - loss(*down)) / 2, rel=1e-3)
+
+
+def test_knots_find_a_threshold_and_an_odd_value_and_nothing_in_noise():
+    rng = np.random.default_rng(0)
+    numbers, noise = rng.integers(0, 100, 5000).astype(float), rng.normal(size=(5000, 1))
+    effect = 2 * (numbers >= 80) + 3 * (numbers == 31)
+    assert change_points(numbers, noise + effect[:, None]).tolist() == [30, 31, 32, 79, 80]
+    assert not len(change_points(numbers, noise))
+
+
+def ridges(n_rows, seed):
+    """The target follows one direction that no column points in."""
+    rng = np.random.default_rng(seed)
+    X = pd.DataFrame(rng.normal(size=(n_rows, 6)), columns=[*"abcde", "noise"])
+    X["town"] = rng.choice(["Ayr", "Bath", "Zanzibar"], n_rows, p=[0.5, 0.45, 0.05])
+    y = np.cos(X[list("abcde")].sum(axis=1)) + (X["town"] == "Zanzibar")
+    return X, y.to_numpy() + rng.normal(0, 0.3, n_rows)
+
+
+X, Y = ridges(900, 0)
+NEW_X, NEW_Y = ridges(1500, 1)
+
+
+@pytest.fixture(scope="module")
+def model():
+    model = nk.AutoRegressor(n_jobs=2).fit(X, Y)
+    assert model.models_[0]["scaling"] == "network"
+    return model
+
+
+def test_mixing_the_columns_beats_weighing_them(model):
+    weighed = nk.AutoRegressor(metric="manhattan").fit(X, Y)
+    assert model.score(NEW_X, NEW_Y) > max(0.75, weighed.score(NEW_X, NEW_Y) + 0.1)
+    assert model.column_weights_["noise"] < 0.02
+
+
+def test_neither_order_nor_threads_change_the_networks(model):
+    again = nk.AutoRegressor(n_jobs=1).fit(X.iloc[::-1, ::-1], Y[::-1])
+    assert_array_equal(again.predict_interval(NEW_X[:50]), model.predict_interval(NEW_X[:50]))
+    assert_array_equal(again.predict(None)[::-1], model.predict(None))
+
+
+def test_intervals_cover(model):
+    low, high = model.predict_interval(NEW_X).T
+    assert 0.88 < np.mean((low <= NEW_Y) & (high >= NEW_Y)) < 0.96
+
+
+def test_own_rows_are_no_easier_than_new_ones(model):
+    assert -0.1 < model.score(None, Y) - model.score(NEW_X, NEW_Y) < 0.01
+
+
+def test_explanations_share_the_distance_among_the_columns_that_differ(model):
+    query = X[3:4].assign(b=X["b"][3] + 0.02)
+    (why,) = model.explain(query)
+    assert why.shares @ Y[why.ids] == pytest.approx(model.predict(query)[0])
+    assert list(why.columns) == list(X)
+    assert_allclose(why.contributions.sum(axis=1), why.distances)
+    assert why.contributions[list(why.ids).index(3)].nonzero()[0].tolist() == [1]
+
+
+def test_a_forgotten_level_is_like_one_never_seen(model):
+    is_rare = (X["town"] == "Zanzibar").to_numpy()
+    forgetful = copy.copy(model).forget(np.flatnonzero(is_rare))
+    tables = (one._ensemble.members[0].embedding.networks.tables for one in (model, forgetful))
+    assert [one[:, -1, 3].any() for one in tables] == [True, False]
+    assert_array_equal(forgetful.transform(X[~is_rare]), model.transform(X[~is_rare]))
+
+
+def test_a_late_level_is_learned_and_saved(model, tmp_path):
+    late = NEW_X[:200].assign(town="Cork")
+    extended = copy.copy(model).partial_fit(late[:150], NEW_Y[:150] + 50)
+    predictions = extended.predict(late[150:])
+    assert np.abs(predictions - NEW_Y[150:200] - 50).mean() < 1
+    assert np.abs(extended.predict(None)[900:] - NEW_Y[:150] - 50).mean() < 1
+    nk.save(extended, tmp_path / "model.nk")
+    for loaded in nk.load(tmp_path / "model.nk"), pickle.loads(pickle.dumps(extended)):
+        assert_array_equal(loaded.predict(late[150:]), predictions)
+
+
+def test_a_wild_number_is_clipped_and_far_out(model):
+    wild, wilder = (NEW_X[:5].assign(a=value) for value in (1e6, 1e200))
+    assert_array_equal(model.predict(wild), model.predict(wilder))
+    assert model.far_out(wild).all()
+
+
+def test_times_that_come_later_stay_apart():
+    days = np.arange(900) // 10
+    start = np.datetime64("2020-01-01")
+    timed = nk.AutoRegressor().fit(X.assign(day=start + days), Y + days / 90)
+    assert (timed.time_column_, timed.models_[0]["scaling"]) == ("day", "network")
+    for day, level in (300, 10), (600, 20):
+        timed.partial_fit(NEW_X[:400].assign(day=start + day), NEW_Y[:400] + level)
+    for day, level in (300, 10), (600, 20):
+        predictions = timed.predict(NEW_X[400:500].assign(day=start + day))
+        assert np.abs(predictions - NEW_Y[400:500] - level).mean() < 1
