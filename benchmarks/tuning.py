@@ -16,6 +16,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import nearkin as nk
+from benchmarks.boosting import CatBoost, LightGBM
 from benchmarks.data import load
 from benchmarks.harness import report, report_ratio, report_speedup, seconds
 
@@ -107,6 +108,8 @@ def _models(is_classes: bool) -> dict[str, Any]:
         "nearkin": getattr(nk, f"Auto{job}")(),
         "forest": _encoded(getattr(ensemble, f"RandomForest{job}")(random_state=0, n_jobs=-1)),
         "boosting": _encoded(getattr(ensemble, f"HistGradientBoosting{job}")(random_state=0)),
+        "CatBoost": CatBoost(is_classes),
+        "LightGBM": LightGBM(is_classes),
         "scaled 5-NN": _encoded(getattr(neighbors, f"KNeighbors{job}")()),
     }
 
@@ -162,7 +165,7 @@ def _compare(tables: list[Table], max_interval_score: float) -> None:
         shown = (
             f"{key} {value:.3f}"
             for key, value in result.items()
-            if key not in ("boosting s", "scaled 5-NN s")
+            if key not in ("boosting s", "LightGBM s", "scaled 5-NN s")
         )
         print(f"  {table.name:<15}{', '.join(shown)}", flush=True)
     for is_classes, score in (True, "accuracy"), (False, "R²"):
@@ -170,11 +173,13 @@ def _compare(tables: list[Table], max_interval_score: float) -> None:
         means = {name: np.mean([result[name] for result in chosen]) for name in _models(is_classes)}
         details = ", ".join(f"{name} {mean:.3f}" for name, mean in means.items())
         report(
-            f"mean {score}, over the better tree model's",
+            f"mean {score}, over the forest's or boosting's",
             details,
             means["nearkin"] / max(means["forest"], means["boosting"]),
             at_least=1,
         )
+        ratio = means["nearkin"] / means["CatBoost"]
+        report(f"mean {score}, over CatBoost's", "", ratio, at_least=0.99)
     times = {
         name: sum(result[f"{name} s"] for result in results.values())
         for name in ("nearkin", "forest")
