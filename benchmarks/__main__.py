@@ -29,6 +29,7 @@ def main() -> None:
     from benchmarks import (
         applications,
         approximate,
+        boosting,
         calls,
         cases,
         exact,
@@ -53,6 +54,7 @@ def main() -> None:
             applications,
             wide,
             tuning,
+            boosting,
             cases,
             approximate,
             reasons,

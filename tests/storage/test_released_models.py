@@ -109,8 +109,9 @@ def test_every_released_class_is_in_some_released_file():
 
 def test_every_class_added_since_survives_a_round_trip(tmp_path):
     released = json.loads((FOLDER / "names.json").read_text())
-    X = [[[row, row % 3], row % 2] for row in range(12)]
-    model = nk.AutoRegressor().fit(X, np.arange(12.0))
+    rows = np.random.default_rng(0).normal(size=(700, 4))
+    X = [[row[:3], row[3]] for row in rows.tolist()]
+    model = nk.AutoRegressor().fit(X, np.cos(rows.sum(axis=1)))  # This takes a network.
     nk.save(model, tmp_path / "model.nk")
     document, _ = container.read(tmp_path / "model.nk")
     assert {name for name, _ in stored_objects(document)} >= set(IN_FILES) - set(released)
