@@ -140,6 +140,18 @@ class CrossFitted:
             ensemble = replace(first, further_outputs=tuple(others))
             yield positions, ensemble, Queries(rows, queries.allowed).take(positions)
 
+    def fold_models(self, model: Model) -> Iterator[tuple[Ids, Model]]:
+        """Yield the ids of each fold, and a copy of the model whose distances have not seen them.
+
+        The copy still holds those rows. It has the first output only.
+        """
+        for fold, members in enumerate(self._members[0]):
+            result = copy.copy(model)
+            vars(result)["_ensemble"] = replace(
+                self._outputs[0], members=members, further_outputs=()
+            )
+            yield self._ids[self._folds[:, 0] == fold], result
+
     def models(self, model: Model, X: Any, ids: Ids) -> Iterator[tuple[Positions, Model, Any]]:
         """Do what `ensembles` does, with a copy of the model for each ensemble."""
         rows = self._outputs[0].schema.align_columns(as_rows(X), type(model).__name__)

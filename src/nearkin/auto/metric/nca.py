@@ -9,9 +9,10 @@ Arrays are (coordinate, row). A `pair_gradient` holds the derivative of the loss
 each pair, as (query, reference).
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats32, Positions
 from nearkin.simd.across import lane_min, lane_sum
@@ -125,31 +126,6 @@ def _fill_softmax(
             store(weights, at, load(weights, at, REFERENCE_TILE) * factor)
 
 
-@kernel
-def _softmax_backward(
-    predictions: Floats32,
-    values: Floats32,
-    factors: Floats32,
-    distances: Floats32,
-    divides: bool,
-    weights: Floats32,
-) -> None:
-    """Turn the weights into the `pair_gradient`, over the distance if it `divides`.
-
-    `values` has one row, or one for each query.
-    """
-    n_queries, n_references = weights.shape
-    for query in range(n_queries):
-        start = query % values.shape[0] * n_references
-        for first in range(0, n_references, REFERENCE_TILE):
-            at = query * n_references + first
-            errors = predictions[query] - load(values, start + first, REFERENCE_TILE)
-            derivative = errors * load(weights, at, REFERENCE_TILE) * factors[query]
-            if divides:
-                derivative = derivative / load(distances, at, REFERENCE_TILE)
-            store(weights, at, derivative)
-
-
 class RowBatch(NamedTuple):
     """The queries, or the references."""
 
@@ -184,18 +160,14 @@ def _distances(queries: RowBatch, references: RowBatch, mismatches: Floats32, p:
         _capped_manhattan(all_left, all_right, all_caps, distances)
         return distances
     # With the squared lengths as two more coordinates, one product gives the squared distances.
-    left = np.vstack([-2 * _with_ones(left), np.einsum("ij,ij->j", left, left)])
-    right = np.vstack([right, np.einsum("ij,ij->j", right, right) / -2, np.ones_like(right[:1])])
+    left = np.vstack([-2 * left, np.ones_like(left[:1]), np.einsum("ij,ij->j", left, left)])
+    right = np.vstack([right, np.einsum("ij,ij->j", right, right), np.ones_like(right[:1])])
     if len(caps):
         _capped_manhattan(left_codes, right_codes, caps, distances)
         distances += left.T @ right
     else:
         np.matmul(left.T, right, out=distances)
     return np.sqrt(np.maximum(distances, _MIN_SQUARED_DISTANCE, out=distances), out=distances)
-
-
-def _with_ones(coordinates: Floats32) -> Floats32:
-    return np.vstack([coordinates, np.ones_like(coordinates[:1])])
 
 
 def _softmax_weights(queries: RowBatch, references: RowBatch, distances: Floats32) -> Floats32:
@@ -219,6 +191,25 @@ def held_out_loss(queries: RowBatch, references: RowBatch, is_regression: bool) 
     return float(np.average(losses, weights=queries.sample_weight))
 
 
+def softmax_backward(
+    predictions: NDArray[Any], values: NDArray[Any], factors: NDArray[Any], weights: NDArray[Any]
+) -> NDArray[Any]:
+    """Give the `pair_gradient`, in the weights' place; `factors` is that of the predictions."""
+    weights *= predictions[:, None] - values
+    weights *= factors[:, None]
+    return weights
+
+
+def euclidean_backward(
+    left: NDArray[Any], right: NDArray[Any], pair_gradient: NDArray[Any]
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Back-propagate from half the pairs' squared distances to the queries and the references."""
+    return (
+        left * pair_gradient.sum(axis=1) - right @ pair_gradient.T,
+        right * pair_gradient.sum(axis=0) - left @ pair_gradient,
+    )
+
+
 def loss_gradient(
     queries: RowBatch,
     references: RowBatch,
@@ -238,7 +229,7 @@ def loss_gradient(
     # A prediction is a weighted mean of `values`: of the targets, or of having the query's class.
     if is_regression:
         values = references.targets
-        predictions = (weights @ values).astype(np.float32, copy=False)
+        predictions = weights @ values
         residuals = predictions - queries.targets
         mse = float(np.average(residuals**2, weights=queries.sample_weight))
         running_mse = mse if running_mse is None else 0.8 * running_mse + 0.2 * mse
@@ -250,10 +241,8 @@ def loss_gradient(
         predictions = np.einsum("ij,ij->i", weights, values)
         prediction_gradient = -1 / (predictions + probability_offset)
     sample_weight = queries.sample_weight
-    factors = (prediction_gradient * sample_weight / sample_weight.sum()).astype(np.float32)
-    pair_gradient = weights
-    values = np.ascontiguousarray(values, np.float32).reshape(-1, weights.shape[1])
-    _softmax_backward(predictions, values, factors, distances, p == 2, pair_gradient)
+    factors = prediction_gradient * sample_weight / sample_weight.sum()
+    pair_gradient = softmax_backward(predictions, values, factors, weights)
 
     left, right = queries.coordinates, references.coordinates
     if p == 1:
@@ -261,9 +250,8 @@ def loss_gradient(
         reference_gradient = np.zeros_like(right)
         _manhattan_backward(left, right, pair_gradient, query_gradient, reference_gradient)
     else:
-        of_right, of_left = _with_ones(right) @ pair_gradient.T, _with_ones(left) @ pair_gradient
-        query_gradient = left * of_right[-1] - of_right[:-1]
-        reference_gradient = right * of_left[-1] - of_left[:-1]
+        pair_gradient /= distances
+        query_gradient, reference_gradient = euclidean_backward(left, right, pair_gradient)
     sums = np.empty(len(mismatches), np.float32)
     _sum_over_mismatches(queries.codes, references.codes, pair_gradient, sums)
     return Gradient(query_gradient, reference_gradient, sums * mismatches**p, running_mse or 0.0)

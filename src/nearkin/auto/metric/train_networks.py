@@ -96,7 +96,8 @@ class Inputs(NamedTuple):
 def _table_layouts(features: Features, knots: list[Floats]) -> tuple[Floats, Floats32, Floats32]:
     """Give the first three fields of `Inputs`."""
     n_slots = max([2, *map(len, knots), *(1 + min(one, _MAX_LEVELS) for one in features.n_levels)])
-    positions = table_positions(features, knots, n_slots)
+    # Interpolating overflows between knots that are extremely near or far.
+    positions = np.fmin(np.fmax(table_positions(features, knots, n_slots), 0), n_slots - 1)
     initial = np.zeros((positions.shape[1], n_slots, N_CHANNELS), np.float32)
     basis = np.zeros((positions.shape[1], n_slots, n_slots), np.float32)
     for at, own in enumerate(positions.T):
