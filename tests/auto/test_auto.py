@@ -81,7 +81,7 @@ def test_row_order_and_threads_do_not_change_a_classifier(classifier):
 def test_the_order_of_the_columns_does_not_change_a_model(regressor):
     model = nk.AutoRegressor().fit(X.iloc[:, ::-1], SPEND)
     assert_array_equal(model.predict_interval(NEW_X[:99]), regressor.predict_interval(NEW_X[:99]))
-    assert list(model.explain(NEW_X[:1])[0].columns[:2]) == ["joined", "member"]
+    assert list(model.explain(NEW_X[:1])[0].columns[:2]) == ["joined", "branch"]
 
 
 def test_nor_does_that_of_unnamed_columns_with_the_same_values():
