@@ -11,7 +11,9 @@ from nearkin._utils.arrays import Positions
 from nearkin._utils.progress import tracked
 from nearkin.auto.base import ensemble_of, fit_for_familiar_rows
 from nearkin.auto.estimators import AutoClassifier, AutoModel
+from nearkin.auto.leave_one_out import CrossFitted
 from nearkin.auto.metric.embedding import LearnedEmbedding
+from nearkin.auto.metric.network import NetworkEmbedding
 from nearkin.diagnostics.sample import Sample
 from nearkin.tables.containers import take_rows
 
@@ -68,10 +70,14 @@ def held_out_models(model: AutoModel, table: Any, y: NDArray[Any]) -> list[HeldO
 
     Usually that is the model itself. But a distance learned from words or rare levels puts each
     training row among others of its target, even a wrong one. It is then cross-fitted: learned
-    again without each fold of the rows.
+    again without each fold of the rows. Networks do so too, and have their folds already.
     """
     everyone = np.arange(len(y))
     if len(y) < _MIN_ROWS_FOR_FOLDS or not _can_memorize(model, table):
+        ensemble = ensemble_of(model)
+        if any(isinstance(member.embedding, NetworkEmbedding) for member in ensemble.members):
+            by_fold = CrossFitted(ensemble).fold_models(model)
+            return [HeldOut.of(own, table, everyone, rows) for rows, own in by_fold]
         return [HeldOut.of(model, table, everyone, everyone)]
     order = np.lexsort((ensemble_of(model).schema.encode(table).hashes(), y))
     models = []
