@@ -78,9 +78,9 @@ def test_masked_ridges_equal_scikit_learns(n_sparse):
 
 
 def selected(answers, candidates, search_costs, is_regression=True):
-    zeros = np.zeros(len(answers))
+    zeros, answers = np.zeros(len(answers)), np.array(answers)[:, :, None]
     models = HeldOutModels(*map(np.array, (candidates, answers, search_costs)), zeros, zeros)
-    truth = Truth(np.full(2, 0.0 if is_regression else 0.5), np.ones(2), is_regression)
+    truth = Truth(np.full((2, 1), 0.0 if is_regression else 0.5), np.ones(2), is_regression)
     return greedy_ensemble_selection(models, truth, 8, n_rows=10_000)
 
 

@@ -17,6 +17,8 @@ _PRICE = 0.0005
 _MIN_ROWS_FOR_FULL_PRICE = 3000  # With fewer, errors are less certain and averaging gains more.
 # Networks are validated one by one and then joined, which lowers their error by about this share.
 _BAGGING_GAIN = 0.025
+_MAX_BRIER_ROWS = 1000
+_MAX_BRIER_VALUES = 30_000
 _PRIOR_SHARE = 0.005  # It keeps the log loss finite.
 
 
@@ -24,31 +26,44 @@ class HeldOutModels(NamedTuple):
     """The models to choose from. Each is one candidate embedding under one set of parameters."""
 
     candidates: Positions
-    answers: Floats  # (model, row): a standard score, or the vote for the row's own class.
+    answers: Floats  # (model, row, value); see `Truth`.
     search_costs: Floats  # The models of one candidate share the dearest of their searches.
     own_costs: Floats
     is_bagged: Floats
 
 
 class Truth(NamedTuple):
-    """The held-out rows."""
+    """The held-out rows, as (row, value).
 
-    targets: Floats  # Their standard scores, or else the priors of their classes.
+    Under the squared error, the values are a standard score or the one-hot class. Under the log
+    loss, an answer is the vote for the row's own class, and the target is that class's prior.
+    """
+
+    targets: Floats
     sample_weight: Floats
-    is_regression: bool
+    is_squared: bool
 
     def take(self, rows: Any) -> "Truth":
         """Select rows."""
-        return Truth(self.targets[rows], self.sample_weight[rows], self.is_regression)
+        return Truth(self.targets[rows], self.sample_weight[rows], self.is_squared)
 
     def log_errors(self, answers: Floats) -> Floats:
-        """Give the log of the RMSE, or of the log loss, for each row of answers."""
-        if self.is_regression:
+        """Give the log of each model's root mean squared error, or of its log loss."""
+        if self.is_squared:
             losses = np.square(answers - self.targets)
         else:
             losses = -np.log((1 - _PRIOR_SHARE) * answers + _PRIOR_SHARE * self.targets)
-        means = np.average(losses, axis=1, weights=self.sample_weight / self.sample_weight.max())
-        return np.asarray(np.log(means + 1e-12) / (2 if self.is_regression else 1))
+        weights = self.sample_weight / self.sample_weight.max()
+        means = np.average(losses.sum(axis=2), axis=1, weights=weights)
+        return np.asarray(np.log(means + 1e-12) / (2 if self.is_squared else 1))
+
+
+def suits_brier_score(n_rows: int, n_classes: int) -> bool:
+    """Tell whether classes are to be judged by the squared error, and not by the log loss.
+
+    On few held-out rows, the log loss hangs on the one or two that are the most surprising.
+    """
+    return n_rows <= _MAX_BRIER_ROWS and 0 < n_rows * n_classes <= _MAX_BRIER_VALUES
 
 
 def price_of_time(n_rows: int) -> float:
@@ -83,7 +98,7 @@ def greedy_ensemble_selection(
     price = price_of_time(n_rows)
     chosen: list[int] = []
     objectives = []
-    total = np.zeros(models.answers.shape[1])
+    total = np.zeros(models.answers.shape[1:])
     paid = 0.0
     # What each model would add to the cost.
     searches, own_costs = models.search_costs.copy(), models.own_costs.copy()

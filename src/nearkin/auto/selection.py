@@ -8,7 +8,13 @@ import numpy as np
 from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.threads import blocks, map_each
 from nearkin.algorithms.config import SearchParams
-from nearkin.auto.blending import HeldOutModels, Truth, costs, greedy_ensemble_selection
+from nearkin.auto.blending import (
+    HeldOutModels,
+    Truth,
+    costs,
+    greedy_ensemble_selection,
+    suits_brier_score,
+)
 from nearkin.auto.folds import CVPlan, Fold
 from nearkin.auto.grid import param_grid
 from nearkin.auto.members import LOCAL_VARIANCE_PARAMS, shared_search
@@ -82,7 +88,7 @@ class Selection(NamedTuple):
 
 
 class _FoldResult(NamedTuple):
-    """What one embedding gives for one fold's validation rows, in the forms of `Selection`."""
+    """What one embedding gives for one fold's validation rows, with the answers that `Truth` takes."""
 
     predictions: dict[PredictParams, Floats]
     variances: Floats
@@ -170,8 +176,19 @@ def calibration_votes(
     return rows, votes[rows]
 
 
+def _own_values(data: TuningData, rows: Positions, expected: Floats) -> Floats:
+    """Pick each row's predicted target, or the vote for its own class."""
+    columns = 0 if data.is_regression else data.targets[rows].astype(np.intp)
+    return expected[np.arange(len(rows)), columns]
+
+
 def _predict_fold(
-    data: TuningData, embedding: Embedding, fold: Fold, fixed: FixedParams, n_jobs: int | None
+    data: TuningData,
+    embedding: Embedding,
+    fold: Fold,
+    fixed: FixedParams,
+    is_brier: bool,
+    n_jobs: int | None,
 ) -> _FoldResult:
     """Predict a fold's validation rows under every set of parameters, from one search."""
     points = embedding.transform(data.features)
@@ -187,8 +204,10 @@ def _predict_fold(
     search = shared_search(training_set, points[rows], all_params, left_out)
     # One dense result is held at a time, since there may be thousands of classes.
     results = map(search.expected_targets, search.all_params)
-    columns = 0 if data.is_regression else data.targets[rows].astype(np.intp)
-    predictions = {params: next(results)[np.arange(len(rows)), columns] for params in grid}
+    predictions = {
+        params: next(results) if is_brier else _own_values(data, rows, next(results))[:, None]
+        for params in grid
+    }
     variances = _IDENTITY_SCALER.variances(next(results)) if data.is_regression else np.zeros(0)
     return _FoldResult(predictions, variances, [costs(points, one, is_network) for one in grid])
 
@@ -199,6 +218,15 @@ def class_priors(data: TuningData) -> Floats:
     sorted_weights = data.sample_weight[order]
     totals = np.bincount(data.targets[order].astype(np.intp), sorted_weights)
     return np.asarray(totals / sorted_weights.sum())
+
+
+def _truth(data: TuningData, rows: Positions, is_brier: bool) -> Truth:
+    targets = data.targets[rows, None]
+    if is_brier:
+        targets = (targets == np.arange(data.n_classes)).astype(float)
+    elif not data.is_regression:
+        targets = class_priors(data)[targets.astype(np.intp)]
+    return Truth(targets, data.sample_weight[rows], data.is_regression or is_brier)
 
 
 def _weights_by_candidate(
@@ -242,12 +270,14 @@ def select_ensemble(
     If `is_nested`, each fold's predictions are those of a selection made on the other folds. A few
     periods or groups cannot both choose the models and calibrate them.
     """
+    rows = np.concatenate([fold.validation_rows for fold in plan.folds])
+    is_brier = suits_brier_score(len(rows), data.n_classes)
     tasks = [pair for one in candidates for pair in zip(one.by_fold, plan.folds, strict=True)]
     # A thread for each task overlaps the NumPy between the searches too, but holds its own index.
     is_small = data.features.n_rows <= _MAX_ROWS_FOR_PARALLEL_FOLDS
     outer_jobs, inner_jobs = (n_jobs, 1) if is_small else (1, n_jobs)
     by_task = map_each(
-        lambda task: _predict_fold(data, *task, fixed, inner_jobs),
+        lambda task: _predict_fold(data, *task, fixed, is_brier, inner_jobs),
         tasks,
         outer_jobs,
         "Choosing k and the weights",
@@ -266,11 +296,7 @@ def select_ensemble(
         own_costs,
         np.array([isinstance(candidates[at].final, NetworkEmbedding) for at, _ in keys], float),
     )
-    rows = np.concatenate([fold.validation_rows for fold in plan.folds])
-    targets = data.targets[rows]
-    if not data.is_regression:
-        targets = class_priors(data)[targets.astype(np.intp)]
-    truth = Truth(targets, data.sample_weight[rows], data.is_regression)
+    truth = _truth(data, rows, is_brier)
 
     is_one_model = not fixed.blend or fixed.n_neighbors is not None or fixed.edit
     max_size = 1 if is_one_model else _MAX_ENSEMBLE_SIZE
@@ -279,6 +305,7 @@ def select_ensemble(
     mean = _mean_prediction(models.answers, counts)
     if is_nested and len(plan.folds) > 1:
         mean = _nested_predictions(plan, models, truth, max_size, len(plan.sample))
+    mean = _own_values(data, rows, mean) if is_brier else mean[:, 0]
     first_member = next(iter(weights))
     variances = np.concatenate([result.variances for result in results[first_member]])
     return Selection(weights, rows, mean, variances)
