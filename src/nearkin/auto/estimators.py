@@ -11,8 +11,9 @@ from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags
 
 from nearkin._utils.arrays import Floats, Positions
-from nearkin.auto.base import AUTO_ATTRIBUTES, AUTO_PARAMETERS, Parts
+from nearkin.auto.base import Parts
 from nearkin.auto.conformal import check_coverage
+from nearkin.auto.docstrings import AUTO_ATTRIBUTES, AUTO_PARAMETERS
 from nearkin.auto.selection import FixedParams
 from nearkin.auto.similarity import AutoWithDistance
 from nearkin.auto.target_scaler import TargetScaler
