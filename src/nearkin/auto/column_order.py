@@ -6,6 +6,7 @@ learning, and the rounding of every sum.
 
 from collections import defaultdict
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +25,7 @@ def in_content_order(
     if len(schema.encodings) < 2:
         return schema, features
     of_targets = content_hashes(np.unique(targets, return_inverse=True)[1][:, None], seed=1)
-    matrices = features.numbers.T[:, :, None], features.codes.T[:, :, None], features.vectors
+    matrices: Any = features.numbers.T[:, :, None], features.codes.T[:, :, None], features.vectors
     keys: dict[str, list[int]] = defaultdict(list)
     for names, of_kind in zip(features.sources, matrices, strict=True):
         for name, matrix in zip(names, of_kind, strict=True):

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,7 +30,8 @@ LOCAL_VARIANCE_PARAMS = PredictParams(30, "gaussian", "mean", 1.0)
 
 
 @stored
-class Softmax(NamedTuple):
+@dataclass(frozen=True)
+class Softmax:
     """The weights exp(−sharpness × distance), under which a learned distance was trained."""
 
     sharpness: float

@@ -88,7 +88,7 @@ class Selection(NamedTuple):
 
 
 class _FoldResult(NamedTuple):
-    """What one embedding gives for one fold's validation rows, with the answers that `Truth` takes."""
+    """What one embedding gives for one fold's validation rows, in the forms of `Truth`."""
 
     predictions: dict[PredictParams, Floats]
     variances: Floats

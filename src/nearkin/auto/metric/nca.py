@@ -173,9 +173,11 @@ def _distances(queries: RowBatch, references: RowBatch, mismatches: Floats32, p:
 def _softmax_weights(queries: RowBatch, references: RowBatch, distances: Floats32) -> Floats32:
     """Give each reference's weight in each query's prediction."""
     weights = np.empty(distances.shape, np.float32)
-    groups = (np.ascontiguousarray(one.groups, np.intp) for one in (queries, references))
+    own_groups, groups = (
+        np.ascontiguousarray(one.groups, np.intp) for one in (queries, references)
+    )
     sample_weight = np.ascontiguousarray(references.sample_weight, np.float32)
-    _fill_softmax(np.ascontiguousarray(distances, np.float32), *groups, sample_weight, weights)
+    _fill_softmax(distances, own_groups, groups, sample_weight, weights)
     return weights
 
 

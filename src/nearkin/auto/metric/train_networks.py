@@ -8,6 +8,7 @@ from operator import methodcaller
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Floats32, Positions
 from nearkin._utils.progress import report
@@ -38,6 +39,9 @@ _N_HIDDEN = 128
 
 _BATCH_ROWS = 256
 _MULTICLASS_BATCH_ROWS = 384  # A row needs others of its class in its batch.
+# A network that is still learning after so many steps gets larger batches, to learn finer detail.
+_LATE_STEP = 400
+_LATE_BATCH_ROWS = 512
 _MAX_STEPS = 900  # Or one for every `_ROWS_PER_STEP`, if that is more.
 _ROWS_PER_STEP = 18
 _LEARNING_RATE = 0.01
@@ -186,7 +190,7 @@ def backward(
 class _Trainer:
     """One network in training. Its parameters lie in one flat vector."""
 
-    def __init__(self, inputs: Inputs, is_held_out: np.ndarray, seed: int) -> None:
+    def __init__(self, inputs: Inputs, is_held_out: NDArray[np.bool_], seed: int) -> None:
         self._inputs = inputs
         self._rows = np.flatnonzero(~is_held_out)
         self._held_out = np.flatnonzero(is_held_out)[:_MAX_CHECKED_QUERIES]
@@ -214,7 +218,7 @@ class _Trainer:
         self._moments = np.zeros((2, len(deviations)), np.float32)
         self._average = self._values.copy()
 
-    def _flat(self, *parts: float | np.ndarray) -> Floats32:
+    def _flat(self, *parts: float | Floats) -> Floats32:
         by_part = zip(parts, self._shapes, strict=True)
         return np.concatenate([np.broadcast_to(*one) for one in by_part], None, dtype=np.float32)
 
@@ -224,6 +228,8 @@ class _Trainer:
 
     def _gradient(self, parameters: Parameters) -> Floats32:
         inputs = self._inputs
+        if self._n_steps == _LATE_STEP and len(self._rows) >= 8 * _LATE_BATCH_ROWS:
+            self._batch_rows = _LATE_BATCH_ROWS
         if len(self._unvisited) < self._batch_rows:
             self._unvisited = self._rng.permutation(self._rows)
         rows, self._unvisited = np.split(self._unvisited, [self._batch_rows])
@@ -263,11 +269,11 @@ class _Trainer:
         n_references = min(len(self._rows), _MAX_CHECKED_REFERENCES)
         references = self._rows[: n_references - n_references % REFERENCE_TILE]
         tables = average.tables(self._inputs)
-        batches = (
+        queries, others = (
             forward(self._inputs, average, tables, rows).batch
             for rows in (self._held_out, references)
         )
-        return held_out_loss(*batches, self._inputs.is_regression), average
+        return held_out_loss(queries, others, self._inputs.is_regression), average
 
 
 @kernel
