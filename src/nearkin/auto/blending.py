@@ -16,7 +16,7 @@ from nearkin.predict.predict import PredictParams
 _PRICE = 0.0005
 _MIN_ROWS_FOR_FULL_PRICE = 3000  # With fewer, errors are less certain and averaging gains more.
 # Networks are validated one by one and then joined, which lowers their error by about this share.
-_BAGGING_GAIN = 0.015
+_BAGGING_GAIN = 0.03
 _MAX_BRIER_ROWS = 1000
 _MAX_BRIER_VALUES = 30_000
 _PRIOR_SHARE = 0.005  # It keeps the log loss finite.
