@@ -38,11 +38,7 @@ _MIN_LEVEL_ROWS = 10
 _N_HIDDEN = 128
 
 _BATCH_ROWS = 256
-# Larger batches are for many classes, as a row needs others of its own beside it. They also let a
-# large table's networks learn finer detail, if they are still learning at the late step.
-_LARGE_BATCH_ROWS = 384
-_LATE_STEP = 400
-_MIN_LATE_ROWS = 4000
+_MULTICLASS_BATCH_ROWS = 384  # A row needs others of its class in its batch.
 _MAX_STEPS = 900  # Or one for every `_ROWS_PER_STEP`, if that is more.
 _ROWS_PER_STEP = 18
 _LEARNING_RATE = 0.01
@@ -198,7 +194,7 @@ class _Trainer:
         self._rng = np.random.default_rng(seed)
         self._unvisited = self._rows[:0]  # In this epoch.
         is_multiclass = not inputs.is_regression and inputs.targets.max() > 1
-        self._batch_rows = _LARGE_BATCH_ROWS if is_multiclass else _BATCH_ROWS
+        self._batch_rows = _MULTICLASS_BATCH_ROWS if is_multiclass else _BATCH_ROWS
         self._n_steps = 0
         self._running_mse: float | None = None
 
@@ -229,8 +225,6 @@ class _Trainer:
 
     def _gradient(self, parameters: Parameters) -> Floats32:
         inputs = self._inputs
-        if self._n_steps == _LATE_STEP and len(self._rows) >= _MIN_LATE_ROWS:
-            self._batch_rows = _LARGE_BATCH_ROWS
         if len(self._unvisited) < self._batch_rows:
             self._unvisited = self._rng.permutation(self._rows)
         rows, self._unvisited = np.split(self._unvisited, [self._batch_rows])
@@ -351,7 +345,7 @@ def suits_networks(sample: Features, plan: CVPlan) -> bool:
         return False
     return (
         sample.n_rows >= _MIN_ROWS
-        and sample.n_rows - np.bincount(plan.parts).max() >= _LARGE_BATCH_ROWS
+        and sample.n_rows - np.bincount(plan.parts).max() >= _MULTICLASS_BATCH_ROWS
     )
 
 
