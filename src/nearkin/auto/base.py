@@ -11,6 +11,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 
 from nearkin._utils.arrays import Floats, Positions
+from nearkin._utils.progress import as_job
 from nearkin.algorithms.config import SearchParams, check_search_params
 from nearkin.auto.allowed import Allowed
 from nearkin.auto.cases import CASE_NAMES, FAMILIAR, cases_of
@@ -284,6 +285,7 @@ class AutoBase(BaseEstimator):
         cross_fitted = CrossFitted(replace(ensemble, further_outputs=()))
         return queries.n_rows, cross_fitted.ensembles(queries, index.ids())
 
+    @as_job("Explaining")
     def explain(self, X: Any, output: int = 0, *, allow: Any = None) -> Explanations:
         """Show the rows behind each prediction, their shares, and what sets them apart.
 
@@ -318,6 +320,7 @@ class AutoBase(BaseEstimator):
         }
         return Explanations(found[position] for position in range(n_rows))
 
+    @as_job("Looking for far-out rows")
     def far_out(self, X: Any) -> NDArray[np.bool_]:
         """Tell which rows are unlike the fitted ones.
 

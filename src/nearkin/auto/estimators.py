@@ -11,6 +11,7 @@ from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags
 
 from nearkin._utils.arrays import Floats, Positions
+from nearkin._utils.progress import as_job
 from nearkin.auto.base import Parts
 from nearkin.auto.conformal import check_coverage
 from nearkin.auto.docstrings import AUTO_ATTRIBUTES, AUTO_PARAMETERS
@@ -144,6 +145,7 @@ class AutoClassifier(ClassifierMixin, AutoWithDistance):
         """
         return self._partial_fit(X, y, sample_weight, classes=classes)
 
+    @as_job("Predicting")
     def predict(self, X: Any, *, allow: Any = None) -> NDArray[Any]:
         """Give the most probable class.
 
@@ -173,6 +175,7 @@ class AutoClassifier(ClassifierMixin, AutoWithDistance):
             winners[block] = probabilities.argmax(axis=1)
         return ensemble.labels[winners]
 
+    @as_job("Predicting")
     def predict_proba(self, X: Any, *, allow: Any = None) -> Floats:
         """Give each class's probability: its share of the vote, smoothed towards its prior.
 
@@ -199,6 +202,7 @@ class AutoClassifier(ClassifierMixin, AutoWithDistance):
             result[block] = probabilities
         return result
 
+    @as_job("Predicting")
     def predict_set(self, X: Any, coverage: float = 0.9, *, allow: Any = None) -> list[list[Any]]:
         """Give classes among which the true one is, for at least `coverage` of each class's rows.
 
@@ -328,6 +332,7 @@ class AutoRegressor(RegressorMixin, AutoWithDistance):
         """
         return self._partial_fit(X, y, sample_weight)
 
+    @as_job("Predicting")
     def predict(self, X: Any, *, allow: Any = None) -> Floats:
         """Give a weighted sum of the neighbours' targets, within any bound that those plainly have.
 
@@ -352,6 +357,7 @@ class AutoRegressor(RegressorMixin, AutoWithDistance):
         """
         return self._values_and_quantiles(X, [], allow)[..., 0]
 
+    @as_job("Predicting")
     def predict_quantiles(self, X: Any, quantiles: ArrayLike, *, allow: Any = None) -> Floats:
         """Give the values that the true one stays below, for the given shares of such rows.
 
@@ -422,6 +428,7 @@ def _checked_levels(quantiles: ArrayLike) -> list[float]:
     return levels.tolist()
 
 
+@as_job("Predicting")
 def predict_with_interval(
     model: AutoRegressor, X: Any, coverage: float, allow: Any = None
 ) -> Floats:

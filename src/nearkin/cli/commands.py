@@ -7,6 +7,7 @@ import typer
 from typer import Argument, Option
 
 import nearkin
+from nearkin._utils import progress
 from nearkin.cli import options
 
 if TYPE_CHECKING:
@@ -60,13 +61,13 @@ def _fit(
     from nearkin.workflow.fitting import fit_file
 
     check_report(report, data, out)
-    with display.progress():
-        fitted = fit_file(data, job, dialect)
-        if report is not None and fitted.file_format.first_index is not None:
-            raise ValueError("--report shows named columns, which a LIBSVM file does not have.")
-        if out is not None:
-            nearkin.save(fitted.model, out)
-        if report is not None:
+    fitted = fit_file(data, job, dialect)
+    if report is not None and fitted.file_format.first_index is not None:
+        raise ValueError("--report shows named columns, which a LIBSVM file does not have.")
+    if out is not None:
+        nearkin.save(fitted.model, out)
+    if report is not None:
+        with progress.job("Writing the report"):
             from nearkin.workflow.report import render_report
 
             write_page(render_report(fitted, data.name, credit), report)
@@ -92,16 +93,17 @@ def demo(
     as_json: options.Json = False,
 ) -> None:
     """Tell penguins' sex from a bundled table with mixed columns and gaps."""
-    from nearkin.io.dialect import Dialect
-    from nearkin.workflow.fitting import PENGUINS_CREDIT, Job, penguins
+    with options.running():
+        from nearkin.io.dialect import Dialect
+        from nearkin.workflow.fitting import PENGUINS_CREDIT, Job, penguins
 
-    _fit(penguins(), Job("sex"), Dialect(), None, report, as_json, PENGUINS_CREDIT)
+        _fit(penguins(), Job("sex"), Dialect(), None, report, as_json, PENGUINS_CREDIT)
 
 
 @app.command(
     epilog=_examples(
         "fit credit.csv --target Status --report credit.html",
-        "fit iris.data --target -1",
+        "fit iris.data --target -1 --no-score",
         "fit sales.xlsx --target revenue --time date --out sales.nk",
         "fit visits.parquet --target outcome --group patient --ignore notes -k 15",
     )
@@ -125,6 +127,9 @@ def fit(
     kind: options.Kind = None,
     task: options.Task = "auto",
     report: Annotated[Path | None, Option(metavar="PAGE", help="Write an HTML report too.")] = None,
+    no_score: Annotated[
+        bool, Option("--no-score", help="Skip the score, for which the model is tuned again.")
+    ] = False,
     balanced: Annotated[
         bool, Option("--balanced", help="Give rare classes as much say as common ones.")
     ] = False,
@@ -163,6 +168,8 @@ def fit(
     from nearkin.workflow.destinations import model_destination
     from nearkin.workflow.fitting import Job
 
+    if no_score and report is not None:
+        raise ValueError("--report shows the score; leave out either it or --no-score.")
     arguments = {
         "kinds": options.parse_kinds(ignore, kind),
         "n_neighbors": k,
@@ -178,7 +185,9 @@ def fit(
         class_arguments["edit"] = True
     if condense:
         class_arguments["condense"] = True
-    job = Job(target, _IS_CLASSIFICATION[task], time, group, arguments, class_arguments)
+    job = Job(
+        target, _IS_CLASSIFICATION[task], time, group, arguments, class_arguments, not no_score
+    )
     _fit(data, job, dialect, model_destination(out, data), report, as_json)
 
 
@@ -237,8 +246,7 @@ def predict(
     if (data.is_dir() and not is_one_table) or scheduler is not None:
         from nearkin.workflow.folders import predict_folder
 
-        with display.progress():
-            n_rows = predict_folder(model, data, out, dialect, uncertainty, scheduler)
+        n_rows = predict_folder(model, data, out, dialect, uncertainty, scheduler)
         display.print_written(n_rows, out, as_json)
         return
     check_output(out, model, data)
@@ -298,16 +306,8 @@ def diagnose(
     from nearkin.cli import display
     from nearkin.workflow.diagnosing import diagnose_file
 
-    with display.progress():
-        diagnosis = diagnose_file(
-            data,
-            dialect,
-            target,
-            _IS_CLASSIFICATION[task],
-            options.parse_kinds(ignore, kind),
-            metric,
-            out,
-        )
+    kinds = options.parse_kinds(ignore, kind)
+    diagnosis = diagnose_file(data, dialect, target, _IS_CLASSIFICATION[task], kinds, metric, out)
     if as_json:
         display.print_json(diagnosis.to_dict())
         return
@@ -369,8 +369,7 @@ def evaluate(
     from nearkin.cli import display
     from nearkin.workflow.predict import evaluate_file, load_predictor
 
-    with display.progress():
-        evaluation, n_unlabeled = evaluate_file(load_predictor(model), data, dialect, target)
+    evaluation, n_unlabeled = evaluate_file(load_predictor(model), data, dialect, target)
     if as_json:
         display.print_json(evaluation.to_dict() | {"rows_without_target": n_unlabeled})
     else:
@@ -381,6 +380,9 @@ def evaluate(
 @app.command(
     epilog=_examples(
         "neighbors houses.csv wanted.csv -k 3",
+        "neighbors airports.csv asked.csv --on name --same country -k 1",
+        "neighbors customers.csv --on name --on street --max-distance 0.3",
+        "neighbors credit.csv applicants.csv --model credit.nk",
         "neighbors vectors.npy queries.npy -k 10 --metric cosine --out found.parquet",
     )
 )
@@ -388,12 +390,31 @@ def evaluate(
 def neighbors(
     data: options.Data,
     queries: Annotated[
-        Path, Argument(help="A file of rows like those of DATA.", metavar="QUERIES")
-    ],
+        Path | None,
+        Argument(
+            help="A file of rows like those of DATA. Without it, DATA is joined to itself.",
+            metavar="[QUERIES]",
+        ),
+    ] = None,
     k: Annotated[int, Option("-k", "--k", min=1, help="The number of neighbours.")] = 5,
+    on: Annotated[
+        list[str] | None,
+        Option(metavar="COL", help="Compare this column, or DATA_COL=QUERY_COL. May be repeated."),
+    ] = None,
+    same: Annotated[
+        list[str] | None,
+        Option(metavar="COL", help="A column that must be equal, as in --on. May be repeated."),
+    ] = None,
+    max_distance: Annotated[
+        float | None, Option(metavar="D", help="Rows that are further apart do not match.")
+    ] = None,
+    model: Annotated[
+        Path | None,
+        Option("--model", metavar="MODEL", help="Use the distance that this model has learned."),
+    ] = None,
     metric: Annotated[
         str | None,
-        Option(help="By default euclidean; gower for mixed columns or gaps; cosine for text."),
+        Option(help="By default, what suits the columns: names, a place, numbers or a mixture."),
     ] = None,
     ignore: options.Ignore = None,
     kind: options.Kind = None,
@@ -404,18 +425,24 @@ def neighbors(
 ) -> None:
     """List the nearest rows of DATA for each row of QUERIES, both counted from 0."""
     from nearkin.cli import display
-    from nearkin.workflow.destinations import check_output
-    from nearkin.workflow.matching import matcher_for
+    from nearkin.joining.request import JoinRequest
+    from nearkin.workflow.destinations import check_table_output
+    from nearkin.workflow.matching import WORDING, FileJoin, column_pairs
 
     if str(data) == str(queries) == "-":
         raise ValueError("Only one of DATA and QUERIES can be standard input.")
-    check_output(out, data, queries)
-    with display.progress():
-        matcher = matcher_for(data, dialect, metric, options.parse_kinds(ignore, kind))
-    display.write_rows(matcher.nearest(queries, k), out, as_json)
-    left_out = "".join(f"; left out {name} ({reason})" for name, reason in matcher.left_out.items())
-    display.print_line(
-        f"By {matcher.metric} distance on {matcher.n_columns} columns{left_out}.",
-        "dim",
-        to_stderr=True,
+    check_table_output(out, *filter(None, [data, queries, model]))
+    request = JoinRequest(
+        wording=WORDING,
+        k=k,
+        on=column_pairs(on),
+        same=column_pairs(same),
+        max_distance=max_distance,
+        metric=metric,
+        kinds=options.parse_kinds(ignore, kind),
+        model=None if model is None else nearkin.load(model),
     )
+    with display.progress():
+        joined = FileJoin(data, queries, dialect, request)
+    display.write_rows(joined.tables(), out, as_json)
+    display.print_line(joined.summary(), "dim", to_stderr=True)

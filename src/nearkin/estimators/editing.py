@@ -7,10 +7,12 @@ from numpy.typing import ArrayLike, NDArray
 
 from nearkin._utils.arrays import Positions
 from nearkin._utils.hashes import content_hashes
+from nearkin._utils.progress import as_job
 from nearkin.algorithms.config import SearchParams
 from nearkin.estimators.classifiers import KNeighborsClassifier
 from nearkin.index.frozen import FrozenIndex
 from nearkin.index.index import Index
+from nearkin.metrics import require_distance
 from nearkin.predict.classes import encode_labels
 from nearkin.predict.targets import as_label_targets, single_output
 from nearkin.tables.containers import count_rows
@@ -24,6 +26,7 @@ def _class_numbers(X: Any, y: ArrayLike, owner: str) -> Positions:
     return encode_labels(single_output(as_label_targets(y, count_rows(X), owner)))[1]
 
 
+@as_job("Editing")
 def edit(
     X: Any, y: ArrayLike, k: int = 5, metric: Any = "euclidean", metric_params: Any = None
 ) -> Positions:
@@ -65,6 +68,7 @@ def _one_of_each(hashes: NDArray[np.uint64], classes: Positions) -> Positions:
     return firsts[np.unique(hashes[firsts], return_index=True)[1]]
 
 
+@as_job("Condensing")
 def condense(
     X: Any, y: ArrayLike, metric: Any = "euclidean", metric_params: Any = None
 ) -> Positions:
@@ -91,6 +95,7 @@ def condense(
     >>> len(nk.condense([[x] for x in [0, 1, 2, 3, 10, 11, 12]], list("aaaabbb")))
     2
     """
+    require_distance(metric, "condense")  # A kept row must be its own nearest.
     classes = _class_numbers(X, y, "condense")
     whole = FrozenIndex.build(X, metric, metric_params, SearchParams(algorithm="brute"))
     if whole.is_precomputed or not len(classes):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from nearkin._utils.arrays import Floats, Ids
+from nearkin._utils.progress import as_job
 from nearkin.algorithms.recall.calibration import BASE_EFFORT, EXACT_EFFORT
 from nearkin.algorithms.recall.monitor import MAX_SAMPLE, RecallMonitor
 from nearkin.index.prepared import Searches
@@ -32,8 +33,7 @@ class Monitors:
         if k not in self.by_k:
             known = sorted(self.least_efforts)
             nearest = next((one for one in known if one >= k), max(known, default=0))
-            least = self.least_efforts.get(nearest, BASE_EFFORT)
-            self.by_k.setdefault(k, RecallMonitor(self.recall, least))
+            self.by_k.setdefault(k, RecallMonitor(self.recall, self.least_efforts.get(nearest)))
         return self.by_k[k]
 
     def fresh(self) -> "Monitors":
@@ -68,7 +68,7 @@ class MonitoredSearches(Searches):
     ) -> tuple[Floats, Ids] | None:
         monitor = self._monitors.by_k.get(k)
         # Several queries may be searched on threads, whose order the monitor must not see.
-        if monitor is None or len(queries) != 1:
+        if monitor is None or not monitor.is_settled or len(queries) != 1:
             return None
         searches = self._by_effort.get(monitor.effort) or self.at_effort(monitor.effort)
         return searches.try_nearest(queries, k, expands_groups, monitor)
@@ -92,6 +92,7 @@ class MonitoredSearches(Searches):
         self.nearest(queries[:: 1 + queries.shape[0] // MAX_SAMPLE], k)
         return self.at_effort(self._monitors.of(k).effort)
 
+    @as_job("Calibrating the recall")
     def calibrated(self, queries: Any, all_k: list[int]) -> Monitors:
         """Give new monitors, which are settled for queries like these."""
         sample = queries[:: -(-queries.shape[0] // _MAX_CALIBRATION_QUERIES)]

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import read_only
+from nearkin._utils.progress import as_job
 from nearkin.algorithms.auto_select import MAX_BRUTE_ROWS
 from nearkin.algorithms.base import SearchRequest, SearchResult, Step, merge_nearest
 from nearkin.algorithms.collector import Collector
@@ -32,7 +33,7 @@ _SIZE_RATIO = 4
 # A segment of so few values is copied faster than a further one is searched.
 _SMALL_VALUES = 1 << 15
 # With fewer of a segment's rows allowed than one in this many, they are copied and scanned.
-_MAX_MASK_RATIO = 16
+MAX_MASK_RATIO = 16
 _MAX_SOLO_SCAN = 256
 _LARGE_BATCH = 1500
 
@@ -209,7 +210,7 @@ class Snapshot:
     def restricted(self, ids: NDArray[np.int64]) -> "Snapshot":
         """Keep only some ids, by masks or by a small copy to scan; removed ones stay out."""
         restricted = replace(self, config=self.config.brute_force, _joined=[])
-        return restricted._masked(self._select(ids, keep=True), _MAX_MASK_RATIO)
+        return restricted._masked(self._select(ids, keep=True), MAX_MASK_RATIO)
 
     def compacted(self) -> "Snapshot":
         """Rebuild approximate segments that hold removed rows, on which their structure depends."""
@@ -248,6 +249,7 @@ class Snapshot:
     def _is_small(self, segment: Segment) -> bool:
         return segment.n_live < MAX_BRUTE_ROWS and segment.rows.size <= _SMALL_VALUES
 
+    @as_job("Building the index")
     def _build(self, rows: Rows, ids: NDArray[np.int64], is_first: bool) -> Segment:
         worth_building = is_first or len(ids) > MAX_BRUTE_ROWS
         return Segment.build(rows, ids, self.config if worth_building else self.config.brute_force)

@@ -62,6 +62,12 @@ def is_distance(metric: object) -> bool:
     return not (isinstance(metric, str) and metric in _SPACES) or _SPACES[metric][0].is_distance
 
 
+def require_distance(metric: object, purpose: str) -> None:
+    """Refuse a metric that is no distance."""
+    if not is_distance(metric):
+        raise ValueError(f"{purpose} needs a true distance, and {metric!r} is none.")
+
+
 def _minkowski(parameters: Mapping[str, Any]) -> Space:
     p = parameters.get("p", 2)
     if not isinstance(p, Real) or not float(p) > 0:
@@ -75,6 +81,8 @@ def _name_of_distance_metric(metric: object) -> str | None:
     if not type(metric).__module__.startswith("sklearn."):
         return None
     name = type(metric).__name__.lower().partition("distance")[0]  # As in EuclideanDistance64.
+    if name == "haversine":  # Its parameters are ours alone.
+        return name
     return name if name in _SPACES and not _SPACES[name][0].parameter_names else None
 
 
