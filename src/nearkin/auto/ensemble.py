@@ -138,7 +138,7 @@ class Ensemble:
 
     @property
     def outputs(self) -> list["Ensemble"]:
-        """The ensemble of each target. All but this property use the first target alone."""
+        """The ensemble of each target. This one's own methods answer for the first."""
         return [self, *self.further_outputs]
 
     def of_output(self, output: int) -> "Ensemble":

@@ -7,6 +7,7 @@ import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags
 
+from nearkin._utils.progress import as_job
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.auto.allowed import Allowed, nearest_rows
 from nearkin.auto.base import AutoBase
@@ -25,6 +26,7 @@ def _coordinates(ensemble: Ensemble, rows: Any) -> Any:
 class AutoWithDistance(ClassNamePrefixFeaturesOutMixin, TransformerMixin, AutoBase):
     """The methods that use the distance of the neighbour model with the largest share."""
 
+    @as_job("Searching")
     def kneighbors(
         self,
         X: Any = None,
