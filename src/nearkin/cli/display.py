@@ -196,7 +196,7 @@ def print_explanation(explanation: Explanation) -> None:
     neighbors = [line[:start] + line[stop:] for line in lines if line[0] != "query"]
     _print_table("Neighbours", neighbors)
     if stop > start:
-        cells = [line[:1] + line[start:stop] for line in lines if not line[0].endswith("more")]
+        cells = [line[:1] + line[start:stop] for line in lines]
         _print_table("Their cells", cells)
 
 
