@@ -158,8 +158,12 @@ def _category_values(column: Column) -> Any:
 def _value_columns(model: Predictor, X: Any, coverage: float) -> dict[str, Any]:
     """Give the new columns of a regressor, or of a classifier with several outputs."""
     if isinstance(model, AutoRegressor):
-        predictions, lower, upper = predict_with_interval(model, X, coverage).T
-        return {"prediction": predictions, "lower": lower, "upper": upper}
+        found = predict_with_interval(model, X, coverage).T
+        columns = dict(zip(("prediction", "lower", "upper"), found, strict=True))
+        if found.ndim == 2:
+            return columns
+        outputs = range(found.shape[1])
+        return {f"{name}_{at}": own[at] for at in outputs for name, own in columns.items()}
     predictions = model.predict(X)
     if predictions.ndim == 1:
         return {"prediction": predictions}
