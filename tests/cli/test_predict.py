@@ -193,6 +193,8 @@ def test_leaving_out_goes_with_cases_and_late_groups(predict):
     out, err = predict(model, table, "--leave-one-out")
     assert f"learned {is_learned.sum()} of the 720 rows" in err
     pd.testing.assert_frame_equal(out[~is_learned], usual[~is_learned])
-    errors, usual_errors = ((one["prediction"] - sales)[is_learned].abs() for one in (out, usual))
-    assert usual_errors.mean() < errors.mean() < 0.6
+    errors, usual_errors = ((one["prediction"] - sales).abs() for one in (out, usual))
+    # The added rows may gain, as leaving out fits the trend again, and on their period too.
+    assert usual_errors[is_fitted].mean() < errors[is_fitted].mean()
+    assert errors[is_learned].mean() < 0.6
     assert ((out["lower"] <= sales) & (sales <= out["upper"]))[is_learned].mean() > 0.8
