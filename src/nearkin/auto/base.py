@@ -1,7 +1,7 @@
 """The base of the two Auto models: checking parameters, fitting, editing, and fitted attributes."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
@@ -13,11 +13,13 @@ from sklearn.utils import Tags
 from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.progress import as_job
 from nearkin.algorithms.config import SearchParams, check_search_params
+from nearkin.auto.allowed import Allowed
 from nearkin.auto.cases import CASE_NAMES, FAMILIAR, cases_of
 from nearkin.auto.edits import add_rows, remove_rows
-from nearkin.auto.ensemble import Ensemble
+from nearkin.auto.ensemble import Ensemble, Queries
 from nearkin.auto.explain import explain_ensemble
-from nearkin.auto.members import PlainModel
+from nearkin.auto.leave_one_out import CrossFitted
+from nearkin.auto.members import PlainModel, Softmax
 from nearkin.auto.novelty import far_out
 from nearkin.auto.selection import FixedParams
 from nearkin.auto.tuning import Tuner, TuningTargets
@@ -32,40 +34,8 @@ from nearkin.predict.targets import as_sample_weight
 from nearkin.tables.kinds import USED_KINDS
 from nearkin.tables.schema import as_rows
 
-AUTO_PARAMETERS = """kinds : dict, optional
-        Overrides how columns are read. From a name or a position to ``"number"``, ``"category"``,
-        ``"boolean"``, ``"date"``, ``"text"``, ``"vector"`` or ``"ignore"``.
-    n_neighbors, metric, weights, aggregate : optional
-        Fix what is otherwise tuned, with the plain estimator's values. The metric applies to
-        the weighted columns. Giving `n_neighbors` gives one model rather than an ensemble.
-    blend : bool, default=True
-        Whether several neighbour models may be averaged.
-    text_encoder : str or object, optional
-        For text, instead of TF-IDF: the name or folder of a sentence-transformers model, which
-        needs the ``text`` extra, or an object whose ``encode`` turns texts into vectors.
-    n_jobs : int, optional
-        The number of threads; by default, every core that the process may use.
-    random_state : int, default=0
-        Seeds the hash of row content from which samples and splits are drawn.
-    recall : float, default=1.0
-        Below 1, predictions on large tables may search approximately. Tuning is always exact."""
-
-AUTO_ATTRIBUTES = """kinds_ : dict
-        How each column was read. Those of the kinds ``"identifier"``, ``"constant"``, ``"copy"``
-        (of the target) and ``"ignore"`` are left out.
-    notes_ : dict
-        Why a column was left out, or what else is worth knowing of it.
-    column_weights_ : dict
-        Each used column's share of the distance between rows, the largest first.
-    models_ : list of dict
-        The neighbour models that are averaged: the share, scaling, metric, k, weights, aggregate.
-    time_column_, group_column_ : str or None
-        The columns by which a row is later than the fitted ones, or of a new group.
-    cases_ : dict
-        The `models_` for each case that the model tells apart: ``"familiar rows"``, ``"later
-        rows"``, ``"new groups"`` and ``"later rows of new groups"``. It is empty if there is one.
-    ids_, n_features_in_, feature_names_in_
-        As for the plain estimators."""
+# The positions of some queries of a call, the ensemble that answers them, and those queries.
+Parts = Iterator[tuple[Positions, Ensemble, Queries]]
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -148,7 +118,7 @@ class AutoBase(BaseEstimator):
         X : data frame, Arrow table, array-like or sparse matrix of shape (n_rows, n_columns)
             The rows, gaps and all.
         y : array-like of shape (n_rows,)
-            The targets.
+            The targets. A regressor takes several, as (n_rows, n_targets).
         sample_weight : array-like of shape (n_rows,), optional
             Multiplies each row's vote, and its part in the tuning.
         groups : array-like of shape (n_rows,) or str, optional
@@ -199,6 +169,23 @@ class AutoBase(BaseEstimator):
             )
         self._check_parameters()
         self._check_enough_rows(len(y))
+        return _joined(
+            [
+                self._tune_output(rows, own, sample_weight, groups, time, finds_cases, fit_params)
+                for own in _by_output(y)
+            ]
+        )
+
+    def _tune_output(
+        self,
+        rows: Any,
+        y: NDArray[Any],
+        sample_weight: Floats,
+        groups: Any,
+        time: Any,
+        finds_cases: bool,
+        fit_params: dict[str, Any],
+    ) -> Ensemble:
         fixed = self._fixed_params()
         encoded = self._encode_targets(y, sample_weight)
         self._check_enough_rows(int(np.count_nonzero(encoded.sample_weight)))
@@ -233,10 +220,20 @@ class AutoBase(BaseEstimator):
             if self._ensemble is None:
                 ensemble = self._tune(X, y, sample_weight, groups=None, time=None, **fit_params)
                 return self._set_fitted(ensemble, target_name=None)
-            ensemble, rows = self._ensemble_and_rows(X)
-            y = self._validate_y(y, rows.shape[0])
-            sample_weight = as_sample_weight(sample_weight, rows.shape[0])
-            self._ensemble = add_rows(ensemble, rows, y, sample_weight, **fit_params)
+            outputs = self._ensemble.outputs
+            given = as_rows(X)
+            by_output = _by_output(self._validate_y(y, given.shape[0]))
+            if len(by_output) != len(outputs):
+                raise ValueError(
+                    f"y has {len(by_output)} targets, but the model was fitted with {len(outputs)}."
+                )
+            sample_weight = as_sample_weight(sample_weight, given.shape[0])
+            self._ensemble = _joined(
+                [
+                    add_rows(one, self._aligned(one, given), own, sample_weight, **fit_params)
+                    for one, own in zip(outputs, by_output, strict=True)
+                ]
+            )
         return self
 
     def forget(self, ids: ArrayLike) -> Self:
@@ -260,7 +257,7 @@ class AutoBase(BaseEstimator):
         array([0, 2, 3])
         """
         with edit_lock(self):
-            self._ensemble = remove_rows(self._fitted(), ids)
+            self._ensemble = _joined([remove_rows(one, ids) for one in self._fitted().outputs])
         return self
 
     # Querying.
@@ -274,13 +271,22 @@ class AutoBase(BaseEstimator):
             )
         return ensemble
 
-    def _ensemble_and_rows(self, X: Any) -> tuple[Ensemble, Any]:
-        """Give the ensemble, and `X` with its columns aligned to the fitted ones."""
-        ensemble = self._fitted()
-        return ensemble, ensemble.schema.align_columns(as_rows(X), type(self).__name__)
+    def _aligned(self, ensemble: Ensemble, X: Any) -> Any:
+        """Give `X` with its columns aligned to the fitted ones."""
+        return ensemble.schema.align_columns(as_rows(X), type(self).__name__)
+
+    def _parts(self, ensemble: Ensemble, X: Any, allow: Any) -> tuple[int, Parts]:
+        """Count a call's queries for one output, and split them by the ensemble that answers."""
+        index = ensemble.training_set.index
+        rows = ensemble.raw_rows.rows(ensemble.schema) if X is None else self._aligned(ensemble, X)
+        queries = Queries(rows, Allowed.of(allow, index, rows.shape[0]))
+        if X is not None:
+            return queries.n_rows, iter([(np.arange(queries.n_rows), ensemble, queries)])
+        cross_fitted = CrossFitted(replace(ensemble, further_outputs=()))
+        return queries.n_rows, cross_fitted.ensembles(queries, index.ids())
 
     @as_job("Explaining")
-    def explain(self, X: Any, output: int = 0) -> Explanations:
+    def explain(self, X: Any, output: int = 0, *, allow: Any = None) -> Explanations:
         """Show the rows behind each prediction, their shares, and what sets them apart.
 
         A row's share is summed over the models of the query's case. Its distance is that of the
@@ -288,10 +294,10 @@ class AutoBase(BaseEstimator):
 
         Parameters
         ----------
-        X
+        X, allow
             As in `predict`.
         output : int, default=0
-            Accepted as in the plain estimators. An Auto model has one output, so it must be 0.
+            Which target to explain, if there are several.
 
         Returns
         -------
@@ -306,9 +312,13 @@ class AutoBase(BaseEstimator):
         >>> why.prediction, why.ids, why.shares, why.rows["x1"]
         (80.0, array([2]), array([1.]), array(['north'], dtype=object))
         """
-        if output:
-            raise ValueError(f"An Auto model has one output, 0; got {output!r}.")
-        return explain_ensemble(*self._ensemble_and_rows(X))
+        n_rows, parts = self._parts(self._fitted().of_output(output), X, allow)
+        found = {
+            positions[position]: explanation
+            for positions, ensemble, queries in parts
+            for position, explanation in explain_ensemble(ensemble, queries)
+        }
+        return Explanations(found[position] for position in range(n_rows))
 
     @as_job("Looking for far-out rows")
     def far_out(self, X: Any) -> NDArray[np.bool_]:
@@ -335,13 +345,20 @@ class AutoBase(BaseEstimator):
         >>> model.far_out([[1.5], [40]])
         array([False,  True])
         """
-        return far_out(*self._ensemble_and_rows(X))
+        by_output = []
+        for output in self._fitted().outputs:
+            n_rows, parts = self._parts(output, X, None)
+            by_output.append(np.empty(n_rows, bool))
+            for positions, ensemble, queries in parts:
+                by_output[-1][positions] = far_out(ensemble, queries)
+        return np.asarray(np.any(by_output, axis=0))
 
     def _training_data(self) -> TrainingData:
         ensemble = self._fitted()
         y = ensemble.training_set.y()
         if ensemble.target_scaler is not None:  # The second output only serves the intervals.
-            y = y[:, 0]
+            by_output = [one.training_set.y()[:, 0] for one in ensemble.outputs]
+            y = np.column_stack(by_output) if ensemble.further_outputs else by_output[0]
         rows = ensemble.raw_rows.rows(ensemble.schema)
         return TrainingData(rows, y, ensemble.schema, ensemble.dropped_fingerprints)
 
@@ -415,6 +432,16 @@ class AutoBase(BaseEstimator):
 Model = TypeVar("Model", bound=AutoBase)
 
 
+def _by_output(y: NDArray[Any]) -> list[NDArray[Any]]:
+    return [y] if y.ndim == 1 else list(np.ascontiguousarray(y.T))
+
+
+def _joined(outputs: list[Ensemble]) -> Ensemble:
+    """Give the first output's ensemble, with the others as its further ones."""
+    first, *others = outputs
+    return replace(first, further_outputs=tuple(others)) if others else first
+
+
 def _described_models(ensemble: Ensemble, case: int) -> list[dict[str, Any]]:
     return [
         {
@@ -423,7 +450,9 @@ def _described_models(ensemble: Ensemble, case: int) -> list[dict[str, Any]]:
             "metric": member.embedding.metric,
             "trend": member.embedding.has_trend,
             "n_neighbors": params.n_neighbors,
-            "weights": params.weights,
+            "weights": str(params.weights)
+            if isinstance(params.weights, Softmax)
+            else params.weights,
             "aggregate": params.aggregate,
             "ridge": params.ridge,
         }

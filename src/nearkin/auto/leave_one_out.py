@@ -2,22 +2,24 @@
 
 Leaving a row out of its search is not enough, since its target is also in the target encodings and
 the trend. So those are fitted again without the row's fold (cross-fitting), as they are in tuning.
+A network embedding has a network for each of its own folds already, and its folds are then used.
 """
 
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from nearkin._utils.arrays import Floats32, Ids, Positions
 from nearkin._utils.blas import single_threaded_blas
-from nearkin.auto.base import Model, ensemble_of
-from nearkin.auto.ensemble import Ensemble
+from nearkin.auto.allowed import EVERY_ROW
+from nearkin.auto.ensemble import Ensemble, Queries
 from nearkin.auto.members import EnsembleMember
-from nearkin.auto.metric.embedding import LearnedEmbedding
+from nearkin.auto.metric.embedding import Embedding, IdentityEmbedding, LearnedEmbedding
 from nearkin.auto.metric.learn import target_matrix
+from nearkin.auto.metric.network import NetworkEmbedding
 from nearkin.auto.metric.supervised import (
     Masks,
     SupervisedFeatures,
@@ -26,24 +28,13 @@ from nearkin.auto.metric.supervised import (
     trend_parts,
 )
 from nearkin.estimators.base import with_moved_rows
-from nearkin.predict.predict import PredictParams
-from nearkin.predict.shared_search import SharedSearch
-from nearkin.tables.containers import take_rows
 from nearkin.tables.schema import Features, Schema, as_rows
 from nearkin.tables.table import Table
 
+Model = TypeVar("Model")
+
 _N_FOLDS = 5
 _MAX_SAMPLE_ROWS = 40_000  # As in tuning.
-
-
-class _LeavingOutMember(EnsembleMember):
-    """A member whose queries do not find the rows of their `own_ids`."""
-
-    __slots__ = ()
-
-    def search(self, features: Features, *extra_params: PredictParams) -> SharedSearch:
-        assert features.own_ids is not None
-        return super().search(features, *extra_params).leaving_out(features.own_ids)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -74,7 +65,8 @@ def _cross_fitted_members(ensemble: Ensemble) -> tuple[Positions, list[list[Ense
     """Give each row's fold, and for each fold the members that do not know its targets."""
     ids = ensemble.training_set.index.ids()
     outputs, sample_weight = ensemble.training_set.store.of_ids(ids)
-    learned = any(isinstance(member.embedding, LearnedEmbedding) for member in ensemble.members)
+    embeddings = [member.embedding for member in ensemble.members]
+    learned = not all(isinstance(one, IdentityEmbedding) for one in embeddings)
     # After editing or condensing, the rows that remain are too few to fit the features again.
     if not learned or len(ensemble.dropped_fingerprints) or np.count_nonzero(sample_weight) < 2:
         return np.zeros(len(ids), np.intp), [ensemble.members]
@@ -85,23 +77,33 @@ def _cross_fitted_members(ensemble: Ensemble) -> tuple[Positions, list[list[Ense
     order = np.lexsort((targets, features.hashes()))  # So that row order decides nothing.
     order = np.random.default_rng(0).permutation(order)
     sample = order[sample_weight[order] > 0][:_MAX_SAMPLE_ROWS]
+    mixed = next((one for one in embeddings if isinstance(one, NetworkEmbedding)), None)
+    n_folds = _N_FOLDS if mixed is None else len(mixed.networks.tables)
     folds = np.zeros(len(ids), np.intp)
-    folds[order] = np.arange(len(order)) % _N_FOLDS
-    folds[sample] = np.arange(len(sample)) % _N_FOLDS
-    masks = folds[sample] != np.arange(_N_FOLDS)[:, None]
+    folds[order] = np.arange(len(order)) % n_folds
+    folds[sample] = np.arange(len(sample)) % n_folds
+    if mixed is not None:
+        own_folds = mixed.folds_of(ids)
+        folds = np.where(own_folds < 0, folds, own_folds)
+    masks = folds[sample] != np.arange(n_folds)[:, None]
 
     sampled = features.take(sample)
     matrix = target_matrix(targets[sample], scaler is not None)
     fits: dict[bytes, list[SupervisedFeatures]] = {}  # Members that shared a fit share these too.
     all_members = [list(ensemble.members) for _ in masks]
     for position, member in enumerate(ensemble.members):
-        if not isinstance(member.embedding, LearnedEmbedding):
+        own = member.embedding
+        by_fold: list[Embedding]
+        if isinstance(own, NetworkEmbedding):
+            by_fold = list(map(own.without_fold, range(n_folds)))
+        elif isinstance(own, LearnedEmbedding):
+            key = b"".join(one.tobytes() for one in own.supervised.ridge_coefficients)
+            if key not in fits:
+                fits[key] = _refitted(own, sampled, matrix, masks)
+            by_fold = [own._replace(supervised=supervised) for supervised in fits[key]]
+        else:
             continue
-        key = b"".join(one.tobytes() for one in member.embedding.supervised.ridge_coefficients)
-        if key not in fits:
-            fits[key] = _refitted(member.embedding, sampled, matrix, masks)
-        for members, supervised in zip(all_members, fits[key], strict=True):
-            embedding = member.embedding._replace(supervised=supervised)
+        for members, embedding in zip(all_members, by_fold, strict=True):
             model = with_moved_rows(member.model, embedding.transform(features))
             members[position] = member._replace(embedding=embedding, model=model)
     return folds, all_members
@@ -112,25 +114,55 @@ class CrossFitted:
 
     def __init__(self, ensemble: Ensemble) -> None:
         self._ids = ensemble.training_set.index.ids()
-        self._folds, self._members = _cross_fitted_members(ensemble)
+        self._outputs = ensemble.outputs
+        folds, self._members = zip(*map(_cross_fitted_members, self._outputs), strict=True)
+        self._folds = np.column_stack(folds)  # (row, output)
 
-    def models(self, model: Model, X: Any, ids: Ids) -> Iterator[tuple[Positions, Model, Any]]:
-        """For the rows `X` of `ids`, yield some positions, a copy of the model, and its queries.
+    def ensembles(
+        self, queries: Queries, ids: Ids
+    ) -> Iterator[tuple[Positions, Ensemble, Queries]]:
+        """For queries that are the rows of `ids`, yield positions, an ensemble and its queries.
 
-        Each of its predictions, probabilities, sets and intervals leaves the row itself out.
+        Each of its answers leaves the row itself out.
         """
-        ensemble = ensemble_of(model)
-        rows = ensemble.schema.align_columns(as_rows(X), type(model).__name__)
+        rows = queries.rows
         if isinstance(rows, Table):
             rows = replace(rows, columns=[replace(one, row_numbers=ids) for one in rows.columns])
-        schema = {field.name: getattr(ensemble.schema, field.name) for field in fields(Schema)}
         folds = self._folds[np.searchsorted(self._ids, ids)]
-        for fold in np.unique(folds):
-            positions = np.flatnonzero(folds == fold)
-            result = copy.copy(model)
-            result._ensemble = replace(
-                ensemble,
-                schema=_OwnRowsSchema(**schema, own_ids=ids[positions]),
-                members=[_LeavingOutMember(*member) for member in self._members[fold]],
+        for own_folds in np.unique(folds, axis=0):
+            positions = np.flatnonzero((folds == own_folds).all(axis=1))
+            first, *others = (
+                _leaving_out(output, members[fold], ids[positions])
+                for output, members, fold in zip(
+                    self._outputs, self._members, own_folds, strict=True
+                )
             )
-            yield positions, result, take_rows(rows, positions)
+            ensemble = replace(first, further_outputs=tuple(others))
+            yield positions, ensemble, Queries(rows, queries.allowed).take(positions)
+
+    def fold_models(self, model: Model) -> Iterator[tuple[Ids, Model]]:
+        """Yield the ids of each fold, and a copy of the model whose distances have not seen them.
+
+        The copy still holds those rows. It has the first output only.
+        """
+        for fold, members in enumerate(self._members[0]):
+            result = copy.copy(model)
+            vars(result)["_ensemble"] = replace(
+                self._outputs[0], members=members, further_outputs=()
+            )
+            yield self._ids[self._folds[:, 0] == fold], result
+
+    def models(self, model: Model, X: Any, ids: Ids) -> Iterator[tuple[Positions, Model, Any]]:
+        """Do what `ensembles` does, with a copy of the model for each ensemble."""
+        rows = self._outputs[0].schema.align_columns(as_rows(X), type(model).__name__)
+        for positions, ensemble, queries in self.ensembles(Queries(rows, EVERY_ROW), ids):
+            result = copy.copy(model)
+            vars(result)["_ensemble"] = ensemble
+            yield positions, result, queries.rows
+
+
+def _leaving_out(ensemble: Ensemble, members: list[EnsembleMember], ids: Ids) -> Ensemble:
+    schema = {field.name: getattr(ensemble.schema, field.name) for field in fields(Schema)}
+    return replace(
+        ensemble, schema=_OwnRowsSchema(**schema, own_ids=ids), members=members, further_outputs=()
+    )

@@ -19,6 +19,7 @@ from nearkin.auto.calibration import (
     held_out_bounds,
 )
 from nearkin.auto.cases import FAMILIAR
+from nearkin.auto.column_order import in_content_order
 from nearkin.auto.conformal import ConformalScores
 from nearkin.auto.edits import drop_rejected_rows
 from nearkin.auto.ensemble import Ensemble
@@ -37,6 +38,7 @@ from nearkin.auto.selection import (
     select_ensemble,
 )
 from nearkin.auto.target_scaler import TargetScaler
+from nearkin.auto.time_span import with_open_times
 from nearkin.index.index import Index
 from nearkin.model_selection.splits import group_numbers, time_numbers
 from nearkin.model_selection.structure import Structure
@@ -89,7 +91,7 @@ class Tuner:
         row_groups = None if groups is None else group_numbers(groups, rows)
         row_times = None if time is None else time_numbers(time, rows)
         schema = self._fit_schema(rows, y, groups, is_regression=encoded.n_classes == 0)
-        features = schema.encode(rows)
+        schema, features = in_content_order(schema, schema.encode(rows), encoded.targets)
         data = TuningData(features, encoded.targets, encoded.sample_weight, encoded.n_classes)
 
         if groups is not None or time is not None:
@@ -100,7 +102,7 @@ class Tuner:
         else:
             structure, hold_outs = Structure(), {FAMILIAR: HoldOut()}
         familiar = self._tune_case(
-            schema, data, y, encoded.scaler, hold_outs.pop(FAMILIAR), bounds=None
+            schema, data, y, encoded.scaler, hold_outs.pop(FAMILIAR), None, structure.time
         )
         others = {
             case: self._tune_case(schema, data, y, encoded.scaler, hold_out, familiar.bounds)
@@ -131,6 +133,7 @@ class Tuner:
         scaler: TargetScaler | None,
         hold_out: HoldOut,
         bounds: Bounds | None,
+        time_column: str | None = None,
     ) -> _TunedCase:
         """Learn distances, choose models and calibrate them. Find the `bounds`, unless given."""
         plan = self._plan(data, hold_out.groups, hold_out.times)
@@ -138,7 +141,7 @@ class Tuner:
         has_few_groups = scaler is not None and n_groups is not None and n_groups <= _FEW_GROUPS
         is_nested = hold_out.times is not None or has_few_groups
         with single_threaded_blas():
-            candidates = self._learn_candidates(data, plan, hold_out.group_column)
+            candidates = self._learn_candidates(data, plan, hold_out.group_column, time_column)
             selection = select_ensemble(data, plan, candidates, self.fixed, self.n_jobs, is_nested)
             if scaler is None:
                 bounds = UNBOUNDED
@@ -160,7 +163,7 @@ class Tuner:
         return _TunedCase(members, scores, bounds, plan.sample)
 
     def _learn_candidates(
-        self, data: TuningData, plan: CVPlan, unused_column: str | None
+        self, data: TuningData, plan: CVPlan, unused_column: str | None, time_column: str | None
     ) -> list[Candidate]:
         sample = data.features.take(plan.sample)
         candidates = learn_candidates(
@@ -168,13 +171,17 @@ class Tuner:
             data.targets[plan.sample],
             data.sample_weight[plan.sample],
             data.is_regression,
-            plan.folds,
+            plan,
             self.metric,
-            self.n_jobs,
+            # Leaving rows out follows the networks' folds, of which a model can have only one set.
+            may_mix=unused_column is None and not self.fixed.drops_rows,
+            n_jobs=self.n_jobs,
         )
-        if unused_column is None:
+        if unused_column is not None:
+            return [without_levels(candidate, sample, unused_column) for candidate in candidates]
+        if time_column is None:
             return candidates
-        return [without_levels(candidate, sample, unused_column) for candidate in candidates]
+        return [with_open_times(one, sample, time_column) for one in candidates]
 
     def _fit_schema(self, rows: Any, y: NDArray[Any], groups: Any, is_regression: bool) -> Schema:
         kinds = self.kinds
