@@ -194,14 +194,14 @@ def test_contents_are_checked_even_under_a_valid_checksum(path):
 
 
 def test_changed_files_with_valid_checksums_are_refused_or_safe_to_use(tmp_path):
-    outcomes = fuzz(tmp_path, [*range(260), 2015])  # The last has cell starts that overflow.
+    outcomes = fuzz(tmp_path, range(320))
+    assert fuzz(tmp_path, [2015], n_models=1) == {"refused": 1}  # Its cell starts overflow.
     assert outcomes["refused"] > 100
     assert outcomes["answered"] > 50
 
 
-@pytest.mark.parametrize("version", range(1, container.FORMAT_VERSION + 1))
-def test_a_file_of_each_format_version_opens_whole(version):
-    model = nk.load(FIXTURES / f"v{version}" / f"classifier_v{version}.nk")
+def test_a_file_of_format_1_gives_answers_worked_out_by_hand():
+    model = nk.load(FIXTURES / "v1" / "classifier_v1.nk")
     assert (
         repr(model)
         == "KNeighborsClassifier(class_weight={'b': 2}, metric='seuclidean', n_neighbors=2)"
@@ -212,17 +212,16 @@ def test_a_file_of_each_format_version_opens_whole(version):
     assert model.kneighbors(query, 3)[0].tolist() == [[0, 2, 2]]
     np.testing.assert_allclose(model.predict_proba(query), [[0.75, 0.25, 0]])
 
-    index = nk.load(FIXTURES / f"v{version}" / f"sparse_index_v{version}.nk")
+    index = nk.load(FIXTURES / "v1" / "sparse_index_v1.nk")
     np.testing.assert_array_equal(index.search([[0, 0, 1]], 2), ([[0, 1]], [[2, 0]]))
 
-    detector = nk.load(FIXTURES / f"v{version}" / f"outliers_v{version}.nk")
+    detector = nk.load(FIXTURES / "v1" / "outliers_v1.nk")
     assert detector.score_samples([[0.5], [9]]).tolist() == [-1, -8]
 
 
-@pytest.mark.parametrize("version", range(1, container.FORMAT_VERSION + 1))
-def test_tuned_and_approximate_files_of_each_version_open_whole(version):
+def test_tuned_and_approximate_files_of_format_1_open_whole():
     def opened(name):
-        return nk.load(FIXTURES / f"v{version}" / f"{name}_v{version}.nk")
+        return nk.load(FIXTURES / "v1" / f"{name}_v1.nk")
 
     table = customers(40)[0].assign(review=reviews(40)[0]["review"])
     model = opened("auto_amounts")

@@ -16,8 +16,20 @@ from nearkin.storage import container
 from nearkin.storage.format_v1 import IN_FILES, IN_PICKLES
 from nearkin.storage.objects import class_of, known_keys
 
-FOLDER = Path(released_models.__file__).parents[1] / "model_files" / "v1"
-EXPECTED = json.loads((FOLDER / "answers.json").read_text())
+FOLDERS = [
+    Path(released_models.__file__).parents[1] / "model_files" / f"v{version}"
+    for version in range(1, container.FORMAT_VERSION + 1)
+]
+EXPECTED = {folder: json.loads((folder / "answers.json").read_text()) for folder in FOLDERS}
+
+
+def for_each_released(suffix, names):
+    paths = [folder / f"{name}{suffix}" for folder in FOLDERS for name in EXPECTED[folder]]
+    return pytest.mark.parametrize(
+        "path",
+        [path for path in paths if path.stem in names],
+        ids=lambda path: f"{path.parent.name}-{path.stem}",
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -40,10 +52,11 @@ def assert_same(actual, expected, tolerance):
         assert actual == expected
 
 
-def assert_released_answers(model, name):
+def assert_released_answers(model, path):
+    name = path.stem
     # The Auto models compute their coordinates in float32, whose last bits depend on the CPU.
     tolerance = 1e-4 if name.startswith(("auto", "encoder")) else 1e-12
-    assert_same(answers(model, CASES[name][1]), EXPECTED[name], tolerance)
+    assert_same(answers(model, CASES[name][1]), EXPECTED[path.parent][name], tolerance)
 
 
 def stored_objects(node):
@@ -64,34 +77,35 @@ def outline(node):
     return [outline(item) for item in node] if isinstance(node, list) else node
 
 
-@pytest.mark.parametrize("name", SAVED)
-def test_a_released_file_gives_its_answers(name):
-    assert_released_answers(nk.load(FOLDER / f"{name}.nk"), name)
+@for_each_released(".nk", SAVED)
+def test_a_released_file_gives_its_answers(path):
+    assert_released_answers(nk.load(path), path)
 
 
-@pytest.mark.parametrize("name", SAVED)
-def test_a_released_file_is_saved_again_with_the_same_names_and_keys(name, tmp_path):
-    nk.save(nk.load(FOLDER / f"{name}.nk"), tmp_path / "again.nk")
+@for_each_released(".nk", SAVED)
+def test_a_released_file_is_saved_again_with_the_same_names_and_keys(path, tmp_path):
+    nk.save(nk.load(path), tmp_path / "again.nk")
     again, _ = container.read(tmp_path / "again.nk")
-    original, _ = container.read(FOLDER / f"{name}.nk")
+    original, _ = container.read(path)
     assert outline(again) == outline(original)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_a_released_pickle_gives_its_answers(name):
-    assert_released_answers(nk.load_pickle(FOLDER / f"{name}.pickle"), name)
+@for_each_released(".pickle", CASES)
+def test_a_released_pickle_gives_its_answers(path):
+    assert_released_answers(nk.load_pickle(path), path)
 
 
 def test_a_compressed_joblib_file_of_a_release_opens():
-    assert_released_answers(nk.load_pickle(FOLDER / "callable_weights.joblib"), "callable_weights")
+    path = FOLDERS[0] / "callable_weights.joblib"
+    assert_released_answers(nk.load_pickle(path), path)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_a_new_pickle_names_no_module_of_ours(name):
-    data = pickle.dumps(nk.load_pickle(FOLDER / f"{name}.pickle"))
+@for_each_released(".pickle", CASES)
+def test_a_new_pickle_names_no_module_of_ours(path):
+    data = pickle.dumps(nk.load_pickle(path))
     texts = [text for _, text, _ in pickletools.genops(io.BytesIO(data)) if isinstance(text, str)]
     assert not [text for text in texts if text.startswith("nearkin.")]
-    assert_released_answers(pickle.loads(data), name)
+    assert_released_answers(pickle.loads(data), path)
 
 
 @pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
@@ -101,36 +115,14 @@ def test_a_model_with_a_callable_metric_pickles(protocol):
     np.testing.assert_array_equal(again.kneighbors(QUERIES), model.kneighbors(QUERIES))
 
 
-def test_every_released_class_is_in_some_released_file():
-    released = json.loads((FOLDER / "names.json").read_text())
-    documents = [container.read(path)[0] for path in FOLDER.glob("*.nk")]
-    assert {name for name, _ in stored_objects(documents)} == set(IN_FILES) & set(released)
+def test_every_stored_class_is_in_some_released_file():
+    documents = [container.read(path)[0] for folder in FOLDERS for path in folder.glob("*.nk")]
+    assert {name for name, _ in stored_objects(documents)} == set(IN_FILES)
 
 
-def test_every_class_added_since_survives_a_round_trip(tmp_path):
-    released = json.loads((FOLDER / "names.json").read_text())
-    rows = np.random.default_rng(0).normal(size=(700, 4))
-    X = [[row[:3], row[3]] for row in rows.tolist()]
-    model = nk.AutoRegressor().fit(X, np.cos(rows.sum(axis=1)))  # This takes a network.
-    nk.save(model, tmp_path / "model.nk")
-    documents = [container.read(tmp_path / "model.nk")[0]]
-    rows, y = np.arange(24.0).reshape(12, 2) % 7, np.arange(12) % 2
-    for other in (
-        nk.KNNImputer(metric="gower"),
-        nk.KernelDensity(),
-        nk.KernelDensity(algorithm="ball_tree"),
-        nk.NearestCentroid(),
-        nk.NeighborhoodComponentsAnalysis(),
-    ):
-        nk.save(other.fit(rows, y), tmp_path / "other.nk")
-        assert type(nk.load(tmp_path / "other.nk")) is type(other)
-        documents.append(container.read(tmp_path / "other.nk")[0])
-    assert {name for name, _ in stored_objects(documents)} >= set(IN_FILES) - set(released)
-    np.testing.assert_array_equal(nk.load(tmp_path / "model.nk").predict(X), model.predict(X))
-
-
-def test_the_table_keeps_every_released_name_and_key():
-    released = json.loads((FOLDER / "names.json").read_text())
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+def test_the_table_keeps_every_released_name_and_key(folder):
+    released = json.loads((folder / "names.json").read_text())
     for name, keys in released.items():
         assert set(known_keys(IN_PICKLES[name])) >= set(keys), name
         added = set(IN_PICKLES[name].keys.split()) - set(keys)
@@ -143,9 +135,9 @@ def test_the_table_has_every_parameter_of_an_estimator(name):
     assert set(class_of(name)().get_params()) == {*entry.keys.split(), *entry.defaults}
 
 
-@pytest.mark.parametrize("name", SAVED)
-def test_a_key_too_many_or_too_few_is_refused(name, tmp_path):
-    document, arrays = container.read(FOLDER / f"{name}.nk")
+@for_each_released(".nk", SAVED)
+def test_a_key_too_many_or_too_few_is_refused(path, tmp_path):
+    document, arrays = container.read(path)
     path = tmp_path / "changed.nk"
 
     def assert_refused(message):
@@ -186,7 +178,8 @@ def test_a_partly_fitted_estimator_can_be_pickled():
 
 
 def test_a_released_pickle_of_protocol_0_opens():
-    assert_released_answers(nk.load_pickle(FOLDER / "lsh_classifier.protocol0"), "lsh_classifier")
+    path = FOLDERS[0] / "lsh_classifier.protocol0"
+    assert_released_answers(nk.load_pickle(path), path)
 
 
 def test_a_pickled_diagnosis_names_no_module_of_ours():

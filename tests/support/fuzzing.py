@@ -14,10 +14,11 @@ import tempfile
 import time
 import warnings
 from collections import Counter
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 
 import numpy as np
+from released_models import SAVED
 from sample_tables import customers
 from samples import documents
 
@@ -27,6 +28,7 @@ from nearkin.storage import container
 _ODD_VALUES = [None, True, -1, 0, 1, 3, 10**5, 2**40, 2**70, -0.5, 1e308, "", "lsh", "hamming"]
 _ODD_VALUES += [{"float": "nan"}, {"list": []}, {"dict": []}, {"array": 0}, {"scalar": 1}, []]
 _MAX_CASE_SECONDS = 120
+_RELEASED = Path(__file__).parents[1] / "model_files"
 
 
 def fitted_models():
@@ -53,6 +55,16 @@ def fitted_models():
         (nk.AutoClassifier().fit(table, labels[:120]), table[:9]),
         (nk.AutoRegressor().fit(table, targets[:120]), table[:9]),
     ]
+
+
+def _originals(path):
+    """Yield the document and the arrays of each file to change, and queries for it."""
+    for model, queries in fitted_models():
+        nk.save(model, path)
+        yield *container.read(path), queries
+    for name, (_, queries) in SAVED.items():
+        if not (_RELEASED / "v1" / f"{name}.nk").exists():
+            yield *container.read(_RELEASED / "v2" / f"{name}.nk"), queries
 
 
 def _pick(options, rng):
@@ -114,7 +126,15 @@ def _outcome(path, queries):
         assert not _is_out_of_bounds(error)
         return "refused"
     outcome = "answered"
-    for method in "search", "predict", "predict_proba", "explain":
+    for method in (
+        "search",
+        "predict",
+        "predict_proba",
+        "explain",
+        "transform",
+        "query",
+        "score_samples",
+    ):
         try:
             if hasattr(type(model), method):
                 arguments = (queries, 3) if method == "search" else (queries,)
@@ -125,14 +145,11 @@ def _outcome(path, queries):
     return outcome
 
 
-def fuzz(folder, seeds):
+def fuzz(folder, seeds, n_models=None):
     """Try one changed file for each seed, and count the outcomes."""
     path = Path(folder, "model.nk")
-    originals = []
+    originals = list(islice(_originals(path), n_models))
     outcomes = Counter()
-    for model, queries in fitted_models():
-        nk.save(model, path)
-        originals.append((*container.read(path), queries))
     with warnings.catch_warnings(action="ignore"):
         for seed in seeds:
             document, arrays, queries = originals[seed % len(originals)]

@@ -1,8 +1,8 @@
 """A model of every stored class, and the questions whose answers a release must keep.
 
 ``python tests/support/released_models.py FOLDER`` writes each model's file, its pickle and its
-answers with the nearkin that is installed. ``tests/model_files/v1`` was written so at 79ed948, and
-is never written again. Only documented calls are used here, so that any release can run this.
+answers with the nearkin that is installed. ``tests/model_files`` has a folder so written for each
+format version, which is never written again.
 """
 
 import json
@@ -15,7 +15,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
-import joblib
 import numpy as np
 import pandas as pd
 from scipy import sparse
@@ -24,6 +23,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import nearkin as nk
+from nearkin.storage.format_v1 import IN_PICKLES
+from nearkin.storage.objects import known_keys
 
 # RandomState's streams never change, unlike those of NumPy's newer generators.
 _random = np.random.RandomState(0)
@@ -45,6 +46,19 @@ TABLE = pd.DataFrame(
         "country": "UK",
     }
 )
+BYTES = (WIDE_ROWS * 255).astype(np.uint8)
+SERIES = np.where(np.arange(16) < 9 + np.arange(40)[:, None] % 8, WIDE_ROWS, np.nan)
+GAPS = np.where(np.arange(180).reshape(60, 3) % 7, ROWS, np.nan)
+CURVED_ROWS = np.random.RandomState(1).randn(700, 4).round(2)
+VECTOR_TABLE = pd.DataFrame({"vector": list(ROWS), "size": TABLE["size"]})
+VISITS = pd.DataFrame(
+    {
+        "customer": [f"c{n % 20}" for n in range(300)],
+        "day": np.datetime64("2020-01-01") + np.arange(300),
+        "size": MANY_ROWS[:, 0],
+    }
+)
+SPENDING = (np.arange(300) / 30 + ROWS[np.arange(300) % 20, 0] * 5 + MANY_ROWS[:, 1]).round(2)
 KINDS = {"review": "text"}
 FRAME = pd.DataFrame(ROWS, columns=["u", "v", "w"])
 DISTANCES = np.abs(ROWS[:12, :1] - ROWS[:12, 0])
@@ -102,6 +116,13 @@ def sentence_encoder():
 def _edited_index():
     index = nk.Index(ROWS[:50], "mahalanobis")
     index.remove([0, index.add(ROWS[50:])[-1]])
+    return index
+
+
+def _catalogue():
+    index = nk.Index(ROWS, "cosine", ids=[f"sku-{n}" for n in range(60)], tags=LABELS)
+    index.update(["sku-1"], QUERIES[:1])
+    index.remove(["sku-2"])
     return index
 
 
@@ -189,6 +210,38 @@ SAVED = {
         TABLE[:4],
     ),
     "auto_from_the_command_line": (_from_the_command_line, TABLE[:4]),
+    # Since format 2.
+    "index_with_ids_and_tags": (_catalogue, QUERIES),
+    "index_of_a_frame": (lambda: nk.Index(FRAME), FRAME.iloc[:4, ::-1]),
+    "index_of_products": (lambda: nk.Index(ROWS, "inner_product"), QUERIES),
+    "index_of_bytes": (lambda: nk.Index(BYTES), BYTES[:2] // 2),
+    "index_of_packed_bits": (lambda: nk.Index(BYTES, "hamming", {"packed": True}), ~BYTES[:2]),
+    "index_of_series": (lambda: nk.Index(SERIES, "dtw", {"window": 2}), SERIES[:2] ** 2),
+    "index_of_places": (
+        lambda: nk.Index(ROWS[:, :2] * 80, "haversine", {"degrees": True, "radius": 6371}),
+        QUERIES[:, :2] * 80,
+    ),
+    "index_calibrated": (
+        lambda: nk.Index(MANY_ROWS, algorithm="graph", recall=0.99).calibrate(MANY_ROWS**2, k=3),
+        QUERIES,
+    ),
+    "kd_tree": (lambda: nk.KDTree(ROWS), QUERIES),
+    "ball_tree": (lambda: nk.BallTree(ROWS, sample_weight=SAMPLE_WEIGHT), QUERIES),
+    "density": (lambda: nk.KernelDensity(bandwidth="scott").fit(ROWS), QUERIES),
+    "centroids": (lambda: nk.NearestCentroid(shrink_threshold=0.1).fit(ROWS, LABELS), QUERIES),
+    "components": (lambda: nk.NeighborhoodComponentsAnalysis(2).fit(ROWS, LABELS), QUERIES),
+    "imputer": (lambda: nk.KNNImputer(add_indicator=True).fit(GAPS), GAPS[:6]),
+    "imputer_of_a_table": (
+        lambda: nk.KNNImputer().fit(TABLE.iloc[:, :3]),
+        TABLE.iloc[:4, :3].assign(size=np.nan),
+    ),
+    "auto_on_vectors": (lambda: nk.AutoRegressor().fit(VECTOR_TABLE, TARGETS), VECTOR_TABLE[:4]),
+    "auto_by_time_and_group": (lambda: nk.AutoRegressor().fit(VISITS, SPENDING), VISITS[-4:]),
+    "auto_of_two_outputs": (lambda: nk.AutoRegressor().fit(ROWS, ROWS[:, :2] ** 2), QUERIES),
+    "auto_with_networks": (
+        lambda: nk.AutoRegressor().fit(CURVED_ROWS, np.cos(CURVED_ROWS.sum(axis=1))),
+        CURVED_ROWS[:4] / 2,
+    ),
 }
 # A model file refuses these.
 PICKLED_ONLY = {
@@ -214,7 +267,8 @@ PICKLED_ONLY = {
 CASES = SAVED | PICKLED_ONLY
 
 _METHODS = (
-    "predict predict_proba predict_interval predict_set far_out kneighbors transform score_samples"
+    "predict predict_proba predict_interval predict_set far_out kneighbors transform score_samples "
+    "query"
 )
 _ATTRIBUTES = (
     "ids ids_ classes_ n_features_in_ feature_names_in_ n_samples_fit_ effective_metric_ "
@@ -227,6 +281,8 @@ _ATTRIBUTES = (
 def _plain(value):
     if sparse.issparse(value):
         value = value.toarray()
+    if isinstance(value, pd.DataFrame):
+        value = value.to_dict("list")
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, dict):
@@ -252,6 +308,11 @@ def answers(model, queries):
     return _plain(found)
 
 
+def _write_json(path, items):
+    lines = (f"{json.dumps(name)}: {json.dumps(item)}" for name, item in items.items())
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
 def write_all(folder):
     expected = {}
     for name, (make, queries) in CASES.items():
@@ -260,10 +321,9 @@ def write_all(folder):
             nk.save(model, folder / f"{name}.nk")
         (folder / f"{name}.pickle").write_bytes(pickle.dumps(model))
         expected[name] = answers(model, queries)
-    joblib.dump(CASES["callable_weights"][0](), folder / "callable_weights.joblib", compress=3)
-    (folder / "lsh_classifier.protocol0").write_bytes(pickle.dumps(SAVED["lsh_classifier"][0](), 0))
-    lines = (f"{json.dumps(name)}: {json.dumps(found)}" for name, found in expected.items())
-    (folder / "answers.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    _write_json(folder / "answers.json", expected)
+    names = {name: sorted(known_keys(IN_PICKLES[name])) for name in sorted(IN_PICKLES)}
+    _write_json(folder / "names.json", names)
 
 
 if __name__ == "__main__":
