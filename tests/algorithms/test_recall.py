@@ -12,7 +12,7 @@ from sklearn.manifold import TSNE
 import nearkin as nk
 from nearkin.algorithms.graph import algorithm as graph
 from nearkin.algorithms.recall.tuned_search import USE_EXACT, RecallTunedSearch
-from nearkin.storage.format_v1 import GRAPH_KEYS, SEGMENT_KEYS
+from nearkin.storage.stored_names import GRAPH_KEYS, SEGMENT_KEYS
 
 APPROXIMATE = ["graph", "lsh"]
 

@@ -13,8 +13,8 @@ from released_models import CASES, LABELS, QUERIES, ROWS, SAVED, answers
 
 import nearkin as nk
 from nearkin.storage import container
-from nearkin.storage.format_v1 import IN_FILES, IN_PICKLES
 from nearkin.storage.objects import class_of, known_keys
+from nearkin.storage.stored_names import IN_FILES, IN_PICKLES
 
 FOLDERS = [
     Path(released_models.__file__).parents[1] / "model_files" / f"v{version}"

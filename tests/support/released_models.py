@@ -23,8 +23,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import nearkin as nk
-from nearkin.storage.format_v1 import IN_PICKLES
 from nearkin.storage.objects import known_keys
+from nearkin.storage.stored_names import IN_PICKLES
 
 # RandomState's streams never change, unlike those of NumPy's newer generators.
 _random = np.random.RandomState(0)

@@ -6,8 +6,8 @@ from typing import Any
 from nearkin._utils.progress import as_job
 from nearkin.storage import container
 from nearkin.storage.container import ModelFileError
-from nearkin.storage.format_v1 import ESTIMATORS, IN_FILES, TREES
 from nearkin.storage.objects import known_keys, name_in_files, restore, state_of
+from nearkin.storage.stored_names import ESTIMATORS, IN_FILES, TREES
 from nearkin.storage.values import Encoder, decode
 
 _MODEL_NAMES = ("Index", *TREES, *ESTIMATORS)

@@ -1,11 +1,11 @@
-"""Objects as a stored name and a state, and back, by the table in `format_v1`."""
+"""Objects as a stored name and a state, and back, by the table in `stored_names`."""
 
 import pkgutil
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
 import nearkin
-from nearkin.storage.format_v1 import IN_FILES, IN_PICKLES, StoredClass
+from nearkin.storage.stored_names import IN_FILES, IN_PICKLES, StoredClass
 
 Class = TypeVar("Class", bound=type)
 

@@ -8,8 +8,8 @@ from typing import Any
 from joblib import numpy_pickle
 
 import nearkin
-from nearkin.storage.format_v1 import IN_PICKLES
 from nearkin.storage.objects import class_of, restore
+from nearkin.storage.stored_names import IN_PICKLES
 
 
 def _record_reader(name: str) -> type:

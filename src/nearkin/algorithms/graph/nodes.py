@@ -8,8 +8,8 @@ from nearkin._utils.threads import blocks
 from nearkin.algorithms.graph.pruning import Edges
 from nearkin.algorithms.graph.span_scan import Int64s
 from nearkin.simd.loads import aligned_zeros
-from nearkin.storage.format_v1 import GRAPH_KEYS
 from nearkin.storage.objects import check_keys
+from nearkin.storage.stored_names import GRAPH_KEYS
 
 _BLOCK_NODES = 8192
 

@@ -19,8 +19,8 @@ from nearkin.algorithms.recall.approximate import ApproximateAlgorithm
 from nearkin.algorithms.rows import pick_rows
 from nearkin.metrics.base import Queries
 from nearkin.simd.compiler import kernel
-from nearkin.storage.format_v1 import SEGMENT_KEYS
 from nearkin.storage.objects import check_keys
+from nearkin.storage.stored_names import SEGMENT_KEYS
 
 _K_FOR_RADIUS = 10, 100
 # Part of the model file format: the ef of a k for which only an exact search will do.
