@@ -59,6 +59,7 @@ def _distinct_positions(rows: Any) -> Positions:
 
 def distances_among(rows: Any, metric: Any) -> Distances:
     """Summarise the distances from the first rows to all the others."""
+    require_distance(metric, "Comparing distances")
     index, queries, ids = (
         Index(rows, metric),
         rows[:_MAX_CONCENTRATION_QUERIES],
