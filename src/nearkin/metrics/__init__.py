@@ -106,5 +106,5 @@ def make_space(metric: Any, parameters: Mapping[str, Any] | None) -> Space:
         return _minkowski(parameters)
     space, kernel_metric = _SPACES[metric]
     if space is binary.SetSpace and parameters.pop("packed", False):
-        return PackedSpace(metric, {**parameters, "packed": True}, kernel_metric)
+        return PackedSpace(metric, {"packed": True, **parameters}, kernel_metric)
     return space(metric, parameters, kernel_metric)
