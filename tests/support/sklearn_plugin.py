@@ -14,6 +14,7 @@ _THEIR_CODE = "runs none of nearkin's code"
 _THEIR_WORDS = "expects scikit-learn's wording of an error"
 _THEIR_ORDER = "expects the order in which scikit-learn's tree meets the rows"
 _NO_LATITUDES = "gives haversine latitudes beyond the poles"
+_SEARCHED_BY_OUR_TREE = "braycurtis canberra haversine mahalanobis minkowski seuclidean"
 
 # For each module, patterns of test names, each with the reason that it cannot apply.
 LEFT_OUT = {
@@ -25,7 +26,14 @@ LEFT_OUT = {
         "test_k_and_radius_neighbors_duplicates[*": "expects a tie to go to the higher id",
         **{
             f"test_neighbors_metrics[*-{metric}]": "expects kd_tree to refuse what it can search"
-            for metric in ("haversine", "mahalanobis", "minkowski", "seuclidean")
+            for metric in [
+                "braycurtis",
+                "canberra",
+                "haversine",
+                "mahalanobis",
+                "minkowski",
+                "seuclidean",
+            ]
         },
     },
     "test_lof": {
