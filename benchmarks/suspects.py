@@ -9,7 +9,6 @@ import pandas as pd
 
 from benchmarks.data import load
 from benchmarks.harness import report
-from nearkin._utils.progress import progress_listener
 from nearkin.io.dialect import Dialect
 from nearkin.workflow.diagnosing import diagnose_file
 
@@ -41,20 +40,16 @@ def _time_diagnosis(name: str, table: pd.DataFrame, is_classification: bool) -> 
         table.assign(y=y)[:5000].to_csv(data, index=False)
         diagnose_file(data, Dialect(), "y", is_classification, {})  # Compiles the kernels.
         table.assign(y=y).to_csv(data, index=False)
-        began: dict[str, float] = {}
-        start, busy = time.perf_counter(), time.process_time()
-        with progress_listener(lambda job, *_: began.setdefault(job, time.perf_counter())):
-            diagnosis = diagnose_file(data, Dialect(), "y", is_classification, {}, out=out)
-        end, busy = time.perf_counter(), time.process_time() - busy
+        start = time.perf_counter()
+        diagnosis = diagnose_file(data, Dialect(), "y", is_classification, {}, out=out)
+        taken = time.perf_counter() - start
         written = pd.read_csv(out)["row"]
     n_found = np.isin(planted, written).sum()
     n_checked = diagnosis.suspect_labels.n_checked
     if n_checked != _N_ROWS or n_found < 0.9 * _N_PLANTED:
         raise AssertionError(f"{n_checked} rows were checked, and {n_found} wrong targets found")
     found = f"{n_found} of {_N_PLANTED} among {len(written):,} suspects"
-    checking = end - began["Checking the targets"]
-    report(f"checking {_N_ROWS:,} {name}, seconds", found, checking, at_most=60)
-    report("  with reading, fitting and scoring", f"{busy:.0f} s of CPU", end - start, at_most=60)
+    report(f"diagnosing {_N_ROWS:,} {name}, seconds", found, taken, at_most=60)
 
 
 def suspects() -> None:
