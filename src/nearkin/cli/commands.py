@@ -345,7 +345,7 @@ def impute(
 
     check_table_output(out, data)
     kinds = options.parse_kinds(ignore, kind)
-    with display.progress():
+    with progress.job():
         imputed = impute_file(data, dialect, k, weights, kinds, missing or [])
     display.write_rows([imputed.cells], out, as_json)
     for note in imputed.notes:
@@ -442,7 +442,7 @@ def neighbors(
         kinds=options.parse_kinds(ignore, kind),
         model=None if model is None else nearkin.load(model),
     )
-    with display.progress():
+    with progress.job():
         joined = FileJoin(data, queries, dialect, request)
     display.write_rows(joined.tables(), out, as_json)
     display.print_line(joined.summary(), "dim", to_stderr=True)

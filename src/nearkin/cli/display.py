@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from nearkin._utils.progress import job, paused
+from nearkin._utils.progress import paused
 from nearkin.diagnostics.comparison import compare_with_baselines
 from nearkin.diagnostics.verdict import Diagnosis
 from nearkin.explain.explanation import Explanation
@@ -86,11 +86,6 @@ def print_json(value: Any) -> None:
     text = json.dumps(writing.to_json_value(value), indent=2)
     with paused():
         print(text, flush=True)
-
-
-def progress() -> contextlib.AbstractContextManager[None]:
-    """Show the jobs of a ``with`` block as one wait."""
-    return job()
 
 
 class _TerminalOutput(io.BytesIO):
