@@ -14,15 +14,17 @@ def launches():
 
     from nearkin.algorithms.gpu import filter_kernel
     from nearkin.algorithms.gpu.float16_codes import Float16Codes
+    from nearkin.algorithms.gpu.shortlists import Shortlists
 
     kernel, calls = filter_kernel.filter_tiles, []
     filter_kernel.filter_tiles = defaultdict(lambda: lambda *args, **_: calls.append(args))
-    codes = Float16Codes(torch.zeros(99, 384).half(), *(torch.zeros(99) for _ in range(4)))
+    codes = Float16Codes(torch.zeros(99, 384).half(), *(torch.zeros(99) for _ in range(3)))
     for first, size in np.ndindex(18, 17):
-        queries, run = codes.part(slice(size + 1)), codes.part(slice(first, first + size + 1))
-        lists = torch.zeros(99).int(), torch.zeros(99, size + 1).int(), torch.zeros(99, size + 1)
-        filter_kernel.launch_filter(queries, queries.errors, run, run.squares, first, lists)
-    return kernel, calls, filter_kernel.LAUNCH_OPTIONS
+        queries = codes._replace(values=codes.values[: size + 1])
+        run = codes.values[first : first + size + 1]
+        lists = Shortlists.empty(size + 1, 1 + 10 * size, "cpu")
+        filter_kernel.launch_filter(queries, run, codes, first, lists)
+    return kernel, calls
 
 
 def main():
@@ -30,8 +32,11 @@ def main():
     from triton.backends.compiler import GPUTarget
     from triton.runtime.jit import create_function_from_signature
 
-    kernel, calls, options = launches()
+    from nearkin.algorithms.gpu.filter_kernel import launch_options
+
+    kernel, calls = launches()
     for capability in 80, 86, 89, 90, 100, 120:
+        options = launch_options(capability // 10)
         target = GPUTarget("cuda", capability, 32)
         backend = triton.compiler.make_backend(target)
         bind = create_function_from_signature(kernel.signature, kernel.params, backend)

@@ -19,13 +19,19 @@ from samples import SHAPES, rows_and_queries
 
 import nearkin as nk
 from nearkin.algorithms.base import SearchRequest
-from nearkin.algorithms.collector import NO_ROW
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
+
+
+@pytest.fixture(autouse=True)
+def small_searches_on_the_gpu(monkeypatch):
+    from nearkin.algorithms.gpu import algorithm as gpu
+
+    monkeypatch.setattr(gpu, "_MIN_PRODUCTS", 0)
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
@@ -57,11 +63,10 @@ def test_the_filter_alone_leaves_little_more_than_k(k):
     rows, queries = rows_and_queries(
         np.random.default_rng(0), "sorted" if k == 10 else "gaussian", 5000, 30, 96
     )
-    candidates, overflowed = algorithm_of(nk.Index(rows, device="cuda")).shortlist(
-        queries, SearchRequest(k), 6 * k + 256
-    )
-    assert not overflowed.any()
-    assert k <= np.count_nonzero(candidates != NO_ROW) / 30 < 1.5 * k + 20
+    scan = algorithm_of(nk.Index(rows, device="cuda"))
+    _, counts, wait_for = scan.shortlist(queries, SearchRequest(k))
+    wait_for(29)
+    assert k <= counts.mean() < 1.5 * k + 20
 
 
 def test_the_margin_holds_where_half_precision_cannot_tell_rows_apart():
@@ -73,6 +78,25 @@ def test_the_margin_holds_where_half_precision_cannot_tell_rows_apart():
     assert "_on_cpu" not in vars(algorithm_of(index))
 
 
+@pytest.mark.skipif(not HAS_GPU, reason="too slow in the interpreter")
+@pytest.mark.parametrize("k", [1, 10, 300, 4096])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_full_card_on_several_threads_equals_the_cpu(shape, k):
+    rng = np.random.default_rng(k)
+    rows, queries = rows_and_queries(rng, shape, 60_000, 3000 // (1 + k // 500), 130, np.float32)
+    metric = "cosine" if k == 10 else "euclidean"
+    index = nk.Index(rows, metric, device="cuda")
+    expected = nk.Index(rows, metric).search(queries, k)
+
+    def search(_):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return index.search(queries, k)
+
+    with ThreadPoolExecutor(2) as threads:
+        for found in threads.map(search, range(2)):
+            np.testing.assert_array_equal(found, expected)
+
+
 def test_ties_that_overflow_the_lists():
     rows = np.vstack([np.ones((900, 4)), np.random.default_rng(0).normal(size=(300, 4))])
     oracle.assert_nearest(
@@ -80,6 +104,15 @@ def test_ties_that_overflow_the_lists():
         oracle.distances(rows[890:910], rows),
         3,
     )
+
+
+def test_queries_in_several_parts(monkeypatch):
+    from nearkin.algorithms.gpu import algorithm as gpu
+
+    monkeypatch.setattr(gpu, "_QUERIES_AT_ONCE", 7)
+    rows, queries = rows_and_queries(np.random.default_rng(0), "gaussian", 600, 17, 12)
+    found = nk.Index(rows, device="cuda").search(queries, 3)
+    oracle.assert_nearest(found, oracle.distances(queries, rows), 3)
 
 
 def test_streaming_in_blocks_and_batches(monkeypatch):
@@ -90,7 +123,7 @@ def test_streaming_in_blocks_and_batches(monkeypatch):
     monkeypatch.setattr(gpu, "_resident_bytes", lambda device: 50_000)
     rows, queries = rows_and_queries(np.random.default_rng(0), "gaussian", 1000, 25, 12)
     index = nk.Index(rows, device="cuda")
-    assert [block.values.is_cuda for block in algorithm_of(index)._blocks] == [
+    assert [block.is_cuda for block in algorithm_of(index)._blocks] == [
         HAS_GPU,
         False,
         False,
@@ -129,6 +162,14 @@ def without_a_gpu(script, folder=None):
     return subprocess.run(
         command, cwd=folder, env=environment, capture_output=True, text=True, check=False
     )
+
+
+def test_a_small_search_stays_on_the_cpu(monkeypatch):
+    monkeypatch.undo()
+    rows, queries = rows_and_queries(np.random.default_rng(0), "gaussian", 600, 5, 12)
+    index = nk.Index(rows, device="cuda")
+    monkeypatch.setattr(algorithm_of(index), "shortlist", None)
+    oracle.assert_nearest(index.search(queries, 3), oracle.distances(queries, rows), 3)
 
 
 def test_no_gpu_is_a_clear_error():

@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 _MIN_CAPABILITY = 8, 0  # Triton supports no older card, and would not use its tensor cores.
+_MAX_PINNED_BYTES = 1 << 27  # A copy to pinned memory is faster, but PyTorch never frees it.
 
 
 def why_unusable(device: str) -> str | None:
@@ -66,5 +67,8 @@ def on_host(data: Any) -> Any:
     """Bring a PyTorch tensor to NumPy, and leave anything else alone."""
     if not hasattr(data, "is_cuda"):
         return data
-    data = data.detach().cpu()
+    data = data.detach()
+    if data.is_cuda and data.nbytes <= _MAX_PINNED_BYTES:
+        data = data.new_empty(data.shape, device="cpu", pin_memory=True).copy_(data)
+    data = data.cpu()
     return (data.float() if data.is_floating_point() and data.element_size() < 4 else data).numpy()

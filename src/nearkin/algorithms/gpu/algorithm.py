@@ -1,16 +1,16 @@
 """Exact search on a GPU: it rules rows out, and the CPU's one routine measures the rest."""
 
-import contextlib
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Positions
-from nearkin._utils.threads import blocks, map_each
+from nearkin._utils.threads import blocks
 from nearkin.algorithms.base import (
     Algorithm,
     Block,
@@ -24,27 +24,33 @@ from nearkin.algorithms.candidates import measure_candidates
 from nearkin.algorithms.collector import NO_ROW, Collector
 from nearkin.algorithms.gpu.filter_kernel import launch_filter
 from nearkin.algorithms.gpu.float16_codes import Float16Codes, encode_float16
-from nearkin.algorithms.gpu.shortlists import Shortlists
+from nearkin.algorithms.gpu.shortlists import Shortlists, list_capacity
 from nearkin.algorithms.quantization.scaler import fit_scaler
-from nearkin.algorithms.rows import like_rows, pick_rows
 from nearkin.metrics.base import Rows
 
-_BLOCK_VALUES = 1 << 27
-_ENCODED_VALUES = 1 << 21
+_BLOCK_VALUES = 1 << 28
 _BATCH_SLOTS = 1 << 24  # Queries times the capacity of their shortlists.
-_MIN_BLOCK, _MAX_BLOCK = 32, 256
+_QUERIES_AT_ONCE = 2560  # Enough to fill the card, and few enough for the CPU to start soon.
+_GROWTH = 3  # A run is this many times as long as all before it, and brings about that many k rows.
+_TASK_VALUES = 1 << 20  # Measuring fewer is not worth a thread.
+_MAX_BLOCK = 512
+_MIN_PRODUCTS = 1 << 24  # The CPU is done with fewer before the card has started.
 _MAX_K = 4096
 _MAX_COLUMNS = 1 << 16
 _RESIDENT_SHARE = 0.6
 
 
+class Candidates(NamedTuple):
+    """Each query's list of positions and its count, which are there once `wait_for` it returns."""
+
+    positions: NDArray[np.int32]
+    counts: NDArray[np.int32]
+    wait_for: Callable[[int], object]
+
+
 def _resident_bytes(device: Any) -> float:
     """Give how much of the codes may stay on the card; the rest is streamed for each batch."""
     return np.inf if device.type == "cpu" else _RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]
-
-
-def _shortlist_capacity(k: int) -> int:
-    return 6 * k + 256
 
 
 class GpuScan(Algorithm):
@@ -59,80 +65,96 @@ class GpuScan(Algorithm):
         self._build_on_cpu = build_on_cpu
         self._device = torch.device(device)
         self._scaler = fit_scaler(rows, params.metric)
-        # In random order, each doubling of the rows seen brings about k more candidates.
-        self._order = params.rng().permutation(len(rows))
-        self._blocks: list[Float16Codes] = []
+        # In random order, the rows seen so far tell how many of the next will pass.
+        order = params.rng().permutation(len(rows))
+        self._order = torch.from_numpy(order.astype(np.int32)).to(self._device)
+        self._blocks, stats = [], []
         free_bytes = _resident_bytes(self._device)
-        for block in blocks(len(rows), max(1, _BLOCK_VALUES // max(rows.shape[1], 64))):
-            codes = self._encode(rows, self._order[block])
-            free_bytes -= codes.values.nbytes
-            if free_bytes < 0:
-                codes = codes._replace(values=codes.values.cpu())
-            self._blocks.append(codes)
-        # All but the codes' values stay on the card.
-        _, *stats = zip(*self._blocks, strict=True)
-        self._row_stats = Float16Codes(None, *map(torch.cat, stats))
+        with self._on_card():
+            for block in blocks(len(rows), max(1, _BLOCK_VALUES // max(rows.shape[1], 64))):
+                values, *block_stats = self._encode(rows, order[block])
+                free_bytes -= values.nbytes
+                self._blocks.append(values if free_bytes >= 0 else values.cpu())
+                stats.append(block_stats)
+            self._row_stats = Float16Codes(None, *map(torch.cat, zip(*stats, strict=True)))
+            self._marker()()  # Another thread may search on another stream.
+        self._is_streamed = free_bytes < 0
 
     @cached_property
     def _on_cpu(self) -> Algorithm:
         return self._build_on_cpu()
 
+    def _on_card(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self._device.type == "cpu" else torch.cuda.device(self._device)
+
+    def _marker(self) -> Callable[[], object]:
+        """Give a function that waits for the work that the card has been given so far."""
+        if self._device.type == "cpu":
+            return lambda: None
+        return torch.cuda.current_stream().record_event().synchronize
+
     def _encode(self, rows: Any, positions: Positions) -> Float16Codes:
-        def encode(block: slice) -> Float16Codes:
-            picked = like_rows(pick_rows(rows, positions[block]), self._rows)
-            return encode_float16(picked, self._scaler, self._device)
+        return encode_float16(rows, positions, self._scaler, self._device, self._params.n_jobs)
 
-        slices = blocks(len(positions), max(1, _ENCODED_VALUES // rows.shape[1]))
-        parts = map_each(encode, slices, self._params.n_jobs)
-        return Float16Codes(*map(torch.cat, zip(*parts, strict=True)))
-
-    def _runs(self, first_size: int) -> Iterator[tuple[int, Float16Codes]]:
-        """Yield runs of codes on the device, each about as long as all those before."""
+    def _runs(self, first_size: int) -> Iterator[tuple[int, Any]]:
+        """Yield ever longer runs of the codes' values on the device, each with its start."""
         n_seen = 0
         for block in self._blocks:
-            block = block.to(self._device)
-            start = 0
-            while start < len(block.steps):
-                run = block.part(slice(start, start + max(n_seen, first_size)))
+            rest = block.to(self._device)
+            while len(rest):
+                size = max(_GROWTH * n_seen, first_size)
+                run, rest = rest[:size], rest[size:]
                 yield n_seen, run
-                n_seen += len(run.steps)
-                start += len(run.steps)
+                n_seen += len(run)
 
-    def shortlist(
-        self, queries: Any, request: SearchRequest, capacity: int
-    ) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-        """Give the positions that each query must measure, and whose shortlists overflowed."""
-        codes = self._encode(queries, np.arange(len(queries)))
-        squares = self._row_stats.squares
-        if len(request.id_map):
-            is_excluded = torch.from_numpy(request.id_map[self._order] < 0).to(self._device)
-            squares = torch.where(is_excluded, torch.nan, squares)
-        lists = Shortlists(codes, self._row_stats, request.capacity, capacity)
-        is_on_cpu = self._device.type == "cpu"
-        with contextlib.nullcontext() if is_on_cpu else torch.cuda.device(self._device):
-            for first, run in self._runs(capacity // 2):
-                outputs = lists.counts, lists.rows, lists.squares
-                launch_filter(codes, lists.thresholds(), run, squares[first:], first, outputs)
-                lists.tighten()
-        counts = torch.where(lists.overflowed, 0, lists.counts).cpu().numpy()
-        kept = lists.rows[:, : max(int(counts.max()), 1)].cpu().numpy()
-        is_filled = np.arange(kept.shape[1]) < counts[:, None]
-        return np.where(is_filled, self._order[kept], NO_ROW), lists.overflowed.cpu().numpy()
+    def _allowed_stats(self, request: SearchRequest) -> Float16Codes:
+        """Give the rows' statistics, with an infinite square for each row that is left out."""
+        stats = self._row_stats
+        if not len(request.id_map):
+            return stats
+        is_left_out = torch.from_numpy(request.id_map < 0).to(self._device)[self._order]
+        return stats._replace(squares=torch.where(is_left_out, torch.inf, stats.squares))
+
+    def shortlist(self, queries: Any, request: SearchRequest) -> Candidates:
+        """Set the card to find the positions that each query must measure, and do not wait."""
+        k, n_queries = request.capacity, len(queries)
+        positions, counts = (
+            torch.empty(shape, dtype=torch.int32, pin_memory=self._device.type == "cuda")
+            for shape in [(n_queries, list_capacity(k)), (n_queries,)]
+        )
+        size = n_queries if self._is_streamed else _QUERIES_AT_ONCE
+        waits = []
+        with self._on_card():
+            row_stats = self._allowed_stats(request)
+            for part in blocks(n_queries, size):
+                codes = self._encode(queries, np.arange(part.start, part.stop))
+                lists = Shortlists.empty(len(codes.steps), k, self._device)
+                for first, run in self._runs(list_capacity(k) // 2):
+                    launch_filter(codes, run, row_stats, first, lists)
+                    lists.tighten(codes, row_stats, k)
+                positions[part].copy_(self._order[lists.rows], non_blocking=True)
+                counts[part].copy_(lists.counts, non_blocking=True)
+                waits.append(self._marker())
+        return Candidates(positions.numpy(), counts.numpy(), lambda query: waits[query // size]())
 
     def _find_batch(self, queries: Any, request: SearchRequest) -> SearchResult:
-        candidates, is_overflowed = self.shortlist(
-            queries, request, _shortlist_capacity(request.capacity)
-        )
+        positions, counts, wait_for = self.shortlist(queries, request)
+        capacity = positions.shape[1]
 
+        # The CPU measures for the first queries while the card filters for the later ones.
         def search_block(block: Block, collector: Collector) -> None:
-            measure_candidates(
-                self._params.metric, self._rows, queries[block], candidates[block], collector
-            )
+            assert isinstance(block, slice)
+            wait_for(block.stop - 1)
+            sizes = np.where(counts[block] > capacity, 0, counts[block])[:, None]
+            slots = np.arange(max(sizes.max(), 1))
+            listed = np.where(slots < sizes, positions[block, : len(slots)], np.int64(NO_ROW))
+            measure_candidates(self._params.metric, self._rows, queries[block], listed, collector)
 
+        size = min(max(1, _TASK_VALUES // (request.capacity * queries.shape[1])), _MAX_BLOCK)
         result = run_query_blocks(
-            search_block, len(queries), request, _MIN_BLOCK, _MAX_BLOCK, self._params.n_jobs
+            search_block, len(queries), request, size, 4 * size, self._params.n_jobs
         )
-        overflowed = np.flatnonzero(is_overflowed)
+        overflowed = np.flatnonzero(counts > capacity)
         if len(overflowed):
             result.fill(
                 overflowed, self._on_cpu.find(queries[overflowed], request.part(overflowed))
@@ -140,8 +162,9 @@ class GpuScan(Algorithm):
         return result
 
     def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
-        n_columns = queries.shape[1]
-        if request.radii is not None or request.capacity > _MAX_K or n_columns > _MAX_COLUMNS:
+        k, n_columns = request.capacity, queries.shape[1]
+        is_small = queries.size * len(self._rows) < _MIN_PRODUCTS
+        if is_small or request.radii is not None or k > _MAX_K or n_columns > _MAX_COLUMNS:
             return self._on_cpu.find(queries, request)
-        size = _BATCH_SLOTS // max(_shortlist_capacity(request.capacity), n_columns)
+        size = _BATCH_SLOTS // max(list_capacity(k), n_columns)
         return find_in_batches(self._find_batch, queries, request, size)

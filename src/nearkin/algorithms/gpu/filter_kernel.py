@@ -2,114 +2,104 @@
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 
 TILE_QUERIES = 128
-TILE_ROWS = 64  # Twice as many would spill registers on a B200.
+TILE_ROWS = 128  # A score gives up as many of its last bits as number these.
 TILE_COLUMNS = 64
-LAUNCH_OPTIONS = {"num_warps": 8, "num_stages": 3, "enable_fp_fusion": True}
 
 
-# Triton would compile again for each integer that is 1 or a multiple of 16, and each slice's start.
-@triton.jit(
-    do_not_specialize=["n_queries", "n_rows", "first_row", "capacity"],
-    do_not_specialize_on_alignment=["row_steps", "row_squares", "row_errors"],
-)
+def launch_options(capability: int) -> dict[str, Any]:
+    """Give the compiler's options for cards of a major compute capability."""
+    # On an H100, four warps are a quarter faster than eight. On other cards they spill registers.
+    return {"num_warps": 4 if capability == 9 else 8, "num_stages": 3, "enable_fp_fusion": True}
+
+
+# Triton would compile again for each integer that is 1 or a multiple of 16.
+@triton.jit(do_not_specialize=["n_queries", "n_rows", "first_row", "capacity"])
 def filter_tiles(  # type: ignore[no-untyped-def]
     queries,
     query_steps,
     query_squares,
-    norm_bounds,
     n_queries,
     rows,
     row_steps,
     row_squares,
-    row_errors,
     n_rows,
     first_row,
+    limits,
     counts,
     kept_rows,
-    kept_squares,
+    kept_scores,
     capacity,
     WIDTH: tl.constexpr,
     QUERIES: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """Append to each query's list the rows that may be within its bound, and count them all."""
+    """Append to each query's list the rows whose score is within its limit, and count them all."""
     # Neighbouring programs share their rows, and the queries fit in the cache.
     n_tiles = tl.cdiv(n_queries, QUERIES)
     query = tl.program_id(0) % n_tiles * QUERIES + tl.arange(0, QUERIES)
     tile_start = tl.program_id(0) // n_tiles * ROWS
-    row = tile_start + tl.arange(0, ROWS)
-    is_query, is_row = query < n_queries, row < n_rows
-    # Past the end, the first ones are loaded again, which spares the loop its masks.
-    query, row = tl.where(is_query, query, 0), tl.where(is_row, row, 0)
+    offsets = tl.arange(0, ROWS)
+    is_query, is_row = query < n_queries, tile_start + offsets < n_rows
+    row = tl.where(is_row, tile_start + offsets, 0)  # This spares the loop a mask.
     column = tl.arange(0, COLUMNS)
     left = queries + query[:, None] * WIDTH + column[None, :]
     right = rows + row[None, :] * WIDTH + column[:, None]
     dots = tl.zeros((QUERIES, ROWS), tl.float32)
     for first in range(0, WIDTH, COLUMNS):
-        dots = tl.dot(tl.load(left + first), tl.load(right + first), dots)
+        some_columns = tl.load(left + first, mask=is_query[:, None], other=0.0)
+        dots = tl.dot(some_columns, tl.load(right + first), dots)
 
-    products = (
-        dots * tl.load(row_steps + row)[None, :] * (2 * tl.load(query_steps + query))[:, None]
-    )
-    squares = (
-        tl.load(query_squares + query)[:, None] + tl.load(row_squares + row)[None, :] - products
-    )
-    radii = tl.load(norm_bounds + query)[:, None] + tl.load(row_errors + row)[None, :]
-    passes = (squares <= radii * radii) & is_query[:, None] & is_row[None, :]
+    squares = tl.load(row_squares + first_row + row, mask=is_row, other=float("inf"))
+    products = dots * tl.load(row_steps + first_row + row)[None, :]
+    factors = 2 * tl.load(query_steps + query, mask=is_query, other=0.0)
+    scores = squares[None, :] - products * factors[:, None]
+    scores += tl.load(query_squares + query, mask=is_query, other=0.0)[:, None]
+    # Floats from 0 up order like their bits. With its row in its last bits, one minimum finds both.
+    keys = tl.maximum(scores, 0.0).to(tl.int32, bitcast=True) & -ROWS | offsets[None, :]
+    limit = tl.load(limits + query, mask=is_query, other=-1.0).to(tl.int32, bitcast=True)
+    limit |= ROWS - 1
+    key = tl.min(keys, axis=1)
     # Each round appends one row for each query. An address for every pair would spill registers.
-    n_passing = tl.sum(passes.to(tl.int32), axis=1)
-    n_rounds = tl.max(n_passing)
-    if n_rounds > 0:
-        slots = tl.atomic_add(counts + query, n_passing, mask=n_passing > 0, sem="relaxed")
-        waiting = tl.where(passes, squares, float("inf"))  # Clamped rows' squares are finite.
-        offsets = tl.arange(0, ROWS)[None, :]
-        for done in range(n_rounds):
-            square = tl.min(waiting, axis=1)
-            offset = tl.min(tl.where(waiting == square[:, None], offsets, ROWS), axis=1)
-            fits = (done < n_passing) & (slots + done < capacity)
-            at = query * capacity + slots + done
-            tl.store(kept_rows + at, first_row + tile_start + offset, mask=fits)
-            tl.store(kept_squares + at, square, mask=fits)
-            waiting = tl.where(offsets == offset[:, None], float("inf"), waiting)
+    while tl.max((key <= limit).to(tl.int32)) > 0:
+        passes = key <= limit
+        slot = tl.atomic_add(counts + query, 1, mask=passes, sem="relaxed")
+        fits = passes & (slot < capacity)
+        at = query * capacity + slot
+        tl.store(kept_rows + at, first_row + tile_start + (key & (ROWS - 1)), mask=fits)
+        tl.store(kept_scores + at, (key & -ROWS).to(tl.float32, bitcast=True), mask=fits)
+        # The keys so far wrap around, and so are larger than any other.
+        above = (keys - (key + 1)[:, None]).to(tl.uint32, bitcast=True)
+        later = tl.min(above, axis=1).to(tl.int32, bitcast=True)
+        limit = tl.where(later < 0, -1, limit)
+        key = tl.where(later < 0, key, key + 1 + later)
 
 
-def launch_filter(
-    queries: Any,
-    norm_bounds: Any,
-    rows: Any,
-    row_squares: Any,
-    first_row: int,
-    lists: tuple[Any, Any, Any],
-) -> None:
-    """Filter a run of rows for all the queries; a row whose square is NaN never passes."""
-    counts, kept_rows, kept_squares = lists
+def launch_filter(queries: Any, values: Any, row_stats: Any, first_row: int, lists: Any) -> None:
+    """Filter a run of rows for all the queries; a row whose square is infinite never passes."""
     n_queries, width = queries.values.shape
-    n_rows = len(rows.values)
+    n_rows = len(values)
     grid = (triton.cdiv(n_queries, TILE_QUERIES) * triton.cdiv(n_rows, TILE_ROWS),)
     filter_tiles[grid](
         queries.values,
         queries.steps,
         queries.squares,
-        norm_bounds,
         n_queries,
-        rows.values,
-        rows.steps,
-        row_squares,
-        rows.errors,
+        values,
+        row_stats.steps,
+        row_stats.squares,
         n_rows,
         first_row,
-        counts,
-        kept_rows,
-        kept_squares,
-        kept_rows.shape[1],
+        *lists,
+        lists.rows.shape[1],
         width,
         TILE_QUERIES,
         TILE_ROWS,
         TILE_COLUMNS,
-        **LAUNCH_OPTIONS,
+        **launch_options(torch.cuda.get_device_capability()[0] if values.is_cuda else 0),
     )

@@ -1,56 +1,82 @@
 """The rows that the GPU has not ruled out."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import triton
+import triton.language as tl
 
-from nearkin.algorithms.gpu.float16_codes import Float16Codes, square_margin
-from nearkin.algorithms.quantization.codes import GROW, SHRINK
+from nearkin.algorithms.gpu.float16_codes import STRETCH, Float16Codes
+
+_NO_LIMIT = torch.finfo(torch.float32).max  # Finite, so that rows left out do not pass.
+# The last factor covers the bits that a score gave up, and the rounding of the sums here.
+_WIDEN = tl.constexpr((1 + STRETCH) ** 2 * (1 + 2.0**-14))
+_SLOTS_FOR_A_WARP, _MAX_WARPS = 256, 32
 
 
-class Shortlists:
-    """Each query's candidates, and a bound within which k rows are known to lie."""
+def list_capacity(k: int) -> int:
+    """Give how many rows a query's list has room for."""
+    return triton.next_power_of_2(6 * k + 256)
 
-    def __init__(
-        self, queries: Float16Codes, row_stats: Float16Codes, k: int, capacity: int
-    ) -> None:
-        self._queries = queries
-        self._row_stats = row_stats
-        self._k = k
-        n_queries = len(queries.steps)
-        device = queries.steps.device
-        self.counts = torch.zeros(n_queries, dtype=torch.int32, device=device)
-        self.rows = torch.zeros((n_queries, capacity), dtype=torch.int32, device=device)
-        self.squares = torch.zeros((n_queries, capacity), device=device)
-        self.norm_bounds = torch.full((n_queries,), torch.inf, device=device)
-        self.overflowed = torch.zeros(n_queries, dtype=torch.bool, device=device)
-        self._slots = torch.arange(capacity, device=device)
 
-    def thresholds(self) -> Any:
-        """Give each query's bound, widened by its code's error; NaN lets nothing through."""
-        widened = (self.norm_bounds + self._queries.errors) * float(GROW)
-        return torch.where(self.overflowed, torch.nan, widened)
+@triton.jit(do_not_specialize=["k"])
+def tighten_lists(  # type: ignore[no-untyped-def]
+    query_gaps, row_gaps, k, limits, counts, kept_rows, kept_scores, CAPACITY: tl.constexpr
+):
+    """Lower one query's limit to the k-th smallest upper bound, and drop what that rules out."""
+    query = tl.program_id(0)
+    count = tl.load(counts + query)
+    if count > CAPACITY:
+        tl.store(limits + query, -1.0)
+    else:
+        slots = tl.arange(0, CAPACITY)
+        at = query * CAPACITY + slots
+        is_filled = slots < count
+        rows = tl.load(kept_rows + at, mask=is_filled, other=0)
+        scores = tl.load(kept_scores + at, mask=is_filled, other=float("inf"))
+        bounds = (scores + tl.load(row_gaps + rows)).to(tl.int32, bitcast=True)
+        # A radix select, one bit at a time: floats from 0 up order like their bits.
+        kth = 0
+        for bit in range(31):
+            trial = kth | 0x40000000 >> bit
+            kth = tl.where(tl.sum((bounds < trial).to(tl.int32)) < k, trial, kth)
+        bound = (kth.to(tl.float32, bitcast=True) + tl.load(query_gaps + query)) * _WIDEN
+        limit = tl.minimum(bound, tl.load(limits + query))
+        is_kept = (scores <= limit).to(tl.int32)
+        to = query * CAPACITY + tl.cumsum(is_kept, 0) - 1
+        tl.debug_barrier()  # All threads have read the list before any writes it.
+        tl.store(kept_rows + to, rows, mask=is_kept > 0)
+        tl.store(kept_scores + to, scores, mask=is_kept > 0)
+        tl.store(counts + query, tl.sum(is_kept))
+        tl.store(limits + query, limit)
 
-    def tighten(self) -> None:
-        """Take the k-th smallest upper bound as the query's bound, and drop what that rules out."""
-        queries = self._queries
-        row_stats = self._row_stats
-        rows = self.rows.long()
-        self.overflowed |= self.counts > len(self._slots)
-        is_filled = self._slots < self.counts[:, None]
 
-        errors = queries.errors[:, None] + row_stats.errors[rows]
-        both_squares = queries.squares[:, None] + row_stats.squares[rows]
-        slack = 2.5 * square_margin(queries.values.shape[1]) * both_squares
-        upper_bounds = ((self.squares + slack).clamp(min=0).sqrt() + errors) * float(GROW)
-        upper_bounds = upper_bounds + queries.excesses[:, None] + row_stats.excesses[rows]
-        upper_bounds = torch.where(is_filled, upper_bounds, torch.inf)
-        kth_bounds = upper_bounds.topk(self._k, largest=False, sorted=False).values.amax(dim=1)
-        self.norm_bounds = torch.minimum(self.norm_bounds, kth_bounds)
+class Shortlists(NamedTuple):
+    """Each query's candidates, and a limit on the scores of its k nearest rows.
 
-        lower_bounds = self.squares.clamp(min=0).sqrt() * float(SHRINK) - errors
-        is_kept = is_filled & (lower_bounds <= self.norm_bounds[:, None])
-        order = (~is_kept).to(torch.uint8).argsort(dim=1, stable=True)
-        self.rows = self.rows.gather(1, order)
-        self.squares = self.squares.gather(1, order)
-        self.counts = is_kept.sum(dim=1, dtype=torch.int32)
+    A list that has overflowed keeps a count above the capacity, and gets a negative limit.
+    """
+
+    limits: Any
+    counts: Any
+    rows: Any
+    scores: Any
+
+    @classmethod
+    def empty(cls, n_queries: int, k: int, device: Any) -> "Shortlists":
+        """Make lists that let every row pass."""
+        shape = n_queries, list_capacity(k)
+        return cls(
+            torch.full((n_queries,), _NO_LIMIT, dtype=torch.float32, device=device),
+            torch.zeros(n_queries, dtype=torch.int32, device=device),
+            torch.zeros(shape, dtype=torch.int32, device=device),
+            torch.empty(shape, dtype=torch.float32, device=device),
+        )
+
+    def tighten(self, queries: Float16Codes, row_stats: Float16Codes, k: int) -> None:
+        """Run `tighten_lists` for every query."""
+        n_queries, capacity = self.rows.shape
+        n_warps = min(capacity // _SLOTS_FOR_A_WARP, _MAX_WARPS)
+        tighten_lists[(n_queries,)](
+            queries.gaps, row_stats.gaps, k, *self, capacity, num_warps=n_warps
+        )

@@ -97,7 +97,8 @@ class ScaledRows(NamedTuple):
 
 
 @kernel
-def _transform_rows(scaler: Float32Scaler, rows: Rows, scaled: ScaledRows, n_rows: int) -> None:
+def scale_rows(scaler: Float32Scaler, rows: Rows, scaled: ScaledRows, n_rows: int) -> None:
+    """Apply `transform_row` to the first rows."""
     for row in range(n_rows):
         scaled.largest[row] = scaler.transform_row(rows, row, scaled.values, row)
 
@@ -108,7 +109,7 @@ def scaling_step(
     """Make room for scaled rows, padded to a multiple, and give the step that fills it."""
     values = allocate((round_up(len(rows), multiple), len(scaler.center)), np.float32)
     scaled = ScaledRows(values, np.empty(len(rows)))
-    return scaled, partial(_transform_rows, scaler, kernel_rows(rows), scaled)
+    return scaled, partial(scale_rows, scaler, kernel_rows(rows), scaled)
 
 
 def make_scaler(center: NDArray[np.float64], scale: float, metric: Metric) -> Float32Scaler:
