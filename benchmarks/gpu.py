@@ -1,75 +1,85 @@
 """Exact search on a GPU against chunked float32 ``torch.cdist`` and ``topk``.
 
-It needs nothing but nearkin with its gpu extra: ``python benchmarks/gpu.py``.
+It needs nothing but nearkin with its gpu extra: ``python -m benchmarks.gpu``.
 """
 
 import argparse
 import time
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 import nearkin as nk
-from nearkin.algorithms.devices import is_interpreted
+from benchmarks.harness import race, report, seconds
 
-_TARGET = 5
+# Rows, columns, queries, k, metric, and the least speed-up.
+_CASES = [
+    (1_000_000, 384, 10_000, 10, "euclidean", 5),
+    (1_000_000, 384, 10_000, 100, "euclidean", 5),
+    (1_000_000, 384, 1000, 10, "euclidean", 2),
+    (1_000_000, 384, 1, 10, "euclidean", 2),
+    (5_000_000, 96, 10_000, 10, "euclidean", 5),
+    (500_000, 1536, 10_000, 10, "cosine", 5),
+    (100_000, 384, 10_000, 10, "cosine", 2),
+    (100_000, 384, 1, 10, "cosine", 1),
+    (10_000, 384, 100, 10, "cosine", 1),
+]
+_CHUNK_PAIRS = 1 << 28, 1 << 30, 1 << 31
 
 
 def mixture(n_rows: int, n_columns: int) -> np.ndarray:
     """Draw clusters whose variance decays over the columns, as that of embeddings does."""
-    rng, spreads = np.random.default_rng(0), np.arange(1, n_columns + 1, dtype=np.float32) ** -0.4
-    centres = rng.standard_normal((256, n_columns), np.float32)
-    return (
-        rng.standard_normal((n_rows, n_columns), np.float32)
-        + 0.7 * centres[rng.integers(0, 256, n_rows)]
-    ) * spreads
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        spreads = torch.arange(1, n_columns + 1) ** -0.4
+        centres = torch.randn(256, n_columns)[torch.randint(256, (n_rows,))]
+        return ((torch.randn(n_rows, n_columns) + 0.7 * centres) * spreads).cpu().numpy()
 
 
-def best_time(run: Callable[[], Any], n_rounds: int) -> tuple[float, Any]:
-    """Time a call that ends with its results on the host, after one round to warm up."""
-    times = []
-    for _ in range(1 + n_rounds):
-        start, result = time.perf_counter(), run()
-        times.append(time.perf_counter() - start)
-    return min(times[1:]), result
+def _torch_search(rows: Any, queries: Any, k: int, metric: str, size: int) -> Any:
+    """Search tensors on the card. Under cosine distance, the rows have length 1 already."""
+    found = [
+        (part @ rows.T).topk(k)
+        if metric == "cosine"
+        else torch.cdist(part, rows).topk(k, largest=False)
+        for part in queries.split(size)
+    ]
+    return torch.cat([part.indices for part in found]).cpu()
+
+
+def _race_case(
+    n_rows: int, n_columns: int, n_queries: int, k: int, metric: str, target: int, n_jobs: Any
+) -> None:
+    rows, queries = np.split(mixture(n_rows + n_queries, n_columns), [n_rows])
+    start = time.perf_counter()
+    index = nk.Index(rows, metric, device="cuda", n_jobs=n_jobs)
+    built = time.perf_counter() - start
+    on_cpu = nk.Index(rows, metric, copy=False).search(queries[::10], k)
+    np.testing.assert_array_equal([part[::10] for part in index.search(queries, k)], on_cpu)
+
+    rows, queries = (torch.from_numpy(part).cuda() for part in (rows, queries))
+    if metric == "cosine":
+        rows = torch.nn.functional.normalize(rows)
+    peers = {
+        str(pairs): partial(_torch_search, rows, queries, k, metric, pairs // n_rows)
+        for pairs in _CHUNK_PAIRS
+    }
+    times = race({"nearkin": partial(index.search, queries, k), **peers})
+    times = {"nearkin": times.pop("nearkin"), "torch": min(times.values()), "build": built}
+    work = f"{n_rows:,} x {n_columns}, {n_queries:,} queries, k={k}, {metric}"
+    report(work, seconds(times), times["torch"] / times["nearkin"], at_least=target)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in ("rows", 1_000_000), ("columns", 384), ("queries", 10_000), ("rounds", 5):
-        parser.add_argument(f"--{name}", type=int, default=default)
-    sizes = parser.parse_args()
-    data = mixture(sizes.rows + sizes.queries, sizes.columns)
-    start, index = time.perf_counter(), nk.Index(data[: sizes.rows], device="cuda")
-    name = "Triton's interpreter" if is_interpreted() else torch.cuda.get_device_name()
-    print(f"{name}; built in {time.perf_counter() - start:.2f} s")
-    rows, queries = (
-        torch.from_numpy(data)
-        .to("cpu" if is_interpreted() else "cuda")
-        .split([sizes.rows, sizes.queries])
-    )
+    parser.add_argument("--jobs", type=int, help="the number of CPU threads; all by default")
+    n_jobs = parser.parse_args().jobs
+    print(torch.cuda.get_device_name(), flush=True)
     torch.set_float32_matmul_precision("highest")
-
-    def chunked(k: int, size: int) -> Any:
-        return torch.cat(
-            [torch.cdist(part, rows).topk(k, largest=False).indices for part in queries.split(size)]
-        ).cpu()
-
-    on_cpu = nk.Index(data[: sizes.rows], copy=False)
-    for k in 10, 100:
-        ours, found = best_time(lambda k=k: index.search(queries, k), sizes.rounds)
-        np.testing.assert_array_equal(found, on_cpu.search(queries, k))
-        theirs = min(
-            best_time(lambda k=k, size=size: chunked(k, size), sizes.rounds)[0]
-            for size in (256, 1024, 2048)
-        )
-        verdict = "met" if theirs / ours >= _TARGET else "MISSED"
-        print(
-            f"k={k}: nearkin {ours:.3f} s, cdist and topk {theirs:.3f} s: {theirs / ours:.1f} "
-            f"times; at least {_TARGET}: {verdict}"
-        )
+    for case in _CASES:
+        _race_case(*case, n_jobs)
 
 
 if __name__ == "__main__":
