@@ -239,16 +239,18 @@ def gaussian_mixture(n_rows: int, out: Any = None, n_parts: int = 256, rank: int
 
 def million() -> None:
     """How the graph's build time and memory grow, up to a million rows."""
-    rows, costs = gaussian_mixture(1_005_000), {}
-    nk.Index(rows[:20_000], "cosine", algorithm="graph", recall=0.95)
+    rows, costs = gaussian_mixture(1_010_000), {}
+    nk.Index(rows[:20_000], "cosine", algorithm="graph", recall=0.95).search(rows[-5000:], K)
     for size in 125_000, 250_000, 500_000, 1_000_000:
         build = partial(nk.Index, rows[:size], "cosine", algorithm="graph", recall=0.95)
         peak, (index, taken) = _peak_bytes(build), _timed(build)
+        first_call = _timed(partial(index.search, rows[-10_000:-5000], K))[1]
         speed = 5000 / _timed(partial(index.search, rows[-5000:], K))[1]
         costs[size] = taken / size, peak / size
         print(
             f"  {size:,} rows: {taken:.1f} s, {peak / 1e6:,.0f} MB, recall "
-            f"{index.measure_recall(rows[-5000:], K):.3f}, {speed:,.0f} a second",
+            f"{index.measure_recall(rows[-5000:], K):.3f}, first call {first_call:.2f} s, "
+            f"then {speed:,.0f} a second",
             flush=True,
         )
     for place, cost in enumerate(["time", "memory"]):

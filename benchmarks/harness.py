@@ -82,7 +82,7 @@ def report(
     at_most: float | None = None,
 ) -> None:
     """Print one figure, and how it stands to its target."""
-    target = f"at least {at_least:g}" if at_most is None else f"at most {at_most:g}"
+    target = f"at least {at_least:.3g}" if at_most is None else f"at most {at_most:.3g}"
     is_met = ratio >= at_least if at_most is None else ratio <= at_most
     print(
         f"{work:<54}{ratio:>8.2f}  {target:<15}{'met' if is_met else 'MISSED':<8}{details}",
