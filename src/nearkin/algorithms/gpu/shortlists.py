@@ -36,7 +36,7 @@ def tighten_lists(  # type: ignore[no-untyped-def]
         scores = tl.load(kept_scores + at, mask=is_filled, other=float("inf"))
         bounds = (scores + tl.load(row_gaps + rows)).to(tl.int32, bitcast=True)
         # A radix select, one bit at a time: floats from 0 up order like their bits.
-        kth = 0
+        kth = tl.zeros((), tl.int32)
         for bit in range(31):
             trial = kth | 0x40000000 >> bit
             kth = tl.where(tl.sum((bounds < trial).to(tl.int32)) < k, trial, kth)
