@@ -39,6 +39,10 @@ _TRIAL_GROWTH = 4
 _CODES_ALLOWANCE = 1.1  # Codes win a close call, as a lone query reads a quarter of the bytes.
 
 
+def _is_narrow(rows: Rows, params: BuildParams) -> bool:
+    return rows.shape[1] <= _MAX_SMALL_TREE_COLUMNS and not params.metric.is_inner_product()
+
+
 class _FewRows(FilteredScan):
     """A scan, until a batch is large enough to be worth building a tree and compiling its walk."""
 
@@ -47,10 +51,7 @@ class _FewRows(FilteredScan):
         return KDTree(self._rows, self._params)
 
     def for_large_batches(self) -> Algorithm:
-        n_rows, n_columns = self._rows.shape
-        # A scan spends most of its time on the rows that are the nearest only for a while.
-        suits_tree = n_columns <= (32 if n_rows <= _MAX_UNFILTERED_ROWS else 8)
-        return self._tree if suits_tree and not self._params.metric.is_inner_product() else self
+        return self._tree if _is_narrow(self._rows, self._params) else self
 
 
 def _tests_per_query(rows: Rows, n_sampled: int, params: BuildParams) -> float:
@@ -107,9 +108,10 @@ def _cheapest_scan(metric: Metric, n_rows: int, n_columns: int) -> tuple[type[Al
 def _choose_for_norm(rows: Rows, params: BuildParams) -> type[Algorithm]:
     """Give the algorithm that a count of work on samples shows to be the cheapest."""
     n_rows, n_columns = rows.shape
+    if _is_narrow(rows, params) and n_rows > _MAX_UNFILTERED_ROWS:
+        return KDTree
     if n_rows <= MAX_BRUTE_ROWS:
-        is_narrow = n_columns <= _MAX_SMALL_TREE_COLUMNS and not params.metric.is_inner_product()
-        return KDTree if is_narrow and n_rows > _MAX_UNFILTERED_ROWS else _FewRows
+        return _FewRows
     if is_on_disk(rows):  # A tree would copy the rows into memory, and codes spare reading them.
         return VAFile if params.metric.p in (1, 2) else FilteredScan
     scan, scan_cycles = _cheapest_scan(params.metric, n_rows, n_columns)

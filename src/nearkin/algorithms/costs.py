@@ -85,10 +85,11 @@ def scan_cycles(algorithm: str, metric: Metric, n_rows: int, n_columns: int, k: 
         work = 1 if metric.p == 2 else 1.6 if metric.p in (1, math.inf) else 8
         pair = work * float_filter_cycles(n_columns)
         passing_pair = measure_cycles(metric, n_columns)
+        n_passing = 2 * k + expected_insertions(n_rows // 64, k)  # After the seeds.
     else:
         pair = _code_tile_cycles(metric, n_columns)
         passing_pair = (60 if metric.p == 1 else 110) + n_columns / 4
-    n_passing = 64 + expected_insertions(n_rows, k)
+        n_passing = 64 + expected_insertions(n_rows, k)
     return n_rows * (SPEEDS.pair_cycles + pair) + n_passing * passing_pair
 
 

@@ -17,6 +17,7 @@ from nearkin.algorithms.base import (
     empty_pairs,
     run_query_blocks,
 )
+from nearkin.algorithms.brute.seeds import KeptTotals, choose_seeds, take_passing
 from nearkin.algorithms.brute.tiles import (
     DIFFERENCE_QUERIES,
     PANEL_ROWS,
@@ -33,7 +34,7 @@ from nearkin.algorithms.brute.unfiltered import UnfilteredScan
 from nearkin.algorithms.collector import Collector
 from nearkin.algorithms.panels import coprime_step
 from nearkin.algorithms.quantization.scaler import Float32Scaler, fit_scaler, squared_length
-from nearkin.metrics.base import FLOAT32, Metric, Pairs, Queries, Rows
+from nearkin.metrics.base import FLOAT32, PAIRS_AT_ONCE, Metric, Pairs, Queries, Rows
 from nearkin.simd.across import lowest_bit
 from nearkin.simd.compiler import kernel
 from nearkin.simd.float16 import kernel_rows
@@ -41,9 +42,12 @@ from nearkin.simd.lanes import filled, minimum
 from nearkin.simd.loads import aligned_zeros
 
 _MAX_SINGLE_QUERIES = 2  # So few are quicker in tiles of their own.
+_KEEP, _SEEDS, _REST, _LATER = range(4)
+_MANY_PASSING = 8  # One row in this many.
 # Up to these sizes, making panels costs more than filtering saves.
 _MAX_UNFILTERED_QUERIES = 2
-_MAX_UNFILTERED_ROWS = 192
+_MIN_FILTERED_ROWS, _MAX_UNFILTERED_ROWS = 64, 192
+_MAX_UNFILTERED_WORK = 1 << 19  # A larger batch on so few rows is worth compiling the filter.
 _MAX_KEPT_VALUES = 1 << 21  # Steps keep their panels from one call to the next, up to this size.
 
 _MAX_BLOCK = 512
@@ -61,6 +65,7 @@ def _scan(
     collector: Collector,
     scaled: ScaledQueries,
     panels: Panels,
+    kept: KeptTotals,
     passed: NDArray[np.int64],
     pairs: Pairs,
     n_queries: int,
@@ -77,36 +82,62 @@ def _scan(
     for spare in range(n_queries, scaled.thresholds.shape[0]):
         scaled.thresholds[spare] = np.inf
 
-    n_panels = -(-n_rows // PANEL_ROWS)
-    for visit in range(n_panels):
+    # The kept panels have three turns each: to be filtered, for their seeds, and for the rest.
+    # One loop serves all the turns, as a second copy of its body would take long to compile.
+    n_panels, n_kept = -(-n_rows // PANEL_ROWS), kept.allowed.shape[0]
+    count = 0
+    for turn in range(n_panels + 2 * n_kept):
+        stage = turn // n_kept if turn < 3 * n_kept else _LATER
+        visit = turn - minimum(stage, _REST) * n_kept
         panel = visit * panel_step % n_panels
-        origin = make_panel(metric, scaler, rows, panel, panels)
-        tile = 0
-        while n_queries - tile > _MAX_SINGLE_QUERIES:
-            zeros = filled(np.float32(0), TILE_QUERIES, PANEL_ROWS)
-            sums = filled(np.float32(0), DIFFERENCE_QUERIES, PANEL_ROWS)
-            tile = filter_tile(metric, panels, origin, n_columns, scaled, tile, zeros, sums, passed)
-        while tile < n_queries:
-            zero = filled(np.float32(0), 1, PANEL_ROWS)
-            tile = filter_tile(metric, panels, origin, n_columns, scaled, tile, zero, zero, passed)
-
         first = panel * PANEL_ROWS
         allowed = collector.allowed_mask(first, minimum(PANEL_ROWS, n_rows - first))
-        count = 0
+        is_filtered = stage in (_KEEP, _LATER)
+        if not is_filtered:
+            if turn == n_kept:
+                choose_seeds(kept, collector.k, scaled.thresholds, n_queries)
+            limits = kept.cutoffs if stage == _SEEDS else scaled.thresholds
+            n_passing = take_passing(kept, visit, limits, n_queries)
+            # Kept products may be too coarse, where differences would rule most rows out.
+            is_filtered = stage == _REST and _MANY_PASSING * n_passing > n_queries * PANEL_ROWS
+        if is_filtered:
+            origin = make_panel(metric, scaler, rows, panel, panels)
+            output = passed, kept.values, visit * PANEL_ROWS if stage == _KEEP else -1
+            tile = 0
+            while n_queries - tile > _MAX_SINGLE_QUERIES:
+                zeros = filled(np.float32(0), TILE_QUERIES, PANEL_ROWS)
+                sums = filled(np.float32(0), DIFFERENCE_QUERIES, PANEL_ROWS)
+                tile = filter_tile(
+                    metric, panels, origin, n_columns, scaled, tile, zeros, sums, output
+                )
+            while tile < n_queries:
+                zero = filled(np.float32(0), 1, PANEL_ROWS)
+                tile = filter_tile(
+                    metric, panels, origin, n_columns, scaled, tile, zero, zero, output
+                )
+        if stage == _KEEP:
+            kept.allowed[visit] = allowed
+            continue
+        if stage != _LATER:
+            for query in range(n_queries):
+                passed[query] = kept.passed[query] & (passed[query] if is_filtered else -1)
+
         for query in range(n_queries):
             bits = passed[query] & allowed
             while bits:
                 pairs.queries[count], pairs.rows[count] = query, first + lowest_bit(bits)
                 count += 1
                 bits &= bits - 1
-        if count:
-            metric.measure(rows, queries, pairs, count)
+        if count == 0 or (stage != _LATER and count < PAIRS_AT_ONCE and visit + 1 < n_kept):
+            continue  # These wait for others to share a vector.
+        metric.measure(rows, queries, pairs, count)
         for pair in range(count):
             query = pairs.queries[pair]
             if pairs.distances[pair] <= worst_distances[query]:
                 collector.add(query, pairs.distances[pair], pairs.rows[pair])
                 distance = worst_distances[query]
                 set_threshold(metric, scaler.scale, scaled, query, distance, n_columns)
+        count = 0
 
 
 class FilteredScan(Algorithm):
@@ -120,8 +151,6 @@ class FilteredScan(Algorithm):
         self._n_panels = -(-len(rows) // PANEL_ROWS)
         self._panel_step = coprime_step(self._n_panels)
         self.min_block = max(TILE_QUERIES, _MIN_BLOCK_WORK // rows.size)
-        if len(rows) <= _MAX_UNFILTERED_ROWS:
-            self.find = self._unfiltered.find  # type: ignore[method-assign]
 
     @cached_property
     def _scaler(self) -> Float32Scaler:
@@ -130,7 +159,11 @@ class FilteredScan(Algorithm):
 
     def _filter_pays(self, n_queries: int, keeps_panels: bool) -> bool:
         has_queries = keeps_panels or n_queries > _MAX_UNFILTERED_QUERIES
-        return has_queries and len(self._rows) > _MAX_UNFILTERED_ROWS
+        n_rows = len(self._rows)
+        is_much = (
+            n_rows >= _MIN_FILTERED_ROWS and n_queries * self._rows.size > _MAX_UNFILTERED_WORK
+        )
+        return has_queries and (n_rows > _MAX_UNFILTERED_ROWS or is_much)
 
     def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
         if not self._filter_pays(len(queries), keeps_panels=False):
@@ -167,5 +200,7 @@ class FilteredScan(Algorithm):
             np.zeros((TRANSPOSE_SIZE, width), np.float32),
         )
         structure = self._params.metric, self._scaler, kernel_rows(self._rows), self._panel_step
-        scratch = np.empty(n_padded, np.int64), empty_pairs(len(queries) * PANEL_ROWS)
+        kept = KeptTotals.empty(n_padded, len(self._rows), collector.k)
+        pairs = empty_pairs(len(queries) * PANEL_ROWS + PAIRS_AT_ONCE)
+        scratch = kept, np.empty(n_padded, np.int64), pairs
         return partial(_scan, *structure, queries, collector, scaled, panels, *scratch)

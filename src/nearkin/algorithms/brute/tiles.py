@@ -51,6 +51,10 @@ class Panels(NamedTuple):
     scaled_rows: Floats32
 
 
+# Each query's bits; a matrix for its totals; and their first column there, or -1 to keep none.
+TileOutput = tuple[NDArray[np.int64], Floats32, int]
+
+
 @inlined
 def product_error(n_columns: int) -> float:
     """Bound the error of |x|^2 + |q|^2 - 2 x.q in float32, as a share of |x|^2 + |q|^2.
@@ -105,7 +109,10 @@ def make_panel(
 
 
 @inlined
-def _mark_passes(totals: Lanes, scaled: ScaledQueries, tile: int, passed: NDArray[np.int64]) -> int:
+def _mark_passes(totals: Lanes, scaled: ScaledQueries, tile: int, output: TileOutput) -> int:
+    passed, kept, column = output
+    if column >= 0:
+        store(kept, tile * kept.shape[1] + column, totals, kept.shape[1])
     query = tile
     for bits in row_bits(totals <= load_column(scaled.thresholds, tile, 1, totals)):
         passed[query] = bits
@@ -123,7 +130,7 @@ def filter_tile(
     tile: int,
     products: Lanes,
     sums: Lanes,
-    passed: NDArray[np.int64],
+    output: TileOutput,
 ) -> int:
     """Give each query of a tile a bit for each row that passes, and give the query after the tile.
 
@@ -141,7 +148,7 @@ def filter_tile(
             values = load(panels.values, origin + column * PANEL_ROWS, PANEL_ROWS)
             targets = load_column(scaled.values, tile * stride + column, stride, sums)
             sums = metric.filter_sum(sums, values, targets, column)
-        return _mark_passes(sums, scaled, tile, passed)
+        return _mark_passes(sums, scaled, tile, output)
     for column in range(n_columns):
         values = load(panels.values, origin + column * PANEL_ROWS, PANEL_ROWS)
         targets = load_column(scaled.values, tile * stride + column, stride, products)
@@ -151,7 +158,7 @@ def filter_tile(
         totals = row_sizes * (sizes * -error) - products
     else:
         totals = (row_sizes + sizes) * (1 - error) - products * 2.0
-    return _mark_passes(totals, scaled, tile, passed)
+    return _mark_passes(totals, scaled, tile, output)
 
 
 @inlined

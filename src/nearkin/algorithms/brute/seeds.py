@@ -1,0 +1,93 @@
+"""The rows that `brute` measures first, its *seeds*: about k with the lowest totals.
+
+A scan with no worst distance yet would measure every row of its first panel, and then each that is
+among the nearest so far. So the totals of the first panels are kept, and the seeds among them give
+a tight worst distance at once. Which rows are seeds affects the time only.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin._utils.arrays import Floats32
+from nearkin.algorithms.brute.tiles import PANEL_ROWS
+from nearkin.simd.across import lane_max, lane_min, lane_sum, row_bits
+from nearkin.simd.compiler import kernel
+from nearkin.simd.cpu import CACHE_LINE
+from nearkin.simd.lanes import absolute, convert, count_bits, filled, lane_numbers, minimum, where
+from nearkin.simd.loads import load, store
+
+_MIN_ROWS, _MAX_ROWS = 256, 2048
+_ROWS_PER_SEED = 64
+_MAX_TRIES = 16
+
+
+class KeptTotals(NamedTuple):
+    """The totals of the first panels that a scan visits."""
+
+    values: Floats32  # (query, row); NaN for a row that is left out, or has been measured.
+    allowed: NDArray[np.int64]  # For each panel, a bit for each row that is not left out.
+    cutoffs: Floats32  # For each query, the highest total of a seed.
+    passed: NDArray[np.int64]  # For each query, what `take_passing` found.
+
+    @classmethod
+    def empty(cls, n_queries: int, n_rows: int, k: int) -> "KeptTotals":
+        """Make room, for no panel if the search is by radius or for most of these rows."""
+        n_kept = min(n_rows, _MAX_ROWS, max(_MIN_ROWS, _ROWS_PER_SEED * k))
+        n_panels = -(-n_kept // PANEL_ROWS) if 0 < 2 * k <= n_kept else 0
+        width = n_panels * PANEL_ROWS + CACHE_LINE // 4  # Not a power of two, for the cache.
+        return cls(
+            np.empty((n_queries, width), np.float32),
+            np.empty(n_panels, np.int64),
+            np.empty(n_queries, np.float32),
+            np.empty(n_queries, np.int64),
+        )
+
+
+@kernel
+def choose_seeds(kept: KeptTotals, k: int, thresholds: Floats32, n_queries: int) -> None:
+    """Find each query's cutoff, by bisection."""
+    values, nan, infinity = kept.values, np.float32(np.nan), np.float32(np.inf)
+    for slot in range(kept.allowed.shape[0]):
+        if count_bits(kept.allowed[slot]) < PANEL_ROWS:
+            bits = filled(kept.allowed[slot], 1, PANEL_ROWS)
+            is_allowed = (bits >> convert(lane_numbers(PANEL_ROWS), np.int64) & 1) > 0
+            for query in range(n_queries):
+                at = query * values.shape[1] + slot * PANEL_ROWS
+                store(values, at, where(is_allowed, load(values, at, PANEL_ROWS), nan))
+    for query in range(n_queries):
+        start = query * values.shape[1]
+        stop = start + kept.allowed.shape[0] * PANEL_ROWS
+        lows, highs = filled(infinity, 1, PANEL_ROWS), filled(-infinity, 1, PANEL_ROWS)
+        for at in range(start, stop, PANEL_ROWS):
+            totals = load(values, at, PANEL_ROWS)
+            is_finite = absolute(totals) < infinity
+            lows = where(is_finite & (totals < lows), totals, lows)
+            highs = where(is_finite & (totals > highs), totals, highs)
+        low = lane_min(lows)
+        high = lane_max(highs) if k > 1 else low
+        for _ in range(_MAX_TRIES if high > low else 0):
+            middle = np.float32(0.7 * low + 0.3 * high)  # The seeds are the few lowest.
+            counts = filled(np.int32(0), 1, PANEL_ROWS)
+            for at in range(start, stop, PANEL_ROWS):
+                counts = where(load(values, at, PANEL_ROWS) <= middle, counts + 1, counts)
+            count = lane_sum(counts)
+            low, high = (middle, high) if count < k else (low, middle)
+            if k <= count <= k + k // 4 + 2:
+                break
+        kept.cutoffs[query] = minimum(high, thresholds[query])
+
+
+@kernel
+def take_passing(kept: KeptTotals, slot: int, limits: Floats32, n_queries: int) -> int:
+    """Find the rows of a panel within each query's limit, mark them as measured, and count them."""
+    count = 0
+    for query in range(n_queries):
+        at = query * kept.values.shape[1] + slot * PANEL_ROWS
+        totals = load(kept.values, at, PANEL_ROWS)
+        passes = totals <= limits[query]
+        store(kept.values, at, where(passes, np.float32(np.nan), totals))
+        kept.passed[query] = row_bits(passes)[0]
+        count += count_bits(kept.passed[query])
+    return count
