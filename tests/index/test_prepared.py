@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import oracle
 import pytest
-from samples import rows_and_queries
+from samples import documents, rows_and_queries
+from scipy import sparse
 
 import nearkin as nk
 from nearkin.index import prepared
@@ -80,6 +81,71 @@ def test_a_radius_query_by_query(algorithm, only_prepared):
     for query, radius in enumerate([0.0, 1.0, 0.5, 9.0, 1.5]):
         found = index.within(queries[[query]], radius)
         oracle.assert_within(found, matrix[[query]], radius, index.ids)
+
+
+def test_a_radius_for_several_queries_to_few_rows(only_prepared):
+    rows, queries = sample("grid", 500, 10)
+    index = nk.Index(rows)
+    only_prepared()
+    oracle.assert_within(index.within(queries, 2.5), oracle.distances(queries, rows), 2.5)
+
+
+def with_reversed_columns(matrix):
+    order = np.lexsort((-matrix.indices, matrix.tocoo().row))
+    return sparse.csr_matrix(
+        (matrix.data[order], matrix.indices[order], matrix.indptr), matrix.shape
+    )
+
+
+@pytest.mark.parametrize(
+    "metric", [pytest.param("cosine", marks=pytest.mark.boundscheck), "euclidean", "manhattan"]
+)
+@pytest.mark.parametrize(("n_columns", "signed"), [(40, True), (30_000, False)])
+def test_sparse_calls_of_every_size_after_edits(metric, n_columns, signed, only_prepared):
+    rng = np.random.default_rng(0)
+    rows = documents(rng, 700, n_columns, 4, signed)
+    rows = sparse.vstack([rows[:300], rows], "csr")
+    queries = sparse.vstack([documents(rng, sum(SIZES) - 9, n_columns, 4, True), rows[:9]], "csr")
+    index = nk.Index(rows[:900], metric)
+    index.add(rows[900:])
+    index.remove(np.arange(0, 1000, 7))
+    matrix = oracle.distances(queries, rows[index.ids], metric)
+    only_prepared()
+    for part in np.split(np.arange(sum(SIZES)), np.cumsum(SIZES)[:-1]):
+        unsorted = with_reversed_columns(queries[part])
+        for given in queries[part], unsorted:
+            oracle.assert_nearest(index.search(given, 6), matrix[part], 6, index.ids)
+        assert (unsorted.indices == with_reversed_columns(queries[part]).indices).all()
+
+
+@pytest.mark.boundscheck
+@pytest.mark.parametrize(
+    ("part", "values", "message"),
+    [
+        ("data", [1, np.nan, 1], "NaN"),
+        ("data", [1, 2**53 + 1, 1], "digits"),
+        ("indices", [0, 4, 1], "indices"),
+        ("indices", [0, -1, 1], "indices"),
+        ("indices", [0, 2**32 + 2, 1], "indices"),
+        ("indptr", [0, 9, 3], "non-decreasing"),
+        ("indptr", [0, 2, 5], "index pointer"),
+    ],
+)
+def test_bad_sparse_queries_get_the_general_errors(part, values, message):
+    index = nk.Index(sparse.eye_array(4, format="csr"))
+    queries = sparse.csr_array([[1.0, 0, 1, 0], [0, 1, 0, 0]])
+    index.search(queries, 2)
+    setattr(queries, part, np.array(values))
+    with pytest.raises(ValueError, match=message):
+        index.search(queries, 2)
+
+
+def test_repeated_columns_and_stored_zeros_in_sparse_queries():
+    rows = sparse.eye_array(4, format="csr")
+    for values, columns in ([1.0, 2, 2], [0, 3, 3]), ([0.0, 0, 0], [0, 1, 2]):
+        query = sparse.csr_array((values, columns, [0, 3]), (1, 4))
+        found = nk.Index(rows, "cosine").search(query, 3)
+        oracle.assert_nearest(found, oracle.distances(query.toarray(), rows.toarray(), "cosine"), 3)
 
 
 @pytest.mark.parametrize("algorithm", ["kd_tree", "va_file"])

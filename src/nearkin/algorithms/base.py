@@ -16,6 +16,7 @@ from nearkin._utils.arrays import Positions, read_only
 from nearkin._utils.threads import balanced_blocks, check_n_jobs, run_each
 from nearkin.algorithms.collector import LIST_LANES, MAX_SORTED_LIST, NO_ROW, Collector
 from nearkin.algorithms.sorting import write_found
+from nearkin.algorithms.sparse_rows import CSRRows
 from nearkin.metrics.base import PAIRS_AT_ONCE, Metric, Pairs, Queries
 from nearkin.metrics.space import NormSpace, Space
 from nearkin.simd.compiler import kernel
@@ -298,6 +299,10 @@ class Algorithm(AlgorithmSpec):
         They may be run many times, on other queries and a cleared collector. The collector may
         hold rows of other segments. If a step leaves a query unanswered, `find` is called.
         """
+        return None
+
+    def sparse_steps(self, queries: CSRRows, collector: Collector) -> list[Step] | None:
+        """Do what `steps` does for a buffer of canonical sparse queries, and the nearest rows."""
         return None
 
     def for_large_batches(self) -> "Algorithm":

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin.simd.across import first_bits, row_bits, shift_in
-from nearkin.simd.compiler import record
+from nearkin.simd.compiler import kernel, record
 from nearkin.simd.lanes import filled, maximum, minimum, where
 from nearkin.simd.loads import load, store
 
@@ -129,3 +129,9 @@ class Collector(NamedTuple):
                 child = 2 * child + 1
             distances[query, parent], rows[query, parent] = distance, row
             worst_distances[query] = distances[query, 0]
+
+
+@kernel
+def clear_collector(collector: Collector, n_queries: int) -> None:
+    """Run `Collector.clear` as a step."""
+    collector.clear(n_queries)

@@ -11,13 +11,14 @@ from nearkin.algorithms.collector import NO_ROW, Collector
 from nearkin.metrics.base import Metric
 from nearkin.simd.across import first_bits, row_bits
 from nearkin.simd.compiler import inlined, kernel
-from nearkin.simd.lanes import count_bits
+from nearkin.simd.lanes import absolute, count_bits
 from nearkin.simd.loads import load
 
 _MAX_SHORT_ROW = 64
 _FLOATS = np.float32, np.float64
 _MIN_VALUES = 1 << 16
 _BLOCK_ROWS = 1 << 13
+_MAX_ORDINARY = 2.0**53  # A larger value may be a rounded integer, or make distances overflow.
 
 
 @kernel
@@ -85,13 +86,50 @@ class CSRRows(NamedTuple):
         values = np.require(matrix.data, np.float64, ["C", "W"])
         return cls(matrix.indptr.astype(np.int64), columns, values)
 
+    def part(self, rows: slice) -> "CSRRows":
+        """View some rows, whose starts still point into all the values."""
+        return CSRRows(self.starts[rows.start : rows.stop + 1], self.columns, self.values)
+
+
+@kernel
+def canonicalize(matrix: CSRRows, n_columns: int, scratch: CSRRows, n_rows: int) -> bool:
+    """Sort the first rows of an unchecked matrix, if they are short.
+
+    Tell whether anything else keeps them from being canonical, or a value is not ordinary.
+    """
+    starts, columns, values = matrix
+    is_unusual = starts[0] != 0 or starts[n_rows] > columns.shape[0]
+    for row in range(n_rows):
+        is_unusual |= starts[row] > starts[row + 1]
+    if is_unusual:
+        return True
+    for is_retry in range(2):
+        if is_retry:
+            _sort_short_rows(starts[: n_rows + 1], columns, values, scratch.columns, scratch.values)
+        is_unusual = False
+        for row in range(n_rows):
+            last = np.int64(-1)
+            for at in range(np.uint64(starts[row]), np.uint64(starts[row + 1])):
+                size = absolute(values[at])
+                is_unusual |= (columns[at] <= last) | (not (size > 0) & (size < _MAX_ORDINARY))
+                last = np.int64(columns[at])
+            is_unusual |= last >= n_columns
+        if not is_unusual:
+            break
+    return is_unusual
+
+
+def empty_csr(n_rows: int, n_values: int = _MAX_SHORT_ROW) -> CSRRows:
+    """Make a buffer of empty rows. By default it has the room that `canonicalize` sorts in."""
+    return CSRRows(np.zeros(n_rows + 1, np.int64), np.zeros(n_values, np.int32), np.zeros(n_values))
+
 
 AlignedValues = NDArray[np.float64]  # (row or query, 1, column of their union)
 
 
-def alignment_buffer(longest_row: int, queries: CSRRows) -> AlignedValues:
+def alignment_buffer(longest_row: int, longest_query: int) -> AlignedValues:
     """Make scratch space for `measure_sparse_pair` that fits any row and query."""
-    return np.empty((2, 1, longest_row + int(np.diff(queries.starts).max())))
+    return np.empty((2, 1, longest_row + longest_query))
 
 
 @inlined
@@ -148,5 +186,5 @@ def measure_sparse_candidates(
     """Add each query's candidates, which are padded with `NO_ROW`, to the collector."""
     used = candidates[candidates != NO_ROW]
     longest = int((rows.starts[used + 1] - rows.starts[used]).max(initial=0))
-    aligned = alignment_buffer(longest, queries)
+    aligned = alignment_buffer(longest, int(np.diff(queries.starts).max()))
     _measure_candidates(metric, rows, queries, candidates, collector, aligned)

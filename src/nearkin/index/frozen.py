@@ -32,6 +32,8 @@ from nearkin.metrics import make_space
 from nearkin.metrics.base import Queries
 from nearkin.metrics.series import padded_to
 
+_CSR_TYPES = sparse.csr_array, sparse.csr_matrix
+
 
 class FrozenIndex:
     """Rows under ascending ids. An edit gives a new index, which shares most of its storage.
@@ -198,8 +200,11 @@ class FrozenIndex:
 
     def nearest_if_plain(self, queries: Any, k: Any) -> tuple[Floats, Ids] | None:
         """Answer like `nearest` for unchecked arguments, if a prepared search can check them."""
-        if type(k) is not int or type(queries) is not np.ndarray:
+        if type(k) is not int:
             return None
+        if type(queries) is not np.ndarray:
+            is_plain = self.is_sparse and type(queries) in _CSR_TYPES and self._fits(queries)
+            return self._searches.try_nearest_sparse(queries, k) if is_plain else None
         if queries.ndim == 1:
             found = self.nearest_if_plain(queries[None], k)
             return None if found is None else (found[0][0], found[1][0])
@@ -211,11 +216,10 @@ class FrozenIndex:
 
     def is_plain(self, queries: Any) -> bool:
         """Tell whether queries need no checks besides those of a prepared search."""
-        return (
-            type(queries) is np.ndarray
-            and queries.shape[1:] == self._plain_shape
-            and queries.dtype.kind in "fiub"
-        )
+        return type(queries) is np.ndarray and self._fits(queries)
+
+    def _fits(self, queries: Any) -> bool:
+        return bool(queries.shape[1:] == self._plain_shape and queries.dtype.kind in "fiub")
 
     def nearest_others(self, rows: Any, own_ids: Ids, k: int) -> tuple[Floats, Ids]:
         """Give the k nearest rows of each of the index's own rows, other than itself."""

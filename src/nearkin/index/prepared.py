@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import Floats, Ids, read_only
 from nearkin._utils.threads import blocks, thread_count
 from nearkin.algorithms.base import SearchRequest, SearchResult, Step
-from nearkin.algorithms.collector import MAX_SORTED_LIST, Collector
+from nearkin.algorithms.collector import MAX_SORTED_LIST, Collector, clear_collector
 from nearkin.algorithms.recall.monitor import RecallMonitor
+from nearkin.algorithms.sparse_rows import CSRRows, canonicalize, empty_csr
 from nearkin.index.duplicates import NO_DUPLICATES, DuplicateGroups, add_members, mark_groups
 from nearkin.index.queries import nearest
 from nearkin.index.radius import SoloSearch, within
@@ -33,12 +34,15 @@ from nearkin.simd.parallel_chains import MAX_CHAINS, ParallelChains
 CALLS_BEFORE_PREPARING = 8  # Preparing takes about as long as this many calls save.
 _MAX_KEYS = 32
 _MAX_QUERIES = 256
-_MAX_SOLO_QUERIES = 2  # By radius, under an algorithm that is quicker on a batch.
+# By radius, under an algorithm that is quicker on a batch: so many queries, or so many products.
+_MAX_SOLO_QUERIES, _MAX_SOLO_WORK = 2, 1 << 21
 _MAX_BUFFER_VALUES = 1 << 18
+_MIN_SPARSE_VALUES = 1 << 10
 
 # k; the size and the number of the blocks of queries; whether groups are spelled out; and any
 # monitor that sees the results.
 _Key = tuple[int, int, int, bool, RecallMonitor | None]
+_SparseKey = tuple[int, int, int, bool]  # k; the most queries and values; and the same for groups.
 
 
 class Prepared(Protocol):
@@ -101,13 +105,19 @@ def _start(queries: Queries, allows_nan: bool, collector: Collector, n_queries: 
     return is_unusual
 
 
-def _search_steps(snapshot: Snapshot, queries: Queries, collector: Collector) -> list[Step] | None:
+def _search_steps(
+    snapshot: Snapshot, queries: Queries | CSRRows, collector: Collector
+) -> list[Step] | None:
     """Give the steps that collect the nearest representatives of all the segments."""
     if collector.k > MAX_SORTED_LIST:
         return None
     steps = snapshot.steps(queries, collector)
-    start = partial(_start, queries, snapshot.config.space.allows_nan, collector)
-    return None if steps is None else [start, *steps]
+    if steps is None:
+        return None
+    if isinstance(queries, CSRRows):
+        check = partial(canonicalize, queries, snapshot.config.n_features, empty_csr(0))
+        return [check, partial(clear_collector, collector), *steps]
+    return [partial(_start, queries, snapshot.config.space.allows_nan, collector), *steps]
 
 
 class _PreparedSearch:
@@ -133,11 +143,11 @@ class _PreparedSearch:
 
 
 def _block_steps(
-    snapshot: Snapshot, queries: Queries, expands_groups: bool, collector: Collector
+    snapshot: Snapshot, queries: Queries | CSRRows, expands_groups: bool, collector: Collector
 ) -> list[Step] | None:
     if not expands_groups or snapshot.groups is None:
         return _search_steps(snapshot, queries, collector)
-    distinct = SearchRequest(min(collector.k, snapshot.n_distinct)).collector(len(queries))
+    distinct = SearchRequest(min(collector.k, snapshot.n_distinct)).collector(len(collector.rows))
     steps = _search_steps(snapshot, queries, distinct)
     expand = partial(add_members, distinct.distances, distinct.rows, snapshot.groups, collector)
     return None if steps is None else [*steps, expand]
@@ -166,6 +176,40 @@ def _prepare(snapshot: Snapshot, key: _Key) -> _PreparedSearch | None:
         chains.append(Chain(steps))
     chain = chains[0] if n_blocks == 1 else ParallelChains(chains, size)
     return _PreparedSearch(queries, chain, collector)
+
+
+class _PreparedSparseSearch:
+    """A search for the k nearest rows of a CSR matrix that fits its buffer."""
+
+    def __init__(self, queries: CSRRows, chain: Chain, collector: Collector) -> None:
+        self._queries = queries
+        self._chain = chain
+        self._distances = collector.distances[:, : collector.k]
+        self._ids = collector.rows[:, : collector.k]
+
+    @classmethod
+    def prepare(cls, snapshot: Snapshot, key: _SparseKey) -> "_PreparedSparseSearch | None":
+        k, n_queries, n_values, expands_groups = key
+        if not 0 < k <= min(snapshot.n_rows, MAX_SORTED_LIST) or n_values > _MAX_BUFFER_VALUES:
+            return None
+        queries, collector = empty_csr(n_queries, n_values), SearchRequest(k).collector(n_queries)
+        steps = _block_steps(snapshot, queries, expands_groups, collector)
+        return None if steps is None else cls(queries, Chain(steps), collector)
+
+    def run(self, matrix: Any) -> tuple[Floats, Ids] | None:
+        starts, columns, values = self._queries
+        n_queries, n_values = matrix.shape[0], len(matrix.data)
+        if (
+            len(matrix.indptr) != n_queries + 1
+            or not len(matrix.indices) == n_values == matrix.indptr[-1]
+        ):
+            return None
+        starts[: n_queries + 1] = matrix.indptr
+        columns[:n_values], values[:n_values] = matrix.indices, matrix.data
+        has_wrapped = matrix.indices.itemsize > 4 and (columns[:n_values] != matrix.indices).any()
+        if has_wrapped or self._chain.run(n_queries):
+            return None
+        return self._distances[:n_queries].copy(), self._ids[:n_queries].copy()
 
 
 def _rounded_up(count: int) -> int:
@@ -208,12 +252,28 @@ class Searches:
             return None
         return self._pool.run(key, queries, _prepare, self.snapshot)
 
+    def try_nearest_sparse(
+        self, queries: Any, k: int, expands_groups: bool = True
+    ) -> tuple[Floats, Ids] | None:
+        """Do what `try_nearest` does for a CSR matrix, unless it is worth several threads."""
+        n_queries, n_values = queries.shape[0], len(queries.data)
+        if not 0 < n_queries <= (self._min_block if self._n_threads > 1 else _MAX_QUERIES):
+            return None
+        # Only the part of a buffer that is used costs time.
+        sizes = (
+            1 << (n_queries - 1).bit_length(),
+            max(1 << n_values.bit_length(), _MIN_SPARSE_VALUES),
+        )
+        key = k, *sizes, expands_groups
+        return self._pool.run(key, queries, _PreparedSparseSearch.prepare, self.snapshot)
+
     def nearest(self, queries: Any, k: int, expands_groups: bool = True) -> tuple[Floats, Ids]:
         """Give the k nearest rows of checked queries, or their nearest representatives."""
         config = self.snapshot.config
-        fits_buffer = isinstance(queries, np.ndarray) and queries.shape[1] == config.n_features
-        if fits_buffer and not config.is_precomputed:
-            found = self.try_nearest(queries, k, expands_groups)
+        if queries.shape[1] == config.n_features and not config.is_precomputed:
+            is_dense = isinstance(queries, np.ndarray)
+            attempt = self.try_nearest if is_dense else self.try_nearest_sparse
+            found = attempt(queries, k, expands_groups)
             if found is not None:
                 return found
         if expands_groups:
@@ -230,7 +290,12 @@ class Searches:
         """Give the rows within each query's radius, less its own id."""
         snapshot = self.snapshot
         left_out = np.full(len(radii), -1) if own_ids is None else own_ids
-        if 0 < len(radii) <= (_MAX_QUERIES if snapshot.suits_solo else _MAX_SOLO_QUERIES):
+        is_little = (
+            len(radii) <= _MAX_SOLO_QUERIES
+            or snapshot.suits_solo
+            or (queries.size * snapshot.n_rows <= _MAX_SOLO_WORK)
+        )
+        if is_little and 0 < len(radii) <= _MAX_QUERIES:
             parts = self._pool.run(by_id, (queries, radii, left_out), SoloSearch.prepare, snapshot)
             if parts is not None:
                 return RadiusResult(len(radii), parts, snapshot.config.params.n_jobs)

@@ -23,6 +23,7 @@ from nearkin.algorithms.collector import Collector
 from nearkin.algorithms.config import IndexConfig
 from nearkin.algorithms.recall.calibration import BASE_EFFORT
 from nearkin.algorithms.rows import stack_rows
+from nearkin.algorithms.sparse_rows import CSRRows
 from nearkin.index.duplicates import DuplicateGroups
 from nearkin.index.segment import Segment
 from nearkin.metrics.base import Queries, Rows
@@ -157,16 +158,21 @@ class Snapshot:
             parts.append(segment.algorithm.find(queries, own))
         return _merged(parts, request)
 
-    def steps(self, queries: Queries, collector: Collector) -> list[Step] | None:
+    def steps(self, queries: Queries | CSRRows, collector: Collector) -> list[Step] | None:
         """Give the steps that collect the representatives of all the segments, if each has any."""
         # A user's function is left to `find`, which passes its exceptions on.
-        if self.config.is_sparse or isinstance(self.config.space, FunctionSpace):
+        if isinstance(self.config.space, FunctionSpace):
+            return None
+        if self.config.is_sparse != isinstance(queries, CSRRows):
             return None
         steps: list[Step] = []
         for segment in self.segments:
             has_map = not segment.ids_are_positions
             own = collector._replace(id_map=segment.id_map) if has_map else collector
-            more = segment.algorithm.steps(queries, own)
+            if isinstance(queries, CSRRows):
+                more = segment.algorithm.sparse_steps(queries, own)
+            else:
+                more = segment.algorithm.steps(queries, own)
             if more is None:
                 return None
             steps += more

@@ -1,5 +1,6 @@
 """Exact search on sparse rows through an inverted index."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,18 +11,20 @@ from nearkin.algorithms.base import (
     BuildParams,
     SearchRequest,
     SearchResult,
+    Step,
     run_query_blocks,
 )
-from nearkin.algorithms.collector import Collector
+from nearkin.algorithms.collector import Collector, clear_collector
 from nearkin.algorithms.inverted.postings import RUN_ROWS, build_postings
 from nearkin.algorithms.inverted.scan import MIN_ROWS_PER_POSTING, Workspace, scan
-from nearkin.algorithms.inverted.terms import Vocabulary
+from nearkin.algorithms.inverted.terms import TermWeights, Vocabulary, fill_terms
 from nearkin.algorithms.sparse_rows import CSRRows, alignment_buffer
 from nearkin.metrics.binary import SetSpace
 from nearkin.metrics.space import NormSpace, Space
 from nearkin.simd.loads import aligned_zeros
 
 _MIN_BLOCK, _MAX_BLOCK = 32, 512
+_MIN_BLOCK_ROWS = 1 << 20  # Queries times rows; fewer are not worth a thread.
 _BLOCK_RESULTS = 1 << 18
 
 
@@ -38,9 +41,10 @@ class InvertedIndex(Algorithm):
 
     def __init__(self, rows: Any, params: BuildParams) -> None:
         super().__init__(CSRRows.of(rows), params)
-        self._vocabulary = Vocabulary(self._rows, rows.shape[1], params.metric)
+        self._vocabulary = Vocabulary.of(self._rows, rows.shape[1], params.metric)
         self._postings = build_postings(self._rows, self._vocabulary, params.n_jobs)
         self._max_row_length = int(np.diff(rows.indptr).max())
+        self.min_block = max(_MIN_BLOCK, min(_MIN_BLOCK_ROWS // rows.shape[0], _MAX_BLOCK // 4))
 
     def find(self, queries: Any, request: SearchRequest) -> SearchResult:
         # An empty query, such as a text of unknown words, scans every row. So do that just once.
@@ -59,33 +63,45 @@ class InvertedIndex(Algorithm):
         return result.part(np.where(is_repeat, first, np.cumsum(~is_repeat) - 1))
 
     def _find_each(self, queries: Any, request: SearchRequest) -> SearchResult:
-        n_queries = queries.shape[0]
+        matrix = CSRRows.of(queries)
+        n_queries = len(matrix.starts) - 1
+        term_weights = self._vocabulary.term_weights(matrix, self._params.n_jobs)
+        longest = int(np.diff(matrix.starts).max(initial=0))
         by_position = request.by_position()
 
         def search_block(block: Block, collector: Collector) -> None:
+            assert isinstance(block, slice)
             size = len(collector.rows)
-            targets = CSRRows.of(queries if size == n_queries else queries[block])  # Slices copy.
-            scan(
-                self._params.metric,
-                self._postings,
-                self._rows,
-                targets,
-                self._vocabulary.term_weights(targets),
-                by_position.part(block).collector(size),
-                collector,
-                self._workspace(targets),
-            )
+            terms = term_weights._replace(sizes=term_weights.sizes[block])
+            seeds = by_position.part(block).collector(size)
+            self._scan_step(matrix.part(block), longest, terms, seeds, collector)(size)
 
         max_block = max(1, min(_MAX_BLOCK, _BLOCK_RESULTS // request.capacity))
         return run_query_blocks(
-            search_block, n_queries, request, _MIN_BLOCK, max_block, self._params.n_jobs
+            search_block, n_queries, request, self.min_block, max_block, self._params.n_jobs
         )
 
-    def _workspace(self, queries: CSRRows) -> Workspace:
+    def sparse_steps(self, queries: CSRRows, collector: Collector) -> list[Step]:
+        term_weights = TermWeights.empty(queries)
+        request = SearchRequest(collector.k, id_map=collector.id_map)
+        seeds = request.by_position().collector(len(collector.rows))
+        return [
+            partial(fill_terms, self._vocabulary, queries, term_weights),
+            partial(clear_collector, seeds),
+            self._scan_step(queries, len(queries.values), term_weights, seeds, collector),
+        ]
+
+    def _scan_step(
+        self,
+        queries: CSRRows,
+        max_terms: int,
+        term_weights: TermWeights,
+        seeds: Collector,
+        collector: Collector,
+    ) -> Step:
         n_padded = len(self._postings.sizes)
-        max_terms = int(np.diff(queries.starts).max())
         max_touched = n_padded // MIN_ROWS_PER_POSTING + RUN_ROWS
-        return Workspace(
+        workspace = Workspace(
             overlaps=aligned_zeros((n_padded,), np.float32),
             no_overlap_rows=np.empty(n_padded // RUN_ROWS, np.int64),
             touched_rows=np.empty(max_touched, np.uint32),
@@ -93,7 +109,8 @@ class InvertedIndex(Algorithm):
             spans=np.empty((max_terms, 2), np.uint64),
             common_slots=np.empty(max_terms, np.int64),
             common_weights=np.empty(max_terms, np.float32),
-            aligned=alignment_buffer(self._max_row_length, queries),
-            has_negative_values=self._vocabulary.is_signed
-            or bool(queries.values.min(initial=0) < 0),
+            aligned=alignment_buffer(self._max_row_length, max_terms),
+            has_negative_rows=self._vocabulary.is_signed,
         )
+        structure = self._params.metric, self._postings, self._rows
+        return partial(scan, *structure, queries, term_weights, seeds, collector, workspace)

@@ -49,7 +49,7 @@ class Workspace(NamedTuple):
     common_slots: NDArray[np.int64]
     common_weights: Floats32
     aligned: AlignedValues
-    has_negative_values: bool  # In the rows or the queries, whose columns are then two terms each.
+    has_negative_rows: bool  # A negative value is another term than a positive one of its column.
 
 
 @inlined
@@ -297,7 +297,9 @@ def _measure_all(
     slope, intercept = min_overlap(postings, collector.worst_distances[query], size, margin)
     # A row that shares no term is at 1 or more, but two empty sets are equal.
     no_overlap_is_far = postings.kind == COSINE or (postings.kind == JACCARD and size > 0)
-    no_overlap_is_at_one = no_overlap_is_far and not workspace.has_negative_values
+    no_overlap_is_at_one = no_overlap_is_far and not workspace.has_negative_rows
+    for at in range(queries.starts[query], queries.starts[query + 1]):
+        no_overlap_is_at_one &= queries.values[at] >= 0
     for has_overlap in range(1, -1, -1):  # Rows with a shared term usually rule the others out.
         for first in range(0, n_rows, RUN_ROWS):
             overlaps = load(workspace.overlaps, first, RUN_ROWS)
@@ -337,9 +339,10 @@ def scan(
     seeds: Collector,
     collector: Collector,
     workspace: Workspace,
+    n_queries: int,
 ) -> None:
     """Fill `collector`. `seeds` allows the same rows, but reports their positions."""
-    n_rows, n_queries = rows.starts.shape[0] - 1, queries.starts.shape[0] - 1
+    n_rows = rows.starts.shape[0] - 1
     for query in range(n_queries):
         start = queries.starts[query]
         stop = queries.starts[query + 1]

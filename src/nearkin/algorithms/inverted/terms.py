@@ -10,12 +10,16 @@ from nearkin._utils.threads import blocks, run_each
 from nearkin.algorithms.sparse_rows import CSRRows
 from nearkin.metrics.base import Metric
 from nearkin.metrics.binary import Jaccard
-from nearkin.simd.compiler import kernel
+from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import absolute, maximum, minimum
 
 COSINE, EUCLIDEAN, MANHATTAN, JACCARD = range(4)
 NO_TERM = 2**32 - 1
 _BLOCK_ROWS = 1 << 14
+_SLOTS_PER_COLUMN = (
+    8  # Most columns of a query are in no row, and should find an empty slot at once.
+)
+_GOLDEN, _HALF = np.uint64(0x9E3779B97F4A7C15), np.uint64(32)  # Fibonacci hashing.
 
 # Weights are kept within these, so that float32 neither overflows nor loses a shared term.
 MIN_WEIGHT = 2.0**-50
@@ -29,14 +33,88 @@ class TermWeights(NamedTuple):
     weights: NDArray[np.float32]
     sizes: NDArray[np.float32]  # For each row.
 
+    @classmethod
+    def empty(cls, matrix: CSRRows) -> "TermWeights":
+        """Make room for the terms of some rows."""
+        n_values, n_rows = len(matrix.values), len(matrix.starts) - 1
+        weights, sizes = np.empty(n_values, np.float32), np.empty(n_rows, np.float32)
+        return cls(np.empty(n_values, np.uint32), weights, sizes)
+
+
+class Vocabulary(NamedTuple):
+    """Maps columns and signs to the terms of one set of indexed rows."""
+
+    kind: int
+    scale: float
+    is_signed: bool  # Whether the negative values of a column are a term of their own.
+    n_columns: int  # That have a term.
+    # A hash table of (column, term) with linear probing, or empty if each column is its own term.
+    table: NDArray[np.uint32]
+
+    @classmethod
+    def of(cls, rows: CSRRows, n_columns: int, metric: Metric) -> "Vocabulary":
+        """Make the vocabulary of some rows."""
+        kind = _kind_of(metric)
+        sample = np.abs(rows.values[:: 1 + len(rows.values) // 1024])
+        scale = 1 / float(np.clip(np.median(sample), 2.0**-900, 2.0**900)) if len(sample) else 1.0
+        is_signed = kind != JACCARD and bool(rows.values.min(initial=0) < 0)
+        table = np.empty((0, 2), np.uint32)
+        # With far more columns than values, only the columns in use are terms.
+        if n_columns > 4 * len(rows.values) + 1024:
+            used = np.unique(rows.columns)
+            n_columns = len(used)
+            n_slots = min(_SLOTS_PER_COLUMN * n_columns + 1, NO_TERM)
+            table = np.full((n_slots, 2), NO_TERM, np.uint32)
+            _fill_table(used, table)
+        return cls(kind, scale, is_signed, n_columns, table)
+
+    @property
+    def n_terms(self) -> int:
+        """The number of terms, which is at least 1."""
+        return max(1, 2 * self.n_columns if self.is_signed else self.n_columns)
+
+    def term_weights(self, matrix: CSRRows, n_jobs: int | None) -> TermWeights:
+        """Give rows as terms."""
+        result = TermWeights.empty(matrix)
+
+        def fill(block: slice) -> None:
+            own = result._replace(sizes=result.sizes[block])
+            fill_terms(self, matrix.part(block), own, len(own.sizes))
+
+        run_each(fill, blocks(len(result.sizes), _BLOCK_ROWS), n_jobs)
+        return result
+
+
+@inlined
+def _slot_of(table: NDArray[np.uint32], column: int) -> int:
+    """Give the slot that holds a column, or else the empty one where it belongs."""
+    slot = np.int64((np.uint64(column) * _GOLDEN >> _HALF) * np.uint64(table.shape[0]) >> _HALF)
+    while (table[slot, 0] != column) & (table[slot, 0] != NO_TERM):
+        slot = (slot + 1) * (slot + 1 < table.shape[0])
+    return int(slot)
+
 
 @kernel
-def _compute_weights(
-    kind: int, scale: float, matrix: CSRRows, first: int, stop: int, term_weights: TermWeights
+def _fill_table(columns: NDArray[np.int32], table: NDArray[np.uint32]) -> None:
+    for term in range(columns.shape[0]):
+        slot = _slot_of(table, columns[term])
+        table[slot, 0], table[slot, 1] = columns[term], term
+
+
+@kernel
+def fill_terms(
+    vocabulary: Vocabulary, matrix: CSRRows, term_weights: TermWeights, n_rows: int
 ) -> None:
-    starts, _, values = matrix
-    _, weights, sizes = term_weights
-    for row in range(first, stop):
+    """Write the terms, weights and sizes of the first rows."""
+    kind, scale, is_signed, n_columns, table = vocabulary
+    starts, columns, values = matrix
+    terms, weights, sizes = term_weights
+    for at in range(np.uint64(starts[0]), np.uint64(starts[n_rows])):
+        term = np.int64(table[_slot_of(table, columns[at]), 1] if table.shape[0] else columns[at])
+        if values[at] < 0 and kind != JACCARD and term != NO_TERM:
+            term = term + n_columns if is_signed else np.int64(NO_TERM)
+        terms[at] = term
+    for row in range(n_rows):
         start = np.uint64(starts[row])
         end = np.uint64(starts[row + 1])
         prescale = 1.0
@@ -64,41 +142,3 @@ def _kind_of(metric: Metric) -> int:
     if isinstance(metric, Jaccard):
         return JACCARD
     return MANHATTAN if metric.p == 1 else EUCLIDEAN
-
-
-class Vocabulary:
-    """Maps columns and signs to the terms of one set of indexed rows."""
-
-    def __init__(self, rows: CSRRows, n_columns: int, metric: Metric) -> None:
-        self.kind = _kind_of(metric)
-        sample = np.abs(rows.values[:: 1 + len(rows.values) // 1024])
-        self.scale = 1.0
-        if len(sample):
-            self.scale = 1 / float(np.clip(np.median(sample), 2.0**-900, 2.0**900))
-        # With far more columns than values, only the columns in use are terms.
-        self._used = np.unique(rows.columns) if n_columns > 4 * len(rows.values) + 1024 else None
-        self._n_columns = n_columns if self._used is None else len(self._used)
-        self.is_signed = self.kind != JACCARD and bool(rows.values.min(initial=0) < 0)
-        self.n_terms = max(1, 2 * self._n_columns if self.is_signed else self._n_columns)
-
-    def _terms(self, matrix: CSRRows) -> NDArray[np.uint32]:
-        terms = matrix.columns.view(np.uint32)
-        if self._used is not None:
-            terms = np.searchsorted(self._used, matrix.columns).astype(np.uint32)
-            terms[np.append(self._used, -1)[terms] != matrix.columns] = NO_TERM
-        if self.kind == JACCARD or matrix.values.min(initial=0) >= 0:
-            return terms
-        opposites = terms + np.uint32(self._n_columns) if self.is_signed else np.uint32(NO_TERM)
-        return np.where((matrix.values < 0) & (terms != NO_TERM), opposites, terms)
-
-    def term_weights(self, matrix: CSRRows, n_jobs: int | None = 1) -> TermWeights:
-        """Give rows as terms."""
-        n_rows = len(matrix.starts) - 1
-        weights = np.empty(len(matrix.values), np.float32)
-        term_weights = TermWeights(self._terms(matrix), weights, np.empty(n_rows, np.float32))
-
-        def fill(block: slice) -> None:
-            _compute_weights(self.kind, self.scale, matrix, block.start, block.stop, term_weights)
-
-        run_each(fill, blocks(n_rows, _BLOCK_ROWS), n_jobs)
-        return term_weights
