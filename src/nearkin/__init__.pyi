@@ -1,11 +1,11 @@
 from . import diagnostics as diagnostics
 from . import distributed as distributed
 from . import plot as plot
+from .auto.classifier import AutoClassifier as AutoClassifier
 from .auto.components_analysis import (
     NeighborhoodComponentsAnalysis as NeighborhoodComponentsAnalysis,
 )
-from .auto.estimators import AutoClassifier as AutoClassifier
-from .auto.estimators import AutoRegressor as AutoRegressor
+from .auto.regressor import AutoRegressor as AutoRegressor
 from .estimators.centroids import NearestCentroid as NearestCentroid
 from .estimators.classifiers import KNeighborsClassifier as KNeighborsClassifier
 from .estimators.classifiers import RadiusNeighborsClassifier as RadiusNeighborsClassifier

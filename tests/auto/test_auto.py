@@ -17,7 +17,7 @@ from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.metrics import log_loss
 
 import nearkin as nk
-from nearkin.auto.base import record_source, source_rows_of
+from nearkin.auto.internals import record_source, source_rows_of
 from nearkin.estimators.protocols import training_data_of
 from nearkin.tables.sentences import FINGERPRINT_TEXT
 

@@ -1,5 +1,5 @@
 """The Auto models: metric learning and a tuned ensemble of k-NN models, for a raw table.
 
-`estimators` and `base` are the public classes. `tuning` is what `fit` does, and it gives an
-`Ensemble`, which makes the predictions.
+`classifier` and `regressor` hold the public classes, and `base` their `fit`. That calls `tuning`,
+which gives an `Ensemble`, which makes the predictions.
 """

@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from nearkin._utils.arrays import Floats
-from nearkin.auto.base import AutoBase, ensemble_of
+from nearkin.auto.base import AutoBase
+from nearkin.auto.internals import ensemble_of
 from nearkin.joining.columns import NUMERIC_KINDS, Choice
 from nearkin.joining.places import KILOMETRES, Place, projections
 from nearkin.joining.readers import NumberReader, PlaceReader

@@ -139,8 +139,8 @@ ESTIMATORS = {
         "nearkin.model_selection.grid:KNeighborsClassifierCV", _VOTE_KEYS
     ),
     "KNeighborsRegressorCV": _grid("nearkin.model_selection.grid:KNeighborsRegressorCV"),
-    "AutoClassifier": _auto("nearkin.auto.estimators:AutoClassifier", "class_weight edit condense"),
-    "AutoRegressor": _auto("nearkin.auto.estimators:AutoRegressor"),
+    "AutoClassifier": _auto("nearkin.auto.classifier:AutoClassifier", "class_weight edit condense"),
+    "AutoRegressor": _auto("nearkin.auto.regressor:AutoRegressor"),
     "KNNImputer": _estimator(
         "nearkin.estimators.imputer:KNNImputer",
         "missing_values n_neighbors weights metric copy add_indicator keep_empty_features kinds",

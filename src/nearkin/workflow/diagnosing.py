@@ -13,9 +13,10 @@ from sklearn.base import clone
 from nearkin._utils.arrays import Positions
 from nearkin._utils.hashes import content_hashes
 from nearkin._utils.progress import as_job
-from nearkin.auto.base import fit_for_familiar_rows
-from nearkin.auto.estimators import AutoClassifier, AutoModel, AutoRegressor
+from nearkin.auto.classifier import AutoClassifier
+from nearkin.auto.internals import AutoModel, fit_for_familiar_rows
 from nearkin.auto.long_integers import check_long_integers
+from nearkin.auto.regressor import AutoRegressor
 from nearkin.diagnostics.labels import Suspects, outliers
 from nearkin.diagnostics.sample import coordinates
 from nearkin.diagnostics.verdict import MAX_EVALUATED_ROWS, Diagnosis, diagnose, diagnose_sample

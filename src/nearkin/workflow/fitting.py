@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.base import clone
 
-from nearkin.auto.base import ensemble_of, record_file_format, record_source
-from nearkin.auto.estimators import AutoClassifier, AutoModel, AutoRegressor
+from nearkin.auto.classifier import AutoClassifier
+from nearkin.auto.internals import AutoModel, ensemble_of, record_file_format, record_source
 from nearkin.auto.raw_rows import parsed_rows
+from nearkin.auto.regressor import AutoRegressor
 from nearkin.io.dialect import Dialect, FileFormat
 from nearkin.io.reading import Chunk
 from nearkin.io.source import display_name

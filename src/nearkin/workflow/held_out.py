@@ -9,8 +9,8 @@ from sklearn.base import clone
 
 from nearkin._utils.arrays import Positions
 from nearkin._utils.progress import tracked
-from nearkin.auto.base import ensemble_of, fit_for_familiar_rows
-from nearkin.auto.estimators import AutoClassifier, AutoModel
+from nearkin.auto.classifier import AutoClassifier
+from nearkin.auto.internals import AutoModel, ensemble_of, fit_for_familiar_rows
 from nearkin.auto.leave_one_out import CrossFitted
 from nearkin.auto.metric.embedding import LearnedEmbedding
 from nearkin.auto.metric.network import NetworkEmbedding

@@ -17,8 +17,9 @@ from sklearn.utils.validation import check_is_fitted
 from nearkin._utils.arrays import Ids
 from nearkin._utils.progress import as_job, report
 from nearkin._utils.threads import blocks
-from nearkin.auto.base import AutoBase, file_format_of, source_rows_of
-from nearkin.auto.estimators import AutoRegressor, predict_with_interval
+from nearkin.auto.base import AutoBase
+from nearkin.auto.internals import file_format_of, source_rows_of
+from nearkin.auto.regressor import AutoRegressor, predict_with_interval
 from nearkin.estimators.classifiers import predicts_argmax
 from nearkin.estimators.probabilities import is_unsure, rows_at_once
 from nearkin.estimators.protocols import Classifier, FittedPredictor, KeepsRows, Predictor
