@@ -1,49 +1,34 @@
-"""The base of the two Auto models: checking parameters, fitting, editing, and fitted attributes."""
+"""The base of the two Auto models: checking parameters, fitting and editing."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator
-from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 
-from nearkin._utils.arrays import Floats, Positions
-from nearkin._utils.progress import as_job
+from nearkin._utils.arrays import Floats
 from nearkin.algorithms.config import SearchParams, check_search_params
-from nearkin.auto.allowed import Allowed
-from nearkin.auto.cases import CASE_NAMES, FAMILIAR, cases_of
 from nearkin.auto.edits import add_rows, remove_rows
-from nearkin.auto.ensemble import Ensemble, Queries
-from nearkin.auto.explain import explain_ensemble
-from nearkin.auto.leave_one_out import CrossFitted
-from nearkin.auto.members import PlainModel, Softmax
-from nearkin.auto.novelty import far_out
+from nearkin.auto.ensemble import Ensemble
+from nearkin.auto.members import PlainModel
+from nearkin.auto.queries import AutoQueries
 from nearkin.auto.selection import FixedParams
 from nearkin.auto.tuning import Tuner, TuningTargets
 from nearkin.estimators.base import check_optional_count, edit_lock
-from nearkin.estimators.protocols import TrainingData
-from nearkin.explain.explanation import Explanations
 from nearkin.index.validation import check_count
 from nearkin.metrics import make_space
 from nearkin.metrics.space import NormSpace
 from nearkin.predict.predict import check_predict_params
 from nearkin.predict.targets import as_sample_weight
-from nearkin.tables.kinds import USED_KINDS
 from nearkin.tables.schema import as_rows
-
-# The positions of some queries of a call, the ensemble that answers them, and those queries.
-Parts = Iterator[tuple[Positions, Ensemble, Queries]]
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class AutoBase(BaseEstimator):
-    """An estimator that holds an `Ensemble`.
-
-    A call reads the ensemble once, so an edit on another thread never splits a call.
-    """
+class AutoBase(AutoQueries, BaseEstimator):
+    """An estimator that holds an `Ensemble`, and replaces it whole in a fit or an edit."""
 
     _AGGREGATES: ClassVar[tuple[str, ...]]
 
@@ -260,169 +245,6 @@ class AutoBase(BaseEstimator):
             self._ensemble = _joined([remove_rows(one, ids) for one in self._fitted().outputs])
         return self
 
-    # Querying.
-
-    def _fitted(self) -> Ensemble:
-        ensemble = self._ensemble
-        if ensemble is None:
-            raise NotFittedError(
-                f"This {type(self).__name__} instance is not fitted yet. Call 'fit' with "
-                "appropriate arguments before using this estimator."
-            )
-        return ensemble
-
-    def _aligned(self, ensemble: Ensemble, X: Any) -> Any:
-        """Give `X` with its columns aligned to the fitted ones."""
-        return ensemble.schema.align_columns(as_rows(X), type(self).__name__)
-
-    def _parts(self, ensemble: Ensemble, X: Any, allow: Any) -> tuple[int, Parts]:
-        """Count a call's queries for one output, and split them by the ensemble that answers."""
-        index = ensemble.training_set.index
-        rows = ensemble.raw_rows.rows(ensemble.schema) if X is None else self._aligned(ensemble, X)
-        queries = Queries(rows, Allowed.of(allow, index, rows.shape[0]))
-        if X is not None:
-            return queries.n_rows, iter([(np.arange(queries.n_rows), ensemble, queries)])
-        cross_fitted = CrossFitted(replace(ensemble, further_outputs=()))
-        return queries.n_rows, cross_fitted.ensembles(queries, index.ids())
-
-    @as_job("Explaining")
-    def explain(self, X: Any, output: int = 0, *, allow: Any = None) -> Explanations:
-        """Show the rows behind each prediction, their shares, and what sets them apart.
-
-        A row's share is summed over the models of the query's case. Its distance is that of the
-        first of them.
-
-        Parameters
-        ----------
-        X, allow
-            As in `predict`.
-        output : int, default=0
-            Which target to explain, if there are several.
-
-        Returns
-        -------
-        list of Explanation
-            It prints as tables, and has ``to_frame()``.
-
-        Examples
-        --------
-        >>> import nearkin as nk
-        >>> X, y = [[1, "north"], [2, "south"], [8, "north"], [9, "south"]], [10, 20, 80, 90]
-        >>> (why,) = nk.AutoRegressor(n_neighbors=1).fit(X, y).explain([[8, "north"]])
-        >>> why.prediction, why.ids, why.shares, why.rows["x1"]
-        (80.0, array([2]), array([1.]), array(['north'], dtype=object))
-        """
-        n_rows, parts = self._parts(self._fitted().of_output(output), X, allow)
-        found = {
-            positions[position]: explanation
-            for positions, ensemble, queries in parts
-            for position, explanation in explain_ensemble(ensemble, queries)
-        }
-        return Explanations(found[position] for position in range(n_rows))
-
-    @as_job("Looking for far-out rows")
-    def far_out(self, X: Any) -> NDArray[np.bool_]:
-        """Tell which rows are unlike the fitted ones.
-
-        A row is far out if it lies further from the fitted rows than 99% of those do from each
-        other. It is also if a column with at least 5% of the weight has an unfamiliar value: a
-        number well beyond the fitted range, a new level of a category that had up to 24, or a text
-        with no known word.
-
-        Parameters
-        ----------
-        X
-            As in `predict`.
-
-        Returns
-        -------
-        ndarray of bool, of shape (n_rows,)
-
-        Examples
-        --------
-        >>> import nearkin as nk
-        >>> model = nk.AutoRegressor().fit([[0], [1], [2], [3]], [5, 6, 7, 9])
-        >>> model.far_out([[1.5], [40]])
-        array([False,  True])
-        """
-        by_output = []
-        for output in self._fitted().outputs:
-            n_rows, parts = self._parts(output, X, None)
-            by_output.append(np.empty(n_rows, bool))
-            for positions, ensemble, queries in parts:
-                by_output[-1][positions] = far_out(ensemble, queries)
-        return np.asarray(np.any(by_output, axis=0))
-
-    def _training_data(self) -> TrainingData:
-        ensemble = self._fitted()
-        y = ensemble.training_set.y()
-        if ensemble.target_scaler is not None:  # The second output only serves the intervals.
-            by_output = [one.training_set.y()[:, 0] for one in ensemble.outputs]
-            y = np.column_stack(by_output) if ensemble.further_outputs else by_output[0]
-        rows = ensemble.raw_rows.rows(ensemble.schema)
-        return TrainingData(rows, y, ensemble.schema, ensemble.dropped_fingerprints)
-
-    @property
-    def kinds_(self) -> dict[str, str]:
-        """How each column was read, by name."""
-        return {name: kind for name, (kind, _) in self._fitted().schema.column_types.items()}
-
-    @property
-    def notes_(self) -> dict[str, str]:
-        """Why a column was left out, or what else is worth knowing of it, by name."""
-        notes = {}
-        for name, (kind, note) in self._fitted().schema.column_types.items():
-            if kind not in USED_KINDS:
-                notes[name] = f"left out: {note or 'as asked'}"
-            elif note:
-                notes[name] = note
-        return notes
-
-    @property
-    def column_weights_(self) -> dict[str, float]:
-        """Each used column's share of the distance between rows, the largest first."""
-        return dict(self._fitted().column_weights)
-
-    @property
-    def models_(self) -> list[dict[str, Any]]:
-        """The neighbour models that are averaged, each with its share and its parameters."""
-        return _described_models(self._fitted(), FAMILIAR)
-
-    @property
-    def cases_(self) -> dict[str, list[dict[str, Any]]]:
-        """The `models_` for each case, if later rows or new groups have their own."""
-        ensemble = self._fitted()
-        cases = cases_of(ensemble.structure) if ensemble.conformal_scores.by_case else []
-        return {CASE_NAMES[case]: _described_models(ensemble, case) for case in cases}
-
-    @property
-    def time_column_(self) -> str | None:
-        """The column by which a row is later than the fitted ones, if there is one."""
-        return self._fitted().time_column
-
-    @property
-    def group_column_(self) -> str | None:
-        """The column by which a row is of a new group, if one was found."""
-        return self._fitted().group_column
-
-    @property
-    def ids_(self) -> NDArray[np.int64]:
-        """The ids of the fitted rows, ascending: their positions, until some are dropped."""
-        return self._fitted().training_set.index.ids()
-
-    @property
-    def n_features_in_(self) -> int:
-        """The number of columns, used or not."""
-        return self._fitted().schema.n_columns
-
-    @property
-    def feature_names_in_(self) -> NDArray[np.object_]:
-        """The names of the columns, if they had names."""
-        schema = self._fitted().schema
-        if not schema.has_names:
-            raise AttributeError("The fitted columns had no names.")
-        return np.array(list(schema.column_types), object)
-
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = tags.input_tags.allow_nan = True
@@ -437,23 +259,3 @@ def _joined(outputs: list[Ensemble]) -> Ensemble:
     """Give the first output's ensemble, with the others as its further ones."""
     first, *others = outputs
     return replace(first, further_outputs=tuple(others)) if others else first
-
-
-def _described_models(ensemble: Ensemble, case: int) -> list[dict[str, Any]]:
-    return [
-        {
-            "share": weight,
-            "scaling": member.embedding.scaling,
-            "metric": member.embedding.metric,
-            "trend": member.embedding.has_trend,
-            "n_neighbors": params.n_neighbors,
-            "weights": str(params.weights)
-            if isinstance(params.weights, Softmax)
-            else params.weights,
-            "aggregate": params.aggregate,
-            "ridge": params.ridge,
-        }
-        for member in ensemble.members
-        if member.case == case
-        for params, weight in zip(member.all_params, member.weights, strict=True)
-    ]
