@@ -56,9 +56,11 @@ def _by_part(
 
 
 def _part_votes(sample: Sample, k: int, count: int) -> Floats:
-    shares = sample.leave_one_out_predictions(k, count)
-    own = shares[np.arange(count), sample.targets[:count]]
-    return np.column_stack([shares.argmax(axis=1), own, shares.max(axis=1).toarray() - own])
+    by_block = []
+    for block, shares in sample.leave_one_out_probabilities(k, count):
+        own = shares[np.arange(len(shares)), sample.targets[block]]
+        by_block.append(np.column_stack([shares.argmax(axis=1), own, shares.max(axis=1) - own]))
+    return np.vstack(by_block)
 
 
 def neighbor_votes(sample: Sample, k: int, count: int) -> Votes:

@@ -28,6 +28,12 @@ def _highest_above(scores: NDArray[Any], threshold: float) -> Positions:
     return above[np.argsort(-scores[above], kind="stable")]
 
 
+def _sparse_probabilities(sample: Sample, k: int) -> Any:
+    """Give the leave-one-out probabilities of the first rows, as (row, class)."""
+    by_block = sample.leave_one_out_probabilities(k, _MAX_PREDICTED_ROWS)
+    return sparse.vstack([sparse.csr_array(shares) for _, shares in by_block], "csr")
+
+
 @stored
 class ErrorBounds(NamedTuple):
     """The Cover-Hart bounds on the Bayes error, which is the lowest possible error rate."""
@@ -76,7 +82,7 @@ def bayes_error_bounds(X: Any, y: Any, metric: Any = "euclidean") -> ErrorBounds
     ErrorBounds(lower=0.0, upper=0.0)
     """
     sample = Sample.of(X, y, metric, "classification")
-    probabilities = sample.leave_one_out_predictions(1, _MAX_PREDICTED_ROWS)
+    probabilities = _sparse_probabilities(sample, 1)
     n_rows, n_classes = probabilities.shape
     error = 1 - float(probabilities[np.arange(n_rows), sample.targets[:n_rows]].mean())
     return ErrorBounds(_cover_hart_bound(error, n_classes), error)
@@ -114,7 +120,7 @@ def class_overlap(X: Any, y: Any, metric: Any = "euclidean", k: int = 10) -> Ove
            [0.5, 0.5]])
     """
     sample = Sample.of(X, y, metric, "classification")
-    probabilities = sample.leave_one_out_predictions(check_count(k, "k"), _MAX_PREDICTED_ROWS)
+    probabilities = _sparse_probabilities(sample, check_count(k, "k"))
     n_rows, n_classes = probabilities.shape
     targets = sample.targets[:n_rows]
     one_hot = sparse.csr_array((np.ones(n_rows), (targets, np.arange(n_rows))), (n_classes, n_rows))

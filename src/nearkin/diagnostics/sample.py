@@ -1,13 +1,13 @@
 """The sample of rows that a diagnostic works on, and plain k-NN predictions within it."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import narwhals as nw
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
 
-from nearkin._utils.arrays import Positions
+from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.hashes import content_hashes
 from nearkin._utils.threads import blocks
 from nearkin.algorithms.config import SearchParams
@@ -126,21 +126,18 @@ class Sample(NamedTuple):
         queries = training_set.index.validate(queries)
         return SharedSearch(training_set, queries, list(map(self._params, ks)), left_out)
 
-    def losses(self, ks: Any, test: "Sample", leave_one_out: bool = False) -> NDArray[np.float64]:
+    def losses(self, ks: Any, test: "Sample", leave_one_out: bool = False) -> Floats:
         """Give each query's squared error or 0/1 loss, with a column for each k."""
         predictions = self.search(ks, test.rows, leave_one_out).all_values()[:, :, 0]
         errors = predictions - test.targets[:, None]
         return np.square(errors) if self.classes is None else (errors != 0).astype(np.float64)
 
-    def leave_one_out_predictions(self, k: int, count: int) -> Any:
-        """Predict the first `count` rows: an array of values, or a sparse one of probabilities."""
+    def leave_one_out_probabilities(self, k: int, count: int) -> Iterator[tuple[slice, Floats]]:
+        """Yield the first `count` rows in blocks, with their probabilities as (row, class)."""
         training_set = self._training_set()
         params = self._params(min(k, self.size - 1))
         left_out = training_set.leave_one_out_ids()
-        by_block = []
         for block in blocks(min(count, self.size), rows_at_once(sum(training_set.n_classes))):
             queries = training_set.index.validate(self.rows[block])
             search = SharedSearch(training_set, queries, [params], left_out.part(block))
-            expected = search.expected_targets(params)
-            by_block.append(expected[:, 0] if self.classes is None else sparse.csr_array(expected))
-        return np.concatenate(by_block) if self.classes is None else sparse.vstack(by_block, "csr")
+            yield block, search.probabilities(params)[0]
