@@ -1,6 +1,7 @@
 """The fitted attributes of an Auto model, which are all read from its `Ensemble`."""
 
-from typing import Any
+import copy
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -96,6 +97,16 @@ class AutoAttributes:
         if not schema.has_names:
             raise AttributeError("The fitted columns had no names.")
         return np.array(list(schema.column_types), object)
+
+
+Model = TypeVar("Model", bound=AutoAttributes)
+
+
+def with_ensemble(model: Model, ensemble: Ensemble) -> Model:
+    """Give a copy of a model that answers from another ensemble."""
+    result = copy.copy(model)
+    result._ensemble = ensemble
+    return result
 
 
 def _described_models(ensemble: Ensemble, case: int) -> list[dict[str, Any]]:

@@ -1,7 +1,7 @@
 """The base of the two Auto models: checking parameters, fitting and editing."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -154,7 +154,7 @@ class AutoBase(AutoQueries, BaseEstimator):
             )
         self._check_parameters()
         self._check_enough_rows(len(y))
-        return _joined(
+        return Ensemble.joined(
             [
                 self._tune_output(rows, own, sample_weight, groups, time, finds_cases, fit_params)
                 for own in _by_output(y)
@@ -213,7 +213,7 @@ class AutoBase(AutoQueries, BaseEstimator):
                     f"y has {len(by_output)} targets, but the model was fitted with {len(outputs)}."
                 )
             sample_weight = as_sample_weight(sample_weight, given.shape[0])
-            self._ensemble = _joined(
+            self._ensemble = Ensemble.joined(
                 [
                     add_rows(one, self._aligned(one, given), own, sample_weight, **fit_params)
                     for one, own in zip(outputs, by_output, strict=True)
@@ -242,7 +242,9 @@ class AutoBase(AutoQueries, BaseEstimator):
         array([0, 2, 3])
         """
         with edit_lock(self):
-            self._ensemble = _joined([remove_rows(one, ids) for one in self._fitted().outputs])
+            self._ensemble = Ensemble.joined(
+                [remove_rows(one, ids) for one in self._fitted().outputs]
+            )
         return self
 
     def __sklearn_tags__(self) -> Tags:
@@ -253,9 +255,3 @@ class AutoBase(AutoQueries, BaseEstimator):
 
 def _by_output(y: NDArray[Any]) -> list[NDArray[Any]]:
     return [y] if y.ndim == 1 else list(np.ascontiguousarray(y.T))
-
-
-def _joined(outputs: list[Ensemble]) -> Ensemble:
-    """Give the first output's ensemble, with the others as its further ones."""
-    first, *others = outputs
-    return replace(first, further_outputs=tuple(others)) if others else first

@@ -1,7 +1,7 @@
 """Everything that an Auto model has learned, and its predictions."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Integral
@@ -16,14 +16,14 @@ from nearkin.auto.allowed import Allowed
 from nearkin.auto.bounds import UNBOUNDED, Bounds
 from nearkin.auto.cases import FAMILIAR, Extent, cases_of
 from nearkin.auto.conformal import ConformalScores, smooth
-from nearkin.auto.extrapolation import linear_shifts, ordered_columns, reaching
+from nearkin.auto.extrapolation import linear_shifts, reaching
 from nearkin.auto.horizon import growth_factors
 from nearkin.auto.members import LOCAL_VARIANCE_PARAMS, EnsembleMember
 from nearkin.auto.raw_rows import RawRows
 from nearkin.auto.target_scaler import TargetScaler
 from nearkin.estimators.base import training_set_of
 from nearkin.estimators.probabilities import rows_at_once
-from nearkin.model_selection.row_keys import GROUP_ENCODINGS, TIME_ENCODINGS
+from nearkin.model_selection.row_keys import GROUP_ENCODINGS, TIME_ENCODINGS, ordered_columns
 from nearkin.model_selection.structure import Structure
 from nearkin.predict.training_set import TrainingSet
 from nearkin.predict.vote import TIE_TOLERANCE
@@ -140,6 +140,12 @@ class Ensemble:
     def outputs(self) -> list["Ensemble"]:
         """The ensemble of each target. This one's own methods answer for the first."""
         return [self, *self.further_outputs]
+
+    @staticmethod
+    def joined(outputs: Iterable["Ensemble"]) -> "Ensemble":
+        """Give the first output's ensemble, with the others as its further ones."""
+        first, *others = outputs
+        return replace(first, further_outputs=tuple(others)) if others else first
 
     def of_output(self, output: int) -> "Ensemble":
         """Give the ensemble of the target that the user asked for."""

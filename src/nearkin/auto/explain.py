@@ -1,6 +1,6 @@
 """Explanations of an ensemble, in the user's own cells. Distances are those of its first member."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,13 +26,21 @@ from nearkin.tables.schema import Features, Schema
 from nearkin.tables.table import Table
 
 
-def _averaged_neighbor_weights(
-    ensemble: Ensemble, features: Features, allowed: Allowed
-) -> list[NeighborWeights]:
-    """Give each query's rows by ascending id, with their weights in the whole ensemble.
+def _weighted_sum(parts: Sequence[NeighborWeights], shares: Sequence[float]) -> NeighborWeights:
+    """Add up one query's weights by ascending id, keeping the first part's tie.
 
     The distances are left at 0, since the members do not agree on them.
     """
+    ids, id_numbers = np.unique(np.concatenate([one.ids for one in parts]), return_inverse=True)
+    scaled = [share * one.weights for share, one in zip(shares, parts, strict=True)]
+    weights: Any = np.bincount(id_numbers, np.concatenate(scaled))
+    return NeighborWeights(ids, np.zeros(len(ids)), weights, parts[0].tie)
+
+
+def _averaged_neighbor_weights(
+    ensemble: Ensemble, features: Features, allowed: Allowed
+) -> list[NeighborWeights]:
+    """Give each query's rows by ascending id, with their weights in the whole ensemble."""
     model_weights = []
     by_model = []
     for member in ensemble.members:
@@ -41,17 +49,9 @@ def _averaged_neighbor_weights(
         for params in search.all_params:
             found = neighbor_weights(search.training_set, search.batches, params, features.n_rows)
             by_model.append(found)
-    averaged = []
-    for of_query in zip(*by_model, strict=True):
-        all_ids = np.concatenate([one.ids for one in of_query])
-        all_weights = np.concatenate(
-            [weight * one.weights for weight, one in zip(model_weights, of_query, strict=True)]
-        )
-        ids, id_numbers = np.unique(all_ids, return_inverse=True)
-        weights: Any = np.bincount(id_numbers, all_weights)
-        weights = weights * (1 - ensemble.conformal_scores.smoothing)
-        averaged.append(NeighborWeights(ids, np.zeros(len(ids)), weights, of_query[0].tie))
-    return averaged
+    averaged = [_weighted_sum(of_query, model_weights) for of_query in zip(*by_model, strict=True)]
+    vote_share = 1 - ensemble.conformal_scores.smoothing
+    return [one._replace(weights=one.weights * vote_share) for one in averaged]
 
 
 def _mixed_with_local_mean(
@@ -60,11 +60,7 @@ def _mixed_with_local_mean(
     """Give a `share` of one query's weight to its local mean; see `local_mean_shares`."""
     search = ensemble.members[0].search(query, allowed, LOCAL_VARIANCE_PARAMS)
     (local,) = neighbor_weights(search.training_set, search.batches, search.all_params[-1], 1)
-    all_ids = np.append(neighbors.ids, local.ids)
-    all_weights = np.append((1 - share) * neighbors.weights, share * local.weights)
-    ids, id_numbers = np.unique(all_ids, return_inverse=True)
-    weights: Any = np.bincount(id_numbers, all_weights)
-    return NeighborWeights(ids, np.zeros(len(ids)), weights, neighbors.tie)
+    return _weighted_sum([neighbors, local], [1 - share, share])
 
 
 def _learned_contributions(

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from nearkin._utils.arrays import Floats
-from nearkin.model_selection.row_keys import TIME_ENCODINGS, column_times
+from nearkin.model_selection.row_keys import column_times, ordered_columns
 from nearkin.tables.schema import Features, Schema
 
 Ranges = Mapping[str, tuple[float, float]]
@@ -20,11 +20,6 @@ _PENALTY = 0.01  # For each row.
 _MAX_VALUES = 1 << 22
 _MAX_SHIFT = 1e6  # In standard scores. It keeps an absurd cell from overflowing.
 _LEVEL = 0.9  # This quantile moves by the whole trend, so that a 90% interval reaches past it.
-
-
-def ordered_columns(schema: Schema) -> list[str]:
-    """Name the columns of numbers and dates."""
-    return [name for name, one in schema.encodings.items() if isinstance(one, TIME_ENCODINGS)]
 
 
 def fit_slopes(schema: Schema, sample: Features, targets: Floats) -> dict[str, float]:

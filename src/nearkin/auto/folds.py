@@ -11,7 +11,7 @@ from nearkin._utils.arrays import Floats, Positions
 N_INNER_FOLDS = 3
 
 _N_FOLDS = 4
-_MAX_SAMPLE_ROWS = 40_000
+MAX_SAMPLE_ROWS = 40_000
 _MAX_ROWS_FOR_ALL_FOLDS = 16_000  # With more rows, only one fold is held out.
 _MAX_VALIDATION_ROWS = 2000  # Over all the folds.
 _N_PERIODS = 12
@@ -152,7 +152,7 @@ def make_cv_plan(
     order = np.lexsort((sample_weight, *split_keys, targets, hashes))
     order = order[sample_weight[order] > 0]
     # Equal rows lie together in that order, so it is sampled evenly and then shuffled.
-    evenly = np.linspace(0, len(order) - 1, min(len(order), _MAX_SAMPLE_ROWS)).astype(np.intp)
+    evenly = np.linspace(0, len(order) - 1, min(len(order), MAX_SAMPLE_ROWS)).astype(np.intp)
     sample = np.random.default_rng(0).permutation(order[evenly])
     strata = np.zeros(len(sample), np.intp) if is_regression else targets[sample].astype(np.intp)
     unsampled = np.random.default_rng(0).permutation(order[~np.isin(order, sample)])

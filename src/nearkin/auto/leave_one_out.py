@@ -5,17 +5,18 @@ the trend. So those are fitted again without the row's fold (cross-fitting), as 
 A network embedding has a network for each of its own folds already, and its folds are then used.
 """
 
-import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from nearkin._utils.arrays import Floats32, Ids, Positions
 from nearkin._utils.blas import single_threaded_blas
 from nearkin.auto.allowed import EVERY_ROW
+from nearkin.auto.attributes import Model, with_ensemble
 from nearkin.auto.ensemble import Ensemble, Queries
+from nearkin.auto.folds import MAX_SAMPLE_ROWS
 from nearkin.auto.members import EnsembleMember
 from nearkin.auto.metric.embedding import Embedding, IdentityEmbedding, LearnedEmbedding
 from nearkin.auto.metric.learn import target_matrix
@@ -31,10 +32,7 @@ from nearkin.estimators.base import with_moved_rows
 from nearkin.tables.schema import Features, Schema, as_rows
 from nearkin.tables.table import Table
 
-Model = TypeVar("Model")
-
 _N_FOLDS = 5
-_MAX_SAMPLE_ROWS = 40_000  # As in tuning.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -76,14 +74,14 @@ def _cross_fitted_members(ensemble: Ensemble) -> tuple[Positions, list[list[Ense
     targets = outputs[:, 0] if scaler is None else scaler.standardize(outputs[:, 0])
     order = np.lexsort((targets, features.hashes()))  # So that row order decides nothing.
     order = np.random.default_rng(0).permutation(order)
-    sample = order[sample_weight[order] > 0][:_MAX_SAMPLE_ROWS]
-    mixed = next((one for one in embeddings if isinstance(one, NetworkEmbedding)), None)
-    n_folds = _N_FOLDS if mixed is None else len(mixed.networks.tables)
+    sample = order[sample_weight[order] > 0][:MAX_SAMPLE_ROWS]
+    network = next((one for one in embeddings if isinstance(one, NetworkEmbedding)), None)
+    n_folds = _N_FOLDS if network is None else len(network.networks.tables)
     folds = np.zeros(len(ids), np.intp)
     folds[order] = np.arange(len(order)) % n_folds
     folds[sample] = np.arange(len(sample)) % n_folds
-    if mixed is not None:
-        own_folds = mixed.folds_of(ids)
+    if network is not None:
+        own_folds = network.folds_of(ids)
         folds = np.where(own_folds < 0, folds, own_folds)
     masks = folds[sample] != np.arange(n_folds)[:, None]
 
@@ -131,13 +129,12 @@ class CrossFitted:
         folds = self._folds[np.searchsorted(self._ids, ids)]
         for own_folds in np.unique(folds, axis=0):
             positions = np.flatnonzero((folds == own_folds).all(axis=1))
-            first, *others = (
+            ensemble = Ensemble.joined(
                 _leaving_out(output, members[fold], ids[positions])
                 for output, members, fold in zip(
                     self._outputs, self._members, own_folds, strict=True
                 )
             )
-            ensemble = replace(first, further_outputs=tuple(others))
             yield positions, ensemble, Queries(rows, queries.allowed).take(positions)
 
     def fold_models(self, model: Model) -> Iterator[tuple[Ids, Model]]:
@@ -146,19 +143,14 @@ class CrossFitted:
         The copy still holds those rows. It has the first output only.
         """
         for fold, members in enumerate(self._members[0]):
-            result = copy.copy(model)
-            vars(result)["_ensemble"] = replace(
-                self._outputs[0], members=members, further_outputs=()
-            )
-            yield self._ids[self._folds[:, 0] == fold], result
+            ensemble = replace(self._outputs[0], members=members, further_outputs=())
+            yield self._ids[self._folds[:, 0] == fold], with_ensemble(model, ensemble)
 
     def models(self, model: Model, X: Any, ids: Ids) -> Iterator[tuple[Positions, Model, Any]]:
         """Do what `ensembles` does, with a copy of the model for each ensemble."""
         rows = self._outputs[0].schema.align_columns(as_rows(X), type(model).__name__)
         for positions, ensemble, queries in self.ensembles(Queries(rows, EVERY_ROW), ids):
-            result = copy.copy(model)
-            vars(result)["_ensemble"] = ensemble
-            yield positions, result, queries.rows
+            yield positions, with_ensemble(model, ensemble), queries.rows
 
 
 def _leaving_out(ensemble: Ensemble, members: list[EnsembleMember], ids: Ids) -> Ensemble:

@@ -1,6 +1,5 @@
 """The Auto regressor."""
 
-import copy
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -11,6 +10,7 @@ from sklearn.utils import Tags
 
 from nearkin._utils.arrays import Floats
 from nearkin._utils.progress import as_job
+from nearkin.auto.attributes import with_ensemble
 from nearkin.auto.conformal import check_coverage
 from nearkin.auto.docstrings import AUTO_ATTRIBUTES, AUTO_PARAMETERS
 from nearkin.auto.similarity import AutoWithDistance
@@ -66,11 +66,8 @@ class AutoRegressor(RegressorMixin, AutoWithDistance):
     @property
     def estimators_(self) -> list[Self]:
         """For each target, the model of that target alone."""
-        models = []
-        for ensemble in self._fitted().outputs:
-            models.append(copy.copy(self))
-            models[-1]._ensemble = replace(ensemble, further_outputs=())
-        return models
+        outputs = self._fitted().outputs
+        return [with_ensemble(self, replace(one, further_outputs=())) for one in outputs]
 
     def _values_and_quantiles(self, X: Any, levels: list[float], allow: Any) -> Floats:
         """Give each prediction and then its quantiles, along the last axis."""

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats
 from nearkin._utils.progress import tracked
+from nearkin.algorithms.config import SearchParams
 from nearkin.diagnostics.sample import Sample
-from nearkin.index.index import Index
+from nearkin.index.frozen import FrozenIndex
 
 MIN_SUSPECT_Z_SCORE = 4.0
 
@@ -71,10 +72,9 @@ def neighbor_votes(sample: Sample, k: int, count: int) -> Votes:
 
 def nearest_others(rows: Any, metric: Any, queries: NDArray[np.intp], k: int) -> NDArray[np.int64]:
     """Give the positions of the k nearest other rows, for the rows at the positions `queries`."""
-    _, found = Index(rows, metric).search(rows[queries], k + 1)
-    is_other = found != queries[:, None]
-    is_other[is_other.all(axis=1), -1] = False  # The row itself was behind its duplicates.
-    return found[is_other].reshape(len(queries), k)
+    index = FrozenIndex.build(rows, metric, None, SearchParams())
+    _, found = index.nearest_others(index.validate(rows[queries]), queries, k)
+    return found
 
 
 def _part_medians(sample: Sample, k: int, count: int) -> Floats:

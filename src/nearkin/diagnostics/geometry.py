@@ -60,11 +60,8 @@ def _distinct_positions(rows: Any) -> Positions:
 def distances_among(rows: Any, metric: Any) -> Distances:
     """Summarise the distances from the first rows to all the others."""
     require_distance(metric, "Comparing distances")
-    index, queries, ids = (
-        Index(rows, metric),
-        rows[:_MAX_CONCENTRATION_QUERIES],
-        np.arange(rows.shape[0]),
-    )
+    index = Index(rows, metric)
+    queries, ids = rows[:_MAX_CONCENTRATION_QUERIES], np.arange(rows.shape[0])
     # A larger k would take one more kernel, which is slower to compile than all this is to run.
     parts = [ids[block] for block in blocks(len(ids), MAX_SORTED_LIST)]
     distances = np.hstack([index.search(queries, len(part), allow=part)[0] for part in parts])

@@ -1,7 +1,7 @@
 """The k-nearest predictors on a cluster. Labels stay on the workers with their rows."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
@@ -136,16 +136,21 @@ class _Predictor(BaseEstimator):
             tasks.append(delayed(partial(neighbor_batches, self._output))(found, radii, *ties))
         return plan.queries, tasks
 
-    def predict(self, X: Any) -> Any:
-        """Give a lazy Dask array of the predictions for a Dask array, data frame or array-like."""
+    def _lazily(
+        self, X: Any, of_block: Callable[..., Any], tail: tuple[int, ...], dtype: Any
+    ) -> Any:
+        """Make a Dask array of what `of_block` gives for each block's neighbours."""
         params = self._predict_params(self.n_neighbors, self.weights)
         queries, tasks = self._search(X, [params])
+        results = list(map(delayed(partial(of_block, params=params)), tasks))
+        return joined(self._index.runner.for_any_scheduler(results), queries, tail, dtype)
+
+    def predict(self, X: Any) -> Any:
+        """Give a lazy Dask array of the predictions for a Dask array, data frame or array-like."""
+        check_is_fitted(self, "_index")
         labels = self._output.labels
-        predict = delayed(partial(block_predictions, self._output, params=params))
         dtype = np.float64 if labels is None else labels.dtype
-        return joined(
-            self._index.runner.for_any_scheduler(list(map(predict, tasks))), queries, (), dtype
-        )
+        return self._lazily(X, partial(block_predictions, self._output), (), dtype)
 
     def _scores(self, X: Any, y: Any, all_params: list[PredictParams]) -> Floats:
         """Give the accuracy or R² under each set of parameters, from one search."""
@@ -265,16 +270,9 @@ class KNeighborsClassifier(ClassifierMixin, _Predictor):
 
     def predict_proba(self, X: Any) -> Any:
         """Give a lazy Dask array of each class's share of the votes."""
-        params = self._predict_params(self.n_neighbors, self.weights)
-        queries, tasks = self._search(X, [params])
+        check_is_fitted(self, "_index")
         n_classes = len(self.classes_)
-        predict = delayed(partial(block_probabilities, n_classes, params=params))
-        return joined(
-            self._index.runner.for_any_scheduler(list(map(predict, tasks))),
-            queries,
-            (n_classes,),
-            np.float64,
-        )
+        return self._lazily(X, partial(block_probabilities, n_classes), (n_classes,), np.float64)
 
 
 def _as_values(y: Any) -> Floats:

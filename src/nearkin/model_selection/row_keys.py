@@ -14,6 +14,11 @@ TIME_ENCODINGS = DateEncoding | NumberEncoding
 GROUP_ENCODINGS = CategoryEncoding | NumberEncoding
 
 
+def ordered_columns(schema: Schema) -> list[str]:
+    """Name the columns of numbers and dates."""
+    return [name for name, one in schema.encodings.items() if isinstance(one, TIME_ENCODINGS)]
+
+
 def column_times(schema: Schema, column: Column) -> Floats:
     """Give a column's numbers, or its dates in days. A missing one is NaN."""
     encoding = schema.encodings[column.name]
@@ -33,7 +38,7 @@ def column_of_times(rows: Any, schema: Schema, times: Positions) -> str | None:
     """Name a used column that orders the rows just as `times` does, if there is one."""
     order = np.argsort(times, kind="stable")
     steps = np.sign(np.diff(times[order]))
-    names = [name for name, one in schema.encodings.items() if isinstance(one, TIME_ENCODINGS)]
+    names = ordered_columns(schema)
     # Any number that always rises has the order of the dates too.
     for name in sorted(names, key=lambda name: schema.column_types[name].kind != "date"):
         if np.array_equal(np.sign(np.diff(column_times(schema, rows.column(name))[order])), steps):

@@ -5,7 +5,7 @@ from typing import Any
 from matplotlib.axes import Axes
 
 from nearkin.model_selection.result import Evaluation
-from nearkin.plot.style import GRAY, class_color, class_marker, get_axes, label_axes
+from nearkin.plot.style import GRAY, add_legend, class_color, class_marker, get_axes, label_axes
 from nearkin.tables.display import format_distinctly
 
 _MAX_CURVES = 6
@@ -27,16 +27,14 @@ def _drawn_classes(evaluation: Evaluation) -> tuple[list[Any], str]:
     return largest, f"The {_MAX_CURVES} largest of {len(labels):,} classes"
 
 
-def _add_legend(ax: Axes, lines: list[Any], labels: list[Any], evaluation: Evaluation) -> None:
+def _name_classes(ax: Axes, lines: list[Any], labels: list[Any], evaluation: Evaluation) -> None:
     # All the classes are formatted together, so that a name fits none that is left out either.
     classes = list(evaluation.calibration_curves)
     names = dict(zip(classes, format_distinctly(classes, _MAX_LABEL_LENGTH), strict=True))
     place: dict[str, Any] = {}
     if len(lines) > _MAX_CLASSES_BESIDE_CURVES:
         place = {"loc": "upper center", "bbox_to_anchor": (0.45, -0.22), "ncols": 2}
-    shown = [names[label] for label in labels]
-    for text in ax.legend(lines, shown, fontsize="small", frameon=False, **place).get_texts():
-        text.set_parse_math(False)
+    add_legend(ax, lines, [names[label] for label in labels], frameon=False, **place)
 
 
 def calibration(evaluation: Evaluation, *, ax: Axes | None = None) -> Axes:
@@ -72,7 +70,7 @@ def calibration(evaluation: Evaluation, *, ax: Axes | None = None) -> Axes:
     ]
     highest = max(curve.max() for curve in curves)  # That of a rare class is far below 1.
     ax.plot([0, highest], [0, highest], color=GRAY, linestyle=":", zorder=1)
-    _add_legend(ax, lines, labels, evaluation)
+    _name_classes(ax, lines, labels, evaluation)
     return label_axes(ax, "predicted probability", "real share", title)
 
 
@@ -119,5 +117,5 @@ def precision_recall(evaluation: Evaluation, *, ax: Axes | None = None) -> Axes:
         share = evaluation.per_class[labels[0]]["rows"] / len(evaluation.rows)
         ax.axhline(share, color=GRAY, linestyle=":", zorder=1)
     ax.set(xlim=(-0.02, 1.02), ylim=(0, 1.03))
-    _add_legend(ax, lines, labels, evaluation)
+    _name_classes(ax, lines, labels, evaluation)
     return label_axes(ax, "recall", "precision", title)

@@ -13,7 +13,7 @@ from nearkin.index.one_row import as_series_matrix
 from nearkin.metrics.dtw import DTWSpace
 from nearkin.metrics.series import without_padding
 from nearkin.metrics.warping import warping_path
-from nearkin.plot.style import BLUE, GRAY, ORANGE, get_axes, label_axes
+from nearkin.plot.style import BLUE, GRAY, ORANGE, add_legend, get_axes, label_axes
 from nearkin.tables.containers import count_rows
 from nearkin.tables.display import format_distinctly, format_label
 
@@ -93,8 +93,7 @@ def alignment(model: Any, query: Any, neighbor: int = 0, *, ax: Axes | None = No
         tick_labels += format_distinctly(extremes)
     ax.set_yticks(ticks, tick_labels)
     ax.set_ylim(top=upper.max() + 0.35 * height)
-    for text in ax.legend(loc="upper center", ncols=2, fontsize="small", frameon=False).get_texts():
-        text.set_parse_math(False)
+    add_legend(ax, loc="upper center", ncols=2, frameon=False)
     ax.locator_params("x", integer=True)
     title = (
         f"Predicted {format_label(why.prediction)}. Row {row} is at distance "

@@ -47,6 +47,12 @@ def label_axes(ax: Axes, x: str = "", y: str = "", title: str = "") -> Axes:
     return ax
 
 
+def add_legend(ax: Axes, *entries: Any, **style: Any) -> None:
+    """Add a legend of the user's labels, in which dollar signs are not parsed as mathtext."""
+    for text in ax.legend(*entries, fontsize="small", **style).get_texts():
+        text.set_parse_math(False)
+
+
 def set_log_x(ax: Axes) -> None:
     """Make the x axis logarithmic, with integer ticks."""
     ax.set_xscale("log")
@@ -79,5 +85,4 @@ def scatter_classes(
         for one in range(len(classes))
     ]
     if has_legend and len(classes) > 1:
-        for text in ax.legend(marks, format_distinctly(classes), fontsize="small").get_texts():
-            text.set_parse_math(False)
+        add_legend(ax, marks, format_distinctly(classes))
