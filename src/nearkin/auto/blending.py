@@ -13,7 +13,7 @@ from scipy import sparse
 from nearkin._utils.arrays import Floats, Positions
 from nearkin.predict.predict import PredictParams
 
-_PRICE = 0.0005
+_PRICE = 0.0005  # The share of the error that a microsecond for each query is worth.
 _MIN_ROWS_FOR_FULL_PRICE = 3000  # With fewer, errors are less certain and averaging gains more.
 # Networks are validated one by one and then joined, which lowers their error by about this share.
 _BAGGING_GAIN = 0.03
@@ -27,7 +27,7 @@ class HeldOutModels(NamedTuple):
 
     candidates: Positions
     answers: Floats  # (model, row, value); see `Truth`.
-    search_costs: Floats  # The models of one candidate share the dearest of their searches.
+    search_costs: Floats  # The models of one candidate share the costliest of their searches.
     own_costs: Floats
     is_bagged: Floats
 
@@ -61,7 +61,7 @@ class Truth(NamedTuple):
 def suits_brier_score(n_rows: int, n_classes: int) -> bool:
     """Tell whether classes are to be judged by the squared error, and not by the log loss.
 
-    On few held-out rows, the log loss hangs on the one or two that are the most surprising.
+    On few held-out rows, the log loss depends on the one or two that are the most surprising.
     """
     return n_rows <= _MAX_BRIER_ROWS and 0 < n_rows * n_classes <= _MAX_BRIER_VALUES
 

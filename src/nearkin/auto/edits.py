@@ -10,8 +10,8 @@ from nearkin._utils.arrays import Floats, Ids
 from nearkin.auto.bounds import bounds_allowing
 from nearkin.auto.ensemble import Ensemble
 from nearkin.auto.erasure import with_counted_rows, without_unused_keys
-from nearkin.auto.late_offsets import noticing_late_keys
-from nearkin.auto.time_span import spanning_times
+from nearkin.auto.late_offsets import with_late_keys
+from nearkin.auto.time_span import with_time_range
 
 
 def add_rows(
@@ -21,7 +21,7 @@ def add_rows(
     if not rows.shape[0]:
         return ensemble
     features = ensemble.schema.encode(rows)
-    ensemble = spanning_times(ensemble, rows, keeps_span=True)
+    ensemble = with_time_range(ensemble, rows, is_addition=True)
     outputs = y if ensemble.target_scaler is None else ensemble.target_scaler.outputs(y)
     members = [
         member.added(features, outputs, sample_weight, **fit_params) for member in ensemble.members
@@ -33,7 +33,7 @@ def add_rows(
     if ensemble.target_scaler is not None:
         bounds = bounds_allowing(bounds, y[sample_weight > 0])
     result = replace(ensemble, members=members, raw_rows=raw_rows, target_bounds=bounds)
-    return noticing_late_keys(result, rows, ids)
+    return with_late_keys(result, rows, ids)
 
 
 def remove_rows(ensemble: Ensemble, ids: ArrayLike, keeps_keys: bool = False) -> Ensemble:
@@ -45,7 +45,7 @@ def remove_rows(ensemble: Ensemble, ids: ArrayLike, keeps_keys: bool = False) ->
         result = replace(result, raw_rows=result.raw_rows._replace(key_counts=None))
     elif len(checked):
         removed = ensemble.raw_rows.rows(ensemble.schema, checked)
-        result = spanning_times(without_unused_keys(result, removed), removed, keeps_span=False)
+        result = with_time_range(without_unused_keys(result, removed), removed, is_addition=False)
     if result.training_set.n_classes == ensemble.training_set.n_classes:
         return result
     scores = ensemble.conformal_scores.keeping_classes(result.labels)

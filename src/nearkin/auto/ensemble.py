@@ -16,7 +16,7 @@ from nearkin.auto.allowed import Allowed
 from nearkin.auto.bounds import UNBOUNDED, Bounds
 from nearkin.auto.cases import FAMILIAR, Extent, cases_of
 from nearkin.auto.conformal import ConformalScores, smooth
-from nearkin.auto.extrapolation import linear_shifts, reaching
+from nearkin.auto.extrapolation import linear_shifts, widened_by_trend
 from nearkin.auto.horizon import growth_factors
 from nearkin.auto.members import LOCAL_VARIANCE_PARAMS, EnsembleMember
 from nearkin.auto.raw_rows import RawRows
@@ -259,7 +259,7 @@ class Ensemble:
         shifts = linear_shifts(rows, self.schema, scores.slopes, self._extent.ranges) * scaler.scale
         followed = estimates.values - estimates.local_means[:, 0]
         medians = offsets[:, -1:]
-        return medians + reaching(offsets[:, :-1] - medians, levels, shifts, followed)
+        return medians + widened_by_trend(offsets[:, :-1] - medians, levels, shifts, followed)
 
     def probability_blocks(self, queries: Queries) -> Iterator[tuple[Positions, Floats]]:
         """Yield the positions of some queries, and a classifier's smoothed probabilities."""

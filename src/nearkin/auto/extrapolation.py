@@ -49,7 +49,9 @@ def linear_shifts(rows: Any, schema: Schema, slopes: Mapping[str, float], ranges
     return shifts
 
 
-def reaching(offsets: Floats, levels: list[float], shifts: Floats, followed: Floats) -> Floats:
+def widened_by_trend(
+    offsets: Floats, levels: list[float], shifts: Floats, followed: Floats
+) -> Floats:
     """Add the shifts, in quadrature, to the quantiles' `offsets` from the median on their side.
 
     The part of a shift that a local linear fit has already `followed` is left out.

@@ -28,7 +28,7 @@ _NETWORK_LINEAR_FITS = [
     PredictParams(128, Softmax(1.0), "linear", 1.0),
 ]
 _MAX_LINEAR_VALUES = 1 << 16  # Neighbours times coordinates.
-_MAX_LINEAR_PRICE = 0.01  # A dearer fit would seldom be chosen, and takes long to try.
+_MAX_LINEAR_PRICE = 0.01  # A costlier fit would seldom be chosen, and takes long to try.
 
 
 def param_grid(

@@ -74,7 +74,7 @@ def _constants(ensemble: Ensemble) -> dict[str, list[str]]:
     return {name: cell_keys(oldest.column(name), None)[0] for name in names}
 
 
-def noticing_late_keys(ensemble: Ensemble, rows: Any, ids: Ids) -> Ensemble:
+def with_late_keys(ensemble: Ensemble, rows: Any, ids: Ids) -> Ensemble:
     """Count the rows just added that have late keys, and fit the offsets if that is due."""
     raw_rows = ensemble.raw_rows
     first_id = int(ids[0]) if raw_rows.first_late_id is None else raw_rows.first_late_id

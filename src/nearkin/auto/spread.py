@@ -1,7 +1,7 @@
-"""How far a target strays below and above its prediction, as a power law for each side.
+"""The size of the residuals below and above a prediction, as a power law for each side.
 
 The local variance of the targets includes their trend, so it is only a first guess at the size of
-a residual. Counts and prices also stray further, the more room they have from their bound.
+a residual. Those of counts and prices also grow with the *room*: the distance from a bound.
 """
 
 import numpy as np

@@ -19,7 +19,7 @@ from nearkin.model_selection.row_keys import column_times
 from nearkin.tables.schema import Features
 
 
-def with_open_times(candidate: Candidate, features: Features, time_column: str) -> Candidate:
+def with_time_coordinate(candidate: Candidate, features: Features, time_column: str) -> Candidate:
     """Give networks, which cannot extrapolate, a coordinate for times beyond their knots."""
     if not isinstance(candidate.final, NetworkEmbedding):
         return candidate
@@ -27,12 +27,12 @@ def with_open_times(candidate: Candidate, features: Features, time_column: str) 
     return candidate._replace(final=candidate.final._replace(time_number=number))
 
 
-def spanning_times(ensemble: Ensemble, edited: Any, keeps_span: bool) -> Ensemble:
-    """Follow the times of rows that are about to be added, or else of those left by a removal."""
+def with_time_range(ensemble: Ensemble, edited: Any, is_addition: bool) -> Ensemble:
+    """Widen the unclipped times for rows that are to be added, or fit them to the rows left."""
     name, schema = ensemble.time_column, ensemble.schema
     if name is None or not edited.shape[0]:
         return ensemble
-    column = edited.column(name) if keeps_span else ensemble.raw_rows.column(name)[1]
+    column = edited.column(name) if is_addition else ensemble.raw_rows.column(name)[1]
     times: Floats = column_times(schema, column)
     least, most = np.fmin.reduce(times, initial=np.inf), np.fmax.reduce(times, initial=-np.inf)
     number = layout_of(schema, edited).sources[0].index(name)  # A date's first number is its day.
@@ -42,7 +42,7 @@ def spanning_times(ensemble: Ensemble, edited: Any, keeps_span: bool) -> Ensembl
         if not isinstance(embedding, IdentityEmbedding):
             old = embedding.basis
             basis = old.spanning(number, least, most)
-            if keeps_span:
+            if is_addition:
                 lows, highs = np.minimum(old.lows, basis.lows), np.maximum(old.highs, basis.highs)
                 basis = basis._replace(lows=lows, highs=highs)
             embedding = embedding._replace(basis=basis)

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.blas import single_threaded_blas
 from nearkin._utils.progress import as_job
-from nearkin.auto.blanking import blanked, without_levels
 from nearkin.auto.bounds import UNBOUNDED, Bounds
 from nearkin.auto.calibration import (
     Lookahead,
@@ -38,7 +37,8 @@ from nearkin.auto.selection import (
     select_ensemble,
 )
 from nearkin.auto.target_scaler import TargetScaler
-from nearkin.auto.time_span import with_open_times
+from nearkin.auto.time_span import with_time_coordinate
+from nearkin.auto.unused_column import with_constant_column, without_levels
 from nearkin.index.index import Index
 from nearkin.model_selection.splits import group_numbers, time_numbers
 from nearkin.model_selection.structure import Structure
@@ -167,21 +167,21 @@ class Tuner:
     ) -> list[Candidate]:
         sample = data.features.take(plan.sample)
         candidates = learn_candidates(
-            sample if unused_column is None else blanked(sample, unused_column),
+            sample if unused_column is None else with_constant_column(sample, unused_column),
             data.targets[plan.sample],
             data.sample_weight[plan.sample],
             data.is_regression,
             plan,
             self.metric,
             # Leaving rows out follows the networks' folds, of which a model can have only one set.
-            may_mix=unused_column is None and not self.fixed.drops_rows,
+            allows_networks=unused_column is None and not self.fixed.drops_rows,
             n_jobs=self.n_jobs,
         )
         if unused_column is not None:
             return [without_levels(candidate, sample, unused_column) for candidate in candidates]
         if time_column is None:
             return candidates
-        return [with_open_times(one, sample, time_column) for one in candidates]
+        return [with_time_coordinate(one, sample, time_column) for one in candidates]
 
     def _fit_schema(self, rows: Any, y: NDArray[Any], groups: Any, is_regression: bool) -> Schema:
         kinds = self.kinds

@@ -184,9 +184,9 @@ def _evaluate(
 
     features = schema.encode(data.rows)
     values, is_regression = data.targets.values, not data.targets.is_classification
-    is_open = groups is None and is_fold_count_or_share(cv)  # The user has not settled the matter.
+    is_plain_cv = groups is None and is_fold_count_or_share(cv)
     structure = Structure()
-    if (is_open or isinstance(cv, TimeSplit)) and not get_tags(model).input_tags.pairwise:
+    if (is_plain_cv or isinstance(cv, TimeSplit)) and not get_tags(model).input_tags.pairwise:
         structure = find_structure(data.rows, schema, features, values, is_regression)
     found_groups = None
     if structure.group is not None:

@@ -58,28 +58,28 @@ class Ranking(NamedTuple):
         influence[is_negative] = (of_negatives - auc) / is_negative.mean()
         return auc, influence
 
-    def _hits_and_calls(self) -> tuple[Positions, Positions]:
-        """Count the positive rows, and all the rows, at or above each threshold."""
-        n_hits = self._rows_by_threshold(self.n_reached[self.is_positive])
-        return n_hits, self._rows_by_threshold(self.n_reached)
+    def _positive_counts(self) -> tuple[Positions, Positions]:
+        """Count the true positives and the predicted positives at each threshold."""
+        n_true = self._rows_by_threshold(self.n_reached[self.is_positive])
+        return n_true, self._rows_by_threshold(self.n_reached)
 
     def average_precision(self) -> tuple[float, Floats]:
         """Give the mean precision at the positive rows, and each row's influence on it."""
-        n_hits, n_calls = self._hits_and_calls()
-        precisions = n_hits / n_calls
+        n_true, n_predicted = self._positive_counts()
+        precisions = n_true / n_predicted
         own_thresholds = self.n_passed[self.is_positive]
         average = float(precisions[own_thresholds].mean())
 
         # A row moves the precision at each threshold that it reaches, and a positive adds its own.
-        slopes = np.bincount(own_thresholds) / n_calls
+        slopes = np.bincount(own_thresholds) / n_predicted
         influence = -np.append(0, np.cumsum(slopes * precisions))[self.n_reached]
         influence[self.is_positive] += (np.cumsum(slopes) + precisions - average)[own_thresholds]
         return average, influence / self.is_positive.mean()
 
     def precision_recall_curve(self) -> Floats:
         """Give the columns precision, recall and threshold, by ascending threshold."""
-        n_hits, n_calls = self._hits_and_calls()
-        curve = np.column_stack([n_hits / n_calls, n_hits / n_hits[0], self.thresholds])
+        n_true, n_predicted = self._positive_counts()
+        curve = np.column_stack([n_true / n_predicted, n_true / n_true[0], self.thresholds])
         kept = np.linspace(0, len(curve) - 1, min(len(curve), _MAX_CURVE_POINTS))
         return curve[kept.round().astype(np.intp)]
 

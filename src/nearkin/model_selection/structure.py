@@ -35,7 +35,7 @@ _MIN_TIME_SHARE = 0.02
 _N_PERIODS = 12
 _ROWS_IN_SHORT_PERIODS = (2, 8)  # A season averages out over a long period.
 _YEARS = (1700, 2100)
-# A number under such a name counts periods, if it goes beyond one turn of the calendar or clock.
+# A number under such a name counts periods, if it goes beyond one cycle of the calendar or clock.
 _CYCLES = {"year": 0, "yr": 0, "period": 0, "wave": 0, "date": 31, "day": 31, "week": 53}
 _CYCLES |= {"month": 12, "quarter": 4, "time": 24}
 _MONTHS = {name.lower() for name in (*calendar.month_name[1:], *calendar.month_abbr[1:])}
@@ -123,7 +123,9 @@ def _are_whole(numbers: Floats) -> bool:
     return all((part == np.floor(part)).all() for part in (numbers[:100], numbers))
 
 
-def _is_clear(component: Component, min_share: float, max_p_value: float = _MAX_P_VALUE) -> bool:
+def _is_significant(
+    component: Component, min_share: float, max_p_value: float = _MAX_P_VALUE
+) -> bool:
     return component.share >= min_share and component.p_value <= max_p_value
 
 
@@ -143,7 +145,7 @@ class _Sample:
         self._model = AdditiveModel(self._features, self._outputs)
 
     def time_share(self, name: str, times: Floats) -> float:
-        """Give the share of the variance that lies between periods, or 0 if that is not clear."""
+        """Give the share of the variance that lies between periods, or 0 if not significant."""
         times = times[self.rows]
         has_time = ~np.isnan(times)
         times = times[has_time]
@@ -157,7 +159,7 @@ class _Sample:
         for values in self._outputs, self._model.residuals({name}):
             for periods in all_periods:
                 between, _ = variance_components(values[has_time], periods)
-                if _is_clear(between, _MIN_TIME_SHARE):
+                if _is_significant(between, _MIN_TIME_SHARE):
                     shares.append(between.share)
         return max(shares)
 
@@ -183,13 +185,13 @@ class _Sample:
         for names in left_out:
             residuals = self._model.residuals(set(names))
             between, nugget = variance_components(residuals[has_group], groups[has_group])
-            if not _is_clear(between, _MIN_GROUP_SHARE):
+            if not _is_significant(between, _MIN_GROUP_SHARE):
                 continue
             min_nugget = (
                 _MIN_NUGGET if len(np.unique(groups)) < _MANY_VALUES else _MIN_NUGGET_OF_MANY
             )
             is_rough = nugget.variance >= min_nugget * between.variance
-            is_rough = is_rough and _is_clear(nugget, _MIN_NUGGET_SHARE, _MAX_NUGGET_P_VALUE)
+            is_rough = is_rough and _is_significant(nugget, _MIN_NUGGET_SHARE, _MAX_NUGGET_P_VALUE)
             if not is_number or is_rough:
                 shares.append(between.share)
         return max(shares)

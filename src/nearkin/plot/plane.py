@@ -20,7 +20,7 @@ _MARGIN = 0.08
 
 
 def principal_plane(rows: Any) -> tuple[PCA, Floats]:
-    """Fit a two-component PCA, and return it with the projected rows."""
+    """Fit a two-component PCA, and give it with the projected rows."""
     rows = rows.astype(np.float64)
     if sparse.issparse(rows) and min(rows.shape) < 3:
         rows = rows.toarray()
@@ -31,7 +31,7 @@ def principal_plane(rows: Any) -> tuple[PCA, Floats]:
 
 
 def _two_numeric_columns(X: Any) -> Sequence[Column] | None:
-    """Return the columns of `X` if it can be drawn without a projection."""
+    """Give the columns of `X` if it can be drawn without a projection."""
     if np.shape(X)[1:] != (2,) or sparse.issparse(X):
         return None
     columns = as_table(X).columns
@@ -67,7 +67,7 @@ class Plane(NamedTuple):
         return cls(points, sample.targets.astype(np.intp), classes, axis_names, projection)
 
     def project(self, row: Any) -> Floats:
-        """Return a query's 2D point."""
+        """Give a query's 2D point."""
         if not sparse.issparse(row):
             row = np.reshape(row, (1, -1))
         row = checked_queries(row, "query", make_space("euclidean", None), 1)
@@ -81,13 +81,13 @@ class Plane(NamedTuple):
         return np.asarray(row, np.float64)[0]
 
     def bounds(self) -> Floats:
-        """Return the lower left and upper right corners of the view."""
+        """Give the lower left and upper right corners of the view."""
         low, high = self.points.min(axis=0), self.points.max(axis=0)
         margins = np.where(high > low, (high - low) * _MARGIN, 1.0)
         return np.array([low - margins, high + margins])
 
     def grid(self) -> tuple[Floats, Floats, Floats]:
-        """Return the x and y of a mesh over the view, and its points as rows."""
+        """Give the x and y of a mesh over the view, and its points as rows."""
         low, high = self.bounds()
         xs, ys = np.meshgrid(*np.linspace(low, high, _GRID_SIZE).T)
         return xs, ys, np.column_stack([xs.ravel(), ys.ravel()])

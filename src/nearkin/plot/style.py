@@ -20,7 +20,7 @@ _MAX_IN_LEGEND = 12
 
 
 def get_axes(ax: Any, size: tuple[float, float] = (5.5, 4.0), count: int = 1) -> Any:
-    """Return `ax`, or else the `count` axes of a new figure."""
+    """Give `ax`, or else the `count` axes of a new figure."""
     if ax is not None:
         return ax
     from matplotlib import pyplot
@@ -29,12 +29,12 @@ def get_axes(ax: Any, size: tuple[float, float] = (5.5, 4.0), count: int = 1) ->
 
 
 def class_color(code: int) -> str:
-    """Return the colour of a class code."""
+    """Give the colour of a class code."""
     return COLORS[code % len(COLORS)]
 
 
 def class_marker(code: int) -> str:
-    """Return the marker of a class code."""
+    """Give the marker of a class code."""
     return _MARKERS[code % len(_MARKERS)]
 
 

@@ -216,12 +216,12 @@ def learn_candidates(
     is_regression: bool,
     plan: CVPlan,
     metric: str | None,
-    may_mix: bool,
+    allows_networks: bool,
     n_jobs: int | None,
 ) -> list[Candidate]:
     """Give the identity embeddings and the learned ones, from the rows of a plan's sample.
 
-    Unless it `may_mix` the columns, there is no `NetworkEmbedding`.
+    Where `allows_networks` is set and the table suits them, the last is a `NetworkEmbedding`.
     """
     folds = plan.folds
     sample = _Sample(features, targets, sample_weight, is_regression, folds)
@@ -247,8 +247,9 @@ def learn_candidates(
         ]
         final = sample.embedding(config, sample.supervised, _mean_weights(fold_weights))
         candidates.append(Candidate(by_fold, final))
-    if may_mix and metric in (None, "euclidean") and suits_networks(features, plan):
+    if allows_networks and metric in (None, "euclidean") and suits_networks(features, plan):
         rows = features, targets, sample_weight, is_regression
-        if mixed := train_networks(*rows, plan, sample.basis, sample.residuals(), n_jobs):
-            candidates.append(Candidate(list(map(mixed.without_fold, range(len(folds)))), mixed))
+        if network := train_networks(*rows, plan, sample.basis, sample.residuals(), n_jobs):
+            by_fold = list(map(network.without_fold, range(len(folds))))
+            candidates.append(Candidate(by_fold, network))
     return candidates

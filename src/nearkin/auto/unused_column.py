@@ -7,7 +7,7 @@ from nearkin.auto.metric.learn import Candidate
 from nearkin.tables.schema import Features
 
 
-def blanked(features: Features, column: str) -> Features:
+def with_constant_column(features: Features, column: str) -> Features:
     """Give a column the same value in every row. A number then gets no basis functions."""
     number_names, category_names, _ = features.sources
     is_number = np.array([name == column for name in number_names], bool)
@@ -19,7 +19,7 @@ def blanked(features: Features, column: str) -> Features:
 
 
 def without_levels(candidate: Candidate, features: Features, column: str) -> Candidate:
-    """Take a blanked column's levels out of the distance, where they kept their initial weights."""
+    """Take a constant column's levels out of the distance, where they kept their initial weights."""
     is_kept = np.array([name != column for name in features.sources[1]], bool)
 
     def cleared(embedding: Embedding) -> Embedding:
