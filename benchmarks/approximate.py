@@ -1,7 +1,5 @@
 """Approximate search: the recall reached, and speed at a recall against the other libraries."""
 
-import time
-import tracemalloc
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -11,7 +9,7 @@ import numpy as np
 
 import nearkin as nk
 from benchmarks.data import Workload, load
-from benchmarks.harness import K, race, report, seconds
+from benchmarks.harness import K, race, report, seconds, timed, traced
 from benchmarks.peers import CORES
 
 FIGURE = Path(__file__).parent.parent / "docs" / "recall.svg"
@@ -41,19 +39,6 @@ def recall_judge(workload: Workload, k: int = K) -> Callable[[np.ndarray], float
         return hits / ids.size
 
     return recall
-
-
-def _timed(build: Callable[[], Any]) -> tuple[Any, float]:
-    start = time.perf_counter()
-    return build(), time.perf_counter() - start
-
-
-def _peak_bytes(build: Callable[[], Any]) -> int:
-    tracemalloc.start()
-    build()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return peak
 
 
 def _ours(workload: Workload, algorithm: str, recall: float) -> nk.Index:
@@ -102,7 +87,7 @@ def _faiss_lsh(workload: Workload, bits: int) -> dict[int, Search]:
 def _curve(searches: Any, judge: Callable[[np.ndarray], float], n_rounds: int) -> Curve:
     points = []
     for search in searches:
-        runs = [_timed(search) for _ in range(n_rounds)]
+        runs = [timed(search) for _ in range(n_rounds)]
         points.append((judge(runs[0][0]), len(runs[0][0]) / min(taken for _, taken in runs)))
     return points
 
@@ -190,7 +175,7 @@ def recall() -> None:
             "nearkin lsh": list(lsh.values()),
         }
         for peer, build, target in ("SymphonyQG", _symphony, 1.5), ("hnswlib", _hnswlib, 3):
-            searches, builds[peer] = _timed(partial(build, workload))
+            searches, builds[peer] = timed(partial(build, workload))
             own[peer] = _curve(searches.values(), judges[K], 3)
             _report_speed(f"{name}, graph over {peer}", graph[0.95], own[peer], target)
         report(
@@ -199,7 +184,7 @@ def recall() -> None:
             builds["nearkin"] / min(list(builds.values())[1:]),
             at_most=1 / 3,
         )
-        peak = _peak_bytes(partial(_ours, workload, "graph", 0.95))
+        peak = traced(partial(_ours, workload, "graph", 0.95))[1]
         report(
             f"{name}, graph's peak memory over the data",
             f"{peak / 1e6:.0f} MB",
@@ -243,9 +228,10 @@ def million() -> None:
     nk.Index(rows[:20_000], "cosine", algorithm="graph", recall=0.95).search(rows[-5000:], K)
     for size in 125_000, 250_000, 500_000, 1_000_000:
         build = partial(nk.Index, rows[:size], "cosine", algorithm="graph", recall=0.95)
-        peak, (index, taken) = _peak_bytes(build), _timed(build)
-        first_call = _timed(partial(index.search, rows[-10_000:-5000], K))[1]
-        speed = 5000 / _timed(partial(index.search, rows[-5000:], K))[1]
+        peak = traced(build)[1]
+        index, taken = timed(build)
+        first_call = timed(partial(index.search, rows[-10_000:-5000], K))[1]
+        speed = 5000 / timed(partial(index.search, rows[-5000:], K))[1]
         costs[size] = taken / size, peak / size
         print(
             f"  {size:,} rows: {taken:.1f} s, {peak / 1e6:,.0f} MB, recall "

@@ -9,7 +9,7 @@ in ``NEARKIN_TABLES``.
 
 import os
 import sys
-import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.metrics import accuracy_score, r2_score
 
 import nearkin as nk
-from benchmarks.harness import race, report, seconds
+from benchmarks.harness import race, report, seconds, timed
 
 CLASSES = [
     *("adult", "bank_marketing", "churn", "electricity", "letter"),
@@ -83,7 +83,8 @@ class LightGBM(_Peer):
         self.model_ = kind(n_estimators=3000, learning_rate=0.05, verbose=-1).fit(
             X[is_learned],
             y[is_learned],
-            eval_set=[(X[~is_learned], y[~is_learned])],
+            eval_X=X[~is_learned],
+            eval_y=y[~is_learned],
             callbacks=[early_stopping(50, verbose=False)],
         )
         return self
@@ -93,14 +94,13 @@ def _measure(model: Any, X: Any, y: Any, is_classes: bool) -> dict[str, float]:
     """Learn three quarters of the rows, and give the log loss or the RMSE of the others."""
     n_learned = len(y) * 3 // 4
     queries, truth = X[n_learned:], y[n_learned:]
-    start = time.perf_counter()
-    model.fit(X[:n_learned], y[:n_learned])
-    fitting = time.perf_counter() - start
+    _, fitting = timed(partial(model.fit, X[:n_learned], y[:n_learned]))
     if isinstance(model, _Peer):
         model, queries = model.model_, model.prepared(queries)
-    start = time.perf_counter()
-    answers = (model.predict_proba if is_classes else model.predict)(queries)
-    times = {"fit": fitting, "predict": time.perf_counter() - start}
+    answers, predicting = timed(
+        partial(model.predict_proba if is_classes else model.predict, queries)
+    )
+    times = {"fit": fitting, "predict": predicting}
     if is_classes:
         return times | {"error": -np.log(answers[np.arange(len(truth)), truth].clip(1e-7)).mean()}
     return times | {"error": np.sqrt(np.mean((answers - truth) ** 2))}

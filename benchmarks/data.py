@@ -216,3 +216,9 @@ def load(name: str) -> Workload:
         joblib.dump(tuple(_BUILDERS[name]()), path.with_suffix(".partial"))
         path.with_suffix(".partial").replace(path)
     return Workload(*joblib.load(path))
+
+
+def all_flights() -> tuple[np.ndarray, np.ndarray]:
+    """Give the rows of the flights and then their queries, with the delay of each."""
+    rows, delays, queries, query_delays, _ = load("flights")
+    return np.vstack([rows, queries]), np.append(delays, query_delays)

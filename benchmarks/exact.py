@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import tracemalloc
 from functools import partial
 from pathlib import Path
 
@@ -24,6 +23,7 @@ from benchmarks.harness import (
     report_ratio,
     report_speedup,
     seconds,
+    traced,
 )
 from benchmarks.peak import print_share
 from nearkin.simd.cpu import INSTRUCTION_SET
@@ -170,10 +170,9 @@ def weak_bounds() -> None:
 def _peak_bytes(workload: Workload) -> int:
     """Measure what building and searching allocate, beyond the results."""
     checked_search(workload)
-    tracemalloc.start()
-    results = nk.Index(workload.rows, workload.metric).search(workload.queries, K)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    results, peak = traced(
+        lambda: nk.Index(workload.rows, workload.metric).search(workload.queries, K)
+    )
     return peak - sum(part.nbytes for part in results)
 
 

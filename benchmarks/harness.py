@@ -1,10 +1,11 @@
-"""Timing, checking answers, and printing figures beside their targets."""
+"""Measuring time and memory, checking answers, and printing figures beside their targets."""
 
 import os
 import time
+import tracemalloc
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from scipy import sparse
@@ -14,10 +15,27 @@ from sklearn.metrics import pairwise_distances
 import nearkin as nk
 from benchmarks.data import Workload
 
+Result = TypeVar("Result")
+
 K = 10
 _CHECKED_QUERIES = 100
 _MAX_ROUNDS, _MIN_ROUNDS = 9, 2
 _SECONDS_FOR_EACH = float(os.environ.get("NEARKIN_BENCH_SECONDS", 6))
+
+
+def timed(run: Callable[[], Result]) -> tuple[Result, float]:
+    """Give the result of one call, and its seconds."""
+    start = time.perf_counter()
+    return run(), time.perf_counter() - start
+
+
+def traced(run: Callable[[], Result]) -> tuple[Result, int]:
+    """Give the result of one call, and the peak of the bytes that it allocated."""
+    tracemalloc.start()
+    try:
+        return run(), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
 def race(entrants: dict[str, Callable[[], Any]]) -> dict[str, float]:
@@ -33,14 +51,19 @@ def race(entrants: dict[str, Callable[[], Any]]) -> dict[str, float]:
     return {name: min(seconds) for name, seconds in times.items()}
 
 
+def _nan_euclidean(rows: np.ndarray, query: np.ndarray) -> np.ndarray:
+    """A row that shares no column with the query is infinitely far from it."""
+    means = np.ma.masked_invalid((rows - query) ** 2).mean(axis=1)
+    return np.sqrt(rows.shape[1] * means.filled(np.inf))
+
+
 def _true_distances(rows: Any, queries: Any, metric: str) -> np.ndarray:
     if sparse.issparse(queries) or metric == "haversine":
         return pairwise_distances(queries.astype(float), rows.astype(float), metric)
     if metric == "inner_product":
         return -queries.astype(float) @ rows.astype(float).T
     if metric == "nan_euclidean":
-        means = [np.nanmean((rows - query) ** 2, axis=1) for query in queries]
-        return np.sqrt(rows.shape[1] * np.array(means))
+        return np.array([_nan_euclidean(rows, query) for query in queries])
     metric = {"manhattan": "cityblock"}.get(metric, metric)
     return np.hstack([cdist(queries, part, metric) for part in np.array_split(rows, 50)])
 

@@ -8,20 +8,16 @@ import numpy as np
 import pandas as pd
 
 import nearkin as nk
-from benchmarks.data import load
+from benchmarks.data import all_flights, load
 from benchmarks.harness import race, report
-from nearkin.io.reading import Dialect
+from nearkin.io.dialect import Dialect
 from nearkin.workflow.fitting import Job, fit_file
 from nearkin.workflow.report import render_report
 
 
 def diagnostics() -> None:
     """Every diagnostic at once, on all the flights."""
-    flights = load("flights")
-    rows, delays = (
-        np.vstack([flights.rows, flights.queries]),
-        np.append(flights.labels, flights.query_labels),
-    )
+    rows, delays = all_flights()
     times = race(
         {
             name: partial(nk.diagnostics.diagnose, rows, y)

@@ -2,10 +2,9 @@
 
 import os
 import tempfile
-import time
-import tracemalloc
 from functools import partial
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import dask
@@ -17,7 +16,7 @@ from scipy.optimize import nnls
 import nearkin as nk
 from benchmarks.approximate import gaussian_mixture
 from benchmarks.data import CACHE, Workload, load
-from benchmarks.harness import K, check_answers, race, report, report_ratio
+from benchmarks.harness import K, check_answers, race, report, report_ratio, timed, traced
 
 
 def _anonymous_bytes() -> int:
@@ -26,6 +25,12 @@ def _anonymous_bytes() -> int:
         one for one in Path("/proc/self/status").read_text().splitlines() if "RssAnon" in one
     )
     return 1024 * int(line.split()[1])
+
+
+def _build_and_search(rows: np.ndarray, queries: np.ndarray) -> tuple[nk.Index, float, Any]:
+    """Give an index of rows that stay where they are, the seconds of its build, and its answers."""
+    index, building = timed(partial(nk.Index, rows, "cosine", copy=False))
+    return index, building, index.search(queries, K)
 
 
 def on_disk() -> None:
@@ -39,11 +44,10 @@ def on_disk() -> None:
         queries = np.array(mapped[-n_queries:])
         nk.Index(mapped[:10_000], "cosine", copy=False).search(queries, K)
         for size in 500_000, 5_000_000:
-            tracemalloc.start()
-            start, index = time.perf_counter(), nk.Index(mapped[:size], "cosine", copy=False)
-            building, found = time.perf_counter() - start, index.search(queries, K)
-            peak = max(tracemalloc.get_traced_memory()[1], _anonymous_bytes() - before)
-            tracemalloc.stop()
+            (index, building, found), peak = traced(
+                partial(_build_and_search, mapped[:size], queries)
+            )
+            peak = max(peak, _anonymous_bytes() - before)
             check_answers(Workload(mapped[:size], None, queries, None, "cosine"), found, 3)
             costs[size] = race({"search": partial(index.search, queries, K)})["search"] / (
                 n_queries * size

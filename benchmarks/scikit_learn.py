@@ -1,16 +1,13 @@
 """The imputer, the density, the trees and NCA, beside scikit-learn's classes of the same names."""
 
-import time
-import tracemalloc
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from sklearn import impute, neighbors
 
 import nearkin as nk
-from benchmarks.data import load
-from benchmarks.harness import report, report_speedup
+from benchmarks.data import all_flights, load
+from benchmarks.harness import report, report_speedup, timed, traced
 
 _MIXED_COLUMNS = (
     "month day dep_time sched_dep_time dep_delay sched_arr_time arr_delay air_time distance "
@@ -19,23 +16,8 @@ _MIXED_COLUMNS = (
 
 
 def _flights(n_rows: int, missing: float = 0.0) -> np.ndarray:
-    flights = load("flights")
-    rows = np.vstack([flights.rows, flights.queries])[:n_rows]
+    rows = all_flights()[0][:n_rows]
     return np.where(np.random.default_rng(0).random(rows.shape) < missing, np.nan, rows)
-
-
-def _timed(run: Callable[[], Any]) -> tuple[float, Any]:
-    start = time.perf_counter()
-    result = run()
-    return time.perf_counter() - start, result
-
-
-def _peak_bytes(run: Callable[[], Any]) -> int:
-    tracemalloc.start()
-    run()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return peak
 
 
 def imputing() -> None:
@@ -55,7 +37,7 @@ def imputing() -> None:
     report("share of the filled cells equal to scikit-learn's", "", share, at_least=0.99)
 
     small, large = (
-        _peak_bytes(lambda own=own: nk.KNNImputer().fit_transform(own))
+        traced(lambda own=own: nk.KNNImputer().fit_transform(own))[1]
         for own in (rows, _flights(80_000, 0.1))
     )
     details = f"{small / 1e6:.0f} MB, then {large / 1e6:.0f} MB"
@@ -70,7 +52,7 @@ def imputing_large() -> None:
     table = table.mask(np.random.default_rng(0).random(table.shape) < 0.1)
     for name, rows in ("numbers", _flights(300_000, 0.1)), ("a mixed frame", table):
         nk.KNNImputer().fit_transform(rows[:3000])
-        taken, filled = _timed(lambda rows=rows: nk.KNNImputer().fit_transform(rows))
+        filled, taken = timed(lambda rows=rows: nk.KNNImputer().fit_transform(rows))
         if np.any(np.asarray(filled != filled)):
             raise AssertionError("a gap was left")
         report(f"imputing {len(rows):,} flights, {name}, seconds", "", taken, at_most=60)
@@ -92,7 +74,7 @@ def density() -> None:
         setting = next(iter(arguments.values()), "defaults")
         report_speedup(f"kernel density, {setting}", score(nk.KernelDensity), peers, at_least=10)
         np.testing.assert_allclose(*results.values(), atol=1e-5)
-    taken, _ = _timed(lambda: nk.KernelDensity().fit(rows).score_samples(rows))
+    _, taken = timed(lambda: nk.KernelDensity().fit(rows).score_samples(rows))
     print(f"  nearkin takes {taken:.3g} s for all {len(rows):,} rows as queries")
 
 
@@ -127,7 +109,7 @@ def components() -> None:
     )
     np.testing.assert_allclose(ours().components_, theirs().components_, atol=1e-5)
     report_speedup("NCA", ours, {"scikit-learn": theirs}, at_least=1)
-    peak = _peak_bytes(ours)
+    peak = traced(ours)[1]
     report("NCA, bytes for each pair of rows", f"{peak / 1e6:.1f} MB", peak / 4000**2, at_most=1)
 
 

@@ -3,7 +3,6 @@
 import multiprocessing
 import resource
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
@@ -14,7 +13,7 @@ from scipy import sparse
 
 import nearkin as nk
 from benchmarks.data import load
-from benchmarks.harness import K, check_answers
+from benchmarks.harness import K, check_answers, timed
 
 _CAP_BYTES = 6 << 30
 Job = Callable[[], object]
@@ -215,9 +214,9 @@ _CASES: dict[str, Callable[[], Job]] = {
 def _run_capped(name: str) -> tuple[float, float]:
     """Give a job's seconds and the process's peak bytes; a job may return a check to run."""
     resource.setrlimit(resource.RLIMIT_DATA, (_CAP_BYTES, _CAP_BYTES))
-    job, start = _CASES[name](), time.perf_counter()
-    check = job()
-    cost = time.perf_counter() - start, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    job = _CASES[name]()
+    check, taken = timed(job)
+    cost = taken, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     if callable(check):
         check()
     return cost

@@ -1,14 +1,14 @@
 """Checking every row of a large table for suspect targets."""
 
 import tempfile
-import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from benchmarks.data import load
-from benchmarks.harness import report
+from benchmarks.data import all_flights
+from benchmarks.harness import report, timed
 from nearkin.io.dialect import Dialect
 from nearkin.workflow.diagnosing import diagnose_file
 
@@ -17,9 +17,7 @@ _N_PLANTED = 30
 
 
 def _flights() -> pd.DataFrame:
-    flights = load("flights")
-    rows = np.vstack([flights.rows, flights.queries])[:_N_ROWS]
-    delays = np.append(flights.labels, flights.query_labels)[:_N_ROWS]
+    rows, delays = (part[:_N_ROWS] for part in all_flights())
     return pd.DataFrame(rows).add_prefix("column ").assign(y=delays.astype(float))
 
 
@@ -38,11 +36,10 @@ def _time_diagnosis(name: str, table: pd.DataFrame, is_classification: bool) -> 
     with tempfile.TemporaryDirectory() as folder:
         data, out = Path(folder, "data.csv"), Path(folder, "suspects.csv")
         table.assign(y=y)[:5000].to_csv(data, index=False)
-        diagnose_file(data, Dialect(), "y", is_classification, {})  # Compiles the kernels.
+        diagnose = partial(diagnose_file, data, Dialect(), "y", is_classification, {})
+        diagnose()  # Compiles the kernels.
         table.assign(y=y).to_csv(data, index=False)
-        start = time.perf_counter()
-        diagnosis = diagnose_file(data, Dialect(), "y", is_classification, {}, out=out)
-        taken = time.perf_counter() - start
+        diagnosis, taken = timed(lambda: diagnose(out=out))
         written = pd.read_csv(out)["row"]
     n_found = np.isin(planted, written).sum()
     n_checked = diagnosis.suspect_labels.n_checked

@@ -1,7 +1,6 @@
 """Choosing k, and the Auto models against forests and boosting."""
 
-import time
-import tracemalloc
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,8 +16,8 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import nearkin as nk
 from benchmarks.boosting import CatBoost, LightGBM
-from benchmarks.data import load
-from benchmarks.harness import report, report_ratio, report_speedup, seconds
+from benchmarks.data import all_flights, load
+from benchmarks.harness import report, report_ratio, report_speedup, seconds, timed, traced
 
 
 def grid() -> None:
@@ -114,12 +113,6 @@ def _models(is_classes: bool) -> dict[str, Any]:
     }
 
 
-def _timed_fit(model: Any, X: Any, y: Any) -> float:
-    start = time.perf_counter()
-    model.fit(X, y)
-    return time.perf_counter() - start
-
-
 def _interval_scores(truth: Any, intervals: Any, coverage: float = 0.9) -> dict[str, float]:
     """Give the misses on each side, and Winkler's interval score in standard deviations."""
     lower, upper = intervals.T
@@ -140,7 +133,7 @@ def _cross_validate(table: Table) -> dict[str, float]:
     ).split(X, y):
         fold, rows, truth, ours = {}, X.iloc[test], y.iloc[test], models["nearkin"]
         for name, model in models.items():
-            fold[f"{name} s"] = _timed_fit(model, X.iloc[train], y.iloc[train])
+            fold[f"{name} s"] = timed(partial(model.fit, X.iloc[train], y.iloc[train]))[1]
             fold[name] = model.score(rows, truth)
         if table.is_classes:
             fold["coverage"] = np.mean(list(map(list.__contains__, ours.predict_set(rows), truth)))
@@ -214,31 +207,25 @@ def further_tables() -> None:
 
 def large_table() -> None:
     """The Auto regressor on flights, against the forest, and its memory."""
-    rows, delays, queries, truth, _ = load("flights")
-    rows, delays = (
-        np.vstack([rows, queries[:22_654]])[:300_000],
-        np.append(delays, truth[:22_654])[:300_000],
-    )
+    rows, delays = all_flights()
+    queries, truth = rows[-20_000:], delays[-20_000:]
+    rows, delays = rows[:300_000], delays[:300_000]
     models = {
         "nearkin": nk.AutoRegressor(),
         "forest": ensemble.RandomForestRegressor(random_state=0, n_jobs=-1),
     }
     peaks = []
     for size in len(rows) // 3, len(rows):
-        tracemalloc.start()
-        models["nearkin"].fit(rows[:size], delays[:size])
-        peaks.append(tracemalloc.get_traced_memory()[1] / 1e6)
-        tracemalloc.stop()
+        peaks.append(traced(partial(models["nearkin"].fit, rows[:size], delays[:size]))[1] / 1e6)
     report(
         "peak memory, for 3 times the rows",
         f"{peaks[0]:.0f} MB, {peaks[1]:.0f} MB",
         peaks[1] / peaks[0],
         at_most=3,
     )
-    times = {name: _timed_fit(model, rows, delays) for name, model in models.items()}
+    times = {name: timed(partial(model.fit, rows, delays))[1] for name, model in models.items()}
     scores = ", ".join(
-        f"{name} {model.score(queries[-20_000:], truth[-20_000:]):.3f}"
-        for name, model in models.items()
+        f"{name} {model.score(queries, truth):.3f}" for name, model in models.items()
     )
     report(
         "300,000 flights, fitting over the forest",
