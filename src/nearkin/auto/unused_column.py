@@ -19,7 +19,7 @@ def with_constant_column(features: Features, column: str) -> Features:
 
 
 def without_levels(candidate: Candidate, features: Features, column: str) -> Candidate:
-    """Take a constant column's levels out of the distance, where they kept their initial weights."""
+    """Take an unused column's levels out of the distance; they kept their initial weights."""
     is_kept = np.array([name != column for name in features.sources[1]], bool)
 
     def cleared(embedding: Embedding) -> Embedding:

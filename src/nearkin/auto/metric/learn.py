@@ -162,7 +162,7 @@ class _Sample:
         rows = rows[:n_rows]
         sample_weight = np.maximum(self._sample_weight[rows] / self._sample_weight.max(), 1e-12)
         data = MetricTrainingData(
-            # Unlike indexing, `take` gives C order. Each minibatch would copy an array of any other.
+            # Unlike indexing, `take` gives C order, without which each minibatch copies them all.
             basis_values=self._basis_values.take(rows, axis=2),
             codes=self._codes.take(rows, axis=1),
             targets=self._targets[rows].astype(np.float32),
