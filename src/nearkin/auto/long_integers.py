@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from nearkin.index.validation import MAX_EXACT_INTEGER
 from nearkin.tables.cells import as_numbers
 from nearkin.tables.errors import AmbiguousCellError
 from nearkin.tables.kinds import infer_column_types
 from nearkin.tables.table import Column, Table
-
-_MAX_EXACT_INTEGER = 2**53
 
 
 def check_long_integers(rows: Any, given: Mapping[Any, str] | None) -> None:
@@ -45,6 +44,6 @@ def _check_column(column: Column) -> None:
 
 def _may_be_rounded(column: Column) -> bool:
     try:
-        return bool((np.abs(as_numbers(column)) >= _MAX_EXACT_INTEGER).any())
+        return bool((np.abs(as_numbers(column)) >= MAX_EXACT_INTEGER).any())
     except ValueError:  # A constant may be a word.
         return False
