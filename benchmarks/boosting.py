@@ -46,9 +46,11 @@ class _Peer(BaseEstimator):
     def prepared(self, X: Any) -> Any:
         raise NotImplementedError
 
+    def predict(self, X: Any) -> np.ndarray:
+        return np.ravel(self.model_.predict(self.prepared(X)))
+
     def score(self, X: Any, y: Any) -> float:
-        predictions = np.ravel(self.model_.predict(self.prepared(X)))
-        return (accuracy_score if self.is_classes else r2_score)(y, predictions)
+        return (accuracy_score if self.is_classes else r2_score)(y, self.predict(X))
 
 
 class CatBoost(_Peer):
@@ -78,7 +80,9 @@ class LightGBM(_Peer):
         kind = LGBMClassifier if self.is_classes else LGBMRegressor
         X, y = self.prepared(X), np.asarray(y)
         is_learned = np.arange(len(y)) % 20 >= 3
-        if self.is_classes:  # It refuses to be checked on a class that it has not learned.
+        if self.is_classes:
+            self.classes_, y = np.unique(y, return_inverse=True)  # `eval_y` takes only numbers.
+            # It refuses to be checked on a class that it has not learned.
             is_learned |= ~np.isin(y, y[is_learned])
         self.model_ = kind(n_estimators=3000, learning_rate=0.05, verbose=-1).fit(
             X[is_learned],
@@ -88,6 +92,10 @@ class LightGBM(_Peer):
             callbacks=[early_stopping(50, verbose=False)],
         )
         return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        predictions = super().predict(X)
+        return self.classes_[predictions] if self.is_classes else predictions
 
 
 def _measure(model: Any, X: Any, y: Any, is_classes: bool) -> dict[str, float]:
