@@ -9,7 +9,7 @@ in ``NEARKIN_TABLES``.
 
 import os
 import sys
-import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.metrics import accuracy_score, r2_score
 
 import nearkin as nk
-from benchmarks.harness import race, report, seconds
+from benchmarks.harness import race, report, seconds, timed
 
 CLASSES = [
     *("adult", "bank_marketing", "churn", "electricity", "letter"),
@@ -46,9 +46,11 @@ class _Peer(BaseEstimator):
     def prepared(self, X: Any) -> Any:
         raise NotImplementedError
 
+    def predict(self, X: Any) -> np.ndarray:
+        return np.ravel(self.model_.predict(self.prepared(X)))
+
     def score(self, X: Any, y: Any) -> float:
-        predictions = np.ravel(self.model_.predict(self.prepared(X)))
-        return (accuracy_score if self.is_classes else r2_score)(y, predictions)
+        return (accuracy_score if self.is_classes else r2_score)(y, self.predict(X))
 
 
 class CatBoost(_Peer):
@@ -78,29 +80,35 @@ class LightGBM(_Peer):
         kind = LGBMClassifier if self.is_classes else LGBMRegressor
         X, y = self.prepared(X), np.asarray(y)
         is_learned = np.arange(len(y)) % 20 >= 3
-        if self.is_classes:  # It refuses to be checked on a class that it has not learned.
+        if self.is_classes:
+            self.classes_, y = np.unique(y, return_inverse=True)  # `eval_y` takes only numbers.
+            # It refuses to be checked on a class that it has not learned.
             is_learned |= ~np.isin(y, y[is_learned])
         self.model_ = kind(n_estimators=3000, learning_rate=0.05, verbose=-1).fit(
             X[is_learned],
             y[is_learned],
-            eval_set=[(X[~is_learned], y[~is_learned])],
+            eval_X=X[~is_learned],
+            eval_y=y[~is_learned],
             callbacks=[early_stopping(50, verbose=False)],
         )
         return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        predictions = super().predict(X)
+        return self.classes_[predictions] if self.is_classes else predictions
 
 
 def _measure(model: Any, X: Any, y: Any, is_classes: bool) -> dict[str, float]:
     """Learn three quarters of the rows, and give the log loss or the RMSE of the others."""
     n_learned = len(y) * 3 // 4
     queries, truth = X[n_learned:], y[n_learned:]
-    start = time.perf_counter()
-    model.fit(X[:n_learned], y[:n_learned])
-    fitting = time.perf_counter() - start
+    _, fitting = timed(partial(model.fit, X[:n_learned], y[:n_learned]))
     if isinstance(model, _Peer):
         model, queries = model.model_, model.prepared(queries)
-    start = time.perf_counter()
-    answers = (model.predict_proba if is_classes else model.predict)(queries)
-    times = {"fit": fitting, "predict": time.perf_counter() - start}
+    answers, predicting = timed(
+        partial(model.predict_proba if is_classes else model.predict, queries)
+    )
+    times = {"fit": fitting, "predict": predicting}
     if is_classes:
         return times | {"error": -np.log(answers[np.arange(len(truth)), truth].clip(1e-7)).mean()}
     return times | {"error": np.sqrt(np.mean((answers - truth) ** 2))}

@@ -20,7 +20,7 @@ _MAX_IN_LEGEND = 12
 
 
 def get_axes(ax: Any, size: tuple[float, float] = (5.5, 4.0), count: int = 1) -> Any:
-    """Return `ax`, or else the `count` axes of a new figure."""
+    """Give `ax`, or else the `count` axes of a new figure."""
     if ax is not None:
         return ax
     from matplotlib import pyplot
@@ -29,12 +29,12 @@ def get_axes(ax: Any, size: tuple[float, float] = (5.5, 4.0), count: int = 1) ->
 
 
 def class_color(code: int) -> str:
-    """Return the colour of a class code."""
+    """Give the colour of a class code."""
     return COLORS[code % len(COLORS)]
 
 
 def class_marker(code: int) -> str:
-    """Return the marker of a class code."""
+    """Give the marker of a class code."""
     return _MARKERS[code % len(_MARKERS)]
 
 
@@ -45,6 +45,12 @@ def label_axes(ax: Axes, x: str = "", y: str = "", title: str = "") -> Axes:
     ax.set_title(title, parse_math=False, fontsize="medium")
     ax.spines[["top", "right"]].set_visible(False)
     return ax
+
+
+def add_legend(ax: Axes, *entries: Any, **style: Any) -> None:
+    """Add a legend of the user's labels, in which dollar signs are not parsed as mathtext."""
+    for text in ax.legend(*entries, fontsize="small", **style).get_texts():
+        text.set_parse_math(False)
 
 
 def set_log_x(ax: Axes) -> None:
@@ -79,5 +85,4 @@ def scatter_classes(
         for one in range(len(classes))
     ]
     if has_legend and len(classes) > 1:
-        for text in ax.legend(marks, format_distinctly(classes), fontsize="small").get_texts():
-            text.set_parse_math(False)
+        add_legend(ax, marks, format_distinctly(classes))
