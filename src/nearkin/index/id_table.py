@@ -21,12 +21,13 @@ class IdTable:
     all_ids: Ids
     columns: tuple[NDArray[Any], ...]
     size: int
-    shared_size: list[int]  # One item, shared: the size of the largest table on these arrays.
+    # Holds one item until another table takes the room past `size`. A list's `pop` is atomic.
+    free_room: list[bool]
 
     @classmethod
     def of(cls, ids: Ids, *columns: NDArray[Any]) -> Self:
         """Make a table with no spare room."""
-        return cls(ids, columns, len(ids), [len(ids)])
+        return cls(ids, columns, len(ids), [])
 
     @cached_property
     def ids_are_slots(self) -> bool:
@@ -50,19 +51,22 @@ class IdTable:
     def appended(self, ids: Ids, *columns: NDArray[Any]) -> Self:
         """Add larger ids, in amortised constant time for each."""
         size = self.size + len(ids)
-        shared_size = self.shared_size
         arrays = [self.all_ids, *self.columns]
-        if size > len(self.all_ids) or shared_size[0] != self.size:
+        if size > len(self.all_ids) or not self._claim_room():
             spare = max(len(ids), self.size)
             arrays = [
                 np.concatenate([old[: self.size], np.zeros((spare, *old.shape[1:]), old.dtype)])
                 for old in arrays
             ]
-            shared_size = [0]
         for array, values in zip(arrays, (ids, *columns), strict=True):
             array[self.size : size] = values
-        shared_size[0] = size
-        return type(self)(arrays[0], tuple(arrays[1:]), size, shared_size)
+        return type(self)(arrays[0], tuple(arrays[1:]), size, [True])
+
+    def _claim_room(self) -> bool:
+        try:
+            return self.free_room.pop()
+        except IndexError:
+            return False
 
     def shrunk(self, n_live: int, live_ids: Callable[[], Ids]) -> Self:
         """Keep only the live ids, once those are fewer than half."""
