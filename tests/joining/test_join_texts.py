@@ -1,6 +1,7 @@
 """Names and longer texts are matched as a plain implementation of the documented distance does."""
 
 import math
+import tracemalloc
 import unicodedata
 from collections import Counter
 
@@ -9,6 +10,8 @@ import pandas as pd
 import pytest
 
 import nearkin as nk
+from nearkin.joining.texts import TextVectorizer
+from nearkin.tables.table import as_column
 
 
 def words(text):
@@ -67,6 +70,20 @@ def test_names_are_at_the_cosine_distance_of_their_trigrams(monkeypatch):
     np.testing.assert_allclose(
         found["distance"], expected[found["query"], found["row"]], atol=1e-12
     )
+
+
+def test_vectorizing_takes_little_more_memory_than_two_copies_of_the_result(monkeypatch):
+    monkeypatch.setattr("nearkin.joining.texts._BLOCK_CHARACTERS", 1 << 13)
+    letters = np.random.default_rng(0).integers(ord("a"), ord("k"), (20_000, 14), np.uint8)
+    column = as_column(letters.view("S14")[:, 0].astype(str), "name")
+    assert len(column.cells[0]) == 20_000
+    tracemalloc.start()
+    try:
+        vectors = TextVectorizer(column, p=2).fitted_vectors
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 3 * 12 * vectors.nnz  # A float64 and an int32 for each value.
 
 
 def test_mixed_columns_are_at_gowers_distance_without_the_querys_gaps():

@@ -111,17 +111,36 @@ def _words(texts: list[str]) -> tuple[Positions, Any]:
     return compute.list_parent_indices(lists).filter(is_word).to_numpy(), words.filter(is_word)
 
 
-class _Terms(NamedTuple):
-    """The terms of some texts."""
+class _Counts(NamedTuple):
+    """How often each of a block of texts has each term."""
 
-    owners: Positions  # The text of each term.
-    terms: Any  # An Arrow array.
+    matrix: Any  # CSR, with a column for each of `terms`.
+    terms: Any  # An Arrow array of the block's distinct terms.
     wholes: Any  # An Arrow array of each text's words in sorted order.
 
 
-def _positions(values: Any, known: Any) -> Positions:
-    """Find Arrow values among distinct ones. Any other gets the position after the last."""
-    return np.asarray(compute.index_in(values, known).fill_null(len(known)).to_numpy())
+def _counted(texts: list[str], is_short: bool) -> _Counts:
+    cleaned = _cleaned(texts)
+    owners, terms = (_trigrams if is_short else _words)(list(map(_without_accents, cleaned)))
+    coded = terms.dictionary_encode()
+    entries = np.ones(len(owners), np.int32), (owners.astype(np.int32), coded.indices.to_numpy())
+    matrix = sparse.csr_array(entries, (len(texts), len(coded.dictionary)))
+    keys = [" ".join(sorted(text.split())) for text in cleaned]
+    return _Counts(matrix, coded.dictionary, pa.array(keys, pa.large_string()))
+
+
+def _positions(parts: list[Any], known: Any) -> list[Codes]:
+    """Find Arrow arrays' values among distinct ones. Any other gets the position after the last."""
+    found = compute.index_in(pa.chunked_array(parts), known).fill_null(len(known)).to_numpy()
+    return np.split(found, np.cumsum(list(map(len, parts)))[:-1])
+
+
+def _repeated(matrix: Any, rows: Positions) -> Any:
+    """Select rows of a CSR matrix, which may add up to more values than int32 can count."""
+    if np.diff(matrix.indptr)[rows].sum(dtype=np.int64) > np.iinfo(np.int32).max:
+        matrix.indptr = matrix.indptr.astype(np.int64)
+        matrix.indices = matrix.indices.astype(np.int64)
+    return matrix[rows]
 
 
 class TextVectorizer:
@@ -129,6 +148,8 @@ class TextVectorizer:
 
     The columns are the fitted terms, one for all other terms, the fitted texts, and one for all
     other texts. So what only a query has still adds to its distances.
+
+    Texts are counted and weighed a block at a time, which bounds the memory of those steps.
     """
 
     def __init__(self, column: Column, p: int) -> None:
@@ -136,48 +157,49 @@ class TextVectorizer:
         lengths = [len(text) for text in texts if text]
         self.is_short = not lengths or bool(np.median(lengths) <= _MAX_SHORT_LENGTH)
         self._p = p
-        found = self._split(texts)
-        self._terms = found.terms.unique().sort()
-        self._wholes = found.wholes.unique()
-        counts = self._counts(found)
-        n_texts_with_term = np.bincount(counts.indices, minlength=counts.shape[1])
+        parts = self._count(texts)
+        self._terms = pa.chunked_array([part.terms for part in parts]).unique().sort()
+        self._wholes = pa.chunked_array([part.wholes for part in parts]).unique()
+        n_texts_with_term = np.zeros(len(self._terms) + 1, np.int64)
+        for part, columns in zip(parts, self._columns(parts), strict=True):
+            n_texts_with_term[columns] += np.bincount(part.matrix.indices)
         self._idf: Floats = 1 + np.log((1 + len(texts)) / (1 + n_texts_with_term))
-        self.fitted_vectors = self._vectors(counts, found.wholes)[inverse]
+        self.fitted_vectors = _repeated(self._vectors(parts), inverse)
 
-    def _split(self, texts: list[str]) -> _Terms:
-        split = _trigrams if self.is_short else _words
-        all_owners, all_terms, wholes = [], [], []
+    def _count(self, texts: list[str]) -> list[_Counts]:
         size = 1 + _BLOCK_CHARACTERS * len(texts) // (len(texts) + sum(map(len, texts)))
-        for block in blocks(len(texts), size):
-            cleaned = _cleaned(texts[block])
-            owners, terms = split(list(map(_without_accents, cleaned)))
-            all_owners.append(block.start + owners)
-            all_terms.append(terms)
-            keys = [" ".join(sorted(text.split())) for text in cleaned]
-            wholes.append(pa.array(keys, pa.large_string()))
-        return _Terms(np.concatenate(all_owners), *map(pa.chunked_array, (all_terms, wholes)))
+        return [_counted(texts[block], self.is_short) for block in blocks(len(texts), size)]
 
-    def _counts(self, found: _Terms) -> Any:
-        columns = _positions(found.terms, self._terms)
-        shape = len(found.wholes), len(self._terms) + 1
-        return sparse.csr_array((np.ones(len(columns)), (found.owners, columns)), shape)
+    def _columns(self, parts: list[_Counts]) -> list[Codes]:
+        return _positions([part.terms for part in parts], self._terms)
 
-    def _vectors(self, counts: Any, wholes: Any) -> Any:
-        n_texts, p = counts.shape[0], self._p
+    def _vectors(self, parts: list[_Counts]) -> Any:
+        """Weigh blocks of counts. The list is emptied on the way, which frees their memory."""
+        wholes = _positions([part.wholes for part in parts], self._wholes)
+        vectors = [
+            self._weighted(parts.pop(0).matrix, *positions)
+            for positions in zip(self._columns(parts), wholes, strict=True)
+        ]
+        return sparse.vstack(vectors, "csr")
+
+    def _weighted(self, block: Any, columns: Codes, wholes: Codes) -> Any:
+        n_texts, p = block.shape[0], self._p
+        entries = block.data.astype(np.float64), columns[block.indices], block.indptr
+        counts = sparse.csr_array(entries, (n_texts, len(self._terms) + 1))
+        counts.sum_duplicates()
         frequencies = counts.data if self.is_short else 1 + np.log(counts.data)
         is_unknown = counts.indices == len(self._terms)  # These count as if all were different.
         powers = np.where(is_unknown, counts.data, frequencies**p) * self._idf[counts.indices] ** p
         owners = np.repeat(np.arange(n_texts), np.diff(counts.indptr))
         totals = np.bincount(owners, powers, n_texts)
         counts.data = ((1 - _WHOLE_TEXT_SHARE) * powers / totals[owners]) ** (1 / p)
-        (filled,) = np.nonzero(totals)
+        filled = np.flatnonzero(totals).astype(np.int32)
         weights = np.full(len(filled), _WHOLE_TEXT_SHARE ** (1 / p))
-        entries = weights, (filled, _positions(wholes, self._wholes)[filled])
-        whole_texts = sparse.csr_array(entries, (n_texts, len(self._wholes) + 1))
+        shape = n_texts, len(self._wholes) + 1
+        whole_texts = sparse.csr_array((weights, (filled, wholes[filled])), shape)
         return sparse.hstack([counts, whole_texts], "csr")
 
     def transform(self, column: Column) -> Any:
         """Give a vector for each row."""
         texts, inverse = column.cells
-        found = self._split(texts)
-        return self._vectors(self._counts(found), found.wholes)[inverse]
+        return _repeated(self._vectors(self._count(texts)), inverse)
