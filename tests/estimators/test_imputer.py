@@ -6,6 +6,8 @@ import pytest
 from sklearn import impute
 
 import nearkin as nk
+from nearkin.estimators.imputer_donors import Donors
+from nearkin.index.frozen import FrozenIndex
 
 
 def with_gaps(rows, share, seed=0):
@@ -63,6 +65,46 @@ def test_donors_are_found_where_no_near_row_has_the_column():
     rows[50:53, 2] = 1, 2, 6
     filled = nk.KNNImputer().fit_transform(rows)
     np.testing.assert_allclose(filled[::7], filled_by_a_loop(rows, rows[::7], 5), atol=1e-12)
+
+
+def stacked_surveys(n_rows, n_shared):
+    """Give two halves with two columns each of their own, and some of 0 and 1 in common."""
+    rng = np.random.default_rng(0)
+    rows = np.c_[rng.normal(size=(n_rows, 4)), rng.integers(0, 2, (n_rows, n_shared))]
+    rows[::2, :2] = rows[1::2, 2:4] = np.nan
+    return rows
+
+
+@pytest.mark.parametrize("n_shared", [0, 2])
+@pytest.mark.parametrize("weights", ["uniform", "distance"])
+@pytest.mark.parametrize("metric", ["nan_euclidean", "gower"])
+def test_stacked_tables_are_filled_as_their_rows_are_one_by_one(
+    monkeypatch, metric, weights, n_shared
+):
+    rows = with_gaps(stacked_surveys(300, n_shared), 0.05)
+    model = nk.KNNImputer(metric=metric, weights=weights).fit(rows)
+    filled = model.transform(rows)[:40]
+    if (metric, weights) == ("nan_euclidean", "uniform"):
+        np.testing.assert_allclose(filled, filled_by_a_loop(rows, rows[:40], 5), atol=1e-12)
+    monkeypatch.setattr(Donors, "_blanked", lambda self, queries, *_: queries)
+    np.testing.assert_allclose(filled, model.transform(rows[:40]), atol=1e-12)
+
+
+@pytest.mark.parametrize("n_shared", [0, 2])
+@pytest.mark.parametrize("metric", ["nan_euclidean", "gower"])
+def test_stacked_tables_take_a_search_for_each_combination_of_shared_values(
+    monkeypatch, metric, n_shared
+):
+    model = nk.KNNImputer(metric=metric).fit(rows := stacked_surveys(1000, n_shared))
+    counts, search = [], FrozenIndex.neighborhoods
+
+    def counting(self, queries, *arguments, **keywords):
+        counts.append(len(queries))
+        return search(self, queries, *arguments, **keywords)
+
+    monkeypatch.setattr(FrozenIndex, "neighborhoods", counting)
+    model.transform(rows)
+    assert counts == [2**n_shared] * 4
 
 
 def test_a_function_sees_the_marker_and_may_give_nan():

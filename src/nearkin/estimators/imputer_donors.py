@@ -2,6 +2,9 @@
 
 A query is searched for once, with enough spare neighbours that nearly always k of them have each
 column that it lacks. Only where they do not is it searched for again, among that column's donors.
+
+Where tables with different columns were stacked, many queries look the same to a column's donors.
+Those skip the first search, in which each would tie with most of the rows.
 """
 
 import math
@@ -87,6 +90,10 @@ class Donors:
         """The number of donors of each column."""
         return np.asarray(self.is_present.sum(axis=0))
 
+    @cached_property
+    def _present_bits(self) -> NDArray[np.uint8]:
+        return np.packbits(self.is_present, axis=1)
+
     def _as_searched(self, rows: NDArray[Any]) -> NDArray[Any]:
         return np.hstack([np.nan_to_num(rows), np.isnan(rows)]) if callable(self.metric) else rows
 
@@ -157,15 +164,59 @@ class Donors:
             if is_enough.any():
                 yield column, own.part(is_enough)
 
+    def _shared_columns(self, column: int) -> Mask:
+        """Mark the columns that any of a column's donors has. A function may read them all."""
+        bits = np.bitwise_or.reduce(self._present_bits[self.is_present[:, column]])
+        return np.unpackbits(bits, count=self.rows.shape[1]).view(bool) | callable(self.metric)
+
+    def _blanked(self, queries: Floats, is_shared: Mask, weights: Weighting) -> Floats:
+        """Blank the values that change no donor's weight, so that more queries are equal."""
+        blanked = np.where(is_shared, queries, np.nan)
+        if self.metric == "gower" and weights not in (None, "uniform"):
+            # Those values add the same to every distance, which keeps the order but not the ratios.
+            return np.where(np.isnan(blanked).all(axis=1, keepdims=True), np.nan, queries)
+        return blanked
+
+    def _repeated_gaps(self, queries: Floats, is_wanted: Mask, weights: Weighting) -> Mask:
+        """Mark the gaps of queries that repeat, once blanked, more often than there are columns.
+
+        A search for each column then costs less than a search for each of those queries.
+        """
+        is_repeated, n_columns = np.zeros_like(is_wanted), queries.shape[1]
+        for column in np.flatnonzero(is_wanted.sum(axis=0) > n_columns).tolist():
+            is_shared, lacks = self._shared_columns(column), is_wanted[:, column]
+            if not is_shared[self.counts > 0].all():
+                _, inverse = _distinct(self._blanked(queries[lacks], is_shared, weights))
+                is_repeated[lacks, column] = np.bincount(inverse)[inverse] > n_columns
+        return is_repeated
+
     def _from_own_search(self, queries: Floats, column: int, params: PredictParams) -> Floats:
         """Predict one column, searching among its donors alone."""
         (donors,) = np.nonzero(self.is_present[:, column])
-        if self.metric == "nan_euclidean":  # Queries that share nothing with them become one.
-            queries = np.where(self.is_present[donors].any(axis=0), queries, np.nan)
+        queries = self._blanked(queries, self._shared_columns(column), params.weights)
         distinct, inverse = _distinct(queries)
         training_set = self._training_set(self._index.restricted(donors), column)
         batches = training_set.search(self._as_searched(distinct), params)
         return training_set.as_y(predict_values(batches, params, len(distinct), 1))[inverse]
+
+    def _from_one_search(
+        self, queries: Floats, is_wanted: Mask, k: int, weights: Weighting
+    ) -> Iterator[tuple[Positions, int, Floats]]:
+        """Yield queries, a column and its predictions, wherever one search finds enough donors."""
+        (asked,) = np.nonzero(is_wanted.any(axis=1))
+        if not len(asked):
+            return
+        is_wanted = is_wanted[asked]
+        training_set_of = cache(lambda column: self._training_set(self._index, column))
+        searched = self._index.validate(self._as_searched(queries[asked]))
+        n_done = 0
+        for found in self._index.neighborhoods(searched, self._n_candidates(is_wanted, k)):
+            report("Filling gaps", n_done, len(asked))
+            n_done += len(found.counts)
+            for column, own in self._with_donors(found, is_wanted[found.queries], k):
+                training_set = training_set_of(column)
+                (predicted,) = predict(training_set.batch(own), self._params(column, k, weights))
+                yield asked[own.queries], column, training_set.as_y(predicted[:, None])
 
     def predict_gaps(self, rows: NDArray[Any], k: int, weights: Weighting) -> Floats:
         """Give the value of each NaN that has donors, in the order of the rows and then columns."""
@@ -177,23 +228,14 @@ class Donors:
         # Queries with few values tie with many rows, and they also repeat.
         has_gap = is_gap.any(axis=1)
         queries, inverse = _distinct(rows[has_gap].astype(np.float64))
-        is_wanted = np.isnan(queries) & (self.counts > 0)
-        is_pending = is_wanted.copy()
+        is_pending = np.isnan(queries) & (self.counts > 0)
         values = np.empty(queries.shape)
-
-        training_set_of = cache(lambda column: self._training_set(self._index, column))
-        searched = self._index.validate(self._as_searched(queries))
-        n_done = 0
-        for found in self._index.neighborhoods(searched, self._n_candidates(is_wanted, k)):
-            report("Filling gaps", n_done, len(queries))
-            n_done += len(found.counts)
-            for column, own in self._with_donors(found, is_wanted[found.queries], k):
-                training_set = training_set_of(column)
-                (predicted,) = predict(training_set.batch(own), self._params(column, k, weights))
-                values[own.queries, column] = training_set.as_y(predicted[:, None])
-                is_pending[own.queries, column] = False
+        is_wanted = is_pending & ~self._repeated_gaps(queries, is_pending, weights)
+        for filled, column, predicted in self._from_one_search(queries, is_wanted, k, weights):
+            values[filled, column] = predicted
+            is_pending[filled, column] = False
         for column in np.flatnonzero(is_pending.any(axis=0)).tolist():
             some, params = is_pending[:, column], self._params(column, k, weights)
             values[some, column] = self._from_own_search(queries[some], column, params)
-        report("Filling gaps", n_done, len(queries))
+        report("Filling gaps", len(queries), len(queries))
         return values[inverse][is_gap[has_gap]]
