@@ -1,5 +1,6 @@
 """The distances of a join. Each turns tables into rows that an `Index` takes, under some metric."""
 
+import inspect
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,14 +8,14 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from nearkin._utils.arrays import Floats
-from nearkin.auto.base import AutoBase, ensemble_of
+from nearkin.auto.base import ensemble_of
+from nearkin.auto.similarity import AutoWithDistance
 from nearkin.joining.columns import NUMERIC_KINDS, Choice
 from nearkin.joining.places import KILOMETRES, Place, projections
 from nearkin.joining.readers import NumberReader, PlaceReader
 from nearkin.joining.request import JoinRequest
 from nearkin.joining.texts import TextVectorizer
 from nearkin.metrics import allows_nan
-from nearkin.tables.schema import as_rows
 from nearkin.tables.table import Column, Table
 
 
@@ -229,18 +230,17 @@ def without_gaps(distances: Floats, gap_shares: Floats) -> Floats:
 class ModelDistance(Distance):
     """The distance that an Auto model has learned: that of its neighbour model of largest share."""
 
-    def __init__(self, model: AutoBase, data: Any) -> None:
-        ensemble = ensemble_of(model)
-        self._schema, self._embedding = ensemble.schema, ensemble.members[0].embedding
-        self.columns = list(self._schema.encodings)
-        super().__init__(self.encode(data), self._embedding.metric)
+    def __init__(self, model: AutoWithDistance, data: Any) -> None:
+        self._model = model
+        self.columns = list(ensemble_of(model).schema.encodings)
+        super().__init__(self.encode(data), model.effective_metric_)
 
     def __str__(self) -> str:
         return "the model's learned distance"
 
     def encode(self, queries: Any) -> Points:
-        rows = self._schema.align_columns(as_rows(queries), "the model")
-        return Points(self._embedding.transform(self._schema.encode(rows)))
+        # Under `set_output`, scikit-learn's wrapper would make a data frame, or refuse sparse rows.
+        return Points(inspect.unwrap(type(self._model).transform)(self._model, queries))
 
 
 def distance_for(data: Table, choice: Choice, request: JoinRequest) -> Distance:

@@ -6,7 +6,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from nearkin._utils.threads import check_n_jobs
-from nearkin.auto.base import AutoBase
+from nearkin.auto.similarity import AutoWithDistance
 from nearkin.index.validation import check_count
 from nearkin.metrics import make_space
 from nearkin.metrics.custom import PrecomputedSpace
@@ -61,7 +61,7 @@ class JoinRequest:
             raise ValueError(f"{say.metric} must compare rows, which precomputed does not.")
         if self.model is None:
             return
-        if not isinstance(self.model, AutoBase):
+        if not isinstance(self.model, AutoWithDistance):
             raise ValueError(
                 f"{say.model} must be an Auto model, as only those learn a distance; got a "
                 f"{type(self.model).__name__}."
