@@ -197,3 +197,11 @@ def test_an_ignored_column_may_hold_anything():
 def test_a_lazy_frame_is_refused():
     with pytest.raises(TypeError, match="collect it first"):
         nk.KNNImputer().fit(pl.DataFrame({"x": [1, None]}).lazy())
+
+
+@pytest.mark.parametrize("dtype", ["Int64", "float64", "string"])
+def test_a_day_written_as_eight_digits_is_filled_with_a_day(dtype):
+    days = pd.Series([19971230, 19971231, None, 19980101], dtype="Int64")
+    table = pd.DataFrame({"date": days.astype(dtype), "shop": "A"})
+    filled = nk.KNNImputer().fit_transform(table)["date"]
+    assert (int(filled[2]), filled.dtype) == (19971231, table["date"].dtype)

@@ -8,6 +8,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+from scipy import sparse
 from scipy.spatial.distance import cdist
 from sklearn.metrics.pairwise import haversine_distances
 
@@ -213,6 +214,27 @@ def test_a_model_gives_its_learned_distance():
         assert sorted(own["row"]) == sorted(why.ids)
         np.testing.assert_allclose(own["distance"], np.sort(why.distances))
     assert (found["signal"] - found["signal_right"]).abs().mean() < 0.05
+
+
+def test_a_models_output_format_changes_no_match():
+    table = pd.DataFrame({"note": [f"parcel {i % 7} came on day {i}" for i in range(40)]})
+    model = nk.AutoRegressor(n_neighbors=3, metric="cosine").fit(table, np.arange(40) % 7)
+    assert sparse.issparse(model.transform(table))
+    distances, rows = model.kneighbors(table[:5], 2)
+    found = nk.join(table[:5], table, k=2, model=model.set_output(transform="pandas"))
+    assert found["row"].tolist() == rows.ravel().tolist()
+    assert found["distance"].tolist() == distances.ravel().tolist()
+
+
+def test_days_written_as_eight_digits_are_days_apart():
+    sales = pd.DataFrame({"date": [19971231, 19980110], "name": ["Ann Lee", "Bob Roy"]})
+    found = nk.join(pd.DataFrame({"date": [19980101, None]}), sales)
+    assert (found["row"].tolist(), found["distance"][0]) == ([0, pd.NA], 1)
+    mistyped = pd.DataFrame({"date": [19971331, 19980110], "name": ["Ann Lea", "Bob Ray"]})
+    assert nk.join(mistyped, sales)["row"].tolist() == [0, 1]
+    assert nk.join(mistyped, sales, same="date")["row"].tolist() == [pd.NA, 1]
+    with pytest.raises(ValueError, match="'19971331' in row 0"):
+        nk.join(mistyped, sales, on="date")
 
 
 @pytest.mark.parametrize(

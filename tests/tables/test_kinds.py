@@ -23,6 +23,14 @@ from nearkin.tables.table import as_column
         ("paid", ["Yes", "no", "", "NA", "Y"] * 10, "boolean"),
         ("at", ["09:30", "14:05"] * 25, "number"),
         ("month", ["2024-01", "2024-02"] * 25, "date"),
+        ("OrderDate", [19971231, 19980101] * 25, "date"),
+        ("date_id", ["19971231", "NA", "19980101.0"] * 200, "date"),
+        ("bought", [*range(20240201, 20240230), None], "date"),
+        ("bought", np.arange(20230201, 20230230), "number"),  # The 29th is no day.
+        ("budget", [20000101, 20100101] * 25, "number"),
+        ("order_id", np.arange(20240101, 20240131), "identifier"),
+        ("date", ["$19,971,231", "$19,980,101"] * 25, "number"),
+        ("date", np.float32([19971230, 19980102] * 25), "number"),  # It cannot hold odd days.
         ("season", ["2009-10", "2010-11", "2012-13", "2013-14"] * 9, "category"),
         ("version", ["1.2.10", "2.0.12"] * 9, "category"),
         ("campaign", ["decaf 2024", "marketing 2023"] * 9, "category"),

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from nearkin.joining.pairing import Pairing
 from nearkin.joining.places import Place, find_places, name_words
 from nearkin.joining.request import ColumnPair, JoinRequest
-from nearkin.tables.dates import looks_like_date
+from nearkin.tables.dates import as_dates, looks_like_date
 from nearkin.tables.kinds import (
     USED_KINDS,
     holds_numbers,
@@ -144,6 +144,20 @@ def _compared_kind(column: Column, kind: str, is_alone: bool, metric: str | None
     return "text" if metric is None and is_varied and _holds_names(column) else kind
 
 
+def _are_mistyped_days(column: Column, in_queries: Column) -> bool:
+    """Tell whether days are numbers such as 20241231, of which the queries have one that is no day.
+
+    Records to be linked have such typos. Beside other columns, they are then compared as numbers.
+    """
+    if not (holds_numbers(column) and holds_numbers(in_queries)):
+        return False
+    try:
+        as_dates(in_queries)
+    except ValueError:
+        return True
+    return False
+
+
 def _candidates(
     data: Table, pairing: Pairing, taken: set[str], given: dict[str, str]
 ) -> tuple[list[ColumnPair], dict[str, str]]:
@@ -194,4 +208,10 @@ def choose_columns(
         kinds[name] = _compared_kind(
             data.column(name), kinds[name], len(kinds) == 1, request.metric
         )
-    return Choice([pair for pair in pairs if pair.data in kinds], kinds, places, left_out)
+    pairs = [pair for pair in pairs if pair.data in kinds]
+    for pair in pairs:
+        is_inferred_date = kinds[pair.data] == "date" and pair.data not in settled
+        both = data.column(pair.data), pairing.query_column(pair)
+        if is_inferred_date and len(pairs) > 1 and _are_mistyped_days(*both):
+            kinds[pair.data] = "number"
+    return Choice(pairs, kinds, places, left_out)

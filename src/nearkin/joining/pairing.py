@@ -68,6 +68,10 @@ class Pairing:
                 ) from None
         return ColumnPair(*names)
 
+    def query_column(self, pair: ColumnPair) -> Column:
+        """Give a pair's column in the queries."""
+        return self._queries.column(pair.query)
+
     def refuse_misspellings(self, unpaired: list[str]) -> None:
         """Raise if the queries seem to misspell one of some columns, which would be left out."""
         paired = set(self.query_names.values())

@@ -7,7 +7,7 @@ import numpy as np
 from nearkin._utils.arrays import Ids
 from nearkin.joining.readers import NumberReader
 from nearkin.tables.cells import as_numbers
-from nearkin.tables.kinds import infer_column_type
+from nearkin.tables.kinds import holds_numbers, infer_column_type
 from nearkin.tables.table import Column, Table
 
 NO_TAG = -1  # Of a row with a gap, and of a query whose values no row of the data has.
@@ -17,6 +17,8 @@ def _kind_of_key(column: Column) -> str:
     """Compare dates and fractions by value, and all else by its text, which loses no digits."""
     with suppress(ValueError):  # A few codes among numbers are no mistake in a key.
         kind = infer_column_type(column).kind
+        if kind == "date" and holds_numbers(column):  # So that 20241231 mistyped equals nothing.
+            return "category"
         if kind in ("date", "boolean") or (kind == "number" and (as_numbers(column) % 1 > 0).any()):
             return kind
     return "date" if column.dtype.kind == "M" else "category"

@@ -31,6 +31,10 @@ _OTHER_DATE = re.compile(
     re.IGNORECASE,
 )
 
+# ISO 8601's basic format, such as 20241231. pandas writes it with a point in a column with gaps.
+_COMPACT_DATE = re.compile(r"([0-9]{8})(?:\.0)?")
+_FIRST_COMPACT_DATE, _LAST_COMPACT_DATE = 1800_01_01, 2100_12_31
+
 _YEAR_FIRST = re.compile(r"[0-9]{4}[-/.]([0-9]{1,2})")
 _DAY_AND_MONTH_NAME = re.compile(
     rf"(?:[a-z]+,? )?([0-9]{{1,2}})[a-z.]*[- /]?{_MONTH}", re.IGNORECASE
@@ -72,6 +76,23 @@ def date_order_examples(texts: Iterable[str]) -> dict[bool, str]:
 def looks_like_date(text: str) -> bool:
     """Tell whether a cell has the format of a date, with day and month in either order."""
     return len(text) < 48 and bool(_NUMERIC_DATE.match(text) or _OTHER_DATE.match(text))
+
+
+def _parse_iso_date(text: str) -> datetime.datetime | None:
+    compact = _COMPACT_DATE.fullmatch(text)
+    with contextlib.suppress(ValueError):
+        return datetime.datetime.fromisoformat(compact[1] if compact else text)
+    return None
+
+
+def count_compact_dates(column: Column) -> int:
+    """Count the distinct numbers of a column if all are days such as 20241231, or else give 0."""
+    numbers = as_numbers(column)
+    if ((numbers < _FIRST_COMPACT_DATE) | (numbers > _LAST_COMPACT_DATE)).any():
+        return 0
+    texts = [text for text in column.cells[0] if not is_missing(text)]
+    are_days = all(_COMPACT_DATE.fullmatch(text) and _parse_iso_date(text) for text in texts)
+    return len(texts) if are_days else 0
 
 
 @cached_per_column
@@ -174,8 +195,8 @@ def _parse_date(column: Column, text: str, day_first: bool | None) -> datetime.d
             f"{text!r}, in {locate_text(column, text)}, could start or end with the year; write "
             "dates as 2024-12-31."
         )
-    with contextlib.suppress(ValueError):
-        return datetime.datetime.fromisoformat(text)
+    if date := _parse_iso_date(text):
+        return date
     with contextlib.suppress(ValueError, OverflowError):
         if looks_like_date(text):
             is_day_first = bool(numeric) and day_first is not False

@@ -18,7 +18,7 @@ from nearkin.tables.cells import (
     parse_number,
     parse_numbers,
 )
-from nearkin.tables.dates import looks_like_date, split_iso_dates
+from nearkin.tables.dates import count_compact_dates, looks_like_date, split_iso_dates
 from nearkin.tables.table import (
     Column,
     Table,
@@ -52,6 +52,7 @@ _ID_NAME = re.compile(
 _QUANTITY_NAME = re.compile(
     r"(?i)(?<![a-z])(?:age|rank|dose|size|time|hour|day|week|month|quarter|year|period)s?(?![a-z])"
 )
+_DATE_NAME = re.compile(r"(?i)date|datum|day|birth|(?<![a-z])(?:dob|dt)(?![a-z])")
 _MAX_INTEGER_CLASSES = 12
 _MIN_ROWS_FOR_PATTERN = 20  # With fewer rows, a pattern may be chance.
 _SAMPLE_SIZES = (500, 10_000)  # The second is for a column with many missing values.
@@ -143,6 +144,14 @@ def _numeric_column_type(name: str, numbers: NDArray[Any]) -> ColumnType:
     if not has_gaps and most - least >= len(numbers) - 1 and _are_distinct(numbers):
         return ColumnType("identifier", "different in every row")
     return ColumnType("category" if name.lower().endswith("id") else "number")
+
+
+def _holds_compact_dates(column: Column) -> bool:
+    """Tell whether numbers are days such as 20241231, by their name or by how many of them are."""
+    if _DATE_NAME.search(column.name):
+        return count_compact_dates(column) > 1
+    is_id = _ID_NAME.fullmatch(column.name)
+    return not is_id and count_compact_dates(column) >= _MIN_ROWS_FOR_PATTERN
 
 
 def _count_words(text: str) -> float:
@@ -270,6 +279,8 @@ def infer_column_type(column: Column) -> ColumnType:
         if column_type is not None:
             return column_type
     if holds_numbers(column):
+        if _holds_compact_dates(column):
+            return ColumnType("date")
         return _numeric_column_type(column.name, as_numbers(column))
     return _string_column_type(column)
 
