@@ -78,7 +78,7 @@ def stacked_surveys(n_rows, n_shared):
 @pytest.mark.parametrize("n_shared", [0, 2])
 @pytest.mark.parametrize("weights", ["uniform", "distance"])
 @pytest.mark.parametrize("metric", ["nan_euclidean", "gower"])
-def test_stacked_tables_are_filled_as_their_rows_are_one_by_one(
+def test_stacked_tables_are_filled_as_by_a_search_for_each_row(
     monkeypatch, metric, weights, n_shared
 ):
     rows = with_gaps(stacked_surveys(300, n_shared), 0.05)
@@ -86,7 +86,7 @@ def test_stacked_tables_are_filled_as_their_rows_are_one_by_one(
     filled = model.transform(rows)[:40]
     if (metric, weights) == ("nan_euclidean", "uniform"):
         np.testing.assert_allclose(filled, filled_by_a_loop(rows, rows[:40], 5), atol=1e-12)
-    monkeypatch.setattr(Donors, "_blanked", lambda self, queries, *_: queries)
+    monkeypatch.setattr(Donors, "_from_coarse_queries", lambda *_: ())
     np.testing.assert_allclose(filled, model.transform(rows[:40]), atol=1e-12)
 
 
@@ -105,6 +105,15 @@ def test_stacked_tables_take_a_search_for_each_combination_of_shared_values(
     monkeypatch.setattr(FrozenIndex, "neighborhoods", counting)
     model.transform(rows)
     assert counts == [2**n_shared] * 4
+
+
+def test_the_other_queries_decide_no_tie_among_stacked_tables():
+    rng = np.random.default_rng(0)
+    rows = np.insert(stacked_surveys(600, 0), [2, 2, 2], rng.integers(1, 4, (600, 3)) / 10, axis=1)
+    rows[::2, 2:5] = rng.choice([0.1, 0.3], (300, 3))  # 0.2 is halfway, up to rounding.
+    model = nk.KNNImputer(metric="gower").fit(rows)
+    alone = np.vstack([model.transform(row[None]) for row in rows[:20]])
+    np.testing.assert_array_equal(model.transform(rows)[:20], alone)
 
 
 def test_a_function_sees_the_marker_and_may_give_nan():

@@ -91,8 +91,22 @@ class Donors:
         return np.asarray(self.is_present.sum(axis=0))
 
     @cached_property
-    def _present_bits(self) -> NDArray[np.uint8]:
-        return np.packbits(self.is_present, axis=1)
+    def _shared_columns(self) -> dict[int, Mask]:
+        """For each column whose donors all lack some other column, those that any of them has."""
+        n_rows, n_columns = self.rows.shape
+        if callable(self.metric) or n_rows <= n_columns:  # Then no query is coarse.
+            return {}
+        bits, shared = np.packbits(self.is_present, axis=1), {}
+        for column in np.flatnonzero((self.counts > 0) & (self.counts < n_rows)).tolist():
+            union = np.bitwise_or.reduce(bits[self.is_present[:, column]])
+            is_shared = np.unpackbits(union, count=n_columns).view(bool)
+            if not is_shared[self.counts > 0].all():
+                shared[column] = is_shared
+        return shared
+
+    @cached_property
+    def _log_n_values(self) -> Floats:
+        return np.log([len(np.unique(values)) for values in self.rows.T])
 
     def _as_searched(self, rows: NDArray[Any]) -> NDArray[Any]:
         return np.hstack([np.nan_to_num(rows), np.isnan(rows)]) if callable(self.metric) else rows
@@ -164,36 +178,34 @@ class Donors:
             if is_enough.any():
                 yield column, own.part(is_enough)
 
-    def _shared_columns(self, column: int) -> Mask:
-        """Mark the columns that any of a column's donors has. A function may read them all."""
-        bits = np.bitwise_or.reduce(self._present_bits[self.is_present[:, column]])
-        return np.unpackbits(bits, count=self.rows.shape[1]).view(bool) | callable(self.metric)
+    def _from_coarse_queries(
+        self, queries: Floats, is_wanted: Mask, k: int, weights: Weighting
+    ) -> Iterator[tuple[Positions, int, Floats]]:
+        """Yield queries, a column and its predictions, where its donors tell few queries apart.
 
-    def _blanked(self, queries: Floats, is_shared: Mask, weights: Weighting) -> Floats:
-        """Blank the values that change no donor's weight, so that more queries are equal."""
-        blanked = np.where(is_shared, queries, np.nan)
-        if self.metric == "gower" and weights not in (None, "uniform"):
-            # Those values add the same to every distance, which keeps the order but not the ratios.
-            return np.where(np.isnan(blanked).all(axis=1, keepdims=True), np.nan, queries)
-        return blanked
-
-    def _repeated_gaps(self, queries: Floats, is_wanted: Mask, weights: Weighting) -> Mask:
-        """Mark the gaps of queries that repeat, once blanked, more often than there are columns.
-
-        A search for each column then costs less than a search for each of those queries.
+        A value that none of them has changes no donor's rank. It is blanked, so the queries repeat.
+        That can change how ties round, so the choice must not depend on the other queries.
         """
-        is_repeated, n_columns = np.zeros_like(is_wanted), queries.shape[1]
-        for column in np.flatnonzero(is_wanted.sum(axis=0) > n_columns).tolist():
-            is_shared, lacks = self._shared_columns(column), is_wanted[:, column]
-            if not is_shared[self.counts > 0].all():
-                _, inverse = _distinct(self._blanked(queries[lacks], is_shared, weights))
-                is_repeated[lacks, column] = np.bincount(inverse)[inverse] > n_columns
-        return is_repeated
+        # Under Gower's distance, blanking changes the ratios of unequal distances.
+        must_all_tie = self.metric == "gower" and weights not in (None, "uniform")
+        for column, is_shared in self._shared_columns.items():
+            (asked,) = np.nonzero(is_wanted[:, column])
+            blanked = np.where(is_shared, queries[asked], np.nan)
+            has_value = ~np.isnan(blanked)
+            # With so few combinations, a search for each column beats one for each query.
+            log_combinations = (has_value * self._log_n_values).sum(axis=1)
+            is_coarse = log_combinations < math.log(len(self.rows) / len(is_shared))
+            if must_all_tie:
+                is_coarse &= ~has_value.any(axis=1)
+            if is_coarse.any():
+                coarse, params = blanked[is_coarse], self._params(column, k, weights)
+                yield asked[is_coarse], column, self._from_own_search(coarse, column, params)
 
     def _from_own_search(self, queries: Floats, column: int, params: PredictParams) -> Floats:
         """Predict one column, searching among its donors alone."""
         (donors,) = np.nonzero(self.is_present[:, column])
-        queries = self._blanked(queries, self._shared_columns(column), params.weights)
+        if self.metric == "nan_euclidean":  # Queries that share nothing with them become one.
+            queries = np.where(self.is_present[donors].any(axis=0), queries, np.nan)
         distinct, inverse = _distinct(queries)
         training_set = self._training_set(self._index.restricted(donors), column)
         batches = training_set.search(self._as_searched(distinct), params)
@@ -230,10 +242,10 @@ class Donors:
         queries, inverse = _distinct(rows[has_gap].astype(np.float64))
         is_pending = np.isnan(queries) & (self.counts > 0)
         values = np.empty(queries.shape)
-        is_wanted = is_pending & ~self._repeated_gaps(queries, is_pending, weights)
-        for filled, column, predicted in self._from_one_search(queries, is_wanted, k, weights):
-            values[filled, column] = predicted
-            is_pending[filled, column] = False
+        for search in self._from_coarse_queries, self._from_one_search:
+            for filled, column, predicted in search(queries, is_pending.copy(), k, weights):
+                values[filled, column] = predicted
+                is_pending[filled, column] = False
         for column in np.flatnonzero(is_pending.any(axis=0)).tolist():
             some, params = is_pending[:, column], self._params(column, k, weights)
             values[some, column] = self._from_own_search(queries[some], column, params)
