@@ -2,6 +2,9 @@
 
 A query is searched for once, with enough spare neighbours that nearly always k of them have each
 column that it lacks. Only where they do not is it searched for again, among that column's donors.
+
+Where tables with different columns were stacked, many queries look the same to a column's donors.
+Those skip the first search, in which each would tie with most of the rows.
 """
 
 import math
@@ -87,6 +90,24 @@ class Donors:
         """The number of donors of each column."""
         return np.asarray(self.is_present.sum(axis=0))
 
+    @cached_property
+    def _shared_columns(self) -> dict[int, Mask]:
+        """For each column whose donors all lack some other column, those that any of them has."""
+        n_rows, n_columns = self.rows.shape
+        if callable(self.metric) or n_rows <= n_columns:  # Then no query is coarse.
+            return {}
+        bits, shared = np.packbits(self.is_present, axis=1), {}
+        for column in np.flatnonzero((self.counts > 0) & (self.counts < n_rows)).tolist():
+            union = np.bitwise_or.reduce(bits[self.is_present[:, column]])
+            is_shared = np.unpackbits(union, count=n_columns).view(bool)
+            if not is_shared[self.counts > 0].all():
+                shared[column] = is_shared
+        return shared
+
+    @cached_property
+    def _log_n_values(self) -> Floats:
+        return np.log([len(np.unique(values)) for values in self.rows.T])
+
     def _as_searched(self, rows: NDArray[Any]) -> NDArray[Any]:
         return np.hstack([np.nan_to_num(rows), np.isnan(rows)]) if callable(self.metric) else rows
 
@@ -157,6 +178,29 @@ class Donors:
             if is_enough.any():
                 yield column, own.part(is_enough)
 
+    def _from_coarse_queries(
+        self, queries: Floats, is_wanted: Mask, k: int, weights: Weighting
+    ) -> Iterator[tuple[Positions, int, Floats]]:
+        """Yield queries, a column and its predictions, where its donors tell few queries apart.
+
+        A value that none of them has changes no donor's rank. It is blanked, so the queries repeat.
+        That can change how ties round, so the choice must not depend on the other queries.
+        """
+        # Under Gower's distance, blanking changes the ratios of unequal distances.
+        must_all_tie = self.metric == "gower" and weights not in (None, "uniform")
+        for column, is_shared in self._shared_columns.items():
+            (asked,) = np.nonzero(is_wanted[:, column])
+            blanked = np.where(is_shared, queries[asked], np.nan)
+            has_value = ~np.isnan(blanked)
+            # With so few combinations, a search for each column beats one for each query.
+            log_combinations = (has_value * self._log_n_values).sum(axis=1)
+            is_coarse = log_combinations < math.log(len(self.rows) / len(is_shared))
+            if must_all_tie:
+                is_coarse &= ~has_value.any(axis=1)
+            if is_coarse.any():
+                coarse, params = blanked[is_coarse], self._params(column, k, weights)
+                yield asked[is_coarse], column, self._from_own_search(coarse, column, params)
+
     def _from_own_search(self, queries: Floats, column: int, params: PredictParams) -> Floats:
         """Predict one column, searching among its donors alone."""
         (donors,) = np.nonzero(self.is_present[:, column])
@@ -166,6 +210,25 @@ class Donors:
         training_set = self._training_set(self._index.restricted(donors), column)
         batches = training_set.search(self._as_searched(distinct), params)
         return training_set.as_y(predict_values(batches, params, len(distinct), 1))[inverse]
+
+    def _from_one_search(
+        self, queries: Floats, is_wanted: Mask, k: int, weights: Weighting
+    ) -> Iterator[tuple[Positions, int, Floats]]:
+        """Yield queries, a column and its predictions, wherever one search finds enough donors."""
+        (asked,) = np.nonzero(is_wanted.any(axis=1))
+        if not len(asked):
+            return
+        is_wanted = is_wanted[asked]
+        training_set_of = cache(lambda column: self._training_set(self._index, column))
+        searched = self._index.validate(self._as_searched(queries[asked]))
+        n_done = 0
+        for found in self._index.neighborhoods(searched, self._n_candidates(is_wanted, k)):
+            report("Filling gaps", n_done, len(asked))
+            n_done += len(found.counts)
+            for column, own in self._with_donors(found, is_wanted[found.queries], k):
+                training_set = training_set_of(column)
+                (predicted,) = predict(training_set.batch(own), self._params(column, k, weights))
+                yield asked[own.queries], column, training_set.as_y(predicted[:, None])
 
     def predict_gaps(self, rows: NDArray[Any], k: int, weights: Weighting) -> Floats:
         """Give the value of each NaN that has donors, in the order of the rows and then columns."""
@@ -177,23 +240,14 @@ class Donors:
         # Queries with few values tie with many rows, and they also repeat.
         has_gap = is_gap.any(axis=1)
         queries, inverse = _distinct(rows[has_gap].astype(np.float64))
-        is_wanted = np.isnan(queries) & (self.counts > 0)
-        is_pending = is_wanted.copy()
+        is_pending = np.isnan(queries) & (self.counts > 0)
         values = np.empty(queries.shape)
-
-        training_set_of = cache(lambda column: self._training_set(self._index, column))
-        searched = self._index.validate(self._as_searched(queries))
-        n_done = 0
-        for found in self._index.neighborhoods(searched, self._n_candidates(is_wanted, k)):
-            report("Filling gaps", n_done, len(queries))
-            n_done += len(found.counts)
-            for column, own in self._with_donors(found, is_wanted[found.queries], k):
-                training_set = training_set_of(column)
-                (predicted,) = predict(training_set.batch(own), self._params(column, k, weights))
-                values[own.queries, column] = training_set.as_y(predicted[:, None])
-                is_pending[own.queries, column] = False
+        for search in self._from_coarse_queries, self._from_one_search:
+            for filled, column, predicted in search(queries, is_pending.copy(), k, weights):
+                values[filled, column] = predicted
+                is_pending[filled, column] = False
         for column in np.flatnonzero(is_pending.any(axis=0)).tolist():
             some, params = is_pending[:, column], self._params(column, k, weights)
             values[some, column] = self._from_own_search(queries[some], column, params)
-        report("Filling gaps", n_done, len(queries))
+        report("Filling gaps", len(queries), len(queries))
         return values[inverse][is_gap[has_gap]]
