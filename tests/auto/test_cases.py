@@ -88,6 +88,18 @@ def test_sets_and_probabilities_hold_for_new_patients():
     assert confidence[~is_new].mean() > accuracy + 0.15
 
 
+def test_the_next_months_are_not_far_out_but_a_mistyped_year_is():
+    rng = np.random.default_rng(0)
+    days = np.arange(500)
+    X = pd.DataFrame({"date": np.datetime64("2020-01-01") + days, "size": rng.random(500)})
+    model = nk.AutoRegressor().fit(X[:365], (X["size"] + days / 400)[:365])
+    explained = [
+        model.explain(X[-1:].assign(date=np.datetime64(day)))
+        for day in ("2021-05-01", "2201-05-01")
+    ]
+    assert [bool(one[0].unfamiliar) for one in explained] == [False, True]
+
+
 def test_a_query_gets_the_same_answers_in_any_batch(panel):
     model, _, _, queries = panel
     assert (model.time_column_, model.group_column_, len(model.cases_)) == ("date", "shop", 4)

@@ -27,7 +27,12 @@ def unfamiliar_cells(ensemble: Ensemble, features: Features) -> dict[str, NDArra
     embeddings = [member.embedding for member in ensemble.members]
     learned = [one for one in embeddings if not isinstance(one, IdentityEmbedding)]
     if learned:
-        is_clipped = learned[0].basis.is_clipped(features.numbers)  # They all share one basis.
+        # New rows are expected to be later, so a date may be off by as long as was learned.
+        types = ensemble.schema.column_types
+        margins = np.array(
+            [name in types and types[name].kind == "date" for name in number_names], float
+        )
+        is_clipped = learned[0].basis.is_clipped(features.numbers, margins)  # They share one basis.
         for name, mask in zip(number_names, is_clipped, strict=True):
             masks[name] |= mask
     categories = zip(category_names, features.codes.T, features.n_levels, strict=True)

@@ -85,12 +85,15 @@ class PiecewiseLinearBasis(NamedTuple):
         highs[last] = np.clip(high, 2.0, _MAX_WIDTHS)
         return self._replace(lows=lows, highs=highs)
 
-    def is_clipped(self, numbers: Floats) -> NDArray[np.bool_]:
-        """Tell which values lie beyond the range of the basis, as (number, row)."""
+    def is_clipped(self, numbers: Floats, margins: Floats) -> NDArray[np.bool_]:
+        """Tell which values lie beyond the basis, as (number, row), by a share of its range."""
         is_used = self.highs > 0
         lowest = np.where(is_used, self.starts + self.lows * self.widths, np.inf).min(axis=1)
         highest = np.where(is_used, self.starts + self.highs * self.widths, -np.inf).max(axis=1)
-        return np.asarray(((numbers < lowest) | (numbers > highest)) & (lowest < highest)).T
+        with np.errstate(over="ignore", invalid="ignore"):
+            room = np.where(margins > 0, margins * (highest - lowest), 0)
+            is_beyond = (numbers < lowest - room) | (numbers > highest + room)
+        return np.asarray(is_beyond & (lowest < highest)).T
 
     def transform(self, numbers: Floats) -> Floats32:
         """Give the centred value of each basis function, as (number, bin, row)."""
