@@ -159,3 +159,17 @@ def test_one_query_of_one_dimension_gives_results_of_one(query):
     assert index.within(query, 3)[1].tolist() == [0]
     with pytest.raises(ValueError, match="must be 2D"):
         index.search(np.zeros(3), 1)
+
+
+def test_a_pandas_mask_that_is_labelled_with_the_ids_is_never_read_by_position():
+    index = letters()
+    mask = pd.Series({"c": True, "a": False, "b": False})
+    assert index.search([0], 1, allow=mask)[1] == ["c"]
+    assert index.search([0], 1, allow=mask.set_axis([9, 4, 7]))[1] == ["a"]
+    with pytest.raises(ValueError, match="by label"):
+        index.search([0], 1, allow=mask.rename({"b": "d"}))
+    numbered = nk.Index([[0], [1], [2]], ids=[2, 0, 1])
+    for labels in [2, 0, 1], range(3), [0, 5, 7]:
+        assert numbered.search([2], 1, allow=mask.set_axis(labels))[1] == [2]
+    with pytest.raises(ValueError, match="by label"):
+        numbered.search([2], 1, allow=mask.set_axis([1, 2, 0]))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, KeysView, ValuesView
 from typing import Any
 
+import narwhals as nw
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
@@ -33,6 +34,8 @@ def _shared_filter(contents: Contents, allow: Any, look_up: LookUp) -> Filter:
     """Give the filter of a list of ids, or of a mask."""
     frozen = contents.frozen
     values: Any = allow
+    if nw.dependencies.is_pandas_like_series(allow) and allow.dtype.kind == "b":
+        values = _in_order_of_ids(contents, allow)
     content: object
     if not isinstance(allow, np.ndarray):
         if isinstance(allow, list | tuple | set | frozenset | KeysView | ValuesView | Iterator):
@@ -61,6 +64,26 @@ def _shared_filter(contents: Contents, allow: Any, look_up: LookUp) -> Filter:
         return given if frozen.n_rows == frozen.next_id else given[frozen.holds(given)]
 
     return contents.filters.get(content, ids)
+
+
+def _in_order_of_ids(contents: Contents, mask: Any) -> Any:
+    """Match a pandas mask to the rows by label, if its labels are the user's own ids."""
+    labels = mask.index
+    if contents.own_ids is None or type(labels).__name__ == "RangeIndex" or not labels.is_unique:
+        return mask
+    ids = contents.reported(contents.live_ids)
+    positions = labels.get_indexer(ids)
+    is_known = positions >= 0
+    if np.array_equal(positions, np.arange(len(mask))) or not is_known.any():
+        return mask
+    if ids.dtype == object and is_known.all():
+        return mask.iloc[positions]
+    if ids.dtype != object and not is_known.all():  # These number the rows of a data frame.
+        return mask
+    raise ValueError(
+        "The mask for allow is labelled with ids, but not with index.ids in their order. Pass "
+        "mask.index[mask] to go by label, or mask.to_numpy() to go by position."
+    )
 
 
 def _is_mask_of_objects(values: NDArray[Any]) -> bool:
