@@ -5,6 +5,7 @@ scikit-learn finds it in the generated constructor.
 """
 
 import copy
+import os
 import threading
 import warnings
 from collections.abc import Callable
@@ -40,6 +41,8 @@ _WITHOUT_COLUMN_NAMES = (np.ndarray, list, sparse.sparray, sparse.spmatrix)
 
 # Edits of one estimator take turns. The locks live here because estimators are copied and pickled.
 _EDIT_LOCKS: "WeakKeyDictionary[BaseEstimator, threading.RLock]" = WeakKeyDictionary()
+if hasattr(os, "register_at_fork"):  # A forked child lacks the threads that hold them.
+    os.register_at_fork(after_in_child=_EDIT_LOCKS.clear)
 
 
 def edit_lock(estimator: BaseEstimator) -> threading.RLock:

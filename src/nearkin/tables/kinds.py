@@ -310,6 +310,8 @@ def _check_leakage(
     if is_regression:
         with np.errstate(all="ignore"):
             leaks = abs(np.corrcoef(as_numbers(column), as_numbers(target))[0, 1]) > 1 - 1e-6
+    elif len(set(values[:1000])) > len(target.cells[0]):
+        leaks = False
     else:  # The values correspond one to one with the classes.
         n_pairs = len(set(zip(values, targets, strict=True)))
         leaks = len(set(values)) == len(target.cells[0]) == n_pairs
