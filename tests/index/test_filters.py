@@ -10,7 +10,7 @@ import pytest
 from scipy import sparse
 
 import nearkin as nk
-from nearkin.index import filters
+from nearkin.index import shared_filters
 from nearkin.index.frozen import FrozenIndex
 
 RNG = np.random.default_rng(0)
@@ -147,7 +147,7 @@ def test_the_tags_of_removed_rows_leave_memory():
 
 
 def test_a_large_index_remembers_fewer_filters(monkeypatch):
-    monkeypatch.setattr(filters, "_MIN_IDS", 0)
+    monkeypatch.setattr(shared_filters, "_MIN_IDS", 0)
     warm, index = nk.Index(ROWS), nk.Index(ROWS)
     masks = np.random.default_rng(0).random((32, len(ROWS))) < 0.9
     warm.search(QUERIES, 1, masks[0])

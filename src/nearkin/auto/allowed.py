@@ -11,7 +11,7 @@ from nearkin._utils.arrays import Floats, Ids, Positions
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.explain.neighbor_weights import capped
 from nearkin.index.contents import Contents
-from nearkin.index.filtered import Plan, plan_for_matrix
+from nearkin.index.filter_plans import Plan, plan_for_matrix
 from nearkin.index.frozen import FrozenIndex
 from nearkin.index.query_filters import QueryFilters
 from nearkin.index.requests import resolve_filters
