@@ -27,9 +27,10 @@ _ARGUMENT = re.compile(rf"^({'|'.join(_FLAGS)})(?:=| (?=must|needs|takes|does|ha
 _PYTHON_PHRASES = {
     r"(?<=must be )a callable or ": "",
     r" precomputed, pyfunc,": "",
-    r" of X(?=, but haversine|; fill it in)": " of the data",
-    r" of Q(?=, but haversine|; fill it in)": " of the queries",
+    r" of X(?=, but haversine|; fill it in|, before the end)": " of the data",
+    r" of Q(?=, but haversine|; fill it in|, before the end)": " of the queries",
     r"pass np\.radians\(\w\), or .*True}": "convert degrees to radians first",
+    r", or a plain estimator": ". The commands neighbors and diagnose take other metrics",
     r"use metric='nan_euclidean'": "use a model that takes gaps",
 }
 

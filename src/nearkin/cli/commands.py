@@ -305,13 +305,18 @@ def diagnose(
     """Say whether k-NN suits a table, and which rows look wrong."""
     from nearkin.cli import display
     from nearkin.workflow.diagnosing import diagnose_file
+    from nearkin.workflow.series import DTW
 
     kinds = options.parse_kinds(ignore, kind)
     diagnosis = diagnose_file(data, dialect, target, _IS_CLASSIFICATION[task], kinds, metric, out)
     if as_json:
         display.print_json(diagnosis.to_dict())
         return
-    display.print_diagnosis(diagnosis, is_learned=target is not None and metric is None)
+    if target is not None and metric is None:
+        title = "Under the learned distance"
+    else:
+        title = "The series as they are" if metric == DTW else "Standardised columns, unweighted"
+    display.print_diagnosis(diagnosis, title)
     if out is not None and diagnosis.suspect_labels is not None:
         display.print_written(len(diagnosis.suspect_labels.rows), out, as_json=False)
 
@@ -383,6 +388,7 @@ def evaluate(
         "neighbors airports.csv asked.csv --on name --same country -k 1",
         "neighbors customers.csv --on name --on street --max-distance 0.3",
         "neighbors credit.csv applicants.csv --model credit.nk",
+        "neighbors recordings.csv new.csv --metric dtw --ignore label",
         "neighbors vectors.npy queries.npy -k 10 --metric cosine --out found.parquet",
     )
 )

@@ -195,10 +195,9 @@ def print_explanation(explanation: Explanation) -> None:
         _print_table("Their cells", cells)
 
 
-def print_diagnosis(diagnosis: Diagnosis, is_learned: bool) -> None:
-    """Print the verdict, its statistics, the suspect labels and the outliers."""
+def print_diagnosis(diagnosis: Diagnosis, title: str) -> None:
+    """Print the verdict, its statistics under a `title`, the suspect labels and the outliers."""
     print_line(" ".join(diagnosis.verdict))
-    title = "Under the learned distance" if is_learned else "Standardised columns, unweighted"
     _print_table(title, [["", "here", ""], *diagnosis.table()])
     suspects = diagnosis.suspect_labels
     if suspects is not None and len(suspects.rows):

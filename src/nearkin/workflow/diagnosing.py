@@ -27,12 +27,13 @@ from nearkin.model_selection.evaluation import evaluate
 from nearkin.model_selection.result import Evaluation
 from nearkin.tables.containers import take_rows
 from nearkin.tables.kinds import infer_column_types
-from nearkin.tables.table import as_column, to_text
+from nearkin.tables.table import Table, as_column, to_text
 from nearkin.workflow.destinations import check_table_output
 from nearkin.workflow.file_rows import FileRows
 from nearkin.workflow.held_out import HeldOut, held_out_models
 from nearkin.workflow.labels import labeled_rows
 from nearkin.workflow.predict import with_columns
+from nearkin.workflow.series import DTW, series_matrix
 from nearkin.workflow.suspects import find_suspects
 from nearkin.workflow.targets import features_of, read_with_target
 
@@ -96,6 +97,12 @@ def _suspects_table(suspects: Suspects, rows: FileRows) -> Any:
     return with_columns(rows.take(suspects.rows), columns)
 
 
+def _plain_rows(table: Any, metric: str, kinds: Mapping[str, str]) -> Any:
+    if metric == DTW and isinstance(table, Table):
+        return series_matrix(table, kinds)
+    return coordinates(table, metric, kinds)
+
+
 def diagnose_file(
     data: Path,
     dialect: Dialect,
@@ -108,7 +115,7 @@ def diagnose_file(
     """Diagnose a file, and write all its suspects to `out`.
 
     The distance and the verdict are an Auto model's. With a `metric`, or with no target, they are
-    those of a plain k-NN on the standardised columns.
+    those of a plain k-NN on the standardised columns, or on the series as they are.
     """
     if out is not None and target is None:
         raise ValueError("--out lists the rows with a suspect target; pass --target too.")
@@ -117,14 +124,14 @@ def diagnose_file(
         whole = read_whole(data, dialect)
         table = whole.table if whole.matrix is None else whole.matrix
         metric = metric or "euclidean"
-        return diagnose(coordinates(table, metric, kinds), metric=metric)
+        return diagnose(_plain_rows(table, metric, kinds), metric=metric)
     whole, target = read_with_target(data, dialect, target)
     labeled = labeled_rows(whole.table, target, is_classification)
     table = features_of(whole, labeled)
     y = labeled.y
     is_classification = labeled.is_classification
     kinds = dict(kinds)
-    if whole.matrix is None:
+    if whole.matrix is None and metric != DTW:
         column_types = infer_column_types(table, kinds, as_column(y, target), not is_classification)
         check_long_integers(table, kinds)
         kinds = {name: column_type.kind for name, column_type in column_types.items()}
@@ -138,7 +145,7 @@ def diagnose_file(
         diagnosis = _diagnose_auto_model(model, table, y)
     else:
         task = "classification" if is_classification else "regression"
-        diagnosis = diagnose(coordinates(table, metric, kinds), y, metric, task)
+        diagnosis = diagnose(_plain_rows(table, metric, kinds), y, metric, task)
     if out is not None:
         assert diagnosis.suspect_labels is not None
         rows = FileRows.of(whole, labeled.positions)
