@@ -1,6 +1,8 @@
 """The descriptions of parameters that several estimators share."""
 
 from collections.abc import Callable
+from inspect import cleandoc
+from textwrap import dedent
 from typing import TypeVar
 
 Class = TypeVar("Class", bound=type)
@@ -41,8 +43,11 @@ def documented(**parts: str) -> Callable[[Class], Class]:
     """Fill the ``$name`` fields of a class's docstring, with `parts` or the shared texts."""
 
     def fill(cls: Class) -> Class:
+        # From 3.13 on, Python strips a docstring's indentation, so everything is stripped here.
+        doc = cleandoc(cls.__doc__ or "")
         for name, text in (parts | _SHARED).items():
-            cls.__doc__ = cls.__doc__ and cls.__doc__.replace(f"${name}", text)
+            doc = doc.replace(f"${name}", dedent(f"    {text}"))
+        cls.__doc__ = doc
         return cls
 
     return fill
