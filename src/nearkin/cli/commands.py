@@ -304,8 +304,8 @@ def diagnose(
 ) -> None:
     """Say whether k-NN suits a table, and which rows look wrong."""
     from nearkin.cli import display
+    from nearkin.joining.series import DTW
     from nearkin.workflow.diagnosing import diagnose_file
-    from nearkin.workflow.series import DTW
 
     kinds = options.parse_kinds(ignore, kind)
     diagnosis = diagnose_file(data, dialect, target, _IS_CLASSIFICATION[task], kinds, metric, out)

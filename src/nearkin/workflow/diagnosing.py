@@ -24,6 +24,7 @@ from nearkin.io.dialect import Dialect
 from nearkin.io.reading import read_whole
 from nearkin.io.source import display_name
 from nearkin.io.writing import write_file
+from nearkin.joining.series import DTW, series_matrix
 from nearkin.model_selection.evaluation import evaluate
 from nearkin.model_selection.result import Evaluation
 from nearkin.tables.containers import take_rows
@@ -34,7 +35,6 @@ from nearkin.workflow.file_rows import FileRows
 from nearkin.workflow.held_out import HeldOut, held_out_models
 from nearkin.workflow.labels import labeled_rows
 from nearkin.workflow.predict import with_columns
-from nearkin.workflow.series import DTW, series_matrix
 from nearkin.workflow.suspects import find_suspects
 from nearkin.workflow.targets import features_of, read_with_target
 

@@ -19,10 +19,10 @@ from nearkin.joining.frames import Frame, matches_frame
 from nearkin.joining.matcher import Matcher
 from nearkin.joining.pairing import Pairing
 from nearkin.joining.request import ColumnPair, JoinRequest, Wording
+from nearkin.joining.series import DTW, SeriesJoin
 from nearkin.tables.cells import as_numbers
 from nearkin.tables.table import Table, as_table
 from nearkin.workflow.predict import model_input, with_remembered_format
-from nearkin.workflow.series import DTW, SeriesJoin
 
 WORDING = Wording(
     data="the data",
