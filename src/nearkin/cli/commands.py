@@ -304,7 +304,7 @@ def diagnose(
 ) -> None:
     """Say whether k-NN suits a table, and which rows look wrong."""
     from nearkin.cli import display
-    from nearkin.joining.series import DTW
+    from nearkin.tables.series import DTW
     from nearkin.workflow.diagnosing import diagnose_file
 
     kinds = options.parse_kinds(ignore, kind)

@@ -22,6 +22,7 @@ from nearkin.predict.targets import as_label_targets, as_number_targets, as_targ
 from nearkin.predict.training_set import TrainingSet
 from nearkin.tables.kinds import looks_like_classes
 from nearkin.tables.schema import Schema
+from nearkin.tables.series import series_matrix
 from nearkin.tables.table import Table, as_table
 
 MAX_SAMPLE_ROWS = 50_000
@@ -31,13 +32,15 @@ _MIN_ROWS = 4
 
 
 def coordinates(X: Any, metric: Any, kinds: Any = None) -> Any:
-    """Give rows to search: an array as it is, and a table standardised and one-hot encoded."""
+    """Give rows to search: arrays and series as they are, and tables scaled and one-hot."""
     space = make_space(metric, None)
     if space.name == "precomputed":
         raise ValueError("This needs the rows themselves, and not precomputed distances.")
     if not isinstance(X, Table) and nw.from_native(X, pass_through=True) is X:
         return checked_queries(X, "X", space, None)
     table = as_table(X)
+    if space.is_series:
+        return series_matrix(table, kinds or {})
     schema = Schema.of(table, kinds)
     schema.require_columns()
     return schema.encode(table).standardized()

@@ -4,8 +4,9 @@ import re
 from typing import NamedTuple
 
 from nearkin.joining.pairing import Pairing
-from nearkin.joining.places import Place, find_places, name_words
+from nearkin.joining.places import Place, find_places
 from nearkin.joining.request import ColumnPair, JoinRequest
+from nearkin.tables.column_names import name_words
 from nearkin.tables.dates import as_dates, looks_like_date
 from nearkin.tables.kinds import (
     USED_KINDS,

@@ -9,6 +9,8 @@ from nearkin.joining.pairing import Pairing, paired_column
 from nearkin.joining.request import ColumnPair, JoinRequest
 from nearkin.joining.same import Tagger
 from nearkin.joining.search import JoinSearch, Matches
+from nearkin.joining.series import SeriesJoin
+from nearkin.tables.series import DTW
 from nearkin.tables.table import Table
 
 
@@ -32,6 +34,10 @@ class Matcher:
         say, other = request.wording, data if queries is None else queries
         if not data.shape[0]:
             raise ValueError(f"There are no rows in {say.data}.")
+        self._series = None
+        if request.metric == DTW and isinstance(data, Table):
+            self._series = SeriesJoin(data, other, request)
+            request = self._series.request
         if request.same:
             pairing = Pairing(data, other, say)
             self._same = list(dict.fromkeys(pairing.resolve(one, say.same) for one in request.same))
@@ -59,6 +65,8 @@ class Matcher:
         if queries is None:
             yield from self._search.matches(self.distance.own_queries(), self._tags)
         elif queries.shape[0]:
+            if self._series is not None:
+                self._series.check(queries)
             points = self.distance.encode(_paired(queries, self._pairs) if self._pairs else queries)
             tags = self._tagger.tags_of(_paired(queries, self._same)) if self._tagger else None
             yield from self._search.matches(points, tags)

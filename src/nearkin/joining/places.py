@@ -1,6 +1,5 @@
 """Places: pairs of columns that are named as latitude and longitude."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -9,10 +8,10 @@ import numpy as np
 
 from nearkin._utils.arrays import Floats
 from nearkin.metrics import make_space
+from nearkin.tables.column_names import name_words
 
 KILOMETRES = {"degrees": True, "radius": 6371.0088}  # Haversine on the Earth's mean radius.
 
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]+|[^\W_A-Za-z0-9]+")
 _LATITUDE = frozenset(["latitude", "lat"])
 _LONGITUDE = frozenset(["longitude", "lon", "long", "lng"])
 _RADIANS = frozenset(["rad", "radian", "radians"])
@@ -23,11 +22,6 @@ class Place(NamedTuple):
 
     latitude: str
     longitude: str
-
-
-def name_words(name: str) -> list[str]:
-    """Split a name such as ``pickup_lat``, ``pickupLat`` or ``Lat (deg)`` into lower-case words."""
-    return [word.lower() for word in _WORD.findall(name)]
 
 
 def find_places(names: Iterable[str]) -> dict[tuple[str, ...], Place]:

@@ -52,7 +52,7 @@ class TargetStore(IdTable):
         targets = self.all_targets.copy()
         targets[:, output] = numbers[targets[:, output].astype(np.intp)]
         columns = targets, self.all_sample_weight.copy()
-        return TargetStore(self.all_ids.copy(), columns, self.size, [self.size])
+        return TargetStore(self.all_ids.copy(), columns, self.size, [])
 
 
 @stored

@@ -24,12 +24,12 @@ from nearkin.io.dialect import Dialect
 from nearkin.io.reading import read_whole
 from nearkin.io.source import display_name
 from nearkin.io.writing import write_file
-from nearkin.joining.series import DTW, series_matrix
 from nearkin.model_selection.evaluation import evaluate
 from nearkin.model_selection.result import Evaluation
 from nearkin.tables.containers import take_rows
 from nearkin.tables.kinds import infer_column_types
-from nearkin.tables.table import Table, as_column, to_text
+from nearkin.tables.series import DTW
+from nearkin.tables.table import as_column, to_text
 from nearkin.workflow.destinations import check_table_output
 from nearkin.workflow.file_rows import FileRows
 from nearkin.workflow.held_out import HeldOut, held_out_models
@@ -98,12 +98,6 @@ def _suspects_table(suspects: Suspects, rows: FileRows) -> Any:
     return with_columns(rows.take(suspects.rows), columns)
 
 
-def _plain_rows(table: Any, metric: str, kinds: Mapping[str, str]) -> Any:
-    if metric == DTW and isinstance(table, Table):
-        return series_matrix(table, kinds)
-    return coordinates(table, metric, kinds)
-
-
 def diagnose_file(
     data: Path,
     dialect: Dialect,
@@ -125,7 +119,7 @@ def diagnose_file(
         whole = read_whole(data, dialect)
         table = whole.table if whole.matrix is None else whole.matrix
         metric = metric or "euclidean"
-        return diagnose(_plain_rows(table, metric, kinds), metric=metric)
+        return diagnose(coordinates(table, metric, kinds), metric=metric)
     whole, target = read_with_target(data, dialect, target)
     labeled = labeled_rows(whole.table, target, is_classification)
     table = features_of(whole, labeled)
@@ -146,7 +140,7 @@ def diagnose_file(
         diagnosis = _diagnose_auto_model(model, table, y)
     else:
         task = "classification" if is_classification else "regression"
-        diagnosis = diagnose(_plain_rows(table, metric, kinds), y, metric, task)
+        diagnosis = diagnose(coordinates(table, metric, kinds), y, metric, task)
     if out is not None:
         assert diagnosis.suspect_labels is not None
         rows = FileRows.of(whole, labeled.positions)

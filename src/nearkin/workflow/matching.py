@@ -19,7 +19,6 @@ from nearkin.joining.frames import Frame, matches_frame
 from nearkin.joining.matcher import Matcher
 from nearkin.joining.pairing import Pairing
 from nearkin.joining.request import ColumnPair, JoinRequest, Wording
-from nearkin.joining.series import DTW, SeriesJoin
 from nearkin.tables.cells import as_numbers
 from nearkin.tables.table import Table, as_table
 from nearkin.workflow.predict import model_input, with_remembered_format
@@ -146,19 +145,13 @@ class FileJoin:
         self._data, parts = _open(data, queries, dialect, request)
         first = next(parts)
         self._parts = chain([first], parts)
-        rows, self._series = self._data.values, None
-        if request.metric == DTW and isinstance(rows, Table):
-            self._series = SeriesJoin(rows, rows if first.values is None else first.values, request)
-            request = self._series.request
-        self._matcher = Matcher(rows, first.values, request)
+        self._matcher = Matcher(self._data.values, first.values, request)
         self._n_queries = self._n_unmatched = 0
         report("Reading", 1, 1)
 
     def tables(self) -> Iterator[Any]:
         """Yield a row for each match of each query, as Arrow tables."""
         for queries in self._parts:
-            if self._series is not None and queries.values is not None:
-                self._series.check(queries.values)
             first_query = self._n_queries
             frames = {"_data": self._data.cells, "_query": queries.cells}
             width = sum(frame.shape[1] for frame in frames.values() if frame is not None)
