@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import MAX_VALUE, Floats
 from nearkin.tables.clock import THREE_PARTS, TWO_PARTS, clock_clues, counts_minutes, parse_clock
-from nearkin.tables.errors import AmbiguousCellError
+from nearkin.tables.errors import AmbiguousCellError, shortened
 from nearkin.tables.table import Column, cached_per_column
 
 # Missing values in a column of numbers or dates. In a categorical column, they are levels.
@@ -189,8 +189,8 @@ def _check_one_decimal_mark(
     unparsed = [text for text, number in pairs if number is None]
     if all(parse_number(text, other) is not None for text in unparsed):
         raise ValueError(
-            f"Found {unparsed[0]!r} in {locate_text(column, unparsed[0])}, whose other numbers "
-            f"have {decimal!r} as the decimal mark; write them all one way."
+            f"Found {shortened(unparsed[0])!r} in {locate_text(column, unparsed[0])}, whose other "
+            f"numbers have {decimal!r} as the decimal mark; write them all one way."
         )
 
 
@@ -216,7 +216,7 @@ def require_parsed(column: Column, values: list[Any], kind: str) -> None:
         row = bad_rows[0]
         remedy = "correct or empty that cell, or give the column another kind, such as with "
         raise AmbiguousCellError(
-            f"Found {texts[inverse[row]]!r} in {column.place(row)}, which holds {kind}s",
+            f"Found {shortened(texts[inverse[row]])!r} in {column.place(row)}, which holds {kind}s",
             python_remedy=f"{remedy}kinds={{{column.name!r}: 'category'}}",
             cli_remedy=f"{remedy}--kind {column.name + '=category'!r}",
         )
@@ -309,7 +309,8 @@ def _check_percent_signs(column: Column, spellings: Spellings, numbers: Floats) 
     if len(rows):
         (text,) = column.take(rows[:1]).cells[0]
         raise ValueError(
-            f"Found {text!r} in {column.place(rows[0])}, among percentages; add its % sign."
+            f"Found {shortened(text)!r} in {column.place(rows[0])}, among percentages; add its % "
+            "sign."
         )
 
 

@@ -11,7 +11,7 @@ from dateutil import parser as date_parser
 from numpy.typing import NDArray
 
 from nearkin.tables.cells import MINUS_SIGNS, as_numbers, is_missing, locate_text, require_parsed
-from nearkin.tables.errors import AmbiguousCellError
+from nearkin.tables.errors import AmbiguousCellError, shortened
 from nearkin.tables.table import Column, cached_per_column
 
 _MONTH = (
@@ -97,8 +97,8 @@ def infer_day_first(column: Column) -> bool | None:
     clues = date_order_examples(column.cells[0]) if column.dtype == object else {}
     if len(clues) > 1:
         raise ValueError(
-            f"Found {clues[True]!r} in {locate_text(column, clues[True])} and {clues[False]!r} in "
-            "the same column; write its dates in one order."
+            f"Found {shortened(clues[True])!r} in {locate_text(column, clues[True])} and "
+            f"{shortened(clues[False])!r} in the same column; write its dates in one order."
         )
     return next(iter(clues), column.hints.day_first)
 
@@ -164,15 +164,16 @@ def _parse_date(column: Column, text: str, day_first: bool | None) -> datetime.d
         return None
     if numeric and day_first is None and numeric[2] != "." and int(numeric[1]) != int(numeric[3]):
         raise AmbiguousCellError(
-            f"{text!r}, in {locate_text(column, text)}, could start with the day or the month",
+            f"{shortened(text)!r}, in {locate_text(column, text)}, could start with the day or "
+            "the month",
             python_remedy="write dates as 2024-12-31, or convert the column to datetimes first, "
             "such as with pandas.to_datetime(column, format='%d/%m/%Y')",
             cli_remedy="write dates as 2024-12-31, or pass --day-first or --month-first",
         )
     if numeric and _could_start_with_year(numeric):
         raise ValueError(
-            f"{text!r}, in {locate_text(column, text)}, could start or end with the year; write "
-            "dates as 2024-12-31."
+            f"{shortened(text)!r}, in {locate_text(column, text)}, could start or end with the "
+            "year; write dates as 2024-12-31."
         )
     with contextlib.suppress(ValueError):
         return datetime.datetime.fromisoformat(text)

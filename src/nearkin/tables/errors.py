@@ -1,4 +1,9 @@
-"""An error whose remedy differs between Python and the command line."""
+"""Quoting a cell in a message, and an error whose remedy differs on the command line."""
+
+
+def shortened(text: str, length: int = 60) -> str:
+    """Cut text that would swamp a message."""
+    return text if len(text) <= length else text[: length - 3] + "..."
 
 
 class AmbiguousCellError(ValueError):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats
 from nearkin.tables.cells import MINUS_SIGNS, is_missing, parse_number
-from nearkin.tables.errors import AmbiguousCellError
+from nearkin.tables.errors import AmbiguousCellError, shortened
 from nearkin.tables.table import Column, cached_per_column, to_text
 
 _BRACKETS = ("[]", "{}", "()")
@@ -117,10 +117,9 @@ def holds_vectors(column: Column) -> bool:
 
 def _cell_error(column: Column, row: int, problem: str) -> AmbiguousCellError:
     text = " ".join(to_text(column.take([row]).values[0]).split())
-    shown = text if len(text) <= 40 else text[:37] + "..."
     remedy = "correct or empty that cell, or leave the column out with"
     return AmbiguousCellError(
-        f"Found {shown!r} in {column.place(row)}, {problem}",
+        f"Found {shortened(text, 40)!r} in {column.place(row)}, {problem}",
         python_remedy=f"{remedy} kinds={{{column.name!r}: 'ignore'}}",
         cli_remedy=f"{remedy} --ignore {column.name!r}",
     )
