@@ -1,8 +1,10 @@
 """Reading Weka's ARFF files, dense or sparse."""
 
+import csv
 import re
 from collections.abc import Collection, Iterable, Iterator
-from itertools import islice
+from contextlib import contextmanager
+from itertools import count, islice
 
 import arff
 import numpy as np
@@ -10,14 +12,32 @@ import pyarrow as pa
 
 from nearkin.io.batch import BLOCK_ROWS, Batch
 from nearkin.io.dialect import Dialect, FileFormat
+from nearkin.io.guards import cause_of, check_cell_count
 from nearkin.io.source import Source
 
 _BLOCK_CELLS = 1 << 20
+_QUOTED = re.compile(r"'(?:\\.|[^'\\])*'" r'|"(?:\\.|[^"\\])*"')
 _ATTRIBUTE = re.compile(
-    r"""\s* @attribute \s+ (?P<name> '[^']*' | "[^"]*" | [^\s{]+ ) \s* (?P<type> .* )""",
+    rf"\s* @attribute \s+ (?P<name> {_QUOTED.pattern} | [^\s{{]+ ) \s* (?P<type> .* )",
     re.IGNORECASE | re.VERBOSE,
 )
 _SCALAR_TYPE = re.compile("numeric|real|integer|date|string", re.IGNORECASE)
+_NOMINAL_TYPE = re.compile(r"\{(.*)\}\s*(?:%.*)?")
+
+
+def _escape_spaces(quoted: re.Match[str]) -> str:
+    return re.sub(r"\s", lambda space: f"\\u{ord(space[0]):04x}", quoted[0])
+
+
+def _plain_type(declared: str) -> str:
+    """Spell a type without spaces. With spaces, liac-arff can take exponential time."""
+    if _SCALAR_TYPE.match(declared):
+        return "STRING"
+    if nominal := _NOMINAL_TYPE.fullmatch(_QUOTED.sub(_escape_spaces, declared).strip()):
+        values = ",".join(value.strip() for value in nominal[1].split(","))
+        if not re.search(r"\s", values):
+            return f"{{{values}}}"
+    return "INVALID"
 
 
 class _Lines:
@@ -34,12 +54,30 @@ class _Lines:
         for line in self._lines:
             self.number += 1
             if attribute := _ATTRIBUTE.match(line):
-                declared = "STRING" if _SCALAR_TYPE.match(attribute["type"]) else attribute["type"]
-                yield f"@attribute {attribute['name']} {declared.strip()}"
+                yield f"@attribute {attribute['name']} {_plain_type(attribute['type'])}"
             elif line.lstrip().lower().startswith("@relation"):
                 yield "@relation unused"
             else:
                 yield line
+
+
+@contextmanager
+def _naming_the_line(lines: _Lines, source: str) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeError:
+        raise
+    except arff.ArffException as error:
+        # The library formats its messages with %, which a cell may hold too.
+        message = error.message.replace("%d", str(lines.number))
+        cause = cause_of(message)
+        if cause != message:
+            cause += f" (line {lines.number})"
+        raise ValueError(f"{source} is not valid ARFF: {cause}") from None
+    except (ValueError, csv.Error) as error:
+        raise ValueError(
+            f"{source} is not valid ARFF, at line {lines.number}: {cause_of(error)}."
+        ) from None
 
 
 def read_arff(source: Source, dialect: Dialect, expected: Collection[str]) -> Iterator[Batch]:
@@ -47,24 +85,21 @@ def read_arff(source: Source, dialect: Dialect, expected: Collection[str]) -> It
     file_format = FileFormat("ARFF", source.encoding, decimal=".")
     with source.open_text() as file:
         lines = _Lines(file)
-        try:
+        with _naming_the_line(lines, source.name):
             content = arff.load(lines, return_type=arff.DENSE_GEN)
-            attributes = dict(content["attributes"])
-            nominal = frozenset(name for name, kind in attributes.items() if kind != "STRING")
-            rows = ((lines.number, row) for row in content["data"])
-            size = min(BLOCK_ROWS, _BLOCK_CELLS // len(attributes) + 1)
-            while True:
+        attributes = dict(content["attributes"])
+        nominal = frozenset(name for name, kind in attributes.items() if kind != "STRING")
+        rows = ((lines.number, row) for row in content["data"])
+        size = min(BLOCK_ROWS, _BLOCK_CELLS // len(attributes) + 1)
+        for n_before in count(0, size):
+            with _naming_the_line(lines, source.name):
                 block = list(islice(rows, size))
-                columns = {
-                    name: pa.array([row[position] for _, row in block], pa.string())
-                    for position, name in enumerate(attributes)
-                }
-                row_numbers = np.array([number for number, _ in block], np.int64)
-                yield Batch(pa.table(columns), row_numbers, file_format, categorical=nominal)
-                if len(block) < size:
-                    return
-        except arff.ArffException as error:
-            error.line = lines.number
-            # The library formats its messages with %, which a cell may hold too.
-            cause = error.message.replace("%d", str(lines.number))
-            raise ValueError(f"{source.name} is not valid ARFF: {cause}") from None
+            check_cell_count(source, n_before + len(block), len(attributes))
+            columns = {
+                name: pa.array([row[position] for _, row in block], pa.string())
+                for position, name in enumerate(attributes)
+            }
+            row_numbers = np.array([number for number, _ in block], np.int64)
+            yield Batch(pa.table(columns), row_numbers, file_format, categorical=nominal)
+            if len(block) < size:
+                return

@@ -9,29 +9,35 @@ import pyarrow as pa
 
 from nearkin.io.batch import BLOCK_ROWS, Batch
 from nearkin.io.dialect import Dialect, FileFormat
+from nearkin.io.guards import check_cell_count, refusing_damage
 from nearkin.io.source import Source
 from nearkin.tables.table import as_table
 
 _BLOCK_CELLS = 1 << 21
+_FORMAT_NAME = "a whole .npy file of numbers, text or dates"
 
 
-def mapped_array(path: Path) -> Any:
-    """Memory-map a ``.npy`` file."""
-    try:
+def mapped_array(path: Path, name: str | None = None) -> Any:
+    """Memory-map a ``.npy`` file. `name` is for messages, if the path is that of a copy."""
+    with refusing_damage(name or str(path), _FORMAT_NAME):
         return np.lib.format.open_memmap(path, "r")
-    except ValueError as error:
-        raise ValueError(
-            f"{path} is not a whole .npy file of numbers, text or dates ({error})."
-        ) from None
 
 
 def read_array(source: Source, dialect: Dialect, expected: Collection[str]) -> Iterator[Batch]:
     """Read an array of one or two dimensions, or one with fields."""
-    array = mapped_array(source.path)
-    array = array[:, None] if array.ndim == 1 and not array.dtype.names else array
-    size = min(BLOCK_ROWS, _BLOCK_CELLS // as_table(array[:0]).shape[1] + 1)
+    array = mapped_array(source.path, source.name)
+    fields = array.dtype.names
+    array = array[:, None] if array.ndim == 1 and not fields else array
+    if array.ndim != (1 if fields else 2) or 0 in array.shape[1:]:
+        raise ValueError(
+            f"{source.name} holds an array of shape {array.shape}; save one with rows and columns."
+        )
+    n_columns = len(fields) if fields else array.shape[1]
+    check_cell_count(source, max(len(array), 1), n_columns)
+    size = min(BLOCK_ROWS, _BLOCK_CELLS // n_columns + 1)
     for first in range(0, max(len(array), 1), size):
-        table = as_table(array[first : first + size].astype(array.dtype.newbyteorder("=")))
-        cells = pa.table({column.name: column.values for column in table.columns})
+        with refusing_damage(source.name, _FORMAT_NAME):
+            table = as_table(array[first : first + size].astype(array.dtype.newbyteorder("=")))
+            cells = pa.table({column.name: column.values for column in table.columns})
         row_numbers = np.arange(first, first + cells.num_rows) + 1
         yield Batch(cells, row_numbers, FileFormat("a NumPy array"), table.has_names)

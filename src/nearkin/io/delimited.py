@@ -8,7 +8,8 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -19,6 +20,7 @@ from pyarrow import csv as arrow_csv
 from nearkin.io.batch import Batch
 from nearkin.io.dialect import SPACES, Dialect, FileFormat
 from nearkin.io.grid import Block, find_layout, grid_batches, read_head
+from nearkin.io.guards import check_cell_count
 from nearkin.io.header import Record
 from nearkin.io.lines import LineReader, open_lines
 from nearkin.io.sniffing import (
@@ -67,15 +69,21 @@ class _DelimitedParser:
             first = "\n"
         return read_head(self._records(chain([first], lines)))
 
-    def blocks(self, width: int) -> Iterator[Block]:
-        """Read the other records, most of which have `width` cells."""
+    def blocks(self, width: int, check_count: Callable[[int], None], kept: int) -> Iterator[Block]:
+        """Read the other records, most of which have `width` cells. The first `kept` are columns.
+
+        `check_count` is given the number of records so far, before short ones are filled.
+        """
         for data in self._reader.blocks(self._quote):
             columns = self._parse_in_bulk(data, width)
             if columns is None:
-                yield Block.of(list(self._block_records(data.decode())))
+                records = list(self._block_records(data.decode()))
+                check_count(self._n_records)
+                yield Block.of(records, kept)
                 continue
             first = self._n_records + 1
             self._n_records += len(columns[0])
+            check_count(self._n_records)
             yield Block(columns, np.arange(first, self._n_records + 1))
 
     def _block_records(self, text: str) -> Iterator[Record]:
@@ -204,14 +212,16 @@ def read_delimited(source: Source, dialect: Dialect, expected: Collection[str]) 
         head = parser_class(reader, delimiter, quote, source.name).head()
     layout = find_layout(head, dialect, expected, source.name)
     width = Counter(len(cells) for _, cells in head).most_common(1)[0][0]
+    check_count = partial(check_cell_count, source, n_columns=layout.width)
+    check_count(len(head))
     if delimiter == SPACES:
-        _refuse_short_rows(Block.of(layout.rows), len(layout.kept), source.name)
+        _refuse_short_rows(Block.of(layout.rows, layout.width), len(layout.kept), source.name)
 
     def read_rest() -> Iterator[Block]:
         with open_lines(source) as reader:
             parser = parser_class(reader, delimiter, quote, source.name)
             parser.head()
-            for block in parser.blocks(width):
+            for block in parser.blocks(width, check_count, layout.width):
                 if delimiter == SPACES:
                     _refuse_short_rows(block, len(layout.kept), source.name)
                 yield block

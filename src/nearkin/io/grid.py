@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import chain, zip_longest
 from typing import Any, NamedTuple
@@ -16,13 +17,21 @@ from nearkin.io.dialect import SPACES, Dialect, FileFormat
 from nearkin.io.header import MAX_TITLE_ROWS, Record, find_header
 from nearkin.io.marks import find_marks
 from nearkin.tables.cells import MINUS_SIGNS
+from nearkin.tables.errors import shortened
 from nearkin.tables.table import ParseHints, name_key
 
 _HEAD_RECORDS = 1000
 _HEAD_CELLS = 100_000
+_PADDING = " \t\r\n\xa0\ufeff"
 _FRACTION = re.compile(r"\s*-?[0-9]*\.[0-9]+")
 
 _log = logging.getLogger(__name__)
+
+
+def _cut(cells: list[str], width: int) -> list[str]:
+    if len(cells) <= width:
+        return cells
+    return [*cells[:width], next((cell for cell in cells[width:] if cell.strip(_PADDING)), "")]
 
 
 class Block(NamedTuple):
@@ -33,9 +42,13 @@ class Block(NamedTuple):
     lengths: NDArray[np.int64] | None = None  # Of the records, unless each fills every column.
 
     @classmethod
-    def of(cls, records: list[Record]) -> "Block":
-        """Gather the records that have any cell. A short one is filled with empty cells."""
-        records = [record for record in records if record[1]]
+    def of(cls, records: list[Record], width: int) -> "Block":
+        """Gather the records that have any cell. A short one is filled with empty cells.
+
+        Beyond `width`, only a record's first filled cell is kept, so that one long record does not
+        widen all the others.
+        """
+        records = [(number, _cut(cells, width)) for number, cells in records if cells]
         columns = zip_longest(*(cells for _, cells in records), fillvalue="")
         row_numbers = np.array([number for number, _ in records], np.int64)
         lengths = np.array([len(cells) for _, cells in records], np.int64)
@@ -57,6 +70,11 @@ class Layout(NamedTuple):
     names: list[str]
     has_names: bool  # If not, the names are x0, x1 and so on.
     rows: list[Record]  # The first rows of data.
+
+    @property
+    def width(self) -> int:
+        """The number of positions up to the last column."""
+        return self.kept[-1] + 1
 
 
 def read_head(records: Iterable[Record]) -> list[Record]:
@@ -125,9 +143,9 @@ def find_layout(
     if dialect.delimiter == SPACES or name_key(uncommented) in map(name_key, expected):
         names[0] = uncommented
     if len(set(names)) < len(names) and dialect.names is None:
-        twice = next(name for name in names if names.count(name) > 1)
+        twice = next(name for name, count in Counter(names).items() if count > 1)
         raise ValueError(
-            f"{source} has two columns named {twice!r}; rename or delete one, or pass "
+            f"{source} has two columns named {shortened(twice)!r}; rename or delete one, or pass "
             f"--no-header if row {head[position][0]} is data."
         )
     return Layout(position, header, kept, names, True, rows)
@@ -137,7 +155,7 @@ def _rows_equal_to(columns: list[Any], cells: list[str]) -> NDArray[np.bool_]:
     """Mark the rows that hold these cells, apart from padding and a byte order mark."""
     is_equal = np.ones(len(columns[0]), bool)
     for column, cell in zip(columns, cells, strict=True):
-        trimmed = compute.utf8_trim(column, " \t\r\n\xa0\ufeff")
+        trimmed = compute.utf8_trim(column, _PADDING)
         is_equal &= compute.equal(trimmed, cell).to_numpy(zero_copy_only=False)
         if not is_equal.any():
             break
@@ -156,8 +174,8 @@ def _table_columns(block: Block, layout: Layout, source: str) -> list[Any]:
         number, cell = min(extras, key=lambda extra: extra[0])
         owner = "the header has" if layout.header else "the first rows have"
         raise ValueError(
-            f"Row {number} of {source} has {cell!r} where {owner} no column; a cell that holds "
-            "the delimiter needs quotes around it."
+            f"Row {number} of {source} has {shortened(cell)!r} where {owner} no column; a cell "
+            "that holds the delimiter needs quotes around it."
         )
     empty = pa.repeat("", len(block.row_numbers))
     return [block.columns[at] if at < len(block.columns) else empty for at in layout.kept]
@@ -220,7 +238,7 @@ def grid_batches(
     n_rows = 0  # With the repeated headers, which are not counted as empty.
     ends: list[int] = []
     short, repeated = _RowCount(), _RowCount()
-    for block in chain([Block.of(layout.rows)], read_rest()):
+    for block in chain([Block.of(layout.rows, layout.width)], read_rest()):
         columns = _table_columns(block, layout, source)
         is_kept = np.ones(len(block.row_numbers), bool)
         if len(columns) > 1:
@@ -233,7 +251,7 @@ def grid_batches(
             is_header = _rows_equal_to(columns, [layout.header[at] for at in layout.kept])
             repeated.add(block.row_numbers[is_header])
             is_kept &= ~is_header
-        short.add(block.row_numbers[is_kept & block.is_shorter(layout.kept[-1] + 1)])
+        short.add(block.row_numbers[is_kept & block.is_shorter(layout.width)])
         cells = pa.table(columns, layout.names)
         if not is_kept.all():
             cells = cells.filter(is_kept)

@@ -20,7 +20,7 @@ _YEARS = range(1900, 2101)
 _MIN_SENTENCE_WORDS = 4
 _VECTOR = re.compile(r"\[\s*[-+.0-9][-+.,0-9eE\s]*\]")
 _ORANGE_TYPE = re.compile("[cdst]|continuous|discrete|string|text|time|basket")
-_ORANGE_FLAGS = re.compile(r"(?:(?:[cimw]|class|meta|ignore|weight|\S+=\S*)(?: +|$))*")
+_ORANGE_FLAGS = re.compile(r"(?:(?:[cimw]|class|meta|ignore|weight|[^\s=]+=\S*)(?: +|$))*")
 
 
 @lru_cache(1 << 12)

@@ -1,6 +1,7 @@
 """Reading JSON Lines, a JSON array, and the forms that pandas writes."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from itertools import islice
@@ -11,15 +12,18 @@ import pyarrow as pa
 
 from nearkin.io.batch import BLOCK_ROWS, Batch
 from nearkin.io.dialect import Dialect, FileFormat
+from nearkin.io.guards import check_cell_count
 from nearkin.io.header import MAX_TITLE_ROWS, find_header
 from nearkin.io.plain_cells import json_array
 from nearkin.io.source import Source
+from nearkin.tables.errors import shortened
 from nearkin.tables.table import name_key, to_text
 
 Rows = Iterable[tuple[int, Any]]  # Each row's number, and its object or array.
 
 _MAX_EXACT_INTEGER = 2**53
 _BLOCK_VALUES = 1 << 20
+_MAX_DEPTH = 100
 # The first type that allows all of a column's kinds of value is used; failing that, JSON.
 _ARROW_TYPES = [
     ({"bool"}, pa.bool_()),
@@ -37,9 +41,8 @@ class _RepeatedKeyError(ValueError):
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     values = dict(pairs)
     if len(values) < len(pairs):
-        keys = [key for key, _ in pairs]
-        twice = next(key for key in keys if keys.count(key) > 1)
-        raise _RepeatedKeyError(f"the key {twice!r} is repeated")
+        twice = next(key for key, n in Counter(key for key, _ in pairs).items() if n > 1)
+        raise _RepeatedKeyError(f"the key {shortened(twice)!r} is repeated")
     return values
 
 
@@ -51,11 +54,22 @@ def _kind(value: Any) -> str:
         return "long"
     if type(value) is list:
         types = set(map(type, value)) - {type(None)}
-        if types <= {int} and all(abs(item or 0) <= _MAX_EXACT_INTEGER for item in value):
-            return "ints"
-        if float in types and types <= {int, float}:
-            return "floats"
+        has_long = int in types and any(
+            abs(item) > _MAX_EXACT_INTEGER for item in value if type(item) is int
+        )
+        if types <= {int, float} and not has_long:
+            return "floats" if float in types else "ints"
     return type(value).__name__
+
+
+def _is_too_deep(value: Any) -> bool:
+    """Tell whether lists and objects nest so deeply that spelling them would overflow the stack."""
+    level = [value]
+    for _ in range(_MAX_DEPTH):
+        items = (item for one in level for item in (one.values() if type(one) is dict else one))
+        if not (level := [item for item in items if type(item) in (list, dict)]):
+            return False
+    return True
 
 
 def _column(values: list[Any], kinds: set[str]) -> Any:
@@ -124,9 +138,14 @@ def _keyed_rows(rows: dict[str, dict[str, Any]]) -> list[Any]:
 def _named_rows(names: list[Any], rows: Iterable[Any], source: str) -> list[Any]:
     if len(set(map(str, names))) < len(names):
         raise ValueError(f"{source} has two columns of one name; rename or delete one.")
+    keys = list(map(str, names))
     try:
-        return [dict(zip(map(str, names), row, strict=True)) for row in rows]
-    except (ValueError, TypeError):
+        # A row that is no array is kept or refused later. Zipping would take its keys or letters.
+        return [
+            dict(zip(keys, row, strict=True)) if isinstance(row, list | tuple) else row
+            for row in rows
+        ]
+    except ValueError:
         raise ValueError(f"The columns of {source} are not equally long.") from None
 
 
@@ -138,8 +157,9 @@ def _document_rows(document: Any, expected: Collection[str], source: str) -> lis
         raise ValueError(f"{source} holds one JSON value, and not a table.")
     if isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):
         named = _named_rows(document["columns"], document["data"], source)
-        index = document.get("index")
-        if isinstance(index, list) and len(index) == len(set(map(str, index))) == len(named):
+        index: Any = document.get("index")
+        is_keyed = isinstance(index, list) and all(isinstance(row, dict) for row in named)
+        if is_keyed and len(index) == len(set(map(str, index))) == len(named):
             return _keyed_rows(dict(zip(map(str, index), named, strict=True)))
         return named
     values = list(document.values())
@@ -199,24 +219,32 @@ def _as_objects(rows: Rows, source: str) -> Iterator[tuple[int, dict[str, Any]]]
             raise ValueError(f"Row {number} of {source} is not {wanted}.")
 
 
-def _batches(rows: Callable[[], Rows], file_format: FileFormat, source: str) -> Iterator[Batch]:
+def _batches(rows: Callable[[], Rows], file_format: FileFormat, source: Source) -> Iterator[Batch]:
     kinds: dict[str, set[str]] = {}
     widest = 1
-    for _, row in _as_objects(rows(), source):  # A key may first appear in any row.
+    n_rows = 0
+    for number, row in _as_objects(rows(), source.name):  # A key may first appear in any row.
+        n_rows += 1
         n_values = len(kinds)
         for name, value in row.items():
             seen = kinds.setdefault(name, set())
             if value is not None:
-                seen.add(_kind(value))
+                seen.add(kind := _kind(value))
+                if kind in ("list", "dict") and _is_too_deep(value):
+                    raise ValueError(
+                        f"Row {number} of {source.name} nests more than {_MAX_DEPTH} levels deep, "
+                        "which is the limit; flatten it."
+                    )
             if type(value) is list:
                 n_values += len(value)
         widest = max(widest, n_values)
     if not kinds:
-        raise ValueError(f"{source} is empty.")
+        raise ValueError(f"{source.name} is empty.")
+    check_cell_count(source, n_rows, len(kinds))
     if any({"float", "str"} <= seen for seen in kinds.values()):
         file_format = file_format._replace(decimal=".")  # Those numbers become text, with a point.
     has_names = not isinstance(next(iter(rows()))[1], list)
-    objects = _as_objects(rows(), source)
+    objects = _as_objects(rows(), source.name)
     while block := list(islice(objects, min(BLOCK_ROWS, _BLOCK_VALUES // widest + 1))):
         columns = {
             name: _column([row.get(name) for _, row in block], column_kinds)
@@ -230,7 +258,7 @@ def read_json(source: Source, dialect: Dialect, expected: Collection[str]) -> It
     """Read JSON Lines a block at a time, or any other JSON whole."""
     if _is_json_lines(source):
         file_format = FileFormat("JSON Lines", source.encoding)
-        return _batches(partial(_line_rows, source), file_format, source.name)
+        return _batches(partial(_line_rows, source), file_format, source)
     rows = _document_rows(_load(source), expected, source.name)
     rows = _with_header(rows, dialect, expected, source.name)
-    return _batches(lambda: enumerate(rows, 1), FileFormat("JSON", source.encoding), source.name)
+    return _batches(lambda: enumerate(rows, 1), FileFormat("JSON", source.encoding), source)

@@ -11,11 +11,13 @@ from scipy import sparse
 
 from nearkin.io.batch import BLOCK_CHARACTERS, Batch
 from nearkin.io.dialect import Dialect, FileFormat
+from nearkin.io.guards import cause_of
 from nearkin.io.source import Source
 
 LABEL = "label"
 
-_NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
+# Digits must match in only one way, or a line that fails takes exponential time.
+_NUMBER = r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 _LABEL = rf"{_NUMBER}|(?:[A-Za-z][\w-]*|[0-9]+(?:,[0-9]+)+)(?=\s)"  # Or a word, or several labels.
 _LINE = re.compile(rf"(?:(?P<label>{_LABEL})(?:\s+|$))?(?:(?:qid|[0-9]+):{_NUMBER}(?:\s+|$))*")
 _TIMES = re.compile(r"\S+(?:\s+(?:[01]?[0-9]|2[0-4]):[0-5][0-9])+|\S+\s+[0-9]{1,2}:[0-5][0-9]")
@@ -70,7 +72,7 @@ def _matrix(rows: list[str], numbers: list[int], first_index: int, source: str) 
             _matrix(rows[:half], numbers[:half], first_index, source)
             _matrix(rows[half:], numbers[half:], first_index, source)
         raise ValueError(
-            f"Line {numbers[0]} of {source} is not in LIBSVM's format ({error})."
+            f"Line {numbers[0]} of {source} is not in LIBSVM's format ({cause_of(error)})."
         ) from None
 
 

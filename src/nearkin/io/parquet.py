@@ -11,6 +11,7 @@ from pyarrow import parquet
 
 from nearkin.io.batch import BLOCK_ROWS, Batch
 from nearkin.io.dialect import Dialect, FileFormat
+from nearkin.io.guards import refusing_damage
 from nearkin.io.source import Source
 
 _BLOCK_CELLS = 1 << 21
@@ -51,10 +52,13 @@ def _with_range_index(table: Any, first_row: int) -> Any:
     return table.replace_schema_metadata()
 
 
-def _file_tables(path: Path, keys: dict[str, str | None]) -> Iterator[Any]:
+def _file_tables(path: Path, keys: dict[str, str | None], source: Source) -> Iterator[Any]:
     """Yield a table with no rows, which has the schema, and then the rows."""
 
     def completed(table: Any, first_row: int) -> Any:
+        for column in table.columns:
+            if not pa.types.is_primitive(column.type) and not pa.types.is_decimal(column.type):
+                column.validate(full=True)  # Arrow does not check that the text it reads is UTF-8.
         table = _with_range_index(table, first_row)
         for name, value in keys.items():
             if name not in table.column_names:
@@ -62,7 +66,8 @@ def _file_tables(path: Path, keys: dict[str, str | None]) -> Iterator[Any]:
                 table = table.append_column(name, column)
         return table
 
-    with path.open("rb") as stream:
+    file_name = source.name if path == source.path else str(path)
+    with path.open("rb") as stream, refusing_damage(file_name, "a Parquet file"):
         # In nanoseconds, which are the default, an INT96 date after 2262 would overflow.
         file = parquet.ParquetFile(
             stream, buffer_size=_BUFFER_BYTES, pre_buffer=False, coerce_int96_timestamp_unit="us"
@@ -83,11 +88,11 @@ def read_parquet(source: Source, dialect: Dialect, expected: Collection[str]) ->
     else:
         files = {source.path: dict(dialect.partition_keys)}
         file_format = FileFormat("Parquet")
-    schemas = [next(_file_tables(path, keys)).schema for path, keys in files.items()]
+    schemas = [next(_file_tables(path, keys, source)).schema for path, keys in files.items()]
     schema = pa.unify_schemas(schemas, promote_options="permissive")
     n_rows = 0
     for path, keys in files.items():
-        for table in _file_tables(path, keys):
+        for table in _file_tables(path, keys, source):
             if table.schema != schema:
                 tables = [schema.empty_table(), table]
                 table = pa.concat_tables(tables, promote_options="permissive").cast(schema)

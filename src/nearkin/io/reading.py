@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import python_calamine
 from scipy import sparse
 
 from nearkin._utils.progress import as_job
@@ -17,6 +16,7 @@ from nearkin.io.arrays import read_array
 from nearkin.io.batch import Batch
 from nearkin.io.delimited import read_delimited
 from nearkin.io.dialect import Dialect, FileFormat
+from nearkin.io.guards import cause_of
 from nearkin.io.json_files import read_json
 from nearkin.io.libsvm import looks_like_libsvm, read_libsvm, with_width
 from nearkin.io.marks import find_text_marks
@@ -143,9 +143,9 @@ def read_batches(
                 f"{source.name} is not all text in {source.encoding} ({error}); save it as UTF-8, "
                 "or pass --encoding."
             ) from None
-        except (pa.ArrowException, python_calamine.CalamineError) as error:
+        except pa.ArrowException as error:
             raise ValueError(
-                f"{source.name} cannot be read as a {source.suffix} file: {error}"
+                f"{source.name} cannot be read as a {source.suffix} file: {cause_of(error)}"
             ) from None
 
 

@@ -20,6 +20,7 @@ DELIMITER_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\r?\n?', re.IGNORECASE)  # Excel
 _DELIMITERS = [",", ";", "\t", "|"]
 _SAMPLE_CHARACTERS = 1 << 14
 _LIST = re.compile(r"\[[-+.,0-9eE ]+\]|\{[-+.,0-9eE ]+\}")
+_LONG_WORD = re.compile(r"""([^\s,;|'"]{32})[^\s,;|'"]+""")
 
 
 def has_regular_quotes(text: str, delimiter: str, quote: str) -> bool:
@@ -57,11 +58,16 @@ def _even_delimiters(lines: list[str]) -> list[str]:
     return even
 
 
+def _below_titles(lines: list[str]) -> list[str]:
+    """Leave out comments, empty lines, and what stands above an early one, as a title may."""
+    gaps = [at for at, line in enumerate(lines[: min(10, len(lines) // 2)]) if not line.strip()]
+    lines = lines[max(gaps, default=0) :]
+    return [line for line in lines if line.strip() and not line.startswith("#")]
+
+
 def _is_aligned(lines: list[str], sniffed: str, quote: str, expected: Collection[str]) -> bool:
     """Tell whether spaces divide the lines into equally many cells, with numbers or names."""
-    gaps = [at for at, line in enumerate(lines[: min(10, len(lines) // 2)]) if not line.strip()]
-    lines = lines[max(gaps, default=0) :]  # What stands above an empty line may be a title.
-    lines = [line for line in lines if line.strip() and not line.startswith("#")]
+    lines = _below_titles(lines)
     rows = [split_at_spaces(line, quote) for line in lines]
     if not rows:
         return False
@@ -156,7 +162,9 @@ def sniff(source: Source, dialect: Dialect, expected: Collection[str]) -> tuple[
         delimiter = remembered.delimiter
 
     masked = [_LIST.sub("0", line) for line in lines]  # The commas of a vector are no delimiter.
-    candidates = [delimiter] if delimiter else _even_delimiters(masked) or _DELIMITERS
+    masked = [_LONG_WORD.sub(r"\1", line) for line in masked]  # The sniffer is quadratic in those.
+    candidates = [delimiter] if delimiter else _even_delimiters(masked)
+    candidates = candidates or _even_delimiters(_below_titles(masked)) or _DELIMITERS
     sniffed = clevercsv.Detector().detect("".join(masked), candidates, method="consistency")
     if delimiter is None:
         delimiter = sniffed.delimiter if sniffed else ""

@@ -16,6 +16,7 @@ from xlsxwriter.utility import xl_rowcol_to_cell
 from nearkin.io.batch import Batch
 from nearkin.io.dialect import Dialect, FileFormat
 from nearkin.io.grid import Block, find_layout, grid_batches, read_head
+from nearkin.io.guards import check_cell_count, refusing_damage
 from nearkin.io.header import Record
 from nearkin.io.source import Source
 from nearkin.tables.table import name_key, to_text
@@ -23,6 +24,7 @@ from nearkin.tables.table import name_key, to_text
 Range = tuple[tuple[int, int], tuple[int, int]]  # The row and column of its first and last cell.
 
 _MAX_EXACT_INTEGER = 2**53
+_FORMAT_NAME = "a workbook"
 _ODS_TABLE = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
 
 
@@ -34,8 +36,7 @@ def _cell_text(value: Any) -> str:
 
 def _records(rows: list[list[Any]]) -> Iterator[Record]:
     for number, row in enumerate(rows, 1):
-        cells = list(map(_cell_text, row))
-        yield number, cells if any(cells) else []
+        yield number, [] if row.count("") == len(row) else list(map(_cell_text, row))
 
 
 def _ods_merges(path: Path, sheet_name: str) -> list[Range]:
@@ -63,9 +64,10 @@ def _ods_merges(path: Path, sheet_name: str) -> list[Range]:
     return merges
 
 
-def _sheet_rows(sheet: CalamineSheet, merges: list[Range]) -> list[list[Any]]:
+def _sheet_rows(sheet: CalamineSheet, merges: list[Range], source: str) -> list[list[Any]]:
     """Give the cells from A1 on. A merged value fills its cells, unless it is a title."""
     rows: list[list[Any]] = sheet.to_python(skip_empty_area=False, preserve_errors=True)
+    n_unmerged = sum(map(len, rows))
     for (top, left), (bottom, right) in merges:
         if top >= len(rows) or left >= len(rows[top]):
             continue
@@ -73,7 +75,11 @@ def _sheet_rows(sheet: CalamineSheet, merges: list[Range]) -> list[list[Any]]:
         if right > left and isinstance(value, str) and rows[top].count("") >= len(rows[top]) - 1:
             continue
         for row in rows[top : bottom + 1]:
-            row[left : right + 1] = [value] * len(row[left : right + 1])
+            width = len(row[left : right + 1])
+            row[left : right + 1] = [value] * width
+            n_unmerged -= max(width, 1)
+        if n_unmerged < 0:
+            raise ValueError(f"{source} has merged cells that overlap; unmerge them.")
     return rows
 
 
@@ -82,15 +88,19 @@ def _choose_sheet(
 ) -> tuple[str, list[list[Any]]]:
     """Give the name and rows of the one sheet that has cells, or the most expected columns."""
     is_ods = source.suffix == ".ods"
-    with source.path.open("rb") as file:
+    with source.path.open("rb") as file, refusing_damage(source.name, _FORMAT_NAME):
         book = CalamineWorkbook.from_filelike(file)
     sheets = {}
     for name in book.sheet_names:
-        if dialect.sheet in (None, name):
+        if dialect.sheet not in (None, name):
+            continue
+        with refusing_damage(source.name, _FORMAT_NAME):
             sheet = book.get_sheet_by_name(name, load_merged_cells=not is_ods)
-            if sheet.height:
-                merges = _ods_merges(source.path, name) if is_ods else sheet.merged_cell_ranges
-                sheets[name] = _sheet_rows(sheet, merges or [])
+            if not sheet.height or sheet.end is None:
+                continue
+            merges = _ods_merges(source.path, name) if is_ods else sheet.merged_cell_ranges
+        check_cell_count(source, sheet.end[0] + 1, sheet.end[1] + 1)
+        sheets[name] = _sheet_rows(sheet, merges or [], source.name)
     names = list(sheets)
     if len(names) > 1:
         keys = set(map(name_key, expected))
@@ -164,7 +174,9 @@ def read_workbook(source: Source, dialect: Dialect, expected: Collection[str]) -
     """Read a whole sheet. A column of numbers stays numbers, and any other becomes text."""
     name, rows = _choose_sheet(source, dialect, expected)
     place = f"the sheet {name!r} of {source.name}"
-    if source.suffix == ".xlsx" and (cell := _uncalculated_formula(source.path, name)):
+    with refusing_damage(source.name, _FORMAT_NAME):
+        cell = _uncalculated_formula(source.path, name) if source.suffix == ".xlsx" else None
+    if cell:
         raise ValueError(
             f"The cell {cell} of {place} holds a formula with no stored value; open the workbook "
             "in a spreadsheet, recalculate it and save it."
@@ -172,8 +184,8 @@ def read_workbook(source: Source, dialect: Dialect, expected: Collection[str]) -
     head = read_head(_records(rows))
     layout = find_layout(head, dialect, expected, source.name)
     _refuse_errors(rows, head[layout.n_titles][0] - 1, place)
-    rest = Block.of([record for record in _records(rows) if record[0] > head[-1][0]])
-    file_format = FileFormat("a workbook", decimal=".", sheet=name)
+    rest = Block.of([one for one in _records(rows) if one[0] > head[-1][0]], layout.width)
+    file_format = FileFormat(_FORMAT_NAME, decimal=".", sheet=name)
     batches = list(grid_batches(layout, lambda: [rest], file_format, dialect, source.name))
     cells = pa.concat_tables(batch.cells for batch in batches)
     row_numbers = np.concatenate([batch.row_numbers for batch in batches])
