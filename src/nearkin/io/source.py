@@ -17,6 +17,8 @@ from typing import IO, Any, NamedTuple, TextIO
 
 import chardet
 
+from nearkin.tables.errors import shortened
+
 STANDARD_INPUT = Path("-")
 
 # A compressed file may expand to the larger of these.
@@ -174,7 +176,8 @@ def open_source(path: Path) -> Iterator[Source]:
         except PermissionError:
             raise
         except _ARCHIVE_ERRORS as error:
-            raise ValueError(f"{source.name} cannot be unpacked: {error}.") from None
+            cause = shortened(str(error), 200)
+            raise ValueError(f"{source.name} cannot be unpacked: {cause}.") from None
         if source.suffix in (*_DECOMPRESSORS, ".zip", ".tar"):
             raise ValueError(f"{source.name} holds an archive; unpack it, and name the table.")
         yield source
