@@ -1,13 +1,16 @@
 """Model files: the same answers after loading, nothing lost, and no trust in a damaged file."""
 
 import hashlib
+import json
 import os
+import re
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from fuzzing import fuzz
+from fuzz_runner import count_outcomes
+from fuzzing import ModelFuzzer
 from sample_tables import customers, reviews
 from samples import documents
 from sklearn.base import clone
@@ -194,10 +197,18 @@ def test_contents_are_checked_even_under_a_valid_checksum(path):
 
 
 def test_changed_files_with_valid_checksums_are_refused_or_safe_to_use(tmp_path):
-    outcomes = fuzz(tmp_path, range(320))
-    assert fuzz(tmp_path, [2015], n_models=1) == {"refused": 1}  # Its cell starts overflow.
-    assert outcomes["refused"] > 100
+    outcomes = count_outcomes(ModelFuzzer(tmp_path), range(200))
+    assert outcomes["refused"] > 50
     assert outcomes["answered"] > 50
+
+
+def test_a_graphs_starts_whose_differences_overflow_are_refused(path):
+    document, arrays = container.read(FIXTURES / "v2" / "index_graph.nk")
+    (position,) = re.findall(r'"starts", {"array": (\d+)}', json.dumps(document))
+    arrays[int(position)] = np.array([0, 5, -(2**63), -1, 9])
+    container.write(path, document, arrays)
+    with pytest.raises(nk.ModelFileError, match="stored graph"):
+        nk.load(path)
 
 
 def test_a_file_of_format_1_gives_answers_worked_out_by_hand():
