@@ -72,6 +72,11 @@ class Buckets:
     targets: Floats  # Values, or class numbers.
     overall: float  # The aggregate of all the rows.
 
+    def __post_init__(self) -> None:
+        """Refuse a count of tables that would size a huge array, as a damaged file's may."""
+        if not 0 < self.n_tables <= self.family.n_hashes:
+            raise ValueError("The stored tables do not fit the stored hash functions.")
+
     @classmethod
     def of(
         cls,
