@@ -202,6 +202,17 @@ def test_changed_files_with_valid_checksums_are_refused_or_safe_to_use(tmp_path)
     assert outcomes["answered"] > 50
 
 
+def test_a_size_far_beyond_the_file_is_refused(path):
+    document, arrays = container.read(FIXTURES / "v2" / "lsh_classifier.nk")
+    container.write(path, document, [np.empty((10**9, 0)), *arrays[1:]])
+    with pytest.raises(nk.ModelFileError, match="empty array"):
+        nk.load(path)
+    document["object"][1]["_buckets"]["object"][1]["n_tables"] = 10**9
+    container.write(path, document, arrays)
+    with pytest.raises(nk.ModelFileError, match="stored tables"):
+        nk.load(path)
+
+
 def test_a_graphs_starts_whose_differences_overflow_are_refused(path):
     document, arrays = container.read(FIXTURES / "v2" / "index_graph.nk")
     (position,) = re.findall(r'"starts", {"array": (\d+)}', json.dumps(document))

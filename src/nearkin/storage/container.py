@@ -23,6 +23,7 @@ _ALIGNMENT = 64
 _DIGEST_BYTES = 32
 _CHUNK_BYTES = 1 << 20
 _MIN_MAPPED_BYTES = 1 << 20
+_MAX_EMPTY_EXTENT = 1 << 24
 
 
 class ModelFileError(ValueError):
@@ -82,6 +83,9 @@ def _read_members(file: IO[bytes], start: int, end: int, mmap: bool) -> list[NDA
     while file.tell() < end:
         file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR)
         array = _read_member(file, end, mmap)
+        # An empty array takes no bytes whatever its shape, from which models size other arrays.
+        if math.prod(filter(None, array.shape)) > max(end, _MAX_EMPTY_EXTENT):
+            raise ValueError(f"an empty array has the shape {array.shape}")
         members.append(array.astype(array.dtype.newbyteorder("="), copy=False))
     return members
 
