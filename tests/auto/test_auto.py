@@ -3,6 +3,7 @@
 import copy
 import pickle
 import sys
+import tracemalloc
 from types import SimpleNamespace
 
 import numpy as np
@@ -301,6 +302,23 @@ def test_a_linear_fit_on_text_passes_over_the_sparse_embedding(cls):
     model = cls(aggregate="linear").fit(frame[:200], is_good[:200].astype(int))
     assert {one["aggregate"] for one in model.models_} == {"linear"}
     assert np.mean((model.predict(frame[200:]) > 0.5) == is_good[200:]) > 0.95
+
+
+def test_empty_columns_cost_a_fit_little():
+    rng = np.random.default_rng(0)
+    y = rng.integers(0, 3, 300)
+    columns = 10_000 * (rng.integers(0, 30, (300, 6)) + 20 * y[:, None]).ravel()
+    X = sparse.csr_array((np.ones(1800), columns, np.arange(301) * 6), (300, 2**20))
+    nk.AutoClassifier().fit(X[:, ::10_000], y)  # Compiles.
+    tracemalloc.start()
+    model = nk.AutoClassifier().fit(X[:200], y[:200])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 300e6
+    assert model.score(X[200:], y[200:]) > 0.9
+    X.resize((300, 2 * 10**9))
+    with pytest.raises(ValueError, match="2,000,000,000 columns"):
+        nk.AutoClassifier().fit(X, y)
 
 
 def test_a_sparse_matrix(tmp_path):

@@ -38,6 +38,9 @@ def stack_columns(
     return np.hstack(dense, dtype=dtype)
 
 
+_MAX_SPARSE_COLUMNS = 1 << 24  # A model stores coefficients for each, even if it is empty.
+
+
 class Features(NamedTuple):
     """Encoded rows."""
 
@@ -171,6 +174,11 @@ class Schema:
         if not isinstance(rows, Table):
             if kinds:
                 raise ValueError("kinds does not apply to a sparse matrix, which is read whole.")
+            if rows.shape[1] > _MAX_SPARSE_COLUMNS:
+                raise ValueError(
+                    f"The sparse rows have {rows.shape[1]:,} columns, and a learned distance takes "
+                    f"up to {_MAX_SPARSE_COLUMNS:,}. Drop the empty ones, or hash to fewer."
+                )
             return cls({}, {}, rows.shape[1], False)
         column_types = infer_column_types(rows, kinds, target, is_regression)
         encodings = {

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import sparse
 from sklearn.preprocessing import normalize
 
 from nearkin._utils.arrays import Floats, Floats32, Positions
@@ -23,6 +24,7 @@ _PRIOR_ROWS = 5  # A level's encoding is shrunk as if it had so many more rows o
 _MAX_ENCODED_TARGETS = 8
 _PENALTIES = 10.0 ** np.arange(0, 4.1, 0.5)
 _MAX_TARGETS_FOR_PENALTY = 3
+_MAX_WHOLE = 1 << 17  # Sparse columns that are fitted without a look at which are in use.
 
 # These scale the trend's features, and so set their penalties relative to a standardised number's.
 # Part of the model file format: the stored ridge coefficients are for features of these scales.
@@ -118,6 +120,27 @@ def _fit_target_encoding(codes: NDArray[np.int32], n_levels: int, targets: Float
     return encoding
 
 
+def _used_columns(part: Any) -> Positions | None:
+    """Give the columns that hold values, if those may be few, as with hashed features."""
+    is_wide = not isinstance(part, np.ndarray) and part.shape[1] > min(2 * part.nnz, _MAX_WHOLE) > 0
+    return np.unique(part.indices) if is_wide else None
+
+
+def _narrowed(part: Any, used: Positions | None) -> Any:
+    if used is None:
+        return part
+    columns = np.searchsorted(used, part.indices)
+    return sparse.csr_array((part.data, columns, part.indptr), (part.shape[0], len(used)))
+
+
+def _widened(coefficients: Floats32, used: Positions | None, n_columns: int) -> Floats32:
+    if used is None:
+        return np.ascontiguousarray(coefficients)
+    whole = np.zeros((n_columns, coefficients.shape[1]), np.float32)
+    whole[used] = coefficients
+    return whole
+
+
 def _fit_trends(
     parts: list[Any], targets: Floats32, masks: Masks, penalties: Floats
 ) -> list[Floats32]:
@@ -131,6 +154,7 @@ def _fit_trends(
 def choose_penalty(parts: list[Any], targets: Floats32, train_masks: Masks) -> float:
     """Give the trend's ridge penalty with the least cross-validated squared error."""
     targets = targets[:, :_MAX_TARGETS_FOR_PENALTY]
+    parts = [_narrowed(part, _used_columns(part)) for part in parts]
     errors = np.zeros(len(_PENALTIES))
     for is_train in train_masks:
         masks = np.tile(is_train, (len(_PENALTIES), 1))
@@ -145,7 +169,10 @@ def fit_supervised_features(
     features: Features, parts: list[Any], targets: Floats32, masks: Masks, penalty: float
 ) -> list[SupervisedFeatures]:
     """Fit the target encodings and the trend to the rows of each mask."""
-    side_by_side = _fit_trends(parts, targets, masks, np.full(len(masks), penalty))
+    used, widths = list(map(_used_columns, parts)), [part.shape[1] for part in parts]
+    side_by_side = _fit_trends(
+        list(map(_narrowed, parts, used)), targets, masks, np.full(len(masks), penalty)
+    )
     by_part = [np.split(coefficients, len(masks), axis=1) for coefficients in side_by_side]
     fitted = []
     for fit, mask in enumerate(masks):
@@ -153,6 +180,6 @@ def fit_supervised_features(
             _fit_target_encoding(codes[mask], n_levels, targets[mask])
             for codes, n_levels in zip(features.codes.T, features.n_levels, strict=True)
         ]
-        coefficients = [np.ascontiguousarray(by_fit[fit]) for by_fit in by_part]
+        coefficients = list(map(_widened, (by_fit[fit] for by_fit in by_part), used, widths))
         fitted.append(SupervisedFeatures(encodings, coefficients))
     return fitted
