@@ -61,9 +61,7 @@ def _fit(
     from nearkin.workflow.fitting import fit_file
 
     check_report(report, data, out)
-    fitted = fit_file(data, job, dialect)
-    if report is not None and fitted.file_format.first_index is not None:
-        raise ValueError("--report shows named columns, which a LIBSVM file does not have.")
+    fitted = fit_file(data, job._replace(has_report=report is not None), dialect)
     if out is not None:
         nearkin.save(fitted.model, out)
     if report is not None:

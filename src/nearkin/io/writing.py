@@ -29,7 +29,7 @@ _FORMULA = re.compile(r"(?!\s*[-+][-$€£]?[0-9.,\s]*(?:[eE][-+]?[0-9]+)?[%€]
 # For Arrow: text that `_FORMULA` need not judge, as it starts harmlessly or is a plain number.
 _HARMLESS = r"^(?:[^-+=@\s\pZ\pC]|-[0-9.]+$|$)"
 # Results that may be infinite, which JSON Lines shows as null.
-_UNBOUNDED_COLUMN = re.compile("(?:lower|upper|distance)(?:_new)*")
+_UNBOUNDED_COLUMN = re.compile("(?:lower|upper|distance)(?:_[0-9]+)?(?:_new)*")
 
 
 def _text(text: str) -> Any:

@@ -42,6 +42,7 @@ class Job(NamedTuple):
     arguments: Mapping[str, Any] = {}  # For the Auto model.
     class_arguments: Mapping[str, Any] = {}  # Those that only a classifier takes.
     is_scored: bool = True
+    has_report: bool = False
 
 
 class Fitted(NamedTuple):
@@ -114,6 +115,8 @@ def _check_other_columns(whole: Chunk, job: Job, target: str) -> None:
         raise ValueError(
             "--time, --group, --ignore and --kind name columns, which a LIBSVM file does not have."
         )
+    if whole.matrix is not None and job.has_report:
+        raise ValueError("--report shows named columns, which a LIBSVM file does not have.")
     if target in [table.column(name).name for name in named if name is not None]:
         raise ValueError(f"{target!r} is the target, so it cannot be named in another option too.")
 

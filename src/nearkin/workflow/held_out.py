@@ -10,6 +10,7 @@ from sklearn.base import clone
 from nearkin._utils.arrays import Positions
 from nearkin._utils.progress import tracked
 from nearkin.auto.classifier import AutoClassifier
+from nearkin.auto.folds import MAX_SAMPLE_ROWS
 from nearkin.auto.internals import AutoModel, ensemble_of, fit_for_familiar_rows
 from nearkin.auto.leave_one_out import CrossFitted
 from nearkin.auto.metric.embedding import LearnedEmbedding
@@ -20,7 +21,6 @@ from nearkin.tables.containers import take_rows
 _N_FOLDS = 3
 _MIN_ROWS_FOR_FOLDS = 15
 _MIN_ROWS_PER_COEFFICIENT = 10
-_MAX_TUNING_ROWS = 40_000  # A distance is learned from no more.
 
 
 class HeldOut(NamedTuple):
@@ -62,7 +62,7 @@ def _can_memorize(model: AutoModel, table: Any) -> bool:
     features = ensemble.schema.encode(take_rows(table, np.arange(1)))
     widths = [matrix.shape[1] for matrix in (features.numbers, *features.vectors)]
     n_coefficients = sum(widths) + sum(features.n_levels)
-    return bool(_MIN_ROWS_PER_COEFFICIENT * n_coefficients > min(table.shape[0], _MAX_TUNING_ROWS))
+    return bool(_MIN_ROWS_PER_COEFFICIENT * n_coefficients > min(table.shape[0], MAX_SAMPLE_ROWS))
 
 
 def held_out_models(model: AutoModel, table: Any, y: NDArray[Any]) -> list[HeldOut]:
