@@ -21,9 +21,9 @@ test-sklearn: $(VENV)/.has-test
 test-gpu: $(VENV)/.has-test $(VENV)/.has-test-gpu
 	$(RUN) -m pytest -q tests/algorithms/gpu_tests.py
 
-# On an Arm CPU if this is one, and otherwise some of the tests under QEMU. ALL=1 runs them all.
+# On an Arm CPU if this is one, and otherwise under QEMU.
 test-arm: $(VENV)/.has-test
-	ALL=$(ALL) .ci/test-arm $(RUN) $(VENV)/arm
+	.ci/test-arm $(RUN) $(VENV)/arm
 
 lint: $(VENV)/.has-lint
 	$(RUN) -m ruff check .

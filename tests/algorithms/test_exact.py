@@ -33,7 +33,9 @@ def searches():
     for (number, norm), stored_as, algorithm in product(enumerate(NORMS), DTYPES, ALGORITHMS):
         marks = []
         if stored_as == "float32" and algorithm != "ball_tree" and number < 5:
-            marks = [pytest.mark.simd]
+            # The other two filter sums are tried in one algorithm, as compiling each is slow.
+            is_repeated = number < 3 or algorithm == "kd_tree"
+            marks = [pytest.mark.simd if is_repeated else pytest.mark.boundscheck]
         elif stored_as == "float32" and number < 3:
             marks = [pytest.mark.boundscheck]
         name = "-".join([norm[0], *map(str, norm[1].values()), stored_as, algorithm])
@@ -81,9 +83,15 @@ def test_search_equals_the_oracle(metric, parameters, dtypes, algorithm):
             )
 
 
-@pytest.mark.simd
-@pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("metric", ["euclidean", "cosine", "manhattan", "inner_product"])
+def deep_searches():
+    """Give every metric and shape. Other instruction sets run each shape under one metric."""
+    metrics = ["euclidean", "cosine", "manhattan", "inner_product"]
+    for (row, metric), (column, shape) in product(enumerate(metrics), enumerate(SHAPES)):
+        marks = pytest.mark.simd if (row - column) % len(metrics) == 0 else pytest.mark.boundscheck
+        yield pytest.param(metric, shape, marks=marks)
+
+
+@pytest.mark.parametrize(("metric", "shape"), list(deep_searches()))
 def test_deep_trees_principal_axes_and_threads(metric, shape):
     rows, queries = rows_and_queries(np.random.default_rng(1), shape, 9001, 40, 67, np.float32)
     matrix = oracle.distances(queries, rows, metric)

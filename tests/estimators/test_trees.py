@@ -4,6 +4,7 @@ import pickle
 import tracemalloc
 
 import numpy as np
+import oracle
 import pandas as pd
 import pytest
 from scipy import sparse
@@ -25,12 +26,12 @@ def all_distances(queries, rows, metric):
 
 
 @pytest.mark.simd
-@pytest.mark.parametrize("metric", ["euclidean", "cityblock", "chebyshev"])
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan", "chebyshev"])
 def test_counts_include_a_row_at_exactly_the_radius(metric):
     rng = np.random.default_rng(1)
     for n_rows in 1, 32, 33, 513, 9000:  # Up to three levels of boxes.
         rows, queries = rng.normal(size=(n_rows, 3)), rng.normal(size=(30, 3))
-        distances = cdist(queries, rows, metric)
+        distances = oracle.distances(queries, rows, metric)
         radii = distances[np.arange(30), rng.integers(n_rows, size=30)]
         tree = nk.KDTree(rows, metric=metric)
         for own in radii, np.nextafter(radii, 0):

@@ -162,8 +162,8 @@ def test_edits_and_identical_rows(algorithm, only_prepared):
     np.testing.assert_array_equal(found, [distances, index.ids[positions]])
 
 
-@pytest.mark.simd
-@pytest.mark.parametrize("metric", ["euclidean", "manhattan"])
+@pytest.mark.boundscheck
+@pytest.mark.parametrize("metric", [pytest.param("euclidean", marks=pytest.mark.simd), "manhattan"])
 def test_a_graph_answers_alike_in_calls_of_any_size(metric, only_prepared):
     rows, queries = (
         part @ np.random.default_rng(1).normal(size=(10, 130))

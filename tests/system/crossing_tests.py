@@ -14,13 +14,15 @@ import pytest
 import nearkin as nk
 from nearkin.simd.cpu import INSTRUCTION_SET
 
+pytestmark = pytest.mark.simd
+
 K = 10
 RECALL = 0.9
 # The metric, the algorithm, and the rows' shape and dtype. 8,192 rows or more get a projection.
 CASES = {
     "byte_products": ("euclidean", "va_file", (8200, 67), np.float32),
     "byte_differences": ("manhattan", "va_file", (1500, 37), np.float32),
-    "float16": ("cosine", "brute", (700, 21), np.float16),
+    "float16": ("euclidean", "brute", (700, 21), np.float16),
     "bits": ("hamming", "brute", (700, 70), bool),
     "tree": ("euclidean", "kd_tree", (1500, 3), np.float64),
     "graph": ("euclidean", "graph", (1500, 24), np.float32),

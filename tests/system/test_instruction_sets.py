@@ -28,13 +28,16 @@ def run_python(arguments, environment):
 
 
 # A marker that is lost would shrink these runs without failing any test.
-MIN_TESTS = {"simd": 146, "byte_product": 15, "simd or boundscheck": 157}
+MIN_TESTS = {"simd": 173, "byte_product": 18, "simd or boundscheck": 232}
 
 
 def run_kernel_tests(environment, markers):
-    output = run_python(
-        ["-m", "pytest", "-qx", "-p", "no:cacheprovider", "-m", markers, "tests"], environment
-    )
+    marked = re.compile(rf"mark\.({markers.replace(' or ', '|')})")
+    # Collecting the other files would take as long as some of these runs.
+    tests = sorted(Path(__file__).parents[1].rglob("test_*.py"))
+    files = [path for path in tests if marked.search(path.read_text("utf-8"))]
+    arguments = ["-m", "pytest", "-qx", "-p", "no:cacheprovider", "-m", markers, *files]
+    output = run_python(arguments, environment)
     assert int(re.search(r"(\d+) passed", output)[1]) >= MIN_TESTS[markers]
 
 
