@@ -139,3 +139,8 @@ def test_floats_and_booleans_are_spelled_as_python_spells_them(tmp_path):
         for one, flag in zip(floats, flags, strict=True)
     ]
     assert (tmp_path / "out.csv").read_text().splitlines() == ["float,flag", *expected]
+
+
+def test_an_unbounded_interval_of_one_of_several_targets_is_null_in_json(tmp_path):
+    write_file([pa.table({"lower_0": [-np.inf], "upper_1": [np.inf]})], tmp_path / "out.jsonl")
+    assert json.loads((tmp_path / "out.jsonl").read_text()) == {"lower_0": None, "upper_1": None}
