@@ -33,4 +33,5 @@ def test_masks_and_far_clusters_whose_products_rule_nothing_out(n_rows, offset):
     index.remove(np.flatnonzero(rng.random(n_rows) < 0.4))
     matrix = oracle.distances(queries, rows[index.ids])
     for k in 1, 5, 70:
-        oracle.assert_nearest(index.search(queries, k), matrix, k, index.ids)
+        distances, ids = index.search(np.tile(queries, (16, 1)), k)  # Enough to filter few rows.
+        oracle.assert_nearest((distances[-100:], ids[-100:]), matrix, k, index.ids)

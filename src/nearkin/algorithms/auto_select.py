@@ -51,7 +51,7 @@ class _FewRows(FilteredScan):
         return KDTree(self._rows, self._params)
 
     def for_large_batches(self) -> Algorithm:
-        return self._tree if _is_narrow(self._rows, self._params) else self
+        return self._tree if _is_narrow(self._rows, self._params) else super().for_large_batches()
 
 
 def _tests_per_query(rows: Rows, n_sampled: int, params: BuildParams) -> float:

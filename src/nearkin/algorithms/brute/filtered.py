@@ -145,12 +145,18 @@ class FilteredScan(Algorithm):
 
     name = "brute"
 
-    def __init__(self, rows: Rows, params: BuildParams) -> None:
+    def __init__(self, rows: Rows, params: BuildParams, for_batches: bool = False) -> None:
         super().__init__(rows, params)
         self._unfiltered = UnfilteredScan(rows, params)
         self._n_panels = -(-len(rows) // PANEL_ROWS)
         self._panel_step = coprime_step(self._n_panels)
         self.min_block = max(TILE_QUERIES, _MIN_BLOCK_WORK // rows.size)
+        if len(rows) <= _MAX_UNFILTERED_ROWS and not for_batches:
+            self.find = self._unfiltered.find  # type: ignore[method-assign]
+
+    def for_large_batches(self) -> Algorithm:
+        is_small = len(self._rows) <= _MAX_UNFILTERED_ROWS
+        return FilteredScan(self._rows, self._params, for_batches=True) if is_small else self
 
     @cached_property
     def _scaler(self) -> Float32Scaler:
