@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 RUN := $(VENV)/bin/python
 
-.PHONY: demo test test-sklearn test-gpu test-arm lint bench docs figures clean
+.PHONY: demo test test-sklearn test-gpu test-x86 test-arm lint bench docs figures clean
 
 demo: $(VENV)/.has-nearkin
 	@$(RUN) -m nearkin demo
@@ -20,6 +20,10 @@ test-sklearn: $(VENV)/.has-test
 # On a GPU if there is one, and otherwise in Triton's interpreter.
 test-gpu: $(VENV)/.has-test $(VENV)/.has-test-gpu
 	$(RUN) -m pytest -q tests/algorithms/gpu_tests.py
+
+# The kernels' tests, compiled for each other x86 instruction set that this CPU runs.
+test-x86: $(VENV)/.has-test
+	$(RUN) -m pytest -q -n auto --dist load --maxschedchunk 1 tests/system/x86_tests.py
 
 # On an Arm CPU if this is one, and otherwise under QEMU.
 test-arm: $(VENV)/.has-test

@@ -10,6 +10,11 @@ os.environ["MPLBACKEND"] = "Agg"
 gc.set_threshold(100_000)  # Numba makes so many objects that collecting is an eighth of compiling.
 
 
+def pytest_collection_modifyitems(items):
+    """Start the longest test first, so that the other workers do not wait for it at the end."""
+    items.sort(key=lambda item: item.name != "test_with_bounds_checks")
+
+
 @pytest.fixture(autouse=True)
 def _close_figures():
     yield

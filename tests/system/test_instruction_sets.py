@@ -1,63 +1,10 @@
-"""The kernel tests again, for each instruction set that this CPU runs, and with bounds checks."""
-
-import os
-import re
-import subprocess
-import sys
-from pathlib import Path
+"""The choice of an instruction set, and the kernel tests again with bounds checks."""
 
 import pytest
 from llvmlite import binding
+from reruns import run_kernel_tests, run_python
 
-from nearkin.simd.cpu import INSTRUCTION_SET, IS_X86, X86_TARGETS, arm_instruction_set
-
-
-def run_python(arguments, environment):
-    root = Path(__file__).parents[2]
-    environment = os.environ | environment
-    result = subprocess.run(
-        [sys.executable, *arguments],
-        cwd=root,
-        env=environment,
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
-    return result.stdout
-
-
-# A marker that is lost would shrink these runs without failing any test.
-MIN_TESTS = {"simd": 173, "byte_product": 18, "simd or boundscheck": 232}
-
-
-def run_kernel_tests(environment, markers):
-    marked = re.compile(rf"mark\.({markers.replace(' or ', '|')})")
-    # Collecting the other files would take as long as some of these runs.
-    tests = sorted(Path(__file__).parents[1].rglob("test_*.py"))
-    files = [path for path in tests if marked.search(path.read_text("utf-8"))]
-    arguments = ["-m", "pytest", "-qx", "-p", "no:cacheprovider", "-m", markers, *files]
-    output = run_python(arguments, environment)
-    assert int(re.search(r"(\d+) passed", output)[1]) >= MIN_TESTS[markers]
-
-
-@pytest.mark.parametrize("form", X86_TARGETS)
-def test_each_instruction_set(form):
-    name, features = X86_TARGETS[form]
-    flags = [flag[1:] for flag in features.split(",")]
-    if not IS_X86 or not all(map(binding.get_host_cpu_features().get, flags)):
-        pytest.skip(f"this CPU cannot run {form}")
-    if form == INSTRUCTION_SET:
-        pytest.skip("the other tests run on this instruction set")
-    environment = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
-    assert (
-        run_python(
-            ["-c", "from nearkin.simd import cpu; print(cpu.INSTRUCTION_SET)"], environment
-        ).strip()
-        == form
-    )
-    # These two differ from the forms beside them in the byte product alone.
-    run_kernel_tests(environment, "byte_product" if form in ("avx2_vnni", "avx512") else "simd")
+from nearkin.simd.cpu import arm_instruction_set
 
 
 @pytest.mark.parametrize(
