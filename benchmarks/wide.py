@@ -68,6 +68,8 @@ def draw(rng: np.random.Generator) -> Case:
     data = rng.choice(_REAL + _SYNTHETIC)
     if data in ("tfidf", "names"):
         metric = rng.choice(["cosine", "euclidean", "manhattan"], p=[0.6, 0.2, 0.2])
+    if (method, metric) == ("outliers", "nan_euclidean"):  # scikit-learn refuses NaN there.
+        method = "search"
     if metric == "haversine":
         data = "places"
     if metric == "inner_product" or method == "graph":
