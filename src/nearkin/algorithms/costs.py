@@ -22,7 +22,7 @@ class Speeds(NamedTuple):
 # Those of x86 are fitted to timings, and those of NEON follow from llvm-mca's estimates.
 SPEEDS_OF = {
     "avx512_vnni": Speeds(24, 144, 72, 0.35, 7),
-    "avx512": Speeds(24, 64, 72, 0.35, 7),
+    "avx512": Speeds(24, 50, 72, 0.35, 7),
     "avx2_vnni": Speeds(13, 72, 48, 0.7, 12),
     "avx2": Speeds(13, 36, 48, 0.7, 12),
     "portable": Speeds(5.5, 12, 16, 1.4, 28),
