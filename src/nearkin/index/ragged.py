@@ -75,18 +75,21 @@ class RadiusResult(NamedTuple):
 
     def ids(self, rename: Callable[[Ids], NDArray[Any]] = np.asarray) -> NDArray[np.object_]:
         """Give an array of ids for each query."""
-        dtype = rename(np.empty(0, np.int64)).dtype
-        return self._split([rename(part.ids) for _, part in self.parts], dtype)
+        arrays = [rename(part.ids) for _, part in self.parts]
+        return self._split(arrays, (arrays[0] if arrays else rename(np.empty(0, np.int64))).dtype)
 
     def _split(self, arrays: list[NDArray[Any]], dtype: Any) -> NDArray[np.object_]:
         result = np.empty(self.n_queries, object)
         if not self.parts:
             result.fill(np.empty(0, dtype))
         for (positions, part), values in zip(self.parts, arrays, strict=True):
-            views: Iterable[Any] = (values[slice(*run)] for run in pairwise(part.starts.tolist()))
             if len(positions) >= _MIN_TABLE_QUERIES:
                 views = chain.from_iterable(_tables(part.starts, values))
-            result[positions] = np.fromiter(views, object, len(positions))
+                result[positions] = np.fromiter(views, object, len(positions))
+                continue
+            starts = part.starts.tolist()
+            for at, position in enumerate(positions.tolist()):
+                result[position] = values[starts[at] : starts[at + 1]]
         return result
 
     def joined(self) -> Ragged:

@@ -322,6 +322,8 @@ def _measure_all(
                     aligned = workspace.aligned
                     distance = measure_sparse_pair(metric, rows, row, queries, query, aligned)
                 collector.add(query, distance, row)
+                if not has_overlap and no_overlap_is_far:  # This row may have filled the result.
+                    passed &= collector.competitive_mask(query, 1.0, first)
                 slope, intercept = min_overlap(
                     postings, collector.worst_distances[query], size, margin
                 )
