@@ -36,11 +36,12 @@ def tighten_lists(  # type: ignore[no-untyped-def]
         scores = tl.load(kept_scores + at, mask=is_filled, other=float("inf"))
         bounds = (scores + tl.load(row_gaps + rows)).to(tl.int32, bitcast=True)
         # A radix select, one bit at a time: floats from 0 up order like their bits.
-        kth = tl.zeros((), tl.int32)
+        kth = 0
         for bit in range(31):
             trial = kth | 0x40000000 >> bit
             kth = tl.where(tl.sum((bounds < trial).to(tl.int32)) < k, trial, kth)
-        bound = (kth.to(tl.float32, bitcast=True) + tl.load(query_gaps + query)) * _WIDEN
+        kth_bound = kth.to(tl.float32, bitcast=True)  # type: ignore[attr-defined]
+        bound = (kth_bound + tl.load(query_gaps + query)) * _WIDEN
         limit = tl.minimum(bound, tl.load(limits + query))
         is_kept = (scores <= limit).to(tl.int32)
         to = query * CAPACITY + tl.cumsum(is_kept, 0) - 1
