@@ -19,6 +19,7 @@ class _UncalledKernel:
 
     def __init__(self, dispatcher: Any) -> None:
         self._dispatcher = dispatcher
+        self._numba_type_ = dispatcher._numba_type_  # So that other kernels can call it.
 
     def __call__(self, *arguments: Any) -> None:
         pass
