@@ -154,9 +154,12 @@ class FilteredScan(Algorithm):
         if len(rows) <= _MAX_UNFILTERED_ROWS and not for_batches:
             self.find = self._unfiltered.find  # type: ignore[method-assign]
 
+    @cached_property
+    def _for_batches(self) -> "FilteredScan":
+        return FilteredScan(self._rows, self._params, for_batches=True)
+
     def for_large_batches(self) -> Algorithm:
-        is_small = len(self._rows) <= _MAX_UNFILTERED_ROWS
-        return FilteredScan(self._rows, self._params, for_batches=True) if is_small else self
+        return self._for_batches if len(self._rows) <= _MAX_UNFILTERED_ROWS else self
 
     @cached_property
     def _scaler(self) -> Float32Scaler:
