@@ -130,7 +130,7 @@ class SoloSearch:
     @classmethod
     def prepare(cls, snapshot: Snapshot, by_id: bool) -> "SoloSearch | None":
         """Make one, if the snapshot has the steps."""
-        if not (snapshot.is_exact and snapshot.n_rows):
+        if snapshot.config.is_sparse or not (snapshot.is_exact and snapshot.n_rows):
             return None
         buffer = np.zeros((1, snapshot.config.n_features))
         # Memory that is never written costs nothing.
