@@ -16,6 +16,8 @@ MAX_VALUE = 1e300
 
 _COMPACT_DTYPES = frozenset(map(np.dtype, (np.float16, np.int8, np.uint8)))
 
+MAX_EXACT_INTEGER = 2.0**53  # A float64 may round an integer beyond this.
+
 
 def is_compact(dtype: np.dtype[Any]) -> bool:
     """Tell whether rows of a dtype are stored as they are, in fewer bytes than float32."""

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
+from nearkin._utils.arrays import MAX_EXACT_INTEGER
 from nearkin._utils.threads import blocks, run_each
 from nearkin.algorithms.collector import NO_ROW, Collector
 from nearkin.metrics.base import Metric
@@ -18,7 +19,6 @@ _MAX_SHORT_ROW = 64
 _FLOATS = np.float32, np.float64
 _MIN_VALUES = 1 << 16
 _BLOCK_ROWS = 1 << 13
-_MAX_ORDINARY = 2.0**53  # A larger value may be a rounded integer, or make distances overflow.
 
 
 @kernel
@@ -111,7 +111,7 @@ def canonicalize(matrix: CSRRows, n_columns: int, scratch: CSRRows, n_rows: int)
             last = np.int64(-1)
             for at in range(np.uint64(starts[row]), np.uint64(starts[row + 1])):
                 size = absolute(values[at])
-                is_unusual |= (columns[at] <= last) | (not (size > 0) & (size < _MAX_ORDINARY))
+                is_unusual |= (columns[at] <= last) | (not (size > 0) & (size < MAX_EXACT_INTEGER))
                 last = np.int64(columns[at])
             is_unusual |= last >= n_columns
         if not is_unusual:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nearkin.index.validation import MAX_EXACT_INTEGER
+from nearkin._utils.arrays import MAX_EXACT_INTEGER
 from nearkin.tables.cells import as_numbers
 from nearkin.tables.errors import AmbiguousCellError
 from nearkin.tables.kinds import infer_column_types

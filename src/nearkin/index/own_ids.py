@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Ids
+from nearkin._utils.arrays import MAX_EXACT_INTEGER, Ids
 from nearkin._utils.threads import ProcessLock
 from nearkin.index.frozen import FrozenIndex
 from nearkin.index.id_table import IdTable
-from nearkin.index.validation import MAX_EXACT_INTEGER
 
 Keys = NDArray[Any]  # Own ids or tags: int64, uint64, or objects that are text.
 

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Floats, Ids, read_only
+from nearkin._utils.arrays import MAX_EXACT_INTEGER, Floats, Ids, read_only
 from nearkin._utils.threads import blocks, thread_count
 from nearkin.algorithms.base import SearchRequest, SearchResult, Step
 from nearkin.algorithms.collector import MAX_SORTED_LIST, Collector, clear_collector
@@ -24,7 +24,6 @@ from nearkin.index.radius import SoloSearch, within
 from nearkin.index.ragged import RadiusResult
 from nearkin.index.snapshot import Snapshot
 from nearkin.index.ties import Neighborhoods, rank_distances
-from nearkin.index.validation import MAX_EXACT_INTEGER
 from nearkin.metrics.base import Queries
 from nearkin.simd.chain import Chain
 from nearkin.simd.compiler import kernel

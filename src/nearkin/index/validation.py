@@ -8,7 +8,14 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
-from nearkin._utils.arrays import MAX_VALUE, float_dtype, is_compact, read_only, stored_dtype
+from nearkin._utils.arrays import (
+    MAX_EXACT_INTEGER,
+    MAX_VALUE,
+    float_dtype,
+    is_compact,
+    read_only,
+    stored_dtype,
+)
 from nearkin._utils.threads import blocks, run_each
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.algorithms.devices import on_host
@@ -18,7 +25,6 @@ from nearkin.metrics.custom import PrecomputedSpace
 from nearkin.metrics.space import Space
 
 _BLOCK_VALUES = 1 << 17
-MAX_EXACT_INTEGER = 2.0**53
 _MAX_SPARSE = 2**31 - 1  # Rows, and columns.
 
 
