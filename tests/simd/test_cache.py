@@ -1,15 +1,23 @@
 """The compile cache: what its digest covers, and its fallback when Numba's internals change."""
 
+import ast
+import functools
+import re
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
 import numba
 import pytest
 from numba.core import caching
 
 import nearkin
+from nearkin.metrics import make_space
 from nearkin.simd import cache
 from nearkin.simd.compiler import kernel
+
+PACKAGE = Path(nearkin.__file__).parent
 
 
 def double(value):
@@ -30,24 +38,81 @@ def cache_hits():
     return len(compiled.stats.cache_hits)
 
 
-def test_the_digest_changes_with_every_source_file(tmp_path):
+def imported_at_top_level(module):
+    """List the modules of ours that a module imports, by its syntax tree."""
+    nodes, names = [ast.parse(Path(find_spec(module).origin).read_text("utf-8"))], set()
+    while nodes:
+        node = nodes.pop()
+        if isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{module} has a relative import"
+            names |= {node.module, *(f"{node.module}.{one.name}" for one in node.names)}
+        elif isinstance(node, ast.Import):
+            names |= {one.name for one in node.names} - {"nearkin"}  # Its names load lazily.
+        elif not isinstance(node, ast.FunctionDef) and not is_type_checking_block(node):
+            nodes += ast.iter_child_nodes(node)
+    return names & set(cache._SOURCES)
+
+
+def is_type_checking_block(node):
+    return isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
+
+
+def modules_with(pattern):
+    paths = [path for path in PACKAGE.rglob("*.py") if re.search(pattern, path.read_text("utf-8"))]
+    names = [".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts) for path in paths]
+    return {name.removesuffix(".__init__") for name in names}
+
+
+def modules_that_change_the_digest(module, argument_types=()):
+    key = (argument_types,)
+    before, changing = cache._digest(module, key), set()
+    for name, source in cache._SOURCES.items():
+        with mock.patch.dict(cache._SOURCES, {name: source._replace(digest=b"edited")}):
+            if cache._digest(module, key) != before:
+                changing.add(name)
+    return changing
+
+
+def test_an_edit_changes_the_hash_of_its_own_file(tmp_path):
     package = tmp_path / "nearkin"
-    shutil.copytree(
-        Path(nearkin.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__")
-    )
-    assert cache._environment_digest(package) == cache._ENVIRONMENT
-    sources = list(package.rglob("*.py"))
-    digests = {cache._ENVIRONMENT}
-    for path in sources:
+    shutil.copytree(PACKAGE, package, ignore=shutil.ignore_patterns("__pycache__"))
+    assert cache._read_sources(package) == cache._SOURCES
+    for path in package.rglob("*.py"):
         path.write_bytes(path.read_bytes() + b"\n")
-        digests.add(cache._environment_digest(package))
-    assert len(digests) == len(sources) + 1
+    edited = cache._read_sources(package)
+    assert set(edited) == modules_with("")
+    assert all(edited[name].digest != cache._SOURCES[name].digest for name in edited)
+
+
+def test_a_kernel_is_compiled_again_after_an_edit_to_any_module_that_it_can_reach():
+    imports = functools.cache(imported_at_top_level)
+    for module in modules_with(r"(?m)^@(kernel|record)"):
+        expected = {module}
+        while new := set().union(*map(imports, expected)) - expected:
+            expected |= new
+        assert modules_that_change_the_digest(module) == expected, module
+
+
+def test_a_kernel_is_compiled_again_after_an_edit_to_a_record_that_it_is_called_with():
+    metric = make_space("canberra", {}).metric
+    nested = numba.typeof((1, (metric, 2.0)))
+    assert type(metric).__module__ not in modules_that_change_the_digest("nearkin.simd.chain")
+    changing = modules_that_change_the_digest("nearkin.simd.chain", (nested,))
+    assert changing >= modules_that_change_the_digest(type(metric).__module__)
+
+
+def test_no_kernel_can_reach_the_command_line_or_an_estimator():
+    reached = cache._reachable_modules(modules_with(r"(?m)^@(kernel|record)"))
+    with_help = modules_with(r"help=|class \w+\(.*(BaseEstimator|ClassifierMixin|RegressorMixin)")
+    assert with_help
+    assert not reached & with_help
 
 
 def test_code_is_reused_until_the_digest_changes(cache_folder, monkeypatch):
     assert cache_hits() == 0
     assert cache_hits() == 1, "The cache does not work with this version of Numba."
-    monkeypatch.setattr(cache, "_ENVIRONMENT", b"edited")
+    edited = cache._SOURCES["nearkin.simd.lanes"]._replace(digest=b"edited")
+    monkeypatch.setitem(cache._SOURCES, "nearkin.simd.lanes", edited)
     assert cache_hits() == 0
 
 
