@@ -7,7 +7,7 @@ from sklearn import impute
 
 import nearkin as nk
 from nearkin.estimators.imputer_donors import Donors
-from nearkin.index.frozen import FrozenIndex
+from nearkin.index.core.frozen import FrozenIndex
 
 
 def with_gaps(rows, share, seed=0):

@@ -10,8 +10,8 @@ import pytest
 from scipy import sparse
 
 import nearkin as nk
-from nearkin.index import shared_filters
-from nearkin.index.frozen import FrozenIndex
+from nearkin.index.core.frozen import FrozenIndex
+from nearkin.index.filters import shared as shared_filters
 
 RNG = np.random.default_rng(0)
 ROWS = RNG.normal(size=(6000, 8))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nearkin as nk
-from nearkin.index.segment import Segment
+from nearkin.index.core.segment import Segment
 
 
 def test_adding_one_row_at_a_time_rebuilds_each_a_few_times(monkeypatch):

@@ -11,8 +11,8 @@ from samples import documents, rows_and_queries
 from scipy import sparse
 
 import nearkin as nk
-from nearkin.index import prepared
-from nearkin.index.snapshot import Snapshot
+from nearkin.index.core.snapshot import Snapshot
+from nearkin.index.search import prepared
 from nearkin.predict.training_set import TrainingSet
 
 SIZES = [1, 1, 2, 3, 1, 5, 6, 7, 8, 13, 3]  # Each tile shape, and buffers with stale queries.

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import nearkin as nk
-from nearkin.index.snapshot import _SIZE_RATIO
+from nearkin.index.core.snapshot import _SIZE_RATIO
 
 N_COLUMNS = 4096  # So wide that only a segment of up to 8 rows is merged for being small.
 

@@ -8,8 +8,8 @@ import pytest
 from samples import documents
 
 from nearkin.algorithms.config import SearchParams
-from nearkin.index.frozen import FrozenIndex
-from nearkin.index.ties import LeaveOneOutIds, Neighborhoods
+from nearkin.index.core.frozen import FrozenIndex
+from nearkin.index.search.ties import LeaveOneOutIds, Neighborhoods
 
 N_QUERIES = 12
 DATA = {

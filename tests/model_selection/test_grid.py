@@ -8,7 +8,7 @@ from sklearn import model_selection as splitters
 from sklearn.metrics import mean_squared_error, pairwise_distances
 
 import nearkin as nk
-from nearkin.index.snapshot import Snapshot
+from nearkin.index.core.snapshot import Snapshot
 
 
 def halving(distances):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from nearkin.index.ties import Neighborhoods
+from nearkin.index.search.ties import Neighborhoods
 from nearkin.predict.all_k import predict_many
 from nearkin.predict.class_weights import NO_CLASS_WEIGHTS, ClassWeights
 from nearkin.predict.neighbor_targets import NO_GROUPS, total_by_group

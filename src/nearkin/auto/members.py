@@ -15,7 +15,7 @@ from nearkin.auto.metric.embedding import Embedding
 from nearkin.estimators.base import training_set_of
 from nearkin.estimators.classifiers import KNeighborsClassifier
 from nearkin.estimators.regressors import KNeighborsRegressor
-from nearkin.index.ties import LeaveOneOutIds
+from nearkin.index.search.ties import LeaveOneOutIds
 from nearkin.predict.predict import PredictParams
 from nearkin.predict.shared_search import SharedSearch
 from nearkin.predict.training_set import TrainingSet

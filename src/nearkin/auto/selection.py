@@ -24,8 +24,8 @@ from nearkin.auto.metric.network import NetworkEmbedding
 from nearkin.auto.target_scaler import TargetScaler
 from nearkin.estimators.editing import condense, edit
 from nearkin.estimators.probabilities import rows_at_once
-from nearkin.index.frozen import FrozenIndex
-from nearkin.index.ties import LeaveOneOutIds
+from nearkin.index.core.frozen import FrozenIndex
+from nearkin.index.search.ties import LeaveOneOutIds
 from nearkin.predict.predict import PredictParams
 from nearkin.predict.training_set import TrainingSet
 from nearkin.predict.weights import Weighting

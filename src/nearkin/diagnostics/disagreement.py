@@ -11,7 +11,7 @@ from nearkin._utils.arrays import Floats
 from nearkin._utils.progress import tracked
 from nearkin.algorithms.config import SearchParams
 from nearkin.diagnostics.sample import Sample
-from nearkin.index.frozen import FrozenIndex
+from nearkin.index.core.frozen import FrozenIndex
 
 MIN_SUSPECT_Z_SCORE = 4.0
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import Floats, Positions
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.distributed.shard import Entries, Nearest, Within
-from nearkin.index.ties import Neighborhoods
+from nearkin.index.search.ties import Neighborhoods
 from nearkin.predict.all_k import predict_many
 from nearkin.predict.class_weights import NO_CLASS_WEIGHTS, ClassWeights
 from nearkin.predict.neighbor_targets import NO_GROUPS

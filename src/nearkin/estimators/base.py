@@ -25,8 +25,8 @@ from sklearn.utils.validation import validate_data
 from nearkin._utils.arrays import Floats, Ids
 from nearkin.algorithms.config import SearchParams, search_params_of
 from nearkin.estimators.trees import BinaryTree, rows_and_metric
-from nearkin.index.frozen import FrozenIndex
-from nearkin.index.ties import LeaveOneOutIds
+from nearkin.index.core.frozen import FrozenIndex
+from nearkin.index.search.ties import LeaveOneOutIds
 from nearkin.index.validation import check_count
 from nearkin.metrics import allows_nan
 from nearkin.predict.online import OnlineBuffer

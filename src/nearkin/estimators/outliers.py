@@ -21,7 +21,7 @@ from nearkin.estimators.base import (
 )
 from nearkin.estimators.docstrings import documented
 from nearkin.estimators.neighbors_mixins import KNeighborsMixin
-from nearkin.index.frozen import FrozenIndex
+from nearkin.index.core.frozen import FrozenIndex
 from nearkin.metrics import require_distance
 from nearkin.metrics.base import MAX_FLOAT
 from nearkin.predict.training_set import TrainingSet

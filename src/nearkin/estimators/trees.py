@@ -16,9 +16,9 @@ from nearkin.estimators.kernel_sums import (
     check_tolerances,
     checked_bandwidth,
 )
-from nearkin.index.frozen import FrozenIndex
+from nearkin.index.core.frozen import FrozenIndex
 from nearkin.index.index import freeze, unfreeze
-from nearkin.index.sums import RadiusSums
+from nearkin.index.search.sums import RadiusSums
 from nearkin.index.validation import check_count, checked_radii
 from nearkin.metrics import METRIC_NAMES, is_distance
 from nearkin.predict.targets import as_sample_weight

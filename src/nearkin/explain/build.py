@@ -11,7 +11,7 @@ from nearkin.explain.attribution import contributions, shared_columns
 from nearkin.explain.explanation import Explanation
 from nearkin.explain.neighbor_weights import NeighborWeights
 from nearkin.explain.novelty import FAR_OUT
-from nearkin.index.frozen import FrozenIndex
+from nearkin.index.core.frozen import FrozenIndex
 from nearkin.metrics.series import padded_to
 
 

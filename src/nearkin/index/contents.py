@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from nearkin._utils.arrays import Ids, read_only
-from nearkin.index.frozen import FrozenIndex
+from nearkin.index.core.frozen import FrozenIndex
+from nearkin.index.filters.shared import FilterCache
 from nearkin.index.own_ids import Keys, OwnIds, check_no_repeats, checked_keys
-from nearkin.index.shared_filters import FilterCache
 from nearkin.index.tags import Tags
 
 

@@ -19,10 +19,10 @@ from nearkin.index.column_names import (
     select_steps,
 )
 from nearkin.index.contents import Contents, checked_labels
-from nearkin.index.frozen import FrozenIndex
+from nearkin.index.core.frozen import FrozenIndex
+from nearkin.index.filters.shared import Filter
 from nearkin.index.one_row import as_matrix, as_series_matrix
 from nearkin.index.own_ids import IdDirectory, Keys, check_no_repeats, checked_keys, is_one_key
-from nearkin.index.shared_filters import Filter
 from nearkin.index.validation import check_count
 from nearkin.storage.objects import stored
 

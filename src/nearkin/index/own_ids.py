@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import MAX_EXACT_INTEGER, Ids
 from nearkin._utils.threads import ProcessLock
-from nearkin.index.frozen import FrozenIndex
+from nearkin.index.core.frozen import FrozenIndex
 from nearkin.index.id_table import IdTable
 
 Keys = NDArray[Any]  # Own ids or tags: int64, uint64, or objects that are text.

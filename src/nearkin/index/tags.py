@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from nearkin._utils.arrays import Ids, Positions, read_only
-from nearkin.index.frozen import FrozenIndex
+from nearkin.index.core.frozen import FrozenIndex
+from nearkin.index.filters.shared import Filter
 from nearkin.index.id_table import IdTable
 from nearkin.index.own_ids import Keys, check_same_kind, joint_dtype
-from nearkin.index.shared_filters import Filter
 
 UNKNOWN_TAG = -1
 _MAX_FILTERS = 4096

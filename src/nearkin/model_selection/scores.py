@@ -18,7 +18,7 @@ from nearkin._utils.arrays import Floats
 from nearkin._utils.threads import balanced_blocks, run_each
 from nearkin.estimators.predictors import NeighborsPredictor
 from nearkin.estimators.probabilities import predict_or_abstain
-from nearkin.index.ties import Neighborhoods
+from nearkin.index.search.ties import Neighborhoods
 from nearkin.predict.all_k import predict_many
 from nearkin.predict.classes import encode_labels
 from nearkin.predict.predict import PredictParams

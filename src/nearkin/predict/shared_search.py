@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nearkin._utils.arrays import Floats, Ids
-from nearkin.index.ties import LeaveOneOutIds, Neighborhoods
+from nearkin.index.search.ties import LeaveOneOutIds, Neighborhoods
 from nearkin.predict.all_k import predict_many
 from nearkin.predict.neighbors import NeighborBatch
 from nearkin.predict.predict import PredictParams, predict_probabilities, predict_values

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Ids, Positions
-from nearkin.index.frozen import FrozenIndex
+from nearkin.index.core.frozen import FrozenIndex
 from nearkin.index.id_table import IdTable
 from nearkin.index.index import freeze, unfreeze
-from nearkin.index.prepared import PreparedPool
-from nearkin.index.ties import LeaveOneOutIds, Neighborhoods
+from nearkin.index.search.prepared import PreparedPool
+from nearkin.index.search.ties import LeaveOneOutIds, Neighborhoods
 from nearkin.predict.class_weights import (
     NO_CLASS_WEIGHTS,
     ClassWeights,

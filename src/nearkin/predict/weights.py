@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from nearkin._utils.arrays import Floats
 from nearkin._utils.threads import blocks
 from nearkin.algorithms.batches import BATCH_RESULTS
-from nearkin.index.ties import Neighborhoods
+from nearkin.index.search.ties import Neighborhoods
 from nearkin.metrics import is_distance
 from nearkin.simd.compiler import inlined, kernel
 

@@ -15,8 +15,8 @@ from nearkin._utils.arrays import Floats, Ids, Positions
 from nearkin._utils.threads import blocks
 from nearkin.algorithms.batches import BATCH_RESULTS
 from nearkin.algorithms.collector import NO_ROW
-from nearkin.index.frozen import FrozenIndex
-from nearkin.index.snapshot import MAX_MASK_RATIO
+from nearkin.index.core.frozen import FrozenIndex
+from nearkin.index.core.snapshot import MAX_MASK_RATIO
 
 # Few values of k, since an approximate search calibrates each.
 _SIZES = np.array([2**power * factor for power in range(3, 30) for factor in (2, 3)])

@@ -9,8 +9,8 @@ from nearkin._utils.progress import as_job
 from nearkin.algorithms.base import Block, SearchRequest, run_query_blocks
 from nearkin.algorithms.batches import BATCH_RESULTS
 from nearkin.algorithms.collector import Collector
-from nearkin.index.duplicates import add_members
-from nearkin.index.snapshot import Snapshot
+from nearkin.index.core.duplicates import add_members
+from nearkin.index.core.snapshot import Snapshot
 from nearkin.index.validation import check_enough_distances
 
 

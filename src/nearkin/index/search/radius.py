@@ -13,9 +13,9 @@ from nearkin.algorithms.batches import BATCH_RESULTS, radius_batches
 from nearkin.algorithms.collector import Collector
 from nearkin.algorithms.rows import pick_rows
 from nearkin.algorithms.sorting import bucket_room, sort_found
-from nearkin.index.duplicates import NO_DUPLICATES, DuplicateGroups, group_of
-from nearkin.index.ragged import RadiusResult, Ragged, by_count
-from nearkin.index.snapshot import Snapshot
+from nearkin.index.core.duplicates import NO_DUPLICATES, DuplicateGroups, group_of
+from nearkin.index.core.snapshot import Snapshot
+from nearkin.index.search.ragged import RadiusResult, Ragged, by_count
 from nearkin.metrics.base import Queries
 from nearkin.simd.chain import Chain, run_listed
 from nearkin.simd.compiler import inlined, kernel

@@ -18,12 +18,12 @@ from nearkin.algorithms.base import SearchRequest, SearchResult, Step
 from nearkin.algorithms.collector import MAX_SORTED_LIST, Collector, clear_collector
 from nearkin.algorithms.recall.monitor import RecallMonitor
 from nearkin.algorithms.sparse_rows import CSRRows, canonicalize, empty_csr
-from nearkin.index.duplicates import NO_DUPLICATES, DuplicateGroups, add_members, mark_groups
-from nearkin.index.queries import nearest
-from nearkin.index.radius import SoloSearch, within
-from nearkin.index.ragged import RadiusResult
-from nearkin.index.snapshot import Snapshot
-from nearkin.index.ties import Neighborhoods, rank_distances
+from nearkin.index.core.duplicates import NO_DUPLICATES, DuplicateGroups, add_members, mark_groups
+from nearkin.index.core.snapshot import Snapshot
+from nearkin.index.search.nearest import nearest
+from nearkin.index.search.radius import SoloSearch, within
+from nearkin.index.search.ragged import RadiusResult
+from nearkin.index.search.ties import Neighborhoods, rank_distances
 from nearkin.metrics.base import Queries
 from nearkin.simd.chain import Chain
 from nearkin.simd.compiler import kernel

@@ -24,8 +24,8 @@ from nearkin.algorithms.config import IndexConfig
 from nearkin.algorithms.recall.calibration import BASE_EFFORT
 from nearkin.algorithms.rows import stack_rows
 from nearkin.algorithms.sparse_rows import CSRRows
-from nearkin.index.duplicates import DuplicateGroups
-from nearkin.index.segment import Segment
+from nearkin.index.core.duplicates import DuplicateGroups
+from nearkin.index.core.segment import Segment
 from nearkin.metrics.base import Queries, Rows
 from nearkin.metrics.custom import FunctionSpace
 from nearkin.metrics.series import padded_to

@@ -12,9 +12,9 @@ from nearkin.algorithms.brute.dtw_scan import measure_series_candidates
 from nearkin.algorithms.candidates import measure_candidates
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.algorithms.sparse_rows import CSRRows, measure_sparse_candidates
-from nearkin.index.duplicates import concatenated_ranges
-from nearkin.index.queries import nearest
-from nearkin.index.snapshot import Snapshot
+from nearkin.index.core.duplicates import concatenated_ranges
+from nearkin.index.core.snapshot import Snapshot
+from nearkin.index.search.nearest import nearest
 from nearkin.metrics.custom import FunctionSpace, PrecomputedSpace
 from nearkin.metrics.dtw import DTWSpace
 from nearkin.metrics.space import CorrelationSpace

@@ -12,7 +12,7 @@ from nearkin.algorithms.base import Algorithm
 from nearkin.algorithms.config import IndexConfig
 from nearkin.algorithms.rows import pick_rows
 from nearkin.algorithms.sorting import counting_sort
-from nearkin.index.duplicates import DuplicateGroups, find_duplicates
+from nearkin.index.core.duplicates import DuplicateGroups, find_duplicates
 from nearkin.metrics.base import Rows
 
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from nearkin._utils.arrays import Floats, Ids
 from nearkin._utils.threads import ProcessLock
-from nearkin.index.frozen import FrozenIndex
-from nearkin.index.query_filters import MIN_MASKED_SHARE, SameFilter, nearest_each
+from nearkin.index.core.frozen import FrozenIndex
+from nearkin.index.filters.per_query import MIN_MASKED_SHARE, SameFilter, nearest_each
 
 # Work is counted in queries of a batch. A call adds this, as it reads the rows for a few alone.
 _CALL_WORK = 128

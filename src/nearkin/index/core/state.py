@@ -11,7 +11,7 @@ import numpy as np
 from nearkin.algorithms.config import SEARCH_PARAM_NAMES, SearchParams
 from nearkin.algorithms.devices import why_unusable
 from nearkin.algorithms.rows import keep_columns
-from nearkin.index.snapshot import Snapshot
+from nearkin.index.core.snapshot import Snapshot
 from nearkin.index.validation import checked_ids
 
 

@@ -9,8 +9,8 @@ from nearkin._utils.arrays import Floats, Ids
 from nearkin._utils.progress import as_job
 from nearkin.algorithms.recall.calibration import BASE_EFFORT, EXACT_EFFORT
 from nearkin.algorithms.recall.monitor import MAX_SAMPLE, RecallMonitor
-from nearkin.index.prepared import Searches
-from nearkin.index.snapshot import Snapshot
+from nearkin.index.core.snapshot import Snapshot
+from nearkin.index.search.prepared import Searches
 
 _MAX_CALIBRATION_QUERIES = 2 * MAX_SAMPLE
 _MAX_EFFORTS = 16  # Whose prepared searches are kept.

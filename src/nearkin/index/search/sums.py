@@ -14,7 +14,7 @@ from nearkin.algorithms.kd_tree.algorithm import KDTree
 from nearkin.algorithms.kd_tree.build import KDTreeArrays, build_tree
 from nearkin.algorithms.sums.profiles import LISTED_LANES, TOPHAT, Profile, sum_listed
 from nearkin.algorithms.sums.tree import MAX_RADIUS, MIN_RADIUS, NORMS, TreeWeights, sum_in_tree
-from nearkin.index.frozen import FrozenIndex
+from nearkin.index.core.frozen import FrozenIndex
 from nearkin.metrics.embedded import EmbeddedSpace
 from nearkin.metrics.norms import p_norm
 

@@ -14,8 +14,8 @@ from nearkin._utils.arrays import Floats, Ids, Positions
 from nearkin.algorithms.base import SearchRequest, SearchResult
 from nearkin.algorithms.batches import BATCH_RESULTS, Find, radius_batches
 from nearkin.algorithms.collector import NO_ROW
-from nearkin.index.radius import EXPECTED_WITHIN
-from nearkin.index.snapshot import Snapshot
+from nearkin.index.core.snapshot import Snapshot
+from nearkin.index.search.radius import EXPECTED_WITHIN
 from nearkin.index.validation import check_enough_distances
 from nearkin.metrics.binary import Jaccard
 from nearkin.simd.compiler import inlined, kernel

@@ -13,15 +13,15 @@ from nearkin.algorithms.base import Step
 from nearkin.algorithms.config import SearchParams, check_search_params, configure
 from nearkin.algorithms.recall.calibration import EXACT_EFFORT
 from nearkin.algorithms.rows import is_on_disk
-from nearkin.index import queries as query
-from nearkin.index import state as stored_state
-from nearkin.index.duplicates import DuplicateGroups
-from nearkin.index.listed import nearest_listed
-from nearkin.index.monitored import MonitoredSearches, Monitors
-from nearkin.index.prepared import Searches, neighborhood_steps
-from nearkin.index.ragged import RadiusResult
-from nearkin.index.snapshot import Snapshot
-from nearkin.index.ties import (
+from nearkin.index.core import state as stored_state
+from nearkin.index.core.duplicates import DuplicateGroups
+from nearkin.index.core.snapshot import Snapshot
+from nearkin.index.filters.listed import nearest_listed
+from nearkin.index.search import nearest as query
+from nearkin.index.search.monitored import MonitoredSearches, Monitors
+from nearkin.index.search.prepared import Searches, neighborhood_steps
+from nearkin.index.search.ragged import RadiusResult
+from nearkin.index.search.ties import (
     LeaveOneOutIds,
     Neighborhoods,
     nearest_neighborhoods,

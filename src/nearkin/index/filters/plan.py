@@ -9,10 +9,10 @@ from scipy import sparse
 
 from nearkin._utils.arrays import Floats, Ids, Positions
 from nearkin.algorithms.collector import NO_ROW
-from nearkin.index.duplicates import concatenated_ranges
-from nearkin.index.frozen import FrozenIndex
-from nearkin.index.query_filters import QueryFilters, nearest_each
-from nearkin.index.shared_filters import Filter
+from nearkin.index.core.duplicates import concatenated_ranges
+from nearkin.index.core.frozen import FrozenIndex
+from nearkin.index.filters.per_query import QueryFilters, nearest_each
+from nearkin.index.filters.shared import Filter
 from nearkin.index.tags import Tags
 
 _MIN_SHARING_QUERIES = 16

@@ -1,0 +1,1 @@
+"""Searching only the rows that a call allows."""
