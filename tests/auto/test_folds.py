@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nearkin.auto.folds import make_cv_plan
+from nearkin.auto.tuning.folds import make_cv_plan
 
 N_ROWS = 90_000
 TIMES = np.random.default_rng(1).integers(0, 50, N_ROWS)

@@ -10,9 +10,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import norm
 
 import nearkin as nk
-from nearkin.auto.bounds import find_bounds
-from nearkin.auto.conformal import ConformalScores
-from nearkin.auto.spread import fit_exponents
+from nearkin.auto.uncertainty.bounds import find_bounds
+from nearkin.auto.uncertainty.conformal import ConformalScores
+from nearkin.auto.uncertainty.spread import fit_exponents
 
 TARGETS = {
     "counts": lambda x, rng: rng.poisson(np.exp(x - 1)),

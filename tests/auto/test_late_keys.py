@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import nearkin as nk
-from nearkin.auto import late_offsets
+from nearkin.auto.updates import late_offsets
 
 WORDS = np.array([f"word{number}" for number in range(40)])
 

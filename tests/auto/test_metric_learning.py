@@ -6,9 +6,9 @@ from scipy import sparse
 from scipy.special import softmax
 from sklearn.linear_model import Ridge
 
-from nearkin.auto.blending import HeldOutModels, Truth, greedy_ensemble_selection
 from nearkin.auto.metric.nca import RowBatch, loss_gradient
 from nearkin.auto.metric.ridge import fit_ridges
+from nearkin.auto.tuning.blending import HeldOutModels, Truth, greedy_ensemble_selection
 
 
 def plain_loss(left, right, log_mismatches, queries, references, p, running_mse):

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import nearkin as nk
-from nearkin.auto.conformal import ConformalScores
-from nearkin.auto.folds import make_cv_plan
+from nearkin.auto.tuning.folds import make_cv_plan
+from nearkin.auto.uncertainty.conformal import ConformalScores
 
 NAMES = np.array(["usual", "scarce", "rare"])
 

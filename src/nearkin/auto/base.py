@@ -11,12 +11,12 @@ from sklearn.utils import Tags
 
 from nearkin._utils.arrays import Floats
 from nearkin.algorithms.config import SearchParams, check_search_params
-from nearkin.auto.edits import add_rows, remove_rows
 from nearkin.auto.ensemble import Ensemble
 from nearkin.auto.members import PlainModel
 from nearkin.auto.queries import AutoQueries
-from nearkin.auto.selection import FixedParams
-from nearkin.auto.tuning import Tuner, TuningTargets
+from nearkin.auto.tuning.selection import FixedParams
+from nearkin.auto.tuning.tuner import Tuner, TuningTargets
+from nearkin.auto.updates.edits import add_rows, remove_rows
 from nearkin.estimators.base import check_optional_count, edit_lock
 from nearkin.index.validation import check_count
 from nearkin.metrics import make_space

@@ -10,12 +10,12 @@ from sklearn.base import ClassifierMixin
 
 from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.progress import as_job
-from nearkin.auto.conformal import check_coverage
 from nearkin.auto.docstrings import AUTO_ATTRIBUTES, AUTO_PARAMETERS
 from nearkin.auto.queries import Parts
-from nearkin.auto.selection import FixedParams
 from nearkin.auto.similarity import AutoWithDistance
-from nearkin.auto.tuning import TuningTargets
+from nearkin.auto.tuning.selection import FixedParams
+from nearkin.auto.tuning.tuner import TuningTargets
+from nearkin.auto.uncertainty.conformal import check_coverage
 from nearkin.estimators.base import training_set_of
 from nearkin.estimators.classifiers import KNeighborsClassifier
 from nearkin.estimators.docstrings import documented

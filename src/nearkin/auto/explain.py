@@ -14,7 +14,7 @@ from nearkin.auto.members import LOCAL_VARIANCE_PARAMS
 from nearkin.auto.metric.embedding import Embedding, IdentityEmbedding, LearnedEmbedding
 from nearkin.auto.metric.network import NetworkEmbedding
 from nearkin.auto.novelty import ensemble_remoteness, unfamiliar_cells
-from nearkin.auto.raw_rows import parsed_rows
+from nearkin.auto.updates.raw_rows import parsed_rows
 from nearkin.explain.attribution import contributions, scaled_to, shared_columns
 from nearkin.explain.build import build_explanation
 from nearkin.explain.explanation import Explanation

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Ids
 from nearkin.auto.allowed import EVERY_ROW, Allowed, AllowedSearch
-from nearkin.auto.cases import FAMILIAR
 from nearkin.auto.metric.embedding import Embedding
+from nearkin.auto.tuning.cases import FAMILIAR
 from nearkin.estimators.base import training_set_of
 from nearkin.estimators.classifiers import KNeighborsClassifier
 from nearkin.estimators.regressors import KNeighborsRegressor

@@ -11,11 +11,11 @@ from sklearn.utils import Tags
 from nearkin._utils.arrays import Floats
 from nearkin._utils.progress import as_job
 from nearkin.auto.attributes import with_ensemble
-from nearkin.auto.conformal import check_coverage
 from nearkin.auto.docstrings import AUTO_ATTRIBUTES, AUTO_PARAMETERS
 from nearkin.auto.similarity import AutoWithDistance
 from nearkin.auto.target_scaler import TargetScaler
-from nearkin.auto.tuning import TuningTargets
+from nearkin.auto.tuning.tuner import TuningTargets
+from nearkin.auto.uncertainty.conformal import check_coverage
 from nearkin.estimators.docstrings import documented
 from nearkin.estimators.regressors import KNeighborsRegressor
 from nearkin.predict.predict import REGRESSOR_AGGREGATES

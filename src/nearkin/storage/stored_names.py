@@ -290,14 +290,14 @@ _AUTO_PARTS = {
     ),
     "Archive": StoredClass(
         "record",
-        "nearkin.auto.raw_rows:RawRows",
+        "nearkin.auto.updates.raw_rows:RawRows",
         "names runs",
         defaults={"first_late_id": None, "n_pending": 0},
         renamed={"names": "column_names", "runs": "segments"},
     ),
     "Calibration": StoredClass(
         "record",
-        "nearkin.auto.conformal:ConformalScores",
+        "nearkin.auto.uncertainty.conformal:ConformalScores",
         "scores smoothing typical_variance isolations",
         defaults={
             "class_scores": {},

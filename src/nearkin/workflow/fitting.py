@@ -12,8 +12,8 @@ from sklearn.base import clone
 
 from nearkin.auto.classifier import AutoClassifier
 from nearkin.auto.internals import AutoModel, ensemble_of, record_file_format, record_source
-from nearkin.auto.raw_rows import parsed_rows
 from nearkin.auto.regressor import AutoRegressor
+from nearkin.auto.updates.raw_rows import parsed_rows
 from nearkin.io.dialect import Dialect, FileFormat
 from nearkin.io.reading import Chunk
 from nearkin.io.source import display_name

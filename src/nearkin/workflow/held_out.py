@@ -10,11 +10,11 @@ from sklearn.base import clone
 from nearkin._utils.arrays import Positions
 from nearkin._utils.progress import tracked
 from nearkin.auto.classifier import AutoClassifier
-from nearkin.auto.folds import MAX_SAMPLE_ROWS
 from nearkin.auto.internals import AutoModel, ensemble_of, fit_for_familiar_rows
 from nearkin.auto.leave_one_out import CrossFitted
 from nearkin.auto.metric.embedding import LearnedEmbedding
 from nearkin.auto.metric.network import NetworkEmbedding
+from nearkin.auto.tuning.folds import MAX_SAMPLE_ROWS
 from nearkin.diagnostics.sample import Sample
 from nearkin.tables.containers import take_rows
 

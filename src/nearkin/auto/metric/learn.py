@@ -7,7 +7,6 @@ import numpy as np
 
 from nearkin._utils.arrays import Floats, Floats32
 from nearkin._utils.threads import map_each
-from nearkin.auto.folds import N_INNER_FOLDS, CVPlan, Fold
 from nearkin.auto.metric.basis import PiecewiseLinearBasis
 from nearkin.auto.metric.embedding import (
     Embedding,
@@ -24,6 +23,7 @@ from nearkin.auto.metric.supervised import (
     trend_parts,
 )
 from nearkin.auto.metric.train_networks import suits_networks, train_networks
+from nearkin.auto.tuning.folds import N_INNER_FOLDS, CVPlan, Fold
 from nearkin.tables.schema import Features
 
 _N_STEPS = 240  # Over all the folds.

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import Floats, Floats32, Positions
 from nearkin._utils.progress import report
 from nearkin._utils.threads import map_each
-from nearkin.auto.folds import CVPlan
 from nearkin.auto.metric.basis import PiecewiseLinearBasis
 from nearkin.auto.metric.knots import fit_knots
 from nearkin.auto.metric.nca import REFERENCE_TILE, RowBatch, held_out_loss, loss_gradient
@@ -26,6 +25,7 @@ from nearkin.auto.metric.network import (
     look_up,
     table_positions,
 )
+from nearkin.auto.tuning.folds import CVPlan
 from nearkin.simd.compiler import kernel
 from nearkin.tables.schema import Features
 

@@ -8,20 +8,20 @@ import numpy as np
 from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.threads import blocks, map_each
 from nearkin.algorithms.config import SearchParams
-from nearkin.auto.blending import (
+from nearkin.auto.members import LOCAL_VARIANCE_PARAMS, shared_search
+from nearkin.auto.metric.embedding import Embedding
+from nearkin.auto.metric.learn import Candidate
+from nearkin.auto.metric.network import NetworkEmbedding
+from nearkin.auto.target_scaler import TargetScaler
+from nearkin.auto.tuning.blending import (
     HeldOutModels,
     Truth,
     costs,
     greedy_ensemble_selection,
     suits_brier_score,
 )
-from nearkin.auto.folds import CVPlan, Fold
-from nearkin.auto.grid import param_grid
-from nearkin.auto.members import LOCAL_VARIANCE_PARAMS, shared_search
-from nearkin.auto.metric.embedding import Embedding
-from nearkin.auto.metric.learn import Candidate
-from nearkin.auto.metric.network import NetworkEmbedding
-from nearkin.auto.target_scaler import TargetScaler
+from nearkin.auto.tuning.folds import CVPlan, Fold
+from nearkin.auto.tuning.grid import param_grid
 from nearkin.estimators.editing import condense, edit
 from nearkin.estimators.probabilities import rows_at_once
 from nearkin.index.core.frozen import FrozenIndex

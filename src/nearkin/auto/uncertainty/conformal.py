@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from scipy.optimize import minimize_scalar
 
 from nearkin._utils.arrays import Floats
-from nearkin.auto.bounds import UNBOUNDED, Bounds
-from nearkin.auto.horizon import NO_GROWTH, Growth
-from nearkin.auto.spread import NO_EXPONENTS, Exponents, log_factors, power_law
+from nearkin.auto.uncertainty.bounds import UNBOUNDED, Bounds
+from nearkin.auto.uncertainty.horizon import NO_GROWTH, Growth
+from nearkin.auto.uncertainty.spread import NO_EXPONENTS, Exponents, log_factors, power_law
 from nearkin.storage.objects import stored
 
 _RANK_TOLERANCE = 1e-9

@@ -11,10 +11,10 @@ import numpy as np
 
 from nearkin._utils.arrays import Floats
 from nearkin.auto.ensemble import Ensemble
-from nearkin.auto.erasure import layout_of
 from nearkin.auto.metric.embedding import IdentityEmbedding
 from nearkin.auto.metric.learn import Candidate
 from nearkin.auto.metric.network import NetworkEmbedding
+from nearkin.auto.updates.erasure import layout_of
 from nearkin.model_selection.row_keys import column_times
 from nearkin.tables.schema import Features
 

@@ -15,7 +15,7 @@ from nearkin.auto.members import EnsembleMember
 from nearkin.auto.metric.embedding import LearnedEmbedding
 from nearkin.auto.metric.network import NetworkEmbedding
 from nearkin.auto.metric.supervised import SupervisedFeatures
-from nearkin.auto.raw_rows import RawRows
+from nearkin.auto.updates.raw_rows import RawRows
 from nearkin.tables.encodings import (
     CategoryEncoding,
     Encoding,

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nearkin._utils.arrays import Floats, Positions
-from nearkin.auto.cases import FAMILIAR, LATER, NEW_GROUP, cases_of
-from nearkin.auto.selection import TuningData
+from nearkin.auto.tuning.cases import FAMILIAR, LATER, NEW_GROUP, cases_of
+from nearkin.auto.tuning.selection import TuningData
 from nearkin.model_selection.row_keys import (
     column_groups,
     column_of_times,

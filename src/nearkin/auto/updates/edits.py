@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from nearkin._utils.arrays import Floats, Ids
-from nearkin.auto.bounds import bounds_allowing
 from nearkin.auto.ensemble import Ensemble
-from nearkin.auto.erasure import with_counted_rows, without_unused_keys
-from nearkin.auto.late_offsets import with_late_keys
-from nearkin.auto.time_span import with_time_range
+from nearkin.auto.uncertainty.bounds import bounds_allowing
+from nearkin.auto.updates.erasure import with_counted_rows, without_unused_keys
+from nearkin.auto.updates.late_offsets import with_late_keys
+from nearkin.auto.updates.time_span import with_time_range
 
 
 def add_rows(

@@ -10,35 +10,35 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.blas import single_threaded_blas
 from nearkin._utils.progress import as_job
-from nearkin.auto.bounds import UNBOUNDED, Bounds
-from nearkin.auto.calibration import (
-    Lookahead,
-    calibrate_classifier,
-    calibrate_regressor,
-    held_out_bounds,
-)
-from nearkin.auto.cases import FAMILIAR
-from nearkin.auto.column_order import in_content_order
-from nearkin.auto.conformal import ConformalScores
-from nearkin.auto.edits import drop_rejected_rows
 from nearkin.auto.ensemble import Ensemble
-from nearkin.auto.extrapolation import fit_slopes
-from nearkin.auto.folds import CVPlan, make_cv_plan
-from nearkin.auto.hold_outs import HoldOut, found_hold_outs, given_hold_outs
 from nearkin.auto.long_integers import check_long_integers
 from nearkin.auto.members import EnsembleMember, PlainModel
 from nearkin.auto.metric.learn import Candidate, learn_candidates
-from nearkin.auto.raw_rows import RawRows
-from nearkin.auto.selection import (
+from nearkin.auto.target_scaler import TargetScaler
+from nearkin.auto.tuning.cases import FAMILIAR
+from nearkin.auto.tuning.column_order import in_content_order
+from nearkin.auto.tuning.folds import CVPlan, make_cv_plan
+from nearkin.auto.tuning.hold_outs import HoldOut, found_hold_outs, given_hold_outs
+from nearkin.auto.tuning.selection import (
     FixedParams,
     Selection,
     TuningData,
     calibration_votes,
     select_ensemble,
 )
-from nearkin.auto.target_scaler import TargetScaler
-from nearkin.auto.time_span import with_time_coordinate
-from nearkin.auto.unused_column import with_constant_column, without_levels
+from nearkin.auto.tuning.unused_column import with_constant_column, without_levels
+from nearkin.auto.uncertainty.bounds import UNBOUNDED, Bounds
+from nearkin.auto.uncertainty.calibration import (
+    Lookahead,
+    calibrate_classifier,
+    calibrate_regressor,
+    held_out_bounds,
+)
+from nearkin.auto.uncertainty.conformal import ConformalScores
+from nearkin.auto.uncertainty.extrapolation import fit_slopes
+from nearkin.auto.updates.edits import drop_rejected_rows
+from nearkin.auto.updates.raw_rows import RawRows
+from nearkin.auto.updates.time_span import with_time_coordinate
 from nearkin.index.index import Index
 from nearkin.model_selection.splits import group_numbers, time_numbers
 from nearkin.model_selection.structure import Structure
