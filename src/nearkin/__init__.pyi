@@ -7,25 +7,27 @@ from .auto.components_analysis import (
 )
 from .auto.regressor import AutoRegressor as AutoRegressor
 from .estimators.centroids import NearestCentroid as NearestCentroid
-from .estimators.classifiers import KNeighborsClassifier as KNeighborsClassifier
-from .estimators.classifiers import RadiusNeighborsClassifier as RadiusNeighborsClassifier
 from .estimators.density import KernelDensity as KernelDensity
-from .estimators.editing import condense as condense
-from .estimators.editing import edit as edit
-from .estimators.graphs import sort_graph_by_row_values as sort_graph_by_row_values
-from .estimators.imputer import KNNImputer as KNNImputer
+from .estimators.impute.imputer import KNNImputer as KNNImputer
 from .estimators.lsh import LSHClassifier as LSHClassifier
 from .estimators.lsh import LSHRegressor as LSHRegressor
-from .estimators.outliers import LocalOutlierFactor as LocalOutlierFactor
-from .estimators.regressors import KNeighborsRegressor as KNeighborsRegressor
-from .estimators.regressors import RadiusNeighborsRegressor as RadiusNeighborsRegressor
-from .estimators.transformers import KNeighborsTransformer as KNeighborsTransformer
-from .estimators.transformers import RadiusNeighborsTransformer as RadiusNeighborsTransformer
+from .estimators.neighbors.classifiers import KNeighborsClassifier as KNeighborsClassifier
+from .estimators.neighbors.classifiers import RadiusNeighborsClassifier as RadiusNeighborsClassifier
+from .estimators.neighbors.editing import condense as condense
+from .estimators.neighbors.editing import edit as edit
+from .estimators.neighbors.graphs import sort_graph_by_row_values as sort_graph_by_row_values
+from .estimators.neighbors.outliers import LocalOutlierFactor as LocalOutlierFactor
+from .estimators.neighbors.regressors import KNeighborsRegressor as KNeighborsRegressor
+from .estimators.neighbors.regressors import RadiusNeighborsRegressor as RadiusNeighborsRegressor
+from .estimators.neighbors.transformers import KNeighborsTransformer as KNeighborsTransformer
+from .estimators.neighbors.transformers import (
+    RadiusNeighborsTransformer as RadiusNeighborsTransformer,
+)
+from .estimators.neighbors.unsupervised import NearestNeighbors as NearestNeighbors
+from .estimators.neighbors.unsupervised import kneighbors_graph as kneighbors_graph
+from .estimators.neighbors.unsupervised import radius_neighbors_graph as radius_neighbors_graph
 from .estimators.trees import BallTree as BallTree
 from .estimators.trees import KDTree as KDTree
-from .estimators.unsupervised import NearestNeighbors as NearestNeighbors
-from .estimators.unsupervised import kneighbors_graph as kneighbors_graph
-from .estimators.unsupervised import radius_neighbors_graph as radius_neighbors_graph
 from .explain.explanation import Explanation as Explanation
 from .index.index import Index as Index
 from .joining.join import join as join

@@ -6,7 +6,7 @@ import pytest
 from sklearn import impute
 
 import nearkin as nk
-from nearkin.estimators.imputer_donors import Donors
+from nearkin.estimators.impute.donors import Donors
 from nearkin.index.core.frozen import FrozenIndex
 
 

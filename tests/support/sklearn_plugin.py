@@ -8,7 +8,7 @@ import sklearn.manifold  # Cluster and manifold must keep the classes whose priv
 import sklearn.neighbors
 
 import nearkin
-from nearkin.estimators.neighbors_mixins import KNeighborsMixin
+from nearkin.estimators.neighbors.mixins import KNeighborsMixin
 
 _THEIR_CODE = "runs none of nearkin's code"
 _THEIR_WORDS = "expects scikit-learn's wording of an error"

@@ -17,7 +17,7 @@ from nearkin.auto.queries import AutoQueries
 from nearkin.auto.tuning.selection import FixedParams
 from nearkin.auto.tuning.tuner import Tuner, TuningTargets
 from nearkin.auto.updates.edits import add_rows, remove_rows
-from nearkin.estimators.base import check_optional_count, edit_lock
+from nearkin.estimators.neighbors.base import check_optional_count, edit_lock
 from nearkin.index.validation import check_count
 from nearkin.metrics import make_space
 from nearkin.metrics.space import NormSpace

@@ -16,9 +16,9 @@ from nearkin.auto.similarity import AutoWithDistance
 from nearkin.auto.tuning.selection import FixedParams
 from nearkin.auto.tuning.tuner import TuningTargets
 from nearkin.auto.uncertainty.conformal import check_coverage
-from nearkin.estimators.base import training_set_of
-from nearkin.estimators.classifiers import KNeighborsClassifier
 from nearkin.estimators.docstrings import documented
+from nearkin.estimators.neighbors.base import training_set_of
+from nearkin.estimators.neighbors.classifiers import KNeighborsClassifier
 from nearkin.estimators.probabilities import predict_or_abstain
 from nearkin.predict.predict import CLASSIFIER_AGGREGATES
 from nearkin.predict.scoring import accuracy

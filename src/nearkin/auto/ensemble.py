@@ -21,7 +21,7 @@ from nearkin.auto.uncertainty.conformal import ConformalScores, smooth
 from nearkin.auto.uncertainty.extrapolation import linear_shifts, widened_by_trend
 from nearkin.auto.uncertainty.horizon import growth_factors
 from nearkin.auto.updates.raw_rows import RawRows
-from nearkin.estimators.base import training_set_of
+from nearkin.estimators.neighbors.base import training_set_of
 from nearkin.estimators.probabilities import rows_at_once
 from nearkin.model_selection.row_keys import GROUP_ENCODINGS, TIME_ENCODINGS, ordered_columns
 from nearkin.model_selection.structure import Structure

@@ -28,7 +28,7 @@ from nearkin.auto.metric.supervised import (
     trend_parts,
 )
 from nearkin.auto.tuning.folds import MAX_SAMPLE_ROWS
-from nearkin.estimators.base import with_moved_rows
+from nearkin.estimators.neighbors.base import with_moved_rows
 from nearkin.tables.schema import Features, Schema, as_rows
 from nearkin.tables.table import Table
 

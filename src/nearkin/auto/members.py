@@ -12,9 +12,9 @@ from nearkin._utils.arrays import Floats, Ids
 from nearkin.auto.allowed import EVERY_ROW, Allowed, AllowedSearch
 from nearkin.auto.metric.embedding import Embedding
 from nearkin.auto.tuning.cases import FAMILIAR
-from nearkin.estimators.base import training_set_of
-from nearkin.estimators.classifiers import KNeighborsClassifier
-from nearkin.estimators.regressors import KNeighborsRegressor
+from nearkin.estimators.neighbors.base import training_set_of
+from nearkin.estimators.neighbors.classifiers import KNeighborsClassifier
+from nearkin.estimators.neighbors.regressors import KNeighborsRegressor
 from nearkin.index.search.ties import LeaveOneOutIds
 from nearkin.predict.predict import PredictParams
 from nearkin.predict.shared_search import SharedSearch

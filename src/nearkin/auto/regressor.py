@@ -17,7 +17,7 @@ from nearkin.auto.target_scaler import TargetScaler
 from nearkin.auto.tuning.tuner import TuningTargets
 from nearkin.auto.uncertainty.conformal import check_coverage
 from nearkin.estimators.docstrings import documented
-from nearkin.estimators.regressors import KNeighborsRegressor
+from nearkin.estimators.neighbors.regressors import KNeighborsRegressor
 from nearkin.predict.predict import REGRESSOR_AGGREGATES
 from nearkin.predict.targets import as_number_targets, single_output
 from nearkin.storage.objects import stored

@@ -11,7 +11,7 @@ from nearkin._utils.progress import as_job
 from nearkin._utils.threads import blocks
 from nearkin.algorithms.collector import MAX_SORTED_LIST
 from nearkin.diagnostics.sample import MAX_QUERIES, Sample
-from nearkin.estimators.unsupervised import NearestNeighbors
+from nearkin.estimators.neighbors.unsupervised import NearestNeighbors
 from nearkin.index.index import Index
 from nearkin.index.validation import check_count
 from nearkin.metrics import require_distance

@@ -11,7 +11,7 @@ from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.progress import as_job
 from nearkin.diagnostics.disagreement import MIN_SUSPECT_Z_SCORE, neighbor_residuals, neighbor_votes
 from nearkin.diagnostics.sample import Sample
-from nearkin.estimators.outliers import LocalOutlierFactor
+from nearkin.estimators.neighbors.outliers import LocalOutlierFactor
 from nearkin.index.validation import check_count
 from nearkin.storage.objects import stored
 

@@ -17,7 +17,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from nearkin._utils.arrays import Floats
 from nearkin._utils.threads import check_n_jobs
 from nearkin.algorithms.sparse_rows import canonical_csr
-from nearkin.estimators.classifiers import KNeighborsClassifier
+from nearkin.estimators.neighbors.classifiers import KNeighborsClassifier
 from nearkin.predict.targets import as_label_targets, single_output
 from nearkin.storage.objects import stored
 

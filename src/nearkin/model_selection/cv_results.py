@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from scipy.stats import rankdata
 
 from nearkin._utils.arrays import Floats, Positions
-from nearkin.estimators.base import training_set_of
-from nearkin.estimators.predictors import NeighborsPredictor
+from nearkin.estimators.neighbors.base import training_set_of
+from nearkin.estimators.neighbors.predictors import NeighborsPredictor
 from nearkin.model_selection.scores import score_all
 from nearkin.model_selection.splits import Split
 from nearkin.predict.predict import PredictParams

@@ -16,12 +16,12 @@ from sklearn.utils.validation import check_is_fitted
 
 from nearkin._utils.progress import as_job
 from nearkin.algorithms.config import SearchParams
-from nearkin.estimators.classifiers import KNeighborsClassifier
 from nearkin.estimators.docstrings import documented
-from nearkin.estimators.predictors import NeighborsPredictor
+from nearkin.estimators.neighbors.classifiers import KNeighborsClassifier
+from nearkin.estimators.neighbors.predictors import NeighborsPredictor
+from nearkin.estimators.neighbors.regressors import KNeighborsRegressor
 from nearkin.estimators.probabilities import predict_or_abstain
 from nearkin.estimators.protocols import TrainingData, training_data_of
-from nearkin.estimators.regressors import KNeighborsRegressor
 from nearkin.estimators.trees import BinaryTree
 from nearkin.explain.explanation import Explanations
 from nearkin.index.validation import check_count

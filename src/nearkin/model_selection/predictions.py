@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from sklearn.base import BaseEstimator
 
 from nearkin._utils.arrays import Floats, Positions
-from nearkin.estimators.classifiers import predicts_argmax
+from nearkin.estimators.neighbors.classifiers import predicts_argmax
 from nearkin.estimators.probabilities import probability_blocks
 from nearkin.model_selection.probability_store import (
     ConstantProbabilities,

@@ -16,7 +16,7 @@ from sklearn.utils import Tags, get_tags
 
 from nearkin._utils.arrays import Floats
 from nearkin._utils.threads import balanced_blocks, run_each
-from nearkin.estimators.predictors import NeighborsPredictor
+from nearkin.estimators.neighbors.predictors import NeighborsPredictor
 from nearkin.estimators.probabilities import predict_or_abstain
 from nearkin.index.search.ties import Neighborhoods
 from nearkin.predict.all_k import predict_many

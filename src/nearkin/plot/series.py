@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 
-from nearkin.estimators.base import training_set_of
-from nearkin.estimators.predictors import NeighborsPredictor
+from nearkin.estimators.neighbors.base import training_set_of
+from nearkin.estimators.neighbors.predictors import NeighborsPredictor
 from nearkin.index.one_row import as_series_matrix
 from nearkin.metrics.dtw import DTWSpace
 from nearkin.metrics.series import without_padding

@@ -17,9 +17,9 @@ from nearkin._utils.hashes import content_hashes
 from nearkin._utils.progress import as_job
 from nearkin.algorithms.config import check_algorithm
 from nearkin.algorithms.lsh.fitting import fit_family
-from nearkin.estimators.classifiers import KNeighborsClassifier
+from nearkin.estimators.neighbors.classifiers import KNeighborsClassifier
+from nearkin.estimators.neighbors.regressors import KNeighborsRegressor
 from nearkin.estimators.protocols import training_data_of
-from nearkin.estimators.regressors import KNeighborsRegressor
 from nearkin.index.index import Index
 from nearkin.metrics import make_space
 from nearkin.plot.plane import Plane, principal_plane

@@ -102,32 +102,34 @@ def _estimator(path: str, keys: str, fitted: str) -> StoredClass:
 
 ESTIMATORS = {
     "KNeighborsClassifier": _neighbors(
-        "nearkin.estimators.classifiers:KNeighborsClassifier",
+        "nearkin.estimators.neighbors.classifiers:KNeighborsClassifier",
         f"n_neighbors window {_PREDICT_KEYS} {_VOTE_KEYS}",
         "classes_ outputs_2d_",
     ),
     "RadiusNeighborsClassifier": _neighbors(
-        "nearkin.estimators.classifiers:RadiusNeighborsClassifier",
+        "nearkin.estimators.neighbors.classifiers:RadiusNeighborsClassifier",
         f"radius outlier_label window {_PREDICT_KEYS} {_VOTE_KEYS}",
         "classes_ outputs_2d_ outlier_label_",
     ),
     "KNeighborsRegressor": _neighbors(
-        "nearkin.estimators.regressors:KNeighborsRegressor", f"n_neighbors window {_PREDICT_KEYS}"
+        "nearkin.estimators.neighbors.regressors:KNeighborsRegressor",
+        f"n_neighbors window {_PREDICT_KEYS}",
     ),
     "RadiusNeighborsRegressor": _neighbors(
-        "nearkin.estimators.regressors:RadiusNeighborsRegressor", f"radius window {_PREDICT_KEYS}"
+        "nearkin.estimators.neighbors.regressors:RadiusNeighborsRegressor",
+        f"radius window {_PREDICT_KEYS}",
     ),
     "NearestNeighbors": _neighbors(
-        "nearkin.estimators.unsupervised:NearestNeighbors", "n_neighbors radius window"
+        "nearkin.estimators.neighbors.unsupervised:NearestNeighbors", "n_neighbors radius window"
     ),
     "KNeighborsTransformer": _neighbors(
-        "nearkin.estimators.transformers:KNeighborsTransformer", "mode n_neighbors"
+        "nearkin.estimators.neighbors.transformers:KNeighborsTransformer", "mode n_neighbors"
     ),
     "RadiusNeighborsTransformer": _neighbors(
-        "nearkin.estimators.transformers:RadiusNeighborsTransformer", "mode radius"
+        "nearkin.estimators.neighbors.transformers:RadiusNeighborsTransformer", "mode radius"
     ),
     "LocalOutlierFactor": _neighbors(
-        "nearkin.estimators.outliers:LocalOutlierFactor",
+        "nearkin.estimators.neighbors.outliers:LocalOutlierFactor",
         "n_neighbors contamination novelty",
         "n_neighbors_ negative_outlier_factor_ offset_ _radii _spreads",
         _radii="_k_distances",
@@ -142,7 +144,7 @@ ESTIMATORS = {
     "AutoClassifier": _auto("nearkin.auto.classifier:AutoClassifier", "class_weight edit condense"),
     "AutoRegressor": _auto("nearkin.auto.regressor:AutoRegressor"),
     "KNNImputer": _estimator(
-        "nearkin.estimators.imputer:KNNImputer",
+        "nearkin.estimators.impute.imputer:KNNImputer",
         "missing_values n_neighbors weights metric copy add_indicator keep_empty_features kinds",
         "_donors _had_gaps",
     ),
@@ -170,13 +172,13 @@ TREES = {
 
 _IMPUTER_PARTS = {
     "Donors": _record(
-        "nearkin.estimators.imputer_donors:Donors", "rows metric n_jobs categories marker"
+        "nearkin.estimators.impute.donors:Donors", "rows metric n_jobs categories marker"
     ),
     "TableDonors": _record(
-        "nearkin.estimators.imputer_tables:TableDonors", "kinds markers columns donors"
+        "nearkin.estimators.impute.tables:TableDonors", "kinds markers columns donors"
     ),
     "ImputedColumn": _record(
-        "nearkin.estimators.imputer_tables:ImputedColumn",
+        "nearkin.estimators.impute.tables:ImputedColumn",
         "position encoding numbers cells decimals",
     ),
 }

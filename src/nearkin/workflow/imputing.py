@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nearkin._utils.progress import report
-from nearkin.estimators.imputer import checked_weights
-from nearkin.estimators.imputer_tables import Fill, TableDonors
+from nearkin.estimators.impute.imputer import checked_weights
+from nearkin.estimators.impute.tables import Fill, TableDonors
 from nearkin.io.dialect import Dialect
 from nearkin.io.plain_cells import JsonType, cell_text, json_array, plain_values
 from nearkin.io.reading import read_whole

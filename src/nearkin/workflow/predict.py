@@ -20,7 +20,7 @@ from nearkin._utils.threads import blocks
 from nearkin.auto.base import AutoBase
 from nearkin.auto.internals import file_format_of, source_rows_of
 from nearkin.auto.regressor import AutoRegressor, predict_with_interval
-from nearkin.estimators.classifiers import predicts_argmax
+from nearkin.estimators.neighbors.classifiers import predicts_argmax
 from nearkin.estimators.probabilities import is_unsure, rows_at_once
 from nearkin.estimators.protocols import Classifier, FittedPredictor, KeepsRows, Predictor
 from nearkin.explain.explanation import Explanation

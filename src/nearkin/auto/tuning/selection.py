@@ -22,7 +22,7 @@ from nearkin.auto.tuning.blending import (
 )
 from nearkin.auto.tuning.folds import CVPlan, Fold
 from nearkin.auto.tuning.grid import param_grid
-from nearkin.estimators.editing import condense, edit
+from nearkin.estimators.neighbors.editing import condense, edit
 from nearkin.estimators.probabilities import rows_at_once
 from nearkin.index.core.frozen import FrozenIndex
 from nearkin.index.search.ties import LeaveOneOutIds

@@ -18,7 +18,7 @@ from nearkin._utils.arrays import Floats, Floats32, Ids
 from nearkin.auto.ensemble import Ensemble
 from nearkin.auto.members import EnsembleMember
 from nearkin.auto.metric.embedding import with_offsets
-from nearkin.estimators.base import training_set_of, with_moved_rows
+from nearkin.estimators.neighbors.base import training_set_of, with_moved_rows
 from nearkin.tables.encodings import CategoryEncoding, NumberEncoding, TfidfEncoding
 from nearkin.tables.late import LateEncoding, cell_keys
 from nearkin.tables.schema import Schema

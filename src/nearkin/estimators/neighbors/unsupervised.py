@@ -5,14 +5,14 @@ from typing import Any, Self
 
 from numpy.typing import ArrayLike
 
-from nearkin.estimators.base import (
+from nearkin.estimators.docstrings import documented
+from nearkin.estimators.neighbors.base import (
     NeighborsBase,
     check_optional_count,
     if_rows_can_be_added,
     training_set_of,
 )
-from nearkin.estimators.docstrings import documented
-from nearkin.estimators.neighbors_mixins import KNeighborsMixin, RadiusNeighborsMixin
+from nearkin.estimators.neighbors.mixins import KNeighborsMixin, RadiusNeighborsMixin
 from nearkin.estimators.trees import BinaryTree
 from nearkin.predict.training_set import TrainingSet
 from nearkin.storage.objects import stored

@@ -5,9 +5,9 @@ from typing import Any, Self
 
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
-from nearkin.estimators.base import NeighborsBase
 from nearkin.estimators.docstrings import documented
-from nearkin.estimators.neighbors_mixins import KNeighborsMixin, RadiusNeighborsMixin, check_mode
+from nearkin.estimators.neighbors.base import NeighborsBase
+from nearkin.estimators.neighbors.mixins import KNeighborsMixin, RadiusNeighborsMixin, check_mode
 from nearkin.storage.objects import stored
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Positions
-from nearkin.estimators.imputer_donors import Donors
+from nearkin.estimators.impute.donors import Donors
 from nearkin.predict.weights import Weighting
 from nearkin.storage.objects import stored
 from nearkin.tables.cells import is_missing, number_spellings

@@ -8,7 +8,7 @@ from scipy import sparse
 from sklearn import get_config
 
 from nearkin._utils.arrays import Floats, Ids
-from nearkin.estimators.base import NeighborsBase, check_optional_count, checked_k
+from nearkin.estimators.neighbors.base import NeighborsBase, check_optional_count, checked_k
 from nearkin.index.core.frozen import FrozenIndex
 from nearkin.index.search.ragged import RadiusResult, Ragged
 from nearkin.index.validation import checked_radii

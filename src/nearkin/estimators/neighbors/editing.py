@@ -9,7 +9,7 @@ from nearkin._utils.arrays import Positions
 from nearkin._utils.hashes import content_hashes
 from nearkin._utils.progress import as_job
 from nearkin.algorithms.config import SearchParams
-from nearkin.estimators.classifiers import KNeighborsClassifier
+from nearkin.estimators.neighbors.classifiers import KNeighborsClassifier
 from nearkin.index.core.frozen import FrozenIndex
 from nearkin.index.index import Index
 from nearkin.metrics import require_distance

@@ -11,12 +11,12 @@ from sklearn.base import (
 )
 
 from nearkin._utils.arrays import Floats
-from nearkin.estimators.base import (
+from nearkin.estimators.docstrings import documented
+from nearkin.estimators.neighbors.base import (
     if_rows_can_be_added,
 )
-from nearkin.estimators.docstrings import documented
-from nearkin.estimators.neighbors_mixins import KNeighborsMixin, RadiusNeighborsMixin
-from nearkin.estimators.predictors import NeighborsPredictor, checked_radius
+from nearkin.estimators.neighbors.mixins import KNeighborsMixin, RadiusNeighborsMixin
+from nearkin.estimators.neighbors.predictors import NeighborsPredictor, checked_radius
 from nearkin.predict.predict import (
     REGRESSOR_AGGREGATES,
     PredictParams,

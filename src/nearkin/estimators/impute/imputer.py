@@ -16,8 +16,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from nearkin._utils.arrays import Floats
 from nearkin._utils.validation import check_n_features
-from nearkin.estimators.imputer_donors import Donors
-from nearkin.estimators.imputer_tables import TableDonors
+from nearkin.estimators.impute.donors import Donors
+from nearkin.estimators.impute.tables import TableDonors
 from nearkin.index.validation import check_count
 from nearkin.predict.weights import Weighting
 from nearkin.storage.objects import stored

@@ -16,11 +16,11 @@ from sklearn.utils.metaestimators import available_if
 from nearkin._utils.arrays import Floats, Ids
 from nearkin._utils.threads import blocks
 from nearkin.algorithms.batches import BATCH_RESULTS
-from nearkin.estimators.base import (
+from nearkin.estimators.docstrings import documented
+from nearkin.estimators.neighbors.base import (
     checked_k,
 )
-from nearkin.estimators.docstrings import documented
-from nearkin.estimators.neighbors_mixins import KNeighborsMixin
+from nearkin.estimators.neighbors.mixins import KNeighborsMixin
 from nearkin.index.core.frozen import FrozenIndex
 from nearkin.metrics import require_distance
 from nearkin.metrics.base import MAX_FLOAT

@@ -10,7 +10,7 @@ from sklearn.utils import Tags
 
 from nearkin._utils.arrays import Floats
 from nearkin._utils.progress import as_job
-from nearkin.estimators.base import (
+from nearkin.estimators.neighbors.base import (
     NeighborsBase,
     check_optional_count,
     checked_k,

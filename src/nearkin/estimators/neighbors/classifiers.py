@@ -13,12 +13,12 @@ from sklearn.base import (
 from sklearn.utils import Tags
 
 from nearkin._utils.arrays import Floats, Positions
-from nearkin.estimators.base import (
+from nearkin.estimators.docstrings import documented
+from nearkin.estimators.neighbors.base import (
     if_rows_can_be_added,
 )
-from nearkin.estimators.docstrings import documented
-from nearkin.estimators.neighbors_mixins import KNeighborsMixin, RadiusNeighborsMixin
-from nearkin.estimators.predictors import NeighborsPredictor, checked_radius
+from nearkin.estimators.neighbors.mixins import KNeighborsMixin, RadiusNeighborsMixin
+from nearkin.estimators.neighbors.predictors import NeighborsPredictor, checked_radius
 from nearkin.estimators.probabilities import predict_or_abstain, probability_blocks
 from nearkin.estimators.protocols import Predictor
 from nearkin.index.core.frozen import FrozenIndex

@@ -1,0 +1,1 @@
+"""Filling missing values from the nearest rows."""

@@ -1,0 +1,1 @@
+"""The estimators that hold an index of their training rows."""
