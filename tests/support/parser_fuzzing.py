@@ -22,8 +22,10 @@ from fuzz_runner import pick, run_from_command_line
 from random_files import CELLS, COMPRESSORS, WRITERS, libsvm, random_cells, random_table, zipped
 
 import nearkin
-from nearkin.io import delimited, grid, lines
+from nearkin.io import lines
+from nearkin.io.detect import grid
 from nearkin.io.dialect import Dialect
+from nearkin.io.formats import delimited
 from nearkin.io.reading import read_whole
 from nearkin.tables.cells import as_numbers
 from nearkin.tables.dates import as_dates

@@ -11,20 +11,20 @@ import pyarrow as pa
 from scipy import sparse
 
 from nearkin._utils.progress import as_job
-from nearkin.io.arff_files import read_arff
-from nearkin.io.arrays import read_array
 from nearkin.io.batch import Batch
-from nearkin.io.delimited import read_delimited
+from nearkin.io.detect.marks import find_text_marks
+from nearkin.io.detect.totals import refusing_totals
 from nearkin.io.dialect import Dialect, FileFormat
+from nearkin.io.formats.arff import read_arff
+from nearkin.io.formats.delimited import read_delimited
+from nearkin.io.formats.json_records import read_json
+from nearkin.io.formats.libsvm import looks_like_libsvm, read_libsvm, with_width
+from nearkin.io.formats.npy import read_array
+from nearkin.io.formats.parquet import read_parquet
+from nearkin.io.formats.workbook import read_workbook
 from nearkin.io.guards import cause_of
-from nearkin.io.json_files import read_json
-from nearkin.io.libsvm import looks_like_libsvm, read_libsvm, with_width
-from nearkin.io.marks import find_text_marks
-from nearkin.io.parquet import read_parquet
 from nearkin.io.plain_cells import with_json_as_text
 from nearkin.io.source import Source, open_source, with_encoding
-from nearkin.io.totals import refusing_totals
-from nearkin.io.workbook import read_workbook
 from nearkin.tables.table import ParseHints, Table, as_table
 
 __all__ = ["Chunk", "Dialect", "read_batches", "read_chunks", "read_whole"]

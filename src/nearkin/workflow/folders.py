@@ -10,7 +10,7 @@ from pyarrow import parquet
 from nearkin._utils.progress import report, tracked
 from nearkin.estimators.protocols import FittedPredictor
 from nearkin.io.dialect import Dialect
-from nearkin.io.parquet import parquet_files, partition_keys
+from nearkin.io.formats.parquet import parquet_files, partition_keys
 from nearkin.io.writing import write_file
 from nearkin.workflow.predict import UncertaintyOptions, load_predictor, predict_file
 

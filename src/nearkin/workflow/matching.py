@@ -10,9 +10,9 @@ import narwhals as nw
 import numpy as np
 
 from nearkin._utils.progress import report
-from nearkin.io.arrays import mapped_array
 from nearkin.io.dialect import Dialect
-from nearkin.io.libsvm import LABEL, with_width
+from nearkin.io.formats.libsvm import LABEL, with_width
+from nearkin.io.formats.npy import mapped_array
 from nearkin.io.reading import Chunk, read_chunks, read_whole
 from nearkin.io.source import display_name
 from nearkin.joining.frames import Frame, matches_frame

@@ -25,7 +25,7 @@ from nearkin.estimators.probabilities import is_unsure, rows_at_once
 from nearkin.estimators.protocols import Classifier, FittedPredictor, KeepsRows, Predictor
 from nearkin.explain.explanation import Explanation
 from nearkin.io.dialect import Dialect, FileFormat
-from nearkin.io.libsvm import with_width
+from nearkin.io.formats.libsvm import with_width
 from nearkin.io.reading import Chunk, read_chunks
 from nearkin.io.source import display_name
 from nearkin.model_selection.evaluation import evaluate

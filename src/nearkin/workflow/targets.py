@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from nearkin.io.dialect import Dialect
-from nearkin.io.libsvm import LABEL
+from nearkin.io.formats.libsvm import LABEL
 from nearkin.io.reading import Chunk, read_whole
 from nearkin.tables.table import Table
 from nearkin.workflow.labels import LabeledRows

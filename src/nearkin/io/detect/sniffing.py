@@ -9,8 +9,8 @@ import clevercsv
 import pyarrow as pa
 from pyarrow import compute
 
+from nearkin.io.detect.header import MAX_TITLE_ROWS, is_value
 from nearkin.io.dialect import NO_QUOTE, SPACES, Dialect
-from nearkin.io.header import MAX_TITLE_ROWS, is_value
 from nearkin.io.lines import open_lines
 from nearkin.io.source import Source
 from nearkin.tables.table import name_key

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from nearkin.io.batch import Batch
-from nearkin.io.header import is_value
+from nearkin.io.detect.header import is_value
 from nearkin.io.plain_cells import plain_values, with_json_as_text
 from nearkin.tables.table import as_column, normalize_text, to_text
 

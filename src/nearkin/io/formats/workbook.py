@@ -14,10 +14,10 @@ from python_calamine import CalamineSheet, CalamineWorkbook, CellError
 from xlsxwriter.utility import xl_rowcol_to_cell
 
 from nearkin.io.batch import Batch
+from nearkin.io.detect.grid import Block, find_layout, grid_batches, read_head
+from nearkin.io.detect.header import Record
 from nearkin.io.dialect import Dialect, FileFormat
-from nearkin.io.grid import Block, find_layout, grid_batches, read_head
 from nearkin.io.guards import check_cell_count, refusing_damage
-from nearkin.io.header import Record
 from nearkin.io.source import Source
 from nearkin.tables.table import name_key, to_text
 

@@ -18,17 +18,17 @@ from pyarrow import compute
 from pyarrow import csv as arrow_csv
 
 from nearkin.io.batch import Batch
-from nearkin.io.dialect import SPACES, Dialect, FileFormat
-from nearkin.io.grid import Block, find_layout, grid_batches, read_head
-from nearkin.io.guards import check_cell_count
-from nearkin.io.header import Record
-from nearkin.io.lines import LineReader, open_lines
-from nearkin.io.sniffing import (
+from nearkin.io.detect.grid import Block, find_layout, grid_batches, read_head
+from nearkin.io.detect.header import Record
+from nearkin.io.detect.sniffing import (
     DELIMITER_LINE,
     has_regular_quotes,
     sniff,
     split_at_spaces,
 )
+from nearkin.io.dialect import SPACES, Dialect, FileFormat
+from nearkin.io.guards import check_cell_count
+from nearkin.io.lines import LineReader, open_lines
 from nearkin.io.source import Source
 
 _MAX_CELL_LENGTH = 1 << 30
