@@ -12,7 +12,7 @@ from benchmarks.data import all_flights, load
 from benchmarks.harness import race, report
 from nearkin.io.dialect import Dialect
 from nearkin.workflow.fitting import Job, fit_file
-from nearkin.workflow.report import render_report
+from nearkin.workflow.report.page import render_report
 
 
 def diagnostics() -> None:

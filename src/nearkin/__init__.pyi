@@ -31,11 +31,11 @@ from .estimators.trees import KDTree as KDTree
 from .explain.explanation import Explanation as Explanation
 from .index.index import Index as Index
 from .joining.join import join as join
-from .model_selection.evaluation import evaluate as evaluate
-from .model_selection.grid import KNeighborsClassifierCV as KNeighborsClassifierCV
-from .model_selection.grid import KNeighborsRegressorCV as KNeighborsRegressorCV
-from .model_selection.result import Evaluation as Evaluation
-from .model_selection.splits import TimeSplit as TimeSplit
+from .model_selection.evaluation.nested import evaluate as evaluate
+from .model_selection.evaluation.result import Evaluation as Evaluation
+from .model_selection.search_cv import KNeighborsClassifierCV as KNeighborsClassifierCV
+from .model_selection.search_cv import KNeighborsRegressorCV as KNeighborsRegressorCV
+from .model_selection.splits.cv_splits import TimeSplit as TimeSplit
 from .storage.container import ModelFileError as ModelFileError
 from .storage.model_file import load as load
 from .storage.model_file import save as save

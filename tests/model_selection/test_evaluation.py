@@ -17,7 +17,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import nearkin as nk
-from nearkin.model_selection.evaluation import evaluate_on_fewest_splits
+from nearkin.model_selection.evaluation.nested import evaluate_on_fewest_splits
 
 
 def test_class_scores():

@@ -13,10 +13,10 @@ from sklearn.linear_model import LogisticRegression, RidgeClassifier
 from sklearn.model_selection import KFold, cross_val_predict
 
 import nearkin as nk
-from nearkin.model_selection import probability_store
-from nearkin.model_selection.predictions import EncodedTargets, Predictions
-from nearkin.model_selection.probability_scores import probability_terms
-from nearkin.model_selection.ranking import Ranking
+from nearkin.model_selection.evaluation.predictions import EncodedTargets, Predictions
+from nearkin.model_selection.scoring import probability_store
+from nearkin.model_selection.scoring.probability_scores import probability_terms
+from nearkin.model_selection.scoring.ranking import Ranking
 
 CV = KFold(3)  # Not shuffled, so the held-out rows are in their own order.
 RNG = np.random.default_rng(0)

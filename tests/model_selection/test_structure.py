@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from dependent_tables import months, shops, visits
 
-from nearkin.model_selection.structure import find_structure
+from nearkin.model_selection.splits.structure import find_structure
 from nearkin.tables.schema import Schema, as_rows
 
 N_ROWS = 1200

@@ -13,8 +13,9 @@ from sample_tables import customers, tiers
 
 from nearkin.cli import main
 from nearkin.io.dialect import Dialect
-from nearkin.workflow import report, report_map
 from nearkin.workflow.fitting import Job, fit_file
+from nearkin.workflow.report import map as report_map
+from nearkin.workflow.report import page as report
 
 ATTACK = "</script><img src=x onerror=alert(1)>"
 TEMPLATE_ATTACK = "<b>{{ 7 * 7 }}"

@@ -23,8 +23,8 @@ from nearkin.auto.uncertainty.horizon import growth_factors
 from nearkin.auto.updates.raw_rows import RawRows
 from nearkin.estimators.neighbors.base import training_set_of
 from nearkin.estimators.probabilities import rows_at_once
-from nearkin.model_selection.row_keys import GROUP_ENCODINGS, TIME_ENCODINGS, ordered_columns
-from nearkin.model_selection.structure import Structure
+from nearkin.model_selection.splits.row_keys import GROUP_ENCODINGS, TIME_ENCODINGS, ordered_columns
+from nearkin.model_selection.splits.structure import Structure
 from nearkin.predict.training_set import TrainingSet
 from nearkin.predict.vote import TIE_TOLERANCE
 from nearkin.storage.objects import stored

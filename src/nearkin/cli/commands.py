@@ -66,7 +66,7 @@ def _fit(
         nearkin.save(fitted.model, out)
     if report is not None:
         with progress.job("Writing the report"):
-            from nearkin.workflow.report import render_report
+            from nearkin.workflow.report.page import render_report
 
             write_page(render_report(fitted, data.name, credit), report)
     if as_json:

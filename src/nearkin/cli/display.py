@@ -19,7 +19,7 @@ from nearkin.diagnostics.comparison import compare_with_baselines
 from nearkin.diagnostics.verdict import Diagnosis
 from nearkin.explain.explanation import Explanation
 from nearkin.io import writing
-from nearkin.model_selection.result import UNSEEN_ROWS, Evaluation
+from nearkin.model_selection.evaluation.result import UNSEEN_ROWS, Evaluation
 from nearkin.tables.display import format_label, printable
 
 if TYPE_CHECKING:

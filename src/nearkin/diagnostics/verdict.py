@@ -12,9 +12,9 @@ from nearkin._utils.progress import as_job, tracked
 from nearkin.diagnostics import curves, geometry, labels
 from nearkin.diagnostics.comparison import compare_with_baselines
 from nearkin.diagnostics.sample import Sample
-from nearkin.model_selection.evaluation import evaluate
-from nearkin.model_selection.grid import KNeighborsClassifierCV, KNeighborsRegressorCV
-from nearkin.model_selection.result import Evaluation
+from nearkin.model_selection.evaluation.nested import evaluate
+from nearkin.model_selection.evaluation.result import Evaluation
+from nearkin.model_selection.search_cv import KNeighborsClassifierCV, KNeighborsRegressorCV
 from nearkin.storage.objects import stored
 from nearkin.tables.display import format_label, html_summary, text_table
 

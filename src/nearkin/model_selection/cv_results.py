@@ -12,8 +12,8 @@ from scipy.stats import rankdata
 from nearkin._utils.arrays import Floats, Positions
 from nearkin.estimators.neighbors.base import training_set_of
 from nearkin.estimators.neighbors.predictors import NeighborsPredictor
-from nearkin.model_selection.scores import score_all
-from nearkin.model_selection.splits import Split
+from nearkin.model_selection.scoring.scores import score_all
+from nearkin.model_selection.splits.cv_splits import Split
 from nearkin.predict.predict import PredictParams
 from nearkin.tables.containers import take_rows
 

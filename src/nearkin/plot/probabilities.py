@@ -4,7 +4,7 @@ from typing import Any
 
 from matplotlib.axes import Axes
 
-from nearkin.model_selection.result import Evaluation
+from nearkin.model_selection.evaluation.result import Evaluation
 from nearkin.plot.style import GRAY, add_legend, class_color, class_marker, get_axes, label_axes
 from nearkin.tables.display import format_distinctly
 

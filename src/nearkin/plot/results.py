@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from numpy.typing import NDArray
 
-from nearkin.model_selection.result import Evaluation
+from nearkin.model_selection.evaluation.result import Evaluation
 from nearkin.plot.style import BLUE, get_axes, label_axes
 from nearkin.predict.classes import encode_labels, joined_labels
 from nearkin.tables.display import format_distinctly

@@ -138,9 +138,9 @@ ESTIMATORS = {
     "LSHClassifier": _lsh("nearkin.estimators.lsh:LSHClassifier", fitted="classes_"),
     "LSHRegressor": _lsh("nearkin.estimators.lsh:LSHRegressor", "aggregate"),
     "KNeighborsClassifierCV": _grid(
-        "nearkin.model_selection.grid:KNeighborsClassifierCV", _VOTE_KEYS
+        "nearkin.model_selection.search_cv:KNeighborsClassifierCV", _VOTE_KEYS
     ),
-    "KNeighborsRegressorCV": _grid("nearkin.model_selection.grid:KNeighborsRegressorCV"),
+    "KNeighborsRegressorCV": _grid("nearkin.model_selection.search_cv:KNeighborsRegressorCV"),
     "AutoClassifier": _auto("nearkin.auto.classifier:AutoClassifier", "class_weight edit condense"),
     "AutoRegressor": _auto("nearkin.auto.regressor:AutoRegressor"),
     "KNNImputer": _estimator(
@@ -219,7 +219,9 @@ _SEARCH_PARTS = {
         "n_neighbors weights aggregate ridge",
         defaults={"tie_break": "first", "radius": None},
     ),
-    "TimeSplit": _record("nearkin.model_selection.splits:TimeSplit", "time validation test"),
+    "TimeSplit": _record(
+        "nearkin.model_selection.splits.cv_splits:TimeSplit", "time validation test"
+    ),
 }
 # An approximate segment of an index is stored as a dict, and its graph as a dict in that.
 SEGMENT_KEYS = ("searcher", "efforts")
@@ -390,7 +392,7 @@ _RESULTS = {
     "Tie": _record("nearkin.explain.explanation:Tie", "n_rows n_places distance"),
     "Evaluation": StoredClass(
         "record",
-        "nearkin.model_selection.result:Evaluation",
+        "nearkin.model_selection.evaluation.result:Evaluation",
         "method scores intervals baselines rows truth predictions classes",
         defaults={
             "baseline_intervals": {},

@@ -24,8 +24,8 @@ from nearkin.io.dialect import Dialect
 from nearkin.io.reading import read_whole
 from nearkin.io.source import display_name
 from nearkin.io.writing import write_file
-from nearkin.model_selection.evaluation import evaluate
-from nearkin.model_selection.result import Evaluation
+from nearkin.model_selection.evaluation.nested import evaluate
+from nearkin.model_selection.evaluation.result import Evaluation
 from nearkin.tables.containers import take_rows
 from nearkin.tables.kinds import infer_column_types
 from nearkin.tables.series import DTW

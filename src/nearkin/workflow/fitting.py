@@ -17,9 +17,9 @@ from nearkin.auto.updates.raw_rows import parsed_rows
 from nearkin.io.dialect import Dialect, FileFormat
 from nearkin.io.reading import Chunk
 from nearkin.io.source import display_name
-from nearkin.model_selection.evaluation import evaluate_on_fewest_splits
-from nearkin.model_selection.result import Evaluation
-from nearkin.model_selection.splits import group_numbers, time_numbers
+from nearkin.model_selection.evaluation.nested import evaluate_on_fewest_splits
+from nearkin.model_selection.evaluation.result import Evaluation
+from nearkin.model_selection.splits.cv_splits import group_numbers, time_numbers
 from nearkin.tables.table import Table
 from nearkin.workflow.labels import labeled_rows
 from nearkin.workflow.targets import features_of, read_with_target

@@ -16,7 +16,7 @@ from nearkin.auto.base import AutoBase
 from nearkin.auto.internals import ensemble_of
 from nearkin.auto.leave_one_out import CrossFitted
 from nearkin.estimators.neighbors.base import OwnRows, training_set_of
-from nearkin.model_selection.prefit import Fingerprints, is_chance_overlap
+from nearkin.model_selection.evaluation.prefit import Fingerprints, is_chance_overlap
 from nearkin.tables.encodings import (
     CategoryEncoding,
     SentenceEncoding,

@@ -28,8 +28,8 @@ from nearkin.io.dialect import Dialect, FileFormat
 from nearkin.io.formats.libsvm import with_width
 from nearkin.io.reading import Chunk, read_chunks
 from nearkin.io.source import display_name
-from nearkin.model_selection.evaluation import evaluate
-from nearkin.model_selection.result import Evaluation
+from nearkin.model_selection.evaluation.nested import evaluate
+from nearkin.model_selection.evaluation.result import Evaluation
 from nearkin.storage.model_file import load
 from nearkin.tables.cells import as_numbers
 from nearkin.tables.containers import take_rows

@@ -15,7 +15,7 @@ from nearkin.diagnostics.disagreement import (
 )
 from nearkin.diagnostics.labels import Suspects
 from nearkin.diagnostics.sample import Sample
-from nearkin.model_selection.result import Evaluation
+from nearkin.model_selection.evaluation.result import Evaluation
 from nearkin.tables.containers import take_rows
 from nearkin.workflow.held_out import HeldOut
 

@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Positions
 from nearkin.auto.uncertainty.extrapolation import Ranges
-from nearkin.model_selection.row_keys import column_times, group_keys, ordered_columns
-from nearkin.model_selection.structure import Structure
+from nearkin.model_selection.splits.row_keys import column_times, group_keys, ordered_columns
+from nearkin.model_selection.splits.structure import Structure
 from nearkin.tables.encodings import CategoryEncoding
 from nearkin.tables.late import cell_keys
 from nearkin.tables.schema import Schema

@@ -7,13 +7,13 @@ import numpy as np
 from nearkin._utils.arrays import Floats, Positions
 from nearkin.auto.tuning.cases import FAMILIAR, LATER, NEW_GROUP, cases_of
 from nearkin.auto.tuning.selection import TuningData
-from nearkin.model_selection.row_keys import (
+from nearkin.model_selection.splits.row_keys import (
     column_groups,
     column_of_times,
     column_times,
     time_ranks,
 )
-from nearkin.model_selection.structure import Structure, find_structure
+from nearkin.model_selection.splits.structure import Structure, find_structure
 from nearkin.tables.containers import take_rows
 from nearkin.tables.schema import Schema
 

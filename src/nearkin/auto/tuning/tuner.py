@@ -40,8 +40,8 @@ from nearkin.auto.updates.edits import drop_rejected_rows
 from nearkin.auto.updates.raw_rows import RawRows
 from nearkin.auto.updates.time_span import with_time_coordinate
 from nearkin.index.index import Index
-from nearkin.model_selection.splits import group_numbers, time_numbers
-from nearkin.model_selection.structure import Structure
+from nearkin.model_selection.splits.cv_splits import group_numbers, time_numbers
+from nearkin.model_selection.splits.structure import Structure
 from nearkin.tables.schema import Features, Schema
 from nearkin.tables.table import as_column
 

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from nearkin._utils.arrays import Floats
-from nearkin.model_selection.row_keys import column_times, ordered_columns
+from nearkin.model_selection.splits.row_keys import column_times, ordered_columns
 from nearkin.tables.schema import Features, Schema
 
 Ranges = Mapping[str, tuple[float, float]]

@@ -15,7 +15,7 @@ from nearkin.auto.metric.embedding import IdentityEmbedding
 from nearkin.auto.metric.learn import Candidate
 from nearkin.auto.metric.network import NetworkEmbedding
 from nearkin.auto.updates.erasure import layout_of
-from nearkin.model_selection.row_keys import column_times
+from nearkin.model_selection.splits.row_keys import column_times
 from nearkin.tables.schema import Features
 
 

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats
-from nearkin.model_selection.predictions import EncodedTargets, Predictions
-from nearkin.model_selection.probability_store import class_columns
-from nearkin.model_selection.ranking import Ranking
+from nearkin.model_selection.evaluation.predictions import EncodedTargets, Predictions
+from nearkin.model_selection.scoring.probability_store import class_columns
+from nearkin.model_selection.scoring.ranking import Ranking
 
 _N_CALIBRATION_BINS = 10
 

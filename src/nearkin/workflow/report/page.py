@@ -7,15 +7,15 @@ import jinja2
 import numpy as np
 
 from nearkin.explain.explanation import Explanation
-from nearkin.model_selection.result import Evaluation
+from nearkin.model_selection.evaluation.result import Evaluation
 from nearkin.tables.display import format_label
 from nearkin.workflow.diagnosing import diagnose_model
 from nearkin.workflow.file_rows import FileRows
 from nearkin.workflow.fitting import Fitted
 from nearkin.workflow.held_out import HeldOut, held_out_models
-from nearkin.workflow.report_figures import diagnosis_pictures, score_pictures
-from nearkin.workflow.report_map import map_data
-from nearkin.workflow.report_tables import ClassNames, Lines, RowTables, class_lines
+from nearkin.workflow.report.figures import diagnosis_pictures, score_pictures
+from nearkin.workflow.report.map import map_data
+from nearkin.workflow.report.tables import ClassNames, Lines, RowTables, class_lines
 from nearkin.workflow.suspects import N_NEIGHBORS
 
 _MAX_LISTED_COLUMNS = 60
@@ -78,7 +78,7 @@ def _examples(
 
 
 def _fill_page(**values: Any) -> str:
-    folder = files(__package__) / "page"
+    folder = files(__package__) / "templates"
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )

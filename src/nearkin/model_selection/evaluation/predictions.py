@@ -10,7 +10,7 @@ from sklearn.base import BaseEstimator
 from nearkin._utils.arrays import Floats, Positions
 from nearkin.estimators.neighbors.classifiers import predicts_argmax
 from nearkin.estimators.probabilities import probability_blocks
-from nearkin.model_selection.probability_store import (
+from nearkin.model_selection.scoring.probability_store import (
     ConstantProbabilities,
     ProbabilityBlock,
     keep_probabilities,

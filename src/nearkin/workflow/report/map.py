@@ -1,4 +1,4 @@
-"""The data of the report's map, which `page/map.js` draws."""
+"""The data of the report's map, which `templates/map.js` draws."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from nearkin.diagnostics.disagreement import nearest_others
 from nearkin.plot.plane import principal_plane
 from nearkin.plot.style import COLORS
 from nearkin.workflow.held_out import HeldOut
-from nearkin.workflow.report_tables import ClassNames, RowTables
+from nearkin.workflow.report.tables import ClassNames, RowTables
 from nearkin.workflow.suspects import N_NEIGHBORS
 
 _MAX_ROWS = 5000

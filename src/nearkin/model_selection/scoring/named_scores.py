@@ -12,9 +12,9 @@ from sklearn import metrics
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 
 from nearkin._utils.arrays import Floats, Positions
-from nearkin.model_selection.predictions import EncodedTargets, Predictions
-from nearkin.model_selection.probability_scores import positive_class
-from nearkin.model_selection.probability_store import class_columns
+from nearkin.model_selection.evaluation.predictions import EncodedTargets, Predictions
+from nearkin.model_selection.scoring.probability_scores import positive_class
+from nearkin.model_selection.scoring.probability_store import class_columns
 
 _N_RESAMPLES = 200  # Each is a call of scikit-learn's metric.
 

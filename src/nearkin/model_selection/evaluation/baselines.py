@@ -15,8 +15,12 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MaxAbsScaler, StandardScaler
 
 from nearkin._utils.arrays import Floats, Positions
-from nearkin.model_selection.predictions import EncodedTargets, Predictions, predict_test_rows
-from nearkin.model_selection.probability_store import ConstantProbabilities
+from nearkin.model_selection.evaluation.predictions import (
+    EncodedTargets,
+    Predictions,
+    predict_test_rows,
+)
+from nearkin.model_selection.scoring.probability_store import ConstantProbabilities
 from nearkin.tables.schema import Features, stack_columns
 from nearkin.tables.table import Table
 

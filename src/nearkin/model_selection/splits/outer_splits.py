@@ -6,8 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nearkin._utils.arrays import Positions
-from nearkin.model_selection.predictions import EncodedTargets
-from nearkin.model_selection.splits import Split, TimeSplit, is_fold_count_or_share, make_splits
+from nearkin.model_selection.evaluation.predictions import EncodedTargets
+from nearkin.model_selection.splits.cv_splits import (
+    Split,
+    TimeSplit,
+    is_fold_count_or_share,
+    make_splits,
+)
 from nearkin.tables.containers import take_rows
 from nearkin.tables.schema import Features
 

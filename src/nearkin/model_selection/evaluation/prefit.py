@@ -12,17 +12,21 @@ from sklearn.utils import get_tags
 
 from nearkin._utils.arrays import Positions
 from nearkin.estimators.protocols import Classifier, KeepsRows, TrainingData, training_data_of
-from nearkin.model_selection.baselines import baseline_predictions, numeric_kinds
-from nearkin.model_selection.last_known import LAST_KNOWN, last_known_predictions
-from nearkin.model_selection.predictions import EncodedTargets, Predictions, predict_test_rows
-from nearkin.model_selection.result import (
+from nearkin.model_selection.evaluation.baselines import baseline_predictions, numeric_kinds
+from nearkin.model_selection.evaluation.last_known import LAST_KNOWN, last_known_predictions
+from nearkin.model_selection.evaluation.predictions import (
+    EncodedTargets,
+    Predictions,
+    predict_test_rows,
+)
+from nearkin.model_selection.evaluation.result import (
     UNSEEN_ROWS,
     Evaluation,
     SplitPredictions,
     make_evaluation,
 )
-from nearkin.model_selection.row_keys import column_groups, column_times, time_ranks
-from nearkin.model_selection.splits import group_numbers
+from nearkin.model_selection.splits.cv_splits import group_numbers
+from nearkin.model_selection.splits.row_keys import column_groups, column_times, time_ranks
 from nearkin.predict.classes import joined_labels
 from nearkin.predict.targets import single_output
 from nearkin.tables.containers import take_rows

@@ -27,8 +27,13 @@ from nearkin.explain.explanation import Explanations
 from nearkin.index.validation import check_count
 from nearkin.metrics import allows_nan, is_distance
 from nearkin.model_selection.cv_results import FitData, make_cv_results, score_grid, score_split
-from nearkin.model_selection.scores import named_scorings
-from nearkin.model_selection.splits import Split, TimeSplit, make_splits, split_column_names
+from nearkin.model_selection.scoring.scores import named_scorings
+from nearkin.model_selection.splits.cv_splits import (
+    Split,
+    TimeSplit,
+    make_splits,
+    split_column_names,
+)
 from nearkin.predict.predict import PredictParams
 from nearkin.predict.targets import as_sample_weight
 from nearkin.storage.objects import stored

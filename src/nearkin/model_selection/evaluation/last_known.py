@@ -8,9 +8,9 @@ from scipy import sparse
 from nearkin._utils.arrays import Positions
 from nearkin._utils.threads import blocks
 from nearkin.estimators.probabilities import rows_at_once
-from nearkin.model_selection.predictions import EncodedTargets, Predictions
-from nearkin.model_selection.probability_store import keep_probabilities
-from nearkin.model_selection.splits import Split
+from nearkin.model_selection.evaluation.predictions import EncodedTargets, Predictions
+from nearkin.model_selection.scoring.probability_store import keep_probabilities
+from nearkin.model_selection.splits.cv_splits import Split
 from nearkin.tables.schema import Features
 
 LAST_KNOWN = "last known"

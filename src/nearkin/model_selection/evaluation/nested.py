@@ -15,27 +15,24 @@ from sklearn.utils.validation import has_fit_parameter
 
 from nearkin._utils.arrays import Positions
 from nearkin._utils.progress import as_job, tracked
-from nearkin.model_selection.baselines import baseline_predictions, numeric_kinds
-from nearkin.model_selection.grid import GridBase
-from nearkin.model_selection.last_known import LAST_KNOWN, last_known_predictions, series_numbers
-from nearkin.model_selection.named_scores import checked_scoring
-from nearkin.model_selection.outer_splits import (
-    DEFAULT_TEST_SHARE,
-    OuterSplits,
-    split_by_cv,
-    split_by_time,
+from nearkin.model_selection.evaluation.baselines import baseline_predictions, numeric_kinds
+from nearkin.model_selection.evaluation.last_known import (
+    LAST_KNOWN,
+    last_known_predictions,
+    series_numbers,
 )
-from nearkin.model_selection.predictions import EncodedTargets, predict_test_rows
-from nearkin.model_selection.prefit import evaluate_prefit
-from nearkin.model_selection.probability_store import probability_store
-from nearkin.model_selection.result import (
+from nearkin.model_selection.evaluation.predictions import EncodedTargets, predict_test_rows
+from nearkin.model_selection.evaluation.prefit import evaluate_prefit
+from nearkin.model_selection.evaluation.result import (
     UNSEEN_ROWS,
     Evaluation,
     SplitPredictions,
     make_evaluation,
 )
-from nearkin.model_selection.row_keys import column_groups, column_times, time_ranks
-from nearkin.model_selection.splits import (
+from nearkin.model_selection.scoring.named_scores import checked_scoring
+from nearkin.model_selection.scoring.probability_store import probability_store
+from nearkin.model_selection.search_cv import GridBase
+from nearkin.model_selection.splits.cv_splits import (
     Split,
     TimeSplit,
     group_numbers,
@@ -43,7 +40,14 @@ from nearkin.model_selection.splits import (
     make_splits,
     split_column_names,
 )
-from nearkin.model_selection.structure import Structure, find_structure
+from nearkin.model_selection.splits.outer_splits import (
+    DEFAULT_TEST_SHARE,
+    OuterSplits,
+    split_by_cv,
+    split_by_time,
+)
+from nearkin.model_selection.splits.row_keys import column_groups, column_times, time_ranks
+from nearkin.model_selection.splits.structure import Structure, find_structure
 from nearkin.predict.targets import as_label_targets, as_number_targets, single_output
 from nearkin.tables.containers import count_rows, take_rows, without_columns
 from nearkin.tables.schema import Schema, as_rows

@@ -9,7 +9,7 @@ import numpy as np
 from nearkin._utils.arrays import Positions
 from nearkin.diagnostics.labels import Outliers, Suspects
 from nearkin.explain.explanation import Explanation
-from nearkin.model_selection.result import Evaluation
+from nearkin.model_selection.evaluation.result import Evaluation
 from nearkin.tables.display import format_label, format_score, shared_length
 from nearkin.tables.table import to_text
 from nearkin.workflow.file_rows import FileRows

@@ -18,10 +18,14 @@ from scipy.stats import binomtest
 from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.threads import blocks
 from nearkin.estimators.probabilities import rows_at_once
-from nearkin.model_selection.named_scores import SYNONYMS, check_applies, resampled_score
-from nearkin.model_selection.predictions import EncodedTargets, Predictions, as_one_constant
-from nearkin.model_selection.probability_scores import probability_terms, ranked_classes
-from nearkin.model_selection.ranking import auc_score_interval
+from nearkin.model_selection.evaluation.predictions import (
+    EncodedTargets,
+    Predictions,
+    as_one_constant,
+)
+from nearkin.model_selection.scoring.named_scores import SYNONYMS, check_applies, resampled_score
+from nearkin.model_selection.scoring.probability_scores import probability_terms, ranked_classes
+from nearkin.model_selection.scoring.ranking import auc_score_interval
 from nearkin.predict.scoring import r2
 
 _N_RESAMPLES = 1000
