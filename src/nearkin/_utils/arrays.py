@@ -1,16 +1,27 @@
 """Array type aliases and limits that every layer shares."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import sparse
 
 Floats = NDArray[np.float64]
 Floats32 = NDArray[np.float32]
 Positions = NDArray[np.intp]
 Ids = NDArray[np.int64]
 
-# The largest magnitude allowed in data, which leaves room to add and subtract without overflow.
+# Rows or queries that have passed validation.
+DenseRows = NDArray[Any]  # Two-dimensional, of a dtype that `stored_dtype` gives.
+SparseRows: TypeAlias = sparse.csr_array  # With sorted columns, each at most once in a row.
+CheckedRows: TypeAlias = DenseRows | SparseRows
+
+# What a user passes. Many libraries' types qualify, so these names inform the reader and not mypy.
+RowsLike: TypeAlias = Any  # An array, a sparse matrix, a data frame or nested lists of numbers.
+TableLike: TypeAlias = Any  # The same, whose columns may also hold text, dates and categories.
+TargetsLike: TypeAlias = Any  # A label or a number for each row and output.
+
+# The largest magnitude allowed in data. Such values can be added and subtracted without overflow.
 MAX_VALUE = 1e300
 
 
