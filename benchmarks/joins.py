@@ -17,7 +17,7 @@ _CHECKED_QUERIES = 200
 def _check(names: Any, found: Any) -> None:
     """Hold some of the matches against a product with all the rows."""
     from nearkin.joining.texts import TextVectorizer
-    from nearkin.tables.table import as_column
+    from nearkin.tables.conversion import as_column
 
     vectors = TextVectorizer(as_column(names, "name"), p=2).fitted_vectors
     sample = np.linspace(0, len(names) - 1, _CHECKED_QUERIES).astype(int)

@@ -11,7 +11,7 @@ import pytest
 
 import nearkin as nk
 from nearkin.joining.texts import TextVectorizer
-from nearkin.tables.table import as_column
+from nearkin.tables.conversion import as_column
 
 
 def words(text):

@@ -28,9 +28,9 @@ from nearkin.io.dialect import Dialect
 from nearkin.io.formats import delimited
 from nearkin.io.reading import read_whole
 from nearkin.tables.cells import as_numbers
+from nearkin.tables.conversion import as_column
 from nearkin.tables.dates import as_dates
 from nearkin.tables.kinds import infer_column_type
-from nearkin.tables.table import as_column
 from nearkin.tables.vectors import as_vectors
 
 _PARSERS = {"number": as_numbers, "date": as_dates, "vector": as_vectors}

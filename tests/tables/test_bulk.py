@@ -12,9 +12,10 @@ from numpy.testing import assert_array_equal
 
 from nearkin.tables import arrow, kinds
 from nearkin.tables.cells import as_numbers, number_style
+from nearkin.tables.conversion import as_column
 from nearkin.tables.dates import as_dates
 from nearkin.tables.kinds import infer_column_type
-from nearkin.tables.table import Column, ParseHints, Table, as_column
+from nearkin.tables.table import Column, ParseHints, Table
 
 N_ROWS = 600
 # Each 9 stands for any digit, and each 5 for one up to 5.

@@ -11,10 +11,11 @@ from numpy.testing import assert_array_equal
 
 import nearkin as nk
 from nearkin.tables.cells import as_numbers, parse_number
+from nearkin.tables.conversion import as_column
 from nearkin.tables.dates import as_dates
 from nearkin.tables.encodings import NumberEncoding
 from nearkin.tables.errors import AmbiguousCellError
-from nearkin.tables.table import Column, ParseHints, as_column
+from nearkin.tables.table import Column, ParseHints
 
 
 def test_zones_become_utc_and_two_digit_years_are_fixed():

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from nearkin.tables.conversion import as_column
 from nearkin.tables.kinds import infer_column_type
-from nearkin.tables.table import as_column
 
 
 @pytest.mark.parametrize(

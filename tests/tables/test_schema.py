@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from scipy import sparse
 
+from nearkin.tables.conversion import as_column, as_table
 from nearkin.tables.schema import Schema, stack_columns
-from nearkin.tables.table import Table, as_column, as_table
+from nearkin.tables.table import Table
 
 
 def table(**columns):

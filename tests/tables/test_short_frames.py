@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from nearkin.tables.table import as_column, as_table
+from nearkin.tables.conversion import as_column, as_table
 
 DAYS = pd.to_datetime(["2024-01-01 00:00:00.000000999", None, "1960-05-06 07:08:09.000000001"])
 FRAME = pd.DataFrame(

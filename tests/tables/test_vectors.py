@@ -10,9 +10,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import nearkin as nk
+from nearkin.tables.conversion import as_column, as_table
 from nearkin.tables.kinds import infer_column_type
 from nearkin.tables.schema import Schema
-from nearkin.tables.table import as_column, as_table
 from nearkin.tables.vectors import as_vectors
 
 

@@ -302,7 +302,7 @@ def diagnose(
 ) -> None:
     """Say whether k-NN suits a table, and which rows look wrong."""
     from nearkin.cli import display
-    from nearkin.tables.series import DTW
+    from nearkin.tables.time_series import DTW
     from nearkin.workflow.diagnosing import diagnose_file
 
     kinds = options.parse_kinds(ignore, kind)

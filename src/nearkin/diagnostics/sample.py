@@ -20,10 +20,11 @@ from nearkin.predict.predict import PredictParams
 from nearkin.predict.shared_search import SharedSearch
 from nearkin.predict.targets import as_label_targets, as_number_targets, as_targets, single_output
 from nearkin.predict.training_set import TrainingSet
+from nearkin.tables.conversion import as_table
 from nearkin.tables.kinds import looks_like_classes
 from nearkin.tables.schema import Schema
-from nearkin.tables.series import series_matrix
-from nearkin.tables.table import Table, as_table
+from nearkin.tables.table import Table
+from nearkin.tables.time_series import series_matrix
 
 MAX_SAMPLE_ROWS = 50_000
 MAX_QUERIES = 3000

@@ -25,7 +25,8 @@ from nearkin.io.formats.workbook import read_workbook
 from nearkin.io.guards import cause_of
 from nearkin.io.plain_cells import with_json_as_text
 from nearkin.io.source import Source, open_source, with_encoding
-from nearkin.tables.table import ParseHints, Table, as_table
+from nearkin.tables.conversion import as_table
+from nearkin.tables.table import ParseHints, Table
 
 __all__ = ["Chunk", "Dialect", "read_batches", "read_chunks", "read_whole"]
 

@@ -11,8 +11,7 @@ from nearkin._utils.arrays import Floats
 from nearkin.auto.internals import ensemble_of
 from nearkin.auto.similarity import AutoWithDistance
 from nearkin.joining.columns import NUMERIC_KINDS, Choice
-from nearkin.joining.places import KILOMETRES, Place, projections
-from nearkin.joining.readers import NumberReader, PlaceReader
+from nearkin.joining.places import KILOMETRES, NumberReader, Place, PlaceReader, projections
 from nearkin.joining.request import JoinRequest
 from nearkin.joining.texts import TextVectorizer
 from nearkin.metrics import allows_nan

@@ -12,7 +12,8 @@ from nearkin._utils.arrays import Floats
 from nearkin.diagnostics.sample import Sample
 from nearkin.index.validation import checked_queries
 from nearkin.metrics import make_space
-from nearkin.tables.table import Column, as_table
+from nearkin.tables.conversion import as_table
+from nearkin.tables.table import Column
 
 _MAX_POINTS = 2000
 _GRID_SIZE = 240

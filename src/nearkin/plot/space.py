@@ -33,7 +33,7 @@ from nearkin.plot.style import (
     label_axes,
     scatter_classes,
 )
-from nearkin.tables.table import as_table
+from nearkin.tables.conversion import as_table
 
 _SHADE_ALPHA = 0.22
 

@@ -175,10 +175,10 @@ _IMPUTER_PARTS = {
         "nearkin.estimators.impute.donors:Donors", "rows metric n_jobs categories marker"
     ),
     "TableDonors": _record(
-        "nearkin.estimators.impute.tables:TableDonors", "kinds markers columns donors"
+        "nearkin.estimators.impute.table_donors:TableDonors", "kinds markers columns donors"
     ),
     "ImputedColumn": _record(
-        "nearkin.estimators.impute.tables:ImputedColumn",
+        "nearkin.estimators.impute.table_donors:ImputedColumn",
         "position encoding numbers cells decimals",
     ),
 }

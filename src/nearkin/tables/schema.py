@@ -13,10 +13,11 @@ from nearkin._utils.arrays import Floats, Floats32, Ids
 from nearkin._utils.hashes import content_hashes, mix_bits
 from nearkin._utils.validation import check_n_features
 from nearkin.storage.objects import stored
+from nearkin.tables.conversion import as_table
 from nearkin.tables.encodings import Encoding, fit_encoding
 from nearkin.tables.kinds import USED_KINDS, ColumnType, infer_column_types
 from nearkin.tables.late import LateEncoding, cell_keys
-from nearkin.tables.table import Column, Table, as_table
+from nearkin.tables.table import Column, Table
 
 _MAX_DENSE_COLUMNS = 400
 _MAX_CHANCE_DUPLICATES = 0.05  # The expected number per row.

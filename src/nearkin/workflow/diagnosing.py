@@ -15,7 +15,6 @@ from nearkin._utils.hashes import content_hashes
 from nearkin._utils.progress import as_job
 from nearkin.auto.classifier import AutoClassifier
 from nearkin.auto.internals import AutoModel, fit_for_familiar_rows
-from nearkin.auto.long_integers import check_long_integers
 from nearkin.auto.regressor import AutoRegressor
 from nearkin.diagnostics.labels import Suspects, outliers
 from nearkin.diagnostics.sample import coordinates
@@ -27,9 +26,10 @@ from nearkin.io.writing import write_file
 from nearkin.model_selection.evaluation.nested import evaluate
 from nearkin.model_selection.evaluation.result import Evaluation
 from nearkin.tables.containers import take_rows
-from nearkin.tables.kinds import infer_column_types
-from nearkin.tables.series import DTW
-from nearkin.tables.table import as_column, to_text
+from nearkin.tables.conversion import as_column
+from nearkin.tables.kinds import check_long_integers, infer_column_types
+from nearkin.tables.table import to_text
+from nearkin.tables.time_series import DTW
 from nearkin.workflow.destinations import check_table_output
 from nearkin.workflow.file_rows import FileRows
 from nearkin.workflow.held_out import HeldOut, held_out_models

@@ -15,12 +15,13 @@ from nearkin.io.formats.libsvm import LABEL, with_width
 from nearkin.io.formats.npy import mapped_array
 from nearkin.io.reading import Chunk, read_chunks, read_whole
 from nearkin.io.source import display_name
-from nearkin.joining.frames import Frame, matches_frame
+from nearkin.joining.columns import Pairing
+from nearkin.joining.join import Frame, matches_frame
 from nearkin.joining.matcher import Matcher
-from nearkin.joining.pairing import Pairing
 from nearkin.joining.request import ColumnPair, JoinRequest, Wording
 from nearkin.tables.cells import as_numbers
-from nearkin.tables.table import Table, as_table
+from nearkin.tables.conversion import as_table
+from nearkin.tables.table import Table
 from nearkin.workflow.predict import model_input, with_remembered_format
 
 WORDING = Wording(

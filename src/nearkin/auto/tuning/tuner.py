@@ -11,7 +11,6 @@ from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.blas import single_threaded_blas
 from nearkin._utils.progress import as_job
 from nearkin.auto.ensemble import Ensemble
-from nearkin.auto.long_integers import check_long_integers
 from nearkin.auto.members import EnsembleMember, PlainModel
 from nearkin.auto.metric.learn import Candidate, learn_candidates
 from nearkin.auto.target_scaler import TargetScaler
@@ -36,14 +35,14 @@ from nearkin.auto.uncertainty.calibration import (
 )
 from nearkin.auto.uncertainty.conformal import ConformalScores
 from nearkin.auto.uncertainty.extrapolation import fit_slopes
-from nearkin.auto.updates.edits import drop_rejected_rows
+from nearkin.auto.updates.edits import drop_rejected_rows, with_time_coordinate
 from nearkin.auto.updates.raw_rows import RawRows
-from nearkin.auto.updates.time_span import with_time_coordinate
 from nearkin.index.index import Index
 from nearkin.model_selection.splits.cv_splits import group_numbers, time_numbers
 from nearkin.model_selection.splits.structure import Structure
+from nearkin.tables.conversion import as_column
+from nearkin.tables.kinds import check_long_integers
 from nearkin.tables.schema import Features, Schema
-from nearkin.tables.table import as_column
 
 _MAX_ROWS_FOR_COLUMN_WEIGHTS = 2000
 _FEW_GROUPS = 100

@@ -17,12 +17,13 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from nearkin._utils.arrays import Floats
 from nearkin._utils.validation import check_n_features
 from nearkin.estimators.impute.donors import Donors
-from nearkin.estimators.impute.tables import TableDonors
+from nearkin.estimators.impute.table_donors import TableDonors
 from nearkin.index.validation import check_count
 from nearkin.predict.weights import Weighting
 from nearkin.storage.objects import stored
-from nearkin.tables.filling import with_cells
-from nearkin.tables.table import as_column, as_table, to_text
+from nearkin.tables.containers import with_cells
+from nearkin.tables.conversion import as_column, as_table
+from nearkin.tables.table import to_text
 
 
 def _refuse_lazy(X: Any) -> None:

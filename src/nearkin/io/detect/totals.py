@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from nearkin.io.batch import Batch
 from nearkin.io.detect.header import is_value
 from nearkin.io.plain_cells import plain_values, with_json_as_text
-from nearkin.tables.table import as_column, normalize_text, to_text
+from nearkin.tables.conversion import as_column
+from nearkin.tables.table import normalize_text, to_text
 
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?")
 _MIN_ROWS = 3

@@ -11,7 +11,7 @@ from nearkin.io.batch import BLOCK_ROWS, Batch
 from nearkin.io.dialect import Dialect, FileFormat
 from nearkin.io.guards import check_cell_count, refusing_damage
 from nearkin.io.source import Source
-from nearkin.tables.table import as_table
+from nearkin.tables.conversion import as_table
 
 _BLOCK_CELLS = 1 << 21
 _FORMAT_NAME = "a whole .npy file of numbers, text or dates"

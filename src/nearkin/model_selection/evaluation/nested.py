@@ -50,8 +50,9 @@ from nearkin.model_selection.splits.row_keys import column_groups, column_times,
 from nearkin.model_selection.splits.structure import Structure, find_structure
 from nearkin.predict.targets import as_label_targets, as_number_targets, single_output
 from nearkin.tables.containers import count_rows, take_rows, without_columns
+from nearkin.tables.conversion import as_column
 from nearkin.tables.schema import Schema, as_rows
-from nearkin.tables.table import Table, as_column
+from nearkin.tables.table import Table
 
 _INNER_VALIDATION_SHARE = 0.25  # Of the training rows, for tuning by time.
 

@@ -11,8 +11,9 @@ from nearkin._utils.arrays import Positions
 from nearkin.predict.classes import encode_labels
 from nearkin.storage.objects import stored
 from nearkin.tables.containers import count_rows
+from nearkin.tables.conversion import as_column, as_table
 from nearkin.tables.dates import as_times
-from nearkin.tables.table import Column, as_column, as_table, normalize_text
+from nearkin.tables.table import Column, normalize_text
 
 Split = tuple[Positions, Positions]
 

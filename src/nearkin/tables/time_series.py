@@ -9,10 +9,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from nearkin._utils.arrays import Floats
-from nearkin.tables.column_names import name_words
 from nearkin.tables.encodings import NumberEncoding, VectorEncoding, fit_encoding
 from nearkin.tables.kinds import holds_numbers, infer_column_types
-from nearkin.tables.table import Column, Table
+from nearkin.tables.table import Column, Table, name_words
 
 DTW = "dtw"
 
