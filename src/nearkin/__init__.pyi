@@ -7,7 +7,7 @@ from .auto.components_analysis import (
 )
 from .auto.regressor import AutoRegressor as AutoRegressor
 from .estimators.centroids import NearestCentroid as NearestCentroid
-from .estimators.density import KernelDensity as KernelDensity
+from .estimators.density.kernel_density import KernelDensity as KernelDensity
 from .estimators.impute.imputer import KNNImputer as KNNImputer
 from .estimators.lsh import LSHClassifier as LSHClassifier
 from .estimators.lsh import LSHRegressor as LSHRegressor
@@ -15,17 +15,17 @@ from .estimators.neighbors.classifiers import KNeighborsClassifier as KNeighbors
 from .estimators.neighbors.classifiers import RadiusNeighborsClassifier as RadiusNeighborsClassifier
 from .estimators.neighbors.editing import condense as condense
 from .estimators.neighbors.editing import edit as edit
+from .estimators.neighbors.graphs import KNeighborsTransformer as KNeighborsTransformer
+from .estimators.neighbors.graphs import (
+    RadiusNeighborsTransformer as RadiusNeighborsTransformer,
+)
+from .estimators.neighbors.graphs import kneighbors_graph as kneighbors_graph
+from .estimators.neighbors.graphs import radius_neighbors_graph as radius_neighbors_graph
 from .estimators.neighbors.graphs import sort_graph_by_row_values as sort_graph_by_row_values
 from .estimators.neighbors.outliers import LocalOutlierFactor as LocalOutlierFactor
 from .estimators.neighbors.regressors import KNeighborsRegressor as KNeighborsRegressor
 from .estimators.neighbors.regressors import RadiusNeighborsRegressor as RadiusNeighborsRegressor
-from .estimators.neighbors.transformers import KNeighborsTransformer as KNeighborsTransformer
-from .estimators.neighbors.transformers import (
-    RadiusNeighborsTransformer as RadiusNeighborsTransformer,
-)
 from .estimators.neighbors.unsupervised import NearestNeighbors as NearestNeighbors
-from .estimators.neighbors.unsupervised import kneighbors_graph as kneighbors_graph
-from .estimators.neighbors.unsupervised import radius_neighbors_graph as radius_neighbors_graph
 from .estimators.trees import BallTree as BallTree
 from .estimators.trees import KDTree as KDTree
 from .explain.explanation import Explanation as Explanation

@@ -18,7 +18,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import nearkin as nk
-from nearkin.plot.results import matrix_size
+from nearkin.plot.evaluation import matrix_size
 
 RNG = np.random.default_rng(0)
 POINTS, WIDE = RNG.normal(size=(40, 2)), RNG.normal(size=(40, 5))

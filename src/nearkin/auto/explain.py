@@ -16,8 +16,7 @@ from nearkin.auto.metric.network import NetworkEmbedding
 from nearkin.auto.novelty import ensemble_remoteness, unfamiliar_cells
 from nearkin.auto.updates.raw_rows import parsed_rows
 from nearkin.explain.attribution import contributions, scaled_to, shared_columns
-from nearkin.explain.build import build_explanation
-from nearkin.explain.explanation import Explanation
+from nearkin.explain.explanation import Explanation, build_explanation
 from nearkin.explain.neighbor_weights import NeighborWeights, neighbor_weights
 from nearkin.index.index import Index
 from nearkin.metrics import make_space

@@ -6,7 +6,8 @@ they are. The numbers of a data frame are standardised, and its categories one-h
 
 from nearkin.diagnostics.curves import bias_variance, learning_curve, validation_curve
 from nearkin.diagnostics.geometry import concentration, hubness, intrinsic_dimension
-from nearkin.diagnostics.labels import bayes_error_bounds, class_overlap, outliers, suspect_labels
+from nearkin.diagnostics.overlap import bayes_error_bounds, class_overlap
+from nearkin.diagnostics.suspect_rows import outliers, suspect_labels
 from nearkin.diagnostics.verdict import Diagnosis, diagnose
 
 __all__ = [

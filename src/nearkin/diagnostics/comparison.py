@@ -1,6 +1,6 @@
 """Comparing a model's scores with the baselines', in plain words."""
 
-from nearkin.model_selection.evaluation.last_known import LAST_KNOWN
+from nearkin.model_selection.evaluation.baselines import LAST_KNOWN
 from nearkin.model_selection.evaluation.result import SCORE_NAMES, Evaluation
 from nearkin.tables.display import format_score
 

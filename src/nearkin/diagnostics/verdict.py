@@ -9,9 +9,17 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from nearkin._utils.progress import as_job, tracked
-from nearkin.diagnostics import curves, geometry, labels
+from nearkin.diagnostics import curves, geometry
 from nearkin.diagnostics.comparison import compare_with_baselines
+from nearkin.diagnostics.overlap import (
+    ErrorBounds,
+    Overlap,
+    bayes_error_bounds,
+    class_overlap,
+    tightened,
+)
 from nearkin.diagnostics.sample import Sample
+from nearkin.diagnostics.suspect_rows import Outliers, Suspects, outliers, suspect_labels
 from nearkin.model_selection.evaluation.nested import evaluate
 from nearkin.model_selection.evaluation.result import Evaluation
 from nearkin.model_selection.search_cv import KNeighborsClassifierCV, KNeighborsRegressorCV
@@ -50,7 +58,7 @@ def _is_still_falling(curve: curves.LearningCurve) -> bool:
     return len(errors) > 2 and errors[-1] < _FALLING_ERROR_RATIO * errors[-3]
 
 
-def _largest_overlap(overlap: labels.Overlap) -> str:
+def _largest_overlap(overlap: Overlap) -> str:
     """Name the class that is commonest among the neighbours of another."""
     shares = overlap.shares.copy()
     np.fill_diagonal(shares, -np.inf)
@@ -82,14 +90,14 @@ class Diagnosis:
     concentration: geometry.Concentration
     intrinsic_dimension: float
     hubness: geometry.Hubness
-    outliers: labels.Outliers
+    outliers: Outliers
     evaluation: Evaluation | None = None
     validation_curve: curves.ValidationCurve | None = None
     bias_variance: curves.BiasVariance | None = None
     learning_curve: curves.LearningCurve | None = None
-    suspect_labels: labels.Suspects | None = None
-    bayes_error_bounds: labels.ErrorBounds | None = None
-    class_overlap: labels.Overlap | None = None
+    suspect_labels: Suspects | None = None
+    bayes_error_bounds: ErrorBounds | None = None
+    class_overlap: Overlap | None = None
 
     def _geometry_sentence(self) -> str:
         contrast = self.concentration.data.contrast
@@ -247,20 +255,20 @@ def diagnose(
     """
     sample = Sample.of(X, y, metric, task, max_rows=None)
     if y is None:
-        return diagnose_sample(sample, labels.outliers(sample))
+        return diagnose_sample(sample, outliers(sample))
     return diagnose_sample(
         sample,
-        labels.outliers(sample),
+        outliers(sample),
         evaluation or _evaluate_plain_knn(sample),
-        labels.suspect_labels(sample, None),
+        suspect_labels(sample, None),
     )
 
 
 def diagnose_sample(
     sample: Sample,
-    outliers: labels.Outliers,
+    outliers: Outliers,
     evaluation: Evaluation | None = None,
-    suspects: labels.Suspects | None = None,
+    suspects: Suspects | None = None,
 ) -> Diagnosis:
     """Add the other diagnostics to those given. With no `evaluation`, only the geometry is run."""
     # Each diagnostic takes the sample for `X`, and finds the metric and the targets in it.
@@ -275,15 +283,15 @@ def diagnose_sample(
         steps["learning_curve"] = partial(curves.learning_curve, y=None)
         if sample.classes is not None:
             steps["bayes_error_bounds"] = partial(_error_bounds, evaluation=evaluation)
-            steps["class_overlap"] = partial(labels.class_overlap, y=None)
+            steps["class_overlap"] = partial(class_overlap, y=None)
     results = {name: step(sample) for name, step in tracked("Diagnosing", list(steps.items()))}
     return Diagnosis(
         sample.n_given, outliers=outliers, evaluation=evaluation, suspect_labels=suspects, **results
     )
 
 
-def _error_bounds(sample: Sample, evaluation: Evaluation) -> labels.ErrorBounds:
-    bounds = labels.bayes_error_bounds(sample, None)
+def _error_bounds(sample: Sample, evaluation: Evaluation) -> ErrorBounds:
+    bounds = bayes_error_bounds(sample, None)
     if evaluation.classes is None:
         return bounds
-    return labels.tightened(bounds, 1 - evaluation.scores["accuracy"], len(evaluation.classes))
+    return tightened(bounds, 1 - evaluation.scores["accuracy"], len(evaluation.classes))

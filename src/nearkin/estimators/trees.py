@@ -9,13 +9,13 @@ from scipy import sparse
 
 from nearkin._utils.arrays import Floats, Ids, read_only
 from nearkin.algorithms.config import SearchParams
-from nearkin.estimators.docstrings import documented
-from nearkin.estimators.kernel_sums import (
+from nearkin.estimators.density.kernel_sums import (
     KernelSums,
     check_kernel,
     check_tolerances,
     checked_bandwidth,
 )
+from nearkin.estimators.docstrings import documented
 from nearkin.index.core.frozen import FrozenIndex
 from nearkin.index.index import freeze, unfreeze
 from nearkin.index.search.sums import RadiusSums

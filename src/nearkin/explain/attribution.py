@@ -6,6 +6,9 @@ import numpy as np
 from scipy import sparse
 
 from nearkin._utils.arrays import Floats
+from nearkin.explain.neighbor_weights import NeighborWeights
+from nearkin.index.core.frozen import FrozenIndex
+from nearkin.metrics.series import padded_to
 from nearkin.metrics.space import Space
 
 _MAX_SHARED = 20
@@ -48,3 +51,30 @@ def shared_columns(query: Any, rows: Any) -> list[list[int]]:
         order = np.argsort(-products.data[own], kind="stable")[:_MAX_SHARED]
         shared.append(products.indices[own][order].tolist())
     return shared
+
+
+def column_details(
+    index: FrozenIndex, names: list[str], query: Any, neighbors: NeighborWeights
+) -> dict[str, Any]:
+    """Give the fields of an explanation that show the columns of an index's own rows."""
+    if index.is_precomputed:
+        return {}
+    ids = neighbors.ids
+    rows = index.rows_of(np.sort(ids))[np.argsort(np.argsort(ids))]
+    if index.space.is_series:
+        rows = padded_to(rows, query.shape[1])
+        names = names if len(names) == query.shape[1] else []
+    details = {"contributions": contributions(index.space, query, rows, neighbors.distances)}
+    if index.is_sparse:
+        columns = names or range(index.n_features)
+        shared = [[columns[at] for at in own] for own in shared_columns(query, rows)]
+        return details | {"columns": columns, "shared": shared}
+    names = names or [f"x{position}" for position in range(query.shape[1])]
+    if (n_bytes := query.shape[1] // len(names)) > 1 and "packed" in index.space.parameters:
+        names = [f"{name}[{byte}]" for name in names for byte in range(n_bytes)]
+    query_cells = [values[0] for values in index.space.decode_columns(query)]
+    return details | {
+        "columns": names,
+        "rows": dict(zip(names, index.space.decode_columns(rows), strict=True)),
+        "query": dict(zip(names, query_cells, strict=True)),
+    }

@@ -4,7 +4,7 @@ import html
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import narwhals as nw
 import numpy as np
@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from nearkin._utils.arrays import Floats
+from nearkin.explain.neighbor_weights import NeighborWeights, Tie
+from nearkin.explain.novelty import FAR_OUT
 from nearkin.storage.objects import stored
 from nearkin.tables.display import format_cell, format_distinctly, format_label, text_table
 
@@ -26,15 +28,6 @@ _MAX_SHARED_WORDS = 5
 _MAX_ROW_CHARACTERS = 140  # Of all the cells of one row.
 _MIN_CELL_CHARACTERS = 40
 _MAX_FRAME_COLUMNS = 2000
-
-
-@stored
-class Tie(NamedTuple):
-    """Rows that tie at the k-th distance, and share the weight of the last `n_places` ranks."""
-
-    n_rows: int
-    n_places: int
-    distance: float
 
 
 @stored
@@ -325,3 +318,40 @@ class Explanations(list[Explanation]):
 
     def _repr_html_(self) -> str:
         return self._format(Explanation._repr_html_, "")
+
+
+def nonzero_probabilities(labels: NDArray[Any], probabilities: Floats) -> dict[Any, float]:
+    """Give the classes that have any probability, the most probable first."""
+    (possible,) = np.nonzero(probabilities > 0)
+    order = possible[np.argsort(-probabilities[possible], kind="stable")]
+    return dict(zip(labels[order].tolist(), probabilities[order].tolist(), strict=True))
+
+
+def build_explanation(
+    prediction: Any,
+    neighbors: NeighborWeights,
+    targets: Floats,
+    remoteness: float,
+    labels: NDArray[Any] | None = None,
+    probabilities: Floats | None = None,
+    unfamiliar: Sequence[str] = (),
+    **details: Any,
+) -> Explanation:
+    """Explain one prediction. A classifier gives its `labels`, and class numbers as `targets`."""
+    by_class = None
+    if labels is not None and probabilities is not None:
+        by_class = nonzero_probabilities(labels, probabilities)
+        targets = labels[targets.astype(np.intp)]
+    return Explanation(
+        prediction=prediction,
+        probabilities=by_class,
+        ids=neighbors.ids,
+        distances=neighbors.distances,
+        shares=neighbors.weights,
+        targets=targets,
+        tie=neighbors.tie,
+        remoteness=float(remoteness),
+        unfamiliar=unfamiliar,
+        is_far_out=bool(remoteness > FAR_OUT or unfamiliar),
+        **details,
+    )

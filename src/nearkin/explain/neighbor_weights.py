@@ -7,11 +7,20 @@ import numpy as np
 
 from nearkin._utils.arrays import Floats, Ids
 from nearkin.algorithms.collector import NO_ROW
-from nearkin.explain.explanation import Tie
 from nearkin.index.core.frozen import FrozenIndex
 from nearkin.predict.neighbors import NeighborBatch
 from nearkin.predict.predict import PredictParams, weigh
 from nearkin.predict.training_set import TrainingSet
+from nearkin.storage.objects import stored
+
+
+@stored
+class Tie(NamedTuple):
+    """Rows that tie at the k-th distance, and share the weight of the last `n_places` ranks."""
+
+    n_rows: int
+    n_places: int
+    distance: float
 
 
 class NeighborWeights(NamedTuple):

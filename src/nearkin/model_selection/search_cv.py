@@ -26,8 +26,13 @@ from nearkin.estimators.trees import BinaryTree
 from nearkin.explain.explanation import Explanations
 from nearkin.index.validation import check_count
 from nearkin.metrics import allows_nan, is_distance
-from nearkin.model_selection.cv_results import FitData, make_cv_results, score_grid, score_split
-from nearkin.model_selection.scoring.scores import named_scorings
+from nearkin.model_selection.grid_scores import (
+    FitData,
+    make_cv_results,
+    named_scorings,
+    score_grid,
+    score_split,
+)
 from nearkin.model_selection.splits.cv_splits import (
     Split,
     TimeSplit,

@@ -4,16 +4,15 @@ Rows of more than two columns are projected on their two principal axes, and the
 """
 
 from nearkin.plot.curves import bias_variance, concentration, distances, error_by_k, learning_curve
-from nearkin.plot.probabilities import calibration, precision_recall
-from nearkin.plot.results import confusion_matrix, residuals
-from nearkin.plot.series import alignment
-from nearkin.plot.space import (
+from nearkin.plot.evaluation import calibration, confusion_matrix, precision_recall, residuals
+from nearkin.plot.plane import (
     decision_regions,
     lsh_buckets,
     neighborhood,
     regression_steps,
     voronoi,
 )
+from nearkin.plot.time_series import alignment
 
 __all__ = [
     "alignment",

@@ -123,10 +123,10 @@ ESTIMATORS = {
         "nearkin.estimators.neighbors.unsupervised:NearestNeighbors", "n_neighbors radius window"
     ),
     "KNeighborsTransformer": _neighbors(
-        "nearkin.estimators.neighbors.transformers:KNeighborsTransformer", "mode n_neighbors"
+        "nearkin.estimators.neighbors.graphs:KNeighborsTransformer", "mode n_neighbors"
     ),
     "RadiusNeighborsTransformer": _neighbors(
-        "nearkin.estimators.neighbors.transformers:RadiusNeighborsTransformer", "mode radius"
+        "nearkin.estimators.neighbors.graphs:RadiusNeighborsTransformer", "mode radius"
     ),
     "LocalOutlierFactor": _neighbors(
         "nearkin.estimators.neighbors.outliers:LocalOutlierFactor",
@@ -149,7 +149,7 @@ ESTIMATORS = {
         "_donors _had_gaps",
     ),
     "KernelDensity": _estimator(
-        "nearkin.estimators.density:KernelDensity",
+        "nearkin.estimators.density.kernel_density:KernelDensity",
         "bandwidth algorithm kernel metric atol rtol breadth_first leaf_size metric_params",
         "bandwidth_ tree_",
     ),
@@ -204,7 +204,7 @@ _SEARCH_PARTS = {
         renamed={"labels": "targets", "masses": "sample_weight"},
     ),
     "Buckets": _record(
-        "nearkin.estimators.lsh_buckets:Buckets",
+        "nearkin.estimators.lsh:Buckets",
         "family n_tables keys answers overall",
         answers="targets",
     ),
@@ -389,7 +389,7 @@ _RESULTS = {
         renamed={"voter": "neighbor_kind"},
     ),
     "Explanations": StoredClass("state", "nearkin.explain.explanation:Explanations", ""),
-    "Tie": _record("nearkin.explain.explanation:Tie", "n_rows n_places distance"),
+    "Tie": _record("nearkin.explain.neighbor_weights:Tie", "n_rows n_places distance"),
     "Evaluation": StoredClass(
         "record",
         "nearkin.model_selection.evaluation.result:Evaluation",
@@ -416,12 +416,12 @@ _RESULTS = {
     ),
     "Concentration": _record("nearkin.diagnostics.geometry:Concentration", "data uniform"),
     "Hubness": _record("nearkin.diagnostics.geometry:Hubness", "skewness never hubs counts"),
-    "ErrorBounds": _record("nearkin.diagnostics.labels:ErrorBounds", "lower upper"),
-    "Overlap": _record("nearkin.diagnostics.labels:Overlap", "classes shares overall"),
+    "ErrorBounds": _record("nearkin.diagnostics.overlap:ErrorBounds", "lower upper"),
+    "Overlap": _record("nearkin.diagnostics.overlap:Overlap", "classes shares overall"),
     "Suspects": _record(
-        "nearkin.diagnostics.labels:Suspects", "rows targets suggested scores n_checked"
+        "nearkin.diagnostics.suspect_rows:Suspects", "rows targets suggested scores n_checked"
     ),
-    "Outliers": _record("nearkin.diagnostics.labels:Outliers", "rows scores n_checked"),
+    "Outliers": _record("nearkin.diagnostics.suspect_rows:Outliers", "rows scores n_checked"),
     "Diagnosis": _record(
         "nearkin.diagnostics.verdict:Diagnosis",
         "n_rows concentration intrinsic_dimension hubness outliers evaluation "

@@ -16,8 +16,8 @@ from nearkin._utils.progress import as_job
 from nearkin.auto.classifier import AutoClassifier
 from nearkin.auto.internals import AutoModel, fit_for_familiar_rows
 from nearkin.auto.regressor import AutoRegressor
-from nearkin.diagnostics.labels import Suspects, outliers
 from nearkin.diagnostics.sample import coordinates
+from nearkin.diagnostics.suspect_rows import Suspects, outliers
 from nearkin.diagnostics.verdict import MAX_EVALUATED_ROWS, Diagnosis, diagnose, diagnose_sample
 from nearkin.io.dialect import Dialect
 from nearkin.io.reading import read_whole

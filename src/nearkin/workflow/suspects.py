@@ -7,14 +7,14 @@ from numpy.typing import NDArray
 from scipy.stats import binom
 
 from nearkin._utils.arrays import Floats, Positions
-from nearkin.diagnostics.disagreement import (
+from nearkin.diagnostics.sample import Sample
+from nearkin.diagnostics.suspect_rows import (
     MIN_SUSPECT_Z_SCORE,
+    Suspects,
     Votes,
     neighbor_residuals,
     neighbor_votes,
 )
-from nearkin.diagnostics.labels import Suspects
-from nearkin.diagnostics.sample import Sample
 from nearkin.model_selection.evaluation.result import Evaluation
 from nearkin.tables.containers import take_rows
 from nearkin.workflow.held_out import HeldOut

@@ -1,13 +1,254 @@
-"""Sorting a sparse graph of distances."""
+"""Sparse neighbour graphs: the transformers and functions that build one, and sorting one."""
 
 import warnings
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.exceptions import EfficiencyWarning
 
+from nearkin.estimators.docstrings import documented
+from nearkin.estimators.neighbors.base import NeighborsBase, training_set_of
+from nearkin.estimators.neighbors.mixins import KNeighborsMixin, RadiusNeighborsMixin, check_mode
+from nearkin.estimators.neighbors.unsupervised import NearestNeighbors
+from nearkin.estimators.trees import BinaryTree
+from nearkin.storage.objects import stored
+
 _KEEP_STORED_ZEROS = ("csr", "csc", "coo", "lil")
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class _GraphTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, NeighborsBase):
+    mode: str = "distance"
+
+    def _check_parameters(self) -> None:
+        super()._check_parameters()
+        check_mode(self.mode)
+
+    @property
+    def _n_features_out(self) -> int:
+        return self._fitted().index.n_rows
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Learn the rows that the graph's columns stand for.
+
+        Parameters
+        ----------
+        X : array-like, data frame or sparse matrix of shape (n_rows, n_features)
+            The rows, which are copied.
+        y : ignored
+
+        Returns
+        -------
+        self
+
+        Examples
+        --------
+        >>> import nearkin as nk
+        >>> nk.KNeighborsTransformer().fit([[0], [1]]).n_samples_fit_
+        2
+        """
+        return self._fit(X)
+
+
+@stored
+@documented()
+@dataclass(kw_only=True, eq=False, repr=False)
+class KNeighborsTransformer(_GraphTransformer, KNeighborsMixin):
+    """Turn rows into the sparse graph of their k nearest fitted rows.
+
+    Parameters
+    ----------
+    mode : {"distance", "connectivity"}, default="distance"
+        Whether the graph holds distances or ones. With distances it has one more neighbour, since
+        a fitted row finds itself.
+    n_neighbors : int, default=5
+        The number of neighbours.
+    $metric
+    $search
+
+    Examples
+    --------
+    >>> import nearkin as nk
+    >>> nk.KNeighborsTransformer(n_neighbors=1).fit_transform([[0], [1], [3]]).nnz
+    6
+    """
+
+    n_neighbors: int = 5
+
+    def transform(self, X: Any) -> Any:
+        """Give the graph from queries to their nearest fitted rows, each row sorted by distance.
+
+        Parameters
+        ----------
+        X : array-like, data frame or sparse matrix of shape (n_queries, n_features)
+            The queries.
+
+        Returns
+        -------
+        sparse CSR matrix of shape (n_queries, n_samples_fit)
+
+        Examples
+        --------
+        >>> import nearkin as nk
+        >>> nk.KNeighborsTransformer(n_neighbors=1).fit([[0], [1], [5]]).transform([[2]]).toarray()
+        array([[2., 1., 0.]])
+        """
+        k = self.n_neighbors + 1 if self.mode == "distance" else self.n_neighbors
+        return self.kneighbors_graph(X, k, self.mode)
+
+
+@stored
+@documented()
+@dataclass(kw_only=True, eq=False, repr=False)
+class RadiusNeighborsTransformer(_GraphTransformer, RadiusNeighborsMixin):
+    """Turn rows into the sparse graph of the fitted rows within a radius.
+
+    Parameters
+    ----------
+    mode : {"distance", "connectivity"}, default="distance"
+        Whether the graph holds distances or ones.
+    radius : float, default=1.0
+        Rows at this distance or less are linked.
+    $metric
+    $search
+
+    Examples
+    --------
+    >>> import nearkin as nk
+    >>> nk.RadiusNeighborsTransformer(radius=1).fit_transform([[0], [1], [3]]).nnz
+    5
+    """
+
+    radius: float = 1.0
+
+    def transform(self, X: Any) -> Any:
+        """Give the graph from queries to the fitted rows in their radius, sorted by distance.
+
+        Parameters
+        ----------
+        X : array-like, data frame or sparse matrix of shape (n_queries, n_features)
+            The queries.
+
+        Returns
+        -------
+        sparse CSR matrix of shape (n_queries, n_samples_fit)
+
+        Examples
+        --------
+        >>> import nearkin as nk
+        >>> nk.RadiusNeighborsTransformer(radius=2).fit([[0], [1], [5]]).transform([[2]]).toarray()
+        array([[2., 1., 0.]])
+        """
+        return self.radius_neighbors_graph(X, mode=self.mode, sort_results=True)
+
+
+def _model_and_queries(
+    X: Any, include_self: bool | str, mode: str, n_jobs: int | None, recall: float, **metric: Any
+) -> tuple[Any, Any]:
+    if include_self not in (True, False, "auto"):
+        raise ValueError(f"include_self must be True, False or 'auto'; got {include_self!r}.")
+    if isinstance(X, NeighborsBase):
+        for name, value in metric.items():
+            if value is not getattr(X, name) and value != getattr(X, name):
+                raise ValueError(
+                    f"Got {value} for {name}, while the estimator has {getattr(X, name)}; pass "
+                    "the same."
+                )
+        model = X
+        X = training_set_of(model).index.rows()
+    else:
+        model = NearestNeighbors(n_jobs=n_jobs, recall=recall, **metric).fit(X)
+        X = training_set_of(model).index.rows() if isinstance(X, BinaryTree) else X
+    if include_self == "auto":
+        include_self = mode == "connectivity"
+    return model, X if include_self else None
+
+
+def kneighbors_graph(
+    X: Any,
+    n_neighbors: int,
+    *,
+    mode: str = "connectivity",
+    metric: Any = "minkowski",
+    p: float | None = 2,
+    metric_params: dict[str, Any] | None = None,
+    include_self: bool | str = False,
+    n_jobs: int | None = None,
+    recall: float = 1.0,
+) -> Any:
+    """Link each row to its k nearest.
+
+    Parameters
+    ----------
+    X : array-like, data frame, sparse matrix, tree, or a fitted estimator
+        The rows.
+    n_neighbors : int
+        The number of links from each row.
+    mode : {"connectivity", "distance"}, default="connectivity"
+        Whether the matrix holds ones or distances.
+    metric, p, metric_params, n_jobs, recall
+        As in `NearestNeighbors`.
+    include_self : bool or "auto", default=False
+        Whether a row may be its own neighbour; ``"auto"`` means so for connectivity only.
+
+    Returns
+    -------
+    sparse CSR matrix of shape (n_rows, n_rows)
+
+    Examples
+    --------
+    >>> import nearkin as nk
+    >>> nk.kneighbors_graph([[0], [1], [3]], 1, mode="distance").toarray()
+    array([[0., 1., 0.],
+           [1., 0., 0.],
+           [0., 2., 0.]])
+    """
+    model, queries = _model_and_queries(
+        X, include_self, mode, n_jobs, recall, metric=metric, p=p, metric_params=metric_params
+    )
+    return model.kneighbors_graph(queries, n_neighbors, mode)
+
+
+def radius_neighbors_graph(
+    X: Any,
+    radius: float,
+    *,
+    mode: str = "connectivity",
+    metric: Any = "minkowski",
+    p: float | None = 2,
+    metric_params: dict[str, Any] | None = None,
+    include_self: bool | str = False,
+    n_jobs: int | None = None,
+    recall: float = 1.0,
+) -> Any:
+    """Link each row to those within a radius.
+
+    Parameters
+    ----------
+    X, mode, metric, p, metric_params, include_self, n_jobs, recall
+        As in `kneighbors_graph`.
+    radius : float
+        Rows at this distance or less are linked.
+
+    Returns
+    -------
+    sparse CSR matrix of shape (n_rows, n_rows)
+
+    Examples
+    --------
+    >>> import nearkin as nk
+    >>> nk.radius_neighbors_graph([[0], [1], [3]], 1.5).toarray()
+    array([[0., 1., 0.],
+           [1., 0., 0.],
+           [0., 0., 0.]])
+    """
+    model, queries = _model_and_queries(
+        X, include_self, mode, n_jobs, recall, metric=metric, p=p, metric_params=metric_params
+    )
+    return model.radius_neighbors_graph(queries, radius, mode)
 
 
 def _is_sorted(graph: Any) -> bool:

@@ -17,8 +17,8 @@ from nearkin.estimators.neighbors.base import (
     edit_lock,
 )
 from nearkin.estimators.protocols import TrainingData
-from nearkin.explain.build import build_explanation, column_details
-from nearkin.explain.explanation import Explanations
+from nearkin.explain.attribution import column_details
+from nearkin.explain.explanation import Explanations, build_explanation
 from nearkin.explain.neighbor_weights import neighbor_weights
 from nearkin.explain.novelty import FAR_OUT, remoteness
 from nearkin.index.validation import checked_radii

@@ -15,13 +15,19 @@ from sklearn.utils.validation import has_fit_parameter
 
 from nearkin._utils.arrays import Positions
 from nearkin._utils.progress import as_job, tracked
-from nearkin.model_selection.evaluation.baselines import baseline_predictions, numeric_kinds
-from nearkin.model_selection.evaluation.last_known import (
+from nearkin.model_selection.evaluation.baselines import (
     LAST_KNOWN,
+    baseline_predictions,
     last_known_predictions,
+    numeric_kinds,
     series_numbers,
 )
-from nearkin.model_selection.evaluation.predictions import EncodedTargets, predict_test_rows
+from nearkin.model_selection.evaluation.outer_splits import (
+    DEFAULT_TEST_SHARE,
+    OuterSplits,
+    split_by_cv,
+    split_by_time,
+)
 from nearkin.model_selection.evaluation.prefit import evaluate_prefit
 from nearkin.model_selection.evaluation.result import (
     UNSEEN_ROWS,
@@ -29,8 +35,12 @@ from nearkin.model_selection.evaluation.result import (
     SplitPredictions,
     make_evaluation,
 )
-from nearkin.model_selection.scoring.named_scores import checked_scoring
-from nearkin.model_selection.scoring.probability_store import probability_store
+from nearkin.model_selection.scoring.bootstrap import checked_scoring
+from nearkin.model_selection.scoring.predictions import (
+    EncodedTargets,
+    predict_test_rows,
+    probability_store,
+)
 from nearkin.model_selection.search_cv import GridBase
 from nearkin.model_selection.splits.cv_splits import (
     Split,
@@ -39,12 +49,6 @@ from nearkin.model_selection.splits.cv_splits import (
     is_fold_count_or_share,
     make_splits,
     split_column_names,
-)
-from nearkin.model_selection.splits.outer_splits import (
-    DEFAULT_TEST_SHARE,
-    OuterSplits,
-    split_by_cv,
-    split_by_time,
 )
 from nearkin.model_selection.splits.row_keys import column_groups, column_times, time_ranks
 from nearkin.model_selection.splits.structure import Structure, find_structure

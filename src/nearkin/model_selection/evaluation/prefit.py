@@ -12,18 +12,22 @@ from sklearn.utils import get_tags
 
 from nearkin._utils.arrays import Positions
 from nearkin.estimators.protocols import Classifier, KeepsRows, TrainingData, training_data_of
-from nearkin.model_selection.evaluation.baselines import baseline_predictions, numeric_kinds
-from nearkin.model_selection.evaluation.last_known import LAST_KNOWN, last_known_predictions
-from nearkin.model_selection.evaluation.predictions import (
-    EncodedTargets,
-    Predictions,
-    predict_test_rows,
+from nearkin.model_selection.evaluation.baselines import (
+    LAST_KNOWN,
+    baseline_predictions,
+    last_known_predictions,
+    numeric_kinds,
 )
 from nearkin.model_selection.evaluation.result import (
     UNSEEN_ROWS,
     Evaluation,
     SplitPredictions,
     make_evaluation,
+)
+from nearkin.model_selection.scoring.predictions import (
+    EncodedTargets,
+    Predictions,
+    predict_test_rows,
 )
 from nearkin.model_selection.splits.cv_splits import group_numbers
 from nearkin.model_selection.splits.row_keys import column_groups, column_times, time_ranks

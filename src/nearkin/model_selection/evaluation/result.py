@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from nearkin._utils.arrays import Floats, Positions
-from nearkin.model_selection.evaluation.predictions import (
+from nearkin.model_selection.scoring.bootstrap import Interval, score_predictions
+from nearkin.model_selection.scoring.predictions import (
     EncodedTargets,
     Predictions,
     concatenate_predictions,
 )
-from nearkin.model_selection.scoring.bootstrap import Interval, score_predictions
 from nearkin.model_selection.scoring.probability_scores import class_curves, positive_class
 from nearkin.storage.objects import stored
 from nearkin.tables.display import format_label, format_score, html_summary, text_table

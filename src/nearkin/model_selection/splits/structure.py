@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.blas import single_threaded_blas
-from nearkin.model_selection.scoring.variance_components import (
+from nearkin.model_selection.splits.row_keys import column_groups, column_times
+from nearkin.model_selection.splits.variance_components import (
     AdditiveModel,
     Component,
     uniform_scores,
     variance_components,
 )
-from nearkin.model_selection.splits.row_keys import column_groups, column_times
 from nearkin.tables.encodings import CategoryEncoding, DateEncoding, NumberEncoding
 from nearkin.tables.schema import Features, Schema
 

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from nearkin import plot
 from nearkin.diagnostics.verdict import Diagnosis
 from nearkin.model_selection.evaluation.result import Evaluation
-from nearkin.plot.results import matrix_size
+from nearkin.plot.evaluation import matrix_size
 
 _SIZE = (4.6, 3.2)  # In inches.
 _CURVES_SIZE = (4.6, 3.8)

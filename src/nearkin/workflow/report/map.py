@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Positions
-from nearkin.diagnostics.disagreement import nearest_others
+from nearkin.diagnostics.suspect_rows import nearest_others
 from nearkin.plot.plane import principal_plane
 from nearkin.plot.style import COLORS
 from nearkin.workflow.held_out import HeldOut

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nearkin._utils.arrays import Positions
-from nearkin.diagnostics.labels import Outliers, Suspects
+from nearkin.diagnostics.suspect_rows import Outliers, Suspects
 from nearkin.explain.explanation import Explanation
 from nearkin.model_selection.evaluation.result import Evaluation
 from nearkin.tables.display import format_label, format_score, shared_length

@@ -13,10 +13,9 @@ from sklearn.linear_model import LogisticRegression, RidgeClassifier
 from sklearn.model_selection import KFold, cross_val_predict
 
 import nearkin as nk
-from nearkin.model_selection.evaluation.predictions import EncodedTargets, Predictions
-from nearkin.model_selection.scoring import probability_store
-from nearkin.model_selection.scoring.probability_scores import probability_terms
-from nearkin.model_selection.scoring.ranking import Ranking
+from nearkin.model_selection.scoring import predictions as stored_predictions
+from nearkin.model_selection.scoring.predictions import EncodedTargets, Predictions
+from nearkin.model_selection.scoring.probability_scores import Ranking, probability_terms
 
 CV = KFold(3)  # Not shuffled, so the held-out rows are in their own order.
 RNG = np.random.default_rng(0)
@@ -128,15 +127,15 @@ def test_a_pickle_keeps_the_curves(result):
 
 
 def test_memory_does_not_grow_with_rows_times_classes(monkeypatch):
-    monkeypatch.setattr(probability_store, "_MAX_BYTES_IN_MEMORY", 1000)
-    monkeypatch.setattr(probability_store, "_MAX_VALUES_READ", 10_000)
+    monkeypatch.setattr(stored_predictions, "_MAX_BYTES_IN_MEMORY", 1000)
+    monkeypatch.setattr(stored_predictions, "_MAX_VALUES_READ", 10_000)
     rng = np.random.default_rng(0)
     truth = EncodedTargets(np.arange(3000) % 300, np.arange(300))
     probabilities = rng.dirichlet(np.ones(300), 3000)
     tracemalloc.start()
-    with probability_store.probability_store() as store:
+    with stored_predictions.probability_store() as store:
         blocks = [
-            probability_store.StoredProbabilities.write(store, block.T)
+            stored_predictions.StoredProbabilities.write(store, block.T)
             for block in np.split(probabilities, 30)
         ]
         terms = probability_terms(truth, Predictions(truth.values, None, blocks))

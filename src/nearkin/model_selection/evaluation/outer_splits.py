@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nearkin._utils.arrays import Positions
-from nearkin.model_selection.evaluation.predictions import EncodedTargets
+from nearkin.model_selection.scoring.predictions import EncodedTargets
 from nearkin.model_selection.splits.cv_splits import (
     Split,
     TimeSplit,

@@ -1,4 +1,4 @@
-"""Bounds on the Bayes error, class overlap, and rows that may be mislabelled or outliers."""
+"""How much the classes overlap: bounds on the Bayes error, and the classes of neighbours."""
 
 import math
 from typing import Any, NamedTuple
@@ -7,25 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from nearkin._utils.arrays import Floats, Positions
+from nearkin._utils.arrays import Floats
 from nearkin._utils.progress import as_job
-from nearkin.diagnostics.disagreement import MIN_SUSPECT_Z_SCORE, neighbor_residuals, neighbor_votes
 from nearkin.diagnostics.sample import Sample
-from nearkin.estimators.neighbors.outliers import LocalOutlierFactor
 from nearkin.index.validation import check_count
 from nearkin.storage.objects import stored
 
 _MAX_PREDICTED_ROWS = 10_000
-_DEFAULT_MAX_ROWS = 20_000
 _MAX_OVERLAP_CLASSES = 1000
-_MIN_SUSPECT_MARGIN = 1e-9  # More than rounding.
-_MIN_OUTLIER_FACTOR = 1.5
-
-
-def _highest_above(scores: NDArray[Any], threshold: float) -> Positions:
-    """Give the positions of the scores above a threshold, the highest first."""
-    above = np.flatnonzero(scores > threshold)
-    return above[np.argsort(-scores[above], kind="stable")]
 
 
 def _sparse_probabilities(sample: Sample, k: int) -> Any:
@@ -128,112 +117,7 @@ def class_overlap(X: Any, y: Any, metric: Any = "euclidean", k: int = 10) -> Ove
     overall = 1 - float(totals.diagonal().sum()) / n_rows
 
     sizes = np.bincount(targets, minlength=n_classes)
-    largest = np.sort(_highest_above(sizes, 0)[:_MAX_OVERLAP_CLASSES])
+    n_listed = min(np.count_nonzero(sizes), _MAX_OVERLAP_CLASSES)
+    largest = np.sort(np.argsort(-sizes, kind="stable")[:n_listed])
     shares = totals[largest][:, largest].toarray() / sizes[largest, None]
     return Overlap(np.asarray(sample.classes)[largest], shares, overall)
-
-
-@stored
-class Suspects(NamedTuple):
-    """Rows whose target disagrees with their neighbours', the highest score first."""
-
-    rows: Positions
-    targets: NDArray[Any]
-    suggested: NDArray[Any]
-    scores: Floats  # The suggested class's margin of probability, or a robust z-score.
-    n_checked: int
-
-
-@as_job("Checking the targets")
-def suspect_labels(
-    X: Any,
-    y: Any,
-    metric: Any = "euclidean",
-    k: int = 10,
-    task: str | None = None,
-    max_rows: int | None = None,
-) -> Suspects:
-    """Rank the rows that leave-one-out k-NN misclassifies, or predicts with a large residual.
-
-    A value is compared with the median of its neighbours, in units of the usual residual among
-    similar rows. More than 100,000 rows are split at random into parts, each searched alone.
-
-    Parameters
-    ----------
-    X : array-like, data frame or sparse matrix
-    y : array-like
-    metric : str or callable, default="euclidean"
-    k : int, default=10
-    task : {"classification", "regression"}, optional
-        By default, words and a few whole numbers are classes.
-    max_rows : int, optional
-        How many rows to check; by default all.
-
-    Returns
-    -------
-    named tuple of ``rows``, ``targets``, ``suggested``, ``scores`` and ``n_checked``
-
-    Examples
-    --------
-    >>> import nearkin as nk
-    >>> found = nk.diagnostics.suspect_labels([[x] for x in range(8)], list("aaabaaaa"), k=3)
-    >>> found.rows, found.suggested
-    (array([3]), array(['a'], dtype='<U1'))
-    """
-    sample = Sample.of(X, y, metric, task, max_rows=None)
-    k = check_count(k, "k")
-    n_checked = min(
-        sample.size if max_rows is None else check_count(max_rows, "max_rows"), sample.size
-    )
-    targets = sample.targets[:n_checked]
-    if sample.classes is None:
-        suggested, _, scores = neighbor_residuals(sample, k, n_checked)
-        order = _highest_above(scores, MIN_SUSPECT_Z_SCORE)
-    else:
-        winners, _, scores = neighbor_votes(sample, k, n_checked)
-        order = _highest_above(scores, _MIN_SUSPECT_MARGIN)
-        suggested = sample.classes[winners]
-        targets = sample.classes[targets]
-    return Suspects(
-        sample.positions[order], targets[order], suggested[order], scores[order], n_checked
-    )
-
-
-@stored
-class Outliers(NamedTuple):
-    """Rows whose local density is far below their neighbours', the highest score first."""
-
-    rows: Positions
-    scores: Floats  # Local outlier factors, where 1 is ordinary.
-    n_checked: int
-
-
-@as_job("Looking for outliers")
-def outliers(
-    X: Any, metric: Any = "euclidean", k: int = 20, max_rows: int = _DEFAULT_MAX_ROWS
-) -> Outliers:
-    """Rank the rows whose local outlier factor is above 1.5.
-
-    Parameters
-    ----------
-    X : array-like, data frame or sparse matrix
-    metric : str or callable, default="euclidean"
-    k : int, default=20
-    max_rows : int, default=20_000
-        How many rows to check.
-
-    Returns
-    -------
-    named tuple of ``rows``, ``scores`` and ``n_checked``
-
-    Examples
-    --------
-    >>> import nearkin as nk
-    >>> nk.diagnostics.outliers([[0], [1], [2], [3], [50]], k=2).rows
-    array([4])
-    """
-    sample = Sample.of(X, None, metric, max_rows=max(check_count(max_rows, "max_rows"), 2))
-    detector = LocalOutlierFactor(min(check_count(k, "k"), sample.size - 1), metric=sample.metric)
-    scores = -detector.fit(sample.rows).negative_outlier_factor_.astype(np.float64)
-    order = _highest_above(scores, _MIN_OUTLIER_FACTOR)
-    return Outliers(sample.positions[order], scores[order], sample.size)

@@ -1,4 +1,4 @@
-"""How far each row's target is from its neighbours' targets."""
+"""Rows to check by hand: those whose target differs from their neighbours', and outliers."""
 
 import math
 from collections.abc import Callable
@@ -7,11 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Floats
-from nearkin._utils.progress import tracked
+from nearkin._utils.arrays import Floats, Positions
+from nearkin._utils.progress import as_job, tracked
 from nearkin.algorithms.config import SearchParams
 from nearkin.diagnostics.sample import Sample
+from nearkin.estimators.neighbors.outliers import LocalOutlierFactor
 from nearkin.index.core.frozen import FrozenIndex
+from nearkin.index.validation import check_count
+from nearkin.storage.objects import stored
 
 MIN_SUSPECT_Z_SCORE = 4.0
 
@@ -21,6 +24,9 @@ _MEDIAN_TO_STD = 1.4826
 _NINTH_DECILE_TO_STD = 0.608
 _MAX_BINS = 20
 _MIN_BIN_ROWS = 100
+_DEFAULT_MAX_ROWS = 20_000
+_MIN_SUSPECT_MARGIN = 1e-9  # More than rounding.
+_MIN_OUTLIER_FACTOR = 1.5
 
 
 class Votes(NamedTuple):
@@ -110,3 +116,115 @@ def neighbor_residuals(sample: Sample, k: int, count: int) -> Residuals:
     medians, deviations, errors = _by_part(_part_medians, sample, k, count).T
     scales = np.maximum(deviations, _scales_by_level(medians, errors))
     return Residuals(medians, scales, errors / scales)
+
+
+def _highest_above(scores: NDArray[Any], threshold: float) -> Positions:
+    """Give the positions of the scores above a threshold, the highest first."""
+    above = np.flatnonzero(scores > threshold)
+    return above[np.argsort(-scores[above], kind="stable")]
+
+
+@stored
+class Suspects(NamedTuple):
+    """Rows whose target disagrees with their neighbours', the highest score first."""
+
+    rows: Positions
+    targets: NDArray[Any]
+    suggested: NDArray[Any]
+    scores: Floats  # The suggested class's margin of probability, or a robust z-score.
+    n_checked: int
+
+
+@as_job("Checking the targets")
+def suspect_labels(
+    X: Any,
+    y: Any,
+    metric: Any = "euclidean",
+    k: int = 10,
+    task: str | None = None,
+    max_rows: int | None = None,
+) -> Suspects:
+    """Rank the rows that leave-one-out k-NN misclassifies, or predicts with a large residual.
+
+    A value is compared with the median of its neighbours, in units of the usual residual among
+    similar rows. More than 100,000 rows are split at random into parts, each searched alone.
+
+    Parameters
+    ----------
+    X : array-like, data frame or sparse matrix
+    y : array-like
+    metric : str or callable, default="euclidean"
+    k : int, default=10
+    task : {"classification", "regression"}, optional
+        By default, words and a few whole numbers are classes.
+    max_rows : int, optional
+        How many rows to check; by default all.
+
+    Returns
+    -------
+    named tuple of ``rows``, ``targets``, ``suggested``, ``scores`` and ``n_checked``
+
+    Examples
+    --------
+    >>> import nearkin as nk
+    >>> found = nk.diagnostics.suspect_labels([[x] for x in range(8)], list("aaabaaaa"), k=3)
+    >>> found.rows, found.suggested
+    (array([3]), array(['a'], dtype='<U1'))
+    """
+    sample = Sample.of(X, y, metric, task, max_rows=None)
+    k = check_count(k, "k")
+    n_checked = min(
+        sample.size if max_rows is None else check_count(max_rows, "max_rows"), sample.size
+    )
+    targets = sample.targets[:n_checked]
+    if sample.classes is None:
+        suggested, _, scores = neighbor_residuals(sample, k, n_checked)
+        order = _highest_above(scores, MIN_SUSPECT_Z_SCORE)
+    else:
+        winners, _, scores = neighbor_votes(sample, k, n_checked)
+        order = _highest_above(scores, _MIN_SUSPECT_MARGIN)
+        suggested = sample.classes[winners]
+        targets = sample.classes[targets]
+    return Suspects(
+        sample.positions[order], targets[order], suggested[order], scores[order], n_checked
+    )
+
+
+@stored
+class Outliers(NamedTuple):
+    """Rows whose local density is far below their neighbours', the highest score first."""
+
+    rows: Positions
+    scores: Floats  # Local outlier factors, where 1 is ordinary.
+    n_checked: int
+
+
+@as_job("Looking for outliers")
+def outliers(
+    X: Any, metric: Any = "euclidean", k: int = 20, max_rows: int = _DEFAULT_MAX_ROWS
+) -> Outliers:
+    """Rank the rows whose local outlier factor is above 1.5.
+
+    Parameters
+    ----------
+    X : array-like, data frame or sparse matrix
+    metric : str or callable, default="euclidean"
+    k : int, default=20
+    max_rows : int, default=20_000
+        How many rows to check.
+
+    Returns
+    -------
+    named tuple of ``rows``, ``scores`` and ``n_checked``
+
+    Examples
+    --------
+    >>> import nearkin as nk
+    >>> nk.diagnostics.outliers([[0], [1], [2], [3], [50]], k=2).rows
+    array([4])
+    """
+    sample = Sample.of(X, None, metric, max_rows=max(check_count(max_rows, "max_rows"), 2))
+    detector = LocalOutlierFactor(min(check_count(k, "k"), sample.size - 1), metric=sample.metric)
+    scores = -detector.fit(sample.rows).negative_outlier_factor_.astype(np.float64)
+    order = _highest_above(scores, _MIN_OUTLIER_FACTOR)
+    return Outliers(sample.positions[order], scores[order], sample.size)
