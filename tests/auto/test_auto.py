@@ -20,7 +20,7 @@ from sklearn.metrics import log_loss
 import nearkin as nk
 from nearkin.auto.internals import record_source, source_rows_of
 from nearkin.estimators.protocols import training_data_of
-from nearkin.tables.sentences import FINGERPRINT_TEXT
+from nearkin.tables.text_encodings import FINGERPRINT_TEXT
 
 X, SPEND = customers(500)
 NEW_X, NEW_SPEND = customers(2000, seed=1)

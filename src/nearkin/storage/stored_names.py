@@ -254,7 +254,7 @@ _TABLE_PARTS = {
     ),
     "SentenceEncoding": StoredClass(
         "record",
-        "nearkin.tables.sentences:SentenceEncoding",
+        "nearkin.tables.text_encodings:SentenceEncoding",
         "encoder",
         defaults={"folder": None, "revision": None, "fingerprint": None},
     ),

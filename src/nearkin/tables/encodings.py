@@ -24,8 +24,8 @@ from nearkin.tables.cells import (
 from nearkin.tables.dates import as_dates, infer_day_first
 from nearkin.tables.encoded_column import EncodedColumn as EncodedColumn
 from nearkin.tables.kinds import BOOLEAN_WORDS, IDEOGRAPHS
-from nearkin.tables.sentences import SentenceEncoding as SentenceEncoding
 from nearkin.tables.table import Column, normalize_text
+from nearkin.tables.text_encodings import SentenceEncoding as SentenceEncoding
 from nearkin.tables.vectors import as_vectors
 
 UNSEEN = -1  # The code of a level that was not in the training rows.

@@ -16,7 +16,7 @@ from nearkin.storage.objects import stored
 from nearkin.tables.conversion import as_table
 from nearkin.tables.encodings import Encoding, fit_encoding
 from nearkin.tables.kinds import USED_KINDS, ColumnType, infer_column_types
-from nearkin.tables.late import LateEncoding, cell_keys
+from nearkin.tables.late_encoding import LateEncoding, cell_keys
 from nearkin.tables.table import Column, Table
 
 _MAX_DENSE_COLUMNS = 400

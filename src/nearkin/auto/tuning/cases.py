@@ -10,7 +10,7 @@ from nearkin.auto.uncertainty.extrapolation import Ranges
 from nearkin.model_selection.splits.row_keys import column_times, group_keys, ordered_columns
 from nearkin.model_selection.splits.structure import Structure
 from nearkin.tables.encodings import CategoryEncoding
-from nearkin.tables.late import cell_keys
+from nearkin.tables.late_encoding import cell_keys
 from nearkin.tables.schema import Schema
 from nearkin.tables.table import Column
 

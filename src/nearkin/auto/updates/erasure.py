@@ -23,7 +23,7 @@ from nearkin.tables.encodings import (
     TfidfEncoding,
     erased,
 )
-from nearkin.tables.late import cell_keys
+from nearkin.tables.late_encoding import cell_keys
 from nearkin.tables.schema import Features, Schema
 
 # A column's name, and whether its late keys are meant rather than those of `fit`.

@@ -20,7 +20,7 @@ from nearkin.auto.members import EnsembleMember
 from nearkin.auto.metric.embedding import with_offsets
 from nearkin.estimators.neighbors.base import training_set_of, with_moved_rows
 from nearkin.tables.encodings import CategoryEncoding, NumberEncoding, TfidfEncoding
-from nearkin.tables.late import LateEncoding, cell_keys
+from nearkin.tables.late_encoding import LateEncoding, cell_keys
 from nearkin.tables.schema import Schema
 
 # A fit of the offsets searches for every row since the first late key, and rebuilds the indexes.

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import nearkin as nk
-from nearkin.tables import sentences
+from nearkin.tables import text_encodings
 
 TEXTS = pd.DataFrame({"text": [f"{word} film {at}" for at in range(15) for word in ("ok", "bad")]})
 LABELS = np.arange(30) % 2
@@ -44,7 +44,7 @@ class Library:
 @pytest.fixture
 def library(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "sentence_transformers", library := Library())
-    monkeypatch.setattr(sentences, "_last_loaded", None)
+    monkeypatch.setattr(text_encodings, "_last_loaded", None)
     monkeypatch.chdir(tmp_path)
     Path("encoder").mkdir()
     Path("encoder/weights").write_text("own")
@@ -59,7 +59,7 @@ def saved(encoder):
     nk.save(model.fit(TEXTS, LABELS), path)
 
     def predict():
-        sentences._last_loaded = None
+        text_encodings._last_loaded = None
         return nk.load(path).predict_proba(TEXTS).tolist()
 
     return model.predict_proba(TEXTS).tolist(), predict
