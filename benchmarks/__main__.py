@@ -26,29 +26,29 @@ def main() -> None:
     from llvmlite.binding import get_host_cpu_name
     from threadpoolctl import threadpool_info
 
-    from benchmarks import (
+    from benchmarks.suites import (
         applications,
         approximate,
         arm,
         boosting,
         calls,
-        cases,
         commands,
+        diagnostics,
         exact,
+        extreme_sizes,
         instruction_sets,
+        interval_coverage,
         joins,
         kinds_of_search,
+        random_workloads,
         reading,
-        reasons,
         scale,
         scikit_learn,
         series,
-        strain,
         suspects,
         tuning,
-        wide,
     )
-    from benchmarks.peers import CORES
+    from benchmarks.support.peers import CORES
     from nearkin.simd.cpu import INSTRUCTION_SET
 
     suites = {
@@ -62,18 +62,18 @@ def main() -> None:
             applications,
             joins,
             scikit_learn,
-            wide,
+            random_workloads,
             tuning,
             boosting,
-            cases,
+            interval_coverage,
             approximate,
             series,
-            reasons,
+            diagnostics,
             suspects,
             reading,
             commands,
             scale,
-            strain,
+            extreme_sizes,
         )
         for suite in module.SUITES
     }

@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 
 import nearkin as nk
-from benchmarks.data import load
-from benchmarks.harness import K, report
+from benchmarks.support.data import load
+from benchmarks.support.harness import K, report
 
 Case = Callable[[], Callable[[], Any]]  # Prepares, and gives what is timed.
 

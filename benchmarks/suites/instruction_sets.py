@@ -11,11 +11,11 @@ from llvmlite.binding import get_host_cpu_features
 from sklearn.neighbors import NearestNeighbors
 
 import nearkin as nk
-from benchmarks.data import Workload
-from benchmarks.harness import K, checked_search, race, report_ratio, report_speedup
+from benchmarks.support.data import Workload
+from benchmarks.support.harness import K, checked_search, race, report_ratio, report_speedup
 from nearkin.simd.cpu import INSTRUCTION_SET, X86_TARGETS
 
-_ROOT = Path(__file__).parent.parent
+_ROOT = Path(__file__).parents[2]
 # Rows, columns, the rank of the rows, and the metric: on both sides of each change of algorithm.
 _CASES = [
     *((4000, width, width, "euclidean") for width in (6, 8, 12, 32, 128)),
@@ -73,7 +73,7 @@ def _run_as(form: str, job: Callable[[], None], **settings: str) -> None:
         return
     settings |= {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
     environment = {"NEARKIN_BENCH_SECONDS": "0.3", **os.environ, **settings}
-    command = [sys.executable, "-m", "benchmarks.instruction_sets", job.__name__]
+    command = [sys.executable, "-m", "benchmarks.suites.instruction_sets", job.__name__]
     subprocess.run(command, cwd=_ROOT, env=environment, check=True)
 
 

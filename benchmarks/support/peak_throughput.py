@@ -5,9 +5,9 @@ from functools import cache
 import numba
 import numpy as np
 
-from benchmarks.data import Workload
-from benchmarks.harness import race
-from benchmarks.peers import CORES
+from benchmarks.support.data import Workload
+from benchmarks.support.harness import race
+from benchmarks.support.peers import CORES
 from nearkin._utils.arrays import read_only
 from nearkin._utils.threads import run_each
 from nearkin.algorithms.base import BuildParams

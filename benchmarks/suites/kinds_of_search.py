@@ -7,11 +7,11 @@ import numpy as np
 from sklearn import neighbors
 
 import nearkin as nk
-from benchmarks import peers
-from benchmarks.approximate import SETS
-from benchmarks.data import Workload, load
-from benchmarks.harness import K, checked_search, race, report, report_speedup, seconds
-from benchmarks.peers import CORES
+from benchmarks.suites.approximate import SETS
+from benchmarks.support import peers
+from benchmarks.support.data import Workload, load
+from benchmarks.support.harness import K, checked_search, race, report, report_speedup, seconds
+from benchmarks.support.peers import CORES
 
 
 def _split(rows: np.ndarray, n_queries: int, metric: str = "euclidean") -> Workload:

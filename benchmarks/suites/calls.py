@@ -9,10 +9,10 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 import nearkin as nk
-from benchmarks.approximate import SETS, recall_judge
-from benchmarks.data import Workload, load
-from benchmarks.harness import K, check_answers, race, report
-from benchmarks.peers import CORES
+from benchmarks.suites.approximate import SETS, recall_judge
+from benchmarks.support.data import Workload, load
+from benchmarks.support.harness import K, check_answers, race, report
+from benchmarks.support.peers import CORES
 
 Search = Callable[[np.ndarray, int, int], np.ndarray]  # From queries, k and ef to ids.
 

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 import nearkin as nk
-from benchmarks.data import all_flights, load
-from benchmarks.harness import race, report
+from benchmarks.support.data import all_flights, load
+from benchmarks.support.harness import race, report
 from nearkin.io.dialect import Dialect
 from nearkin.workflow.fitting import Job, fit_file
 from nearkin.workflow.report.page import render_report

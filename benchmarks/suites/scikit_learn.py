@@ -6,8 +6,8 @@ import numpy as np
 from sklearn import impute, neighbors
 
 import nearkin as nk
-from benchmarks.data import all_flights, load
-from benchmarks.harness import report, report_speedup, timed, traced
+from benchmarks.support.data import all_flights, load
+from benchmarks.support.harness import report, report_speedup, timed, traced
 
 _MIXED_COLUMNS = (
     "month day dep_time sched_dep_time dep_delay sched_arr_time arr_delay air_time distance "

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 import nearkin as nk
-from benchmarks.harness import report, report_ratio
+from benchmarks.support.harness import report, report_ratio
 from nearkin.cli import main
 from nearkin.io.dialect import Dialect
 from nearkin.io.reading import read_whole

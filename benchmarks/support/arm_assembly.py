@@ -1,7 +1,7 @@
 """Compile the scans for an Arm core, on any machine, and print their assembly as JSON.
 
-``python -m benchmarks.arm_assembly CORE``. Numba is told that it runs on that core, so nothing that
-it compiles here may be called.
+``python -m benchmarks.support.arm_assembly CORE``. Numba is told that it runs on that core, so
+nothing that it compiles here may be called.
 """
 
 import json

@@ -13,7 +13,7 @@ from scipy.spatial.distance import cdist
 from sklearn.metrics import pairwise_distances
 
 import nearkin as nk
-from benchmarks.data import Workload
+from benchmarks.support.data import Workload
 
 Result = TypeVar("Result")
 
@@ -45,9 +45,7 @@ def race(entrants: dict[str, Callable[[], Any]]) -> dict[str, float]:
         for name, run in entrants.items():
             spent = sum(times[name])
             if spent < _SECONDS_FOR_EACH or (done < _MIN_ROUNDS and spent < 4 * _SECONDS_FOR_EACH):
-                start = time.perf_counter()
-                run()
-                times[name].append(time.perf_counter() - start)
+                times[name].append(timed(run)[1])
     return {name: min(seconds) for name, seconds in times.items()}
 
 

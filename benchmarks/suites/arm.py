@@ -9,7 +9,7 @@ from pathlib import Path
 
 from llvmlite.binding import llvm_version_info
 
-from benchmarks.harness import report
+from benchmarks.support.harness import report
 
 CORES = ("neoverse-n1", "neoverse-v2", "apple-m1")
 # For each scan, the instructions that do its work. Its inner loop is the one with the most.
@@ -27,7 +27,7 @@ WORK = {
 _BYTE_SCANS = ("va_file", "va_file, Manhattan", "graph, lists")
 _MCA = f"llvm-mca-{llvm_version_info[0]}"  # The version that Numba compiles with.
 _ITERATIONS = 200
-_ROOT = Path(__file__).parent.parent
+_ROOT = Path(__file__).parents[2]
 
 _BROADCAST = re.compile(r"ld1r|ldr\s+[sd]\d")
 _SPILL = re.compile(r"\[(sp|x29)\b")
@@ -90,7 +90,7 @@ def arm() -> None:
     if not shutil.which(_MCA):
         sys.exit(f"{_MCA} is missing; install it with: apt-get install {_MCA.replace('-mca', '')}")
     for core in CORES:
-        command = [sys.executable, "-m", "benchmarks.arm_assembly", core, *WORK]
+        command = [sys.executable, "-m", "benchmarks.support.arm_assembly", core, *WORK]
         output = subprocess.run(command, cwd=_ROOT, stdout=subprocess.PIPE, check=True).stdout
         instruction_set, assembly = json.loads(output)
         print(f"{core}: {instruction_set} kernels")

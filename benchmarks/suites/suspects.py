@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from benchmarks.data import all_flights
-from benchmarks.harness import report, timed
+from benchmarks.support.data import all_flights
+from benchmarks.support.harness import report, timed
 from nearkin.io.dialect import Dialect
 from nearkin.workflow.diagnosing import diagnose_file
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 import nearkin as nk
-from benchmarks.data import Workload, load
-from benchmarks.harness import K, race, report, seconds, timed, traced
-from benchmarks.peers import CORES
+from benchmarks.support.data import Workload, load
+from benchmarks.support.harness import K, race, report, seconds, timed, traced
+from benchmarks.support.peers import CORES
 
-FIGURE = Path(__file__).parent.parent / "docs" / "recall.svg"
+FIGURE = Path(__file__).parents[2] / "docs" / "recall.svg"
 SETS = ("embeddings", "fashion")
 
 Search = Callable[[], np.ndarray]  # Gives the ids for all the queries.

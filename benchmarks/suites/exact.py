@@ -13,9 +13,9 @@ from scipy import sparse
 from sklearn import neighbors
 
 import nearkin as nk
-from benchmarks import peers
-from benchmarks.data import Workload, load
-from benchmarks.harness import (
+from benchmarks.support import peers
+from benchmarks.support.data import Workload, load
+from benchmarks.support.harness import (
     K,
     checked_search,
     race,
@@ -25,10 +25,10 @@ from benchmarks.harness import (
     seconds,
     traced,
 )
-from benchmarks.peak import print_share
+from benchmarks.support.peak_throughput import print_share
 from nearkin.simd.cpu import INSTRUCTION_SET
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 DENSE_SETS = ("fashion", "embeddings")
 
 

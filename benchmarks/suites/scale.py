@@ -14,9 +14,9 @@ from distributed import Client, LocalCluster, wait
 from scipy.optimize import nnls
 
 import nearkin as nk
-from benchmarks.approximate import gaussian_mixture
-from benchmarks.data import CACHE, Workload, load
-from benchmarks.harness import K, check_answers, race, report, report_ratio, timed, traced
+from benchmarks.suites.approximate import gaussian_mixture
+from benchmarks.support.data import CACHE, Workload, load
+from benchmarks.support.harness import K, check_answers, race, report, report_ratio, timed, traced
 
 
 def _anonymous_bytes() -> int:

@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 import nearkin as nk
-from benchmarks.harness import report_ratio
-from benchmarks.peers import CORES
+from benchmarks.support.harness import report_ratio
+from benchmarks.support.peers import CORES
 
 _STEP = int(os.environ.get("NEARKIN_BENCH_STEP", 1))  # 10 takes a tenth of the names.
 _CHECKED_QUERIES = 200

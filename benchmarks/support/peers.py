@@ -9,8 +9,8 @@ import joblib
 import numpy as np
 from sklearn.neighbors import NearestNeighbors
 
-from benchmarks.data import Workload
-from benchmarks.harness import K
+from benchmarks.support.data import Workload
+from benchmarks.support.harness import K
 
 Peers = dict[str, Callable[[], Any]]
 

@@ -12,8 +12,8 @@ import pyarrow as pa
 from scipy import sparse
 
 import nearkin as nk
-from benchmarks.data import load
-from benchmarks.harness import K, check_answers, timed
+from benchmarks.support.data import load
+from benchmarks.support.harness import K, check_answers, timed
 
 _CAP_BYTES = 6 << 30
 Job = Callable[[], object]
@@ -222,7 +222,7 @@ def _run_capped(name: str) -> tuple[float, float]:
     return cost
 
 
-def strain() -> None:
+def extreme_sizes() -> None:
     """Extreme sizes and shapes under a cap of 6 GB; a wrong answer stops the run."""
     for name in _CASES:
         with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
@@ -230,4 +230,4 @@ def strain() -> None:
         print(f"{name:<62}{taken:>7.1f} s {peak / 1e9:>6.1f} GB, with the data", flush=True)
 
 
-SUITES = [strain]
+SUITES = [extreme_sizes]

@@ -15,9 +15,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import nearkin as nk
-from benchmarks.boosting import CatBoost, LightGBM
-from benchmarks.data import all_flights, load
-from benchmarks.harness import report, report_ratio, report_speedup, seconds, timed, traced
+from benchmarks.suites.boosting import CatBoost, LightGBM
+from benchmarks.support.data import all_flights, load
+from benchmarks.support.harness import report, report_ratio, report_speedup, seconds, timed, traced
 
 
 def grid() -> None:

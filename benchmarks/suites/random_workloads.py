@@ -1,6 +1,7 @@
 """Cases drawn from a seed, of every size, metric and method, each against its fastest peer.
 
-``python -m benchmarks.wide SEED COUNT`` draws other cases. Indexes are built before the timing.
+``python -m benchmarks.suites.random_workloads SEED COUNT`` draws other cases. Indexes are built
+before the timing.
 """
 
 import sys
@@ -15,8 +16,8 @@ from scipy import sparse
 from sklearn import neighbors
 
 import nearkin as nk
-from benchmarks.data import load
-from benchmarks.peers import CORES
+from benchmarks.support.data import load
+from benchmarks.support.peers import CORES
 
 Call = Callable[[Any], Any]
 
@@ -194,7 +195,7 @@ def _trees(case: Case, rows: Any, radius: float) -> dict[str, Call]:
 def _graph_entrants(case: Case, rows: Any, trial: Any) -> dict[str, Call]:
     import hnswlib
 
-    from benchmarks.calls import least_ef
+    from benchmarks.suites.calls import least_ef
 
     index = nk.Index(rows, case.metric, recall=0.95)
     exact = nk.Index(rows, case.metric)
@@ -276,7 +277,7 @@ def run(case: Case) -> dict[str, float]:
     return times
 
 
-def wide(seed: int = _SEED, n_cases: int = _N_CASES) -> None:
+def random_workloads(seed: int = _SEED, n_cases: int = _N_CASES) -> None:
     """Cases drawn from a seed, each beside its fastest peer, the worst first."""
     rng = np.random.default_rng(seed)
     lines = []
@@ -292,7 +293,7 @@ def wide(seed: int = _SEED, n_cases: int = _N_CASES) -> None:
     print(f"Geometric mean: {np.exp(np.mean(np.log([line[0] for line in lines]))):.1f}")
 
 
-SUITES = [wide]
+SUITES = [random_workloads]
 
 if __name__ == "__main__":
-    wide(*map(int, sys.argv[1:]))
+    random_workloads(*map(int, sys.argv[1:]))

@@ -1,10 +1,9 @@
 """Exact search on a GPU against chunked float32 ``torch.cdist`` and ``topk``.
 
-It needs nothing but nearkin with its gpu extra: ``python -m benchmarks.gpu``.
+It needs nothing but nearkin with its gpu extra: ``python -m benchmarks.suites.gpu``.
 """
 
 import argparse
-import time
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,7 @@ import numpy as np
 import torch
 
 import nearkin as nk
-from benchmarks.harness import race, report, seconds
+from benchmarks.support.harness import race, report, seconds, timed
 
 # Rows, columns, queries, k, metric, and the least speed-up.
 _CASES = [
@@ -53,9 +52,7 @@ def _race_case(
     n_rows: int, n_columns: int, n_queries: int, k: int, metric: str, target: int, n_jobs: Any
 ) -> None:
     rows, queries = np.split(mixture(n_rows + n_queries, n_columns), [n_rows])
-    start = time.perf_counter()
-    index = nk.Index(rows, metric, device="cuda", n_jobs=n_jobs)
-    built = time.perf_counter() - start
+    index, built = timed(partial(nk.Index, rows, metric, device="cuda", n_jobs=n_jobs))
     on_cpu = nk.Index(rows, metric, copy=False).search(queries[::10], k)
     np.testing.assert_array_equal([part[::10] for part in index.search(queries, k)], on_cpu)
 

@@ -1,6 +1,6 @@
 """The Auto models against CatBoost and LightGBM, on 18 public tables of 4,000 to 20,000 rows.
 
-    python -m benchmarks.boosting FOLDER [TABLE ...]
+    python -m benchmarks.suites.boosting FOLDER [TABLE ...]
 
 The folder holds ``NAME.csv.gz`` for each table, with distinct, shuffled rows and a column named
 ``target``. docs/auto.md names their sources. The suite of `python -m benchmarks` finds the folder
@@ -21,7 +21,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.metrics import accuracy_score, r2_score
 
 import nearkin as nk
-from benchmarks.harness import race, report, seconds, timed
+from benchmarks.support.harness import race, report, seconds, timed
 
 CLASSES = [
     *("adult", "bank_marketing", "churn", "electricity", "letter"),

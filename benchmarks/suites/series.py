@@ -2,7 +2,7 @@
 
 The data are sets of the UCR Time Series Classification Archive (Dau et al.), as files such as
 ``GunPoint_TRAIN.tsv`` and ``GunPoint_TEST.tsv``, with the label first. They may be gzipped, and in
-a folder for each set. Run ``python -m benchmarks.series FOLDER``, or name the folder in
+a folder for each set. Run ``python -m benchmarks.suites.series FOLDER``, or name the folder in
 ``NEARKIN_BENCH_SERIES`` for ``python -m benchmarks``.
 """
 
@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 import nearkin as nk
-from benchmarks.harness import report, report_speedup
+from benchmarks.support.harness import report, report_speedup
 
 _FOLDER_VARIABLE = "NEARKIN_BENCH_SERIES"
 # The archive's 1-NN error rates under Euclidean distance, and under DTW with the full window.
@@ -118,7 +118,7 @@ def series_speed() -> None:
 SUITES = [series_errors, series_speed]
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser("python -m benchmarks.series", description=__doc__)
+    parser = argparse.ArgumentParser("python -m benchmarks.suites.series", description=__doc__)
     parser.add_argument("folder")
     os.environ[_FOLDER_VARIABLE] = parser.parse_args().folder
     for suite in SUITES:

@@ -1,0 +1,1 @@
+"""The benchmarks. Each module lists its suites in ``SUITES``, but for `gpu`, which runs alone."""

@@ -1,0 +1,1 @@
+"""What the suites share: timing and checking, the data sets, and the other libraries."""
