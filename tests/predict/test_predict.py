@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from nearkin.index.search.ties import Neighborhoods
-from nearkin.predict.all_k import predict_many
-from nearkin.predict.class_weights import NO_CLASS_WEIGHTS, ClassWeights
+from nearkin.predict.classes import NO_CLASS_WEIGHTS, ClassWeights
 from nearkin.predict.neighbor_targets import NO_GROUPS, total_by_group
 from nearkin.predict.neighbors import NeighborBatch
 from nearkin.predict.predict import PredictParams, predict, predict_probabilities
+from nearkin.predict.shared_search import predict_many
 
 
 def batch_of(

@@ -9,12 +9,12 @@ from nearkin._utils.arrays import Floats, Positions
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.distributed.shard import Entries, Nearest, Within
 from nearkin.index.search.ties import Neighborhoods
-from nearkin.predict.all_k import predict_many
-from nearkin.predict.class_weights import NO_CLASS_WEIGHTS, ClassWeights
+from nearkin.predict.classes import NO_CLASS_WEIGHTS, ClassWeights
 from nearkin.predict.neighbor_targets import NO_GROUPS
 from nearkin.predict.neighbors import NeighborBatch
 from nearkin.predict.predict import PredictParams, predict_probabilities, predict_values
 from nearkin.predict.scoring import are_correct
+from nearkin.predict.shared_search import predict_many
 from nearkin.predict.targets import as_number_targets
 
 

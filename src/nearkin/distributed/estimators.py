@@ -34,13 +34,13 @@ from nearkin.distributed.shard import Nearest, Shard
 from nearkin.estimators.docstrings import documented
 from nearkin.index.validation import check_count
 from nearkin.predict.averages import AVERAGES
-from nearkin.predict.class_weights import (
+from nearkin.predict.classes import (
     ClassWeights,
     check_weighted_labels,
     checked_class_weight,
+    encode_labels,
     make_class_weights,
 )
-from nearkin.predict.classes import encode_labels
 from nearkin.predict.predict import PredictParams, check_predict_params
 from nearkin.predict.scoring import r2
 from nearkin.predict.targets import as_label_targets, as_number_targets, as_sample_weight

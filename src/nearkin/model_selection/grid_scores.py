@@ -23,11 +23,10 @@ from nearkin.estimators.neighbors.predictors import NeighborsPredictor
 from nearkin.estimators.probabilities import predict_or_abstain
 from nearkin.index.search.ties import Neighborhoods
 from nearkin.model_selection.splits.cv_splits import Split
-from nearkin.predict.all_k import predict_many
 from nearkin.predict.classes import encode_labels
 from nearkin.predict.predict import PredictParams
 from nearkin.predict.scoring import r2
-from nearkin.predict.shared_search import SharedSearch
+from nearkin.predict.shared_search import SharedSearch, predict_many
 from nearkin.predict.training_set import TrainingSet
 from nearkin.tables.containers import take_rows
 

@@ -16,7 +16,7 @@ from nearkin._utils.arrays import MAX_VALUE, Floats
 from nearkin.algorithms.base import empty_pairs
 from nearkin.metrics.base import Metric, Pairs
 from nearkin.metrics.space import NormSpace
-from nearkin.predict.class_weights import NO_CLASS_WEIGHTS
+from nearkin.predict.classes import NO_CLASS_WEIGHTS
 from nearkin.predict.neighbor_targets import NO_GROUPS, NeighborTargets
 from nearkin.predict.predict import PredictParams
 from nearkin.predict.prepared import RowAggregate, suits_kernels

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import Floats, read_only
 from nearkin.algorithms.base import Step
 from nearkin.predict.averages import AVERAGE_KERNELS
-from nearkin.predict.class_weights import ClassWeights
+from nearkin.predict.classes import ClassWeights
 from nearkin.predict.neighbor_targets import GroupTotals, NeighborTargets
 from nearkin.predict.predict import PredictParams
 from nearkin.predict.training_set import TrainingSet

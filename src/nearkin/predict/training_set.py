@@ -15,15 +15,15 @@ from nearkin.index.id_table import IdTable
 from nearkin.index.index import freeze, unfreeze
 from nearkin.index.search.prepared import PreparedPool
 from nearkin.index.search.ties import LeaveOneOutIds, Neighborhoods
-from nearkin.predict.class_weights import (
+from nearkin.predict.classes import (
     NO_CLASS_WEIGHTS,
+    Classes,
     ClassWeights,
     ClassWeightSetting,
     balanced_weights,
     checked_class_weight,
     make_class_weights,
 )
-from nearkin.predict.classes import Classes
 from nearkin.predict.neighbor_targets import NO_GROUPS, GroupTotals, total_by_group
 from nearkin.predict.neighbors import NeighborBatch
 from nearkin.predict.predict import PredictParams

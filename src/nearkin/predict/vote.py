@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats
-from nearkin.predict.class_weights import NO_CLASS_WEIGHTS, ClassWeights
+from nearkin.predict.classes import NO_CLASS_WEIGHTS, ClassWeights
 from nearkin.predict.neighbor_targets import GroupTotals, NeighborTargets
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import maximum, minimum

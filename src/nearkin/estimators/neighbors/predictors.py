@@ -23,7 +23,7 @@ from nearkin.explain.neighbor_weights import neighbor_weights
 from nearkin.explain.novelty import FAR_OUT, remoteness
 from nearkin.index.validation import checked_radii
 from nearkin.metrics import is_distance
-from nearkin.predict.class_weights import check_weighted_labels
+from nearkin.predict.classes import check_weighted_labels
 from nearkin.predict.local_linear import check_has_coordinates, check_ridge
 from nearkin.predict.neighbors import NeighborBatch
 from nearkin.predict.online import OnlineBuffer, can_buffer

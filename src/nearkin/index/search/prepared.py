@@ -25,10 +25,9 @@ from nearkin.index.search.radius import SoloSearch, within
 from nearkin.index.search.ragged import RadiusResult
 from nearkin.index.search.ties import Neighborhoods, rank_distances
 from nearkin.metrics.base import Queries
-from nearkin.simd.chain import Chain
+from nearkin.simd.chain import MAX_CHAINS, Chain, ParallelChains
 from nearkin.simd.compiler import kernel
 from nearkin.simd.lanes import absolute
-from nearkin.simd.parallel_chains import MAX_CHAINS, ParallelChains
 
 CALLS_BEFORE_PREPARING = 8  # Preparing takes about as long as this many calls save.
 _MAX_KEYS = 32

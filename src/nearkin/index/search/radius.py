@@ -17,7 +17,7 @@ from nearkin.index.core.duplicates import NO_DUPLICATES, DuplicateGroups, group_
 from nearkin.index.core.snapshot import Snapshot
 from nearkin.index.search.ragged import RadiusResult, Ragged, by_count
 from nearkin.metrics.base import Queries
-from nearkin.simd.chain import Chain, run_listed
+from nearkin.simd.chain import Chain, run_chain_at
 from nearkin.simd.compiler import inlined, kernel
 
 EXPECTED_WITHIN = 64  # A first guess at the rows within a radius.
@@ -102,7 +102,7 @@ def _search_and_list(
             buffer[0, column] = queries[query, column]
         collector.radii[0] = collector.worst_distances[0] = radii[query]
         collector.counts[0] = 0
-        if run_listed(chain, 1):
+        if run_chain_at(chain, 1):
             return -1
         distances = collector.distances[0, : collector.counts[0]]
         rows = collector.rows[0, : collector.counts[0]]
