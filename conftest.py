@@ -6,6 +6,9 @@ import sys
 
 import pytest
 
+from nearkin._utils.messages import using_spelling
+from nearkin.cli.flags import as_flag
+
 os.environ["MPLBACKEND"] = "Agg"
 gc.set_threshold(100_000)  # Numba makes so many objects that collecting is an eighth of compiling.
 
@@ -13,6 +16,13 @@ gc.set_threshold(100_000)  # Numba makes so many objects that collecting is an e
 def pytest_collection_modifyitems(items):
     """Start the longest test first, so that the other workers do not wait for it at the end."""
     items.sort(key=lambda item: item.name != "test_with_bounds_checks")
+
+
+@pytest.fixture
+def flags_in_messages():
+    """Word messages as the command line does, for tests that call the layers below it."""
+    with using_spelling(as_flag):
+        yield
 
 
 @pytest.fixture(autouse=True)

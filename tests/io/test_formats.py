@@ -20,6 +20,8 @@ from nearkin.io.dialect import Dialect, FileFormat
 from nearkin.io.reading import read_whole
 from nearkin.tables.cells import as_numbers
 
+pytestmark = pytest.mark.usefixtures("flags_in_messages")
+
 FRAME = pd.DataFrame({"x": [1.5, 2.5, 4.0], "kind": ["a", "é", "a"]})
 WRITERS = {
     "csv": lambda path: FRAME.to_csv(path, index=False),

@@ -9,6 +9,8 @@ from nearkin.io.reading import read_chunks, read_whole
 from nearkin.tables.cells import as_numbers
 from nearkin.tables.dates import as_dates
 
+pytestmark = pytest.mark.usefixtures("flags_in_messages")
+
 FLOWERS = "".join(f"{5 + row / 10},{3 - row / 10:.1f},{'ab'[row % 2]}\n" for row in range(12))
 WORDS = "".join(f"{'pq'[row % 2]},{'uvw'[row % 3]},no\n" for row in range(12))
 LONG = "a,b\n" + "1,x\n" * 1200  # More rows than the head holds, so the next are parsed in bulk.

@@ -10,11 +10,12 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import nearkin as nk
+from nearkin._utils.messages import using_spelling
+from nearkin.cli.flags import as_flag
 from nearkin.tables.cells import as_numbers, parse_number
 from nearkin.tables.conversion import as_column
 from nearkin.tables.dates import as_dates
 from nearkin.tables.encodings import NumberEncoding
-from nearkin.tables.errors import AmbiguousCellError
 from nearkin.tables.table import Column, ParseHints
 
 
@@ -69,12 +70,6 @@ def test_an_ambiguous_number_gets_a_remedy_in_python_terms():
 def test_an_arrow_date_may_be_after_the_year_9999():
     column = as_column(pa.chunked_array([[3_000_000]], pa.date32()), "when")
     assert as_dates(column)[0] == np.datetime64("10183-09-21")
-
-
-def test_both_remedies_survive_pickling():
-    error = pickle.loads(pickle.dumps(AmbiguousCellError("Unclear", "convert it", "pass --flag")))
-    assert str(error) == "Unclear; convert it."
-    assert error.cli_message == "Unclear; pass --flag."
 
 
 @pytest.mark.parametrize("minus", "\u2212\u2010\u2011\u2012\u2013\u2014\ufe63\uff0d")
@@ -164,4 +159,5 @@ def test_an_impossible_or_unclear_date_is_an_error(text):
     with pytest.raises(ValueError, match="row 1 of the column 'when'") as caught:
         as_dates(as_column(["15/01/24", text], "when"))
     assert "kinds={'when': 'category'}" in str(caught.value)
-    assert "--kind 'when=category'" in caught.value.cli_message
+    with using_spelling(as_flag), pytest.raises(ValueError, match="--kind when=category"):
+        as_dates(as_column(["15/01/24", text], "when"))

@@ -10,6 +10,8 @@ from nearkin.io.reading import read_whole
 from nearkin.workflow.diagnosing import diagnose_file
 from nearkin.workflow.file_rows import FileRows
 
+pytestmark = pytest.mark.usefixtures("flags_in_messages")
+
 
 @pytest.fixture
 def diagnose(tmp_path):

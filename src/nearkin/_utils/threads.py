@@ -4,6 +4,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Sequence
+from contextvars import copy_context
 from functools import cache, partial
 from numbers import Integral
 from queue import SimpleQueue
@@ -132,7 +133,7 @@ def run_each(task: Callable[[Item], object], items: Sequence[Item], n_jobs: int 
     turns = [threading.Lock() for _ in range(min(thread_count(n_jobs), len(items)) - 1)]
     try:
         for turn in turns:
-            submit(partial(help_out, turn))
+            submit(partial(copy_context().run, help_out, turn))
         work()
     finally:
         pending.clear()

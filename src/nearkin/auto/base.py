@@ -10,6 +10,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 
 from nearkin._utils.arrays import Floats
+from nearkin._utils.messages import for_caller, option
 from nearkin.algorithms.config import SearchParams, check_search_params
 from nearkin.auto.ensemble import Ensemble
 from nearkin.auto.members import PlainModel
@@ -73,9 +74,13 @@ class AutoBase(AutoQueries, BaseEstimator):
         )
         check_search_params(search, make_space("euclidean", None))
         if self.metric is not None and not isinstance(make_space(self.metric, None), NormSpace):
+            others = for_caller(
+                python=", or a KNeighbors estimator",
+                command_line=". The commands neighbors and diagnose take other metrics",
+            )
             raise ValueError(
-                f"metric={self.metric!r} has no meaning for weighted columns; use 'euclidean', "
-                "'manhattan', 'chebyshev' or 'cosine', or a plain estimator."
+                f"{option('metric', self.metric)} has no meaning for weighted columns; use "
+                f"'euclidean', 'manhattan', 'chebyshev' or 'cosine'{others}."
             )
 
     def _check_enough_rows(self, n_rows: int) -> None:

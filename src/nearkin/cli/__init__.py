@@ -1,57 +1,22 @@
 """The command line: arguments in, tables and files out."""
 
 import gc
-import re
 import signal
 import sys
+
+from nearkin._utils.messages import using_spelling
+from nearkin.cli.flags import as_flag
 
 _USAGE_ERROR = 2
 _INTERRUPTED = 130
 # Importing and compiling make millions of lasting objects. At Python's own threshold, the garbage
 # collector goes through them again and again.
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
-# The arguments of the Python API that a flag sets. The API's messages start with their names.
-_FLAGS = {
-    "aggregate": "--aggregate",
-    "coverage": "--coverage",
-    "groups": "--group",
-    "kinds": "--kind",
-    "metric": "--metric",
-    "n_neighbors": "-k",
-    "text_encoder": "--text-encoder",
-    "time": "--time",
-    "weights": "--weights",
-}
-_ARGUMENT = re.compile(rf"^({'|'.join(_FLAGS)})(?:=| (?=must|needs|takes|does|has|is) ?)")
-# Phrases of the API's messages that mean nothing on the command line.
-_PYTHON_PHRASES = {
-    r"(?<=must be )a callable or ": "",
-    r" precomputed, pyfunc,": "",
-    r" of X(?=, but haversine|; fill it in|, before the end)": " of the data",
-    r" of Q(?=, but haversine|; fill it in|, before the end)": " of the queries",
-    r"pass np\.radians\(\w\), or .*True}": "convert degrees to radians first",
-    r", or a plain estimator": ". The commands neighbors and diagnose take other metrics",
-    r"use metric='nan_euclidean'": "use a model that takes gaps",
-}
 
 
 def _fail(message: object) -> int:
     print("nearkin:", *str(message).split(), file=sys.stderr)
     return _USAGE_ERROR
-
-
-def _message(error: BaseException) -> str:
-    """Return an error's message, with a flag in place of a remedy that is meant for Python."""
-    from nearkin.tables.errors import AmbiguousCellError
-
-    message = str(error) or "There is not enough memory for this table."
-    # The error may quote the one that it replaced, as when a file's name is put in front.
-    for source in error, error.__context__:
-        if isinstance(source, AmbiguousCellError):
-            message = message.replace(source.python_message, source.cli_message)
-    for phrase, replacement in _PYTHON_PHRASES.items():
-        message = re.sub(phrase, replacement, message)
-    return _ARGUMENT.sub(lambda argument: f"{_FLAGS[argument[1]]} ", message)
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -63,13 +28,14 @@ def main(arguments: list[str] | None = None) -> int:
 
         arguments = sys.argv[1:] if arguments is None else arguments
         try:
-            return app(arguments or ["--help"], "nearkin", standalone_mode=False) or 0
+            with using_spelling(as_flag):
+                return app(arguments or ["--help"], "nearkin", standalone_mode=False) or 0
         except typer.TyperException as error:
             return _fail(error.format_message())
     except KeyboardInterrupt:
         return _INTERRUPTED
     except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
-        return _fail(_message(error))
+        return _fail(str(error) or "There is not enough memory for this table.")
 
 
 def run() -> None:

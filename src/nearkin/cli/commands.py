@@ -431,13 +431,12 @@ def neighbors(
     from nearkin.cli import display
     from nearkin.joining.request import JoinRequest
     from nearkin.workflow.destinations import check_table_output
-    from nearkin.workflow.matching import WORDING, FileJoin, column_pairs
+    from nearkin.workflow.matching import FileJoin, column_pairs
 
     if str(data) == str(queries) == "-":
         raise ValueError("Only one of DATA and QUERIES can be standard input.")
     check_table_output(out, *filter(None, [data, queries, model]))
     request = JoinRequest(
-        wording=WORDING,
         k=k,
         on=column_pairs(on),
         same=column_pairs(same),

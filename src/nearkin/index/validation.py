@@ -16,6 +16,7 @@ from nearkin._utils.arrays import (
     read_only,
     stored_dtype,
 )
+from nearkin._utils.messages import for_caller
 from nearkin._utils.threads import blocks, run_each
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.algorithms.devices import on_host
@@ -106,9 +107,8 @@ def _bad_value(value: Any, where: str, space: Space) -> ValueError:
             "distances overflow. Rescale the data."
         )
     if np.isnan(value):
-        return ValueError(
-            f"Found NaN in {where}; fill it in, drop the row, or use metric='nan_euclidean'."
-        )
+        other = for_caller(python="metric='nan_euclidean'", command_line="a model that takes gaps")
+        return ValueError(f"Found NaN in {where}; fill it in, drop the row, or use {other}.")
     return ValueError(f"Found infinity in {where}; replace it or drop the row.")
 
 

@@ -4,6 +4,8 @@ import codecs
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from nearkin._utils.messages import option
+
 SPACES = " "  # As a delimiter, any run of spaces and tabs.
 NO_QUOTE = ""
 
@@ -103,18 +105,25 @@ class Dialect(NamedTuple):
         """Validate and normalise the options."""
         delimiter = self.delimiter and _DELIMITER_WORDS.get(self.delimiter, self.delimiter)
         if delimiter is not None and not _is_delimiter(delimiter):
-            raise ValueError(f"--delimiter must be one character, tab or space; got {delimiter!r}.")
+            raise ValueError(
+                f"{option('delimiter')} must be one character, tab or space; got {delimiter!r}."
+            )
         quote = NO_QUOTE if self.quote == "none" else self.quote
         if quote is not None and (not _is_quote(quote) or quote == delimiter):
             raise ValueError(
-                f"--quote must be none, or one character that is not the delimiter; got {quote!r}."
+                f"{option('quote')} must be none, or one character that is not the delimiter; got "
+                f"{quote!r}."
             )
         if self.names is not None and ("" in self.names or len(set(self.names)) < len(self.names)):
-            raise ValueError("--names must list different names with commas between, as in a,b,c.")
+            raise ValueError(
+                f"{option('names')} must list different names with commas between, as in a,b,c."
+            )
         try:
             "".encode(codecs.lookup(self.encoding or "ascii").name)  # Refuses codecs such as hex.
         except LookupError:
-            raise ValueError(f"--encoding: no encoding is called {self.encoding!r}.") from None
+            raise ValueError(
+                f"{option('encoding')}: no encoding is called {self.encoding!r}."
+            ) from None
         return self._replace(delimiter=delimiter, quote=quote)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
+from nearkin._utils.messages import option
 from nearkin._utils.progress import as_job
 from nearkin.io.batch import Batch
 from nearkin.io.detect.marks import find_text_marks
@@ -106,7 +107,8 @@ def _with_options(batch: Batch, dialect: Dialect, source: str) -> Batch:
     names = dialect.names
     if names is not None and len(names) != cells.num_columns:
         raise ValueError(
-            f"--names lists {len(names)} names, and {source} has {cells.num_columns} columns."
+            f"{option('names')} lists {len(names)} names, and {source} has {cells.num_columns} "
+            "columns."
         )
     if names is not None and batch.matrix is None:
         renamed = dict(zip(cells.column_names, names, strict=True))
@@ -142,7 +144,7 @@ def read_batches(
         except UnicodeError as error:
             raise ValueError(
                 f"{source.name} is not all text in {source.encoding} ({error}); save it as UTF-8, "
-                "or pass --encoding."
+                f"or pass {option('encoding')}."
             ) from None
         except pa.ArrowException as error:
             raise ValueError(

@@ -17,6 +17,7 @@ from typing import IO, Any, NamedTuple, TextIO
 
 import chardet
 
+from nearkin._utils.messages import option
 from nearkin.tables.errors import shortened
 
 STANDARD_INPUT = Path("-")
@@ -88,11 +89,14 @@ def with_encoding(source: Source, encoding: str | None, max_bytes: int | None) -
     encoding = found["encoding"]
     if encoding is None:
         raise ValueError(
-            f"{source.name} is not a table in a known format; if it is text, pass --encoding."
+            f"{source.name} is not a table in a known format; if it is text, pass "
+            f"{option('encoding')}."
         )
     if codecs.lookup(encoding).name in ("ascii", "utf-8", "utf-8-sig"):
         return source
-    _log.warning("Read %s as %s; if that is wrong, pass --encoding.", source.name, encoding)
+    _log.warning(
+        f"Read %s as %s; if that is wrong, pass {option('encoding')}.", source.name, encoding
+    )
     return source._replace(encoding=encoding)
 
 

@@ -5,8 +5,9 @@ import re
 from dataclasses import replace
 from typing import NamedTuple
 
+from nearkin._utils.messages import for_caller, option
 from nearkin.joining.places import Place, find_places
-from nearkin.joining.request import ColumnPair, JoinRequest, Wording
+from nearkin.joining.request import ColumnPair, JoinRequest, TableNames
 from nearkin.tables.dates import as_dates, looks_like_date
 from nearkin.tables.kinds import (
     USED_KINDS,
@@ -42,11 +43,17 @@ def _same_places(data: Table, queries: Table) -> dict[str, str]:
     return {name: other for one in pairs for name, other in zip(*one, strict=True)}
 
 
+def two_names_example(argument: str) -> str:
+    """Show how `argument` takes a column that has a different name in each table."""
+    pair = for_caller(python="={left_name: right_name}", command_line=" DATA_COL=QUERY_COL")
+    return option(argument) + pair
+
+
 class Pairing:
     """The columns that two tables share: by name or, if one has no names, by position."""
 
-    def __init__(self, data: Table, queries: Table, wording: Wording) -> None:
-        self._data, self._queries, self._wording = data, queries, wording
+    def __init__(self, data: Table, queries: Table, table_names: TableNames) -> None:
+        self._data, self._queries, self.table_names = data, queries, table_names
         keys = set(map(name_key, _names(queries)))  # A failed `find` reads all the names.
         found = {one: queries.find(one) if name_key(one) in keys else None for one in _names(data)}
         by_name = {
@@ -61,12 +68,11 @@ class Pairing:
         else:
             raise ValueError(
                 f"Columns without names are paired by position, but there are {data.shape[1]} in "
-                f"{wording.data} and {queries.shape[1]} in {wording.queries}."
+                f"{table_names.data} and {queries.shape[1]} in {table_names.queries}."
             )
 
     def resolve(self, pair: ColumnPair, argument: str) -> ColumnPair:
         """Give the exact names of a column that the user named."""
-        say = self._wording
         if pair.data == pair.query:
             ours, theirs = self._data.find(pair.data), self._queries.find(pair.query)
             for name, query_name in self.query_names.items():
@@ -74,15 +80,15 @@ class Pairing:
                     return ColumnPair(name, query_name)
         names = []
         for table, name, title in zip(
-            (self._data, self._queries), pair, (say.data, say.queries), strict=True
+            (self._data, self._queries), pair, self.table_names, strict=True
         ):
             try:
                 names.append(table.column(name).name)
             except ValueError as error:
-                hint = f" If it has two names, write {argument}{say.pair}."
+                hint = f" If it has two names, write {two_names_example(argument)}."
                 is_in_one = self._data.find(name) or self._queries.find(name)
                 raise ValueError(
-                    f"{argument} names a column that is not in {title}. {error}"
+                    f"{option(argument)} names a column that is not in {title}. {error}"
                     + (hint if is_in_one else "")
                 ) from None
         return ColumnPair(*names)
@@ -97,10 +103,11 @@ class Pairing:
         others = {name_key(name): name for name in _names(self._queries) if name not in paired}
         for name in unpaired:
             if close := difflib.get_close_matches(name_key(name), others, 1, _MIN_TYPO_SIMILARITY):
-                say = self._wording
+                tables = self.table_names
                 raise ValueError(
-                    f"There is a column {name!r} in {say.data} and {others[close[0]]!r} in "
-                    f"{say.queries}; give them one name, or choose the columns with {say.on}."
+                    f"There is a column {name!r} in {tables.data} and {others[close[0]]!r} in "
+                    f"{tables.queries}; give them one name, or choose the columns with "
+                    f"{option('on')}."
                 )
 
 
@@ -264,19 +271,21 @@ def choose_columns(
     data: Table, pairing: Pairing, same: list[ColumnPair], request: JoinRequest
 ) -> Choice:
     """Take the columns in `on`, or else choose among those that both tables have."""
-    say, given = request.wording, given_kinds(data, request)
+    tables, given = request.table_names, given_kinds(data, request)
     left_out: dict[str, str] = {}
-    pairs = list(dict.fromkeys(pairing.resolve(pair, say.on) for pair in request.on))
+    pairs = list(dict.fromkeys(pairing.resolve(pair, "on") for pair in request.on))
     names = [pair.data for pair in pairs]
     for name in names:
         if names.count(name) > 1 or given.get(name, "number") not in USED_KINDS:
-            raise ValueError(f"{say.on} names {name!r}, which is also ignored or paired again.")
+            raise ValueError(
+                f"{option('on')} names {name!r}, which is also ignored or paired again."
+            )
     if not pairs:
         pairs, left_out = _candidates(data, pairing, {pair.data for pair in same}, given)
     if not pairs:
         raise ValueError(
-            f"No column is left that is in both {say.data} and {say.queries}; give them "
-            f"headers that agree, or name those to compare, as in {say.on}{say.pair}."
+            f"No column is left that is in both {tables.data} and {tables.queries}; give them "
+            f"headers that agree, or name those to compare, as in {two_names_example('on')}."
         )
     places = _places(data, pairs, given, request)
     settled = given | {name: "number" for place in places for name in place}

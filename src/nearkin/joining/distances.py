@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from nearkin._utils.arrays import Floats
+from nearkin._utils.messages import option
 from nearkin.auto.internals import ensemble_of
 from nearkin.auto.similarity import AutoWithDistance
 from nearkin.joining.columns import NUMERIC_KINDS, Choice
@@ -68,8 +69,8 @@ class TextDistance(Distance):
 class PlaceDistance(Distance):
     """One place, in kilometres."""
 
-    def __init__(self, data: Table, place: Place, request: JoinRequest) -> None:
-        self._reader = PlaceReader(data, place, request.wording)
+    def __init__(self, data: Table, place: Place) -> None:
+        self._reader = PlaceReader(data, place)
         super().__init__(self.encode(data), "haversine", KILOMETRES)
 
     def __str__(self) -> str:
@@ -94,7 +95,7 @@ class _Block(NamedTuple):
             for name, kind in choice.kinds.items()
             if kind != "text" and not any(name in place for place in choice.places)
         ]
-        readers += [PlaceReader(data, place, request.wording) for place in choice.places]
+        readers += [PlaceReader(data, place) for place in choice.places]
         return [cls(reader, cls(reader, None).read(data)) for reader in readers]
 
     def read(self, table: Table) -> Any:
@@ -124,7 +125,6 @@ class DenseDistance(Distance):
     """Columns without text: numbers as they are, or else Gower's distance."""
 
     def __init__(self, data: Table, choice: Choice, request: JoinRequest) -> None:
-        self._wording = request.wording
         self._blocks = blocks = _Block.all_of(data, choice, request)
         kinds = list(choice.kinds.values())
         is_numeric = not choice.places and (kinds == ["date"] or set(kinds) <= set(NUMERIC_KINDS))
@@ -148,7 +148,7 @@ class DenseDistance(Distance):
         is_empty = np.asarray(is_gap.all(axis=1))
         if allows_nan(self.metric) or not is_gap.any():
             return Points(rows, is_empty)
-        remedy = f"{self._wording.metric} nan_euclidean or gower"
+        remedy = f"{option('metric')} nan_euclidean or gower"
         for block, values in zip(self._blocks, parts, strict=True):
             assert isinstance(block.reader, NumberReader)
             column = table.column(block.reader.name)
@@ -244,23 +244,24 @@ class ModelDistance(Distance):
 
 def distance_for(data: Table, choice: Choice, request: JoinRequest) -> Distance:
     """Give the distance that suits the chosen columns."""
-    kinds, metric, say = choice.kinds, request.metric, request.wording
+    kinds, metric = choice.kinds, request.metric
     if list(kinds.values()) == ["text"] and metric != "gower":
         return TextDistance(data.column(choice.pairs[0].data), metric)
     if choice.places and len(kinds) == 2:
-        return PlaceDistance(data, choice.places[0], request)
+        return PlaceDistance(data, choice.places[0])
     allowed = NUMERIC_KINDS + (("category", "boolean", "date") if metric == "hamming" else ())
     for name, kind in kinds.items():
         if metric not in (None, "gower") and kind not in allowed:
             raise ValueError(
-                f"{say.metric} {metric} needs numbers, and the column {name!r} is a {kind}; use "
-                f"gower, or choose the columns with {say.on}."
+                f"{option('metric')} {metric} needs numbers, and the column {name!r} is a {kind}; "
+                f"use gower, or choose the columns with {option('on')}."
             )
     distance = (GowerWithText if "text" in kinds.values() else DenseDistance)(data, choice, request)
     limit = request.max_distance or 0
     if metric is None and distance.metric != "euclidean" and 1 <= limit < np.inf:
         raise ValueError(  # It must be meant in kilometres, or in the units of the numbers.
-            f"{say.max_distance} is {limit:g}, but mixed columns, and numbers with gaps, are at "
-            f"Gower's distance, from 0 to 1; lower it, or choose the columns with {say.on}."
+            f"{option('max_distance')} is {limit:g}, but mixed columns, and numbers with gaps, "
+            "are at Gower's distance, from 0 to 1; lower it, or choose the columns with "
+            f"{option('on')}."
         )
     return distance

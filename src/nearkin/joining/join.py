@@ -11,25 +11,11 @@ import pyarrow as pa
 from nearkin._utils.arrays import Positions
 from nearkin.joining.columns import LABEL
 from nearkin.joining.matcher import Matcher
-from nearkin.joining.request import ColumnPair, JoinRequest, Wording
+from nearkin.joining.request import ColumnPair, JoinRequest, TableNames
 from nearkin.joining.search import UNMATCHED, Matches
 from nearkin.tables.conversion import as_table
 
 Columns = str | Iterable[str] | Mapping[str, str] | None
-
-_WORDING = Wording(
-    data="right",
-    queries="left",
-    on="on",
-    same="same",
-    k="k={}",
-    kind="kinds={{{!r}: {!r}}}",
-    pair="={left_name: right_name}",
-    max_distance="max_distance",
-    metric="metric",
-    kinds="kinds",
-    model="model",
-)
 
 
 Frame = nw.DataFrame[Any]
@@ -197,7 +183,7 @@ def join(
     if not isinstance(kinds, Mapping | None):
         raise ValueError(f"kinds must be a dict from columns to kinds; got {kinds!r}.")
     request = JoinRequest(
-        wording=_WORDING._replace(data="left") if right is None else _WORDING,
+        table_names=TableNames(data="left" if right is None else "right", queries="left"),
         k=k,
         on=_pairs(on, "on"),
         same=_pairs(same, "same"),

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from nearkin._utils.messages import option
 from nearkin.joining.columns import Pairing, choose_columns, given_kinds, paired_column
 from nearkin.joining.distances import Distance, ModelDistance, Points, distance_for
 from nearkin.joining.request import ColumnPair, JoinRequest
@@ -20,10 +21,9 @@ class SeriesJoin:
     """A join of whole series. `request` is the given one, with the kind of each column settled."""
 
     def __init__(self, data: Table, queries: Table, request: JoinRequest) -> None:
-        say = request.wording
-        pairing = Pairing(data, queries, say)
+        pairing = Pairing(data, queries, request.table_names)
         if request.on:
-            pairs = [pairing.resolve(pair, say.on) for pair in request.on]
+            pairs = [pairing.resolve(pair, "on") for pair in request.on]
             self.request, steps = request, dict(pairs)
         else:
             self.request, steps = self._settle(data, queries, pairing, request)
@@ -35,8 +35,8 @@ class SeriesJoin:
         data: Table, queries: Table, pairing: Pairing, request: JoinRequest
     ) -> tuple[JoinRequest, dict[str, str]]:
         """Give the request, and the queries' name for each step of the data."""
-        say = request.wording
-        same = [pairing.resolve(pair, say.same) for pair in request.same]
+        tables = request.table_names
+        same = [pairing.resolve(pair, "same") for pair in request.same]
         # Here a column that only the queries have may be ignored too.
         query_kinds = {
             name: kind
@@ -52,16 +52,18 @@ class SeriesJoin:
         steps = {name: kind for name, kind in step_kinds(data, given).items() if name not in keys}
         require_steps(steps)
         paired = {*pairing.query_names.values(), *(pair.query for pair in same)}
-        unpaired = [(name, say.data) for name in steps if name not in pairing.query_names]
+        unpaired = [(name, tables.data) for name in steps if name not in pairing.query_names]
         unpaired += [
-            (name, say.queries) for name in step_kinds(queries, query_kinds) if name not in paired
+            (name, tables.queries)
+            for name in step_kinds(queries, query_kinds)
+            if name not in paired
         ]
         if unpaired:
             name, side = unpaired[0]
             raise ValueError(
                 f"The dtw metric compares whole series, but the column {name!r} is only in "
                 f"{side}. Give both the same steps, with empty cells after a shorter series, or "
-                f"pass {say.kind.format(name, 'ignore')}."
+                f"pass {option('kinds', {name: 'ignore'})}."
             )
         others = {one.name: "ignore" for one in data.columns if one.name not in keys}
         kinds = others | steps | {name: given[name] for name in keys & given.keys()}
@@ -85,18 +87,18 @@ class Matcher:
         self._pairs: list[ColumnPair] = []
         self._same: list[ColumnPair] = []
         self._tagger = None
-        say, other = request.wording, data if queries is None else queries
+        tables, other = request.table_names, data if queries is None else queries
         if not data.shape[0]:
-            raise ValueError(f"There are no rows in {say.data}.")
+            raise ValueError(f"There are no rows in {tables.data}.")
         self._series = None
         if request.metric == DTW and isinstance(data, Table):
             self._series = SeriesJoin(data, other, request)
             request = self._series.request
         if request.same:
-            pairing = Pairing(data, other, say)
-            self._same = list(dict.fromkeys(pairing.resolve(one, say.same) for one in request.same))
+            pairing = Pairing(data, other, tables)
+            self._same = list(dict.fromkeys(pairing.resolve(one, "same") for one in request.same))
             if len({pair.data for pair in self._same}) < len(self._same):
-                raise ValueError(f"{say.same} pairs one column of {say.data} twice.")
+                raise ValueError(f"{option('same')} pairs one column of {tables.data} twice.")
             keys = Table([data.column(pair.data) for pair in self._same])
             self._tagger = Tagger(keys, given_kinds(data, request))
 
@@ -105,7 +107,7 @@ class Matcher:
             self.distance = ModelDistance(request.model, data)
             self.columns = self.distance.columns
         elif isinstance(data, Table):
-            choice = choose_columns(data, Pairing(data, other, say), self._same, request)
+            choice = choose_columns(data, Pairing(data, other, tables), self._same, request)
             self.distance = distance_for(data, choice, request)
             self.columns, self.left_out = list(choice.kinds), choice.left_out
             self._pairs = choice.pairs

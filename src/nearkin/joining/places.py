@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nearkin._utils.arrays import Floats
-from nearkin.joining.request import Wording
+from nearkin._utils.messages import option
 from nearkin.metrics import make_space
 from nearkin.tables.dates import as_dates
 from nearkin.tables.encodings import (
@@ -92,9 +92,8 @@ class NumberReader:
 class PlaceReader:
     """Reads latitudes and longitudes."""
 
-    def __init__(self, data: Table, place: Place, wording: Wording) -> None:
+    def __init__(self, data: Table, place: Place) -> None:
         self._readers = [NumberReader(data.column(name), "number") for name in place]
-        self._wording = wording
 
     def read(self, table: Table) -> Floats:
         """Give degrees, as (row, axis). If one of the two is missing, both are."""
@@ -106,7 +105,7 @@ class PlaceReader:
             raise ValueError(
                 f"Found {degrees[row, axis]:g} in {table.column(name).place(row)}, but a "
                 f"{Place._fields[axis]} is at most {_MAX_DEGREES[axis]} degrees either side of 0; "
-                f"correct it, or pass {self._wording.kind.format(name, 'number')} if it is none."
+                f"correct it, or pass {option('kinds', {name: 'number'})} if it is none."
             )
         degrees[np.isnan(degrees).any(axis=1)] = np.nan
         return degrees

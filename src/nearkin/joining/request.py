@@ -1,10 +1,11 @@
-"""What a join is asked for, and what the caller's messages call its parts."""
+"""What a join is asked for."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, NamedTuple
 
+from nearkin._utils.messages import for_caller, option
 from nearkin._utils.threads import check_n_jobs
 from nearkin.auto.similarity import AutoWithDistance
 from nearkin.index.validation import check_count
@@ -12,20 +13,11 @@ from nearkin.metrics import make_space
 from nearkin.metrics.custom import PrecomputedSpace
 
 
-class Wording(NamedTuple):
-    """The names of the tables and the arguments, which differ in Python and on the command line."""
+class TableNames(NamedTuple):
+    """What messages call the two tables."""
 
-    data: str
-    queries: str
-    on: str
-    same: str
-    k: str  # This and the next two are formats.
-    kind: str
-    pair: str  # How to name a column that the two tables call differently.
-    max_distance: str
-    metric: str
-    kinds: str
-    model: str
+    data: str = "the data"
+    queries: str = "the queries"
 
 
 class ColumnPair(NamedTuple):
@@ -39,7 +31,7 @@ class ColumnPair(NamedTuple):
 class JoinRequest:
     """The checked arguments of a join. The rows that are searched are the *data*."""
 
-    wording: Wording
+    table_names: TableNames = field(default_factory=TableNames)
     k: int
     on: tuple[ColumnPair, ...] = ()  # If empty, the columns are chosen.
     same: tuple[ColumnPair, ...] = ()
@@ -50,24 +42,29 @@ class JoinRequest:
     n_jobs: int | None = None
 
     def __post_init__(self) -> None:
-        say, limit = self.wording, self.max_distance
+        limit = self.max_distance
         check_count(self.k, "k")
         check_n_jobs(self.n_jobs)
         if limit is not None:
             lowest = -float("inf") if self.metric == "inner_product" else 0
             if not isinstance(limit, Real) or not limit >= lowest:
-                raise ValueError(f"{say.max_distance} must be a number, 0 or more; got {limit!r}.")
+                raise ValueError(
+                    f"{option('max_distance')} must be a number, 0 or more; got {limit!r}."
+                )
         if self.metric is not None and isinstance(make_space(self.metric, None), PrecomputedSpace):
-            raise ValueError(f"{say.metric} must compare rows, which precomputed does not.")
+            raise ValueError(f"{option('metric')} must compare rows, which precomputed does not.")
         if self.model is None:
             return
         if not isinstance(self.model, AutoWithDistance):
             raise ValueError(
-                f"{say.model} must be an Auto model, as only those learn a distance; got a "
+                f"{option('model')} must be an Auto model, as only those learn a distance; got a "
                 f"{type(self.model).__name__}."
             )
-        for name, value in (say.on, self.on), (say.metric, self.metric), (say.kinds, self.kinds):
+        kinds = option("kinds") + for_caller(python="", command_line=f" and {option('ignore')}")
+        given = {option("on"): self.on, option("metric"): self.metric, kinds: self.kinds}
+        for name, value in given.items():
             if value:
                 raise ValueError(
-                    f"A model has its own columns and distance; leave out {name} or {say.model}."
+                    f"A model has its own columns and distance; leave out {name} or "
+                    f"{option('model')}."
                 )

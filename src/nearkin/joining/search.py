@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nearkin._utils.arrays import Floats, Ids, Positions
+from nearkin._utils.messages import option
 from nearkin._utils.threads import blocks
 from nearkin.index.index import Index
 from nearkin.joining.distances import Distance, Points, without_gaps
@@ -118,7 +119,7 @@ class JoinSearch:
         n_choices = rows.shape[0] - is_self_join
         if request.k > n_choices and tags is None and limit is None:
             raise ValueError(
-                f"{request.wording.k.format(request.k)} is more than the {n_choices} "
+                f"{option('k', request.k)} is more than the {n_choices} "
                 f"{'other ' if is_self_join else ''}rows to search."
             )
         self._is_self_join = is_self_join

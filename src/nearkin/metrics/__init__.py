@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
+from nearkin._utils.messages import for_caller, option
 from nearkin.metrics import binary, embedded, ratios
 from nearkin.metrics.base import Metric
 from nearkin.metrics.cosine import Cosine
@@ -95,9 +96,12 @@ def make_space(metric: Any, parameters: Mapping[str, Any] | None) -> Space:
     if callable(metric) or hasattr(metric, "pairwise"):
         return FunctionSpace(metric, parameters, Metric())
     if not isinstance(metric, str) or metric not in METRIC_NAMES:
-        raise ValueError(
-            f"metric must be a callable or one of {', '.join(METRIC_NAMES)}; got {metric!r}."
+        for_files = [name for name in METRIC_NAMES if name not in ("precomputed", "pyfunc")]
+        choices = for_caller(
+            python=f"a callable or one of {', '.join(METRIC_NAMES)}",
+            command_line=f"one of {', '.join(for_files)}",
         )
+        raise ValueError(f"{option('metric')} must be {choices}; got {metric!r}.")
     if metric == "pyfunc":
         if not callable(parameters.get("func")):
             raise ValueError("The pyfunc metric takes its function as metric_params['func'].")

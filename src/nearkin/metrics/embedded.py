@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats
+from nearkin._utils.messages import for_caller, option
 from nearkin._utils.threads import blocks
 from nearkin.metrics.base import (
     FLOAT64,
@@ -312,12 +313,15 @@ class HaversineSpace(EmbeddedSpace):
         outside = np.argwhere(np.abs(rows, dtype=np.float64) > np.array([0.5, 2.0]) * half_turn)
         if len(outside):
             row, column = outside[0]
-            expected = f"radians; pass np.radians({name}), or metric_params={{'degrees': True}}"
+            expected = "radians; " + for_caller(
+                python=f"pass np.radians({name}), or metric_params={{'degrees': True}}",
+                command_line="convert degrees to radians first",
+            )
             if self._is_in_degrees:
                 expected = "degrees, up to 90 and 360 either side of 0"
             raise ValueError(
-                f"Found {rows[row, column]} in row {row}, column {column} of {name}, but haversine "
-                f"expects latitude then longitude in {expected}."
+                f"Found {rows[row, column]} in row {row}, column {column} of {option(name)}, but "
+                f"haversine expects latitude then longitude in {expected}."
             )
 
     def contributions(self, query: Floats, rows: Floats) -> Floats:

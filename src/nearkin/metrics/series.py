@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from nearkin._utils.arrays import float_dtype, read_only
+from nearkin._utils.messages import option
 
 
 def _is_series(item: object) -> bool:
@@ -88,9 +89,9 @@ def check_padding(rows: NDArray[Any], name: str) -> None:
     if has_gap.any():
         row = has_gap.argmax()
         raise ValueError(
-            f"Found NaN in row {row}, column {is_missing[row].argmax()} of {name}, before the end "
-            "of that series. Under the dtw metric, NaN may only pad the end; fill the gap in, or "
-            "leave that step out."
+            f"Found NaN in row {row}, column {is_missing[row].argmax()} of {option(name)}, before "
+            "the end of that series. Under the dtw metric, NaN may only pad the end; fill the gap "
+            "in, or leave that step out."
         )
     if is_missing[:, 0].any():
         raise ValueError(

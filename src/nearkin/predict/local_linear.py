@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Positions
+from nearkin._utils.messages import option
 from nearkin._utils.threads import balanced_blocks, run_each
 from nearkin.index.core.frozen import FrozenIndex
 from nearkin.index.search.ties import Neighborhoods
@@ -41,8 +42,8 @@ def check_has_coordinates(index: FrozenIndex) -> None:
         )
     if index.is_precomputed or index.is_sparse:
         raise ValueError(
-            "aggregate='linear' fits a plane to dense rows, and these are sparse or precomputed; "
-            "pass X.toarray(), or choose another aggregate."
+            f"{option('aggregate', 'linear')} fits a plane to dense rows, and these are sparse or "
+            "precomputed; pass X.toarray(), or choose another aggregate."
         )
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nearkin._utils.arrays import Floats
+from nearkin._utils.messages import option
 from nearkin._utils.progress import as_job
 from nearkin.predict.averages import AVERAGES, average
 from nearkin.predict.local_linear import check_ridge, local_linear_weights
@@ -37,7 +38,9 @@ def check_predict_params(
     """Refuse an unknown weighting, aggregate or way to break a tie."""
     check_weighting(weights)
     if not isinstance(aggregate, str) or aggregate not in aggregates:
-        raise ValueError(f"aggregate must be one of {', '.join(aggregates)}; got {aggregate!r}.")
+        raise ValueError(
+            f"{option('aggregate')} must be one of {', '.join(aggregates)}; got {aggregate!r}."
+        )
     if tie_break not in ("first", "nearest"):
         raise ValueError(f"tie_break must be 'first' or 'nearest'; got {tie_break!r}.")
 

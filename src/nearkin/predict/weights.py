@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from nearkin._utils.arrays import Floats
+from nearkin._utils.messages import for_caller, option
 from nearkin._utils.threads import blocks
 from nearkin.algorithms.batches import BATCH_RESULTS
 from nearkin.index.search.ties import Neighborhoods
@@ -36,8 +37,9 @@ def check_weighting(weighting: object) -> None:
     """Refuse an unknown weighting."""
     is_name = isinstance(weighting, str) and weighting in WEIGHT_NAMES
     if not (is_name or weighting is None or callable(weighting)):
+        choices = for_caller(python="a callable or one of", command_line="one of")
         raise ValueError(
-            f"weights must be a callable or one of {', '.join(WEIGHT_NAMES)}; got {weighting!r}."
+            f"{option('weights')} must be {choices} {', '.join(WEIGHT_NAMES)}; got {weighting!r}."
         )
 
 
@@ -50,8 +52,8 @@ def check_weighting_suits(weighting: Weighting, metric: Any) -> None:
     """Refuse a weighting that only makes sense of distances, under a metric that is none."""
     if (needs_bandwidth(weighting) or distance_power(weighting)) and not is_distance(metric):
         raise ValueError(
-            f"weights={weighting!r} needs a true distance, and metric={metric!r} is none; use "
-            "'uniform', 'rank' or a function, or metric='cosine'."
+            f"{option('weights', weighting)} needs a true distance, and {option('metric', metric)} "
+            f"is none; use 'uniform', 'rank' or a function, or {option('metric', 'cosine')}."
         )
 
 

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import MAX_VALUE, Floats
+from nearkin._utils.messages import for_caller, option
 from nearkin.tables.clock import THREE_PARTS, TWO_PARTS, clock_clues, counts_minutes, parse_clock
-from nearkin.tables.errors import AmbiguousCellError, shortened
+from nearkin.tables.errors import shortened
 from nearkin.tables.table import Column, cached_per_column
 
 # Missing values in a column of numbers or dates. In a categorical column, they are levels.
@@ -200,11 +201,13 @@ def _check_unambiguous(column: Column) -> None:
     marked = [text for text in present if ("," in text or "." in text) and ":" not in text]
     # A point in every number is taken to be a decimal point.
     if any("," in text for text in marked) or 0 < len(marked) < len(present):
-        raise AmbiguousCellError(
+        remedy = for_caller(
+            python="convert the column to numbers first",
+            command_line=f"pass {option('decimal')} with ',' or '.'",
+        )
+        raise ValueError(
             f"In {marked[0]!r}, in {locate_text(column, marked[0])}, the mark could be for "
-            "decimals or thousands",
-            python_remedy="convert the column to numbers first",
-            cli_remedy="pass --decimal with ',' or '.'",
+            f"decimals or thousands; {remedy}."
         )
 
 
@@ -214,11 +217,10 @@ def require_parsed(column: Column, values: list[Any], kind: str) -> None:
     bad_rows = np.flatnonzero(np.array([value is None for value in values], bool)[inverse])
     if len(bad_rows):
         row = bad_rows[0]
-        remedy = "correct or empty that cell, or give the column another kind, such as with "
-        raise AmbiguousCellError(
-            f"Found {shortened(texts[inverse[row]])!r} in {column.place(row)}, which holds {kind}s",
-            python_remedy=f"{remedy}kinds={{{column.name!r}: 'category'}}",
-            cli_remedy=f"{remedy}--kind {column.name + '=category'!r}",
+        raise ValueError(
+            f"Found {shortened(texts[inverse[row]])!r} in {column.place(row)}, which holds "
+            f"{kind}s; correct or empty that cell, or give the column another kind, such as with "
+            f"{option('kinds', {column.name: 'category'})}."
         )
 
 

@@ -10,8 +10,9 @@ import numpy as np
 from dateutil import parser as date_parser
 from numpy.typing import NDArray
 
+from nearkin._utils.messages import for_caller, option
 from nearkin.tables.cells import MINUS_SIGNS, as_numbers, is_missing, locate_text, require_parsed
-from nearkin.tables.errors import AmbiguousCellError, shortened
+from nearkin.tables.errors import shortened
 from nearkin.tables.table import Column, cached_per_column
 
 _MONTH = (
@@ -184,12 +185,14 @@ def _parse_date(column: Column, text: str, day_first: bool | None) -> datetime.d
     if numeric and max(int(numeric[1]), int(numeric[3])) > 31:
         return None
     if numeric and day_first is None and numeric[2] != "." and int(numeric[1]) != int(numeric[3]):
-        raise AmbiguousCellError(
+        remedy = for_caller(
+            python="convert the column to datetimes first, such as with "
+            "pandas.to_datetime(column, format='%d/%m/%Y')",
+            command_line=f"pass {option('day_first', True)} or {option('day_first', False)}",
+        )
+        raise ValueError(
             f"{shortened(text)!r}, in {locate_text(column, text)}, could start with the day or "
-            "the month",
-            python_remedy="write dates as 2024-12-31, or convert the column to datetimes first, "
-            "such as with pandas.to_datetime(column, format='%d/%m/%Y')",
-            cli_remedy="write dates as 2024-12-31, or pass --day-first or --month-first",
+            f"the month; write dates as 2024-12-31, or {remedy}."
         )
     if numeric and _could_start_with_year(numeric):
         raise ValueError(

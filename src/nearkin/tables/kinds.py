@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import MAX_EXACT_INTEGER
+from nearkin._utils.messages import option
 from nearkin._utils.threads import run_each
 from nearkin.storage.objects import stored
 from nearkin.tables.cells import (
@@ -21,7 +22,6 @@ from nearkin.tables.cells import (
 )
 from nearkin.tables.conversion import as_column
 from nearkin.tables.dates import count_compact_dates, looks_like_date, split_iso_dates
-from nearkin.tables.errors import AmbiguousCellError
 from nearkin.tables.table import Column, Table, cached_per_column, normalize_text, to_text
 from nearkin.tables.vectors import as_vectors, could_be_vector, holds_vectors
 
@@ -404,12 +404,10 @@ def _check_column(column: Column) -> None:
         value = int(text)
         if (other := integers.setdefault(float(text), value)) != value:
             place = column.place(int(np.argmax(inverse == cell)))
-            raise AmbiguousCellError(
-                f"Found {value} in {place}, which a float cannot tell from {other}",
-                f"pass kinds={{{column.name!r}: 'category'}} for codes, or 'number' if rounding "
-                "does no harm",
-                f"pass --kind {column.name}=category for codes, or {column.name}=number if "
-                "rounding does no harm",
+            raise ValueError(
+                f"Found {value} in {place}, which a float cannot tell from {other}; pass "
+                f"{option('kinds', {column.name: 'category'})} for codes, or "
+                f"{option('kinds', {column.name: 'number'})} if rounding does no harm."
             )
 
 

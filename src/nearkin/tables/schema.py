@@ -11,6 +11,7 @@ from scipy import sparse
 
 from nearkin._utils.arrays import Floats, Floats32, Ids
 from nearkin._utils.hashes import content_hashes, mix_bits
+from nearkin._utils.messages import option
 from nearkin._utils.validation import check_n_features
 from nearkin.storage.objects import stored
 from nearkin.tables.conversion import as_table
@@ -174,7 +175,9 @@ class Schema:
         """Fit to the result of `as_rows`."""
         if not isinstance(rows, Table):
             if kinds:
-                raise ValueError("kinds does not apply to a sparse matrix, which is read whole.")
+                raise ValueError(
+                    f"{option('kinds')} does not apply to a sparse matrix, which is read whole."
+                )
             if rows.shape[1] > _MAX_SPARSE_COLUMNS:
                 raise ValueError(
                     f"The sparse rows have {rows.shape[1]:,} columns, and a learned distance takes "

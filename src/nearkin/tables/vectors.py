@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats
+from nearkin._utils.messages import option
 from nearkin.tables.cells import MINUS_SIGNS, is_missing, parse_number
-from nearkin.tables.errors import AmbiguousCellError, shortened
+from nearkin.tables.errors import shortened
 from nearkin.tables.table import Column, cached_per_column, to_text
 
 _BRACKETS = ("[]", "{}", "()")
@@ -115,13 +116,11 @@ def holds_vectors(column: Column) -> bool:
     return any((vector != np.floor(vector)).any() for vector in vectors)
 
 
-def _cell_error(column: Column, row: int, problem: str) -> AmbiguousCellError:
+def _cell_error(column: Column, row: int, problem: str) -> ValueError:
     text = " ".join(to_text(column.take([row]).values[0]).split())
-    remedy = "correct or empty that cell, or leave the column out with"
-    return AmbiguousCellError(
-        f"Found {shortened(text, 40)!r} in {column.place(row)}, {problem}",
-        python_remedy=f"{remedy} kinds={{{column.name!r}: 'ignore'}}",
-        cli_remedy=f"{remedy} --ignore {column.name!r}",
+    return ValueError(
+        f"Found {shortened(text, 40)!r} in {column.place(row)}, {problem}; correct or empty that "
+        f"cell, or leave the column out with {option('kinds', {column.name: 'ignore'})}."
     )
 
 
@@ -146,7 +145,7 @@ def _stack(column: Column, length: int | None) -> NDArray[Any]:
     return matrix
 
 
-def _length_error(column: Column, row: int, found: int, expected: int) -> AmbiguousCellError:
+def _length_error(column: Column, row: int, found: int, expected: int) -> ValueError:
     return _cell_error(column, row, f"a vector of length {found} where the others have {expected}")
 
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from nearkin._utils.files import atomic_write, check_destination
+from nearkin._utils.messages import option
 from nearkin.io.source import table_stem
 from nearkin.storage.container import MAGIC
 
@@ -16,7 +17,8 @@ def check_output(out: Path | None, *inputs: Path) -> None:
     for path in inputs:
         if out.exists() and path.exists() and out.samefile(path):
             raise ValueError(
-                f"--out names the input file {path}, which would be lost; choose another name."
+                f"{option('out')} names the input file {path}, which would be lost; choose another "
+                "name."
             )
     check_destination(out)
 
@@ -56,7 +58,7 @@ def model_destination(out: Path | None, data: Path) -> Path:
 def check_report(report: Path | None, data: Path, model: Path | None) -> None:
     """Refuse a report that would replace anything but an HTML page."""
     if report is not None and (report.suffix.lower() not in (".html", ".htm") or report == model):
-        raise ValueError(f"--report must name an .html file of its own; got {report}.")
+        raise ValueError(f"{option('report')} must name an .html file of its own; got {report}.")
     check_output(report, data)
 
 

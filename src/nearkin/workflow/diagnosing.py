@@ -12,6 +12,7 @@ from sklearn.base import clone
 
 from nearkin._utils.arrays import Positions
 from nearkin._utils.hashes import content_hashes
+from nearkin._utils.messages import option
 from nearkin._utils.progress import as_job
 from nearkin.auto.classifier import AutoClassifier
 from nearkin.auto.internals import AutoModel, fit_for_familiar_rows
@@ -113,7 +114,9 @@ def diagnose_file(
     those of a plain k-NN on the standardised columns, or on the series as they are.
     """
     if out is not None and target is None:
-        raise ValueError("--out lists the rows with a suspect target; pass --target too.")
+        raise ValueError(
+            f"{option('out')} lists the rows with a suspect target; pass {option('target')} too."
+        )
     check_table_output(out, data)
     if target is None:
         whole = read_whole(data, dialect)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.base import clone
 
+from nearkin._utils.messages import option
 from nearkin.auto.classifier import AutoClassifier
 from nearkin.auto.internals import AutoModel, ensemble_of, record_file_format, record_source
 from nearkin.auto.regressor import AutoRegressor
@@ -113,10 +114,13 @@ def _check_other_columns(whole: Chunk, job: Job, target: str) -> None:
     named = [job.time, job.group, *(job.arguments.get("kinds") or {})]
     if whole.matrix is not None and any(named):
         raise ValueError(
-            "--time, --group, --ignore and --kind name columns, which a LIBSVM file does not have."
+            f"{option('time')}, {option('group')}, {option('ignore')} and {option('kinds')} name "
+            "columns, which a LIBSVM file does not have."
         )
     if whole.matrix is not None and job.has_report:
-        raise ValueError("--report shows named columns, which a LIBSVM file does not have.")
+        raise ValueError(
+            f"{option('report')} shows named columns, which a LIBSVM file does not have."
+        )
     if target in [table.column(name).name for name in named if name is not None]:
         raise ValueError(f"{target!r} is the target, so it cannot be named in another option too.")
 
@@ -129,7 +133,9 @@ def _check_learnable(y: NDArray[Any], job: Job, target: str, data: str) -> None:
     k = job.arguments.get("n_neighbors") or 0
     if k > (0.8 * len(y) - 1 if job.is_scored else len(y)):
         held_out = ", of which a fifth are held out for scoring" if job.is_scored else ""
-        raise ValueError(f"k={k} is too many for {len(y)} rows{held_out}; pass a smaller -k.")
+        raise ValueError(
+            f"k={k} is too many for {len(y)} rows{held_out}; pass a smaller {option('k')}."
+        )
     if len(set(y)) < 2:
         raise ValueError(f"Every row has the same {target!r}, so there is nothing to learn.")
 
@@ -143,8 +149,8 @@ def _make_model(table: Table, job: Job, target: str, is_classification: bool) ->
         return AutoClassifier(**params).set_params(**job.class_arguments)
     if job.class_arguments:
         raise ValueError(
-            f"--balanced, --edit and --condense are for classes, and {target!r} is read as an "
-            "amount."
+            f"{option('balanced')}, {option('edit')} and {option('condense')} are for classes, and "
+            f"{target!r} is read as an amount."
         )
     return AutoRegressor(**params)
 

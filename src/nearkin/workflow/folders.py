@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pyarrow import parquet
 
+from nearkin._utils.messages import Spelling, current_spelling, option, using_spelling
 from nearkin._utils.progress import report, tracked
 from nearkin.estimators.protocols import FittedPredictor
 from nearkin.io.dialect import Dialect
@@ -34,8 +35,12 @@ def _predict_one_file(
         in_path = set(dialect.partition_keys) - set(parquet.read_schema(source).names)
         return write_file((table.drop_columns(list(in_path)) for table in tables), out)
     except ValueError as error:
-        # Raised in this block, so that the command line finds `error` as its `__context__`.
         raise ValueError(f"In {source}: {error}") from None
+
+
+def _predict_on_worker(spelling: Spelling | None, model: FittedPredictor, job: _Job) -> int:
+    with using_spelling(spelling):
+        return _predict_one_file(model, *job)
 
 
 def _load_from_bytes(content: bytes) -> FittedPredictor:
@@ -56,7 +61,10 @@ def _predict_on_cluster(address: str, model: Path, jobs: list[_Job]) -> int:
         warnings.filterwarnings("ignore", "Sending large graph")
         # As a task rather than scattered data, the model survives the loss of a worker.
         loaded = client.submit(_load_from_bytes, model.read_bytes(), pure=False)
-        futures = [client.submit(_predict_one_file, loaded, *job, pure=False) for job in jobs]
+        spelling = current_spelling()
+        futures = [
+            client.submit(_predict_on_worker, spelling, loaded, job, pure=False) for job in jobs
+        ]
         n_rows = 0
         for done, future in enumerate(as_completed(futures, loop=client.loop), 1):
             n_rows += future.result()
@@ -80,7 +88,9 @@ def predict_folder(
     data = data.resolve()
     sources = parquet_files(data)
     if out is None or out.is_file() or _are_nested(out.resolve(), data):
-        raise ValueError(f"For a folder, --out must name another folder, apart from {data}.")
+        raise ValueError(
+            f"For a folder, {option('out')} must name another folder, apart from {data}."
+        )
     predictor = load_predictor(model)
     jobs = []
     for source in sources:

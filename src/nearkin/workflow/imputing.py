@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nearkin._utils.messages import option
 from nearkin._utils.progress import report
 from nearkin.estimators.impute.imputer import checked_weights
 from nearkin.estimators.impute.table_donors import Fill, TableDonors
@@ -48,7 +49,8 @@ def _notes(table: Table, donors: TableDonors, fills: list[Fill]) -> list[str]:
     for column, kind in zip(table.columns, donors.kinds, strict=True):
         levels = column.cells[0] if kind == "category" else []
         notes += [
-            f"Kept {level!r} as a category of {column.name}; pass --missing {level!r} to fill it."
+            f"Kept {level!r} as a category of {column.name}; pass {option('missing')} {level!r} to "
+            "fill it."
             for level in levels
             if level and is_missing(level) and level not in donors.markers
         ]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin._utils.messages import option
 from nearkin.tables.cells import (
     as_numbers,
     is_missing,
@@ -132,7 +133,7 @@ def _refuse_too_many_labels(column: Column, y: NDArray[Any]) -> None:
     if n_labels > max(20, len(y) / 2):
         raise ValueError(
             f"The column {column.name!r} has {n_labels:,} different labels in {len(y):,} rows, "
-            f"such as {y[0]!r}; choose a target of classes or numbers, or pass --task "
+            f"such as {y[0]!r}; choose a target of classes or numbers, or pass {option('task')} "
             "classification."
         )
 
@@ -168,8 +169,8 @@ def _as_known_type(column: Column, y: NDArray[Any], known: NDArray[Any]) -> NDAr
     if unknown == labels or (is_numeric and any(parse_number(one, ".") is None for one in unknown)):
         raise ValueError(
             f"The column {column.name!r} has the labels {_listed(unknown)}, and the model has "
-            f"{_listed(known.tolist())}; spell them as the model does, or pass --target with the "
-            "right column."
+            f"{_listed(known.tolist())}; spell them as the model does, or pass {option('target')} "
+            "with the right column."
         )
     if not is_numeric:
         return y
@@ -183,7 +184,9 @@ def labeled_rows(
     """Split the target off, and leave out the rows without one. `known` are a model's classes."""
     column = table.column(target)
     if not table.shape[0] or len(table.columns) < 2:
-        advice = "; if its rows were not split, pass --delimiter" if table.shape[0] else ""
+        advice = (
+            f"; if its rows were not split, pass {option('delimiter')}" if table.shape[0] else ""
+        )
         raise ValueError(f"The table needs rows, and a column besides {column.name!r}{advice}.")
     features = Table([other for other in table.columns if other is not column], table.has_names)
     column = _without_quotes(column)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import narwhals as nw
 import numpy as np
 
+from nearkin._utils.messages import option
 from nearkin._utils.progress import report
 from nearkin.io.dialect import Dialect
 from nearkin.io.formats.libsvm import LABEL, with_width
@@ -18,33 +19,19 @@ from nearkin.io.source import display_name
 from nearkin.joining.columns import Pairing
 from nearkin.joining.join import Frame, matches_frame
 from nearkin.joining.matcher import Matcher
-from nearkin.joining.request import ColumnPair, JoinRequest, Wording
+from nearkin.joining.request import ColumnPair, JoinRequest, TableNames
 from nearkin.tables.cells import as_numbers
 from nearkin.tables.conversion import as_table
 from nearkin.tables.table import Table
 from nearkin.workflow.predict import model_input, with_remembered_format
 
-WORDING = Wording(
-    data="the data",
-    queries="the queries",
-    on="--on",
-    same="--same",
-    k="-k {}",
-    kind="--kind {}={}",
-    pair=" DATA_COL=QUERY_COL",
-    max_distance="--max-distance",
-    metric="--metric",
-    kinds="--kind and --ignore",
-    model="--model",
-)
-
 _MAX_NAMED_COLUMNS = 4
 _BLOCK_CELLS = 1 << 21  # Of the output.
 
 
-def column_pairs(flags: list[str] | None) -> tuple[ColumnPair, ...]:
-    """Read flags that are each ``COL`` or ``DATA_COL=QUERY_COL``."""
-    halves = (flag.partition("=") for flag in flags or [])
+def column_pairs(arguments: list[str] | None) -> tuple[ColumnPair, ...]:
+    """Read arguments that are each ``COL`` or ``DATA_COL=QUERY_COL``."""
+    halves = (text.partition("=") for text in arguments or [])
     return tuple(ColumnPair(data, query or data) for data, _, query in halves)
 
 
@@ -84,7 +71,7 @@ def _array_files(array: Any, queries: Path | None, dialect: Dialect) -> _Files:
     def parts(path: Path) -> Iterator[_Rows]:
         header = as_table(array[:0])
         for chunk in _query_chunks(path, dialect, [column.name for column in header.columns]):
-            names = Pairing(header, chunk.table, WORDING).query_names.values()
+            names = Pairing(header, chunk.table, TableNames()).query_names.values()
             yield _Rows(np.column_stack([as_numbers(chunk.table.column(n)) for n in names]), None)
 
     return _Rows(array, None), iter([_Rows(None, None)]) if queries is None else parts(queries)
@@ -95,7 +82,8 @@ def _libsvm_files(
 ) -> _Files:
     if request.on or request.same or request.kinds:
         raise ValueError(
-            "--on, --same, --ignore and --kind name columns, which a LIBSVM file does not have."
+            f"{option('on')}, {option('same')}, {option('ignore')} and {option('kinds')} name "
+            "columns, which a LIBSVM file does not have."
         )
     matrix = data.matrix if queries is None else read_whole(queries, dialect).matrix
     if matrix is None:

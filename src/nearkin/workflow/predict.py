@@ -15,6 +15,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 
 from nearkin._utils.arrays import Ids
+from nearkin._utils.messages import option
 from nearkin._utils.progress import as_job, report
 from nearkin._utils.threads import blocks
 from nearkin.auto.base import AutoBase
@@ -127,7 +128,8 @@ def model_input(model: FittedPredictor, table: Any) -> Any:
     if not table.has_names and len(table.columns) != model.n_features_in_:
         raise ValueError(
             f"The file has {len(table.columns)} columns and no header, and the model takes "
-            f"{model.n_features_in_}; pass --names, or --header if the first row holds the names."
+            f"{model.n_features_in_}; pass {option('names')}, or {option('header')} if the first "
+            "row holds the names."
         )
     if isinstance(model, AutoBase):
         return table
@@ -233,8 +235,9 @@ def _note_learned_rows(finder: LearnedRowFinder, data: Path, leave_one_out: bool
         )
     elif finder.n_matched and not finder.matches_by_chance():
         _log.warning(
-            "The model has learned %s of the %s rows of %s. Each of those is its own nearest row, "
-            "so its prediction looks too good; --leave-one-out predicts it from the other rows.",
+            "The model has learned %s of the %s rows of %s. Each of those is its own nearest "
+            f"row, so its prediction looks too good; {option('leave_one_out')} predicts it from "
+            "the other rows.",
             *counts,
         )
 
@@ -268,15 +271,16 @@ def predict_file(
     """Yield all the rows with their predictions, in order, as Arrow tables."""
     if uncertainty.may_abstain and not _is_single_output_classifier(model):
         raise ValueError(
-            "Only a classifier of one target can abstain; leave out --abstain-below and "
-            "--abstain-far-out, and see the far_out column."
+            f"Only a classifier of one target can abstain; leave out {option('abstain_below')} and "
+            f"{option('abstain_far_out')}, and see the far_out column."
         )
     classes = _classes(model) if _is_single_output_classifier(model) else None
     threshold = checked_threshold(uncertainty.positive, uncertainty.threshold, classes)
     finder = LearnedRowFinder(learned_rows(model)) if isinstance(model, KeepsRows) else None
     if uncertainty.leave_one_out and finder is None:
         raise ValueError(
-            f"--leave-one-out needs the fitted rows, which a {type(model).__name__} does not keep."
+            f"{option('leave_one_out')} needs the fitted rows, which a {type(model).__name__} does "
+            "not keep."
         )
     n_done = 0
     report("Predicting", n_done)
@@ -320,7 +324,8 @@ def explain_row(model: FittedPredictor, data: Path, dialect: Dialect, row: int) 
             return _with_source_rows(model, explanation)
         n_read += chunk.original.num_rows
     raise ValueError(
-        f"--row {row} is past the end: {display_name(data)} has {n_read:,} rows, counted from 0."
+        f"{option('row')} {row} is past the end: {display_name(data)} has {n_read:,} rows, counted "
+        "from 0."
     )
 
 

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from nearkin._utils.messages import option
 from nearkin.io.dialect import Dialect
 from nearkin.io.formats.libsvm import LABEL
 from nearkin.io.reading import Chunk, read_whole
@@ -17,8 +18,8 @@ def _name_at(table: Table, position: int) -> str:
     n_columns = len(table.columns)
     if not -n_columns <= position < n_columns:
         raise ValueError(
-            f"--target {position} is no column's name or position: the {n_columns} columns count "
-            "from 0, and -1 is the last."
+            f"{option('target')} {position} is no column's name or position: the {n_columns} "
+            "columns count from 0, and -1 is the last."
         )
     return table.columns[position].name
 
@@ -26,17 +27,22 @@ def _name_at(table: Table, position: int) -> str:
 def _target_name(whole: Chunk, target: str | None) -> str:
     if whole.matrix is not None:
         if target is not None and target.lower() not in (LABEL, "0", "-1"):
-            raise ValueError(f"The target of a LIBSVM file is its label; pass --target {LABEL}.")
+            raise ValueError(
+                f"The target of a LIBSVM file is its label; pass {option('target')} {LABEL}."
+            )
         return LABEL
     if target is None:
-        raise ValueError("Pass --target with the name or the position of the column to predict.")
+        raise ValueError(
+            f"Pass {option('target')} with the name or the position of the column to predict."
+        )
     table = whole.table
     if table.find(target) is None and _POSITION.fullmatch(target):
         return _name_at(table, int(target))
     if table.find(target) is None and not table.has_names:
         raise ValueError(
-            f"The column {target!r} is missing, as the file seems to have no header; pass --target "
-            "with a position, such as -1 for the last, or --names, or --header."
+            f"The column {target!r} is missing, as the file seems to have no header; pass "
+            f"{option('target')} with a position, such as -1 for the last, or {option('names')}, "
+            f"or {option('header')}."
         )
     return table.column(target).name
 

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats
+from nearkin._utils.messages import option
 from nearkin.estimators.probabilities import is_unsure
 from nearkin.tables.display import format_cell
 from nearkin.tables.table import Column, Table, to_text
@@ -47,26 +48,36 @@ def _class_number(text: str, classes: NDArray[Any]) -> int:
         if text in spellings:  # Such as "?", which in a file marks a row without a target.
             return spellings.index(text)
         raise ValueError(
-            f"--positive {text!r} is not a class of the model, which has {_listed(classes)}."
+            f"{option('positive')} {text!r} is not a class of the model, which has "
+            f"{_listed(classes)}."
         ) from None
 
 
 def checked_threshold(
     positive: str | None, probability: float | None, classes: NDArray[Any] | None
 ) -> Threshold | None:
-    """Check the two flags. `classes` is None unless the model is a classifier of one target."""
+    """Check the two options. `classes` is None unless the model is a classifier of one target."""
     if positive is None and probability is None:
         return None
     if classes is None:
-        raise ValueError("--positive and --threshold are for a classifier of one target.")
+        raise ValueError(
+            f"{option('positive')} and {option('threshold')} are for a classifier of one target."
+        )
     if positive is None:
-        raise ValueError(f"--threshold needs --positive, with one of {_listed(classes)}.")
+        raise ValueError(
+            f"{option('threshold')} needs {option('positive')}, with one of {_listed(classes)}."
+        )
     if probability is None:
         raise ValueError(
-            f"--positive needs --threshold, the probability from which {positive!r} is predicted."
+            f"{option('positive')} needs {option('threshold')}, the probability from which "
+            f"{positive!r} is predicted."
         )
     if not 0 <= probability <= 1:
-        raise ValueError(f"--threshold must be a probability from 0 to 1; got {probability:g}.")
+        raise ValueError(
+            f"{option('threshold')} must be a probability from 0 to 1; got {probability:g}."
+        )
     if len(classes) < 2:
-        raise ValueError("--threshold chooses between classes, and the model has only one.")
+        raise ValueError(
+            f"{option('threshold')} chooses between classes, and the model has only one."
+        )
     return Threshold(_class_number(positive, classes), probability)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from scipy.optimize import minimize_scalar
 
 from nearkin._utils.arrays import Floats
+from nearkin._utils.messages import option
 from nearkin.auto.uncertainty.bounds import UNBOUNDED, Bounds
 from nearkin.auto.uncertainty.horizon import NO_GROWTH, Growth
 from nearkin.auto.uncertainty.spread import NO_EXPONENTS, Exponents, log_factors, power_law
@@ -22,7 +23,7 @@ def check_coverage(coverage: object) -> float:
     """Refuse a conformal level that is not strictly between 0 and 1."""
     if not (isinstance(coverage, Real) and 0 < float(coverage) < 1):
         raise ValueError(
-            f"coverage must be a share between 0 and 1, such as 0.9; got {coverage!r}."
+            f"{option('coverage')} must be a share between 0 and 1, such as 0.9; got {coverage!r}."
         )
     return float(coverage)
 

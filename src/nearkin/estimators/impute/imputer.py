@@ -15,6 +15,7 @@ from sklearn.utils import Tags, check_array
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from nearkin._utils.arrays import Floats
+from nearkin._utils.messages import for_caller, option
 from nearkin._utils.validation import check_n_features
 from nearkin.estimators.impute.donors import Donors
 from nearkin.estimators.impute.table_donors import TableDonors
@@ -57,7 +58,8 @@ def checked_weights(weights: Any) -> Weighting:
         return weigh
     if weights is None or (isinstance(weights, str) and weights in ("uniform", "distance")):
         return weights
-    raise ValueError(f"weights must be a callable or one of uniform, distance; got {weights!r}.")
+    choices = for_caller(python="a callable or one of", command_line="one of")
+    raise ValueError(f"{option('weights')} must be {choices} uniform, distance; got {weights!r}.")
 
 
 @stored

@@ -12,6 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import compute
 
+from nearkin._utils.messages import option
 from nearkin.io.batch import Batch
 from nearkin.io.detect.header import MAX_TITLE_ROWS, Record, find_header
 from nearkin.io.detect.marks import find_marks
@@ -146,7 +147,7 @@ def find_layout(
         twice = next(name for name, count in Counter(names).items() if count > 1)
         raise ValueError(
             f"{source} has two columns named {shortened(twice)!r}; rename or delete one, or pass "
-            f"--no-header if row {head[position][0]} is data."
+            f"{option('header', False)} if row {head[position][0]} is data."
         )
     return Layout(position, header, kept, names, True, rows)
 

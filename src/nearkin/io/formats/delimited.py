@@ -17,6 +17,7 @@ import pyarrow as pa
 from pyarrow import compute
 from pyarrow import csv as arrow_csv
 
+from nearkin._utils.messages import option
 from nearkin.io.batch import Batch
 from nearkin.io.detect.grid import Block, find_layout, grid_batches, read_head
 from nearkin.io.detect.header import Record
@@ -125,7 +126,8 @@ class _DelimitedParser:
             except csv.Error as error:
                 raise ValueError(
                     f"Row {self._n_records} of {self._source} has a stray or unclosed quote "
-                    f"({error}); correct it, or pass --quote none if quotes are part of the text."
+                    f"({error}); correct it, or pass {option('quote')} none if quotes are part of "
+                    "the text."
                 ) from None
             yield (
                 self._n_records,
@@ -197,7 +199,7 @@ def _refuse_short_rows(block: Block, width: int, source: str) -> None:
     if 0 <= row < len(block.row_numbers):
         raise ValueError(
             f"Row {block.row_numbers[row]} of {source} has fewer than {width} cells between its "
-            "spaces; write NA for a missing value, or pass --delimiter."
+            f"spaces; write NA for a missing value, or pass {option('delimiter')}."
         )
 
 

@@ -13,6 +13,7 @@ import pyarrow as pa
 from python_calamine import CalamineSheet, CalamineWorkbook, CellError
 from xlsxwriter.utility import xl_rowcol_to_cell
 
+from nearkin._utils.messages import option
 from nearkin.io.batch import Batch
 from nearkin.io.detect.grid import Block, find_layout, grid_batches, read_head
 from nearkin.io.detect.header import Record
@@ -116,8 +117,8 @@ def _choose_sheet(
     if len(names) != 1:
         listed = ", ".join(map(repr, book.sheet_names))
         raise ValueError(
-            f"{source.name} has the sheets {listed}; pass --sheet with the one that holds the "
-            "table."
+            f"{source.name} has the sheets {listed}; pass {option('sheet')} with the one that "
+            "holds the table."
         )
     return names[0], sheets[names[0]]
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jinja2
 import numpy as np
 
+from nearkin._utils.messages import option
 from nearkin.explain.explanation import Explanation
 from nearkin.model_selection.evaluation.result import Evaluation
 from nearkin.tables.display import format_label
@@ -82,6 +83,7 @@ def _fill_page(**values: Any) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
+    environment.globals["option"] = option
     environment.filters["label"] = format_label
     environment.filters["count"] = "{:,}".format
     return environment.from_string((folder / "report.html").read_text("utf-8")).render(
