@@ -2,15 +2,15 @@ from . import diagnostics as diagnostics
 from . import distributed as distributed
 from . import plot as plot
 from .auto.classifier import AutoClassifier as AutoClassifier
-from .auto.components_analysis import (
-    NeighborhoodComponentsAnalysis as NeighborhoodComponentsAnalysis,
-)
 from .auto.regressor import AutoRegressor as AutoRegressor
 from .estimators.centroids import NearestCentroid as NearestCentroid
 from .estimators.density.kernel_density import KernelDensity as KernelDensity
 from .estimators.impute.imputer import KNNImputer as KNNImputer
 from .estimators.lsh import LSHClassifier as LSHClassifier
 from .estimators.lsh import LSHRegressor as LSHRegressor
+from .estimators.nca import (
+    NeighborhoodComponentsAnalysis as NeighborhoodComponentsAnalysis,
+)
 from .estimators.neighbors.classifiers import KNeighborsClassifier as KNeighborsClassifier
 from .estimators.neighbors.classifiers import RadiusNeighborsClassifier as RadiusNeighborsClassifier
 from .estimators.neighbors.editing import condense as condense

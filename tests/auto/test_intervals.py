@@ -10,8 +10,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import norm
 
 import nearkin as nk
-from nearkin.auto.uncertainty.bounds import find_bounds
 from nearkin.auto.uncertainty.conformal import ConformalScores
+from nearkin.auto.uncertainty.intervals import find_bounds
 from nearkin.auto.uncertainty.spread import fit_exponents
 
 TARGETS = {

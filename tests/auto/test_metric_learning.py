@@ -6,7 +6,7 @@ from scipy import sparse
 from scipy.special import softmax
 from sklearn.linear_model import Ridge
 
-from nearkin.auto.metric.nca import RowBatch, loss_gradient
+from nearkin.auto.metric.loss import RowBatch, loss_gradient
 from nearkin.auto.metric.ridge import fit_ridges
 from nearkin.auto.tuning.blending import HeldOutModels, Truth, greedy_ensemble_selection
 

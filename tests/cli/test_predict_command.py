@@ -11,7 +11,7 @@ from scipy import sparse
 from sklearn.model_selection import KFold, cross_val_predict
 
 import nearkin as nk
-from nearkin.auto.leave_one_out import CrossFitted
+from nearkin.auto.cross_fitting import CrossFitted
 from nearkin.cli import main
 from nearkin.workflow import predict as predict_module
 

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.exceptions import NotFittedError
 
-from nearkin.auto.ensemble import Ensemble
-from nearkin.auto.members import Softmax
+from nearkin.auto.ensemble import Softmax
+from nearkin.auto.output import Ensemble
 from nearkin.auto.tuning.cases import CASE_NAMES, FAMILIAR, cases_of
 from nearkin.estimators.protocols import TrainingData
 from nearkin.tables.kinds import USED_KINDS

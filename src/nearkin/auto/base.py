@@ -12,8 +12,8 @@ from sklearn.utils import Tags
 from nearkin._utils.arrays import Floats
 from nearkin._utils.messages import for_caller, option
 from nearkin.algorithms.config import SearchParams, check_search_params
-from nearkin.auto.ensemble import Ensemble
-from nearkin.auto.members import PlainModel
+from nearkin.auto.ensemble import PlainModel
+from nearkin.auto.output import Ensemble
 from nearkin.auto.queries import AutoQueries
 from nearkin.auto.tuning.selection import FixedParams
 from nearkin.auto.tuning.tuner import Tuner, TuningTargets

@@ -9,11 +9,11 @@ from scipy import sparse
 
 from nearkin._utils.arrays import Floats
 from nearkin.auto.allowed import Allowed
-from nearkin.auto.ensemble import Ensemble, Queries
-from nearkin.auto.members import LOCAL_VARIANCE_PARAMS
+from nearkin.auto.ensemble import LOCAL_VARIANCE_PARAMS
 from nearkin.auto.metric.embedding import Embedding, IdentityEmbedding, LearnedEmbedding
 from nearkin.auto.metric.network import NetworkEmbedding
 from nearkin.auto.novelty import ensemble_remoteness, unfamiliar_cells
+from nearkin.auto.output import Ensemble, Queries
 from nearkin.auto.updates.raw_rows import parsed_rows
 from nearkin.explain.attribution import contributions, scaled_to, shared_columns
 from nearkin.explain.explanation import Explanation, build_explanation

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from nearkin._utils.arrays import Positions
 from nearkin.auto.base import AutoBase
 from nearkin.auto.classifier import AutoClassifier
-from nearkin.auto.ensemble import Ensemble
+from nearkin.auto.output import Ensemble
 from nearkin.auto.regressor import AutoRegressor
 
 AutoModel = AutoClassifier | AutoRegressor

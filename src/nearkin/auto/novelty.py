@@ -8,8 +8,8 @@ from scipy import sparse
 
 from nearkin._utils.arrays import Floats
 from nearkin.auto.allowed import Allowed, nearest_rows
-from nearkin.auto.ensemble import Ensemble, Queries
 from nearkin.auto.metric.embedding import DISTINCT_LEVELS, IdentityEmbedding
+from nearkin.auto.output import Ensemble, Queries
 from nearkin.explain.novelty import FAR_OUT, remoteness_at
 from nearkin.tables.schema import Features
 

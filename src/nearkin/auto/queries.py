@@ -11,10 +11,10 @@ from nearkin._utils.arrays import Positions
 from nearkin._utils.progress import as_job
 from nearkin.auto.allowed import Allowed
 from nearkin.auto.attributes import AutoAttributes
-from nearkin.auto.ensemble import Ensemble, Queries
+from nearkin.auto.cross_fitting import CrossFitted
 from nearkin.auto.explain import explain_ensemble
-from nearkin.auto.leave_one_out import CrossFitted
 from nearkin.auto.novelty import far_out
+from nearkin.auto.output import Ensemble, Queries
 from nearkin.explain.explanation import Explanations
 from nearkin.tables.schema import as_rows
 

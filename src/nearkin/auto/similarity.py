@@ -11,7 +11,7 @@ from nearkin._utils.progress import as_job
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.auto.allowed import Allowed, nearest_rows
 from nearkin.auto.base import AutoBase
-from nearkin.auto.ensemble import Ensemble
+from nearkin.auto.output import Ensemble
 from nearkin.index.validation import check_count
 
 

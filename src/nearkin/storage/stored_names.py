@@ -159,7 +159,7 @@ ESTIMATORS = {
         "classes_ class_prior_ centroids_ deviations_ within_class_std_dev_",
     ),
     "NeighborhoodComponentsAnalysis": _estimator(
-        "nearkin.auto.components_analysis:NeighborhoodComponentsAnalysis",
+        "nearkin.estimators.nca:NeighborhoodComponentsAnalysis",
         "n_components init warm_start max_iter tol callback verbose random_state",
         "components_ n_iter_",
     ),
@@ -267,7 +267,7 @@ _TABLE_PARTS = {
 _AUTO_PARTS = {
     "Blend": StoredClass(
         "record",
-        "nearkin.auto.ensemble:Ensemble",
+        "nearkin.auto.output:Ensemble",
         "schema members calibration amounts archive column_weights thinned_out",
         defaults={
             "target_bounds": (-math.inf, math.inf),
@@ -284,7 +284,7 @@ _AUTO_PARTS = {
     ),
     "Member": StoredClass(
         "record",
-        "nearkin.auto.members:EnsembleMember",
+        "nearkin.auto.ensemble:EnsembleMember",
         "view model rules shares",
         defaults={"case": 0},
         renamed={"view": "embedding", "rules": "all_params", "shares": "weights"},
@@ -333,7 +333,7 @@ _AUTO_PARTS = {
         "nearkin.auto.metric.network:NetworkEmbedding",
         "basis knots networks n_coordinates folds time_number time_scale offset_scale",
     ),
-    "Softmax": _record("nearkin.auto.members:Softmax", "sharpness"),
+    "Softmax": _record("nearkin.auto.ensemble:Softmax", "sharpness"),
     "Networks": _record(
         "nearkin.auto.metric.network:Networks", "tables first_layers second_layers projection"
     ),
@@ -350,7 +350,7 @@ _AUTO_PARTS = {
         slopes="ridge_coefficients",
     ),
     "Scales": _record(
-        "nearkin.auto.metric.optimize:MetricWeights",
+        "nearkin.auto.metric.train_weights:MetricWeights",
         "heights mismatches guides",
         heights="basis_coefficients",
         guides="supervised",

@@ -10,8 +10,8 @@ from sklearn.base import clone
 from nearkin._utils.arrays import Positions
 from nearkin._utils.progress import tracked
 from nearkin.auto.classifier import AutoClassifier
+from nearkin.auto.cross_fitting import CrossFitted
 from nearkin.auto.internals import AutoModel, ensemble_of, fit_for_familiar_rows
-from nearkin.auto.leave_one_out import CrossFitted
 from nearkin.auto.metric.embedding import LearnedEmbedding
 from nearkin.auto.metric.network import NetworkEmbedding
 from nearkin.auto.tuning.folds import MAX_SAMPLE_ROWS

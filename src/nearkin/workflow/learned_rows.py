@@ -13,8 +13,8 @@ from nearkin._utils.arrays import Ids, Positions
 from nearkin._utils.hashes import mix_bits
 from nearkin._utils.threads import blocks
 from nearkin.auto.base import AutoBase
+from nearkin.auto.cross_fitting import CrossFitted
 from nearkin.auto.internals import ensemble_of
-from nearkin.auto.leave_one_out import CrossFitted
 from nearkin.estimators.neighbors.base import OwnRows, training_set_of
 from nearkin.model_selection.evaluation.prefit import Fingerprints, is_chance_overlap
 from nearkin.tables.encodings import (

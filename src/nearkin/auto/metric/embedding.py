@@ -10,8 +10,8 @@ from nearkin._utils.arrays import Floats32
 from nearkin._utils.threads import blocks
 from nearkin.auto.metric.basis import PiecewiseLinearBasis, combine_basis
 from nearkin.auto.metric.network import NetworkEmbedding
-from nearkin.auto.metric.optimize import MetricWeights
 from nearkin.auto.metric.supervised import SupervisedFeatures, trend_parts
+from nearkin.auto.metric.train_weights import MetricWeights
 from nearkin.storage.objects import stored
 from nearkin.tables.schema import Features
 

@@ -14,7 +14,6 @@ from nearkin.auto.metric.embedding import (
     LearnedEmbedding,
     capped_codes,
 )
-from nearkin.auto.metric.optimize import MetricTrainingData, MetricWeights, learn_weights
 from nearkin.auto.metric.supervised import (
     Masks,
     SupervisedFeatures,
@@ -23,6 +22,7 @@ from nearkin.auto.metric.supervised import (
     trend_parts,
 )
 from nearkin.auto.metric.train_networks import suits_networks, train_networks
+from nearkin.auto.metric.train_weights import MetricTrainingData, MetricWeights, learn_weights
 from nearkin.auto.tuning.folds import N_INNER_FOLDS, CVPlan, Fold
 from nearkin.tables.schema import Features
 

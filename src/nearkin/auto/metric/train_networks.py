@@ -15,7 +15,7 @@ from nearkin._utils.progress import report
 from nearkin._utils.threads import map_each
 from nearkin.auto.metric.basis import PiecewiseLinearBasis
 from nearkin.auto.metric.knots import fit_knots
-from nearkin.auto.metric.nca import REFERENCE_TILE, RowBatch, held_out_loss, loss_gradient
+from nearkin.auto.metric.loss import REFERENCE_TILE, RowBatch, held_out_loss, loss_gradient
 from nearkin.auto.metric.network import (
     N_CHANNELS,
     N_COORDINATES,

@@ -5,7 +5,7 @@ from typing import Any
 
 from scipy import sparse
 
-from nearkin.auto.members import Softmax
+from nearkin.auto.ensemble import Softmax
 from nearkin.auto.tuning.blending import costs, price_of_time
 from nearkin.predict.predict import PredictParams
 from nearkin.predict.weights import Weighting

@@ -8,7 +8,7 @@ import numpy as np
 from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.threads import blocks, map_each
 from nearkin.algorithms.config import SearchParams
-from nearkin.auto.members import LOCAL_VARIANCE_PARAMS, shared_search
+from nearkin.auto.ensemble import LOCAL_VARIANCE_PARAMS, shared_search
 from nearkin.auto.metric.embedding import Embedding
 from nearkin.auto.metric.learn import Candidate
 from nearkin.auto.metric.network import NetworkEmbedding

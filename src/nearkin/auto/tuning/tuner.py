@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.blas import single_threaded_blas
 from nearkin._utils.progress import as_job
-from nearkin.auto.ensemble import Ensemble
-from nearkin.auto.members import EnsembleMember, PlainModel
+from nearkin.auto.ensemble import EnsembleMember, PlainModel
 from nearkin.auto.metric.learn import Candidate, learn_candidates
+from nearkin.auto.output import Ensemble
 from nearkin.auto.target_scaler import TargetScaler
 from nearkin.auto.tuning.cases import FAMILIAR
 from nearkin.auto.tuning.column_order import in_content_order
@@ -26,7 +26,6 @@ from nearkin.auto.tuning.selection import (
     select_ensemble,
 )
 from nearkin.auto.tuning.unused_column import with_constant_column, without_levels
-from nearkin.auto.uncertainty.bounds import UNBOUNDED, Bounds
 from nearkin.auto.uncertainty.calibration import (
     Lookahead,
     calibrate_classifier,
@@ -35,6 +34,7 @@ from nearkin.auto.uncertainty.calibration import (
 )
 from nearkin.auto.uncertainty.conformal import ConformalScores
 from nearkin.auto.uncertainty.extrapolation import fit_slopes
+from nearkin.auto.uncertainty.intervals import UNBOUNDED, Bounds
 from nearkin.auto.updates.edits import drop_rejected_rows, with_time_coordinate
 from nearkin.auto.updates.raw_rows import RawRows
 from nearkin.index.index import Index

@@ -10,9 +10,9 @@ from nearkin._utils.arrays import Floats, Positions
 from nearkin.auto.target_scaler import TargetScaler
 from nearkin.auto.tuning.folds import CVPlan
 from nearkin.auto.tuning.selection import Selection, TuningData, class_priors
-from nearkin.auto.uncertainty.bounds import Bounds, find_bounds
 from nearkin.auto.uncertainty.conformal import ConformalScores, choose_smoothing, smooth
 from nearkin.auto.uncertainty.horizon import fit_growth, growth_factors, with_either_drift
+from nearkin.auto.uncertainty.intervals import Bounds, find_bounds
 from nearkin.auto.uncertainty.spread import fit_exponents, log_factors
 
 _MIN_GROUPS_FOR_MARGIN = 3

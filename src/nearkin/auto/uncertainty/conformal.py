@@ -11,8 +11,8 @@ from scipy.optimize import minimize_scalar
 
 from nearkin._utils.arrays import Floats
 from nearkin._utils.messages import option
-from nearkin.auto.uncertainty.bounds import UNBOUNDED, Bounds
 from nearkin.auto.uncertainty.horizon import NO_GROWTH, Growth
+from nearkin.auto.uncertainty.intervals import UNBOUNDED, Bounds
 from nearkin.auto.uncertainty.spread import NO_EXPONENTS, Exponents, log_factors, power_law
 from nearkin.storage.objects import stored
 

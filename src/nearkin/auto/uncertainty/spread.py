@@ -8,7 +8,7 @@ import numpy as np
 from scipy.optimize import minimize
 
 from nearkin._utils.arrays import Floats
-from nearkin.auto.uncertainty.bounds import Bounds
+from nearkin.auto.uncertainty.intervals import Bounds
 
 # Of the first guess, of the room from the lower bound, and of that from the upper bound.
 Exponents = tuple[float, ...]

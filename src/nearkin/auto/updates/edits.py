@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from nearkin._utils.arrays import Floats, Ids
-from nearkin.auto.ensemble import Ensemble
 from nearkin.auto.metric.embedding import IdentityEmbedding
 from nearkin.auto.metric.learn import Candidate
 from nearkin.auto.metric.network import NetworkEmbedding
-from nearkin.auto.uncertainty.bounds import bounds_allowing
+from nearkin.auto.output import Ensemble
+from nearkin.auto.uncertainty.intervals import bounds_allowing
 from nearkin.auto.updates.erasure import layout_of, with_counted_rows, without_unused_keys
 from nearkin.auto.updates.late_offsets import with_late_keys
 from nearkin.model_selection.splits.row_keys import column_times

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Positions
-from nearkin.auto.ensemble import Ensemble
-from nearkin.auto.members import EnsembleMember
+from nearkin.auto.ensemble import EnsembleMember
 from nearkin.auto.metric.embedding import LearnedEmbedding
 from nearkin.auto.metric.network import NetworkEmbedding
 from nearkin.auto.metric.supervised import SupervisedFeatures
+from nearkin.auto.output import Ensemble
 from nearkin.auto.updates.raw_rows import RawRows
 from nearkin.tables.encodings import (
     CategoryEncoding,

@@ -15,9 +15,9 @@ from scipy import sparse
 from sklearn.utils.extmath import randomized_svd
 
 from nearkin._utils.arrays import Floats, Floats32, Ids
-from nearkin.auto.ensemble import Ensemble
-from nearkin.auto.members import EnsembleMember
+from nearkin.auto.ensemble import EnsembleMember
 from nearkin.auto.metric.embedding import with_offsets
+from nearkin.auto.output import Ensemble
 from nearkin.estimators.neighbors.base import training_set_of, with_moved_rows
 from nearkin.tables.encodings import CategoryEncoding, NumberEncoding, TfidfEncoding
 from nearkin.tables.late_encoding import LateEncoding, cell_keys

@@ -15,8 +15,7 @@ from nearkin._utils.arrays import Floats32, Ids, Positions
 from nearkin._utils.blas import single_threaded_blas
 from nearkin.auto.allowed import EVERY_ROW
 from nearkin.auto.attributes import Model, with_ensemble
-from nearkin.auto.ensemble import Ensemble, Queries
-from nearkin.auto.members import EnsembleMember
+from nearkin.auto.ensemble import EnsembleMember
 from nearkin.auto.metric.embedding import Embedding, IdentityEmbedding, LearnedEmbedding
 from nearkin.auto.metric.learn import target_matrix
 from nearkin.auto.metric.network import NetworkEmbedding
@@ -27,6 +26,7 @@ from nearkin.auto.metric.supervised import (
     fit_supervised_features,
     trend_parts,
 )
+from nearkin.auto.output import Ensemble, Queries
 from nearkin.auto.tuning.folds import MAX_SAMPLE_ROWS
 from nearkin.estimators.neighbors.base import with_moved_rows
 from nearkin.tables.schema import Features, Schema, as_rows

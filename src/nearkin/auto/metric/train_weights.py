@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nearkin._utils.arrays import Floats, Floats32, Positions
-from nearkin.auto.metric.nca import QUERY_TILE, REFERENCE_TILE, RowBatch, loss_gradient
+from nearkin.auto.metric.loss import QUERY_TILE, REFERENCE_TILE, RowBatch, loss_gradient
 from nearkin.storage.objects import stored
 
 _N_QUERIES = 96  # In each step.

@@ -9,12 +9,12 @@ Arrays are (coordinate, row). A `pair_gradient` holds the derivative of the loss
 each pair, as (query, reference).
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats32, Positions
+from nearkin._utils.gradients import euclidean_backward, softmax_backward
 from nearkin.simd.across import lane_min, lane_sum
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import Lanes, absolute, convert, filled, minimum, reinterpret, where
@@ -191,25 +191,6 @@ def held_out_loss(queries: RowBatch, references: RowBatch, is_regression: bool) 
         shares = (weights * (queries.targets[:, None] == references.targets)).sum(axis=1)
         losses = -np.log((shares + _HELD_OUT_OFFSET) / (1 + _HELD_OUT_OFFSET))
     return float(np.average(losses, weights=queries.sample_weight))
-
-
-def softmax_backward(
-    predictions: NDArray[Any], values: NDArray[Any], factors: NDArray[Any], weights: NDArray[Any]
-) -> NDArray[Any]:
-    """Give the `pair_gradient`, in the weights' place; `factors` is that of the predictions."""
-    weights *= predictions[:, None] - values
-    weights *= factors[:, None]
-    return weights
-
-
-def euclidean_backward(
-    left: NDArray[Any], right: NDArray[Any], pair_gradient: NDArray[Any]
-) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Back-propagate from half the pairs' squared distances to the queries and the references."""
-    return (
-        left * pair_gradient.sum(axis=1) - right @ pair_gradient.T,
-        right * pair_gradient.sum(axis=0) - left @ pair_gradient,
-    )
 
 
 def loss_gradient(

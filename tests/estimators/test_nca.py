@@ -10,7 +10,7 @@ from sklearn import neighbors
 from sklearn.datasets import make_classification
 
 import nearkin as nk
-from nearkin.auto.components_analysis import expected_hits
+from nearkin.estimators.nca import expected_hits
 
 NCA = nk.NeighborhoodComponentsAnalysis
 ROWS, CLASSES = make_classification(

@@ -18,8 +18,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.blas import single_threaded_blas
+from nearkin._utils.gradients import euclidean_backward, softmax_backward
 from nearkin._utils.threads import blocks, check_n_jobs, map_each
-from nearkin.auto.metric.nca import REFERENCE_TILE, euclidean_backward, softmax_backward
 from nearkin.estimators.density.kernel_sums import check_tolerances
 from nearkin.estimators.neighbors.base import check_optional_count
 from nearkin.index.validation import check_count
@@ -29,12 +29,13 @@ from nearkin.storage.objects import stored
 _INITS = ("auto", "pca", "lda", "identity", "random")
 _BLOCK_PAIRS = 1 << 16  # A block's matrices stay in the cache.
 _MIN_BLOCK_ROWS = 16
+_ROW_MULTIPLE = 32  # The rows are padded to a multiple of this, to fill whole SIMD registers.
 _MAX_TASKS = 32  # Fixed, so that the order of the sums does not depend on the threads.
 _MAX_EXCESS = 100.0  # Smaller weights change nothing, and would slow the arithmetic.
 
 
 def _softmax_of_minus(distances: Floats) -> Floats:
-    """Turn each row into its softmax, in place."""
+    """Replace each row of distances by the softmax of their negatives, in place."""
     np.subtract(distances.min(axis=1, keepdims=True), distances, out=distances)
     np.exp(np.maximum(distances, -_MAX_EXCESS, out=distances), out=distances)
     distances *= 1 / distances.sum(axis=1, keepdims=True)
@@ -50,7 +51,7 @@ def expected_hits(
     number of rows that pick one of their own class.
     """
     n_rows = len(rows)
-    padding = 0, -n_rows % REFERENCE_TILE  # Infinitely far references, of no class.
+    padding = 0, -n_rows % _ROW_MULTIPLE  # The padding is infinitely far, and of no class.
     points = np.pad(components @ rows.T, ((0, 0), padding))
     squares = np.einsum("ij,ij->j", points, points)
     squares[n_rows:] = np.inf
@@ -199,7 +200,7 @@ class NeighborhoodComponentsAnalysis(
             print(f"Finding {what} components... done in {time.perf_counter() - started:5.2f}s")
         return np.asarray(start)
 
-    def _say(self, line: str) -> None:
+    def _print_if_verbose(self, line: str) -> None:
         if self.verbose:
             print(f"[{type(self).__name__}] {line}".rstrip(), flush=True)
 
@@ -213,7 +214,9 @@ class NeighborhoodComponentsAnalysis(
             with single_threaded_blas():
                 components = flat.reshape(start.shape)
                 hits, gradient = expected_hits(components, centered, classes, self.n_jobs)
-            self._say(f"{n_iterations:>10} {hits:>20.6e} {time.perf_counter() - started:>10.2f}")
+            self._print_if_verbose(
+                f"{n_iterations:>10} {hits:>20.6e} {time.perf_counter() - started:>10.2f}"
+            )
             return -hits, -gradient.ravel()
 
         def count(flat: Floats) -> None:
@@ -224,7 +227,7 @@ class NeighborhoodComponentsAnalysis(
 
         header = f"{'Iteration':>10} {'Objective Value':>20} {'Time(s)':>10}"
         for line in "", header, "-" * len(header):
-            self._say(line)
+            self._print_if_verbose(line)
         result = minimize(
             loss,
             start.ravel(),
@@ -271,7 +274,7 @@ class NeighborhoodComponentsAnalysis(
         if self.verbose and not result.success:
             message = f"[{name}] NCA did not converge: {result.message}"
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
-        self._say(f"Training took {time.perf_counter() - started:8.2f}s.")
+        self._print_if_verbose(f"Training took {time.perf_counter() - started:8.2f}s.")
 
         validate_data(self, X, skip_check_array=True)
         self.components_: Floats = result.x.reshape(start.shape)
