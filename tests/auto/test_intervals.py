@@ -11,8 +11,7 @@ from scipy.stats import norm
 
 import nearkin as nk
 from nearkin.auto.uncertainty.conformal import ConformalScores
-from nearkin.auto.uncertainty.intervals import find_bounds
-from nearkin.auto.uncertainty.spread import fit_exponents
+from nearkin.auto.uncertainty.intervals import find_bounds, fit_exponents
 
 TARGETS = {
     "counts": lambda x, rng: rng.poisson(np.exp(x - 1)),

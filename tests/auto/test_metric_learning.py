@@ -8,7 +8,7 @@ from sklearn.linear_model import Ridge
 
 from nearkin.auto.metric.loss import RowBatch, loss_gradient
 from nearkin.auto.metric.ridge import fit_ridges
-from nearkin.auto.tuning.blending import HeldOutModels, Truth, greedy_ensemble_selection
+from nearkin.auto.tuning.selection import HeldOutModels, Truth, greedy_ensemble_selection
 
 
 def plain_loss(left, right, log_mismatches, queries, references, p, running_mse):

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import nearkin as nk
 from nearkin.auto.metric import train_networks
-from nearkin.auto.metric.knots import change_points
+from nearkin.auto.metric.basis import change_points
 from nearkin.auto.metric.network import Networks
 
 

@@ -10,9 +10,8 @@ from sklearn.base import ClassifierMixin
 
 from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.progress import as_job
-from nearkin.auto.docstrings import AUTO_ATTRIBUTES, AUTO_PARAMETERS
+from nearkin.auto.base import AUTO_ATTRIBUTES, AUTO_PARAMETERS, AutoBase
 from nearkin.auto.queries import Parts
-from nearkin.auto.similarity import AutoWithDistance
 from nearkin.auto.tuning.selection import FixedParams
 from nearkin.auto.tuning.tuner import TuningTargets
 from nearkin.auto.uncertainty.conformal import check_coverage
@@ -43,7 +42,7 @@ def _probability_blocks(parts: Parts) -> Iterator[tuple[Positions, Floats]]:
 @stored
 @documented(auto=AUTO_PARAMETERS, fitted=AUTO_ATTRIBUTES)
 @dataclass(kw_only=True, eq=False, repr=False)
-class AutoClassifier(ClassifierMixin, AutoWithDistance):
+class AutoClassifier(ClassifierMixin, AutoBase):
     """Classify the rows of a raw table, with learned column weights and a tuned vote.
 
     Parameters

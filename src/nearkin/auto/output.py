@@ -13,13 +13,16 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.threads import blocks
 from nearkin.auto.allowed import Allowed
-from nearkin.auto.ensemble import LOCAL_VARIANCE_PARAMS, EnsembleMember
-from nearkin.auto.target_scaler import TargetScaler
+from nearkin.auto.ensemble import LOCAL_VARIANCE_PARAMS, EnsembleMember, TargetScaler
 from nearkin.auto.tuning.cases import FAMILIAR, Extent, cases_of
 from nearkin.auto.uncertainty.conformal import ConformalScores, smooth
-from nearkin.auto.uncertainty.extrapolation import linear_shifts, widened_by_trend
-from nearkin.auto.uncertainty.horizon import growth_factors
-from nearkin.auto.uncertainty.intervals import UNBOUNDED, Bounds
+from nearkin.auto.uncertainty.intervals import (
+    UNBOUNDED,
+    Bounds,
+    growth_factors,
+    linear_shifts,
+    widened_by_trend,
+)
 from nearkin.auto.updates.raw_rows import RawRows
 from nearkin.estimators.neighbors.base import training_set_of
 from nearkin.estimators.probabilities import rows_at_once

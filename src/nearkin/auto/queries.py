@@ -6,23 +6,33 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import Tags
 
 from nearkin._utils.arrays import Positions
 from nearkin._utils.progress import as_job
-from nearkin.auto.allowed import Allowed
+from nearkin.algorithms.collector import NO_ROW
+from nearkin.auto.allowed import Allowed, nearest_rows
 from nearkin.auto.attributes import AutoAttributes
 from nearkin.auto.cross_fitting import CrossFitted
-from nearkin.auto.explain import explain_ensemble
-from nearkin.auto.novelty import far_out
+from nearkin.auto.explain import explain_ensemble, far_out
 from nearkin.auto.output import Ensemble, Queries
 from nearkin.explain.explanation import Explanations
+from nearkin.index.validation import check_count
 from nearkin.tables.schema import as_rows
 
 # The positions of some queries of a call, the ensemble that answers them, and those queries.
 Parts = Iterator[tuple[Positions, Ensemble, Queries]]
 
 
-class AutoQueries(AutoAttributes):
+def _coordinates(ensemble: Ensemble, rows: Any) -> Any:
+    """Embed aligned rows by the first member."""
+    if not rows.shape[0]:
+        return ensemble.training_set.index.rows_of(np.empty(0, np.int64)).copy()
+    return ensemble.members[0].embedding.transform(ensemble.schema.encode(rows))
+
+
+class AutoQueries(ClassNamePrefixFeaturesOutMixin, TransformerMixin, AutoAttributes):
     """A call reads the ensemble once, so an edit on another thread never splits a call."""
 
     def _aligned(self, ensemble: Ensemble, X: Any) -> Any:
@@ -106,3 +116,118 @@ class AutoQueries(AutoAttributes):
             for positions, ensemble, queries in parts:
                 by_output[-1][positions] = far_out(ensemble, queries)
         return np.asarray(np.any(by_output, axis=0))
+
+    @as_job("Searching")
+    def kneighbors(
+        self,
+        X: Any = None,
+        n_neighbors: int = 5,
+        return_distance: bool = True,
+        *,
+        allow: Any = None,
+        ragged: bool = False,
+        output: int = 0,
+    ) -> Any:
+        """Find the learned rows that are most like each query, by the learned distance.
+
+        Parameters
+        ----------
+        X : data frame, Arrow table, array-like or sparse matrix, optional
+            The queries; by default, each learned row, which is then not its own neighbour.
+        n_neighbors : int, default=5
+            The number of rows for each query.
+        return_distance : bool, default=True
+            With False, only the ids are returned.
+        allow : optional
+            As in `predict`.
+        ragged : bool, default=False
+            Give an array for each query, so that too few allowed rows is no error.
+        output : int, default=0
+            The target whose distance is used, if there are several.
+
+        Returns
+        -------
+        distances : ndarray of float64, of shape (n_queries, n_neighbors)
+        ids : ndarray of int64, of shape (n_queries, n_neighbors)
+            Each row of the two is sorted by distance, and then by id. The distances are those
+            between the rows of `transform`, under `effective_metric_`.
+
+        Examples
+        --------
+        >>> import nearkin as nk
+        >>> model = nk.AutoRegressor().fit([[0], [1], [2], [8], [9]], [0, 1, 2, 8, 9])
+        >>> model.kneighbors([[8.9]], 2, return_distance=False)
+        array([[4, 3]])
+        >>> model.kneighbors([[8.9]], 2, return_distance=False, allow=[0, 1, 2])
+        array([[2, 1]])
+        """
+        ensemble = self._fitted().of_output(output)
+        k = check_count(n_neighbors, "n_neighbors")
+        training_set = ensemble.training_set
+        index = training_set.weighted_rows
+        if X is None:
+            points, own_ids = training_set.index.rows(), training_set.index.ids()
+        else:
+            points, own_ids = _coordinates(ensemble, self._aligned(ensemble, X)), None
+        n_queries = points.shape[0]
+        allowed = Allowed.of(allow, training_set.index, n_queries)
+        size = max(1, min(k, index.n_rows))
+        distances, ids = np.empty((0, size)), np.empty((0, size), np.int64)
+        if n_queries:
+            distances, ids = nearest_rows(index, index.validate(points), size, allowed, own_ids)
+        counts = np.count_nonzero(ids != NO_ROW, axis=1)
+        if ragged:
+            distances, ids = (
+                np.fromiter((row[:count] for row, count in zip(one, counts, strict=True)), object)
+                for one in (distances, ids)
+            )
+        elif counts.min(initial=k) < k:
+            raise ValueError(
+                f"n_neighbors={k} is more than the {counts.min()} rows that query "
+                f"{counts.argmin()} may find; lower it, or pass ragged=True."
+            )
+        return (distances, ids) if return_distance else ids
+
+    def transform(self, X: Any, output: int = 0) -> Any:
+        """Give coordinates in which rows with similar targets lie close, for maps and clustering.
+
+        They were learned from the targets, so the learned rows lie in cleaner clusters than new
+        ones will.
+
+        Parameters
+        ----------
+        X : data frame, Arrow table, array-like or sparse matrix
+            As in `predict`.
+        output : int, default=0
+            The target whose distance is used, if there are several.
+
+        Returns
+        -------
+        ndarray or sparse matrix of shape (n_rows, n_coordinates)
+            To be compared by `effective_metric_`. It is sparse if plain cosine distance on text or
+            on a sparse matrix served best.
+
+        Examples
+        --------
+        >>> import nearkin as nk
+        >>> X = [[1, "north"], [2, "south"], [8, "north"], [9, "south"]]
+        >>> model = nk.AutoRegressor().fit(X, [10, 20, 80, 90])
+        >>> nk.Index(model.transform(X), model.effective_metric_).search(model.transform(X), 1)[1].T
+        array([[0, 1, 2, 3]])
+        """
+        ensemble = self._fitted().of_output(output)
+        return _coordinates(ensemble, self._aligned(ensemble, X))
+
+    @property
+    def effective_metric_(self) -> str:
+        """The metric of `kneighbors`, by which the rows of `transform` are to be compared."""
+        return self._fitted().members[0].embedding.metric
+
+    @property
+    def _n_features_out(self) -> int:
+        return self._fitted().training_set.index.n_features
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = []
+        return tags

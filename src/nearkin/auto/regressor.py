@@ -11,9 +11,8 @@ from sklearn.utils import Tags
 from nearkin._utils.arrays import Floats
 from nearkin._utils.progress import as_job
 from nearkin.auto.attributes import with_ensemble
-from nearkin.auto.docstrings import AUTO_ATTRIBUTES, AUTO_PARAMETERS
-from nearkin.auto.similarity import AutoWithDistance
-from nearkin.auto.target_scaler import TargetScaler
+from nearkin.auto.base import AUTO_ATTRIBUTES, AUTO_PARAMETERS, AutoBase
+from nearkin.auto.ensemble import TargetScaler
 from nearkin.auto.tuning.tuner import TuningTargets
 from nearkin.auto.uncertainty.conformal import check_coverage
 from nearkin.estimators.docstrings import documented
@@ -26,7 +25,7 @@ from nearkin.storage.objects import stored
 @stored
 @documented(auto=AUTO_PARAMETERS, fitted=AUTO_ATTRIBUTES)
 @dataclass(kw_only=True, eq=False, repr=False)
-class AutoRegressor(RegressorMixin, AutoWithDistance):
+class AutoRegressor(RegressorMixin, AutoBase):
     """Predict a number for the rows of a raw table, with learned column weights.
 
     Several targets are each tuned for on their own, and the attributes then describe the first.

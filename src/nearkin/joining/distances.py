@@ -9,8 +9,8 @@ from scipy import sparse
 
 from nearkin._utils.arrays import Floats
 from nearkin._utils.messages import option
+from nearkin.auto.base import AutoBase
 from nearkin.auto.internals import ensemble_of
-from nearkin.auto.similarity import AutoWithDistance
 from nearkin.joining.columns import NUMERIC_KINDS, Choice
 from nearkin.joining.places import KILOMETRES, NumberReader, Place, PlaceReader, projections
 from nearkin.joining.request import JoinRequest
@@ -229,7 +229,7 @@ def without_gaps(distances: Floats, gap_shares: Floats) -> Floats:
 class ModelDistance(Distance):
     """The distance that an Auto model has learned: that of its neighbour model of largest share."""
 
-    def __init__(self, model: AutoWithDistance, data: Any) -> None:
+    def __init__(self, model: AutoBase, data: Any) -> None:
         self._model = model
         self.columns = list(ensemble_of(model).schema.encodings)
         super().__init__(self.encode(data), model.effective_metric_)

@@ -290,7 +290,7 @@ _AUTO_PARTS = {
         renamed={"view": "embedding", "rules": "all_params", "shares": "weights"},
     ),
     "Amounts": _record(
-        "nearkin.auto.target_scaler:TargetScaler", "centre spread", centre="center", spread="scale"
+        "nearkin.auto.ensemble:TargetScaler", "centre spread", centre="center", spread="scale"
     ),
     "Archive": StoredClass(
         "record",

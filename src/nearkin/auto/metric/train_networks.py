@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import Floats, Floats32, Positions
 from nearkin._utils.progress import report
 from nearkin._utils.threads import map_each
-from nearkin.auto.metric.basis import PiecewiseLinearBasis
-from nearkin.auto.metric.knots import fit_knots
+from nearkin.auto.metric.basis import PiecewiseLinearBasis, fit_knots
 from nearkin.auto.metric.loss import REFERENCE_TILE, RowBatch, held_out_loss, loss_gradient
 from nearkin.auto.metric.network import (
     N_CHANNELS,

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Positions
-from nearkin.auto.uncertainty.extrapolation import Ranges
+from nearkin.auto.uncertainty.intervals import Ranges
 from nearkin.model_selection.splits.row_keys import column_times, group_keys, ordered_columns
 from nearkin.model_selection.splits.structure import Structure
 from nearkin.tables.encodings import CategoryEncoding

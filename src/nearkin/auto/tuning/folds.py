@@ -1,12 +1,22 @@
 """The cross-validation of tuning. It goes by a hash of content, so row order decides nothing."""
 
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Positions
+from nearkin.auto.tuning.cases import FAMILIAR, LATER, NEW_GROUP, cases_of
+from nearkin.model_selection.splits.row_keys import (
+    column_groups,
+    column_of_times,
+    column_times,
+    time_ranks,
+)
+from nearkin.model_selection.splits.structure import Structure, find_structure
+from nearkin.tables.containers import take_rows
+from nearkin.tables.schema import Features, Schema
 
 N_INNER_FOLDS = 3
 
@@ -20,6 +30,27 @@ _ORIGINS = (0.4, 0.6, 0.8)  # The share of the rows that lies before each.
 _MAX_CLASS_ROWS = 500
 _MIN_CLASS_ROWS = 20
 _CLASS_ROWS_BUDGET = 10_000  # Shared by all the classes, within those two limits.
+
+
+class TuningData(NamedTuple):
+    """All the rows, encoded."""
+
+    features: Features
+    targets: Floats  # Standard scores or class numbers.
+    sample_weight: Floats  # With the class weights multiplied in.
+    n_classes: int  # 0 for regression.
+
+    @property
+    def is_regression(self) -> bool:
+        """Whether the targets are standard scores."""
+        return self.n_classes == 0
+
+    def class_priors(self) -> Floats:
+        """Give each class's share of the weight."""
+        order = np.argsort(self.sample_weight)  # So that rounding does not depend on row order.
+        sorted_weights = self.sample_weight[order]
+        totals = np.bincount(self.targets[order].astype(np.intp), sorted_weights)
+        return np.asarray(totals / sorted_weights.sum())
 
 
 class Fold(NamedTuple):
@@ -46,6 +77,24 @@ class CVPlan(NamedTuple):
     # sample has more parts than folds.
     parts: Positions | None = None
     groups: Positions | None = None  # As in `Fold`.
+
+    def validation_folds(self) -> Positions:
+        """Give the fold of each validation row, with the folds' rows laid end to end."""
+        sizes = [len(fold.validation_rows) for fold in self.folds]
+        return np.repeat(np.arange(len(sizes)), sizes)
+
+    def horizons(self, times: Floats | None) -> Floats:
+        """Give how long after its fold's last searched row each validation row comes.
+
+        `times` are in the units of the time column. Without them, every horizon is 0.
+        """
+        if times is None:
+            return np.zeros(len(self.validation_folds()))
+        by_fold = [
+            times[fold.validation_rows] - np.fmax.reduce(times[fold.searched_rows])
+            for fold in self.folds
+        ]
+        return np.fmax(np.concatenate(by_fold), 0)
 
 
 def _stratified_folds(strata: Positions, n_folds: int) -> Positions:
@@ -208,3 +257,43 @@ def make_cv_plan(
             )
         )
     return CVPlan(sample, folds, parts, sample_groups)
+
+
+class HoldOut(NamedTuple):
+    """The keys by which rows are held out. With none, they are held out at random."""
+
+    groups: Positions | None = None
+    group_column: str | None = None  # It says nothing of a new group, so no distance uses it.
+    times: Positions | None = None
+    instants: Floats | None = None  # The times in their column's units, if a column has them.
+
+
+def given_hold_outs(
+    rows: Any, schema: Schema, groups: Positions | None, times: Positions | None
+) -> tuple[Structure, dict[int, HoldOut]]:
+    """Follow the user's groups or times, which make one case of all queries."""
+    name = None if times is None else column_of_times(rows, schema, times)
+    instants = None if name is None else column_times(schema, rows.column(name))
+    return Structure(time=name), {FAMILIAR: HoldOut(groups, None, times, instants)}
+
+
+def found_hold_outs(
+    rows: Any, schema: Schema, data: TuningData
+) -> tuple[Structure, dict[int, HoldOut]]:
+    """Find the time and the group among the rows that have weight, and list their cases."""
+    table, features, targets = rows, data.features, data.targets
+    if not data.sample_weight.all():
+        kept = np.flatnonzero(data.sample_weight)
+        table, features, targets = take_rows(rows, kept), features.take(kept), targets[kept]
+    structure = find_structure(table, schema, features, targets, data.is_regression)
+    hold_outs = {}
+    for case in cases_of(structure):
+        hold_out = HoldOut()
+        if case & LATER:
+            instants = column_times(schema, rows.column(structure.time))
+            hold_out = hold_out._replace(times=time_ranks(instants), instants=instants)
+        if case & NEW_GROUP:
+            groups = column_groups(schema, rows.column(structure.group))
+            hold_out = hold_out._replace(groups=groups, group_column=structure.group)
+        hold_outs[case] = hold_out
+    return structure, hold_outs

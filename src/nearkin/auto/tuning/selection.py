@@ -1,27 +1,21 @@
 """Cross-validating k-NN models that differ in embedding and parameters, to choose among them."""
 
+import math
 from collections import Counter
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
-from nearkin._utils.arrays import Floats, Positions
+from nearkin._utils.arrays import CheckedRows, Floats, Positions
 from nearkin._utils.threads import blocks, map_each
 from nearkin.algorithms.config import SearchParams
-from nearkin.auto.ensemble import LOCAL_VARIANCE_PARAMS, shared_search
+from nearkin.auto.ensemble import LOCAL_VARIANCE_PARAMS, Softmax, TargetScaler, shared_search
 from nearkin.auto.metric.embedding import Embedding
 from nearkin.auto.metric.learn import Candidate
 from nearkin.auto.metric.network import NetworkEmbedding
-from nearkin.auto.target_scaler import TargetScaler
-from nearkin.auto.tuning.blending import (
-    HeldOutModels,
-    Truth,
-    costs,
-    greedy_ensemble_selection,
-    suits_brier_score,
-)
-from nearkin.auto.tuning.folds import CVPlan, Fold
-from nearkin.auto.tuning.grid import param_grid
+from nearkin.auto.tuning.folds import CVPlan, Fold, TuningData
 from nearkin.estimators.neighbors.editing import condense, edit
 from nearkin.estimators.probabilities import rows_at_once
 from nearkin.index.core.frozen import FrozenIndex
@@ -29,12 +23,135 @@ from nearkin.index.search.ties import LeaveOneOutIds
 from nearkin.predict.predict import PredictParams
 from nearkin.predict.training_set import TrainingSet
 from nearkin.predict.weights import Weighting
-from nearkin.tables.schema import Features
 
 _MAX_ENSEMBLE_SIZE = 8
 _MAX_ROWS_FOR_PARALLEL_FOLDS = 40_000
 _EDITING_K = 5
 _IDENTITY_SCALER = TargetScaler(0.0, 1.0)  # The targets of tuning are standard scores already.
+
+_KS: dict[Weighting, tuple[int, ...]] = {
+    "distance_squared": (1, 2, 3, 5, 8, 12, 20, 40, 80, 128),
+    "tricube": (3, 8, 20, 50, 128),
+}
+_NETWORK_KS: dict[Weighting, tuple[int, ...]] = {
+    "distance_squared": (3, 8, 20, 48, 128),
+    **{Softmax(sharpness): (20, 48, 128) for sharpness in (1.0, 2.0, 3.5)},
+}
+_LINEAR_FITS = [
+    PredictParams(k, "tricube", "linear", ridge)
+    for k, ridge in product((16, 40, 100, 200), (0.3, 3.0))
+]
+_NETWORK_LINEAR_FITS = [
+    PredictParams(20, "tricube", "linear", 0.3),
+    PredictParams(48, Softmax(2.0), "linear", 1.0),
+    PredictParams(128, Softmax(1.0), "linear", 1.0),
+]
+_MAX_LINEAR_VALUES = 1 << 16  # Neighbours times coordinates.
+_MAX_LINEAR_PRICE = 0.01  # A costlier fit would seldom be chosen, and takes long to try.
+
+_PRICE = 0.0005  # The share of the error that a microsecond for each query is worth.
+_MIN_ROWS_FOR_FULL_PRICE = 3000  # With fewer, errors are less certain and averaging gains more.
+# Networks are validated one by one and then joined, which lowers their error by about this share.
+_BAGGING_GAIN = 0.03
+_MAX_BRIER_ROWS = 1000
+_MAX_BRIER_VALUES = 30_000
+_PRIOR_SHARE = 0.005  # It keeps the log loss finite.
+
+
+class HeldOutModels(NamedTuple):
+    """The models to choose from. Each is one candidate embedding under one set of parameters."""
+
+    candidates: Positions
+    answers: Floats  # (model, row, value); see `Truth`.
+    search_costs: Floats  # The models of one candidate share the costliest of their searches.
+    own_costs: Floats
+    is_bagged: Floats
+
+
+class Truth(NamedTuple):
+    """The held-out rows, as (row, value).
+
+    Under the squared error, the values are a standard score or the one-hot class. Under the log
+    loss, an answer is the vote for the row's own class, and the target is that class's prior.
+    """
+
+    targets: Floats
+    sample_weight: Floats
+    is_squared: bool
+
+    def take(self, rows: Any) -> "Truth":
+        """Select rows."""
+        return Truth(self.targets[rows], self.sample_weight[rows], self.is_squared)
+
+    def log_errors(self, answers: Floats) -> Floats:
+        """Give the log of each model's root mean squared error, or of its log loss."""
+        if self.is_squared:
+            losses = np.square(answers - self.targets)
+        else:
+            losses = -np.log((1 - _PRIOR_SHARE) * answers + _PRIOR_SHARE * self.targets)
+        weights = self.sample_weight / self.sample_weight.max()
+        means = np.average(losses.sum(axis=2), axis=1, weights=weights)
+        return np.asarray(np.log(means + 1e-12) / (2 if self.is_squared else 1))
+
+
+def suits_brier_score(n_rows: int, n_classes: int) -> bool:
+    """Tell whether classes are to be judged by the squared error, and not by the log loss.
+
+    On few held-out rows, the log loss depends on the one or two that are the most surprising.
+    """
+    return n_rows <= _MAX_BRIER_ROWS and 0 < n_rows * n_classes <= _MAX_BRIER_VALUES
+
+
+def price_of_time(n_rows: int) -> float:
+    """Give the share of the error that a microsecond is worth, for a table of so many rows."""
+    return _PRICE * min(1, n_rows / _MIN_ROWS_FOR_FULL_PRICE) ** 2
+
+
+def costs(points: CheckedRows, params: PredictParams, is_compact: bool) -> tuple[float, float]:
+    """Give the cost of a model's search, and of its prediction from the neighbours.
+
+    Coordinates are compact if a few of them hold most of the variance, so that a tree finds rows
+    almost whatever their number.
+    """
+    n_rows, n_coordinates = points.shape
+    if sparse.issparse(points):
+        n_coordinates = points.nnz / n_rows
+    k = params.n_neighbors
+    width = 4 if is_compact else math.sqrt(n_coordinates) * 2
+    search = 6 + width * (0.3 + 0.018 * k) * (n_rows / 10_000) ** 0.3
+    fit = k * (0.1 + 0.006 * n_coordinates) if params.aggregate == "linear" else 0.0
+    return search, 2.5 + 0.015 * k + fit
+
+
+def greedy_ensemble_selection(
+    models: HeldOutModels, truth: Truth, max_size: int, n_rows: int
+) -> Counter[int]:
+    """Count how often each model is picked by forward selection with replacement.
+
+    Each step adds the model that most lowers the error of the mean (Caruana et al., 2004), plus the
+    price of its cost for a table of `n_rows`. The best of the steps is kept.
+    """
+    price = price_of_time(n_rows)
+    chosen: list[int] = []
+    objectives = []
+    total = np.zeros(models.answers.shape[1:])
+    paid = 0.0
+    # What each model would add to the cost.
+    searches, own_costs = models.search_costs.copy(), models.own_costs.copy()
+    for size in range(1, max_size + 1):
+        bagged_shares = (models.is_bagged[chosen].sum() + models.is_bagged) / size
+        objective = truth.log_errors((total + models.answers) / size)
+        objective += price * (paid + searches + own_costs) - _BAGGING_GAIN * bagged_shares
+        best = int(objective.argmin())
+        chosen.append(best)
+        objectives.append(objective[best])
+        total += models.answers[best]
+        paid += searches[best] + own_costs[best]
+        own_costs[best] = 0.0
+        is_alike = models.candidates == models.candidates[best]
+        searches[is_alike] = np.maximum(searches[is_alike] - searches[best], 0)
+    # The fewest models that come within a two-thousandth of the best.
+    return Counter(chosen[: 1 + np.argmax(np.array(objectives) <= min(objectives) + 0.0005)])
 
 
 class FixedParams(NamedTuple):
@@ -53,7 +170,7 @@ class FixedParams(NamedTuple):
         return self.edit or self.condense
 
     def select_prototypes(
-        self, points: Any, classes: Floats, metric: str, kept: Positions
+        self, points: CheckedRows, classes: Floats, metric: str, kept: Positions
     ) -> Positions:
         """Narrow the rows `kept` by editing and then condensing, as far as those are asked for."""
         if self.edit and len(kept) > _EDITING_K:
@@ -61,20 +178,6 @@ class FixedParams(NamedTuple):
         if self.condense:
             kept = kept[condense(points[kept], classes[kept], metric)]
         return kept
-
-
-class TuningData(NamedTuple):
-    """All the rows, encoded."""
-
-    features: Features
-    targets: Floats  # Standard scores or class numbers.
-    sample_weight: Floats  # With the class weights multiplied in.
-    n_classes: int  # 0 for regression.
-
-    @property
-    def is_regression(self) -> bool:
-        """Whether the targets are standard scores."""
-        return self.n_classes == 0
 
 
 class Selection(NamedTuple):
@@ -96,12 +199,26 @@ class _FoldResult(NamedTuple):
 
 
 def _param_grid(
-    data: TuningData, fixed: FixedParams, points: Any, is_network: bool
+    data: TuningData, fixed: FixedParams, points: CheckedRows, is_network: bool
 ) -> list[PredictParams]:
     """List the sets of parameters to try on embedded rows, with what the user has fixed."""
-    aggregate = fixed.aggregate or ("mean" if data.is_regression else "vote")
-    average = None if aggregate == "linear" else aggregate
-    grid = param_grid(points, is_network, average, fits=fixed.aggregate in (None, "linear"))
+    grid = []
+    if fixed.aggregate != "linear":
+        average = fixed.aggregate or ("mean" if data.is_regression else "vote")
+        for weights, ks in (_NETWORK_KS if is_network else _KS).items():
+            grid += [PredictParams(k, weights, average, 1.0) for k in ks]
+    if fixed.aggregate in (None, "linear") and not sparse.issparse(points):
+        linear = _NETWORK_LINEAR_FITS if is_network else _LINEAR_FITS
+        price = price_of_time(points.shape[0])
+        grid += [
+            params
+            for params in linear
+            if params.n_neighbors == linear[0].n_neighbors  # The smallest k is always tried.
+            or (
+                params.n_neighbors * points.shape[1] <= _MAX_LINEAR_VALUES
+                and price * costs(points, params, is_network)[1] <= _MAX_LINEAR_PRICE
+            )
+        ]
     max_k = int(np.count_nonzero(data.sample_weight)) - 1
     grid = [
         params._replace(
@@ -114,7 +231,7 @@ def _param_grid(
 
 
 def _training_set(
-    data: TuningData, points: Any, rows: Positions | slice, metric: str, n_jobs: int | None
+    data: TuningData, points: CheckedRows, rows: Positions | slice, metric: str, n_jobs: int | None
 ) -> TrainingSet:
     """Index some of the embedded rows, with their targets."""
     index = FrozenIndex.build(points[rows], metric, None, SearchParams(n_jobs=n_jobs))
@@ -128,7 +245,7 @@ def _training_set(
 
 def _searched_set(
     data: TuningData,
-    points: Any,
+    points: CheckedRows,
     metric: str,
     fold: Fold,
     queries: Positions,
@@ -212,20 +329,12 @@ def _predict_fold(
     return _FoldResult(predictions, variances, [costs(points, one, is_network) for one in grid])
 
 
-def class_priors(data: TuningData) -> Floats:
-    """Give each class's share of the weight."""
-    order = np.argsort(data.sample_weight)  # So that rounding does not depend on row order.
-    sorted_weights = data.sample_weight[order]
-    totals = np.bincount(data.targets[order].astype(np.intp), sorted_weights)
-    return np.asarray(totals / sorted_weights.sum())
-
-
 def _truth(data: TuningData, rows: Positions, is_brier: bool) -> Truth:
     targets = data.targets[rows, None]
     if is_brier:
         targets = (targets == np.arange(data.n_classes)).astype(float)
     elif not data.is_regression:
-        targets = class_priors(data)[targets.astype(np.intp)]
+        targets = data.class_priors()[targets.astype(np.intp)]
     return Truth(targets, data.sample_weight[rows], data.is_regression or is_brier)
 
 
@@ -247,10 +356,9 @@ def _nested_predictions(
     plan: CVPlan, models: HeldOutModels, truth: Truth, max_size: int, n_rows: int
 ) -> Floats:
     """Predict each fold's validation rows by the models that the other folds select."""
-    sizes = [len(fold.validation_rows) for fold in plan.folds]
-    folds = np.repeat(np.arange(len(sizes)), sizes)
+    folds = plan.validation_folds()
     means = []
-    for fold in range(len(sizes)):
+    for fold in range(len(plan.folds)):
         of_others = models._replace(answers=models.answers[:, folds != fold])
         counts = greedy_ensemble_selection(of_others, truth.take(folds != fold), max_size, n_rows)
         means.append(_mean_prediction(models.answers[:, folds == fold], counts))

@@ -1,7 +1,8 @@
 """What `fit` does, from a raw table to an `Ensemble`. `Tuner.tune` lists the steps."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,32 +10,36 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.blas import single_threaded_blas
+from nearkin._utils.hashes import content_hashes, mix_bits
 from nearkin._utils.progress import as_job
-from nearkin.auto.ensemble import EnsembleMember, PlainModel
+from nearkin.auto.ensemble import EnsembleMember, PlainModel, TargetScaler
+from nearkin.auto.metric.embedding import Embedding, LearnedEmbedding
 from nearkin.auto.metric.learn import Candidate, learn_candidates
 from nearkin.auto.output import Ensemble
-from nearkin.auto.target_scaler import TargetScaler
 from nearkin.auto.tuning.cases import FAMILIAR
-from nearkin.auto.tuning.column_order import in_content_order
-from nearkin.auto.tuning.folds import CVPlan, make_cv_plan
-from nearkin.auto.tuning.hold_outs import HoldOut, found_hold_outs, given_hold_outs
+from nearkin.auto.tuning.folds import (
+    CVPlan,
+    HoldOut,
+    TuningData,
+    found_hold_outs,
+    given_hold_outs,
+    make_cv_plan,
+)
 from nearkin.auto.tuning.selection import (
     FixedParams,
     Selection,
-    TuningData,
     calibration_votes,
     select_ensemble,
 )
-from nearkin.auto.tuning.unused_column import with_constant_column, without_levels
-from nearkin.auto.uncertainty.calibration import (
+from nearkin.auto.uncertainty.conformal import (
+    ConformalScores,
     Lookahead,
     calibrate_classifier,
     calibrate_regressor,
-    held_out_bounds,
+    choose_smoothing,
+    held_out_scales,
 )
-from nearkin.auto.uncertainty.conformal import ConformalScores
-from nearkin.auto.uncertainty.extrapolation import fit_slopes
-from nearkin.auto.uncertainty.intervals import UNBOUNDED, Bounds
+from nearkin.auto.uncertainty.intervals import UNBOUNDED, Bounds, find_bounds, fit_slopes
 from nearkin.auto.updates.edits import drop_rejected_rows, with_time_coordinate
 from nearkin.auto.updates.raw_rows import RawRows
 from nearkin.index.index import Index
@@ -145,11 +150,21 @@ class Tuner:
             if scaler is None:
                 bounds = UNBOUNDED
                 more = calibration_votes(data, plan, candidates, selection, self.fixed, self.n_jobs)
-                scores = calibrate_classifier(data, y, selection, *more)
+                scores = _classifier_scores(data, y, selection, *more)
             else:
-                bounds = bounds or held_out_bounds(data, y, selection, scaler)
-                ahead = None if hold_out.times is None else Lookahead.of(plan, hold_out.instants)
-                scores = calibrate_regressor(data, selection, scaler, bounds, ahead, n_groups)
+                bounds = bounds or _target_bounds(data, y, selection, scaler)
+                lower, upper = scaler.standardize(np.array(bounds)).tolist()
+                lookahead = None
+                if hold_out.times is not None:
+                    lookahead = Lookahead(plan.validation_folds(), plan.horizons(hold_out.instants))
+                scores = calibrate_regressor(
+                    data.targets[selection.validation_rows],
+                    selection.predictions,
+                    selection.variances,
+                    (lower, upper),
+                    lookahead,
+                    n_groups,
+                )
                 if hold_out.instants is not None:
                     sample = data.features.take(plan.sample)
                     slopes = fit_slopes(schema, sample, data.targets[plan.sample])
@@ -240,6 +255,32 @@ class Tuner:
         return drop_rejected_rows(ensemble, dropped, self.fixed.condense)
 
 
+def _classifier_scores(
+    data: TuningData,
+    y: NDArray[Any],
+    selection: Selection,
+    more_rows: Positions,
+    more_votes: Floats,
+) -> ConformalScores:
+    """Calibrate a classifier on its validation rows, and on those of `calibration_votes`."""
+    classes, priors = data.targets.astype(np.intp), data.class_priors()
+    rows, votes = selection.validation_rows, selection.predictions
+    # The further rows are mostly of rare classes, so they would bias the smoothing's log loss.
+    smoothing = choose_smoothing(votes, priors[classes[rows]], data.sample_weight[rows])
+    rows, votes = np.append(rows, more_rows), np.append(votes, more_votes)
+    return calibrate_classifier(y[rows], classes[rows], votes, priors, smoothing)
+
+
+def _target_bounds(
+    data: TuningData, y: Floats, selection: Selection, scaler: TargetScaler
+) -> Bounds:
+    """Find the bounds of a regressor's targets, in their own units."""
+    predictions = selection.predictions * scaler.scale + scaler.center
+    residuals = y[selection.validation_rows] - predictions
+    scales = held_out_scales(selection.variances)
+    return find_bounds(y[data.sample_weight > 0], predictions, residuals, scales)
+
+
 def _column_weights(members: list[EnsembleMember], sample: Features) -> dict[str, float]:
     """Give each column's share of the distance, averaged over the members, the largest first."""
     features = sample.take(slice(_MAX_ROWS_FOR_COLUMN_WEIGHTS))
@@ -250,3 +291,64 @@ def _column_weights(members: list[EnsembleMember], sample: Features) -> dict[str
         for name, dispersion in dispersions.items():
             weights[name] += float(dispersion * scale)
     return dict(sorted(weights.items(), key=lambda item: -item[1]))
+
+
+def in_content_order(
+    schema: Schema, features: Features, targets: Floats
+) -> tuple[Schema, Features]:
+    """Sort a schema's encodings, and the features that it gave, by a hash of each column.
+
+    Each cell is hashed with the rank of its target, which tells apart columns of the same values.
+    """
+    if len(schema.encodings) < 2:
+        return schema, features
+    of_targets = content_hashes(np.unique(targets, return_inverse=True)[1][:, None], seed=1)
+    matrices: Any = features.numbers.T[:, :, None], features.codes.T[:, :, None], features.vectors
+    keys: dict[str, list[int]] = defaultdict(list)
+    for names, of_kind in zip(features.sources, matrices, strict=True):
+        for name, matrix in zip(names, of_kind, strict=True):
+            keys[name].append(int(mix_bits(content_hashes(matrix) + of_targets).sum()))
+    ordered = sorted(schema.encodings, key=lambda name: (keys[name], name))
+    places = {name: place for place, name in enumerate(ordered)}
+    numbers, codes, vectors = (
+        sorted(range(len(names)), key=[places[name] for name in names].__getitem__)
+        for names in features.sources
+    )
+    features = features._replace(
+        numbers=features.numbers.T[numbers].T,
+        codes=features.codes.T[codes].T,
+        vectors=[features.vectors[at] for at in vectors],
+        n_levels=[features.n_levels[at] for at in codes],
+        sources=tuple(sorted(names, key=places.__getitem__) for names in features.sources),
+    )
+    return replace(schema, encodings={name: schema.encodings[name] for name in ordered}), features
+
+
+def with_constant_column(features: Features, column: str) -> Features:
+    """Give a column the same value in every row. A number then gets no basis functions."""
+    number_names, category_names, _ = features.sources
+    is_number = np.array([name == column for name in number_names], bool)
+    is_category = np.array([name == column for name in category_names], bool)
+    return features._replace(
+        numbers=np.where(is_number, 0.0, features.numbers),
+        codes=np.where(is_category, np.int32(0), features.codes),
+    )
+
+
+def without_levels(candidate: Candidate, features: Features, column: str) -> Candidate:
+    """Take an unused column's levels out of the distance; they kept their initial weights."""
+    is_kept = np.array([name != column for name in features.sources[1]], bool)
+
+    def cleared(embedding: Embedding) -> Embedding:
+        if not isinstance(embedding, LearnedEmbedding):
+            return embedding
+        weights = embedding.weights._replace(
+            mismatches=embedding.weights.mismatches * is_kept,
+            supervised=embedding.weights.supervised * np.append(is_kept, True),
+        )
+        numbers, levels, *vectors = embedding.supervised.ridge_coefficients
+        levels = levels * np.repeat(is_kept, features.n_levels)[:, None]
+        supervised = embedding.supervised._replace(ridge_coefficients=[numbers, levels, *vectors])
+        return embedding._replace(weights=weights, supervised=supervised)
+
+    return Candidate(list(map(cleared, candidate.by_fold)), cleared(candidate.final))

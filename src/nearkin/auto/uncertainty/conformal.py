@@ -8,15 +8,28 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import minimize_scalar
+from scipy.special import ndtri, stdtrit
 
-from nearkin._utils.arrays import Floats
+from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.messages import option
-from nearkin.auto.uncertainty.horizon import NO_GROWTH, Growth
-from nearkin.auto.uncertainty.intervals import UNBOUNDED, Bounds
-from nearkin.auto.uncertainty.spread import NO_EXPONENTS, Exponents, log_factors, power_law
+from nearkin.auto.uncertainty.intervals import (
+    NO_EXPONENTS,
+    NO_GROWTH,
+    UNBOUNDED,
+    Bounds,
+    Exponents,
+    Growth,
+    fit_exponents,
+    fit_growth,
+    growth_factors,
+    log_factors,
+    power_law,
+    with_either_drift,
+)
 from nearkin.storage.objects import stored
 
-_RANK_TOLERANCE = 1e-9
+_RANK_TOLERANCE = 1e-9  # So that a rank that is whole but for rounding is not rounded up.
+_MIN_GROUPS_FOR_MARGIN = 3  # With fewer, Student's quantile would make intervals uselessly wide.
 
 
 def check_coverage(coverage: object) -> float:
@@ -115,3 +128,86 @@ class ConformalScores(NamedTuple):
             return quantile
         # Too few rows to tell this side from the other, so the two are taken to be alike.
         return float(np.sign(level - 0.5)) * _quantile(self.scores, abs(2 * level - 1))
+
+
+def calibrate_classifier(
+    labels: NDArray[Any], classes: Positions, votes: Floats, priors: Floats, smoothing: float
+) -> ConformalScores:
+    """Score each class on its own held-out rows.
+
+    `labels` and `classes` give each held-out row's class, as the user wrote it and as a number.
+    `votes` gives the share of the vote that this class got. `priors` has an entry for each class.
+    """
+    scores = 1 - smooth(votes, priors[classes], smoothing)
+    # A class without votes has only its smoothed prior, which an edit may lower. So such rows get
+    # the worst possible score, and the coverage then holds whatever the prior becomes.
+    scores[votes == 0] = 1.0
+
+    order = np.lexsort((scores, classes))
+    _, starts = np.unique(classes[order], return_index=True)
+    by_class = np.split(scores[order], starts[1:])
+    class_scores = dict(zip(labels[order[starts]].tolist(), by_class, strict=True))
+    # Any other class has no scores, and so is in every set.
+    return ConformalScores(np.empty(0), smoothing, class_scores=class_scores)
+
+
+def _without_scores(variances: Floats) -> ConformalScores:
+    """Start a regressor's calibration from the local variances of its held-out rows."""
+    return ConformalScores(np.empty(0), median_variance=float(np.median(variances)) + 1e-12)
+
+
+def held_out_scales(variances: Floats) -> Floats:
+    """Give `ConformalScores.residual_scales` of held-out rows, before they are calibrated."""
+    return _without_scores(variances).residual_scales(variances)
+
+
+class Lookahead(NamedTuple):
+    """For each row that was held out by time, how far ahead it was predicted."""
+
+    origins: Positions  # The number of the forecast origin, which is the row's fold.
+    horizons: Floats  # The time since the last row that predicted it, or 0 if that is not known.
+
+
+def _few_groups_margin(n_groups: int) -> float:
+    """Give Student's 90% prediction interval over the normal one: a group's rows err together."""
+    t = stdtrit(max(n_groups, _MIN_GROUPS_FOR_MARGIN) - 1, 0.95)
+    return float(t / ndtri(0.95) * np.sqrt(1 + 1 / n_groups))
+
+
+def calibrate_regressor(
+    targets: Floats,
+    predictions: Floats,
+    variances: Floats,
+    bounds: Bounds,
+    lookahead: Lookahead | None,
+    n_groups: int | None,
+) -> ConformalScores:
+    """Score each held-out row by its signed residual, over the spread on that side.
+
+    Everything is in standard scores of the target. `variances` are the rows' local variances.
+    `lookahead` is given if rows were held out by time, and `n_groups` if by group.
+    """
+    predictions = predictions.clip(*bounds)
+    residuals = targets - predictions
+    result = _without_scores(variances)
+
+    scales = result.residual_scales(variances)
+    logs = log_factors(scales, predictions, bounds)
+    if lookahead is not None:
+        growth = fit_growth(lookahead.horizons, np.abs(residuals) / scales)
+        result = result._replace(growth=growth)
+        residuals = residuals / growth_factors(lookahead.horizons, growth)
+        residuals = with_either_drift(residuals, scales, lookahead.origins)
+        logs = np.broadcast_to(logs, (2, *logs.shape))
+    sizes = np.abs(residuals) / scales
+    result = result._replace(
+        exponents_below=fit_exponents(logs[residuals < 0], sizes[residuals < 0]),
+        exponents_above=fit_exponents(logs[residuals > 0], sizes[residuals > 0]),
+        spread_bounds=bounds,
+    )
+
+    below, above = result.spreads(predictions, variances)
+    scores = np.ravel(residuals / np.where(residuals < 0, below, above))
+    if n_groups is not None:
+        scores *= _few_groups_margin(n_groups)
+    return result._replace(scores=np.sort(np.abs(scores)), signed_scores=np.sort(scores))

@@ -5,10 +5,16 @@ Each rule asks for rows that stop at the value, or that would have passed it if 
 """
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
+from scipy.optimize import minimize
+from scipy.special import ndtri
 
-from nearkin._utils.arrays import Floats
+from nearkin._utils.arrays import Floats, Positions
+from nearkin.model_selection.splits.row_keys import column_times, ordered_columns
+from nearkin.tables.schema import Features, Schema
 
 Bounds = tuple[float, float]  # The lower and the upper one.
 UNBOUNDED: Bounds = (-math.inf, math.inf)
@@ -70,3 +76,138 @@ def _is_skewed_away_from_zero(y: Floats) -> bool:
     rank = min(len(y) - 1, math.ceil(len(y) / 2 + 1.5 * math.sqrt(len(y))))
     median = np.partition(y, rank)[rank]
     return bool(np.count_nonzero(y / 2 > median) >= _MIN_ROWS)
+
+
+# Of the first guess, of the room from the lower bound, and of that from the upper bound.
+Exponents = tuple[float, ...]
+NO_EXPONENTS: Exponents = (0.0, 0.0, 0.0)
+
+_EXPONENT_RANGES = [(-1.0, 1.0), (0.0, 1.0), (0.0, 1.0)]  # No spread falls as any of them grows.
+_EXPONENT_PENALTY = 10.0  # With few rows, the first guess stands.
+_MIN_ROOM = 0.1  # Part of the model file format: the stored exponents were fitted with it.
+
+
+def log_factors(first_guesses: Floats, predictions: Floats, bounds: Bounds) -> Floats:
+    """Give the logarithm of each row's three factors. All is in standard scores."""
+    rooms = np.abs(predictions[:, None] - np.array(bounds))
+    log_rooms = np.where(np.isfinite(rooms), np.log(rooms + _MIN_ROOM), 0.0)
+    return np.column_stack([np.log(first_guesses), log_rooms])
+
+
+def power_law(logs: Floats, exponents: Exponents | Floats) -> Floats:
+    """Give what each row's first guess is to be multiplied by, from its `log_factors`."""
+    return np.exp((logs * exponents).sum(axis=1))
+
+
+def fit_exponents(logs: Floats, sizes: Floats) -> Exponents:
+    """Fit the power law to positive `sizes`, by penalised exponential regression."""
+    if not len(sizes):
+        return NO_EXPONENTS
+    centered = logs - logs.mean(axis=0)
+
+    def loss_and_gradient(exponents: Floats) -> tuple[float, Floats]:
+        # The negative log likelihood, with the common multiplier at its best value.
+        ratios = sizes / power_law(centered, exponents)
+        loss = len(sizes) * np.log(ratios.mean()) + _EXPONENT_PENALTY * (exponents**2).sum()
+        slopes = (centered * ratios[:, None]).sum(axis=0) / ratios.mean()
+        return float(loss), 2 * _EXPONENT_PENALTY * exponents - slopes
+
+    best = minimize(loss_and_gradient, NO_EXPONENTS, jac=True, bounds=_EXPONENT_RANGES)
+    return tuple(best.x.tolist())
+
+
+# The longest horizon that was validated, and the exponent of the growth up to it.
+Growth = tuple[float, float]
+NO_GROWTH: Growth = (math.inf, 0.0)
+
+# Part of the model file format: the stored scores were divided by the factors that these give.
+_OFFSET = 0.1
+_RANDOM_WALK_EXPONENT = 0.5
+
+_EXPONENTS = np.linspace(0.05, 1, 20)  # The last is that of a trend that the model misses.
+_DRIFT_MARGIN = 1.5  # About Student's t over the normal quantile at 95%, for three origins.
+
+
+def growth_factors(horizons: Floats, growth: Growth) -> Floats:
+    """Give what each spread is multiplied by, which is 1 at a horizon of 0.
+
+    Beyond the validated horizons, errors are taken to grow at least as those of a random walk do.
+    """
+    reach, exponent = growth
+    relative = horizons / reach
+    within = (1 + np.minimum(relative, 1) / _OFFSET) ** exponent
+    return within * np.maximum(relative, 1) ** max(exponent, _RANDOM_WALK_EXPONENT)
+
+
+def fit_growth(horizons: Floats, sizes: Floats) -> Growth:
+    """Fit the power law to the `sizes` of held-out errors, by exponential regression."""
+    reach = float(horizons.max())
+    if reach <= 0:
+        return NO_GROWTH
+
+    def loss(exponent: float) -> float:
+        factors = growth_factors(horizons, (reach, exponent))
+        return float(np.log(np.mean(sizes / factors) + 1e-12) + np.log(factors).mean())
+
+    # One horizon says nothing of the growth.
+    is_one_horizon = horizons.min() > 0.9 * reach
+    return reach, _RANDOM_WALK_EXPONENT if is_one_horizon else float(min(_EXPONENTS, key=loss))
+
+
+def with_either_drift(residuals: Floats, spreads: Floats, origins: Positions) -> Floats:
+    """Give residuals in two rows: with the drift that followed each origin, and with its opposite.
+
+    The errors that follow one origin share a drift. A few origins tell its size only roughly, and
+    do not tell which way the next will go. Without a drift, both rows equal `residuals`.
+    """
+    relative = residuals / spreads
+    drifts = (np.bincount(origins, relative) / np.bincount(origins))[origins] * spreads
+    return residuals - drifts + _DRIFT_MARGIN * np.array([drifts, -drifts])
+
+
+Ranges = Mapping[str, tuple[float, float]]
+
+_SLOPE_PENALTY = 0.01  # For each row.
+_MAX_VALUES = 1 << 22
+_MAX_SHIFT = 1e6  # In standard scores. It keeps an absurd cell from overflowing.
+_LEVEL = 0.9  # This quantile moves by the whole trend, so that a 90% interval reaches past it.
+
+
+def fit_slopes(schema: Schema, sample: Features, targets: Floats) -> dict[str, float]:
+    """Give each number's and date's slope, by ridge regression on shuffled rows."""
+    names = ordered_columns(schema)
+    n_rows = _MAX_VALUES // len(names)
+    # A date's first number is its day.
+    numbers = sample.numbers[:n_rows, [sample.sources[0].index(name) for name in names]]
+    magnitudes = np.maximum(np.abs(numbers).max(axis=0), 1e-300)
+    numbers = numbers / magnitudes
+    deviations = numbers.std(axis=0)
+    deviations[deviations < 1e-12] = np.inf
+    scores = (numbers - numbers.mean(axis=0)) / deviations
+    gram = scores.T @ scores + _SLOPE_PENALTY * len(scores) * np.eye(len(names))
+    slopes = np.linalg.solve(gram, scores.T @ targets[:n_rows]) / deviations / magnitudes
+    return dict(zip(names, np.nan_to_num(slopes).tolist(), strict=True))
+
+
+def linear_shifts(rows: Any, schema: Schema, slopes: Mapping[str, float], ranges: Ranges) -> Floats:
+    """Give what the slopes add from the edge of the `ranges` to each row."""
+    shifts = np.zeros(rows.shape[0])
+    for name, slope in slopes.items():
+        values = column_times(schema, rows.column(name))
+        with np.errstate(over="ignore", invalid="ignore"):
+            shift = np.nan_to_num(slope * (values - values.clip(*ranges[name])))
+        shifts += shift.clip(-_MAX_SHIFT, _MAX_SHIFT)
+    return shifts
+
+
+def widened_by_trend(
+    offsets: Floats, levels: list[float], shifts: Floats, followed: Floats
+) -> Floats:
+    """Add the shifts, in quadrature, to the quantiles' `offsets` from the median on their side.
+
+    The part of a shift that a local linear fit has already `followed` is left out.
+    """
+    missed = np.clip(shifts - followed, np.minimum(shifts, 0), np.maximum(shifts, 0))
+    normal_scores = ndtri(levels) / ndtri(_LEVEL)
+    added = np.maximum(missed[:, None] * normal_scores, 0)
+    return np.sign(normal_scores) * np.hypot(offsets, added)
