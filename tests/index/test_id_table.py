@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nearkin.index.id_table import IdTable
+from nearkin.index.labels import IdTable
 
 
 def test_an_append_that_starts_during_another_gets_arrays_of_its_own():

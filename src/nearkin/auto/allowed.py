@@ -10,11 +10,11 @@ import numpy as np
 from nearkin._utils.arrays import Floats, Ids, Positions
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.explain.neighbor_weights import capped
-from nearkin.index.contents import Contents
 from nearkin.index.core.frozen import FrozenIndex
+from nearkin.index.filters.parse import resolve_filters
 from nearkin.index.filters.per_query import QueryFilters
 from nearkin.index.filters.plan import Plan, plan_for_matrix
-from nearkin.index.requests import resolve_filters
+from nearkin.index.labels import Contents
 from nearkin.index.search.ties import LeaveOneOutIds, Neighborhoods, has_open_tie
 from nearkin.predict.neighbors import NeighborBatch
 from nearkin.predict.predict import PredictParams, predict

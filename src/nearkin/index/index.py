@@ -11,19 +11,27 @@ from nearkin._utils.arrays import Ids, read_only
 from nearkin._utils.threads import ProcessLock
 from nearkin.algorithms.config import SearchParams
 from nearkin.algorithms.recall.calibration import recall_by_query
-from nearkin.index import requests
-from nearkin.index.column_names import (
+from nearkin.index.core.frozen import FrozenIndex
+from nearkin.index.filters import parse as requests
+from nearkin.index.filters.shared import Filter
+from nearkin.index.labels import (
+    Contents,
+    IdDirectory,
+    Keys,
+    check_no_repeats,
+    checked_keys,
+    checked_labels,
+    is_one_key,
+)
+from nearkin.index.validation import (
+    as_matrix,
+    as_series_matrix,
+    check_count,
     checked_column_names,
     column_names,
     select_columns,
     select_steps,
 )
-from nearkin.index.contents import Contents, checked_labels
-from nearkin.index.core.frozen import FrozenIndex
-from nearkin.index.filters.shared import Filter
-from nearkin.index.one_row import as_matrix, as_series_matrix
-from nearkin.index.own_ids import IdDirectory, Keys, check_no_repeats, checked_keys, is_one_key
-from nearkin.index.validation import check_count
 from nearkin.storage.objects import stored
 
 

@@ -1,5 +1,6 @@
 """Input validation: whatever the caller passes becomes a checked array, or a clear error."""
 
+from collections.abc import Sized
 from numbers import Integral
 from typing import Any
 
@@ -23,7 +24,9 @@ from nearkin.algorithms.devices import on_host
 from nearkin.algorithms.sparse_rows import canonical_csr
 from nearkin.metrics.base import Rows
 from nearkin.metrics.custom import PrecomputedSpace
+from nearkin.metrics.series import is_one_series
 from nearkin.metrics.space import Space
+from nearkin.tables.table import Column, Table
 
 _BLOCK_VALUES = 1 << 17
 _MAX_SPARSE = 2**31 - 1  # Rows, and columns.
@@ -314,3 +317,72 @@ def check_enough_distances(found_ids: NDArray[np.int64], k: int) -> None:
             "neighbors in the precomputed graph; use fewer neighbors, or compute the graph with "
             "more."
         )
+
+
+def as_matrix(data: Any, row_shape: tuple[int, ...]) -> tuple[Any, bool]:
+    """Give `data` with a dimension for the rows, and tell whether it was one row of that shape."""
+    if isinstance(data, list | tuple):
+        is_row = (len(data),) == row_shape and (
+            isinstance(data[0], str | bytes) or not isinstance(data[0], Sized)
+        )
+        return ([list(data)] if is_row else data), is_row
+    shape = () if isinstance(data, Integral) else getattr(data, "shape", None)
+    if shape is None and hasattr(data, "__array__"):  # As an Arrow array has.
+        shape = np.shape(data)
+    if shape is None or tuple(shape) != row_shape:
+        return data, False
+    if sparse.issparse(data):
+        return data.reshape(1, -1), True
+    if nw.dependencies.is_pandas_like_series(data):  # Its index has the names of the columns.
+        return data.to_frame().T.infer_objects(), True
+    return np.asanyarray(on_host(data))[None], True
+
+
+def as_series_matrix(data: Any) -> tuple[Any, bool]:
+    """Do what `as_matrix` does for time series, of which one may have any length."""
+    return as_matrix(data, (len(data),)) if is_one_series(data) else (data, False)
+
+
+def column_names(data: Any) -> list[str] | None:
+    """Give a data frame's names, if they are all text and all differ."""
+    if isinstance(data, np.ndarray) or not nw.dependencies.is_into_dataframe(data):
+        return None
+    names = list(getattr(data, "column_names", None) or data.columns)
+    are_names = all(isinstance(name, str) for name in names) and len(set(names)) == len(names)
+    return names if are_names else None
+
+
+def checked_column_names(names: Any, n_features: int, is_series: bool) -> list[str] | None:
+    """Check the names in a model file. Longer series may have been added after those were taken."""
+    if names is not None and not (
+        isinstance(names, list)
+        and all(isinstance(name, str) for name in names)
+        and len(set(names)) == len(names)
+        and (len(names) <= n_features if is_series else len(names) == n_features)
+    ):
+        raise ValueError("The stored column names do not fit the stored rows.")
+    return names
+
+
+def select_columns(data: Any, names: list[str] | None) -> Any:
+    """Give the named columns of a data frame, in that order. Anything else passes through."""
+    given = None if names is None else column_names(data)
+    if names is None or given is None or given == names:
+        return data
+    table = Table([Column(name, np.empty(0)) for name in given])
+    found = [table.column(name).name for name in names]
+    for name, match in zip(names, found, strict=True):
+        if match != name and found.count(match) > 1:  # The inexact match is another column's.
+            raise ValueError(f"The column {name!r} is missing.")
+    return nw.from_native(data, eager_only=True).select(found).to_native()
+
+
+def select_steps(data: Any, names: list[str] | None) -> Any:
+    """Do what `select_columns` does for series, where a further column may or may not be a step."""
+    given = None if names is None else column_names(data)
+    if names is not None and given is not None and len(given) != len(names):
+        raise ValueError(
+            f"The data frame has {len(given)} columns, and the index was built on {len(names)}. "
+            "Pass the same columns, or an array for series of another length."
+        )
+    return select_columns(data, names)

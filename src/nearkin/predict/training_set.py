@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Ids, Positions
 from nearkin.index.core.frozen import FrozenIndex
-from nearkin.index.id_table import IdTable
 from nearkin.index.index import freeze, unfreeze
+from nearkin.index.labels import IdTable
 from nearkin.index.search.prepared import PreparedPool
 from nearkin.index.search.ties import LeaveOneOutIds, Neighborhoods
 from nearkin.predict.classes import (

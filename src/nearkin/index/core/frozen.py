@@ -13,14 +13,12 @@ from nearkin.algorithms.base import Step
 from nearkin.algorithms.config import SearchParams, check_search_params, configure
 from nearkin.algorithms.recall.calibration import EXACT_EFFORT
 from nearkin.algorithms.rows import is_on_disk
-from nearkin.index.core import state as stored_state
 from nearkin.index.core.duplicates import DuplicateGroups
-from nearkin.index.core.snapshot import Snapshot
-from nearkin.index.filters.listed import nearest_listed
+from nearkin.index.core.snapshot import Snapshot, restored, search_params, state_of
 from nearkin.index.search import nearest as query
 from nearkin.index.search.monitored import MonitoredSearches, Monitors
 from nearkin.index.search.prepared import Searches, neighborhood_steps
-from nearkin.index.search.ragged import RadiusResult
+from nearkin.index.search.radius import RadiusResult
 from nearkin.index.search.ties import (
     LeaveOneOutIds,
     Neighborhoods,
@@ -75,18 +73,16 @@ class FrozenIndex:
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
         """Check what `state` gave, and build the index again."""
-        params = stored_state.search_params(state)
+        params = search_params(state)
         empty, rows = _configured(
             state["rows"], state["metric"], state["metric_params"], params, copy=False
         )
-        return cls(
-            stored_state.restored(empty, rows, state), _new_monitors(empty, state["efforts"])
-        )
+        return cls(restored(empty, rows, state), _new_monitors(empty, state["efforts"]))
 
     def state(self) -> dict[str, Any]:
         """Give what a model file holds of the index."""
         efforts = dict(self._monitors.least_efforts) if self._monitors else None
-        return stored_state.state_of(self._snapshot) | {"efforts": efforts or None}
+        return state_of(self._snapshot) | {"efforts": efforts or None}
 
     @property
     def algorithm(self) -> str:
@@ -209,10 +205,6 @@ class FrozenIndex:
             found = self.nearest_if_plain(queries[None], k)
             return None if found is None else (found[0][0], found[1][0])
         return self._searches.try_nearest(queries, k) if self.is_plain(queries) else None
-
-    def nearest_listed(self, queries: Any, k: int, starts: Ids, ids: Ids) -> tuple[Floats, Ids]:
-        """Search exactly, each query among its own run of ascending ids. `NO_ROW` pads results."""
-        return nearest_listed(self._snapshot, queries, k, starts, ids)
 
     def is_plain(self, queries: Any) -> bool:
         """Tell whether queries need no checks besides those of a prepared search."""

@@ -20,12 +20,14 @@ from nearkin._utils.progress import as_job
 from nearkin.algorithms.auto_select import MAX_BRUTE_ROWS
 from nearkin.algorithms.base import SearchRequest, SearchResult, Step, merge_nearest
 from nearkin.algorithms.collector import Collector
-from nearkin.algorithms.config import IndexConfig
+from nearkin.algorithms.config import SEARCH_PARAM_NAMES, IndexConfig, SearchParams
+from nearkin.algorithms.devices import why_unusable
 from nearkin.algorithms.recall.calibration import BASE_EFFORT
-from nearkin.algorithms.rows import stack_rows
+from nearkin.algorithms.rows import keep_columns, stack_rows
 from nearkin.algorithms.sparse_rows import CSRRows
 from nearkin.index.core.duplicates import DuplicateGroups
 from nearkin.index.core.segment import Segment
+from nearkin.index.validation import checked_ids
 from nearkin.metrics.base import Queries, Rows
 from nearkin.metrics.custom import FunctionSpace
 from nearkin.metrics.series import padded_to
@@ -314,3 +316,59 @@ def _merged(parts: list[SearchResult], request: SearchRequest) -> SearchResult:
 
 def _join_ids(parts: Iterable[NDArray[np.int64]]) -> NDArray[np.int64]:
     return np.concatenate([np.empty(0, np.int64), *parts])
+
+
+def state_of(snapshot: Snapshot) -> dict[str, Any]:
+    """Give the live rows and what is needed to search them, with no trace of removed rows."""
+    snapshot = snapshot.compacted()
+    config = snapshot.config
+    space = config.space
+    rows = snapshot.rows()
+    ids = snapshot.ids()
+    if config.is_precomputed and len(ids) < snapshot.next_id:
+        rows = keep_columns(rows, ids)
+    used_words = (
+        np.intersect1d(list(space.category_texts), rows).tolist() if space.category_texts else []
+    )
+    segments = None
+    if config.may_be_approximate:
+        segments = [(segment.n_live, segment.algorithm.state()) for segment in snapshot.segments]
+    return {
+        "rows": rows,
+        "ids": ids,
+        "next_id": snapshot.next_id,
+        "metric": space.name,
+        "metric_params": space.parameters,
+        "spellings": {number: space.category_texts[number] for number in used_words},
+        "segments": segments,
+        **vars(config.params),
+    }
+
+
+def search_params(state: dict[str, Any]) -> SearchParams:
+    """Give the stored parameters. A model from a GPU is searched on the CPU where there is none."""
+    params = SearchParams(**{name: state[name] for name in SEARCH_PARAM_NAMES})
+    if params.device != "cpu" and why_unusable(params.device):
+        return replace(params, device="cpu")
+    return params
+
+
+def restored(empty: Snapshot, rows: Any, state: dict[str, Any]) -> Snapshot:
+    """Fill an empty snapshot with the checked rows of a state, under their stored ids."""
+    ids = checked_ids(state["ids"], "ids")
+    next_id = int(state["next_id"])
+    if (
+        not np.array_equal(ids, state["ids"])
+        or len(ids) != rows.shape[0]
+        or ids.min(initial=0) < 0
+        or ids.max(initial=-1) >= next_id
+    ):
+        raise ValueError("The stored ids do not fit the stored rows.")
+    if empty.config.is_precomputed and next_id != rows.shape[1]:
+        raise ValueError("The stored ids do not fit the stored distances.")
+    empty.config.space.category_texts.update(state["spellings"])
+    if state["segments"] is None:
+        snapshot = empty.added(rows, ids)
+    else:
+        snapshot = empty.restored(rows, ids, state["segments"])
+    return replace(snapshot, next_id=next_id)

@@ -4,6 +4,7 @@ A query that may find many rows is searched without its filter, for enough rows 
 likely allowed (post-filtering). The rows of any other query are measured one by one.
 """
 
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -11,12 +12,21 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from nearkin._utils.arrays import Floats, Ids, Positions
-from nearkin._utils.threads import blocks
+from nearkin._utils.arrays import Floats, Ids, Positions, read_only
+from nearkin._utils.threads import blocks, run_each
+from nearkin.algorithms.base import SearchRequest, SearchResult
 from nearkin.algorithms.batches import BATCH_RESULTS
+from nearkin.algorithms.brute.dtw_scan import measure_series_candidates
+from nearkin.algorithms.candidates import measure_candidates
 from nearkin.algorithms.collector import NO_ROW
+from nearkin.algorithms.sparse_rows import CSRRows, measure_sparse_candidates
+from nearkin.index.core.duplicates import concatenated_ranges
 from nearkin.index.core.frozen import FrozenIndex
-from nearkin.index.core.snapshot import MAX_MASK_RATIO
+from nearkin.index.core.snapshot import MAX_MASK_RATIO, Snapshot
+from nearkin.index.search.nearest import nearest
+from nearkin.metrics.custom import FunctionSpace, PrecomputedSpace
+from nearkin.metrics.dtw import DTWSpace
+from nearkin.metrics.space import CorrelationSpace
 
 # Few values of k, since an approximate search calibrates each.
 _SIZES = np.array([2**power * factor for power in range(3, 30) for factor in (2, 3)])
@@ -153,6 +163,64 @@ def nearest_each(
     for block in blocks(len(few), max(1, BATCH_RESULTS // int(counts[few].max(initial=1)))):
         ids = np.concatenate(list(map(filters.ids_of, few[block].tolist())))
         starts = np.append(0, np.cumsum(counts[few[block]]))
-        found = index.nearest_listed(queries[few[block]], k, starts, ids)
+        found = nearest_listed(index._snapshot, queries[few[block]], k, starts, ids)
         result[0][few[block]], result[1][few[block]] = found
     return result
+
+
+_BLOCK_VALUES = 1 << 19
+_MAX_BLOCK_PAIRS = 1 << 14
+
+
+def _blocks_of_like_counts(counts: Ids, max_pairs: int) -> Iterator[Positions]:
+    """Split the queries that have candidates, so that padding their lists wastes little."""
+    order = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
+    start = 0
+    while start < len(order):
+        size = max(1, max_pairs // int(counts[order[start]]))
+        yield order[start : start + size]
+        start += size
+
+
+def nearest_listed(
+    snapshot: Snapshot, queries: Any, k: int, starts: Ids, ids: Ids
+) -> tuple[Floats, Ids]:
+    """Give each query's k nearest among its run of ascending live ids, padded with `NO_ROW`."""
+    config = snapshot.config
+    space = config.space
+    counts = np.diff(starts)
+    result = SearchResult.empty(len(counts), k)
+    result.distances.fill(np.inf)
+    result.rows.fill(NO_ROW)
+    if isinstance(space, FunctionSpace | PrecomputedSpace):  # No kernel measures these on rows.
+        for query in np.flatnonzero(counts).tolist():
+            own = snapshot.restricted(ids[starts[query] : starts[query + 1]])
+            found = np.s_[query : query + 1, : min(k, own.n_rows)]
+            result.distances[found], result.rows[found] = nearest(
+                own, queries[found[0]], min(k, own.n_rows)
+            )
+        return result.distances, result.rows
+
+    def measure(block: Positions) -> None:
+        listed = ids[concatenated_ranges(starts[block], counts[block])]
+        distinct, positions = np.unique(listed, return_inverse=True)
+        candidates = np.full((len(block), counts[block[0]]), NO_ROW)
+        candidates[np.arange(candidates.shape[1]) < counts[block, None]] = positions
+        rows, own = snapshot.rows_of(distinct), queries[block]
+        collector = SearchRequest(k, id_map=read_only(distinct)).collector(len(block))
+        if isinstance(space, CorrelationSpace):
+            rows, own = space.prepare(rows), space.prepare(own)
+        if config.is_sparse:
+            measure_sparse_candidates(
+                space.metric, CSRRows.of(rows), CSRRows.of(own), candidates, collector
+            )
+        elif isinstance(space, DTWSpace):
+            measure_series_candidates(space.window, rows, own, candidates, collector)
+        else:
+            measure_candidates(space.metric, rows, own, candidates, collector)
+        result.put(block, collector)
+
+    max_pairs = _MAX_BLOCK_PAIRS if config.is_sparse else _BLOCK_VALUES // config.n_features
+    parts = _blocks_of_like_counts(counts, min(max_pairs, _MAX_BLOCK_PAIRS, _BLOCK_VALUES // k))
+    run_each(measure, list(parts), config.params.n_jobs)
+    return result.distances, result.rows

@@ -13,7 +13,7 @@ from nearkin.index.core.duplicates import concatenated_ranges
 from nearkin.index.core.frozen import FrozenIndex
 from nearkin.index.filters.per_query import QueryFilters, nearest_each
 from nearkin.index.filters.shared import Filter
-from nearkin.index.tags import Tags
+from nearkin.index.labels import Tags
 
 _MIN_SHARING_QUERIES = 16
 _MAX_LISTED_PAIRS = 1024  # Of a tag's rows and its queries; more are worth a filter.

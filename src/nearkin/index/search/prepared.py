@@ -21,8 +21,7 @@ from nearkin.algorithms.sparse_rows import CSRRows, canonicalize, empty_csr
 from nearkin.index.core.duplicates import NO_DUPLICATES, DuplicateGroups, add_members, mark_groups
 from nearkin.index.core.snapshot import Snapshot
 from nearkin.index.search.nearest import nearest
-from nearkin.index.search.radius import SoloSearch, within
-from nearkin.index.search.ragged import RadiusResult
+from nearkin.index.search.radius import RadiusResult, SoloSearch, within
 from nearkin.index.search.ties import Neighborhoods, rank_distances
 from nearkin.metrics.base import Queries
 from nearkin.simd.chain import MAX_CHAINS, Chain, ParallelChains

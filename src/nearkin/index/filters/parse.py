@@ -10,11 +10,10 @@ from scipy import sparse
 
 from nearkin._utils.arrays import Floats, Ids
 from nearkin._utils.progress import as_job, job
-from nearkin.index.contents import Contents
 from nearkin.index.filters.per_query import QueryFilters
 from nearkin.index.filters.plan import Plan, plan_for_matrix, plan_for_tags
 from nearkin.index.filters.shared import Filter
-from nearkin.index.own_ids import Keys, checked_keys, is_one_key
+from nearkin.index.labels import Contents, Keys, checked_keys, is_one_key
 from nearkin.index.validation import check_count, checked_radii
 
 Arrays = NDArray[np.object_]  # An array for each query.
