@@ -11,6 +11,7 @@ from sklearn.utils import Tags
 
 from nearkin._utils.arrays import Floats
 from nearkin._utils.messages import for_caller, option
+from nearkin._utils.validation import check_count
 from nearkin.algorithms.config import SearchParams, check_search_params
 from nearkin.auto.ensemble import PlainModel
 from nearkin.auto.output import Ensemble
@@ -19,7 +20,6 @@ from nearkin.auto.tuning.selection import FixedParams
 from nearkin.auto.tuning.tuner import Tuner, TuningTargets
 from nearkin.auto.updates.edits import add_rows, remove_rows
 from nearkin.estimators.neighbors.base import check_optional_count, edit_lock
-from nearkin.index.validation import check_count
 from nearkin.metrics import make_space
 from nearkin.metrics.space import NormSpace
 from nearkin.predict.predict import check_predict_params

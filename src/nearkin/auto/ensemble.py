@@ -15,7 +15,7 @@ from nearkin.auto.tuning.cases import FAMILIAR
 from nearkin.estimators.neighbors.base import training_set_of
 from nearkin.estimators.neighbors.classifiers import KNeighborsClassifier
 from nearkin.estimators.neighbors.regressors import KNeighborsRegressor
-from nearkin.index.search.ties import LeaveOneOutIds
+from nearkin.index import LeaveOneOutIds
 from nearkin.predict.predict import PredictParams
 from nearkin.predict.shared_search import SharedSearch
 from nearkin.predict.training_set import TrainingSet

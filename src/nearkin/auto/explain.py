@@ -24,7 +24,7 @@ from nearkin.explain.attribution import contributions, scaled_to, shared_columns
 from nearkin.explain.explanation import Explanation, build_explanation
 from nearkin.explain.neighbor_weights import NeighborWeights, neighbor_weights
 from nearkin.explain.novelty import FAR_OUT, remoteness_at
-from nearkin.index.index import Index
+from nearkin.index import Index
 from nearkin.metrics import make_space
 from nearkin.tables.encodings import TfidfEncoding
 from nearkin.tables.schema import Features, Schema

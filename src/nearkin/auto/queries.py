@@ -11,6 +11,7 @@ from sklearn.utils import Tags
 
 from nearkin._utils.arrays import Positions
 from nearkin._utils.progress import as_job
+from nearkin._utils.validation import check_count
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.auto.allowed import Allowed, nearest_rows
 from nearkin.auto.attributes import AutoAttributes
@@ -18,7 +19,6 @@ from nearkin.auto.cross_fitting import CrossFitted
 from nearkin.auto.explain import explain_ensemble, far_out
 from nearkin.auto.output import Ensemble, Queries
 from nearkin.explain.explanation import Explanations
-from nearkin.index.validation import check_count
 from nearkin.tables.schema import as_rows
 
 # The positions of some queries of a call, the ensemble that answers them, and those queries.

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats
 from nearkin._utils.progress import as_job
+from nearkin._utils.validation import check_count
 from nearkin.diagnostics.sample import MAX_QUERIES, Sample
-from nearkin.index.validation import check_count
 from nearkin.storage.objects import stored
 
 Counts = NDArray[np.int64]

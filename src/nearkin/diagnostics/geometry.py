@@ -9,11 +9,11 @@ from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.hashes import content_hashes
 from nearkin._utils.progress import as_job
 from nearkin._utils.threads import blocks
+from nearkin._utils.validation import check_count
 from nearkin.algorithms.collector import MAX_SORTED_LIST
 from nearkin.diagnostics.sample import MAX_QUERIES, Sample
 from nearkin.estimators.neighbors.unsupervised import NearestNeighbors
-from nearkin.index.index import Index
-from nearkin.index.validation import check_count
+from nearkin.index import Index
 from nearkin.metrics import require_distance
 from nearkin.storage.objects import stored
 

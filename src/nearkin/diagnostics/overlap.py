@@ -9,8 +9,8 @@ from scipy import sparse
 
 from nearkin._utils.arrays import Floats
 from nearkin._utils.progress import as_job
+from nearkin._utils.validation import check_count
 from nearkin.diagnostics.sample import Sample
-from nearkin.index.validation import check_count
 from nearkin.storage.objects import stored
 
 _MAX_PREDICTED_ROWS = 10_000

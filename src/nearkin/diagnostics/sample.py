@@ -12,8 +12,7 @@ from nearkin._utils.hashes import content_hashes
 from nearkin._utils.threads import blocks
 from nearkin.algorithms.config import SearchParams
 from nearkin.estimators.probabilities import rows_at_once
-from nearkin.index.core.frozen import FrozenIndex
-from nearkin.index.validation import checked_queries
+from nearkin.index import FrozenIndex, checked_queries
 from nearkin.metrics import make_space
 from nearkin.predict.classes import encode_labels
 from nearkin.predict.predict import PredictParams

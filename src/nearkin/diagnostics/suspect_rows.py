@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.progress import as_job, tracked
+from nearkin._utils.validation import check_count
 from nearkin.algorithms.config import SearchParams
 from nearkin.diagnostics.sample import Sample
 from nearkin.estimators.neighbors.outliers import LocalOutlierFactor
-from nearkin.index.core.frozen import FrozenIndex
-from nearkin.index.validation import check_count
+from nearkin.index import FrozenIndex
 from nearkin.storage.objects import stored
 
 MIN_SUSPECT_Z_SCORE = 4.0

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import Floats, Positions
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.distributed.shard import Entries, Nearest, Within
-from nearkin.index.search.ties import Neighborhoods
+from nearkin.index import Neighborhoods
 from nearkin.predict.classes import NO_CLASS_WEIGHTS, ClassWeights
 from nearkin.predict.neighbor_targets import NO_GROUPS
 from nearkin.predict.neighbors import NeighborBatch

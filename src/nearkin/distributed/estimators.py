@@ -14,6 +14,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 
 from nearkin._utils.arrays import Floats
+from nearkin._utils.validation import check_count
 from nearkin.distributed.batches import (
     Output,
     block_losses,
@@ -32,7 +33,6 @@ from nearkin.distributed.index import ShardedIndex, checked_shard_params
 from nearkin.distributed.runners import Runner, runner_for
 from nearkin.distributed.shard import Nearest, Shard
 from nearkin.estimators.docstrings import documented
-from nearkin.index.validation import check_count
 from nearkin.predict.averages import AVERAGES
 from nearkin.predict.classes import (
     ClassWeights,

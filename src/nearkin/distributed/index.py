@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from dask import delayed
 
-from nearkin._utils.validation import check_n_features
+from nearkin._utils.validation import check_count, check_n_features
 from nearkin.algorithms.config import SearchParams, check_search_params
 from nearkin.distributed.blocks import as_array, block_tasks, column_names, joined
 from nearkin.distributed.runners import Runner, runner_for
 from nearkin.distributed.shard import Replica, Shard, ShardParams, merged
-from nearkin.index.validation import check_count
 from nearkin.metrics import make_space
 
 # Shards would each estimate their own, and so measure differently.

@@ -10,9 +10,7 @@ from nearkin._utils.arrays import Floats, Ids, Positions
 from nearkin.algorithms.base import merge_nearest
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.algorithms.config import SearchParams
-from nearkin.index.core.duplicates import concatenated_ranges
-from nearkin.index.core.frozen import FrozenIndex
-from nearkin.index.search.ties import has_open_tie
+from nearkin.index import FrozenIndex, concatenated_ranges, has_open_tie
 from nearkin.predict.neighbors import NeighborBatch
 from nearkin.predict.targets import as_sample_weight
 from nearkin.predict.training_set import TrainingSet

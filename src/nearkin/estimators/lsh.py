@@ -18,7 +18,7 @@ from nearkin._utils.arrays import Floats
 from nearkin._utils.hashes import content_hashes
 from nearkin._utils.progress import as_job
 from nearkin._utils.threads import blocks, map_each, run_each
-from nearkin._utils.validation import check_n_features
+from nearkin._utils.validation import check_count, check_n_features
 from nearkin.algorithms.base import as_float64, checked_build_params
 from nearkin.algorithms.config import check_algorithm, check_approximate_width
 from nearkin.algorithms.lsh.families import HashFamily
@@ -27,7 +27,7 @@ from nearkin.estimators.docstrings import documented
 from nearkin.estimators.probabilities import predict_or_abstain
 from nearkin.explain.explanation import Explanations, build_explanation
 from nearkin.explain.neighbor_weights import NeighborWeights
-from nearkin.index.validation import check_count, checked_queries
+from nearkin.index import checked_queries
 from nearkin.metrics import make_space
 from nearkin.predict.averages import AVERAGES, average
 from nearkin.predict.classes import encode_labels

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
 from nearkin._utils.arrays import Floats, Ids, read_only
+from nearkin._utils.validation import check_count
 from nearkin.algorithms.config import SearchParams
 from nearkin.estimators.density.kernel_sums import (
     KernelSums,
@@ -16,10 +17,7 @@ from nearkin.estimators.density.kernel_sums import (
     checked_bandwidth,
 )
 from nearkin.estimators.docstrings import documented
-from nearkin.index.core.frozen import FrozenIndex
-from nearkin.index.index import freeze, unfreeze
-from nearkin.index.search.sums import RadiusSums
-from nearkin.index.validation import check_count, checked_radii
+from nearkin.index import FrozenIndex, RadiusSums, checked_radii, freeze, unfreeze
 from nearkin.metrics import METRIC_NAMES, is_distance
 from nearkin.predict.targets import as_sample_weight
 from nearkin.storage.objects import stored

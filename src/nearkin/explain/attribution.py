@@ -7,7 +7,7 @@ from scipy import sparse
 
 from nearkin._utils.arrays import Floats
 from nearkin.explain.neighbor_weights import NeighborWeights
-from nearkin.index.core.frozen import FrozenIndex
+from nearkin.index import FrozenIndex
 from nearkin.metrics.series import padded_to
 from nearkin.metrics.space import Space
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from nearkin._utils.arrays import Floats, Ids
 from nearkin.algorithms.collector import NO_ROW
-from nearkin.index.core.frozen import FrozenIndex
+from nearkin.index import FrozenIndex
 from nearkin.predict.neighbors import NeighborBatch
 from nearkin.predict.predict import PredictParams, weigh
 from nearkin.predict.training_set import TrainingSet

@@ -7,7 +7,7 @@ import numpy as np
 
 from nearkin._utils.arrays import Floats
 from nearkin._utils.hashes import content_hashes
-from nearkin.index.core.frozen import FrozenIndex
+from nearkin.index import FrozenIndex
 
 # A query is far out if its remoteness is above this.
 FAR_OUT = 0.99

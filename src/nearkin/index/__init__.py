@@ -1,1 +1,33 @@
-"""The index: validation, ids, edits, duplicate rows and ties, around any algorithm."""
+"""The index: validation, ids, edits, filters, duplicate rows and ties, around any algorithm.
+
+Other packages import from this module, and never from the modules inside it.
+"""
+
+from nearkin.index.core.duplicates import concatenated_ranges
+from nearkin.index.core.frozen import FrozenIndex
+from nearkin.index.index import Index, freeze, unfreeze
+from nearkin.index.labels import IdTable
+from nearkin.index.search.prepared import PreparedPool
+from nearkin.index.search.radius import RadiusResult, Ragged
+from nearkin.index.search.sums import RadiusSums
+from nearkin.index.search.ties import LeaveOneOutIds, Neighborhoods, has_open_tie
+from nearkin.index.validation import as_series_matrix, checked_queries, checked_radii
+
+__all__ = [
+    "FrozenIndex",
+    "IdTable",
+    "Index",
+    "LeaveOneOutIds",
+    "Neighborhoods",
+    "PreparedPool",
+    "RadiusResult",
+    "RadiusSums",
+    "Ragged",
+    "as_series_matrix",
+    "checked_queries",
+    "checked_radii",
+    "concatenated_ranges",
+    "freeze",
+    "has_open_tie",
+    "unfreeze",
+]

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from nearkin._utils.arrays import Ids, read_only
 from nearkin._utils.threads import ProcessLock
+from nearkin._utils.validation import check_count
 from nearkin.algorithms.config import SearchParams
 from nearkin.algorithms.recall.calibration import recall_by_query
 from nearkin.index.core.frozen import FrozenIndex
@@ -26,7 +27,6 @@ from nearkin.index.labels import (
 from nearkin.index.validation import (
     as_matrix,
     as_series_matrix,
-    check_count,
     checked_column_names,
     column_names,
     select_columns,

@@ -270,16 +270,6 @@ def like_stored(rows: Any, dtype: np.dtype[Any]) -> Any:
     return converted if np.array_equal(converted, rows, equal_nan=True) else rows
 
 
-def check_count(value: object, name: str) -> int:
-    """Refuse anything but a whole number from 1 up."""
-    if type(value) is not int and (not isinstance(value, Integral) or isinstance(value, bool)):
-        raise TypeError(f"{name} must be an integer; got {value!r}.")
-    count = int(value)
-    if count < 1:
-        raise ValueError(f"{name} must be at least 1; got {value}.")
-    return count
-
-
 def checked_radii(radius: ArrayLike, n_queries: int, is_distance: bool) -> NDArray[np.float64]:
     """Give a radius for each query, from one for all or one for each."""
     if type(radius) is float and radius >= 0:

@@ -10,7 +10,7 @@ import numpy as np
 from nearkin._utils.arrays import Floats, Ids, Positions
 from nearkin._utils.messages import option
 from nearkin._utils.threads import blocks
-from nearkin.index.index import Index
+from nearkin.index import Index
 from nearkin.joining.distances import Distance, Points, without_gaps
 from nearkin.joining.places import NumberReader
 from nearkin.joining.request import JoinRequest

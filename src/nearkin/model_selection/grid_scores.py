@@ -21,7 +21,7 @@ from nearkin._utils.threads import balanced_blocks, run_each
 from nearkin.estimators.neighbors.base import training_set_of
 from nearkin.estimators.neighbors.predictors import NeighborsPredictor
 from nearkin.estimators.probabilities import predict_or_abstain
-from nearkin.index.search.ties import Neighborhoods
+from nearkin.index import Neighborhoods
 from nearkin.model_selection.splits.cv_splits import Split
 from nearkin.predict.classes import encode_labels
 from nearkin.predict.predict import PredictParams

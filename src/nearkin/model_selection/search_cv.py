@@ -15,6 +15,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from nearkin._utils.progress import as_job
+from nearkin._utils.validation import check_count
 from nearkin.algorithms.config import SearchParams
 from nearkin.estimators.docstrings import documented
 from nearkin.estimators.neighbors.classifiers import KNeighborsClassifier
@@ -24,7 +25,6 @@ from nearkin.estimators.probabilities import predict_or_abstain
 from nearkin.estimators.protocols import TrainingData, training_data_of
 from nearkin.estimators.trees import BinaryTree
 from nearkin.explain.explanation import Explanations
-from nearkin.index.validation import check_count
 from nearkin.metrics import allows_nan, is_distance
 from nearkin.model_selection.grid_scores import (
     FitData,

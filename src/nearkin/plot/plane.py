@@ -25,8 +25,7 @@ from nearkin.diagnostics.sample import Sample
 from nearkin.estimators.neighbors.classifiers import KNeighborsClassifier
 from nearkin.estimators.neighbors.regressors import KNeighborsRegressor
 from nearkin.estimators.protocols import training_data_of
-from nearkin.index.index import Index
-from nearkin.index.validation import checked_queries
+from nearkin.index import Index, checked_queries
 from nearkin.metrics import make_space
 from nearkin.plot.style import (
     BLUE,

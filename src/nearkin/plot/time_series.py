@@ -9,7 +9,7 @@ from matplotlib.collections import LineCollection
 
 from nearkin.estimators.neighbors.base import training_set_of
 from nearkin.estimators.neighbors.predictors import NeighborsPredictor
-from nearkin.index.validation import as_series_matrix
+from nearkin.index import as_series_matrix
 from nearkin.metrics.dtw import DTWSpace
 from nearkin.metrics.series import without_padding
 from nearkin.metrics.warping import warping_path

@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.messages import option
 from nearkin._utils.threads import balanced_blocks, run_each
-from nearkin.index.core.frozen import FrozenIndex
-from nearkin.index.search.ties import Neighborhoods
+from nearkin.index import FrozenIndex, Neighborhoods
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import absolute, filled, maximum
 from nearkin.simd.loads import aligned_zeros, load, round_up, store

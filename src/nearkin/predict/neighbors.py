@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from nearkin._utils.arrays import Floats
-from nearkin.index.core.frozen import FrozenIndex
-from nearkin.index.search.ties import Neighborhoods
+from nearkin.index import FrozenIndex, Neighborhoods
 from nearkin.predict.classes import ClassWeights
 from nearkin.predict.local_linear import LocalPoints, local_points
 from nearkin.predict.neighbor_targets import GroupTotals

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Ids
-from nearkin.index.search.ties import LeaveOneOutIds, Neighborhoods
+from nearkin.index import LeaveOneOutIds, Neighborhoods
 from nearkin.predict.classes import ClassWeights
 from nearkin.predict.neighbor_targets import NeighborTargets
 from nearkin.predict.neighbors import NeighborBatch

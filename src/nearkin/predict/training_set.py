@@ -10,11 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Ids, Positions
-from nearkin.index.core.frozen import FrozenIndex
-from nearkin.index.index import freeze, unfreeze
-from nearkin.index.labels import IdTable
-from nearkin.index.search.prepared import PreparedPool
-from nearkin.index.search.ties import LeaveOneOutIds, Neighborhoods
+from nearkin.index import (
+    FrozenIndex,
+    IdTable,
+    LeaveOneOutIds,
+    Neighborhoods,
+    PreparedPool,
+    freeze,
+    unfreeze,
+)
 from nearkin.predict.classes import (
     NO_CLASS_WEIGHTS,
     Classes,

@@ -14,7 +14,7 @@ from nearkin._utils.arrays import Floats
 from nearkin._utils.messages import for_caller, option
 from nearkin._utils.threads import blocks
 from nearkin.algorithms.batches import BATCH_RESULTS
-from nearkin.index.search.ties import Neighborhoods
+from nearkin.index import Neighborhoods
 from nearkin.metrics import is_distance
 from nearkin.simd.compiler import inlined, kernel
 

@@ -18,8 +18,7 @@ from nearkin.auto.metric.network import NetworkEmbedding
 from nearkin.auto.tuning.folds import CVPlan, Fold, TuningData
 from nearkin.estimators.neighbors.editing import condense, edit
 from nearkin.estimators.probabilities import rows_at_once
-from nearkin.index.core.frozen import FrozenIndex
-from nearkin.index.search.ties import LeaveOneOutIds
+from nearkin.index import FrozenIndex, LeaveOneOutIds
 from nearkin.predict.predict import PredictParams
 from nearkin.predict.training_set import TrainingSet
 from nearkin.predict.weights import Weighting

@@ -42,7 +42,7 @@ from nearkin.auto.uncertainty.conformal import (
 from nearkin.auto.uncertainty.intervals import UNBOUNDED, Bounds, find_bounds, fit_slopes
 from nearkin.auto.updates.edits import drop_rejected_rows, with_time_coordinate
 from nearkin.auto.updates.raw_rows import RawRows
-from nearkin.index.index import Index
+from nearkin.index import Index
 from nearkin.model_selection.splits.cv_splits import group_numbers, time_numbers
 from nearkin.model_selection.splits.structure import Structure
 from nearkin.tables.conversion import as_column

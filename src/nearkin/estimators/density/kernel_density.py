@@ -12,9 +12,9 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from nearkin._utils.arrays import Floats
+from nearkin._utils.validation import check_count
 from nearkin.estimators.density.kernel_sums import check_kernel, check_tolerances, checked_bandwidth
 from nearkin.estimators.trees import BallTree, KDTree
-from nearkin.index.validation import check_count
 from nearkin.storage.objects import stored
 
 _TREES = {"auto": KDTree, "kd_tree": KDTree, "ball_tree": BallTree}

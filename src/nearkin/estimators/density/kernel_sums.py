@@ -8,8 +8,7 @@ import numpy as np
 
 from nearkin._utils.arrays import MAX_VALUE, Floats
 from nearkin.algorithms.sums.profiles import SHAPES, Profile
-from nearkin.index.core.frozen import FrozenIndex
-from nearkin.index.search.sums import RadiusSums
+from nearkin.index import FrozenIndex, RadiusSums
 from nearkin.metrics.base import FLOAT64
 
 # The profile of each kernel that has no edge is exp(-u ** power / power).

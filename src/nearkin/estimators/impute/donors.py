@@ -20,8 +20,7 @@ from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.progress import report
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.algorithms.config import SearchParams
-from nearkin.index.core.frozen import FrozenIndex
-from nearkin.index.search.ties import Neighborhoods
+from nearkin.index import FrozenIndex, Neighborhoods
 from nearkin.predict.predict import PredictParams, predict, predict_values
 from nearkin.predict.training_set import TrainingSet
 from nearkin.predict.weights import Weighting

@@ -16,10 +16,9 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from nearkin._utils.arrays import Floats
 from nearkin._utils.messages import for_caller, option
-from nearkin._utils.validation import check_n_features
+from nearkin._utils.validation import check_count, check_n_features
 from nearkin.estimators.impute.donors import Donors
 from nearkin.estimators.impute.table_donors import TableDonors
-from nearkin.index.validation import check_count
 from nearkin.predict.weights import Weighting
 from nearkin.storage.objects import stored
 from nearkin.tables.containers import with_cells

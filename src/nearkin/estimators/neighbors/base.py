@@ -23,11 +23,10 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import validate_data
 
 from nearkin._utils.arrays import Floats, Ids
+from nearkin._utils.validation import check_count
 from nearkin.algorithms.config import SearchParams, search_params_of
 from nearkin.estimators.trees import BinaryTree, rows_and_metric
-from nearkin.index.core.frozen import FrozenIndex
-from nearkin.index.search.ties import LeaveOneOutIds
-from nearkin.index.validation import check_count
+from nearkin.index import FrozenIndex, LeaveOneOutIds
 from nearkin.metrics import allows_nan
 from nearkin.predict.online import OnlineBuffer
 from nearkin.predict.targets import as_sample_weight

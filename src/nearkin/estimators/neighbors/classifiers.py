@@ -21,7 +21,7 @@ from nearkin.estimators.neighbors.mixins import KNeighborsMixin, RadiusNeighbors
 from nearkin.estimators.neighbors.predictors import NeighborsPredictor, checked_radius
 from nearkin.estimators.probabilities import predict_or_abstain, probability_blocks
 from nearkin.estimators.protocols import Predictor
-from nearkin.index.core.frozen import FrozenIndex
+from nearkin.index import FrozenIndex
 from nearkin.predict.predict import (
     CLASSIFIER_AGGREGATES,
     PredictParams,

@@ -10,8 +10,7 @@ from nearkin._utils.hashes import content_hashes
 from nearkin._utils.progress import as_job
 from nearkin.algorithms.config import SearchParams
 from nearkin.estimators.neighbors.classifiers import KNeighborsClassifier
-from nearkin.index.core.frozen import FrozenIndex
-from nearkin.index.index import Index
+from nearkin.index import FrozenIndex, Index
 from nearkin.metrics import require_distance
 from nearkin.predict.classes import encode_labels
 from nearkin.predict.targets import as_label_targets, single_output

@@ -9,9 +9,7 @@ from sklearn import get_config
 
 from nearkin._utils.arrays import Floats, Ids
 from nearkin.estimators.neighbors.base import NeighborsBase, check_optional_count, checked_k
-from nearkin.index.core.frozen import FrozenIndex
-from nearkin.index.search.radius import RadiusResult, Ragged
-from nearkin.index.validation import checked_radii
+from nearkin.index import FrozenIndex, RadiusResult, Ragged, checked_radii
 from nearkin.metrics import is_distance
 from nearkin.predict.training_set import TrainingSet
 

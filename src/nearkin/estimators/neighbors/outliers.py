@@ -21,7 +21,7 @@ from nearkin.estimators.neighbors.base import (
     checked_k,
 )
 from nearkin.estimators.neighbors.mixins import KNeighborsMixin
-from nearkin.index.core.frozen import FrozenIndex
+from nearkin.index import FrozenIndex
 from nearkin.metrics import require_distance
 from nearkin.metrics.base import MAX_FLOAT
 from nearkin.predict.training_set import TrainingSet

@@ -21,7 +21,7 @@ from nearkin.explain.attribution import column_details
 from nearkin.explain.explanation import Explanations, build_explanation
 from nearkin.explain.neighbor_weights import neighbor_weights
 from nearkin.explain.novelty import FAR_OUT, remoteness
-from nearkin.index.validation import checked_radii
+from nearkin.index import checked_radii
 from nearkin.metrics import is_distance
 from nearkin.predict.classes import check_weighted_labels
 from nearkin.predict.local_linear import check_has_coordinates, check_ridge

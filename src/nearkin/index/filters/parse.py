@@ -10,11 +10,12 @@ from scipy import sparse
 
 from nearkin._utils.arrays import Floats, Ids
 from nearkin._utils.progress import as_job, job
+from nearkin._utils.validation import check_count
 from nearkin.index.filters.per_query import QueryFilters
 from nearkin.index.filters.plan import Plan, plan_for_matrix, plan_for_tags
 from nearkin.index.filters.shared import Filter
 from nearkin.index.labels import Contents, Keys, checked_keys, is_one_key
-from nearkin.index.validation import check_count, checked_radii
+from nearkin.index.validation import checked_radii
 
 Arrays = NDArray[np.object_]  # An array for each query.
 # From the user's own ids to the ids of some contents.
