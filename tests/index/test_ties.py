@@ -31,7 +31,7 @@ def leave_one_out_ids(index, queries):
 def entry_ids(index, entry):
     if entry >= 0:
         return [entry]
-    groups = index.groups
+    groups = index.duplicate_sets
     if groups is None or ~entry == len(groups.representatives):  # The group of all rows.
         return index.ids().tolist()
     return groups.members[groups.starts[~entry] : groups.starts[~entry + 1]].tolist()
@@ -121,7 +121,7 @@ def test_a_row_that_is_left_out_is_subtracted_before_its_group(two_groups):
 
 def test_sparse_rows_that_share_no_column_are_one_entry():
     batches = Case("no overlap", leave_one_out=False).search(100)
-    assert all(batch.has_all_rows_group for batch in batches)
+    assert all(batch.has_all_rows_set for batch in batches)
     for batch in batches:
         assert np.count_nonzero(batch.sizes == 120, axis=1).tolist() == [1] * len(batch.counts)
 

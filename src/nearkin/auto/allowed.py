@@ -14,7 +14,7 @@ from nearkin.index.core.frozen import FrozenIndex
 from nearkin.index.filters.parse import resolve_filters
 from nearkin.index.filters.per_query import QueryFilters
 from nearkin.index.filters.plan import Plan, plan_for_matrix
-from nearkin.index.labels import Contents
+from nearkin.index.labels import LabeledIndex
 from nearkin.index.search.ties import LeaveOneOutIds, Neighborhoods, has_open_tie
 from nearkin.predict.neighbors import NeighborBatch
 from nearkin.predict.predict import PredictParams, predict
@@ -36,7 +36,7 @@ class Allowed(NamedTuple):
         """Check the user's `allow`, which takes the forms that `Index.search` does."""
         if allow is None:
             return EVERY_ROW
-        found = resolve_filters(Contents(index), n_queries, allow, None, lambda _, ids: ids)
+        found = resolve_filters(LabeledIndex(index), n_queries, allow, None, lambda _, ids: ids)
         assert found is not None
         if not isinstance(found, Plan):
             return cls(found.ids, None, np.arange(n_queries))

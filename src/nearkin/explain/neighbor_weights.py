@@ -52,7 +52,7 @@ def capped(params: PredictParams, batch: NeighborBatch) -> PredictParams:
 def _ids_of_entry(index: FrozenIndex, entry: int) -> Ids:
     if entry >= 0:
         return np.array([entry])
-    groups = index.groups
+    groups = index.duplicate_sets
     if groups is None or ~entry == len(groups.representatives):  # The group of all rows.
         return index.ids()
     return groups.members[groups.starts[~entry] : groups.starts[~entry + 1]]

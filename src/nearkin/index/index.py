@@ -16,9 +16,9 @@ from nearkin.index.core.frozen import FrozenIndex
 from nearkin.index.filters import parse as requests
 from nearkin.index.filters.shared import Filter
 from nearkin.index.labels import (
-    Contents,
     IdDirectory,
     Keys,
+    LabeledIndex,
     check_no_repeats,
     checked_keys,
     checked_labels,
@@ -114,10 +114,10 @@ class Index:
             device=device,
         )
         frozen = FrozenIndex.build(X, metric, metric_params, params, copy)
-        contents = Contents.of(frozen, *checked_labels(ids, tags, frozen.n_rows))
+        contents = LabeledIndex.of(frozen, *checked_labels(ids, tags, frozen.n_rows))
         self._start(contents, None if frozen.is_precomputed else column_names(X))
 
-    def _start(self, contents: Contents, names: list[str] | None) -> None:
+    def _start(self, contents: LabeledIndex, names: list[str] | None) -> None:
         self._column_names = names
         # An edit replaces this attribute, and a search reads it once, so searches need no lock.
         self._contents = contents
@@ -280,7 +280,7 @@ class Index:
         if not queries.shape[0]:
             raise ValueError("Q has no rows to measure the recall on.")
 
-        def distances(searched: Contents) -> Any:
+        def distances(searched: LabeledIndex) -> Any:
             n_queries = queries.shape[0]
             filters = requests.resolve_filters(searched, n_queries, allow, tags, self._look_up)
             return requests.nearest(searched, queries, k, filters, is_ragged=False)[0]
@@ -330,7 +330,7 @@ class Index:
         matrix, is_one_row = as_matrix(data, frozen.space.row_shape(frozen.n_features))
         return select_columns(matrix, self._column_names), is_one_row
 
-    def _checked_queries(self, contents: Contents, Q: Any) -> tuple[Any, bool]:
+    def _checked_queries(self, contents: LabeledIndex, Q: Any) -> tuple[Any, bool]:
         matrix, is_one_row = self._as_matrix(contents.frozen, Q)
         return contents.frozen.validate(matrix, "Q"), is_one_row
 
@@ -338,7 +338,7 @@ class Index:
         frozen = self._frozen
         return frozen.validate_new_rows(self._as_matrix(frozen, rows)[0], "rows")
 
-    def _look_up(self, contents: Contents, keys: Keys) -> Ids:
+    def _look_up(self, contents: LabeledIndex, keys: Keys) -> Ids:
         """Give the ids inside `contents` for the user's, in their order, refusing unknown ones."""
         if contents.own_ids is not None:
             return self._directory.look_up(contents.own_ids, contents.frozen, keys)
@@ -466,7 +466,7 @@ class Index:
         return self._contents.state() | {"column_names": self._column_names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        contents = Contents.from_state(state)
+        contents = LabeledIndex.from_state(state)
         space = contents.frozen.space
         n_columns = math.prod(space.row_shape(contents.frozen.n_features))
         names = checked_column_names(state["column_names"], n_columns, space.is_series)
@@ -481,5 +481,5 @@ def freeze(index: Index) -> FrozenIndex:
 def unfreeze(frozen: FrozenIndex) -> Index:
     """Give an `Index` that starts with the rows of `frozen`."""
     index = object.__new__(Index)
-    index._start(Contents(frozen), None)
+    index._start(LabeledIndex(frozen), None)
     return index

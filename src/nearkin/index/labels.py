@@ -324,7 +324,7 @@ def checked_labels(ids: Any, tags: Any, n_rows: int) -> tuple[Keys | None, Keys 
 
 
 @dataclass(frozen=True, eq=False)
-class Contents:
+class LabeledIndex:
     """An edit makes new contents. Their methods take the ids of `frozen`, and not the user's."""
 
     frozen: FrozenIndex
@@ -332,7 +332,7 @@ class Contents:
     tags: Tags | None = None
 
     @classmethod
-    def of(cls, frozen: FrozenIndex, keys: Keys | None, tags: Keys | None) -> "Contents":
+    def of(cls, frozen: FrozenIndex, keys: Keys | None, tags: Keys | None) -> "LabeledIndex":
         """Give an index's rows, in the order of their ids, what `checked_labels` gave."""
         return cls(
             frozen,
@@ -354,11 +354,11 @@ class Contents:
         """Give ids as the user knows them."""
         return ids if self.own_ids is None else self.own_ids.keys_of(ids)
 
-    def with_frozen(self, frozen: FrozenIndex) -> "Contents":
+    def with_frozen(self, frozen: FrozenIndex) -> "LabeledIndex":
         """Give the same rows under another search, with no filters built yet."""
         return replace(self, frozen=frozen, tags=self.tags and replace(self.tags, filters={}))
 
-    def added(self, rows: Any, keys: Keys | None, tags: Keys | None) -> "Contents":
+    def added(self, rows: Any, keys: Keys | None, tags: Keys | None) -> "LabeledIndex":
         """Add checked rows. They need ids and tags if the other rows have them."""
         if not self.frozen.n_rows and (keys is not None or tags is not None):
             self._check_given(keys, tags, may_be_first=True)
@@ -370,7 +370,7 @@ class Contents:
             own_ids = own_ids.with_keys(ids, keys)
         if new_tags is not None and tags is not None:
             new_tags = new_tags.added(ids, tags, rows)
-        return Contents(self.frozen.added(rows), own_ids, new_tags)
+        return LabeledIndex(self.frozen.added(rows), own_ids, new_tags)
 
     def _check_given(self, keys: Keys | None, tags: Keys | None, may_be_first: bool) -> None:
         for name, known, given in ("ids", self.own_ids, keys), ("tags", self.tags, tags):
@@ -379,20 +379,20 @@ class Contents:
             if known is None and given is not None and not may_be_first:
                 raise ValueError(f"The index was built without {name}=, so new rows take none.")
 
-    def removed(self, ids: Ids) -> "Contents":
+    def removed(self, ids: Ids) -> "LabeledIndex":
         """Remove ascending ids."""
         frozen = self.frozen.removed(ids)
         own_ids = self.own_ids and self.own_ids.shrunk(frozen.n_rows, frozen.ids)
-        return Contents(frozen, own_ids, self.tags and self.tags.removed(ids, frozen))
+        return LabeledIndex(frozen, own_ids, self.tags and self.tags.removed(ids, frozen))
 
-    def updated(self, ids: Ids, rows: Any) -> "Contents":
+    def updated(self, ids: Ids, rows: Any) -> "LabeledIndex":
         """Replace the rows of ascending ids."""
 
         def update(index: FrozenIndex, positions: Any) -> FrozenIndex:
             return index.removed(ids[positions]).added(read_only(rows[positions]), ids[positions])
 
         frozen = update(self.frozen, slice(None))
-        return Contents(frozen, self.own_ids, self.tags and self.tags.edited(ids, update))
+        return LabeledIndex(frozen, self.own_ids, self.tags and self.tags.edited(ids, update))
 
     def state(self) -> dict[str, Any]:
         """Give what a model file holds, which has nothing of removed rows."""
@@ -402,7 +402,7 @@ class Contents:
         }
 
     @classmethod
-    def from_state(cls, state: dict[str, Any]) -> "Contents":
+    def from_state(cls, state: dict[str, Any]) -> "LabeledIndex":
         """Check what `state` gave."""
         frozen = FrozenIndex.from_state(state)
         return cls.of(frozen, *checked_labels(state["own_ids"], state["tags"], frozen.n_rows))

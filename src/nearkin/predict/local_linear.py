@@ -190,8 +190,8 @@ def local_points(index: FrozenIndex, queries: Any, neighborhoods: Neighborhoods)
     """Fetch the rows of some neighbourhoods, and of the queries that they belong to."""
     check_has_coordinates(index)
     ids = neighborhoods.entries
-    if index.groups:
-        ids = np.where(ids < 0, index.groups.representatives.take(~ids, mode="clip"), ids)
+    if index.duplicate_sets:
+        ids = np.where(ids < 0, index.duplicate_sets.representatives.take(~ids, mode="clip"), ids)
     ids = np.where(neighborhoods.sizes != 0, ids, index.oldest_ids(1))  # Padding takes any row.
     distinct_ids, id_numbers = np.unique(ids, return_inverse=True)
     points = np.ascontiguousarray(index.space.coordinates(index.rows_of(distinct_ids)) + 0.0)

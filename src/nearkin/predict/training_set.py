@@ -231,7 +231,7 @@ class TrainingSet:
         class_weights = self.class_weights
         if left_out is not None:
             class_weights = self._class_weights_without(left_out.ids[neighborhoods.queries])
-        has_all_rows = neighborhoods.has_all_rows_group
+        has_all_rows = neighborhoods.has_all_rows_set
         return NeighborBatch(
             neighborhoods,
             k,
@@ -251,7 +251,7 @@ class TrainingSet:
     @cached_property
     def group_totals(self) -> list[GroupTotals]:
         """For each output, the targets of each group of identical rows."""
-        groups = self.weighted_rows.groups
+        groups = self.weighted_rows.duplicate_sets
         if groups is None:
             return [NO_GROUPS] * self.n_outputs
         sources = (groups, *(classes.labels for classes in self.classes))
@@ -264,7 +264,7 @@ class TrainingSet:
 
     @cached_property
     def _totals_with_all_rows(self) -> list[GroupTotals]:
-        groups = self.weighted_rows.groups
+        groups = self.weighted_rows.duplicate_sets
         ids = self.weighted_rows.ids()
         if groups is None:
             return self._total_by_group(np.array([0, len(ids)], np.int64), ids)

@@ -165,7 +165,7 @@ class Donors:
         self, found: Neighborhoods, is_wanted: Mask, k: int
     ) -> Iterator[tuple[int, Neighborhoods]]:
         """For each column, yield the queries that lack it and found enough donors, with those."""
-        groups = self._index.groups
+        groups = self._index.duplicate_sets
         is_used = np.arange(found.entries.shape[1]) < found.counts[:, None]
         ids = np.where(is_used, found.entries, 0)
         if groups is not None:

@@ -20,7 +20,7 @@ _MIN_ROWS = 2048
 _BLOCK_VALUES = 1 << 18
 
 
-class DuplicateGroups(NamedTuple):
+class DuplicateSets(NamedTuple):
     """Sets of two or more identical rows. A set's *representative* is the lowest of its ids."""
 
     representatives: NDArray[np.int64]  # Ascending.
@@ -31,7 +31,7 @@ class DuplicateGroups(NamedTuple):
     shift: int
 
     @classmethod
-    def of(cls, members: NDArray[np.int64], sizes: NDArray[np.int64]) -> "DuplicateGroups":
+    def of(cls, members: NDArray[np.int64], sizes: NDArray[np.int64]) -> "DuplicateSets":
         """Make groups of consecutive runs of `members`, sorted by representative."""
         firsts = np.cumsum(sizes) - sizes
         order = np.argsort(members[firsts], kind="stable")
@@ -46,18 +46,18 @@ class DuplicateGroups(NamedTuple):
         """Give ids with ``~g`` for the representative of group g, and the size of each entry."""
         entries = np.array(ids, order="C")
         sizes = np.empty(ids.shape, np.int64)
-        _mark_all_groups(self, entries.reshape(-1), sizes.reshape(-1))
+        _mark_all_sets(self, entries.reshape(-1), sizes.reshape(-1))
         return entries, sizes
 
 
 # Its one group is empty, and no row represents it.
-NO_DUPLICATES = DuplicateGroups(
+NO_DUPLICATES = DuplicateSets(
     np.array([-1]), np.zeros(2, np.int64), np.empty(0, np.int64), np.zeros(1, np.int32), 0
 )
 
 
 @inlined
-def group_of(groups: DuplicateGroups, row: int) -> int:
+def set_of(groups: DuplicateSets, row: int) -> int:
     """Find the group that a row represents, or give -1."""
     run = np.uint64(row >> groups.shift)
     if run >= np.uint64(groups.directory.shape[0] - 1):
@@ -71,18 +71,18 @@ def group_of(groups: DuplicateGroups, row: int) -> int:
 
 
 @inlined
-def mark_groups(groups: DuplicateGroups, entries: Ids, sizes: Ids) -> None:
-    """Turn ids into entries in place, as `DuplicateGroups.entries` does, and write their sizes."""
+def mark_sets(groups: DuplicateSets, entries: Ids, sizes: Ids) -> None:
+    """Turn ids into entries in place, as `DuplicateSets.entries` does, and write their sizes."""
     for at in range(entries.shape[0]):
         sizes[at] = entries[at] != NO_ROW
-        group = group_of(groups, entries[at])
+        group = set_of(groups, entries[at])
         if group >= 0:
             entries[at], sizes[at] = ~group, groups.starts[group + 1] - groups.starts[group]
 
 
 @kernel
-def _mark_all_groups(groups: DuplicateGroups, entries: Ids, sizes: Ids) -> None:
-    mark_groups(groups, entries, sizes)
+def _mark_all_sets(groups: DuplicateSets, entries: Ids, sizes: Ids) -> None:
+    mark_sets(groups, entries, sizes)
 
 
 def concatenated_ranges(starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -153,7 +153,7 @@ def find_duplicates(rows: Any, params: BuildParams) -> NDArray[np.intp] | None:
 def add_members(
     distances: NDArray[np.float64],
     rows: NDArray[np.int64],
-    groups: DuplicateGroups,
+    groups: DuplicateSets,
     collector: Collector,
     n_queries: int,
 ) -> None:
@@ -165,7 +165,7 @@ def add_members(
             distance, row = distances[query, place], rows[query, place]
             if distance > collector.worst_distances[query] or row == NO_ROW:
                 break
-            group = group_of(groups, row)
+            group = set_of(groups, row)
             start, stop = (0, 1) if group < 0 else (groups.starts[group], groups.starts[group + 1])
             for at in range(start, minimum(start + k, stop)):
                 collector.add(query, distance, row if group < 0 else groups.members[at])

@@ -13,7 +13,7 @@ from nearkin.algorithms.base import Step
 from nearkin.algorithms.config import SearchParams, check_search_params, configure
 from nearkin.algorithms.recall.calibration import EXACT_EFFORT
 from nearkin.algorithms.rows import is_on_disk
-from nearkin.index.core.duplicates import DuplicateGroups
+from nearkin.index.core.duplicates import DuplicateSets
 from nearkin.index.core.snapshot import Snapshot, restored, search_params, state_of
 from nearkin.index.search import nearest as query
 from nearkin.index.search.monitored import MonitoredSearches, Monitors
@@ -103,9 +103,9 @@ class FrozenIndex:
         return sum(segment.rows.nbytes for segment in self._snapshot.segments)
 
     @property
-    def groups(self) -> DuplicateGroups | None:
+    def duplicate_sets(self) -> DuplicateSets | None:
         """The groups of identical rows that `Neighborhoods` refer to, if there are any."""
-        return self._snapshot.groups
+        return self._snapshot.duplicate_sets
 
     def metric_params(self) -> dict[str, Any]:
         """Give a copy of the metric's parameters, with those estimated from the first rows."""

@@ -12,7 +12,7 @@ from nearkin.algorithms.base import Algorithm
 from nearkin.algorithms.config import IndexConfig
 from nearkin.algorithms.rows import pick_rows
 from nearkin.algorithms.sorting import counting_sort
-from nearkin.index.core.duplicates import DuplicateGroups, find_duplicates
+from nearkin.index.core.duplicates import DuplicateSets, find_duplicates
 from nearkin.metrics.base import Rows
 
 
@@ -115,12 +115,12 @@ class Segment:
         return read_only(names)
 
     @cached_property
-    def groups(self) -> DuplicateGroups | None:
+    def duplicate_sets(self) -> DuplicateSets | None:
         """The stored rows that have several live ids, if any do."""
         if self.deduplication is None or self._members[1].max() < 2:
             return None
         members, sizes = self._members
-        return DuplicateGroups.of(members[np.repeat(sizes > 1, sizes)], sizes[sizes > 1])
+        return DuplicateSets.of(members[np.repeat(sizes > 1, sizes)], sizes[sizes > 1])
 
     @cached_property
     def n_distinct(self) -> int:

@@ -25,7 +25,7 @@ from nearkin.algorithms.devices import why_unusable
 from nearkin.algorithms.recall.calibration import BASE_EFFORT
 from nearkin.algorithms.rows import keep_columns, stack_rows
 from nearkin.algorithms.sparse_rows import CSRRows
-from nearkin.index.core.duplicates import DuplicateGroups
+from nearkin.index.core.duplicates import DuplicateSets
 from nearkin.index.core.segment import Segment
 from nearkin.index.validation import checked_ids
 from nearkin.metrics.base import Queries, Rows
@@ -49,7 +49,7 @@ class Snapshot:
     segments: tuple[Segment, ...] = ()
     next_id: int = 0
     # A cache of `groups`, with the segments' groups that it came from. Most edits keep it valid.
-    _joined: list[tuple[list[DuplicateGroups], DuplicateGroups]] = field(
+    _joined: list[tuple[list[DuplicateSets], DuplicateSets]] = field(
         default_factory=list, repr=False
     )
 
@@ -64,16 +64,16 @@ class Snapshot:
         return sum(segment.n_distinct for segment in self.segments)
 
     @cached_property
-    def groups(self) -> DuplicateGroups | None:
+    def duplicate_sets(self) -> DuplicateSets | None:
         """The identical rows that `find` reports once."""
-        parts = [segment.groups for segment in self.segments if segment.groups]
+        parts = [segment.duplicate_sets for segment in self.segments if segment.duplicate_sets]
         if len(parts) < 2:
             return parts[0] if parts else None
         for known_parts, joined in self._joined[:]:
             if len(known_parts) == len(parts) and all(map(operator.is_, known_parts, parts)):
                 return joined
         sizes = np.concatenate([np.diff(part.starts) for part in parts])
-        joined = DuplicateGroups.of(np.concatenate([part.members for part in parts]), sizes)
+        joined = DuplicateSets.of(np.concatenate([part.members for part in parts]), sizes)
         self._joined[:] = [(parts, joined)]
         return joined
 

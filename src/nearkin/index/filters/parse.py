@@ -14,15 +14,15 @@ from nearkin._utils.validation import check_count
 from nearkin.index.filters.per_query import QueryFilters
 from nearkin.index.filters.plan import Plan, plan_for_matrix, plan_for_tags
 from nearkin.index.filters.shared import Filter
-from nearkin.index.labels import Contents, Keys, checked_keys, is_one_key
+from nearkin.index.labels import Keys, LabeledIndex, checked_keys, is_one_key
 from nearkin.index.validation import checked_radii
 
 Arrays = NDArray[np.object_]  # An array for each query.
 # From the user's own ids to the ids of some contents.
-LookUp = Callable[[Contents, Keys], Ids]
+LookUp = Callable[[LabeledIndex, Keys], Ids]
 
 
-def _n_columns(contents: Contents) -> tuple[int, str]:
+def _n_columns(contents: LabeledIndex) -> tuple[int, str]:
     """Give the length of a mask, and what its entries stand for."""
     frozen = contents.frozen
     if contents.own_ids is None:
@@ -30,7 +30,7 @@ def _n_columns(contents: Contents) -> tuple[int, str]:
     return frozen.n_rows, f"each of the {frozen.n_rows} rows, in the order of index.ids"
 
 
-def _shared_filter(contents: Contents, allow: Any, look_up: LookUp) -> Filter:
+def _shared_filter(contents: LabeledIndex, allow: Any, look_up: LookUp) -> Filter:
     """Give the filter of a list of ids, or of a mask."""
     frozen = contents.frozen
     values: Any = allow
@@ -66,7 +66,7 @@ def _shared_filter(contents: Contents, allow: Any, look_up: LookUp) -> Filter:
     return contents.filters.get(content, ids)
 
 
-def _in_order_of_ids(contents: Contents, mask: Any) -> Any:
+def _in_order_of_ids(contents: LabeledIndex, mask: Any) -> Any:
     """Match a pandas mask to the rows by label, if its labels are the user's own ids."""
     labels = mask.index
     if contents.own_ids is None or type(labels).__name__ == "RangeIndex" or not labels.is_unique:
@@ -99,7 +99,7 @@ def _is_mask_of_objects(values: NDArray[Any]) -> bool:
     return True
 
 
-def _mask_filter(contents: Contents, mask: NDArray[np.bool_]) -> Filter:
+def _mask_filter(contents: LabeledIndex, mask: NDArray[np.bool_]) -> Filter:
     size, meaning = _n_columns(contents)
     if mask.shape != (size,):
         raise ValueError(f"A mask for allow needs an entry for {meaning}; got shape {mask.shape}.")
@@ -119,7 +119,7 @@ def _is_matrix(allow: Any) -> bool:
     return len(getattr(allow, "shape", ())) == 2
 
 
-def _query_filters(contents: Contents, allow: Any, n_queries: int) -> QueryFilters:
+def _query_filters(contents: LabeledIndex, allow: Any, n_queries: int) -> QueryFilters:
     if sparse.issparse(allow):
         matrix = sparse.csr_array(allow, copy=True)
         matrix.check_format(full_check=True)
@@ -142,7 +142,7 @@ def _query_filters(contents: Contents, allow: Any, n_queries: int) -> QueryFilte
     return QueryFilters(contents.frozen, matrix, contents.live_ids if has_gaps else None)
 
 
-def _tag_codes(contents: Contents, tags: Any, n_queries: int) -> Ids:
+def _tag_codes(contents: LabeledIndex, tags: Any, n_queries: int) -> Ids:
     if contents.tags is None:
         raise ValueError("The index has no tags; build it with tags=, one for each row.")
     codes = contents.tags.codes_of(checked_keys(tags, "tags"))
@@ -154,7 +154,7 @@ def _tag_codes(contents: Contents, tags: Any, n_queries: int) -> Ids:
 
 
 def resolve_filters(
-    contents: Contents, n_queries: int, allow: Any, tags: Any, look_up: LookUp
+    contents: LabeledIndex, n_queries: int, allow: Any, tags: Any, look_up: LookUp
 ) -> Filter | Plan | None:
     """Check `allow` and `tags`. Give the filter that all the queries share, or a plan."""
     if allow is not None and _is_matrix(allow):
@@ -174,7 +174,7 @@ def resolve_filters(
 
 @as_job("Searching")
 def nearest(
-    contents: Contents, queries: Any, k: Any, filters: Filter | Plan | None, is_ragged: bool
+    contents: LabeledIndex, queries: Any, k: Any, filters: Filter | Plan | None, is_ragged: bool
 ) -> tuple[Any, Any]:
     """Give what `Index.search` does for checked queries."""
     k = check_count(k, "k")
@@ -211,7 +211,7 @@ def _split(values: NDArray[Any], sizes: Ids) -> Arrays:
 
 
 def within(
-    contents: Contents, queries: Any, radius: Any, filters: Filter | Plan | None
+    contents: LabeledIndex, queries: Any, radius: Any, filters: Filter | Plan | None
 ) -> tuple[Arrays, Arrays]:
     """Give what `Index.within` does for checked queries."""
     frozen, n_queries = contents.frozen, queries.shape[0]

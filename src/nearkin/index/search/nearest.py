@@ -26,7 +26,7 @@ def nearest(
     distinct = snapshot.find(queries, request)
     if snapshot.config.is_precomputed:
         check_enough_distances(distinct.rows, k)
-    groups = snapshot.groups
+    groups = snapshot.duplicate_sets
     if groups is None:
         return distinct.distances, distinct.rows
 

@@ -18,7 +18,7 @@ from nearkin.algorithms.base import SearchRequest, SearchResult, Step
 from nearkin.algorithms.collector import MAX_SORTED_LIST, Collector, clear_collector
 from nearkin.algorithms.recall.monitor import RecallMonitor
 from nearkin.algorithms.sparse_rows import CSRRows, canonicalize, empty_csr
-from nearkin.index.core.duplicates import NO_DUPLICATES, DuplicateGroups, add_members, mark_groups
+from nearkin.index.core.duplicates import NO_DUPLICATES, DuplicateSets, add_members, mark_sets
 from nearkin.index.core.snapshot import Snapshot
 from nearkin.index.search.nearest import nearest
 from nearkin.index.search.radius import RadiusResult, SoloSearch, within
@@ -142,11 +142,13 @@ class _PreparedSearch:
 def _block_steps(
     snapshot: Snapshot, queries: Queries | CSRRows, expands_groups: bool, collector: Collector
 ) -> list[Step] | None:
-    if not expands_groups or snapshot.groups is None:
+    if not expands_groups or snapshot.duplicate_sets is None:
         return _search_steps(snapshot, queries, collector)
     distinct = SearchRequest(min(collector.k, snapshot.n_distinct)).collector(len(collector.rows))
     steps = _search_steps(snapshot, queries, distinct)
-    expand = partial(add_members, distinct.distances, distinct.rows, snapshot.groups, collector)
+    expand = partial(
+        add_members, distinct.distances, distinct.rows, snapshot.duplicate_sets, collector
+    )
     return None if steps is None else [*steps, expand]
 
 
@@ -337,7 +339,7 @@ def neighborhood_steps(
         np.empty(len(queries)),
     )
     ranked = np.empty((len(queries), k))
-    groups = snapshot.groups or NO_DUPLICATES
+    groups = snapshot.duplicate_sets or NO_DUPLICATES
     completes_ties = snapshot.is_exact and collector.k < snapshot.n_distinct
     step = partial(
         _count_inside, collector, groups, completes_ties, found.sizes, found.counts, ranked
@@ -348,7 +350,7 @@ def neighborhood_steps(
 @kernel
 def _count_inside(
     collector: Collector,
-    groups: DuplicateGroups,
+    groups: DuplicateSets,
     completes_ties: bool,
     sizes: Ids,
     counts: Ids,
@@ -359,7 +361,7 @@ def _count_inside(
     is_open = False
     for query in range(n_queries):
         distances = collector.distances[query, : collector.k]
-        mark_groups(groups, collector.rows[query, : collector.k], sizes[query])
+        mark_sets(groups, collector.rows[query, : collector.k], sizes[query])
         rank_distances(distances, sizes[query, : collector.k], ranked[query])
         kth_distance = ranked[query, ranked.shape[1] - 1]
         count = 0

@@ -15,7 +15,7 @@ from nearkin.algorithms.batches import BATCH_RESULTS, radius_batches
 from nearkin.algorithms.collector import Collector
 from nearkin.algorithms.rows import pick_rows
 from nearkin.algorithms.sorting import bucket_room, sort_found
-from nearkin.index.core.duplicates import NO_DUPLICATES, DuplicateGroups, group_of
+from nearkin.index.core.duplicates import NO_DUPLICATES, DuplicateSets, set_of
 from nearkin.index.core.snapshot import Snapshot
 from nearkin.metrics.base import Queries
 from nearkin.simd.chain import Chain, run_chain_at
@@ -125,7 +125,7 @@ Parts = list[tuple[Positions, Ragged]]
 class _Listing(NamedTuple):
     """How to turn what a search found into a query's result, and room for doing so."""
 
-    groups: DuplicateGroups
+    groups: DuplicateSets
     by_id: bool
     distances: Floats
     ids: Ids
@@ -135,7 +135,7 @@ class _Listing(NamedTuple):
     def of(cls, snapshot: Snapshot, by_id: bool) -> "_Listing":
         room = snapshot.n_rows
         scratch = np.empty(room + 1), np.empty(room + 1, np.int64), bucket_room(room)
-        return cls(snapshot.groups or NO_DUPLICATES, by_id, *scratch)
+        return cls(snapshot.duplicate_sets or NO_DUPLICATES, by_id, *scratch)
 
 
 @inlined
@@ -146,7 +146,7 @@ def _append_sorted(
     groups = listing.groups
     count = 0
     for entry in range(rows.shape[0]):
-        group = group_of(groups, rows[entry])
+        group = set_of(groups, rows[entry])
         start, stop = (0, 1) if group < 0 else (groups.starts[group], groups.starts[group + 1])
         for at in range(start, stop):
             member = rows[entry] if group < 0 else groups.members[at]
@@ -264,9 +264,9 @@ def _in_batches(
     parts = []
     for some, found in radius_batches(snapshot.find, snapshot.n_distinct, queries, request):
         sizes = found.counts
-        if snapshot.groups is not None:
+        if snapshot.duplicate_sets is not None:
             is_found = np.arange(found.rows.shape[1]) < sizes[:, None]
-            sizes = (snapshot.groups.entries(found.rows)[1] * is_found).sum(axis=1)
+            sizes = (snapshot.duplicate_sets.entries(found.rows)[1] * is_found).sum(axis=1)
         part = Ragged.empty(sizes)
         _list_found(found, own_ids[some], listing, part)
         used = slice(part.starts[-1])  # Less the rows that were left out.
@@ -282,13 +282,13 @@ def _check_memory(snapshot: Snapshot, queries: NDArray[Any], radii: NDArray[np.f
     counts = []
     # Without groups, rows are counted whether or not they find a place.
     request = SearchRequest(1, radii[sample].copy())
-    if snapshot.groups is None:
+    if snapshot.duplicate_sets is None:
         counts = [snapshot.find(queries[sample], request).counts]
     else:
         for _, found in radius_batches(
             snapshot.find, snapshot.n_distinct, queries[sample], request
         ):
-            counts.append(snapshot.groups.entries(found.rows)[1].sum(axis=1))
+            counts.append(snapshot.duplicate_sets.entries(found.rows)[1].sum(axis=1))
     expected = int(np.median(np.concatenate(counts))) * len(radii)
     try:
         np.empty((expected, 2))  # Never touched, so this only asks the system.

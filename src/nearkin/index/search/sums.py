@@ -49,7 +49,7 @@ class RadiusSums:
         self._norm = p_norm(space.metric.p) if self._embedding else space.metric
         self._has_tree = type(self._norm) in NORMS
         self._n_jobs = index.params.n_jobs
-        self._counts_distinct_rows = weights is None and index.groups is None
+        self._counts_distinct_rows = weights is None and index.duplicate_sets is None
         # A search finds identical rows once, so their representative gets all their weight.
         totals = np.bincount(index.representatives(), weights, index.next_id)
         self._weights = totals.astype(np.float64)

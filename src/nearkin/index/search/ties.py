@@ -60,7 +60,7 @@ class Neighborhoods(NamedTuple):
     sizes: Counts
     counts: Counts  # The entries in use for each query.
     next_distances: Floats  # The next larger distance, or infinity; only if that was asked for.
-    has_all_rows_group: bool = False  # One more group, after the index's own, holds all its rows.
+    has_all_rows_set: bool = False  # One more group, after the index's own, holds all its rows.
 
     def positions(self) -> Positions:
         """Give `queries` as an array."""
@@ -76,7 +76,7 @@ class Neighborhoods(NamedTuple):
             self.sizes[some],
             self.counts[some],
             self.next_distances[some],
-            self.has_all_rows_group,
+            self.has_all_rows_set,
         )
 
     def nearest(self, k: int) -> "Neighborhoods":
@@ -92,7 +92,7 @@ class Neighborhoods(NamedTuple):
             self.sizes[:, :width].copy(),
             counts,
             np.minimum(next_distances, self.next_distances),
-            self.has_all_rows_group,
+            self.has_all_rows_set,
         )
 
     def row_counts(self) -> Counts:
@@ -135,9 +135,9 @@ def _fill_ranked_distances(distances: Floats, sizes: Counts, ranked: Floats) -> 
 
 
 def _entries_of(snapshot: Snapshot, found: SearchResult) -> _Entries:
-    if snapshot.groups is None:
+    if snapshot.duplicate_sets is None:
         return found.distances, found.rows, (found.rows != NO_ROW).astype(np.int64)
-    return found.distances, *snapshot.groups.entries(found.rows)
+    return found.distances, *snapshot.duplicate_sets.entries(found.rows)
 
 
 def _merged(*parts: _Entries) -> _Entries:
@@ -200,7 +200,9 @@ def _with_no_overlap_rows(
     """Yield the rows that overlap with each query, then the group of all rows less those."""
     radii = np.full(len(positions), np.nextafter(_NO_OVERLAP_DISTANCE, 0))
     request = SearchRequest(EXPECTED_WITHIN, radii)
-    all_rows_group = ~len(snapshot.groups.representatives) if snapshot.groups else ~0
+    all_rows_group = (
+        ~len(snapshot.duplicate_sets.representatives) if snapshot.duplicate_sets else ~0
+    )
     batches = radius_batches(snapshot.find, snapshot.n_distinct, queries[positions], request)
     for some, found in batches:
         own = None if left_out is None else left_out.part(positions[some])
@@ -223,7 +225,7 @@ def _with_no_overlap_rows(
             sizes,
             _count_entries(sizes),
             np.full(len(some), np.inf),
-            has_all_rows_group=True,
+            has_all_rows_set=True,
         )
 
 
@@ -286,7 +288,9 @@ def nearest_neighborhoods(
         if snapshot.config.is_precomputed:
             check_enough_distances(found.rows, needed)
         distances, entries, sizes = _leaving_out(_entries_of(snapshot, found), found.rows, own)
-        ranked = distances if snapshot.groups is None else _ranked_distances(distances, sizes, k)
+        ranked = (
+            distances if snapshot.duplicate_sets is None else _ranked_distances(distances, sizes, k)
+        )
         kth_distances = ranked[:, k - 1]
         is_inside = distances <= kth_distances[:, None]
         next_distances = (
