@@ -13,7 +13,7 @@ import pytest
 import nearkin as nk
 from nearkin.cli import main
 from nearkin.io import reading
-from nearkin.workflow import matching
+from nearkin.workflow import finding_neighbors
 
 AIRPORTS = """faa,name,state,lat,lon
 ALB,Albany Intl,NY,42.75,-73.80
@@ -75,7 +75,7 @@ def test_a_query_without_a_match_keeps_its_row_in_every_format(run):
 @pytest.mark.parametrize("queries", ["", "asked.parquet"])
 def test_streamed_queries_get_what_join_gives(run, monkeypatch, queries):
     monkeypatch.setattr(reading, "_CHUNK_ROWS", 7)
-    monkeypatch.setattr(matching, "_BLOCK_CELLS", 40)
+    monkeypatch.setattr(finding_neighbors, "_BLOCK_CELLS", 40)
     rng = np.random.default_rng(0)
     names = ["".join(rng.choice(list("abcde"), 6)) for _ in range(90)]
     table = pd.DataFrame({"name": names, "size": rng.random(90), "shop": rng.integers(0, 4, 90)})

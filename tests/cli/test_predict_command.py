@@ -13,7 +13,7 @@ from sklearn.model_selection import KFold, cross_val_predict
 import nearkin as nk
 from nearkin.auto.cross_fitting import CrossFitted
 from nearkin.cli import main
-from nearkin.workflow import predict as predict_module
+from nearkin.workflow import predicting
 
 RNG = np.random.default_rng(0)
 X = pd.DataFrame(RNG.normal(size=(260, 2)), columns=["a", "b"])
@@ -106,7 +106,7 @@ def test_rows_that_repeat_by_chance_are_not_counted(predict):
     ids=repr,
 )
 def test_plain_estimators_leave_out_just_the_row_itself(predict, model, monkeypatch):
-    monkeypatch.setattr(predict_module, "rows_at_once", lambda _: 37)
+    monkeypatch.setattr(predicting, "rows_at_once", lambda _: 37)
     rows = pd.concat([X[:180], X[:20], X[200:]])  # Twenty come twice, with other targets.
     model.fit(rows[:200], Y[:200])
     out, err = predict(model, rows, "--leave-one-out")

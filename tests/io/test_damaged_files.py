@@ -12,7 +12,7 @@ from fuzz_runner import count_outcomes
 from parser_fuzzing import ParserFuzzer
 from random_files import WRITERS, zipped
 
-from nearkin.io import guards
+from nearkin.io import batches
 from nearkin.io.dialect import Dialect
 from nearkin.io.reading import read_whole
 from nearkin.tables.cells import as_numbers
@@ -98,8 +98,8 @@ def test_a_bad_file_is_named_with_the_cause_in_a_short_message(read, suffix, con
 
 
 def test_sparse_arff_has_the_limit_on_cells(read, monkeypatch):
-    monkeypatch.setattr(guards, "_MAX_CELLS", 10)
-    monkeypatch.setattr(guards, "_MAX_CELLS_PER_BYTE", 0)
+    monkeypatch.setattr(batches, "_MAX_CELLS", 10)
+    monkeypatch.setattr(batches, "_MAX_CELLS_PER_BYTE", 0)
     assert read("arff", arff("a real", "{}\n" * 10)).table.shape == (10, 1)
     with pytest.raises(ValueError, match="11 rows by 1 columns"):
         read("arff", arff("a real", "{}\n" * 11))

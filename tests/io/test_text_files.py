@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from nearkin.io import lines, reading
+from nearkin.io import reading
+from nearkin.io import text as text_module
 from nearkin.io.dialect import Dialect, FileFormat
 from nearkin.io.reading import read_chunks, read_whole
 from nearkin.tables.cells import as_numbers
@@ -166,7 +167,7 @@ def test_quote_option(read):
 def test_rows_parsed_in_bulk_keep_their_cells_and_numbers(
     read, monkeypatch, caplog, block, line_end
 ):
-    monkeypatch.setattr(lines, "_BLOCK_BYTES", block)
+    monkeypatch.setattr(text_module, "_BLOCK_BYTES", block)
     tail = '2,"p\n\nq ""r"""\n\n,\na,b\n 3,5"\n4,NA\n\n'
     chunk = read((LONG + tail).replace("\n", line_end))
     assert rows_of(chunk)[1200:] == [["2", f'p{line_end * 2}q "r"'], [" 3", '5"'], ["4", "NA"]]

@@ -22,8 +22,8 @@ from fuzz_runner import pick, run_from_command_line
 from random_files import CELLS, COMPRESSORS, WRITERS, libsvm, random_cells, random_table, zipped
 
 import nearkin
-from nearkin.io import lines
-from nearkin.io.detect import grid
+from nearkin.io import text as text_module
+from nearkin.io.detect import layout
 from nearkin.io.dialect import Dialect
 from nearkin.io.formats import delimited
 from nearkin.io.reading import read_whole
@@ -142,8 +142,8 @@ def _compare_with_plain_parser(path, rng):
             return None
         return chunk.original.to_pydict(), chunk.table.columns[0].row_numbers.tolist()
 
-    with patch.object(grid, "_HEAD_RECORDS", 4):
-        with patch.object(lines, "_BLOCK_BYTES", pick([50, 200, 10**6], rng)):
+    with patch.object(layout, "_HEAD_RECORDS", 4):
+        with patch.object(text_module, "_BLOCK_BYTES", pick([50, 200, 10**6], rng)):
             in_bulk = cells()
         with (
             patch.object(delimited._DelimitedParser, "_parse_in_bulk", return_value=None),

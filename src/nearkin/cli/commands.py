@@ -57,8 +57,8 @@ def _fit(
     credit: str = "",
 ) -> None:
     from nearkin.cli import display
-    from nearkin.workflow.destinations import check_report, write_page
     from nearkin.workflow.fitting import fit_file
+    from nearkin.workflow.output_paths import check_report, write_page
 
     check_report(report, data, out)
     fitted = fit_file(data, job._replace(has_report=report is not None), dialect)
@@ -163,8 +163,8 @@ def fit(
     dialect: "Dialect",
 ) -> None:
     """Tune a model on a table, score it on held-out rows, and save it."""
-    from nearkin.workflow.destinations import model_destination
     from nearkin.workflow.fitting import Job
+    from nearkin.workflow.output_paths import model_destination
 
     if no_score and report is not None:
         raise ValueError("--report shows the score; leave out either it or --no-score.")
@@ -234,16 +234,15 @@ def predict(
 ) -> None:
     """Give every row back, with its prediction and its probabilities or interval."""
     from nearkin.cli import display
-    from nearkin.workflow.destinations import check_output
-    from nearkin.workflow.predict import UncertaintyOptions, load_predictor, predict_file
+    from nearkin.workflow.output_paths import check_output
+    from nearkin.workflow.predicting import UncertaintyOptions, predict_file, predict_folder
+    from nearkin.workflow.saved_models import load_predictor
 
     uncertainty = UncertaintyOptions(
         coverage, abstain_below, abstain_far_out, positive, threshold, leave_one_out
     )
     is_one_table = out is None or out.suffix.lower() in _SINGLE_FILE_SUFFIXES
     if (data.is_dir() and not is_one_table) or scheduler is not None:
-        from nearkin.workflow.folders import predict_folder
-
         n_rows = predict_folder(model, data, out, dialect, uncertainty, scheduler)
         display.print_written(n_rows, out, as_json)
         return
@@ -265,7 +264,8 @@ def explain(
 ) -> None:
     """Show the rows behind one prediction, their shares, and what sets them apart."""
     from nearkin.cli import display
-    from nearkin.workflow.predict import explain_row, load_predictor
+    from nearkin.workflow.explaining import explain_row
+    from nearkin.workflow.saved_models import load_predictor
 
     explanation = explain_row(load_predictor(model), data, dialect, row)
     if as_json:
@@ -343,8 +343,8 @@ def impute(
 ) -> None:
     """Fill a table's gaps from the nearest rows, and leave every other cell as it is."""
     from nearkin.cli import display
-    from nearkin.workflow.destinations import check_table_output
     from nearkin.workflow.imputing import impute_file
+    from nearkin.workflow.output_paths import check_table_output
 
     check_table_output(out, data)
     kinds = options.parse_kinds(ignore, kind)
@@ -370,7 +370,8 @@ def evaluate(
 ) -> None:
     """Score a model on labelled rows that it has not learned, beside the baselines."""
     from nearkin.cli import display
-    from nearkin.workflow.predict import evaluate_file, load_predictor
+    from nearkin.workflow.evaluating import evaluate_file
+    from nearkin.workflow.saved_models import load_predictor
 
     evaluation, n_unlabeled = evaluate_file(load_predictor(model), data, dialect, target)
     if as_json:
@@ -430,8 +431,8 @@ def neighbors(
     """List the nearest rows of DATA for each row of QUERIES, both counted from 0."""
     from nearkin.cli import display
     from nearkin.joining.request import JoinRequest
-    from nearkin.workflow.destinations import check_table_output
-    from nearkin.workflow.matching import FileJoin, column_pairs
+    from nearkin.workflow.finding_neighbors import FileJoin, column_pairs
+    from nearkin.workflow.output_paths import check_table_output
 
     if str(data) == str(queries) == "-":
         raise ValueError("Only one of DATA and QUERIES can be standard input.")

@@ -17,7 +17,7 @@ from nearkin._utils.arrays import (
     read_only,
     stored_dtype,
 )
-from nearkin._utils.messages import for_caller
+from nearkin._utils.messages import for_caller, option
 from nearkin._utils.threads import blocks, run_each
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.algorithms.devices import on_host
@@ -56,7 +56,7 @@ def _cell(data: Any, name: str, row: int, column: int) -> str:
     names = getattr(data, "column_names", getattr(data, "columns", None))
     return (
         f"row {row}, column {column}{'' if names is None else f' ({list(names)[column]!r})'} of "
-        f"{name}"
+        f"{option(name)}"
     )
 
 

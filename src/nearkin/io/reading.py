@@ -12,9 +12,10 @@ from scipy import sparse
 
 from nearkin._utils.messages import option
 from nearkin._utils.progress import as_job
-from nearkin.io.batch import Batch
-from nearkin.io.detect.marks import find_text_marks
-from nearkin.io.detect.totals import refusing_totals
+from nearkin.io.batches import Batch
+from nearkin.io.cell_values import plain_values, with_json_as_text
+from nearkin.io.detect.decimals_and_dates import find_text_marks
+from nearkin.io.detect.header import is_value
 from nearkin.io.dialect import Dialect, FileFormat
 from nearkin.io.formats.arff import read_arff
 from nearkin.io.formats.delimited import read_delimited
@@ -23,11 +24,10 @@ from nearkin.io.formats.libsvm import looks_like_libsvm, read_libsvm, with_width
 from nearkin.io.formats.npy import read_array
 from nearkin.io.formats.parquet import read_parquet
 from nearkin.io.formats.workbook import read_workbook
-from nearkin.io.guards import cause_of
-from nearkin.io.plain_cells import with_json_as_text
-from nearkin.io.source import Source, open_source, with_encoding
-from nearkin.tables.conversion import as_table
-from nearkin.tables.table import ParseHints, Table
+from nearkin.io.source import Source, cause_of, open_source
+from nearkin.io.text import with_encoding
+from nearkin.tables.conversion import as_column, as_table
+from nearkin.tables.table import ParseHints, Table, normalize_text, to_text
 
 __all__ = ["Chunk", "Dialect", "read_batches", "read_chunks", "read_whole"]
 
@@ -52,6 +52,9 @@ _TEXT_READERS: dict[str, Reader] = {
 _TEXT_FORMATS = ("text", "LIBSVM")  # Their readers settle the marks themselves.
 _JSON_START = re.compile(r'\s*(?:\[\s*)?\{\s*"(?:[^"\\]|\\.)*"\s*:|\s*\[\s*\[')
 _ARFF_START = re.compile(r"(?:\s|%[^\n]*\n)*@relation\s", re.IGNORECASE)
+
+_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?")
+_MIN_ROWS_FOR_TOTAL = 3
 
 
 class Chunk(NamedTuple):
@@ -128,6 +131,36 @@ def _with_options(batch: Batch, dialect: Dialect, source: str) -> Batch:
     return batch._replace(hints=hints, file_format=file_format)
 
 
+def _check_last_row(batches: list[Batch], source: str) -> None:
+    """Raise if the row has a number, and starts with a word like "Total" that no other row has."""
+    last = batches[-1]
+    if sum(batch.cells.num_rows for batch in batches) < _MIN_ROWS_FOR_TOTAL:
+        return
+    row = with_json_as_text(last.cells[-1:])
+    cells = ((name, to_text(as_column(row[name], name).values[0])) for name in row.column_names)
+    filled = ((name, normalize_text(text)) for name, text in cells if text.strip())
+    name, word = next(filled, ("", ""))
+    if not _TOTAL.fullmatch(word) or not any(is_value(text) for _, text in filled):
+        return
+    texts = (to_text(one) for batch in batches for one in plain_values(batch.cells[name]))
+    if sum(normalize_text(text) == word for text in texts) == 1:
+        raise ValueError(
+            f"The last row of {source} is a total, by row {last.row_numbers[-1]} of the column "
+            f"{name!r}; delete it."
+        )
+
+
+def _refusing_totals(batches: Iterator[Batch], source: str) -> Iterator[Batch]:
+    """Pass batches on, one behind, so that the last is checked before it is used."""
+    held = [next(batches)]
+    for batch in batches:
+        if batch.cells.num_rows:
+            yield held[-1]
+            held = [held[-1], batch]  # The last batch alone may be too short to judge by.
+    _check_last_row(held, source)
+    yield held[-1]
+
+
 def read_batches(
     path: Path, dialect: Dialect, expected: Collection[str] = (), max_bytes: int | None = None
 ) -> Iterator[Batch]:
@@ -139,7 +172,7 @@ def read_batches(
                 source = with_encoding(source, dialect.encoding, max_bytes)
                 reader = _text_reader(source, dialect)
             batches = _with_marks(reader(source, dialect, expected), dialect)
-            for batch in refusing_totals(batches, source.name):
+            for batch in _refusing_totals(batches, source.name):
                 yield _with_options(batch, dialect, source.name)
         except UnicodeError as error:
             raise ValueError(

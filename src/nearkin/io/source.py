@@ -3,7 +3,6 @@
 import bz2
 import codecs
 import gzip
-import logging
 import lzma
 import shutil
 import sys
@@ -15,9 +14,6 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePath
 from typing import IO, Any, NamedTuple, TextIO
 
-import chardet
-
-from nearkin._utils.messages import option
 from nearkin.tables.errors import shortened
 
 STANDARD_INPUT = Path("-")
@@ -45,7 +41,8 @@ _SIGNATURES = {
 }
 _WORKBOOK_MEMBERS = {"xl/workbook.xml": ".xlsx", "META-INF/manifest.xml": ".ods"}
 
-_log = logging.getLogger(__name__)
+
+_CAUSE_LENGTH = 200
 
 
 class Source(NamedTuple):
@@ -78,26 +75,20 @@ def table_stem(path: Path) -> str:
     return "model" if path == STANDARD_INPUT or not path.stem else path.stem
 
 
-def with_encoding(source: Source, encoding: str | None, max_bytes: int | None) -> Source:
-    """Set the given encoding, or else detect it. chardet needs its `max_bytes` in memory."""
-    if encoding is not None:
-        return source._replace(encoding=encoding)
-    with source.path.open("rb") as file:
-        data = file.read(max_bytes)
-    # The superset of ASCII is to be UTF-8, where chardet would give Windows-1252.
-    found = chardet.detect(data, max_bytes=len(data) or 1, prefer_superset=not data.isascii())
-    encoding = found["encoding"]
-    if encoding is None:
-        raise ValueError(
-            f"{source.name} is not a table in a known format; if it is text, pass "
-            f"{option('encoding')}."
-        )
-    if codecs.lookup(encoding).name in ("ascii", "utf-8", "utf-8-sig"):
-        return source
-    _log.warning(
-        f"Read %s as %s; if that is wrong, pass {option('encoding')}.", source.name, encoding
-    )
-    return source._replace(encoding=encoding)
+def cause_of(error: object) -> str:
+    """Give a library's message, which may quote a whole line or header, at a readable length."""
+    return shortened(str(error).strip() or "a part is missing", _CAUSE_LENGTH)
+
+
+@contextmanager
+def refusing_damage(name: str, format_name: str) -> Iterator[None]:
+    """Name the file in a library's error. On damaged bytes, libraries raise errors of any class."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, MemoryError) or getattr(error, "errno", None):
+            raise
+        raise ValueError(f"{name} cannot be read as {format_name}: {cause_of(error)}") from None
 
 
 def _check_expansion(source: Source, n_bytes: int) -> None:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pyarrow import compute
 
 from nearkin._utils.arrays import Positions
-from nearkin.io.plain_cells import cell_text, plain_values
+from nearkin.io.cell_values import cell_text, plain_values
 from nearkin.io.reading import Chunk
 from nearkin.tables.table import to_text
 
@@ -79,3 +79,13 @@ class FileRows(NamedTuple):
     def _tells_rows_apart(self, name: str) -> bool:
         texts = list(filter(None, self.texts(name, slice(None))))
         return len(set(texts)) > _MIN_DISTINCT_SHARE * len(texts)
+
+
+def with_columns(table: Any, columns: dict[str, Any]) -> Any:
+    """Add columns to an Arrow table, under new names where those are taken."""
+    named = dict(zip(table.column_names, table.columns, strict=True))
+    for name, values in columns.items():
+        while name in named:
+            name += "_new"
+        named[name] = values
+    return pa.table(named)

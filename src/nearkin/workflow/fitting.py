@@ -22,8 +22,7 @@ from nearkin.model_selection.evaluation.nested import evaluate_on_fewest_splits
 from nearkin.model_selection.evaluation.result import Evaluation
 from nearkin.model_selection.splits.cv_splits import group_numbers, time_numbers
 from nearkin.tables.table import Table
-from nearkin.workflow.labels import labeled_rows
-from nearkin.workflow.targets import features_of, read_with_target
+from nearkin.workflow.targets import features_of, labeled_rows, read_with_target
 
 PENGUINS_CREDIT = (
     "Palmer penguins (CC0), collected by Kristen Gorman and the Palmer Station LTER, and "

@@ -10,8 +10,8 @@ from nearkin._utils.messages import option
 from nearkin._utils.progress import report
 from nearkin.estimators.impute.imputer import checked_weights
 from nearkin.estimators.impute.table_donors import Fill, TableDonors
+from nearkin.io.cell_values import JsonType, cell_text, json_array, plain_values
 from nearkin.io.dialect import Dialect
-from nearkin.io.plain_cells import JsonType, cell_text, json_array, plain_values
 from nearkin.io.reading import read_whole
 from nearkin.io.source import display_name
 from nearkin.tables.cells import is_missing

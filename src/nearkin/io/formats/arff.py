@@ -10,10 +10,9 @@ import arff
 import numpy as np
 import pyarrow as pa
 
-from nearkin.io.batch import BLOCK_ROWS, Batch
+from nearkin.io.batches import BLOCK_ROWS, Batch, check_cell_count
 from nearkin.io.dialect import Dialect, FileFormat
-from nearkin.io.guards import cause_of, check_cell_count
-from nearkin.io.source import Source
+from nearkin.io.source import Source, cause_of
 
 _BLOCK_CELLS = 1 << 20
 _QUOTED = re.compile(r"'(?:\\.|[^'\\])*'" r'|"(?:\\.|[^"\\])*"')

@@ -18,19 +18,18 @@ from pyarrow import compute
 from pyarrow import csv as arrow_csv
 
 from nearkin._utils.messages import option
-from nearkin.io.batch import Batch
-from nearkin.io.detect.grid import Block, find_layout, grid_batches, read_head
-from nearkin.io.detect.header import Record
-from nearkin.io.detect.sniffing import (
+from nearkin.io.batches import Batch, check_cell_count
+from nearkin.io.detect.delimiter import (
     DELIMITER_LINE,
     has_regular_quotes,
     sniff,
     split_at_spaces,
 )
+from nearkin.io.detect.header import Record
+from nearkin.io.detect.layout import Block, find_layout, grid_batches, read_head
 from nearkin.io.dialect import SPACES, Dialect, FileFormat
-from nearkin.io.guards import check_cell_count
-from nearkin.io.lines import LineReader, open_lines
 from nearkin.io.source import Source
+from nearkin.io.text import LineReader, open_lines
 
 _MAX_CELL_LENGTH = 1 << 30
 _PART_BYTES = 1 << 20

@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from nearkin.io.batch import BLOCK_ROWS, Batch
+from nearkin.io.batches import BLOCK_ROWS, Batch, check_cell_count
+from nearkin.io.cell_values import json_array
 from nearkin.io.detect.header import MAX_TITLE_ROWS, find_header
 from nearkin.io.dialect import Dialect, FileFormat
-from nearkin.io.guards import check_cell_count
-from nearkin.io.plain_cells import json_array
 from nearkin.io.source import Source
 from nearkin.tables.errors import shortened
 from nearkin.tables.table import name_key, to_text

@@ -9,10 +9,9 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
-from nearkin.io.batch import BLOCK_CHARACTERS, Batch
+from nearkin.io.batches import BLOCK_CHARACTERS, Batch
 from nearkin.io.dialect import Dialect, FileFormat
-from nearkin.io.guards import cause_of
-from nearkin.io.source import Source
+from nearkin.io.source import Source, cause_of
 
 LABEL = "label"
 

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from nearkin.io.batch import BLOCK_ROWS, Batch
+from nearkin.io.batches import BLOCK_ROWS, Batch, check_cell_count
 from nearkin.io.dialect import Dialect, FileFormat
-from nearkin.io.guards import check_cell_count, refusing_damage
-from nearkin.io.source import Source
+from nearkin.io.source import Source, refusing_damage
 from nearkin.tables.conversion import as_table
 
 _BLOCK_CELLS = 1 << 21

@@ -9,10 +9,9 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
 
-from nearkin.io.batch import BLOCK_ROWS, Batch
+from nearkin.io.batches import BLOCK_ROWS, Batch
 from nearkin.io.dialect import Dialect, FileFormat
-from nearkin.io.guards import refusing_damage
-from nearkin.io.source import Source
+from nearkin.io.source import Source, refusing_damage
 
 _BLOCK_CELLS = 1 << 21
 _BUFFER_BYTES = 1 << 16

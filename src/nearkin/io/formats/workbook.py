@@ -14,12 +14,11 @@ from python_calamine import CalamineSheet, CalamineWorkbook, CellError
 from xlsxwriter.utility import xl_rowcol_to_cell
 
 from nearkin._utils.messages import option
-from nearkin.io.batch import Batch
-from nearkin.io.detect.grid import Block, find_layout, grid_batches, read_head
+from nearkin.io.batches import Batch, check_cell_count
 from nearkin.io.detect.header import Record
+from nearkin.io.detect.layout import Block, find_layout, grid_batches, read_head
 from nearkin.io.dialect import Dialect, FileFormat
-from nearkin.io.guards import check_cell_count, refusing_damage
-from nearkin.io.source import Source
+from nearkin.io.source import Source, refusing_damage
 from nearkin.tables.table import name_key, to_text
 
 Range = tuple[tuple[int, int], tuple[int, int]]  # The row and column of its first and last cell.

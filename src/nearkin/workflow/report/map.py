@@ -9,9 +9,9 @@ from nearkin._utils.arrays import Positions
 from nearkin.diagnostics.suspect_rows import nearest_others
 from nearkin.plot.plane import principal_plane
 from nearkin.plot.style import COLORS
+from nearkin.workflow.diagnosing import N_NEIGHBORS
 from nearkin.workflow.held_out import HeldOut
 from nearkin.workflow.report.tables import ClassNames, RowTables
-from nearkin.workflow.suspects import N_NEIGHBORS
 
 _MAX_ROWS = 5000
 _MIN_ROWS = 100

@@ -10,14 +10,13 @@ from nearkin._utils.messages import option
 from nearkin.explain.explanation import Explanation
 from nearkin.model_selection.evaluation.result import Evaluation
 from nearkin.tables.display import format_label
-from nearkin.workflow.diagnosing import diagnose_model
+from nearkin.workflow.diagnosing import N_NEIGHBORS, diagnose_model
 from nearkin.workflow.file_rows import FileRows
 from nearkin.workflow.fitting import Fitted
 from nearkin.workflow.held_out import HeldOut, held_out_models
 from nearkin.workflow.report.figures import diagnosis_pictures, score_pictures
 from nearkin.workflow.report.map import map_data
 from nearkin.workflow.report.tables import ClassNames, Lines, RowTables, class_lines
-from nearkin.workflow.suspects import N_NEIGHBORS
 
 _MAX_LISTED_COLUMNS = 60
 _MAX_LISTED_ROWS = 10

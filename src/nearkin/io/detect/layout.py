@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from pyarrow import compute
 
 from nearkin._utils.messages import option
-from nearkin.io.batch import Batch
+from nearkin.io.batches import Batch
+from nearkin.io.detect.decimals_and_dates import find_marks
 from nearkin.io.detect.header import MAX_TITLE_ROWS, Record, find_header
-from nearkin.io.detect.marks import find_marks
 from nearkin.io.dialect import SPACES, Dialect, FileFormat
 from nearkin.tables.cells import MINUS_SIGNS
 from nearkin.tables.errors import shortened

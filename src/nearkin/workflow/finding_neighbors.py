@@ -23,7 +23,7 @@ from nearkin.joining.request import ColumnPair, JoinRequest, TableNames
 from nearkin.tables.cells import as_numbers
 from nearkin.tables.conversion import as_table
 from nearkin.tables.table import Table
-from nearkin.workflow.predict import model_input, with_remembered_format
+from nearkin.workflow.saved_models import model_input, with_remembered_format
 
 _MAX_NAMED_COLUMNS = 4
 _BLOCK_CELLS = 1 << 21  # Of the output.

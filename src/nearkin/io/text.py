@@ -1,18 +1,45 @@
 """Reading text by lines or by blocks of lines. Blocks stay in UTF-8, which Arrow parses."""
 
 import codecs
+import logging
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import chardet
 import numpy as np
 
+from nearkin._utils.messages import option
 from nearkin.io.source import Source
 
 _BLOCK_BYTES = 1 << 23
 _READ_BYTES = 1 << 16
 _MAX_CELL_LINES = 1000
 _LINE_END = re.compile(rb"\r?\n|\r(?=.)", re.DOTALL)  # A last CR may yet be followed by an LF.
+
+_log = logging.getLogger(__name__)
+
+
+def with_encoding(source: Source, encoding: str | None, max_bytes: int | None) -> Source:
+    """Set the given encoding, or else detect it. chardet needs its `max_bytes` in memory."""
+    if encoding is not None:
+        return source._replace(encoding=encoding)
+    with source.path.open("rb") as file:
+        data = file.read(max_bytes)
+    # The superset of ASCII is to be UTF-8, where chardet would give Windows-1252.
+    found = chardet.detect(data, max_bytes=len(data) or 1, prefer_superset=not data.isascii())
+    encoding = found["encoding"]
+    if encoding is None:
+        raise ValueError(
+            f"{source.name} is not a table in a known format; if it is text, pass "
+            f"{option('encoding')}."
+        )
+    if codecs.lookup(encoding).name in ("ascii", "utf-8", "utf-8-sig"):
+        return source
+    _log.warning(
+        f"Read %s as %s; if that is wrong, pass {option('encoding')}.", source.name, encoding
+    )
+    return source._replace(encoding=encoding)
 
 
 class LineReader:

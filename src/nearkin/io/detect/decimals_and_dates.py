@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import compute
 
-from nearkin.io.plain_cells import with_json_as_text
+from nearkin.io.cell_values import with_json_as_text
 from nearkin.tables.cells import count_decimal_marks
 from nearkin.tables.dates import date_order_examples
 

@@ -5,7 +5,7 @@ import pytest
 
 import nearkin as nk
 from nearkin.tables.table import Column, Table
-from nearkin.workflow.labels import labeled_rows
+from nearkin.workflow.targets import labeled_rows
 
 
 def labeled(cells, known=None):

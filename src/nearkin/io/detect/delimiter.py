@@ -11,8 +11,8 @@ from pyarrow import compute
 
 from nearkin.io.detect.header import MAX_TITLE_ROWS, is_value
 from nearkin.io.dialect import NO_QUOTE, SPACES, Dialect
-from nearkin.io.lines import open_lines
 from nearkin.io.source import Source
+from nearkin.io.text import open_lines
 from nearkin.tables.table import name_key
 
 DELIMITER_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\r?\n?', re.IGNORECASE)  # Excel's.

@@ -1,0 +1,357 @@
+"""A saved model on a file: predictions for every row, or a score."""
+
+import importlib
+import logging
+import tempfile
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from pyarrow import compute, parquet
+
+from nearkin._utils.arrays import Floats, Ids
+from nearkin._utils.messages import Spelling, current_spelling, option, using_spelling
+from nearkin._utils.progress import report, tracked
+from nearkin._utils.threads import blocks
+from nearkin.auto.regressor import AutoRegressor, predict_with_interval
+from nearkin.estimators.neighbors.classifiers import predicts_argmax
+from nearkin.estimators.probabilities import is_unsure, rows_at_once
+from nearkin.estimators.protocols import Classifier, FittedPredictor, KeepsRows, Predictor
+from nearkin.io.dialect import Dialect
+from nearkin.io.formats.parquet import parquet_files, partition_keys
+from nearkin.io.reading import Chunk, read_chunks
+from nearkin.io.source import display_name
+from nearkin.io.writing import write_file
+from nearkin.tables.containers import take_rows
+from nearkin.tables.display import format_cell
+from nearkin.tables.table import Column, Table, to_text
+from nearkin.workflow.file_rows import with_columns
+from nearkin.workflow.learned_rows import NOT_LEARNED, LearnedRowFinder, learned_rows
+from nearkin.workflow.saved_models import (
+    chunk_features,
+    classes_of,
+    count_unknown_cells,
+    feature_names_of,
+    load_predictor,
+    model_input,
+    note_unknown_cells,
+    with_remembered_format,
+)
+from nearkin.workflow.targets import labeled_rows
+
+_log = logging.getLogger(__name__)
+
+_MAX_CLASSES_SHOWN = 12
+_CONNECT_SECONDS = 10
+
+
+class UncertaintyOptions(NamedTuple):
+    """How predictions are made from probabilities, and how their uncertainty is shown."""
+
+    coverage: float  # Of a regressor's intervals.
+    min_probability: float  # A classifier abstains below this.
+    on_far_out: bool  # Whether a classifier abstains on far-out rows.
+    positive: str | None = None  # The class that is predicted from a probability of `threshold` up.
+    threshold: float | None = None
+    leave_one_out: bool = False  # Whether a learned row is predicted from the others.
+
+    @property
+    def may_abstain(self) -> bool:
+        """Whether any prediction may be left empty."""
+        return bool(self.min_probability or self.on_far_out)
+
+
+# The arguments of `_predict_one_file` that follow the model.
+_Job = tuple[Path, Path, Dialect, UncertaintyOptions]
+
+
+class Threshold(NamedTuple):
+    """A positive class, and the probability from which it is predicted."""
+
+    class_number: int
+    probability: float
+
+    def applied(self, labels: NDArray[Any], probabilities: Floats, classes: NDArray[Any]) -> Any:
+        """Give the positive class where it is likely enough, and elsewhere the likeliest other."""
+        positive = classes[self.class_number]
+        others = probabilities.copy()
+        others[:, self.class_number] = -1
+        negatives = np.where(labels == positive, classes[others.argmax(axis=1)], labels)
+        falls_short = is_unsure(probabilities[:, self.class_number], self.probability)
+        return np.where(falls_short, negatives, classes[[self.class_number]])
+
+
+def _listed(classes: NDArray[Any]) -> str:
+    shown = [repr(format_cell(to_text(label))) for label in classes[:_MAX_CLASSES_SHOWN]]
+    return ", ".join(shown) + (", ..." if len(classes) > len(shown) else "")
+
+
+def _class_number(text: str, classes: NDArray[Any]) -> int:
+    """Find a class as if `text` were a label in a file."""
+    cell = np.array([text], object)
+    try:
+        table = Table([Column("x", cell), Column("y", cell)])
+        (label,) = labeled_rows(table, "y", True, classes).y.tolist()
+        return classes.tolist().index(label)
+    except ValueError:
+        spellings = list(map(to_text, classes))
+        if text in spellings:  # Such as "?", which in a file marks a row without a target.
+            return spellings.index(text)
+        raise ValueError(
+            f"{option('positive')} {text!r} is not a class of the model, which has "
+            f"{_listed(classes)}."
+        ) from None
+
+
+def _checked_threshold(
+    positive: str | None, probability: float | None, classes: NDArray[Any] | None
+) -> Threshold | None:
+    """Check the two options. `classes` is None unless the model is a classifier of one target."""
+    if positive is None and probability is None:
+        return None
+    if classes is None:
+        raise ValueError(
+            f"{option('positive')} and {option('threshold')} are for a classifier of one target."
+        )
+    if positive is None:
+        raise ValueError(
+            f"{option('threshold')} needs {option('positive')}, with one of {_listed(classes)}."
+        )
+    if probability is None:
+        raise ValueError(
+            f"{option('positive')} needs {option('threshold')}, the probability from which "
+            f"{positive!r} is predicted."
+        )
+    if not 0 <= probability <= 1:
+        raise ValueError(
+            f"{option('threshold')} must be a probability from 0 to 1; got {probability:g}."
+        )
+    if len(classes) < 2:
+        raise ValueError(
+            f"{option('threshold')} chooses between classes, and the model has only one."
+        )
+    return Threshold(_class_number(positive, classes), probability)
+
+
+def _is_single_output_classifier(model: Predictor) -> bool:
+    return isinstance(classes_of(model), np.ndarray)
+
+
+def _value_columns(model: Predictor, X: Any, coverage: float) -> dict[str, Any]:
+    """Give the new columns of a regressor, or of a classifier with several outputs."""
+    if isinstance(model, AutoRegressor):
+        found = predict_with_interval(model, X, coverage).T
+        columns = dict(zip(("prediction", "lower", "upper"), found, strict=True))
+        if found.ndim == 2:
+            return columns
+        outputs = range(found.shape[1])
+        return {f"{name}_{at}": own[at] for at in outputs for name, own in columns.items()}
+    predictions = model.predict(X)
+    if predictions.ndim == 1:
+        return {"prediction": predictions}
+    return {f"prediction_{output}": column for output, column in enumerate(predictions.T)}
+
+
+def _class_columns(model: Classifier, X: Any, threshold: Threshold | None) -> dict[str, Any]:
+    """Give the new columns of a classifier with one output."""
+    probabilities = model.predict_proba(X)
+    classes = model.classes_
+    labels = classes[probabilities.argmax(axis=1)] if predicts_argmax(model) else model.predict(X)
+    if threshold is not None:
+        labels = threshold.applied(labels, probabilities, classes)
+    names = (f"probability_{to_text(label)}" for label in classes)
+    return {"prediction": labels, **dict(zip(names, probabilities.T, strict=True))}
+
+
+def _predicted_columns(
+    model: Predictor, X: Any, coverage: float, threshold: Threshold | None
+) -> dict[str, Any]:
+    if _is_single_output_classifier(model):
+        return _class_columns(cast(Classifier, model), X, threshold)
+    return _value_columns(model, X, coverage)
+
+
+def _leave_one_out_columns(
+    model: FittedPredictor, X: Any, ids: Ids, coverage: float, threshold: Threshold | None
+) -> dict[str, Any]:
+    """Predict the rows that have an id from the model's other rows, and the rest as usual."""
+    learned, new = np.flatnonzero(ids != NOT_LEARNED), np.flatnonzero(ids == NOT_LEARNED)
+    groups = learned_rows(model).leaving_out(take_rows(X, learned), ids[learned])
+    jobs = [(learned[positions], one, queries) for positions, one, queries in groups]
+    if len(new):
+        jobs.append((new, model, take_rows(X, new)))
+    parts = [_predicted_columns(one, queries, coverage, threshold) for _, one, queries in jobs]
+    order = np.argsort(np.concatenate([job[0] for job in jobs]))
+    return {name: np.concatenate([part[name] for part in parts])[order] for name in parts[0]}
+
+
+def _with_abstentions(
+    model: Classifier, columns: dict[str, Any], uncertainty: UncertaintyOptions
+) -> dict[str, Any]:
+    """Give a classifier's labels the type in which they are written, and empty doubtful ones."""
+    labels, classes = columns["prediction"], model.classes_
+    written = labels
+    if classes.dtype.kind not in "iufb":
+        written = pa.array(list(map(to_text, labels)), pa.string())
+    if uncertainty.may_abstain:
+        own = np.zeros(len(labels))
+        for label in classes:
+            own = np.where(labels == label, columns[f"probability_{to_text(label)}"], own)
+        abstains = is_unsure(own, uncertainty.min_probability)
+        if uncertainty.on_far_out:
+            abstains |= columns["far_out"]
+        written = compute.if_else(abstains, None, pa.array(written))
+    return columns | {"prediction": written}
+
+
+def _note_learned_rows(finder: LearnedRowFinder, data: Path, leave_one_out: bool) -> None:
+    counts = f"{finder.n_matched:,}", f"{finder.n_rows:,}", display_name(data)
+    if leave_one_out:
+        _log.warning(
+            "The model has learned %s of the %s rows of %s. Each of those was predicted from the "
+            "other rows.",
+            *counts,
+        )
+    elif finder.n_matched and not finder.matches_by_chance():
+        _log.warning(
+            "The model has learned %s of the %s rows of %s. Each of those is its own nearest "
+            f"row, so its prediction looks too good; {option('leave_one_out')} predicts it from "
+            "the other rows.",
+            *counts,
+        )
+
+
+def _chunks_for(model: FittedPredictor, data: Path, dialect: Dialect) -> Iterator[Chunk]:
+    """Read chunks whose probabilities fit in memory."""
+    classes = classes_of(model)
+    size = rows_at_once(0 if classes is None else len(classes))
+    n_unknown = 0
+    for chunk in read_chunks(data, with_remembered_format(model, dialect), feature_names_of(model)):
+        n_unknown += count_unknown_cells(model, chunk.matrix)
+        # A file with no rows still gives one chunk, so that the output gets its header.
+        for block in blocks(chunk.original.num_rows, size) or [slice(0)]:
+            yield chunk.take(block)
+    note_unknown_cells(model, n_unknown)
+
+
+def predict_file(
+    model: FittedPredictor, data: Path, dialect: Dialect, uncertainty: UncertaintyOptions
+) -> Iterator[Any]:
+    """Yield all the rows with their predictions, in order, as Arrow tables."""
+    if uncertainty.may_abstain and not _is_single_output_classifier(model):
+        raise ValueError(
+            f"Only a classifier of one target can abstain; leave out {option('abstain_below')} and "
+            f"{option('abstain_far_out')}, and see the far_out column."
+        )
+    classes = classes_of(model) if _is_single_output_classifier(model) else None
+    threshold = _checked_threshold(uncertainty.positive, uncertainty.threshold, classes)
+    finder = LearnedRowFinder(learned_rows(model)) if isinstance(model, KeepsRows) else None
+    if uncertainty.leave_one_out and finder is None:
+        raise ValueError(
+            f"{option('leave_one_out')} needs the fitted rows, which a {type(model).__name__} does "
+            "not keep."
+        )
+    n_done = 0
+    report("Predicting", n_done)
+    for chunk in _chunks_for(model, data, dialect):
+        X = model_input(model, chunk_features(chunk))
+        far_out = model.far_out(X)
+        ids = finder.ids_of(X) if finder and len(far_out) else np.empty(0, np.int64)
+        if uncertainty.leave_one_out and (ids != NOT_LEARNED).any():
+            columns = _leave_one_out_columns(model, X, ids, uncertainty.coverage, threshold)
+        else:
+            columns = _predicted_columns(model, X, uncertainty.coverage, threshold)
+        columns["far_out"] = far_out
+        if classes is not None:
+            columns = _with_abstentions(cast(Classifier, model), columns, uncertainty)
+        yield with_columns(chunk.original, columns)
+        n_done += chunk.original.num_rows
+        report("Predicting", n_done)
+    report("Predicting", n_done, n_done)
+    if finder is not None:
+        _note_learned_rows(finder, data, uncertainty.leave_one_out)
+
+
+def _predict_one_file(
+    model: FittedPredictor,
+    source: Path,
+    out: Path,
+    dialect: Dialect,
+    uncertainty: UncertaintyOptions,
+) -> int:
+    out.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        tables = predict_file(model, source, dialect, uncertainty)
+        # The output's path holds the partition keys, as the input's does.
+        in_path = set(dialect.partition_keys) - set(parquet.read_schema(source).names)
+        return write_file((table.drop_columns(list(in_path)) for table in tables), out)
+    except ValueError as error:
+        raise ValueError(f"In {source}: {error}") from None
+
+
+def _predict_on_worker(spelling: Spelling | None, model: FittedPredictor, job: _Job) -> int:
+    with using_spelling(spelling):
+        return _predict_one_file(model, *job)
+
+
+def _load_from_bytes(content: bytes) -> FittedPredictor:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        path = Path(folder, "model.nk")
+        path.write_bytes(content)
+        return load_predictor(path)
+
+
+def _predict_on_cluster(address: str, model: Path, jobs: list[_Job]) -> int:
+    importlib.import_module("nearkin.distributed")  # Says how to install Dask, if need be.
+    from distributed import Client, as_completed
+
+    with (
+        warnings.catch_warnings(),
+        Client(address, timeout=_CONNECT_SECONDS, set_as_default=False) as client,
+    ):
+        warnings.filterwarnings("ignore", "Sending large graph")
+        # As a task rather than scattered data, the model survives the loss of a worker.
+        loaded = client.submit(_load_from_bytes, model.read_bytes(), pure=False)
+        spelling = current_spelling()
+        futures = [
+            client.submit(_predict_on_worker, spelling, loaded, job, pure=False) for job in jobs
+        ]
+        n_rows = 0
+        for done, future in enumerate(as_completed(futures, loop=client.loop), 1):
+            n_rows += future.result()
+            report("Predicting files", done, len(jobs))
+    return n_rows
+
+
+def _are_nested(first: Path, second: Path) -> bool:
+    return first.is_relative_to(second) or second.is_relative_to(first)
+
+
+def predict_folder(
+    model: Path,
+    data: Path,
+    out: Path | None,
+    dialect: Dialect,
+    uncertainty: UncertaintyOptions,
+    scheduler: str | None,
+) -> int:
+    """Write a file under `out` for each one under `data`, and give the number of rows."""
+    data = data.resolve()
+    sources = parquet_files(data)
+    if out is None or out.is_file() or _are_nested(out.resolve(), data):
+        raise ValueError(
+            f"For a folder, {option('out')} must name another folder, apart from {data}."
+        )
+    predictor = load_predictor(model)
+    jobs = []
+    for source in sources:
+        file_dialect = dialect._replace(partition_keys=partition_keys(source, data))
+        destination = (out.resolve() / source.relative_to(data)).with_suffix(".parquet")
+        jobs.append((source, destination, file_dialect, uncertainty))
+    if scheduler is not None:
+        return _predict_on_cluster(scheduler, model, jobs)
+    return sum(_predict_one_file(predictor, *job) for job in tracked("Predicting files", jobs))

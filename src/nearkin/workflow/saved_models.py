@@ -1,0 +1,124 @@
+"""Loading a saved model, and giving it a file's rows in the form that it takes."""
+
+import logging
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import pyarrow as pa
+from sklearn.base import is_classifier
+from sklearn.exceptions import NotFittedError
+from sklearn.utils.validation import check_is_fitted
+
+from nearkin._utils.messages import option
+from nearkin.auto.base import AutoBase
+from nearkin.auto.internals import file_format_of
+from nearkin.estimators.protocols import Classifier, FittedPredictor, Predictor
+from nearkin.io.dialect import Dialect, FileFormat
+from nearkin.io.formats.libsvm import with_width
+from nearkin.io.reading import Chunk
+from nearkin.storage.model_file import load
+from nearkin.tables.cells import as_numbers
+from nearkin.tables.kinds import holds_numbers
+from nearkin.tables.table import Column, Table
+
+_log = logging.getLogger(__name__)
+
+
+def load_predictor(path: Path) -> FittedPredictor:
+    """Load a fitted classifier or regressor."""
+    model = load(path)
+    if isinstance(model, Predictor):
+        with suppress(NotFittedError):
+            check_is_fitted(model, "n_features_in_")
+            return cast(FittedPredictor, model)
+    raise ValueError(
+        f"{path} holds a {type(model).__name__}, and not a fitted classifier or regressor."
+    )
+
+
+def feature_names_of(model: FittedPredictor) -> list[str]:
+    """Give the names of the model's columns, or an empty list if they had none."""
+    try:
+        return list(model.feature_names_in_)
+    except AttributeError:  # That is how scikit-learn's API says that the columns had no names.
+        return []
+
+
+def target_name_of(model: Predictor) -> str | None:
+    """Give the name of the column that was learned. Only an Auto model keeps it."""
+    return model.target_name_ if isinstance(model, AutoBase) else None
+
+
+def classes_of(model: Predictor) -> Any:
+    """Give a classifier's labels, in a list of arrays if it has several outputs; else None."""
+    return cast(Classifier, model).classes_ if is_classifier(model) else None
+
+
+def with_remembered_format(model: FittedPredictor, dialect: Dialect) -> Dialect:
+    """Add how the model's own file was written. A model from Python knows only its names."""
+    stored = file_format_of(model) if isinstance(model, AutoBase) else {}
+    if not stored:
+        return dialect._replace(remembered=FileFormat(names=tuple(feature_names_of(model))))
+    return dialect._replace(remembered=FileFormat.from_dict(stored))
+
+
+def chunk_features(chunk: Chunk) -> Any:
+    """Give a chunk's table, or its sparse matrix if it has one."""
+    return chunk.table if chunk.matrix is None else chunk.matrix
+
+
+def count_unknown_cells(model: FittedPredictor, matrix: Any) -> int:
+    """Count the cells of sparse rows that lie beyond the model's last column."""
+    return 0 if matrix is None else int(np.count_nonzero(matrix.indices >= model.n_features_in_))
+
+
+def note_unknown_cells(model: FittedPredictor, count: int) -> None:
+    """Tell the user how many cells lay beyond the model's last column, if any did."""
+    if count:
+        _log.warning(
+            "Left out the values beyond the model's %s columns: %s in all.",
+            f"{model.n_features_in_:,}",
+            f"{count:,}",
+        )
+
+
+def model_input(model: FittedPredictor, table: Any) -> Any:
+    """Give a file's rows, a `Table` or a sparse matrix, in the form that the model takes."""
+    if not isinstance(table, Table):
+        return with_width(table, model.n_features_in_)
+    if not table.has_names and len(table.columns) == model.n_features_in_ + 1:
+        target = target_name_of(model)
+        table = Table([one for one in table.columns if one.name != target], has_names=False)
+    if not table.has_names and len(table.columns) != model.n_features_in_:
+        raise ValueError(
+            f"The file has {len(table.columns)} columns and no header, and the model takes "
+            f"{model.n_features_in_}; pass {option('names')}, or {option('header')} if the first "
+            "row holds the names."
+        )
+    if isinstance(model, AutoBase):
+        return table
+    names = feature_names_of(model)
+    columns = table.columns
+    if names and table.has_names:
+        columns = [table.column(name) for name in names]
+    plain = getattr(model, "best_estimator_", model)
+    categories = getattr(plain, "effective_metric_params_", {}).get("categorical", ())  # Gower's.
+    values = [
+        _category_values(column) if position in categories else as_numbers(column)
+        for position, column in enumerate(columns)
+    ]
+    if names and len(columns) == model.n_features_in_:
+        return pa.table(values, names)
+    return np.column_stack(values)
+
+
+def _category_values(column: Column) -> Any:
+    """Give a column of categories as numbers if it holds those, or else as text with gaps."""
+    if column.dtype != object or holds_numbers(column):
+        return as_numbers(column)
+    texts, inverse = column.cells
+    if {text.lower() for text in texts} <= {"true", "false", ""}:
+        return np.array([text.lower() == "true" if text else np.nan for text in texts])[inverse]
+    return np.array([text or None for text in texts], object)[inverse]
