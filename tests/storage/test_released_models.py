@@ -16,10 +16,8 @@ from nearkin.storage import container
 from nearkin.storage.objects import class_of, known_keys
 from nearkin.storage.stored_names import IN_FILES, IN_PICKLES
 
-FOLDERS = [
-    Path(released_models.__file__).parents[1] / "model_files" / f"v{version}"
-    for version in range(1, container.FORMAT_VERSION + 1)
-]
+FOLDERS = sorted((Path(released_models.__file__).parents[1] / "model_files").glob("v*"))
+LATEST = [one for one in FOLDERS if one.name.split("_")[0] == f"v{container.FORMAT_VERSION}"]
 EXPECTED = {folder: json.loads((folder / "answers.json").read_text()) for folder in FOLDERS}
 
 
@@ -115,9 +113,42 @@ def test_a_model_with_a_callable_metric_pickles(protocol):
     np.testing.assert_array_equal(again.kneighbors(QUERIES), model.kneighbors(QUERIES))
 
 
-def test_every_stored_class_is_in_some_released_file():
-    documents = [container.read(path)[0] for folder in FOLDERS for path in folder.glob("*.nk")]
+def test_every_stored_class_is_in_a_file_of_the_latest_format():
+    documents = [container.read(path)[0] for folder in LATEST for path in folder.glob("*.nk")]
     assert {name for name, _ in stored_objects(documents)} == set(IN_FILES)
+
+
+def test_every_stored_key_is_in_a_file_or_a_pickle_of_the_latest_format(monkeypatch):
+    documents = [container.read(path)[0] for folder in LATEST for path in folder.glob("*.nk")]
+    objects = list(stored_objects(documents))
+    unpickle = nk._unpickle
+
+    def noting(name, state=None):
+        objects.append((name, state or {}))
+        return unpickle(name, state)
+
+    monkeypatch.setattr(nk, "_unpickle", noting)
+    for path in (path for folder in LATEST for path in folder.glob("*.pickle")):
+        if path.stem not in SAVED:
+            pickle.loads(path.read_bytes())
+
+    def covered(name, keys):
+        # The estimators inherit their optional keys, so one estimator stands for all.
+        entry = IN_PICKLES[name]
+        shared = {*entry.optional.split(), *entry.defaults} if entry.kind == "estimator" else ()
+        return {("any estimator" if key in shared else name, key) for key in keys}
+
+    assert {name for name, _ in objects} == set(IN_PICKLES)
+    wanted = set().union(*(covered(name, known_keys(IN_PICKLES[name])) for name in IN_PICKLES))
+    found = set().union(*(covered(name, state) for name, state in objects))
+    # Only the Auto models store a `Rule`, and they leave these two at their defaults.
+    assert wanted - found == {("Rule", "tie_break"), ("Rule", "radius")}
+
+
+def test_a_released_folder_is_never_written_again(tmp_path):
+    with pytest.raises(FileExistsError):
+        released_models.write_all(tmp_path, ["index"])
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)

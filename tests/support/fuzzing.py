@@ -69,7 +69,8 @@ def _further_models():
 def _originals(path):
     """Yield the document and the arrays of each file to change, and queries for it."""
     for name, (_, queries) in SAVED.items():
-        yield *container.read(_RELEASED / f"{name}.nk"), queries
+        (path,) = _RELEASED.parent.glob(f"{_RELEASED.name}*/{name}.nk")
+        yield *container.read(path), queries
     for model, queries in _further_models():
         nk.save(model, path)
         yield *container.read(path), queries

@@ -1,8 +1,9 @@
 """A model of every stored class, and the questions whose answers a release must keep.
 
-``python tests/support/released_models.py FOLDER`` writes each model's file, its pickle and its
-answers with the nearkin that is installed. ``tests/model_files`` has a folder so written for each
-format version, which is never written again.
+``python tests/support/released_models.py FOLDER [NAME ...]`` makes a new folder, and writes each
+named model's file, its pickle and its answers there, with the nearkin that is installed.
+``tests/model_files`` has a folder so written for each format version. Models that were added later
+are in a further folder, such as ``v2_rare_keys``, which the same release wrote.
 """
 
 import json
@@ -100,9 +101,16 @@ class OwnClassifier(nk.KNeighborsClassifier):
     """A user's subclass."""
 
 
+def _load_encoder(name, revision=None):
+    encoder = WordHasher()
+    if name == "hub/hasher":
+        encoder.model_card_data = SimpleNamespace(base_model_revision="abc123")
+    return encoder
+
+
 @contextmanager
 def sentence_encoder():
-    library = SimpleNamespace(SentenceTransformer=lambda name: WordHasher())
+    library = SimpleNamespace(SentenceTransformer=_load_encoder)
     original = sys.modules.get("sentence_transformers")
     sys.modules["sentence_transformers"] = library
     try:
@@ -140,6 +148,19 @@ def _from_the_command_line():
         command = [sys.executable, "-m", "nearkin", "fit", "data.csv", "--target", "grade"]
         subprocess.run(command, cwd=folder, check=True, capture_output=True)
         return nk.load(Path(folder, "data.nk"))
+
+
+def _with_unseen_levels(table, y, **parameters):
+    """Add rows of two unseen levels, and then one row, which is too few to fit offsets again."""
+    model = nk.AutoRegressor(**parameters).fit(table, y)
+    model.partial_fit(table.assign(town=["Oslo", "Bern"] * 30), y + [5, -5] * 30)
+    return model.partial_fit(table[:1].assign(town="Oslo", size=0.123), y[:1] + 5)
+
+
+def _explained_visits():
+    visits = VISITS.assign(ticket=[f"T-{n:04}" for n in range(300)])
+    model = nk.AutoRegressor(kinds={"ticket": "identifier"}).fit(visits, SPENDING)
+    return model.explain(visits[-1:])
 
 
 def _with_own_attribute():
@@ -242,6 +263,29 @@ SAVED = {
         lambda: nk.AutoRegressor().fit(CURVED_ROWS, np.cos(CURVED_ROWS.sum(axis=1))),
         CURVED_ROWS[:4] / 2,
     ),
+    # In v2_rare_keys. These have keys that are written only if they differ from their defaults.
+    "auto_with_unseen_levels": (
+        lambda: _with_unseen_levels(TABLE[["size", "town"]], TARGETS),
+        TABLE[["size", "town"]][:4].assign(town=["Oslo", "Bern", "Ayr", "Rome"]),
+    ),
+    "auto_on_text_with_unseen_levels": (
+        lambda: _with_unseen_levels(TABLE, TARGETS, kinds=KINDS, metric="cosine"),
+        TABLE[:4].assign(town=["Oslo", "Bern", "Ayr", "Rome"]),
+    ),
+    "auto_with_a_pinned_encoder": (
+        lambda: nk.AutoClassifier(kinds=KINDS, text_encoder="hub/hasher").fit(TABLE, LABELS),
+        TABLE[:4],
+    ),
+    "auto_with_an_encoder_folder": (  # The root is the one folder that every machine has.
+        lambda: nk.AutoClassifier(kinds=KINDS, text_encoder="/").fit(TABLE, LABELS),
+        TABLE[:4],
+    ),
+    "cv_with_a_seed": (
+        lambda: nk.KNeighborsClassifierCV(
+            [1, 5], algorithm="graph", recall=0.9, algorithm_params={"ef": 20}, random_state=3
+        ).fit(ROWS, LABELS),
+        QUERIES,
+    ),
 }
 # A model file refuses these.
 PICKLED_ONLY = {
@@ -263,6 +307,14 @@ PICKLED_ONLY = {
         None,
     ),
     "evaluation": (lambda: nk.evaluate(nk.KNeighborsClassifier(), ROWS, LABELS), None),
+    # In v2_rare_keys.
+    "evaluation_by_time_and_group": (
+        lambda: nk.evaluate(nk.AutoClassifier(), VISITS, SPENDING > 8),
+        None,
+    ),
+    "explanations_with_ids_and_dates": (_explained_visits, None),
+    "diagnosis_of_classes": (lambda: nk.diagnostics.diagnose(ROWS, LABELS), None),
+    "diagnosis_of_numbers": (lambda: nk.diagnostics.diagnose(ROWS, TARGETS), None),
 }
 CASES = SAVED | PICKLED_ONLY
 
@@ -278,7 +330,7 @@ _ATTRIBUTES = (
 )
 
 
-def _plain(value):
+def _as_json(value):
     if sparse.issparse(value):
         value = value.toarray()
     if isinstance(value, pd.DataFrame):
@@ -286,9 +338,9 @@ def _plain(value):
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): _as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_as_json(item) for item in value]
     return value
 
 
@@ -296,16 +348,16 @@ def answers(model, queries):
     """Give all that a model says of itself and of some queries, as JSON values."""
     found = {name: getattr(model, name) for name in _ATTRIBUTES.split() if hasattr(model, name)}
     if queries is None:
-        return _plain(found | {"repr": " ".join(repr(model).split())})
+        return _as_json(found | {"repr": " ".join(repr(model).split())})
     if isinstance(model, nk.Index):
-        return _plain(found | {"search": model.search(queries, 3)})
+        return _as_json(found | {"search": model.search(queries, 3)})
     for name in _METHODS.split():
         if hasattr(model, name):
             found[name] = getattr(model, name)(queries)
     if hasattr(model, "explain"):
         explanation = model.explain(queries[:1])[0]
         found["explain"] = explanation.ids[:5], explanation.shares[:5]
-    return _plain(found)
+    return _as_json(found)
 
 
 def _write_json(path, items):
@@ -313,21 +365,23 @@ def _write_json(path, items):
     path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def write_all(folder):
+def write_all(folder, names):
+    folder.mkdir()  # This refuses a folder that exists, so that no released file is written again.
     expected = {}
-    for name, (make, queries) in CASES.items():
+    for name in names:
+        make, queries = CASES[name]
         model = make()
         if name in SAVED:
             nk.save(model, folder / f"{name}.nk")
         (folder / f"{name}.pickle").write_bytes(pickle.dumps(model))
         expected[name] = answers(model, queries)
     _write_json(folder / "answers.json", expected)
-    names = {name: sorted(known_keys(IN_PICKLES[name])) for name in sorted(IN_PICKLES)}
-    _write_json(folder / "names.json", names)
+    keys = {name: sorted(known_keys(IN_PICKLES[name])) for name in sorted(IN_PICKLES)}
+    _write_json(folder / "names.json", keys)
 
 
 if __name__ == "__main__":
     import released_models  # Pickles must name this module, and not __main__.
 
     with sentence_encoder():
-        released_models.write_all(Path(sys.argv[1]))
+        released_models.write_all(Path(sys.argv[1]), sys.argv[2:] or CASES)
