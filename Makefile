@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 RUN := $(VENV)/bin/python
 
-.PHONY: demo test test-sklearn test-gpu test-x86 test-arm lint bench docs figures clean
+.PHONY: demo test test-sklearn test-libraries test-gpu test-x86 test-arm lint bench docs figures clean
 
 demo: $(VENV)/.has-nearkin
 	@$(RUN) -m nearkin demo
@@ -16,6 +16,12 @@ test-sklearn: $(VENV)/.has-test
 		$(addprefix sklearn.neighbors.tests.test_,neighbors graph neighbors_pipeline lof) \
 		$(addprefix sklearn.neighbors.tests.test_,neighbors_tree kd_tree ball_tree kde nca nearest_centroid) \
 		$(addprefix sklearn.impute.tests.test_,knn common)
+
+# The recipes for other libraries. These cap the versions of what they share with nearkin, so they
+# get an environment of their own.
+test-libraries:
+	$(MAKE) VENV=$(VENV)/libraries $(VENV)/libraries/.has-test-libraries
+	$(VENV)/libraries/bin/python -m pytest -q tests/system/other_library_tests.py
 
 # On a GPU if there is one, and otherwise in Triton's interpreter.
 test-gpu: $(VENV)/.has-test $(VENV)/.has-test-gpu

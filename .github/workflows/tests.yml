@@ -38,3 +38,14 @@ jobs:
       - run: python -c "from nearkin.simd import cpu; print(cpu.INSTRUCTION_SET)"
       - run: python -m pytest -q -n auto --dist worksteal
       - run: python -m pytest -q -n auto tests/system/x86_tests.py
+
+  other-libraries:
+    name: Recipes for other libraries
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - run: make test-libraries

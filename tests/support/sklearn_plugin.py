@@ -14,7 +14,6 @@ _THEIR_CODE = "runs none of nearkin's code"
 _THEIR_WORDS = "expects scikit-learn's wording of an error"
 _THEIR_ORDER = "expects the order in which scikit-learn's tree meets the rows"
 _NO_LATITUDES = "gives haversine latitudes beyond the poles"
-_SEARCHED_BY_OUR_TREE = "braycurtis canberra haversine mahalanobis minkowski seuclidean"
 
 # For each module, patterns of test names, each with the reason that it cannot apply.
 LEFT_OUT = {

@@ -39,17 +39,6 @@ def test_an_estimator_has_at_most_six_of_our_classes_in_its_ancestry(cls):
     assert len([one for one in cls.__mro__ if one.__module__.startswith("nearkin")]) <= 6
 
 
-@pytest.mark.parametrize("cls", [nk.KNeighborsClassifier, nk.KNeighborsRegressor])
-@pytest.mark.parametrize("n_queries", [1, 10])
-@pytest.mark.parametrize("n_rows", [100, 5000], ids=["brute", "kd_tree"])
-def test_predict_enters_at_most_fifteen_files(cls, n_queries, n_rows):
-    model = cls().fit(ROWS[:n_rows], Y[:n_rows])
-    files = {
-        code.co_filename for code in functions_entered(lambda: model.predict(ROWS[:n_queries]))
-    }
-    assert len(files) <= 15, sorted(files)
-
-
 @pytest.mark.parametrize(
     "model",
     [

@@ -1,10 +1,16 @@
-"""The recipes for other libraries give what each library's own search does, if it is installed."""
+"""The recipes for other libraries give what each library's own search does.
+
+``make test-libraries`` installs those libraries and runs this file. A missing one is an error.
+"""
 
 import re
 from pathlib import Path
 
 import numpy as np
 import pytest
+import scanpy
+import umap
+from openTSNE import affinity
 from sklearn.manifold import trustworthiness
 
 import nearkin as nk
@@ -26,7 +32,6 @@ def run_recipe(heading):
 
 
 def test_umap():
-    umap = pytest.importorskip("umap")
     with pytest.warns(UserWarning, match="transform will be unavailable"):
         names = run_recipe("UMAP")
     X = names["X"]
@@ -40,7 +45,6 @@ def test_umap():
 
 
 def test_opentsne():
-    affinity = pytest.importorskip("openTSNE.affinity")
     names = run_recipe("openTSNE")
     own = affinity.PerplexityBasedNN(names["X"], perplexity=30, method="exact")
     assert abs(names["affinities"].P - own.P).max() < 1e-9
@@ -49,8 +53,6 @@ def test_opentsne():
 
 
 def test_scanpy():
-    scanpy = pytest.importorskip("scanpy")
-    pytest.importorskip("igraph")
     cells = run_recipe("scanpy")["cells"]
     own = scanpy.pp.neighbors(cells, n_neighbors=15, copy=True)
     assert abs(cells.obsp["connectivities"] - own.obsp["connectivities"]).max() < 1e-3
@@ -59,7 +61,6 @@ def test_scanpy():
 
 
 def test_imbalanced_learn():
-    pytest.importorskip("imblearn")
     names = run_recipe("imbalanced-learn")
     X, y = names["X"], names["is_eight"]
     for ours, own in [
