@@ -58,7 +58,7 @@ def _steps() -> dict[str, Callable[[], Any]]:
     from nearkin.algorithms.va_file.algorithm import VAFile
     from nearkin.metrics import make_space
     from nearkin.simd import compiler
-    from nearkin.simd.ranking import empty_keys
+    from nearkin.simd.selection import empty_keys
 
     rows, queries = np.eye(256, 64, dtype=np.float32), np.eye(6, 64)
     codes, spans = ApproxCodes.zeros(256, 64, np.int32), np.zeros((6, 2), np.int64)

@@ -3,7 +3,7 @@
 import threading
 from queue import SimpleQueue
 
-from nearkin._utils import blas, threads
+from nearkin._utils import threads
 
 
 class Accelerate(threading.local):
@@ -20,9 +20,9 @@ class Accelerate(threading.local):
 
 def test_accelerate_is_limited_on_the_callers_thread_and_on_the_pools(monkeypatch):
     library, on_pool = Accelerate(), SimpleQueue()
-    monkeypatch.setattr(blas, "_accelerate", lambda: library)
-    with blas.single_threaded_blas():
-        with blas.single_threaded_blas():
+    monkeypatch.setattr(threads, "_accelerate", lambda: library)
+    with threads.single_threaded_blas():
+        with threads.single_threaded_blas():
             threads._Pool().submit(lambda: on_pool.put(library.setting))
         assert (library.setting, on_pool.get(timeout=60)) == (1, 1)
     assert library.setting == 0

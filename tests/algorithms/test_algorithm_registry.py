@@ -13,7 +13,7 @@ import nearkin as nk
 from nearkin.algorithms import registry
 from nearkin.algorithms.base import Algorithm, run_query_blocks
 from nearkin.algorithms.candidates import measure_candidates
-from nearkin.algorithms.recall.approximate import ApproximateAlgorithm, ApproximateResult
+from nearkin.algorithms.recall.tuned_search import ApproximateAlgorithm, ApproximateResult
 
 ROWS, QUERIES = rows_and_queries(np.random.default_rng(0), "gaussian", 400, 30, 5)
 

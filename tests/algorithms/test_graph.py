@@ -17,7 +17,7 @@ from nearkin.algorithms.quantization.approx_codes import ApproxQuantizer
 from nearkin.algorithms.quantization.codes import take_codes
 from nearkin.algorithms.recall.tuned_search import USE_EXACT
 from nearkin.metrics import make_space
-from nearkin.simd.ranking import TAG_MASK, empty_keys
+from nearkin.simd.selection import TAG_MASK, empty_keys
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "manhattan"])

@@ -12,8 +12,7 @@ import nearkin as nk
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.algorithms.lsh.cross_polytope import CrossPolytope
 from nearkin.algorithms.lsh.families import HashFamily
-from nearkin.algorithms.lsh.multi_probe import MultiProbeHasher
-from nearkin.algorithms.lsh.tables import build_tables, colliding_rows
+from nearkin.algorithms.lsh.tables import MultiProbeHasher, build_tables, colliding_rows
 from nearkin.algorithms.quantization.scaler import make_scaler
 from nearkin.algorithms.recall.tuned_search import USE_EXACT
 from nearkin.metrics.cosine import Cosine

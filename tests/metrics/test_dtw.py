@@ -15,7 +15,7 @@ from dtw_oracle import padded, walks
 import nearkin as nk
 from nearkin.algorithms.brute.dtw_bounds import empty_envelopes, envelope_room, fill_envelope
 from nearkin.metrics import make_space
-from nearkin.metrics.warping import warping_path
+from nearkin.metrics.dtw import warping_path
 
 WINDOWS = [None, 0, 1, 3, 0.1, 0.29, 1.0, 100]
 RNG = np.random.default_rng(0)

@@ -1,1 +1,1 @@
-"""General helpers: array types, validation, hashing, threads, progress and file writing."""
+"""General helpers: array types, hashing, threads, progress and file writing."""

@@ -1,22 +1,49 @@
-"""One shared pool of threads that run kernels on blocks of work."""
+"""One shared pool of threads that run kernels on blocks of work, and the limit on BLAS's threads.
+
+BLAS's own threads ignore `n_jobs`, busy-wait, and change the rounding of results.
+"""
 
 import contextlib
+import ctypes
 import os
+import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import copy_context
 from functools import cache, partial
 from numbers import Integral
 from queue import SimpleQueue
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import joblib
+from threadpoolctl import ThreadpoolController
 
-from nearkin._utils.blas import single_threaded_accelerate
 from nearkin._utils.progress import report
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_ACCELERATE_SINGLE_THREADED = 1
+
+
+@cache
+def _accelerate() -> Any:
+    """Give Apple's BLAS, which threadpoolctl does not know, if it can be limited: from macOS 15."""
+    if sys.platform == "darwin":
+        library = ctypes.CDLL("/System/Library/Frameworks/Accelerate.framework/Accelerate")
+        return library if hasattr(library, "BLASSetThreading") else None
+    return None
+
+
+@contextlib.contextmanager
+def single_threaded_accelerate() -> Iterator[None]:
+    """Limit Apple's BLAS to one thread, for calls from this thread only."""
+    library = _accelerate()
+    with contextlib.ExitStack() as restoring:
+        if library:
+            restoring.callback(library.BLASSetThreading, library.BLASGetThreading())
+            library.BLASSetThreading(_ACCELERATE_SINGLE_THREADED)
+        yield
 
 
 class _Pool:
@@ -172,3 +199,27 @@ def balanced_blocks(count: int, min_size: int, max_size: int, n_jobs: int | None
     n_threads = thread_count(n_jobs)
     n_blocks = -(-count // (max_size * n_threads)) * n_threads
     return blocks(count, min(max_size, max(min_size, -(-count // n_blocks))))
+
+
+_blas_controller = cache(ThreadpoolController)
+_blas_lock = ProcessLock()  # Guards the two below.
+_blas_limit = contextlib.ExitStack()
+_n_blas_users = 0
+
+
+@contextlib.contextmanager
+def single_threaded_blas() -> Iterator[None]:
+    """Limit BLAS to one thread. The limit is process-wide, so it is reference-counted."""
+    global _n_blas_users
+    with _blas_lock():
+        if _n_blas_users == 0:
+            _blas_limit.enter_context(_blas_controller().limit(limits=1, user_api="blas"))
+        _n_blas_users += 1
+    try:
+        with single_threaded_accelerate():
+            yield
+    finally:
+        with _blas_lock():
+            _n_blas_users -= 1
+            if _n_blas_users == 0:
+                _blas_limit.close()

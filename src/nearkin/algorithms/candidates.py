@@ -13,9 +13,8 @@ from nearkin.algorithms.rows import like_rows
 from nearkin.metrics.base import PAIRS_AT_ONCE, Metric, Pairs, Queries, Rows
 from nearkin.simd.compiler import kernel
 from nearkin.simd.cpu import CACHE_LINE
-from nearkin.simd.float16 import kernel_rows
 from nearkin.simd.lanes import minimum
-from nearkin.simd.loads import aligned_zeros, prefetch
+from nearkin.simd.loads import aligned_zeros, kernel_rows, prefetch
 
 _MAX_PREFETCH_BYTES = 1 << 12
 _RING_SIZE = 2 * PAIRS_AT_ONCE

@@ -1,5 +1,6 @@
-"""Small operations on blocks of checked rows, dense or sparse."""
+"""Small operations on blocks of checked rows: picking, sampling, stacking and transposing."""
 
+import math
 import mmap
 from typing import Any
 
@@ -66,3 +67,23 @@ def keep_columns(rows: Any, columns: NDArray[np.int64]) -> Any:
     kept = is_kept[rows.indices]
     starts = np.concatenate([[0], np.cumsum(kept)])[rows.indptr]
     return sparse.csr_array((rows.data[kept], rows.indices[kept], starts), rows.shape)
+
+
+def coprime_step(n_panels: int) -> int:
+    """Give a step that visits every panel once, modulo `n_panels`, spread by the golden ratio.
+
+    Rows that are sorted by class or by time then shrink the worst distance as fast as shuffled
+    ones.
+    """
+    step = max(1, round(0.618 * n_panels))
+    while math.gcd(step, n_panels) != 1:
+        step += 1
+    return step
+
+
+def write_panels(panels: NDArray[Any], first_row: int, table: NDArray[Any]) -> None:
+    """Transpose a table, padded to whole panels, into the panels from `first_row` on."""
+    _, depth, panel_rows = panels.shape
+    grouped = table.reshape(-1, panel_rows, table.shape[1])[:, :, :depth]
+    first = first_row // panel_rows
+    panels[first : first + len(grouped)] = grouped.transpose(0, 2, 1)

@@ -9,9 +9,8 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 
-from nearkin._utils.arrays import Floats
+from nearkin._utils.arrays import Floats, check_count
 from nearkin._utils.messages import for_caller, option
-from nearkin._utils.validation import check_count
 from nearkin.algorithms.config import SearchParams, check_search_params
 from nearkin.auto.ensemble import PlainModel
 from nearkin.auto.output import Ensemble

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from nearkin._utils.arrays import Floats32, Ids, Positions
-from nearkin._utils.blas import single_threaded_blas
+from nearkin._utils.threads import single_threaded_blas
 from nearkin.auto.allowed import EVERY_ROW
 from nearkin.auto.attributes import Model, with_ensemble
 from nearkin.auto.ensemble import EnsembleMember

@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags
 
-from nearkin._utils.arrays import Positions
+from nearkin._utils.arrays import Positions, check_count
 from nearkin._utils.progress import as_job
-from nearkin._utils.validation import check_count
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.auto.allowed import Allowed, nearest_rows
 from nearkin.auto.attributes import AutoAttributes

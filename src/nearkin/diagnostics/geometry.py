@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.stats import skew
 
-from nearkin._utils.arrays import Floats, Positions
+from nearkin._utils.arrays import Floats, Positions, check_count
 from nearkin._utils.hashes import content_hashes
 from nearkin._utils.progress import as_job
 from nearkin._utils.threads import blocks
-from nearkin._utils.validation import check_count
 from nearkin.algorithms.collector import MAX_SORTED_LIST
 from nearkin.diagnostics.sample import MAX_QUERIES, Sample
 from nearkin.estimators.neighbors.unsupervised import NearestNeighbors

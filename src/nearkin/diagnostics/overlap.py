@@ -7,9 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from nearkin._utils.arrays import Floats
+from nearkin._utils.arrays import Floats, check_count
 from nearkin._utils.progress import as_job
-from nearkin._utils.validation import check_count
 from nearkin.diagnostics.sample import Sample
 from nearkin.storage.objects import stored
 

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Floats, Positions
+from nearkin._utils.arrays import Floats, Positions, check_count
 from nearkin._utils.progress import as_job, tracked
-from nearkin._utils.validation import check_count
 from nearkin.algorithms.config import SearchParams
 from nearkin.diagnostics.sample import Sample
 from nearkin.estimators.neighbors.outliers import LocalOutlierFactor

@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 
-from nearkin._utils.arrays import Floats
-from nearkin._utils.validation import check_count
+from nearkin._utils.arrays import Floats, check_count
 from nearkin.distributed.batches import (
     Output,
     block_losses,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from dask import delayed
 
-from nearkin._utils.validation import check_count, check_n_features
+from nearkin._utils.arrays import check_count, check_n_features
 from nearkin.algorithms.config import SearchParams, check_search_params
 from nearkin.distributed.blocks import as_array, block_tasks, column_names, joined
 from nearkin.distributed.runners import Runner, runner_for

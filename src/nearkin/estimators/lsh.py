@@ -14,15 +14,19 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from nearkin._utils.arrays import Floats
+from nearkin._utils.arrays import Floats, check_count, check_n_features
 from nearkin._utils.hashes import content_hashes
 from nearkin._utils.progress import as_job
 from nearkin._utils.threads import blocks, map_each, run_each
-from nearkin._utils.validation import check_count, check_n_features
 from nearkin.algorithms.base import as_float64, checked_build_params
 from nearkin.algorithms.config import check_algorithm, check_approximate_width
-from nearkin.algorithms.lsh.families import HashFamily
-from nearkin.algorithms.lsh.fitting import MAX_HASHES, SAMPLE_ROWS, fit_family, prefix_keys
+from nearkin.algorithms.lsh.families import (
+    MAX_HASHES,
+    SAMPLE_ROWS,
+    HashFamily,
+    fit_family,
+    prefix_keys,
+)
 from nearkin.estimators.docstrings import documented
 from nearkin.estimators.probabilities import predict_or_abstain
 from nearkin.explain.explanation import Explanations, build_explanation

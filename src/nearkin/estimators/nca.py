@@ -16,11 +16,9 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags, check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from nearkin._utils.arrays import Floats, Positions
-from nearkin._utils.blas import single_threaded_blas
+from nearkin._utils.arrays import Floats, Positions, check_count
 from nearkin._utils.gradients import euclidean_backward, softmax_backward
-from nearkin._utils.threads import blocks, check_n_jobs, map_each
-from nearkin._utils.validation import check_count
+from nearkin._utils.threads import blocks, check_n_jobs, map_each, single_threaded_blas
 from nearkin.estimators.density.kernel_sums import check_tolerances
 from nearkin.estimators.neighbors.base import check_optional_count
 from nearkin.predict.targets import as_label_targets, single_output

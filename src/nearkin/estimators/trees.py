@@ -7,8 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
-from nearkin._utils.arrays import Floats, Ids, read_only
-from nearkin._utils.validation import check_count
+from nearkin._utils.arrays import Floats, Ids, check_count, read_only
 from nearkin.algorithms.config import SearchParams
 from nearkin.estimators.density.kernel_sums import (
     KernelSums,

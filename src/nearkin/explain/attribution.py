@@ -8,7 +8,7 @@ from scipy import sparse
 from nearkin._utils.arrays import Floats
 from nearkin.explain.neighbor_weights import NeighborWeights
 from nearkin.index import FrozenIndex
-from nearkin.metrics.series import padded_to
+from nearkin.metrics.padded_series import padded_to
 from nearkin.metrics.space import Space
 
 _MAX_SHARED = 20

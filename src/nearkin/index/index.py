@@ -7,9 +7,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from nearkin._utils.arrays import Ids, read_only
+from nearkin._utils.arrays import Ids, check_count, read_only
 from nearkin._utils.threads import ProcessLock
-from nearkin._utils.validation import check_count
 from nearkin.algorithms.config import SearchParams
 from nearkin.algorithms.recall.calibration import recall_by_query
 from nearkin.index.core.frozen import FrozenIndex

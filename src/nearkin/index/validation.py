@@ -24,7 +24,7 @@ from nearkin.algorithms.devices import on_host
 from nearkin.algorithms.sparse_rows import canonical_csr
 from nearkin.metrics.base import Rows
 from nearkin.metrics.custom import PrecomputedSpace
-from nearkin.metrics.series import is_one_series
+from nearkin.metrics.padded_series import is_one_series
 from nearkin.metrics.space import Space
 from nearkin.tables.table import Column, Table
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, NamedTuple
 
+from nearkin._utils.arrays import check_count
 from nearkin._utils.messages import for_caller, option
 from nearkin._utils.threads import check_n_jobs
-from nearkin._utils.validation import check_count
 from nearkin.auto.base import AutoBase
 from nearkin.metrics import make_space
 from nearkin.metrics.custom import PrecomputedSpace

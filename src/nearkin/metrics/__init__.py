@@ -8,13 +8,13 @@ from typing import Any
 from nearkin._utils.messages import for_caller, option
 from nearkin.metrics import binary, embedded, ratios
 from nearkin.metrics.base import Metric
+from nearkin.metrics.binary import PackedSpace
 from nearkin.metrics.cosine import Cosine
 from nearkin.metrics.custom import FunctionSpace, PrecomputedSpace
 from nearkin.metrics.dtw import DTWSpace
 from nearkin.metrics.gower import GowerSpace
 from nearkin.metrics.inner_product import InnerProduct, InnerProductSpace
 from nearkin.metrics.norms import p_norm
-from nearkin.metrics.packed import PackedSpace
 from nearkin.metrics.space import (
     CorrelationSpace,
     MinkowskiSpace,

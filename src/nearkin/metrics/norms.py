@@ -14,9 +14,9 @@ from nearkin.metrics.base import (
     ScalarMetric,
 )
 from nearkin.simd.compiler import inlined, record
+from nearkin.simd.elementary import APPROX_POWER_EXCESS, APPROX_POWER_GROWTH, approx_power
 from nearkin.simd.lanes import Lanes, absolute, maximum, minimum
 from nearkin.simd.loads import cell
-from nearkin.simd.powers import APPROX_POWER_EXCESS, APPROX_POWER_GROWTH, approx_power
 
 
 @inlined

@@ -14,8 +14,8 @@ from sklearn.model_selection import LeaveOneOut
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
+from nearkin._utils.arrays import check_count
 from nearkin._utils.progress import as_job
-from nearkin._utils.validation import check_count
 from nearkin.algorithms.config import SearchParams
 from nearkin.estimators.docstrings import documented
 from nearkin.estimators.neighbors.classifiers import KNeighborsClassifier

@@ -20,7 +20,7 @@ from nearkin._utils.arrays import Floats
 from nearkin._utils.hashes import content_hashes
 from nearkin._utils.progress import as_job
 from nearkin.algorithms.config import check_algorithm
-from nearkin.algorithms.lsh.fitting import fit_family
+from nearkin.algorithms.lsh.families import fit_family
 from nearkin.diagnostics.sample import Sample
 from nearkin.estimators.neighbors.classifiers import KNeighborsClassifier
 from nearkin.estimators.neighbors.regressors import KNeighborsRegressor

@@ -10,9 +10,8 @@ from matplotlib.collections import LineCollection
 from nearkin.estimators.neighbors.base import training_set_of
 from nearkin.estimators.neighbors.predictors import NeighborsPredictor
 from nearkin.index import as_series_matrix
-from nearkin.metrics.dtw import DTWSpace
-from nearkin.metrics.series import without_padding
-from nearkin.metrics.warping import warping_path
+from nearkin.metrics.dtw import DTWSpace, warping_path
+from nearkin.metrics.padded_series import without_padding
 from nearkin.plot.style import BLUE, GRAY, ORANGE, add_legend, get_axes, label_axes
 from nearkin.tables.containers import count_rows
 from nearkin.tables.display import format_distinctly, format_label

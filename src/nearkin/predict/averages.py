@@ -5,9 +5,9 @@ import numpy as np
 from nearkin._utils.arrays import Floats
 from nearkin.predict.neighbor_targets import GroupTotals, NeighborTargets
 from nearkin.predict.vote import TIE_TOLERANCE, vote
+from nearkin.simd.compensated_sums import add_product
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import maximum, minimum
-from nearkin.simd.sums import add_product
 
 AVERAGES = ("mean", "median", "mode")
 

@@ -15,10 +15,10 @@ from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.messages import option
 from nearkin._utils.threads import balanced_blocks, run_each
 from nearkin.index import FrozenIndex, Neighborhoods
+from nearkin.simd.compensated_sums import add_product
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import absolute, filled, maximum
 from nearkin.simd.loads import aligned_zeros, load, round_up, store
-from nearkin.simd.sums import add_product
 
 _LANES = 32
 _MIN_BLOCK_VALUES, _MAX_BLOCK_VALUES = 1 << 16, 1 << 22

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats
+from nearkin.simd.compensated_sums import add_product
 from nearkin.simd.compiler import kernel, record
-from nearkin.simd.sums import add_product
 
 
 class NeighborTargets(NamedTuple):

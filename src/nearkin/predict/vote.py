@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import Floats
 from nearkin.predict.classes import NO_CLASS_WEIGHTS, ClassWeights
 from nearkin.predict.neighbor_targets import GroupTotals, NeighborTargets
+from nearkin.simd.compensated_sums import add_product
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import maximum, minimum
-from nearkin.simd.sums import add_product
 
 # Totals that differ by less than this, relatively, are tied.
 TIE_TOLERANCE = 2.0**-40

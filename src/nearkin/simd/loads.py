@@ -1,6 +1,7 @@
 """Vector loads and stores on C-contiguous arrays, addressed by flat element offsets.
 
 Under ``NUMBA_BOUNDSCHECK=1`` every load and store here is checked, like ordinary indexing.
+Numba has no float16 on the CPU, so such rows are passed as bits, and widened as they are loaded.
 """
 
 import math
@@ -17,14 +18,44 @@ from numba.extending import intrinsic, overload
 from numpy.typing import DTypeLike, NDArray
 
 from nearkin.simd.across import lane
-from nearkin.simd.cpu import CACHE_LINE
-from nearkin.simd.float16 import emit_widened, is_float16
+from nearkin.simd.cpu import CACHE_LINE, CONVERTS_FLOAT16
 from nearkin.simd.lanes import LanesType, call_llvm, height_of, splat, type_suffix
+
+# A record, so that a kernel which reads it as an ordinary number does not compile.
+_BITS = np.dtype([("float16", np.uint16)], align=True)
 
 # Returns an array of a shape and dtype: `aligned_zeros`, or the `array` of a `Scratch`.
 Allocator = Callable[[tuple[int, ...], type], NDArray[Any]]
 
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
+
+
+def kernel_rows(rows: Any) -> Any:
+    """Give rows in a form that `cell` and the loads of rows take, without a copy."""
+    return rows.view(_BITS) if rows.dtype == np.float16 else rows
+
+
+def is_float16(array_type: Any) -> bool:
+    """Tell whether a Numba array type is what `kernel_rows` makes of float16."""
+    return isinstance(array_type.dtype, types.Record)
+
+
+def emit_widened(builder: Any, bits: Any) -> Any:
+    """Emit the conversion of a vector of float16 bits to float32."""
+    width = bits.type.count
+    floats = ir.VectorType(ir.FloatType(), width)
+    if CONVERTS_FLOAT16:
+        return builder.fpext(builder.bitcast(bits, ir.VectorType(ir.HalfType(), width)), floats)
+    # LLVM would call a library routine that Numba does not link.
+    words = ir.VectorType(ir.IntType(32), width)
+    wide = builder.sext(bits, words)
+    magnitudes = builder.shl(builder.and_(wide, words([0x7FFF] * width)), words([13] * width))
+    scaled = builder.fmul(builder.bitcast(magnitudes, floats), floats([2.0**112] * width))
+    is_finite = builder.icmp_signed("<", magnitudes, words([0x7C00 << 13] * width))
+    special = builder.or_(magnitudes, words([0x7F800000] * width))
+    result = builder.select(is_finite, builder.bitcast(scaled, words), special)
+    signs = builder.and_(wide, words([-(2**31)] * width))
+    return builder.bitcast(builder.or_(result, signs), floats)
 
 
 def round_up(count: int, multiple: int) -> int:

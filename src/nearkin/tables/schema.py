@@ -9,10 +9,9 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from scipy import sparse
 
-from nearkin._utils.arrays import Floats, Floats32, Ids
+from nearkin._utils.arrays import Floats, Floats32, Ids, check_n_features
 from nearkin._utils.hashes import content_hashes, mix_bits
 from nearkin._utils.messages import option
-from nearkin._utils.validation import check_n_features
 from nearkin.storage.objects import stored
 from nearkin.tables.conversion import as_table
 from nearkin.tables.encodings import Encoding, fit_encoding

@@ -1,4 +1,7 @@
-"""A ball tree, which needs nothing of a metric but the triangle inequality."""
+"""A ball tree, which needs nothing of a metric but the triangle inequality.
+
+A search visits the child with the nearest centre first.
+"""
 
 from typing import Any
 
@@ -6,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import read_only
-from nearkin.algorithms.ball_tree.build import FANOUT, LEAF_ROWS, build_tree
-from nearkin.algorithms.ball_tree.walk import walk
+from nearkin.algorithms.ball_tree.build import FANOUT, LEAF_ROWS, BallTreeArrays, build_tree
 from nearkin.algorithms.base import (
     Algorithm,
     Block,
@@ -19,12 +21,17 @@ from nearkin.algorithms.base import (
     run_query_blocks,
 )
 from nearkin.algorithms.collector import Collector
-from nearkin.metrics.base import Rows
+from nearkin.metrics.base import MAX_FLOAT, Metric, Pairs, Queries, Rows
 from nearkin.metrics.custom import Compiled, FunctionSpace
 from nearkin.metrics.space import Space
+from nearkin.simd.compiler import kernel
+from nearkin.simd.lanes import absolute, minimum
 
 _MIN_BLOCK, _MAX_BLOCK = 16, 256
 _BLOCK_BYTES = 1 << 20
+
+# The relative error allowed to a distance: enough for a function that computes in float32.
+_MARGIN = 2.0**-18
 
 
 class BallTree(Algorithm):
@@ -58,3 +65,79 @@ class BallTree(Algorithm):
         return run_query_blocks(
             search_block, len(queries), request, _MIN_BLOCK, max_block, self._params.n_jobs
         )
+
+
+@kernel
+def walk(
+    metric: Metric,
+    tree: BallTreeArrays,
+    rows: Queries,
+    queries: Queries,
+    collector: Collector,
+    pairs: Pairs,
+    pending: NDArray[np.float64],
+) -> None:
+    """Collect each query's rows, depth first, pruning by the triangle inequality.
+
+    ``pending[level]`` holds the distances to the current ball's children, or -inf once visited.
+    """
+    order, centers, radii, offsets, level_starts = tree
+    n_columns = rows.shape[1]
+    top = level_starts.shape[0] - 2
+    noise = 3.0 * metric.norm_bound(0.0, n_columns) + 2.0**-1000
+    for query in range(queries.shape[0]):
+        level = top + 1
+        ball = 0
+        to_center = 0.0
+        norm_bound = (
+            metric.norm_bound(collector.worst_distances[query], n_columns) * (1 + _MARGIN) + noise
+        )
+        while level <= top + 1:
+            count = 0
+            if level:
+                first = level_starts[level - 1] + ball * FANOUT
+                for child in range(first, minimum(first + FANOUT, level_starts[level])):
+                    pairs.queries[count], pairs.rows[count] = query, centers[child]
+                    count += 1
+            else:
+                first = ball * LEAF_ROWS
+                for slot in range(first, minimum(first + LEAF_ROWS, order.shape[0])):
+                    pairs.queries[count], pairs.rows[count] = query, order[slot]
+                    offset = offsets[slot]
+                    gap = absolute(to_center - offset) - _MARGIN * (to_center + offset)
+                    count += not gap > norm_bound
+            metric.measure(rows, queries, pairs, count)
+            if level:
+                level -= 1
+                for child in range(FANOUT):
+                    distance = minimum(
+                        metric.norm_bound(pairs.distances[child], n_columns), MAX_FLOAT
+                    )
+                    pending[level, child] = distance if child < count else -np.inf
+            else:
+                for pair in range(count):
+                    if pairs.distances[pair] <= collector.worst_distances[query]:
+                        collector.add(query, pairs.distances[pair], pairs.rows[pair])
+                norm_bound = (
+                    metric.norm_bound(collector.worst_distances[query], n_columns) * (1 + _MARGIN)
+                    + noise
+                )
+                ball //= FANOUT
+
+            while level <= top:  # Take the nearest child that may hold a result, or go up.
+                nearest = -1
+                to_center = np.inf
+                for child in range(FANOUT):
+                    distance = pending[level, child]
+                    if -np.inf < distance < to_center:
+                        radius = radii[level_starts[level] + ball * FANOUT + child]
+                        if not distance * (1 - _MARGIN) - radius * (1 + _MARGIN) > norm_bound:
+                            nearest, to_center = child, distance
+                if nearest >= 0:
+                    pending[level, nearest] = -np.inf
+                    ball = ball * FANOUT + nearest
+                    break
+                level = level + 1
+                ball = ball // FANOUT
+            else:
+                break

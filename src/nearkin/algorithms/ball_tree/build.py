@@ -17,7 +17,7 @@ from nearkin.algorithms.base import BuildParams, empty_pairs
 from nearkin.metrics.base import MAX_FLOAT, PAIRS_AT_ONCE, Metric, Pairs, Queries
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import minimum
-from nearkin.simd.partition import select
+from nearkin.simd.selection import select
 
 FANOUT = PAIRS_AT_ONCE
 LEAF_ROWS = 16

@@ -19,16 +19,24 @@ from nearkin.algorithms.base import (
 )
 from nearkin.algorithms.brute.unfiltered import UnfilteredScan
 from nearkin.algorithms.collector import Collector
-from nearkin.algorithms.panels import coprime_step, write_panels
+from nearkin.algorithms.rows import coprime_step, write_panels
 from nearkin.metrics.base import Queries, Rows
 from nearkin.metrics.binary import Hamming, Matching, SetMetric
 from nearkin.simd.across import lowest_bit, row_bits
 from nearkin.simd.byte_ops import add_bit_counts
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.cpu import FLOAT32_LANES, IS_ARM, TILE_REGISTERS
-from nearkin.simd.float16 import kernel_rows
 from nearkin.simd.lanes import Lanes, absolute, convert, count_bits, filled, minimum
-from nearkin.simd.loads import aligned_zeros, cell, load, load_column, load_part, round_up, store
+from nearkin.simd.loads import (
+    aligned_zeros,
+    cell,
+    kernel_rows,
+    load,
+    load_column,
+    load_part,
+    round_up,
+    store,
+)
 
 _PANEL_ROWS = FLOAT32_LANES * TILE_REGISTERS
 _TILE_QUERIES = 3 if IS_ARM else 4  # On Arm, a fourth would spill a register.

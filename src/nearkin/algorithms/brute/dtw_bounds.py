@@ -8,7 +8,7 @@ import numpy as np
 
 from nearkin._utils.arrays import Floats
 from nearkin.metrics.base import Rows
-from nearkin.metrics.warping import WARP_LANES, WarpLanes
+from nearkin.metrics.dtw import WARP_LANES, WarpLanes
 from nearkin.simd.across import lane_sum
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import Lanes, convert, filled, maximum, minimum, where

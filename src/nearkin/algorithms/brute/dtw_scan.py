@@ -32,8 +32,8 @@ from nearkin.algorithms.brute.dtw_bounds import (
 )
 from nearkin.algorithms.collector import NO_ROW, Collector
 from nearkin.metrics.base import Queries, Rows
-from nearkin.metrics.series import series_lengths
-from nearkin.metrics.warping import WARP_LANES, WarpLanes, Window, band, cost_limit, warp
+from nearkin.metrics.dtw import WARP_LANES, WarpLanes, Window, band, cost_limit, warp
+from nearkin.metrics.padded_series import series_lengths
 from nearkin.simd.across import columns_of, lane, lowest_bit, row_bits
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import convert, count_bits, filled, maximum, minimum, where

@@ -32,14 +32,13 @@ from nearkin.algorithms.brute.tiles import (
 )
 from nearkin.algorithms.brute.unfiltered import UnfilteredScan
 from nearkin.algorithms.collector import Collector
-from nearkin.algorithms.panels import coprime_step
 from nearkin.algorithms.quantization.scaler import Float32Scaler, fit_scaler, squared_length
+from nearkin.algorithms.rows import coprime_step
 from nearkin.metrics.base import FLOAT32, PAIRS_AT_ONCE, Metric, Pairs, Queries, Rows
 from nearkin.simd.across import lowest_bit
 from nearkin.simd.compiler import kernel
-from nearkin.simd.float16 import kernel_rows
 from nearkin.simd.lanes import filled, minimum
-from nearkin.simd.loads import aligned_zeros
+from nearkin.simd.loads import aligned_zeros, kernel_rows
 
 _MAX_SINGLE_QUERIES = 2  # So few are quicker in tiles of their own.
 _KEEP, _SEEDS, _REST, _LATER = range(4)

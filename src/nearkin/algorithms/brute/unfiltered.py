@@ -22,8 +22,8 @@ from nearkin.algorithms.collector import Collector
 from nearkin.metrics.base import Metric, Pairs, Queries, Rows
 from nearkin.simd.across import lowest_bit
 from nearkin.simd.compiler import kernel
-from nearkin.simd.float16 import kernel_rows
 from nearkin.simd.lanes import minimum
+from nearkin.simd.loads import kernel_rows
 
 _RUN_ROWS = 64
 _MIN_BLOCK_CYCLES, _MAX_BLOCK_CYCLES = 1 << 19, 1 << 28

@@ -26,8 +26,7 @@ from nearkin.algorithms.quantization.codes import MARGIN
 from nearkin.algorithms.quantization.scaler import CLAMP, Float32Scaler, ScaledRows, scale_rows
 from nearkin.algorithms.rows import like_rows, pick_rows
 from nearkin.metrics.base import Rows
-from nearkin.simd.float16 import kernel_rows
-from nearkin.simd.loads import round_up
+from nearkin.simd.loads import kernel_rows, round_up
 
 STRETCH = 2.0**-10  # t, which balances the two terms where rows are about as far as they are long.
 

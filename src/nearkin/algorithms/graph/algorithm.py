@@ -5,12 +5,12 @@ A search scans a query's nearest IVF lists for entry points, and runs a beam sea
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from nearkin._utils.arrays import Positions
-from nearkin._utils.threads import balanced_blocks, map_each
+from nearkin._utils.threads import balanced_blocks, blocks, map_each
 from nearkin.algorithms import costs
 from nearkin.algorithms.base import (
     Algorithm,
@@ -27,9 +27,9 @@ from nearkin.algorithms.candidates import measuring_step
 from nearkin.algorithms.collector import Collector
 from nearkin.algorithms.graph.beam import EXCLUDED, search_beams
 from nearkin.algorithms.graph.build import build_edges, partition_rows
-from nearkin.algorithms.graph.geometry import Geometry, ProductGeometry
+from nearkin.algorithms.graph.geometry import Geometry, InnerProductGeometry
 from nearkin.algorithms.graph.ivf import MAX_SPAN, Centroids
-from nearkin.algorithms.graph.nodes import GraphArrays, Nodes, checked_graph
+from nearkin.algorithms.graph.pruning import Edges
 from nearkin.algorithms.graph.span_scan import CodePanels, Int64s, scanning_step
 from nearkin.algorithms.quantization.approx_codes import (
     ApproxCodeSet,
@@ -38,12 +38,17 @@ from nearkin.algorithms.quantization.approx_codes import (
 )
 from nearkin.algorithms.quantization.codes import take_codes
 from nearkin.algorithms.quantization.rerank import finalists_step
-from nearkin.algorithms.recall.approximate import ApproximateAlgorithm, ApproximateResult
+from nearkin.algorithms.recall.tuned_search import ApproximateAlgorithm, ApproximateResult
 from nearkin.algorithms.rows import like_rows
 from nearkin.metrics.base import Queries, Rows
 from nearkin.metrics.space import Space
+from nearkin.simd.loads import aligned_zeros
 from nearkin.simd.products import TILE_ROWS
-from nearkin.simd.ranking import NO_KEY, TAG_MASK, Keys, empty_keys
+from nearkin.simd.selection import NO_KEY, TAG_MASK, Keys, empty_keys
+from nearkin.storage.objects import check_keys
+from nearkin.storage.stored_names import GRAPH_KEYS
+
+_BLOCK_NODES = 8192
 
 _DEGREE = 32
 # Part of the model file format: these say what search a stored ef stands for. A row costs some
@@ -58,6 +63,70 @@ _MIN_BLOCK, _MAX_BLOCK = 32, 2560
 _BLOCK_KEYS = 1 << 18
 _ROUTED_VALUES = 1 << 18
 _BATCH_VALUES = 1 << 25  # The more queries are sorted by list together, the warmer the cache.
+
+
+class GraphArrays(NamedTuple):
+    """What a model file holds of a graph."""
+
+    positions: Int64s  # Of each node's row.
+    starts: Int64s  # The first node of each IVF list, and of the held-out nodes, which come last.
+    edges: Edges
+
+
+def checked_graph(state: dict[str, Any], n_rows: int) -> GraphArrays:
+    """Check a stored graph."""
+    check_keys("graph", state, GRAPH_KEYS)
+    positions = np.array(state["positions"], np.int64)
+    starts = np.array(state["starts"], np.int64)
+    edges = np.array(state["edges"], np.int32, order="C")
+    if not (
+        np.array_equal(np.sort(positions), np.arange(n_rows))
+        and starts.ndim == 1
+        and len(starts) > 1
+        and starts[0] == 0
+        and (starts[1:] > starts[:-1]).all()
+        and starts[-1] < n_rows
+        and edges.ndim == 2
+        and len(edges) == n_rows
+        and 0 <= edges.min() <= edges.max() < n_rows
+    ):
+        raise ValueError("The stored graph does not fit the stored rows.")
+    return GraphArrays(positions, starts, edges)
+
+
+def _reordered(positions: Int64s, edges: Edges, order: Int64s) -> tuple[Int64s, Edges]:
+    """Give the node ``order[i]`` the number i."""
+    numbers = np.empty(len(order), np.int32)
+    numbers[order] = np.arange(len(order))
+    new_edges = aligned_zeros(edges.shape, np.int32)
+    for block in blocks(len(order), _BLOCK_NODES):
+        new_edges[block] = numbers[edges[order[block]]]
+    return positions[order], new_edges
+
+
+class Nodes(NamedTuple):
+    """A graph whose held-out nodes end the IVF lists nearest to them, so that scans find them."""
+
+    positions: Int64s
+    starts: Int64s
+    edges: Edges
+    held_out: Int64s  # In their stored order.
+
+    @classmethod
+    def of(cls, graph: GraphArrays, held_out_lists: Int64s) -> tuple["Nodes", Int64s]:
+        """Move the held-out nodes into their lists. Also give each node's stored number."""
+        sizes = np.diff(graph.starts)
+        lists = np.append(np.repeat(np.arange(len(sizes)), sizes), held_out_lists)
+        order = np.argsort(lists, kind="stable")
+        positions, edges = _reordered(graph.positions, graph.edges, order)
+        starts = np.append(0, np.cumsum(np.bincount(lists)))
+        return cls(positions, starts, edges, np.argsort(order)[graph.starts[-1] :]), order
+
+    def stored(self) -> GraphArrays:
+        """Undo `of`."""
+        listed = np.delete(np.arange(len(self.positions)), self.held_out)
+        positions, edges = _reordered(self.positions, self.edges, np.append(listed, self.held_out))
+        return GraphArrays(positions, np.searchsorted(listed, self.starts), edges)
 
 
 def _n_probes(ef: int) -> int:
@@ -92,7 +161,7 @@ class Graph(ApproximateAlgorithm):
         quantizer = ApproxQuantizer(rows, params)
         width = quantizer.routing_width
         codes = quantizer.encode_all(rows)
-        kind = ProductGeometry if params.metric.is_inner_product() else Geometry
+        kind = InnerProductGeometry if params.metric.is_inner_product() else Geometry
         self._geometry = geometry = kind(quantizer, codes)
         if state is None:
             partition = partition_rows(geometry.for_lists(codes).routing_codes, width, params)

@@ -10,7 +10,7 @@ from nearkin.simd.across import lowest_bit, row_bits
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.cpu import CACHE_LINE
 from nearkin.simd.loads import load, prefetch
-from nearkin.simd.ranking import KEY_LANES, NO_KEY, TAG_MASK, Keys, insert_key, make_key
+from nearkin.simd.selection import KEY_LANES, NO_KEY, TAG_MASK, Keys, insert_key, make_key
 
 _VISITED = 1
 EXCLUDED = 2

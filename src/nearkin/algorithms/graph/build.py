@@ -27,7 +27,7 @@ from nearkin.algorithms.graph.span_scan import CodePanels, Int64s, scanning_step
 from nearkin.algorithms.quantization.approx_codes import ApproxCodes, ApproxCodeSet
 from nearkin.algorithms.recall.calibration import held_out_count
 from nearkin.simd.loads import aligned_zeros
-from nearkin.simd.ranking import NO_KEY, TAG_MASK, empty_keys
+from nearkin.simd.selection import NO_KEY, TAG_MASK, empty_keys
 
 _BUILD_NPROBE = 24
 _BLOCK_NODES = 8192

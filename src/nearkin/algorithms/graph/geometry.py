@@ -43,7 +43,7 @@ def _set_squares(row_stats: Floats32, square: float, n_rows: int) -> None:
         row_stats[row, SQUARE] = square
 
 
-class ProductGeometry(Geometry):
+class InnerProductGeometry(Geometry):
     """The inner product.
 
     Lists hold rows of a like direction. Edges join rows that are near after the Möbius

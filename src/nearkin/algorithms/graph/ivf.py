@@ -17,7 +17,7 @@ from nearkin.algorithms.quantization.approx_codes import OFFSET, ApproxCodes, qu
 from nearkin.algorithms.quantization.codes import STEP, take_codes
 from nearkin.simd.compiler import kernel
 from nearkin.simd.loads import aligned_zeros
-from nearkin.simd.ranking import NO_KEY, TAG_MASK, Keys, empty_keys
+from nearkin.simd.selection import NO_KEY, TAG_MASK, Keys, empty_keys
 
 MAX_SPAN = 1024  # Where codes cannot tell rows apart, a list may be huge.
 _LIST_ROWS = 256

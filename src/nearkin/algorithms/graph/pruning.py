@@ -9,7 +9,7 @@ from nearkin._utils.threads import blocks, run_each
 from nearkin.algorithms.graph.span_scan import Int64s
 from nearkin.algorithms.quantization.approx_codes import ApproxCodes
 from nearkin.simd.compiler import inlined, kernel
-from nearkin.simd.ranking import TAG_MASK, Keys, empty_keys, make_key, score_of
+from nearkin.simd.selection import TAG_MASK, Keys, empty_keys, make_key, score_of
 
 Edges = NDArray[np.int32]  # A row for each node, padded with the node itself.
 

@@ -8,16 +8,24 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats32
 from nearkin.algorithms.base import Step
-from nearkin.algorithms.panels import write_panels
 from nearkin.algorithms.quantization.approx_codes import ApproxCodes
 from nearkin.algorithms.quantization.codes import BIAS, ERROR, N_STATS, SQUARE, STEP
+from nearkin.algorithms.rows import write_panels
 from nearkin.simd.across import first_bits, lowest_bit, row_bits
 from nearkin.simd.byte_ops import add_byte_products
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.cpu import FLOAT32_LANES, TILE_REGISTERS
 from nearkin.simd.lanes import Lanes, convert, filled, maximum, minimum
 from nearkin.simd.loads import aligned_zeros, load, load_column, round_up, store
-from nearkin.simd.ranking import NO_KEY, TAG_MASK, Keys, clear_keys, insert_key, make_key, score_of
+from nearkin.simd.selection import (
+    NO_KEY,
+    TAG_MASK,
+    Keys,
+    clear_keys,
+    insert_key,
+    make_key,
+    score_of,
+)
 
 Int64s = NDArray[np.int64]
 

@@ -37,7 +37,7 @@ class CommonTerms(NamedTuple):
 
 
 class PostingLists(NamedTuple):
-    """The inverted index. A row's *size* is defined in `overlaps`."""
+    """The inverted index. A row's *size* is defined in `scan`."""
 
     kind: int  # Of metric: one of the constants in `terms`.
     scale: float  # From values to weights, for Euclidean and Manhattan.

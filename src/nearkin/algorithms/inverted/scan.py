@@ -6,8 +6,17 @@ A query accumulates an upper bound of the rows' overlaps in float32. The k rows 
 As in MaxScore, the common terms are non-essential when the sum of their largest weights cannot
 bring a row within that distance. Then only the rows *touched* by the query's posting lists are ever
 looked at.
+
+Each metric follows from two rows' *sizes*, and an *overlap* that only shared terms add to.
+
+metric     size               overlap             distance
+cosine     unused             dot product         1 - overlap
+Euclidean  sum of squares     dot product         sqrt(sizes - 2 overlap)
+Manhattan  sum of weights     sum of minima       sizes - 2 overlap
+Jaccard    number of terms    terms in common     1 - overlap / (sizes - overlap)
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +24,10 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats32
 from nearkin.algorithms.collector import NO_ROW, Collector
-from nearkin.algorithms.inverted.overlaps import distance_from_overlap, min_overlap
 from nearkin.algorithms.inverted.postings import RUN_ROWS, PostingLists
 from nearkin.algorithms.inverted.terms import (
     COSINE,
+    EUCLIDEAN,
     JACCARD,
     MANHATTAN,
     MIN_WEIGHT,
@@ -36,6 +45,36 @@ from nearkin.simd.loads import load, prefetch, store
 # With fewer rows than this for each posting read, a pass over all the rows is quicker.
 MIN_ROWS_PER_POSTING = 6
 _MIN_OVERLAP = MIN_WEIGHT**2  # Of two rows that share a term.
+
+
+@inlined
+def min_overlap(
+    postings: PostingLists, distance: float, size: float, margin: float
+) -> tuple[float, float]:
+    """Give the overlap that a row needs to be within `distance` of a query of `size`.
+
+    It is ``slope * the row's size + intercept``, less a relative `margin` for rounding.
+    """
+    if postings.kind == COSINE:
+        return 0.0, (1.0 - distance) - margin
+    if postings.kind == JACCARD:
+        share = maximum((1.0 - distance) / (2.0 - minimum(distance, 1.0)) - margin, 0.0)
+        return share, share * size
+    norm_bound = distance * postings.scale * (1.0 + margin) + MIN_WEIGHT
+    half = 0.5 * (1.0 - margin)
+    sum_bound = norm_bound * norm_bound if postings.kind == EUCLIDEAN else norm_bound
+    return half, half * size - 0.5 * sum_bound
+
+
+@inlined
+def distance_from_overlap(postings: PostingLists, overlap: float, sizes: float) -> float:
+    """Give the distance that an overlap suggests, for two rows whose sizes add up to `sizes`."""
+    if postings.kind == COSINE:
+        return 1.0 - overlap
+    if postings.kind == JACCARD:
+        return 1.0 - overlap / (sizes - overlap)
+    rest = maximum(sizes - 2.0 * overlap, 0.0)
+    return (math.sqrt(rest) if postings.kind == EUCLIDEAN else rest) / postings.scale
 
 
 class Workspace(NamedTuple):

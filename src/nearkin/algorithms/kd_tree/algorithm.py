@@ -40,7 +40,6 @@ from nearkin.metrics.space import Space
 from nearkin.simd.across import first_bits, lane_min, lowest_bit, row_bits
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.cpu import NATIVE_BYTES
-from nearkin.simd.float16 import kernel_rows
 from nearkin.simd.lanes import (
     Lanes,
     convert,
@@ -51,7 +50,7 @@ from nearkin.simd.lanes import (
     reinterpret,
     where,
 )
-from nearkin.simd.loads import load, store
+from nearkin.simd.loads import kernel_rows, load, store
 
 _MIN_BLOCK, _MAX_BLOCK = 128, 4096
 _MIN_BLOCK_VALUES = 1 << 11  # Work grows about as the square of the columns.
@@ -122,7 +121,7 @@ class KDTree(Algorithm):
 
     @property
     def arrays(self) -> KDTreeArrays:
-        """The tree itself, for the sums in `algorithms.sums`."""
+        """The tree itself, for the sums in `algorithms.radius_sums`."""
         return self._tree
 
     def count_tests(self, queries: NDArray[Any], k: int) -> float:

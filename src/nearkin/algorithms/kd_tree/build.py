@@ -16,7 +16,7 @@ from nearkin.simd.across import lane_max, lane_min
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import maximum, minimum
 from nearkin.simd.loads import aligned_zeros, load
-from nearkin.simd.partition import select
+from nearkin.simd.selection import select
 
 LEAF_ROWS = 32
 FANOUT_BITS = 4

@@ -20,18 +20,22 @@ from nearkin.algorithms.base import (
 from nearkin.algorithms.candidates import measure_candidates
 from nearkin.algorithms.collector import Collector
 from nearkin.algorithms.lsh.cross_polytope import CrossPolytope
-from nearkin.algorithms.lsh.families import family_name
-from nearkin.algorithms.lsh.fitting import SAMPLE_ROWS, fit_family
-from nearkin.algorithms.lsh.multi_probe import MAX_PROBES, MultiProbeHasher
-from nearkin.algorithms.lsh.tables import Hasher, build_tables, colliding_rows
+from nearkin.algorithms.lsh.families import SAMPLE_ROWS, family_name, fit_family
+from nearkin.algorithms.lsh.tables import (
+    MAX_PROBES,
+    Hasher,
+    MultiProbeHasher,
+    build_tables,
+    colliding_rows,
+)
 from nearkin.algorithms.quantization.approx_codes import ApproxQuantizer, has_approx_codes
 from nearkin.algorithms.quantization.rerank import finalists_step, rank_candidates
 from nearkin.algorithms.quantization.scaler import fit_scaler
-from nearkin.algorithms.recall.approximate import ApproximateAlgorithm, ApproximateResult
 from nearkin.algorithms.recall.calibration import held_out_count
+from nearkin.algorithms.recall.tuned_search import ApproximateAlgorithm, ApproximateResult
 from nearkin.algorithms.rows import sample_rows
 from nearkin.algorithms.sparse_rows import CSRRows, measure_sparse_candidates
-from nearkin.metrics.packed import PackedSpace
+from nearkin.metrics.binary import PackedSpace
 from nearkin.metrics.space import Space
 from nearkin.storage.objects import check_keys
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nearkin._utils.arrays import Floats32
-from nearkin._utils.blas import single_threaded_blas
+from nearkin._utils.threads import single_threaded_blas
 from nearkin.algorithms.base import as_float64
 from nearkin.algorithms.lsh.families import Int32s
 from nearkin.algorithms.quantization.scaler import Float32Scaler

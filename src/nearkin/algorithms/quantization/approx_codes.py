@@ -6,7 +6,7 @@ Dot-product codes are 7 bits, so that any code can be either operand on any CPU.
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,6 @@ from nearkin._utils.threads import blocks, run_each
 from nearkin.algorithms.base import BuildParams, Step, run_steps
 from nearkin.algorithms.costs import REFERENCE_SPEEDS
 from nearkin.algorithms.quantization import dot_codes, grid_codes
-from nearkin.algorithms.quantization.byte_projection import ByteProjection, project_codes
 from nearkin.algorithms.quantization.codes import (
     BIAS,
     ERROR,
@@ -29,7 +28,13 @@ from nearkin.algorithms.quantization.codes import (
     take_codes,
 )
 from nearkin.algorithms.quantization.pca import fit_pca
-from nearkin.algorithms.quantization.scaler import CLAMP, ScaledRows, fit_scaler, scaling_step
+from nearkin.algorithms.quantization.scaler import (
+    CLAMP,
+    ScaledRows,
+    fit_scaler,
+    scaling_step,
+    squared_length,
+)
 from nearkin.metrics.base import Rows
 from nearkin.metrics.inner_product import InnerProductSpace
 from nearkin.metrics.space import NormSpace, Space
@@ -41,9 +46,15 @@ from nearkin.simd.byte_ops import (
     add_byte_products,
 )
 from nearkin.simd.compiler import inlined, kernel, record
-from nearkin.simd.cpu import CACHE_LINE, FLOAT32_LANES
-from nearkin.simd.lanes import filled, maximum, minimum
-from nearkin.simd.loads import aligned_zeros, load, prefetch
+from nearkin.simd.cpu import CACHE_LINE, FLOAT32_LANES, TILE_REGISTERS
+from nearkin.simd.lanes import Lanes, convert, filled, maximum, minimum
+from nearkin.simd.loads import aligned_zeros, load, load_column, prefetch, round_up, store
+
+_PANEL_WIDTH = FLOAT32_LANES * TILE_REGISTERS
+_TILE_ROWS = 6
+_LEVELS = 127
+# Rounding the matrix moves a squared length by less than this share, which is then no remainder.
+_ROUNDING = 0.002
 
 # Part of the model file format: a loaded index makes its codes again with these constants, and
 # keeps its stored edges and calibration.
@@ -51,6 +62,65 @@ OFFSET = 64
 _WIDTHS = (64, 128, 192, 256)
 _DEVIATIONS = 2.5
 _REMAINDER_AGREEMENT = 0.6  # Beyond the leading axes, near rows still point somewhat alike.
+
+
+class ByteProjection(NamedTuple):
+    """A PCA projection whose axes are rounded to signed bytes, which makes it approximate.
+
+    A single query reads the whole matrix, so it gains most from the matrix being small.
+    """
+
+    panels: NDArray[np.int32]  # (panel, word, axis); a word has the bytes of four columns.
+    starts: NDArray[np.int32]  # For each axis, what cancels the offset of the codes.
+    unit: np.float32
+    n_axes: int
+
+    @classmethod
+    def of(cls, basis: NDArray[np.floating], offset: int) -> "ByteProjection":
+        """Round orthonormal columns, for codes that are `offset` above their values."""
+        n_columns, n_axes = basis.shape
+        unit = float(np.abs(basis).max(initial=0)) / _LEVELS or 1.0
+        shape = round_up(n_axes + 1, _PANEL_WIDTH), round_up(n_columns, CACHE_LINE)
+        by_axis = np.zeros(shape, np.int8)
+        by_axis[:n_axes, :n_columns] = np.round(basis.T / unit)
+        words = by_axis.view(np.int32)[:, : -(-n_columns // 4)]
+        grouped = words.reshape(len(words) // _PANEL_WIDTH, _PANEL_WIDTH, words.shape[1])
+        panels = aligned_zeros((len(grouped), words.shape[1], _PANEL_WIDTH), np.int32)
+        panels[:] = grouped.transpose(0, 2, 1)
+        return cls(panels, -offset * by_axis.sum(axis=1, dtype=np.int32), np.float32(unit), n_axes)
+
+
+@inlined
+def _project_tile(
+    projection: ByteProjection, codes: Codes, first: int, panel: int, dots: Lanes, points: Floats32
+) -> None:
+    panels, starts, unit, _ = projection
+    depth, stride = panels.shape[1], codes.packed_codes.shape[1]
+    dots = dots + load(starts, panel * _PANEL_WIDTH, _PANEL_WIDTH)
+    for word in range(depth):
+        axes = load(panels, (panel * depth + word) * _PANEL_WIDTH, _PANEL_WIDTH)
+        rows = load_column(codes.packed_codes, first * stride + word, stride, dots)
+        dots = add_byte_products(dots, rows, axes)
+    n_stats = codes.row_stats.shape[1]
+    steps = load_column(codes.row_stats, first * n_stats + STEP, n_stats, dots) * unit
+    width = points.shape[1]
+    store(points, first * width + panel * _PANEL_WIDTH, convert(dots, np.float32) * steps, width)
+
+
+@inlined
+def project_codes(projection: ByteProjection, codes: Codes, n_rows: int, points: Floats32) -> None:
+    """Write the first rows' coordinates on the axes, and after them the length of what remains."""
+    n_tiled = n_rows - n_rows % _TILE_ROWS
+    for panel in range(projection.panels.shape[0]):
+        for first in range(0, n_tiled, _TILE_ROWS):
+            zeros = filled(np.int32(0), _TILE_ROWS, _PANEL_WIDTH)
+            _project_tile(projection, codes, first, panel, zeros, points)
+        for row in range(n_tiled, n_rows):
+            zero_row = filled(np.int32(0), 1, _PANEL_WIDTH)
+            _project_tile(projection, codes, row, panel, zero_row, points)
+    for row in range(n_rows):
+        rest = codes.row_stats[row, SQUARE] * (1 - _ROUNDING) - squared_length(points, row)
+        points[row, projection.n_axes] = math.sqrt(maximum(rest, 0.0))
 
 
 def has_approx_codes(space: Space) -> bool:

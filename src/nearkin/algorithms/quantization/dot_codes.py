@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import Floats32
 from nearkin._utils.threads import blocks, run_each
 from nearkin.algorithms.base import BuildParams, Step, run_steps
-from nearkin.algorithms.panels import write_panels
 from nearkin.algorithms.quantization.codes import (
     ERROR,
     EXCESS,
@@ -43,7 +42,7 @@ from nearkin.algorithms.quantization.scaler import (
     fit_scaler,
     scaling_step,
 )
-from nearkin.algorithms.rows import is_on_disk
+from nearkin.algorithms.rows import is_on_disk, write_panels
 from nearkin.metrics.base import FLOAT32, Queries, Rows
 from nearkin.simd.across import lane_max, lane_sum, row_bits
 from nearkin.simd.byte_ops import add_byte_products

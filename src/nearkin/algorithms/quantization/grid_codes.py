@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from nearkin._utils.threads import blocks, run_each
 from nearkin.algorithms.base import BuildParams, Step, run_steps
-from nearkin.algorithms.panels import write_panels
 from nearkin.algorithms.quantization.codes import (
     ERROR,
     EXCESS,
@@ -33,7 +32,7 @@ from nearkin.algorithms.quantization.scaler import (
     make_scaler,
     scaling_step,
 )
-from nearkin.algorithms.rows import sample_rows, sample_size
+from nearkin.algorithms.rows import sample_rows, sample_size, write_panels
 from nearkin.metrics.base import FLOAT32, Queries, Rows
 from nearkin.simd.across import lane_sum, row_bits
 from nearkin.simd.byte_ops import DIFFERENCE_LANES, DIFFERENCE_WORD, add_byte_differences

@@ -12,8 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats32
-from nearkin._utils.blas import single_threaded_blas
-from nearkin._utils.threads import blocks, map_each
+from nearkin._utils.threads import blocks, map_each, single_threaded_blas
 from nearkin.algorithms import costs
 from nearkin.algorithms.base import BuildParams
 from nearkin.algorithms.quantization.scaler import COLUMN_MULTIPLE, Float32Scaler, squared_length

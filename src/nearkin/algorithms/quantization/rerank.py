@@ -13,7 +13,7 @@ from nearkin.algorithms.quantization.codes import ERROR
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import minimum
 from nearkin.simd.loads import prefetch
-from nearkin.simd.ranking import (
+from nearkin.simd.selection import (
     NO_KEY,
     TAG_MASK,
     Keys,

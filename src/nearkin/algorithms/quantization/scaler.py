@@ -13,9 +13,16 @@ from nearkin.metrics.base import FLOAT32, MAX_FLOAT, MIN_SAFE_TOTAL, Metric, Row
 from nearkin.metrics.cosine import cosine_error
 from nearkin.simd.across import lane_max, lane_sum
 from nearkin.simd.compiler import inlined, kernel, record
-from nearkin.simd.float16 import kernel_rows
 from nearkin.simd.lanes import absolute, convert, filled, maximum, minimum
-from nearkin.simd.loads import Allocator, aligned_zeros, load, load_part, round_up, store
+from nearkin.simd.loads import (
+    Allocator,
+    aligned_zeros,
+    kernel_rows,
+    load,
+    load_part,
+    round_up,
+    store,
+)
 
 # Scaled rows are padded with zeros to a multiple of this many columns.
 COLUMN_MULTIPLE = 16

@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,10 +12,16 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import read_only
 from nearkin._utils.progress import as_job
 from nearkin._utils.threads import ProcessLock
-from nearkin.algorithms.base import Algorithm, SearchRequest, SearchResult, Step
+from nearkin.algorithms.base import (
+    Algorithm,
+    AlgorithmSpec,
+    BuildParams,
+    SearchRequest,
+    SearchResult,
+    Step,
+)
 from nearkin.algorithms.collector import NO_ROW, Collector
 from nearkin.algorithms.recall import calibration
-from nearkin.algorithms.recall.approximate import ApproximateAlgorithm
 from nearkin.algorithms.rows import pick_rows
 from nearkin.metrics.base import Queries
 from nearkin.simd.compiler import kernel
@@ -26,6 +32,57 @@ _K_FOR_RADIUS = 10, 100
 # Part of the model file format: the ef of a k for which only an exact search will do.
 USE_EXACT = 0
 _MIN_RAISE = 2  # A calibrated ef may grow by this factor, whatever that costs.
+
+
+class ApproximateResult(NamedTuple):
+    """An approximate answer, padded with `NO_ROW` where too few candidates turned up."""
+
+    result: SearchResult
+    cycles: float  # The counted work of an average query.
+
+
+class ApproximateAlgorithm(AlgorithmSpec):
+    """A structure whose recall grows with *ef*, the number of candidates kept for a query.
+
+    It only finds nearest rows. `RecallTunedSearch` chooses the ef, and handles everything else.
+    """
+
+    is_exact = False
+
+    held_out: NDArray[np.int64]  # The rows that calibrate it, in random order.
+    max_ef: int
+    max_raised_ef = 0  # Raising the calibrated ef beyond this costs more than an exact search.
+    min_block = 1  # As in `Algorithm`.
+
+    def __init__(
+        self,
+        rows: Any,
+        params: BuildParams,
+        algorithm_params: Mapping[str, int],
+        exact: Algorithm,
+        state: dict[str, Any] | None,
+    ) -> None:
+        """Build, or restore from a stored `state`. `exact` searches the same rows."""
+        self._rows = rows
+        self._params = params
+
+    def min_ef(self, k: int) -> int:
+        """Give the smallest ef that is worth trying for a k."""
+        raise NotImplementedError
+
+    def search(
+        self, queries: Any, request: SearchRequest, ef: int, exclude_held_out: bool = False
+    ) -> ApproximateResult:
+        """Answer a request for the nearest rows."""
+        raise NotImplementedError
+
+    def steps(self, queries: Queries, collector: Collector, ef: int) -> list[Step] | None:
+        """Give steps that do what `search` does, as in `Algorithm.steps`, on an empty collector."""
+        return None
+
+    def state(self) -> dict[str, Any]:
+        """Give what a model file must hold for the structure not to be built again."""
+        raise NotImplementedError
 
 
 @kernel

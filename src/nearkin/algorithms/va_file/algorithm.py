@@ -24,17 +24,16 @@ from nearkin.algorithms.base import (
 )
 from nearkin.algorithms.brute.filtered import FilteredScan
 from nearkin.algorithms.collector import Collector
-from nearkin.algorithms.panels import coprime_step
 from nearkin.algorithms.quantization.codes import TILE_QUERIES, ScalarQuantizer
 from nearkin.algorithms.quantization.dot_codes import DotQuantizer
 from nearkin.algorithms.quantization.grid_codes import GridQuantizer
-from nearkin.algorithms.quantization.product_codes import ProductQuantizer
-from nearkin.algorithms.va_file.scan import Hits, ScanParams, Workspace, scan
-from nearkin.algorithms.va_file.shortlist import Shortlist
+from nearkin.algorithms.quantization.inner_product_codes import InnerProductQuantizer
+from nearkin.algorithms.rows import coprime_step
+from nearkin.algorithms.va_file.scan import Hits, ScanParams, Shortlist, Workspace, scan
 from nearkin.metrics.base import Metric, Queries, Rows
 from nearkin.metrics.inner_product import InnerProductSpace
 from nearkin.metrics.space import NormSpace, Space
-from nearkin.simd.float16 import kernel_rows
+from nearkin.simd.loads import kernel_rows
 
 _MAX_BLOCK = 480
 _BLOCK_BYTES = 1 << 23
@@ -73,7 +72,7 @@ class _Outcomes:
 
 def _quantizer(rows: Rows, params: BuildParams) -> ScalarQuantizer:
     if params.metric.is_inner_product():
-        return ProductQuantizer(rows, params)
+        return InnerProductQuantizer(rows, params)
     return (GridQuantizer if params.metric.p < 4 / 3 else DotQuantizer)(rows, params)
 
 

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Positions
-from nearkin._utils.blas import single_threaded_blas
 from nearkin._utils.hashes import content_hashes, mix_bits
 from nearkin._utils.progress import as_job
+from nearkin._utils.threads import single_threaded_blas
 from nearkin.auto.ensemble import EnsembleMember, PlainModel, TargetScaler
 from nearkin.auto.metric.embedding import Embedding, LearnedEmbedding
 from nearkin.auto.metric.learn import Candidate, learn_candidates

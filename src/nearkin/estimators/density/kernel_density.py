@@ -11,8 +11,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from nearkin._utils.arrays import Floats
-from nearkin._utils.validation import check_count
+from nearkin._utils.arrays import Floats, check_count
 from nearkin.estimators.density.kernel_sums import check_kernel, check_tolerances, checked_bandwidth
 from nearkin.estimators.trees import BallTree, KDTree
 from nearkin.storage.objects import stored

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nearkin._utils.arrays import MAX_VALUE, Floats
-from nearkin.algorithms.sums.profiles import SHAPES, Profile
+from nearkin.algorithms.radius_sums import SHAPES, Profile
 from nearkin.index import FrozenIndex, RadiusSums
 from nearkin.metrics.base import FLOAT64
 

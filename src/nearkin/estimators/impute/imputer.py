@@ -14,9 +14,8 @@ from sklearn.impute import MissingIndicator
 from sklearn.utils import Tags, check_array
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from nearkin._utils.arrays import Floats
+from nearkin._utils.arrays import Floats, check_count, check_n_features
 from nearkin._utils.messages import for_caller, option
-from nearkin._utils.validation import check_count, check_n_features
 from nearkin.estimators.impute.donors import Donors
 from nearkin.estimators.impute.table_donors import TableDonors
 from nearkin.predict.weights import Weighting

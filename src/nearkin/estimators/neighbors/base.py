@@ -22,8 +22,7 @@ from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import validate_data
 
-from nearkin._utils.arrays import Floats, Ids
-from nearkin._utils.validation import check_count
+from nearkin._utils.arrays import Floats, Ids, check_count
 from nearkin.algorithms.config import SearchParams, search_params_of
 from nearkin.estimators.trees import BinaryTree, rows_and_metric
 from nearkin.index import FrozenIndex, LeaveOneOutIds

@@ -7,8 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from nearkin._utils.arrays import Floats, Ids, read_only
-from nearkin._utils.validation import check_n_features
+from nearkin._utils.arrays import Floats, Ids, check_n_features, read_only
 from nearkin.algorithms.base import Step
 from nearkin.algorithms.config import SearchParams, check_search_params, configure
 from nearkin.algorithms.recall.calibration import EXACT_EFFORT
@@ -28,7 +27,7 @@ from nearkin.index.search.ties import (
 from nearkin.index.validation import checked_ids, checked_queries, like_stored, stored_rows
 from nearkin.metrics import make_space
 from nearkin.metrics.base import Queries
-from nearkin.metrics.series import padded_to
+from nearkin.metrics.padded_series import padded_to
 
 _CSR_TYPES = sparse.csr_array, sparse.csr_matrix
 

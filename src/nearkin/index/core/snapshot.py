@@ -30,7 +30,7 @@ from nearkin.index.core.segment import Segment
 from nearkin.index.validation import checked_ids
 from nearkin.metrics.base import Queries, Rows
 from nearkin.metrics.custom import FunctionSpace
-from nearkin.metrics.series import padded_to
+from nearkin.metrics.padded_series import padded_to
 
 _SIZE_RATIO = 4
 # A segment of so few values is copied faster than a further one is searched.

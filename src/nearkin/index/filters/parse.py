@@ -8,9 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from nearkin._utils.arrays import Floats, Ids
+from nearkin._utils.arrays import Floats, Ids, check_count
 from nearkin._utils.progress import as_job, job
-from nearkin._utils.validation import check_count
 from nearkin.index.filters.per_query import QueryFilters
 from nearkin.index.filters.plan import Plan, plan_for_matrix, plan_for_tags
 from nearkin.index.filters.shared import Filter

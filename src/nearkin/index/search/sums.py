@@ -12,8 +12,17 @@ from nearkin.algorithms.base import SearchRequest, SearchResult, as_float64
 from nearkin.algorithms.batches import radius_batches
 from nearkin.algorithms.kd_tree.algorithm import KDTree
 from nearkin.algorithms.kd_tree.build import KDTreeArrays, build_tree
-from nearkin.algorithms.sums.profiles import LISTED_LANES, TOPHAT, Profile, sum_listed
-from nearkin.algorithms.sums.tree import MAX_RADIUS, MIN_RADIUS, NORMS, TreeWeights, sum_in_tree
+from nearkin.algorithms.radius_sums import (
+    LISTED_LANES,
+    MAX_RADIUS,
+    MIN_RADIUS,
+    NORMS,
+    TOPHAT,
+    Profile,
+    TreeWeights,
+    sum_in_tree,
+    sum_listed,
+)
 from nearkin.index.core.frozen import FrozenIndex
 from nearkin.metrics.embedded import EmbeddedSpace
 from nearkin.metrics.norms import p_norm

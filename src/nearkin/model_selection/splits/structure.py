@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Positions
-from nearkin._utils.blas import single_threaded_blas
+from nearkin._utils.threads import single_threaded_blas
 from nearkin.model_selection.splits.row_keys import column_groups, column_times
 from nearkin.model_selection.splits.variance_components import (
     AdditiveModel,

@@ -6,7 +6,7 @@ import numba
 import numpy as np
 import pytest
 
-from nearkin.simd.sums import add_product
+from nearkin.simd.compensated_sums import add_product
 
 pytestmark = pytest.mark.simd
 

@@ -39,7 +39,7 @@ def _reach(row_stats: NDArray[np.float32], query: int) -> np.float32:
 
 
 @record
-class ProductQuantizedRows(DotQuantizedRows):
+class InnerProductQuantizedRows(DotQuantizedRows):
     """Panel stats are a row's step, its error, and its code's length."""
 
     __slots__ = ()
@@ -79,10 +79,10 @@ class ProductQuantizedRows(DotQuantizedRows):
         return -product - error, error - product
 
 
-class ProductQuantizer(DotQuantizer):
+class InnerProductQuantizer(DotQuantizer):
     """Codes of rows that are scaled and not centred."""
 
-    rows_class = ProductQuantizedRows
+    rows_class = InnerProductQuantizedRows
 
     def panel_stats(self, panel_codes: Codes, full_codes: Codes) -> list[NDArray[np.float32]]:
         stats = panel_codes.row_stats

@@ -1,29 +1,91 @@
-"""Sums over a k-d tree's leaves, which never list a row (Gray and Moore, 2001).
+"""Weighted sums over the rows within a radius: counts, and the sums of a kernel density.
 
-A box beyond the radius is skipped, and a count takes a box within the radius whole. Under these
-three norms a filter sum rises with each difference, rounding included. So a box's bounds hold
-exactly, and a leaf's lanes hold the very distances that a search reports.
+`sum_listed` sums the rows that a search has found. `sum_in_tree` walks a k-d tree, and never lists
+a row (Gray and Moore, 2001). It skips a box beyond the radius, and a count takes a box within the
+radius whole. Under the three `NORMS`, a filter sum rises with each difference, rounding included.
+So a box's bounds hold exactly, and a leaf gives the very distances that a search reports.
 """
 
+import math
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from nearkin._utils.arrays import Floats, Ids
+from nearkin.algorithms.base import SearchResult
 from nearkin.algorithms.kd_tree.build import FANOUT, FANOUT_BITS, LEAF_ROWS, KDTreeArrays
-from nearkin.algorithms.sums.profiles import TOPHAT, Profile, profile_terms
 from nearkin.metrics.base import Metric, Queries
 from nearkin.metrics.norms import Chebyshev, Euclidean, Manhattan
 from nearkin.simd.across import lane_sum, lowest_bit, row_bits
 from nearkin.simd.compiler import inlined, kernel
-from nearkin.simd.elementary import square_root
+from nearkin.simd.elementary import exp_of_negative, small_sine, square_root
 from nearkin.simd.lanes import Lanes, filled, maximum, minimum, where
 from nearkin.simd.loads import aligned_zeros, load
+
+SHAPES = ("tophat", "gaussian", "exponential", "epanechnikov", "linear", "cosine")
+TOPHAT, _GAUSSIAN, _EXPONENTIAL, _EPANECHNIKOV, _LINEAR, _COSINE = range(len(SHAPES))
+
+LISTED_LANES = 16
 
 NORMS = (Euclidean, Manhattan, Chebyshev)
 # Beside a radius in this range, squares that overflow or underflow change no result.
 MIN_RADIUS, MAX_RADIUS = 1e-100, 1e100
+
+
+class Profile(NamedTuple):
+    """A smoothing kernel. The default adds 1 for each row, and so counts."""
+
+    shape: int = TOPHAT  # A position in `SHAPES`.
+    bandwidth: float = 1.0
+
+
+@inlined
+def profile_terms(profile: Profile, distances: Lanes, radius: float, nearest: float) -> Lanes:
+    """Give the profile's value at each distance, or 0 beyond the radius.
+
+    The Gaussian and the exponential are relative to their value at the distance `nearest`, so that
+    they do not underflow far from the rows.
+    """
+    shape, scale = profile.shape, 1.0 / profile.bandwidth
+    if shape == TOPHAT:
+        terms = maximum(minimum(distances, 1.0), 1.0)  # 1 in every lane.
+    elif shape <= _EXPONENTIAL:
+        exponents = (nearest - distances) * scale
+        if shape == _GAUSSIAN:
+            exponents = exponents * ((distances + nearest) * (0.5 * scale))
+        terms = exp_of_negative(minimum(exponents, 0.0))
+    else:
+        terms = (profile.bandwidth - distances) * scale
+        if shape == _EPANECHNIKOV:
+            terms = terms * (2.0 - terms)
+        elif shape == _COSINE:
+            terms = small_sine(terms * (0.5 * math.pi))
+    return where(distances <= radius, terms, 0.0)
+
+
+@kernel
+def sum_listed(
+    profile: Profile,
+    found: SearchResult,
+    weights: Floats,
+    nearest: Floats,
+    scratch: Floats,
+    sums: Floats,
+) -> None:
+    """Sum over the rows that a search by radius has found. `weights` go by id."""
+    for query in range(sums.shape[0]):
+        totals = filled(0.0, 1, LISTED_LANES)
+        count = found.counts[query]
+        for first in range(0, count, LISTED_LANES):
+            for slot in range(LISTED_LANES):  # Spare lanes repeat the last row, without weight.
+                at = minimum(first + slot, count - 1)
+                scratch[0, slot] = found.distances[query, at]
+                scratch[1, slot] = weights[found.rows[query, at]] * (first + slot < count)
+            distances = load(scratch, 0, LISTED_LANES)
+            terms = profile_terms(profile, distances, math.inf, nearest[query])
+            totals = totals + terms * load(scratch, LISTED_LANES, LISTED_LANES)
+        sums[query] = lane_sum(totals)
 
 
 class TreeWeights(NamedTuple):
