@@ -111,24 +111,24 @@ def test_a_time_of_unknown_unit_is_an_error(cells):
 )
 def test_a_fitted_column_settles_later_cells(fitted, later, number):
     encoding = pickle.loads(pickle.dumps(NumberEncoding.fit(as_column(fitted, "c"))))
-    assert encoding.parse(as_column([later], "c")).tolist() == [number]
+    assert encoding.read(as_column([later], "c")).tolist() == [number]
 
 
 def test_hours_after_fitted_times_of_unknown_unit_are_an_error():
     encoding = NumberEncoding.fit(as_column(["18:30", "21:05"], "time"))
     with pytest.raises(ValueError, match="'1:00:05' in row 0"):
-        encoding.parse(as_column(["1:00:05"], "time"))
+        encoding.read(as_column(["1:00:05"], "time"))
 
 
 def test_an_encoding_without_clues_reads_hours_as_released_models_did():
-    assert NumberEncoding(0.0, False, False).parse(as_column(["55:00"], "c")) == [55 * 3600]
+    assert NumberEncoding(0.0, False, False).read(as_column(["55:00"], "c")) == [55 * 3600]
 
 
 @pytest.mark.parametrize(("decimal", "number"), [(",", 8500), (".", 8.5), (None, 8500)])
 def test_a_files_hints_come_before_the_fitted_mark(decimal, number):
     encoding = NumberEncoding.fit(as_column(["1.160,5", "2,5"], "c"))
     column = Column("c", np.array(["8.500"], object), hints=ParseHints(decimal))
-    assert encoding.parse(column).tolist() == [number]
+    assert encoding.read(column).tolist() == [number]
 
 
 @pytest.mark.parametrize(

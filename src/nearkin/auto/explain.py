@@ -26,7 +26,6 @@ from nearkin.explain.neighbor_weights import NeighborWeights, neighbor_weights
 from nearkin.explain.novelty import FAR_OUT, remoteness_at
 from nearkin.index import Index
 from nearkin.metrics import make_space
-from nearkin.tables.encodings import TfidfEncoding
 from nearkin.tables.schema import Features, Schema
 from nearkin.tables.table import Table
 
@@ -144,8 +143,7 @@ def _shared_terms(schema: Schema, query: Features, rows: Features) -> list[list[
     for name, of_query, of_rows in zip(vector_names, query.vectors, rows.vectors, strict=True):
         if not sparse.issparse(of_query):
             continue
-        encoding = schema.encodings.get(name)
-        terms = encoding.terms if isinstance(encoding, TfidfEncoding) else range(of_query.shape[1])
+        terms = schema.encoding_of(name).vocabulary or range(of_query.shape[1])
         for row, columns in enumerate(shared_columns(of_query, of_rows)):
             shared[row] += [terms[column] for column in columns]
     return shared or None
@@ -255,9 +253,8 @@ def unfamiliar_cells(ensemble: Ensemble, features: Features) -> dict[str, NDArra
     learned = [one for one in embeddings if not isinstance(one, IdentityEmbedding)]
     if learned:
         # New rows are expected to be later, so a date may be off by as long as was learned.
-        types = ensemble.schema.column_types
         margins = np.array(
-            [name in types and types[name].kind == "date" for name in number_names], float
+            [ensemble.schema.encoding_of(name).is_time for name in number_names], float
         )
         is_clipped = learned[0].basis.is_clipped(features.numbers, margins)  # They share one basis.
         for name, mask in zip(number_names, is_clipped, strict=True):

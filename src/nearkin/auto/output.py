@@ -26,7 +26,7 @@ from nearkin.auto.uncertainty.intervals import (
 from nearkin.auto.updates.raw_rows import RawRows
 from nearkin.estimators.neighbors.base import training_set_of
 from nearkin.estimators.probabilities import rows_at_once
-from nearkin.model_selection.splits.row_keys import GROUP_ENCODINGS, TIME_ENCODINGS, ordered_columns
+from nearkin.model_selection.splits.row_keys import ordered_columns
 from nearkin.model_selection.splits.structure import Structure
 from nearkin.predict.training_set import TrainingSet
 from nearkin.predict.vote import TIE_TOLERANCE
@@ -113,9 +113,11 @@ class Ensemble:
 
     def __post_init__(self) -> None:
         """Refuse cases that do not fit together, as those of a damaged file may not."""
-        for name, kinds in (self.time_column, TIME_ENCODINGS), (self.group_column, GROUP_ENCODINGS):
-            if name is not None and not isinstance(self.schema.encodings.get(name), kinds):
-                raise ValueError(f"The column {name!r} cannot hold a model's times or groups.")
+        time, group = self.time_column, self.group_column
+        if time is not None and not self.schema.encoding_of(time).is_ordered:
+            raise ValueError(f"The column {time!r} cannot hold a model's times.")
+        if group is not None and not self.schema.encoding_of(group).can_hold_groups:
+            raise ValueError(f"The column {group!r} cannot hold a model's groups.")
         for other in self.further_outputs:
             if other.further_outputs or None in (self.target_scaler, other.target_scaler):
                 raise ValueError("Only a regressor has further outputs, and those have none.")

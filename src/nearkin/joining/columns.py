@@ -14,6 +14,7 @@ from nearkin.tables.kinds import (
     holds_numbers,
     infer_column_type,
     infer_column_types,
+    require_exact_integers,
 )
 from nearkin.tables.table import Column, Table, name_key, name_words
 from nearkin.tables.vectors import holds_vectors
@@ -308,4 +309,6 @@ def choose_columns(
         both = data.column(pair.data), pairing.query_column(pair)
         if is_inferred_date and len(pairs) > 1 and _are_mistyped_days(*both):
             kinds[pair.data] = "number"
+        if kinds[pair.data] == "number" and pair.data not in settled:
+            require_exact_integers(data.column(pair.data))
     return Choice(pairs, kinds, places, left_out)

@@ -1,6 +1,7 @@
 """The distances of a join. Each turns tables into rows that an `Index` takes, under some metric."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,10 +13,11 @@ from nearkin._utils.messages import option
 from nearkin.auto.base import AutoBase
 from nearkin.auto.internals import ensemble_of
 from nearkin.joining.columns import NUMERIC_KINDS, Choice
-from nearkin.joining.places import KILOMETRES, NumberReader, Place, PlaceReader, projections
+from nearkin.joining.places import KILOMETRES, Place, PlaceReader, projections
 from nearkin.joining.request import JoinRequest
 from nearkin.joining.texts import TextVectorizer
 from nearkin.metrics import allows_nan
+from nearkin.tables.schema import fit_encoding
 from nearkin.tables.table import Column, Table
 
 
@@ -84,39 +86,51 @@ class PlaceDistance(Distance):
 class _Block(NamedTuple):
     """The coordinates of a column, or of a place, and how Gower's distance weighs them."""
 
-    reader: NumberReader | PlaceReader
-    values: Any  # The data's.
+    name: str  # Of the column, or of the place's latitude.
+    read: Callable[[Table], Floats]  # Gives (row, coordinate), with NaN for a gap.
+    values: Floats  # What `read` gives for the data.
+    n_levels: int = 0  # Of a category.
+    is_place: bool = False
 
     @classmethod
-    def all_of(cls, data: Table, choice: Choice, request: JoinRequest) -> list["_Block"]:
+    def of_column(cls, data: Table, name: str, kind: str) -> "_Block":
+        encoding = fit_encoding(data.column(name), kind)
+
+        def read(table: Table) -> Floats:
+            values = encoding.read(table.column(name))
+            return values if values.ndim == 2 else values[:, None]
+
+        return cls(name, read, read(data), len(encoding.vocabulary))
+
+    @classmethod
+    def of_place(cls, data: Table, place: Place) -> "_Block":
+        reader = PlaceReader(data, place)
+
+        def read(table: Table) -> Floats:
+            return projections(reader.read(table))
+
+        return cls(place.latitude, read, read(data), is_place=True)
+
+    @classmethod
+    def all_of(cls, data: Table, choice: Choice) -> list["_Block"]:
         """Read the chosen columns, other than text."""
-        readers: list[NumberReader | PlaceReader] = [
-            NumberReader(data.column(name), kind)
+        blocks = [
+            cls.of_column(data, name, kind)
             for name, kind in choice.kinds.items()
             if kind != "text" and not any(name in place for place in choice.places)
         ]
-        readers += [PlaceReader(data, place) for place in choice.places]
-        return [cls(reader, cls(reader, None).read(data)) for reader in readers]
-
-    def read(self, table: Table) -> Any:
-        values = self.reader.read(table)
-        return projections(values) if isinstance(self.reader, PlaceReader) else values
-
-    @property
-    def n_levels(self) -> int:
-        """The number of levels of a category; otherwise 0."""
-        return self.reader.n_levels if isinstance(self.reader, NumberReader) else 0
+        return blocks + [cls.of_place(data, place) for place in choice.places]
 
     def weights(self) -> Floats:
         """Give each coordinate's weight. Those of a place add up to one column's."""
         width = self.values.shape[1]
-        return np.full(width, 1 / width if isinstance(self.reader, PlaceReader) else 1.0)
+        return np.full(width, 1 / width if self.is_place else 1.0)
 
     def bounds(self) -> tuple[Floats, Floats]:
         """Give each coordinate's lowest value and range. Those of a place share one range."""
         lows = np.fmin.reduce(self.values, axis=0, initial=np.inf, dtype=np.float64)
         ranges = np.fmax.reduce(self.values, axis=0, initial=-np.inf, dtype=np.float64) - lows
-        if isinstance(self.reader, PlaceReader):
+        if self.is_place:
             ranges[:] = ranges.max()
         return np.where(ranges >= 0, lows, 0.0), np.where(ranges > 0, ranges, 1.0)
 
@@ -125,7 +139,7 @@ class DenseDistance(Distance):
     """Columns without text: numbers as they are, or else Gower's distance."""
 
     def __init__(self, data: Table, choice: Choice, request: JoinRequest) -> None:
-        self._blocks = blocks = _Block.all_of(data, choice, request)
+        self._blocks = blocks = _Block.all_of(data, choice)
         kinds = list(choice.kinds.values())
         is_numeric = not choice.places and (kinds == ["date"] or set(kinds) <= set(NUMERIC_KINDS))
         is_gap = np.column_stack([np.isnan(block.values[:, 0]) for block in blocks])
@@ -150,8 +164,7 @@ class DenseDistance(Distance):
             return Points(rows, is_empty)
         remedy = f"{option('metric')} nan_euclidean or gower"
         for block, values in zip(self._blocks, parts, strict=True):
-            assert isinstance(block.reader, NumberReader)
-            column = table.column(block.reader.name)
+            column = table.column(block.name)
             parsed = Column(column.name, values, row_numbers=column.row_numbers).take(~is_empty)
             parsed.require_no_missing(f"{self.metric} distance takes no gaps; pass {remedy}")
         return Points(rows, is_empty)
@@ -172,7 +185,7 @@ class GowerWithText(Distance):
     """
 
     def __init__(self, data: Table, choice: Choice, request: JoinRequest) -> None:
-        self._blocks = _Block.all_of(data, choice, request)
+        self._blocks = _Block.all_of(data, choice)
         self._bounds = [block.bounds() for block in self._blocks]
         self._vectorizers = {
             name: TextVectorizer(data.column(name), p=1)

@@ -12,10 +12,10 @@ from nearkin._utils.messages import option
 from nearkin._utils.threads import blocks
 from nearkin.index import Index
 from nearkin.joining.distances import Distance, Points, without_gaps
-from nearkin.joining.places import NumberReader
 from nearkin.joining.request import JoinRequest
 from nearkin.tables.cells import as_numbers
 from nearkin.tables.kinds import holds_numbers, infer_column_type
+from nearkin.tables.schema import fit_encoding
 from nearkin.tables.table import Column, Table
 
 UNMATCHED = -1
@@ -49,11 +49,11 @@ class Tagger:
     """Numbers the data's distinct combinations of values in some columns."""
 
     def __init__(self, data: Table, kinds: dict[str, str]) -> None:
-        self._readers = []
+        self._encodings = {}
         for column in data.columns:
             kind = kinds.get(column.name) or _kind_of_key(column)
             is_value = kind in ("number", "date", "boolean")
-            self._readers.append(NumberReader(column, kind if is_value else "category"))
+            self._encodings[column.name] = fit_encoding(column, kind if is_value else "category")
         # For each column, its values, and its combinations with the columns before it.
         self._known: list[tuple[Ids, Ids]] = []
         self.data_tags = self.tags_of(data)
@@ -61,8 +61,8 @@ class Tagger:
     def tags_of(self, table: Table) -> Ids:
         """Give each row's tag. The first table is the data, which settles them."""
         tags = np.zeros(table.shape[0], np.int64)
-        for at, reader in enumerate(self._readers):
-            values, is_first = reader.read(table)[:, 0], at == len(self._known)
+        for at, (name, encoding) in enumerate(self._encodings.items()):
+            values, is_first = encoding.read(table.column(name)), at == len(self._known)
             known = np.unique(values[~np.isnan(values)]) if is_first else self._known[at][0]
             codes = _positions(values, known)
             pairs = np.where(

@@ -5,40 +5,41 @@ import hashlib
 from collections.abc import Mapping
 from itertools import islice
 from numbers import Real
+from types import UnionType
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import MAX_VALUE, Floats
+from nearkin._utils.arrays import MAX_EXACT_INTEGER, MAX_VALUE, Floats
 from nearkin.metrics.base import FLOAT64, MAX_FLOAT, PAIRS_AT_ONCE, Queries, Rows
 from nearkin.metrics.ratios import MissingValueMetric
 from nearkin.metrics.space import Space, level_coordinates, with_missing_last
 from nearkin.simd.compiler import record
 from nearkin.simd.lanes import Lanes, absolute, maximum, minimum, where
 from nearkin.simd.loads import load_part
-from nearkin.tables.cells import parse_number
+from nearkin.tables.cells import as_numbers, parse_number
 from nearkin.tables.conversion import RawColumns, as_column, raw_columns
-from nearkin.tables.dates import as_dates
-from nearkin.tables.table import to_text
+from nearkin.tables.dates import EPOCH, as_dates
+from nearkin.tables.kinds import holds_numbers
+from nearkin.tables.table import Column, to_text
 
-# The rows of `Gower.data`. A filter sum adds a difference times its slope, up to the cap.
+# The rows of `Gower.data`, which has a column for each of the table's. The lower bound in
+# `filter_sum` adds each difference times its slope, but no more than its cap.
 _WEIGHT, _RANGE, _SLOPE, _CAP = range(4)
-# Words seen only in queries are stored until there are this many words in all.
+# The texts of categories that only queries have are kept for explanations, until there are this
+# many texts in all. The limit keeps a long-running process from growing without end.
 _MAX_QUERY_WORDS = 10_000
 
 
-MIN_HASHED_CODE = 2**64
-
-_EPOCH = np.datetime64(0, "us")
-_SECOND = np.timedelta64(1, "s")
+_MIN_HASHED_CODE = 2**64  # A smaller category code is a number that stands for itself.
 
 
 def _category_code(value: Any) -> float:
     """Encode a category without a vocabulary (feature hashing).
 
     A number is its own code. Anything else gets a 59-bit hash of its text, packed in the mantissa
-    and exponent of a float of at least `MIN_HASHED_CODE`.
+    and exponent of a float of at least `_MIN_HASHED_CODE`.
     """
     # Part of the model file format: stored rows hold these codes.
     if isinstance(value, Real | np.bool_):
@@ -49,18 +50,22 @@ def _category_code(value: Any) -> float:
     return float((2**52 + digest % 2**52) * 2.0 ** (12 + (digest >> 57)))
 
 
-class CategoryCodes(NamedTuple):
-    """What a column's first rows hold, so that a later 1 and "1" get the code that they used."""
+class _CategoryCodes(NamedTuple):
+    """Whether a categorical column was fitted as numbers, text or both.
+
+    A later cell may be the number 1 or the text "1". Either gets the code that the fitted rows
+    used.
+    """
 
     has_numbers: bool = False
     hashes: frozenset[float] = frozenset()
 
     @classmethod
-    def of(cls, codes: Floats) -> "CategoryCodes":
+    def of(cls, codes: Floats) -> "_CategoryCodes":
         """Summarise a column of codes."""
         sizes = np.abs(codes, dtype=np.float64)
-        hashes = frozenset(np.unique(codes[sizes >= MIN_HASHED_CODE]).tolist())
-        return cls(bool((sizes < MIN_HASHED_CODE).any()), hashes)
+        hashes = frozenset(np.unique(codes[sizes >= _MIN_HASHED_CODE]).tolist())
+        return cls(bool((sizes < _MIN_HASHED_CODE).any()), hashes)
 
     @property
     def is_text(self) -> bool:
@@ -70,38 +75,36 @@ class CategoryCodes(NamedTuple):
     def code(self, value: Any) -> float:
         """Encode a cell."""
         code = np.nan if value is None else _category_code(value)
-        if self.is_text and abs(code) < MIN_HASHED_CODE:
+        if self.is_text and abs(code) < _MIN_HASHED_CODE:
             return _category_code(to_text(value))
         if self.has_numbers and isinstance(value, str) and code not in self.hashes:
             number = {"true": 1.0, "false": 0.0}.get(value.lower(), parse_number(value, "."))
-            if number is not None and abs(number) < 2**53:
+            if number is not None and abs(number) < MAX_EXACT_INTEGER:
                 return number
         return code
 
 
-def holds_dates(column: NDArray[Any]) -> bool:
-    """Tell whether a column of objects holds dates."""
-    return column.dtype == object and any(
-        isinstance(value, datetime.date | np.datetime64) for value in column
-    )
+def _holds(column: NDArray[Any], types: type | UnionType) -> bool:
+    """Tell whether any cell is an object of one of some types."""
+    return column.dtype == object and any(isinstance(value, types) for value in column)
 
 
-def dates_as_seconds(column: NDArray[np.object_], name: str) -> Floats:
+def _dates_as_seconds(column: NDArray[np.object_], name: str) -> Floats:
     """Convert dates, or text that spells them, to seconds since 1970."""
     cells = as_column(column, name)
     if cells.dtype.kind == "f":  # Seconds already, or all missing.
         return cells.values
-    return (as_dates(cells) - _EPOCH) / _SECOND
+    return (as_dates(cells) - EPOCH) / np.timedelta64(1, "s")
 
 
-def seconds_as_dates(seconds: Floats) -> NDArray[np.datetime64]:
-    """Undo `dates_as_seconds`."""
-    return _EPOCH + np.round(1e6 * seconds.astype(np.float64)).astype("timedelta64[us]")
+def _seconds_as_dates(seconds: Floats) -> NDArray[np.datetime64]:
+    """Undo `_dates_as_seconds`."""
+    return EPOCH + np.round(1e6 * seconds.astype(np.float64)).astype("timedelta64[us]")
 
 
-def durations_as_seconds(column: NDArray[np.object_]) -> NDArray[np.object_]:
+def _durations_as_seconds(column: NDArray[np.object_]) -> NDArray[np.object_]:
     """Convert the cells that are durations."""
-    if not any(isinstance(value, datetime.timedelta) for value in column):
+    if not _holds(column, datetime.timedelta):
         return column
     seconds = [
         one.total_seconds() if isinstance(one, datetime.timedelta) else one for one in column
@@ -142,10 +145,6 @@ class Gower(MissingValueMetric):
         return total * self.error_factor(n_columns, FLOAT64)
 
 
-def _has_text(column: NDArray[Any]) -> bool:
-    return column.dtype == object and any(isinstance(value, str | bytes) for value in column)
-
-
 def _column_positions(selection: Any, names: list[Any]) -> list[Any]:
     """Turn a boolean mask, names or positions into positions. Unknown names pass through."""
     items = list(selection)
@@ -157,22 +156,32 @@ def _column_positions(selection: Any, names: list[Any]) -> list[Any]:
 
 
 class GowerSpace(Space):
-    """Mixed rows. By default, text, boolean and categorical columns are the categories."""
+    """Rows of mixed columns. By default, text, boolean and categorical ones are the categories.
+
+    `encode` adds to `category_texts` from any thread, without a lock. A code always has the same
+    text, and no entry is removed.
+    """
 
     parameter_names = ("categorical", "dates", "ranges", "w")
     allows_nan = True
     keeps_compact_rows = False
     has_box_bounds = True
-    _codes: Mapping[int, CategoryCodes] = {}  # By position, from `fit` on.
+    _codes: Mapping[int, _CategoryCodes] = {}  # By position, from `fit` on.
 
     def infer_columns(self, data: Any) -> None:
         labels, columns, is_nominal = raw_columns(data) or RawColumns([], [], [])
         if "categorical" not in self.parameters:
             self.parameters["categorical"] = [
-                at for at, column in enumerate(columns) if is_nominal[at] or _has_text(column)
+                at
+                for at, column in enumerate(columns)
+                if is_nominal[at] or _holds(column, str | bytes)
             ]
         categorical = self._check_positions("categorical", data, labels)
-        dates = [at for at, one in enumerate(columns) if at not in categorical and holds_dates(one)]
+        dates = [
+            at
+            for at, one in enumerate(columns)
+            if at not in categorical and _holds(one, datetime.date | np.datetime64)
+        ]
         if dates or "dates" in self.parameters:
             self.parameters.setdefault("dates", dates)
             dates = self._check_positions("dates", data, labels)
@@ -189,6 +198,19 @@ class GowerSpace(Space):
         self.parameters[key] = sorted(map(int, positions))
         return self.parameters[key]
 
+    def read_column(self, column: Column, position: int) -> NDArray[Any]:
+        is_category = position in self.parameters["categorical"]
+        if not is_category or column.dtype != object or holds_numbers(column):
+            return as_numbers(column)
+        texts, inverse = column.cells
+        if {text.lower() for text in texts} <= {"true", "false", ""}:
+            return np.array([text.lower() == "true" if text else np.nan for text in texts])[inverse]
+        return np.array([text or None for text in texts], object)[inverse]
+
+    def for_fingerprints(self, rows: Floats) -> Floats:
+        is_hash = np.abs(rows) >= _MIN_HASHED_CODE
+        return np.where(is_hash, rows.view(np.uint64) % np.uint64(2**24), rows)
+
     def encode(self, data: Any, name: str, is_stored: bool = False) -> Any:
         table = raw_columns(data)
         has_text = any(codes.is_text for codes in self._codes.values())
@@ -200,16 +222,16 @@ class GowerSpace(Space):
                 columns[position] = self._encode_categories(column, position, is_stored)
             elif column.dtype == object and position in self.parameters.get("dates", ()):
                 label = table.labels[position] if table and table.labels else position
-                columns[position] = dates_as_seconds(column, str(label))
+                columns[position] = _dates_as_seconds(column, str(label))
             elif column.dtype == object:
-                columns[position] = durations_as_seconds(column)
+                columns[position] = _durations_as_seconds(column)
         return np.column_stack(columns)
 
     def _encode_categories(self, column: NDArray[Any], position: int, is_stored: bool) -> Floats:
         """Encode a column, and store the text of each hashed code for `decode_columns`."""
-        known = self._codes.get(position, CategoryCodes())
+        known = self._codes.get(position, _CategoryCodes())
         if column.dtype != object and not (
-            known.is_text and (np.abs(column, dtype=np.float64) < MIN_HASHED_CODE).any()
+            known.is_text and (np.abs(column, dtype=np.float64) < _MIN_HASHED_CODE).any()
         ):
             return column
         cells = column.tolist()
@@ -217,11 +239,11 @@ class GowerSpace(Space):
         words = {
             code: to_text(value) if isinstance(value, Real) else str(value)
             for value, code in codes.items()
-            if abs(code) >= MIN_HASHED_CODE and code != value
+            if abs(code) >= _MIN_HASHED_CODE and code != value
         }
         if not is_stored:
-            room = max(0, _MAX_QUERY_WORDS - len(self.category_texts))
-            words = dict(islice(words.items(), room))
+            n_free = max(0, _MAX_QUERY_WORDS - len(self.category_texts))
+            words = dict(islice(words.items(), n_free))
         self.category_texts.update(words)
         return np.array([codes[value] for value in cells], np.float64)
 
@@ -242,12 +264,11 @@ class GowerSpace(Space):
         for position in self.parameters["categorical"]:
             table[_RANGE:, position] = 0.0, np.inf, weights[position]
         self.metric = Gower(1.0, table)
-        self._codes = {at: CategoryCodes.of(rows[:, at]) for at in self.parameters["categorical"]}
+        self._codes = {at: _CategoryCodes.of(rows[:, at]) for at in self.parameters["categorical"]}
 
     def coordinates(self, rows: NDArray[Any]) -> NDArray[np.float64]:
-        weights, ranges = self.metric.data[
-            :_SLOPE
-        ]  # Categories become 0, as their codes have no order.
+        weights, ranges = self.metric.data[:_SLOPE]
+        # Categories become 0, as their codes have no order.
         return np.asarray(rows * (weights / np.where(ranges > 0, ranges, np.inf)))
 
     def split_coordinates(self, rows: Rows) -> Rows:
@@ -273,7 +294,7 @@ class GowerSpace(Space):
     def decode_columns(self, rows: NDArray[Any]) -> list[NDArray[Any]]:
         columns = list(rows.T)
         for position in self.parameters.get("dates", ()):
-            columns[position] = seconds_as_dates(columns[position])
+            columns[position] = _seconds_as_dates(columns[position])
         if not self.category_texts:
             return columns
         for position in self.parameters["categorical"]:

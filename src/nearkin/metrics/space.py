@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import MAX_VALUE, read_only, widened
 from nearkin.metrics.base import Metric, Rows
+from nearkin.tables.cells import as_numbers
+from nearkin.tables.table import Column
 
 
 class Space:
@@ -54,6 +56,14 @@ class Space:
     def as_rectangle(self, data: Any, name: str) -> Any:
         """Pad rows of different lengths to one, if the metric takes such rows."""
         return data
+
+    def read_column(self, column: Column, position: int) -> NDArray[Any]:
+        """Convert one column of a file to values that `encode` takes."""
+        return as_numbers(column)
+
+    def for_fingerprints(self, rows: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Replace any codes in encoded rows with ones that stay distinct as float32."""
+        return rows
 
     def encode(self, data: Any, name: str, is_stored: bool = False) -> Any:
         """Encode non-numeric cells as numbers. `is_stored` is true for rows that an index keeps."""

@@ -250,7 +250,7 @@ _TABLE_PARTS = {
     ),
     "CategoryEncoding": _record("nearkin.tables.encodings:CategoryEncoding", "levels is_boolean"),
     "TermEncoding": _record(
-        "nearkin.tables.encodings:TfidfEncoding", "terms rarities", rarities="idf"
+        "nearkin.tables.text_encodings:TfidfEncoding", "terms rarities", rarities="idf"
     ),
     "SentenceEncoding": StoredClass(
         "record",

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import MAX_VALUE, Floats
+from nearkin._utils.arrays import MAX_VALUE, Floats, read_only
 from nearkin._utils.messages import for_caller, option
 from nearkin.tables.clock import THREE_PARTS, TWO_PARTS, clock_clues, counts_minutes, parse_clock
 from nearkin.tables.errors import shortened
@@ -368,16 +368,16 @@ def _checked(column: Column, numbers: Floats) -> Floats:
             "replace it or leave the cell empty."
         )
     numbers += 0.0
-    return numbers
+    return read_only(numbers)
 
 
 def as_numbers(column: Column, style: NumberStyle | None = None) -> Floats:
     """Convert a column to floats, with NaN for missing values. `style` is a fitted column's.
 
-    The result may be shared with other callers, so copy it before changing it.
+    The result is read-only, because it may be cached with the column.
     """
     if column.dtype.kind in "iub":
-        return column.values.astype(np.float64)
+        return read_only(column.values.astype(np.float64))
     if column.dtype.kind == "f":
         return _checked(column, column.values.astype(np.float64))
     return _text_numbers(column, style or _UNFITTED)

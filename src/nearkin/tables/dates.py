@@ -10,10 +10,13 @@ import numpy as np
 from dateutil import parser as date_parser
 from numpy.typing import NDArray
 
+from nearkin._utils.arrays import read_only
 from nearkin._utils.messages import for_caller, option
 from nearkin.tables.cells import MINUS_SIGNS, as_numbers, is_missing, locate_text, require_parsed
 from nearkin.tables.errors import shortened
 from nearkin.tables.table import Column, cached_per_column
+
+EPOCH = np.datetime64(0, "us")
 
 _MONTH = (
     r"(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
@@ -109,7 +112,7 @@ def split_iso_dates(column: Column) -> tuple[NDArray[np.datetime64], Column] | N
         mask = column.arrow.has_shape(shape)
         column.arrow.parse_instants(mask, shape is _ZONED_SHAPE, dates)
     dates[dates >= _END_OF_BULK] = np.datetime64("NaT", "us")
-    return dates, column.take(np.isnat(dates))
+    return read_only(dates), column.take(np.isnat(dates))
 
 
 def infer_day_first(column: Column) -> bool | None:

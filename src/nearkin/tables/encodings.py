@@ -1,18 +1,15 @@
-"""Encoders that turn one column into numbers, category codes or vectors."""
+"""`Encoding`, which reads a fitted column, and its kinds for numbers, dates, levels and vectors."""
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
-from sklearn.feature_extraction.text import CountVectorizer
-from sklearn.preprocessing import normalize
 
-from nearkin._utils.arrays import Floats
+from nearkin._utils.arrays import Floats, Positions
 from nearkin.storage.objects import stored
 from nearkin.tables.cells import (
     NumberStyle,
@@ -21,23 +18,119 @@ from nearkin.tables.cells import (
     is_missing,
     number_style,
 )
-from nearkin.tables.dates import as_dates, infer_day_first
-from nearkin.tables.encoded_column import EncodedColumn as EncodedColumn
-from nearkin.tables.kinds import BOOLEAN_WORDS, IDEOGRAPHS
+from nearkin.tables.dates import EPOCH, as_dates, infer_day_first
+from nearkin.tables.kinds import BOOLEAN_WORDS
 from nearkin.tables.table import Column, normalize_text
-from nearkin.tables.text_encodings import SentenceEncoding as SentenceEncoding
 from nearkin.tables.vectors import as_vectors
 
 UNSEEN = -1  # The code of a level that was not in the training rows.
 
 _WHOLE_NUMBER = re.compile(r"^(-?[0-9]+)\.0$")  # pandas writes 7.0 in a column with NaN.
-_MAX_TERMS = 100_000
-_MIN_TEXTS_TO_PRUNE = 1000
 # Part of the model file format: these two decide the features of a vector.
 _MAX_LENGTH_AS_NUMBERS = 64
 _MIN_LENGTH_AS_VECTOR = 16
+_SIMPLE_NUMBER = {mark: re.compile(rf"-?[0-9]+(?:[{mark}]([0-9]+))?") for mark in ".,"}
+_MAX_DECIMALS = 15  # A float64 holds no more.
 _UNIT_TOLERANCE = 0.01  # Embeddings are often saved with few digits.
 _DAYS_IN_YEAR = 365.2425  # Part of the model file format.
+
+
+def category_keys(column: Column, is_boolean: bool = False) -> list[str]:
+    """Normalise each distinct cell, so that spellings of one category have the same key."""
+    # Part of the model file format: stored levels are these keys.
+    keys = [_WHOLE_NUMBER.sub(r"\1", normalize_text(text)) for text in column.cells[0]]
+    return (
+        ["" if is_missing(key) else BOOLEAN_WORDS.get(key, key) for key in keys]
+        if is_boolean
+        else keys
+    )
+
+
+def erased(keys: list[str], positions: Positions) -> list[str]:
+    """Replace some levels or terms with placeholders, so that the others keep their positions."""
+    result = list(keys)
+    for position in positions.tolist():
+        result[position] = f" {position}"  # No level or term starts with a space.
+    return result
+
+
+class EncodedColumn(NamedTuple):
+    """The features that one column is encoded as."""
+
+    numbers: list[Floats]
+    codes: list[tuple[NDArray[np.int32], int]]  # Each with its number of levels.
+    vectors: list[Any]  # Each a sparse or dense matrix.
+
+
+class Encoding:
+    """Reads a column as the fitted one was read, and refuses cells that do not fit.
+
+    Each subclass is immutable, and is for one kind of column. This class itself stands for a column
+    that a model does not use, and gives no features.
+
+    A *key* is a normalised level of a category, or a word of a text.
+    """
+
+    is_ordered: ClassVar[bool] = False  # Whether `read` gives each row a place on one scale.
+    is_time: ClassVar[bool] = False  # Whether that scale is time, whatever the column's name.
+    is_text: ClassVar[bool] = False  # Whether a cell is free text, which `read` cannot take.
+    can_hold_groups: ClassVar[bool] = False  # Whether `group_keys` applies.
+    decimal: str | None = None  # The decimal mark of numbers that were fitted as text.
+
+    def read(self, column: Column) -> NDArray[Any]:
+        """Give numbers, days, category codes or a matrix of vectors, with NaN for a gap.
+
+        The result may be read-only.
+        """
+        raise TypeError(f"The column {column.name!r} cannot be read as numbers.")
+
+    def encode(self, column: Column) -> EncodedColumn:
+        """Give a model's features, with the gaps filled."""
+        return EncodedColumn([], [], [])
+
+    def parse(self, column: Column) -> NDArray[Any]:
+        """Give values that a model file can hold, and that are not ambiguous when read again."""
+        texts, inverse = column.cells
+        return np.array(texts, object)[inverse]
+
+    def reads_as_is(self, column: Column) -> bool:
+        """Tell whether `read` gives a column's own values, so that it can take them back."""
+        return False
+
+    def count_decimals(self, column: Column) -> int | None:
+        """Give the most decimal places, if a column is numbers written as text such as -1.25."""
+        return None
+
+    def group_keys(self, column: Column) -> tuple[list[Any], Positions]:
+        """Give values that are equal within a group, or None for a gap, and each row's index."""
+        numbers, inverse = np.unique(self.read(column), return_inverse=True)
+        return [None if np.isnan(number) else number for number in numbers.tolist()], inverse
+
+    @property
+    def vocabulary(self) -> list[str]:
+        """The fitted levels or terms, in the order of their features; empty for other kinds."""
+        return []
+
+    def keys(self, column: Column) -> list[list[str]]:
+        """Give the keys of each distinct cell."""
+        # An empty cell has none, since a query may lack an unused column.
+        return [[key] if key else [] for key in category_keys(column)]
+
+    def knows(self, key: str) -> bool:
+        """Tell whether a key has a feature."""
+        return False
+
+    def unseen_keys(self, column: Column) -> list[list[str]]:
+        """Give the keys of each distinct cell that have no feature."""
+        return [[key for key in keys if not self.knows(key)] for keys in self.keys(column)]
+
+    def count_keys(self, column: Column) -> NDArray[np.int64]:
+        """Count the rows that have each entry of `vocabulary`."""
+        return np.zeros(0, np.int64)
+
+    def without(self, positions: Positions) -> "Encoding":
+        """Erase some entries of `vocabulary`. The others keep their positions."""
+        return self
 
 
 def _median(numbers: Floats) -> float:
@@ -58,8 +151,11 @@ def _impute(
 
 @stored
 @dataclass(frozen=True, eq=False)
-class NumberEncoding:
+class NumberEncoding(Encoding):
     """Median imputation, with a missing indicator if the training rows had missing values."""
+
+    is_ordered = True
+    can_hold_groups = True
 
     fill: float
     has_missing_indicator: bool
@@ -74,27 +170,43 @@ class NumberEncoding:
         has_gaps = bool(np.isnan(numbers).any())
         return cls(_median(numbers), has_gaps, has_percent_signs(column), *number_style(column))
 
-    def parse(self, column: Column) -> Floats:
-        """Convert a column to floats, reading ambiguous cells as the fitted ones were read."""
-        return as_numbers(column, NumberStyle(self.decimal, self.clock_clues))
-
-    def encode(self, column: Column) -> EncodedColumn:
-        """Encode a column."""
-        numbers = self.parse(column)
-        if has_percent_signs(column) != self.had_percent_signs:
+    def read(self, column: Column) -> Floats:
+        numbers = as_numbers(column, NumberStyle(self.decimal, self.clock_clues))
+        if not column.is_parsed and has_percent_signs(column) != self.had_percent_signs:
             bare = _median(numbers) if self.had_percent_signs else self.fill
             percentage = self.fill if self.had_percent_signs else _median(numbers)
-            if abs(bare) > 1 >= abs(percentage):
+            if abs(bare) > 1 >= abs(percentage):  # 0.12 may stand for 12%, but 12 may not.
                 raise ValueError(
                     f"The column {column.name!r} was fitted "
                     f"{'with' if self.had_percent_signs else 'without'} % signs, and 12% is read "
                     "as 0.12; write it the same way here."
                 )
-        return _impute([numbers], [self.fill], self.has_missing_indicator)
+        return numbers
+
+    def encode(self, column: Column) -> EncodedColumn:
+        return _impute([self.read(column)], [self.fill], self.has_missing_indicator)
+
+    def parse(self, column: Column) -> NDArray[Any]:
+        numbers = self.read(column)
+        return column.values.copy() if column.dtype == np.float32 else numbers
+
+    def reads_as_is(self, column: Column) -> bool:
+        return column.dtype != object
+
+    def count_decimals(self, column: Column) -> int | None:
+        pattern = _SIMPLE_NUMBER[self.decimal or "."]
+        matches = [pattern.fullmatch(text) for text in column.cells[0] if not is_missing(text)]
+        first = column.take([int(np.argmin(column.missing_mask()))]).values[0]
+        if not isinstance(first, str) or not all(matches):
+            return None
+        return min(_MAX_DECIMALS, max((len(one[1] or "") for one in matches if one), default=0))
 
 
-def _date_numbers(dates: NDArray[np.datetime64]) -> list[Floats]:
-    days = (dates - np.datetime64(0, "us")) / np.timedelta64(1, "D")
+def _days(dates: NDArray[np.datetime64]) -> Floats:
+    return (dates - EPOCH) / np.timedelta64(1, "D")
+
+
+def _date_features(days: Floats) -> list[Floats]:
     whole_days = np.floor(days)
     season = 2 * np.pi * whole_days / _DAYS_IN_YEAR
     weekday = (whole_days + 3) % 7  # 1970-01-01 was a Thursday.
@@ -104,8 +216,11 @@ def _date_numbers(dates: NDArray[np.datetime64]) -> list[Floats]:
 
 @stored
 @dataclass(frozen=True, eq=False)
-class DateEncoding:
+class DateEncoding(Encoding):
     """The day number, the time of year as a cosine and a sine, the weekday and the time of day."""
+
+    is_ordered = True
+    is_time = True
 
     fills: list[float]
     has_missing_indicator: bool
@@ -114,32 +229,26 @@ class DateEncoding:
     @classmethod
     def fit(cls, column: Column) -> "DateEncoding":
         """Fit to a training column."""
-        dates = as_dates(column)
-        fills = list(map(_median, _date_numbers(dates)))
-        return cls(fills, bool(np.isnat(dates).any()), infer_day_first(column))
+        days = _days(as_dates(column))
+        fills = list(map(_median, _date_features(days)))
+        return cls(fills, bool(np.isnan(days).any()), infer_day_first(column))
+
+    def read(self, column: Column) -> Floats:
+        return _days(as_dates(column, self.day_first))
 
     def encode(self, column: Column) -> EncodedColumn:
-        """Encode a column."""
-        return _impute(
-            _date_numbers(as_dates(column, self.day_first)), self.fills, self.has_missing_indicator
-        )
+        return _impute(_date_features(self.read(column)), self.fills, self.has_missing_indicator)
 
-
-def category_keys(column: Column, is_boolean: bool = False) -> list[str]:
-    """Normalise each distinct cell, so that spellings of one category have the same key."""
-    # Part of the model file format: stored levels are these keys.
-    keys = [_WHOLE_NUMBER.sub(r"\1", normalize_text(text)) for text in column.cells[0]]
-    return (
-        ["" if is_missing(key) else BOOLEAN_WORDS.get(key, key) for key in keys]
-        if is_boolean
-        else keys
-    )
+    def parse(self, column: Column) -> NDArray[np.datetime64]:
+        return as_dates(column, self.day_first).copy()
 
 
 @stored
 @dataclass(frozen=True, eq=False)
-class CategoryEncoding:
+class CategoryEncoding(Encoding):
     """An integer code for each level, from 0 for the most frequent. Empty is a level too."""
+
+    can_hold_groups = True
 
     levels: list[str]
     is_boolean: bool
@@ -165,80 +274,39 @@ class CategoryEncoding:
         # pandas reads a cell such as NA as missing, so an unseen one falls back to the empty level.
         return self._codes.get(key, self._codes.get("", UNSEEN) if is_missing(key) else UNSEEN)
 
-    def knows(self, key: str) -> bool:
-        """Tell whether one of `category_keys` has a code."""
-        return self._code(key) != UNSEEN
+    def read(self, column: Column) -> Floats:
+        keys = category_keys(column, self.is_boolean)
+        codes = np.array([self._code(key) if key else np.nan for key in keys], np.float64)
+        return codes[column.cells[1]]
 
     def encode(self, column: Column) -> EncodedColumn:
-        """Encode a column."""
         codes = np.array(list(map(self._code, category_keys(column, self.is_boolean))), np.int32)
         return EncodedColumn([], [(codes[column.cells[1]], len(self.levels))], [])
 
+    def group_keys(self, column: Column) -> tuple[list[Any], Positions]:
+        # Going through the code gives all spellings of a level one key, such as 7 and 007.
+        keys = [
+            self.levels[self._code(key)] if self.knows(key) else key
+            for key in category_keys(column, self.is_boolean)
+        ]
+        return [key or None for key in keys], column.cells[1]
 
-def _make_vectorizer(**arguments: Any) -> CountVectorizer:
-    # Part of the model file format: stored terms were made by this token pattern and these options.
-    return CountVectorizer(
-        strip_accents="unicode",
-        ngram_range=(1, 2),
-        token_pattern=rf"[{IDEOGRAPHS}]|[^\W{IDEOGRAPHS}]+",
-        **arguments,
-    )
+    @property
+    def vocabulary(self) -> list[str]:
+        return self.levels
 
-
-def words_of(texts: list[str]) -> list[list[str]]:
-    """Give each text's distinct words, sorted, as `TfidfEncoding` spells them."""
-    analyze = _make_vectorizer().build_analyzer()
-    return [sorted({term for term in analyze(text) if " " not in term}) for text in texts]
-
-
-def erased(keys: list[str], positions: NDArray[np.intp]) -> list[str]:
-    """Overwrite some levels or terms, so that the others keep their positions."""
-    result = list(keys)
-    for position in positions.tolist():
-        result[position] = f" {position}"  # No level or term starts with a space.
-    return result
-
-
-@stored
-@dataclass(frozen=True, eq=False)
-class TfidfEncoding:
-    """Sublinear TF-IDF of unigrams and bigrams, normalised to length 1."""
-
-    terms: list[str]
-    idf: Floats
-
-    @classmethod
-    def fit(cls, column: Column) -> "TfidfEncoding":
-        """Fit to a training column."""
-        texts = column.cells[0]
-        vectorizer = _make_vectorizer(binary=True)
-        if not any(map(vectorizer.build_analyzer(), texts)):
-            return cls([""], np.ones(1))
-        counts = np.asarray(vectorizer.fit_transform(texts).sum(axis=0)).ravel()
-        kept = np.argsort(-counts, kind="stable")[:_MAX_TERMS]
-        if len(texts) >= _MIN_TEXTS_TO_PRUNE and counts.max() > 1:
-            kept = kept[counts[kept] > 1]
-        idf = 1 + np.log((1 + len(texts)) / (1 + counts[kept]))
-        return cls(vectorizer.get_feature_names_out()[kept].tolist(), idf)
-
-    @cached_property
-    def _vectorizer(self) -> CountVectorizer:
-        return _make_vectorizer(vocabulary=self.terms, dtype=np.float64)
-
-    @cached_property
-    def _term_set(self) -> frozenset[str]:
-        return frozenset(self.terms)
+    def keys(self, column: Column) -> list[list[str]]:
+        return [[key] for key in category_keys(column, self.is_boolean)]
 
     def knows(self, key: str) -> bool:
-        """Tell whether a word is among the terms."""
-        return key in self._term_set
+        return self._code(key) != UNSEEN
 
-    def encode(self, column: Column) -> EncodedColumn:
-        """Encode a column."""
-        texts, inverse = column.cells
-        counts = sparse.csr_array(self._vectorizer.transform(texts))
-        counts.data = (1 + np.log(counts.data)) * self.idf[counts.indices]
-        return EncodedColumn([], [], [normalize(counts).astype(np.float32)[inverse]])
+    def count_keys(self, column: Column) -> NDArray[np.int64]:
+        ((codes, n_levels),) = self.encode(column).codes
+        return np.bincount(codes[codes != UNSEEN], minlength=n_levels)
+
+    def without(self, positions: Positions) -> "CategoryEncoding":
+        return replace(self, levels=erased(self.levels, positions))
 
 
 def _norms(matrix: NDArray[Any]) -> Floats:
@@ -255,8 +323,8 @@ def _rounded(matrix: NDArray[Any]) -> NDArray[Any]:
 
 @stored
 @dataclass(frozen=True, eq=False)
-class VectorEncoding:
-    """A short vector as separate numbers, a long one as a whole, and one in between as both.
+class VectorEncoding(Encoding):
+    """Encodes a short vector as separate numbers, a long one whole, and a medium one both ways.
 
     A whole vector is divided by one scale for the column, so that norms keep their ratios. A
     missing vector becomes the median of each component.
@@ -279,13 +347,14 @@ class VectorEncoding:
         has_equal_norms = bool(np.ptp(norms) <= _UNIT_TOLERANCE * scale)
         return cls(np.median(present, axis=0), len(present) < len(matrix), scale, has_equal_norms)
 
-    def parse(self, column: Column) -> NDArray[Any]:
-        """Convert a column to a new matrix, with a row of NaN for a missing vector."""
+    def read(self, column: Column) -> NDArray[Any]:
         return _rounded(as_vectors(column, len(self.fill)))
 
+    def parse(self, column: Column) -> NDArray[Any]:
+        return self.read(column)
+
     def encode(self, column: Column) -> EncodedColumn:
-        """Encode a column."""
-        matrix = self.parse(column)
+        matrix = self.read(column)
         missing = np.isnan(matrix[:, 0])
         matrix[missing] = self.fill
         encoded = EncodedColumn([], [], [])
@@ -298,28 +367,3 @@ class VectorEncoding:
         if self.has_missing_indicator:
             encoded.codes.append((missing.astype(np.int32), 2))
         return encoded
-
-
-Encoding = (
-    NumberEncoding
-    | DateEncoding
-    | CategoryEncoding
-    | TfidfEncoding
-    | SentenceEncoding
-    | VectorEncoding
-)
-
-
-def fit_encoding(column: Column, kind: str, text_encoder: Any) -> Encoding:
-    """Fit the encoding for a column whose kind is in `USED_KINDS`."""
-    if kind in ("category", "boolean"):
-        return CategoryEncoding.fit(column, kind == "boolean")
-    if kind == "vector":
-        return VectorEncoding.fit(column)
-    if kind == "text":
-        return (
-            TfidfEncoding.fit(column)
-            if text_encoder is None
-            else SentenceEncoding.fit(text_encoder)
-        )
-    return (DateEncoding if kind == "date" else NumberEncoding).fit(column)

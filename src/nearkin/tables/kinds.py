@@ -384,16 +384,17 @@ def infer_column_types(
 
 
 def check_long_integers(rows: Any, given: Mapping[Any, str] | None) -> None:
-    """Check the columns that are taken for numbers or constants, unless their kind is `given`."""
+    """Apply `require_exact_integers` to each number or constant whose kind is not `given`."""
     if not isinstance(rows, Table):
         return
     column_types = infer_column_types(rows, dict.fromkeys(given or {}, "ignore"))
     for name, (kind, _) in column_types.items():
         if kind in ("number", "constant"):
-            _check_column(rows.column(name))
+            require_exact_integers(rows.column(name))
 
 
-def _check_column(column: Column) -> None:
+def require_exact_integers(column: Column) -> None:
+    """Raise if two different integers of a column would round to the same float."""
     if column.dtype.kind not in "iuO" or not _may_be_rounded(column):
         return
     texts, inverse = column.cells

@@ -1,43 +1,27 @@
-"""Encoding the levels, words and values that came only after `fit`."""
+"""The encoding of *late keys*: the levels and words that `partial_fit` added after `fit`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy import sparse
 
-from nearkin._utils.arrays import Floats32
+from nearkin._utils.arrays import Floats32, Positions, SparseRows
 from nearkin.tables.cells import parse_number
-from nearkin.tables.encodings import (
-    CategoryEncoding,
-    Encoding,
-    TfidfEncoding,
-    category_keys,
-    words_of,
-)
-from nearkin.tables.table import Column
+from nearkin.tables.encodings import erased
 
 _N_BINS = 16
 
 
-def cell_keys(column: Column, encoding: Encoding | None) -> list[list[str]]:
-    """Give the words, or the one level, of each distinct cell. A constant has no encoding."""
-    if isinstance(encoding, TfidfEncoding):
-        return words_of(column.cells[0])
-    if isinstance(encoding, CategoryEncoding):
-        return [[key] for key in category_keys(column, encoding.is_boolean)]
-    # A query may lack a constant column, which is then empty.
-    return [[key] if key else [] for key in category_keys(column)]
-
-
 @dataclass(frozen=True, eq=False)
 class LateEncoding:
-    """A target encoding of one column's late keys. A cell's *offset* is the mean of its keys'.
+    """A target encoding of one column's late keys.
 
-    Where a constant has become a number of many values, the keys are followed by bins of those.
+    Each key has an *offset*, which says how the targets of its rows differ from what the model
+    predicts. A cell's offset is the mean over its keys. A column that was constant in `fit` may
+    later hold many different numbers. Those are put in quantile bins, whose offsets follow those of
+    the keys.
     """
 
     keys: list[str]
@@ -70,23 +54,24 @@ class LateEncoding:
             return len(self.keys) + int(np.searchsorted(self.edges, number))
         return position
 
-    def indicators(self, keys: list[list[str]], inverse: NDArray[np.intp]) -> Any:
-        """Mark each row's keys and bins, sparsely, from `cell_keys` and each row's cell."""
-        return indicator_matrix(keys, self.position, len(self.offsets))[inverse]
+    def indicators(self, keys: list[list[str]], inverse: Positions) -> SparseRows:
+        """Give a sparse row for each table row, with 1 at the position of each of its keys.
 
-    def mean_offsets(self, indicators: Any) -> Floats32:
+        `keys` has those of each distinct cell, and `inverse` each row's index among the cells.
+        """
+        found = [[at for at in map(self.position, own) if at is not None] for own in keys]
+        starts = np.cumsum([0, *map(len, found)])
+        columns = np.array([at for own in found for at in own], np.int64)
+        entries = np.ones(len(columns), np.float32), columns, starts
+        return sparse.csr_array(entries, (len(keys), len(self.offsets)))[inverse]
+
+    def without(self, positions: Positions) -> "LateEncoding":
+        """Erase some keys and their offsets. The others keep their positions."""
+        offsets = self.offsets.copy()
+        offsets[positions] = 0.0
+        return LateEncoding(erased(self.keys, positions), self.edges, offsets)
+
+    def mean_offsets(self, indicators: SparseRows) -> Floats32:
         """Give each row's offset, as (row, coordinate). Keys with no offset do not count."""
         counts = indicators @ self.offsets.any(axis=1).astype(np.float32)
         return np.asarray(indicators @ self.offsets / np.maximum(counts, 1)[:, None], np.float32)
-
-
-def indicator_matrix(
-    keys: list[list[str]], position: Callable[[str], int | None], width: int
-) -> Any:
-    """Give a sparse row for each list of distinct keys, with 1 at the position of each."""
-    found = [[at for at in map(position, own) if at is not None] for own in keys]
-    starts = np.cumsum([0, *map(len, found)])
-    columns = np.array([at for own in found for at in own], np.int64)
-    return sparse.csr_array(
-        (np.ones(len(columns), np.float32), columns, starts), (len(keys), width)
-    )

@@ -14,10 +14,17 @@ from nearkin._utils.hashes import content_hashes, mix_bits
 from nearkin._utils.messages import option
 from nearkin.storage.objects import stored
 from nearkin.tables.conversion import as_table
-from nearkin.tables.encodings import Encoding, fit_encoding
+from nearkin.tables.encodings import (
+    CategoryEncoding,
+    DateEncoding,
+    Encoding,
+    NumberEncoding,
+    VectorEncoding,
+)
 from nearkin.tables.kinds import USED_KINDS, ColumnType, infer_column_types
-from nearkin.tables.late_encoding import LateEncoding, cell_keys
+from nearkin.tables.late_encoding import LateEncoding
 from nearkin.tables.table import Column, Table
+from nearkin.tables.text_encodings import SentenceEncoding, TfidfEncoding
 
 _MAX_DENSE_COLUMNS = 400
 _MAX_CHANCE_DUPLICATES = 0.05  # The expected number per row.
@@ -150,6 +157,19 @@ def as_rows(X: Any) -> Any:
     return _canonical_csr(X) if sparse.issparse(X) else as_table(X)
 
 
+def fit_encoding(column: Column, kind: str, text_encoder: Any = None) -> Encoding:
+    """Fit the encoding for a column whose kind is in `USED_KINDS`."""
+    if kind in ("category", "boolean"):
+        return CategoryEncoding.fit(column, kind == "boolean")
+    if kind == "vector":
+        return VectorEncoding.fit(column)
+    if kind == "text":
+        if text_encoder is None:
+            return TfidfEncoding.fit(column)
+        return SentenceEncoding.fit(text_encoder)
+    return (DateEncoding if kind == "date" else NumberEncoding).fit(column)
+
+
 @stored
 @dataclass(frozen=True, eq=False)
 class Schema:
@@ -191,6 +211,10 @@ class Schema:
         }
         return cls(column_types, encodings, len(column_types), rows.has_names)
 
+    def encoding_of(self, name: str) -> Encoding:
+        """Give any column's encoding. That of an unused column gives no features."""
+        return self.encodings.get(name) or Encoding()
+
     @cached_property
     def late_encodings(self) -> dict[str, LateEncoding]:
         """By column, the encodings of the levels, words and values that came after `fit`."""
@@ -206,7 +230,7 @@ class Schema:
         indicators = {}
         for name, late in self.late_encodings.items():
             column = rows.column(name)
-            keys = cell_keys(column, self.encodings.get(name))
+            keys = self.encoding_of(name).keys(column)
             indicators[name] = late.indicators(keys, column.cells[1])
         return indicators
 
@@ -259,6 +283,12 @@ class Schema:
             for name, column in zip(self.column_types, columns, strict=True)
         ]
         return Table(renamed, self.has_names)
+
+    def layout(self, rows: Table) -> Features:
+        """Encode one row, only to show which features each column has. Text is not encoded."""
+        no_terms = TfidfEncoding([""], np.ones(1))  # A sentence encoder is slow to load.
+        encodings = {name: no_terms if one.is_text else one for name, one in self.encodings.items()}
+        return replace(self, encodings=encodings).encode(rows.take([0]))
 
     def encode(self, rows: Any) -> Features:
         """Encode rows that have the fitted columns."""

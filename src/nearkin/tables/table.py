@@ -83,6 +83,7 @@ class Column:
     is_categorical: bool = False  # Whether the source had a categorical dtype.
     row_numbers: NDArray[np.int64] | None = None  # For error messages; by default, positions.
     hints: ParseHints = ParseHints(is_assumed=True)  # noqa: RUF009
+    is_parsed: bool = False  # True for what `Encoding.parse` gave, where 1.5 may have been 150%.
 
     @property
     def n_rows(self) -> int:

@@ -1,20 +1,27 @@
-"""Text as the embeddings of a sentence encoder."""
+"""The encodings of text: TF-IDF, and the embeddings of a sentence encoder."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.preprocessing import normalize
 
-from nearkin._utils.arrays import Floats32
+from nearkin._utils.arrays import Floats, Floats32, Positions
 from nearkin._utils.progress import tracked
 from nearkin._utils.threads import blocks
 from nearkin.storage.objects import stored
-from nearkin.tables.encoded_column import EncodedColumn
+from nearkin.tables.encodings import EncodedColumn, Encoding, erased
+from nearkin.tables.kinds import IDEOGRAPHS
 from nearkin.tables.table import Column
 
-_MAX_CACHED_TEXTS = 50_000
+_MAX_TERMS = 100_000  # A model stores coefficients for each term.
+_MIN_TEXTS_TO_PRUNE = 1000  # With this many texts, a term that only one of them has is dropped.
+_MAX_CACHED_TEXTS = 50_000  # About 150 MB of 768-dimensional embeddings.
 _ENCODER_BATCH_SIZE = 256
 _MIN_LIBRARY_VERSION = 6  # Earlier ones import any Python file that a model's folder names.
 # Part of the model file format: a stored fingerprint is the embedding of this text.
@@ -22,8 +29,83 @@ FINGERPRINT_TEXT = "On 3 May, the quick brown fox paid 25 euros for a ticket to 
 _FINGERPRINT_TOLERANCE = 0.03  # Between unit vectors. It allows for 16-bit arithmetic.
 
 
+def _make_vectorizer(**arguments: Any) -> CountVectorizer:
+    # Part of the model file format: stored terms were made by this token pattern and these options.
+    return CountVectorizer(
+        strip_accents="unicode",
+        ngram_range=(1, 2),
+        token_pattern=rf"[{IDEOGRAPHS}]|[^\W{IDEOGRAPHS}]+",
+        **arguments,
+    )
+
+
+@stored
+@dataclass(frozen=True, eq=False)
+class TfidfEncoding(Encoding):
+    """Sublinear TF-IDF of unigrams and bigrams, normalised to length 1."""
+
+    is_text = True
+
+    terms: list[str]
+    idf: Floats
+
+    @classmethod
+    def fit(cls, column: Column) -> "TfidfEncoding":
+        """Fit to a training column."""
+        texts = column.cells[0]
+        vectorizer = _make_vectorizer(binary=True)
+        if not any(map(vectorizer.build_analyzer(), texts)):
+            return cls([""], np.ones(1))
+        counts = np.asarray(vectorizer.fit_transform(texts).sum(axis=0)).ravel()
+        kept = np.argsort(-counts, kind="stable")[:_MAX_TERMS]
+        if len(texts) >= _MIN_TEXTS_TO_PRUNE and counts.max() > 1:
+            kept = kept[counts[kept] > 1]
+        idf = 1 + np.log((1 + len(texts)) / (1 + counts[kept]))
+        return cls(vectorizer.get_feature_names_out()[kept].tolist(), idf)
+
+    @cached_property
+    def _vectorizer(self) -> CountVectorizer:
+        return _make_vectorizer(vocabulary=self.terms, dtype=np.float64)
+
+    @cached_property
+    def _term_set(self) -> frozenset[str]:
+        return frozenset(self.terms)
+
+    @property
+    def vocabulary(self) -> list[str]:
+        return self.terms
+
+    def keys(self, column: Column) -> list[list[str]]:
+        """Give each distinct cell's words, sorted. Bigrams are left out."""
+        analyze = _make_vectorizer().build_analyzer()
+        return [
+            sorted({term for term in analyze(text) if " " not in term}) for text in column.cells[0]
+        ]
+
+    def knows(self, key: str) -> bool:
+        return key in self._term_set
+
+    def count_keys(self, column: Column) -> NDArray[np.int64]:
+        found = self.encode(column).vectors[0].indices if column.n_rows else np.empty(0, np.intp)
+        return np.bincount(found, minlength=len(self.terms))
+
+    def without(self, positions: Positions) -> "TfidfEncoding":
+        idf = self.idf.copy()
+        idf[positions] = 1.0
+        return TfidfEncoding(erased(self.terms, positions), idf)
+
+    def encode(self, column: Column) -> EncodedColumn:
+        texts, inverse = column.cells
+        counts = sparse.csr_array(self._vectorizer.transform(texts))
+        counts.data = (1 + np.log(counts.data)) * self.idf[counts.indices]
+        return EncodedColumn([], [], [normalize(counts).astype(np.float32)[inverse]])
+
+
 class _CachingEncoder:
-    """A sentence model that caches its vectors, as cross-validation encodes a text in each fold."""
+    """A sentence model that caches its vectors, as cross-validation encodes a text in each fold.
+
+    Threads share it without a lock: a cache only gains entries, and a full one is replaced whole.
+    """
 
     def __init__(self, source: str, revision: str | None) -> None:
         try:
@@ -74,8 +156,10 @@ def _unit_vectors(model: Any, texts: list[str]) -> Floats32:
 
 @stored
 @dataclass(frozen=True, eq=False)
-class SentenceEncoding:
+class SentenceEncoding(Encoding):
     """The embeddings of a sentence encoder, normalised to length 1."""
+
+    is_text = True
 
     encoder: Any  # A model's name or folder, as given, or an object with an `encode` method.
     folder: str | None = None  # The absolute path, if it was a folder.
@@ -119,7 +203,6 @@ class SentenceEncoding:
         return model
 
     def encode(self, column: Column) -> EncodedColumn:
-        """Encode a column."""
         texts, inverse = column.cells
         # Sorting by length minimises padding. It also fixes the batches, which affect rounding.
         order = sorted(range(len(texts)), key=lambda at: (len(texts[at]), texts[at]))

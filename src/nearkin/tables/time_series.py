@@ -9,8 +9,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from nearkin._utils.arrays import Floats
-from nearkin.tables.encodings import NumberEncoding, VectorEncoding, fit_encoding
 from nearkin.tables.kinds import holds_numbers, infer_column_types
+from nearkin.tables.schema import fit_encoding
 from nearkin.tables.table import Column, Table, name_words
 
 DTW = "dtw"
@@ -55,10 +55,6 @@ def series_matrix(table: Table, kinds: Mapping[str, str]) -> Floats:
     """Give a row for each series, with NaN after its end."""
     steps = step_kinds(table, kinds)
     require_steps(steps)
-    require_no_gaps([table.column(name) for name in steps])
-    parts = []
-    for name, kind in steps.items():
-        encoding = fit_encoding(table.column(name), kind, None)
-        assert isinstance(encoding, NumberEncoding | VectorEncoding)
-        parts.append(encoding.parse(table.column(name)))
-    return np.column_stack(parts)
+    columns = [table.column(name) for name in steps]
+    require_no_gaps(columns)
+    return np.column_stack([fit_encoding(one, steps[one.name]).read(one) for one in columns])

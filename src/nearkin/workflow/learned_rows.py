@@ -16,13 +16,8 @@ from nearkin.auto.base import AutoBase
 from nearkin.auto.cross_fitting import CrossFitted
 from nearkin.auto.internals import ensemble_of
 from nearkin.estimators.neighbors.base import OwnRows, training_set_of
+from nearkin.metrics.space import Space
 from nearkin.model_selection.evaluation.prefit import Fingerprints, is_chance_overlap
-from nearkin.tables.encodings import (
-    CategoryEncoding,
-    SentenceEncoding,
-    TfidfEncoding,
-    category_keys,
-)
 from nearkin.tables.schema import Features, Schema, as_rows
 from nearkin.tables.table import normalize_text
 
@@ -36,22 +31,14 @@ def _table_fingerprints(schema: Schema, rows: Any) -> Fingerprints:
 
     That tells all of them apart, and spares a sentence encoder the training rows.
     """
-    texts = [
-        name
-        for name, encoding in schema.encodings.items()
-        if isinstance(encoding, TfidfEncoding | SentenceEncoding)
-    ]
-    others = {name: one for name, one in schema.encodings.items() if name not in texts}
+    others = {name: one for name, one in schema.encodings.items() if not one.is_text}
     hashes = replace(schema, encodings=others, late_columns=()).encode(rows).fingerprints()
     for name in schema.column_types:
-        column, encoding = rows.column(name), schema.encodings.get(name)
-        if name in texts:
+        column, encoding = rows.column(name), schema.encoding_of(name)
+        if encoding.is_text:
             keys = list(map(normalize_text, column.cells[0]))
-        elif isinstance(encoding, CategoryEncoding):
-            keys = category_keys(column, encoding.is_boolean)
-            keys = ["" if encoding.knows(key) else key for key in keys]
-        elif name in schema.late_encodings:
-            keys = category_keys(column)
+        elif encoding.vocabulary or name in schema.late_encodings:
+            keys = list(map("".join, encoding.unseen_keys(column)))
         else:
             continue
         of_cells = np.array(list(map(hash, keys)), np.int64).view(np.uint64)
@@ -59,17 +46,14 @@ def _table_fingerprints(schema: Schema, rows: Any) -> Fingerprints:
     return hashes
 
 
-def _matrix_fingerprints(rows: Any) -> Fingerprints:
+def _matrix_fingerprints(space: Space, rows: Any) -> Fingerprints:
     """Give `Features.fingerprints` of a plain estimator's checked rows."""
     no_columns: NDArray[Any] = np.empty((rows.shape[0], 0))
     if sparse.issparse(rows):
         vectors = [as_rows(rows).astype(np.float32)]
         return Features(no_columns, no_columns, vectors, [], ()).fingerprints()
     numbers = np.where(np.isnan(rows), np.nan, rows.astype(np.float64) + 0.0)  # One NaN, one 0.
-    # Gower's codes of words are hashes, which float32 cannot hold.
-    is_hash = np.abs(numbers) >= 2.0**64
-    numbers[is_hash] = numbers[is_hash].view(np.uint64) % np.uint64(2**24)
-    return Features(numbers, no_columns, [], [], ()).fingerprints()
+    return Features(space.for_fingerprints(numbers), no_columns, [], [], ()).fingerprints()
 
 
 class LearnedRows:
@@ -89,7 +73,7 @@ class LearnedRows:
             ids = index.ids()
             size = max(1, _BLOCK_VALUES // index.n_features) if not index.is_sparse else len(ids)
             parts = [
-                _matrix_fingerprints(index.rows_of(ids[block]))
+                _matrix_fingerprints(index.space, index.rows_of(ids[block]))
                 for block in blocks(len(ids), max(size, 1))
             ]
         fingerprints = np.concatenate([np.empty(0, np.uint64), *parts])
@@ -106,7 +90,7 @@ class LearnedRows:
                 schema, schema.align_columns(as_rows(X), type(model).__name__)
             )
         index = training_set_of(model).index
-        return _matrix_fingerprints(index.validate(X, "X", type(model).__name__))
+        return _matrix_fingerprints(index.space, index.validate(X, "X", type(model).__name__))
 
     @cached_property
     def _cross_fitted(self) -> CrossFitted:

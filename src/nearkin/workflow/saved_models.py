@@ -14,14 +14,14 @@ from sklearn.utils.validation import check_is_fitted
 from nearkin._utils.messages import option
 from nearkin.auto.base import AutoBase
 from nearkin.auto.internals import file_format_of
+from nearkin.estimators.neighbors.base import NeighborsBase, training_set_of
 from nearkin.estimators.protocols import Classifier, FittedPredictor, Predictor
 from nearkin.io.dialect import Dialect, FileFormat
 from nearkin.io.formats.libsvm import with_width
 from nearkin.io.reading import Chunk
 from nearkin.storage.model_file import load
 from nearkin.tables.cells import as_numbers
-from nearkin.tables.kinds import holds_numbers
-from nearkin.tables.table import Column, Table
+from nearkin.tables.table import Table
 
 _log = logging.getLogger(__name__)
 
@@ -103,22 +103,12 @@ def model_input(model: FittedPredictor, table: Any) -> Any:
     columns = table.columns
     if names and table.has_names:
         columns = [table.column(name) for name in names]
-    plain = getattr(model, "best_estimator_", model)
-    categories = getattr(plain, "effective_metric_params_", {}).get("categorical", ())  # Gower's.
-    values = [
-        _category_values(column) if position in categories else as_numbers(column)
-        for position, column in enumerate(columns)
-    ]
+    estimator = getattr(model, "best_estimator_", model)
+    if isinstance(estimator, NeighborsBase):
+        space = training_set_of(estimator).index.space
+        values = [space.read_column(column, position) for position, column in enumerate(columns)]
+    else:
+        values = list(map(as_numbers, columns))
     if names and len(columns) == model.n_features_in_:
         return pa.table(values, names)
     return np.column_stack(values)
-
-
-def _category_values(column: Column) -> Any:
-    """Give a column of categories as numbers if it holds those, or else as text with gaps."""
-    if column.dtype != object or holds_numbers(column):
-        return as_numbers(column)
-    texts, inverse = column.cells
-    if {text.lower() for text in texts} <= {"true", "false", ""}:
-        return np.array([text.lower() == "true" if text else np.nan for text in texts])[inverse]
-    return np.array([text or None for text in texts], object)[inverse]

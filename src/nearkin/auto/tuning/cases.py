@@ -7,10 +7,8 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Positions
 from nearkin.auto.uncertainty.intervals import Ranges
-from nearkin.model_selection.splits.row_keys import column_times, group_keys, ordered_columns
+from nearkin.model_selection.splits.row_keys import column_times, ordered_columns
 from nearkin.model_selection.splits.structure import Structure
-from nearkin.tables.encodings import CategoryEncoding
-from nearkin.tables.late_encoding import cell_keys
 from nearkin.tables.schema import Schema
 from nearkin.tables.table import Column
 
@@ -42,15 +40,12 @@ def _known_groups(schema: Schema, column: Column, is_early: NDArray[np.bool_]) -
     none; see `late_offsets`. Until then, its rows are hardly nearer to each other than to the rest.
     """
     encoding = schema.encodings[column.name]
-    is_known = is_early
-    if isinstance(encoding, CategoryEncoding):
-        ((codes, _),) = encoding.encode(column).codes
-        is_known = codes >= 0
+    is_known = encoding.read(column) >= 0 if encoding.vocabulary else is_early
     if (late := schema.late_encodings.get(column.name)) is not None:
-        indicators = late.indicators(cell_keys(column, encoding), column.cells[1])
+        indicators = late.indicators(encoding.keys(column), column.cells[1])
         is_learned = late.offsets.any(axis=1) | (indicators.sum(axis=0) >= _MIN_LATE_GROUP_ROWS)
         is_known = is_known | (indicators @ is_learned > 0)
-    keys, inverse = group_keys(schema, column)
+    keys, inverse = encoding.group_keys(column)
     return frozenset(keys[at] for at in np.unique(inverse[is_known])) - {None}
 
 
@@ -87,7 +82,8 @@ class Extent(NamedTuple):
     def _is_new_group(self, rows: Any) -> NDArray[np.bool_]:
         if self.structure.group is None:
             return np.zeros(rows.shape[0], bool)
-        keys, inverse = group_keys(self.schema, rows.column(self.structure.group))
+        name = self.structure.group
+        keys, inverse = self.schema.encodings[name].group_keys(rows.column(name))
         return np.array([key not in self.groups for key in keys], bool)[inverse]
 
     def cases(self, rows: Any) -> Positions:

@@ -12,7 +12,7 @@ from nearkin.auto.metric.learn import Candidate
 from nearkin.auto.metric.network import NetworkEmbedding
 from nearkin.auto.output import Ensemble
 from nearkin.auto.uncertainty.intervals import bounds_allowing
-from nearkin.auto.updates.erasure import layout_of, with_counted_rows, without_unused_keys
+from nearkin.auto.updates.erasure import with_counted_rows, without_unused_keys
 from nearkin.auto.updates.late_offsets import with_late_keys
 from nearkin.model_selection.splits.row_keys import column_times
 from nearkin.tables.schema import Features
@@ -84,7 +84,7 @@ def with_time_range(ensemble: Ensemble, edited: Any, is_addition: bool) -> Ensem
     column = edited.column(name) if is_addition else ensemble.raw_rows.column(name)[1]
     times: Floats = column_times(schema, column)
     least, most = np.fmin.reduce(times, initial=np.inf), np.fmax.reduce(times, initial=-np.inf)
-    number = layout_of(schema, edited).sources[0].index(name)  # A date's first number is its day.
+    number = schema.layout(edited).sources[0].index(name)  # A date's first number is its day.
     members = []
     for member in ensemble.members:
         embedding = member.embedding

@@ -16,14 +16,6 @@ from nearkin.auto.metric.network import NetworkEmbedding
 from nearkin.auto.metric.supervised import SupervisedFeatures
 from nearkin.auto.output import Ensemble
 from nearkin.auto.updates.raw_rows import RawRows
-from nearkin.tables.encodings import (
-    CategoryEncoding,
-    Encoding,
-    SentenceEncoding,
-    TfidfEncoding,
-    erased,
-)
-from nearkin.tables.late_encoding import cell_keys
 from nearkin.tables.schema import Features, Schema
 
 # A column's name, and whether its late keys are meant rather than those of `fit`.
@@ -31,28 +23,19 @@ Vocabulary = tuple[str, bool]
 
 
 def _vocabularies(schema: Schema) -> list[Vocabulary]:
-    fitted = [
-        (name, False)
-        for name, encoding in schema.encodings.items()
-        if isinstance(encoding, CategoryEncoding | TfidfEncoding)
-    ]
+    fitted = [(name, False) for name, encoding in schema.encodings.items() if encoding.vocabulary]
     return fitted + [(name, True) for name in schema.late_encodings]
 
 
 def key_counts(schema: Schema, vocabulary: Vocabulary, rows: Any) -> NDArray[np.int64]:
     """Count the rows that have each key of a vocabulary."""
     name, is_late = vocabulary
-    column, encoding = rows.column(name), schema.encodings.get(name)
-    if is_late:
-        late = schema.late_encodings[name]
-        found = late.indicators(cell_keys(column, encoding), column.cells[1]).indices
-        return np.bincount(found, minlength=len(late.keys))[: len(late.keys)]
-    if isinstance(encoding, CategoryEncoding):
-        ((codes, n_levels),) = encoding.encode(column).codes
-        return np.bincount(codes[codes >= 0], minlength=n_levels)
-    assert isinstance(encoding, TfidfEncoding)
-    found = encoding.encode(column).vectors[0].indices if column.n_rows else np.empty(0, np.intp)
-    return np.bincount(found, minlength=len(encoding.terms))
+    column, encoding = rows.column(name), schema.encoding_of(name)
+    if not is_late:
+        return encoding.count_keys(column)
+    late = schema.late_encodings[name]
+    found = late.indicators(encoding.keys(column), column.cells[1]).indices
+    return np.bincount(found, minlength=len(late.keys))[: len(late.keys)]
 
 
 def with_counted_rows(raw_rows: RawRows, schema: Schema, added: Any) -> RawRows:
@@ -78,52 +61,36 @@ def without_unused_keys(ensemble: Ensemble, removed: Any) -> Ensemble:
     ensemble = replace(ensemble, raw_rows=raw_rows._replace(key_counts=counts))
     if not unused:
         return ensemble
-    layout = layout_of(schema, removed)
-    members = [_without_coefficients(member, layout, schema, unused) for member in ensemble.members]
+    layout = schema.layout(removed)
+    members = [_without_coefficients(member, layout, unused) for member in ensemble.members]
     return replace(ensemble, schema=_without_keys(schema, unused), members=members)
 
 
-def layout_of(schema: Schema, rows: Any) -> Features:
-    """Give features that show where each column is among them, without a sentence encoder."""
-    no_terms = TfidfEncoding([""], np.ones(1))
-    encodings: dict[str, Encoding] = {
-        name: no_terms if isinstance(encoding, SentenceEncoding) else encoding
-        for name, encoding in schema.encodings.items()
-    }
-    return replace(schema, encodings=encodings).encode(rows.take([0]))
-
-
-def _overwritten(values: NDArray[Any], positions: Positions, fill: float = 0.0) -> NDArray[Any]:
+def _zeroed(values: NDArray[Any], positions: Positions) -> NDArray[Any]:
     result = values.copy()
-    result[positions] = fill
+    result[positions] = 0.0
     return result
 
 
 def _without_keys(schema: Schema, unused: dict[Vocabulary, Positions]) -> Schema:
     encodings, late_encodings = dict(schema.encodings), dict(schema.late_encodings)
     for (name, is_late), positions in unused.items():
-        encoding = encodings.get(name)
         if is_late:
-            late = late_encodings[name]
-            offsets = _overwritten(late.offsets, positions)
-            late_encodings[name] = replace(late, keys=erased(late.keys, positions), offsets=offsets)
-        elif isinstance(encoding, CategoryEncoding):
-            encodings[name] = replace(encoding, levels=erased(encoding.levels, positions))
-        elif isinstance(encoding, TfidfEncoding):
-            idf = _overwritten(encoding.idf, positions, 1.0)
-            encodings[name] = TfidfEncoding(erased(encoding.terms, positions), idf)
+            late_encodings[name] = late_encodings[name].without(positions)
+        else:
+            encodings[name] = encodings[name].without(positions)
     return replace(schema, encodings=encodings).with_late_encodings(late_encodings)
 
 
 def _without_coefficients(
-    member: EnsembleMember, layout: Features, schema: Schema, unused: dict[Vocabulary, Positions]
+    member: EnsembleMember, layout: Features, unused: dict[Vocabulary, Positions]
 ) -> EnsembleMember:
     """Zero the target encodings, the trend's coefficients and the channels of erased keys."""
     embedding = member.embedding
     _, category_names, vector_names = layout.sources
     if isinstance(embedding, NetworkEmbedding):
         for (name, is_late), positions in unused.items():
-            if not is_late and isinstance(schema.encodings[name], CategoryEncoding):
+            if not is_late and name in category_names:
                 embedding = embedding.without_levels(category_names.index(name), positions)
         return member._replace(embedding=embedding)
     if not isinstance(embedding, LearnedEmbedding):
@@ -133,12 +100,12 @@ def _without_coefficients(
         if is_late:
             continue
         # The trend's parts are the numbers, the one-hot categories, then each vector column.
-        if isinstance(schema.encodings[name], CategoryEncoding):
+        if name in category_names:
             category = category_names.index(name)
-            encodings[category] = _overwritten(encodings[category], positions)
+            encodings[category] = _zeroed(encodings[category], positions)
             part, start = 1, sum(layout.n_levels[:category])
         else:
             part, start = 2 + vector_names.index(name), 0
-        coefficients[part] = _overwritten(coefficients[part], start + positions)
+        coefficients[part] = _zeroed(coefficients[part], start + positions)
     supervised = SupervisedFeatures(encodings, coefficients)
     return member._replace(embedding=embedding._replace(supervised=supervised))

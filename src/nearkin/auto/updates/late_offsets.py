@@ -19,8 +19,7 @@ from nearkin.auto.ensemble import EnsembleMember
 from nearkin.auto.metric.embedding import with_offsets
 from nearkin.auto.output import Ensemble
 from nearkin.estimators.neighbors.base import training_set_of, with_moved_rows
-from nearkin.tables.encodings import CategoryEncoding, NumberEncoding, TfidfEncoding
-from nearkin.tables.late_encoding import LateEncoding, cell_keys
+from nearkin.tables.late_encoding import LateEncoding
 from nearkin.tables.schema import Schema
 
 # A fit of the offsets searches for every row since the first late key, and rebuilds the indexes.
@@ -47,18 +46,17 @@ def _unfitted_keys(ensemble: Ensemble, rows: Any, first_id: int) -> dict[str, li
     schema = ensemble.schema
     found = {}
     for name, constant in _constants(ensemble).items():
-        cells = cell_keys(rows.column(name), None)
+        cells = schema.encoding_of(name).keys(rows.column(name))
         found[name] = [[] if keys == constant else keys for keys in cells]
     for name, encoding in schema.encodings.items():
-        if isinstance(encoding, CategoryEncoding | TfidfEncoding):
-            cells = cell_keys(rows.column(name), encoding)
-            found[name] = [[key for key in keys if not encoding.knows(key)] for keys in cells]
-        elif isinstance(encoding, NumberEncoding) and name == ensemble.group_column:
+        if encoding.vocabulary:
+            found[name] = encoding.unseen_keys(rows.column(name))
+        elif name == ensemble.group_column:
             column = rows.column(name)
             ids, held = ensemble.raw_rows.column(name)
-            numbers = encoding.parse(column)
-            is_new = ~np.isnan(numbers) & ~np.isin(numbers, encoding.parse(held)[ids < first_id])
-            cells = cell_keys(column, encoding)
+            numbers = encoding.read(column)
+            is_new = ~np.isnan(numbers) & ~np.isin(numbers, encoding.read(held)[ids < first_id])
+            cells = encoding.keys(column)
             new_cells = set(column.cells[1][is_new].tolist())
             found[name] = [keys if at in new_cells else [] for at, keys in enumerate(cells)]
     return {name: cells for name, cells in found.items() if any(cells)}
@@ -71,7 +69,7 @@ def _constants(ensemble: Ensemble) -> dict[str, list[str]]:
     if not names:
         return {}
     oldest = ensemble.raw_rows.oldest(schema)
-    return {name: cell_keys(oldest.column(name), None)[0] for name in names}
+    return {name: schema.encoding_of(name).keys(oldest.column(name))[0] for name in names}
 
 
 def with_late_keys(ensemble: Ensemble, rows: Any, ids: Ids) -> Ensemble:
@@ -126,8 +124,9 @@ def _with_fitted_offsets(ensemble: Ensemble, first_id: int) -> Ensemble:
             by_key = _key_offsets(indicators[name][is_late], residuals, sample_weight, noise)
             late = replace(late, offsets=by_key)
             offsets.append(late.mean_offsets(indicators[name]))
-            if isinstance(ensemble.schema.encodings.get(name), TfidfEncoding):
-                # Only a level is worth knowing without an offset: it is no longer unfamiliar.
+            if ensemble.schema.encoding_of(name).is_text:
+                # Drop the words that got no offset. A level with none is kept, so that a query
+                # with it is no longer reported as unseen.
                 kept = np.flatnonzero(by_key.any(axis=1))
                 late = LateEncoding([late.keys[at] for at in kept], [], by_key[kept])
             encodings[name] = late

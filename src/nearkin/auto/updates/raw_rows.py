@@ -9,26 +9,11 @@ from scipy import sparse
 
 from nearkin._utils.arrays import Ids
 from nearkin.storage.objects import stored
-from nearkin.tables.dates import as_dates
-from nearkin.tables.encodings import DateEncoding, NumberEncoding, VectorEncoding
 from nearkin.tables.schema import Schema
 from nearkin.tables.table import Column, Table
 
 # Part of the model file format: the ids, and then each kept column's values or the sparse matrix.
 _Segment = list[Any]
-
-
-def _parsed(column: Column, schema: Schema) -> NDArray[Any]:
-    """Give a column's values in a form that needs no guessing to read again, and can be saved."""
-    encoding = schema.encodings.get(column.name)
-    if isinstance(encoding, NumberEncoding) and column.dtype == np.float32:
-        return column.values.copy()
-    if isinstance(encoding, NumberEncoding | VectorEncoding):
-        return encoding.parse(column)
-    if isinstance(encoding, DateEncoding):
-        return as_dates(column, encoding.day_first).copy()
-    texts, text_numbers = column.cells
-    return np.array(texts, object)[text_numbers]
 
 
 def _concatenate(segments: Sequence[_Segment]) -> _Segment:
@@ -67,7 +52,8 @@ class RawRows(NamedTuple):
     def added(self, ids: Ids, rows: Any, schema: Schema) -> "RawRows":
         """Add rows that have the schema's columns."""
         if self.column_names:
-            new = [ids, *(_parsed(rows.column(name), schema) for name in self.column_names)]
+            names = self.column_names
+            new = [ids, *(schema.encoding_of(name).parse(rows.column(name)) for name in names)]
         else:
             new = [ids, rows]
         segments = list(self.segments)
@@ -87,7 +73,7 @@ class RawRows(NamedTuple):
         """Give the ids and one kept column, without reading the others."""
         position = 1 + self.column_names.index(name)
         ids, values = _concatenate([[one[0], one[position]] for one in self.segments])
-        return ids, Column(name, values)
+        return ids, Column(name, values, is_parsed=True)
 
     def oldest(self, schema: Schema) -> Any:
         """Give the row of the lowest id, or no row if there is none, without reading the others."""
@@ -108,7 +94,9 @@ class RawRows(NamedTuple):
             return arrays[0]
         kept = dict(zip(self.column_names, arrays, strict=True))
         empty = np.full(len(found_ids), None)
-        columns = [Column(name, kept.get(name, empty)) for name in schema.column_types]
+        columns = [
+            Column(name, kept.get(name, empty), is_parsed=True) for name in schema.column_types
+        ]
         return Table(columns, schema.has_names)
 
 

@@ -1,7 +1,6 @@
 """Imputing a raw table: its cells as numbers for the search, and predictions as cells again."""
 
 import datetime
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -14,20 +13,14 @@ from nearkin.estimators.impute.donors import Donors
 from nearkin.predict.weights import Weighting
 from nearkin.storage.objects import stored
 from nearkin.tables.cells import is_missing, number_spellings
-from nearkin.tables.dates import as_dates
 from nearkin.tables.encodings import (
-    CategoryEncoding,
-    DateEncoding,
-    NumberEncoding,
-    category_keys,
-    fit_encoding,
+    Encoding,
 )
-from nearkin.tables.kinds import infer_column_types
+from nearkin.tables.kinds import check_long_integers, infer_column_types
+from nearkin.tables.schema import fit_encoding
 from nearkin.tables.table import Column, Table, to_text
 
 _FILLED_KINDS = ("number", "category", "boolean", "date")
-_PLAIN_NUMBER = {mark: re.compile(rf"-?[0-9]+(?:[{mark}]([0-9]+))?") for mark in ".,"}
-_MAX_DIGITS = 15
 _NO_CELLS = np.empty(0)
 
 
@@ -69,22 +62,13 @@ def _storable(cells: NDArray[Any]) -> NDArray[Any]:
     return np.fromiter(map(plain, cells), object, len(cells)) if cells.dtype == object else cells
 
 
-def _plain_decimals(column: Column, mark: str) -> int | None:
-    """Give the most decimals in a column of text, if all its numbers are plain, such as -1.25."""
-    matches = [_PLAIN_NUMBER[mark].fullmatch(one) for one in column.cells[0] if not is_missing(one)]
-    first = column.take([int(np.argmin(column.missing_mask()))]).values[0]
-    if not isinstance(first, str) or not all(matches):
-        return None
-    return min(_MAX_DIGITS, max((len(one[1] or "") for one in matches if one), default=0))
-
-
 @stored
 @dataclass(frozen=True, eq=False)
 class ImputedColumn:
     """How one column's cells become numbers, and how predicted numbers become cells."""
 
     position: int
-    encoding: NumberEncoding | DateEncoding | CategoryEncoding
+    encoding: Encoding
     # A prediction becomes the cell of the closest of these ascending numbers, if there are any.
     numbers: Floats
     cells: NDArray[Any]
@@ -93,45 +77,32 @@ class ImputedColumn:
     @classmethod
     def fit(cls, column: Column, position: int, kind: str) -> "ImputedColumn":
         """Fit to a column of one of the kinds that are filled."""
-        encoding: Any = fit_encoding(column, kind, None)
+        encoding = fit_encoding(column, kind)
         fitted = cls(position, encoding, _NO_CELLS, _NO_CELLS, None)
-        if kind == "number":
-            if column.dtype != object:
-                return fitted
-            if (decimals := _plain_decimals(column, encoding.decimal or ".")) is not None:
-                return replace(fitted, decimals=decimals)
+        if encoding.reads_as_is(column):
+            return fitted
+        if (decimals := encoding.count_decimals(column)) is not None:
+            return replace(fitted, decimals=decimals)
         # Of several spellings of a value, the commonest is used.
         texts, inverse = column.cells
         _, firsts, counts = np.unique(inverse, return_index=True, return_counts=True)
-        numbers = fitted.encode(column)[firsts]
+        numbers = encoding.read(column)[firsts]
         order = np.lexsort((np.argsort(np.argsort(np.array(texts, object))), -counts, numbers))
         order = order[~np.isnan(numbers[order])]
         numbers, commonest = np.unique(numbers[order], return_index=True)
         cells = column.take(firsts[order[commonest]]).values
         return replace(fitted, numbers=numbers, cells=_storable(cells))
 
-    def encode(self, column: Column) -> Floats:
-        """Give numbers, days or category codes, with NaN for a gap."""
-        encoding = self.encoding
-        if column.dtype.kind == "f" and np.isnan(column.values).all():  # Whatever its kind.
-            return np.full(column.n_rows, np.nan)
-        if isinstance(encoding, NumberEncoding):
-            return encoding.parse(column)
-        if isinstance(encoding, DateEncoding):
-            since_epoch = as_dates(column, encoding.day_first) - np.datetime64(0, "us")
-            return np.asarray(since_epoch / np.timedelta64(1, "D"))
-        is_empty = np.array([not key for key in category_keys(column, encoding.is_boolean)], bool)
-        return np.where(is_empty[column.cells[1]], np.nan, encoding.encode(column).codes[0][0])
-
     def decode(self, numbers: Floats, column: Column) -> NDArray[Any]:
         """Turn predictions into cells for a column."""
-        is_numeric = isinstance(self.encoding, NumberEncoding) and column.dtype != object
-        if len(self.cells) and not is_numeric:
+        if self.encoding.reads_as_is(column):
+            return numbers
+        if len(self.cells):
             middles = self.numbers[:-1] / 2 + self.numbers[1:] / 2
             return np.asarray(self.cells[np.searchsorted(middles, numbers)])
-        if self.decimals is None or is_numeric:
+        if self.decimals is None:
             return numbers
-        mark = getattr(self.encoding, "decimal", None) or "."
+        mark = self.encoding.decimal or "."
         texts = (f"{number:z.{self.decimals}f}".replace(".", mark) for number in numbers.tolist())
         return np.fromiter(texts, object, len(numbers))
 
@@ -168,6 +139,7 @@ class TableDonors:
         ]
         table = replace(table, columns=columns)
         types = infer_column_types(table, kinds)  # Without its markers, a column may be numbers.
+        check_long_integers(table, kinds)
         # Where NA marks the gaps among numbers, it does among categories too.
         for column in table.columns:
             if types[column.name].kind == "number":
@@ -180,12 +152,10 @@ class TableDonors:
             all_kinds.append(kind := _kind_to_fill(column, kind, is_given=not note))
             if kind in _FILLED_KINDS:
                 fitted.append(ImputedColumn.fit(column, position, kind))
-                numbers.append(fitted[-1].encode(column))
+                numbers.append(fitted[-1].encoding.read(column))
         if not fitted:
             raise ValueError("No column holds numbers, categories or dates to fill gaps from.")
-        categories = tuple(
-            at for at, one in enumerate(fitted) if isinstance(one.encoding, CategoryEncoding)
-        )
+        categories = tuple(at for at, one in enumerate(fitted) if not one.encoding.is_ordered)
         donors = Donors(np.column_stack(numbers), "gower", n_jobs, categories)
         return cls(all_kinds, sorted(texts), fitted, donors)
 
@@ -197,13 +167,17 @@ class TableDonors:
             if kind != "ignore":
                 column = _blanked(table.columns[position], self.markers)
                 own = fitted.get(position)
-                is_gap[:, position] = np.isnan(own.encode(column)) if own else column.missing_mask()
+                is_gap[:, position] = (
+                    np.isnan(own.encoding.read(column)) if own else column.missing_mask()
+                )
         return is_gap
 
     def fills(self, table: Table, k: int, weights: Weighting) -> list[Fill]:
         """Predict the gaps of a table like the fitted one."""
         columns = [_blanked(table.columns[one.position], self.markers) for one in self.columns]
-        numbers = np.column_stack(list(map(ImputedColumn.encode, self.columns, columns)))
+        numbers = np.column_stack(
+            [one.encoding.read(column) for one, column in zip(self.columns, columns, strict=True)]
+        )
         is_gap = np.isnan(numbers) & (self.donors.counts > 0)
         numbers[is_gap] = self.donors.predict_gaps(numbers, k, weights)
         return [

@@ -5,28 +5,18 @@ from typing import Any
 import numpy as np
 
 from nearkin._utils.arrays import Floats, Positions
-from nearkin.tables.dates import as_dates
-from nearkin.tables.encodings import CategoryEncoding, DateEncoding, NumberEncoding, category_keys
 from nearkin.tables.schema import Schema
 from nearkin.tables.table import Column
-
-TIME_ENCODINGS = DateEncoding | NumberEncoding
-GROUP_ENCODINGS = CategoryEncoding | NumberEncoding
 
 
 def ordered_columns(schema: Schema) -> list[str]:
     """Name the columns of numbers and dates."""
-    return [name for name, one in schema.encodings.items() if isinstance(one, TIME_ENCODINGS)]
+    return [name for name, one in schema.encodings.items() if one.is_ordered]
 
 
 def column_times(schema: Schema, column: Column) -> Floats:
     """Give a column's numbers, or its dates in days. A missing one is NaN."""
-    encoding = schema.encodings[column.name]
-    if isinstance(encoding, NumberEncoding):
-        return encoding.parse(column)
-    assert isinstance(encoding, DateEncoding)
-    dates = as_dates(column, encoding.day_first)
-    return (dates - np.datetime64(0, "us")) / np.timedelta64(1, "D")
+    return schema.encodings[column.name].read(column)
 
 
 def time_ranks(times: Floats) -> Positions:
@@ -39,34 +29,20 @@ def column_of_times(rows: Any, schema: Schema, times: Positions) -> str | None:
     order = np.argsort(times, kind="stable")
     steps = np.sign(np.diff(times[order]))
     names = ordered_columns(schema)
-    # Any number that always rises has the order of the dates too.
-    for name in sorted(names, key=lambda name: schema.column_types[name].kind != "date"):
+    # Dates are tried first, because any number that rises with them has the same order.
+    for name in sorted(names, key=lambda name: not schema.encodings[name].is_time):
         if np.array_equal(np.sign(np.diff(column_times(schema, rows.column(name))[order])), steps):
             return name
     return None
 
 
-def group_keys(schema: Schema, column: Column) -> tuple[list[Any], Positions]:
-    """Give keys that are equal within a group, and each row's index among them. None is missing."""
-    encoding = schema.encodings[column.name]
-    if isinstance(encoding, NumberEncoding):
-        numbers, inverse = np.unique(encoding.parse(column), return_inverse=True)
-        return [None if np.isnan(number) else number for number in numbers.tolist()], inverse
-    assert isinstance(encoding, CategoryEncoding)
-    texts, inverse = column.cells
-    distinct = Column(column.name, np.array(texts, object))
-    ((codes, _),) = encoding.encode(distinct).codes
-    spelled = np.array(category_keys(distinct), object)[distinct.cells[1]]
-    # The encoding knows other spellings of its levels, such as 7 for 007.
-    keys = [
-        key if code < 0 else encoding.levels[code] for key, code in zip(spelled, codes, strict=True)
-    ]
-    return [key or None for key in keys], inverse
-
-
 def column_groups(schema: Schema, *columns: Column) -> Positions:
-    """Number the groups in the order of their keys, over the rows of all `columns`; none is -1."""
-    keyed = [group_keys(schema, column) for column in columns]
+    """Give a group number to each row of `columns`, one column after another; -1 for a gap.
+
+    The columns are the same column of several tables. Groups are numbered in the order of their
+    keys.
+    """
+    keyed = [schema.encodings[column.name].group_keys(column) for column in columns]
     distinct = {key for keys, _ in keyed for key in keys if key is not None}
     numbers = {key: number for number, key in enumerate(sorted(distinct))}
     return np.concatenate(

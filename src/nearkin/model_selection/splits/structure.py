@@ -20,8 +20,8 @@ from nearkin.model_selection.splits.variance_components import (
     uniform_scores,
     variance_components,
 )
-from nearkin.tables.encodings import CategoryEncoding, DateEncoding, NumberEncoding
 from nearkin.tables.schema import Features, Schema
+from nearkin.tables.table import Table
 
 _MIN_ROWS = 30
 _MAX_ROWS = 20_000
@@ -93,26 +93,18 @@ def _may_be_groups(sizes: NDArray[Any]) -> bool:
     return bool(n_groups >= _MANY_GROUPS or are_small or n_groups >= 0.99 * len(sizes))
 
 
-def _candidates(schema: Schema, features: Features) -> tuple[list[str], list[str]]:
+def _candidates(rows: Table, schema: Schema) -> tuple[list[str], list[str]]:
     """Name the columns that could be times, and groups, by their values alone."""
-    number_names, category_names, _ = features.sources
-    numbers = dict(zip(number_names, features.numbers.T, strict=True))
-    codes = dict(zip(category_names, features.codes.T, strict=True))
     times, groups = [], []
     for name, encoding in schema.encodings.items():
-        if isinstance(encoding, DateEncoding):
+        if encoding.is_time:
             times.append(name)
-        elif isinstance(encoding, CategoryEncoding):
-            sizes = np.bincount(codes[name] + 1)[1:][np.array(encoding.levels) != ""]
-            if sizes.any() and _may_be_groups(sizes) and not _MONTHS.issuperset(encoding.levels):
-                groups.append(name)
-        elif isinstance(encoding, NumberEncoding):
-            values = numbers[name]
-            if encoding.has_missing_indicator:
-                values = values[codes[name] == 0]
-            if not len(values):
+        elif encoding.can_hold_groups:
+            values = encoding.read(rows.column(name))
+            values = values[~np.isnan(values)]
+            if not len(values) or (encoding.vocabulary and _MONTHS.issuperset(encoding.vocabulary)):
                 continue
-            if _counts_periods(name, values):
+            if encoding.is_ordered and _counts_periods(name, values):
                 times.append(name)
             elif _are_whole(values) and _may_be_groups(np.unique(values, return_counts=True)[1]):
                 groups.append(name)
@@ -210,7 +202,7 @@ def find_structure(
     """
     if features.n_rows < _MIN_ROWS:
         return Structure()
-    times, groups = _candidates(schema, features)
+    times, groups = _candidates(rows, schema)
     if not times and not groups:
         return Structure()
     with single_threaded_blas():
@@ -224,10 +216,10 @@ def find_structure(
             name: sample.group_share(
                 name,
                 column_groups(schema, rows.column(name)),
-                isinstance(schema.encodings[name], NumberEncoding),
+                schema.encodings[name].is_ordered,
             )
             for name in groups
         }
     # A date goes before a year, which is mostly a part of it.
-    dates = {name: time_shares[name] for name in times if schema.column_types[name].kind == "date"}
+    dates = {name: time_shares[name] for name in times if schema.encodings[name].is_time}
     return Structure(_strongest(dates) or _strongest(time_shares), _strongest(group_shares))
