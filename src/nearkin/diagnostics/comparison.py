@@ -1,23 +1,24 @@
-"""Comparing a model's scores with the baselines', in plain words."""
+"""Comparing a model's scores with the baselines', in sentences."""
 
 from nearkin.model_selection.evaluation.baselines import LAST_KNOWN
-from nearkin.model_selection.evaluation.result import SCORE_NAMES, Evaluation
+from nearkin.model_selection.evaluation.result import Evaluation
+from nearkin.model_selection.scoring.scores import SCORE_NAMES
 from nearkin.tables.display import format_score
 
 _CHANCE_AUC = 0.5
-_SCORE_TOLERANCE = 0.002
+_SCORE_TOLERANCE = 0.002  # A baseline this near the model's interval counts as equally good.
 
 _WORKS = "k-NN works here"
 _NO_SIGNAL = "k-NN finds no reliable signal here"
 
 
 def _rows(evaluation: Evaluation) -> str:
-    """Name the scored rows, within a sentence."""
+    """Give an evaluation's heading as it reads inside a sentence."""
     return evaluation.heading[0].lower() + evaluation.heading[1:]
 
 
 def _ranking_sentence(evaluation: Evaluation) -> tuple[bool, str]:
-    """Tell whether probabilities rank the rows, and say so with what their log loss adds."""
+    """Tell whether the AUC beats chance, and give a sentence on the AUC and the log loss."""
     auc = f"an AUC of {format_score(evaluation.scores['roc_auc'])}, against 0.5 by chance"
     low, _ = evaluation.intervals["roc_auc"]
     if low <= _CHANCE_AUC:
@@ -36,7 +37,7 @@ def _ranking_sentence(evaluation: Evaluation) -> tuple[bool, str]:
 
 
 def _prediction_sentence(evaluation: Evaluation, name: str) -> tuple[bool, str]:
-    """Tell whether predictions beat a constant guess by the score `name`, and say so."""
+    """Tell whether predictions beat a constant guess by the score `name`, and give a sentence."""
     constant = next(iter(evaluation.baselines.values()))[name]
     guess = "the mean" if evaluation.classes is None else "the commonest class"
     low, _ = evaluation.intervals[name]
@@ -90,8 +91,9 @@ def _deciding_score(evaluation: Evaluation) -> str:
 def compare_with_baselines(evaluation: Evaluation) -> list[str]:
     """Compare a model with the baselines in sentences, going by its confidence intervals.
 
-    The worst of the scores that apply decides, and the others follow. A classifier is judged by its
-    probabilities, if it has any: a rare class may be ranked well and still never be the likeliest.
+    The verdict is on the kind of held-out rows with the worst score, and each other kind gets one
+    sentence. A classifier is judged by its probabilities, if it has any, because a rare class may
+    be ranked well and still never be the likeliest.
     """
     worst, *others = (one for _, one in evaluation.by_case())
     name = _deciding_score(worst)

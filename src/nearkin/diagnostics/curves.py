@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Floats, check_count
+from nearkin._utils.arrays import Floats, TableLike, TargetsLike, check_count
 from nearkin._utils.progress import as_job
 from nearkin.diagnostics.sample import MAX_QUERIES, Sample
+from nearkin.estimators.docstrings import documented
 from nearkin.storage.objects import stored
 
 Counts = NDArray[np.int64]
 
+# The limits below keep a diagnostic quick on large data.
 _MAX_K = 200
 _N_VALIDATION_KS = 40
 
@@ -29,7 +31,7 @@ _N_TRAIN_SIZES = 8
 _MAX_REPEATS = 5
 
 
-def _sample_with_targets(X: Any, y: Any, metric: Any, task: str | None) -> Sample:
+def _sample_with_targets(X: TableLike, y: TargetsLike, metric: Any, task: str | None) -> Sample:
     if y is None and not isinstance(X, Sample):
         raise ValueError("This needs y, a target for each row.")
     return Sample.of(X, y, metric, task)
@@ -61,22 +63,23 @@ class ValidationCurve(NamedTuple):
 
     ks: Counts
     training: Floats  # Each row counts among its own neighbours.
-    validation: Floats  # It is left out.
+    validation: Floats  # Each row is left out of its own neighbours.
     best_k: int
     # The least and the largest k within a standard error of the best.
     good_range: tuple[int, int]
     measure: str
 
 
+@documented()
 @as_job("Scoring each k")
 def validation_curve(
-    X: Any,
-    y: Any,
+    X: TableLike,
+    y: TargetsLike,
     metric: Any = "euclidean",
     ks: Iterable[int] | None = None,
     task: str | None = None,
 ) -> ValidationCurve:
-    """Set training error against leave-one-out error, by k.
+    """Measure the training error and the leave-one-out error at each k.
 
     Parameters
     ----------
@@ -85,8 +88,7 @@ def validation_curve(
     metric : str or callable, default="euclidean"
     ks : sequence of int, optional
         By default, from 1 to half the rows, or 200.
-    task : {"classification", "regression"}, optional
-        By default, words and a few whole numbers are classes.
+    $task
 
     Returns
     -------
@@ -129,8 +131,8 @@ class BiasVariance(NamedTuple):
 
 @as_job("Measuring bias and variance")
 def bias_variance(
-    X: Any,
-    y: Any,
+    X: TableLike,
+    y: TargetsLike,
     metric: Any = "euclidean",
     ks: Iterable[int] | None = None,
     task: str | None = None,
@@ -208,7 +210,7 @@ class LearningCurve(NamedTuple):
 
 @as_job("Scoring each number of rows")
 def learning_curve(
-    X: Any, y: Any, metric: Any = "euclidean", k: int = 5, task: str | None = None
+    X: TableLike, y: TargetsLike, metric: Any = "euclidean", k: int = 5, task: str | None = None
 ) -> LearningCurve:
     """Show whether more rows would help.
 
@@ -241,7 +243,7 @@ def learning_curve(
 
 
 def _mean_error(train: Sample, test: Sample, k: int, size: int) -> float:
-    """Average the test error over several disjoint training sets of one size, if there is room."""
+    """Average the test error over up to `_MAX_REPEATS` disjoint training sets of one size."""
     n_repeats = min(train.size // size, _MAX_REPEATS)
     subsets = (train.take(slice(size * number, size * (number + 1))) for number in range(n_repeats))
     return float(np.mean([subset.losses([k], test) for subset in subsets]))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.stats import skew
 
-from nearkin._utils.arrays import Floats, Positions, check_count
+from nearkin._utils.arrays import CheckedRows, Floats, Positions, TableLike, check_count
 from nearkin._utils.hashes import content_hashes
 from nearkin._utils.progress import as_job
 from nearkin._utils.threads import blocks
@@ -16,6 +16,7 @@ from nearkin.index import Index
 from nearkin.metrics import require_distance
 from nearkin.storage.objects import stored
 
+# Samples of these sizes keep a diagnostic quick on large data.
 _MAX_CONCENTRATION_ROWS = 1000
 _MAX_CONCENTRATION_QUERIES = 200
 _MAX_UNIFORM_COLUMNS = 4096
@@ -43,25 +44,19 @@ class Concentration(NamedTuple):
     uniform: Distances
 
 
-def _distances_to_others(rows: Any, metric: Any, n_queries: int, k: int) -> Floats:
-    """Give the distances from each of the first rows to its k nearest other rows."""
-    require_distance(metric, "Comparing distances")
-    distances, _ = Index(rows, metric).search(rows[:n_queries], k + 1)
-    return distances[:, 1:]
-
-
-def _distinct_positions(rows: Any) -> Positions:
-    """Give the position of the first of each set of identical rows, in the order of its hash."""
+def _distinct_positions(rows: CheckedRows) -> Positions:
+    """Give the position of the first row of each duplicate set, in the order of the hashes."""
     _, positions = np.unique(content_hashes(rows), return_index=True)
     return positions
 
 
-def distances_among(rows: Any, metric: Any) -> Distances:
+def distances_among(rows: CheckedRows, metric: Any) -> Distances:
     """Summarise the distances from the first rows to all the others."""
     require_distance(metric, "Comparing distances")
     index = Index(rows, metric)
     queries, ids = rows[:_MAX_CONCENTRATION_QUERIES], np.arange(rows.shape[0])
-    # A larger k would take one more kernel, which is slower to compile than all this is to run.
+    # The rows are searched in parts. A larger k needs another kernel, which would take longer to
+    # compile than this takes to run.
     parts = [ids[block] for block in blocks(len(ids), MAX_SORTED_LIST)]
     distances = np.hstack([index.search(queries, len(part), allow=part)[0] for part in parts])
     distances = np.sort(distances, axis=1)[:, 1:]
@@ -73,7 +68,7 @@ def distances_among(rows: Any, metric: Any) -> Distances:
 
 
 @as_job("Comparing distances")
-def concentration(X: Any, metric: Any = "euclidean") -> Concentration:
+def concentration(X: TableLike, metric: Any = "euclidean") -> Concentration:
     """Measure how alike all distances are, beside uniform random data of the same width.
 
     Where spread and contrast are near 0, every row is about as near as any other.
@@ -111,7 +106,7 @@ def concentration(X: Any, metric: Any = "euclidean") -> Concentration:
 
 
 @as_job("Estimating the dimension")
-def intrinsic_dimension(X: Any, metric: Any = "euclidean", k: int = 10) -> float:
+def intrinsic_dimension(X: TableLike, metric: Any = "euclidean", k: int = 10) -> float:
     """Estimate in how many directions the rows vary locally.
 
     This is Levina and Bickel's maximum-likelihood estimator, with the inverses of the rows'
@@ -140,7 +135,9 @@ def intrinsic_dimension(X: Any, metric: Any = "euclidean", k: int = 10) -> float
     sample = Sample.of(X, None, metric)
     rows = sample.rows[_distinct_positions(sample.rows)]
     k = min(check_count(k, "k"), rows.shape[0] - 1)
-    distances = _distances_to_others(rows, sample.metric, MAX_QUERIES, k)
+    require_distance(sample.metric, "Comparing distances")
+    distances, _ = Index(rows, sample.metric).search(rows[:MAX_QUERIES], k + 1)
+    distances = distances[:, 1:]  # Each row finds itself first.
     distances = distances[((distances > 0) & np.isfinite(distances)).all(axis=1)]
     log_ratios = np.log(distances[:, -1:] / distances[:, :-1])
     if not log_ratios.any():
@@ -155,12 +152,12 @@ class Hubness(NamedTuple):
 
     skewness: float  # Above about 2, a few hubs sway many predictions.
     never: float  # The share of antihubs: rows that are nobody's neighbour.
-    hubs: Positions  # The rows that turn up most often,
-    counts: Positions  # and how often.
+    hubs: Positions  # The rows that are a neighbour most often.
+    counts: Positions  # How often each of those is.
 
 
 @as_job("Looking for hubs")
-def hubness(X: Any, metric: Any = "euclidean", k: int = 10) -> Hubness:
+def hubness(X: TableLike, metric: Any = "euclidean", k: int = 10) -> Hubness:
     """Measure whether a few rows are everybody's neighbours.
 
     Parameters

@@ -7,16 +7,16 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from nearkin._utils.arrays import Floats, check_count
+from nearkin._utils.arrays import Floats, TableLike, TargetsLike, check_count
 from nearkin._utils.progress import as_job
 from nearkin.diagnostics.sample import Sample
 from nearkin.storage.objects import stored
 
-_MAX_PREDICTED_ROWS = 10_000
-_MAX_OVERLAP_CLASSES = 1000
+_MAX_PREDICTED_ROWS = 10_000  # Enough to put a share within a percentage point.
+_MAX_OVERLAP_CLASSES = 1000  # The table of shares grows as their square.
 
 
-def _sparse_probabilities(sample: Sample, k: int) -> Any:
+def _sparse_probabilities(sample: Sample, k: int) -> sparse.csr_array:
     """Give the leave-one-out probabilities of the first rows, as (row, class)."""
     by_block = sample.leave_one_out_probabilities(k, _MAX_PREDICTED_ROWS)
     return sparse.vstack([sparse.csr_array(shares) for _, shares in by_block], "csr")
@@ -37,9 +37,10 @@ def _cover_hart_bound(error: float, n_classes: int) -> float:
 
 
 def tightened(bounds: ErrorBounds, model_error: float, n_classes: int) -> ErrorBounds:
-    """Allow for a model's held-out error, which the Bayes error cannot exceed.
+    """Lower the bounds by a model's held-out error, which the Bayes error cannot exceed.
 
-    A model below the lower bound shows that 1-NN is far from its limit, so it takes 1-NN's place.
+    If the model beats the lower bound, 1-NN was far from its limit of many rows. Both bounds are
+    then computed from the model's error instead.
     """
     if model_error <= bounds.lower:
         return ErrorBounds(_cover_hart_bound(model_error, n_classes), model_error)
@@ -47,7 +48,7 @@ def tightened(bounds: ErrorBounds, model_error: float, n_classes: int) -> ErrorB
 
 
 @as_job("Bounding the error")
-def bayes_error_bounds(X: Any, y: Any, metric: Any = "euclidean") -> ErrorBounds:
+def bayes_error_bounds(X: TableLike, y: TargetsLike, metric: Any = "euclidean") -> ErrorBounds:
     """Bound the error that no classifier can beat, from that of 1-NN (Cover and Hart, 1967).
 
     The lower bound holds in the limit of many rows. With few rows for their dimension, 1-NN does
@@ -86,7 +87,7 @@ class Overlap(NamedTuple):
 
 
 @as_job("Comparing the classes")
-def class_overlap(X: Any, y: Any, metric: Any = "euclidean", k: int = 10) -> Overlap:
+def class_overlap(X: TableLike, y: TargetsLike, metric: Any = "euclidean", k: int = 10) -> Overlap:
     """Measure how much the classes overlap, by the classes of each row's neighbours.
 
     Parameters

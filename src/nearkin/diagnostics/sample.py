@@ -1,13 +1,13 @@
-"""The sample of rows that a diagnostic works on, and plain k-NN predictions within it."""
+"""The sample of rows that a diagnostic works on, and unweighted k-NN predictions within it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import narwhals as nw
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Floats, Positions
+from nearkin._utils.arrays import CheckedRows, Floats, Positions, TableLike, TargetsLike
 from nearkin._utils.hashes import content_hashes
 from nearkin._utils.threads import blocks
 from nearkin.algorithms.config import SearchParams
@@ -25,13 +25,14 @@ from nearkin.tables.schema import Schema
 from nearkin.tables.table import Table
 from nearkin.tables.time_series import series_matrix
 
+# These keep a diagnostic quick on large data. 3,000 queries put an error rate within two points.
 MAX_SAMPLE_ROWS = 50_000
 MAX_QUERIES = 3000
 
-_MIN_ROWS = 4
+_MIN_ROWS = 4  # A quarter of the rows is held out.
 
 
-def coordinates(X: Any, metric: Any, kinds: Any = None) -> Any:
+def coordinates(X: TableLike, metric: Any, kinds: Any = None) -> CheckedRows:
     """Give rows to search: arrays and series as they are, and tables scaled and one-hot."""
     space = make_space(metric, None)
     if space.name == "precomputed":
@@ -47,7 +48,7 @@ def coordinates(X: Any, metric: Any, kinds: Any = None) -> Any:
 
 
 def _encode_targets(
-    y: Any, n_rows: int, task: str | None
+    y: TargetsLike, n_rows: int, task: str | None
 ) -> tuple[NDArray[Any] | None, NDArray[Any]]:
     """Give the classes and each row's class number, or None and each row's value."""
     if task not in (None, "classification", "regression"):
@@ -63,7 +64,7 @@ def _encode_targets(
 class Sample(NamedTuple):
     """Shuffled rows, so that any prefix is a random sample. Their given order does not matter."""
 
-    rows: Any
+    rows: CheckedRows
     targets: NDArray[Any]  # Values or class numbers; all 0 if there is no y.
     classes: NDArray[Any] | None
     positions: Positions  # Among the caller's rows.
@@ -73,8 +74,8 @@ class Sample(NamedTuple):
     @classmethod
     def of(
         cls,
-        X: Any,
-        y: Any,
+        X: TableLike,
+        y: TargetsLike,
         metric: Any,
         task: str | None = None,
         max_rows: int | None = MAX_SAMPLE_ROWS,
@@ -120,8 +121,13 @@ class Sample(NamedTuple):
         aggregate = "mean" if self.classes is None else "vote"
         return PredictParams(int(k), "uniform", aggregate, tie_break="nearest")
 
-    def search(self, ks: Any, queries: Any, leave_one_out: bool = False) -> SharedSearch:
-        """Prepare plain votes or means. With `leave_one_out`, the queries are the first rows."""
+    def search(
+        self, ks: Iterable[int], queries: CheckedRows, leave_one_out: bool = False
+    ) -> SharedSearch:
+        """Search once for unweighted votes or means at all the `ks`.
+
+        With `leave_one_out`, the queries must be the sample's first rows.
+        """
         training_set = self._training_set()
         left_out = None
         if leave_one_out:
@@ -129,7 +135,7 @@ class Sample(NamedTuple):
         queries = training_set.index.validate(queries)
         return SharedSearch(training_set, queries, list(map(self._params, ks)), left_out)
 
-    def losses(self, ks: Any, test: "Sample", leave_one_out: bool = False) -> Floats:
+    def losses(self, ks: Iterable[int], test: "Sample", leave_one_out: bool = False) -> Floats:
         """Give each query's squared error or 0/1 loss, with a column for each k."""
         predictions = self.search(ks, test.rows, leave_one_out).all_values()[:, :, 0]
         errors = predictions - test.targets[:, None]

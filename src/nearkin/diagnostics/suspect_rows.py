@@ -7,25 +7,34 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Floats, Positions, check_count
+from nearkin._utils.arrays import (
+    CheckedRows,
+    Floats,
+    Positions,
+    TableLike,
+    TargetsLike,
+    check_count,
+)
 from nearkin._utils.progress import as_job, tracked
 from nearkin.algorithms.config import SearchParams
 from nearkin.diagnostics.sample import Sample
+from nearkin.estimators.docstrings import documented
 from nearkin.estimators.neighbors.outliers import LocalOutlierFactor
 from nearkin.index import FrozenIndex
 from nearkin.storage.objects import stored
 
-MIN_SUSPECT_Z_SCORE = 4.0
+MIN_SUSPECT_Z_SCORE = 4.0  # Normal noise exceeds this in about one row of 16,000.
 
 _MAX_SEARCHED_ROWS = 100_000
 # For normal residuals, from a quantile of their absolute values to their standard deviation.
 _MEDIAN_TO_STD = 1.4826
 _NINTH_DECILE_TO_STD = 0.608
+# The rows are binned by their prediction, and each bin needs enough rows for its ninth decile.
 _MAX_BINS = 20
 _MIN_BIN_ROWS = 100
 _DEFAULT_MAX_ROWS = 20_000
 _MIN_SUSPECT_MARGIN = 1e-9  # More than rounding.
-_MIN_OUTLIER_FACTOR = 1.5
+_MIN_OUTLIER_FACTOR = 1.5  # As under `LocalOutlierFactor`'s default contamination.
 
 
 class Votes(NamedTuple):
@@ -33,11 +42,11 @@ class Votes(NamedTuple):
 
     winners: NDArray[np.intp]  # Class numbers.
     own_shares: Floats  # Of the row's own class.
-    margins: Floats  # The winner's share, less that.
+    margins: Floats  # The winner's share, minus the own class's.
 
 
 class Residuals(NamedTuple):
-    """For each row, the median of its neighbours, and its robust z-score about that."""
+    """For each row, its neighbours' median target, and its own robust z-score about that."""
 
     medians: Floats
     scales: Floats
@@ -47,7 +56,7 @@ class Residuals(NamedTuple):
 def _by_part(
     measure: Callable[[Sample, int, int], Floats], sample: Sample, k: int, count: int
 ) -> Floats:
-    """Measure the first `count` rows, each within a random part of the sample.
+    """Give three figures for each of the first `count` rows, from its own part of the sample.
 
     The parts have a bounded size, so the time is linear in the rows in any dimension.
     """
@@ -75,7 +84,9 @@ def neighbor_votes(sample: Sample, k: int, count: int) -> Votes:
     return Votes(winners.astype(np.intp), own_shares, margins)
 
 
-def nearest_others(rows: Any, metric: Any, queries: NDArray[np.intp], k: int) -> NDArray[np.int64]:
+def nearest_others(
+    rows: CheckedRows, metric: Any, queries: NDArray[np.intp], k: int
+) -> NDArray[np.int64]:
     """Give the positions of the k nearest other rows, for the rows at the positions `queries`."""
     index = FrozenIndex.build(rows, metric, None, SearchParams())
     _, found = index.nearest_others(index.validate(rows[queries]), queries, k)
@@ -89,20 +100,20 @@ def _part_medians(sample: Sample, k: int, count: int) -> Floats:
     return np.column_stack([medians, deviations, np.abs(sample.targets[:count] - medians)])
 
 
-def _scales_by_level(levels: Floats, errors: Floats) -> Floats:
-    """Give the usual size of the errors among the rows whose prediction is about as large."""
-    n_bins = int(np.clip(len(levels) // _MIN_BIN_ROWS, 1, _MAX_BINS))
-    edges = np.quantile(levels, np.arange(1, n_bins) / n_bins)
-    bins = np.searchsorted(edges, levels)
+def _scales_by_prediction(predictions: Floats, errors: Floats) -> Floats:
+    """Give each row a robust scale of the errors, from the rows with a similar prediction."""
+    n_bins = int(np.clip(len(predictions) // _MIN_BIN_ROWS, 1, _MAX_BINS))
+    edges = np.quantile(predictions, np.arange(1, n_bins) / n_bins)
+    bins = np.searchsorted(edges, predictions)
     centers, scales = [], []
     for number in np.unique(bins):
         own = errors[bins == number]
-        centers.append(np.median(levels[bins == number]))
+        centers.append(np.median(predictions[bins == number]))
         scales.append(_NINTH_DECILE_TO_STD * np.quantile(own, 0.9, method="lower"))
     # Where nearly every prediction is exact, as among mostly zeros, the quantile is 0.
     largest = errors.max() or 1.0
     root_mean_square = largest * np.sqrt(np.square(errors / largest).mean()) or 1.0
-    return np.interp(levels, centers, [scale or root_mean_square for scale in scales])
+    return np.interp(predictions, centers, [scale or root_mean_square for scale in scales])
 
 
 def neighbor_residuals(sample: Sample, k: int, count: int) -> Residuals:
@@ -113,7 +124,7 @@ def neighbor_residuals(sample: Sample, k: int, count: int) -> Residuals:
     with a similar median.
     """
     medians, deviations, errors = _by_part(_part_medians, sample, k, count).T
-    scales = np.maximum(deviations, _scales_by_level(medians, errors))
+    scales = np.maximum(deviations, _scales_by_prediction(medians, errors))
     return Residuals(medians, scales, errors / scales)
 
 
@@ -134,10 +145,11 @@ class Suspects(NamedTuple):
     n_checked: int
 
 
+@documented()
 @as_job("Checking the targets")
 def suspect_labels(
-    X: Any,
-    y: Any,
+    X: TableLike,
+    y: TargetsLike,
     metric: Any = "euclidean",
     k: int = 10,
     task: str | None = None,
@@ -154,8 +166,7 @@ def suspect_labels(
     y : array-like
     metric : str or callable, default="euclidean"
     k : int, default=10
-    task : {"classification", "regression"}, optional
-        By default, words and a few whole numbers are classes.
+    $task
     max_rows : int, optional
         How many rows to check; by default all.
 
@@ -200,7 +211,7 @@ class Outliers(NamedTuple):
 
 @as_job("Looking for outliers")
 def outliers(
-    X: Any, metric: Any = "euclidean", k: int = 20, max_rows: int = _DEFAULT_MAX_ROWS
+    X: TableLike, metric: Any = "euclidean", k: int = 20, max_rows: int = _DEFAULT_MAX_ROWS
 ) -> Outliers:
     """Rank the rows whose local outlier factor is above 1.5.
 

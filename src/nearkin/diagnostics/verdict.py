@@ -1,4 +1,4 @@
-"""Running all the diagnostics, and summarising them in plain words."""
+"""Running all the diagnostics, and summarising them in a few sentences."""
 
 import textwrap
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
+from nearkin._utils.arrays import TableLike, TargetsLike
 from nearkin._utils.progress import as_job, tracked
 from nearkin.diagnostics import curves, geometry
 from nearkin.diagnostics.comparison import compare_with_baselines
@@ -20,13 +21,14 @@ from nearkin.diagnostics.overlap import (
 )
 from nearkin.diagnostics.sample import Sample
 from nearkin.diagnostics.suspect_rows import Outliers, Suspects, outliers, suspect_labels
+from nearkin.estimators.docstrings import documented
 from nearkin.model_selection.evaluation.nested import evaluate
 from nearkin.model_selection.evaluation.result import Evaluation
 from nearkin.model_selection.search_cv import KNeighborsClassifierCV, KNeighborsRegressorCV
 from nearkin.storage.objects import stored
 from nearkin.tables.display import format_label, html_summary, text_table
 
-MAX_EVALUATED_ROWS = 3000
+MAX_EVALUATED_ROWS = 3000  # Enough to put an accuracy within two points.
 
 # The thresholds at which the verdict's wording changes.
 _LOW_CONTRAST = 0.6
@@ -41,11 +43,11 @@ class _NamedTuple(Protocol):
     def _asdict(self) -> dict[str, Any]: ...
 
 
-def _as_plain_value(value: Any) -> Any:
+def _as_builtin(value: Any) -> Any:
     """Turn a result into dicts and lists, leaving out the long array of `relative` distances."""
     if isinstance(value, _NamedTuple):
         items = value._asdict().items()
-        return {name: _as_plain_value(item) for name, item in items if name != "relative"}
+        return {name: _as_builtin(item) for name, item in items if name != "relative"}
     if isinstance(value, Evaluation):
         return value.to_dict()
     if isinstance(value, np.ndarray):
@@ -74,7 +76,7 @@ class Diagnosis:
     Attributes
     ----------
     verdict : list of str
-        A few plain sentences.
+        A few sentences that sum it up.
     evaluation : Evaluation or None
         k-NN beside the baselines. This and the others that need a target are None without one.
 
@@ -111,7 +113,7 @@ class Diagnosis:
         if np.isnan(dimension):
             return "The rows take only a few different values, so many neighbours tie."
         directions = "one direction" if dimension < 1.5 else f"{dimension:.0f} directions"
-        if self.evaluation:  # The score has settled whether k-NN copes with so many.
+        if self.evaluation:  # The score already says whether k-NN copes with the dimension.
             return f"The rows vary in about {directions}."
         if dimension > _HIGH_DIMENSION:
             outlook = "which is many for k-NN"
@@ -197,8 +199,8 @@ class Diagnosis:
         return lines
 
     def to_dict(self) -> dict[str, Any]:
-        """Give everything as plain values."""
-        results = {field.name: _as_plain_value(getattr(self, field.name)) for field in fields(self)}
+        """Give everything as built-in Python values."""
+        results = {field.name: _as_builtin(getattr(self, field.name)) for field in fields(self)}
         return {"verdict": self.verdict, **results}
 
     def __repr__(self) -> str:
@@ -209,8 +211,8 @@ class Diagnosis:
         return html_summary(" ".join(self.verdict), [["", "here", ""], *self.table()])
 
 
-def _evaluate_plain_knn(sample: Sample) -> Evaluation:
-    """Tune and score a plain k-NN on the first rows of a sample."""
+def _evaluate_default_knn(sample: Sample) -> Evaluation:
+    """Tune and score a CV estimator on the first rows of a sample."""
     sample = sample.head(MAX_EVALUATED_ROWS)
     ks = [1, 2, 3, 5, 8, 12, 20, 30, 50]
     if sample.classes is None:
@@ -220,10 +222,11 @@ def _evaluate_plain_knn(sample: Sample) -> Evaluation:
     return evaluate(classifier, sample.rows, sample.classes[sample.targets])
 
 
+@documented()
 @as_job("Diagnosing")
 def diagnose(
-    X: Any,
-    y: Any = None,
+    X: TableLike,
+    y: TargetsLike = None,
     metric: Any = "euclidean",
     task: str | None = None,
     evaluation: Evaluation | None = None,
@@ -236,10 +239,9 @@ def diagnose(
     y : array-like, optional
         Without it, only the rows' geometry is examined.
     metric : str or callable, default="euclidean"
-    task : {"classification", "regression"}, optional
-        By default, words and a few whole numbers are classes.
+    $task
     evaluation : Evaluation, optional
-        Your own model's, for the verdict. By default, a plain k-NN is tuned and scored on up to
+        Your own model's, for the verdict. By default, a CV estimator is tuned and scored on up to
         3,000 rows.
 
     Returns
@@ -259,7 +261,7 @@ def diagnose(
     return diagnose_sample(
         sample,
         outliers(sample),
-        evaluation or _evaluate_plain_knn(sample),
+        evaluation or _evaluate_default_knn(sample),
         suspect_labels(sample, None),
     )
 

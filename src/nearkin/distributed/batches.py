@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Floats, Positions
+from nearkin._utils.arrays import Floats, Positions, TargetsLike
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.distributed.shard import Entries, Nearest, Within
 from nearkin.index import Neighborhoods
@@ -19,13 +19,13 @@ from nearkin.predict.targets import as_number_targets
 
 
 class Output(NamedTuple):
-    """What all the shards share of y: a classifier's sorted labels and class weights."""
+    """What all the shards know of y: for a classifier, the sorted labels and the class weights."""
 
     labels: NDArray[Any] | None = None
     class_weights: ClassWeights = NO_CLASS_WEIGHTS
 
     def batch(self, found: Neighborhoods, targets: Floats, sample_weight: Floats) -> NeighborBatch:
-        """Join neighbourhoods and the targets of their entries."""
+        """Make a batch from neighbourhoods and the targets of their entries."""
         n_classes = () if self.labels is None else (len(self.labels),)
         return NeighborBatch(
             found, None, [targets], sample_weight, [NO_GROUPS], [self.class_weights], n_classes
@@ -41,7 +41,10 @@ def _of_nearest(output: Output, found: Nearest, queries: Positions) -> NeighborB
 
 
 def _of_ties(output: Output, parts: tuple[Within, ...]) -> list[NeighborBatch]:
-    """Lay flat lists out as tables, with queries of like length together to limit the padding."""
+    """Turn the shards' flat lists into padded batches.
+
+    A batch holds the queries whose lengths are within one power of 2, which limits the padding.
+    """
     flat = Entries.joined([part.entries for part in parts])
     next_distances = np.min([part.next_distances for part in parts], axis=0)
     order = np.lexsort((flat.distances, flat.queries))
@@ -70,7 +73,11 @@ def _of_ties(output: Output, parts: tuple[Within, ...]) -> list[NeighborBatch]:
 def neighbor_batches(
     output: Output, found: Nearest, tie_radii: Floats, *ties: Within
 ) -> list[NeighborBatch]:
-    """Cover each query of a block once: by its nearest rows, or by all within its tie's radius."""
+    """Give a block's batches, which hold each query once.
+
+    A query with a tie at the k-th distance gets all the rows within that distance. Any other gets
+    its nearest rows.
+    """
     untied = np.flatnonzero(np.isnan(tie_radii)) if ties else np.arange(len(tie_radii))
     batches = [_of_nearest(output, found, untied)] if len(untied) else []
     return batches + _of_ties(output, ties) if ties else batches
@@ -94,7 +101,7 @@ def block_probabilities(
 
 
 def block_losses(
-    output: Output, batches: list[NeighborBatch], y: Any, all_params: list[PredictParams]
+    output: Output, batches: list[NeighborBatch], y: TargetsLike, all_params: list[PredictParams]
 ) -> Floats:
     """Give a block's summed 0/1 loss or squared error under each set of parameters."""
     values = np.empty((len(all_params), _count_queries(batches)))

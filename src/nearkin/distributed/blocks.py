@@ -9,16 +9,19 @@ from scipy import sparse
 
 from nearkin.distributed.runners import Runner
 
-_BLOCK_BYTES = 1 << 27
+_BLOCK_BYTES = 1 << 27  # Dask's default size of a chunk.
 
 
 def column_names(data: Any) -> list[Any] | None:
-    """Give a data frame's names."""
+    """Give a data frame's column names, or None for an array."""
     return list(data.columns) if hasattr(data, "columns") else None
 
 
 def as_array(data: Any, name: str, n_dimensions: int, counter: Runner | None) -> Any:
-    """Give a Dask array that is cut between rows only. A `counter` finds any unknown sizes."""
+    """Give a Dask array whose blocks hold whole rows.
+
+    A data frame's blocks have unknown lengths. If a `counter` is given, it computes them.
+    """
     if sparse.issparse(data):
         raise ValueError(f"{name} is sparse, and a cluster searches dense rows only.")
     if hasattr(data, "to_dask_array"):
@@ -38,7 +41,7 @@ def as_array(data: Any, name: str, n_dimensions: int, counter: Runner | None) ->
 
 
 def aligned(values: Any, name: str, rows: Any, runner: Runner) -> Any:
-    """Cut a value for each row as the rows are cut."""
+    """Give one value for each row as a Dask array, with the same blocks as `rows`."""
     values = as_array(values, name, 1, runner)
     if len(values) != len(rows):
         raise ValueError(f"{name} has {len(values)} values for {len(rows)} rows.")
@@ -46,7 +49,7 @@ def aligned(values: Any, name: str, rows: Any, runner: Runner) -> Any:
 
 
 def block_tasks(array: Any, for_later: bool = False) -> list[Any]:
-    """Give a task for each block; those `for_later` may outlive the array."""
+    """Give a task for each block. With `for_later`, the tasks stay valid once the array is gone."""
     # Optimising drops the futures of a persisted array, and Dask then frees its blocks with it.
     return list(array.to_delayed(optimize_graph=not for_later).ravel())
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 
-from nearkin._utils.arrays import Floats, check_count
+from nearkin._utils.arrays import Floats, RowsLike, TargetsLike, check_count
 from nearkin.distributed.batches import (
     Output,
     block_losses,
@@ -46,13 +46,13 @@ from nearkin.predict.targets import as_label_targets, as_number_targets, as_samp
 from nearkin.predict.weights import Weighting, check_weighting_suits, needs_bandwidth
 
 _PARAMETERS = """n_neighbors, weights
-        As for the plain estimator.
+        As for the estimator of this name in `nearkin`.
     metric, metric_params, algorithm, recall, client
         As in `nearkin.distributed.Index`."""
 
 
 class _Targets(NamedTuple):
-    """What a fit learns of y, and tasks for each block's targets and sample weights."""
+    """What a fit learns about y, and the tasks for each block's targets and sample weights."""
 
     output: Output
     n_weighted_rows: int
@@ -62,6 +62,8 @@ class _Targets(NamedTuple):
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class _Predictor(BaseEstimator):
+    """The base of the two predictors. `fit` and `choose` change one, and must run alone."""
+
     n_neighbors: int = field(default=5, kw_only=False)
     weights: Weighting = "uniform"
     metric: Any = "euclidean"
@@ -77,13 +79,13 @@ class _Predictor(BaseEstimator):
         return BaseEstimator.__sklearn_clone__(without_client).set_params(client=self.client)
 
     def _predict_params(self, n_neighbors: Any, weights: Weighting) -> PredictParams:
-        """Check a k and a weighting, and join them to the other parameters."""
+        """Check a k and a weighting, and give them with the estimator's other parameters."""
         raise NotImplementedError
 
     def _read_targets(self, runner: Runner, ys: list[Any], sample_weights: list[Any]) -> _Targets:
         raise NotImplementedError
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: RowsLike, y: TargetsLike, sample_weight: Any = None) -> Self:
         """Index each block of rows on a worker.
 
         Parameters
@@ -113,9 +115,9 @@ class _Predictor(BaseEstimator):
         return self
 
     def _search(
-        self, X: Any, all_params: list[PredictParams], with_sizes: bool = False
+        self, X: RowsLike, all_params: list[PredictParams], with_sizes: bool = False
     ) -> tuple[Any, list[Any]]:
-        """Give the queries as they were cut, and a task for each block's neighbours."""
+        """Give the queries as a Dask array, and a task for the neighbours of each of its blocks."""
         check_is_fitted(self, "_index")
         k = max(params.n_neighbors for params in all_params)
         if k > self._n_weighted_rows:
@@ -136,7 +138,7 @@ class _Predictor(BaseEstimator):
         return plan.queries, tasks
 
     def _lazily(
-        self, X: Any, of_block: Callable[..., Any], tail: tuple[int, ...], dtype: Any
+        self, X: RowsLike, of_block: Callable[..., Any], tail: tuple[int, ...], dtype: Any
     ) -> Any:
         """Make a Dask array of what `of_block` gives for each block's neighbours."""
         params = self._predict_params(self.n_neighbors, self.weights)
@@ -144,14 +146,14 @@ class _Predictor(BaseEstimator):
         results = list(map(delayed(partial(of_block, params=params)), tasks))
         return joined(self._index.runner.for_any_scheduler(results), queries, tail, dtype)
 
-    def predict(self, X: Any) -> Any:
+    def predict(self, X: RowsLike) -> Any:
         """Give a lazy Dask array of the predictions for a Dask array, data frame or array-like."""
         check_is_fitted(self, "_index")
         labels = self._output.labels
         dtype = np.float64 if labels is None else labels.dtype
         return self._lazily(X, partial(block_predictions, self._output), (), dtype)
 
-    def _scores(self, X: Any, y: Any, all_params: list[PredictParams]) -> Floats:
+    def _scores(self, X: RowsLike, y: TargetsLike, all_params: list[PredictParams]) -> Floats:
         """Give the accuracy or R² under each set of parameters, from one search."""
         queries, tasks = self._search(X, all_params, with_sizes=True)
         runner = self._index.runner
@@ -163,14 +165,14 @@ class _Predictor(BaseEstimator):
         losses, variance = runner.compute([total, y.var()])
         return r2(losses / len(queries), variance)
 
-    def score(self, X: Any, y: Any) -> float:
+    def score(self, X: RowsLike, y: TargetsLike) -> float:
         """Give the accuracy, or R²."""
         return float(self._scores(X, y, [self._predict_params(self.n_neighbors, self.weights)])[0])
 
     def choose(
         self,
-        X: Any,
-        y: Any,
+        X: RowsLike,
+        y: TargetsLike,
         n_neighbors: Iterable[int] = range(1, 31),
         weights: Iterable[Weighting] = ("uniform", "distance"),
     ) -> dict[tuple[int, Weighting], float]:
@@ -196,15 +198,15 @@ class _Predictor(BaseEstimator):
         return dict(zip(choices, scores.tolist(), strict=True))
 
 
-def _class_totals(y: Any, sample_weight: Any) -> tuple[NDArray[Any], ...]:
-    """Give a block's labels, with the weight of each and its number of rows that have any."""
+def _class_totals(y: TargetsLike, sample_weight: Any) -> tuple[NDArray[Any], ...]:
+    """Give a block's labels, each one's total weight, and its number of rows of weight above 0."""
     labels, numbers = encode_labels(as_label_targets(y, len(y), "fit"))
     weights = as_sample_weight(sample_weight, len(y))
     n_weighted_rows = np.bincount(numbers[weights > 0], minlength=len(labels))
     return labels, np.bincount(numbers, weights, len(labels)), n_weighted_rows
 
 
-def _class_numbers(labels: NDArray[Any], y: Any) -> Floats:
+def _class_numbers(labels: NDArray[Any], y: TargetsLike) -> Floats:
     return np.searchsorted(labels, y).astype(np.float64)
 
 
@@ -224,7 +226,7 @@ class KNeighborsClassifier(ClassifierMixin, _Predictor):
     ----------
     $cluster
     class_weight, tie_break
-        As for the plain estimator.
+        As for the estimator of this name in `nearkin`.
 
     Examples
     --------
@@ -267,18 +269,18 @@ class KNeighborsClassifier(ClassifierMixin, _Predictor):
         """The sorted labels."""
         return self._output.labels
 
-    def predict_proba(self, X: Any) -> Any:
+    def predict_proba(self, X: RowsLike) -> Any:
         """Give a lazy Dask array of each class's share of the votes."""
         check_is_fitted(self, "_index")
         n_classes = len(self.classes_)
         return self._lazily(X, partial(block_probabilities, n_classes), (n_classes,), np.float64)
 
 
-def _as_values(y: Any) -> Floats:
+def _as_values(y: TargetsLike) -> Floats:
     return as_number_targets(y, len(y), "fit")
 
 
-def _count_weighted_rows(y: Any, sample_weight: Any) -> int:
+def _count_weighted_rows(y: TargetsLike, sample_weight: Any) -> int:
     return int(np.count_nonzero(as_sample_weight(sample_weight, len(y))))
 
 

@@ -9,19 +9,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from dask import delayed
 
-from nearkin._utils.arrays import check_count, check_n_features
+from nearkin._utils.arrays import RowsLike, check_count, check_n_features
 from nearkin.algorithms.config import SearchParams, check_search_params
 from nearkin.distributed.blocks import as_array, block_tasks, column_names, joined
 from nearkin.distributed.runners import Runner, runner_for
 from nearkin.distributed.shard import Replica, Shard, ShardParams, merged
 from nearkin.metrics import make_space
 
-# Shards would each estimate their own, and so measure differently.
+# The user must give these, or each shard would estimate its own and so measure differently.
 _REQUIRED_METRIC_PARAMS = {"seuclidean": ["V"], "mahalanobis": ["VI", "V"], "gower": ["ranges"]}
+# A block of queries must outweigh the cost of its tasks, and its results must stay small.
 _MIN_QUERIES, _MAX_QUERIES = 256, 8192
 _BLOCK_RESULTS = 1 << 20
 _MERGED_AT_ONCE = 16
-# A model up to this size is copied to the queries, if those are so many times larger.
+# A model up to this size is copied to the queries' workers, if the queries are this many times
+# larger than it.
 _SMALL_MODEL_BYTES = 1 << 26
 _MIN_QUERY_RATIO = 4
 
@@ -29,7 +31,7 @@ _MIN_QUERY_RATIO = 4
 def checked_shard_params(
     metric: Any, metric_params: Any, algorithm: str, recall: float
 ) -> ShardParams:
-    """Refuse on the client what every worker would."""
+    """Check the parameters on the client, so that a mistake is reported once and at once."""
     space = make_space(metric, metric_params)
     # Dask's own threads run the tasks side by side.
     search = SearchParams(algorithm=algorithm, recall=recall, n_jobs=1)
@@ -48,13 +50,16 @@ def checked_shard_params(
 class SearchPlan(NamedTuple):
     """The tasks into which a search is divided."""
 
-    queries: Any  # The Dask array, as it was cut.
+    queries: Any  # The Dask array, in the blocks that are searched.
     shards: list[Any]
     blocks: list[Any]  # A task for each block of queries.
 
 
 class ShardedIndex:
-    """Shards that a runner keeps, and the task graphs that search them."""
+    """Shards that a runner keeps, and the task graphs that search them.
+
+    The shards never change. The replica is cached without a lock: at worst it is built twice.
+    """
 
     def __init__(
         self,
@@ -95,7 +100,7 @@ class ShardedIndex:
             [delayed(Replica.of)(self.shards, delayed(params, traverse=False))]
         )[0]
 
-    def plan(self, Q: Any, k: int, with_sizes: bool = False) -> SearchPlan:
+    def plan(self, Q: RowsLike, k: int, with_sizes: bool = False) -> SearchPlan:
         """Check queries, and cut them into blocks."""
         given_names = column_names(Q)
         if self._names is not None and given_names is not None:
@@ -124,7 +129,7 @@ class ShardedIndex:
         return queries.rechunk({0: size}) if max(queries.chunks[0]) > size else queries
 
     def _prefers_replica(self, queries: Any) -> bool:
-        """Tell whether copying all the rows to the queries moves less than the other way round."""
+        """Tell whether copying the rows to the queries moves less data than the reverse."""
         if np.isnan(queries.shape[0]):
             query_bytes = queries.numblocks[0] * _SMALL_MODEL_BYTES // 4
         else:
@@ -135,7 +140,8 @@ class ShardedIndex:
     def nearest(self, plan: SearchPlan, k: int) -> list[Any]:
         """Give a task for each block's k nearest rows."""
         _, shards, blocks = plan
-        # One shard's results bound the others' search, but other blocks must fill the wait for it.
+        # The first shard's results let the others skip rows, but they must then wait for it. That
+        # pays only if there are enough blocks to keep the threads busy meanwhile.
         uses_bounds = len(shards) > 1 and len(blocks) >= min(len(shards), self.runner.n_threads())
         results = []
         for number, block in enumerate(blocks):
@@ -180,7 +186,7 @@ class Index:
 
     def __init__(
         self,
-        X: Any,
+        X: RowsLike,
         metric: str | Callable[..., float] = "euclidean",
         metric_params: Mapping[str, Any] | None = None,
         algorithm: str = "auto",
@@ -197,7 +203,7 @@ class Index:
     def __len__(self) -> int:
         return self._sharded.n_rows
 
-    def search(self, Q: Any, k: int) -> tuple[Any, Any]:
+    def search(self, Q: RowsLike, k: int) -> tuple[Any, Any]:
         """Find the `k` nearest rows of each query, lazily.
 
         Parameters

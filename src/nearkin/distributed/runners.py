@@ -22,7 +22,7 @@ class Threads:
         return list(dask.compute(*tasks, scheduler="threads"))
 
     def persist(self, tasks: list[Any]) -> list[Any]:
-        """Compute tasks, and give what stands for their results in later ones."""
+        """Compute tasks, and give references to their results for use in later tasks."""
         return [dask.delayed(result, traverse=False) for result in self.compute(tasks)]
 
     def n_threads(self) -> int:
@@ -30,7 +30,7 @@ class Threads:
         return int(CPU_COUNT)
 
     def for_any_scheduler(self, tasks: list[Any]) -> list[Any]:
-        """Give tasks with the same results, for whichever scheduler the caller computes them on."""
+        """Give equivalent tasks that the caller may compute on any scheduler."""
         return tasks
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from dask.sizeof import sizeof
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Floats, Ids, Positions
+from nearkin._utils.arrays import Floats, Ids, Positions, RowsLike
 from nearkin.algorithms.base import merge_nearest
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.algorithms.config import SearchParams
@@ -25,7 +25,10 @@ class ShardParams(NamedTuple):
 
 
 class Nearest(NamedTuple):
-    """Each query's nearest rows so far, by (distance, global id); `NO_ROW` pads at infinity."""
+    """Each query's nearest rows, sorted by distance and global id.
+
+    A query with too few rows is padded with `NO_ROW` at an infinite distance.
+    """
 
     distances: Floats
     ids: Ids
@@ -43,7 +46,10 @@ class Nearest(NamedTuple):
 
 
 class Entries(NamedTuple):
-    """The neighbours of many queries as one flat list. An entry is rows of one target."""
+    """The neighbours of many queries as one flat list.
+
+    An entry is one row, or several rows that have the same distance and the same target.
+    """
 
     queries: Positions
     distances: Floats
@@ -53,7 +59,7 @@ class Entries(NamedTuple):
 
     @classmethod
     def joined(cls, parts: list["Entries"]) -> "Entries":
-        """Put lists one after another."""
+        """Concatenate several lists."""
         no_integers, no_floats = np.empty(0, np.int64), np.empty(0)
         empty = cls(no_integers, no_floats, no_floats, no_floats, no_integers)
         return cls._make(map(np.concatenate, zip(empty, *parts, strict=True)))
@@ -67,7 +73,7 @@ class Within(NamedTuple):
 
 
 def _flattened(batch: NeighborBatch, queries: Positions) -> Entries:
-    """List a batch's entries, with each group as one entry for each of its targets."""
+    """List a batch's entries, with each tie set as one entry for each of its targets."""
     found = batch.neighborhoods
     is_used = (found.sizes > 0) & (np.arange(found.sizes.shape[1]) < found.counts[:, None])
     flat = Entries(
@@ -77,32 +83,32 @@ def _flattened(batch: NeighborBatch, queries: Positions) -> Entries:
         batch.sample_weight[is_used],
         found.sizes[is_used],
     )
-    is_group = found.entries[is_used] < 0
-    single_rows = Entries._make(values[~is_group] for values in flat)
+    is_tie_set = found.entries[is_used] < 0
+    single_rows = Entries._make(values[~is_tie_set] for values in flat)
 
     (totals,) = batch.group_totals
-    groups = ~found.entries[is_used][is_group]
+    groups = ~found.entries[is_used][is_tie_set]
     n_targets = np.diff(totals.starts)[groups]
     positions = concatenated_ranges(totals.starts[groups], n_targets)
-    # Only the total size at a distance matters, so a group's first entry takes the remainder.
+    # Only the total size at a distance matters, so a set's first entry takes the remainder.
     sizes = np.ones(len(positions), np.int64)
-    sizes[np.cumsum(n_targets) - n_targets] += flat.sizes[is_group] - n_targets
-    grouped_rows = Entries(
-        np.repeat(flat.queries[is_group], n_targets),
-        np.repeat(flat.distances[is_group], n_targets),
+    sizes[np.cumsum(n_targets) - n_targets] += flat.sizes[is_tie_set] - n_targets
+    tied_rows = Entries(
+        np.repeat(flat.queries[is_tie_set], n_targets),
+        np.repeat(flat.distances[is_tie_set], n_targets),
         totals.targets[positions],
         totals.sample_weight[positions],
         sizes,
     )
-    return Entries.joined([single_rows, grouped_rows])
+    return Entries.joined([single_rows, tied_rows])
 
 
 class Shard:
-    """Consecutive rows with their targets, indexed on the worker that holds them."""
+    """Consecutive rows with their targets, indexed on their worker. A shard never changes."""
 
     def __init__(
         self,
-        rows: Any,
+        rows: RowsLike,
         first_id: int,
         params: ShardParams,
         targets: Any = None,
@@ -121,15 +127,15 @@ class Shard:
 
     @property
     def nbytes(self) -> int:
-        """Roughly what moving the shard costs, by which Dask moves the queries instead."""
+        """The shard's rough size. Told this, Dask moves the queries rather than the shard."""
         return int(1.5 * self.training_set.index.nbytes)
 
     def is_exact(self) -> bool:
         """Tell whether it searches exactly, as a small one does whatever the recall."""
         return self.training_set.index.is_exact
 
-    def nearest(self, block: Any, k: int, known: Nearest | None = None) -> Nearest:
-        """Search, skipping whatever is further than the k-th of the rows `known` already."""
+    def nearest(self, block: RowsLike, k: int, known: Nearest | None = None) -> Nearest:
+        """Find the k nearest rows, but none beyond the k-th of another shard's `known` rows."""
         queries = self.training_set.index.validate(block)
         index = self.training_set.weighted_rows
         if not index.n_rows:
@@ -144,7 +150,7 @@ class Shard:
             np.where(is_row, distances, np.inf), global_ids, targets[..., 0], sample_weight
         )
 
-    def within(self, block: Any, radii: Floats, find_next: bool) -> Within:
+    def within(self, block: RowsLike, radii: Floats, find_next: bool) -> Within:
         """List the rows within the radii that are not NaN."""
         (searched,) = np.nonzero(~np.isnan(radii))
         next_distances = np.full(len(radii), np.inf)
@@ -162,11 +168,11 @@ class Shard:
 class Replica(Shard):
     """All the rows of a small model, which Dask is to copy to wherever the queries are."""
 
-    nbytes = 1
+    nbytes = 1  # So that Dask finds it cheaper to move than any block of queries.
 
     @classmethod
     def of(cls, shards: list[Shard], params: ShardParams) -> "Replica":
-        """Join shards."""
+        """Index the rows of all the shards together."""
         parts = [shard.training_set for shard in shards]
         rows = np.concatenate([part.index.stored_rows_of(part.index.ids()) for part in parts])
         # Stored rows do not show all that was inferred from them, such as the dtype of hashes.

@@ -14,27 +14,28 @@ from sklearn.utils import Tags, check_array
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from nearkin._utils.arrays import Floats
+from nearkin._utils.arrays import CheckedRows, Floats, RowsLike
 from nearkin._utils.threads import check_n_jobs
 from nearkin.algorithms.sparse_rows import canonical_csr
+from nearkin.estimators.docstrings import documented
 from nearkin.estimators.neighbors.classifiers import KNeighborsClassifier
 from nearkin.predict.targets import as_label_targets, single_output
 from nearkin.storage.objects import stored
 
 
-def _center(rows: Any, metric: str) -> Floats:
+def _center(rows: CheckedRows, metric: str) -> Floats:
     """Give the point that is closest to some rows: their mean, or under Manhattan their median."""
     if metric == "euclidean":
         return np.asarray(rows.sum(axis=0) / rows.shape[0])
     if not sparse.issparse(rows):
         return np.asarray(np.median(rows, axis=0))
-    center = np.zeros(rows.shape[1])  # That of any column that is mostly zeros.
+    center = np.zeros(rows.shape[1])  # The median of a column that is mostly zeros.
     is_dense = 2 * np.bincount(rows.indices, minlength=rows.shape[1]) >= rows.shape[0]
     center[is_dense] = np.median(rows[:, is_dense].toarray(), axis=0)
     return center
 
 
-def _squared_errors(rows: Any, center: Floats) -> Floats:
+def _squared_errors(rows: CheckedRows, center: Floats) -> Floats:
     """Sum each column's squared differences from a centre, without making sparse rows dense."""
     if not sparse.issparse(rows):
         return np.asarray(np.square(rows - center).sum(axis=0))
@@ -48,6 +49,7 @@ def _is_euclidean(estimator: "NearestCentroid") -> bool:
 
 
 @stored
+@documented()
 @dataclass(eq=False, repr=False)
 class NearestCentroid(ClassifierMixin, BaseEstimator):
     """Predict the class whose centre is the nearest.
@@ -61,8 +63,7 @@ class NearestCentroid(ClassifierMixin, BaseEstimator):
     priors : "uniform", "empirical" or array-like of shape (n_classes,), default="uniform"
         The probability of each class. Unless they are equal, `predict` goes by the scores of
         `decision_function`, which scale the columns.
-    n_jobs : int, optional
-        The number of threads; by default, every core that the process may use.
+    $n_jobs
 
     Attributes
     ----------
@@ -113,7 +114,7 @@ class NearestCentroid(ClassifierMixin, BaseEstimator):
             warnings.warn(message, stacklevel=3)
         return np.asarray(priors / priors.sum(dtype=np.float64))
 
-    def fit(self, X: Any, y: ArrayLike) -> Self:
+    def fit(self, X: RowsLike, y: ArrayLike) -> Self:
         """Find the centre of each class.
 
         Parameters
@@ -173,17 +174,17 @@ class NearestCentroid(ClassifierMixin, BaseEstimator):
         self.within_class_std_dev_ = spreads
         return self
 
-    def _checked_queries(self, X: Any) -> Any:
+    def _checked_queries(self, X: RowsLike) -> CheckedRows:
         check_is_fitted(self)
         return validate_data(self, X, reset=False, accept_sparse="csr")
 
-    def _searcher(self, centroids: Floats, queries: Any) -> KNeighborsClassifier:
-        """Fit 1-NN to the centres. Against sparse ones, sparse queries stay sparse."""
+    def _searcher(self, centroids: Floats, queries: CheckedRows) -> KNeighborsClassifier:
+        """Fit 1-NN to the centres. They are made sparse if the queries are, to keep those so."""
         rows = sparse.csr_array(centroids) if sparse.issparse(queries) else centroids
         model = KNeighborsClassifier(1, metric=self.metric, n_jobs=self.n_jobs)
         return model.fit(rows, np.arange(len(centroids)))
 
-    def _scores(self, queries: Any) -> Floats:
+    def _scores(self, queries: CheckedRows) -> Floats:
         """Give the discriminant score of each class."""
         scales = 1 / np.where(self.within_class_std_dev_ > 0, self.within_class_std_dev_, 1)
         scaled = (sparse.csr_array(queries) if sparse.issparse(queries) else queries) * scales
@@ -194,13 +195,12 @@ class NearestCentroid(ClassifierMixin, BaseEstimator):
         with np.errstate(divide="ignore"):
             return np.asarray(2 * np.log(self.class_prior_) - distances**2)
 
-    def predict(self, X: Any) -> NDArray[Any]:
-        """Give the class of the nearest centre, or of equally near ones the lowest.
+    def predict(self, X: RowsLike) -> NDArray[Any]:
+        """Give the class of the nearest centre, or the lowest class if several are as near.
 
         Parameters
         ----------
-        X : array-like, data frame or sparse matrix of shape (n_queries, n_features)
-            The queries.
+        $queries
 
         Returns
         -------
@@ -220,18 +220,19 @@ class NearestCentroid(ClassifierMixin, BaseEstimator):
         return np.asarray(self.classes_[self._scores(queries).argmax(axis=1)])
 
     @available_if(_is_euclidean)
-    def decision_function(self, X: Any) -> Floats:
-        """Give twice the log prior less the squared distance, in `within_class_std_dev_` units.
+    def decision_function(self, X: RowsLike) -> Floats:
+        """Give each class's discriminant score: twice its log prior, minus the squared distance.
+
+        The distance to the class's centre is in units of `within_class_std_dev_`.
 
         Parameters
         ----------
-        X : array-like, data frame or sparse matrix of shape (n_queries, n_features)
-            The queries.
+        $queries
 
         Returns
         -------
         ndarray of shape (n_queries, n_classes) or (n_queries,)
-            Of two classes, the second's score less the first's.
+            With two classes, the second's score minus the first's.
 
         Examples
         --------
@@ -244,13 +245,12 @@ class NearestCentroid(ClassifierMixin, BaseEstimator):
         return scores[:, 1] - scores[:, 0] if scores.shape[1] == 2 else scores
 
     @available_if(_is_euclidean)
-    def predict_log_proba(self, X: Any) -> Floats:
+    def predict_log_proba(self, X: RowsLike) -> Floats:
         """Give the logarithm of `predict_proba`.
 
         Parameters
         ----------
-        X : array-like, data frame or sparse matrix of shape (n_queries, n_features)
-            The queries.
+        $queries
 
         Returns
         -------
@@ -266,15 +266,14 @@ class NearestCentroid(ClassifierMixin, BaseEstimator):
         return np.asarray(log_softmax(self._scores(self._checked_queries(X)), axis=1))
 
     @available_if(_is_euclidean)
-    def predict_proba(self, X: Any) -> Floats:
+    def predict_proba(self, X: RowsLike) -> Floats:
         """Give the softmax of the classes' scores.
 
         The scores scale the columns. Under equal priors `predict` does not, so the two can differ.
 
         Parameters
         ----------
-        X : array-like, data frame or sparse matrix of shape (n_queries, n_features)
-            The queries.
+        $queries
 
         Returns
         -------

@@ -1,21 +1,33 @@
-"""The descriptions of parameters that several estimators share."""
+"""The descriptions of parameters that several public docstrings share.
 
+A docstring names one with a field such as ``$n_jobs`` on a line of its own, and `documented` fills
+it in. The texts are indented as they would be in the docstring of a class.
+"""
+
+import re
 from collections.abc import Callable
-from inspect import cleandoc
+from inspect import cleandoc, unwrap
 from textwrap import dedent
-from typing import TypeVar
+from typing import Any, TypeVar
 
-Class = TypeVar("Class", bound=type)
+Documented = TypeVar("Documented")
+
+_FIELD = re.compile(r"^\$(\w+)$", re.MULTILINE)
 
 _SHARED = {
+    "rows": """X : array-like, data frame or sparse matrix of shape (n_rows, n_features)
+        The rows, which are copied.""",
+    "queries": """X : array-like, data frame or sparse matrix of shape (n_queries, n_features)
+        The queries.""",
+    "n_jobs": """n_jobs : int, optional
+        The number of threads; by default, every core that the process may use.""",
     "search": """algorithm : str, default="auto"
         Any algorithm that `Index` takes. Under the default `recall`, it affects speed only.
     recall : float, default=1.0
         Below 1, search approximately, finding this share of the true neighbours on average.
     algorithm_params : dict, optional
         For experts, as in `Index`.
-    n_jobs : int, optional
-        The number of threads; by default, every core that the process may use.
+    $n_jobs
     random_state : int, RandomState or None, default=0
         Seeds the samples that tune the search. It does not affect exact answers.
     device : str, default="cpu"
@@ -36,18 +48,36 @@ _SHARED = {
         of sorted distances to an array of weights.""",
     "ridge": """ridge : float, default=0.3
         The penalty on the slopes of ``aggregate="linear"``, whatever the units of the data.""",
+    "task": """task : {"classification", "regression"}, optional
+        By default, a `y` of words or of a few different whole numbers holds classes.""",
+    "ax_and_returns": """ax : matplotlib Axes, optional
+        Where to draw; by default, in a new figure.
+
+    Returns
+    -------
+    Axes""",
 }
 
 
-def documented(**parts: str) -> Callable[[Class], Class]:
-    """Fill the ``$name`` fields of a class's docstring, with `parts` or the shared texts."""
+def documented(**parts: str) -> Callable[[Documented], Documented]:
+    """Fill the fields in the docstring of a function, or of a class and its own methods.
 
-    def fill(cls: Class) -> Class:
-        # From 3.13 on, Python strips a docstring's indentation, so everything is stripped here.
-        doc = cleandoc(cls.__doc__ or "")
-        for name, text in (parts | _SHARED).items():
-            doc = doc.replace(f"${name}", dedent(f"    {text}"))
-        cls.__doc__ = doc
-        return cls
+    A field's text is in `parts` or among the shared texts, and may have fields itself.
+    """
+    texts = parts | _SHARED
+
+    def expanded(text: str) -> str:
+        return _FIELD.sub(lambda field: expanded(dedent(f"    {texts[field[1]]}")), text)
+
+    def fill(target: Documented) -> Documented:
+        members: list[Any] = (
+            [target, *vars(target).values()] if isinstance(target, type) else [target]
+        )
+        for member in members:
+            if "$" in (member.__doc__ or ""):
+                # From 3.13 on, Python strips a docstring's indentation, so all are stripped here.
+                # A method under `available_if` takes its docstring from the function that it wraps.
+                member.__doc__ = unwrap(member).__doc__ = expanded(cleandoc(member.__doc__))
+        return target
 
     return fill

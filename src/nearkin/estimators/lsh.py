@@ -14,7 +14,14 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from nearkin._utils.arrays import Floats, check_count, check_n_features
+from nearkin._utils.arrays import (
+    CheckedRows,
+    Floats,
+    RowsLike,
+    TargetsLike,
+    check_count,
+    check_n_features,
+)
 from nearkin._utils.hashes import content_hashes
 from nearkin._utils.progress import as_job
 from nearkin._utils.threads import blocks, map_each, run_each
@@ -47,11 +54,11 @@ from nearkin.storage.objects import stored
 
 Keys = NDArray[np.uint64]
 
-_BLOCK_VALUES = 1 << 17
+_BLOCK_VALUES = 1 << 17  # The hash values that one thread computes at a time.
 _SHORTENING = 0.7  # From one length of key to the next. Part of the model file format.
 
-_BUCKET_ROWS = 20
-_MAX_TABLES = 1024
+_BUCKET_ROWS = 20  # The rows of a typical bucket, which the default length of key aims at.
+_MAX_TABLES = 1024  # Memory grows with the tables times the rows.
 _PARAMETERS = """n_tables : int, default=16
         The number of independent hash tables, whose answers are aggregated in turn.
     n_hashes : int, optional
@@ -59,8 +66,7 @@ _PARAMETERS = """n_tables : int, default=16
         default, as many as leave about 20 rows in a typical row's bucket.
     metric : {"euclidean", "manhattan", "cosine", "hamming", "jaccard"}, default="euclidean"
         Chooses the family of hashes.
-    n_jobs : int, optional
-        The number of threads; by default, every core that the process may use.
+    $n_jobs
     random_state : int, default=0
         Seeds the hashes."""
 
@@ -73,7 +79,7 @@ def _key_lengths(family: HashFamily, n_tables: int) -> list[int]:
     return lengths
 
 
-def _keys(family: HashFamily, n_tables: int, rows: Any) -> Keys:
+def _keys(family: HashFamily, n_tables: int, rows: CheckedRows) -> Keys:
     """Give each row's keys, as (row, table, length)."""
     last_hashes = np.array(_key_lengths(family, n_tables)) - 1
     return prefix_keys(family.hash_rows(rows).values, n_tables)[:, :, last_hashes]
@@ -91,7 +97,7 @@ def _aggregate(
     return average(aggregate, NeighborTargets(counts, entries, ones, ones, targets, ones), groups)
 
 
-def aggregate_equally(aggregate: str, targets: Floats) -> Floats:
+def _aggregate_rows(aggregate: str, targets: Floats) -> Floats:
     """Give the mean, median or mode of each row of `targets`."""
     return _aggregate(aggregate, np.zeros(targets.shape, np.int64), targets, NO_GROUPS)
 
@@ -99,6 +105,7 @@ def aggregate_equally(aggregate: str, targets: Floats) -> Floats:
 def _aggregate_by_key(
     aggregate: str, keys: Keys, targets: Floats, sample_weight: Floats
 ) -> tuple[Keys, Floats]:
+    """Give the distinct keys, and the aggregate of each key's rows, taken as one tie set."""
     order = np.argsort(keys)
     distinct, starts = np.unique(keys[order], return_index=True)
     groups = total_by_group(np.append(starts, len(keys)), targets[order], sample_weight[order])
@@ -118,7 +125,7 @@ class Buckets:
     overall: float  # The aggregate of all the rows.
 
     def __post_init__(self) -> None:
-        """Refuse a count of tables that would size a huge array, as a damaged file's may."""
+        """Refuse a damaged file's count of tables, which could make `look_up` exhaust memory."""
         if not 0 < self.n_tables <= self.family.n_hashes:
             raise ValueError("The stored tables do not fit the stored hash functions.")
 
@@ -127,13 +134,13 @@ class Buckets:
         cls,
         family: HashFamily,
         n_tables: int,
-        rows: Any,
+        rows: CheckedRows,
         targets: Floats,
         sample_weight: Floats,
         aggregate: str,
         n_jobs: int | None,
     ) -> "Buckets":
-        """Aggregate rows whose weights are above 0."""
+        """Hash the rows, and aggregate each bucket's targets. All weights must be above 0."""
         n_rows = len(targets)
         all_keys = np.empty((n_tables * len(_key_lengths(family, n_tables)), n_rows), np.uint64)
 
@@ -151,10 +158,10 @@ class Buckets:
         _, (overall,) = aggregate_by(np.zeros(n_rows, np.uint64))
         return cls(family, n_tables, keys[order], aggregates[order], float(overall))
 
-    def look_up(self, rows: Any, n_jobs: int | None) -> tuple[Floats, NDArray[np.bool_]]:
+    def look_up(self, rows: CheckedRows, n_jobs: int | None) -> tuple[Floats, NDArray[np.bool_]]:
         """Give each table's target for each row, from its longest key that has a bucket.
 
-        Tell too which rows have a bucket at the full length in some table.
+        The second result tells which rows have a bucket at the full length in some table.
         """
         has_full_match = np.zeros(rows.shape[0], bool)
         targets = np.full((rows.shape[0], self.n_tables), self.overall)
@@ -175,20 +182,25 @@ class Buckets:
         return targets, has_full_match
 
 
+@documented()
 @dataclass(kw_only=True, eq=False, repr=False)
 class _LSHPredictor(BaseEstimator):
+    """The base of the LSH predictors. Only `fit` changes one, and must not run beside a call."""
+
     n_tables: int = field(default=16, kw_only=False)
     n_hashes: int | None = None
     metric: str = "euclidean"
     n_jobs: int | None = None
     random_state: int = 0
 
-    def _encode_y(self, y: Any, n_rows: int) -> tuple[Floats, dict[str, Any]]:
-        """Give the values or class numbers, and the fitted attributes that they make."""
+    def _encode_y(self, y: TargetsLike, n_rows: int) -> tuple[Floats, NDArray[Any] | None]:
+        """Give the values or class numbers, and a classifier's sorted labels."""
         raise NotImplementedError
 
     @as_job("Hashing the rows")
-    def _fit(self, X: Any, y: Any, sample_weight: ArrayLike | None, aggregate: str) -> Self:
+    def _fit(
+        self, X: RowsLike, y: TargetsLike, sample_weight: ArrayLike | None, aggregate: str
+    ) -> Self:
         space = make_space(self.metric, None)
         check_algorithm("lsh", space)
         seed = checked_build_params(space.metric, self.n_jobs, self.random_state).seed
@@ -200,7 +212,7 @@ class _LSHPredictor(BaseEstimator):
             )
         rows = checked_queries(X, "X", space, self.n_jobs)
         check_approximate_width(rows)
-        targets, attributes = self._encode_y(y, rows.shape[0])
+        targets, classes = self._encode_y(y, rows.shape[0])
         weights = as_sample_weight(sample_weight, rows.shape[0])
         if not weights.any():
             raise ValueError(f"X has {len(weights)} sample(s), and none with a weight above zero.")
@@ -214,16 +226,17 @@ class _LSHPredictor(BaseEstimator):
         buckets = Buckets.of(family, n_tables, rows, targets, weights, aggregate, self.n_jobs)
 
         validate_data(self, X, skip_check_array=True)
-        self.__dict__.update(attributes)
+        if classes is not None:
+            self.classes_ = classes
         self.n_features_in_ = rows.shape[1]
         self.n_hashes_ = family.n_hashes // n_tables
-        # The metric, the aggregate and whether the rows were sparse, whatever is set later.
+        # Predictions use these, so that `set_params` after a fit cannot mismatch the buckets.
         self._fitted_as = (self.metric, aggregate, sparse.issparse(rows))
         self._buckets = buckets
         return self
 
     @as_job("Predicting")
-    def _look_up(self, X: Any) -> tuple[Floats, NDArray[np.bool_]]:
+    def _look_up(self, X: RowsLike) -> tuple[Floats, NDArray[np.bool_]]:
         check_is_fitted(self, "_buckets")
         metric, _, is_sparse = self._fitted_as
         validate_data(self, X, skip_check_array=True, reset=False, ensure_2d=False)
@@ -235,14 +248,14 @@ class _LSHPredictor(BaseEstimator):
 
     def _aggregate(self, by_table: Floats) -> Floats:
         _, aggregate, _ = self._fitted_as
-        return aggregate_equally(aggregate, by_table)
+        return _aggregate_rows(aggregate, by_table)
 
-    def far_out(self, X: Any) -> NDArray[np.bool_]:
+    def far_out(self, X: RowsLike) -> NDArray[np.bool_]:
         """Tell which rows share a full-length bucket with no fitted row, in any table.
 
         Parameters
         ----------
-        X : array-like, data frame or sparse matrix of shape (n_queries, n_features)
+        $queries
 
         Returns
         -------
@@ -257,12 +270,12 @@ class _LSHPredictor(BaseEstimator):
         _, has_full_match = self._look_up(X)
         return ~has_full_match
 
-    def explain(self, X: Any, output: int = 0) -> Explanations:
+    def explain(self, X: RowsLike, output: int = 0) -> Explanations:
         """Show what each hash table answers. No rows are kept, so the tables stand in for them.
 
         Parameters
         ----------
-        X : array-like, data frame or sparse matrix of shape (n_queries, n_features)
+        $queries
         output : int, default=0
             Not used, as there is one output.
 
@@ -338,29 +351,29 @@ class LSHClassifier(ClassifierMixin, _LSHPredictor):
 
     predict_or_abstain = predict_or_abstain
 
-    def _encode_y(self, y: Any, n_rows: int) -> tuple[Floats, dict[str, Any]]:
+    def _encode_y(self, y: TargetsLike, n_rows: int) -> tuple[Floats, NDArray[Any] | None]:
         classes, numbers = encode_labels(
             single_output(as_label_targets(y, n_rows, "LSHClassifier"))
         )
-        return numbers.astype(np.float64), {"classes_": classes}
+        return numbers.astype(np.float64), classes
 
-    def fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
-        """Give each bucket the class of the most weight among its rows, which are not kept."""
+    def fit(self, X: RowsLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """Give each bucket the class with the most weight among its rows; the rows are not kept."""
         return self._fit(X, y, sample_weight, "mode")
 
-    def predict(self, X: Any) -> NDArray[Any]:
+    def predict(self, X: RowsLike) -> NDArray[Any]:
         """Give the class that most tables answer; of several, the lowest."""
         winners = self._aggregate(self._look_up(X)[0])
         return self.classes_[winners.astype(np.intp)]
 
-    def predict_proba(self, X: Any) -> Floats:
+    def predict_proba(self, X: RowsLike) -> Floats:
         """Give the share of the tables that answer each class."""
         by_table = self._look_up(X)[0].astype(np.intp)
         counts = np.zeros((len(by_table), len(self.classes_)))
         np.add.at(counts, (np.arange(len(by_table))[:, None], by_table), 1)
         return counts / by_table.shape[1]
 
-    def score(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+    def score(self, X: RowsLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """Give the share of rows that are predicted right."""
         return accuracy(self.predict(X), y, sample_weight)
 
@@ -394,10 +407,10 @@ class LSHRegressor(RegressorMixin, _LSHPredictor):
 
     aggregate: str = "mean"
 
-    def _encode_y(self, y: Any, n_rows: int) -> tuple[Floats, dict[str, Any]]:
-        return single_output(as_number_targets(y, n_rows, "LSHRegressor")), {}
+    def _encode_y(self, y: TargetsLike, n_rows: int) -> tuple[Floats, NDArray[Any] | None]:
+        return single_output(as_number_targets(y, n_rows, "LSHRegressor")), None
 
-    def fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+    def fit(self, X: RowsLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Give each bucket the weighted average of its rows' targets; the rows are not kept."""
         if self.aggregate not in AVERAGES:
             raise ValueError(
@@ -405,6 +418,6 @@ class LSHRegressor(RegressorMixin, _LSHPredictor):
             )
         return self._fit(X, y, sample_weight, self.aggregate)
 
-    def predict(self, X: Any) -> Floats:
+    def predict(self, X: RowsLike) -> Floats:
         """Give the average of the tables' answers."""
         return self._aggregate(self._look_up(X)[0])

@@ -7,21 +7,21 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Floats
+from nearkin._utils.arrays import Floats, TableLike
 from nearkin._utils.threads import blocks
 from nearkin.estimators.protocols import Classifier
 from nearkin.tables.containers import count_rows, take_rows
 
-_MAX_PROBABILITIES = 1 << 23
+_MAX_PROBABILITIES = 1 << 23  # 64 MB at a time.
 
 
 def rows_at_once(n_classes: int) -> int:
-    """Give the number of rows whose probabilities may be held together."""
+    """Give the number of rows in a block, so that its probabilities take bounded memory."""
     return max(16, _MAX_PROBABILITIES // max(n_classes, 1))
 
 
-def probability_blocks(model: Classifier, X: Any) -> Iterator[tuple[slice, list[Floats]]]:
-    """Yield blocks of rows with each output's probabilities, which need not all fit in memory."""
+def probability_blocks(model: Classifier, X: TableLike) -> Iterator[tuple[slice, list[Floats]]]:
+    """Predict in blocks of rows. Yield each block, with its probabilities for each output."""
     is_multi_output = isinstance(model.classes_, list)
     size = rows_at_once(sum(map(len, model.classes_)) if is_multi_output else len(model.classes_))
     is_one_block = not isinstance(X, _Indexable) or count_rows(X) <= size
@@ -36,13 +36,13 @@ class _Indexable(Protocol):
 
 
 def is_unsure(best_probabilities: Floats, min_probability: float) -> NDArray[np.bool_]:
-    """Tell which winners fall short of a probability by more than rounding."""
+    """Tell where the winning probability is below `min_probability` by more than rounding."""
     return best_probabilities < min_probability - 1e-12
 
 
 # Every classifier has this function as a method.
 def predict_or_abstain(
-    self: Classifier, X: Any, min_probability: float = 0.6, on_far_out: bool = True
+    self: Classifier, X: TableLike, min_probability: float = 0.6, on_far_out: bool = True
 ) -> NDArray[np.object_]:
     """Predict, but give None where the vote is split or the row is far out.
 

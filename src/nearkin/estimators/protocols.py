@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin._utils.arrays import TableLike
 from nearkin.explain.explanation import Explanations
 from nearkin.tables.schema import Schema
 
@@ -13,11 +14,11 @@ from nearkin.tables.schema import Schema
 class Predictor(Protocol):
     """One of our classifiers or regressors, other than those on Dask."""
 
-    def predict(self, X: Any) -> NDArray[Any]: ...
+    def predict(self, X: TableLike) -> NDArray[Any]: ...
 
-    def explain(self, X: Any, output: int = 0) -> Explanations: ...
+    def explain(self, X: TableLike, output: int = 0) -> Explanations: ...
 
-    def far_out(self, X: Any) -> NDArray[np.bool_]: ...
+    def far_out(self, X: TableLike) -> NDArray[np.bool_]: ...
 
 
 class Classifier(Predictor, Protocol):
@@ -26,7 +27,7 @@ class Classifier(Predictor, Protocol):
     @property
     def classes_(self) -> Any: ...
 
-    def predict_proba(self, X: Any) -> Any: ...
+    def predict_proba(self, X: TableLike) -> Any: ...
 
 
 class FittedPredictor(Predictor, Protocol):
@@ -42,16 +43,16 @@ class FittedPredictor(Predictor, Protocol):
 class TrainingData(NamedTuple):
     """The rows that a model has learned, as the user gave them."""
 
-    rows: Any
+    rows: TableLike
     y: NDArray[Any]
     schema: Schema | None = None  # How the model reads a table, if it does so itself.
-    # The fingerprints of rows that shaped the model, and that it did not keep.
+    # The fingerprints of rows that the model was tuned on, but dropped by editing or condensing.
     dropped_fingerprints: NDArray[np.uint64] = np.empty(0, np.uint64)
 
 
 @runtime_checkable
 class KeepsRows(Predictor, Protocol):
-    """A predictor that can give its training rows back, as the LSH ones cannot."""
+    """A predictor that can give its training rows back. The LSH predictors cannot."""
 
     def _training_data(self) -> TrainingData: ...
 

@@ -1,4 +1,4 @@
-"""scikit-learn's `KDTree` and `BallTree`, as faces on an index."""
+"""scikit-learn's `KDTree` and `BallTree`, as interfaces to an index."""
 
 from functools import cached_property
 from typing import Any, ClassVar
@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
-from nearkin._utils.arrays import Floats, Ids, check_count, read_only
+from nearkin._utils.arrays import DenseRows, Floats, Ids, RowsLike, check_count, read_only
 from nearkin.algorithms.config import SearchParams
 from nearkin.estimators.density.kernel_sums import (
     KernelSums,
@@ -29,8 +29,7 @@ _PARAMETERS = """data : array-like or data frame of shape (n_rows, n_columns)
         Any of `valid_metrics`, or a function of two rows.
     sample_weight : array-like of shape (n_rows,), optional
         Each row's weight in `kernel_density`.
-    n_jobs : int, optional
-        The number of threads; by default, every core that the process may use.
+    $n_jobs
     **kwargs
         The metric's parameters, such as ``p=3``."""
 _ATTRIBUTES = """sample_weight : ndarray of shape (n_rows,) or None
@@ -39,7 +38,7 @@ _ATTRIBUTES = """sample_weight : ndarray of shape (n_rows,) or None
         The names of the metrics."""
 
 
-def _refuse_sparse(rows: Any) -> None:
+def _refuse_sparse(rows: RowsLike) -> None:
     if sparse.issparse(rows):
         raise TypeError(
             "Sparse rows are not supported here; pass X.toarray(), or search them with Index."
@@ -47,7 +46,11 @@ def _refuse_sparse(rows: Any) -> None:
 
 
 class BinaryTree:
-    """What the two trees share, which is everything but the search under a user's function."""
+    """The base of the two trees, which differ only in how they search under a user's function.
+
+    A tree's rows never change. Its cached properties take no lock: two threads may each compute
+    one, and get equal results.
+    """
 
     valid_metrics: ClassVar[list[str]] = [
         name for name in METRIC_NAMES if is_distance(name) and name != "precomputed"
@@ -56,7 +59,7 @@ class BinaryTree:
 
     def __init__(
         self,
-        data: Any,
+        data: RowsLike,
         leaf_size: int = 40,
         metric: Any = "minkowski",
         sample_weight: ArrayLike | None = None,
@@ -74,9 +77,9 @@ class BinaryTree:
         is_function = callable(metric) or metric == "pyfunc"
         algorithm = self._algorithm_for_functions if is_function else "auto"
         params = SearchParams(algorithm=algorithm, n_jobs=n_jobs)
-        self._start(FrozenIndex.build(data, metric, kwargs, params), sample_weight)
+        self._set_rows(FrozenIndex.build(data, metric, kwargs, params), sample_weight)
 
-    def _start(self, index: FrozenIndex, sample_weight: ArrayLike | None) -> None:
+    def _set_rows(self, index: FrozenIndex, sample_weight: ArrayLike | None) -> None:
         if not index.n_rows:
             raise ValueError(
                 f"Found array with 0 sample(s) (shape={(0, index.n_features)}) while a minimum of "
@@ -115,13 +118,13 @@ class BinaryTree:
     def _kernel_sums(self) -> KernelSums:
         return KernelSums(self._index, self.sample_weight)
 
-    def _checked(self, X: Any, owner: str = "") -> Any:
+    def _checked(self, X: RowsLike, owner: str = "") -> DenseRows:
         _refuse_sparse(X)
         return self._index.validate(X, "X", owner or type(self).__name__)
 
     def query(
         self,
-        X: Any,
+        X: RowsLike,
         k: int = 1,
         return_distance: bool = True,
         dualtree: bool = False,
@@ -164,7 +167,7 @@ class BinaryTree:
 
     def query_radius(
         self,
-        X: Any,
+        X: RowsLike,
         r: ArrayLike,
         return_distance: bool = False,
         count_only: bool = False,
@@ -214,7 +217,7 @@ class BinaryTree:
 
     def kernel_density(
         self,
-        X: Any,
+        X: RowsLike,
         h: float,
         kernel: str = "gaussian",
         atol: float = 0,
@@ -255,7 +258,7 @@ class BinaryTree:
         log_sums = self._kernel_sums.log_sums(self._checked(X), bandwidth, kernel, atol, rtol)
         return log_sums if return_log else np.exp(log_sums)
 
-    def two_point_correlation(self, X: Any, r: ArrayLike, dualtree: bool = False) -> Ids:
+    def two_point_correlation(self, X: RowsLike, r: ArrayLike, dualtree: bool = False) -> Ids:
         """Count the pairs of a query and a row that are within each of some radii.
 
         Parameters
@@ -290,11 +293,11 @@ class BinaryTree:
         index = freeze(state["index"])
         if index.is_sparse or not index.is_exact or index.next_id != index.n_rows:
             raise ValueError("The stored index is not that of a tree.")
-        self._start(index, state["sample_weight"])
+        self._set_rows(index, state["sample_weight"])
 
 
 def rows_and_metric(tree: BinaryTree) -> tuple[NDArray[Any], Any, dict[str, Any]]:
-    """Give what an estimator needs to search as a tree does."""
+    """Give a tree's rows, its metric and the metric's parameters, for an estimator to fit on."""
     index = tree._index
     rows = index.space.as_given(index.stored_rows_of(index.ids()))
     return rows, index.space.name, index.metric_params()

@@ -1,17 +1,17 @@
-"""Sharing the distance from a query to a row out among the columns."""
+"""What each column adds to the distance from a query to a row, and the cells to show with it."""
 
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from nearkin._utils.arrays import Floats
+from nearkin._utils.arrays import CheckedRows, Floats
 from nearkin.explain.neighbor_weights import NeighborWeights
 from nearkin.index import FrozenIndex
 from nearkin.metrics.padded_series import padded_to
 from nearkin.metrics.space import Space
 
-_MAX_SHARED = 20
+_MAX_SHARED = 20  # The columns in common that are listed for each row.
 
 
 def scaled_to(parts: Floats, distances: Floats) -> Floats:
@@ -22,7 +22,7 @@ def scaled_to(parts: Floats, distances: Floats) -> Floats:
     return np.where(parts != 0, scaled, 0.0)
 
 
-def contributions(space: Space, query: Any, rows: Any, distances: Floats) -> Any:
+def contributions(space: Space, query: CheckedRows, rows: CheckedRows, distances: Floats) -> Any:
     """Give what each column adds to the distance from one query to each row, if that is known."""
     if not sparse.issparse(rows):
         parts = space.contributions(np.asarray(query, np.float64), np.asarray(rows, np.float64))
@@ -42,7 +42,7 @@ def contributions(space: Space, query: Any, rows: Any, distances: Floats) -> Any
     return matrix
 
 
-def shared_columns(query: Any, rows: Any) -> list[list[int]]:
+def shared_columns(query: CheckedRows, rows: CheckedRows) -> list[list[int]]:
     """Give the columns that each sparse row has in common with a query, by descending product."""
     products = sparse.csr_array(rows.multiply(query))
     shared = []
@@ -54,9 +54,9 @@ def shared_columns(query: Any, rows: Any) -> list[list[int]]:
 
 
 def column_details(
-    index: FrozenIndex, names: list[str], query: Any, neighbors: NeighborWeights
+    index: FrozenIndex, names: list[str], query: CheckedRows, neighbors: NeighborWeights
 ) -> dict[str, Any]:
-    """Give the fields of an explanation that show the columns of an index's own rows."""
+    """Give the fields of an `Explanation` that hold cells and contributions."""
     if index.is_precomputed:
         return {}
     ids = neighbors.ids

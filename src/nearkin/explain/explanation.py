@@ -20,7 +20,7 @@ from nearkin.tables.display import format_cell, format_distinctly, format_label,
 # Limits on what is displayed.
 _MAX_QUERIES = 10
 _MAX_ROWS = 8
-_N_LEADING_ROWS = 5  # Of more than that.
+_N_LEADING_ROWS = 5  # Shown where there are more than `_MAX_ROWS`.
 _MAX_COLUMNS = 5
 _MAX_CONTRIBUTIONS = 2
 _MIN_CONTRIBUTION_SHARE = 0.1  # The largest contribution is shown whatever its share.
@@ -93,7 +93,7 @@ class Explanation:
     date_column: str | None = None
 
     def _shown(self) -> list[int]:
-        """Give the positions of all the neighbours, or of the few that count most in favour."""
+        """Give the positions of all the neighbours, or of the few with the largest shares."""
         if len(self.ids) <= _MAX_ROWS or self.neighbor_kind != "row":
             return list(range(len(self.ids)))
         return list(np.flatnonzero(self.shares > 0)[:_N_LEADING_ROWS].tolist())
@@ -116,7 +116,7 @@ class Explanation:
         return ", ".join(texts)
 
     def sentences(self) -> list[str]:
-        """Say what was predicted, warn of ties and far-out queries, and weigh the rows shown."""
+        """Say what was predicted, warn of ties and far-out queries, and total the shares shown."""
         return self._opening_sentences() + self._closing_sentences()
 
     def _closing_sentences(self) -> list[str]:
@@ -223,7 +223,7 @@ class Explanation:
         return keys + others[:_MAX_COLUMNS]
 
     def to_dict(self) -> dict[str, Any]:
-        """Give everything as plain values."""
+        """Give everything as dicts, lists and scalars."""
         return {
             "prediction": self.prediction,
             "probabilities": self.probabilities,
@@ -301,11 +301,11 @@ class Explanations(list[Explanation]):
         if by_query:
             for name in by_query[0]:
                 columns[name] = np.concatenate([own[name] for own in by_query])
-        plain = {
+        cells = {
             name: values.tolist() if values.dtype == object else values
             for name, values in columns.items()
         }
-        return nw.from_dict(plain, backend=backend).to_native()
+        return nw.from_dict(cells, backend=backend).to_native()
 
     def _format(self, format_one: Callable[[Explanation], str], separator: str) -> str:
         texts = list(map(format_one, self[:_MAX_QUERIES]))
@@ -320,7 +320,7 @@ class Explanations(list[Explanation]):
         return self._format(Explanation._repr_html_, "")
 
 
-def nonzero_probabilities(labels: NDArray[Any], probabilities: Floats) -> dict[Any, float]:
+def _nonzero_probabilities(labels: NDArray[Any], probabilities: Floats) -> dict[Any, float]:
     """Give the classes that have any probability, the most probable first."""
     (possible,) = np.nonzero(probabilities > 0)
     order = possible[np.argsort(-probabilities[possible], kind="stable")]
@@ -340,7 +340,7 @@ def build_explanation(
     """Explain one prediction. A classifier gives its `labels`, and class numbers as `targets`."""
     by_class = None
     if labels is not None and probabilities is not None:
-        by_class = nonzero_probabilities(labels, probabilities)
+        by_class = _nonzero_probabilities(labels, probabilities)
         targets = labels[targets.astype(np.intp)]
     return Explanation(
         prediction=prediction,

@@ -1,4 +1,4 @@
-"""A prediction as a weight for each single training row, with groups and ties spelled out."""
+"""A prediction as a weight for each training row, with every tie set expanded into its rows."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -50,10 +50,11 @@ def capped(params: PredictParams, batch: NeighborBatch) -> PredictParams:
 
 
 def _ids_of_entry(index: FrozenIndex, entry: int) -> Ids:
+    """Give the rows of a search result's entry: one id, or if it is negative a whole tie set."""
     if entry >= 0:
         return np.array([entry])
     groups = index.duplicate_sets
-    if groups is None or ~entry == len(groups.representatives):  # The group of all rows.
+    if groups is None or ~entry == len(groups.representatives):  # The tie set of all rows.
         return index.ids()
     return groups.members[groups.starts[~entry] : groups.starts[~entry + 1]]
 
@@ -80,7 +81,7 @@ def _of_batch(
         )
         targets, sample_weight = training_set.store.of_ids(ids)
         totals = np.bincount(id_numbers, neighbors.weights[query, entries], len(ids))
-        # A row that is subtracted from its group comes twice, with opposite weights.
+        # A row that is subtracted from its tie set comes twice, with opposite weights.
         is_kept = (np.bincount(id_numbers, minlength=len(ids)) != 2) | (totals != 0)
         weights = totals * sample_weight
         if training_set.classes and len(ids):
@@ -99,7 +100,7 @@ def neighbor_weights(
     n_queries: int,
     output: int = 0,
 ) -> list[NeighborWeights]:
-    """Give each query's rows, by ascending id."""
+    """Give the rows that count for each query, with their weights, by ascending id."""
     found = [_NO_NEIGHBORS] * n_queries
     for batch in batches:
         own = _of_batch(training_set, batch, capped(params, batch), output)

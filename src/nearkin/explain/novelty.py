@@ -1,23 +1,23 @@
 """Novelty detection by the distance to the nearest training row."""
 
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from nearkin._utils.arrays import Floats
+from nearkin._utils.arrays import CheckedRows, Floats
 from nearkin._utils.hashes import content_hashes
 from nearkin.index import FrozenIndex
 
 # A query is far out if its remoteness is above this.
 FAR_OUT = 0.99
 
-_MAX_REFERENCE_ROWS = 2000
+_MAX_REFERENCE_ROWS = 2000  # So 20 sampled distances lie beyond `FAR_OUT`.
+# Each index's reference distances. Any thread may fill an entry without a lock: all get the same.
 _references: WeakKeyDictionary[FrozenIndex, Floats] = WeakKeyDictionary()
 
 
-def _comparable(index: FrozenIndex, queries: Any, distances: Floats) -> Floats:
-    """Take a query's length out of its inner product, as it has no part in the neighbours."""
+def _comparable(index: FrozenIndex, queries: CheckedRows, distances: Floats) -> Floats:
+    """Divide an inner product by the query's length, which does not affect its neighbours."""
     if index.space.is_distance:
         return distances
     lengths = np.hypot.reduce(queries, axis=1, dtype=np.float64, initial=0.0)
@@ -37,8 +37,11 @@ def _reference_distances(index: FrozenIndex) -> Floats:
     return np.sort(_comparable(index, rows[sample], distances[:, 0]))
 
 
-def remoteness(index: FrozenIndex, queries: Any) -> Floats:
-    """Give the share of the rows whose nearest row is nearer than each checked query's is."""
+def remoteness(index: FrozenIndex, queries: CheckedRows) -> Floats:
+    """Give each query's remoteness: the quantile of its distance to the nearest row.
+
+    The quantile is among the distances from each training row to its own nearest different row.
+    """
     if not index.n_rows:
         return np.ones(queries.shape[0])
     distances, _ = index.nearest(queries, 1)
@@ -48,7 +51,7 @@ def remoteness(index: FrozenIndex, queries: Any) -> Floats:
 def remoteness_at(index: FrozenIndex, nearest: Floats, reference: Floats | None = None) -> Floats:
     """Give the `remoteness` of queries whose nearest rows are at these distances.
 
-    The sorted distances of a `reference` may stand in for those of the rows.
+    `reference` may give other sorted distances to compare with, such as those of held-out rows.
     """
     if not index.n_rows:
         return np.ones(len(nearest))
@@ -56,5 +59,5 @@ def remoteness_at(index: FrozenIndex, nearest: Floats, reference: Floats | None 
         if index not in _references:
             _references[index] = _reference_distances(index)
         reference = _references[index]
-    # The slack keeps rounding from making one step of a grid longer than another.
+    # On evenly spaced rows all the distances are equal, so allow for rounding.
     return np.searchsorted(reference, nearest * (1 - 1e-6 * np.sign(nearest))) / len(reference)

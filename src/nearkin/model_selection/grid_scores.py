@@ -4,7 +4,7 @@ One `SharedSearch` serves all the parameters of a split. The common scores are s
 computed for all the parameters at once. Any other score goes through scikit-learn's scorer.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy
 from functools import cached_property
 from itertools import compress
@@ -16,39 +16,33 @@ from scipy.stats import rankdata
 from sklearn.metrics import check_scoring
 from sklearn.utils import Tags, get_tags
 
-from nearkin._utils.arrays import Floats, Positions
+from nearkin._utils.arrays import Floats, RowsLike
 from nearkin._utils.threads import balanced_blocks, run_each
 from nearkin.estimators.neighbors.base import training_set_of
 from nearkin.estimators.neighbors.predictors import NeighborsPredictor
 from nearkin.estimators.probabilities import predict_or_abstain
 from nearkin.index import Neighborhoods
-from nearkin.model_selection.splits.cv_splits import Split
+from nearkin.model_selection.scoring.scores import (
+    CLASSIFICATION_SCORES,
+    REGRESSION_SCORES,
+    SKLEARN_NAMES,
+    MeanScore,
+)
+from nearkin.model_selection.splits.cv_splits import Split, take_split
 from nearkin.predict.classes import encode_labels
 from nearkin.predict.predict import PredictParams
-from nearkin.predict.scoring import r2
 from nearkin.predict.shared_search import SharedSearch, predict_many
 from nearkin.predict.training_set import TrainingSet
 from nearkin.tables.containers import take_rows
 
+# A block of queries is about this many predictions, so that its arrays stay small. It has at least
+# this many queries, to outweigh the cost of a call.
 _BLOCK_PREDICTIONS = 1 << 17
 _MIN_BLOCK_QUERIES = 512
 
-# What each score averages over the rows, from the predictions and the truth.
-RowTerm = Callable[[Floats, Floats], Any]
-_CLASSIFIER_TERMS: dict[str, RowTerm] = {
-    "accuracy": lambda predicted, truth: (predicted == truth).all(axis=2, keepdims=True),
-}
-_REGRESSOR_TERMS: dict[str, RowTerm] = {
-    **dict.fromkeys(
-        ["r2", "neg_mean_squared_error", "neg_root_mean_squared_error"],
-        lambda predicted, truth: np.square(predicted - truth),
-    ),
-    "neg_mean_absolute_error": lambda predicted, truth: np.abs(predicted - truth),
-}
-
 
 def named_scorings(scoring: Any, is_classifier: bool) -> dict[str, Any]:
-    """Give `scoring` as scorers or their names, under their keys in the results."""
+    """Map each score's key in `cv_results_` to its scorer, or to the scorer's name."""
     if scoring is None:
         return {"score": "accuracy" if is_classifier else "r2"}
     if isinstance(scoring, Mapping):
@@ -59,18 +53,13 @@ def named_scorings(scoring: Any, is_classifier: bool) -> dict[str, Any]:
     return {"score": scoring}
 
 
-def _from_means(name: str, means: Floats, truth: Floats, sample_weight: Floats) -> Floats:
-    """Finish a score, from its mean term for each set of parameters and each output."""
-    if name == "accuracy":
-        return means.mean(axis=1)
-    if name == "r2":
-        if len(truth) < 2:
-            return np.full(len(means), np.nan)
-        centered = truth - np.average(truth, axis=0, weights=sample_weight)
-        return r2(means, np.average(centered**2, axis=0, weights=sample_weight)).mean(axis=1)
-    if name == "neg_root_mean_squared_error":
-        means = np.sqrt(means)
-    return -means.mean(axis=1)
+def _as_mean_score(scoring: Any, is_classifier: bool) -> tuple[MeanScore, int] | None:
+    """Give the formula and the sign of a scoring, if it names a score that is a mean over rows."""
+    if not isinstance(scoring, str) or scoring not in SKLEARN_NAMES:
+        return None
+    name, sign = SKLEARN_NAMES[scoring]
+    known = CLASSIFICATION_SCORES if is_classifier else REGRESSION_SCORES
+    return (known[name], sign) if name in known else None
 
 
 def _as_targets(training_set: TrainingSet, y: NDArray[Any]) -> Floats:
@@ -87,9 +76,10 @@ def _as_targets(training_set: TrainingSet, y: NDArray[Any]) -> Floats:
     return targets
 
 
-def _summed_scores(
-    search: SharedSearch, terms: dict[str, RowTerm], y: NDArray[Any], sample_weight: Floats
+def _mean_scores(
+    search: SharedSearch, formulas: dict[str, MeanScore], y: NDArray[Any], sample_weight: Floats
 ) -> dict[str, Floats]:
+    """Give each score under each set of parameters, averaged over the outputs."""
     truth = _as_targets(search.training_set, y)
     sums: dict[int, dict[str, Floats]] = {}
 
@@ -98,28 +88,37 @@ def _summed_scores(
         queries = found.positions()
         sums[queries[0]] = {
             name: np.einsum(
-                "qpo,q->po", term(predicted, truth[queries, None]), sample_weight[queries]
+                "qpo,q->po", formula.terms(predicted, truth[queries, None]), sample_weight[queries]
             )
-            for name, term in terms.items()
+            for name, formula in formulas.items()
         }
 
     max_block = max(_MIN_BLOCK_QUERIES, _BLOCK_PREDICTIONS // len(search.all_params))
     for found in search.neighborhoods():
-        # The blocks are those of one thread, so that the sums do not depend on the threads.
+        # The blocks are cut as for one thread, so that rounding does not depend on `n_jobs`.
         blocks = balanced_blocks(len(found.counts), _MIN_BLOCK_QUERIES, max_block, 1)
         n_jobs = search.training_set.index.params.n_jobs
         run_each(add_up, [found.part(block) for block in blocks], n_jobs)
     scores = {}
-    for name in terms:
+    for name, formula in formulas.items():
         means = sum(sums[first][name] for first in sorted(sums)) / sample_weight.sum()
-        scores[name] = _from_means(name, means, truth, sample_weight)
+        variances: Floats | float = np.nan
+        if formula is REGRESSION_SCORES["r2"]:
+            if len(truth) < 2:  # As in scikit-learn, one row has no R².
+                scores[name] = np.full(len(means), np.nan)
+                continue
+            centered = truth - np.average(truth, axis=0, weights=sample_weight)
+            variances = np.average(centered**2, axis=0, weights=sample_weight)
+        scores[name] = formula.from_mean(means, variances).mean(axis=1)
     return scores
 
 
 class _ScorerAdapter:
-    """What a scorer gets for its estimator: `X` is predicted from the shared search.
+    """Stands in for a fitted estimator in a call of a scorer, which may be the user's own.
 
-    For leave-one-out, no fitted estimator could do that. Any other use goes to a real one.
+    It predicts the held-out rows `X` from the shared search. Under leave-one-out, no fitted
+    estimator could do that. Anything else that the scorer asks for is passed on to a real
+    estimator with these parameters. An adapter belongs to one call.
     """
 
     def __init__(
@@ -160,7 +159,7 @@ class _ScorerAdapter:
         return type(self._model).score(self, X, y, sample_weight)
 
 
-def score_all(
+def _score_search(
     model: NeighborsPredictor,
     search: SharedSearch,
     scorings: dict[str, Any],
@@ -169,13 +168,15 @@ def score_all(
     sample_weight: Floats | None,
 ) -> dict[str, Floats]:
     """Give each scoring's score under each set of parameters; `X` holds the search's queries."""
-    known = _CLASSIFIER_TERMS if search.training_set.classes else _REGRESSOR_TERMS
-    if all(isinstance(name, str) and name in known for name in scorings.values()):
-        terms = {name: known[name] for name in scorings.values()}
-        if sample_weight is None:
-            sample_weight = np.ones(len(y))
-        scores = _summed_scores(search, terms, y, sample_weight)
-        return {key: scores[name] for key, name in scorings.items()}
+    is_classifier = bool(search.training_set.classes)
+    signed = {
+        key: found for key, one in scorings.items() if (found := _as_mean_score(one, is_classifier))
+    }
+    if len(signed) == len(scorings):
+        formulas = {key: formula for key, (formula, _) in signed.items()}
+        weights = np.ones(len(y)) if sample_weight is None else sample_weight
+        scores = _mean_scores(search, formulas, y, weights)
+        return {key: sign * scores[key] for key, (_, sign) in signed.items()}
     adapters = [_ScorerAdapter(model, search, params, X) for params in search.all_params]
     options = {} if sample_weight is None else {"sample_weight": sample_weight}
     scorers = {key: check_scoring(model, scoring) for key, scoring in scorings.items()}
@@ -188,16 +189,16 @@ def score_all(
 class FitData(NamedTuple):
     """The arguments of a fit."""
 
-    X: Any
+    X: RowsLike
     y: NDArray[Any]
     sample_weight: Floats | None
 
-    def take(self, rows: Positions, columns: Positions | None = None) -> "FitData":
-        """Select rows and, of precomputed distances, columns."""
-        X = take_rows(self.X, rows)
-        if columns is not None:
-            X = take_rows(X.T, columns).T
-        return FitData(X, take_rows(self.y, rows), take_rows(self.sample_weight, rows))
+    def split(self, split: Split, is_pairwise: bool) -> tuple["FitData", ...]:
+        """Give the training part and the test part."""
+        return tuple(
+            FitData(X, take_rows(self.y, rows), take_rows(self.sample_weight, rows))
+            for X, rows in zip(take_split(self.X, split, is_pairwise), split, strict=True)
+        )
 
 
 def score_split(
@@ -210,10 +211,7 @@ def score_split(
     """Fit `model`, and score all the parameters on a split, or by leave-one-out if that is None."""
     train = test = data
     if split is not None:
-        train_rows, test_rows = split
-        columns = train_rows if model.metric == "precomputed" else None
-        train = data.take(train_rows, columns)
-        test = data.take(test_rows, columns)
+        train, test = data.split(split, is_pairwise=model.metric == "precomputed")
     training_set = training_set_of(model.fit(*train))
     max_k = training_set.weighted_rows.n_rows - (1 if split is None else 0)
     is_possible = np.array([params.n_neighbors <= max_k for params in all_params])
@@ -221,7 +219,7 @@ def score_split(
     if is_possible.any():
         possible = list(compress(all_params, is_possible))
         search = model._shared_search(None if split is None else test.X, possible)
-        for key, values in score_all(model, search, scorings, *test).items():
+        for key, values in _score_search(model, search, scorings, *test).items():
             scores[key][is_possible] = values
     return scores
 
@@ -236,14 +234,15 @@ def score_grid(
 ) -> dict[str, Floats]:
     """Give each scoring's scores as (split, candidate).
 
-    `models` has one for each metric and its parameters. If there is only one, it is left fitted.
+    `models` has an estimator for each metric and each set of the metric's parameters. If there is
+    only one, it is left fitted on the last split.
     """
     # Candidates are ordered by aggregate, then by metric, then by the other parameters.
     shape = (len(splits), n_aggregates, len(models), len(all_params) // n_aggregates)
     scores = {key: np.empty(shape) for key in scorings}
     for split_number, split in enumerate(splits):
         for metric_number, model in enumerate(models):
-            if len(models) > 1:  # Or else each would keep its own copy of the rows.
+            if len(models) > 1:  # A copy frees its index afterwards, so only one is held.
                 model = copy(model)
             for key, values in score_split(model, all_params, scorings, data, split).items():
                 scores[key][split_number, :, metric_number] = values.reshape(n_aggregates, -1)

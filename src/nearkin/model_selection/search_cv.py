@@ -1,4 +1,4 @@
-"""Estimators that choose k, weights, metric and aggregate for the price of one search."""
+"""Estimators that choose k, weights, metric and aggregate with one search for each split."""
 
 from collections.abc import Iterable, Sequence
 from copy import copy
@@ -14,7 +14,7 @@ from sklearn.model_selection import LeaveOneOut
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from nearkin._utils.arrays import check_count
+from nearkin._utils.arrays import RowsLike, check_count
 from nearkin._utils.progress import as_job
 from nearkin.algorithms.config import SearchParams
 from nearkin.estimators.docstrings import documented
@@ -36,6 +36,7 @@ from nearkin.model_selection.grid_scores import (
 from nearkin.model_selection.splits.cv_splits import (
     Split,
     TimeSplit,
+    fit_and_test_rows,
     make_splits,
     split_column_names,
 )
@@ -44,7 +45,7 @@ from nearkin.predict.targets import as_sample_weight
 from nearkin.storage.objects import stored
 from nearkin.tables.containers import count_rows, without_columns
 
-# In `GridSearchCV`'s order.
+# The searched parameters, in the order in which `GridSearchCV` combines them.
 _SEARCHED = ("aggregate", "metric", "metric_params", "n_neighbors", "weights")
 _DEFAULT_KS = tuple(range(1, 31))
 
@@ -53,7 +54,7 @@ _PARAMETERS = """n_neighbors : sequence of int, default=1 to 30
     weights : sequence, default=("uniform", "distance")
     metric : sequence, default=("minkowski",)
     aggregate : sequence
-        Each of the four takes one value too. The values are those of the plain estimator.
+        Each of the four takes one value too. The values are those of the estimator without CV.
     metric_params : dict or list of dict, optional
         The metric's other parameters. Each dict of a list is tried, such as
         ``[{"window": 0.05}, {"window": 0.1}]`` for ``"dtw"``.
@@ -99,9 +100,12 @@ def _best_candidate(results: dict[str, Any], key: str, n_rows: int) -> tuple[int
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class GridBase(SearchParams, BaseEstimator):
-    """A plain estimator, under the best of a grid of parameters."""
+    """A `KNeighbors*` estimator that is fitted with the best of a grid of parameters.
 
-    _PLAIN: ClassVar[type[NeighborsPredictor]]
+    Only `fit` changes it, and must not run beside another call.
+    """
+
+    _ESTIMATOR: ClassVar[type[NeighborsPredictor]]
 
     n_neighbors: Any = field(default=_DEFAULT_KS, kw_only=False)
     weights: Any = ("uniform", "distance")
@@ -114,11 +118,11 @@ class GridBase(SearchParams, BaseEstimator):
     metric_params: Any = None
     ridge: float = 0.3
 
-    def _plain(self, **overrides: Any) -> NeighborsPredictor:
-        """Make an unfitted plain estimator, with the parameters that are not searched."""
+    def _make_estimator(self, **overrides: Any) -> NeighborsPredictor:
+        """Make an unfitted `KNeighbors*` estimator, with the parameters that are not searched."""
         fixed = self.get_params(deep=False).keys() - {*_SEARCHED, "cv", "scoring", "refit"}
         fixed.add("metric_params")  # If it is a list, any model that is fitted overrides it.
-        return self._PLAIN(**{name: getattr(self, name) for name in fixed} | overrides)
+        return self._ESTIMATOR(**{name: getattr(self, name) for name in fixed} | overrides)
 
     def _checked_grid(self) -> tuple[dict[str, list[Any]], list[PredictParams]]:
         """Give the values of each searched parameter, and their combinations under one metric."""
@@ -127,10 +131,11 @@ class GridBase(SearchParams, BaseEstimator):
         grid = {name: _as_list(getattr(self, name), name) for name in names}
         grid["n_neighbors"] = [check_count(k, "n_neighbors") for k in grid["n_neighbors"]]
         all_params = []
-        metric = min(grid["metric"], key=is_distance)  # The one that suits the fewest weights.
+        # A similarity allows fewer weightings than a distance, so check against one, if any.
+        metric = min(grid["metric"], key=is_distance)
         for aggregate in grid["aggregate"]:
             models = [
-                self._plain(aggregate=aggregate, weights=one, metric=metric)
+                self._make_estimator(aggregate=aggregate, weights=one, metric=metric)
                 for one in grid["weights"]
             ]
             by_weights = [model._checked_predict_params() for model in models]
@@ -149,14 +154,14 @@ class GridBase(SearchParams, BaseEstimator):
 
     @as_job("Choosing k")
     def fit(
-        self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None, groups: Any = None
+        self, X: RowsLike, y: ArrayLike, sample_weight: ArrayLike | None = None, groups: Any = None
     ) -> Self:
         """Score every combination, and fit the best on all the rows.
 
         Parameters
         ----------
         X, y, sample_weight
-            As for the plain estimator. Sample weights count in the scores too.
+            As for the estimator without CV. Sample weights count in the scores too.
         groups : array-like of shape (n_rows,) or str, optional
             Rows of one group are held out together, in 5 folds unless `cv` says otherwise. A
             column that is named here, or by a `TimeSplit`, is left out of the distance.
@@ -185,7 +190,7 @@ class GridBase(SearchParams, BaseEstimator):
         X = without_columns(table, split_columns)
 
         models = [
-            self._plain(metric=metric, metric_params=parameters)
+            self._make_estimator(metric=metric, metric_params=parameters)
             for metric in grid["metric"]
             for parameters in grid.get("metric_params", [self.metric_params])
         ]
@@ -214,20 +219,19 @@ class GridBase(SearchParams, BaseEstimator):
             "_split_columns": split_columns,
         }
 
-        best = self._plain(**best_params)
+        best = self._make_estimator(**best_params)
         if isinstance(self.cv, TimeSplit) and self.cv.test:
-            train, validation, test = self.cv.parts(table, groups)
-            split = (np.union1d(train, validation), test)
+            split = fit_and_test_rows(self.cv, table, groups)
             test_scores = score_split(best, [best._checked_predict_params()], scorings, data, split)
             attributes["test_score_"] = float(test_scores[refit_key][0])
-        if self.refit and leaves_one_out and len(models) == 1:  # It has all the rows already.
+        if self.refit and leaves_one_out and len(models) == 1:  # It is fitted on all rows already.
             attributes["best_estimator_"] = models[0].set_params(**best_params)
         elif self.refit:
             attributes["best_estimator_"] = best.fit(*data)
         return self._replace_fitted_attributes(attributes)
 
     def _check_all_rows(
-        self, model: NeighborsPredictor, X: Any, y: ArrayLike, sample_weight: ArrayLike | None
+        self, model: NeighborsPredictor, X: RowsLike, y: ArrayLike, sample_weight: ArrayLike | None
     ) -> None:
         """Fit cheaply, so that a bad cell is reported by its row in X and not its row in a fold."""
         cheapest = SearchParams(algorithm="brute", n_jobs=self.n_jobs)
@@ -236,10 +240,11 @@ class GridBase(SearchParams, BaseEstimator):
     def _replace_fitted_attributes(self, attributes: dict[str, Any]) -> Self:
         for stale in [name for name in vars(self) if name.endswith("_")]:
             delattr(self, stale)
-        self.__dict__.update(attributes)
+        for name, value in attributes.items():
+            setattr(self, name, value)
         return self
 
-    def _without_split_columns(self, X: Any) -> Any:
+    def _without_split_columns(self, X: RowsLike) -> Any:
         return without_columns(X, self._split_columns)
 
     def _best(self) -> NeighborsPredictor:
@@ -248,11 +253,11 @@ class GridBase(SearchParams, BaseEstimator):
         )
         return self.best_estimator_
 
-    def explain(self, X: Any, output: int = 0) -> Explanations:
+    def explain(self, X: RowsLike, output: int = 0) -> Explanations:
         """Explain the predictions of `best_estimator_`."""
         return self._best().explain(self._without_split_columns(X), output)
 
-    def far_out(self, X: Any) -> NDArray[np.bool_]:
+    def far_out(self, X: RowsLike) -> NDArray[np.bool_]:
         """Tell which rows are far out for `best_estimator_`."""
         return self._best().far_out(self._without_split_columns(X))
 
@@ -269,11 +274,11 @@ class GridBase(SearchParams, BaseEstimator):
         """The names of the columns, if they had names."""
         return self._best().feature_names_in_
 
-    def predict(self, X: Any) -> NDArray[Any]:
+    def predict(self, X: RowsLike) -> NDArray[Any]:
         """Predict with `best_estimator_`."""
         return self._best().predict(self._without_split_columns(X))
 
-    def score(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+    def score(self, X: RowsLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """Score `best_estimator_` by the `scoring` that chose it."""
         best = self._best()
         X = self._without_split_columns(X)
@@ -284,7 +289,7 @@ class GridBase(SearchParams, BaseEstimator):
         return check_scoring(best, scorings[self._refit_key(scorings)])(best, X, y, **options)
 
     def kneighbors(
-        self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True
+        self, X: RowsLike = None, n_neighbors: int | None = None, return_distance: bool = True
     ) -> Any:
         """Find neighbours with `best_estimator_`."""
         return self._best().kneighbors(self._without_split_columns(X), n_neighbors, return_distance)
@@ -326,7 +331,7 @@ class KNeighborsClassifierCV(ClassifierMixin, GridBase):
     (19, 0.98)
     """
 
-    _PLAIN = KNeighborsClassifier
+    _ESTIMATOR = KNeighborsClassifier
     score = GridBase.score
 
     aggregate: Any = ("vote",)
@@ -340,7 +345,7 @@ class KNeighborsClassifierCV(ClassifierMixin, GridBase):
         """The sorted labels."""
         return self._best().classes_
 
-    def predict_proba(self, X: Any) -> Any:
+    def predict_proba(self, X: RowsLike) -> Any:
         """Give the class probabilities of `best_estimator_`."""
         return self._best().predict_proba(self._without_split_columns(X))
 
@@ -378,7 +383,7 @@ class KNeighborsRegressorCV(RegressorMixin, GridBase):
     'linear'
     """
 
-    _PLAIN = KNeighborsRegressor
+    _ESTIMATOR = KNeighborsRegressor
     score = GridBase.score
 
     aggregate: Any = ("mean",)

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
+from nearkin._utils.arrays import TableLike, TargetsLike
 from nearkin._utils.progress import as_job
 from nearkin.diagnostics import curves, geometry
+from nearkin.estimators.docstrings import documented
 from nearkin.plot.style import BLUE, GRAY, ORANGE, get_axes, label_axes, set_log_x
 
 
@@ -20,18 +22,17 @@ def _shade_range(ax: Axes, start: int, stop: int, name: str, edge: str) -> None:
     ax.text(x, 0.98, f" {name} ", color=GRAY, ha=edge, va="top", transform=ax.get_xaxis_transform())
 
 
-def error_by_k(X: Any, y: Any = None, *, ax: Axes | None = None, **arguments: Any) -> Axes:
+@documented()
+def error_by_k(
+    X: TableLike, y: TargetsLike = None, *, ax: Axes | None = None, **arguments: Any
+) -> Axes:
     """Draw training and leave-one-out error against k, and where k overfits and underfits.
 
     Parameters
     ----------
     X, y, **arguments
         As for `diagnostics.validation_curve`; or its result alone.
-    ax : matplotlib Axes, optional
-
-    Returns
-    -------
-    Axes
+    $ax_and_returns
 
     Examples
     --------
@@ -62,18 +63,17 @@ def error_by_k(X: Any, y: Any = None, *, ax: Axes | None = None, **arguments: An
     return label_axes(ax, "k", curve.measure)
 
 
-def bias_variance(X: Any, y: Any = None, *, ax: Axes | None = None, **arguments: Any) -> Axes:
+@documented()
+def bias_variance(
+    X: TableLike, y: TargetsLike = None, *, ax: Axes | None = None, **arguments: Any
+) -> Axes:
     """Draw the squared error against k, with its bias and variance.
 
     Parameters
     ----------
     X, y, **arguments
         As for `diagnostics.bias_variance`; or its result alone.
-    ax : matplotlib Axes, optional
-
-    Returns
-    -------
-    Axes
+    $ax_and_returns
 
     Examples
     --------
@@ -93,18 +93,17 @@ def bias_variance(X: Any, y: Any = None, *, ax: Axes | None = None, **arguments:
     return label_axes(ax, f"k, with {result.train_size:,} training rows", "squared error")
 
 
-def learning_curve(X: Any, y: Any = None, *, ax: Axes | None = None, **arguments: Any) -> Axes:
+@documented()
+def learning_curve(
+    X: TableLike, y: TargetsLike = None, *, ax: Axes | None = None, **arguments: Any
+) -> Axes:
     """Draw the held-out error against the number of training rows.
 
     Parameters
     ----------
     X, y, **arguments
         As for `diagnostics.learning_curve`; or its result alone.
-    ax : matplotlib Axes, optional
-
-    Returns
-    -------
-    Axes
+    $ax_and_returns
 
     Examples
     --------
@@ -121,18 +120,15 @@ def learning_curve(X: Any, y: Any = None, *, ax: Axes | None = None, **arguments
     return label_axes(ax, f"training rows, with k = {curve.k}", curve.measure)
 
 
-def distances(X: Any, *, ax: Axes | None = None, **arguments: Any) -> Axes:
+@documented()
+def distances(X: TableLike, *, ax: Axes | None = None, **arguments: Any) -> Axes:
     """Draw the distances between rows, beside those in uniform random data of the same width.
 
     Parameters
     ----------
     X, **arguments
         As for `diagnostics.concentration`; or its result alone.
-    ax : matplotlib Axes, optional
-
-    Returns
-    -------
-    Axes
+    $ax_and_returns
 
     Examples
     --------
@@ -160,9 +156,10 @@ def distances(X: Any, *, ax: Axes | None = None, **arguments: Any) -> Axes:
     return label_axes(ax, "distance over the mean distance", "pairs of rows")
 
 
+@documented()
 @as_job("Drawing")
 def concentration(
-    X: Any = None,
+    X: TableLike = None,
     *,
     dimensions: Sequence[int] = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000),
     metric: Any = "euclidean",
@@ -176,11 +173,7 @@ def concentration(
         Your own rows, to mark at their width.
     dimensions : sequence of int, default=1 to 1,000
     metric : str or callable, default="euclidean"
-    ax : matplotlib Axes, optional
-
-    Returns
-    -------
-    Axes
+    $ax_and_returns
 
     Examples
     --------

@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from numpy.typing import NDArray
 
+from nearkin.estimators.docstrings import documented
 from nearkin.model_selection.evaluation.result import Evaluation
 from nearkin.plot.style import (
     BLUE,
@@ -20,13 +21,17 @@ from nearkin.predict.classes import encode_labels, joined_labels
 from nearkin.tables.display import format_distinctly
 
 MAX_CLASSES = 40
-_MAX_ANNOTATED_CLASSES = 12
+_MAX_ANNOTATED_CLASSES = 12  # With more, the counts do not fit in their cells.
 _MAX_POINTS = 2000
 _MAX_TICK_CHARACTERS = 20
 
 _MAX_CURVES = 6
 _MAX_LEGEND_CHARACTERS = 24
 _MAX_CLASSES_BESIDE_CURVES = 3  # The legend of more would hide them.
+
+_EVALUATION = """evaluation : Evaluation
+        The result of `evaluate`. Of two classes the positive one is drawn, and of more the six
+        largest."""
 
 
 def _truth_and_predictions(truth: Any, predictions: Any) -> tuple[Any, Any]:
@@ -50,11 +55,12 @@ def _annotate_counts(ax: Axes, counts: NDArray[Any], shares: NDArray[Any]) -> No
 
 
 def matrix_size(n_classes: int) -> tuple[float, float]:
-    """Give a figure's size in inches, with room for a label on each row and column."""
+    """Give a figure's size in inches, with space for a label on each row and column."""
     side = max(4.2, 1.9 + 0.16 * min(n_classes, MAX_CLASSES))
     return side + 0.6, side
 
 
+@documented()
 def confusion_matrix(truth: Any, predictions: Any = None, *, ax: Axes | None = None) -> Axes:
     """Draw the confusion matrix, with each count shaded by its share of the true class.
 
@@ -62,11 +68,7 @@ def confusion_matrix(truth: Any, predictions: Any = None, *, ax: Axes | None = N
     ----------
     truth, predictions : array-like of labels
         Or the result of `evaluate` alone. The 40 largest classes are drawn.
-    ax : matplotlib Axes, optional
-
-    Returns
-    -------
-    Axes
+    $ax_and_returns
 
     Examples
     --------
@@ -102,6 +104,7 @@ def confusion_matrix(truth: Any, predictions: Any = None, *, ax: Axes | None = N
     return label_axes(ax, "predicted", "true", title)
 
 
+@documented()
 def residuals(truth: Any, predictions: Any = None, *, ax: Axes | None = None) -> Axes:
     """Draw each residual against its prediction.
 
@@ -109,11 +112,7 @@ def residuals(truth: Any, predictions: Any = None, *, ax: Axes | None = None) ->
     ----------
     truth, predictions : array-like of numbers
         Or the result of `evaluate` alone. Up to 2,000 rows are drawn.
-    ax : matplotlib Axes, optional
-
-    Returns
-    -------
-    Axes
+    $ax_and_returns
 
     Examples
     --------
@@ -135,7 +134,7 @@ def residuals(truth: Any, predictions: Any = None, *, ax: Axes | None = None) ->
 
 
 def _drawn_classes(evaluation: Evaluation) -> tuple[list[Any], str]:
-    """Choose the positive class or else the largest ones, and say if any are left out."""
+    """Choose the positive class or else the largest ones, with a title if any are left out."""
     if not isinstance(evaluation, Evaluation) or not evaluation.calibration_curves:
         raise ValueError("Pass the result of evaluate, for a classifier that gives probabilities.")
     labels = list(evaluation.calibration_curves)
@@ -149,7 +148,7 @@ def _drawn_classes(evaluation: Evaluation) -> tuple[list[Any], str]:
 
 
 def _name_classes(ax: Axes, lines: list[Any], labels: list[Any], evaluation: Evaluation) -> None:
-    # All the classes are formatted together, so that a name fits none that is left out either.
+    # All the classes are formatted together, so that a shortened name cannot mean an undrawn one.
     classes = list(evaluation.calibration_curves)
     names = dict(zip(classes, format_distinctly(classes, _MAX_LEGEND_CHARACTERS), strict=True))
     place: dict[str, Any] = {}
@@ -158,6 +157,7 @@ def _name_classes(ax: Axes, lines: list[Any], labels: list[Any], evaluation: Eva
     add_legend(ax, lines, [names[label] for label in labels], frameon=False, **place)
 
 
+@documented(evaluation=_EVALUATION)
 def calibration(evaluation: Evaluation, *, ax: Axes | None = None) -> Axes:
     """Draw a reliability diagram: each class's real share against its predicted probability.
 
@@ -165,14 +165,8 @@ def calibration(evaluation: Evaluation, *, ax: Axes | None = None) -> Axes:
 
     Parameters
     ----------
-    evaluation : Evaluation
-        The result of `evaluate`. Of two classes the positive one is drawn, and of more the six
-        largest.
-    ax : matplotlib Axes, optional
-
-    Returns
-    -------
-    Axes
+    $evaluation
+    $ax_and_returns
 
     Examples
     --------
@@ -189,12 +183,13 @@ def calibration(evaluation: Evaluation, *, ax: Axes | None = None) -> Axes:
         ax.plot(*curve.T, color=class_color(code), marker=class_marker(code), markersize=4)[0]
         for code, curve in enumerate(curves)
     ]
-    highest = max(curve.max() for curve in curves)  # That of a rare class is far below 1.
+    highest = max(curve.max() for curve in curves)  # For a rare class, this is far below 1.
     ax.plot([0, highest], [0, highest], color=GRAY, linestyle=":", zorder=1)
     _name_classes(ax, lines, labels, evaluation)
     return label_axes(ax, "predicted probability", "real share", title)
 
 
+@documented(evaluation=_EVALUATION)
 def precision_recall(evaluation: Evaluation, *, ax: Axes | None = None) -> Axes:
     """Draw precision against recall, as the threshold on a class's probability falls.
 
@@ -202,14 +197,8 @@ def precision_recall(evaluation: Evaluation, *, ax: Axes | None = None) -> Axes:
 
     Parameters
     ----------
-    evaluation : Evaluation
-        The result of `evaluate`. Of two classes the positive one is drawn, and of more the six
-        largest.
-    ax : matplotlib Axes, optional
-
-    Returns
-    -------
-    Axes
+    $evaluation
+    $ax_and_returns
 
     Examples
     --------

@@ -16,12 +16,13 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from nearkin._utils.arrays import Floats
+from nearkin._utils.arrays import CheckedRows, Floats, RowsLike, TableLike, TargetsLike
 from nearkin._utils.hashes import content_hashes
 from nearkin._utils.progress import as_job
 from nearkin.algorithms.config import check_algorithm
 from nearkin.algorithms.lsh.families import fit_family
 from nearkin.diagnostics.sample import Sample
+from nearkin.estimators.docstrings import documented
 from nearkin.estimators.neighbors.classifiers import KNeighborsClassifier
 from nearkin.estimators.neighbors.regressors import KNeighborsRegressor
 from nearkin.estimators.protocols import training_data_of
@@ -40,14 +41,14 @@ from nearkin.plot.style import (
 from nearkin.tables.conversion import as_table
 from nearkin.tables.table import Column
 
-_MAX_POINTS = 2000
+_MAX_POINTS = 2000  # More would only hide each other.
 _GRID_SIZE = 240
 _MARGIN = 0.08
 
 _SHADE_ALPHA = 0.22
 
 
-def principal_plane(rows: Any) -> tuple[PCA, Floats]:
+def principal_plane(rows: CheckedRows) -> tuple[PCA, Floats]:
     """Fit a two-component PCA, and give it with the projected rows."""
     rows = rows.astype(np.float64)
     if sparse.issparse(rows) and min(rows.shape) < 3:
@@ -58,7 +59,7 @@ def principal_plane(rows: Any) -> tuple[PCA, Floats]:
     return projection, np.pad(points, ((0, 0), (0, 2 - points.shape[1])))
 
 
-def _two_numeric_columns(X: Any) -> Sequence[Column] | None:
+def _two_numeric_columns(X: TableLike) -> Sequence[Column] | None:
     """Give the columns of `X` if it can be drawn without a projection."""
     if np.shape(X)[1:] != (2,) or sparse.issparse(X):
         return None
@@ -76,7 +77,7 @@ class Plane(NamedTuple):
     projection: PCA | None  # None if the rows had two numeric columns.
 
     @classmethod
-    def from_data(cls, X: Any, y: Any) -> "Plane":
+    def from_data(cls, X: TableLike, y: TargetsLike) -> "Plane":
         """Take two columns of numbers as they are, and project anything else."""
         columns = _two_numeric_columns(X)
         if columns is not None:
@@ -94,7 +95,7 @@ class Plane(NamedTuple):
         classes = np.zeros(1) if sample.classes is None else sample.classes
         return cls(points, sample.targets.astype(np.intp), classes, axis_names, projection)
 
-    def project(self, row: Any) -> Floats:
+    def project(self, row: RowsLike) -> Floats:
         """Give a query's 2D point."""
         if not sparse.issparse(row):
             row = np.reshape(row, (1, -1))
@@ -139,19 +140,16 @@ def _shade_regions(ax: Axes, plane: Plane, class_codes: Any) -> None:
     )
 
 
+@documented()
 @as_job("Drawing")
-def voronoi(X: Any, y: Any, *, ax: Axes | None = None) -> Axes:
+def voronoi(X: TableLike, y: TargetsLike, *, ax: Axes | None = None) -> Axes:
     """Draw each row's Voronoi cell, and the decision boundary of 1-NN.
 
     Parameters
     ----------
     X : array-like or data frame of shape (n_rows, n_columns)
     y : array-like of labels
-    ax : matplotlib Axes, optional
-
-    Returns
-    -------
-    Axes
+    $ax_and_returns
 
     Examples
     --------
@@ -183,8 +181,8 @@ def voronoi(X: Any, y: Any, *, ax: Axes | None = None) -> Axes:
 
 @as_job("Drawing")
 def decision_regions(
-    X: Any,
-    y: Any,
+    X: TableLike,
+    y: TargetsLike,
     ks: Sequence[int] = (1, 3, 9),
     *,
     linear: bool = True,
@@ -237,9 +235,10 @@ def decision_regions(
     return ax
 
 
+@documented()
 @as_job("Drawing")
 def regression_steps(
-    X: Any, y: Any, k: int = 3, *, weights: Any = "uniform", ax: Axes | None = None
+    X: TableLike, y: TargetsLike, k: int = 3, *, weights: Any = "uniform", ax: Axes | None = None
 ) -> Axes:
     """Draw the steps of k-NN regression on one column, beside a least-squares line.
 
@@ -250,11 +249,7 @@ def regression_steps(
     y : array-like of numbers
     k : int, default=3
     weights : str or callable, default="uniform"
-    ax : matplotlib Axes, optional
-
-    Returns
-    -------
-    Axes
+    $ax_and_returns
 
     Examples
     --------
@@ -274,7 +269,7 @@ def regression_steps(
         name = getattr(X, "name", None) or "x"
     ax = get_axes(ax)
     grid = np.linspace(xs.min(), xs.max(), 2000)
-    shown = np.argsort(content_hashes(xs))[:2000]
+    shown = np.argsort(content_hashes(xs))[:_MAX_POINTS]
     ax.scatter(xs[shown, 0], targets[shown], s=14, color=GRAY, alpha=0.6, linewidths=0)
     ax.plot(grid, model.fit(xs, targets).predict(grid[:, None]), color=BLUE, label=f"k = {k}")
     line = np.polynomial.Polynomial.fit(xs[:, 0], targets, 1)
@@ -283,12 +278,13 @@ def regression_steps(
     return label_axes(ax, str(name), str(getattr(y, "name", None) or "y"))
 
 
+@documented()
 @as_job("Drawing")
 def neighborhood(
-    X: Any,
-    query: Any,
+    X: TableLike,
+    query: RowsLike,
     k: int = 5,
-    y: Any = None,
+    y: TargetsLike = None,
     *,
     metric: Any = "euclidean",
     metric_params: Any = None,
@@ -304,11 +300,7 @@ def neighborhood(
     y : array-like of labels, optional
     metric, metric_params
         As in `Index`. They apply to the two columns drawn.
-    ax : matplotlib Axes, optional
-
-    Returns
-    -------
-    Axes
+    $ax_and_returns
 
     Examples
     --------
@@ -339,10 +331,11 @@ def neighborhood(
     return ax
 
 
+@documented()
 @as_job("Drawing")
 def lsh_buckets(
-    X: Any,
-    y: Any = None,
+    X: TableLike,
+    y: TargetsLike = None,
     n_hashes: int = 5,
     *,
     metric: str = "euclidean",
@@ -358,11 +351,7 @@ def lsh_buckets(
     n_hashes : int, default=5
     metric : {"euclidean", "manhattan", "cosine"}, default="euclidean"
     random_state : int, default=0
-    ax : matplotlib Axes, optional
-
-    Returns
-    -------
-    Axes
+    $ax_and_returns
 
     Examples
     --------
@@ -374,7 +363,8 @@ def lsh_buckets(
     ax = get_axes(ax)
     plane = Plane.from_data(X, y)
     space = make_space(metric, None)
-    check_algorithm("graph", space)  # It allows just the metrics that hash by projection.
+    # Only hashes by projection can be drawn, and their metrics are just those of the graph.
+    check_algorithm("graph", space)
     family = fit_family(plane.points, space.metric, random_state, 1, n_hashes, 1.0)
     if family.name != "hyperplanes":  # Make the buckets wide enough to see.
         diagonal = np.linalg.norm(np.ptp(plane.bounds(), axis=0), space.metric.p)

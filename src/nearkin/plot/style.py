@@ -16,7 +16,7 @@ BLUE = COLORS[0]
 ORANGE = COLORS[1]
 GRAY = COLORS[-1]
 _MARKERS = "os^DvPX*p"
-_MAX_IN_LEGEND = 12
+_MAX_IN_LEGEND = 12  # A legend of more classes would hide the points.
 
 
 def get_axes(ax: Any, size: tuple[float, float] = (5.5, 4.0), count: int = 1) -> Any:
@@ -57,8 +57,8 @@ def set_log_x(ax: Axes) -> None:
     """Make the x axis logarithmic, with integer ticks."""
     ax.set_xscale("log")
     low, high = ax.get_xlim()
-    has_room = high < (1500 if high < 10_000 else 30) * low  # Labels of five digits are wide.
-    steps = (1, 2, 5) if has_room else (1,)
+    is_narrow = high < (1500 if high < 10_000 else 30) * low  # Labels of five digits are wide.
+    steps = (1, 2, 5) if is_narrow else (1,)
     ax.set_xticks(
         [one for one in np.outer(10 ** np.arange(8), steps).ravel() if low <= one <= high]
     )

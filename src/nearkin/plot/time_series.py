@@ -7,11 +7,14 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 
+from nearkin._utils.arrays import RowsLike
+from nearkin.estimators.docstrings import documented
 from nearkin.estimators.neighbors.base import training_set_of
 from nearkin.estimators.neighbors.predictors import NeighborsPredictor
 from nearkin.index import as_series_matrix
 from nearkin.metrics.dtw import DTWSpace, warping_path
 from nearkin.metrics.padded_series import without_padding
+from nearkin.model_selection.search_cv import GridBase
 from nearkin.plot.style import BLUE, GRAY, ORANGE, add_legend, get_axes, label_axes
 from nearkin.tables.containers import count_rows
 from nearkin.tables.display import format_distinctly, format_label
@@ -20,32 +23,29 @@ _MAX_LINKS = 150
 
 
 def _space_of(model: Any) -> DTWSpace:
-    plain = model._best() if hasattr(model, "_best") else model
-    space = training_set_of(plain).index.space if isinstance(plain, NeighborsPredictor) else None
+    fitted = model._best() if isinstance(model, GridBase) else model
+    space = training_set_of(fitted).index.space if isinstance(fitted, NeighborsPredictor) else None
     if not isinstance(space, DTWSpace):
         raise ValueError("model must be a classifier or a regressor with metric='dtw'.")
     return space
 
 
-def alignment(model: Any, query: Any, neighbor: int = 0, *, ax: Axes | None = None) -> Axes:
+@documented()
+def alignment(model: Any, query: RowsLike, neighbor: int = 0, *, ax: Axes | None = None) -> Axes:
     """Draw a series above a neighbour behind its prediction, and link the steps that are matched.
 
-    Both have the same scale, on which the least and the largest value of each are marked. Of a
-    long warping path, 150 evenly spaced links are drawn.
+    The two series share a scale, on which the least and the largest value of each are marked. At
+    most 150 evenly spaced links are drawn.
 
     Parameters
     ----------
     model : classifier or regressor
-        A plain or CV estimator that was fitted with ``metric="dtw"``.
+        A `KNeighbors*`, radius or CV estimator that was fitted with ``metric="dtw"``.
     query : array-like of shape (n_steps,)
         One series. A matrix or a data frame of one row will do too.
     neighbor : int, default=0
         Which of the rows that `explain` lists to draw; 0 has the largest share.
-    ax : matplotlib Axes, optional
-
-    Returns
-    -------
-    Axes
+    $ax_and_returns
 
     Examples
     --------

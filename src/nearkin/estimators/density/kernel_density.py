@@ -11,8 +11,9 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from nearkin._utils.arrays import Floats, check_count
+from nearkin._utils.arrays import Floats, RowsLike, TargetsLike, check_count
 from nearkin.estimators.density.kernel_sums import check_kernel, check_tolerances, checked_bandwidth
+from nearkin.estimators.docstrings import documented
 from nearkin.estimators.trees import BallTree, KDTree
 from nearkin.storage.objects import stored
 
@@ -21,6 +22,7 @@ _RULES = ("scott", "silverman")
 
 
 @stored
+@documented()
 @dataclass(kw_only=True, eq=False, repr=False)
 class KernelDensity(BaseEstimator):
     """Estimate a probability density, as the mean of a smoothing kernel around each row.
@@ -46,8 +48,7 @@ class KernelDensity(BaseEstimator):
         Accepted as in scikit-learn. It has no effect.
     metric_params : dict, optional
         The metric's parameters.
-    n_jobs : int, optional
-        The number of threads; by default, every core that the process may use.
+    $n_jobs
 
     Attributes
     ----------
@@ -96,7 +97,9 @@ class KernelDensity(BaseEstimator):
         size = n_rows if self.bandwidth == "scott" else n_rows * (n_columns + 2) / 4
         return float(size ** (-1 / (n_columns + 4)))
 
-    def fit(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> Self:
+    def fit(
+        self, X: RowsLike, y: TargetsLike = None, sample_weight: ArrayLike | None = None
+    ) -> Self:
         """Learn rows, forgetting any earlier ones.
 
         Parameters
@@ -129,7 +132,7 @@ class KernelDensity(BaseEstimator):
         self.tree_ = tree
         return self
 
-    def score_samples(self, X: Any) -> Floats:
+    def score_samples(self, X: RowsLike) -> Floats:
         """Give the logarithm of the density at each query.
 
         Parameters
@@ -158,7 +161,7 @@ class KernelDensity(BaseEstimator):
         )
         return log_sums - math.log(total)
 
-    def score(self, X: Any, y: Any = None) -> float:
+    def score(self, X: RowsLike, y: TargetsLike = None) -> float:
         """Give the log-likelihood of some rows, by which a search can choose the bandwidth.
 
         Parameters

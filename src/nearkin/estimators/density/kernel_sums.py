@@ -1,4 +1,7 @@
-"""The six smoothing kernels of a density: their normalisation, their reach, and their log sums."""
+"""Sums of a smoothing kernel over an index's rows, for kernel density estimation.
+
+A kernel's *profile* is its value at a distance of u bandwidths, before it is normalised.
+"""
 
 import math
 from numbers import Real
@@ -6,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from nearkin._utils.arrays import MAX_VALUE, Floats
+from nearkin._utils.arrays import MAX_VALUE, DenseRows, Floats
 from nearkin.algorithms.radius_sums import SHAPES, Profile
 from nearkin.index import FrozenIndex, RadiusSums
 from nearkin.metrics.base import FLOAT64
 
-# The profile of each kernel that has no edge is exp(-u ** power / power).
+# The profile of each kernel with unbounded support is exp(-u ** power / power).
 _DECAY_POWERS = {"gaussian": 2, "exponential": 1}
-_COSINE_TERMS = 16
+_COSINE_TERMS = 16  # Of the cosine's Taylor series, which is then exact in float64.
 
 
 def check_kernel(kernel: object) -> None:
@@ -23,14 +26,14 @@ def check_kernel(kernel: object) -> None:
 
 
 def checked_bandwidth(bandwidth: Any, name: str) -> float:
-    """Refuse a bandwidth that is no positive number, or whose inverse would overflow."""
+    """Refuse a bandwidth that is not a positive number, or whose inverse would overflow."""
     if not (isinstance(bandwidth, Real) and 1 / MAX_VALUE <= float(bandwidth) <= MAX_VALUE):
         raise ValueError(f"{name} must be a finite number above 0; got {bandwidth!r}.")
     return float(bandwidth)
 
 
 def check_tolerances(**tolerances: Any) -> None:
-    """Refuse a tolerance that is no number from 0 up."""
+    """Refuse a tolerance that is not a finite number from 0 up."""
     for name, value in tolerances.items():
         if not (isinstance(value, Real) and 0 <= float(value) < math.inf):
             raise ValueError(f"{name} must be a finite number from 0 up; got {value!r}.")
@@ -53,7 +56,7 @@ def _log_volume(kernel: str, n_columns: int) -> float:
 
 
 class KernelSums:
-    """The sum of a normalised kernel over an index's rows, each times its weight."""
+    """The weighted sum of a normalised kernel over an index's rows."""
 
     def __init__(self, index: FrozenIndex, weights: Floats | None) -> None:
         self._largest_weight = 1.0 if weights is None else float(weights.max())
@@ -64,11 +67,12 @@ class KernelSums:
         self._index = index if has_weight.all() else index.restricted(np.flatnonzero(has_weight))
 
     def log_sums(
-        self, queries: Any, bandwidth: float, kernel: str, atol: float, rtol: float
+        self, queries: DenseRows, bandwidth: float, kernel: str, atol: float, rtol: float
     ) -> Floats:
-        """Give each query's log sum. Rows are left out only if together they are within tolerance.
+        """Give the logarithm of each query's sum.
 
-        That is at most `atol`, or `rtol` times the sum, or the sum's own rounding error.
+        Distant rows are left out only if together they add at most `atol`, or `rtol` times the sum,
+        or the sum's own rounding error.
         """
         n_columns = self._index.n_features
         log_scale = math.log(self._largest_weight) - n_columns * math.log(bandwidth)
@@ -88,7 +92,7 @@ class KernelSums:
             log_allowed = np.log(self._weights[ids[:, 0]]) + math.log(max(rtol, FLOAT64.unit))
             if atol:
                 log_allowed = np.maximum(log_allowed, math.log(atol) - log_peaks)
-            # So far must the log of the profile fall, for all the weight to be negligible.
+            # Once the log of the profile has fallen by this much, all the rows are negligible.
             falls = np.maximum(self._log_total_weight - log_allowed, 1.0)
             reach = bandwidth * (power * falls) ** (1 / power)
             radii = np.hypot(nearest, reach) if power == 2 else nearest + reach

@@ -1,4 +1,4 @@
-"""The classifiers."""
+"""The classifiers that vote among the k nearest rows, or among those within a radius."""
 
 import warnings
 from collections.abc import Iterator
@@ -7,16 +7,12 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from sklearn.base import (
-    ClassifierMixin,
-)
+from sklearn.base import ClassifierMixin
 from sklearn.utils import Tags
 
-from nearkin._utils.arrays import Floats, Positions
+from nearkin._utils.arrays import Floats, Positions, RowsLike, TargetsLike
 from nearkin.estimators.docstrings import documented
-from nearkin.estimators.neighbors.base import (
-    if_rows_can_be_added,
-)
+from nearkin.estimators.neighbors.base import if_rows_can_be_added
 from nearkin.estimators.neighbors.mixins import KNeighborsMixin, RadiusNeighborsMixin
 from nearkin.estimators.neighbors.predictors import NeighborsPredictor, checked_radius
 from nearkin.estimators.probabilities import predict_or_abstain, probability_blocks
@@ -30,9 +26,7 @@ from nearkin.predict.predict import (
     predict_values,
 )
 from nearkin.predict.scoring import accuracy
-from nearkin.predict.targets import (
-    as_label_targets,
-)
+from nearkin.predict.targets import as_label_targets
 from nearkin.predict.training_set import TrainingSet
 from nearkin.storage.objects import stored
 
@@ -46,6 +40,7 @@ _VOTE_PARAMETERS = """class_weight : "balanced", dict or list of dicts, optional
     $ridge"""
 
 
+@documented()
 @dataclass(kw_only=True, eq=False, repr=False)
 class NeighborsClassifier(ClassifierMixin, NeighborsPredictor):
     """A vote of the k nearest rows, or of those within a radius."""
@@ -59,7 +54,7 @@ class NeighborsClassifier(ClassifierMixin, NeighborsPredictor):
     def _check_predict_params(self) -> None:
         check_predict_params(self.weights, self.aggregate, CLASSIFIER_AGGREGATES, self.tie_break)
 
-    def _validate_y(self, y: Any, n_rows: int) -> NDArray[Any]:
+    def _validate_y(self, y: TargetsLike, n_rows: int) -> NDArray[Any]:
         return as_label_targets(y, n_rows, type(self).__name__)
 
     def _new_training_set(
@@ -75,13 +70,12 @@ class NeighborsClassifier(ClassifierMixin, NeighborsPredictor):
             "outputs_2d_": training_set.is_2d,
         }
 
-    def fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+    def fit(self, X: RowsLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Learn labelled rows, forgetting any earlier ones.
 
         Parameters
         ----------
-        X : array-like, data frame or sparse matrix of shape (n_rows, n_features)
-            The rows, which are copied.
+        $rows
         y : array-like of shape (n_rows,) or (n_rows, n_outputs)
             Labels of any one sortable type.
         sample_weight : array-like of shape (n_rows,), optional
@@ -102,7 +96,7 @@ class NeighborsClassifier(ClassifierMixin, NeighborsPredictor):
 
     @if_rows_can_be_added
     def partial_fit(
-        self, X: Any, y: ArrayLike, classes: Any = None, sample_weight: ArrayLike | None = None
+        self, X: RowsLike, y: ArrayLike, classes: Any = None, sample_weight: ArrayLike | None = None
     ) -> Self:
         """Learn more rows, which get the next ids. New classes may appear at any time.
 
@@ -126,7 +120,7 @@ class NeighborsClassifier(ClassifierMixin, NeighborsPredictor):
         """
         return self._learn(X, y, sample_weight, classes)
 
-    def predict(self, X: Any) -> NDArray[Any]:
+    def predict(self, X: RowsLike) -> NDArray[Any]:
         """Give the class with the most votes, which is always the argmax of `predict_proba`.
 
         Parameters
@@ -153,7 +147,7 @@ class NeighborsClassifier(ClassifierMixin, NeighborsPredictor):
     def _to_labels(self, training_set: TrainingSet, winners: Floats) -> NDArray[Any]:
         return training_set.as_y(winners)
 
-    def predict_proba(self, X: Any) -> Any:
+    def predict_proba(self, X: RowsLike) -> Any:
         """Give each class's share of the votes, in the order of `classes_`.
 
         Parameters
@@ -185,11 +179,11 @@ class NeighborsClassifier(ClassifierMixin, NeighborsPredictor):
     def _fill_outliers(self, training_set: TrainingSet, probabilities: list[Floats]) -> None:
         """Give probabilities to the queries that have no neighbour."""
 
-    def _probability_rows(self, X: Any, output: int) -> Iterator[Floats]:
+    def _probability_rows(self, X: RowsLike, output: int) -> Iterator[Floats]:
         for _, outputs in probability_blocks(self, X):
             yield from outputs[output]
 
-    def score(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+    def score(self, X: RowsLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """Give the share of queries whose labels are all predicted right.
 
         Parameters
@@ -360,7 +354,7 @@ class RadiusNeighborsClassifier(NeighborsClassifier, RadiusNeighborsMixin):
 
 
 def _most_frequent_labels(training_set: TrainingSet) -> list[Any]:
-    """Give each output's class of the most weight. Balancing would tie them, so it is ignored."""
+    """Give each output's class with the most weight. Balancing would tie all, so it is ignored."""
     labels = []
     for output, classes in enumerate(training_set.classes):
         if training_set.class_weight == "balanced":

@@ -1,11 +1,11 @@
-"""Fewer rows for a classifier: without the noisy ones, or with just those at the boundary."""
+"""Prototype selection: `edit` drops noisy rows, and `condense` keeps those at class boundaries."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from nearkin._utils.arrays import Positions
+from nearkin._utils.arrays import Positions, RowsLike
 from nearkin._utils.hashes import content_hashes
 from nearkin._utils.progress import as_job
 from nearkin.algorithms.config import SearchParams
@@ -16,18 +16,20 @@ from nearkin.predict.classes import encode_labels
 from nearkin.predict.targets import as_label_targets, single_output
 from nearkin.tables.containers import count_rows
 
+# `condense` looks at this many nearest kept rows. If all of them tie, it keeps the row to be safe.
 _TIES_SEEN = 4
-_MIN_CHECKED, _MAX_CHECKED = 8, 8192
+# It checks rows in batches, which grow while they add at most this share to the kept rows.
 _ADDED_SHARE = 0.02
+_MIN_CHECKED, _MAX_CHECKED = 8, 8192
 
 
-def _class_numbers(X: Any, y: ArrayLike, owner: str) -> Positions:
+def _class_numbers(X: RowsLike, y: ArrayLike, owner: str) -> Positions:
     return encode_labels(single_output(as_label_targets(y, count_rows(X), owner)))[1]
 
 
 @as_job("Editing")
 def edit(
-    X: Any, y: ArrayLike, k: int = 5, metric: Any = "euclidean", metric_params: Any = None
+    X: RowsLike, y: ArrayLike, k: int = 5, metric: Any = "euclidean", metric_params: Any = None
 ) -> Positions:
     """Drop the rows that their k nearest others outvote (Wilson, 1972).
 
@@ -58,8 +60,8 @@ def edit(
     return np.flatnonzero(is_kept | (np.bincount(classes, is_kept)[classes] == 0))
 
 
-def _one_of_each(hashes: NDArray[np.uint64], classes: Positions) -> Positions:
-    """Of each set of identical rows, give one with its commonest label, in the order of hashes."""
+def _distinct_rows(hashes: NDArray[np.uint64], classes: Positions) -> Positions:
+    """Pick a row with the commonest label from each duplicate set, in the order of the hashes."""
     order = np.lexsort((classes, hashes))
     is_first = np.append(True, (np.diff(hashes[order]) != 0) | (np.diff(classes[order]) != 0))
     firsts, sizes = order[is_first], np.diff(np.append(np.flatnonzero(is_first), len(order)))
@@ -69,7 +71,7 @@ def _one_of_each(hashes: NDArray[np.uint64], classes: Positions) -> Positions:
 
 @as_job("Condensing")
 def condense(
-    X: Any, y: ArrayLike, metric: Any = "euclidean", metric_params: Any = None
+    X: RowsLike, y: ArrayLike, metric: Any = "euclidean", metric_params: Any = None
 ) -> Positions:
     """Keep enough rows for 1-NN to classify all of them rightly (Hart, 1968).
 
@@ -100,13 +102,13 @@ def condense(
     if whole.is_precomputed or not len(classes):
         raise ValueError("condense needs some rows, and not precomputed distances.")
     rows = whole.rows()
-    waiting = _one_of_each(content_hashes(rows), classes)
+    waiting = _distinct_rows(content_hashes(rows), classes)
     kept = waiting[np.unique(classes[waiting], return_index=True)[1]]
     index = Index(rows[kept], metric, whole.metric_params())
     size = _MIN_CHECKED
     n_right = 0
     waiting = waiting[~np.isin(waiting, kept)]
-    # Go round and round the other rows, until all have been right since the last was added.
+    # Cycle through the other rows, until all have been classified rightly since the last addition.
     while n_right < len(waiting):
         checked, waiting = np.split(waiting, [size])
         distances, ids = index.search(rows[checked], min(_TIES_SEEN, len(kept)))

@@ -9,6 +9,7 @@ from scipy import sparse
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.exceptions import EfficiencyWarning
 
+from nearkin._utils.arrays import RowsLike, TargetsLike
 from nearkin.estimators.docstrings import documented
 from nearkin.estimators.neighbors.base import NeighborsBase, training_set_of
 from nearkin.estimators.neighbors.mixins import KNeighborsMixin, RadiusNeighborsMixin, check_mode
@@ -16,9 +17,11 @@ from nearkin.estimators.neighbors.unsupervised import NearestNeighbors
 from nearkin.estimators.trees import BinaryTree
 from nearkin.storage.objects import stored
 
+# The sparse formats that keep an explicit 0, which in a graph is a distance.
 _KEEP_STORED_ZEROS = ("csr", "csc", "coo", "lil")
 
 
+@documented()
 @dataclass(kw_only=True, eq=False, repr=False)
 class _GraphTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, NeighborsBase):
     mode: str = "distance"
@@ -31,13 +34,12 @@ class _GraphTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Neigh
     def _n_features_out(self) -> int:
         return self._fitted().index.n_rows
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: RowsLike, y: TargetsLike = None) -> Self:
         """Learn the rows that the graph's columns stand for.
 
         Parameters
         ----------
-        X : array-like, data frame or sparse matrix of shape (n_rows, n_features)
-            The rows, which are copied.
+        $rows
         y : ignored
 
         Returns
@@ -78,13 +80,12 @@ class KNeighborsTransformer(_GraphTransformer, KNeighborsMixin):
 
     n_neighbors: int = 5
 
-    def transform(self, X: Any) -> Any:
+    def transform(self, X: RowsLike) -> Any:
         """Give the graph from queries to their nearest fitted rows, each row sorted by distance.
 
         Parameters
         ----------
-        X : array-like, data frame or sparse matrix of shape (n_queries, n_features)
-            The queries.
+        $queries
 
         Returns
         -------
@@ -124,13 +125,12 @@ class RadiusNeighborsTransformer(_GraphTransformer, RadiusNeighborsMixin):
 
     radius: float = 1.0
 
-    def transform(self, X: Any) -> Any:
+    def transform(self, X: RowsLike) -> Any:
         """Give the graph from queries to the fitted rows in their radius, sorted by distance.
 
         Parameters
         ----------
-        X : array-like, data frame or sparse matrix of shape (n_queries, n_features)
-            The queries.
+        $queries
 
         Returns
         -------
@@ -146,8 +146,14 @@ class RadiusNeighborsTransformer(_GraphTransformer, RadiusNeighborsMixin):
 
 
 def _model_and_queries(
-    X: Any, include_self: bool | str, mode: str, n_jobs: int | None, recall: float, **metric: Any
-) -> tuple[Any, Any]:
+    X: RowsLike,
+    include_self: bool | str,
+    mode: str,
+    n_jobs: int | None,
+    recall: float,
+    **metric: Any,
+) -> tuple[Any, RowsLike]:
+    """Give a fitted estimator and its queries. None as queries leaves each row's own id out."""
     if include_self not in (True, False, "auto"):
         raise ValueError(f"include_self must be True, False or 'auto'; got {include_self!r}.")
     if isinstance(X, NeighborsBase):
@@ -168,7 +174,7 @@ def _model_and_queries(
 
 
 def kneighbors_graph(
-    X: Any,
+    X: RowsLike,
     n_neighbors: int,
     *,
     mode: str = "connectivity",
@@ -213,7 +219,7 @@ def kneighbors_graph(
 
 
 def radius_neighbors_graph(
-    X: Any,
+    X: RowsLike,
     radius: float,
     *,
     mode: str = "connectivity",
@@ -251,7 +257,8 @@ def radius_neighbors_graph(
     return model.radius_neighbors_graph(queries, radius, mode)
 
 
-def _is_sorted(graph: Any) -> bool:
+def _is_sorted(graph: sparse.csr_array) -> bool:
+    """Tell whether the stored values fall only where a new row starts."""
     falls = np.flatnonzero(graph.data[1:] < graph.data[:-1]) + 1
     return len(falls) < len(graph.indptr) and bool(np.isin(falls, graph.indptr).all())
 

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 from sklearn import get_config
 
-from nearkin._utils.arrays import Floats, Ids
+from nearkin._utils.arrays import Floats, Ids, RowsLike
 from nearkin.estimators.neighbors.base import NeighborsBase, check_optional_count, checked_k
 from nearkin.index import FrozenIndex, RadiusResult, Ragged, checked_radii
 from nearkin.metrics import is_distance
@@ -40,7 +40,7 @@ class KNeighborsMixin(NeighborsBase):
         check_optional_count(self.n_neighbors, "n_neighbors")
 
     def _nearest(
-        self, training_set: TrainingSet, X: Any, n_neighbors: int | None
+        self, training_set: TrainingSet, X: RowsLike, n_neighbors: int | None
     ) -> tuple[Floats, Ids]:
         queries, left_out = self._validate_queries(training_set, X)
         k = self.n_neighbors if n_neighbors is None else n_neighbors
@@ -50,7 +50,7 @@ class KNeighborsMixin(NeighborsBase):
         return training_set.weighted_rows.nearest_others(queries, left_out.ids, k)
 
     def kneighbors(
-        self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True
+        self, X: RowsLike = None, n_neighbors: int | None = None, return_distance: bool = True
     ) -> Any:
         """Find the nearest fitted rows of each query.
 
@@ -79,7 +79,7 @@ class KNeighborsMixin(NeighborsBase):
         return (distances, ids) if return_distance else ids
 
     def kneighbors_graph(
-        self, X: Any = None, n_neighbors: int | None = None, mode: str = "connectivity"
+        self, X: RowsLike = None, n_neighbors: int | None = None, mode: str = "connectivity"
     ) -> Any:
         """Give the result of `kneighbors` as a sparse matrix, with a column for each id.
 
@@ -120,7 +120,7 @@ class RadiusNeighborsMixin(NeighborsBase):
             checked_radii(self.radius, 1, is_distance(self.metric))
 
     def _within(
-        self, training_set: TrainingSet, X: Any, radius: ArrayLike | None, sort_results: bool
+        self, training_set: TrainingSet, X: RowsLike, radius: ArrayLike | None, sort_results: bool
     ) -> RadiusResult:
         queries, left_out = self._validate_queries(training_set, X)
         radius = self.radius if radius is None else radius
@@ -131,7 +131,7 @@ class RadiusNeighborsMixin(NeighborsBase):
 
     def radius_neighbors(
         self,
-        X: Any = None,
+        X: RowsLike = None,
         radius: ArrayLike | None = None,
         return_distance: bool = True,
         sort_results: bool = False,
@@ -169,7 +169,7 @@ class RadiusNeighborsMixin(NeighborsBase):
 
     def radius_neighbors_graph(
         self,
-        X: Any = None,
+        X: RowsLike = None,
         radius: ArrayLike | None = None,
         mode: str = "connectivity",
         sort_results: bool = False,

@@ -8,18 +8,14 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.base import (
-    OutlierMixin,
-)
+from sklearn.base import OutlierMixin
 from sklearn.utils.metaestimators import available_if
 
-from nearkin._utils.arrays import Floats, Ids
+from nearkin._utils.arrays import Floats, Ids, RowsLike, TargetsLike
 from nearkin._utils.threads import blocks
 from nearkin.algorithms.batches import BATCH_RESULTS
 from nearkin.estimators.docstrings import documented
-from nearkin.estimators.neighbors.base import (
-    checked_k,
-)
+from nearkin.estimators.neighbors.base import checked_k
 from nearkin.estimators.neighbors.mixins import KNeighborsMixin
 from nearkin.index import FrozenIndex
 from nearkin.metrics import require_distance
@@ -27,7 +23,7 @@ from nearkin.metrics.base import MAX_FLOAT
 from nearkin.predict.training_set import TrainingSet
 from nearkin.storage.objects import stored
 
-_AUTO_OFFSET = -1.5
+_AUTO_OFFSET = -1.5  # As in scikit-learn.
 _FURTHEST = MAX_FLOAT**0.5  # Stands for an infinite distance, so that ratios stay numbers.
 
 
@@ -55,19 +51,19 @@ def _k_distances(index: FrozenIndex, distances: Floats, ids: Ids) -> Floats:
     (duplicated,) = np.nonzero(k_distances == 0)
     if not len(duplicated):
         return k_distances
-    # Of identical rows, each either is the lowest or lists that one first.
-    firsts, groups = np.unique(np.minimum(ids[duplicated, 0], duplicated), return_inverse=True)
+    # A duplicate set is named by its lowest id: either the row's own, or its first neighbour's.
+    firsts, set_numbers = np.unique(np.minimum(ids[duplicated, 0], duplicated), return_inverse=True)
     rows = index.rows()[firsts]
     sizes = np.empty(len(firsts), np.int64)
     for found in index.neighborhoods(rows, 1):
         sizes[found.queries] = np.where(found.distances == 0, found.sizes, 0).sum(axis=1)
-    by_group = np.empty(len(firsts))
+    by_set = np.empty(len(firsts))
     for size in np.unique(sizes).tolist():
         (some,) = np.nonzero(sizes == size)
         rank = min(size + k, index.n_rows)
         for block in blocks(len(some), max(1, BATCH_RESULTS // rank)):
-            by_group[some[block]] = index.nearest(rows[some[block]], rank)[0][:, -1]
-    k_distances[duplicated] = by_group[groups]
+            by_set[some[block]] = index.nearest(rows[some[block]], rank)[0][:, -1]
+    k_distances[duplicated] = by_set[set_numbers]
     return k_distances
 
 
@@ -75,7 +71,7 @@ def _k_distances(index: FrozenIndex, distances: Floats, ids: Ids) -> Floats:
 @documented()
 @dataclass(kw_only=True, eq=False, repr=False)
 class LocalOutlierFactor(OutlierMixin, KNeighborsMixin):
-    """Find the rows that lie in a thinner region than their neighbours do.
+    """Find the rows that lie in a region of lower density than their neighbours do.
 
     Parameters
     ----------
@@ -144,13 +140,12 @@ class LocalOutlierFactor(OutlierMixin, KNeighborsMixin):
             "_mean_reachability": reachability,
         }
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: RowsLike, y: TargetsLike = None) -> Self:
         """Learn rows, and score each against its neighbours.
 
         Parameters
         ----------
-        X : array-like, data frame or sparse matrix of shape (n_rows, n_features)
-            The rows, which are copied.
+        $rows
         y : ignored
 
         Returns
@@ -166,7 +161,7 @@ class LocalOutlierFactor(OutlierMixin, KNeighborsMixin):
         return self._fit(X)
 
     @available_if(_when_novelty(False, "fit_predict"))
-    def fit_predict(self, X: Any, y: Any = None) -> NDArray[np.int64]:
+    def fit_predict(self, X: RowsLike, y: TargetsLike = None) -> NDArray[np.int64]:
         """Learn rows, and give -1 for each outlier and 1 for the others. Needs ``novelty=False``.
 
         Parameters
@@ -186,13 +181,13 @@ class LocalOutlierFactor(OutlierMixin, KNeighborsMixin):
         """
         return self.fit(X)._predict()
 
-    def _predict(self, X: Any = None) -> NDArray[np.int64]:
+    def _predict(self, X: RowsLike = None) -> NDArray[np.int64]:
         self._fitted()
         scores = self.negative_outlier_factor_ if X is None else self.score_samples(X)
         return np.where(scores < self.offset_, -1, 1)
 
     @available_if(_when_novelty(True, "predict"))
-    def predict(self, X: Any = None) -> NDArray[np.int64]:
+    def predict(self, X: RowsLike = None) -> NDArray[np.int64]:
         """Give -1 for each new row that is an outlier and 1 for the others. Needs ``novelty=True``.
 
         Parameters
@@ -213,13 +208,12 @@ class LocalOutlierFactor(OutlierMixin, KNeighborsMixin):
         return self._predict(X)
 
     @available_if(_when_novelty(True, "decision_function"))
-    def decision_function(self, X: Any) -> Floats:
-        """Give `score_samples` less `offset_`: negative for outliers. Needs ``novelty=True``.
+    def decision_function(self, X: RowsLike) -> Floats:
+        """Give `score_samples` minus `offset_`: negative for outliers. Needs ``novelty=True``.
 
         Parameters
         ----------
-        X : array-like, data frame or sparse matrix of shape (n_queries, n_features)
-            The new rows.
+        $queries
 
         Returns
         -------
@@ -235,13 +229,12 @@ class LocalOutlierFactor(OutlierMixin, KNeighborsMixin):
         return scores - float(self.offset_)
 
     @available_if(_when_novelty(True, "score_samples"))
-    def score_samples(self, X: Any) -> Floats:
+    def score_samples(self, X: RowsLike) -> Floats:
         """Give minus the outlier factor of each new row. Needs ``novelty=True``.
 
         Parameters
         ----------
-        X : array-like, data frame or sparse matrix of shape (n_queries, n_features)
-            The new rows.
+        $queries
 
         Returns
         -------
@@ -268,7 +261,10 @@ def _mean_reachability(distances: Floats, ids: Ids, k_distances: Floats) -> Floa
 
 
 def _scores(own: Floats, of_neighbors: Floats, dtype: Any) -> Floats:
-    """Give minus the mean ratio of the neighbours' densities to a row's own, by reachability."""
+    """Give minus the outlier factor: the mean ratio of the neighbours' densities to a row's own.
+
+    `own` and `of_neighbors` are mean reachability distances, the inverses of the densities.
+    """
     with np.errstate(divide="ignore", invalid="ignore"):
         ratios = np.where(own[:, None] == of_neighbors, 1.0, own[:, None] / of_neighbors)
     dtype = np.float32 if dtype == np.float32 else np.float64

@@ -1,4 +1,4 @@
-"""The regressors."""
+"""The regressors that average the k nearest rows, or those within a radius."""
 
 import warnings
 from dataclasses import dataclass, field
@@ -6,15 +6,11 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from sklearn.base import (
-    RegressorMixin,
-)
+from sklearn.base import RegressorMixin
 
-from nearkin._utils.arrays import Floats
+from nearkin._utils.arrays import Floats, RowsLike, TargetsLike
 from nearkin.estimators.docstrings import documented
-from nearkin.estimators.neighbors.base import (
-    if_rows_can_be_added,
-)
+from nearkin.estimators.neighbors.base import if_rows_can_be_added
 from nearkin.estimators.neighbors.mixins import KNeighborsMixin, RadiusNeighborsMixin
 from nearkin.estimators.neighbors.predictors import NeighborsPredictor, checked_radius
 from nearkin.predict.predict import (
@@ -23,9 +19,7 @@ from nearkin.predict.predict import (
     check_predict_params,
     predict_values,
 )
-from nearkin.predict.targets import (
-    as_number_targets,
-)
+from nearkin.predict.targets import as_number_targets
 from nearkin.storage.objects import stored
 
 _AGGREGATE_PARAMETER = """aggregate : {"mean", "median", "mode", "linear"}, default="mean"
@@ -34,6 +28,7 @@ _AGGREGATE_PARAMETER = """aggregate : {"mean", "median", "mode", "linear"}, defa
     $ridge"""
 
 
+@documented()
 @dataclass(kw_only=True, eq=False, repr=False)
 class NeighborsRegressor(RegressorMixin, NeighborsPredictor):
     """An average of the k nearest rows' targets, or of those within a radius."""
@@ -43,16 +38,15 @@ class NeighborsRegressor(RegressorMixin, NeighborsPredictor):
     def _check_predict_params(self) -> None:
         check_predict_params(self.weights, self.aggregate, REGRESSOR_AGGREGATES)
 
-    def _validate_y(self, y: Any, n_rows: int) -> NDArray[Any]:
+    def _validate_y(self, y: TargetsLike, n_rows: int) -> NDArray[Any]:
         return as_number_targets(y, n_rows, type(self).__name__)
 
-    def fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+    def fit(self, X: RowsLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Learn rows and their targets, forgetting any earlier ones.
 
         Parameters
         ----------
-        X : array-like, data frame or sparse matrix of shape (n_rows, n_features)
-            The rows, which are copied.
+        $rows
         y : array-like of shape (n_rows,) or (n_rows, n_outputs)
             The targets.
         sample_weight : array-like of shape (n_rows,), optional
@@ -71,7 +65,9 @@ class NeighborsRegressor(RegressorMixin, NeighborsPredictor):
         return self._fit(X, y, sample_weight, self._finish_fit)
 
     @if_rows_can_be_added
-    def partial_fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+    def partial_fit(
+        self, X: RowsLike, y: ArrayLike, sample_weight: ArrayLike | None = None
+    ) -> Self:
         """Learn more rows, which get the next ids.
 
         Parameters
@@ -92,7 +88,7 @@ class NeighborsRegressor(RegressorMixin, NeighborsPredictor):
         """
         return self._learn(X, y, sample_weight)
 
-    def predict(self, X: Any) -> Floats:
+    def predict(self, X: RowsLike) -> Floats:
         """Give the weighted average of the neighbours' targets.
 
         Parameters

@@ -1,10 +1,11 @@
 """`NearestNeighbors`: the estimator that finds neighbours, and has no targets."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 from numpy.typing import ArrayLike
 
+from nearkin._utils.arrays import RowsLike, TargetsLike
 from nearkin.estimators.docstrings import documented
 from nearkin.estimators.neighbors.base import (
     check_optional_count,
@@ -54,7 +55,7 @@ class NearestNeighbors(KNeighborsMixin, RadiusNeighborsMixin):
     def _in_window(self, training_set: TrainingSet) -> TrainingSet:
         return training_set.newest(self.window)
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: RowsLike, y: TargetsLike = None) -> Self:
         """Learn rows, forgetting any earlier ones.
 
         Parameters
@@ -76,7 +77,7 @@ class NearestNeighbors(KNeighborsMixin, RadiusNeighborsMixin):
         return self._fit(X, finish=self._in_window)
 
     @if_rows_can_be_added
-    def partial_fit(self, X: Any, y: Any = None) -> Self:
+    def partial_fit(self, X: RowsLike, y: TargetsLike = None) -> Self:
         """Learn more rows, which get the next ids.
 
         Parameters

@@ -14,7 +14,7 @@ from sklearn.linear_model import LogisticRegression, Ridge, RidgeCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MaxAbsScaler, StandardScaler
 
-from nearkin._utils.arrays import Floats, Positions
+from nearkin._utils.arrays import Floats, Positions, TableLike
 from nearkin._utils.threads import blocks
 from nearkin.estimators.probabilities import rows_at_once
 from nearkin.model_selection.scoring.predictions import (
@@ -28,6 +28,7 @@ from nearkin.model_selection.splits.cv_splits import Split
 from nearkin.tables.schema import Features, stack_columns
 from nearkin.tables.table import Table
 
+# These bound the time and the memory of the linear baseline.
 _MAX_LINEAR_CLASSES = 2000
 _MAX_ROWS = 100_000
 _MAX_ROWS_TIMES_CLASSES = 1 << 25
@@ -37,8 +38,8 @@ _MAX_COEFFICIENTS = 5_000_000
 LAST_KNOWN = "last known"
 
 
-def numeric_kinds(rows: Any) -> dict[Any, str] | None:
-    """Give `kinds` that read every numeric column as a number, as a plain estimator does."""
+def numeric_kinds(rows: TableLike) -> dict[Any, str] | None:
+    """Give `kinds` that read every numeric column as a number, as `KNeighbors*` estimators do."""
     if not isinstance(rows, Table):
         return None
     names = [column.name for column in rows.columns if column.values.dtype.kind in "fiub"]
@@ -128,7 +129,7 @@ def _linear_regressor(X: Any) -> BaseEstimator:
 
 
 def _best_c(X: Any, y: NDArray[Any]) -> float:
-    """Choose C on a quarter of the rows: vectors of length 1 need a far weaker penalty."""
+    """Choose the penalty C on a held-out quarter: unit vectors need a far weaker one than 1."""
     is_validation = np.arange(len(y)) % 4 == 0
     if len(set(y[~is_validation])) < 2:
         return 1.0
@@ -141,7 +142,7 @@ def _best_c(X: Any, y: NDArray[Any]) -> float:
 
 
 def series_numbers(features: Features, times: Positions) -> Positions | None:
-    """Find a category that divides a table into series: none of its levels has a time twice."""
+    """Number each row's series, by the first category in whose levels no time occurs twice."""
     n_times = len(np.unique(times))
     if n_times == len(times):
         return None
@@ -157,7 +158,8 @@ def _last_rows(
 ) -> tuple[Positions, Positions, Positions]:
     """Give the training rows at each group's last time, their groups, and each test row's group.
 
-    Group 0 holds all the rows. It serves the test rows whose own group has no training row.
+    The groups are renumbered from 1. Number 0 stands for the whole table, and serves the test rows
+    whose own group has no training row.
     """
     train, test = split
     grouped = train[groups[train] >= 0]
@@ -177,7 +179,7 @@ def last_known_predictions(
     groups: Positions | None,
     store: IO[bytes],
 ) -> Predictions:
-    """Predict the mean, or the classes' shares, of the rows at the last training time."""
+    """Predict the mean or the class shares at the last training time of each row's group."""
     train, test = split
     rows, keys, test_keys = _last_rows(
         split, times, np.full(len(times), -1) if groups is None else groups

@@ -13,7 +13,7 @@ from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
 from sklearn.utils import get_tags
 from sklearn.utils.validation import has_fit_parameter
 
-from nearkin._utils.arrays import Positions
+from nearkin._utils.arrays import Positions, TableLike, TargetsLike
 from nearkin._utils.progress import as_job, tracked
 from nearkin.model_selection.evaluation.baselines import (
     LAST_KNOWN,
@@ -30,9 +30,13 @@ from nearkin.model_selection.evaluation.outer_splits import (
 )
 from nearkin.model_selection.evaluation.prefit import evaluate_prefit
 from nearkin.model_selection.evaluation.result import (
+    FAMILIAR_ROWS,
+    LATER_ROWS,
+    NEW_GROUPS,
     UNSEEN_ROWS,
     Evaluation,
     SplitPredictions,
+    heading_by,
     make_evaluation,
 )
 from nearkin.model_selection.scoring.bootstrap import checked_scoring
@@ -49,6 +53,7 @@ from nearkin.model_selection.splits.cv_splits import (
     is_fold_count_or_share,
     make_splits,
     split_column_names,
+    take_split,
 )
 from nearkin.model_selection.splits.row_keys import column_groups, column_times, time_ranks
 from nearkin.model_selection.splits.structure import Structure, find_structure
@@ -60,7 +65,7 @@ from nearkin.tables.table import Table
 
 _INNER_VALIDATION_SHARE = 0.25  # Of the training rows, for tuning by time.
 
-_SCORING = "Scoring on held-out rows"
+_STATUS = "Scoring on held-out rows"
 
 _Kinds = Mapping[Any, str] | None
 
@@ -75,9 +80,9 @@ class _ReadsTables(Protocol):
 
 @runtime_checkable
 class _TunesByCase(Protocol):
-    """A model that tunes apart for later rows and new groups, and can be spared that."""
+    """A model that tunes separately for later rows and new groups, which shuffled folds skip."""
 
-    def _fit_for_familiar_rows(self, X: Any, y: Any) -> Any: ...
+    def _fit_for_familiar_rows(self, X: TableLike, y: TargetsLike) -> Any: ...
 
 
 @runtime_checkable
@@ -90,9 +95,9 @@ class _CrossValidates(Protocol):
 class _Dataset(NamedTuple):
     """The data of an evaluation, as the model takes it and as the baselines do."""
 
-    X: Any
+    X: TableLike
     y: NDArray[Any]
-    rows: Any  # A `Table` or a sparse matrix. Unlike `X`, it always has the groups and times.
+    rows: TableLike  # A `Table` or a sparse matrix. Unlike `X`, it always has the groups and times.
     targets: EncodedTargets
     kinds: _Kinds
 
@@ -106,7 +111,7 @@ class _Dataset(NamedTuple):
 
 def evaluate(
     model: BaseEstimator,
-    X: Any,
+    X: TableLike,
     y: ArrayLike,
     *,
     cv: Any = None,
@@ -136,7 +141,7 @@ def evaluate(
     groups : array-like of shape (n_rows,) or str, optional
         Each row's group, or its column. A group is held out whole, in the model's tuning too.
     time : array-like of shape (n_rows,) or str, optional
-        Each row's time, or its column. The newest fifth is scored, and tuning looks ahead too.
+        Each row's time, or its column. The newest fifth is scored; tuning also splits by time.
     scoring : str or list of str, optional
         More scores, by scikit-learn's names, such as ``"f1_macro"``. They come first in the result.
     random_state : int, default=0
@@ -158,16 +163,16 @@ def evaluate(
 
 
 def evaluate_on_fewest_splits(
-    model: BaseEstimator, X: Any, y: ArrayLike, groups: Any, time: Any
+    model: BaseEstimator, X: TableLike, y: ArrayLike, groups: Any, time: Any
 ) -> Evaluation:
-    """Do as `evaluate` does, but fit only as often as it takes to score enough rows."""
+    """Do as `evaluate` does, but stop once the folds have scored enough rows."""
     return _evaluate(model, X, y, None, groups, time, [], 0, may_skip_folds=True)
 
 
-@as_job(_SCORING)
+@as_job(_STATUS)
 def _evaluate(
     model: BaseEstimator,
-    X: Any,
+    X: TableLike,
     y: ArrayLike,
     cv: Any,
     groups: Any,
@@ -193,9 +198,9 @@ def _evaluate(
 
     features = schema.encode(data.rows)
     values, is_regression = data.targets.values, not data.targets.is_classification
-    is_plain_cv = groups is None and is_fold_count_or_share(cv)
+    is_shuffled = groups is None and is_fold_count_or_share(cv)
     structure = Structure()
-    if (is_plain_cv or isinstance(cv, TimeSplit)) and not get_tags(model).input_tags.pairwise:
+    if (is_shuffled or isinstance(cv, TimeSplit)) and not get_tags(model).input_tags.pairwise:
         structure = find_structure(data.rows, schema, features, values, is_regression)
     found_groups = None
     if structure.group is not None:
@@ -211,34 +216,30 @@ def _evaluate(
         return split_by_cv(cv, data.X, features, data.targets, groups, random_state, may_skip_folds)
 
     if isinstance(cv, TimeSplit):
-        return _score(model, data, by_time(cv), score_names, _heading("Later rows", cv.time))
+        return _score(model, data, by_time(cv), score_names, heading_by(LATER_ROWS, cv.time))
     if groups is not None:
         outer = by_cv(group_numbers(groups, data.rows))
-        heading = _heading("New groups", groups) if is_fold_count_or_share(cv) else UNSEEN_ROWS
+        heading = heading_by(NEW_GROUPS, groups) if is_fold_count_or_share(cv) else UNSEEN_ROWS
         return _score(model, data, outer, score_names, heading)
     if not any(structure):
         return _score(model, data, by_cv(None), score_names, UNSEEN_ROWS)
 
     familiar = by_cv(None)._replace(is_familiar=True)
-    result = _score(model, data, familiar, score_names, "Rows like the fitted ones")
+    result = _score(model, data, familiar, score_names, FAMILIAR_ROWS)
     others = []
     if structure.time is not None:
         times = time_ranks(column_times(schema, data.rows.column(structure.time)))
         outer = by_time(TimeSplit(times, validation=0, test=DEFAULT_TEST_SHARE))
-        others += _score_if_able(
-            model, data, outer, score_names, _heading("Later rows", structure.time)
+        others += _score_or_warn(
+            model, data, outer, score_names, heading_by(LATER_ROWS, structure.time)
         )
     if structure.group is not None:
-        if isinstance(model, _ReadsTables):  # As the model's own distance for new groups does.
+        if isinstance(model, _ReadsTables):  # The group's name says nothing about a new group.
             model = clone(model).set_params(kinds=_ignoring(data.kinds, [structure.group]))
-        others += _score_if_able(
-            model, data, by_cv(found_groups), score_names, _heading("New groups", structure.group)
+        others += _score_or_warn(
+            model, data, by_cv(found_groups), score_names, heading_by(NEW_GROUPS, structure.group)
         )
     return replace(result, others=tuple(others))
-
-
-def _heading(rows: str, column: Any) -> str:
-    return f"{rows} (by {column})" if isinstance(column, str) else rows
 
 
 def _score(
@@ -247,16 +248,19 @@ def _score(
     with probability_store() as store:
         predictions = [
             _fit_and_predict(model, data, outer, split, store)
-            for split in tracked(_SCORING, outer.splits)
+            for split in tracked(_STATUS, outer.splits)
         ]
         result = make_evaluation(outer.method, predictions, data.targets, outer.clusters, scoring)
     return replace(result, heading=heading)
 
 
-def _score_if_able(
+def _score_or_warn(
     model: BaseEstimator, data: _Dataset, outer: OuterSplits, scoring: list[str], heading: str
 ) -> list[Evaluation]:
-    """Score on rows that the user did not ask for. A pipeline may refuse a level that is new."""
+    """Give a score that the user did not ask for, or warn if the model fails on those rows.
+
+    A pipeline may refuse an unseen category, for example. That must not cost the main score.
+    """
     try:
         return [_score(model, data, outer, scoring, heading)]
     except ValueError as error:
@@ -264,13 +268,13 @@ def _score_if_able(
         return []
 
 
-def _collected(X: Any) -> Any:
+def _collected(X: TableLike) -> Any:
     """Compute a lazy data frame; anything else passes through."""
     frame = nw.from_native(X, pass_through=True)
     return frame.collect().to_native() if isinstance(frame, nw.LazyFrame) else X
 
 
-def _checked_y(model: BaseEstimator, y: ArrayLike, X: Any) -> NDArray[Any]:
+def _checked_y(model: BaseEstimator, y: ArrayLike, X: TableLike) -> NDArray[Any]:
     if is_classifier(model):
         return single_output(as_label_targets(y, count_rows(X), "evaluate"))
     if is_regressor(model):
@@ -292,13 +296,13 @@ def _outer_cv(model: BaseEstimator, cv: Any, groups: Any, time: Any) -> Any:
 
 
 def _prepare(
-    model: BaseEstimator, X: Any, y: NDArray[Any], cv: Any, groups: Any
+    model: BaseEstimator, X: TableLike, y: NDArray[Any], cv: Any, groups: Any
 ) -> tuple[BaseEstimator, _Dataset]:
-    """Read the data, and hide the columns that only say how to split from model and baselines."""
+    """Read the data. Hide the columns of groups and times from the model and the baselines."""
     rows = Table([as_column(X, "text")]) if _is_flat(X) else as_rows(X)
     if isinstance(model, _ReadsTables):
         kinds = model.kinds
-        if isinstance(groups, str):  # A column of times stays: such a model can use a trend.
+        if isinstance(groups, str):  # The time column stays, as such a model can use a trend.
             kinds = _ignoring(kinds, [groups])
             model = clone(model).set_params(kinds=kinds)
     else:
@@ -309,7 +313,7 @@ def _prepare(
     return model, _Dataset(X, y, rows, EncodedTargets.of(y, is_classifier(model)), kinds)
 
 
-def _is_flat(X: Any) -> bool:
+def _is_flat(X: TableLike) -> bool:
     """Tell whether `X` is a single column, such as the texts that a vectoriser takes."""
     return len(X.shape) == 1 if hasattr(X, "shape") else isinstance(X[0], str)
 
@@ -323,10 +327,7 @@ def _fit_and_predict(
 ) -> SplitPredictions:
     """Fit the model and the baselines on a split's training rows, and predict its test rows."""
     train, test = split
-    X_train, X_test = take_rows(data.X, train), take_rows(data.X, test)
-    if get_tags(model).input_tags.pairwise:  # The columns are the distances to training rows.
-        X_train = take_rows(X_train.T, train).T
-        X_test = take_rows(X_test.T, train).T
+    X_train, X_test = take_split(data.X, split, get_tags(model).input_tags.pairwise)
     groups = take_rows(outer.groups, train)
     times = take_rows(outer.times, train)
     if outer.is_familiar and isinstance(model, _TunesByCase):
@@ -349,7 +350,11 @@ def _fit_and_predict(
 
 
 def _fit_clone(
-    model: BaseEstimator, X: Any, y: NDArray[Any], groups: Positions | None, times: Positions | None
+    model: BaseEstimator,
+    X: TableLike,
+    y: NDArray[Any],
+    groups: Positions | None,
+    times: Positions | None,
 ) -> BaseEstimator:
     """Fit a copy, whose inner splits respect the groups or times as the outer ones do."""
     model = clone(model)

@@ -5,23 +5,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nearkin._utils.arrays import Positions
+from nearkin._utils.arrays import Positions, TableLike
 from nearkin.model_selection.scoring.predictions import EncodedTargets
 from nearkin.model_selection.splits.cv_splits import (
+    DEFAULT_FOLDS,
     Split,
     TimeSplit,
+    fit_and_test_rows,
     is_fold_count_or_share,
     make_splits,
 )
+from nearkin.model_selection.splits.partitions import time_periods
 from nearkin.tables.containers import take_rows
 from nearkin.tables.schema import Features
 
 DEFAULT_TEST_SHARE = 0.2
 
-_DEFAULT_FOLDS = 5
 _MAX_K_FOLD_ROWS = 20_000  # With more, one hold-out gives a narrow enough interval.
-_N_TIME_BLOCKS = 20
-# Where folds may be skipped. A thousand rows put an accuracy within about three points.
+_N_TIME_BLOCKS = 20  # The periods that the block bootstrap of later rows resamples.
+# With `may_skip_folds`, folds are scored only until they hold this many independent rows, in all
+# and of each class. A thousand rows put an accuracy within about three points.
 _SKIPPABLE_FOLDS = 4
 _ENOUGH_CLUSTERS = 1000
 _ENOUGH_CLUSTERS_OF_CLASS = 100
@@ -36,31 +39,32 @@ class OuterSplits(NamedTuple):
     # Each row's group or time, which the model's own tuning must respect too.
     groups: Positions | None = None
     times: Positions | None = None
-    series: Positions | None = None  # With `times`: the groups that have a last known value each.
-    is_familiar: bool = False  # True if later rows and new groups are scored apart from these.
+    series: Positions | None = None  # With `times`: each row's series, for its last known value.
+    # True for the shuffled splits of a table whose later rows or new groups get their own scores.
+    is_familiar: bool = False
 
 
-def split_by_time(cv: TimeSplit, rows: Any, groups: Any) -> OuterSplits:
-    """Test on the newest rows. Runs of consecutive times are the clusters: a block bootstrap."""
+def split_by_time(cv: TimeSplit, rows: TableLike, groups: Any) -> OuterSplits:
+    """Hold out the newest rows. The clusters are periods of time, as in a block bootstrap."""
     if not cv.test:
         raise ValueError("A TimeSplit with test=0 has no rows to score.")
     times = cv.numbers(rows, groups)
-    train, validation, test = cv.parts(rows, groups)
-    clusters = np.searchsorted(np.sort(times[test]), times) * _N_TIME_BLOCKS // len(test)
-    split = (np.union1d(train, validation), test)
+    train, test = fit_and_test_rows(cv, rows, groups)
+    clusters = time_periods(times, _N_TIME_BLOCKS, among=times[test])
+    split = (train, test)
     return OuterSplits([split], "the newest, after fitting on the older", clusters, times=times)
 
 
 def split_by_cv(
     cv: Any,
-    X: Any,
+    X: TableLike,
     features: Features,
     targets: EncodedTargets,
     groups: Positions | None,
     seed: int,
     may_skip_folds: bool = False,
 ) -> OuterSplits:
-    """Follow `cv`, keeping each group together. Without groups, duplicate rows count as one."""
+    """Split as `cv` says, keeping each group together, or else each set of duplicate rows."""
     content = features.with_number(targets.values)
     order = np.argsort(content.hashes(seed), kind="stable")
     grouping = " by group"
@@ -74,7 +78,7 @@ def split_by_cv(
         return OuterSplits(splits, type(cv).__name__, clusters, groups)
     if cv is None:
         n_rows = len(order)
-        cv = min(_DEFAULT_FOLDS, n_rows) if n_rows <= _MAX_K_FOLD_ROWS else DEFAULT_TEST_SHARE
+        cv = min(DEFAULT_FOLDS, n_rows) if n_rows <= _MAX_K_FOLD_ROWS else DEFAULT_TEST_SHARE
     if may_skip_folds and not isinstance(cv, float) and len(np.unique(clusters)) > _ENOUGH_CLUSTERS:
         splits = _shuffled_splits(_SKIPPABLE_FOLDS, order, targets, groups, seed)
         for count in range(1, _SKIPPABLE_FOLDS):
@@ -101,7 +105,7 @@ def _are_enough(splits: list[Split], clusters: Positions, targets: EncodedTarget
 def _shuffled_splits(
     cv: float, order: Positions, targets: EncodedTargets, groups: Positions | None, seed: int
 ) -> list[Split]:
-    """Split the rows as they come in `order`, so that their given order does not matter."""
+    """Split the rows in the `order` of their hashes, so that their given order does not matter."""
     y = targets.values[order]
     with warnings.catch_warnings():  # Rare classes are scored like any others.
         warnings.filterwarnings("ignore", "The least populated class|The number of unique classes")

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, is_classifier
 from sklearn.utils import get_tags
 
-from nearkin._utils.arrays import Positions
+from nearkin._utils.arrays import Positions, TableLike
 from nearkin.estimators.protocols import Classifier, KeepsRows, TrainingData, training_data_of
 from nearkin.model_selection.evaluation.baselines import (
     LAST_KNOWN,
@@ -19,9 +19,12 @@ from nearkin.model_selection.evaluation.baselines import (
     numeric_kinds,
 )
 from nearkin.model_selection.evaluation.result import (
+    LATER_ROWS,
+    NEW_GROUPS,
     UNSEEN_ROWS,
     Evaluation,
     SplitPredictions,
+    heading_by,
     make_evaluation,
 )
 from nearkin.model_selection.scoring.predictions import (
@@ -39,20 +42,25 @@ from nearkin.tables.schema import Features, Schema, as_rows
 Fingerprints = NDArray[np.uint64]
 
 _MAX_STANDARD_ERRORS = 4  # By which the share of repeated rows may exceed the share expected.
-_MIN_CASE_ROWS = 10
-_MIN_RESAMPLED_GROUPS = 5
+_MIN_CASE_ROWS = 10  # Fewer later rows, or rows of new groups, get no score of their own.
+_MIN_RESAMPLED_GROUPS = 5  # With fewer groups, the bootstrap resamples rows instead.
 
 
 @runtime_checkable
 class _KnowsTimes(Protocol):
-    """A model that tells later rows and new groups from its own, as the Auto ones do."""
+    """A model that knows its table's time and group columns, as the Auto ones do."""
 
     time_column_: str | None
     group_column_: str | None
 
 
 def evaluate_prefit(
-    model: BaseEstimator, X: Any, y: NDArray[Any], groups: Any, scoring: list[str], store: IO[bytes]
+    model: BaseEstimator,
+    X: TableLike,
+    y: NDArray[Any],
+    groups: Any,
+    scoring: list[str],
+    store: IO[bytes],
 ) -> Evaluation:
     """Score a fitted model beside baselines that are fitted on its training rows."""
     if not isinstance(model, KeepsRows) or get_tags(model).input_tags.pairwise:
@@ -71,8 +79,8 @@ def evaluate_prefit(
     cases = _Cases()
     if training.schema is not None:
         rows = training.schema.align_columns(as_rows(X), type(model).__name__)
-        train_features = _with_late_keys(train_features, training.schema, training.rows)
-        features = _with_late_keys(features, training.schema, rows)
+        train_features = _with_added_levels(train_features, training.schema, training.rows)
+        features = _with_added_levels(features, training.schema, rows)
         if isinstance(model, _KnowsTimes):
             cases = _Cases.of(model, training.schema, training.rows, rows)
 
@@ -103,16 +111,18 @@ def evaluate_prefit(
 
 
 class _Cases(NamedTuple):
-    """Which of the given rows are later than a model's, and which are of new groups."""
+    """Which of the rows to score are later than the training rows, and which are of new groups."""
 
     masks: Mapping[str, NDArray[np.bool_]] = {}  # By heading.
     n_learned: int = 0
-    # These are of the learned rows, and then of the given ones.
+    # These two cover the training rows, followed by the rows to score.
     times: Positions | None = None
     groups: Positions | None = None
 
     @classmethod
-    def of(cls, model: _KnowsTimes, schema: Schema, learned: Any, given: Any) -> "_Cases":
+    def of(
+        cls, model: _KnowsTimes, schema: Schema, learned: TableLike, given: TableLike
+    ) -> "_Cases":
         """Compare two tables that have the schema's columns."""
         n_learned = learned.shape[0]
         masks = {}
@@ -120,17 +130,20 @@ class _Cases(NamedTuple):
         if (name := model.time_column_) is not None:
             both = [column_times(schema, table.column(name)) for table in (learned, given)]
             times = time_ranks(np.concatenate(both))
-            masks[f"Later rows (by {name})"] = times[n_learned:] > times[:n_learned].max()
+            masks[heading_by(LATER_ROWS, name)] = times[n_learned:] > times[:n_learned].max()
         if (name := model.group_column_) is not None:
             groups = column_groups(schema, learned.column(name), given.column(name))
             is_known = np.isin(groups[n_learned:], groups[:n_learned]) & (groups[n_learned:] >= 0)
-            masks[f"New groups (by {name})"] = ~is_known
+            masks[heading_by(NEW_GROUPS, name)] = ~is_known
         return cls(masks, n_learned, times, groups)
 
     def last_known(
         self, scored: Positions, targets: EncodedTargets, store: IO[bytes]
     ) -> Predictions | None:
-        """Predict the last known values, if all are later. `targets` begin with the model's."""
+        """Give the last known value baseline, if all the `scored` rows are later rows.
+
+        `targets` are those of the training rows, followed by those of the `scored` rows.
+        """
         if self.times is None:
             return None
         rows = np.append(np.arange(self.n_learned), self.n_learned + scored)
@@ -142,7 +155,7 @@ class _Cases(NamedTuple):
         return last_known_predictions(targets, (train, test), times, groups, store)
 
     def new_groups(self, scored: Positions) -> Positions | None:
-        """Give each given row's group, if the `scored` are of several groups, all of them new."""
+        """Give the groups as bootstrap clusters, if the `scored` rows are all of new groups."""
         if self.groups is None:
             return None
         learned, given = np.split(self.groups, [self.n_learned])
@@ -152,7 +165,7 @@ class _Cases(NamedTuple):
         return given
 
 
-def _with_late_keys(features: Features, schema: Schema, rows: Any) -> Features:
+def _with_added_levels(features: Features, schema: Schema, rows: TableLike) -> Features:
     """Give the linear baseline the levels and words that `partial_fit` brought, too."""
     return features._replace(vectors=[*features.vectors, *schema.late_indicators(rows).values()])
 
@@ -172,7 +185,7 @@ def _encode_targets(
     return targets.take(slice(n_train)), targets.take(slice(n_train, n_train + len(y)))
 
 
-def _encode_rows(training: TrainingData, X: Any, owner: str) -> tuple[Features, Features]:
+def _encode_rows(training: TrainingData, X: TableLike, owner: str) -> tuple[Features, Features]:
     """Encode the training rows and the given ones alike."""
     train_rows = as_rows(training.rows)
     # The model's own schema knows how its dates and percentages were written.
@@ -181,7 +194,10 @@ def _encode_rows(training: TrainingData, X: Any, owner: str) -> tuple[Features, 
 
 
 def _unseen_rows(train: Features, dropped: Fingerprints, given: Features) -> Positions:
-    """Find the given rows that are no training rows; or all, if they only repeat by chance."""
+    """Give the positions of the given rows that the model was not trained on.
+
+    Where a table has few possible rows, new rows equal training rows by chance. Then all count.
+    """
     seen = np.append(train.fingerprints(), dropped)
     fingerprints = given.fingerprints()
     is_seen = np.isin(fingerprints, seen)

@@ -17,24 +17,22 @@ from nearkin.model_selection.scoring.predictions import (
     concatenate_predictions,
 )
 from nearkin.model_selection.scoring.probability_scores import class_curves, positive_class
+from nearkin.model_selection.scoring.scores import SCORE_NAMES
 from nearkin.storage.objects import stored
 from nearkin.tables.display import format_label, format_score, html_summary, text_table
 
-SCORE_NAMES = {
-    "accuracy": "accuracy",
-    "balanced_accuracy": "balanced accuracy",
-    "log_loss": "log loss",
-    "roc_auc": "AUC",
-    "average_precision": "average precision",
-    "brier_score": "Brier score",
-    "r2": "R²",
-    "rmse": "RMSE",
-    "mae": "MAE",
-}
+# The headings of evaluations, which say what kind of rows were scored.
+UNSEEN_ROWS = "Unseen rows"  # Where rows were held out in only one way.
+FAMILIAR_ROWS = "Rows like the fitted ones"
+LATER_ROWS = "Later rows"
+NEW_GROUPS = "New groups"
 
-UNSEEN_ROWS = "Unseen rows"  # The heading where rows were held out in only one way.
+_MAX_LISTED_CONFUSIONS = 1000  # Classes. The matrix grows as their square.
 
-_MAX_LISTED_CONFUSIONS = 1000
+
+def heading_by(heading: str, column: object) -> str:
+    """Add the name of the time or group column to a heading, if the column has a name."""
+    return f"{heading} (by {column})" if isinstance(column, str) else heading
 
 
 @stored
@@ -71,7 +69,7 @@ class Evaluation:
     heading : str
         What kind of rows these scores are of.
     others : tuple of Evaluation
-        Those of later rows and of new groups, if the table has such columns; see `by_case`.
+        The evaluations on later rows and on new groups, if the table has any; see `by_case`.
 
     Examples
     --------
@@ -98,7 +96,7 @@ class Evaluation:
     others: tuple["Evaluation", ...] = ()
 
     def by_case(self) -> list[tuple[str, "Evaluation"]]:
-        """List each score that applies under its heading, the worst first.
+        """List the evaluation of each kind of held-out rows with its heading, the worst first.
 
         They are ranked by R², by AUC or, if one of them has none, by balanced accuracy.
 
@@ -122,7 +120,7 @@ class Evaluation:
                 break
         return [(one.heading, one) for one in cases]
 
-    def _sparse_confusion_matrix(self) -> Any:
+    def _sparse_confusion_matrix(self) -> sparse.coo_array:
         if self.classes is None:
             raise AttributeError("A regressor's evaluation has no classes.")
         true = np.searchsorted(self.classes, self.truth)
@@ -153,7 +151,7 @@ class Evaluation:
         }
 
     def to_dict(self) -> dict[str, Any]:
-        """Give the scores and counts as plain values."""
+        """Give the scores and counts as built-in Python values."""
         result: dict[str, Any] = {
             "heading": self.heading,
             "method": self.method,

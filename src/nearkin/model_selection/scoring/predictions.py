@@ -8,7 +8,6 @@ memory, so beyond a few megabytes they go to a temporary file.
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -16,22 +15,22 @@ from numpy.typing import NDArray
 from scipy import sparse
 from sklearn.base import BaseEstimator
 
-from nearkin._utils.arrays import Floats, Positions
+from nearkin._utils.arrays import Floats, Positions, TableLike
 from nearkin._utils.threads import blocks
 from nearkin.estimators.neighbors.classifiers import predicts_argmax
 from nearkin.estimators.probabilities import probability_blocks
 from nearkin.predict.classes import encode_labels
 
+# These two bound the memory of the store, and of one read from it, at 16 MB each.
 _MAX_BYTES_IN_MEMORY = 1 << 24
 _MAX_VALUES_READ = 1 << 21
-_MAX_SPARSE_PER_ROW = 32  # Probabilities that are not 0.
+# A sparse matrix is kept instead, where the rows average at most this many nonzero probabilities.
+_MAX_SPARSE_PER_ROW = 32
 
 
-@contextmanager
-def probability_store() -> Iterator[IO[bytes]]:
-    """Open a place for the `StoredProbabilities` of one evaluation."""
-    with tempfile.SpooledTemporaryFile(_MAX_BYTES_IN_MEMORY) as store:
-        yield store
+def probability_store() -> IO[bytes]:
+    """Open the temporary file for the probabilities of one evaluation, which one thread uses."""
+    return tempfile.SpooledTemporaryFile(_MAX_BYTES_IN_MEMORY)
 
 
 class StoredProbabilities(NamedTuple):
@@ -71,7 +70,7 @@ class ConstantProbabilities(NamedTuple):
 class SparseProbabilities(NamedTuple):
     """Probabilities that are nearly all 0, as those of a few neighbours among many classes are."""
 
-    by_class: Any
+    by_class: sparse.csr_array
     n_rows: int
 
     def read(self, classes: slice) -> Floats:
@@ -144,10 +143,10 @@ def concatenate_predictions(by_split: Sequence[Predictions]) -> Predictions:
 
 
 def as_one_constant(pooled: Predictions) -> Predictions | None:
-    """Give the first split's guess to all the rows, if each of several splits has a constant one.
+    """Replace the constant predictions of several splits by the first one's; else give None.
 
-    A fold with more of a class leaves less of it to train on. Pooled, the folds' constants
-    therefore rank the rows worse than chance, although none of them ranks any.
+    A test fold with more of a class leaves less of it to train on, and so gets a lower constant
+    probability for it. Pooled, those constants would rank the rows worse than chance.
     """
     blocks = [one for one in pooled.probabilities if isinstance(one, ConstantProbabilities)]
     if len(blocks) < 2:
@@ -159,7 +158,7 @@ def as_one_constant(pooled: Predictions) -> Predictions | None:
 
 
 def predict_test_rows(
-    model: BaseEstimator, X: Any, truth: EncodedTargets, store: IO[bytes]
+    model: BaseEstimator, X: TableLike, truth: EncodedTargets, store: IO[bytes]
 ) -> Predictions:
     """Predict with a fitted model, whose classes may be only some of those of `truth`."""
     classes = truth.classes

@@ -16,19 +16,21 @@ from scipy.stats import norm
 from nearkin._utils.arrays import Floats, Positions
 from nearkin.model_selection.scoring.predictions import EncodedTargets, Predictions, class_columns
 
-_MAX_CURVE_POINTS = 200
+_MAX_CURVE_POINTS = 200  # Enough for a figure.
 
 _N_CALIBRATION_BINS = 10
 
 
 class Ranking(NamedTuple):
-    """The rows, counted against the distinct probabilities of the positive ones, ascending."""
+    """How one class's probability ranks its own rows, the positives, above the others.
+
+    The `thresholds` are the distinct probabilities of the positives, in ascending order.
+    """
 
     is_positive: NDArray[np.bool_]
     thresholds: Floats
-    # For each row, the number of thresholds that it is above, and at or above.
-    n_passed: Positions
-    n_reached: Positions
+    n_passed: Positions  # For each row, the number of thresholds below its probability.
+    n_reached: Positions  # The number at or below it.
 
     @classmethod
     def of(cls, probabilities: Floats, is_positive: NDArray[np.bool_]) -> "Ranking":
@@ -39,7 +41,7 @@ class Ranking(NamedTuple):
         return cls(is_positive, thresholds, n_passed, n_reached)
 
     def _rows_by_threshold(self, n_thresholds: Positions) -> Positions:
-        """Turn some rows' `n_passed` or `n_reached` into a number of rows for each threshold."""
+        """Count the rows beyond each threshold, from some rows' `n_passed` or `n_reached`."""
         counts = np.bincount(n_thresholds, minlength=len(self.thresholds) + 1)
         return len(n_thresholds) - np.cumsum(counts)[:-1]
 
@@ -49,7 +51,8 @@ class Ranking(NamedTuple):
         own_thresholds = self.n_passed[self.is_positive]
         negatives_passed = self.n_passed[is_negative]
         negatives_reached = self.n_reached[is_negative]
-        # The share of the other class that each row is ranked right against; a tie counts half.
+        # A row's placement is the share of the other class that it is rightly ranked against.
+        # A tie counts half.
         n_wrong = self._rows_by_threshold(negatives_passed) / 2
         n_wrong += self._rows_by_threshold(negatives_reached) / 2
         of_positives = 1 - n_wrong[own_thresholds] / len(negatives_passed)
@@ -117,7 +120,7 @@ class Curves(NamedTuple):
 
 
 def positive_class(truth: EncodedTargets) -> int | None:
-    """Give the number of the class that is scored, if there are two.
+    """Give the class number of the positive class, if there are two classes.
 
     It is that of the label 1 or True, as in scikit-learn, and otherwise the rarer class.
     """
@@ -131,7 +134,7 @@ def positive_class(truth: EncodedTargets) -> int | None:
 
 
 def ranked_classes(truth: EncodedTargets) -> NDArray[np.intp]:
-    """Give the classes whose AUC and average precision, each against the rest, are averaged."""
+    """Give the classes over which the one-against-rest AUC and average precision are averaged."""
     present = np.unique(truth.values)
     if len(present) < 2:
         return present[:0]
@@ -149,7 +152,7 @@ def _columns(
 
 
 def probability_terms(truth: EncodedTargets, predictions: Predictions) -> dict[str, Floats]:
-    """Give, for each score, a term for each row. The score is their mean."""
+    """Give the rows' terms whose means are the AUC, average precision and Brier score."""
     ranked = set(ranked_classes(truth).tolist())
     auc_terms, precision_terms, squared_errors = np.zeros((3, len(truth.values)))
     for number, (probabilities, is_positive) in enumerate(_columns(truth, predictions)):
@@ -170,7 +173,7 @@ def probability_terms(truth: EncodedTargets, predictions: Predictions) -> dict[s
 
 
 def _calibration_curve(probabilities: Floats, is_positive: NDArray[np.bool_]) -> Floats:
-    """Give the mean probability, the share of positives and the rows, in bins by quantile."""
+    """Bin the rows by quantile; give each bin's mean probability, share of positives and size."""
     edges = np.quantile(probabilities, np.linspace(0, 1, _N_CALIBRATION_BINS + 1))
     _, bins = np.unique(np.searchsorted(edges[1:-1], probabilities), return_inverse=True)
     sizes = np.bincount(bins)

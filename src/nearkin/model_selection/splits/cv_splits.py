@@ -7,30 +7,30 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from sklearn import model_selection as splitters
 
-from nearkin._utils.arrays import Positions
+from nearkin._utils.arrays import Positions, TableLike
 from nearkin.predict.classes import encode_labels
 from nearkin.storage.objects import stored
-from nearkin.tables.containers import count_rows
+from nearkin.tables.containers import count_rows, take_rows
 from nearkin.tables.conversion import as_column, as_table
 from nearkin.tables.dates import as_times
 from nearkin.tables.table import Column, normalize_text
 
 Split = tuple[Positions, Positions]
 
-_DEFAULT_GROUP_FOLDS = 5
+DEFAULT_FOLDS = 5
 
 
-def values_for_rows(given: Any, X: Any, name: str) -> Column:
-    """Give the column that `given` is, or that it names in the table `X`."""
+def _column_for_rows(given: Any, X: TableLike, name: str) -> Column:
+    """Give a value for each row of `X`. `given` holds the values, or names a column of `X`."""
     column = as_table(X).column(given) if isinstance(given, str) else as_column(given, name)
     if len(column.values) != count_rows(X):
         raise ValueError(f"{name} has {len(column.values)} values for {count_rows(X)} rows.")
     return column
 
 
-def group_numbers(groups: Any, X: Any) -> Positions:
-    """Number each row's group, in an order that the order of the rows does not change."""
-    column = values_for_rows(groups, X, "groups")
+def group_numbers(groups: Any, X: TableLike) -> Positions:
+    """Number each row's group by the sorted labels, so that row order does not matter."""
+    column = _column_for_rows(groups, X, "groups")
     column.require_no_missing("every row needs a group")
     texts, inverse = column.cells
     names, numbers = encode_labels(np.array(list(map(normalize_text, texts)), object))
@@ -39,9 +39,9 @@ def group_numbers(groups: Any, X: Any) -> Positions:
     return numbers[inverse]
 
 
-def time_numbers(time: Any, X: Any) -> Positions:
+def time_numbers(time: Any, X: TableLike) -> Positions:
     """Number each row's time, from 0 for the oldest."""
-    return np.unique(as_times(values_for_rows(time, X, "time")), return_inverse=True)[1]
+    return np.unique(as_times(_column_for_rows(time, X, "time")), return_inverse=True)[1]
 
 
 @stored
@@ -82,7 +82,7 @@ class TimeSplit:
         time = f"{self.time!r}, " if isinstance(self.time, str) else ""
         return f"TimeSplit({time}validation={self.validation}, test={self.test})"
 
-    def numbers(self, X: Any, groups: Any) -> Positions:
+    def numbers(self, X: TableLike, groups: Any) -> Positions:
         """Number each row's time, from 0 for the oldest."""
         time = groups if self.time is None else self.time
         if X is None and (time is None or isinstance(time, str)):
@@ -91,7 +91,9 @@ class TimeSplit:
             return np.arange(count_rows(X))
         return time_numbers(time, time if X is None else X)
 
-    def parts(self, X: Any = None, groups: Any = None) -> tuple[Positions, Positions, Positions]:
+    def parts(
+        self, X: TableLike = None, groups: Any = None
+    ) -> tuple[Positions, Positions, Positions]:
         """Give the positions of the training, validation and test rows.
 
         Parameters
@@ -112,7 +114,7 @@ class TimeSplit:
         (array([0, 1, 2, 3]), array([4]), array([], dtype=int64))
         """
         times = self.numbers(X, groups)
-        n_older_rows = np.concatenate([[0], np.cumsum(np.bincount(times))])  # Than each time.
+        n_older_rows = np.append(0, np.cumsum(np.bincount(times)))  # The rows before each time.
         n_times = len(n_older_rows) - 1
         min_validation_times = 1 if self.validation > 0 else 0
         min_test_times = 1 if self.test > 0 else 0
@@ -124,7 +126,7 @@ class TimeSplit:
             )
 
         def cut(newer_share: float, earliest: int, latest: int) -> int:
-            """Find the time from which on that share of the rows lies, as nearly as possible."""
+            """Find the first time of the newest `newer_share` of the rows, within limits."""
             closest = np.abs(n_older_rows - (1 - newer_share) * len(times)).argmin()
             return int(np.clip(closest, earliest, latest))
 
@@ -135,16 +137,31 @@ class TimeSplit:
         is_validation = ~(is_train | is_test)
         return np.flatnonzero(is_train), np.flatnonzero(is_validation), np.flatnonzero(is_test)
 
-    def split(self, X: Any, y: Any = None, groups: Any = None) -> Iterator[Split]:
+    def split(self, X: TableLike, y: Any = None, groups: Any = None) -> Iterator[Split]:
         """Yield the training and the validation rows, as scikit-learn's splitters do."""
         if not self.validation:
             raise ValueError("A TimeSplit with validation=0 has no rows to choose parameters on.")
         train, validation, _ = self.parts(X, groups)
         yield train, validation
 
-    def get_n_splits(self, X: Any = None, y: Any = None, groups: Any = None) -> int:
+    def get_n_splits(self, X: TableLike = None, y: Any = None, groups: Any = None) -> int:
         """Give 1, as scikit-learn's splitters give their number of splits."""
         return 1
+
+
+def fit_and_test_rows(cv: TimeSplit, X: TableLike, groups: Any) -> Split:
+    """Give the split for a final score: the training and validation rows, against the test rows."""
+    train, validation, test = cv.parts(X, groups)
+    return np.union1d(train, validation), test
+
+
+def take_split(X: TableLike, split: Split, is_pairwise: bool) -> tuple[TableLike, TableLike]:
+    """Give the training and the test rows. Of pairwise distances, keep the training columns."""
+    train, test = split
+    X_train, X_test = take_rows(X, train), take_rows(X, test)
+    if is_pairwise:
+        return take_rows(X_train.T, train).T, take_rows(X_test.T, train).T
+    return X_train, X_test
 
 
 def split_column_names(cv: Any, groups: Any) -> list[str]:
@@ -159,18 +176,18 @@ def is_fold_count_or_share(cv: Any) -> bool:
 
 
 def make_splits(
-    cv: Any, X: Any, y: NDArray[Any], groups: Any, stratify: bool, seed: int | None = None
+    cv: Any, X: TableLike, y: NDArray[Any], groups: Any, stratify: bool, seed: int | None = None
 ) -> list[Split]:
-    """Follow `cv`: a number of folds, a share to hold out, a splitter, or a list of splits.
+    """List the splits of `cv`: a number of folds, a share to hold out, a splitter, or a list.
 
-    `groups` are never divided, unless a splitter says so. With a `seed`, folds are shuffled.
+    A group is never divided, unless the user's splitter does so. A `seed` shuffles the folds.
     """
     stratify = stratify and y.ndim == 1
     if stratify:
         _, y = encode_labels(y)
     if not is_fold_count_or_share(cv):
         if isinstance(groups, str):
-            groups = values_for_rows(groups, X, "groups").values
+            groups = _column_for_rows(groups, X, "groups").values
         splitter = splitters.check_cv(cv)
     elif groups is not None:
         groups = group_numbers(groups, X)
@@ -193,7 +210,7 @@ def _shuffle_arguments(seed: int | None) -> dict[str, Any]:
 def _group_splitter(cv: float | None, n_groups: int, seed: int | None) -> Any:
     if isinstance(cv, float):
         return splitters.GroupShuffleSplit(1, test_size=cv, random_state=seed or 0)
-    n_folds = min(cv or _DEFAULT_GROUP_FOLDS, n_groups)
+    n_folds = min(cv or DEFAULT_FOLDS, n_groups)
     return splitters.GroupKFold(n_folds, **_shuffle_arguments(seed))
 
 

@@ -1,7 +1,9 @@
 """Finding the columns by which a table's rows depend on each other: a time, and a group.
 
-Shuffled folds only show how well a model fills gaps among such rows. The search needs no fitted
-model, so that `evaluate` and the Auto models agree on what it finds.
+On such a table, shuffled folds overstate how well a model predicts later rows or new groups. A
+column is first a candidate by its values alone. It is then accepted if the targets vary
+significantly between its periods or groups. No k-NN model is fitted for this, so `evaluate` and the
+Auto models find the same columns.
 """
 
 import calendar
@@ -11,8 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Floats, Positions
+from nearkin._utils.arrays import Floats, Positions, TableLike
 from nearkin._utils.threads import single_threaded_blas
+from nearkin.model_selection.splits.partitions import count_earlier, time_periods
 from nearkin.model_selection.splits.row_keys import column_groups, column_times
 from nearkin.model_selection.splits.variance_components import (
     AdditiveModel,
@@ -23,15 +26,17 @@ from nearkin.model_selection.splits.variance_components import (
 from nearkin.tables.schema import Features, Schema
 from nearkin.tables.table import Table
 
-_MIN_ROWS = 30
+_MIN_ROWS = 30  # Fewer give the tests too little power.
+# These two bound the time: the tests use a sample of the rows, and the commonest classes.
 _MAX_ROWS = 20_000
 _MAX_CLASSES = 8
-_MAX_P_VALUE = 0.001
-# Of the second test of a number that has passed the first. A dozen values give it little power.
+_MAX_P_VALUE = 0.001  # Strict, because every candidate column is tested.
+# A column of numbers that passes as groups must pass the test of its nugget too. That test has
+# little power on a dozen values, so it is more lenient.
 _MAX_NUGGET_P_VALUE = 0.01
 
 _MIN_TIMES = 5
-_MIN_TIME_SHARE = 0.02
+_MIN_TIME_SHARE = 0.02  # Of the targets' variance, that must lie between periods.
 _N_PERIODS = 12
 _ROWS_IN_SHORT_PERIODS = (2, 8)  # A season averages out over a long period.
 _YEARS = (1700, 2100)
@@ -41,14 +46,16 @@ _CYCLES |= {"month": 12, "quarter": 4, "time": 24}
 _MONTHS = {name.lower() for name in (*calendar.month_name[1:], *calendar.month_abbr[1:])}
 
 _MIN_GROUPS = 8
-_MANY_GROUPS = 20  # Fewer must be small, or of equal sizes as in a panel.
+# Fewer groups than this look like an ordinary category, unless they are small or of equal size.
+_MANY_GROUPS = 20
 _MAX_SMALL_GROUP_ROWS = 50
-_MIN_GROUP_SHARE = 0.05
+_MIN_GROUP_SHARE = 0.05  # Of the residual variance, that must lie between groups.
+# The nugget is the variance between adjacent values of a column; see `variance_components`.
 _MIN_NUGGET_SHARE = 0.1
 _MIN_NUGGET = 0.5  # Of the variance between values. An id has about 1, and a measurement about 0.
-_MANY_VALUES = 50  # With so many, a far smaller nugget is no chance.
+_MANY_VALUES = 50  # With this many values, a smaller nugget is evidence enough.
 _MIN_NUGGET_OF_MANY = 0.2
-_N_PAIRS = 300
+_N_PAIRS = 300  # Pairs of rows of one group, compared to find the columns that are constant in it.
 
 
 class Structure(NamedTuple):
@@ -94,7 +101,7 @@ def _may_be_groups(sizes: NDArray[Any]) -> bool:
 
 
 def _candidates(rows: Table, schema: Schema) -> tuple[list[str], list[str]]:
-    """Name the columns that could be times, and groups, by their values alone."""
+    """Name the columns that could be times and those that could be groups, by their values."""
     times, groups = [], []
     for name, encoding in schema.encodings.items():
         if encoding.is_time:
@@ -122,7 +129,7 @@ def _is_significant(
 
 
 class _Sample:
-    """Distinct rows in an order that their content decides, with a model of their targets."""
+    """A sample of distinct rows, chosen by hash, with an additive model of their targets."""
 
     def __init__(self, features: Features, targets: Floats, is_regression: bool) -> None:
         _, distinct = np.unique(features.with_number(targets).hashes(), return_index=True)
@@ -143,11 +150,11 @@ class _Sample:
         times = times[has_time]
         if len(np.unique(times)) < _MIN_TIMES or has_time.mean() < 0.5:
             return 0.0
-        n_earlier = np.searchsorted(np.sort(times), times)
-        all_periods = [n_earlier * _N_PERIODS // len(times)]
+        n_earlier = count_earlier(times, among=times)
+        all_periods = [time_periods(times, _N_PERIODS, among=times)]
         all_periods += [n_earlier // size for size in _ROWS_IN_SHORT_PERIODS]
         shares = [0.0]
-        # Another column may rise with time, and take a trend out of the residuals.
+        # Another column may rise with time and absorb the trend, so the raw targets are tested too.
         for values in self._outputs, self._model.residuals({name}):
             for periods in all_periods:
                 between, _ = variance_components(values[has_time], periods)
@@ -167,11 +174,13 @@ class _Sample:
         return set(names) - set(names[differs.any(axis=0)])
 
     def group_share(self, name: str, groups: Positions, is_number: bool) -> float:
-        """Give the share of the residual variance that lies between groups, or 0 likewise."""
+        """Give the share of the residual variance between groups, or 0 if not significant."""
         groups = groups[self.rows]
-        # Columns that describe the groups can fit their means, and still fail on a new group.
+        # Columns that are constant in each group can fit the groups' means, and so hide the
+        # groups. The residuals are therefore tested with those columns and without them.
         left_out = {frozenset([name]), frozenset([name, *self._constant_columns(groups)])}
-        # Lone values lie in a measurement's tails, where the residuals are larger anyway.
+        # Groups of one row are left out. In a measurement they are the tails, where the residuals
+        # are larger anyway.
         has_group = (groups >= 0) & (np.bincount(groups + 1)[groups + 1] > 1)
         shares = [0.0]
         for names in left_out:
@@ -194,7 +203,7 @@ def _strongest(shares: dict[str, float]) -> str | None:
 
 
 def find_structure(
-    rows: Any, schema: Schema, features: Features, targets: Floats, is_regression: bool
+    rows: TableLike, schema: Schema, features: Features, targets: Floats, is_regression: bool
 ) -> Structure:
     """Find the time and the group that the targets depend on most, if they clearly do.
 
@@ -220,6 +229,6 @@ def find_structure(
             )
             for name in groups
         }
-    # A date goes before a year, which is mostly a part of it.
+    # A date is preferred to a column of years, which is usually derived from it.
     dates = {name: time_shares[name] for name in times if schema.encodings[name].is_time}
     return Structure(_strongest(dates) or _strongest(time_shares), _strongest(group_shares))

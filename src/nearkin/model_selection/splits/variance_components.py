@@ -9,6 +9,7 @@ from scipy.stats import rankdata
 from nearkin._utils.arrays import Floats, Positions
 from nearkin.tables.schema import Features
 
+# These keep `AdditiveModel` cheap. The more numeric columns, the fewer terms each one gets.
 _MAX_TERMS = 120
 _MAX_NUMBERS_WITH_CURVES = 40
 _MAX_NUMBERS_WITH_KNOTS = 10
@@ -31,7 +32,10 @@ _NONE = Component(0.0, 0.0, 1.0)
 def _component(
     between: float, within: float, size: float, freedom: tuple[float, float]
 ) -> Component:
-    """Estimate from two mean squares, where the first expects `size` times the component more."""
+    """Estimate a component from two mean squares.
+
+    The expected value of `between` is that of `within`, plus `size` times the component.
+    """
     variance = (between - within) / size
     if variance <= 1e-12:
         return _NONE
@@ -70,7 +74,7 @@ def uniform_scores(values: Floats) -> Floats:
 
 
 class AdditiveModel:
-    """A small ridge model, whose residuals can be had with any columns left out."""
+    """A small additive ridge model, which can be solved again with any columns left out."""
 
     def __init__(self, features: Features, outputs: Floats) -> None:
         number_names, category_names, _ = features.sources
