@@ -36,8 +36,7 @@ AUTO_PARAMETERS = """kinds : dict, optional
     text_encoder : str or object, optional
         For text, instead of TF-IDF: the name or folder of a sentence-transformers model, which
         needs the ``text`` extra, or an object whose ``encode`` turns texts into vectors.
-    n_jobs : int, optional
-        The number of threads; by default, every core that the process may use.
+    $n_jobs
     random_state : int, default=0
         Seeds the hash of row content from which samples and splits are drawn.
     recall : float, default=1.0

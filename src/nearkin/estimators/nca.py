@@ -20,6 +20,7 @@ from nearkin._utils.arrays import Floats, Positions, check_count
 from nearkin._utils.gradients import euclidean_backward, softmax_backward
 from nearkin._utils.threads import blocks, check_n_jobs, map_each, single_threaded_blas
 from nearkin.estimators.density.kernel_sums import check_tolerances
+from nearkin.estimators.docstrings import documented
 from nearkin.estimators.neighbors.base import check_optional_count
 from nearkin.predict.targets import as_label_targets, single_output
 from nearkin.storage.objects import stored
@@ -82,6 +83,7 @@ def expected_hits(
 
 
 @stored
+@documented()
 @dataclass(eq=False, repr=False)
 class NeighborhoodComponentsAnalysis(
     ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
@@ -110,8 +112,7 @@ class NeighborhoodComponentsAnalysis(
         Above 0, print the progress, and warn if the fit does not converge.
     random_state : int, RandomState or None, default=None
         Seeds the random and the PCA start.
-    n_jobs : int, optional
-        The number of threads; by default, every core that the process may use.
+    $n_jobs
 
     Attributes
     ----------

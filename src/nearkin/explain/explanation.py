@@ -15,7 +15,13 @@ from nearkin._utils.arrays import Floats
 from nearkin.explain.neighbor_weights import NeighborWeights, Tie
 from nearkin.explain.novelty import FAR_OUT
 from nearkin.storage.objects import stored
-from nearkin.tables.display import format_cell, format_distinctly, format_label, text_table
+from nearkin.tables.display import (
+    format_cell,
+    format_distinctly,
+    format_label,
+    html_summary,
+    text_table,
+)
 
 # Limits on what is displayed.
 _MAX_QUERIES = 10
@@ -276,17 +282,8 @@ class Explanation:
         return "\n".join([*summary, text_table(self.table()), *self._closing_sentences()])
 
     def _repr_html_(self) -> str:
-        header, *lines = self.table()
-        table = _html_row(header, "th") + "".join(_html_row(line, "td") for line in lines)
-        # The class keeps a notebook from reading dollar signs as mathematics.
-        body = f"<p>{html.escape(' '.join(self._opening_sentences()))}</p><table>{table}</table>"
-        body += "".join(f"<p>{html.escape(one)}</p>" for one in self._closing_sentences())
-        return f"<div class='tex2jax_ignore mathjax_ignore'>{body}</div>"
-
-
-def _html_row(cells: list[str], tag: str) -> str:
-    items = (f"<{tag} style='text-align:left'>{html.escape(cell)}</{tag}>" for cell in cells)
-    return f"<tr>{''.join(items)}</tr>"
+        closing = "".join(f"<p>{html.escape(one)}</p>" for one in self._closing_sentences())
+        return html_summary(" ".join(self._opening_sentences()), self.table()) + closing
 
 
 @stored

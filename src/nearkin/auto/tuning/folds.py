@@ -1,6 +1,5 @@
 """The cross-validation of tuning. It goes by a hash of content, so row order decides nothing."""
 
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +7,13 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Positions
 from nearkin.auto.tuning.cases import FAMILIAR, LATER, NEW_GROUP, cases_of
+from nearkin.model_selection.splits.partitions import (
+    SplitMasks,
+    group_folds,
+    rolling_origins,
+    stratified_folds,
+    time_periods,
+)
 from nearkin.model_selection.splits.row_keys import (
     column_groups,
     column_of_times,
@@ -97,59 +103,20 @@ class CVPlan(NamedTuple):
         return np.fmax(np.concatenate(by_fold), 0)
 
 
-def _stratified_folds(strata: Positions, n_folds: int) -> Positions:
-    """Give each row's fold, by round robin within each stratum."""
-    folds = np.empty(len(strata), np.intp)
-    folds[np.argsort(strata, kind="stable")] = np.arange(len(strata)) % n_folds
-    return folds
-
-
-def _group_folds(groups: Positions, n_folds: int) -> Positions:
-    """Give each row's fold as `GroupKFold` does: the largest group first, to the smallest fold."""
-    _, first_rows, group_numbers, group_sizes = np.unique(
-        groups, return_index=True, return_inverse=True, return_counts=True
-    )
-    folds = np.empty(len(group_sizes), np.intp)
-    fold_sizes = [0] * n_folds
-    for group in np.lexsort((first_rows, -group_sizes)):
-        smallest = fold_sizes.index(min(fold_sizes))
-        folds[group] = smallest
-        fold_sizes[smallest] += group_sizes[group]
-    return folds[group_numbers]
-
-
-class _Split(NamedTuple):
-    """Which rows a fold may learn from, and which it holds out, as masks over all the rows."""
-
-    may_learn: NDArray[np.bool_]
-    is_held_out: NDArray[np.bool_]
-
-
-def _rolling_origins(sample: Positions, times: Positions) -> list[_Split]:
-    """Hold out the rows from each origin to the next, to be predicted from all the earlier ones."""
-    distinct, counts = np.unique(times[sample], return_counts=True)
-    if len(distinct) < 2:
-        raise ValueError("Tuning by time takes two different times or more; use a finer column.")
-    earlier_shares = np.cumsum(counts)[:-1] / len(sample)
-    starts = sorted({distinct[1 + np.abs(earlier_shares - one).argmin()] for one in _ORIGINS})
-    return [
-        _Split(times < start, (start <= times) & (times < stop))
-        for start, stop in pairwise([*starts, times.max() + 1])
-    ]
-
-
-def _forward_splits(sample: Positions, times: Positions, groups: Positions | None) -> list[_Split]:
+def _forward_splits(
+    sample: Positions, times: Positions, groups: Positions | None
+) -> list[SplitMasks]:
     """Split by time. With `groups`, each origin holds out some groups, and scores only those."""
-    splits = _rolling_origins(sample, times)
+    splits = rolling_origins(times, times[sample], _ORIGINS)
     if groups is None:
         return splits
     result = []
     for number, (is_earlier, is_next) in enumerate(splits):
         next_rows = sample[is_next[sample]]
-        folds = _group_folds(groups[next_rows], len(_ORIGINS))
+        folds = group_folds(groups[next_rows], len(_ORIGINS))
         is_chosen = np.isin(groups, groups[next_rows[folds == number % (folds.max() + 1)]])
         if (is_earlier & ~is_chosen)[sample].any():
-            result.append(_Split(is_earlier & ~is_chosen, is_next & is_chosen))
+            result.append(SplitMasks(is_earlier & ~is_chosen, is_next & is_chosen))
     return result or splits
 
 
@@ -159,7 +126,7 @@ def _shuffled_splits(
     unsampled: Positions,
     folds: Positions,
     groups: Positions | None,
-) -> list[_Split]:
+) -> list[SplitMasks]:
     """Extend the `folds` of the sample to all the rows, keeping any `groups` together."""
     splits = []
     for fold in range(1 if len(sample) > _MAX_ROWS_FOR_ALL_FOLDS else folds.max() + 1):
@@ -172,7 +139,7 @@ def _shuffled_splits(
             _, first_rows = np.unique(missed, return_index=True)
             chosen = missed[np.sort(first_rows)[::_N_FOLDS]]
             is_held_out = np.isin(groups, np.append(groups[held_out], chosen))
-        splits.append(_Split(~is_held_out, is_held_out))
+        splits.append(SplitMasks(~is_held_out, is_held_out))
     return splits
 
 
@@ -208,9 +175,9 @@ def make_cv_plan(
     parts = sample_groups = None
     if times is None:
         if groups is None:
-            parts, sample_groups = _stratified_folds(strata, _N_FOLDS), np.arange(len(sample))
+            parts, sample_groups = stratified_folds(strata, _N_FOLDS), np.arange(len(sample))
         else:
-            parts, sample_groups = _group_folds(groups[sample], _N_FOLDS), groups[sample]
+            parts, sample_groups = group_folds(groups[sample], _N_FOLDS), groups[sample]
         splits = _shuffled_splits(len(targets), sample, unsampled, parts, groups)
     else:
         splits = _forward_splits(sample, times, groups)
@@ -230,21 +197,20 @@ def make_cv_plan(
             classes = targets.astype(np.intp)
             calibration_rows = _calibration_rows(validation_rows, spare_rows, classes, len(splits))
         if times is not None:  # The groups are periods with about equal numbers of rows.
-            n_earlier = np.searchsorted(np.sort(times[train]), times[train])
-            train_groups = n_earlier * _N_PERIODS // len(train)
+            train_groups = time_periods(times[train], _N_PERIODS, among=times[train])
             inner_folds = train_groups % N_INNER_FOLDS
             if groups is not None:
                 train_groups = groups[train]
-                inner_folds = _group_folds(train_groups, N_INNER_FOLDS)
+                inner_folds = group_folds(train_groups, N_INNER_FOLDS)
             searched_rows = order[may_learn[order]]
         elif groups is not None:
             train_groups = groups[train]
-            inner_folds = _group_folds(train_groups, N_INNER_FOLDS)
+            inner_folds = group_folds(train_groups, N_INNER_FOLDS)
             held_out_groups = groups[np.append(held_out, calibration_rows)]
             searched_rows = order[~np.isin(groups[order], held_out_groups)]
         else:
             train_groups = np.arange(len(train))
-            inner_folds = _stratified_folds(strata[is_train], N_INNER_FOLDS)
+            inner_folds = stratified_folds(strata[is_train], N_INNER_FOLDS)
             searched_rows = None
         folds.append(
             Fold(

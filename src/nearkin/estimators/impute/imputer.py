@@ -16,6 +16,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from nearkin._utils.arrays import Floats, check_count, check_n_features
 from nearkin._utils.messages import for_caller, option
+from nearkin.estimators.docstrings import documented
 from nearkin.estimators.impute.donors import Donors
 from nearkin.estimators.impute.table_donors import TableDonors
 from nearkin.predict.weights import Weighting
@@ -61,6 +62,7 @@ def checked_weights(weights: Any) -> Weighting:
 
 
 @stored
+@documented()
 @dataclass(kw_only=True, eq=False, repr=False)
 class KNNImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     """Fill each missing value from the nearest rows that have one in its column.
@@ -89,8 +91,7 @@ class KNNImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         it is.
     kinds : dict, optional
         The kinds of some columns, as in `AutoClassifier`. Giving it makes a table of any rows.
-    n_jobs : int, optional
-        The number of threads; by default, every core that the process may use.
+    $n_jobs
 
     Attributes
     ----------
