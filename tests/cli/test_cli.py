@@ -20,7 +20,7 @@ from sample_tables import customers, tiers
 import nearkin as nk
 from nearkin.cli import main
 from nearkin.cli.commands import app
-from nearkin.io import reading
+from nearkin.io import batches
 
 X, SPEND = customers(160)
 TABLE = X.assign(tier=tiers(SPEND))
@@ -123,7 +123,7 @@ def test_fit_options_on_a_sorted_file_with_unlabeled_rows(run, folder):
 
 
 def test_predict_streams_every_row_in_order(run, folder, monkeypatch):
-    monkeypatch.setattr(reading, "_CHUNK_ROWS", 7)
+    monkeypatch.setattr(batches, "_MAX_BATCH_ROWS", 7)
     rows = rows_of(run("predict tiers.nk new.csv"))
     model = nk.load(folder / "tiers.nk")
     assert [{name: row[name] for name in TABLE} for row in rows] == rows_of(

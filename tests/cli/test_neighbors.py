@@ -12,7 +12,9 @@ import pytest
 
 import nearkin as nk
 from nearkin.cli import main
-from nearkin.io import reading
+from nearkin.io import batches
+from nearkin.io.dialect import Dialect
+from nearkin.io.reading import read_whole
 from nearkin.workflow import finding_neighbors
 
 AIRPORTS = """faa,name,state,lat,lon
@@ -68,13 +70,13 @@ def test_a_query_without_a_match_keeps_its_row_in_every_format(run):
     assert output.err.endswith("No match for 2 of 3 queries.\n")
     for name in "out.csv", "out.xlsx", "out.parquet":
         run(f"{line} --out {name}", asked)
-        written = reading.read_whole(Path(name), reading.Dialect()).table
+        written = read_whole(Path(name), Dialect()).table
         assert written.column("row").missing_mask().tolist() == [False, True, True]
 
 
 @pytest.mark.parametrize("queries", ["", "asked.parquet"])
 def test_streamed_queries_get_what_join_gives(run, monkeypatch, queries):
-    monkeypatch.setattr(reading, "_CHUNK_ROWS", 7)
+    monkeypatch.setattr(batches, "_MAX_BATCH_ROWS", 7)
     monkeypatch.setattr(finding_neighbors, "_BLOCK_CELLS", 40)
     rng = np.random.default_rng(0)
     names = ["".join(rng.choice(list("abcde"), 6)) for _ in range(90)]

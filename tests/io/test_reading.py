@@ -8,10 +8,13 @@ import pytest
 import xlsxwriter
 from sample_tables import customers
 
-from nearkin.io.reading import Dialect, read_whole
+from nearkin.io.dialect import Dialect
+from nearkin.io.reading import read_whole
 from nearkin.tables.cells import as_numbers
 from nearkin.tables.dates import as_dates
 from nearkin.tables.schema import Schema
+
+pytestmark = pytest.mark.usefixtures("flags_in_messages")
 
 FRAME = customers(60)[0]
 NAMES = list(FRAME)

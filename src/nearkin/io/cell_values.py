@@ -5,18 +5,20 @@ import math
 from collections.abc import Callable
 from decimal import Decimal
 from itertools import islice
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 from pyarrow import compute
 
 from nearkin.tables.table import to_text
 
+ArrowColumn: TypeAlias = pa.Array | pa.ChunkedArray
+
 _UNIT_EXPONENTS = {"s": 0, "ms": -3, "us": -6, "ns": -9}
 
 
 class UnwritableCellError(ValueError):
-    """A format cannot hold a cell. The message says what the cell has."""
+    """The output format cannot hold a cell. The message is a phrase, such as "infinity"."""
 
 
 class JsonType(pa.ExtensionType):
@@ -33,23 +35,24 @@ class JsonType(pa.ExtensionType):
         return cls()
 
 
-def json_array(values: list[Any]) -> Any:
-    """Hold values so that JSON output gives them back as they were."""
+def json_array(values: list[Any]) -> pa.Array:
+    """Store values as JSON text, so that JSON output gives them back unchanged."""
     texts = [None if one is None else json.dumps(one, ensure_ascii=False) for one in values]
     return pa.ExtensionArray.from_storage(JsonType(), pa.array(texts, pa.string()))
 
 
-def with_json_as_text(table: Any) -> Any:
+def with_json_as_text(table: pa.Table) -> pa.Table:
     """Turn a table's columns of JSON values into text."""
     for position, field in enumerate(table.schema):
         if isinstance(field.type, JsonType):
-            values = plain_values(table.column(position))
+            values = python_values(table.column(position))
             texts = [None if value is None else cell_text(value) for value in values]
             table = table.set_column(position, field.name, pa.array(texts, pa.string()))
     return table
 
 
-def _moments(array: Any) -> list[Any]:
+def _iso_texts(array: pa.Array) -> list[Any]:
+    """Write dates, times or timestamps in ISO 8601."""
     # Python's datetime has neither nanoseconds nor years beyond 9999.
     texts = array.cast(pa.string())
     texts = compute.replace_substring_regex(texts, r"\.0+(Z|[+-][0-9]{4})?$", r"\1")
@@ -60,30 +63,33 @@ def _moments(array: Any) -> list[Any]:
     return texts.to_pylist()
 
 
-def _zoned_moments(array: Any) -> list[Any]:
-    """Give local times with their offsets; or UTC, if an offset has seconds, as before 1900."""
+def _zoned_iso_texts(array: pa.Array) -> list[Any]:
+    """Write local times with their UTC offsets.
+
+    If an offset has seconds, as some before 1900 do, write all the times in UTC instead.
+    """
     local = compute.local_timestamp(array).cast(pa.int64())
     offsets = compute.subtract(local, array.cast(pa.int64())).drop_null().to_numpy()
     if (offsets % (60 * 10 ** -_UNIT_EXPONENTS[array.type.unit])).any():
         array = array.cast(pa.timestamp(array.type.unit, "UTC"))
-    return _moments(array)
+    return _iso_texts(array)
 
 
-def _seconds(array: Any) -> list[Any]:
+def _seconds(array: pa.Array) -> list[Any]:
     exponent = _UNIT_EXPONENTS[array.type.unit]
     counts = array.cast(pa.int64()).to_pylist()
     return [None if one is None else Decimal(one).scaleb(exponent).normalize() for one in counts]
 
 
-def _lists(array: Any) -> list[Any]:
-    items = iter(plain_values(compute.list_flatten(array)))
+def _lists(array: pa.Array) -> list[Any]:
+    items = iter(python_values(compute.list_flatten(array)))
     lengths = compute.list_value_length(array).to_pylist()
     return [None if length is None else list(islice(items, length)) for length in lengths]
 
 
-def _records(array: Any) -> list[Any]:
+def _records(array: pa.Array) -> list[Any]:
     names = [field.name for field in array.type]
-    fields = list(map(plain_values, array.flatten()))
+    fields = list(map(python_values, array.flatten()))
     return [
         {name: values[row] for name, values in zip(names, fields, strict=True)}
         if is_valid
@@ -92,24 +98,24 @@ def _records(array: Any) -> list[Any]:
     ]
 
 
-def plain_values(array: Any) -> list[Any]:
+def python_values(array: ArrowColumn) -> list[Any]:
     """Convert to None, booleans, numbers, decimals, text, bytes, lists and dicts.
 
     A date or a time becomes ISO 8601 text, and a duration its seconds.
     """
     if isinstance(array, pa.ChunkedArray):
-        return [value for chunk in array.chunks for value in plain_values(chunk)]
+        return [value for chunk in array.chunks for value in python_values(chunk)]
     kind = array.type
     if isinstance(kind, JsonType):
         return [text and json.loads(text) for text in array.storage.to_pylist()]
     if pa.types.is_dictionary(kind):
-        return plain_values(array.dictionary_decode())
+        return python_values(array.dictionary_decode())
     if pa.types.is_duration(kind):
         return _seconds(array)
     if pa.types.is_timestamp(kind) and kind.tz:
-        return _zoned_moments(array)
+        return _zoned_iso_texts(array)
     if pa.types.is_timestamp(kind) or pa.types.is_date(kind) or pa.types.is_time(kind):
-        return _moments(array)
+        return _iso_texts(array)
     if pa.types.is_float32(kind):  # By way of its shortest digits, so that 0.1 stays 0.1.
         return array.cast(pa.string()).cast(pa.float64()).to_pylist()
     if pa.types.is_map(kind):
@@ -127,7 +133,7 @@ def _decoded(value: bytes) -> str:
 
 
 def json_text(value: Any, is_strict: bool = True) -> str:
-    """Spell a plain value as JSON. Strict JSON has null for NaN, and no infinity."""
+    """Write one of `python_values` as JSON. Strict JSON has null for NaN, and refuses infinity."""
     if isinstance(value, list):
         return f"[{', '.join(json_text(item, is_strict) for item in value)}]"
     if isinstance(value, dict):
@@ -147,7 +153,7 @@ def json_text(value: Any, is_strict: bool = True) -> str:
 
 
 def cell_text(value: Any) -> str:
-    """Spell a plain value as the text of a cell. A missing value is empty."""
+    """Write one of `python_values` as the text of a cell. A missing value is empty."""
     if isinstance(value, str):
         return value
     if isinstance(value, list | dict | Decimal):
@@ -158,7 +164,7 @@ def cell_text(value: Any) -> str:
 def convert_cells(
     convert: Callable[[Any], Any], values: list[Any], name: str, first_row: int
 ) -> list[Any]:
-    """Convert each value of a column, naming the cell that cannot be written."""
+    """Convert each value of a column. If one cannot be written, raise an error that names it."""
     results: list[Any] = []
     try:
         for value in values:

@@ -1,4 +1,4 @@
-"""How a file is written: what the user says of it, and what reading it finds."""
+"""How a file is written: the user's options (`Dialect`), and what was found (`FileFormat`)."""
 
 import codecs
 from collections.abc import Mapping
@@ -25,17 +25,20 @@ class FileFormat(NamedTuple):
     sheet: str | None = None
     header: bool | None = None
     title_rows: int = 0
-    first_index: int | None = None  # Of a LIBSVM file's columns.
+    first_index: int | None = None  # Whether a LIBSVM file counts its columns from 0 or from 1.
     names: tuple[str, ...] = ()
     target: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        """Give the fields as plain values."""
+        """Give the fields as built-in Python values."""
         return self._asdict() | {"names": list(self.names)}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "FileFormat":
-        """Rebuild the fields that guide the reading of later files, which a model file holds."""
+        """Check and rebuild the format that a model file stores.
+
+        Only the fields that guide the reading of later files are kept.
+        """
         names = stored.get("names", [])
         delimiter = stored.get("delimiter")
         quote = stored.get("quote")
@@ -58,14 +61,17 @@ class FileFormat(NamedTuple):
         return cls(**fields)._replace(names=tuple(names))
 
     def names_for(self, n_columns: int) -> tuple[str, ...]:
-        """Name the columns of a later file, which may lack the target; or give no names."""
+        """Give this file's column names for a later file that has `n_columns` and no header.
+
+        That file may lack the target. If the count fits neither way, give no names.
+        """
         if n_columns == len(self.names):
             return self.names
         features = tuple(name for name in self.names if name != self.target)
         return features if n_columns == len(features) else ()
 
     def describe(self) -> str:
-        """List what was found, as a phrase."""
+        """Describe the format for the user, as in ``text, UTF-8, split at commas, a header``."""
         parts = [self.format or "a table"]
         if self.sheet is not None:
             parts.append(f"sheet {self.sheet!r}")
@@ -98,7 +104,7 @@ class Dialect(NamedTuple):
     header: bool | None = None
     names: tuple[str, ...] | None = None
     quote: str | None = None
-    remembered: FileFormat = FileFormat()  # Of an earlier file, for what this one leaves open.
+    remembered: FileFormat = FileFormat()  # An earlier file's. It settles what is ambiguous here.
     partition_keys: Mapping[str, str | None] = {}  # Of a Parquet file that is part of a folder.
 
     def checked(self) -> "Dialect":

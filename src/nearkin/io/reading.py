@@ -4,17 +4,17 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
-import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
+from nearkin._utils.arrays import SparseRows
 from nearkin._utils.messages import option
 from nearkin._utils.progress import as_job
-from nearkin.io.batches import Batch
-from nearkin.io.cell_values import plain_values, with_json_as_text
-from nearkin.io.detect.decimals_and_dates import find_text_marks
+from nearkin.io.batches import Batch, concatenate, rows_per_batch
+from nearkin.io.cell_values import python_values, with_json_as_text
+from nearkin.io.detect.decimals_and_dates import find_table_notation
 from nearkin.io.detect.header import is_value
 from nearkin.io.dialect import Dialect, FileFormat
 from nearkin.io.formats.arff import read_arff
@@ -24,17 +24,15 @@ from nearkin.io.formats.libsvm import looks_like_libsvm, read_libsvm, with_width
 from nearkin.io.formats.npy import read_array
 from nearkin.io.formats.parquet import read_parquet
 from nearkin.io.formats.workbook import read_workbook
-from nearkin.io.source import Source, cause_of, open_source
+from nearkin.io.source import Source, cause_of, display_name, open_source
 from nearkin.io.text import with_encoding
 from nearkin.tables.conversion import as_column, as_table
 from nearkin.tables.table import ParseHints, Table, normalize_text, to_text
 
-__all__ = ["Chunk", "Dialect", "read_batches", "read_chunks", "read_whole"]
-
+FeatureRows: TypeAlias = Table | SparseRows  # A file's rows. Only a LIBSVM file gives a matrix.
+# The last argument holds column names to expect, which help to tell a header from a title.
 Reader = Callable[[Source, Dialect, Collection[str]], Iterator[Batch]]
 
-_CHUNK_ROWS = 20_000
-_CHUNK_CELLS = 1 << 21
 # chardet holds all that it examines in memory, so a file that is streamed needs a limit.
 _STREAM_DETECTION_BYTES = 32 << 20
 _SAMPLE_CHARACTERS = 1 << 16
@@ -49,21 +47,26 @@ _TEXT_READERS: dict[str, Reader] = {
     **dict.fromkeys([".libsvm", ".svm", ".svmlight"], read_libsvm),
     ".arff": read_arff,
 }
-_TEXT_FORMATS = ("text", "LIBSVM")  # Their readers settle the marks themselves.
+_TEXT_FORMATS = ("text", "LIBSVM")  # Their readers find the decimal mark and date order themselves.
 _JSON_START = re.compile(r'\s*(?:\[\s*)?\{\s*"(?:[^"\\]|\\.)*"\s*:|\s*\[\s*\[')
 _ARFF_START = re.compile(r"(?:\s|%[^\n]*\n)*@relation\s", re.IGNORECASE)
 
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?")
-_MIN_ROWS_FOR_TOTAL = 3
+_MIN_ROWS_FOR_TOTAL = 3  # Two rows to add up, and their total.
 
 
 class Chunk(NamedTuple):
-    """Consecutive rows of a file."""
+    """Consecutive rows of a file, both as written and as a `Table`."""
 
-    original: Any  # An Arrow table of the cells as they were written.
-    table: Table
+    original: pa.Table  # The cells as they were written.
+    table: Table  # The same cells, ready to be parsed.
     file_format: FileFormat
-    matrix: Any = None  # The sparse rows of a LIBSVM file, whose table serves for its labels.
+    matrix: SparseRows | None = None  # Only for a LIBSVM file, whose `table` holds the labels.
+
+    @property
+    def features(self) -> FeatureRows:
+        """The sparse matrix if there is one, and otherwise the table."""
+        return self.table if self.matrix is None else self.matrix
 
     def take(self, rows: slice) -> "Chunk":
         """Select rows."""
@@ -72,7 +75,7 @@ class Chunk(NamedTuple):
 
 
 def _text_reader(source: Source, dialect: Dialect) -> Reader:
-    """Choose by the name, or else by the first lines: standard input has no name."""
+    """Choose the reader of a text file by its suffix, or else by its first lines."""
     if source.suffix in _TEXT_READERS:
         return _TEXT_READERS[source.suffix]
     if dialect.delimiter is not None or source.suffix == ".tsv":
@@ -89,23 +92,23 @@ def _text_reader(source: Source, dialect: Dialect) -> Reader:
     return read_delimited
 
 
-def _with_marks(batches: Iterator[Batch], dialect: Dialect) -> Iterator[Batch]:
-    """Add how numbers and dates are spelled in the text cells of a format that has types."""
-    marks = None
+def _with_notation(batches: Iterator[Batch], dialect: Dialect) -> Iterator[Batch]:
+    """Add the decimal mark and the date order that text cells show, in a format such as JSON."""
+    found = None
     for batch in batches:
-        if marks is None and batch.cells.num_rows and batch.file_format.format not in _TEXT_FORMATS:
-            marks = find_text_marks(batch.cells)
-        if marks is None:
+        if found is None and batch.cells.num_rows and batch.file_format.format not in _TEXT_FORMATS:
+            found = find_table_notation(batch.cells)
+        if found is None:
             yield batch
             continue
-        decimal = batch.file_format.decimal or marks[0]
-        day_first = marks[1] if batch.hints.day_first is None else batch.hints.day_first
+        decimal = batch.file_format.decimal or found.decimal
+        day_first = found.day_first if batch.hints.day_first is None else batch.hints.day_first
         hints = ParseHints(decimal or dialect.remembered.decimal or ".", day_first)
         yield batch._replace(hints=hints, file_format=batch.file_format._replace(decimal=decimal))
 
 
 def _with_options(batch: Batch, dialect: Dialect, source: str) -> Batch:
-    """Apply the options that hold for every format: the names, decimal mark and date order."""
+    """Apply the user's options that hold for every format: names, decimal mark and date order."""
     cells = batch.cells
     names = dialect.names
     if names is not None and len(names) != cells.num_columns:
@@ -132,7 +135,10 @@ def _with_options(batch: Batch, dialect: Dialect, source: str) -> Batch:
 
 
 def _check_last_row(batches: list[Batch], source: str) -> None:
-    """Raise if the row has a number, and starts with a word like "Total" that no other row has."""
+    """Refuse a last row of totals, which would be learned, scored or matched like any other.
+
+    Such a row has a number, and starts with a word like "Total" that no other row has.
+    """
     last = batches[-1]
     if sum(batch.cells.num_rows for batch in batches) < _MIN_ROWS_FOR_TOTAL:
         return
@@ -142,7 +148,7 @@ def _check_last_row(batches: list[Batch], source: str) -> None:
     name, word = next(filled, ("", ""))
     if not _TOTAL.fullmatch(word) or not any(is_value(text) for _, text in filled):
         return
-    texts = (to_text(one) for batch in batches for one in plain_values(batch.cells[name]))
+    texts = (to_text(one) for batch in batches for one in python_values(batch.cells[name]))
     if sum(normalize_text(text) == word for text in texts) == 1:
         raise ValueError(
             f"The last row of {source} is a total, by row {last.row_numbers[-1]} of the column "
@@ -151,7 +157,7 @@ def _check_last_row(batches: list[Batch], source: str) -> None:
 
 
 def _refusing_totals(batches: Iterator[Batch], source: str) -> Iterator[Batch]:
-    """Pass batches on, one behind, so that the last is checked before it is used."""
+    """Yield each batch only once the next is read, so that the last is checked before its use."""
     held = [next(batches)]
     for batch in batches:
         if batch.cells.num_rows:
@@ -161,17 +167,17 @@ def _refusing_totals(batches: Iterator[Batch], source: str) -> Iterator[Batch]:
     yield held[-1]
 
 
-def read_batches(
+def _read_batches(
     path: Path, dialect: Dialect, expected: Collection[str] = (), max_bytes: int | None = None
 ) -> Iterator[Batch]:
-    """Yield the cells as Arrow tables. The encoding is detected on the first `max_bytes`."""
+    """Yield the batches of a file in any format. Its encoding is detected on `max_bytes`."""
     with open_source(path) as source:
         try:
             reader = _BINARY_READERS.get(source.suffix)
             if reader is None:
                 source = with_encoding(source, dialect.encoding, max_bytes)
                 reader = _text_reader(source, dialect)
-            batches = _with_marks(reader(source, dialect, expected), dialect)
+            batches = _with_notation(reader(source, dialect, expected), dialect)
             for batch in _refusing_totals(batches, source.name):
                 yield _with_options(batch, dialect, source.name)
         except UnicodeError as error:
@@ -203,8 +209,8 @@ def _chunk(batch: Batch, rows: slice) -> Chunk:
 def read_chunks(path: Path, dialect: Dialect, expected: Collection[str] = ()) -> Iterator[Chunk]:
     """Yield at least one chunk. `expected` column names help to tell the header from a title."""
     n_rows = 0
-    for batch in read_batches(path, dialect, expected, _STREAM_DETECTION_BYTES):
-        size = min(_CHUNK_ROWS, _CHUNK_CELLS // max(batch.cells.num_columns, 1) + 1)
+    for batch in _read_batches(path, dialect, expected, _STREAM_DETECTION_BYTES):
+        size = rows_per_batch(batch.cells.num_columns)
         for first in range(0, batch.cells.num_rows, size):
             yield _chunk(batch, slice(first, first + size))
         n_rows += batch.cells.num_rows
@@ -215,13 +221,18 @@ def read_chunks(path: Path, dialect: Dialect, expected: Collection[str] = ()) ->
 @as_job("Reading")
 def read_whole(path: Path, dialect: Dialect, expected: Collection[str] = ()) -> Chunk:
     """Read all the rows."""
-    batches = list(read_batches(path, dialect, expected))
-    whole = batches[-1]._replace(
-        cells=pa.concat_tables(batch.cells for batch in batches),
-        row_numbers=np.concatenate([batch.row_numbers for batch in batches]),
-    )
+    batches = list(_read_batches(path, dialect, expected))
+    whole = concatenate(batches)
     if whole.matrix is not None:
-        width = max(batch.matrix.shape[1] for batch in batches)
-        matrices = [with_width(batch.matrix, width) for batch in batches]
+        matrices = [batch.matrix for batch in batches if batch.matrix is not None]
+        width = max(matrix.shape[1] for matrix in matrices)
+        matrices = [with_width(matrix, width) for matrix in matrices]
         whole = whole._replace(matrix=sparse.vstack(matrices, "csr"))
     return _chunk(whole, slice(None))
+
+
+def require_rows(chunk: Chunk, path: Path) -> Chunk:
+    """Give the chunk back, or raise if the file has only a header."""
+    if not chunk.original.num_rows:
+        raise ValueError(f"{display_name(path)} has no rows.")
+    return chunk

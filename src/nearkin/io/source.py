@@ -1,4 +1,4 @@
-"""From a path or standard input to a plain file that can be read twice, and from bytes to text."""
+"""Opening a path, a pipe or a compressed file as an ordinary file that can be read twice."""
 
 import bz2
 import codecs
@@ -18,7 +18,7 @@ from nearkin.tables.errors import shortened
 
 STANDARD_INPUT = Path("-")
 
-# A compressed file may expand to the larger of these.
+# A compressed file may expand to the larger of these two sizes, so that it cannot fill the disk.
 _MAX_EXPANDED_BYTES = 256 << 20
 _MAX_EXPANSION_RATIO = 100
 
@@ -28,8 +28,10 @@ _DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
     ".bz2": bz2.open,
     ".xz": lzma.open,
 }
+_COMPRESSED_SUFFIXES = (*_DECOMPRESSORS, ".zip")
 _ARCHIVE_ERRORS = (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, RuntimeError, OSError)
-# Standard input has no name, and a download may have lost its ending.
+# A format's first bytes. They count for more than the name: standard input has none, and a
+# download may have lost its suffix.
 _SIGNATURES = {
     b"\x1f\x8b": ".gz",
     **{b"BZh%d1AY&SY" % level: ".bz2" for level in range(1, 10)},
@@ -42,7 +44,7 @@ _SIGNATURES = {
 _WORKBOOK_MEMBERS = {"xl/workbook.xml": ".xlsx", "META-INF/manifest.xml": ".ods"}
 
 
-_CAUSE_LENGTH = 200
+_MAX_CAUSE_LENGTH = 200
 
 
 class Source(NamedTuple):
@@ -69,20 +71,23 @@ def display_name(path: Path) -> str:
 
 
 def table_stem(path: Path) -> str:
-    """Give an input's name without the endings of its format and its compression."""
-    if path.suffix.lower() in (*_DECOMPRESSORS, ".zip"):
+    """Give an input's name without the suffixes of its format and its compression."""
+    if path.suffix.lower() in _COMPRESSED_SUFFIXES:
         path = path.with_suffix("")
     return "model" if path == STANDARD_INPUT or not path.stem else path.stem
 
 
 def cause_of(error: object) -> str:
-    """Give a library's message, which may quote a whole line or header, at a readable length."""
-    return shortened(str(error).strip() or "a part is missing", _CAUSE_LENGTH)
+    """Give a library's message, shortened, since it may quote a whole line or header."""
+    return shortened(str(error).strip() or "a part is missing", _MAX_CAUSE_LENGTH)
 
 
 @contextmanager
 def refusing_damage(name: str, format_name: str) -> Iterator[None]:
-    """Name the file in a library's error. On damaged bytes, libraries raise errors of any class."""
+    """Turn a library's error into one that names the file.
+
+    On damaged bytes, libraries raise errors of any class. Only those of the system pass through.
+    """
     try:
         yield
     except Exception as error:
@@ -101,7 +106,7 @@ def _check_expansion(source: Source, n_bytes: int) -> None:
 
 
 def _format_suffix(source: Source) -> str:
-    """Give the suffix that the first bytes show, or else that of the name."""
+    """Give the suffix of the format that the first bytes show, or else that of the name."""
     with source.path.open("rb") as file:
         start = file.read(16)
     shown = [suffix for signature, suffix in _SIGNATURES.items() if start.startswith(signature)]
@@ -144,11 +149,12 @@ def _decompressed(source: Source, inner_name: str, copy: Path) -> Source:
 
 @contextmanager
 def open_source(path: Path) -> Iterator[Source]:
-    """Give an input as a plain file. A pipe or a compressed file is copied to a temporary one."""
+    """Open an input. A pipe or a compressed file is first copied to a temporary file."""
     source = Source(path, display_name(path), path.suffix.lower())
-    if path != STANDARD_INPUT and not path.exists():
+    is_stdin = path == STANDARD_INPUT
+    if not is_stdin and not path.exists():
         raise FileNotFoundError(f"{path} does not exist.")
-    if path != STANDARD_INPUT and path.is_dir():
+    if not is_stdin and path.is_dir():
         yield source._replace(suffix=".parquet")
         return
     with ExitStack() as stack:
@@ -156,23 +162,21 @@ def open_source(path: Path) -> Iterator[Source]:
         def temporary_path() -> Path:
             return Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="nearkin-")), "data")
 
-        if path == STANDARD_INPUT or not path.is_file():
+        if is_stdin or not path.is_file():
             source = source._replace(path=temporary_path())
-            is_stdin = path == STANDARD_INPUT
             pipe = sys.stdin.buffer if is_stdin else stack.enter_context(path.open("rb"))
             with source.path.open("wb") as file:
                 shutil.copyfileobj(pipe, file, _COPY_BYTES)
         try:
             source = source._replace(suffix=_format_suffix(source))
-            if source.suffix in (*_DECOMPRESSORS, ".zip"):
+            if source.suffix in _COMPRESSED_SUFFIXES:
                 inner_name = path.stem if path.suffix.lower() == source.suffix else path.name
                 source = _decompressed(source, inner_name, temporary_path())
                 source = source._replace(suffix=_format_suffix(source))
         except PermissionError:
             raise
         except _ARCHIVE_ERRORS as error:
-            cause = shortened(str(error), 200)
-            raise ValueError(f"{source.name} cannot be unpacked: {cause}.") from None
-        if source.suffix in (*_DECOMPRESSORS, ".zip", ".tar"):
+            raise ValueError(f"{source.name} cannot be unpacked: {cause_of(error)}.") from None
+        if source.suffix in (*_COMPRESSED_SUFFIXES, ".tar"):
             raise ValueError(f"{source.name} holds an archive; unpack it, and name the table.")
         yield source

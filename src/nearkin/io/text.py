@@ -1,4 +1,4 @@
-"""Reading text by lines or by blocks of lines. Blocks stay in UTF-8, which Arrow parses."""
+"""Reading text: detecting its encoding, and splitting it into lines or blocks of lines."""
 
 import codecs
 import logging
@@ -14,19 +14,19 @@ from nearkin.io.source import Source
 
 _BLOCK_BYTES = 1 << 23
 _READ_BYTES = 1 << 16
-_MAX_CELL_LINES = 1000
+_MAX_CELL_LINES = 1000  # A block grows by at most this to close a quote, which may be a stray one.
 _LINE_END = re.compile(rb"\r?\n|\r(?=.)", re.DOTALL)  # A last CR may yet be followed by an LF.
 
 _log = logging.getLogger(__name__)
 
 
 def with_encoding(source: Source, encoding: str | None, max_bytes: int | None) -> Source:
-    """Set the given encoding, or else detect it. chardet needs its `max_bytes` in memory."""
+    """Set the given encoding, or else detect it from the first `max_bytes` (None for all)."""
     if encoding is not None:
         return source._replace(encoding=encoding)
     with source.path.open("rb") as file:
         data = file.read(max_bytes)
-    # The superset of ASCII is to be UTF-8, where chardet would give Windows-1252.
+    # chardet would widen ASCII to Windows-1252, but the unread rest is more likely to be UTF-8.
     found = chardet.detect(data, max_bytes=len(data) or 1, prefer_superset=not data.isascii())
     encoding = found["encoding"]
     if encoding is None:
@@ -43,7 +43,11 @@ def with_encoding(source: Source, encoding: str | None, max_bytes: int | None) -
 
 
 class LineReader:
-    """Gives each line once, with its line end, which may be LF, CRLF or CR."""
+    """Reads UTF-8 by lines or by blocks, from one shared position.
+
+    A line keeps its end, which may be LF, CRLF or CR. Blocks stay bytes, for Arrow to parse. A
+    reader belongs to one pass over a file.
+    """
 
     def __init__(self, read: Callable[[int], bytes]) -> None:
         self._read = read
@@ -86,7 +90,7 @@ def _count(data: bytes, quote: str) -> int:
 
 @contextmanager
 def open_lines(source: Source) -> Iterator[LineReader]:
-    """Open a text file. UTF-8 is not decoded, so its blocks may hold invalid bytes."""
+    """Open a text file as UTF-8. A file that is UTF-8 already is not checked for invalid bytes."""
     if not source.is_utf8:
         with source.open_text() as text:
             yield LineReader(lambda size: text.read(size).encode())

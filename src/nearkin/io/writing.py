@@ -23,16 +23,16 @@ from nearkin.io.cell_values import (
     cell_text,
     convert_cells,
     json_text,
-    plain_values,
+    python_values,
     with_json_as_text,
 )
 from nearkin.tables.table import to_text
 
-Writer = Callable[[Iterable[Any], IO[bytes]], None]
+Writer = Callable[[Iterable[pa.Table], IO[bytes]], None]
 
-# Text that a spreadsheet would evaluate. Signed numbers and plain dashes are exempt.
+# Text that a spreadsheet would evaluate. Signed numbers and lone dashes are exempt.
 _FORMULA = re.compile(r"(?!\s*[-+][-$€£]?[0-9.,\s]*(?:[eE][-+]?[0-9]+)?[%€]?$|-inf$|-+$)\s*[-+=@]")
-# For Arrow: text that `_FORMULA` need not judge, as it starts harmlessly or is a plain number.
+# Text that cannot match `_FORMULA`. Arrow tests this in bulk, so few cells reach Python.
 _HARMLESS = r"^(?:[^-+=@\s\pZ\pC]|-[0-9.]+$|$)"
 # Results that may be infinite, which JSON Lines shows as null.
 _UNBOUNDED_COLUMN = re.compile("(?:lower|upper|distance)(?:_[0-9]+)?(?:_new)*")
@@ -47,12 +47,15 @@ _SHEET_COLUMNS = 1 << 14
 _SHEET_CHARACTERS = 32767  # In UTF-16 code units.
 
 
-def _text(text: str) -> Any:
+def _text(text: str) -> pa.Scalar:
     return pa.scalar(text, pa.large_string())
 
 
-def _float_texts(column: Any) -> Any:
-    """Spell float64 cells as `cell_text` does. Arrow differs only where one has an exponent."""
+def _float_texts(column: pa.ChunkedArray) -> pa.Array:
+    """Write float64 cells as `cell_text` does, but in bulk.
+
+    Arrow's text differs only for very small and very large numbers, so those go through Python.
+    """
     values = column.to_numpy()  # With NaN for a null.
     texts = pa.array(values, from_pandas=True).cast(pa.large_string())
     sizes = np.abs(values)
@@ -61,20 +64,21 @@ def _float_texts(column: Any) -> Any:
     return compute.replace_with_mask(texts, is_extreme, others)
 
 
-def _column_texts(column: Any, name: str, first_row: int) -> Any:
-    """Spell a column's cells. Those that are missing, and not empty text, are null."""
+def _column_texts(column: pa.ChunkedArray, name: str, first_row: int) -> pa.Array:
+    """Write a column's cells as text. A missing cell stays null, unlike an empty text."""
     if column.type in (pa.string(), pa.large_string()) or pa.types.is_integer(column.type):
         return column.cast(pa.large_string()).combine_chunks()
     if column.type == pa.float64():
         return _float_texts(column)
     if column.type == pa.bool_():
         return compute.if_else(column.combine_chunks(), _text("True"), _text("False"))
-    texts = convert_cells(cell_text, plain_values(column), name, first_row)
+    texts = convert_cells(cell_text, python_values(column), name, first_row)
     is_null = compute.is_null(column, nan_is_null=True).to_numpy()
     return pa.array(texts, pa.large_string(), mask=is_null)
 
 
-def _without_formulas(texts: Any) -> Any:
+def _without_formulas(texts: pa.Array) -> pa.Array:
+    """Put an apostrophe before each text that a spreadsheet would evaluate."""
     is_doubtful = compute.invert(compute.match_substring_regex(texts, _HARMLESS)).fill_null(False)
     doubtful = texts.filter(is_doubtful).to_pylist()
     if not doubtful:
@@ -83,8 +87,11 @@ def _without_formulas(texts: Any) -> Any:
     return compute.replace_with_mask(texts, is_doubtful, pa.array(escaped, pa.large_string()))
 
 
-def _fields(texts: Any, delimiter: str, is_only_column: bool) -> Any:
-    """Guard and quote text as fields. Beside nulls, empty text is quoted to tell it from them."""
+def _fields(texts: pa.Array, delimiter: str, is_only_column: bool) -> pa.Array:
+    """Escape formulas, and quote the texts that need it.
+
+    In a column that has nulls, an empty text is quoted, so that it can be told from them.
+    """
     texts = _without_formulas(texts)
     pattern = f'["\r\n{re.escape(delimiter)}]|^ '  # Some readers drop an unquoted leading space.
     if texts.null_count or is_only_column:
@@ -97,13 +104,13 @@ def _fields(texts: Any, delimiter: str, is_only_column: bool) -> Any:
     return texts.fill_null('""' if is_only_column else "")
 
 
-def _write_lines(columns: list[Any], file: IO[bytes], delimiter: str) -> None:
+def _write_lines(columns: list[pa.Array], file: IO[bytes], delimiter: str) -> None:
     fields = [_fields(texts, delimiter, len(columns) == 1) for texts in columns]
     lines = compute.binary_join_element_wise(*fields, _text(delimiter))
     file.write(b"\r\n".join([*lines.cast(pa.large_binary()).to_pylist(), b""]))
 
 
-def write_delimited(tables: Iterable[Any], file: IO[bytes], delimiter: str = ",") -> None:
+def write_delimited(tables: Iterable[pa.Table], file: IO[bytes], delimiter: str = ",") -> None:
     """Write UTF-8 text, with an apostrophe before any cell that would be read as a formula."""
     n_rows = 0
     for table in tables:
@@ -131,15 +138,15 @@ def to_json_value(value: Any) -> Any:
     return value if isinstance(value, str | int | None) else to_text(value)
 
 
-def _json_members(column: Any, name: str, first_row: int) -> list[str]:
-    values = plain_values(column)
+def _json_members(column: pa.ChunkedArray, name: str, first_row: int) -> list[str]:
+    values = python_values(column)
     if _UNBOUNDED_COLUMN.fullmatch(name) and pa.types.is_floating(column.type):
         values = list(map(to_json_value, values))
     key = json_text(name)
     return [f"{key}: {text}" for text in convert_cells(json_text, values, name, first_row)]
 
 
-def write_json_lines(tables: Iterable[Any], file: IO[bytes]) -> None:
+def write_json_lines(tables: Iterable[pa.Table], file: IO[bytes]) -> None:
     """Write an object for each row."""
     n_rows = 0
     for table in tables:
@@ -150,7 +157,7 @@ def write_json_lines(tables: Iterable[Any], file: IO[bytes]) -> None:
         n_rows += table.num_rows
 
 
-def _write_parquet(tables: Iterable[Any], file: IO[bytes]) -> None:
+def _write_parquet(tables: Iterable[pa.Table], file: IO[bytes]) -> None:
     tables = map(with_json_as_text, tables)
     first = next(tables)
     with parquet.ParquetWriter(file, first.schema) as writer:
@@ -190,14 +197,14 @@ def _sheet_value(value: Any) -> Any:
     return _checked_text(text)
 
 
-def _sheet_values(column: Any, name: str, first_row: int) -> list[Any]:
-    values = convert_cells(_sheet_value, plain_values(column), name, first_row)
+def _sheet_values(column: pa.ChunkedArray, name: str, first_row: int) -> list[Any]:
+    values = convert_cells(_sheet_value, python_values(column), name, first_row)
     # Empty text is a blank cell, unless the column has nulls to tell it from.
     return values if column.null_count else [None if one == "" else one for one in values]
 
 
 class _SheetWriter:
-    """Writes rows to a new worksheet."""
+    """Writes rows to a new worksheet. It belongs to one call of `_write_workbook`."""
 
     def __init__(self, book: xlsxwriter.Workbook) -> None:
         self._sheet = book.add_worksheet()
@@ -239,7 +246,7 @@ class _SheetWriter:
         self._sheet.set_column(column, column, self._widths[column] + 2)
 
 
-def _append_table(sheet: _SheetWriter, table: Any) -> None:
+def _append_table(sheet: _SheetWriter, table: pa.Table) -> None:
     names = table.column_names
     if not sheet.n_rows:
         sheet.append(convert_cells(_checked_text, [name], name[:40], 1)[0] for name in names)
@@ -254,8 +261,8 @@ def _append_table(sheet: _SheetWriter, table: Any) -> None:
         sheet.append(values)
 
 
-def _write_workbook(tables: Iterable[Any], file: IO[bytes]) -> None:
-    """Write one sheet, with the names in its first row."""
+def _write_workbook(tables: Iterable[pa.Table], file: IO[bytes]) -> None:
+    """Write one sheet, under a header. No cell becomes a formula, and none is rounded or cut."""
     archive = io.BytesIO()  # In memory, as XlsxWriter leaves its archive open if a write fails.
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -267,7 +274,7 @@ def _write_workbook(tables: Iterable[Any], file: IO[bytes]) -> None:
     file.write(archive.getbuffer())
 
 
-_WRITERS: dict[str, Writer] = {
+WRITERS: dict[str, Writer] = {
     ".csv": write_delimited,
     ".tsv": partial(write_delimited, delimiter="\t"),
     ".xlsx": _write_workbook,
@@ -276,17 +283,22 @@ _WRITERS: dict[str, Writer] = {
 }
 
 
-def write_file(tables: Iterable[Any], path: Path) -> int:
+def check_table_suffix(path: Path) -> None:
+    """Refuse a name whose suffix is not that of a format that can be written."""
+    if path.suffix.lower() not in WRITERS:
+        raise ValueError(f"Cannot write {path}: its name must end in {', '.join(WRITERS)}.")
+
+
+def write_file(tables: Iterable[pa.Table], path: Path) -> int:
     """Write one or more tables atomically, in the suffix's format, and return the row count."""
-    if path.suffix.lower() not in _WRITERS:
-        raise ValueError(f"Cannot write {path}: its name must end in {', '.join(_WRITERS)}.")
+    check_table_suffix(path)
     sizes = []
 
-    def counted() -> Iterator[Any]:
+    def counted() -> Iterator[pa.Table]:
         for table in tables:
             sizes.append(table.num_rows)
             yield table
 
     with atomic_write(path) as file:
-        _WRITERS[path.suffix.lower()](counted(), file)
+        WRITERS[path.suffix.lower()](counted(), file)
     return sum(sizes)

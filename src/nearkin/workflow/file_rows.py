@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pyarrow import compute
 
 from nearkin._utils.arrays import Positions
-from nearkin.io.cell_values import cell_text, plain_values
+from nearkin.io.cell_values import cell_text, python_values
 from nearkin.io.reading import Chunk
 from nearkin.tables.table import to_text
 
@@ -60,7 +60,7 @@ class FileRows(NamedTuple):
 
     def texts(self, name: str, rows: Any) -> list[str]:
         """Give the cells of some rows in one column."""
-        values = plain_values(self.cells.column(name).take(self.positions[rows]))
+        values = python_values(self.cells.column(name).take(self.positions[rows]))
         return [to_text(one) if isinstance(one, bytes) else cell_text(one) for one in values]
 
     def id_names(self, kinds: Mapping[str, str]) -> list[str]:

@@ -10,7 +10,7 @@ from nearkin._utils.messages import option
 from nearkin._utils.progress import report
 from nearkin.estimators.impute.imputer import checked_weights
 from nearkin.estimators.impute.table_donors import Fill, TableDonors
-from nearkin.io.cell_values import JsonType, cell_text, json_array, plain_values
+from nearkin.io.cell_values import JsonType, cell_text, json_array, python_values
 from nearkin.io.dialect import Dialect
 from nearkin.io.reading import read_whole
 from nearkin.io.source import display_name
@@ -29,7 +29,7 @@ class Imputed(NamedTuple):
 def _filled(column: Any, fill: Fill) -> Any:
     if not isinstance(column.type, JsonType):
         return filled_arrow(column, fill.rows, fill.values)
-    values = np.fromiter(plain_values(column), object, len(column))
+    values = np.fromiter(python_values(column), object, len(column))
     by_text = {cell_text(value): value for value in values}  # The table saw them as text.
     for row, text in zip(fill.rows, fill.values, strict=True):
         values[row] = by_text.get(text, text)

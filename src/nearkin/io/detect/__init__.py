@@ -1,1 +1,1 @@
-"""Working out how a text file or a sheet is laid out: its delimiter, header and number format."""
+"""Detecting how a text file or a sheet is written: its delimiter, header, decimals and dates."""

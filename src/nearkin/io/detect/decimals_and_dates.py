@@ -1,37 +1,39 @@
 """Finding the decimal mark and the date order that a file's cells show."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import pyarrow as pa
 from pyarrow import compute
 
-from nearkin.io.cell_values import with_json_as_text
+from nearkin.io.cell_values import ArrowColumn, with_json_as_text
 from nearkin.tables.cells import count_decimal_marks
 from nearkin.tables.dates import date_order_examples
+from nearkin.tables.table import ParseHints
 
-_MAX_CELLS = 2000  # Of each later column, that are parsed in Python.
-_MAX_FIRST_CELLS = 100_000
-_DIGIT_SHAPES = str.maketrans("23456789", "11111111")  # Cells of one shape show the same mark.
+# These bound the cells that are parsed in Python, which is slow.
+_MAX_CELLS = 2000  # In each column.
+_MAX_FIRST_CELLS = 100_000  # In the first rows of all columns.
+# Cells that differ only in these digits show the same mark, so only one of them is parsed.
+_DIGIT_SHAPES = str.maketrans("23456789", "11111111")
 _AMBIGUOUS_NUMBER = r"^[^0-9.,]{0,4}[1-9][0-9]{0,2}[.,][0-9]{3}[^0-9.,]{0,4}$"
 _MARKED_NUMBER = r"^[^0-9.,]{0,4}[0-9 ']*[.,][0-9.,]+[^0-9.,]{0,4}$"
 _NUMERIC_DATE = r"^ *[0-9]{1,2}[-/][0-9]{1,2}[-/][0-9]{2}"
 _DATE_WITH_ORDER = r"^ *(?:[0-9]{1,2}[-/])?(?:1[3-9]|2[0-9]|3[01])[-/]"
 
 
-def _matching(cells: Any, pattern: str, unless: str | None = None) -> list[str]:
+def _matching(cells: ArrowColumn, pattern: str, unless: str | None = None) -> list[str]:
+    """Give the distinct cells that match `pattern`, and do not match `unless`."""
     cells = compute.unique(cells.filter(compute.match_substring_regex(cells, pattern)))
     if unless is not None:
         cells = cells.filter(compute.invert(compute.match_substring_regex(cells, unless)))
     return [cell.strip() for cell in cells[:_MAX_CELLS].to_pylist()]
 
 
-def find_marks(
-    first_cells: Iterable[str], later_columns: Iterable[Any]
-) -> tuple[str | None, bool | None]:
-    """Give the decimal mark, and whether dates are day-first, where the clear cells agree.
+def find_notation(first_cells: Iterable[str], later_columns: Iterable[ArrowColumn]) -> ParseHints:
+    """Give the decimal mark, and whether dates start with the day.
 
-    Later columns are read only while a first cell stays ambiguous, as in a file sorted by date.
+    Each is None if no cell shows it, or if cells disagree. `later_columns` are read only while the
+    first cells are ambiguous, as they are in a file that is sorted by date.
     """
     texts = list({cell.strip() for cell in first_cells})
     shapes = {text.translate(_DIGIT_SHAPES) for text in texts}
@@ -49,11 +51,12 @@ def find_marks(
             needs_order = not orders
         if not needs_mark and not needs_order:
             break
-    return marks.pop() if len(marks) == 1 else None, orders.pop() if len(orders) == 1 else None
+    decimal = marks.pop() if len(marks) == 1 else None
+    return ParseHints(decimal, orders.pop() if len(orders) == 1 else None)
 
 
-def find_text_marks(table: Any) -> tuple[str | None, bool | None]:
-    """Do as `find_marks` does, for an Arrow table's columns of text."""
+def find_table_notation(table: pa.Table) -> ParseHints:
+    """Apply `find_notation` to the text columns of an Arrow table."""
     columns = [
         one
         for one in with_json_as_text(table).columns
@@ -61,4 +64,4 @@ def find_text_marks(table: Any) -> tuple[str | None, bool | None]:
     ]
     n_rows = min(_MAX_CELLS, _MAX_FIRST_CELLS // max(len(columns), 1) + 1)
     first_cells = (cell for one in columns for cell in one[:n_rows].drop_null().to_pylist())
-    return find_marks(first_cells, columns)
+    return find_notation(first_cells, columns)

@@ -1,4 +1,8 @@
-"""Telling titles, a header and data apart in the first rows of a sheet or a text file."""
+"""Telling titles, a header and data apart in the first rows of a sheet or a text file.
+
+Here a *value* is a number, a date or a vector, and a *word* is any other cell that is not missing.
+The main sign of a header is a word above a column of values.
+"""
 
 import re
 from collections import Counter
@@ -13,9 +17,9 @@ from nearkin.tables.table import name_key
 
 Record = tuple[int, list[str]]  # A row's number, as a spreadsheet shows it, and its cells.
 
-MAX_TITLE_ROWS = 50
+MAX_TITLE_ROWS = 50  # The header is looked for in this many records.
 
-_PROFILE_ROWS = 60
+_PROFILE_ROWS = 60  # The rows that show which columns hold values.
 _YEARS = range(1900, 2101)
 _MIN_SENTENCE_WORDS = 4
 _VECTOR = re.compile(r"\[\s*[-+.0-9][-+.,0-9eE\s]*\]")
@@ -52,7 +56,10 @@ def _column(rows: list[list[str]], position: int) -> list[str]:
 
 
 class _Head:
-    """The first rows, stripped, and what they show of the table's columns."""
+    """The first rows with their cells stripped, and the kinds of columns that they show.
+
+    Methods take `at`, the position of a row. `expected` holds column names that the caller knows.
+    """
 
     def __init__(self, records: list[Record], expected: Collection[str]) -> None:
         self.numbers = [number for number, _ in records]
@@ -60,28 +67,31 @@ class _Head:
         self._keys = set(map(name_key, expected))
         # The later rows are the likeliest to be data.
         body = self.rows[len(self.rows) // 3 or 1 :][-_PROFILE_ROWS:] or self.rows
+        # The usual number of cells in a row, and the most of them that any row fills.
         self._length = Counter(map(len, reversed(body))).most_common(1)[0][0]
         self._width = min(self._length, max(map(_n_filled, self.rows)))
-        self._has_dates = {}  # For each column of numbers or dates, by position.
+        self._has_dates = {}  # Its keys are the positions of the columns that hold values.
         for position in range(max(map(len, body))):
             present = [cell for cell in _column(body, position) if not is_missing(cell)]
             if 3 * sum(map(is_value, present)) > 2 * len(present):
                 self._has_dates[position] = any(map(looks_like_date, present))
 
     def _is_wide(self, at: int) -> bool:
+        """Tell whether a row fills at least two thirds of the columns."""
         return 3 * _n_filled(self.rows[at]) >= 2 * self._width
 
     def _follows_gap(self, at: int) -> bool:
+        """Tell whether there is an empty row just above a row."""
         return at > 0 and self.numbers[at] > self.numbers[at - 1] + 1
 
     def _count_words_and_values(self, at: int) -> tuple[int, int]:
-        """Count a row's words and values in the columns of numbers and dates."""
+        """Count a row's words and its values, in the columns that hold values."""
         row = self.rows[at]
         n_words = 0
         n_values = 0
         for position, has_dates in self._has_dates.items():
             cell = row[position] if position < len(row) else ""
-            # A date over numbers is a name.
+            # A date above a column of numbers is that column's name.
             if _is_word(cell) or (not has_dates and looks_like_date(cell)):
                 n_words += 1
             elif is_value(cell):
@@ -89,7 +99,7 @@ class _Head:
         return n_words, n_values
 
     def _n_expected(self, at: int) -> int:
-        """Count a row's expected names. A number is a name only if all the names are there."""
+        """Count a row's expected names. A number counts only if the row has all the names."""
         found = self._keys.intersection(map(name_key, self.rows[at]))
         if len(found) == len(self._keys) > 1:
             return len(found)
@@ -100,13 +110,16 @@ class _Head:
         return [row for row in self.rows[at + 1 :] if row != self.rows[at]]
 
     def _recurring_words(self, at: int) -> list[str]:
-        """Give a row's words that come again in their columns, as names do not."""
+        """Give a row's words that come again below, in the same column. Names seldom do."""
         below = self._below(at)
         tops = enumerate(self.rows[at])
         return [top for position, top in tops if _is_word(top) and top in _column(below, position)]
 
     def _has_numbers_as_names(self, at: int) -> bool:
-        """Tell whether years, or 0, 1, 2 and so on, stand over numbers that are unlike them."""
+        """Tell whether a row names its columns by years, or by 0, 1, 2 and so on.
+
+        The numbers below must be unlike those, or else the row could be data.
+        """
         row = self.rows[at]
         tops = {position: cell for position, cell in enumerate(row) if is_value(cell)}
         if not tops or not all(re.fullmatch("[0-9]{1,6}", cell) for cell in tops.values()):
@@ -129,7 +142,11 @@ class _Head:
         return 2 * n_unlike > len(tops) or (are_positions and len(numbers) >= 8)
 
     def first_table_row(self) -> int:
-        """Find the header, or else the first well-filled row. Only titles are above a header."""
+        """Find the header, or else the first well-filled row of data.
+
+        Each row above the first row of data that could be a header is a candidate. The best by
+        `_rank` wins, and the rows above it are titles.
+        """
         candidates = []
         first_data = None
         for at, row in enumerate(self.rows[:MAX_TITLE_ROWS]):
@@ -152,10 +169,11 @@ class _Head:
         return first_data or 0
 
     def _rank(self, at: int) -> tuple[int, int, bool]:
+        """Rank a candidate header by its expected names, its filled cells, and a gap above it."""
         return self._n_expected(at), _n_filled(self.rows[at]), self._follows_gap(at)
 
     def _is_better_header(self, at: int, candidates: list[int]) -> bool:
-        """Tell whether a row that could be data has names, and the rows above it are titles."""
+        """Tell whether a row that looked like data is the header, and all `candidates` titles."""
         if any(
             len(self.rows[one]) >= self._length - 1 and self._n_expected(one) for one in candidates
         ):
@@ -164,7 +182,7 @@ class _Head:
         return is_longest and self.is_header(at, None)
 
     def is_header(self, at: int, default: bool | None) -> bool:
-        """Tell whether a row holds names. `default` is for a row that shows neither."""
+        """Tell whether a row holds names. `default` decides if nothing shows it either way."""
         if self._has_numbers_as_names(at):
             return True
         row = self.rows[at]
@@ -178,10 +196,19 @@ class _Head:
             if recurring:
                 return n_words > n_values
             return n_words >= n_values or self._has_rising_values(at, n_words)
-        if n_words or (self._n_expected(at) and self._has_new_word(at)):
+        if n_words or (self._n_expected(at) and self._has_unrepeated_word(at)):
             return True
         if self.rows[at + 1 : at + 2] == [row]:  # As in a sorted table of categories.
             return False
+        return self._is_unlike_rows_below(at, default)
+
+    def _is_unlike_rows_below(self, at: int, default: bool | None) -> bool:
+        """Tell whether a row is a header, in a table where no column holds values.
+
+        A cell looks like data if it comes again below. It looks like a name if it does not,
+        although its column repeats a few levels. The majority decides, and then `default`.
+        """
+        row = self.rows[at]
         below = self._below(at)
         n_like_data = 0
         n_unlike_data = 0
@@ -197,7 +224,7 @@ class _Head:
             return default
         return not n_like_data and any(map(_is_word, row))
 
-    def _has_new_word(self, at: int) -> bool:
+    def _has_unrepeated_word(self, at: int) -> bool:
         """Tell whether a row has a word that is not found below it, and is no sentence."""
         words = {top for top in self.rows[at] if _is_word(top) and not _is_sentence(top)}
         return not words.issubset(self._recurring_words(at))
@@ -209,7 +236,7 @@ class _Head:
         return n_words > 0 and is_rising and _is_word(self.rows[at][0])
 
     def first_data_row(self, at: int) -> int:
-        """Go up from a well-filled row of data, past those that have many gaps."""
+        """Move up from a well-filled row of data, over rows of data that have many gaps."""
         while at > 0 and not _is_comment(self.rows[at - 1]):
             n_words, n_values = self._count_words_and_values(at - 1)
             if n_words > n_values or not (n_values or len(self.rows[at - 1]) >= self._length):

@@ -1,11 +1,15 @@
-"""From the records of a sheet or a text file to a table: its names, columns and rows."""
+"""Finding the table among the records of a sheet or a text file, and extracting its rows.
+
+A record is a row as the file has it: a title, the header, or data. The first records are the head,
+from which the layout is found.
+"""
 
 import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import chain, zip_longest
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,13 +18,15 @@ from pyarrow import compute
 
 from nearkin._utils.messages import option
 from nearkin.io.batches import Batch
-from nearkin.io.detect.decimals_and_dates import find_marks
+from nearkin.io.cell_values import ArrowColumn
+from nearkin.io.detect.decimals_and_dates import find_notation
 from nearkin.io.detect.header import MAX_TITLE_ROWS, Record, find_header
 from nearkin.io.dialect import SPACES, Dialect, FileFormat
 from nearkin.tables.cells import MINUS_SIGNS
 from nearkin.tables.errors import shortened
 from nearkin.tables.table import ParseHints, name_key
 
+# The head of a file, in which the layout is found, ends at either of these sizes.
 _HEAD_RECORDS = 1000
 _HEAD_CELLS = 100_000
 _PADDING = " \t\r\n\xa0\ufeff"
@@ -29,27 +35,27 @@ _FRACTION = re.compile(r"\s*-?[0-9]*\.[0-9]+")
 _log = logging.getLogger(__name__)
 
 
-def _cut(cells: list[str], width: int) -> list[str]:
+def _truncated(cells: list[str], width: int) -> list[str]:
+    """Keep `width` cells, and then the first filled cell beyond them, for an error to quote."""
     if len(cells) <= width:
         return cells
     return [*cells[:width], next((cell for cell in cells[width:] if cell.strip(_PADDING)), "")]
 
 
 class Block(NamedTuple):
-    """Consecutive records, as an Arrow array of text for each position."""
+    """Consecutive records, stored as one Arrow array of text for each position in a record."""
 
-    columns: list[Any]
+    columns: list[ArrowColumn]
     row_numbers: NDArray[np.int64]
-    lengths: NDArray[np.int64] | None = None  # Of the records, unless each fills every column.
+    lengths: NDArray[np.int64] | None = None  # Cells in each record; None if all are full.
 
     @classmethod
     def of(cls, records: list[Record], width: int) -> "Block":
-        """Gather the records that have any cell. A short one is filled with empty cells.
+        """Gather the records that have any cell. A short one is padded with empty cells.
 
-        Beyond `width`, only a record's first filled cell is kept, so that one long record does not
-        widen all the others.
+        A long one is truncated, so that it does not widen all the others.
         """
-        records = [(number, _cut(cells, width)) for number, cells in records if cells]
+        records = [(number, _truncated(cells, width)) for number, cells in records if cells]
         columns = zip_longest(*(cells for _, cells in records), fillvalue="")
         row_numbers = np.array([number for number, _ in records], np.int64)
         lengths = np.array([len(cells) for _, cells in records], np.int64)
@@ -65,9 +71,9 @@ class Block(NamedTuple):
 class Layout(NamedTuple):
     """Where the table is among the records."""
 
-    n_titles: int
-    header: list[str] | None  # With a cell for each position.
-    kept: list[int]  # The positions that are columns.
+    n_titles: int  # The records above the header, or above the data if there is no header.
+    header: list[str] | None  # With a cell for each position in a record.
+    kept: list[int]  # The positions in a record that are columns of the table.
     names: list[str]
     has_names: bool  # If not, the names are x0, x1 and so on.
     rows: list[Record]  # The first rows of data.
@@ -79,7 +85,7 @@ class Layout(NamedTuple):
 
 
 def read_head(records: Iterable[Record]) -> list[Record]:
-    """Take the first records that are not empty."""
+    """Take the head of a file: its first records that are not empty."""
     head: list[Record] = []
     n_cells = 0
     for number, cells in records:
@@ -108,6 +114,7 @@ def _filled_positions(rows: list[Record]) -> set[int]:
 
 
 def _layout_without_header(n_titles: int, rows: list[Record], dialect: Dialect) -> Layout:
+    """Name the columns as the user or an earlier file did, or else x0, x1 and so on."""
     filled = _filled_positions(rows)
     # The first row sets the width, so that a longer one is an error.
     width = max(len(cells) for _, cells in rows[: max(1, len(rows) // 2)])
@@ -126,7 +133,7 @@ def _layout_without_header(n_titles: int, rows: list[Record], dialect: Dialect) 
 def find_layout(
     head: list[Record], dialect: Dialect, expected: Collection[str], source: str
 ) -> Layout:
-    """Find the header and the columns. Those with neither a name nor a cell are left out."""
+    """Find the header and the columns. A column with no name and no cells is left out."""
     if not head:
         raise ValueError(f"{source} is empty.")
     position, has_header = find_header(head, dialect, expected, source)
@@ -152,7 +159,7 @@ def find_layout(
     return Layout(position, header, kept, names, True, rows)
 
 
-def _rows_equal_to(columns: list[Any], cells: list[str]) -> NDArray[np.bool_]:
+def _rows_equal_to(columns: list[ArrowColumn], cells: list[str]) -> NDArray[np.bool_]:
     """Mark the rows that hold these cells, apart from padding and a byte order mark."""
     is_equal = np.ones(len(columns[0]), bool)
     for column, cell in zip(columns, cells, strict=True):
@@ -163,8 +170,8 @@ def _rows_equal_to(columns: list[Any], cells: list[str]) -> NDArray[np.bool_]:
     return is_equal
 
 
-def _table_columns(block: Block, layout: Layout, source: str) -> list[Any]:
-    """Select the table's columns, and raise for a cell in any other."""
+def _table_columns(block: Block, layout: Layout, source: str) -> list[ArrowColumn]:
+    """Select the table's columns, and raise for a filled cell outside them."""
     kept = set(layout.kept)
     extras = []
     for position, column in enumerate(block.columns):
@@ -182,24 +189,24 @@ def _table_columns(block: Block, layout: Layout, source: str) -> list[Any]:
     return [block.columns[at] if at < len(block.columns) else empty for at in layout.kept]
 
 
-def _with_marks(
+def _with_notation(
     file_format: FileFormat, rows: list[Record], rest: Iterable[Block], dialect: Dialect
 ) -> FileFormat:
     """Add the decimal mark and the date order."""
     first_cells = (cell for _, cells in rows for cell in cells)
-    shown, day_first = find_marks(first_cells, (one for block in rest for one in block.columns))
+    found = find_notation(first_cells, (one for block in rest for one in block.columns))
     default = "." if file_format.delimiter == "," else None
-    decimal = dialect.decimal or file_format.decimal or shown or dialect.remembered.decimal
-    return file_format._replace(decimal=decimal or default, day_first=day_first)
+    decimal = dialect.decimal or file_format.decimal or found.decimal or dialect.remembered.decimal
+    return file_format._replace(decimal=decimal or default, day_first=found.day_first)
 
 
 def _holds_only_dashes(cells: list[str]) -> bool:
-    """Tell whether a row is one of units, for columns that have none."""
+    """Tell whether a row is all dashes, as a row of units is when the columns have none."""
     return len(cells) > 1 and not "".join(cells).translate(MINUS_SIGNS).strip("- ")
 
 
 class _RowCount:
-    """Rows that the user is told of, once the file has been read."""
+    """Counts rows of one kind, for a note at the end of a file. It belongs to one pass."""
 
     def __init__(self) -> None:
         self._count = 0
@@ -219,7 +226,7 @@ class _RowCount:
             _log.warning("%s", message.format(f"{rows} of {source}"))
 
 
-def grid_batches(
+def table_batches(
     layout: Layout,
     read_rest: Callable[[], Iterable[Block]],
     file_format: FileFormat,
@@ -228,16 +235,16 @@ def grid_batches(
 ) -> Iterator[Batch]:
     """Yield the table's rows, without empty ones and repeats of the header.
 
-    `read_rest` gives the records after the layout's own, and may be called twice.
+    `read_rest` gives the records after the head. It may be called twice.
     """
     if layout.header and len(layout.rows) > 1 and _holds_only_dashes(layout.rows[0][1]):
         _log.warning("Left out row %s of %s, which holds only dashes.", layout.rows[0][0], source)
         layout = layout._replace(rows=layout.rows[1:])
-    file_format = _with_marks(file_format, layout.rows, read_rest(), dialect)
+    file_format = _with_notation(file_format, layout.rows, read_rest(), dialect)
     file_format = file_format._replace(header=layout.header is not None, title_rows=layout.n_titles)
     hints = ParseHints(file_format.decimal, file_format.day_first)
-    n_rows = 0  # With the repeated headers, which are not counted as empty.
-    ends: list[int] = []
+    n_rows = 0  # Those that are not empty, with any repeats of the header.
+    ends: list[int] = []  # The numbers of the first and the last of those.
     short, repeated = _RowCount(), _RowCount()
     for block in chain([Block.of(layout.rows, layout.width)], read_rest()):
         columns = _table_columns(block, layout, source)

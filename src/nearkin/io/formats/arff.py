@@ -10,11 +10,11 @@ import arff
 import numpy as np
 import pyarrow as pa
 
-from nearkin.io.batches import BLOCK_ROWS, Batch, check_cell_count
+from nearkin.io.batches import Batch, check_cell_count, rows_per_batch
 from nearkin.io.dialect import Dialect, FileFormat
 from nearkin.io.source import Source, cause_of
 
-_BLOCK_CELLS = 1 << 20
+_MAX_BATCH_CELLS = 1 << 20  # Fewer than usual, as each cell is a Python object.
 _QUOTED = re.compile(r"'(?:\\.|[^'\\])*'" r'|"(?:\\.|[^"\\])*"')
 _ATTRIBUTE = re.compile(
     rf"\s* @attribute \s+ (?P<name> {_QUOTED.pattern} | [^\s{{]+ ) \s* (?P<type> .* )",
@@ -28,8 +28,11 @@ def _escape_spaces(quoted: re.Match[str]) -> str:
     return re.sub(r"\s", lambda space: f"\\u{ord(space[0]):04x}", quoted[0])
 
 
-def _plain_type(declared: str) -> str:
-    """Spell a type without spaces. With spaces, liac-arff can take exponential time."""
+def _simplified_type(declared: str) -> str:
+    """Rewrite an attribute's type as STRING, or as a list of levels without spaces.
+
+    On a list with spaces, liac-arff can take exponential time.
+    """
     if _SCALAR_TYPE.match(declared):
         return "STRING"
     if nominal := _NOMINAL_TYPE.fullmatch(_QUOTED.sub(_escape_spaces, declared).strip()):
@@ -40,9 +43,10 @@ def _plain_type(declared: str) -> str:
 
 
 class _Lines:
-    """A file's lines, counted, with every attribute but a nominal one declared as text.
+    """Gives liac-arff a file's lines, and counts them. It belongs to one reader.
 
-    That keeps the cells as written: liac-arff would refuse a date, and cut 1.5 to an integer.
+    Every attribute but a nominal one is declared as text. That keeps the cells as written:
+    liac-arff would refuse a date, and cut 1.5 to an integer.
     """
 
     def __init__(self, lines: Iterable[str]) -> None:
@@ -53,7 +57,7 @@ class _Lines:
         for line in self._lines:
             self.number += 1
             if attribute := _ATTRIBUTE.match(line):
-                yield f"@attribute {attribute['name']} {_plain_type(attribute['type'])}"
+                yield f"@attribute {attribute['name']} {_simplified_type(attribute['type'])}"
             elif line.lstrip().lower().startswith("@relation"):
                 yield "@relation unused"
             else:
@@ -62,6 +66,7 @@ class _Lines:
 
 @contextmanager
 def _naming_the_line(lines: _Lines, source: str) -> Iterator[None]:
+    """Turn liac-arff's errors into ones that name the file and the line."""
     try:
         yield
     except UnicodeError:
@@ -80,7 +85,7 @@ def _naming_the_line(lines: _Lines, source: str) -> Iterator[None]:
 
 
 def read_arff(source: Source, dialect: Dialect, expected: Collection[str]) -> Iterator[Batch]:
-    """Read the rows as text. A nominal attribute is a category, though its values be numbers."""
+    """Read the rows as text. A nominal attribute is a category, even if its levels are numbers."""
     file_format = FileFormat("ARFF", source.encoding, decimal=".")
     with source.open_text() as file:
         lines = _Lines(file)
@@ -89,7 +94,7 @@ def read_arff(source: Source, dialect: Dialect, expected: Collection[str]) -> It
         attributes = dict(content["attributes"])
         nominal = frozenset(name for name, kind in attributes.items() if kind != "STRING")
         rows = ((lines.number, row) for row in content["data"])
-        size = min(BLOCK_ROWS, _BLOCK_CELLS // len(attributes) + 1)
+        size = rows_per_batch(len(attributes), _MAX_BATCH_CELLS)
         for n_before in count(0, size):
             with _naming_the_line(lines, source.name):
                 block = list(islice(rows, size))

@@ -21,18 +21,18 @@ from nearkin._utils.messages import option
 from nearkin.io.batches import Batch, check_cell_count
 from nearkin.io.detect.delimiter import (
     DELIMITER_LINE,
+    detect_delimiter_and_quote,
     has_regular_quotes,
-    sniff,
     split_at_spaces,
 )
 from nearkin.io.detect.header import Record
-from nearkin.io.detect.layout import Block, find_layout, grid_batches, read_head
+from nearkin.io.detect.layout import Block, find_layout, read_head, table_batches
 from nearkin.io.dialect import SPACES, Dialect, FileFormat
 from nearkin.io.source import Source
 from nearkin.io.text import LineReader, open_lines
 
-_MAX_CELL_LENGTH = 1 << 30
-_PART_BYTES = 1 << 20
+_MAX_CELL_LENGTH = 1 << 30  # The csv module's own limit, 131,072, would refuse long texts.
+_PART_BYTES = 1 << 20  # What one of Arrow's threads parses.
 _NO_RECORD = re.compile(r" *(?:```\w*)?[\r\n]*")  # An empty line, or the fence of a Markdown block.
 _RULE = re.compile(r"(?=[-=:|+ ]*\r?$)(?=.*[-=]{3})[|+ ]*[-=:]+[|+ ]+[-=:].*\n?")  # |---|---|
 
@@ -52,7 +52,10 @@ def _all_quotes_enclose_cells(data: bytes, delimiter: str, quote: str) -> bool:
 
 
 class _DelimitedParser:
-    """Parses an open file from where it stands, and counts its records."""
+    """Parses an open file from its current position, and counts the records.
+
+    It belongs to one pass over the file.
+    """
 
     def __init__(self, reader: LineReader, delimiter: str, quote: str, source: str) -> None:
         self._reader = reader
@@ -70,9 +73,10 @@ class _DelimitedParser:
         return read_head(self._records(chain([first], lines)))
 
     def blocks(self, width: int, check_count: Callable[[int], None], kept: int) -> Iterator[Block]:
-        """Read the other records, most of which have `width` cells. The first `kept` are columns.
+        """Read the records after the head, in blocks.
 
-        `check_count` is given the number of records so far, before short ones are filled.
+        Most records have `width` cells, of which the first `kept` are the table's. `check_count` is
+        called with the number of records so far, before memory is spent on filling short ones.
         """
         for data in self._reader.blocks(self._quote):
             columns = self._parse_in_bulk(data, width)
@@ -87,7 +91,7 @@ class _DelimitedParser:
             yield Block(columns, np.arange(first, self._n_records + 1))
 
     def _block_records(self, text: str) -> Iterator[Record]:
-        """Parse a block, and as much more of the file as its last cell takes."""
+        """Parse a block. If it ends inside a quoted cell, read on to the end of that record."""
         lines = io.StringIO(text, newline="")
         for record in self._records(chain(lines, self._reader.lines())):
             yield record
@@ -95,7 +99,7 @@ class _DelimitedParser:
                 return
 
     def _has_space_before_quote(self, text: str) -> bool:
-        """Tell whether cells are written as in ``1, "a, b"``, where the space is in no cell."""
+        """Tell whether a space stands between a delimiter and a quote, as in ``1, "a, b"``."""
         if not self._quote or f" {self._quote}" not in text:
             return False
         ends = re.escape(self._delimiter) + r"\r\n"
@@ -133,7 +137,7 @@ class _DelimitedParser:
                 [] if _NO_RECORD.fullmatch(line) or _RULE.fullmatch(line) else cells,
             )
 
-    def _is_regular(self, data: bytes) -> bool:
+    def _has_standard_quoting(self, data: bytes) -> bool:
         """Tell whether Arrow reads a block's quotes as the ``csv`` module does."""
         if not self._quote or _all_quotes_enclose_cells(data, self._delimiter, self._quote):
             return True
@@ -143,8 +147,8 @@ class _DelimitedParser:
         return has_regular_quotes(text, self._delimiter, self._quote)
 
     def _parse_in_bulk(self, data: bytes, width: int) -> list[pa.Array] | None:
-        """Give the columns, or None if the block is irregular."""
-        if not self._delimiter.isascii() or not self._is_regular(data):
+        """Parse a block with Arrow. Give None if it needs the ``csv`` module instead."""
+        if not self._delimiter.isascii() or not self._has_standard_quoting(data):
             return None
         names = list(map(str, range(width)))
         is_quoted = bool(self._quote) and self._quote.encode() in data
@@ -193,7 +197,7 @@ class _AlignedParser(_DelimitedParser):
 
 
 def _refuse_short_rows(block: Block, width: int, source: str) -> None:
-    """Raise for a short row between spaces, as nothing shows which of its cells is missing."""
+    """Refuse a short row of space-separated cells, as nothing shows which cell is missing."""
     row = compute.index(block.columns[width - 1], "").as_py() if len(block.columns) >= width else 0
     if 0 <= row < len(block.row_numbers):
         raise ValueError(
@@ -205,7 +209,7 @@ def _refuse_short_rows(block: Block, width: int, source: str) -> None:
 def read_delimited(source: Source, dialect: Dialect, expected: Collection[str]) -> Iterator[Batch]:
     """Read a CSV or TSV file, or columns that are aligned by spaces."""
     csv.field_size_limit(_MAX_CELL_LENGTH)
-    delimiter, quote = sniff(source, dialect, expected)
+    delimiter, quote = detect_delimiter_and_quote(source, dialect, expected)
     dialect = dialect._replace(delimiter=delimiter)
     file_format = FileFormat("text", source.encoding, delimiter, quote)
     parser_class = _AlignedParser if delimiter == SPACES else _DelimitedParser
@@ -227,4 +231,4 @@ def read_delimited(source: Source, dialect: Dialect, expected: Collection[str]) 
                     _refuse_short_rows(block, len(layout.kept), source.name)
                 yield block
 
-    yield from grid_batches(layout, read_rest, file_format, dialect, source.name)
+    yield from table_batches(layout, read_rest, file_format, dialect, source.name)

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from nearkin.io.batches import BLOCK_ROWS, Batch, check_cell_count
+from nearkin._utils.arrays import MAX_EXACT_INTEGER
+from nearkin.io.batches import Batch, check_cell_count, rows_per_batch
 from nearkin.io.cell_values import json_array
 from nearkin.io.detect.header import MAX_TITLE_ROWS, find_header
 from nearkin.io.dialect import Dialect, FileFormat
@@ -20,10 +21,9 @@ from nearkin.tables.table import name_key, to_text
 
 Rows = Iterable[tuple[int, Any]]  # Each row's number, and its object or array.
 
-_MAX_EXACT_INTEGER = 2**53
-_BLOCK_VALUES = 1 << 20
-_MAX_DEPTH = 100
-# The first type that allows all of a column's kinds of value is used; failing that, JSON.
+_MAX_BATCH_CELLS = 1 << 20  # Fewer than usual, as each cell is a Python object.
+_MAX_DEPTH = 100  # Well within Python's recursion limit.
+# A column gets the first type that allows all its kinds of value. If none does, it is `JsonType`.
 _ARROW_TYPES = [
     ({"bool"}, pa.bool_()),
     ({"int"}, pa.int64()),
@@ -49,12 +49,13 @@ _decode = json.JSONDecoder(object_pairs_hook=_object).decode
 
 
 def _kind(value: Any) -> str:
-    if type(value) is int and abs(value) > _MAX_EXACT_INTEGER:
+    """Classify a value for `_ARROW_TYPES`. An integer that a float would round is ``long``."""
+    if type(value) is int and abs(value) > MAX_EXACT_INTEGER:
         return "long"
     if type(value) is list:
         types = set(map(type, value)) - {type(None)}
         has_long = int in types and any(
-            abs(item) > _MAX_EXACT_INTEGER for item in value if type(item) is int
+            abs(item) > MAX_EXACT_INTEGER for item in value if type(item) is int
         )
         if types <= {int, float} and not has_long:
             return "floats" if float in types else "ints"
@@ -62,7 +63,7 @@ def _kind(value: Any) -> str:
 
 
 def _is_too_deep(value: Any) -> bool:
-    """Tell whether lists and objects nest so deeply that spelling them would overflow the stack."""
+    """Tell whether lists and objects nest so deeply that writing them would overflow the stack."""
     level = [value]
     for _ in range(_MAX_DEPTH):
         items = (item for one in level for item in (one.values() if type(one) is dict else one))
@@ -71,7 +72,7 @@ def _is_too_deep(value: Any) -> bool:
     return True
 
 
-def _column(values: list[Any], kinds: set[str]) -> Any:
+def _column(values: list[Any], kinds: set[str]) -> pa.Array:
     for allowed, arrow_type in _ARROW_TYPES:
         if kinds and kinds <= allowed:
             return pa.array(values, arrow_type)
@@ -99,9 +100,8 @@ def _is_json_lines(source: Source) -> bool:
     with source.open_text() as file:
         lines = list(islice(filter(str.strip, file), 2))
     if len(lines) < 2:
-        return source.suffix in (".jsonl", ".ndjson") and not "".join(lines).lstrip().startswith(
-            "["
-        )
+        is_array = "".join(lines).lstrip().startswith("[")
+        return source.suffix in (".jsonl", ".ndjson") and not is_array
     try:
         json.loads(lines[0])
     except (ValueError, RecursionError):
@@ -128,13 +128,14 @@ def _is_by_column(document: dict[str, Any], expected: Collection[str], source: s
 
 
 def _keyed_rows(rows: dict[str, dict[str, Any]]) -> list[Any]:
-    """List rows by key. Keys that are not numbers become a column, as they may be names."""
+    """List the rows of a dict. Keys that are not numbers may be names, and become a column."""
     if all(map(str.isdigit, rows)) or any("index" in row for row in rows.values()):
         return list(rows.values())
     return [{"index": key, **row} for key, row in rows.items()]
 
 
 def _named_rows(names: list[Any], rows: Iterable[Any], source: str) -> list[Any]:
+    """Turn rows that are arrays into objects whose keys are `names`."""
     if len(set(map(str, names))) < len(names):
         raise ValueError(f"{source} has two columns of one name; rename or delete one.")
     keys = list(map(str, names))
@@ -149,7 +150,7 @@ def _named_rows(names: list[Any], rows: Iterable[Any], source: str) -> list[Any]
 
 
 def _document_rows(document: Any, expected: Collection[str], source: str) -> list[Any]:
-    """Give the rows of a whole document, in any of the orients of pandas."""
+    """Give the rows of a whole document, in any form that pandas' ``to_json(orient=)`` writes."""
     if isinstance(document, list):
         return document
     if not isinstance(document, dict):
@@ -204,7 +205,7 @@ def _load(source: Source) -> Any:
 
 
 def _as_objects(rows: Rows, source: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Name the cells of rows that are arrays x0, x1 and so on."""
+    """Give each row as an object. The cells of an array are named x0, x1 and so on."""
     width = None
     for count, (number, row) in enumerate(rows):
         if not count and isinstance(row, list):
@@ -219,6 +220,7 @@ def _as_objects(rows: Rows, source: str) -> Iterator[tuple[int, dict[str, Any]]]
 
 
 def _batches(rows: Callable[[], Rows], file_format: FileFormat, source: Source) -> Iterator[Batch]:
+    """Read the rows twice: first to find the columns and their types, and then to convert them."""
     kinds: dict[str, set[str]] = {}
     widest = 1
     n_rows = 0
@@ -244,7 +246,7 @@ def _batches(rows: Callable[[], Rows], file_format: FileFormat, source: Source) 
         file_format = file_format._replace(decimal=".")  # Those numbers become text, with a point.
     has_names = not isinstance(next(iter(rows()))[1], list)
     objects = _as_objects(rows(), source.name)
-    while block := list(islice(objects, min(BLOCK_ROWS, _BLOCK_VALUES // widest + 1))):
+    while block := list(islice(objects, rows_per_batch(widest, _MAX_BATCH_CELLS))):
         columns = {
             name: _column([row.get(name) for _, row in block], column_kinds)
             for name, column_kinds in kinds.items()

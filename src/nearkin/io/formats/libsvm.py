@@ -3,18 +3,19 @@
 import io
 import re
 from collections.abc import Collection, Iterator
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
-from nearkin.io.batches import BLOCK_CHARACTERS, Batch
+from nearkin._utils.arrays import SparseRows
+from nearkin.io.batches import Batch
 from nearkin.io.dialect import Dialect, FileFormat
 from nearkin.io.source import Source, cause_of
 
 LABEL = "label"
 
+_BATCH_CHARACTERS = 1 << 22  # Of text that is parsed at once.
 # Digits must match in only one way, or a line that fails takes exponential time.
 _NUMBER = r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 _LABEL = rf"{_NUMBER}|(?:[A-Za-z][\w-]*|[0-9]+(?:,[0-9]+)+)(?=\s)"  # Or a word, or several labels.
@@ -24,7 +25,10 @@ _INDEX_ZERO = re.compile(r"(?m)^(?:[^#\n]*[ \t])?0:")
 
 
 def looks_like_libsvm(lines: list[str], is_expected: bool) -> bool:
-    """Tell whether lines are labels and pairs. Unless `is_expected`, some must have both."""
+    """Tell whether every line is a label followed by ``index:value`` pairs.
+
+    A line may lack either part. Unless LIBSVM `is_expected`, at least one line must have both.
+    """
     lines = [text for line in lines if (text := line.partition("#")[0].strip())]
     matches = [_LINE.fullmatch(line) for line in lines]
     if not lines or not all(matches):
@@ -41,7 +45,7 @@ def _first_index(source: Source, dialect: Dialect) -> int:
     if remembered == 0:
         return 0
     with source.open_text() as file:
-        blocks = iter(lambda: "".join(file.readlines(BLOCK_CHARACTERS)), "")
+        blocks = iter(lambda: "".join(file.readlines(_BATCH_CHARACTERS)), "")
         has_zero = any(_INDEX_ZERO.search(block) for block in blocks)
     if has_zero and remembered == 1:
         raise ValueError(
@@ -51,7 +55,7 @@ def _first_index(source: Source, dialect: Dialect) -> int:
     return 0 if has_zero else 1
 
 
-def _parse(rows: list[str], first_index: int) -> Any:
+def _parse(rows: list[str], first_index: int) -> SparseRows:
     from sklearn.datasets import load_svmlight_file  # Slow to import, and seldom needed.
 
     content = "".join(f"0 {row}\n" for row in rows).encode()
@@ -61,8 +65,11 @@ def _parse(rows: list[str], first_index: int) -> Any:
     return sparse.csr_array(matrix)
 
 
-def _matrix(rows: list[str], numbers: list[int], first_index: int, source: str) -> Any:
-    """Parse rows of pairs. scikit-learn does not say which row is wrong, so they are halved."""
+def _matrix(rows: list[str], numbers: list[int], first_index: int, source: str) -> SparseRows:
+    """Parse rows of pairs as a sparse matrix.
+
+    scikit-learn's error does not say which row is wrong, so that row is found by bisection.
+    """
     try:
         return _parse(rows, first_index)
     except (ValueError, OverflowError) as error:
@@ -82,7 +89,7 @@ def read_libsvm(source: Source, dialect: Dialect, expected: Collection[str]) -> 
     n_lines = 0
     n_rows = 0
     with source.open_text() as file:
-        while lines := file.readlines(BLOCK_CHARACTERS):
+        while lines := file.readlines(_BATCH_CHARACTERS):
             labels = []
             rows = []
             numbers = []
@@ -103,8 +110,8 @@ def read_libsvm(source: Source, dialect: Dialect, expected: Collection[str]) -> 
         raise ValueError(f"{source.name} is empty.")
 
 
-def with_width(matrix: Any, n_columns: int) -> Any:
-    """Add empty columns to sparse rows, or drop their last ones."""
+def with_width(matrix: SparseRows, n_columns: int) -> SparseRows:
+    """Give sparse rows `n_columns` columns, by adding empty ones or dropping the last ones."""
     if matrix.shape[1] > n_columns:
         return matrix[:, :n_columns]
     parts = matrix.data, matrix.indices, matrix.indptr

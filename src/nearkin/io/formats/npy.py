@@ -6,24 +6,24 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from nearkin.io.batches import BLOCK_ROWS, Batch, check_cell_count
+from nearkin.io.batches import Batch, check_cell_count, rows_per_batch
 from nearkin.io.dialect import Dialect, FileFormat
 from nearkin.io.source import Source, refusing_damage
 from nearkin.tables.conversion import as_table
 
-_BLOCK_CELLS = 1 << 21
 _FORMAT_NAME = "a whole .npy file of numbers, text or dates"
 
 
-def mapped_array(path: Path, name: str | None = None) -> Any:
-    """Memory-map a ``.npy`` file. `name` is for messages, if the path is that of a copy."""
+def mapped_array(path: Path, name: str | None = None) -> NDArray[Any]:
+    """Memory-map a ``.npy`` file. Messages call it `name`, as `path` may be a temporary copy."""
     with refusing_damage(name or str(path), _FORMAT_NAME):
         return np.lib.format.open_memmap(path, "r")
 
 
 def read_array(source: Source, dialect: Dialect, expected: Collection[str]) -> Iterator[Batch]:
-    """Read an array of one or two dimensions, or one with fields."""
+    """Read an array of one or two dimensions, or a structured array with named fields."""
     array = mapped_array(source.path, source.name)
     fields = array.dtype.names
     array = array[:, None] if array.ndim == 1 and not fields else array
@@ -33,7 +33,7 @@ def read_array(source: Source, dialect: Dialect, expected: Collection[str]) -> I
         )
     n_columns = len(fields) if fields else array.shape[1]
     check_cell_count(source, max(len(array), 1), n_columns)
-    size = min(BLOCK_ROWS, _BLOCK_CELLS // n_columns + 1)
+    size = rows_per_batch(n_columns)
     for first in range(0, max(len(array), 1), size):
         with refusing_damage(source.name, _FORMAT_NAME):
             table = as_table(array[first : first + size].astype(array.dtype.newbyteorder("=")))

@@ -2,18 +2,16 @@
 
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
 
-from nearkin.io.batches import BLOCK_ROWS, Batch
+from nearkin.io.batches import Batch, rows_per_batch
 from nearkin.io.dialect import Dialect, FileFormat
 from nearkin.io.source import Source, refusing_damage
 
-_BLOCK_CELLS = 1 << 21
 _BUFFER_BYTES = 1 << 16
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
@@ -32,7 +30,10 @@ def parquet_files(folder: Path) -> list[Path]:
 
 
 def partition_keys(path: Path, folder: Path) -> dict[str, str | None]:
-    """Give the cells that a file's path under `folder` holds. As text, 007 keeps its zeros."""
+    """Give the columns that a file's path under `folder` sets, as ``year=2024/`` does.
+
+    The values stay text, so that 007 keeps its zeros.
+    """
     keys = {}
     for part in path.relative_to(folder).parts[:-1]:
         name, sign, value = part.partition("=")
@@ -41,8 +42,8 @@ def partition_keys(path: Path, folder: Path) -> dict[str, str | None]:
     return keys
 
 
-def _with_range_index(table: Any, first_row: int) -> Any:
-    """Add a named pandas index of evenly spaced integers, which only the metadata holds."""
+def _with_range_index(table: pa.Table, first_row: int) -> pa.Table:
+    """Add a named pandas ``RangeIndex`` as a column. It is stored only in the metadata."""
     for index in (table.schema.pandas_metadata or {}).get("index_columns", []):
         if isinstance(index, dict) and index.get("name") not in (None, *table.column_names):
             positions = np.arange(first_row, first_row + table.num_rows)
@@ -51,10 +52,10 @@ def _with_range_index(table: Any, first_row: int) -> Any:
     return table.replace_schema_metadata()
 
 
-def _file_tables(path: Path, keys: dict[str, str | None], source: Source) -> Iterator[Any]:
-    """Yield a table with no rows, which has the schema, and then the rows."""
+def _file_tables(path: Path, keys: dict[str, str | None], source: Source) -> Iterator[pa.Table]:
+    """Yield an empty table that has the file's schema, and then the rows in batches."""
 
-    def completed(table: Any, first_row: int) -> Any:
+    def completed(table: pa.Table, first_row: int) -> pa.Table:
         for column in table.columns:
             if not pa.types.is_primitive(column.type) and not pa.types.is_decimal(column.type):
                 column.validate(full=True)  # Arrow does not check that the text it reads is UTF-8.
@@ -72,7 +73,7 @@ def _file_tables(path: Path, keys: dict[str, str | None], source: Source) -> Ite
             stream, buffer_size=_BUFFER_BYTES, pre_buffer=False, coerce_int96_timestamp_unit="us"
         )
         yield completed(file.schema_arrow.empty_table(), 0)
-        size = min(BLOCK_ROWS, _BLOCK_CELLS // max(len(file.schema_arrow), 1) + 1)
+        size = rows_per_batch(len(file.schema_arrow))
         first_row = 0
         for batch in file.iter_batches(size):
             yield completed(pa.Table.from_batches([batch], file.schema_arrow), first_row)

@@ -8,22 +8,21 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-import numpy as np
 import pyarrow as pa
 from python_calamine import CalamineSheet, CalamineWorkbook, CellError
 from xlsxwriter.utility import xl_rowcol_to_cell
 
+from nearkin._utils.arrays import MAX_EXACT_INTEGER
 from nearkin._utils.messages import option
-from nearkin.io.batches import Batch, check_cell_count
+from nearkin.io.batches import Batch, check_cell_count, concatenate
 from nearkin.io.detect.header import Record
-from nearkin.io.detect.layout import Block, find_layout, grid_batches, read_head
+from nearkin.io.detect.layout import Block, find_layout, read_head, table_batches
 from nearkin.io.dialect import Dialect, FileFormat
 from nearkin.io.source import Source, refusing_damage
 from nearkin.tables.table import name_key, to_text
 
 Range = tuple[tuple[int, int], tuple[int, int]]  # The row and column of its first and last cell.
 
-_MAX_EXACT_INTEGER = 2**53
 _FORMAT_NAME = "a workbook"
 _ODS_TABLE = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
 
@@ -65,7 +64,7 @@ def _ods_merges(path: Path, sheet_name: str) -> list[Range]:
 
 
 def _sheet_rows(sheet: CalamineSheet, merges: list[Range], source: str) -> list[list[Any]]:
-    """Give the cells from A1 on. A merged value fills its cells, unless it is a title."""
+    """Give the cells from A1 on. A merged value is copied to its cells, unless it is a title."""
     rows: list[list[Any]] = sheet.to_python(skip_empty_area=False, preserve_errors=True)
     n_unmerged = sum(map(len, rows))
     for (top, left), (bottom, right) in merges:
@@ -86,7 +85,11 @@ def _sheet_rows(sheet: CalamineSheet, merges: list[Range], source: str) -> list[
 def _choose_sheet(
     source: Source, dialect: Dialect, expected: Collection[str]
 ) -> tuple[str, list[list[Any]]]:
-    """Give the name and rows of the one sheet that has cells, or the most expected columns."""
+    """Give the name and the rows of the sheet that holds the table.
+
+    That is the sheet that the user named, or the only one with cells, or the one that has the most
+    `expected` columns.
+    """
     is_ods = source.suffix == ".ods"
     with source.path.open("rb") as file, refusing_damage(source.name, _FORMAT_NAME):
         book = CalamineWorkbook.from_filelike(file)
@@ -159,14 +162,14 @@ def _refuse_errors(rows: list[list[Any]], first_row: int, place: str) -> None:
                 )
 
 
-def _number_column(values: list[Any]) -> Any:
-    """Give cells that are all numbers or empty as numbers, and otherwise None."""
+def _number_column(values: list[Any]) -> pa.Array | None:
+    """Give a column as numbers if every cell is a number or empty, and otherwise None."""
     numbers = [None if value == "" else value for value in values]
     present = [number for number in numbers if number is not None]
     if not present or not all(type(number) in (int, float) for number in present):
         return None
     column = pa.array([None if one is None else float(one) for one in numbers], pa.float64())
-    is_whole = all(abs(number) < _MAX_EXACT_INTEGER and number % 1 == 0 for number in present)
+    is_whole = all(abs(number) < MAX_EXACT_INTEGER and number % 1 == 0 for number in present)
     return column.cast(pa.int64()) if is_whole else column
 
 
@@ -186,15 +189,15 @@ def read_workbook(source: Source, dialect: Dialect, expected: Collection[str]) -
     _refuse_errors(rows, head[layout.n_titles][0] - 1, place)
     rest = Block.of([one for one in _records(rows) if one[0] > head[-1][0]], layout.width)
     file_format = FileFormat(_FORMAT_NAME, decimal=".", sheet=name)
-    batches = list(grid_batches(layout, lambda: [rest], file_format, dialect, source.name))
-    cells = pa.concat_tables(batch.cells for batch in batches)
-    row_numbers = np.concatenate([batch.row_numbers for batch in batches])
+    whole = concatenate(
+        list(table_batches(layout, lambda: [rest], file_format, dialect, source.name))
+    )
+    cells = whole.cells
     decimal = None
     for index, position in enumerate(layout.kept):
-        values = [rows[number - 1][position] for number in row_numbers]
+        values = [rows[number - 1][position] for number in whole.row_numbers]
         if (numbers := _number_column(values)) is not None:
             cells = cells.set_column(index, layout.names[index], numbers)
         elif any(type(value) is float and value % 1 for value in values):
             decimal = "."  # A number among text has become text, with a point.
-    file_format = batches[0].file_format._replace(decimal=decimal)
-    yield batches[0]._replace(cells=cells, row_numbers=row_numbers, file_format=file_format)
+    yield whole._replace(cells=cells, file_format=whole.file_format._replace(decimal=decimal))
