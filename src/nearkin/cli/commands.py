@@ -23,8 +23,6 @@ app = typer.Typer(
 )
 
 _IS_CLASSIFICATION = {"auto": None, "classification": True, "regression": False}
-# For a folder, any other --out is a folder too. That includes scored.parquet, as Spark names them.
-_SINGLE_FILE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl")
 _OVERRIDES_PANEL = "Settling what is otherwise chosen"
 
 
@@ -56,19 +54,20 @@ def _fit(
     as_json: bool,
     credit: str = "",
 ) -> None:
+    """Fit a file, save the model and the report where they are asked for, and print a summary."""
     from nearkin.cli import display
     from nearkin.workflow.fitting import fit_file
-    from nearkin.workflow.output_paths import check_report, write_page
+    from nearkin.workflow.output_paths import check_report
 
     check_report(report, data, out)
     fitted = fit_file(data, job._replace(has_report=report is not None), dialect)
     if out is not None:
         nearkin.save(fitted.model, out)
     if report is not None:
-        with progress.job("Writing the report"):
-            from nearkin.workflow.report.page import render_report
+        with progress.job("Writing the report"):  # Loading Matplotlib is part of the wait.
+            from nearkin.workflow.report.page import write_report
 
-            write_page(render_report(fitted, data.name, credit), report)
+            write_report(fitted, report, data.name, credit)
     if as_json:
         summary = fitted.to_dict() | {"model_file": out, "report_file": report}
         if credit:
@@ -176,13 +175,8 @@ def fit(
         "aggregate": aggregate,
         "text_encoder": text_encoder,
     }
-    class_arguments: dict[str, object] = {}
-    if balanced:
-        class_arguments["class_weight"] = "balanced"
-    if edit:
-        class_arguments["edit"] = True
-    if condense:
-        class_arguments["condense"] = True
+    for_classes = {"class_weight": balanced and "balanced", "edit": edit, "condense": condense}
+    class_arguments = {name: value for name, value in for_classes.items() if value}
     job = Job(
         target, _IS_CLASSIFICATION[task], time, group, arguments, class_arguments, not no_score
     )
@@ -235,20 +229,24 @@ def predict(
     """Give every row back, with its prediction and its probabilities or interval."""
     from nearkin.cli import display
     from nearkin.workflow.output_paths import check_output
-    from nearkin.workflow.predicting import UncertaintyOptions, predict_file, predict_folder
+    from nearkin.workflow.predicting import (
+        PredictOptions,
+        predict_file,
+        predict_folder,
+        writes_folder,
+    )
     from nearkin.workflow.saved_models import load_predictor
 
-    uncertainty = UncertaintyOptions(
+    predict_options = PredictOptions(
         coverage, abstain_below, abstain_far_out, positive, threshold, leave_one_out
     )
-    is_one_table = out is None or out.suffix.lower() in _SINGLE_FILE_SUFFIXES
-    if (data.is_dir() and not is_one_table) or scheduler is not None:
-        n_rows = predict_folder(model, data, out, dialect, uncertainty, scheduler)
+    if writes_folder(data, out) or scheduler is not None:
+        n_rows = predict_folder(model, data, out, dialect, predict_options, scheduler)
         display.print_written(n_rows, out, as_json)
         return
     check_output(out, model, data)
     display.write_rows(
-        predict_file(load_predictor(model), data, dialect, uncertainty), out, as_json
+        predict_file(load_predictor(model), data, dialect, predict_options), out, as_json
     )
 
 
@@ -289,7 +287,7 @@ def diagnose(
     task: options.Task = "auto",
     metric: Annotated[
         str | None,
-        Option(help="A plain distance between standardised rows, in place of the learned one."),
+        Option(help="A fixed distance between standardised rows, in place of the learned one."),
     ] = None,
     out: Annotated[
         Path | None, Option(metavar="FILE", help="Write all the rows with a suspect target.")
@@ -431,7 +429,7 @@ def neighbors(
     """List the nearest rows of DATA for each row of QUERIES, both counted from 0."""
     from nearkin.cli import display
     from nearkin.joining.request import JoinRequest
-    from nearkin.workflow.finding_neighbors import FileJoin, column_pairs
+    from nearkin.workflow.finding_neighbors import FileJoin
     from nearkin.workflow.output_paths import check_table_output
 
     if str(data) == str(queries) == "-":
@@ -439,8 +437,8 @@ def neighbors(
     check_table_output(out, *filter(None, [data, queries, model]))
     request = JoinRequest(
         k=k,
-        on=column_pairs(on),
-        same=column_pairs(same),
+        on=options.parse_column_pairs(on),
+        same=options.parse_column_pairs(same),
         max_distance=max_distance,
         metric=metric,
         kinds=options.parse_kinds(ignore, kind),

@@ -10,6 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import pyarrow as pa
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -29,7 +30,7 @@ _MAX_COLUMNS = 40
 _MAX_CLASSES = 20
 _MAX_CONFUSION_CLASSES = 8
 _MAX_ROWS = 10
-_N_LEADING_COLUMNS = 4  # Of an explanation's table, before the cells of the rows.
+_N_LEADING_COLUMNS = 4  # In an explanation's table, these come before the neighbours' own cells.
 
 
 def _text(value: Any) -> Text:
@@ -62,6 +63,7 @@ def notes() -> Iterator[None]:
 
 
 def _encodable(text: Text, console: Console) -> Text:
+    """Replace the characters that the terminal's encoding lacks."""
     return Text(text.plain.encode(console.encoding, "replace").decode(console.encoding))
 
 
@@ -89,7 +91,7 @@ def print_json(value: Any) -> None:
 
 
 class _TerminalOutput(io.BytesIO):
-    """Standard output, where it shares a terminal with the status line."""
+    """Standard output on a terminal. It hides the status line during each write."""
 
     def write(self, data: Any) -> int:
         with paused():
@@ -98,7 +100,7 @@ class _TerminalOutput(io.BytesIO):
         return n_bytes
 
 
-def write_rows(tables: Iterable[Any], out: Path | None, as_json: bool) -> None:
+def write_rows(tables: Iterable[pa.Table], out: Path | None, as_json: bool) -> None:
     """Write rows to a file, or else to standard output."""
     if out is not None:
         print_written(writing.write_file(tables, out), out, as_json)

@@ -6,11 +6,14 @@ from functools import wraps
 from importlib import import_module
 from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
 from nearkin._utils.progress import job
+
+if TYPE_CHECKING:
+    from nearkin.joining.request import ColumnPair
 
 _FILE_PANEL = "Reading the file (only needed if nearkin asks)"
 
@@ -86,7 +89,7 @@ _DIALECT_OPTIONS = {
 
 @contextmanager
 def running() -> Iterator[None]:
-    """Show a command's progress, from the loading of the libraries on, and print its notes."""
+    """Load the libraries, and show a command's progress and notes while it runs."""
     with job():
         with job("Starting"):
             import_module("nearkin.io.reading")
@@ -96,7 +99,10 @@ def running() -> Iterator[None]:
 
 
 def with_dialect_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Add the file-reading options to a command, which receives them as a last `dialect`."""
+    """Add the file-reading options to a command.
+
+    The command's last parameter, `dialect`, receives them as one checked `Dialect`.
+    """
 
     @wraps(command)
     def run(**arguments: Any) -> None:
@@ -130,3 +136,11 @@ def parse_kinds(ignored: list[str] | None, pairs: list[str] | None) -> dict[str,
             )
         kinds[name] = kind.strip().lower()
     return kinds
+
+
+def parse_column_pairs(texts: list[str] | None) -> tuple["ColumnPair", ...]:
+    """Read the values of ``--on`` or ``--same``, each ``COL`` or ``DATA_COL=QUERY_COL``."""
+    from nearkin.joining.request import ColumnPair
+
+    halves = (text.partition("=") for text in texts or [])
+    return tuple(ColumnPair(data, query or data) for data, _, query in halves)

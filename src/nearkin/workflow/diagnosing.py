@@ -1,4 +1,8 @@
-"""The diagnostics of an Auto model, and of a file."""
+"""The diagnose command: whether k-NN suits a file, and which of its rows look wrong.
+
+A *suspect* is a row whose target is at odds both with its neighbours and with the model's
+prediction. The report uses `diagnose_model` too.
+"""
 
 import math
 from collections.abc import Mapping
@@ -7,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 from scipy.stats import binom
 from sklearn.base import clone
@@ -29,7 +34,7 @@ from nearkin.diagnostics.suspect_rows import (
 )
 from nearkin.diagnostics.verdict import MAX_EVALUATED_ROWS, Diagnosis, diagnose, diagnose_sample
 from nearkin.io.dialect import Dialect
-from nearkin.io.reading import read_whole
+from nearkin.io.reading import FeatureRows, read_whole
 from nearkin.io.source import display_name
 from nearkin.io.writing import write_file
 from nearkin.model_selection.evaluation.nested import evaluate
@@ -45,24 +50,29 @@ from nearkin.workflow.output_paths import check_table_output
 from nearkin.workflow.targets import features_of, labeled_rows, read_with_target
 
 _MIN_ROWS = 6
-_MAX_K_FOLD_ROWS = 1500  # With more, a third is held out once.
+_MAX_K_FOLD_ROWS = 1500  # Above this, one held-out third replaces three-fold cross-validation.
 
-N_NEIGHBORS = 10
-_MIN_MARGIN = 0.45  # Five votes of ten. Rows on a border between classes stay below it.
+N_NEIGHBORS = 10  # Against which a row's target is checked.
+# Another class must lead a suspect's own by five votes of ten. Rows on a border between classes
+# stay below that. The benchmark suite `suspects` measures what is found.
+_MIN_MARGIN = 0.45
 _SIGNIFICANCE = 0.05
 _N_BATCHES = 5
 
 
-class _Found(NamedTuple):
+class _FoundSuspects(NamedTuple):
     rows: Positions
     suggested: NDArray[Any]
     scores: Floats
 
 
-def _predict_without(held_out: HeldOut, table: Any, y: NDArray[Any], rows: Positions) -> Any:
-    """Predict rows in a few batches, each by a model that has forgotten the batch.
+def _predict_without(
+    held_out: HeldOut, table: FeatureRows, y: NDArray[Any], rows: Positions
+) -> Any:
+    """Predict rows in a few batches, each by a model that has forgotten that batch.
 
-    Rows of one target go to different batches, so that a small class can vouch for itself.
+    Rows with the same target go to different batches, so that a small class is never forgotten
+    whole.
     """
     predictions = y[rows]
     by_target = np.argsort(y[rows], kind="stable")
@@ -77,7 +87,8 @@ def _is_unusual_for_class(votes: Votes, sample: Sample) -> NDArray[np.bool_]:
     """Test whether each row has fewer neighbours of its class than is usual for that class.
 
     It is a one-sided binomial test. Without it, every row of a rare class that overlaps a common
-    one would be a suspect. A class of very few rows has nothing usual, and may be a misspelling.
+    one would be a suspect. A class of very few rows always counts as unusual, since it may be a
+    misspelling.
     """
     classes = sample.targets[: len(votes.own_shares)]
     usual = np.bincount(classes, votes.own_shares)[classes] / np.bincount(classes)[classes]
@@ -86,31 +97,37 @@ def _is_unusual_for_class(votes: Votes, sample: Sample) -> NDArray[np.bool_]:
     return is_tiny | (binom.cdf(n_own, N_NEIGHBORS, usual.clip(0, 1)) < _SIGNIFICANCE)
 
 
-def _suspect_classes(held_out: HeldOut, sample: Sample, table: Any, y: NDArray[Any]) -> _Found:
+def _suspect_classes(
+    held_out: HeldOut, sample: Sample, table: FeatureRows, y: NDArray[Any]
+) -> _FoundSuspects:
     assert sample.classes is not None
     votes = neighbor_votes(sample, N_NEIGHBORS, len(held_out.rows))
     at = np.flatnonzero((votes.margins > _MIN_MARGIN) & _is_unusual_for_class(votes, sample))
     rows = sample.positions[at]
     at = at[_predict_without(held_out, table, y, rows) != y[rows]]
-    return _Found(sample.positions[at], sample.classes[votes.winners[at]], votes.margins[at])
+    return _FoundSuspects(
+        sample.positions[at], sample.classes[votes.winners[at]], votes.margins[at]
+    )
 
 
-def _suspect_values(held_out: HeldOut, sample: Sample, table: Any, y: NDArray[Any]) -> _Found:
+def _suspect_values(
+    held_out: HeldOut, sample: Sample, table: FeatureRows, y: NDArray[Any]
+) -> _FoundSuspects:
     medians, scales, z_scores = neighbor_residuals(sample, N_NEIGHBORS, len(held_out.rows))
     at = np.flatnonzero(z_scores > MIN_SUSPECT_Z_SCORE)
     rows = sample.positions[at]
     errors = np.abs(_predict_without(held_out, table, y, rows) - y[rows])
     # Half the threshold, as a similar wrong value nearby draws the model's mean towards itself.
     at = at[errors > MIN_SUSPECT_Z_SCORE / 2 * scales[at]]
-    return _Found(sample.positions[at], medians[at], z_scores[at])
+    return _FoundSuspects(sample.positions[at], medians[at], z_scores[at])
 
 
 def _find_suspects(
-    models: list[HeldOut], table: Any, y: NDArray[Any], evaluation: Evaluation
+    models: list[HeldOut], table: FeatureRows, y: NDArray[Any], evaluation: Evaluation
 ) -> Suspects:
-    """Check every row by its neighbours, and keep those that the whole model misses too.
+    """Find the rows that their neighbours contradict, and that the whole model misses too.
 
-    A row whose class was predicted right in `evaluation` is never a suspect.
+    A row whose class was predicted rightly in `evaluation` is never a suspect.
     """
     find = _suspect_values if evaluation.classes is None else _suspect_classes
     found = [find(held_out, held_out.sample(y), table, y) for held_out in models]
@@ -124,7 +141,7 @@ def _find_suspects(
 
 @as_job("Diagnosing")
 def diagnose_model(
-    models: list[HeldOut], table: Any, y: NDArray[Any], evaluation: Evaluation
+    models: list[HeldOut], table: FeatureRows, y: NDArray[Any], evaluation: Evaluation
 ) -> Diagnosis:
     """Diagnose rows under a model's own distance. `models` are from `held_out_models`.
 
@@ -150,7 +167,7 @@ def _with_file_positions(diagnosis: Diagnosis, positions: Positions) -> Diagnosi
     return replace(diagnosis, hubness=hubness, outliers=outliers, suspect_labels=suspects)
 
 
-def _evaluate_on_sample(model: AutoModel, table: Any, y: NDArray[Any]) -> Evaluation:
+def _evaluate_on_sample(model: AutoModel, table: FeatureRows, y: NDArray[Any]) -> Evaluation:
     """Score a model on a sample, which is chosen by a hash of the rows."""
     step = math.ceil(len(y) / MAX_EVALUATED_ROWS)
     hashes = content_hashes(coordinates(table, "euclidean", model.kinds))
@@ -161,14 +178,14 @@ def _evaluate_on_sample(model: AutoModel, table: Any, y: NDArray[Any]) -> Evalua
     return replace(evaluation, rows=sample[evaluation.rows], others=others)
 
 
-def _diagnose_auto_model(model: AutoModel, table: Any, y: NDArray[Any]) -> Diagnosis:
+def _diagnose_auto_model(model: AutoModel, table: FeatureRows, y: NDArray[Any]) -> Diagnosis:
     evaluation = _evaluate_on_sample(model, table, y)
     models = held_out_models(fit_for_familiar_rows(clone(model), table, y), table, y)
     return diagnose_model(models, table, y, evaluation)
 
 
-def _suspects_table(suspects: Suspects, rows: FileRows) -> Any:
-    """Give the suspects' cells as written, and then where each is and what is held against it."""
+def _suspects_table(suspects: Suspects, rows: FileRows) -> pa.Table:
+    """Give each suspect's cells as written, its place, a suggested target and its score."""
     columns: dict[str, Any] = {"row": rows.positions[suspects.rows]}
     columns[rows.place_name.replace(" ", "_")] = rows.places[suspects.rows]
     suggested = suspects.suggested
@@ -190,7 +207,7 @@ def diagnose_file(
     """Diagnose a file, and write all its suspects to `out`.
 
     The distance and the verdict are an Auto model's. With a `metric`, or with no target, they are
-    those of a plain k-NN on the standardised columns, or on the series as they are.
+    those of an untuned k-NN on the standardised columns, or on the series as they are.
     """
     if out is not None and target is None:
         raise ValueError(
@@ -199,9 +216,8 @@ def diagnose_file(
     check_table_output(out, data)
     if target is None:
         whole = read_whole(data, dialect)
-        table = whole.table if whole.matrix is None else whole.matrix
         metric = metric or "euclidean"
-        return diagnose(coordinates(table, metric, kinds), metric=metric)
+        return diagnose(coordinates(whole.features, metric, kinds), metric=metric)
     whole, target = read_with_target(data, dialect, target)
     labeled = labeled_rows(whole.table, target, is_classification)
     table = features_of(whole, labeled)

@@ -24,7 +24,7 @@ from nearkin.workflow.targets import features_of, labeled_rows, read_with_target
 def evaluate_file(
     model: FittedPredictor, data: Path, dialect: Dialect, target: str | None
 ) -> tuple[Evaluation, int]:
-    """Score the model on a file's labelled rows; give the number of unlabelled ones too."""
+    """Score the model on a file's labelled rows. Also give the number of rows with no target."""
     learned = target_name_of(model) if target is None else None
     dialect = with_remembered_format(model, dialect)
     whole, target = read_with_target(data, dialect, target or learned, feature_names_of(model))

@@ -10,15 +10,12 @@ from nearkin.auto.internals import source_rows_of
 from nearkin.estimators.protocols import FittedPredictor, Predictor
 from nearkin.explain.explanation import Explanation
 from nearkin.io.dialect import Dialect
-from nearkin.io.reading import read_chunks
 from nearkin.io.source import display_name
 from nearkin.workflow.saved_models import (
-    chunk_features,
     count_unknown_cells,
-    feature_names_of,
     model_input,
     note_unknown_cells,
-    with_remembered_format,
+    read_chunks_for,
 )
 
 
@@ -32,14 +29,17 @@ def _with_source_rows(model: Predictor, explanation: Explanation) -> Explanation
 
 @as_job("Explaining")
 def explain_row(model: FittedPredictor, data: Path, dialect: Dialect, row: int) -> Explanation:
-    """Explain one row. The neighbours of a model from `fit_file` keep their file's numbers."""
+    """Explain the prediction for one row of a file, counted from 0.
+
+    If the model came from `fit_file`, its neighbours are numbered by their rows in its own file.
+    """
     n_read = 0
-    for chunk in read_chunks(data, with_remembered_format(model, dialect), feature_names_of(model)):
+    for chunk in read_chunks_for(model, data, dialect):
         position = row - n_read
         if position < chunk.original.num_rows:
             query = chunk.take(slice(position, position + 1))
             note_unknown_cells(model, count_unknown_cells(model, query.matrix))
-            (explanation,) = model.explain(model_input(model, chunk_features(query)))
+            (explanation,) = model.explain(model_input(model, query.features))
             return _with_source_rows(model, explanation)
         n_read += chunk.original.num_rows
     raise ValueError(

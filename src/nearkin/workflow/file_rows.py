@@ -1,4 +1,4 @@
-"""Rows as their file has them: the cells as written, the ids, and where each row stands."""
+"""Showing the user rows of their own file: the cells as written, the ids, and line numbers."""
 
 import re
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ from nearkin.io.cell_values import cell_text, python_values
 from nearkin.io.reading import Chunk
 from nearkin.tables.table import to_text
 
-# What a reader's row numbers count. The rows of other formats are counted from 0.
+# What the row numbers of each format are called. The rows of other formats are counted from 0.
 _PLACE_NAMES = {
     **dict.fromkeys(["text", "ARFF", "JSON Lines", "LIBSVM"], "line"),
     "a workbook": "sheet row",
@@ -26,7 +26,7 @@ _MAX_ID_COLUMNS = 2
 _MIN_DISTINCT_SHARE = 0.95
 
 
-def _extra_lines(cells: Any) -> NDArray[np.int64]:
+def _extra_lines(cells: pa.Table) -> NDArray[np.int64]:
     """Count, for each row, the line breaks in the quoted cells above it."""
     in_header = compute.count_substring_regex(pa.array(cells.column_names), _LINE_BREAK)
     counts = np.zeros(cells.num_rows, np.int64)
@@ -36,12 +36,12 @@ def _extra_lines(cells: Any) -> NDArray[np.int64]:
 
 
 class FileRows(NamedTuple):
-    """The rows of a file that have a target. Methods take positions among those."""
+    """The rows of a file that have a target. A method's `rows` are positions among these."""
 
-    cells: Any  # An Arrow table of all the file's rows.
+    cells: pa.Table  # All the file's rows, with or without a target.
     positions: Positions  # In `cells`.
     place_name: str  # "line", "sheet row" or "row".
-    places: NDArray[np.integer]
+    places: NDArray[np.integer]  # Each row's number, as an editor or a spreadsheet shows it.
 
     @classmethod
     def of(cls, whole: Chunk, positions: Positions) -> "FileRows":
@@ -54,19 +54,20 @@ class FileRows(NamedTuple):
             numbers = numbers + _extra_lines(whole.original)
         return cls(whole.original, positions, _PLACE_NAMES[kind], numbers[positions])
 
-    def take(self, rows: Any) -> Any:
+    def take(self, rows: Positions) -> pa.Table:
         """Give all the cells of some rows, as an Arrow table."""
         return self.cells.take(self.positions[rows])
 
-    def texts(self, name: str, rows: Any) -> list[str]:
+    def texts(self, name: str, rows: Positions | slice) -> list[str]:
         """Give the cells of some rows in one column."""
         values = python_values(self.cells.column(name).take(self.positions[rows]))
         return [to_text(one) if isinstance(one, bytes) else cell_text(one) for one in values]
 
     def id_names(self, kinds: Mapping[str, str]) -> list[str]:
-        """Choose among the columns that were left out those that tell the rows apart.
+        """Choose the id columns to show, from those that the model left out.
 
-        One that the user asked to ignore may be private, so it must be named as an id.
+        A column that the user asked to ignore may be private, so it is shown only if its name says
+        that it is an id.
         """
         candidates = [
             name
@@ -81,8 +82,8 @@ class FileRows(NamedTuple):
         return len(set(texts)) > _MIN_DISTINCT_SHARE * len(texts)
 
 
-def with_columns(table: Any, columns: dict[str, Any]) -> Any:
-    """Add columns to an Arrow table, under new names where those are taken."""
+def with_columns(table: pa.Table, columns: dict[str, Any]) -> pa.Table:
+    """Add columns to a table. A name that is already taken gets the suffix ``_new``."""
     named = dict(zip(table.column_names, table.columns, strict=True))
     for name, values in columns.items():
         while name in named:

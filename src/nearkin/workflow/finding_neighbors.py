@@ -1,4 +1,7 @@
-"""The nearest rows of one file to those of another, or to its own."""
+"""The neighbors command: a join of one file to another, or to itself.
+
+The *data* are the rows that are searched. They are read whole, and the queries in chunks.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,66 +11,56 @@ from typing import Any, NamedTuple
 
 import narwhals as nw
 import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
 
+from nearkin._utils.arrays import TableLike
 from nearkin._utils.messages import option
 from nearkin._utils.progress import report
 from nearkin.io.dialect import Dialect
 from nearkin.io.formats.libsvm import LABEL, with_width
 from nearkin.io.formats.npy import mapped_array
-from nearkin.io.reading import Chunk, read_chunks, read_whole
-from nearkin.io.source import display_name
+from nearkin.io.reading import Chunk, read_chunks, read_whole, require_rows
 from nearkin.joining.columns import Pairing
 from nearkin.joining.join import Frame, matches_frame
 from nearkin.joining.matcher import Matcher
-from nearkin.joining.request import ColumnPair, JoinRequest, TableNames
+from nearkin.joining.request import JoinRequest, TableNames
 from nearkin.tables.cells import as_numbers
 from nearkin.tables.conversion import as_table
 from nearkin.tables.table import Table
 from nearkin.workflow.saved_models import model_input, with_remembered_format
 
 _MAX_NAMED_COLUMNS = 4
-_BLOCK_CELLS = 1 << 21  # Of the output.
-
-
-def column_pairs(arguments: list[str] | None) -> tuple[ColumnPair, ...]:
-    """Read arguments that are each ``COL`` or ``DATA_COL=QUERY_COL``."""
-    halves = (text.partition("=") for text in arguments or [])
-    return tuple(ColumnPair(data, query or data) for data, _, query in halves)
+_BLOCK_CELLS = 1 << 21  # The cells of the output that are held in memory at once.
 
 
 class _Rows(NamedTuple):
     """Rows of a file."""
 
-    values: Any  # A table or a matrix, as `Matcher` takes; None for the data's own rows as queries.
+    values: TableLike  # What is compared. It is None for the queries of a self-join.
     cells: Frame | None  # What is written beside the results.
 
 
-_Files = tuple[_Rows, Iterator[_Rows]]  # The data, and the parts of the queries.
-
-
-def _with_rows(chunk: Chunk, path: Path) -> Chunk:
-    if not chunk.original.num_rows:
-        raise ValueError(f"{display_name(path)} has no rows.")
-    return chunk
+_Files = tuple[_Rows, Iterator[_Rows]]  # All the data, and the queries in chunks.
 
 
 def _query_chunks(path: Path, dialect: Dialect, expected: list[str]) -> Iterator[Chunk]:
     for chunk in read_chunks(path, dialect, expected):
-        if _with_rows(chunk, path).matrix is not None:
+        if require_rows(chunk, path).matrix is not None:
             raise ValueError("The queries are a LIBSVM file, so the data must be one too.")
         yield chunk
 
 
-def _float_array(path: Path, request: JoinRequest) -> Any:
-    """Memory-map a matrix of floats that is searched as it is, or give None."""
-    is_plain = not (request.on or request.same or request.kinds) and request.model is None
-    if not (is_plain and path.suffix.lower() == ".npy" and path.is_file()):
+def _float_array(path: Path, request: JoinRequest) -> NDArray[Any] | None:
+    """Memory-map a ``.npy`` matrix of floats, if no option names its columns. Else give None."""
+    is_unchanged = not (request.on or request.same or request.kinds) and request.model is None
+    if not (is_unchanged and path.suffix.lower() == ".npy" and path.is_file()):
         return None
     array = mapped_array(path)
     return array if array.ndim == 2 and array.dtype.kind == "f" else None
 
 
-def _array_files(array: Any, queries: Path | None, dialect: Dialect) -> _Files:
+def _array_files(array: NDArray[Any], queries: Path | None, dialect: Dialect) -> _Files:
     def parts(path: Path) -> Iterator[_Rows]:
         header = as_table(array[:0])
         for chunk in _query_chunks(path, dialect, [column.name for column in header.columns]):
@@ -117,15 +110,18 @@ def _open(data: Path, queries: Path | None, dialect: Dialect, request: JoinReque
     if request.model is not None:
         dialect = with_remembered_format(request.model, dialect)
     expected = [pair.data for pair in request.on + request.same] or dialect.remembered.names
-    whole = _with_rows(read_whole(data, dialect, expected), data)
-    # The data settles what the queries leave open.
+    whole = require_rows(read_whole(data, dialect, expected), data)
+    # Where the queries' format is ambiguous, it is taken to be the data's.
     dialect = dialect._replace(remembered=whole.file_format)
     open_files = _table_files if whole.matrix is None else _libsvm_files
     return open_files(whole, queries, dialect, request)
 
 
 class FileJoin:
-    """The data in an index, and the queries as a stream."""
+    """A join of files, with the data indexed and the queries still to be read.
+
+    It belongs to one command. `tables` consumes the queries, so it can be called only once.
+    """
 
     def __init__(
         self, data: Path, queries: Path | None, dialect: Dialect, request: JoinRequest
@@ -138,7 +134,7 @@ class FileJoin:
         self._n_queries = self._n_unmatched = 0
         report("Reading", 1, 1)
 
-    def tables(self) -> Iterator[Any]:
+    def tables(self) -> Iterator[pa.Table]:
         """Yield a row for each match of each query, as Arrow tables."""
         for queries in self._parts:
             first_query = self._n_queries

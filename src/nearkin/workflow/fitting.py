@@ -1,4 +1,4 @@
-"""From a file to a tuned model and its held-out score."""
+"""The fit command: from a file to a tuned Auto model and its held-out score."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -6,22 +6,21 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 from numpy.typing import NDArray
 from sklearn.base import clone
 
+from nearkin._utils.arrays import Positions
 from nearkin._utils.messages import option
 from nearkin.auto.classifier import AutoClassifier
 from nearkin.auto.internals import AutoModel, ensemble_of, record_file_format, record_source
 from nearkin.auto.regressor import AutoRegressor
 from nearkin.auto.updates.raw_rows import parsed_rows
 from nearkin.io.dialect import Dialect, FileFormat
-from nearkin.io.reading import Chunk
+from nearkin.io.reading import Chunk, FeatureRows
 from nearkin.io.source import display_name
 from nearkin.model_selection.evaluation.nested import evaluate_on_fewest_splits
 from nearkin.model_selection.evaluation.result import Evaluation
 from nearkin.model_selection.splits.cv_splits import group_numbers, time_numbers
-from nearkin.tables.table import Table
 from nearkin.workflow.targets import features_of, labeled_rows, read_with_target
 
 PENGUINS_CREDIT = (
@@ -29,11 +28,11 @@ PENGUINS_CREDIT = (
     "published by Allison Horst, Alison Hill and Kristen Gorman."
 )
 
-_MIN_ROWS = 5
+_MIN_ROWS = 5  # A fifth of the rows are held out for scoring.
 
 
 class Job(NamedTuple):
-    """What to learn, from which columns."""
+    """The options of the fit command: what to learn, and from which columns."""
 
     target: str | None  # A name or a position. A LIBSVM file needs neither.
     is_classification: bool | None = None
@@ -46,12 +45,12 @@ class Job(NamedTuple):
 
 
 class Fitted(NamedTuple):
-    """A model fitted on all the labelled rows, and the score of models fitted on fewer."""
+    """A model fitted on all the labelled rows, and the held-out score of the same tuning."""
 
     model: AutoModel
-    table: Any  # The labelled rows, parsed: a `Table`, or a sparse matrix.
+    table: FeatureRows  # The labelled rows, parsed.
     y: NDArray[Any]
-    positions: NDArray[np.intp]  # Of those rows, in the file.
+    positions: Positions  # Of those rows, in the file.
     n_unlabeled: int
     evaluation: Evaluation | None
     file_format: FileFormat
@@ -89,7 +88,7 @@ class Fitted(NamedTuple):
         return lines
 
     def to_dict(self) -> dict[str, Any]:
-        """Give all that is reported, as plain values."""
+        """Give all that is reported, as built-in Python values."""
         model = self.model
         return {
             "read_as": self.file_format.to_dict(),
@@ -139,7 +138,7 @@ def _check_learnable(y: NDArray[Any], job: Job, target: str, data: str) -> None:
         raise ValueError(f"Every row has the same {target!r}, so there is nothing to learn.")
 
 
-def _make_model(table: Table, job: Job, target: str, is_classification: bool) -> AutoModel:
+def _make_model(table: FeatureRows, job: Job, target: str, is_classification: bool) -> AutoModel:
     kinds = dict(job.arguments.get("kinds") or {})
     if job.group is not None:
         kinds = {table.column(job.group).name: "identifier", **kinds}
@@ -155,7 +154,10 @@ def _make_model(table: Table, job: Job, target: str, is_classification: bool) ->
 
 
 def fit_file(data: Path, job: Job, dialect: Dialect) -> Fitted:
-    """Tune on a file's labelled rows, and score that tuning on held-out ones."""
+    """Tune a model on a file's labelled rows.
+
+    To score it, the whole tuning is run again without some of the rows, and tested on those.
+    """
     whole, target = read_with_target(data, dialect, job.target)
     _check_other_columns(whole, job, target)
     labeled = labeled_rows(whole.table, target, job.is_classification)

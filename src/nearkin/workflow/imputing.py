@@ -1,19 +1,19 @@
-"""Filling the gaps of a file's table."""
+"""The impute command: filling the gaps of a file's table."""
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from nearkin._utils.messages import option
 from nearkin._utils.progress import report
 from nearkin.estimators.impute.imputer import checked_weights
 from nearkin.estimators.impute.table_donors import Fill, TableDonors
-from nearkin.io.cell_values import JsonType, cell_text, json_array, python_values
+from nearkin.io.cell_values import ArrowColumn, JsonType, cell_text, json_array, python_values
 from nearkin.io.dialect import Dialect
-from nearkin.io.reading import read_whole
-from nearkin.io.source import display_name
+from nearkin.io.reading import read_whole, require_rows
 from nearkin.tables.cells import is_missing
 from nearkin.tables.containers import filled_arrow
 from nearkin.tables.table import Table
@@ -22,11 +22,12 @@ from nearkin.tables.table import Table
 class Imputed(NamedTuple):
     """A file's cells with their gaps filled, and what to tell the user."""
 
-    cells: Any  # An Arrow table.
+    cells: pa.Table
     notes: list[str]
 
 
-def _filled(column: Any, fill: Fill) -> Any:
+def _filled(column: pa.ChunkedArray, fill: Fill) -> ArrowColumn:
+    """Put the filled values into a column, which keeps its type."""
     if not isinstance(column.type, JsonType):
         return filled_arrow(column, fill.rows, fill.values)
     values = np.fromiter(python_values(column), object, len(column))
@@ -37,7 +38,7 @@ def _filled(column: Any, fill: Fill) -> Any:
 
 
 def _notes(table: Table, donors: TableDonors, fills: list[Fill]) -> list[str]:
-    """Say what was filled, what was not, and which levels may be gaps."""
+    """Say which gaps were filled and which were left, and name any level that may mean a gap."""
     names = [column.name for column in table.columns]
     filled = ", ".join(f"{len(fill.rows):,} in {names[fill.position]}" for fill in fills)
     notes = [f"Filled gaps: {filled}." if fills else "No gap was filled."]
@@ -71,8 +72,7 @@ def impute_file(
     whole = read_whole(data, dialect)
     if whole.matrix is not None:
         raise ValueError("A LIBSVM file has no gaps to fill, since a value that it omits is 0.")
-    if not whole.original.num_rows:
-        raise ValueError(f"{display_name(data)} has no rows.")
+    require_rows(whole, data)
     donors = TableDonors.fit(whole.table, kinds, markers, n_jobs=None)
     report("Reading", 1, 1)
     fills = donors.fills(whole.table, k, weighting)

@@ -1,4 +1,4 @@
-"""Recognising the rows of a file that a model has learned, a chunk at a time."""
+"""Recognising the rows of a file that a model has learned, by their fingerprints (hashes)."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from nearkin._utils.arrays import Ids, Positions
+from nearkin._utils.arrays import CheckedRows, Ids, Positions, TableLike
 from nearkin._utils.hashes import mix_bits
 from nearkin._utils.threads import blocks
 from nearkin.auto.base import AutoBase
@@ -23,13 +23,14 @@ from nearkin.tables.table import normalize_text
 
 NOT_LEARNED = -1
 
-_BLOCK_VALUES = 1 << 22
+_BLOCK_VALUES = 1 << 22  # Of the model's rows, that are copied at once to be hashed.
 
 
 def _table_fingerprints(schema: Schema, rows: Any) -> Fingerprints:
     """Give `Features.fingerprints`, but hash texts and unseen levels rather than encode them.
 
-    That tells all of them apart, and spares a sentence encoder the training rows.
+    An encoding could make different texts equal, and a sentence encoder would be slow on all the
+    training rows.
     """
     others = {name: one for name, one in schema.encodings.items() if not one.is_text}
     hashes = replace(schema, encodings=others, late_columns=()).encode(rows).fingerprints()
@@ -46,8 +47,8 @@ def _table_fingerprints(schema: Schema, rows: Any) -> Fingerprints:
     return hashes
 
 
-def _matrix_fingerprints(space: Space, rows: Any) -> Fingerprints:
-    """Give `Features.fingerprints` of a plain estimator's checked rows."""
+def _matrix_fingerprints(space: Space, rows: CheckedRows) -> Fingerprints:
+    """Give `Features.fingerprints` of a `KNeighbors*` estimator's checked rows."""
     no_columns: NDArray[Any] = np.empty((rows.shape[0], 0))
     if sparse.issparse(rows):
         vectors = [as_rows(rows).astype(np.float32)]
@@ -57,7 +58,10 @@ def _matrix_fingerprints(space: Space, rows: Any) -> Fingerprints:
 
 
 class LearnedRows:
-    """A model's rows by fingerprint. Its size depends on the model alone."""
+    """The ids of a model's rows, sorted by fingerprint.
+
+    Threads may share it. Only `_cross_fitted` is set later, and any thread computes the same value.
+    """
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -81,7 +85,7 @@ class LearnedRows:
         self.fingerprints = fingerprints[order]
         self.ids = ids[order]
 
-    def fingerprints_of(self, X: Any) -> Fingerprints:
+    def fingerprints_of(self, X: TableLike) -> Fingerprints:
         """Hash queries as the model's rows were hashed."""
         model = self._model
         if isinstance(model, AutoBase):
@@ -96,8 +100,12 @@ class LearnedRows:
     def _cross_fitted(self) -> CrossFitted:
         return CrossFitted(ensemble_of(self._model))
 
-    def leaving_out(self, X: Any, ids: Ids) -> Iterator[tuple[Positions, Any, Any]]:
-        """Yield positions in `X`, with a model and its queries that leave out the rows `ids`."""
+    def leaving_out(self, X: TableLike, ids: Ids) -> Iterator[tuple[Positions, Any, Any]]:
+        """Split the learned rows `X` into parts that can each be predicted without their `ids`.
+
+        Yield each part's positions in `X`, the model that predicts it, and the queries for that
+        model.
+        """
         if isinstance(self._model, AutoBase):
             yield from self._cross_fitted.models(self._model, X, ids)
         else:
@@ -110,26 +118,28 @@ def _cached_rows(model: Any, fitted: object) -> LearnedRows:
 
 
 def learned_rows(model: Any) -> LearnedRows:
-    """Give the rows of an Auto model, a plain estimator, or a CV estimator's best one."""
+    """Give the rows of an Auto model, a `KNeighbors*` estimator, or a CV estimator's best one."""
     model = getattr(model, "best_estimator_", model)
     fitted = ensemble_of(model) if isinstance(model, AutoBase) else training_set_of(model)
     return _cached_rows(model, fitted)  # An edit replaces `fitted`, and so misses the cache.
 
 
 class LearnedRowFinder:
-    """Matches the rows of one file with a model's.
+    """Matches the rows of one file with a model's, a chunk at a time. It belongs to one call.
 
-    Of equal rows, the file's first is the model's first, and so on. Any more are new rows.
+    Each of the model's rows is matched once. So if the file repeats a row more often than the model
+    has it, the extra copies count as new rows.
     """
 
     def __init__(self, learned: LearnedRows) -> None:
         self._learned = learned
-        self._n_taken = np.zeros(len(learned.ids) + 1, np.int64)  # At the first of equal rows.
-        self._sample: list[Fingerprints] = []  # Of the first rows: one more than the model has.
+        # How many of each run of equal fingerprints are matched, stored at the run's start.
+        self._n_taken = np.zeros(len(learned.ids) + 1, np.int64)
+        self._sample: list[Fingerprints] = []  # The file's first rows, for `matches_by_chance`.
         self.n_rows = 0
         self.n_matched = 0
 
-    def ids_of(self, X: Any) -> Ids:
+    def ids_of(self, X: TableLike) -> Ids:
         """Give the id of each of the file's next rows, or `NOT_LEARNED`."""
         known = self._learned.fingerprints
         given = self._learned.fingerprints_of(X)
@@ -149,7 +159,7 @@ class LearnedRowFinder:
         return ids
 
     def matches_by_chance(self) -> bool:
-        """Tell whether the rows repeat the model's no more than those repeat each other."""
+        """Tell whether the matches could be chance, as in a table with few distinct rows."""
         known, given = self._learned.fingerprints, np.concatenate(self._sample)
         if self.n_matched == len(known):
             return False

@@ -1,13 +1,12 @@
-"""Where results may be written, checked before the work starts."""
+"""Checking where a command will write, before its work starts, so that no file is lost."""
 
 from pathlib import Path
 
-from nearkin._utils.files import atomic_write, check_destination
+from nearkin._utils.files import check_destination
 from nearkin._utils.messages import option
 from nearkin.io.source import table_stem
+from nearkin.io.writing import check_table_suffix
 from nearkin.storage.container import MAGIC
-
-_TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".jsonl")
 
 
 def check_output(out: Path | None, *inputs: Path) -> None:
@@ -24,9 +23,9 @@ def check_output(out: Path | None, *inputs: Path) -> None:
 
 
 def check_table_output(out: Path | None, *inputs: Path) -> None:
-    """Refuse what `check_output` does, and a name that is of no format for tables."""
-    if out is not None and out.suffix.lower() not in _TABLE_SUFFIXES:
-        raise ValueError(f"Cannot write {out}: its name must end in {', '.join(_TABLE_SUFFIXES)}.")
+    """Check as `check_output` does, and that the suffix is that of a table format."""
+    if out is not None:
+        check_table_suffix(out)
     check_output(out, *inputs)
 
 
@@ -41,7 +40,10 @@ def _unused_model_path(stem: str) -> Path:
 
 
 def model_destination(out: Path | None, data: Path) -> Path:
-    """Give `out`, which may replace only a model file, or by default a name like the data's."""
+    """Give the path of a new model file: `out`, or else an unused name like that of `data`.
+
+    An `out` that exists must be a model file.
+    """
     if out is None:
         out = _unused_model_path(table_stem(data))
     check_output(out, data)
@@ -60,9 +62,3 @@ def check_report(report: Path | None, data: Path, model: Path | None) -> None:
     if report is not None and (report.suffix.lower() not in (".html", ".htm") or report == model):
         raise ValueError(f"{option('report')} must name an .html file of its own; got {report}.")
     check_output(report, data)
-
-
-def write_page(page: str, path: Path) -> None:
-    """Write an HTML page atomically."""
-    with atomic_write(path) as file:
-        file.write(page.encode())

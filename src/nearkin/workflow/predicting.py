@@ -1,4 +1,4 @@
-"""A saved model on a file: predictions for every row, or a score."""
+"""The predict command: a saved model's predictions for a file, or a folder of Parquet files."""
 
 import importlib
 import logging
@@ -13,7 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import compute, parquet
 
-from nearkin._utils.arrays import Floats, Ids
+from nearkin._utils.arrays import Floats, Ids, TableLike
 from nearkin._utils.messages import Spelling, current_spelling, option, using_spelling
 from nearkin._utils.progress import report, tracked
 from nearkin._utils.threads import blocks
@@ -23,25 +23,22 @@ from nearkin.estimators.probabilities import is_unsure, rows_at_once
 from nearkin.estimators.protocols import Classifier, FittedPredictor, KeepsRows, Predictor
 from nearkin.io.dialect import Dialect
 from nearkin.io.formats.parquet import parquet_files, partition_keys
-from nearkin.io.reading import Chunk, read_chunks
+from nearkin.io.reading import Chunk
 from nearkin.io.source import display_name
-from nearkin.io.writing import write_file
+from nearkin.io.writing import WRITERS, write_file
 from nearkin.tables.containers import take_rows
-from nearkin.tables.display import format_cell
 from nearkin.tables.table import Column, Table, to_text
 from nearkin.workflow.file_rows import with_columns
 from nearkin.workflow.learned_rows import NOT_LEARNED, LearnedRowFinder, learned_rows
 from nearkin.workflow.saved_models import (
-    chunk_features,
     classes_of,
     count_unknown_cells,
-    feature_names_of,
     load_predictor,
     model_input,
     note_unknown_cells,
-    with_remembered_format,
+    read_chunks_for,
 )
-from nearkin.workflow.targets import labeled_rows
+from nearkin.workflow.targets import labeled_rows, listed_labels
 
 _log = logging.getLogger(__name__)
 
@@ -49,8 +46,8 @@ _MAX_CLASSES_SHOWN = 12
 _CONNECT_SECONDS = 10
 
 
-class UncertaintyOptions(NamedTuple):
-    """How predictions are made from probabilities, and how their uncertainty is shown."""
+class PredictOptions(NamedTuple):
+    """How a class is chosen from the probabilities, and how uncertainty is shown."""
 
     coverage: float  # Of a regressor's intervals.
     min_probability: float  # A classifier abstains below this.
@@ -66,16 +63,18 @@ class UncertaintyOptions(NamedTuple):
 
 
 # The arguments of `_predict_one_file` that follow the model.
-_Job = tuple[Path, Path, Dialect, UncertaintyOptions]
+_Job = tuple[Path, Path, Dialect, PredictOptions]
 
 
 class Threshold(NamedTuple):
     """A positive class, and the probability from which it is predicted."""
 
-    class_number: int
+    class_number: int  # The position of the positive class in `classes_`.
     probability: float
 
-    def applied(self, labels: NDArray[Any], probabilities: Floats, classes: NDArray[Any]) -> Any:
+    def applied(
+        self, labels: NDArray[Any], probabilities: Floats, classes: NDArray[Any]
+    ) -> NDArray[Any]:
         """Give the positive class where it is likely enough, and elsewhere the likeliest other."""
         positive = classes[self.class_number]
         others = probabilities.copy()
@@ -85,13 +84,8 @@ class Threshold(NamedTuple):
         return np.where(falls_short, negatives, classes[[self.class_number]])
 
 
-def _listed(classes: NDArray[Any]) -> str:
-    shown = [repr(format_cell(to_text(label))) for label in classes[:_MAX_CLASSES_SHOWN]]
-    return ", ".join(shown) + (", ..." if len(classes) > len(shown) else "")
-
-
 def _class_number(text: str, classes: NDArray[Any]) -> int:
-    """Find a class as if `text` were a label in a file."""
+    """Find the class that `text` names, by the rules that match a file's labels to classes."""
     cell = np.array([text], object)
     try:
         table = Table([Column("x", cell), Column("y", cell)])
@@ -103,7 +97,7 @@ def _class_number(text: str, classes: NDArray[Any]) -> int:
             return spellings.index(text)
         raise ValueError(
             f"{option('positive')} {text!r} is not a class of the model, which has "
-            f"{_listed(classes)}."
+            f"{listed_labels(classes, _MAX_CLASSES_SHOWN)}."
         ) from None
 
 
@@ -119,7 +113,8 @@ def _checked_threshold(
         )
     if positive is None:
         raise ValueError(
-            f"{option('threshold')} needs {option('positive')}, with one of {_listed(classes)}."
+            f"{option('threshold')} needs {option('positive')}, with one of "
+            f"{listed_labels(classes, _MAX_CLASSES_SHOWN)}."
         )
     if probability is None:
         raise ValueError(
@@ -141,7 +136,7 @@ def _is_single_output_classifier(model: Predictor) -> bool:
     return isinstance(classes_of(model), np.ndarray)
 
 
-def _value_columns(model: Predictor, X: Any, coverage: float) -> dict[str, Any]:
+def _value_columns(model: Predictor, X: TableLike, coverage: float) -> dict[str, Any]:
     """Give the new columns of a regressor, or of a classifier with several outputs."""
     if isinstance(model, AutoRegressor):
         found = predict_with_interval(model, X, coverage).T
@@ -156,7 +151,7 @@ def _value_columns(model: Predictor, X: Any, coverage: float) -> dict[str, Any]:
     return {f"prediction_{output}": column for output, column in enumerate(predictions.T)}
 
 
-def _class_columns(model: Classifier, X: Any, threshold: Threshold | None) -> dict[str, Any]:
+def _class_columns(model: Classifier, X: TableLike, threshold: Threshold | None) -> dict[str, Any]:
     """Give the new columns of a classifier with one output."""
     probabilities = model.predict_proba(X)
     classes = model.classes_
@@ -168,7 +163,7 @@ def _class_columns(model: Classifier, X: Any, threshold: Threshold | None) -> di
 
 
 def _predicted_columns(
-    model: Predictor, X: Any, coverage: float, threshold: Threshold | None
+    model: Predictor, X: TableLike, coverage: float, threshold: Threshold | None
 ) -> dict[str, Any]:
     if _is_single_output_classifier(model):
         return _class_columns(cast(Classifier, model), X, threshold)
@@ -176,12 +171,12 @@ def _predicted_columns(
 
 
 def _leave_one_out_columns(
-    model: FittedPredictor, X: Any, ids: Ids, coverage: float, threshold: Threshold | None
+    model: FittedPredictor, X: TableLike, ids: Ids, coverage: float, threshold: Threshold | None
 ) -> dict[str, Any]:
-    """Predict the rows that have an id from the model's other rows, and the rest as usual."""
+    """Predict each learned row from the model's other rows, and the new rows as usual."""
     learned, new = np.flatnonzero(ids != NOT_LEARNED), np.flatnonzero(ids == NOT_LEARNED)
-    groups = learned_rows(model).leaving_out(take_rows(X, learned), ids[learned])
-    jobs = [(learned[positions], one, queries) for positions, one, queries in groups]
+    left_out = learned_rows(model).leaving_out(take_rows(X, learned), ids[learned])
+    jobs = [(learned[positions], one, queries) for positions, one, queries in left_out]
     if len(new):
         jobs.append((new, model, take_rows(X, new)))
     parts = [_predicted_columns(one, queries, coverage, threshold) for _, one, queries in jobs]
@@ -190,25 +185,29 @@ def _leave_one_out_columns(
 
 
 def _with_abstentions(
-    model: Classifier, columns: dict[str, Any], uncertainty: UncertaintyOptions
+    model: Classifier, columns: dict[str, Any], options: PredictOptions
 ) -> dict[str, Any]:
-    """Give a classifier's labels the type in which they are written, and empty doubtful ones."""
+    """Leave the prediction empty where the classifier abstains.
+
+    Labels that are not numbers or booleans become text, so that every chunk has the same type.
+    """
     labels, classes = columns["prediction"], model.classes_
     written = labels
     if classes.dtype.kind not in "iufb":
         written = pa.array(list(map(to_text, labels)), pa.string())
-    if uncertainty.may_abstain:
+    if options.may_abstain:
         own = np.zeros(len(labels))
         for label in classes:
             own = np.where(labels == label, columns[f"probability_{to_text(label)}"], own)
-        abstains = is_unsure(own, uncertainty.min_probability)
-        if uncertainty.on_far_out:
+        abstains = is_unsure(own, options.min_probability)
+        if options.on_far_out:
             abstains |= columns["far_out"]
         written = compute.if_else(abstains, None, pa.array(written))
     return columns | {"prediction": written}
 
 
 def _note_learned_rows(finder: LearnedRowFinder, data: Path, leave_one_out: bool) -> None:
+    """Tell the user if the model has learned rows of the file, which flatters the predictions."""
     counts = f"{finder.n_matched:,}", f"{finder.n_rows:,}", display_name(data)
     if leave_one_out:
         _log.warning(
@@ -225,12 +224,12 @@ def _note_learned_rows(finder: LearnedRowFinder, data: Path, leave_one_out: bool
         )
 
 
-def _chunks_for(model: FittedPredictor, data: Path, dialect: Dialect) -> Iterator[Chunk]:
-    """Read chunks whose probabilities fit in memory."""
+def _small_chunks(model: FittedPredictor, data: Path, dialect: Dialect) -> Iterator[Chunk]:
+    """Read chunks that are small enough for their class probabilities to fit in memory."""
     classes = classes_of(model)
     size = rows_at_once(0 if classes is None else len(classes))
     n_unknown = 0
-    for chunk in read_chunks(data, with_remembered_format(model, dialect), feature_names_of(model)):
+    for chunk in read_chunks_for(model, data, dialect):
         n_unknown += count_unknown_cells(model, chunk.matrix)
         # A file with no rows still gives one chunk, so that the output gets its header.
         for block in blocks(chunk.original.num_rows, size) or [slice(0)]:
@@ -239,41 +238,41 @@ def _chunks_for(model: FittedPredictor, data: Path, dialect: Dialect) -> Iterato
 
 
 def predict_file(
-    model: FittedPredictor, data: Path, dialect: Dialect, uncertainty: UncertaintyOptions
-) -> Iterator[Any]:
+    model: FittedPredictor, data: Path, dialect: Dialect, options: PredictOptions
+) -> Iterator[pa.Table]:
     """Yield all the rows with their predictions, in order, as Arrow tables."""
-    if uncertainty.may_abstain and not _is_single_output_classifier(model):
+    if options.may_abstain and not _is_single_output_classifier(model):
         raise ValueError(
             f"Only a classifier of one target can abstain; leave out {option('abstain_below')} and "
             f"{option('abstain_far_out')}, and see the far_out column."
         )
     classes = classes_of(model) if _is_single_output_classifier(model) else None
-    threshold = _checked_threshold(uncertainty.positive, uncertainty.threshold, classes)
+    threshold = _checked_threshold(options.positive, options.threshold, classes)
     finder = LearnedRowFinder(learned_rows(model)) if isinstance(model, KeepsRows) else None
-    if uncertainty.leave_one_out and finder is None:
+    if options.leave_one_out and finder is None:
         raise ValueError(
             f"{option('leave_one_out')} needs the fitted rows, which a {type(model).__name__} does "
             "not keep."
         )
     n_done = 0
     report("Predicting", n_done)
-    for chunk in _chunks_for(model, data, dialect):
-        X = model_input(model, chunk_features(chunk))
+    for chunk in _small_chunks(model, data, dialect):
+        X = model_input(model, chunk.features)
         far_out = model.far_out(X)
         ids = finder.ids_of(X) if finder and len(far_out) else np.empty(0, np.int64)
-        if uncertainty.leave_one_out and (ids != NOT_LEARNED).any():
-            columns = _leave_one_out_columns(model, X, ids, uncertainty.coverage, threshold)
+        if options.leave_one_out and (ids != NOT_LEARNED).any():
+            columns = _leave_one_out_columns(model, X, ids, options.coverage, threshold)
         else:
-            columns = _predicted_columns(model, X, uncertainty.coverage, threshold)
+            columns = _predicted_columns(model, X, options.coverage, threshold)
         columns["far_out"] = far_out
         if classes is not None:
-            columns = _with_abstentions(cast(Classifier, model), columns, uncertainty)
+            columns = _with_abstentions(cast(Classifier, model), columns, options)
         yield with_columns(chunk.original, columns)
         n_done += chunk.original.num_rows
         report("Predicting", n_done)
     report("Predicting", n_done, n_done)
     if finder is not None:
-        _note_learned_rows(finder, data, uncertainty.leave_one_out)
+        _note_learned_rows(finder, data, options.leave_one_out)
 
 
 def _predict_one_file(
@@ -281,11 +280,11 @@ def _predict_one_file(
     source: Path,
     out: Path,
     dialect: Dialect,
-    uncertainty: UncertaintyOptions,
+    options: PredictOptions,
 ) -> int:
     out.parent.mkdir(parents=True, exist_ok=True)
     try:
-        tables = predict_file(model, source, dialect, uncertainty)
+        tables = predict_file(model, source, dialect, options)
         # The output's path holds the partition keys, as the input's does.
         in_path = set(dialect.partition_keys) - set(parquet.read_schema(source).names)
         return write_file((table.drop_columns(list(in_path)) for table in tables), out)
@@ -294,6 +293,7 @@ def _predict_one_file(
 
 
 def _predict_on_worker(spelling: Spelling | None, model: FittedPredictor, job: _Job) -> int:
+    """Predict one file on a Dask worker, whose messages must name options as the caller's do."""
     with using_spelling(spelling):
         return _predict_one_file(model, *job)
 
@@ -306,6 +306,7 @@ def _load_from_bytes(content: bytes) -> FittedPredictor:
 
 
 def _predict_on_cluster(address: str, model: Path, jobs: list[_Job]) -> int:
+    """Send the model file to a Dask cluster, and predict each file there as one task."""
     importlib.import_module("nearkin.distributed")  # Says how to install Dask, if need be.
     from distributed import Client, as_completed
 
@@ -331,15 +332,24 @@ def _are_nested(first: Path, second: Path) -> bool:
     return first.is_relative_to(second) or second.is_relative_to(first)
 
 
+def writes_folder(data: Path, out: Path | None) -> bool:
+    """Tell whether a folder's predictions go to another folder, and not into one table.
+
+    Spark names its folders like ``scored.parquet``, so that suffix means a folder too.
+    """
+    is_one_table = out is None or out.suffix.lower() in WRITERS.keys() - {".parquet"}
+    return data.is_dir() and not is_one_table
+
+
 def predict_folder(
     model: Path,
     data: Path,
     out: Path | None,
     dialect: Dialect,
-    uncertainty: UncertaintyOptions,
+    options: PredictOptions,
     scheduler: str | None,
 ) -> int:
-    """Write a file under `out` for each one under `data`, and give the number of rows."""
+    """Write a file of predictions under `out` for each file under `data`. Give the row count."""
     data = data.resolve()
     sources = parquet_files(data)
     if out is None or out.is_file() or _are_nested(out.resolve(), data):
@@ -351,7 +361,7 @@ def predict_folder(
     for source in sources:
         file_dialect = dialect._replace(partition_keys=partition_keys(source, data))
         destination = (out.resolve() / source.relative_to(data)).with_suffix(".parquet")
-        jobs.append((source, destination, file_dialect, uncertainty))
+        jobs.append((source, destination, file_dialect, options))
     if scheduler is not None:
         return _predict_on_cluster(scheduler, model, jobs)
     return sum(_predict_one_file(predictor, *job) for job in tracked("Predicting files", jobs))

@@ -1,6 +1,7 @@
 """Loading a saved model, and giving it a file's rows in the form that it takes."""
 
 import logging
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
@@ -11,6 +12,7 @@ from sklearn.base import is_classifier
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 
+from nearkin._utils.arrays import SparseRows, TableLike
 from nearkin._utils.messages import option
 from nearkin.auto.base import AutoBase
 from nearkin.auto.internals import file_format_of
@@ -18,7 +20,7 @@ from nearkin.estimators.neighbors.base import NeighborsBase, training_set_of
 from nearkin.estimators.protocols import Classifier, FittedPredictor, Predictor
 from nearkin.io.dialect import Dialect, FileFormat
 from nearkin.io.formats.libsvm import with_width
-from nearkin.io.reading import Chunk
+from nearkin.io.reading import Chunk, FeatureRows, read_chunks
 from nearkin.storage.model_file import load
 from nearkin.tables.cells import as_numbers
 from nearkin.tables.table import Table
@@ -52,24 +54,27 @@ def target_name_of(model: Predictor) -> str | None:
 
 
 def classes_of(model: Predictor) -> Any:
-    """Give a classifier's labels, in a list of arrays if it has several outputs; else None."""
+    """Give a classifier's labels, or None for a regressor. Several outputs give a list of them."""
     return cast(Classifier, model).classes_ if is_classifier(model) else None
 
 
 def with_remembered_format(model: FittedPredictor, dialect: Dialect) -> Dialect:
-    """Add how the model's own file was written. A model from Python knows only its names."""
+    """Add the format of the file that the model was fitted on.
+
+    A model that was fitted in Python has no such file, and gives only its column names.
+    """
     stored = file_format_of(model) if isinstance(model, AutoBase) else {}
     if not stored:
         return dialect._replace(remembered=FileFormat(names=tuple(feature_names_of(model))))
     return dialect._replace(remembered=FileFormat.from_dict(stored))
 
 
-def chunk_features(chunk: Chunk) -> Any:
-    """Give a chunk's table, or its sparse matrix if it has one."""
-    return chunk.table if chunk.matrix is None else chunk.matrix
+def read_chunks_for(model: FittedPredictor, data: Path, dialect: Dialect) -> Iterator[Chunk]:
+    """Read a file in chunks, helped by the model's column names and its own file's format."""
+    return read_chunks(data, with_remembered_format(model, dialect), feature_names_of(model))
 
 
-def count_unknown_cells(model: FittedPredictor, matrix: Any) -> int:
+def count_unknown_cells(model: FittedPredictor, matrix: SparseRows | None) -> int:
     """Count the cells of sparse rows that lie beyond the model's last column."""
     return 0 if matrix is None else int(np.count_nonzero(matrix.indices >= model.n_features_in_))
 
@@ -84,7 +89,7 @@ def note_unknown_cells(model: FittedPredictor, count: int) -> None:
         )
 
 
-def model_input(model: FittedPredictor, table: Any) -> Any:
+def model_input(model: FittedPredictor, table: FeatureRows) -> TableLike:
     """Give a file's rows, a `Table` or a sparse matrix, in the form that the model takes."""
     if not isinstance(table, Table):
         return with_width(table, model.n_features_in_)

@@ -1,20 +1,22 @@
-"""Reading a file whose target is given by name or by position."""
+"""Finding a file's target column, and reading it as class labels or as amounts."""
 
 import logging
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin._utils.arrays import Positions
 from nearkin._utils.messages import option
 from nearkin.io.dialect import Dialect
 from nearkin.io.formats.libsvm import LABEL
-from nearkin.io.reading import Chunk, read_whole
+from nearkin.io.reading import Chunk, FeatureRows, read_whole
 from nearkin.tables.cells import (
     as_numbers,
     is_missing,
@@ -31,7 +33,8 @@ _POSITION = re.compile("-?[0-9]{1,9}")
 _INTEGER = re.compile("0|-?[1-9][0-9]{0,14}")  # With no leading zero, and exact as a float.
 _QUOTED_NUMBER = re.compile(r"""(['"])(-?[0-9.]+)\1""")
 _WHOLE_NUMBER = re.compile(r"^(-?[0-9]+)\.0$")
-_MAX_EXACT_INTEGER = 1e15
+# Labels are compared as numbers only below this. A float keeps every digit of a 15-digit number.
+_MAX_NUMERIC_LABEL = 1e15
 _NO_LABEL = "?"  # As in the UCI and ARFF files. Other words, such as None, can name a class.
 _MAX_LABELS_SHOWN = 4
 _log = logging.getLogger(__name__)
@@ -40,11 +43,11 @@ _log = logging.getLogger(__name__)
 class LabeledRows(NamedTuple):
     """The rows that have a target."""
 
-    table: Table
+    table: Table  # Without the target column.
     y: NDArray[Any]
     is_classification: bool
     n_unlabeled: int
-    positions: NDArray[np.intp]  # Among all the rows.
+    positions: Positions  # Of these rows, among all those of the file.
 
 
 def _name_at(table: Table, position: int) -> str:
@@ -83,14 +86,17 @@ def _target_name(whole: Chunk, target: str | None) -> str:
 def read_with_target(
     data: Path, dialect: Dialect, target: str | None, others: list[str] | None = None
 ) -> tuple[Chunk, str]:
-    """Read a file, and give its target's name. `others` are further names to expect in it."""
+    """Read a whole file, and give the name of its target column.
+
+    `target` is a name or a position. `others` are further column names to expect in the file.
+    """
     expected = [] if target is None or _POSITION.fullmatch(target) else [target]
     whole = read_whole(data, dialect, expected + (others or []))
     return whole, _target_name(whole, target)
 
 
 def _without_quotes(column: Column) -> Column:
-    """Drop the quotes around numbers, if some rows have '0' and others have a plain number."""
+    """Drop the quotes around numbers, if some rows have '0' and others have a bare 1."""
     if column.dtype != object:
         return column
     if not any(map(_QUOTED_NUMBER.fullmatch, number_spellings(column).examples.cells[0])):
@@ -114,7 +120,7 @@ def _distinct_texts(column: Column) -> list[str]:
     numbers = np.array(parse_numbers(column), np.float64)
     texts = ["" if is_missing(text) else text for text in texts]
     present = numbers[[bool(text) for text in texts]]
-    if ((present == np.floor(present)) & (np.abs(present) < _MAX_EXACT_INTEGER)).all():
+    if ((present == np.floor(present)) & (np.abs(present) < _MAX_NUMERIC_LABEL)).all():
         return list(map(to_text, numbers + 0.0))
     return texts
 
@@ -124,7 +130,7 @@ def _label_key(text: str) -> str:
     return _WHOLE_NUMBER.sub(r"\1", normalize_text(text))
 
 
-def _commonest_spellings(texts: list[str], inverse: NDArray[np.intp]) -> dict[str, Any]:
+def _commonest_spellings(texts: list[str], inverse: Positions) -> dict[str, Any]:
     """Map each normalised text to its commonest spelling."""
     counts: Counter[str] = Counter()
     for text, count in zip(texts, np.bincount(inverse, minlength=len(texts)), strict=True):
@@ -134,7 +140,10 @@ def _commonest_spellings(texts: list[str], inverse: NDArray[np.intp]) -> dict[st
 
 
 def _class_spellings(classes: list[Any]) -> dict[str, Any]:
-    """Map normalised texts to classes. A true and a false class take every word for those."""
+    """Map the key of each class to that class.
+
+    If the classes mean true and false, every word for those maps to them, such as yes and no.
+    """
     by_text = {_label_key(to_text(label)): label for label in classes}
     if {BOOLEAN_WORDS.get(text) for text in by_text} != {"true", "false"}:
         return by_text
@@ -143,15 +152,18 @@ def _class_spellings(classes: list[Any]) -> dict[str, Any]:
 
 
 def _equal_numbers(texts: list[str], classes: dict[str, Any], decimal: str) -> dict[str, Any]:
-    """Map labels such as 2.50 to the class 2.5, if neither side spells that number in two ways."""
+    """Match a label such as 2.50 with the class 2.5.
+
+    A number that either side spells in two ways is left unmatched, as those may be two classes.
+    """
 
     def by_number(spellings: Iterable[str], mark: str) -> dict[float, list[str]]:
-        groups = defaultdict(list)
+        found = defaultdict(list)
         for text in dict.fromkeys(spellings):
             number = parse_number(text, mark)
-            if number is not None and abs(number) < _MAX_EXACT_INTEGER:
-                groups[number].append(text)
-        return groups
+            if number is not None and abs(number) < _MAX_NUMERIC_LABEL:
+                found[number].append(text)
+        return found
 
     known = by_number(classes, ".")
     return {
@@ -162,7 +174,10 @@ def _equal_numbers(texts: list[str], classes: dict[str, Any], decimal: str) -> d
 
 
 def _class_labels(column: Column, known: NDArray[Any] | None) -> NDArray[np.object_]:
-    """Give each label one spelling: a known class's, or its commonest. A missing one is None."""
+    """Give the labels, with one spelling for each class and None for a missing one.
+
+    The spelling is that of the `known` class, if there is one, and otherwise the commonest.
+    """
     _, inverse = column.cells
     texts = _distinct_texts(column)
     classes = [] if known is None else known.tolist()
@@ -176,6 +191,7 @@ def _class_labels(column: Column, known: NDArray[Any] | None) -> NDArray[np.obje
 
 
 def _refuse_too_many_labels(column: Column, y: NDArray[Any]) -> None:
+    """Refuse a column that looks like ids or free text, and not like classes."""
     n_labels = len(set(y))
     if n_labels > max(20, len(y) / 2):
         raise ValueError(
@@ -186,7 +202,7 @@ def _refuse_too_many_labels(column: Column, y: NDArray[Any]) -> None:
 
 
 def _note_full_stops(column: Column, y: NDArray[Any], known: NDArray[Any] | None) -> None:
-    """Point out a label that is another one with a full stop."""
+    """Warn if two labels differ only by a final full stop, which is usually a mistake."""
     own = set(y)
     labels = set(map(to_text, own.union([] if known is None else known.ravel())))
     for label in sorted(map(to_text, own)):
@@ -202,21 +218,22 @@ def _note_full_stops(column: Column, y: NDArray[Any], known: NDArray[Any] | None
             return
 
 
-def _listed(labels: Iterable[Any]) -> str:
-    texts = sorted({format_label(to_text(label)) for label in labels})
-    more = ", ..." if len(texts) > _MAX_LABELS_SHOWN else ""
-    return ", ".join(map(repr, texts[:_MAX_LABELS_SHOWN])) + more
+def listed_labels(labels: Collection[Any], most: int = _MAX_LABELS_SHOWN) -> str:
+    """Quote the first `most` labels for a message."""
+    shown = [repr(format_label(to_text(label))) for label in islice(labels, most)]
+    return ", ".join(shown) + (", ..." if len(labels) > most else "")
 
 
 def _as_known_type(column: Column, y: NDArray[Any], known: NDArray[Any]) -> NDArray[Any]:
-    """Give labels the type of a model's classes, refusing labels that cannot be scored on them."""
+    """Convert labels to the type of a model's classes. Refuse labels that cannot be its own."""
     labels = set(y)
     is_numeric = known.dtype.kind in "iuf"
     unknown = labels - set(known.tolist())
     if unknown == labels or (is_numeric and any(parse_number(one, ".") is None for one in unknown)):
         raise ValueError(
-            f"The column {column.name!r} has the labels {_listed(unknown)}, and the model has "
-            f"{_listed(known.tolist())}; spell them as the model does, or pass {option('target')} "
+            f"The column {column.name!r} has the labels "
+            f"{listed_labels(sorted(map(to_text, unknown)))}, and the model has "
+            f"{listed_labels(known)}; spell them as the model does, or pass {option('target')} "
             "with the right column."
         )
     if not is_numeric:
@@ -228,7 +245,10 @@ def _as_known_type(column: Column, y: NDArray[Any], known: NDArray[Any]) -> NDAr
 def labeled_rows(
     table: Table, target: str, is_classification: bool | None, known: NDArray[Any] | None = None
 ) -> LabeledRows:
-    """Split the target off, and leave out the rows without one. `known` are a model's classes."""
+    """Split the target from the other columns, and leave out the rows that have none.
+
+    If `is_classification` is None, the column decides. `known` are a fitted model's classes.
+    """
     column = table.column(target)
     if not table.shape[0] or len(table.columns) < 2:
         advice = (
@@ -260,6 +280,6 @@ def labeled_rows(
     return LabeledRows(features, y, is_classification, n_unlabeled, positions)
 
 
-def features_of(whole: Chunk, labeled: LabeledRows) -> Any:
+def features_of(whole: Chunk, labeled: LabeledRows) -> FeatureRows:
     """Give the labelled rows as a table, or as a sparse matrix if the file holds one."""
     return labeled.table if whole.matrix is None else whole.matrix[labeled.positions]

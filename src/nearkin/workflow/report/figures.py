@@ -20,7 +20,7 @@ _MAX_CLASSES_IN_SMALL_MATRIX = 8
 
 
 class Picture(NamedTuple):
-    """A figure for an `img` element, in which the user's text cannot run as a script."""
+    """A figure as a data URL. In an `img` element, the user's text cannot run as a script."""
 
     url: str
     is_wide: bool  # Whether its labels would be too small in half the page's width.

@@ -20,7 +20,10 @@ _MAX_NEIGHBORS = 30
 
 
 def _nearest(models: list[HeldOut], queries: Positions, among: Positions, k: int) -> Positions:
-    """Give each query's nearest of the sorted rows `among`, by the distance that judges it."""
+    """Give each query's `k` nearest rows within the sorted `among`.
+
+    Each query is measured under the model for which it is held out.
+    """
     found = np.empty((len(queries), k), np.intp)
     for held_out in models:
         is_own = np.isin(queries, held_out.rows)
@@ -33,9 +36,9 @@ def _nearest(models: list[HeldOut], queries: Positions, among: Positions, k: int
 def _chosen_rows(
     models: list[HeldOut], y: NDArray[Any], tables: RowTables, listed: Positions
 ) -> Positions:
-    """Sample the rows, and add the `listed` ones with their nearest in the whole table.
+    """Sample the rows to draw, and add the `listed` rows with their nearest in the whole table.
 
-    So the map shows the very neighbours that made a row a suspect.
+    So the map shows the same neighbours that made a row a suspect.
     """
     everyone = np.arange(len(y))
     sample = np.random.default_rng(0).permutation(models[0].sample(y).positions)[:_MAX_ROWS]

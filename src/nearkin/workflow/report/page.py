@@ -1,11 +1,13 @@
 """One self-contained HTML page about a fitted model."""
 
 from importlib.resources import files
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
 
+from nearkin._utils.files import atomic_write
 from nearkin._utils.messages import option
 from nearkin.explain.explanation import Explanation
 from nearkin.model_selection.evaluation.result import Evaluation
@@ -43,13 +45,18 @@ def _score_section(
 
 
 def _explain(fitted: Fitted, models: list[HeldOut], row: int) -> tuple[Explanation, HeldOut]:
+    """Explain a row by a model that has not learned it. Also give the model's `HeldOut`."""
     held_out = next(one for one in models if row in one.rows)
     (why,) = held_out.model_without([row]).explain(fitted.table.take([row]))
     return why, held_out
 
 
 def _missed_row(fitted: Fitted, evaluation: Evaluation, models: list[HeldOut]) -> int | None:
-    """Choose the worst predicted row, or a misclassified one that its explanation misses too."""
+    """Choose a row that was predicted badly when it was held out, or None if there is none.
+
+    For a regressor, it has the largest error. For a classifier, the model that explains it must
+    misclassify it too.
+    """
     if evaluation.classes is None:
         errors = np.abs(evaluation.truth - evaluation.predictions)
         return int(evaluation.rows[errors.argmax()]) if errors.any() else None
@@ -93,7 +100,10 @@ def _fill_page(**values: Any) -> str:
 
 
 def render_report(fitted: Fitted, source: str, credit: str = "") -> str:
-    """Give the page, whose size does not grow with the rows."""
+    """Give the page's HTML, whose size does not grow with the number of rows.
+
+    `source` is the name of the data file, and `credit` says who collected its data.
+    """
     evaluation = fitted.evaluation
     assert evaluation is not None
     file = FileRows.of(fitted.file, fitted.positions)
@@ -132,3 +142,10 @@ def render_report(fitted: Fitted, source: str, credit: str = "") -> str:
         suspects=tables.suspects(suspects, _MAX_LISTED_ROWS, is_classification),
         outliers=tables.outliers(outliers, _MAX_LISTED_ROWS),
     )
+
+
+def write_report(fitted: Fitted, path: Path, source: str, credit: str = "") -> None:
+    """Render the page, and write it atomically."""
+    page = render_report(fitted, source, credit)
+    with atomic_write(path) as file:
+        file.write(page.encode())

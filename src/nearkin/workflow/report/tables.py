@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Positions
 from nearkin.diagnostics.suspect_rows import Outliers, Suspects
@@ -17,12 +18,12 @@ from nearkin.workflow.fitting import Fitted
 
 Lines = list[list[str]]
 
-_MAX_SHOWN_COLUMNS = 8  # Whose cells stand beside a row.
+_MAX_SHOWN_COLUMNS = 8  # Of the file's own, in each table.
 _MAX_CELL_LENGTH = 10_000
 _MAX_VECTOR_LENGTH = 30
 _MAX_EXPLAINING_ROWS = 8
 _MAX_SHARED_WORDS = 12
-_MIN_OPENING_LENGTH = 16
+_MIN_OPENING_LENGTH = 16  # A shorter prefix is not worth removing.
 
 
 def _cut(text: str, longest: int) -> str:
@@ -32,12 +33,12 @@ def _cut(text: str, longest: int) -> str:
 
 
 class ClassNames(NamedTuple):
-    """Names classes in lists, without a long opening that all of them share."""
+    """Shortens class names, by leaving out a long prefix (`opening`) that all of them share."""
 
     opening: str
 
     @classmethod
-    def of(cls, labels: Any) -> "ClassNames":
+    def of(cls, labels: NDArray[Any]) -> "ClassNames":
         """Find the whole words with which every label begins."""
         texts = list(map(to_text, np.unique(labels)))
         first, last = min(texts), max(texts)
@@ -62,27 +63,31 @@ class RowTables(NamedTuple):
 
     @classmethod
     def of(cls, fitted: Fitted, file: FileRows) -> "RowTables":
-        """Choose the columns that stand beside a row."""
+        """Choose the columns of the file that the tables show."""
         model = fitted.model
         shown = list(model.column_weights_)[:_MAX_SHOWN_COLUMNS]
         return cls(file, file.id_names(model.kinds_), str(model.target_name_), shown, model.kinds_)
 
     @property
     def key_names(self) -> list[str]:
-        """The columns that say which row a line is of. They lead each table."""
+        """The names of the leading columns, which identify a row: its ids and its place."""
         return [*self.id_names, self.file.place_name]
 
-    def _column(self, name: str, rows: Any) -> list[str]:
+    def _column(self, name: str, rows: Positions) -> list[str]:
         longest = _MAX_VECTOR_LENGTH if self.kinds.get(name) == "vector" else _MAX_CELL_LENGTH
         return [name, *(_cut(text, longest) for text in self.file.texts(name, rows))]
 
     def lines(
         self,
-        rows: Any,
+        rows: Positions,
         before: Mapping[str, Sequence[str]] = {},
         after: Mapping[str, Sequence[str]] = {},
     ) -> Lines:
-        """List rows by id, place and target, with their cells between two sets of other columns."""
+        """Make a table of rows.
+
+        Its columns are the ids, the place and the target, then `before`, the `shown` columns of the
+        file, and `after`.
+        """
         columns = [
             *(self._column(name, rows) for name in self.id_names),
             [self.file.place_name, *map(str, self.file.places[rows])],
@@ -111,7 +116,7 @@ class RowTables(NamedTuple):
         return self.lines(outliers.rows[:most], {"outlier factor": factors})
 
     def explanation(self, row: int, why: Explanation, learned: Positions) -> Lines:
-        """List a row, and then those behind its prediction. `learned` gives each id's row."""
+        """List a row, and then the neighbours that predict it. `learned` is the row of each id."""
         shown = range(min(len(why.ids), _MAX_EXPLAINING_ROWS))
         before = {
             "share": ["", *(f"{why.shares[at]:.1%}" for at in shown)],
