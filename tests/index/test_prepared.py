@@ -2,7 +2,9 @@
 
 import copy
 import pickle
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import oracle
@@ -14,6 +16,7 @@ import nearkin as nk
 from nearkin.index.core.snapshot import Snapshot
 from nearkin.index.search import prepared
 from nearkin.predict.training_set import TrainingSet
+from nearkin.simd import chain
 
 SIZES = [1, 1, 2, 3, 1, 5, 6, 7, 8, 13, 3]  # Each tile shape, and buffers with stale queries.
 
@@ -76,9 +79,10 @@ def test_a_radius_query_by_query(algorithm, only_prepared):
     index = nk.Index(rows, algorithm=algorithm)
     index.remove(np.arange(0, 3000, 7))
     matrix = oracle.distances(queries, rows[index.ids])
-    if algorithm != "va_file":  # It leaves a large radius to the general path.
-        only_prepared()
-    for query, radius in enumerate([0.0, 1.0, 0.5, 9.0, 1.5]):
+    # This radius takes in most rows. `va_file` leaves that to brute force, on the general path.
+    oracle.assert_within(index.within(queries[[3]], 9.0), matrix[[3]], 9.0, index.ids)
+    only_prepared()
+    for query, radius in enumerate([0.0, 1.0, 0.5, 1.1 if algorithm == "va_file" else 9.0, 1.5]):
         found = index.within(queries[[query]], radius)
         oracle.assert_within(found, matrix[[query]], radius, index.ids)
 
@@ -239,7 +243,56 @@ def test_one_row_is_predicted_as_in_a_batch(model, kind, only_prepared):
 
 def test_calls_that_cycle_through_many_keys_seldom_prepare(monkeypatch):
     monkeypatch.setattr(prepared, "CALLS_BEFORE_PREPARING", 8)
-    pool, prepared_keys = prepared.PreparedPool(), []
-    for call in range(2000):
-        pool.run(call % 100, None, lambda _, key: prepared_keys.append(key), None)
-    assert len(prepared_keys) < 2000 / 7
+    pool, prepared_keys = prepared.PreparedCalls(), []
+    for call in range(20_000):
+        pool.run(call % 1000, None, lambda _, key: prepared_keys.append(key), None)
+    assert len(prepared_keys) < 20_000 / 7
+
+
+def held_by(calls):
+    tracemalloc.start()
+    calls()
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return held
+
+
+def test_all_prepared_searches_and_threads_share_one_copy_of_the_rows():
+    rows = np.random.default_rng(0).random((2000, 1000), np.float32)
+    nk.Index(rows[:300], algorithm="brute").search(rows[:1], 1)  # Compiling holds memory too.
+    index = nk.Index(rows, algorithm="brute")
+
+    def search_for_every_k():
+        with ThreadPoolExecutor(4) as pool:
+            for k, (_, ids) in enumerate(pool.map(index.search, [rows[:1]] * 31, range(1, 32)), 1):
+                assert ids.shape == (1, k)
+
+    assert held_by(search_for_every_k) < 1.5 * rows.nbytes
+
+
+def test_prepared_searches_stay_within_their_budget():
+    rows = np.random.default_rng(0).random((100, 1000))
+    index = nk.Index(rows)
+    queries = np.tile(rows, (2, 1))  # Their buffer takes 1.6 MB for each k.
+    index.search(queries, 1)
+
+    def search_for_every_k():
+        for k in range(2, 40):
+            index.search(queries, k)
+
+    assert held_by(search_for_every_k) < prepared.MAX_POOL_BYTES + 2 * queries.nbytes
+
+
+def test_callers_on_many_threads_whose_calls_are_each_split_among_threads(only_prepared):
+    rows, queries = rows_and_queries(np.random.default_rng(0), "gaussian", 3000, 90, 60)
+    index = nk.Index(rows, algorithm="kd_tree", n_jobs=3)
+    expected = nearest(queries, rows, 4)
+    only_prepared()
+    with mock.patch.object(chain, "_run_all", wraps=chain._run_all) as run_all:
+        with ThreadPoolExecutor(4) as pool:
+            sizes = [90, 89, 85] * 10
+            for n, found in zip(
+                sizes, pool.map(lambda n: index.search(queries[:n], 4), sizes), strict=True
+            ):
+                np.testing.assert_array_equal(found, [part[:n] for part in expected])
+    assert len(run_all.call_args_list) == len(sizes)

@@ -160,7 +160,7 @@ class BinaryTree:
         k = check_count(k, "k")
         if k > index.n_rows:
             raise ValueError(f"k is {k}, but the tree has only {index.n_rows} rows.")
-        found = index.nearest_if_plain(X, k) if index.is_plain(X) else None
+        found = index.nearest_if_plain(X, k) if index.bufferable(X) is not None else None
         if found is None:
             found = index.nearest(self._checked(X), k)
         return found if return_distance else found[1]

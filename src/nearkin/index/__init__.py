@@ -7,19 +7,21 @@ from nearkin.index.core.duplicates import concatenated_ranges
 from nearkin.index.core.frozen import FrozenIndex
 from nearkin.index.index import Index, freeze, unfreeze
 from nearkin.index.labels import IdTable
-from nearkin.index.search.prepared import PreparedPool
+from nearkin.index.search.prepared import DenseBuffer, PreparedCall, PreparedCalls
 from nearkin.index.search.radius import RadiusResult, Ragged
 from nearkin.index.search.sums import RadiusSums
 from nearkin.index.search.ties import LeaveOneOutIds, Neighborhoods, has_open_tie
 from nearkin.index.validation import as_series_matrix, checked_queries, checked_radii
 
 __all__ = [
+    "DenseBuffer",
     "FrozenIndex",
     "IdTable",
     "Index",
     "LeaveOneOutIds",
     "Neighborhoods",
-    "PreparedPool",
+    "PreparedCall",
+    "PreparedCalls",
     "RadiusResult",
     "RadiusSums",
     "Ragged",

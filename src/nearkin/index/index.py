@@ -206,7 +206,7 @@ class Index:
                 own_ids = contents.own_ids
                 return found if own_ids is None else (found[0], own_ids.keys_of(found[1]))
         queries, is_one_row = self._as_matrix(contents.frozen, Q)
-        is_plain = contents.frozen.is_plain(queries)  # A prepared search may then check them.
+        is_plain = contents.frozen.bufferable(queries) is queries
         queries = queries if is_plain else contents.frozen.validate(queries, "Q")
         filters = requests.resolve_filters(contents, queries.shape[0], allow, tags, self._look_up)
         found = None

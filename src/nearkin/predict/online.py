@@ -1,28 +1,25 @@
-"""A shortcut for predicting and learning one row at a time, on few enough rows to scan.
+"""A ring buffer for predicting and learning one row at a time, on few enough rows to scan.
 
-Making a new `TrainingSet` costs far more than such a scan. The rows are kept in a ring buffer
-instead, and the training set is brought up to date only when something else asks for it. The buffer
-predicts through the usual kernels. It declines any unusual input, which then takes the usual path.
+Making a new `TrainingSet` costs far more than such a scan. So new rows go into the ring buffer, and
+the training set is brought up to date only when something else asks for it.
 """
 
-import threading
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import MAX_VALUE, Floats
+from nearkin._utils.arrays import MAX_VALUE, DenseRows, Floats, Ids, TargetsLike
+from nearkin._utils.threads import ProcessLock
 from nearkin.algorithms.base import empty_pairs
-from nearkin.metrics.base import Metric, Pairs
+from nearkin.index import DenseBuffer, PreparedCall
+from nearkin.metrics.base import Metric, Pairs, Queries
 from nearkin.metrics.space import NormSpace
-from nearkin.predict.classes import NO_CLASS_WEIGHTS
 from nearkin.predict.neighbor_targets import NO_GROUPS, NeighborTargets
-from nearkin.predict.predict import PredictParams
-from nearkin.predict.prepared import RowAggregate, suits_kernels
+from nearkin.predict.prepared import FastPathParams, aggregate_step, suits_fast_path
 from nearkin.predict.training_set import TrainingSet
-from nearkin.predict.weights import DISTANCE_POWERS, inverse_distance, share_rank_weights
-from nearkin.simd.chain import Chain
+from nearkin.predict.weights import inverse_distance, share_rank_weights
 from nearkin.simd.compiler import kernel
 
 _MAX_CELLS = 1 << 17
@@ -30,26 +27,20 @@ _TARGET, _SAMPLE_WEIGHT = range(2)
 
 
 @kernel
-def _is_out_of_range(row: Floats, _: int) -> bool:
-    is_good = True
-    for column in range(row.shape[1]):
-        is_good &= -MAX_VALUE <= row[0, column] <= MAX_VALUE
-    return not is_good
-
-
-@kernel
 def _find_neighbors(
     metric: Metric,
     rows: Floats,
     row_targets: Floats,
-    query: Floats,
+    size: Ids,
+    query: Queries,
     pairs: Pairs,
     power: int,
     rank_weights: Floats,
     neighbors: NeighborTargets,
-    n_rows: int,
+    _: int,
 ) -> bool:
     """Fill `neighbors` with the rows no further than the k-th; tell whether that is infinite."""
+    n_rows = size[0]
     counts, ones, distances, weights, targets, sample_weight = neighbors
     for row in range(n_rows):
         pairs.queries[row] = 0
@@ -81,12 +72,11 @@ def _find_neighbors(
     return kth_distance == np.inf
 
 
-def can_buffer(training_set: TrainingSet, params: PredictParams) -> bool:
+def can_buffer(training_set: TrainingSet, params: FastPathParams) -> bool:
     """Tell whether an `OnlineBuffer` can predict for a training set."""
     index = training_set.index
     return (
-        suits_kernels(training_set, params)
-        and params.n_neighbors <= index.n_rows
+        suits_fast_path(training_set, params)
         and isinstance(index.space, NormSpace)
         and index.params.recall == 1
         and not index.is_sparse
@@ -96,17 +86,18 @@ def can_buffer(training_set: TrainingSet, params: PredictParams) -> bool:
 
 
 class OnlineBuffer:
-    """The rows of a training set, and those learned since."""
+    """The rows of a training set, and those learned since. Every use of them holds `_lock`."""
 
     def __init__(
-        self, training_set: TrainingSet, params: PredictParams, window: int | None
+        self, training_set: TrainingSet, params: FastPathParams, window: int | None
     ) -> None:
         index = training_set.index
         self.n_rows = index.n_rows
+        self._size = np.array([self.n_rows])  # The same, where the kernel reads it.
         self._training_set = training_set
         self.params = params
         self.window = window
-        self._lock = threading.Lock()
+        self._lock = ProcessLock()
 
         self._capacity = min(window or _MAX_CELLS, 2 * self.n_rows + 256)
         self._rows = np.zeros((self._capacity, index.n_features))
@@ -123,60 +114,45 @@ class OnlineBuffer:
             self._class_numbers = {label: number for number, label in enumerate(labels)}
             self._counts = (counts + is_declared).tolist()  # A declared class never runs out.
             self._declared = set(labels[is_declared])
-        self._bind_kernels(index.space.metric, params)
+        self._prepare(index.space.metric, params)
 
-    def _bind_kernels(self, metric: Metric, params: PredictParams) -> None:
-        """Fix the kernels' arguments once, since finding their types takes longer than a scan."""
+    def _prepare(self, metric: Metric, params: FastPathParams) -> None:
         capacity = self._capacity
-        self._query = np.zeros((1, self._rows.shape[1]))
+        buffer = DenseBuffer(self._rows.shape[1], allows_nan=False)
         # Every entry is one row, so `entries` can double as the sizes.
         neighbors = NeighborTargets(
             np.zeros(1, np.int64), np.ones((1, capacity), np.int64), *np.zeros((4, 1, capacity))
         )
-        check = partial(_is_out_of_range, self._query)
         find = partial(
             _find_neighbors,
             metric,
             self._rows,
             self._targets,
-            self._query,
+            self._size,
+            buffer.blocks[0],
             empty_pairs(capacity),
-            DISTANCE_POWERS[params.weights],
-            np.zeros((1, params.n_neighbors)),
+            params.power,
+            np.zeros((1, params.k)),
             neighbors,
         )
-        self._check = Chain([check])
-        self._find = Chain([check, find])
-        self._aggregates = {}
+        self._checked_row = PreparedCall(buffer, [[]], lambda _, row=buffer.queries: row)
+        self._predictions = {}
         for as_probabilities in (False, True) if self._labels is not None else (False,):
-            aggregate = RowAggregate(
-                neighbors, NO_GROUPS, NO_CLASS_WEIGHTS, params, self._labels, as_probabilities
+            step, read = aggregate_step(
+                neighbors, self._training_set, params, as_probabilities, NO_GROUPS
             )
-            self._aggregates[as_probabilities] = aggregate, Chain([aggregate.step])
+            self._predictions[as_probabilities] = PreparedCall(buffer, [[find, step]], read)
 
-    def _set_query(self, X: Any) -> bool:
-        """Copy `X` to the query, if it is one row of plain numbers."""
-        if type(X) is list and len(X) == 1 and type(X[0]) in (list, np.ndarray):
-            X = np.array(X) if all(isinstance(cell, int | float) for cell in X[0]) else None
-        if type(X) is not np.ndarray or X.shape != self._query.shape or X.dtype.kind not in "fiub":
-            return False
-        self._query[...] = X
-        return True
-
-    def predict(self, X: Any, as_probabilities: bool = False) -> NDArray[Any] | None:
-        """Predict one row, or decline by giving None."""
-        with self._lock:
-            if not self._set_query(X) or self._find.run(self.n_rows):
-                return None
-            aggregate, chain = self._aggregates[as_probabilities]
-            chain.run(1)
-            return aggregate.take()
+    def predict(self, row: DenseRows, as_probabilities: bool = False) -> NDArray[Any] | None:
+        """Predict one `bufferable` row, or give None to leave it to the general path."""
+        with self._lock():
+            return self._predictions[as_probabilities].run(row)
 
     def has_declared(self, classes: Any) -> bool:
         """Tell whether declaring these classes would change nothing."""
         return np.ndim(classes) == 1 and self._declared.issuperset(classes)
 
-    def _as_target(self, y: Any) -> float | None:
+    def _as_target(self, y: TargetsLike) -> float | None:
         if type(y) not in (list, np.ndarray) or getattr(y, "ndim", 1) != 1 or len(y) != 1:
             return None
         value = y[0]
@@ -186,32 +162,31 @@ class OnlineBuffer:
         is_number = isinstance(value, float | int | np.floating | np.integer)
         return float(value) + 0.0 if is_number and abs(value) <= MAX_VALUE else None
 
-    def learn(self, X: Any, y: Any) -> bool:
-        """Learn one row, unless it is unusual, finds no room, or changes the set of classes."""
-        with self._lock:
+    def learn(self, row: DenseRows, y: TargetsLike) -> bool:
+        """Learn one `bufferable` row, unless it is unusual, does not fit, or changes a class."""
+        with self._lock():
             target = self._as_target(y)
-            if target is None or not self._set_query(X) or self._check.run(1):
-                return False
+            checked = None if target is None else self._checked_row.run(row)
             slot = self._next_slot
             is_full = self.n_rows == self._capacity
-            if is_full and self._capacity != self.window:
+            if target is None or checked is None or (is_full and self._capacity != self.window):
                 return False
-            if self._labels is not None:
-                if is_full:
-                    oldest = int(self._targets[slot, _TARGET])
-                    if self._counts[oldest] == 1 and oldest != target:
-                        return False
-                    self._counts[oldest] -= 1
-                self._counts[int(target)] += 1
             if self._n_pending == self._capacity:
                 self._flush()
-            self._rows[slot] = self._query
+            if self._labels is not None:
+                newest, oldest = int(target), int(self._targets[slot, _TARGET])
+                if is_full and self._counts[oldest] == 1 and oldest != newest:
+                    return False
+                self._counts[oldest] -= is_full
+                self._counts[newest] += 1
+            # No call stands between these writes, so a fork or Ctrl-C cannot split them.
+            self._rows[slot] = checked
             self._targets[slot, _TARGET] = target
             self._targets[slot, _SAMPLE_WEIGHT] = 1.0
             self._next_slot = (slot + 1) % self._capacity
             self._n_pending += 1
             if not is_full:
-                self.n_rows += 1
+                self.n_rows = self._size[0] = self.n_rows + 1
             return True
 
     def _flush(self) -> None:
@@ -224,7 +199,7 @@ class OnlineBuffer:
 
     def training_set(self) -> TrainingSet:
         """Give the training set with every row learned so far."""
-        with self._lock:
+        with self._lock():
             if self._n_pending:
                 self._flush()
             return self._training_set

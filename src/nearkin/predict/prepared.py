@@ -1,78 +1,93 @@
-"""Predicting one row in a single call of chained kernels, which are those of `predict`."""
+"""The fast path for predicting one row: the kernels of `predict`, chained after the search."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Floats, read_only
+from nearkin._utils.arrays import Floats
 from nearkin.algorithms.base import Step
+from nearkin.index import DenseBuffer, PreparedCall
 from nearkin.predict.averages import AVERAGE_KERNELS
-from nearkin.predict.classes import ClassWeights
 from nearkin.predict.neighbor_targets import GroupTotals, NeighborTargets
 from nearkin.predict.predict import PredictParams
 from nearkin.predict.training_set import TrainingSet
 from nearkin.predict.vote import NO_PROBABILITIES, VoteTable, fill_votes
 from nearkin.predict.weights import (
     DISTANCE_POWERS,
-    distance_power,
     fill_inverse_distances,
     share_rank_weights,
 )
-from nearkin.simd.chain import Chain
 from nearkin.simd.compiler import kernel
 
 
-def suits_kernels(training_set: TrainingSet, params: PredictParams) -> bool:
-    """Tell whether kernels alone can weigh the neighbours and predict."""
-    return (
-        params.radius is None
-        and distance_power(params.weights) is not None
-        and params.aggregate != "linear"
-        and not training_set.is_2d
-        and (training_set.index.space.is_distance or not distance_power(params.weights))
-    )
+class FastPathParams(NamedTuple):
+    """The `PredictParams` of a prediction that kernels alone can make."""
+
+    k: int
+    power: int  # The weights are 1/d to this power.
+    aggregate: str
+    tie_break: str
 
 
-class RowAggregate:
-    """The step from one row's weighted neighbours to its prediction, and the result."""
+def fast_path_key(params: PredictParams) -> tuple[int, int, str, str] | None:
+    """Give the fields of `FastPathParams`, or None for parameters that need the general path.
 
-    def __init__(
-        self,
-        neighbors: NeighborTargets,
-        groups: GroupTotals,
-        class_weights: ClassWeights,
-        params: PredictParams,
-        labels: NDArray[Any] | None,
-        as_probabilities: bool,
-    ) -> None:
-        self._labels = labels
-        self._value = np.zeros(1)
-        self._probabilities = NO_PROBABILITIES
-        if as_probabilities and labels is not None:
-            self._probabilities = np.zeros((1, len(labels)))
-        self.step: Step
-        if params.aggregate in AVERAGE_KERNELS:
-            self.step = partial(AVERAGE_KERNELS[params.aggregate], neighbors, groups, self._value)
-        else:
-            table = VoteTable.empty(neighbors.entries.shape[1] + len(groups.targets))
-            by_distance = params.tie_break == "nearest"
-            results = self._value, self._probabilities
-            self.step = partial(
-                fill_votes, neighbors, groups, class_weights, by_distance, table, *results
-            )
+    The parameters need not have been checked: invalid ones never get the key of valid ones.
+    """
+    k, weights, aggregate, _, tie_break, radius = params
+    if (
+        (type(k) is int or isinstance(k, np.integer))
+        and (weights is None or isinstance(weights, str))
+        and isinstance(aggregate, str)
+        and isinstance(tie_break, str)
+        and weights in DISTANCE_POWERS
+        and aggregate != "linear"
+        and radius is None
+    ):
+        return int(k), DISTANCE_POWERS[weights], aggregate, tie_break
+    return None
 
-    def take(self) -> NDArray[Any]:
-        """Give what the step found, as `predict` or `predict_proba` does."""
-        if self._probabilities is not NO_PROBABILITIES:
-            probabilities = self._probabilities.copy()
-            self._probabilities.fill(0.0)
-            return probabilities
-        if self._labels is None:
-            return self._value.copy()
-        winner = int(self._value[0])
-        return self._labels[winner : winner + 1].copy()
+
+def suits_fast_path(training_set: TrainingSet, params: FastPathParams) -> bool:
+    """Tell whether there is one output, enough rows, and a metric that the weights suit."""
+    index = training_set.weighted_rows
+    can_weigh = index.space.is_distance or not params.power
+    return can_weigh and not training_set.is_2d and 0 < params.k <= index.n_rows
+
+
+def aggregate_step(
+    neighbors: NeighborTargets,
+    training_set: TrainingSet,
+    params: FastPathParams,
+    as_probabilities: bool,
+    groups: GroupTotals,
+) -> tuple[Step, Callable[[int], NDArray[Any]]]:
+    """Give the step from one query's weighted neighbours to its prediction, and its reader."""
+    value = np.zeros(1)
+    labels = training_set.classes[0].labels if training_set.classes else value
+    probabilities = np.zeros((1, len(labels))) if as_probabilities else NO_PROBABILITIES
+    if params.aggregate in AVERAGE_KERNELS:
+        step = partial(AVERAGE_KERNELS[params.aggregate], neighbors, groups, value)
+    else:
+        table = VoteTable.empty(neighbors.entries.shape[1] + len(groups.targets))
+        voting = training_set.class_weights[0], params.tie_break == "nearest", table
+        step = partial(fill_votes, neighbors, groups, *voting, value, probabilities)
+
+    def read_probabilities(_: int) -> NDArray[Any]:
+        result = probabilities.copy()
+        probabilities.fill(0.0)
+        return result
+
+    def read_label(_: int) -> NDArray[Any]:
+        winner = int(value[0])
+        return labels[winner : winner + 1].copy()
+
+    if as_probabilities:
+        return step, read_probabilities
+    return step, read_label if training_set.classes else lambda _: value.copy()
 
 
 @kernel
@@ -93,27 +108,15 @@ def _look_up_targets(
                 neighbors.sample_weight[query, entry] = sample_weight[slot]
 
 
-class _PreparedPrediction:
-    def __init__(self, query: Floats, steps: list[Step], aggregate: RowAggregate) -> None:
-        self._query = query
-        self._chain = Chain([*steps, aggregate.step])
-        self._aggregate = aggregate
-
-    def run(self, row: NDArray[Any]) -> NDArray[Any] | None:
-        self._query[...] = row
-        return None if self._chain.run(1) else self._aggregate.take()
-
-
 def prepare_prediction(
-    training_set: TrainingSet, key: tuple[PredictParams, bool, object]
-) -> _PreparedPrediction | None:
-    """Chain the steps for some parameters, and for values or probabilities, if kernels suffice."""
-    params, as_probabilities, _ = key
+    training_set: TrainingSet, params: FastPathParams, as_probabilities: bool
+) -> PreparedCall | None:
+    """Chain the steps that predict one dense row, if the training set and its index have them."""
     index = training_set.weighted_rows
-    if not (suits_kernels(training_set, params) and 0 < params.n_neighbors <= index.n_rows):
+    if index.is_sparse or not suits_fast_path(training_set, params):
         return None
-    query = np.zeros((1, index.n_features))
-    search = index.neighborhood_steps(read_only(query.view()), params.n_neighbors)
+    buffer = DenseBuffer(index.n_features, index.space.allows_nan)
+    search = index.neighborhood_steps(buffer.blocks[0], params.k)
     if search is None:
         return None
     found, ranked, steps = search
@@ -126,12 +129,11 @@ def prepare_prediction(
     rank_weights = np.empty(ranked.shape)
     steps += [
         partial(_look_up_targets, ids, store.all_targets, store.all_sample_weight, neighbors),
-        partial(fill_inverse_distances, ranked, DISTANCE_POWERS[params.weights], rank_weights),
+        partial(fill_inverse_distances, ranked, params.power, rank_weights),
         partial(
             share_rank_weights, found.distances, found.sizes, found.counts, rank_weights, weights
         ),
     ]
-    labels = training_set.classes[0].labels if training_set.classes else None
-    (groups,), (class_weights,) = training_set.group_totals, training_set.class_weights
-    aggregate = RowAggregate(neighbors, groups, class_weights, params, labels, as_probabilities)
-    return _PreparedPrediction(query, steps, aggregate)
+    groups = training_set.group_totals[0]
+    step, read = aggregate_step(neighbors, training_set, params, as_probabilities, groups)
+    return PreparedCall(buffer, [[*steps, step]], read)

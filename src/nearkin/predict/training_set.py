@@ -15,7 +15,7 @@ from nearkin.index import (
     IdTable,
     LeaveOneOutIds,
     Neighborhoods,
-    PreparedPool,
+    PreparedCalls,
     freeze,
     unfreeze,
 )
@@ -181,9 +181,9 @@ class TrainingSet:
     # Searching.
 
     @cached_property
-    def prepared(self) -> PreparedPool:
+    def prepared(self) -> PreparedCalls:
         """The prepared predictions of one row."""
-        return PreparedPool()
+        return PreparedCalls()
 
     def leave_one_out_ids(self) -> LeaveOneOutIds:
         """Describe every row as a query that must not find itself."""

@@ -5,7 +5,6 @@ scikit-learn finds it in the generated constructor.
 """
 
 import copy
-import os
 import threading
 import warnings
 from collections.abc import Callable
@@ -23,6 +22,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import validate_data
 
 from nearkin._utils.arrays import Floats, Ids, check_count
+from nearkin._utils.threads import ProcessLock
 from nearkin.algorithms.config import SearchParams, search_params_of
 from nearkin.estimators.trees import BinaryTree, rows_and_metric
 from nearkin.index import FrozenIndex, LeaveOneOutIds
@@ -38,14 +38,12 @@ _NORM_NAMES = {1: "manhattan", 2: "euclidean", np.inf: "chebyshev"}
 _WITHOUT_COLUMN_NAMES = (np.ndarray, list, sparse.sparray, sparse.spmatrix)
 
 # Edits of one estimator take turns. The locks live here because estimators are copied and pickled.
-_EDIT_LOCKS: "WeakKeyDictionary[BaseEstimator, threading.RLock]" = WeakKeyDictionary()
-if hasattr(os, "register_at_fork"):  # A forked child lacks the threads that hold them.
-    os.register_at_fork(after_in_child=_EDIT_LOCKS.clear)
+_EDIT_LOCKS: "WeakKeyDictionary[BaseEstimator, ProcessLock]" = WeakKeyDictionary()
 
 
-def edit_lock(estimator: BaseEstimator) -> threading.RLock:
+def edit_lock(estimator: BaseEstimator) -> threading.Lock:
     """Give the lock that an estimator's edits hold."""
-    return _EDIT_LOCKS.get(estimator) or _EDIT_LOCKS.setdefault(estimator, threading.RLock())
+    return (_EDIT_LOCKS.get(estimator) or _EDIT_LOCKS.setdefault(estimator, ProcessLock()))()
 
 
 class OwnRows(NamedTuple):
@@ -159,16 +157,16 @@ class NeighborsBase(SearchParams, BaseEstimator):
         sample_weight: ArrayLike | None,
         finish: Callable[[TrainingSet], TrainingSet],
     ) -> Self:
-        with edit_lock(self):
-            if self._training_set is None:
-                return self._fit(X, y, sample_weight, finish)
-            self._check_parameters()
-            known = self._fitted()
-            self._check_column_names(X)
-            rows = known.index.validate_new_rows(X, "X", type(self).__name__)
-            y = self._validate_y(y, rows.shape[0])
-            edited = finish(known.added(rows, y, as_sample_weight(sample_weight, rows.shape[0])))
-            return self._replace_training_set(edited, self._fitted_attributes(edited))
+        """Add rows, or fit if there are none yet. The caller holds the edit lock."""
+        if self._training_set is None:
+            return self._fit(X, y, sample_weight, finish)
+        self._check_parameters()
+        known = self._fitted()
+        self._check_column_names(X)
+        rows = known.index.validate_new_rows(X, "X", type(self).__name__)
+        y = self._validate_y(y, rows.shape[0])
+        edited = finish(known.added(rows, y, as_sample_weight(sample_weight, rows.shape[0])))
+        return self._replace_training_set(edited, self._fitted_attributes(edited))
 
     def _forget(self, ids: ArrayLike) -> Self:
         with edit_lock(self):

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from sklearn.utils import Tags
 
-from nearkin._utils.arrays import Floats
+from nearkin._utils.arrays import DenseRows, Floats, RowsLike, TargetsLike
 from nearkin._utils.progress import as_job
 from nearkin.estimators.neighbors.base import (
     NeighborsBase,
@@ -21,14 +21,14 @@ from nearkin.explain.attribution import column_details
 from nearkin.explain.explanation import Explanations, build_explanation
 from nearkin.explain.neighbor_weights import neighbor_weights
 from nearkin.explain.novelty import FAR_OUT, remoteness
-from nearkin.index import checked_radii
+from nearkin.index import PreparedCall, checked_radii
 from nearkin.metrics import is_distance
 from nearkin.predict.classes import check_weighted_labels
 from nearkin.predict.local_linear import check_has_coordinates, check_ridge
 from nearkin.predict.neighbors import NeighborBatch
 from nearkin.predict.online import OnlineBuffer, can_buffer
 from nearkin.predict.predict import PredictParams
-from nearkin.predict.prepared import prepare_prediction
+from nearkin.predict.prepared import FastPathParams, fast_path_key, prepare_prediction
 from nearkin.predict.shared_search import SharedSearch
 from nearkin.predict.targets import as_label_targets
 from nearkin.predict.training_set import TrainingSet
@@ -105,47 +105,58 @@ class NeighborsPredictor(NeighborsBase):
         queries, left_out = self._validate_queries(training_set, X)
         return SharedSearch(training_set, queries, all_params, left_out)
 
-    # Learning one row at a time.
+    # The fast path, for one row.
 
-    def _current_buffer(self) -> OnlineBuffer | None:
-        """Give the buffer, unless a parameter has changed since it was made."""
-        buffer = self._buffer
-        if buffer is None or buffer.window != self.window:
-            return None
-        return buffer if buffer.params == self._predict_params() else None
-
-    def _predict_one_row(self, X: Any, as_probabilities: bool = False) -> NDArray[Any] | None:
-        """Predict one plain row by prepared kernels, or give None to take the general path."""
-        if self._buffer is not None:
-            buffer = self._current_buffer()
-            return None if buffer is None else buffer.predict(X, as_probabilities)
+    def _one_row(self, X: RowsLike) -> DenseRows | None:
+        """Give `X` as the fast path takes it, if it is one dense row and no names need a check."""
         training_set = self._training_set
         if training_set is None or "feature_names_in_" in self.__dict__:
             return None
-        self._check_predict_params()
-        params = self._predict_params()
-        if not (type(params.n_neighbors) is int and training_set.index.is_plain(X) and len(X) == 1):
-            return None
-        key = params, as_probabilities, training_set.weighted_rows.steps_key(params.n_neighbors)
-        return training_set.prepared.run(key, X, prepare_prediction, training_set)
+        row = training_set.index.bufferable(X)
+        return row if type(row) is np.ndarray and len(row) == 1 else None
 
-    def _learn(self, X: Any, y: Any, sample_weight: ArrayLike | None, classes: Any = None) -> Self:
+    def _current_buffer(self) -> OnlineBuffer | None:
+        """Give the ring buffer, unless a parameter has changed since it was made."""
+        buffer = self._buffer
+        if buffer is None or buffer.window is not self.window:
+            return None
+        return buffer if buffer.params == fast_path_key(self._predict_params()) else None
+
+    def _predict_one_row(self, X: RowsLike, as_probabilities: bool = False) -> NDArray[Any] | None:
+        """Predict by the fast path, or give None to take the general path."""
+        row = self._one_row(X)
+        if row is None:
+            return None
+        if self._buffer is not None:
+            buffer = self._current_buffer()
+            return None if buffer is None else buffer.predict(row, as_probabilities)
+        training_set, params = self._training_set, fast_path_key(self._predict_params())
+        if training_set is None or params is None:
+            return None
+        key = params, as_probabilities, training_set.weighted_rows.steps_key(params[0])
+        return training_set.prepared.run(key, row, self._prepare, training_set)
+
+    def _prepare(self, training_set: TrainingSet, key: tuple[Any, ...]) -> PreparedCall | None:
+        self._check_predict_params()
+        return prepare_prediction(training_set, FastPathParams(*key[0]), as_probabilities=key[1])
+
+    def _learn(
+        self, X: RowsLike, y: TargetsLike, sample_weight: ArrayLike | None, classes: Any = None
+    ) -> Self:
         with edit_lock(self):
-            buffer = self._current_buffer() if sample_weight is None else None
-            if buffer and (classes is None or buffer.has_declared(classes)) and buffer.learn(X, y):
+            row = self._one_row(X) if sample_weight is None else None
+            buffer = self._current_buffer()
+            can_use = buffer and (classes is None or buffer.has_declared(classes))
+            if buffer and can_use and row is not None and buffer.learn(row, y):
                 self.n_samples_fit_ = buffer.n_rows
                 return self
 
             def finish(training_set: TrainingSet) -> TrainingSet:
                 return _declaring(training_set, classes).newest(self.window)
 
-            was_fitted = self._training_set is not None
             self._partial_fit(X, y, sample_weight, finish)
-            is_one_plain_row = (
-                type(X) in (list, np.ndarray) and len(X) == 1 and sample_weight is None
-            )
-            if was_fitted and is_one_plain_row and "feature_names_in_" not in self.__dict__:
-                training_set, params = self._fitted(), self._predict_params()
+            if row is not None and (key := fast_path_key(self._predict_params())):
+                training_set, params = self._fitted(), FastPathParams(*key)
                 if can_buffer(training_set, params):
                     self._buffer = OnlineBuffer(training_set, params, self.window)
         return self

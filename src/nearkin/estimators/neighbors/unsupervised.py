@@ -9,6 +9,7 @@ from nearkin._utils.arrays import RowsLike, TargetsLike
 from nearkin.estimators.docstrings import documented
 from nearkin.estimators.neighbors.base import (
     check_optional_count,
+    edit_lock,
     if_rows_can_be_added,
 )
 from nearkin.estimators.neighbors.mixins import KNeighborsMixin, RadiusNeighborsMixin
@@ -95,7 +96,8 @@ class NearestNeighbors(KNeighborsMixin, RadiusNeighborsMixin):
         >>> nk.NearestNeighbors(window=2).fit([[0], [1]]).partial_fit([[2]]).ids_
         array([1, 2])
         """
-        return self._partial_fit(X, None, None, self._in_window)
+        with edit_lock(self):
+            return self._partial_fit(X, None, None, self._in_window)
 
     def forget(self, ids: ArrayLike) -> Self:
         """Drop fitted rows. The other rows keep their ids.

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from nearkin._utils.arrays import Floats, Ids, check_n_features, read_only
+from nearkin._utils.arrays import CheckedRows, Floats, Ids, RowsLike, check_n_features, read_only
 from nearkin.algorithms.base import Step
 from nearkin.algorithms.config import SearchParams, check_search_params, configure
 from nearkin.algorithms.recall.calibration import EXACT_EFFORT
@@ -16,8 +16,9 @@ from nearkin.index.core.duplicates import DuplicateSets
 from nearkin.index.core.snapshot import Snapshot, restored, search_params, state_of
 from nearkin.index.search import nearest as query
 from nearkin.index.search.monitored import MonitoredSearches, Monitors
-from nearkin.index.search.prepared import Searches, neighborhood_steps
+from nearkin.index.search.prepared import bufferable
 from nearkin.index.search.radius import RadiusResult
+from nearkin.index.search.searches import Searches, neighborhood_steps
 from nearkin.index.search.ties import (
     LeaveOneOutIds,
     Neighborhoods,
@@ -28,8 +29,6 @@ from nearkin.index.validation import checked_ids, checked_queries, like_stored, 
 from nearkin.metrics import make_space
 from nearkin.metrics.base import Queries
 from nearkin.metrics.padded_series import padded_to
-
-_CSR_TYPES = sparse.csr_array, sparse.csr_matrix
 
 
 class FrozenIndex:
@@ -53,8 +52,8 @@ class FrozenIndex:
         if monitors is not None and not snapshot.is_exact:
             self._searches = MonitoredSearches(snapshot, monitors)
         # The scan of series checks their padding itself.
-        is_plain = self.space.takes_plain_rows or self.space.is_series
-        self._plain_shape = (self.n_features,) if is_plain else None
+        needs_no_encoding = self.space.takes_plain_rows or self.space.is_series
+        self._buffer_width = self.n_features if needs_no_encoding else -1
 
     @classmethod
     def build(
@@ -197,20 +196,17 @@ class FrozenIndex:
         """Answer like `nearest` for unchecked arguments, if a prepared search can check them."""
         if type(k) is not int:
             return None
-        if type(queries) is not np.ndarray:
-            is_plain = self.is_sparse and type(queries) in _CSR_TYPES and self._fits(queries)
-            return self._searches.try_nearest_sparse(queries, k) if is_plain else None
-        if queries.ndim == 1:
+        matrix = bufferable(queries, self._buffer_width, self.is_sparse)
+        if matrix is not None:
+            return self._searches.try_nearest(matrix, k)
+        if type(queries) is np.ndarray and queries.ndim == 1:
             found = self.nearest_if_plain(queries[None], k)
             return None if found is None else (found[0][0], found[1][0])
-        return self._searches.try_nearest(queries, k) if self.is_plain(queries) else None
+        return None
 
-    def is_plain(self, queries: Any) -> bool:
-        """Tell whether queries need no checks besides those of a prepared search."""
-        return type(queries) is np.ndarray and self._fits(queries)
-
-    def _fits(self, queries: Any) -> bool:
-        return bool(queries.shape[1:] == self._plain_shape and queries.dtype.kind in "fiub")
+    def bufferable(self, queries: RowsLike) -> CheckedRows | None:
+        """Give unchecked queries as a matrix for the fast path, or None if they do not suit it."""
+        return bufferable(queries, self._buffer_width, self.is_sparse)
 
     def nearest_others(self, rows: Any, own_ids: Ids, k: int) -> tuple[Floats, Ids]:
         """Give the k nearest rows of each of the index's own rows, other than itself."""

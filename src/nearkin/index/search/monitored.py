@@ -3,17 +3,15 @@
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from nearkin._utils.arrays import Floats, Ids
 from nearkin._utils.progress import as_job
 from nearkin.algorithms.recall.calibration import BASE_EFFORT, EXACT_EFFORT
 from nearkin.algorithms.recall.monitor import MAX_SAMPLE, RecallMonitor
 from nearkin.index.core.snapshot import Snapshot
-from nearkin.index.search.prepared import Searches
+from nearkin.index.search.searches import Searches
 
 _MAX_CALIBRATION_QUERIES = 2 * MAX_SAMPLE
-_MAX_EFFORTS = 16  # Whose prepared searches are kept.
+_MAX_EFFORTS = 16  # Whose searches are kept.
 _K_FOR_RADIUS = 10
 
 
@@ -55,30 +53,26 @@ class MonitoredSearches(Searches):
         if searches is None:
             if len(self._by_effort) >= _MAX_EFFORTS:
                 self._by_effort = {}
-            searches = self._by_effort[effort] = Searches(self.snapshot.with_effort(effort))
+            searches = self._by_effort[effort] = Searches(self.snapshot, effort, self._calls)
         return searches
 
-    def _search(
-        self, k: int, expands_groups: bool, queries: Any, effort: int
-    ) -> tuple[Floats, Ids]:
-        return self.at_effort(effort).nearest(queries, k, expands_groups)
+    def _search(self, k: int, expands_sets: bool, queries: Any, effort: int) -> tuple[Floats, Ids]:
+        return self.at_effort(effort).nearest(queries, k, expands_sets)
 
     def try_nearest(
-        self, queries: Any, k: int, expands_groups: bool = True, monitor: Any = None
+        self, queries: Any, k: int, expands_sets: bool = True, monitor: Any = None
     ) -> tuple[Floats, Ids] | None:
         monitor = self._monitors.by_k.get(k)
         # Several queries may be searched on threads, whose order the monitor must not see.
-        if monitor is None or not monitor.is_settled or len(queries) != 1:
+        if monitor is None or not monitor.is_settled or self._is_sparse or len(queries) != 1:
             return None
         searches = self._by_effort.get(monitor.effort) or self.at_effort(monitor.effort)
-        return searches.try_nearest(queries, k, expands_groups, monitor)
+        return searches.try_nearest(queries, k, expands_sets, monitor)
 
-    def nearest(self, queries: Any, k: int, expands_groups: bool = True) -> tuple[Floats, Ids]:
-        if isinstance(queries, np.ndarray) and (
-            found := self.try_nearest(queries, k, expands_groups)
-        ):
+    def nearest(self, queries: Any, k: int, expands_sets: bool = True) -> tuple[Floats, Ids]:
+        if self._fits_buffer(queries) and (found := self.try_nearest(queries, k, expands_sets)):
             return found
-        return self._monitors.of(k).answer(queries, partial(self._search, k, expands_groups))
+        return self._monitors.of(k).answer(queries, partial(self._search, k, expands_sets))
 
     def for_own_rows(self) -> Searches:
         return self.at_effort(BASE_EFFORT)

@@ -1,99 +1,61 @@
-"""Searches for a few queries at a time, with all that can be done once done beforehand.
+"""The fast path of small calls: kernels that are chained once, on buffers that are kept.
 
-Like a prepared statement, a prepared search has its buffers allocated and its kernels
-chained. It runs the same steps as `Algorithm.find`. Wherever it gives None, the caller takes the
-general path, which also reports any error.
+For a few queries, checking the input and allocating arrays take longer than the search. Like a
+database's prepared statement, a `PreparedCall` does that work once. Searches and predictions both
+use it, with the same kernels as a batch.
+
+The fast path never raises an error about its input. It gives None for anything unusual, and the
+caller then takes the general path, which answers or reports the error.
 """
 
-from collections.abc import Callable, Hashable
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property, partial
-from typing import Any, Protocol
+from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
+from scipy import sparse
 
-from nearkin._utils.arrays import MAX_EXACT_INTEGER, Floats, Ids, read_only
-from nearkin._utils.threads import blocks, thread_count
-from nearkin.algorithms.base import SearchRequest, SearchResult, Step
-from nearkin.algorithms.collector import MAX_SORTED_LIST, Collector, clear_collector
-from nearkin.algorithms.recall.monitor import RecallMonitor
-from nearkin.algorithms.sparse_rows import CSRRows, canonicalize, empty_csr
-from nearkin.index.core.duplicates import NO_DUPLICATES, DuplicateSets, add_members, mark_sets
-from nearkin.index.core.snapshot import Snapshot
-from nearkin.index.search.nearest import nearest
-from nearkin.index.search.radius import RadiusResult, SoloSearch, within
-from nearkin.index.search.ties import Neighborhoods, rank_distances
+from nearkin._utils.arrays import MAX_EXACT_INTEGER, CheckedRows, DenseRows, RowsLike, read_only
+from nearkin._utils.threads import ProcessLock, blocks
+from nearkin.algorithms.base import Step
+from nearkin.algorithms.sparse_rows import canonicalize, empty_csr
 from nearkin.metrics.base import Queries
-from nearkin.simd.chain import MAX_CHAINS, Chain, ParallelChains
+from nearkin.simd.chain import Chain, ParallelChains
 from nearkin.simd.compiler import kernel
 from nearkin.simd.lanes import absolute
 
+Owner = TypeVar("Owner")
+Key = TypeVar("Key", bound=Hashable)
+
 CALLS_BEFORE_PREPARING = 8  # Preparing takes about as long as this many calls save.
-_MAX_KEYS = 32
-_MAX_QUERIES = 256
-# By radius, under an algorithm that is quicker on a batch: so many queries, or so many products.
-_MAX_SOLO_QUERIES, _MAX_SOLO_WORK = 2, 1 << 21
-_MAX_BUFFER_VALUES = 1 << 18
-_MIN_SPARSE_VALUES = 1 << 10
-
-# k; the size and the number of the blocks of queries; whether groups are spelled out; and any
-# monitor that sees the results.
-_Key = tuple[int, int, int, bool, RecallMonitor | None]
-_SparseKey = tuple[int, int, int, bool]  # k; the most queries and values; and the same for groups.
+# What the calls of one pool may hold, besides as many bytes as the index that they search.
+MAX_POOL_BYTES = 1 << 24
+_MIN_KEY_BYTES = 1 << 18  # What a key counts for at least, which limits the number of keys.
+_CSR_TYPES = sparse.csr_array, sparse.csr_matrix
 
 
-class Prepared(Protocol):
-    """A task with its buffers in place."""
+def bufferable(queries: RowsLike, n_columns: int, is_sparse: bool) -> CheckedRows | None:
+    """Give queries as a matrix that a buffer can take, or None if their type or shape is unusual.
 
-    def run(self, argument: Any) -> Any:
-        """Give the result, or None to leave the argument to the general path."""
-
-
-_NONE_IDLE: list[Prepared] = []
-
-
-class PreparedPool:
-    """Idle tasks by key. A thread takes one, or makes another. A copy or a pickle is empty."""
-
-    def __init__(self) -> None:
-        self._idle: dict[Hashable, list[Prepared] | None] = {}
-        self._n_calls = 0
-        self._has_overflowed = False
-
-    def run(
-        self, key: Any, argument: Any, prepare: Callable[[Any, Any], Prepared | None], owner: Any
-    ) -> Any:
-        """Run the task that ``prepare(owner, key)`` makes, if it makes one and calls are many."""
-        idle = self._idle.get(key, _NONE_IDLE)
-        if idle is None:
+    This is the first half of the fast path's input check. A buffer checks the values.
+    """
+    if type(queries) is np.ndarray:
+        if is_sparse:
             return None
-        task: Prepared | None
-        try:
-            task = idle.pop()
-        except IndexError:
-            self._n_calls += 1
-            if self._n_calls <= CALLS_BEFORE_PREPARING:
-                return None
-            task = prepare(owner, key)
-            if len(self._idle) >= _MAX_KEYS:
-                self._idle, self._has_overflowed = {}, True
-            if self._has_overflowed:  # Calls that cycle through many keys must not each prepare.
-                self._n_calls = 0
-            idle = self._idle.setdefault(key, None if task is None else [])
-            if task is None or idle is None:
-                return None
-        result = task.run(argument)
-        idle.append(task)
-        return result
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return PreparedPool, ()
+    elif type(queries) is list and len(queries) == 1 and type(queries[0]) in (list, np.ndarray):
+        with contextlib.suppress(ValueError):  # The list is ragged.
+            return bufferable(np.array(queries), n_columns, is_sparse)
+        return None
+    elif not (is_sparse and type(queries) in _CSR_TYPES):
+        return None
+    return queries if queries.shape[1:] == (n_columns,) and queries.dtype.kind in "fiub" else None
 
 
 @kernel
-def _start(queries: Queries, allows_nan: bool, collector: Collector, n_queries: int) -> bool:
-    """Clear the collector, and tell whether any value needs the general path's checks."""
-    collector.clear(n_queries)
+def _has_unusual_value(queries: Queries, allows_nan: bool, n_queries: int) -> bool:
+    """Look for NaN, infinity, or a value so large that it may be a rounded integer."""
     is_unusual = False
     for query in range(n_queries):
         for column in range(np.uint64(queries.shape[1])):
@@ -102,271 +64,159 @@ def _start(queries: Queries, allows_nan: bool, collector: Collector, n_queries: 
     return is_unusual
 
 
-def _search_steps(
-    snapshot: Snapshot, queries: Queries | CSRRows, collector: Collector
-) -> list[Step] | None:
-    """Give the steps that collect the nearest representatives of all the segments."""
-    if collector.k > MAX_SORTED_LIST:
-        return None
-    steps = snapshot.steps(queries, collector)
-    if steps is None:
-        return None
-    if isinstance(queries, CSRRows):
-        check = partial(canonicalize, queries, snapshot.config.n_features, empty_csr(0))
-        return [check, partial(clear_collector, collector), *steps]
-    return [partial(_start, queries, snapshot.config.space.allows_nan, collector), *steps]
-
-
-class _PreparedSearch:
-    """A search for the k nearest rows of as many queries as its buffer holds, or fewer."""
+class DenseBuffer:
+    """An array that dense queries are copied into, in blocks that threads can search at once."""
 
     def __init__(
-        self, queries: Floats, chain: Chain | ParallelChains, collector: Collector
+        self, n_columns: int, allows_nan: bool, block_size: int = 1, n_blocks: int = 1
     ) -> None:
-        self._queries = queries
-        self._chain = chain
-        self._distances = collector.distances[:, : collector.k]
-        self._ids = collector.rows[:, : collector.k]
+        self.block_size = block_size
+        self.queries = np.zeros((block_size * n_blocks, n_columns))
+        self.blocks = [
+            read_only(self.queries[block]) for block in blocks(len(self.queries), block_size)
+        ]
+        self.checks = [partial(_has_unusual_value, block, allows_nan) for block in self.blocks]
 
-    def run(self, queries: NDArray[Any]) -> tuple[Floats, Ids] | None:
+    def load(self, queries: DenseRows) -> int:
+        """Copy queries in, and give their number."""
         n_queries = len(queries)
-        if n_queries == len(self._queries):  # Slices would take a third of a short search's time.
-            self._queries[...] = queries
-            distances, ids = self._distances, self._ids
+        if n_queries == len(self.queries):  # A slice would take a tenth of a short search's time.
+            self.queries[...] = queries
         else:
-            self._queries[:n_queries] = queries
-            distances, ids = self._distances[:n_queries], self._ids[:n_queries]
-        return None if self._chain.run(n_queries) else (distances.copy(), ids.copy())
+            self.queries[:n_queries] = queries
+        return n_queries
 
 
-def _block_steps(
-    snapshot: Snapshot, queries: Queries | CSRRows, expands_groups: bool, collector: Collector
-) -> list[Step] | None:
-    if not expands_groups or snapshot.duplicate_sets is None:
-        return _search_steps(snapshot, queries, collector)
-    distinct = SearchRequest(min(collector.k, snapshot.n_distinct)).collector(len(collector.rows))
-    steps = _search_steps(snapshot, queries, distinct)
-    expand = partial(
-        add_members, distinct.distances, distinct.rows, snapshot.duplicate_sets, collector
-    )
-    return None if steps is None else [*steps, expand]
+class SparseBuffer:
+    """The three arrays that a CSR matrix of queries is copied into, as one block."""
 
+    def __init__(self, n_columns: int, n_queries: int, n_values: int) -> None:
+        self.block_size = n_queries
+        self.blocks = [empty_csr(n_queries, n_values)]
+        self.checks = [partial(canonicalize, self.blocks[0], n_columns, empty_csr(0))]
 
-def _prepare(snapshot: Snapshot, key: _Key) -> _PreparedSearch | None:
-    k, size, n_blocks, expands_groups, monitor = key
-    n_values = size * n_blocks * (snapshot.config.n_features + k)
-    if not (0 < k <= min(snapshot.n_rows, MAX_SORTED_LIST) and n_values <= _MAX_BUFFER_VALUES):
-        return None
-    queries = np.zeros((size * n_blocks, snapshot.config.n_features))
-    collector = SearchRequest(k).collector(len(queries))
-    chains = []
-    for block in blocks(len(queries), size):
-        own = collector._replace(
-            distances=collector.distances[block],
-            rows=collector.rows[block],
-            worst_distances=collector.worst_distances[block].copy(),
-            counts=collector.counts[block].copy(),
-        )
-        steps = _block_steps(snapshot, read_only(queries[block]), expands_groups, own)
-        if steps is None:
-            return None
-        if monitor is not None:
-            steps.append(monitor.detector.watching_step(own.distances, k))
-        chains.append(Chain(steps))
-    chain = chains[0] if n_blocks == 1 else ParallelChains(chains, size)
-    return _PreparedSearch(queries, chain, collector)
-
-
-class _PreparedSparseSearch:
-    """A search for the k nearest rows of a CSR matrix that fits its buffer."""
-
-    def __init__(self, queries: CSRRows, chain: Chain, collector: Collector) -> None:
-        self._queries = queries
-        self._chain = chain
-        self._distances = collector.distances[:, : collector.k]
-        self._ids = collector.rows[:, : collector.k]
-
-    @classmethod
-    def prepare(cls, snapshot: Snapshot, key: _SparseKey) -> "_PreparedSparseSearch | None":
-        k, n_queries, n_values, expands_groups = key
-        if not 0 < k <= min(snapshot.n_rows, MAX_SORTED_LIST) or n_values > _MAX_BUFFER_VALUES:
-            return None
-        queries, collector = empty_csr(n_queries, n_values), SearchRequest(k).collector(n_queries)
-        steps = _block_steps(snapshot, queries, expands_groups, collector)
-        return None if steps is None else cls(queries, Chain(steps), collector)
-
-    def run(self, matrix: Any) -> tuple[Floats, Ids] | None:
-        starts, columns, values = self._queries
+    def load(self, matrix: Any) -> int:
+        """Copy queries in, and give their number, or 0 if the matrix is malformed."""
+        starts, columns, values = self.blocks[0]
         n_queries, n_values = matrix.shape[0], len(matrix.data)
         if (
             len(matrix.indptr) != n_queries + 1
             or not len(matrix.indices) == n_values == matrix.indptr[-1]
         ):
-            return None
+            return 0
         starts[: n_queries + 1] = matrix.indptr
         columns[:n_values], values[:n_values] = matrix.indices, matrix.data
         has_wrapped = matrix.indices.itemsize > 4 and (columns[:n_values] != matrix.indices).any()
-        if has_wrapped or self._chain.run(n_queries):
-            return None
-        return self._distances[:n_queries].copy(), self._ids[:n_queries].copy()
+        return 0 if has_wrapped else int(n_queries)
 
 
-def _rounded_up(count: int) -> int:
-    """Round to three binary digits, so that few prepared searches serve calls of all sizes."""
-    return count + -count % (1 << max(count.bit_length() - 3, 0))
+class PreparedCall:
+    """A buffer for queries, the steps for each block of it, and a function that reads the result.
 
+    The buffer's check of the values runs before the steps. ``read(n_queries)`` must return a copy,
+    since the next call overwrites the arrays. Only one thread at a time may use a call.
+    """
 
-class Searches:
-    """The searches of a snapshot, which are prepared for each k and for numbers of queries."""
+    def __init__(
+        self,
+        buffer: DenseBuffer | SparseBuffer,
+        steps_by_block: Sequence[Sequence[Step]],
+        read: Callable[[int], Any],
+    ) -> None:
+        self.chains = [
+            Chain([check, *steps])
+            for check, steps in zip(buffer.checks, steps_by_block, strict=True)
+        ]
+        is_parallel = len(self.chains) > 1
+        chain = ParallelChains(self.chains, buffer.block_size) if is_parallel else self.chains[0]
+        self._load, self._declines, self._read = buffer.load, chain.run, read
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self.snapshot = snapshot
-        self._pool = PreparedPool()
-        self._min_block = _MAX_QUERIES
-        for segment in snapshot.segments:
-            self._min_block = min(self._min_block, segment.algorithm.min_block)
+    def run(self, queries: Any) -> Any:
+        """Answer queries that are `bufferable`, or give None to leave them to the general path."""
+        n_queries = self._load(queries)
+        return None if not n_queries or self._declines(n_queries) else self._read(n_queries)
 
     @cached_property
-    def _n_threads(self) -> int:
-        return min(thread_count(self.snapshot.config.params.n_jobs), MAX_CHAINS)
-
-    def try_nearest(
-        self,
-        queries: NDArray[Any],
-        k: int,
-        expands_groups: bool = True,
-        monitor: RecallMonitor | None = None,
-    ) -> tuple[Floats, Ids] | None:
-        """Run a prepared search, for a matrix of real queries of the index's width and any k."""
-        n_queries = len(queries)
-        if n_queries == 1:
-            key: _Key = k, 1, 1, expands_groups, monitor
-        elif 0 < n_queries <= _MAX_QUERIES:
-            n_blocks = 1
-            if n_queries > self._min_block:
-                n_blocks = min(self._n_threads, -(-n_queries // self._min_block))
-            size = _rounded_up(-(-n_queries // n_blocks))
-            key = k, size, -(-n_queries // size), expands_groups, None
-        else:
-            return None
-        return self._pool.run(key, queries, _prepare, self.snapshot)
-
-    def try_nearest_sparse(
-        self, queries: Any, k: int, expands_groups: bool = True
-    ) -> tuple[Floats, Ids] | None:
-        """Do what `try_nearest` does for a CSR matrix, unless it is worth several threads."""
-        n_queries, n_values = queries.shape[0], len(queries.data)
-        if not 0 < n_queries <= (self._min_block if self._n_threads > 1 else _MAX_QUERIES):
-            return None
-        # Only the part of a buffer that is used costs time.
-        sizes = (
-            1 << (n_queries - 1).bit_length(),
-            max(1 << n_values.bit_length(), _MIN_SPARSE_VALUES),
-        )
-        key = k, *sizes, expands_groups
-        return self._pool.run(key, queries, _PreparedSparseSearch.prepare, self.snapshot)
-
-    def nearest(self, queries: Any, k: int, expands_groups: bool = True) -> tuple[Floats, Ids]:
-        """Give the k nearest rows of checked queries, or their nearest representatives."""
-        config = self.snapshot.config
-        if queries.shape[1] == config.n_features and not config.is_precomputed:
-            is_dense = isinstance(queries, np.ndarray)
-            attempt = self.try_nearest if is_dense else self.try_nearest_sparse
-            found = attempt(queries, k, expands_groups)
-            if found is not None:
-                return found
-        if expands_groups:
-            return nearest(self.snapshot, queries, k)
-        result = self.snapshot.find(queries, SearchRequest(k))
-        return result.distances, result.rows
-
-    def find(self, queries: Any, request: SearchRequest) -> SearchResult:
-        """Do what `Snapshot.find` does for the nearest rows."""
-        distances, ids = self.nearest(queries, request.capacity, expands_groups=False)
-        return SearchResult(distances, ids, np.empty(len(ids), np.int64), np.empty(len(ids)))
-
-    def within(self, queries: Any, radii: Floats, by_id: bool, own_ids: Ids | None) -> RadiusResult:
-        """Give the rows within each query's radius, less its own id."""
-        snapshot = self.snapshot
-        left_out = np.full(len(radii), -1) if own_ids is None else own_ids
-        is_little = (
-            len(radii) <= _MAX_SOLO_QUERIES
-            or snapshot.suits_solo
-            or (queries.size * snapshot.n_rows <= _MAX_SOLO_WORK)
-        )
-        if is_little and 0 < len(radii) <= _MAX_QUERIES:
-            parts = self._pool.run(by_id, (queries, radii, left_out), SoloSearch.prepare, snapshot)
-            if parts is not None:
-                return RadiusResult(len(radii), parts, snapshot.config.params.n_jobs)
-        return within(snapshot, queries, radii, by_id, left_out)
-
-    # `MonitoredSearches` overrides these.
-
-    def for_own_rows(self) -> "Searches":
-        """Give the searches for queries that are the index's own rows."""
-        return self
-
-    def for_steps(self, k: int) -> tuple["Searches", RecallMonitor | None]:
-        """Give the searches whose steps find k rows now, and any monitor that must see them."""
-        return self, None
-
-    def for_radius(self, queries: Any) -> "Searches":
-        """Give the searches within a radius of some queries."""
-        return self
+    def array_sizes(self) -> dict[int, int]:
+        """The bytes of each array that the kernels use, by its `id`. A view counts as its base."""
+        arguments = tuple(chain.arguments for chain in self.chains)
+        return {id(array): array.nbytes for array in _base_arrays(arguments)}
 
 
-def neighborhood_steps(
-    searches: Searches, queries: Queries, k: int
-) -> tuple[Neighborhoods, Floats, list[Step]] | None:
-    """Give steps that find what `nearest_neighborhoods` does, unless a tie needs a second search.
+def _base_arrays(value: Any) -> Iterator[np.ndarray[Any, Any]]:
+    if isinstance(value, tuple):
+        for item in value:
+            yield from _base_arrays(item)
+    elif isinstance(value, np.ndarray):
+        yield value.base if isinstance(value.base, np.ndarray) else value
 
-    They fill the neighbourhoods, and the distances of the k nearest rows.
+
+_NONE_IDLE: list[PreparedCall] = []
+
+
+class PreparedCalls:
+    """A pool of idle calls by key, within a budget of bytes. A copy or a pickle of it is empty.
+
+    Any thread may use it. A thread takes a call out of its key's list and puts it back, which needs
+    no lock, and prepares another call if the list is empty. Keys are added and dropped under
+    `_lock`.
     """
-    collector = SearchRequest(min(k + 1, searches.snapshot.n_distinct)).collector(len(queries))
-    current, monitor = searches.for_steps(collector.k)
-    snapshot = current.snapshot
-    steps = _search_steps(snapshot, queries, collector)
-    if steps is None:
-        return None
-    if monitor is not None:
-        steps.append(monitor.detector.watching_step(collector.distances, collector.k))
-    found = Neighborhoods(
-        slice(0, len(queries)),
-        collector.distances,
-        collector.rows,
-        np.zeros_like(collector.rows),
-        np.zeros(len(queries), np.int64),
-        np.empty(len(queries)),
-    )
-    ranked = np.empty((len(queries), k))
-    groups = snapshot.duplicate_sets or NO_DUPLICATES
-    completes_ties = snapshot.is_exact and collector.k < snapshot.n_distinct
-    step = partial(
-        _count_inside, collector, groups, completes_ties, found.sizes, found.counts, ranked
-    )
-    return found, ranked, [*steps, step]
 
+    def __init__(self) -> None:
+        self._idle: dict[Hashable, list[PreparedCall] | None] = {}  # None: no call can be made.
+        self._calls: list[tuple[Hashable, PreparedCall]] = []  # Idle or not, with their keys.
+        self._lock = ProcessLock()
+        self._n_misses = 0
+        self._has_overflowed = False
 
-@kernel
-def _count_inside(
-    collector: Collector,
-    groups: DuplicateSets,
-    completes_ties: bool,
-    sizes: Ids,
-    counts: Ids,
-    ranked: Floats,
-    n_queries: int,
-) -> bool:
-    """Count each query's entries up to its k-th distance; tell whether that is tied or infinite."""
-    is_open = False
-    for query in range(n_queries):
-        distances = collector.distances[query, : collector.k]
-        mark_sets(groups, collector.rows[query, : collector.k], sizes[query])
-        rank_distances(distances, sizes[query, : collector.k], ranked[query])
-        kth_distance = ranked[query, ranked.shape[1] - 1]
-        count = 0
-        for entry in range(collector.k):
-            count += distances[entry] <= kth_distance
-        counts[query] = count
-        is_open |= (completes_ties and count == collector.k) or kth_distance == np.inf
-    return is_open
+    def run(
+        self,
+        key: Key,
+        queries: Any,
+        prepare: Callable[[Owner, Key], PreparedCall | None],
+        owner: Owner,
+    ) -> Any:
+        """Run the call that ``prepare(owner, key)`` makes, or give None.
+
+        Nothing is prepared for the first few calls, as an index may never be asked again.
+        """
+        idle = self._idle.get(key, _NONE_IDLE)
+        if idle is None:
+            return None
+        try:
+            call = idle.pop()
+        except IndexError:
+            self._n_misses += 1  # A count that another thread overwrites does no harm.
+            if self._n_misses <= CALLS_BEFORE_PREPARING:
+                return None
+            prepared = prepare(owner, key)
+            idle = self._admit(key, prepared)
+            if prepared is None or idle is None:
+                return None
+            call = prepared
+        result = call.run(queries)
+        idle.append(call)
+        return result
+
+    def _admit(self, key: Hashable, call: PreparedCall | None) -> list[PreparedCall] | None:
+        """Give the list for a new call. If the pool is then over budget, drop the other keys."""
+        with self._lock():
+            idle = self._idle.setdefault(key, None if call is None else [])
+            if call is not None:
+                self._calls.append((key, call))
+            if len(self._idle) > 1 and self._is_over_budget():
+                self._idle, self._has_overflowed = {key: idle}, True
+                self._calls = [entry for entry in self._calls if entry[0] == key]
+            if self._has_overflowed:  # Calls that cycle through many keys must not each prepare.
+                self._n_misses = 0
+        return idle
+
+    def _is_over_budget(self) -> bool:
+        # An array that several calls use belongs to the index.
+        users = Counter(item for _, call in self._calls for item in call.array_sizes.items())
+        own = sum(size for (_, size), n_users in users.items() if n_users == 1)
+        shared = sum(size for (_, size), n_users in users.items() if n_users > 1)
+        return max(own - shared, len(self._idle) * _MIN_KEY_BYTES) > MAX_POOL_BYTES
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PreparedCalls, ()

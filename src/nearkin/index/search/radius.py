@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Floats, Ids, Positions, read_only
+from nearkin._utils.arrays import Floats, Ids, Positions
 from nearkin._utils.progress import job
 from nearkin._utils.threads import balanced_blocks, map_each, run_each
 from nearkin.algorithms.base import SearchRequest, SearchResult, Step, as_float64
@@ -17,8 +17,9 @@ from nearkin.algorithms.rows import pick_rows
 from nearkin.algorithms.sorting import bucket_room, sort_found
 from nearkin.index.core.duplicates import NO_DUPLICATES, DuplicateSets, set_of
 from nearkin.index.core.snapshot import Snapshot
+from nearkin.index.search.prepared import DenseBuffer, PreparedCall
 from nearkin.metrics.base import Queries
-from nearkin.simd.chain import Chain, run_chain_at
+from nearkin.simd.chain import run_chain_at
 from nearkin.simd.compiler import inlined, kernel
 
 EXPECTED_WITHIN = 64  # A first guess at the rows within a radius.
@@ -203,32 +204,33 @@ def _search_and_list(
     return int(queries.shape[0])
 
 
-class SoloSearch:
-    """Searches for each query alone, so that none needs room set aside for its results."""
+class RadiusCall(PreparedCall):
+    """A search by radius whose chain takes one query, and is run for each query in turn.
+
+    Each result is appended to one array, so no query needs space to be set aside for it.
+    """
 
     def __init__(
-        self,
-        snapshot: Snapshot,
-        by_id: bool,
-        buffer: Floats,
-        collector: Collector,
-        steps: list[Step],
+        self, buffer: DenseBuffer, steps: list[Step], collector: Collector, listing: _Listing
     ) -> None:
-        self._chain = Chain(steps)
-        self._arguments = self._chain.address, buffer, collector
-        self._listing = _Listing.of(snapshot, by_id)
-        self._n_rows, self._width = snapshot.n_rows, buffer.shape[1]
+        super().__init__(buffer, [steps], read=lambda _: None)
+        self._arguments = self.chains[0].address, buffer.queries, collector
+        self._listing = listing
+        self._n_rows, self._width = len(listing.ids) - 1, buffer.queries.shape[1]
 
     @classmethod
-    def prepare(cls, snapshot: Snapshot, by_id: bool) -> "SoloSearch | None":
-        """Make one, if the snapshot has the steps."""
-        if snapshot.config.is_sparse or not (snapshot.is_exact and snapshot.n_rows):
+    def prepare(cls, snapshot: Snapshot, by_id: bool) -> "RadiusCall | None":
+        """Make one, if the rows are dense and their algorithms are exact and give steps."""
+        config = snapshot.config
+        if config.is_sparse or not (snapshot.is_exact and snapshot.n_rows):
             return None
-        buffer = np.zeros((1, snapshot.config.n_features))
-        # Memory that is never written costs nothing.
+        buffer = DenseBuffer(config.n_features, config.space.allows_nan)
+        # It could hold every row, but memory that is never written costs nothing.
         collector = SearchRequest(snapshot.n_distinct, np.zeros(1)).collector(1)
-        steps = snapshot.steps(read_only(buffer.view()), collector)
-        return None if steps is None else cls(snapshot, by_id, buffer, collector, steps)
+        steps = snapshot.steps(buffer.blocks[0], collector)
+        return (
+            None if steps is None else cls(buffer, steps, collector, _Listing.of(snapshot, by_id))
+        )
 
     def run(self, arguments: tuple[Any, Floats, Ids]) -> Parts | None:
         """Search for queries within their radii, less their own ids; or give None."""
@@ -312,7 +314,7 @@ def within(
     def search(block: slice) -> Parts:
         positions = order[block]
         arguments = pick_rows(queries, positions), radii[positions], left_out[positions]
-        solo = SoloSearch.prepare(snapshot, by_id) if is_solo else None
+        solo = RadiusCall.prepare(snapshot, by_id) if is_solo else None
         parts = (solo and solo.run(arguments)) or _in_batches(snapshot, *arguments, by_id)
         return [by_count(positions[some], part) for some, part in parts]
 
