@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePath
 from typing import IO, Any, NamedTuple, TextIO
 
-from nearkin.tables.errors import shortened
+from nearkin.tables.table import shortened
 
 STANDARD_INPUT = Path("-")
 

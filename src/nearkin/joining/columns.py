@@ -24,11 +24,9 @@ LABEL = "a label"  # The reason for leaving out a text beside numbers or a place
 
 _MAX_LEVELS = 100  # With more distinct names than this, a category is taken for text.
 _SAMPLE_CELLS = 1000
-_MAX_DIGIT_SHARE = 0.1
+_MAX_DIGIT_SHARE = 0.1  # Of the characters of names. Codes have more.
 _MIN_NAME_BYTES = 3.5  # On average. Codes of countries and airports are shorter.
-
-
-_MIN_TYPO_SIMILARITY = 0.8
+_MIN_TYPO_SIMILARITY = 0.8  # By difflib's ratio; a name of five letters may have one wrong.
 
 
 def _names(table: Table) -> list[str]:
@@ -99,7 +97,7 @@ class Pairing:
         return self._queries.column(pair.query)
 
     def refuse_misspellings(self, unpaired: list[str]) -> None:
-        """Raise if the queries seem to misspell one of some columns, which would be left out."""
+        """Raise if an unpaired column has a near namesake in the queries, which may be a typo."""
         paired = set(self.query_names.values())
         others = {name_key(name): name for name in _names(self._queries) if name not in paired}
         for name in unpaired:
@@ -157,7 +155,7 @@ def _inferred_kind(column: Column, has_names: bool) -> str:
     if not has_names and column.dtype != object:
         return "number"  # In an array, a constant column still adds to a query's distance.
     kind = infer_column_type(column).kind
-    # On a few rows, the general rules see no identifiers.
+    # `infer_column_type` needs many rows to recognise an identifier, and a join may have few.
     if kind in ("number", "category") and "id" in name_words(column.name):
         texts = column.cells[0]
         if len(texts) == column.n_rows and not any("." in text for text in texts):
@@ -175,7 +173,10 @@ def given_kinds(data: Table, request: JoinRequest) -> dict[str, str]:
 def _places(
     data: Table, pairs: list[ColumnPair], given: dict[str, str], request: JoinRequest
 ) -> list[Place]:
-    """Find the places by the names in either table. A metric or a kind makes plain columns."""
+    """Find the pairs of latitude and longitude, by their names in either table.
+
+    If the user gives a metric, or a kind for one of the two columns, they are ordinary columns.
+    """
     if request.metric is not None:
         return []
     by_query_name = {pair.query: pair.data for pair in pairs}
@@ -188,9 +189,9 @@ def _places(
 
 
 def _labels(data: Table, kinds: dict[str, str], places: list[Place]) -> list[str]:
-    """List the names that only label the rows of a table of numbers, or of places.
+    """List the columns that only name the rows of a table of numbers or places.
 
-    Comparing them too would turn kilometres, or the numbers' own units, into a mixed distance.
+    Comparing those too would turn kilometres, or the numbers' own units, into Gower's distance.
     """
     labels = [name for name, kind in kinds.items() if kind in ("text", "identifier")]
     rest = {name: kind for name, kind in kinds.items() if name not in labels}
@@ -225,6 +226,7 @@ def _default_kinds(
 
 
 def _compared_kind(column: Column, kind: str, is_alone: bool, metric: str | None) -> str:
+    """Give the kind that a column is compared as. Names become text, so that typos match."""
     if kind not in USED_KINDS:
         kind = _kind_of_cells(column)
         is_code = kind == "text" and not is_alone and not _holds_names(column)
@@ -238,9 +240,9 @@ def _compared_kind(column: Column, kind: str, is_alone: bool, metric: str | None
 
 
 def _are_mistyped_days(column: Column, in_queries: Column) -> bool:
-    """Tell whether days are numbers such as 20241231, of which the queries have one that is no day.
+    """Tell whether dates are written as numbers such as 20241231, and a query's is invalid.
 
-    Records to be linked have such typos. Beside other columns, they are then compared as numbers.
+    Record linkage must expect such typos, so the caller then compares the column as numbers.
     """
     if not (holds_numbers(column) and holds_numbers(in_queries)):
         return False

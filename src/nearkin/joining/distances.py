@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from nearkin._utils.arrays import Floats
+from nearkin._utils.arrays import CheckedRows, Floats, SparseRows
 from nearkin._utils.messages import option
 from nearkin.auto.base import AutoBase
 from nearkin.auto.internals import ensemble_of
@@ -17,20 +17,23 @@ from nearkin.joining.places import KILOMETRES, Place, PlaceReader, projections
 from nearkin.joining.request import JoinRequest
 from nearkin.joining.texts import TextVectorizer
 from nearkin.metrics import allows_nan
-from nearkin.tables.schema import fit_encoding
+from nearkin.tables.schema import TableRows, fit_encoding
 from nearkin.tables.table import Column, Table
 
 
 class Points(NamedTuple):
     """Encoded rows."""
 
-    rows: Any
+    rows: CheckedRows
     is_empty: NDArray[np.bool_] | None = None  # Such a row has nothing to be matched on.
     gap_shares: Floats | None = None  # See `GowerWithText`.
 
 
 class Distance:
-    """A metric, and the data's rows under it. This base takes queries that are such rows too."""
+    """A metric, and the data's rows encoded for it. It does not change after construction.
+
+    This base class is for a matrix of numbers, which needs no encoding.
+    """
 
     def __init__(self, data: Points, metric: str, metric_params: Any = None) -> None:
         self.data = data
@@ -40,7 +43,7 @@ class Distance:
     def __str__(self) -> str:
         return f"{self.metric} distance"
 
-    def encode(self, queries: Any) -> Points:
+    def encode(self, queries: TableRows) -> Points:
         """Encode queries, whose columns have the data's names."""
         return Points(queries)
 
@@ -61,7 +64,7 @@ class TextDistance(Distance):
         return f"{super().__str__()} of {'trigrams' if self._vectorizer.is_short else 'words'}"
 
     @staticmethod
-    def _points(vectors: Any) -> Points:
+    def _points(vectors: SparseRows) -> Points:
         return Points(vectors, np.diff(vectors.indptr) == 0)
 
     def encode(self, queries: Table) -> Points:
@@ -143,8 +146,9 @@ class DenseDistance(Distance):
         kinds = list(choice.kinds.values())
         is_numeric = not choice.places and (kinds == ["date"] or set(kinds) <= set(NUMERIC_KINDS))
         is_gap = np.column_stack([np.isnan(block.values[:, 0]) for block in blocks])
-        is_plain = is_numeric and (is_gap == is_gap[:, :1]).all()  # An empty row is not compared.
-        self.metric = request.metric or ("euclidean" if is_plain else "gower")
+        # Wholly empty rows are never compared, so they do not call for Gower's distance.
+        is_euclidean = is_numeric and (is_gap == is_gap[:, :1]).all()
+        self.metric = request.metric or ("euclidean" if is_euclidean else "gower")
         points = self._points(data, [block.values for block in blocks])
         super().__init__(points, self.metric, self._gower() if self.metric == "gower" else None)
 
@@ -156,7 +160,7 @@ class DenseDistance(Distance):
             "w": np.concatenate([block.weights() for block in blocks]),
         }
 
-    def _points(self, table: Table, parts: list[Any]) -> Points:
+    def _points(self, table: Table, parts: list[Floats]) -> Points:
         rows = np.hstack(parts)
         is_gap = np.isnan(rows)
         is_empty = np.asarray(is_gap.all(axis=1))
@@ -199,7 +203,7 @@ class GowerWithText(Distance):
     def __str__(self) -> str:
         return "gower distance"
 
-    def _distributions(self, texts: list[Any], parts: list[Any]) -> list[Any]:
+    def _distributions(self, texts: list[SparseRows], parts: list[Floats]) -> list[SparseRows]:
         result = list(texts)
         for block, (lows, ranges), values in zip(self._blocks, self._bounds, parts, strict=True):
             if block.n_levels:
@@ -213,11 +217,11 @@ class GowerWithText(Distance):
                 result.append(sparse.csr_array(ends))
         return result
 
-    def _own_distributions(self) -> list[Any]:
+    def _own_distributions(self) -> list[SparseRows]:
         texts = [one.fitted_vectors for one in self._vectorizers.values()]
         return self._distributions(texts, [block.values for block in self._blocks])
 
-    def _points(self, distributions: list[Any], is_data: bool) -> Points:
+    def _points(self, distributions: list[SparseRows], is_data: bool) -> Points:
         is_gap = np.column_stack([np.diff(one.indptr) == 0 for one in distributions])
         parts = [one * (share / 2) for one, share in zip(distributions, self._shares, strict=True)]
         parts.append(sparse.csr_array(is_gap * (self._shares / 2 if is_data else 0.0)))
@@ -234,15 +238,15 @@ class GowerWithText(Distance):
 
 
 def without_gaps(distances: Floats, gap_shares: Floats) -> Floats:
-    """Take the columns that the queries lack out of distances under `GowerWithText`."""
+    """Rescale distances under `GowerWithText`, to leave out the columns that a query lacks."""
     rescaled = np.round((distances - gap_shares / 2) / (1 - gap_shares), 12)  # So 0 is exact.
     return np.where(gap_shares > 0, np.abs(rescaled), distances)
 
 
 class ModelDistance(Distance):
-    """The distance that an Auto model has learned: that of its neighbour model of largest share."""
+    """The learned distance of the member that has the largest share in an Auto model."""
 
-    def __init__(self, model: AutoBase, data: Any) -> None:
+    def __init__(self, model: AutoBase, data: TableRows) -> None:
         self._model = model
         self.columns = list(ensemble_of(model).schema.encodings)
         super().__init__(self.encode(data), model.effective_metric_)
@@ -250,7 +254,7 @@ class ModelDistance(Distance):
     def __str__(self) -> str:
         return "the model's learned distance"
 
-    def encode(self, queries: Any) -> Points:
+    def encode(self, queries: TableRows) -> Points:
         # Under `set_output`, scikit-learn's wrapper would make a data frame, or refuse sparse rows.
         return Points(inspect.unwrap(type(self._model).transform)(self._model, queries))
 

@@ -8,12 +8,12 @@ import narwhals as nw
 import numpy as np
 import pyarrow as pa
 
-from nearkin._utils.arrays import Positions
+from nearkin._utils.arrays import Positions, TableLike
 from nearkin.joining.columns import LABEL
 from nearkin.joining.matcher import Matcher
 from nearkin.joining.request import ColumnPair, JoinRequest, TableNames
 from nearkin.joining.search import UNMATCHED, Matches
-from nearkin.tables.conversion import as_table
+from nearkin.tables.conversion import as_table, column_name
 
 Columns = str | Iterable[str] | Mapping[str, str] | None
 
@@ -60,9 +60,10 @@ def matches_frame(
     backend: Any,
     first_query: int = 0,
 ) -> Any:
-    """Give the columns ``query``, ``rank``, ``row`` and ``distance``, and then rows of frames.
+    """Make a frame of the columns ``query``, ``rank``, ``row`` and ``distance``, and more.
 
-    A column whose name is taken gets its frame's key in `cells` as a suffix.
+    `cells` maps a suffix to a frame and the rows to take from it. Their columns follow, and one
+    whose name is already taken gets the suffix.
     """
     parts = [_results(matches, first_query, backend)]
     taken = set(parts[0].columns)
@@ -80,7 +81,7 @@ def matches_frame(
     return nw.concat(parts, how="horizontal").to_native()
 
 
-def _as_frame(table: Any, name: str) -> Frame:
+def _as_frame(table: TableLike, name: str) -> Frame:
     frame = nw.from_native(table, allow_series=True, pass_through=True)
     if isinstance(frame, nw.LazyFrame):
         frame = frame.collect()
@@ -100,25 +101,21 @@ def _as_frame(table: Any, name: str) -> Frame:
     return frame
 
 
-def _name(label: Any) -> str:
-    return f"x{label}" if isinstance(label, int) else str(label)  # As `as_table` names it.
-
-
 def _pairs(columns: Any, argument: str) -> tuple[ColumnPair, ...]:
     if columns is None:
         return ()
     if isinstance(columns, str) or not isinstance(columns, Iterable):
         columns = [columns]
     items = columns.items() if isinstance(columns, Mapping) else ((one, one) for one in columns)
-    pairs = tuple(ColumnPair(_name(right), _name(left)) for left, right in items)
+    pairs = tuple(ColumnPair(column_name(right), column_name(left)) for left, right in items)
     if not pairs and argument == "on":
         raise ValueError("on must name a column, or be None for those that both tables have.")
     return pairs
 
 
 def join(
-    left: Any,
-    right: Any = None,
+    left: TableLike,
+    right: TableLike = None,
     on: Columns = None,
     same: Columns = None,
     k: int = 1,
@@ -189,7 +186,7 @@ def join(
         same=_pairs(same, "same"),
         max_distance=max_distance,
         metric=metric,
-        kinds={_name(label): kind for label, kind in (kinds or {}).items()},
+        kinds={column_name(label): kind for label, kind in (kinds or {}).items()},
         model=model,
         n_jobs=n_jobs,
     )

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from nearkin._utils.messages import option
 from nearkin.joining.columns import Pairing, choose_columns, given_kinds, paired_column
 from nearkin.joining.distances import Distance, ModelDistance, Points, distance_for
 from nearkin.joining.request import ColumnPair, JoinRequest
 from nearkin.joining.search import JoinSearch, Matches, Tagger
+from nearkin.tables.schema import TableRows
 from nearkin.tables.table import Table
 from nearkin.tables.time_series import DTW, require_no_gaps, require_steps, step_kinds
 
@@ -18,7 +18,11 @@ def _paired(queries: Table, pairs: list[ColumnPair]) -> Table:
 
 
 class SeriesJoin:
-    """A join of whole series. `request` is the given one, with the kind of each column settled."""
+    """Prepares a join under the dtw metric, where each row is one time series.
+
+    Its `request` is the user's, with a kind for every column, so that exactly the steps are
+    compared.
+    """
 
     def __init__(self, data: Table, queries: Table, request: JoinRequest) -> None:
         pairing = Pairing(data, queries, request.table_names)
@@ -34,7 +38,7 @@ class SeriesJoin:
     def _settle(
         data: Table, queries: Table, pairing: Pairing, request: JoinRequest
     ) -> tuple[JoinRequest, dict[str, str]]:
-        """Give the request, and the queries' name for each step of the data."""
+        """Give the request with its kinds filled in, and the queries' name for each step."""
         tables = request.table_names
         same = [pairing.resolve(pair, "same") for pair in request.same]
         # Here a column that only the queries have may be ignored too.
@@ -77,11 +81,12 @@ class SeriesJoin:
 class Matcher:
     """Matches queries with the rows of the data, which is a table or a matrix of numbers.
 
-    `queries` is the first part of the queries, whose columns all the others have. If it is None,
-    the data is joined to itself.
+    Queries may come in chunks with the same columns. The constructor takes the first chunk, to
+    choose the columns, or None to join the data to itself. A matcher does not change after
+    construction.
     """
 
-    def __init__(self, data: Any, queries: Any, request: JoinRequest) -> None:
+    def __init__(self, data: TableRows, queries: TableRows | None, request: JoinRequest) -> None:
         self.columns: list[str] = []  # The names of those that are compared.
         self.left_out: dict[str, str] = {}  # The reason for each other column.
         self._pairs: list[ColumnPair] = []
@@ -116,8 +121,8 @@ class Matcher:
         self._tags = self._tagger.data_tags if self._tagger else None
         self._search = JoinSearch(self.distance, self._tags, request, queries is None)
 
-    def matches(self, queries: Any) -> Iterator[Matches]:
-        """Yield the matches of some queries, which count from 0, or of the data's own rows."""
+    def matches(self, queries: TableRows | None) -> Iterator[Matches]:
+        """Yield the matches of a chunk of queries, numbered from 0; or, for None, of the data."""
         if queries is None:
             yield from self._search.matches(self.distance.own_queries(), self._tags)
         elif queries.shape[0]:

@@ -28,7 +28,10 @@ class Place(NamedTuple):
 
 
 def find_places(names: Iterable[str]) -> dict[tuple[str, ...], Place]:
-    """Pair the names that differ only in a word for latitude or longitude, by their other words."""
+    """Find pairs of names that differ only in a word for latitude or longitude.
+
+    Each pair's key is the words that its names share, such as ``("pickup",)``.
+    """
     found: dict[tuple[str, ...], tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for name in names:
         words = name_words(name)
@@ -60,7 +63,7 @@ def projections(degrees: Floats) -> Floats:
 
 
 class PlaceReader:
-    """Reads latitudes and longitudes."""
+    """Reads a place's two columns in any table, as they were read in the data."""
 
     def __init__(self, data: Table, place: Place) -> None:
         self._place = place

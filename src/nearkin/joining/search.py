@@ -20,7 +20,7 @@ from nearkin.tables.table import Column, Table
 
 UNMATCHED = -1
 
-_BLOCK_RESULTS = 1 << 18
+_BLOCK_RESULTS = 1 << 18  # Pairs that are searched for at once, which bounds the memory.
 # Under a limit on the distance, few of a large k may be needed, so k grows by steps from here.
 _FIRST_K, _K_GROWTH = 32, 8
 
@@ -29,10 +29,14 @@ NO_TAG = -1  # Of a row with a gap, and of a query whose values no row of the da
 
 
 def _kind_of_key(column: Column) -> str:
-    """Compare dates and fractions by value, and all else by its text, which loses no digits."""
+    """Choose how a `same` column is compared.
+
+    Dates, booleans and fractions are compared by value. All else is compared as text, so that long
+    integers keep every digit.
+    """
     with suppress(ValueError):  # A few codes among numbers are no mistake in a key.
         kind = infer_column_type(column).kind
-        if kind == "date" and holds_numbers(column):  # So that 20241231 mistyped equals nothing.
+        if kind == "date" and holds_numbers(column):  # A mistyped 20241231 is then no error.
             return "category"
         if kind in ("date", "boolean") or (kind == "number" and (as_numbers(column) % 1 > 0).any()):
             return kind
@@ -46,7 +50,10 @@ def _positions(values: Ids, known: Ids) -> Ids:
 
 
 class Tagger:
-    """Numbers the data's distinct combinations of values in some columns."""
+    """Gives each row a tag that stands for its values in the `same` columns.
+
+    Rows match only if their tags are equal. Only the constructor changes a tagger.
+    """
 
     def __init__(self, data: Table, kinds: dict[str, str]) -> None:
         self._encodings = {}
@@ -59,7 +66,7 @@ class Tagger:
         self.data_tags = self.tags_of(data)
 
     def tags_of(self, table: Table) -> Ids:
-        """Give each row's tag. The first table is the data, which settles them."""
+        """Give each row's tag. The constructor's call, on the data, defines the tags."""
         tags = np.zeros(table.shape[0], np.int64)
         for at, (name, encoding) in enumerate(self._encodings.items()):
             values, is_first = encoding.read(table.column(name)), at == len(self._known)
@@ -83,7 +90,7 @@ class Matches(NamedTuple):
 
     @classmethod
     def merged(cls, parts: list["Matches"]) -> "Matches":
-        """Put together parts that have no query in common."""
+        """Concatenate parts that have no query in common, and sort them by query."""
         nothing = cls(np.empty(0, np.intp), np.empty(0, np.intp), np.empty(0))
         whole = cls(*map(np.concatenate, zip(nothing, *parts, strict=True)))
         return whole.take(np.argsort(whole.queries, kind="stable"))
@@ -168,7 +175,11 @@ class JoinSearch:
             yield found.take(is_kept)
 
     def _nearest(self, points: Points, tags: Ids | None, queries: Positions, k: int) -> Matches:
-        """Give each query's k nearest rows other than itself, or one more, as far as there are."""
+        """Give each query's k nearest rows, or all if there are fewer.
+
+        A self-join asks for k + 1 and drops the query's own row. If that row is not among them, all
+        k + 1 are returned.
+        """
         assert self._index is not None
         k = min(k + self._is_self_join, len(self._rows))
         if tags is None:

@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from pyarrow import compute
 from scipy import sparse
 
-from nearkin._utils.arrays import Floats, Positions
+from nearkin._utils.arrays import Floats, Positions, SparseRows
 from nearkin._utils.threads import blocks
-from nearkin.tables.kinds import IDEOGRAPHS
+from nearkin.tables.kinds import IDEOGRAPH
 from nearkin.tables.table import Column
 
 Codes = NDArray[np.int32]
@@ -32,7 +32,6 @@ _BLOCK_CHARACTERS = 1 << 18
 _END, _SPACE, _DROPPED = 0, ord(" "), -1
 _APOSTROPHES = "'`\u00b4\u2018\u2019\u02bb\u02bc"
 _ACCENTS = re.compile("[\u0300-\u036f]")
-_IDEOGRAPH = re.compile(f"[{IDEOGRAPHS}]")
 _CODE_BITS = sys.maxunicode.bit_length()
 
 
@@ -82,7 +81,7 @@ def _cleaned(texts: list[str]) -> list[str]:
 
 
 def _without_accents(text: str) -> str:
-    """Strip accents, and spell variants such as ligatures and full-width letters plainly."""
+    """Strip accents, and replace ligatures and full-width letters with ordinary ones."""
     if text.isascii():
         return text
     bare = _ACCENTS.sub("", unicodedata.normalize("NFKD", text))
@@ -90,7 +89,7 @@ def _without_accents(text: str) -> str:
 
 
 def _trigrams(texts: list[str]) -> tuple[Positions, Any]:
-    """Give the trigrams of the words padded with spaces, and each ideograph, with their texts."""
+    """Give each term's text number, and the terms: trigrams of padded words, and ideographs."""
     codes = _codes(texts)
     owners = np.cumsum(codes == _END, dtype=np.intp)
     (middles,) = np.nonzero(codes > _SPACE)
@@ -98,13 +97,13 @@ def _trigrams(texts: list[str]) -> tuple[Positions, Any]:
     for offset in 0, 1:
         terms = terms << _CODE_BITS | codes[middles + offset]
     # One or two ideographs make a word, and words have no spaces between them.
-    (singles,) = np.nonzero(_mapped(codes, lambda one: bool(_IDEOGRAPH.match(one))))
+    (singles,) = np.nonzero(_mapped(codes, lambda one: bool(IDEOGRAPH.match(one))))
     return owners[np.append(middles, singles)], pa.array(np.append(terms, codes[singles]))
 
 
 def _words(texts: list[str]) -> tuple[Positions, Any]:
-    """Give the words, of which each ideograph is one, with their texts."""
-    spaced = pa.array([_IDEOGRAPH.sub(r" \g<0> ", text) for text in texts], pa.large_string())
+    """Give each word's text number, and the words. Each ideograph is a word."""
+    spaced = pa.array([IDEOGRAPH.sub(r" \g<0> ", text) for text in texts], pa.large_string())
     lists = compute.split_pattern(spaced, " ")
     words = lists.flatten()
     is_word = compute.not_equal(words, "")
@@ -114,7 +113,7 @@ def _words(texts: list[str]) -> tuple[Positions, Any]:
 class _Counts(NamedTuple):
     """How often each of a block of texts has each term."""
 
-    matrix: Any  # CSR, with a column for each of `terms`.
+    matrix: SparseRows  # With a column for each of `terms`.
     terms: Any  # An Arrow array of the block's distinct terms.
     wholes: Any  # An Arrow array of each text's words in sorted order.
 
@@ -135,7 +134,7 @@ def _positions(parts: list[Any], known: Any) -> list[Codes]:
     return np.split(found, np.cumsum(list(map(len, parts)))[:-1])
 
 
-def _repeated(matrix: Any, rows: Positions) -> Any:
+def _repeated(matrix: SparseRows, rows: Positions) -> SparseRows:
     """Select rows of a CSR matrix, which may add up to more values than int32 can count."""
     if np.diff(matrix.indptr)[rows].sum(dtype=np.int64) > np.iinfo(np.int32).max:
         matrix.indptr = matrix.indptr.astype(np.int64)
@@ -146,10 +145,12 @@ def _repeated(matrix: Any, rows: Positions) -> Any:
 class TextVectorizer:
     """Turns texts into sparse vectors that have length 1 under the p-norm. A gap is all zeros.
 
-    The columns are the fitted terms, one for all other terms, the fitted texts, and one for all
-    other texts. So what only a query has still adds to its distances.
+    There is a column for each fitted term, and one for all unseen terms. Then there is a column for
+    each fitted text as a whole, and one for all unseen texts. So a term that only a query has still
+    adds to its distances.
 
-    Texts are counted and weighed a block at a time, which bounds the memory of those steps.
+    Texts are counted and weighted a block at a time, which bounds the memory of those steps. It
+    does not change after construction.
     """
 
     def __init__(self, column: Column, p: int) -> None:
@@ -173,7 +174,7 @@ class TextVectorizer:
     def _columns(self, parts: list[_Counts]) -> list[Codes]:
         return _positions([part.terms for part in parts], self._terms)
 
-    def _vectors(self, parts: list[_Counts]) -> Any:
+    def _vectors(self, parts: list[_Counts]) -> SparseRows:
         """Weigh blocks of counts. The list is emptied on the way, which frees their memory."""
         wholes = _positions([part.wholes for part in parts], self._wholes)
         vectors = [
@@ -182,14 +183,14 @@ class TextVectorizer:
         ]
         return sparse.vstack(vectors, "csr")
 
-    def _weighted(self, block: Any, columns: Codes, wholes: Codes) -> Any:
+    def _weighted(self, block: SparseRows, columns: Codes, wholes: Codes) -> SparseRows:
         n_texts, p = block.shape[0], self._p
         entries = block.data.astype(np.float64), columns[block.indices], block.indptr
         counts = sparse.csr_array(entries, (n_texts, len(self._terms) + 1))
         counts.sum_duplicates()
         frequencies = counts.data if self.is_short else 1 + np.log(counts.data)
-        is_unknown = counts.indices == len(self._terms)  # These count as if all were different.
-        powers = np.where(is_unknown, counts.data, frequencies**p) * self._idf[counts.indices] ** p
+        is_unseen = counts.indices == len(self._terms)  # Each counts as a term of its own.
+        powers = np.where(is_unseen, counts.data, frequencies**p) * self._idf[counts.indices] ** p
         owners = np.repeat(np.arange(n_texts), np.diff(counts.indptr))
         totals = np.bincount(owners, powers, n_texts)
         counts.data = ((1 - _WHOLE_TEXT_SHARE) * powers / totals[owners]) ** (1 / p)
@@ -199,7 +200,7 @@ class TextVectorizer:
         whole_texts = sparse.csr_array((weights, (filled, wholes[filled])), shape)
         return sparse.hstack([counts, whole_texts], "csr")
 
-    def transform(self, column: Column) -> Any:
+    def transform(self, column: Column) -> SparseRows:
         """Give a vector for each row."""
         texts, inverse = column.cells
         return _repeated(self._vectors(self._count(texts)), inverse)

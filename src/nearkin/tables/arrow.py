@@ -1,7 +1,8 @@
-"""Bulk operations on Arrow columns. Import it only for those, as it loads pyarrow.
+"""Bulk operations on columns of text in Arrow. Importing this module loads pyarrow.
 
-Nothing here decides what a spelling means. The cell parsers do, from one cell of each shape. Work
-goes block by block, so that temporary arrays stay in the CPU's cache.
+A cell's *shape* is its text with the digits masked, so that a long column has few shapes. The cell
+parsers read one cell of each shape to decide what it means, and the functions here then convert all
+the others. They work block by block, so that temporary arrays stay in the CPU's cache.
 """
 
 import contextlib
@@ -24,17 +25,17 @@ _HASHED_BYTES = 48
 _LOW_BYTES = np.array([(1 << 8 * n_bytes) - 1 for n_bytes in range(9)], np.uint64)
 
 
-class CellGroups(NamedTuple):
-    """Rows in groups, each of one shape or of one text."""
+class CellBuckets(NamedTuple):
+    """A partition of the rows. The cells of a bucket have the same shape, or the same text."""
 
-    inverse: NDArray[np.integer[Any]]  # Each row's group.
-    first_rows: Positions  # Of each group.
+    inverse: NDArray[np.integer[Any]]  # Each row's bucket.
+    first_rows: Positions  # Of each bucket.
     counts: NDArray[np.int64]
-    is_shape: Mask  # Whether the group is of one shape, so that its cells may differ in digits.
+    is_shape: Mask  # Whether the cells of a bucket share only a shape, and may differ in digits.
 
     def shape_rows(self) -> Mask:
-        """Mark the rows that are grouped by shape."""
-        return _spread(self.is_shape, self.inverse)
+        """Mark the rows whose bucket is defined by a shape."""
+        return _by_row(self.is_shape, self.inverse)
 
 
 class WordCounts(NamedTuple):
@@ -53,9 +54,9 @@ def _bytes(texts: Any) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
 
 
 def _shapes(texts: Any) -> Any:
-    """Turn each digit into 1, except a 0 that starts a run of digits: -40.05 into -11.01.
+    """Give each cell's shape, in which every digit is 1 but for a leading 0: -40.05 gives -11.01.
 
-    The digits that decide how a time is read stay too: its hours, and a 6 to 9 after a colon.
+    The digits that decide how a time is read are kept too: its hours, and a 6 to 9 after a colon.
     """
     data, offsets = _bytes(texts)
     digits = data - np.uint8(ord("0"))
@@ -93,23 +94,23 @@ def _block_keys(
 ) -> tuple[Any, float]:
     """Return the normalised non-empty cells, in any order, and their number of words.
 
-    The two functions get only the cells that are not printable ASCII with single spaces. For the
-    rest, normalising is lowering the case, and each space starts a word.
+    Most cells are printable ASCII with single spaces. Those are lower-cased in bulk, and their
+    words are counted by their spaces. Only the other cells are passed to the two functions.
     """
     data, offsets = _bytes(texts)
-    is_plain = offsets[1:] > offsets[:-1]
+    is_simple = offsets[1:] > offsets[:-1]
     is_space = data == ord(" ")
     is_unusual = data - np.uint8(ord(" ")) > ord("~") - ord(" ")
     is_unusual[1:] |= is_space[1:] & is_space[:-1]
     n_spaces = np.count_nonzero(is_space)
     if n_spaces:
-        for edges in offsets[:-1][is_plain], offsets[1:][is_plain] - 1:
+        for edges in offsets[:-1][is_simple], offsets[1:][is_simple] - 1:
             is_unusual[edges[is_space[edges]]] = True
     is_other = np.zeros(len(texts), bool)
     is_other[np.searchsorted(offsets, np.flatnonzero(is_unusual), "right") - 1] = True
-    is_plain &= ~is_other
+    is_simple &= ~is_other
 
-    keys = compute.ascii_lower(texts if is_plain.all() else texts.filter(is_plain))
+    keys = compute.ascii_lower(texts if is_simple.all() else texts.filter(is_simple))
     n_words = float(len(keys) + n_spaces)
     if is_other.any():
         others = texts.filter(is_other).to_pylist()
@@ -120,7 +121,10 @@ def _block_keys(
 
 
 class _Numbering:
-    """Numbers the distinct texts of successive blocks, in order of appearance."""
+    """Numbers the distinct texts of successive blocks, in order of appearance.
+
+    Only the call that fills it may change it.
+    """
 
     def __init__(self, n_rows: int) -> None:
         self.numbers: dict[str, int] = {}
@@ -145,7 +149,10 @@ class _Numbering:
 
 
 class ArrowText:
-    """A column of text that stays in Arrow's memory. It is indexed like a NumPy array."""
+    """A column of text that stays in Arrow's memory. It is indexed like a NumPy array.
+
+    The text never changes. Its shapes are cached without a lock, and assigned only when complete.
+    """
 
     def __init__(self, array: Any) -> None:
         chunked = array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])
@@ -213,10 +220,10 @@ class ArrowText:
         """Mark the rows whose shape matches."""
         shapes = self._by_shape()
         matches = np.array([bool(pattern.fullmatch(shape)) for shape in shapes.numbers], bool)
-        return _spread(matches, shapes.inverse)
+        return _by_row(matches, shapes.inverse)
 
-    def groups(self, pattern: re.Pattern[str]) -> CellGroups:
-        """Group the rows by shape where that matches, and the others by text."""
+    def buckets(self, pattern: re.Pattern[str]) -> CellBuckets:
+        """Bucket the rows by shape if that matches `pattern`, and otherwise by their exact text."""
         shapes = self._by_shape()
         is_shape = np.array([bool(pattern.fullmatch(shape)) for shape in shapes.numbers], bool)
         # A shape in which no digit was replaced is the text itself.
@@ -225,14 +232,14 @@ class ArrowText:
         first_rows = np.array(shapes.first_rows, np.intp)[is_kept]
         counts = np.array(shapes.counts, np.int64)[is_kept]
         if is_kept.all():
-            return CellGroups(shapes.inverse, first_rows, counts, is_shape)
+            return CellBuckets(shapes.inverse, first_rows, counts, is_shape)
 
         other_rows = np.flatnonzero(~is_kept[shapes.inverse])
         _, by_text = self[other_rows].distinct()
         _, firsts, other_counts = np.unique(by_text, return_index=True, return_counts=True)
         inverse = (np.cumsum(is_kept) - 1)[shapes.inverse]
         inverse[other_rows] = len(counts) + by_text
-        return CellGroups(
+        return CellBuckets(
             inverse,
             np.append(first_rows, other_rows[firsts]),
             np.append(counts, other_counts),
@@ -240,7 +247,7 @@ class ArrowText:
         )
 
     def _marked_blocks(self, mask: Mask, out: NDArray[Any]) -> Iterator[tuple[Any, Any, Any]]:
-        """Yield a block of `out`, an index of its marked rows, and their cells."""
+        """For each block of rows, yield its part of `out`, its marked rows, and their cells."""
         if not mask.any():
             return
         for rows, texts in self._blocks():
@@ -250,7 +257,7 @@ class ArrowText:
                 yield out[rows], mask[rows], texts.filter(mask[rows])
 
     def parse_floats(self, mask: Mask, replacements: Mapping[str, str], out: NDArray[Any]) -> None:
-        """Parse the marked rows, which the replacements, in order, turn into plain numbers."""
+        """Parse the marked rows into `out`, after making the replacements in order."""
         for block, marked, texts in self._marked_blocks(mask, out):
             for old, new in replacements.items():
                 texts = compute.replace_substring(texts, old, new)
@@ -291,11 +298,11 @@ class ArrowText:
         return len(pa.chunked_array(keys).unique())
 
 
-def _spread(by_group: Mask, inverse: NDArray[np.integer[Any]]) -> Mask:
-    """Give each row its group's mark."""
-    if by_group.all() or not by_group.any():
-        return np.full(len(inverse), by_group.all())
-    return by_group[inverse]
+def _by_row(by_bucket: Mask, inverse: NDArray[np.integer[Any]]) -> Mask:
+    """Give each row the mark of its bucket."""
+    if by_bucket.all() or not by_bucket.any():
+        return np.full(len(inverse), by_bucket.all())
+    return by_bucket[inverse]
 
 
 def list_matrix(array: Any) -> NDArray[Any] | None:

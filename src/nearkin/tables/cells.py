@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import MAX_VALUE, Floats, read_only
 from nearkin._utils.messages import for_caller, option
 from nearkin.tables.clock import THREE_PARTS, TWO_PARTS, clock_clues, counts_minutes, parse_clock
-from nearkin.tables.errors import shortened
-from nearkin.tables.table import Column, cached_per_column
+from nearkin.tables.table import Column, cached_per_column, shortened
 
 # Missing values in a column of numbers or dates. In a categorical column, they are levels.
 _MISSING_MARKERS = {
@@ -33,7 +32,7 @@ _MISSING_MARKERS = {
 _DASHES = "-\u2212\u2010\u2011\u2012\u2013\u2014\u2015\u02d7\u2796\ufe58\ufe63\uff0d"
 # For str.translate. Locales that write from right to left put an invisible mark before the sign.
 MINUS_SIGNS = str.maketrans(_DASHES, "-" * len(_DASHES), "\u200e\u200f\u061c")
-_MAX_NUMBER_LENGTH = 63
+_MAX_NUMBER_LENGTH = 63  # Longer text is not tried, which bounds the time that the patterns take.
 
 _CURRENCY = r"""
     (?: (?:[A-Z]{1,2})? [$€£¥₹₩₽₺₪]                  # $, US$
@@ -74,7 +73,7 @@ def _digits_pattern(decimal: str, thousands: str) -> re.Pattern[str]:
 
 
 _DIGITS = {".": _digits_pattern(".", ","), ",": _digits_pattern(",", ".")}
-_PLAIN_NUMBER = re.compile(
+_SIMPLE_NUMBER = re.compile(
     r"""
     -? [0-9]+
     (?: \. [0-9]+ )?
@@ -98,10 +97,10 @@ _BULK_REPLACEMENTS = {**dict.fromkeys(" +$€£", ""), "\u2212": "-", "%": "e-2"
 
 
 class NumberStyle(NamedTuple):
-    """What a fitted column showed of how its numbers are written."""
+    """How a fitted column wrote its numbers: its decimal mark, and the clues from `clock_clues`."""
 
     decimal: str | None = None
-    clock_clues: list[str] | None = None  # None is for models that always read 14:30 as hours.
+    clock_clues: list[str] | None = None  # None in format 1 models, where 14:30 is always hours.
 
 
 _UNFITTED = NumberStyle(None, [])
@@ -117,7 +116,7 @@ def parse_number(text: str, decimal: str) -> float | None:
 
     A percentage becomes a fraction, and a time becomes seconds, with 14:30 as hours and minutes.
     """
-    if decimal == "." and _PLAIN_NUMBER.fullmatch(text):
+    if decimal == "." and _SIMPLE_NUMBER.fullmatch(text):
         return float(text)
     if ":" in text:
         return parse_clock(text)
@@ -139,6 +138,11 @@ def parse_number(text: str, decimal: str) -> float | None:
     return -value if signs else value
 
 
+def is_number(text: str) -> bool:
+    """Tell whether a cell is a number with either decimal mark."""
+    return any(parse_number(text, mark) is not None for mark in ".,")
+
+
 def count_decimal_marks(texts: Iterable[str]) -> dict[str, int]:
     """Count, for each decimal mark, the cells that parse with that mark only."""
     clues: dict[str, int] = {}
@@ -157,7 +161,10 @@ def locate_text(column: Column, text: str) -> str:
 
 
 def _decimal_mark(column: Column, fitted: str | None) -> tuple[str | None, dict[str, int]]:
-    """Return the mark that the cells show, or else the hinted or fitted one; and the counts."""
+    """Return the decimal mark, and how many distinct cells show each mark.
+
+    The cells decide first, then a file's hint, then the fitted mark, and last the default hint.
+    """
     texts = column.cells[0]
     decimal = column.hints.decimal
     if fitted and (decimal is None or column.hints.is_assumed):
@@ -225,22 +232,26 @@ def require_parsed(column: Column, values: list[Any], kind: str) -> None:
 
 
 class Spellings(NamedTuple):
-    """A short column that shows every way in which a column spells numbers."""
+    """Example cells that show every way in which a column writes numbers."""
 
     examples: Column
-    # Rows are in groups, whose cells differ from one example in their digits at most.
-    groups: NDArray[np.integer[Any]]  # Each row's group.
-    cell_of_group: NDArray[np.intp]  # Each group's index among `examples.cells`.
+    # The cells of a bucket differ from its example only in their digits.
+    buckets: NDArray[np.integer[Any]]  # Each row's bucket.
+    cell_of_bucket: NDArray[np.intp]  # Each bucket's index among `examples.cells`.
     counts: NDArray[Any]  # The rows that each of `examples.cells` stands for.
     is_bulk: NDArray[np.bool_] | None  # The rows that are converted in bulk.
 
     def by_row(self, by_cell: NDArray[Any]) -> NDArray[Any]:
         """Give each row the value of its example's cell."""
-        return by_cell[self.cell_of_group][self.groups]
+        return by_cell[self.cell_of_bucket][self.buckets]
 
 
 def number_spellings(column: Column) -> Spellings:
-    """Return one example of each common shape and every other cell; or the column, if short."""
+    """Pick examples, so that a long column need not be parsed cell by cell.
+
+    There is one for each shape that can be converted in bulk, and one for each other distinct cell.
+    A short column is its own examples.
+    """
     if column.arrow is None:
         texts, inverse = column.cells
         return Spellings(column, inverse, np.arange(len(texts)), np.bincount(inverse), None)
@@ -250,12 +261,12 @@ def number_spellings(column: Column) -> Spellings:
 @cached_per_column
 def _bulk_spellings(column: Column) -> Spellings:
     assert column.arrow is not None
-    groups = column.arrow.groups(_BULK_SHAPE)
-    order = np.argsort(groups.first_rows)  # So that an error names the first bad cell.
-    examples = column.take(groups.first_rows[order])
-    cell_of_group = examples.cells[1][np.argsort(order)]
-    counts = np.bincount(cell_of_group, groups.counts)
-    return Spellings(examples, groups.inverse, cell_of_group, counts, groups.shape_rows())
+    buckets = column.arrow.buckets(_BULK_SHAPE)
+    order = np.argsort(buckets.first_rows)  # So that an error names the first bad cell.
+    examples = column.take(buckets.first_rows[order])
+    cell_of_bucket = examples.cells[1][np.argsort(order)]
+    counts = np.bincount(cell_of_bucket, buckets.counts)
+    return Spellings(examples, buckets.inverse, cell_of_bucket, counts, buckets.shape_rows())
 
 
 def has_percent_signs(column: Column) -> bool:
@@ -276,7 +287,7 @@ def number_style(column: Column) -> NumberStyle:
 
 
 def _counts_minutes(column: Column, fitted: list[str] | None) -> bool:
-    """Tell whether times such as 59:59 are minutes and seconds, or raise if nothing shows it."""
+    """Tell whether times such as 59:59 are minutes and seconds, or raise if that is ambiguous."""
     clues = {} if fitted is None else clock_clues(column.cells[0])
     if not clues or fitted is None:
         return False
@@ -284,7 +295,7 @@ def _counts_minutes(column: Column, fitted: list[str] | None) -> bool:
     is_minutes = counts_minutes(all_clues)
     if TWO_PARTS in fitted:
         was_minutes = bool(counts_minutes(fitted))
-        # Two-part times alone had only to agree with each other. Hours put their unit to the test.
+        # While all times had two parts, a wrong unit did no harm. Beside h:mm:ss it would.
         with_hours = [text for clue, text in clues.items() if clue in THREE_PARTS]
         if with_hours and THREE_PARTS.isdisjoint(fitted) and is_minutes != was_minutes:
             raise ValueError(
@@ -317,7 +328,7 @@ def _check_percent_signs(column: Column, spellings: Spellings, numbers: Floats) 
 
 
 def _bulk_replacements(examples: Column, decimal: str | None) -> dict[str, str]:
-    """Return the replacements that make plain numbers of the cells that are converted in bulk."""
+    """Return the replacements that let Arrow parse the cells that are converted in bulk."""
     marks = {".": "", ",": "."} if decimal == "," else {",": ""}
     characters = set("".join(filter(None, examples.values)))
     return {old: new for old, new in (marks | _BULK_REPLACEMENTS).items() if old in characters}
@@ -325,7 +336,7 @@ def _bulk_replacements(examples: Column, decimal: str | None) -> dict[str, str]:
 
 @cached_per_column
 def _conversions(column: Column) -> dict[tuple[str | None, bool], Floats]:
-    """Hold a column's numbers by decimal mark and unit of time, as fitting asks several times."""
+    """Give a column's cache of converted numbers, by decimal mark and unit of time."""
     return {}
 
 

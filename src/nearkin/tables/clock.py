@@ -11,7 +11,7 @@ _CLOCK = re.compile(
     """,
     re.VERBOSE,
 )
-_MIN_LATE_HOUR = 6  # A column of durations that reach so far seldom has only short ones beside.
+_MIN_LATE_HOUR = 6  # From this hour on, h:mm:ss is more likely a time of day than a duration.
 
 # Part of the model file format: a number column stores the clues that its cells gave.
 TWO_PARTS = "two_parts"  # 14:30
@@ -35,7 +35,10 @@ def parse_clock(text: str, is_minutes: bool = False) -> float | None:
 
 
 def clock_clues(texts: Iterable[str]) -> dict[str, str]:
-    """Map each clue about the unit of two-part times to the first cell that gives it."""
+    """Find what the cells show about whether 14:30 is hours and minutes, or minutes and seconds.
+
+    The result maps each clue to the first cell that gives it.
+    """
     clues: dict[str, str] = {}
     for text in texts:
         if ":" not in text or not (parts := _CLOCK.fullmatch(text)):

@@ -9,21 +9,21 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from nearkin._utils.arrays import Positions
+from nearkin._utils.arrays import Positions, TableLike
 from nearkin.tables.table import Column, Table, to_text
 
 # A column's position, its ascending rows, and their values as a `Column` would hold them.
 Cells = tuple[int, Positions, NDArray[Any]]
 
 
-def count_rows(data: Any) -> int:
+def count_rows(data: TableLike) -> int:
     """Return the number of rows of an array, a list, a table or a sparse matrix."""
     if isinstance(data, Column):
         return data.n_rows
     return int(data.shape[0]) if hasattr(data, "shape") else len(data)
 
 
-def take_rows(data: Any, positions: NDArray[np.intp]) -> Any:
+def take_rows(data: TableLike, positions: NDArray[np.intp]) -> Any:
     """Select rows by position, keeping the container type. None stays None."""
     if data is None:
         return None
@@ -39,28 +39,31 @@ def take_rows(data: Any, positions: NDArray[np.intp]) -> Any:
     return (sparse.csr_array(data) if sparse.issparse(data) else np.asarray(data))[positions]
 
 
-def without_columns(X: Any, names: list[str]) -> Any:
+def without_columns(X: TableLike, names: list[str]) -> Any:
     """Drop the named columns that a data frame has. Other containers pass through."""
     frame = nw.from_native(X, eager_only=True, pass_through=True)
     return frame.drop(names, strict=False).to_native() if names and frame is not X else X
 
 
-def _suited(values: NDArray[Any], is_integer: bool, is_text: bool) -> NDArray[Any]:
+def _for_dtype(values: NDArray[Any], is_integer: bool, is_text: bool) -> NDArray[Any]:
+    """Convert values to suit a column of text or of integers."""
     if is_text:
         return np.array(list(map(to_text, values)), object)
     return np.rint(values) if is_integer and values.dtype.kind == "f" else values
 
 
 def filled_arrow(array: Any, rows: Positions, values: NDArray[Any]) -> Any:
-    """Replace some cells of an Arrow array. One that has no value yet may change its type."""
+    """Replace some cells of an Arrow array. An array of nulls alone may get a new type."""
     import pyarrow as pa
     from pyarrow import compute
 
     array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
     kind = array.type
     if pa.types.is_dictionary(kind):
-        plain = pa.types.is_string_view(kind.value_type)  # Most of Arrow's functions refuse views.
-        levels = array.dictionary.cast(pa.large_string()) if plain else array.dictionary
+        is_view = pa.types.is_string_view(
+            kind.value_type
+        )  # Most of Arrow's functions refuse views.
+        levels = array.dictionary.cast(pa.large_string()) if is_view else array.dictionary
         filled = filled_arrow(levels.take(array.indices), rows, values)
         levels = pa.concat_arrays([levels.cast(filled.type), filled]).unique().drop_null()
         codes = compute.index_in(filled, levels).cast(kind.index_type)
@@ -68,7 +71,7 @@ def filled_arrow(array: Any, rows: Positions, values: NDArray[Any]) -> Any:
     if pa.types.is_string_view(kind):
         return filled_arrow(array.cast(pa.large_string()), rows, values).cast(kind)
     is_text = pa.types.is_string(kind) or pa.types.is_large_string(kind)
-    values = _suited(values, pa.types.is_integer(kind), is_text)
+    values = _for_dtype(values, pa.types.is_integer(kind), is_text)
     new = pa.array(list(values) if values.dtype == object else values)
     if len(rows) == len(array) and (
         pa.types.is_null(kind) or (pa.types.is_floating(kind) and values.dtype.kind != "f")
@@ -80,7 +83,7 @@ def filled_arrow(array: Any, rows: Positions, values: NDArray[Any]) -> Any:
 
 
 def _like_objects(numbers: NDArray[Any], cells: list[Any]) -> NDArray[Any]:
-    """Round floats to Python's decimals or integers, if a column's other cells are such."""
+    """Convert floats to `Decimal` or `int`, if all the column's other cells have that type."""
     types = set(map(type, cells))
     if types == {Decimal}:
         step = Decimal(1).scaleb(min(cell.as_tuple().exponent for cell in cells))
@@ -92,7 +95,7 @@ def _filled_pandas(series: Any, rows: Positions, values: NDArray[Any]) -> Any:
     wrapped = nw.from_native(series, series_only=True)
     own, pandas = wrapped.dtype, nw.get_native_namespace(wrapped)
     if series.dtype != object:
-        values = _suited(values, own.is_integer(), own == nw.String)
+        values = _for_dtype(values, own.is_integer(), own == nw.String)
     elif values.dtype.kind == "f":
         values = _like_objects(values, series.dropna().tolist())
     new = pandas.Series(values, dtype=object if values.dtype == object else None)
@@ -130,7 +133,9 @@ def _filled_frame(frame: "nw.DataFrame[Any]", all_cells: Iterable[Cells]) -> Any
     return frame.to_native()
 
 
-def with_cells(X: Any, all_cells: Iterable[Cells], appended: Mapping[str, NDArray[Any]]) -> Any:
+def with_cells(
+    X: TableLike, all_cells: Iterable[Cells], appended: Mapping[str, NDArray[Any]]
+) -> Any:
     """Copy a data frame or an array, with some cells replaced and some columns appended."""
     frame = nw.from_native(X, eager_only=True, pass_through=True)
     if isinstance(frame, nw.DataFrame):
@@ -141,5 +146,5 @@ def with_cells(X: Any, all_cells: Iterable[Cells], appended: Mapping[str, NDArra
     is_numeric = isinstance(X, np.ndarray) and X.dtype.kind in "fiu"
     array = np.array(X, None if is_numeric else object)
     for position, rows, values in all_cells:
-        array[rows, position] = _suited(values, array.dtype.kind in "iu", is_text=False)
+        array[rows, position] = _for_dtype(values, array.dtype.kind in "iu", is_text=False)
     return np.column_stack([array, *appended.values()])

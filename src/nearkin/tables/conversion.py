@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
+from nearkin._utils.arrays import MAX_EXACT_INTEGER, TableLike
 from nearkin.tables.table import MIN_BULK_ROWS, Column, Table
 
 if TYPE_CHECKING:
@@ -32,7 +33,8 @@ def _normalize_values(values: NDArray[Any], name: str) -> NDArray[Any]:
     if types and bool not in types and all(issubclass(kind, Real | Decimal) for kind in types):
         numbers = values.astype(np.float64)
         # Integers beyond 2**53, such as long identifiers, would lose digits as floats.
-        return values if (np.abs(numbers) >= 2**53).any() and float not in types else numbers
+        would_round = float not in types and (np.abs(numbers) >= MAX_EXACT_INTEGER).any()
+        return values if would_round else numbers
     return values
 
 
@@ -103,9 +105,9 @@ def as_column(values: Any, name: str) -> Column:
 
 
 def _short_pandas_columns(frame: nw.DataFrame[Any], names: list[str]) -> list[Any]:
-    """Give a `Column` for each column of plain numbers or text, and a series for any other.
+    """Give a `Column` for each column of NumPy numbers or of text, and a series for any other.
 
-    One conversion of a few rows takes far less time than a series for each of their columns.
+    For a few rows, converting the whole frame once is far quicker than making each column a series.
     """
     pandas, native = nw.get_native_namespace(frame), frame.to_native()
     dtypes = native.dtypes.tolist()
@@ -126,14 +128,19 @@ def _short_pandas_columns(frame: nw.DataFrame[Any], names: list[str]) -> list[An
     return columns
 
 
-def _split_columns(X: Any) -> tuple[tuple[int, ...], list[str] | None, list[Any]]:
+def column_name(label: Any) -> str:
+    """Give the name of a data frame's column in a `Table`, where the label 0 becomes ``x0``."""
+    return f"x{label}" if isinstance(label, int) else str(label)
+
+
+def _split_columns(X: TableLike) -> tuple[tuple[int, ...], list[str] | None, list[Any]]:
     """Return the shape of dense rows, their column names if they have any, and their columns."""
     frame = nw.from_native(X, pass_through=True, allow_series=True)
     if isinstance(frame, nw.LazyFrame):
         frame = frame.collect()
     if isinstance(frame, nw.DataFrame):
         labels: list[Any] = frame.columns
-        names = [f"x{label}" if isinstance(label, int) else str(label) for label in labels]
+        names = list(map(column_name, labels))
         has_names = labels != list(range(len(labels)))
         is_short = frame.implementation.is_pandas() and len(frame) < MIN_BULK_ROWS
         columns = _short_pandas_columns(frame, names) if is_short else list(frame.iter_columns())
@@ -146,7 +153,7 @@ def _split_columns(X: Any) -> tuple[tuple[int, ...], list[str] | None, list[Any]
     return array.shape, None, list(array.T) if array.ndim == 2 else []
 
 
-def as_table(X: Any) -> Table:
+def as_table(X: TableLike) -> Table:
     """View dense rows as a table."""
     if isinstance(X, Table):
         return X
@@ -169,14 +176,14 @@ def as_table(X: Any) -> Table:
 
 
 class RawColumns(NamedTuple):
-    """The columns of mixed rows. Unlike in a `Table`, each cell that is no float is unchanged."""
+    """The columns of mixed rows. Numbers become floats, and all other cells stay as they are."""
 
     labels: list[Any]  # Empty unless the rows are a data frame.
     values: list[NDArray[Any]]  # float64 or objects. A data frame's nulls are NaN.
     is_nominal: list[bool]  # Whether the dtype is categorical, boolean or string.
 
 
-def raw_columns(X: Any) -> RawColumns | None:
+def raw_columns(X: TableLike) -> RawColumns | None:
     """Split a data frame, or 2D rows of objects or text, into columns; otherwise return None.
 
     Gower's distance hashes the text of a category, so it cannot use `as_table`, which converts

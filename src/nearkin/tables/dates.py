@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import read_only
 from nearkin._utils.messages import for_caller, option
 from nearkin.tables.cells import MINUS_SIGNS, as_numbers, is_missing, locate_text, require_parsed
-from nearkin.tables.errors import shortened
-from nearkin.tables.table import Column, cached_per_column
+from nearkin.tables.table import Column, cached_per_column, shortened
 
 EPOCH = np.datetime64(0, "us")
 
@@ -62,7 +61,7 @@ _DAY_SHAPE = "1111-[01]1-[01]1"
 _TIME_SHAPE = r"[T ][01]1:[01]1(?::[01]1(?:\.[01]{1,6})?)?"
 _LOCAL_SHAPE = re.compile(f"{_DAY_SHAPE}(?:{_TIME_SHAPE})?")
 _ZONED_SHAPE = re.compile(f"{_DAY_SHAPE}{_TIME_SHAPE}(?:Z|[+-][01]1:?[01]1)")
-# Other years do not make a column one of dates, so their cells are judged one by one.
+# `looks_like_date` accepts only the years 1000 to 2999, so later ones are parsed cell by cell.
 _END_OF_BULK = np.datetime64("2999-12-30", "us")
 
 
@@ -90,7 +89,7 @@ def _parse_iso_date(text: str) -> datetime.datetime | None:
 
 
 def count_compact_dates(column: Column) -> int:
-    """Count the distinct numbers of a column if all are days such as 20241231, or else give 0."""
+    """Count a column's distinct numbers if all are dates such as 20241231, and else give 0."""
     numbers = as_numbers(column)
     if ((numbers < _FIRST_COMPACT_DATE) | (numbers > _LAST_COMPACT_DATE)).any():
         return 0
@@ -101,9 +100,9 @@ def count_compact_dates(column: Column) -> int:
 
 @cached_per_column
 def split_iso_dates(column: Column) -> tuple[NDArray[np.datetime64], Column] | None:
-    """Convert the ISO 8601 cells of a long column in bulk; return None for a short one.
+    """Convert the ISO 8601 cells of a long column in bulk; return None for a short column.
 
-    The other rows are NaT, and are returned as a column too.
+    The result is the dates, with NaT for the other rows, and a column of those other rows.
     """
     if column.arrow is None:
         return None
@@ -158,7 +157,10 @@ def _split_offset(text: str) -> tuple[str, datetime.timezone | None]:
 
 
 def _has_fields_in_place(text: str, date: datetime.datetime, is_day_first: bool) -> bool:
-    """Tell whether dateutil kept the order. It makes 32/01/24 fit by taking 32 for the year."""
+    """Tell whether dateutil kept the day and month where they were written.
+
+    It would otherwise accept 32/01/24, by taking 32 for the year.
+    """
     if numeric := _NUMERIC_DATE.match(text):
         fields = (date.day, date.month) if is_day_first else (date.month, date.day)
         return fields == (int(numeric[1]), int(numeric[3]))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nearkin.tables.table import to_text
+from nearkin.tables.table import shortened, to_text
 
 _MAX_LABEL_LENGTH = 200
 _ELLIPSIS = "..."
@@ -16,33 +16,32 @@ def format_cell(value: Any, longest: int = 40) -> str:
     """Format a cell in at most `longest` characters."""
     if isinstance(value, float | np.floating) and value == value:
         return f"{value:.0f}" if 1e4 <= abs(float(value)) < 1e15 else f"{value:.5g}"
-    text = printable(to_text(value))
-    return text if len(text) <= longest else text[: longest - 3] + "..."
+    return shortened(printable(to_text(value)), longest)
 
 
 def format_label(value: Any) -> str:
-    """Format a class for a sentence, which has room for a long name."""
+    """Format a class label for use in a sentence, where a long one need not be cut."""
     return format_cell(value, _MAX_LABEL_LENGTH)
 
 
 def shared_length(first: str, second: str) -> int:
-    """Give the length of the opening that two texts share."""
+    """Give the length of the common prefix of two texts."""
     pairs = enumerate(zip(first, second, strict=False))
     return next((at for at, (one, other) in pairs if one != other), min(len(first), len(second)))
 
 
 def _excerpt(text: str, position: int, longest: int) -> str:
     """Cut a text to `longest` characters that include the one at `position`."""
-    room = longest - len(_ELLIPSIS)
+    width = longest - len(_ELLIPSIS)
     if len(text) <= longest:
         return text
-    if position < room:
-        return text[:room] + _ELLIPSIS
-    start = max(text.rfind(" ", 0, position) + 1, position - room // 2)  # That of the word.
-    if len(text) - start <= room:
-        first_word = text.find(" ", len(text) - room - 1, start) + 1
-        return _ELLIPSIS + text[first_word or -room :]
-    return _ELLIPSIS + text[start : start + room - len(_ELLIPSIS)] + _ELLIPSIS
+    if position < width:
+        return text[:width] + _ELLIPSIS
+    start = max(text.rfind(" ", 0, position) + 1, position - width // 2)  # The word's start.
+    if len(text) - start <= width:
+        first_word = text.find(" ", len(text) - width - 1, start) + 1
+        return _ELLIPSIS + text[first_word or -width :]
+    return _ELLIPSIS + text[start : start + width - len(_ELLIPSIS)] + _ELLIPSIS
 
 
 def format_distinctly(values: Iterable[Any], longest: int = 40) -> list[str]:
@@ -62,9 +61,9 @@ def format_distinctly(values: Iterable[Any], longest: int = 40) -> list[str]:
         position = max((shared_length(text, other) for other in adjacent), default=0)
         alike.setdefault(_excerpt(text, position, longest), []).append(text)
     excerpts = {
-        text: excerpt if len(group) == 1 else f"{excerpt} ({number})"
-        for excerpt, group in alike.items()
-        for number, text in enumerate(group, 1)
+        text: excerpt if len(same) == 1 else f"{excerpt} ({number})"
+        for excerpt, same in alike.items()
+        for number, text in enumerate(same, 1)
     }
     return [excerpts[text] for text in texts]
 
@@ -95,8 +94,8 @@ def printable(text: str) -> str:
 
 
 def format_score(value: float, has_units: bool = False) -> str:
-    """Format a score. Only one that `has_units` keeps its significant digits below 0.01."""
+    """Format a score. Below 0.01, one that `has_units` keeps four significant digits."""
     if 1000 <= abs(value) < 1e15:
         return f"{value:,.0f}"
-    is_plain = abs(value) < 10 and (abs(value) >= 0.01 or value == 0 or not has_units)
-    return f"{value:z.3f}" if is_plain else f"{value:.4g}"
+    is_fixed_point = abs(value) < 10 and (abs(value) >= 0.01 or value == 0 or not has_units)
+    return f"{value:z.3f}" if is_fixed_point else f"{value:.4g}"

@@ -16,8 +16,9 @@ from nearkin.storage.objects import stored
 from nearkin.tables.cells import (
     as_numbers,
     is_missing,
+    is_number,
+    locate_text,
     number_spellings,
-    parse_number,
     parse_numbers,
 )
 from nearkin.tables.conversion import as_column
@@ -38,22 +39,22 @@ BOOLEAN_WORDS = {
 # Part of the model file format, through the token pattern.
 IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"
 
-_IDEOGRAPH = re.compile(f"[{IDEOGRAPHS}]")
+IDEOGRAPH = re.compile(f"[{IDEOGRAPHS}]")
 _CODE = re.compile(r"'?0[0-9]+|[0-9]{17,}")
 _ID_NAME = re.compile(
     r"(?i:(?:.*[ _.-])?(?:id|uuid|guid)|index|row ?(?:names?|num|number|no)?|no\.?|#|unnamed.*|)"
     r"|.*[a-z](?:Id|ID)"
 )
-# A table may be sorted by one of these, with a row for each value.
+# A column with such a name is no row number, even if it counts 1, 2, 3 down the table.
 _QUANTITY_NAME = re.compile(
     r"(?i)(?<![a-z])(?:age|rank|dose|size|time|hour|day|week|month|quarter|year|period)s?(?![a-z])"
 )
 _DATE_NAME = re.compile(r"(?i)date|datum|day|birth|(?<![a-z])(?:dob|dt)(?![a-z])")
-_MAX_INTEGER_CLASSES = 12
+_MAX_INTEGER_CLASSES = 12  # Enough for months and for ratings from 0 to 10.
 _MIN_ROWS_FOR_PATTERN = 20  # With fewer rows, a pattern may be chance.
 _SAMPLE_SIZES = (500, 10_000)  # The second is for a column with many missing values.
-_MIN_SAMPLE_CELLS = 100
-_MIN_THREADED_ROWS = 100_000
+_MIN_SAMPLE_CELLS = 100  # The error bound of `_is_ruled_out` rests on this.
+_MIN_THREADED_ROWS = 100_000  # Shorter columns are too quick to be worth threads.
 
 
 @stored
@@ -89,7 +90,7 @@ def _is_mostly(texts: list[str], counts: NDArray[np.int64], matches: list[bool])
 
 @cached_per_column
 def _sample(column: Column) -> list[str]:
-    """Draw cells from a long column of text, less the missing values. A short one gives none."""
+    """Draw random non-missing cells from a long column of text. A short column gives none."""
     if column.arrow is None:
         return []
     generator = np.random.default_rng(0)
@@ -143,7 +144,10 @@ def _numeric_column_type(name: str, numbers: NDArray[Any]) -> ColumnType:
 
 
 def _holds_compact_dates(column: Column) -> bool:
-    """Tell whether numbers are days such as 20241231, by their name or by how many of them are."""
+    """Tell whether numbers such as 20241231 are dates.
+
+    All must be valid dates. Two distinct ones are enough if the column's name suggests a date.
+    """
     if _DATE_NAME.search(column.name):
         return count_compact_dates(column) > 1
     is_id = _ID_NAME.fullmatch(column.name)
@@ -151,7 +155,7 @@ def _holds_compact_dates(column: Column) -> bool:
 
 
 def _count_words(text: str) -> float:
-    return len(text.split()) + len(_IDEOGRAPH.findall(text)) / 2
+    return len(text.split()) + len(IDEOGRAPH.findall(text)) / 2
 
 
 def _type_by_words(n_filled: int, n_keys: int, n_words: float) -> ColumnType:
@@ -173,7 +177,7 @@ def _has_many_keys(column: Column) -> bool:
 
 
 def _string_column_type(column: Column) -> ColumnType:
-    # With many distinct cells, it is neither constant nor boolean, and too slow to read one by one.
+    # A column of many distinct cells is neither constant nor boolean, so it is counted in bulk.
     if column.arrow is not None and _has_many_keys(column):
         n_filled, n_words, min_keys = column.arrow.count_words(normalize_text, _count_words)
         column_type = _type_by_words(n_filled, min_keys, n_words)
@@ -194,15 +198,11 @@ def _string_column_type(column: Column) -> ColumnType:
     return _type_by_words(int(counts.sum()), len(keys), n_words)
 
 
-def _is_number(text: str) -> bool:
-    return any(parse_number(text, mark) is not None for mark in ".,")
-
-
 def holds_numbers(column: Column) -> bool:
     """Tell whether a column holds numbers, allowing a few typos but not codes such as 007."""
     if column.dtype != object:
         return column.dtype.kind in "fiu"
-    if _is_ruled_out(column, _is_number):
+    if _is_ruled_out(column, is_number):
         return False
     spellings = number_spellings(column)
     examples = spellings.examples
@@ -342,13 +342,14 @@ def _column_by_key(table: Table, key: Any) -> Column:
 
 
 def _infer_on_threads(columns: list[Column]) -> None:
-    """Infer and cache the types of a file's long columns on all cores, as the file was read.
+    """Infer and cache the types of a file's long columns on all cores.
 
-    A data frame's columns are left alone, since its estimator may have been given fewer threads.
+    Reading the file used all cores too. A data frame's columns are skipped, because its estimator
+    may have been given fewer threads.
     """
 
     def infer(column: Column) -> None:
-        with contextlib.suppress(ValueError):  # The caller meets it again, in column order.
+        with contextlib.suppress(ValueError):  # The caller raises it again, in column order.
             infer_column_type(column)
 
     long = [one for one in columns if one.n_rows >= _MIN_THREADED_ROWS and not one.hints.is_assumed]
@@ -378,8 +379,8 @@ def infer_column_types(
         # No column would be left, so identifiers and copies must be meant as features.
         for column in table.columns:
             if types[column.name].kind in ("identifier", "copy") and column.name not in overrides:
-                is_number = column.dtype != object or None not in parse_numbers(column)
-                types[column.name] = ColumnType("number" if is_number else "text")
+                all_parse = column.dtype != object or None not in parse_numbers(column)
+                types[column.name] = ColumnType("number" if all_parse else "text")
     return types
 
 
@@ -397,14 +398,13 @@ def require_exact_integers(column: Column) -> None:
     """Raise if two different integers of a column would round to the same float."""
     if column.dtype.kind not in "iuO" or not _may_be_rounded(column):
         return
-    texts, inverse = column.cells
     integers: dict[float, int] = {}
-    for cell, text in enumerate(texts):
+    for text in column.cells[0]:
         if not text.removeprefix("-").isdecimal():
             continue
         value = int(text)
         if (other := integers.setdefault(float(text), value)) != value:
-            place = column.place(int(np.argmax(inverse == cell)))
+            place = locate_text(column, text)
             raise ValueError(
                 f"Found {value} in {place}, which a float cannot tell from {other}; pass "
                 f"{option('kinds', {column.name: 'category'})} for codes, or "

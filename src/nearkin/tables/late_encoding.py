@@ -30,7 +30,7 @@ class LateEncoding:
 
     @classmethod
     def of(cls, keys: Iterable[str], constant: list[str] | None = None) -> "LateEncoding":
-        """List keys, with no offsets yet. `constant` has the keys of a constant column's cell."""
+        """Make one with no offsets yet. `constant` is the keys of a once constant column's cell."""
         distinct = sorted(set(keys))
         edges: list[float] = []
         if constant is not None:
@@ -38,7 +38,7 @@ class LateEncoding:
             values = [one for one in numbers.values() if one is not None and np.isfinite(one)]
             if len(values) > _N_BINS:
                 edges = np.quantile(values, np.arange(1, _N_BINS) / _N_BINS).tolist()
-                # Being a key keeps the constant itself out of the bins.
+                # The constant is listed as a key, so that its rows do not fall into a bin.
                 distinct = constant + [key for key in distinct if numbers[key] is None]
         n_features = len(distinct) + (len(edges) + 1 if edges else 0)
         return cls(distinct, edges, np.zeros((n_features, 0), np.float32))

@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from scipy import sparse
 
-from nearkin._utils.arrays import Floats, Floats32, Ids, check_n_features
+from nearkin._utils.arrays import Floats, Floats32, Ids, SparseRows, TableLike, check_n_features
 from nearkin._utils.hashes import content_hashes, mix_bits
 from nearkin._utils.messages import option
 from nearkin.storage.objects import stored
@@ -26,10 +26,13 @@ from nearkin.tables.late_encoding import LateEncoding
 from nearkin.tables.table import Column, Table
 from nearkin.tables.text_encodings import SentenceEncoding, TfidfEncoding
 
-_MAX_DENSE_COLUMNS = 400
-_MAX_CHANCE_DUPLICATES = 0.05  # The expected number per row.
-_MIN_DUPLICATE_SHARE = 0.01
-_MIN_DISTINCT_ROWS = 20
+TableRows: TypeAlias = Table | SparseRows  # What `as_rows` gives.
+
+_MAX_DENSE_COLUMNS = 400  # With more sparse columns, a dense copy would be mostly zeros.
+_MAX_SPARSE_COLUMNS = 1 << 24  # A model stores coefficients for each, even if it is empty.
+_MAX_CHANCE_DUPLICATES = 0.05  # If a row is expected to have this many, duplicates are no surprise.
+_MIN_DUPLICATE_SHARE = 0.01  # Fewer duplicates hardly move a validation score.
+_MIN_DISTINCT_ROWS = 20  # With fewer, the columns have so few values that rows must repeat.
 
 
 def stack_columns(
@@ -44,9 +47,6 @@ def stack_columns(
         return sparse.hstack([sparse.csr_array(part) for part in parts], "csr", dtype)
     dense = [part.toarray() if sparse.issparse(part) else part for part in parts]
     return np.hstack(dense, dtype=dtype)
-
-
-_MAX_SPARSE_COLUMNS = 1 << 24  # A model stores coefficients for each, even if it is empty.
 
 
 class Features(NamedTuple):
@@ -114,11 +114,14 @@ class Features(NamedTuple):
         return self._replace(numbers=np.column_stack([self.numbers, values]))
 
     def copies(self) -> NDArray[np.intp] | None:
-        """Number the groups of equal rows, or return None if duplicates are rare or by chance."""
-        _, groups, sizes = np.unique(self.hashes(), return_inverse=True, return_counts=True)
+        """Give each row the number of its duplicate set, so that a split can keep a set together.
+
+        Return None if duplicates are rare, or are expected by chance.
+        """
+        _, sets, sizes = np.unique(self.hashes(), return_inverse=True, return_counts=True)
         is_low_cardinality = len(sizes) < _MIN_DISTINCT_ROWS or sizes.max() > 0.1 * self.n_rows
         are_rare = len(sizes) > (1 - _MIN_DUPLICATE_SHARE) * self.n_rows
-        return None if are_rare or is_low_cardinality or self.has_chance_duplicates() else groups
+        return None if are_rare or is_low_cardinality or self.has_chance_duplicates() else sets
 
     def fingerprints(self) -> NDArray[np.uint64]:
         """Hash rows at float32 precision, so that they match after a round trip through a file."""
@@ -135,7 +138,7 @@ class Features(NamedTuple):
         return hashes
 
 
-def _canonical_csr(X: Any) -> Any:
+def _canonical_csr(X: TableLike) -> SparseRows:
     if X.ndim != 2 or X.dtype.kind == "c":
         raise ValueError(f"A sparse X must be 2D and real; got {X.dtype} of shape {X.shape}.")
     matrix = sparse.csr_array(X, dtype=np.float64, copy=True)
@@ -152,7 +155,7 @@ def _canonical_csr(X: Any) -> Any:
     return matrix
 
 
-def as_rows(X: Any) -> Any:
+def as_rows(X: TableLike) -> TableRows:
     """Return a `Table`, or a checked copy of a sparse matrix."""
     return _canonical_csr(X) if sparse.issparse(X) else as_table(X)
 
@@ -173,19 +176,22 @@ def fit_encoding(column: Column, kind: str, text_encoder: Any = None) -> Encodin
 @stored
 @dataclass(frozen=True, eq=False)
 class Schema:
-    """Each column's type and fitted encoding. A sparse matrix has none, and is used whole."""
+    """Each column's type and fitted encoding. A sparse matrix has none, and is used whole.
+
+    A schema never changes; `partial_fit` and `forget` make a new one.
+    """
 
     column_types: dict[str, ColumnType]
     encodings: dict[str, Encoding]
     n_columns: int
     has_names: bool
-    # For what came after `fit`: each column's name, and then the fields of its `LateEncoding`.
+    # The stored form of `late_encodings`: a column's name, and then its `LateEncoding`'s fields.
     late_columns: tuple[tuple[Any, ...], ...] = ()
 
     @classmethod
     def of(
         cls,
-        rows: Any,
+        rows: TableRows,
         kinds: Mapping[Any, str] | None = None,
         text_encoder: Any = None,
         target: Column | None = None,
@@ -225,7 +231,7 @@ class Schema:
         columns = tuple((name, one.keys, one.edges, one.offsets) for name, one in encodings.items())
         return replace(self, late_columns=columns)
 
-    def late_indicators(self, rows: Any) -> dict[str, Any]:
+    def late_indicators(self, rows: TableRows) -> dict[str, SparseRows]:
         """Mark each row's late keys, in a sparse matrix for each of `late_encodings`."""
         indicators = {}
         for name, late in self.late_encodings.items():
@@ -241,7 +247,7 @@ class Schema:
                 "No column is left to measure distances by: each is constant or ignored."
             )
 
-    def align_columns(self, rows: Any, owner: str) -> Any:
+    def align_columns(self, rows: TableRows, owner: str) -> TableRows:
         """Align the result of `as_rows` with the fitted columns, by name or else by position.
 
         A table that is matched by name may lack the unused columns. `owner` is for error messages.
@@ -256,7 +262,7 @@ class Schema:
             return _canonical_csr(np.column_stack([column.values for column in rows.columns]))
         return rows
 
-    def _matches_by_name(self, rows: Any) -> bool:
+    def _matches_by_name(self, rows: TableRows) -> bool:
         if not isinstance(rows, Table) or not rows.has_names:
             return False
         return self.has_names or (
@@ -290,7 +296,7 @@ class Schema:
         encodings = {name: no_terms if one.is_text else one for name, one in self.encodings.items()}
         return replace(self, encodings=encodings).encode(rows.take([0]))
 
-    def encode(self, rows: Any) -> Features:
+    def encode(self, rows: TableRows) -> Features:
         """Encode rows that have the fitted columns."""
         n_rows = rows.shape[0]
         encoded = {name: one.encode(rows.column(name)) for name, one in self.encodings.items()}

@@ -28,7 +28,7 @@ class ParseHints(NamedTuple):
 
     decimal: str | None = "."  # For 1,234 and 1.234.
     day_first: bool | None = None  # For 01/02/2024.
-    is_assumed: bool = False  # True if no file gave them, so that a fitted column knows better.
+    is_assumed: bool = False  # If no file gave these hints, those of a fitted column overrule them.
 
 
 def normalize_text(text: str) -> str:
@@ -73,12 +73,21 @@ def to_text(value: Any) -> str:
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 
+def shortened(text: str, length: int = 60) -> str:
+    """Cut text that would swamp a message."""
+    return text if len(text) <= length else text[: length - 3] + "..."
+
+
 @dataclass(frozen=True, eq=False)
 class Column:
-    """A named array of numbers, booleans, dates or objects. NaN, NaT and None are missing."""
+    """A named array of numbers, booleans, dates or objects. NaN, NaT and None are missing.
+
+    Its data never changes. What is derived from the data is cached without a lock: threads that
+    race compute equal results, and either is kept.
+    """
 
     name: str
-    # The values; or text in Arrow, or a matrix of vectors, which become objects only on demand.
+    # An array of values, text in Arrow, or a matrix of vectors. `values` converts the last two.
     data: "NDArray[Any] | ArrowText"
     is_categorical: bool = False  # Whether the source had a categorical dtype.
     row_numbers: NDArray[np.int64] | None = None  # For error messages; by default, positions.
@@ -92,7 +101,7 @@ class Column:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """The dtype of `values`, without making them."""
+        """The dtype of `values`, found without converting the data."""
         if isinstance(self.data, np.ndarray) and self.data.ndim == 1:
             return self.data.dtype
         return np.dtype(object)
@@ -186,7 +195,7 @@ class Column:
 
 
 def cached_per_column(function: Callable[[Column], Result]) -> Callable[[Column], Result]:
-    """Keep a function's result with the column, as `cached_property` does."""
+    """Cache a function's result on its column, as `cached_property` does for a method."""
 
     @wraps(function)
     def cached(column: Column) -> Result:
@@ -199,7 +208,7 @@ def cached_per_column(function: Callable[[Column], Result]) -> Callable[[Column]
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """Columns of one length."""
+    """Columns of equal length. A table never changes."""
 
     columns: Sequence[Column]
     has_names: bool = True  # If not, the names are x0, x1 and so on.

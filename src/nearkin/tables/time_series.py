@@ -1,7 +1,8 @@
-"""The rows of a table as time series, for the dtw metric.
+"""Reading the rows of a table as time series, for the dtw metric.
 
-The rules for other tables would change a series: they drop a constant column or one that the
-queries lack, scale each column apart, and fill the empty cells after a series' end.
+Each column of numbers is one time step. The rules for other tables would distort a series: they
+drop a constant column or one that the queries lack, scale each column separately, and fill the
+empty cells after a series' end.
 """
 
 from collections.abc import Mapping

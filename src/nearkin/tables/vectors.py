@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats
 from nearkin._utils.messages import option
-from nearkin.tables.cells import MINUS_SIGNS, is_missing, parse_number
-from nearkin.tables.errors import shortened
-from nearkin.tables.table import Column, cached_per_column, to_text
+from nearkin.tables.cells import MINUS_SIGNS, is_missing, is_number
+from nearkin.tables.table import Column, cached_per_column, shortened, to_text
 
 _BRACKETS = ("[]", "{}", "()")
 _ARRAY_REPR = re.compile(r"(?:array|tensor)\((\[.*\])(?:,\s*\w+=[^\[\]]*)?\)", re.DOTALL)
@@ -24,14 +23,14 @@ _ITEM = r"[-+]?(?:0|[1-9][0-9]*)(?:\.[0-9]*)?(?:[eE][-+]?[0-9]+)?"
 _BARE_LIST = re.compile(rf"{_ITEM}(?:(?:[,;] ?|\s+){_ITEM})+")
 _BARE_PAIR = re.compile(rf"{_FRACTION}(?:[,;] ?|\s+){_FRACTION}")
 _MIN_BARE_INTEGERS = 8  # Fewer may be a telephone number, or codes.
-_MIN_INTEGER_SHARE = 0.9  # Of lists of integers that are equally long, if they are vectors.
+_MIN_INTEGER_SHARE = 0.9  # Lists of integers are vectors if this share have the same length.
 _MAX_COMPONENT = 1e30  # Long vectors are held as float32.
 _NO_VECTOR = np.empty(0)
 
 
 def _is_bare_list(text: str) -> bool:
     """Tell whether a cell lists numbers without brackets, and is not one number like 1,234.5."""
-    if not _BARE_LIST.fullmatch(text) or any(parse_number(text, mark) is not None for mark in ".,"):
+    if not _BARE_LIST.fullmatch(text) or is_number(text):
         return False
     if "," in text and re.search(r";|[0-9]\s", text):  # The commas may be decimal marks.
         return False
@@ -41,7 +40,10 @@ def _is_bare_list(text: str) -> bool:
 
 
 def could_be_vector(cell: Any) -> bool:
-    """Tell whether a cell speaks for a column of vectors. In one, "0 0" is a vector too."""
+    """Tell whether a cell is evidence that its column holds vectors.
+
+    This is stricter than `parse_vector`, which also takes "0 0" once the column is known to.
+    """
     if isinstance(cell, str):
         return cell.rstrip().endswith(("]", "}", ")")) or _is_bare_list(cell.strip())
     return isinstance(cell, list | tuple | np.ndarray)
@@ -55,7 +57,7 @@ def parse_vector(text: str) -> Floats | None:
         text = wrapped[1]
     if text[:1] + text[-1:] not in _BRACKETS or "_" in text:  # float() would accept 1_000.
         return None
-    if text[0] == "(" and any(parse_number(text, mark) is not None for mark in ".,"):
+    if text[0] == "(" and is_number(text):
         return None  # An accountant's (1,234).
     inner = text[1:-1].strip()
     if inner[:1] + inner[-1:] == "[]":  # A matrix of one row.
@@ -77,7 +79,7 @@ def _split_numbers(text: str) -> Floats | None:
 
 
 def _cell_vector(cell: Any) -> NDArray[Any] | None:
-    """Return a cell's numbers, none at all if it is missing, or None if it is something else."""
+    """Return a cell's numbers: an empty array for a missing cell, and None if it is no vector."""
     if isinstance(cell, np.ndarray) and cell.ndim == 1 and cell.dtype.kind in "fiub":
         return cell
     if isinstance(cell, list | tuple | np.ndarray):

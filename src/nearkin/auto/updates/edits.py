@@ -15,13 +15,13 @@ from nearkin.auto.uncertainty.intervals import bounds_allowing
 from nearkin.auto.updates.erasure import with_counted_rows, without_unused_keys
 from nearkin.auto.updates.late_offsets import with_late_keys
 from nearkin.model_selection.splits.row_keys import column_times
-from nearkin.tables.schema import Features
+from nearkin.tables.schema import Features, TableRows
 
 
 def add_rows(
-    ensemble: Ensemble, rows: Any, y: NDArray[Any], sample_weight: Floats, **fit_params: Any
+    ensemble: Ensemble, rows: TableRows, y: NDArray[Any], sample_weight: Floats, **fit_params: Any
 ) -> Ensemble:
-    """Add rows, under the weights that were learned before, and encode what is new in them."""
+    """Add rows without learning the distances again, and encode any late keys in them."""
     if not rows.shape[0]:
         return ensemble
     features = ensemble.schema.encode(rows)
@@ -59,7 +59,8 @@ def remove_rows(ensemble: Ensemble, ids: ArrayLike, keeps_keys: bool = False) ->
 def drop_rejected_rows(ensemble: Ensemble, ids: Ids, is_condensed: bool) -> Ensemble:
     """Drop the rows that editing or condensing rejects, and keep their fingerprints.
 
-    A prototype stands for rows of other levels and terms too, so a condensed model needs those.
+    A condensed model keeps the levels and terms of the dropped rows, because its prototypes must
+    still answer queries that have them.
     """
     result = remove_rows(ensemble, ids, keeps_keys=is_condensed)
     if not len(ids):
@@ -69,15 +70,20 @@ def drop_rejected_rows(ensemble: Ensemble, ids: Ids, is_condensed: bool) -> Ense
 
 
 def with_time_coordinate(candidate: Candidate, features: Features, time_column: str) -> Candidate:
-    """Give networks, which cannot extrapolate, a coordinate for times beyond their knots."""
+    """Give a network embedding an extra coordinate for time, as a network cannot extrapolate."""
     if not isinstance(candidate.final, NetworkEmbedding):
         return candidate
     number = features.sources[0].index(time_column)
     return candidate._replace(final=candidate.final._replace(time_number=number))
 
 
-def with_time_range(ensemble: Ensemble, edited: Any, is_addition: bool) -> Ensemble:
-    """Widen the unclipped times for rows that are to be added, or fit them to the rows left."""
+def with_time_range(ensemble: Ensemble, edited: TableRows, is_addition: bool) -> Ensemble:
+    """Move the limits at which the time column is clipped, to cover the model's rows.
+
+    A learned distance clips each number a little beyond the range that `fit` saw. Later rows always
+    leave that range, and would all seem to be of one day. So an addition widens the limits to cover
+    the `edited` rows, and a removal fits them to the rows that are left.
+    """
     name, schema = ensemble.time_column, ensemble.schema
     if name is None or not edited.shape[0]:
         return ensemble

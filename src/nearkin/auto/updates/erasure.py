@@ -16,7 +16,7 @@ from nearkin.auto.metric.network import NetworkEmbedding
 from nearkin.auto.metric.supervised import SupervisedFeatures
 from nearkin.auto.output import Ensemble
 from nearkin.auto.updates.raw_rows import RawRows
-from nearkin.tables.schema import Features, Schema
+from nearkin.tables.schema import Features, Schema, TableRows
 
 # A column's name, and whether its late keys are meant rather than those of `fit`.
 Vocabulary = tuple[str, bool]
@@ -27,7 +27,7 @@ def _vocabularies(schema: Schema) -> list[Vocabulary]:
     return fitted + [(name, True) for name in schema.late_encodings]
 
 
-def key_counts(schema: Schema, vocabulary: Vocabulary, rows: Any) -> NDArray[np.int64]:
+def key_counts(schema: Schema, vocabulary: Vocabulary, rows: TableRows) -> NDArray[np.int64]:
     """Count the rows that have each key of a vocabulary."""
     name, is_late = vocabulary
     column, encoding = rows.column(name), schema.encoding_of(name)
@@ -38,7 +38,7 @@ def key_counts(schema: Schema, vocabulary: Vocabulary, rows: Any) -> NDArray[np.
     return np.bincount(found, minlength=len(late.keys))[: len(late.keys)]
 
 
-def with_counted_rows(raw_rows: RawRows, schema: Schema, added: Any) -> RawRows:
+def with_counted_rows(raw_rows: RawRows, schema: Schema, added: TableRows) -> RawRows:
     """Bring the cached counts up to date with rows that were just added."""
     if raw_rows.key_counts is None:
         return raw_rows
@@ -46,8 +46,11 @@ def with_counted_rows(raw_rows: RawRows, schema: Schema, added: Any) -> RawRows:
     return raw_rows._replace(key_counts=counts)
 
 
-def without_unused_keys(ensemble: Ensemble, removed: Any) -> Ensemble:
-    """Erase the keys that only the rows just `removed` had. The others are read once, at first."""
+def without_unused_keys(ensemble: Ensemble, removed: TableRows) -> Ensemble:
+    """Erase the keys that only the `removed` rows had.
+
+    The first call counts the keys of all the remaining rows. Later calls update those counts.
+    """
     schema, raw_rows = ensemble.schema, ensemble.raw_rows
     counts = dict(raw_rows.key_counts or {})
     vocabularies = _vocabularies(schema)
@@ -85,7 +88,7 @@ def _without_keys(schema: Schema, unused: dict[Vocabulary, Positions]) -> Schema
 def _without_coefficients(
     member: EnsembleMember, layout: Features, unused: dict[Vocabulary, Positions]
 ) -> EnsembleMember:
-    """Zero the target encodings, the trend's coefficients and the channels of erased keys."""
+    """Set to 0 all that a member's embedding learned about the erased keys."""
     embedding = member.embedding
     _, category_names, vector_names = layout.sources
     if isinstance(embedding, NetworkEmbedding):

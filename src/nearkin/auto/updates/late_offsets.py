@@ -8,40 +8,43 @@ at 0 on those, so their distances stay as they were.
 
 from collections import Counter
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from scipy import sparse
 from sklearn.utils.extmath import randomized_svd
 
-from nearkin._utils.arrays import Floats, Floats32, Ids
+from nearkin._utils.arrays import CheckedRows, Floats, Floats32, Ids, SparseRows
 from nearkin.auto.ensemble import EnsembleMember
 from nearkin.auto.metric.embedding import with_offsets
 from nearkin.auto.output import Ensemble
 from nearkin.estimators.neighbors.base import training_set_of, with_moved_rows
 from nearkin.tables.late_encoding import LateEncoding
-from nearkin.tables.schema import Schema
+from nearkin.tables.schema import Schema, TableRows
 
-# A fit of the offsets searches for every row since the first late key, and rebuilds the indexes.
-# Waiting for a share of each number keeps the amortised cost of a row constant.
+# Fitting the offsets searches for every row since the first late key, and rebuilds the indexes. It
+# waits until the pending rows are a fixed share of the rows to search for, and of those to index.
+# That keeps the amortised cost of adding a row constant.
 _MIN_PENDING_ROWS = 8
 _SEARCHED_PER_PENDING = 8
 _INDEXED_PER_PENDING = 1024
 _ROWS_FOR_IMMEDIATE_FIT = 32  # Of one new key, in one call.
 
-_K = 10
-_MAX_SAMPLE_ROWS = 500
-_MIN_KEY_ROWS = 3
-_MIN_STANDARD_ERRORS = 4.0
-_MIN_NOISE = 0.01  # A variance, as a share of the targets'.
+_K = 10  # The neighbours that predict a row, to give its residual.
+_MAX_SAMPLE_ROWS = 500  # Enough to estimate a mean square to within about 10%.
+_MIN_KEY_ROWS = 3  # One or two rows may be outliers.
+_MIN_STANDARD_ERRORS = 4.0  # It is strict because a text column tests thousands of words at once.
+_MIN_NOISE = 0.01  # A share of the targets' variance. With no noise, every key is significant.
 _MAX_COORDINATES = 16  # For each column.
 _OFFSET_SCALE = 3.0  # An offset of one standard deviation, in spreads of the embedded rows.
 
 
-def _unfitted_keys(ensemble: Ensemble, rows: Any, first_id: int) -> dict[str, list[list[str]]]:
-    """Give, by column and then for each distinct cell, the keys that `fit` did not encode.
+def _unfitted_keys(
+    ensemble: Ensemble, rows: TableRows, first_id: int
+) -> dict[str, list[list[str]]]:
+    """Give the keys that `fit` did not encode, by column and then for each distinct cell.
 
-    The number of a group is such a key too, if no row before `first_id` has it.
+    If the group column holds numbers, a number counts as such a key if no row before `first_id` has
+    it.
     """
     schema = ensemble.schema
     found = {}
@@ -72,7 +75,7 @@ def _constants(ensemble: Ensemble) -> dict[str, list[str]]:
     return {name: schema.encoding_of(name).keys(oldest.column(name))[0] for name in names}
 
 
-def with_late_keys(ensemble: Ensemble, rows: Any, ids: Ids) -> Ensemble:
+def with_late_keys(ensemble: Ensemble, rows: TableRows, ids: Ids) -> Ensemble:
     """Count the rows just added that have late keys, and fit the offsets if that is due."""
     raw_rows = ensemble.raw_rows
     first_id = int(ids[0]) if raw_rows.first_late_id is None else raw_rows.first_late_id
@@ -148,7 +151,7 @@ def _n_offset_coordinates(schema: Schema) -> int:
     return sum(late.offsets.shape[1] for late in schema.late_encodings.values())
 
 
-def _target_rows(ensemble: Ensemble, ids: Ids) -> Any:
+def _target_rows(ensemble: Ensemble, ids: Ids) -> SparseRows:
     """Give a sparse row for each id: its standard score, or its one-hot class."""
     targets = ensemble.training_set.store.of_ids(ids)[0][:, 0]
     if ensemble.target_scaler is not None:
@@ -157,8 +160,11 @@ def _target_rows(ensemble: Ensemble, ids: Ids) -> Any:
     return sparse.csr_array(one_hot, (len(ids), len(ensemble.labels)))
 
 
-def _residuals(ensemble: Ensemble, ids: Ids) -> tuple[Any, float]:
-    """Predict rows from all but them. Give their residuals, and the mean square of the others'."""
+def _residuals(ensemble: Ensemble, ids: Ids) -> tuple[SparseRows, float]:
+    """Predict the rows `ids` from all the other rows, and give their residuals.
+
+    Also give the noise: the mean squared leave-one-out residual of a sample of the other rows.
+    """
     training_set = ensemble.training_set
     others = np.setdiff1d(training_set.weighted_rows.ids(), ids, assume_unique=True)
     targets = _target_rows(ensemble, ids)
@@ -167,7 +173,7 @@ def _residuals(ensemble: Ensemble, ids: Ids) -> tuple[Any, float]:
     index = training_set.index.restricted(others)
     k = min(_K, len(others) - 1)
 
-    def means(neighbors: Ids) -> Any:
+    def means(neighbors: Ids) -> SparseRows:
         return sum(_target_rows(ensemble, column) for column in neighbors.T) / k
 
     sample = others[:: -(-len(others) // _MAX_SAMPLE_ROWS)]
@@ -181,8 +187,13 @@ def _residuals(ensemble: Ensemble, ids: Ids) -> tuple[Any, float]:
     return targets - means(neighbors), max(float(noise), _MIN_NOISE)
 
 
-def _key_offsets(indicators: Any, residuals: Any, sample_weight: Floats, noise: float) -> Floats32:
-    """Give each key's mean residual where that is significant, in few coordinates; or else 0."""
+def _key_offsets(
+    indicators: SparseRows, residuals: SparseRows, sample_weight: Floats, noise: float
+) -> Floats32:
+    """Give each key's mean residual if that is significant, and otherwise 0.
+
+    With many classes, the residuals are reduced to a few principal components.
+    """
     weights = sample_weight / (sample_weight.max() or 1.0)
     totals = np.maximum(indicators.T @ weights, 1e-150)
     n_effective = totals**2 / np.maximum(indicators.T @ weights**2, 1e-300)
@@ -209,8 +220,8 @@ def _key_offsets(indicators: Any, residuals: Any, sample_weight: Floats, noise: 
     return offsets
 
 
-def _spread(points: Any, metric: str) -> float:
-    """Give the mean length of some rows, from their centre unless the metric is an angle."""
+def _spread(points: CheckedRows, metric: str) -> float:
+    """Give the rows' mean distance from their centre; from 0 if sparse or under cosine."""
     points = points[:: -(-points.shape[0] // _MAX_SAMPLE_ROWS)].astype(np.float64)
     if metric != "cosine" and not sparse.issparse(points):
         points = points - points.mean(axis=0)
@@ -219,7 +230,7 @@ def _spread(points: Any, metric: str) -> float:
 
 
 def _moved(member: EnsembleMember, n_old: int, offsets: list[Floats32]) -> EnsembleMember:
-    """Replace a member's last `n_old` coordinates, with no need to embed its rows again."""
+    """Replace the last `n_old` coordinates of a member's rows with new offsets."""
     points = training_set_of(member.model).index.rows()
     points = points[:, : points.shape[1] - n_old]
     scale = _OFFSET_SCALE * _spread(points, member.embedding.metric)

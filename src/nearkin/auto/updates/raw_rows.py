@@ -9,7 +9,7 @@ from scipy import sparse
 
 from nearkin._utils.arrays import Ids
 from nearkin.storage.objects import stored
-from nearkin.tables.schema import Schema
+from nearkin.tables.schema import Schema, TableRows
 from nearkin.tables.table import Column, Table
 
 # Part of the model file format: the ids, and then each kept column's values or the sparse matrix.
@@ -29,7 +29,7 @@ def _take(segment: _Segment, rows: NDArray[Any]) -> _Segment:
 
 @stored
 class RawRows(NamedTuple):
-    """Parsed rows, in segments of ascending ids.
+    """Parsed rows, in segments of ascending ids. An edit makes a new object.
 
     A new segment is merged with the last until it is less than half as long (the Bentley-Saxe
     method), so adding a row takes amortised logarithmic time.
@@ -37,19 +37,20 @@ class RawRows(NamedTuple):
 
     column_names: list[str]  # Of the columns that are kept; empty for a sparse matrix.
     segments: list[_Segment]
-    # These two say when the late encodings are fitted again; see `late_offsets`.
+    # The id at which rows with late keys began to be added, and the number of such rows since their
+    # offsets were last fitted. They tell `late_offsets` when to fit again.
     first_late_id: int | None = None
     n_pending: int = 0
     # A cache that is not stored: `erasure.key_counts` of the rows.
     key_counts: Mapping[tuple[str, bool], NDArray[np.int64]] | None = None
 
     @classmethod
-    def of(cls, rows: Any, schema: Schema) -> "RawRows":
+    def of(cls, rows: TableRows, schema: Schema) -> "RawRows":
         """Hold rows under the ids from 0. Columns that the user asked to ignore are not kept."""
         names = [name for name, (kind, _) in schema.column_types.items() if kind != "ignore"]
         return cls(names, []).added(np.arange(rows.shape[0]), rows, schema)
 
-    def added(self, ids: Ids, rows: Any, schema: Schema) -> "RawRows":
+    def added(self, ids: Ids, rows: TableRows, schema: Schema) -> "RawRows":
         """Add rows that have the schema's columns."""
         if self.column_names:
             names = self.column_names
@@ -75,12 +76,12 @@ class RawRows(NamedTuple):
         ids, values = _concatenate([[one[0], one[position]] for one in self.segments])
         return ids, Column(name, values, is_parsed=True)
 
-    def oldest(self, schema: Schema) -> Any:
+    def oldest(self, schema: Schema) -> TableRows:
         """Give the row of the lowest id, or no row if there is none, without reading the others."""
         segment = next((one for one in self.segments if len(one[0])), self.segments[0])
         return self._replace(segments=[[array[:1] for array in segment]]).rows(schema)
 
-    def rows(self, schema: Schema, ids: Ids | None = None) -> Any:
+    def rows(self, schema: Schema, ids: Ids | None = None) -> TableRows:
         """Give the rows of `ids` in that order, or all by ascending id; ignored cells are empty."""
         if ids is None:
             found = _concatenate(self.segments)
@@ -100,6 +101,6 @@ class RawRows(NamedTuple):
         return Table(columns, schema.has_names)
 
 
-def parsed_rows(rows: Any, schema: Schema) -> Any:
+def parsed_rows(rows: TableRows, schema: Schema) -> TableRows:
     """Parse the cells of rows as a schema reads them, without encoding them."""
     return RawRows.of(rows, schema).rows(schema)

@@ -1,10 +1,11 @@
 """Predicting each missing cell from the nearest *donors*: the fitted rows that have its column.
 
-A query is searched for once, with enough spare neighbours that nearly always k of them have each
-column that it lacks. Only where they do not is it searched for again, among that column's donors.
+Each query is searched for once, for more than k neighbours. For each column that it lacks, k of
+those are nearly always donors. If they are not, a second search covers only that column's donors.
 
-Where tables with different columns were stacked, many queries look the same to a column's donors.
-Those skip the first search, in which each would tie with most of the rows.
+Where tables with different columns were stacked, a query may share only a few low-cardinality
+columns with the donors. Such a query is *coarse*: it would tie with most rows in the first search,
+so it goes straight to the second.
 """
 
 import math
@@ -34,7 +35,11 @@ _OTHER_CATEGORY = -2.0  # No level has this code, nor has an unseen one.
 
 @dataclass(frozen=True)
 class _FunctionOfGaps:
-    """Calls a user's metric as scikit-learn does. An index refuses NaN, so rows end in a mask."""
+    """Calls a user's metric as scikit-learn does, with a marker in place of each gap.
+
+    An index refuses NaN under a custom metric, so each row is its values followed by a mask of its
+    gaps.
+    """
 
     function: Callable[..., float]
     marker: float
@@ -55,7 +60,7 @@ def _distinct(rows: Floats) -> tuple[Floats, Positions]:
 
 
 def _keeping(found: Neighborhoods, is_kept: Mask) -> Neighborhoods:
-    """Drop some of each query's entries."""
+    """Drop the entries that are not `is_kept`, and move each query's others to the front."""
     order = np.arange(len(is_kept))[:, None], np.argsort(~is_kept, axis=1, kind="stable")
     return found._replace(
         distances=np.where(is_kept, found.distances, np.inf)[order],
@@ -68,7 +73,11 @@ def _keeping(found: Neighborhoods, is_kept: Mask) -> Neighborhoods:
 @stored
 @dataclass(frozen=True, eq=False)
 class Donors:
-    """The fitted rows, with NaN for a missing value."""
+    """The fitted rows, with NaN for a missing value.
+
+    They never change. The cached properties need no lock, as threads that race compute equal
+    values.
+    """
 
     rows: NDArray[Any]
     metric: Any  # "nan_euclidean", "gower" or a function.
@@ -91,7 +100,7 @@ class Donors:
 
     @cached_property
     def _shared_columns(self) -> dict[int, Mask]:
-        """For each column whose donors all lack some other column, those that any of them has."""
+        """Map a column to a mask of the columns that any of its donors has, unless that is all."""
         n_rows, n_columns = self.rows.shape
         if callable(self.metric) or n_rows <= n_columns:  # Then no query is coarse.
             return {}
@@ -119,7 +128,7 @@ class Donors:
         rows = self.rows.astype(np.float64)
         ranges = np.ones(rows.shape[1])
         for column, is_present in enumerate(self.is_present.T):
-            present = np.sort(rows[is_present, column])  # Row order then moves no bit.
+            present = np.sort(rows[is_present, column])  # Sums then ignore the row order.
             filler = _OTHER_CATEGORY
             if column not in self.categories and len(present):
                 size = np.abs(present).max() or 1.0  # Dividing by it keeps squares finite.
@@ -151,7 +160,10 @@ class Donors:
         return PredictParams(min(k, int(self.counts[column])), weights, aggregate, 0.0, "nearest")
 
     def _n_candidates(self, is_wanted: Mask, k: int) -> int:
-        """Give how many neighbours hold k donors, by three standard deviations of their count."""
+        """Give how many neighbours to search for, so that k are nearly always donors.
+
+        The number of donors among them is binomial, and the margin is three standard deviations.
+        """
         n_rows = len(self.rows)
         n_gaps = is_wanted.sum(axis=0)
         # The more columns a query lacks, the rarer is the rarest of them.
@@ -164,12 +176,12 @@ class Donors:
     def _with_donors(
         self, found: Neighborhoods, is_wanted: Mask, k: int
     ) -> Iterator[tuple[int, Neighborhoods]]:
-        """For each column, yield the queries that lack it and found enough donors, with those."""
-        groups = self._index.duplicate_sets
+        """Yield each column, with the donors found for the queries that lack it and have enough."""
+        sets = self._index.duplicate_sets
         is_used = np.arange(found.entries.shape[1]) < found.counts[:, None]
         ids = np.where(is_used, found.entries, 0)
-        if groups is not None:
-            ids[ids < 0] = groups.representatives[~ids[ids < 0]]
+        if sets is not None:
+            ids[ids < 0] = sets.representatives[~ids[ids < 0]]
         for column in np.flatnonzero(is_wanted.any(axis=0)).tolist():
             lacks = is_wanted[:, column]
             own = _keeping(found.part(lacks), is_used[lacks] & self.is_present[ids[lacks], column])
@@ -180,10 +192,11 @@ class Donors:
     def _from_coarse_queries(
         self, queries: Floats, is_wanted: Mask, k: int, weights: Weighting
     ) -> Iterator[tuple[Positions, int, Floats]]:
-        """Yield queries, a column and its predictions, where its donors tell few queries apart.
+        """Yield the positions of coarse queries, a column that they lack, and its predictions.
 
-        A value that none of them has changes no donor's rank. It is blanked, so the queries repeat.
-        That can change how ties round, so the choice must not depend on the other queries.
+        A query's value in a column that no donor has changes no donor's rank. Blanking it makes
+        many queries equal, and those are searched for once. Blanking can change how ties round, so
+        whether a query is coarse must not depend on the other queries.
         """
         # Under Gower's distance, blanking changes the ratios of unequal distances.
         must_all_tie = self.metric == "gower" and weights not in (None, "uniform")
@@ -236,7 +249,7 @@ class Donors:
             return np.empty(0)
         if self.metric == "nan_euclidean":
             self._index.validate(rows)  # So that an error names the user's own row.
-        # Queries with few values tie with many rows, and they also repeat.
+        # Queries with few values are slow, as they tie with many rows. Equal ones share a search.
         has_gap = is_gap.any(axis=1)
         queries, inverse = _distinct(rows[has_gap].astype(np.float64))
         is_pending = np.isnan(queries) & (self.counts > 0)

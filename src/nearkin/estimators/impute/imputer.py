@@ -14,7 +14,7 @@ from sklearn.impute import MissingIndicator
 from sklearn.utils import Tags, check_array
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from nearkin._utils.arrays import Floats, check_count, check_n_features
+from nearkin._utils.arrays import Floats, TableLike, check_count, check_n_features
 from nearkin._utils.messages import for_caller, option
 from nearkin.estimators.docstrings import documented
 from nearkin.estimators.impute.donors import Donors
@@ -26,12 +26,12 @@ from nearkin.tables.conversion import as_column, as_table
 from nearkin.tables.table import to_text
 
 
-def _refuse_lazy(X: Any) -> None:
+def _refuse_lazy(X: TableLike) -> None:
     if isinstance(nw.from_native(X, pass_through=True), nw.LazyFrame):
         raise TypeError("X is a lazy frame, whose cells cannot be filled; collect it first.")
 
 
-def _has_other_than_numbers(X: Any) -> bool:
+def _has_other_than_numbers(X: TableLike) -> bool:
     """Tell whether rows are a data frame with a column of categories, text or times."""
     frame = nw.from_native(X, eager_only=True, pass_through=True)
     if not isinstance(frame, nw.DataFrame):
@@ -130,7 +130,7 @@ class KNNImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
             )
         return float(self.missing_values)
 
-    def _as_numbers(self, X: Any, copy: bool) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+    def _as_numbers(self, X: TableLike, copy: bool) -> tuple[NDArray[Any], NDArray[np.bool_]]:
         """Give rows as a writeable array of floats, and a mask of their gaps."""
         marker = self._marker()
         if np.ma.is_masked(X):
@@ -146,7 +146,7 @@ class KNNImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         )
         return rows, np.isnan(rows) if math.isnan(marker) else rows == marker
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: TableLike, y: Any = None) -> Self:
         """Learn the rows to fill gaps from. They may have gaps themselves.
 
         Parameters
@@ -191,7 +191,7 @@ class KNNImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         self._had_gaps = is_gap.any(axis=0)
         return self
 
-    def transform(self, X: Any) -> Any:
+    def transform(self, X: TableLike) -> Any:
         """Fill the gaps of some rows.
 
         Parameters
@@ -230,7 +230,9 @@ class KNNImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
             rows = rows[:, has_donors]
         return np.hstack([rows, is_gap[:, self._had_gaps]]) if self.add_indicator else rows
 
-    def _transform_table(self, donors: TableDonors, X: Any, k: int, weights: Weighting) -> Any:
+    def _transform_table(
+        self, donors: TableDonors, X: TableLike, k: int, weights: Weighting
+    ) -> Any:
         table = as_table(X)
         check_n_features(table.shape[1], self.n_features_in_, "X", type(self).__name__)
         indicators = {}

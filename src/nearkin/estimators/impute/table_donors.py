@@ -33,7 +33,7 @@ class Fill(NamedTuple):
 
 
 def _blanked(column: Column, markers: Collection[str]) -> Column:
-    """Empty the cells that are one of some texts."""
+    """Empty the cells whose text is one of `markers`."""
     if not markers:
         return column
     texts, inverse = column.cells
@@ -52,14 +52,14 @@ def _markers_among_numbers(column: Column) -> set[str]:
 
 
 def _storable(cells: NDArray[Any]) -> NDArray[Any]:
-    """Give cells in types that a model file holds, which pandas' times are not."""
+    """Convert pandas' timestamps and durations to types that a model file can hold."""
 
-    def plain(cell: Any) -> Any:
+    def built_in(cell: Any) -> Any:
         if isinstance(cell, datetime.timedelta):
             return np.timedelta64(cell, "us")
         return cell.to_pydatetime() if hasattr(cell, "to_pydatetime") else cell
 
-    return np.fromiter(map(plain, cells), object, len(cells)) if cells.dtype == object else cells
+    return np.fromiter(map(built_in, cells), object, len(cells)) if cells.dtype == object else cells
 
 
 @stored
@@ -69,10 +69,11 @@ class ImputedColumn:
 
     position: int
     encoding: Encoding
-    # A prediction becomes the cell of the closest of these ascending numbers, if there are any.
+    # The column's distinct values in ascending order, and a cell that spells each. A prediction
+    # becomes the cell of the nearest value. Both are empty if any number can be written.
     numbers: Floats
     cells: NDArray[Any]
-    decimals: int | None  # Of plain numbers that are text.
+    decimals: int | None  # Decimal places, if the column is numbers written as text.
 
     @classmethod
     def fit(cls, column: Column, position: int, kind: str) -> "ImputedColumn":
@@ -117,7 +118,7 @@ def _kind_to_fill(column: Column, kind: str, is_given: bool) -> str:
 @stored
 @dataclass(frozen=True, eq=False)
 class TableDonors:
-    """The fitted rows of a table."""
+    """The fitted rows of a table, as numbers, and how each column is read and written."""
 
     kinds: list[str]  # Of every column.
     markers: list[str]  # The texts that stand for a gap in any column, besides the empty one.

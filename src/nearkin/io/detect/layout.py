@@ -23,8 +23,7 @@ from nearkin.io.detect.decimals_and_dates import find_notation
 from nearkin.io.detect.header import MAX_TITLE_ROWS, Record, find_header
 from nearkin.io.dialect import SPACES, Dialect, FileFormat
 from nearkin.tables.cells import MINUS_SIGNS
-from nearkin.tables.errors import shortened
-from nearkin.tables.table import ParseHints, name_key
+from nearkin.tables.table import ParseHints, name_key, shortened
 
 # The head of a file, in which the layout is found, ends at either of these sizes.
 _HEAD_RECORDS = 1000

@@ -16,8 +16,7 @@ from nearkin.io.cell_values import json_array
 from nearkin.io.detect.header import MAX_TITLE_ROWS, find_header
 from nearkin.io.dialect import Dialect, FileFormat
 from nearkin.io.source import Source
-from nearkin.tables.errors import shortened
-from nearkin.tables.table import name_key, to_text
+from nearkin.tables.table import name_key, shortened, to_text
 
 Rows = Iterable[tuple[int, Any]]  # Each row's number, and its object or array.
 
