@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import pyarrow as pa
 from scipy import sparse
@@ -27,9 +27,8 @@ from nearkin.io.formats.workbook import read_workbook
 from nearkin.io.source import Source, cause_of, display_name, open_source
 from nearkin.io.text import with_encoding
 from nearkin.tables.conversion import as_column, as_table
-from nearkin.tables.table import ParseHints, Table, normalize_text, to_text
+from nearkin.tables.table import FeatureRows, ParseHints, Table, normalize_text, to_text
 
-FeatureRows: TypeAlias = Table | SparseRows  # A file's rows. Only a LIBSVM file gives a matrix.
 # The last argument holds column names to expect, which help to tell a header from a title.
 Reader = Callable[[Source, Dialect, Collection[str]], Iterator[Batch]]
 

@@ -17,8 +17,8 @@ from nearkin.joining.places import KILOMETRES, Place, PlaceReader, projections
 from nearkin.joining.request import JoinRequest
 from nearkin.joining.texts import TextVectorizer
 from nearkin.metrics import allows_nan
-from nearkin.tables.schema import TableRows, fit_encoding
-from nearkin.tables.table import Column, Table
+from nearkin.tables.schema import fit_encoding
+from nearkin.tables.table import Column, FeatureRows, Table
 
 
 class Points(NamedTuple):
@@ -43,7 +43,7 @@ class Distance:
     def __str__(self) -> str:
         return f"{self.metric} distance"
 
-    def encode(self, queries: TableRows) -> Points:
+    def encode(self, queries: FeatureRows) -> Points:
         """Encode queries, whose columns have the data's names."""
         return Points(queries)
 
@@ -246,7 +246,7 @@ def without_gaps(distances: Floats, gap_shares: Floats) -> Floats:
 class ModelDistance(Distance):
     """The learned distance of the member that has the largest share in an Auto model."""
 
-    def __init__(self, model: AutoBase, data: TableRows) -> None:
+    def __init__(self, model: AutoBase, data: FeatureRows) -> None:
         self._model = model
         self.columns = list(ensemble_of(model).schema.encodings)
         super().__init__(self.encode(data), model.effective_metric_)
@@ -254,7 +254,7 @@ class ModelDistance(Distance):
     def __str__(self) -> str:
         return "the model's learned distance"
 
-    def encode(self, queries: TableRows) -> Points:
+    def encode(self, queries: FeatureRows) -> Points:
         # Under `set_output`, scikit-learn's wrapper would make a data frame, or refuse sparse rows.
         return Points(inspect.unwrap(type(self._model).transform)(self._model, queries))
 

@@ -8,8 +8,7 @@ from nearkin.joining.columns import Pairing, choose_columns, given_kinds, paired
 from nearkin.joining.distances import Distance, ModelDistance, Points, distance_for
 from nearkin.joining.request import ColumnPair, JoinRequest
 from nearkin.joining.search import JoinSearch, Matches, Tagger
-from nearkin.tables.schema import TableRows
-from nearkin.tables.table import Table
+from nearkin.tables.table import FeatureRows, Table
 from nearkin.tables.time_series import DTW, require_no_gaps, require_steps, step_kinds
 
 
@@ -86,7 +85,9 @@ class Matcher:
     construction.
     """
 
-    def __init__(self, data: TableRows, queries: TableRows | None, request: JoinRequest) -> None:
+    def __init__(
+        self, data: FeatureRows, queries: FeatureRows | None, request: JoinRequest
+    ) -> None:
         self.columns: list[str] = []  # The names of those that are compared.
         self.left_out: dict[str, str] = {}  # The reason for each other column.
         self._pairs: list[ColumnPair] = []
@@ -121,7 +122,7 @@ class Matcher:
         self._tags = self._tagger.data_tags if self._tagger else None
         self._search = JoinSearch(self.distance, self._tags, request, queries is None)
 
-    def matches(self, queries: TableRows | None) -> Iterator[Matches]:
+    def matches(self, queries: FeatureRows | None) -> Iterator[Matches]:
         """Yield the matches of a chunk of queries, numbered from 0; or, for None, of the data."""
         if queries is None:
             yield from self._search.matches(self.distance.own_queries(), self._tags)

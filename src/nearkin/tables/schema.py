@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -23,10 +23,8 @@ from nearkin.tables.encodings import (
 )
 from nearkin.tables.kinds import USED_KINDS, ColumnType, infer_column_types
 from nearkin.tables.late_encoding import LateEncoding
-from nearkin.tables.table import Column, Table
+from nearkin.tables.table import Column, FeatureRows, Table
 from nearkin.tables.text_encodings import SentenceEncoding, TfidfEncoding
-
-TableRows: TypeAlias = Table | SparseRows  # What `as_rows` gives.
 
 _MAX_DENSE_COLUMNS = 400  # With more sparse columns, a dense copy would be mostly zeros.
 _MAX_SPARSE_COLUMNS = 1 << 24  # A model stores coefficients for each, even if it is empty.
@@ -155,7 +153,7 @@ def _canonical_csr(X: TableLike) -> SparseRows:
     return matrix
 
 
-def as_rows(X: TableLike) -> TableRows:
+def as_rows(X: TableLike) -> FeatureRows:
     """Return a `Table`, or a checked copy of a sparse matrix."""
     return _canonical_csr(X) if sparse.issparse(X) else as_table(X)
 
@@ -191,7 +189,7 @@ class Schema:
     @classmethod
     def of(
         cls,
-        rows: TableRows,
+        rows: FeatureRows,
         kinds: Mapping[Any, str] | None = None,
         text_encoder: Any = None,
         target: Column | None = None,
@@ -231,7 +229,7 @@ class Schema:
         columns = tuple((name, one.keys, one.edges, one.offsets) for name, one in encodings.items())
         return replace(self, late_columns=columns)
 
-    def late_indicators(self, rows: TableRows) -> dict[str, SparseRows]:
+    def late_indicators(self, rows: FeatureRows) -> dict[str, SparseRows]:
         """Mark each row's late keys, in a sparse matrix for each of `late_encodings`."""
         indicators = {}
         for name, late in self.late_encodings.items():
@@ -247,7 +245,7 @@ class Schema:
                 "No column is left to measure distances by: each is constant or ignored."
             )
 
-    def align_columns(self, rows: TableRows, owner: str) -> TableRows:
+    def align_columns(self, rows: FeatureRows, owner: str) -> FeatureRows:
         """Align the result of `as_rows` with the fitted columns, by name or else by position.
 
         A table that is matched by name may lack the unused columns. `owner` is for error messages.
@@ -262,7 +260,7 @@ class Schema:
             return _canonical_csr(np.column_stack([column.values for column in rows.columns]))
         return rows
 
-    def _matches_by_name(self, rows: TableRows) -> bool:
+    def _matches_by_name(self, rows: FeatureRows) -> bool:
         if not isinstance(rows, Table) or not rows.has_names:
             return False
         return self.has_names or (
@@ -296,7 +294,7 @@ class Schema:
         encodings = {name: no_terms if one.is_text else one for name, one in self.encodings.items()}
         return replace(self, encodings=encodings).encode(rows.take([0]))
 
-    def encode(self, rows: TableRows) -> Features:
+    def encode(self, rows: FeatureRows) -> Features:
         """Encode rows that have the fitted columns."""
         n_rows = rows.shape[0]
         encoded = {name: one.encode(rows.column(name)) for name, one in self.encodings.items()}

@@ -8,10 +8,12 @@ import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, wraps
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+
+from nearkin._utils.arrays import SparseRows
 
 if TYPE_CHECKING:
     from nearkin.tables.arrow import ArrowText
@@ -247,3 +249,6 @@ class Table:
     def take(self, rows: Any) -> "Table":
         """Select rows."""
         return replace(self, columns=[column.take(rows) for column in self.columns])
+
+
+FeatureRows: TypeAlias = Table | SparseRows  # Rows before they are encoded.

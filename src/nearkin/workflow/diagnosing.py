@@ -34,7 +34,7 @@ from nearkin.diagnostics.suspect_rows import (
 )
 from nearkin.diagnostics.verdict import MAX_EVALUATED_ROWS, Diagnosis, diagnose, diagnose_sample
 from nearkin.io.dialect import Dialect
-from nearkin.io.reading import FeatureRows, read_whole
+from nearkin.io.reading import read_whole
 from nearkin.io.source import display_name
 from nearkin.io.writing import write_file
 from nearkin.model_selection.evaluation.nested import evaluate
@@ -42,7 +42,7 @@ from nearkin.model_selection.evaluation.result import Evaluation
 from nearkin.tables.containers import take_rows
 from nearkin.tables.conversion import as_column
 from nearkin.tables.kinds import check_long_integers, infer_column_types
-from nearkin.tables.table import to_text
+from nearkin.tables.table import FeatureRows, to_text
 from nearkin.tables.time_series import DTW
 from nearkin.workflow.file_rows import FileRows, with_columns
 from nearkin.workflow.held_out import HeldOut, held_out_models

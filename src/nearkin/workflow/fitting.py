@@ -16,11 +16,12 @@ from nearkin.auto.internals import AutoModel, ensemble_of, record_file_format, r
 from nearkin.auto.regressor import AutoRegressor
 from nearkin.auto.updates.raw_rows import parsed_rows
 from nearkin.io.dialect import Dialect, FileFormat
-from nearkin.io.reading import Chunk, FeatureRows
+from nearkin.io.reading import Chunk
 from nearkin.io.source import display_name
 from nearkin.model_selection.evaluation.nested import evaluate_on_fewest_splits
 from nearkin.model_selection.evaluation.result import Evaluation
 from nearkin.model_selection.splits.cv_splits import group_numbers, time_numbers
+from nearkin.tables.table import FeatureRows
 from nearkin.workflow.targets import features_of, labeled_rows, read_with_target
 
 PENGUINS_CREDIT = (

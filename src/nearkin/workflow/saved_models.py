@@ -20,10 +20,10 @@ from nearkin.estimators.neighbors.base import NeighborsBase, training_set_of
 from nearkin.estimators.protocols import Classifier, FittedPredictor, Predictor
 from nearkin.io.dialect import Dialect, FileFormat
 from nearkin.io.formats.libsvm import with_width
-from nearkin.io.reading import Chunk, FeatureRows, read_chunks
+from nearkin.io.reading import Chunk, read_chunks
 from nearkin.storage.model_file import load
 from nearkin.tables.cells import as_numbers
-from nearkin.tables.table import Table
+from nearkin.tables.table import FeatureRows, Table
 
 _log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from nearkin._utils.arrays import Positions
 from nearkin._utils.messages import option
 from nearkin.io.dialect import Dialect
 from nearkin.io.formats.libsvm import LABEL
-from nearkin.io.reading import Chunk, FeatureRows, read_whole
+from nearkin.io.reading import Chunk, read_whole
 from nearkin.tables.cells import (
     as_numbers,
     is_missing,
@@ -26,7 +26,7 @@ from nearkin.tables.cells import (
 )
 from nearkin.tables.display import format_label
 from nearkin.tables.kinds import BOOLEAN_WORDS, holds_numbers, looks_like_classes
-from nearkin.tables.table import Column, Table, normalize_text, to_text
+from nearkin.tables.table import Column, FeatureRows, Table, normalize_text, to_text
 
 _POSITION = re.compile("-?[0-9]{1,9}")
 

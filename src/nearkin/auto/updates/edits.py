@@ -15,11 +15,12 @@ from nearkin.auto.uncertainty.intervals import bounds_allowing
 from nearkin.auto.updates.erasure import with_counted_rows, without_unused_keys
 from nearkin.auto.updates.late_offsets import with_late_keys
 from nearkin.model_selection.splits.row_keys import column_times
-from nearkin.tables.schema import Features, TableRows
+from nearkin.tables.schema import Features
+from nearkin.tables.table import FeatureRows
 
 
 def add_rows(
-    ensemble: Ensemble, rows: TableRows, y: NDArray[Any], sample_weight: Floats, **fit_params: Any
+    ensemble: Ensemble, rows: FeatureRows, y: NDArray[Any], sample_weight: Floats, **fit_params: Any
 ) -> Ensemble:
     """Add rows without learning the distances again, and encode any late keys in them."""
     if not rows.shape[0]:
@@ -77,7 +78,7 @@ def with_time_coordinate(candidate: Candidate, features: Features, time_column: 
     return candidate._replace(final=candidate.final._replace(time_number=number))
 
 
-def with_time_range(ensemble: Ensemble, edited: TableRows, is_addition: bool) -> Ensemble:
+def with_time_range(ensemble: Ensemble, edited: FeatureRows, is_addition: bool) -> Ensemble:
     """Move the limits at which the time column is clipped, to cover the model's rows.
 
     A learned distance clips each number a little beyond the range that `fit` saw. Later rows always

@@ -16,7 +16,8 @@ from nearkin.auto.metric.network import NetworkEmbedding
 from nearkin.auto.metric.supervised import SupervisedFeatures
 from nearkin.auto.output import Ensemble
 from nearkin.auto.updates.raw_rows import RawRows
-from nearkin.tables.schema import Features, Schema, TableRows
+from nearkin.tables.schema import Features, Schema
+from nearkin.tables.table import FeatureRows
 
 # A column's name, and whether its late keys are meant rather than those of `fit`.
 Vocabulary = tuple[str, bool]
@@ -27,7 +28,7 @@ def _vocabularies(schema: Schema) -> list[Vocabulary]:
     return fitted + [(name, True) for name in schema.late_encodings]
 
 
-def key_counts(schema: Schema, vocabulary: Vocabulary, rows: TableRows) -> NDArray[np.int64]:
+def key_counts(schema: Schema, vocabulary: Vocabulary, rows: FeatureRows) -> NDArray[np.int64]:
     """Count the rows that have each key of a vocabulary."""
     name, is_late = vocabulary
     column, encoding = rows.column(name), schema.encoding_of(name)
@@ -38,7 +39,7 @@ def key_counts(schema: Schema, vocabulary: Vocabulary, rows: TableRows) -> NDArr
     return np.bincount(found, minlength=len(late.keys))[: len(late.keys)]
 
 
-def with_counted_rows(raw_rows: RawRows, schema: Schema, added: TableRows) -> RawRows:
+def with_counted_rows(raw_rows: RawRows, schema: Schema, added: FeatureRows) -> RawRows:
     """Bring the cached counts up to date with rows that were just added."""
     if raw_rows.key_counts is None:
         return raw_rows
@@ -46,7 +47,7 @@ def with_counted_rows(raw_rows: RawRows, schema: Schema, added: TableRows) -> Ra
     return raw_rows._replace(key_counts=counts)
 
 
-def without_unused_keys(ensemble: Ensemble, removed: TableRows) -> Ensemble:
+def without_unused_keys(ensemble: Ensemble, removed: FeatureRows) -> Ensemble:
     """Erase the keys that only the `removed` rows had.
 
     The first call counts the keys of all the remaining rows. Later calls update those counts.

@@ -19,7 +19,8 @@ from nearkin.auto.metric.embedding import with_offsets
 from nearkin.auto.output import Ensemble
 from nearkin.estimators.neighbors.base import training_set_of, with_moved_rows
 from nearkin.tables.late_encoding import LateEncoding
-from nearkin.tables.schema import Schema, TableRows
+from nearkin.tables.schema import Schema
+from nearkin.tables.table import FeatureRows
 
 # Fitting the offsets searches for every row since the first late key, and rebuilds the indexes. It
 # waits until the pending rows are a fixed share of the rows to search for, and of those to index.
@@ -39,7 +40,7 @@ _OFFSET_SCALE = 3.0  # An offset of one standard deviation, in spreads of the em
 
 
 def _unfitted_keys(
-    ensemble: Ensemble, rows: TableRows, first_id: int
+    ensemble: Ensemble, rows: FeatureRows, first_id: int
 ) -> dict[str, list[list[str]]]:
     """Give the keys that `fit` did not encode, by column and then for each distinct cell.
 
@@ -75,7 +76,7 @@ def _constants(ensemble: Ensemble) -> dict[str, list[str]]:
     return {name: schema.encoding_of(name).keys(oldest.column(name))[0] for name in names}
 
 
-def with_late_keys(ensemble: Ensemble, rows: TableRows, ids: Ids) -> Ensemble:
+def with_late_keys(ensemble: Ensemble, rows: FeatureRows, ids: Ids) -> Ensemble:
     """Count the rows just added that have late keys, and fit the offsets if that is due."""
     raw_rows = ensemble.raw_rows
     first_id = int(ids[0]) if raw_rows.first_late_id is None else raw_rows.first_late_id

@@ -9,8 +9,8 @@ from scipy import sparse
 
 from nearkin._utils.arrays import Ids
 from nearkin.storage.objects import stored
-from nearkin.tables.schema import Schema, TableRows
-from nearkin.tables.table import Column, Table
+from nearkin.tables.schema import Schema
+from nearkin.tables.table import Column, FeatureRows, Table
 
 # Part of the model file format: the ids, and then each kept column's values or the sparse matrix.
 _Segment = list[Any]
@@ -45,12 +45,12 @@ class RawRows(NamedTuple):
     key_counts: Mapping[tuple[str, bool], NDArray[np.int64]] | None = None
 
     @classmethod
-    def of(cls, rows: TableRows, schema: Schema) -> "RawRows":
+    def of(cls, rows: FeatureRows, schema: Schema) -> "RawRows":
         """Hold rows under the ids from 0. Columns that the user asked to ignore are not kept."""
         names = [name for name, (kind, _) in schema.column_types.items() if kind != "ignore"]
         return cls(names, []).added(np.arange(rows.shape[0]), rows, schema)
 
-    def added(self, ids: Ids, rows: TableRows, schema: Schema) -> "RawRows":
+    def added(self, ids: Ids, rows: FeatureRows, schema: Schema) -> "RawRows":
         """Add rows that have the schema's columns."""
         if self.column_names:
             names = self.column_names
@@ -76,12 +76,12 @@ class RawRows(NamedTuple):
         ids, values = _concatenate([[one[0], one[position]] for one in self.segments])
         return ids, Column(name, values, is_parsed=True)
 
-    def oldest(self, schema: Schema) -> TableRows:
+    def oldest(self, schema: Schema) -> FeatureRows:
         """Give the row of the lowest id, or no row if there is none, without reading the others."""
         segment = next((one for one in self.segments if len(one[0])), self.segments[0])
         return self._replace(segments=[[array[:1] for array in segment]]).rows(schema)
 
-    def rows(self, schema: Schema, ids: Ids | None = None) -> TableRows:
+    def rows(self, schema: Schema, ids: Ids | None = None) -> FeatureRows:
         """Give the rows of `ids` in that order, or all by ascending id; ignored cells are empty."""
         if ids is None:
             found = _concatenate(self.segments)
@@ -101,6 +101,6 @@ class RawRows(NamedTuple):
         return Table(columns, schema.has_names)
 
 
-def parsed_rows(rows: TableRows, schema: Schema) -> TableRows:
+def parsed_rows(rows: FeatureRows, schema: Schema) -> FeatureRows:
     """Parse the cells of rows as a schema reads them, without encoding them."""
     return RawRows.of(rows, schema).rows(schema)
