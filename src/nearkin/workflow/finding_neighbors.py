@@ -78,6 +78,7 @@ def _libsvm_files(
             f"{option('on')}, {option('same')}, {option('ignore')} and {option('kinds')} name "
             "columns, which a LIBSVM file does not have."
         )
+    assert data.matrix is not None
     matrix = data.matrix if queries is None else read_whole(queries, dialect).matrix
     if matrix is None:
         raise ValueError("The data is a LIBSVM file, so the queries must be one too.")
