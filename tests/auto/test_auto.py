@@ -18,7 +18,7 @@ from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.metrics import log_loss
 
 import nearkin as nk
-from nearkin.auto.internals import record_source, source_rows_of
+from nearkin.auto import file_format_of, record_source
 from nearkin.estimators.protocols import training_data_of
 from nearkin.tables.text_encodings import FINGERPRINT_TEXT
 
@@ -238,12 +238,14 @@ def test_a_refused_fit_leaves_the_model_as_it_was():
 
 def test_a_refit_discards_the_source_file():
     model = nk.AutoRegressor().fit(X[:20], SPEND[:20])
-    record_source(model, "Spend (GBP)", np.arange(5, 25))
+    record_source(model, "Spend (GBP)", np.arange(5, 25), {"delimiter": ";"})
+    assert file_format_of(model) == {"delimiter": ";"}
     assert model.target_name_ == "Spend (GBP)"
-    assert_array_equal(source_rows_of(model), range(5, 25))
+    assert_array_equal(model.source_rows_, range(5, 25))
     model.fit(X[:20], SPEND[:20])
     assert model.target_name_ == "spend"
-    assert source_rows_of(model) is None
+    assert model.source_rows_ is None
+    assert file_format_of(model) == {}
 
 
 def test_a_copy_of_the_target_is_left_out():

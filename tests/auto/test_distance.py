@@ -33,12 +33,10 @@ def all_distances(model, queries):
 
 def with_only(model, mask):
     """The oracle for `allow`: a copy whose neighbour models have lost the other rows."""
-    result = copy.copy(model)
-    members = [member.removed(np.flatnonzero(~mask)) for member in model._ensemble.members]
-    result._ensemble = copy.copy(model._ensemble)
-    vars(result._ensemble).update(members=members)
-    vars(result._ensemble).pop("_of_cases", None)
-    return result
+    output = model._output()
+    members = [member.removed(np.flatnonzero(~mask)) for member in output.members]
+    narrowed = output.with_members(members)
+    return model._with_outputs([narrowed])
 
 
 def test_neighbours_are_the_nearest_in_the_coordinates(regressor):

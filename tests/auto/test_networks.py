@@ -131,7 +131,7 @@ def test_explanations_share_the_distance_among_the_columns_that_differ(model):
 def test_a_forgotten_level_is_like_one_never_seen(model):
     is_rare = (X["town"] == "Zanzibar").to_numpy()
     forgetful = copy.copy(model).forget(np.flatnonzero(is_rare))
-    tables = (one._ensemble.members[0].embedding.networks.tables for one in (model, forgetful))
+    tables = (one._output().members[0].embedding.networks.tables for one in (model, forgetful))
     assert [one[:, -1, 3].any() for one in tables] == [True, False]
     assert_array_equal(forgetful.transform(X[~is_rare]), model.transform(X[~is_rare]))
 

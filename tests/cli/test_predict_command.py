@@ -11,7 +11,7 @@ from scipy import sparse
 from sklearn.model_selection import KFold, cross_val_predict
 
 import nearkin as nk
-from nearkin.auto.cross_fitting import CrossFitted
+from nearkin.auto import LeaveOneOut
 from nearkin.cli import main
 from nearkin.workflow import predicting
 
@@ -161,7 +161,7 @@ def test_probabilities_and_sets_leave_the_row_out(predict):
     out = out[::-1]
     assert (out["prediction"][:200] == GRADES[:200]).mean() < 0.7
     assert_allclose(out.filter(like="probability")[200:], model.predict_proba(X[200:]))
-    for rows, own, queries in CrossFitted(model._ensemble).models(model, X[:200], np.arange(200)):
+    for rows, own, queries in LeaveOneOut(model).models(X[:200], np.arange(200)):
         firsts = [labels[0] for labels in own.predict_set(queries)]
         assert_array_equal(firsts, out["prediction"].iloc[rows])
 

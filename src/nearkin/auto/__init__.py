@@ -1,5 +1,77 @@
 """The Auto models: metric learning and a tuned ensemble of k-NN models, for a raw table.
 
 `classifier` and `regressor` hold the public classes, and `base` their `fit`. That calls `tuning`,
-which gives an `Ensemble`, which makes the predictions.
+which gives an `Output` for each target. An output has an `Ensemble` for each case of query.
+
+Other packages import this module and no other part of `auto`. It has what they need beyond the
+models' public methods.
 """
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from nearkin._utils.arrays import CheckedRows, Positions, TableLike, TargetsLike
+from nearkin.auto.classifier import AutoClassifier
+from nearkin.auto.held_out import LeaveOneOut, cross_fitted_models
+from nearkin.auto.regressor import AutoRegressor, predict_with_interval
+from nearkin.auto.updates.raw_rows import parsed_rows
+from nearkin.tables.schema import Schema
+
+__all__ = [
+    "AutoClassifier",
+    "AutoModel",
+    "AutoRegressor",
+    "LeaveOneOut",
+    "cross_fitted_models",
+    "file_format_of",
+    "fit_for_familiar_rows",
+    "fitted_state",
+    "learned_coordinates",
+    "parse_cells",
+    "predict_with_interval",
+    "record_source",
+    "schema_of",
+]
+
+AutoModel = AutoClassifier | AutoRegressor
+
+
+def fit_for_familiar_rows(model: AutoModel, X: TableLike, y: TargetsLike) -> AutoModel:
+    """Fit a model that will not be asked about later rows or new groups, which is quicker."""
+    return model._fit_for_familiar_rows(X, y)
+
+
+def schema_of(model: AutoModel) -> Schema:
+    """Give the fitted column kinds and encodings, by which a model reads a table."""
+    return model._output().schema
+
+
+def parse_cells(model: AutoModel, rows: TableLike) -> TableLike:
+    """Parse the cells of the rows that a model was fitted on, just as the model read them."""
+    return parsed_rows(rows, schema_of(model))
+
+
+def learned_coordinates(model: AutoModel, X: TableLike) -> CheckedRows:
+    """Give `model.transform(X)` as an array or a sparse matrix, whatever `set_output` asks for."""
+    return model._coordinates(model._output(), X)
+
+
+def fitted_state(model: AutoModel) -> Hashable:
+    """Give a key for a cache. It changes whenever the model is fitted or edited."""
+    return model._fitted()
+
+
+def record_source(
+    model: AutoModel, target_name: str, source_rows: Positions, file_format: Mapping[str, Any]
+) -> None:
+    """Note that a model was fitted on a file. This is saved with it, until the next `fit`.
+
+    `source_rows` gives each id's row in the file, and becomes the model's `source_rows_`.
+    `file_format` says how the file was written, in built-in Python values.
+    """
+    model._set_source(target_name, source_rows, dict(file_format))
+
+
+def file_format_of(model: AutoModel) -> dict[str, Any]:
+    """Give the file format that `record_source` noted, or an empty dict."""
+    return dict(model._file_format or {})

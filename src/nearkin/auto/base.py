@@ -9,12 +9,20 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 
-from nearkin._utils.arrays import Floats, check_count
+from nearkin._utils.arrays import (
+    CheckedRows,
+    Floats,
+    Positions,
+    TableLike,
+    TargetsLike,
+    check_count,
+)
 from nearkin._utils.messages import for_caller, option
 from nearkin.algorithms.config import SearchParams, check_search_params
-from nearkin.auto.ensemble import PlainModel
-from nearkin.auto.output import Ensemble
+from nearkin.auto.ensemble import MemberModel
+from nearkin.auto.output import Output
 from nearkin.auto.queries import AutoQueries
+from nearkin.auto.stored_form import from_stored_form, to_stored_form
 from nearkin.auto.tuning.selection import FixedParams
 from nearkin.auto.tuning.tuner import Tuner, TuningTargets
 from nearkin.auto.updates.edits import add_rows, remove_rows
@@ -29,8 +37,8 @@ AUTO_PARAMETERS = """kinds : dict, optional
         Overrides how columns are read. From a name or a position to ``"number"``, ``"category"``,
         ``"boolean"``, ``"date"``, ``"text"``, ``"vector"`` or ``"ignore"``.
     n_neighbors, metric, weights, aggregate : optional
-        Fix what is otherwise tuned, with the plain estimator's values. The metric applies to
-        the weighted columns. Giving `n_neighbors` gives one model rather than an ensemble.
+        Fix what is otherwise tuned, with a `KNeighbors*` estimator's values. The metric applies
+        to the weighted columns. Giving `n_neighbors` gives one model rather than an ensemble.
     blend : bool, default=True
         Whether several neighbour models may be averaged.
     text_encoder : str or object, optional
@@ -59,12 +67,16 @@ AUTO_ATTRIBUTES = """kinds_ : dict
     effective_metric_ : str
         The metric of `kneighbors`, by which the rows of `transform` are to be compared.
     ids_, n_features_in_, feature_names_in_
-        As for the plain estimators."""
+        As for the `KNeighbors*` estimators."""
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class AutoBase(AutoQueries, BaseEstimator):
-    """An estimator that holds an `Ensemble`, and replaces it whole in a fit or an edit."""
+    """An estimator that holds an immutable `Output` for each target.
+
+    A fit or an edit replaces them all in one assignment, so queries take no lock. `partial_fit` and
+    `forget` hold the estimator's edit lock. `fit` must not run beside an edit.
+    """
 
     _AGGREGATES: ClassVar[tuple[str, ...]]
 
@@ -79,16 +91,19 @@ class AutoBase(AutoQueries, BaseEstimator):
     random_state: int = 0
     recall: float = 1.0
 
-    _ensemble: Ensemble | None = field(default=None, init=False)
+    _outputs: tuple[Output, ...] | None = field(default=None, init=False)
     target_name_: str | None = field(init=False)
+    # For a model that was fitted on a file: each id's row in that file, and how it was written.
+    source_rows_: Positions | None = field(default=None, init=False)
+    _file_format: Mapping[str, Any] | None = field(default=None, init=False)
 
     # What subclasses override.
 
-    def _plain(self, **params: Any) -> PlainModel:
-        """Make the plain estimator that holds a member's rows."""
+    def _member_model(self, **params: Any) -> MemberModel:
+        """Make the `KNeighbors*` estimator that holds a member's rows."""
         raise NotImplementedError
 
-    def _validate_y(self, y: Any, n_rows: int) -> NDArray[Any]:
+    def _validate_y(self, y: TargetsLike, n_rows: int) -> NDArray[Any]:
         raise NotImplementedError
 
     def _encode_targets(self, y: NDArray[Any], sample_weight: Floats) -> TuningTargets:
@@ -130,7 +145,7 @@ class AutoBase(AutoQueries, BaseEstimator):
 
     def fit(
         self,
-        X: Any,
+        X: TableLike,
         y: ArrayLike,
         sample_weight: ArrayLike | None = None,
         groups: Any = None,
@@ -164,26 +179,26 @@ class AutoBase(AutoQueries, BaseEstimator):
         >>> nk.AutoRegressor().fit(X, [10, 20, 10, 90]).kinds_
         {'x0': 'number', 'x1': 'category', 'x2': 'constant'}
         """
-        ensemble = self._tune(X, y, sample_weight, groups, time)
+        outputs = self._tune(X, y, sample_weight, groups, time)
         name = getattr(y, "name", None)  # That of a pandas or Polars series.
-        return self._set_fitted(ensemble, name if isinstance(name, str) and name else None)
+        return self._set_fitted(outputs, name if isinstance(name, str) and name else None)
 
-    def _fit_for_familiar_rows(self, X: Any, y: Any) -> Self:
-        """Fit as `fit` does, less the models for later rows and new groups."""
-        ensemble = self._tune(X, y, None, groups=None, time=None, finds_cases=False)
-        return self._set_fitted(ensemble, target_name=None)
+    def _fit_for_familiar_rows(self, X: TableLike, y: TargetsLike) -> Self:
+        """Fit as `fit` does, but without the ensembles for later rows and new groups."""
+        outputs = self._tune(X, y, None, groups=None, time=None, finds_cases=False)
+        return self._set_fitted(outputs, target_name=None)
 
     def _tune(
         self,
-        X: Any,
-        y: Any,
+        X: TableLike,
+        y: TargetsLike,
         sample_weight: Any,
         groups: Any,
         time: Any,
         *,
         finds_cases: bool = True,
         **fit_params: Any,
-    ) -> Ensemble:
+    ) -> tuple[Output, ...]:
         """Check the arguments and tune. `fit_params` go to each member's `partial_fit`."""
         rows = as_rows(X)
         y = self._validate_y(y, rows.shape[0])
@@ -194,31 +209,29 @@ class AutoBase(AutoQueries, BaseEstimator):
             )
         self._check_parameters()
         self._check_enough_rows(len(y))
-        return Ensemble.joined(
-            [
-                self._tune_output(rows, own, sample_weight, groups, time, finds_cases, fit_params)
-                for own in _by_output(y)
-            ]
+        return tuple(
+            self._tune_output(rows, own, sample_weight, groups, time, finds_cases, fit_params)
+            for own in _by_output(y)
         )
 
     def _tune_output(
         self,
-        rows: Any,
+        rows: TableLike,
         y: NDArray[Any],
         sample_weight: Floats,
         groups: Any,
         time: Any,
         finds_cases: bool,
         fit_params: dict[str, Any],
-    ) -> Ensemble:
+    ) -> Output:
         fixed = self._fixed_params()
         encoded = self._encode_targets(y, sample_weight)
         self._check_enough_rows(int(np.count_nonzero(encoded.sample_weight)))
 
-        def fit_model(metric: str, points: Any) -> PlainModel:
-            outputs = y if encoded.scaler is None else encoded.scaler.outputs(y)
-            model = self._plain(metric=metric, recall=self.recall)
-            return model.partial_fit(points, outputs, sample_weight=sample_weight, **fit_params)
+        def fit_model(metric: str, points: CheckedRows) -> MemberModel:
+            targets = y if encoded.scaler is None else encoded.scaler.with_squares(y)
+            model = self._member_model(metric=metric, recall=self.recall)
+            return model.partial_fit(points, targets, sample_weight=sample_weight, **fit_params)
 
         tuner = Tuner(
             fixed=fixed,
@@ -232,20 +245,29 @@ class AutoBase(AutoQueries, BaseEstimator):
         )
         return tuner.tune(rows, y, encoded, groups, time)
 
-    def _set_fitted(self, ensemble: Ensemble, target_name: str | None) -> Self:
-        for name in "source_rows_", "_file_format":  # They were those of an earlier fit.
-            self.__dict__.pop(name, None)
-        self.__dict__.update(_ensemble=ensemble, target_name_=target_name)
+    def _set_fitted(self, outputs: tuple[Output, ...], target_name: str | None) -> Self:
+        self._outputs = outputs
+        self._set_source(target_name, source_rows=None, file_format=None)
         return self
 
+    def _set_source(
+        self,
+        target_name: str | None,
+        source_rows: Positions | None,
+        file_format: Mapping[str, Any] | None,
+    ) -> None:
+        self.target_name_ = target_name
+        self.source_rows_ = source_rows
+        self._file_format = file_format
+
     def _partial_fit(
-        self, X: Any, y: Any, sample_weight: ArrayLike | None, **fit_params: Any
+        self, X: TableLike, y: TargetsLike, sample_weight: ArrayLike | None, **fit_params: Any
     ) -> Self:
         with edit_lock(self):
-            if self._ensemble is None:
-                ensemble = self._tune(X, y, sample_weight, groups=None, time=None, **fit_params)
-                return self._set_fitted(ensemble, target_name=None)
-            outputs = self._ensemble.outputs
+            if self._outputs is None:
+                outputs = self._tune(X, y, sample_weight, groups=None, time=None, **fit_params)
+                return self._set_fitted(outputs, target_name=None)
+            outputs = self._outputs
             given = as_rows(X)
             by_output = _by_output(self._validate_y(y, given.shape[0]))
             if len(by_output) != len(outputs):
@@ -253,11 +275,9 @@ class AutoBase(AutoQueries, BaseEstimator):
                     f"y has {len(by_output)} targets, but the model was fitted with {len(outputs)}."
                 )
             sample_weight = as_sample_weight(sample_weight, given.shape[0])
-            self._ensemble = Ensemble.joined(
-                [
-                    add_rows(one, self._aligned(one, given), own, sample_weight, **fit_params)
-                    for one, own in zip(outputs, by_output, strict=True)
-                ]
+            self._outputs = tuple(
+                add_rows(one, self._aligned(one, given), own, sample_weight, **fit_params)
+                for one, own in zip(outputs, by_output, strict=True)
             )
         return self
 
@@ -282,10 +302,22 @@ class AutoBase(AutoQueries, BaseEstimator):
         array([0, 2, 3])
         """
         with edit_lock(self):
-            self._ensemble = Ensemble.joined(
-                [remove_rows(one, ids) for one in self._fitted().outputs]
-            )
+            self._outputs = tuple(remove_rows(one, ids) for one in self._fitted())
         return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(super().__getstate__())
+        for name in "source_rows_", "_file_format":  # The file format has no None for these.
+            if state.get(name) is None:
+                state.pop(name, None)
+        if "_outputs" in state:
+            state["_outputs"] = to_stored_form(state["_outputs"])
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_outputs" in state:
+            state = state | {"_outputs": from_stored_form(state["_outputs"])}
+        super().__setstate__(state)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

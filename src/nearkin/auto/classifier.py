@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from sklearn.base import ClassifierMixin
 
-from nearkin._utils.arrays import Floats, Positions
+from nearkin._utils.arrays import Floats, Positions, TableLike
 from nearkin._utils.progress import as_job
 from nearkin.auto.base import AUTO_ATTRIBUTES, AUTO_PARAMETERS, AutoBase
+from nearkin.auto.ensemble import Ensemble
 from nearkin.auto.queries import Parts
 from nearkin.auto.tuning.selection import FixedParams
 from nearkin.auto.tuning.tuner import TuningTargets
@@ -27,16 +28,11 @@ from nearkin.storage.objects import stored
 _MAX_CLASSES = 10_000  # Tuning and predicting cost a probability for every class.
 
 
-def _by_case(parts: Parts) -> Parts:
-    for positions, ensemble, queries in parts:
-        for own_positions, own, own_queries in ensemble.by_case(queries):
-            yield positions[own_positions], own, own_queries
-
-
-def _probability_blocks(parts: Parts) -> Iterator[tuple[Positions, Floats]]:
-    for positions, ensemble, queries in parts:
-        for block, probabilities in ensemble.probability_blocks(queries):
-            yield positions[block], probabilities
+def _probability_blocks(parts: Parts) -> Iterator[tuple[Positions, Ensemble, Floats]]:
+    """Chain `Output.probability_blocks` over the parts of a call."""
+    for positions, output, queries in parts:
+        for block, ensemble, probabilities in output.probability_blocks(queries):
+            yield positions[block], ensemble, probabilities
 
 
 @stored
@@ -78,7 +74,7 @@ class AutoClassifier(ClassifierMixin, AutoBase):
 
     predict_or_abstain = predict_or_abstain
 
-    def _plain(self, **params: Any) -> KNeighborsClassifier:
+    def _member_model(self, **params: Any) -> KNeighborsClassifier:
         return KNeighborsClassifier(
             **params, n_jobs=self.n_jobs, class_weight=self.class_weight, tie_break="nearest"
         )
@@ -87,8 +83,10 @@ class AutoClassifier(ClassifierMixin, AutoBase):
         return single_output(as_label_targets(y, n_rows, "AutoClassifier"))
 
     def _encode_targets(self, y: NDArray[Any], sample_weight: Floats) -> TuningTargets:
-        # A plain classifier on dummy rows numbers and weighs the classes just as the members will.
-        training_set = training_set_of(self._plain().fit(np.zeros((len(y), 1)), y, sample_weight))
+        # A member fitted to dummy rows numbers and weighs the classes as the real members will.
+        training_set = training_set_of(
+            self._member_model().fit(np.zeros((len(y), 1)), y, sample_weight)
+        )
         (n_classes,) = training_set.n_classes
         if n_classes > _MAX_CLASSES:
             raise ValueError(
@@ -113,10 +111,14 @@ class AutoClassifier(ClassifierMixin, AutoBase):
     @property
     def classes_(self) -> NDArray[Any]:
         """The sorted labels."""
-        return self._fitted().labels
+        return self._output().labels
 
     def partial_fit(
-        self, X: Any, y: ArrayLike, classes: Any = None, sample_weight: ArrayLike | None = None
+        self,
+        X: TableLike,
+        y: ArrayLike,
+        classes: Any = None,
+        sample_weight: ArrayLike | None = None,
     ) -> Self:
         """Learn more rows without tuning again; the first call is a `fit`.
 
@@ -141,7 +143,7 @@ class AutoClassifier(ClassifierMixin, AutoBase):
         return self._partial_fit(X, y, sample_weight, classes=classes)
 
     @as_job("Predicting")
-    def predict(self, X: Any, *, allow: Any = None) -> NDArray[Any]:
+    def predict(self, X: TableLike, *, allow: Any = None) -> NDArray[Any]:
         """Give the most probable class.
 
         Parameters
@@ -163,15 +165,15 @@ class AutoClassifier(ClassifierMixin, AutoBase):
         >>> nk.AutoClassifier().fit([["red"], ["blue"]] * 5, [1, 2] * 5).predict([["Blue "]])
         array([2])
         """
-        ensemble = self._fitted()
-        n_rows, parts = self._parts(ensemble, X, allow)
+        output = self._output()
+        n_rows, parts = self._parts(output, X, allow)
         winners = np.empty(n_rows, np.intp)
-        for block, probabilities in _probability_blocks(parts):
+        for block, _, probabilities in _probability_blocks(parts):
             winners[block] = probabilities.argmax(axis=1)
-        return ensemble.labels[winners]
+        return output.labels[winners]
 
     @as_job("Predicting")
-    def predict_proba(self, X: Any, *, allow: Any = None) -> Floats:
+    def predict_proba(self, X: TableLike, *, allow: Any = None) -> Floats:
         """Give each class's probability: its share of the vote, smoothed towards its prior.
 
         Parameters
@@ -190,15 +192,17 @@ class AutoClassifier(ClassifierMixin, AutoBase):
         >>> model.predict_proba([["red"]]).round(2)
         array([[0.91, 0.09]])
         """
-        ensemble = self._fitted()
-        n_rows, parts = self._parts(ensemble, X, allow)
-        result = np.empty((n_rows, len(ensemble.labels)))
-        for block, probabilities in _probability_blocks(parts):
+        output = self._output()
+        n_rows, parts = self._parts(output, X, allow)
+        result = np.empty((n_rows, len(output.labels)))
+        for block, _, probabilities in _probability_blocks(parts):
             result[block] = probabilities
         return result
 
     @as_job("Predicting")
-    def predict_set(self, X: Any, coverage: float = 0.9, *, allow: Any = None) -> list[list[Any]]:
+    def predict_set(
+        self, X: TableLike, coverage: float = 0.9, *, allow: Any = None
+    ) -> list[list[Any]]:
         """Give classes among which the true one is, for at least `coverage` of each class's rows.
 
         A class is in every set if too few of its rows were held out to tell, or if `partial_fit`
@@ -222,22 +226,23 @@ class AutoClassifier(ClassifierMixin, AutoBase):
         >>> nk.AutoClassifier().fit([["red"], ["blue"]] * 10, [1, 2] * 10).predict_set([["red"]])
         [[1]]
         """
-        ensemble = self._fitted()
-        labels = ensemble.labels
+        output = self._output()
+        labels = output.labels
         coverage = check_coverage(coverage)
-        n_rows, parts = self._parts(ensemble, X, allow)
+        n_rows, parts = self._parts(output, X, allow)
         sets: list[list[Any]] = [[] for _ in range(n_rows)]
-        for positions, own, queries in _by_case(parts):
-            max_scores = own.conformal_scores.max_class_scores(labels, coverage)
-            for block, probabilities in own.probability_blocks(queries):
-                is_plausible = 1 - probabilities <= max_scores + 1e-12
-                rankings = np.argsort(-probabilities, axis=1, kind="stable")
-                by_row = zip(positions[block], rankings, is_plausible, strict=True)
-                for position, ranking, is_included in by_row:
-                    is_included[ranking[0]] = True
-                    sets[position] = labels[ranking[is_included[ranking]]].tolist()
+        calibration = None
+        for block, ensemble, probabilities in _probability_blocks(parts):
+            if calibration is not ensemble.conformal_scores:  # The first block of a case.
+                calibration = ensemble.conformal_scores
+                max_scores = calibration.max_class_scores(labels, coverage)
+            is_plausible = 1 - probabilities <= max_scores + 1e-12
+            rankings = np.argsort(-probabilities, axis=1, kind="stable")
+            for position, ranking, is_included in zip(block, rankings, is_plausible, strict=True):
+                is_included[ranking[0]] = True
+                sets[position] = labels[ranking[is_included[ranking]]].tolist()
         return sets
 
-    def score(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+    def score(self, X: TableLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """Give the share of rows that are predicted right."""
         return accuracy(self.predict(X), y, sample_weight)

@@ -1,4 +1,7 @@
-"""Explanations of an ensemble, in the user's own cells. Distances are those of its first member."""
+"""Explaining an Auto model's predictions in the user's own cells, and finding far-out queries.
+
+A neighbour's share is summed over the whole ensemble. Its distance is that of the main member.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -8,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from nearkin._utils.arrays import Floats
-from nearkin.auto.allowed import Allowed, nearest_rows
-from nearkin.auto.ensemble import LOCAL_VARIANCE_PARAMS
+from nearkin._utils.arrays import CheckedRows, Floats, TableLike
+from nearkin.auto.allowed import nearest_rows
+from nearkin.auto.ensemble import LOCAL_VARIANCE_PARAMS, EncodedQueries, Ensemble, Queries
 from nearkin.auto.metric.embedding import (
     DISTINCT_LEVELS,
     Embedding,
@@ -18,7 +21,7 @@ from nearkin.auto.metric.embedding import (
     LearnedEmbedding,
 )
 from nearkin.auto.metric.network import NetworkEmbedding
-from nearkin.auto.output import Ensemble, Queries
+from nearkin.auto.output import Output
 from nearkin.auto.updates.raw_rows import parsed_rows
 from nearkin.explain.attribution import contributions, scaled_to, shared_columns
 from nearkin.explain.explanation import Explanation, build_explanation
@@ -44,16 +47,16 @@ def _weighted_sum(parts: Sequence[NeighborWeights], shares: Sequence[float]) -> 
 
 
 def _averaged_neighbor_weights(
-    ensemble: Ensemble, features: Features, allowed: Allowed
+    ensemble: Ensemble, queries: EncodedQueries
 ) -> list[NeighborWeights]:
     """Give each query's rows by ascending id, with their weights in the whole ensemble."""
     model_weights = []
     by_model = []
     for member in ensemble.members:
-        search = member.search(features, allowed)
+        search = member.search(queries)
         model_weights += member.weights
         for params in search.all_params:
-            found = neighbor_weights(search.training_set, search.batches, params, features.n_rows)
+            found = neighbor_weights(search.training_set, search.batches, params, queries.n_rows)
             by_model.append(found)
     averaged = [_weighted_sum(of_query, model_weights) for of_query in zip(*by_model, strict=True)]
     vote_share = 1 - ensemble.conformal_scores.smoothing
@@ -61,10 +64,10 @@ def _averaged_neighbor_weights(
 
 
 def _mixed_with_local_mean(
-    ensemble: Ensemble, query: Features, allowed: Allowed, neighbors: NeighborWeights, share: float
+    ensemble: Ensemble, query: EncodedQueries, neighbors: NeighborWeights, share: float
 ) -> NeighborWeights:
     """Give a `share` of one query's weight to its local mean; see `local_mean_shares`."""
-    search = ensemble.members[0].search(query, allowed, LOCAL_VARIANCE_PARAMS)
+    search = ensemble.members[0].search(query, LOCAL_VARIANCE_PARAMS)
     (local,) = neighbor_weights(search.training_set, search.batches, search.all_params[-1], 1)
     return _weighted_sum([neighbors, local], [1 - share, share])
 
@@ -108,11 +111,15 @@ def _attribute_distances(
     if isinstance(embedding, NetworkEmbedding):
         squares = embedding.squared_differences(query, rows)
         return distances, list(squares), scaled_to(np.column_stack([*squares.values()]), distances)
-    return distances, *_plain_contributions(embedding, rows, query_point, points, distances)
+    return distances, *_unweighted_contributions(embedding, rows, query_point, points, distances)
 
 
-def _plain_contributions(
-    embedding: IdentityEmbedding, rows: Features, query_point: Any, points: Any, distances: Floats
+def _unweighted_contributions(
+    embedding: IdentityEmbedding,
+    rows: Features,
+    query_point: CheckedRows,
+    points: CheckedRows,
+    distances: Floats,
 ) -> tuple[list[str], Floats]:
     """Give the columns of an unweighted distance, and what each adds to it."""
     number_names, _, vector_names = rows.sources
@@ -149,20 +156,19 @@ def _shared_terms(schema: Schema, query: Features, rows: Features) -> list[list[
     return shared or None
 
 
-def _cells(ensemble: Ensemble, rows: Any) -> dict[str, NDArray[Any]]:
+def _cells(output: Output, rows: TableLike) -> dict[str, NDArray[Any]]:
     """Give the values of each kept column. A sparse matrix shows none."""
     if not isinstance(rows, Table):
         return {}
-    return {name: rows.column(name).values for name in ensemble.raw_rows.column_names}
+    return {name: rows.column(name).values for name in output.raw_rows.column_names}
 
 
 def _describe_neighbors(
-    ensemble: Ensemble, query: Features, neighbors: NeighborWeights
+    output: Output, embedding: Embedding, query: Features, neighbors: NeighborWeights
 ) -> tuple[NeighborWeights, dict[str, Any]]:
     """Measure and sort one query's neighbours; give the fields that show their columns too."""
-    schema, raw_rows = ensemble.schema, ensemble.raw_rows
+    schema, raw_rows = output.schema, output.raw_rows
     features = schema.encode(raw_rows.rows(schema, neighbors.ids))
-    embedding = ensemble.members[0].embedding
     distances, columns, by_column = _attribute_distances(embedding, query, features)
     if schema.column_types:  # The user's order of columns, and not that of the features.
         places = {name: place for place, name in enumerate(schema.column_types)}
@@ -171,7 +177,7 @@ def _describe_neighbors(
     ranked = neighbors._replace(distances=distances).heaviest_first()
     order = np.searchsorted(neighbors.ids, ranked.ids)
     details: dict[str, Any] = {
-        "rows": _cells(ensemble, raw_rows.rows(schema, ranked.ids)),
+        "rows": _cells(output, raw_rows.rows(schema, ranked.ids)),
         "columns": columns,
         "contributions": by_column[order],
     }
@@ -180,51 +186,51 @@ def _describe_neighbors(
     return ranked, details
 
 
-def _key_columns(ensemble: Ensemble) -> dict[str, str | None]:
+def _key_columns(output: Output) -> dict[str, str | None]:
     """Name the columns that tell which row is which: an identifier, and a date."""
 
     def first(wanted: str) -> str | None:
-        types = ensemble.schema.column_types
+        types = output.schema.column_types
         return next((name for name, (kind, _) in types.items() if kind == wanted), None)
 
-    return {"id_column": first("identifier"), "date_column": ensemble.time_column or first("date")}
+    return {"id_column": first("identifier"), "date_column": output.time_column or first("date")}
 
 
-def explain_ensemble(ensemble: Ensemble, queries: Queries) -> Iterator[tuple[int, Explanation]]:
+def explanations(output: Output, queries: Queries) -> Iterator[tuple[int, Explanation]]:
     """Yield each query's position and the explanation of its prediction, in any order."""
-    keys = _key_columns(ensemble)
-    for positions, own, own_queries in ensemble.by_case(queries):
-        yield from zip(positions.tolist(), _explain_case(own, own_queries, keys), strict=True)
+    for positions, ensemble, of_case in output.by_case(queries):
+        yield from zip(positions.tolist(), _explain_case(output, ensemble, of_case), strict=True)
 
 
-def _explain_case(
-    ensemble: Ensemble, queries: Queries, keys: dict[str, Any]
-) -> Iterator[Explanation]:
-    rows, allowed = queries
-    features = ensemble.schema.encode(rows)
+def _explain_case(output: Output, ensemble: Ensemble, queries: Queries) -> Iterator[Explanation]:
+    """Explain queries that are all of one ensemble's case."""
+    encoded = queries.encoded(output.schema)
     labels = None
     probabilities = None
-    local_mean_shares = np.zeros(features.n_rows)
-    if ensemble.target_scaler is None:
-        labels = ensemble.labels
-        probabilities = np.vstack([block for _, block in ensemble.probability_blocks(queries)])
+    local_mean_shares = np.zeros(queries.n_rows)
+    if output.target_scaler is None:
+        labels = output.labels
+        by_block = [ensemble.probabilities(block) for _, block in output.encoded_blocks(queries)]
+        probabilities = np.vstack(by_block)
         predictions = labels[probabilities.argmax(axis=1)]
     else:
-        estimates = ensemble.estimates(queries)
+        estimates = output.estimates(ensemble, queries)
         predictions = estimates.values
         local_mean_shares = estimates.local_mean_shares()
-    query_cells = _cells(ensemble, parsed_rows(rows, ensemble.schema))
-    all_remoteness = ensemble_remoteness(ensemble, features, allowed)
-    unfamiliar = unfamiliar_cells(ensemble, features)
-    all_weights = _averaged_neighbor_weights(ensemble, features, allowed)
+    query_cells = _cells(output, parsed_rows(queries.rows, output.schema))
+    all_remoteness = _remoteness(ensemble, encoded)
+    unfamiliar = _unfamiliar_cells(output, ensemble, encoded.features)
+    all_weights = _averaged_neighbor_weights(ensemble, encoded)
+    keys = _key_columns(output)
 
     for query, prediction in enumerate(predictions.tolist()):
-        query_features = features.take([query])
+        one = encoded.take(slice(query, query + 1))
         neighbors = all_weights[query]
         if share := local_mean_shares[query]:
-            own = allowed.take(slice(query, query + 1))
-            neighbors = _mixed_with_local_mean(ensemble, query_features, own, neighbors, share)
-        neighbors, details = _describe_neighbors(ensemble, query_features, neighbors)
+            neighbors = _mixed_with_local_mean(ensemble, one, neighbors, share)
+        neighbors, details = _describe_neighbors(
+            output, ensemble.embedding, one.features, neighbors
+        )
         targets, _ = ensemble.training_set.store.of_ids(neighbors.ids)
         yield build_explanation(
             prediction,
@@ -241,7 +247,9 @@ def _explain_case(
         )
 
 
-def unfamiliar_cells(ensemble: Ensemble, features: Features) -> dict[str, NDArray[np.bool_]]:
+def _unfamiliar_cells(
+    output: Output, ensemble: Ensemble, features: Features
+) -> dict[str, NDArray[np.bool_]]:
     """Mark, in each important column, the values whose novelty the distance does not show.
 
     Those are a number that the embedding clips, an unseen level of a category with few levels,
@@ -254,7 +262,7 @@ def unfamiliar_cells(ensemble: Ensemble, features: Features) -> dict[str, NDArra
     if learned:
         # New rows are expected to be later, so a date may be off by as long as was learned.
         margins = np.array(
-            [ensemble.schema.encoding_of(name).is_time for name in number_names], float
+            [output.schema.encoding_of(name).is_time for name in number_names], float
         )
         is_clipped = learned[0].basis.is_clipped(features.numbers, margins)  # They share one basis.
         for name, mask in zip(number_names, is_clipped, strict=True):
@@ -267,24 +275,24 @@ def unfamiliar_cells(ensemble: Ensemble, features: Features) -> dict[str, NDArra
             masks[name] |= np.diff(matrix.indptr) == 0
     for name in masks.keys() & features.has_late_key.keys():
         masks[name] &= ~features.has_late_key[name]
-    weights = ensemble.column_weights
+    weights = output.column_weights
     return {name: mask for name, mask in masks.items() if weights[name] >= _MIN_IMPORTANT_WEIGHT}
 
 
-def ensemble_remoteness(ensemble: Ensemble, features: Features, allowed: Allowed) -> Floats:
-    """Give each query's remoteness from the rows that it may find, by the first member."""
+def _remoteness(ensemble: Ensemble, queries: EncodedQueries) -> Floats:
+    """Give each query's remoteness from the rows that it may find, by the main member."""
     index = ensemble.training_set.weighted_rows
-    queries = index.validate(ensemble.members[0].embedding.transform(features))
-    distances, _ = nearest_rows(index, queries, 1, allowed, features.own_ids)
+    points = index.validate(ensemble.embedding.transform(queries.features))
+    distances, _ = nearest_rows(index, points, 1, queries.allowed, queries.own_ids)
     return remoteness_at(index, distances[:, 0], ensemble.conformal_scores.held_out_nn_distances)
 
 
-def far_out(ensemble: Ensemble, queries: Queries) -> NDArray[np.bool_]:
+def far_out(output: Output, queries: Queries) -> NDArray[np.bool_]:
     """Tell which queries are remote or have an unfamiliar cell."""
     is_far_out = np.zeros(queries.n_rows, bool)
-    for positions, own, own_queries in ensemble.by_case(queries):
-        for block, features, allowed in own.encoded_blocks(own_queries):
-            is_remote = ensemble_remoteness(own, features, allowed) > FAR_OUT
-            unfamiliar = unfamiliar_cells(own, features)
+    for positions, ensemble, of_case in output.by_case(queries):
+        for block, encoded in output.encoded_blocks(of_case):
+            is_remote = _remoteness(ensemble, encoded) > FAR_OUT
+            unfamiliar = _unfamiliar_cells(output, ensemble, encoded.features)
             is_far_out[positions[block]] = np.any([is_remote, *unfamiliar.values()], axis=0)
     return is_far_out

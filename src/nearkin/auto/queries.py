@@ -1,7 +1,6 @@
-"""How an Auto model reads the queries of a call, and the methods that both models share."""
+"""How an Auto model reads the queries of a call, and the query methods that both models share."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,47 +8,60 @@ from numpy.typing import NDArray
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags
 
-from nearkin._utils.arrays import Positions, check_count
+from nearkin._utils.arrays import CheckedRows, Positions, TableLike, check_count
 from nearkin._utils.progress import as_job
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.auto.allowed import Allowed, nearest_rows
 from nearkin.auto.attributes import AutoAttributes
 from nearkin.auto.cross_fitting import CrossFitted
-from nearkin.auto.explain import explain_ensemble, far_out
-from nearkin.auto.output import Ensemble, Queries
+from nearkin.auto.ensemble import Queries
+from nearkin.auto.explain import explanations, far_out
+from nearkin.auto.output import Output
 from nearkin.explain.explanation import Explanations
 from nearkin.tables.schema import as_rows
 
-# The positions of some queries of a call, the ensemble that answers them, and those queries.
-Parts = Iterator[tuple[Positions, Ensemble, Queries]]
-
-
-def _coordinates(ensemble: Ensemble, rows: Any) -> Any:
-    """Embed aligned rows by the first member."""
-    if not rows.shape[0]:
-        return ensemble.training_set.index.rows_of(np.empty(0, np.int64)).copy()
-    return ensemble.members[0].embedding.transform(ensemble.schema.encode(rows))
+# The positions of some queries of a call, the output that answers them, and those queries.
+Parts = Iterator[tuple[Positions, Output, Queries]]
 
 
 class AutoQueries(ClassNamePrefixFeaturesOutMixin, TransformerMixin, AutoAttributes):
-    """A call reads the ensemble once, so an edit on another thread never splits a call."""
+    """The methods that take queries and are the same for classes and for numbers.
 
-    def _aligned(self, ensemble: Ensemble, X: Any) -> Any:
+    A call reads the model's outputs once, so an edit on another thread cannot change them midway.
+    """
+
+    def _aligned(self, output: Output, X: TableLike) -> TableLike:
         """Give `X` with its columns aligned to the fitted ones."""
-        return ensemble.schema.align_columns(as_rows(X), type(self).__name__)
+        return output.schema.align_columns(as_rows(X), type(self).__name__)
 
-    def _parts(self, ensemble: Ensemble, X: Any, allow: Any) -> tuple[int, Parts]:
-        """Count a call's queries for one output, and split them by the ensemble that answers."""
-        index = ensemble.training_set.index
-        rows = ensemble.raw_rows.rows(ensemble.schema) if X is None else self._aligned(ensemble, X)
-        queries = Queries(rows, Allowed.of(allow, index, rows.shape[0]))
-        if X is not None:
-            return queries.n_rows, iter([(np.arange(queries.n_rows), ensemble, queries)])
-        cross_fitted = CrossFitted(replace(ensemble, further_outputs=()))
-        return queries.n_rows, cross_fitted.ensembles(queries, index.ids())
+    def _coordinates(self, output: Output, X: TableLike) -> CheckedRows:
+        """Embed rows under an output's learned distance."""
+        rows = self._aligned(output, X)
+        if not rows.shape[0]:
+            return output.training_set.index.rows_of(np.empty(0, np.int64)).copy()
+        return output.embedding.transform(output.schema.encode(rows))
+
+    def _parts(self, output: Output, X: TableLike | Queries, allow: Any) -> tuple[int, Parts]:
+        """Read a call's queries for one output. Give their number, and the parts to answer.
+
+        There is one part, unless `X` is None. The learned rows are then the queries, and each fold
+        of them is answered by its own cross-fitted output.
+        """
+        index = output.training_set.index
+        if X is None:
+            rows = output.raw_rows.rows(output.schema)
+            queries = Queries(rows, Allowed.of(allow, index, rows.shape[0]), index.ids())
+            by_fold = CrossFitted([output]).by_fold(queries)
+            return queries.n_rows, ((positions, one, own) for positions, (one,), own in by_fold)
+        if isinstance(X, Queries):  # From `LeaveOneOut.models`.
+            queries = X
+        else:
+            rows = self._aligned(output, X)
+            queries = Queries(rows, Allowed.of(allow, index, rows.shape[0]))
+        return queries.n_rows, iter([(np.arange(queries.n_rows), output, queries)])
 
     @as_job("Explaining")
-    def explain(self, X: Any, output: int = 0, *, allow: Any = None) -> Explanations:
+    def explain(self, X: TableLike, output: int = 0, *, allow: Any = None) -> Explanations:
         """Show the rows behind each prediction, their shares, and what sets them apart.
 
         A row's share is summed over the models of the query's case. Its distance is that of the
@@ -75,16 +87,16 @@ class AutoQueries(ClassNamePrefixFeaturesOutMixin, TransformerMixin, AutoAttribu
         >>> why.prediction, why.ids, why.shares, why.rows["x1"]
         (80.0, array([2]), array([1.]), array(['north'], dtype=object))
         """
-        n_rows, parts = self._parts(self._fitted().of_output(output), X, allow)
+        n_rows, parts = self._parts(self._output(output), X, allow)
         found = {
             positions[position]: explanation
-            for positions, ensemble, queries in parts
-            for position, explanation in explain_ensemble(ensemble, queries)
+            for positions, fitted, queries in parts
+            for position, explanation in explanations(fitted, queries)
         }
         return Explanations(found[position] for position in range(n_rows))
 
     @as_job("Looking for far-out rows")
-    def far_out(self, X: Any) -> NDArray[np.bool_]:
+    def far_out(self, X: TableLike) -> NDArray[np.bool_]:
         """Tell which rows are unlike the fitted ones.
 
         A row is far out if it lies further from the fitted rows than 99% of those do from each
@@ -109,17 +121,17 @@ class AutoQueries(ClassNamePrefixFeaturesOutMixin, TransformerMixin, AutoAttribu
         array([False,  True])
         """
         by_output = []
-        for output in self._fitted().outputs:
+        for output in self._fitted():
             n_rows, parts = self._parts(output, X, None)
             by_output.append(np.empty(n_rows, bool))
-            for positions, ensemble, queries in parts:
-                by_output[-1][positions] = far_out(ensemble, queries)
+            for positions, fitted, queries in parts:
+                by_output[-1][positions] = far_out(fitted, queries)
         return np.asarray(np.any(by_output, axis=0))
 
     @as_job("Searching")
     def kneighbors(
         self,
-        X: Any = None,
+        X: TableLike = None,
         n_neighbors: int = 5,
         return_distance: bool = True,
         *,
@@ -160,14 +172,14 @@ class AutoQueries(ClassNamePrefixFeaturesOutMixin, TransformerMixin, AutoAttribu
         >>> model.kneighbors([[8.9]], 2, return_distance=False, allow=[0, 1, 2])
         array([[2, 1]])
         """
-        ensemble = self._fitted().of_output(output)
+        fitted = self._output(output)
         k = check_count(n_neighbors, "n_neighbors")
-        training_set = ensemble.training_set
+        training_set = fitted.training_set
         index = training_set.weighted_rows
         if X is None:
             points, own_ids = training_set.index.rows(), training_set.index.ids()
         else:
-            points, own_ids = _coordinates(ensemble, self._aligned(ensemble, X)), None
+            points, own_ids = self._coordinates(fitted, X), None
         n_queries = points.shape[0]
         allowed = Allowed.of(allow, training_set.index, n_queries)
         size = max(1, min(k, index.n_rows))
@@ -187,7 +199,7 @@ class AutoQueries(ClassNamePrefixFeaturesOutMixin, TransformerMixin, AutoAttribu
             )
         return (distances, ids) if return_distance else ids
 
-    def transform(self, X: Any, output: int = 0) -> Any:
+    def transform(self, X: TableLike, output: int = 0) -> Any:
         """Give coordinates in which rows with similar targets lie close, for maps and clustering.
 
         They were learned from the targets, so the learned rows lie in cleaner clusters than new
@@ -203,8 +215,8 @@ class AutoQueries(ClassNamePrefixFeaturesOutMixin, TransformerMixin, AutoAttribu
         Returns
         -------
         ndarray or sparse matrix of shape (n_rows, n_coordinates)
-            To be compared by `effective_metric_`. It is sparse if plain cosine distance on text or
-            on a sparse matrix served best.
+            To be compared by `effective_metric_`. It is sparse if the cosine distance of
+            unweighted text, or of a sparse matrix, served best.
 
         Examples
         --------
@@ -214,17 +226,16 @@ class AutoQueries(ClassNamePrefixFeaturesOutMixin, TransformerMixin, AutoAttribu
         >>> nk.Index(model.transform(X), model.effective_metric_).search(model.transform(X), 1)[1].T
         array([[0, 1, 2, 3]])
         """
-        ensemble = self._fitted().of_output(output)
-        return _coordinates(ensemble, self._aligned(ensemble, X))
+        return self._coordinates(self._output(output), X)
 
     @property
     def effective_metric_(self) -> str:
         """The metric of `kneighbors`, by which the rows of `transform` are to be compared."""
-        return self._fitted().members[0].embedding.metric
+        return self._output().embedding.metric
 
     @property
     def _n_features_out(self) -> int:
-        return self._fitted().training_set.index.n_features
+        return self._output().training_set.index.n_features
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -1,6 +1,6 @@
 """The Auto regressor."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -8,9 +8,8 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 
-from nearkin._utils.arrays import Floats
+from nearkin._utils.arrays import Floats, TableLike
 from nearkin._utils.progress import as_job
-from nearkin.auto.attributes import with_ensemble
 from nearkin.auto.base import AUTO_ATTRIBUTES, AUTO_PARAMETERS, AutoBase
 from nearkin.auto.ensemble import TargetScaler
 from nearkin.auto.tuning.tuner import TuningTargets
@@ -51,7 +50,7 @@ class AutoRegressor(RegressorMixin, AutoBase):
 
     _AGGREGATES = REGRESSOR_AGGREGATES
 
-    def _plain(self, **params: Any) -> KNeighborsRegressor:
+    def _member_model(self, **params: Any) -> KNeighborsRegressor:
         return KNeighborsRegressor(**params, n_jobs=self.n_jobs)
 
     def _validate_y(self, y: Any, n_rows: int) -> NDArray[Any]:
@@ -65,17 +64,16 @@ class AutoRegressor(RegressorMixin, AutoBase):
     @property
     def estimators_(self) -> list[Self]:
         """For each target, the model of that target alone."""
-        outputs = self._fitted().outputs
-        return [with_ensemble(self, replace(one, further_outputs=())) for one in outputs]
+        return [self._with_outputs([output]) for output in self._fitted()]
 
-    def _values_and_quantiles(self, X: Any, levels: list[float], allow: Any) -> Floats:
+    def _values_and_quantiles(self, X: TableLike, levels: list[float], allow: Any) -> Floats:
         """Give each prediction and then its quantiles, along the last axis."""
         by_output = []
-        for output in self._fitted().outputs:
+        for output in self._fitted():
             n_rows, parts = self._parts(output, X, allow)
             by_output.append(np.empty((n_rows, 1 + len(levels))))
-            for positions, ensemble, queries in parts:
-                by_output[-1][positions] = ensemble.values_and_quantiles(queries, levels)
+            for positions, fitted, queries in parts:
+                by_output[-1][positions] = fitted.values_and_quantiles(queries, levels)
         return by_output[0] if len(by_output) == 1 else np.stack(by_output, axis=1)
 
     def __sklearn_tags__(self) -> Tags:
@@ -83,7 +81,9 @@ class AutoRegressor(RegressorMixin, AutoBase):
         tags.target_tags.multi_output = True
         return tags
 
-    def partial_fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+    def partial_fit(
+        self, X: TableLike, y: ArrayLike, sample_weight: ArrayLike | None = None
+    ) -> Self:
         """Learn more rows without tuning again; the first call is a `fit`.
 
         Parameters
@@ -104,8 +104,8 @@ class AutoRegressor(RegressorMixin, AutoBase):
         return self._partial_fit(X, y, sample_weight)
 
     @as_job("Predicting")
-    def predict(self, X: Any, *, allow: Any = None) -> Floats:
-        """Give a weighted sum of the neighbours' targets, within any bound that those plainly have.
+    def predict(self, X: TableLike, *, allow: Any = None) -> Floats:
+        """Give a weighted sum of the neighbours' targets, within any clear bound of those.
 
         Parameters
         ----------
@@ -129,7 +129,7 @@ class AutoRegressor(RegressorMixin, AutoBase):
         return self._values_and_quantiles(X, [], allow)[..., 0]
 
     @as_job("Predicting")
-    def predict_quantiles(self, X: Any, quantiles: ArrayLike, *, allow: Any = None) -> Floats:
+    def predict_quantiles(self, X: TableLike, quantiles: ArrayLike, *, allow: Any = None) -> Floats:
         """Give the values that the true one stays below, for the given shares of such rows.
 
         A higher level never gives a lower value. Those of 0.05 and 0.95 are the bounds of the
@@ -158,12 +158,12 @@ class AutoRegressor(RegressorMixin, AutoBase):
         """
         return self._values_and_quantiles(X, _checked_levels(quantiles), allow)[..., 1:]
 
-    def predict_interval(self, X: Any, coverage: float = 0.9, *, allow: Any = None) -> Floats:
+    def predict_interval(self, X: TableLike, coverage: float = 0.9, *, allow: Any = None) -> Floats:
         """Give bounds that hold the true value, for at least `coverage` of such rows.
 
         The true value lies below them about as often as above. They are wider where the
         neighbours' targets vary more, and the further a row lies beyond the last learned time. They
-        never cross a bound that the targets plainly have. If too few rows were fitted to vouch for
+        never cross a bound that the targets clearly have. If too few rows were fitted to vouch for
         the coverage, they reach that bound, or infinity.
 
         Parameters
@@ -201,7 +201,7 @@ def _checked_levels(quantiles: ArrayLike) -> list[float]:
 
 @as_job("Predicting")
 def predict_with_interval(
-    model: AutoRegressor, X: Any, coverage: float, allow: Any = None
+    model: AutoRegressor, X: TableLike, coverage: float, allow: Any = None
 ) -> Floats:
     """Give three columns from one search: the prediction, the lower bound and the upper bound."""
     tail = (1 - check_coverage(coverage)) / 2

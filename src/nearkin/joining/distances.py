@@ -1,6 +1,5 @@
 """The distances of a join. Each turns tables into rows that an `Index` takes, under some metric."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,8 +9,7 @@ from scipy import sparse
 
 from nearkin._utils.arrays import CheckedRows, Floats, SparseRows
 from nearkin._utils.messages import option
-from nearkin.auto.base import AutoBase
-from nearkin.auto.internals import ensemble_of
+from nearkin.auto import AutoModel, learned_coordinates, schema_of
 from nearkin.joining.columns import NUMERIC_KINDS, Choice
 from nearkin.joining.places import KILOMETRES, Place, PlaceReader, projections
 from nearkin.joining.request import JoinRequest
@@ -246,17 +244,16 @@ def without_gaps(distances: Floats, gap_shares: Floats) -> Floats:
 class ModelDistance(Distance):
     """The learned distance of the member that has the largest share in an Auto model."""
 
-    def __init__(self, model: AutoBase, data: FeatureRows) -> None:
+    def __init__(self, model: AutoModel, data: FeatureRows) -> None:
         self._model = model
-        self.columns = list(ensemble_of(model).schema.encodings)
+        self.columns = list(schema_of(model).encodings)
         super().__init__(self.encode(data), model.effective_metric_)
 
     def __str__(self) -> str:
         return "the model's learned distance"
 
     def encode(self, queries: FeatureRows) -> Points:
-        # Under `set_output`, scikit-learn's wrapper would make a data frame, or refuse sparse rows.
-        return Points(inspect.unwrap(type(self._model).transform)(self._model, queries))
+        return Points(learned_coordinates(self._model, queries))
 
 
 def distance_for(data: Table, choice: Choice, request: JoinRequest) -> Distance:

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 from nearkin._utils.arrays import check_count
 from nearkin._utils.messages import for_caller, option
 from nearkin._utils.threads import check_n_jobs
-from nearkin.auto.base import AutoBase
+from nearkin.auto import (
+    AutoModel,
+)
 from nearkin.metrics import make_space
 from nearkin.metrics.custom import PrecomputedSpace
 
@@ -55,7 +57,7 @@ class JoinRequest:
             raise ValueError(f"{option('metric')} must compare rows, which precomputed does not.")
         if self.model is None:
             return
-        if not isinstance(self.model, AutoBase):
+        if not isinstance(self.model, AutoModel):
             raise ValueError(
                 f"{option('model')} must be an Auto model, as only those learn a distance; got a "
                 f"{type(self.model).__name__}."

@@ -91,7 +91,7 @@ def _auto(path: str, keys: str = "") -> StoredClass:
         + keys,
         "_blend target_name_",
         f"source_rows_ _file_format {_OUTPUT_CONFIG}",
-        renamed={"_blend": "_ensemble"},
+        renamed={"_blend": "_outputs"},
     )
 
 
@@ -267,7 +267,7 @@ _TABLE_PARTS = {
 _AUTO_PARTS = {
     "Blend": StoredClass(
         "record",
-        "nearkin.auto.output:Ensemble",
+        "nearkin.auto.stored_form:StoredOutput",
         "schema members calibration amounts archive column_weights thinned_out",
         defaults={
             "target_bounds": (-math.inf, math.inf),
@@ -284,7 +284,7 @@ _AUTO_PARTS = {
     ),
     "Member": StoredClass(
         "record",
-        "nearkin.auto.ensemble:EnsembleMember",
+        "nearkin.auto.stored_form:StoredMember",
         "view model rules shares",
         defaults={"case": 0},
         renamed={"view": "embedding", "rules": "all_params", "shares": "weights"},
@@ -301,7 +301,7 @@ _AUTO_PARTS = {
     ),
     "Calibration": StoredClass(
         "record",
-        "nearkin.auto.uncertainty.conformal:ConformalScores",
+        "nearkin.auto.stored_form:StoredScores",
         "scores smoothing typical_variance isolations",
         defaults={
             "class_scores": {},

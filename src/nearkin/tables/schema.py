@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from scipy import sparse
 
-from nearkin._utils.arrays import Floats, Floats32, Ids, SparseRows, TableLike, check_n_features
+from nearkin._utils.arrays import Floats, Floats32, SparseRows, TableLike, check_n_features
 from nearkin._utils.hashes import content_hashes, mix_bits
 from nearkin._utils.messages import option
 from nearkin.storage.objects import stored
@@ -58,7 +58,6 @@ class Features(NamedTuple):
     # These two are by column, for those with a `LateEncoding`.
     offsets: Mapping[str, Floats32] = {}  # (row, coordinate)
     has_late_key: Mapping[str, NDArray[np.bool_]] = {}
-    own_ids: Ids | None = None  # For queries that are training rows, and must not find themselves.
 
     @property
     def n_rows(self) -> int:
@@ -73,7 +72,6 @@ class Features(NamedTuple):
             vectors=[block[rows] for block in self.vectors],
             offsets={name: values[rows] for name, values in self.offsets.items()},
             has_late_key={name: mask[rows] for name, mask in self.has_late_key.items()},
-            own_ids=None if self.own_ids is None else self.own_ids[rows],
         )
 
     def one_hot(self) -> Any:

@@ -20,9 +20,12 @@ from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.hashes import content_hashes
 from nearkin._utils.messages import option
 from nearkin._utils.progress import as_job
-from nearkin.auto.classifier import AutoClassifier
-from nearkin.auto.internals import AutoModel, fit_for_familiar_rows
-from nearkin.auto.regressor import AutoRegressor
+from nearkin.auto import (
+    AutoClassifier,
+    AutoModel,
+    AutoRegressor,
+    fit_for_familiar_rows,
+)
 from nearkin.diagnostics.sample import Sample, coordinates
 from nearkin.diagnostics.suspect_rows import (
     MIN_SUSPECT_Z_SCORE,

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from nearkin._utils.messages import option
 from nearkin._utils.progress import as_job
-from nearkin.auto.base import AutoBase
-from nearkin.auto.internals import source_rows_of
+from nearkin.auto import (
+    AutoModel,
+)
 from nearkin.estimators.protocols import FittedPredictor, Predictor
 from nearkin.explain.explanation import Explanation
 from nearkin.io.dialect import Dialect
@@ -21,7 +22,7 @@ from nearkin.workflow.saved_models import (
 
 def _with_source_rows(model: Predictor, explanation: Explanation) -> Explanation:
     """Number the neighbours by their rows in the training file, if all of those are known."""
-    source_rows = source_rows_of(model) if isinstance(model, AutoBase) else None
+    source_rows = model.source_rows_ if isinstance(model, AutoModel) else None
     if source_rows is None or explanation.ids.max() >= len(source_rows):
         return explanation
     return replace(explanation, ids=source_rows[explanation.ids])

@@ -11,10 +11,13 @@ from sklearn.base import clone
 
 from nearkin._utils.arrays import Positions
 from nearkin._utils.messages import option
-from nearkin.auto.classifier import AutoClassifier
-from nearkin.auto.internals import AutoModel, ensemble_of, record_file_format, record_source
-from nearkin.auto.regressor import AutoRegressor
-from nearkin.auto.updates.raw_rows import parsed_rows
+from nearkin.auto import (
+    AutoClassifier,
+    AutoModel,
+    AutoRegressor,
+    parse_cells,
+    record_source,
+)
 from nearkin.io.dialect import Dialect, FileFormat
 from nearkin.io.reading import Chunk
 from nearkin.io.source import display_name
@@ -170,12 +173,11 @@ def fit_file(data: Path, job: Job, dialect: Dialect) -> Fitted:
     times = None if job.time is None else time_numbers(job.time, table)
     model = _make_model(table, job, target, labeled.is_classification)
     model.fit(table, y, groups=groups, time=times)
-    record_source(model, target, labeled.positions)
     file_format = whole.file_format._replace(target=target)
-    record_file_format(model, file_format.to_dict())
+    record_source(model, target, labeled.positions, file_format.to_dict())
 
     # With the cells parsed and the kinds fixed, every fold reads the rows as the model did.
-    table = parsed_rows(table, ensemble_of(model).schema)
+    table = parse_cells(model, table)
     evaluation = None
     if job.is_scored:
         unfitted = clone(model).set_params(kinds=model.kinds_)

@@ -12,10 +12,14 @@ from scipy import sparse
 from nearkin._utils.arrays import CheckedRows, Ids, Positions, TableLike
 from nearkin._utils.hashes import mix_bits
 from nearkin._utils.threads import blocks
-from nearkin.auto.base import AutoBase
-from nearkin.auto.cross_fitting import CrossFitted
-from nearkin.auto.internals import ensemble_of
+from nearkin.auto import (
+    AutoModel,
+    LeaveOneOut,
+    fitted_state,
+    schema_of,
+)
 from nearkin.estimators.neighbors.base import OwnRows, training_set_of
+from nearkin.estimators.protocols import training_data_of
 from nearkin.metrics.space import Space
 from nearkin.model_selection.evaluation.prefit import Fingerprints, is_chance_overlap
 from nearkin.tables.schema import Features, Schema, as_rows
@@ -60,18 +64,15 @@ def _matrix_fingerprints(space: Space, rows: CheckedRows) -> Fingerprints:
 class LearnedRows:
     """The ids of a model's rows, sorted by fingerprint.
 
-    Threads may share it. Only `_cross_fitted` is set later, and any thread computes the same value.
+    Threads may share it. Only `_leave_one_out` is set later, to the same value by any thread.
     """
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        if isinstance(model, AutoBase):
-            ensemble = ensemble_of(model)
-            index = ensemble.training_set.index
-            schema = ensemble.schema
-            rows = ensemble.raw_rows.rows(schema)
-            parts = [_table_fingerprints(schema, rows)] if index.n_rows else []
-            ids = index.ids()
+        if isinstance(model, AutoModel):
+            schema, ids = schema_of(model), model.ids_
+            rows = training_data_of(model).rows
+            parts = [_table_fingerprints(schema, rows)] if len(ids) else []
         else:
             index = training_set_of(model).index
             ids = index.ids()
@@ -88,8 +89,8 @@ class LearnedRows:
     def fingerprints_of(self, X: TableLike) -> Fingerprints:
         """Hash queries as the model's rows were hashed."""
         model = self._model
-        if isinstance(model, AutoBase):
-            schema = ensemble_of(model).schema
+        if isinstance(model, AutoModel):
+            schema = schema_of(model)
             return _table_fingerprints(
                 schema, schema.align_columns(as_rows(X), type(model).__name__)
             )
@@ -97,8 +98,8 @@ class LearnedRows:
         return _matrix_fingerprints(index.space, index.validate(X, "X", type(model).__name__))
 
     @cached_property
-    def _cross_fitted(self) -> CrossFitted:
-        return CrossFitted(ensemble_of(self._model))
+    def _leave_one_out(self) -> LeaveOneOut:
+        return LeaveOneOut(self._model)
 
     def leaving_out(self, X: TableLike, ids: Ids) -> Iterator[tuple[Positions, Any, Any]]:
         """Split the learned rows `X` into parts that can each be predicted without their `ids`.
@@ -106,8 +107,8 @@ class LearnedRows:
         Yield each part's positions in `X`, the model that predicts it, and the queries for that
         model.
         """
-        if isinstance(self._model, AutoBase):
-            yield from self._cross_fitted.models(self._model, X, ids)
+        if isinstance(self._model, AutoModel):
+            yield from self._leave_one_out.models(X, ids)
         else:
             yield np.arange(len(ids)), self._model, OwnRows(ids)
 
@@ -120,7 +121,7 @@ def _cached_rows(model: Any, fitted: object) -> LearnedRows:
 def learned_rows(model: Any) -> LearnedRows:
     """Give the rows of an Auto model, a `KNeighbors*` estimator, or a CV estimator's best one."""
     model = getattr(model, "best_estimator_", model)
-    fitted = ensemble_of(model) if isinstance(model, AutoBase) else training_set_of(model)
+    fitted = fitted_state(model) if isinstance(model, AutoModel) else training_set_of(model)
     return _cached_rows(model, fitted)  # An edit replaces `fitted`, and so misses the cache.
 
 

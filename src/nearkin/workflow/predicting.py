@@ -17,7 +17,10 @@ from nearkin._utils.arrays import Floats, Ids, TableLike
 from nearkin._utils.messages import Spelling, current_spelling, option, using_spelling
 from nearkin._utils.progress import report, tracked
 from nearkin._utils.threads import blocks
-from nearkin.auto.regressor import AutoRegressor, predict_with_interval
+from nearkin.auto import (
+    AutoRegressor,
+    predict_with_interval,
+)
 from nearkin.estimators.neighbors.classifiers import predicts_argmax
 from nearkin.estimators.probabilities import is_unsure, rows_at_once
 from nearkin.estimators.protocols import Classifier, FittedPredictor, KeepsRows, Predictor

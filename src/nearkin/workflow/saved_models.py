@@ -14,8 +14,10 @@ from sklearn.utils.validation import check_is_fitted
 
 from nearkin._utils.arrays import SparseRows, TableLike
 from nearkin._utils.messages import option
-from nearkin.auto.base import AutoBase
-from nearkin.auto.internals import file_format_of
+from nearkin.auto import (
+    AutoModel,
+    file_format_of,
+)
 from nearkin.estimators.neighbors.base import NeighborsBase, training_set_of
 from nearkin.estimators.protocols import Classifier, FittedPredictor, Predictor
 from nearkin.io.dialect import Dialect, FileFormat
@@ -50,7 +52,7 @@ def feature_names_of(model: FittedPredictor) -> list[str]:
 
 def target_name_of(model: Predictor) -> str | None:
     """Give the name of the column that was learned. Only an Auto model keeps it."""
-    return model.target_name_ if isinstance(model, AutoBase) else None
+    return model.target_name_ if isinstance(model, AutoModel) else None
 
 
 def classes_of(model: Predictor) -> Any:
@@ -63,7 +65,7 @@ def with_remembered_format(model: FittedPredictor, dialect: Dialect) -> Dialect:
 
     A model that was fitted in Python has no such file, and gives only its column names.
     """
-    stored = file_format_of(model) if isinstance(model, AutoBase) else {}
+    stored = file_format_of(model) if isinstance(model, AutoModel) else {}
     if not stored:
         return dialect._replace(remembered=FileFormat(names=tuple(feature_names_of(model))))
     return dialect._replace(remembered=FileFormat.from_dict(stored))
@@ -102,7 +104,7 @@ def model_input(model: FittedPredictor, table: FeatureRows) -> TableLike:
             f"{model.n_features_in_}; pass {option('names')}, or {option('header')} if the first "
             "row holds the names."
         )
-    if isinstance(model, AutoBase):
+    if isinstance(model, AutoModel):
         return table
     names = feature_names_of(model)
     columns = table.columns

@@ -63,11 +63,11 @@ def test_a_forgotten_key_is_like_one_never_seen(regressor):
     unseen = X[:1].assign(town="Timbuktu", note="aardvark banjo word1 word1 custard")
     assert_array_equal(model.predict_interval(X[:1]), model.predict_interval(unseen))
     assert regressor.predict(X[:1]) != regressor.predict(unseen)
-    code = regressor._ensemble.schema.encodings["town"].levels.index("zanzibar")
+    code = regressor._output().schema.encodings["town"].levels.index("zanzibar")
     before, after = (
         [
             member.embedding.supervised.target_encodings[0][code].any()
-            for member in one._ensemble.members
+            for member in one._output().members
             if member.embedding.scaling != "none"
         ]
         for one in (regressor, model)
@@ -77,7 +77,7 @@ def test_a_forgotten_key_is_like_one_never_seen(regressor):
 
 
 def test_the_other_rows_keep_their_coordinates(regressor):
-    ensemble = copy.copy(regressor).forget([0, 5, 6])._ensemble
+    ensemble = copy.copy(regressor).forget([0, 5, 6])._output()
     features = ensemble.schema.encode(ensemble.raw_rows.rows(ensemble.schema))
     for member in ensemble.members:
         assert not abs(
@@ -87,7 +87,7 @@ def test_the_other_rows_keep_their_coordinates(regressor):
 
 def test_a_key_stays_until_the_last_of_its_rows_goes(regressor, stored_words):
     model = copy.copy(regressor).forget(7).partial_fit(X[:1], [0.0]).forget(0)
-    assert "zanzibar" in model._ensemble.schema.encodings["town"].levels
+    assert "zanzibar" in model._output().schema.encodings["town"].levels
     assert stored_words(model.forget(120)) == []
 
 
@@ -95,7 +95,7 @@ def test_late_keys_are_erased_too(regressor, stored_words):
     late = X[1:41].assign(town="Timbuktu", note="aardvark word2", same="changed")
     words = ["timbuktu", "aardvark", "changed"]
     model = copy.copy(regressor).forget(7).partial_fit(late, np.full(40, 50.0))
-    assert set(model._ensemble.schema.late_encodings) == {"town", "note", "same"}
+    assert set(model._output().schema.late_encodings) == {"town", "note", "same"}
     assert stored_words(model.forget(range(120, 159)), words) == words
     assert stored_words(model.forget(159), words) == []
 

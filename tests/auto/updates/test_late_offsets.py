@@ -86,7 +86,7 @@ def test_levels_that_come_a_row_at_a_time_move_the_rows_seldom(fitted, monkeypat
         model.partial_fit(X[row : row + 1], y[row : row + 1])
     queries, truth = two_levels(n_rows=50, seed=2)
     assert_allclose(model.predict(queries), truth, atol=1)
-    assert 0 < len(moves) / len(model._ensemble.members) < 25
+    assert 0 < len(moves) / len(model._output().members) < 25
 
 
 def test_a_later_level_joins_the_earlier_ones(extended):
@@ -100,7 +100,7 @@ def test_new_levels_without_an_effect_change_no_distance():
     X["shop"] = np.resize(["a", "b", "c"], 600)
     model = nk.AutoRegressor().fit(X[:400], y[:400])
     model.partial_fit(X[400:].assign(shop=np.resize(["d", "e"], 200)), y[400:])
-    assert model._ensemble.schema.late_encodings["shop"].offsets.shape == (2, 0)
+    assert model._output().schema.late_encodings["shop"].offsets.shape == (2, 0)
 
 
 @pytest.mark.parametrize("columns", [["note"], ["x", "note"]])

@@ -12,7 +12,8 @@ from nearkin.model_selection.splits.structure import Structure
 from nearkin.tables.schema import Schema
 from nearkin.tables.table import Column
 
-# Part of the model file format: a case is a sum of these.
+# Part of the model file format: a case is a sum of these flags.
+Case = int
 FAMILIAR = 0
 LATER = 1
 NEW_GROUP = 2
@@ -27,7 +28,7 @@ CASE_NAMES = {
 _MIN_LATE_GROUP_ROWS = 8
 
 
-def cases_of(structure: Structure) -> list[int]:
+def cases_of(structure: Structure) -> list[Case]:
     """List the cases that the queries of a table can be of."""
     possible = LATER * (structure.time is not None) + NEW_GROUP * (structure.group is not None)
     return [case for case in CASE_NAMES if case & possible == case]

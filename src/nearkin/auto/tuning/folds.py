@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Positions
-from nearkin.auto.tuning.cases import FAMILIAR, LATER, NEW_GROUP, cases_of
+from nearkin.auto.tuning.cases import FAMILIAR, LATER, NEW_GROUP, Case, cases_of
 from nearkin.model_selection.splits.partitions import (
     SplitMasks,
     group_folds,
@@ -236,7 +236,7 @@ class HoldOut(NamedTuple):
 
 def given_hold_outs(
     rows: Any, schema: Schema, groups: Positions | None, times: Positions | None
-) -> tuple[Structure, dict[int, HoldOut]]:
+) -> tuple[Structure, dict[Case, HoldOut]]:
     """Follow the user's groups or times, which make one case of all queries."""
     name = None if times is None else column_of_times(rows, schema, times)
     instants = None if name is None else column_times(schema, rows.column(name))
@@ -245,7 +245,7 @@ def given_hold_outs(
 
 def found_hold_outs(
     rows: Any, schema: Schema, data: TuningData
-) -> tuple[Structure, dict[int, HoldOut]]:
+) -> tuple[Structure, dict[Case, HoldOut]]:
     """Find the time and the group among the rows that have weight, and list their cases."""
     table, features, targets = rows, data.features, data.targets
     if not data.sample_weight.all():

@@ -236,8 +236,8 @@ def _training_set(
     index = FrozenIndex.build(points[rows], metric, None, SearchParams(n_jobs=n_jobs))
     targets, sample_weight = data.targets[rows], data.sample_weight[rows]
     if data.is_regression:
-        outputs = _IDENTITY_SCALER.outputs(targets)
-        return TrainingSet.of(index, outputs, sample_weight, is_classifier=False)
+        columns = _IDENTITY_SCALER.with_squares(targets)
+        return TrainingSet.of(index, columns, sample_weight, is_classifier=False)
     training_set = TrainingSet.of(index, targets, sample_weight, is_classifier=True)
     return training_set.declaring([np.arange(data.n_classes)])
 

@@ -1,4 +1,4 @@
-"""What `fit` does, from a raw table to an `Ensemble`. `Tuner.tune` lists the steps."""
+"""What `fit` does, from a raw table to an `Output`. `Tuner.tune` lists the steps."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -12,10 +12,10 @@ from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.hashes import content_hashes, mix_bits
 from nearkin._utils.progress import as_job
 from nearkin._utils.threads import single_threaded_blas
-from nearkin.auto.ensemble import EnsembleMember, PlainModel, TargetScaler
+from nearkin.auto.ensemble import Ensemble, EnsembleMember, MemberModel, TargetScaler
 from nearkin.auto.metric.embedding import Embedding, LearnedEmbedding
 from nearkin.auto.metric.learn import Candidate, learn_candidates
-from nearkin.auto.output import Ensemble
+from nearkin.auto.output import Output
 from nearkin.auto.tuning.cases import FAMILIAR
 from nearkin.auto.tuning.folds import (
     CVPlan,
@@ -63,12 +63,11 @@ class TuningTargets(NamedTuple):
 
 
 class _TunedCase(NamedTuple):
-    """The models for the queries of one case, and their calibration."""
+    """The result of tuning for the queries of one case."""
 
-    members: list[EnsembleMember]
-    scores: ConformalScores
-    bounds: Bounds
-    sample: Positions
+    ensemble: Ensemble
+    bounds: Bounds  # Of the target.
+    sample: Positions  # The rows that were tuned on, shuffled.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,13 +82,13 @@ class Tuner:
     random_state: int
     finds_cases: bool  # Whether later rows and new groups may get models of their own.
     # From a metric and the embedded rows to a member's model, which has learned all the rows.
-    fit_model: Callable[[str, Any], PlainModel]
+    fit_model: Callable[[str, Any], MemberModel]
 
     @as_job("Tuning")
     def tune(
         self, rows: Any, y: NDArray[Any], encoded: TuningTargets, groups: Any, time: Any
-    ) -> Ensemble:
-        """Fit an ensemble to the result of `as_rows`. `groups` and `time` are those of `fit`."""
+    ) -> Output:
+        """Fit one target to the result of `as_rows`. `groups` and `time` are those of `fit`."""
         if groups is not None and time is not None:
             raise ValueError("Rows are held out by group or by time; pass only one of the two.")
         row_groups = None if groups is None else group_numbers(groups, rows)
@@ -108,26 +107,24 @@ class Tuner:
         familiar = self._tune_case(
             schema, data, y, encoded.scaler, hold_outs.pop(FAMILIAR), None, structure.time
         )
-        others = {
-            case: self._tune_case(schema, data, y, encoded.scaler, hold_out, familiar.bounds)
-            for case, hold_out in hold_outs.items()
-        }
+        cases = {FAMILIAR: familiar.ensemble}
+        for case, hold_out in hold_outs.items():
+            tuned = self._tune_case(schema, data, y, encoded.scaler, hold_out, familiar.bounds)
+            cases[case] = tuned.ensemble
 
-        members = [member._replace(case=case) for case in others for member in others[case].members]
-        by_case = {case: one.scores for case, one in others.items()}
-        ensemble = Ensemble(
+        sample = features.take(familiar.sample)
+        output = Output(
             schema=schema,
-            members=familiar.members + members,
-            conformal_scores=familiar.scores._replace(by_case=by_case),
+            cases=cases,
             target_scaler=encoded.scaler,
             raw_rows=RawRows.of(rows, schema),
-            column_weights=_column_weights(familiar.members, features.take(familiar.sample)),
+            column_weights=_column_weights(familiar.ensemble.members, sample),
             dropped_fingerprints=np.empty(0, np.uint64),
             target_bounds=familiar.bounds,
             time_column=structure.time,
             group_column=structure.group,
         )
-        return self._keep_prototypes(ensemble, data) if self.fixed.drops_rows else ensemble
+        return self._keep_prototypes(output, data) if self.fixed.drops_rows else output
 
     def _tune_case(
         self,
@@ -174,7 +171,7 @@ class Tuner:
         first_candidate = candidates[next(iter(selection.weights))]
         nn_distances = self._held_out_nn_distances(data, plan, first_candidate)
         scores = scores._replace(held_out_nn_distances=nn_distances)
-        return _TunedCase(members, scores, bounds, plan.sample)
+        return _TunedCase(Ensemble(members, scores), bounds, plan.sample)
 
     def _learn_candidates(
         self, data: TuningData, plan: CVPlan, unused_column: str | None, time_column: str | None
@@ -245,14 +242,14 @@ class Tuner:
             by_fold.append(distances[:, 0])
         return np.sort(np.concatenate(by_fold))
 
-    def _keep_prototypes(self, ensemble: Ensemble, data: TuningData) -> Ensemble:
+    def _keep_prototypes(self, output: Output, data: TuningData) -> Output:
         """Drop the rows that editing or condensing rejects, under the first member's distance."""
-        embedding = ensemble.members[0].embedding
+        embedding = output.embedding
         points = embedding.transform(data.features)
         weighted_rows = np.flatnonzero(data.sample_weight)
         kept = self.fixed.select_prototypes(points, data.targets, embedding.metric, weighted_rows)
         dropped = np.setdiff1d(np.arange(data.features.n_rows), kept)
-        return drop_rejected_rows(ensemble, dropped, self.fixed.condense)
+        return drop_rejected_rows(output, dropped, self.fixed.condense)
 
 
 def _classifier_scores(

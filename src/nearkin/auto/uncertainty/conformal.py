@@ -26,7 +26,6 @@ from nearkin.auto.uncertainty.intervals import (
     power_law,
     with_either_drift,
 )
-from nearkin.storage.objects import stored
 
 _RANK_TOLERANCE = 1e-9  # So that a rank that is whole but for rounding is not rounded up.
 _MIN_GROUPS_FOR_MARGIN = 3  # With fewer, Student's quantile would make intervals uselessly wide.
@@ -65,7 +64,6 @@ def _quantile(scores: Floats, level: float) -> float:
     return float(scores[rank - 1]) if rank <= len(scores) else math.inf
 
 
-@stored
 class ConformalScores(NamedTuple):
     """The nonconformity scores of some held-out rows, and what else was measured on those rows.
 
@@ -88,8 +86,6 @@ class ConformalScores(NamedTuple):
     spread_bounds: Bounds = UNBOUNDED
     growth: Growth = NO_GROWTH  # Of the spreads, for rows that were held out by time.
     slopes: Mapping[str, float] = {}  # Likewise: by column, in standard scores of the target.
-    # For queries of each case in `cases.py` but the familiar one, if the model tells them apart.
-    by_case: Mapping[int, "ConformalScores"] = {}
 
     def max_class_scores(self, labels: NDArray[Any], coverage: float) -> Floats:
         """Give the score up to which each class is in a set (Mondrian conformal prediction)."""
@@ -99,10 +95,7 @@ class ConformalScores(NamedTuple):
     def keeping_classes(self, labels: NDArray[Any]) -> "ConformalScores":
         """Drop the scores, and the label, of every other class."""
         kept = [label for label in labels.tolist() if label in self.class_scores]
-        return self._replace(
-            class_scores={label: self.class_scores[label] for label in kept},
-            by_case={case: one.keeping_classes(labels) for case, one in self.by_case.items()},
-        )
+        return self._replace(class_scores={label: self.class_scores[label] for label in kept})
 
     def residual_scales(self, variances: Floats) -> Floats:
         """Give a first guess at a residual's size, which is above 0 even if neighbours agree."""

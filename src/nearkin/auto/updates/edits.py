@@ -1,4 +1,4 @@
-"""Adding rows to a fitted `Ensemble` and removing them. Each edit makes a new ensemble."""
+"""Adding rows to a fitted `Output` and removing them. Each edit makes a new output."""
 
 from dataclasses import replace
 from typing import Any
@@ -10,7 +10,7 @@ from nearkin._utils.arrays import Floats, Ids
 from nearkin.auto.metric.embedding import IdentityEmbedding
 from nearkin.auto.metric.learn import Candidate
 from nearkin.auto.metric.network import NetworkEmbedding
-from nearkin.auto.output import Ensemble
+from nearkin.auto.output import Output
 from nearkin.auto.uncertainty.intervals import bounds_allowing
 from nearkin.auto.updates.erasure import with_counted_rows, without_unused_keys
 from nearkin.auto.updates.late_offsets import with_late_keys
@@ -20,53 +20,52 @@ from nearkin.tables.table import FeatureRows
 
 
 def add_rows(
-    ensemble: Ensemble, rows: FeatureRows, y: NDArray[Any], sample_weight: Floats, **fit_params: Any
-) -> Ensemble:
+    output: Output, rows: FeatureRows, y: NDArray[Any], sample_weight: Floats, **fit_params: Any
+) -> Output:
     """Add rows without learning the distances again, and encode any late keys in them."""
     if not rows.shape[0]:
-        return ensemble
-    features = ensemble.schema.encode(rows)
-    ensemble = with_time_range(ensemble, rows, is_addition=True)
-    outputs = y if ensemble.target_scaler is None else ensemble.target_scaler.outputs(y)
+        return output
+    features = output.schema.encode(rows)
+    output = with_time_range(output, rows, is_addition=True)
+    targets = y if output.target_scaler is None else output.target_scaler.with_squares(y)
     members = [
-        member.added(features, outputs, sample_weight, **fit_params) for member in ensemble.members
+        member.added(features, targets, sample_weight, **fit_params) for member in output.members
     ]
-    ids = ensemble.training_set.index.next_id + np.arange(features.n_rows)
-    raw_rows = ensemble.raw_rows.added(ids, rows, ensemble.schema)
-    raw_rows = with_counted_rows(raw_rows, ensemble.schema, rows)
-    bounds = ensemble.target_bounds
-    if ensemble.target_scaler is not None:
+    ids = output.training_set.index.next_id + np.arange(features.n_rows)
+    raw_rows = output.raw_rows.added(ids, rows, output.schema)
+    raw_rows = with_counted_rows(raw_rows, output.schema, rows)
+    bounds = output.target_bounds
+    if output.target_scaler is not None:
         bounds = bounds_allowing(bounds, y[sample_weight > 0])
-    result = replace(ensemble, members=members, raw_rows=raw_rows, target_bounds=bounds)
+    result = output.with_members(members, raw_rows=raw_rows, target_bounds=bounds)
     return with_late_keys(result, rows, ids)
 
 
-def remove_rows(ensemble: Ensemble, ids: ArrayLike, keeps_keys: bool = False) -> Ensemble:
+def remove_rows(output: Output, ids: ArrayLike, keeps_keys: bool = False) -> Output:
     """Drop rows by id, and with them the classes, levels and terms that no other row has."""
-    checked = ensemble.training_set.index.validate_ids(ids, "ids")
-    members = [member.removed(checked) for member in ensemble.members]
-    result = replace(ensemble, members=members, raw_rows=ensemble.raw_rows.removed(checked))
+    checked = output.training_set.index.validate_ids(ids, "ids")
+    members = [member.removed(checked) for member in output.members]
+    result = output.with_members(members, raw_rows=output.raw_rows.removed(checked))
     if keeps_keys:
         result = replace(result, raw_rows=result.raw_rows._replace(key_counts=None))
     elif len(checked):
-        removed = ensemble.raw_rows.rows(ensemble.schema, checked)
+        removed = output.raw_rows.rows(output.schema, checked)
         result = with_time_range(without_unused_keys(result, removed), removed, is_addition=False)
-    if result.training_set.n_classes == ensemble.training_set.n_classes:
+    if result.training_set.n_classes == output.training_set.n_classes:
         return result
-    scores = ensemble.conformal_scores.keeping_classes(result.labels)
-    return replace(result, conformal_scores=scores)
+    return result.without_lost_classes()
 
 
-def drop_rejected_rows(ensemble: Ensemble, ids: Ids, is_condensed: bool) -> Ensemble:
+def drop_rejected_rows(output: Output, ids: Ids, is_condensed: bool) -> Output:
     """Drop the rows that editing or condensing rejects, and keep their fingerprints.
 
     A condensed model keeps the levels and terms of the dropped rows, because its prototypes must
     still answer queries that have them.
     """
-    result = remove_rows(ensemble, ids, keeps_keys=is_condensed)
+    result = remove_rows(output, ids, keeps_keys=is_condensed)
     if not len(ids):
         return result
-    features = result.schema.encode(ensemble.raw_rows.rows(ensemble.schema, ids))
+    features = result.schema.encode(output.raw_rows.rows(output.schema, ids))
     return replace(result, dropped_fingerprints=features.fingerprints())
 
 
@@ -78,22 +77,22 @@ def with_time_coordinate(candidate: Candidate, features: Features, time_column: 
     return candidate._replace(final=candidate.final._replace(time_number=number))
 
 
-def with_time_range(ensemble: Ensemble, edited: FeatureRows, is_addition: bool) -> Ensemble:
+def with_time_range(output: Output, edited: FeatureRows, is_addition: bool) -> Output:
     """Move the limits at which the time column is clipped, to cover the model's rows.
 
     A learned distance clips each number a little beyond the range that `fit` saw. Later rows always
     leave that range, and would all seem to be of one day. So an addition widens the limits to cover
     the `edited` rows, and a removal fits them to the rows that are left.
     """
-    name, schema = ensemble.time_column, ensemble.schema
+    name, schema = output.time_column, output.schema
     if name is None or not edited.shape[0]:
-        return ensemble
-    column = edited.column(name) if is_addition else ensemble.raw_rows.column(name)[1]
+        return output
+    column = edited.column(name) if is_addition else output.raw_rows.column(name)[1]
     times: Floats = column_times(schema, column)
     least, most = np.fmin.reduce(times, initial=np.inf), np.fmax.reduce(times, initial=-np.inf)
     number = schema.layout(edited).sources[0].index(name)  # A date's first number is its day.
     members = []
-    for member in ensemble.members:
+    for member in output.members:
         embedding = member.embedding
         if not isinstance(embedding, IdentityEmbedding):
             old = embedding.basis
@@ -103,4 +102,4 @@ def with_time_range(ensemble: Ensemble, edited: FeatureRows, is_addition: bool) 
                 basis = basis._replace(lows=lows, highs=highs)
             embedding = embedding._replace(basis=basis)
         members.append(member._replace(embedding=embedding))
-    return replace(ensemble, members=members)
+    return output.with_members(members)

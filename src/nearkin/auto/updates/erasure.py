@@ -14,7 +14,7 @@ from nearkin.auto.ensemble import EnsembleMember
 from nearkin.auto.metric.embedding import LearnedEmbedding
 from nearkin.auto.metric.network import NetworkEmbedding
 from nearkin.auto.metric.supervised import SupervisedFeatures
-from nearkin.auto.output import Ensemble
+from nearkin.auto.output import Output
 from nearkin.auto.updates.raw_rows import RawRows
 from nearkin.tables.schema import Features, Schema
 from nearkin.tables.table import FeatureRows
@@ -47,12 +47,12 @@ def with_counted_rows(raw_rows: RawRows, schema: Schema, added: FeatureRows) -> 
     return raw_rows._replace(key_counts=counts)
 
 
-def without_unused_keys(ensemble: Ensemble, removed: FeatureRows) -> Ensemble:
+def without_unused_keys(output: Output, removed: FeatureRows) -> Output:
     """Erase the keys that only the `removed` rows had.
 
     The first call counts the keys of all the remaining rows. Later calls update those counts.
     """
-    schema, raw_rows = ensemble.schema, ensemble.raw_rows
+    schema, raw_rows = output.schema, output.raw_rows
     counts = dict(raw_rows.key_counts or {})
     vocabularies = _vocabularies(schema)
     remaining = raw_rows.rows(schema) if len(counts) < len(vocabularies) else None
@@ -62,12 +62,12 @@ def without_unused_keys(ensemble: Ensemble, removed: FeatureRows) -> Ensemble:
         counts[one] = counts[one] - gone if one in counts else key_counts(schema, one, remaining)
         if len(positions := np.flatnonzero((gone > 0) & (counts[one] == 0))):
             unused[one] = positions
-    ensemble = replace(ensemble, raw_rows=raw_rows._replace(key_counts=counts))
+    output = replace(output, raw_rows=raw_rows._replace(key_counts=counts))
     if not unused:
-        return ensemble
+        return output
     layout = schema.layout(removed)
-    members = [_without_coefficients(member, layout, unused) for member in ensemble.members]
-    return replace(ensemble, schema=_without_keys(schema, unused), members=members)
+    members = [_without_coefficients(member, layout, unused) for member in output.members]
+    return output.with_members(members, schema=_without_keys(schema, unused))
 
 
 def _zeroed(values: NDArray[Any], positions: Positions) -> NDArray[Any]:

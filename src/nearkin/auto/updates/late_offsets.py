@@ -16,7 +16,7 @@ from sklearn.utils.extmath import randomized_svd
 from nearkin._utils.arrays import CheckedRows, Floats, Floats32, Ids, SparseRows
 from nearkin.auto.ensemble import EnsembleMember
 from nearkin.auto.metric.embedding import with_offsets
-from nearkin.auto.output import Ensemble
+from nearkin.auto.output import Output
 from nearkin.estimators.neighbors.base import training_set_of, with_moved_rows
 from nearkin.tables.late_encoding import LateEncoding
 from nearkin.tables.schema import Schema
@@ -39,25 +39,23 @@ _MAX_COORDINATES = 16  # For each column.
 _OFFSET_SCALE = 3.0  # An offset of one standard deviation, in spreads of the embedded rows.
 
 
-def _unfitted_keys(
-    ensemble: Ensemble, rows: FeatureRows, first_id: int
-) -> dict[str, list[list[str]]]:
+def _unfitted_keys(output: Output, rows: FeatureRows, first_id: int) -> dict[str, list[list[str]]]:
     """Give the keys that `fit` did not encode, by column and then for each distinct cell.
 
     If the group column holds numbers, a number counts as such a key if no row before `first_id` has
     it.
     """
-    schema = ensemble.schema
+    schema = output.schema
     found = {}
-    for name, constant in _constants(ensemble).items():
+    for name, constant in _constants(output).items():
         cells = schema.encoding_of(name).keys(rows.column(name))
         found[name] = [[] if keys == constant else keys for keys in cells]
     for name, encoding in schema.encodings.items():
         if encoding.vocabulary:
             found[name] = encoding.unseen_keys(rows.column(name))
-        elif name == ensemble.group_column:
+        elif name == output.group_column:
             column = rows.column(name)
-            ids, held = ensemble.raw_rows.column(name)
+            ids, held = output.raw_rows.column(name)
             numbers = encoding.read(column)
             is_new = ~np.isnan(numbers) & ~np.isin(numbers, encoding.read(held)[ids < first_id])
             cells = encoding.keys(column)
@@ -66,55 +64,55 @@ def _unfitted_keys(
     return {name: cells for name, cells in found.items() if any(cells)}
 
 
-def _constants(ensemble: Ensemble) -> dict[str, list[str]]:
+def _constants(output: Output) -> dict[str, list[str]]:
     """Give the keys of the oldest cell of each column that was constant in `fit`."""
-    schema = ensemble.schema
+    schema = output.schema
     names = [name for name, (kind, _) in schema.column_types.items() if kind == "constant"]
     if not names:
         return {}
-    oldest = ensemble.raw_rows.oldest(schema)
+    oldest = output.raw_rows.oldest(schema)
     return {name: schema.encoding_of(name).keys(oldest.column(name))[0] for name in names}
 
 
-def with_late_keys(ensemble: Ensemble, rows: FeatureRows, ids: Ids) -> Ensemble:
+def with_late_keys(output: Output, rows: FeatureRows, ids: Ids) -> Output:
     """Count the rows just added that have late keys, and fit the offsets if that is due."""
-    raw_rows = ensemble.raw_rows
+    raw_rows = output.raw_rows
     first_id = int(ids[0]) if raw_rows.first_late_id is None else raw_rows.first_late_id
     is_late = np.zeros(len(ids), bool)
     new_keys: Counter[tuple[str, str]] = Counter()
-    for name, cells in _unfitted_keys(ensemble, rows, first_id).items():
+    for name, cells in _unfitted_keys(output, rows, first_id).items():
         _, inverse = rows.column(name).cells
         is_late |= np.array(list(map(bool, cells)))[inverse]
-        late = ensemble.schema.late_encodings.get(name)
+        late = output.schema.late_encodings.get(name)
         for keys, count in zip(cells, np.bincount(inverse).tolist(), strict=True):
             for key in keys:
                 if late is None or late.position(key) is None:
                     new_keys[name, key] += count
     if not is_late.any():
-        return ensemble
+        return output
 
     n_pending = raw_rows.n_pending + int(is_late.sum())
-    n_rows = ensemble.training_set.index.n_rows
+    n_rows = output.training_set.index.n_rows
     n_searched = min(int(ids[-1]) - first_id, n_rows)
     due = max(
         _MIN_PENDING_ROWS, n_searched // _SEARCHED_PER_PENDING, n_rows // _INDEXED_PER_PENDING
     )
     raw_rows = raw_rows._replace(first_late_id=first_id, n_pending=n_pending)
     if n_pending < due and max(new_keys.values(), default=0) < _ROWS_FOR_IMMEDIATE_FIT:
-        return replace(ensemble, raw_rows=raw_rows)
+        return replace(output, raw_rows=raw_rows)
     raw_rows = raw_rows._replace(n_pending=0)
-    return _with_fitted_offsets(replace(ensemble, raw_rows=raw_rows), first_id)
+    return _with_fitted_offsets(replace(output, raw_rows=raw_rows), first_id)
 
 
-def _with_fitted_offsets(ensemble: Ensemble, first_id: int) -> Ensemble:
+def _with_fitted_offsets(output: Output, first_id: int) -> Output:
     """Encode the late keys of the rows from `first_id` on, and move those rows accordingly."""
-    all_ids = ensemble.training_set.index.ids()
+    all_ids = output.training_set.index.ids()
     ids = all_ids[all_ids >= first_id]
-    rows = ensemble.raw_rows.rows(ensemble.schema, ids)
-    constants = _constants(ensemble)
+    rows = output.raw_rows.rows(output.schema, ids)
+    constants = _constants(output)
     encodings, indicators = {}, {}
     is_late = np.zeros(len(ids), bool)
-    for name, cells in _unfitted_keys(ensemble, rows, first_id).items():
+    for name, cells in _unfitted_keys(output, rows, first_id).items():
         late = LateEncoding.of((key for keys in cells for key in keys), constants.get(name))
         encodings[name] = late
         indicators[name] = late.indicators(cells, rows.column(name).cells[1])
@@ -122,67 +120,67 @@ def _with_fitted_offsets(ensemble: Ensemble, first_id: int) -> Ensemble:
 
     offsets = []
     if is_late.any():
-        residuals, noise = _residuals(ensemble, ids[is_late])
-        _, sample_weight = ensemble.training_set.store.of_ids(ids[is_late])
+        residuals, noise = _residuals(output, ids[is_late])
+        _, sample_weight = output.training_set.store.of_ids(ids[is_late])
         for name, late in encodings.items():
             by_key = _key_offsets(indicators[name][is_late], residuals, sample_weight, noise)
             late = replace(late, offsets=by_key)
             offsets.append(late.mean_offsets(indicators[name]))
-            if ensemble.schema.encoding_of(name).is_text:
+            if output.schema.encoding_of(name).is_text:
                 # Drop the words that got no offset. A level with none is kept, so that a query
                 # with it is no longer reported as unseen.
                 kept = np.flatnonzero(by_key.any(axis=1))
                 late = LateEncoding([late.keys[at] for at in kept], [], by_key[kept])
             encodings[name] = late
 
-    members = ensemble.members
-    n_old = _n_offset_coordinates(ensemble.schema)
+    members = output.members
+    n_old = _n_offset_coordinates(output.schema)
     if n_old or any(one.shape[1] for one in offsets):
         offsets = [np.pad(one, ((len(all_ids) - len(ids), 0), (0, 0))) for one in offsets]
         members = [_moved(member, n_old, offsets) for member in members]
-    schema = ensemble.schema.with_late_encodings(encodings)
-    raw_rows = ensemble.raw_rows
+    schema = output.schema.with_late_encodings(encodings)
+    raw_rows = output.raw_rows
     if raw_rows.key_counts is not None:  # Those of the late keys are counted again when needed.
         fitted = {key: counts for key, counts in raw_rows.key_counts.items() if not key[1]}
         raw_rows = raw_rows._replace(key_counts=fitted)
-    return replace(ensemble, schema=schema, members=members, raw_rows=raw_rows)
+    return output.with_members(members, schema=schema, raw_rows=raw_rows)
 
 
 def _n_offset_coordinates(schema: Schema) -> int:
     return sum(late.offsets.shape[1] for late in schema.late_encodings.values())
 
 
-def _target_rows(ensemble: Ensemble, ids: Ids) -> SparseRows:
+def _target_rows(output: Output, ids: Ids) -> SparseRows:
     """Give a sparse row for each id: its standard score, or its one-hot class."""
-    targets = ensemble.training_set.store.of_ids(ids)[0][:, 0]
-    if ensemble.target_scaler is not None:
-        return sparse.csr_array(ensemble.target_scaler.standardize(targets)[:, None])
+    targets = output.training_set.store.of_ids(ids)[0][:, 0]
+    if output.target_scaler is not None:
+        return sparse.csr_array(output.target_scaler.standardize(targets)[:, None])
     one_hot = (np.ones(len(ids)), targets.astype(np.intp), np.arange(len(ids) + 1))
-    return sparse.csr_array(one_hot, (len(ids), len(ensemble.labels)))
+    return sparse.csr_array(one_hot, (len(ids), len(output.labels)))
 
 
-def _residuals(ensemble: Ensemble, ids: Ids) -> tuple[SparseRows, float]:
+def _residuals(output: Output, ids: Ids) -> tuple[SparseRows, float]:
     """Predict the rows `ids` from all the other rows, and give their residuals.
 
     Also give the noise: the mean squared leave-one-out residual of a sample of the other rows.
     """
-    training_set = ensemble.training_set
+    training_set = output.training_set
     others = np.setdiff1d(training_set.weighted_rows.ids(), ids, assume_unique=True)
-    targets = _target_rows(ensemble, ids)
+    targets = _target_rows(output, ids)
     if len(others) < 2:
         return targets, 1.0
     index = training_set.index.restricted(others)
     k = min(_K, len(others) - 1)
 
     def means(neighbors: Ids) -> SparseRows:
-        return sum(_target_rows(ensemble, column) for column in neighbors.T) / k
+        return sum(_target_rows(output, column) for column in neighbors.T) / k
 
     sample = others[:: -(-len(others) // _MAX_SAMPLE_ROWS)]
     _, of_sample = index.nearest_others(index.rows_of(sample), sample, k)
-    noise = ((_target_rows(ensemble, sample) - means(of_sample)) ** 2).sum() / len(sample)
+    noise = ((_target_rows(output, sample) - means(of_sample)) ** 2).sum() / len(sample)
 
     queries = training_set.index.rows_of(ids)
-    n_fitted = queries.shape[1] - _n_offset_coordinates(ensemble.schema)
+    n_fitted = queries.shape[1] - _n_offset_coordinates(output.schema)
     zeros = np.zeros((len(ids), queries.shape[1] - n_fitted), np.float32)
     _, neighbors = index.nearest(index.validate(with_offsets(queries[:, :n_fitted], [zeros])), k)
     return targets - means(neighbors), max(float(noise), _MIN_NOISE)
