@@ -17,7 +17,7 @@ from sklearn.utils import Tags, check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from nearkin._utils.arrays import Floats, Positions, check_count
-from nearkin._utils.gradients import euclidean_backward, softmax_backward
+from nearkin._utils.linear_algebra import euclidean_backward, softmax_backward
 from nearkin._utils.threads import blocks, check_n_jobs, map_each, single_threaded_blas
 from nearkin.estimators.density.kernel_sums import check_tolerances
 from nearkin.estimators.docstrings import documented

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nearkin._utils.arrays import Floats32, Positions
-from nearkin._utils.gradients import euclidean_backward, softmax_backward
+from nearkin._utils.linear_algebra import euclidean_backward, softmax_backward
 from nearkin.simd.across import lane_min, lane_sum
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import Lanes, absolute, convert, filled, minimum, reinterpret, where

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from nearkin._utils.arrays import Floats, Floats32
+from nearkin._utils.linear_algebra import solve_ridge
 
 _MAX_DIRECT_FEATURES = 640
 _MAX_STEPS = 100
@@ -42,8 +43,7 @@ def _solve_directly(
         gram, products = (rows.T @ rows).astype(np.float64), rows.T @ (own - own.mean(axis=0))
         for penalty in np.unique(penalties[fits]):
             is_own = penalties[fits] == penalty
-            system = gram + penalty * np.eye(len(gram))
-            coefficients[:, fits[is_own]] = np.linalg.solve(system, products[:, is_own])
+            coefficients[:, fits[is_own]] = solve_ridge(gram, products[:, is_own], penalty)
     return coefficients
 
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import Floats, Floats32, Positions
 from nearkin._utils.progress import report
 from nearkin._utils.threads import map_each
+from nearkin.auto.metric.adam import Adam, AdamSettings
 from nearkin.auto.metric.basis import PiecewiseLinearBasis, fit_knots
 from nearkin.auto.metric.loss import REFERENCE_TILE, RowBatch, held_out_loss, loss_gradient
 from nearkin.auto.metric.network import (
@@ -43,8 +44,7 @@ _ROWS_PER_STEP = 18
 _LEARNING_RATE = 0.01
 _WEIGHT_DECAY = 0.07
 _WARM_UP_STEPS = 20
-_ADAM_BETA1 = 0.9
-_ADAM_BETA2 = 0.98
+_ADAM = AdamSettings(0.9, 0.98, epsilon=1e-7, is_epsilon_uncorrected=True, gradient_offset=1e-15)
 _AVERAGING_RATE = 0.03  # The result is an exponential moving average of the parameters.
 _GATE_PENALTY = 20.0  # A lasso penalty against the summed loss, which switches useless inputs off.
 _PROBABILITY_OFFSET = 0.005
@@ -194,7 +194,6 @@ class _Trainer:
         self._unvisited = self._rows[:0]  # In this epoch.
         is_multiclass = not inputs.is_regression and inputs.targets.max() > 1
         self._batch_rows = _MULTICLASS_BATCH_ROWS if is_multiclass else _BATCH_ROWS
-        self._n_steps = 0
         self._running_mse: float | None = None
 
         n_channels = len(inputs.initial) * N_CHANNELS
@@ -209,9 +208,10 @@ class _Trainer:
         first_layer[-1] = 0.5
         deviations = self._flat(0.5, 0.0, first_layer, _INITIAL_SCALE / 2 * _N_HIDDEN**-0.5)
         self._values = deviations * self._rng.standard_normal(len(deviations), np.float32)
-        self._rates = self._flat(6.0, 2.0, 1.0, 1.0) * np.float32(_LEARNING_RATE)
-        self._decays = self._flat(2.0, 0.0, 1.0, 1.0) * np.float32(_LEARNING_RATE * _WEIGHT_DECAY)
-        self._moments = np.zeros((2, len(deviations)), np.float32)
+        # The coefficients of the tables, and the gates, learn faster than the layers.
+        rates = self._flat(6.0, 2.0, 1.0, 1.0) * np.float32(_LEARNING_RATE)
+        decays = self._flat(2.0, 0.0, 1.0, 1.0) * np.float32(_LEARNING_RATE * _WEIGHT_DECAY)
+        self._adam = Adam(_ADAM, rates, decays)
         self._average = self._values.copy()
 
     def _flat(self, *parts: float | Floats) -> Floats32:
@@ -246,19 +246,12 @@ class _Trainer:
         """Take some steps. Give the held-out loss of the averaged parameters, and those."""
         parameters = self._parameters(self._values)
         for _ in range(n_steps):
-            gradient = self._gradient(parameters)
-            self._n_steps = step = self._n_steps + 1
-            bias = (1 - _ADAM_BETA2**step) ** 0.5 / (1 - _ADAM_BETA1**step)
-            _adam_step(
-                gradient,
-                self._moments,
-                self._rates,
-                self._decays,
-                min(1.0, step / _WARM_UP_STEPS) * bias,
-                max(_AVERAGING_RATE, 4 / (4 + step)),
-                self._values,
-                self._average,
-            )
+            step = self._adam.n_steps + 1
+            warm_up = min(1.0, step / _WARM_UP_STEPS)
+            self._adam.step(self._values, self._gradient(parameters), rate_factor=warm_up)
+            # The first steps get more weight, so that the random start is soon forgotten.
+            averaging_rate = np.float32(max(_AVERAGING_RATE, 4 / (4 + step)))
+            self._average += averaging_rate * (self._values - self._average)
         average = self._parameters(self._average.copy())
         n_references = min(len(self._rows), _MAX_CHECKED_REFERENCES)
         references = self._rows[: n_references - n_references % REFERENCE_TILE]
@@ -268,29 +261,6 @@ class _Trainer:
             for rows in (self._held_out, references)
         )
         return held_out_loss(queries, others, self._inputs.is_regression), average
-
-
-@kernel
-def _adam_step(
-    gradient: Floats32,
-    moments: Floats32,
-    rates: Floats32,
-    decays: Floats32,
-    factor: float,
-    averaging_rate: float,
-    values: Floats32,
-    average: Floats32,
-) -> None:
-    """Update the moments, the values with decoupled weight decay, and their moving average."""
-    for at in range(gradient.shape[0]):
-        # The small constant keeps the moments of an unused parameter from becoming subnormal.
-        own = gradient[at] + np.float32(1e-15)
-        first = moments[0, at] + np.float32(1 - _ADAM_BETA1) * (own - moments[0, at])
-        second = moments[1, at] + np.float32(1 - _ADAM_BETA2) * (own * own - moments[1, at])
-        moments[0, at], moments[1, at] = first, second
-        move = np.float32(factor) * rates[at] * first / (np.sqrt(second) + np.float32(1e-7))
-        values[at] -= move + decays[at] * values[at]
-        average[at] += np.float32(averaging_rate) * (values[at] - average[at])
 
 
 def _train(inputs: Inputs, folds: Positions, n_jobs: int | None) -> list[Parameters]:

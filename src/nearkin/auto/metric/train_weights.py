@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nearkin._utils.arrays import Floats, Floats32, Positions
+from nearkin.auto.metric.adam import Adam, AdamSettings
 from nearkin.auto.metric.loss import QUERY_TILE, REFERENCE_TILE, RowBatch, loss_gradient
 from nearkin.storage.objects import stored
 
@@ -20,9 +21,7 @@ _COLUMN_PRECISION = 1.0
 _BIN_PRECISION = 4.0
 _COLUMN_LEARNING_RATE = 0.2
 _BIN_LEARNING_RATE = 0.12
-_ADAM_BETA1 = 0.8
-_ADAM_BETA2 = 0.97
-_ADAM_EPSILON = 1e-3
+_ADAM = AdamSettings(beta1=0.8, beta2=0.97, epsilon=1e-3)
 _AVERAGED_SHARE = 0.3  # The result is the mean over this share of the last steps (tail averaging).
 
 
@@ -110,25 +109,6 @@ class _Parameterization:
         return np.concatenate([[overall], bins.sum(axis=1), bins.ravel(), mismatches, supervised])
 
 
-class _Adam:
-    """The Adam optimiser, with learning rates that are constant and then fall linearly."""
-
-    def __init__(self, learning_rates: Floats, n_steps: int) -> None:
-        self._learning_rates = learning_rates
-        self._n_steps = n_steps
-        self._first_moment = np.zeros(len(learning_rates))
-        self._second_moment = np.zeros(len(learning_rates))
-
-    def update(self, step: int, gradient: Floats) -> Floats:
-        """Take in a step's gradient, and give what to subtract from the parameters."""
-        self._first_moment += (1 - _ADAM_BETA1) * (gradient - self._first_moment)
-        self._second_moment += (1 - _ADAM_BETA2) * (gradient**2 - self._second_moment)
-        root = np.sqrt(self._second_moment / (1 - _ADAM_BETA2 ** (step + 1))) + _ADAM_EPSILON
-        schedule = min(1, 2.1 - 2 * step / self._n_steps)
-        factor = schedule / (1 - _ADAM_BETA1 ** (step + 1))
-        return factor * self._learning_rates * self._first_moment / root
-
-
 class _Objective:
     """The loss of predicting minibatches of queries from one fixed sample of references."""
 
@@ -183,7 +163,8 @@ def learn_weights(
     layout = _Parameterization(initial)
     precisions = np.where(layout.is_bin, _BIN_PRECISION, _COLUMN_PRECISION) / len(data.targets)
     precisions[0] = 0.0  # The overall factor has no prior.
-    adam = _Adam(np.where(layout.is_bin, _BIN_LEARNING_RATE, _COLUMN_LEARNING_RATE), n_steps)
+    learning_rates = np.where(layout.is_bin, _BIN_LEARNING_RATE, _COLUMN_LEARNING_RATE)
+    adam = Adam(_ADAM, learning_rates, decays=np.zeros_like(learning_rates))
 
     parameters = np.zeros(len(precisions))
     tail_sum = np.zeros(len(precisions))
@@ -194,7 +175,8 @@ def learn_weights(
         of_log_weights = objective.gradient(layout.weights(parameters), fold, query_rows)
         gradient = layout.gradient(*of_log_weights)
         gradient += precisions * parameters
-        parameters -= adam.update(step, gradient)
+        # The learning rates are constant for just over half the steps, and then fall linearly.
+        adam.step(parameters, gradient, rate_factor=min(1, 2.1 - 2 * step / n_steps))
         if step >= n_steps - n_averaged:
             tail_sum += parameters
     return layout.weights(tail_sum / n_averaged)

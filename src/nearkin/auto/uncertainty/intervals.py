@@ -13,6 +13,7 @@ from scipy.optimize import minimize
 from scipy.special import ndtri
 
 from nearkin._utils.arrays import Floats, Positions
+from nearkin._utils.linear_algebra import solve_ridge
 from nearkin.model_selection.splits.row_keys import column_times, ordered_columns
 from nearkin.tables.schema import Features, Schema
 
@@ -184,8 +185,9 @@ def fit_slopes(schema: Schema, sample: Features, targets: Floats) -> dict[str, f
     deviations = numbers.std(axis=0)
     deviations[deviations < 1e-12] = np.inf
     scores = (numbers - numbers.mean(axis=0)) / deviations
-    gram = scores.T @ scores + _SLOPE_PENALTY * len(scores) * np.eye(len(names))
-    slopes = np.linalg.solve(gram, scores.T @ targets[:n_rows]) / deviations / magnitudes
+    penalty = _SLOPE_PENALTY * len(scores)
+    coefficients = solve_ridge(scores.T @ scores, scores.T @ targets[:n_rows], penalty)
+    slopes = coefficients / deviations / magnitudes
     return dict(zip(names, np.nan_to_num(slopes).tolist(), strict=True))
 
 

@@ -7,6 +7,7 @@ from scipy import special
 from scipy.stats import rankdata
 
 from nearkin._utils.arrays import Floats, Positions
+from nearkin._utils.linear_algebra import solve_ridge
 from nearkin.tables.schema import Features
 
 # These keep `AdditiveModel` cheap. The more numeric columns, the fewer terms each one gets.
@@ -100,11 +101,12 @@ class AdditiveModel:
         kept = np.argsort(-np.square(products).sum(axis=1), kind="stable")[:_MAX_TERMS]
         self._terms, self._products = terms[:, kept], products[kept]
         self._names = np.array(names, object)[kept]
-        self._gram = self._terms.T @ self._terms + _PENALTY * np.eye(len(kept))
+        self._gram = self._terms.T @ self._terms
 
     def residuals(self, without: set[str]) -> Floats:
         """Give the residuals of a fit to all the other columns, as (row, output)."""
         used = np.flatnonzero([name not in without for name in self._names])
         coefficients = np.zeros_like(self._products)
-        coefficients[used] = np.linalg.solve(self._gram[np.ix_(used, used)], self._products[used])
+        gram = self._gram[np.ix_(used, used)]
+        coefficients[used] = solve_ridge(gram, self._products[used], _PENALTY)
         return self._outputs - self._terms @ coefficients
