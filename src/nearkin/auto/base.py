@@ -32,6 +32,7 @@ from nearkin.metrics.space import NormSpace
 from nearkin.predict.predict import check_predict_params
 from nearkin.predict.targets import as_sample_weight
 from nearkin.tables.schema import as_rows
+from nearkin.tables.table import FeatureRows
 
 AUTO_PARAMETERS = """kinds : dict, optional
         Overrides how columns are read. From a name or a position to ``"number"``, ``"category"``,
@@ -216,7 +217,7 @@ class AutoBase(AutoQueries, BaseEstimator):
 
     def _tune_output(
         self,
-        rows: TableLike,
+        rows: FeatureRows,
         y: NDArray[Any],
         sample_weight: Floats,
         groups: Any,

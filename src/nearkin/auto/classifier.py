@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from sklearn.base import ClassifierMixin
 
-from nearkin._utils.arrays import Floats, Positions, TableLike
+from nearkin._utils.arrays import Floats, Positions, TableLike, TargetsLike
 from nearkin._utils.progress import as_job
 from nearkin.auto.base import AUTO_ATTRIBUTES, AUTO_PARAMETERS, AutoBase
 from nearkin.auto.ensemble import Ensemble
@@ -79,7 +79,7 @@ class AutoClassifier(ClassifierMixin, AutoBase):
             **params, n_jobs=self.n_jobs, class_weight=self.class_weight, tie_break="nearest"
         )
 
-    def _validate_y(self, y: Any, n_rows: int) -> NDArray[Any]:
+    def _validate_y(self, y: TargetsLike, n_rows: int) -> NDArray[Any]:
         return single_output(as_label_targets(y, n_rows, "AutoClassifier"))
 
     def _encode_targets(self, y: NDArray[Any], sample_weight: Floats) -> TuningTargets:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import CheckedRows, Floats, Ids, Positions, TableLike
+from nearkin._utils.arrays import CheckedRows, Floats, Ids, Positions
 from nearkin.auto.allowed import EVERY_ROW, Allowed, AllowedSearch
 from nearkin.auto.metric.embedding import Embedding
 from nearkin.auto.uncertainty.conformal import ConformalScores, smooth
@@ -26,6 +26,7 @@ from nearkin.predict.vote import TIE_TOLERANCE
 from nearkin.storage.objects import stored
 from nearkin.tables.containers import take_rows
 from nearkin.tables.schema import Features, Schema
+from nearkin.tables.table import FeatureRows
 
 MemberModel = KNeighborsClassifier | KNeighborsRegressor
 
@@ -36,7 +37,7 @@ LOCAL_VARIANCE_PARAMS = PredictParams(30, "gaussian", "mean", 1.0)
 
 @stored
 class TargetScaler(NamedTuple):
-    """The mean and the standard deviation of the training targets."""
+    """Standardises a regressor's targets, by their mean and standard deviation in training."""
 
     center: float
     scale: float
@@ -85,7 +86,7 @@ class EncodedQueries(NamedTuple):
 class Queries(NamedTuple):
     """The rows to predict, and the learned rows that each may be predicted from."""
 
-    rows: TableLike  # As `Schema.align_columns` gives them.
+    rows: FeatureRows  # As `Schema.align_columns` gives them.
     allowed: Allowed
     # If the queries are learned rows, their ids. Each is then left out of its own search.
     own_ids: Ids | None = None
@@ -110,7 +111,7 @@ class Queries(NamedTuple):
 @stored
 @dataclass(frozen=True)
 class Softmax:
-    """The weights exp(−sharpness × distance), under which a learned distance was trained."""
+    """Neighbour weights of exp(−sharpness × distance), the form that metric learning uses."""
 
     sharpness: float
 
@@ -228,9 +229,9 @@ class Ensemble(NamedTuple):
 
 
 def _break_ties(probabilities: Floats, preferred: Positions) -> None:
-    """Raise one of each row's tied classes by the last bit, so that the argmax finds it.
+    """Make `argmax` pick the right class where classes tie, by adding one last bit to it.
 
-    It is the row's `preferred` class if that is among the tied ones, and otherwise the first.
+    That is the row's `preferred` class if it is among the tied ones, and otherwise the first.
     """
     rows = np.arange(len(probabilities))
     highest = probabilities.max(axis=1)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from nearkin._utils.arrays import CheckedRows, Floats, TableLike
+from nearkin._utils.arrays import CheckedRows, Floats
 from nearkin.auto.allowed import nearest_rows
 from nearkin.auto.ensemble import LOCAL_VARIANCE_PARAMS, EncodedQueries, Ensemble, Queries
 from nearkin.auto.metric.embedding import (
@@ -30,15 +30,16 @@ from nearkin.explain.novelty import FAR_OUT, remoteness_at
 from nearkin.index import Index
 from nearkin.metrics import make_space
 from nearkin.tables.schema import Features, Schema
-from nearkin.tables.table import Table
+from nearkin.tables.table import FeatureRows, Table
 
 _MIN_IMPORTANT_WEIGHT = 0.05  # The docstring of `far_out` promises this share.
 
 
 def _weighted_sum(parts: Sequence[NeighborWeights], shares: Sequence[float]) -> NeighborWeights:
-    """Add up one query's weights by ascending id, keeping the first part's tie.
+    """Give the weighted sum of several models' neighbour weights for one query, by ascending id.
 
-    The distances are left at 0, since the members do not agree on them.
+    The tie that is reported is the first model's. The distances are left at 0, because each member
+    has its own.
     """
     ids, id_numbers = np.unique(np.concatenate([one.ids for one in parts]), return_inverse=True)
     scaled = [share * one.weights for share, one in zip(shares, parts, strict=True)]
@@ -156,7 +157,7 @@ def _shared_terms(schema: Schema, query: Features, rows: Features) -> list[list[
     return shared or None
 
 
-def _cells(output: Output, rows: TableLike) -> dict[str, NDArray[Any]]:
+def _cells(output: Output, rows: FeatureRows) -> dict[str, NDArray[Any]]:
     """Give the values of each kept column. A sparse matrix shows none."""
     if not isinstance(rows, Table):
         return {}
@@ -166,7 +167,10 @@ def _cells(output: Output, rows: TableLike) -> dict[str, NDArray[Any]]:
 def _describe_neighbors(
     output: Output, embedding: Embedding, query: Features, neighbors: NeighborWeights
 ) -> tuple[NeighborWeights, dict[str, Any]]:
-    """Measure and sort one query's neighbours; give the fields that show their columns too."""
+    """Measure one query's neighbours, and sort them by descending weight.
+
+    Also give the fields of its `Explanation` that show the neighbours' cells and columns.
+    """
     schema, raw_rows = output.schema, output.raw_rows
     features = schema.encode(raw_rows.rows(schema, neighbors.ids))
     distances, columns, by_column = _attribute_distances(embedding, query, features)
@@ -250,21 +254,21 @@ def _explain_case(output: Output, ensemble: Ensemble, queries: Queries) -> Itera
 def _unfamiliar_cells(
     output: Output, ensemble: Ensemble, features: Features
 ) -> dict[str, NDArray[np.bool_]]:
-    """Mark, in each important column, the values whose novelty the distance does not show.
+    """Mark the unfamiliar cells in each important column: those that the distance understates.
 
-    Those are a number that the embedding clips, an unseen level of a category with few levels,
-    and a text with no known term.
+    They are a number so extreme that the embedding clips it, an unseen level of a category with few
+    levels, and a text with no known word.
     """
     masks: dict[str, NDArray[np.bool_]] = defaultdict(lambda: np.zeros(features.n_rows, bool))
     number_names, category_names, vector_names = features.sources
     embeddings = [member.embedding for member in ensemble.members]
     learned = [one for one in embeddings if not isinstance(one, IdentityEmbedding)]
     if learned:
-        # New rows are expected to be later, so a date may be off by as long as was learned.
+        # New rows are usually later, so a date may lie beyond the learned period by its length.
         margins = np.array(
             [output.schema.encoding_of(name).is_time for name in number_names], float
         )
-        is_clipped = learned[0].basis.is_clipped(features.numbers, margins)  # They share one basis.
+        is_clipped = learned[0].basis.is_clipped(features.numbers, margins)  # All have the same.
         for name, mask in zip(number_names, is_clipped, strict=True):
             masks[name] |= mask
     categories = zip(category_names, features.codes.T, features.n_levels, strict=True)

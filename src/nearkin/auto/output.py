@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Floats, Positions, TableLike
+from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.threads import blocks
 from nearkin.auto.ensemble import (
     EncodedQueries,
@@ -32,6 +32,7 @@ from nearkin.estimators.probabilities import rows_at_once
 from nearkin.model_selection.splits.structure import Structure
 from nearkin.predict.training_set import TrainingSet
 from nearkin.tables.schema import Schema
+from nearkin.tables.table import FeatureRows
 
 _BLOCK_ROWS = 4096  # Queries are searched in blocks, which bounds the memory for their neighbours.
 
@@ -178,7 +179,7 @@ class Output:
         return result.clip(*self.target_bounds)
 
     def _quantile_offsets(
-        self, scores: ConformalScores, rows: TableLike, estimates: Estimates, levels: list[float]
+        self, scores: ConformalScores, rows: FeatureRows, estimates: Estimates, levels: list[float]
     ) -> Floats:
         """Give how far each quantile lies from the prediction, under the calibration `scores`."""
         scaler = self.target_scaler

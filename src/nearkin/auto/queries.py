@@ -19,6 +19,7 @@ from nearkin.auto.explain import explanations, far_out
 from nearkin.auto.output import Output
 from nearkin.explain.explanation import Explanations
 from nearkin.tables.schema import as_rows
+from nearkin.tables.table import FeatureRows
 
 # The positions of some queries of a call, the output that answers them, and those queries.
 Parts = Iterator[tuple[Positions, Output, Queries]]
@@ -30,7 +31,7 @@ class AutoQueries(ClassNamePrefixFeaturesOutMixin, TransformerMixin, AutoAttribu
     A call reads the model's outputs once, so an edit on another thread cannot change them midway.
     """
 
-    def _aligned(self, output: Output, X: TableLike) -> TableLike:
+    def _aligned(self, output: Output, X: TableLike) -> FeatureRows:
         """Give `X` with its columns aligned to the fitted ones."""
         return output.schema.align_columns(as_rows(X), type(self).__name__)
 

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 
-from nearkin._utils.arrays import Floats, TableLike
+from nearkin._utils.arrays import Floats, TableLike, TargetsLike
 from nearkin._utils.progress import as_job
 from nearkin.auto.base import AUTO_ATTRIBUTES, AUTO_PARAMETERS, AutoBase
 from nearkin.auto.ensemble import TargetScaler
@@ -53,7 +53,7 @@ class AutoRegressor(RegressorMixin, AutoBase):
     def _member_model(self, **params: Any) -> KNeighborsRegressor:
         return KNeighborsRegressor(**params, n_jobs=self.n_jobs)
 
-    def _validate_y(self, y: Any, n_rows: int) -> NDArray[Any]:
+    def _validate_y(self, y: TargetsLike, n_rows: int) -> NDArray[Any]:
         targets = as_number_targets(y, n_rows, "AutoRegressor")
         return single_output(targets) if targets.shape[1:] == (1,) else targets
 
@@ -105,7 +105,7 @@ class AutoRegressor(RegressorMixin, AutoBase):
 
     @as_job("Predicting")
     def predict(self, X: TableLike, *, allow: Any = None) -> Floats:
-        """Give a weighted sum of the neighbours' targets, within any clear bound of those.
+        """Give a weighted sum of the neighbours' targets, kept within any clear bound, such as 0.
 
         Parameters
         ----------

@@ -1,6 +1,11 @@
 """Metric learning: an embedding of the encoded columns in which near rows have similar targets.
 
-`learn` drives it. `basis` and `supervised` make the features, `optimize` learns their weights
-under the loss of `nca`, and `embedding` applies the result. `network` is an embedding that also
-mixes the columns, and `train_networks` learns it under the same loss.
+`learn` makes the candidate embeddings, which are of two learned kinds:
+
+- `embedding` weighs each column. `basis` and `supervised` make its features, and `train_weights`
+  learns their weights.
+- `network` also mixes the columns, and `train_networks` learns it.
+
+Both minimise the loss in `loss`, with `adam`. The benchmark suite `boosting` shows the effect of
+this package's constants on error and on time.
 """

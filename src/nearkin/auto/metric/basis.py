@@ -1,4 +1,8 @@
-"""Piecewise-linear encoding of numbers, so that a distance can stretch each part of a range."""
+"""Piecewise-linear encoding of numbers, so that a distance can stretch each part of a range.
+
+Weighted columns use a `PiecewiseLinearBasis`, which bends at quantiles. The networks use
+`fit_knots`, which also bends where the target jumps.
+"""
 
 from typing import NamedTuple
 
@@ -11,12 +15,12 @@ from nearkin.storage.objects import stored
 
 _MAX_WIDTHS = 1e4  # Beyond this many bins, float32 would no longer tell near values apart.
 
-_N_BINS = 12
-_MAX_RUNS = 256  # More distinct values are searched in runs of adjacent ones.
-_MAX_SEGMENTS = 8
-_MIN_SEGMENT_ROWS = 8
+_N_KNOT_BINS = 12
+_MAX_RUNS = 256  # More distinct values are merged into runs, as every pair of runs is tested.
+_MAX_SEGMENTS = 8  # Each adds up to four knots, and so slots to every table of the networks.
+_MIN_SEGMENT_ROWS = 8  # The mean of fewer residuals is too far from normal for a z-test.
 _MIN_SQUARED_Z = 25.0  # Noise alone hardly reaches this, in any of the segments that are tried.
-_MAX_TARGETS = 3
+_MAX_TARGETS = 3  # Only the commonest classes are searched for jumps, which bounds the time.
 
 
 def bin_edges(ordered: Floats, n_bins: int) -> Floats:
@@ -76,9 +80,9 @@ class PiecewiseLinearBasis(NamedTuple):
         return basis
 
     def spanning(self, number: int, least: float, most: float) -> "PiecewiseLinearBasis":
-        """Let a number's outer functions go on for one bin width beyond `least` and `most`.
+        """Give a copy that clips one number one bin width beyond `least` and `most`.
 
-        They never stop short of where `of` put them, and values between the clips do not move.
+        The range is never narrower than that of `of`. Values inside it keep their coordinates.
         """
         n_used = np.count_nonzero(self.highs[number])
         if not n_used:
@@ -93,13 +97,16 @@ class PiecewiseLinearBasis(NamedTuple):
         return self._replace(lows=lows, highs=highs)
 
     def is_clipped(self, numbers: Floats, margins: Floats) -> NDArray[np.bool_]:
-        """Tell which values lie beyond the basis, as (number, row), by a share of its range."""
+        """Tell which values lie beyond the range of the basis, as (number, row).
+
+        `margins` widens each number's range on both sides, by that share of its length.
+        """
         is_used = self.highs > 0
         lowest = np.where(is_used, self.starts + self.lows * self.widths, np.inf).min(axis=1)
         highest = np.where(is_used, self.starts + self.highs * self.widths, -np.inf).max(axis=1)
         with np.errstate(over="ignore", invalid="ignore"):
-            room = np.where(margins > 0, margins * (highest - lowest), 0)
-            is_beyond = (numbers < lowest - room) | (numbers > highest + room)
+            slack = np.where(margins > 0, margins * (highest - lowest), 0)
+            is_beyond = (numbers < lowest - slack) | (numbers > highest + slack)
         return np.asarray(is_beyond & (lowest < highest)).T
 
     def transform(self, numbers: Floats) -> Floats32:
@@ -171,4 +178,4 @@ def change_points(numbers: Floats, residuals: Floats32) -> Floats:
 
 def fit_knots(numbers: Floats, residuals: Floats32) -> Floats:
     """Give one column's ascending knots. The residuals are those of a smooth additive model."""
-    return np.union1d(bin_edges(np.sort(numbers), _N_BINS), change_points(numbers, residuals))
+    return np.union1d(bin_edges(np.sort(numbers), _N_KNOT_BINS), change_points(numbers, residuals))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from nearkin._utils.arrays import Floats32
+from nearkin._utils.arrays import CheckedRows, Floats32
 from nearkin._utils.threads import blocks
 from nearkin.auto.metric.basis import PiecewiseLinearBasis, combine_basis
 from nearkin.auto.metric.network import NetworkEmbedding
@@ -15,12 +15,12 @@ from nearkin.auto.metric.train_weights import MetricWeights
 from nearkin.storage.objects import stored
 from nearkin.tables.schema import Features
 
-# So many of a category's commonest levels are one-hot encoded. The rest have only target encodings.
+# This many of a category's commonest levels are one-hot encoded. All levels are target-encoded.
 # Part of the model file format: it decides the columns of the stored, embedded rows.
 DISTINCT_LEVELS = 24
 
 _LEVEL_CODES = np.arange(DISTINCT_LEVELS, dtype=np.int32)
-_BLOCK_VALUES = 1 << 20
+_BLOCK_VALUES = 1 << 20  # Rows times basis functions. It bounds the memory of `transform`.
 
 
 def capped_codes(features: Features) -> Floats32:
@@ -28,7 +28,7 @@ def capped_codes(features: Features) -> Floats32:
     return np.ascontiguousarray(np.minimum(features.codes, DISTINCT_LEVELS).T, np.float32)
 
 
-def with_offsets(points: Any, offsets: list[Floats32]) -> Any:
+def with_offsets(points: CheckedRows, offsets: list[Floats32]) -> CheckedRows:
     """Append coordinates to dense or sparse rows."""
     if not any(one.shape[1] for one in offsets):
         return points
@@ -39,11 +39,15 @@ def with_offsets(points: Any, offsets: list[Floats32]) -> Any:
 
 @stored
 class LearnedEmbedding(NamedTuple):
-    """Warped numbers, weighted categories and the trend."""
+    """An embedding with learned weights for each column.
 
-    metric: str  # What is searched with.
+    Its coordinates are a monotone piecewise-linear function of each number, the one-hot and the
+    target encoding of each category, and the trend.
+    """
+
+    metric: str  # The metric that the coordinates are searched with.
     p: int  # The exponent of the norm for which the weights were learned.
-    scaling: str  # What the numbers were before learning: "rank" or "standard".
+    scaling: str  # How the numbers were scaled at the start: "rank" or "standard".
     basis: PiecewiseLinearBasis
     supervised: SupervisedFeatures
     weights: MetricWeights
@@ -149,7 +153,7 @@ class IdentityEmbedding(NamedTuple):
     has_trend: bool = False
     offset_scale: float = 0.0  # As in `LearnedEmbedding`.
 
-    def transform(self, features: Features) -> Any:
+    def transform(self, features: Features) -> CheckedRows:
         """Give the coordinates, as (row, coordinate)."""
         column = self.vector_column
         points = features.numbers if column is None else features.vectors[column]

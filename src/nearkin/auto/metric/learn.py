@@ -28,11 +28,11 @@ from nearkin.tables.schema import Features
 
 _N_STEPS = 240  # Over all the folds.
 _MIN_TRAIN_ROWS = 12  # A fold with fewer keeps the initial weights.
-_MAX_TRAIN_VALUES = 1 << 24  # Rows times basis functions.
-_MAX_TREND_CLASSES = 32
+_MAX_TRAIN_VALUES = 1 << 24  # Rows times basis functions. It bounds the memory of each fold.
+_MAX_TREND_CLASSES = 32  # Each class adds a coordinate, so only the commonest get a trend.
 _N_BINS = 8
 _MAX_BINNED_NUMBERS = 200  # With more numbers, each has one bin, and so one weight.
-_MIN_NUMBERS_FOR_IDENTITY = 16
+_MIN_NUMBERS_FOR_IDENTITY = 16  # A table with so many numbers may be pixels or a spectrum.
 _INITIAL_SCALE = 3.0  # It sets how far apart typical rows are.
 # These two are relative to the weight of a standardised number.
 _INITIAL_MISMATCH = 1.5
@@ -63,7 +63,7 @@ class Candidate(NamedTuple):
 def _metric_configs(features: Features, metric: str | None) -> list[_MetricConfig]:
     """List the embeddings to learn, under the user's `metric` if there is one."""
     n_numbers = features.numbers.shape[1]
-    has_only_vectors = n_numbers == 0 and not features.n_levels  # They enter by the trend alone.
+    has_only_vectors = n_numbers == 0 and not features.n_levels  # Only the trend reads those.
     if metric == "manhattan":
         return [_MANHATTAN] if has_only_vectors else [_MANHATTAN, _MANHATTAN_WITHOUT_TREND]
     if metric is not None:
@@ -109,7 +109,10 @@ def target_matrix(targets: Floats, is_regression: bool) -> Floats32:
 
 
 class _Sample:
-    """The rows to tune on, with what every fold and every embedding shares."""
+    """The rows to tune on, with the features that every fold and every embedding shares.
+
+    It does not change once it is made, so the folds may use it from several threads.
+    """
 
     def __init__(
         self,
@@ -145,7 +148,7 @@ class _Sample:
         return supervised.transform(self._features.codes, self._trend_parts)
 
     def residuals(self) -> Floats32:
-        """Give what the trend leaves of the targets, as (row, target)."""
+        """Give the trend's residuals, as (row, target)."""
         return np.asarray(self._target_matrix - self.supervised.trend(self._trend_parts))
 
     def prepare_fold(self, fold: Fold) -> tuple[SupervisedFeatures, MetricTrainingData]:
@@ -167,7 +170,7 @@ class _Sample:
             codes=self._codes.take(rows, axis=1),
             targets=self._targets[rows].astype(np.float32),
             sample_weight=sample_weight.astype(np.float32),
-            groups=fold.groups[:n_rows],
+            clusters=fold.clusters[:n_rows],
             inner_folds=fold.inner_folds[:n_rows],
             supervised_by_fold=[self._supervised_coordinates(one)[:, rows] for one in cross_fitted],
             supervised_sources=self.supervised.coordinate_sources(),

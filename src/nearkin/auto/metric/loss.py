@@ -26,7 +26,7 @@ REFERENCE_TILE = 32
 
 _MIN_SQUARED_DISTANCE = np.float32(1e-2)  # Below this, the square root is too steep.
 _PROBABILITY_OFFSET = 0.02  # Added inside the log, to bound the gradient of a mislabelled row.
-_HELD_OUT_OFFSET = 0.002
+_HELD_OUT_OFFSET = 0.002  # The same, for the loss that decides when training stops.
 _HUBER_DELTA = 3.0  # In root mean squared errors. It bounds the gradient of an outlier.
 
 
@@ -98,17 +98,21 @@ def _exp_of_minus(values: Lanes) -> Lanes:
 @kernel
 def _fill_softmax(
     distances: Floats32,
-    query_groups: Positions,
-    groups: Positions,
+    query_clusters: Positions,
+    clusters: Positions,
     sample_weight: Floats32,
     weights: Floats32,
 ) -> None:
+    """Fill `weights` with each query's softmax of minus the distances, times the sample weights.
+
+    References of the query's own cluster are treated as infinitely far.
+    """
     n_queries, n_references = distances.shape
     for query in range(n_queries):
         start = query * n_references
         least = filled(np.float32(1e30), 1, REFERENCE_TILE)
         for first in range(0, n_references, REFERENCE_TILE):
-            is_excluded = (load(groups, first, REFERENCE_TILE) == query_groups[query]) | (
+            is_excluded = (load(clusters, first, REFERENCE_TILE) == query_clusters[query]) | (
                 load(sample_weight, first, REFERENCE_TILE) == 0.0
             )
             own = where(is_excluded, 1e30, load(distances, start + first, REFERENCE_TILE))
@@ -127,13 +131,13 @@ def _fill_softmax(
 
 
 class RowBatch(NamedTuple):
-    """The queries, or the references."""
+    """The embedded rows on one side of a training step: its queries, or its references."""
 
     coordinates: Floats32
     codes: Floats32  # (category, row). Two codes either match or differ.
     targets: Floats32  # Standard scores or class numbers.
     sample_weight: Floats32
-    groups: Positions  # A row is never predicted from a row of its own group.
+    clusters: Positions  # A row is never predicted from a row of its own cluster; see `Fold`.
 
 
 class Gradient(NamedTuple):
@@ -148,7 +152,8 @@ class Gradient(NamedTuple):
 def _distances(queries: RowBatch, references: RowBatch, mismatches: Floats32, p: int) -> Floats32:
     """Give the distance of each pair, as (query, reference)."""
     left, right = queries.coordinates, references.coordinates
-    # Codes differ by at least 1, so scaled and capped they differ by either 0 or the cap.
+    # Different codes are at least 1 apart. So once scaled by the cap, and capped, they differ by
+    # exactly the cap, and the Manhattan kernel gives the mismatch weights.
     caps = mismatches**p
     left_codes = queries.codes * caps[:, None]
     right_codes = references.codes * caps[:, None]
@@ -173,11 +178,11 @@ def _distances(queries: RowBatch, references: RowBatch, mismatches: Floats32, p:
 def _softmax_weights(queries: RowBatch, references: RowBatch, distances: Floats32) -> Floats32:
     """Give each reference's weight in each query's prediction."""
     weights = np.empty(distances.shape, np.float32)
-    own_groups, groups = (
-        np.ascontiguousarray(one.groups, np.intp) for one in (queries, references)
+    own_clusters, clusters = (
+        np.ascontiguousarray(one.clusters, np.intp) for one in (queries, references)
     )
     sample_weight = np.ascontiguousarray(references.sample_weight, np.float32)
-    _fill_softmax(distances, own_groups, groups, sample_weight, weights)
+    _fill_softmax(distances, own_clusters, clusters, sample_weight, weights)
     return weights
 
 

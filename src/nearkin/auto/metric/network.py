@@ -10,7 +10,7 @@ their coordinates and keeps the principal axes, so their errors average out as i
 """
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,8 +28,8 @@ from nearkin.tables.schema import Features
 N_CHANNELS = 3
 N_COORDINATES = 32
 
-_MAX_TIME_SPANS = 1e4
-_DISPERSION_ROWS = 500
+_MAX_TIME_SPANS = 1e4  # It keeps an absurd date within what float32 can tell apart.
+_DISPERSION_ROWS = 500  # Few, because each is embedded again for every column.
 
 
 @inlined
@@ -90,7 +90,7 @@ def _embed(
 def table_positions(features: Features, knots: list[Floats], n_slots: int) -> Floats:
     """Give where each row lies in the table of each number and then of each category.
 
-    A category's first slot is for unseen levels, and for those that its table has no room for.
+    A category's first slot is for unseen levels, and for those that its table has no slot for.
     """
     positions = np.empty((features.n_rows, len(knots) + len(features.n_levels)))
     slots = np.arange(float(n_slots))
@@ -113,8 +113,9 @@ class Networks:
 
     def __post_init__(self) -> None:
         """Refuse shapes that would take the kernel out of bounds, as a damaged file's may."""
-        for name, values in vars(self).items():
-            vars(self)[name] = read_only(np.array(values, np.float32, order="C"))
+        for field in fields(self):
+            values = np.array(getattr(self, field.name), np.float32, order="C")
+            object.__setattr__(self, field.name, read_only(values))  # The class is frozen.
         n_networks, n_inputs, n_slots, n_channels = self.tables.shape
         _, n_hidden, _ = self.second_layers.shape
         if not (
@@ -148,22 +149,23 @@ class Networks:
 
 @stored
 class NetworkEmbedding(NamedTuple):
-    """The leading coordinates of some `Networks`."""
+    """An embedding whose coordinates are the leading principal components of some `Networks`."""
 
-    basis: PiecewiseLinearBasis  # It only tells which numbers are unfamiliar.
+    basis: PiecewiseLinearBasis  # Only used to tell which numbers are beyond the fitted range.
     knots: list[Floats]  # Of each number.
     networks: Networks
     n_coordinates: int
     # For each id of `fit`, the network that has not seen its row; -1 if none has.
     folds: NDArray[np.int8]
-    # Later times leave the knots, so how far they do is a coordinate, of this scale per span.
+    # A network treats all times beyond its last knot alike. So the distance beyond the knots is one
+    # more coordinate, which grows by `time_scale` for each length of the fitted period.
     time_number: int | None = None
     time_scale: float = 0.0
     offset_scale: float = 0.0  # As in `LearnedEmbedding`.
 
     @property
     def metric(self) -> str:
-        """What is searched with."""
+        """The metric that the coordinates are searched with."""
         return "euclidean"
 
     @property
@@ -181,14 +183,14 @@ class NetworkEmbedding(NamedTuple):
         return self._replace(networks=self.networks.only(fold))
 
     def folds_of(self, ids: Ids) -> Positions:
-        """Give `folds` for any ids, later ones too."""
+        """Give the entry of `folds` for each id. It is -1 for a row that came after `fit`."""
         return np.append(self.folds, -1)[np.minimum(ids, len(self.folds))].astype(np.intp)
 
     def without_levels(self, category: int, codes: Positions) -> "NetworkEmbedding":
         """Erase what was learned of some levels, which are then like unseen ones."""
         tables = self.networks.tables.copy()
         tables[:, len(self.knots) + category, codes[codes < tables.shape[2] - 1] + 1] = 0
-        return self._replace(networks=Networks(**vars(self.networks) | {"tables": tables}))
+        return self._replace(networks=replace(self.networks, tables=tables))
 
     def _positions(self, features: Features) -> Floats:
         return table_positions(features, self.knots, self.networks.tables.shape[2])
@@ -213,10 +215,11 @@ class NetworkEmbedding(NamedTuple):
         return np.hstack([self._embed(self._positions(features)), *others])
 
     def squared_differences(self, queries: Features, rows: Features) -> dict[str, Floats]:
-        """Share out the squared distance from each row to its query, or to one, among the columns.
+        """Divide the squared distance between each row and its query among the columns.
 
-        The networks' part goes by how far a row would move, if it took the query's cell in just
-        one column. So a column in which the two agree gets none.
+        `queries` has a row for each of `rows`, or one for all. A column's part is in proportion to
+        how far the row would move if it took the query's cell in only that column. So a column in
+        which the two agree gets none.
         """
         of_queries, of_rows = self._positions(queries), self._positions(rows)
         points = self._embed(of_rows).astype(np.float64)

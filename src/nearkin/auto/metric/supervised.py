@@ -21,10 +21,10 @@ from nearkin.tables.schema import Features
 Masks = NDArray[np.bool_]  # (fit, row)
 
 _PRIOR_ROWS = 5  # A level's encoding is shrunk as if it had so many more rows of average target.
-_MAX_ENCODED_TARGETS = 8
+_MAX_ENCODED_TARGETS = 8  # Each adds a coordinate for every category.
 _PENALTIES = 10.0 ** np.arange(0, 4.1, 0.5)
-_MAX_TARGETS_FOR_PENALTY = 3
-_MAX_WHOLE = 1 << 17  # Sparse columns that are fitted without a look at which are in use.
+_MAX_TARGETS_FOR_PENALTY = 3  # Each is fitted under every penalty, so a few stand for all.
+_MAX_SPARSE_COLUMNS = 1 << 17  # A wider sparse matrix is narrowed to the columns in use.
 
 # These scale the trend's features, and so set their penalties relative to a standardised number's.
 # Part of the model file format: the stored ridge coefficients are for features of these scales.
@@ -90,7 +90,7 @@ class SupervisedFeatures(NamedTuple):
     def trend_of(
         self, features: Features, basis: PiecewiseLinearBasis, basis_values: Floats32
     ) -> Any:
-        """Give the `trend` of `trend_parts`, without the cost of making a sparse matrix."""
+        """Give `trend(trend_parts(...))`, without the cost of making a sparse one-hot matrix."""
         of_numbers, of_levels, *of_vectors = self.ridge_coefficients
         total = _product(_number_part(basis, basis_values), of_numbers)
         if starts := list(accumulate(features.n_levels, initial=0))[:-1]:
@@ -121,8 +121,14 @@ def _fit_target_encoding(codes: NDArray[np.int32], n_levels: int, targets: Float
 
 
 def _used_columns(part: Any) -> Positions | None:
-    """Give the columns that hold values, if those may be few, as with hashed features."""
-    is_wide = not isinstance(part, np.ndarray) and part.shape[1] > min(2 * part.nnz, _MAX_WHOLE) > 0
+    """Give the columns in use, for a sparse matrix that may have many empty ones; else None.
+
+    Hashed features are such a matrix. Leaving the empty columns out makes its fit far smaller.
+    """
+    is_wide = (
+        not isinstance(part, np.ndarray)
+        and part.shape[1] > min(2 * part.nnz, _MAX_SPARSE_COLUMNS) > 0
+    )
     return np.unique(part.indices) if is_wide else None
 
 

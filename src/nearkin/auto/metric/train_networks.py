@@ -1,4 +1,4 @@
-"""Training the networks of a `NetworkEmbedding`, by minibatch AdamW on the loss of `nca`.
+"""Training the networks of a `NetworkEmbedding`, by minibatch AdamW on the loss in `loss.py`.
 
 Each row of a minibatch is predicted from the others in it. The networks train side by side, and
 stop together when their mean loss on their own folds stops falling.
@@ -29,12 +29,12 @@ from nearkin.auto.tuning.folds import CVPlan
 from nearkin.simd.compiler import kernel
 from nearkin.tables.schema import Features
 
-_JOB = "Learning how the columns combine"
+_PROGRESS_LABEL = "Learning how the columns combine"
 
-_MIN_ROWS = 600
-_MAX_INPUTS = 200
-_MAX_LEVELS = 48
-_MIN_LEVEL_ROWS = 10
+_MIN_ROWS = 600  # Three quarters of these fill a minibatch. Smaller tables get no networks.
+_MAX_INPUTS = 200  # The time of a step grows with the inputs. Wider tables get no networks.
+_MAX_LEVELS = 48  # Every table has as many slots as the longest, so levels are capped.
+_MIN_LEVEL_ROWS = 10  # A rarer level is treated as unseen, so that it is not memorised.
 _N_HIDDEN = 128
 
 _BATCH_ROWS = 256
@@ -52,15 +52,17 @@ _TABLE_SCALE = 0.3
 _INITIAL_SCALE = 2.0  # It sets how far apart typical rows are.
 _SOFT_CLIP = 3.0  # The bound on a standard score.
 
+# A *round* is the steps between two checks of the held-out loss. Later rounds are longer.
 _MIN_ROUND_STEPS, _MAX_ROUND_STEPS = 20, 100
-_PATIENCE = 3  # In rounds.
+_PATIENCE = 3  # Training stops after so many rounds without progress.
 _MIN_PROGRESS = 0.999  # A round must bring the loss down to this share, to count as progress.
+# A check measures all pairs of these, so they bound its time.
 _MAX_CHECKED_QUERIES = 1024
 _MAX_CHECKED_REFERENCES = 1024
 
-_FEW_COORDINATES = 16  # These serve, if they hold the share `_MIN_VARIANCE`.
-_MIN_VARIANCE = 0.985
-_MAX_AXES_ROWS = 4096
+_FEW_COORDINATES = 16  # Fewer coordinates search faster. They serve if they hold `_MIN_VARIANCE`.
+_MIN_VARIANCE = 0.985  # A share of the total.
+_MAX_AXES_ROWS = 4096  # The principal axes are estimated from a sample of this size.
 
 
 @kernel
@@ -89,12 +91,12 @@ class Inputs(NamedTuple):
     basis: Floats32  # (input, slot, coefficient): centred steps, or centred one-hot levels.
     targets: Floats32
     sample_weight: Floats32
-    groups: Positions
+    clusters: Positions
     is_regression: bool
 
 
 def _table_layouts(features: Features, knots: list[Floats]) -> tuple[Floats, Floats32, Floats32]:
-    """Give the first three fields of `Inputs`."""
+    """Give the `positions`, `initial` and `basis` of `Inputs`."""
     n_slots = max([2, *map(len, knots), *(1 + min(one, _MAX_LEVELS) for one in features.n_levels)])
     # Interpolating overflows between knots that are extremely near or far.
     positions = np.fmin(np.fmax(table_positions(features, knots, n_slots), 0), n_slots - 1)
@@ -129,7 +131,7 @@ def _scores_and_ranks(numbers: Floats, knots: Floats) -> Floats:
 
 
 class Parameters(NamedTuple):
-    """One network's parameters, or something of each. The layers are as in `Networks`."""
+    """One network's parameters, or their gradient. The layers are as in `Networks`."""
 
     coefficients: Floats32
     gates: Floats32
@@ -141,15 +143,17 @@ class Parameters(NamedTuple):
         return (inputs.initial + inputs.basis @ self.coefficients) * np.exp(self.gates)
 
 
-class _Pass(NamedTuple):
-    """What a network makes of some rows."""
+class _ForwardPass(NamedTuple):
+    """The activations of a network for some rows, which `backward` needs."""
 
     channels: Floats32
     hidden: Floats32
     batch: RowBatch
 
 
-def forward(inputs: Inputs, parameters: Parameters, tables: Floats32, rows: Positions) -> _Pass:
+def forward(
+    inputs: Inputs, parameters: Parameters, tables: Floats32, rows: Positions
+) -> _ForwardPass:
     """Embed some of the rows."""
     channels = np.empty((len(rows), len(parameters.first_layer)), np.float32)
     _look_up_rows(inputs.positions[rows], tables, channels)
@@ -157,8 +161,8 @@ def forward(inputs: Inputs, parameters: Parameters, tables: Floats32, rows: Posi
     hidden = np.maximum(products[:-N_COORDINATES], 0)
     coordinates = parameters.second_layer.T @ hidden + products[-N_COORDINATES:]
     no_codes = np.empty((0, len(rows)), np.float32)
-    of_rows = inputs.targets[rows], inputs.sample_weight[rows], inputs.groups[rows]
-    return _Pass(channels, hidden, RowBatch(coordinates, no_codes, *of_rows))
+    of_rows = inputs.targets[rows], inputs.sample_weight[rows], inputs.clusters[rows]
+    return _ForwardPass(channels, hidden, RowBatch(coordinates, no_codes, *of_rows))
 
 
 def backward(
@@ -166,7 +170,7 @@ def backward(
     parameters: Parameters,
     tables: Floats32,
     rows: Positions,
-    found: _Pass,
+    found: _ForwardPass,
     of_coordinates: Floats32,
 ) -> Parameters:
     """Back-propagate a gradient from the (coordinate, row) of a pass to the parameters."""
@@ -184,7 +188,10 @@ def backward(
 
 
 class _Trainer:
-    """One network in training. Its parameters lie in one flat vector."""
+    """One network in training, with its parameters in one flat vector.
+
+    Only `train` changes it, on one thread at a time.
+    """
 
     def __init__(self, inputs: Inputs, is_held_out: NDArray[np.bool_], seed: int) -> None:
         self._inputs = inputs
@@ -243,7 +250,7 @@ class _Trainer:
         return np.concatenate(gradient, None)
 
     def train(self, n_steps: int) -> tuple[float, Parameters]:
-        """Take some steps. Give the held-out loss of the averaged parameters, and those."""
+        """Take some steps. Give the averaged parameters' held-out loss, and those parameters."""
         parameters = self._parameters(self._values)
         for _ in range(n_steps):
             step = self._adam.n_steps + 1
@@ -271,7 +278,7 @@ def _train(inputs: Inputs, folds: Positions, n_jobs: int | None) -> list[Paramet
     least_loss = np.inf
     n_done = n_worse = 0
     while n_done < max_steps and n_worse < _PATIENCE:
-        report(_JOB, n_done, max_steps)
+        report(_PROGRESS_LABEL, n_done, max_steps)
         n_steps = min(max(n_done // 4, _MIN_ROUND_STEPS), _MAX_ROUND_STEPS, max_steps - n_done)
         results = map_each(methodcaller("train", n_steps), trainers, n_jobs)
         losses, all_parameters = zip(*results, strict=True)
@@ -279,18 +286,21 @@ def _train(inputs: Inputs, folds: Positions, n_jobs: int | None) -> list[Paramet
         n_worse = 0 if sum(losses) < _MIN_PROGRESS * least_loss else n_worse + 1
         if sum(losses) < least_loss:
             least_loss, best = sum(losses), list(all_parameters)
-    report(_JOB, max_steps, max_steps)
+    report(_PROGRESS_LABEL, max_steps, max_steps)
     return best
 
 
 def _principal_axes(points: Floats32) -> tuple[Floats, Floats]:
-    """Give the variances along the principal axes of (coordinate, row), descending, and those."""
+    """Give the variances and the principal axes of (coordinate, row) points, the largest first."""
     variances, axes = np.linalg.eigh(np.cov(points))
     return variances[::-1], axes[:, ::-1]
 
 
 def _joined(inputs: Inputs, all_parameters: list[Parameters]) -> tuple[Networks, Floats]:
-    """Turn each network to its principal axes, and join them. Give the variances too."""
+    """Rotate each network to its principal axes, and project all of them into one embedding.
+
+    Also give the variance along each axis of the joined coordinates.
+    """
     rows = np.arange(min(len(inputs.targets), _MAX_AXES_ROWS))
     layers, all_points = [], []
     for parameters in all_parameters:
@@ -301,7 +311,8 @@ def _joined(inputs: Inputs, all_parameters: list[Parameters]) -> tuple[Networks,
         first_layer = np.hstack([to_hidden, to_coordinates @ axes])
         layers.append((tables, first_layer, parameters.second_layer @ axes))
         all_points.append(axes.T @ points)
-    # The squared distance is the networks' mean, so that weights suit one network and all alike.
+    # This makes the squared distance the mean of the networks' own. Neighbour weights that were
+    # tuned on single networks then suit the joined ones too.
     scale = len(all_parameters) ** -0.5
     variances, axes = _principal_axes(np.vstack(all_points) * scale)
     tables, first_layers, second_layers = map(np.array, zip(*layers, strict=True))
@@ -333,13 +344,13 @@ def train_networks(
     The `residuals` are those of the trend, from which the knots are chosen.
     """
     assert plan.parts is not None
-    assert plan.groups is not None
+    assert plan.clusters is not None
     knots = [fit_knots(numbers, residuals) for numbers in sample.numbers.T]
     inputs = Inputs(
         *_table_layouts(sample, knots),
         targets.astype(np.float32),
         np.maximum(sample_weight / sample_weight.max(), 1e-12).astype(np.float32),
-        plan.groups,
+        plan.clusters,
         is_regression,
     )
     all_parameters = _train(inputs, plan.parts, n_jobs)

@@ -1,4 +1,4 @@
-"""Learning the weights of a distance, by minibatch Adam on the loss of `nca`.
+"""Learning the weights of a distance, by minibatch Adam on the loss in `loss.py`.
 
 The parameters are the logs of factors on the initial weights, so no weight changes its sign.
 """
@@ -13,8 +13,8 @@ from nearkin.auto.metric.loss import QUERY_TILE, REFERENCE_TILE, RowBatch, loss_
 from nearkin.storage.objects import stored
 
 _N_QUERIES = 96  # In each step.
-_MIN_REFERENCES = 256
-_MAX_REFERENCES = 2048
+_MIN_REFERENCES = 256  # Even the widest table needs some near rows to predict a query from.
+_MAX_REFERENCES = 2048  # The time of a step grows with the references.
 _REFERENCE_VALUES = 1 << 18  # References times coordinates, within those limits.
 # The precisions of Gaussian priors on the parameters, against the summed loss.
 _COLUMN_PRECISION = 1.0
@@ -42,7 +42,7 @@ class MetricTrainingData(NamedTuple):
     codes: Floats32
     targets: Floats32
     sample_weight: Floats32
-    groups: Positions
+    clusters: Positions
     inner_folds: Positions
     # For each inner fold, the supervised features that were fitted without it (cross-fitting).
     # So a query's own target has no part in its coordinates, just as at prediction.
@@ -60,7 +60,7 @@ class _Minibatch:
         self._supervised_by_fold = [one[:, padded] for one in data.supervised_by_fold]
         self._codes = data.codes.take(padded, axis=1)
         self._targets = data.targets[padded]
-        self._groups = data.groups[padded]
+        self._clusters = data.clusters[padded]
         self._sample_weight = data.sample_weight[padded]
         self._sample_weight[len(rows) :] = 0
 
@@ -69,7 +69,9 @@ class _Minibatch:
         numbers = (coefficients[:, None] @ self._basis_values)[:, 0]
         supervised = self._supervised_by_fold[fold] * supervised_weights[:, None]
         coordinates = np.ascontiguousarray(np.concatenate([numbers, supervised]))
-        return RowBatch(coordinates, self._codes, self._targets, self._sample_weight, self._groups)
+        return RowBatch(
+            coordinates, self._codes, self._targets, self._sample_weight, self._clusters
+        )
 
     def coefficient_gradient(self, coordinate_gradient: Floats32) -> Floats32:
         """Back-propagate from the coordinates to the basis coefficients."""
@@ -110,7 +112,10 @@ class _Parameterization:
 
 
 class _Objective:
-    """The loss of predicting minibatches of queries from one fixed sample of references."""
+    """The loss of predicting minibatches of queries from one fixed sample of references.
+
+    It keeps a running mean of the error, and belongs to one call of `learn_weights`.
+    """
 
     def __init__(self, data: MetricTrainingData, p: int, rng: np.random.Generator) -> None:
         n_coordinates = len(data.basis_values) + len(data.codes) + len(data.supervised_sources)

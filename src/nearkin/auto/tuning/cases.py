@@ -1,4 +1,7 @@
-"""Each query's case: inside the learned period or after it, and of a known group or a new one."""
+"""A query's *case*: inside the learned period or after it, and of a known group or a new one.
+
+Errors differ so much between cases that each has its own ensemble and calibration.
+"""
 
 from typing import Any, NamedTuple
 
@@ -10,7 +13,7 @@ from nearkin.auto.uncertainty.intervals import Ranges
 from nearkin.model_selection.splits.row_keys import column_times, ordered_columns
 from nearkin.model_selection.splits.structure import Structure
 from nearkin.tables.schema import Schema
-from nearkin.tables.table import Column
+from nearkin.tables.table import Column, FeatureRows
 
 # Part of the model file format: a case is a sum of these flags.
 Case = int
@@ -25,7 +28,7 @@ CASE_NAMES = {
     LATER | NEW_GROUP: "later rows of new groups",
 }
 
-_MIN_LATE_GROUP_ROWS = 8
+_MIN_LATE_GROUP_ROWS = 8  # With so many rows, a group that needs an offset would have got one.
 
 
 def cases_of(structure: Structure) -> list[Case]:
@@ -35,10 +38,11 @@ def cases_of(structure: Structure) -> list[Case]:
 
 
 def _known_groups(schema: Schema, column: Column, is_early: NDArray[np.bool_]) -> frozenset[Any]:
-    """Give the groups that the distances for familiar rows have learned.
+    """Give the groups whose queries count as familiar.
 
-    A group that came after `fit` counts once it has an offset, or rows enough to show that it needs
-    none; see `late_offsets`. Until then, its rows are hardly nearer to each other than to the rest.
+    Those are the groups that `fit` saw. A group that `partial_fit` brought counts once it has an
+    offset, or enough rows to show that it needs none (see `updates/late_offsets.py`). Until then,
+    the distance hardly tells its rows from the others.
     """
     encoding = schema.encodings[column.name]
     is_known = encoding.read(column) >= 0 if encoding.vocabulary else is_early
@@ -51,7 +55,7 @@ def _known_groups(schema: Schema, column: Column, is_early: NDArray[np.bool_]) -
 
 
 class Extent(NamedTuple):
-    """The ranges and the groups of the rows that a model holds. It is never stored."""
+    """The ranges and the groups of the rows that a model holds. It is computed, and not stored."""
 
     schema: Schema
     structure: Structure
@@ -60,9 +64,12 @@ class Extent(NamedTuple):
 
     @classmethod
     def of(
-        cls, rows: Any, schema: Schema, structure: Structure, is_early: NDArray[np.bool_]
+        cls, rows: FeatureRows, schema: Schema, structure: Structure, is_early: NDArray[np.bool_]
     ) -> "Extent":
-        """Measure a table that has the schema's columns. Early rows came before any late key."""
+        """Measure a model's rows.
+
+        `is_early` marks those that were learned before the first row with an unseen key.
+        """
         ranges = {}
         for name in [] if structure.time is None else ordered_columns(schema):
             values = column_times(schema, rows.column(name))
@@ -73,20 +80,20 @@ class Extent(NamedTuple):
             groups = _known_groups(schema, rows.column(structure.group), is_early)
         return cls(schema, structure, ranges, groups)
 
-    def horizons(self, rows: Any) -> Floats:
+    def horizons(self, rows: FeatureRows) -> Floats:
         """Give how far each row lies beyond the last time. It is 0 for a row without a time."""
         if self.structure.time is None:
             return np.zeros(rows.shape[0])
         _, last_time = self.ranges[self.structure.time]
         return np.fmax(column_times(self.schema, rows.column(self.structure.time)) - last_time, 0)
 
-    def _is_new_group(self, rows: Any) -> NDArray[np.bool_]:
+    def _is_new_group(self, rows: FeatureRows) -> NDArray[np.bool_]:
         if self.structure.group is None:
             return np.zeros(rows.shape[0], bool)
         name = self.structure.group
         keys, inverse = self.schema.encodings[name].group_keys(rows.column(name))
         return np.array([key not in self.groups for key in keys], bool)[inverse]
 
-    def cases(self, rows: Any) -> Positions:
+    def cases(self, rows: FeatureRows) -> Positions:
         """Give each row's case. A row without a group counts as of a new one."""
         return LATER * (self.horizons(rows) > 0) + NEW_GROUP * self._is_new_group(rows)

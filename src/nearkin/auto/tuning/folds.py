@@ -1,6 +1,9 @@
-"""The cross-validation of tuning. It goes by a hash of content, so row order decides nothing."""
+"""The cross-validation of tuning: which rows are sampled, and which each fold holds out.
 
-from typing import Any, NamedTuple
+Rows are ordered by a hash of their content, so their order in the table has no effect.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,15 +26,18 @@ from nearkin.model_selection.splits.row_keys import (
 from nearkin.model_selection.splits.structure import Structure, find_structure
 from nearkin.tables.containers import take_rows
 from nearkin.tables.schema import Features, Schema
+from nearkin.tables.table import FeatureRows
+
+# The benchmark suite `boosting` shows the effect of the constants in this module.
 
 N_INNER_FOLDS = 3
 
 _N_FOLDS = 4
-MAX_SAMPLE_ROWS = 40_000
+MAX_SAMPLE_ROWS = 40_000  # Distances are learned on a sample, which bounds the time of a fit.
 _MAX_ROWS_FOR_ALL_FOLDS = 16_000  # With more rows, only one fold is held out.
-_MAX_VALIDATION_ROWS = 2000  # Over all the folds.
-_N_PERIODS = 12
-_ORIGINS = (0.4, 0.6, 0.8)  # The share of the rows that lies before each.
+_MAX_VALIDATION_ROWS = 2000  # Over all the folds. Each costs a search for every embedding.
+_N_PERIODS = 12  # A plan by time cuts its training rows into so many periods of equal size.
+_ORIGINS = (0.4, 0.6, 0.8)  # The share of the rows that come before each forecast origin.
 # The held-out rows that each class should have, for its own conformal quantile.
 _MAX_CLASS_ROWS = 500
 _MIN_CLASS_ROWS = 20
@@ -64,13 +70,16 @@ class Fold(NamedTuple):
 
     is_train: NDArray[np.bool_]  # For each row of the sample.
     # These two have an item for each training row.
-    groups: Positions  # In metric learning, no row is predicted from a row of its own group.
+    # In metric learning, no row is predicted from its own cluster. A cluster is a group, a period,
+    # a set of duplicates, or else just the row.
+    clusters: Positions
     inner_folds: Positions  # For cross-fitting the supervised features.
     # These two are positions among all the rows.
     validation_rows: Positions
+    # The rows that predict the validation rows.
     # None stands for all the rows, with each validation row left out of its own search.
     searched_rows: Positions | None
-    # More held-out rows, of the classes that have few validation rows. They choose nothing.
+    # More held-out rows, of the classes that have few validation rows. They only calibrate.
     calibration_rows: Positions
 
 
@@ -79,10 +88,10 @@ class CVPlan(NamedTuple):
 
     sample: Positions  # In a pseudo-random order.
     folds: list[Fold]
-    # For each row of the sample, unless the plan is by time. Fold i holds out part i. A large
-    # sample has more parts than folds.
+    # The part of each row of the sample, or None for a plan by time. Fold i holds out part i. A
+    # large sample has only one fold, but the networks still use all its parts.
     parts: Positions | None = None
-    groups: Positions | None = None  # As in `Fold`.
+    clusters: Positions | None = None  # As in `Fold`.
 
     def validation_folds(self) -> Positions:
         """Give the fold of each validation row, with the folds' rows laid end to end."""
@@ -146,7 +155,10 @@ def _shuffled_splits(
 def _calibration_rows(
     validation_rows: Positions, spare_rows: Positions, classes: Positions, n_folds: int
 ) -> Positions:
-    """Take the first spare rows of each class, until it has one fold's part of its quota."""
+    """Choose more held-out rows for the classes that have too few for a conformal quantile.
+
+    Each class has a quota, which the folds share equally.
+    """
     n_classes = classes.max() + 1
     quota = np.clip(_CLASS_ROWS_BUDGET // n_classes, _MIN_CLASS_ROWS, _MAX_CLASS_ROWS)
     n_wanted = quota // n_folds - np.bincount(classes[validation_rows], minlength=n_classes)
@@ -172,12 +184,12 @@ def make_cv_plan(
     sample = np.random.default_rng(0).permutation(order[evenly])
     strata = np.zeros(len(sample), np.intp) if is_regression else targets[sample].astype(np.intp)
     unsampled = np.random.default_rng(0).permutation(order[~np.isin(order, sample)])
-    parts = sample_groups = None
+    parts = sample_clusters = None
     if times is None:
         if groups is None:
-            parts, sample_groups = stratified_folds(strata, _N_FOLDS), np.arange(len(sample))
+            parts, sample_clusters = stratified_folds(strata, _N_FOLDS), np.arange(len(sample))
         else:
-            parts, sample_groups = group_folds(groups[sample], _N_FOLDS), groups[sample]
+            parts, sample_clusters = group_folds(groups[sample], _N_FOLDS), groups[sample]
         splits = _shuffled_splits(len(targets), sample, unsampled, parts, groups)
     else:
         splits = _forward_splits(sample, times, groups)
@@ -196,57 +208,60 @@ def make_cv_plan(
             )
             classes = targets.astype(np.intp)
             calibration_rows = _calibration_rows(validation_rows, spare_rows, classes, len(splits))
-        if times is not None:  # The groups are periods with about equal numbers of rows.
-            train_groups = time_periods(times[train], _N_PERIODS, among=times[train])
-            inner_folds = train_groups % N_INNER_FOLDS
+        if times is not None:
+            clusters = time_periods(times[train], _N_PERIODS, among=times[train])
+            inner_folds = clusters % N_INNER_FOLDS
             if groups is not None:
-                train_groups = groups[train]
-                inner_folds = group_folds(train_groups, N_INNER_FOLDS)
+                clusters = groups[train]
+                inner_folds = group_folds(clusters, N_INNER_FOLDS)
             searched_rows = order[may_learn[order]]
         elif groups is not None:
-            train_groups = groups[train]
-            inner_folds = group_folds(train_groups, N_INNER_FOLDS)
+            clusters = groups[train]
+            inner_folds = group_folds(clusters, N_INNER_FOLDS)
             held_out_groups = groups[np.append(held_out, calibration_rows)]
             searched_rows = order[~np.isin(groups[order], held_out_groups)]
         else:
-            train_groups = np.arange(len(train))
+            clusters = np.arange(len(train))
             inner_folds = stratified_folds(strata[is_train], N_INNER_FOLDS)
             searched_rows = None
         folds.append(
             Fold(
                 is_train,
-                train_groups,
+                clusters,
                 inner_folds,
                 validation_rows,
                 searched_rows,
                 calibration_rows,
             )
         )
-    return CVPlan(sample, folds, parts, sample_groups)
+    return CVPlan(sample, folds, parts, sample_clusters)
 
 
 class HoldOut(NamedTuple):
     """The keys by which rows are held out. With none, they are held out at random."""
 
     groups: Positions | None = None
-    group_column: str | None = None  # It says nothing of a new group, so no distance uses it.
+    group_column: str | None = None  # Its value is unseen in a new group, so no distance uses it.
     times: Positions | None = None
     instants: Floats | None = None  # The times in their column's units, if a column has them.
 
 
 def given_hold_outs(
-    rows: Any, schema: Schema, groups: Positions | None, times: Positions | None
+    rows: FeatureRows, schema: Schema, groups: Positions | None, times: Positions | None
 ) -> tuple[Structure, dict[Case, HoldOut]]:
-    """Follow the user's groups or times, which make one case of all queries."""
+    """Hold rows out by the user's own groups or times. All queries are then of one case."""
     name = None if times is None else column_of_times(rows, schema, times)
     instants = None if name is None else column_times(schema, rows.column(name))
     return Structure(time=name), {FAMILIAR: HoldOut(groups, None, times, instants)}
 
 
 def found_hold_outs(
-    rows: Any, schema: Schema, data: TuningData
+    rows: FeatureRows, schema: Schema, data: TuningData
 ) -> tuple[Structure, dict[Case, HoldOut]]:
-    """Find the time and the group among the rows that have weight, and list their cases."""
+    """Look for a time column and a group column, and give what each case holds out.
+
+    Rows without weight have no part in the search.
+    """
     table, features, targets = rows, data.features, data.targets
     if not data.sample_weight.all():
         kept = np.flatnonzero(data.sample_weight)

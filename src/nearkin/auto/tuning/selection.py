@@ -1,4 +1,8 @@
-"""Cross-validating k-NN models that differ in embedding and parameters, to choose among them."""
+"""Choosing which k-NN models to average, by their cross-validated error and their cost.
+
+A *model* is one candidate embedding under one set of parameters. Its cost is a rough number of
+microseconds for a query, which comes from counted work and never from timing.
+"""
 
 import math
 from collections import Counter
@@ -23,7 +27,10 @@ from nearkin.predict.predict import PredictParams
 from nearkin.predict.training_set import TrainingSet
 from nearkin.predict.weights import Weighting
 
-_MAX_ENSEMBLE_SIZE = 8
+# The benchmark suite `boosting` shows the effect of the constants in this module.
+
+_MAX_ENSEMBLE_SIZE = 8  # Steps of the greedy selection. A model may be picked more than once.
+# Each task holds an index, so larger tables take them in turn.
 _MAX_ROWS_FOR_PARALLEL_FOLDS = 40_000
 _EDITING_K = 5
 _IDENTITY_SCALER = TargetScaler(0.0, 1.0)  # The targets of tuning are standard scores already.
@@ -45,15 +52,15 @@ _NETWORK_LINEAR_FITS = [
     PredictParams(48, Softmax(2.0), "linear", 1.0),
     PredictParams(128, Softmax(1.0), "linear", 1.0),
 ]
-_MAX_LINEAR_VALUES = 1 << 16  # Neighbours times coordinates.
+_MAX_LINEAR_VALUES = 1 << 16  # Neighbours times coordinates. It bounds the work of one linear fit.
 _MAX_LINEAR_PRICE = 0.01  # A costlier fit would seldom be chosen, and takes long to try.
 
 _PRICE = 0.0005  # The share of the error that a microsecond for each query is worth.
 _MIN_ROWS_FOR_FULL_PRICE = 3000  # With fewer, errors are less certain and averaging gains more.
 # Networks are validated one by one and then joined, which lowers their error by about this share.
 _BAGGING_GAIN = 0.03
-_MAX_BRIER_ROWS = 1000
-_MAX_BRIER_VALUES = 30_000
+_MAX_BRIER_ROWS = 1000  # See `suits_brier_score`.
+_MAX_BRIER_VALUES = 30_000  # Rows times classes. The Brier score needs every vote of every model.
 _PRIOR_SHARE = 0.005  # It keeps the log loss finite.
 
 
@@ -62,16 +69,17 @@ class HeldOutModels(NamedTuple):
 
     candidates: Positions
     answers: Floats  # (model, row, value); see `Truth`.
-    search_costs: Floats  # The models of one candidate share the costliest of their searches.
-    own_costs: Floats
-    is_bagged: Floats
+    search_costs: Floats  # The models of a candidate share one search, for the largest k.
+    own_costs: Floats  # Of making a prediction from the neighbours.
+    is_bagged: Floats  # 1 for a network embedding, and otherwise 0.
 
 
 class Truth(NamedTuple):
-    """The held-out rows, as (row, value).
+    """What the held-out answers are compared with, as (row, value).
 
-    Under the squared error, the values are a standard score or the one-hot class. Under the log
-    loss, an answer is the vote for the row's own class, and the target is that class's prior.
+    Under the squared error, `targets` holds a standard score or the one-hot class. Under the log
+    loss, an answer is the vote for the row's own class, and `targets` holds that class's prior,
+    towards which the vote is smoothed.
     """
 
     targets: Floats
@@ -102,7 +110,7 @@ def suits_brier_score(n_rows: int, n_classes: int) -> bool:
 
 
 def price_of_time(n_rows: int) -> float:
-    """Give the share of the error that a microsecond is worth, for a table of so many rows."""
+    """Give the share by which a model must lower the error, to be worth a microsecond a query."""
     return _PRICE * min(1, n_rows / _MIN_ROWS_FOR_FULL_PRICE) ** 2
 
 
@@ -149,7 +157,7 @@ def greedy_ensemble_selection(
         own_costs[best] = 0.0
         is_alike = models.candidates == models.candidates[best]
         searches[is_alike] = np.maximum(searches[is_alike] - searches[best], 0)
-    # The fewest models that come within a two-thousandth of the best.
+    # Keep the fewest models whose objective is within 0.05% of the best.
     return Counter(chosen[: 1 + np.argmax(np.array(objectives) <= min(objectives) + 0.0005)])
 
 
@@ -190,7 +198,7 @@ class Selection(NamedTuple):
 
 
 class _FoldResult(NamedTuple):
-    """What one embedding gives for one fold's validation rows, in the forms of `Truth`."""
+    """One embedding's answers for one fold's validation rows. `Truth` describes their form."""
 
     predictions: dict[PredictParams, Floats]
     variances: Floats
@@ -251,7 +259,11 @@ def _searched_set(
     fixed: FixedParams,
     n_jobs: int | None,
 ) -> tuple[TrainingSet, LeaveOneOutIds | None]:
-    """Index the rows that predict some of a fold's held-out rows, and say if those are in it."""
+    """Index the rows from which some of a fold's held-out rows, the `queries`, are predicted.
+
+    If the index holds the queries too, also give the ids by which each is left out of its own
+    search.
+    """
     searched = fold.searched_rows
     if fixed.drops_rows:
         if searched is None:
@@ -374,13 +386,13 @@ def select_ensemble(
 ) -> Selection:
     """Cross-validate every candidate under every set of parameters, and select among them.
 
-    If `is_nested`, each fold's predictions are those of a selection made on the other folds. A few
-    periods or groups cannot both choose the models and calibrate them.
+    If `is_nested`, each fold's predictions are those of a selection made on the other folds. With
+    few periods or groups, errors on the rows that chose the models are too low to calibrate with.
     """
     rows = np.concatenate([fold.validation_rows for fold in plan.folds])
     is_brier = suits_brier_score(len(rows), data.n_classes)
     tasks = [pair for one in candidates for pair in zip(one.by_fold, plan.folds, strict=True)]
-    # A thread for each task overlaps the NumPy between the searches too, but holds its own index.
+    # Running tasks side by side also spreads the NumPy work between searches over the threads.
     is_small = data.features.n_rows <= _MAX_ROWS_FOR_PARALLEL_FOLDS
     outer_jobs, inner_jobs = (n_jobs, 1) if is_small else (1, n_jobs)
     by_task = map_each(

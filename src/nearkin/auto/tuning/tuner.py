@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Floats, Positions
+from nearkin._utils.arrays import CheckedRows, Floats, Positions
 from nearkin._utils.hashes import content_hashes, mix_bits
 from nearkin._utils.progress import as_job
 from nearkin._utils.threads import single_threaded_blas
@@ -48,9 +48,10 @@ from nearkin.model_selection.splits.structure import Structure
 from nearkin.tables.conversion import as_column
 from nearkin.tables.kinds import check_long_integers
 from nearkin.tables.schema import Features, Schema
+from nearkin.tables.table import FeatureRows
 
-_MAX_ROWS_FOR_COLUMN_WEIGHTS = 2000
-_FEW_GROUPS = 100
+_MAX_ROWS_FOR_COLUMN_WEIGHTS = 2000  # The weights are rough shares, so a sample is enough.
+_FEW_GROUPS = 100  # Up to this many, a regressor is calibrated by nested cross-validation.
 
 
 class TuningTargets(NamedTuple):
@@ -72,7 +73,7 @@ class _TunedCase(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Tuner:
-    """An Auto model's checked parameters."""
+    """An Auto model's checked parameters, and the steps of fitting one target with them."""
 
     fixed: FixedParams
     kinds: Mapping[Any, str] | None
@@ -82,11 +83,11 @@ class Tuner:
     random_state: int
     finds_cases: bool  # Whether later rows and new groups may get models of their own.
     # From a metric and the embedded rows to a member's model, which has learned all the rows.
-    fit_model: Callable[[str, Any], MemberModel]
+    fit_model: Callable[[str, CheckedRows], MemberModel]
 
     @as_job("Tuning")
     def tune(
-        self, rows: Any, y: NDArray[Any], encoded: TuningTargets, groups: Any, time: Any
+        self, rows: FeatureRows, y: NDArray[Any], encoded: TuningTargets, groups: Any, time: Any
     ) -> Output:
         """Fit one target to the result of `as_rows`. `groups` and `time` are those of `fit`."""
         if groups is not None and time is not None:
@@ -94,12 +95,12 @@ class Tuner:
         row_groups = None if groups is None else group_numbers(groups, rows)
         row_times = None if time is None else time_numbers(time, rows)
         schema = self._fit_schema(rows, y, groups, is_regression=encoded.n_classes == 0)
-        schema, features = in_content_order(schema, schema.encode(rows), encoded.targets)
+        schema, features = _in_content_order(schema, schema.encode(rows), encoded.targets)
         data = TuningData(features, encoded.targets, encoded.sample_weight, encoded.n_classes)
 
         if groups is not None or time is not None:
             structure, hold_outs = given_hold_outs(rows, schema, row_groups, row_times)
-        # Editing and condensing keep the rows that one distance needs, so there can be no other.
+        # Editing and condensing keep only the rows that one distance needs, so there is one case.
         elif self.finds_cases and not self.fixed.drops_rows:
             structure, hold_outs = found_hold_outs(rows, schema, data)
         else:
@@ -178,23 +179,25 @@ class Tuner:
     ) -> list[Candidate]:
         sample = data.features.take(plan.sample)
         candidates = learn_candidates(
-            sample if unused_column is None else with_constant_column(sample, unused_column),
+            sample if unused_column is None else _with_constant_column(sample, unused_column),
             data.targets[plan.sample],
             data.sample_weight[plan.sample],
             data.is_regression,
             plan,
             self.metric,
-            # Leaving rows out follows the networks' folds, of which a model can have only one set.
+            # Cross-fitting reuses the networks' folds, so only one case may have networks.
             allows_networks=unused_column is None and not self.fixed.drops_rows,
             n_jobs=self.n_jobs,
         )
         if unused_column is not None:
-            return [without_levels(candidate, sample, unused_column) for candidate in candidates]
+            return [_without_levels(candidate, sample, unused_column) for candidate in candidates]
         if time_column is None:
             return candidates
         return [with_time_coordinate(one, sample, time_column) for one in candidates]
 
-    def _fit_schema(self, rows: Any, y: NDArray[Any], groups: Any, is_regression: bool) -> Schema:
+    def _fit_schema(
+        self, rows: FeatureRows, y: NDArray[Any], groups: Any, is_regression: bool
+    ) -> Schema:
         kinds = self.kinds
         if isinstance(groups, str):
             kinds = {groups: "ignore", **(kinds or {})}
@@ -224,7 +227,7 @@ class Tuner:
     def _held_out_nn_distances(
         self, data: TuningData, plan: CVPlan, candidate: Candidate
     ) -> Floats | None:
-        """Give the validation rows' sorted distances to their nearest rows, if novelty needs them.
+        """Give the validation rows' sorted nearest distances, if `far_out` needs them.
 
         It does if the trend uses text or a sparse matrix. Such a trend overfits its training rows,
         which then lie so close together that every new row would seem far out beside them.
@@ -243,7 +246,7 @@ class Tuner:
         return np.sort(np.concatenate(by_fold))
 
     def _keep_prototypes(self, output: Output, data: TuningData) -> Output:
-        """Drop the rows that editing or condensing rejects, under the first member's distance."""
+        """Drop the rows that editing or condensing rejects, under the main member's distance."""
         embedding = output.embedding
         points = embedding.transform(data.features)
         weighted_rows = np.flatnonzero(data.sample_weight)
@@ -290,12 +293,14 @@ def _column_weights(members: list[EnsembleMember], sample: Features) -> dict[str
     return dict(sorted(weights.items(), key=lambda item: -item[1]))
 
 
-def in_content_order(
+def _in_content_order(
     schema: Schema, features: Features, targets: Floats
 ) -> tuple[Schema, Features]:
     """Sort a schema's encodings, and the features that it gave, by a hash of each column.
 
-    Each cell is hashed with the rank of its target, which tells apart columns of the same values.
+    The order of the features affects the folds, the random draws of metric learning and the
+    rounding of every sum. After this, the order of the table's columns affects none of them. Each
+    cell is hashed with the rank of its target, to tell apart columns of the same values.
     """
     if len(schema.encodings) < 2:
         return schema, features
@@ -321,8 +326,8 @@ def in_content_order(
     return replace(schema, encodings={name: schema.encodings[name] for name in ordered}), features
 
 
-def with_constant_column(features: Features, column: str) -> Features:
-    """Give a column the same value in every row. A number then gets no basis functions."""
+def _with_constant_column(features: Features, column: str) -> Features:
+    """Hide a column from metric learning, by giving it the same value in every row."""
     number_names, category_names, _ = features.sources
     is_number = np.array([name == column for name in number_names], bool)
     is_category = np.array([name == column for name in category_names], bool)
@@ -332,8 +337,12 @@ def with_constant_column(features: Features, column: str) -> Features:
     )
 
 
-def without_levels(candidate: Candidate, features: Features, column: str) -> Candidate:
-    """Take an unused column's levels out of the distance; they kept their initial weights."""
+def _without_levels(candidate: Candidate, features: Features, column: str) -> Candidate:
+    """Set the weights of a hidden category to 0.
+
+    Training on `with_constant_column` leaves them at their initial values, which would count once
+    the real levels are back.
+    """
     is_kept = np.array([name != column for name in features.sources[1]], bool)
 
     def cleared(embedding: Embedding) -> Embedding:

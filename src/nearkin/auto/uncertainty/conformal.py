@@ -67,14 +67,15 @@ def _quantile(scores: Floats, level: float) -> float:
 class ConformalScores(NamedTuple):
     """The nonconformity scores of some held-out rows, and what else was measured on those rows.
 
-    It holds for queries that are like those rows. `calibration.py` makes it.
+    Its coverage holds for queries like those rows. It is immutable.
     """
 
-    # Ascending. They serve wherever `class_scores` or `signed_scores` has no answer.
+    # Ascending. The fallback for a class without `class_scores`, or for too few `signed_scores`.
     scores: Floats
     smoothing: float = 0.0  # For classification.
     median_variance: float = 0.0  # For regression: the median local variance.
-    # Ascending. If set, novelty is judged against these, and not the training rows' own distances.
+    # Ascending: each held-out row's distance to its nearest row. If these are set, remoteness is
+    # judged against them, and not against the distances among the training rows.
     held_out_nn_distances: Floats | None = None
     # By label, ascending: 1 − the class's probability, in the rows of that class.
     class_scores: Mapping[Any, Floats] = {}
@@ -82,10 +83,11 @@ class ConformalScores(NamedTuple):
     signed_scores: Floats | tuple[()] = ()
     exponents_below: Exponents = NO_EXPONENTS
     exponents_above: Exponents = NO_EXPONENTS
-    # In standard scores. The exponents were fitted with these, so they outlast a lifted bound.
+    # The target's bounds when the exponents were fitted, in standard scores. They stay the same
+    # even if `partial_fit` later brings targets beyond them.
     spread_bounds: Bounds = UNBOUNDED
     growth: Growth = NO_GROWTH  # Of the spreads, for rows that were held out by time.
-    slopes: Mapping[str, float] = {}  # Likewise: by column, in standard scores of the target.
+    slopes: Mapping[str, float] = {}  # For such rows too: the target's standard score per unit.
 
     def max_class_scores(self, labels: NDArray[Any], coverage: float) -> Floats:
         """Give the score up to which each class is in a set (Mondrian conformal prediction)."""
@@ -93,12 +95,15 @@ class ConformalScores(NamedTuple):
         return np.array([_quantile(scores, coverage) for scores in by_class])
 
     def keeping_classes(self, labels: NDArray[Any]) -> "ConformalScores":
-        """Drop the scores, and the label, of every other class."""
+        """Give a copy that has scores for only these labels, so that a forgotten label is gone."""
         kept = [label for label in labels.tolist() if label in self.class_scores]
         return self._replace(class_scores={label: self.class_scores[label] for label in kept})
 
     def residual_scales(self, variances: Floats) -> Floats:
-        """Give a first guess at a residual's size, which is above 0 even if neighbours agree."""
+        """Give a first guess at each residual's size, from the local variance of the targets.
+
+        It is above 0 even where all the neighbours agree.
+        """
         # Part of the model file format: the stored scores were divided by this.
         return np.sqrt(variances + self.median_variance / 2)
 
@@ -119,7 +124,7 @@ class ConformalScores(NamedTuple):
             quantile = -_quantile(-signed[::-1], 1 - level)
         if math.isfinite(quantile):
             return quantile
-        # Too few rows to tell this side from the other, so the two are taken to be alike.
+        # There are too few rows for a one-sided quantile, so the errors are taken to be symmetric.
         return float(np.sign(level - 0.5)) * _quantile(self.scores, abs(2 * level - 1))
 
 
@@ -162,7 +167,11 @@ class Lookahead(NamedTuple):
 
 
 def _few_groups_margin(n_groups: int) -> float:
-    """Give Student's 90% prediction interval over the normal one: a group's rows err together."""
+    """Give the factor that widens intervals which were calibrated on few groups.
+
+    The rows of a group err together, so the sample size is really the number of groups. The factor
+    is the ratio of Student's 90% prediction interval to the normal one.
+    """
     t = stdtrit(max(n_groups, _MIN_GROUPS_FOR_MARGIN) - 1, 0.95)
     return float(t / ndtri(0.95) * np.sqrt(1 + 1 / n_groups))
 

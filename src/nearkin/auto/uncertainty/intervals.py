@@ -1,12 +1,17 @@
-"""The bounds that a regressor's targets plainly have, such as zero for counts.
+"""What shapes a regressor's prediction intervals, apart from the conformal quantile itself.
 
-The least target of a trend is no bound, so it is not enough that no target lies beyond a value.
-Each rule asks for rows that stop at the value, or that would have passed it if they could.
+- *Bounds* are values that the target cannot cross, such as zero for counts.
+- The *spread* is the expected size of a residual. It has one value below a prediction and another
+  above it, and each is a power law.
+- For later rows, the spread grows with the *horizon*: the time since the last learned row.
+- An average of neighbours stops at the edge of the data, and later rows often lie beyond it. So
+  their intervals also reach as far as a linear trend would go.
+
+The benchmark suite `interval_coverage` shows the effect of the constants in this module.
 """
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from scipy.optimize import minimize
@@ -16,18 +21,25 @@ from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.linear_algebra import solve_ridge
 from nearkin.model_selection.splits.row_keys import column_times, ordered_columns
 from nearkin.tables.schema import Features, Schema
+from nearkin.tables.table import FeatureRows
 
 Bounds = tuple[float, float]  # The lower and the upper one.
 UNBOUNDED: Bounds = (-math.inf, math.inf)
 
-# Lower bounds, the tightest first. Negated, they are upper ones: of shares and of percentages.
+# Common lower bounds, the tightest first. An upper bound is sought as a lower bound of minus the
+# target, so -1 and -100 stand for the upper bounds of shares and of percentages.
 _NATURAL_LIMITS = (0.0, -1.0, -100.0)
-_MIN_ROWS = 5  # Where this many rows are expected, there is none in under 1% of samples.
-_PILE_RATIO = 3
+_MIN_ROWS = 5  # If this many rows are expected, finding none has a chance of under 1% (Poisson).
+_PILE_RATIO = 3  # A least value that is so many times as common as the next one is a bound.
 
 
 def find_bounds(y: Floats, predictions: Floats, residuals: Floats, scales: Floats) -> Bounds:
-    """Find the bounds of the targets `y`. The other arguments describe held-out rows."""
+    """Find the bounds of the targets `y`. The other arguments describe held-out rows.
+
+    The least value of a rising series is no bound, so it is not enough that no target lies beyond a
+    value. Rows must pile up at it, or the held-out errors must show that some would have crossed it
+    if they could.
+    """
     lower = _lower_bound(y, predictions, residuals, scales)
     upper = -_lower_bound(-y, -predictions, -residuals, scales)
     return lower + 0.0, upper + 0.0  # Never -0.0.
@@ -66,33 +78,43 @@ def _lower_bound(y: Floats, predictions: Floats, residuals: Floats, scales: Floa
 
 
 def _expected_below(limit: float, predictions: Floats, residuals: Floats, scales: Floats) -> float:
-    """Give how many held-out targets would lie below `limit`, if any residual could go anywhere."""
+    """Give how many held-out targets would lie below `limit`, if nothing bounded them.
+
+    That pairs each prediction with every scaled residual.
+    """
     scores = np.sort(residuals / scales)
     return float(np.searchsorted(scores, (limit - predictions) / scales).sum() / len(scores))
 
 
 def _is_skewed_away_from_zero(y: Floats) -> bool:
-    """Make a sign test: symmetric targets are below 0 as often as above twice their median."""
+    """Tell whether non-negative targets are skewed to the right, by a sign test.
+
+    Symmetric targets would lie below 0 as often as above twice their median.
+    """
     # The median is taken three standard errors high, or an even spread from 0 would often pass.
     rank = min(len(y) - 1, math.ceil(len(y) / 2 + 1.5 * math.sqrt(len(y))))
     median = np.partition(y, rank)[rank]
     return bool(np.count_nonzero(y / 2 > median) >= _MIN_ROWS)
 
 
-# Of the first guess, of the room from the lower bound, and of that from the upper bound.
+# The local variance of the targets includes their trend, so its root is only a *first guess* at
+# the spread. The errors of counts and prices also grow with the distance from a bound. So the guess
+# is multiplied by a power of three factors: itself, and the distance from each bound.
 Exponents = tuple[float, ...]
 NO_EXPONENTS: Exponents = (0.0, 0.0, 0.0)
 
 _EXPONENT_RANGES = [(-1.0, 1.0), (0.0, 1.0), (0.0, 1.0)]  # No spread falls as any of them grows.
-_EXPONENT_PENALTY = 10.0  # With few rows, the first guess stands.
-_MIN_ROOM = 0.1  # Part of the model file format: the stored exponents were fitted with it.
+_EXPONENT_PENALTY = 10.0  # It keeps the exponents near 0 when there are few rows.
+# Added to a distance from a bound, so that the spread at the bound is not 0.
+# Part of the model file format: the stored exponents were fitted with it.
+_CLEARANCE_OFFSET = 0.1
 
 
 def log_factors(first_guesses: Floats, predictions: Floats, bounds: Bounds) -> Floats:
-    """Give the logarithm of each row's three factors. All is in standard scores."""
-    rooms = np.abs(predictions[:, None] - np.array(bounds))
-    log_rooms = np.where(np.isfinite(rooms), np.log(rooms + _MIN_ROOM), 0.0)
-    return np.column_stack([np.log(first_guesses), log_rooms])
+    """Give the logarithm of each row's three factors. All values are in standard scores."""
+    clearances = np.abs(predictions[:, None] - np.array(bounds))
+    log_clearances = np.where(np.isfinite(clearances), np.log(clearances + _CLEARANCE_OFFSET), 0.0)
+    return np.column_stack([np.log(first_guesses), log_clearances])
 
 
 def power_law(logs: Floats, exponents: Exponents | Floats) -> Floats:
@@ -122,10 +144,11 @@ Growth = tuple[float, float]
 NO_GROWTH: Growth = (math.inf, 0.0)
 
 # Part of the model file format: the stored scores were divided by the factors that these give.
-_OFFSET = 0.1
+_HORIZON_OFFSET = 0.1
 _RANDOM_WALK_EXPONENT = 0.5
 
-_EXPONENTS = np.linspace(0.05, 1, 20)  # The last is that of a trend that the model misses.
+# The exponents that are tried. Errors grow linearly if the model misses a trend.
+_GROWTH_EXPONENTS = np.linspace(0.05, 1, 20)
 _DRIFT_MARGIN = 1.5  # About Student's t over the normal quantile at 95%, for three origins.
 
 
@@ -136,7 +159,7 @@ def growth_factors(horizons: Floats, growth: Growth) -> Floats:
     """
     reach, exponent = growth
     relative = horizons / reach
-    within = (1 + np.minimum(relative, 1) / _OFFSET) ** exponent
+    within = (1 + np.minimum(relative, 1) / _HORIZON_OFFSET) ** exponent
     return within * np.maximum(relative, 1) ** max(exponent, _RANDOM_WALK_EXPONENT)
 
 
@@ -152,14 +175,17 @@ def fit_growth(horizons: Floats, sizes: Floats) -> Growth:
 
     # One horizon says nothing of the growth.
     is_one_horizon = horizons.min() > 0.9 * reach
-    return reach, _RANDOM_WALK_EXPONENT if is_one_horizon else float(min(_EXPONENTS, key=loss))
+    return reach, _RANDOM_WALK_EXPONENT if is_one_horizon else float(
+        min(_GROWTH_EXPONENTS, key=loss)
+    )
 
 
 def with_either_drift(residuals: Floats, spreads: Floats, origins: Positions) -> Floats:
-    """Give residuals in two rows: with the drift that followed each origin, and with its opposite.
+    """Give two copies of the residuals: with each origin's drift enlarged, and with it reversed.
 
-    The errors that follow one origin share a drift. A few origins tell its size only roughly, and
-    do not tell which way the next will go. Without a drift, both rows equal `residuals`.
+    The *drift* is the mean error of the rows that follow one forecast origin. A few origins show
+    its size only roughly, and do not show which way the next will go. If there is no drift, both
+    copies equal `residuals`.
     """
     relative = residuals / spreads
     drifts = (np.bincount(origins, relative) / np.bincount(origins))[origins] * spreads
@@ -169,15 +195,16 @@ def with_either_drift(residuals: Floats, spreads: Floats, origins: Positions) ->
 Ranges = Mapping[str, tuple[float, float]]
 
 _SLOPE_PENALTY = 0.01  # For each row.
-_MAX_VALUES = 1 << 22
+_MAX_SLOPE_VALUES = 1 << 22  # Rows times columns. It bounds the memory for fitting the slopes.
 _MAX_SHIFT = 1e6  # In standard scores. It keeps an absurd cell from overflowing.
-_LEVEL = 0.9  # This quantile moves by the whole trend, so that a 90% interval reaches past it.
+# This quantile moves by the whole trend, so that a 90% interval reaches past it.
+_TREND_LEVEL = 0.9
 
 
 def fit_slopes(schema: Schema, sample: Features, targets: Floats) -> dict[str, float]:
     """Give each number's and date's slope, by ridge regression on shuffled rows."""
     names = ordered_columns(schema)
-    n_rows = _MAX_VALUES // len(names)
+    n_rows = _MAX_SLOPE_VALUES // len(names)
     # A date's first number is its day.
     numbers = sample.numbers[:n_rows, [sample.sources[0].index(name) for name in names]]
     magnitudes = np.maximum(np.abs(numbers).max(axis=0), 1e-300)
@@ -191,8 +218,10 @@ def fit_slopes(schema: Schema, sample: Features, targets: Floats) -> dict[str, f
     return dict(zip(names, np.nan_to_num(slopes).tolist(), strict=True))
 
 
-def linear_shifts(rows: Any, schema: Schema, slopes: Mapping[str, float], ranges: Ranges) -> Floats:
-    """Give what the slopes add from the edge of the `ranges` to each row."""
+def linear_shifts(
+    rows: FeatureRows, schema: Schema, slopes: Mapping[str, float], ranges: Ranges
+) -> Floats:
+    """Give how far the slopes move the target, from the edge of the `ranges` to each row."""
     shifts = np.zeros(rows.shape[0])
     for name, slope in slopes.items():
         values = column_times(schema, rows.column(name))
@@ -205,11 +234,13 @@ def linear_shifts(rows: Any, schema: Schema, slopes: Mapping[str, float], ranges
 def widened_by_trend(
     offsets: Floats, levels: list[float], shifts: Floats, followed: Floats
 ) -> Floats:
-    """Add the shifts, in quadrature, to the quantiles' `offsets` from the median on their side.
+    """Widen intervals on the side towards which a linear trend shifts each row.
 
-    The part of a shift that a local linear fit has already `followed` is left out.
+    `offsets` are the quantiles' distances from the median, and the shifts are added to them in
+    quadrature. `followed` is how far a local linear fit has already moved the prediction, which is
+    not added again.
     """
     missed = np.clip(shifts - followed, np.minimum(shifts, 0), np.maximum(shifts, 0))
-    normal_scores = ndtri(levels) / ndtri(_LEVEL)
+    normal_scores = ndtri(levels) / ndtri(_TREND_LEVEL)
     added = np.maximum(missed[:, None] * normal_scores, 0)
     return np.sign(normal_scores) * np.hypot(offsets, added)

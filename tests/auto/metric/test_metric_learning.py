@@ -17,7 +17,7 @@ def plain_loss(left, right, log_mismatches, queries, references, p, running_mse)
     differs = queries.codes[:, :, None] != references.codes[:, None]
     powers += (differs * np.exp(p * log_mismatches)[:, None, None]).sum(axis=0)
     logits = np.log(references.sample_weight) - powers ** (1 / p)
-    logits[queries.groups[:, None] == references.groups] = -np.inf
+    logits[queries.clusters[:, None] == references.clusters] = -np.inf
     weights = softmax(logits, axis=1)
     if running_mse:
         residuals = weights @ references.targets - queries.targets
@@ -34,7 +34,7 @@ def random_batch(rng, n_rows):
         codes=rng.integers(0, 3, (2, n_rows)).astype(np.float32),
         targets=rng.integers(0, 3, n_rows).astype(np.float32),
         sample_weight=rng.uniform(0.2, 1, n_rows).astype(np.float32),
-        groups=rng.integers(0, 9, n_rows),
+        clusters=rng.integers(0, 9, n_rows),
     )
 
 
