@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import partial
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import numpy as np
 
@@ -38,14 +38,9 @@ _FALLING_ERROR_RATIO = 0.85  # Of the learning curve's last error to that two si
 _HIGH_SUSPECT_MARGIN = 0.8
 
 
-@runtime_checkable
-class _NamedTuple(Protocol):
-    def _asdict(self) -> dict[str, Any]: ...
-
-
 def _as_builtin(value: Any) -> Any:
     """Turn a result into dicts and lists, leaving out the long array of `relative` distances."""
-    if isinstance(value, _NamedTuple):
+    if hasattr(value, "_asdict"):
         items = value._asdict().items()
         return {name: _as_builtin(item) for name, item in items if name != "relative"}
     if isinstance(value, Evaluation):

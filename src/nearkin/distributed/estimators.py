@@ -21,13 +21,7 @@ from nearkin.distributed.batches import (
     block_probabilities,
     neighbor_batches,
 )
-from nearkin.distributed.blocks import (
-    aligned,
-    as_array,
-    block_tasks,
-    column_names,
-    joined,
-)
+from nearkin.distributed.blocks import aligned, as_array, block_tasks, column_names, joined
 from nearkin.distributed.index import ShardedIndex, checked_shard_params
 from nearkin.distributed.runners import Runner, runner_for
 from nearkin.distributed.shard import Nearest, Shard
@@ -207,7 +201,7 @@ def _class_totals(y: TargetsLike, sample_weight: Any) -> tuple[NDArray[Any], ...
 
 
 def _class_numbers(labels: NDArray[Any], y: TargetsLike) -> Floats:
-    return np.searchsorted(labels, y).astype(np.float64)
+    return np.asarray(np.searchsorted(labels, y), np.float64)
 
 
 def _without_weightless_classes(

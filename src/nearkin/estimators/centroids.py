@@ -27,7 +27,7 @@ def _center(rows: CheckedRows, metric: str) -> Floats:
     """Give the point that is closest to some rows: their mean, or under Manhattan their median."""
     if metric == "euclidean":
         return np.asarray(rows.sum(axis=0) / rows.shape[0])
-    if not sparse.issparse(rows):
+    if isinstance(rows, np.ndarray):
         return np.asarray(np.median(rows, axis=0))
     center = np.zeros(rows.shape[1])  # The median of a column that is mostly zeros.
     is_dense = 2 * np.bincount(rows.indices, minlength=rows.shape[1]) >= rows.shape[0]
@@ -37,7 +37,7 @@ def _center(rows: CheckedRows, metric: str) -> Floats:
 
 def _squared_errors(rows: CheckedRows, center: Floats) -> Floats:
     """Sum each column's squared differences from a centre, without making sparse rows dense."""
-    if not sparse.issparse(rows):
+    if isinstance(rows, np.ndarray):
         return np.asarray(np.square(rows - center).sum(axis=0))
     n_rows, n_columns = rows.shape
     of_stored = np.bincount(rows.indices, np.square(rows.data - center[rows.indices]), n_columns)

@@ -13,12 +13,15 @@ from typing import Any, TypeVar
 Documented = TypeVar("Documented")
 
 _FIELD = re.compile(r"^\$(\w+)$", re.MULTILINE)
+_X_OF_SHAPE = "X : array-like, data frame or sparse matrix of shape"
 
 _SHARED = {
-    "rows": """X : array-like, data frame or sparse matrix of shape (n_rows, n_features)
+    "rows": f"""{_X_OF_SHAPE} (n_rows, n_features)
         The rows, which are copied.""",
-    "queries": """X : array-like, data frame or sparse matrix of shape (n_queries, n_features)
+    "queries": f"""{_X_OF_SHAPE} (n_queries, n_features)
         The queries.""",
+    "queries_or_none": f"""{_X_OF_SHAPE} (n_queries, n_features), or None
+        The queries; None predicts each fitted row from the others.""",
     "n_jobs": """n_jobs : int, optional
         The number of threads; by default, every core that the process may use.""",
     "search": """algorithm : str, default="auto"
@@ -40,6 +43,8 @@ _SHARED = {
         The metric's other parameters.
     leaf_size : int, default=30
         Accepted as in scikit-learn. Leaves are sized to the CPU's vectors, so it has no effect.""",
+    "ties": """Rows that are equally far share their weight equally, those beyond the k-th
+    included, so the order of the rows never decides a prediction.""",
     "window": """window : int, optional
         Keep only this many of the newest rows.""",
     "weights": """weights : str or callable, default="uniform"

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from numbers import Real
-from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,15 +23,10 @@ def probability_blocks(model: Classifier, X: TableLike) -> Iterator[tuple[slice,
     """Predict in blocks of rows. Yield each block, with its probabilities for each output."""
     is_multi_output = isinstance(model.classes_, list)
     size = rows_at_once(sum(map(len, model.classes_)) if is_multi_output else len(model.classes_))
-    is_one_block = not isinstance(X, _Indexable) or count_rows(X) <= size
+    is_one_block = not hasattr(X, "__getitem__") or count_rows(X) <= size
     for block in [slice(None)] if is_one_block else blocks(count_rows(X), size):
         found = model.predict_proba(X if is_one_block else take_rows(X, np.r_[block]))
         yield block, found if is_multi_output else [found]
-
-
-@runtime_checkable
-class _Indexable(Protocol):
-    def __getitem__(self, key: Any) -> Any: ...
 
 
 def is_unsure(best_probabilities: Floats, min_probability: float) -> NDArray[np.bool_]:

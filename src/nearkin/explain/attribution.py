@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from nearkin._utils.arrays import CheckedRows, Floats
+from nearkin._utils.arrays import CheckedRows, Floats, SparseRows
 from nearkin.explain.neighbor_weights import NeighborWeights
 from nearkin.index import FrozenIndex
 from nearkin.metrics.padded_series import padded_to
@@ -42,7 +42,7 @@ def contributions(space: Space, query: CheckedRows, rows: CheckedRows, distances
     return matrix
 
 
-def shared_columns(query: CheckedRows, rows: CheckedRows) -> list[list[int]]:
+def shared_columns(query: SparseRows, rows: SparseRows) -> list[list[int]]:
     """Give the columns that each sparse row has in common with a query, by descending product."""
     products = sparse.csr_array(rows.multiply(query))
     shared = []

@@ -51,7 +51,7 @@ _SHADE_ALPHA = 0.22
 def principal_plane(rows: CheckedRows) -> tuple[PCA, Floats]:
     """Fit a two-component PCA, and give it with the projected rows."""
     rows = rows.astype(np.float64)
-    if sparse.issparse(rows) and min(rows.shape) < 3:
+    if not isinstance(rows, np.ndarray) and min(rows.shape) < 3:
         rows = rows.toarray()
     with np.errstate(invalid="ignore"):
         projection = PCA(min(2, *rows.shape), random_state=0).fit(rows)

@@ -125,8 +125,7 @@ class NeighborsClassifier(ClassifierMixin, NeighborsPredictor):
 
         Parameters
         ----------
-        X : array-like, data frame or sparse matrix of shape (n_queries, n_features), or None
-            The queries; None predicts each fitted row from the others.
+        $queries_or_none
 
         Returns
         -------
@@ -152,8 +151,7 @@ class NeighborsClassifier(ClassifierMixin, NeighborsPredictor):
 
         Parameters
         ----------
-        X : array-like, data frame or sparse matrix of shape (n_queries, n_features), or None
-            As in `predict`.
+        $queries_or_none
 
         Returns
         -------
@@ -188,8 +186,7 @@ class NeighborsClassifier(ClassifierMixin, NeighborsPredictor):
 
         Parameters
         ----------
-        X : array-like, data frame or sparse matrix of shape (n_queries, n_features), or None
-            As in `predict`.
+        $queries_or_none
         y : array-like of shape (n_queries,) or (n_queries, n_outputs)
             The true labels.
         sample_weight : array-like of shape (n_queries,), optional
@@ -219,8 +216,7 @@ class NeighborsClassifier(ClassifierMixin, NeighborsPredictor):
 class KNeighborsClassifier(NeighborsClassifier, KNeighborsMixin):
     """Classify by a vote of the k nearest rows.
 
-    Rows that are equally far share their weight equally, those beyond the k-th included, so the
-    order of the rows never decides a prediction.
+    $ties
 
     Parameters
     ----------

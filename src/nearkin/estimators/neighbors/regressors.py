@@ -93,8 +93,7 @@ class NeighborsRegressor(RegressorMixin, NeighborsPredictor):
 
         Parameters
         ----------
-        X : array-like, data frame or sparse matrix of shape (n_queries, n_features), or None
-            The queries; None predicts each fitted row from the others.
+        $queries_or_none
 
         Returns
         -------
@@ -126,8 +125,7 @@ class NeighborsRegressor(RegressorMixin, NeighborsPredictor):
 class KNeighborsRegressor(NeighborsRegressor, KNeighborsMixin):
     """Predict a number from the k nearest rows.
 
-    Rows that are equally far share their weight equally, those beyond the k-th included, so the
-    order of the rows never decides a prediction.
+    $ties
 
     Parameters
     ----------

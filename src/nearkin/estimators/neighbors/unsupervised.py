@@ -7,11 +7,7 @@ from numpy.typing import ArrayLike
 
 from nearkin._utils.arrays import RowsLike, TargetsLike
 from nearkin.estimators.docstrings import documented
-from nearkin.estimators.neighbors.base import (
-    check_optional_count,
-    edit_lock,
-    if_rows_can_be_added,
-)
+from nearkin.estimators.neighbors.base import check_optional_count, edit_lock, if_rows_can_be_added
 from nearkin.estimators.neighbors.mixins import KNeighborsMixin, RadiusNeighborsMixin
 from nearkin.predict.training_set import TrainingSet
 from nearkin.storage.objects import stored

@@ -85,13 +85,6 @@ class _TunesByCase(Protocol):
     def _fit_for_familiar_rows(self, X: TableLike, y: TargetsLike) -> Any: ...
 
 
-@runtime_checkable
-class _CrossValidates(Protocol):
-    """A model that tunes itself by cross-validation."""
-
-    cv: Any
-
-
 class _Dataset(NamedTuple):
     """The data of an evaluation, as the model takes it and as the baselines do."""
 
@@ -290,7 +283,7 @@ def _outer_cv(model: BaseEstimator, cv: Any, groups: Any, time: Any) -> Any:
                 "With time, the newest rows are held out; pass neither groups nor cv too."
             )
         return TimeSplit(time, validation=0, test=DEFAULT_TEST_SHARE)
-    if cv is None and isinstance(model, _CrossValidates) and isinstance(model.cv, TimeSplit):
+    if cv is None and isinstance(getattr(model, "cv", None), TimeSplit):
         return model.cv
     return cv
 

@@ -50,9 +50,9 @@ def split_by_time(cv: TimeSplit, rows: TableLike, groups: Any) -> OuterSplits:
         raise ValueError("A TimeSplit with test=0 has no rows to score.")
     times = cv.numbers(rows, groups)
     train, test = fit_and_test_rows(cv, rows, groups)
+    method = "the newest, after fitting on the older"
     clusters = time_periods(times, _N_TIME_BLOCKS, among=times[test])
-    split = (train, test)
-    return OuterSplits([split], "the newest, after fitting on the older", clusters, times=times)
+    return OuterSplits([(train, test)], method, clusters, times=times)
 
 
 def split_by_cv(
