@@ -54,7 +54,10 @@ class RawRows(NamedTuple):
         """Add rows that have the schema's columns."""
         if self.column_names:
             names = self.column_names
-            new = [ids, *(schema.encoding_of(name).parse(rows.column(name)) for name in names)]
+            new: _Segment = [
+                ids,
+                *(schema.encoding_of(name).parse(rows.column(name)) for name in names),
+            ]
         else:
             new = [ids, rows]
         segments = list(self.segments)
