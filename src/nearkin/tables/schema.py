@@ -134,7 +134,8 @@ class Features(NamedTuple):
         return hashes
 
 
-def _canonical_csr(X: TableLike) -> SparseRows:
+def canonical_csr(X: TableLike) -> SparseRows:
+    """Copy a sparse matrix as float64 CSR with no duplicates or zeros, refusing NaN."""
     if X.ndim != 2 or X.dtype.kind == "c":
         raise ValueError(f"A sparse X must be 2D and real; got {X.dtype} of shape {X.shape}.")
     matrix = sparse.csr_array(X, dtype=np.float64, copy=True)
@@ -153,7 +154,7 @@ def _canonical_csr(X: TableLike) -> SparseRows:
 
 def as_rows(X: TableLike) -> FeatureRows:
     """Return a `Table`, or a checked copy of a sparse matrix."""
-    return _canonical_csr(X) if sparse.issparse(X) else as_table(X)
+    return canonical_csr(X) if sparse.issparse(X) else as_table(X)
 
 
 def fit_encoding(column: Column, kind: str, text_encoder: Any = None) -> Encoding:
@@ -255,7 +256,7 @@ class Schema:
             table = rows if isinstance(rows, Table) else as_table(rows.toarray())
             return self._with_fitted_names(table.columns)
         if isinstance(rows, Table):  # The schema was fitted to a sparse matrix.
-            return _canonical_csr(np.column_stack([column.values for column in rows.columns]))
+            return canonical_csr(np.column_stack([column.values for column in rows.columns]))
         return rows
 
     def _matches_by_name(self, rows: FeatureRows) -> bool:

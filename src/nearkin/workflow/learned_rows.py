@@ -22,7 +22,7 @@ from nearkin.estimators.neighbors.base import OwnRows, training_set_of
 from nearkin.estimators.protocols import training_data_of
 from nearkin.metrics.space import Space
 from nearkin.model_selection.evaluation.prefit import Fingerprints, is_chance_overlap
-from nearkin.tables.schema import Features, Schema, as_rows
+from nearkin.tables.schema import Features, Schema, as_rows, canonical_csr
 from nearkin.tables.table import normalize_text
 
 NOT_LEARNED = -1
@@ -55,7 +55,7 @@ def _matrix_fingerprints(space: Space, rows: CheckedRows) -> Fingerprints:
     """Give `Features.fingerprints` of a `KNeighbors*` estimator's checked rows."""
     no_columns: NDArray[Any] = np.empty((rows.shape[0], 0))
     if sparse.issparse(rows):
-        vectors = [as_rows(rows).astype(np.float32)]
+        vectors = [canonical_csr(rows).astype(np.float32)]
         return Features(no_columns, no_columns, vectors, [], ()).fingerprints()
     numbers = np.where(np.isnan(rows), np.nan, rows.astype(np.float64) + 0.0)  # One NaN, one 0.
     return Features(space.for_fingerprints(numbers), no_columns, [], [], ()).fingerprints()
