@@ -272,6 +272,18 @@ def test_the_command_line_scores_a_folder(client, tmp_path):
     assert main([*command, str(source)]) == 2
 
 
+def test_an_error_on_a_worker_names_the_file_and_a_flag(client, tmp_path, capsys):
+    rows = pd.DataFrame({"size": np.arange(6.0)})
+    nk.save(nk.KNeighborsRegressor(1).fit(rows, rows["size"]), tmp_path / "model.nk")
+    (tmp_path / "parts").mkdir()
+    pd.DataFrame({"size": ["1", "big"]}).to_parquet(tmp_path / "parts" / "0.parquet")
+    files = [str(tmp_path / "model.nk"), str(tmp_path / "parts"), "--out", str(tmp_path / "out")]
+    assert main(["predict", *files, "--scheduler", client.scheduler.address]) == 2
+    message = capsys.readouterr().err
+    assert "0.parquet: Found 'big'" in message
+    assert "--kind size=category" in message
+
+
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
 def test_a_worker_killed_in_mid_query(client, tmp_path):

@@ -327,7 +327,7 @@ def diagnose(
 def impute(
     data: options.Data,
     out: options.OutTable = None,
-    k: Annotated[int, Option("-k", "--k", min=1, help="The number of neighbours.")] = 5,
+    k: options.K = 5,
     weights: Annotated[str, Option(help="uniform or distance.")] = "uniform",
     missing: Annotated[
         list[str] | None,
@@ -399,7 +399,7 @@ def neighbors(
             metavar="[QUERIES]",
         ),
     ] = None,
-    k: Annotated[int, Option("-k", "--k", min=1, help="The number of neighbours.")] = 5,
+    k: options.K = 5,
     on: Annotated[
         list[str] | None,
         Option(metavar="COL", help="Compare this column, or DATA_COL=QUERY_COL. May be repeated."),

@@ -34,6 +34,7 @@ OutTable = Annotated[
         help="A .csv, .tsv, .xlsx, .parquet or .jsonl file; by default, standard output.",
     ),
 ]
+K = Annotated[int, Option("-k", "--k", min=1, help="The number of neighbours.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, for other programs.")]
 Ignore = Annotated[
     list[str] | None, Option(metavar="COL", help="Leave a column out. May be repeated.")
