@@ -9,7 +9,7 @@ from samples import documents
 
 from nearkin.algorithms.config import SearchParams
 from nearkin.index.core.frozen import FrozenIndex
-from nearkin.index.search.ties import LeaveOneOutIds, Neighborhoods
+from nearkin.index.search.ties import Neighborhoods
 
 N_QUERIES = 12
 DATA = {
@@ -25,7 +25,7 @@ def build(rows, metric="euclidean"):
 
 
 def leave_one_out_ids(index, queries):
-    return LeaveOneOutIds(index.ids(), index.representatives()).part(queries)
+    return index.leave_one_out_ids(index.ids()).part(queries)
 
 
 def entry_ids(index, entry):

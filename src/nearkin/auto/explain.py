@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from nearkin._utils.arrays import CheckedRows, Floats
-from nearkin.auto.allowed import nearest_rows
 from nearkin.auto.ensemble import LOCAL_VARIANCE_PARAMS, EncodedQueries, Ensemble, Queries
 from nearkin.auto.metric.embedding import (
     DISTINCT_LEVELS,
@@ -287,7 +286,7 @@ def _remoteness(ensemble: Ensemble, queries: EncodedQueries) -> Floats:
     """Give each query's remoteness from the rows that it may find, by the main member."""
     index = ensemble.training_set.weighted_rows
     points = index.validate(ensemble.embedding.transform(queries.features))
-    distances, _ = nearest_rows(index, points, 1, queries.allowed, queries.own_ids)
+    distances, _ = queries.allowed.filter(index).nearest(points, 1, queries.own_ids)
     return remoteness_at(index, distances[:, 0], ensemble.conformal_scores.held_out_nn_distances)
 
 

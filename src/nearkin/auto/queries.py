@@ -11,7 +11,7 @@ from sklearn.utils import Tags
 from nearkin._utils.arrays import CheckedRows, Positions, TableLike, check_count
 from nearkin._utils.progress import as_job
 from nearkin.algorithms.collector import NO_ROW
-from nearkin.auto.allowed import Allowed, nearest_rows
+from nearkin.auto.allowed import Allowed
 from nearkin.auto.attributes import AutoAttributes
 from nearkin.auto.cross_fitting import CrossFitted
 from nearkin.auto.ensemble import Queries
@@ -186,7 +186,7 @@ class AutoQueries(ClassNamePrefixFeaturesOutMixin, TransformerMixin, AutoAttribu
         size = max(1, min(k, index.n_rows))
         distances, ids = np.empty((0, size)), np.empty((0, size), np.int64)
         if n_queries:
-            distances, ids = nearest_rows(index, index.validate(points), size, allowed, own_ids)
+            distances, ids = allowed.filter(index).nearest(index.validate(points), size, own_ids)
         counts = np.count_nonzero(ids != NO_ROW, axis=1)
         if ragged:
             distances, ids = (

@@ -5,6 +5,8 @@ Other packages import from this module, and never from the modules inside it.
 
 from nearkin.index.core.duplicates import concatenated_ranges
 from nearkin.index.core.frozen import FrozenIndex
+from nearkin.index.filters.base import Filter, NoFilter
+from nearkin.index.filters.parse import FilterFactory, filter_factory
 from nearkin.index.index import Index, freeze, unfreeze
 from nearkin.index.labels import IdTable
 from nearkin.index.search.prepared import DenseBuffer, PreparedCall, PreparedCalls
@@ -15,11 +17,14 @@ from nearkin.index.validation import as_series_matrix, checked_queries, checked_
 
 __all__ = [
     "DenseBuffer",
+    "Filter",
+    "FilterFactory",
     "FrozenIndex",
     "IdTable",
     "Index",
     "LeaveOneOutIds",
     "Neighborhoods",
+    "NoFilter",
     "PreparedCall",
     "PreparedCalls",
     "RadiusResult",
@@ -29,6 +34,7 @@ __all__ = [
     "checked_queries",
     "checked_radii",
     "concatenated_ranges",
+    "filter_factory",
     "freeze",
     "has_open_tie",
     "unfreeze",

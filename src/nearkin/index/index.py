@@ -7,26 +7,27 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from nearkin._utils.arrays import Ids, check_count, read_only
+from nearkin._utils.arrays import CheckedRows, Ids, RowsLike, check_count, read_only
+from nearkin._utils.progress import as_job
 from nearkin._utils.threads import ProcessLock
 from nearkin.algorithms.config import SearchParams
 from nearkin.algorithms.recall.calibration import recall_by_query
 from nearkin.index.core.frozen import FrozenIndex
-from nearkin.index.filters import parse as requests
-from nearkin.index.filters.shared import Filter
+from nearkin.index.filters.base import Filter
+from nearkin.index.filters.parse import make_filter
 from nearkin.index.labels import (
-    IdDirectory,
-    Keys,
     LabeledIndex,
     check_no_repeats,
     checked_keys,
     checked_labels,
+    checked_own_ids,
     is_one_key,
 )
 from nearkin.index.validation import (
     as_matrix,
     as_series_matrix,
     checked_column_names,
+    checked_radii,
     column_names,
     select_columns,
     select_steps,
@@ -90,7 +91,7 @@ class Index:
 
     def __init__(
         self,
-        X: Any,
+        X: RowsLike,
         metric: str | Callable[..., float] = "euclidean",
         metric_params: Mapping[str, Any] | None = None,
         algorithm: str = "auto",
@@ -113,19 +114,19 @@ class Index:
             device=device,
         )
         frozen = FrozenIndex.build(X, metric, metric_params, params, copy)
-        contents = LabeledIndex.of(frozen, *checked_labels(ids, tags, frozen.n_rows))
-        self._start(contents, None if frozen.is_precomputed else column_names(X))
+        labeled = LabeledIndex.of(frozen, *checked_labels(ids, tags, frozen.n_rows))
+        self._start(labeled, None if frozen.is_precomputed else column_names(X))
 
-    def _start(self, contents: LabeledIndex, names: list[str] | None) -> None:
+    def _start(self, labeled: LabeledIndex, names: list[str] | None) -> None:
         self._column_names = names
-        # An edit replaces this attribute, and a search reads it once, so searches need no lock.
-        self._contents = contents
+        # Only an edit replaces this attribute, under `_edit_lock`. A search reads it once, and so
+        # needs no lock. Nothing else in an `Index` changes.
+        self._labeled = labeled
         self._edit_lock = ProcessLock()
-        self._directory = IdDirectory()
 
     @property
     def _frozen(self) -> FrozenIndex:
-        return self._contents.frozen
+        return self._labeled.frozen
 
     def __len__(self) -> int:
         return self._frozen.n_rows
@@ -155,8 +156,8 @@ class Index:
     @property
     def ids(self) -> NDArray[Any]:
         """The ids of the rows, in the order in which those were first added."""
-        contents = self._contents
-        return contents.reported(contents.frozen.ids())
+        labeled = self._labeled
+        return labeled.user_ids(labeled.frozen.ids())
 
     @property
     def metric_params(self) -> dict[str, Any]:
@@ -164,7 +165,7 @@ class Index:
         return self._frozen.metric_params()
 
     def search(
-        self, Q: Any, k: int, allow: Any = None, *, tags: Any = None, ragged: bool = False
+        self, Q: RowsLike, k: int, allow: Any = None, *, tags: Any = None, ragged: bool = False
     ) -> tuple[NDArray[Any], NDArray[Any]]:
         """Find the `k` nearest rows of each query.
 
@@ -199,28 +200,28 @@ class Index:
         >>> index.search([0, 0], k=5, tags=9, ragged=True)
         (array([ 5., 10.]), array(['b', 'c'], dtype=object))
         """
-        contents = self._contents
+        labeled = self._labeled
         if allow is None and tags is None and not ragged:
-            found = contents.frozen.nearest_if_plain(Q, k)
+            found = labeled.frozen.nearest_if_plain(Q, k)
             if found is not None:
-                own_ids = contents.own_ids
+                own_ids = labeled.own_ids
                 return found if own_ids is None else (found[0], own_ids.keys_of(found[1]))
-        queries, is_one_row = self._as_matrix(contents.frozen, Q)
-        is_plain = contents.frozen.bufferable(queries) is queries
-        queries = queries if is_plain else contents.frozen.validate(queries, "Q")
-        filters = requests.resolve_filters(contents, queries.shape[0], allow, tags, self._look_up)
+        queries, is_one_row = self._as_matrix(labeled.frozen, Q)
+        is_plain = labeled.frozen.bufferable(queries) is queries
+        queries = queries if is_plain else labeled.frozen.validate(queries, "Q")
+        allowed = make_filter(labeled, queries.shape[0], allow, tags)
         found = None
-        if is_plain and not ragged and isinstance(filters, Filter):
-            found = filters.nearest_if_plain(queries, k)
+        if is_plain and not ragged:
+            found = allowed.nearest_if_plain(queries, k)
         if found is not None:
-            distances, ids = found[0], contents.reported(found[1])
+            distances, ids = found[0], labeled.user_ids(found[1])
         else:
-            queries = contents.frozen.validate(queries, "Q") if is_plain else queries
-            distances, ids = requests.nearest(contents, queries, k, filters, ragged)
+            queries = labeled.frozen.validate(queries, "Q") if is_plain else queries
+            distances, ids = _nearest(labeled, allowed, queries, k, ragged)
         return (distances[0], ids[0]) if is_one_row else (distances, ids)
 
     def within(
-        self, Q: Any, radius: ArrayLike, allow: Any = None, *, tags: Any = None
+        self, Q: RowsLike, radius: ArrayLike, allow: Any = None, *, tags: Any = None
     ) -> tuple[NDArray[Any], NDArray[Any]]:
         """Find the rows at `radius` or less from each query.
 
@@ -245,13 +246,15 @@ class Index:
         >>> distances[0], ids[0]
         (array([0.25, 0.75]), array([2, 3]))
         """
-        contents = self._contents
-        queries, is_one_row = self._checked_queries(contents, Q)
-        filters = requests.resolve_filters(contents, queries.shape[0], allow, tags, self._look_up)
-        distances, ids = requests.within(contents, queries, radius, filters)
+        labeled = self._labeled
+        queries, is_one_row = self._checked_queries(labeled, Q)
+        allowed = make_filter(labeled, queries.shape[0], allow, tags)
+        radii = checked_radii(radius, queries.shape[0], labeled.frozen.space.is_distance)
+        found = allowed.within(queries, radii)
+        distances, ids = found.distances(), found.ids(labeled.user_ids)
         return (distances[0], ids[0]) if is_one_row else (distances, ids)
 
-    def measure_recall(self, Q: Any, k: int, allow: Any = None, *, tags: Any = None) -> float:
+    def measure_recall(self, Q: RowsLike, k: int, allow: Any = None, *, tags: Any = None) -> float:
         """Give the share of `search`'s results that an exact search agrees with.
 
         A row that ties with the true k-th counts as right.
@@ -274,23 +277,23 @@ class Index:
         >>> index.measure_recall(rows[:200], k=10) > 0.88
         True
         """
-        contents = self._contents
-        queries, _ = self._checked_queries(contents, Q)
+        labeled = self._labeled
+        queries, _ = self._checked_queries(labeled, Q)
         if not queries.shape[0]:
             raise ValueError("Q has no rows to measure the recall on.")
 
-        def distances(searched: LabeledIndex) -> Any:
-            n_queries = queries.shape[0]
-            filters = requests.resolve_filters(searched, n_queries, allow, tags, self._look_up)
-            return requests.nearest(searched, queries, k, filters, is_ragged=False)[0]
+        def distances(searched: LabeledIndex) -> NDArray[Any]:
+            allowed = make_filter(searched, queries.shape[0], allow, tags)
+            return _nearest(searched, allowed, queries, k, is_ragged=False)[0]
 
-        found, exact = map(distances, (contents, contents.with_frozen(contents.frozen.exactly())))
+        found, exact = map(distances, (labeled, labeled.with_frozen(labeled.frozen.exactly())))
         return float(recall_by_query(found, exact[:, -1]).mean())
 
-    def calibrate(self, Q: Any, k: int | None = None) -> Self:
-        """Settle the effort of an approximate search for queries like these, before they come.
+    def calibrate(self, Q: RowsLike, k: int | None = None) -> Self:
+        """Tune an approximate search for queries like these, before the real ones come.
 
-        The effort is saved with the index, and the queries are not. An exact index needs none.
+        This finds the effort at which they reach the recall. The effort is saved with the index,
+        and the queries are not. On an exact index it does nothing.
 
         Parameters
         ----------
@@ -312,43 +315,33 @@ class Index:
         >>> index.calibrate(rows[:500] + 2, k=10).measure_recall(rows[500:1000] + 2, k=10) > 0.89
         True
         """
-        queries, _ = self._checked_queries(self._contents, Q)
+        queries, _ = self._checked_queries(self._labeled, Q)
         if not queries.shape[0]:
             raise ValueError("Q has no rows to calibrate on.")
         all_k = (1, 10, 100) if k is None else (check_count(k, "k"),)
         with self._edit_lock():
             frozen = self._frozen
             calibrated = frozen.calibrated(queries, [one for one in all_k if one <= frozen.n_rows])
-            self._contents = self._contents.with_frozen(calibrated)
+            self._labeled = self._labeled.with_frozen(calibrated)
         return self
 
-    def _as_matrix(self, frozen: FrozenIndex, data: Any) -> tuple[Any, bool]:
+    def _as_matrix(self, frozen: FrozenIndex, data: RowsLike) -> tuple[RowsLike, bool]:
+        """Give rows with the index's columns, and tell whether `data` was a single row."""
         if frozen.space.is_series:
             matrix, is_one_row = as_series_matrix(data)
             return select_steps(matrix, self._column_names), is_one_row
         matrix, is_one_row = as_matrix(data, frozen.space.row_shape(frozen.n_features))
         return select_columns(matrix, self._column_names), is_one_row
 
-    def _checked_queries(self, contents: LabeledIndex, Q: Any) -> tuple[Any, bool]:
-        matrix, is_one_row = self._as_matrix(contents.frozen, Q)
-        return contents.frozen.validate(matrix, "Q"), is_one_row
+    def _checked_queries(self, labeled: LabeledIndex, Q: RowsLike) -> tuple[CheckedRows, bool]:
+        matrix, is_one_row = self._as_matrix(labeled.frozen, Q)
+        return labeled.frozen.validate(matrix, "Q"), is_one_row
 
-    def _checked_rows(self, rows: Any) -> Any:
+    def _checked_rows(self, rows: RowsLike) -> CheckedRows:
         frozen = self._frozen
         return frozen.validate_new_rows(self._as_matrix(frozen, rows)[0], "rows")
 
-    def _look_up(self, contents: LabeledIndex, keys: Keys) -> Ids:
-        """Give the ids inside `contents` for the user's, in their order, refusing unknown ones."""
-        if contents.own_ids is not None:
-            return self._directory.look_up(contents.own_ids, contents.frozen, keys)
-        is_held = np.zeros(len(keys), bool)
-        if keys.dtype != object:
-            is_held = contents.frozen.holds(keys.astype(np.int64))
-        if not is_held.all():
-            raise ValueError(f"No row has the id {keys[~is_held].tolist()[0]!r}.")
-        return keys.astype(np.int64)
-
-    def get(self, ids: Any) -> Any:
+    def get(self, ids: Any) -> CheckedRows:
         """Give a copy of some rows.
 
         Parameters
@@ -367,13 +360,13 @@ class Index:
         >>> nk.Index([[0, 1], [2, 3]], ids=["a", "b"]).get(["b"])
         array([[2., 3.]])
         """
-        contents = self._contents
-        found = self._look_up(contents, checked_keys(ids, "ids"))
+        labeled = self._labeled
+        found = labeled.look_up(checked_keys(ids, "ids"))
         ascending, positions = np.unique(found, return_inverse=True)
-        rows = contents.frozen.space.as_given(contents.frozen.stored_rows_of(ascending)[positions])
+        rows = labeled.frozen.space.as_given(labeled.frozen.stored_rows_of(ascending)[positions])
         return rows[0] if is_one_key(ids) else rows
 
-    def add(self, rows: Any, *, ids: Any = None, tags: Any = None) -> NDArray[Any]:
+    def add(self, rows: RowsLike, *, ids: Any = None, tags: Any = None) -> NDArray[Any]:
         """Add rows.
 
         Parameters
@@ -395,15 +388,13 @@ class Index:
         array([2, 3])
         """
         checked = self._checked_rows(rows)
-        keys, checked_tags = checked_labels(ids, tags, checked.shape[0])
+        keys, tag_keys = checked_labels(ids, tags, checked.shape[0])
         with self._edit_lock():
-            known = self._contents
-            if known.own_ids is not None and keys is not None:
-                self._directory.check_unused(known.own_ids, known.frozen, keys)
-            self._contents = edited = known.added(checked, keys, checked_tags)
-        return edited.reported(np.arange(known.frozen.next_id, edited.frozen.next_id))
+            known = self._labeled
+            self._labeled = edited = known.added(checked, keys, tag_keys)
+        return edited.user_ids(np.arange(known.frozen.next_id, edited.frozen.next_id))
 
-    def update(self, ids: Any, rows: Any) -> None:
+    def update(self, ids: Any, rows: RowsLike) -> None:
         """Replace rows. Each keeps its id, its tag, and its place in the order of ties.
 
         Parameters
@@ -422,12 +413,11 @@ class Index:
         (array([[1.]]), array([['b']], dtype=object))
         """
         checked = self._checked_rows(rows)
-        keys, _ = checked_labels([] if ids is None else ids, None, checked.shape[0])
-        assert keys is not None
+        keys = checked_own_ids([] if ids is None else ids, checked.shape[0])
         with self._edit_lock():
-            found = self._look_up(self._contents, keys)
+            found = self._labeled.look_up(keys)
             order = np.argsort(found)
-            self._contents = self._contents.updated(found[order], read_only(checked[order]))
+            self._labeled = self._labeled.updated(found[order], read_only(checked[order]))
 
     def remove(self, ids: Any) -> None:
         """Remove rows. The other rows keep their ids.
@@ -446,30 +436,54 @@ class Index:
         (array([[1.]]), array([[1]]))
         """
         with self._edit_lock():
-            contents = self._contents
-            if contents.own_ids is None:
-                found = contents.frozen.validate_ids(ids, "ids")
+            labeled = self._labeled
+            if labeled.own_ids is None:
+                found = labeled.frozen.validate_ids(ids, "ids")
             else:
                 keys = checked_keys(list(ids) if isinstance(ids, set | frozenset) else ids, "ids")
                 check_no_repeats(keys.tolist())
-                found = np.sort(self._look_up(contents, keys))
-            self._contents = contents.removed(found)
+                found = np.sort(labeled.look_up(keys))
+            self._labeled = labeled.removed(found)
 
     def __copy__(self) -> Self:
         duplicate = object.__new__(type(self))
-        contents = self._contents.with_frozen(self._frozen.with_fresh_monitors())
-        duplicate._start(contents, self._column_names)
+        duplicate._start(self._labeled.forked(), self._column_names)
         return duplicate
 
     def __getstate__(self) -> dict[str, Any]:
-        return self._contents.state() | {"column_names": self._column_names}
+        return self._labeled.state() | {"column_names": self._column_names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        contents = LabeledIndex.from_state(state)
-        space = contents.frozen.space
-        n_columns = math.prod(space.row_shape(contents.frozen.n_features))
+        labeled = LabeledIndex.from_state(state)
+        space = labeled.frozen.space
+        n_columns = math.prod(space.row_shape(labeled.frozen.n_features))
         names = checked_column_names(state["column_names"], n_columns, space.is_series)
-        self._start(contents, names)
+        self._start(labeled, names)
+
+
+@as_job("Searching")
+def _nearest(
+    labeled: LabeledIndex, allowed: Filter, queries: CheckedRows, k: int, is_ragged: bool
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Give the result of `Index.search` for checked queries."""
+    k = check_count(k, "k")
+    if not is_ragged:
+        allowed.check_enough_rows(k)
+        distances, ids = allowed.nearest(queries, k)
+        return distances, labeled.user_ids(ids)
+    counts = allowed.counts(queries.shape[0])
+    k = min(k, int(counts.max(initial=1)))
+    distances, ids = allowed.nearest(queries, k)
+    sizes = np.minimum(counts, k)
+    is_row = np.arange(k) < sizes[:, None]
+    return _split(distances[is_row], sizes), _split(labeled.user_ids(ids[is_row]), sizes)
+
+
+def _split(values: NDArray[Any], sizes: Ids) -> NDArray[np.object_]:
+    """Cut an array into consecutive arrays of the given sizes."""
+    stops = np.cumsum(sizes).tolist()
+    parts = (values[stop - size : stop] for size, stop in zip(sizes.tolist(), stops, strict=True))
+    return np.fromiter(parts, object, len(sizes))
 
 
 def freeze(index: Index) -> FrozenIndex:

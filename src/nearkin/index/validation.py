@@ -1,6 +1,6 @@
 """Input validation: whatever the caller passes becomes a checked array, or a clear error."""
 
-from collections.abc import Sized
+from collections.abc import Iterator, KeysView, Sized, ValuesView
 from numbers import Integral
 from typing import Any
 
@@ -12,6 +12,11 @@ from scipy import sparse
 from nearkin._utils.arrays import (
     MAX_EXACT_INTEGER,
     MAX_VALUE,
+    CheckedRows,
+    Floats,
+    Ids,
+    RowsLike,
+    SparseRows,
     float_dtype,
     is_compact,
     read_only,
@@ -28,8 +33,11 @@ from nearkin.metrics.padded_series import is_one_series
 from nearkin.metrics.space import Space
 from nearkin.tables.table import Column, Table
 
-_BLOCK_VALUES = 1 << 17
-_MAX_SPARSE = 2**31 - 1  # Rows, and columns.
+_BLOCK_VALUES = 1 << 17  # So many values are copied and then checked while still in the cache.
+_MAX_SPARSE = 2**31 - 1  # The most rows or columns of a sparse matrix, whose indices are int32.
+
+# Collections of ids that are turned into a list, as NumPy would take most for a single object.
+LISTABLE = (set, frozenset, range, KeysView, ValuesView, Iterator)
 
 
 def _check_shape(shape: tuple[int, ...], name: str) -> None:
@@ -52,7 +60,8 @@ def _check_kind(dtype: np.dtype[Any], name: str) -> None:
         raise ValueError(f"{name} holds dates or durations; convert them to numbers first.")
 
 
-def _cell(data: Any, name: str, row: int, column: int) -> str:
+def _cell(data: RowsLike, name: str, row: int, column: int) -> str:
+    """Say where a cell is, for an error message."""
     names = getattr(data, "column_names", getattr(data, "columns", None))
     return (
         f"row {row}, column {column}{'' if names is None else f' ({list(names)[column]!r})'} of "
@@ -60,8 +69,8 @@ def _cell(data: Any, name: str, row: int, column: int) -> str:
     )
 
 
-def _numbers_from_objects(matrix: NDArray[Any], data: Any, name: str) -> NDArray[np.float64]:
-    """Convert cell by cell, in which pandas' NA is NaN, to name the cell that is no number."""
+def _numbers_from_objects(matrix: NDArray[Any], data: RowsLike, name: str) -> Floats:
+    """Convert cell by cell, so that an error can name its cell. None and pandas' NA become NaN."""
     numbers = np.empty(matrix.shape)
     for (row, column), value in np.ndenumerate(matrix.astype(object)):
         try:
@@ -76,8 +85,11 @@ def _numbers_from_objects(matrix: NDArray[Any], data: Any, name: str) -> NDArray
     return numbers
 
 
-def _as_dense(data: Any, source: Any, name: str) -> NDArray[Any]:
-    """View `data` as a 2-d array of real numbers, without copying where it is one."""
+def _as_dense(data: RowsLike, source: RowsLike, name: str) -> NDArray[Any]:
+    """View `data` as a 2-d array of real numbers, without copying where it is one.
+
+    `source` is what the user passed, before any encoding. Errors take column names from it.
+    """
     if type(data) is np.ndarray:
         matrix = data
     elif np.ma.isMaskedArray(data):
@@ -98,6 +110,7 @@ def _as_dense(data: Any, source: Any, name: str) -> NDArray[Any]:
 
 
 def _is_bad(values: NDArray[Any], space: Space) -> NDArray[np.bool_]:
+    """Mark infinities, values so large that distances overflow, and NaN unless it is allowed."""
     sizes = np.abs(values)
     limit = np.float64(space.max_value)
     return sizes > limit if space.allows_nan else ~(sizes <= limit)
@@ -126,8 +139,11 @@ def _is_rounded(value: Any) -> bool:
     return isinstance(value, Integral) and int(value) != float(value)
 
 
-def _check_integers(matrix: NDArray[Any], source: Any, name: str) -> None:
-    """Refuse an integer that a float would round. `matrix` may have rounded it already."""
+def _check_integers(matrix: NDArray[Any], source: RowsLike, name: str) -> None:
+    """Refuse an integer that a float would round.
+
+    The large cells are read again from `source`, as `matrix` may have rounded them already.
+    """
     frame = nw.from_native(source, eager_only=True, pass_through=True)
     if frame is source:
         cells = np.array(source, object) if isinstance(source, list | tuple) else np.asarray(source)
@@ -155,13 +171,16 @@ def _are_ordinary(values: NDArray[Any]) -> bool:
 
 def _check_values(
     matrix: NDArray[Any],
-    source: Any,
+    source: RowsLike,
     name: str,
     space: Space,
     n_jobs: int | None,
     copy_to: Rows | None = None,
 ) -> None:
-    """Refuse NaN, infinity and overflowing scales, copying each block while it is in cache."""
+    """Refuse NaN, infinity, overflowing scales and rounded integers.
+
+    With `copy_to`, the matrix is copied there in the same pass, a block at a time.
+    """
     bad_cells: list[tuple[int, int]] = []
     has_large_values = False
 
@@ -189,7 +208,7 @@ def _check_values(
         _check_integers(matrix, on_host(source), name)
 
 
-def _as_sparse(data: Any, name: str, space: Space, n_jobs: int | None) -> Any:
+def _as_sparse(data: RowsLike, name: str, space: Space, n_jobs: int | None) -> SparseRows:
     """Copy into canonical CSR: sorted, summed, and with no stored zero unless it is a distance."""
     if not space.supports_sparse:
         raise ValueError(
@@ -227,8 +246,8 @@ def _as_sparse(data: Any, name: str, space: Space, n_jobs: int | None) -> Any:
     return matrix
 
 
-def checked_queries(data: Any, name: str, space: Space, n_jobs: int | None) -> Any:
-    """Give rows as a checked matrix of any real dtype, which may be the caller's own."""
+def checked_queries(data: RowsLike, name: str, space: Space, n_jobs: int | None) -> CheckedRows:
+    """Check rows that are only read. They keep their dtype, and may be the caller's own array."""
     if type(data) is np.ndarray and space.takes_plain_rows:
         matrix = _as_dense(data, data, name)
         _check_values(matrix, data, name, space, n_jobs)
@@ -244,8 +263,10 @@ def checked_queries(data: Any, name: str, space: Space, n_jobs: int | None) -> A
     return matrix
 
 
-def stored_rows(data: Any, name: str, space: Space, n_jobs: int | None, copy: bool = True) -> Any:
-    """Give rows to keep: read-only, contiguous, and of their `stored_dtype`."""
+def stored_rows(
+    data: RowsLike, name: str, space: Space, n_jobs: int | None, copy: bool = True
+) -> CheckedRows:
+    """Check rows that are to be kept: read-only, contiguous, and of their `stored_dtype`."""
     data = space.as_rectangle(data, name)
     numbers = space.encode(data, name, is_stored=True)
     if sparse.issparse(numbers):
@@ -261,7 +282,7 @@ def stored_rows(data: Any, name: str, space: Space, n_jobs: int | None, copy: bo
     return read_only(rows)
 
 
-def like_stored(rows: Any, dtype: np.dtype[Any]) -> Any:
+def like_stored(rows: CheckedRows, dtype: np.dtype[Any]) -> CheckedRows:
     """Give new rows the dtype of the stored ones, if either is compact and no value changes."""
     if rows.dtype == dtype or not (is_compact(dtype) or is_compact(rows.dtype)):
         return rows
@@ -270,7 +291,7 @@ def like_stored(rows: Any, dtype: np.dtype[Any]) -> Any:
     return converted if np.array_equal(converted, rows, equal_nan=True) else rows
 
 
-def checked_radii(radius: ArrayLike, n_queries: int, is_distance: bool) -> NDArray[np.float64]:
+def checked_radii(radius: ArrayLike, n_queries: int, is_distance: bool) -> Floats:
     """Give a radius for each query, from one for all or one for each."""
     if type(radius) is float and radius >= 0:
         return np.full(n_queries, radius)
@@ -286,19 +307,28 @@ def checked_radii(radius: ArrayLike, n_queries: int, is_distance: bool) -> NDArr
     return np.array(np.broadcast_to(radii, n_queries), np.float64)
 
 
-def checked_ids(ids: Any, name: str) -> NDArray[np.int64]:
-    """Give ids as a sorted array without repeats."""
-    values = np.asarray(list(ids) if isinstance(ids, set | frozenset) else ids)
+def as_array(values: Any) -> NDArray[Any]:
+    """Convert ids, tags or a mask to an array, with no text changed."""
+    array = np.asarray(values)
+    if array.dtype.kind == "U" and not isinstance(values, np.ndarray):
+        return np.asarray(
+            values, object
+        )  # NumPy's fixed-width text drops trailing null characters.
+    return array
+
+
+def checked_ids(ids: Any, name: str) -> Ids:
+    """Give one or several integer ids as a flat array of our own, in the order given."""
+    values = np.asarray(list(ids) if isinstance(ids, LISTABLE) else ids)
     if values.size and (values.dtype.kind not in "iu" or values.ndim > 1):
         raise ValueError(
             f"{name} must be a flat list of integer ids; got {values.dtype} values of shape "
             f"{values.shape}."
         )
-    values = values.astype(np.int64).ravel()
-    return values if len(values) < 2 or (values[1:] > values[:-1]).all() else np.unique(values)
+    return values.astype(np.int64).ravel()
 
 
-def check_enough_distances(found_ids: NDArray[np.int64], k: int) -> None:
+def check_enough_distances(found_ids: Ids, k: int) -> None:
     """Refuse a sparse precomputed query that holds fewer than k distances."""
     fewest = np.count_nonzero(found_ids != NO_ROW, axis=1).min(initial=k)
     if fewest < k:
@@ -309,8 +339,8 @@ def check_enough_distances(found_ids: NDArray[np.int64], k: int) -> None:
         )
 
 
-def as_matrix(data: Any, row_shape: tuple[int, ...]) -> tuple[Any, bool]:
-    """Give `data` with a dimension for the rows, and tell whether it was one row of that shape."""
+def as_matrix(data: RowsLike, row_shape: tuple[int, ...]) -> tuple[RowsLike, bool]:
+    """Make a single row of the given shape a matrix of one row, and tell whether `data` was one."""
     if isinstance(data, list | tuple):
         is_row = (len(data),) == row_shape and (
             isinstance(data[0], str | bytes) or not isinstance(data[0], Sized)
@@ -328,13 +358,13 @@ def as_matrix(data: Any, row_shape: tuple[int, ...]) -> tuple[Any, bool]:
     return np.asanyarray(on_host(data))[None], True
 
 
-def as_series_matrix(data: Any) -> tuple[Any, bool]:
-    """Do what `as_matrix` does for time series, of which one may have any length."""
+def as_series_matrix(data: RowsLike) -> tuple[RowsLike, bool]:
+    """Do what `as_matrix` does for time series, where a single row may have any length."""
     return as_matrix(data, (len(data),)) if is_one_series(data) else (data, False)
 
 
-def column_names(data: Any) -> list[str] | None:
-    """Give a data frame's names, if they are all text and all differ."""
+def column_names(data: RowsLike) -> list[str] | None:
+    """Give a data frame's column names, if they are all text and all differ."""
     if isinstance(data, np.ndarray) or not nw.dependencies.is_into_dataframe(data):
         return None
     names = list(getattr(data, "column_names", None) or data.columns)
@@ -343,7 +373,10 @@ def column_names(data: Any) -> list[str] | None:
 
 
 def checked_column_names(names: Any, n_features: int, is_series: bool) -> list[str] | None:
-    """Check the names in a model file. Longer series may have been added after those were taken."""
+    """Check the column names in a model file.
+
+    An index of series may have more columns than names, if longer series were added later.
+    """
     if names is not None and not (
         isinstance(names, list)
         and all(isinstance(name, str) for name in names)
@@ -354,7 +387,7 @@ def checked_column_names(names: Any, n_features: int, is_series: bool) -> list[s
     return names
 
 
-def select_columns(data: Any, names: list[str] | None) -> Any:
+def select_columns(data: RowsLike, names: list[str] | None) -> RowsLike:
     """Give the named columns of a data frame, in that order. Anything else passes through."""
     given = None if names is None else column_names(data)
     if names is None or given is None or given == names:
@@ -367,8 +400,11 @@ def select_columns(data: Any, names: list[str] | None) -> Any:
     return nw.from_native(data, eager_only=True).select(found).to_native()
 
 
-def select_steps(data: Any, names: list[str] | None) -> Any:
-    """Do what `select_columns` does for series, where a further column may or may not be a step."""
+def select_steps(data: RowsLike, names: list[str] | None) -> RowsLike:
+    """Do what `select_columns` does for series, whose columns are time steps.
+
+    An extra column is refused, as it could be either a further step or something unrelated.
+    """
     given = None if names is None else column_names(data)
     if names is not None and given is not None and len(given) != len(names):
         raise ValueError(

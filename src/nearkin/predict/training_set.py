@@ -185,13 +185,18 @@ class TrainingSet:
         """The prepared predictions of one row."""
         return PreparedCalls()
 
+    def narrowed_to(self, rows: FrozenIndex) -> "TrainingSet":
+        """Give the set whose `batch` reads a search of `rows`, which are some of `weighted_rows`.
+
+        Class weights depend on all the rows, so the caller takes them from this set.
+        """
+        if rows is self.weighted_rows:
+            return self
+        return replace(self, index=rows, class_weight=None, has_zero_weight=False, _last_totals=[])
+
     def leave_one_out_ids(self) -> LeaveOneOutIds:
         """Describe every row as a query that must not find itself."""
-        ids = self.index.ids()
-        searched = self.weighted_rows
-        representatives = np.full(len(ids), -1)
-        representatives[np.searchsorted(ids, searched.ids())] = searched.representatives()
-        return LeaveOneOutIds(ids, representatives)
+        return self.weighted_rows.leave_one_out_ids(self.index.ids())
 
     @cached_property
     def _all_left_out(self) -> LeaveOneOutIds:

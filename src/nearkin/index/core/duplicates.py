@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from nearkin._utils.arrays import Ids
+from nearkin._utils.arrays import CheckedRows, Floats, Ids, Positions
 from nearkin._utils.hashes import content_hashes, mix_bits
 from nearkin._utils.threads import blocks
 from nearkin.algorithms.base import BuildParams
@@ -16,23 +16,24 @@ from nearkin.algorithms.rows import is_on_disk, pick_rows, sample_rows
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import minimum
 
-_MIN_ROWS = 2048
-_BLOCK_VALUES = 1 << 18
+_MIN_ROWS = 2048  # A smaller segment is searched quickly even if all its rows tie.
+_BLOCK_VALUES = 1 << 18  # Rows with equal hashes are compared in blocks of so many values.
 
 
 class DuplicateSets(NamedTuple):
     """Sets of two or more identical rows. A set's *representative* is the lowest of its ids."""
 
-    representatives: NDArray[np.int64]  # Ascending.
-    starts: NDArray[np.int64]  # Where each group begins in `members`, and where the last ends.
-    members: NDArray[np.int64]  # Ascending within a group.
-    # For each run of 2 ** shift ids, the first group whose representative is in it or later.
+    representatives: Ids  # Ascending.
+    starts: Ids  # Where each set begins in `members`, and where the last ends.
+    members: Ids  # Ascending within a set.
+    # A table that shortens the search in `representatives`. For each run of 2 ** shift ids, it has
+    # the number of the first set whose representative is in that run or a later one.
     directory: NDArray[np.int32]
     shift: int
 
     @classmethod
-    def of(cls, members: NDArray[np.int64], sizes: NDArray[np.int64]) -> "DuplicateSets":
-        """Make groups of consecutive runs of `members`, sorted by representative."""
+    def of(cls, members: Ids, sizes: Ids) -> "DuplicateSets":
+        """Cut `members` into sets of the given sizes, and sort the sets by representative."""
         firsts = np.cumsum(sizes) - sizes
         order = np.argsort(members[firsts], kind="stable")
         starts = np.concatenate([[0], np.cumsum(sizes[order])])
@@ -42,60 +43,64 @@ class DuplicateSets(NamedTuple):
         directory = np.cumsum(np.bincount((representatives >> shift) + 1), dtype=np.int32)
         return cls(representatives, starts, members, directory, shift)
 
-    def entries(self, ids: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Give ids with ``~g`` for the representative of group g, and the size of each entry."""
+    def entries(self, ids: Ids) -> tuple[Ids, Ids]:
+        """Turn the ids that a search found into the entries and sizes of `Neighborhoods`.
+
+        The representative of set g becomes ``~g``, with the size of that set.
+        """
         entries = np.array(ids, order="C")
         sizes = np.empty(ids.shape, np.int64)
         _mark_all_sets(self, entries.reshape(-1), sizes.reshape(-1))
         return entries, sizes
 
 
-# Its one group is empty, and no row represents it.
+# Kernels take this in place of None. Its one set is empty, and no row represents it.
 NO_DUPLICATES = DuplicateSets(
     np.array([-1]), np.zeros(2, np.int64), np.empty(0, np.int64), np.zeros(1, np.int32), 0
 )
 
 
 @inlined
-def set_of(groups: DuplicateSets, row: int) -> int:
-    """Find the group that a row represents, or give -1."""
-    run = np.uint64(row >> groups.shift)
-    if run >= np.uint64(groups.directory.shape[0] - 1):
+def set_of(sets: DuplicateSets, row: int) -> int:
+    """Give the number of the set whose representative a row is, or -1."""
+    run = np.uint64(row >> sets.shift)
+    if run >= np.uint64(sets.directory.shape[0] - 1):
         return -1
-    group = np.int64(groups.directory[run])
-    span = groups.directory[run + np.uint64(1)] - group
+    number = np.int64(sets.directory[run])
+    span = sets.directory[run + np.uint64(1)] - number
     while span > 1:  # A binary search without branches.
-        group += span // 2 * (groups.representatives[group + span // 2] <= row)
+        number += span // 2 * (sets.representatives[number + span // 2] <= row)
         span -= span // 2
-    return int(group) if groups.representatives[group] == row else -1
+    return int(number) if sets.representatives[number] == row else -1
 
 
 @inlined
-def mark_sets(groups: DuplicateSets, entries: Ids, sizes: Ids) -> None:
+def mark_sets(sets: DuplicateSets, entries: Ids, sizes: Ids) -> None:
     """Turn ids into entries in place, as `DuplicateSets.entries` does, and write their sizes."""
     for at in range(entries.shape[0]):
         sizes[at] = entries[at] != NO_ROW
-        group = set_of(groups, entries[at])
-        if group >= 0:
-            entries[at], sizes[at] = ~group, groups.starts[group + 1] - groups.starts[group]
+        number = set_of(sets, entries[at])
+        if number >= 0:
+            entries[at], sizes[at] = ~number, sets.starts[number + 1] - sets.starts[number]
 
 
 @kernel
-def _mark_all_sets(groups: DuplicateSets, entries: Ids, sizes: Ids) -> None:
-    mark_sets(groups, entries, sizes)
+def _mark_all_sets(sets: DuplicateSets, entries: Ids, sizes: Ids) -> None:
+    mark_sets(sets, entries, sizes)
 
 
-def concatenated_ranges(starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+def concatenated_ranges(starts: Ids, lengths: Ids) -> Ids:
     """Concatenate ``range(start, start + length)`` for each start and length."""
     return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
 
 
 def _words(rows: NDArray[Any]) -> NDArray[Any]:
+    """View the bits of rows as integers."""
     return rows.view(np.uint32 if rows.shape[1] * rows.itemsize % 4 == 0 else np.uint8)
 
 
-def _hashes(rows: Any, rng: np.random.Generator) -> NDArray[np.uint64]:
-    # A random linear form is several times quicker than a full hash, and will do.
+def _hashes(rows: CheckedRows, rng: np.random.Generator) -> NDArray[np.uint64]:
+    # A random linear form is several times quicker than a full hash. Collisions are checked later.
     if sparse.issparse(rows):
         if rows.shape[1] > rows.nnz:
             return content_hashes(rows)
@@ -104,14 +109,14 @@ def _hashes(rows: Any, rng: np.random.Generator) -> NDArray[np.uint64]:
     return np.einsum("ij,j->i", words, rng.integers(0, 1 << 64, words.shape[1], np.uint64))
 
 
-def _differ(left: Any, right: Any) -> NDArray[np.bool_]:
+def _differ(left: CheckedRows, right: CheckedRows) -> NDArray[np.bool_]:
     if sparse.issparse(left):
         return np.asarray(np.diff((left != right).indptr) > 0)
     differs = _words(left) != _words(right)
     return np.asarray(differs.any(axis=1)) if differs.any() else np.zeros(len(left), bool)
 
 
-def _are_common(rows: Any, rng: np.random.Generator) -> bool:
+def _are_common(rows: CheckedRows, rng: np.random.Generator) -> bool:
     """Tell from the repeats in a sample whether the average row has half a duplicate or more."""
     sample = sample_rows(rows, 4 * math.isqrt(rows.shape[0]), rng)
     counts = np.unique(_hashes(sample, rng), return_counts=True)[1]
@@ -119,10 +124,8 @@ def _are_common(rows: Any, rng: np.random.Generator) -> bool:
 
 
 @kernel
-def _match_hashes(
-    hashes: NDArray[np.uint64], table: NDArray[np.int64], firsts: NDArray[np.intp]
-) -> None:
-    """Find the first row of each row's hash, by open addressing."""
+def _match_hashes(hashes: NDArray[np.uint64], table: Ids, firsts: Positions) -> None:
+    """For each row, find the first row with the same hash. `table` is for open addressing."""
     last = table.shape[0] - 1
     for row in range(hashes.shape[0]):
         slot = np.int64(hashes[row] >> np.uint64(31)) & last
@@ -133,7 +136,7 @@ def _match_hashes(
         firsts[row] = table[slot]
 
 
-def find_duplicates(rows: Any, params: BuildParams) -> NDArray[np.intp] | None:
+def find_duplicates(rows: CheckedRows, params: BuildParams) -> Positions | None:
     """Give, for each row, the first row identical to it; or None where repeats are rare."""
     n_rows = rows.shape[0]
     if n_rows < _MIN_ROWS or is_on_disk(rows) or not _are_common(rows, params.rng()):
@@ -151,9 +154,9 @@ def find_duplicates(rows: Any, params: BuildParams) -> NDArray[np.intp] | None:
 
 @kernel
 def add_members(
-    distances: NDArray[np.float64],
-    rows: NDArray[np.int64],
-    groups: DuplicateSets,
+    distances: Floats,
+    rows: Ids,
+    sets: DuplicateSets,
     collector: Collector,
     n_queries: int,
 ) -> None:
@@ -165,7 +168,7 @@ def add_members(
             distance, row = distances[query, place], rows[query, place]
             if distance > collector.worst_distances[query] or row == NO_ROW:
                 break
-            group = set_of(groups, row)
-            start, stop = (0, 1) if group < 0 else (groups.starts[group], groups.starts[group + 1])
+            number = set_of(sets, row)
+            start, stop = (0, 1) if number < 0 else (sets.starts[number], sets.starts[number + 1])
             for at in range(start, minimum(start + k, stop)):
-                collector.add(query, distance, row if group < 0 else groups.members[at])
+                collector.add(query, distance, row if number < 0 else sets.members[at])

@@ -9,13 +9,14 @@ from scipy import sparse
 
 from nearkin._utils.arrays import CheckedRows, Floats, Ids, RowsLike, check_n_features, read_only
 from nearkin.algorithms.base import Step
+from nearkin.algorithms.collector import NO_ROW
 from nearkin.algorithms.config import SearchParams, check_search_params, configure
 from nearkin.algorithms.recall.calibration import EXACT_EFFORT
-from nearkin.algorithms.rows import is_on_disk
 from nearkin.index.core.duplicates import DuplicateSets
 from nearkin.index.core.snapshot import Snapshot, restored, search_params, state_of
 from nearkin.index.search import nearest as query
 from nearkin.index.search.monitored import MonitoredSearches, Monitors
+from nearkin.index.search.nearest import without_own_rows
 from nearkin.index.search.prepared import bufferable
 from nearkin.index.search.radius import RadiusResult
 from nearkin.index.search.searches import Searches, neighborhood_steps
@@ -35,6 +36,10 @@ class FrozenIndex:
     """Rows under ascending ids. An edit gives a new index, which shares most of its storage.
 
     The search methods trust their arguments: queries come from `validate`, and k is in range.
+
+    Any thread may use it, and its rows never change. Only its caches of prepared searches and its
+    recall monitors do, and those guard themselves. No module outside this package reads
+    `_snapshot`.
     """
 
     def __init__(self, snapshot: Snapshot, monitors: Monitors | None = None) -> None:
@@ -47,7 +52,7 @@ class FrozenIndex:
         self.params = config.params
         self.n_rows = snapshot.n_rows
         self.next_id = snapshot.next_id  # The lowest id that has never been used.
-        self._monitors = monitors  # None if no recall is to be kept.
+        self._monitors = monitors  # None if the recall is not checked on the queries.
         self._searches = Searches(snapshot)
         if monitors is not None and not snapshot.is_exact:
             self._searches = MonitoredSearches(snapshot, monitors)
@@ -57,7 +62,7 @@ class FrozenIndex:
 
     @classmethod
     def build(
-        cls, X: Any, metric: Any, metric_params: Any, params: SearchParams, copy: bool = True
+        cls, X: RowsLike, metric: Any, metric_params: Any, params: SearchParams, copy: bool = True
     ) -> Self:
         """Check the arguments of `Index`, and index the rows of `X` under the ids 0, 1, ..."""
         empty, rows = _configured(X, metric, metric_params, params, copy)
@@ -92,7 +97,7 @@ class FrozenIndex:
 
     @property
     def is_exact(self) -> bool:
-        """Whether every row is searched exactly, as few rows are whatever the recall."""
+        """Whether every row is searched exactly. A small index is, whatever its recall."""
         return self._snapshot.is_exact
 
     @property
@@ -102,7 +107,7 @@ class FrozenIndex:
 
     @property
     def duplicate_sets(self) -> DuplicateSets | None:
-        """The groups of identical rows that `Neighborhoods` refer to, if there are any."""
+        """The sets of identical rows that `Neighborhoods` refer to, if there are any."""
         return self._snapshot.duplicate_sets
 
     def metric_params(self) -> dict[str, Any]:
@@ -120,28 +125,33 @@ class FrozenIndex:
         """Give the `count` lowest ids."""
         return self._snapshot.oldest(count)
 
-    def representatives(self) -> Ids:
-        """Give, for each id, the id under which a search finds its row."""
-        return self._snapshot.representatives()
+    def leave_one_out_ids(self, ids: Ids) -> LeaveOneOutIds:
+        """Describe rows as queries that must not find themselves. They need not be in the index."""
+        live_ids = np.append(self.ids(), NO_ROW)  # The last entry is for ids beyond all the others.
+        representatives = np.append(self._snapshot.representatives(), -1)
+        slots = np.searchsorted(live_ids, ids)
+        return LeaveOneOutIds(ids, np.where(live_ids[slots] == ids, representatives[slots], -1))
 
-    def rows(self) -> Any:
+    def rows(self) -> CheckedRows:
         """Give the row of each id, in a dtype that is safe for arithmetic."""
         return self.space.as_numbers(self._snapshot.rows())
 
-    def rows_of(self, ids: Ids) -> Any:
+    def rows_of(self, ids: Ids) -> CheckedRows:
         """Give the rows of ascending ids, as `rows` does."""
         return self.space.as_numbers(self.stored_rows_of(ids))
 
-    def stored_rows_of(self, ids: Ids) -> Any:
+    def stored_rows_of(self, ids: Ids) -> CheckedRows:
         """Give the rows of ascending ids, in their stored dtype."""
         return self._snapshot.rows_of(ids) if len(ids) else self._config.empty_rows
 
-    def validate(self, queries: Any, name: str = "X", owner: str = "Index") -> Any:
+    def validate(self, queries: RowsLike, name: str = "X", owner: str = "Index") -> CheckedRows:
         """Give queries as a checked matrix. An error calls them `name`, and the index `owner`."""
         matrix = checked_queries(queries, name, self.space, self.params.n_jobs)
         return self._like_own_rows(matrix, name, owner)
 
-    def validate_new_rows(self, rows: Any, name: str = "X", owner: str = "Index") -> Any:
+    def validate_new_rows(
+        self, rows: RowsLike, name: str = "X", owner: str = "Index"
+    ) -> CheckedRows:
         """Give a checked copy of rows, for `added`."""
         if self.is_precomputed:
             raise ValueError(
@@ -151,20 +161,24 @@ class FrozenIndex:
         matrix = self._like_own_rows(matrix, name, owner)
         return read_only(like_stored(matrix, self._config.empty_rows.dtype))
 
-    def validate_ids(self, ids: Any, name: str) -> Ids:
-        """Give ids sorted and without repeats, refusing a mask that is written as 0 and 1."""
-        checked = checked_ids(ids, name)
-        n_given = np.size(ids)
-        could_be_mask = n_given > len(checked) and n_given in (self.n_rows, self.next_id)
+    def validate_ids(self, ids: Any, name: str, remedy: str = "np.flatnonzero(mask)") -> Ids:
+        """Give ids sorted and without repeats.
+
+        A mask that is written as 0 and 1 is refused, with the advice to pass `remedy`.
+        """
+        given = checked_ids(ids, name)
+        if len(given) < 2 or (given[1:] > given[:-1]).all():
+            return given
+        checked = np.unique(given)
+        could_be_mask = len(given) > len(checked) and len(given) in (self.n_rows, self.next_id)
         if could_be_mask and checked[0] >= 0 and checked[-1] <= 1:
-            remedy = f"{name}=mask.astype(bool)" if name == "allow" else "np.flatnonzero(mask)"
             raise ValueError(
                 f"{name} holds a 0 or a 1 for each row, which would be read as the ids 0 and 1. "
                 f"If it is a mask of booleans, pass {remedy}."
             )
         return checked
 
-    def _like_own_rows(self, matrix: Any, name: str, owner: str) -> Any:
+    def _like_own_rows(self, matrix: CheckedRows, name: str, owner: str) -> CheckedRows:
         """Check a matrix's width, and make it dense or sparse as the index's rows are."""
         if matrix.shape[1] != self.n_features:
             if self.space.is_series:
@@ -183,7 +197,9 @@ class FrozenIndex:
             )
         return matrix.toarray()
 
-    def nearest(self, queries: Any, k: int, *, bounds: Floats | None = None) -> tuple[Floats, Ids]:
+    def nearest(
+        self, queries: CheckedRows, k: int, *, bounds: Floats | None = None
+    ) -> tuple[Floats, Ids]:
         """Give the distances and ids of each query's k nearest rows, sorted by both.
 
         Rows beyond a query's entry in `bounds` may be left out, with `NO_ROW` in their place.
@@ -208,25 +224,31 @@ class FrozenIndex:
         """Give unchecked queries as a matrix for the fast path, or None if they do not suit it."""
         return bufferable(queries, self._buffer_width, self.is_sparse)
 
-    def nearest_others(self, rows: Any, own_ids: Ids, k: int) -> tuple[Floats, Ids]:
-        """Give the k nearest rows of each of the index's own rows, other than itself."""
-        distances, ids = self._searches.for_own_rows().nearest(rows, k + 1)
-        is_other = ids != own_ids[:, None]
-        is_other[is_other.all(axis=1), -1] = False
-        return distances[is_other].reshape(-1, k), ids[is_other].reshape(-1, k)
+    def nearest_others(self, rows: CheckedRows, own_ids: Ids, k: int) -> tuple[Floats, Ids]:
+        """Give the k nearest other rows of some of the index's own rows, whose ids are given."""
+        return without_own_rows(*self._searches.for_own_rows().nearest(rows, k + 1), own_ids)
 
     def within(
-        self, queries: Any, radii: Floats, *, by_id: bool = False, own_ids: Ids | None = None
+        self,
+        queries: CheckedRows,
+        radii: Floats,
+        *,
+        by_id: bool = False,
+        own_ids: Ids | None = None,
     ) -> RadiusResult:
         """Give the rows within each query's radius, sorted by (distance, id) or by id alone.
 
-        Each query leaves out its entry of `own_ids`.
+        A query does not find the row of its entry in `own_ids`.
         """
         searches = self._searches if own_ids is not None else self._searches.for_radius(queries)
         return searches.within(queries, radii, by_id, own_ids)
 
     def neighborhoods(
-        self, queries: Any, k: int, find_next: bool = False, left_out: LeaveOneOutIds | None = None
+        self,
+        queries: CheckedRows,
+        k: int,
+        find_next: bool = False,
+        left_out: LeaveOneOutIds | None = None,
     ) -> Iterator[Neighborhoods]:
         """Yield every query once, with all the rows that are no further than its k-th."""
         searches = self._searches if left_out is None else self._searches.for_own_rows()
@@ -246,7 +268,7 @@ class FrozenIndex:
 
     def radius_neighborhoods(
         self,
-        queries: Any,
+        queries: CheckedRows,
         radii: Floats,
         find_next: bool = False,
         left_out: LeaveOneOutIds | None = None,
@@ -256,7 +278,7 @@ class FrozenIndex:
             snapshot = self._snapshot if left_out else self._searches.for_radius(queries).snapshot
             yield from radius_neighborhoods(snapshot, queries, radii, find_next, left_out)
 
-    def added(self, rows: Any, ids: Ids | None = None) -> "FrozenIndex":
+    def added(self, rows: CheckedRows, ids: Ids | None = None) -> "FrozenIndex":
         """Add rows from `validate_new_rows`, under ascending free ids: by default, the next."""
         if ids is None:
             ids = np.arange(self.next_id, self.next_id + rows.shape[0])
@@ -271,34 +293,24 @@ class FrozenIndex:
         return self._snapshot.holds(ids)
 
     def restricted(self, ids: Ids) -> "FrozenIndex":
-        """Keep only some ascending ids, without building any structure anew."""
+        """Keep only some ascending ids, by masking the others. An id that was removed stays out."""
         return FrozenIndex(self._snapshot.restricted(ids), self._monitors)
 
-    @property
-    def is_on_disk(self) -> bool:
-        """Whether some rows are read from a file, and so may not fit in memory."""
-        return any(is_on_disk(segment.rows) for segment in self._snapshot.segments)
-
-    @property
-    def has_copyable_rows(self) -> bool:
-        """Whether `copy_of` keeps the rows where the user put them: in memory, for the CPU."""
-        return not (self.is_on_disk or self.is_precomputed or self.params.device != "cpu")
-
     def copy_of(self, ids: Ids, algorithm: str, recall: float) -> "FrozenIndex":
-        """Index a copy of the rows of some ascending ids."""
+        """Build a new index on a copy of the rows of some ascending ids."""
         empty = Snapshot(self._config.using(algorithm, recall), next_id=self.next_id)
         return FrozenIndex(empty.added(self.stored_rows_of(ids), ids), _new_monitors(empty))
 
     def with_fresh_monitors(self) -> "FrozenIndex":
-        """Give the same rows, with a recall that is checked apart from this index's."""
+        """Give the same rows, with recall monitors of their own that have seen no query."""
         return FrozenIndex(self._snapshot, self._monitors and self._monitors.fresh())
 
     def exactly(self) -> "FrozenIndex":
         """Give the same rows, searched exactly."""
         return self if self.is_exact else FrozenIndex(self._snapshot.with_effort(EXACT_EFFORT))
 
-    def calibrated(self, queries: Any, all_k: list[int]) -> "FrozenIndex":
-        """Settle the effort of each k for queries like these, if there is a recall to keep."""
+    def calibrated(self, queries: CheckedRows, all_k: list[int]) -> "FrozenIndex":
+        """Find the effort factor of each k for queries like these, if the recall is monitored."""
         if not isinstance(self._searches, MonitoredSearches):
             return self
         return FrozenIndex(self._snapshot, self._searches.calibrated(queries, all_k))
@@ -310,8 +322,8 @@ def _new_monitors(snapshot: Snapshot, efforts: Any = None) -> Monitors | None:
 
 
 def _configured(
-    X: Any, metric: Any, metric_params: Any, params: SearchParams, copy: bool
-) -> tuple[Snapshot, Any]:
+    X: RowsLike, metric: Any, metric_params: Any, params: SearchParams, copy: bool
+) -> tuple[Snapshot, CheckedRows]:
     """Give an empty snapshot that is set up for the rows of `X`, and those rows, checked."""
     space = make_space(metric, metric_params)
     check_search_params(params, space, sparse.issparse(X))

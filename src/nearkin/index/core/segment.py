@@ -1,4 +1,4 @@
-"""A block of rows with their ids, under one algorithm."""
+"""Rows that were indexed together by one algorithm, with their ids."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import read_only
+from nearkin._utils.arrays import Ids, Positions, read_only
 from nearkin.algorithms.base import Algorithm
 from nearkin.algorithms.config import IndexConfig
 from nearkin.algorithms.rows import pick_rows
@@ -19,26 +19,29 @@ from nearkin.metrics.base import Rows
 class _Deduplication(NamedTuple):
     """Which stored row each id of a segment has, where identical rows are stored once."""
 
-    stored: NDArray[np.intp]  # The stored row of each id.
-    by_stored: NDArray[np.intp]  # The ids' positions, sorted by that.
+    stored: Positions  # The stored row of each id.
+    by_stored: Positions  # The positions of the ids, sorted by their stored row.
 
 
 @dataclass(frozen=True, eq=False)
 class Segment:
-    """Rows that were built together. Removing some makes a new segment on the same structure."""
+    """Immutable rows under one algorithm.
+
+    Removing rows makes a new segment, which shares the algorithm and masks them in `live`.
+    """
 
     rows: Rows  # Each distinct row once, if `deduplication` is set.
-    ids: NDArray[np.int64]  # Ascending.
+    ids: Ids  # Ascending.
     deduplication: _Deduplication | None
     algorithm: Algorithm
     n_live: int
-    live: NDArray[np.bool_] | None = None  # By id's position; None while all are.
+    live: NDArray[np.bool_] | None = None  # For each of `ids`, or None if all are live.
 
     @classmethod
     def build(
         cls,
         rows: Rows,
-        ids: NDArray[np.int64],
+        ids: Ids,
         config: IndexConfig,
         state: dict[str, Any] | None = None,
     ) -> "Segment":
@@ -58,46 +61,46 @@ class Segment:
         return replace(self, live=live, n_live=int(np.count_nonzero(live)))
 
     def with_effort(self, effort: int) -> "Segment":
-        """Give the segment with the ef of its algorithm scaled, if that is approximate."""
+        """Give the segment with an effort factor applied, if its algorithm is approximate."""
         algorithm = self.algorithm.with_effort(effort)
         return self if algorithm is self.algorithm else replace(self, algorithm=algorithm)
 
-    def holds(self, ids: NDArray[np.int64]) -> NDArray[np.bool_]:
+    def holds(self, ids: Ids) -> NDArray[np.bool_]:
         """Tell which ids are live in the segment."""
         positions = np.minimum(np.searchsorted(self.ids, ids), len(self.ids) - 1)
         is_held = self.ids[positions] == ids
         return np.asarray(is_held if self.live is None else is_held & self.live[positions])
 
-    def live_ids(self) -> NDArray[np.int64]:
+    def _live(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Keep the values of the live ids, given a value for each of `ids`."""
+        return values if self.live is None else values[self.live]
+
+    def live_ids(self) -> Ids:
         """Give the live ids, ascending."""
-        return self.ids if self.live is None else self.ids[self.live]
+        return self._live(self.ids)
 
     def live_rows(self) -> Rows:
         """Give the row of each live id."""
         if self.deduplication is None:
-            return self.rows if self.live is None else self.rows[self.live]
-        return self.rows[
-            self.deduplication.stored if self.live is None else self.deduplication.stored[self.live]
-        ]
+            return self._live(self.rows)
+        return self.rows[self._live(self.deduplication.stored)]
 
-    def rows_of(self, ids: NDArray[np.int64]) -> Rows:
+    def rows_of(self, ids: Ids) -> Rows:
         """Give the rows of some of the segment's ids."""
         positions = np.searchsorted(self.ids, ids)
         return self.rows[
             positions if self.deduplication is None else self.deduplication.stored[positions]
         ]
 
-    def live_representatives(self) -> NDArray[np.int64]:
+    def live_representatives(self) -> Ids:
         """Give, for each live id, the id under which a search reports its row."""
         if self.deduplication is None:
             return self.live_ids()
-        return self.id_map[
-            self.deduplication.stored if self.live is None else self.deduplication.stored[self.live]
-        ]
+        return self.id_map[self._live(self.deduplication.stored)]
 
     @cached_property
-    def _members(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """The live ids by stored row, and their number for each."""
+    def _members(self) -> tuple[Ids, Ids]:
+        """The live ids sorted by their stored row, and how many of them each stored row has."""
         assert self.deduplication is not None
         stored, positions = self.deduplication
         if self.live is not None:
@@ -105,14 +108,14 @@ class Segment:
         return self.ids[positions], np.bincount(stored[positions], minlength=self.rows.shape[0])
 
     @cached_property
-    def id_map(self) -> NDArray[np.int64]:
-        """The lowest live id of each stored row, or -1."""
+    def id_map(self) -> Ids:
+        """The id under which a search reports each stored row: its lowest live id, or else -1."""
         if self.deduplication is None:
             return self.ids if self.live is None else read_only(np.where(self.live, self.ids, -1))
         members, sizes = self._members
-        names = np.full(len(sizes), -1)
-        names[sizes > 0] = members[(np.cumsum(sizes) - sizes)[sizes > 0]]
-        return read_only(names)
+        lowest = np.full(len(sizes), -1)
+        lowest[sizes > 0] = members[(np.cumsum(sizes) - sizes)[sizes > 0]]
+        return read_only(lowest)
 
     @cached_property
     def duplicate_sets(self) -> DuplicateSets | None:

@@ -3,6 +3,9 @@
 This is the logarithmic method of Bentley and Saxe (1980), which makes a static structure dynamic.
 Segments shrink geometrically from the oldest to the newest. New rows form a segment, which merges
 with those before it until that holds again, so a row is rebuilt a logarithmic number of times.
+
+A model file holds a snapshot's rows, and the structure of an approximate search. Exact structures
+depend on the CPU and are quickly built again, so they are not stored.
 """
 
 import operator
@@ -10,12 +13,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import read_only
+from nearkin._utils.arrays import CheckedRows, Ids, read_only
 from nearkin._utils.progress import as_job
 from nearkin.algorithms.auto_select import MAX_BRUTE_ROWS
 from nearkin.algorithms.base import SearchRequest, SearchResult, Step, merge_nearest
@@ -32,26 +35,36 @@ from nearkin.metrics.base import Queries, Rows
 from nearkin.metrics.custom import FunctionSpace
 from nearkin.metrics.padded_series import padded_to
 
-_SIZE_RATIO = 4
-# A segment of so few values is copied faster than a further one is searched.
+_SIZE_RATIO = (
+    4  # A segment is merged with the newer ones unless it is more than so many times them.
+)
+# A segment of so few values is always merged: copying it costs less than searching one more.
 _SMALL_VALUES = 1 << 15
 # With fewer of a segment's rows allowed than one in this many, they are copied and scanned.
 MAX_MASK_RATIO = 16
 _MAX_SOLO_SCAN = 256
-_LARGE_BATCH = 1500
+_LARGE_BATCH = 1500  # From so many queries on, an algorithm's `for_large_batches` answers.
+
+
+class _JoinedSets(NamedTuple):
+    """The duplicate sets of several segments, and all of them together."""
+
+    parts: list[DuplicateSets]
+    whole: DuplicateSets
 
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
-    """Segments, each with some live ids. Their ids ascend from one to the next, until an update."""
+    """Immutable segments, each with some live ids: those that have not been removed.
+
+    Ids ascend from one segment to the next, unless an update has put an old id in a new segment.
+    """
 
     config: IndexConfig
     segments: tuple[Segment, ...] = ()
     next_id: int = 0
-    # A cache of `groups`, with the segments' groups that it came from. Most edits keep it valid.
-    _joined: list[tuple[list[DuplicateSets], DuplicateSets]] = field(
-        default_factory=list, repr=False
-    )
+    # What an earlier snapshot joined. Most edits leave the segments' duplicate sets as they were.
+    _inherited: _JoinedSets | None = field(default=None, repr=False)
 
     @cached_property
     def n_rows(self) -> int:
@@ -60,22 +73,29 @@ class Snapshot:
 
     @cached_property
     def n_distinct(self) -> int:
-        """The number of results that `find` can give: identical rows may count once."""
+        """The most results that `find` can give, which counts a duplicate set once."""
         return sum(segment.n_distinct for segment in self.segments)
 
     @cached_property
     def duplicate_sets(self) -> DuplicateSets | None:
-        """The identical rows that `find` reports once."""
-        parts = [segment.duplicate_sets for segment in self.segments if segment.duplicate_sets]
+        """The sets of identical rows that `find` reports once each, if there are any."""
+        parts = self._sets_by_segment()
         if len(parts) < 2:
             return parts[0] if parts else None
-        for known_parts, joined in self._joined[:]:
-            if len(known_parts) == len(parts) and all(map(operator.is_, known_parts, parts)):
-                return joined
+        known = self._inherited
+        if known and len(known.parts) == len(parts) and all(map(operator.is_, known.parts, parts)):
+            return known.whole
         sizes = np.concatenate([np.diff(part.starts) for part in parts])
-        joined = DuplicateSets.of(np.concatenate([part.members for part in parts]), sizes)
-        self._joined[:] = [(parts, joined)]
-        return joined
+        return DuplicateSets.of(np.concatenate([part.members for part in parts]), sizes)
+
+    def _with(self, segments: Iterable[Segment], next_id: int = 0) -> "Snapshot":
+        """Give a snapshot of other segments, which inherits any duplicate sets joined so far."""
+        whole = vars(self).get("duplicate_sets")  # None unless a search has needed them.
+        inherited = _JoinedSets(self._sets_by_segment(), whole) if whole else self._inherited
+        return Snapshot(self.config, tuple(segments), max(self.next_id, next_id), inherited)
+
+    def _sets_by_segment(self) -> list[DuplicateSets]:
+        return [segment.duplicate_sets for segment in self.segments if segment.duplicate_sets]
 
     @cached_property
     def is_nonnegative(self) -> bool:
@@ -92,31 +112,31 @@ class Snapshot:
         return all(older.ids[-1] < newer.ids[0] for older, newer in pairwise(self.segments))
 
     def _by_id(self, values: Any) -> Any:
-        """Sort values that are in the order of the segments' live ids."""
+        """Sort by id some values that are given segment by segment, one for each live id."""
         if self._is_ascending:
             return values
         ids = _join_ids(segment.live_ids() for segment in self.segments)
         return read_only(values[np.argsort(ids, kind="stable")])
 
-    def ids(self) -> NDArray[np.int64]:
+    def ids(self) -> Ids:
         """Give the live ids, ascending."""
         ids = _join_ids(segment.live_ids() for segment in self.segments)
         return ids if self._is_ascending else np.sort(ids, kind="stable")
 
-    def holds(self, ids: NDArray[np.int64]) -> NDArray[np.bool_]:
+    def holds(self, ids: Ids) -> NDArray[np.bool_]:
         """Tell which ids are live."""
         is_live = np.zeros(ids.shape, bool)
         for segment in self.segments:
             is_live |= segment.holds(ids)
         return is_live
 
-    def oldest(self, count: int) -> NDArray[np.int64]:
+    def oldest(self, count: int) -> Ids:
         """Give the `count` lowest live ids."""
         first = self.segments[0]
         is_in_first = count <= first.n_live and self._is_ascending
         return (first.live_ids() if is_in_first else self.ids())[:count]
 
-    def representatives(self) -> NDArray[np.int64]:
+    def representatives(self) -> Ids:
         """Give, for each live id, the id under which `find` reports its row."""
         return self._by_id(_join_ids(segment.live_representatives() for segment in self.segments))
 
@@ -125,7 +145,7 @@ class Snapshot:
         parts = [segment.live_rows() for segment in self.segments]
         return self._by_id(stack_rows(parts, self.config.empty_rows))
 
-    def rows_of(self, ids: NDArray[np.int64]) -> Rows:
+    def rows_of(self, ids: Ids) -> Rows:
         """Give the rows of live ids, which must be ascending."""
         if self._is_ascending:
             cuts = np.searchsorted(ids, [segment.ids[0] for segment in self.segments[1:]])
@@ -136,13 +156,17 @@ class Snapshot:
         return rows if self._is_ascending else read_only(rows[np.argsort(np.concatenate(parts))])
 
     def with_effort(self, effort: int) -> "Snapshot":
-        """Scale the ef of every approximate segment."""
+        """Apply an effort factor to every approximate segment."""
         if effort == BASE_EFFORT:
             return self
-        return replace(self, segments=tuple(one.with_effort(effort) for one in self.segments))
+        return self._with(segment.with_effort(effort) for segment in self.segments)
 
-    def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
-        """Answer a request for at most `n_distinct` results, each under its representative's id."""
+    def find(self, queries: CheckedRows, request: SearchRequest) -> SearchResult:
+        """Search every segment, and merge the results.
+
+        A duplicate set is reported once, under the id of its representative. So the request may ask
+        for `n_distinct` results at most.
+        """
         if len(self.segments) == 1:
             (segment,) = self.segments
             if not segment.ids_are_positions:
@@ -188,7 +212,7 @@ class Snapshot:
             for segment in self.segments[:1]
         )
 
-    def added(self, rows: Rows, ids: NDArray[np.int64]) -> "Snapshot":
+    def added(self, rows: Rows, ids: Ids) -> "Snapshot":
         """Add checked rows under ascending ids that are not live."""
         if not len(ids):
             return self
@@ -209,30 +233,32 @@ class Snapshot:
                 order = np.argsort(ids, kind="stable")
                 rows, ids = read_only(rows[order]), ids[order]
         segments = (*kept, self._build(rows, ids, is_first=not kept))
-        return replace(self, segments=segments, next_id=max(self.next_id, int(ids[-1]) + 1))
+        return self._with(segments, next_id=int(ids[-1]) + 1)
 
-    def removed(self, ids: NDArray[np.int64]) -> "Snapshot":
+    def removed(self, ids: Ids) -> "Snapshot":
         """Remove ids, all of which must be live; a segment that is half gone is rebuilt."""
         return self._masked(self._select(ids, keep=False), max_ratio=2)
 
-    def restricted(self, ids: NDArray[np.int64]) -> "Snapshot":
-        """Keep only some ids, by masks or by a small copy to scan; removed ones stay out."""
-        restricted = replace(self, config=self.config.brute_force, _joined=[])
+    def restricted(self, ids: Ids) -> "Snapshot":
+        """Keep only some ids; removed ones stay out.
+
+        Each segment is masked or, if few of its rows are kept, copied for a brute-force scan.
+        """
+        restricted = Snapshot(self.config.brute_force, self.segments, self.next_id)
         return restricted._masked(self._select(ids, keep=True), MAX_MASK_RATIO)
 
     def compacted(self) -> "Snapshot":
-        """Rebuild approximate segments that hold removed rows, on which their structure depends."""
-        if self.config.may_be_approximate and not self._is_ascending:  # A file has rows by id.
-            return replace(self, segments=(self._build(self.rows(), self.ids(), is_first=True),))
+        """Prepare for saving: rebuild each approximate segment whose structure has removed rows."""
+        if self.config.may_be_approximate and not self._is_ascending:
+            # A file holds the rows in the order of their ids, and each segment as one run of them.
+            return self._with([self._build(self.rows(), self.ids(), is_first=True)])
         segments = list(self.segments)
         for position, segment in enumerate(segments):
             if segment.n_live < len(segment.ids) and not segment.algorithm.is_exact:
                 segments[position] = self._rebuilt(segment, is_first=position == 0)
-        return replace(self, segments=tuple(segments))
+        return self._with(segments)
 
-    def restored(
-        self, rows: Rows, ids: NDArray[np.int64], parts: list[tuple[int, Any]]
-    ) -> "Snapshot":
+    def restored(self, rows: Rows, ids: Ids, parts: list[tuple[int, Any]]) -> "Snapshot":
         """Fill an empty snapshot with segments of the sizes and states given."""
         sizes = [size for size, _ in parts]
         if not all(type(size) is int and size > 0 for size in sizes) or sum(sizes) != len(ids):
@@ -244,10 +270,10 @@ class Snapshot:
             segments.append(
                 Segment.build(rows[own], ids[own], self.config if state else exact, state)
             )
-        return replace(self, segments=tuple(segments))
+        return self._with(segments)
 
     def _padded_to(self, width: int) -> "Snapshot":
-        """Make room for longer series, by building again."""
+        """Build the snapshot again with its series padded to a greater length."""
         config = self.config
         if width == config.n_features:
             return self
@@ -258,7 +284,8 @@ class Snapshot:
         return segment.n_live < MAX_BRUTE_ROWS and segment.rows.size <= _SMALL_VALUES
 
     @as_job("Building the index")
-    def _build(self, rows: Rows, ids: NDArray[np.int64], is_first: bool) -> Segment:
+    def _build(self, rows: Rows, ids: Ids, is_first: bool) -> Segment:
+        """Build a segment. A small one beside an older one is scanned by brute force."""
         worth_building = is_first or len(ids) > MAX_BRUTE_ROWS
         return Segment.build(rows, ids, self.config if worth_building else self.config.brute_force)
 
@@ -266,8 +293,8 @@ class Snapshot:
         rows = stack_rows([segment.live_rows()], self.config.empty_rows)
         return self._build(rows, segment.live_ids(), is_first)
 
-    def _select(self, ids: NDArray[np.int64], keep: bool) -> list[Segment]:
-        """Mask every segment down to the sorted `ids`, or to all but them."""
+    def _select(self, ids: Ids, keep: bool) -> list[Segment]:
+        """Mask every segment so that it keeps only the ascending `ids`, or else all but them."""
         is_known = np.zeros(len(ids), bool)
         segments = []
         for segment in self.segments:
@@ -291,17 +318,21 @@ class Snapshot:
         return segments
 
     def _masked(self, segments: list[Segment], max_ratio: int) -> "Snapshot":
-        """Adopt masked segments, rebuilding any with `max_ratio` stored rows for a live one."""
+        """Give a snapshot of masked segments.
+
+        An empty one is dropped, and one with `max_ratio` or more rows for each live one is rebuilt.
+        """
         kept: list[Segment] = []
         for segment in segments:
             if segment.n_live * max_ratio > len(segment.ids):
                 kept.append(segment)
             elif segment.n_live:
                 kept.append(self._rebuilt(segment, is_first=not kept))
-        return replace(self, segments=tuple(kept))
+        return self._with(kept)
 
 
 def _merged(parts: list[SearchResult], request: SearchRequest) -> SearchResult:
+    """Merge the segments' sorted results by distance and id."""
     distances = np.concatenate([part.distances for part in parts], axis=1)
     ids = np.concatenate([part.rows for part in parts], axis=1)
     picks = merge_nearest(distances, ids, request.capacity)
@@ -314,7 +345,7 @@ def _merged(parts: list[SearchResult], request: SearchRequest) -> SearchResult:
     return SearchResult(distances[picks], ids[picks], counts, next_distances)
 
 
-def _join_ids(parts: Iterable[NDArray[np.int64]]) -> NDArray[np.int64]:
+def _join_ids(parts: Iterable[Ids]) -> Ids:
     return np.concatenate([np.empty(0, np.int64), *parts])
 
 
@@ -353,12 +384,13 @@ def search_params(state: dict[str, Any]) -> SearchParams:
     return params
 
 
-def restored(empty: Snapshot, rows: Any, state: dict[str, Any]) -> Snapshot:
+def restored(empty: Snapshot, rows: CheckedRows, state: dict[str, Any]) -> Snapshot:
     """Fill an empty snapshot with the checked rows of a state, under their stored ids."""
     ids = checked_ids(state["ids"], "ids")
     next_id = int(state["next_id"])
     if (
         not np.array_equal(ids, state["ids"])
+        or (ids[1:] <= ids[:-1]).any()
         or len(ids) != rows.shape[0]
         or ids.min(initial=0) < 0
         or ids.max(initial=-1) >= next_id

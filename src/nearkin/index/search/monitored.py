@@ -1,4 +1,4 @@
-"""Approximate searches of a snapshot, each at the effort that the monitor of its k sets."""
+"""Approximate searches of a snapshot, each with the effort factor that its k's monitor sets."""
 
 from functools import partial
 from typing import Any
@@ -12,22 +12,31 @@ from nearkin.index.search.searches import Searches
 
 _MAX_CALIBRATION_QUERIES = 2 * MAX_SAMPLE
 _MAX_EFFORTS = 16  # Whose searches are kept.
-_K_FOR_RADIUS = 10
+_K_FOR_RADIUS = 10  # A radius search takes the effort factor that is monitored for this k.
 
 
 class Monitors:
-    """An index's monitors by k. They outlast its edits."""
+    """The recall monitors of an index, by k. All the versions that edits make share them.
+
+    Searches add to `by_k` with an atomic `setdefault`, and each monitor has its own lock.
+    `least_efforts` does not change once the object is in use.
+    """
 
     def __init__(self, recall: float, least_efforts: Any = None) -> None:
         self.recall = recall
-        self.least_efforts: dict[int, int] = dict(least_efforts or {})  # From `calibrate`, by k.
+        # The effort factor that `calibrate` found for each k.
+        self.least_efforts: dict[int, int] = dict(least_efforts or {})
         self.by_k: dict[int, RecallMonitor] = {}
         for k, effort in self.least_efforts.items():
             if not (type(k) is type(effort) is int and BASE_EFFORT <= effort <= EXACT_EFFORT):
                 raise ValueError("The stored efforts are not valid.")
 
     def of(self, k: int) -> RecallMonitor:
-        """Give the monitor of a k, which starts from the effort of the next calibrated k."""
+        """Give the monitor of a k.
+
+        A new one starts from the factor of the smallest calibrated k that is no lower, if there is
+        one, and otherwise of the largest.
+        """
         if k not in self.by_k:
             known = sorted(self.least_efforts)
             nearest = next((one for one in known if one >= k), max(known, default=0))

@@ -1,4 +1,4 @@
-"""All the rows of a snapshot within a radius."""
+"""Finding all the rows of a snapshot within a radius, and holding results of unequal lengths."""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, pairwise, repeat
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Floats, Ids, Positions
+from nearkin._utils.arrays import CheckedRows, Floats, Ids, Positions
 from nearkin._utils.progress import job
 from nearkin._utils.threads import balanced_blocks, map_each, run_each
 from nearkin.algorithms.base import SearchRequest, SearchResult, Step, as_float64
@@ -23,14 +23,15 @@ from nearkin.simd.chain import run_chain_at
 from nearkin.simd.compiler import inlined, kernel
 
 EXPECTED_WITHIN = 64  # A first guess at the rows within a radius.
-_MIN_CHECKED_PAIRS = 1 << 27  # Fewer always fit in memory.
-_SAMPLE_STEP = 64
-_MIN_BLOCK, _MAX_BLOCK = 2048, 12_288
+_MIN_CHECKED_PAIRS = 1 << 27  # With fewer pairs of a query and a row, memory is not checked first.
+_SAMPLE_STEP = 64  # That check searches for at most one query in so many.
+_MIN_BLOCK, _MAX_BLOCK = 2048, 12_288  # The queries that a thread takes at a time.
 _MIN_SOLO_QUERIES = 256  # Fewer are not worth making a chain.
-_ROOM_PER_QUERY = 256
+_BUFFER_PER_QUERY = 256  # Results; a further buffer is made whenever one fills up.
 
-_MIN_TABLE_QUERIES = 512
-_MAX_MEAN_COUNT = 32  # With longer results, making an array for each takes no time beside them.
+# With many queries and short results, making an array for each query takes much of a search's time.
+# Results of equal length are then viewed as one table, whose rows NumPy makes quickly.
+_MIN_TABLE_QUERIES, _MAX_MEAN_COUNT = 512, 32
 
 
 class Ragged(NamedTuple):
@@ -42,7 +43,7 @@ class Ragged(NamedTuple):
 
     @classmethod
     def empty(cls, counts: Ids) -> "Ragged":
-        """Make room for so many results of each query."""
+        """Allocate arrays for the given number of results of each query."""
         starts = np.zeros(len(counts) + 1, np.int64)
         np.cumsum(counts, out=starts[1:])
         return cls(starts, np.empty(starts[-1]), np.empty(starts[-1], np.int64))
@@ -57,8 +58,8 @@ def _copy_part(part: Ragged, positions: Positions, whole: Ragged) -> None:
             whole.ids[target + at] = part.ids[source + at]
 
 
-def by_count(positions: Positions, part: Ragged) -> tuple[Positions, Ragged]:
-    """Put short results of equal length side by side, for `_tables`."""
+def _by_count(positions: Positions, part: Ragged) -> tuple[Positions, Ragged]:
+    """Sort the queries by their number of results, where that speeds up `_tables`."""
     if len(positions) < _MIN_TABLE_QUERIES or len(part.ids) > _MAX_MEAN_COUNT * len(positions):
         return positions, part
     counts = np.diff(part.starts)
@@ -71,7 +72,7 @@ def by_count(positions: Positions, part: Ragged) -> tuple[Positions, Ragged]:
 
 
 def _tables(starts: Ids, values: NDArray[Any]) -> Iterator[Iterable[NDArray[Any]]]:
-    """View each run of equally long results as a table, whose rows NumPy makes quickly."""
+    """View each run of equally long results as a table, with a row for each query."""
     cuts = np.flatnonzero(np.diff(np.diff(starts), prepend=-1, append=-1))
     for (first, start), (last, stop) in pairwise(
         zip(cuts.tolist(), starts[cuts].tolist(), strict=True)
@@ -81,7 +82,10 @@ def _tables(starts: Ids, values: NDArray[Any]) -> Iterator[Iterable[NDArray[Any]
 
 
 class RadiusResult(NamedTuple):
-    """The results of all queries, in the parts in which they were found."""
+    """The results of all the queries, in the parts in which they were found.
+
+    Each part has the positions of its queries. A query that is in no part found nothing.
+    """
 
     n_queries: int
     parts: list[tuple[Positions, Ragged]]
@@ -92,13 +96,13 @@ class RadiusResult(NamedTuple):
         return self._split([part.distances for _, part in self.parts], np.float64)
 
     def ids(self, rename: Callable[[Ids], NDArray[Any]] = np.asarray) -> NDArray[np.object_]:
-        """Give an array of ids for each query."""
+        """Give an array of ids for each query, after passing them through `rename`."""
         arrays = [rename(part.ids) for _, part in self.parts]
         return self._split(arrays, (arrays[0] if arrays else rename(np.empty(0, np.int64))).dtype)
 
     def _split(self, arrays: list[NDArray[Any]], dtype: Any) -> NDArray[np.object_]:
         result = np.empty(self.n_queries, object)
-        if not self.parts:
+        if sum(len(positions) for positions, _ in self.parts) < self.n_queries:
             result.fill(np.empty(0, dtype))
         for (positions, part), values in zip(self.parts, arrays, strict=True):
             if len(positions) >= _MIN_TABLE_QUERIES:
@@ -124,9 +128,9 @@ Parts = list[tuple[Positions, Ragged]]
 
 
 class _Listing(NamedTuple):
-    """How to turn what a search found into a query's result, and room for doing so."""
+    """How to expand and sort what a query found, with buffers for it. It belongs to one thread."""
 
-    groups: DuplicateSets
+    sets: DuplicateSets
     by_id: bool
     distances: Floats
     ids: Ids
@@ -134,8 +138,8 @@ class _Listing(NamedTuple):
 
     @classmethod
     def of(cls, snapshot: Snapshot, by_id: bool) -> "_Listing":
-        room = snapshot.n_rows
-        scratch = np.empty(room + 1), np.empty(room + 1, np.int64), bucket_room(room)
+        size = snapshot.n_rows
+        scratch = np.empty(size + 1), np.empty(size + 1, np.int64), bucket_room(size)
         return cls(snapshot.duplicate_sets or NO_DUPLICATES, by_id, *scratch)
 
 
@@ -143,14 +147,17 @@ class _Listing(NamedTuple):
 def _append_sorted(
     listing: _Listing, distances: Floats, rows: Ids, own_id: int, place: int, result: Ragged
 ) -> bool:
-    """Spell out a query's groups, and sort its rows but `own_id` into the result, if they fit."""
-    groups = listing.groups
+    """Append one query's rows to the result, sorted, and tell whether they fitted.
+
+    Duplicate sets are expanded into their rows, and `own_id` is left out.
+    """
+    sets = listing.sets
     count = 0
     for entry in range(rows.shape[0]):
-        group = set_of(groups, rows[entry])
-        start, stop = (0, 1) if group < 0 else (groups.starts[group], groups.starts[group + 1])
+        number = set_of(sets, rows[entry])
+        start, stop = (0, 1) if number < 0 else (sets.starts[number], sets.starts[number + 1])
         for at in range(start, stop):
-            member = rows[entry] if group < 0 else groups.members[at]
+            member = rows[entry] if number < 0 else sets.members[at]
             listing.distances[count], listing.ids[count] = distances[entry], member
             count += member != own_id
     own = slice(result.starts[place], result.starts[place] + count)
@@ -241,11 +248,11 @@ class RadiusCall(PreparedCall):
         parts: Parts = []
         first = 0
         while first < len(radii):
-            room = max(
-                min(BATCH_RESULTS, _ROOM_PER_QUERY * len(radii)), self._n_rows if parts else 0
+            size = max(
+                min(BATCH_RESULTS, _BUFFER_PER_QUERY * len(radii)), self._n_rows if parts else 0
             )
             starts = np.zeros(len(radii) - first + 1, np.int64)
-            distances, ids = np.empty(room), np.empty(room, np.int64)
+            distances, ids = np.empty(size), np.empty(size, np.int64)
             stop = _search_and_list(*given, first, starts, distances, ids)
             if stop < 0:
                 return None
@@ -259,7 +266,7 @@ class RadiusCall(PreparedCall):
 
 
 def _in_batches(
-    snapshot: Snapshot, queries: Any, radii: Floats, own_ids: Ids, by_id: bool
+    snapshot: Snapshot, queries: CheckedRows, radii: Floats, own_ids: Ids, by_id: bool
 ) -> Parts:
     listing = _Listing.of(snapshot, by_id)
     request = SearchRequest(EXPECTED_WITHIN, radii, is_sorted=False)
@@ -276,13 +283,13 @@ def _in_batches(
     return parts
 
 
-def _check_memory(snapshot: Snapshot, queries: NDArray[Any], radii: NDArray[np.float64]) -> None:
+def _check_memory(snapshot: Snapshot, queries: CheckedRows, radii: Floats) -> None:
     """Refuse a result that a sample of the queries shows to be too large for the memory."""
     if len(radii) * snapshot.n_rows < _MIN_CHECKED_PAIRS or len(radii) < 4 * _SAMPLE_STEP:
         return
     sample = slice(None, None, max(_SAMPLE_STEP, len(radii) // 256))
     counts = []
-    # Without groups, rows are counted whether or not they find a place.
+    # A search counts all the rows, even if it keeps only one. Duplicate sets must be listed.
     request = SearchRequest(1, radii[sample].copy())
     if snapshot.duplicate_sets is None:
         counts = [snapshot.find(queries[sample], request).counts]
@@ -302,7 +309,7 @@ def _check_memory(snapshot: Snapshot, queries: NDArray[Any], radii: NDArray[np.f
 
 
 def within(
-    snapshot: Snapshot, queries: Any, radii: Floats, by_id: bool, left_out: Ids
+    snapshot: Snapshot, queries: CheckedRows, radii: Floats, by_id: bool, left_out: Ids
 ) -> RadiusResult:
     """Give the rows within each query's radius but its `left_out` id, sorted by distance or id."""
     n_queries = len(radii) if snapshot.n_rows else 0
@@ -316,7 +323,7 @@ def within(
         arguments = pick_rows(queries, positions), radii[positions], left_out[positions]
         solo = RadiusCall.prepare(snapshot, by_id) if is_solo else None
         parts = (solo and solo.run(arguments)) or _in_batches(snapshot, *arguments, by_id)
-        return [by_count(positions[some], part) for some, part in parts]
+        return [_by_count(positions[some], part) for some, part in parts]
 
     # Whole blocks go on threads, as sorting what was found can take longer than finding it.
     blocks = balanced_blocks(n_queries, _MIN_BLOCK, _MAX_BLOCK, n_jobs)

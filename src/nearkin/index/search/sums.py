@@ -1,12 +1,12 @@
-"""Counts and weighted sums over the rows within a radius, in memory that does not grow with it."""
+"""Counts and weighted sums over the rows within a radius, without listing them all at once."""
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from nearkin._utils.arrays import Floats, Ids, Positions, read_only, widened
+from nearkin._utils.arrays import CheckedRows, DenseRows, Floats, Ids, Positions, read_only, widened
 from nearkin._utils.threads import balanced_blocks, map_each, run_each
 from nearkin.algorithms.base import SearchRequest, SearchResult, as_float64
 from nearkin.algorithms.batches import radius_batches
@@ -28,16 +28,17 @@ from nearkin.metrics.embedded import EmbeddedSpace
 from nearkin.metrics.norms import p_norm
 
 _COUNT = Profile()
+# The work that a thread takes at a time: pairs of a query and a row in a tree, or else queries.
 _MIN_BLOCK_PAIRS, _MAX_BLOCK_PAIRS = 1 << 19, 1 << 28
 _MIN_BLOCK, _MAX_BLOCK = 64, 4096
-_SAMPLED_QUERIES = 8
+_SAMPLED_QUERIES = 8  # Of a block, to size its buffer of results.
 _EMBEDDING_MARGIN = 2.0**-24  # Far more than the relative rounding errors of a norm and a distance.
 
 
 class _WeightedTree(NamedTuple):
     arrays: KDTreeArrays
     weights: TreeWeights
-    error: float  # The largest that embedding a row added to a norm.
+    error: float  # The most that rounding in the embedding of a row can change a norm.
 
 
 class RadiusSums:
@@ -45,7 +46,7 @@ class RadiusSums:
 
     The Euclidean, Manhattan and Chebyshev norms are summed in a k-d tree, and the metrics that
     embed in those are counted in one. All else is searched by radius, a batch at a time. Queries
-    come from the index's `validate`.
+    come from the index's `validate`. Any thread may use it: only its tree is built on first use.
     """
 
     def __init__(self, index: FrozenIndex, weights: Floats | None = None) -> None:
@@ -60,7 +61,7 @@ class RadiusSums:
         self._n_jobs = index.params.n_jobs
         self._counts_distinct_rows = weights is None and index.duplicate_sets is None
         # A search finds identical rows once, so their representative gets all their weight.
-        totals = np.bincount(index.representatives(), weights, index.next_id)
+        totals = np.bincount(self._snapshot.representatives(), weights, index.next_id)
         self._weights = totals.astype(np.float64)
 
     @cached_property
@@ -78,7 +79,11 @@ class RadiusSums:
         return _WeightedTree(tree, TreeWeights.of(tree, self._weights[self._segment.id_map]), error)
 
     def within(
-        self, queries: Any, radii: Floats, profile: Profile = _COUNT, nearest: Floats | None = None
+        self,
+        queries: CheckedRows,
+        radii: Floats,
+        profile: Profile = _COUNT,
+        nearest: Floats | None = None,
     ) -> Floats:
         """Sum the weights times the profile, over the rows within each query's radius.
 
@@ -97,7 +102,7 @@ class RadiusSums:
             sums[rest] = self._sum_listed(queries[rest], radii[rest], profile, nearest[rest])
         return sums
 
-    def pair_counts(self, queries: Any, radii: Floats) -> Ids:
+    def pair_counts(self, queries: CheckedRows, radii: Floats) -> Ids:
         """Count the pairs of a query and a row that are within each of some ascending radii."""
         n_queries = len(queries)
         if not (n_queries and len(radii)):
@@ -118,7 +123,9 @@ class RadiusSums:
 
         return np.cumsum(np.sum(map_each(count, self._blocks(n_queries), self._n_jobs), axis=0))
 
-    def _sum_in_tree(self, points: Any, radii: Floats, profile: Profile, nearest: Floats) -> Floats:
+    def _sum_in_tree(
+        self, points: DenseRows, radii: Floats, profile: Profile, nearest: Floats
+    ) -> Floats:
         """Give the sums, with NaN for a radius that is too small or too large for the tree."""
         tree, weights, _ = self._tree
         n_rows = len(tree.order)
@@ -133,8 +140,11 @@ class RadiusSums:
         run_each(add_up, balanced_blocks(len(radii), *sizes, self._n_jobs), self._n_jobs)
         return np.where((radii >= MIN_RADIUS) & (radii <= MAX_RADIUS), sums, np.nan)
 
-    def _count_embedded(self, space: EmbeddedSpace, queries: Any, radii: Floats) -> Floats:
-        """Count the points surely inside, and those perhaps inside; give NaN where these differ."""
+    def _count_embedded(self, space: EmbeddedSpace, queries: CheckedRows, radii: Floats) -> Floats:
+        """Count in the embedding, once with a slightly smaller radius and once with a larger.
+
+        Where the two counts differ, rounding could decide the answer, and the result is NaN.
+        """
         with np.errstate(over="ignore", invalid="ignore"):
             points, errors = space.embed(queries)
             norms = space.norm_at(radii)
@@ -143,7 +153,9 @@ class RadiusSums:
         least, most = (self._sum_in_tree(points, own, _COUNT, own) for own in bounds)
         return np.where(least == most, least, np.nan)
 
-    def _sum_listed(self, queries: Any, radii: Floats, profile: Profile, nearest: Floats) -> Floats:
+    def _sum_listed(
+        self, queries: CheckedRows, radii: Floats, profile: Profile, nearest: Floats
+    ) -> Floats:
         sums = np.empty(len(radii))
 
         def add_up(block: slice) -> None:
@@ -159,12 +171,15 @@ class RadiusSums:
     def _blocks(self, n_queries: int) -> list[slice]:
         return balanced_blocks(n_queries, _MIN_BLOCK, _MAX_BLOCK, self._n_jobs)
 
-    def _count_distinct(self, queries: Any, radii: Floats) -> Ids:
-        """Search with room for one row, since a search counts even the rows that find none."""
+    def _count_distinct(self, queries: CheckedRows, radii: Floats) -> Ids:
+        """Count the distinct rows. A radius search counts them all, even if it keeps only one."""
         return self._snapshot.find(queries, SearchRequest(1, radii, is_sorted=False)).counts
 
-    def _listed(self, queries: Any, radii: Floats) -> Iterator[tuple[Positions, SearchResult]]:
-        # A query that finds too little room is searched again, so a sample sizes the room.
+    def _listed(
+        self, queries: CheckedRows, radii: Floats
+    ) -> Iterator[tuple[Positions, SearchResult]]:
+        """Yield the rows within each query's radius, unsorted, a batch of queries at a time."""
+        # A query that overflows the buffer is searched again, so a sample sets the buffer's size.
         sample = slice(None, None, -(-len(radii) // _SAMPLED_QUERIES))
         most = int(self._count_distinct(queries[sample], radii[sample].copy()).max())
         request = SearchRequest(most + most // 4 + 8, radii, is_sorted=False)

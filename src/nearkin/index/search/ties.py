@@ -1,7 +1,7 @@
 """Neighbourhoods for prediction: the k nearest rows and all that tie with the k-th.
 
-A large tie is kept as one *group*, so that it costs no more than one row. A group is a set of
-identical rows or, for a sparse query, all the rows that share no column with it.
+A large tie is kept as one *tie set*, so that it costs no more than one row. A tie set is a
+duplicate set or, for a sparse query, all the rows that share no column with it.
 """
 
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Floats, Ids, Positions
+from nearkin._utils.arrays import CheckedRows, Floats, Ids, Positions
 from nearkin.algorithms.base import SearchRequest, SearchResult
 from nearkin.algorithms.batches import BATCH_RESULTS, Find, radius_batches
 from nearkin.algorithms.collector import NO_ROW
@@ -29,7 +29,7 @@ _Entries = tuple[Floats, Ids, Counts]
 
 
 class LeaveOneOutIds(NamedTuple):
-    """For queries that are rows of the index, and must not find themselves."""
+    """The ids of queries that are rows of the index, and must not find themselves."""
 
     ids: Ids
     representatives: Ids  # The id under which a search finds each one, or -1 if it cannot.
@@ -42,9 +42,9 @@ class LeaveOneOutIds(NamedTuple):
 class Neighborhoods(NamedTuple):
     """The neighbours of a batch of queries, as a row of *entries* for each, sorted by distance.
 
-    An entry is one row, with its id and the size 1, or group g, with ``~g`` and its number of
-    rows. An entry of size 0 is padding. An entry of negative size is subtracted from a group that
-    follows it at the same distance. For example, let the identical rows 4, 7 and 9 be group 0,
+    An entry is either one row, with its id and the size 1, or tie set g, with ``~g`` and its number
+    of rows. An entry of size 0 is padding. An entry of negative size is subtracted from a tie set
+    that follows it at the same distance. For example, let the identical rows 4, 7 and 9 be set 0,
     and let row 7 be a query that leaves itself out::
 
         distances   0.0   0.0   1.5
@@ -60,7 +60,8 @@ class Neighborhoods(NamedTuple):
     sizes: Counts
     counts: Counts  # The entries in use for each query.
     next_distances: Floats  # The next larger distance, or infinity; only if that was asked for.
-    has_all_rows_set: bool = False  # One more group, after the index's own, holds all its rows.
+    # Whether one more tie set, numbered after the duplicate sets, holds all the rows of the index.
+    has_all_rows_set: bool = False
 
     def positions(self) -> Positions:
         """Give `queries` as an array."""
@@ -101,13 +102,14 @@ class Neighborhoods(NamedTuple):
         return np.diff(np.maximum.accumulate(totals, axis=1), axis=1, prepend=0)
 
     def ranked_distances(self, k: int) -> Floats:
-        """Give the distances of each query's k nearest rows, with the groups spelled out."""
+        """Give the distances of each query's k nearest rows, counting every row of a tie set."""
         if self.sizes.shape[1] >= k and (self.sizes[:, :k] == 1).all():
             return self.distances[:, :k]
         return _ranked_distances(self.distances, self.sizes, k)
 
 
 def _nearest_outside(distances: Floats, sizes: Counts, is_inside: NDArray[np.bool_]) -> Floats:
+    """Give each query's smallest distance among the entries that are not inside, or infinity."""
     return np.where(is_inside | (sizes == 0), np.inf, distances).min(axis=1)
 
 
@@ -148,6 +150,7 @@ def _merged(*parts: _Entries) -> _Entries:
 
 
 def _shifted_left(values: NDArray[Any], moves: NDArray[np.bool_], padding: float) -> NDArray[Any]:
+    """Replace each value where `moves` is set with the next in its row, or with `padding`."""
     shifted = values.copy()
     np.copyto(shifted[:, :-1], values[:, 1:], where=moves[:, :-1])
     shifted[moves[:, -1], -1] = padding
@@ -155,13 +158,13 @@ def _shifted_left(values: NDArray[Any], moves: NDArray[np.bool_], padding: float
 
 
 def _leaving_out(found: _Entries, found_ids: Ids, left_out: LeaveOneOutIds | None) -> _Entries:
-    """Drop each query's own row, or subtract it from its group."""
+    """Drop each query's own row, or subtract it from its duplicate set."""
     if left_out is None:
         return found
     distances, entries, sizes = found
     is_own = found_ids == left_out.representatives[:, None]
-    is_in_group = (is_own & (sizes > 1)).any(axis=1)
-    if not is_in_group.any():
+    is_in_set = (is_own & (sizes > 1)).any(axis=1)
+    if not is_in_set.any():
         moves = np.logical_or.accumulate(is_own, axis=1)
         return (
             _shifted_left(distances, moves, np.inf),
@@ -169,7 +172,7 @@ def _leaving_out(found: _Entries, found_ids: Ids, left_out: LeaveOneOutIds | Non
             _shifted_left(sizes, moves, 0),
         )
     own_distances = np.where(is_own, distances, np.inf).min(axis=1)
-    subtracted = own_distances, left_out.ids, -is_in_group.astype(np.int64)
+    subtracted = own_distances, left_out.ids, -is_in_set.astype(np.int64)
     return _merged(subtracted, (distances, entries, np.where(is_own & (sizes == 1), 0, sizes)))
 
 
@@ -180,7 +183,7 @@ def _count_entries(sizes: Counts) -> Counts:
 
 def _within_radius(
     snapshot: Snapshot,
-    queries: Any,
+    queries: CheckedRows,
     positions: Positions,
     request: SearchRequest,
     left_out: LeaveOneOutIds | None,
@@ -195,14 +198,16 @@ def _within_radius(
 
 
 def _with_no_overlap_rows(
-    snapshot: Snapshot, queries: Any, positions: Positions, left_out: LeaveOneOutIds | None
+    snapshot: Snapshot, queries: CheckedRows, positions: Positions, left_out: LeaveOneOutIds | None
 ) -> Iterator[Neighborhoods]:
-    """Yield the rows that overlap with each query, then the group of all rows less those."""
+    """Yield neighbourhoods that reach the rows which share no column with a sparse query.
+
+    The rows that do share one are listed. The others are all equally far, and are not listed: they
+    are the set of all rows, less an entry of negative size for each listed row.
+    """
     radii = np.full(len(positions), np.nextafter(_NO_OVERLAP_DISTANCE, 0))
     request = SearchRequest(EXPECTED_WITHIN, radii)
-    all_rows_group = (
-        ~len(snapshot.duplicate_sets.representatives) if snapshot.duplicate_sets else ~0
-    )
+    all_rows_set = ~len(snapshot.duplicate_sets.representatives) if snapshot.duplicate_sets else ~0
     batches = radius_batches(snapshot.find, snapshot.n_distinct, queries[positions], request)
     for some, found in batches:
         own = None if left_out is None else left_out.part(positions[some])
@@ -216,7 +221,7 @@ def _with_no_overlap_rows(
             was_found = (found.rows == own.representatives[:, None]).any(axis=1)
             is_subtracted = (own.representatives >= 0) & ~was_found
             parts.append((far, own.ids, -is_subtracted.astype(np.int64)))
-        parts.append((far, np.full(len(some), all_rows_group), np.full(len(some), snapshot.n_rows)))
+        parts.append((far, np.full(len(some), all_rows_set), np.full(len(some), snapshot.n_rows)))
         distances, entries, sizes = _merged(*parts)
         yield Neighborhoods(
             positions[some],
@@ -229,8 +234,13 @@ def _with_no_overlap_rows(
         )
 
 
-def _reach_no_overlap_rows(snapshot: Snapshot, queries: Any, radii: Floats) -> NDArray[np.bool_]:
-    """Tell for which radii every row is inside, and those that share no column are the furthest."""
+def _reach_no_overlap_rows(
+    snapshot: Snapshot, queries: CheckedRows, radii: Floats
+) -> NDArray[np.bool_]:
+    """Tell which sparse queries have a radius that reaches the rows with no shared column.
+
+    This is only true where no row can be further than those, so that all rows are inside.
+    """
     metric = snapshot.config.space.metric
     is_sparse = not isinstance(queries, np.ndarray)
     if is_sparse and isinstance(metric, Jaccard):
@@ -243,13 +253,13 @@ def _reach_no_overlap_rows(snapshot: Snapshot, queries: Any, radii: Floats) -> N
 
 def radius_neighborhoods(
     snapshot: Snapshot,
-    queries: Any,
+    queries: CheckedRows,
     radii: Floats,
     find_next: bool,
     left_out: LeaveOneOutIds | None,
     expected: int = EXPECTED_WITHIN,
 ) -> Iterator[Neighborhoods]:
-    """Yield every query once, with the rows within its radius, of which `expected` is a guess."""
+    """Yield every query once, with the rows within its radius. `expected` guesses their number."""
     reaches_all = _reach_no_overlap_rows(snapshot, queries, radii)
     if reaches_all.any():
         yield from _with_no_overlap_rows(snapshot, queries, np.flatnonzero(reaches_all), left_out)
@@ -259,14 +269,14 @@ def radius_neighborhoods(
 
 
 def has_open_tie(distances: Floats, ids: Ids, kth_distances: Floats) -> NDArray[np.bool_]:
-    """Tell which queries' last result is as far as their k-th, so that more rows may be too."""
+    """Tell which queries' last result is as far as their k-th, so that unfound rows may tie too."""
     return np.asarray((distances[:, -1] == kth_distances) & (ids[:, -1] != NO_ROW))
 
 
 def nearest_neighborhoods(
     snapshot: Snapshot,
     find: Find,
-    queries: Any,
+    queries: CheckedRows,
     k: int,
     find_next: bool,
     left_out: LeaveOneOutIds | None,
