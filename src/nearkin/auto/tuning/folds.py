@@ -271,9 +271,11 @@ def found_hold_outs(
     for case in cases_of(structure):
         hold_out = HoldOut()
         if case & LATER:
+            assert structure.time is not None
             instants = column_times(schema, rows.column(structure.time))
             hold_out = hold_out._replace(times=time_ranks(instants), instants=instants)
         if case & NEW_GROUP:
+            assert structure.group is not None
             groups = column_groups(schema, rows.column(structure.group))
             hold_out = hold_out._replace(groups=groups, group_column=structure.group)
         hold_outs[case] = hold_out

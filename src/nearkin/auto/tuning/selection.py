@@ -122,7 +122,7 @@ def costs(points: CheckedRows, params: PredictParams, is_compact: bool) -> tuple
     """
     n_rows, n_coordinates = points.shape
     if sparse.issparse(points):
-        n_coordinates = points.nnz / n_rows
+        n_coordinates = points.size / n_rows  # The size counts only stored values.
     k = params.n_neighbors
     width = 4 if is_compact else math.sqrt(n_coordinates) * 2
     search = 6 + width * (0.3 + 0.018 * k) * (n_rows / 10_000) ** 0.3
