@@ -1,4 +1,4 @@
-"""Own ids, `update`, `get`, and one query of one dimension."""
+"""Own ids and tags, their tables, `update`, `get`, and one query of one dimension."""
 
 import copy
 import pickle
@@ -10,6 +10,7 @@ import pytest
 from scipy import sparse
 
 import nearkin as nk
+from nearkin.index.labels import IdTable
 
 
 def letters():
@@ -173,3 +174,19 @@ def test_a_pandas_mask_that_is_labelled_with_the_ids_is_never_read_by_position()
         assert numbered.search([2], 1, allow=mask.set_axis(labels))[1] == [2]
     with pytest.raises(ValueError, match="by label"):
         numbered.search([2], 1, allow=mask.set_axis([1, 2, 0]))
+
+
+def test_an_append_that_starts_during_another_gets_arrays_of_its_own():
+    table = IdTable.of(np.arange(4), np.zeros(4)).appended(np.array([4]), np.zeros(1))
+    others = []
+
+    class Interrupted:
+        """Values whose writing lets another append run, as a switch of threads would."""
+
+        def __array__(self, dtype=None, copy=None):
+            others.append(table.appended(np.array([5]), np.array([2.0])))
+            return np.array([1.0])
+
+    first = table.appended(np.array([5]), Interrupted())
+    assert [one.of_ids(np.array([5]))[0][0] for one in (first, others[0])] == [1, 2]
+    assert first.columns[0] is table.columns[0]
