@@ -2,9 +2,11 @@
 
 import copy
 import pickle
+from collections import deque
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pytest
 from scipy import sparse
@@ -190,3 +192,45 @@ def test_an_append_that_starts_during_another_gets_arrays_of_its_own():
     first = table.appended(np.array([5]), Interrupted())
     assert [one.of_ids(np.array([5]))[0][0] for one in (first, others[0])] == [1, 2]
     assert first.columns[0] is table.columns[0]
+
+
+NULL_ENDED = ["a", "a\0", "a\0\0", "\0", ""]
+
+
+@pytest.mark.parametrize("container", [list, deque, pd.Series, pl.Series, pa.array])
+def test_texts_that_differ_by_trailing_nulls_are_different_ids_and_tags(container, tmp_path):
+    built = nk.Index(np.arange(5)[:, None], ids=container(NULL_ENDED), tags=container(NULL_ENDED))
+    nk.save(built, tmp_path / "index.nk")
+    for index in built, nk.load(tmp_path / "index.nk"):
+        assert index.ids.tolist() == NULL_ENDED
+        for row, text in enumerate(NULL_ENDED):
+            assert index.get(text).tolist() == [row]
+            assert index.get(container([text])).tolist() == [[row]]
+            for given in {"tags": text}, {"allow": text}, {"allow": container([text])}:
+                assert index.search([0], 5, ragged=True, **given)[1].tolist() == [text]
+        index.update("a\0", [9])
+        index.remove("a\0\0")
+        assert index.add([7], ids="b\0", tags="b\0").tolist() == ["b\0"]
+        assert index.get(index.ids).ravel().tolist() == [0, 9, 3, 4, 7]
+        assert index.search([0], 1, tags="b\0")[1].tolist() == ["b\0"]
+
+
+@pytest.mark.parametrize("nothing", [set(), frozenset(), [], (), range(0), {}.keys(), np.empty(0)])
+@pytest.mark.parametrize("n_rows", [1, 2])
+def test_an_empty_collection_of_ids_names_no_row(nothing, n_rows):
+    rows = np.arange(n_rows)[:, None]
+    for ids in None, [5, 6][:n_rows], ["a", "b"][:n_rows]:
+        index = nk.Index(rows, ids=ids)
+        index.remove(nothing)
+        assert len(index) == n_rows
+        assert index.search([0], 1, allow=nothing, ragged=True)[1].tolist() == []
+    model = nk.KNeighborsRegressor(1).fit(rows, [3.0, 4.0][:n_rows])
+    model.forget(nothing)
+    assert (model.n_samples_fit_, model.predict([[0]]).tolist()) == (n_rows, [3.0])
+
+
+def test_tags_may_be_booleans_and_ids_may_not():
+    index = nk.Index([[0], [1]], tags=[False, True])
+    assert index.search([0], 1, tags=True)[1].tolist() == [1]
+    with pytest.raises(ValueError, match="ids holds booleans"):
+        nk.Index([[0], [1]], ids=[False, True])

@@ -60,3 +60,15 @@ def test_a_segment_is_rebuilt_once_half_of_it_is_removed(n_removed, n_stored):
 def test_a_segment_with_no_live_row_is_dropped():
     snapshot = with_rows(snapshot_of(100), 10)
     assert sizes(snapshot.removed(np.arange(100, 110))) == [100]
+
+
+def test_joined_duplicate_sets_outlast_only_the_edits_that_leave_them_alone():
+    index = nk.Index(np.repeat(np.arange(100.0), 100)[:, None], algorithm="brute")
+    index.add(np.repeat(np.arange(21.0), 100)[:, None])
+    before = index._frozen._snapshot
+    joined = before.duplicate_sets
+    assert len(joined.representatives) == 121
+    assert len(before.removed(np.array([0])).duplicate_sets.members) == len(joined.members) - 1
+    after = before.added(np.array([[0.5]]), np.array([before.next_id]))
+    after = after.added(np.array([[1.5]]), np.array([after.next_id]))
+    assert after.duplicate_sets is joined

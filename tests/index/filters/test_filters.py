@@ -10,8 +10,10 @@ import pytest
 from scipy import sparse
 
 import nearkin as nk
+from nearkin.algorithms.collector import NO_ROW
 from nearkin.index.core.frozen import FrozenIndex
 from nearkin.index.filters import shared as shared_filters
+from nearkin.index.filters.parse import make_filter
 
 RNG = np.random.default_rng(0)
 ROWS = RNG.normal(size=(6000, 8))
@@ -153,3 +155,54 @@ def test_a_large_index_remembers_fewer_filters(monkeypatch):
     warm.search(QUERIES, 1, masks[0])
     kept = bytes_kept(lambda: [index.search(QUERIES, 1, mask) for mask in masks])
     assert kept < 100 * len(ROWS)
+
+
+GRID = np.random.default_rng(2).integers(0, 3, (2400, 3)).astype(float)  # Full of ties.
+GRID_TAGS = np.where(np.arange(2400) < 60, np.arange(2400) // 3, 20)
+OWN_IDS = np.arange(0, 120, 3)
+GRID_MASKS = np.random.default_rng(3).random((40, 2400)) < np.geomspace(2e-4, 0.9, 40)[:, None]
+GRID_MASKS[20:] = GRID_MASKS[30]  # These queries share a filter.
+
+
+@pytest.mark.parametrize("own_ids", [None, OWN_IDS], ids=["new queries", "own rows"])
+@pytest.mark.parametrize(
+    ("allow", "tags", "masks"),
+    [
+        (None, None, True),
+        ([0, 3, 4], None, np.isin(np.arange(2400), [0, 3, 4])),
+        (GRID_MASKS[30], None, GRID_MASKS[30]),
+        (GRID_MASKS, None, GRID_MASKS),
+        (None, GRID_TAGS[OWN_IDS], GRID_TAGS[OWN_IDS, None] == GRID_TAGS),
+    ],
+    ids=["none", "few ids", "mask", "matrix", "tags"],
+)
+def test_every_kind_of_filter_gives_the_oracles_answers(allow, tags, masks, own_ids):
+    queries, k = GRID[OWN_IDS], 5
+    allowed = make_filter(nk.Index(GRID, tags=GRID_TAGS)._labeled, 40, allow, tags)
+    matrix = np.where(masks, oracle.distances(queries, GRID), np.inf)
+    np.testing.assert_array_equal(allowed.counts(40), np.isfinite(matrix).sum(axis=1))
+    found = allowed.within(queries, np.ones(40))
+    oracle.assert_within((found.distances(), found.ids()), matrix, 1)
+
+    if own_ids is not None:
+        matrix[np.arange(40), own_ids] = np.inf
+    distances, ids = oracle.nearest(matrix, k)
+    expected = distances, np.where(np.isfinite(distances), ids, NO_ROW)
+    np.testing.assert_equal(allowed.nearest(queries, k, own_ids), expected)
+
+    counts, answered = np.isfinite(matrix).sum(axis=1), []
+    for found, capped_k, index in allowed.neighborhoods(queries, k, own_ids):
+        for at, query in enumerate(found.positions()):
+            answered.append(query)
+            assert capped_k == min(k, counts[query])
+            votes, sets = np.zeros(len(GRID), int), index.duplicate_sets
+            used = at, slice(found.counts[at])
+            for entry, size in zip(found.entries[used], found.sizes[used], strict=True):
+                if entry < 0:
+                    votes[sets.members[sets.starts[~entry] : sets.starts[~entry + 1]]] += 1
+                elif size:
+                    votes[entry] += size
+            is_inside = matrix[query] <= distances[query, capped_k - 1]
+            np.testing.assert_array_equal(votes, is_inside)
+            assert found.next_distances[at] == matrix[query][~is_inside].min(initial=np.inf)
+    assert sorted(answered) == np.flatnonzero(counts).tolist()
