@@ -21,6 +21,7 @@ from nearkin.algorithms.graph.algorithm import Graph
 from nearkin.algorithms.recall.tuned_search import (
     USE_EXACT,
     ApproximateAlgorithm,
+    Calibrator,
     RecallTunedSearch,
 )
 from nearkin.metrics.custom import PrecomputedSpace
@@ -202,7 +203,7 @@ class IndexConfig:
             return costs.exact_cycles(self.build_params.metric, len(rows), rows.shape[1], k)
 
         inner_state, ef_by_k = RecallTunedSearch.read_state(state)
-        search = RecallTunedSearch(
+        calibrator = Calibrator(
             rows,
             spec(rows, self.build_params, self._algorithm_params, exact, inner_state),
             exact,
@@ -212,7 +213,9 @@ class IndexConfig:
             ef_by_k=ef_by_k,
         )
         # Any other k is calibrated when it is first asked for.
-        return exact if search.ef(10) == USE_EXACT and is_auto else search
+        if calibrator.ef(10) == USE_EXACT and is_auto:
+            return exact
+        return RecallTunedSearch(calibrator)
 
 
 def configure(space: Space, params: SearchParams, rows: Any) -> tuple[IndexConfig, Any]:

@@ -1,4 +1,8 @@
-"""Rough cycles for each unit of search work, from which choices are made without timing."""
+"""A cost model: the rough CPU cycles of each unit of search work.
+
+Algorithms are chosen by it and not by timing, so that the same data always gets the same choice.
+The `auto` benchmark shows how good those choices are.
+"""
 
 import math
 from typing import NamedTuple
@@ -43,27 +47,27 @@ def expected_queries(n_rows: int) -> float:
 
 
 def float_filter_cycles(n_columns: int) -> float:
-    """Cost one pair in a tile of `brute`."""
+    """Give the cycles of one pair in a tile of `brute`."""
     return (n_columns + 3) / SPEEDS.floats
 
 
 def code_filter_cycles(n_columns: int, speeds: Speeds | None = None) -> float:
-    """Cost one pair in a tile of `va_file`."""
+    """Give the cycles of one pair in a tile of `va_file`."""
     return (n_columns + 12) / (speeds or SPEEDS).codes
 
 
 def full_bound_cycles(n_columns: int, speeds: Speeds | None = None) -> float:
-    """Cost the full-width bound of a pair that passed a tile of `va_file`."""
+    """Give the cycles of the full-width bound of a pair that passed a tile of `va_file`."""
     return 30 + 4.5 * n_columns / (speeds or SPEEDS).codes
 
 
 def projection_cycles(n_columns: int, width: int, speeds: Speeds | None = None) -> float:
-    """Cost projecting one row on principal axes."""
+    """Give the cycles of projecting one row on principal axes."""
     return n_columns * width / ((speeds or SPEEDS).floats * 7 / 6)
 
 
 def measure_cycles(metric: Metric, n_columns: int) -> float:
-    """Cost measuring one pair exactly and adding it to the collector."""
+    """Give the cycles of measuring one pair exactly and adding it to the collector."""
     return 50 + n_columns * metric.cycles_per_column
 
 
@@ -72,15 +76,20 @@ def expected_insertions(n_rows: int, k: int) -> float:
     return k * math.log(1 + n_rows / k)
 
 
+def likely_code_bytes(n_columns: int) -> int:
+    """Guess the width of the codes that a tile compares, which PCA usually makes narrower."""
+    return min(n_columns, 32 + n_columns // 4)
+
+
 def _code_tile_cycles(metric: Metric, n_columns: int) -> float:
-    """Cost one pair in a tile of `va_file`, where byte products may get by on leading axes."""
+    """Give the cycles of one pair in a tile of `va_file`, on codes of their likely width."""
     if metric.p == 1:
         return (n_columns + 6) / SPEEDS.differences
-    return code_filter_cycles(min(n_columns, 32 + n_columns // 4))
+    return code_filter_cycles(likely_code_bytes(n_columns))
 
 
 def scan_cycles(algorithm: str, metric: Metric, n_rows: int, n_columns: int, k: int) -> float:
-    """Cost one query of `brute` or `va_file`."""
+    """Give the cycles of one query of `brute` or `va_file`."""
     if algorithm == "brute":
         work = 1 if metric.p == 2 else 1.6 if metric.p in (1, math.inf) else 8
         pair = work * float_filter_cycles(n_columns)
@@ -94,38 +103,38 @@ def scan_cycles(algorithm: str, metric: Metric, n_rows: int, n_columns: int, k: 
 
 
 def code_build_cycles(n_rows: int, n_columns: int) -> float:
-    """Cost encoding the rows for `va_file`."""
+    """Give the cycles of encoding the rows for `va_file`."""
     return 1e6 + n_rows * (200 + 6 * n_columns)
 
 
 def tree_test_cycles(metric: Metric, n_rows: int, n_columns: int) -> float:
-    """Cost testing one node or leaf of `kd_tree`, which waits on memory beyond the cache."""
+    """Give the cycles of testing a node or leaf of `kd_tree`, with its waits on memory."""
     waiting = min(max(math.sqrt(8 * n_rows * n_columns / _CACHE_BYTES), 1.0), 3.0)
     column = SPEEDS.tree_cycles * (1 if metric.p in (1, 2, math.inf) else 3)
     return 60 + waiting * n_columns * column
 
 
 def tree_build_cycles(n_rows: int, n_columns: int) -> float:
-    """Cost what building a `kd_tree` takes beyond building a scan."""
+    """Give the cycles that building a `kd_tree` takes beyond building a scan."""
     return n_rows * (8 * math.log2(n_rows) + 4 * n_columns)
 
 
 def _rerank_cycles(metric: Metric, n_columns: int, k: int) -> float:
-    """Cost fetching a query's final candidates and measuring them exactly."""
+    """Give the cycles of fetching a query's final candidates and measuring them exactly."""
     return 1.3 * k * (n_columns + measure_cycles(metric, n_columns))
 
 
 def exact_cycles(metric: Metric, n_rows: int, n_columns: int, k: int) -> float:
-    """Cost a whole query of `va_file`, which an approximate one has to beat."""
+    """Give the cycles of a whole query of `va_file`, which an approximate one has to beat."""
     tiles = n_rows * _code_tile_cycles(metric, n_columns)
     bounds = (64 + expected_insertions(n_rows, k)) * full_bound_cycles(0)
-    # Tiles rarely get by on as few axes as hoped.
+    # The factor allows for codes that are wider than `likely_code_bytes`, as they often are.
     return 1.5 * (tiles + bounds) + _rerank_cycles(metric, n_columns, k)
 
 
 def graph_cycles(
     metric: Metric, code_bytes: int, n_columns: int, n_scanned: float, n_scored: float, k: int
 ) -> float:
-    """Cost one query of `graph`, which waits on memory for each code."""
+    """Give the cycles of one query of `graph`, which waits on memory for each code."""
     routing = 8 * n_columns + n_scanned * code_filter_cycles(code_bytes)
     return routing + n_scored * (40 + code_bytes / 8) + _rerank_cycles(metric, n_columns, k)

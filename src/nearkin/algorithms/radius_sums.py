@@ -19,8 +19,8 @@ from nearkin.metrics.base import Metric, Queries
 from nearkin.metrics.norms import Chebyshev, Euclidean, Manhattan
 from nearkin.simd.across import lane_sum, lowest_bit, row_bits
 from nearkin.simd.compiler import inlined, kernel
-from nearkin.simd.elementary import exp_of_negative, small_sine, square_root
-from nearkin.simd.lanes import Lanes, filled, maximum, minimum, where
+from nearkin.simd.elementary import exp_of_negative, small_sine
+from nearkin.simd.lanes import Lanes, filled, maximum, minimum, square_root, where
 from nearkin.simd.loads import aligned_zeros, load
 
 SHAPES = ("tophat", "gaussian", "exponential", "epanechnikov", "linear", "cosine")

@@ -44,9 +44,8 @@ def spin_hint(typing: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         if IS_X86:
             call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType())
-        elif (
-            IS_ARM
-        ):  # `yield` takes no time on a core with one thread, so `isb` is the usual pause.
+        elif IS_ARM:
+            # `yield` takes no time on a core with one thread, so `isb` is the usual pause.
             call_llvm(builder, "llvm.aarch64.isb", ir.VoidType(), ir.IntType(32)(15))
 
     return types.void(), generate

@@ -9,7 +9,7 @@ from numba.extending import intrinsic
 
 from nearkin.simd import neon, portable, x86
 from nearkin.simd.cpu import IS_ARM, IS_X86, NATIVE_BYTES, REGISTER_BYTES
-from nearkin.simd.lanes import broadcast_type, call_llvm, map_rows, shuffle, type_suffix
+from nearkin.simd.lanes import broadcast_type, emit_unary, map_rows, shuffle
 
 # The lanes in which `add_byte_differences` is quickest.
 DIFFERENCE_WORD: type[np.signedinteger[Any]] = np.int32 if IS_ARM else np.int64
@@ -56,19 +56,15 @@ def add_byte_differences(typing: Any, totals: Any, left: Any, right: Any) -> Any
     return result(totals, left, right), map_rows(_by_register(_FORM.emit_differences), None)
 
 
-def _emit_popcount(builder: Any, values: Any) -> Any:
-    return call_llvm(builder, f"llvm.ctpop.{type_suffix(values.type)}", values.type, values)
-
-
 @intrinsic
 def add_bit_counts(typing: Any, totals: Any, values: Any) -> Any:
     """Add to each integer lane the number of its set bits in `values`."""
 
     def emit_by_byte(builder: Any, totals: Any, values: Any) -> Any:
-        return neon.emit_byte_sums(builder, totals, _emit_popcount(builder, values))
+        return neon.emit_byte_sums(builder, totals, emit_unary("ctpop", builder, values))
 
     def emit_by_lane(builder: Any, totals: Any, values: Any) -> Any:
-        return builder.add(totals, _emit_popcount(builder, values))
+        return builder.add(totals, emit_unary("ctpop", builder, values))
 
     emit = _by_register(emit_by_byte) if IS_ARM else emit_by_lane  # NEON counts bytes only.
     return broadcast_type(totals.dtype, totals, values)(totals, values), map_rows(emit, None)

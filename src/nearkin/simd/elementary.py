@@ -8,18 +8,15 @@ from typing import Any
 
 import numpy as np
 from numba import types
-from numba.extending import intrinsic, overload
+from numba.extending import overload
 
 from nearkin.simd.compiler import inlined
 from nearkin.simd.lanes import (
     Lanes,
-    call_llvm,
     convert,
-    map_rows,
     maximum,
     minimum,
     reinterpret,
-    type_suffix,
 )
 
 # Taylor coefficients, the highest power first.
@@ -37,16 +34,6 @@ _ROUNDER = 1.5 * 2.0**52 + 1023
 # For x >= the smallest normal number t: approx_power(x, p) <= EXCESS * (GROWTH * x) ** p + t.
 APPROX_POWER_EXCESS = 1.07
 APPROX_POWER_GROWTH = 1.0 + 2.0**-13  # Covers rounding the bits to a float.
-
-
-@intrinsic
-def square_root(typing: Any, values: Any) -> Any:
-    """Take the correctly rounded square root of float lanes."""
-
-    def emit(builder: Any, row: Any) -> Any:
-        return call_llvm(builder, f"llvm.sqrt.{type_suffix(row.type)}", row.type, row)
-
-    return values(values), map_rows(emit, None)
 
 
 @inlined

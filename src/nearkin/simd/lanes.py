@@ -10,6 +10,7 @@ reported distances, which must be reproducible, so it never does.
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -183,28 +184,25 @@ minimum = _min_or_max("<")
 maximum = _min_or_max(">")
 
 
-@intrinsic
-def absolute(typing: Any, values: Any) -> Any:
-    """Take the absolute value of float lanes or of a scalar."""
-
-    def emit(builder: Any, value: Any) -> Any:
-        return call_llvm(builder, f"llvm.fabs.{type_suffix(value.type)}", value.type, value)
-
-    if isinstance(values, LanesType):
-        return values(values), map_rows(emit, None)
-    return values(values), lambda _, builder, __, arguments: emit(builder, *arguments)
+def emit_unary(name: str, builder: Any, value: Any) -> Any:
+    """Emit an LLVM intrinsic whose result has the type of its one operand."""
+    return call_llvm(builder, f"llvm.{name}.{type_suffix(value.type)}", value.type, value)
 
 
-@intrinsic
-def count_bits(typing: Any, values: Any) -> Any:
-    """Count the set bits (popcount) of integer lanes or of a scalar."""
+def _unary(name: str) -> Any:
+    @intrinsic
+    def apply(typing: Any, values: Any) -> Any:
+        if isinstance(values, LanesType):
+            return values(values), map_rows(partial(emit_unary, name), None)
+        return values(values), lambda _, builder, __, operands: emit_unary(name, builder, *operands)
 
-    def emit(builder: Any, row: Any) -> Any:
-        return call_llvm(builder, f"llvm.ctpop.{type_suffix(row.type)}", row.type, row)
+    return apply
 
-    if isinstance(values, LanesType):
-        return values(values), map_rows(emit, None)
-    return values(values), lambda _, builder, __, arguments: emit(builder, *arguments)
+
+# These take lanes or a scalar.
+absolute = _unary("fabs")  # Of floats.
+square_root = _unary("sqrt")  # Correctly rounded.
+count_bits = _unary("ctpop")  # The set bits of integers (popcount).
 
 
 @intrinsic

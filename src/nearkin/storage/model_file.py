@@ -1,4 +1,4 @@
-"""`save` and `load`."""
+"""Saving a model or an index to a model file, and loading it."""
 
 import os
 from typing import Any

@@ -1,4 +1,4 @@
-"""Objects as a stored name and a state, and back, by the table in `stored_names`."""
+"""Converting an object to its stored name and state, and back, by the table in `stored_names`."""
 
 import pkgutil
 from collections.abc import Collection, Mapping
@@ -41,6 +41,7 @@ def known_keys(entry: StoredClass) -> list[str]:
 
 
 def _to_stored(entry: StoredClass, attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """Give today's attributes under their stored keys, less the optional ones at their default."""
     keys = {attribute: key for key, attribute in entry.renamed.items()}
     state = {keys.get(attribute, attribute): value for attribute, value in attributes.items()}
     for key in entry.defaults.keys() & state.keys() - set(entry.keys.split()):
@@ -82,28 +83,39 @@ def restore(name: str, state: Mapping[str, Any]) -> Any:
     return value
 
 
+def _pickle_by_stored_name(cls: Any, name: str) -> None:
+    """Make pickles name `cls` by its stored name, through `nearkin._unpickle`."""
+    default_reduce = cls.__reduce_ex__
+
+    def reduce(self: Any, protocol: int) -> Any:
+        if type(self) is not cls:  # A user's subclass is found by its own path.
+            return default_reduce(self, protocol)
+        if IN_PICKLES[name].kind == "record":
+            return nearkin._unpickle, (name, state_of(name, self))
+        _, _, *state_and_items = default_reduce(self, max(protocol, 2))
+        return nearkin._unpickle, (name,), *state_and_items
+
+    cls.__reduce_ex__ = reduce
+
+
+def _translate_state(cls: Any, entry: StoredClass) -> None:
+    """Make `__getstate__` give stored keys, and `__setstate__` take them, in subclasses too."""
+    get_state, set_state = cls.__getstate__, cls.__setstate__
+    cls.__getstate__ = lambda self: _to_stored(entry, get_state(self))
+    cls.__setstate__ = lambda self, state: set_state(self, _from_stored(entry, state))
+
+
 def stored(cls: Class) -> Class:
     """Make a class of the table pickle under its stored name and keys, and not its module's path.
 
     The class's own `__getstate__` and `__setstate__`, if it is no record, use today's attributes.
+    This is a decorator and not a base class, since a named tuple can have no base class.
     """
     name = _NAMES_BY_CLASS_NAME[cls.__name__]
     entry = IN_PICKLES[name]
-    target: Any = cls
-    inherited_reduce = target.__reduce_ex__
-
-    def reduce(self: Any, protocol: int) -> Any:
-        if type(self) is not cls:  # A user's subclass is found by its own path.
-            return inherited_reduce(self, protocol)
-        if entry.kind == "record":
-            return nearkin._unpickle, (name, state_of(name, self))
-        return nearkin._unpickle, (name,), *inherited_reduce(self, max(protocol, 2))[2:]
-
-    target.__reduce_ex__ = reduce
-    if entry.kind != "record" and entry.keys:
-        get_state, set_state = target.__getstate__, target.__setstate__
-        target.__getstate__ = lambda self: _to_stored(entry, get_state(self))
-        target.__setstate__ = lambda self, state: set_state(self, _from_stored(entry, state))
+    _pickle_by_stored_name(cls, name)
+    if entry.kind != "record" and (entry.renamed or entry.defaults):
+        _translate_state(cls, entry)
     return cls
 
 

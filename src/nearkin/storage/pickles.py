@@ -13,7 +13,7 @@ from nearkin.storage.stored_names import IN_PICKLES
 
 
 def _record_reader(name: str) -> type:
-    """Give a class that pickle fills as it did the old one, and that yields today's record."""
+    """Give a stand-in for a record's old class. Once pickle fills it, it is today's record."""
     keys = IN_PICKLES[name].keys.split()
 
     class Reader:
@@ -49,7 +49,7 @@ class _Unpickler(numpy_pickle.NumpyUnpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module in ("copy_reg", "copyreg") and name == "_reconstructor":
             return _reconstruct
-        # The Dask estimators share their names with the plain ones, and have not moved.
+        # The Dask estimators share their names with the `KNeighbors*` ones, and have not moved.
         if module.startswith("nearkin.") and not module.startswith("nearkin.distributed"):
             if name in IN_PICKLES:
                 is_record = IN_PICKLES[name].kind == "record"
@@ -64,7 +64,7 @@ class _Unpickler(numpy_pickle.NumpyUnpickler):
 def load_pickle(path: str | os.PathLike[str]) -> Any:
     """Read a pickle that holds models of any release, 0.1 included.
 
-    Pickles of later releases also open with plain `pickle.load`. Like that function, this one runs
+    Pickles of later releases also open with `pickle.load`. Like that function, this one runs
     whatever code the file names, so use it only on files that you trust.
 
     Parameters

@@ -223,7 +223,8 @@ _SEARCH_PARTS = {
         "nearkin.model_selection.splits.cv_splits:TimeSplit", "time validation test"
     ),
 }
-# An approximate segment of an index is stored as a dict, and its graph as a dict in that.
+# An approximate segment of an index is stored as a dict, and its graph as a dict in that. The
+# segment's keys hold the approximate algorithm's state, and the calibrated ef of each k.
 SEGMENT_KEYS = ("searcher", "efforts")
 GRAPH_KEYS = ("positions", "starts", "edges")
 

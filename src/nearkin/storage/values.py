@@ -40,7 +40,8 @@ _TEXT_TAGS = {codec.cls: tag for tag, codec in _TEXT_CODECS.items()}
 class Encoder:
     """Turns values into a document, setting their arrays aside.
 
-    `describe` gives the class name and the state of a stored class's object, and else None.
+    `describe` gives the stored name and the state of an object, or None if its class is not stored.
+    An encoder belongs to one call of `save`.
     """
 
     def __init__(self, describe: Callable[[Any], tuple[str, dict[str, Any]] | None]) -> None:
@@ -90,7 +91,7 @@ def _cannot_save(value: Any, name: str) -> TypeError:
         what = f"a {type(value).__name__}"
     return TypeError(
         f"Cannot save {name!r}, which holds {what}: a model file stores data and never code. "
-        "Use a built-in choice or plain values, or pickle the model."
+        "Use a named choice or built-in Python values, or pickle the model."
     )
 
 

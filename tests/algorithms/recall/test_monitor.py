@@ -27,7 +27,9 @@ def source(name):
         "like": like,
         "shifted": like + 8 * rng.normal(size=40),
         "noisy": like + 9 * rng.normal(size=like.shape),
-        "random": 30 * rng.normal(size=like.shape),
+        # At k = 10 the graph's calibrated ef gives ordinary queries far more than the recall.
+        # So it takes queries this far out to fall clearly short of it.
+        "random": 100 * rng.normal(size=like.shape),
         "central": 0.1 * like,
     }[name]
     return queries, np.sort(cdist(queries, ROWS))[:, :100]
@@ -58,7 +60,7 @@ def test_each_source_of_a_changing_stream_gets_the_recall(algorithm, k, size):
 def test_those_sources_fall_short_at_the_calibrated_ef(algorithm):
     queries, truth = source("random")
     unchecked = built(algorithm)._frozen._searches.for_own_rows()
-    assert recalls(unchecked.nearest(queries, 10)[0], truth).mean() < RECALL - 0.015
+    assert recalls(unchecked.nearest(queries, 10)[0], truth).mean() < RECALL - 0.03
 
 
 @pytest.fixture
@@ -114,7 +116,7 @@ def test_calibrating_is_saved_and_queries_are_not(tmp_path, checked):
     for saved in (tmp_path / "index.nk").read_bytes(), pickle.dumps(index):
         assert queries[0].tobytes() not in saved
     effort = index._frozen._monitors.of(10).effort
-    assert effort > monitor.BASE_EFFORT
+    assert effort > monitor.BASE_EFFORT_FACTOR
     for other in nk.load(tmp_path / "index.nk"), copy.copy(index):
         assert other._frozen._monitors.of(10).effort == effort
 
@@ -192,7 +194,7 @@ def test_a_child_that_is_forked_during_a_check_and_an_edit_can_search_and_edit()
 def watched(reference, distances):
     detector = DriftDetector.empty()
     detector.restart(reference, 1.0)
-    detector.countdown[0] = len(distances)
+    detector.next_check_after(len(distances))
     return detector.watch(distances[:, None], 0)
 
 

@@ -11,7 +11,7 @@ from sklearn.manifold import TSNE
 
 import nearkin as nk
 from nearkin.algorithms.graph import algorithm as graph
-from nearkin.algorithms.recall.tuned_search import USE_EXACT, RecallTunedSearch
+from nearkin.algorithms.recall.tuned_search import USE_EXACT, Calibrator
 from nearkin.storage.stored_names import GRAPH_KEYS, SEGMENT_KEYS
 
 APPROXIMATE = ["graph", "lsh"]
@@ -90,7 +90,7 @@ def test_loading_neither_builds_nor_calibrates(algorithm, tmp_path, monkeypatch)
     nk.save(index, tmp_path / "index.nk")
     monkeypatch.delattr(graph, "build_edges")
     with monkeypatch.context() as patch:
-        patch.delattr(RecallTunedSearch, "_calibrate")
+        patch.delattr(Calibrator, "_calibrate")
         loaded = nk.load(tmp_path / "index.nk")
         np.testing.assert_array_equal(loaded.search(QUERIES, 7), expected)
     np.testing.assert_array_equal(loaded.search(QUERIES, 23), index.search(QUERIES, 23))
@@ -211,7 +211,7 @@ def test_estimators(tmp_path):
 @pytest.mark.simd
 @pytest.mark.parametrize("algorithm", APPROXIMATE)
 def test_a_fixed_ef_needs_no_calibration(algorithm, monkeypatch):
-    monkeypatch.delattr(RecallTunedSearch, "_calibrate")
+    monkeypatch.delattr(Calibrator, "_calibrate")
     rows, queries = np.split(np.random.default_rng(0).normal(size=(4077, 16)), [4000])
     extras = {"M": 12} if algorithm == "graph" else {"tables": 20}
     recall_by_query = [

@@ -1,7 +1,7 @@
 """Brute force: filter every pair in float32 tiles, and measure the few that pass."""
 
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,13 +36,13 @@ from nearkin.algorithms.quantization.scaler import Float32Scaler, fit_scaler, sq
 from nearkin.algorithms.rows import coprime_step
 from nearkin.metrics.base import FLOAT32, PAIRS_AT_ONCE, Metric, Pairs, Queries, Rows
 from nearkin.simd.across import lowest_bit
-from nearkin.simd.compiler import kernel
+from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import filled, minimum
 from nearkin.simd.loads import aligned_zeros, kernel_rows
 
 _MAX_SINGLE_QUERIES = 2  # So few are quicker in tiles of their own.
-_KEEP, _SEEDS, _REST, _LATER = range(4)
-_MANY_PASSING = 8  # One row in this many.
+_KEEP, _SEEDS, _REST = range(3)  # The passes of `_scan`.
+_MANY_PASSING = 8  # A kept panel is filtered again if over one in this many of its pairs pass.
 # Up to these sizes, making panels costs more than filtering saves.
 _MAX_UNFILTERED_QUERIES = 2
 _MIN_FILTERED_ROWS, _MAX_UNFILTERED_ROWS = 64, 192
@@ -54,93 +54,164 @@ _BLOCK_BYTES = 1 << 24
 _MIN_BLOCK_WORK = 1 << 22  # In pairs times columns; less is not worth a thread.
 
 
-@kernel
-def _scan(
+class _ScannedRows(NamedTuple):
+    """The rows, and how a scan reads them."""
+
+    rows: Rows
+    scaler: Float32Scaler
+    panel_step: int  # Between the panels visited.
+
+
+class _Workspace(NamedTuple):
+    """The buffers of one scan."""
+
+    scaled: ScaledQueries
+    panels: Panels
+    kept: KeptTotals
+    passed: NDArray[np.int64]  # For each query, a bit for each row of the panel at hand.
+    pairs: Pairs
+
+
+@inlined
+def _scale_queries(
     metric: Metric,
     scaler: Float32Scaler,
-    rows: Rows,
-    panel_step: int,
     queries: Queries,
     collector: Collector,
     scaled: ScaledQueries,
-    panels: Panels,
-    kept: KeptTotals,
-    passed: NDArray[np.int64],
-    pairs: Pairs,
     n_queries: int,
 ) -> None:
-    n_rows, n_columns = rows.shape
-    worst_distances = collector.worst_distances
+    """Write the queries in float32, and set their first thresholds."""
     for query in range(n_queries):
         largest = scaler.transform_row(queries, query, scaled.values, query)
         # A row's coordinate is at most the query's plus their difference, so rounding both to
         # float32 costs twice the query's rounding, plus a relative error that the threshold covers.
         scaled.slacks[query] = 2.01 * (FLOAT32.unit * largest + scaler.noise)
         scaled.sizes[query] = row_size(metric, squared_length(scaled.values, query))
-        set_threshold(metric, scaler.scale, scaled, query, worst_distances[query], n_columns)
+        distance = collector.worst_distances[query]
+        set_threshold(metric, scaler.scale, scaled, query, distance, queries.shape[1])
     for spare in range(n_queries, scaled.thresholds.shape[0]):
         scaled.thresholds[spare] = np.inf
 
-    # The kept panels have three turns each: to be filtered, for their seeds, and for the rest.
-    # One loop serves all the turns, as a second copy of its body would take long to compile.
-    n_panels, n_kept = -(-n_rows // PANEL_ROWS), kept.allowed.shape[0]
-    count = 0
-    for turn in range(n_panels + 2 * n_kept):
-        stage = turn // n_kept if turn < 3 * n_kept else _LATER
-        visit = turn - minimum(stage, _REST) * n_kept
-        panel = visit * panel_step % n_panels
-        first = panel * PANEL_ROWS
-        allowed = collector.allowed_mask(first, minimum(PANEL_ROWS, n_rows - first))
-        is_filtered = stage in (_KEEP, _LATER)
-        if not is_filtered:
-            if turn == n_kept:
-                choose_seeds(kept, collector.k, scaled.thresholds, n_queries)
-            limits = kept.cutoffs if stage == _SEEDS else scaled.thresholds
-            n_passing = take_passing(kept, visit, limits, n_queries)
-            # Kept products may be too coarse, where differences would rule most rows out.
-            is_filtered = stage == _REST and _MANY_PASSING * n_passing > n_queries * PANEL_ROWS
-        if is_filtered:
-            origin = make_panel(metric, scaler, rows, panel, panels)
-            output = passed, kept.values, visit * PANEL_ROWS if stage == _KEEP else -1
-            tile = 0
-            while n_queries - tile > _MAX_SINGLE_QUERIES:
-                zeros = filled(np.float32(0), TILE_QUERIES, PANEL_ROWS)
-                sums = filled(np.float32(0), DIFFERENCE_QUERIES, PANEL_ROWS)
-                tile = filter_tile(
-                    metric, panels, origin, n_columns, scaled, tile, zeros, sums, output
-                )
-            while tile < n_queries:
-                zero = filled(np.float32(0), 1, PANEL_ROWS)
-                tile = filter_tile(
-                    metric, panels, origin, n_columns, scaled, tile, zero, zero, output
-                )
-        if stage == _KEEP:
-            kept.allowed[visit] = allowed
-            continue
-        if stage != _LATER:
-            for query in range(n_queries):
-                passed[query] = kept.passed[query] & (passed[query] if is_filtered else -1)
 
-        for query in range(n_queries):
-            bits = passed[query] & allowed
-            while bits:
-                pairs.queries[count], pairs.rows[count] = query, first + lowest_bit(bits)
-                count += 1
-                bits &= bits - 1
-        if count == 0 or (stage != _LATER and count < PAIRS_AT_ONCE and visit + 1 < n_kept):
-            continue  # These wait for others to share a vector.
-        metric.measure(rows, queries, pairs, count)
-        for pair in range(count):
-            query = pairs.queries[pair]
-            if pairs.distances[pair] <= worst_distances[query]:
-                collector.add(query, pairs.distances[pair], pairs.rows[pair])
-                distance = worst_distances[query]
-                set_threshold(metric, scaler.scale, scaled, query, distance, n_columns)
-        count = 0
+@inlined
+def _filter_panel(
+    metric: Metric,
+    scanned: _ScannedRows,
+    panel: int,
+    workspace: _Workspace,
+    kept_column: int,
+    n_queries: int,
+) -> None:
+    """Fill `workspace.passed`. Keep the totals from `kept_column` on, unless that is -1."""
+    scaled, panels, kept, passed, _ = workspace
+    n_columns = scanned.rows.shape[1]
+    origin = make_panel(metric, scanned.scaler, scanned.rows, panel, panels)
+    output = passed, kept.values, kept_column
+    tile = 0
+    while n_queries - tile > _MAX_SINGLE_QUERIES:
+        zeros = filled(np.float32(0), TILE_QUERIES, PANEL_ROWS)
+        sums = filled(np.float32(0), DIFFERENCE_QUERIES, PANEL_ROWS)
+        tile = filter_tile(metric, panels, origin, n_columns, scaled, tile, zeros, sums, output)
+    while tile < n_queries:
+        zero = filled(np.float32(0), 1, PANEL_ROWS)
+        tile = filter_tile(metric, panels, origin, n_columns, scaled, tile, zero, zero, output)
+
+
+@inlined
+def _append_pairs(
+    passed: NDArray[np.int64], first: int, allowed: int, pairs: Pairs, count: int, n_queries: int
+) -> int:
+    """Append the allowed pairs that passed to the first `count` pairs, and give the new count."""
+    for query in range(n_queries):
+        bits = passed[query] & allowed
+        while bits:
+            pairs.queries[count], pairs.rows[count] = query, first + lowest_bit(bits)
+            count += 1
+            bits &= bits - 1
+    return count
+
+
+@inlined
+def _measure_pairs(
+    metric: Metric,
+    scanned: _ScannedRows,
+    queries: Queries,
+    collector: Collector,
+    workspace: _Workspace,
+    count: int,
+) -> None:
+    """Measure and collect the first `count` pairs, and lower their queries' thresholds."""
+    pairs, scale = workspace.pairs, scanned.scaler.scale
+    metric.measure(scanned.rows, queries, pairs, count)
+    for pair in range(count):
+        query = pairs.queries[pair]
+        if pairs.distances[pair] <= collector.worst_distances[query]:
+            collector.add(query, pairs.distances[pair], pairs.rows[pair])
+            distance = collector.worst_distances[query]
+            set_threshold(metric, scale, workspace.scaled, query, distance, queries.shape[1])
+
+
+@kernel
+def _scan(
+    metric: Metric,
+    scanned: _ScannedRows,
+    queries: Queries,
+    collector: Collector,
+    workspace: _Workspace,
+    n_queries: int,
+) -> None:
+    """Collect each query's rows, in three passes over the panels.
+
+    1. `_KEEP` filters the first panels, and keeps their totals.
+    2. `_SEEDS` measures the rows with the lowest of those totals, which tightens the thresholds.
+    3. `_REST` visits all the panels, and measures every other row that passes.
+
+    The passes share one loop. With a loop for each, the helpers would be inlined twice, and the
+    first search would take half as long again to compile.
+    """
+    scaled, _, kept, passed, pairs = workspace
+    n_panels, n_kept = -(-scanned.rows.shape[0] // PANEL_ROWS), kept.allowed.shape[0]
+    _scale_queries(metric, scanned.scaler, queries, collector, scaled, n_queries)
+    count = 0
+    for stage in range(_KEEP if n_kept else _REST, _REST + 1):
+        if stage == _SEEDS:
+            choose_seeds(kept, collector.k, scaled.thresholds, n_queries)
+        for visit in range(n_panels if stage == _REST else n_kept):
+            panel = visit * scanned.panel_step % n_panels
+            first = panel * PANEL_ROWS
+            allowed = collector.allowed_mask(
+                first, minimum(PANEL_ROWS, scanned.rows.shape[0] - first)
+            )
+            has_totals = stage != _KEEP and visit < n_kept
+            needs_filter = not has_totals
+            if has_totals:
+                limits = kept.cutoffs if stage == _SEEDS else scaled.thresholds
+                n_passing = take_passing(kept, visit, limits, n_queries)
+                # Kept products may be too coarse, where differences would rule most rows out.
+                needs_filter = stage == _REST and _MANY_PASSING * n_passing > n_queries * PANEL_ROWS
+            if needs_filter:
+                kept_column = visit * PANEL_ROWS if stage == _KEEP else -1
+                _filter_panel(metric, scanned, panel, workspace, kept_column, n_queries)
+            if stage == _KEEP:
+                kept.allowed[visit] = allowed
+                continue
+
+            if has_totals:  # `kept.passed` leaves out the rows that are measured already.
+                for query in range(n_queries):
+                    passed[query] = kept.passed[query] & (passed[query] if needs_filter else -1)
+            count = _append_pairs(passed, first, allowed, pairs, count, n_queries)
+            # Among the kept panels, a few pairs wait for others to fill the lanes of a vector.
+            if count >= PAIRS_AT_ONCE or (count and visit + 1 >= n_kept):
+                _measure_pairs(metric, scanned, queries, collector, workspace, count)
+                count = 0
 
 
 class FilteredScan(Algorithm):
-    """Exact search under a norm or the inner product, by filtering every row."""
+    """Exact search under a norm or the inner product, by filtering every row.
+
+    It never changes, but for two cached properties, which racing threads would fill alike.
+    """
 
     name = "brute"
 
@@ -150,8 +221,8 @@ class FilteredScan(Algorithm):
         self._n_panels = -(-len(rows) // PANEL_ROWS)
         self._panel_step = coprime_step(self._n_panels)
         self.min_block = max(TILE_QUERIES, _MIN_BLOCK_WORK // rows.size)
-        if len(rows) <= _MAX_UNFILTERED_ROWS and not for_batches:
-            self.find = self._unfiltered.find  # type: ignore[method-assign]
+        # On few rows, `find` filters only in the copy that `for_large_batches` gives.
+        self._find_may_filter = for_batches or len(rows) > _MAX_UNFILTERED_ROWS
 
     @cached_property
     def _for_batches(self) -> "FilteredScan":
@@ -166,15 +237,16 @@ class FilteredScan(Algorithm):
         return fit_scaler(self._rows, self._params.metric)
 
     def _filter_pays(self, n_queries: int, keeps_panels: bool) -> bool:
-        has_queries = keeps_panels or n_queries > _MAX_UNFILTERED_QUERIES
+        """Tell whether filtering is quicker than measuring every pair."""
+        has_enough_queries = keeps_panels or n_queries > _MAX_UNFILTERED_QUERIES
         n_rows = len(self._rows)
-        is_much = (
+        is_large_job = (
             n_rows >= _MIN_FILTERED_ROWS and n_queries * self._rows.size > _MAX_UNFILTERED_WORK
         )
-        return has_queries and (n_rows > _MAX_UNFILTERED_ROWS or is_much)
+        return has_enough_queries and (n_rows > _MAX_UNFILTERED_ROWS or is_large_job)
 
     def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
-        if not self._filter_pays(len(queries), keeps_panels=False):
+        if not (self._find_may_filter and self._filter_pays(len(queries), keeps_panels=False)):
             return self._unfiltered.find(queries, request)
 
         def search_block(block: Block, collector: Collector) -> None:
@@ -207,8 +279,8 @@ class FilteredScan(Algorithm):
             np.full(n_slots, -1),
             np.zeros((TRANSPOSE_SIZE, width), np.float32),
         )
-        structure = self._params.metric, self._scaler, kernel_rows(self._rows), self._panel_step
+        scanned = _ScannedRows(kernel_rows(self._rows), self._scaler, self._panel_step)
         kept = KeptTotals.empty(n_padded, len(self._rows), collector.k)
         pairs = empty_pairs(len(queries) * PANEL_ROWS + PAIRS_AT_ONCE)
-        scratch = kept, np.empty(n_padded, np.int64), pairs
-        return partial(_scan, *structure, queries, collector, scaled, panels, *scratch)
+        workspace = _Workspace(scaled, panels, kept, np.empty(n_padded, np.int64), pairs)
+        return partial(_scan, self._params.metric, scanned, queries, collector, workspace)

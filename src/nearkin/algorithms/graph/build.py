@@ -25,11 +25,12 @@ from nearkin.algorithms.graph.pruning import (
 )
 from nearkin.algorithms.graph.span_scan import CodePanels, Int64s, scanning_step
 from nearkin.algorithms.quantization.approx_codes import ApproxCodes, ApproxCodeSet
+from nearkin.algorithms.quantization.codes import slice_codes
 from nearkin.algorithms.recall.calibration import held_out_count
 from nearkin.simd.loads import aligned_zeros
 from nearkin.simd.selection import NO_KEY, TAG_MASK, empty_keys
 
-_BUILD_NPROBE = 24
+_BUILD_NPROBE = 24  # A node's candidate edges come from so many of its nearest lists.
 _BLOCK_NODES = 8192
 _ALPHA = 1.2  # Vamana's alpha, here a ratio of squared distances.
 _SPARE_SLOTS = 3  # Of each node, for `connect_unreachable`.
@@ -62,7 +63,7 @@ def partition_rows(routing_codes: ApproxCodes, width: int, params: BuildParams) 
 def _find_candidates(
     routing_codes: ApproxCodes, partition: Partition, count: int, n_jobs: int | None
 ) -> AdjacencyLists:
-    """Give each node its `count` nearest in the lists that it probes, and its own list's first."""
+    """List each node's `count` nearest in the lists that it probes, and its list's central node."""
     _, starts, probed_lists = partition
     panels = CodePanels.of(routing_codes)
     candidates = np.empty((len(probed_lists), count + 1), np.int32)
@@ -81,7 +82,7 @@ def _find_candidates(
         is_listed = nodes < starts[-1]
         probed_spans[is_listed, 0] = np.searchsorted(span_starts, nodes[is_listed], "right") - 1
         keys = empty_keys(len(nodes), count)
-        codes = ApproxCodes(routing_codes.packed_codes[block], routing_codes.row_stats[block])
+        codes = slice_codes(routing_codes, block)
         scanning_step(panels, spans, probed_spans, lists.shape[1], codes, keys)(len(nodes))
         nearest = np.where(keys == NO_KEY, nodes[:, None], keys & TAG_MASK)
         candidates[block, :-1] = nearest[:, :count]

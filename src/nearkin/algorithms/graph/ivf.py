@@ -1,7 +1,8 @@
 """IVF lists: clusters of rows from k-means, scanned by dense int8 products.
 
-They give the build its candidate neighbours, a search its entry points, and both their locality.
-Nodes are numbered list by list, and a *span* is a run of nodes within one list.
+The build finds each node's candidate neighbours in them, and a search its entry points.
+Nodes are numbered list by list, so near nodes are near in memory. A *span* is a run of nodes
+within one list.
 """
 
 from collections.abc import Callable
@@ -14,12 +15,12 @@ from nearkin._utils.threads import balanced_blocks, run_each
 from nearkin.algorithms.base import Step
 from nearkin.algorithms.graph.span_scan import CodePanels, Int64s, scanning_step
 from nearkin.algorithms.quantization.approx_codes import OFFSET, ApproxCodes, quantize_points
-from nearkin.algorithms.quantization.codes import STEP, take_codes
+from nearkin.algorithms.quantization.codes import STEP, slice_codes, take_codes
 from nearkin.simd.compiler import kernel
 from nearkin.simd.loads import aligned_zeros
 from nearkin.simd.selection import NO_KEY, TAG_MASK, Keys, empty_keys
 
-MAX_SPAN = 1024  # Where codes cannot tell rows apart, a list may be huge.
+MAX_SPAN = 1024  # Bounds the work of one probe: if codes cannot tell rows apart, a list is huge.
 _LIST_ROWS = 256
 _TRAINING_ROWS_PER_LIST = 24
 _TRAINING_ROUNDS = 3
@@ -42,7 +43,7 @@ def _mean_by_list(
 
 
 class Centroids:
-    """The mean of each IVF list: the coarse quantiser."""
+    """The mean of each IVF list: the coarse quantiser. It changes only while a graph is built."""
 
     def __init__(self, codes: ApproxCodes, width: int, order: Int64s, starts: Int64s) -> None:
         means = aligned_zeros((len(starts) - 1, width), np.float32)
@@ -65,7 +66,7 @@ class Centroids:
         self._panels = CodePanels.of(self._means)
 
     def rescore(self, change: Callable[[ApproxCodes], ApproxCodes]) -> None:
-        """Score other codes in place of the means', from now on."""
+        """From now on, compare queries with the codes that `change` makes of the centroids'."""
         self._panels = CodePanels.of(change(self._means))
 
     def routing_step(self, query_codes: ApproxCodes, keys: Keys) -> Step:
@@ -79,7 +80,7 @@ class Centroids:
         keys = empty_keys(len(query_codes.packed_codes), count)
 
         def scan(block: slice) -> None:
-            codes = ApproxCodes(query_codes.packed_codes[block], query_codes.row_stats[block])
+            codes = slice_codes(query_codes, block)
             self.routing_step(codes, keys[block])(block.stop - block.start)
 
         run_each(scan, balanced_blocks(len(keys), 1024, 4096, n_jobs), n_jobs)

@@ -25,6 +25,7 @@ from nearkin.algorithms.quantization.codes import (
     TILE_QUERIES,
     Codes,
     block_rows,
+    code_product,
     take_codes,
 )
 from nearkin.algorithms.quantization.pca import fit_pca
@@ -84,9 +85,9 @@ class ByteProjection(NamedTuple):
         by_axis = np.zeros(shape, np.int8)
         by_axis[:n_axes, :n_columns] = np.round(basis.T / unit)
         words = by_axis.view(np.int32)[:, : -(-n_columns // 4)]
-        grouped = words.reshape(len(words) // _PANEL_WIDTH, _PANEL_WIDTH, words.shape[1])
-        panels = aligned_zeros((len(grouped), words.shape[1], _PANEL_WIDTH), np.int32)
-        panels[:] = grouped.transpose(0, 2, 1)
+        by_panel = words.reshape(len(words) // _PANEL_WIDTH, _PANEL_WIDTH, words.shape[1])
+        panels = aligned_zeros((len(by_panel), words.shape[1], _PANEL_WIDTH), np.int32)
+        panels[:] = by_panel.transpose(0, 2, 1)
         return cls(panels, -offset * by_axis.sum(axis=1, dtype=np.int32), np.float32(unit), n_axes)
 
 
@@ -140,14 +141,9 @@ class ApproxCodes(Codes):
 
     def estimate(self, row: int, others: "ApproxCodes", other: int) -> np.float32:
         """Estimate the squared distance from one of these rows to one of `others`."""
-        width = self.packed_codes.shape[1]
-        dots = filled(np.int32(0), 1, FLOAT32_LANES)
-        for word in range(0, width, FLOAT32_LANES):
-            left = load(self.packed_codes, row * width + word, FLOAT32_LANES)
-            right = load(others.packed_codes, other * width + word, FLOAT32_LANES)
-            dots = add_byte_products(dots, left, right)
+        dots = code_product(self.packed_codes, row, others.packed_codes, other)
         stats, other_stats = self.row_stats, others.row_stats
-        dot = np.float32(lane_sum(dots)) - (stats[row, BIAS] + other_stats[other, BIAS])
+        dot = np.float32(dots) - (stats[row, BIAS] + other_stats[other, BIAS])
         product = dot * stats[row, STEP] * (other_stats[other, STEP] * np.float32(2))
         return stats[row, SQUARE] + other_stats[other, SQUARE] - product
 
@@ -177,10 +173,11 @@ class ApproxGridCodes(ApproxCodes):
 
 
 class ApproxCodeSet:
-    """The codes of the same rows for each stage of a search, which share one or two `parts`.
+    """The codes of some rows for the three stages of a search: routing, search and re-ranking.
 
-    The first part is Euclidean. A second holds the full-width codes behind a PCA projection, or
-    the grid codes for Manhattan distance.
+    The stages share one or two `parts`. The first part is for Euclidean distance, and may be a PCA
+    projection. A second holds the full-width codes if it is, or the grid codes under Manhattan
+    distance.
     """
 
     def __init__(self, parts: Sequence[ApproxCodes]) -> None:
@@ -234,7 +231,7 @@ def _encode(
         # Under cosine distance, a zero row is at right angles to all.
         extra_square = zero_row_square if scaled.largest[row] >= CLAMP else 0.0
         full_codes.row_stats[row, SQUARE] += extra_square
-        if projection.n_axes:  # Two remainders count as partly aligned.
+        if projection.n_axes:  # The parts of two rows beyond the axes count as partly aligned.
             remainder = points[row, projection.n_axes]
             points[row, projection.n_axes] = remainder * math.sqrt(_REMAINDER_AGREEMENT)
             _quantize_point(points, row, projected_codes)

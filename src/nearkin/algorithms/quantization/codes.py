@@ -16,11 +16,14 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import Floats32
 from nearkin.algorithms.base import Step
 from nearkin.algorithms.quantization.scaler import Float32Scaler
+from nearkin.algorithms.rows import write_panels
 from nearkin.metrics.base import Queries
-from nearkin.simd.compiler import record
-from nearkin.simd.cpu import CACHE_LINE
-from nearkin.simd.lanes import Lanes
-from nearkin.simd.loads import aligned_zeros, round_up
+from nearkin.simd.across import lane_sum
+from nearkin.simd.byte_ops import add_byte_products
+from nearkin.simd.compiler import inlined, record
+from nearkin.simd.cpu import CACHE_LINE, FLOAT32_LANES
+from nearkin.simd.lanes import Lanes, filled
+from nearkin.simd.loads import aligned_zeros, load, round_up
 
 TILE_QUERIES = 6
 
@@ -61,6 +64,24 @@ def take_codes(codes: AnyCodes, rows: NDArray[Any]) -> AnyCodes:
     packed_codes = aligned_zeros((len(rows), codes.packed_codes.shape[1]), codes.packed_codes.dtype)
     codes.packed_codes.take(rows, axis=0, out=packed_codes, mode="clip")
     return type(codes)(packed_codes, codes.row_stats.take(rows, axis=0))
+
+
+def slice_codes(codes: AnyCodes, rows: slice) -> AnyCodes:
+    """View a run of rows' codes."""
+    return type(codes)(codes.packed_codes[rows], codes.row_stats[rows])
+
+
+@inlined
+def code_product(
+    unsigned: NDArray[np.int32], row: int, signed: NDArray[np.int32], other: int
+) -> int:
+    """Give the dot product of two rows of packed bytes, as an int32 that may have wrapped."""
+    width = signed.shape[1]
+    dots = filled(np.int32(0), 1, FLOAT32_LANES)
+    for word in range(0, width, FLOAT32_LANES):
+        left = load(unsigned, row * width + word, FLOAT32_LANES)
+        dots = add_byte_products(dots, left, load(signed, other * width + word, FLOAT32_LANES))
+    return lane_sum(dots)
 
 
 class QuantizedQueries(NamedTuple):
@@ -123,6 +144,18 @@ class QuantizedRows(_QuantizedArrays):
     ) -> tuple[float, float]:
         """Bound a pair's distance from below and above, given its full-width score."""
         raise NotImplementedError
+
+
+def write_row_codes(
+    row_codes: QuantizedRows, block: slice, panel_codes: Codes, full_codes: Codes, stats: Floats32
+) -> None:
+    """Write the codes of a block of rows, padded to whole panels, with their panel stats."""
+    size = block.stop - block.start
+    row_codes.row_stats[block] = full_codes.row_stats[:size]
+    if len(row_codes.packed_codes):
+        row_codes.packed_codes[block] = full_codes.packed_codes[:size]
+    write_panels(row_codes.panels, block.start, panel_codes.packed_codes)
+    write_panels(row_codes.panel_stats, block.start, stats)
 
 
 class ScalarQuantizer(Protocol):

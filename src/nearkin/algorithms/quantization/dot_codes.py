@@ -27,6 +27,8 @@ from nearkin.algorithms.quantization.codes import (
     QuantizedRows,
     block_rows,
     closed_thresholds,
+    code_product,
+    write_row_codes,
 )
 from nearkin.algorithms.quantization.pca import (
     NOT_PROJECTED,
@@ -42,7 +44,7 @@ from nearkin.algorithms.quantization.scaler import (
     fit_scaler,
     scaling_step,
 )
-from nearkin.algorithms.rows import is_on_disk, write_panels
+from nearkin.algorithms.rows import is_on_disk
 from nearkin.metrics.base import FLOAT32, Queries, Rows
 from nearkin.simd.across import lane_max, lane_sum, row_bits
 from nearkin.simd.byte_ops import add_byte_products
@@ -64,7 +66,7 @@ from nearkin.simd.products import TILE_ROWS
 PANEL_ROWS = FLOAT32_LANES * TILE_REGISTERS
 # Rows' codes are stored unsigned, this far above their value; queries' codes are signed.
 OFFSET = (MAX_UNSIGNED_CODE + 1) // 2
-# Smaller rows are all error, which keeps every square and product clear of underflow.
+# A row's values below this count wholly as error, which keeps squares and products from underflow.
 _MIN_ROW = 2.0**-50
 
 
@@ -128,7 +130,10 @@ def _encode(
 
 @record
 class DotQuantizedRows(QuantizedRows):
-    """Panel stats are a row's step, its error, and its squared length less its squared error."""
+    """Codes for Euclidean distance.
+
+    A row's panel stats are its step, its error, and its squared length less its squared error.
+    """
 
     __slots__ = ()
 
@@ -186,16 +191,9 @@ class DotQuantizedRows(QuantizedRows):
     ) -> int:
         if self.packed_codes.shape[0] == 0:
             return scores[query, row % PANEL_ROWS]
-        packed_codes = query_codes.full_codes.packed_codes
-        sums = query_codes.full_sums
-        width = packed_codes.shape[1]
-        dots = filled(np.int32(0), 1, FLOAT32_LANES)
-        for word in range(0, width, FLOAT32_LANES):
-            codes = load(self.packed_codes, row * width + word, FLOAT32_LANES)
-            dots = add_byte_products(
-                dots, codes, load(packed_codes, query * width + word, FLOAT32_LANES)
-            )
-        return int(np.int32(lane_sum(dots) + sums[query]))  # The parts may wrap; the sum fits.
+        product = code_product(self.packed_codes, row, query_codes.full_codes.packed_codes, query)
+        # Both terms may have wrapped around; their sum fits.
+        return int(np.int32(product + query_codes.full_sums[query]))
 
     def bounds(
         self, query_codes: QuantizedQueries, query: int, row: int, score: int
@@ -212,7 +210,11 @@ class DotQuantizedRows(QuantizedRows):
 
 
 class DotQuantizer:
-    """Full-width codes, behind narrower ones on the leading principal axes where those pay."""
+    """Makes full-width codes of the rows.
+
+    Where it saves time, it also makes narrower codes on the leading principal axes. The tiles then
+    filter on those, and only the pairs that pass are compared at full width.
+    """
 
     norm = 2.0
     rows_class = DotQuantizedRows
@@ -220,7 +222,7 @@ class DotQuantizer:
     def __init__(self, rows: Rows, params: BuildParams) -> None:
         n_rows, self._n_columns = rows.shape
         self.scaler = fit_scaler(rows, params.metric)
-        # On disk, memory is what is short, and axes would take a second set of codes.
+        # Rows are left on disk to save memory, and a projection would need a second set of codes.
         self.pca: PCAProjection | None = (
             None if is_on_disk(rows) else fit_pca(rows, self.scaler, params)
         )
@@ -244,7 +246,9 @@ class DotQuantizer:
                 rows[block], PANEL_ROWS, OFFSET, scaled_scratch.array, projected_scratch.array
             )
             run_steps(steps, block.stop - block.start)
-            self._store(block, encoded.panel_codes, encoded.full_codes)
+            codes = encoded.panel_codes, encoded.full_codes
+            stats = np.stack(self.panel_stats(*codes), axis=1)
+            write_row_codes(self.row_codes, block, *codes, stats)
 
         run_each(encode, blocks(n_rows, block_rows(self._n_columns, PANEL_ROWS)), params.n_jobs)
 
@@ -253,16 +257,6 @@ class DotQuantizer:
         stats = panel_codes.row_stats
         errors = stats[:, ERROR] * GROW
         return [stats[:, STEP], errors, stats[:, SQUARE] * SHRINK - errors * errors]
-
-    def _store(self, block: slice, panel_codes: Codes, full_codes: Codes) -> None:
-        row_codes = self.row_codes
-        size = block.stop - block.start
-        row_codes.row_stats[block] = full_codes.row_stats[:size]
-        if self.pca:
-            row_codes.packed_codes[block] = full_codes.packed_codes[:size]
-        panel_stats = np.stack(self.panel_stats(panel_codes, full_codes), axis=1)
-        write_panels(row_codes.panels, block.start, panel_codes.packed_codes)
-        write_panels(row_codes.panel_stats, block.start, panel_stats)
 
     def encoding_steps(self, queries: Queries) -> tuple[QuantizedQueries, list[Step]]:
         """Make room for the codes of a block of queries, and give the steps that fill it."""
@@ -276,7 +270,7 @@ class DotQuantizer:
         allocate_scaled: Allocator = aligned_zeros,
         allocate_projected: Allocator = aligned_zeros,
     ) -> tuple[QuantizedQueries, list[Step]]:
-        """Prepare to encode queries, or with an `offset` rows, padded to a multiple."""
+        """Give the buffers and the steps that encode a block. Rows have an `offset`; queries 0."""
         n_padded = round_up(len(rows), multiple)
         levels = min(self._levels, offset - 1) if offset else self._levels
         scaled, scale = scaling_step(self.scaler, rows, TILE_ROWS, allocate_scaled)
@@ -284,7 +278,7 @@ class DotQuantizer:
         panel_sums = full_sums = np.zeros(n_padded, np.int32)
         projected = NOT_PROJECTED
         if self.pca:
-            projected = self.pca.room(len(scaled.values), allocate_projected)
+            projected = self.pca.buffers(len(scaled.values), allocate_projected)
             panel_codes = Codes.zeros(n_padded, projected.values.shape[1], np.int32)
             panel_sums = np.zeros(n_padded, np.int32)
         thresholds = closed_thresholds(n_padded)

@@ -23,6 +23,7 @@ from nearkin.algorithms.quantization.codes import (
     QuantizedRows,
     block_rows,
     closed_thresholds,
+    write_row_codes,
 )
 from nearkin.algorithms.quantization.scaler import (
     CLAMP,
@@ -32,7 +33,7 @@ from nearkin.algorithms.quantization.scaler import (
     make_scaler,
     scaling_step,
 )
-from nearkin.algorithms.rows import sample_rows, sample_size, write_panels
+from nearkin.algorithms.rows import sample_rows, sample_size
 from nearkin.metrics.base import FLOAT32, Queries, Rows
 from nearkin.simd.across import lane_sum, row_bits
 from nearkin.simd.byte_ops import DIFFERENCE_LANES, DIFFERENCE_WORD, add_byte_differences
@@ -72,7 +73,7 @@ def _quantize(scaled_rows: ScaledRows, error_factor: float, codes: Codes, n_rows
 
 @record
 class GridQuantizedRows(QuantizedRows):
-    """The one panel stat is a row's error."""
+    """Codes for Manhattan distance. A row's only panel stat is its error."""
 
     __slots__ = ()
 
@@ -136,7 +137,7 @@ def encoding_steps(
 
 
 class GridQuantizer:
-    """Full-width codes on one grid."""
+    """Makes full-width codes of the rows, all on one grid."""
 
     norm = 1.0
 
@@ -155,9 +156,7 @@ class GridQuantizer:
         def fill(block: slice) -> None:
             codes, steps = encoding_steps(self.scaler, rows[block], _PANEL_ROWS)
             run_steps(steps, block.stop - block.start)
-            self.row_codes.row_stats[block] = codes.row_stats[: block.stop - block.start]
-            write_panels(self.row_codes.panels, block.start, codes.packed_codes)
-            write_panels(self.row_codes.panel_stats, block.start, codes.row_stats[:, [ERROR]])
+            write_row_codes(self.row_codes, block, codes, codes, codes.row_stats[:, [ERROR]])
 
         run_each(fill, blocks(n_rows, block_rows(n_columns, _PANEL_ROWS)), params.n_jobs)
 

@@ -33,21 +33,21 @@ _ROUNDING = np.float32(8 * MARGIN)  # Of a bound and of its threshold, as a shar
 
 
 @inlined
-def _reach(row_stats: NDArray[np.float32], query: int) -> np.float32:
+def _max_length(row_stats: NDArray[np.float32], query: int) -> np.float32:
     """Bound a query's length."""
     return np.float32((math.sqrt(row_stats[query, SQUARE]) + row_stats[query, ERROR]) * GROW)
 
 
 @record
 class InnerProductQuantizedRows(DotQuantizedRows):
-    """Panel stats are a row's step, its error, and its code's length."""
+    """Codes for the inner product. A row's panel stats are its step, error and code's length."""
 
     __slots__ = ()
 
     def set_threshold(self, query_codes: QuantizedQueries, query: int, norm_bound: float) -> None:
         is_clamped = query_codes.full_codes.row_stats[query, EXCESS] > 0
         query_codes.thresholds[query, 0] = np.inf if is_clamped else norm_bound
-        query_codes.thresholds[query, 1] = _reach(query_codes.panel_codes.row_stats, query)
+        query_codes.thresholds[query, 1] = _max_length(query_codes.panel_codes.row_stats, query)
 
     def filter_tile(
         self,
@@ -63,8 +63,8 @@ class InnerProductQuantizedRows(DotQuantizedRows):
         lowers = lowers * (load_column(row_stats, tile * N_STATS + STEP, N_STATS, height) * -1.0)
         query_errors = load_column(row_stats, tile * N_STATS + ERROR, N_STATS, height)
         lowers = lowers - query_errors * load(self.panel_stats, at + 2 * PANEL_ROWS, PANEL_ROWS)
-        reaches = load_column(thresholds, tile * 2 + 1, 2, height)
-        lowers = lowers - reaches * load(self.panel_stats, at + PANEL_ROWS, PANEL_ROWS)
+        max_lengths = load_column(thresholds, tile * 2 + 1, 2, height)
+        lowers = lowers - max_lengths * load(self.panel_stats, at + PANEL_ROWS, PANEL_ROWS)
         return row_bits(lowers <= load_column(thresholds, tile * 2, 2, height))
 
     def bounds(
@@ -74,13 +74,15 @@ class InnerProductQuantizedRows(DotQuantizedRows):
         product = np.float32(score) * row_stats[query, STEP] * self.row_stats[row, STEP]
         length = np.float32(math.sqrt(self.row_stats[row, SQUARE]))
         row_error = self.row_stats[row, ERROR] + _ROUNDING * length
-        error = (row_stats[query, ERROR] * length + _reach(row_stats, query) * row_error) * GROW
+        error = (
+            row_stats[query, ERROR] * length + _max_length(row_stats, query) * row_error
+        ) * GROW
         error += row_stats[query, EXCESS] + self.row_stats[row, EXCESS]
         return -product - error, error - product
 
 
 class InnerProductQuantizer(DotQuantizer):
-    """Codes of rows that are scaled and not centred."""
+    """Makes codes of rows that are scaled but not centred, as a shift would change products."""
 
     rows_class = InnerProductQuantizedRows
 

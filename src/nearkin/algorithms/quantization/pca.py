@@ -39,7 +39,7 @@ _CODE_SLACK = 1.05
 
 
 class Projected(NamedTuple):
-    """A projection, and room for a block of projected rows."""
+    """A projection, and buffers for a block of projected rows."""
 
     panels: Floats32  # The axes; none if rows are not projected.
     n_axes: int
@@ -80,8 +80,8 @@ class PCAProjection:
         self.width = basis.shape[1] + 1
         self._matrix = PackedMatrix(basis, round_up(len(basis), COLUMN_MULTIPLE), self.width)
 
-    def room(self, n_rows: int, allocate: Allocator = aligned_zeros) -> Projected:
-        """Make room for a multiple of `TILE_ROWS` rows."""
+    def buffers(self, n_rows: int, allocate: Allocator = aligned_zeros) -> Projected:
+        """Allocate the buffers for projecting a multiple of `TILE_ROWS` rows."""
         values = allocate((n_rows, self._matrix.width), np.float32)
         return Projected(self._matrix.panels, self.width - 1, values, np.empty(n_rows))
 

@@ -8,12 +8,13 @@ import numpy as np
 
 from nearkin._utils.arrays import Floats
 
-# Part of the model file format: an effort scales the calibrated ef, and this one leaves it alone.
-BASE_EFFORT = 16
-EXACT_EFFORT = 1 << 20
+# Part of the model file format. An effort factor scales the calibrated ef, in sixteenths: the first
+# of these leaves it alone, and the second stands for exact search.
+BASE_EFFORT_FACTOR = 16
+EXACT_EFFORT_FACTOR = 1 << 20
 
 _MAX_HELD_OUT = 1020
-_HELD_OUT_SHARE = 8
+_HELD_OUT_SHARE = 8  # At most one row in this many is held out.
 _STANDARD_ERRORS = 2.5
 _EF_TOLERANCE = 1.06  # The search stops when the ef that is enough is within this factor.
 
@@ -33,10 +34,15 @@ def recall_by_query(distances: Floats, kth_distances: Floats) -> Floats:
     return np.asarray((distances <= kth_distances[:, None]).mean(axis=1))
 
 
+def standard_error(by_query: Floats) -> float:
+    """Give the standard error of the mean of some queries' recalls."""
+    return float(by_query.std()) / math.sqrt(len(by_query))
+
+
 def recall_lower_bound(by_query: Floats) -> float:
     """Give a lower confidence bound on the mean, counting one more query that finds nothing."""
     by_query = np.append(by_query, 0.0)
-    return float(by_query.mean() - _STANDARD_ERRORS * by_query.std() / math.sqrt(len(by_query)))
+    return float(by_query.mean()) - _STANDARD_ERRORS * standard_error(by_query)
 
 
 class _Trial(NamedTuple):

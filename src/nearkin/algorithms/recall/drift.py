@@ -18,6 +18,7 @@ from nearkin.simd.lanes import maximum
 from nearkin.simd.loads import load, store
 
 _QUANTILES = np.array([1, 4, 8, 16, 24, 32, 40, 48, 56, 60, 63]) / 64
+# The shifts that are tested for: exponential tilts of the distribution of ranks.
 _TILTS = np.array([1.2, -1.2, 4.0, -4.0])
 _OUTLIER_SHARES = 0.1, 0.9
 _N_TESTS = 8
@@ -29,7 +30,13 @@ _THRESHOLD = 14.0
 
 
 class DriftDetector(NamedTuple):
-    """The state of the tests. It changes in place, so that prepared searches can hold it."""
+    """The state of the tests. It changes in place, so that prepared searches can hold it.
+
+    While a check is due, watching changes nothing, and only the thread that holds the monitor's
+    lock may call `restart`, `refit` and `next_check_after`. Otherwise any thread may watch, with no
+    lock, since compiled steps cannot take one. Threads that race may lose a few counts. That only
+    moves the next check a little, and no index is ever out of bounds.
+    """
 
     edges: Floats  # Between the bins of distances.
     increments: Floats32  # (bin, test): log likelihood ratios, as shares of the threshold.
@@ -50,14 +57,14 @@ class DriftDetector(NamedTuple):
         )
 
     def restart(self, reference: Floats, patience: float) -> None:
-        """Test against some k-th distances from now on, at a multiple of the threshold."""
+        """Compare with new reference distances. `patience` scales the threshold of an alarm."""
         self.edges[:] = np.quantile(reference, _QUANTILES, method="lower")
         bins = np.searchsorted(self.edges, reference)
         self.counts[:] = np.bincount(bins, minlength=len(self.counts))
         self.refit(patience)
 
     def refit(self, patience: float) -> None:
-        """Take all the distances since `restart` for the reference."""
+        """Make all the distances seen since `restart` the reference, and reset the tests."""
         shares = (self.counts + _PRIOR_COUNT) / (self.counts + _PRIOR_COUNT).sum()
         ranks = np.cumsum(shares) - shares / 2
         alternatives = [shares * np.exp(tilt * ranks) for tilt in _TILTS]
@@ -68,12 +75,24 @@ class DriftDetector(NamedTuple):
         self.sums[:] = 0.0
 
     @property
+    def is_check_due(self) -> bool:
+        """Whether the next queries must be checked against exact search."""
+        return bool(self.countdown[0] <= 0)
+
+    def next_check_after(self, n_queries: int) -> None:
+        """End a check, and make the next one due after so many queries or at an alarm."""
+        self.countdown[0] = n_queries
+
+    @property
     def has_drifted(self) -> bool:
         """Whether a test has raised an alarm."""
         return bool(self.sums.max() > 1)
 
     def watch(self, distances: Floats, start: int) -> int:
-        """Go through results from `start` on; give the first query at which a check is due."""
+        """Feed the tests each query's k-th distance from `start` on, and give where they stop.
+
+        That is the first query at which a check is due, or else the number of queries.
+        """
         return _watch_batch(*self, np.ascontiguousarray(distances), start)
 
     def watching_step(self, distances: Floats, k: int) -> Step:
@@ -110,7 +129,7 @@ def _watch_batch(
     distances: Floats,
     start: int,
 ) -> int:
-    # The fields come apart, since a tuple is slow to pass.
+    # The fields are passed one by one, since Numba is slow to take a named tuple from Python.
     detector = DriftDetector(edges, increments, sums, counts, countdown)
     return _watch(detector, distances, distances.shape[1], start, distances.shape[0])
 

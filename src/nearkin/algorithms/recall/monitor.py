@@ -1,11 +1,11 @@
 """Keeping to a recall on the real queries, which may be unlike the rows that calibrated the search.
 
-A monitor sets the *effort*: a factor on the calibrated ef. At first it checks every query against
-exact search, in batches of doubling size, until the effort is *settled*. From then on it checks a
-few queries in thousands, and starts over if those fall short or if the distances drift.
+A monitor sets the *effort factor*, which scales the calibrated ef. At first it checks every query
+against exact search, in samples of doubling size, until the factor is *settled*. From then on it
+makes *spot checks* of a few queries in thousands. It starts over if those fall short of the recall,
+or if the queries' distances drift.
 """
 
-import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -17,35 +17,32 @@ from nearkin._utils.arrays import Floats, Ids
 from nearkin._utils.progress import as_job
 from nearkin._utils.threads import ProcessLock
 from nearkin.algorithms.recall.calibration import (
-    BASE_EFFORT,
-    EXACT_EFFORT,
+    BASE_EFFORT_FACTOR,
+    EXACT_EFFORT_FACTOR,
     find_ef,
     recall_by_query,
     recall_lower_bound,
+    standard_error,
 )
 from nearkin.algorithms.recall.drift import DriftDetector
 
-Search = Callable[[Any, int], tuple[Floats, Ids]]  # From queries and an effort.
+Search = Callable[[Any, int], tuple[Floats, Ids]]  # From queries and an effort factor.
 
-_FIRST_CHECK = 8
+_FIRST_CHECK = 8  # The size of the first sample.
 _MIN_SAMPLE = 256  # Fewer can seldom prove a recall, so a batch gives this many at once.
 MAX_SAMPLE = 1024
-_TOLERANCE = 0.005  # An effort that provably comes this close to the recall is kept.
+_TOLERANCE = 0.005  # A factor that provably comes this close to the recall is kept.
 _STANDARD_ERRORS = 2.0
-_RECENT_QUERIES = 64
+_RECENT_QUERIES = 64  # While a sample grows, the latest so many are also checked on their own.
 _FIRST_SPOT_CHECK = 768
 _SPOT_CHECK_PERIOD = 16_384
 _SPOT_CHECK_QUERIES = 16
 _LOOKBACK = 256  # An alarm comes late, so this many queries before it are answered again.
-_MAX_PATIENCE = 4.0
-
-
-def _standard_error(recalls: Floats) -> float:
-    return float(recalls.std()) / math.sqrt(len(recalls))
+_MAX_PATIENCE = 4.0  # Needless alarms raise the detector's threshold by up to this factor.
 
 
 class _Sample:
-    """Some queries with their exact answers, on which efforts are tried."""
+    """Some queries with their exact answers, on which effort factors are tried."""
 
     def __init__(self, blocks: list[Any], search: Search) -> None:
         queries = sparse.vstack(blocks, "csr") if sparse.issparse(blocks[0]) else np.vstack(blocks)
@@ -53,48 +50,52 @@ class _Sample:
         self.distances = cache(lambda effort: search(queries, effort)[0])
 
     def recalls(self, effort: int) -> Floats:
-        return recall_by_query(self.distances(effort), self.distances(EXACT_EFFORT)[:, -1])
+        return recall_by_query(self.distances(effort), self.distances(EXACT_EFFORT_FACTOR)[:, -1])
 
     def least_effort(self, recall: float, lowest: int, standard_errors: float) -> int:
         def bound(effort: int) -> float:
             recalls = self.recalls(effort)
-            lower = float(recalls.mean()) - standard_errors * _standard_error(recalls)
+            lower = float(recalls.mean()) - standard_errors * standard_error(recalls)
             return min(lower, 1 - (1 - recall) / 4)  # `find_ef` takes the logarithm of the misses.
 
-        return find_ef(bound, recall, lowest, EXACT_EFFORT) or EXACT_EFFORT
+        return find_ef(bound, recall, lowest, EXACT_EFFORT_FACTOR) or EXACT_EFFORT_FACTOR
 
 
 class RecallMonitor:
-    """The effort for one k. It holds queries only while it checks them, and is never saved."""
+    """The effort factor for one k. It holds queries only while it checks them, and is never saved.
+
+    Any thread may call `answer`. All attributes change under `_lock`, and the factor may be read
+    without it. The `DriftDetector` has a rule of its own.
+    """
 
     def __init__(self, recall: float, least_effort: int | None = None) -> None:
         # Until the first check, the search is exact: a filter or a k may never get that far.
-        self.effort = least_effort or EXACT_EFFORT
-        self._least_effort = least_effort or BASE_EFFORT
+        self.effort = least_effort or EXACT_EFFORT_FACTOR
+        self._least_effort = least_effort or BASE_EFFORT_FACTOR
         self.detector = DriftDetector.empty()
         self._recall = recall
         self._lock = ProcessLock()
-        self._last_settled = 0  # The effort, if one was ever settled.
+        self._last_settled = 0  # The factor, if one was ever settled.
         self._patience = 1.0
         self._start_over()
 
     @classmethod
     def calibrated(cls, recall: float, queries: Any, search: Search) -> "RecallMonitor":
-        """Make a monitor that is settled for queries like these, and never goes lower."""
+        """Make a monitor whose factor suits queries like these, and never falls below that."""
         sample = _Sample([queries], search)
-        monitor = cls(recall, sample.least_effort(recall, BASE_EFFORT, _STANDARD_ERRORS))
+        monitor = cls(recall, sample.least_effort(recall, BASE_EFFORT_FACTOR, _STANDARD_ERRORS))
         if sample.size >= _MIN_SAMPLE:
             monitor._settle(monitor.effort, sample)
         return monitor
 
     def answer(self, queries: Any, search: Search) -> tuple[Floats, Ids]:
-        """Search, with whatever checks are due, and again wherever those raise the effort."""
+        """Search, and make any checks that are due. If those raise the factor, search again."""
         n_queries = queries.shape[0]
         found: Any = None
         effort = start = 0
         while found is None or start < n_queries:
             n_checked = 0
-            if self.detector.countdown[0] <= 0:
+            if self.detector.is_check_due:
                 with self._lock():
                     n_checked = self._check(queries[start : start + MAX_SAMPLE], search)
             if self.effort > effort:
@@ -122,8 +123,11 @@ class RecallMonitor:
 
     @as_job("Checking the recall")
     def _check(self, queries: Any, search: Search) -> int:
-        """Check the next queries, or keep them for that. Give how many need no watching."""
-        if self.detector.countdown[0] > 0:  # Another thread has done it.
+        """Check the next queries, or hold them until there are enough to check.
+
+        Give how many of them were dealt with, which the drift detector can then skip.
+        """
+        if not self.detector.is_check_due:  # Another thread has done it.
             return 0
         if self.is_settled and not self.detector.has_drifted:
             return self._spot_check(queries, search)
@@ -135,8 +139,8 @@ class RecallMonitor:
         spread_out = np.argsort(np.arange(n_queries) % (MAX_SAMPLE // _MIN_SAMPLE), kind="stable")
         n_taken = 0
         while n_taken < n_queries and not self.is_settled:
-            room = max(self._n_due, _MIN_SAMPLE) - self._n_held
-            n_taken += self._hold(queries[spread_out[n_taken : n_taken + max(room, 1)]])
+            n_wanted = max(self._n_due, _MIN_SAMPLE) - self._n_held
+            n_taken += self._hold(queries[spread_out[n_taken : n_taken + max(n_wanted, 1)]])
             if self._n_held >= self._n_due:
                 self._tune(_Sample(self._held, search))
                 self._n_due = min(2 * self._n_held, MAX_SAMPLE)
@@ -153,6 +157,7 @@ class RecallMonitor:
                 self._tune(sample)
 
     def _tune(self, sample: _Sample) -> None:
+        """Set the factor from a sample, and settle it if the sample proves the recall."""
         recall, least = self._recall, self._least_effort
         if recall_lower_bound(sample.recalls(least)) >= recall - _TOLERANCE:
             self._settle(least, sample)
@@ -166,6 +171,7 @@ class RecallMonitor:
             self.effort = sample.least_effort(recall, least, standard_errors=1.0)
 
     def _still_suits(self, recalls: Floats) -> bool:
+        """Tell whether a factor reaches the recall, and does not exceed it by far."""
         is_enough = recall_lower_bound(recalls) >= self._recall - _TOLERANCE
         return is_enough and bool(1 - recalls.mean() > (1 - self._recall) / 3)
 
@@ -177,9 +183,10 @@ class RecallMonitor:
         self.is_settled = True
         self.effort = self._last_settled = effort
         self.detector.restart(sample.distances(effort)[:, -1], self._patience)
-        self.detector.countdown[0] = _FIRST_SPOT_CHECK
+        self.detector.next_check_after(_FIRST_SPOT_CHECK)
 
     def _spot_check(self, queries: Any, search: Search) -> int:
+        """Check a few queries at the settled factor, and start over if they fall short."""
         n_taken = self._hold(queries[: max(_SPOT_CHECK_QUERIES - self._n_held, 1)])
         if self._n_held < _SPOT_CHECK_QUERIES:
             return n_taken
@@ -192,8 +199,8 @@ class RecallMonitor:
             return 0
         if is_first:  # The chance errors of a small reference would raise false alarms.
             self.detector.refit(self._patience)
-        self.detector.countdown[0] = _SPOT_CHECK_PERIOD
+        self.detector.next_check_after(_SPOT_CHECK_PERIOD)
         return n_taken
 
     def _falls_short(self, recalls: Floats) -> bool:
-        return bool(recalls.mean() + _STANDARD_ERRORS * _standard_error(recalls) < self._recall)
+        return bool(recalls.mean() + _STANDARD_ERRORS * standard_error(recalls) < self._recall)

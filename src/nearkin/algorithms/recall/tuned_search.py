@@ -1,6 +1,5 @@
 """An approximate search that keeps to a recall, and searches exactly wherever it cannot."""
 
-import copy
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -20,7 +19,7 @@ from nearkin.algorithms.base import (
     SearchResult,
     Step,
 )
-from nearkin.algorithms.collector import NO_ROW, Collector
+from nearkin.algorithms.collector import NO_ROW, Collector, clear_collector
 from nearkin.algorithms.recall import calibration
 from nearkin.algorithms.rows import pick_rows
 from nearkin.metrics.base import Queries
@@ -28,7 +27,7 @@ from nearkin.simd.compiler import kernel
 from nearkin.storage.objects import check_keys
 from nearkin.storage.stored_names import SEGMENT_KEYS
 
-_K_FOR_RADIUS = 10, 100
+_K_FOR_RADIUS = 10, 100  # A search by radius tries these k, and then searches exactly.
 # Part of the model file format: the ef of a k for which only an exact search will do.
 USE_EXACT = 0
 _MIN_RAISE = 2  # A calibrated ef may grow by this factor, whatever that costs.
@@ -86,13 +85,8 @@ class ApproximateAlgorithm(AlgorithmSpec):
 
 
 @kernel
-def _clear(collector: Collector, n_queries: int) -> None:
-    collector.clear(n_queries)
-
-
-@kernel
-def _pass_on(found: Collector, collector: Collector, n_queries: int) -> bool:
-    """Add the rows that were found, and tell whether any query has fewer than k."""
+def _add_found(found: Collector, collector: Collector, n_queries: int) -> bool:
+    """Add the rows in `found` to `collector`, and tell whether any query has fewer than k."""
     is_short = False
     for query in range(n_queries):
         is_short |= found.rows[query, found.k - 1] == NO_ROW
@@ -101,14 +95,13 @@ def _pass_on(found: Collector, collector: Collector, n_queries: int) -> bool:
     return is_short
 
 
-class RecallTunedSearch(Algorithm):
-    """An approximate algorithm, and the ef at which each k reaches the recall.
+class Calibrator:
+    """The ef at which each k reaches the recall, found when that k is first asked for.
 
     A k that would cost more than ``max_cycles(k)`` is searched exactly. With a `fixed_ef`, nothing
-    is calibrated.
+    is calibrated. Any thread may call `ef`, which makes every change under `_lock`. An entry of
+    `ef_by_k` never changes once it is there, so it is read without the lock.
     """
-
-    is_exact = False
 
     def __init__(
         self,
@@ -121,50 +114,28 @@ class RecallTunedSearch(Algorithm):
         max_cycles: Callable[[int], float],
         ef_by_k: Mapping[int, int],
     ) -> None:
-        self.name = approximate.name
-        self.approximate = approximate
-        self.exact = exact
-        self.min_block = approximate.min_block
-        self._rows = rows
-        self._last_count: tuple[NDArray[np.int64] | None, int] = None, 0
-        self._recall = recall
-        self._fixed_ef = fixed_ef
-        self._effort = calibration.BASE_EFFORT
-        self._max_cycles = max_cycles
-        self._ef_by_k = dict(ef_by_k)
-        self._calibrating = ProcessLock()
-        self._true_distances = np.empty((0, 0))  # Of the held-out rows, kept between calibrations.
-        for k, ef in self._ef_by_k.items():
+        for k, ef in ef_by_k.items():
             if not (type(k) is int and type(ef) is int and 0 <= ef <= approximate.max_ef):
                 raise ValueError("The stored calibration does not fit the stored rows.")
-
-    def with_effort(self, effort: int) -> Algorithm:
-        if effort >= calibration.EXACT_EFFORT:
-            return self.exact
-        other = copy.copy(self)  # It shares the calibration.
-        other._effort = effort
-        return other
-
-    def state(self) -> dict[str, Any]:
-        return {"searcher": self.approximate.state(), "efforts": dict(self._ef_by_k)}
-
-    @staticmethod
-    def read_state(state: dict[str, Any] | None) -> tuple[dict[str, Any] | None, Mapping[int, int]]:
-        """Split what `state` gave into the approximate algorithm's state and the ef of each k."""
-        if state is None:
-            return None, {}
-        check_keys("approximate search", state, SEGMENT_KEYS)
-        return state["searcher"], state["efforts"]
+        self.rows = rows
+        self.approximate = approximate
+        self.exact = exact
+        self.ef_by_k = dict(ef_by_k)
+        self._recall = recall
+        self._fixed_ef = fixed_ef
+        self._max_cycles = max_cycles
+        self._lock = ProcessLock()
+        self._true_distances = np.empty((0, 0))  # Of the held-out rows, kept between calibrations.
 
     def ef(self, k: int) -> int:
         """Give the ef for a k, calibrating it on first use."""
         if self._fixed_ef is not None:
             return max(k, self._fixed_ef)
-        if k not in self._ef_by_k:
-            with self._calibrating():
-                if k not in self._ef_by_k:  # Another thread may have done it.
-                    self._ef_by_k[k] = self._calibrate(k) or USE_EXACT
-        return self._ef_by_k[k]
+        if k not in self.ef_by_k:
+            with self._lock():
+                if k not in self.ef_by_k:  # Another thread may have done it.
+                    self.ef_by_k[k] = self._calibrate(k) or USE_EXACT
+        return self.ef_by_k[k]
 
     def _calibration_rows(self, k: int) -> NDArray[np.int64] | None:
         """Give the held-out rows to use as queries, or None if too few to prove the recall."""
@@ -179,7 +150,7 @@ class RecallTunedSearch(Algorithm):
         n_queries = queries.shape[0]
         distances = self._true_distances
         if n_queries > distances.shape[0] or k > distances.shape[1]:
-            id_map = np.arange(self._rows.shape[0])
+            id_map = np.arange(self.rows.shape[0])
             id_map[self.approximate.held_out] = -1
             distances = self.exact.find(
                 queries, SearchRequest(k, id_map=read_only(id_map))
@@ -192,14 +163,14 @@ class RecallTunedSearch(Algorithm):
     def _calibrate(self, k: int) -> int | None:
         """Find the least ef at which the held-out rows reach the recall, if one is affordable."""
         approximate = self.approximate
-        n_rows = self._rows.shape[0]
+        n_rows = self.rows.shape[0]
         n_searched = n_rows - len(approximate.held_out)
         min_ef = approximate.min_ef(k)
         max_ef = min(approximate.max_ef, n_searched)
         positions = self._calibration_rows(k)
         if positions is None or min_ef > max_ef:
             return None
-        queries = pick_rows(self._rows, positions)
+        queries = pick_rows(self.rows, positions)
         kth_distances = self._true_kth_distances(queries, k)
         too_costly = set()
 
@@ -221,6 +192,67 @@ class RecallTunedSearch(Algorithm):
         # In a real search, the held-out rows are among the candidates too.
         return min(round(ef * (n_rows / n_searched)), max_ef)
 
+
+class _AllowedCounter:
+    """Counts the rows that an id map allows, and remembers the last map, which is often the next.
+
+    Threads share it without a lock: a map and its count are replaced together, in one assignment.
+    """
+
+    def __init__(self, n_rows: int) -> None:
+        self._n_rows = n_rows
+        self._last: tuple[NDArray[np.int64] | None, int] = None, 0
+
+    def count(self, id_map: NDArray[np.int64]) -> int:
+        if not len(id_map):
+            return self._n_rows
+        counted, count = self._last
+        if counted is not id_map:
+            count = int(np.count_nonzero(id_map >= 0))
+            self._last = id_map, count
+        return count
+
+
+class RecallTunedSearch(Algorithm):
+    """An approximate algorithm, searched at its calibrated ef times an effort factor.
+
+    Its own attributes never change. Its `Calibrator` learns each new k, and is shared with the
+    searches that `with_effort_factor` makes.
+    """
+
+    is_exact = False
+
+    def __init__(
+        self, calibrator: Calibrator, effort_factor: int = calibration.BASE_EFFORT_FACTOR
+    ) -> None:
+        self.approximate = calibrator.approximate
+        self.exact = calibrator.exact
+        self.name = self.approximate.name
+        self.min_block = self.approximate.min_block
+        self.ef = calibrator.ef
+        self._rows = calibrator.rows
+        self._calibrator = calibrator
+        self._effort_factor = effort_factor
+        self._allowed = _AllowedCounter(self._rows.shape[0])
+
+    def with_effort_factor(self, effort_factor: int) -> Algorithm:
+        if effort_factor >= calibration.EXACT_EFFORT_FACTOR:
+            return self.exact
+        return RecallTunedSearch(self._calibrator, effort_factor)
+
+    def state(self) -> dict[str, Any]:
+        values = self.approximate.state(), dict(self._calibrator.ef_by_k)
+        return dict(zip(SEGMENT_KEYS, values, strict=True))
+
+    @staticmethod
+    def read_state(state: dict[str, Any] | None) -> tuple[dict[str, Any] | None, Mapping[int, int]]:
+        """Split what `state` gave into the approximate algorithm's state and the ef of each k."""
+        if state is None:
+            return None, {}
+        check_keys("approximate search", state, SEGMENT_KEYS)
+        approximate_state, ef_by_k = (state[key] for key in SEGMENT_KEYS)
+        return approximate_state, ef_by_k
+
     def find(self, queries: Any, request: SearchRequest) -> SearchResult:
         if request.find_next or not queries.shape[0]:
             return self.exact.find(queries, request)
@@ -228,21 +260,16 @@ class RecallTunedSearch(Algorithm):
             return self._nearest(queries, request)
         return self._within(queries, request.radii, request)
 
-    def _count_allowed(self, id_map: NDArray[np.int64]) -> int:
-        if not len(id_map):
-            return self._rows.shape[0]
-        counted, count = self._last_count
-        if counted is not id_map:
-            count = int(np.count_nonzero(id_map >= 0))
-            self._last_count = id_map, count
-        return count
-
     def _raised_ef(self, k: int, id_map: NDArray[np.int64], factor: int = 1) -> int:
-        """Scale the calibrated ef by the effort, and so that k allowed rows are likely found."""
+        """Give the ef to search with, or `USE_EXACT` if that would cost more than exact search.
+
+        The calibrated ef is scaled by the effort factor and by `factor`. If `id_map` leaves rows
+        out, it is raised until k allowed rows are likely to be among the candidates.
+        """
         n_rows = self._rows.shape[0]
         calibrated = self.ef(k)
-        share = self._count_allowed(id_map) / n_rows
-        ef = calibrated * factor * self._effort / calibration.BASE_EFFORT
+        share = self._allowed.count(id_map) / n_rows
+        ef = calibrated * factor * self._effort_factor / calibration.BASE_EFFORT_FACTOR
         if calibrated and share < 1:
             n_needed = (k + 2.5 * math.sqrt(k * (1 - share))) / share
             ef = max(ef * n_needed / k, n_needed * 2 / 3)
@@ -250,7 +277,7 @@ class RecallTunedSearch(Algorithm):
         return math.ceil(ef) if ef <= min(limit, self.approximate.max_ef, n_rows) else USE_EXACT
 
     def steps(self, queries: Queries, collector: Collector) -> list[Step] | None:
-        if collector.k > self._count_allowed(collector.id_map):
+        if collector.k > self._allowed.count(collector.id_map):
             return None
         ef = self._raised_ef(collector.k, collector.id_map)
         if ef == USE_EXACT:
@@ -260,7 +287,7 @@ class RecallTunedSearch(Algorithm):
         if steps is None:
             return None
         unmapped = collector._replace(id_map=SearchRequest(0).id_map)
-        return [partial(_clear, found), *steps, partial(_pass_on, found, unmapped)]
+        return [partial(clear_collector, found), *steps, partial(_add_found, found, unmapped)]
 
     def _nearest(self, queries: Any, request: SearchRequest, factor: int = 1) -> SearchResult:
         """Search, and again with a larger ef for the queries that find too few allowed rows."""
@@ -271,7 +298,7 @@ class RecallTunedSearch(Algorithm):
         (short,) = np.nonzero(result.rows[:, -1] == NO_ROW)
         if len(short) and len(request.id_map):
             result.fill(short, self._nearest(queries[short], request.part(short), 4 * factor))
-        elif len(short):  # The calibration counts on this.
+        elif len(short):  # The calibration assumes that these are searched exactly.
             result.fill(short, self.exact.find(queries[short], request.part(short)))
         return result
 
@@ -281,7 +308,7 @@ class RecallTunedSearch(Algorithm):
         """Take ever more of the nearest rows, until the last is outside the radius."""
         result = SearchResult.empty(queries.shape[0], request.capacity)
         pending = np.arange(queries.shape[0])
-        n_allowed = self._count_allowed(request.id_map)
+        n_allowed = self._allowed.count(request.id_map)
         for k in _K_FOR_RADIUS:
             if k > n_allowed or not len(pending) or self.ef(k) == USE_EXACT:
                 break
