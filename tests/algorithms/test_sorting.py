@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from nearkin.algorithms.sorting import bucket_room, counting_sort, sort_found
+from nearkin.algorithms.sorting import bucket_buffer, counting_sort, sort_found
 from nearkin.simd.compiler import kernel
 
 SORT_FOUND = kernel(sort_found)
@@ -26,6 +26,6 @@ def test_sort_found_equals_a_lexical_sort(count, by_id):
     for distances in spread, spread.round(), spread**99, np.where(spread > 1, np.inf, spread):
         rows = rng.permutation(count) ** 4
         result = np.empty(count), np.empty(count, np.int64)
-        SORT_FOUND(distances, rows, by_id, bucket_room(count), *result)
+        SORT_FOUND(distances, rows, by_id, bucket_buffer(count), *result)
         order = np.argsort(rows) if by_id else np.lexsort((rows, distances))
         np.testing.assert_array_equal(result, (distances[order], rows[order]))

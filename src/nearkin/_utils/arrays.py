@@ -46,7 +46,7 @@ def stored_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return dtype if is_compact(dtype) else float_dtype(dtype)
 
 
-def widened(rows: Any) -> Any:
+def widened(rows: CheckedRows) -> CheckedRows:
     """Give compact rows as float32, in which arithmetic does not wrap, and others as they are."""
     return read_only(rows.astype(np.float32)) if is_compact(rows.dtype) else rows
 

@@ -6,6 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
+from nearkin._utils.arrays import CheckedRows
+
 # Part of the model file format: models store hashes made with this multiplier and these functions.
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _BLOCK_VALUES = 1 << 16
@@ -18,7 +20,7 @@ def mix_bits(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return words
 
 
-def content_hashes(rows: Any, seed: int = 0) -> NDArray[np.uint64]:
+def content_hashes(rows: CheckedRows, seed: int = 0) -> NDArray[np.uint64]:
     """Hash dense or canonical sparse rows of any real dtype."""
     # Part of the model file format: every step below decides the stored hashes.
 

@@ -38,7 +38,7 @@ class StatusLine(Protocol):
 
 
 def _status(jobs: list[str], seconds: int, width: int = sys.maxsize) -> str:
-    """Join jobs, leaving out the middle ones, and then the outermost, until they fit."""
+    """Join the jobs' names into a line. While it is too long, leave out the last but one."""
     text = f"{_SEPARATOR.join(jobs)}: {seconds:,} s"
     if len(text) <= width or len(jobs) == 1:
         return text[:width]
@@ -46,14 +46,17 @@ def _status(jobs: list[str], seconds: int, width: int = sys.maxsize) -> str:
 
 
 class TerminalLine:
-    """It needs only the carriage return, which every terminal knows."""
+    """A status line on a terminal. It changes under the lock of its `_Wait`.
+
+    It needs only the carriage return, which every terminal knows.
+    """
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
         self._shown = ""
 
     def _width(self) -> int:
-        """Give the room in a line. One that fills the last column may wrap."""
+        """Give the usable width. A line that fills the last column may wrap."""
         try:
             return (os.get_terminal_size(self._stream.fileno()).columns or _DEFAULT_WIDTH) - 1
         except (OSError, ValueError, AttributeError):
@@ -77,7 +80,10 @@ class TerminalLine:
 
 
 class NotebookLine:
-    """An output of the running cell, which is updated through IPython's display id."""
+    """A status line under a notebook's cell. It changes under the lock of its `_Wait`.
+
+    It is an output of the running cell, which is updated through IPython's display id.
+    """
 
     def __init__(self) -> None:
         self._handle: Any = None
@@ -101,7 +107,12 @@ class NotebookLine:
 
 
 class _Wait:
-    """The jobs that are running, the outermost first."""
+    """The jobs that are running, the outermost first.
+
+    Any thread may change the jobs, each time by one atomic operation on a dict or a set. The line
+    changes under `lock`. That is no `ProcessLock`, since it must be reentrant; a forked child drops
+    the whole wait.
+    """
 
     def __init__(self, line: StatusLine) -> None:
         self.jobs: dict[str, tuple[int, int | None]] = {}  # The steps done, and their total.
@@ -211,7 +222,7 @@ def _status_line_for(stream: TextIO) -> StatusLine | None:
     return None if os.environ.get("TERM") == "dumb" else TerminalLine(stream)
 
 
-_UNSEEN = contextlib.nullcontext()
+_NOT_SHOWN = contextlib.nullcontext()
 
 
 def job(name: str = "") -> contextlib.AbstractContextManager[None]:
@@ -220,7 +231,7 @@ def job(name: str = "") -> contextlib.AbstractContextManager[None]:
         return _listed(wait, name)
     line = _status_line_for(sys.stderr)
     if line is None or threading.current_thread() is not threading.main_thread():
-        return _UNSEEN
+        return _NOT_SHOWN
     return _waiting(line, name)
 
 

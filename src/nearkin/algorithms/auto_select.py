@@ -1,12 +1,14 @@
-"""What ``algorithm="auto"`` picks, from a count of work on samples."""
+"""What ``algorithm="auto"`` picks, by the cost model and by trial trees on samples.
+
+The `auto` benchmark compares its choice with every algorithm, and so bears on the constants here.
+"""
 
 import math
 from functools import cached_property
-from typing import Any
 
 from scipy import sparse
 
-from nearkin._utils.arrays import widened
+from nearkin._utils.arrays import CheckedRows, widened
 from nearkin.algorithms import costs
 from nearkin.algorithms.base import (
     Algorithm,
@@ -28,15 +30,16 @@ from nearkin.metrics.space import NormSpace, Space
 # Up to this many rows, a query takes microseconds whatever the algorithm.
 MAX_BRUTE_ROWS = 2048
 
-_MAX_UNFILTERED_ROWS = 512
+_MAX_UNFILTERED_ROWS = 512  # Up to this many, a tree is not built at once, however few the columns.
 _MAX_SMALL_TREE_COLUMNS = 6  # So few columns need no trial to show that a tree is the faster.
 _TRIAL_QUERIES = 32
 _TRIAL_K = 10
-_MIN_GRAPH_NODES = 250
+_MIN_GRAPH_NODES = 250  # About the fewest nodes that a query of a good graph scores.
 _MAX_TREE_COLUMNS = 8192  # Beyond this, even a trial tree takes too much memory.
 _FIRST_TRIAL_ROWS = 500
 _TRIAL_GROWTH = 4
-_CODES_ALLOWANCE = 1.1  # Codes win a close call, as a lone query reads a quarter of the bytes.
+# Byte codes win a close call, since a single query reads only a quarter of the bytes in them.
+_CODES_ALLOWANCE = 1.1
 
 
 def _is_narrow(rows: Rows, params: BuildParams) -> bool:
@@ -44,7 +47,10 @@ def _is_narrow(rows: Rows, params: BuildParams) -> bool:
 
 
 class _FewRows(FilteredScan):
-    """A scan, until a batch is large enough to be worth building a tree and compiling its walk."""
+    """Brute force on few rows, which turns to a k-d tree for a large batch on few columns.
+
+    Only such a batch is worth building the tree and compiling its search.
+    """
 
     @cached_property
     def _tree(self) -> KDTree:
@@ -61,7 +67,11 @@ def _tests_per_query(rows: Rows, n_sampled: int, params: BuildParams) -> float:
 
 
 def _tree_is_cheaper(rows: Rows, params: BuildParams, scan_cycles: float) -> bool:
-    """Try trees of ever more rows, until the growth of their work leaves no doubt."""
+    """Tell whether a k-d tree answers a query in fewer cycles than `scan_cycles`.
+
+    It counts the work of trial trees on ever larger samples, and extrapolates that to all the rows.
+    It stops once the best and the worst extrapolation agree on the answer.
+    """
     n_rows, n_columns = rows.shape
     if n_columns > _MAX_TREE_COLUMNS or params.metric.is_inner_product():
         return False
@@ -82,9 +92,8 @@ def _tree_is_cheaper(rows: Rows, params: BuildParams, scan_cycles: float) -> boo
             return True
         if tests * growth**min_exponent >= affordable_tests:
             return False
-        if (
-            growth < 4 * _TRIAL_GROWTH
-        ):  # A larger trial would cost more than the wrong choice could.
+        # A larger trial would cost more than the wrong choice could.
+        if growth < 4 * _TRIAL_GROWTH:
             # After one trial, the share of the tree that was tested is all there is to go by.
             share = min(tests * LEAF_ROWS / (n_sampled + LEAF_ROWS), 1)
             exponent = 0.75 * max_exponent if previous_tests else share**2
@@ -112,13 +121,13 @@ def _choose_for_norm(rows: Rows, params: BuildParams) -> type[Algorithm]:
         return KDTree
     if n_rows <= MAX_BRUTE_ROWS:
         return _FewRows
-    if is_on_disk(rows):  # A tree would copy the rows into memory, and codes spare reading them.
+    if is_on_disk(rows):  # A tree would copy the rows into memory; codes avoid most reads.
         return VAFile if params.metric.p in (1, 2) else FilteredScan
     scan, scan_cycles = _cheapest_scan(params.metric, n_rows, n_columns)
     return KDTree if _tree_is_cheaper(rows, params, scan_cycles) else scan
 
 
-def _tree_beats_measuring_all(rows: Any, space: Space) -> bool:
+def _tree_beats_measuring_all(rows: CheckedRows, space: Space) -> bool:
     """Tell whether a k-d tree suits a metric that `brute` has no filter for.
 
     Even a tree that rules nothing out is the faster, as its leaves are stored by column.
@@ -142,7 +151,7 @@ class Auto(AlgorithmSpec):
         return True
 
     @classmethod
-    def build(cls, rows: Any, space: Space, params: BuildParams, **_: int) -> Algorithm:
+    def build(cls, rows: CheckedRows, space: Space, params: BuildParams, **_: int) -> Algorithm:
         if isinstance(space, NormSpace | InnerProductSpace) and not sparse.issparse(rows):
             return _choose_for_norm(rows, params)(rows, params)
         if _tree_beats_measuring_all(rows, space):
@@ -151,13 +160,18 @@ class Auto(AlgorithmSpec):
 
 
 def graph_may_pay(rows: Rows, params: BuildParams) -> bool:
-    """Tell whether an exact query costs twice what one on a good graph would."""
+    """Tell whether a graph is worth building: an exact query costs twice a good graph's."""
     n_rows, n_columns = rows.shape
     metric = params.metric
-    code_bytes = min(n_columns, 32 + n_columns // 4)
-    enough = 2 * costs.graph_cycles(metric, code_bytes, n_columns, 0, _MIN_GRAPH_NODES, _TRIAL_K)
-    if n_rows <= MAX_BRUTE_ROWS or costs.exact_cycles(metric, n_rows, n_columns, _TRIAL_K) < enough:
+    code_bytes = costs.likely_code_bytes(n_columns)
+    min_cycles = 2 * costs.graph_cycles(
+        metric, code_bytes, n_columns, 0, _MIN_GRAPH_NODES, _TRIAL_K
+    )
+    if (
+        n_rows <= MAX_BRUTE_ROWS
+        or costs.exact_cycles(metric, n_rows, n_columns, _TRIAL_K) < min_cycles
+    ):
         return False
     building = costs.tree_build_cycles(n_rows, n_columns) / costs.expected_queries(n_rows)
     # The graph's costs leave out its misses in the cache, and the tree's do not.
-    return not _tree_is_cheaper(rows, params, 2 * enough + building)
+    return not _tree_is_cheaper(rows, params, 2 * min_cycles + building)

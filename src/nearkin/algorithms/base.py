@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Positions, read_only
+from nearkin._utils.arrays import CheckedRows, DenseRows, Positions, read_only
 from nearkin._utils.threads import balanced_blocks, check_n_jobs, run_each
 from nearkin.algorithms.collector import LIST_LANES, MAX_SORTED_LIST, NO_ROW, Collector
 from nearkin.algorithms.sorting import write_found
@@ -73,7 +73,7 @@ class SearchRequest(NamedTuple):
     id_map: NDArray[np.int64] = _NO_ID_MAP
     # For the nearest rows: distances beyond which none is needed; slots left over hold `NO_ROW`.
     bounds: NDArray[np.float64] | None = None
-    # If not, rows within a radius may come in any order, and only the counted ones that all fit.
+    # If not, rows within a radius come in any order, and a query with too many of them gets none.
     is_sorted: bool = True
 
     def part(self, queries: Block) -> "SearchRequest":
@@ -107,7 +107,7 @@ class SearchRequest(NamedTuple):
         return Collector(distances, rows, worst_distances, k, radii, counts, self.id_map)
 
 
-def as_float64(queries: NDArray[Any]) -> NDArray[np.float64]:
+def as_float64(queries: DenseRows) -> NDArray[np.float64]:
     """Copy a block of queries into the one form that kernels take: read-only float64 in C order."""
     copy = np.array(queries, np.float64, order="C")
     copy.setflags(write=False)
@@ -153,7 +153,7 @@ class SearchResult(NamedTuple):
 
     @classmethod
     def empty(cls, n_queries: int, capacity: int) -> "SearchResult":
-        """Make room for an answer."""
+        """Allocate an answer, and leave it unfilled."""
         shape = n_queries, capacity
         counts = np.empty(n_queries, np.int64)
         next_distances = np.empty(n_queries)
@@ -264,7 +264,7 @@ class AlgorithmSpec:
 
     @classmethod
     def build(
-        cls, rows: Any, space: Space, params: BuildParams, **algorithm_params: int
+        cls, rows: CheckedRows, space: Space, params: BuildParams, **algorithm_params: int
     ) -> "Algorithm":
         """Build an exact search on checked rows, under a metric that it supports."""
         raise NotImplementedError
@@ -279,17 +279,17 @@ class Algorithm(AlgorithmSpec):
     min_block = 1  # Fewer queries are not worth a thread.
     suits_solo = False  # Whether `steps` are as quick for one query at a time as for a batch.
 
-    def __init__(self, rows: Any, params: BuildParams) -> None:
+    def __init__(self, rows: CheckedRows, params: BuildParams) -> None:
         self._rows = rows
         self._params = params
 
     @classmethod
     def build(
-        cls, rows: Any, space: Space, params: BuildParams, **algorithm_params: int
+        cls, rows: CheckedRows, space: Space, params: BuildParams, **algorithm_params: int
     ) -> "Algorithm":
         return cls(rows, params, **algorithm_params)
 
-    def find(self, queries: Any, request: SearchRequest) -> SearchResult:
+    def find(self, queries: CheckedRows, request: SearchRequest) -> SearchResult:
         """Answer `request` for checked queries of any real dtype."""
         raise NotImplementedError
 
@@ -306,15 +306,15 @@ class Algorithm(AlgorithmSpec):
         return None
 
     def for_large_batches(self) -> "Algorithm":
-        """Give the algorithm for thousands of queries, which may be worth another build."""
+        """Give the algorithm to use for thousands of queries, which may justify another build."""
         return self
 
-    def query_order(self, queries: Any) -> Positions:
-        """Give an order of queries in which each finds in cache what the last one read."""
+    def query_order(self, queries: CheckedRows) -> Positions:
+        """Give an order of the queries that puts similar ones together, for the CPU's cache."""
         return np.arange(queries.shape[0])
 
-    def with_effort(self, effort: int) -> "Algorithm":
-        """Give an approximate search whose ef is scaled by an effort, or this exact one."""
+    def with_effort_factor(self, effort_factor: int) -> "Algorithm":
+        """Give this search with its ef scaled by a factor. An exact one gives itself."""
         return self
 
     def state(self) -> dict[str, Any] | None:

@@ -1,24 +1,25 @@
 """Searching in consecutive batches, which bounds the memory of intermediate results."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
-from nearkin._utils.arrays import Positions
+from nearkin._utils.arrays import CheckedRows, Positions
 from nearkin._utils.threads import blocks
 from nearkin.algorithms.base import SearchRequest, SearchResult
 
 # Work on results goes in batches of about this many.
 BATCH_RESULTS = 1 << 20
 
-_FIRST_BATCH = 256
+_FIRST_BATCH = 256  # A small first batch shows what capacity the others need.
 
 
-Find = Callable[[Any, SearchRequest], SearchResult]
+Find = Callable[[CheckedRows, SearchRequest], SearchResult]
 
 
-def find_in_batches(find: Find, queries: Any, request: SearchRequest, size: int) -> SearchResult:
+def find_in_batches(
+    find: Find, queries: CheckedRows, request: SearchRequest, size: int
+) -> SearchResult:
     """Answer `request` by calling `find` on up to `size` queries at a time."""
     n_queries = queries.shape[0]
     if 0 < n_queries <= size:
@@ -30,12 +31,13 @@ def find_in_batches(find: Find, queries: Any, request: SearchRequest, size: int)
 
 
 def radius_batches(
-    find: Find, n_rows: int, queries: Any, request: SearchRequest
+    find: Find, n_rows: int, queries: CheckedRows, request: SearchRequest
 ) -> Iterator[tuple[Positions, SearchResult]]:
-    """Yield each query once, in batches, with everything that is within its radius.
+    """Yield each query once, in batches, with every row that is within its radius.
 
-    Room is made for the request's capacity, and then for what earlier batches needed. A query that
-    finds more is run again, with room for its count.
+    The first batch has the request's capacity for each query, and later ones what the last batch
+    needed. A query that finds more rows than that is searched again, with a capacity that fits
+    them.
     """
 
     def run(positions: Positions, capacity: int) -> SearchResult:

@@ -1,12 +1,11 @@
 """Measuring each query's list of candidate rows exactly."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Positions
+from nearkin._utils.arrays import CheckedRows, Positions
 from nearkin.algorithms.base import Step, empty_pairs
 from nearkin.algorithms.collector import NO_ROW, Collector
 from nearkin.algorithms.rows import like_rows
@@ -16,7 +15,7 @@ from nearkin.simd.cpu import CACHE_LINE
 from nearkin.simd.lanes import minimum
 from nearkin.simd.loads import aligned_zeros, kernel_rows, prefetch
 
-_MAX_PREFETCH_BYTES = 1 << 12
+_MAX_PREFETCH_BYTES = 1 << 12  # Of a row. The CPU's own prefetcher follows on from there.
 _RING_SIZE = 2 * PAIRS_AT_ONCE
 
 
@@ -33,9 +32,10 @@ def _measure(
     ring: Queries,
     n_queries: int,
 ) -> None:
-    """Measure all the candidates, with pairs of different queries sharing a vector.
+    """Measure all the candidates, and add them to the collector.
 
-    The queries in use are converted to float64 in `ring`, a ring buffer.
+    Pairs of different queries share a vector, so that no lane is idle. Each query is converted to
+    float64 just before its first pair, into `ring`, a ring buffer.
     """
     count = 0
     slot = 0
@@ -95,7 +95,11 @@ def measuring_step(
 
 
 def measure_candidates(
-    metric: Metric, rows: Rows, queries: Any, candidates: NDArray[np.int64], collector: Collector
+    metric: Metric,
+    rows: Rows,
+    queries: CheckedRows,
+    candidates: NDArray[np.int64],
+    collector: Collector,
 ) -> None:
     """Run `measuring_step` once, on queries of any dtype."""
     measuring_step(metric, rows, like_rows(queries, rows), candidates, collector)(len(candidates))

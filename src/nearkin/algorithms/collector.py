@@ -23,7 +23,7 @@ MAX_SORTED_LIST = 256
 
 @record
 class Collector(NamedTuple):
-    """The running results of a block of queries.
+    """The running results of a block of queries. It belongs to one thread at a time.
 
     Empty slots hold (inf, `NO_ROW`). By radius, those past a query's count hold anything.
     """
@@ -53,9 +53,10 @@ class Collector(NamedTuple):
         return int(bits)
 
     def competitive_mask(self, query: int, distance: float, first: int) -> int:
-        """Give a bit for each of 64 rows that could enter the result, if at `distance` or more.
+        """Give a bit for each of 64 rows from `first` on that could still enter the result.
 
-        At exactly the worst distance, only an id below the worst one's can.
+        The rows are known to be at `distance` or more. If that equals the worst distance, a row can
+        enter only with an id below that of the worst row.
         """
         if self.k == 0 or distance != self.worst_distances[query]:
             return -1 if distance <= self.worst_distances[query] else 0

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from nearkin._utils.arrays import widened
+from nearkin._utils.arrays import CheckedRows, widened
 from nearkin.algorithms import costs, registry
 from nearkin.algorithms.auto_select import Auto, graph_may_pay
 from nearkin.algorithms.base import Algorithm, AlgorithmSpec, checked_build_params
@@ -27,6 +27,7 @@ from nearkin.algorithms.recall.tuned_search import (
 from nearkin.metrics.custom import PrecomputedSpace
 from nearkin.metrics.space import NormSpace, Space
 
+# The projections and samples grow with the square of the columns.
 _MAX_APPROXIMATE_COLUMNS = 16_384
 _MIN_APPROXIMATE_ROWS = 256  # Fewer leave too few to hold out.
 
@@ -77,8 +78,8 @@ def check_algorithm(algorithm: object, space: Space) -> None:
         )
 
 
-def check_approximate_width(rows: Any) -> None:
-    """Refuse dense rows whose projections and samples would outweigh any gain."""
+def check_approximate_width(rows: CheckedRows) -> None:
+    """Refuse dense rows so wide that an approximate index would cost more than it saves."""
     if not sparse.issparse(rows) and rows.shape[1] > _MAX_APPROXIMATE_COLUMNS:
         raise ValueError(
             f"Hashing and the graph take up to {_MAX_APPROXIMATE_COLUMNS:,} dense columns; got "
@@ -124,9 +125,9 @@ def check_search_params(params: SearchParams, space: Space, is_sparse: bool = Fa
 class IndexConfig:
     """All that is needed to build on a block of an index's rows. It never changes."""
 
-    def __init__(self, space: Space, params: SearchParams, empty_rows: Any) -> None:
+    def __init__(self, space: Space, params: SearchParams, empty_rows: CheckedRows) -> None:
         self.space = space
-        self.empty_rows = empty_rows  # No rows, in the stored rows' width, dtype and storage.
+        self.empty_rows = empty_rows  # Zero rows, of the stored rows' width, dtype and format.
         self.n_features = int(empty_rows.shape[1])
         self.is_sparse = not isinstance(empty_rows, np.ndarray)
         self.is_precomputed = isinstance(space, PrecomputedSpace)
@@ -147,7 +148,7 @@ class IndexConfig:
             and params.recall < 1
             and (self._spec is Auto or not self._spec.is_exact)
         )
-        # Whether the recall is measured, which a given ef replaces.
+        # Whether the recall is measured. It is not if the user gives an ef.
         self.is_calibrated = self.may_be_approximate and "ef" not in target.parameters
 
     @cached_property
@@ -162,7 +163,7 @@ class IndexConfig:
         )
         return IndexConfig(self.space, params, self.empty_rows)
 
-    def build(self, rows: Any, state: dict[str, Any] | None = None) -> Algorithm:
+    def build(self, rows: CheckedRows, state: dict[str, Any] | None = None) -> Algorithm:
         """Build what was asked for, or restore an approximate search from its `state`."""
         if self.params.device != "cpu":
             from nearkin.algorithms.gpu.algorithm import GpuScan
@@ -176,11 +177,11 @@ class IndexConfig:
             return self._build_approximate(Graph, rows, state)
         return self._build_exact(self._spec, rows)
 
-    def _build_exact(self, spec: type[AlgorithmSpec], rows: Any) -> Algorithm:
+    def _build_exact(self, spec: type[AlgorithmSpec], rows: CheckedRows) -> Algorithm:
         algorithm_params = self._algorithm_params if spec is self._spec else {}
         return registry.build_exact(spec, self.space, algorithm_params, rows, self.build_params)
 
-    def _auto_tries_graph(self, rows: Any, state: dict[str, Any] | None) -> bool:
+    def _auto_tries_graph(self, rows: CheckedRows, state: dict[str, Any] | None) -> bool:
         return (
             Graph.supports(self.space)
             and not sparse.issparse(rows)
@@ -189,7 +190,7 @@ class IndexConfig:
         )
 
     def _build_approximate(
-        self, spec: type[ApproximateAlgorithm], rows: Any, state: dict[str, Any] | None
+        self, spec: type[ApproximateAlgorithm], rows: CheckedRows, state: dict[str, Any] | None
     ) -> Algorithm:
         """Build and calibrate. Under "auto", the result must also be cheaper than exact search."""
         is_auto = self._spec is Auto
@@ -218,8 +219,11 @@ class IndexConfig:
         return RecallTunedSearch(calibrator)
 
 
-def configure(space: Space, params: SearchParams, rows: Any) -> tuple[IndexConfig, Any]:
-    """Fit the space to an index's first rows; give those in the form that the algorithm takes."""
+def configure(space: Space, params: SearchParams, rows: CheckedRows) -> tuple[IndexConfig, Any]:
+    """Fit the space to an index's first rows, and give its configuration.
+
+    Also give the rows, in the form that the algorithm takes: dense or sparse.
+    """
     spec = registry.lookup(params.algorithm)
     if not spec.takes_dense_rows:
         rows = sparse.csr_array(widened(rows))

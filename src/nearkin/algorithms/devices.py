@@ -35,7 +35,7 @@ def why_unusable(device: str) -> str | None:
 
 
 def resolved_device(device: str) -> str:
-    """Name the card that "cuda" means now. PyTorch's current one differs from thread to thread."""
+    """Give "cuda" the number of PyTorch's current card, which differs from thread to thread."""
     if device == "cpu" or is_interpreted():
         return "cpu"
     import torch

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
+from nearkin._utils.arrays import CheckedRows
 from nearkin.algorithms.auto_select import Auto
 from nearkin.algorithms.ball_tree.algorithm import BallTree
 from nearkin.algorithms.base import Algorithm, AlgorithmSpec, BuildParams
@@ -53,7 +53,7 @@ def build_exact(
     spec: type[AlgorithmSpec],
     space: Space,
     algorithm_params: Mapping[str, int],
-    rows: Any,
+    rows: CheckedRows,
     params: BuildParams,
 ) -> Algorithm:
     """Build an exact algorithm, on transformed rows if the metric reduces to a norm."""

@@ -8,16 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from nearkin._utils.arrays import is_compact, read_only, stored_dtype
+from nearkin._utils.arrays import CheckedRows, DenseRows, is_compact, read_only, stored_dtype
 from nearkin.algorithms.base import as_float64
 from nearkin.metrics.base import Rows
 
-_MIN_ON_DISK_COLUMNS = 32
+_MIN_ON_DISK_COLUMNS = 32  # The codes of narrower rows are hardly smaller than the rows.
 _MIN_SAMPLED = 32
 _SAMPLE_VALUES = 1 << 22
 
 
-def is_on_disk(rows: Any) -> bool:
+def is_on_disk(rows: CheckedRows) -> bool:
     """Tell whether rows are a memory-mapped file's, and wide enough for codes to save memory."""
     owner = rows
     while isinstance(owner, np.ndarray):
@@ -25,8 +25,11 @@ def is_on_disk(rows: Any) -> bool:
     return isinstance(owner, mmap.mmap) and rows.shape[1] >= _MIN_ON_DISK_COLUMNS
 
 
-def like_rows(queries: NDArray[Any], rows: Rows) -> Rows:
-    """Give queries in a form that kernels take already, copying them only if need be."""
+def like_rows(queries: DenseRows, rows: Rows) -> Rows:
+    """Give queries as they are if they are floats like the rows, and otherwise as float64.
+
+    Kernels are then compiled for two dtypes of queries at most, and few queries are copied.
+    """
     is_alike = queries.dtype == rows.dtype and queries.flags.c_contiguous and queries.flags.aligned
     return (
         read_only(queries.view())
@@ -35,7 +38,7 @@ def like_rows(queries: NDArray[Any], rows: Rows) -> Rows:
     )
 
 
-def pick_rows(rows: Any, positions: NDArray[np.intp]) -> Any:
+def pick_rows(rows: CheckedRows, positions: NDArray[np.intp]) -> Any:
     """Copy some rows; for narrow dense ones, `take` is several times faster than indexing."""
     return rows.take(positions, axis=0) if isinstance(rows, np.ndarray) else rows[positions]
 
@@ -50,7 +53,7 @@ def sample_rows(rows: Rows, count: int, rng: np.random.Generator) -> Rows:
     return read_only(rows[rng.choice(rows.shape[0], min(count, rows.shape[0]), replace=False)])
 
 
-def stack_rows(parts: list[Any], empty_rows: Any) -> Any:
+def stack_rows(parts: list[Any], empty_rows: CheckedRows) -> Any:
     """Join blocks of stored rows, which are of the same kind as the empty block `empty_rows`."""
     if len(parts) < 2:
         return read_only(parts[0] if parts else empty_rows)
@@ -59,8 +62,8 @@ def stack_rows(parts: list[Any], empty_rows: Any) -> Any:
     return read_only(np.concatenate(parts, dtype=stored_dtype(np.result_type(*parts))))
 
 
-def keep_columns(rows: Any, columns: NDArray[np.int64]) -> Any:
-    """Blank all but some columns, keeping the shape and any zeros stored in those."""
+def keep_columns(rows: CheckedRows, columns: NDArray[np.int64]) -> Any:
+    """Set all but some columns to zero, keeping the shape and any zeros stored in those."""
     is_kept = np.isin(np.arange(rows.shape[1]), columns)
     if not sparse.issparse(rows):
         return rows * is_kept
@@ -82,8 +85,11 @@ def coprime_step(n_panels: int) -> int:
 
 
 def write_panels(panels: NDArray[Any], first_row: int, table: NDArray[Any]) -> None:
-    """Transpose a table, padded to whole panels, into the panels from `first_row` on."""
+    """Transpose a table, padded to whole panels, into the panels from `first_row` on.
+
+    A *panel* is a run of rows, transposed so that a scan takes one column of them all at once.
+    """
     _, depth, panel_rows = panels.shape
-    grouped = table.reshape(-1, panel_rows, table.shape[1])[:, :, :depth]
+    by_panel = table.reshape(-1, panel_rows, table.shape[1])[:, :, :depth]
     first = first_row // panel_rows
-    panels[first : first + len(grouped)] = grouped.transpose(0, 2, 1)
+    panels[first : first + len(by_panel)] = by_panel.transpose(0, 2, 1)

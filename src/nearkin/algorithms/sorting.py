@@ -10,7 +10,7 @@ from nearkin.algorithms.collector import NO_ROW, Collector
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import maximum, minimum
 
-_MAX_INSERTION_SORT = 48
+_MAX_INSERTION_SORT = 48  # A fuller bucket is heap-sorted, which avoids quadratic time.
 
 
 @kernel
@@ -44,7 +44,7 @@ def _precedes(
 def _heap_sort(distances: Floats, rows: Ids, by_id: bool) -> None:
     size = rows.shape[0]
     for turn in range(size + size // 2 - 1, 0, -1):
-        # The first turns make the heap. Each later one moves its root to the end.
+        # The turns from `size` up build the heap. Each later turn moves its root to the end.
         parent = maximum(turn - size, 0)
         end = minimum(turn, size)
         taken = parent if turn >= size else turn
@@ -72,7 +72,7 @@ def sort_found(
 ) -> None:
     """Sort one query's rows by (distance, id) or by id, in linear time if those are spread out.
 
-    This is a bucket sort. `buckets` has room for `bucket_room` of their number.
+    This is a bucket sort. `buckets` is a `bucket_buffer` for at least as many rows.
     """
     count = np.uint64(rows.shape[0])
     one: Any = np.uint64(1)
@@ -131,7 +131,7 @@ def sort_found(
         sorted_distances[at], sorted_rows[at] = distance, row
 
 
-def bucket_room(count: int) -> NDArray[np.uint32]:
+def bucket_buffer(count: int) -> NDArray[np.uint32]:
     """Allocate what `sort_found` needs for up to `count` rows."""
     return np.empty(3 * count, np.uint32)
 
@@ -158,6 +158,7 @@ def _write_sorted(
 def _write_complete(
     collector: Collector, positions: Positions, distances: Floats, rows: Ids
 ) -> None:
+    """Copy each query's rows unsorted. A query that found more than fit gets none."""
     for query in range(np.uint64(positions.shape[0])):
         position, count = np.uint64(positions[query]), collector.counts[query]
         for slot in range(np.uint64(count if count <= rows.shape[1] else 0)):
@@ -170,6 +171,6 @@ def write_found(
 ) -> None:
     """Write each query's rows, which a collector holds unsorted, at its position in two tables."""
     if is_sorted:
-        _write_sorted(collector, positions, bucket_room(rows.shape[1]), distances, rows)
+        _write_sorted(collector, positions, bucket_buffer(rows.shape[1]), distances, rows)
     else:
         _write_complete(collector, positions, distances, rows)

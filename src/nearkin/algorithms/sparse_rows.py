@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from nearkin._utils.arrays import MAX_EXACT_INTEGER
+from nearkin._utils.arrays import MAX_EXACT_INTEGER, SparseRows
 from nearkin._utils.threads import blocks, run_each
 from nearkin.algorithms.collector import NO_ROW, Collector
 from nearkin.metrics.base import Metric
@@ -15,9 +15,9 @@ from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import absolute, count_bits
 from nearkin.simd.loads import load
 
-_MAX_SHORT_ROW = 64
+_MAX_SHORT_ROW = 64  # A longer row does not fit the 64 bits of a mask.
 _FLOATS = np.float32, np.float64
-_MIN_VALUES = 1 << 16
+_MIN_VALUES = 1 << 16  # Fewer are left to SciPy, as they are not worth loading a kernel.
 _BLOCK_ROWS = 1 << 13
 
 
@@ -47,7 +47,7 @@ def _sort_short_rows(
             columns[slot], values[slot] = column, old_values[at]
 
 
-def canonical_csr(matrix: Any, n_jobs: int | None) -> Any:
+def canonical_csr(matrix: SparseRows, n_jobs: int | None) -> SparseRows:
     """Sort a valid CSR matrix of our own by column, and add up repeated columns.
 
     For text, SciPy's sort would be much of the time of a build, so short rows are sorted here.
@@ -80,7 +80,7 @@ class CSRRows(NamedTuple):
     values: NDArray[np.float64]
 
     @classmethod
-    def of(cls, matrix: Any) -> "CSRRows":
+    def of(cls, matrix: SparseRows) -> "CSRRows":
         """Convert a canonical CSR matrix."""
         columns = np.require(matrix.indices, np.int32, ["C", "W"])
         values = np.require(matrix.data, np.float64, ["C", "W"])
@@ -93,9 +93,10 @@ class CSRRows(NamedTuple):
 
 @kernel
 def canonicalize(matrix: CSRRows, n_columns: int, scratch: CSRRows, n_rows: int) -> bool:
-    """Sort the first rows of an unchecked matrix, if they are short.
+    """Sort the first rows of an unchecked matrix by column, where they are short.
 
-    Tell whether anything else keeps them from being canonical, or a value is not ordinary.
+    Give True if they need the full validation: if they are malformed, still unsorted, repeat a
+    column, or hold a zero, a NaN or a huge value.
     """
     starts, columns, values = matrix
     is_unusual = starts[0] != 0 or starts[n_rows] > columns.shape[0]
@@ -120,7 +121,7 @@ def canonicalize(matrix: CSRRows, n_columns: int, scratch: CSRRows, n_rows: int)
 
 
 def empty_csr(n_rows: int, n_values: int = _MAX_SHORT_ROW) -> CSRRows:
-    """Make a buffer of empty rows. By default it has the room that `canonicalize` sorts in."""
+    """Make a buffer of empty rows. Its default size suits the `scratch` of `canonicalize`."""
     return CSRRows(np.zeros(n_rows + 1, np.int64), np.zeros(n_values, np.int32), np.zeros(n_values))
 
 

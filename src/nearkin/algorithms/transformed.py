@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import MAX_VALUE, read_only
+from nearkin._utils.arrays import MAX_VALUE, DenseRows, read_only
 from nearkin.algorithms.base import (
     Algorithm,
     Block,
@@ -48,17 +48,21 @@ class PreTransform(Algorithm):
         self._inner = build(transform(rows), params)
         self.name = self._inner.name
 
-    def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
+    def find(self, queries: DenseRows, request: SearchRequest) -> SearchResult:
         return find_in_batches(
             self._find_batch, queries, request, _BATCH_VALUES // queries.shape[1]
         )
 
-    def _find_batch(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
+    def _find_batch(self, queries: DenseRows, request: SearchRequest) -> SearchResult:
         return self._inner.find(self._transform(queries), request)
 
 
 class FilterAndRefine(Algorithm):
-    """Search a reduced metric's points for candidates, and measure those on the rows as given."""
+    """Exact search under a metric that equals a norm of embedded rows, up to rounding.
+
+    Another algorithm finds candidates among the embedded rows. Those are measured on the rows as
+    given.
+    """
 
     def __init__(self, rows: Rows, params: BuildParams, space: EmbeddedSpace, build: Build) -> None:
         super().__init__(rows, params)
@@ -71,7 +75,7 @@ class FilterAndRefine(Algorithm):
         # Covers the rounding of both distances, roots included.
         self._growth = 1 + 2.0**-36 + 8 * rows.shape[1] * FLOAT64.unit
 
-    def _embed(self, rows: NDArray[Any]) -> tuple[Rows, NDArray[np.float64]]:
+    def _embed(self, rows: DenseRows) -> tuple[Rows, NDArray[np.float64]]:
         with np.errstate(over="ignore", invalid="ignore"):
             points, errors = self._space.embed(rows)
         low, high = float(points.min(initial=0)), float(points.max(initial=0))
@@ -81,11 +85,11 @@ class FilterAndRefine(Algorithm):
             )
         return points, errors
 
-    def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
+    def find(self, queries: DenseRows, request: SearchRequest) -> SearchResult:
         size = min(BATCH_RESULTS // request.capacity, _BATCH_VALUES // queries.shape[1])
         return find_in_batches(self._find_batch, queries, request, size)
 
-    def _find_batch(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
+    def _find_batch(self, queries: DenseRows, request: SearchRequest) -> SearchResult:
         points, errors = self._embed(queries)
         errors = errors + self._row_error
         id_map = request.by_position().id_map
@@ -118,7 +122,7 @@ class FilterAndRefine(Algorithm):
         return result
 
     def _refine(
-        self, queries: NDArray[Any], candidates: NDArray[np.int64], request: SearchRequest
+        self, queries: DenseRows, candidates: NDArray[np.int64], request: SearchRequest
     ) -> SearchResult:
         def search_block(block: Block, collector: Collector) -> None:
             measure_candidates(

@@ -292,8 +292,8 @@ class Index:
     def calibrate(self, Q: RowsLike, k: int | None = None) -> Self:
         """Tune an approximate search for queries like these, before the real ones come.
 
-        This finds the effort at which they reach the recall. The effort is saved with the index,
-        and the queries are not. On an exact index it does nothing.
+        This finds the effort factor at which they reach the recall. The factor is saved with the
+        index, and the queries are not. On an exact index it does nothing.
 
         Parameters
         ----------

@@ -248,7 +248,7 @@ def _as_sparse(data: RowsLike, name: str, space: Space, n_jobs: int | None) -> S
 
 def checked_queries(data: RowsLike, name: str, space: Space, n_jobs: int | None) -> CheckedRows:
     """Check rows that are only read. They keep their dtype, and may be the caller's own array."""
-    if type(data) is np.ndarray and space.takes_plain_rows:
+    if type(data) is np.ndarray and space.takes_arrays_unchanged:
         matrix = _as_dense(data, data, name)
         _check_values(matrix, data, name, space, n_jobs)
         return matrix

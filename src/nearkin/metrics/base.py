@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin._utils.arrays import DenseRows
 from nearkin.simd.across import columns_of, lane
 from nearkin.simd.compiler import record
 from nearkin.simd.lanes import Lanes, convert, filled, minimum
 from nearkin.simd.loads import cell, load, load_square
 
-Rows = NDArray[Any]  # Of a dtype that `stored_dtype` gives.
+# What kernels take: dense rows of any stored dtype, and queries as float64.
+Rows = DenseRows
 Queries = NDArray[np.float64]
 
 # Sums outside this range may have lost digits to underflow, or have overflowed.

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import read_only
+from nearkin._utils.arrays import CheckedRows, DenseRows, RowsLike, read_only
 from nearkin.metrics.base import FLOAT64, Metric, Queries, Rows, ScalarMetric
 from nearkin.metrics.space import Space, level_coordinates
 from nearkin.simd.compiler import record
@@ -159,7 +159,7 @@ class SetSpace(Space):
         return np.asarray((rows == 0) != (query == 0), np.float64)
 
 
-def _as_words(data: Any, name: str) -> NDArray[Any]:
+def _as_words(data: RowsLike, name: str) -> NDArray[Any]:
     words = np.asarray(data)
     if not isinstance(data, np.ndarray) and words.dtype.kind in "fO":
         # NumPy makes floats of Python's integers on both sides of 2**63.
@@ -190,14 +190,14 @@ class PackedSpace(SetSpace):
     def _word(self) -> np.dtype[Any]:
         return np.dtype(self.parameters["dtype"]).newbyteorder("<")
 
-    def infer_columns(self, data: Any) -> None:
+    def infer_columns(self, data: RowsLike) -> None:
         self.parameters.setdefault("dtype", _as_words(data, "X").dtype.name)
 
     def row_shape(self, n_features: int) -> tuple[int, ...]:
         n_words = n_features // self._word.itemsize
         return () if n_words == 1 and n_features > 1 else (n_words,)
 
-    def encode(self, data: Any, name: str, is_stored: bool = False) -> Any:
+    def encode(self, data: RowsLike, name: str, is_stored: bool = False) -> Any:
         words = _as_words(data, name)
         if words.dtype == np.uint8:
             return words
@@ -208,20 +208,20 @@ class PackedSpace(SetSpace):
             converted = converted[:, None]
         return converted.view(np.uint8) if converted.ndim else converted
 
-    def fit(self, rows: Any) -> None:
+    def fit(self, rows: CheckedRows) -> None:
         if rows.shape[1] % self._word.itemsize:
             raise ValueError(
                 f"{rows.shape[1]} bytes are no whole {self.parameters['dtype']} words."
             )
 
-    def as_numbers(self, rows: Any) -> Any:
+    def as_numbers(self, rows: CheckedRows) -> Any:
         return rows
 
-    def as_given(self, rows: Any) -> Any:
+    def as_given(self, rows: CheckedRows) -> Any:
         words = rows.view(self._word)
         return words.reshape(len(rows), *self.row_shape(rows.shape[1]))
 
-    def coordinates(self, rows: NDArray[Any]) -> NDArray[np.float64]:
+    def coordinates(self, rows: DenseRows) -> NDArray[np.float64]:
         return np.unpackbits(rows.astype(np.uint8), axis=1).astype(np.float64)
 
     def contributions(self, query: Queries, rows: Queries) -> Queries:

@@ -16,6 +16,7 @@ from numba.extending import typeof_impl
 from numpy.typing import NDArray
 from scipy import sparse
 
+from nearkin._utils.arrays import CheckedRows, RowsLike
 from nearkin.metrics.base import Metric, Queries, Rows, ScalarMetric
 from nearkin.metrics.space import Space
 from nearkin.simd.compiler import RecordType, record
@@ -77,7 +78,11 @@ def _compile_once(function: Any, arguments: tuple[Any, ...], frozen: str) -> Any
 
 
 def _compiled(function: Any, parameters: Mapping[str, Any]) -> Any:
-    """Compile a function, reusing a cached result unless a value that it reads may differ."""
+    """Compile a function, or give None if Numba cannot.
+
+    An earlier result is reused only if every value that the function reads is an unchanged
+    constant.
+    """
     source = getattr(function, "py_func", function)
     if not inspect.isfunction(source):
         return None
@@ -108,7 +113,7 @@ class FunctionSpace(Space):
         super().__init__(name, {}, metric)
         self.parameters = dict(parameters)  # Passed to the function, so any key is allowed.
 
-    def fit(self, rows: Any) -> None:
+    def fit(self, rows: CheckedRows) -> None:
         compiled = None if sparse.issparse(rows) else _compiled(self.name, self.parameters)
         if compiled is not None:
             self.metric = Compiled(2.0, compiled)
@@ -116,7 +121,7 @@ class FunctionSpace(Space):
     def contributions(self, query: Queries, rows: Queries) -> None:
         return None
 
-    def distances(self, queries: Any, rows: Any) -> NDArray[np.float64]:
+    def distances(self, queries: CheckedRows, rows: CheckedRows) -> NDArray[np.float64]:
         """Measure all pairs in Python."""
         queries, rows = queries.astype(np.float64), rows.astype(np.float64)
         if callable(self.name):
@@ -142,7 +147,7 @@ class PrecomputedSpace(Space):
     supports_sparse = True
     keeps_compact_rows = False
 
-    def encode(self, data: Any, name: str, is_stored: bool = False) -> Any:
+    def encode(self, data: RowsLike, name: str, is_stored: bool = False) -> Any:
         if sparse.issparse(data) and data.format not in ("csr", "csc", "coo", "lil"):
             raise TypeError(
                 f"Sparse matrix in {data.format!r} format is not supported due to its handling of "
@@ -150,7 +155,7 @@ class PrecomputedSpace(Space):
             )
         return data
 
-    def check(self, rows: Any, name: str) -> None:
+    def check(self, rows: CheckedRows, name: str) -> None:
         values = rows.data if sparse.issparse(rows) else rows
         if values.size and values.min() < 0:
             row, column = (where[0] for where in (rows < 0).nonzero())

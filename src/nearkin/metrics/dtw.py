@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Floats
+from nearkin._utils.arrays import CheckedRows, Floats, RowsLike
 from nearkin.metrics.base import FLOAT64, MAX_FLOAT, MIN_SAFE_TOTAL, Metric, Queries
 from nearkin.metrics.padded_series import as_rectangle, check_padding, without_padding
 from nearkin.metrics.space import Space
@@ -21,7 +21,8 @@ from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import Lanes, filled, maximum, minimum, where
 from nearkin.simd.loads import aligned_zeros, load, round_up, store
 
-# Each cell waits for the one before it, so this is more than one register holds.
+# The rows that are warped at once. Each cell waits for the one before it, so several registers are
+# needed to keep the CPU busy.
 WARP_LANES = 16
 UNLIMITED = 1 << 40  # In steps.
 
@@ -84,9 +85,9 @@ def cost_limit(distance: float, n_steps: int) -> float:
 
 
 @inlined
-def _terms(gaps: Lanes, offset: int, lanes: WarpLanes, scale: float, is_plain: bool) -> Lanes:
+def _terms(gaps: Lanes, offset: int, lanes: WarpLanes, scale: float, is_fast_path: bool) -> Lanes:
     """Square the differences of a cell whose j - i is `offset`. Outside a band, give infinity."""
-    if is_plain:
+    if is_fast_path:
         return gaps * gaps
     is_inside = (load(lanes.lows, 0, WARP_LANES) <= offset) & (
         load(lanes.highs, 0, WARP_LANES) >= offset
@@ -108,11 +109,11 @@ def _fill_totals(lanes: WarpLanes, query: Floats, limit: float, scale: float) ->
     """
     costs = lanes.costs
     longest, low, high = 0, 0, 0
-    is_plain = scale == 1.0
+    is_fast_path = scale == 1.0  # If all lanes have one band too, no cell needs a mask.
     for lane in range(WARP_LANES):
         longest = maximum(longest, int(lanes.lengths[lane]))
         low, high = minimum(low, int(lanes.lows[lane])), maximum(high, int(lanes.highs[lane]))
-        is_plain &= (lanes.lows[lane] == lanes.lows[0]) & (lanes.highs[lane] == lanes.highs[0])
+        is_fast_path &= (lanes.lows[lane] == lanes.lows[0]) & (lanes.highs[lane] == lanes.highs[0])
     infinite = filled(np.inf, 1, WARP_LANES)
     store(lanes.totals, 0, infinite)
     diagonal = filled(0.0, 1, WARP_LANES)
@@ -126,13 +127,13 @@ def _fill_totals(lanes: WarpLanes, query: Floats, limit: float, scale: float) ->
         cost = infinite
         for j in range(start, stop):
             above = load(costs, j * WARP_LANES, WARP_LANES)
-            terms = _terms(values - query[np.uint64(j)], j - i, lanes, scale, is_plain)
+            terms = _terms(values - query[np.uint64(j)], j - i, lanes, scale, is_fast_path)
             cost = terms + minimum(minimum(diagonal, above), cost)
             store(costs, j * WARP_LANES, cost)
             diagonal = above
         end = minimum(i + high + 1, query.shape[0])
         while stop < end:  # These have no cell above them.
-            terms = _terms(values - query[np.uint64(stop)], stop - i, lanes, scale, is_plain)
+            terms = _terms(values - query[np.uint64(stop)], stop - i, lanes, scale, is_fast_path)
             cost = terms + minimum(diagonal, cost)
             store(costs, stop * WARP_LANES, cost)
             diagonal = infinite
@@ -254,10 +255,10 @@ class DTWSpace(Space):
             self.parameters["window"] = size
         self.window = Window(size, 0.0) if isinstance(size, int) else Window(0, size)
 
-    def as_rectangle(self, data: Any, name: str) -> Any:
+    def as_rectangle(self, data: RowsLike, name: str) -> Any:
         return as_rectangle(data, name)
 
-    def check(self, rows: Any, name: str) -> None:
+    def check(self, rows: CheckedRows, name: str) -> None:
         check_padding(rows, name)
 
     def contributions(self, query: Queries, rows: Queries) -> Queries:

@@ -10,9 +10,8 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Floats
+from nearkin._utils.arrays import DenseRows, Floats
 from nearkin._utils.messages import for_caller, option
 from nearkin._utils.threads import blocks
 from nearkin.metrics.base import (
@@ -128,7 +127,7 @@ class EmbeddedSpace(Space):
     is_true_metric = True
     is_embeddable = True  # False if the parameters allow no useful bound.
 
-    def embed(self, rows: NDArray[Any]) -> tuple[Rows, Floats]:
+    def embed(self, rows: DenseRows) -> tuple[Rows, Floats]:
         """Return the rows' points, and for each a bound on the error that it adds to a norm."""
         raise NotImplementedError
 
@@ -148,7 +147,7 @@ def _sample_median(rows: Rows) -> Floats:
 class SquaredSpace(EmbeddedSpace):
     """Squared Euclidean distance."""
 
-    def embed(self, rows: NDArray[Any]) -> tuple[Rows, Floats]:
+    def embed(self, rows: DenseRows) -> tuple[Rows, Floats]:
         return rows, np.full(len(rows), math.sqrt(rows.shape[1] * FLOAT64.tiny))
 
     def norm_at(self, distances: Floats) -> Floats:
@@ -171,10 +170,10 @@ class WeightedSpace(EmbeddedSpace):
         self.metric = WeightedNorm(p, np.stack([weights, self._scales]))
         self.is_true_metric = self.is_embeddable = p >= 1
 
-    def coordinates(self, rows: NDArray[Any]) -> Floats:
+    def coordinates(self, rows: DenseRows) -> Floats:
         return np.asarray(rows * self._scales)
 
-    def embed(self, rows: NDArray[Any]) -> tuple[Rows, Floats]:
+    def embed(self, rows: DenseRows) -> tuple[Rows, Floats]:
         points = np.subtract(rows, self._center, dtype=np.float64)
         points *= self._scales
         sizes = np.empty(len(rows))
@@ -270,11 +269,11 @@ class MahalanobisSpace(EmbeddedSpace):
     def contributions(self, query: Floats, rows: Floats) -> Floats:
         return np.asarray((rows - query) * ((rows - query) @ self.metric.data))
 
-    def coordinates(self, rows: NDArray[Any]) -> Floats:
+    def coordinates(self, rows: DenseRows) -> Floats:
         # Unlike with BLAS, a row's result does not depend on its batch.
         return np.einsum("ij,jk->ik", np.ascontiguousarray(rows * self._scales), self._factor)
 
-    def embed(self, rows: NDArray[Any]) -> tuple[Rows, Floats]:
+    def embed(self, rows: DenseRows) -> tuple[Rows, Floats]:
         scaled = (np.asarray(rows, np.float64) - self._center) * self._scales
         lengths = np.hypot.reduce(scaled, axis=1, initial=0.0)
         errors = 1.01 * math.sqrt(self._factor_error) * lengths + rows.shape[1] * FLOAT64.tiny
@@ -302,7 +301,7 @@ class HaversineSpace(EmbeddedSpace):
         self._radius = float(radius)
         self.metric = Haversine(2.0, np.array([self._unit, self._radius]))
 
-    def check(self, rows: NDArray[Any], name: str) -> None:
+    def check(self, rows: DenseRows, name: str) -> None:
         if rows.shape[1] != 2:
             raise ValueError(
                 f"Haversine distance only valid in 2 dimensions, latitude then longitude; {name} "
@@ -330,10 +329,10 @@ class HaversineSpace(EmbeddedSpace):
         contributions[:, 1] *= np.cos(rows[:, 0]) * np.cos(query[0, 0])
         return np.asarray(contributions)
 
-    def coordinates(self, rows: NDArray[Any]) -> Floats:
+    def coordinates(self, rows: DenseRows) -> Floats:
         return np.asarray(self.embed(rows)[0], np.float64)
 
-    def embed(self, rows: NDArray[Any]) -> tuple[Rows, Floats]:
+    def embed(self, rows: DenseRows) -> tuple[Rows, Floats]:
         latitudes, longitudes = np.asarray(rows, np.float64).T * self._unit
         cosines = np.cos(latitudes)
         points = np.column_stack(

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from nearkin._utils.arrays import float_dtype, read_only
+from nearkin._utils.arrays import DenseRows, RowsLike, float_dtype, read_only
 from nearkin._utils.messages import option
 
 
@@ -17,7 +17,7 @@ def _is_series(item: object) -> bool:
     return is_sized and getattr(item, "ndim", 1) > 0
 
 
-def _items(data: Any) -> Any:
+def _items(data: RowsLike) -> Any:
     """Give the items of a list, of a column or of a 1-d array, and None for anything else."""
     if isinstance(data, list | tuple):
         return data
@@ -25,7 +25,7 @@ def _items(data: Any) -> Any:
     return np.asanyarray(data) if is_column and not sparse.issparse(data) else None
 
 
-def is_one_series(data: Any) -> bool:
+def is_one_series(data: RowsLike) -> bool:
     """Tell whether `data` is a flat run of values, and not several series."""
     items = _items(data)
     return items is not None and len(items) > 0 and not _is_series(items[0])
@@ -49,7 +49,7 @@ def _as_array(series: Any) -> NDArray[Any]:
     return np.asarray(series)
 
 
-def as_rectangle(data: Any, name: str) -> Any:
+def as_rectangle(data: RowsLike, name: str) -> Any:
     """Pad a list or a column of series to one length. A matrix or a data frame passes through."""
     if isinstance(data, np.ndarray) and data.ndim > 2:
         return _without_channels(data, 2, name)
@@ -71,7 +71,7 @@ def as_rectangle(data: Any, name: str) -> Any:
     return matrix
 
 
-def padded_to(rows: NDArray[Any], width: int) -> NDArray[Any]:
+def padded_to(rows: DenseRows, width: int) -> NDArray[Any]:
     """Give checked series in rows of at least `width` columns."""
     if rows.shape[1] >= width:
         return rows
@@ -80,7 +80,7 @@ def padded_to(rows: NDArray[Any], width: int) -> NDArray[Any]:
     return read_only(padded)
 
 
-def check_padding(rows: NDArray[Any], name: str) -> None:
+def check_padding(rows: DenseRows, name: str) -> None:
     """Refuse NaN before a series' last value, and a series with no value."""
     is_missing = np.isnan(rows)
     if not is_missing.any():
@@ -99,7 +99,7 @@ def check_padding(rows: NDArray[Any], name: str) -> None:
         )
 
 
-def series_lengths(rows: NDArray[Any]) -> NDArray[np.int64]:
+def series_lengths(rows: DenseRows) -> NDArray[np.int64]:
     """Count the steps of each checked series."""
     lengths = np.full(len(rows), rows.shape[1], np.int64)
     (shorter,) = np.nonzero(np.isnan(rows[:, -1]))

@@ -1,11 +1,10 @@
 """Metrics with a division: Canberra, Bray-Curtis, and those that skip missing values."""
 
 import math
-from typing import Any
 
 import numpy as np
 
-from nearkin._utils.arrays import read_only
+from nearkin._utils.arrays import CheckedRows, read_only
 from nearkin.metrics.base import (
     FLOAT64,
     MIN_SAFE_TOTAL,
@@ -185,7 +184,7 @@ class NanEuclideanSpace(Space):
     def split_coordinates(self, rows: Rows) -> Rows:
         return with_missing_last(rows)
 
-    def fit(self, rows: Any) -> None:
+    def fit(self, rows: CheckedRows) -> None:
         self.metric = NanEuclidean(2.0, np.ones((1, rows.shape[1])))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import MAX_VALUE, read_only, widened
+from nearkin._utils.arrays import MAX_VALUE, CheckedRows, DenseRows, RowsLike, read_only, widened
 from nearkin.metrics.base import Metric, Rows
 from nearkin.tables.cells import as_numbers
 from nearkin.tables.table import Column
@@ -17,7 +17,8 @@ class Space:
     """A metric about which nothing is assumed, so that a search measures every pair.
 
     Subclasses declare what more a search may rely on. `infer_columns` and then `fit` are called
-    once, on the first rows, and the distances never change afterwards.
+    once, on the first rows, by the thread that builds the index. The distances never change
+    afterwards.
     """
 
     parameter_names: tuple[str, ...] = ()  # The keys allowed in `metric_params`.
@@ -46,14 +47,14 @@ class Space:
             )
 
     @cached_property
-    def takes_plain_rows(self) -> bool:
-        """Whether an array of numbers needs neither `encode` nor `check`."""
+    def takes_arrays_unchanged(self) -> bool:
+        """Whether an array of numbers can be used as it is, with neither `encode` nor `check`."""
         return type(self).encode is Space.encode and type(self).check is Space.check
 
-    def infer_columns(self, data: Any) -> None:
+    def infer_columns(self, data: RowsLike) -> None:
         """Infer the column types from the first rows, in the caller's own container."""
 
-    def as_rectangle(self, data: Any, name: str) -> Any:
+    def as_rectangle(self, data: RowsLike, name: str) -> Any:
         """Pad rows of different lengths to one, if the metric takes such rows."""
         return data
 
@@ -65,29 +66,29 @@ class Space:
         """Replace any codes in encoded rows with ones that stay distinct as float32."""
         return rows
 
-    def encode(self, data: Any, name: str, is_stored: bool = False) -> Any:
+    def encode(self, data: RowsLike, name: str, is_stored: bool = False) -> Any:
         """Encode non-numeric cells as numbers. `is_stored` is true for rows that an index keeps."""
         return data
 
-    def as_numbers(self, rows: Any) -> Any:
-        """Give stored rows in the form in which code outside the index computes with them."""
+    def as_numbers(self, rows: CheckedRows) -> Any:
+        """Give stored rows in a dtype that is safe for arithmetic, for code outside the index."""
         return widened(rows)
 
-    def as_given(self, rows: Any) -> Any:
-        """Give stored rows in the form that `encode` took, where that is one of numbers."""
+    def as_given(self, rows: CheckedRows) -> Any:
+        """Undo `encode` for rows that the user gave as numbers, such as packed bits."""
         return rows
 
     def row_shape(self, n_features: int) -> tuple[int, ...]:
         """Give the shape of one row as the user passes it."""
         return (n_features,)
 
-    def check(self, rows: Any, name: str) -> None:
+    def check(self, rows: CheckedRows, name: str) -> None:
         """Raise for finite values outside the domain of the metric."""
 
-    def fit(self, rows: Any) -> None:
+    def fit(self, rows: CheckedRows) -> None:
         """Validate `parameters` against the first rows, and estimate those not given."""
 
-    def coordinates(self, rows: NDArray[Any]) -> NDArray[np.float64]:
+    def coordinates(self, rows: DenseRows) -> NDArray[np.float64]:
         """Scale dense rows as the metric weights their columns, for local linear regression."""
         points = np.asarray(rows, np.float64)
         if self.metric.on_unit_rows:
@@ -110,7 +111,7 @@ class Space:
         largest = differences.max(axis=1, keepdims=True)
         return np.asarray((differences / np.where(largest > 0, largest, 1)) ** self.metric.p)
 
-    def decode_columns(self, rows: NDArray[Any]) -> list[NDArray[Any]]:
+    def decode_columns(self, rows: DenseRows) -> list[NDArray[Any]]:
         """Split dense rows into columns, decoding what `encode` encoded."""
         return list(rows.T)
 
@@ -167,10 +168,10 @@ class CorrelationSpace(Space):
 
     is_true_metric = True
 
-    def coordinates(self, rows: NDArray[Any]) -> NDArray[np.float64]:
+    def coordinates(self, rows: DenseRows) -> NDArray[np.float64]:
         return super().coordinates(self.prepare(rows))
 
-    def prepare(self, rows: NDArray[Any]) -> Rows:
+    def prepare(self, rows: DenseRows) -> Rows:
         """Subtract from each row its own mean, giving the rows that `metric` measures."""
         centered = np.array(rows, np.float64, order="C")
         centered -= centered[:, :1].copy()  # This makes a constant row exactly zero.

@@ -22,7 +22,7 @@ _INLINED = {**_OPTIONS, "forceinline": True}
 
 
 class _CompileReporter(event.Listener):
-    """Shows the compiling of our functions as a job. Numba compiles on one thread at a time."""
+    """Shows the compiling of our functions as a job. It changes under Numba's compiler lock."""
 
     def __init__(self) -> None:
         self._jobs: list[ExitStack] = []

@@ -1,4 +1,4 @@
-"""The byte operations in plain LLVM, for a CPU that is neither x86 nor Arm."""
+"""The byte operations in generic LLVM, for a CPU that is neither x86 nor Arm."""
 
 from typing import Any
 

@@ -56,7 +56,7 @@ def select(
 
 
 def empty_keys(n_lists: int, length: int) -> Keys:
-    """Make lists with room for at least `length` keys."""
+    """Make empty lists that can hold at least `length` keys."""
     keys = aligned_zeros((n_lists, round_up(length, KEY_LANES)), np.int64)
     keys[:] = NO_KEY
     return keys

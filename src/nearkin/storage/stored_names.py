@@ -196,6 +196,7 @@ _SEARCH_PARTS = {
             "tags": None,
             **_LATER_SEARCH_PARAMS,
         },
+        renamed={"efforts": "effort_factors"},
     ),
     "Memory": StoredClass(
         "state",

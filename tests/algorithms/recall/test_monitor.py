@@ -89,11 +89,11 @@ def test_once_settled_few_queries_are_checked(size, checked):
 
 def test_the_effort_falls_again_with_easy_queries():
     index = built("graph")
-    efforts = []
+    effort_factors = []
     for name in "like", "random", "like":
         index.search(source(name)[0], 10)
-        efforts.append(index._frozen._monitors.of(10).effort)
-    assert efforts[0] == efforts[2] < efforts[1]
+        effort_factors.append(index._frozen._monitors.of(10).effort_factor)
+    assert effort_factors[0] == effort_factors[2] < effort_factors[1]
 
 
 @pytest.mark.parametrize("size", [1, 37])
@@ -115,10 +115,10 @@ def test_calibrating_is_saved_and_queries_are_not(tmp_path, checked):
     nk.save(index, tmp_path / "index.nk")
     for saved in (tmp_path / "index.nk").read_bytes(), pickle.dumps(index):
         assert queries[0].tobytes() not in saved
-    effort = index._frozen._monitors.of(10).effort
-    assert effort > monitor.BASE_EFFORT_FACTOR
+    effort_factor = index._frozen._monitors.of(10).effort_factor
+    assert effort_factor > monitor.BASE_EFFORT_FACTOR
     for other in nk.load(tmp_path / "index.nk"), copy.copy(index):
-        assert other._frozen._monitors.of(10).effort == effort
+        assert other._frozen._monitors.of(10).effort_factor == effort_factor
 
 
 def test_a_change_of_source_is_noticed_while_the_first_is_still_being_checked():

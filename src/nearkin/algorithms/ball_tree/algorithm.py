@@ -3,12 +3,10 @@
 A search visits the child with the nearest centre first.
 """
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import read_only
+from nearkin._utils.arrays import DenseRows, read_only
 from nearkin.algorithms.ball_tree.build import FANOUT, LEAF_ROWS, BallTreeArrays, build_tree
 from nearkin.algorithms.base import (
     Algorithm,
@@ -27,6 +25,7 @@ from nearkin.metrics.space import Space
 from nearkin.simd.compiler import kernel
 from nearkin.simd.lanes import absolute, minimum
 
+# The fewest queries that are worth a thread, and the most that a block takes.
 _MIN_BLOCK, _MAX_BLOCK = 16, 256
 _BLOCK_BYTES = 1 << 20
 
@@ -53,7 +52,7 @@ class BallTree(Algorithm):
         self._pending_shape = len(self._tree.level_starts), FANOUT
         self._query_bytes = 8 * rows.shape[1]
 
-    def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
+    def find(self, queries: DenseRows, request: SearchRequest) -> SearchResult:
         def search_block(block: Block, collector: Collector) -> None:
             targets = as_float64(queries[block])
             pairs = empty_pairs(LEAF_ROWS)

@@ -24,7 +24,7 @@ LEAF_ROWS = 16
 
 _CENTER_CANDIDATES = 8
 _SAMPLE_ROWS = 32
-_MIN_TASK_ROWS = 1 << 14
+_MIN_TASK_ROWS = 1 << 14  # Fewer are not worth a thread.
 
 
 class BallTreeArrays(NamedTuple):
@@ -48,7 +48,7 @@ def _measure_run(
     origin: int,
     pairs: Pairs,
 ) -> int:
-    """Measure every `step`-th row of a run from the row `origin`; give the furthest pair."""
+    """Measure every `step`-th row of a run from the row `origin`; give the furthest's pair."""
     count = furthest = 0
     for slot in range(start, stop, step):
         pairs.queries[count], pairs.rows[count] = origin, order[slot]
@@ -74,7 +74,7 @@ def _split(
     span: int,
     pairs: Pairs,
 ) -> None:
-    """Halve each run of `span` rows, by the difference of their distances to two pivots."""
+    """Halve each run of `span` rows, by how much nearer each row is to one pivot than the other."""
     for start in range(first, stop, span):
         end = minimum(start + span, stop)
         middle = start + span // 2
@@ -103,7 +103,10 @@ def _enclose(
     span: int,
     pairs: Pairs,
 ) -> None:
-    """Give each run of `span` rows a ball: of a few candidate centres, the best on a sample."""
+    """Give each run of `span` rows its ball.
+
+    Of a few candidate centres, it takes the one with the least radius on a sample of the run.
+    """
     for start in range(first, stop, span):
         end = minimum(start + span, stop)
         ball = tree.level_starts[level] + start // span

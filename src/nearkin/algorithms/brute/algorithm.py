@@ -1,11 +1,9 @@
 """What ``algorithm="brute"`` builds for each kind of metric and rows."""
 
-from typing import Any
-
 import numpy as np
 from scipy import sparse
 
-from nearkin._utils.arrays import read_only
+from nearkin._utils.arrays import CheckedRows, read_only
 from nearkin.algorithms.base import Algorithm, AlgorithmSpec, BuildParams
 from nearkin.algorithms.brute.bit_scan import BitScan
 from nearkin.algorithms.brute.dtw_scan import DTWScan
@@ -32,7 +30,7 @@ class BruteForce(AlgorithmSpec):
         return True
 
     @classmethod
-    def build(cls, rows: Any, space: Space, params: BuildParams, **_: int) -> Algorithm:
+    def build(cls, rows: CheckedRows, space: Space, params: BuildParams, **_: int) -> Algorithm:
         if isinstance(space, PrecomputedSpace):
             return Precomputed(rows.shape[0])
         if isinstance(space, FunctionSpace):

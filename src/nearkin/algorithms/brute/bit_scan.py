@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin._utils.arrays import DenseRows
 from nearkin._utils.threads import blocks, map_each
 from nearkin.algorithms.base import (
     Algorithm,
@@ -40,14 +41,14 @@ from nearkin.simd.loads import (
 
 _PANEL_ROWS = FLOAT32_LANES * TILE_REGISTERS
 _TILE_QUERIES = 3 if IS_ARM else 4  # On Arm, a fourth would spill a register.
-_MAX_BLOCK = 512
+_MAX_BLOCK = 512  # The most queries in a block; see the `packed_bits` benchmark.
 _MIN_BLOCK_WORK = 1 << 21  # In pairs times words; less is not worth a thread.
 _BLOCK_VALUES = 1 << 18
 _BLOCK_BYTES = 1 << 23
 
 # Float32 counts exactly up to four times this.
 _MAX_BITS = 1 << 22
-_GROW = 1 + 2.0**-20
+_GROW = 1 + 2.0**-20  # Covers the float32 rounding of a threshold.
 _OPEN_THRESHOLD = 4.0  # Lets every row through, as no set metric exceeds 2.
 
 
@@ -65,14 +66,14 @@ class _Workspace(NamedTuple):
     overlaps: NDArray[np.int32]
 
 
-def is_binary(rows: NDArray[Any]) -> NDArray[np.bool_]:
+def is_binary(rows: DenseRows) -> NDArray[np.bool_]:
     """Tell which rows hold only zeros and ones."""
     return np.asarray(((rows == 0) | (rows == 1)).all(axis=1))
 
 
 @kernel
 def _pack(rows: Rows, has_bytes: bool, needs_binary: bool, sets: _PackedSets, n_rows: int) -> bool:
-    """Pack the first rows, and tell whether any that must be binary is not."""
+    """Pack the first rows into bits. Tell whether `needs_binary` and a value is not 0 or 1."""
     other_values = 0
     for row in range(n_rows):
         size = 0
@@ -104,7 +105,10 @@ def _scan_tile(
     collector: Collector,
     workspace: _Workspace,
 ) -> None:
-    """Scan a panel for a tile of queries; `intersections` are zeros of its shape."""
+    """Compare a panel with a tile of queries, and collect the near rows.
+
+    `intersections` are zeros, whose shape gives that of the tile.
+    """
     thresholds, overlaps = workspace
     depth = panels.words.shape[1]
     first = panel * _PANEL_ROWS
@@ -175,7 +179,11 @@ def _scan(
 
 
 class BitScan(Algorithm):
-    """Exact search on packed bits. Under Hamming, values besides 0 and 1 are measured unpacked."""
+    """Exact search on packed bits.
+
+    Under Hamming distance, rows or queries with values other than 0 and 1 cannot be packed. Those
+    go to an `UnfilteredScan`.
+    """
 
     name = "brute"
 
@@ -222,7 +230,7 @@ class BitScan(Algorithm):
         structure = self._metric, self._panels, (len(self._rows), self._n_bits), self._panel_step
         return [pack, partial(_scan, *structure, sets, collector, workspace)]
 
-    def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
+    def find(self, queries: DenseRows, request: SearchRequest) -> SearchResult:
         if not self._is_packed:
             return self._unfiltered.find(queries, request)
         are_binary = np.ones(len(queries), bool)

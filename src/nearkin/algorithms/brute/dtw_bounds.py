@@ -20,20 +20,20 @@ _UPPER, _LOWER = range(2)
 
 
 def empty_envelopes(n_queries: int, row_width: int) -> Floats:
-    """Allocate an upper and a lower envelope for each query, which are open past the last step."""
+    """Allocate each query's upper and lower envelope. Past a row's end, they are infinite."""
     envelopes = aligned_zeros((n_queries, 2, round_up(row_width, _LANES)), np.float64)
     envelopes[:, _UPPER, row_width:], envelopes[:, _LOWER, row_width:] = np.inf, -np.inf
     return envelopes
 
 
-def envelope_room(row_width: int, query_width: int) -> Floats:
-    """Allocate what `fill_envelope` works in."""
+def envelope_buffer(row_width: int, query_width: int) -> Floats:
+    """Allocate the scratch buffer of `fill_envelope`."""
     return np.zeros(2 * row_width + query_width + _LANES)
 
 
 @kernel
 def fill_envelope(
-    query: Floats, low: int, high: int, row_width: int, room: Floats, envelope: Floats
+    query: Floats, low: int, high: int, row_width: int, scratch: Floats, envelope: Floats
 ) -> None:
     """For each step i of a row, find the query's extremes from step i + low to step i + high."""
     low, high = maximum(low, 1 - row_width), minimum(high, len(query) - 1)
@@ -42,15 +42,19 @@ def fill_envelope(
         sign = 1.0 if side == _UPPER else -1.0
         for at in range(row_width + span - 1):
             step = minimum(maximum(at + low, 0), len(query) - 1)
-            room[np.uint64(at)] = sign * query[np.uint64(step)]
+            scratch[np.uint64(at)] = sign * query[np.uint64(step)]
         covered = 1
         while covered < span:  # Each pass doubles the steps that a maximum covers.
             shift = minimum(covered, span - covered)
             covered += shift
             for at in range(0, row_width + span - covered, _LANES):
-                store(room, at, maximum(load(room, at, _LANES), load(room, at + shift, _LANES)))
+                store(
+                    scratch,
+                    at,
+                    maximum(load(scratch, at, _LANES), load(scratch, at + shift, _LANES)),
+                )
         for at in range(np.uint64(row_width)):
-            envelope[side, at] = sign * room[at]
+            envelope[side, at] = sign * scratch[at]
         envelope[side, 0] = query[0]  # The first steps are always matched.
 
 
@@ -86,7 +90,10 @@ def lb_keogh(rows: Rows, row: int, length: int, envelope: Floats, limit: float) 
 
 @inlined
 def fill_remaining(lanes: WarpLanes, longest: int, query: Floats, envelope: Floats) -> None:
-    """Sum both bounds over the steps after each, as the UCR Suite does to abandon sooner."""
+    """For each step, bound what the later steps add to the cost, by LB_Keogh and LB_Kim.
+
+    This lets the warping abandon a pair sooner, as in the UCR Suite.
+    """
     lengths = load(lanes.lengths, 0, WARP_LANES)
     remaining = filled(0.0, 1, WARP_LANES)
     for step in range(longest - 1, -1, -1):

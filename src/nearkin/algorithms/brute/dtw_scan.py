@@ -8,9 +8,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Floats, Ids, read_only
+from nearkin._utils.arrays import DenseRows, Floats, Ids, read_only
 from nearkin.algorithms.base import (
     Algorithm,
     Block,
@@ -24,7 +23,7 @@ from nearkin.algorithms.base import (
 )
 from nearkin.algorithms.brute.dtw_bounds import (
     empty_envelopes,
-    envelope_room,
+    envelope_buffer,
     fill_envelope,
     fill_remaining,
     lb_keogh,
@@ -39,13 +38,13 @@ from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import convert, count_bits, filled, maximum, minimum, where
 from nearkin.simd.loads import load, load_square, store
 
-_RUN_ROWS = 256
+_RUN_ROWS = 256  # A *run* of so many rows stays in cache while all of a block's queries visit it.
 _MAX_SHORT_LENGTH = 64  # Up to this, LB_Keogh costs less than a mispredicted branch.
 _SQUARE = 8  # The side of the blocks in which rows are transposed.
-# Work is counted in cells, before any pruning.
+# A block's work in cells, before any pruning. Less is not worth a thread, and more delays Ctrl-C.
 _MIN_BLOCK_CELLS, _MAX_BLOCK_CELLS = 1 << 22, 1 << 31
 _BLOCK_BYTES = 1 << 20
-# What is kept of each query from one run of rows to the next.
+# The columns of `_Workspace.states`: what is kept of a query from one run of rows to the next.
 _LENGTH, _N_QUEUED, _LOW, _HIGH = range(4)
 
 
@@ -63,7 +62,7 @@ class _Workspace(NamedTuple):
     upper_bounds: Floats  # On the k-th distance.
     # For the run and the query at hand.
     run: Ids
-    room: Floats
+    envelope_scratch: Floats
     visits: Ids
     costs: Floats
 
@@ -76,7 +75,7 @@ class _Workspace(NamedTuple):
             empty_envelopes(n_queries, row_width),
             np.empty(n_queries),
             np.empty(_RUN_ROWS, np.int64),
-            envelope_room(row_width, query_width),
+            envelope_buffer(row_width, query_width),
             np.empty(_RUN_ROWS, np.int64),
             np.empty(_RUN_ROWS + WARP_LANES),
         )
@@ -125,7 +124,7 @@ def _empty_queue(
     lanes: WarpLanes,
     count: int,
 ) -> None:
-    """Warp the `count` rows of a query's queue to its values, and collect the near ones."""
+    """Measure the `count` rows in a query's queue against its `values`; collect the near ones."""
     queue = workspace.queues[query]
     for slot in range(count, WARP_LANES):
         queue[slot] = queue[0]
@@ -142,15 +141,16 @@ def _empty_queue(
 def _put_likely_first(
     series: _Series, run: Ids, values: Floats, k: int, envelope: Floats, workspace: _Workspace
 ) -> float:
-    """Copy a run to `visits`, led by the nearest row without warping of each of 16 subsets.
+    """Copy a run to `workspace.visits`, with rows that are likely to be near at the front.
 
-    Give an upper bound on the k-th distance: for equal lengths, no warping is one of the paths.
-    `envelope` is overwritten.
+    The run is dealt into `WARP_LANES` subsets, and the nearest row of each, measured without
+    warping, goes first. Give an upper bound on the k-th distance: for series of equal length, no
+    warping is one of the paths. `envelope` is overwritten.
     """
     _, rows, lengths = series
     visits, costs = workspace.visits, workspace.costs
     zero = int(np.int64(0))  # A literal would compile the kernel a second time.
-    fill_envelope(values, zero, zero, rows.shape[1], workspace.room, envelope)
+    fill_envelope(values, zero, zero, rows.shape[1], workspace.envelope_scratch, envelope)
     for at in range(np.uint64(len(run))):
         visits[at] = row = run[at]
         costs[at] = lb_keogh(rows, row, lengths[np.uint64(row)], envelope, np.inf)
@@ -206,7 +206,7 @@ def _scan_run(
     longest = band(window, lengths[run[-1]], len(values))
     low, high = minimum(shortest[0], longest[0]), maximum(shortest[1], longest[1])
     if low != state[_LOW] or high != state[_HIGH]:
-        if count:  # The envelope that is about to go is the one that holds for these.
+        if count:  # The queued rows need the old envelope, so measure them first.
             _empty_queue(series, values, query, collector, workspace, lanes, count)
             count = 0
         if len(run) > WARP_LANES and _worst_distance(collector, workspace, query) == np.inf:
@@ -214,7 +214,7 @@ def _scan_run(
                 series, run, values, collector.k, envelope, workspace
             )
             run = workspace.visits[: len(run)]
-        fill_envelope(values, low, high, rows.shape[1], workspace.room, envelope)
+        fill_envelope(values, low, high, rows.shape[1], workspace.envelope_scratch, envelope)
         state[_LOW], state[_HIGH] = low, high
     for first in range(0, len(run), WARP_LANES):
         worst = _worst_distance(collector, workspace, query)
@@ -250,7 +250,10 @@ def _scan(
     first_query: int,
     n_queries: int,
 ) -> bool:
-    """Search the rows in `order`, which go by length. If a query is no series, just tell that."""
+    """Search the rows in `order`, which is sorted by length.
+
+    If a query is empty or has a gap, search nothing and give True.
+    """
     for query in range(first_query, n_queries):
         state = workspace.states[query]
         state[_LENGTH] = _query_length(queries, query)
@@ -282,7 +285,7 @@ def _by_length(positions: Ids, lengths: Ids) -> Ids:
 
 
 def measure_series_candidates(
-    window: Window, rows: Rows, queries: NDArray[Any], candidates: Ids, collector: Collector
+    window: Window, rows: Rows, queries: DenseRows, candidates: Ids, collector: Collector
 ) -> None:
     """Search each query among its own candidates, which are padded with `NO_ROW`."""
     series = _Series(window, read_only(rows), series_lengths(rows))
@@ -312,7 +315,7 @@ class DTWScan(Algorithm):
         scratch = _scratch(self._rows, queries)
         return [partial(_scan, self._series, self._order, queries, collector, *scratch, 0)]
 
-    def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
+    def find(self, queries: DenseRows, request: SearchRequest) -> SearchResult:
         def search_block(block: Block, collector: Collector) -> None:
             run_steps(self.steps(as_float64(queries[block]), collector), len(collector.rows))
 

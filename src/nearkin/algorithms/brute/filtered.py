@@ -1,11 +1,12 @@
 """Brute force: filter every pair in float32 tiles, and measure the few that pass."""
 
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin._utils.arrays import DenseRows
 from nearkin.algorithms.base import (
     Algorithm,
     Block,
@@ -43,13 +44,13 @@ from nearkin.simd.loads import aligned_zeros, kernel_rows
 _MAX_SINGLE_QUERIES = 2  # So few are quicker in tiles of their own.
 _KEEP, _SEEDS, _REST = range(3)  # The passes of `_scan`.
 _MANY_PASSING = 8  # A kept panel is filtered again if over one in this many of its pairs pass.
-# Up to these sizes, making panels costs more than filtering saves.
+# Up to these sizes, making panels costs more than filtering saves; see the `exact_calls` benchmark.
 _MAX_UNFILTERED_QUERIES = 2
 _MIN_FILTERED_ROWS, _MAX_UNFILTERED_ROWS = 64, 192
 _MAX_UNFILTERED_WORK = 1 << 19  # A larger batch on so few rows is worth compiling the filter.
 _MAX_KEPT_VALUES = 1 << 21  # Steps keep their panels from one call to the next, up to this size.
 
-_MAX_BLOCK = 512
+_MAX_BLOCK = 512  # The most queries in a block. The `dense` benchmark bears on these three.
 _BLOCK_BYTES = 1 << 24
 _MIN_BLOCK_WORK = 1 << 22  # In pairs times columns; less is not worth a thread.
 
@@ -92,30 +93,6 @@ def _scale_queries(
         set_threshold(metric, scaler.scale, scaled, query, distance, queries.shape[1])
     for spare in range(n_queries, scaled.thresholds.shape[0]):
         scaled.thresholds[spare] = np.inf
-
-
-@inlined
-def _filter_panel(
-    metric: Metric,
-    scanned: _ScannedRows,
-    panel: int,
-    workspace: _Workspace,
-    kept_column: int,
-    n_queries: int,
-) -> None:
-    """Fill `workspace.passed`. Keep the totals from `kept_column` on, unless that is -1."""
-    scaled, panels, kept, passed, _ = workspace
-    n_columns = scanned.rows.shape[1]
-    origin = make_panel(metric, scanned.scaler, scanned.rows, panel, panels)
-    output = passed, kept.values, kept_column
-    tile = 0
-    while n_queries - tile > _MAX_SINGLE_QUERIES:
-        zeros = filled(np.float32(0), TILE_QUERIES, PANEL_ROWS)
-        sums = filled(np.float32(0), DIFFERENCE_QUERIES, PANEL_ROWS)
-        tile = filter_tile(metric, panels, origin, n_columns, scaled, tile, zeros, sums, output)
-    while tile < n_queries:
-        zero = filled(np.float32(0), 1, PANEL_ROWS)
-        tile = filter_tile(metric, panels, origin, n_columns, scaled, tile, zero, zero, output)
 
 
 @inlined
@@ -170,8 +147,9 @@ def _scan(
     The passes share one loop. With a loop for each, the helpers would be inlined twice, and the
     first search would take half as long again to compile.
     """
-    scaled, _, kept, passed, pairs = workspace
-    n_panels, n_kept = -(-scanned.rows.shape[0] // PANEL_ROWS), kept.allowed.shape[0]
+    scaled, panels, kept, passed, pairs = workspace
+    n_rows, n_columns = scanned.rows.shape
+    n_panels, n_kept = -(-n_rows // PANEL_ROWS), kept.allowed.shape[0]
     _scale_queries(metric, scanned.scaler, queries, collector, scaled, n_queries)
     count = 0
     for stage in range(_KEEP if n_kept else _REST, _REST + 1):
@@ -180,9 +158,7 @@ def _scan(
         for visit in range(n_panels if stage == _REST else n_kept):
             panel = visit * scanned.panel_step % n_panels
             first = panel * PANEL_ROWS
-            allowed = collector.allowed_mask(
-                first, minimum(PANEL_ROWS, scanned.rows.shape[0] - first)
-            )
+            allowed = collector.allowed_mask(first, minimum(PANEL_ROWS, n_rows - first))
             has_totals = stage != _KEEP and visit < n_kept
             needs_filter = not has_totals
             if has_totals:
@@ -190,9 +166,22 @@ def _scan(
                 n_passing = take_passing(kept, visit, limits, n_queries)
                 # Kept products may be too coarse, where differences would rule most rows out.
                 needs_filter = stage == _REST and _MANY_PASSING * n_passing > n_queries * PANEL_ROWS
-            if needs_filter:
-                kept_column = visit * PANEL_ROWS if stage == _KEEP else -1
-                _filter_panel(metric, scanned, panel, workspace, kept_column, n_queries)
+
+            if needs_filter:  # This fills `passed`, by tiles of several queries and then of one.
+                origin = make_panel(metric, scanned.scaler, scanned.rows, panel, panels)
+                output = passed, kept.values, visit * PANEL_ROWS if stage == _KEEP else -1
+                tile = 0
+                while n_queries - tile > _MAX_SINGLE_QUERIES:
+                    zeros = filled(np.float32(0), TILE_QUERIES, PANEL_ROWS)
+                    sums = filled(np.float32(0), DIFFERENCE_QUERIES, PANEL_ROWS)
+                    tile = filter_tile(
+                        metric, panels, origin, n_columns, scaled, tile, zeros, sums, output
+                    )
+                while tile < n_queries:
+                    zero = filled(np.float32(0), 1, PANEL_ROWS)
+                    tile = filter_tile(
+                        metric, panels, origin, n_columns, scaled, tile, zero, zero, output
+                    )
             if stage == _KEEP:
                 kept.allowed[visit] = allowed
                 continue
@@ -245,7 +234,7 @@ class FilteredScan(Algorithm):
         )
         return has_enough_queries and (n_rows > _MAX_UNFILTERED_ROWS or is_large_job)
 
-    def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
+    def find(self, queries: DenseRows, request: SearchRequest) -> SearchResult:
         if not (self._find_may_filter and self._filter_pays(len(queries), keeps_panels=False)):
             return self._unfiltered.find(queries, request)
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from nearkin._utils.arrays import read_only
+from nearkin._utils.arrays import CheckedRows, read_only
 from nearkin.algorithms.base import (
     Algorithm,
     Block,
@@ -52,14 +52,14 @@ def _collect(distances: Any, collector: Collector) -> None:
 
 
 class Precomputed(Algorithm):
-    """Each query holds its distances, in the columns of the rows' ids."""
+    """Search among given distances: column i of a query holds its distance to the row of id i."""
 
     name = "brute"
 
     def __init__(self, n_rows: int) -> None:
         self._n_rows = n_rows
 
-    def find(self, queries: Any, request: SearchRequest) -> SearchResult:
+    def find(self, queries: CheckedRows, request: SearchRequest) -> SearchResult:
         n_queries, n_ids = queries.shape
         id_map = request.id_map
         ids = id_map[id_map >= 0] if len(id_map) else np.arange(self._n_rows)
@@ -80,11 +80,11 @@ class PythonScan(Algorithm):
 
     name = "brute"
 
-    def __init__(self, rows: Any, space: FunctionSpace) -> None:
+    def __init__(self, rows: CheckedRows, space: FunctionSpace) -> None:
         self._rows = rows
         self._space = space
 
-    def find(self, queries: Any, request: SearchRequest) -> SearchResult:
+    def find(self, queries: CheckedRows, request: SearchRequest) -> SearchResult:
         rows = self._rows
         if len(request.id_map):
             is_allowed = request.id_map >= 0

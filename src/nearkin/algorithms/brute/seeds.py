@@ -18,9 +18,11 @@ from nearkin.simd.cpu import CACHE_LINE
 from nearkin.simd.lanes import absolute, convert, count_bits, filled, lane_numbers, minimum, where
 from nearkin.simd.loads import load, store
 
+# The rows whose totals are kept: `_ROWS_PER_SEED` times k, within these limits. More give better
+# seeds, but take more cache.
 _MIN_ROWS, _MAX_ROWS = 256, 2048
 _ROWS_PER_SEED = 64
-_MAX_TRIES = 16
+_MAX_TRIES = 16  # Of the bisection, which ties can keep from ever finding a count near k.
 
 
 class KeptTotals(NamedTuple):
@@ -33,7 +35,7 @@ class KeptTotals(NamedTuple):
 
     @classmethod
     def empty(cls, n_queries: int, n_rows: int, k: int) -> "KeptTotals":
-        """Make room, for no panel if the search is by radius or for most of these rows."""
+        """Allocate the buffers. No panel is kept in a search by radius, or if k is large."""
         n_kept = min(n_rows, _MAX_ROWS, max(_MIN_ROWS, _ROWS_PER_SEED * k))
         n_panels = -(-n_kept // PANEL_ROWS) if 0 < 2 * k <= n_kept else 0
         width = n_panels * PANEL_ROWS + CACHE_LINE // 4  # Not a power of two, for the cache.
@@ -47,7 +49,7 @@ class KeptTotals(NamedTuple):
 
 @kernel
 def choose_seeds(kept: KeptTotals, k: int, thresholds: Floats32, n_queries: int) -> None:
-    """Find each query's cutoff, by bisection."""
+    """Find for each query, by bisection, a cutoff that about k of its kept totals are within."""
     values, nan, infinity = kept.values, np.float32(np.nan), np.float32(np.inf)
     for slot in range(kept.allowed.shape[0]):
         if count_bits(kept.allowed[slot]) < PANEL_ROWS:

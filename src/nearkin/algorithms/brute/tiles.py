@@ -24,14 +24,16 @@ from nearkin.simd.cpu import FLOAT32_LANES, INSTRUCTION_SET, IS_ARM, TILE_REGIST
 from nearkin.simd.lanes import Lanes, convert, filled, lane_numbers, minimum
 from nearkin.simd.loads import load, load_column, load_square, store
 
-# SSE2 has half the room for totals that AVX2 has.
+# SSE2's registers hold half as many totals as AVX2's.
 PANEL_ROWS = FLOAT32_LANES * (1 if INSTRUCTION_SET == "portable" else TILE_REGISTERS)
 # For Arm, LLVM loads all of a column's queries, or takes all its differences, before it adds any.
 # Taller tiles would spill registers there.
 TILE_QUERIES, DIFFERENCE_QUERIES = (5, 3) if IS_ARM else (6, 6)
 TRANSPOSE_SIZE = 8
+# A tile sums products only if each query's threshold is at least this many times their rounding
+# error. Otherwise too many rows would pass.
 _MIN_THRESHOLD_OVER_ERROR = 32
-_MIN_LENGTH = 2.0**-50
+_MIN_LENGTH = 2.0**-50  # Added to every length, to cover the underflow of its square.
 
 
 class ScaledQueries(NamedTuple):
@@ -44,14 +46,15 @@ class ScaledQueries(NamedTuple):
 
 
 class Panels(NamedTuple):
-    """Room for one panel or for all. Panel p goes in slot p, modulo their number."""
+    """A buffer for one panel or for all. Panel p goes in slot p, modulo the number of slots."""
 
     values: Floats32  # (slot, column, row); after the columns come the rows' sizes.
     numbers: NDArray[np.int64]  # The panel that each slot holds.
     scaled_rows: Floats32
 
 
-# Each query's bits; a matrix for its totals; and their first column there, or -1 to keep none.
+# Where a tile writes: a bit mask of passing rows for each query, a matrix that keeps the totals,
+# and the column of that matrix to start at, or -1 to keep none.
 TileOutput = tuple[NDArray[np.int64], Floats32, int]
 
 
@@ -70,7 +73,7 @@ def row_size(metric: Metric, square: float) -> float:
     """Give a scaled row's squared length or, for the inner product, a bound on its length."""
     if not metric.is_inner_product():
         return square
-    # The least length covers underflow. A clamped row may be of any length.
+    # A clamped row may be of any length.
     return math.sqrt(square) + _MIN_LENGTH if square < 0.99 * CLAMP**2 else np.inf
 
 

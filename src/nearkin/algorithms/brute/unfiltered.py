@@ -1,10 +1,8 @@
 """Brute force with no filter: every pair is measured."""
 
 from functools import partial
-from typing import Any
 
-from numpy.typing import NDArray
-
+from nearkin._utils.arrays import DenseRows
 from nearkin.algorithms import costs
 from nearkin.algorithms.base import (
     Algorithm,
@@ -26,6 +24,7 @@ from nearkin.simd.lanes import minimum
 from nearkin.simd.loads import kernel_rows
 
 _RUN_ROWS = 64
+# A block's work. Less is not worth a thread, and more would delay Ctrl-C.
 _MIN_BLOCK_CYCLES, _MAX_BLOCK_CYCLES = 1 << 19, 1 << 28
 _BLOCK_BYTES = 1 << 20
 
@@ -77,7 +76,7 @@ class UnfilteredScan(Algorithm):
             )
         ]
 
-    def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
+    def find(self, queries: DenseRows, request: SearchRequest) -> SearchResult:
         def search_block(block: Block, collector: Collector) -> None:
             run_steps(self.steps(as_float64(queries[block]), collector), len(collector.rows))
 

@@ -31,17 +31,23 @@ from nearkin.metrics.base import Rows
 _BLOCK_VALUES = 1 << 28
 _BATCH_SLOTS = 1 << 24  # Queries times the capacity of their shortlists.
 _QUERIES_AT_ONCE = 2560  # Enough to fill the card, and few enough for the CPU to start soon.
-_GROWTH = 3  # A run is this many times as long as all before it, and brings about that many k rows.
+# Each run is this many times as long as all before it together. So it adds about this many times k
+# rows to a shortlist.
+_GROWTH = 3
 _TASK_VALUES = 1 << 20  # Measuring fewer is not worth a thread.
 _MAX_BLOCK = 512
-_MIN_PRODUCTS = 1 << 24  # The CPU is done with fewer before the card has started.
+# The CPU finishes fewer before the GPU has started; see the `gpu` benchmark.
+_MIN_PRODUCTS = 1 << 24
 _MAX_K = 4096
 _MAX_COLUMNS = 1 << 16
-_RESIDENT_SHARE = 0.6
+_RESIDENT_SHARE = 0.6  # Of the GPU's free memory, which the rows' codes may keep.
 
 
 class Candidates(NamedTuple):
-    """Each query's list of positions and its count, which are there once `wait_for` it returns."""
+    """The positions that each query must measure, and their counts.
+
+    The GPU fills these in the background. Call ``wait_for(query)`` before reading a query's.
+    """
 
     positions: NDArray[np.int32]
     counts: NDArray[np.int32]
@@ -97,7 +103,7 @@ class GpuScan(Algorithm):
         return encode_float16(rows, positions, self._scaler, self._device, self._params.n_jobs)
 
     def _runs(self, first_size: int) -> Iterator[tuple[int, Any]]:
-        """Yield ever longer runs of the codes' values on the device, each with its start."""
+        """Yield the rows' codes on the device in ever longer runs, each with its first position."""
         n_seen = 0
         for block in self._blocks:
             rest = block.to(self._device)
@@ -116,7 +122,7 @@ class GpuScan(Algorithm):
         return stats._replace(squares=torch.where(is_left_out, torch.inf, stats.squares))
 
     def shortlist(self, queries: Any, request: SearchRequest) -> Candidates:
-        """Set the card to find the positions that each query must measure, and do not wait."""
+        """Start the GPU on finding the positions that each query must measure, and return."""
         k, n_queries = request.capacity, len(queries)
         positions, counts = (
             torch.empty(shape, dtype=torch.int32, pin_memory=self._device.type == "cuda")

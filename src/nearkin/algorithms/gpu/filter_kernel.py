@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 TILE_QUERIES = 128
-TILE_ROWS = 128  # A score gives up as many of its last bits as number these.
+TILE_ROWS = 128  # A score's last seven bits are replaced by its row's number within the tile.
 TILE_COLUMNS = 64
 
 
@@ -46,7 +46,7 @@ def filter_tiles(  # type: ignore[no-untyped-def]
     tile_start = tl.program_id(0) // n_tiles * ROWS
     offsets = tl.arange(0, ROWS)
     is_query, is_row = query < n_queries, tile_start + offsets < n_rows
-    row = tl.where(is_row, tile_start + offsets, 0)  # This spares the loop a mask.
+    row = tl.where(is_row, tile_start + offsets, 0)  # So the loop needs no mask.
     column = tl.arange(0, COLUMNS)
     left = queries + query[:, None] * WIDTH + column[None, :]
     right = rows + row[None, :] * WIDTH + column[:, None]
@@ -60,7 +60,8 @@ def filter_tiles(  # type: ignore[no-untyped-def]
     factors = 2 * tl.load(query_steps + query, mask=is_query, other=0.0)
     scores = squares[None, :] - products * factors[:, None]
     scores += tl.load(query_squares + query, mask=is_query, other=0.0)[:, None]
-    # Floats from 0 up order like their bits. With its row in its last bits, one minimum finds both.
+    # Non-negative floats order like their bits. A key is a score with its row in the last bits, so
+    # one minimum finds both the best score and its row.
     keys = tl.maximum(scores, 0.0).to(tl.int32, bitcast=True) & -ROWS | offsets[None, :]
     limit = tl.load(limits + query, mask=is_query, other=-1.0).to(tl.int32, bitcast=True)
     limit |= ROWS - 1

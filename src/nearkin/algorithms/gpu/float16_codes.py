@@ -28,7 +28,7 @@ from nearkin.algorithms.rows import like_rows, pick_rows
 from nearkin.metrics.base import Rows
 from nearkin.simd.loads import kernel_rows, round_up
 
-STRETCH = 2.0**-10  # t, which balances the two terms where rows are about as far as they are long.
+STRETCH = 2.0**-10  # The t above. It suits distances that are about as large as the rows' lengths.
 
 _MIN_ROW = tl.constexpr(2.0**-40)
 _MAX_NOISE = 2.0**45  # More than the distance of any two clamped rows, and its margin is finite.
@@ -93,7 +93,7 @@ def round_rows(  # type: ignore[no-untyped-def]
 def _scale_on_host(
     rows: Rows, positions: Positions, scaler: Float32Scaler, pin: bool, n_jobs: int | None
 ) -> tuple[Any, Any]:
-    """Give some rows as the tensors of `ScaledRows`. A card copies pinned memory unattended."""
+    """Give some rows as the tensors of `ScaledRows`. Pinned memory is copied asynchronously."""
     n_rows, width = len(positions), len(scaler.center)
     points = torch.empty((n_rows, width), dtype=torch.float32, pin_memory=pin)
     largest = torch.empty(n_rows, dtype=torch.float64, pin_memory=pin)

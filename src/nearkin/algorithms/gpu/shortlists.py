@@ -15,7 +15,7 @@ _SLOTS_FOR_A_WARP, _MAX_WARPS = 256, 32
 
 
 def list_capacity(k: int) -> int:
-    """Give how many rows a query's list has room for."""
+    """Give how many rows a query's list can hold."""
     return triton.next_power_of_2(6 * k + 256)
 
 

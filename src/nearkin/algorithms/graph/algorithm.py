@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from nearkin._utils.arrays import Positions
+from nearkin._utils.arrays import CheckedRows, Positions
 from nearkin._utils.threads import balanced_blocks, blocks, map_each
 from nearkin.algorithms import costs
 from nearkin.algorithms.base import (
@@ -57,8 +57,10 @@ _EF_PER_LIST = 3
 _MAX_NPROBE = 12
 
 _ROWS_PER_EF = 200  # An exact search scans about so many rows in the time of one more ef.
-_MIN_RAISED_EF = 128
+_MIN_RAISED_EF = 128  # Up to this ef a search is cheap, however few the rows.
 
+# The fewest queries that are worth a thread, and the most that a block takes. See the `recall` and
+# `graph_calls` benchmarks.
 _MIN_BLOCK, _MAX_BLOCK = 32, 2560
 _BLOCK_KEYS = 1 << 18
 _ROUTED_VALUES = 1 << 18
@@ -105,7 +107,11 @@ def _reordered(positions: Int64s, edges: Edges, order: Int64s) -> tuple[Int64s, 
 
 
 class Nodes(NamedTuple):
-    """A graph whose held-out nodes end the IVF lists nearest to them, so that scans find them."""
+    """A graph's nodes in the order that a search uses.
+
+    In the build and in a model file, the held-out nodes come last. Here each one is at the end of
+    the IVF list nearest to it, so that scans of that list find it.
+    """
 
     positions: Int64s
     starts: Int64s
@@ -200,11 +206,11 @@ class Graph(ApproximateAlgorithm):
         return steps + self._search_steps(queries, None, codes, probes, ef, collector, n_scored)
 
     def search(
-        self, queries: Any, request: SearchRequest, ef: int, exclude_held_out: bool = False
+        self, queries: CheckedRows, request: SearchRequest, ef: int, exclude_held_out: bool = False
     ) -> ApproximateResult:
         batch_cycles = []
 
-        def find_batch(batch: Any, request: SearchRequest) -> SearchResult:
+        def find_batch(batch: CheckedRows, request: SearchRequest) -> SearchResult:
             result, cycles = self._search_batch(
                 like_rows(batch, self._rows), request, ef, exclude_held_out
             )
@@ -249,7 +255,7 @@ class Graph(ApproximateAlgorithm):
         return ApproximateResult(result, cycles)
 
     def _routing_steps(self, queries: Rows, ef: int) -> tuple[ApproxCodeSet, Keys, list[Step]]:
-        """Make room for queries' codes and the keys of their nearest IVF lists; give the steps."""
+        """Give buffers for queries' codes and nearest IVF lists, and the steps that fill them."""
         codes, steps = self._geometry.query_steps(queries)
         probes = empty_keys(len(queries), _n_probes(ef))
         return codes, probes, [*steps, self._centroids.routing_step(codes.routing_codes, probes)]
@@ -314,7 +320,7 @@ class Graph(ApproximateAlgorithm):
         return [scan, expand, rerank, measure]
 
     def _count_cycles(self, probes: Keys, total_scored: int, k: int) -> float:
-        """Cost the average query of a batch."""
+        """Give the cycles of the average query of a batch, by the cost model."""
         in_lists = np.diff(self._spans[probes[probes != NO_KEY] & TAG_MASK]).sum()
         return costs.graph_cycles(
             self._params.metric,

@@ -47,6 +47,7 @@ def _first_unexpanded(beams: Keys, query: int, ef: int) -> int:
 def _mark_spans(
     spans: Int64s, probes: Keys, n_probes: int, query: int, visited: NDArray[np.uint8], mark: int
 ) -> None:
+    """Set or clear the visited mark of every node in a query's probed spans."""
     for position in range(n_probes):
         if probes[query, position] != NO_KEY:
             span = probes[query, position] & TAG_MASK

@@ -1,4 +1,7 @@
-"""The distances by which a graph is clustered, linked and searched. They differ for products."""
+"""The distances by which a graph is clustered, linked and searched.
+
+Under a norm these are one and the same. Under the inner product all three differ.
+"""
 
 from functools import partial
 
@@ -15,7 +18,7 @@ _MIN_LENGTH = 1e-6  # As a share of the longest row's.
 
 
 class Geometry:
-    """A norm, which serves every stage as it is."""
+    """The geometry of a norm, in which every stage uses the codes as they are."""
 
     def __init__(self, quantizer: ApproxQuantizer, codes: ApproxCodeSet) -> None:
         self._quantizer = quantizer
@@ -33,7 +36,7 @@ class Geometry:
         return codes
 
     def query_steps(self, queries: Rows) -> tuple[ApproxCodeSet, list[Step]]:
-        """Make room for the codes of queries, and give the steps that fill it."""
+        """Give a buffer for the codes of queries, and the steps that fill it."""
         return self._quantizer.encoding_steps(queries)
 
 

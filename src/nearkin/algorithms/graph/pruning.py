@@ -14,7 +14,7 @@ from nearkin.simd.selection import TAG_MASK, Keys, empty_keys, make_key, score_o
 Edges = NDArray[np.int32]  # A row for each node, padded with the node itself.
 
 _BLOCK_NODES = 2048
-_MAX_CANDIDATES = 512
+_MAX_CANDIDATES = 512  # A hub has very many reverse edges; only so many of the nearest are tried.
 
 
 class AdjacencyLists(NamedTuple):

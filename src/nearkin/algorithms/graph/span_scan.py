@@ -108,7 +108,10 @@ def _scan_tile(
     keys: Keys,
     workspace: _Workspace,
 ) -> None:
-    """Scan the rows from `start` to `stop`, for so many of `tile_queries` from the `first` on."""
+    """Scan the rows from `start` to `stop` for one tile of queries.
+
+    The queries are the `n_queries` items of `workspace.tile_queries` from `first` on.
+    """
     tile, tile_queries, scores = workspace.tile, workspace.tile_queries, workspace.scores
     depth = panels.packed_codes.shape[1]
     for slot in range(n_queries):
@@ -141,7 +144,7 @@ def _scan_tile(
 def _group_by_span(
     probes: Int64s, first: int, stop: int, n_queries: int, workspace: _Workspace
 ) -> int:
-    """Link the probes in some columns by span, and count the spans in use."""
+    """Sort the probes in some columns into a linked list for each span; count the spans used."""
     n_used = 0
     for query in range(n_queries):
         for column in range(first, stop):

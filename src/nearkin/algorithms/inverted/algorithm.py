@@ -1,10 +1,10 @@
 """Exact search on sparse rows through an inverted index."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 
+from nearkin._utils.arrays import SparseRows
 from nearkin.algorithms.base import (
     Algorithm,
     Block,
@@ -23,6 +23,8 @@ from nearkin.metrics.binary import SetSpace
 from nearkin.metrics.space import NormSpace, Space
 from nearkin.simd.loads import aligned_zeros
 
+# The fewest queries that are worth a thread, and the most that a block takes. The `metrics`
+# benchmark times sparse text.
 _MIN_BLOCK, _MAX_BLOCK = 32, 512
 _MIN_BLOCK_ROWS = 1 << 20  # Queries times rows; fewer are not worth a thread.
 _BLOCK_RESULTS = 1 << 18
@@ -39,14 +41,14 @@ class InvertedIndex(Algorithm):
     def supports(cls, space: Space) -> bool:
         return space.supports_sparse and isinstance(space, NormSpace | SetSpace)
 
-    def __init__(self, rows: Any, params: BuildParams) -> None:
+    def __init__(self, rows: SparseRows, params: BuildParams) -> None:
         super().__init__(CSRRows.of(rows), params)
         self._vocabulary = Vocabulary.of(self._rows, rows.shape[1], params.metric)
         self._postings = build_postings(self._rows, self._vocabulary, params.n_jobs)
         self._max_row_length = int(np.diff(rows.indptr).max())
         self.min_block = max(_MIN_BLOCK, min(_MIN_BLOCK_ROWS // rows.shape[0], _MAX_BLOCK // 4))
 
-    def find(self, queries: Any, request: SearchRequest) -> SearchResult:
+    def find(self, queries: SparseRows, request: SearchRequest) -> SearchResult:
         # An empty query, such as a text of unknown words, scans every row. So do that just once.
         is_empty = np.diff(queries.indptr) == 0
         if not is_empty.any():
@@ -62,7 +64,7 @@ class InvertedIndex(Algorithm):
         result = self._find_each(queries[distinct], request.part(distinct))
         return result.part(np.where(is_repeat, first, np.cumsum(~is_repeat) - 1))
 
-    def _find_each(self, queries: Any, request: SearchRequest) -> SearchResult:
+    def _find_each(self, queries: SparseRows, request: SearchRequest) -> SearchResult:
         matrix = CSRRows.of(queries)
         n_queries = len(matrix.starts) - 1
         term_weights = self._vocabulary.term_weights(matrix, self._params.n_jobs)

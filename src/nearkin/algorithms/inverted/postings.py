@@ -16,13 +16,13 @@ from nearkin.algorithms.sparse_rows import CSRRows
 from nearkin.simd.compiler import kernel
 from nearkin.simd.loads import aligned_zeros, prefetch, round_up
 
-RUN_ROWS = 64
+RUN_ROWS = 64  # A scan tests so many rows at once, one for each bit of a word.
 _COMMON_SHARE = 48  # A term in one row of 48 is common.
-_MIN_COMMON_ROWS = 256
-_HEAVY_ROWS = 96
+_MIN_COMMON_ROWS = 256  # A shorter posting list is quick to read whole.
+_HEAVY_ROWS = 96  # A common term lists so many of its rows, those with the largest weights.
 _MAX_CODE = 127
 _PREFETCH_DISTANCE = 16
-_MIN_PART = 1 << 18
+_MIN_PART = 1 << 18  # Fewer postings are not worth a thread.
 
 
 class CommonTerms(NamedTuple):

@@ -334,7 +334,8 @@ def _measure_all(
     """Measure every row whose complete overlap may be enough, and clear the overlaps."""
     n_rows = rows.starts.shape[0] - 1
     slope, intercept = min_overlap(postings, collector.worst_distances[query], size, margin)
-    # A row that shares no term is at 1 or more, but two empty sets are equal.
+    # Under cosine and Jaccard distance, a row that shares no term with the query is at 1 or more.
+    # The exception is an empty query under Jaccard distance, which equals an empty row.
     no_overlap_is_far = postings.kind == COSINE or (postings.kind == JACCARD and size > 0)
     no_overlap_is_at_one = no_overlap_is_far and not workspace.has_negative_rows
     for at in range(queries.starts[query], queries.starts[query + 1]):

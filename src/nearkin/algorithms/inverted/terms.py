@@ -1,4 +1,7 @@
-"""Sparse rows as *terms*: a column and a sign, so that all weights are positive."""
+"""Sparse rows as weighted *terms*, as in text retrieval.
+
+A term is a column together with a sign, so that all weights are positive.
+"""
 
 import math
 from typing import NamedTuple
@@ -16,9 +19,8 @@ from nearkin.simd.lanes import absolute, maximum, minimum
 COSINE, EUCLIDEAN, MANHATTAN, JACCARD = range(4)
 NO_TERM = 2**32 - 1
 _BLOCK_ROWS = 1 << 14
-_SLOTS_PER_COLUMN = (
-    8  # Most columns of a query are in no row, and should find an empty slot at once.
-)
+# Most columns of a query are in no row, and should find an empty slot at once.
+_SLOTS_PER_COLUMN = 8
 _GOLDEN, _HALF = np.uint64(0x9E3779B97F4A7C15), np.uint64(32)  # Fibonacci hashing.
 
 # Weights are kept within these, so that float32 neither overflows nor loses a shared term.
@@ -35,7 +37,7 @@ class TermWeights(NamedTuple):
 
     @classmethod
     def empty(cls, matrix: CSRRows) -> "TermWeights":
-        """Make room for the terms of some rows."""
+        """Allocate for the terms of some rows."""
         n_values, n_rows = len(matrix.values), len(matrix.starts) - 1
         weights, sizes = np.empty(n_values, np.float32), np.empty(n_rows, np.float32)
         return cls(np.empty(n_values, np.uint32), weights, sizes)
@@ -47,7 +49,7 @@ class Vocabulary(NamedTuple):
     kind: int
     scale: float
     is_signed: bool  # Whether the negative values of a column are a term of their own.
-    n_columns: int  # That have a term.
+    n_columns: int  # The number of columns that have a term.
     # A hash table of (column, term) with linear probing, or empty if each column is its own term.
     table: NDArray[np.uint32]
 

@@ -4,12 +4,11 @@ A search visits the nearest box first, and tests a whole node or leaf in each ve
 """
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Positions, read_only, widened
+from nearkin._utils.arrays import CheckedRows, DenseRows, Positions, read_only, widened
 from nearkin._utils.threads import balanced_blocks, run_each
 from nearkin.algorithms.base import (
     Algorithm,
@@ -52,8 +51,12 @@ from nearkin.simd.lanes import (
 )
 from nearkin.simd.loads import kernel_rows, load, store
 
+# The fewest queries that are worth a thread, and the most that a block takes. See the `trees`
+# benchmark.
 _MIN_BLOCK, _MAX_BLOCK = 128, 4096
-_MIN_BLOCK_VALUES = 1 << 11  # Work grows about as the square of the columns.
+# A query's work grows about as the square of the columns, so on more columns fewer queries are
+# worth a thread.
+_MIN_BLOCK_VALUES = 1 << 11
 _BLOCK_BYTES = 1 << 20
 _LEAF_LANES = min(LEAF_ROWS, NATIVE_BYTES)  # Up to eight registers of float64, so that none spills.
 _VISITED = np.iinfo(np.int32).max
@@ -71,7 +74,7 @@ class KDTree(Algorithm):
         return space.has_box_bounds
 
     @classmethod
-    def build(cls, rows: Any, space: Space, params: BuildParams, **_: int) -> Algorithm:
+    def build(cls, rows: CheckedRows, space: Space, params: BuildParams, **_: int) -> Algorithm:
         return cls(rows, params, space.split_coordinates(widened(rows)))
 
     def __init__(self, rows: Rows, params: BuildParams, coordinates: Rows | None = None) -> None:
@@ -81,7 +84,7 @@ class KDTree(Algorithm):
         self._query_bytes = 8 * rows.shape[1]
         self.min_block = max(1, min(_MIN_BLOCK, _MIN_BLOCK_VALUES // rows.shape[1] ** 2))
 
-    def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
+    def find(self, queries: DenseRows, request: SearchRequest) -> SearchResult:
         def search_block(block: Block, collector: Collector) -> None:
             own = queries[block] if isinstance(block, slice) else pick_rows(queries, block)
             run_steps(self.steps(as_float64(own), collector), len(own))
@@ -115,7 +118,7 @@ class KDTree(Algorithm):
         )
         return [*steps, partial(_walk, *arguments, pending, *by_slot)]
 
-    def query_order(self, queries: Any) -> Positions:
+    def query_order(self, queries: CheckedRows) -> Positions:
         slices = balanced_blocks(len(queries), _MAX_BLOCK, 4 * _MAX_BLOCK, self._params.n_jobs)
         return self._order_by_leaf(queries, slices)
 
@@ -124,7 +127,7 @@ class KDTree(Algorithm):
         """The tree itself, for the sums in `algorithms.radius_sums`."""
         return self._tree
 
-    def count_tests(self, queries: NDArray[Any], k: int) -> float:
+    def count_tests(self, queries: DenseRows, k: int) -> float:
         """Count the nodes and leaves that the average query tests."""
         collector = SearchRequest(k).collector(len(queries))
         run_steps(self.steps(as_float64(queries), collector), len(queries))
@@ -133,7 +136,7 @@ class KDTree(Algorithm):
     def _as_points(self, queries: Queries) -> Queries:
         return unit_rows(queries) if self._params.metric.on_unit_rows else queries
 
-    def _order_by_leaf(self, queries: NDArray[Any], slices: list[slice]) -> Positions:
+    def _order_by_leaf(self, queries: DenseRows, slices: list[slice]) -> Positions:
         """Sort queries by their leaves: those of one leaf then find their rows in cache."""
         query_leaves = np.zeros(len(queries), np.int64)
 
@@ -166,7 +169,11 @@ def _find_query_leaves(
 def _bound_children(
     metric: Metric, tree: KDTreeArrays, level: int, node: int, points: Queries, query: int
 ) -> Lanes:
-    """Give each child of a node a key: the filter sum of its box's nearest point, and its index."""
+    """Give a sort key for each child of a node.
+
+    A key holds the filter sum of the nearest point of the child's box, and the child's number in
+    its last bits.
+    """
     n_leaves, n_columns, _ = tree.leaves.shape
     bounds = filled(0.0, 1, FANOUT)
     children = lane_numbers(FANOUT)

@@ -22,8 +22,8 @@ LEAF_ROWS = 32
 FANOUT_BITS = 4
 FANOUT = 1 << FANOUT_BITS
 
-_SPREAD_SAMPLE = 32
-_MIN_TASK_LEAVES = 128
+_SPREAD_SAMPLE = 32  # The column to split is chosen on so many rows.
+_MIN_TASK_LEAVES = 128  # Fewer are not worth a thread.
 
 
 class KDTreeArrays(NamedTuple):

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from nearkin._utils.arrays import widened
+from nearkin._utils.arrays import CheckedRows, widened
 from nearkin.algorithms.base import (
     Algorithm,
     Block,
@@ -47,12 +47,14 @@ _CANDIDATES_PER_PROBE = 50
 _TRIAL_ROWS = 128
 _TRIAL_K = 10
 
+# The fewest queries that are worth a thread, and the most that a block takes. See the `recall`
+# benchmark.
 _MIN_BLOCK, _MAX_BLOCK = 12, 120
 _BLOCK_VALUES = 1 << 17
 
 
 def _fit_hasher(
-    rows: Any, params: BuildParams, algorithm_params: Mapping[str, int], exact: Algorithm
+    rows: CheckedRows, params: BuildParams, algorithm_params: Mapping[str, int], exact: Algorithm
 ) -> Hasher:
     metric = params.metric
     n_rows, n_columns = rows.shape
@@ -90,7 +92,7 @@ class HashTables(ApproximateAlgorithm):
 
     def __init__(
         self,
-        rows: Any,
+        rows: CheckedRows,
         params: BuildParams,
         algorithm_params: Mapping[str, int],
         exact: Algorithm,
@@ -123,7 +125,7 @@ class HashTables(ApproximateAlgorithm):
         return 2 * k + 16
 
     def search(
-        self, queries: Any, request: SearchRequest, ef: int, exclude_held_out: bool = False
+        self, queries: CheckedRows, request: SearchRequest, ef: int, exclude_held_out: bool = False
     ) -> ApproximateResult:
         n_queries = queries.shape[0]
         n_probes = self._n_probes
@@ -147,7 +149,9 @@ class HashTables(ApproximateAlgorithm):
         )
         return ApproximateResult(result, 3 * sum(read_counts) / n_queries + 80 * ef)
 
-    def _rerank(self, queries: Any, candidates: NDArray[np.int64], collector: Collector) -> None:
+    def _rerank(
+        self, queries: CheckedRows, candidates: NDArray[np.int64], collector: Collector
+    ) -> None:
         """Measure the candidates, or with byte codes only those that the codes rank best."""
         metric = self._params.metric
         if self._csr_rows is not None:

@@ -4,11 +4,9 @@ One dense random rotation is shared. Each table adds random signs and a Hadamard
 et al., 2015), with a table in each SIMD lane.
 """
 
-from typing import Any
-
 import numpy as np
 
-from nearkin._utils.arrays import Floats32
+from nearkin._utils.arrays import CheckedRows, Floats32
 from nearkin._utils.threads import single_threaded_blas
 from nearkin.algorithms.base import as_float64
 from nearkin.algorithms.lsh.families import Int32s
@@ -61,13 +59,13 @@ def _nearest_vertices(
     best: Int32s,
     buckets: Int32s,
 ) -> None:
-    n_groups, n_axes, _ = signs.shape
+    n_blocks, n_axes, _ = signs.shape
     n_rows, n_tables, n_probes = buckets.shape
     run = n_used // _RUNS
     for row in range(n_rows):
-        for group in range(n_groups):
+        for block in range(n_blocks):
             for axis in range(n_axes):
-                axis_signs = load(signs, (group * n_axes + axis) * _LANES, _LANES)
+                axis_signs = load(signs, (block * n_axes + axis) * _LANES, _LANES)
                 store(values, axis * _LANES, axis_signs * points[row, axis])
             _hadamard(values)
             for probe in range(n_probes):
@@ -84,13 +82,13 @@ def _nearest_vertices(
                     held = load(best, probe * _LANES, _LANES)
                     store(best, probe * _LANES, maximum(held, top))
                     top = minimum(held, top)
-            for lane in range(minimum(_LANES, n_tables - group * _LANES)):
+            for lane in range(minimum(_LANES, n_tables - block * _LANES)):
                 side = 0
                 for bit in range(n_bits):
                     side = 2 * side + (values[n_used + bit, lane] > 0)
                 for probe in range(n_probes):
                     vertex = best[probe, lane] & 2 * n_used - 1
-                    buckets[row, group * _LANES + lane, probe] = side * 2 * n_used + vertex
+                    buckets[row, block * _LANES + lane, probe] = side * 2 * n_used + vertex
 
 
 class CrossPolytope:
@@ -117,7 +115,7 @@ class CrossPolytope:
         self._signs = aligned_zeros((-(-n_tables // _LANES), n_axes, _LANES), np.float32)
         self._signs[:] = 2 * random.randint(0, 2, self._signs.shape) - 1
 
-    def buckets(self, rows: Any, n_probes: int) -> Int32s:
+    def buckets(self, rows: CheckedRows, n_probes: int) -> Int32s:
         """Give each row's buckets, its own first, as (row, table, probe)."""
         points = self._rotation.apply(self._scaler.transform(as_float64(rows), TILE_ROWS))
         buckets = np.empty((len(rows), self.n_tables, n_probes), np.int32)

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from nearkin._utils.arrays import Floats, Floats32, widened
+from nearkin._utils.arrays import CheckedRows, Floats, Floats32, widened
 from nearkin.algorithms.base import as_float64
 from nearkin.algorithms.quantization.scaler import Float32Scaler, fit_scaler, make_scaler
 from nearkin.algorithms.sparse_rows import CSRRows
@@ -135,7 +135,7 @@ class HashFamily:
         center = np.zeros(self.n_columns) if self.center is None else self.center
         return make_scaler(center, 1 / self.width, metric)
 
-    def _projected(self, rows: Any) -> Floats32:
+    def _projected(self, rows: CheckedRows) -> Floats32:
         if sparse.issparse(rows):
             return project_sparse(
                 CSRRows.of(rows), self._salts, self.name == "cauchy", 1 / self.width
@@ -143,7 +143,7 @@ class HashFamily:
         scaled = self._scaler.transform(as_float64(rows), TILE_ROWS)
         return self._projection.apply(scaled)[: len(rows), : self.n_hashes]
 
-    def hash_rows(self, rows: Any) -> HashValues:
+    def hash_rows(self, rows: CheckedRows) -> HashValues:
         """Hash a block of checked rows."""
         if self.name == "min_hash":
             return HashValues(*min_hashes(CSRRows.of(sparse.csr_array(widened(rows))), self._salts))
@@ -237,7 +237,7 @@ def prefix_keys(values: Int32s, n_tables: int) -> NDArray[np.uint64]:
     return words
 
 
-def _nearest_distance(sample: Any, p: float) -> float:
+def _nearest_distance(sample: CheckedRows, p: float) -> float:
     """Give the typical distance from a row to its nearest different one."""
     unit = float(abs(sample).max()) or 1.0
     nearest = []
@@ -250,8 +250,8 @@ def _nearest_distance(sample: Any, p: float) -> float:
     return float(np.median(nearest)) * unit if nearest else 1.0
 
 
-def _length_for_bucket_share(family: HashFamily, sample: Any, share: float) -> int:
-    """Give the shortest key under which the median row shares a bucket with `share` of the rows."""
+def _length_for_bucket_share(family: HashFamily, sample: CheckedRows, share: float) -> int:
+    """Give the fewest hashes in a key that leave a typical bucket at most `share` of the rows."""
     keys = prefix_keys(family.hash_rows(sample).values, _TRIAL_TABLES)
     n_rows = sample.shape[0]
     for position in range(MAX_HASHES):
@@ -264,7 +264,7 @@ def _length_for_bucket_share(family: HashFamily, sample: Any, share: float) -> i
 
 
 def _max_length_for_recall(family: HashFamily, neighbors: tuple[Any, Any], n_tables: int) -> int:
-    """Give the longest key under which most rows collide with their neighbours in some table."""
+    """Give the most hashes in a key with which most rows still meet a neighbour in some table."""
     left = family.hash_rows(neighbors[0]).values
     right = family.hash_rows(neighbors[1]).values
     rate = float(np.clip(np.quantile((left == right).mean(axis=1), _HARD_QUANTILE), 0.01, 0.99))
@@ -272,7 +272,7 @@ def _max_length_for_recall(family: HashFamily, neighbors: tuple[Any, Any], n_tab
 
 
 def fit_family(
-    sample: Any,
+    sample: CheckedRows,
     metric: Metric,
     seed: int,
     n_tables: int,

@@ -3,11 +3,12 @@
 This is multi-probe LSH (Lv et al., 2007): a query also reads the buckets near its own.
 """
 
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin._utils.arrays import CheckedRows
 from nearkin._utils.threads import blocks, run_each
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.algorithms.lsh.families import HashFamily, HashValues, Int32s
@@ -38,9 +39,9 @@ class Hasher(Protocol):
 
     n_tables: int
     n_buckets: int
-    values_per_row: int  # Roughly how many numbers hashing one row takes room for.
+    values_per_row: int  # Roughly how many numbers are held while one row is hashed.
 
-    def buckets(self, rows: Any, n_probes: int) -> Int32s:
+    def buckets(self, rows: CheckedRows, n_probes: int) -> Int32s:
         """Give each row's buckets, its own first, as (row, table, probe); -1 is none."""
 
 
@@ -51,7 +52,7 @@ class BucketArrays(NamedTuple):
     rows: NDArray[np.uint32]
 
 
-def build_tables(rows: Any, hasher: Hasher, n_jobs: int | None) -> BucketArrays:
+def build_tables(rows: CheckedRows, hasher: Hasher, n_jobs: int | None) -> BucketArrays:
     """Hash every row into every table."""
     tables = BucketArrays(
         np.zeros((hasher.n_tables, hasher.n_buckets + 1), np.uint32),
@@ -210,7 +211,7 @@ class MultiProbeHasher:
             | 1
         )
 
-    def buckets(self, rows: Any, n_probes: int) -> Int32s:
+    def buckets(self, rows: CheckedRows, n_probes: int) -> Int32s:
         """Give each row's buckets, its own first, as (row, table, probe); -1 is none."""
         values, alternatives, margins = self._family.hash_rows(rows)
         hashes = HashValues(values, alternatives, np.ascontiguousarray(margins))

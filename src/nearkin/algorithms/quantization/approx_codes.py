@@ -6,12 +6,12 @@ Dot-product codes are 7 bits, so that any code can be either operand on any CPU.
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Floats32
+from nearkin._utils.arrays import DenseRows, Floats32
 from nearkin._utils.threads import blocks, run_each
 from nearkin.algorithms.base import BuildParams, Step, run_steps
 from nearkin.algorithms.costs import REFERENCE_SPEEDS
@@ -187,7 +187,7 @@ class ApproxCodeSet:
         is_manhattan = isinstance(parts[-1], ApproxGridCodes)
         self.search_codes = parts[-1] if is_manhattan else parts[0]  # For the many candidates.
 
-    def take(self, rows: NDArray[Any]) -> "ApproxCodeSet":
+    def take(self, rows: DenseRows) -> "ApproxCodeSet":
         """Copy some rows' codes."""
         return ApproxCodeSet([take_codes(part, rows) for part in self.parts])
 
@@ -264,7 +264,7 @@ class ApproxQuantizer:
     def encoding_steps(
         self, rows: Rows, length: float | None = None
     ) -> tuple[ApproxCodeSet, list[Step]]:
-        """Make room for the codes of a block of rows, and give the steps that fill it.
+        """Give a buffer for the codes of a block of rows, and the steps that fill it.
 
         With a `length`, each row is first scaled to that.
         """

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Floats32
+from nearkin._utils.arrays import DenseRows, Floats32
 from nearkin.algorithms.base import Step
 from nearkin.algorithms.quantization.scaler import Float32Scaler
 from nearkin.algorithms.rows import write_panels
@@ -54,12 +54,12 @@ class Codes(NamedTuple):
 
     @classmethod
     def zeros(cls, n_rows: int, n_columns: int, word: type) -> Self:
-        """Make room for codes."""
+        """Allocate codes that are all zero."""
         code_bytes = aligned_zeros((n_rows, round_up(n_columns, CACHE_LINE)), np.uint8)
         return cls(code_bytes.view(word), np.zeros((n_rows, N_STATS), np.float32))
 
 
-def take_codes(codes: AnyCodes, rows: NDArray[Any]) -> AnyCodes:
+def take_codes(codes: AnyCodes, rows: DenseRows) -> AnyCodes:
     """Copy some rows' codes."""
     packed_codes = aligned_zeros((len(rows), codes.packed_codes.shape[1]), codes.packed_codes.dtype)
     codes.packed_codes.take(rows, axis=0, out=packed_codes, mode="clip")
@@ -166,7 +166,7 @@ class ScalarQuantizer(Protocol):
     row_codes: QuantizedRows
 
     def encoding_steps(self, queries: Queries) -> tuple[QuantizedQueries, list[Step]]:
-        """Make room for the codes of a block of queries, and give the steps that fill it."""
+        """Give a buffer for the codes of a block of queries, and the steps that fill it."""
 
 
 def block_rows(n_columns: int, panel_rows: int) -> int:

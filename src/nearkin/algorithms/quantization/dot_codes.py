@@ -259,7 +259,7 @@ class DotQuantizer:
         return [stats[:, STEP], errors, stats[:, SQUARE] * SHRINK - errors * errors]
 
     def encoding_steps(self, queries: Queries) -> tuple[QuantizedQueries, list[Step]]:
-        """Make room for the codes of a block of queries, and give the steps that fill it."""
+        """Give a buffer for the codes of a block of queries, and the steps that fill it."""
         return self._steps(queries, TILE_QUERIES, 0)
 
     def _steps(

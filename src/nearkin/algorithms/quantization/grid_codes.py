@@ -130,7 +130,7 @@ def fit_grid_scaler(rows: Rows, params: BuildParams) -> Float32Scaler:
 def encoding_steps(
     scaler: Float32Scaler, rows: Rows, multiple: int, error_factor: float = 1.0
 ) -> tuple[Codes, list[Step]]:
-    """Make room for a block's codes, padded to a multiple, and give the steps that fill it."""
+    """Give a buffer for a block's codes, padded to a multiple, and the steps that fill it."""
     codes = Codes.zeros(round_up(len(rows), multiple), rows.shape[1], DIFFERENCE_WORD)
     scaled, scale = scaling_step(scaler, rows)
     return codes, [scale, partial(_quantize, scaled, error_factor, codes)]
@@ -161,7 +161,7 @@ class GridQuantizer:
         run_each(fill, blocks(n_rows, block_rows(n_columns, _PANEL_ROWS)), params.n_jobs)
 
     def encoding_steps(self, queries: Queries) -> tuple[QuantizedQueries, list[Step]]:
-        """Make room for the codes of a block of queries, and give the steps that fill it."""
+        """Give a buffer for the codes of a block of queries, and the steps that fill it."""
         codes, steps = encoding_steps(self.scaler, queries, TILE_QUERIES)
         thresholds = closed_thresholds(len(codes.row_stats))
         return QuantizedQueries(codes, codes, _NO_SUMS, _NO_SUMS, thresholds), steps

@@ -26,14 +26,14 @@ from nearkin.simd.products import PackedMatrix, multiply
 Matrix = NDArray[np.floating[Any]]
 
 _WIDTHS = tuple(range(16, 257, 16))
-_MIN_ROWS = 8192
-_MAX_COLUMNS = 8192
+_MIN_ROWS = 8192  # On fewer rows, fitting the axes costs more than they save.
+_MAX_COLUMNS = 8192  # On more columns, the sample and the axes take too much memory.
 _FIT_ROWS = 2048
 _TRIAL_ROWS = 1024
 _TRIAL_QUERIES = 64
-_MAX_EIGH_COLUMNS = 512
+_MAX_EIGH_COLUMNS = 512  # A full eigendecomposition grows with the cube of the columns.
 _SPARE_AXES = 16
-_PARTS = 4
+_PARTS = 4  # A fixed number, so that the rounding does not depend on the number of threads.
 # Codes let through the rows whose squared distance is up to this many times the worst one.
 _CODE_SLACK = 1.05
 
@@ -87,7 +87,7 @@ class PCAProjection:
 
 
 def _product(left: Matrix, right: Matrix, n_jobs: int | None) -> Matrix:
-    """Multiply on our threads, in parts that do not depend on their number."""
+    """Multiply two matrices on our own threads."""
     parts = blocks(len(left), -(-len(left) // _PARTS))
     return np.concatenate(map_each(lambda part: left[part] @ right, parts, n_jobs))
 

@@ -99,9 +99,10 @@ def finalists_step(
     positions: NDArray[np.int64],
     collector: Collector,
 ) -> tuple[NDArray[np.int64], Step]:
-    """Make room for the positions to measure, padded with `NO_ROW`; give the step that fills it.
+    """Give a buffer for the positions to measure, and the step that fills it.
 
-    `keys` are sorted by the search codes, and tagged with rows whose `positions` are given.
+    The buffer is padded with `NO_ROW`. `keys` are sorted by the search codes, and tagged with rows
+    whose `positions` are given.
     """
     k = collector.k
     n_rescored = min(keys.shape[1], 4 * k + keys.shape[1] // 5)

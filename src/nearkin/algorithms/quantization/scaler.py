@@ -71,7 +71,8 @@ class Float32Scaler(NamedTuple):
     def transform_row(self, rows: Rows, row: int, scaled: NDArray[np.float32], at: int) -> float:
         """Write a row's coordinates to ``scaled[at]``, and give the largest in magnitude.
 
-        That is `CLAMP` if they may understate a distance: for a clamped or a zero unit row.
+        Give `CLAMP` if the coordinates may understate a distance. That is so for a row that was
+        clamped, and for a zero row under cosine distance.
         """
         prescale, factor = unit_factors(rows, row) if self.on_unit_rows else (1.0, 1.0)
         largest = filled(0.0, 1, _LANES)
@@ -113,7 +114,7 @@ def scale_rows(scaler: Float32Scaler, rows: Rows, scaled: ScaledRows, n_rows: in
 def scaling_step(
     scaler: Float32Scaler, rows: Rows, multiple: int = 1, allocate: Allocator = aligned_zeros
 ) -> tuple[ScaledRows, Step]:
-    """Make room for scaled rows, padded to a multiple, and give the step that fills it."""
+    """Give a buffer for scaled rows, padded to a multiple of rows, and the step that fills it."""
     values = allocate((round_up(len(rows), multiple), len(scaler.center)), np.float32)
     scaled = ScaledRows(values, np.empty(len(rows)))
     return scaled, partial(scale_rows, scaler, kernel_rows(rows), scaled)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from nearkin._utils.arrays import Floats, Ids
+from nearkin._utils.arrays import CheckedRows, Floats, Ids
 from nearkin._utils.progress import as_job
 from nearkin._utils.threads import ProcessLock
 from nearkin.algorithms.recall.calibration import (
@@ -26,7 +26,7 @@ from nearkin.algorithms.recall.calibration import (
 )
 from nearkin.algorithms.recall.drift import DriftDetector
 
-Search = Callable[[Any, int], tuple[Floats, Ids]]  # From queries and an effort factor.
+Search = Callable[[CheckedRows, int], tuple[Floats, Ids]]  # From queries and an effort factor.
 
 _FIRST_CHECK = 8  # The size of the first sample.
 _MIN_SAMPLE = 256  # Fewer can seldom prove a recall, so a batch gives this many at once.
@@ -44,17 +44,19 @@ _MAX_PATIENCE = 4.0  # Needless alarms raise the detector's threshold by up to t
 class _Sample:
     """Some queries with their exact answers, on which effort factors are tried."""
 
-    def __init__(self, blocks: list[Any], search: Search) -> None:
+    def __init__(self, blocks: list[CheckedRows], search: Search) -> None:
         queries = sparse.vstack(blocks, "csr") if sparse.issparse(blocks[0]) else np.vstack(blocks)
         self.size = int(queries.shape[0])
-        self.distances = cache(lambda effort: search(queries, effort)[0])
+        self.distances = cache(lambda effort_factor: search(queries, effort_factor)[0])
 
-    def recalls(self, effort: int) -> Floats:
-        return recall_by_query(self.distances(effort), self.distances(EXACT_EFFORT_FACTOR)[:, -1])
+    def recalls(self, effort_factor: int) -> Floats:
+        return recall_by_query(
+            self.distances(effort_factor), self.distances(EXACT_EFFORT_FACTOR)[:, -1]
+        )
 
-    def least_effort(self, recall: float, lowest: int, standard_errors: float) -> int:
-        def bound(effort: int) -> float:
-            recalls = self.recalls(effort)
+    def least_factor(self, recall: float, lowest: int, standard_errors: float) -> int:
+        def bound(effort_factor: int) -> float:
+            recalls = self.recalls(effort_factor)
             lower = float(recalls.mean()) - standard_errors * standard_error(recalls)
             return min(lower, 1 - (1 - recall) / 4)  # `find_ef` takes the logarithm of the misses.
 
@@ -68,10 +70,10 @@ class RecallMonitor:
     without it. The `DriftDetector` has a rule of its own.
     """
 
-    def __init__(self, recall: float, least_effort: int | None = None) -> None:
+    def __init__(self, recall: float, least_factor: int | None = None) -> None:
         # Until the first check, the search is exact: a filter or a k may never get that far.
-        self.effort = least_effort or EXACT_EFFORT_FACTOR
-        self._least_effort = least_effort or BASE_EFFORT_FACTOR
+        self.effort_factor = least_factor or EXACT_EFFORT_FACTOR
+        self._least_factor = least_factor or BASE_EFFORT_FACTOR
         self.detector = DriftDetector.empty()
         self._recall = recall
         self._lock = ProcessLock()
@@ -80,49 +82,51 @@ class RecallMonitor:
         self._start_over()
 
     @classmethod
-    def calibrated(cls, recall: float, queries: Any, search: Search) -> "RecallMonitor":
+    def calibrated(cls, recall: float, queries: CheckedRows, search: Search) -> "RecallMonitor":
         """Make a monitor whose factor suits queries like these, and never falls below that."""
         sample = _Sample([queries], search)
-        monitor = cls(recall, sample.least_effort(recall, BASE_EFFORT_FACTOR, _STANDARD_ERRORS))
+        monitor = cls(recall, sample.least_factor(recall, BASE_EFFORT_FACTOR, _STANDARD_ERRORS))
         if sample.size >= _MIN_SAMPLE:
-            monitor._settle(monitor.effort, sample)
+            monitor._settle(monitor.effort_factor, sample)
         return monitor
 
-    def answer(self, queries: Any, search: Search) -> tuple[Floats, Ids]:
+    def answer(self, queries: CheckedRows, search: Search) -> tuple[Floats, Ids]:
         """Search, and make any checks that are due. If those raise the factor, search again."""
         n_queries = queries.shape[0]
         found: Any = None
-        effort = start = 0
+        effort_factor = start = 0
         while found is None or start < n_queries:
             n_checked = 0
             if self.detector.is_check_due:
                 with self._lock():
                     n_checked = self._check(queries[start : start + MAX_SAMPLE], search)
-            if self.effort > effort:
-                effort = self.effort
+            if self.effort_factor > effort_factor:
+                effort_factor = self.effort_factor
                 if start <= _LOOKBACK:
-                    found = search(queries, effort)
+                    found = search(queries, effort_factor)
                 else:
                     again = slice(start - _LOOKBACK, None)
-                    found[0][again], found[1][again] = search(queries[again], effort)
+                    found[0][again], found[1][again] = search(queries[again], effort_factor)
             start = self.detector.watch(found[0], start + n_checked)
         return found[0], found[1]
 
     def _start_over(self) -> None:
         self.is_settled = False
-        self._held: list[Any] = []
+        self._held: list[CheckedRows] = []
         self._n_held = 0
         self._n_due = _FIRST_CHECK
-        self._recent: list[Any] = []  # The latest queries, which are also checked on their own.
+        self._recent: list[
+            CheckedRows
+        ] = []  # The latest queries, which are also checked on their own.
         self._spot_recalls = np.empty(0)
 
-    def _hold(self, queries: Any) -> int:
+    def _hold(self, queries: CheckedRows) -> int:
         self._held.append(queries.copy())
         self._n_held += queries.shape[0]
         return int(queries.shape[0])
 
     @as_job("Checking the recall")
-    def _check(self, queries: Any, search: Search) -> int:
+    def _check(self, queries: CheckedRows, search: Search) -> int:
         """Check the next queries, or hold them until there are enough to check.
 
         Give how many of them were dealt with, which the drift detector can then skip.
@@ -146,51 +150,51 @@ class RecallMonitor:
                 self._n_due = min(2 * self._n_held, MAX_SAMPLE)
         return n_queries
 
-    def _check_recent(self, queries: Any, search: Search) -> None:
+    def _check_recent(self, queries: CheckedRows, search: Search) -> None:
         """Start over if the source has changed while the sample grew."""
         self._recent.append(queries.copy())
         if sum(block.shape[0] for block in self._recent) >= _RECENT_QUERIES:
             sample = _Sample(self._recent, search)
             self._recent = []
-            if self._falls_short(sample.recalls(self.effort)):
+            if self._falls_short(sample.recalls(self.effort_factor)):
                 self._start_over()
                 self._tune(sample)
 
     def _tune(self, sample: _Sample) -> None:
         """Set the factor from a sample, and settle it if the sample proves the recall."""
-        recall, least = self._recall, self._least_effort
+        recall, least = self._recall, self._least_factor
         if recall_lower_bound(sample.recalls(least)) >= recall - _TOLERANCE:
             self._settle(least, sample)
         elif self._last_settled and self._still_suits(sample.recalls(self._last_settled)):
             self._settle(self._last_settled, sample)
         elif sample.size >= MAX_SAMPLE:
-            self._settle(sample.least_effort(recall, least, _STANDARD_ERRORS), sample)
+            self._settle(sample.least_factor(recall, least, _STANDARD_ERRORS), sample)
         elif sample.recalls(least).mean() >= recall:
-            self.effort = least
+            self.effort_factor = least
         else:
-            self.effort = sample.least_effort(recall, least, standard_errors=1.0)
+            self.effort_factor = sample.least_factor(recall, least, standard_errors=1.0)
 
     def _still_suits(self, recalls: Floats) -> bool:
         """Tell whether a factor reaches the recall, and does not exceed it by far."""
         is_enough = recall_lower_bound(recalls) >= self._recall - _TOLERANCE
         return is_enough and bool(1 - recalls.mean() > (1 - self._recall) / 3)
 
-    def _settle(self, effort: int, sample: _Sample) -> None:
+    def _settle(self, effort_factor: int, sample: _Sample) -> None:
         # Sorted queries drift all the time, so each needless alarm makes the next one later.
-        was_needless = effort == self._last_settled
+        was_needless = effort_factor == self._last_settled
         self._patience = min(2 * self._patience, _MAX_PATIENCE) if was_needless else 1.0
         self._start_over()
         self.is_settled = True
-        self.effort = self._last_settled = effort
-        self.detector.restart(sample.distances(effort)[:, -1], self._patience)
+        self.effort_factor = self._last_settled = effort_factor
+        self.detector.restart(sample.distances(effort_factor)[:, -1], self._patience)
         self.detector.next_check_after(_FIRST_SPOT_CHECK)
 
-    def _spot_check(self, queries: Any, search: Search) -> int:
+    def _spot_check(self, queries: CheckedRows, search: Search) -> int:
         """Check a few queries at the settled factor, and start over if they fall short."""
         n_taken = self._hold(queries[: max(_SPOT_CHECK_QUERIES - self._n_held, 1)])
         if self._n_held < _SPOT_CHECK_QUERIES:
             return n_taken
-        latest = _Sample(self._held, search).recalls(self.effort)
+        latest = _Sample(self._held, search).recalls(self.effort_factor)
         self._held, self._n_held = [], 0
         is_first = not len(self._spot_recalls)
         self._spot_recalls = np.append(self._spot_recalls, latest)[-_MIN_SAMPLE:]

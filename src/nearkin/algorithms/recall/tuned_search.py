@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import read_only
+from nearkin._utils.arrays import CheckedRows, read_only
 from nearkin._utils.progress import as_job
 from nearkin._utils.threads import ProcessLock
 from nearkin.algorithms.base import (
@@ -55,7 +55,7 @@ class ApproximateAlgorithm(AlgorithmSpec):
 
     def __init__(
         self,
-        rows: Any,
+        rows: CheckedRows,
         params: BuildParams,
         algorithm_params: Mapping[str, int],
         exact: Algorithm,
@@ -70,7 +70,7 @@ class ApproximateAlgorithm(AlgorithmSpec):
         raise NotImplementedError
 
     def search(
-        self, queries: Any, request: SearchRequest, ef: int, exclude_held_out: bool = False
+        self, queries: CheckedRows, request: SearchRequest, ef: int, exclude_held_out: bool = False
     ) -> ApproximateResult:
         """Answer a request for the nearest rows."""
         raise NotImplementedError
@@ -105,7 +105,7 @@ class Calibrator:
 
     def __init__(
         self,
-        rows: Any,
+        rows: CheckedRows,
         approximate: ApproximateAlgorithm,
         exact: Algorithm,
         *,
@@ -145,7 +145,7 @@ class Calibrator:
                 return held_out[:count]
         return None
 
-    def _true_kth_distances(self, queries: Any, k: int) -> NDArray[np.float64]:
+    def _true_kth_distances(self, queries: CheckedRows, k: int) -> NDArray[np.float64]:
         """Give the k-th distance of the first held-out rows, among the other rows."""
         n_queries = queries.shape[0]
         distances = self._true_distances
@@ -253,7 +253,7 @@ class RecallTunedSearch(Algorithm):
         approximate_state, ef_by_k = (state[key] for key in SEGMENT_KEYS)
         return approximate_state, ef_by_k
 
-    def find(self, queries: Any, request: SearchRequest) -> SearchResult:
+    def find(self, queries: CheckedRows, request: SearchRequest) -> SearchResult:
         if request.find_next or not queries.shape[0]:
             return self.exact.find(queries, request)
         if request.radii is None:
@@ -289,7 +289,9 @@ class RecallTunedSearch(Algorithm):
         unmapped = collector._replace(id_map=SearchRequest(0).id_map)
         return [partial(clear_collector, found), *steps, partial(_add_found, found, unmapped)]
 
-    def _nearest(self, queries: Any, request: SearchRequest, factor: int = 1) -> SearchResult:
+    def _nearest(
+        self, queries: CheckedRows, request: SearchRequest, factor: int = 1
+    ) -> SearchResult:
         """Search, and again with a larger ef for the queries that find too few allowed rows."""
         ef = self._raised_ef(request.capacity, request.id_map, factor)
         if ef == USE_EXACT:
@@ -303,7 +305,7 @@ class RecallTunedSearch(Algorithm):
         return result
 
     def _within(
-        self, queries: Any, radii: NDArray[np.float64], request: SearchRequest
+        self, queries: CheckedRows, radii: NDArray[np.float64], request: SearchRequest
     ) -> SearchResult:
         """Take ever more of the nearest rows, until the last is outside the radius."""
         result = SearchResult.empty(queries.shape[0], request.capacity)

@@ -3,12 +3,10 @@
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Positions
+from nearkin._utils.arrays import DenseRows, Positions
 from nearkin.algorithms import costs
 from nearkin.algorithms.base import (
     Algorithm,
@@ -35,18 +33,22 @@ from nearkin.metrics.inner_product import InnerProductSpace
 from nearkin.metrics.space import NormSpace, Space
 from nearkin.simd.loads import kernel_rows
 
-_MAX_BLOCK = 480
+_MAX_BLOCK = 480  # The most queries in a block, in whole tiles; see the `dense` benchmark.
 _BLOCK_BYTES = 1 << 23
 _MIN_BLOCK_WORK = 1 << 24  # In pairs times columns; less is not worth a thread.
+# A wrong guess at a bound costs a second scan, which only a large batch can afford.
 _MIN_SPECULATIVE_QUERIES = 2000
-_MAX_MISPREDICTED_SHARE = 0.05
+_MAX_MISPREDICTED_SHARE = 0.05  # If more guesses than this are wrong, the batch stops guessing.
 _EXPECTED_WITHIN = 64  # Stands in for k in a search by radius.
 _MAX_K = 2048  # Beyond this, keeping upper bounds in order costs more than it saves.
 
 
 @dataclass
 class _Outcomes:
-    """How the blocks so far fared. Threads share it unlocked, as it only affects speed."""
+    """What became of the queries of one call so far.
+
+    That call's threads share it without a lock. A lost count only affects speed.
+    """
 
     n_answered: int = 0
     n_abandoned: int = 0
@@ -66,7 +68,7 @@ class _Outcomes:
         return self.n_abandoned > 8 * self.n_answered
 
     def speculation_fails(self) -> bool:
-        """Tell whether the first rows scanned mislead, as where near rows are stored together."""
+        """Tell whether too many guessed bounds were wrong, as when near rows lie together."""
         return self.n_mispredicted > _MAX_MISPREDICTED_SHARE * self.n_speculative
 
 
@@ -111,7 +113,7 @@ class VAFile(Algorithm):
         self._scan_params = _scan_params(self.quantizer, params.metric, rows.shape[1])
         self.min_block = max(TILE_QUERIES, _MIN_BLOCK_WORK // rows.size)
 
-    def find(self, queries: NDArray[Any], request: SearchRequest) -> SearchResult:
+    def find(self, queries: DenseRows, request: SearchRequest) -> SearchResult:
         if request.radii is None and request.capacity > _MAX_K:
             return self._brute.find(queries, request)
         result, abandoned = self.find_by_codes(queries, request)
@@ -120,9 +122,9 @@ class VAFile(Algorithm):
         return result
 
     def find_by_codes(
-        self, queries: NDArray[Any], request: SearchRequest, may_speculate: bool = True
+        self, queries: DenseRows, request: SearchRequest, may_speculate: bool = True
     ) -> tuple[SearchResult, Positions]:
-        """Answer the queries for which the codes pay, and list the others."""
+        """Answer the queries on which the codes rule enough rows out, and list the others."""
         abandoned, mispredicted = np.zeros((2, len(queries)), bool)
         outcomes = _Outcomes()
         budget = self._initial_budget(request.capacity)
@@ -157,6 +159,7 @@ class VAFile(Algorithm):
         return result, np.flatnonzero(abandoned)
 
     def _initial_budget(self, capacity: int) -> float:
+        """Give the cycles that a query may spend at first; see the `weak_bounds` benchmark."""
         n_rows, n_columns = self._rows.shape
         # Brute force itself measures about this many rows while its worst distance shrinks.
         n_measured = 64 + costs.expected_insertions(n_rows, capacity or _EXPECTED_WITHIN)

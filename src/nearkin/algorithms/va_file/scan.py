@@ -135,7 +135,7 @@ class Hits(NamedTuple):
 
     @classmethod
     def empty(cls, n_queries: int, panel_rows: int) -> "Hits":
-        """Make room for every pair, and one more for a branchless loop to write ahead."""
+        """Allocate for every pair, and one more for a branchless loop to write ahead."""
         size = n_queries * panel_rows + 1
         queries, bits, rows = np.empty((3, size), np.int64)
         tile_scores = aligned_zeros((n_queries, panel_rows), np.int32)
@@ -207,7 +207,7 @@ def _score_pairs(
     hit = 0
     while hit < count:
         query, bits = hits.queries[hit], hits.bits[hit]
-        # A query's other rows go to the back of the list, which spares a branch on their number.
+        # A query's other rows go to the back of the list, which avoids a branch on their number.
         hits.queries[count], hits.bits[count] = query, bits & (bits - 1)
         count += bits & (bits - 1) != 0
         slot = lowest_bit(bits)
@@ -382,7 +382,7 @@ def scan(
                 workspace.mispredicted[query] = code_bound > shortlist.speculative_bounds[query]
                 row_codes.set_threshold(query_codes, query, code_bounds[query])
 
-        if 4 * n_active < n_queries:  # The few that remain would bear the cost of every tile.
+        if 4 * n_active < n_queries:  # Whole tiles would be computed for these few queries.
             for query in range(n_queries):
                 workspace.abandoned[query] = True
             return True

@@ -11,7 +11,7 @@ from nearkin._utils.arrays import CheckedRows, Floats, Ids, RowsLike, check_n_fe
 from nearkin.algorithms.base import Step
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.algorithms.config import SearchParams, check_search_params, configure
-from nearkin.algorithms.recall.calibration import EXACT_EFFORT
+from nearkin.algorithms.recall.calibration import EXACT_EFFORT_FACTOR
 from nearkin.index.core.duplicates import DuplicateSets
 from nearkin.index.core.snapshot import Snapshot, restored, search_params, state_of
 from nearkin.index.search import nearest as query
@@ -57,7 +57,7 @@ class FrozenIndex:
         if monitors is not None and not snapshot.is_exact:
             self._searches = MonitoredSearches(snapshot, monitors)
         # The scan of series checks their padding itself.
-        needs_no_encoding = self.space.takes_plain_rows or self.space.is_series
+        needs_no_encoding = self.space.takes_arrays_unchanged or self.space.is_series
         self._buffer_width = self.n_features if needs_no_encoding else -1
 
     @classmethod
@@ -80,12 +80,12 @@ class FrozenIndex:
         empty, rows = _configured(
             state["rows"], state["metric"], state["metric_params"], params, copy=False
         )
-        return cls(restored(empty, rows, state), _new_monitors(empty, state["efforts"]))
+        return cls(restored(empty, rows, state), _new_monitors(empty, state["effort_factors"]))
 
     def state(self) -> dict[str, Any]:
         """Give what a model file holds of the index."""
-        efforts = dict(self._monitors.least_efforts) if self._monitors else None
-        return state_of(self._snapshot) | {"efforts": efforts or None}
+        effort_factors = dict(self._monitors.least_factors) if self._monitors else None
+        return state_of(self._snapshot) | {"effort_factors": effort_factors or None}
 
     @property
     def algorithm(self) -> str:
@@ -307,7 +307,11 @@ class FrozenIndex:
 
     def exactly(self) -> "FrozenIndex":
         """Give the same rows, searched exactly."""
-        return self if self.is_exact else FrozenIndex(self._snapshot.with_effort(EXACT_EFFORT))
+        return (
+            self
+            if self.is_exact
+            else FrozenIndex(self._snapshot.with_effort_factor(EXACT_EFFORT_FACTOR))
+        )
 
     def calibrated(self, queries: CheckedRows, all_k: list[int]) -> "FrozenIndex":
         """Find the effort factor of each k for queries like these, if the recall is monitored."""
@@ -316,9 +320,9 @@ class FrozenIndex:
         return FrozenIndex(self._snapshot, self._searches.calibrated(queries, all_k))
 
 
-def _new_monitors(snapshot: Snapshot, efforts: Any = None) -> Monitors | None:
+def _new_monitors(snapshot: Snapshot, effort_factors: Any = None) -> Monitors | None:
     config = snapshot.config
-    return Monitors(config.params.recall, efforts) if config.is_calibrated else None
+    return Monitors(config.params.recall, effort_factors) if config.is_calibrated else None
 
 
 def _configured(

@@ -60,9 +60,9 @@ class Segment:
         """Give the segment with a new mask of live ids."""
         return replace(self, live=live, n_live=int(np.count_nonzero(live)))
 
-    def with_effort(self, effort: int) -> "Segment":
+    def with_effort_factor(self, effort_factor: int) -> "Segment":
         """Give the segment with an effort factor applied, if its algorithm is approximate."""
-        algorithm = self.algorithm.with_effort(effort)
+        algorithm = self.algorithm.with_effort_factor(effort_factor)
         return self if algorithm is self.algorithm else replace(self, algorithm=algorithm)
 
     def holds(self, ids: Ids) -> NDArray[np.bool_]:

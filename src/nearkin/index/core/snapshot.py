@@ -25,7 +25,7 @@ from nearkin.algorithms.base import SearchRequest, SearchResult, Step, merge_nea
 from nearkin.algorithms.collector import Collector
 from nearkin.algorithms.config import SEARCH_PARAM_NAMES, IndexConfig, SearchParams
 from nearkin.algorithms.devices import why_unusable
-from nearkin.algorithms.recall.calibration import BASE_EFFORT
+from nearkin.algorithms.recall.calibration import BASE_EFFORT_FACTOR
 from nearkin.algorithms.rows import keep_columns, stack_rows
 from nearkin.algorithms.sparse_rows import CSRRows
 from nearkin.index.core.duplicates import DuplicateSets
@@ -155,11 +155,11 @@ class Snapshot:
         rows = stack_rows(list(map(Segment.rows_of, self.segments, parts)), self.config.empty_rows)
         return rows if self._is_ascending else read_only(rows[np.argsort(np.concatenate(parts))])
 
-    def with_effort(self, effort: int) -> "Snapshot":
+    def with_effort_factor(self, effort_factor: int) -> "Snapshot":
         """Apply an effort factor to every approximate segment."""
-        if effort == BASE_EFFORT:
+        if effort_factor == BASE_EFFORT_FACTOR:
             return self
-        return self._with(segment.with_effort(effort) for segment in self.segments)
+        return self._with(segment.with_effort_factor(effort_factor) for segment in self.segments)
 
     def find(self, queries: CheckedRows, request: SearchRequest) -> SearchResult:
         """Search every segment, and merge the results.

@@ -5,13 +5,13 @@ from typing import Any
 
 from nearkin._utils.arrays import Floats, Ids
 from nearkin._utils.progress import as_job
-from nearkin.algorithms.recall.calibration import BASE_EFFORT, EXACT_EFFORT
+from nearkin.algorithms.recall.calibration import BASE_EFFORT_FACTOR, EXACT_EFFORT_FACTOR
 from nearkin.algorithms.recall.monitor import MAX_SAMPLE, RecallMonitor
 from nearkin.index.core.snapshot import Snapshot
 from nearkin.index.search.searches import Searches
 
 _MAX_CALIBRATION_QUERIES = 2 * MAX_SAMPLE
-_MAX_EFFORTS = 16  # Whose searches are kept.
+_MAX_EFFORT_FACTORS = 16  # Whose searches are kept.
 _K_FOR_RADIUS = 10  # A radius search takes the effort factor that is monitored for this k.
 
 
@@ -19,17 +19,20 @@ class Monitors:
     """The recall monitors of an index, by k. All the versions that edits make share them.
 
     Searches add to `by_k` with an atomic `setdefault`, and each monitor has its own lock.
-    `least_efforts` does not change once the object is in use.
+    `least_factors` does not change once the object is in use.
     """
 
-    def __init__(self, recall: float, least_efforts: Any = None) -> None:
+    def __init__(self, recall: float, least_factors: Any = None) -> None:
         self.recall = recall
         # The effort factor that `calibrate` found for each k.
-        self.least_efforts: dict[int, int] = dict(least_efforts or {})
+        self.least_factors: dict[int, int] = dict(least_factors or {})
         self.by_k: dict[int, RecallMonitor] = {}
-        for k, effort in self.least_efforts.items():
-            if not (type(k) is type(effort) is int and BASE_EFFORT <= effort <= EXACT_EFFORT):
-                raise ValueError("The stored efforts are not valid.")
+        for k, effort_factor in self.least_factors.items():
+            if not (
+                type(k) is type(effort_factor) is int
+                and BASE_EFFORT_FACTOR <= effort_factor <= EXACT_EFFORT_FACTOR
+            ):
+                raise ValueError("The stored effort factors are not valid.")
 
     def of(self, k: int) -> RecallMonitor:
         """Give the monitor of a k.
@@ -38,14 +41,14 @@ class Monitors:
         one, and otherwise of the largest.
         """
         if k not in self.by_k:
-            known = sorted(self.least_efforts)
+            known = sorted(self.least_factors)
             nearest = next((one for one in known if one >= k), max(known, default=0))
-            self.by_k.setdefault(k, RecallMonitor(self.recall, self.least_efforts.get(nearest)))
+            self.by_k.setdefault(k, RecallMonitor(self.recall, self.least_factors.get(nearest)))
         return self.by_k[k]
 
     def fresh(self) -> "Monitors":
         """Give monitors that have seen no query, and keep what `calibrate` found."""
-        return Monitors(self.recall, self.least_efforts)
+        return Monitors(self.recall, self.least_factors)
 
 
 class MonitoredSearches(Searches):
@@ -54,19 +57,23 @@ class MonitoredSearches(Searches):
     def __init__(self, snapshot: Snapshot, monitors: Monitors) -> None:
         super().__init__(snapshot)
         self._monitors = monitors
-        self._by_effort: dict[int, Searches] = {}
+        self._by_effort_factor: dict[int, Searches] = {}
 
-    def at_effort(self, effort: int) -> Searches:
-        """Give the searches at one effort, which check nothing."""
-        searches = self._by_effort.get(effort)
+    def at_effort_factor(self, effort_factor: int) -> Searches:
+        """Give the searches at one effort factor, which check nothing."""
+        searches = self._by_effort_factor.get(effort_factor)
         if searches is None:
-            if len(self._by_effort) >= _MAX_EFFORTS:
-                self._by_effort = {}
-            searches = self._by_effort[effort] = Searches(self.snapshot, effort, self._calls)
+            if len(self._by_effort_factor) >= _MAX_EFFORT_FACTORS:
+                self._by_effort_factor = {}
+            searches = self._by_effort_factor[effort_factor] = Searches(
+                self.snapshot, effort_factor, self._calls
+            )
         return searches
 
-    def _search(self, k: int, expands_sets: bool, queries: Any, effort: int) -> tuple[Floats, Ids]:
-        return self.at_effort(effort).nearest(queries, k, expands_sets)
+    def _search(
+        self, k: int, expands_sets: bool, queries: Any, effort_factor: int
+    ) -> tuple[Floats, Ids]:
+        return self.at_effort_factor(effort_factor).nearest(queries, k, expands_sets)
 
     def try_nearest(
         self, queries: Any, k: int, expands_sets: bool = True, monitor: Any = None
@@ -75,7 +82,9 @@ class MonitoredSearches(Searches):
         # Several queries may be searched on threads, whose order the monitor must not see.
         if monitor is None or not monitor.is_settled or self._is_sparse or len(queries) != 1:
             return None
-        searches = self._by_effort.get(monitor.effort) or self.at_effort(monitor.effort)
+        searches = self._by_effort_factor.get(monitor.effort_factor) or self.at_effort_factor(
+            monitor.effort_factor
+        )
         return searches.try_nearest(queries, k, expands_sets, monitor)
 
     def nearest(self, queries: Any, k: int, expands_sets: bool = True) -> tuple[Floats, Ids]:
@@ -84,16 +93,16 @@ class MonitoredSearches(Searches):
         return self._monitors.of(k).answer(queries, partial(self._search, k, expands_sets))
 
     def for_own_rows(self) -> Searches:
-        return self.at_effort(BASE_EFFORT)
+        return self.at_effort_factor(BASE_EFFORT_FACTOR)
 
     def for_steps(self, k: int) -> tuple[Searches, RecallMonitor | None]:
         monitor = self._monitors.of(k)
-        return self.at_effort(monitor.effort), monitor
+        return self.at_effort_factor(monitor.effort_factor), monitor
 
     def for_radius(self, queries: Any) -> Searches:
         k = min(_K_FOR_RADIUS, self.snapshot.n_rows)
         self.nearest(queries[:: 1 + queries.shape[0] // MAX_SAMPLE], k)
-        return self.at_effort(self._monitors.of(k).effort)
+        return self.at_effort_factor(self._monitors.of(k).effort_factor)
 
     @as_job("Calibrating the recall")
     def calibrated(self, queries: Any, all_k: list[int]) -> Monitors:
@@ -103,5 +112,5 @@ class MonitoredSearches(Searches):
         for k in all_k:
             search = partial(self._search, k, True)
             monitors.by_k[k] = RecallMonitor.calibrated(monitors.recall, sample, search)
-            monitors.least_efforts[k] = monitors.by_k[k].effort
+            monitors.least_factors[k] = monitors.by_k[k].effort_factor
         return monitors

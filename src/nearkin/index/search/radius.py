@@ -14,7 +14,7 @@ from nearkin.algorithms.base import SearchRequest, SearchResult, Step, as_float6
 from nearkin.algorithms.batches import BATCH_RESULTS, radius_batches
 from nearkin.algorithms.collector import Collector
 from nearkin.algorithms.rows import pick_rows
-from nearkin.algorithms.sorting import bucket_room, sort_found
+from nearkin.algorithms.sorting import bucket_buffer, sort_found
 from nearkin.index.core.duplicates import NO_DUPLICATES, DuplicateSets, set_of
 from nearkin.index.core.snapshot import Snapshot
 from nearkin.index.search.prepared import DenseBuffer, PreparedCall
@@ -139,7 +139,7 @@ class _Listing(NamedTuple):
     @classmethod
     def of(cls, snapshot: Snapshot, by_id: bool) -> "_Listing":
         size = snapshot.n_rows
-        scratch = np.empty(size + 1), np.empty(size + 1, np.int64), bucket_room(size)
+        scratch = np.empty(size + 1), np.empty(size + 1, np.int64), bucket_buffer(size)
         return cls(snapshot.duplicate_sets or NO_DUPLICATES, by_id, *scratch)
 
 

@@ -8,7 +8,7 @@ from nearkin._utils.arrays import CheckedRows, Floats, Ids, SparseRows
 from nearkin._utils.threads import blocks, thread_count
 from nearkin.algorithms.base import SearchRequest, SearchResult, Step
 from nearkin.algorithms.collector import MAX_SORTED_LIST, Collector, clear_collector
-from nearkin.algorithms.recall.calibration import BASE_EFFORT
+from nearkin.algorithms.recall.calibration import BASE_EFFORT_FACTOR
 from nearkin.algorithms.recall.monitor import RecallMonitor
 from nearkin.algorithms.sparse_rows import CSRRows
 from nearkin.index.core.duplicates import NO_DUPLICATES, DuplicateSets, add_members, mark_sets
@@ -105,10 +105,13 @@ class Searches:
     """
 
     def __init__(
-        self, snapshot: Snapshot, effort: int = BASE_EFFORT, calls: PreparedCalls | None = None
+        self,
+        snapshot: Snapshot,
+        effort_factor: int = BASE_EFFORT_FACTOR,
+        calls: PreparedCalls | None = None,
     ) -> None:
-        self.snapshot = snapshot.with_effort(effort)
-        self._effort = effort
+        self.snapshot = snapshot.with_effort_factor(effort_factor)
+        self._effort_factor = effort_factor
         self._calls = calls or PreparedCalls()
         self._is_sparse = snapshot.config.is_sparse
 
@@ -132,13 +135,13 @@ class Searches:
         if self._is_sparse:
             sizes = self._sparse_buffer_sizes(queries)
         elif len(queries) == 1:
-            key: _Key = k, 1, 1, expands_sets, monitor, self._effort
+            key: _Key = k, 1, 1, expands_sets, monitor, self._effort_factor
             return self._calls.run(key, queries, _prepare_nearest, self.snapshot)
         else:
             sizes = self._dense_buffer_sizes(len(queries))
         if sizes is None:
             return None
-        key = k, *sizes, expands_sets, None, self._effort
+        key = k, *sizes, expands_sets, None, self._effort_factor
         return self._calls.run(key, queries, _prepare_nearest, self.snapshot)
 
     def _dense_buffer_sizes(self, n_queries: int) -> tuple[int, int] | None:
