@@ -13,7 +13,7 @@ import pytest
 from dtw_oracle import padded, walks
 
 import nearkin as nk
-from nearkin.algorithms.brute.dtw_bounds import empty_envelopes, envelope_room, fill_envelope
+from nearkin.algorithms.brute.dtw_bounds import empty_envelopes, envelope_buffer, fill_envelope
 from nearkin.metrics import make_space
 from nearkin.metrics.dtw import warping_path
 
@@ -88,7 +88,7 @@ def test_the_envelope_holds_the_extremes_within_the_band(low, high):
     query = np.random.default_rng(3).normal(size=25)
     query.flags.writeable = False
     (envelope,) = empty_envelopes(1, 21)
-    fill_envelope(query, low, high, 21, envelope_room(21, 25), envelope)
+    fill_envelope(query, low, high, 21, envelope_buffer(21, 25), envelope)
     parts = [query[:1], *(query[max(i + low, 0) : i + high + 1] for i in range(1, 21))]
     np.testing.assert_array_equal(envelope[:, :21].T, [[one.max(), one.min()] for one in parts])
 

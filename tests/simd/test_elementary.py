@@ -13,8 +13,8 @@ from nearkin.simd.elementary import (
     approx_power,
     exp_of_negative,
     small_sine,
-    square_root,
 )
+from nearkin.simd.lanes import square_root
 from nearkin.simd.loads import (
     load,
     store,

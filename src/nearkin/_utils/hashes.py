@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
 
 from nearkin._utils.arrays import CheckedRows
 
@@ -28,7 +27,7 @@ def content_hashes(rows: CheckedRows, seed: int = 0) -> NDArray[np.uint64]:
         salts = mix_bits(columns.astype(np.uint64) + np.uint64((seed << 32) % 2**63 + 1))
         return mix_bits(values.astype(np.float64).view(np.uint64) + salts)
 
-    if sparse.issparse(rows):
+    if not isinstance(rows, np.ndarray):
         totals = np.cumsum(terms(rows.data, rows.indices))
         return np.diff(np.concatenate([np.zeros(1, np.uint64), totals])[rows.indptr])
     hashes = np.empty(len(rows), np.uint64)

@@ -279,8 +279,8 @@ class Algorithm(AlgorithmSpec):
     min_block = 1  # Fewer queries are not worth a thread.
     suits_solo = False  # Whether `steps` are as quick for one query at a time as for a batch.
 
-    def __init__(self, rows: CheckedRows, params: BuildParams) -> None:
-        self._rows = rows
+    def __init__(self, rows: Any, params: BuildParams) -> None:
+        self._rows = rows  # In whatever form the subclass's kernels take.
         self._params = params
 
     @classmethod

@@ -65,7 +65,7 @@ def stack_rows(parts: list[Any], empty_rows: CheckedRows) -> Any:
 def keep_columns(rows: CheckedRows, columns: NDArray[np.int64]) -> Any:
     """Set all but some columns to zero, keeping the shape and any zeros stored in those."""
     is_kept = np.isin(np.arange(rows.shape[1]), columns)
-    if not sparse.issparse(rows):
+    if isinstance(rows, np.ndarray):
         return rows * is_kept
     kept = is_kept[rows.indices]
     starts = np.concatenate([[0], np.cumsum(kept)])[rows.indptr]

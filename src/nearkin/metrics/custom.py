@@ -156,7 +156,7 @@ class PrecomputedSpace(Space):
         return data
 
     def check(self, rows: CheckedRows, name: str) -> None:
-        values = rows.data if sparse.issparse(rows) else rows
+        values = rows if isinstance(rows, np.ndarray) else rows.data
         if values.size and values.min() < 0:
             row, column = (where[0] for where in (rows < 0).nonzero())
             raise ValueError(
