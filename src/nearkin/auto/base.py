@@ -306,6 +306,12 @@ class AutoBase(AutoQueries, BaseEstimator):
             self._outputs = tuple(remove_rows(one, ids) for one in self._fitted())
         return self
 
+    def __copy__(self) -> Self:
+        # A copy shares the outputs and their caches, so it skips the stored form.
+        result = object.__new__(type(self))
+        BaseEstimator.__setstate__(result, dict(BaseEstimator.__getstate__(self)))
+        return result
+
     def __getstate__(self) -> dict[str, Any]:
         state = dict(super().__getstate__())
         for name in "source_rows_", "_file_format":  # The file format has no None for these.
