@@ -472,7 +472,7 @@ def _nearest(
         distances, ids = allowed.nearest(queries, k)
         return distances, labeled.user_ids(ids)
     counts = allowed.counts(queries.shape[0])
-    k = min(k, int(counts.max(initial=1)))
+    k = min(k, max([1, *counts.tolist()]))
     distances, ids = allowed.nearest(queries, k)
     sizes = np.minimum(counts, k)
     is_row = np.arange(k) < sizes[:, None]

@@ -101,7 +101,7 @@ def _words(rows: NDArray[Any]) -> NDArray[Any]:
 
 def _hashes(rows: CheckedRows, rng: np.random.Generator) -> NDArray[np.uint64]:
     # A random linear form is several times quicker than a full hash. Collisions are checked later.
-    if sparse.issparse(rows):
+    if not isinstance(rows, np.ndarray):
         if rows.shape[1] > rows.nnz:
             return content_hashes(rows)
         return mix_bits((rows @ rng.random(rows.shape[1])).view(np.uint64))

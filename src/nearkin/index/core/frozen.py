@@ -187,7 +187,7 @@ class FrozenIndex:
         is_sparse = not isinstance(matrix, np.ndarray)
         if is_sparse == self.is_sparse or self.is_precomputed:
             return matrix
-        if self.is_sparse:
+        if isinstance(matrix, np.ndarray):
             dtype = np.result_type(matrix.dtype, np.float32)
             return sparse.csr_array(matrix.astype(dtype, copy=False))
         if not self._config.takes_sparse_queries:

@@ -19,7 +19,7 @@ class FilteredNeighborhoods(NamedTuple):
 
     neighborhoods: Neighborhoods
     k: int  # Lower than the k that was asked for, if these queries may find fewer rows.
-    index: FrozenIndex  # The one whose duplicate sets the entries refer to.
+    searched: FrozenIndex  # The index whose duplicate sets the entries refer to.
 
 
 class Filter(ABC):

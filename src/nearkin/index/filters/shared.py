@@ -93,6 +93,8 @@ class SharedFilter(UniformFilter):
         return self.n_rows if self.has_copy else 0, self.n_rows + n_mapped
 
     def _index_for(self, n_queries: int) -> FrozenIndex:
+        if not self._planned and (final := self._copy or self._masked):
+            return final  # Nothing is left to build, so the work need not be counted.
         with self._lock():
             self._work += _CALL_WORK + n_queries
             if due := [one for one in self._planned if one.work <= self._work]:
@@ -110,9 +112,9 @@ class SharedFilter(UniformFilter):
 
     def _search(self, queries: CheckedRows, k: int) -> tuple[Floats, Ids]:
         n_queries = queries.shape[0]
-        is_reused = self.has_copy or (self._work and self._keeps_mask)
+        is_reused = self._copy or (self._work and self._keeps_mask)
         if is_reused or n_queries >= _FEW_QUERIES:
-            return super()._search(queries, k)
+            return self._index_for(n_queries).nearest(queries, k)
         with self._lock():
             self._work += _CALL_WORK + n_queries
         allowed = AllowList(self.ids, n_queries)

@@ -84,7 +84,7 @@ def _tables(starts: Ids, values: NDArray[Any]) -> Iterator[Iterable[NDArray[Any]
 class RadiusResult(NamedTuple):
     """The results of all the queries, in the parts in which they were found.
 
-    Each part has the positions of its queries. A query that is in no part found nothing.
+    Each part has the positions of its queries. An index with no rows gives no parts.
     """
 
     n_queries: int
@@ -102,7 +102,7 @@ class RadiusResult(NamedTuple):
 
     def _split(self, arrays: list[NDArray[Any]], dtype: Any) -> NDArray[np.object_]:
         result = np.empty(self.n_queries, object)
-        if sum(len(positions) for positions, _ in self.parts) < self.n_queries:
+        if not self.parts:
             result.fill(np.empty(0, dtype))
         for (positions, part), values in zip(self.parts, arrays, strict=True):
             if len(positions) >= _MIN_TABLE_QUERIES:

@@ -242,10 +242,11 @@ def _reach_no_overlap_rows(
     This is only true where no row can be further than those, so that all rows are inside.
     """
     metric = snapshot.config.space.metric
-    is_sparse = not isinstance(queries, np.ndarray)
-    if is_sparse and isinstance(metric, Jaccard):
+    if isinstance(queries, np.ndarray):
+        return np.zeros(len(radii), bool)
+    if isinstance(metric, Jaccard):
         return radii >= _NO_OVERLAP_DISTANCE
-    if is_sparse and metric.on_unit_rows and snapshot.is_nonnegative:
+    if metric.on_unit_rows and snapshot.is_nonnegative:
         has_negative = np.diff((queries < 0).indptr) > 0
         return np.asarray((radii >= _NO_OVERLAP_DISTANCE) & ~has_negative)
     return np.zeros(len(radii), bool)
