@@ -69,8 +69,8 @@ def _further_models():
 def _originals(path):
     """Yield the document and the arrays of each file to change, and queries for it."""
     for name, (_, queries) in SAVED.items():
-        (path,) = _RELEASED.parent.glob(f"{_RELEASED.name}*/{name}.nk")
-        yield *container.read(path), queries
+        (released,) = _RELEASED.parent.glob(f"{_RELEASED.name}*/{name}.nk")
+        yield *container.read(released), queries
     for model, queries in _further_models():
         nk.save(model, path)
         yield *container.read(path), queries
