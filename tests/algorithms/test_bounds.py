@@ -123,7 +123,7 @@ def test_the_float32_filter_passes_a_row_at_its_own_distance(metric, parameters,
     brute = FilteredScan(read_only(rows), BuildParams(kernel_metric, 1, 0))
     step = brute._scan_step(as_float64(queries), SearchRequest(1).collector(12), 1)
     step(len(queries))
-    space = step.args[6]
+    space = step.args[-1].scaled
     scaled = brute._scaler.transform(rows)
     distances = oracle.distances(queries, rows, metric, **parameters)
     norm_bounds = np.vectorize(kernel_metric.norm_bound)(distances, 21) * brute._scaler.scale
