@@ -5,14 +5,14 @@ import pytest
 
 from nearkin.index.search.ties import Neighborhoods
 from nearkin.predict.classes import NO_CLASS_WEIGHTS, ClassWeights
-from nearkin.predict.neighbor_targets import NO_GROUPS, total_by_group
+from nearkin.predict.neighbor_targets import NO_TIE_SETS, total_by_set
 from nearkin.predict.neighbors import NeighborBatch
 from nearkin.predict.predict import PredictParams, predict, predict_probabilities
 from nearkin.predict.shared_search import predict_many
 
 
 def batch_of(
-    distances, targets, sizes=None, entries=None, groups=NO_GROUPS, n_classes=(), weights=None
+    distances, targets, sizes=None, entries=None, groups=NO_TIE_SETS, n_classes=(), weights=None
 ):
     width = len(distances)
     found = Neighborhoods(
@@ -47,7 +47,7 @@ def test_averages(params, expected):
 
 
 def test_a_row_is_subtracted_from_its_group():
-    group = total_by_group(np.array([0, 3]), np.array([1.0, 100.0, 3.0]), np.ones(3))
+    group = total_by_set(np.array([0, 3]), np.array([1.0, 100.0, 3.0]), np.ones(3))
     batch = batch_of([0, 0, 1.5], [100, np.nan, 8], [-1, 3, 1], [7, ~0, 2], group)
     assert predict(batch, PredictParams(3, "uniform", "mean"))[0].tolist() == [4]
 

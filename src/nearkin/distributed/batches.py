@@ -10,7 +10,7 @@ from nearkin.algorithms.collector import NO_ROW
 from nearkin.distributed.shard import Entries, Nearest, Within
 from nearkin.index import Neighborhoods
 from nearkin.predict.classes import NO_CLASS_WEIGHTS, ClassWeights
-from nearkin.predict.neighbor_targets import NO_GROUPS
+from nearkin.predict.neighbor_targets import NO_TIE_SETS
 from nearkin.predict.neighbors import NeighborBatch
 from nearkin.predict.predict import PredictParams, predict_probabilities, predict_values
 from nearkin.predict.scoring import are_correct
@@ -28,7 +28,7 @@ class Output(NamedTuple):
         """Make a batch from neighbourhoods and the targets of their entries."""
         n_classes = () if self.labels is None else (len(self.labels),)
         return NeighborBatch(
-            found, None, [targets], sample_weight, [NO_GROUPS], [self.class_weights], n_classes
+            found, None, [targets], sample_weight, [NO_TIE_SETS], [self.class_weights], n_classes
         )
 
 

@@ -86,7 +86,7 @@ def _flattened(batch: NeighborBatch, queries: Positions) -> Entries:
     is_tie_set = found.entries[is_used] < 0
     single_rows = Entries._make(values[~is_tie_set] for values in flat)
 
-    (totals,) = batch.group_totals
+    (totals,) = batch.set_totals
     groups = ~found.entries[is_used][is_tie_set]
     n_targets = np.diff(totals.starts)[groups]
     positions = concatenated_ranges(totals.starts[groups], n_targets)

@@ -42,7 +42,12 @@ from nearkin.index import checked_queries
 from nearkin.metrics import make_space
 from nearkin.predict.averages import AVERAGES, average
 from nearkin.predict.classes import encode_labels
-from nearkin.predict.neighbor_targets import NO_GROUPS, GroupTotals, NeighborTargets, total_by_group
+from nearkin.predict.neighbor_targets import (
+    NO_TIE_SETS,
+    NeighborTargets,
+    TieSetTotals,
+    total_by_set,
+)
 from nearkin.predict.scoring import accuracy
 from nearkin.predict.targets import (
     as_label_targets,
@@ -90,7 +95,7 @@ def _blocks(family: HashFamily, n_rows: int) -> list[slice]:
 
 
 def _aggregate(
-    aggregate: str, entries: NDArray[np.int64], targets: Floats, groups: GroupTotals
+    aggregate: str, entries: NDArray[np.int64], targets: Floats, groups: TieSetTotals
 ) -> Floats:
     ones = np.ones(entries.shape)
     counts = np.full(len(entries), entries.shape[1])
@@ -99,7 +104,7 @@ def _aggregate(
 
 def _aggregate_rows(aggregate: str, targets: Floats) -> Floats:
     """Give the mean, median or mode of each row of `targets`."""
-    return _aggregate(aggregate, np.zeros(targets.shape, np.int64), targets, NO_GROUPS)
+    return _aggregate(aggregate, np.zeros(targets.shape, np.int64), targets, NO_TIE_SETS)
 
 
 def _aggregate_by_key(
@@ -108,7 +113,7 @@ def _aggregate_by_key(
     """Give the distinct keys, and the aggregate of each key's rows, taken as one tie set."""
     order = np.argsort(keys)
     distinct, starts = np.unique(keys[order], return_index=True)
-    groups = total_by_group(np.append(starts, len(keys)), targets[order], sample_weight[order])
+    groups = total_by_set(np.append(starts, len(keys)), targets[order], sample_weight[order])
     entries = ~np.arange(len(distinct))[:, None]
     return distinct, _aggregate(aggregate, entries, np.zeros(entries.shape), groups)
 

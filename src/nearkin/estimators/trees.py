@@ -80,11 +80,7 @@ class BinaryTree:
         self._set_rows(FrozenIndex.build(data, metric, kwargs, params), sample_weight)
 
     def _set_rows(self, index: FrozenIndex, sample_weight: ArrayLike | None) -> None:
-        if not index.n_rows:
-            raise ValueError(
-                f"Found array with 0 sample(s) (shape={(0, index.n_features)}) while a minimum of "
-                "1 is required."
-            )
+        index.check_has_rows()
         self._index = index
         self.sample_weight: Floats | None = None
         if sample_weight is not None:
@@ -160,7 +156,8 @@ class BinaryTree:
         k = check_count(k, "k")
         if k > index.n_rows:
             raise ValueError(f"k is {k}, but the tree has only {index.n_rows} rows.")
-        found = index.nearest_if_plain(X, k) if index.bufferable(X) is not None else None
+        small = index.bufferable(X)
+        found = index.try_nearest(small, k) if small is not None and type(k) is int else None
         if found is None:
             found = index.nearest(self._checked(X), k)
         return found if return_distance else found[1]

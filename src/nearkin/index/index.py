@@ -23,6 +23,7 @@ from nearkin.index.labels import (
     checked_own_ids,
     is_one_key,
 )
+from nearkin.index.search.prepared import bufferable
 from nearkin.index.validation import (
     as_matrix,
     as_series_matrix,
@@ -200,24 +201,21 @@ class Index:
         >>> index.search([0, 0], k=5, tags=9, ragged=True)
         (array([ 5., 10.]), array(['b', 'c'], dtype=object))
         """
-        labeled = self._labeled
-        if allow is None and tags is None and not ragged:
-            found = labeled.frozen.nearest_if_plain(Q, k)
-            if found is not None:
-                own_ids = labeled.own_ids
-                return found if own_ids is None else (found[0], own_ids.keys_of(found[1]))
-        queries, is_one_row = self._as_matrix(labeled.frozen, Q)
-        is_plain = labeled.frozen.bufferable(queries) is queries
-        queries = queries if is_plain else labeled.frozen.validate(queries, "Q")
-        allowed = make_filter(labeled, queries.shape[0], allow, tags)
-        found = None
-        if is_plain and not ragged:
-            found = allowed.nearest_if_plain(queries, k)
-        if found is not None:
-            distances, ids = found[0], labeled.user_ids(found[1])
-        else:
-            queries = labeled.frozen.validate(queries, "Q") if is_plain else queries
-            distances, ids = _nearest(labeled, allowed, queries, k, ragged)
+        labeled, allowed = self._labeled, None
+        frozen = labeled.frozen
+        is_one_row = type(Q) is np.ndarray and Q.ndim == 1
+        small = bufferable(Q[None] if is_one_row else Q, frozen.buffer_width, frozen.is_sparse)
+        if small is not None and type(k) is int and not ragged:
+            if allow is not None or tags is not None:
+                allowed = make_filter(labeled, small.shape[0], allow, tags)
+            if found := (allowed or frozen).try_nearest(small, k):
+                distances, ids = found
+                if labeled.own_ids is not None:
+                    ids = labeled.own_ids.keys_of(ids)
+                return (distances[0], ids[0]) if is_one_row else (distances, ids)
+        queries, is_one_row = self._checked_queries(labeled, Q)
+        allowed = allowed or make_filter(labeled, queries.shape[0], allow, tags)
+        distances, ids = _nearest(labeled, allowed, queries, k, ragged)
         return (distances[0], ids[0]) if is_one_row else (distances, ids)
 
     def within(

@@ -3,7 +3,7 @@
 import numpy as np
 
 from nearkin._utils.arrays import Floats
-from nearkin.predict.neighbor_targets import GroupTotals, NeighborTargets
+from nearkin.predict.neighbor_targets import NeighborTargets, TieSetTotals
 from nearkin.predict.vote import TIE_TOLERANCE, vote
 from nearkin.simd.compensated_sums import add_product
 from nearkin.simd.compiler import inlined, kernel
@@ -14,17 +14,17 @@ AVERAGES = ("mean", "median", "mode")
 
 @kernel
 def _fill_means(
-    neighbors: NeighborTargets, groups: GroupTotals, means: Floats, n_queries: int
+    neighbors: NeighborTargets, sets: TieSetTotals, means: Floats, n_queries: int
 ) -> None:
     counts, entries, _, weights, targets, sample_weight = neighbors
     for query in range(n_queries):
         total = total_low = divisor = divisor_low = 0.0
         for entry in range(counts[query]):
-            group = ~entries[query, entry]
+            tie_set = ~entries[query, entry]
             weight = weights[query, entry]
-            if group >= 0:
-                value, value_low = groups.sums[group, 0], groups.sums[group, 1]
-                own, own_low = groups.sums[group, 2], groups.sums[group, 3]
+            if tie_set >= 0:
+                value, value_low = sets.sums[tie_set, 0], sets.sums[tie_set, 1]
+                own, own_low = sets.sums[tie_set, 2], sets.sums[tie_set, 3]
             else:
                 own, own_low = sample_weight[query, entry], 0.0
                 value, value_low = add_product(0.0, 0.0, own, targets[query, entry])
@@ -35,24 +35,24 @@ def _fill_means(
 
 @inlined
 def _split_at(
-    neighbors: NeighborTargets, groups: GroupTotals, query: int, pivot: float
+    neighbors: NeighborTargets, sets: TieSetTotals, query: int, pivot: float
 ) -> tuple[float, float, float]:
     """Give the weight of the targets up to `pivot`, the largest of them, and the next one."""
     counts, entries, _, weights, targets, sample_weight = neighbors
     total = 0.0
     below, above = -np.inf, np.inf
     for entry in range(counts[query]):
-        group = ~entries[query, entry]
+        tie_set = ~entries[query, entry]
         weight = weights[query, entry]
         if weight == 0:
             continue
-        if group >= 0:
-            at = groups.first_above(group, pivot)
-            if at > groups.starts[group]:
-                total += weight * groups.cumulative_weight[at - 1]
-                below = maximum(below, groups.targets[at - 1])
-            if at < groups.starts[group + 1]:
-                above = minimum(above, groups.targets[at])
+        if tie_set >= 0:
+            at = sets.first_above(tie_set, pivot)
+            if at > sets.starts[tie_set]:
+                total += weight * sets.cumulative_weight[at - 1]
+                below = maximum(below, sets.targets[at - 1])
+            if at < sets.starts[tie_set + 1]:
+                above = minimum(above, sets.targets[at])
         elif targets[query, entry] <= pivot:
             total += weight * sample_weight[query, entry]
             below = maximum(below, targets[query, entry])
@@ -64,7 +64,7 @@ def _split_at(
 @inlined
 def _quantile(
     neighbors: NeighborTargets,
-    groups: GroupTotals,
+    sets: TieSetTotals,
     query: int,
     low: float,
     high: float,
@@ -74,20 +74,20 @@ def _quantile(
     while low < high:
         middle = 0.5 * low + 0.5 * high
         pivot = middle if low < middle < high else low
-        total, below, above = _split_at(neighbors, groups, query, pivot)
+        total, below, above = _split_at(neighbors, sets, query, pivot)
         low, high = (low, below) if total >= goal else (above, high)
     return low
 
 
 @kernel
 def _fill_medians(
-    neighbors: NeighborTargets, groups: GroupTotals, medians: Floats, n_queries: int
+    neighbors: NeighborTargets, sets: TieSetTotals, medians: Floats, n_queries: int
 ) -> None:
     for query in range(n_queries):
-        total, highest, _ = _split_at(neighbors, groups, query, np.inf)
-        lowest = _split_at(neighbors, groups, query, -np.inf)[2]
-        lower = _quantile(neighbors, groups, query, lowest, highest, total * (0.5 - TIE_TOLERANCE))
-        upper = _quantile(neighbors, groups, query, lower, highest, total * (0.5 + TIE_TOLERANCE))
+        total, highest, _ = _split_at(neighbors, sets, query, np.inf)
+        lowest = _split_at(neighbors, sets, query, -np.inf)[2]
+        lower = _quantile(neighbors, sets, query, lowest, highest, total * (0.5 - TIE_TOLERANCE))
+        upper = _quantile(neighbors, sets, query, lower, highest, total * (0.5 + TIE_TOLERANCE))
         middle = lower if lower == upper else 0.5 * lower + 0.5 * upper
         medians[query] = middle if total > 0 else np.nan
 
@@ -96,10 +96,10 @@ def _fill_medians(
 AVERAGE_KERNELS = {"mean": _fill_means, "median": _fill_medians, "linear": _fill_means}
 
 
-def average(aggregate: str, neighbors: NeighborTargets, groups: GroupTotals) -> Floats:
+def average(aggregate: str, neighbors: NeighborTargets, sets: TieSetTotals) -> Floats:
     """Give each query's average target, or NaN if it has no neighbour."""
     if aggregate == "mode":
-        return vote(neighbors, groups)
+        return vote(neighbors, sets)
     averages = np.empty(len(neighbors.counts))
-    AVERAGE_KERNELS[aggregate](neighbors, groups, averages, len(averages))
+    AVERAGE_KERNELS[aggregate](neighbors, sets, averages, len(averages))
     return averages

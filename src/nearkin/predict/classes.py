@@ -35,7 +35,10 @@ def encode_labels(labels: NDArray[Any]) -> tuple[NDArray[Any], Positions]:
 
 
 class Classes(NamedTuple):
-    """A class is listed while it has a row, or always if `partial_fit` declared it."""
+    """The classes of one output, sorted. A class's *number* is its position here.
+
+    A class is listed while it has a row, or always if `partial_fit` declared it.
+    """
 
     labels: NDArray[Any]
     counts: NDArray[np.int64]
@@ -60,9 +63,10 @@ class Classes(NamedTuple):
     def including(
         self, labels: NDArray[Any], declare: bool = False
     ) -> tuple["Classes", Positions, Positions | None]:
-        """Count, or declare, more labels.
+        """Count more rows, or with `declare` list their labels without counting them.
 
-        Give the labels' class numbers too, and the new numbers of the old classes if any changed.
+        Give the new classes, each label's class number, and the new numbers of the old classes if a
+        new class has moved any.
         """
         classes = self
         renumbering = None

@@ -6,12 +6,12 @@ weighted mean and covariance. So the usual mean or vote finishes the job, on wei
 their sum but may be negative.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Floats, Positions
+from nearkin._utils.arrays import CheckedRows, Floats, Positions
 from nearkin._utils.messages import option
 from nearkin._utils.threads import balanced_blocks, run_each
 from nearkin.index import FrozenIndex, Neighborhoods
@@ -81,7 +81,7 @@ def _gather_points(
     query: int,
     work: _Workspace,
 ) -> tuple[int, float]:
-    """List the distinct points, less the query; give their number and their largest coordinate."""
+    """List the distinct points as offsets from the query. Give their count and largest offset."""
     count = 0
     previous = -1
     largest = high = low = 0.0
@@ -186,7 +186,9 @@ class LocalPoints(NamedTuple):
     n_jobs: int | None
 
 
-def local_points(index: FrozenIndex, queries: Any, neighborhoods: Neighborhoods) -> LocalPoints:
+def local_points(
+    index: FrozenIndex, queries: CheckedRows, neighborhoods: Neighborhoods
+) -> LocalPoints:
     """Fetch the rows of some neighbourhoods, and of the queries that they belong to."""
     check_has_coordinates(index)
     ids = neighborhoods.entries

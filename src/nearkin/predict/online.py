@@ -16,7 +16,7 @@ from nearkin.algorithms.base import empty_pairs
 from nearkin.index import DenseBuffer, PreparedCall
 from nearkin.metrics.base import Metric, Pairs, Queries
 from nearkin.metrics.space import NormSpace
-from nearkin.predict.neighbor_targets import NO_GROUPS, NeighborTargets
+from nearkin.predict.neighbor_targets import NO_TIE_SETS, NeighborTargets
 from nearkin.predict.prepared import FastPathParams, aggregate_step, suits_fast_path
 from nearkin.predict.training_set import TrainingSet
 from nearkin.predict.weights import inverse_distance, share_rank_weights
@@ -135,11 +135,11 @@ class OnlineBuffer:
             np.zeros((1, params.k)),
             neighbors,
         )
-        self._checked_row = PreparedCall(buffer, [[]], lambda _, row=buffer.queries: row)
+        self._checked_row = PreparedCall(buffer, [[]], lambda _: buffer.queries)
         self._predictions = {}
         for as_probabilities in (False, True) if self._labels is not None else (False,):
             step, read = aggregate_step(
-                neighbors, self._training_set, params, as_probabilities, NO_GROUPS
+                neighbors, self._training_set, params, as_probabilities, NO_TIE_SETS
             )
             self._predictions[as_probabilities] = PreparedCall(buffer, [[find, step]], read)
 

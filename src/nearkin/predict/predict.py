@@ -76,14 +76,14 @@ def predict(
     """
     predictions = []
     for output, neighbors in enumerate(weigh(batch, params)):
-        groups = batch.group_totals[output]
+        sets = batch.set_totals[output]
         if not batch.n_classes:
-            predictions.append(average(params.aggregate, neighbors, groups))
+            predictions.append(average(params.aggregate, neighbors, sets))
             continue
         queries = batch.neighborhoods.queries
         own = probabilities[output][queries] if probabilities else NO_PROBABILITIES
         class_weights = batch.class_weights[output]
-        predictions.append(vote(neighbors, groups, params.tie_break, class_weights, own))
+        predictions.append(vote(neighbors, sets, params.tie_break, class_weights, own))
         if probabilities and not isinstance(queries, slice):  # Then `own` is a copy.
             probabilities[output][queries] = own
     return predictions

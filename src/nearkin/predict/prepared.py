@@ -11,7 +11,7 @@ from nearkin._utils.arrays import Floats
 from nearkin.algorithms.base import Step
 from nearkin.index import DenseBuffer, PreparedCall
 from nearkin.predict.averages import AVERAGE_KERNELS
-from nearkin.predict.neighbor_targets import GroupTotals, NeighborTargets
+from nearkin.predict.neighbor_targets import NeighborTargets, TieSetTotals
 from nearkin.predict.predict import PredictParams
 from nearkin.predict.training_set import TrainingSet
 from nearkin.predict.vote import NO_PROBABILITIES, VoteTable, fill_votes
@@ -63,18 +63,18 @@ def aggregate_step(
     training_set: TrainingSet,
     params: FastPathParams,
     as_probabilities: bool,
-    groups: GroupTotals,
+    sets: TieSetTotals,
 ) -> tuple[Step, Callable[[int], NDArray[Any]]]:
     """Give the step from one query's weighted neighbours to its prediction, and its reader."""
     value = np.zeros(1)
     labels = training_set.classes[0].labels if training_set.classes else value
     probabilities = np.zeros((1, len(labels))) if as_probabilities else NO_PROBABILITIES
     if params.aggregate in AVERAGE_KERNELS:
-        step = partial(AVERAGE_KERNELS[params.aggregate], neighbors, groups, value)
+        step = partial(AVERAGE_KERNELS[params.aggregate], neighbors, sets, value)
     else:
-        table = VoteTable.empty(neighbors.entries.shape[1] + len(groups.targets))
+        table = VoteTable.empty(neighbors.entries.shape[1] + len(sets.targets))
         voting = training_set.class_weights[0], params.tie_break == "nearest", table
-        step = partial(fill_votes, neighbors, groups, *voting, value, probabilities)
+        step = partial(fill_votes, neighbors, sets, *voting, value, probabilities)
 
     def read_probabilities(_: int) -> NDArray[Any]:
         result = probabilities.copy()
@@ -134,6 +134,6 @@ def prepare_prediction(
             share_rank_weights, found.distances, found.sizes, found.counts, rank_weights, weights
         ),
     ]
-    groups = training_set.group_totals[0]
-    step, read = aggregate_step(neighbors, training_set, params, as_probabilities, groups)
+    sets = training_set.set_totals[0]
+    step, read = aggregate_step(neighbors, training_set, params, as_probabilities, sets)
     return PreparedCall(buffer, [[*steps, step]], read)

@@ -7,12 +7,11 @@ the predictions for every k in one pass.
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Floats, Ids
+from nearkin._utils.arrays import CheckedRows, Floats, Ids
 from nearkin.index import LeaveOneOutIds, Neighborhoods
 from nearkin.predict.classes import ClassWeights
 from nearkin.predict.neighbor_targets import NeighborTargets
@@ -33,7 +32,7 @@ class SharedSearch:
     def __init__(
         self,
         training_set: TrainingSet,
-        queries: Any,
+        queries: CheckedRows,
         all_params: Sequence[PredictParams],
         left_out: LeaveOneOutIds | None = None,
     ) -> None:
@@ -45,7 +44,7 @@ class SharedSearch:
         self._k = max(params.n_neighbors for params in all_params)
 
     def leaving_out(self, ids: Ids) -> "SharedSearch":
-        """Give the search in which each query does not find the row of its id. k is capped."""
+        """Give the leave-one-out search of the rows of some ids, with k lowered if rows are few."""
         training_set = self.training_set
         max_k = training_set.weighted_rows.n_rows - 1
         if max_k < 1:
@@ -97,7 +96,7 @@ _NEARER_VOTES, _NEARER_DISTANCE, _TIED_VOTES = range(3)
 
 @inlined
 def _tied_run(neighbors: NeighborTargets, query: int, first: int, power: int) -> tuple[int, float]:
-    """Give where the rows as far as entry `first` end, and the weight of each."""
+    """Find the end of the entries that tie with entry `first`, and give the weight of each."""
     distance = neighbors.distances[query, first]
     stop = first + 1
     while stop < neighbors.counts[query] and neighbors.distances[query, stop] == distance:
@@ -213,7 +212,7 @@ def _allows_running_sums(batch: NeighborBatch) -> bool:
     found = batch.neighborhoods
     furthest = found.distances[np.arange(len(found.counts)), found.counts - 1]
     return bool(
-        not len(batch.group_totals[0].targets)
+        not len(batch.set_totals[0].targets)
         and found.sizes.max() <= 1
         and found.distances[:, 0].min() >= 0
         and furthest.max() < np.inf

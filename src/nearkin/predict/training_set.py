@@ -1,15 +1,14 @@
 """What a fitted estimator knows: an index, and the targets and sample weight of each id."""
 
-import operator
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Floats, Ids, Positions
+from nearkin._utils.arrays import CheckedRows, Floats, Ids, Positions
 from nearkin.index import (
     FrozenIndex,
     IdTable,
@@ -28,7 +27,7 @@ from nearkin.predict.classes import (
     checked_class_weight,
     make_class_weights,
 )
-from nearkin.predict.neighbor_targets import NO_GROUPS, GroupTotals, total_by_group
+from nearkin.predict.neighbor_targets import NO_TIE_SETS, TieSetTotals, total_by_set
 from nearkin.predict.neighbors import NeighborBatch
 from nearkin.predict.predict import PredictParams
 from nearkin.predict.targets import as_sample_weight
@@ -59,20 +58,32 @@ class TargetStore(IdTable):
         return TargetStore(self.all_ids.copy(), columns, self.size, [])
 
 
+class _KnownTotals(NamedTuple):
+    """The totals of some duplicate sets, with the very objects that they were made from."""
+
+    duplicate_sets: object
+    all_targets: Floats
+    totals: list[TieSetTotals]
+
+
 @stored
 @dataclass(frozen=True, eq=False)
 class TrainingSet:
-    """Rows with their targets and sample weights. An edit makes a new set."""
+    """Rows with their targets and sample weights.
+
+    It never changes, but for values that it caches, so any thread may use it. An edit makes a new
+    training set.
+    """
 
     index: FrozenIndex
     store: TargetStore  # With no column of targets for an unsupervised estimator.
     classes: tuple[Classes, ...] = ()  # One for each output of a classifier.
     class_weight: ClassWeightSetting = None
     is_2d: bool = False  # Whether y had a second dimension.
-    has_sample_weight: bool = False  # Whether any sample weight was ever other than 1,
-    has_zero_weight: bool = False  # or was 0.
-    # A cache of the group totals, after what they were made from. Most edits keep it valid.
-    _last_totals: list[tuple[Any, ...]] = field(default_factory=list)
+    has_sample_weight: bool = False  # Whether any sample weight was ever other than 1.
+    has_zero_weight: bool = False  # Whether any was ever 0.
+    # The totals of the training set that this one was edited from. Most edits leave them valid.
+    inherited_totals: _KnownTotals | None = None
 
     @classmethod
     def of(
@@ -159,7 +170,7 @@ class TrainingSet:
         ]
 
     def _class_weights_without(self, ids: Ids) -> list[ClassWeights]:
-        """Give `class_weights` as they would be without each of some rows."""
+        """Give the class weights for leave-one-out, where each query's own row does not count."""
         if self.class_weight != "balanced":
             return self.class_weights
         targets, sample_weight = self.store.of_ids(ids)
@@ -192,7 +203,7 @@ class TrainingSet:
         """
         if rows is self.weighted_rows:
             return self
-        return replace(self, index=rows, class_weight=None, has_zero_weight=False, _last_totals=[])
+        return replace(self, index=rows, class_weight=None, has_zero_weight=False)
 
     def leave_one_out_ids(self) -> LeaveOneOutIds:
         """Describe every row as a query that must not find itself."""
@@ -207,7 +218,7 @@ class TrainingSet:
         return self._all_left_out.part(np.searchsorted(self._all_left_out.ids, ids))
 
     def search(
-        self, queries: Any, params: PredictParams, left_out: LeaveOneOutIds | None = None
+        self, queries: CheckedRows, params: PredictParams, left_out: LeaveOneOutIds | None = None
     ) -> Iterator[NeighborBatch]:
         """Yield the neighbours that `params` need, for each of the checked queries once."""
         index = self.weighted_rows
@@ -225,13 +236,13 @@ class TrainingSet:
         self,
         neighborhoods: Neighborhoods,
         k: int | None = None,
-        queries: Any = None,
+        queries: CheckedRows | None = None,
         left_out: LeaveOneOutIds | None = None,
     ) -> NeighborBatch:
         """Look up the targets of what a search of `weighted_rows` found."""
         store = self.store
         entries = neighborhoods.entries
-        # An entry that is a group or padding gets any row's values.
+        # An entry that is a tie set or padding gets any row's values.
         slots = entries.clip(0, store.size - 1) if store.ids_are_slots else store.slots(entries)
         class_weights = self.class_weights
         if left_out is not None:
@@ -242,39 +253,46 @@ class TrainingSet:
             k,
             [column[slots] for column in store.all_targets.T],
             store.all_sample_weight[slots],
-            self._totals_with_all_rows if has_all_rows else self.group_totals,
+            self._totals_with_all_rows if has_all_rows else self.set_totals,
             class_weights,
             self.n_classes,
             self.weighted_rows,
             queries,
         )
 
-    def _total_by_group(self, starts: Ids, members: Ids) -> list[GroupTotals]:
+    def _total_by_set(self, starts: Ids, members: Ids) -> list[TieSetTotals]:
         targets, sample_weight = self.store.of_ids(members)
-        return [total_by_group(starts, column, sample_weight) for column in targets.T]
+        return [total_by_set(starts, column, sample_weight) for column in targets.T]
 
     @cached_property
-    def group_totals(self) -> list[GroupTotals]:
-        """For each output, the targets of each group of identical rows."""
-        groups = self.weighted_rows.duplicate_sets
-        if groups is None:
-            return [NO_GROUPS] * self.n_outputs
-        sources = (groups, *(classes.labels for classes in self.classes))
-        for *known, totals in self._last_totals[:]:
-            if all(map(operator.is_, known, sources)):
-                return list(totals)
-        totals = self._total_by_group(groups.starts, groups.members)
-        self._last_totals[:] = [(*sources, totals)]
-        return totals
+    def _known_totals(self) -> _KnownTotals:
+        sets, targets = self.weighted_rows.duplicate_sets, self.store.all_targets
+        known = self.inherited_totals
+        if known and known.duplicate_sets is sets and known.all_targets is targets:
+            return known
+        totals = [NO_TIE_SETS] * self.n_outputs
+        if sets is not None:
+            totals = self._total_by_set(sets.starts, sets.members)
+        return _KnownTotals(sets, targets, totals)
+
+    def _totals_so_far(self) -> _KnownTotals | None:
+        """Give the totals to hand on after an edit, without computing any."""
+        return vars(self).get("_known_totals", self.inherited_totals)
+
+    @property
+    def set_totals(self) -> list[TieSetTotals]:
+        """For each output, the total targets of each duplicate set."""
+        return self._known_totals.totals
 
     @cached_property
-    def _totals_with_all_rows(self) -> list[GroupTotals]:
-        groups = self.weighted_rows.duplicate_sets
+    def _totals_with_all_rows(self) -> list[TieSetTotals]:
+        """`set_totals`, and one more tie set of all the rows, as a sparse search needs."""
+        sets = self.weighted_rows.duplicate_sets
         ids = self.weighted_rows.ids()
-        if groups is None:
-            return self._total_by_group(np.array([0, len(ids)], np.int64), ids)
-        starts = np.append(groups.starts, groups.starts[-1] + len(ids))
-        return self._total_by_group(starts, np.concatenate([groups.members, ids]))
+        if sets is None:
+            return self._total_by_set(np.array([0, len(ids)], np.int64), ids)
+        starts = np.append(sets.starts, sets.starts[-1] + len(ids))
+        return self._total_by_set(starts, np.concatenate([sets.members, ids]))
 
     # Edits.
 
@@ -295,11 +313,12 @@ class TrainingSet:
             index=index,
             store=store.appended(ids, targets, sample_weight),
             classes=tuple(classes),
+            inherited_totals=self._totals_so_far(),
             has_sample_weight=self.has_sample_weight or bool((sample_weight != 1).any()),
             has_zero_weight=self.has_zero_weight or not sample_weight.all(),
         )
 
-    def added(self, rows: Any, y: NDArray[Any], sample_weight: Floats) -> "TrainingSet":
+    def added(self, rows: CheckedRows, y: NDArray[Any], sample_weight: Floats) -> "TrainingSet":
         """Add checked rows and targets."""
         n_outputs = y.shape[1] if y.ndim == 2 else 1
         if n_outputs != self.n_outputs:
@@ -330,7 +349,10 @@ class TrainingSet:
             classes[output], renumbering = known.without(gone[:, output].astype(np.intp))
             store = store.renumbered(output, renumbering)
         store = store.shrunk(index.n_rows, index.ids)
-        return replace(self, index=index, store=store, classes=tuple(classes))
+        totals = self._totals_so_far()
+        return replace(
+            self, index=index, store=store, classes=tuple(classes), inherited_totals=totals
+        )
 
     def newest(self, count: int | None) -> "TrainingSet":
         """Keep the last `count` rows, or all if that is None."""

@@ -1,6 +1,7 @@
 """The weighted vote, which gives a classifier's answer and probabilities, and a regressor's mode.
 
-Votes are counted in a small hash table, so a query costs by its neighbours and not by the classes.
+Votes are counted in a small hash table, so the cost of a query depends on its number of neighbours,
+and not on the number of classes.
 """
 
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats
 from nearkin.predict.classes import NO_CLASS_WEIGHTS, ClassWeights
-from nearkin.predict.neighbor_targets import GroupTotals, NeighborTargets
+from nearkin.predict.neighbor_targets import NeighborTargets, TieSetTotals
 from nearkin.simd.compensated_sums import add_product
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import maximum, minimum
@@ -21,7 +22,7 @@ TIE_TOLERANCE = 2.0**-40
 TARGET, VOTES, VOTES_LOW, DISTANCE = range(4)
 NO_PROBABILITIES = np.empty((0, 0))
 
-_SMALL_TABLE = 1024  # Room for so many targets is made without counting what is needed.
+_SMALL_TABLE = 1024  # A table of up to this many targets is cheaper than counting them.
 
 
 class VoteTable(NamedTuple):
@@ -33,7 +34,7 @@ class VoteTable(NamedTuple):
 
     @classmethod
     def empty(cls, capacity: int) -> "VoteTable":
-        """Make room for so many candidates."""
+        """Make a table that holds up to `capacity` candidates."""
         buckets = np.empty(4 << capacity.bit_length(), np.int64)
         buckets[:] = -1
         return cls(buckets, np.empty(capacity, np.int64), np.empty((capacity, 4)))
@@ -67,22 +68,22 @@ def _add_vote(
 
 
 @inlined
-def _widest_group(neighbors: NeighborTargets, groups: GroupTotals, query: int) -> tuple[int, int]:
-    """Find the entry of the group with the most targets, or -1, and how many of those can win.
+def _widest_set(neighbors: NeighborTargets, sets: TieSetTotals, query: int) -> tuple[int, int]:
+    """Find the tie set with the most distinct targets. Give its entry, or -1, and its contenders.
 
-    Without votes from other entries, only its heaviest target can. Each target that is subtracted
-    from the group lets one more do so.
+    The contenders are its heaviest targets, which could win with no vote from another entry. There
+    is one, and one more for each target that is subtracted from the set, as in leave-one-out.
     """
     widest = -1
     most_targets = 0
     n_contenders = 1
     for entry in range(neighbors.counts[query]):
-        group = ~neighbors.entries[query, entry]
+        tie_set = ~neighbors.entries[query, entry]
         weight = neighbors.weights[query, entry]
-        n_targets = groups.starts[group + 1] - groups.starts[group] if group >= 0 else 1
+        n_targets = sets.starts[tie_set + 1] - sets.starts[tie_set] if tie_set >= 0 else 1
         if weight < 0:
             n_contenders += n_targets
-        elif group >= 0 and weight > 0 and n_targets > most_targets:
+        elif tie_set >= 0 and weight > 0 and n_targets > most_targets:
             widest = entry
             most_targets = n_targets
     return widest, minimum(n_contenders, most_targets)
@@ -90,28 +91,28 @@ def _widest_group(neighbors: NeighborTargets, groups: GroupTotals, query: int) -
 
 @inlined
 def _total_votes(
-    neighbors: NeighborTargets, groups: GroupTotals, query: int, table: VoteTable, winner_only: bool
+    neighbors: NeighborTargets, sets: TieSetTotals, query: int, table: VoteTable, winner_only: bool
 ) -> int:
     """Total a query's votes, and give the number of candidates.
 
-    With `winner_only`, the widest group adds only its contenders as candidates, and is looked up
+    With `winner_only`, the widest tie set adds only its contenders as candidates, and is looked up
     last for the votes of all candidates.
     """
     counts, entries, distances, weights, targets, sample_weight = neighbors
-    widest, n_contenders = _widest_group(neighbors, groups, query) if winner_only else (-1, 0)
+    widest, n_contenders = _widest_set(neighbors, sets, query) if winner_only else (-1, 0)
     count = 0
     for entry in range(counts[query]):
         weight = weights[query, entry]
         if weight == 0:
             continue
-        group = ~entries[query, entry]
-        start, stop = (groups.starts[group], groups.starts[group + 1]) if group >= 0 else (0, 1)
+        tie_set = ~entries[query, entry]
+        start, stop = (sets.starts[tie_set], sets.starts[tie_set + 1]) if tie_set >= 0 else (0, 1)
         if entry == widest:
             stop = start + n_contenders
         for at in range(start, stop):
-            if group >= 0:
-                target = groups.targets[groups.heaviest_first[at]]
-                own_weight = groups.sample_weight[groups.heaviest_first[at]]
+            if tie_set >= 0:
+                target = sets.targets[sets.heaviest_first[at]]
+                own_weight = sets.sample_weight[sets.heaviest_first[at]]
             else:
                 target = targets[query, entry]
                 own_weight = sample_weight[query, entry]
@@ -120,14 +121,14 @@ def _total_votes(
             own_weight = 0.0 if entry == widest else own_weight
             _add_vote(table.totals, candidate, weight, own_weight, distances[query, entry])
     if widest >= 0:
-        group = ~entries[query, widest]
+        tie_set = ~entries[query, widest]
         weight = weights[query, widest]
         distance = distances[query, widest]
         for candidate in range(count):
             target = table.totals[candidate, TARGET]
-            at = groups.first_above(group, target) - 1
-            if at >= groups.starts[group] and groups.targets[at] == target:
-                _add_vote(table.totals, candidate, weight, groups.sample_weight[at], distance)
+            at = sets.first_above(tie_set, target) - 1
+            if at >= sets.starts[tie_set] and sets.targets[at] == target:
+                _add_vote(table.totals, candidate, weight, sets.sample_weight[at], distance)
     return count
 
 
@@ -167,7 +168,7 @@ def pick_winner(
 @kernel
 def fill_votes(
     neighbors: NeighborTargets,
-    groups: GroupTotals,
+    sets: TieSetTotals,
     class_weights: ClassWeights,
     by_distance: bool,
     table: VoteTable,
@@ -175,11 +176,11 @@ def fill_votes(
     probabilities: Floats,
     n_queries: int,
 ) -> None:
-    """Fill in what `vote` gives."""
+    """Write each query's winning target, and its probabilities if that array has rows."""
     buckets, slots, totals = table
     winner_only = probabilities.shape[0] == 0 and class_weights.by_class.shape[0] == 0
     for query in range(n_queries):
-        count = _total_votes(neighbors, groups, query, table, winner_only)
+        count = _total_votes(neighbors, sets, query, table, winner_only)
         winner, most = pick_winner(totals, count, class_weights, query, by_distance)
         winners[query] = winner
         total = total_low = 0.0
@@ -198,10 +199,10 @@ def fill_votes(
             probabilities[query, np.int64(winner)] = largest + has_earlier_tie * largest * 2.0**-52
 
 
-def _max_candidates(neighbors: NeighborTargets, groups: GroupTotals, winner_only: bool) -> int:
+def _max_candidates(neighbors: NeighborTargets, sets: TieSetTotals, winner_only: bool) -> int:
     """Bound the number of candidates that `_total_votes` makes for any query."""
     numbers = np.maximum(~neighbors.entries, -1)
-    n_targets = np.where(numbers < 0, 1, groups.starts[numbers + 1] - groups.starts[numbers])
+    n_targets = np.where(numbers < 0, 1, sets.starts[numbers + 1] - sets.starts[numbers])
     n_targets[neighbors.weights == 0] = 0
     totals = n_targets.sum(axis=1)
     if winner_only:
@@ -211,20 +212,20 @@ def _max_candidates(neighbors: NeighborTargets, groups: GroupTotals, winner_only
 
 def vote(
     neighbors: NeighborTargets,
-    groups: GroupTotals,
+    sets: TieSetTotals,
     tie_break: str = "first",
     class_weights: ClassWeights = NO_CLASS_WEIGHTS,
     probabilities: Floats = NO_PROBABILITIES,
 ) -> Floats:
     """Give each query's winning target, or NaN if nothing votes; fill zeroed `probabilities`."""
-    capacity = neighbors.entries.shape[1] + len(groups.targets)
-    if len(groups.targets) > _SMALL_TABLE:
+    capacity = neighbors.entries.shape[1] + len(sets.targets)
+    if len(sets.targets) > _SMALL_TABLE:
         winner_only = not len(probabilities) and not len(class_weights.by_class)
-        capacity = min(capacity, _max_candidates(neighbors, groups, winner_only))
+        capacity = min(capacity, _max_candidates(neighbors, sets, winner_only))
     winners = np.empty(len(neighbors.counts))
     by_distance = tie_break == "nearest"
     table = VoteTable.empty(capacity)
     fill_votes(
-        neighbors, groups, class_weights, by_distance, table, winners, probabilities, len(winners)
+        neighbors, sets, class_weights, by_distance, table, winners, probabilities, len(winners)
     )
     return winners

@@ -1,7 +1,7 @@
 """How much each neighbour counts.
 
-Each of the k *ranks* gets a weight. Rows at one distance share the weight of their ranks equally,
-those beyond the k-th included, so the order of the rows decides nothing.
+Each of the k *ranks* gets a weight. Rows at one distance share the weight of their ranks equally.
+That includes rows which tie with the k-th, so the order of the rows decides nothing.
 """
 
 from collections.abc import Callable
@@ -49,7 +49,7 @@ def needs_bandwidth(weighting: Weighting) -> bool:
 
 
 def check_weighting_suits(weighting: Weighting, metric: Any) -> None:
-    """Refuse a weighting that only makes sense of distances, under a metric that is none."""
+    """Refuse weights that need true distances under a metric that has none."""
     if (needs_bandwidth(weighting) or distance_power(weighting)) and not is_distance(metric):
         raise ValueError(
             f"{option('weights', weighting)} needs a true distance, and {option('metric', metric)} "
@@ -58,7 +58,7 @@ def check_weighting_suits(weighting: Weighting, metric: Any) -> None:
 
 
 def distance_power(weighting: Weighting) -> int | None:
-    """Give the power of 1/d that a weighting is, if it is one."""
+    """Give p if the weights are 1/d to the power p, and otherwise None."""
     return None if callable(weighting) else DISTANCE_POWERS.get(weighting)
 
 
@@ -66,7 +66,7 @@ def distance_power(weighting: Weighting) -> int | None:
 def inverse_distance(distance: float, nearest: float, power: int) -> float:
     """Give 1/d to the power 0, 1 or 2, relative to the nearest neighbour's.
 
-    So nothing overflows, and rows at distance 0 take all the weight.
+    A ratio cannot overflow, and it gives all the weight to any rows at distance 0.
     """
     ratio = nearest / distance if power and distance != nearest else 1.0
     return ratio * ratio if power == 2 else ratio
@@ -197,7 +197,7 @@ def _mean_ranks(distances: Floats, row_counts: NDArray[np.int64]) -> Floats:
 
 
 def _named_radius_weights(name: str, neighborhoods: Neighborhoods, radius: float) -> Floats:
-    """Weigh whole entries, so that a group costs no more than a row."""
+    """Weigh each entry once, so that a tie set costs no more than a row."""
     row_counts = neighborhoods.row_counts()
     signs = np.sign(neighborhoods.sizes)
     given = neighborhoods.distances

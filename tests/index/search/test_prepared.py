@@ -268,6 +268,8 @@ def test_all_prepared_searches_and_threads_share_one_copy_of_the_rows():
                 assert ids.shape == (1, k)
 
     assert peak_bytes(search_for_every_k) < 1.5 * rows.nbytes
+    panels = index._frozen._snapshot.segments[0].algorithm._panels
+    assert panels.numbers.tolist() == list(range(len(panels.values)))  # No search writes to them.
 
 
 def test_prepared_searches_stay_within_their_budget():

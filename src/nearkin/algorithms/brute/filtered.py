@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import DenseRows
+from nearkin._utils.threads import ProcessLock
 from nearkin.algorithms.base import (
     Algorithm,
     Block,
@@ -209,6 +210,8 @@ class FilteredScan(Algorithm):
         self._unfiltered = UnfilteredScan(rows, params)
         self._n_panels = -(-len(rows) // PANEL_ROWS)
         self._panel_step = coprime_step(self._n_panels)
+        self._panels: Panels | None = None  # Set once, under the lock.
+        self._panels_lock = ProcessLock()
         self.min_block = max(TILE_QUERIES, _MIN_BLOCK_WORK // rows.size)
         # On few rows, `find` filters only in the copy that `for_large_batches` gives.
         self._find_may_filter = for_batches or len(rows) > _MAX_UNFILTERED_ROWS
@@ -240,7 +243,7 @@ class FilteredScan(Algorithm):
 
         def search_block(block: Block, collector: Collector) -> None:
             targets = as_float64(queries[block])
-            self._scan_step(targets, collector, n_slots=1)(len(targets))
+            self._scan_step(targets, collector, self._empty_panels(1))(len(targets))
 
         max_block = _BLOCK_BYTES // (12 * self._rows.shape[1] + 16 * request.capacity)
         max_block = min(_MAX_BLOCK, max(2 * TILE_QUERIES, max_block))
@@ -252,9 +255,28 @@ class FilteredScan(Algorithm):
         keeps_panels = self._n_panels * PANEL_ROWS * len(self._scaler.center) <= _MAX_KEPT_VALUES
         if not self._filter_pays(len(queries), keeps_panels):
             return self._unfiltered.steps(queries, collector)
-        return [self._scan_step(queries, collector, self._n_panels if keeps_panels else 1)]
+        panels = self._all_panels() if keeps_panels else self._empty_panels(1)
+        return [self._scan_step(queries, collector, panels)]
 
-    def _scan_step(self, queries: Queries, collector: Collector, n_slots: int) -> Step:
+    def _empty_panels(self, n_slots: int) -> Panels:
+        width = len(self._scaler.center)
+        return Panels(
+            aligned_zeros((n_slots, width + 1, PANEL_ROWS), np.float32),
+            np.full(n_slots, -1),
+            np.zeros((TRANSPOSE_SIZE, width), np.float32),
+        )
+
+    def _all_panels(self) -> Panels:
+        """Give every panel. They are made once, and all the prepared searches then read them."""
+        with self._panels_lock():
+            if self._panels is None:
+                panels = self._empty_panels(self._n_panels)
+                no_queries = as_float64(np.empty((0, self._rows.shape[1])))
+                self._scan_step(no_queries, SearchRequest(1).collector(0), panels)(0)
+                self._panels = panels
+            return self._panels
+
+    def _scan_step(self, queries: Queries, collector: Collector, panels: Panels) -> Step:
         n_padded = len(queries) + TILE_QUERIES
         width = len(self._scaler.center)
         scaled = ScaledQueries(
@@ -262,11 +284,6 @@ class FilteredScan(Algorithm):
             np.zeros(n_padded, np.float32),
             np.empty(n_padded),
             np.empty(n_padded, np.float32),
-        )
-        panels = Panels(
-            aligned_zeros((n_slots, width + 1, PANEL_ROWS), np.float32),
-            np.full(n_slots, -1),
-            np.zeros((TRANSPOSE_SIZE, width), np.float32),
         )
         scanned = _ScannedRows(kernel_rows(self._rows), self._scaler, self._panel_step)
         kept = KeptTotals.empty(n_padded, len(self._rows), collector.k)

@@ -21,7 +21,7 @@ from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import validate_data
 
-from nearkin._utils.arrays import Floats, Ids, check_count
+from nearkin._utils.arrays import CheckedRows, Floats, Ids, RowsLike, TargetsLike, check_count
 from nearkin._utils.threads import ProcessLock
 from nearkin.algorithms.config import SearchParams, search_params_of
 from nearkin.estimators.trees import BinaryTree, rows_and_metric
@@ -56,7 +56,8 @@ class OwnRows(NamedTuple):
 class NeighborsBase(SearchParams, BaseEstimator):
     """An estimator that holds a `TrainingSet`.
 
-    A call reads the training set once, so an edit on another thread never splits a call.
+    Edits replace the training set, under `edit_lock`. A query reads it once and takes no lock, so
+    it sees an edit on another thread whole or not at all.
     """
 
     metric: Any = "minkowski"
@@ -65,14 +66,14 @@ class NeighborsBase(SearchParams, BaseEstimator):
     leaf_size: int = 30
 
     _training_set: TrainingSet | None = field(default=None, init=False)
-    _buffer: OnlineBuffer | None = field(default=None, init=False)  # It has newer rows, if set.
+    _buffer: OnlineBuffer | None = field(default=None, init=False)  # If set, it has newer rows.
 
     # What subclasses override, in the order in which a fit calls it.
 
     def _check_parameters(self) -> None:
         check_count(self.leaf_size, "leaf_size")
 
-    def _validate_y(self, y: Any, n_rows: int) -> NDArray[Any]:
+    def _validate_y(self, y: TargetsLike, n_rows: int) -> NDArray[Any]:
         return np.empty((n_rows, 0))
 
     def _new_training_set(
@@ -111,8 +112,8 @@ class NeighborsBase(SearchParams, BaseEstimator):
 
     def _fit(
         self,
-        X: Any,
-        y: Any = None,
+        X: RowsLike,
+        y: TargetsLike = None,
         sample_weight: ArrayLike | None = None,
         finish: Callable[[TrainingSet], TrainingSet] = lambda training_set: training_set,
     ) -> Self:
@@ -128,11 +129,7 @@ class NeighborsBase(SearchParams, BaseEstimator):
             X, metric, parameters = _from_tree(X, metric, parameters)
         index = FrozenIndex.build(X, metric, parameters, search_params_of(self))
         n_rows = index.n_rows
-        if n_rows == 0:
-            raise ValueError(
-                f"Found array with 0 sample(s) (shape={(0, index.n_features)}) while a minimum of "
-                "1 is required."
-            )
+        index.check_has_rows()
         y = self._validate_y(y, n_rows)
         training_set = finish(
             self._new_training_set(index, y, as_sample_weight(sample_weight, n_rows))
@@ -146,14 +143,17 @@ class NeighborsBase(SearchParams, BaseEstimator):
         return self._replace_training_set(training_set, attributes)
 
     def _replace_training_set(self, training_set: TrainingSet, attributes: dict[str, Any]) -> Self:
-        self.__dict__.update(attributes, _training_set=training_set)
-        self.__dict__.pop("_buffer", None)
+        for name, value in attributes.items():
+            setattr(self, name, value)
+        self._training_set = training_set
+        if self._buffer is not None:
+            del self._buffer
         return self
 
     def _partial_fit(
         self,
-        X: Any,
-        y: Any,
+        X: RowsLike,
+        y: TargetsLike,
         sample_weight: ArrayLike | None,
         finish: Callable[[TrainingSet], TrainingSet],
     ) -> Self:
@@ -185,14 +185,14 @@ class NeighborsBase(SearchParams, BaseEstimator):
             )
         return training_set
 
-    def _check_column_names(self, X: Any) -> None:
+    def _check_column_names(self, X: RowsLike) -> None:
         # scikit-learn's check takes longer than a search for one row, so skip it where it is void.
-        if "feature_names_in_" in self.__dict__ or not isinstance(X, _WITHOUT_COLUMN_NAMES):
+        if hasattr(self, "feature_names_in_") or not isinstance(X, _WITHOUT_COLUMN_NAMES):
             validate_data(self, X, skip_check_array=True, reset=False, ensure_2d=False)
 
     def _validate_queries(
-        self, training_set: TrainingSet, X: Any
-    ) -> tuple[Any, LeaveOneOutIds | None]:
+        self, training_set: TrainingSet, X: RowsLike
+    ) -> tuple[CheckedRows, LeaveOneOutIds | None]:
         """Check queries; None stands for the fitted rows, each of which leaves itself out."""
         if X is None:
             return training_set.index.rows(), training_set.leave_one_out_ids()
@@ -229,8 +229,8 @@ class NeighborsBase(SearchParams, BaseEstimator):
 def _by_common_name(metric: Any, parameters: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Give a Minkowski distance under its own name, if it has one."""
     p = parameters.get("p", 2)
-    is_plain = parameters.get("w") is None and parameters.keys() <= {"p", "w"}
-    if metric == "minkowski" and is_plain and isinstance(p, int | float | np.number):
+    is_unweighted = parameters.get("w") is None and parameters.keys() <= {"p", "w"}
+    if metric == "minkowski" and is_unweighted and isinstance(p, int | float | np.number):
         return (_NORM_NAMES[float(p)], {}) if p in _NORM_NAMES else (metric, parameters)
     return metric, parameters
 
@@ -258,7 +258,7 @@ def training_set_of(estimator: NeighborsBase) -> TrainingSet:
     return estimator._fitted()
 
 
-def with_moved_rows(estimator: Estimator, rows: Any) -> Estimator:
+def with_moved_rows(estimator: Estimator, rows: CheckedRows) -> Estimator:
     """Copy a fitted estimator, with new coordinates for each of its ids, of any width."""
     training_set = training_set_of(estimator)
     index = FrozenIndex.from_state(training_set.index.state() | {"rows": rows, "segments": None})

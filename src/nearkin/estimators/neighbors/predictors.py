@@ -1,4 +1,4 @@
-"""What the plain classifiers and regressors share: searching, explaining and online learning."""
+"""What the neighbours classifiers and regressors share: searching, explaining, online learning."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -44,10 +44,10 @@ class NeighborsPredictor(NeighborsBase):
     ridge: float = 0.3
     window: int | None = None
 
-    def fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+    def fit(self, X: RowsLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         raise NotImplementedError
 
-    def predict(self, X: Any) -> NDArray[Any]:
+    def predict(self, X: RowsLike) -> NDArray[Any]:
         raise NotImplementedError
 
     def _predict_params(self) -> PredictParams:
@@ -81,7 +81,7 @@ class NeighborsPredictor(NeighborsBase):
         return training_set.newest(self.window)
 
     def _search(
-        self, training_set: TrainingSet, X: Any
+        self, training_set: TrainingSet, X: RowsLike
     ) -> tuple[Iterator[NeighborBatch], PredictParams, int]:
         """Give the neighbours of `X`, the checked parameters, and the number of queries."""
         self._check_predict_params()
@@ -99,7 +99,7 @@ class NeighborsPredictor(NeighborsBase):
         self._check_parameters()
         return self._predict_params()
 
-    def _shared_search(self, X: Any, all_params: Sequence[PredictParams]) -> SharedSearch:
+    def _shared_search(self, X: RowsLike, all_params: Sequence[PredictParams]) -> SharedSearch:
         """Search for `X`, as `predict` takes it, once for several sets of parameters."""
         training_set = self._fitted()
         queries, left_out = self._validate_queries(training_set, X)
@@ -110,7 +110,7 @@ class NeighborsPredictor(NeighborsBase):
     def _one_row(self, X: RowsLike) -> DenseRows | None:
         """Give `X` as the fast path takes it, if it is one dense row and no names need a check."""
         training_set = self._training_set
-        if training_set is None or "feature_names_in_" in self.__dict__:
+        if training_set is None or hasattr(self, "feature_names_in_"):
             return None
         row = training_set.index.bufferable(X)
         return row if type(row) is np.ndarray and len(row) == 1 else None
@@ -183,7 +183,7 @@ class NeighborsPredictor(NeighborsBase):
         return self._forget(ids)
 
     @as_job("Explaining")
-    def explain(self, X: Any, output: int = 0) -> Explanations:
+    def explain(self, X: RowsLike, output: int = 0) -> Explanations:
         """Show the rows behind each prediction, their shares, and what sets them apart.
 
         Parameters
@@ -218,7 +218,7 @@ class NeighborsPredictor(NeighborsBase):
         probabilities = self._probability_rows(X, output)
         all_weights = neighbor_weights(training_set, *self._search(training_set, X), output)
         all_remoteness = remoteness(training_set.weighted_rows, queries)
-        names = list(self.__dict__.get("feature_names_in_", []))
+        names = list(getattr(self, "feature_names_in_", []))
 
         explanations = Explanations()
         for query, weights in enumerate(all_weights):
@@ -236,11 +236,11 @@ class NeighborsPredictor(NeighborsBase):
             explanations.append(explanation)
         return explanations
 
-    def _probability_rows(self, X: Any, output: int) -> Iterator[Floats]:
+    def _probability_rows(self, X: RowsLike, output: int) -> Iterator[Floats]:
         """Yield each query's probabilities, of which a regressor has none."""
         return iter(())
 
-    def far_out(self, X: Any) -> NDArray[np.bool_]:
+    def far_out(self, X: RowsLike) -> NDArray[np.bool_]:
         """Tell which rows lie further from the fitted rows than 99% of those do from each other.
 
         Parameters

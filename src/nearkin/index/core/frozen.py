@@ -58,7 +58,7 @@ class FrozenIndex:
             self._searches = MonitoredSearches(snapshot, monitors)
         # The scan of series checks their padding itself.
         needs_no_encoding = self.space.takes_arrays_unchanged or self.space.is_series
-        self._buffer_width = self.n_features if needs_no_encoding else -1
+        self.buffer_width = self.n_features if needs_no_encoding else -1
 
     @classmethod
     def build(
@@ -144,6 +144,14 @@ class FrozenIndex:
         """Give the rows of ascending ids, in their stored dtype."""
         return self._snapshot.rows_of(ids) if len(ids) else self._config.empty_rows
 
+    def check_has_rows(self) -> None:
+        """Refuse an empty index, in scikit-learn's words."""
+        if not self.n_rows:
+            raise ValueError(
+                f"Found array with 0 sample(s) (shape={(0, self.n_features)}) while a minimum of 1 "
+                "is required."
+            )
+
     def validate(self, queries: RowsLike, name: str = "X", owner: str = "Index") -> CheckedRows:
         """Give queries as a checked matrix. An error calls them `name`, and the index `owner`."""
         matrix = checked_queries(queries, name, self.space, self.params.n_jobs)
@@ -208,21 +216,13 @@ class FrozenIndex:
             return self._searches.nearest(queries, k)
         return query.nearest(self._snapshot, queries, k, bounds)
 
-    def nearest_if_plain(self, queries: Any, k: Any) -> tuple[Floats, Ids] | None:
-        """Answer like `nearest` for unchecked arguments, if a prepared search can check them."""
-        if type(k) is not int:
-            return None
-        matrix = bufferable(queries, self._buffer_width, self.is_sparse)
-        if matrix is not None:
-            return self._searches.try_nearest(matrix, k)
-        if type(queries) is np.ndarray and queries.ndim == 1:
-            found = self.nearest_if_plain(queries[None], k)
-            return None if found is None else (found[0][0], found[1][0])
-        return None
+    def try_nearest(self, queries: CheckedRows, k: int) -> tuple[Floats, Ids] | None:
+        """Take the fast path of `nearest`, for `bufferable` queries and any k, or give None."""
+        return self._searches.try_nearest(queries, k)
 
     def bufferable(self, queries: RowsLike) -> CheckedRows | None:
         """Give unchecked queries as a matrix for the fast path, or None if they do not suit it."""
-        return bufferable(queries, self._buffer_width, self.is_sparse)
+        return bufferable(queries, self.buffer_width, self.is_sparse)
 
     def nearest_others(self, rows: CheckedRows, own_ids: Ids, k: int) -> tuple[Floats, Ids]:
         """Give the k nearest other rows of some of the index's own rows, whose ids are given."""

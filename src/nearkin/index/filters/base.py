@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -51,8 +51,8 @@ class Filter(ABC):
             return self._nearest(queries, k)
         return without_own_rows(*self._nearest(queries, k + 1), own_ids)
 
-    def nearest_if_plain(self, queries: Any, k: Any) -> tuple[Floats, Ids] | None:
-        """Do what `FrozenIndex.nearest_if_plain` does, if this filter has a fast path."""
+    def try_nearest(self, queries: CheckedRows, k: int) -> tuple[Floats, Ids] | None:
+        """Do what `FrozenIndex.try_nearest` does, if this filter has a fast path."""
         return None
 
     @abstractmethod

@@ -6,7 +6,7 @@ is the ski rental rule. Work is counted and not timed, so the same calls always 
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -120,10 +120,10 @@ class SharedFilter(UniformFilter):
         allowed = AllowList(self.ids, n_queries)
         return nearest_each(self._index, queries, k, allowed, np.arange(n_queries))
 
-    def nearest_if_plain(self, queries: Any, k: Any) -> tuple[Floats, Ids] | None:
+    def try_nearest(self, queries: CheckedRows, k: int) -> tuple[Floats, Ids] | None:
         # The fast path counts no work, so it is only taken once nothing is left to build.
         index = self._copy or self._masked
-        return None if index is None or self._planned else index.nearest_if_plain(queries, k)
+        return None if index is None or self._planned else index.try_nearest(queries, k)
 
     def edited(self, edit: Callable[[FrozenIndex], FrozenIndex]) -> "SharedFilter":
         """Give a filter on the edited copy of this one's rows, which keeps the work done so far."""
