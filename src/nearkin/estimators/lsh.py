@@ -247,8 +247,10 @@ class _LSHPredictor(BaseEstimator):
         validate_data(self, X, skip_check_array=True, reset=False, ensure_2d=False)
         rows = checked_queries(X, "X", make_space(metric, None), self.n_jobs)
         check_n_features(rows.shape[1], self._buckets.family.n_columns, "X", type(self).__name__)
-        if sparse.issparse(rows) != is_sparse:
-            rows = sparse.csr_array(rows, dtype=np.float64) if is_sparse else rows.toarray()
+        if isinstance(rows, np.ndarray):
+            rows = sparse.csr_array(rows, dtype=np.float64) if is_sparse else rows
+        elif not is_sparse:
+            rows = rows.toarray()
         return self._buckets.look_up(rows, self.n_jobs)
 
     def _aggregate(self, by_table: Floats) -> Floats:
