@@ -103,6 +103,7 @@ def test_skipping_common_terms_loses_no_row(metric):
     oracle.assert_within(index.within(queries, radii), matrix, radii)
 
 
+@pytest.mark.simd
 @pytest.mark.parametrize("longest", [64, 80])
 def test_unsorted_and_repeated_columns(longest):
     rng = np.random.default_rng(5)

@@ -198,6 +198,7 @@ def watched(reference, distances):
     return detector.watch(distances[:, None], 0)
 
 
+@pytest.mark.simd
 def test_the_detector_is_quick_after_a_shift_and_quiet_without():
     rng = np.random.default_rng(0)
     reference = rng.normal(size=1024)
