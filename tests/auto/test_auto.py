@@ -343,13 +343,13 @@ def test_a_sentence_encoder_replaces_tf_idf():
     assert list(model.predict(frame[:2].assign(review=["splendid", "dire"]))) == [True, False]
 
 
-def test_class_weights_find_a_rare_class():
+def test_balanced_costs_find_a_rare_class():
     rng = np.random.default_rng(0)
     is_rare = rng.random(3000) < 0.04
     rows = rng.normal(size=(3000, 3)) + is_rare[:, None]
 
-    def recall(class_weight):
-        model = nk.AutoClassifier(class_weight=class_weight).fit(rows[:1000], is_rare[:1000])
+    def recall(costs):
+        model = nk.AutoClassifier(costs=costs).fit(rows[:1000], is_rare[:1000])
         return model.predict(rows[1000:][is_rare[1000:]]).mean()
 
     assert recall(None) < 0.4

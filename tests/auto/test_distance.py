@@ -100,7 +100,7 @@ def test_explanations_use_allowed_rows_only(regressor):
 
 def test_a_classifier_votes_among_allowed_rows():
     labels = tiers(SPEND).to_numpy()
-    model = nk.AutoClassifier(class_weight="balanced").fit(X, labels)
+    model = nk.AutoClassifier(costs="balanced").fit(X, labels)
     wanted = np.resize(model.classes_, 12)
     allow = wanted[:, None] == labels
     assert_array_equal(model.predict(QUERIES, allow=allow), wanted)

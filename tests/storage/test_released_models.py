@@ -163,7 +163,8 @@ def test_the_table_keeps_every_released_name_and_key(folder):
 @pytest.mark.parametrize("name", [name for name in IN_FILES if IN_FILES[name].kind == "estimator"])
 def test_the_table_has_every_parameter_of_an_estimator(name):
     entry = IN_FILES[name]
-    assert set(class_of(name)().get_params()) == {*entry.keys.split(), *entry.defaults}
+    keys = {entry.renamed.get(key, key) for key in [*entry.keys.split(), *entry.defaults]}
+    assert set(class_of(name)().get_params()) == keys
 
 
 @for_each_released(".nk", SAVED)

@@ -163,6 +163,13 @@ def _explained_visits():
     return model.explain(visits[-1:])
 
 
+IS_RARE = ROWS[:, 0] * (np.arange(len(ROWS)) % 2) > 0.5
+
+
+def _with_costs():
+    return nk.AutoClassifier(costs={True: 10}).fit(ROWS, IS_RARE)
+
+
 def _with_own_attribute():
     model = OwnClassifier(3).fit(ROWS, LABELS)
     model.note = "mine"
@@ -286,6 +293,13 @@ SAVED = {
         ).fit(ROWS, LABELS),
         QUERIES,
     ),
+    # In v2_balanced, where it was fitted with class_weight="balanced".
+    "auto_balanced": (
+        lambda: nk.AutoClassifier(costs="balanced").fit(ROWS, IS_RARE),
+        ROWS[:12] * 0.9,
+    ),
+    # Since format 3.
+    "auto_with_costs": (_with_costs, ROWS[:12] * 0.9),
 }
 # A model file refuses these.
 PICKLED_ONLY = {
@@ -313,6 +327,10 @@ PICKLED_ONLY = {
         None,
     ),
     "explanations_with_ids_and_dates": (_explained_visits, None),
+    "explanations_with_costs": (
+        lambda: _with_costs().explain(QUERIES[:2]),
+        None,
+    ),  # Since format 3.
     "diagnosis_of_classes": (lambda: nk.diagnostics.diagnose(ROWS, LABELS), None),
     "diagnosis_of_numbers": (lambda: nk.diagnostics.diagnose(ROWS, TARGETS), None),
 }

@@ -1,7 +1,7 @@
 """The Auto classifier."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -12,18 +12,22 @@ from nearkin._utils.arrays import Floats, Positions, TableLike, TargetsLike
 from nearkin._utils.progress import as_job
 from nearkin.auto.base import AUTO_ATTRIBUTES, AUTO_PARAMETERS, AutoBase
 from nearkin.auto.ensemble import Ensemble
+from nearkin.auto.output import Output
 from nearkin.auto.queries import Parts
 from nearkin.auto.tuning.selection import FixedParams
 from nearkin.auto.tuning.tuner import TuningTargets
 from nearkin.auto.uncertainty.conformal import check_coverage
+from nearkin.estimators.decisions import Costs, checked_costs, decide
 from nearkin.estimators.docstrings import documented
 from nearkin.estimators.neighbors.base import training_set_of
 from nearkin.estimators.neighbors.classifiers import KNeighborsClassifier
 from nearkin.estimators.probabilities import predict_or_abstain
+from nearkin.predict.classes import encode_labels, joined_labels
 from nearkin.predict.predict import CLASSIFIER_AGGREGATES
 from nearkin.predict.scoring import accuracy
 from nearkin.predict.targets import as_label_targets, single_output
 from nearkin.storage.objects import stored
+from nearkin.tables.table import FeatureRows
 
 _MAX_CLASSES = 10_000  # Tuning and predicting cost a probability for every class.
 
@@ -44,8 +48,10 @@ class AutoClassifier(ClassifierMixin, AutoBase):
     Parameters
     ----------
     $auto
-    class_weight : "balanced" or dict, optional
-        Multiplies each class's votes, and its part in the tuning.
+    costs : dict or "balanced", optional
+        The cost of missing a row of each class, by label; 1 for a class that is not named.
+        `predict` then gives the class of least expected cost, and the probabilities do not change.
+        ``"balanced"`` makes each cost inverse to the class's share of the rows.
     edit, condense : bool, default=False
         Keep fewer rows, by `nearkin.edit` and `nearkin.condense` under the learned distance. Either
         gives one model rather than an ensemble, and condensing makes it 1-NN.
@@ -68,22 +74,20 @@ class AutoClassifier(ClassifierMixin, AutoBase):
 
     _AGGREGATES = CLASSIFIER_AGGREGATES
 
-    class_weight: Any = None
+    costs: Any = None
     edit: bool = False
     condense: bool = False
 
     predict_or_abstain = predict_or_abstain
 
     def _member_model(self, **params: Any) -> KNeighborsClassifier:
-        return KNeighborsClassifier(
-            **params, n_jobs=self.n_jobs, class_weight=self.class_weight, tie_break="nearest"
-        )
+        return KNeighborsClassifier(**params, n_jobs=self.n_jobs, tie_break="nearest")
 
     def _validate_y(self, y: TargetsLike, n_rows: int) -> NDArray[Any]:
         return single_output(as_label_targets(y, n_rows, "AutoClassifier"))
 
     def _encode_targets(self, y: NDArray[Any], sample_weight: Floats) -> TuningTargets:
-        # A member fitted to dummy rows numbers and weighs the classes as the real members will.
+        # A member fitted to dummy rows numbers the classes as the real members will.
         training_set = training_set_of(
             self._member_model().fit(np.zeros((len(y), 1)), y, sample_weight)
         )
@@ -94,9 +98,31 @@ class AutoClassifier(ClassifierMixin, AutoBase):
                 "KNeighborsClassifierCV takes any number."
             )
         targets, _ = training_set.store.of_ids(np.arange(len(y)))
-        class_numbers = targets[:, 0]
-        class_weights = training_set.class_weights[0].of(class_numbers)
-        return TuningTargets(class_numbers, sample_weight * class_weights, n_classes, scaler=None)
+        return TuningTargets(targets[:, 0], sample_weight, n_classes, scaler=None)
+
+    def _tune_output(
+        self,
+        rows: FeatureRows,
+        y: NDArray[Any],
+        sample_weight: Floats,
+        groups: Any,
+        time: Any,
+        finds_cases: bool,
+        fit_params: dict[str, Any],
+    ) -> Output:
+        costs = None
+        if self.costs is not None:
+            declared = fit_params.get("classes")
+            named = y if declared is None else joined_labels(y, np.ravel(declared))
+            costs = checked_costs(self.costs, encode_labels(named)[0])
+        output = super()._tune_output(rows, y, sample_weight, groups, time, finds_cases, fit_params)
+        return replace(output, costs=costs)
+
+    def _fitted_costs(self) -> Costs:
+        return self._output().costs
+
+    def _class_costs(self) -> Floats | None:
+        return self._output().class_costs
 
     def _fixed_params(self) -> FixedParams:
         fixed = super()._fixed_params()._replace(edit=self.edit, condense=self.condense)
@@ -127,7 +153,8 @@ class AutoClassifier(ClassifierMixin, AutoBase):
         X, y, sample_weight
             As in `fit`. New classes may appear.
         classes : array-like, optional
-            Classes to keep in `classes_` even while they have no row.
+            Classes to keep in `classes_` even while they have no row. In the first call, list
+            here any class that `costs` names and `y` lacks.
 
         Returns
         -------
@@ -144,7 +171,7 @@ class AutoClassifier(ClassifierMixin, AutoBase):
 
     @as_job("Predicting")
     def predict(self, X: TableLike, *, allow: Any = None) -> NDArray[Any]:
-        """Give the most probable class.
+        """Give the most probable class or, with `costs`, the class of least expected cost.
 
         Parameters
         ----------
@@ -169,7 +196,7 @@ class AutoClassifier(ClassifierMixin, AutoBase):
         n_rows, parts = self._parts(output, X, allow)
         winners = np.empty(n_rows, np.intp)
         for block, _, probabilities in _probability_blocks(parts):
-            winners[block] = probabilities.argmax(axis=1)
+            winners[block] = decide(probabilities, output.class_costs)
         return output.labels[winners]
 
     @as_job("Predicting")
@@ -238,9 +265,11 @@ class AutoClassifier(ClassifierMixin, AutoBase):
                 max_scores = calibration.max_class_scores(labels, coverage)
             is_plausible = 1 - probabilities <= max_scores + 1e-12
             rankings = np.argsort(-probabilities, axis=1, kind="stable")
-            for position, ranking, is_included in zip(block, rankings, is_plausible, strict=True):
-                is_included[ranking[0]] = True
-                sets[position] = labels[ranking[is_included[ranking]]].tolist()
+            winners = decide(probabilities, output.class_costs)
+            by_row = zip(block, winners, rankings, is_plausible, strict=True)
+            for position, winner, ranking, is_included in by_row:
+                is_included[winner] = False  # It comes first, whether or not it is plausible.
+                sets[position] = labels[[winner, *ranking[is_included[ranking]]]].tolist()
         return sets
 
     def score(self, X: TableLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:

@@ -22,6 +22,7 @@ from nearkin.auto.metric.embedding import (
 from nearkin.auto.metric.network import NetworkEmbedding
 from nearkin.auto.output import Output
 from nearkin.auto.updates.raw_rows import parsed_rows
+from nearkin.estimators.decisions import decide
 from nearkin.explain.attribution import contributions, scaled_to, shared_columns
 from nearkin.explain.explanation import Explanation, build_explanation
 from nearkin.explain.neighbor_weights import NeighborWeights, neighbor_weights
@@ -215,7 +216,7 @@ def _explain_case(output: Output, ensemble: Ensemble, queries: Queries) -> Itera
         labels = output.labels
         by_block = [ensemble.probabilities(block) for _, block in output.encoded_blocks(queries)]
         probabilities = np.vstack(by_block)
-        predictions = labels[probabilities.argmax(axis=1)]
+        predictions = labels[decide(probabilities, output.class_costs)]
     else:
         estimates = output.estimates(ensemble, queries)
         predictions = estimates.values
@@ -242,6 +243,7 @@ def _explain_case(output: Output, ensemble: Ensemble, queries: Queries) -> Itera
             all_remoteness[query],
             labels,
             None if probabilities is None else probabilities[query],
+            class_costs=None if labels is None else output.class_costs,
             unfamiliar=[name for name, mask in unfamiliar.items() if mask[query]],
             query={name: values[query] for name, values in query_cells.items()},
             prior_share=ensemble.conformal_scores.smoothing,

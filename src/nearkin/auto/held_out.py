@@ -17,6 +17,7 @@ from nearkin.auto.metric.embedding import LearnedEmbedding
 from nearkin.auto.metric.network import NetworkEmbedding
 from nearkin.auto.output import Output
 from nearkin.auto.tuning.folds import MAX_SAMPLE_ROWS
+from nearkin.estimators.decisions import DecidesByCost, costs_among
 from nearkin.tables.containers import take_rows
 
 Model = TypeVar("Model", bound=AutoBase)
@@ -84,6 +85,8 @@ def cross_fitted_models(
         learned = np.setdiff1d(all_rows, rows)
         k = model.n_neighbors and min(model.n_neighbors, len(learned) - 1)
         refitted = clone(model).set_params(kinds=model.kinds_, n_neighbors=k)
+        if isinstance(refitted, DecidesByCost):
+            refitted.costs = costs_among(refitted.costs, y[learned])
         refitted._fit_for_familiar_rows(take_rows(table, learned), y[learned])
         models.append((refitted, learned, rows))
     return models

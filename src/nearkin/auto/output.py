@@ -28,6 +28,7 @@ from nearkin.auto.uncertainty.intervals import (
     widened_by_trend,
 )
 from nearkin.auto.updates.raw_rows import RawRows
+from nearkin.estimators.decisions import Costs, class_costs
 from nearkin.estimators.probabilities import rows_at_once
 from nearkin.model_selection.splits.structure import Structure
 from nearkin.predict.training_set import TrainingSet
@@ -76,6 +77,7 @@ class Output:
     target_bounds: Bounds
     time_column: str | None
     group_column: str | None
+    costs: Costs = None  # A classifier's. They only choose a class from its probabilities.
 
     @property
     def structure(self) -> Structure:
@@ -96,6 +98,11 @@ class Output:
     def labels(self) -> NDArray[Any]:
         """A classifier's sorted labels."""
         return self.training_set.classes[0].labels
+
+    @cached_property
+    def class_costs(self) -> Floats | None:
+        """The cost of missing each of `labels`. Balanced costs follow the rows that are held."""
+        return class_costs(self.costs, self.labels, self.training_set.class_totals[0])
 
     @property
     def members(self) -> list[EnsembleMember]:

@@ -20,6 +20,7 @@ from nearkin.auto.tuning.cases import FAMILIAR, cases_of
 from nearkin.auto.uncertainty.conformal import ConformalScores
 from nearkin.auto.uncertainty.intervals import Bounds
 from nearkin.auto.updates.raw_rows import RawRows
+from nearkin.estimators.decisions import Costs, checked_costs
 from nearkin.model_selection.splits.row_keys import ordered_columns
 from nearkin.storage.objects import stored
 from nearkin.tables.schema import Schema
@@ -50,6 +51,7 @@ class StoredOutput:
     target_bounds: Bounds
     time_column: str | None
     group_column: str | None
+    costs: Costs
     further_outputs: tuple["StoredOutput", ...]
 
 
@@ -111,6 +113,8 @@ def _restored_output(record: StoredOutput) -> Output:
 
 def _check_output(output: Output) -> None:
     schema = output.schema
+    # A class with a cost may have been forgotten since, so only the form is checked.
+    checked_costs(output.costs, np.fromiter(output.costs or (), object))
     time, group = output.time_column, output.group_column
     if time is not None and not schema.encoding_of(time).is_ordered:
         raise ValueError(f"The column {time!r} cannot hold a model's times.")

@@ -100,6 +100,7 @@ def demo(
 @app.command(
     epilog=_examples(
         "fit credit.csv --target Status --report credit.html",
+        "fit credit.csv --target Status --cost bad=10",
         "fit iris.data --target -1 --no-score",
         "fit sales.xlsx --target revenue --time date --out sales.nk",
         "fit visits.parquet --target outcome --group patient --ignore notes -k 15",
@@ -127,8 +128,15 @@ def fit(
     no_score: Annotated[
         bool, Option("--no-score", help="Skip the score, for which the model is tuned again.")
     ] = False,
+    cost: Annotated[
+        list[str] | None,
+        Option(
+            metavar="CLASS=COST",
+            help="The cost of missing a row of this class, where others cost 1. May be repeated.",
+        ),
+    ] = None,
     balanced: Annotated[
-        bool, Option("--balanced", help="Give rare classes as much say as common ones.")
+        bool, Option("--balanced", help="Make a class cost the more to miss, the rarer it is.")
     ] = False,
     edit: Annotated[
         bool, Option("--edit", help="Drop the rows that their neighbours outvote.")
@@ -167,6 +175,8 @@ def fit(
 
     if no_score and report is not None:
         raise ValueError("--report shows the score; leave out either it or --no-score.")
+    if balanced and cost:
+        raise ValueError("--balanced sets every class's cost; leave out either it or --cost.")
     arguments = {
         "kinds": options.parse_kinds(ignore, kind),
         "n_neighbors": k,
@@ -175,10 +185,17 @@ def fit(
         "aggregate": aggregate,
         "text_encoder": text_encoder,
     }
-    for_classes = {"class_weight": balanced and "balanced", "edit": edit, "condense": condense}
+    for_classes = {"costs": balanced and "balanced", "edit": edit, "condense": condense}
     class_arguments = {name: value for name, value in for_classes.items() if value}
     job = Job(
-        target, _IS_CLASSIFICATION[task], time, group, arguments, class_arguments, not no_score
+        target,
+        _IS_CLASSIFICATION[task],
+        time,
+        group,
+        arguments,
+        class_arguments,
+        not no_score,
+        costs=options.parse_costs(cost),
     )
     _fit(data, job, dialect, model_destination(out, data), report, as_json)
 

@@ -166,6 +166,8 @@ def print_fit(fitted: "Fitted") -> None:
         sentence += f", and kept {summary['rows_kept']:,} of them"
     print_line(f"Read the file as {fitted.file_format.describe()}.")
     print_line(f"{sentence}.")
+    if costs := fitted.cost_sentence():
+        print_line(costs)
     print_unlabeled(summary["rows_without_target"])
     _print_columns(fitted.leading_columns(_MAX_COLUMNS), len(summary["columns"]))
     for case in fitted.model.cases_ or [None]:

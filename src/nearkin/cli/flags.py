@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Mapping
 
 # Any other parameter's flag is its name, with hyphens.
-_FLAGS = {"k": "-k", "n_neighbors": "-k", "kinds": "--kind"}
+_FLAGS = {"k": "-k", "n_neighbors": "-k", "kinds": "--kind", "costs": "--cost"}
 _OFF_FLAGS = {"header": "--no-header", "day_first": "--month-first"}
 # The rows that Python passes as X and Q come from files here.
 _FILES = {"X": "the data", "Q": "the queries"}

@@ -139,6 +139,20 @@ def parse_kinds(ignored: list[str] | None, pairs: list[str] | None) -> dict[str,
     return kinds
 
 
+def parse_costs(pairs: list[str] | None) -> list[tuple[str, float]]:
+    """Read the values of ``--cost``. Each is split at its last ``=``, as a label may hold one."""
+    costs = []
+    for pair in pairs or []:
+        label, sign, cost = pair.rpartition("=")
+        try:
+            costs.append((label, float(cost if sign else "")))
+        except ValueError:
+            raise ValueError(
+                f"--cost takes a class and the cost of missing it, such as bad=2.5; got {pair!r}."
+            ) from None
+    return costs
+
+
 def parse_column_pairs(texts: list[str] | None) -> tuple["ColumnPair", ...]:
     """Read the values of ``--on`` or ``--same``, each ``COL`` or ``DATA_COL=QUERY_COL``."""
     from nearkin.joining.request import ColumnPair

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, TableLike
 from nearkin._utils.threads import blocks
+from nearkin.estimators.decisions import class_costs_of, decide
 from nearkin.estimators.protocols import Classifier
 from nearkin.tables.containers import count_rows, take_rows
 
@@ -19,12 +20,18 @@ def rows_at_once(n_classes: int) -> int:
     return max(16, _MAX_PROBABILITIES // max(n_classes, 1))
 
 
-def probability_blocks(model: Classifier, X: TableLike) -> Iterator[tuple[slice, list[Floats]]]:
-    """Predict in blocks of rows. Yield each block, with its probabilities for each output."""
+def probability_blocks(
+    model: Classifier, X: TableLike, n_rows: int | None = None
+) -> Iterator[tuple[slice, list[Floats]]]:
+    """Predict in blocks of rows. Yield each block, with its probabilities for each output.
+
+    `n_rows` must be given if `X` may be a record, whose length is that of its keys.
+    """
     is_multi_output = isinstance(model.classes_, list)
     size = rows_at_once(sum(map(len, model.classes_)) if is_multi_output else len(model.classes_))
-    is_one_block = not hasattr(X, "__getitem__") or count_rows(X) <= size
-    for block in [slice(None)] if is_one_block else blocks(count_rows(X), size):
+    n_rows = (n_rows or count_rows(X)) if hasattr(X, "__getitem__") else 1
+    is_one_block = n_rows <= size
+    for block in [slice(None)] if is_one_block else blocks(n_rows, size):
         found = model.predict_proba(X if is_one_block else take_rows(X, np.r_[block]))
         yield block, found if is_multi_output else [found]
 
@@ -44,7 +51,7 @@ def predict_or_abstain(
     ----------
     X : rows, as for `predict`
     min_probability : float, default=0.6
-        The least probability that the winning class must have.
+        The least probability that the predicted class must have.
     on_far_out : bool, default=True
         Whether to abstain where `far_out` holds.
 
@@ -64,8 +71,10 @@ def predict_or_abstain(
     predictions = self.predict(X).astype(object)
     n_outputs = predictions.shape[1] if predictions.ndim == 2 else 1
     best = np.empty((len(predictions), n_outputs))
-    for block, outputs in probability_blocks(self, X):
-        best[block] = np.column_stack([one.max(axis=1) for one in outputs])
+    costs = class_costs_of(self)
+    for block, outputs in probability_blocks(self, X, len(predictions)):
+        for output, own in enumerate(outputs):
+            best[block, output] = own[np.arange(len(own)), decide(own, costs)]
     abstains = is_unsure(best, min_probability)
     if on_far_out:
         abstains |= self.far_out(X)[:, None]

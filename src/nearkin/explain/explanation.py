@@ -45,6 +45,8 @@ class Explanation:
     ----------
     prediction, probabilities
         The prediction; for a classifier, also a dict of the classes that have any probability.
+    costs : dict or None
+        If the classifier decides by cost, the cost of missing each class in `probabilities`.
     ids, distances, targets : ndarray
         The neighbours that have any weight.
     shares : ndarray
@@ -97,6 +99,7 @@ class Explanation:
     neighbor_kind: str = "row"  # What the ids number: rows, or the tables of an LSH model.
     id_column: str | None = None
     date_column: str | None = None
+    costs: dict[Any, float] | None = None
 
     def _shown(self) -> list[int]:
         """Give the positions of all the neighbours, or of the few with the largest shares."""
@@ -167,8 +170,16 @@ class Explanation:
         sentences = [
             f"Predicted {prediction}, with probability {best:.2f}{source and ','}{source}."
         ]
+        likeliest, highest = next(iter(self.probabilities.items()))
         tied = [label for label, value in self.probabilities.items() if value > best - 1e-12]
-        if len(tied) > 1:
+        if self.costs and self.costs[likeliest] != self.costs[self.prediction]:
+            other = format_label(likeliest)
+            sentences.append(
+                f"The probability of {other} is {highest:.2f}, but missing {prediction} costs "
+                f"{format_cell(self.costs[self.prediction])}, and missing {other} only "
+                f"{format_cell(self.costs[likeliest])}."
+            )
+        elif len(tied) > 1:
             sentences.append(f"The vote was drawn between {' and '.join(map(format_label, tied))}.")
         return sentences
 
@@ -233,6 +244,7 @@ class Explanation:
         return {
             "prediction": self.prediction,
             "probabilities": self.probabilities,
+            "costs": self.costs,
             "query": self.query,
             "prior_share": self.prior_share,
             "remoteness": self.remoteness,
@@ -317,11 +329,11 @@ class Explanations(list[Explanation]):
         return self._format(Explanation._repr_html_, "")
 
 
-def _nonzero_probabilities(labels: NDArray[Any], probabilities: Floats) -> dict[Any, float]:
-    """Give the classes that have any probability, the most probable first."""
+def _by_label(labels: NDArray[Any], probabilities: Floats, values: Floats) -> dict[Any, float]:
+    """Give the values of the classes that have any probability, the most probable first."""
     (possible,) = np.nonzero(probabilities > 0)
     order = possible[np.argsort(-probabilities[possible], kind="stable")]
-    return dict(zip(labels[order].tolist(), probabilities[order].tolist(), strict=True))
+    return dict(zip(labels[order].tolist(), values[order].tolist(), strict=True))
 
 
 def build_explanation(
@@ -332,16 +344,21 @@ def build_explanation(
     labels: NDArray[Any] | None = None,
     probabilities: Floats | None = None,
     unfamiliar: Sequence[str] = (),
+    class_costs: Floats | None = None,
     **details: Any,
 ) -> Explanation:
     """Explain one prediction. A classifier gives its `labels`, and class numbers as `targets`."""
     by_class = None
+    costs = None
     if labels is not None and probabilities is not None:
-        by_class = _nonzero_probabilities(labels, probabilities)
+        by_class = _by_label(labels, probabilities, probabilities)
+        if class_costs is not None:
+            costs = _by_label(labels, probabilities, class_costs)
         targets = labels[targets.astype(np.intp)]
     return Explanation(
         prediction=prediction,
         probabilities=by_class,
+        costs=costs,
         ids=neighbors.ids,
         distances=neighbors.distances,
         shares=neighbors.weights,

@@ -83,7 +83,7 @@ def _lsh(path: str, keys: str = "", fitted: str = "") -> StoredClass:
     )
 
 
-def _auto(path: str, keys: str = "") -> StoredClass:
+def _auto(path: str, keys: str = "", **renamed: str) -> StoredClass:
     return StoredClass(
         "estimator",
         path,
@@ -91,7 +91,7 @@ def _auto(path: str, keys: str = "") -> StoredClass:
         + keys,
         "_blend target_name_",
         f"source_rows_ _file_format {_OUTPUT_CONFIG}",
-        renamed={"_blend": "_outputs"},
+        renamed={"_blend": "_outputs", **renamed},
     )
 
 
@@ -141,7 +141,12 @@ ESTIMATORS = {
         "nearkin.model_selection.search_cv:KNeighborsClassifierCV", _VOTE_KEYS
     ),
     "KNeighborsRegressorCV": _grid("nearkin.model_selection.search_cv:KNeighborsRegressorCV"),
-    "AutoClassifier": _auto("nearkin.auto.classifier:AutoClassifier", "class_weight edit condense"),
+    # In formats 1 and 2, `class_weight` weighed the members' votes, and the output has no costs.
+    "AutoClassifier": _auto(
+        "nearkin.auto.classifier:AutoClassifier",
+        "class_weight edit condense",
+        class_weight="costs",
+    ),
     "AutoRegressor": _auto("nearkin.auto.regressor:AutoRegressor"),
     "KNNImputer": _estimator(
         "nearkin.estimators.impute.imputer:KNNImputer",
@@ -276,6 +281,7 @@ _AUTO_PARTS = {
             "time_column": None,
             "group_column": None,
             "further_outputs": (),
+            "costs": None,
         },
         renamed={
             "calibration": "conformal_scores",
@@ -387,7 +393,7 @@ _RESULTS = {
         "nearkin.explain.explanation:Explanation",
         "prediction probabilities ids distances shares targets query rows columns contributions "
         "shared tie prior_share remoteness unfamiliar is_far_out voter",
-        defaults={"id_column": None, "date_column": None},
+        defaults={"id_column": None, "date_column": None, "costs": None},
         renamed={"voter": "neighbor_kind"},
     ),
     "Explanations": StoredClass("state", "nearkin.explain.explanation:Explanations", ""),

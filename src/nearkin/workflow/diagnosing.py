@@ -82,7 +82,11 @@ def _predict_without(
     for first in range(min(_N_BATCHES, len(rows))):
         batch = by_target[first::_N_BATCHES]
         model = held_out.model_without(rows[batch])
-        predictions[batch] = model.predict(take_rows(table, rows[batch]))
+        queries = take_rows(table, rows[batch])
+        if isinstance(model, AutoClassifier):  # Costs have no bearing on whether a label is wrong.
+            predictions[batch] = model.classes_[model.predict_proba(queries).argmax(axis=1)]
+        else:
+            predictions[batch] = model.predict(queries)
     return predictions
 
 

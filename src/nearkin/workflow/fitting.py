@@ -1,6 +1,6 @@
 """The fit command: from a file to a tuned Auto model and its held-out score."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
@@ -18,14 +18,18 @@ from nearkin.auto import (
     parse_cells,
     record_source,
 )
+from nearkin.estimators.decisions import class_costs_of
 from nearkin.io.dialect import Dialect, FileFormat
 from nearkin.io.reading import Chunk
 from nearkin.io.source import display_name
 from nearkin.model_selection.evaluation.nested import evaluate_on_fewest_splits
 from nearkin.model_selection.evaluation.result import Evaluation
 from nearkin.model_selection.splits.cv_splits import group_numbers, time_numbers
+from nearkin.predict.classes import encode_labels
+from nearkin.tables.display import format_cell, format_label
 from nearkin.tables.table import FeatureRows
-from nearkin.workflow.targets import features_of, labeled_rows, read_with_target
+from nearkin.workflow.saved_models import classes_of
+from nearkin.workflow.targets import class_number, features_of, labeled_rows, read_with_target
 
 PENGUINS_CREDIT = (
     "Palmer penguins (CC0), collected by Kristen Gorman and the Palmer Station LTER, and "
@@ -33,6 +37,7 @@ PENGUINS_CREDIT = (
 )
 
 _MIN_ROWS = 5  # A fifth of the rows are held out for scoring.
+_MAX_COSTS_SHOWN = 8
 
 
 class Job(NamedTuple):
@@ -46,6 +51,7 @@ class Job(NamedTuple):
     class_arguments: Mapping[str, Any] = {}  # Those that only a classifier takes.
     is_scored: bool = True
     has_report: bool = False
+    costs: Sequence[tuple[str, float]] = ()  # Each with its class, as the user typed that.
 
 
 class Fitted(NamedTuple):
@@ -91,6 +97,26 @@ class Fitted(NamedTuple):
             lines.append([share, k, model["metric"], scaling, model["weights"], aggregate])
         return lines
 
+    def costs(self) -> dict[Any, float] | None:
+        """Give the cost of missing each class, if the model decides by cost."""
+        costs = class_costs_of(self.model)
+        if costs is None:
+            return None
+        return dict(zip(classes_of(self.model).tolist(), costs.tolist(), strict=True))
+
+    def cost_sentence(self) -> str:
+        """Say which costs the model decides by, the largest first. With none, it is empty."""
+        costs = self.costs()
+        if costs is None:
+            return ""
+        ranked = sorted(costs, key=lambda label: -costs[label])[:_MAX_COSTS_SHOWN]
+        listed = ", ".join(f"{format_cell(costs[one])} for {format_label(one)}" for one in ranked)
+        more = ", ..." if len(ranked) < len(costs) else "."
+        return (
+            "It predicts the class of least expected cost, which need not be the likeliest. "
+            f"Missing a row costs {listed}{more}"
+        )
+
     def to_dict(self) -> dict[str, Any]:
         """Give all that is reported, as built-in Python values."""
         model = self.model
@@ -98,6 +124,7 @@ class Fitted(NamedTuple):
             "read_as": self.file_format.to_dict(),
             "target": model.target_name_,
             "task": "classification" if isinstance(model, AutoClassifier) else "regression",
+            "costs": self.costs(),
             "rows": len(self.y),
             "rows_kept": len(model.ids_),
             "rows_without_target": self.n_unlabeled,
@@ -142,17 +169,33 @@ def _check_learnable(y: NDArray[Any], job: Job, target: str, data: str) -> None:
         raise ValueError(f"Every row has the same {target!r}, so there is nothing to learn.")
 
 
-def _make_model(table: FeatureRows, job: Job, target: str, is_classification: bool) -> AutoModel:
+def _costs_by_label(typed: Sequence[tuple[str, float]], y: NDArray[Any]) -> dict[Any, float]:
+    """Match the classes that the user typed with the labels of the file."""
+    classes, _ = encode_labels(y)
+    costs: dict[Any, float] = {}
+    for text, cost in typed:
+        label = classes.tolist()[class_number(text, classes, "costs")]
+        if label in costs:
+            raise ValueError(f"{option('costs')} gives the class {label!r} two costs; give it one.")
+        costs[label] = cost
+    return costs
+
+
+def _make_model(
+    table: FeatureRows, y: NDArray[Any], job: Job, target: str, is_classification: bool
+) -> AutoModel:
     kinds = dict(job.arguments.get("kinds") or {})
     if job.group is not None:
         kinds = {table.column(job.group).name: "identifier", **kinds}
     params: dict[str, Any] = {**job.arguments, "kinds": kinds}
     if is_classification:
+        if job.costs:
+            params["costs"] = _costs_by_label(job.costs, y)
         return AutoClassifier(**params).set_params(**job.class_arguments)
-    if job.class_arguments:
+    if job.class_arguments or job.costs:
         raise ValueError(
-            f"{option('balanced')}, {option('edit')} and {option('condense')} are for classes, and "
-            f"{target!r} is read as an amount."
+            f"{option('costs')}, {option('balanced')}, {option('edit')} and {option('condense')} "
+            f"are for classes, and {target!r} is read as an amount."
         )
     return AutoRegressor(**params)
 
@@ -171,7 +214,7 @@ def fit_file(data: Path, job: Job, dialect: Dialect) -> Fitted:
 
     groups = None if job.group is None else group_numbers(job.group, table)
     times = None if job.time is None else time_numbers(job.time, table)
-    model = _make_model(table, job, target, labeled.is_classification)
+    model = _make_model(table, y, job, target, labeled.is_classification)
     model.fit(table, y, groups=groups, time=times)
     file_format = whole.file_format._replace(target=target)
     record_source(model, target, labeled.positions, file_format.to_dict())

@@ -21,7 +21,8 @@ from nearkin.auto import (
     AutoRegressor,
     predict_with_interval,
 )
-from nearkin.estimators.neighbors.classifiers import predicts_argmax
+from nearkin.estimators.decisions import class_costs_of, decide
+from nearkin.estimators.neighbors.classifiers import decides_from_probabilities
 from nearkin.estimators.probabilities import is_unsure, rows_at_once
 from nearkin.estimators.protocols import Classifier, FittedPredictor, KeepsRows, Predictor
 from nearkin.io.dialect import Dialect
@@ -30,7 +31,7 @@ from nearkin.io.reading import Chunk
 from nearkin.io.source import display_name
 from nearkin.io.writing import WRITERS, write_file
 from nearkin.tables.containers import take_rows
-from nearkin.tables.table import Column, Table, to_text
+from nearkin.tables.table import to_text
 from nearkin.workflow.file_rows import with_columns
 from nearkin.workflow.learned_rows import NOT_LEARNED, LearnedRowFinder, learned_rows
 from nearkin.workflow.saved_models import (
@@ -41,11 +42,10 @@ from nearkin.workflow.saved_models import (
     note_unknown_cells,
     read_chunks_for,
 )
-from nearkin.workflow.targets import labeled_rows, listed_labels
+from nearkin.workflow.targets import MAX_CLASSES_SHOWN, class_number, listed_labels
 
 _log = logging.getLogger(__name__)
 
-_MAX_CLASSES_SHOWN = 12
 _CONNECT_SECONDS = 10
 
 
@@ -76,32 +76,19 @@ class Threshold(NamedTuple):
     probability: float
 
     def applied(
-        self, labels: NDArray[Any], probabilities: Floats, classes: NDArray[Any]
+        self,
+        labels: NDArray[Any],
+        probabilities: Floats,
+        classes: NDArray[Any],
+        costs: Floats | None,
     ) -> NDArray[Any]:
-        """Give the positive class where it is likely enough, and elsewhere the likeliest other."""
+        """Give the positive class where it is likely enough, and elsewhere the best other one."""
         positive = classes[self.class_number]
-        others = probabilities.copy()
-        others[:, self.class_number] = -1
-        negatives = np.where(labels == positive, classes[others.argmax(axis=1)], labels)
+        others = np.delete(np.arange(len(classes)), self.class_number)
+        best = others[decide(probabilities[:, others], None if costs is None else costs[others])]
+        negatives = np.where(labels == positive, classes[best], labels)
         falls_short = is_unsure(probabilities[:, self.class_number], self.probability)
         return np.where(falls_short, negatives, classes[[self.class_number]])
-
-
-def _class_number(text: str, classes: NDArray[Any]) -> int:
-    """Find the class that `text` names, by the rules that match a file's labels to classes."""
-    cell = np.array([text], object)
-    try:
-        table = Table([Column("x", cell), Column("y", cell)])
-        (label,) = labeled_rows(table, "y", True, classes).y.tolist()
-        return classes.tolist().index(label)
-    except ValueError:
-        spellings = list(map(to_text, classes))
-        if text in spellings:  # Such as "?", which in a file marks a row without a target.
-            return spellings.index(text)
-        raise ValueError(
-            f"{option('positive')} {text!r} is not a class of the model, which has "
-            f"{listed_labels(classes, _MAX_CLASSES_SHOWN)}."
-        ) from None
 
 
 def _checked_threshold(
@@ -117,7 +104,7 @@ def _checked_threshold(
     if positive is None:
         raise ValueError(
             f"{option('threshold')} needs {option('positive')}, with one of "
-            f"{listed_labels(classes, _MAX_CLASSES_SHOWN)}."
+            f"{listed_labels(classes, MAX_CLASSES_SHOWN)}."
         )
     if probability is None:
         raise ValueError(
@@ -132,7 +119,7 @@ def _checked_threshold(
         raise ValueError(
             f"{option('threshold')} chooses between classes, and the model has only one."
         )
-    return Threshold(_class_number(positive, classes), probability)
+    return Threshold(class_number(positive, classes, "positive"), probability)
 
 
 def _is_single_output_classifier(model: Predictor) -> bool:
@@ -158,9 +145,13 @@ def _class_columns(model: Classifier, X: TableLike, threshold: Threshold | None)
     """Give the new columns of a classifier with one output."""
     probabilities = model.predict_proba(X)
     classes = model.classes_
-    labels = classes[probabilities.argmax(axis=1)] if predicts_argmax(model) else model.predict(X)
+    costs = class_costs_of(model)
+    if decides_from_probabilities(model):
+        labels = classes[decide(probabilities, costs)]
+    else:
+        labels = model.predict(X)
     if threshold is not None:
-        labels = threshold.applied(labels, probabilities, classes)
+        labels = threshold.applied(labels, probabilities, classes, costs)
     names = (f"probability_{to_text(label)}" for label in classes)
     return {"prediction": labels, **dict(zip(names, probabilities.T, strict=True))}
 

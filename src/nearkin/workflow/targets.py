@@ -37,6 +37,7 @@ _WHOLE_NUMBER = re.compile(r"^(-?[0-9]+)\.0$")
 _MAX_NUMERIC_LABEL = 1e15
 _NO_LABEL = "?"  # As in the UCI and ARFF files. Other words, such as None, can name a class.
 _MAX_LABELS_SHOWN = 4
+MAX_CLASSES_SHOWN = 12  # Where the user is to choose one of them.
 _log = logging.getLogger(__name__)
 
 
@@ -278,6 +279,23 @@ def labeled_rows(
     if n_unlabeled:
         features = features.take(has_target)
     return LabeledRows(features, y, is_classification, n_unlabeled, positions)
+
+
+def class_number(text: str, classes: NDArray[Any], option_name: str) -> int:
+    """Find the class that an option names, by the rules that match a file's labels to classes."""
+    cell = np.array([text], object)
+    try:
+        table = Table([Column("x", cell), Column("y", cell)])
+        (label,) = labeled_rows(table, "y", True, classes).y.tolist()
+        return classes.tolist().index(label)
+    except ValueError:
+        spellings = list(map(to_text, classes))
+        if text in spellings:  # Such as "?", which in a file marks a row without a target.
+            return spellings.index(text)
+        raise ValueError(
+            f"{option(option_name)} {text!r} is not a class of the model, which has "
+            f"{listed_labels(classes, MAX_CLASSES_SHOWN)}."
+        ) from None
 
 
 def features_of(whole: Chunk, labeled: LabeledRows) -> FeatureRows:

@@ -361,6 +361,6 @@ def _most_frequent_labels(training_set: TrainingSet) -> list[Any]:
     return labels
 
 
-def predicts_argmax(model: object) -> bool:
-    """Tell whether a classifier's `predict` is known to be the argmax of its `predict_proba`."""
+def decides_from_probabilities(model: object) -> bool:
+    """Tell whether a classifier's `predict` is known to be `decide` of its `predict_proba`."""
     return isinstance(model, Predictor) and not isinstance(model, RadiusNeighborsClassifier)

@@ -16,6 +16,7 @@ from sklearn.preprocessing import MaxAbsScaler, StandardScaler
 
 from nearkin._utils.arrays import Floats, Positions, TableLike
 from nearkin._utils.threads import blocks
+from nearkin.estimators.decisions import decide
 from nearkin.estimators.probabilities import rows_at_once
 from nearkin.model_selection.scoring.predictions import (
     ConstantProbabilities,
@@ -63,17 +64,23 @@ def baseline_predictions(
         }
     n_classes = len(train_targets.classes)
     priors = np.bincount(y, minlength=n_classes) / len(y)
-    commonest = np.full(len(truth), priors.argmax())
+    costs = train_targets.class_costs()
+    constant = np.repeat(decide(priors[None], costs), len(truth))
     probabilities = ConstantProbabilities(priors, len(truth))
-    baselines = {"majority": Predictions(commonest, priors[truth], [probabilities])}
+    baselines = {"majority": Predictions(constant, priors[truth], [probabilities])}
     if n_classes <= _MAX_LINEAR_CLASSES:
         numbered = EncodedTargets(truth, np.arange(n_classes))  # It is fitted on class numbers.
-        baselines["linear"] = _linear_predictions(train, y, test, numbered, store)
+        baselines["linear"] = _linear_predictions(train, y, test, numbered, store, costs)
     return baselines
 
 
 def _linear_predictions(
-    train: Features, y: NDArray[Any], test: Features, truth: EncodedTargets, store: IO[bytes]
+    train: Features,
+    y: NDArray[Any],
+    test: Features,
+    truth: EncodedTargets,
+    store: IO[bytes],
+    costs: Floats | None = None,
 ) -> Predictions:
     """Predict by logistic or ridge regression."""
     is_classifier = truth.is_classification
@@ -87,7 +94,7 @@ def _linear_predictions(
         if train.vectors and n_classes > 1:
             model.C = _best_c(X_train, y)
         model.fit(X_train, y)
-    return predict_test_rows(model, X_test, truth, store)
+    return predict_test_rows(model, X_test, truth, store, costs)
 
 
 def _subsample(train: Features, y: NDArray[Any], is_classifier: bool) -> Positions:
@@ -192,12 +199,13 @@ def last_known_predictions(
 
     n_classes = len(targets.classes)
     priors = np.bincount(y[train], minlength=n_classes) / len(train)
+    costs = targets.take(train).class_costs()
     counts = sparse.csr_array((np.ones(len(rows)), (keys, y[rows])), (keys.max() + 1, n_classes))
     predicted, of_true_class, row_blocks = np.empty(len(test), np.intp), np.empty(len(test)), []
     for block in blocks(len(test), rows_at_once(n_classes)):
         # One imaginary row with the overall shares keeps the log loss finite.
         shares = (counts[test_keys[block]].toarray() + priors) / (sizes[block, None] + 1)
-        predicted[block] = shares.argmax(axis=1)
+        predicted[block] = decide(shares, costs)
         of_true_class[block] = shares[np.arange(len(shares)), y[test[block]]]
         row_blocks.append(keep_probabilities(store, shares.T))
     return Predictions(predicted, of_true_class, row_blocks)

@@ -10,11 +10,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator, clone, is_classifier, is_regressor
 from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
+from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
 from sklearn.utils.validation import has_fit_parameter
 
 from nearkin._utils.arrays import Positions, TableLike, TargetsLike
 from nearkin._utils.progress import as_job, tracked
+from nearkin.estimators.decisions import DecidesByCost, checked_costs, costs_among
 from nearkin.model_selection.evaluation.baselines import (
     LAST_KNOWN,
     baseline_predictions,
@@ -303,7 +305,17 @@ def _prepare(
         if names := split_column_names(cv, groups):
             kinds = _ignoring(kinds, names)
             X = without_columns(X, names)
-    return model, _Dataset(X, y, rows, EncodedTargets.of(y, is_classifier(model)), kinds)
+    targets = EncodedTargets.of(y, is_classifier(model))
+    if (step := _step_with_costs(model)) is not None and targets.classes is not None:
+        targets = targets._replace(costs=checked_costs(step.costs, targets.classes))
+    return model, _Dataset(X, y, rows, targets, kinds)
+
+
+def _step_with_costs(model: BaseEstimator) -> DecidesByCost | None:
+    """Give the model, or the last step of a pipeline, if that has `costs`."""
+    if isinstance(model, Pipeline):
+        return _step_with_costs(model[-1])
+    return model if isinstance(model, DecidesByCost) and model.costs is not None else None
 
 
 def _is_flat(X: TableLike) -> bool:
@@ -323,10 +335,13 @@ def _fit_and_predict(
     X_train, X_test = take_split(data.X, split, get_tags(model).input_tags.pairwise)
     groups = take_rows(outer.groups, train)
     times = take_rows(outer.times, train)
+    model = clone(model)
+    if (step := _step_with_costs(model)) is not None:
+        step.costs = costs_among(step.costs, data.y[train])
     if outer.is_familiar and isinstance(model, _TunesByCase):
-        fitted = clone(model)._fit_for_familiar_rows(X_train, data.y[train])
+        fitted = model._fit_for_familiar_rows(X_train, data.y[train])
     else:
-        fitted = _fit_clone(model, X_train, data.y[train], groups, times)
+        fitted = _fit(model, X_train, data.y[train], groups, times)
 
     text_encoder = model.text_encoder if isinstance(model, _ReadsTables) else None
     features = data.schema(train, text_encoder).encode(data.rows)
@@ -342,15 +357,14 @@ def _fit_and_predict(
     return SplitPredictions(test, predictions, baselines)
 
 
-def _fit_clone(
+def _fit(
     model: BaseEstimator,
     X: TableLike,
     y: NDArray[Any],
     groups: Positions | None,
     times: Positions | None,
 ) -> BaseEstimator:
-    """Fit a copy, whose inner splits respect the groups or times as the outer ones do."""
-    model = clone(model)
+    """Fit a model so that its inner splits respect the groups or times as the outer ones do."""
     has_groups = groups is not None and len(set(groups)) > 1
     if times is None and not has_groups:
         return model.fit(X, y)

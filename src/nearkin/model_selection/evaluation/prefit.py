@@ -11,6 +11,7 @@ from sklearn.base import BaseEstimator, is_classifier
 from sklearn.utils import get_tags
 
 from nearkin._utils.arrays import Positions, TableLike
+from nearkin.estimators.decisions import fitted_costs_of
 from nearkin.estimators.protocols import Classifier, KeepsRows, TrainingData, training_data_of
 from nearkin.model_selection.evaluation.baselines import (
     LAST_KNOWN,
@@ -90,7 +91,7 @@ def evaluate_prefit(
         baselines = baseline_predictions(
             train_features, train_targets, features.take(scored), truth, store
         )
-        both = EncodedTargets(np.append(train_targets.values, truth.values), targets.classes)
+        both = targets._replace(values=np.append(train_targets.values, truth.values))
         if last_known := cases.last_known(scored, both, store):
             baselines[LAST_KNOWN] = last_known
         split = SplitPredictions(scored, predictions, baselines)
@@ -180,7 +181,7 @@ def _encode_targets(
         joined = joined_labels(joined, cast(Classifier, model).classes_)
     else:
         joined = np.append(y_train, y)
-    targets = EncodedTargets.of(joined, is_classifier(model))
+    targets = EncodedTargets.of(joined, is_classifier(model), fitted_costs_of(model))
     n_train = len(y_train)
     return targets.take(slice(n_train)), targets.take(slice(n_train, n_train + len(y)))
 

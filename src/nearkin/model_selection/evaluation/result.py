@@ -47,12 +47,12 @@ class Evaluation:
     scores : dict
         Those that `scoring` names. Then ``accuracy``, ``balanced_accuracy`` and, from
         probabilities, ``log_loss``, ``roc_auc``, ``average_precision`` and ``brier_score``; or
-        ``r2``, ``rmse`` and ``mae``.
+        ``r2``, ``rmse`` and ``mae``. A classifier with `costs` also has ``mean_cost``.
     intervals : dict
         The 95% interval of each score.
     baselines : dict
         The same scores for ``"majority"`` or ``"mean"``, and, up to 2,000 classes, ``"linear"``.
-        On later rows, also for ``"last known"``.
+        On later rows, also for ``"last known"``. They decide by the model's `costs`, if it has any.
     rows, truth, predictions : ndarray
         The position of each held-out row, its target, and the model's prediction.
     classes : ndarray or None
@@ -184,7 +184,7 @@ class Evaluation:
         """Give the scores beside the baselines as lines of text cells, the header first."""
         lines = [["", "model", "95% interval", *self.baselines]]
         for name, score in self.scores.items():
-            has_units = self.classes is None and name != "r2"
+            has_units = name == "mean_cost" or (self.classes is None and name != "r2")
             as_text = partial(format_score, has_units=has_units)
             baselines = [as_text(scores[name]) for scores in self.baselines.values()]
             interval = " to ".join(map(as_text, self.intervals[name]))

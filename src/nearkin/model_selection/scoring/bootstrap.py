@@ -24,6 +24,7 @@ from sklearn.utils.metaestimators import available_if
 
 from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.threads import blocks
+from nearkin.estimators.decisions import BALANCED
 from nearkin.estimators.probabilities import rows_at_once
 from nearkin.model_selection.scoring.predictions import (
     EncodedTargets,
@@ -66,6 +67,8 @@ def _averaged_terms(truth: EncodedTargets, predictions: Predictions) -> dict[str
     """Give each row's term in each of a classifier's scores that is the mean of such terms."""
     predicted, true = predictions.values[:, None], truth.values[:, None]
     terms = {name: one.terms(predicted, true)[:, 0] for name, one in CLASSIFICATION_SCORES.items()}
+    if (costs := truth.class_costs()) is not None:
+        terms["mean_cost"] = costs[truth.values] * ~terms["accuracy"]
     if (probabilities := predictions.true_class_probabilities) is not None:
         terms["log_loss"] = -np.log(np.maximum(probabilities, _MIN_PROBABILITY))
         terms |= probability_terms(truth, predictions)
@@ -180,6 +183,11 @@ def _standard_scores(
         intervals["accuracy"] = _including_wilson_interval(
             intervals["accuracy"], scores["accuracy"], len(truth.values)
         )
+    if (costs := truth.class_costs()) is not None:
+        # With no miss, the bootstrap's interval has no width. A miss costs at least the least cost.
+        low, high = intervals["mean_cost"]
+        least = float(costs[truth.values].min() * (1 - intervals["accuracy"][0]))
+        intervals["mean_cost"] = low, max(high, least)
     if "roc_auc" in scores:
         intervals["roc_auc"] = _including_newcombe_interval(
             intervals["roc_auc"], scores["roc_auc"], truth
@@ -271,8 +279,10 @@ def checked_scoring(scoring: object) -> list[str]:
     return names
 
 
-def _is_chance_for_constants(name: str) -> bool:
+def _is_chance_for_constants(name: str, truth: EncodedTargets) -> bool:
     """Tell whether a score is that of chance for every constant prediction."""
+    if name == "mean_cost":
+        return truth.costs == BALANCED
     return name.startswith("roc_auc") or name in ("average_precision", "balanced_accuracy")
 
 
@@ -292,7 +302,7 @@ def score_predictions(
     constant = as_one_constant(predictions)
     if constant is not None:
         chance_scores, chance_intervals = _standard_scores(truth, constant, clusters)
-        for name in filter(_is_chance_for_constants, chance_scores):
+        for name in filter(partial(_is_chance_for_constants, truth=truth), chance_scores):
             scores[name], intervals[name] = chance_scores[name], chance_intervals[name]
     for name in scoring:
         standard_name, sign = SKLEARN_NAMES.get(name, (name, 1))
@@ -301,7 +311,7 @@ def score_predictions(
             scores[name] = sign * scores[standard_name]
             intervals[name] = (low, high)
             continue
-        scored = constant if constant and _is_chance_for_constants(name) else predictions
+        scored = constant if constant and _is_chance_for_constants(name, truth) else predictions
         values = _scorer_bootstrap(name, truth, scored, clusters, is_baseline)
         scores[name], intervals[name] = _score_and_interval(values)
     names = [*scoring, *scores]

@@ -17,7 +17,8 @@ from sklearn.base import BaseEstimator
 
 from nearkin._utils.arrays import Floats, Positions, TableLike
 from nearkin._utils.threads import blocks
-from nearkin.estimators.neighbors.classifiers import predicts_argmax
+from nearkin.estimators.decisions import Costs, class_costs, class_costs_of, decide
+from nearkin.estimators.neighbors.classifiers import decides_from_probabilities
 from nearkin.estimators.probabilities import probability_blocks
 from nearkin.predict.classes import encode_labels
 
@@ -101,14 +102,15 @@ class EncodedTargets(NamedTuple):
 
     values: NDArray[Any]
     classes: NDArray[Any] | None  # The sorted labels, or None for regression.
+    costs: Costs = None  # The model's, by which the baselines decide too.
 
     @classmethod
-    def of(cls, y: NDArray[Any], is_classifier: bool) -> "EncodedTargets":
+    def of(cls, y: NDArray[Any], is_classifier: bool, costs: Costs = None) -> "EncodedTargets":
         """Number a classifier's labels; a regressor's values stay as they are."""
         if not is_classifier:
             return cls(y, None)
         classes, numbers = encode_labels(y)
-        return cls(numbers, classes)
+        return cls(numbers, classes, costs)
 
     @property
     def is_classification(self) -> bool:
@@ -117,7 +119,14 @@ class EncodedTargets(NamedTuple):
 
     def take(self, rows: Positions | slice) -> "EncodedTargets":
         """Select rows, keeping all the classes."""
-        return EncodedTargets(self.values[rows], self.classes)
+        return self._replace(values=self.values[rows])
+
+    def class_costs(self) -> Floats | None:
+        """Give the cost of missing each class, or None. Balanced costs go by these rows."""
+        if self.classes is None:
+            return None
+        totals = np.bincount(self.values, minlength=len(self.classes))
+        return class_costs(self.costs, self.classes, totals)
 
     def decode(self, values: NDArray[Any]) -> NDArray[Any]:
         """Turn class numbers back into labels."""
@@ -158,9 +167,16 @@ def as_one_constant(pooled: Predictions) -> Predictions | None:
 
 
 def predict_test_rows(
-    model: BaseEstimator, X: TableLike, truth: EncodedTargets, store: IO[bytes]
+    model: BaseEstimator,
+    X: TableLike,
+    truth: EncodedTargets,
+    store: IO[bytes],
+    costs: Floats | None = None,
 ) -> Predictions:
-    """Predict with a fitted model, whose classes may be only some of those of `truth`."""
+    """Predict with a fitted model, whose classes may be only some of those of `truth`.
+
+    `costs`, one for each class of `truth`, make a baseline decide by them.
+    """
     classes = truth.classes
     if classes is None:
         return Predictions(np.ravel(model.predict(X)))
@@ -170,6 +186,7 @@ def predict_test_rows(
         return Predictions(np.searchsorted(classes, model.predict(X)))
 
     class_of_column = np.searchsorted(classes, model.classes_)
+    own_costs = class_costs_of(model) if costs is None else costs[class_of_column]
     predicted = np.empty(len(truth.values), np.intp)
     of_true_class = np.empty(len(truth.values))
     row_blocks = []
@@ -178,7 +195,7 @@ def predict_test_rows(
         by_class[class_of_column] = probabilities.T
         row_blocks.append(keep_probabilities(store, by_class))
         of_true_class[block] = by_class[truth.values[block], np.arange(len(probabilities))]
-        predicted[block] = class_of_column[probabilities.argmax(axis=1)]
-    if not predicts_argmax(model):
+        predicted[block] = class_of_column[decide(probabilities, own_costs)]
+    if costs is None and not decides_from_probabilities(model):
         predicted = np.searchsorted(classes, model.predict(X))
     return Predictions(predicted, of_true_class, row_blocks)

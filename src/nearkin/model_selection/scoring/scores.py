@@ -17,6 +17,7 @@ from nearkin.predict.scoring import r2
 SCORE_NAMES = {
     "accuracy": "accuracy",
     "balanced_accuracy": "balanced accuracy",
+    "mean_cost": "mean cost",
     "log_loss": "log loss",
     "roc_auc": "AUC",
     "average_precision": "average precision",

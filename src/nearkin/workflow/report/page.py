@@ -127,6 +127,7 @@ def render_report(fitted: Fitted, source: str, credit: str = "") -> str:
         credit=credit,
         summary=fitted.to_dict(),
         is_classification=is_classification,
+        cost_sentence=fitted.cost_sentence(),
         class_opening=names.opening if names else "",
         is_cross_fitted=len(models) > 1,
         n_neighbors=N_NEIGHBORS,
