@@ -156,8 +156,8 @@ class AutoBase(AutoQueries, BaseEstimator):
 
         Parameters
         ----------
-        X : data frame, Arrow table, array-like or sparse matrix of shape (n_rows, n_columns)
-            The rows, gaps and all.
+        X : data frame, Arrow table, list of dicts, array-like or sparse matrix
+            The rows, gaps and all, as (n_rows, n_columns).
         y : array-like of shape (n_rows,)
             The targets. A regressor takes several, as (n_rows, n_targets).
         sample_weight : array-like of shape (n_rows,), optional
@@ -269,16 +269,17 @@ class AutoBase(AutoQueries, BaseEstimator):
                 outputs = self._tune(X, y, sample_weight, groups=None, time=None, **fit_params)
                 return self._set_fitted(outputs, target_name=None)
             outputs = self._outputs
-            given = as_rows(X)
-            by_output = _by_output(self._validate_y(y, given.shape[0]))
+            all_rows = [self._aligned(one, X) for one in outputs]
+            n_rows = all_rows[0].shape[0]
+            by_output = _by_output(self._validate_y([y] if np.isscalar(y) else y, n_rows))
             if len(by_output) != len(outputs):
                 raise ValueError(
                     f"y has {len(by_output)} targets, but the model was fitted with {len(outputs)}."
                 )
-            sample_weight = as_sample_weight(sample_weight, given.shape[0])
+            sample_weight = as_sample_weight(sample_weight, n_rows)
             self._outputs = tuple(
-                add_rows(one, self._aligned(one, given), own, sample_weight, **fit_params)
-                for one, own in zip(outputs, by_output, strict=True)
+                add_rows(one, rows, own, sample_weight, **fit_params)
+                for one, rows, own in zip(outputs, all_rows, by_output, strict=True)
             )
         return self
 

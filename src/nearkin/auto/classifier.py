@@ -175,9 +175,10 @@ class AutoClassifier(ClassifierMixin, AutoBase):
 
         Parameters
         ----------
-        X : data frame, Arrow table, array-like, sparse matrix or None
-            Columns are matched by name where they have names, and read as they were in `fit`. None
-            stands for the learned rows, each of which is answered from the others.
+        X : data frame, Arrow table, record, list of records, array-like, sparse matrix or None
+            Columns are matched by name where they have names, and read as they were in `fit`. A
+            record is one row, as a dict or a pandas Series. None stands for the learned rows, each
+            of which is answered from the others.
         allow : array-like or sparse matrix, optional
             The only learned rows to answer from: their ids, a mask with an entry for each id, or a
             boolean matrix with such a mask for each query.

@@ -1,7 +1,8 @@
 """How an Auto model reads the queries of a call, and the query methods that both models share."""
 
 from collections.abc import Iterator
-from typing import Any
+from functools import wraps
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,13 +19,30 @@ from nearkin.auto.ensemble import Queries
 from nearkin.auto.explain import explanations, far_out
 from nearkin.auto.output import Output
 from nearkin.explain.explanation import Explanations
-from nearkin.tables.schema import as_rows
+from nearkin.tables.records import is_series
 from nearkin.tables.table import FeatureRows
 
 # The positions of some queries of a call, the output that answers them, and those queries.
 Parts = Iterator[tuple[Positions, Output, Queries]]
+Class = TypeVar("Class", bound=type["AutoQueries"])
 
 
+def _transforming_series(cls: Class) -> Class:
+    """Give scikit-learn's wrapper of `transform` a Series as a table.
+
+    Under ``set_output``, the wrapper would take the labels of the Series for those of the rows.
+    """
+    wrapped = cls.transform
+
+    @wraps(wrapped)
+    def transform(self: "AutoQueries", X: TableLike, output: int = 0) -> Any:
+        return wrapped(self, self._aligned(self._output(output), X) if is_series(X) else X, output)
+
+    cls.transform = transform  # type: ignore[method-assign]
+    return cls
+
+
+@_transforming_series
 class AutoQueries(ClassNamePrefixFeaturesOutMixin, TransformerMixin, AutoAttributes):
     """The methods that take queries and are the same for classes and for numbers.
 
@@ -33,7 +51,7 @@ class AutoQueries(ClassNamePrefixFeaturesOutMixin, TransformerMixin, AutoAttribu
 
     def _aligned(self, output: Output, X: TableLike) -> FeatureRows:
         """Give `X` with its columns aligned to the fitted ones."""
-        return output.schema.align_columns(as_rows(X), type(self).__name__)
+        return output.schema.align_columns(X, type(self).__name__)
 
     def _coordinates(self, output: Output, X: TableLike) -> CheckedRows:
         """Embed rows under an output's learned distance."""
@@ -144,8 +162,8 @@ class AutoQueries(ClassNamePrefixFeaturesOutMixin, TransformerMixin, AutoAttribu
 
         Parameters
         ----------
-        X : data frame, Arrow table, array-like or sparse matrix, optional
-            The queries; by default, each learned row, which is then not its own neighbour.
+        X : rows, optional
+            As in `predict`; by default, each learned row, which is then not its own neighbour.
         n_neighbors : int, default=5
             The number of rows for each query.
         return_distance : bool, default=True
@@ -208,7 +226,7 @@ class AutoQueries(ClassNamePrefixFeaturesOutMixin, TransformerMixin, AutoAttribu
 
         Parameters
         ----------
-        X : data frame, Arrow table, array-like or sparse matrix
+        X
             As in `predict`.
         output : int, default=0
             The target whose distance is used, if there are several.

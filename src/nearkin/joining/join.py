@@ -13,7 +13,9 @@ from nearkin.joining.columns import LABEL
 from nearkin.joining.matcher import Matcher
 from nearkin.joining.request import ColumnPair, JoinRequest, TableNames
 from nearkin.joining.search import UNMATCHED, Matches
-from nearkin.tables.conversion import as_table, column_name
+from nearkin.tables.conversion import as_table
+from nearkin.tables.records import as_records, records_as_arrow
+from nearkin.tables.table import column_name
 
 Columns = str | Iterable[str] | Mapping[str, str] | None
 
@@ -81,7 +83,13 @@ def matches_frame(
     return nw.concat(parts, how="horizontal").to_native()
 
 
-def _as_frame(table: TableLike, name: str) -> Frame:
+def _as_frame(table: TableLike, name: str, other: TableLike = None) -> Frame:
+    """View a table as a data frame. Records become one of the same library as the `other` table."""
+    if (records := as_records(table)) is not None:
+        like = nw.from_native(other, allow_series=True, pass_through=True)
+        return nw.from_arrow(
+            records_as_arrow(records), backend=getattr(like, "implementation", "pyarrow")
+        )
     frame = nw.from_native(table, allow_series=True, pass_through=True)
     if isinstance(frame, nw.LazyFrame):
         frame = frame.collect()
@@ -89,8 +97,8 @@ def _as_frame(table: TableLike, name: str) -> Frame:
         frame = frame.to_frame()
     if not isinstance(frame, nw.DataFrame):
         raise TypeError(
-            f"{name} must be a data frame or an Arrow table; got {type(table).__name__}. For "
-            "arrays, use nearkin.Index."
+            f"{name} must be a data frame, an Arrow table or records; got "
+            f"{type(table).__name__}. For arrays, use nearkin.Index."
         )
     index = nw.maybe_get_index(frame)
     if index is not None:  # Its named levels are columns, unless they repeat one.
@@ -190,8 +198,8 @@ def join(
         model=model,
         n_jobs=n_jobs,
     )
-    left_frame = _as_frame(left, "left")
-    right_frame = left_frame if right is None else _as_frame(right, "right")
+    left_frame = _as_frame(left, "left", right)
+    right_frame = left_frame if right is None else _as_frame(right, "right", left)
     queries = None if right is None else as_table(left_frame.to_native())
     matcher = Matcher(as_table(right_frame.to_native()), queries, request)
     if labels := [name for name, reason in matcher.left_out.items() if reason == LABEL]:

@@ -1,5 +1,7 @@
-"""Converting data frames, Arrow tables, arrays and lists to a `Table` or a `Column`."""
+"""Converting data frames, Arrow tables, arrays, lists and records to a `Table` or a `Column`."""
 
+import datetime
+from collections.abc import Collection, Sequence
 from decimal import Decimal
 from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,12 +12,15 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from nearkin._utils.arrays import MAX_EXACT_INTEGER, TableLike
-from nearkin.tables.table import MIN_BULK_ROWS, Column, Table
+from nearkin.tables.records import Record, as_records, is_series, record_columns
+from nearkin.tables.table import MIN_BULK_ROWS, Column, Table, column_name
 
 if TYPE_CHECKING:
     from nearkin.tables.arrow import ArrowText
 
 _CATEGORICAL_DTYPES = (nw.Categorical, nw.Enum)
+# The dtype of a record's column whose cells all have one of the commonest types.
+_CELL_DTYPES: dict[type, Any] = {str: object, float: np.float64, bool: np.bool_}
 
 
 def _normalize_values(values: NDArray[Any], name: str) -> NDArray[Any]:
@@ -128,11 +133,6 @@ def _short_pandas_columns(frame: nw.DataFrame[Any], names: list[str]) -> list[An
     return columns
 
 
-def column_name(label: Any) -> str:
-    """Give the name of a data frame's column in a `Table`, where the label 0 becomes ``x0``."""
-    return f"x{label}" if isinstance(label, int) else str(label)
-
-
 def _split_columns(X: TableLike) -> tuple[tuple[int, ...], list[str] | None, list[Any]]:
     """Return the shape of dense rows, their column names if they have any, and their columns."""
     frame = nw.from_native(X, pass_through=True, allow_series=True)
@@ -153,12 +153,50 @@ def _split_columns(X: TableLike) -> tuple[tuple[int, ...], list[str] | None, lis
     return array.shape, None, list(array.T) if array.ndim == 2 else []
 
 
+def _record_values(cells: list[Any], name: str) -> NDArray[Any]:
+    """Convert the cells under one key to the array that a data frame of them would give."""
+    types = set(map(type, cells))
+    if len(types) == 1:
+        (only,) = types
+        if only in _CELL_DTYPES:
+            return np.array(cells, _CELL_DTYPES[only])
+        if only is int and max(map(abs, cells)) < 1 << 63:
+            return np.array(cells, np.int64)
+        if issubclass(only, np.generic):
+            return _normalize_values(np.array(cells), name)
+    present = types - {type(None)}
+    if present and all(issubclass(one, datetime.date) for one in present):
+        return np.array(list(map(_in_utc, cells)), "datetime64[us]")
+    return _normalize_values(np.fromiter(cells, object, len(cells)), name)
+
+
+def _in_utc(time: Any) -> Any:
+    is_zoned = getattr(time, "tzinfo", None) is not None
+    return time.astimezone(datetime.UTC).replace(tzinfo=None) if is_zoned else time
+
+
+def records_as_table(records: Sequence[Record], required: Collection[str] | None = None) -> Table:
+    """Convert records. Each must have the keys `required`, and by default all that any has."""
+    columns = []
+    for key, cells in record_columns(records, required).items():
+        name = column_name(key)
+        columns.append(Column(name, _record_values(cells, name)))
+    return Table(columns)
+
+
 def as_table(X: TableLike) -> Table:
     """View dense rows as a table."""
     if isinstance(X, Table):
         return X
     if sparse.issparse(X):
         raise ValueError("X is sparse, but a table with columns of their own is needed here.")
+    if (records := as_records(X)) is not None:
+        return records_as_table(records)
+    if is_series(X):
+        raise ValueError(
+            f"X is a Series of {len(X):,} cells. If it is one column, pass X.to_frame(). If it is "
+            "one row, its labels must be the names of a fitted model's columns."
+        )
     shape, names, columns = _split_columns(X)
     if len(shape) != 2:
         raise ValueError(

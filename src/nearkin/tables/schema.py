@@ -13,7 +13,7 @@ from nearkin._utils.arrays import Floats, Floats32, SparseRows, TableLike, check
 from nearkin._utils.hashes import content_hashes, mix_bits
 from nearkin._utils.messages import option
 from nearkin.storage.objects import stored
-from nearkin.tables.conversion import as_table
+from nearkin.tables.conversion import as_table, records_as_table
 from nearkin.tables.encodings import (
     CategoryEncoding,
     DateEncoding,
@@ -23,6 +23,7 @@ from nearkin.tables.encodings import (
 )
 from nearkin.tables.kinds import USED_KINDS, ColumnType, infer_column_types
 from nearkin.tables.late_encoding import LateEncoding
+from nearkin.tables.records import as_records
 from nearkin.tables.table import Column, FeatureRows, Table
 from nearkin.tables.text_encodings import SentenceEncoding, TfidfEncoding
 
@@ -244,11 +245,25 @@ class Schema:
                 "No column is left to measure distances by: each is constant or ignored."
             )
 
-    def align_columns(self, rows: FeatureRows, owner: str) -> FeatureRows:
-        """Align the result of `as_rows` with the fitted columns, by name or else by position.
+    @cached_property
+    def _vector_names(self) -> list[str]:
+        return [name for name, (kind, _) in self.column_types.items() if kind == "vector"]
 
-        A table that is matched by name may lack the unused columns. `owner` is for error messages.
+    def align_columns(self, X: TableLike, owner: str) -> FeatureRows:
+        """Convert rows, and align them with the fitted columns, by name or else by position.
+
+        Rows that are matched by name may lack the unused columns. Records are never matched by
+        position, as the order of their keys is arbitrary. `owner` is for error messages.
         """
+        if (records := as_records(X, self.column_types, self._vector_names)) is not None:
+            table = records_as_table(records, self.encodings)
+            if not self._matches_by_name(table):
+                raise ValueError(
+                    f"{owner} was fitted on columns without names, so it cannot look up the keys "
+                    "of a record; pass a list of rows, each a list of its cells."
+                )
+            return self._with_fitted_names(self._columns_by_name(table))
+        rows = as_rows(X)
         if self._matches_by_name(rows):
             return self._with_fitted_names(self._columns_by_name(rows))
         check_n_features(rows.shape[1], self.n_columns, "X", owner)
@@ -268,6 +283,8 @@ class Schema:
 
     def _columns_by_name(self, table: Table) -> list[Column]:
         """Find each fitted column. An unused one that is absent is replaced by an empty one."""
+        if [column.name for column in table.columns] == list(self.column_types):
+            return list(table.columns)
         found = {
             name: table.column(name) if name in self.encodings else table.find(name)
             for name in self.column_types

@@ -39,6 +39,11 @@ def normalize_text(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
+def column_name(label: Any) -> str:
+    """Give the name of a data frame's column in a `Table`, where the label 0 becomes ``x0``."""
+    return f"x{label}" if isinstance(label, int) else str(label)
+
+
 def name_key(name: str) -> str:
     """Normalise a column name, for matching when no name is exactly the same."""
     return normalize_text(re.sub("[_\ufeff\u200b]", " ", name))

@@ -22,7 +22,7 @@ from nearkin.estimators.neighbors.base import OwnRows, training_set_of
 from nearkin.estimators.protocols import training_data_of
 from nearkin.metrics.space import Space
 from nearkin.model_selection.evaluation.prefit import Fingerprints, is_chance_overlap
-from nearkin.tables.schema import Features, Schema, as_rows, canonical_csr
+from nearkin.tables.schema import Features, Schema, canonical_csr
 from nearkin.tables.table import normalize_text
 
 NOT_LEARNED = -1
@@ -91,9 +91,7 @@ class LearnedRows:
         model = self._model
         if isinstance(model, AutoModel):
             schema = schema_of(model)
-            return _table_fingerprints(
-                schema, schema.align_columns(as_rows(X), type(model).__name__)
-            )
+            return _table_fingerprints(schema, schema.align_columns(X, type(model).__name__))
         index = training_set_of(model).index
         return _matrix_fingerprints(index.space, index.validate(X, "X", type(model).__name__))
 

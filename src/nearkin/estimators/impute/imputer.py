@@ -23,6 +23,7 @@ from nearkin.predict.weights import Weighting
 from nearkin.storage.objects import stored
 from nearkin.tables.containers import with_cells
 from nearkin.tables.conversion import as_column, as_table
+from nearkin.tables.records import as_records, records_as_arrow
 from nearkin.tables.table import to_text
 
 
@@ -168,6 +169,8 @@ class KNNImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         check_count(self.n_neighbors, "n_neighbors")
         checked_weights(self.weights)
         _refuse_lazy(X)
+        if (records := as_records(X)) is not None:
+            X = records_as_arrow(records)
         metric = self.metric
         if not (callable(metric) or metric in ("nan_euclidean", "gower")):
             raise ValueError(
@@ -196,12 +199,13 @@ class KNNImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
 
         Parameters
         ----------
-        X : array-like or data frame of shape (n_queries, n_features)
-            The rows, with the columns of `fit`.
+        X : array-like, data frame, record or list of records
+            The rows, with the columns of `fit`. A record is a dict or a pandas Series.
 
         Returns
         -------
-        ndarray or data frame
+        ndarray, data frame or list of dicts
+            An array if the columns are numbers alone.
 
         Examples
         --------
@@ -213,6 +217,10 @@ class KNNImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         """
         check_is_fitted(self)
         _refuse_lazy(X)
+        names = list(getattr(self, "feature_names_in_", ()))
+        if names and (records := as_records(X, names)) is not None:
+            filled = self.transform(records_as_arrow(records, names))
+            return filled.to_pylist() if hasattr(filled, "to_pylist") else filled
         validate_data(self, X, skip_check_array=True, reset=False, ensure_2d=False)
         k, weights = check_count(self.n_neighbors, "n_neighbors"), checked_weights(self.weights)
         donors = self._donors

@@ -79,7 +79,7 @@ def evaluate_prefit(
     clusters = np.arange(len(y)) if groups is None else group_numbers(groups, X)
     cases = _Cases()
     if training.schema is not None:
-        rows = training.schema.align_columns(as_rows(X), type(model).__name__)
+        rows = training.schema.align_columns(X, type(model).__name__)
         train_features = _with_added_levels(train_features, training.schema, training.rows)
         features = _with_added_levels(features, training.schema, rows)
         if isinstance(model, _KnowsTimes):
@@ -191,7 +191,7 @@ def _encode_rows(training: TrainingData, X: TableLike, owner: str) -> tuple[Feat
     train_rows = as_rows(training.rows)
     # The model's own schema knows how its dates and percentages were written.
     schema = training.schema or Schema.of(train_rows, numeric_kinds(train_rows))
-    return schema.encode(train_rows), schema.encode(schema.align_columns(as_rows(X), owner))
+    return schema.encode(train_rows), schema.encode(schema.align_columns(X, owner))
 
 
 def _unseen_rows(train: Features, dropped: Fingerprints, given: Features) -> Positions:
