@@ -266,8 +266,9 @@ def _unfamiliar_cells(
     learned = [one for one in embeddings if not isinstance(one, IdentityEmbedding)]
     if learned:
         # New rows are usually later, so a date may lie beyond the learned period by its length.
-        margins = np.array(
-            [output.schema.encoding_of(name).is_time for name in number_names], float
+        is_date = [output.schema.encoding_of(name).is_time for name in number_names]
+        margins = (
+            np.logical_or(is_date, [name == output.time_column for name in number_names]) * 1.0
         )
         is_clipped = learned[0].basis.is_clipped(features.numbers, margins)  # All have the same.
         for name, mask in zip(number_names, is_clipped, strict=True):

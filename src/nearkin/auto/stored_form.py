@@ -23,6 +23,7 @@ from nearkin.auto.updates.raw_rows import RawRows
 from nearkin.estimators.decisions import Costs, checked_costs
 from nearkin.model_selection.splits.row_keys import ordered_columns
 from nearkin.storage.objects import stored
+from nearkin.tables.months import are_year_parts
 from nearkin.tables.schema import Schema
 
 
@@ -118,6 +119,9 @@ def _check_output(output: Output) -> None:
     time, group = output.time_column, output.group_column
     if time is not None and not schema.encoding_of(time).is_ordered:
         raise ValueError(f"The column {time!r} cannot hold a model's times.")
+    for year, parts in schema.year_parts.items():
+        if not (schema.encoding_of(year).is_ordered and are_year_parts(parts, schema.encodings)):
+            raise ValueError(f"The columns {parts!r} cannot be parts of the years in {year!r}.")
     if group is not None and not schema.encoding_of(group).can_hold_groups:
         raise ValueError(f"The column {group!r} cannot hold a model's groups.")
     for _, scores in output.cases.values():

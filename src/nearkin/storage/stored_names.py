@@ -239,7 +239,7 @@ _TABLE_PARTS = {
         "record",
         "nearkin.tables.schema:Schema",
         "readings encodings n_columns has_names",
-        defaults={"late_columns": ()},
+        defaults={"late_columns": (), "year_parts": {}},
         renamed={"readings": "column_types"},
     ),
     "Reading": _record("nearkin.tables.kinds:ColumnType", "kind note"),

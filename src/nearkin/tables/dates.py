@@ -13,14 +13,19 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import read_only
 from nearkin._utils.messages import for_caller, option
 from nearkin.tables.cells import MINUS_SIGNS, as_numbers, is_missing, locate_text, require_parsed
+from nearkin.tables.months import (
+    MONTH_NAME,
+    are_short_months,
+    cells_as_months,
+    first_days,
+    full_year,
+    looks_like_month,
+    looks_like_short_month,
+    parse_month,
+)
 from nearkin.tables.table import Column, cached_per_column, shortened
 
 EPOCH = np.datetime64(0, "us")
-
-_MONTH = (
-    r"(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
-    r"|sep(?:t|tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)\.?"
-)
 
 _NUMERIC_DATE = re.compile(  # 1.2.10 is a version, and 01.02.10 a date.
     r"(?!(?:[0-9]\.[0-9]{1,2}|[0-9]{2}\.[0-9])\.[0-9]{2}(?![0-9]))"
@@ -28,9 +33,9 @@ _NUMERIC_DATE = re.compile(  # 1.2.10 is a version, and 01.02.10 a date.
 )
 
 _OTHER_DATE = re.compile(
-    r"[12][0-9]{3}(?:([-/.])[0-9]{1,2}\1[0-9]{1,2}(?![0-9.])|-(?:0[1-9]|1[0-2])$)"
-    rf"|(?:[a-z]+,? )?(?:[0-9]{{1,2}}(?:st|nd|rd|th|\.)?[- /]?{_MONTH},?[- /]?[0-9]{{2,4}}"
-    rf"|{_MONTH}[- ](?:[0-9]{{1,2}}(?:st|nd|rd|th)?,? )?[0-9]{{4}})",
+    r"[12][0-9]{3}([-/.])[0-9]{1,2}\1[0-9]{1,2}(?![0-9.])"
+    rf"|(?:[a-z]+,? )?(?:[0-9]{{1,2}}(?:st|nd|rd|th|\.)?[- /]?{MONTH_NAME},?[- /]?[0-9]{{2,4}}"
+    rf"|{MONTH_NAME}[- ](?:[0-9]{{1,2}}(?:st|nd|rd|th)?,? )?[0-9]{{4}})",
     re.IGNORECASE,
 )
 
@@ -40,7 +45,7 @@ _FIRST_COMPACT_DATE, _LAST_COMPACT_DATE = 1800_01_01, 2100_12_31
 
 _YEAR_FIRST = re.compile(r"[0-9]{4}[-/.]([0-9]{1,2})")
 _DAY_AND_MONTH_NAME = re.compile(
-    rf"(?:[a-z]+,? )?([0-9]{{1,2}})[a-z.]*[- /]?{_MONTH}", re.IGNORECASE
+    rf"(?:[a-z]+,? )?([0-9]{{1,2}})[a-z.]*[- /]?{MONTH_NAME}", re.IGNORECASE
 )
 
 # dateutil inverts the sign of an offset that follows a name, so offsets are parsed here.
@@ -78,7 +83,14 @@ def date_order_examples(texts: Iterable[str]) -> dict[bool, str]:
 
 def looks_like_date(text: str) -> bool:
     """Tell whether a cell has the format of a date, with day and month in either order."""
-    return len(text) < 48 and bool(_NUMERIC_DATE.match(text) or _OTHER_DATE.match(text))
+    return len(text) < 48 and bool(
+        _NUMERIC_DATE.match(text) or _OTHER_DATE.match(text) or looks_like_month(text)
+    )
+
+
+def could_be_date(text: str) -> bool:
+    """Tell whether a cell looks like a date, or is like Jul-11 and so needs its column's help."""
+    return looks_like_date(text) or looks_like_short_month(text)
 
 
 def _parse_iso_date(text: str) -> datetime.datetime | None:
@@ -129,8 +141,8 @@ def infer_day_first(column: Column) -> bool | None:
 
 class _FixedCenturyInfo(date_parser.parserinfo):
     def convertyear(self, year: int, century_specified: bool = False) -> int:
-        """Map a two-digit year to 1969-2068, as POSIX does. dateutil would use today's date."""
-        return year if century_specified or year > 99 else year + (1900 if year >= 69 else 2000)
+        """Give a two-digit year its century. dateutil would go by today's date."""
+        return year if century_specified else full_year(year)
 
 
 _PARSER = date_parser.parser(_FixedCenturyInfo())
@@ -186,6 +198,8 @@ def _could_start_with_year(date: re.Match[str]) -> bool:
 
 
 def _parse_date(column: Column, text: str, day_first: bool | None) -> datetime.datetime | None:
+    if (month := parse_month(text)) is not None:
+        return datetime.datetime(month // 12, month % 12 + 1, 1)
     numeric = _NUMERIC_DATE.match(text)
     if numeric and max(int(numeric[1]), int(numeric[3])) > 31:
         return None
@@ -233,6 +247,8 @@ def as_dates(column: Column, default_day_first: bool | None = None) -> NDArray[n
     """Convert a column to dates, with NaT for missing values. Zoned times become UTC."""
     if column.dtype.kind == "M":
         return column.values
+    if (months := cells_as_months(column)) is not None:
+        return first_days(months)
     day_first = infer_day_first(column)
     if day_first is None:
         day_first = default_day_first
@@ -252,7 +268,7 @@ def as_times(column: Column) -> NDArray[Any]:
     instants: NDArray[Any]
     if column.dtype != object:
         instants = column.values
-    elif any(map(looks_like_date, column.cells[0])):
+    elif any(map(looks_like_date, column.cells[0])) or are_short_months(column.cells[0]):
         instants = as_dates(column)
     else:
         instants = as_numbers(column)

@@ -22,7 +22,13 @@ from nearkin.tables.cells import (
     parse_numbers,
 )
 from nearkin.tables.conversion import as_column
-from nearkin.tables.dates import count_compact_dates, looks_like_date, split_iso_dates
+from nearkin.tables.dates import (
+    could_be_date,
+    count_compact_dates,
+    looks_like_date,
+    split_iso_dates,
+)
+from nearkin.tables.months import are_short_months, are_year_spans, holds_numbered_months
 from nearkin.tables.table import Column, Table, cached_per_column, normalize_text, to_text
 from nearkin.tables.vectors import as_vectors, could_be_vector, holds_vectors
 
@@ -222,7 +228,7 @@ def holds_numbers(column: Column) -> bool:
 
 def _date_column_type(column: Column) -> ColumnType | None:
     """Return the type of a column of text, if it holds dates."""
-    if _is_ruled_out(column, looks_like_date):
+    if _is_ruled_out(column, could_be_date):
         return None
     if split := split_iso_dates(column):
         dates, others = split
@@ -232,7 +238,8 @@ def _date_column_type(column: Column) -> ColumnType | None:
             return ColumnType("date")
     texts, inverse = column.cells
     counts = np.bincount(inverse, minlength=len(texts))
-    if not _is_mostly(texts, counts, list(map(looks_like_date, texts))):
+    is_date = could_be_date if are_short_months(texts) else looks_like_date
+    if are_year_spans(texts) or not _is_mostly(texts, counts, list(map(is_date, texts))):
         return None
     return ColumnType("date") if len(texts) > 1 else _CONSTANT
 
@@ -275,7 +282,7 @@ def infer_column_type(column: Column) -> ColumnType:
         if column_type is not None:
             return column_type
     if holds_numbers(column):
-        if _holds_compact_dates(column):
+        if _holds_compact_dates(column) or holds_numbered_months(column):
             return ColumnType("date")
         return _numeric_column_type(column.name, as_numbers(column))
     return _string_column_type(column)

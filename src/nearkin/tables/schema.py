@@ -1,7 +1,7 @@
 """`Schema`: the fitted encodings that turn a table into `Features`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from nearkin.tables.encodings import (
 )
 from nearkin.tables.kinds import USED_KINDS, ColumnType, infer_column_types
 from nearkin.tables.late_encoding import LateEncoding
+from nearkin.tables.months import YearParts, find_year_parts, year_fractions
 from nearkin.tables.records import as_records
 from nearkin.tables.table import Column, FeatureRows, Table
 from nearkin.tables.text_encodings import SentenceEncoding, TfidfEncoding
@@ -185,6 +186,8 @@ class Schema:
     has_names: bool
     # The stored form of `late_encodings`: a column's name, and then its `LateEncoding`'s fields.
     late_columns: tuple[tuple[Any, ...], ...] = ()
+    # For each column of years that has its month or the like in other columns, those columns.
+    year_parts: Mapping[str, YearParts] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -213,7 +216,19 @@ class Schema:
             for name, (kind, _) in column_types.items()
             if kind in USED_KINDS
         }
-        return cls(column_types, encodings, len(column_types), rows.has_names)
+        found = find_year_parts([rows.column(name) for name in encodings])
+        year_parts = {
+            name: parts for name, parts in found.items() if column_types[name].kind == "number"
+        }
+        return cls(column_types, encodings, len(column_types), rows.has_names, (), year_parts)
+
+    def column(self, rows: Table, name: str) -> Column:
+        """Give a column for its encoding to read. A year with `year_parts` gets its fraction."""
+        column = rows.column(name)
+        if name not in self.year_parts:
+            return column
+        years = self.encodings[name].read(column) + year_fractions(rows, self.year_parts[name])
+        return replace(column, data=years)
 
     def encoding_of(self, name: str) -> Encoding:
         """Give any column's encoding. That of an unused column gives no features."""
@@ -313,7 +328,9 @@ class Schema:
     def encode(self, rows: FeatureRows) -> Features:
         """Encode rows that have the fitted columns."""
         n_rows = rows.shape[0]
-        encoded = {name: one.encode(rows.column(name)) for name, one in self.encodings.items()}
+        encoded = {
+            name: one.encode(self.column(rows, name)) for name, one in self.encodings.items()
+        }
         numbers = [values for column in encoded.values() for values in column.numbers]
         codes = [pair for column in encoded.values() for pair in column.codes]
         vectors = [matrix for column in encoded.values() for matrix in column.vectors]

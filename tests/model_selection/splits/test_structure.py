@@ -69,6 +69,45 @@ def test_whole_numbers_may_be_times(name, values):
     assert found_beside_another_column(name, values, STEPS % 10) == (name, None)
 
 
+def study(name, visits, n_subjects=40):
+    who, visit = np.divmod(STEPS[: n_subjects * len(visits)], len(visits))
+    X = pd.DataFrame({"who": who, name: np.array(visits)[visit], "other": OTHER[: len(who)]})
+    return X, 3 * EFFECTS[who] + 2 * visit + 0.3 * NOISE[: len(who)]
+
+
+@pytest.mark.parametrize(
+    ("name", "visits"),
+    [
+        ("Time", [0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 21]),
+        ("visit", [1, 2, 3]),
+        ("VisitNo", [1, 2, 3, 4]),
+        ("study_days", [0, 7, 14, 28, 56]),
+        ("month", [0, 0.5, 1, 3, 6, 12]),
+        ("age", [8, 10, 12, 14]),
+        ("year", [2018, 2019, 2020]),
+    ],
+)
+def test_a_number_that_each_subject_has_once_counts_its_visits(name, visits):
+    X, y = study(name, visits)
+    assert found(X, y) == (name, "who")
+    assert found(X.assign(who=RNG.permutation(X["who"])), y).time is None
+
+
+@pytest.mark.parametrize("name", ["dose", "day_of_week"])
+def test_other_numbers_that_each_subject_has_once_are_no_time(name):
+    assert found(*study(name, range(7))) == (None, "who")
+
+
+def test_durations_that_never_repeat_are_no_visits():
+    X, y = visits()
+    assert found(X.assign(time=y + NOISE[: len(y)]), y).time is None
+
+
+def test_two_years_are_a_time_with_their_months():
+    X = pd.DataFrame({"year": 2011 + STEPS % 24 // 12, "month": 1 + STEPS % 12})
+    assert found(X, STEPS % 24 + NOISE) == ("year", None)
+
+
 AGES = RNG.integers(18, 80, N_ROWS)
 BUILT = 2020 - RNG.exponential(20, N_ROWS).astype(int)
 

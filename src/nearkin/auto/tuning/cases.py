@@ -72,7 +72,7 @@ class Extent(NamedTuple):
         """
         ranges = {}
         for name in [] if structure.time is None else ordered_columns(schema):
-            values = column_times(schema, rows.column(name))
+            values = column_times(schema, rows, name)
             least = np.fmin.reduce(values, initial=np.nan)
             ranges[name] = least, np.fmax.reduce(values, initial=np.nan)
         groups: frozenset[Any] = frozenset()
@@ -85,7 +85,7 @@ class Extent(NamedTuple):
         if self.structure.time is None:
             return np.zeros(rows.shape[0])
         _, last_time = self.ranges[self.structure.time]
-        return np.fmax(column_times(self.schema, rows.column(self.structure.time)) - last_time, 0)
+        return np.fmax(column_times(self.schema, rows, self.structure.time) - last_time, 0)
 
     def _is_new_group(self, rows: FeatureRows) -> NDArray[np.bool_]:
         if self.structure.group is None:

@@ -251,7 +251,7 @@ def given_hold_outs(
 ) -> tuple[Structure, dict[Case, HoldOut]]:
     """Hold rows out by the user's own groups or times. All queries are then of one case."""
     name = None if times is None else column_of_times(rows, schema, times)
-    instants = None if name is None else column_times(schema, rows.column(name))
+    instants = None if name is None else column_times(schema, rows, name)
     return Structure(time=name), {FAMILIAR: HoldOut(groups, None, times, instants)}
 
 
@@ -272,7 +272,7 @@ def found_hold_outs(
         hold_out = HoldOut()
         if case & LATER:
             assert structure.time is not None
-            instants = column_times(schema, rows.column(structure.time))
+            instants = column_times(schema, rows, structure.time)
             hold_out = hold_out._replace(times=time_ranks(instants), instants=instants)
         if case & NEW_GROUP:
             assert structure.group is not None

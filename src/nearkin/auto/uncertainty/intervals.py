@@ -224,7 +224,7 @@ def linear_shifts(
     """Give how far the slopes move the target, from the edge of the `ranges` to each row."""
     shifts = np.zeros(rows.shape[0])
     for name, slope in slopes.items():
-        values = column_times(schema, rows.column(name))
+        values = column_times(schema, rows, name)
         with np.errstate(over="ignore", invalid="ignore"):
             shift = np.nan_to_num(slope * (values - values.clip(*ranges[name])))
         shifts += shift.clip(-_MAX_SHIFT, _MAX_SHIFT)

@@ -16,7 +16,7 @@ from nearkin.auto.updates.erasure import with_counted_rows, without_unused_keys
 from nearkin.auto.updates.late_offsets import with_late_keys
 from nearkin.model_selection.splits.row_keys import column_times
 from nearkin.tables.schema import Features
-from nearkin.tables.table import FeatureRows
+from nearkin.tables.table import FeatureRows, Table
 
 
 def add_rows(
@@ -87,8 +87,9 @@ def with_time_range(output: Output, edited: FeatureRows, is_addition: bool) -> O
     name, schema = output.time_column, output.schema
     if name is None or not edited.shape[0]:
         return output
-    column = edited.column(name) if is_addition else output.raw_rows.column(name)[1]
-    times: Floats = column_times(schema, column)
+    names = [name, *schema.year_parts.get(name, {}).values()]
+    rows = edited if is_addition else Table([output.raw_rows.column(one)[1] for one in names])
+    times = column_times(schema, rows, name)
     least, most = np.fmin.reduce(times, initial=np.inf), np.fmax.reduce(times, initial=-np.inf)
     number = schema.layout(edited).sources[0].index(name)  # A date's first number is its day.
     members = []

@@ -57,7 +57,12 @@ from nearkin.model_selection.splits.cv_splits import (
     split_column_names,
     take_split,
 )
-from nearkin.model_selection.splits.row_keys import column_groups, column_times, time_ranks
+from nearkin.model_selection.splits.row_keys import (
+    column_groups,
+    column_times,
+    time_label,
+    time_ranks,
+)
 from nearkin.model_selection.splits.structure import Structure, find_structure
 from nearkin.predict.targets import as_label_targets, as_number_targets, single_output
 from nearkin.tables.containers import count_rows, take_rows, without_columns
@@ -223,10 +228,14 @@ def _evaluate(
     result = _score(model, data, familiar, score_names, FAMILIAR_ROWS)
     others = []
     if structure.time is not None:
-        times = time_ranks(column_times(schema, data.rows.column(structure.time)))
+        times = time_ranks(column_times(schema, data.rows, structure.time))
         outer = by_time(TimeSplit(times, validation=0, test=DEFAULT_TEST_SHARE))
         others += _score_or_warn(
-            model, data, outer, score_names, heading_by(LATER_ROWS, structure.time)
+            model,
+            data,
+            outer,
+            score_names,
+            heading_by(LATER_ROWS, time_label(schema, structure.time)),
         )
     if structure.group is not None:
         if isinstance(model, _ReadsTables):  # The group's name says nothing about a new group.

@@ -34,7 +34,12 @@ from nearkin.model_selection.scoring.predictions import (
     predict_test_rows,
 )
 from nearkin.model_selection.splits.cv_splits import group_numbers
-from nearkin.model_selection.splits.row_keys import column_groups, column_times, time_ranks
+from nearkin.model_selection.splits.row_keys import (
+    column_groups,
+    column_times,
+    time_label,
+    time_ranks,
+)
 from nearkin.predict.classes import joined_labels
 from nearkin.predict.targets import single_output
 from nearkin.tables.containers import take_rows
@@ -129,9 +134,11 @@ class _Cases(NamedTuple):
         masks = {}
         times = groups = None
         if (name := model.time_column_) is not None:
-            both = [column_times(schema, table.column(name)) for table in (learned, given)]
+            both = [column_times(schema, table, name) for table in (learned, given)]
             times = time_ranks(np.concatenate(both))
-            masks[heading_by(LATER_ROWS, name)] = times[n_learned:] > times[:n_learned].max()
+            masks[heading_by(LATER_ROWS, time_label(schema, name))] = (
+                times[n_learned:] > times[:n_learned].max()
+            )
         if (name := model.group_column_) is not None:
             groups = column_groups(schema, learned.column(name), given.column(name))
             is_known = np.isin(groups[n_learned:], groups[:n_learned]) & (groups[n_learned:] >= 0)

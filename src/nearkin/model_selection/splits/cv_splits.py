@@ -1,6 +1,7 @@
 """Splitting rows into training and test rows: by folds, groups or time."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,8 @@ from nearkin.storage.objects import stored
 from nearkin.tables.containers import count_rows, take_rows
 from nearkin.tables.conversion import as_column, as_table
 from nearkin.tables.dates import as_times
-from nearkin.tables.table import Column, normalize_text
+from nearkin.tables.months import find_year_parts, year_fractions
+from nearkin.tables.table import Column, Table, normalize_text
 
 Split = tuple[Positions, Positions]
 
@@ -39,9 +41,21 @@ def group_numbers(groups: Any, X: TableLike) -> Positions:
     return numbers[inverse]
 
 
+def _with_year_parts(table: Table, column: Column) -> Column:
+    """Give the years with their months, if a column is one of the two; or else that column."""
+    for year, parts in find_year_parts(table.columns).items():
+        if column.name in (year, *parts.values()):
+            column.require_no_missing("every row needs a time")
+            return replace(column, data=as_times(table.column(year)) + year_fractions(table, parts))
+    return column
+
+
 def time_numbers(time: Any, X: TableLike) -> Positions:
     """Number each row's time, from 0 for the oldest."""
-    return np.unique(as_times(_column_for_rows(time, X, "time")), return_inverse=True)[1]
+    column = _column_for_rows(time, X, "time")
+    if isinstance(time, str):
+        column = _with_year_parts(as_table(X), column)
+    return np.unique(as_times(column), return_inverse=True)[1]
 
 
 @stored

@@ -6,7 +6,7 @@ import numpy as np
 
 from nearkin._utils.arrays import Floats, Positions
 from nearkin.tables.schema import Schema
-from nearkin.tables.table import Column
+from nearkin.tables.table import Column, FeatureRows
 
 
 def ordered_columns(schema: Schema) -> list[str]:
@@ -14,9 +14,15 @@ def ordered_columns(schema: Schema) -> list[str]:
     return [name for name, one in schema.encodings.items() if one.is_ordered]
 
 
-def column_times(schema: Schema, column: Column) -> Floats:
-    """Give a column's numbers, or its dates in days. A missing one is NaN."""
-    return schema.encodings[column.name].read(column)
+def column_times(schema: Schema, rows: FeatureRows, name: str) -> Floats:
+    """Give a column's numbers, its dates in days, or its years with their months. A gap is NaN."""
+    return schema.encodings[name].read(schema.column(rows, name))
+
+
+def time_label(schema: Schema, name: str) -> str:
+    """Name a time column for the user, with any others that are part of the time."""
+    *first, last = name, *schema.year_parts.get(name, {}).values()
+    return f"{', '.join(first)} and {last}" if first else last
 
 
 def time_ranks(times: Floats) -> Positions:
@@ -31,7 +37,9 @@ def column_of_times(rows: Any, schema: Schema, times: Positions) -> str | None:
     names = ordered_columns(schema)
     # Dates are tried first, because any number that rises with them has the same order.
     for name in sorted(names, key=lambda name: not schema.encodings[name].is_time):
-        if np.array_equal(np.sign(np.diff(column_times(schema, rows.column(name))[order])), steps):
+        values = column_times(schema, rows, name)[order]
+        readings = [values, np.floor(values)] if name in schema.year_parts else [values]
+        if any(np.array_equal(np.sign(np.diff(one)), steps) for one in readings):
             return name
     return None
 

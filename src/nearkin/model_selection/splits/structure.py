@@ -7,7 +7,6 @@ Auto models find the same columns.
 """
 
 import calendar
-import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,8 +22,9 @@ from nearkin.model_selection.splits.variance_components import (
     uniform_scores,
     variance_components,
 )
+from nearkin.tables.months import YEARS
 from nearkin.tables.schema import Features, Schema
-from nearkin.tables.table import Table
+from nearkin.tables.table import Table, name_words
 
 _MIN_ROWS = 30  # Fewer give the tests too little power.
 # These two bound the time: the tests use a sample of the rows, and the commonest classes.
@@ -39,10 +39,17 @@ _MIN_TIMES = 5
 _MIN_TIME_SHARE = 0.02  # Of the targets' variance, that must lie between periods.
 _N_PERIODS = 12
 _ROWS_IN_SHORT_PERIODS = (2, 8)  # A season averages out over a long period.
-_YEARS = (1700, 2100)
 # A number under such a name counts periods, if it goes beyond one cycle of the calendar or clock.
 _CYCLES = {"year": 0, "yr": 0, "period": 0, "wave": 0, "date": 31, "day": 31, "week": 53}
 _CYCLES |= {"month": 12, "quarter": 4, "time": 24}
+_COUNTER_WORDS = {"number", "num", "no", "nr", "index", "idx"}  # As in "week_no".
+# A number under such a name, or one of `_CYCLES`, may count each subject's visits.
+_VISIT_WORDS = {"visit", "session", "occasion", "timepoint", "cycle", "round", "hour", "age", "t"}
+_MIN_VISITS = 3
+# A subject has each visit once. If chance would repeat this many, their absence is evidence (a
+# Poisson count with this mean is 0 in under 1% of cases).
+_MIN_CHANCE_REPEATS = 5
+_MAX_REPEAT_SHARE = 0.05  # Of those that chance would give. It allows for rows entered twice.
 _MONTHS = {name.lower() for name in (*calendar.month_name[1:], *calendar.month_abbr[1:])}
 
 _MIN_GROUPS = 8
@@ -75,10 +82,10 @@ def _counts_periods(name: str, numbers: Floats) -> bool:
 
     Those are evenly spaced and about equally common, which years of birth and durations are not.
     """
-    words = re.findall("[a-z]+", name.lower())
+    words = [word for word in name_words(name) if word.isalpha() and word not in _COUNTER_WORDS]
     cycle = _CYCLES.get(words[0]) if len(words) == 1 else None
     least, most = numbers.min(), numbers.max()
-    is_calendar = _YEARS[0] <= least and most <= _YEARS[1]
+    is_calendar = YEARS[0] <= least and most <= YEARS[1]
     if not is_calendar and (cycle is None or most <= cycle or not _are_whole(numbers)):
         return False
     values, sizes = np.unique(numbers, return_counts=True)
@@ -100,22 +107,66 @@ def _may_be_groups(sizes: NDArray[Any]) -> bool:
     return bool(n_groups >= _MANY_GROUPS or are_small or n_groups >= 0.99 * len(sizes))
 
 
-def _candidates(rows: Table, schema: Schema) -> tuple[list[str], list[str]]:
-    """Name the columns that could be times and those that could be groups, by their values."""
-    times, groups = [], []
+def _may_count_visits(name: str, numbers: Floats) -> bool:
+    words = {word.removesuffix("s") for word in name_words(name)}
+    is_named = bool(words & {*_CYCLES, *_VISIT_WORDS}) and "of" not in words  # As in "day of week".
+    return is_named and len(np.unique(numbers[~np.isnan(numbers)])) >= _MIN_VISITS
+
+
+def _count_pairs(values: NDArray[Any]) -> float:
+    """Count the pairs of rows that have equal values."""
+    sizes = np.unique(values, return_counts=True)[1].astype(float)
+    return float(sizes @ (sizes - 1) / 2)
+
+
+def _counts_visits(numbers: Floats, subjects: Floats) -> bool:
+    """Tell whether subjects share their numbers with each other, and yet have each only once."""
+    is_known = ~np.isnan(numbers + subjects)
+    numbers, subjects = numbers[is_known], subjects[is_known]
+    all_pairs = max(len(numbers) * (len(numbers) - 1) / 2, 1)
+    by_chance = _count_pairs(subjects) * _count_pairs(numbers) / all_pairs
+    n_repeats = _count_pairs(subjects + 1j * numbers)
+    return by_chance >= _MIN_CHANCE_REPEATS and n_repeats <= _MAX_REPEAT_SHARE * by_chance
+
+
+class _Candidates(NamedTuple):
+    """The columns that could be times or groups, going by their values alone."""
+
+    # Dates, then calendar periods, then visit numbers. Each is often derived from those before it.
+    times: list[list[str]]
+    groups: list[str]
+
+
+def _candidates(rows: Table, schema: Schema) -> _Candidates:
+    dates, periods = [], []
+    visits, subjects = {}, {}
+    parts = {name for of_year in schema.year_parts.values() for name in of_year.values()}
     for name, encoding in schema.encodings.items():
         if encoding.is_time:
-            times.append(name)
-        elif encoding.can_hold_groups:
-            values = encoding.read(rows.column(name))
-            values = values[~np.isnan(values)]
-            if not len(values) or (encoding.vocabulary and _MONTHS.issuperset(encoding.vocabulary)):
-                continue
-            if encoding.is_ordered and _counts_periods(name, values):
-                times.append(name)
-            elif _are_whole(values) and _may_be_groups(np.unique(values, return_counts=True)[1]):
-                groups.append(name)
-    return times, groups if len(schema.encodings) > 1 else []
+            dates.append(name)
+        if not encoding.can_hold_groups or name in parts:
+            continue
+        values = encoding.read(rows.column(name))
+        present = values[~np.isnan(values)]
+        if not len(present) or (encoding.vocabulary and _MONTHS.issuperset(encoding.vocabulary)):
+            continue
+        readings = [present]
+        if name in schema.year_parts:  # Two years are too few, but their months are enough.
+            readings.append(column_times(schema, rows, name)[~np.isnan(values)])
+        if encoding.is_ordered and any(_counts_periods(name, one) for one in readings):
+            periods.append(name)
+        else:
+            if encoding.is_ordered and _may_count_visits(name, present):
+                visits[name] = values
+            if _are_whole(present) and _may_be_groups(np.unique(present, return_counts=True)[1]):
+                subjects[name] = values
+    visit_names = [
+        name
+        for name, numbers in visits.items()
+        if any(_counts_visits(numbers, one) for one in subjects.values())
+    ]
+    groups = [name for name in subjects if name not in visit_names]
+    return _Candidates([dates, periods, visit_names], groups if len(schema.encodings) > 1 else [])
 
 
 def _are_whole(numbers: Floats) -> bool:
@@ -143,12 +194,12 @@ class _Sample:
             self._outputs = (targets[:, None] == commonest[:_MAX_CLASSES]).astype(float)
         self._model = AdditiveModel(self._features, self._outputs)
 
-    def time_share(self, name: str, times: Floats) -> float:
+    def time_share(self, name: str, times: Floats, min_times: int) -> float:
         """Give the share of the variance that lies between periods, or 0 if not significant."""
         times = times[self.rows]
         has_time = ~np.isnan(times)
         times = times[has_time]
-        if len(np.unique(times)) < _MIN_TIMES or has_time.mean() < 0.5:
+        if len(np.unique(times)) < min_times or has_time.mean() < 0.5:
             return 0.0
         n_earlier = count_earlier(times, among=times)
         all_periods = [time_periods(times, _N_PERIODS, among=times)]
@@ -212,15 +263,19 @@ def find_structure(
     if features.n_rows < _MIN_ROWS:
         return Structure()
     times, groups = _candidates(rows, schema)
-    if not times and not groups:
+    if not any(times) and not groups:
         return Structure()
     with single_threaded_blas():
         sample = _Sample(features, targets, is_regression)
         if len(sample.rows) < _MIN_ROWS:
             return Structure()
-        time_shares = {
-            name: sample.time_share(name, column_times(schema, rows.column(name))) for name in times
-        }
+        time_shares = [
+            {
+                name: sample.time_share(name, column_times(schema, rows, name), least)
+                for name in names
+            }
+            for names, least in zip(times, (_MIN_TIMES, _MIN_TIMES, _MIN_VISITS), strict=True)
+        ]
         group_shares = {
             name: sample.group_share(
                 name,
@@ -229,6 +284,5 @@ def find_structure(
             )
             for name in groups
         }
-    # A date is preferred to a column of years, which is usually derived from it.
-    dates = {name: time_shares[name] for name in times if schema.encodings[name].is_time}
-    return Structure(_strongest(dates) or _strongest(time_shares), _strongest(group_shares))
+    time = next(filter(None, map(_strongest, time_shares)), None)
+    return Structure(time, _strongest(group_shares))
