@@ -167,13 +167,42 @@ def test_longer_and_shorter_series_are_added_and_saved(tmp_path):
     index.update(5, rows[5])
     matrix[:, 3] = dtw_oracle.distances(QUERIES, QUERIES[:1], 2)[:, 0]
     matrix[:, 89] = np.inf
-    np.testing.assert_array_equal(index.get(5), padded([rows[5], np.zeros(40)])[0])
+    np.testing.assert_array_equal(index.get(5), padded(rows[:89] + QUERIES[:1])[5])
     nk.save(index, tmp_path / "series.nk")
     for one in index, nk.load(tmp_path / "series.nk"), pickle.loads(pickle.dumps(index)):
         assert one.metric_params == {"window": 2}
         oracle.assert_nearest(one.search(QUERIES, 20), matrix, 20)
         oracle.assert_nearest(one.search(QUERIES, 5, tags=1), np.where(tags, matrix, np.inf), 5)
         assert one.add([1.0], tags=[0]).tolist() == [90]
+
+
+def test_an_index_narrows_again_when_its_long_series_is_gone(tmp_path):
+    width, long = max(map(len, ROWS)), np.arange(2000.0)
+    index = nk.Index(ROWS, "dtw", {"window": 2})
+    first, second = index.add([long, long[:500]])
+    index.remove([first])
+    assert index.n_features == 500
+    index.update(second, long[:300])
+    assert index.n_features == 300
+    index.remove([second])
+    nk.save(index, tmp_path / "series.nk")
+    for one in index, nk.load(tmp_path / "series.nk"):
+        assert one.n_features == width
+        oracle.assert_nearest(one.search(QUERIES, 20), MATRIX, 20)
+        assert one.add([1.0]).tolist() == [92]
+
+
+def test_padding_that_no_row_needs_is_not_saved(tmp_path):
+    frame = pd.DataFrame(padded([*ROWS, np.zeros(2000)])[:-1]).add_prefix("t")
+    model = nk.KNeighborsRegressor(metric="dtw").fit(frame, np.arange(90))
+    nk.save(model, tmp_path / "model.nk")
+    assert (tmp_path / "model.nk").stat().st_size < frame.to_numpy().nbytes / 10
+    assert (
+        nk.load(tmp_path / "model.nk").predict(frame[:3]).tolist()
+        == model.predict(frame[:3]).tolist()
+    )
+    nk.save(nk.Index(frame, "dtw"), tmp_path / "series.nk")
+    assert nk.load(tmp_path / "series.nk").search(frame[:3], 1)[1].tolist() == [[0], [1], [2]]
 
 
 def test_many_identical_series_in_several_segments():
@@ -196,6 +225,11 @@ def test_many_identical_series_in_several_segments():
         pd.Series,
         lambda series: pl.Series([one.tolist() for one in series]),
         lambda series: pa.chunked_array([series]),
+        lambda series: pd.DataFrame({"dim_0": list(map(pd.Series, series))}),
+        lambda series: pd.DataFrame({0: series}),
+        lambda series: pl.DataFrame({"steps": [one.tolist() for one in series]}),
+        lambda series: pa.table({"steps": series}),
+        lambda series: np.fromiter(series, object)[:, None],
     ],
 )
 def test_series_come_in_many_containers(container):
@@ -227,6 +261,7 @@ def test_named_columns_are_matched_and_none_is_dropped(tmp_path):
         ([[1], 2], r"shape \(\) in row 1"),
         ([[1j], [1, 2]], "row 0, column 0"),
         (np.zeros((3, 2, 5)), "one number at each step"),
+        (pd.DataFrame({0: ROWS, 1: ROWS}), "2 columns, and 2 with a series in each cell"),
     ],
 )
 def test_bad_series_are_refused(series, message):

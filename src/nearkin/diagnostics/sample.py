@@ -37,6 +37,7 @@ def coordinates(X: TableLike, metric: Any, kinds: Any = None) -> CheckedRows:
     space = make_space(metric, None)
     if space.name == "precomputed":
         raise ValueError("This needs the rows themselves, and not precomputed distances.")
+    X = X if isinstance(X, Table) else space.as_rectangle(X, "X")
     if not isinstance(X, Table) and nw.from_native(X, pass_through=True) is X:
         return checked_queries(X, "X", space, None)
     table = as_table(X)

@@ -375,13 +375,13 @@ def column_names(data: RowsLike) -> list[str] | None:
 def checked_column_names(names: Any, n_features: int, is_series: bool) -> list[str] | None:
     """Check the column names in a model file.
 
-    An index of series may have more columns than names, if longer series were added later.
+    An index of series is as wide as its longest row, whatever the number of names.
     """
     if names is not None and not (
         isinstance(names, list)
         and all(isinstance(name, str) for name in names)
         and len(set(names)) == len(names)
-        and (len(names) <= n_features if is_series else len(names) == n_features)
+        and (is_series or len(names) == n_features)
     ):
         raise ValueError("The stored column names do not fit the stored rows.")
     return names

@@ -49,11 +49,32 @@ def _as_array(series: Any) -> NDArray[Any]:
     return np.asarray(series)
 
 
+def _nested_column(data: RowsLike, name: str) -> Any:
+    """Give the column of a table that has a series in each cell, or None for any other rows."""
+    frame = nw.from_native(data, eager_only=True, pass_through=True)
+    if isinstance(frame, nw.DataFrame) and len(frame):
+        nested = [dtype in (nw.Object, nw.List, nw.Array) for dtype in frame.schema.dtypes()]
+        columns = [frame[:, at].to_native() for at in np.flatnonzero(nested).tolist()]
+    elif isinstance(data, np.ndarray) and data.dtype == object and data.ndim == 2 and len(data):
+        columns = list(data.T)
+    else:
+        return None
+    columns = [column for column in map(_items, columns) if _is_series(column[0])]
+    if columns and data.shape[1] > 1:
+        raise ValueError(
+            f"{name} has {data.shape[1]} columns, and {len(columns)} with a series in each cell. "
+            "The dtw metric takes one series for each row; pass that column alone."
+        )
+    return columns[0] if columns else None
+
+
 def as_rectangle(data: RowsLike, name: str) -> Any:
-    """Pad a list or a column of series to one length. A matrix or a data frame passes through."""
+    """Pad a list or a column of series to one length. A table of numbers passes through."""
     if isinstance(data, np.ndarray) and data.ndim > 2:
         return _without_channels(data, 2, name)
     items = _items(data)
+    if items is None:
+        items = _nested_column(data, name)
     if items is None or not len(items) or not _is_series(items[0]):
         return data
     series = [
@@ -78,6 +99,13 @@ def padded_to(rows: DenseRows, width: int) -> NDArray[Any]:
     padded = np.full((len(rows), width), np.nan, float_dtype(rows.dtype))
     padded[:, : rows.shape[1]] = rows
     return read_only(padded)
+
+
+def trimmed(rows: DenseRows) -> NDArray[Any]:
+    """Drop the last columns of checked series, as far as they hold only padding."""
+    if not len(rows) or not np.isnan(rows[:, -1]).all():
+        return rows
+    return read_only(rows[:, : series_lengths(rows).max()].copy())
 
 
 def check_padding(rows: DenseRows, name: str) -> None:

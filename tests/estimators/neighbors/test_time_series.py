@@ -45,6 +45,20 @@ def test_each_answers_as_on_the_oracles_distances(model, method, tmp_path):
         np.testing.assert_array_equal(dense(getattr(one, method)(QUERIES)), dense(expected))
 
 
+def test_a_frame_with_a_series_in_each_cell_is_a_list_of_series(tmp_path):
+    series = [np.sin(np.arange(10 + row % 7) * (1 + row % 2)) + row / 99 for row in range(40)]
+    frame, labels = pd.DataFrame({"dim_0": list(map(pd.Series, series))}), np.arange(40) % 2
+    expected = nk.KNeighborsClassifier(metric="dtw").fit(series, labels).kneighbors(series)
+    model = nk.KNeighborsClassifier(metric="dtw").fit(frame[:30], labels[:30])
+    nk.save(model.partial_fit(frame[30:], labels[30:]), tmp_path / "model.nk")
+    np.testing.assert_array_equal(nk.load(tmp_path / "model.nk").kneighbors(frame), expected)
+    assert model.explain(frame[:1])[0].ids[0] == 0
+    tuned = [
+        nk.KNeighborsClassifierCV([1, 3], metric="dtw").fit(X, labels) for X in (frame, series)
+    ]
+    assert tuned[0].best_score_ == tuned[1].best_score_
+
+
 def test_ties_share_a_vote():
     model = nk.KNeighborsClassifier(1, metric="dtw")
     model.fit([[0, 1, 1], [0, 0, 0, 1], [0, 1], [1, 0]], list("abbc"))

@@ -138,6 +138,11 @@ class Segment:
         return bool(self.rows.min() >= 0)
 
     @cached_property
+    def reaches_last_column(self) -> bool:
+        """Whether any live row is a series that needs no padding."""
+        return not np.isnan(self.rows[self.id_map >= 0, -1]).all()
+
+    @cached_property
     def ids_are_positions(self) -> bool:
         """Whether `id_map` is 0, 1, ..., so that a search can do without it."""
         is_whole = self.deduplication is None and self.live is None

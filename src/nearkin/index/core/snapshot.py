@@ -33,7 +33,7 @@ from nearkin.index.core.segment import Segment
 from nearkin.index.validation import checked_ids
 from nearkin.metrics.base import Queries, Rows
 from nearkin.metrics.custom import FunctionSpace
-from nearkin.metrics.padded_series import padded_to
+from nearkin.metrics.padded_series import padded_to, trimmed
 
 _SIZE_RATIO = (
     4  # A segment is merged with the newer ones unless it is more than so many times them.
@@ -217,6 +217,7 @@ class Snapshot:
         if not len(ids):
             return self
         if rows.shape[1] != self.config.n_features:  # Only series may differ.
+            rows = trimmed(rows)
             width = max(rows.shape[1], self.config.n_features)
             return self._padded_to(width).added(padded_to(rows, width), ids)
         kept = list(self.segments)
@@ -237,7 +238,16 @@ class Snapshot:
 
     def removed(self, ids: Ids) -> "Snapshot":
         """Remove ids, all of which must be live; a segment that is half gone is rebuilt."""
-        return self._masked(self._select(ids, keep=False), max_ratio=2)
+        result = self._masked(self._select(ids, keep=False), max_ratio=2)
+        return result.narrowed() if self.config.space.is_series else result
+
+    def narrowed(self) -> "Snapshot":
+        """Build a snapshot of series again, if it has padding that no live row needs."""
+        if not self.n_rows or any(segment.reaches_last_column for segment in self.segments):
+            return self
+        rows = trimmed(self.rows())
+        config = IndexConfig(self.config.space, self.config.params, rows[:0].copy())
+        return Snapshot(config, (), self.next_id).added(rows, self.ids())
 
     def restricted(self, ids: Ids) -> "Snapshot":
         """Keep only some ids; removed ones stay out.
@@ -365,7 +375,7 @@ def state_of(snapshot: Snapshot) -> dict[str, Any]:
     if config.may_be_approximate:
         segments = [(segment.n_live, segment.algorithm.state()) for segment in snapshot.segments]
     return {
-        "rows": rows,
+        "rows": trimmed(rows) if space.is_series else rows,
         "ids": ids,
         "next_id": snapshot.next_id,
         "metric": space.name,
@@ -403,4 +413,5 @@ def restored(empty: Snapshot, rows: CheckedRows, state: dict[str, Any]) -> Snaps
         snapshot = empty.added(rows, ids)
     else:
         snapshot = empty.restored(rows, ids, state["segments"])
-    return replace(snapshot, next_id=next_id)
+    snapshot = replace(snapshot, next_id=next_id)
+    return snapshot.narrowed() if empty.config.space.is_series else snapshot
