@@ -81,3 +81,11 @@ def test_a_warm_start_needs_the_same_columns_and_a_refusal_changes_nothing():
     with pytest.raises(ValueError, match="warm_start continues from a fit on 5"):
         model.fit(ROWS[:, :4], CLASSES)
     assert model.transform(ROWS).shape == ROWS.shape
+
+
+@pytest.mark.parametrize(("n_columns", "most"), [(2001, 1999), (20_000, 200)])
+def test_a_map_beyond_the_limit_is_refused_before_it_is_made(n_columns, most):
+    rows, classes = np.random.default_rng(0).normal(size=(12, n_columns)), np.arange(12) % 3
+    with pytest.raises(ValueError, match=f"up to 4,000,000 numbers. Pass n_components={most} or"):
+        NCA().fit(rows, classes)
+    assert NCA(2, max_iter=2).fit(rows, classes).components_.shape == (2, n_columns)

@@ -54,7 +54,10 @@ LEFT_OUT = {
         "test_bad_pyfunc_metric[*": "expects a function to be tried out when the tree is built",
         "test_query_haversine[*": _NO_LATITUDES,
     },
-    "test_kde": {"test_kde_algorithm_metric_choice[haversine-*": _NO_LATITUDES},
+    "test_kde": {
+        "test_kde_algorithm_metric_choice[haversine-*": _NO_LATITUDES,
+        "test_bandwidth[s*": "expects a rule of thumb to ignore the scale of the rows",
+    },
     "test_nca": {
         "test_toy_example_collapse_points": "calls the private _loss_grad_lbfgs",
         "test_finite_differences[*": "calls the private _loss_grad_lbfgs",

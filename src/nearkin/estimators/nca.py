@@ -18,7 +18,13 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from nearkin._utils.arrays import Floats, Positions, check_count
 from nearkin._utils.linear_algebra import euclidean_backward, softmax_backward
-from nearkin._utils.threads import blocks, check_n_jobs, map_each, single_threaded_blas
+from nearkin._utils.threads import (
+    blocks,
+    check_n_jobs,
+    map_each,
+    single_threaded_blas,
+    thread_count,
+)
 from nearkin.estimators.density.kernel_sums import check_tolerances
 from nearkin.estimators.docstrings import documented
 from nearkin.estimators.neighbors.base import check_optional_count
@@ -31,6 +37,8 @@ _MIN_BLOCK_ROWS = 16
 _ROW_MULTIPLE = 32  # The rows are padded to a multiple of this, to fill whole SIMD registers.
 _MAX_TASKS = 32  # Fixed, so that the order of the sums does not depend on the threads.
 _MAX_EXCESS = 100.0  # Smaller weights change nothing, and would slow the arithmetic.
+# L-BFGS keeps some 30 copies of the map, so one of this many numbers takes about 1 GB.
+_MAX_MAP_SIZE = 4_000_000
 
 
 def _softmax_of_minus(distances: Floats) -> Floats:
@@ -78,8 +86,24 @@ def expected_hits(
 
     all_blocks = blocks(n_rows, max(_MIN_BLOCK_ROWS, _BLOCK_PAIRS // n_rows))
     tasks = [all_blocks[first::_MAX_TASKS] for first in range(min(_MAX_TASKS, len(all_blocks)))]
-    results = map_each(differentiate, tasks, n_jobs)
-    return sum(hits for hits, _ in results), np.sum([one for _, one in results], axis=0)
+    total_hits = 0.0
+    total_gradient = np.zeros(components.shape)
+    # Each result is as large as the map, so only so many are held as fit within its limit.
+    for some in blocks(len(tasks), max(thread_count(n_jobs), _MAX_MAP_SIZE // components.size)):
+        for hits, gradient in map_each(differentiate, tasks[some], n_jobs):
+            total_hits += hits
+            total_gradient += gradient
+    return total_hits, total_gradient
+
+
+def _check_map_size(n_components: int, n_columns: int) -> None:
+    if n_components * n_columns > _MAX_MAP_SIZE:
+        most = _MAX_MAP_SIZE // n_columns
+        remedy = f"Pass n_components={most} or fewer, or reduce" if most else "Reduce"
+        raise ValueError(
+            f"n_components times the columns of X is {n_components:,} x {n_columns:,}, and NCA "
+            f"learns up to {_MAX_MAP_SIZE:,} numbers. {remedy} the columns first, as with PCA."
+        )
 
 
 @stored
@@ -95,7 +119,8 @@ class NeighborhoodComponentsAnalysis(
     Parameters
     ----------
     n_components : int, optional
-        The number of output columns; by default, as many as there are input columns.
+        The number of output columns; by default, as many as there are input columns. The two
+        numbers multiplied may be up to 4,000,000.
     init : str or ndarray of shape (n_components, n_features), default="auto"
         The map to start from: ``"pca"``, ``"lda"``, ``"identity"`` or ``"random"``. ``"auto"`` is
         LDA if there are more classes than components, or else PCA if it has columns to drop, or
@@ -267,7 +292,11 @@ class NeighborhoodComponentsAnalysis(
         labels = single_output(as_label_targets(y, len(rows), name))
         classes = np.unique(labels, return_inverse=True)[1]
         self._check_parameters(rows.shape[1])
-        start = self._given_start(rows.shape[1])
+        n_columns = rows.shape[1]
+        start = self._given_start(n_columns)
+        _check_map_size(
+            (self.n_components or n_columns) if start is None else len(start), n_columns
+        )
         start = self._named_start(rows, classes) if start is None else start
         result, n_iterations = self._optimize(start, rows, classes)
         if self.verbose and not result.success:

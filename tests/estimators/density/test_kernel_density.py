@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy import integrate, special
+from scipy import integrate, special, stats
 from scipy.spatial.distance import cdist
 from sklearn import neighbors
 
@@ -101,7 +101,7 @@ def test_threads_and_batches_change_no_bit():
 @pytest.mark.parametrize("weights", [None, np.arange(len(ROWS)) % 3])
 def test_a_seed_draws_scikit_learns_sample(kernel, weights):
     ours, theirs = (
-        cls(kernel=kernel, bandwidth="silverman").fit(ROWS, sample_weight=weights).sample(20, 3)
+        cls(kernel=kernel, bandwidth=0.3).fit(ROWS, sample_weight=weights).sample(20, 3)
         for cls in (nk.KernelDensity, neighbors.KernelDensity)
     )
     np.testing.assert_allclose(ours, theirs, rtol=1e-12)
@@ -115,3 +115,39 @@ def test_a_seed_draws_scikit_learns_sample(kernel, weights):
 def test_a_bad_argument_is_named(arguments):
     with pytest.raises(ValueError, match=f"^{next(iter(arguments))}"):
         nk.KernelDensity(**arguments).fit(ROWS)
+
+
+@pytest.mark.parametrize("rule", ["scott", "silverman"])
+@pytest.mark.parametrize("weights", [None, RNG.random(1100), RNG.random(1100) * 1e6])
+@pytest.mark.parametrize("n_columns", [1, 3])
+def test_a_rule_of_thumb_is_scipys_averaged_over_the_columns(rule, weights, n_columns):
+    rows = (ROWS * [200, 5, 70] + 1e4)[:, :n_columns]
+    covariance = stats.gaussian_kde(rows.T, rule, weights).covariance
+    model = nk.KernelDensity(bandwidth=rule).fit(rows, sample_weight=weights)
+    assert model.bandwidth_ == pytest.approx(np.sqrt(covariance.diagonal().mean()), rel=1e-9)
+
+
+def scott(rows, weights=None, **arguments):
+    model = nk.KernelDensity(bandwidth="scott", **arguments)
+    return model.fit(rows, sample_weight=weights).bandwidth_
+
+
+def test_a_rule_of_thumb_counts_whole_weights_as_rows():
+    counts = np.arange(1100) % 4
+    assert scott(ROWS, counts) == pytest.approx(scott(ROWS.repeat(counts, axis=0)))
+
+
+def test_a_rule_of_thumb_is_in_the_units_of_the_distance():
+    for scale in 1e-200, 1e200:
+        assert scott(ROWS * scale) / scale == pytest.approx(scott(ROWS))
+    assert scott(ROWS * 200, metric="seuclidean") == pytest.approx(1100 ** (-1 / 7), rel=1e-3)
+    degrees, kilometres = ROWS[:, :2] / 10, {"degrees": True, "radius": 6371}
+    expected = scott(np.radians(degrees) * 6371)
+    assert scott(degrees, metric="haversine", metric_params=kilometres) == pytest.approx(
+        expected, 1e-4
+    )
+
+
+@pytest.mark.parametrize("n_rows", [1, 32])
+def test_a_rule_of_thumb_takes_identical_rows_to_have_a_deviation_of_1(n_rows):
+    assert scott(np.full((n_rows, 1), 0.1)) == pytest.approx(n_rows**-0.2)

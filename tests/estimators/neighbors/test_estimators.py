@@ -15,6 +15,7 @@ from scipy import sparse
 from sklearn import impute, neighbors
 from sklearn.cluster import DBSCAN
 from sklearn.datasets import load_iris
+from sklearn.ensemble import BaggingRegressor
 from sklearn.manifold import TSNE, Isomap
 from sklearn.metrics import pairwise_distances
 from sklearn.model_selection import GridSearchCV, LeaveOneOut, cross_val_predict
@@ -326,3 +327,26 @@ def test_a_copy_learns_on_its_own(duplicate):
     model.partial_fit([[5]], [50])
     copied.partial_fit([[5]], [-50])
     assert (model.predict([[5]]), copied.predict([[5]])) == (50, -50)
+
+
+@pytest.mark.parametrize("bootstrap", [False, True])
+def test_bagging_equals_scikit_learns_but_for_a_row_that_is_drawn_twice(bootstrap):
+    rng = np.random.default_rng(0)
+    rows, targets, queries = rng.random((300, 3)), rng.random(300), rng.random((40, 3))
+
+    def bagged(member):
+        bag = BaggingRegressor(member, 4, max_samples=0.3, bootstrap=bootstrap, random_state=0)
+        return bag.fit(rows, targets)
+
+    def by_weights(drawn):
+        ids, counts = np.unique(drawn, return_counts=True)
+        nearest = pairwise_distances(queries, rows[ids]).argsort(axis=1)[:, :5]
+        return np.average(targets[ids][nearest], 1, counts[nearest])
+
+    ours, piped = bagged(nk.KNeighborsRegressor()), bagged(make_pipeline(nk.KNeighborsRegressor()))
+    theirs = bagged(neighbors.KNeighborsRegressor()).predict(queries)
+    weighted = np.mean(list(map(by_weights, ours.estimators_samples_)), axis=0)
+    np.testing.assert_allclose(ours.predict(queries), weighted if bootstrap else theirs)
+    np.testing.assert_allclose(piped.predict(queries), theirs)
+    assert ours.estimators_[0].n_samples_fit_ == 300
+    assert piped.estimators_[0][0].n_samples_fit_ == 90

@@ -14,11 +14,49 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from nearkin._utils.arrays import Floats, RowsLike, TargetsLike, check_count
 from nearkin.estimators.density.kernel_sums import check_kernel, check_tolerances, checked_bandwidth
 from nearkin.estimators.docstrings import documented
-from nearkin.estimators.trees import BallTree, KDTree
+from nearkin.estimators.trees import BallTree, BinaryTree, KDTree
+from nearkin.metrics.base import FLOAT64
 from nearkin.storage.objects import stored
 
 _TREES = {"auto": KDTree, "kd_tree": KDTree, "ball_tree": BallTree}
 _RULES = ("scott", "silverman")
+
+
+def _sample_size(weights: Floats) -> float:
+    """Count weighted rows: whole weights are counts, and others give Kish's effective size."""
+    if (weights == np.floor(weights)).all():
+        return float(weights.sum())
+    shares = weights / weights.max()
+    return float(shares.sum() ** 2 / np.square(shares).sum())
+
+
+def _deviation(points: Floats, weights: Floats, n_columns: int) -> float:
+    """Give the root of the columns' mean variance, without Bessel's correction. NaN is skipped."""
+    size = np.fmax.reduce(np.abs(points), axis=None, initial=0.0)
+    shares = (weights / weights.max())[:, None] * ~np.isnan(points)
+    shares /= np.maximum(shares.sum(axis=0), FLOAT64.tiny)
+    # Dividing by the size keeps squares finite, and the offset makes a constant column exactly 0.
+    offsets = np.nan_to_num((points - np.fmin.reduce(points)) / (size or 1.0))
+    offsets -= (shares * offsets).sum(axis=0)
+    return float(size * math.sqrt((shares * np.square(offsets)).sum() / n_columns))
+
+
+def _rule_of_thumb(rule: str, tree: BinaryTree) -> float:
+    """Apply Scott's (1992) or Silverman's (1986) rule, for one bandwidth in all the columns."""
+    space, n_columns = tree._index.space, tree._index.n_features
+    weights = np.ones(len(tree.data)) if tree.sample_weight is None else tree.sample_weight
+    n_rows = _sample_size(weights)
+    deviation = _deviation(
+        space.coordinates(tree.data[weights > 0]), weights[weights > 0], n_columns
+    )
+    if deviation and n_rows > 1:
+        deviation *= math.sqrt(n_rows / (n_rows - 1))
+        if space.name == "haversine":  # Its coordinates are on a sphere of radius 1.
+            deviation *= space.parameters.get("radius", 1.0)
+    else:  # Identical rows show no scale.
+        deviation = 1.0
+    size = n_rows if rule == "scott" else n_rows * (n_columns + 2) / 4
+    return checked_bandwidth(deviation * size ** (-1 / (n_columns + 4)), f"The {rule} bandwidth")
 
 
 @stored
@@ -30,8 +68,8 @@ class KernelDensity(BaseEstimator):
     Parameters
     ----------
     bandwidth : float, "scott" or "silverman", default=1.0
-        The width of the kernel. As in scikit-learn, the two rules of thumb assume columns with a
-        standard deviation of 1.
+        The width of the kernel, or a rule of thumb for it. Unlike in scikit-learn, a rule scales
+        with the standard deviation of the rows, and counts their weights.
     algorithm : {"auto", "kd_tree", "ball_tree"}, default="auto"
         The class of `tree_`.
     kernel : str, default="gaussian"
@@ -91,12 +129,6 @@ class KernelDensity(BaseEstimator):
         check_kernel(self.kernel)
         check_tolerances(atol=self.atol, rtol=self.rtol)
 
-    def _bandwidth_for(self, n_rows: int, n_columns: int) -> float:
-        if not isinstance(self.bandwidth, str):
-            return float(self.bandwidth)
-        size = n_rows if self.bandwidth == "scott" else n_rows * (n_columns + 2) / 4
-        return float(size ** (-1 / (n_columns + 4)))
-
     def fit(
         self, X: RowsLike, y: TargetsLike = None, sample_weight: ArrayLike | None = None
     ) -> Self:
@@ -117,18 +149,20 @@ class KernelDensity(BaseEstimator):
         Examples
         --------
         >>> import nearkin as nk
-        >>> nk.KernelDensity(bandwidth="scott").fit([[row] for row in range(32)]).bandwidth_
-        0.5
+        >>> model = nk.KernelDensity(bandwidth="scott").fit([[row] for row in range(32)])
+        >>> round(model.bandwidth_, 2)
+        4.69
         """
         self._check_parameters()
         parameters = self.metric_params or {}
         tree = _TREES[self.algorithm](
             X, self.leaf_size, self.metric, sample_weight, n_jobs=self.n_jobs, **parameters
         )
-        n_rows, n_columns = tree._index.n_rows, tree._index.n_features
+        given = self.bandwidth
+        bandwidth = _rule_of_thumb(given, tree) if isinstance(given, str) else float(given)
         validate_data(self, X, skip_check_array=True)
-        self.n_features_in_ = n_columns
-        self.bandwidth_ = self._bandwidth_for(n_rows, n_columns)
+        self.n_features_in_ = tree._index.n_features
+        self.bandwidth_ = bandwidth
         self.tree_ = tree
         return self
 
