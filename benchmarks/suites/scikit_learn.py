@@ -1,13 +1,15 @@
 """The imputer, the density, the trees and NCA, beside scikit-learn's classes of the same names."""
 
 from collections.abc import Callable
+from functools import partial
+from itertools import product
 
 import numpy as np
 from sklearn import impute, neighbors
 
 import nearkin as nk
 from benchmarks.support.data import all_flights, load
-from benchmarks.support.harness import report, report_speedup, timed, traced
+from benchmarks.support.harness import report, report_ratio, report_speedup, timed, traced
 
 _MIXED_COLUMNS = (
     "month day dep_time sched_dep_time dep_delay sched_arr_time arr_delay air_time distance "
@@ -58,12 +60,26 @@ def imputing_large() -> None:
         report(f"imputing {len(rows):,} flights, {name}, seconds", "", taken, at_most=60)
 
 
+def imputing_growth() -> None:
+    """KNNImputer on 6 normal columns with many gaps, from 5,000 rows to 50,000."""
+    rng = np.random.default_rng(0)
+    for metric, missing in product(("nan_euclidean", "gower"), (0.4, 0.7)):
+        rows = np.where(rng.random((50_000, 6)) < missing, np.nan, rng.normal(size=(50_000, 6)))
+        fill = nk.KNNImputer(metric=metric).fit_transform
+        fill(rows[:5000])
+        sizes = {f"{size:,} rows": partial(fill, rows[:size]) for size in (50_000, 5000)}
+        report_ratio(f"imputing with {missing:.0%} missing, {metric}", sizes, at_most=20)
+
+
 def density() -> None:
     """KernelDensity of 50,000 flights in 4 columns, at 2,000 of them and at default tolerances."""
     rows = np.ascontiguousarray(_flights(50_000)[:, [2, 4, 6, 7]])
     # Both libraries take a time in proportion to the queries; scikit-learn minutes for all.
     queries = rows[:2000]
-    for arguments in {}, {"bandwidth": "scott"}, {"kernel": "epanechnikov"}:
+    # scikit-learn's rule ignores the scale of the rows, so both get the number.
+    scott = {"bandwidth": nk.KernelDensity(bandwidth="scott").fit(rows).bandwidth_}
+    settings = {"defaults": {}, "scott": scott, "epanechnikov": {"kernel": "epanechnikov"}}
+    for setting, arguments in settings.items():
         results = {}
 
         def score(cls: type, arguments=arguments, results=results) -> Callable[[], None]:
@@ -71,7 +87,6 @@ def density() -> None:
 
         score(nk.KernelDensity)()
         peers = {"scikit-learn": score(neighbors.KernelDensity)}
-        setting = next(iter(arguments.values()), "defaults")
         report_speedup(f"kernel density, {setting}", score(nk.KernelDensity), peers, at_least=10)
         np.testing.assert_allclose(*results.values(), atol=1e-5)
     _, taken = timed(lambda: nk.KernelDensity().fit(rows).score_samples(rows))
@@ -113,4 +128,4 @@ def components() -> None:
     report("NCA, bytes for each pair of rows", f"{peak / 1e6:.1f} MB", peak / 4000**2, at_most=1)
 
 
-SUITES = [imputing, imputing_large, density, tree_counts, components]
+SUITES = [imputing, imputing_large, imputing_growth, density, tree_counts, components]

@@ -6,6 +6,7 @@ import pytest
 from sklearn import impute
 
 import nearkin as nk
+from nearkin.estimators.impute import donors
 from nearkin.estimators.impute.donors import Donors
 from nearkin.index.core.frozen import FrozenIndex
 
@@ -114,6 +115,32 @@ def test_the_other_queries_decide_no_tie_among_stacked_tables():
     model = nk.KNNImputer(metric="gower").fit(rows)
     alone = np.vstack([model.transform(row[None]) for row in rows[:20]])
     np.testing.assert_array_equal(model.transform(rows)[:20], alone)
+
+
+@pytest.mark.parametrize("metric", ["nan_euclidean", "gower"])
+@pytest.mark.parametrize(
+    ("shares", "weights"), [(0.4, "uniform"), (0.7, "distance"), ([0.99, 0.9, 0.2, 0], "uniform")]
+)
+def test_projected_indexes_give_the_bits_of_the_whole_one(monkeypatch, metric, shares, weights):
+    rng = np.random.default_rng(0)
+    rows = np.c_[rng.normal(size=(2600, 2)), rng.integers(0, 4, (2600, 2))]
+    rows = with_gaps(rows, np.array(shares))
+    kinds = {3: "category"} if metric == "gower" else None
+    model = nk.KNNImputer(metric=metric, weights=weights, kinds=kinds).fit(rows)
+    sizes, project = [], Donors._projected_index
+
+    def counting(*arguments):
+        sizes.append((index := project(*arguments)).n_rows)
+        return index
+
+    monkeypatch.setattr(Donors, "_projected_index", counting)
+    monkeypatch.setattr(donors, "_INDEX_OVERHEAD_ROWS", -len(rows))
+    filled = model.transform(rows)[:300]
+    assert len(sizes) >= 2
+    monkeypatch.setattr(donors, "_MIN_PATTERN_QUERIES", np.inf)
+    np.testing.assert_array_equal(filled, model.transform(rows[:300]))
+    if (metric, weights) == ("nan_euclidean", "uniform"):
+        np.testing.assert_allclose(filled[:60], filled_by_a_loop(rows, rows[:60], 5), atol=1e-12)
 
 
 def test_a_function_sees_the_marker_and_may_give_nan():

@@ -3,6 +3,10 @@
 Each query is searched for once, for more than k neighbours. For each column that it lacks, k of
 those are nearly always donors. If they are not, a second search covers only that column's donors.
 
+A k-d tree rules out few rows for a query that lacks some of its columns. So where many queries have
+one *pattern* of gaps, they search a *projected* index, of just the columns that they have. A narrow
+table has few patterns, so its time grows about as its rows do.
+
 Where tables with different columns were stacked, a query may share only a few low-cardinality
 columns with the donors. Such a query is *coarse*: it would tie with most rows in the first search,
 so it goes straight to the second.
@@ -30,6 +34,13 @@ from nearkin.storage.objects import stored
 Mask = NDArray[np.bool_]
 
 _MIN_DONOR_SHARE = 0.1  # A column with fewer donors is quicker to search alone.
+# When a projected index pays; the suite `imputing_growth` bears on these. Building one takes as
+# long as so many scans of all the rows, and its fixed costs are those of so many more rows.
+_MIN_PATTERN_QUERIES = 32
+_INDEX_OVERHEAD_ROWS = 7500
+# Marks a donor in a column that a projected index does not compare, so that identical rows are
+# donors of the same columns. It is too small for a tree to split on.
+_DONOR_MARK = 2.0**-200
 _OTHER_CATEGORY = -2.0  # No level has this code, nor has an unseen one.
 
 
@@ -51,7 +62,7 @@ class _FunctionOfGaps:
         return math.inf if math.isnan(distance) else distance
 
 
-def _distinct(rows: Floats) -> tuple[Floats, Positions]:
+def _distinct(rows: NDArray[Any]) -> tuple[NDArray[Any], Positions]:
     """Give the distinct rows, and each row's position among them."""
     rows = np.ascontiguousarray(rows)
     keys = rows.view(np.dtype((np.void, rows.shape[1] * rows.itemsize)))[:, 0]
@@ -119,6 +130,7 @@ class Donors:
     def _as_searched(self, rows: NDArray[Any]) -> NDArray[Any]:
         return np.hstack([np.nan_to_num(rows), np.isnan(rows)]) if callable(self.metric) else rows
 
+    @cached_property
     def _without_gaps(self) -> tuple[Floats, dict[str, Any]]:
         """Give the rows and the parameters of a Gower index, in which no row has a gap.
 
@@ -145,15 +157,15 @@ class Donors:
     def _index(self) -> FrozenIndex:
         metric = _FunctionOfGaps(self.metric, self.marker) if callable(self.metric) else self.metric
         rows, parameters = (
-            self._without_gaps() if metric == "gower" else (self._as_searched(self.rows), None)
+            self._without_gaps if metric == "gower" else (self._as_searched(self.rows), None)
         )
         params = SearchParams(n_jobs=self.n_jobs)
         return FrozenIndex.build(rows, metric, parameters, params, copy=False)
 
-    def _training_set(self, index: FrozenIndex, column: int) -> TrainingSet:
+    def _training_set(self, column: int) -> TrainingSet:
         """Make a column the target. Rows that lack it get 0, and must not be among neighbours."""
-        targets = np.nan_to_num(self.rows[index.ids(), column].astype(np.float64))
-        return TrainingSet.of(index, targets, np.ones(len(targets)), column in self.categories)
+        targets = np.nan_to_num(self.rows[:, column].astype(np.float64))
+        return TrainingSet.of(self._index, targets, np.ones(len(targets)), column in self.categories)
 
     def _params(self, column: int, k: int, weights: Weighting) -> PredictParams:
         aggregate = "vote" if column in self.categories else "mean"
@@ -174,10 +186,10 @@ class Donors:
         return min(math.ceil(n_needed) + 2, n_rows)  # The query may be a fitted row itself.
 
     def _with_donors(
-        self, found: Neighborhoods, is_wanted: Mask, k: int
+        self, index: FrozenIndex, found: Neighborhoods, is_wanted: Mask, k: int
     ) -> Iterator[tuple[int, Neighborhoods]]:
         """Yield each column, with the donors found for the queries that lack it and have enough."""
-        sets = self._index.duplicate_sets
+        sets = index.duplicate_sets
         is_used = np.arange(found.entries.shape[1]) < found.counts[:, None]
         ids = np.where(is_used, found.entries, 0)
         if sets is not None:
@@ -213,34 +225,96 @@ class Donors:
                 coarse, params = blanked[is_coarse], self._params(column, k, weights)
                 yield asked[is_coarse], column, self._from_own_search(coarse, column, params)
 
+    def _projected_index(self, is_compared: Mask, is_wanted: Mask) -> FrozenIndex:
+        """Index the donors of the wanted columns, for queries that have only the compared ones.
+
+        The rows keep their ids and their width, so such a query finds the same distances.
+        """
+        is_donor = self.is_present[:, is_wanted].any(axis=1)
+        if self.metric == "gower":
+            rows, parameters = self._without_gaps
+            categorical = [column for column in self.categories if is_compared[column]]
+            parameters = parameters | {"categorical": categorical, "w": is_compared}
+        else:
+            rows, parameters = self.rows, {}
+            is_donor &= self.is_present[:, is_compared].any(axis=1)  # The rest are infinitely far.
+        (ids,) = np.nonzero(is_donor)
+        marks = (self.is_present[ids] & is_wanted) * _DONOR_MARK
+        projected = np.where(is_compared, rows[ids], marks)
+        empty = FrozenIndex.build(projected[:0], self.metric, parameters, self._index.params)
+        return empty.added(empty.validate_new_rows(projected), ids)
+
+    def _by_pattern(
+        self, queries: Floats, is_wanted: Mask, k: int
+    ) -> Iterator[tuple[Positions, FrozenIndex]]:
+        """Yield the queries that want any column, in parts, each with the index to search.
+
+        The queries of a common pattern get a projected index. All others come last.
+        """
+        (asked,) = np.nonzero(is_wanted.any(axis=1))
+        is_left = np.ones(len(asked), bool)
+        if len(asked) >= _MIN_PATTERN_QUERIES and not callable(self.metric):
+            has_value = ~np.isnan(queries[asked])
+            _, patterns = _distinct(np.packbits(has_value, axis=1))
+            counts = np.bincount(patterns)
+            for pattern in np.flatnonzero(counts >= _MIN_PATTERN_QUERIES).tolist():
+                (some,) = np.nonzero(patterns == pattern)
+                is_compared = has_value[some[0]]
+                if not self._is_worth_projecting(is_compared, len(some)):
+                    continue
+                index = self._projected_index(is_compared, is_wanted[asked[some]].any(axis=0))
+                if index.n_rows >= k:
+                    is_left[some] = False
+                    yield asked[some], index
+        if is_left.any():
+            yield asked[is_left], self._index
+
+    def _is_worth_projecting(self, is_compared: Mask, n_queries: int) -> bool:
+        """Tell whether a projected index costs less than it saves some queries.
+
+        With s of d columns to go by, a k-d tree visits about n ** (1 - s / d) rows (Bentley, 1975).
+        """
+        n_rows = len(self.rows)
+        shares = is_compared * (1.0 if self.metric == "gower" else self.counts / n_rows)
+        n_visits = n_queries * n_rows ** (1 - shares.mean())
+        return bool(n_visits >= n_rows + _INDEX_OVERHEAD_ROWS)
+
     def _from_own_search(self, queries: Floats, column: int, params: PredictParams) -> Floats:
         """Predict one column, searching among its donors alone."""
         (donors,) = np.nonzero(self.is_present[:, column])
         if self.metric == "nan_euclidean":  # Queries that share nothing with them become one.
             queries = np.where(self.is_present[donors].any(axis=0), queries, np.nan)
         distinct, inverse = _distinct(queries)
-        training_set = self._training_set(self._index.restricted(donors), column)
-        batches = training_set.search(self._as_searched(distinct), params)
-        return training_set.as_y(predict_values(batches, params, len(distinct), 1))[inverse]
+        is_wanted = np.broadcast_to(np.arange(queries.shape[1]) == column, distinct.shape)
+        values = np.empty(len(distinct))
+        of_all_rows = self._training_set(column)
+        for some, index in self._by_pattern(distinct, is_wanted, params.n_neighbors):
+            index = index.restricted(donors) if index is self._index else index
+            training_set = of_all_rows.narrowed_to(index)
+            batches = training_set.search(self._as_searched(distinct[some]), params)
+            values[some] = training_set.as_y(predict_values(batches, params, len(some), 1))
+        return values[inverse]
 
     def _from_one_search(
         self, queries: Floats, is_wanted: Mask, k: int, weights: Weighting
     ) -> Iterator[tuple[Positions, int, Floats]]:
         """Yield queries, a column and its predictions, wherever one search finds enough donors."""
-        (asked,) = np.nonzero(is_wanted.any(axis=1))
-        if not len(asked):
-            return
-        is_wanted = is_wanted[asked]
-        training_set_of = cache(lambda column: self._training_set(self._index, column))
-        searched = self._index.validate(self._as_searched(queries[asked]))
-        n_done = 0
-        for found in self._index.neighborhoods(searched, self._n_candidates(is_wanted, k)):
-            report("Filling gaps", n_done, len(asked))
-            n_done += len(found.counts)
-            for column, own in self._with_donors(found, is_wanted[found.queries], k):
-                training_set = training_set_of(column)
-                (predicted,) = predict(training_set.batch(own), self._params(column, k, weights))
-                yield asked[own.queries], column, training_set.as_y(predicted[:, None])
+        n_done, n_asked = 0, int(is_wanted.any(axis=1).sum())
+        training_set_of = cache(self._training_set)
+        for asked, index in self._by_pattern(queries, is_wanted, k):
+            wanted = is_wanted[asked]
+            searched = index.validate(self._as_searched(queries[asked]))
+            # Where one column is wanted, a projected index holds its donors alone.
+            are_all_donors = index is not self._index and wanted.any(axis=0).sum() == 1
+            n_candidates = k if are_all_donors else min(self._n_candidates(wanted, k), index.n_rows)
+            for found in index.neighborhoods(searched, n_candidates):
+                report("Filling gaps", n_done, n_asked)
+                n_done += len(found.counts)
+                for column, own in self._with_donors(index, found, wanted[found.queries], k):
+                    training_set = training_set_of(column).narrowed_to(index)
+                    params = self._params(column, k, weights)
+                    (predicted,) = predict(training_set.batch(own), params)
+                    yield asked[own.queries], column, training_set.as_y(predicted[:, None])
 
     def predict_gaps(self, rows: NDArray[Any], k: int, weights: Weighting) -> Floats:
         """Give the value of each NaN that has donors, in the order of the rows and then columns."""
