@@ -60,6 +60,8 @@ VISITS = pd.DataFrame(
     }
 )
 SPENDING = (np.arange(300) / 30 + ROWS[np.arange(300) % 20, 0] * 5 + MANY_ROWS[:, 1]).round(2)
+GRADES = pd.DataFrame({"grade": pd.cut(ROWS[:, 0], 4, labels=list("DCBA")), "size": ROWS[:, 1]})
+GRADES["band"] = pd.cut(ROWS[:, 2], 40)
 KINDS = {"review": "text"}
 FRAME = pd.DataFrame(ROWS, columns=["u", "v", "w"])
 DISTANCES = np.abs(ROWS[:12, :1] - ROWS[:12, 0])
@@ -300,6 +302,12 @@ SAVED = {
     ),
     # Since format 3.
     "auto_with_costs": (_with_costs, ROWS[:12] * 0.9),
+    "auto_on_ordered_levels": (lambda: nk.AutoRegressor().fit(GRADES, TARGETS), GRADES[:4]),
+    "imputer_of_ordered_levels": (
+        lambda: nk.KNNImputer().fit(GRADES.iloc[:, :2]),
+        GRADES.iloc[:4, :2].assign(size=np.nan),
+    ),
+    "index_of_ordered_levels": (lambda: nk.Index(GRADES, "gower"), GRADES[:4]),
 }
 # A model file refuses these.
 PICKLED_ONLY = {

@@ -37,6 +37,8 @@ class Library:
 
         return SimpleNamespace(
             encode=lambda texts: [sum(map(embed, text.split())) for text in texts],
+            max_seq_length=12,
+            tokenizer=lambda texts, **_: {"input_ids": [["<", *one.split(), ">"] for one in texts]},
             model_card_data=SimpleNamespace(base_model_revision=weights),
         )
 
@@ -75,6 +77,19 @@ def test_a_folder_stays_a_folder(library, monkeypatch, tmp_path):
     with pytest.raises(FileNotFoundError, match=r"Copy it to .*encoder or .*elsewhere"):
         predict()
     assert library.fetched == []
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_texts_beyond_the_window_are_counted(library, is_loaded):
+    encoder = library.SentenceTransformer("small") if is_loaded else "small"
+    model = nk.AutoClassifier(n_neighbors=3, kinds={"text": "text"}, text_encoder=encoder)
+    texts = TEXTS.copy()
+    texts.loc[0, "text"] = "a " * 10
+    assert model.fit(texts, LABELS).notes_ == {}
+    texts.loc[1:3, "text"] = "a " * 11
+    assert model.fit(texts, LABELS).notes_ == {
+        "text": "the encoder reads only the first 12 tokens, which cuts short 3 of 30 texts"
+    }
 
 
 def test_changed_weights_are_noticed(library):

@@ -3,6 +3,7 @@
 import datetime
 import hashlib
 from collections.abc import Mapping
+from functools import partial
 from itertools import islice
 from numbers import Real
 from types import UnionType
@@ -22,10 +23,10 @@ from nearkin.tables.cells import as_numbers, parse_number
 from nearkin.tables.conversion import RawColumns, as_column, raw_columns
 from nearkin.tables.dates import EPOCH, as_dates
 from nearkin.tables.kinds import holds_numbers
-from nearkin.tables.table import Column, to_text
+from nearkin.tables.table import Column, to_text, with_whole_bounds
 
 # The rows of `Gower.data`, which has a column for each of the table's. The lower bound in
-# `filter_sum` adds each difference times its slope, but no more than its cap.
+# `filter_sum` adds each difference times its slope. No column adds more than its cap.
 _WEIGHT, _RANGE, _SLOPE, _CAP = range(4)
 # The texts of categories that only queries have are kept for explanations, until there are this
 # many texts in all. The limit keeps a long-running process from growing without end.
@@ -33,6 +34,9 @@ _MAX_QUERY_WORDS = 10_000
 
 
 _MIN_HASHED_CODE = 2**64  # A smaller category code is a number that stands for itself.
+# Part of the model file format: the level of rank r has the code -(2**64 + r * this), which no
+# hash has. This is the spacing of floats there.
+_RANK_STEP = 2.0**12
 
 
 def _category_code(value: Any) -> float:
@@ -84,6 +88,14 @@ class _CategoryCodes(NamedTuple):
         return code
 
 
+def _level_code(rank_codes: Mapping[str, float], value: Any) -> float:
+    """Encode a cell of an ordered category. An undeclared level is hashed."""
+    if isinstance(value, float) and abs(value) >= _MIN_HASHED_CODE:  # It is a code already.
+        return value
+    text = with_whole_bounds(to_text(value))
+    return rank_codes.get(text) or (_category_code(text) if text else np.nan)
+
+
 def _holds(column: NDArray[Any], types: type | UnionType) -> bool:
     """Tell whether any cell is an object of one of some types."""
     return column.dtype == object and any(isinstance(value, types) for value in column)
@@ -116,7 +128,8 @@ def _durations_as_seconds(column: NDArray[np.object_]) -> NDArray[np.object_]:
 class Gower(MissingValueMetric):
     """The weighted mean of |a - b| / range over the columns present in both rows.
 
-    A categorical column has a range of 0, and contributes a != b instead.
+    A categorical column has a range of 0, and contributes a != b instead. An ordered one has the
+    range of its levels' codes. Its cap makes an undeclared level, whose code is far off, differ.
     """
 
     __slots__ = ()
@@ -126,9 +139,9 @@ class Gower(MissingValueMetric):
         ranges = load_part(self.data, _RANGE, column, PAIRS_AT_ONCE)
         differences = absolute(left - right)
         shared = (differences >= 0.0) & (weights > 0.0)
-        contributions = where(
-            ranges > 0.0, differences / ranges * weights, where(differences > 0.0, weights, 0.0)
-        )
+        caps = load_part(self.data, _CAP, column, PAIRS_AT_ONCE)
+        scaled = minimum(differences / ranges * weights, caps)
+        contributions = where(ranges > 0.0, scaled, where(differences > 0.0, weights, 0.0))
         return where(shared, contributions, 0.0), where(shared, weights, 0.0)
 
     def combine(
@@ -162,14 +175,15 @@ class GowerSpace(Space):
     text, and no entry is removed.
     """
 
-    parameter_names = ("categorical", "dates", "ranges", "w")
+    parameter_names = ("categorical", "dates", "levels", "ranges", "w")
     allows_nan = True
     keeps_compact_rows = False
     has_box_bounds = True
     _codes: Mapping[int, _CategoryCodes] = {}  # By position, from `fit` on.
+    _rank_codes: Mapping[int, dict[str, float]] = {}  # Of the levels of each ordered column.
 
     def infer_columns(self, data: Any) -> None:
-        labels, columns, is_nominal = raw_columns(data) or RawColumns([], [], [])
+        labels, columns, is_nominal, orders = raw_columns(data) or RawColumns([], [], [])
         if "categorical" not in self.parameters:
             self.parameters["categorical"] = [
                 at
@@ -186,6 +200,35 @@ class GowerSpace(Space):
             self.parameters.setdefault("dates", dates)
             dates = self._check_positions("dates", data, labels)
             self.parameters["categorical"] = [at for at in categorical if at not in dates]
+        if declared := {at: orders[at] for at in orders if at in self.parameters["categorical"]}:
+            self.parameters.setdefault("levels", declared)
+        if "levels" in self.parameters:
+            self._check_levels(data, labels)
+
+    def _check_levels(self, data: Any, labels: list[Any]) -> None:
+        """Key the levels by position, and give each its code. Their columns become categorical."""
+        given = self.parameters["levels"]
+        if not isinstance(given, Mapping):
+            raise ValueError(
+                f"metric_params['levels'] must be a dict from columns to lists; got {given!r}."
+            )
+        positions = self._check_positions("levels", data, labels)
+        levels = {}
+        for at, (key, own) in zip(_column_positions(given, labels), given.items(), strict=True):
+            levels[int(at)] = texts = (
+                [with_whole_bounds(to_text(one)) for one in own] if np.ndim(own) == 1 else []
+            )
+            if not 2 <= len(texts) == len(set(texts)):
+                raise ValueError(
+                    f"metric_params['levels'][{key!r}] must list two or more different levels, "
+                    f"from the lowest; got {own!r}."
+                )
+        self.parameters["levels"] = levels
+        self.parameters["categorical"] = sorted({*self.parameters["categorical"], *positions})
+        self._rank_codes = {
+            at: {text: -(_MIN_HASHED_CODE + rank * _RANK_STEP) for rank, text in enumerate(texts)}
+            for at, texts in levels.items()
+        }
 
     def _check_positions(self, key: str, data: Any, labels: list[Any]) -> list[int]:
         """Turn a parameter that selects columns into their sorted positions."""
@@ -213,7 +256,7 @@ class GowerSpace(Space):
 
     def encode(self, data: Any, name: str, is_stored: bool = False) -> Any:
         table = raw_columns(data)
-        has_text = any(codes.is_text for codes in self._codes.values())
+        has_text = self._rank_codes or any(codes.is_text for codes in self._codes.values())
         if table is None and not (has_text and isinstance(data, np.ndarray) and data.ndim == 2):
             return data
         columns = list(data.T) if table is None else table.values
@@ -230,12 +273,15 @@ class GowerSpace(Space):
     def _encode_categories(self, column: NDArray[Any], position: int, is_stored: bool) -> Floats:
         """Encode a column, and store the text of each hashed code for `decode_columns`."""
         known = self._codes.get(position, _CategoryCodes())
+        rank_codes = self._rank_codes.get(position)
         if column.dtype != object and not (
-            known.is_text and (np.abs(column, dtype=np.float64) < _MIN_HASHED_CODE).any()
+            (known.is_text or rank_codes)
+            and (np.abs(column, dtype=np.float64) < _MIN_HASHED_CODE).any()
         ):
             return column
         cells = column.tolist()
-        codes = {value: known.code(value) for value in set(cells)}
+        code_of = partial(_level_code, rank_codes) if rank_codes else known.code
+        codes = {value: code_of(value) for value in set(cells)}
         words = {
             code: to_text(value) if isinstance(value, Real) else str(value)
             for value, code in codes.items()
@@ -263,13 +309,21 @@ class GowerSpace(Space):
         table = np.stack([weights, ranges, slopes, np.full(n_columns, np.inf)])
         for position in self.parameters["categorical"]:
             table[_RANGE:, position] = 0.0, np.inf, weights[position]
+        for position, codes in self._rank_codes.items():
+            span = (len(codes) - 1) * _RANK_STEP
+            slope = weights[position] / span
+            table[_RANGE:_CAP, position] = span, slope if slope >= FLOAT64.tiny else 0.0
         self.metric = Gower(1.0, table)
         self._codes = {at: _CategoryCodes.of(rows[:, at]) for at in self.parameters["categorical"]}
 
     def coordinates(self, rows: NDArray[Any]) -> NDArray[np.float64]:
         weights, ranges = self.metric.data[:_SLOPE]
         # Categories become 0, as their codes have no order.
-        return np.asarray(rows * (weights / np.where(ranges > 0, ranges, np.inf)))
+        points = np.asarray(rows * (weights / np.where(ranges > 0, ranges, np.inf)))
+        for at in self._rank_codes:  # An undeclared level goes in the middle.
+            shares = (-rows[:, at] - _MIN_HASHED_CODE) / ranges[at]
+            points[:, at] = weights[at] * np.where(shares < 0, 0.5, shares)
+        return points
 
     def split_coordinates(self, rows: Rows) -> Rows:
         with np.errstate(over="ignore", invalid="ignore"):
@@ -283,7 +337,8 @@ class GowerSpace(Space):
         weights, ranges = self.metric.data[:_SLOPE]
         differences = np.nan_to_num(np.abs(rows - query))
         scaled = differences / np.where(ranges > 0, ranges, 1)
-        return np.asarray(weights * np.where(ranges > 0, scaled, differences > 0))
+        parts = weights * np.where(ranges > 0, scaled, differences > 0)
+        return np.asarray(np.minimum(parts, self.metric.data[_CAP]))
 
     def as_given(self, rows: Any) -> Any:
         columns = self.decode_columns(rows)

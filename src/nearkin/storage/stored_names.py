@@ -176,8 +176,11 @@ TREES = {
 }
 
 _IMPUTER_PARTS = {
-    "Donors": _record(
-        "nearkin.estimators.impute.donors:Donors", "rows metric n_jobs categories marker"
+    "Donors": StoredClass(
+        "record",
+        "nearkin.estimators.impute.donors:Donors",
+        "rows metric n_jobs categories marker",
+        defaults={"ordinals": ()},
     ),
     "TableDonors": _record(
         "nearkin.estimators.impute.table_donors:TableDonors", "kinds markers columns donors"
@@ -255,7 +258,15 @@ _TABLE_PARTS = {
         "fills marks_gaps day_first",
         marks_gaps="has_missing_indicator",
     ),
-    "CategoryEncoding": _record("nearkin.tables.encodings:CategoryEncoding", "levels is_boolean"),
+    "CategoryEncoding": StoredClass(
+        "record",
+        "nearkin.tables.encodings:CategoryEncoding",
+        "levels is_boolean",
+        defaults={"ranks": None},
+    ),
+    "OrdinalEncoding": _record(
+        "nearkin.tables.encodings:OrdinalEncoding", "order fill has_missing_indicator"
+    ),
     "TermEncoding": _record(
         "nearkin.tables.text_encodings:TfidfEncoding", "terms rarities", rarities="idf"
     ),

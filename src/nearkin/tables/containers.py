@@ -94,6 +94,10 @@ def _like_objects(numbers: NDArray[Any], cells: list[Any]) -> NDArray[Any]:
 def _filled_pandas(series: Any, rows: Positions, values: NDArray[Any]) -> Any:
     wrapped = nw.from_native(series, series_only=True)
     own, pandas = wrapped.dtype, nw.get_native_namespace(wrapped)
+    if own == nw.Categorical and isinstance(series.dtype, pandas.ArrowDtype):
+        # pandas would make its dictionary again, in another order.
+        array = pandas.arrays.ArrowExtensionArray(filled_arrow(wrapped.to_arrow(), rows, values))
+        return pandas.Series(array, series.index)
     if series.dtype != object:
         values = _for_dtype(values, own.is_integer(), own == nw.String)
     elif values.dtype.kind == "f":

@@ -1,8 +1,9 @@
 """Converting data frames, Arrow tables, arrays, lists and records to a `Table` or a `Column`."""
 
 import datetime
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from decimal import Decimal
+from graphlib import CycleError, TopologicalSorter
 from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,7 +14,7 @@ from scipy import sparse
 
 from nearkin._utils.arrays import MAX_EXACT_INTEGER, TableLike
 from nearkin.tables.records import Record, as_records, is_series, record_columns
-from nearkin.tables.table import MIN_BULK_ROWS, Column, Table, column_name
+from nearkin.tables.table import MIN_BULK_ROWS, Column, Table, column_name, to_text
 
 if TYPE_CHECKING:
     from nearkin.tables.arrow import ArrowText
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 _CATEGORICAL_DTYPES = (nw.Categorical, nw.Enum)
 # The dtype of a record's column whose cells all have one of the commonest types.
 _CELL_DTYPES: dict[type, Any] = {str: object, float: np.float64, bool: np.bool_}
+_MIN_ORDERED_LEVELS = 3  # Two levels are only the same or different.
 
 
 def _normalize_values(values: NDArray[Any], name: str) -> NDArray[Any]:
@@ -89,6 +91,41 @@ def _bulk_data(series: nw.Series[Any]) -> "NDArray[Any] | ArrowText | None":
     return ArrowText(array) if series.dtype == nw.String else list_matrix(array)
 
 
+def _order(levels: list[Any]) -> list[str]:
+    return list(map(to_text, levels)) if len(levels) >= _MIN_ORDERED_LEVELS else []
+
+
+def _declared_order(series: nw.Series[Any]) -> list[str]:
+    """Give the levels of an ordered categorical or of an enum, and none for any other series."""
+    dtype = series.dtype
+    if isinstance(dtype, nw.Enum):  # Of Polars, or ordered in pandas.
+        return _order(list(dtype.categories))
+    if dtype != nw.Categorical or series.implementation.is_polars():
+        return []
+    if series.implementation.is_pandas_like() and not hasattr(
+        series.to_native().dtype, "pyarrow_dtype"
+    ):
+        return []
+    import pyarrow as pa
+
+    array = series.to_native() if series.implementation.is_pyarrow() else series.to_arrow()
+    if not array.type.ordered:
+        return []
+    chunks = array.chunks if isinstance(array, pa.ChunkedArray) else [array]
+    # A chunk may list only the levels that it uses, so each of its steps is one constraint.
+    sorter: TopologicalSorter[Any] = TopologicalSorter()
+    for levels in dict.fromkeys(tuple(chunk.dictionary.to_pylist()) for chunk in chunks):
+        for at, level in enumerate(levels):
+            sorter.add(level, *levels[max(at - 1, 0) : at])
+    try:
+        return _order(list(sorter.static_order()))
+    except CycleError:
+        raise ValueError(
+            f"The parts of the column {series.name!r} declare different orders for its levels; "
+            "give it one order, or none."
+        ) from None
+
+
 def as_column(values: Any, name: str) -> Column:
     """View a series, an array or a list as a column."""
     if isinstance(values, Column):
@@ -99,7 +136,9 @@ def as_column(values: Any, name: str) -> Column:
             return Column(name, data)
         dtype = series.dtype
         data = _normalize_values(_series_values(series, dtype), name)
-        return Column(name, data, isinstance(dtype, _CATEGORICAL_DTYPES))
+        if isinstance(dtype, _CATEGORICAL_DTYPES):
+            return Column(name, data, is_categorical=True, order=_declared_order(series))
+        return Column(name, data)
     array = np.array(values, object) if isinstance(values, list | tuple) else np.asarray(values)
     if array.ndim != 1:
         raise ValueError(f"{name} must have one value for each row; got shape {array.shape}.")
@@ -126,8 +165,13 @@ def _short_pandas_columns(frame: nw.DataFrame[Any], names: list[str]) -> list[An
             columns.append(Column(name, cells[position].astype(dtype)))
         elif kind == "M":
             columns.append(native.iloc[:, position].to_numpy())
+        elif isinstance(dtype, pandas.ArrowDtype) and getattr(
+            dtype.pyarrow_dtype, "ordered", False
+        ):
+            columns.append(native.iloc[:, position])
         elif dtype.kind == "O" and set(map(type, cells_or_none[position])) <= {str, type(None)}:
-            columns.append(Column(name, cells_or_none[position], is_categorical))
+            order = _order(dtype.categories.tolist()) if is_categorical and dtype.ordered else []
+            columns.append(Column(name, cells_or_none[position], is_categorical, order=order))
         else:
             columns.append(native.iloc[:, position])
     return columns
@@ -219,6 +263,7 @@ class RawColumns(NamedTuple):
     labels: list[Any]  # Empty unless the rows are a data frame.
     values: list[NDArray[Any]]  # float64 or objects. A data frame's nulls are NaN.
     is_nominal: list[bool]  # Whether the dtype is categorical, boolean or string.
+    orders: Mapping[int, list[str]] = {}  # By position, the levels of each ordered category.
 
 
 def raw_columns(X: TableLike) -> RawColumns | None:
@@ -233,8 +278,9 @@ def raw_columns(X: TableLike) -> RawColumns | None:
         if array.ndim != 2 or array.dtype.kind not in "OUS":
             return None
         return RawColumns([], list(array.T.astype(object)), [False] * array.shape[1])
-    columns = RawColumns(list(frame.columns), [], [])
-    for series in frame.iter_columns():
+    orders: dict[int, list[str]] = {}
+    columns = RawColumns(list(frame.columns), [], [], orders)
+    for position, series in enumerate(frame.iter_columns()):
         dtype = series.dtype
         is_null = series.is_null().to_numpy()
         if dtype.is_numeric():
@@ -242,4 +288,6 @@ def raw_columns(X: TableLike) -> RawColumns | None:
         else:
             columns.values.append(_series_objects(series, is_null, np.nan))
         columns.is_nominal.append(dtype in (*_CATEGORICAL_DTYPES, nw.Boolean, nw.String))
+        if dtype in _CATEGORICAL_DTYPES and (order := _declared_order(series)):
+            orders[position] = order
     return columns

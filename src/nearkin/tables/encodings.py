@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
@@ -20,7 +21,7 @@ from nearkin.tables.cells import (
 )
 from nearkin.tables.dates import EPOCH, as_dates, infer_day_first
 from nearkin.tables.kinds import BOOLEAN_WORDS
-from nearkin.tables.table import Column, normalize_text
+from nearkin.tables.table import Column, normalize_text, with_whole_bounds
 from nearkin.tables.vectors import as_vectors
 
 UNSEEN = -1  # The code of a level that was not in the training rows.
@@ -75,10 +76,11 @@ class Encoding:
     is_time: ClassVar[bool] = False  # Whether that scale is time, whatever the column's name.
     is_text: ClassVar[bool] = False  # Whether a cell is free text, which `read` cannot take.
     can_hold_groups: ClassVar[bool] = False  # Whether `group_keys` applies.
+    order: Sequence[str] = ()  # The keys of an ordered category's levels, from the lowest.
     decimal: str | None = None  # The decimal mark of numbers that were fitted as text.
 
     def read(self, column: Column) -> NDArray[Any]:
-        """Give numbers, days, category codes or a matrix of vectors, with NaN for a gap.
+        """Give numbers, days, ranks, category codes or a matrix of vectors, with NaN for a gap.
 
         The result may be read-only.
         """
@@ -100,6 +102,10 @@ class Encoding:
     def count_decimals(self, column: Column) -> int | None:
         """Give the most decimal places, if a column is numbers written as text such as -1.25."""
         return None
+
+    def note(self, column: Column) -> str:
+        """Tell the user what `encode` loses of a column, if anything."""
+        return ""
 
     def group_keys(self, column: Column) -> tuple[list[Any], Positions]:
         """Give values that are equal within a group, or None for a gap, and each row's index."""
@@ -245,13 +251,70 @@ class DateEncoding(Encoding):
 
 @stored
 @dataclass(frozen=True, eq=False)
+class OrdinalEncoding(Encoding):
+    """The rank of each level of an ordered category. An undeclared level has none, like a gap."""
+
+    is_ordered = True
+    can_hold_groups = True
+
+    order: Sequence[str] = ()
+    fill: float = 0.0  # The median rank.
+    has_missing_indicator: bool = False
+
+    @classmethod
+    def fit(cls, column: Column) -> "OrdinalEncoding":
+        """Fit to a training column that declares an order."""
+        keys = _ordinal_keys(Column(column.name, np.array(column.order, object)))
+        encoding = cls(list(dict.fromkeys(filter(None, keys))))
+        ranks = encoding.read(column)
+        return cls(encoding.order, _median(ranks), bool(np.isnan(ranks).any()))
+
+    @cached_property
+    def _ranks(self) -> dict[str, int]:
+        return _positions(self.order)
+
+    def read(self, column: Column) -> Floats:
+        ranks = [self._ranks.get(key, np.nan) for key in _ordinal_keys(column)]
+        return np.array(ranks, np.float64)[column.cells[1]]
+
+    def encode(self, column: Column) -> EncodedColumn:
+        return _impute([self.read(column)], [self.fill], self.has_missing_indicator)
+
+    def group_keys(self, column: Column) -> tuple[list[Any], Positions]:
+        keys = _ordinal_keys(column)
+        keys = [self.order[self._ranks[key]] if self.knows(key) else key for key in keys]
+        return [key or None for key in keys], column.cells[1]
+
+    def knows(self, key: str) -> bool:
+        return with_whole_bounds(key) in self._ranks
+
+
+def _ordinal_keys(column: Column) -> list[str]:
+    return list(map(with_whole_bounds, category_keys(column)))
+
+
+def _positions(levels: Sequence[str]) -> dict[str, int]:
+    """Map each level to its position."""
+    # pandas reads 007 as 7, so 7 is an alias of 007 unless that is ambiguous.
+    bare = [level.lstrip("0") if level.isdecimal() else level for level in levels]
+    counts = Counter(bare)
+    aliases = {key: code for code, key in enumerate(bare) if key and counts[key] == 1}
+    return aliases | {level: code for code, level in enumerate(levels)}
+
+
+@stored
+@dataclass(frozen=True, eq=False)
 class CategoryEncoding(Encoding):
-    """An integer code for each level, from 0 for the most frequent. Empty is a level too."""
+    """An integer code for each level, from 0 for the most frequent. Empty is a level too.
+
+    If the levels are ordered, their rank is a further feature.
+    """
 
     can_hold_groups = True
 
     levels: list[str]
     is_boolean: bool
+    ranks: OrdinalEncoding | None = None
 
     @classmethod
     def fit(cls, column: Column, is_boolean: bool) -> "CategoryEncoding":
@@ -260,15 +323,16 @@ class CategoryEncoding(Encoding):
         keys = category_keys(column, is_boolean)
         for key, count in zip(keys, np.bincount(column.cells[1]), strict=True):
             counts[key] += count
-        return cls(sorted(counts, key=lambda key: (-counts[key], key)), is_boolean)
+        ranks = OrdinalEncoding.fit(column) if column.order and not is_boolean else None
+        return cls(sorted(counts, key=lambda key: (-counts[key], key)), is_boolean, ranks)
+
+    @property
+    def order(self) -> Sequence[str]:  # type: ignore[override]
+        return self.ranks.order if self.ranks else ()
 
     @cached_property
     def _codes(self) -> dict[str, int]:
-        # pandas reads 007 as 7, so 7 is an alias of 007 unless that is ambiguous.
-        bare = [level.lstrip("0") if level.isdecimal() else level for level in self.levels]
-        counts = Counter(bare)
-        aliases = {key: code for code, key in enumerate(bare) if key and counts[key] == 1}
-        return aliases | {level: code for code, level in enumerate(self.levels)}
+        return _positions(self.levels)
 
     def _code(self, key: str) -> int:
         # pandas reads a cell such as NA as missing, so an unseen one falls back to the empty level.
@@ -281,7 +345,8 @@ class CategoryEncoding(Encoding):
 
     def encode(self, column: Column) -> EncodedColumn:
         codes = np.array(list(map(self._code, category_keys(column, self.is_boolean))), np.int32)
-        return EncodedColumn([], [(codes[column.cells[1]], len(self.levels))], [])
+        numbers = self.ranks.encode(column).numbers if self.ranks else []
+        return EncodedColumn(numbers, [(codes[column.cells[1]], len(self.levels))], [])
 
     def group_keys(self, column: Column) -> tuple[list[Any], Positions]:
         # Going through the code gives all spellings of a level one key, such as 7 and 007.

@@ -29,7 +29,14 @@ from nearkin.tables.dates import (
     split_iso_dates,
 )
 from nearkin.tables.months import are_short_months, are_year_spans, holds_numbered_months
-from nearkin.tables.table import Column, Table, cached_per_column, normalize_text, to_text
+from nearkin.tables.table import (
+    Column,
+    Table,
+    cached_per_column,
+    name_words,
+    normalize_text,
+    to_text,
+)
 from nearkin.tables.vectors import as_vectors, could_be_vector, holds_vectors
 
 USED_KINDS = ("number", "category", "boolean", "date", "text", "vector")
@@ -55,6 +62,13 @@ _ID_NAME = re.compile(
 _QUANTITY_NAME = re.compile(
     r"(?i)(?<![a-z])(?:age|rank|dose|size|time|hour|day|week|month|quarter|year|period)s?(?![a-z])"
 )
+# These two match the words of a name, in lower case and with single spaces.
+_KEY_WORDS = re.compile(
+    r"(?:.* )?(?:id|uuid|guid|ssn|isbn|iban|sku|e ?mail|(?:tele)?phone)|id .*"
+    r"|(?:.* )?(?:account|customer|client|user|member|patient|student|employee|order|invoice|serial"
+    r"|ticket|phone) ?(?:id|key|no|nr|num|number)"
+)
+_CODE_WORDS = re.compile(r"(?:.* )?(?:zip ?5?|(?:zip|post|postal) ?code|postal|plz|fips|code)")
 _DATE_NAME = re.compile(r"(?i)date|datum|day|birth|(?<![a-z])(?:dob|dt)(?![a-z])")
 _MAX_INTEGER_CLASSES = 12  # Enough for months and for ratings from 0 to 10.
 _MIN_ROWS_FOR_PATTERN = 20  # With fewer rows, a pattern may be chance.
@@ -276,7 +290,11 @@ def infer_column_type(column: Column) -> ColumnType:
     if column.dtype.kind == "M":
         return ColumnType("date") if len(np.unique(column.values)) > 1 else _CONSTANT
     if column.is_categorical or column.dtype.kind == "b":
-        return _string_column_type(column)
+        column_type = _string_column_type(column)
+        # The levels of a scale may be phrases, such as "neither agree nor disagree".
+        return (
+            ColumnType("category") if column.order and column_type.kind == "text" else column_type
+        )
     if column.dtype == object:
         column_type = _vector_column_type(column) or _date_column_type(column)
         if column_type is not None:
@@ -286,6 +304,26 @@ def infer_column_type(column: Column) -> ColumnType:
             return ColumnType("date")
         return _numeric_column_type(column.name, as_numbers(column))
     return _string_column_type(column)
+
+
+def kind_by_name(column: Column, kind: str) -> str:
+    """Correct the inferred kind of ids and of codes such as postcodes, which are no quantities.
+
+    Their cells alone may not show that, as with a few rows or with gaps.
+    """
+    words = " ".join(name_words(column.name))
+    is_key = _KEY_WORDS.fullmatch(words)
+    if (
+        kind not in ("number", "category")
+        or column.order
+        or not (is_key or _CODE_WORDS.fullmatch(words))
+    ):
+        return kind
+    if kind == "number" and (as_numbers(column) % 1 > 0).any():
+        return kind
+    texts, inverse = column.cells
+    counts = np.bincount(inverse)[[not is_missing(text) for text in texts]]
+    return "identifier" if is_key and 2 * len(counts) > counts.sum() else "category"
 
 
 def _normalized_cells(column: Column) -> NDArray[np.object_]:
@@ -323,7 +361,7 @@ def _check_leakage(
     return column_type
 
 
-def _resolve_overrides(table: Table, given: Mapping[Any, str] | None) -> dict[str, str]:
+def resolve_overrides(table: Table, given: Mapping[Any, str] | None) -> dict[str, str]:
     """Validate the user's kinds, and key them by exact column name."""
     if not isinstance(given, Mapping | None):
         raise ValueError(f"kinds must be a dict from columns to kinds; got {given!r}.")
@@ -371,7 +409,7 @@ def infer_column_types(
     is_regression: bool = False,
 ) -> dict[str, ColumnType]:
     """Return each column's type. `given` overrides some kinds, by name or by position."""
-    overrides = _resolve_overrides(table, given)
+    overrides = resolve_overrides(table, given)
     _infer_on_threads([column for column in table.columns if column.name not in overrides])
     types = {}
     for column in table.columns:

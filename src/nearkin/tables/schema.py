@@ -19,6 +19,7 @@ from nearkin.tables.encodings import (
     DateEncoding,
     Encoding,
     NumberEncoding,
+    OrdinalEncoding,
     VectorEncoding,
 )
 from nearkin.tables.kinds import USED_KINDS, ColumnType, infer_column_types
@@ -30,6 +31,9 @@ from nearkin.tables.text_encodings import SentenceEncoding, TfidfEncoding
 
 _MAX_DENSE_COLUMNS = 400  # With more sparse columns, a dense copy would be mostly zeros.
 _MAX_SPARSE_COLUMNS = 1 << 24  # A model stores coefficients for each, even if it is empty.
+# A learned distance tells up to so many levels apart by rank alone, even if the target does not
+# follow their order, as with an enum of places. More levels need their codes too.
+_MAX_RANKED_LEVELS = 32
 _MAX_CHANCE_DUPLICATES = 0.05  # If a row is expected to have this many, duplicates are no surprise.
 _MIN_DUPLICATE_SHARE = 0.01  # Fewer duplicates hardly move a validation score.
 _MIN_DISTINCT_ROWS = 20  # With fewer, the columns have so few values that rows must repeat.
@@ -161,6 +165,8 @@ def as_rows(X: TableLike) -> FeatureRows:
 
 def fit_encoding(column: Column, kind: str, text_encoder: Any = None) -> Encoding:
     """Fit the encoding for a column whose kind is in `USED_KINDS`."""
+    if kind == "category" and column.order:
+        return OrdinalEncoding.fit(column)
     if kind in ("category", "boolean"):
         return CategoryEncoding.fit(column, kind == "boolean")
     if kind == "vector":
@@ -211,11 +217,14 @@ class Schema:
                 )
             return cls({}, {}, rows.shape[1], False)
         column_types = infer_column_types(rows, kinds, target, is_regression)
-        encodings = {
-            name: fit_encoding(rows.column(name), kind, text_encoder)
-            for name, (kind, _) in column_types.items()
-            if kind in USED_KINDS
-        }
+        encodings: dict[str, Encoding] = {}
+        for name, (kind, note) in column_types.items():
+            column = rows.column(name)
+            if kind == "category" and len(column.order) > _MAX_RANKED_LEVELS:
+                encodings[name] = CategoryEncoding.fit(column, is_boolean=False)
+            elif kind in USED_KINDS:
+                encodings[name] = fit_encoding(column, kind, text_encoder)
+                column_types[name] = ColumnType(kind, note or encodings[name].note(column))
         found = find_year_parts([rows.column(name) for name in encodings])
         year_parts = {
             name: parts for name, parts in found.items() if column_types[name].kind == "number"

@@ -22,6 +22,7 @@ Result = TypeVar("Result")
 
 MIN_BULK_ROWS = 500  # With fewer, Arrow's cost for each call outweighs its speed.
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]+|[^\W_A-Za-z0-9]+")
+_WHOLE_BOUND = re.compile(r"(?<=[0-9])\.0(?=[,\])])")
 _MAX_NAMES_LISTED = 12
 
 
@@ -42,6 +43,11 @@ def normalize_text(text: str) -> str:
 def column_name(label: Any) -> str:
     """Give the name of a data frame's column in a `Table`, where the label 0 becomes ``x0``."""
     return f"x{label}" if isinstance(label, int) else str(label)
+
+
+def with_whole_bounds(level: str) -> str:
+    """Spell ``(1.0, 2.0]`` as ``(1, 2]``. pandas gives either, by whether a column has a gap."""
+    return _WHOLE_BOUND.sub("", level) if level.startswith(("(", "[")) else level
 
 
 def name_key(name: str) -> str:
@@ -100,6 +106,7 @@ class Column:
     row_numbers: NDArray[np.int64] | None = None  # For error messages; by default, positions.
     hints: ParseHints = ParseHints(is_assumed=True)  # noqa: RUF009
     is_parsed: bool = False  # True for what `Encoding.parse` gave, where 1.5 may have been 150%.
+    order: Sequence[str] = ()  # The levels from the lowest, if the source declared their order.
 
     @property
     def n_rows(self) -> int:

@@ -23,6 +23,7 @@ _MAX_TERMS = 100_000  # A model stores coefficients for each term.
 _MIN_TEXTS_TO_PRUNE = 1000  # With this many texts, a term that only one of them has is dropped.
 _MAX_CACHED_TEXTS = 50_000  # About 150 MB of 768-dimensional embeddings.
 _ENCODER_BATCH_SIZE = 256
+_MAX_SPECIAL_TOKENS = 4  # That a tokenizer puts around a text.
 _MIN_LIBRARY_VERSION = 6  # Earlier ones import any Python file that a model's folder names.
 # Part of the model file format: a stored fingerprint is the embedding of this text.
 FINGERPRINT_TEXT = "On 3 May, the quick brown fox paid 25 euros for a ticket to Zurich."
@@ -121,12 +122,12 @@ class _CachingEncoder:
                 "in a clone, run pip install '.[text]' to upgrade it."
             )
         pinned = {"revision": revision} if revision else {}
-        self._model = library.SentenceTransformer(source, **pinned)
+        self.model = library.SentenceTransformer(source, **pinned)
         self._cache: dict[str, Any] = {}
         self.source = source
-        card = None if Path(source).is_dir() else getattr(self._model, "model_card_data", None)
+        card = None if Path(source).is_dir() else getattr(self.model, "model_card_data", None)
         self.revision = revision or (card and card.base_model_revision)
-        self.fingerprint = _unit_vectors(self._model, [FINGERPRINT_TEXT])[0]
+        self.fingerprint = _unit_vectors(self.model, [FINGERPRINT_TEXT])[0]
 
     def encode(self, texts: list[str]) -> list[Any]:
         cache = self._cache
@@ -134,7 +135,7 @@ class _CachingEncoder:
             if len(cache) + len(new) > _MAX_CACHED_TEXTS:
                 self._cache = cache = {text: cache[text] for text in texts if text in cache}
             for block in tracked("Encoding texts", blocks(len(new), _ENCODER_BATCH_SIZE)):
-                cache.update(zip(new[block], self._model.encode(new[block]), strict=True))
+                cache.update(zip(new[block], self.model.encode(new[block]), strict=True))
         return [cache[text] for text in texts]
 
 
@@ -201,6 +202,31 @@ class SentenceEncoding(Encoding):
                 "gives other embeddings. Restore it, or fit the model again."
             )
         return model
+
+    def note(self, column: Column) -> str:
+        model = self._model()
+        model = model.model if isinstance(model, _CachingEncoder) else model
+        window = getattr(model, "max_seq_length", None)
+        tokenizer: Any = getattr(model, "tokenizer", None)
+        if not isinstance(window, int) or not callable(tokenizer):
+            return ""
+        texts, inverse = column.cells
+        # A token has at least one byte, so only these texts can be too long.
+        long = [
+            at
+            for at, text in enumerate(texts)
+            if len(text.encode(errors="replace")) + _MAX_SPECIAL_TOKENS > window
+        ]
+        is_cut = np.zeros(len(texts), bool)
+        for block in blocks(len(long), _ENCODER_BATCH_SIZE):
+            tokens = tokenizer([texts[at] for at in long[block]], truncation=False, verbose=False)
+            is_cut[long[block]] = [len(ids) > window for ids in tokens["input_ids"]]
+        if not is_cut.any():
+            return ""
+        return (
+            f"the encoder reads only the first {window:,} tokens, which cuts short "
+            f"{is_cut[inverse].sum():,} of {column.n_rows:,} texts"
+        )
 
     def encode(self, column: Column) -> EncodedColumn:
         texts, inverse = column.cells

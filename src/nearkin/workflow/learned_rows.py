@@ -42,7 +42,7 @@ def _table_fingerprints(schema: Schema, rows: Any) -> Fingerprints:
         column, encoding = rows.column(name), schema.encoding_of(name)
         if encoding.is_text:
             keys = list(map(normalize_text, column.cells[0]))
-        elif encoding.vocabulary or name in schema.late_encodings:
+        elif encoding.vocabulary or encoding.order or name in schema.late_encodings:
             keys = list(map("".join, encoding.unseen_keys(column)))
         else:
             continue

@@ -205,3 +205,36 @@ def test_a_day_written_as_eight_digits_is_filled_with_a_day(dtype):
     table = pd.DataFrame({"date": days.astype(dtype), "shop": "A"})
     filled = nk.KNNImputer().fit_transform(table)["date"]
     assert (int(filled[2]), filled.dtype) == (19971231, table["date"].dtype)
+
+
+AGES = {"age": [20, 21, 22, 60, 61, 62], "plan": ["a", "a", "a", "b", "b", "b"]}
+
+
+@pytest.mark.parametrize("name", ["customer_id", "CustomerID", "id", "Account No", "userid"])
+@pytest.mark.parametrize("spell", [int, "C{}".format])
+@pytest.mark.parametrize("n_copies", [1, 5])
+def test_no_id_is_invented(name, spell, n_copies):
+    frame = pd.concat([pd.DataFrame(AGES)] * n_copies, ignore_index=True)
+    frame[name] = [None if row == 1 else spell(7919 * row % 1000) for row in frame.index]
+    model = nk.KNNImputer().fit(frame)
+    assert model.kinds_[name] == "identifier"
+    pd.testing.assert_frame_equal(model.transform(frame), frame)
+    assert nk.KNNImputer(kinds={name: "category"}).fit_transform(frame)[name].notna().all()
+
+
+@pytest.mark.parametrize("name", ["zip", "ZipCode", "postal_code", "home postcode", "store_id"])
+@pytest.mark.parametrize(("spell", "gap"), [(float, None), (str, None), (str, "NA")])
+def test_a_code_is_voted_on(name, spell, gap):
+    codes = [spell(code) for code in (10001, 10001, 10001, 94107, 94107, 94107)]
+    frame = pd.DataFrame(AGES | {name: [codes[0], gap, *codes[2:]]})
+    assert nk.KNNImputer(n_neighbors=3).fit_transform(frame)[name].tolist() == codes
+
+
+@pytest.mark.parametrize("container", [list, lambda rows: np.array(rows, object)])
+@pytest.mark.parametrize("gap", [None, np.nan, pd.NA])
+def test_mixed_rows_need_no_frame(container, gap):
+    rows = [[4, "cat", DAY], [5, gap, DAY], [30, "dog", None], [gap, "dog", DAY], [34, "dog", DAY]]
+    filled = nk.KNNImputer(n_neighbors=1).fit_transform(container(rows))
+    assert filled[1:4].tolist() == [[5, "cat", DAY], [30, "dog", DAY], [34, "dog", DAY]]
+    numbers = nk.KNNImputer().fit_transform(container([[1, "10"], [2, gap], [3, 30]]))
+    np.testing.assert_array_equal(numbers, [[1.0, 10], [2, 20], [3, 30]], strict=True)

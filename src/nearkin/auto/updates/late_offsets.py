@@ -51,7 +51,7 @@ def _unfitted_keys(output: Output, rows: FeatureRows, first_id: int) -> dict[str
         cells = schema.encoding_of(name).keys(rows.column(name))
         found[name] = [[] if keys == constant else keys for keys in cells]
     for name, encoding in schema.encodings.items():
-        if encoding.vocabulary:
+        if encoding.vocabulary or encoding.order:
             found[name] = encoding.unseen_keys(rows.column(name))
         elif name == output.group_column:
             column = rows.column(name)

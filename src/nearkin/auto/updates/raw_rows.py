@@ -99,7 +99,10 @@ class RawRows(NamedTuple):
         kept = dict(zip(self.column_names, arrays, strict=True))
         empty = np.full(len(found_ids), None)
         columns = [
-            Column(name, kept.get(name, empty), is_parsed=True) for name in schema.column_types
+            Column(
+                name, kept.get(name, empty), is_parsed=True, order=schema.encoding_of(name).order
+            )
+            for name in schema.column_types
         ]
         return Table(columns, schema.has_names)
 

@@ -95,6 +95,7 @@ class Donors:
     n_jobs: int | None
     categories: tuple[int, ...] = ()  # The columns that hold codes from 0, under "gower".
     marker: float = math.nan  # What a function gets for a missing value.
+    ordinals: tuple[int, ...] = ()  # The columns that hold the ranks of ordered levels.
 
     def __post_init__(self) -> None:
         _ = self._index  # Building it checks the rows.
@@ -165,10 +166,13 @@ class Donors:
     def _training_set(self, column: int) -> TrainingSet:
         """Make a column the target. Rows that lack it get 0, and must not be among neighbours."""
         targets = np.nan_to_num(self.rows[:, column].astype(np.float64))
-        return TrainingSet.of(self._index, targets, np.ones(len(targets)), column in self.categories)
+        return TrainingSet.of(
+            self._index, targets, np.ones(len(targets)), column in self.categories
+        )
 
     def _params(self, column: int, k: int, weights: Weighting) -> PredictParams:
-        aggregate = "vote" if column in self.categories else "mean"
+        average = "median" if column in self.ordinals else "mean"
+        aggregate = "vote" if column in self.categories else average
         return PredictParams(min(k, int(self.counts[column])), weights, aggregate, 0.0, "nearest")
 
     def _n_candidates(self, is_wanted: Mask, k: int) -> int:

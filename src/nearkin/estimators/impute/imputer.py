@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import date, time, timedelta
 from numbers import Real
 from typing import Any, Self
 
@@ -32,11 +33,33 @@ def _refuse_lazy(X: TableLike) -> None:
         raise TypeError("X is a lazy frame, whose cells cannot be filled; collect it first.")
 
 
+def _objects(X: TableLike) -> NDArray[np.object_] | None:
+    """Give the cells of a list or an array, unless all convert to floats, as "1.5" and None do."""
+    if not isinstance(X, list | tuple | np.ndarray):
+        return None
+    try:
+        np.asarray(X[:0] if isinstance(X, np.ndarray) and X.dtype.kind not in "OUS" else X, float)
+    except (TypeError, ValueError):
+        cells = np.array(X, object)
+        return cells if cells.ndim == 2 else None
+    return None
+
+
+def _is_text_or_time(cell: Any) -> bool:
+    if isinstance(cell, str | bytes):
+        try:
+            float(cell or 0)
+        except ValueError:
+            return True
+    return isinstance(cell, date | time | timedelta | np.datetime64) and bool(to_text(cell))
+
+
 def _has_other_than_numbers(X: TableLike) -> bool:
-    """Tell whether rows are a data frame with a column of categories, text or times."""
+    """Tell whether rows have a column of categories, text or times."""
     frame = nw.from_native(X, eager_only=True, pass_through=True)
     if not isinstance(frame, nw.DataFrame):
-        return False
+        cells = _objects(X)
+        return cells is not None and any(map(_is_text_or_time, cells.flat))
     for series in frame.iter_columns():
         if not series.dtype.is_numeric():
             column = as_column(series, "")
@@ -69,8 +92,8 @@ class KNNImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     """Fill each missing value from the nearest rows that have one in its column.
 
     Numbers alone are treated as scikit-learn treats them: they are not scaled, and come back as an
-    array. A data frame that also has categories, text or dates is a *table*. Its numbers are
-    scaled, its categories are filled by vote, and it comes back as a frame with the same dtypes.
+    array. Rows that also have categories, text or dates are a *table*. Its numbers are scaled, its
+    categories are filled by vote, and it comes back in its own container, with the same dtypes.
 
     Parameters
     ----------
@@ -134,6 +157,8 @@ class KNNImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     def _as_numbers(self, X: TableLike, copy: bool) -> tuple[NDArray[Any], NDArray[np.bool_]]:
         """Give rows as a writeable array of floats, and a mask of their gaps."""
         marker = self._marker()
+        if (cells := _objects(X)) is not None:  # NumPy cannot convert pandas' NA, or empty text.
+            X = np.where(np.vectorize(to_text, otypes=[object])(cells) == "", np.nan, cells)
         if np.ma.is_masked(X):
             X = np.where(X.mask, marker, X.data)
         rows = check_array(

@@ -16,7 +16,12 @@ from nearkin.tables.cells import is_missing, number_spellings
 from nearkin.tables.encodings import (
     Encoding,
 )
-from nearkin.tables.kinds import check_long_integers, infer_column_types
+from nearkin.tables.kinds import (
+    check_long_integers,
+    infer_column_types,
+    kind_by_name,
+    resolve_overrides,
+)
 from nearkin.tables.schema import fit_encoding
 from nearkin.tables.table import Column, Table, to_text
 
@@ -94,6 +99,10 @@ class ImputedColumn:
         cells = column.take(firsts[order[commonest]]).values
         return replace(fitted, numbers=numbers, cells=_storable(cells))
 
+    def gaps(self, column: Column, numbers: Floats) -> NDArray[np.bool_]:
+        """Mark a column's gaps, given what `read` made of it. A level with no rank is no gap."""
+        return column.missing_mask() if self.encoding.order else np.isnan(numbers)
+
     def decode(self, numbers: Floats, column: Column) -> NDArray[Any]:
         """Turn predictions into cells for a column."""
         if self.encoding.reads_as_is(column):
@@ -112,7 +121,9 @@ def _kind_to_fill(column: Column, kind: str, is_given: bool) -> str:
     """Give a column's kind. A constant is filled by vote, and an empty column has no donors."""
     if kind == "constant" and not is_given:
         return "empty" if all(map(is_missing, column.cells[0])) else "category"
-    return "empty" if kind in _FILLED_KINDS and column.missing_mask().all() else kind
+    if kind in _FILLED_KINDS and column.missing_mask().all():
+        return "empty"
+    return kind if is_given else kind_by_name(column, kind)
 
 
 @stored
@@ -146,18 +157,22 @@ class TableDonors:
             if types[column.name].kind == "number":
                 texts |= _markers_among_numbers(column)
 
+        given = resolve_overrides(table, kinds)
         all_kinds, fitted, numbers = [], [], []
         for position, column in enumerate(table.columns):
-            kind, note = types[column.name]
+            kind = types[column.name].kind
             column = column if kind in ("number", "ignore") else _blanked(column, texts)
-            all_kinds.append(kind := _kind_to_fill(column, kind, is_given=not note))
+            all_kinds.append(kind := _kind_to_fill(column, kind, is_given=column.name in given))
+            if kind == "category" and types[column.name].kind == "number":
+                column = _blanked(column, texts)
             if kind in _FILLED_KINDS:
                 fitted.append(ImputedColumn.fit(column, position, kind))
                 numbers.append(fitted[-1].encoding.read(column))
         if not fitted:
             raise ValueError("No column holds numbers, categories or dates to fill gaps from.")
         categories = tuple(at for at, one in enumerate(fitted) if not one.encoding.is_ordered)
-        donors = Donors(np.column_stack(numbers), "gower", n_jobs, categories)
+        ordinals = tuple(at for at, one in enumerate(fitted) if one.encoding.order)
+        donors = Donors(np.column_stack(numbers), "gower", n_jobs, categories, ordinals=ordinals)
         return cls(all_kinds, sorted(texts), fitted, donors)
 
     def gaps(self, table: Table) -> NDArray[np.bool_]:
@@ -169,7 +184,7 @@ class TableDonors:
                 column = _blanked(table.columns[position], self.markers)
                 own = fitted.get(position)
                 is_gap[:, position] = (
-                    np.isnan(own.encoding.read(column)) if own else column.missing_mask()
+                    own.gaps(column, own.encoding.read(column)) if own else column.missing_mask()
                 )
         return is_gap
 
@@ -179,8 +194,10 @@ class TableDonors:
         numbers = np.column_stack(
             [one.encoding.read(column) for one, column in zip(self.columns, columns, strict=True)]
         )
-        is_gap = np.isnan(numbers) & (self.donors.counts > 0)
-        numbers[is_gap] = self.donors.predict_gaps(numbers, k, weights)
+        has_donors = self.donors.counts > 0
+        gaps = map(ImputedColumn.gaps, self.columns, columns, numbers.T)
+        is_gap = np.column_stack(list(gaps)) & has_donors
+        numbers[np.isnan(numbers) & has_donors] = self.donors.predict_gaps(numbers, k, weights)
         return [
             Fill(one.position, np.flatnonzero(own_gaps), one.decode(values[own_gaps], column))
             for one, column, values, own_gaps in zip(
