@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.exceptions import NotFittedError
 
-from nearkin.auto.ensemble import Ensemble, Softmax
+from nearkin.auto.ensemble import Ensemble
+from nearkin.auto.metric.embedding import Softmax
 from nearkin.auto.output import Output
 from nearkin.auto.tuning.cases import CASE_NAMES, FAMILIAR
 from nearkin.estimators.protocols import TrainingData

@@ -5,7 +5,6 @@ The models that use the same embedding form one *member*, and share one search.
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import CheckedRows, Floats, Ids, Positions
 from nearkin.auto.allowed import EVERY_ROW, Allowed, AllowedSearch
 from nearkin.auto.metric.embedding import Embedding
+from nearkin.auto.one_query import OneQuerySearch
 from nearkin.auto.uncertainty.conformal import ConformalScores, smooth
 from nearkin.estimators.neighbors.base import training_set_of
 from nearkin.estimators.neighbors.classifiers import KNeighborsClassifier
@@ -108,20 +108,6 @@ class Queries(NamedTuple):
         return EncodedQueries(schema.encode(self.rows), self.allowed, self.own_ids)
 
 
-@stored
-@dataclass(frozen=True)
-class Softmax:
-    """Neighbour weights of exp(−sharpness × distance), the form that metric learning uses."""
-
-    sharpness: float
-
-    def __call__(self, distances: Floats) -> Floats:
-        return np.exp((distances[:, :1] - distances) * self.sharpness)
-
-    def __str__(self) -> str:
-        return f"softmax({self.sharpness:g})"
-
-
 def shared_search(
     training_set: TrainingSet,
     queries: CheckedRows,
@@ -133,10 +119,13 @@ def shared_search(
     if max_k < 1:
         raise ValueError("Every row has been forgotten or has no weight; learn some rows first.")
     all_params = [
-        params._replace(n_neighbors=min(params.n_neighbors, max_k), tie_break="nearest")
-        for params in all_params
+        PredictParams(min(k, max_k), weights, aggregate, ridge, tie_break="nearest")
+        for k, weights, aggregate, ridge, *_ in all_params
     ]
-    return SharedSearch(training_set, training_set.index.validate(queries), all_params, left_out)
+    checked = training_set.index.validate(queries)
+    if left_out is None and not training_set.index.is_sparse and checked.shape[0] == 1:
+        return OneQuerySearch(training_set, checked, all_params)
+    return SharedSearch(training_set, checked, all_params, left_out)
 
 
 class EnsembleMember(NamedTuple):

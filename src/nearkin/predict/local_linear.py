@@ -46,7 +46,9 @@ def check_has_coordinates(index: FrozenIndex) -> None:
         )
 
 
-class _Workspace(NamedTuple):
+class Workspace(NamedTuple):
+    """The buffers of `fill_factors`. One thread may use them, for any number of queries."""
+
     by_point: Floats  # (point, column): the neighbours, less their mean.
     by_column: Floats  # Its transpose.
     point_of_entry: NDArray[np.int64]
@@ -79,7 +81,7 @@ def _gather_points(
     weights: Floats,
     queries: Floats,
     query: int,
-    work: _Workspace,
+    work: Workspace,
 ) -> tuple[int, float]:
     """List the distinct points as offsets from the query. Give their count and largest offset."""
     count = 0
@@ -104,7 +106,7 @@ def _gather_points(
 
 
 @inlined
-def _solve(work: _Workspace, count: int, n_columns: int, penalty: float) -> None:
+def _solve(work: Workspace, count: int, n_columns: int, penalty: float) -> None:
     """Find the slopes by conjugate gradients, which the penalty makes converge in a few steps."""
     by_point, by_column, _, weights, projections, residual, direction, product, slopes = work
     square = 0.0
@@ -135,13 +137,13 @@ def _solve(work: _Workspace, count: int, n_columns: int, penalty: float) -> None
 
 
 @kernel
-def _fill_factors(
+def fill_factors(
     points: Floats,
     slots: NDArray[np.int64],
     weights: Floats,
     queries: Floats,
     ridge: float,
-    work: _Workspace,
+    work: Workspace,
     factors: Floats,
 ) -> None:
     """Add to `factors`, which start at 1, what each entry's weight is to be multiplied by."""
@@ -211,10 +213,11 @@ def local_points(
     )
 
 
-def _workspace(n_points: int, n_columns: int) -> _Workspace:
+def make_workspace(n_points: int, n_columns: int) -> Workspace:
+    """Allocate the buffers for neighbourhoods of up to `n_points` entries."""
     padded_points = round_up(n_points, _LANES)
     padded_columns = round_up(n_columns, _LANES)
-    return _Workspace(
+    return Workspace(
         aligned_zeros((n_points, padded_columns), np.float64),
         aligned_zeros((n_columns, padded_points), np.float64),
         np.empty(n_points, np.int64),
@@ -241,9 +244,9 @@ def local_linear_weights(
     factors = np.ones(weights.shape)
 
     def fit(block: slice) -> None:
-        work = _workspace(width, n_columns)
+        work = make_workspace(width, n_columns)
         queries = local.queries[block]
-        _fill_factors(
+        fill_factors(
             local.points, slots[block], ordered[block], queries, ridge, work, factors[block]
         )
 

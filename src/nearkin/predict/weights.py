@@ -22,7 +22,7 @@ from nearkin.simd.compiler import inlined, kernel
 Weighting = str | Callable[[Any], ArrayLike] | None
 
 # Smoothing kernels, as functions of the distance over the bandwidth, which is from 0 to 1.
-_SMOOTHING_KERNELS: dict[str, Callable[[Floats], Floats]] = {
+SMOOTHING_KERNELS: dict[str, Callable[[Floats], Floats]] = {
     "triangular": lambda scaled: 1 - scaled,
     "epanechnikov": lambda scaled: 1 - scaled**2,
     "tricube": lambda scaled: (1 - scaled**3) ** 3,
@@ -30,7 +30,7 @@ _SMOOTHING_KERNELS: dict[str, Callable[[Floats], Floats]] = {
 }
 # The weightings that are a power of 1/d, and so do not depend on k.
 DISTANCE_POWERS: dict[Any, int] = {None: 0, "uniform": 0, "distance": 1, "distance_squared": 2}
-WEIGHT_NAMES = (*filter(None, DISTANCE_POWERS), *_SMOOTHING_KERNELS, "rank")
+WEIGHT_NAMES = (*filter(None, DISTANCE_POWERS), *SMOOTHING_KERNELS, "rank")
 
 
 def check_weighting(weighting: object) -> None:
@@ -45,7 +45,7 @@ def check_weighting(weighting: object) -> None:
 
 def needs_bandwidth(weighting: Weighting) -> bool:
     """Tell whether a weighting has a bandwidth, which is the next distance after the k-th."""
-    return isinstance(weighting, str) and weighting in _SMOOTHING_KERNELS
+    return isinstance(weighting, str) and weighting in SMOOTHING_KERNELS
 
 
 def check_weighting_suits(weighting: Weighting, metric: Any) -> None:
@@ -99,7 +99,7 @@ def _named_weights(name: str, distances: Floats, bandwidths: Floats) -> Floats:
         return weights
     with np.errstate(divide="ignore", invalid="ignore"):
         scaled = np.where(distances == 0, 0.0, distances / bandwidths[:, None])
-        return _SMOOTHING_KERNELS[name](scaled)
+        return SMOOTHING_KERNELS[name](scaled)
 
 
 def _checked_custom_weights(result: ArrayLike, distances: Floats) -> Floats:

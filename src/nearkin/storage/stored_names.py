@@ -352,7 +352,7 @@ _AUTO_PARTS = {
         "nearkin.auto.metric.network:NetworkEmbedding",
         "basis knots networks n_coordinates folds time_number time_scale offset_scale",
     ),
-    "Softmax": _record("nearkin.auto.ensemble:Softmax", "sharpness"),
+    "Softmax": _record("nearkin.auto.metric.embedding:Softmax", "sharpness"),
     "Networks": _record(
         "nearkin.auto.metric.network:Networks", "tables first_layers second_layers projection"
     ),

@@ -165,6 +165,12 @@ class Column:
     def cells(self) -> tuple[list[str], NDArray[np.intp]]:
         """The distinct cells as stripped text, and each row's index among them."""
         values: Iterable[Any]
+        if (
+            len(self.data) == 1
+            and isinstance(self.data, np.ndarray)
+            and not isinstance(self.data[0], dict | set)
+        ):
+            return [to_text(self.values[0]).strip()], np.zeros(1, np.intp)
         if not isinstance(self.data, np.ndarray):
             values, inverse = self.data.distinct()
         elif self.dtype != object:

@@ -1,12 +1,13 @@
 """An *embedding* turns features into the coordinates that a k-NN model searches."""
 
 from collections import defaultdict
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from nearkin._utils.arrays import CheckedRows, Floats32
+from nearkin._utils.arrays import CheckedRows, Floats, Floats32
 from nearkin._utils.threads import blocks
 from nearkin.auto.metric.basis import PiecewiseLinearBasis, combine_basis
 from nearkin.auto.metric.network import NetworkEmbedding
@@ -35,6 +36,20 @@ def with_offsets(points: CheckedRows, offsets: list[Floats32]) -> CheckedRows:
     if sparse.issparse(points):
         return sparse.hstack([points, sparse.csr_array(np.hstack(offsets))], "csr")
     return np.hstack([points, *offsets])
+
+
+@stored
+@dataclass(frozen=True)
+class Softmax:
+    """Neighbour weights of exp(−sharpness × distance), the form that metric learning uses."""
+
+    sharpness: float
+
+    def __call__(self, distances: Floats) -> Floats:
+        return np.exp((distances[:, :1] - distances) * self.sharpness)
+
+    def __str__(self) -> str:
+        return f"softmax({self.sharpness:g})"
 
 
 @stored

@@ -15,8 +15,8 @@ from scipy import sparse
 from nearkin._utils.arrays import CheckedRows, Floats, Positions
 from nearkin._utils.threads import blocks, map_each
 from nearkin.algorithms.config import SearchParams
-from nearkin.auto.ensemble import LOCAL_VARIANCE_PARAMS, Softmax, TargetScaler, shared_search
-from nearkin.auto.metric.embedding import Embedding
+from nearkin.auto.ensemble import LOCAL_VARIANCE_PARAMS, TargetScaler, shared_search
+from nearkin.auto.metric.embedding import Embedding, Softmax
 from nearkin.auto.metric.learn import Candidate
 from nearkin.auto.metric.network import NetworkEmbedding
 from nearkin.auto.tuning.folds import CVPlan, Fold, TuningData
