@@ -15,6 +15,7 @@ from nearkin.auto.classifier import AutoClassifier
 from nearkin.auto.held_out import LeaveOneOut, cross_fitted_models
 from nearkin.auto.regressor import AutoRegressor, predict_with_interval
 from nearkin.auto.updates.raw_rows import parsed_rows
+from nearkin.explain.explanation import Explanations
 from nearkin.tables.schema import Schema
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "AutoRegressor",
     "LeaveOneOut",
     "cross_fitted_models",
+    "explain_leading_rows",
     "file_format_of",
     "fit_for_familiar_rows",
     "fitted_state",
@@ -54,6 +56,11 @@ def parse_cells(model: AutoModel, rows: TableLike) -> TableLike:
 def learned_coordinates(model: AutoModel, X: TableLike) -> CheckedRows:
     """Give `model.transform(X)` as an array or a sparse matrix, whatever `set_output` asks for."""
     return model._coordinates(model._output(), X)
+
+
+def explain_leading_rows(model: AutoModel, X: TableLike, output: int) -> Explanations:
+    """Give `model.explain(X, output)` with only the leading rows, which is far quicker."""
+    return model._explain(X, output, allow=None, only_leading=True)
 
 
 def fitted_state(model: AutoModel) -> Hashable:

@@ -24,7 +24,7 @@ from nearkin.auto.output import Output
 from nearkin.auto.updates.raw_rows import parsed_rows
 from nearkin.estimators.decisions import decide
 from nearkin.explain.attribution import contributions, scaled_to, shared_columns
-from nearkin.explain.explanation import Explanation, build_explanation
+from nearkin.explain.explanation import Explanation, build_explanation, leading_rows
 from nearkin.explain.neighbor_weights import NeighborWeights, neighbor_weights
 from nearkin.explain.novelty import FAR_OUT, remoteness_at
 from nearkin.index import Index
@@ -164,24 +164,43 @@ def _cells(output: Output, rows: FeatureRows) -> dict[str, NDArray[Any]]:
     return {name: rows.column(name).values for name in output.raw_rows.column_names}
 
 
+def _leading_candidates(neighbors: NeighborWeights) -> tuple[NeighborWeights, int]:
+    """Keep the leading rows and any of equal weight, and give the number that lead.
+
+    Among equal weights the nearer row leads, and the distances are not known yet.
+    """
+    weights = neighbors.weights.round(14)
+    ranked = weights[np.argsort(-np.abs(weights))]
+    leading = ranked[leading_rows(ranked)]
+    return neighbors.take(weights >= leading.min()), len(leading)
+
+
 def _describe_neighbors(
-    output: Output, embedding: Embedding, query: Features, neighbors: NeighborWeights
+    output: Output,
+    embedding: Embedding,
+    query: Features,
+    neighbors: NeighborWeights,
+    only_leading: bool,
 ) -> tuple[NeighborWeights, dict[str, Any]]:
     """Measure one query's neighbours, and sort them by descending weight.
 
     Also give the fields of its `Explanation` that show the neighbours' cells and columns.
     """
     schema, raw_rows = output.schema, output.raw_rows
-    features = schema.encode(raw_rows.rows(schema, neighbors.ids))
+    n_kept = None
+    if only_leading:
+        neighbors, n_kept = _leading_candidates(neighbors)
+    rows = raw_rows.rows(schema, neighbors.ids)
+    features = schema.encode(rows)
     distances, columns, by_column = _attribute_distances(embedding, query, features)
     if schema.column_types:  # The user's order of columns, and not that of the features.
         places = {name: place for place, name in enumerate(schema.column_types)}
         by_place = np.argsort([places[name] for name in columns])
         columns, by_column = [columns[at] for at in by_place], by_column[:, by_place]
-    ranked = neighbors._replace(distances=distances).heaviest_first()
+    ranked = neighbors._replace(distances=distances).heaviest_first().take(slice(n_kept))
     order = np.searchsorted(neighbors.ids, ranked.ids)
     details: dict[str, Any] = {
-        "rows": _cells(output, raw_rows.rows(schema, ranked.ids)),
+        "rows": {name: values[order] for name, values in _cells(output, rows).items()},
         "columns": columns,
         "contributions": by_column[order],
     }
@@ -200,13 +219,22 @@ def _key_columns(output: Output) -> dict[str, str | None]:
     return {"id_column": first("identifier"), "date_column": output.time_column or first("date")}
 
 
-def explanations(output: Output, queries: Queries) -> Iterator[tuple[int, Explanation]]:
-    """Yield each query's position and the explanation of its prediction, in any order."""
+def explanations(
+    output: Output, queries: Queries, only_leading: bool
+) -> Iterator[tuple[int, Explanation]]:
+    """Yield each query's position and the explanation of its prediction, in any order.
+
+    With `only_leading`, the other rows are left out, which saves measuring them.
+    """
     for positions, ensemble, of_case in output.by_case(queries):
-        yield from zip(positions.tolist(), _explain_case(output, ensemble, of_case), strict=True)
+        yield from zip(
+            positions.tolist(), _explain_case(output, ensemble, of_case, only_leading), strict=True
+        )
 
 
-def _explain_case(output: Output, ensemble: Ensemble, queries: Queries) -> Iterator[Explanation]:
+def _explain_case(
+    output: Output, ensemble: Ensemble, queries: Queries, only_leading: bool
+) -> Iterator[Explanation]:
     """Explain queries that are all of one ensemble's case."""
     encoded = queries.encoded(output.schema)
     labels = None
@@ -233,7 +261,7 @@ def _explain_case(output: Output, ensemble: Ensemble, queries: Queries) -> Itera
         if share := local_mean_shares[query]:
             neighbors = _mixed_with_local_mean(ensemble, one, neighbors, share)
         neighbors, details = _describe_neighbors(
-            output, ensemble.embedding, one.features, neighbors
+            output, ensemble.embedding, one.features, neighbors, only_leading
         )
         targets, _ = ensemble.training_set.store.of_ids(neighbors.ids)
         yield build_explanation(

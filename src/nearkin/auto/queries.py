@@ -106,11 +106,14 @@ class AutoQueries(ClassNamePrefixFeaturesOutMixin, TransformerMixin, AutoAttribu
         >>> why.prediction, why.ids, why.shares, why.rows["x1"]
         (80.0, array([2]), array([1.]), array(['north'], dtype=object))
         """
+        return self._explain(X, output, allow, only_leading=False)
+
+    def _explain(self, X: TableLike, output: int, allow: Any, only_leading: bool) -> Explanations:
         n_rows, parts = self._parts(self._output(output), X, allow)
         found = {
             positions[position]: explanation
             for positions, fitted, queries in parts
-            for position, explanation in explanations(fitted, queries)
+            for position, explanation in explanations(fitted, queries, only_leading)
         }
         return Explanations(found[position] for position in range(n_rows))
 

@@ -267,22 +267,45 @@ def predict(
     )
 
 
-@app.command(epilog=_examples("explain credit.nk applicants.csv --row 3"))
+@app.command(
+    epilog=_examples(
+        "explain credit.nk applicants.csv --row 3",
+        "explain houses.nk new.csv --out comparables.xlsx",
+    )
+)
 @options.with_dialect_options
 def explain(
     model: options.Model,
     data: options.Data,
-    row: Annotated[int, Option(min=0, help="The row of DATA, counted from 0.")] = 0,
+    row: Annotated[
+        int | None,
+        Option(
+            min=0, help="The row of DATA, counted from 0; by default the first, or all with --out."
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE",
+            help="Write each row's answer and leading rows to a .csv, .tsv, .xlsx, .parquet or "
+            ".jsonl file.",
+        ),
+    ] = None,
     as_json: options.Json = False,
     *,
     dialect: "Dialect",
 ) -> None:
-    """Show the rows behind one prediction, their shares, and what sets them apart."""
+    """Show the rows behind a prediction, their shares, and what sets them apart."""
     from nearkin.cli import display
-    from nearkin.workflow.explaining import explain_row
+    from nearkin.workflow.explaining import explain_file, explain_row
+    from nearkin.workflow.output_paths import check_table_output
     from nearkin.workflow.saved_models import load_predictor
 
-    explanation = explain_row(load_predictor(model), data, dialect, row)
+    if out is not None:
+        check_table_output(out, model, data)
+        display.write_rows(explain_file(load_predictor(model), data, dialect, row), out, as_json)
+        return
+    explanation = explain_row(load_predictor(model), data, dialect, row or 0)
     if as_json:
         display.print_json(explanation.to_dict())
     else:

@@ -36,6 +36,16 @@ _MIN_CELL_CHARACTERS = 40
 _MAX_FRAME_COLUMNS = 2000
 
 
+def leading_rows(shares: Floats) -> list[int]:
+    """Give the positions of all the rows if they are few, or else of the largest positive shares.
+
+    The shares must be sorted as those of an `Explanation` are.
+    """
+    if len(shares) <= _MAX_ROWS:
+        return list(range(len(shares)))
+    return list(np.flatnonzero(shares > 0)[:_N_LEADING_ROWS].tolist())
+
+
 @stored
 @dataclass(frozen=True, eq=False, repr=False)
 class Explanation:
@@ -102,10 +112,9 @@ class Explanation:
     costs: dict[Any, float] | None = None
 
     def _shown(self) -> list[int]:
-        """Give the positions of all the neighbours, or of the few with the largest shares."""
-        if len(self.ids) <= _MAX_ROWS or self.neighbor_kind != "row":
-            return list(range(len(self.ids)))
-        return list(np.flatnonzero(self.shares > 0)[:_N_LEADING_ROWS].tolist())
+        """Give the positions of the leading rows, or of all the tables of an LSH model."""
+        is_rows = self.neighbor_kind == "row"
+        return leading_rows(self.shares) if is_rows else list(range(len(self.ids)))
 
     def _contributions_to(self, neighbor: int) -> dict[Any, float]:
         """Give the columns that add anything to one neighbour's distance, the largest first."""

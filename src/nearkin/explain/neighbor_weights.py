@@ -1,9 +1,10 @@
 """A prediction as a weight for each training row, with every tie set expanded into its rows."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Ids
 from nearkin.algorithms.collector import NO_ROW
@@ -33,10 +34,11 @@ class NeighborWeights(NamedTuple):
 
     def heaviest_first(self) -> "NeighborWeights":
         """Sort by descending size of weight, and then by distance."""
-        order = np.lexsort((self.distances, -np.abs(self.weights).round(14)))
-        return NeighborWeights(
-            self.ids[order], self.distances[order], self.weights[order], self.tie
-        )
+        return self.take(np.lexsort((self.distances, -np.abs(self.weights).round(14))))
+
+    def take(self, rows: NDArray[Any] | slice) -> "NeighborWeights":
+        """Select rows."""
+        return NeighborWeights(self.ids[rows], self.distances[rows], self.weights[rows], self.tie)
 
 
 _NO_NEIGHBORS = NeighborWeights(np.empty(0, np.int64), np.empty(0), np.empty(0))

@@ -82,11 +82,11 @@ class FileRows(NamedTuple):
         return len(set(texts)) > _MIN_DISTINCT_SHARE * len(texts)
 
 
-def with_columns(table: pa.Table, columns: dict[str, Any]) -> pa.Table:
-    """Add columns to a table. A name that is already taken gets the suffix ``_new``."""
+def with_columns(table: pa.Table, columns: dict[str, Any], suffix: str = "_new") -> pa.Table:
+    """Add columns to a table. A name that is already taken gets the `suffix`."""
     named = dict(zip(table.column_names, table.columns, strict=True))
     for name, values in columns.items():
         while name in named:
-            name += "_new"
+            name += suffix
         named[name] = values
     return pa.table(named)
