@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from functools import partial
 
+from scipy import sparse
+
 from nearkin._utils.arrays import CheckedRows
 from nearkin.algorithms.auto_select import Auto
 from nearkin.algorithms.ball_tree.algorithm import BallTree
@@ -10,9 +12,10 @@ from nearkin.algorithms.base import Algorithm, AlgorithmSpec, BuildParams
 from nearkin.algorithms.brute.algorithm import BruteForce
 from nearkin.algorithms.graph.algorithm import Graph
 from nearkin.algorithms.inverted.algorithm import InvertedIndex
+from nearkin.algorithms.inverted.correlation import SparseCorrelation
 from nearkin.algorithms.kd_tree.algorithm import KDTree
 from nearkin.algorithms.lsh.algorithm import HashTables
-from nearkin.algorithms.transformed import FilterAndRefine, PreTransform, norm_space_of
+from nearkin.algorithms.transformed import EmbeddedSearch, PreTransform, norm_space_of
 from nearkin.algorithms.va_file.algorithm import VAFile
 from nearkin.metrics.embedded import EmbeddedSpace
 from nearkin.metrics.space import CorrelationSpace, Space
@@ -61,9 +64,11 @@ def build_exact(
     if norm_space is not None:
         build_inner = partial(build_exact, spec, norm_space, algorithm_params)
         if isinstance(space, CorrelationSpace):
+            if sparse.issparse(rows):
+                return SparseCorrelation(rows, params)
             return PreTransform(rows, params, space.prepare, build_inner)
         if isinstance(space, EmbeddedSpace) and space.is_embeddable:
-            return FilterAndRefine(rows, params, space, build_inner)
+            return EmbeddedSearch(rows, params, space, build_inner)
     if not spec.supports(space):
         return Auto.build(rows, space, params)
     return spec.build(rows, space, params, **algorithm_params)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import MAX_VALUE, DenseRows, read_only
+from nearkin._utils.arrays import MAX_VALUE, CheckedRows, DenseRows, Floats, read_only
 from nearkin.algorithms.base import (
     Algorithm,
     Block,
@@ -58,42 +58,43 @@ class PreTransform(Algorithm):
 
 
 class FilterAndRefine(Algorithm):
-    """Exact search under a metric that equals a norm of embedded rows, up to rounding.
+    """Exact search under a metric that equals a simpler one on embedded rows, up to rounding.
 
-    Another algorithm finds candidates among the embedded rows. Those are measured on the rows as
-    given.
+    The `inner` algorithm finds candidates among the embedded rows. Those are measured on the rows
+    as given. `growth` is a factor that covers the relative error of an inner distance.
     """
 
-    def __init__(self, rows: Rows, params: BuildParams, space: EmbeddedSpace, build: Build) -> None:
+    def __init__(
+        self, rows: CheckedRows, params: BuildParams, inner: Algorithm, growth: float
+    ) -> None:
         super().__init__(rows, params)
-        self._space = space
-        points, errors = self._embed(rows)
-        points = read_only(np.ascontiguousarray(points))
-        self._inner = build(points, params._replace(metric=p_norm(params.metric.p)))
-        self.name = self._inner.name
-        self._row_error = float(errors.max())
-        # Covers the rounding of both distances, roots included.
-        self._growth = 1 + 2.0**-36 + 8 * rows.shape[1] * FLOAT64.unit
+        self._inner = inner
+        self._growth = growth
+        self.name = inner.name
 
-    def _embed(self, rows: DenseRows) -> tuple[Rows, NDArray[np.float64]]:
-        with np.errstate(over="ignore", invalid="ignore"):
-            points, errors = self._space.embed(rows)
-        low, high = float(points.min(initial=0)), float(points.max(initial=0))
-        if not -MAX_VALUE <= low <= high <= MAX_VALUE:
-            raise ValueError(
-                f"With these metric_params the data's scale is beyond {MAX_VALUE:g}; rescale it."
-            )
-        return points, errors
+    def _embed(self, queries: CheckedRows) -> tuple[CheckedRows, Floats]:
+        """Give the embedded queries, and the largest absolute error of each one's distances."""
+        raise NotImplementedError
 
-    def find(self, queries: DenseRows, request: SearchRequest) -> SearchResult:
-        size = min(BATCH_RESULTS // request.capacity, _BATCH_VALUES // queries.shape[1])
+    def _inner_distances(self, distances: Floats) -> Floats:
+        """Convert distances to those of the embedded rows."""
+        raise NotImplementedError
+
+    def _measure(
+        self, queries: CheckedRows, candidates: NDArray[np.int64], collector: Collector
+    ) -> None:
+        """Add each query's candidates to the collector, at their exact distances."""
+        raise NotImplementedError
+
+    def find(self, queries: CheckedRows, request: SearchRequest) -> SearchResult:
+        row_values = max(1, queries.size // max(1, queries.shape[0]))  # Those stored, if sparse.
+        size = min(BATCH_RESULTS // request.capacity, _BATCH_VALUES // row_values)
         return find_in_batches(self._find_batch, queries, request, size)
 
-    def _find_batch(self, queries: DenseRows, request: SearchRequest) -> SearchResult:
+    def _find_batch(self, queries: CheckedRows, request: SearchRequest) -> SearchResult:
         points, errors = self._embed(queries)
-        errors = errors + self._row_error
         id_map = request.by_position().id_map
-        n_allowed = int(np.count_nonzero(id_map >= 0)) if len(id_map) else len(self._rows)
+        n_allowed = int(np.count_nonzero(id_map >= 0)) if len(id_map) else self._rows.shape[0]
 
         def widened(norms: NDArray[np.float64]) -> NDArray[np.float64]:
             return (norms + errors) * self._growth
@@ -102,14 +103,14 @@ class FilterAndRefine(Algorithm):
             n_candidates = min(request.capacity + 1, n_allowed)
             candidates = self._inner.find(points, SearchRequest(n_candidates, id_map=id_map))
             result = self._refine(queries, candidates.rows, request)
-            norm_bounds = widened(self._space.norm_at(result.distances[:, -1]))
+            norm_bounds = widened(self._inner_distances(result.distances[:, -1]))
             # Where the spare candidate is within the bound too, there may be more.
             may_have_more = candidates.distances[:, -1] <= norm_bounds
             (pending,) = np.nonzero(may_have_more & (n_candidates < n_allowed))
         else:
-            result = SearchResult.empty(len(queries), request.capacity)
-            pending = np.arange(len(queries))
-            norm_bounds = widened(self._space.norm_at(request.radii))
+            result = SearchResult.empty(queries.shape[0], request.capacity)
+            pending = np.arange(queries.shape[0])
+            norm_bounds = widened(self._inner_distances(request.radii))
             if request.find_next:  # The nearest row that is surely outside limits the search.
                 outside = SearchRequest(1, norm_bounds, find_next=True, id_map=id_map)
                 norm_bounds = widened(widened(self._inner.find(points, outside).next_distances))
@@ -122,14 +123,47 @@ class FilterAndRefine(Algorithm):
         return result
 
     def _refine(
-        self, queries: DenseRows, candidates: NDArray[np.int64], request: SearchRequest
+        self, queries: CheckedRows, candidates: NDArray[np.int64], request: SearchRequest
     ) -> SearchResult:
         def search_block(block: Block, collector: Collector) -> None:
-            measure_candidates(
-                self._params.metric, self._rows, queries[block], candidates[block], collector
-            )
+            self._measure(queries[block], candidates[block], collector)
 
         max_block = max(1, _BLOCK_CANDIDATES // candidates.shape[1])
         return run_query_blocks(
-            search_block, len(queries), request, max_block // 16, max_block, self._params.n_jobs
+            search_block, queries.shape[0], request, max_block // 16, max_block, self._params.n_jobs
         )
+
+
+class EmbeddedSearch(FilterAndRefine):
+    """Exact search under a metric that equals a norm of embedded rows."""
+
+    def __init__(self, rows: Rows, params: BuildParams, space: EmbeddedSpace, build: Build) -> None:
+        self._space = space
+        points, errors = self._checked_points(rows)
+        points = read_only(np.ascontiguousarray(points))
+        inner = build(points, params._replace(metric=p_norm(params.metric.p)))
+        self._row_error = float(errors.max())
+        # The growth covers the rounding of both distances, roots included.
+        super().__init__(rows, params, inner, 1 + 2.0**-36 + 8 * rows.shape[1] * FLOAT64.unit)
+
+    def _checked_points(self, rows: DenseRows) -> tuple[Rows, Floats]:
+        with np.errstate(over="ignore", invalid="ignore"):
+            points, errors = self._space.embed(rows)
+        low, high = float(points.min(initial=0)), float(points.max(initial=0))
+        if not -MAX_VALUE <= low <= high <= MAX_VALUE:
+            raise ValueError(
+                f"With these metric_params the data's scale is beyond {MAX_VALUE:g}; rescale it."
+            )
+        return points, errors
+
+    def _embed(self, queries: DenseRows) -> tuple[Rows, Floats]:
+        points, errors = self._checked_points(queries)
+        return points, errors + self._row_error
+
+    def _inner_distances(self, distances: Floats) -> Floats:
+        return self._space.norm_at(distances)
+
+    def _measure(
+        self, queries: DenseRows, candidates: NDArray[np.int64], collector: Collector
+    ) -> None:
+        measure_candidates(self._params.metric, self._rows, queries, candidates, collector)

@@ -9,7 +9,7 @@ from nearkin._utils.arrays import CheckedRows, Floats, SparseRows
 from nearkin.explain.neighbor_weights import NeighborWeights
 from nearkin.index import FrozenIndex
 from nearkin.metrics.padded_series import padded_to
-from nearkin.metrics.space import Space
+from nearkin.metrics.space import CorrelationSpace, Space
 
 _MAX_SHARED = 20  # The columns in common that are listed for each row.
 
@@ -27,6 +27,8 @@ def contributions(space: Space, query: CheckedRows, rows: CheckedRows, distances
     if not sparse.issparse(rows):
         parts = space.contributions(np.asarray(query, np.float64), np.asarray(rows, np.float64))
         return None if parts is None else scaled_to(parts, distances)
+    if isinstance(space, CorrelationSpace):  # Once centred, every column adds to the distance.
+        return None
     by_row = []
     for row in range(rows.shape[0]):
         pair = sparse.vstack([query, rows[[row]]], "csr")

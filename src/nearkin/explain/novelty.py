@@ -3,6 +3,8 @@
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from scipy import sparse
+from scipy.sparse.linalg import norm
 
 from nearkin._utils.arrays import CheckedRows, Floats
 from nearkin._utils.hashes import content_hashes
@@ -20,7 +22,10 @@ def _comparable(index: FrozenIndex, queries: CheckedRows, distances: Floats) -> 
     """Divide an inner product by the query's length, which does not affect its neighbours."""
     if index.space.is_distance:
         return distances
-    lengths = np.hypot.reduce(queries, axis=1, dtype=np.float64, initial=0.0)
+    if sparse.issparse(queries):
+        lengths = norm(queries.astype(np.float64), axis=1)
+    else:
+        lengths = np.hypot.reduce(queries, axis=1, dtype=np.float64, initial=0.0)
     return np.asarray(distances / np.where(lengths > 0, lengths, 1.0))
 
 

@@ -11,7 +11,6 @@ from scipy import sparse
 
 from nearkin._utils.arrays import (
     MAX_EXACT_INTEGER,
-    MAX_VALUE,
     CheckedRows,
     Floats,
     Ids,
@@ -213,7 +212,7 @@ def _as_sparse(data: RowsLike, name: str, space: Space, n_jobs: int | None) -> S
     if not space.supports_sparse:
         raise ValueError(
             f"Metric {space.name!r} not valid for sparse input. Use cosine, euclidean, manhattan, "
-            f"jaccard or a callable, or pass {name}.toarray()."
+            f"jaccard, inner_product, correlation or a callable, or pass {name}.toarray()."
         )
     _check_shape(data.shape, name)
     _check_kind(data.dtype, name)
@@ -238,7 +237,7 @@ def _as_sparse(data: RowsLike, name: str, space: Space, n_jobs: int | None) -> S
     low, high = float(matrix.data.min(initial=1)), float(matrix.data.max(initial=1))
     if not (low > 0 or isinstance(space, PrecomputedSpace)):
         matrix.eliminate_zeros()
-    if -MAX_VALUE <= low <= high <= MAX_VALUE:
+    if -space.max_value <= low <= high <= space.max_value:
         return matrix
     bad = np.flatnonzero(_is_bad(matrix.data, space))
     if len(bad):

@@ -30,14 +30,16 @@ def _largest_magnitude(rows: Rows, row: int) -> float:
 
 
 @inlined
-def _from_sums(product: float, left_square: float, right_square: float) -> float:
+def cosine_from_sums(product: float, left_square: float, right_square: float) -> float:
+    """Give the distance of two rows, from their product and their squared lengths."""
     # sqrt(x * x) is exactly x, so the distance from a row to itself is exactly 0.
     distance = 1.0 - product / math.sqrt(left_square * right_square)
     return float(minimum(maximum(distance, 0.0), 2.0))
 
 
 @inlined
-def _is_safe(left_square: float, right_square: float) -> bool:
+def are_safe_squares(left_square: float, right_square: float) -> bool:
+    """Tell whether two squared lengths need no rescaling."""
     smaller, larger = minimum(left_square, right_square), maximum(left_square, right_square)
     return bool(smaller >= _MIN_SAFE and larger <= _MAX_SAFE)
 
@@ -54,7 +56,7 @@ def _rescaled_cosine(rows: Rows, row: int, queries: Queries, query: int) -> floa
         product += left * right
         left_square += left * left
         right_square += right * right
-    return _from_sums(product, left_square, right_square)
+    return cosine_from_sums(product, left_square, right_square)
 
 
 @record
@@ -73,8 +75,8 @@ class Cosine(Euclidean):
             product += left * right
             left_square += left * left
             right_square += right * right
-        if _is_safe(left_square, right_square):
-            return _from_sums(product, left_square, right_square)
+        if are_safe_squares(left_square, right_square):
+            return cosine_from_sums(product, left_square, right_square)
         return _rescaled_cosine(rows, row, queries, query)
 
     def measure_lanes(
@@ -94,8 +96,8 @@ class Cosine(Euclidean):
         for pair in range(first, stop):
             at = pair - first
             left_square, right_square = lane(left_squares, at), lane(right_squares, at)
-            if _is_safe(left_square, right_square):
-                distance = _from_sums(lane(products, at), left_square, right_square)
+            if are_safe_squares(left_square, right_square):
+                distance = cosine_from_sums(lane(products, at), left_square, right_square)
             else:
                 distance = _rescaled_cosine(rows, pairs.rows[pair], queries, pairs.queries[pair])
             pairs.distances[pair] = distance

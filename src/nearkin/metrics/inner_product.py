@@ -29,8 +29,9 @@ class InnerProduct(Metric):
 
 
 class InnerProductSpace(Space):
-    """Dense rows under minus the inner product."""
+    """Rows under minus the inner product."""
 
+    supports_sparse = True
     is_distance = False
     max_value = 1e150
 

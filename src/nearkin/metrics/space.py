@@ -166,6 +166,7 @@ class MinkowskiSpace(NormSpace):
 class CorrelationSpace(Space):
     """Cosine distance between mean-centred rows."""
 
+    supports_sparse = True
     is_true_metric = True
 
     def coordinates(self, rows: DenseRows) -> NDArray[np.float64]:

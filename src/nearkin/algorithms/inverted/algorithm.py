@@ -20,7 +20,8 @@ from nearkin.algorithms.inverted.scan import MIN_ROWS_PER_POSTING, Workspace, sc
 from nearkin.algorithms.inverted.terms import TermWeights, Vocabulary, fill_terms
 from nearkin.algorithms.sparse_rows import CSRRows, alignment_buffer
 from nearkin.metrics.binary import SetSpace
-from nearkin.metrics.space import NormSpace, Space
+from nearkin.metrics.inner_product import InnerProductSpace
+from nearkin.metrics.space import CorrelationSpace, NormSpace, Space
 from nearkin.simd.loads import aligned_zeros
 
 # The fewest queries that are worth a thread, and the most that a block takes. The `metrics`
@@ -31,7 +32,10 @@ _BLOCK_RESULTS = 1 << 18
 
 
 class InvertedIndex(Algorithm):
-    """Exact search on sparse rows under cosine, Euclidean, Manhattan or Jaccard distance."""
+    """Exact search on sparse rows under cosine, Euclidean, Manhattan, Jaccard or inner product.
+
+    `SparseCorrelation` reduces correlation distance to the last of those.
+    """
 
     name = "inverted"
     takes_dense_rows = False
@@ -39,7 +43,9 @@ class InvertedIndex(Algorithm):
 
     @classmethod
     def supports(cls, space: Space) -> bool:
-        return space.supports_sparse and isinstance(space, NormSpace | SetSpace)
+        return space.supports_sparse and isinstance(
+            space, NormSpace | SetSpace | InnerProductSpace | CorrelationSpace
+        )
 
     def __init__(self, rows: SparseRows, params: BuildParams) -> None:
         super().__init__(CSRRows.of(rows), params)

@@ -40,7 +40,7 @@ class PostingLists(NamedTuple):
     """The inverted index. A row's *size* is defined in `scan`."""
 
     kind: int  # Of metric: one of the constants in `terms`.
-    scale: float  # From values to weights, for Euclidean and Manhattan.
+    scale: float  # From values to weights, for Euclidean, Manhattan and the inner product.
     starts: NDArray[np.int64]  # Of each term's postings.
     # Views of one array in which each row lies beside its weight, at 2 * entry and 2 * entry + 1.
     rows: NDArray[np.uint32]

@@ -14,6 +14,10 @@ cosine     unused             dot product         1 - overlap
 Euclidean  sum of squares     dot product         sqrt(sizes - 2 overlap)
 Manhattan  sum of weights     sum of minima       sizes - 2 overlap
 Jaccard    number of terms    terms in common     1 - overlap / (sizes - overlap)
+product    0, or see below    dot product         -overlap
+
+Under the inner product, a query has the size 1 if its weights are so large that some may have been
+cut. Its overlaps then bound nothing.
 """
 
 import math
@@ -28,6 +32,7 @@ from nearkin.algorithms.inverted.postings import RUN_ROWS, PostingLists
 from nearkin.algorithms.inverted.terms import (
     COSINE,
     EUCLIDEAN,
+    INNER_PRODUCT,
     JACCARD,
     MANHATTAN,
     MIN_WEIGHT,
@@ -60,6 +65,9 @@ def min_overlap(
     if postings.kind == JACCARD:
         share = maximum((1.0 - distance) / (2.0 - minimum(distance, 1.0)) - margin, 0.0)
         return share, share * size
+    if postings.kind == INNER_PRODUCT:
+        product = -np.inf if size else -distance * postings.scale * postings.scale
+        return 0.0, minimum(product, product * (1.0 - margin))
     norm_bound = distance * postings.scale * (1.0 + margin) + MIN_WEIGHT
     half = 0.5 * (1.0 - margin)
     sum_bound = norm_bound * norm_bound if postings.kind == EUCLIDEAN else norm_bound
@@ -73,6 +81,8 @@ def distance_from_overlap(postings: PostingLists, overlap: float, sizes: float) 
         return 1.0 - overlap
     if postings.kind == JACCARD:
         return 1.0 - overlap / (sizes - overlap)
+    if postings.kind == INNER_PRODUCT:
+        return -overlap / postings.scale / postings.scale
     rest = maximum(sizes - 2.0 * overlap, 0.0)
     return (math.sqrt(rest) if postings.kind == EUCLIDEAN else rest) / postings.scale
 
@@ -336,10 +346,15 @@ def _measure_all(
     slope, intercept = min_overlap(postings, collector.worst_distances[query], size, margin)
     # Under cosine and Jaccard distance, a row that shares no term with the query is at 1 or more.
     # The exception is an empty query under Jaccard distance, which equals an empty row.
-    no_overlap_is_far = postings.kind == COSINE or (postings.kind == JACCARD and size > 0)
-    no_overlap_is_at_one = no_overlap_is_far and not workspace.has_negative_rows
+    # Under the inner product, such a row is at 0 or more.
+    is_product = postings.kind == INNER_PRODUCT
+    far = 0.0 if is_product else 1.0
+    no_overlap_is_far = (
+        is_product or postings.kind == COSINE or (postings.kind == JACCARD and size > 0)
+    )
+    no_overlap_rows_tie = no_overlap_is_far and not workspace.has_negative_rows
     for at in range(queries.starts[query], queries.starts[query + 1]):
-        no_overlap_is_at_one &= queries.values[at] >= 0
+        no_overlap_rows_tie &= queries.values[at] >= 0
     for has_overlap in range(1, -1, -1):  # Rows with a shared term usually rule the others out.
         for first in range(0, n_rows, RUN_ROWS):
             overlaps = load(workspace.overlaps, first, RUN_ROWS)
@@ -353,17 +368,17 @@ def _measure_all(
             no_overlap_rows = workspace.no_overlap_rows[first // RUN_ROWS]
             passed &= ~no_overlap_rows if has_overlap else no_overlap_rows
             if passed and not has_overlap and no_overlap_is_far:
-                passed &= collector.competitive_mask(query, 1.0, first)
+                passed &= collector.competitive_mask(query, far, first)
             while passed:
                 row = first + lowest_bit(passed)
                 passed &= passed - 1
-                distance = 1.0
-                if has_overlap or not no_overlap_is_at_one:
+                distance = far
+                if has_overlap or not no_overlap_rows_tie:
                     aligned = workspace.aligned
                     distance = measure_sparse_pair(metric, rows, row, queries, query, aligned)
                 collector.add(query, distance, row)
                 if not has_overlap and no_overlap_is_far:  # This row may have filled the result.
-                    passed &= collector.competitive_mask(query, 1.0, first)
+                    passed &= collector.competitive_mask(query, far, first)
                 slope, intercept = min_overlap(
                     postings, collector.worst_distances[query], size, margin
                 )

@@ -16,7 +16,7 @@ from nearkin.metrics.binary import Jaccard
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import absolute, maximum, minimum
 
-COSINE, EUCLIDEAN, MANHATTAN, JACCARD = range(4)
+COSINE, EUCLIDEAN, MANHATTAN, JACCARD, INNER_PRODUCT = range(5)
 NO_TERM = 2**32 - 1
 _BLOCK_ROWS = 1 << 14
 # Most columns of a query are in no row, and should find an empty slot at once.
@@ -59,6 +59,9 @@ class Vocabulary(NamedTuple):
         kind = _kind_of(metric)
         sample = np.abs(rows.values[:: 1 + len(rows.values) // 1024])
         scale = 1 / float(np.clip(np.median(sample), 2.0**-900, 2.0**900)) if len(sample) else 1.0
+        if kind == INNER_PRODUCT:  # No row's weight may be cut, and products must not underflow.
+            largest = max(rows.values.max(initial=0), -rows.values.min(initial=0))
+            scale = 1 / max(float(largest), 2.0**-400)
         is_signed = kind != JACCARD and bool(rows.values.min(initial=0) < 0)
         table = np.empty((0, 2), np.uint32)
         # With far more columns than values, only the columns in use are terms.
@@ -135,12 +138,16 @@ def fill_terms(
             weight = 1.0 if kind == JACCARD else weight
             size += weight * weight if kind == EUCLIDEAN else weight
             weights[at] = maximum(weight, MIN_WEIGHT)
+        if kind == INNER_PRODUCT:
+            size = 1.0 if size >= _MAX_WEIGHT else 0.0
         sizes[row] = 0.0 if kind == COSINE else size
 
 
 def _kind_of(metric: Metric) -> int:
     if metric.on_unit_rows:
         return COSINE
+    if metric.is_inner_product():
+        return INNER_PRODUCT
     if isinstance(metric, Jaccard):
         return JACCARD
     return MANHATTAN if metric.p == 1 else EUCLIDEAN

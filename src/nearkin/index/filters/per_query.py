@@ -20,6 +20,7 @@ from nearkin.algorithms.batches import BATCH_RESULTS
 from nearkin.algorithms.brute.dtw_scan import measure_series_candidates
 from nearkin.algorithms.candidates import measure_candidates
 from nearkin.algorithms.collector import NO_ROW
+from nearkin.algorithms.inverted.correlation import CenteredRows, measure_correlations
 from nearkin.algorithms.sparse_rows import CSRRows, measure_sparse_candidates
 from nearkin.index.core.duplicates import concatenated_ranges
 from nearkin.index.core.frozen import FrozenIndex
@@ -227,9 +228,12 @@ def _nearest_listed(
         candidates[np.arange(candidates.shape[1]) < counts[block, None]] = positions
         rows, own = snapshot.rows_of(distinct), queries[block]
         collector = SearchRequest(k, id_map=read_only(distinct)).collector(len(block))
-        if isinstance(space, CorrelationSpace):
+        if isinstance(space, CorrelationSpace) and config.is_sparse:
+            measure_correlations(CenteredRows.of(rows), CenteredRows.of(own), candidates, collector)
+        elif isinstance(space, CorrelationSpace):
             rows, own = space.prepare(rows), space.prepare(own)
-        if config.is_sparse:
+            measure_candidates(space.metric, rows, own, candidates, collector)
+        elif config.is_sparse:
             measure_sparse_candidates(
                 space.metric, CSRRows.of(rows), CSRRows.of(own), candidates, collector
             )

@@ -18,10 +18,8 @@ from nearkin.index.core.snapshot import Snapshot
 from nearkin.index.search.radius import EXPECTED_WITHIN
 from nearkin.index.validation import check_enough_distances
 from nearkin.metrics.binary import Jaccard
+from nearkin.metrics.space import CorrelationSpace
 from nearkin.simd.compiler import inlined, kernel
-
-# Under cosine and Jaccard, the distance of sparse rows that share no column.
-_NO_OVERLAP_DISTANCE = 1.0
 
 Counts = NDArray[np.int64]
 # The first three tables of `Neighborhoods`: distances, entries and sizes.
@@ -197,6 +195,11 @@ def _within_radius(
         )
 
 
+def _no_overlap_distance(snapshot: Snapshot) -> float:
+    """Give the distance of sparse rows that share no column, if the metric has one for all."""
+    return 0.0 if snapshot.config.space.metric.is_inner_product() else 1.0
+
+
 def _with_no_overlap_rows(
     snapshot: Snapshot, queries: CheckedRows, positions: Positions, left_out: LeaveOneOutIds | None
 ) -> Iterator[Neighborhoods]:
@@ -205,17 +208,18 @@ def _with_no_overlap_rows(
     The rows that do share one are listed. The others are all equally far, and are not listed: they
     are the set of all rows, less an entry of negative size for each listed row.
     """
-    radii = np.full(len(positions), np.nextafter(_NO_OVERLAP_DISTANCE, 0))
+    distance = _no_overlap_distance(snapshot)
+    radii = np.full(len(positions), np.nextafter(distance, -1))
     request = SearchRequest(EXPECTED_WITHIN, radii)
     all_rows_set = ~len(snapshot.duplicate_sets.representatives) if snapshot.duplicate_sets else ~0
     batches = radius_batches(snapshot.find, snapshot.n_distinct, queries[positions], request)
     for some, found in batches:
         own = None if left_out is None else left_out.part(positions[some])
         overlapping = _, entries, sizes = _entries_of(snapshot, found)
-        far = np.full(len(some), _NO_OVERLAP_DISTANCE)
+        far = np.full(len(some), distance)
         parts = [
             _leaving_out(overlapping, found.rows, own),
-            (np.full(entries.shape, _NO_OVERLAP_DISTANCE), entries, -sizes),
+            (np.full(entries.shape, distance), entries, -sizes),
         ]
         if own is not None:
             was_found = (found.rows == own.representatives[:, None]).any(axis=1)
@@ -241,14 +245,15 @@ def _reach_no_overlap_rows(
 
     This is only true where no row can be further than those, so that all rows are inside.
     """
-    metric = snapshot.config.space.metric
-    if isinstance(queries, np.ndarray):
+    space = snapshot.config.space
+    metric = space.metric
+    if isinstance(queries, np.ndarray) or isinstance(space, CorrelationSpace):
         return np.zeros(len(radii), bool)
     if isinstance(metric, Jaccard):
-        return radii >= _NO_OVERLAP_DISTANCE
-    if metric.on_unit_rows and snapshot.is_nonnegative:
+        return radii >= _no_overlap_distance(snapshot)
+    if (metric.on_unit_rows or metric.is_inner_product()) and snapshot.is_nonnegative:
         has_negative = np.diff((queries < 0).indptr) > 0
-        return np.asarray((radii >= _NO_OVERLAP_DISTANCE) & ~has_negative)
+        return np.asarray((radii >= _no_overlap_distance(snapshot)) & ~has_negative)
     return np.zeros(len(radii), bool)
 
 
