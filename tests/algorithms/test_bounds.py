@@ -121,7 +121,9 @@ def test_the_float32_filter_passes_a_row_at_its_own_distance(metric, parameters,
     rows, queries = rows_and_queries(np.random.default_rng(1), shape, 60, 12, 21)
     kernel_metric = make_space(metric, parameters).metric
     brute = FilteredScan(read_only(rows), BuildParams(kernel_metric, 1, 0))
-    step = brute._scan_step(as_float64(queries), SearchRequest(1).collector(12), 1)
+    step = brute._scan_step(
+        as_float64(queries), SearchRequest(1).collector(12), brute._empty_panels(1)
+    )
     step(len(queries))
     space = step.args[-1].scaled
     scaled = brute._scaler.transform(rows)
