@@ -120,9 +120,14 @@ class Explanation:
         """Give the columns that add anything to one neighbour's distance, the largest first."""
         if self.contributions is None:
             return {}
-        row = sparse.csr_array(self.contributions[[neighbor]])
-        order = np.argsort(-row.data, kind="stable")
-        return {self.columns[row.indices[entry]]: float(row.data[entry]) for entry in order}
+        if isinstance(self.contributions, np.ndarray):
+            columns = np.flatnonzero(self.contributions[neighbor])
+            parts = self.contributions[neighbor, columns]
+        else:
+            row = sparse.csr_array(self.contributions[[neighbor]])
+            columns, parts = row.indices, row.data
+        order = np.argsort(-parts, kind="stable")
+        return {self.columns[columns[entry]]: float(parts[entry]) for entry in order}
 
     def largest_differences(self, neighbor: int) -> str:
         """Name the columns that add the most to one neighbour's distance, each with its share."""

@@ -165,7 +165,8 @@ def _comparables(model: FittedPredictor, chunk: Chunk, first: int, n_outputs: in
         for name, values in _answer_columns(model, X, found, output).items():
             columns[name] = _as_arrow(values[queries])
         table = with_columns(pa.table(columns), _by_name(neighbors), "_data")
-        tables.append(with_columns(table, _by_name(chunk.original.take(queries)), "_query"))
+        own_cells = _by_name(chunk.original.take(queries))
+        tables.append(with_columns(table, {f"{name}_query": own_cells[name] for name in own_cells}))
     return pa.concat_tables(tables).sort_by("query")
 
 
