@@ -371,6 +371,8 @@ def _text_numbers(column: Column, style: NumberStyle) -> Floats:
 
 def _checked(column: Column, numbers: Floats) -> Floats:
     """Raise for a number that is too large, and turn -0.0 into 0.0 so that it hashes alike."""
+    if len(numbers) == 1 and 0 < abs(numbers.item()) <= MAX_VALUE:  # A record, at a third the cost.
+        return read_only(numbers)
     is_too_large = np.abs(numbers) > MAX_VALUE
     if np.count_nonzero(is_too_large):
         place = column.place(int(is_too_large.argmax()))
@@ -387,8 +389,9 @@ def as_numbers(column: Column, style: NumberStyle | None = None) -> Floats:
 
     The result is read-only, because it may be cached with the column.
     """
-    if column.dtype.kind in "iub":
+    kind = column.dtype.kind
+    if kind in "iub":
         return read_only(column.values.astype(np.float64))
-    if column.dtype.kind == "f":
+    if kind == "f":
         return _checked(column, column.values.astype(np.float64))
     return _text_numbers(column, style or _UNFITTED)

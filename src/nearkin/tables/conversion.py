@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _CATEGORICAL_DTYPES = (nw.Categorical, nw.Enum)
 # The dtype of a record's column whose cells all have one of the commonest types.
-_CELL_DTYPES: dict[type, Any] = {str: object, float: np.float64, bool: np.bool_}
+_CELL_DTYPES = {str: np.dtype("O"), int: np.dtype("i8"), float: np.dtype("f8"), bool: np.dtype("?")}
 _MIN_ORDERED_LEVELS = 3  # Two levels are only the same or different.
 
 
@@ -197,18 +197,18 @@ def _split_columns(X: TableLike) -> tuple[tuple[int, ...], list[str] | None, lis
     return array.shape, None, list(array.T) if array.ndim == 2 else []
 
 
-def _record_values(cells: list[Any], name: str) -> NDArray[Any]:
+def _record_values(cells: Sequence[Any], name: str) -> NDArray[Any]:
     """Convert the cells under one key to the array that a data frame of them would give."""
-    types = set(map(type, cells))
-    if len(types) == 1:
-        (only,) = types
-        if only in _CELL_DTYPES:
-            return np.array(cells, _CELL_DTYPES[only])
-        if only is int and max(map(abs, cells)) < 1 << 63:
-            return np.array(cells, np.int64)
-        if issubclass(only, np.generic):
+    if len(cells) == 1 or len(set(map(type, cells))) == 1:
+        dtype = _CELL_DTYPES.get(type(cells[0]))
+        try:
+            if dtype is not None:
+                return np.array(cells, dtype)
+        except OverflowError:  # An integer has more than 64 bits.
+            pass
+        if isinstance(cells[0], np.generic):
             return _normalize_values(np.array(cells), name)
-    present = types - {type(None)}
+    present = set(map(type, cells)) - {type(None)}
     if present and all(issubclass(one, datetime.date) for one in present):
         return np.array(list(map(_in_utc, cells)), "datetime64[us]")
     return _normalize_values(np.fromiter(cells, object, len(cells)), name)

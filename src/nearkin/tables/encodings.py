@@ -39,7 +39,10 @@ _DAYS_IN_YEAR = 365.2425  # Part of the model file format.
 def category_keys(column: Column, is_boolean: bool = False) -> list[str]:
     """Normalise each distinct cell, so that spellings of one category have the same key."""
     # Part of the model file format: stored levels are these keys.
-    keys = [_WHOLE_NUMBER.sub(r"\1", normalize_text(text)) for text in column.cells[0]]
+    keys = [
+        _WHOLE_NUMBER.sub(r"\1", key) if key.endswith(".0") else key
+        for key in map(normalize_text, column.cells[0])
+    ]
     return (
         ["" if is_missing(key) else BOOLEAN_WORDS.get(key, key) for key in keys]
         if is_boolean
@@ -335,8 +338,10 @@ class CategoryEncoding(Encoding):
         return _positions(self.levels)
 
     def _code(self, key: str) -> int:
+        if (code := self._codes.get(key)) is not None:
+            return code
         # pandas reads a cell such as NA as missing, so an unseen one falls back to the empty level.
-        return self._codes.get(key, self._codes.get("", UNSEEN) if is_missing(key) else UNSEEN)
+        return self._codes.get("", UNSEEN) if is_missing(key) else UNSEEN
 
     def read(self, column: Column) -> Floats:
         keys = category_keys(column, self.is_boolean)

@@ -95,7 +95,7 @@ def _cell(value: Any) -> Any:
 
 def record_columns(
     records: Sequence[Record], required: Collection[str] | None = None
-) -> dict[Any, list[Any]]:
+) -> dict[Any, Sequence[Any]]:
     """Give the cells under each key. A record that lacks a key which others have is an error.
 
     If `required` names some columns, a record may lack any other, and its cell is then None.
@@ -105,11 +105,12 @@ def record_columns(
         raise ValueError("The records have no keys, so there is no column.")
     if any(len(record) < len(keys) for record in records):
         _refuse_absent_keys(records, keys, required)
-    columns = {key: [record.get(key) for record in records] for key in keys}
-    for key, cells in columns.items():
-        if not _COMMON_TYPES.issuperset(map(type, cells)):
-            columns[key] = list(map(_cell, cells))
-    return columns
+    rows = [list(map(record.get, keys)) for record in records]
+    if not _COMMON_TYPES.issuperset(map(type, chain.from_iterable(rows))):
+        rows = [list(map(_cell, row)) for row in rows]
+    return (
+        dict(zip(keys, zip(*rows, strict=True), strict=True)) if rows else dict.fromkeys(keys, ())
+    )
 
 
 def _refuse_absent_keys(
@@ -133,7 +134,7 @@ def records_as_arrow(records: Sequence[Record], names: Sequence[str] | None = No
     """
     import pyarrow as pa
 
-    def array(cells: list[Any]) -> pa.Array:
+    def array(cells: Sequence[Any]) -> pa.Array:
         try:
             return pa.array(cells, from_pandas=True)
         except (pa.ArrowException, OverflowError):

@@ -281,6 +281,8 @@ class Schema:
         """
         if (records := as_records(X, self.column_types, self._vector_names)) is not None:
             table = records_as_table(records, self.encodings)
+            if self.has_names and table.names == list(self.column_types):
+                return table
             if not self._matches_by_name(table):
                 raise ValueError(
                     f"{owner} was fitted on columns without names, so it cannot look up the keys "
@@ -307,8 +309,6 @@ class Schema:
 
     def _columns_by_name(self, table: Table) -> list[Column]:
         """Find each fitted column. An unused one that is absent is replaced by an empty one."""
-        if [column.name for column in table.columns] == list(self.column_types):
-            return list(table.columns)
         found = {
             name: table.column(name) if name in self.encodings else table.find(name)
             for name in self.column_types

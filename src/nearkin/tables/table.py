@@ -24,6 +24,7 @@ MIN_BULK_ROWS = 500  # With fewer, Arrow's cost for each call outweighs its spee
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]+|[^\W_A-Za-z0-9]+")
 _WHOLE_BOUND = re.compile(r"(?<=[0-9])\.0(?=[,\])])")
 _MAX_NAMES_LISTED = 12
+_SCALAR_TYPES = str, np.generic, type(None)
 
 
 class ParseHints(NamedTuple):
@@ -132,13 +133,16 @@ class Column:
         """The vectors, if they are held as a matrix. A missing one is a row of NaN."""
         return self.data if isinstance(self.data, np.ndarray) and self.data.ndim == 2 else None
 
-    @cached_property
+    @property
     def values(self) -> NDArray[Any]:
         """A value for each row."""
+        data = self.data
+        return data if isinstance(data, np.ndarray) and data.ndim == 1 else self._converted
+
+    @cached_property
+    def _converted(self) -> NDArray[Any]:
         if not isinstance(self.data, np.ndarray):
             return self.data.to_numpy()
-        if self.data.ndim == 1:
-            return self.data
         vectors = np.fromiter(self.data, object, self.n_rows)
         vectors[self.missing_mask()] = None
         return vectors
@@ -165,12 +169,8 @@ class Column:
     def cells(self) -> tuple[list[str], NDArray[np.intp]]:
         """The distinct cells as stripped text, and each row's index among them."""
         values: Iterable[Any]
-        if (
-            len(self.data) == 1
-            and isinstance(self.data, np.ndarray)
-            and not isinstance(self.data[0], dict | set)
-        ):
-            return [to_text(self.values[0]).strip()], np.zeros(1, np.intp)
+        if len(self.data) == 1 and isinstance(cell := self.values[0], _SCALAR_TYPES):
+            return [to_text(cell).strip()], np.zeros(1, np.intp)
         if not isinstance(self.data, np.ndarray):
             values, inverse = self.data.distinct()
         elif self.dtype != object:
@@ -237,6 +237,11 @@ class Table:
     def shape(self) -> tuple[int, int]:
         """The numbers of rows and of columns."""
         return self.columns[0].n_rows, len(self.columns)
+
+    @property
+    def names(self) -> list[str]:
+        """The names of the columns."""
+        return [column.name for column in self.columns]
 
     @cached_property
     def _by_name(self) -> dict[str, Column]:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from nearkin.auto.metric.network import NetworkEmbedding
 from nearkin.auto.metric.supervised import SupervisedFeatures, trend_parts
 from nearkin.auto.metric.train_weights import MetricWeights
 from nearkin.storage.objects import stored
+from nearkin.tables.encodings import UNSEEN
 from nearkin.tables.schema import Features
 
 # This many of a category's commonest levels are one-hot encoded. All levels are target-encoded.
@@ -52,13 +54,8 @@ class Softmax:
         return f"softmax({self.sharpness:g})"
 
 
-@stored
-class LearnedEmbedding(NamedTuple):
-    """An embedding with learned weights for each column.
-
-    Its coordinates are a monotone piecewise-linear function of each number, the one-hot and the
-    target encoding of each category, and the trend.
-    """
+class _LearnedFields(NamedTuple):
+    """The fields of `LearnedEmbedding`. A named tuple itself can hold no cached property."""
 
     metric: str  # The metric that the coordinates are searched with.
     p: int  # The exponent of the norm for which the weights were learned.
@@ -68,35 +65,55 @@ class LearnedEmbedding(NamedTuple):
     weights: MetricWeights
     offset_scale: float = 0.0  # Multiplies `Features.offsets`, which are the last coordinates.
 
+
+@stored
+class LearnedEmbedding(_LearnedFields):
+    """An embedding with learned weights for each column.
+
+    Its coordinates are a monotone piecewise-linear function of each number, the one-hot and the
+    target encoding of each category, and the trend.
+    """
+
     @property
     def has_trend(self) -> bool:
         """Whether the trend is among the coordinates."""
         return bool(self.weights.supervised[-1])
 
-    def _one_hot(self, features: Features, category: int) -> Floats32:
+    def _one_hot(self, category: int, n_levels: int) -> Floats32:
         """Give coordinates in which two levels are the category's mismatch weight apart."""
-        codes = features.codes[:, category, None]
-        n_levels = features.n_levels[category]
+        codes = np.append(np.arange(n_levels), UNSEEN)[:, None]
         mismatch = float(self.weights.mismatches[category])
         if n_levels <= 2:  # One coordinate is enough. An unseen level lies half way.
             return np.array([-0.5 * mismatch, 0.5 * mismatch, 0], np.float32)[codes]
         is_level = codes == _LEVEL_CODES[:n_levels]
         return is_level * np.float32(mismatch / 2 ** (1 / self.p))
 
+    @cached_property
+    def _level_coordinates(self) -> list[Floats32]:
+        """For each category, the coordinates of each level, and last those of an unseen one.
+
+        Threads that race to compute them get equal results.
+        """
+        weights = self.weights.supervised.astype(np.float32)
+        return [
+            np.hstack([self._one_hot(category, len(encoding) - 1), encoding * weights[category]])
+            for category, encoding in enumerate(self.supervised.target_encodings)
+        ]
+
     def _parts(self, features: Features) -> tuple[Floats32, list[tuple[str | None, Floats32]]]:
         """Give the numbers' coordinates, and then the others as `by_column` does."""
         # Part of the model file format: the stored rows have these coordinates, in this order.
         basis_values = self.basis.transform(features.numbers)
         numbers = combine_basis(basis_values, self.weights.basis_coefficients).T
-        others: list[tuple[str | None, Floats32]] = []
-        weights = self.weights.supervised.astype(np.float32)
-        for category, name in enumerate(features.sources[1]):
-            others.append((name, self._one_hot(features, category)))
-            if (encoding := self.supervised.target_encodings[category]).shape[1]:
-                others.append((name, encoding[features.codes[:, category]] * weights[category]))
+        categories = zip(
+            features.sources[1], self._level_coordinates, features.codes.T, strict=True
+        )
+        others: list[tuple[str | None, Floats32]] = [
+            (name, by_level.take(codes, axis=0)) for name, by_level, codes in categories
+        ]
         if self.has_trend:
             trend = self.supervised.trend_of(features, self.basis, basis_values)
-            others.append((None, trend * weights[-1]))
+            others.append((None, trend * np.float32(self.weights.supervised[-1])))
         others += [(name, one * self.offset_scale) for name, one in features.offsets.items()]
         return numbers, others
 
