@@ -156,8 +156,10 @@ def _comparables(model: FittedPredictor, chunk: Chunk, first: int, n_outputs: in
     X = model_input(model, chunk.features)
     tables = []
     for output in range(n_outputs):
-        is_auto = isinstance(model, AutoModel)
-        found = explain_leading_rows(model, X, output) if is_auto else model.explain(X, output)
+        if isinstance(model, AutoModel):
+            found = explain_leading_rows(model, X, output)
+        else:
+            found = model.explain(X, output)
         queries, neighbors = _neighbor_table(model, found)
         columns = {"query": first + queries}
         if n_outputs > 1:
