@@ -141,9 +141,9 @@ def join(
 
     Parameters
     ----------
-    left : data frame or Arrow table
+    left : data frame, Arrow table, dict or list of dicts
         The queries. Every row is in the result, in order.
-    right : data frame or Arrow table, optional
+    right : data frame, Arrow table or list of dicts, optional
         The rows to search. By default they are those of `left`, and no row finds itself.
     on : str, list of str or dict, optional
         The columns to compare. A dict maps their names in `left` to those in `right`. By default,
