@@ -163,8 +163,8 @@ def test_a_planted_outlier_comes_first(rng):
 @pytest.mark.parametrize(
     ("make_y", "phrase"),
     [
-        (lambda rows, noise: rows[:, 0] + noise > 0, "linear model does as well here"),
-        (lambda rows, noise: rows.prod(axis=1) > 0, "beats a linear model"),
+        (lambda rows, noise: rows[:, 0] + noise > 0, "does about as well"),
+        (lambda rows, noise: rows.prod(axis=1) > 0, "0.693) and a linear model"),
         (lambda rows, noise: noise, "no reliable signal"),
     ],
     ids=["linear", "xor", "noise"],

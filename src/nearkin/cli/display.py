@@ -16,8 +16,8 @@ from rich.table import Table
 from rich.text import Text
 
 from nearkin._utils.progress import paused
-from nearkin.diagnostics.comparison import compare_with_baselines
-from nearkin.diagnostics.verdict import Diagnosis
+from nearkin.diagnostics.comparison import verdict_paragraphs
+from nearkin.diagnostics.verdict import Diagnosis, paragraphs_of
 from nearkin.explain.explanation import Explanation
 from nearkin.io import writing
 from nearkin.model_selection.evaluation.result import UNSEEN_ROWS, Evaluation
@@ -118,6 +118,13 @@ def print_written(n_rows: int, out: Path | None, as_json: bool) -> None:
         print_line(f"Wrote {n_rows:,} rows to {out}.")
 
 
+def _print_paragraphs(paragraphs: list[list[str]]) -> None:
+    for number, sentences in enumerate(paragraphs):
+        if number:
+            print_line()
+        print_line(" ".join(sentences))
+
+
 def print_evaluation(evaluation: Evaluation) -> None:
     """Print each score that applies, the worst first."""
     for heading, one in evaluation.by_case():
@@ -170,15 +177,14 @@ def print_fit(fitted: "Fitted") -> None:
         print_line(costs)
     print_unlabeled(summary["rows_without_target"])
     _print_columns(fitted.leading_columns(_MAX_COLUMNS), len(summary["columns"]))
-    for case in fitted.model.cases_ or [None]:
-        title = "Neighbour models" if case is None else f"Neighbour models for {case}"
-        _print_table(title, fitted.model_table(case))
+    for case, lines in fitted.model_tables().items():
+        _print_table(f"Neighbour models for {case}" if case else "Neighbour models", lines)
     if fitted.evaluation is None:
         print_line()
         return
     print_evaluation(fitted.evaluation)
     print_line()
-    print_line(" ".join(compare_with_baselines(fitted.evaluation)))
+    _print_paragraphs(verdict_paragraphs(fitted.evaluation))
 
 
 def print_explanation(explanation: Explanation) -> None:
@@ -201,7 +207,7 @@ def print_explanation(explanation: Explanation) -> None:
 
 def print_diagnosis(diagnosis: Diagnosis, title: str) -> None:
     """Print the verdict, its statistics under a `title`, the suspect labels and the outliers."""
-    print_line(" ".join(diagnosis.verdict))
+    _print_paragraphs(paragraphs_of(diagnosis))
     _print_table(title, [["", "here", ""], *diagnosis.table()])
     suspects = diagnosis.suspect_labels
     if suspects is not None and len(suspects.rows):

@@ -11,7 +11,7 @@ import numpy as np
 from nearkin._utils.arrays import TableLike, TargetsLike
 from nearkin._utils.progress import as_job, tracked
 from nearkin.diagnostics import curves, geometry
-from nearkin.diagnostics.comparison import compare_with_baselines
+from nearkin.diagnostics.comparison import verdict_paragraphs
 from nearkin.diagnostics.overlap import (
     ErrorBounds,
     Overlap,
@@ -118,8 +118,10 @@ class Diagnosis:
 
     @property
     def verdict(self) -> list[str]:
-        sentences = compare_with_baselines(self.evaluation) if self.evaluation else []
-        sentences.append(self._geometry_sentence())
+        return [sentence for paragraph in paragraphs_of(self) for sentence in paragraph]
+
+    def _data_sentences(self) -> list[str]:
+        sentences = [self._geometry_sentence()]
         if self.hubness.skewness > _HIGH_HUBNESS:
             sentences.append(
                 "A few rows are neighbours of very many others, and sway their answers."
@@ -190,7 +192,7 @@ class Diagnosis:
         if curve := self.validation_curve:
             low, high = curve.good_range
             note = f"from {low} to {high} neither overfits nor underfits"
-            lines.append(["best plain k", str(curve.best_k), note])
+            lines.append(["best k for an unweighted k-NN", str(curve.best_k), note])
         return lines
 
     def to_dict(self) -> dict[str, Any]:
@@ -199,11 +201,17 @@ class Diagnosis:
         return {"verdict": self.verdict, **results}
 
     def __repr__(self) -> str:
-        summary = textwrap.wrap(" ".join(self.verdict), 100)
-        return "\n".join([*summary, "", text_table(self.table())])
+        paragraphs = [textwrap.fill(" ".join(one), 100) for one in paragraphs_of(self)]
+        return "\n\n".join([*paragraphs, text_table(self.table())])
 
     def _repr_html_(self) -> str:
         return html_summary(" ".join(self.verdict), [["", "here", ""], *self.table()])
+
+
+def paragraphs_of(diagnosis: Diagnosis) -> list[list[str]]:
+    """Give the verdict's sentences by paragraph: those on the scores, and one on the rows."""
+    on_scores = verdict_paragraphs(diagnosis.evaluation) if diagnosis.evaluation else []
+    return [*on_scores, diagnosis._data_sentences()]
 
 
 def _evaluate_default_knn(sample: Sample) -> Evaluation:
@@ -247,8 +255,8 @@ def diagnose(
     --------
     >>> from sklearn.datasets import load_iris
     >>> import nearkin as nk
-    >>> nk.diagnostics.diagnose(*load_iris(return_X_y=True)).verdict[1][:32]
-    'A linear model does as well here'
+    >>> nk.diagnostics.diagnose(*load_iris(return_X_y=True)).verdict[0][:15]
+    'k-NN works here'
     """
     sample = Sample.of(X, y, metric, task, max_rows=None)
     if y is None:

@@ -24,6 +24,12 @@ def format_label(value: Any) -> str:
     return format_cell(value, _MAX_LABEL_LENGTH)
 
 
+def format_list(texts: list[str]) -> str:
+    """Join texts as a sentence lists them: "a, b and c"."""
+    *first, last = texts
+    return f"{', '.join(first)} and {last}" if first else last
+
+
 def shared_length(first: str, second: str) -> int:
     """Give the length of the common prefix of two texts."""
     pairs = enumerate(zip(first, second, strict=False))

@@ -45,8 +45,9 @@ _SHORT_SPELLINGS = [
     for pattern in (f"{_NAME}[-/ ]?['\u2019]?(?P<year>[0-9]{{2}})", f"(?P<year>[0-9]{{2}})-{_NAME}")
 ]
 
+_LAST_NUMBERS = {"month": 12, "quarter": 4, "week": 53, "day": 31}
 # Part of the model file format: how many of each unit make a year.
-_PARTS_OF_YEAR = {"month": 12, "quarter": 4, "week": 53, "day": 12 * 31}
+_PER_YEAR = {"month": 12, "quarter": 4, "week": 52.18, "day": 366}
 _UNITS = {
     "year": "year yr yyyy jahr jaar ano año anno annee année",
     "month": "month mo mon mth mnth mm monat maand mes mês mese mois",
@@ -200,8 +201,7 @@ def _part_number(text: str, unit: str) -> float:
     if unit == "month" and re.fullmatch(MONTH_NAME, text, re.IGNORECASE):
         return _month_of_name(text) + 1
     match = re.fullmatch(rf"(?:{unit[0]}[a-z]* ?)?([0-9]{{1,2}})(?:\.0)?", text, re.IGNORECASE)
-    most = 31 if unit == "day" else _PARTS_OF_YEAR[unit]
-    return int(match[1]) if match and 1 <= int(match[1]) <= most else np.nan
+    return int(match[1]) if match and 1 <= int(match[1]) <= _LAST_NUMBERS[unit] else np.nan
 
 
 def _holds_unit(column: Column, unit: str) -> bool:
@@ -243,15 +243,19 @@ def find_year_parts(columns: Collection[Column]) -> dict[str, YearParts]:
 
 def are_year_parts(parts: YearParts, names: Collection[str]) -> bool:
     """Check the units and the columns that a model file gives."""
-    return all(unit in _PARTS_OF_YEAR and name in names for unit, name in parts.items())
+    return all(unit in _PER_YEAR and name in names for unit, name in parts.items())
 
 
-def year_fractions(table: Table, parts: YearParts) -> Floats:
-    """Give how far into its year each row is. A missing part counts as the middle one."""
-    fractions = np.zeros(table.shape[0])
+def decimal_years(years: Floats, table: Table, parts: YearParts) -> Floats:
+    """Add to each year how far into it the row is. A missing part counts as the middle one."""
+    n_before = {}
     for unit, name in parts.items():
         texts, inverse = table.column(name).cells
-        middle = 16 if unit == "day" else (_PARTS_OF_YEAR[unit] + 1) // 2
-        numbers = np.nan_to_num([_part_number(text, unit) for text in texts], nan=middle)
-        fractions += (numbers[inverse] - 1) / _PARTS_OF_YEAR[unit]
-    return fractions
+        numbers = np.array([_part_number(text, unit) for text in texts], float)
+        n_before[unit] = np.nan_to_num(numbers, nan=_LAST_NUMBERS[unit] // 2)[inverse] - 1
+    if n_before.keys() != {"month", "day"}:
+        return years + sum(n_before[unit] / _PER_YEAR[unit] for unit in parts)
+    # Months differ in length, and consecutive days must be equally far apart.
+    january = 12 * np.floor(years.clip(1, 9999))
+    days = (first_days(january + n_before["month"]) - first_days(january)) / np.timedelta64(1, "D")
+    return years + (days + n_before["day"]) / _PER_YEAR["day"]

@@ -24,7 +24,7 @@ from nearkin.tables.encodings import (
 )
 from nearkin.tables.kinds import USED_KINDS, ColumnType, infer_column_types
 from nearkin.tables.late_encoding import LateEncoding
-from nearkin.tables.months import YearParts, find_year_parts, year_fractions
+from nearkin.tables.months import YearParts, decimal_years, find_year_parts
 from nearkin.tables.records import as_records
 from nearkin.tables.table import Column, FeatureRows, Table
 from nearkin.tables.text_encodings import SentenceEncoding, TfidfEncoding
@@ -236,7 +236,7 @@ class Schema:
         column = rows.column(name)
         if name not in self.year_parts:
             return column
-        years = self.encodings[name].read(column) + year_fractions(rows, self.year_parts[name])
+        years = decimal_years(self.encodings[name].read(column), rows, self.year_parts[name])
         return replace(column, data=years)
 
     def encoding_of(self, name: str) -> Encoding:

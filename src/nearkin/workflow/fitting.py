@@ -23,8 +23,10 @@ from nearkin.io.dialect import Dialect, FileFormat
 from nearkin.io.reading import Chunk
 from nearkin.io.source import display_name
 from nearkin.model_selection.evaluation.nested import evaluate_on_fewest_splits
-from nearkin.model_selection.evaluation.result import Evaluation
-from nearkin.model_selection.splits.cv_splits import group_numbers, time_numbers
+from nearkin.model_selection.evaluation.result import FAMILIAR_ROWS, Evaluation, heading_by
+from nearkin.model_selection.splits.cv_splits import group_numbers, time_columns, time_numbers
+from nearkin.model_selection.splits.row_keys import time_label
+from nearkin.model_selection.splits.structure import kinds_with_groups
 from nearkin.predict.classes import encode_labels
 from nearkin.tables.display import format_cell, format_label
 from nearkin.tables.table import FeatureRows
@@ -65,6 +67,7 @@ class Fitted(NamedTuple):
     evaluation: Evaluation | None
     file_format: FileFormat
     file: Chunk  # As it was read.
+    job: Job
 
     def _columns(self) -> list[dict[str, Any]]:
         weights, notes = self.model.column_weights_, self.model.notes_
@@ -82,10 +85,19 @@ class Fitted(NamedTuple):
         others_with_notes = [column for column in ranked[most:] if column["note"]]
         return ranked[:most] + others_with_notes[:most]
 
-    def model_table(self, case: str | None = None) -> list[list[str]]:
-        """Give `models_`, or one of the `cases_`, as lines of cells, the header first."""
+    def model_tables(self) -> dict[str, list[list[str]]]:
+        """Give each case's models as lines of cells, under the name that its scores have.
+
+        If the model has only one case, its name is empty.
+        """
+        cases = self.model.cases_ or {"": self.model.models_}
+        names = {"familiar rows": FAMILIAR_ROWS.lower()}
+        return {names.get(case, case): self._model_table(models) for case, models in cases.items()}
+
+    @staticmethod
+    def _model_table(models: list[dict[str, Any]]) -> list[list[str]]:
         lines = [["share", "k", "metric", "scaling", "weights", "aggregate"]]
-        for model in self.model.models_ if case is None else self.model.cases_[case]:
+        for model in models:
             scaling = model["scaling"]
             if model["trend"]:
                 scaling += " and trend"
@@ -181,11 +193,19 @@ def _costs_by_label(typed: Sequence[tuple[str, float]], y: NDArray[Any]) -> dict
     return costs
 
 
+def _tunes_each_case(table: FeatureRows, job: Job) -> bool:
+    """Tell whether the job names both a time and a group, and the model will read both."""
+    if job.time is None or job.group is None or job.class_arguments.keys() & {"edit", "condense"}:
+        return False
+    _, group_column = kinds_with_groups(table, job.arguments.get("kinds"), job.group, job.time)
+    return group_column is not None
+
+
 def _make_model(
     table: FeatureRows, y: NDArray[Any], job: Job, target: str, is_classification: bool
 ) -> AutoModel:
     kinds = dict(job.arguments.get("kinds") or {})
-    if job.group is not None:
+    if job.group is not None and not _tunes_each_case(table, job):
         kinds = {table.column(job.group).name: "identifier", **kinds}
     params: dict[str, Any] = {**job.arguments, "kinds": kinds}
     if is_classification:
@@ -206,30 +226,49 @@ def fit_file(data: Path, job: Job, dialect: Dialect) -> Fitted:
     To score it, the whole tuning is run again without some of the rows, and tested on those.
     """
     whole, target = read_with_target(data, dialect, job.target)
+    return fit_table(whole, job._replace(target=target), display_name(data))
+
+
+def fit_table(whole: Chunk, job: Job, source: str) -> Fitted:
+    """Do as `fit_file` does, for a file that has been read. `job.target` is a column's name."""
+    target = job.target
+    assert target is not None
     _check_other_columns(whole, job, target)
     labeled = labeled_rows(whole.table, target, job.is_classification)
     table = features_of(whole, labeled)
     y = labeled.y
-    _check_learnable(y, job, target, display_name(data))
+    _check_learnable(y, job, target, source)
 
-    groups = None if job.group is None else group_numbers(job.group, table)
-    times = None if job.time is None else time_numbers(job.time, table)
+    groups: Any = job.group
+    times: Any = job.time
+    if not (has_cases := _tunes_each_case(table, job)):  # The model may leave their columns out.
+        groups = None if job.group is None else group_numbers(job.group, table)
+        times = None if job.time is None else time_numbers(job.time, table)
     model = _make_model(table, y, job, target, labeled.is_classification)
     model.fit(table, y, groups=groups, time=times)
     file_format = whole.file_format._replace(target=target)
     record_source(model, target, labeled.positions, file_format.to_dict())
 
     # With the cells parsed and the kinds fixed, every fold reads the rows as the model did.
-    table = parse_cells(model, table)
+    parsed = parse_cells(model, table)
     evaluation = None
     if job.is_scored:
         unfitted = clone(model).set_params(kinds=model.kinds_)
-        evaluation = evaluate_on_fewest_splits(unfitted, table, y, groups, times)
-        if named := job.time or job.group:  # The evaluation saw only its numbers.
-            heading = f"{evaluation.heading} (by {table.column(named).name})"
-            evaluation = replace(evaluation, heading=heading)
+        evaluation = evaluate_on_fewest_splits(unfitted, parsed, y, groups, times)
+        if not has_cases:  # The evaluation saw only the columns' numbers.
+            time = job.time and time_label(*time_columns(job.time, table))
+            group = job.group and table.column(job.group).name
+            evaluation = replace(evaluation, heading=heading_by(evaluation.heading, time, group))
     return Fitted(
-        model, table, y, labeled.positions, labeled.n_unlabeled, evaluation, file_format, whole
+        model,
+        parsed,
+        y,
+        labeled.positions,
+        labeled.n_unlabeled,
+        evaluation,
+        file_format,
+        whole,
+        job,
     )
 
 

@@ -19,6 +19,7 @@ from nearkin.io.dialect import Dialect
 from nearkin.workflow.fitting import Job, fit_file
 
 FAMILIAR = "Rows like the fitted ones"
+BOTH = "Later rows of new groups (by date; shop)"
 
 
 def headings(result):
@@ -34,8 +35,11 @@ def test_later_rows_lead_the_verdict_of_a_series():
     assert later.scores["r2"] < 0 < 0.9 < familiar.scores["r2"] == result.scores["r2"]
     assert later.rows.tolist() == list(range(240, 300))
     verdict = compare_with_baselines(result)
-    assert verdict[0].startswith("k-NN finds no reliable signal here: its R² on later rows")
-    assert verdict[-1].startswith("On rows like the fitted ones, its R² is 0.9")
+    assert verdict[0].endswith("the fitted ones. It finds no reliable signal on later rows.")
+    assert verdict[1] == (
+        'To predict times after the last one in the data, go by the scores under "Later rows (by '
+        'date)".'
+    )
     assert repr(result).startswith("Later rows (by date)\nScored on 60")
     assert [one["heading"] for one in result.to_dict()["by_case"]] == [heading, FAMILIAR]
     assert pickle.loads(pickle.dumps(result)).to_dict() == result.to_dict()
@@ -93,7 +97,76 @@ def test_the_last_known_class_is_a_baseline():
     result = nk.evaluate(nk.AutoClassifier(), X, y > 4, time="date")
     expected = (by_shop[:, 24:] == by_shop[:, [23]]).mean()
     assert result.baselines["last known"]["accuracy"] == pytest.approx(expected)
-    assert "epeating the last known value" in compare_with_baselines(result)[1]
+    assert "epeating the last known value (AUC" in " ".join(compare_with_baselines(result))
+
+
+@pytest.mark.parametrize(("freq", "season"), [("QS", 4), ("MS", 12), ("D", 7), ("h", 24)])
+def test_the_seasonal_naive_forecast_repeats_each_series_last_season(freq, season):
+    rng = np.random.default_rng(0)
+    n_times = 10 * season
+    by_shop = np.tile(rng.normal(0, 3, (3, season)), 10) + rng.normal(0, 0.3, (3, n_times))
+    dates = pd.date_range("2000-01-01", periods=n_times, freq=freq)
+    X = pd.DataFrame({"date": np.tile(dates, 3), "shop": np.repeat(list("abc"), n_times)})
+    is_kept = ~X["date"].isin(dates[[5, 6, 9]]).to_numpy()  # A gap must not shift the season.
+    X, y = X[is_kept], by_shop.ravel()[is_kept]
+    is_old = (X["date"] < dates[8 * season]).to_numpy()
+    last_season = np.tile(by_shop[:, 7 * season : 8 * season], 2)
+    expected = np.abs(by_shop[:, 8 * season :] - last_season).mean()
+
+    model = nk.AutoRegressor(n_neighbors=3).fit(X[is_old], y[is_old], time="date")
+    for result in (
+        nk.evaluate(model, X[~is_old], y[~is_old], cv="prefit"),
+        nk.evaluate(model, X, y, cv=nk.TimeSplit("date", 0, 1 - is_old.mean())),
+    ):
+        assert result.baselines["seasonal naive"]["mae"] == pytest.approx(expected)
+
+
+def test_classes_have_seasons_and_a_random_walk_has_none():
+    X, y = months()
+    model, is_summer = nk.KNeighborsClassifier(), X["date"].dt.month.isin([6, 7, 8])
+    result = nk.evaluate(model, X, is_summer, time="date")
+    assert result.baselines["seasonal naive"]["accuracy"] == 1
+    assert "seasonal naive" not in nk.evaluate(Ridge(), X, y, time="date").baselines
+
+
+@pytest.mark.parametrize("n_weeks", [5, 10])
+def test_later_rows_of_one_or_two_periods_have_the_interval_of_their_groups(n_weeks):
+    X, y = shops(n_shops=60, n_weeks=n_weeks)
+    result = nk.evaluate(nk.AutoRegressor(n_neighbors=5), X, y, time="date")
+    by_shop = np.abs(result.truth - result.predictions).reshape(60, -1).mean(axis=1)
+    expected = 2 * 1.96 * by_shop.std() / np.sqrt(60)
+    assert 0.85 * expected < np.ptp(result.intervals["mae"]) < 2 * expected
+
+
+class Spy(Ridge):
+    """Checks that it is asked only about later weeks of shops that it has not seen."""
+
+    def fit(self, X, y):
+        self.seen_ = X
+        return super().fit(X, y)
+
+    def predict(self, X):
+        assert X["week"].min() > self.seen_["week"].max()
+        assert not X["nr"].isin(self.seen_["nr"]).any()
+        return super().predict(X)
+
+
+def test_time_with_groups_scores_each_groups_later_rows_without_that_group():
+    X, y = shops()
+    X = X.assign(nr=np.arange(720) // 30, week=np.arange(720) % 30)
+    result = nk.evaluate(Spy(), X, y, time="date", groups="shop")
+    assert headings(result) == [BOTH]
+    assert sorted(result.rows) == np.flatnonzero(X["week"] >= 24).tolist()
+
+
+@pytest.mark.parametrize(("kinds", "n_cases"), [({}, 4), ({"shop": "ignore"}, 1)])
+def test_a_file_is_fitted_and_scored_with_both_a_time_and_a_group(tmp_path, kinds, n_cases):
+    X, y = shops(n_shops=6, n_weeks=15)  # Too few to be found.
+    X.assign(sales=y).to_csv(tmp_path / "sales.csv", index=False)
+    job = Job("sales", time="date", group="shop", arguments={"kinds": kinds, "n_neighbors": 3})
+    fitted = fit_file(tmp_path / "sales.csv", job, Dialect())
+    assert fitted.evaluation.heading == BOTH
+    assert len(fitted.model_tables()) == len(fitted.evaluation.by_case()) == n_cases
 
 
 def test_fitting_a_file_prints_every_score_under_its_heading(tmp_path, capsys):
@@ -102,11 +175,13 @@ def test_fitting_a_file_prints_every_score_under_its_heading(tmp_path, capsys):
     fitted = fit_file(tmp_path / "sales.csv", Job("sales"), Dialect())
     print_fit(fitted)
     printed = capsys.readouterr().out
-    expected = ["New groups (by shop)", "Later rows (by date)", FAMILIAR]
+    expected = [BOTH, "New groups (by shop)", "Later rows (by date)", FAMILIAR]
     assert [one["heading"] for one in fitted.to_dict()["evaluation"]["by_case"]] == expected
     places = [printed.index(f"{heading}. Score on") for heading in expected]
     assert places == sorted(places)
     assert "Neighbour models for later rows of new groups" in printed
+    assert "familiar" not in printed
+    assert 'for any shop that is not in the data, go by the scores under "New groups' in printed
 
 
 def test_a_fitted_model_is_scored_apart_on_the_later_rows_and_new_groups_among_those_given():
@@ -120,9 +195,10 @@ def test_a_fitted_model_is_scored_apart_on_the_later_rows_and_new_groups_among_t
         "Unseen rows": ~is_learned,
         "Later rows (by date)": is_later,
         "New groups (by shop)": is_new,
+        BOTH: is_later & is_new,
     }
     assert cases.keys() == masks.keys()
-    assert next(iter(cases)) == "New groups (by shop)"
+    assert set(list(cases)[:2]) == {"New groups (by shop)", BOTH}
     for heading, mask in masks.items():
         assert cases[heading].scores["r2"] == pytest.approx(model.score(X[mask], y[mask]))
         assert ("last known" in cases[heading].baselines) == heading.startswith("Later")

@@ -33,6 +33,11 @@ def test_a_date_a_group_and_both_are_found():
     assert found(*shops()) == ("date", "shop")
 
 
+def test_a_time_is_found_though_many_groups_differ_far_more():
+    X, y = shops(n_shops=60)
+    assert found(X, y + 300 * EFFECTS[np.arange(1800) // 30]) == ("date", "shop")
+
+
 def test_a_season_alone_makes_a_time():
     X, _ = months()
     assert found(X, np.sin(STEPS[:300] * np.pi / 4) + 0.3 * NOISE[:300]).time == "date"

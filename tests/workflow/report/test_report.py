@@ -254,5 +254,8 @@ def test_each_score_stands_under_its_heading_the_worst_first(browser, tmp_path):
     assert "last known" in table_of(page, "#score")[0]
     verdict = page.locator("#verdict").inner_text()
     assert verdict.index("later rows (by <b>)") < verdict.index("rows like the fitted ones")
-    assert page.locator("#k h3").all_inner_texts() == ["For familiar rows", "For later rows"]
+    assert page.locator("#k h3").all_inner_texts() == [
+        "For rows like the fitted ones",
+        "For later rows",
+    ]
     assert page.locator("#score img").count() == 2

@@ -12,8 +12,8 @@ from nearkin._utils.arrays import Floats, Positions
 from nearkin.auto.tuning.cases import FAMILIAR, LATER, NEW_GROUP, Case, cases_of
 from nearkin.model_selection.splits.partitions import (
     SplitMasks,
+    forward_splits,
     group_folds,
-    rolling_origins,
     stratified_folds,
     time_periods,
 )
@@ -21,7 +21,7 @@ from nearkin.model_selection.splits.row_keys import (
     column_groups,
     column_of_times,
     column_times,
-    time_ranks,
+    time_steps,
 )
 from nearkin.model_selection.splits.structure import Structure, find_structure
 from nearkin.tables.containers import take_rows
@@ -112,23 +112,6 @@ class CVPlan(NamedTuple):
         return np.fmax(np.concatenate(by_fold), 0)
 
 
-def _forward_splits(
-    sample: Positions, times: Positions, groups: Positions | None
-) -> list[SplitMasks]:
-    """Split by time. With `groups`, each origin holds out some groups, and scores only those."""
-    splits = rolling_origins(times, times[sample], _ORIGINS)
-    if groups is None:
-        return splits
-    result = []
-    for number, (is_earlier, is_next) in enumerate(splits):
-        next_rows = sample[is_next[sample]]
-        folds = group_folds(groups[next_rows], len(_ORIGINS))
-        is_chosen = np.isin(groups, groups[next_rows[folds == number % (folds.max() + 1)]])
-        if (is_earlier & ~is_chosen)[sample].any():
-            result.append(SplitMasks(is_earlier & ~is_chosen, is_next & is_chosen))
-    return result or splits
-
-
 def _shuffled_splits(
     n_rows: int,
     sample: Positions,
@@ -192,7 +175,7 @@ def make_cv_plan(
             parts, sample_clusters = group_folds(groups[sample], _N_FOLDS), groups[sample]
         splits = _shuffled_splits(len(targets), sample, unsampled, parts, groups)
     else:
-        splits = _forward_splits(sample, times, groups)
+        splits = forward_splits(sample, times, groups, _ORIGINS)
 
     folds = []
     for may_learn, is_held_out in splits:
@@ -247,10 +230,19 @@ class HoldOut(NamedTuple):
 
 
 def given_hold_outs(
-    rows: FeatureRows, schema: Schema, groups: Positions | None, times: Positions | None
+    rows: FeatureRows,
+    schema: Schema,
+    groups: Positions | None,
+    times: Positions | None,
+    group_column: str | None,
 ) -> tuple[Structure, dict[Case, HoldOut]]:
-    """Hold rows out by the user's own groups or times. All queries are then of one case."""
+    """Hold rows out by the user's own groups or times. All queries are then of one case.
+
+    But with a `group_column` and a column of the times, each case is tuned for.
+    """
     name = None if times is None else column_of_times(rows, schema, times)
+    if name is not None and group_column is not None:
+        return _hold_outs_by_case(rows, schema, Structure(name, group_column))
     instants = None if name is None else column_times(schema, rows, name)
     return Structure(time=name), {FAMILIAR: HoldOut(groups, None, times, instants)}
 
@@ -267,13 +259,19 @@ def found_hold_outs(
         kept = np.flatnonzero(data.sample_weight)
         table, features, targets = take_rows(rows, kept), features.take(kept), targets[kept]
     structure = find_structure(table, schema, features, targets, data.is_regression)
+    return _hold_outs_by_case(rows, schema, structure)
+
+
+def _hold_outs_by_case(
+    rows: FeatureRows, schema: Schema, structure: Structure
+) -> tuple[Structure, dict[Case, HoldOut]]:
     hold_outs = {}
     for case in cases_of(structure):
         hold_out = HoldOut()
         if case & LATER:
             assert structure.time is not None
             instants = column_times(schema, rows, structure.time)
-            hold_out = hold_out._replace(times=time_ranks(instants), instants=instants)
+            hold_out = hold_out._replace(times=time_steps(instants), instants=instants)
         if case & NEW_GROUP:
             assert structure.group is not None
             groups = column_groups(schema, rows.column(structure.group))

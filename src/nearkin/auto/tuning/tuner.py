@@ -44,7 +44,7 @@ from nearkin.auto.updates.edits import drop_rejected_rows, with_time_coordinate
 from nearkin.auto.updates.raw_rows import RawRows
 from nearkin.index import Index
 from nearkin.model_selection.splits.cv_splits import group_numbers, time_numbers
-from nearkin.model_selection.splits.structure import Structure
+from nearkin.model_selection.splits.structure import Structure, kinds_with_groups
 from nearkin.tables.conversion import as_column
 from nearkin.tables.kinds import check_long_integers
 from nearkin.tables.schema import Features, Schema
@@ -90,16 +90,21 @@ class Tuner:
         self, rows: FeatureRows, y: NDArray[Any], encoded: TuningTargets, groups: Any, time: Any
     ) -> Output:
         """Fit one target to the result of `as_rows`. `groups` and `time` are those of `fit`."""
-        if groups is not None and time is not None:
-            raise ValueError("Rows are held out by group or by time; pass only one of the two.")
         row_groups = None if groups is None else group_numbers(groups, rows)
         row_times = None if time is None else time_numbers(time, rows)
-        schema = self._fit_schema(rows, y, groups, is_regression=encoded.n_classes == 0)
+        kinds, group_column = self.kinds, None
+        if isinstance(groups, str):
+            kinds, group_column = kinds_with_groups(
+                rows, kinds, groups, None if self.fixed.drops_rows else time
+            )
+        schema = self._fit_schema(rows, y, kinds, is_regression=encoded.n_classes == 0)
         schema, features = _in_content_order(schema, schema.encode(rows), encoded.targets)
         data = TuningData(features, encoded.targets, encoded.sample_weight, encoded.n_classes)
 
         if groups is not None or time is not None:
-            structure, hold_outs = given_hold_outs(rows, schema, row_groups, row_times)
+            structure, hold_outs = given_hold_outs(
+                rows, schema, row_groups, row_times, group_column
+            )
         # Editing and condensing keep only the rows that one distance needs, so there is one case.
         elif self.finds_cases and not self.fixed.drops_rows:
             structure, hold_outs = found_hold_outs(rows, schema, data)
@@ -196,11 +201,12 @@ class Tuner:
         return [with_time_coordinate(one, sample, time_column) for one in candidates]
 
     def _fit_schema(
-        self, rows: FeatureRows, y: NDArray[Any], groups: Any, is_regression: bool
+        self,
+        rows: FeatureRows,
+        y: NDArray[Any],
+        kinds: Mapping[Any, str] | None,
+        is_regression: bool,
     ) -> Schema:
-        kinds = self.kinds
-        if isinstance(groups, str):
-            kinds = {groups: "ignore", **(kinds or {})}
         schema = Schema.of(rows, kinds, self.text_encoder, as_column(y, "y"), is_regression)
         check_long_integers(rows, kinds)
         schema.require_columns()

@@ -1,4 +1,4 @@
-"""The baselines that k-NN has to beat: a constant, a linear model, and the last known value."""
+"""The baselines that k-NN has to beat: a constant, a linear model, and two naive forecasts."""
 
 import math
 import warnings
@@ -37,6 +37,17 @@ _MAX_DENSE_COLUMNS = 1000
 _MAX_COEFFICIENTS = 5_000_000
 
 LAST_KNOWN = "last known"
+SEASONAL_NAIVE = "seasonal naive"
+
+# The lengths of a season that are tried, in steps: the quarters, months, weeks and days of a year,
+# the days of a week, and the hours and half hours of a day or a week.
+_SEASONS = (4, 7, 12, 24, 48, 52, 168, 336, 364)
+_MIN_SEASON_PAIRS = 8
+_MAX_SEASON_PAIRS = 20_000  # It bounds the time of the search.
+_MAX_SEASON_RATIO = 0.9  # Of the change over one season to that over the lags beside it.
+# A multiple of a season is one too. So it must do clearly better, and recur more often.
+_MULTIPLE_RATIO = 0.8
+_MIN_CYCLES, _MIN_MULTIPLE_CYCLES = 2, 3
 
 
 def numeric_kinds(rows: TableLike) -> dict[Any, str] | None:
@@ -148,49 +159,116 @@ def _best_c(X: Any, y: NDArray[Any]) -> float:
     return max(scores, key=scores.__getitem__)
 
 
-def series_numbers(features: Features, times: Positions) -> Positions | None:
+def series_numbers(
+    all_codes: NDArray[np.int32], all_n_levels: list[int], times: Positions
+) -> Positions | None:
     """Number each row's series, by the first category in whose levels no time occurs twice."""
     n_times = len(np.unique(times))
     if n_times == len(times):
         return None
-    for codes, n_levels in zip(features.codes.T, features.n_levels, strict=True):
+    for codes, n_levels in zip(all_codes.T, all_n_levels, strict=True):
         is_repeated = 2 * n_levels <= len(times) <= n_levels * n_times
         if is_repeated and len(np.unique(times * (n_levels + 1) + codes)) == len(times):
             return codes.astype(np.intp)
     return None
 
 
-def _last_rows(
-    split: Split, times: Positions, groups: Positions
-) -> tuple[Positions, Positions, Positions]:
-    """Give the training rows at each group's last time, their groups, and each test row's group.
+def _season(targets: EncodedTargets, train: Positions, times: Positions, series: Positions) -> int:
+    """Find the length of the training rows' season, in steps of time, or give 0 for none.
 
-    The groups are renumbered from 1. Number 0 stands for the whole table, and serves the test rows
-    whose own group has no training row.
+    A trend or a random walk changes more over a longer lag. Targets with a season change less over
+    a whole one than over a somewhat shorter or longer lag: their variogram dips there.
     """
-    train, test = split
-    grouped = train[groups[train] >= 0]
-    rows = np.append(train, grouped)
-    keys = np.append(np.zeros(len(train), np.intp), groups[grouped] + 1)
-    last_times = np.full(groups.max() + 2, -1)
-    np.maximum.at(last_times, keys, times[rows])
-    is_last = times[rows] == last_times[keys]
-    test_keys = groups[test] + 1
-    return rows[is_last], keys[is_last], np.where(last_times[test_keys] < 0, 0, test_keys)
+    y = targets.values[train]
+    if targets.classes is not None:
+        y = y == np.bincount(y).argmax()
+    order = np.argsort(y)  # So that rounding does not depend on row order.
+    stride = times.max() + 2 * max(_SEASONS)  # No lag leads from one series into the next.
+    keys, cells = np.unique((series * stride + times)[train[order]], return_inverse=True)
+    means = np.bincount(cells, y[order]) / np.bincount(cells)
+    starts = np.linspace(0, len(keys) - 1, min(len(keys), _MAX_SEASON_PAIRS)).astype(np.intp)
+
+    def change(lag: int) -> tuple[float, int]:
+        """Give the mean size of the change over a lag, apart from drift, and its count of pairs."""
+        ends = np.searchsorted(keys, keys[starts] + lag).clip(max=len(keys) - 1)
+        changes = (means[ends] - means[starts])[keys[ends] == keys[starts] + lag]
+        if len(changes) < _MIN_SEASON_PAIRS:
+            return math.nan, 1
+        return float(np.abs(changes - np.median(changes)).mean()), len(changes)
+
+    best, least = 0, math.inf
+    for season in _SEASONS:
+        is_multiple = best > 0 and season % best == 0
+        if np.ptp(times[train]) + 1 < season * (
+            _MIN_MULTIPLE_CYCLES if is_multiple else _MIN_CYCLES
+        ):
+            continue
+        whole, n_pairs = change(season)
+        beside = np.min([change(round(season * share))[0] for share in (0.7, 1.3)])
+        ratio = min(_MAX_SEASON_RATIO, 1 - 2 / math.sqrt(n_pairs))  # Few pairs dip by chance.
+        if whole < ratio * beside and whole < least * (_MULTIPLE_RATIO if is_multiple else 1):
+            best, least = season, whole
+    return best
 
 
-def last_known_predictions(
+def naive_forecasts(
     targets: EncodedTargets,
     split: Split,
     times: Positions,
-    groups: Positions | None,
+    series: Positions | None,
+    store: IO[bytes],
+) -> dict[str, Predictions]:
+    """Repeat each series' last known value, and its last season if there are seasons.
+
+    `times` are from `time_steps`. A row whose series was not learned goes by the whole table.
+    """
+    whole = np.zeros(len(times), np.intp)
+    if series is None:
+        series = whole
+    forecasts = {LAST_KNOWN: _last_known(targets, split, times, [whole, series], store)}
+    if season := _season(targets, split[0], times, series):
+        phases = times % season
+        poolings = [whole, phases, series, series * season + phases]
+        forecasts[SEASONAL_NAIVE] = _last_known(targets, split, times, poolings, store)
+    return forecasts
+
+
+def _last_rows(
+    split: Split, times: Positions, poolings: list[Positions]
+) -> tuple[Positions, Positions, Positions]:
+    """Give the training rows at the last time of each pool, their pools, and each test row's pool.
+
+    Each of `poolings` numbers a pool for each row, or is negative. A test row gets its pool in the
+    last of them where that has training rows.
+    """
+    train, test = split
+    all_rows, all_keys = [], []
+    test_keys = np.zeros(len(test), np.intp)
+    first_key = 0
+    for pools in poolings:
+        rows = train[pools[train] >= 0]
+        distinct, keys = np.unique(pools[rows], return_inverse=True)
+        last_times = np.full(len(distinct), -1)
+        np.maximum.at(last_times, keys, times[rows])
+        is_last = times[rows] == last_times[keys]
+        all_rows.append(rows[is_last])
+        all_keys.append(first_key + keys[is_last])
+        is_learned = np.isin(pools[test], distinct)
+        test_keys[is_learned] = first_key + np.searchsorted(distinct, pools[test[is_learned]])
+        first_key += len(distinct)
+    return np.concatenate(all_rows), np.concatenate(all_keys), test_keys
+
+
+def _last_known(
+    targets: EncodedTargets,
+    split: Split,
+    times: Positions,
+    poolings: list[Positions],
     store: IO[bytes],
 ) -> Predictions:
-    """Predict the mean or the class shares at the last training time of each row's group."""
+    """Predict the mean or the class shares at the last training time of each row's pool."""
     train, test = split
-    rows, keys, test_keys = _last_rows(
-        split, times, np.full(len(times), -1) if groups is None else groups
-    )
+    rows, keys, test_keys = _last_rows(split, times, poolings)
     y = targets.values
     sizes = np.bincount(keys)[test_keys]
     if targets.classes is None:

@@ -18,9 +18,8 @@ from nearkin._utils.arrays import Positions, TableLike, TargetsLike
 from nearkin._utils.progress import as_job, tracked
 from nearkin.estimators.decisions import DecidesByCost, checked_costs, costs_among
 from nearkin.model_selection.evaluation.baselines import (
-    LAST_KNOWN,
     baseline_predictions,
-    last_known_predictions,
+    naive_forecasts,
     numeric_kinds,
     series_numbers,
 )
@@ -29,11 +28,13 @@ from nearkin.model_selection.evaluation.outer_splits import (
     OuterSplits,
     split_by_cv,
     split_by_time,
+    split_by_time_and_group,
 )
 from nearkin.model_selection.evaluation.prefit import evaluate_prefit
 from nearkin.model_selection.evaluation.result import (
     FAMILIAR_ROWS,
     LATER_ROWS,
+    LATER_ROWS_OF_NEW_GROUPS,
     NEW_GROUPS,
     UNSEEN_ROWS,
     Evaluation,
@@ -56,21 +57,24 @@ from nearkin.model_selection.splits.cv_splits import (
     make_splits,
     split_column_names,
     take_split,
+    time_columns,
 )
 from nearkin.model_selection.splits.row_keys import (
     column_groups,
     column_times,
     time_label,
-    time_ranks,
+    time_steps,
 )
-from nearkin.model_selection.splits.structure import Structure, find_structure
+from nearkin.model_selection.splits.structure import Structure, find_structure, kinds_with_groups
 from nearkin.predict.targets import as_label_targets, as_number_targets, single_output
 from nearkin.tables.containers import count_rows, take_rows, without_columns
-from nearkin.tables.conversion import as_column
+from nearkin.tables.conversion import as_column, as_table
 from nearkin.tables.schema import Schema, as_rows
 from nearkin.tables.table import Table
 
 _INNER_VALIDATION_SHARE = 0.25  # Of the training rows, for tuning by time.
+
+_NEWEST = TimeSplit(validation=0, test=DEFAULT_TEST_SHARE)
 
 _STATUS = "Scoring on held-out rows"
 
@@ -109,6 +113,29 @@ class _Dataset(NamedTuple):
         return Schema.of(rows, self.kinds, text_encoder, target, is_regression)
 
 
+class _Keys(NamedTuple):
+    """Each row's time and group, with the names of their columns where they have any."""
+
+    times: Positions | None = None
+    time_name: object = None
+    groups: Positions | None = None
+    group_name: object = None
+
+    def cases(self) -> list[str]:
+        """List the cases that these keys make, apart from that of familiar rows."""
+        cases = [LATER_ROWS] * (self.times is not None) + [NEW_GROUPS] * (self.groups is not None)
+        return [*cases, LATER_ROWS_OF_NEW_GROUPS] if len(cases) == 2 else cases
+
+    def heading(self, case: str) -> str:
+        """Give a case's heading, with the names of the columns that make it."""
+        names = {
+            LATER_ROWS: [self.time_name],
+            NEW_GROUPS: [self.group_name],
+            LATER_ROWS_OF_NEW_GROUPS: [self.time_name, self.group_name],
+        }
+        return heading_by(case, *names.get(case, []))
+
+
 def evaluate(
     model: BaseEstimator,
     X: TableLike,
@@ -127,6 +154,8 @@ def evaluate(
 
     If the targets depend on a date or on a column of groups, later rows and new groups are scored
     too; see `Evaluation.by_case`. Passing `groups`, `time` or a splitter gives that one score.
+    Passing both `groups` and `time` scores the later rows of new groups. If they name an Auto
+    model's columns, its other cases are scored too.
 
     Parameters
     ----------
@@ -178,7 +207,7 @@ def _evaluate(
     groups: Any,
     time: Any,
     score_names: list[str],
-    random_state: int,
+    seed: int,
     may_skip_folds: bool = False,
 ) -> Evaluation:
     X = _collected(X)
@@ -190,60 +219,83 @@ def _evaluate(
         with probability_store() as store:
             return evaluate_prefit(model, X, y, groups, score_names, store)
 
-    cv = _outer_cv(model, cv, groups, time)
-    model, data = _prepare(model, X, y, cv, groups)
+    cv = _outer_cv(model, cv, time)
+    has_both = time is not None and groups is not None
+    model, data, group_column = _prepare(model, X, y, cv, groups, time)
     # The kinds are inferred once, so that every split reads a column alike.
     schema = data.schema(np.arange(len(y)))
     data = data._replace(kinds={name: one.kind for name, one in schema.column_types.items()})
 
     features = schema.encode(data.rows)
-    values, is_regression = data.targets.values, not data.targets.is_classification
+    found = Structure()
     is_shuffled = groups is None and is_fold_count_or_share(cv)
-    structure = Structure()
-    if (is_shuffled or isinstance(cv, TimeSplit)) and not get_tags(model).input_tags.pairwise:
-        structure = find_structure(data.rows, schema, features, values, is_regression)
-    found_groups = None
-    if structure.group is not None:
-        found_groups = column_groups(schema, data.rows.column(structure.group))
+    if (is_shuffled or isinstance(cv, TimeSplit)) and not (
+        has_both or get_tags(model).input_tags.pairwise
+    ):
+        is_regression = not data.targets.is_classification
+        found = find_structure(data.rows, schema, features, data.targets.values, is_regression)
 
-    def by_time(split: TimeSplit) -> OuterSplits:
-        outer = split_by_time(split, data.rows, groups)
-        assert outer.times is not None
-        series = series_numbers(features, outer.times) if found_groups is None else found_groups
-        return outer._replace(series=series)
-
-    def by_cv(groups: Positions | None) -> OuterSplits:
-        return split_by_cv(cv, data.X, features, data.targets, groups, random_state, may_skip_folds)
-
+    keys = _Keys()
     if isinstance(cv, TimeSplit):
-        return _score(model, data, by_time(cv), score_names, heading_by(LATER_ROWS, cv.time))
-    if groups is not None:
-        outer = by_cv(group_numbers(groups, data.rows))
-        heading = heading_by(NEW_GROUPS, groups) if is_fold_count_or_share(cv) else UNSEEN_ROWS
-        return _score(model, data, outer, score_names, heading)
-    if not any(structure):
-        return _score(model, data, by_cv(None), score_names, UNSEEN_ROWS)
+        name = cv.time
+        if isinstance(name, str):
+            name = time_label(*time_columns(name, as_table(data.rows)))
+        keys = _Keys(cv.numbers(data.rows, groups), name)
+    elif found.time is not None:
+        times = time_steps(column_times(schema, data.rows, found.time))
+        keys = _Keys(times, time_label(found.time, schema.year_parts.get(found.time)))
+    if found.group is not None:
+        found_groups = column_groups(schema, data.rows.column(found.group))
+        keys = keys._replace(groups=found_groups, group_name=found.group)
+    elif has_both or (groups is not None and not isinstance(cv, TimeSplit)):
+        keys = keys._replace(groups=group_numbers(groups, data.rows), group_name=groups)
 
-    familiar = by_cv(None)._replace(is_familiar=True)
-    result = _score(model, data, familiar, score_names, FAMILIAR_ROWS)
+    def split(case: str) -> OuterSplits:
+        if case not in (LATER_ROWS, LATER_ROWS_OF_NEW_GROUPS):
+            by = None if case == FAMILIAR_ROWS else keys.groups
+            folds = None if has_both else cv
+            outer = split_by_cv(folds, data.X, features, data.targets, by, seed, may_skip_folds)
+            return outer._replace(is_familiar=case == FAMILIAR_ROWS)
+        assert keys.times is not None
+        series = keys.groups
+        if series is None:
+            series = series_numbers(features.codes, features.n_levels, keys.times)
+        outer = split_by_time(cv if isinstance(cv, TimeSplit) else _NEWEST, keys.times, series)
+        if case == LATER_ROWS:
+            return outer
+        assert keys.groups is not None
+        return split_by_time_and_group(outer, keys.groups, np.argsort(features.hashes(seed)))
+
+    def score(case: str) -> Evaluation:
+        own = model
+        name = found.group or group_column
+        if (
+            case in (NEW_GROUPS, LATER_ROWS_OF_NEW_GROUPS)
+            and name
+            and isinstance(own, _ReadsTables)
+        ):
+            # The group's name says nothing about a new group.
+            own = clone(model).set_params(kinds=_ignoring(data.kinds, [name]))
+        return _score(own, data, split(case), score_names, keys.heading(case))
+
     others = []
-    if structure.time is not None:
-        times = time_ranks(column_times(schema, data.rows, structure.time))
-        outer = by_time(TimeSplit(times, validation=0, test=DEFAULT_TEST_SHARE))
-        others += _score_or_warn(
-            model,
-            data,
-            outer,
-            score_names,
-            heading_by(LATER_ROWS, time_label(schema, structure.time)),
-        )
-    if structure.group is not None:
-        if isinstance(model, _ReadsTables):  # The group's name says nothing about a new group.
-            model = clone(model).set_params(kinds=_ignoring(data.kinds, [structure.group]))
-        others += _score_or_warn(
-            model, data, by_cv(found_groups), score_names, heading_by(NEW_GROUPS, structure.group)
-        )
-    return replace(result, others=tuple(others))
+    if has_both:
+        main = LATER_ROWS_OF_NEW_GROUPS
+        if group_column is not None:
+            others = [FAMILIAR_ROWS, LATER_ROWS, NEW_GROUPS]
+    elif isinstance(cv, TimeSplit):
+        main = LATER_ROWS
+    elif any(found):
+        main, others = FAMILIAR_ROWS, keys.cases()
+    else:
+        main = NEW_GROUPS if groups is not None and is_fold_count_or_share(cv) else UNSEEN_ROWS
+    result = score(main)
+    for case in others:
+        try:
+            result = replace(result, others=(*result.others, score(case)))
+        except ValueError as error:  # A pipeline may refuse an unseen category, for example.
+            warnings.warn(f"{keys.heading(case)} could not be scored: {error}", stacklevel=4)
+    return result
 
 
 def _score(
@@ -254,22 +306,10 @@ def _score(
             _fit_and_predict(model, data, outer, split, store)
             for split in tracked(_STATUS, outer.splits)
         ]
-        result = make_evaluation(outer.method, predictions, data.targets, outer.clusters, scoring)
+        result = make_evaluation(
+            outer.method, predictions, data.targets, outer.clusterings, scoring
+        )
     return replace(result, heading=heading)
-
-
-def _score_or_warn(
-    model: BaseEstimator, data: _Dataset, outer: OuterSplits, scoring: list[str], heading: str
-) -> list[Evaluation]:
-    """Give a score that the user did not ask for, or warn if the model fails on those rows.
-
-    A pipeline may refuse an unseen category, for example. That must not cost the main score.
-    """
-    try:
-        return [_score(model, data, outer, scoring, heading)]
-    except ValueError as error:
-        warnings.warn(f"{heading} could not be scored: {error}", stacklevel=5)
-        return []
 
 
 def _collected(X: TableLike) -> Any:
@@ -286,13 +326,11 @@ def _checked_y(model: BaseEstimator, y: ArrayLike, X: TableLike) -> NDArray[Any]
     raise TypeError(f"evaluate takes a classifier or a regressor; got a {type(model).__name__}.")
 
 
-def _outer_cv(model: BaseEstimator, cv: Any, groups: Any, time: Any) -> Any:
+def _outer_cv(model: BaseEstimator, cv: Any, time: Any) -> Any:
     """Give `cv`, or the `TimeSplit` that `time` or the model's own tuning calls for."""
     if time is not None:
-        if groups is not None or cv is not None:
-            raise ValueError(
-                "With time, the newest rows are held out; pass neither groups nor cv too."
-            )
+        if cv is not None:
+            raise ValueError("With time, the newest rows are held out; do not pass cv too.")
         return TimeSplit(time, validation=0, test=DEFAULT_TEST_SHARE)
     if cv is None and isinstance(getattr(model, "cv", None), TimeSplit):
         return model.cv
@@ -300,14 +338,20 @@ def _outer_cv(model: BaseEstimator, cv: Any, groups: Any, time: Any) -> Any:
 
 
 def _prepare(
-    model: BaseEstimator, X: TableLike, y: NDArray[Any], cv: Any, groups: Any
-) -> tuple[BaseEstimator, _Dataset]:
-    """Read the data. Hide the columns of groups and times from the model and the baselines."""
+    model: BaseEstimator, X: TableLike, y: NDArray[Any], cv: Any, groups: Any, time: Any
+) -> tuple[BaseEstimator, _Dataset, str | None]:
+    """Read the data. Hide the columns of groups and times from the model and the baselines.
+
+    Also name the column of groups, if the model uses it all the same; see `kinds_with_groups`.
+    """
+    group_column = None
     rows = Table([as_column(X, "text")]) if _is_flat(X) else as_rows(X)
     if isinstance(model, _ReadsTables):
         kinds = model.kinds
         if isinstance(groups, str):  # The time column stays, as such a model can use a trend.
-            kinds = _ignoring(kinds, [groups])
+            kinds, group_column = kinds_with_groups(rows, kinds, groups, time)
+            if group_column is None:
+                kinds = _ignoring(kinds, [groups])
             model = clone(model).set_params(kinds=kinds)
     else:
         kinds = numeric_kinds(rows)
@@ -317,7 +361,7 @@ def _prepare(
     targets = EncodedTargets.of(y, is_classifier(model))
     if (step := _step_with_costs(model)) is not None and targets.classes is not None:
         targets = targets._replace(costs=checked_costs(step.costs, targets.classes))
-    return model, _Dataset(X, y, rows, targets, kinds)
+    return model, _Dataset(X, y, rows, targets, kinds), group_column
 
 
 def _step_with_costs(model: BaseEstimator) -> DecidesByCost | None:
@@ -360,9 +404,7 @@ def _fit_and_predict(
         features.take(train), train_targets, features.take(test), test_targets, store
     )
     if outer.times is not None:
-        baselines[LAST_KNOWN] = last_known_predictions(
-            data.targets, split, outer.times, outer.series, store
-        )
+        baselines |= naive_forecasts(data.targets, split, outer.times, outer.series, store)
     return SplitPredictions(test, predictions, baselines)
 
 

@@ -15,11 +15,12 @@ from nearkin.model_selection.splits.cv_splits import (
     is_fold_count_or_share,
     make_splits,
 )
-from nearkin.model_selection.splits.partitions import time_periods
+from nearkin.model_selection.splits.partitions import SplitMasks, time_periods, with_new_groups
 from nearkin.tables.containers import take_rows
 from nearkin.tables.schema import Features
 
 DEFAULT_TEST_SHARE = 0.2
+MIN_RESAMPLED_GROUPS = 5  # With fewer groups, the bootstrap resamples rows instead.
 
 _MAX_K_FOLD_ROWS = 20_000  # With more, one hold-out gives a narrow enough interval.
 _N_TIME_BLOCKS = 20  # The periods that the block bootstrap of later rows resamples.
@@ -35,24 +36,55 @@ class OuterSplits(NamedTuple):
 
     splits: list[Split]
     method: str  # In words, for the report.
-    clusters: Positions  # Of each row. The bootstrap resamples whole clusters.
+    # Each gives every row a cluster. A bootstrap resamples whole clusters.
+    clusterings: list[Positions]
     # Each row's group or time, which the model's own tuning must respect too.
     groups: Positions | None = None
     times: Positions | None = None
-    series: Positions | None = None  # With `times`: each row's series, for its last known value.
+    series: Positions | None = None  # With `times`: each row's series, for the naive forecasts.
     # True for the shuffled splits of a table whose later rows or new groups get their own scores.
     is_familiar: bool = False
 
 
-def split_by_time(cv: TimeSplit, rows: TableLike, groups: Any) -> OuterSplits:
-    """Hold out the newest rows. The clusters are periods of time, as in a block bootstrap."""
+def later_clusterings(
+    times: Positions, series: Positions | None, test: Positions
+) -> list[Positions]:
+    """Cluster later rows by period, as a block bootstrap does, and again by series or by row.
+
+    A few periods alone would make an interval far too narrow, and one would give it no width.
+    """
+    periods = time_periods(times, _N_TIME_BLOCKS, among=times[test])
+    rows = np.arange(len(times))
+    if series is None or len(np.unique(series[test])) < MIN_RESAMPLED_GROUPS:
+        return [periods, rows]
+    return [periods, np.where(series < 0, -1 - rows, series)]
+
+
+def split_by_time(cv: TimeSplit, times: Positions, series: Positions | None) -> OuterSplits:
+    """Hold out the newest rows, in the share that `cv` says."""
     if not cv.test:
         raise ValueError("A TimeSplit with test=0 has no rows to score.")
-    times = cv.numbers(rows, groups)
-    train, test = fit_and_test_rows(cv, rows, groups)
+    train, test = fit_and_test_rows(TimeSplit(times, cv.validation, cv.test), None, None)
     method = "the newest, after fitting on the older"
-    clusters = time_periods(times, _N_TIME_BLOCKS, among=times[test])
-    return OuterSplits([(train, test)], method, clusters, times=times)
+    clusterings = later_clusterings(times, series, test)
+    return OuterSplits([(train, test)], method, clusterings, times=times, series=series)
+
+
+def split_by_time_and_group(
+    by_time: OuterSplits, groups: Positions, order: Positions
+) -> OuterSplits:
+    """Predict each group's newest rows from the other groups' older rows.
+
+    `order` lists the rows by their hashes, so that their given order does not matter.
+    """
+    ((_, test),) = by_time.splits
+    is_later = np.isin(np.arange(len(groups)), test)
+    folds = with_new_groups(SplitMasks(~is_later, is_later), groups, order)
+    if not folds:
+        raise ValueError("The newest rows' groups have all the older rows, so none is new.")
+    splits = [(np.flatnonzero(fold.may_learn), np.flatnonzero(fold.is_held_out)) for fold in folds]
+    method = f"the newest, after fitting on the older of other groups, in {len(splits)} folds"
+    return by_time._replace(splits=splits, method=method, groups=groups)
 
 
 def split_by_cv(
@@ -75,7 +107,7 @@ def split_by_cv(
 
     if not is_fold_count_or_share(cv):
         splits = make_splits(cv, X, targets.values, groups, targets.is_classification)
-        return OuterSplits(splits, type(cv).__name__, clusters, groups)
+        return OuterSplits(splits, type(cv).__name__, [clusters], groups)
     if cv is None:
         n_rows = len(order)
         cv = min(DEFAULT_FOLDS, n_rows) if n_rows <= _MAX_K_FOLD_ROWS else DEFAULT_TEST_SHARE
@@ -84,10 +116,10 @@ def split_by_cv(
         for count in range(1, _SKIPPABLE_FOLDS):
             if _are_enough(splits[:count], clusters, targets):
                 method = f"{count} of {_SKIPPABLE_FOLDS} folds{grouping}"
-                return OuterSplits(splits[:count], method, clusters, groups)
+                return OuterSplits(splits[:count], method, [clusters], groups)
     splits = _shuffled_splits(cv, order, targets, groups, seed)
     method = "a hold-out" if isinstance(cv, float) else f"{len(splits)} folds"
-    return OuterSplits(splits, method + grouping, clusters, groups)
+    return OuterSplits(splits, method + grouping, [clusters], groups)
 
 
 def _are_enough(splits: list[Split], clusters: Positions, targets: EncodedTargets) -> bool:

@@ -14,13 +14,15 @@ from nearkin._utils.arrays import Positions, TableLike
 from nearkin.estimators.decisions import fitted_costs_of
 from nearkin.estimators.protocols import Classifier, KeepsRows, TrainingData, training_data_of
 from nearkin.model_selection.evaluation.baselines import (
-    LAST_KNOWN,
     baseline_predictions,
-    last_known_predictions,
+    naive_forecasts,
     numeric_kinds,
+    series_numbers,
 )
+from nearkin.model_selection.evaluation.outer_splits import MIN_RESAMPLED_GROUPS, later_clusterings
 from nearkin.model_selection.evaluation.result import (
     LATER_ROWS,
+    LATER_ROWS_OF_NEW_GROUPS,
     NEW_GROUPS,
     UNSEEN_ROWS,
     Evaluation,
@@ -38,7 +40,7 @@ from nearkin.model_selection.splits.row_keys import (
     column_groups,
     column_times,
     time_label,
-    time_ranks,
+    time_steps,
 )
 from nearkin.predict.classes import joined_labels
 from nearkin.predict.targets import single_output
@@ -49,7 +51,6 @@ Fingerprints = NDArray[np.uint64]
 
 _MAX_STANDARD_ERRORS = 4  # By which the share of repeated rows may exceed the share expected.
 _MIN_CASE_ROWS = 10  # Fewer later rows, or rows of new groups, get no score of their own.
-_MIN_RESAMPLED_GROUPS = 5  # With fewer groups, the bootstrap resamples rows instead.
 
 
 @runtime_checkable
@@ -81,7 +82,7 @@ def evaluate_prefit(
     method = "new rows"
     if len(test) < len(y):
         method += f", leaving out {len(y) - len(test):,} that the model had learned"
-    clusters = np.arange(len(y)) if groups is None else group_numbers(groups, X)
+    given_groups = None if groups is None else group_numbers(groups, X)
     cases = _Cases()
     if training.schema is not None:
         rows = training.schema.align_columns(X, type(model).__name__)
@@ -89,6 +90,9 @@ def evaluate_prefit(
         features = _with_added_levels(features, training.schema, rows)
         if isinstance(model, _KnowsTimes):
             cases = _Cases.of(model, training.schema, training.rows, rows)
+        if cases.times is not None and cases.series is None:
+            codes = np.vstack([train_features.codes, features.codes])
+            cases = cases._replace(series=series_numbers(codes, features.n_levels, cases.times))
 
     def score(heading: str, scored: Positions, method: str) -> Evaluation:
         truth = targets.take(scored)
@@ -97,23 +101,22 @@ def evaluate_prefit(
             train_features, train_targets, features.take(scored), truth, store
         )
         both = targets._replace(values=np.append(train_targets.values, truth.values))
-        if last_known := cases.last_known(scored, both, store):
-            baselines[LAST_KNOWN] = last_known
+        baselines |= cases.naive_forecasts(scored, both, store)
         split = SplitPredictions(scored, predictions, baselines)
-        own_clusters = cases.new_groups(scored) if groups is None else None
-        result = make_evaluation(
-            method, [split], targets, clusters if own_clusters is None else own_clusters, scoring
-        )
+        clusterings = cases.clusterings(scored, len(y)) if given_groups is None else [given_groups]
+        result = make_evaluation(method, [split], targets, clusterings, scoring)
         return replace(result, heading=heading)
 
     parts = {heading: test[mask[test]] for heading, mask in cases.masks.items()}
     whole = [heading for heading, part in parts.items() if len(part) == len(test)]
+    # Where all the rows are later, the new groups' are the same rows as the later ones of those.
+    by_rows = {part.tobytes(): (heading, part) for heading, part in parts.items()}
     others = tuple(
         score(heading, part, "those among the new rows")
-        for heading, part in parts.items()
+        for heading, part in by_rows.values()
         if _MIN_CASE_ROWS <= len(part) < len(test)
     )
-    return replace(score(whole[0] if whole else UNSEEN_ROWS, test, method), others=others)
+    return replace(score(whole[-1] if whole else UNSEEN_ROWS, test, method), others=others)
 
 
 class _Cases(NamedTuple):
@@ -121,9 +124,10 @@ class _Cases(NamedTuple):
 
     masks: Mapping[str, NDArray[np.bool_]] = {}  # By heading.
     n_learned: int = 0
-    # These two cover the training rows, followed by the rows to score.
+    # These cover the training rows, followed by the rows to score.
     times: Positions | None = None
     groups: Positions | None = None
+    series: Positions | None = None  # The groups, or a category that has each time once per level.
 
     @classmethod
     def of(
@@ -135,42 +139,49 @@ class _Cases(NamedTuple):
         times = groups = None
         if (name := model.time_column_) is not None:
             both = [column_times(schema, table, name) for table in (learned, given)]
-            times = time_ranks(np.concatenate(both))
-            masks[heading_by(LATER_ROWS, time_label(schema, name))] = (
-                times[n_learned:] > times[:n_learned].max()
-            )
+            times = time_steps(np.concatenate(both))
+            label = time_label(name, schema.year_parts.get(name))
+            masks[heading_by(LATER_ROWS, label)] = times[n_learned:] > times[:n_learned].max()
         if (name := model.group_column_) is not None:
             groups = column_groups(schema, learned.column(name), given.column(name))
             is_known = np.isin(groups[n_learned:], groups[:n_learned]) & (groups[n_learned:] >= 0)
             masks[heading_by(NEW_GROUPS, name)] = ~is_known
-        return cls(masks, n_learned, times, groups)
+            if times is not None:
+                is_both = np.logical_and(*masks.values())
+                masks[heading_by(LATER_ROWS_OF_NEW_GROUPS, label, name)] = is_both
+        return cls(masks, n_learned, times, groups, groups)
 
-    def last_known(
+    def _are_later(self, scored: Positions) -> bool:
+        if self.times is None:
+            return False
+        return bool(self.times[self.n_learned + scored].min() > self.times[: self.n_learned].max())
+
+    def naive_forecasts(
         self, scored: Positions, targets: EncodedTargets, store: IO[bytes]
-    ) -> Predictions | None:
-        """Give the last known value baseline, if all the `scored` rows are later rows.
+    ) -> dict[str, Predictions]:
+        """Give the baselines for later rows, if all the `scored` rows are such.
 
         `targets` are those of the training rows, followed by those of the `scored` rows.
         """
-        if self.times is None:
-            return None
+        if self.times is None or not self._are_later(scored):
+            return {}
         rows = np.append(np.arange(self.n_learned), self.n_learned + scored)
         train, test = np.split(np.arange(len(rows)), [self.n_learned])
-        times = self.times[rows]
-        if times[test].min() <= times[train].max():
-            return None
-        groups = None if self.groups is None else self.groups[rows]
-        return last_known_predictions(targets, (train, test), times, groups, store)
+        series = take_rows(self.series, rows)
+        return naive_forecasts(targets, (train, test), self.times[rows], series, store)
 
-    def new_groups(self, scored: Positions) -> Positions | None:
-        """Give the groups as bootstrap clusters, if the `scored` rows are all of new groups."""
-        if self.groups is None:
-            return None
-        learned, given = np.split(self.groups, [self.n_learned])
-        found = np.unique(given[scored])
-        if len(found) < _MIN_RESAMPLED_GROUPS or found[0] < 0 or np.isin(found, learned).any():
-            return None
-        return given
+    def clusterings(self, scored: Positions, n_given: int) -> list[Positions]:
+        """Cluster the given rows for the bootstrap, as suits the case of the `scored` ones."""
+        given = slice(self.n_learned, None)
+        if self.times is not None and self._are_later(scored):
+            series = None if self.series is None else self.series[given]
+            return later_clusterings(self.times[given], series, scored)
+        if self.groups is not None:
+            found = np.unique(self.groups[given][scored])
+            are_new = found[0] >= 0 and not np.isin(found, self.groups[: self.n_learned]).any()
+            if are_new and len(found) >= MIN_RESAMPLED_GROUPS:
+                return [self.groups[given]]
+        return [np.arange(n_given)]
 
 
 def _with_added_levels(features: Features, schema: Schema, rows: TableLike) -> Features:

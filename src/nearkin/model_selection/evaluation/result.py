@@ -26,13 +26,23 @@ UNSEEN_ROWS = "Unseen rows"  # Where rows were held out in only one way.
 FAMILIAR_ROWS = "Rows like the fitted ones"
 LATER_ROWS = "Later rows"
 NEW_GROUPS = "New groups"
+LATER_ROWS_OF_NEW_GROUPS = "Later rows of new groups"
 
 _MAX_LISTED_CONFUSIONS = 1000  # Classes. The matrix grows as their square.
 
 
-def heading_by(heading: str, column: object) -> str:
-    """Add the name of the time or group column to a heading, if the column has a name."""
-    return f"{heading} (by {column})" if isinstance(column, str) else heading
+def heading_by(heading: str, *columns: object) -> str:
+    """Add the names of the time and group columns to a heading, if they have names."""
+    names = [column for column in columns if isinstance(column, str)]
+    return f"{heading} (by {'; '.join(names)})" if names else heading
+
+
+def split_heading(heading: str) -> tuple[str, list[str]]:
+    """Undo `heading_by`."""
+    case, _, names = heading.partition(" (by ")
+    return case, names[:-1].split(
+        "; ", 1 if case == LATER_ROWS_OF_NEW_GROUPS else 0
+    ) if names else []
 
 
 @stored
@@ -52,7 +62,8 @@ class Evaluation:
         The 95% interval of each score.
     baselines : dict
         The same scores for ``"majority"`` or ``"mean"``, and, up to 2,000 classes, ``"linear"``.
-        On later rows, also for ``"last known"``. They decide by the model's `costs`, if it has any.
+        On later rows, also for ``"last known"`` and, if there are seasons, ``"seasonal naive"``.
+        They decide by the model's `costs`, if it has any.
     rows, truth, predictions : ndarray
         The position of each held-out row, its target, and the model's prediction.
     classes : ndarray or None
@@ -69,7 +80,7 @@ class Evaluation:
     heading : str
         What kind of rows these scores are of.
     others : tuple of Evaluation
-        The evaluations on later rows and on new groups, if the table has any; see `by_case`.
+        The evaluations of the other cases, such as later rows and new groups; see `by_case`.
 
     Examples
     --------
@@ -244,22 +255,39 @@ def make_evaluation(
     method: str,
     splits: Sequence[SplitPredictions],
     targets: EncodedTargets,
-    clusters: Positions,
+    clusterings: Sequence[Positions],
     scoring: Sequence[str],
 ) -> Evaluation:
-    """Pool the splits' predictions and score them. `targets` and `clusters` cover all the rows."""
+    """Pool the splits' predictions and score them. `targets` and `clusterings` cover all the rows.
+
+    Rows may depend on each other in several ways, such as by period and by group. Each way has its
+    own bootstrap, and an interval covers those of them all.
+    """
     rows = np.concatenate([split.rows for split in splits])
     truth = targets.take(rows)
-    test_clusters = clusters[rows]
+
+    def score(
+        pooled: Predictions, is_baseline: bool = False
+    ) -> tuple[dict[str, float], dict[str, Interval]]:
+        by_way = [
+            score_predictions(truth, pooled, clusters[rows], scoring, is_baseline)
+            for clusters in clusterings
+        ]
+        scores = by_way[0][0]
+        ends = {name: np.ravel([intervals[name] for _, intervals in by_way]) for name in scores}
+        return scores, {
+            name: (float(np.fmin.reduce(own)), float(np.fmax.reduce(own)))
+            for name, own in ends.items()
+        }
+
     predictions = concatenate_predictions([split.model for split in splits])
-    scores, intervals = score_predictions(truth, predictions, test_clusters, scoring)
+    scores, intervals = score(predictions)
     baselines = {}
     baseline_intervals = {}
-    for name in splits[0].baselines:
+    # A season may show in only some of the splits.
+    for name in [one for one in splits[0].baselines if all(one in s.baselines for s in splits)]:
         pooled = concatenate_predictions([split.baselines[name] for split in splits])
-        baselines[name], baseline_intervals[name] = score_predictions(
-            truth, pooled, test_clusters, scoring, is_baseline=True
-        )
+        baselines[name], baseline_intervals[name] = score(pooled, is_baseline=True)
     positive = positive_class(truth)
     curves = class_curves(truth, predictions)
     return Evaluation(

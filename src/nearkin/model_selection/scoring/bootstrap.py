@@ -116,7 +116,7 @@ def _regression_scores(sums: Floats) -> dict[str, Floats]:
     }
 
 
-@lru_cache(maxsize=1)  # The model and each baseline use the same resamples.
+@lru_cache(maxsize=2)  # The model and each baseline use the same, for one or two clusterings.
 def _resamples(n_clusters: int) -> NDArray[np.int16]:
     """Count how often each resample draws each cluster."""
     chances = np.full(n_clusters, 1 / n_clusters)

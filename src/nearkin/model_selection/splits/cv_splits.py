@@ -1,7 +1,6 @@
 """Splitting rows into training and test rows: by folds, groups or time."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,12 +8,13 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn import model_selection as splitters
 
 from nearkin._utils.arrays import Positions, TableLike
+from nearkin.model_selection.splits.row_keys import time_steps
 from nearkin.predict.classes import encode_labels
 from nearkin.storage.objects import stored
 from nearkin.tables.containers import count_rows, take_rows
 from nearkin.tables.conversion import as_column, as_table
 from nearkin.tables.dates import as_times
-from nearkin.tables.months import find_year_parts, year_fractions
+from nearkin.tables.months import YearParts, decimal_years, find_year_parts
 from nearkin.tables.table import Column, Table, normalize_text
 
 Split = tuple[Positions, Positions]
@@ -41,21 +41,27 @@ def group_numbers(groups: Any, X: TableLike) -> Positions:
     return numbers[inverse]
 
 
-def _with_year_parts(table: Table, column: Column) -> Column:
-    """Give the years with their months, if a column is one of the two; or else that column."""
-    for year, parts in find_year_parts(table.columns).items():
-        if column.name in (year, *parts.values()):
-            column.require_no_missing("every row needs a time")
-            return replace(column, data=as_times(table.column(year)) + year_fractions(table, parts))
-    return column
+def time_columns(name: str, table: Table) -> tuple[str, YearParts]:
+    """Find a time column. If it is a year or a month, say, give the year and its parts."""
+    name = table.column(name).name
+    found = find_year_parts(table.columns).items()
+    return next((one for one in found if name in (one[0], *one[1].values())), (name, {}))
+
+
+def _time_values(time: Any, X: TableLike) -> NDArray[Any]:
+    """Give each row's date or number. `time` holds them, or names a column of `X`."""
+    if not isinstance(time, str):
+        return as_times(_column_for_rows(time, X, "time"))
+    table = as_table(X)
+    name, parts = time_columns(time, table)
+    table.column(time).require_no_missing("every row needs a time")
+    times = as_times(table.column(name))
+    return decimal_years(times, table, parts) if parts else times
 
 
 def time_numbers(time: Any, X: TableLike) -> Positions:
-    """Number each row's time, from 0 for the oldest."""
-    column = _column_for_rows(time, X, "time")
-    if isinstance(time, str):
-        column = _with_year_parts(as_table(X), column)
-    return np.unique(as_times(column), return_inverse=True)[1]
+    """Number each row's time, as `time_steps` does."""
+    return time_steps(_time_values(time, X))
 
 
 @stored
@@ -97,7 +103,7 @@ class TimeSplit:
         return f"TimeSplit({time}validation={self.validation}, test={self.test})"
 
     def numbers(self, X: TableLike, groups: Any) -> Positions:
-        """Number each row's time, from 0 for the oldest."""
+        """Number each row's time, as `time_steps` does."""
         time = groups if self.time is None else self.time
         if X is None and (time is None or isinstance(time, str)):
             raise ValueError("TimeSplit needs the rows, or their times.")
@@ -127,7 +133,7 @@ class TimeSplit:
         >>> nk.TimeSplit(test=0).parts([[0]] * 5)
         (array([0, 1, 2, 3]), array([4]), array([], dtype=int64))
         """
-        times = self.numbers(X, groups)
+        _, times = np.unique(self.numbers(X, groups), return_inverse=True)
         n_older_rows = np.append(0, np.cumsum(np.bincount(times)))  # The rows before each time.
         n_times = len(n_older_rows) - 1
         min_validation_times = 1 if self.validation > 0 else 0

@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Positions
 
+_N_NEW_GROUP_FOLDS = 3  # One for each origin of tuning. In `evaluate`, each costs a fit.
+
 
 class SplitMasks(NamedTuple):
     """Which rows a model may learn from, and which are held out. A row may be neither."""
@@ -74,3 +76,30 @@ def rolling_origins(
         SplitMasks(times < start, (start <= times) & (times < stop))
         for start, stop in pairwise([*starts, times.max() + 1])
     ]
+
+
+def with_new_groups(split: SplitMasks, groups: Positions, among: Positions) -> list[SplitMasks]:
+    """Divide a split by time into folds, which each hold out the later rows of some groups.
+
+    No row of those groups may be learned. The folds hold about equal shares of the rows `among`.
+    """
+    is_earlier, is_next = split
+    next_rows = among[is_next[among]]
+    folds = group_folds(groups[next_rows], _N_NEW_GROUP_FOLDS)
+    masks = (np.isin(groups, groups[next_rows[folds == fold]]) for fold in np.unique(folds))
+    return [
+        SplitMasks(is_earlier & ~is_new, is_next & is_new)
+        for is_new in masks
+        if (is_earlier & ~is_new)[among].any()
+    ]
+
+
+def forward_splits(
+    sample: Positions, times: Positions, groups: Positions | None, shares: Sequence[float]
+) -> list[SplitMasks]:
+    """Split a sample at rolling origins. With `groups`, each origin holds out other groups."""
+    splits = rolling_origins(times, times[sample], shares)
+    if groups is None:
+        return splits
+    by_origin = [with_new_groups(split, groups, sample) for split in splits]
+    return [folds[at % len(folds)] for at, folds in enumerate(by_origin) if folds] or splits

@@ -3,10 +3,15 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Positions
+from nearkin.tables.display import format_list
+from nearkin.tables.months import YearParts
 from nearkin.tables.schema import Schema
 from nearkin.tables.table import Column, FeatureRows
+
+_MAX_GAP = 100_000  # In steps. It keeps their sum from overflowing.
 
 
 def ordered_columns(schema: Schema) -> list[str]:
@@ -19,15 +24,26 @@ def column_times(schema: Schema, rows: FeatureRows, name: str) -> Floats:
     return schema.encodings[name].read(schema.column(rows, name))
 
 
-def time_label(schema: Schema, name: str) -> str:
+def time_label(name: str, parts: YearParts | None) -> str:
     """Name a time column for the user, with any others that are part of the time."""
-    *first, last = name, *schema.year_parts.get(name, {}).values()
-    return f"{', '.join(first)} and {last}" if first else last
+    return format_list([name, *(parts or {}).values()])
 
 
-def time_ranks(times: Floats) -> Positions:
-    """Number the times from 0 for the oldest. A row without one counts as older than any."""
-    return np.unique(np.where(np.isnan(times), -np.inf, times), return_inverse=True)[1]
+def time_steps(times: NDArray[Any]) -> Positions:
+    """Number dates or numbers from 0, so that a usual step adds 1 and a missed period is skipped.
+
+    Different times get different numbers. A row without a time counts as older than any.
+    """
+    is_known = times == times
+    distinct, inverse = np.unique(times[is_known], return_inverse=True)
+    gaps = np.diff(distinct).astype(float)
+    if len(gaps):
+        gaps /= np.quantile(gaps, 0.5, method="lower")
+        gaps /= gaps[gaps < 1.5].mean()  # Months differ in length.
+    numbers = np.append(0, np.cumsum(gaps.round().clip(1, _MAX_GAP))).astype(np.intp)
+    steps = np.zeros(len(times), np.intp)
+    steps[is_known] = numbers[inverse] + (not is_known.all())
+    return steps
 
 
 def column_of_times(rows: Any, schema: Schema, times: Positions) -> str | None:

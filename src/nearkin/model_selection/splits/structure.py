@@ -7,6 +7,7 @@ Auto models find the same columns.
 """
 
 import calendar
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Positions, TableLike
 from nearkin._utils.threads import single_threaded_blas
+from nearkin.model_selection.splits.cv_splits import time_columns
 from nearkin.model_selection.splits.partitions import count_earlier, time_periods
 from nearkin.model_selection.splits.row_keys import column_groups, column_times
 from nearkin.model_selection.splits.variance_components import (
@@ -21,7 +23,10 @@ from nearkin.model_selection.splits.variance_components import (
     Component,
     uniform_scores,
     variance_components,
+    within_clusters,
 )
+from nearkin.tables.conversion import as_table
+from nearkin.tables.kinds import infer_column_types
 from nearkin.tables.months import YEARS
 from nearkin.tables.schema import Features, Schema
 from nearkin.tables.table import Table, name_words
@@ -46,9 +51,9 @@ _COUNTER_WORDS = {"number", "num", "no", "nr", "index", "idx"}  # As in "week_no
 # A number under such a name, or one of `_CYCLES`, may count each subject's visits.
 _VISIT_WORDS = {"visit", "session", "occasion", "timepoint", "cycle", "round", "hour", "age", "t"}
 _MIN_VISITS = 3
-# A subject has each visit once. If chance would repeat this many, their absence is evidence (a
-# Poisson count with this mean is 0 in under 1% of cases).
-_MIN_CHANCE_REPEATS = 5
+# A subject has each visit once. Where chance would repeat this many, their absence is evidence: a
+# Poisson count with this mean is 0 in one case of 20,000.
+_MIN_CHANCE_REPEATS = 10
 _MAX_REPEAT_SHARE = 0.05  # Of those that chance would give. It allows for rows entered twice.
 _MONTHS = {name.lower() for name in (*calendar.month_name[1:], *calendar.month_abbr[1:])}
 
@@ -70,6 +75,25 @@ class Structure(NamedTuple):
 
     time: str | None = None
     group: str | None = None
+
+
+def kinds_with_groups(
+    rows: TableLike, kinds: Mapping[Any, str] | None, group: str, time: Any
+) -> tuple[dict[Any, str], str | None]:
+    """Give an Auto model's kinds when the user names the column of groups, and its name if used.
+
+    By itself, that column is left out, as only new groups are asked about. Beside a named time
+    column that the model reads, it tells the series of a panel apart, and so is a category.
+    """
+    if isinstance(time, str):
+        table = as_table(rows)
+        group = table.column(group).name
+        with_category = {group: "category", **(kinds or {})}
+        types = infer_column_types(table, with_category)
+        has_times = types[time_columns(time, table)[0]].kind in ("number", "date")
+        if has_times and types[group].kind in ("number", "category", "boolean"):
+            return with_category, group
+    return {group: "ignore", **(kinds or {})}, None
 
 
 def _effective_count(sizes: NDArray[Any]) -> float:
@@ -194,7 +218,9 @@ class _Sample:
             self._outputs = (targets[:, None] == commonest[:_MAX_CLASSES]).astype(float)
         self._model = AdditiveModel(self._features, self._outputs)
 
-    def time_share(self, name: str, times: Floats, min_times: int) -> float:
+    def time_share(
+        self, name: str, times: Floats, min_times: int, groups: Positions | None
+    ) -> float:
         """Give the share of the variance that lies between periods, or 0 if not significant."""
         times = times[self.rows]
         has_time = ~np.isnan(times)
@@ -206,7 +232,10 @@ class _Sample:
         all_periods += [n_earlier // size for size in _ROWS_IN_SHORT_PERIODS]
         shares = [0.0]
         # Another column may rise with time and absorb the trend, so the raw targets are tested too.
-        for values in self._outputs, self._model.residuals({name}):
+        all_values = [self._outputs, self._model.residuals({name})]
+        if groups is not None:  # The model knows few levels, and the others' spread hides a trend.
+            all_values.append(within_clusters(self._outputs, groups[self.rows]))
+        for values in all_values:
             for periods in all_periods:
                 between, _ = variance_components(values[has_time], periods)
                 if _is_significant(between, _MIN_TIME_SHARE):
@@ -269,13 +298,6 @@ def find_structure(
         sample = _Sample(features, targets, is_regression)
         if len(sample.rows) < _MIN_ROWS:
             return Structure()
-        time_shares = [
-            {
-                name: sample.time_share(name, column_times(schema, rows, name), least)
-                for name in names
-            }
-            for names, least in zip(times, (_MIN_TIMES, _MIN_TIMES, _MIN_VISITS), strict=True)
-        ]
         group_shares = {
             name: sample.group_share(
                 name,
@@ -284,5 +306,13 @@ def find_structure(
             )
             for name in groups
         }
-    time = next(filter(None, map(_strongest, time_shares)), None)
-    return Structure(time, _strongest(group_shares))
+        group = _strongest(group_shares)
+        row_groups = None if group is None else column_groups(schema, rows.column(group))
+        for names, least in zip(times, (_MIN_TIMES, _MIN_TIMES, _MIN_VISITS), strict=True):
+            time_shares = {
+                name: sample.time_share(name, column_times(schema, rows, name), least, row_groups)
+                for name in names
+            }
+            if (time := _strongest(time_shares)) is not None:
+                return Structure(time, group)
+    return Structure(None, group)

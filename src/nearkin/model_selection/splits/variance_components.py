@@ -44,6 +44,19 @@ def _component(
     return Component(variance, variance / (variance + within), float(p_value))
 
 
+def _cluster_means(values: Floats, clusters: Positions) -> Floats:
+    return (
+        np.column_stack([np.bincount(clusters, one) for one in values.T])
+        / np.bincount(clusters)[:, None]
+    )
+
+
+def within_clusters(values: Floats, clusters: Positions) -> Floats:
+    """Subtract from each row of `values` the mean of its cluster."""
+    _, clusters = np.unique(clusters, return_inverse=True)
+    return values - _cluster_means(values, clusters)[clusters]
+
+
 def variance_components(values: Floats, clusters: Positions) -> tuple[Component, Component]:
     """Give the variance between clusters, and the part of it that adjacent clusters do not share.
 
@@ -56,7 +69,7 @@ def variance_components(values: Floats, clusters: Positions) -> tuple[Component,
     n_within = n_rows - len(sizes)
     if n_steps < 1 or n_within < 1:
         return _NONE, _NONE
-    means = np.column_stack([np.bincount(clusters, output) / sizes for output in values.T])
+    means = _cluster_means(values, clusters)
     within = np.square(values - means[clusters]).sum() / n_within
     between = sizes @ np.square(means - values.mean(axis=0)).sum(axis=1) / n_steps
     size = (n_rows - sizes @ sizes / n_rows) / n_steps
