@@ -22,6 +22,10 @@ def is_series(X: object) -> bool:
     return isinstance(X, getattr(sys.modules.get("pandas"), "Series", ()))
 
 
+def _is_dict(X: object) -> bool:
+    return isinstance(X, Mapping) and not hasattr(X, "shape")  # SciPy's DOK matrices are dicts.
+
+
 def _is_row(series: Any, names: Collection[str] | None) -> bool:
     """Tell whether a Series is a row, whose labels name columns, and not a column of rows."""
     labels = series.index.tolist()
@@ -63,7 +67,7 @@ def as_records(
     `names` are the columns of a fitted model, and `vector_names` those whose cells are lists. A
     lone Series is a record only if its labels are among `names`, since it may also be a column.
     """
-    if isinstance(X, Mapping):
+    if _is_dict(X):
         if _holds_columns(X) and set(vector_names).isdisjoint(map(column_name, X)):
             raise ValueError(
                 "A dict is read as one row, but every value of this one is a collection. Make a "
@@ -76,11 +80,11 @@ def as_records(
         return None
     if not X:
         return [] if names else None
-    if not (isinstance(X[0], Mapping) or (is_series(X[0]) and _is_row(X[0], names))):
+    if not (_is_dict(X[0]) or (is_series(X[0]) and _is_row(X[0], names))):
         return None
     records = [_series_record(one) if is_series(one) else one for one in X]
     for position, record in enumerate(records):
-        if not isinstance(record, Mapping):
+        if not _is_dict(record):
             raise ValueError(
                 f"Row {position} is a {type(record).__name__}, but row 0 is a record; give every "
                 "row as a dict."
