@@ -230,6 +230,12 @@ def metrics() -> None:
         load, ["tfidf", "fashion", "places", "flights", "20 Gaussian columns"]
     )
     report_speedup("tfidf, cosine", checked_search(tfidf), peers.sparse_products(tfidf), 8)
+    for metric in "inner_product", "correlation":
+        searches = {
+            name: partial(nk.Index(tfidf.rows, name).search, tfidf.queries, 10)
+            for name in (metric, "cosine")
+        }
+        report_ratio(f"tfidf, {metric} over cosine", searches, 4)
     bits = fashion._replace(
         rows=fashion.rows > 0.5, queries=fashion.queries > 0.5, metric="hamming"
     )

@@ -14,6 +14,7 @@ _THEIR_CODE = "runs none of nearkin's code"
 _THEIR_WORDS = "expects scikit-learn's wording of an error"
 _THEIR_ORDER = "expects the order in which scikit-learn's tree meets the rows"
 _NO_LATITUDES = "gives haversine latitudes beyond the poles"
+_NO_SCALE = "expects a rule of thumb to ignore the scale of the rows"
 
 # For each module, patterns of test names, each with the reason that it cannot apply.
 LEFT_OUT = {
@@ -56,7 +57,8 @@ LEFT_OUT = {
     },
     "test_kde": {
         "test_kde_algorithm_metric_choice[haversine-*": _NO_LATITUDES,
-        "test_bandwidth[s*": "expects a rule of thumb to ignore the scale of the rows",
+        "test_bandwidth[s*": _NO_SCALE,
+        "test_kernel_density[s*": _NO_SCALE,
     },
     "test_nca": {
         "test_toy_example_collapse_points": "calls the private _loss_grad_lbfgs",

@@ -35,10 +35,10 @@ def _refuse_lazy(X: TableLike) -> None:
 
 def _objects(X: TableLike) -> NDArray[np.object_] | None:
     """Give the cells of a list or an array, unless all convert to floats, as "1.5" and None do."""
-    if not isinstance(X, list | tuple | np.ndarray):
+    if not (isinstance(X, list | tuple) or (isinstance(X, np.ndarray) and X.dtype.kind in "OUS")):
         return None
     try:
-        np.asarray(X[:0] if isinstance(X, np.ndarray) and X.dtype.kind not in "OUS" else X, float)
+        np.asarray(X, float)
     except (TypeError, ValueError):
         cells = np.array(X, object)
         return cells if cells.ndim == 2 else None
