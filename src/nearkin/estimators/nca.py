@@ -37,7 +37,7 @@ _MIN_BLOCK_ROWS = 16
 _ROW_MULTIPLE = 32  # The rows are padded to a multiple of this, to fill whole SIMD registers.
 _MAX_TASKS = 32  # Fixed, so that the order of the sums does not depend on the threads.
 _MAX_EXCESS = 100.0  # Smaller weights change nothing, and would slow the arithmetic.
-# L-BFGS keeps some 30 copies of the map, so one of this many numbers takes about 1 GB.
+# L-BFGS keeps some 40 copies of the map, so one of this many numbers takes 1.3 GB.
 _MAX_MAP_SIZE = 4_000_000
 
 

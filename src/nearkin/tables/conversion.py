@@ -37,6 +37,11 @@ def _normalize_values(values: NDArray[Any], name: str) -> NDArray[Any]:
         return values
     values = values.astype(object)
     types = set(map(type, values)) - {type(None)}
+    if any(kind.__name__ == "Series" for kind in types):  # Of pandas or Polars, as a vector.
+        cells = (
+            np.asarray(cell) if nw.dependencies.is_into_series(cell) else cell for cell in values
+        )
+        return np.fromiter(cells, object, len(values))
     if types and bool not in types and all(issubclass(kind, Real | Decimal) for kind in types):
         numbers = values.astype(np.float64)
         # Integers beyond 2**53, such as long identifiers, would lose digits as floats.

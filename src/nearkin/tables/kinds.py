@@ -290,11 +290,9 @@ def infer_column_type(column: Column) -> ColumnType:
     if column.dtype.kind == "M":
         return ColumnType("date") if len(np.unique(column.values)) > 1 else _CONSTANT
     if column.is_categorical or column.dtype.kind == "b":
-        column_type = _string_column_type(column)
+        by_cells = _string_column_type(column)
         # The levels of a scale may be phrases, such as "neither agree nor disagree".
-        return (
-            ColumnType("category") if column.order and column_type.kind == "text" else column_type
-        )
+        return ColumnType("category") if column.order and by_cells.kind == "text" else by_cells
     if column.dtype == object:
         column_type = _vector_column_type(column) or _date_column_type(column)
         if column_type is not None:

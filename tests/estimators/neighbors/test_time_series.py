@@ -57,6 +57,9 @@ def test_a_frame_with_a_series_in_each_cell_is_a_list_of_series(tmp_path):
         nk.KNeighborsClassifierCV([1, 3], metric="dtw").fit(X, labels) for X in (frame, series)
     ]
     assert tuned[0].best_score_ == tuned[1].best_score_
+    scores = [nk.evaluate(model, X, labels).scores for X in (frame, series, padded(series))]
+    assert scores[0] == scores[1] == scores[2]
+    assert nk.join(frame[::7], frame[::7], metric="dtw")["row"].tolist() == list(range(6))
 
 
 def test_ties_share_a_vote():

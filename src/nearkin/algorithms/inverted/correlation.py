@@ -93,7 +93,7 @@ def _centered(rows: CenteredRows, row: int, value: float) -> float:
 
 @kernel
 def _product(
-    rows: CenteredRows, row: int, others: CenteredRows, other: int, is_rescaled: bool
+    rows: CenteredRows, row: int, others: CenteredRows, other: int, is_rescaled: bool | np.bool_
 ) -> float:
     """Sum the products of two centred rows over all the columns, from the first to the last."""
     left, right = rows.matrix, others.matrix

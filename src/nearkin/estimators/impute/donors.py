@@ -266,7 +266,9 @@ class Donors:
                 is_compared = has_value[some[0]]
                 if not self._is_worth_projecting(is_compared, len(some)):
                     continue
-                index = self._projected_index(is_compared, is_wanted[asked[some]].any(axis=0))
+                index = self._projected_index(
+                    is_compared, np.asarray(is_wanted[asked[some]].any(axis=0))
+                )
                 if index.n_rows >= k:
                     is_left[some] = False
                     yield asked[some], index

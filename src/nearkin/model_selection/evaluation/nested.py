@@ -17,6 +17,7 @@ from sklearn.utils.validation import has_fit_parameter
 from nearkin._utils.arrays import Positions, TableLike, TargetsLike
 from nearkin._utils.progress import as_job, tracked
 from nearkin.estimators.decisions import DecidesByCost, checked_costs, costs_among
+from nearkin.metrics.padded_series import as_rectangle
 from nearkin.model_selection.evaluation.baselines import (
     baseline_predictions,
     naive_forecasts,
@@ -71,6 +72,7 @@ from nearkin.tables.containers import count_rows, take_rows, without_columns
 from nearkin.tables.conversion import as_column, as_table
 from nearkin.tables.schema import Schema, as_rows
 from nearkin.tables.table import Table
+from nearkin.tables.time_series import DTW
 
 _INNER_VALIDATION_SHARE = 0.25  # Of the training rows, for tuning by time.
 
@@ -210,6 +212,8 @@ def _evaluate(
     seed: int,
     may_skip_folds: bool = False,
 ) -> Evaluation:
+    if isinstance(metric := getattr(model, "metric", None), str) and metric == DTW:
+        X = X if isinstance(X, Table) else as_rectangle(X, "X")  # The baselines need columns.
     X = _collected(X)
     y = _checked_y(model, y, X)
     min_rows = 1 if cv == "prefit" else 2
