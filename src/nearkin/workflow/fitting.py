@@ -125,7 +125,7 @@ class Fitted(NamedTuple):
         listed = ", ".join(f"{format_cell(costs[one])} for {format_label(one)}" for one in ranked)
         more = ", ..." if len(ranked) < len(costs) else "."
         return (
-            "It predicts the class of least expected cost, which need not be the likeliest. "
+            "The model predicts the class of least expected cost, which may not be the likeliest. "
             f"Missing a row costs {listed}{more}"
         )
 
