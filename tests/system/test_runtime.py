@@ -41,7 +41,7 @@ def test_importing_loads_no_plotting_or_file_library():
     script = """
 import sys, nearkin as nk
 nk.Index, nk.AutoClassifier, nk.KNeighborsClassifier, nk.load, nk.diagnostics
-names = {"matplotlib", "jinja2", "typer", "clevercsv", "python_calamine", "xlsxwriter"}
+names = {"matplotlib", "jinja2", "typer", "rs_chardet", "python_calamine", "xlsxwriter"}
 print(*names & set(sys.modules))
 """
     assert output(run(script)) == ""

@@ -55,7 +55,10 @@ _DIALECT_OPTIONS = {
         str | None, Option(help="Such as cp1251 or shift_jis.", rich_help_panel=_FILE_PANEL)
     ],
     "delimiter": Annotated[
-        str | None, Option(help="One character, tab or space.", rich_help_panel=_FILE_PANEL)
+        str | None,
+        Option(
+            help="One character, tab, space, or a code such as \\x01.", rich_help_panel=_FILE_PANEL
+        ),
     ],
     "quote": Annotated[
         str | None,
@@ -66,6 +69,15 @@ _DIALECT_OPTIONS = {
         Option(
             "--header/--no-header",
             help="Whether the first row holds the names.",
+            rich_help_panel=_FILE_PANEL,
+        ),
+    ],
+    "header_rows": Annotated[
+        int | None,
+        Option(
+            min=1,
+            metavar="N",
+            help="How many rows the header takes, as in a survey's export.",
             rich_help_panel=_FILE_PANEL,
         ),
     ],

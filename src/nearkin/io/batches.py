@@ -30,7 +30,6 @@ class Batch(NamedTuple):
     file_format: FileFormat
     has_names: bool = True
     hints: ParseHints = ParseHints()
-    categorical: frozenset[str] = frozenset()  # The columns that the file declares as categories.
     matrix: SparseRows | None = None  # The sparse rows of a LIBSVM file.
 
 

@@ -5,12 +5,12 @@ import math
 from collections.abc import Callable
 from decimal import Decimal
 from itertools import islice
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import pyarrow as pa
 from pyarrow import compute
 
-from nearkin.tables.table import to_text
+from nearkin.tables.table import shortened, to_text
 
 ArrowColumn: TypeAlias = pa.Array | pa.ChunkedArray
 
@@ -33,6 +33,23 @@ class JsonType(pa.ExtensionType):
     @classmethod
     def __arrow_ext_deserialize__(cls, storage_type: Any, serialized: bytes) -> "JsonType":
         return cls()
+
+
+class Levels(NamedTuple):
+    """The levels that a file declares for a category."""
+
+    values: list[Any]
+    is_ordered: bool = False
+
+    def encoded(self, cells: ArrowColumn) -> pa.Array:
+        """Make a dictionary array of cells. One that is not a level raises `ValueError`."""
+        cells = cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
+        levels = pa.array(self.values, cells.type if cells.null_count < len(cells) else None)
+        codes = compute.index_in(cells.cast(levels.type), levels)
+        if codes.null_count > cells.null_count:
+            stray = cells.filter(codes.is_null()).drop_null()[0].as_py()
+            raise ValueError(f"{shortened(str(stray))!r} is not a declared level")
+        return pa.DictionaryArray.from_arrays(codes, levels, ordered=self.is_ordered)
 
 
 def json_array(values: list[Any]) -> pa.Array:

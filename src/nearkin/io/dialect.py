@@ -1,6 +1,7 @@
 """How a file is written: the user's options (`Dialect`), and what was found (`FileFormat`)."""
 
 import codecs
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,7 +10,8 @@ from nearkin._utils.messages import option
 SPACES = " "  # As a delimiter, any run of spaces and tabs.
 NO_QUOTE = ""
 
-_DELIMITER_WORDS = {"tab": "\t", "\\t": "\t", "space": SPACES, "spaces": SPACES}
+_DELIMITER_WORDS = {"tab": "\t", "space": SPACES, "spaces": SPACES}
+_ESCAPE = re.compile(r"\\(?:t|[0-3][0-7]{2}|x[0-9a-fA-F]{2}|u00[0-9a-fA-F]{2})")  # Such as \x01.
 _DELIMITER_NAMES = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars", SPACES: "spaces"}
 
 
@@ -24,6 +26,7 @@ class FileFormat(NamedTuple):
     day_first: bool | None = None
     sheet: str | None = None
     header: bool | None = None
+    header_rows: int = 1  # The rows that the header takes, if there is one.
     title_rows: int = 0
     first_index: int | None = None  # Whether a LIBSVM file counts its columns from 0 or from 1.
     names: tuple[str, ...] = ()
@@ -43,11 +46,13 @@ class FileFormat(NamedTuple):
         delimiter = stored.get("delimiter")
         quote = stored.get("quote")
         checks = {
+            "encoding": stored.get("encoding") is None or _is_encoding(stored["encoding"]),
             "delimiter": delimiter is None or _is_delimiter(delimiter),
             "quote": quote is None or (_is_quote(quote) and quote != delimiter),
             "decimal": stored.get("decimal") in (None, ".", ","),
             "day_first": isinstance(stored.get("day_first"), bool | None),
             "header": isinstance(stored.get("header"), bool | None),
+            "header_rows": type(stored.get("header_rows", 1)) is int,
             "first_index": stored.get("first_index") in (None, 0, 1),
             "target": isinstance(stored.get("target"), str | None),
             "names": isinstance(names, list | tuple)
@@ -85,7 +90,8 @@ class FileFormat(NamedTuple):
         if self.title_rows:
             parts.append(f"{self.title_rows} title {'row' if self.title_rows == 1 else 'rows'}")
         if self.header is not None:
-            parts.append("a header" if self.header else "no header")
+            rows = f" of {self.header_rows} rows" if self.header_rows > 1 else ""
+            parts.append(f"a header{rows}" if self.header else "no header")
         if self.decimal == ",":
             parts.append("decimal commas")
         if self.day_first is not None:
@@ -102,6 +108,7 @@ class Dialect(NamedTuple):
     day_first: bool | None = None
     sheet: str | None = None
     header: bool | None = None
+    header_rows: int | None = None
     names: tuple[str, ...] | None = None
     quote: str | None = None
     remembered: FileFormat = FileFormat()  # An earlier file's. It settles what is ambiguous here.
@@ -110,6 +117,8 @@ class Dialect(NamedTuple):
     def checked(self) -> "Dialect":
         """Validate and normalise the options."""
         delimiter = self.delimiter and _DELIMITER_WORDS.get(self.delimiter, self.delimiter)
+        if delimiter is not None and _ESCAPE.fullmatch(delimiter):
+            delimiter = delimiter.encode().decode("unicode_escape")
         if delimiter is not None and not _is_delimiter(delimiter):
             raise ValueError(
                 f"{option('delimiter')} must be one character, tab or space; got {delimiter!r}."
@@ -124,13 +133,19 @@ class Dialect(NamedTuple):
             raise ValueError(
                 f"{option('names')} must list different names with commas between, as in a,b,c."
             )
-        try:
-            "".encode(codecs.lookup(self.encoding or "ascii").name)  # Refuses codecs such as hex.
-        except LookupError:
-            raise ValueError(
-                f"{option('encoding')}: no encoding is called {self.encoding!r}."
-            ) from None
+        if self.header is False and self.header_rows is not None:
+            raise ValueError(f"Pass either {option('header', False)} or {option('header_rows')}.")
+        if self.encoding is not None and not _is_encoding(self.encoding):
+            raise ValueError(f"{option('encoding')}: no encoding is called {self.encoding!r}.")
         return self._replace(delimiter=delimiter, quote=quote)
+
+
+def _is_encoding(name: Any) -> bool:
+    try:
+        "".encode(codecs.lookup(name).name)  # Refuses codecs such as hex.
+    except (LookupError, TypeError, ValueError):
+        return False
+    return True
 
 
 def _is_delimiter(mark: object) -> bool:

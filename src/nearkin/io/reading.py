@@ -16,29 +16,27 @@ from nearkin.io.batches import Batch, concatenate, rows_per_batch
 from nearkin.io.cell_values import python_values, with_json_as_text
 from nearkin.io.detect.decimals_and_dates import find_table_notation
 from nearkin.io.detect.header import is_value
-from nearkin.io.dialect import Dialect, FileFormat
+from nearkin.io.dialect import SPACES, Dialect, FileFormat
 from nearkin.io.formats.arff import read_arff
-from nearkin.io.formats.delimited import read_delimited
+from nearkin.io.formats.delimited import looks_like_word_vectors, read_delimited, read_word_vectors
 from nearkin.io.formats.json_records import read_json
 from nearkin.io.formats.libsvm import looks_like_libsvm, read_libsvm, with_width
 from nearkin.io.formats.npy import read_array
-from nearkin.io.formats.parquet import read_parquet
+from nearkin.io.formats.parquet import PARQUET_SUFFIXES, read_parquet
 from nearkin.io.formats.workbook import read_workbook
-from nearkin.io.source import Source, cause_of, display_name, open_source
+from nearkin.io.source import Source, cause_of, display_name, open_source, unsupported
 from nearkin.io.text import with_encoding
 from nearkin.tables.conversion import as_column, as_table
-from nearkin.tables.table import FeatureRows, ParseHints, Table, normalize_text, to_text
+from nearkin.tables.table import FeatureRows, Table, normalize_text, to_text
 
 # The last argument holds column names to expect, which help to tell a header from a title.
 Reader = Callable[[Source, Dialect, Collection[str]], Iterator[Batch]]
 
-# chardet holds all that it examines in memory, so a file that is streamed needs a limit.
-_STREAM_DETECTION_BYTES = 32 << 20
 _SAMPLE_CHARACTERS = 1 << 16
 
 _BINARY_READERS: dict[str, Reader] = {
     **dict.fromkeys([".xlsx", ".xlsm", ".xls", ".ods"], read_workbook),
-    **dict.fromkeys([".parquet", ".pq"], read_parquet),
+    **dict.fromkeys(PARQUET_SUFFIXES, read_parquet),
     ".npy": read_array,
 }
 _TEXT_READERS: dict[str, Reader] = {
@@ -49,6 +47,7 @@ _TEXT_READERS: dict[str, Reader] = {
 _TEXT_FORMATS = ("text", "LIBSVM")  # Their readers find the decimal mark and date order themselves.
 _JSON_START = re.compile(r'\s*(?:\[\s*)?\{\s*"(?:[^"\\]|\\.)*"\s*:|\s*\[\s*\[')
 _ARFF_START = re.compile(r"(?:\s|%[^\n]*\n)*@relation\s", re.IGNORECASE)
+_TS_START = re.compile(r"(?:\s|[#%][^\n]*\n)*@problemname\s", re.IGNORECASE)
 
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?")
 _MIN_ROWS_FOR_TOTAL = 3  # Two rows to add up, and their total.
@@ -77,11 +76,15 @@ def _text_reader(source: Source, dialect: Dialect) -> Reader:
     """Choose the reader of a text file by its suffix, or else by its first lines."""
     if source.suffix in _TEXT_READERS:
         return _TEXT_READERS[source.suffix]
-    if dialect.delimiter is not None or source.suffix == ".tsv":
-        return read_delimited
     with source.open_text() as file:
         lines = file.readlines(_SAMPLE_CHARACTERS)
     sample = "".join(lines)
+    if _TS_START.match(sample):
+        raise unsupported(source.name, "a .ts file of sktime or aeon")
+    if dialect.delimiter in (None, SPACES) and looks_like_word_vectors(lines):
+        return read_word_vectors
+    if dialect.delimiter is not None or source.suffix == ".tsv":
+        return read_delimited
     if _JSON_START.match(sample):
         return read_json
     if _ARFF_START.match(sample):
@@ -102,7 +105,8 @@ def _with_notation(batches: Iterator[Batch], dialect: Dialect) -> Iterator[Batch
             continue
         decimal = batch.file_format.decimal or found.decimal
         day_first = found.day_first if batch.hints.day_first is None else batch.hints.day_first
-        hints = ParseHints(decimal or dialect.remembered.decimal or ".", day_first)
+        mark = decimal or dialect.remembered.decimal or "."
+        hints = batch.hints._replace(decimal=mark, day_first=day_first)
         yield batch._replace(hints=hints, file_format=batch.file_format._replace(decimal=decimal))
 
 
@@ -116,10 +120,8 @@ def _with_options(batch: Batch, dialect: Dialect, source: str) -> Batch:
             "columns."
         )
     if names is not None and batch.matrix is None:
-        renamed = dict(zip(cells.column_names, names, strict=True))
-        categorical = frozenset(renamed[name] for name in batch.categorical)
         cells = cells.rename_columns(list(names))
-        batch = batch._replace(cells=cells, has_names=True, categorical=categorical)
+        batch = batch._replace(cells=cells, has_names=True)
     orders = [dialect.day_first, batch.hints.day_first, dialect.remembered.day_first]
     day_first = next((order for order in orders if order is not None), None)
     hints = batch.hints._replace(
@@ -166,15 +168,13 @@ def _refusing_totals(batches: Iterator[Batch], source: str) -> Iterator[Batch]:
     yield held[-1]
 
 
-def _read_batches(
-    path: Path, dialect: Dialect, expected: Collection[str] = (), max_bytes: int | None = None
-) -> Iterator[Batch]:
-    """Yield the batches of a file in any format. Its encoding is detected on `max_bytes`."""
+def _read_batches(path: Path, dialect: Dialect, expected: Collection[str]) -> Iterator[Batch]:
+    """Yield the batches of a file in any format."""
     with open_source(path) as source:
         try:
             reader = _BINARY_READERS.get(source.suffix)
             if reader is None:
-                source = with_encoding(source, dialect.encoding, max_bytes)
+                source = with_encoding(source, dialect)
                 reader = _text_reader(source, dialect)
             batches = _with_notation(reader(source, dialect, expected), dialect)
             for batch in _refusing_totals(batches, source.name):
@@ -197,7 +197,6 @@ def _chunk(batch: Batch, rows: slice) -> Chunk:
             column,
             row_numbers=batch.row_numbers[rows],
             hints=batch.hints,
-            is_categorical=column.is_categorical or column.name in batch.categorical,
         )
         for column in as_table(with_json_as_text(original)).columns
     ]
@@ -208,7 +207,7 @@ def _chunk(batch: Batch, rows: slice) -> Chunk:
 def read_chunks(path: Path, dialect: Dialect, expected: Collection[str] = ()) -> Iterator[Chunk]:
     """Yield at least one chunk. `expected` column names help to tell the header from a title."""
     n_rows = 0
-    for batch in _read_batches(path, dialect, expected, _STREAM_DETECTION_BYTES):
+    for batch in _read_batches(path, dialect, expected):
         size = rows_per_batch(batch.cells.num_columns)
         for first in range(0, batch.cells.num_rows, size):
             yield _chunk(batch, slice(first, first + size))

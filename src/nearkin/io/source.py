@@ -4,6 +4,7 @@ import bz2
 import codecs
 import gzip
 import lzma
+import re
 import shutil
 import sys
 import tempfile
@@ -42,7 +43,21 @@ _SIGNATURES = {
     b"\xd0\xcf\x11\xe0": ".xls",
 }
 _WORKBOOK_MEMBERS = {"xl/workbook.xml": ".xlsx", "META-INF/manifest.xml": ".ods"}
-
+_UNSUPPORTED_SIGNATURES: dict[bytes | tuple[bytes, ...], str] = {
+    b"ARROW1\0": "an Arrow or Feather file",
+    b"Obj\x01": "an Avro file",
+    b"\x89HDF": "an HDF5 file",
+    b"MATLAB 5.0 MAT": "a MATLAB file",
+    b"%PDF-": "a PDF file",
+    (b"\x80\x04\x95", b"\x80\x05\x95"): "a pickle",
+    (b"RDX2\n", b"RDX3\n", b"X\n\0\0"): "an R data file",
+    (b"$FL2@", b"$FL3@"): "an SPSS file",
+    b"SQLite format 3\0": "an SQLite database",
+    b"<stata_dta>": "a Stata file",
+    b"\x28\xb5\x2f\xfd": "a Zstandard archive",
+}
+# An archive's member is its README or licence if it is named like one, and ends like a document.
+_DOCUMENT = re.compile(r"(?:readme|licen)(?:[^.]*|.*\.(?:txt|md|rst|pdf|html?|docx?|rtf))", re.I)
 
 _MAX_CAUSE_LENGTH = 200
 
@@ -82,6 +97,13 @@ def cause_of(error: object) -> str:
     return shortened(str(error).strip() or "a part is missing", _MAX_CAUSE_LENGTH)
 
 
+def unsupported(name: object, format_name: str) -> ValueError:
+    """Make the error for an input in a format that is recognised, and is not read."""
+    return ValueError(
+        f"{name} is {format_name}, which is not supported; export its table as CSV or Parquet."
+    )
+
+
 @contextmanager
 def refusing_damage(name: str, format_name: str) -> Iterator[None]:
     """Turn a library's error into one that names the file.
@@ -109,6 +131,9 @@ def _format_suffix(source: Source) -> str:
     """Give the suffix of the format that the first bytes show, or else that of the name."""
     with source.path.open("rb") as file:
         start = file.read(16)
+    for signature, format_name in _UNSUPPORTED_SIGNATURES.items():
+        if start.startswith(signature):
+            raise unsupported(source.name, format_name)
     shown = [suffix for signature, suffix in _SIGNATURES.items() if start.startswith(signature)]
     if shown != [".zip"]:
         return shown[0] if shown else source.suffix
@@ -120,12 +145,12 @@ def _format_suffix(source: Source) -> str:
 
 def _table_member(archive: zipfile.ZipFile, name: str) -> str:
     """Give an archive's one file, apart from hidden files, a README and a licence."""
-    members = [
+    visible = [
         member.filename
         for member in archive.infolist()
-        if not member.is_dir()
-        and not PurePath(member.filename).name.lower().startswith((".", "readme", "licen"))
+        if not member.is_dir() and not PurePath(member.filename).name.startswith(".")
     ]
+    members = [one for one in visible if not _DOCUMENT.fullmatch(PurePath(one).name)] or visible
     if len(members) != 1:
         listed = ", ".join(map(repr, members[:10])) or "no table"
         raise ValueError(f"{name} holds {listed}; unpack it, and name the one table to read.")

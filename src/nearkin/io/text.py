@@ -5,11 +5,15 @@ import logging
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import filterfalse, islice
+from typing import IO
 
-import chardet
 import numpy as np
+import rs_chardet
+import webencodings
 
 from nearkin._utils.messages import option
+from nearkin.io.dialect import Dialect
 from nearkin.io.source import Source
 
 _BLOCK_BYTES = 1 << 23
@@ -17,25 +21,48 @@ _READ_BYTES = 1 << 16
 _MAX_CELL_LINES = 1000  # A block grows by at most this to close a quote, which may be a stray one.
 _LINE_END = re.compile(rb"\r?\n|\r(?=.)", re.DOTALL)  # A last CR may yet be followed by an LF.
 
+# The detector takes about 70 ms for a megabyte, so it gets only some parts that are not ASCII.
+_SAMPLE_PARTS = 16
+_PART_BYTES = 1 << 12
+# The bytes that may be inside a character, in UTF-8 and in the East Asian encodings.
+_INNER_BYTES = bytes(range(ord("0"), 256))
+
 _log = logging.getLogger(__name__)
 
 
-def with_encoding(source: Source, encoding: str | None, max_bytes: int | None) -> Source:
-    """Set the given encoding, or else detect it from the first `max_bytes` (None for all)."""
-    if encoding is not None:
-        return source._replace(encoding=encoding)
+def _parts(file: IO[bytes]) -> Iterator[bytes]:
+    """Cut a file into short parts, never inside a character."""
+    held = bytearray()
+    while data := file.read(_PART_BYTES):
+        if whole := data.rstrip(_INNER_BYTES):
+            yield bytes(held) + whole
+            held.clear()
+        held += data[len(whole) :]
+    yield bytes(held)
+
+
+def _is_legacy(encoding: str) -> bool:
+    """Tell whether an encoding is not one of Unicode's, which show themselves in a file."""
+    return not codecs.lookup(encoding).name.startswith(("utf", "ascii"))
+
+
+def with_encoding(source: Source, dialect: Dialect) -> Source:
+    """Set the user's encoding, or else detect it with Firefox's chardetng.
+
+    A few accents fit many legacy encodings, so that of an earlier file wins among those.
+    """
+    if dialect.encoding is not None:
+        return source._replace(encoding=dialect.encoding)
     with source.path.open("rb") as file:
-        data = file.read(max_bytes)
-    # chardet would widen ASCII to Windows-1252, but the unread rest is more likely to be UTF-8.
-    found = chardet.detect(data, max_bytes=len(data) or 1, prefer_superset=not data.isascii())
-    encoding = found["encoding"]
-    if encoding is None:
-        raise ValueError(
-            f"{source.name} is not a table in a known format; if it is text, pass "
-            f"{option('encoding')}."
-        )
-    if codecs.lookup(encoding).name in ("ascii", "utf-8", "utf-8-sig"):
+        sample = b"".join(islice(filterfalse(bytes.isascii, _parts(file)), _SAMPLE_PARTS))
+    _, found = webencodings.decode(sample, rs_chardet.detect_rs_enc_name(sample))
+    # Python drops a byte order mark only if the encoding's name leaves the order open.
+    encoding = found.codec_info.name.removesuffix("-le").removesuffix("-be")
+    if encoding == "utf-8":
         return source
+    remembered = dialect.remembered.encoding
+    if remembered and _is_legacy(remembered) and _is_legacy(encoding):
+        encoding = remembered
     _log.warning(
         f"Read %s as %s; if that is wrong, pass {option('encoding')}.", source.name, encoding
     )

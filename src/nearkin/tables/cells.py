@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,14 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import MAX_VALUE, Floats, read_only
 from nearkin._utils.messages import for_caller, option
-from nearkin.tables.clock import THREE_PARTS, TWO_PARTS, clock_clues, counts_minutes, parse_clock
+from nearkin.tables.clock import (
+    THREE_PARTS,
+    TWO_PARTS,
+    are_dotted_times,
+    clock_clues,
+    counts_minutes,
+    parse_clock,
+)
 from nearkin.tables.table import Column, cached_per_column, shortened
 
 # Missing values in a column of numbers or dates. In a categorical column, they are levels.
@@ -277,11 +285,40 @@ def has_percent_signs(column: Column) -> bool:
     return any("%" in text for text in examples.cells[0])
 
 
+def has_dotted_times(column: Column, is_expected: bool = False) -> bool:
+    """Tell whether a column of text holds times such as 18.00.00."""
+    if not any(text.count(".") == 2 for text in number_spellings(column).examples.cells[0]):
+        return False
+    return are_dotted_times([text for text in column.cells[0] if not is_missing(text)], is_expected)
+
+
+def _with_colons(column: Column, style: NumberStyle) -> Column:
+    """Rewrite a column of times such as 18.00.00 with colons. Any other passes through."""
+    if not has_dotted_times(column, not THREE_PARTS.isdisjoint(style.clock_clues or [])):
+        return column
+    texts, inverse = column.cells
+    times = ["" if is_missing(text) else text.replace(".", ":") for text in texts]
+    return replace(column, data=np.array(times, object)[inverse])
+
+
+def are_equal_numbers(column: Column, texts: Iterable[str]) -> list[bool]:
+    """Mark the distinct cells that are the same number as one of `texts`, in any spelling."""
+
+    def number(text: str, marks: str) -> float | None:
+        found = (parse_number(text, mark) for mark in marks if ":" not in text)
+        return next((one for one in found if one is not None), None)
+
+    wanted = {number(text, ".,") for text in texts} - {None}
+    decimal = _decimal_mark(column, None)[0] if wanted and column.dtype == object else "."
+    marks = ",." if decimal == "," else ".,"
+    return [bool(wanted) and number(text, marks) in wanted for text in column.cells[0]]
+
+
 def number_style(column: Column) -> NumberStyle:
     """Return what a model must remember of a column, to read later cells alike."""
     if column.dtype != object:
         return _UNFITTED
-    examples = number_spellings(column).examples
+    examples = number_spellings(_with_colons(column, _UNFITTED)).examples
     decimal, _ = _decimal_mark(examples, None)
     return NumberStyle(decimal, sorted(clock_clues(examples.cells[0])))
 
@@ -341,6 +378,7 @@ def _conversions(column: Column) -> dict[tuple[str | None, bool], Floats]:
 
 
 def _text_numbers(column: Column, style: NumberStyle) -> Floats:
+    column = _with_colons(column, style)
     spellings = number_spellings(column)
     examples = spellings.examples
     decimal, _ = _decimal_mark(examples, style.decimal)

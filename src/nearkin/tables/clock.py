@@ -11,6 +11,7 @@ _CLOCK = re.compile(
     """,
     re.VERBOSE,
 )
+_DOTTED_TIME = re.compile(r"([01]?[0-9]|2[0-3])\.([0-5][0-9])\.[0-5][0-9]")
 _MIN_LATE_HOUR = 6  # From this hour on, h:mm:ss is more likely a time of day than a duration.
 
 # Part of the model file format: a number column stores the clues that its cells gave.
@@ -32,6 +33,20 @@ def parse_clock(text: str, is_minutes: bool = False) -> float | None:
         return int(parts["first"]) * 3600 + int(parts["middle"]) * 60 + float(parts["last"])
     seconds = int(parts["first"]) * 60 + float(parts["last"])
     return seconds if is_minutes or "." in text else 60 * seconds
+
+
+def are_dotted_times(texts: Collection[str], is_expected: bool) -> bool:
+    """Tell whether all the cells are times such as 18.00.00.
+
+    10.03.24 is a date too. So unless times are expected, over a tenth must be impossible as dates.
+    """
+    fields = []
+    for text in texts:
+        if not (parts := _DOTTED_TIME.fullmatch(text)):
+            return False
+        fields.append(sorted(map(int, parts.groups())))
+    n_impossible = sum(not 0 < lower <= 12 or higher > 31 for lower, higher in fields)
+    return bool(fields) and (is_expected or 10 * n_impossible > len(fields))
 
 
 def clock_clues(texts: Iterable[str]) -> dict[str, str]:

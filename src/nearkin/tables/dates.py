@@ -12,7 +12,14 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import read_only
 from nearkin._utils.messages import for_caller, option
-from nearkin.tables.cells import MINUS_SIGNS, as_numbers, is_missing, locate_text, require_parsed
+from nearkin.tables.cells import (
+    MINUS_SIGNS,
+    as_numbers,
+    has_dotted_times,
+    is_missing,
+    locate_text,
+    require_parsed,
+)
 from nearkin.tables.months import (
     MONTH_NAME,
     are_short_months,
@@ -42,6 +49,12 @@ _OTHER_DATE = re.compile(
 # ISO 8601's basic format, such as 20241231. pandas writes it with a point in a column with gaps.
 _COMPACT_DATE = re.compile(r"([0-9]{8})(?:\.0)?")
 _FIRST_COMPACT_DATE, _LAST_COMPACT_DATE = 1800_01_01, 2100_12_31
+
+# For each unit of Unix time, the counts that give a date from 1970 or so to 2128.
+_UNIX_TIME_SIZES = {"s": (1e8, 5e9), "ms": (5e9, 5e12), "us": (5e12, 5e15), "ns": (5e15, 5e18)}
+_MILLISECONDS_IN_DAY = 86_400_000
+_YEAR_10000 = 2.6e14  # In milliseconds.
+_COMPACT_TIME = re.compile(r"(?:19|20)[0-9]{2}(?:0[1-9]|1[0-2])[0-3][0-9](?:[0-5][0-9]){1,3}")
 
 _YEAR_FIRST = re.compile(r"[0-9]{4}[-/.]([0-9]{1,2})")
 _DAY_AND_MONTH_NAME = re.compile(
@@ -243,12 +256,37 @@ def _parse_cells(column: Column, day_first: bool | None) -> NDArray[np.datetime6
     return np.array(list(map(_to_utc, dates)), "datetime64[us]")[inverse]
 
 
+def _unix_times(column: Column) -> NDArray[np.datetime64] | None:
+    """Convert counts from 1970, if the column may hold them and their size shows their unit."""
+    if not column.hints.has_unix_times or column.dtype.kind not in "ifO":
+        return None
+    texts, inverse = column.cells
+    present = list(filter(None, texts))
+    if not all(re.fullmatch("-?[1-8]?[0-9]{1,18}", text) for text in present):
+        return None
+    if all(map(_COMPACT_TIME.fullmatch, present)):  # Such as 202412311830.
+        return None
+    counts = list(map(int, present))
+    size = np.median(np.abs(np.array(counts, float)))
+    units = [unit for unit, (low, high) in _UNIX_TIME_SIZES.items() if low <= size < high]
+    # Whole days in milliseconds may be in any year. In a finer unit, they have more zeros.
+    days, rest = np.divmod(np.array(counts, float), _MILLISECONDS_IN_DAY)
+    if size < _YEAR_10000 and not rest.any() and (size < 5e12 or (days % 1000).any()):
+        units = ["ms"]
+    if not units:
+        return None
+    dates = np.array([int(text) if text else "NaT" for text in texts], f"datetime64[{units[0]}]")
+    return dates.astype("datetime64[us]")[inverse]
+
+
 def as_dates(column: Column, default_day_first: bool | None = None) -> NDArray[np.datetime64]:
     """Convert a column to dates, with NaT for missing values. Zoned times become UTC."""
     if column.dtype.kind == "M":
         return column.values
     if (months := cells_as_months(column)) is not None:
         return first_days(months)
+    if (dates := _unix_times(column)) is not None:
+        return dates
     day_first = infer_day_first(column)
     if day_first is None:
         day_first = default_day_first
@@ -268,6 +306,8 @@ def as_times(column: Column) -> NDArray[Any]:
     instants: NDArray[Any]
     if column.dtype != object:
         instants = column.values
+    elif has_dotted_times(column):
+        instants = as_numbers(column)
     elif any(map(looks_like_date, column.cells[0])) or are_short_months(column.cells[0]):
         instants = as_dates(column)
     else:

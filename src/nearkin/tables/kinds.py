@@ -15,6 +15,7 @@ from nearkin._utils.threads import run_each
 from nearkin.storage.objects import stored
 from nearkin.tables.cells import (
     as_numbers,
+    has_dotted_times,
     is_missing,
     is_number,
     locate_text,
@@ -210,7 +211,7 @@ def _string_column_type(column: Column) -> ColumnType:
     texts = [text for text in all_texts if text]
     counts = np.bincount(inverse)[[bool(text) for text in all_texts]]
     keys = set(map(normalize_text, texts))
-    if len(keys) < 2 and counts.sum() == column.n_rows:
+    if len(texts if column.is_categorical else keys) < 2 and counts.sum() == column.n_rows:
         return _CONSTANT
     if {BOOLEAN_WORDS.get(key) for key in keys if not is_missing(key)} == {"true", "false"}:
         return ColumnType("boolean")
@@ -241,7 +242,7 @@ def holds_numbers(column: Column) -> bool:
 
 
 def _date_column_type(column: Column) -> ColumnType | None:
-    """Return the type of a column of text, if it holds dates."""
+    """Return the type of a column of text, if it holds dates, or times that look like them."""
     if _is_ruled_out(column, could_be_date):
         return None
     if split := split_iso_dates(column):
@@ -252,6 +253,8 @@ def _date_column_type(column: Column) -> ColumnType | None:
             return ColumnType("date")
     texts, inverse = column.cells
     counts = np.bincount(inverse, minlength=len(texts))
+    if any(map(looks_like_date, texts)) and has_dotted_times(column):
+        return ColumnType("number") if len(texts) > 1 else _CONSTANT
     is_date = could_be_date if are_short_months(texts) else looks_like_date
     if are_year_spans(texts) or not _is_mostly(texts, counts, list(map(is_date, texts))):
         return None

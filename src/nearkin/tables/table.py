@@ -33,6 +33,7 @@ class ParseHints(NamedTuple):
     decimal: str | None = "."  # For 1,234 and 1.234.
     day_first: bool | None = None  # For 01/02/2024.
     is_assumed: bool = False  # If no file gave these hints, those of a fitted column overrule them.
+    has_unix_times: bool = False  # Whether a number in a column of dates counts from 1970.
 
 
 def normalize_text(text: str) -> str:

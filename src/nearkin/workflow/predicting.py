@@ -4,6 +4,7 @@ import importlib
 import logging
 import tempfile
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -26,7 +27,7 @@ from nearkin.estimators.neighbors.classifiers import decides_from_probabilities
 from nearkin.estimators.probabilities import is_unsure, rows_at_once
 from nearkin.estimators.protocols import Classifier, FittedPredictor, KeepsRows, Predictor
 from nearkin.io.dialect import Dialect
-from nearkin.io.formats.parquet import parquet_files, partition_keys
+from nearkin.io.formats.parquet import PARQUET_SUFFIXES, parquet_files, partition_keys
 from nearkin.io.reading import Chunk
 from nearkin.io.source import display_name
 from nearkin.io.writing import WRITERS, write_file
@@ -354,8 +355,14 @@ def predict_folder(
     jobs = []
     for source in sources:
         file_dialect = dialect._replace(partition_keys=partition_keys(source, data))
-        destination = (out.resolve() / source.relative_to(data)).with_suffix(".parquet")
+        destination = out.resolve() / source.relative_to(data)
+        # Names such as part.0 and part.1 differ only in what looks like a suffix.
+        stem = source.stem if source.suffix.lower() in PARQUET_SUFFIXES else source.name
+        destination = destination.with_name(f"{stem}.parquet")
         jobs.append((source, destination, file_dialect, options))
+    destination, count = Counter(job[1] for job in jobs).most_common(1)[0]
+    if count > 1:
+        raise ValueError(f"Two files of {data} would be written to {destination}; rename one.")
     if scheduler is not None:
         return _predict_on_cluster(scheduler, model, jobs)
     return sum(_predict_one_file(predictor, *job) for job in tracked("Predicting files", jobs))

@@ -1,9 +1,8 @@
-"""Headers, delimiters, quotes and encodings of text files."""
+"""Headers, delimiters and quotes of text files."""
 
 import numpy as np
 import pytest
 
-from nearkin.io import reading
 from nearkin.io import text as text_module
 from nearkin.io.dialect import Dialect, FileFormat
 from nearkin.io.reading import read_chunks, read_whole
@@ -87,10 +86,12 @@ def test_options_settle_the_header(read):
 
 @pytest.mark.parametrize("flags", ["\t\tclass", "\t\t", "meta\t\tc"])
 def test_oranges_header_is_named(read, flags):
-    with pytest.raises(ValueError, match="Orange"):
-        read(
-            f"x\tz\tkind\nc\tcontinuous\ta b\n{flags}\n" + FLOWERS.replace(",", "\t"), name="f.tab"
-        )
+    text = f"x\tz\tkind\nc\tcontinuous\ta b\n{flags}\n" + FLOWERS.replace(",", "\t")
+    with pytest.raises(ValueError, match=r"Orange.* --header-rows 3"):
+        read(text, name="f.tab")
+    chunk = read(text, name="f.tab", header_rows=3)
+    assert chunk.original.equals(read("x,z,kind\n" + FLOWERS).original)
+    assert read(text, name="f.tab", remembered=chunk.file_format).original.equals(chunk.original)
 
 
 @pytest.mark.parametrize(
@@ -157,6 +158,60 @@ def test_times_of_day_are_not_libsvm(read):
     assert rows_of(read("1 9:30 17:05\n2 8:45 16:30\n"))[0] == ["1", "9:30", "17:05"]
 
 
+@pytest.mark.parametrize("block", [9, 1 << 20])
+@pytest.mark.parametrize("n_above", [2, 1200])
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_a_backslash_may_escape_a_quote(read, monkeypatch, delimiter, n_above, block):
+    monkeypatch.setattr(text_module, "_BLOCK_BYTES", block)
+    cells = {
+        r'"say \"no\", twice"': 'say "no", twice',
+        r'"5\""': '5"',
+        '"one \\"\ntwo\\" \\\\"': 'one "\ntwo" \\',
+        r"\\host\new": r"\\host\new",
+    }
+    lines = [f"a{delimiter}b", *(f"1{delimiter}{cell}" for cell in ["x"] * n_above + list(cells))]
+    assert read("\n".join(lines)).original["b"].to_pylist()[n_above:] == list(cells.values())
+
+
+@pytest.mark.parametrize(
+    ("text", "rows"),
+    [
+        ('a,b\n"C:\\dir\\",1\n', [["C:\\dir\\", "1"]]),
+        ('a,b\n"C:\\dir\\",1\n"\\\\x\\",2\n', [["C:\\dir\\", "1"], ["\\\\x\\", "2"]]),
+        ('a,b\n"{""k"": ""\\""""}",1\n', [['{"k": "\\""}', "1"]]),
+        ("a,b\n'it\\'s, so',1\n'x',2\n", [["it's, so", "1"], ["x", "2"]]),
+        ('"a" "b"\n"5\\" x" 1\n"y" 2\n', [['5" x', "1"], ["y", "2"]]),
+    ],
+)
+def test_a_backslash_is_an_escape_only_where_the_quotes_show_it(read, text, rows):
+    assert rows_of(read(text)) == rows
+
+
+@pytest.mark.parametrize("delimiter", [None, "\x01", r"\x01", r"\001", r"\u0001"])
+def test_hives_delimiter(read, delimiter):
+    text = FLOWERS.replace(",", "\x01")
+    assert rows_of(read(text, name="000000_0", delimiter=delimiter)) == rows_of(read(FLOWERS))
+
+
+@pytest.mark.parametrize("n_repeats", [1, 600])
+@pytest.mark.parametrize("end", ["", ";;"])
+def test_lines_that_a_spreadsheet_padded_at_the_wrong_delimiter(read, end, n_repeats):
+    body = f"1,5;2,5{end}\n3;4,5{end},\n" * n_repeats
+    chunk = read(f"a;b{end},,\n{body};{end},,\n")
+    assert chunk.original.to_pydict() == {
+        "a": ["1,5", "3"] * n_repeats,
+        "b": ["2,5", "4,5"] * n_repeats,
+    }
+
+
+@pytest.mark.parametrize("counts", ["6 2\n", ""])
+def test_word_vectors(read, counts):
+    words = ["the", '"It', ",", "#", "1999", "said."]
+    chunk = read(counts + "".join(f"{word} {at}.5 -1 \n" for at, word in enumerate(words)))
+    assert rows_of(chunk) == [[word, f"{at}.5", "-1"] for at, word in enumerate(words)]
+    assert chunk.original.column_names[0] == ("word" if counts else "x0")
+
+
 def test_quote_option(read):
     assert rows_of(read('a,b\n1,"x\n2,y"\n', quote="none")) == [["1", '"x'], ["2", 'y"']]
     assert rows_of(read("a,b\n1,~x,y~\n", quote="~")) == [["1", "x,y"]]
@@ -210,34 +265,6 @@ def test_aligned_columns_in_bulk(read, tmp_path):
     np.testing.assert_array_equal([as_numbers(table.column(name)) for name in "abc"], values.T)
 
 
-@pytest.mark.parametrize(
-    ("encoding", "cities"),
-    [
-        ("cp1251", ["Москва", "Казань", "Новосибирск", "Екатеринбург"]),
-        ("iso8859-2", ["Łódź", "Gdańsk", "Poznań", "Świnoujście"]),
-        ("gbk", ["北京", "上海", "广州", "深圳"]),
-        ("shift_jis", ["東京", "大阪", "さいたま", "横浜"]),
-        ("utf-16-le", ["Oslo", "Bergen", "Tromsø", "Bodø"]),
-        ("utf-8", ["−5.5", "€40", "°C", "x"]),
-        ("ascii", ["a", "b", "c", "d"]),
-    ],
-)
-def test_an_encoding_other_than_utf8_is_named(read, caplog, encoding, cities):
-    text = "city,x\n" + "".join(f"{city},1\n" for city in cities)
-    assert read(text.encode(encoding)).original["city"].to_pylist() == cities
-    assert ("--encoding" in caplog.text) == (encoding not in ("utf-8", "ascii"))
-
-
-def test_a_streamed_file_is_never_garbled_past_what_was_examined(tmp_path, monkeypatch):
-    monkeypatch.setattr(reading, "_STREAM_DETECTION_BYTES", 100)
-    path = tmp_path / "late.csv"
-    path.write_bytes(f"{LONG}2,é\n".encode())
-    assert list(read_chunks(path, Dialect()))[-1].original["b"][-1].as_py() == "é"
-    path.write_bytes(f"{LONG}2,é\n".encode("cp1252"))
-    with pytest.raises(ValueError, match="--encoding"):
-        list(read_chunks(path, Dialect()))
-
-
 def test_an_earlier_file_settles_only_what_a_later_one_leaves_open(read):
     earlier = read("area;day;price\n1.160,5;25/01/2024;7\n").file_format._replace(target="price")
     remembered = FileFormat.from_dict(earlier.to_dict())
@@ -266,7 +293,16 @@ def test_an_earlier_file_without_a_header_keeps_a_later_ones_first_row(read):
     assert read(",no\n", remembered=remembered).original.to_pylist() == [{"x1": "", "x2": "no"}]
 
 
-@pytest.mark.parametrize("stored", [{"delimiter": 3}, {"names": ["a", "a"]}, {"decimal": []}])
+@pytest.mark.parametrize(
+    "stored",
+    [
+        {"delimiter": 3},
+        {"names": ["a", "a"]},
+        {"decimal": []},
+        {"encoding": "hex"},
+        {"header_rows": "2"},
+    ],
+)
 def test_a_stored_format_is_validated(stored):
     with pytest.raises(ValueError, match="damaged"):
         FileFormat.from_dict(stored)

@@ -1,24 +1,26 @@
-"""Compressed files, standard input, JSON, ARFF, LIBSVM, Parquet and workbooks."""
+"""Compressed files, standard input, JSON, LIBSVM and workbooks."""
 
 import bz2
-import datetime
+import contextlib
 import gzip
 import io
+import json
 import re
+import sqlite3
 import sys
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
-import pyarrow as pa
 import pytest
 import xlsxwriter
-from pyarrow import parquet
 
 from nearkin.io import source
 from nearkin.io.dialect import Dialect, FileFormat
 from nearkin.io.reading import read_whole
 from nearkin.tables.cells import as_numbers
+from nearkin.tables.dates import as_dates
 
 pytestmark = pytest.mark.usefixtures("flags_in_messages")
 
@@ -93,6 +95,71 @@ def test_each_orient_of_pandas(tmp_path, orient, indent):
     assert rows == FRAME.to_numpy().tolist()
 
 
+@pytest.mark.parametrize(
+    ("unit", "dates"),
+    [
+        *(
+            (unit, ["2024-03-01 10:00", None, "1950-01-01 00:00"])
+            for unit in ("s", "ms", "us", "ns")
+        ),
+        ("ms", ["1971-06-01 10:00"]),
+        ("ms", ["1970-01-20"]),
+        ("ms", ["9999-12-31", "1700-01-01"]),
+    ],
+)
+def test_json_dates_in_unix_time(tmp_path, unit, dates):
+    dates = np.array([one or "NaT" for one in dates], "datetime64[s]")
+    counts = [None if np.isnat(one) else int(one.astype(f"M8[{unit}]").view(int)) for one in dates]
+    (tmp_path / "a.json").write_text(json.dumps({"day": dict(enumerate(counts))}))
+    column = read_whole(tmp_path / "a.json", Dialect()).table.column("day")
+    np.testing.assert_array_equal(as_dates(column), dates)
+
+
+@pytest.mark.parametrize("number", [45000, 202412311830])
+def test_other_numbers_in_json_are_not_unix_time(tmp_path, number):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"day": number}))
+    with pytest.raises(ValueError, match=f"Found '{number}'"):
+        as_dates(read_whole(tmp_path / "a.jsonl", Dialect()).table.column("day"))
+
+
+@pytest.mark.parametrize("levels", [[3, 1, 2], ["low", "mid", "high"]])
+def test_a_json_schema_declares_categories(tmp_path, levels):
+    cells = [levels[2], None, levels[0]]
+    frame = pd.DataFrame({"grade": pd.Categorical(cells, levels, ordered=True)})
+    frame.to_json(tmp_path / "a.json", orient="table")
+    (grade,) = read_whole(tmp_path / "a.json", Dialect()).original["grade"].chunks
+    assert (grade.to_pylist(), grade.dictionary.to_pylist()) == (cells, levels)
+    assert grade.type.ordered
+
+
+@pytest.mark.parametrize("others", [[], ["README.md", "LICENSE", "licence.txt"]])
+def test_a_zipped_table_may_be_named_like_a_licence(tmp_path, others):
+    members = {"licenses.csv": "a,b\n1,2\n", **dict.fromkeys(others, "Text")}
+    (tmp_path / "a.zip").write_bytes(zipped(members))
+    assert records(tmp_path / "a.zip") == [{"a": "1", "b": "2"}]
+
+
+def write_database(path):
+    with contextlib.closing(sqlite3.connect(path)) as connection:
+        FRAME.to_sql("sizes", connection)
+
+
+@pytest.mark.parametrize(
+    ("write", "name"),
+    [
+        (FRAME.to_feather, "Feather"),
+        (FRAME.to_pickle, "pickle"),
+        (lambda path: FRAME.to_stata(path, version=118), "Stata"),
+        (write_database, "SQLite"),
+        (lambda path: path.write_text("#Two\n@problemName a\n@data\n1,2:1\n3,4:2\n"), r"\.ts"),
+    ],
+)
+def test_an_unsupported_format_is_refused_by_its_name(tmp_path, write, name):
+    write(tmp_path / "data")
+    with pytest.raises(ValueError, match=f"data is .*{name}.*not supported"):
+        records(tmp_path / "data")
+
+
 def test_json_arrays_of_numbers_are_lists(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"v": [1, 2], "t": ["é"]}\n{"v": [0.5, 3]}\n', "utf-8")
     assert records(tmp_path / "a.jsonl") == [
@@ -104,22 +171,6 @@ def test_json_arrays_of_numbers_are_lists(tmp_path):
 def test_a_json_array_of_arrays_may_start_with_a_header(tmp_path):
     (tmp_path / "a.json").write_text('[["x", "y"], [1, 2], [3, 4]]')
     assert records(tmp_path / "a.json") == [{"x": 1, "y": 2}, {"x": 3, "y": 4}]
-
-
-def test_arff(tmp_path):
-    (tmp_path / "a").write_text(
-        "% Sizes\n@RELATION r\n@ATTRIBUTE\t'the size'\tINTEGER\n@attribute day date yyyy-MM-dd\n"
-        "@attribute grade {1, 2}\n@data\n1.50,2024-01-31,2\n% Another\n?,'2024-02-01',1\n"
-        "{1 2024-03-01}\n"
-    )
-    chunk = read_whole(tmp_path / "a", Dialect())
-    assert chunk.original.to_pydict() == {
-        "the size": ["1.50", None, "0"],
-        "day": ["2024-01-31", "2024-02-01", "2024-03-01"],
-        "grade": ["2", "1", "1"],
-    }
-    assert [column.is_categorical for column in chunk.table.columns] == [False, False, True]
-    assert list(chunk.table.columns[0].row_numbers) == [7, 9, 10]
 
 
 def test_libsvm_stays_sparse_and_keeps_its_first_index(tmp_path):
@@ -134,27 +185,6 @@ def test_libsvm_stays_sparse_and_keeps_its_first_index(tmp_path):
     path.write_text("1 0:7\n")
     with pytest.raises(ValueError, match="counts its columns from 0"):
         read_whole(path, Dialect(remembered=chunk.file_format))
-
-
-def test_a_partitioned_folder_has_its_keys_as_columns(tmp_path):
-    for folder, rows in ("code=007", FRAME[:2]), ("code=a%2Fb", FRAME[2:]), ("_temporary", FRAME):
-        (tmp_path / folder).mkdir()
-        rows.to_parquet(tmp_path / folder / "part.parquet")
-    codes = ["007", "007", "a/b"]
-    assert records(tmp_path) == FRAME.assign(code=codes).to_dict("records")
-
-
-@pytest.mark.parametrize("index", [pd.RangeIndex(10, 16, 2), pd.Index([7, 3, 9])])
-def test_a_named_pandas_index_is_a_column(tmp_path, index):
-    FRAME.set_axis(index.rename("id")).to_parquet(tmp_path / "a.parquet")
-    assert [row["id"] for row in records(tmp_path / "a.parquet")] == list(index)
-
-
-def test_int96_dates_do_not_overflow(tmp_path):
-    rows = [{"until": datetime.datetime(9999, 12, 31)}]
-    path = tmp_path / "a.parquet"
-    parquet.write_table(pa.Table.from_pylist(rows), path, use_deprecated_int96_timestamps=True)
-    assert records(path) == rows
 
 
 def test_merged_cells_are_filled_and_the_sheet_with_the_columns_is_read(tmp_path):

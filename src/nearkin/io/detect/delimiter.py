@@ -1,14 +1,15 @@
-"""Choosing the delimiter and the quote of a text file."""
+"""Choosing the delimiter and the quoting of a text file."""
 
 import csv
 import re
 from collections import Counter
 from collections.abc import Collection
+from typing import NamedTuple
 
-import clevercsv
 import pyarrow as pa
 from pyarrow import compute
 
+from nearkin._utils.messages import option
 from nearkin.io.detect.header import MAX_TITLE_ROWS, is_value
 from nearkin.io.dialect import NO_QUOTE, SPACES, Dialect
 from nearkin.io.source import Source
@@ -17,20 +18,48 @@ from nearkin.tables.table import name_key
 
 DELIMITER_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\r?\n?', re.IGNORECASE)  # Excel's sep=; line.
 
-_DELIMITERS = [",", ";", "\t", "|"]
+_DELIMITERS = ["\t", "\x01", ",", ";", "|"]  # The first wins a tie. Hive writes \x01.
 _SAMPLE_CHARACTERS = 1 << 14
-_LIST = re.compile(r"\[[-+.,0-9eE ]+\]|\{[-+.,0-9eE ]+\}")
-_LONG_WORD = re.compile(r"""([^\s,;|'"]{32})[^\s,;|'"]+""")
+# Text whose marks split nothing: a vector, or a cell in quotes.
+_ENCLOSED = re.compile(
+    r"""
+    \[ [-+.,0-9eE ]+ \] | \{ [-+.,0-9eE ]+ \}
+    | (?<! [^\s\x01,;|] ) (?: " (?: \\"(?=[^\s\x01,;|]) | [^"] | "" )*+ " | ' [^'\r\n]*+ ' )
+      (?! [^\s\x01,;|] )
+    """,
+    re.VERBOSE,
+)
+_INNER_MARK = re.compile(r"[\t\x01;|]|,(?! )")  # A comma before a space is usual in text.
 
 
-def has_regular_quotes(text: str, delimiter: str, quote: str) -> bool:
-    """Tell whether each cell that opens with the quote also closes with it."""
-    if not quote or quote not in text:
-        return True
-    mark = rf"\x{{{ord(quote):x}}}"
-    ends = rf"\x{{{ord(delimiter):x}}}\r\n"
-    cell = f"(?:{mark}(?:[^{mark}]|{mark}{mark})*{mark}|[^{mark}{ends}][^{ends}]*)?"
-    return compute.match_substring_regex(pa.scalar(text), f"^{cell}(?:[{ends}]{cell})*$").as_py()
+class Syntax(NamedTuple):
+    """How the lines of a text file are split into cells."""
+
+    delimiter: str
+    quote: str
+    is_escaped: bool = (
+        False  # Whether a quote inside quotes follows a backslash, and is not doubled.
+    )
+
+    def is_regular(self, text: str) -> bool:
+        """Tell whether each cell that opens with the quote also closes with it."""
+        if not self.quote or self.quote not in text:
+            return True
+        mark = rf"\x{{{ord(self.quote):x}}}"
+        ends = rf"\x{{{ord(self.delimiter):x}}}\r\n"
+        inside = rf"[^{mark}\\]|\\(?s:.)" if self.is_escaped else f"[^{mark}]|{mark}{mark}"
+        cell = f"(?:{mark}(?:{inside})*{mark}|[^{mark}{ends}][^{ends}]*)?"
+        pattern = f"^{cell}(?:[{ends}]{cell})*$"
+        return compute.match_substring_regex(pa.scalar(text), pattern).as_py()
+
+    def unescaped(self, text: str) -> str:
+        """Rewrite the escapes in quoted cells as CSV has them. The last cell may be unclosed."""
+        if not self.is_escaped or "\\" not in text:
+            return text
+        mark, ends = re.escape(self.quote), re.escape(self.delimiter)
+        escape = re.compile(rf"\\(\\)|\\({mark})")
+        cell = rf"(?s)(?<![^{ends}\r\n]){mark}(?:[^{mark}\\]|\\.)*+"
+        return re.sub(cell, lambda found: escape.sub(r"\1\2\2", found[0]), text)
 
 
 def split_at_spaces(line: str, quote: str) -> list[str]:
@@ -41,21 +70,6 @@ def split_at_spaces(line: str, quote: str) -> list[str]:
     pattern = rf"{mark}((?:[^{mark}]|{mark}{mark})*){mark}(?!\S)|(\S+)"
     pairs = re.findall(pattern, line, re.ASCII)
     return [unquoted or quoted.replace(2 * quote, quote) for quoted, unquoted in pairs]
-
-
-def _even_delimiters(lines: list[str]) -> list[str]:
-    """Give the delimiters that split the first row like all the others.
-
-    CleverCSV favours many cells, so it would split at the commas inside cells and leave the
-    header as a title.
-    """
-    even = []
-    for delimiter in _DELIMITERS:
-        widths = [len(row) for row in csv.reader(lines, delimiter=delimiter) if row]
-        # The sample may end inside the last row.
-        if len(widths) > 2 and set(widths[:-1]) == {widths[0]} != {1}:
-            even.append(delimiter)
-    return even
 
 
 def _below_titles(lines: list[str]) -> list[str]:
@@ -160,7 +174,7 @@ def _tab_quote(source: Source, dialect: Dialect) -> str:
             if b'"' not in block:
                 continue
             text = block.decode()
-            if not has_regular_quotes(text, "\t", '"') or _joins_rows(text):
+            if not Syntax("\t", '"').is_regular(text) or _joins_rows(text):
                 return NO_QUOTE
             is_quoting_needed |= bool(re.search(r'(?m)(?:^|\t)"(?:[^"\t\n]*[\t\n]|[^"]+"")', text))
             is_quoting_needed |= text.startswith('"') or '"""' in text
@@ -176,7 +190,8 @@ def _first_lines(source: Source) -> list[str]:
         lines += [line for _ in range(3 - len(lines)) if (line := file.readline())]
     if any("\0" in line for line in lines):
         raise ValueError(
-            f"{source.name} holds NUL bytes, so it is not a table in text; save it as CSV."
+            f"{source.name} holds NUL bytes, so it is not a table in a known format; if it is "
+            f"text, pass {option('encoding')}, such as utf-16-le."
         )
     return lines
 
@@ -196,24 +211,46 @@ def _known_delimiter(
     return None
 
 
-def _sniff(lines: list[str], known_delimiter: str | None) -> tuple[str, str]:
-    """Ask CleverCSV for the delimiter and the quote. Each is empty if it finds none."""
-    lines = [_LIST.sub("0", line) for line in lines]  # The commas of a vector are no delimiter.
-    lines = [_LONG_WORD.sub(r"\1", line) for line in lines]  # It takes quadratic time on those.
-    if known_delimiter:
-        candidates = [known_delimiter]
-    else:
-        candidates = _even_delimiters(lines) or _even_delimiters(_below_titles(lines))
-    found = clevercsv.Detector().detect(
-        "".join(lines), candidates or _DELIMITERS, method="consistency"
-    )
-    return (found.delimiter, found.quotechar) if found else ("", "")
+def _splits_evenly(lines: list[str], delimiter: str) -> bool:
+    """Tell whether a delimiter splits the first line like all the others."""
+    counts = [line.count(delimiter) for line in lines if line.strip()]
+    return len(counts) > 2 and set(counts[:-1]) == {counts[0]} != {0}  # The last may be cut off.
+
+
+def _consistency(lines: list[str], delimiter: str) -> float:
+    """Score a delimiter from 0 to 1, by how alike the rows are, and how clean the cells.
+
+    A clean cell is a value, or has no other delimiter in it. This follows the data consistency
+    measure of van den Burg, Nazábal and Sutton (2019).
+    """
+    rows = [line.split(delimiter) for line in lines if delimiter in line]
+    if 2 * len(rows) < len(lines) or not rows:
+        return 0.0
+    n_alike = max(Counter(map(len, rows)).values())
+    cells = [cell.strip(" ") for row in rows for cell in row if cell]
+    n_clean = sum(not _INNER_MARK.search(cell) or is_value(cell) for cell in cells)
+    return n_alike / len(lines) * (n_clean + 0.5) / (len(cells) + 1)
+
+
+def _sniff(lines: list[str]) -> str:
+    """Give the most consistent of the usual delimiters, or nothing if none splits most lines."""
+    lines = re.split(r"\r\n?|\n", _ENCLOSED.sub("0", "".join(lines)).rstrip("\r\n"))
+    table = _below_titles(lines)
+    # A mark that is frequent inside cells may score well, but it does not split the header.
+    candidates = [one for one in _DELIMITERS if _splits_evenly(lines, one)]
+    candidates = candidates or [one for one in _DELIMITERS if _splits_evenly(table, one)]
+    # The later lines are the likeliest to be the table's.
+    table = table[min(len(table) // 3, MAX_TITLE_ROWS) :] if len(table) > 3 else table
+    scores = {one: _consistency(table, one) for one in candidates or _DELIMITERS}
+    best = max(scores, key=scores.__getitem__)
+    return best if scores[best] else ""
 
 
 def _guessed_delimiter(
-    source: Source, lines: list[str], sniffed: str, dialect: Dialect, expected: Collection[str]
+    source: Source, lines: list[str], dialect: Dialect, expected: Collection[str]
 ) -> str:
-    """Choose between CleverCSV's delimiter, runs of spaces, and the usual one for the suffix."""
+    """Choose between the sniffed delimiter, runs of spaces, and the usual one for the suffix."""
+    sniffed = _sniff(lines)
     if source.suffix == ".tsv":
         return sniffed or "\t"
     if _is_aligned(lines, sniffed, dialect.quote or '"', expected):
@@ -221,26 +258,40 @@ def _guessed_delimiter(
     return sniffed or ","
 
 
-def _guessed_quote(
-    source: Source, sample: str, delimiter: str, sniffed: str, dialect: Dialect
-) -> str:
-    """Choose between the double quote, the apostrophe, and no quoting at all."""
-    may_be_apostrophe = "'" in (sniffed, dialect.remembered.quote) and '"' not in sample
-    # An apostrophe that opens a cell, as in '007 or '90s, is no quote unless it closes it too.
-    if may_be_apostrophe and "'" in sample and has_regular_quotes(sample, delimiter, "'"):
-        return "'"
-    return _tab_quote(source, dialect) if delimiter == "\t" else '"'
+def _is_quoted_by_apostrophes(sample: str, delimiter: str) -> bool:
+    """Tell whether apostrophes enclose cells. One that only opens a cell, as in '007, is text."""
+    ends = re.escape(delimiter) + r"\r\n"
+    if '"' in sample or not re.search(rf"(?<![^{ends}]) *'[^'\r\n]*'(?![^{ends}])", sample):
+        return False
+    return any(Syntax(delimiter, "'", escaped).is_regular(sample) for escaped in (False, True))
 
 
-def detect_delimiter_and_quote(
-    source: Source, dialect: Dialect, expected: Collection[str]
-) -> tuple[str, str]:
-    """Give the delimiter and the quote. The user's own choice of either is kept."""
+def _has_escapes(source: Source, standard: Syntax) -> bool:
+    """Tell whether backslashes escape quotes, as Spark and R write.
+
+    The first block that has a backslash before a quote decides, wherever in the file it is.
+    """
+    with open_lines(source) as reader:
+        escape = f"\\{standard.quote}".encode()
+        blocks = (block for block in reader.blocks(standard.quote) if b"\\" in block)
+        text = next((block for block in blocks if escape in block), b"").decode()
+    escaped = standard._replace(is_escaped=True)
+    if standard.is_regular(text):
+        return bool(text) and escaped.is_regular(text)
+    return escaped.is_regular(text) or escaped.is_regular(text + standard.quote)  # It may be cut.
+
+
+def detect_syntax(source: Source, dialect: Dialect, expected: Collection[str]) -> Syntax:
+    """Give the delimiter and the quoting. The user's own choice of either is kept."""
     lines = _first_lines(source)
     delimiter = _known_delimiter(source, lines, dialect, expected)
-    sniffed_delimiter, sniffed_quote = _sniff(lines, delimiter)
-    if delimiter is None:
-        delimiter = _guessed_delimiter(source, lines, sniffed_delimiter, dialect, expected)
-    if dialect.quote is not None:
-        return delimiter, dialect.quote
-    return delimiter, _guessed_quote(source, "".join(lines), delimiter, sniffed_quote, dialect)
+    delimiter = delimiter or _guessed_delimiter(source, lines, dialect, expected)
+    quote = dialect.quote
+    if quote is None:
+        quote = "'" if _is_quoted_by_apostrophes("".join(lines), delimiter) else '"'
+    syntax = Syntax(delimiter, quote)
+    if quote and _has_escapes(source, syntax):
+        return syntax._replace(is_escaped=True)
+    if dialect.quote is None and syntax == Syntax("\t", '"'):
+        return Syntax(delimiter, _tab_quote(source, dialect))
+    return syntax

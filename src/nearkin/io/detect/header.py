@@ -9,7 +9,9 @@ from collections import Counter
 from collections.abc import Collection
 from functools import lru_cache
 from itertools import pairwise
+from typing import NamedTuple
 
+from nearkin._utils.messages import option
 from nearkin.io.dialect import Dialect
 from nearkin.tables.cells import is_missing, parse_number
 from nearkin.tables.dates import looks_like_date
@@ -23,8 +25,18 @@ _PROFILE_ROWS = 60  # The rows that show which columns hold values.
 _YEARS = range(1900, 2101)
 _MIN_SENTENCE_WORDS = 4
 _VECTOR = re.compile(r"\[\s*[-+.0-9][-+.,0-9eE\s]*\]")
+_MAX_HEADER_ROWS = 4  # More are read only if the user gives their number.
+_QUALTRICS_ID = re.compile(r"""\{["']ImportId["']:""")  # Each cell of its third row starts so.
+_SURVEYMONKEY_LABELS = {"Response", "Open-Ended Response"}  # In its second row.
 _ORANGE_TYPE = re.compile("[cdst]|continuous|discrete|string|text|time|basket")
 _ORANGE_FLAGS = re.compile(r"(?:(?:[cimw]|class|meta|ignore|weight|[^\s=]+=\S*)(?: +|$))*")
+
+
+class Header(NamedTuple):
+    """Where a table starts."""
+
+    position: int  # Of its first record, below any titles.
+    n_rows: int  # That the header takes, with any empty ones. It is 0 if there is no header.
 
 
 @lru_cache(1 << 12)
@@ -53,6 +65,10 @@ def _is_comment(cells: list[str]) -> bool:
 
 def _column(rows: list[list[str]], position: int) -> list[str]:
     return [row[position] for row in rows if position < len(row) and row[position]]
+
+
+def _has_few_levels(cells: list[str]) -> bool:
+    return 3 * len(set(cells)) <= len(cells) > 0
 
 
 class _Head:
@@ -216,7 +232,7 @@ class _Head:
             cells = _column(below, position)
             if top in cells or is_value(top):
                 n_like_data += 1
-            elif top and 3 * len(set(cells)) <= len(cells) > 0:
+            elif top and _has_few_levels(cells):
                 n_unlike_data += 1
         if n_like_data != n_unlike_data:
             return n_unlike_data > n_like_data
@@ -251,6 +267,69 @@ class _Head:
         comment = self.rows[at - 1]
         return _n_filled(comment) == len(self.rows[at]) > 1 and not any(map(is_value, comment))
 
+    def survey_header(self) -> Header | None:
+        """Find the header of an export from Qualtrics or SurveyMonkey, by its last row."""
+        for at, row in enumerate(self.rows[1:MAX_TITLE_ROWS], 1):
+            if all(_QUALTRICS_ID.match(cell) for cell in row if cell) and any(row):
+                return Header(max(at - 2, 0), min(at, 2) + 1)
+            labels = _SURVEYMONKEY_LABELS.intersection(row)
+            if labels and self._is_second_header_row(at):
+                return None if labels.intersection(self._recurring_words(at)) else Header(at - 1, 2)
+        return None
+
+    def _is_header_part(self, at: int) -> bool:
+        """Tell whether a row could be one of a header's: it has no value, and is no lone title."""
+        return any(self.rows[at][1:]) and not any(map(is_value, self.rows[at]))
+
+    def _is_second_header_row(self, at: int) -> bool:
+        """Tell whether a row could be a header's second, which leaves the first column empty."""
+        if at == 0 or self._follows_gap(at) or self.rows[at][0] or not self.rows[at - 1][0]:
+            return False
+        return self._is_header_part(at - 1) and self._is_header_part(at)
+
+    def labels_check_boxes(self, at: int) -> bool:
+        """Tell whether a row is a header's second, with labels that come again as ticked boxes."""
+        return self._is_second_header_row(at) and len(self._recurring_words(at)) > 1
+
+    def _count_labels(self, top: int, at: int) -> int:
+        """Count the cells of a row that are more like the names in row `top` than like the data.
+
+        One cell that is plainly data makes the count 0.
+        """
+        below = self.rows[at + 1 :]
+        n_labels = 0
+        for position, (name, cell) in enumerate(zip(self.rows[top], self.rows[at], strict=False)):
+            cells = _column(below[-_PROFILE_ROWS:], position)
+            if is_missing(cell):
+                continue
+            if is_value(cell) or (cell in _column(below, position) and len(set(cells)) > 1):
+                return 0
+            holds_values = 2 * sum(map(is_value, cells)) >= len(cells) > 0
+            is_unlike = holds_values or (_has_few_levels(cells) and cell not in cells)
+            is_check_box = not name and set(cells) == {cell}  # It holds nothing but its label.
+            n_labels += is_unlike or is_check_box or name_key(cell) == name_key(name)
+        return n_labels
+
+    def count_header_rows(self, top: int, min_labels: int) -> int:
+        """Count a header's first row, and the rows just below it that have `min_labels` labels."""
+        at = top + 1
+        while (
+            at < min(len(self.rows), top + _MAX_HEADER_ROWS)
+            and not self._follows_gap(at)
+            and self.rows[at] != self.rows[top]
+            and self._count_labels(top, at) >= min_labels
+        ):
+            at += 1
+        return at - top
+
+    def header_of(self, n_rows: int, at: int) -> Header:
+        """Place a header of a given height, whose upper rows may have been taken for titles."""
+        n_found = self.count_header_rows(at, 1) if self.is_header(at, True) else 0
+        first = max(at - n_rows + n_found, 0)
+        while at > first and self._is_header_part(at - 1) and not self._follows_gap(at):
+            at -= 1
+        return Header(at, n_rows)
+
     def has_orange_header(self, at: int) -> bool:
         """Tell whether a row of names is followed by Orange's rows of types and of flags."""
         by_number = dict(zip(self.numbers, self.rows, strict=True))
@@ -264,24 +343,48 @@ class _Head:
         return ("" in flags or "class" in flags) and all(map(_ORANGE_FLAGS.fullmatch, flags))
 
 
+def _checked_header(head: _Head, position: int, dialect: Dialect, source: str) -> Header:
+    """Give the header that starts at a record, and refuse one that seems to have further rows.
+
+    An earlier file settles that it has them, and then less evidence is enough.
+    """
+    n_remembered = dialect.remembered.header_rows
+    n_rows = head.count_header_rows(position, 1 if n_remembered > 1 else 2)
+    if n_rows > max(n_remembered, 1):
+        first = head.numbers[position]
+        raise ValueError(
+            f"Rows {first} to {first + n_rows - 1} of {source} all look like a header; pass "
+            f"{option('header_rows', n_rows)} if they are, or {option('header_rows', 1)} if row "
+            f"{first + 1} is data."
+        )
+    return Header(position, n_rows)
+
+
 def find_header(
     records: list[Record], dialect: Dialect, expected: Collection[str], source: str
-) -> tuple[int, bool]:
-    """Give the position of the first record below any titles, and whether it is a header."""
+) -> Header:
+    """Find the first record below any titles, and the header that starts there, if any."""
     head = _Head(records, [*expected, *(dialect.names or ())])
     position = head.first_table_row()
-    if dialect.header is None and head.has_orange_header(position):
-        raise ValueError(
-            f"{source} has Orange's header of three rows; delete rows "
-            f"{head.numbers[position] + 1} and {head.numbers[position] + 2}, which hold the types "
-            "and the flags, or export it from Orange without type annotations."
-        )
     if dialect.header is False:
-        return head.first_data_row(position), False
+        return Header(head.first_data_row(position), 0)
+    if survey := head.survey_header():
+        return survey._replace(n_rows=dialect.header_rows or survey.n_rows)
+    if dialect.header_rows is not None:
+        return head.header_of(dialect.header_rows, position)
+    if dialect.header is None and head.has_orange_header(position):
+        if dialect.remembered.header_rows == 3:
+            return Header(position, 3)
+        raise ValueError(
+            f"{source} has Orange's header of three rows; pass {option('header_rows', 3)} to skip "
+            f"rows {head.numbers[position] + 1} and {head.numbers[position] + 2}, which hold the "
+            "types and the flags."
+        )
     default = False if dialect.names else dialect.remembered.header
+    position -= head.labels_check_boxes(position)
     if head.is_header(position, default):
-        return position, True
+        return _checked_header(head, position, dialect, source)
     position = head.first_data_row(position)
     if head.has_commented_header(position):
-        return position - 1, True
-    return position, bool(dialect.header)
+        return Header(position - 1, 1)
+    return Header(position, int(bool(dialect.header)))

@@ -8,7 +8,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
-from itertools import chain, zip_longest
+from itertools import accumulate, chain, zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -76,6 +76,7 @@ class Layout(NamedTuple):
     names: list[str]
     has_names: bool  # If not, the names are x0, x1 and so on.
     rows: list[Record]  # The first rows of data.
+    lower_header: range = range(0)  # The numbers of a header's rows below its first.
 
     @property
     def width(self) -> int:
@@ -129,22 +130,43 @@ def _layout_without_header(n_titles: int, rows: list[Record], dialect: Dialect) 
     return Layout(n_titles, None, kept, list(names), False, rows)
 
 
+def _joined_names(upper: list[str], lower: list[str]) -> list[str]:
+    """Add the labels of a header's next row to the names that stand over several columns.
+
+    Such a name is repeated, or is followed by empty cells.
+    """
+    pairs = list(zip_longest(upper, (cell.strip() for cell in lower), fillvalue=""))
+    names = list(accumulate((name for name, _ in pairs), lambda last, name: name or last))
+    names = [name if any(pair) else "" for name, pair in zip(names, pairs, strict=True)]
+    counts = Counter(names)
+    return [
+        " - ".join(filter(None, [name, label])) if counts[name] > 1 or not name else name
+        for name, (_, label) in zip(names, pairs, strict=True)
+    ]
+
+
 def find_layout(
     head: list[Record], dialect: Dialect, expected: Collection[str], source: str
 ) -> Layout:
     """Find the header and the columns. A column with no name and no cells is left out."""
     if not head:
         raise ValueError(f"{source} is empty.")
-    position, has_header = find_header(head, dialect, expected, source)
-    if not has_header:
+    position, n_header_rows = find_header(head, dialect, expected, source)
+    if not n_header_rows:
         return _layout_without_header(position, head[position:], dialect)
-    header = [cell.strip() for cell in head[position][1]]
-    rows = head[position + 1 :]
+    first_number, cells = head[position]
+    lower_header = range(first_number + 1, first_number + n_header_rows)
+    header = labels = [cell.strip() for cell in cells]
+    rows = [record for record in head if record[0] >= lower_header.stop]
+    for number, cells in head:
+        if number in lower_header:
+            labels = _joined_names(labels, cells)
     if _has_row_names(header, rows):
-        header = ["", *header]
+        header, labels = ["", *header], ["", *labels]
+    header = header + [""] * (len(labels) - len(header))
     filled = _filled_positions(rows)
-    kept = [at for at, name in enumerate(header) if name or at in filled]
-    names = [header[at] or f"unnamed {count}" for count, at in enumerate(kept, 1)]
+    kept = [at for at, name in enumerate(labels) if name or at in filled]
+    names = [labels[at] or f"unnamed {count}" for count, at in enumerate(kept, 1)]
     # NumPy writes its header as a comment, but "# of rooms" is a name.
     uncommented = names[0].removeprefix("# ")
     if dialect.delimiter == SPACES or name_key(uncommented) in map(name_key, expected):
@@ -153,9 +175,10 @@ def find_layout(
         twice = next(name for name, count in Counter(names).items() if count > 1)
         raise ValueError(
             f"{source} has two columns named {shortened(twice)!r}; rename or delete one, or pass "
-            f"{option('header', False)} if row {head[position][0]} is data."
+            f"{option('header', False)} if row {first_number} is data, or {option('header_rows')} "
+            "if the header has several rows."
         )
-    return Layout(position, header, kept, names, True, rows)
+    return Layout(position, header, kept, names, True, rows, lower_header)
 
 
 def _rows_equal_to(columns: list[ArrowColumn], cells: list[str]) -> NDArray[np.bool_]:
@@ -236,11 +259,15 @@ def table_batches(
 
     `read_rest` gives the records after the head. It may be called twice.
     """
+    if lower := layout.lower_header:
+        _log.warning("Read rows %s to %s of %s as the header.", lower[0] - 1, lower[-1], source)
     if layout.header and len(layout.rows) > 1 and _holds_only_dashes(layout.rows[0][1]):
         _log.warning("Left out row %s of %s, which holds only dashes.", layout.rows[0][0], source)
         layout = layout._replace(rows=layout.rows[1:])
     file_format = _with_notation(file_format, layout.rows, read_rest(), dialect)
-    file_format = file_format._replace(header=layout.header is not None, title_rows=layout.n_titles)
+    file_format = file_format._replace(
+        header=layout.header is not None, header_rows=len(lower) + 1, title_rows=layout.n_titles
+    )
     hints = ParseHints(file_format.decimal, file_format.day_first)
     n_rows = 0  # Those that are not empty, with any repeats of the header.
     ends: list[int] = []  # The numbers of the first and the last of those.

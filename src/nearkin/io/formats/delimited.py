@@ -19,15 +19,10 @@ from pyarrow import csv as arrow_csv
 
 from nearkin._utils.messages import option
 from nearkin.io.batches import Batch, check_cell_count
-from nearkin.io.detect.delimiter import (
-    DELIMITER_LINE,
-    detect_delimiter_and_quote,
-    has_regular_quotes,
-    split_at_spaces,
-)
-from nearkin.io.detect.header import Record
+from nearkin.io.detect.delimiter import DELIMITER_LINE, Syntax, detect_syntax, split_at_spaces
+from nearkin.io.detect.header import Record, is_value
 from nearkin.io.detect.layout import Block, find_layout, read_head, table_batches
-from nearkin.io.dialect import SPACES, Dialect, FileFormat
+from nearkin.io.dialect import NO_QUOTE, SPACES, Dialect, FileFormat
 from nearkin.io.source import Source
 from nearkin.io.text import LineReader, open_lines
 
@@ -35,6 +30,7 @@ _MAX_CELL_LENGTH = 1 << 30  # The csv module's own limit, 131,072, would refuse 
 _PART_BYTES = 1 << 20  # What one of Arrow's threads parses.
 _NO_RECORD = re.compile(r" *(?:```\w*)?[\r\n]*")  # An empty line, or the fence of a Markdown block.
 _RULE = re.compile(r"(?=[-=:|+ ]*\r?$)(?=.*[-=]{3})[|+ ]*[-=:]+[|+ ]+[-=:].*\n?")  # |---|---|
+_COUNTS_LINE = re.compile(r"[0-9]{1,12} ([0-9]{1,6})\s*")  # word2vec's numbers of rows and columns.
 
 
 def _all_quotes_enclose_cells(data: bytes, delimiter: str, quote: str) -> bool:
@@ -57,20 +53,21 @@ class _DelimitedParser:
     It belongs to one pass over the file.
     """
 
-    def __init__(self, reader: LineReader, delimiter: str, quote: str, source: str) -> None:
+    def __init__(self, reader: LineReader, syntax: Syntax, source: str) -> None:
         self._reader = reader
-        self._delimiter = delimiter
-        self._quote = quote
+        self._syntax = syntax
+        self._delimiter = syntax.delimiter
+        self._quote = syntax.quote
         self._source = source
         self._n_records = 0
 
-    def head(self) -> list[Record]:
-        """Read the first records."""
+    def head(self, preamble: re.Pattern[str]) -> list[Record]:
+        """Read the first records. The first line counts as empty if it matches `preamble`."""
         lines = self._reader.lines()
         first = next(lines, "")
-        if DELIMITER_LINE.fullmatch(first):
-            first = "\n"
-        return read_head(self._records(chain([first], lines)))
+        return read_head(
+            self._records(chain(["\n" if preamble.fullmatch(first) else first], lines))
+        )
 
     def blocks(self, width: int, check_count: Callable[[int], None], kept: int) -> Iterator[Block]:
         """Read the records after the head, in blocks.
@@ -113,11 +110,13 @@ class _DelimitedParser:
 
     def _records(self, lines: Iterable[str]) -> Iterator[Record]:
         lines = iter(lines)
+        unescaped = self._syntax.unescaped
         for line in lines:
             self._n_records += 1
             # The reader takes further lines only while it is inside quotes.
+            further = (unescaped(self._quote + one)[1:] for one in lines)
             reader = csv.reader(
-                chain([line], lines),
+                chain([unescaped(line)], further),
                 delimiter=self._delimiter,
                 quotechar=self._quote or None,
                 quoting=csv.QUOTE_MINIMAL if self._quote else csv.QUOTE_NONE,
@@ -144,10 +143,12 @@ class _DelimitedParser:
         text = data.decode()
         if self._has_space_before_quote(text):
             return False
-        return has_regular_quotes(text, self._delimiter, self._quote)
+        return Syntax(self._delimiter, self._quote).is_regular(text)
 
     def _parse_in_bulk(self, data: bytes, width: int) -> list[pa.Array] | None:
         """Parse a block with Arrow. Give None if it needs the ``csv`` module instead."""
+        if self._syntax.is_escaped:
+            data = self._syntax.unescaped(data.decode()).encode()
         if not self._delimiter.isascii() or not self._has_standard_quoting(data):
             return None
         names = list(map(str, range(width)))
@@ -180,8 +181,10 @@ class _AlignedParser(_DelimitedParser):
     def _records(self, lines: Iterable[str]) -> Iterator[Record]:
         for line in lines:
             self._n_records += 1
+            line = self._syntax.unescaped(line)
             cells = [] if _RULE.fullmatch(line) else split_at_spaces(line, self._quote)
-            if cells[:1] == ["#"] and len(cells) > 1:  # The mark of a comment is no cell.
+            # The mark of a comment is no cell. Before values alone, it is a word with its vector.
+            if cells[:1] == ["#"] and not all(map(is_value, cells[1:])):
                 cells = [f"# {cells[1]}", *cells[2:]]
             yield self._n_records, cells
 
@@ -206,29 +209,76 @@ def _refuse_short_rows(block: Block, width: int, source: str) -> None:
         )
 
 
-def read_delimited(source: Source, dialect: Dialect, expected: Collection[str]) -> Iterator[Batch]:
-    """Read a CSV or TSV file, or columns that are aligned by spaces."""
+def _padding(head: list[Record], delimiter: str) -> str:
+    """Give the mark that pads the ends of the lines, or nothing.
+
+    A spreadsheet that opens a file at the wrong delimiter saves every line with equally many of
+    its own, as in ``a;b,,`` above ``1,5;2,``.
+    """
+    for mark in {",", ";"} - {delimiter}:
+        are_padded = [cells[-1].endswith(mark) for _, cells in head]
+        counts = {"".join(cells).count(mark) for _, cells in head}
+        if len(counts) == 1 and are_padded[0] and not all(are_padded):
+            return mark
+    return ""
+
+
+def _read(
+    source: Source,
+    dialect: Dialect,
+    expected: Collection[str],
+    syntax: Syntax,
+    preamble: re.Pattern[str],
+) -> Iterator[Batch]:
     csv.field_size_limit(_MAX_CELL_LENGTH)
-    delimiter, quote = detect_delimiter_and_quote(source, dialect, expected)
-    dialect = dialect._replace(delimiter=delimiter)
-    file_format = FileFormat("text", source.encoding, delimiter, quote)
-    parser_class = _AlignedParser if delimiter == SPACES else _DelimitedParser
+    dialect = dialect._replace(delimiter=syntax.delimiter)
+    file_format = FileFormat("text", source.encoding, syntax.delimiter, syntax.quote)
+    is_aligned = syntax.delimiter == SPACES
+    parser_class = _AlignedParser if is_aligned else _DelimitedParser
     with open_lines(source) as reader:
-        head = parser_class(reader, delimiter, quote, source.name).head()
+        head = parser_class(reader, syntax, source.name).head(preamble)
+    if padding := _padding(head, syntax.delimiter):
+        head = [(number, [*cells[:-1], cells[-1].rstrip(padding)]) for number, cells in head]
     layout = find_layout(head, dialect, expected, source.name)
     width = Counter(len(cells) for _, cells in head).most_common(1)[0][0]
     check_count = partial(check_cell_count, source, n_columns=layout.width)
     check_count(len(head))
-    if delimiter == SPACES:
+    if is_aligned:
         _refuse_short_rows(Block.of(layout.rows, layout.width), len(layout.kept), source.name)
 
     def read_rest() -> Iterator[Block]:
         with open_lines(source) as reader:
-            parser = parser_class(reader, delimiter, quote, source.name)
-            parser.head()
+            parser = parser_class(reader, syntax, source.name)
+            parser.head(preamble)
             for block in parser.blocks(width, check_count, layout.width):
-                if delimiter == SPACES:
+                if is_aligned:
                     _refuse_short_rows(block, len(layout.kept), source.name)
+                if padding and block.columns:
+                    block.columns[-1] = compute.utf8_rtrim(block.columns[-1], padding)
                 yield block
 
     yield from table_batches(layout, read_rest, file_format, dialect, source.name)
+
+
+def read_delimited(source: Source, dialect: Dialect, expected: Collection[str]) -> Iterator[Batch]:
+    """Read a CSV or TSV file, or columns that are aligned by spaces."""
+    syntax = detect_syntax(source, dialect, expected)
+    return _read(source, dialect, expected, syntax, DELIMITER_LINE)
+
+
+def looks_like_word_vectors(lines: list[str]) -> bool:
+    """Tell whether a line with two counts is followed by words, each with that many numbers."""
+    counts = _COUNTS_LINE.fullmatch(lines[0]) if lines else None
+    rows = (split_at_spaces(line, NO_QUOTE) for line in lines[1:] if line.strip())
+    return bool(counts and int(counts[1]) > 1 and set(map(len, rows)) == {int(counts[1]) + 1})
+
+
+def read_word_vectors(
+    source: Source, dialect: Dialect, expected: Collection[str]
+) -> Iterator[Batch]:
+    """Read the text format of word2vec and fastText, as the columns word, x0, x1 and so on."""
+    with source.open_text() as file:
+        length = int(file.readline().split()[1])
+    names = dialect.names or ("word", *(f"x{position}" for position in range(length)))
+    dialect = dialect._replace(header=False, names=names)
+    return _read(source, dialect, expected, Syntax(SPACES, NO_QUOTE), _COUNTS_LINE)

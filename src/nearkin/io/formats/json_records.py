@@ -12,16 +12,17 @@ import pyarrow as pa
 
 from nearkin._utils.arrays import MAX_EXACT_INTEGER
 from nearkin.io.batches import Batch, check_cell_count, rows_per_batch
-from nearkin.io.cell_values import json_array
+from nearkin.io.cell_values import Levels, json_array
 from nearkin.io.detect.header import MAX_TITLE_ROWS, find_header
 from nearkin.io.dialect import Dialect, FileFormat
-from nearkin.io.source import Source
-from nearkin.tables.table import name_key, shortened, to_text
+from nearkin.io.source import Source, refusing_damage
+from nearkin.tables.table import ParseHints, name_key, shortened, to_text
 
 Rows = Iterable[tuple[int, Any]]  # Each row's number, and its object or array.
 
 _MAX_BATCH_CELLS = 1 << 20  # Fewer than usual, as each cell is a Python object.
 _MAX_DEPTH = 100  # Well within Python's recursion limit.
+_HINTS = ParseHints(has_unix_times=True)  # By default, pandas writes a date as Unix time.
 # A column gets the first type that allows all its kinds of value. If none does, it is `JsonType`.
 _ARROW_TYPES = [
     ({"bool"}, pa.bool_()),
@@ -189,9 +190,20 @@ def _with_header(
         return rows
     records = [(number, list(map(to_text, row))) for number, row in enumerate(head, 1)]
     are_strings = all(isinstance(cell, str) for cell in head[0])
-    if are_strings and find_header(records, dialect, expected, source) == (0, True):
-        return _named_rows(rows[0], rows[1:], source)
-    return rows
+    position, n_rows = find_header(records, dialect, expected, source) if are_strings else (0, 0)
+    return _named_rows(rows[0], rows[n_rows:], source) if n_rows and not position else rows
+
+
+def _declared_levels(document: Any) -> dict[str, Levels]:
+    """Give the categories that a Table Schema declares, as ``to_json(orient="table")`` writes."""
+    try:
+        return {
+            field["name"]: Levels(field["constraints"]["enum"], field.get("ordered") is True)
+            for field in document["schema"]["fields"]
+            if "enum" in field.get("constraints", ())
+        }
+    except (LookupError, TypeError, AttributeError):  # It has no such schema.
+        return {}
 
 
 def _load(source: Source) -> Any:
@@ -218,7 +230,9 @@ def _as_objects(rows: Rows, source: str) -> Iterator[tuple[int, dict[str, Any]]]
             raise ValueError(f"Row {number} of {source} is not {wanted}.")
 
 
-def _batches(rows: Callable[[], Rows], file_format: FileFormat, source: Source) -> Iterator[Batch]:
+def _batches(
+    rows: Callable[[], Rows], file_format: FileFormat, source: Source, declared: dict[str, Levels]
+) -> Iterator[Batch]:
     """Read the rows twice: first to find the columns and their types, and then to convert them."""
     kinds: dict[str, set[str]] = {}
     widest = 1
@@ -250,15 +264,20 @@ def _batches(rows: Callable[[], Rows], file_format: FileFormat, source: Source) 
             name: _column([row.get(name) for _, row in block], column_kinds)
             for name, column_kinds in kinds.items()
         }
+        for name in declared.keys() & columns.keys():
+            with refusing_damage(source.name, "JSON with a schema"):
+                columns[name] = declared[name].encoded(columns[name])
         row_numbers = np.array([number for number, _ in block], np.int64)
-        yield Batch(pa.table(columns), row_numbers, file_format, has_names)
+        yield Batch(pa.table(columns), row_numbers, file_format, has_names, _HINTS)
 
 
 def read_json(source: Source, dialect: Dialect, expected: Collection[str]) -> Iterator[Batch]:
     """Read JSON Lines a block at a time, or any other JSON whole."""
     if _is_json_lines(source):
         file_format = FileFormat("JSON Lines", source.encoding)
-        return _batches(partial(_line_rows, source), file_format, source)
-    rows = _document_rows(_load(source), expected, source.name)
+        return _batches(partial(_line_rows, source), file_format, source, {})
+    document = _load(source)
+    rows = _document_rows(document, expected, source.name)
     rows = _with_header(rows, dialect, expected, source.name)
-    return _batches(lambda: enumerate(rows, 1), FileFormat("JSON", source.encoding), source)
+    file_format = FileFormat("JSON", source.encoding)
+    return _batches(lambda: enumerate(rows, 1), file_format, source, _declared_levels(document))
