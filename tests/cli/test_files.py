@@ -49,6 +49,57 @@ def test_a_model_remembers_its_files_decimal_mark_and_names(run):
     assert output.err.startswith("Left out 2 empty rows between others in standard input.\n")
 
 
+def test_a_model_remembers_its_files_encoding(run, tmp_path):
+    prices = {"Tromsø": 905, "Bodø": 578, "Zürich": 300, "Orléans": 100}
+    text = "city,size,Preis\n" + "".join(
+        f"{city},{size},{price}.5\n" for size in range(10) for city, price in prices.items()
+    )
+    (tmp_path / "houses.csv").write_text(text, "cp1252")
+    run("fit houses.csv --target Preis --task regression -k 1 --no-score --encoding cp1252")
+    for encoding in "cp1252", "utf-8":
+        (tmp_path / "new.csv").write_text("city,size\nTromsø,3\n", encoding)
+        output = run("predict houses.nk new.csv")
+        assert column(output, "city") == ["Tromsø"]
+        assert float(*column(output, "prediction")) == pytest.approx(905.5)
+
+
+def test_declared_levels_that_differ_in_case_stay_apart(run, tmp_path):
+    header = "@relation r\n@attribute code {aB,Ab}\n@attribute v real\n@data\n"
+    assert column(run("impute - -k 1", header + "aB,1.5\nAb,9.5\nAb,?\n"), "v")[2] == "9.5"
+    header = header.replace("@data", "@attribute gene {x,X}\n@data")
+    rows = "".join(f"{['aB', 'Ab'][row % 2]},{row % 7},{'xX'[row % 2]}\n" for row in range(18))
+    summary = json.loads(run("fit - --target gene --json", header + rows).out)
+    assert summary["evaluation"]["scores"]["accuracy"] == 1
+    assert column(run("predict model.nk -", "code,v\nAb,1\naB,1\n"), "prediction") == ["X", "x"]
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "marker", "cells"),
+    [
+        (",", "-999", ["-999.0", "-9.99e2", "−999"]),
+        (",", "-999.00", ["-999", "-999.0", "-999"]),
+        (";", "-200", ["-200,0", "-200", "-200,00"]),
+    ],
+)
+def test_a_missing_marker_is_found_in_any_spelling(run, delimiter, marker, cells):
+    value = "1.5" if delimiter == "," else "1,5"
+    lines = ["a,b", *(f"{at},{{}}" for at in range(6))]
+    text = "\n".join(lines).replace(",", delimiter).format(*cells, *[value] * 3)
+    assert column(run(f"impute - --missing {marker}", text), "b") == [value] * 6
+
+
+def test_files_without_a_suffix_get_an_output_each(run, tmp_path):
+    frame = pd.DataFrame({"x": [0.0, 1.0]})
+    nk.save(nk.KNeighborsRegressor(1).fit(frame, [1, 2]), tmp_path / "model.nk")
+    (tmp_path / "parts").mkdir()
+    for row in range(2):
+        frame[row : row + 1].to_parquet(tmp_path / "parts" / f"part.{row}")
+    run("predict model.nk parts --out scored")
+    assert list(pd.read_parquet(tmp_path / "scored")["prediction"]) == [1, 2]
+    frame.to_parquet(tmp_path / "parts" / "part.0.parquet")
+    assert "Two files" in run("predict model.nk parts --out again", code=2).err
+
+
 def test_a_target_by_position_in_a_file_without_a_header(run):
     text = "".join(f"{'big' if size > 5000 else 'small'},{size}\n" for size in SIZES)
     summary = json.loads(run("fit - --target -2 --json", text).out)

@@ -36,13 +36,15 @@ _UNIT_TOLERANCE = 0.01  # Embeddings are often saved with few digits.
 _DAYS_IN_YEAR = 365.2425  # Part of the model file format.
 
 
+def _category_key(text: str) -> str:
+    # Part of the model file format: stored levels are these keys.
+    key = normalize_text(text)
+    return _WHOLE_NUMBER.sub(r"\1", key) if key.endswith(".0") else key
+
+
 def category_keys(column: Column, is_boolean: bool = False) -> list[str]:
     """Normalise each distinct cell, so that spellings of one category have the same key."""
-    # Part of the model file format: stored levels are these keys.
-    keys = [
-        _WHOLE_NUMBER.sub(r"\1", key) if key.endswith(".0") else key
-        for key in map(normalize_text, column.cells[0])
-    ]
+    keys = list(map(_category_key, column.cells[0]))
     return (
         ["" if is_missing(key) else BOOLEAN_WORDS.get(key, key) for key in keys]
         if is_boolean
@@ -127,6 +129,11 @@ class Encoding:
 
     def knows(self, key: str) -> bool:
         """Tell whether a key has a feature."""
+        return False
+
+    @property
+    def has_exact_levels(self) -> bool:
+        """Whether some levels keep their spelling, because their keys would be the same."""
         return False
 
     def unseen_keys(self, column: Column) -> list[list[str]]:
@@ -324,6 +331,10 @@ class CategoryEncoding(Encoding):
         """Fit to a training column."""
         counts: Counter[str] = Counter()
         keys = category_keys(column, is_boolean)
+        if column.is_categorical and not is_boolean:  # Its declared levels may differ only in case.
+            n_spellings = Counter(keys)
+            pairs = zip(column.cells[0], keys, strict=True)
+            keys = [text if n_spellings[key] > 1 else key for text, key in pairs]
         for key, count in zip(keys, np.bincount(column.cells[1]), strict=True):
             counts[key] += count
         ranks = OrdinalEncoding.fit(column) if column.order and not is_boolean else None
@@ -337,6 +348,17 @@ class CategoryEncoding(Encoding):
     def _codes(self) -> dict[str, int]:
         return _positions(self.levels)
 
+    @cached_property
+    def has_exact_levels(self) -> bool:
+        return any(level != _category_key(level) for level in self.levels if level[:1] != " ")
+
+    def _keys(self, column: Column) -> list[str]:
+        keys = category_keys(column, self.is_boolean)
+        if not self.has_exact_levels:
+            return keys
+        pairs = zip(column.cells[0], keys, strict=True)
+        return [text if text in self._codes else key for text, key in pairs]
+
     def _code(self, key: str) -> int:
         if (code := self._codes.get(key)) is not None:
             return code
@@ -344,20 +366,19 @@ class CategoryEncoding(Encoding):
         return self._codes.get("", UNSEEN) if is_missing(key) else UNSEEN
 
     def read(self, column: Column) -> Floats:
-        keys = category_keys(column, self.is_boolean)
+        keys = self._keys(column)
         codes = np.array([self._code(key) if key else np.nan for key in keys], np.float64)
         return codes[column.cells[1]]
 
     def encode(self, column: Column) -> EncodedColumn:
-        codes = np.array(list(map(self._code, category_keys(column, self.is_boolean))), np.int32)
+        codes = np.array(list(map(self._code, self._keys(column))), np.int32)
         numbers = self.ranks.encode(column).numbers if self.ranks else []
         return EncodedColumn(numbers, [(codes[column.cells[1]], len(self.levels))], [])
 
     def group_keys(self, column: Column) -> tuple[list[Any], Positions]:
         # Going through the code gives all spellings of a level one key, such as 7 and 007.
         keys = [
-            self.levels[self._code(key)] if self.knows(key) else key
-            for key in category_keys(column, self.is_boolean)
+            self.levels[self._code(key)] if self.knows(key) else key for key in self._keys(column)
         ]
         return [key or None for key in keys], column.cells[1]
 
@@ -366,7 +387,7 @@ class CategoryEncoding(Encoding):
         return self.levels
 
     def keys(self, column: Column) -> list[list[str]]:
-        return [[key] for key in category_keys(column, self.is_boolean)]
+        return [[key] for key in self._keys(column)]
 
     def knows(self, key: str) -> bool:
         return self._code(key) != UNSEEN

@@ -183,6 +183,8 @@ def _class_labels(column: Column, known: NDArray[Any] | None) -> NDArray[np.obje
     texts = _distinct_texts(column)
     classes = [] if known is None else known.tolist()
     exact = {to_text(label): label for label in classes}
+    if column.is_categorical and known is None:  # Declared levels may differ only in case.
+        exact = {text: text for text in texts}
     spellings = _commonest_spellings(texts, inverse)
     if classes:
         spellings |= _equal_numbers(texts, exact, column.hints.decimal or ".")

@@ -98,11 +98,12 @@ class RawRows(NamedTuple):
             return arrays[0]
         kept = dict(zip(self.column_names, arrays, strict=True))
         empty = np.full(len(found_ids), None)
+        encodings = {name: schema.encoding_of(name) for name in schema.column_types}
         columns = [
             Column(
-                name, kept.get(name, empty), is_parsed=True, order=schema.encoding_of(name).order
+                name, kept.get(name, empty), one.has_exact_levels, is_parsed=True, order=one.order
             )
-            for name in schema.column_types
+            for name, one in encodings.items()
         ]
         return Table(columns, schema.has_names)
 

@@ -12,7 +12,7 @@ from nearkin._utils.arrays import Floats, Positions
 from nearkin.estimators.impute.donors import Donors
 from nearkin.predict.weights import Weighting
 from nearkin.storage.objects import stored
-from nearkin.tables.cells import is_missing, number_spellings
+from nearkin.tables.cells import are_equal_numbers, is_missing, number_spellings
 from nearkin.tables.encodings import (
     Encoding,
 )
@@ -38,11 +38,12 @@ class Fill(NamedTuple):
 
 
 def _blanked(column: Column, markers: Collection[str]) -> Column:
-    """Empty the cells whose text is one of `markers`."""
+    """Empty the cells that are one of `markers`, as text or as a number."""
     if not markers:
         return column
     texts, inverse = column.cells
-    is_marker = np.array([text in markers for text in texts], bool)[inverse]
+    is_marker = np.array([text in markers for text in texts], bool)
+    is_marker = (is_marker | np.array(are_equal_numbers(column, markers), bool))[inverse]
     if not is_marker.any():
         return column
     empty: Any = np.nan if column.dtype.kind in "fiu" else None
