@@ -77,10 +77,10 @@ class EncodedQueries(NamedTuple):
         """The number of queries."""
         return self.features.n_rows
 
-    def take(self, block: slice) -> "EncodedQueries":
-        """Select consecutive queries."""
-        own_ids = None if self.own_ids is None else self.own_ids[block]
-        return EncodedQueries(self.features.take(block), self.allowed.take(block), own_ids)
+    def take(self, rows: Positions | slice) -> "EncodedQueries":
+        """Select queries."""
+        own_ids = None if self.own_ids is None else self.own_ids[rows]
+        return EncodedQueries(self.features.take(rows), self.allowed.take(rows), own_ids)
 
 
 class Queries(NamedTuple):

@@ -20,6 +20,8 @@ from nearkin.auto.metric.embedding import (
     LearnedEmbedding,
 )
 from nearkin.auto.metric.network import NetworkEmbedding
+from nearkin.auto.missing.donors import missing_weights
+from nearkin.auto.missing.draws import Draws
 from nearkin.auto.output import Output
 from nearkin.auto.updates.raw_rows import parsed_rows
 from nearkin.estimators.decisions import decide
@@ -32,7 +34,8 @@ from nearkin.metrics import make_space
 from nearkin.tables.schema import Features, Schema
 from nearkin.tables.table import FeatureRows, Table
 
-_MIN_IMPORTANT_WEIGHT = 0.05  # The docstring of `far_out` promises this share.
+_MIN_IMPORTANT_WEIGHT = 0.05  # The docstring of `far_out` promises these two shares.
+_MAX_MISSING_WEIGHT = 0.9
 
 
 def _weighted_sum(parts: Sequence[NeighborWeights], shares: Sequence[float]) -> NeighborWeights:
@@ -45,6 +48,13 @@ def _weighted_sum(parts: Sequence[NeighborWeights], shares: Sequence[float]) -> 
     scaled = [share * one.weights for share, one in zip(shares, parts, strict=True)]
     weights: Any = np.bincount(id_numbers, np.concatenate(scaled))
     return NeighborWeights(ids, np.zeros(len(ids)), weights, parts[0].tie)
+
+
+def _mean_over_draws(parts: Sequence[NeighborWeights]) -> NeighborWeights:
+    """Average the neighbour weights of one query's draws. The tie of one draw is not reported."""
+    if len(parts) == 1:
+        return parts[0]
+    return _weighted_sum(parts, [1 / len(parts)] * len(parts))._replace(tie=None)
 
 
 def _averaged_neighbor_weights(
@@ -65,12 +75,13 @@ def _averaged_neighbor_weights(
 
 
 def _mixed_with_local_mean(
-    ensemble: Ensemble, query: EncodedQueries, neighbors: NeighborWeights, share: float
+    ensemble: Ensemble, draws: EncodedQueries, neighbors: NeighborWeights, share: float
 ) -> NeighborWeights:
     """Give a `share` of one query's weight to its local mean; see `local_mean_shares`."""
-    search = ensemble.members[0].search(query, LOCAL_VARIANCE_PARAMS)
-    (local,) = neighbor_weights(search.training_set, search.batches, search.all_params[-1], 1)
-    return _weighted_sum([neighbors, local], [1 - share, share])
+    search = ensemble.members[0].search(draws, LOCAL_VARIANCE_PARAMS)
+    params = search.all_params[-1]
+    local = neighbor_weights(search.training_set, search.batches, params, draws.n_rows)
+    return _weighted_sum([neighbors, _mean_over_draws(local)], [1 - share, share])
 
 
 def _learned_contributions(
@@ -149,7 +160,7 @@ def _shared_terms(schema: Schema, query: Features, rows: Features) -> list[list[
     shared: list[list[Any]] = [[] for _ in range(rows.n_rows)]
     _, _, vector_names = rows.sources
     for name, of_query, of_rows in zip(vector_names, query.vectors, rows.vectors, strict=True):
-        if not sparse.issparse(of_query):
+        if not sparse.issparse(of_query) or np.any(query.missing.get(name)):
             continue
         terms = schema.encoding_of(name).vocabulary or range(of_query.shape[1])
         for row, columns in enumerate(shared_columns(of_query, of_rows)):
@@ -178,13 +189,14 @@ def _leading_candidates(neighbors: NeighborWeights) -> tuple[NeighborWeights, in
 def _describe_neighbors(
     output: Output,
     embedding: Embedding,
-    query: Features,
+    draws: Features,
     neighbors: NeighborWeights,
     only_leading: bool,
 ) -> tuple[NeighborWeights, dict[str, Any]]:
     """Measure one query's neighbours, and sort them by descending weight.
 
-    Also give the fields of its `Explanation` that show the neighbours' cells and columns.
+    Also give the fields of its `Explanation` that show the neighbours' cells and columns. The
+    cells that were drawn for the query add nothing to a distance.
     """
     schema, raw_rows = output.schema, output.raw_rows
     n_kept = None
@@ -192,6 +204,11 @@ def _describe_neighbors(
         neighbors, n_kept = _leading_candidates(neighbors)
     rows = raw_rows.rows(schema, neighbors.ids)
     features = schema.encode(rows)
+    query = draws.take([draws.n_rows // 2])
+    if draws.n_rows > 1:
+        drawn = [name for name, (is_drawn,) in query.missing.items() if is_drawn]
+        masks = dict.fromkeys(drawn, np.ones(features.n_rows, bool))
+        features = features.with_cells(query.take(np.zeros(features.n_rows, np.intp)), masks)
     distances, columns, by_column = _attribute_distances(embedding, query, features)
     if schema.column_types:  # The user's order of columns, and not that of the features.
         places = {name: place for place, name in enumerate(schema.column_types)}
@@ -226,42 +243,46 @@ def explanations(
 
     With `only_leading`, the other rows are left out, which saves measuring them.
     """
-    for positions, ensemble, of_case in output.by_case(queries):
-        yield from zip(
-            positions.tolist(), _explain_case(output, ensemble, of_case, only_leading), strict=True
+    for positions, ensemble, draws in output.blocks(queries):
+        explained = _explain_block(
+            output, ensemble, queries.take(positions).rows, draws, only_leading
         )
+        yield from zip(positions.tolist(), explained, strict=True)
 
 
-def _explain_case(
-    output: Output, ensemble: Ensemble, queries: Queries, only_leading: bool
+def _explain_block(
+    output: Output, ensemble: Ensemble, rows: FeatureRows, draws: Draws, only_leading: bool
 ) -> Iterator[Explanation]:
-    """Explain queries that are all of one ensemble's case."""
-    encoded = queries.encoded(output.schema)
+    """Explain queries that are all of one ensemble's case, from their rows and their draws."""
     labels = None
     probabilities = None
-    local_mean_shares = np.zeros(queries.n_rows)
+    local_mean_shares = np.zeros(rows.shape[0])
     if output.target_scaler is None:
         labels = output.labels
-        by_block = [ensemble.probabilities(block) for _, block in output.encoded_blocks(queries)]
-        probabilities = np.vstack(by_block)
+        probabilities = draws.mean(ensemble.probabilities(draws.queries))
         predictions = labels[decide(probabilities, output.class_costs)]
     else:
-        estimates = output.estimates(ensemble, queries)
+        estimates = output.estimates(ensemble, draws)
         predictions = estimates.values
         local_mean_shares = estimates.local_mean_shares()
-    query_cells = _cells(output, parsed_rows(queries.rows, output.schema))
-    all_remoteness = _remoteness(ensemble, encoded)
-    unfamiliar = _unfamiliar_cells(output, ensemble, encoded.features)
-    all_weights = _averaged_neighbor_weights(ensemble, encoded)
+    query_cells = _cells(output, parsed_rows(rows, output.schema))
+    all_remoteness = _remoteness(ensemble, draws)
+    unfamiliar = _unfamiliar_cells(output, ensemble, draws.given)
+    lacks_too_much = _lacks_too_much(output, draws.given)
+    by_draw = _averaged_neighbor_weights(ensemble, draws.queries)
     keys = _key_columns(output)
+    starts = draws.starts
+    masks = draws.given.missing
+    missing = {name: masks[name] for name in output.schema.column_types if name in masks}
 
     for query, prediction in enumerate(predictions.tolist()):
-        one = encoded.take(slice(query, query + 1))
-        neighbors = all_weights[query]
+        own = slice(starts[query], starts[query + 1])
+        own_draws = draws.queries.take(own)
+        neighbors = _mean_over_draws(by_draw[own])
         if share := local_mean_shares[query]:
-            neighbors = _mixed_with_local_mean(ensemble, one, neighbors, share)
+            neighbors = _mixed_with_local_mean(ensemble, own_draws, neighbors, share)
         neighbors, details = _describe_neighbors(
-            output, ensemble.embedding, one.features, neighbors, only_leading
+            output, ensemble.embedding, own_draws.features, neighbors, only_leading
         )
         targets, _ = ensemble.training_set.store.of_ids(neighbors.ids)
         yield build_explanation(
@@ -273,6 +294,8 @@ def _explain_case(
             None if probabilities is None else probabilities[query],
             class_costs=None if labels is None else output.class_costs,
             unfamiliar=[name for name, mask in unfamiliar.items() if mask[query]],
+            missing=[name for name, mask in missing.items() if mask[query]],
+            lacks_too_much=lacks_too_much[query],
             query={name: values[query] for name, values in query_cells.items()},
             prior_share=ensemble.conformal_scores.smoothing,
             **details,
@@ -286,7 +309,7 @@ def _unfamiliar_cells(
     """Mark the unfamiliar cells in each important column: those that the distance understates.
 
     They are a number so extreme that the embedding clips it, an unseen level of a category with few
-    levels, and a text with no known word.
+    levels, and a text with no known word. A missing cell is not unfamiliar.
     """
     masks: dict[str, NDArray[np.bool_]] = defaultdict(lambda: np.zeros(features.n_rows, bool))
     number_names, category_names, vector_names = features.sources
@@ -307,26 +330,39 @@ def _unfamiliar_cells(
     for name, matrix in zip(vector_names, features.vectors, strict=True):
         if sparse.issparse(matrix):
             masks[name] |= np.diff(matrix.indptr) == 0
-    for name in masks.keys() & features.has_late_key.keys():
-        masks[name] &= ~features.has_late_key[name]
+    for name, is_excused in [*features.has_late_key.items(), *features.missing.items()]:
+        masks[name] &= ~is_excused
     weights = output.column_weights
-    return {name: mask for name, mask in masks.items() if weights[name] >= _MIN_IMPORTANT_WEIGHT}
+    return {
+        name: mask for name, mask in masks.items() if weights.get(name, 0) >= _MIN_IMPORTANT_WEIGHT
+    }
 
 
-def _remoteness(ensemble: Ensemble, queries: EncodedQueries) -> Floats:
+def _lacks_too_much(output: Output, features: Features) -> NDArray[np.bool_]:
+    """Tell which queries lack nearly all the weight, and more of it than almost any learned row."""
+    if not features.missing:
+        return np.zeros(features.n_rows, bool)
+    lost = missing_weights(features, output.column_weights)
+    usual = 0.0 if output.donors is None else np.quantile(output.donors.missing_weights, FAR_OUT)
+    return np.asarray((lost >= _MAX_MISSING_WEIGHT) & (lost > usual))
+
+
+def _remoteness(ensemble: Ensemble, draws: Draws) -> Floats:
     """Give each query's remoteness from the rows that it may find, by the main member."""
+    queries = draws.queries
     index = ensemble.training_set.weighted_rows
     points = index.validate(ensemble.embedding.transform(queries.features))
     distances, _ = queries.allowed.filter(index).nearest(points, 1, queries.own_ids)
-    return remoteness_at(index, distances[:, 0], ensemble.conformal_scores.held_out_nn_distances)
+    nearest = draws.mean(distances[:, 0])
+    return remoteness_at(index, nearest, ensemble.conformal_scores.held_out_nn_distances)
 
 
 def far_out(output: Output, queries: Queries) -> NDArray[np.bool_]:
-    """Tell which queries are remote or have an unfamiliar cell."""
+    """Tell which queries are remote, have an unfamiliar cell, or lack too much."""
     is_far_out = np.zeros(queries.n_rows, bool)
-    for positions, ensemble, of_case in output.by_case(queries):
-        for block, encoded in output.encoded_blocks(of_case):
-            is_remote = _remoteness(ensemble, encoded) > FAR_OUT
-            unfamiliar = _unfamiliar_cells(output, ensemble, encoded.features)
-            is_far_out[positions[block]] = np.any([is_remote, *unfamiliar.values()], axis=0)
+    for positions, ensemble, draws in output.blocks(queries):
+        is_remote = _remoteness(ensemble, draws) > FAR_OUT
+        unfamiliar = _unfamiliar_cells(output, ensemble, draws.given).values()
+        reasons = [is_remote, _lacks_too_much(output, draws.given), *unfamiliar]
+        is_far_out[positions] = np.any(reasons, axis=0)
     return is_far_out

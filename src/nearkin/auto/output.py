@@ -19,12 +19,15 @@ from nearkin.auto.ensemble import (
     TargetScaler,
 )
 from nearkin.auto.metric.embedding import Embedding
+from nearkin.auto.missing.donors import Donors
+from nearkin.auto.missing.draws import Draws, drawn_blocks
 from nearkin.auto.tuning.cases import FAMILIAR, Case, Extent
 from nearkin.auto.uncertainty.conformal import ConformalScores
 from nearkin.auto.uncertainty.intervals import (
     Bounds,
     growth_factors,
     linear_shifts,
+    widened_by_draws,
     widened_by_trend,
 )
 from nearkin.auto.updates.raw_rows import RawRows
@@ -33,17 +36,22 @@ from nearkin.estimators.probabilities import rows_at_once
 from nearkin.model_selection.splits.structure import Structure
 from nearkin.predict.training_set import TrainingSet
 from nearkin.tables.schema import Schema
-from nearkin.tables.table import FeatureRows
 
 _BLOCK_ROWS = 4096  # Queries are searched in blocks, which bounds the memory for their neighbours.
 
 
 class Estimates(NamedTuple):
-    """A regressor's predictions for some queries, and the values that they were made from."""
+    """A regressor's predictions for some queries, and the values that they were made from.
+
+    For a query with missing cells, these are means over its draws.
+    """
 
     values: Floats  # The predictions, which are within the bounds.
     unbounded_values: Floats  # The members' weighted average, before it is clipped to the bounds.
     local_means: Floats  # Of the targets and their squares, under `LOCAL_VARIANCE_PARAMS`.
+    # These two are in standard scores, and None where they are not needed.
+    variances: Floats | None  # Of the targets around each draw.
+    draw_spreads: Floats | None  # Of the draws' predictions; see `Draws.semideviations`.
 
     def local_mean_shares(self) -> Floats:
         """Give the share of each prediction that must go to the local mean, to stay in bounds.
@@ -149,60 +157,111 @@ class Output:
             positions = np.flatnonzero(cases == case)
             yield positions, self.cases[case], queries.take(positions)
 
-    def encoded_blocks(self, queries: Queries) -> Iterator[tuple[slice, EncodedQueries]]:
-        """Encode queries, and yield them in blocks whose probabilities fit in memory."""
-        encoded = queries.encoded(self.schema)
-        size = min(_BLOCK_ROWS, rows_at_once(sum(self.training_set.n_classes)))
-        for block in blocks(encoded.n_rows, size):
-            yield block, encoded if encoded.n_rows <= size else encoded.take(block)
+    @cached_property
+    def donors(self) -> Donors | None:
+        """The rows that complete queries with missing cells, if there are two or more.
 
-    def probability_blocks(self, queries: Queries) -> Iterator[tuple[Positions, Ensemble, Floats]]:
-        """Yield the positions of some queries, their ensemble, and their class probabilities."""
+        They are prepared on first use, and never stored. Threads that race get equal results.
+        """
+        ids = self.training_set.weighted_rows.ids()
+        ids = ids[ids < (self.raw_rows.donor_id_limit or math.inf)]
+        if len(ids) < 2:
+            return None
+        targets, sample_weight = self.training_set.store.of_ids(ids)
+        scaler = self.target_scaler
+        return Donors(
+            self.schema,
+            self.raw_rows.rows(self.schema, ids),
+            ids,
+            targets[:, 0] if scaler is None else scaler.standardize(targets[:, 0]),
+            sample_weight,
+            scaler is not None,
+            self.column_weights,
+        )
+
+    def reusing_donors(self, old: "Output") -> "Output":
+        """Take over any `donors` that an output with the same ones has prepared, and give self."""
+        if "donors" in vars(old):
+            vars(self)["donors"] = old.donors
+        return self
+
+    def drawn_blocks(self, encoded: EncodedQueries) -> Iterator[tuple[slice, Draws]]:
+        """Complete queries, and yield them in blocks whose probabilities fit in memory."""
+        size = min(_BLOCK_ROWS, rows_at_once(sum(self.training_set.n_classes)))
+        missing = encoded.features.missing
+        if missing and self.donors is not None:
+            # A row without a group has a case of its own, whose distance leaves that column out.
+            kept = self.donors.informative | {self.group_column if len(self.cases) > 1 else None}
+            if names := [name for name in missing if name not in kept]:
+                yield from drawn_blocks(encoded, self.donors, names, size)
+                return
+        for block in blocks(encoded.n_rows, size):
+            own = encoded if encoded.n_rows <= size else encoded.take(block)
+            yield block, Draws(own.features, own)
+
+    def blocks(self, queries: Queries) -> Iterator[tuple[Positions, Ensemble, Draws]]:
+        """Yield the positions of some queries, the ensemble of their case, and their draws."""
         for positions, ensemble, of_case in self.by_case(queries):
-            for block, encoded in self.encoded_blocks(of_case):
-                yield positions[block], ensemble, ensemble.probabilities(encoded)
+            for block, draws in self.drawn_blocks(of_case.encoded(self.schema)):
+                yield positions[block], ensemble, draws
 
     def estimates(
-        self, ensemble: Ensemble, queries: Queries, needs_local_means: bool = True
+        self, ensemble: Ensemble, draws: Draws, needs_local_means: bool = True
     ) -> Estimates:
-        """Give a regressor's predictions for queries that are all of one ensemble's case."""
-        values = np.empty(queries.n_rows)
-        local_means = np.empty((queries.n_rows, 2))
-        for block, encoded in self.encoded_blocks(queries):
-            values[block], local_means[block] = ensemble.values(encoded, needs_local_means)
-        return Estimates(values.clip(*self.target_bounds), values, local_means)
+        """Give a regressor's predictions for a block of queries of one ensemble's case."""
+        assert self.target_scaler is not None
+        of_draws, local_means = ensemble.values(draws.queries, needs_local_means)
+        values = draws.mean(of_draws)
+        variances = spreads = None
+        if needs_local_means:
+            variances = draws.mean(self.target_scaler.variances(local_means))
+            spreads = draws.semideviations(self.target_scaler.standardize(of_draws))
+        bounded = values.clip(*self.target_bounds)
+        return Estimates(bounded, values, draws.mean(local_means), variances, spreads)
 
     def values_and_quantiles(self, queries: Queries, levels: list[float]) -> Floats:
         """Give a column of a regressor's predictions, and then one for each level's quantile."""
         result = np.empty((queries.n_rows, 1 + len(levels)))
         for positions, ensemble, of_case in self.by_case(queries):
-            estimates = self.estimates(ensemble, of_case, needs_local_means=bool(levels))
-            result[positions, 0] = estimates.values
-            if levels:
-                offsets = self._quantile_offsets(
-                    ensemble.conformal_scores, of_case.rows, estimates, levels
-                )
-                result[positions, 1:] = estimates.values[:, None] + offsets
+            for block, draws in self.drawn_blocks(of_case.encoded(self.schema)):
+                estimates = self.estimates(ensemble, draws, needs_local_means=bool(levels))
+                own = positions[block]
+                result[own, 0] = estimates.values
+                if levels:
+                    offsets = self._quantile_offsets(
+                        ensemble.conformal_scores, of_case, block, estimates, levels
+                    )
+                    result[own, 1:] = estimates.values[:, None] + offsets
         return result.clip(*self.target_bounds)
 
     def _quantile_offsets(
-        self, scores: ConformalScores, rows: FeatureRows, estimates: Estimates, levels: list[float]
+        self,
+        scores: ConformalScores,
+        queries: Queries,
+        block: slice,
+        estimates: Estimates,
+        levels: list[float],
     ) -> Floats:
-        """Give how far each quantile lies from the prediction, under the calibration `scores`."""
+        """Give how far each quantile lies from the predictions for a block of the queries."""
         scaler = self.target_scaler
         assert scaler is not None
-        below, above = scores.spreads(
-            scaler.standardize(estimates.values), scaler.variances(estimates.local_means)
-        )
-        # The median is added as a last level, because a trend widens the others around it.
+        assert estimates.variances is not None
+        below, above = scores.spreads(scaler.standardize(estimates.values), estimates.variances)
+        # The median is added as a last level, because the others are widened around it.
         quantiles = np.array([scores.signed_quantile(level) for level in [*levels, 0.5]])
         offsets = quantiles * (
             np.where(quantiles < 0, below[:, None], above[:, None]) * scaler.scale
         )
-        if self.time_column is None or not scores.slopes:
+        if self.time_column is not None and scores.slopes:
+            rows = queries.take(np.arange(block.start, block.stop)).rows
+            offsets *= growth_factors(self._extent.horizons(rows), scores.growth)[:, None]
+            shifts = linear_shifts(rows, self.schema, scores.slopes, self._extent.ranges)
+            followed = estimates.values - estimates.local_means[:, 0]
+            medians = offsets[:, -1:]
+            offsets[:, :-1] = medians + widened_by_trend(
+                offsets[:, :-1] - medians, levels, shifts * scaler.scale, followed
+            )
+        if estimates.draw_spreads is None:
             return offsets[:, :-1]
-        offsets *= growth_factors(self._extent.horizons(rows), scores.growth)[:, None]
-        shifts = linear_shifts(rows, self.schema, scores.slopes, self._extent.ranges) * scaler.scale
-        followed = estimates.values - estimates.local_means[:, 0]
-        medians = offsets[:, -1:]
-        return medians + widened_by_trend(offsets[:, :-1] - medians, levels, shifts, followed)
+        spreads = estimates.draw_spreads * scaler.scale
+        return widened_by_draws(offsets[:, :-1], offsets[:, -1:], levels, spreads)

@@ -12,7 +12,7 @@ from sklearn.utils import Tags
 from nearkin._utils.arrays import CheckedRows, Positions, TableLike, check_count
 from nearkin._utils.progress import as_job
 from nearkin.algorithms.collector import NO_ROW
-from nearkin.auto.allowed import Allowed
+from nearkin.auto.allowed import EVERY_ROW, Allowed
 from nearkin.auto.attributes import AutoAttributes
 from nearkin.auto.cross_fitting import CrossFitted
 from nearkin.auto.ensemble import Queries
@@ -20,6 +20,7 @@ from nearkin.auto.explain import explanations, far_out
 from nearkin.auto.output import Output
 from nearkin.explain.explanation import Explanations
 from nearkin.tables.records import is_series
+from nearkin.tables.schema import concatenate_rows
 from nearkin.tables.table import FeatureRows
 
 # The positions of some queries of a call, the output that answers them, and those queries.
@@ -54,11 +55,16 @@ class AutoQueries(ClassNamePrefixFeaturesOutMixin, TransformerMixin, AutoAttribu
         return output.schema.align_columns(X, type(self).__name__)
 
     def _coordinates(self, output: Output, X: TableLike) -> CheckedRows:
-        """Embed rows under an output's learned distance."""
+        """Embed rows under an output's learned distance. One with gaps is its draws' mean."""
         rows = self._aligned(output, X)
         if not rows.shape[0]:
             return output.training_set.index.rows_of(np.empty(0, np.int64)).copy()
-        return output.embedding.transform(output.schema.encode(rows))
+        encoded = Queries(rows, EVERY_ROW).encoded(output.schema)
+        by_block = [
+            draws.mean_points(output.embedding.transform(draws.queries.features))
+            for _, draws in output.drawn_blocks(encoded)
+        ]
+        return concatenate_rows(by_block)
 
     def _parts(self, output: Output, X: TableLike | Queries, allow: Any) -> tuple[int, Parts]:
         """Read a call's queries for one output. Give their number, and the parts to answer.
@@ -124,7 +130,7 @@ class AutoQueries(ClassNamePrefixFeaturesOutMixin, TransformerMixin, AutoAttribu
         A row is far out if it lies further from the fitted rows than 99% of those do from each
         other. It is also if a column with at least 5% of the weight has an unfamiliar value: a
         number well beyond the fitted range, a new level of a category that had up to 24, or a text
-        with no known word.
+        with no known word. And it is if its missing cells hold 90% of the weight.
 
         Parameters
         ----------

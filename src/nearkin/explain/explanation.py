@@ -76,8 +76,10 @@ class Explanation:
         The share of training rows whose nearest row is nearer than the query's is.
     unfamiliar : list
         Important columns in which the query has a value unlike any in the training rows.
+    missing : list
+        The columns that an Auto model uses, and in which the query has no value.
     is_far_out : bool
-        Whether `remoteness` is above 0.99, or a column is unfamiliar.
+        Whether `remoteness` is above 0.99, a column is unfamiliar, or nearly all is missing.
     id_column, date_column : str or None
         The columns of `rows` by which an Auto model's rows are shown.
 
@@ -110,6 +112,7 @@ class Explanation:
     id_column: str | None = None
     date_column: str | None = None
     costs: dict[Any, float] | None = None
+    missing: Sequence[str] = ()
 
     def _shown(self) -> list[int]:
         """Give the positions of the leading rows, or of all the tables of an LSH model."""
@@ -163,14 +166,20 @@ class Explanation:
             )
         if self.prior_share >= 0.005:  # Any less is shown as 0%.
             sentences.append(f"The classes' overall shares count for {self.prior_share:.0%}.")
+        if self.missing:
+            names = ", ".join(map(format_cell, self.missing[:_MAX_COLUMNS]))
+            n_more = len(self.missing) - _MAX_COLUMNS
+            sentences.append(f"Missing: {names}{f' and {n_more:,} more' if n_more > 0 else ''}.")
         if self.unfamiliar:
             names = ", ".join(map(format_cell, self.unfamiliar))
             sentences.append(f"Far out: nothing learned is like its {names}.")
-        elif self.is_far_out:
+        elif self.remoteness > FAR_OUT:
             sentences.append(
                 f"Far out: it is further from any training row than {self.remoteness:.0%} of those "
                 "are from each other."
             )
+        elif self.is_far_out:
+            sentences.append("Far out: too little of it is known.")
         return sentences
 
     def _prediction_sentences(self) -> list[str]:
@@ -264,6 +273,7 @@ class Explanation:
             "remoteness": self.remoteness,
             "is_far_out": self.is_far_out,
             "unfamiliar": list(self.unfamiliar),
+            "missing": list(self.missing),
             "tie": self.tie._asdict() if self.tie else None,
             "neighbors": [self._neighbor_dict(neighbor) for neighbor in range(len(self.ids))],
         }
@@ -359,6 +369,7 @@ def build_explanation(
     probabilities: Floats | None = None,
     unfamiliar: Sequence[str] = (),
     class_costs: Floats | None = None,
+    lacks_too_much: bool = False,
     **details: Any,
 ) -> Explanation:
     """Explain one prediction. A classifier gives its `labels`, and class numbers as `targets`."""
@@ -380,6 +391,6 @@ def build_explanation(
         tie=neighbors.tie,
         remoteness=float(remoteness),
         unfamiliar=unfamiliar,
-        is_far_out=bool(remoteness > FAR_OUT or unfamiliar),
+        is_far_out=bool(remoteness > FAR_OUT or unfamiliar or lacks_too_much),
         **details,
     )

@@ -242,7 +242,7 @@ _TABLE_PARTS = {
         "record",
         "nearkin.tables.schema:Schema",
         "readings encodings n_columns has_names",
-        defaults={"late_columns": (), "year_parts": {}},
+        defaults={"late_columns": (), "year_parts": {}, "missing_offsets": {}},
         renamed={"readings": "column_types"},
     ),
     "Reading": _record("nearkin.tables.kinds:ColumnType", "kind note"),
@@ -315,7 +315,7 @@ _AUTO_PARTS = {
         "record",
         "nearkin.auto.updates.raw_rows:RawRows",
         "names runs",
-        defaults={"first_late_id": None, "n_pending": 0},
+        defaults={"first_late_id": None, "n_pending": 0, "donor_id_limit": None},
         renamed={"names": "column_names", "runs": "segments"},
     ),
     "Calibration": StoredClass(
@@ -404,7 +404,7 @@ _RESULTS = {
         "nearkin.explain.explanation:Explanation",
         "prediction probabilities ids distances shares targets query rows columns contributions "
         "shared tie prior_share remoteness unfamiliar is_far_out voter",
-        defaults={"id_column": None, "date_column": None, "costs": None},
+        defaults={"id_column": None, "date_column": None, "costs": None, "missing": ()},
         renamed={"voter": "neighbor_kind"},
     ),
     "Explanations": StoredClass("state", "nearkin.explain.explanation:Explanations", ""),

@@ -66,6 +66,12 @@ class EncodedColumn(NamedTuple):
     numbers: list[Floats]
     codes: list[tuple[NDArray[np.int32], int]]  # Each with its number of levels.
     vectors: list[Any]  # Each a sparse or dense matrix.
+    missing: NDArray[np.bool_] | None = None  # Marks the missing cells, if there are any.
+
+
+def missing_rows(column: Column, is_missing_cell: list[bool]) -> NDArray[np.bool_] | None:
+    """Give `EncodedColumn.missing`, from a flag for each distinct cell."""
+    return np.array(is_missing_cell)[column.cells[1]] if any(is_missing_cell) else None
 
 
 class Encoding:
@@ -94,6 +100,11 @@ class Encoding:
     def encode(self, column: Column) -> EncodedColumn:
         """Give a model's features, with the gaps filled."""
         return EncodedColumn([], [], [])
+
+    @property
+    def hides_gaps(self) -> bool:
+        """Whether `encode` fills a gap with a median, and has no feature that tells it did."""
+        return not getattr(self, "has_missing_indicator", True)
 
     def parse(self, column: Column) -> NDArray[Any]:
         """Give values that a model file can hold, and that are not ambiguous when read again."""
@@ -158,11 +169,11 @@ def _impute(
     numbers: list[Floats], fills: list[float], has_missing_indicator: bool
 ) -> EncodedColumn:
     missing = np.isnan(numbers[0])
-    if np.count_nonzero(missing):
-        numbers = [np.where(missing, fill, one) for one, fill in zip(numbers, fills, strict=True)]
-    return EncodedColumn(
-        numbers, [(missing.astype(np.int32), 2)] if has_missing_indicator else [], []
-    )
+    codes = [(missing.astype(np.int32), 2)] if has_missing_indicator else []
+    if not np.count_nonzero(missing):
+        return EncodedColumn(numbers, codes, [])
+    numbers = [np.where(missing, fill, one) for one, fill in zip(numbers, fills, strict=True)]
+    return EncodedColumn(numbers, codes, [], missing)
 
 
 @stored
@@ -288,7 +299,12 @@ class OrdinalEncoding(Encoding):
         return np.array(ranks, np.float64)[column.cells[1]]
 
     def encode(self, column: Column) -> EncodedColumn:
-        return _impute([self.read(column)], [self.fill], self.has_missing_indicator)
+        encoded = _impute([self.read(column)], [self.fill], self.has_missing_indicator)
+        if encoded.missing is None:
+            return encoded
+        # An undeclared level is not missing, since `partial_fit` may learn it.
+        is_gap = [is_missing(key) and not self.knows(key) for key in _ordinal_keys(column)]
+        return encoded._replace(missing=missing_rows(column, is_gap))
 
     def group_keys(self, column: Column) -> tuple[list[Any], Positions]:
         keys = _ordinal_keys(column)
@@ -371,9 +387,12 @@ class CategoryEncoding(Encoding):
         return codes[column.cells[1]]
 
     def encode(self, column: Column) -> EncodedColumn:
-        codes = np.array(list(map(self._code, self._keys(column))), np.int32)
+        keys = self._keys(column)
+        codes = np.array(list(map(self._code, keys)), np.int32)
         numbers = self.ranks.encode(column).numbers if self.ranks else []
-        return EncodedColumn(numbers, [(codes[column.cells[1]], len(self.levels))], [])
+        is_gap = [not key or (key not in self._codes and is_missing(key)) for key in keys]
+        of_rows = codes[column.cells[1]], len(self.levels)
+        return EncodedColumn(numbers, [of_rows], [], missing_rows(column, is_gap))
 
     def group_keys(self, column: Column) -> tuple[list[Any], Positions]:
         # Going through the code gives all spellings of a level one key, such as 7 and 007.
@@ -448,7 +467,7 @@ class VectorEncoding(Encoding):
         matrix = self.read(column)
         missing = np.isnan(matrix[:, 0])
         matrix[missing] = self.fill
-        encoded = EncodedColumn([], [], [])
+        encoded = EncodedColumn([], [], [], missing if missing.any() else None)
         if len(self.fill) <= _MAX_LENGTH_AS_NUMBERS:
             encoded.numbers.extend(matrix.T)
         elif not self.has_equal_norms:  # Cosine distance and the trend see only the direction.

@@ -53,17 +53,24 @@ def stack_columns(
     return np.hstack(dense, dtype=dtype)
 
 
+def concatenate_rows(parts: Sequence[Any]) -> Any:
+    """Join arrays, or else sparse matrices, along their first axis."""
+    return sparse.vstack(parts, "csr") if sparse.issparse(parts[0]) else np.concatenate(parts)
+
+
 class Features(NamedTuple):
     """Encoded rows."""
 
-    numbers: Floats  # (row, number), with missing values imputed.
+    numbers: Floats  # (row, number), with the median for a missing value.
     codes: NDArray[np.int32]  # (row, category)
     vectors: list[Any]  # A sparse or dense matrix for each vector-valued column.
     n_levels: list[int]  # Of each category.
     sources: tuple[list[str], ...]  # The source column of each number, category and matrix.
-    # These two are by column, for those with a `LateEncoding`.
-    offsets: Mapping[str, Floats32] = {}  # (row, coordinate)
-    has_late_key: Mapping[str, NDArray[np.bool_]] = {}
+    # By column, as (row, coordinate): those of `Schema.missing_offsets`, and then of late keys.
+    offsets: Mapping[str, Floats32] = {}
+    has_late_key: Mapping[str, NDArray[np.bool_]] = {}  # For each column with a `LateEncoding`.
+    # Marks the missing cells, by column. A column that has none may be left out.
+    missing: Mapping[str, NDArray[np.bool_]] = {}
 
     @property
     def n_rows(self) -> int:
@@ -78,6 +85,37 @@ class Features(NamedTuple):
             vectors=[block[rows] for block in self.vectors],
             offsets={name: values[rows] for name, values in self.offsets.items()},
             has_late_key={name: mask[rows] for name, mask in self.has_late_key.items()},
+            missing={name: mask[rows] for name, mask in self.missing.items()},
+        )
+
+    def missing_matrix(self, names: Sequence[str]) -> NDArray[np.bool_]:
+        """Mark the missing cells of some columns, as (row, column)."""
+        matrix = np.zeros((self.n_rows, len(names)), bool)
+        for place, name in enumerate(names):
+            matrix[:, place] = self.missing.get(name, False)
+        return matrix
+
+    def with_cells(self, others: "Features", masks: Mapping[str, NDArray[np.bool_]]) -> "Features":
+        """Take some cells from as many other rows. `masks` marks them, by column."""
+
+        def merged(name: str, own: Any, other: Any) -> Any:
+            if name not in masks:
+                return own
+            return concatenate_rows([own, other])[
+                np.arange(self.n_rows) + self.n_rows * masks[name]
+            ]
+
+        def by_name(own: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
+            return {name: merged(name, own[name], other[name]) for name in own}
+
+        number_names, category_names, vector_names = self.sources
+        is_taken = self._replace(missing=masks).missing_matrix
+        return self._replace(
+            numbers=np.where(is_taken(number_names), others.numbers, self.numbers),
+            codes=np.where(is_taken(category_names), others.codes, self.codes),
+            vectors=list(map(merged, vector_names, self.vectors, others.vectors)),
+            offsets=by_name(self.offsets, others.offsets),
+            has_late_key=by_name(self.has_late_key, others.has_late_key),
         )
 
     def one_hot(self) -> Any:
@@ -194,6 +232,8 @@ class Schema:
     late_columns: tuple[tuple[Any, ...], ...] = ()
     # For each column of years that has its month or the like in other columns, those columns.
     year_parts: Mapping[str, YearParts] = field(default_factory=dict)
+    # For each column whose first missing cells came after `fit`: the offset of such a cell.
+    missing_offsets: Mapping[str, float] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -349,13 +389,20 @@ class Schema:
         if not self.column_types:  # A sparse matrix is one vector-valued column.
             vectors = [rows]
             vector_sources = ["X"]
+        missing = {name: one.missing for name, one in encoded.items() if one.missing is not None}
+        offsets = {
+            name: np.full((n_rows, 1), offset, np.float32) * np.c_[missing.get(name, False)]
+            for name, offset in self.missing_offsets.items()
+        }
         late = self.late_indicators(rows)
+        offsets |= {name: self.late_encodings[name].mean_offsets(one) for name, one in late.items()}
         return Features(
             np.array(numbers, np.float64).reshape(len(numbers), n_rows).T,
             np.array([values for values, _ in codes], np.int32).reshape(len(codes), n_rows).T,
             vectors,
             [n_levels for _, n_levels in codes],
             (number_sources, code_sources, vector_sources),
-            {name: self.late_encodings[name].mean_offsets(one) for name, one in late.items()},
+            offsets,
             {name: np.diff(one.indptr) > 0 for name, one in late.items()},
+            missing,
         )

@@ -15,7 +15,8 @@ from nearkin._utils.arrays import Floats, Floats32, Positions
 from nearkin._utils.progress import tracked
 from nearkin._utils.threads import blocks
 from nearkin.storage.objects import stored
-from nearkin.tables.encodings import EncodedColumn, Encoding, erased
+from nearkin.tables.cells import is_missing
+from nearkin.tables.encodings import EncodedColumn, Encoding, erased, missing_rows
 from nearkin.tables.kinds import IDEOGRAPHS
 from nearkin.tables.table import Column
 
@@ -99,7 +100,10 @@ class TfidfEncoding(Encoding):
         texts, inverse = column.cells
         counts = sparse.csr_array(self._vectorizer.transform(texts))
         counts.data = (1 + np.log(counts.data)) * self.idf[counts.indices]
-        return EncodedColumn([], [], [normalize(counts).astype(np.float32)[inverse]])
+        # A cell such as "none" is a text, if the word was learned.
+        sizes = zip(texts, np.diff(counts.indptr).tolist(), strict=True)
+        missing = missing_rows(column, [not size and is_missing(text) for text, size in sizes])
+        return EncodedColumn([], [], [normalize(counts).astype(np.float32)[inverse]], missing)
 
 
 class _CachingEncoder:
@@ -233,4 +237,5 @@ class SentenceEncoding(Encoding):
         # Sorting by length minimises padding. It also fixes the batches, which affect rounding.
         order = sorted(range(len(texts)), key=lambda at: (len(texts[at]), texts[at]))
         vectors = _unit_vectors(self._model(), [texts[at] for at in order])
-        return EncodedColumn([], [], [vectors[np.argsort(order)[inverse]]])
+        missing = missing_rows(column, [not text for text in texts])
+        return EncodedColumn([], [], [vectors[np.argsort(order)[inverse]]], missing)

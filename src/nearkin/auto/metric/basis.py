@@ -52,12 +52,16 @@ class PiecewiseLinearBasis(NamedTuple):
     value_coefficients: Floats  # These combine them into its standard score.
 
     @classmethod
-    def of(cls, numbers: Floats, n_bins: int) -> "PiecewiseLinearBasis":
-        """Fit to each column of numbers."""
-        basis = cls(*np.zeros((len(cls._fields), numbers.shape[1], n_bins)))
+    def of(
+        cls, numbers: Floats, n_bins: int, more_edges: tuple[float, ...] = ()
+    ) -> "PiecewiseLinearBasis":
+        """Fit to each column of numbers. The bins are cut again at the quantiles `more_edges`."""
+        basis = cls(*np.zeros((len(cls._fields), numbers.shape[1], n_bins + len(more_edges))))
         basis.widths[:] = 1.0
         for number, ordered in enumerate(np.sort(numbers.T, axis=1)):
             edges = bin_edges(ordered, n_bins)
+            if more_edges:
+                edges = np.union1d(edges, np.quantile(ordered, more_edges, method="nearest"))
             if len(edges) < 2:
                 continue
             starts, stops = edges[:-1], edges[1:]

@@ -57,7 +57,7 @@ def trend_parts(
     return [_number_part(basis, basis_values), one_hot, *_vector_parts(features)]
 
 
-def _product(part: Any, coefficients: Floats32) -> Any:
+def row_products(part: Any, coefficients: Floats32) -> Any:
     """Multiply without BLAS, so that a row gets the same bits in any batch."""
     if isinstance(part, np.ndarray):
         return np.einsum("ij,jk->ik", part, coefficients)
@@ -85,19 +85,19 @@ class SupervisedFeatures(NamedTuple):
 
     def trend(self, parts: list[Any]) -> Any:
         """Give the trend's coordinates, as (row, target)."""
-        return sum(map(_product, parts, self.ridge_coefficients))
+        return sum(map(row_products, parts, self.ridge_coefficients))
 
     def trend_of(
         self, features: Features, basis: PiecewiseLinearBasis, basis_values: Floats32
     ) -> Any:
         """Give `trend(trend_parts(...))`, without the cost of making a sparse one-hot matrix."""
         of_numbers, of_levels, *of_vectors = self.ridge_coefficients
-        total = _product(_number_part(basis, basis_values), of_numbers)
+        total = row_products(_number_part(basis, basis_values), of_numbers)
         if starts := list(accumulate(features.n_levels, initial=0))[:-1]:
             scales = (features.codes >= 0)[:, :, None] * np.float32(_ONE_HOT_SCALE)
             terms = of_levels[features.codes + starts] * scales
             total = total + terms.cumsum(axis=1)[:, -1]  # Unlike `sum`, this adds in order.
-        return sum(map(_product, _vector_parts(features), of_vectors), total)
+        return sum(map(row_products, _vector_parts(features), of_vectors), total)
 
     def transform(self, codes: NDArray[np.int32], parts: list[Any]) -> Floats32:
         """Give all the coordinates, as (coordinate, row)."""

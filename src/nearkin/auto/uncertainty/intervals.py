@@ -6,6 +6,7 @@
 - For later rows, the spread grows with the *horizon*: the time since the last learned row.
 - An average of neighbours stops at the edge of the data, and later rows often lie beyond it. So
   their intervals also reach as far as a linear trend would go.
+- A query with missing cells has several draws, and their disagreement widens its interval.
 
 The benchmark suite `interval_coverage` shows the effect of the constants in this module.
 """
@@ -15,7 +16,7 @@ from collections.abc import Mapping
 
 import numpy as np
 from scipy.optimize import minimize
-from scipy.special import ndtri
+from scipy.special import ndtri, stdtrit
 
 from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.linear_algebra import solve_ridge
@@ -244,3 +245,21 @@ def widened_by_trend(
     normal_scores = ndtri(levels) / ndtri(_TREND_LEVEL)
     added = np.maximum(missed[:, None] * normal_scores, 0)
     return np.sign(normal_scores) * np.hypot(offsets, added)
+
+
+# Of the t distribution of a missing cell's effect. Its spread is only estimated, from few draws.
+_DRAW_DEGREES_OF_FREEDOM = 10
+
+
+def widened_by_draws(
+    offsets: Floats, medians: Floats, levels: list[float], spreads: Floats
+) -> Floats:
+    """Add the spread between a query's draws to that within them, in quadrature (Rubin's rule).
+
+    `offsets` and `medians` are distances from the prediction. `spreads` has each query's spread
+    below the prediction, and above it.
+    """
+    scores = stdtrit(_DRAW_DEGREES_OF_FREEDOM, levels)
+    added = scores * np.where(scores < 0, spreads[:, :1], spreads[:, 1:])
+    widened = medians + np.sign(scores) * np.hypot(offsets - medians, added)
+    return np.where(added == 0, offsets, widened)

@@ -13,10 +13,14 @@ from nearkin.auto.metric.network import NetworkEmbedding
 from nearkin.auto.output import Output
 from nearkin.auto.uncertainty.intervals import bounds_allowing
 from nearkin.auto.updates.erasure import with_counted_rows, without_unused_keys
-from nearkin.auto.updates.late_offsets import with_late_keys
+from nearkin.auto.updates.late_offsets import with_late_keys, with_missing_offsets
 from nearkin.model_selection.splits.row_keys import column_times
 from nearkin.tables.schema import Features
 from nearkin.tables.table import FeatureRows, Table
+
+# Added rows become donors once they are this share of the rows. That keeps the amortised cost of
+# preparing the donors constant, for a model that learns and predicts by turns.
+_DONORS_PER_PENDING = 8
 
 
 def add_rows(
@@ -25,7 +29,10 @@ def add_rows(
     """Add rows without learning the distances again, and encode any late keys in them."""
     if not rows.shape[0]:
         return output
+    old = output
     features = output.schema.encode(rows)
+    if (widened := with_missing_offsets(output, features)) is not output:
+        output, features = widened, widened.schema.encode(rows)
     output = with_time_range(output, rows, is_addition=True)
     targets = y if output.target_scaler is None else output.target_scaler.with_squares(y)
     members = [
@@ -34,11 +41,15 @@ def add_rows(
     ids = output.training_set.index.next_id + np.arange(features.n_rows)
     raw_rows = output.raw_rows.added(ids, rows, output.schema)
     raw_rows = with_counted_rows(raw_rows, output.schema, rows)
+    limit = raw_rows.donor_id_limit or int(ids[0])
+    is_due = _DONORS_PER_PENDING * (ids[-1] + 1 - limit) > old.training_set.index.n_rows
+    raw_rows = raw_rows._replace(donor_id_limit=None if is_due else limit)
     bounds = output.target_bounds
     if output.target_scaler is not None:
         bounds = bounds_allowing(bounds, y[sample_weight > 0])
     result = output.with_members(members, raw_rows=raw_rows, target_bounds=bounds)
-    return with_late_keys(result, rows, ids)
+    result = with_late_keys(result, rows, ids)
+    return result if is_due or result.schema is not old.schema else result.reusing_donors(old)
 
 
 def remove_rows(output: Output, ids: ArrayLike, keeps_keys: bool = False) -> Output:

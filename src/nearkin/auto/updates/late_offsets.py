@@ -4,6 +4,9 @@ These are the *late keys*. The weights of `fit` say nothing of them, so each get
 of its own: the mean residual of its rows, as predicted from the rows that have no late key. If that
 is significant, it becomes the key's *offset* on further coordinates of every member. Other rows are
 at 0 on those, so their distances stay as they were.
+
+The first gaps in a column of numbers, dates or vectors get a coordinate too. Without it, their rows
+would pass for rows with the median.
 """
 
 from collections import Counter
@@ -19,7 +22,7 @@ from nearkin.auto.metric.embedding import with_offsets
 from nearkin.auto.output import Output
 from nearkin.estimators.neighbors.base import training_set_of, with_moved_rows
 from nearkin.tables.late_encoding import LateEncoding
-from nearkin.tables.schema import Schema
+from nearkin.tables.schema import Features, Schema
 from nearkin.tables.table import FeatureRows
 
 # Fitting the offsets searches for every row since the first late key, and rebuilds the indexes. It
@@ -37,6 +40,9 @@ _MIN_STANDARD_ERRORS = 4.0  # It is strict because a text column tests thousands
 _MIN_NOISE = 0.01  # A share of the targets' variance. With no noise, every key is significant.
 _MAX_COORDINATES = 16  # For each column.
 _OFFSET_SCALE = 3.0  # An offset of one standard deviation, in spreads of the embedded rows.
+# The offset of a missing cell, in a column that has all the weight. It is about one and a half
+# times the distance between two random rows' cells.
+_MISSING_OFFSET = 0.7
 
 
 def _unfitted_keys(output: Output, rows: FeatureRows, first_id: int) -> dict[str, list[list[str]]]:
@@ -72,6 +78,25 @@ def _constants(output: Output) -> dict[str, list[str]]:
         return {}
     oldest = output.raw_rows.oldest(schema)
     return {name: schema.encoding_of(name).keys(oldest.column(name))[0] for name in names}
+
+
+def with_missing_offsets(output: Output, features: Features) -> Output:
+    """Give a coordinate to each column that has its first gaps in rows that are to be added."""
+    schema = output.schema
+    offsets = {
+        name: _MISSING_OFFSET * output.column_weights[name] ** 0.5
+        for name in features.missing
+        if schema.encodings[name].hides_gaps
+        and name not in schema.missing_offsets
+        # These two may get the offsets of late keys instead.
+        and not (name == output.group_column or schema.encodings[name].order)
+    }
+    if not offsets:
+        return output
+    n_late = _n_offset_coordinates(schema)
+    members = [_with_zero_coordinates(member, len(offsets), n_late) for member in output.members]
+    schema = replace(schema, missing_offsets={**schema.missing_offsets, **offsets})
+    return output.with_members(members, schema=schema)
 
 
 def with_late_keys(output: Output, rows: FeatureRows, ids: Ids) -> Output:
@@ -232,6 +257,22 @@ def _moved(member: EnsembleMember, n_old: int, offsets: list[Floats32]) -> Ensem
     """Replace the last `n_old` coordinates of a member's rows with new offsets."""
     points = training_set_of(member.model).index.rows()
     points = points[:, : points.shape[1] - n_old]
-    scale = _OFFSET_SCALE * _spread(points, member.embedding.metric)
-    model = with_moved_rows(member.model, with_offsets(points, [one * scale for one in offsets]))
-    return member._replace(embedding=member.embedding._replace(offset_scale=scale), model=model)
+    member = _with_offset_scale(member, points)
+    scaled = [one * member.embedding.offset_scale for one in offsets]
+    return member._replace(model=with_moved_rows(member.model, with_offsets(points, scaled)))
+
+
+def _with_zero_coordinates(member: EnsembleMember, count: int, n_late: int) -> EnsembleMember:
+    """Insert coordinates of 0 into a member's rows, before the last `n_late`."""
+    points = training_set_of(member.model).index.rows()
+    fitted, late = points[:, : points.shape[1] - n_late], points[:, points.shape[1] - n_late :]
+    zeros = np.zeros((points.shape[0], count), np.float32)
+    moved = with_offsets(fitted, [zeros, late.toarray() if sparse.issparse(late) else late])
+    return _with_offset_scale(member, fitted)._replace(model=with_moved_rows(member.model, moved))
+
+
+def _with_offset_scale(member: EnsembleMember, points: CheckedRows) -> EnsembleMember:
+    """Set the scale of a member's offsets from its rows, the first time that it needs one."""
+    embedding = member.embedding
+    scale = embedding.offset_scale or _OFFSET_SCALE * _spread(points, embedding.metric)
+    return member._replace(embedding=embedding._replace(offset_scale=scale))

@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
 
 from nearkin._utils.arrays import Ids
 from nearkin.storage.objects import stored
-from nearkin.tables.schema import Schema
+from nearkin.tables.schema import Schema, concatenate_rows
 from nearkin.tables.table import Column, FeatureRows, Table
 
 # Part of the model file format: the ids, and then each kept column's values or the sparse matrix.
@@ -17,10 +16,7 @@ _Segment = list[Any]
 
 
 def _concatenate(segments: Sequence[_Segment]) -> _Segment:
-    return [
-        sparse.vstack(parts, "csr") if sparse.issparse(parts[0]) else np.concatenate(parts)
-        for parts in zip(*segments, strict=True)
-    ]
+    return list(map(concatenate_rows, zip(*segments, strict=True)))
 
 
 def _take(segment: _Segment, rows: NDArray[Any]) -> _Segment:
@@ -41,6 +37,8 @@ class RawRows(NamedTuple):
     # offsets were last fitted. They tell `late_offsets` when to fit again.
     first_late_id: int | None = None
     n_pending: int = 0
+    # The rows from this id on were added lately, and are not yet donors to queries with gaps.
+    donor_id_limit: int | None = None
     # A cache that is not stored: `erasure.key_counts` of the rows.
     key_counts: Mapping[tuple[str, bool], NDArray[np.int64]] | None = None
 
@@ -71,7 +69,7 @@ class RawRows(NamedTuple):
         for segment in self.segments:
             is_kept = ~np.isin(segment[0], ids)
             segments.append(segment if is_kept.all() else _take(segment, is_kept))
-        return self._replace(segments=segments)
+        return self._replace(segments=segments, donor_id_limit=None)
 
     def column(self, name: str) -> tuple[Ids, Column]:
         """Give the ids and one kept column, without reading the others."""
