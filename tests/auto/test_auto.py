@@ -120,11 +120,10 @@ def test_no_rows_get_no_predictions(regressor):
     ("column", "value", "equivalent"),
     [
         ("region", "Mars", "Venus"),  # All unseen levels are alike.
-        ("rate", None, X["rate"].median()),  # A missing number takes the median.
         ("noise", 1e200, 1e6),  # An extreme number is clipped.
     ],
 )
-def test_an_unseen_or_missing_value_is_read_as_documented(regressor, column, value, equivalent):
+def test_an_unseen_or_extreme_value_is_read_as_documented(regressor, column, value, equivalent):
     rows = NEW_X[:300]
     expected = regressor.predict(rows.assign(**{column: equivalent}))
     assert_array_equal(regressor.predict(rows.assign(**{column: value})), expected)

@@ -12,6 +12,7 @@ from nearkin._utils.arrays import Floats, Positions, TableLike, TargetsLike
 from nearkin._utils.progress import as_job
 from nearkin.auto.base import AUTO_ATTRIBUTES, AUTO_PARAMETERS, AutoBase
 from nearkin.auto.ensemble import Ensemble
+from nearkin.auto.missing.calibration import scores_covering
 from nearkin.auto.missing.draws import Draws
 from nearkin.auto.output import Output
 from nearkin.auto.queries import Parts
@@ -33,11 +34,17 @@ from nearkin.tables.table import FeatureRows
 _MAX_CLASSES = 10_000  # Tuning and predicting cost a probability for every class.
 
 
-def _probability_blocks(parts: Parts) -> Iterator[tuple[Positions, Ensemble, Draws, Floats]]:
-    """Chain `Output.blocks` over the parts of a call, and add each draw's class probabilities."""
+def _blocks(parts: Parts) -> Iterator[tuple[Positions, Output, Ensemble, Draws]]:
+    """Chain `Output.blocks` over the parts of a call."""
     for positions, output, queries in parts:
         for block, ensemble, draws in output.blocks(queries):
-            yield positions[block], ensemble, draws, ensemble.probabilities(draws.queries)
+            yield positions[block], output, ensemble, draws
+
+
+def _probability_blocks(parts: Parts) -> Iterator[tuple[Positions, Floats]]:
+    """Yield the positions of some of a call's queries, and their class probabilities."""
+    for block, _, ensemble, draws in _blocks(parts):
+        yield block, draws.mean(ensemble.probabilities(draws.queries))
 
 
 @stored
@@ -197,8 +204,8 @@ class AutoClassifier(ClassifierMixin, AutoBase):
         output = self._output()
         n_rows, parts = self._parts(output, X, allow)
         winners = np.empty(n_rows, np.intp)
-        for block, _, draws, of_draws in _probability_blocks(parts):
-            winners[block] = decide(draws.mean(of_draws), output.class_costs)
+        for block, probabilities in _probability_blocks(parts):
+            winners[block] = decide(probabilities, output.class_costs)
         return output.labels[winners]
 
     @as_job("Predicting")
@@ -224,8 +231,8 @@ class AutoClassifier(ClassifierMixin, AutoBase):
         output = self._output()
         n_rows, parts = self._parts(output, X, allow)
         result = np.empty((n_rows, len(output.labels)))
-        for block, _, draws, of_draws in _probability_blocks(parts):
-            result[block] = draws.mean(of_draws)
+        for block, probabilities in _probability_blocks(parts):
+            result[block] = probabilities
         return result
 
     @as_job("Predicting")
@@ -261,12 +268,16 @@ class AutoClassifier(ClassifierMixin, AutoBase):
         n_rows, parts = self._parts(output, X, allow)
         sets: list[list[Any]] = [[] for _ in range(n_rows)]
         calibration = None
-        for block, ensemble, draws, of_draws in _probability_blocks(parts):
+        for block, fitted, ensemble, draws in _blocks(parts):
             if calibration is not ensemble.conformal_scores:  # The first block of a case.
                 calibration = ensemble.conformal_scores
                 max_scores = calibration.max_class_scores(labels, coverage)
+            of_draws = ensemble.probabilities(draws.queries)
             probabilities = draws.mean(of_draws)
             is_plausible = draws.plausible_classes(of_draws, 1 - of_draws <= max_scores + 1e-12)
+            if by_column := fitted.missing_scores(draws.given):
+                limits = scores_covering(by_column, draws.given, coverage)
+                is_plausible |= 1 - probabilities <= limits[:, None]
             rankings = np.argsort(-probabilities, axis=1, kind="stable")
             winners = decide(probabilities, output.class_costs)
             by_row = zip(block, winners, rankings, is_plausible, strict=True)

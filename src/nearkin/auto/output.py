@@ -19,6 +19,7 @@ from nearkin.auto.ensemble import (
     TargetScaler,
 )
 from nearkin.auto.metric.embedding import Embedding
+from nearkin.auto.missing.calibration import scores_without, spread_factors
 from nearkin.auto.missing.donors import Donors
 from nearkin.auto.missing.draws import Draws, drawn_blocks
 from nearkin.auto.tuning.cases import FAMILIAR, Case, Extent
@@ -35,7 +36,7 @@ from nearkin.estimators.decisions import Costs, class_costs
 from nearkin.estimators.probabilities import rows_at_once
 from nearkin.model_selection.splits.structure import Structure
 from nearkin.predict.training_set import TrainingSet
-from nearkin.tables.schema import Schema
+from nearkin.tables.schema import Features, Schema
 
 _BLOCK_ROWS = 4096  # Queries are searched in blocks, which bounds the memory for their neighbours.
 
@@ -185,13 +186,36 @@ class Output:
             vars(self)["donors"] = old.donors
         return self
 
-    def drawn_blocks(self, encoded: EncodedQueries) -> Iterator[tuple[slice, Draws]]:
-        """Complete queries, and yield them in blocks whose probabilities fit in memory."""
+    @cached_property
+    def _scores_by_missing(self) -> dict[str, Floats]:
+        """A cache for `missing_scores`. Any thread may fill an entry: all get the same."""
+        return {}
+
+    def missing_scores(self, queries: Features) -> dict[str, Floats]:
+        """Give the conformal scores of each informative column that some of the queries lack."""
+        if not queries.missing or self.donors is None:
+            return {}
+        known, names = self._scores_by_missing, self.donors.informative & queries.missing.keys()
+        for name in names - known.keys():
+            known[name] = scores_without(
+                name, self.donors, self.cases[FAMILIAR], self.target_scaler, self.target_bounds
+            )
+        return {name: known[name] for name in names}
+
+    def drawn_blocks(
+        self, encoded: EncodedQueries, keeps_learned_gaps: bool = False
+    ) -> Iterator[tuple[slice, Draws]]:
+        """Complete queries, and yield them in blocks whose probabilities fit in memory.
+
+        With `keeps_learned_gaps`, a column that any learned row lacks is not filled. A learned row
+        then lies where the model holds it.
+        """
         size = min(_BLOCK_ROWS, rows_at_once(sum(self.training_set.n_classes)))
         missing = encoded.features.missing
         if missing and self.donors is not None:
-            # A row without a group has a case of its own, whose distance leaves that column out.
-            kept = self.donors.informative | {self.group_column if len(self.cases) > 1 else None}
+            kept = self.donors.incomplete if keeps_learned_gaps else self.donors.informative
+            if self.group_column is not None and len(self.cases) > 1:
+                kept |= {self.group_column}  # The row is of a new group, which has its own case.
             if names := [name for name in missing if name not in kept]:
                 yield from drawn_blocks(encoded, self.donors, names, size)
                 return
@@ -229,7 +253,7 @@ class Output:
                 result[own, 0] = estimates.values
                 if levels:
                     offsets = self._quantile_offsets(
-                        ensemble.conformal_scores, of_case, block, estimates, levels
+                        ensemble.conformal_scores, of_case, block, draws.given, estimates, levels
                     )
                     result[own, 1:] = estimates.values[:, None] + offsets
         return result.clip(*self.target_bounds)
@@ -239,6 +263,7 @@ class Output:
         scores: ConformalScores,
         queries: Queries,
         block: slice,
+        given: Features,
         estimates: Estimates,
         levels: list[float],
     ) -> Floats:
@@ -247,6 +272,9 @@ class Output:
         assert scaler is not None
         assert estimates.variances is not None
         below, above = scores.spreads(scaler.standardize(estimates.values), estimates.variances)
+        if by_column := self.missing_scores(given):
+            factors = spread_factors(by_column, given, self.cases[FAMILIAR].conformal_scores)
+            below, above = below * factors[0], above * factors[1]
         # The median is added as a last level, because the others are widened around it.
         quantiles = np.array([scores.signed_quantile(level) for level in [*levels, 0.5]])
         offsets = quantiles * (

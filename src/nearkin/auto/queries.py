@@ -62,7 +62,7 @@ class AutoQueries(ClassNamePrefixFeaturesOutMixin, TransformerMixin, AutoAttribu
         encoded = Queries(rows, EVERY_ROW).encoded(output.schema)
         by_block = [
             draws.mean_points(output.embedding.transform(draws.queries.features))
-            for _, draws in output.drawn_blocks(encoded)
+            for _, draws in output.drawn_blocks(encoded, keeps_learned_gaps=True)
         ]
         return concatenate_rows(by_block)
 

@@ -19,6 +19,7 @@ from nearkin.algorithms.config import SearchParams
 from nearkin.auto.metric.learn import target_matrix
 from nearkin.auto.missing.regression import ColumnMask, Regressions
 from nearkin.index import FrozenIndex
+from nearkin.tables.cells import is_missing as is_missing_cell
 from nearkin.tables.schema import Features, Schema
 from nearkin.tables.table import Table
 
@@ -35,25 +36,35 @@ _MAX_PREDICTED_SCORES = 8
 _MAX_MATCHED_SCORES = 24
 _RIDGE = 0.1  # Of the local linear trend, relative to the mean variance of the donors' coordinates.
 _INCOMPLETE_DONOR_WEIGHT = 0.05  # In that trend, of a donor that lacks one of the numbers too.
+_MIN_INCOMPLETE_SHARE = 0.2  # Of its weight, that such a donor keeps in the draws.
 _MIN_CORRELATION = 0.5  # From this on, two columns count as missing together.
 _BRUTE_FORCE = SearchParams(algorithm="brute", n_jobs=1)  # An index serves only one pattern.
 
 
-def _pool(schema: Schema, rows: Table, targets: Floats, sample_weight: Floats) -> Positions:
-    """Sample rows by a hash of their content, so that their order in the table has no effect."""
+def _survey(
+    schema: Schema, rows: Table, targets: Floats, sample_weight: Floats
+) -> tuple[Positions, frozenset[str]]:
+    """Sample the pool, and name the columns that any row lacks, without encoding any text.
+
+    The sample goes by a hash of each row's content, so the order of the rows has no effect.
+    """
     texts = [name for name, encoding in schema.encodings.items() if encoding.is_text]
     others = {name: one for name, one in schema.encodings.items() if name not in texts}
     features = replace(schema, encodings=others).encode(rows)
     hashes = features.with_number(targets).hashes()
+    incomplete = set(features.missing)
     for name in texts:
         cells, inverse = rows.column(name).cells
         checksums = [zlib.crc32(cell.encode(errors="replace")) for cell in cells]
         hashes = mix_bits(hashes + np.array(checksums, np.uint64)[inverse])
+        if any(map(is_missing_cell, cells)):
+            incomplete.add(name)
     width = features.numbers.shape[1] + features.codes.shape[1] + 1
     most = _MAX_POOL_ROWS_WITH_TEXT if texts else _MAX_POOL_ROWS
     size = np.clip(_MAX_POOL_CELLS // width, _MIN_POOL_ROWS, most)
     # Equal rows lie together in the order of the hashes, so it is shuffled.
-    return np.random.default_rng(0).permutation(np.lexsort((sample_weight, hashes)))[:size]
+    order = np.random.default_rng(0).permutation(np.lexsort((sample_weight, hashes)))
+    return order[:size], frozenset(incomplete)
 
 
 def missing_weights(features: Features, column_weights: Mapping[str, float]) -> Floats:
@@ -67,8 +78,10 @@ class Donors:
 
     Attributes
     ----------
+    incomplete : frozenset of str
+        The columns that some learned row lacks.
     informative : frozenset of str
-        The columns whose being missing says something of the target. They stay missing in a query,
+        Those whose being missing says something of the target. They stay missing in a query,
         which then finds the learned rows that lack them too.
     missing_weights : ndarray
         The `missing_weights` of the pool.
@@ -84,12 +97,13 @@ class Donors:
         is_regression: bool,
         column_weights: Mapping[str, float],
     ) -> None:
-        pool = _pool(schema, rows, targets, sample_weight)
+        pool, self.incomplete = _survey(schema, rows, targets, sample_weight)
         self._features = features = schema.encode(rows.take(pool))
         self._ids, self._targets = ids[pool], targets[pool]
         self._sample_weight = np.maximum(sample_weight[pool] / sample_weight[pool].max(), 1e-100)
         self._names = list(column_weights)
-        self._weights = np.array(list(column_weights.values()))
+        # Columns of no weight may still be all that a query has, or all that it lacks.
+        self._weights = np.array(list(column_weights.values())) + 1e-3 / len(column_weights)
         self._sorted_numbers = np.sort(features.numbers.T, axis=1)
         self._is_missing = features.missing_matrix(self._names)
         self.missing_weights = missing_weights(features, column_weights)
@@ -116,6 +130,11 @@ class Donors:
                 names.append(self._names[column])
         return frozenset(names)
 
+    def rows_lacking(self, name: str, most: int) -> tuple[Features, Ids]:
+        """Give a sample of the rows in which a column is missing, and their ids."""
+        rows = np.flatnonzero(self._features.missing[name])[:most]
+        return self._features.take(rows), self._ids[rows]
+
     def draws(self, queries: Features, own_ids: Ids | None) -> Features:
         """Give `N_DRAWS` rows for each query in turn, which have the cells that it lacks.
 
@@ -139,6 +158,7 @@ class Donors:
                 donors, weights = self._nearest(
                     points, of_queries, None if own_ids is None else own_ids[own]
                 )
+                weights = self._favoring_complete(donors, weights, is_missing)
                 picks = _systematic_sample(weights)
                 chosen[own] = np.take_along_axis(donors, picks, axis=1)
                 (needed,) = np.nonzero(is_missing[number_columns])
@@ -167,8 +187,7 @@ class Donors:
         """Place the pool, and the queries of one pattern, where near rows make good donors."""
         regressions = self._regressions
         columns, variances = regressions.score_columns, regressions.variances
-        # Columns of no weight may still be all that a query has, or all that it lacks.
-        weights = self._weights + 1e-3 / len(self._weights)
+        weights = self._weights
         predicted, shares = _leading_shares(
             (weights * is_missing)[columns], variances, _MAX_PREDICTED_SCORES
         )
@@ -199,8 +218,24 @@ class Donors:
         if own_ids is not None:
             weights[self._ids[donors] == own_ids[:, None]] = 0.0
         order = np.argsort(self._targets[donors], axis=1, kind="stable")
-        weights = np.take_along_axis(weights, order, axis=1)
-        return np.take_along_axis(donors, order, axis=1), weights / weights.sum(axis=1)[:, None]
+        return np.take_along_axis(donors, order, axis=1), np.take_along_axis(weights, order, axis=1)
+
+    def _favoring_complete(
+        self, donors: Positions, weights: Floats, is_missing: ColumnMask
+    ) -> Floats:
+        """Lower the weights of donors that lack the query's cells too, and make each row sum to 1.
+
+        Gaps that are no commoner among the donors than elsewhere are accidents. Any excess is kept,
+        because those cells do not apply to such rows.
+        """
+        (columns,) = np.nonzero(is_missing & self._is_missing.any(axis=0))
+        if len(columns):
+            shares = self._weights[columns] / self._weights[is_missing].sum()
+            lacking = self._is_missing[:, columns] @ shares
+            nearby = np.average(lacking[donors], axis=1, weights=weights)[:, None]
+            excess = 1 - lacking.mean() / np.maximum(nearby, 1e-12)
+            weights = weights * np.maximum(excess, _MIN_INCOMPLETE_SHARE) ** lacking[donors]
+        return weights / weights.sum(axis=1, keepdims=True)
 
 
 def _leading_shares(weights: Floats, variances: Floats, most: int) -> tuple[Positions, Floats]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
-from scipy.special import fdtrc
+from scipy.special import chdtrc
 from sklearn.preprocessing import normalize
 
 from nearkin._utils.arrays import Floats, Floats32, Positions
@@ -153,7 +153,8 @@ class Regressions:
         self._inverse = solve_ridge(gram, np.eye(len(gram)), _PENALTY)
         self._of_targets = self._inverse @ (exact.T @ targets)
         is_one_column = self._predictor_columns[:, None] == self._predictor_columns
-        self._covariances_within = sparse.csr_array(gram * is_one_column / len(exact))
+        self._covariances = gram / len(exact)
+        self._covariances_within = sparse.csr_array(self._covariances * is_one_column)
 
     def predictors_of(self, features: Features) -> Floats32:
         """Give the centred predictors of queries."""
@@ -164,14 +165,24 @@ class Regressions:
         return np.ascontiguousarray(predictors @ self._to_scores, np.float32)
 
     def coefficients(self, is_missing: ColumnMask, scores: Positions) -> Floats:
-        """Regress the targets, and then some `scores` of the missing columns, on the others."""
+        """Regress the targets, and then some `scores` of the missing columns, on the others.
+
+        Each regression is shrunk by the share of its fit that generalised cross-validation bears
+        out. One that has only fitted noise predicts 0.
+        """
         # With every column, a score is predicted exactly from its own predictors.
         result = np.hstack([self._of_targets, self._to_scores[:, scores].toarray()])
         (dropped,) = np.nonzero(is_missing[self._predictor_columns])
         rows = self._inverse[dropped]
         result -= rows.T @ np.linalg.solve(rows[:, dropped], result[dropped])
         result[dropped] = 0.0  # Rounding would leave a trace.
-        return result
+
+        totals = np.append(self._targets.var(axis=0), self.variances[scores])
+        terms = self._covariances @ result + 2 * _PENALTY / len(self._targets) * result
+        explained = (result * terms).sum(axis=0)
+        n_parameters = 1 + np.delete(1 - _PENALTY * self._inverse.diagonal(), dropped).sum()
+        held_out = (totals - explained) / max(1 - n_parameters / len(self._targets), 0.1) ** 2
+        return result * np.clip((totals - held_out) / np.maximum(explained, 1e-12), 0, 1)
 
     def relevances(self, coefficients: Floats) -> Floats:
         """Give how much each column moves some predictions: the deviation of its terms."""
@@ -181,7 +192,8 @@ class Regressions:
     def differs_in(self, is_marked: NDArray[np.bool_], left_out: ColumnMask) -> bool:
         """Tell whether some rows' targets differ from what the columns not `left_out` predict.
 
-        These are F tests of the rows' residuals, for a mean and for slopes of their own.
+        The rows' residuals are tested for a mean of their own, and for slopes of their own. The
+        second is the score test of Wooldridge (1991), which allows for unequal variances.
         """
         n_marked = int(is_marked.sum())
         if min(n_marked, len(is_marked) - n_marked) < _MIN_TESTED_ROWS:
@@ -190,18 +202,20 @@ class Regressions:
         residuals = self._targets - self.predictors @ coefficients.astype(np.float32)
         residuals = residuals / np.maximum(residuals.std(axis=0, dtype=np.float64), 1e-6)
         residuals = residuals.clip(-_MAX_RESIDUAL, _MAX_RESIDUAL)
-        own = residuals[is_marked] - residuals.mean(axis=0)
 
         weights = (self._weights * ~left_out)[self.score_columns] * self.variances
         n_slopes = min(n_marked // _ROWS_PER_TESTED_SLOPE, _MAX_TESTED_SLOPES)
         slopes = _leading(weights, 1, min(n_slopes, np.count_nonzero(weights)))
-        design = np.column_stack([np.ones(n_marked), self.scores[is_marked][:, slopes]])
-        for terms in design[:, :1], design:
-            n_terms = terms.shape[1]
-            fitted = terms @ np.linalg.lstsq(terms, own)[0]
-            # The regression has already followed these rows, by their share of all the rows.
-            explained = np.square(fitted).sum(axis=0) / (n_terms * (1 - is_marked.mean()))
-            noise = np.maximum(np.square(own - fitted).sum(axis=0) / (n_marked - n_terms), 1)
-            if fdtrc(n_terms, len(is_marked) - n_terms, (explained / noise).max()) < _SIGNIFICANCE:
+        shared = np.column_stack([np.ones(len(is_marked)), self.scores[:, slopes]])
+        # What all the rows have in common is taken out of both sides.
+        both = np.hstack([residuals, shared * is_marked[:, None]])
+        both -= shared @ np.linalg.lstsq(shared, both)[0]
+        residuals, own = np.hsplit(both, [residuals.shape[1]])
+        for values in residuals.T:
+            variance = max(values[is_marked].var(), 1.0) * (own[:, 0] @ own[:, 0])
+            of_mean = chdtrc(1, (own[:, 0] @ values) ** 2 / max(variance, 1e-9))
+            products = own * values[:, None]
+            statistic = products.sum(axis=0) @ np.linalg.lstsq(products, shared[:, 0])[0]
+            if min(of_mean, chdtrc(1 + len(slopes), statistic)) < _SIGNIFICANCE:
                 return True
         return False

@@ -58,7 +58,7 @@ def choose_smoothing(probabilities: Floats, priors: Floats, sample_weight: Float
     return float(minimize_scalar(loss, bounds=(1e-6, 1), method="bounded").x)
 
 
-def _quantile(scores: Floats, level: float) -> float:
+def conformal_quantile(scores: Floats, level: float) -> float:
     """Give the sorted score that a new row stays within, with a probability of at least `level`."""
     rank = max(math.ceil((len(scores) + 1) * level - _RANK_TOLERANCE), 1)
     return float(scores[rank - 1]) if rank <= len(scores) else math.inf
@@ -92,7 +92,7 @@ class ConformalScores(NamedTuple):
     def max_class_scores(self, labels: NDArray[Any], coverage: float) -> Floats:
         """Give the score up to which each class is in a set (Mondrian conformal prediction)."""
         by_class = [self.class_scores.get(label, self.scores) for label in labels.tolist()]
-        return np.array([_quantile(scores, coverage) for scores in by_class])
+        return np.array([conformal_quantile(scores, coverage) for scores in by_class])
 
     def keeping_classes(self, labels: NDArray[Any]) -> "ConformalScores":
         """Give a copy that has scores for only these labels, so that a forgotten label is gone."""
@@ -119,13 +119,13 @@ class ConformalScores(NamedTuple):
         """Give a quantile of the signed scores, rounded away from their median."""
         signed = np.asarray(self.signed_scores)
         if level >= 0.5:
-            quantile = _quantile(signed, level)
+            quantile = conformal_quantile(signed, level)
         else:
-            quantile = -_quantile(-signed[::-1], 1 - level)
+            quantile = -conformal_quantile(-signed[::-1], 1 - level)
         if math.isfinite(quantile):
             return quantile
         # There are too few rows for a one-sided quantile, so the errors are taken to be symmetric.
-        return float(np.sign(level - 0.5)) * _quantile(self.scores, abs(2 * level - 1))
+        return float(np.sign(level - 0.5)) * conformal_quantile(self.scores, abs(2 * level - 1))
 
 
 def calibrate_classifier(
