@@ -20,7 +20,7 @@ from nearkin.tables.schema import Features
 _MAX_SCORED_ROWS = 300  # Of each column.
 _LEVEL = 0.95  # On each side, a regressor's scores are compared with its calibration at this level.
 # The distance was learned from the scored rows too, so their misses are fewer than a query's.
-_MISS_SHARE = 0.8
+_MISS_SHARE = 0.7
 
 
 def scores_without(

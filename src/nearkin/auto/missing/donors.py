@@ -284,8 +284,10 @@ def _moved_to_query(
 
     deviations = scaled - np.median(scaled, axis=1, keepdims=True)
     is_better = _totals(weights * np.abs(residuals)) < _totals(weights * np.abs(deviations))
-    with np.errstate(over="ignore"):
-        return np.where(is_better, (mean - center @ slopes + residuals) * magnitudes, values)
+    # Beyond the donors' own range, a value may belong to quite another kind of row.
+    least, most = scaled.min(axis=1, keepdims=True), scaled.max(axis=1, keepdims=True)
+    moved = (mean - center @ slopes + residuals).clip(least, most)
+    return np.where(is_better, moved, scaled) * magnitudes
 
 
 def _totals(values: Floats) -> Floats:
