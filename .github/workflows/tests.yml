@@ -13,7 +13,7 @@ jobs:
     name: ${{ matrix.os }}, Python ${{ matrix.python }}
     runs-on: ${{ matrix.os }}
     timeout-minutes: 60
-    # Some of the dependencies may have no wheel for these.
+    # On Windows on Arm, some dependencies have no wheel. On Intel Macs, those of the tests may not.
     continue-on-error: ${{ matrix.os == 'macos-15-intel' || matrix.os == 'windows-11-arm' }}
     strategy:
       fail-fast: false
