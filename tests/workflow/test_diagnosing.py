@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from made_up_files import gems, messages, one_useful_column
 
+import nearkin as nk
 from nearkin.io.dialect import Dialect
 from nearkin.io.reading import read_whole
 from nearkin.workflow.diagnosing import diagnose_file
@@ -36,6 +37,28 @@ def test_noise_columns_neither_make_nor_hide_suspects(diagnose):
     assert len(diagnosis.suspect_labels.rows) <= 5
     assert diagnosis.bayes_error_bounds.upper <= 1 - diagnosis.evaluation.scores["accuracy"] < 0.04
     assert diagnosis.class_overlap.overall < 0.15
+
+
+def test_the_curves_show_what_a_fit_on_so_few_rows_gives(diagnose):
+    table = one_useful_column(900).drop(columns="label")
+    y = table.iloc[:, :12].sum(axis=1)  # Few rows cannot show which columns count.
+    diagnosis = diagnose(table.assign(label=y))
+
+    def real_error(size):
+        starts = range(0, 3 * size, size)
+        fits = (nk.AutoRegressor().fit(table[at : at + size], y[at : at + size]) for at in starts)
+        return np.mean([np.square(one.predict(table[600:]) - y[600:]) for one in fits])
+
+    curve, split = diagnosis.learning_curve, diagnosis.bias_variance
+    assert curve.errors[0] == pytest.approx(real_error(curve.sizes[0]), rel=0.35)
+    assert curve.errors[0] > 5 * curve.errors[-1]
+    assert split.error.min() > 0.8 * real_error(split.train_size)
+    np.testing.assert_allclose(split.bias + split.variance, split.error)
+
+
+def test_a_time_or_a_group_needs_an_auto_model(diagnose):
+    with pytest.raises(ValueError, match="no --metric"):
+        diagnose(one_useful_column(30), metric="manhattan", group="c0")
 
 
 def test_a_given_metric_is_that_of_the_score_too(diagnose):

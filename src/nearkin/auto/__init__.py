@@ -10,9 +10,9 @@ models' public methods.
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from nearkin._utils.arrays import CheckedRows, Positions, TableLike, TargetsLike
+from nearkin._utils.arrays import CheckedRows, Positions, TableLike
 from nearkin.auto.classifier import AutoClassifier
-from nearkin.auto.held_out import LeaveOneOut, cross_fitted_models
+from nearkin.auto.held_out import LeaveOneOut, cross_fitted_models, fitted_on_subset
 from nearkin.auto.regressor import AutoRegressor, predict_with_interval
 from nearkin.auto.updates.raw_rows import parsed_rows
 from nearkin.explain.explanation import Explanations
@@ -26,7 +26,7 @@ __all__ = [
     "cross_fitted_models",
     "explain_leading_rows",
     "file_format_of",
-    "fit_for_familiar_rows",
+    "fitted_on_subset",
     "fitted_state",
     "learned_coordinates",
     "parse_cells",
@@ -36,11 +36,6 @@ __all__ = [
 ]
 
 AutoModel = AutoClassifier | AutoRegressor
-
-
-def fit_for_familiar_rows(model: AutoModel, X: TableLike, y: TargetsLike) -> AutoModel:
-    """Fit a model that will not be asked about later rows or new groups, which is quicker."""
-    return model._fit_for_familiar_rows(X, y)
 
 
 def schema_of(model: AutoModel) -> Schema:

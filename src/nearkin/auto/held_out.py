@@ -58,6 +58,20 @@ def _can_memorize(output: Output, table: TableLike) -> bool:
     return bool(_MIN_ROWS_PER_COEFFICIENT * n_coefficients > min(table.shape[0], MAX_SAMPLE_ROWS))
 
 
+def fitted_on_subset(model: Model, table: TableLike, y: NDArray[Any], rows: Positions) -> Model:
+    """Fit a copy of a fitted model on some of its `rows`, for familiar rows only."""
+    subset = take_rows(table, rows)
+    kinds = model.kinds_
+    for name, kind in model.kinds_.items():
+        if kind == "vector" and subset.column(name).missing_mask().all():
+            kinds[name] = "ignore"  # No cell is left to give the vectors' length.
+    k = model.n_neighbors and min(model.n_neighbors, len(rows) - 1)
+    refitted = clone(model).set_params(kinds=kinds, n_neighbors=k)
+    if isinstance(refitted, DecidesByCost):
+        refitted.costs = costs_among(refitted.costs, y[rows])
+    return refitted._fit_for_familiar_rows(subset, y[rows])
+
+
 def cross_fitted_models(
     model: Model, table: TableLike, y: NDArray[Any]
 ) -> list[tuple[Model, Positions, Positions]]:
@@ -83,10 +97,5 @@ def cross_fitted_models(
     for fold in tracked("Learning the distance without each fold", range(_N_FOLDS)):
         rows = np.sort(order[fold::_N_FOLDS])
         learned = np.setdiff1d(all_rows, rows)
-        k = model.n_neighbors and min(model.n_neighbors, len(learned) - 1)
-        refitted = clone(model).set_params(kinds=model.kinds_, n_neighbors=k)
-        if isinstance(refitted, DecidesByCost):
-            refitted.costs = costs_among(refitted.costs, y[learned])
-        refitted._fit_for_familiar_rows(take_rows(table, learned), y[learned])
-        models.append((refitted, learned, rows))
+        models.append((fitted_on_subset(model, table, y, learned), learned, rows))
     return models

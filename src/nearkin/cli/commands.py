@@ -102,7 +102,7 @@ def demo(
         "fit credit.csv --target Status --report credit.html",
         "fit credit.csv --target Status --cost bad=10",
         "fit iris.data --target -1 --no-score",
-        "fit sales.xlsx --target revenue --time date --out sales.nk",
+        "fit sales.xlsx --target revenue --time date --group shop --out sales.nk",
         "fit visits.parquet --target outcome --group patient --ignore notes -k 15",
     )
 )
@@ -117,10 +117,8 @@ def fit(
         Path | None,
         Option(metavar="MODEL", help="The model file; by default, a new one named after DATA."),
     ] = None,
-    time: Annotated[str | None, Option(metavar="COL", help="Tune and score on later rows.")] = None,
-    group: Annotated[
-        str | None, Option(metavar="COL", help="Tune and score on groups that were not learned.")
-    ] = None,
+    time: options.Time = None,
+    group: options.Group = None,
     ignore: options.Ignore = None,
     kind: options.Kind = None,
     task: options.Task = "auto",
@@ -332,6 +330,8 @@ def diagnose(
     out: Annotated[
         Path | None, Option(metavar="FILE", help="Write all the rows with a suspect target.")
     ] = None,
+    time: options.Time = None,
+    group: options.Group = None,
     ignore: options.Ignore = None,
     kind: options.Kind = None,
     as_json: options.Json = False,
@@ -344,7 +344,9 @@ def diagnose(
     from nearkin.workflow.diagnosing import diagnose_file
 
     kinds = options.parse_kinds(ignore, kind)
-    diagnosis = diagnose_file(data, dialect, target, _IS_CLASSIFICATION[task], kinds, metric, out)
+    diagnosis = diagnose_file(
+        data, dialect, target, _IS_CLASSIFICATION[task], kinds, metric, out, time, group
+    )
     if as_json:
         display.print_json(diagnosis.to_dict())
         return

@@ -36,6 +36,11 @@ OutTable = Annotated[
 ]
 K = Annotated[int, Option("-k", "--k", min=1, help="The number of neighbours.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, for other programs.")]
+Time = Annotated[str | None, Option(metavar="COL", help="Tune and score on later rows.")]
+Group = Annotated[
+    str | None,
+    Option(metavar="COL", help="Tune and score on new groups; with --time, on known ones too."),
+]
 Ignore = Annotated[
     list[str] | None, Option(metavar="COL", help="Leave a column out. May be repeated.")
 ]

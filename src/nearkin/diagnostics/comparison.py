@@ -32,6 +32,15 @@ _BASELINE_NAMES = {
     SEASONAL_NAIVE: "repeating the last season",
 }
 
+# What each case's scores apply to, in the order in which the verdict takes them.
+_JOBS = {
+    UNSEEN_ROWS: "predict a mix of rows like all those that were scored",
+    LATER_ROWS: "predict times after the last one in the data",
+    NEW_GROUPS: "predict for any {group} that is not in the data",
+    LATER_ROWS_OF_NEW_GROUPS: "predict later times for any {group} that is not in the data",
+    FAMILIAR_ROWS: "fill in rows among those that are in the data",
+}
+
 _WORKS = "works"
 _HAS_SIGNAL = "finds a signal"
 _UNCLEAR = "is not clearly better than guessing"
@@ -153,14 +162,7 @@ def _case_sentences(evaluation: Evaluation, where: str) -> list[str]:
 def _when_it_applies(heading: str) -> str:
     case, columns = split_heading(heading)
     group = columns[-1] if columns else "group"
-    jobs = {
-        FAMILIAR_ROWS: "fill in rows among those that are in the data",
-        LATER_ROWS: "predict times after the last one in the data",
-        NEW_GROUPS: f"predict for any {group} that is not in the data",
-        LATER_ROWS_OF_NEW_GROUPS: f"predict later times for any {group} that is not in the data",
-        UNSEEN_ROWS: "predict a mix of rows like all those that were scored",
-    }
-    return f'To {jobs[case]}, go by the scores under "{heading}".'
+    return f'To {_JOBS[case].format(group=group)}, go by the scores under "{case}".'
 
 
 def _lowered(heading: str) -> str:
@@ -173,14 +175,12 @@ def _summary(cases: list[tuple[str, Evaluation]]) -> str:
     for outcome in _WORKS, _HAS_SIGNAL, _UNCLEAR, _NO_SIGNAL:
         names = [split_heading(heading)[0] for heading, one in cases if _outcome(one) == outcome]
         if names:
-            clauses.append(
-                f"{outcome} {format_list([f'on {_lowered(one)}' for one in names[::-1]])}"
-            )
+            clauses.append(f"{outcome} {format_list([f'on {_lowered(one)}' for one in names])}")
     return f"The score depends on the rows that you ask about. k-NN {'. It '.join(clauses)}."
 
 
 def verdict_paragraphs(evaluation: Evaluation) -> list[list[str]]:
-    """Give the sentences for each kind of held-out rows, in the order of their tables.
+    """Give the sentences for each kind of held-out rows.
 
     Several kinds get a summary first, and each then says when it applies.
     """
@@ -188,7 +188,7 @@ def verdict_paragraphs(evaluation: Evaluation) -> list[list[str]]:
         is_named = evaluation.heading != UNSEEN_ROWS
         where = f"on {_lowered(split_heading(evaluation.heading)[0])}" if is_named else "here"
         return [_case_sentences(evaluation, where)]
-    cases = evaluation.by_case()
+    cases = sorted(evaluation.by_case(), key=lambda pair: [*_JOBS].index(split_heading(pair[0])[0]))
     return [
         [_summary(cases)],
         *([_when_it_applies(heading), *_case_sentences(one, "there")] for heading, one in cases),

@@ -53,7 +53,8 @@ def _checked_ks(given: Iterable[int] | None, max_k: int, default_count: int) -> 
     return ks
 
 
-def _measure(sample: Sample) -> str:
+def measure_of(sample: Sample) -> str:
+    """Name the error that the curves show."""
     return "mean squared error" if sample.classes is None else "error rate"
 
 
@@ -104,9 +105,13 @@ def validation_curve(
     >>> curve.training.round(2), curve.best_k
     (array([0.  , 0.02, 0.07]), 19)
     """
-    sample = _sample_with_targets(X, y, metric, task)
+    return error_at_each_k(_sample_with_targets(X, y, metric, task), MAX_QUERIES, ks)
+
+
+def error_at_each_k(sample: Sample, n_queries: int, ks: Iterable[int] | None) -> ValidationCurve:
+    """Give the validation curve of a sample's first rows, which are searched among all its rows."""
     ks = _checked_ks(ks, sample.size - 1, _N_VALIDATION_KS)
-    queries = sample.head(MAX_QUERIES)
+    queries = sample.head(n_queries)
     losses = sample.losses(ks, queries, leave_one_out=True)
     validation = losses.mean(axis=0)
     training = sample.losses(ks, queries).mean(axis=0)
@@ -115,7 +120,7 @@ def validation_curve(
     standard_error = losses[:, best].std() / np.sqrt(queries.size)
     good_ks = ks[validation <= validation[best] + standard_error]  # The one-standard-error rule.
     good_range = (int(good_ks[0]), int(good_ks[-1]))
-    return ValidationCurve(ks, training, validation, int(ks[best]), good_range, _measure(sample))
+    return ValidationCurve(ks, training, validation, int(ks[best]), good_range, measure_of(sample))
 
 
 @stored
@@ -164,29 +169,43 @@ def bias_variance(
     True
     """
     sample = _sample_with_targets(X, y, metric, task)
-    n_columns = 1 if sample.classes is None else len(sample.classes)  # Of a prediction.
-    n_test_by_memory = max(_MIN_TEST_ROWS, _MAX_TEST_PROBABILITIES // n_columns)
-    n_test = min(sample.size // 4, _MAX_TEST_ROWS, n_test_by_memory)
+    n_test = min(sample.size // 4, _max_test_rows(sample))
     n_train = sample.size - n_test
     train_size = _checked_train_size(train_size, n_train)
-    ks = _checked_ks(ks, train_size, _N_BIAS_VARIANCE_KS)
-    test = sample.head(n_test)
-    truth = test.targets[:, None]
-    if sample.classes is not None:
-        truth = truth == np.arange(n_columns)  # One-hot.
-
     rng = np.random.default_rng(0)
-    mean_residuals = np.zeros((len(ks), n_test, n_columns))
-    errors = np.zeros(len(ks))
-    for _ in range(check_count(n_resamples, "n_resamples")):
-        train = sample.take(n_test + rng.choice(n_train, train_size, replace=False))
+    subsets = [
+        n_test + rng.choice(n_train, train_size, replace=False)
+        for _ in range(check_count(n_resamples, "n_resamples"))
+    ]
+    return decompose_error(((sample.take(rows), sample.head(n_test)) for rows in subsets), ks)
+
+
+def _max_test_rows(sample: Sample) -> int:
+    n_columns = 1 if sample.classes is None else len(sample.classes)  # Of a prediction.
+    return min(_MAX_TEST_ROWS, max(_MIN_TEST_ROWS, _MAX_TEST_PROBABILITIES // n_columns))
+
+
+def decompose_error(
+    splits: Iterable[tuple[Sample, Sample]], ks: Iterable[int] | None
+) -> BiasVariance:
+    """Split the error of several training sets of one size, each paired with the same test rows."""
+    totals: Any = 0.0  # Of the residuals, as (k, row, class).
+    squares: Any = 0.0
+    n_splits = 0
+    for train, all_test in splits:
+        ks = _checked_ks(ks, train.size, _N_BIAS_VARIANCE_KS)
+        test = all_test.head(_max_test_rows(all_test))
+        truth = test.targets[:, None]
+        if test.classes is not None:
+            truth = truth == np.arange(len(test.classes))  # One-hot.
         search = train.search(ks, test.rows)
-        for position, params in enumerate(search.all_params):
-            residuals = search.expected_targets(params) - truth
-            mean_residuals[position] += residuals / n_resamples
-            errors[position] += np.square(residuals).sum() / (n_test * n_resamples)
-    bias = np.square(mean_residuals).sum(axis=(1, 2)) / n_test
-    return BiasVariance(ks, bias, np.maximum(errors - bias, 0), errors, train_size)
+        residuals = np.array([search.expected_targets(one) - truth for one in search.all_params])
+        totals += residuals
+        squares += np.square(residuals).sum(axis=(1, 2))
+        n_splits += 1
+    errors = squares / (test.size * n_splits)
+    bias = np.square(totals / n_splits).sum(axis=(1, 2)) / test.size
+    return BiasVariance(np.asarray(ks), bias, np.maximum(errors - bias, 0), errors, train.size)
 
 
 def _checked_train_size(given: int | None, n_train: int) -> int:
@@ -204,7 +223,7 @@ class LearningCurve(NamedTuple):
 
     sizes: Counts
     errors: Floats
-    k: int
+    k: int | None  # None if a model was tuned at each size.
     measure: str
 
 
@@ -239,7 +258,7 @@ def learning_curve(
     smallest = min(max(2 * k, 10, train.size // 100), train.size)
     sizes = _log_spaced(smallest, train.size, _N_TRAIN_SIZES)
     errors = [_mean_error(train, test, k, size) for size in sizes]
-    return LearningCurve(sizes, np.array(errors), k, _measure(sample))
+    return LearningCurve(sizes, np.array(errors), k, measure_of(sample))
 
 
 def _mean_error(train: Sample, test: Sample, k: int, size: int) -> float:

@@ -28,7 +28,7 @@ from nearkin.model_selection.search_cv import KNeighborsClassifierCV, KNeighbors
 from nearkin.storage.objects import stored
 from nearkin.tables.display import format_label, html_summary, text_table
 
-MAX_EVALUATED_ROWS = 3000  # Enough to put an accuracy within two points.
+_MAX_EVALUATED_ROWS = 3000  # Enough to put an accuracy within two points.
 
 # The thresholds at which the verdict's wording changes.
 _LOW_CONTRAST = 0.6
@@ -50,9 +50,11 @@ def _as_builtin(value: Any) -> Any:
     return value
 
 
-def _is_still_falling(curve: curves.LearningCurve) -> bool:
+def _is_still_falling(curve: curves.LearningCurve, n_rows: int) -> bool:
+    """Tell whether the error falls at the curve's end, if that is near the table's own size."""
     errors = curve.errors
-    return len(errors) > 2 and errors[-1] < _FALLING_ERROR_RATIO * errors[-3]
+    is_near = 2 * curve.sizes[-1] >= n_rows
+    return is_near and len(errors) > 2 and errors[-1] < _FALLING_ERROR_RATIO * errors[-3]
 
 
 def _largest_overlap(overlap: Overlap) -> str:
@@ -126,7 +128,7 @@ class Diagnosis:
             sentences.append(
                 "A few rows are neighbours of very many others, and sway their answers."
             )
-        if self.learning_curve and _is_still_falling(self.learning_curve):
+        if self.learning_curve and _is_still_falling(self.learning_curve, self.n_rows):
             # The curve is of shuffled rows, and says nothing of later ones or of new groups.
             has_cases = self.evaluation is not None and self.evaluation.others
             of = " on rows like the fitted ones" if has_cases else ""
@@ -216,7 +218,7 @@ def paragraphs_of(diagnosis: Diagnosis) -> list[list[str]]:
 
 def _evaluate_default_knn(sample: Sample) -> Evaluation:
     """Tune and score a CV estimator on the first rows of a sample."""
-    sample = sample.head(MAX_EVALUATED_ROWS)
+    sample = sample.head(_MAX_EVALUATED_ROWS)
     ks = [1, 2, 3, 5, 8, 12, 20, 30, 50]
     if sample.classes is None:
         regressor = KNeighborsRegressorCV(ks, metric=[sample.metric])
@@ -274,6 +276,7 @@ def diagnose_sample(
     outliers: Outliers,
     evaluation: Evaluation | None = None,
     suspects: Suspects | None = None,
+    **given: Any,
 ) -> Diagnosis:
     """Add the other diagnostics to those given. With no `evaluation`, only the geometry is run."""
     # Each diagnostic takes the sample for `X`, and finds the metric and the targets in it.
@@ -289,7 +292,8 @@ def diagnose_sample(
         if sample.classes is not None:
             steps["bayes_error_bounds"] = partial(_error_bounds, evaluation=evaluation)
             steps["class_overlap"] = partial(class_overlap, y=None)
-    results = {name: step(sample) for name, step in tracked("Diagnosing", list(steps.items()))}
+    left = [(name, step) for name, step in steps.items() if name not in given]
+    results = given | {name: step(sample) for name, step in tracked("Diagnosing", left)}
     return Diagnosis(
         sample.n_given, outliers=outliers, evaluation=evaluation, suspect_labels=suspects, **results
     )

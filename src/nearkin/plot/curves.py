@@ -22,6 +22,13 @@ def _shade_range(ax: Axes, start: int, stop: int, name: str, edge: str) -> None:
     ax.text(x, 0.98, f" {name} ", color=GRAY, ha=edge, va="top", transform=ax.get_xaxis_transform())
 
 
+def _style_error_axes(ax: Axes) -> None:
+    set_log_x(ax)
+    ax.ticklabel_format(
+        axis="y", scilimits=(-5, 10)
+    )  # A factor of 1e6 in the corner is easily missed.
+
+
 @documented()
 def error_by_k(
     X: TableLike, y: TargetsLike = None, *, ax: Axes | None = None, **arguments: Any
@@ -58,7 +65,7 @@ def error_by_k(
     _shade_range(ax, curve.ks[0], low, "overfits", "left")
     _shade_range(ax, high, curve.ks[-1], "underfits", "right")
     ax.set_ylim(0, 1.15 * max(curve.validation.max(), curve.training.max()) or 1)
-    set_log_x(ax)
+    _style_error_axes(ax)
     ax.legend(frameon=False, loc="upper center")
     return label_axes(ax, "k", curve.measure)
 
@@ -88,7 +95,7 @@ def bias_variance(
     ax.plot(result.ks, result.bias, color=BLUE, linestyle="--", label="bias² and noise")
     ax.plot(result.ks, result.variance, color=ORANGE, linestyle=":", linewidth=2, label="variance")
     ax.set_ylim(bottom=0)
-    set_log_x(ax)
+    _style_error_axes(ax)
     ax.legend(frameon=False)
     return label_axes(ax, f"k, with {result.train_size:,} training rows", "squared error")
 
@@ -116,8 +123,9 @@ def learning_curve(
     ax = get_axes(ax)
     ax.plot(curve.sizes, curve.errors, color=BLUE, marker="o")
     ax.set_ylim(bottom=0)
-    set_log_x(ax)
-    return label_axes(ax, f"training rows, with k = {curve.k}", curve.measure)
+    _style_error_axes(ax)
+    with_k = "" if curve.k is None else f", with k = {curve.k}"
+    return label_axes(ax, f"training rows{with_k}", curve.measure)
 
 
 @documented()

@@ -1,7 +1,9 @@
 """Formatting cells, scores and tables as text that is safe to print."""
 
 import html
+from collections import Counter
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from nearkin.tables.table import shortened, to_text
 
 _MAX_LABEL_LENGTH = 200
 _ELLIPSIS = "..."
+_WORD_REACH = 12  # Of a very long word, so many characters are kept on each side of a position.
 
 
 def format_cell(value: Any, longest: int = 40) -> str:
@@ -50,28 +53,49 @@ def _excerpt(text: str, position: int, longest: int) -> str:
     return _ELLIPSIS + text[start : start + width - len(_ELLIPSIS)] + _ELLIPSIS
 
 
+def _branch_positions(texts: list[str]) -> list[list[int]]:
+    """Give each of some sorted texts every position at which another first differs from it."""
+    positions: list[set[int]] = [set() for _ in texts]
+    for order in range(len(texts)), range(len(texts))[::-1]:
+        branches: list[int] = []
+        for before, at in pairwise(order):
+            shared = shared_length(texts[before], texts[at])
+            branches = [*(one for one in branches if one < shared), shared]
+            positions[at].update(branches)
+    return list(map(sorted, positions))
+
+
+def _words_at(text: str, positions: list[int]) -> str:
+    """Cut a text to the words at some sorted positions."""
+    result, done = "", 0
+    for position in positions:
+        start = max(text.rfind(" ", 0, position) + 1, position - _WORD_REACH)
+        stop = min(f"{text} ".find(" ", position + 1) % (len(text) + 1), position + _WORD_REACH)
+        is_gap = start - done > len(_ELLIPSIS)
+        result += _ELLIPSIS + text[start:stop] if is_gap else text[done:stop]
+        done = stop
+    return result + (_ELLIPSIS if len(text) - done > len(_ELLIPSIS) else text[done:])
+
+
 def format_distinctly(values: Iterable[Any], longest: int = 40) -> list[str]:
     """Format a few cells like `format_cell`, but so that different texts stay different.
 
-    A long text is cut to the part where it differs from the one most like it. Any that are still
-    alike are numbered.
+    A long text is cut to the part where it differs from the one most like it. If that leaves some
+    alike, each keeps every word in which it differs from another, even beyond `longest`.
     """
     texts = [
         printable(value) if isinstance(value, str) else format_cell(value, longest)
         for value in values
     ]
     distinct = sorted(set(texts))
-    alike: dict[str, list[str]] = {}
-    for at, text in enumerate(distinct):
-        adjacent = distinct[max(at - 1, 0) : at] + distinct[at + 1 : at + 2]
-        position = max((shared_length(text, other) for other in adjacent), default=0)
-        alike.setdefault(_excerpt(text, position, longest), []).append(text)
-    excerpts = {
-        text: excerpt if len(same) == 1 else f"{excerpt} ({number})"
-        for excerpt, same in alike.items()
-        for number, text in enumerate(same, 1)
-    }
-    return [excerpts[text] for text in texts]
+    pairs = list(zip(distinct, _branch_positions(distinct), strict=True))
+    excerpts = {text: _excerpt(text, max(own, default=0), longest) for text, own in pairs}
+    if len(set(excerpts.values())) < len(distinct):
+        excerpts = {
+            text: text if len(text) <= longest else _words_at(text, own) for text, own in pairs
+        }
+    counts = Counter(excerpts.values())
+    return [excerpts[text] if counts[excerpts[text]] == 1 else text for text in texts]
 
 
 def text_table(lines: list[list[str]]) -> str:

@@ -4,7 +4,6 @@ A *suspect* is a row whose target is at odds both with its neighbours and with t
 prediction. The report uses `diagnose_model` too.
 """
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -14,46 +13,41 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 from scipy.stats import binom
-from sklearn.base import clone
 
-from nearkin._utils.arrays import Floats, Positions
-from nearkin._utils.hashes import content_hashes
+from nearkin._utils.arrays import CheckedRows, Floats, Positions
 from nearkin._utils.messages import option
 from nearkin._utils.progress import as_job
-from nearkin.auto import (
-    AutoClassifier,
-    AutoModel,
-    AutoRegressor,
-    fit_for_familiar_rows,
-)
-from nearkin.diagnostics.sample import Sample, coordinates
+from nearkin.auto import AutoClassifier
+from nearkin.diagnostics.curves import error_at_each_k
+from nearkin.diagnostics.sample import MAX_QUERIES, MAX_SAMPLE_ROWS, Sample, coordinates
 from nearkin.diagnostics.suspect_rows import (
     MIN_SUSPECT_Z_SCORE,
     Suspects,
     Votes,
+    nearest_others,
     neighbor_residuals,
     neighbor_votes,
     outliers,
 )
-from nearkin.diagnostics.verdict import MAX_EVALUATED_ROWS, Diagnosis, diagnose, diagnose_sample
+from nearkin.diagnostics.verdict import Diagnosis, diagnose, diagnose_sample
 from nearkin.io.dialect import Dialect
 from nearkin.io.reading import read_whole
 from nearkin.io.source import display_name
 from nearkin.io.writing import write_file
-from nearkin.model_selection.evaluation.nested import evaluate
-from nearkin.model_selection.evaluation.result import Evaluation
 from nearkin.tables.containers import take_rows
 from nearkin.tables.conversion import as_column
 from nearkin.tables.kinds import check_long_integers, infer_column_types
+from nearkin.tables.schema import Features, Schema
 from nearkin.tables.table import FeatureRows, to_text
 from nearkin.tables.time_series import DTW
 from nearkin.workflow.file_rows import FileRows, with_columns
+from nearkin.workflow.fitting import Fitted, Job, fit_table
 from nearkin.workflow.held_out import HeldOut, held_out_models
 from nearkin.workflow.output_paths import check_table_output
+from nearkin.workflow.refit_curves import likeliest, refit_curves
 from nearkin.workflow.targets import features_of, labeled_rows, read_with_target
 
 _MIN_ROWS = 6
-_MAX_K_FOLD_ROWS = 1500  # Above this, one held-out third replaces three-fold cross-validation.
 
 N_NEIGHBORS = 10  # Against which a row's target is checked.
 # Another class must lead a suspect's own by five votes of ten. Rows on a border between classes
@@ -82,11 +76,7 @@ def _predict_without(
     for first in range(min(_N_BATCHES, len(rows))):
         batch = by_target[first::_N_BATCHES]
         model = held_out.model_without(rows[batch])
-        queries = take_rows(table, rows[batch])
-        if isinstance(model, AutoClassifier):  # Costs have no bearing on whether a label is wrong.
-            predictions[batch] = model.classes_[model.predict_proba(queries).argmax(axis=1)]
-        else:
-            predictions[batch] = model.predict(queries)
+        predictions[batch] = likeliest(model, take_rows(table, rows[batch]))
     return predictions
 
 
@@ -129,38 +119,75 @@ def _suspect_values(
     return _FoundSuspects(sample.positions[at], medians[at], z_scores[at])
 
 
-def _find_suspects(
-    models: list[HeldOut], table: FeatureRows, y: NDArray[Any], evaluation: Evaluation
-) -> Suspects:
+def _find_suspects(fitted: Fitted, models: list[HeldOut]) -> Suspects:
     """Find the rows that their neighbours contradict, and that the whole model misses too.
 
-    A row whose class was predicted rightly in `evaluation` is never a suspect.
+    The model is the one that the diagnose command fits, so that it and the report have one list.
     """
-    find = _suspect_values if evaluation.classes is None else _suspect_classes
+    table, y = fitted.table, fitted.y
+    if (default := fitted.job.with_default_tuning()) is not None:
+        model = fit_table(fitted.file, default._replace(is_scored=False), "").model
+        models = held_out_models(model, table, y)
+    find = _suspect_classes if isinstance(fitted.model, AutoClassifier) else _suspect_values
     found = [find(held_out, held_out.sample(y), table, y) for held_out in models]
     rows, suggested, scores = map(np.concatenate, zip(*found, strict=True))
     order = np.argsort(-scores, kind="stable")
-    if evaluation.classes is not None:
-        were_right = evaluation.rows[evaluation.truth == evaluation.predictions]
-        order = order[~np.isin(rows[order], were_right)]
     return Suspects(rows[order], y[rows[order]], suggested[order], scores[order], len(y))
 
 
-@as_job("Diagnosing")
-def diagnose_model(
-    models: list[HeldOut], table: FeatureRows, y: NDArray[Any], evaluation: Evaluation
-) -> Diagnosis:
-    """Diagnose rows under a model's own distance. `models` are from `held_out_models`.
+def _standardized(fitted: Fitted) -> tuple[Features, CheckedRows]:
+    """Give the rows' features, and the coordinates in which outliers are sought.
 
-    Only the outliers are sought on the standardised columns: a learned distance may drop a column
-    or reduce it to ranks, and so hide a wild cell.
+    A learned distance may drop a column or reduce it to ranks, and so hide a wild cell.
     """
+    features = Schema.of(fitted.table, fitted.model.kinds_ or None).encode(fitted.table)
+    return features, features.standardized()
+
+
+def oddest_cells(fitted: Fitted, rows: Positions) -> list[tuple[str, int]]:
+    """Name the column in which each row differs most from its neighbours.
+
+    Each name comes with the neighbour whose cell in that column is the most typical of theirs.
+    """
+    if not len(rows):
+        return []
+    features, points = _standardized(fitted)
+    all_nearest = nearest_others(points, "euclidean", rows, min(N_NEIGHBORS, len(fitted.y) - 1))
+    names = [name for of_kind in features.sources for name in of_kind]
+    numbers = features.numbers / np.maximum(np.abs(features.numbers).max(axis=0, initial=0), 1e-300)
+    numbers /= np.maximum(numbers.std(axis=0), 1e-300)
+    found = []
+    for row, nearest in zip(rows, all_nearest, strict=True):
+        own = np.full(len(nearest), row)
+        squares = np.column_stack(  # (neighbour, feature)
+            [
+                np.square(numbers[nearest] - numbers[own]),
+                2 * (features.codes[nearest] != features.codes[own]),
+                *(((one[nearest] - one[own]) ** 2).sum(axis=1) for one in features.vectors),
+            ]
+        )
+        feature = squares.mean(axis=0).argmax()
+        typical = np.argsort(squares[:, feature], kind="stable")[len(nearest) // 2]
+        found.append((names[feature], int(nearest[typical])))
+    return found
+
+
+@as_job("Diagnosing")
+def diagnose_model(fitted: Fitted, models: list[HeldOut]) -> Diagnosis:
+    """Diagnose rows under a model's own distance. `models` are from `held_out_models`."""
     first = models[0]
+    sample = first.sample(fitted.y)
+    n_held_out = len(first.rows)
+    learning, bias_variance = refit_curves(fitted.model, fitted.table, fitted.y, sample)
+    by_k = error_at_each_k(sample.head(MAX_SAMPLE_ROWS), min(n_held_out, MAX_QUERIES), None)
     return diagnose_sample(
-        first.sample(y).head(len(first.rows)),
-        outliers(coordinates(table, "euclidean", first.model.kinds_ or None)),
-        evaluation,
-        _find_suspects(models, table, y, evaluation),
+        sample.head(n_held_out),
+        outliers(_standardized(fitted)[1]),
+        fitted.evaluation,
+        _find_suspects(fitted, models),
+        validation_curve=by_k,
+        bias_variance=bias_variance,
+        learning_curve=learning,
     )
 
 
@@ -172,23 +199,6 @@ def _with_file_positions(diagnosis: Diagnosis, positions: Positions) -> Diagnosi
     if suspects is not None:
         suspects = suspects._replace(rows=positions[suspects.rows])
     return replace(diagnosis, hubness=hubness, outliers=outliers, suspect_labels=suspects)
-
-
-def _evaluate_on_sample(model: AutoModel, table: FeatureRows, y: NDArray[Any]) -> Evaluation:
-    """Score a model on a sample, which is chosen by a hash of the rows."""
-    step = math.ceil(len(y) / MAX_EVALUATED_ROWS)
-    hashes = content_hashes(coordinates(table, "euclidean", model.kinds))
-    sample = np.argsort(hashes, kind="stable")[::step]
-    cv = 3 if len(sample) <= _MAX_K_FOLD_ROWS else 0.33
-    evaluation = evaluate(model, take_rows(table, sample), y[sample], cv=cv)
-    others = tuple(replace(one, rows=sample[one.rows]) for one in evaluation.others)
-    return replace(evaluation, rows=sample[evaluation.rows], others=others)
-
-
-def _diagnose_auto_model(model: AutoModel, table: FeatureRows, y: NDArray[Any]) -> Diagnosis:
-    evaluation = _evaluate_on_sample(model, table, y)
-    models = held_out_models(fit_for_familiar_rows(clone(model), table, y), table, y)
-    return diagnose_model(models, table, y, evaluation)
 
 
 def _suspects_table(suspects: Suspects, rows: FileRows) -> pa.Table:
@@ -210,15 +220,22 @@ def diagnose_file(
     kinds: Mapping[str, str],
     metric: str | None = None,
     out: Path | None = None,
+    time: str | None = None,
+    group: str | None = None,
 ) -> Diagnosis:
     """Diagnose a file, and write all its suspects to `out`.
 
-    The distance and the verdict are an Auto model's. With a `metric`, or with no target, they are
-    those of an untuned k-NN on the standardised columns, or on the series as they are.
+    The distance and the verdict are those of the fit command. With a `metric`, or with no target,
+    they are those of an untuned k-NN on the standardised columns, or on the series as they are.
     """
     if out is not None and target is None:
         raise ValueError(
             f"{option('out')} lists the rows with a suspect target; pass {option('target')} too."
+        )
+    if (time or group) and (target is None or metric is not None):
+        raise ValueError(
+            f"{option('time')} and {option('group')} say how a model is tuned and scored; pass "
+            f"{option('target')} with them, and no {option('metric')}."
         )
     check_table_output(out, data)
     if target is None:
@@ -227,24 +244,25 @@ def diagnose_file(
         return diagnose(coordinates(whole.features, metric, kinds), metric=metric)
     whole, target = read_with_target(data, dialect, target)
     labeled = labeled_rows(whole.table, target, is_classification)
-    table = features_of(whole, labeled)
     y = labeled.y
-    is_classification = labeled.is_classification
-    kinds = dict(kinds)
-    if whole.matrix is None and metric != DTW:
-        column_types = infer_column_types(table, kinds, as_column(y, target), not is_classification)
-        check_long_integers(table, kinds)
-        kinds = {name: column_type.kind for name, column_type in column_types.items()}
     if len(y) < _MIN_ROWS:
         raise ValueError(
             f"Diagnosing takes at least {_MIN_ROWS} rows with a target; {display_name(data)} "
             f"has {len(y)}."
         )
     if metric is None:
-        model = AutoClassifier(kinds=kinds) if is_classification else AutoRegressor(kinds=kinds)
-        diagnosis = _diagnose_auto_model(model, table, y)
+        job = Job(target, is_classification, time, group, {"kinds": kinds})
+        fitted = fit_table(whole, job, display_name(data))
+        diagnosis = diagnose_model(fitted, held_out_models(fitted.model, fitted.table, y))
     else:
-        task = "classification" if is_classification else "regression"
+        table = features_of(whole, labeled)
+        if whole.matrix is None and metric != DTW:
+            types = infer_column_types(
+                table, kinds, as_column(y, target), not labeled.is_classification
+            )
+            check_long_integers(table, kinds)
+            kinds = {name: column_type.kind for name, column_type in types.items()}
+        task = "classification" if labeled.is_classification else "regression"
         diagnosis = diagnose(coordinates(table, metric, kinds), y, metric, task)
     if out is not None:
         assert diagnosis.suspect_labels is not None

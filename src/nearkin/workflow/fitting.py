@@ -55,6 +55,17 @@ class Job(NamedTuple):
     has_report: bool = False
     costs: Sequence[tuple[str, float]] = ()  # Each with its class, as the user typed that.
 
+    def with_default_tuning(self) -> "Job | None":
+        """Give the job without the options that override tuning, or None if it has none."""
+        overrides = [value for name, value in self.arguments.items() if name != "kinds"]
+        if not any(overrides) and not self.drops_rows():
+            return None
+        return self._replace(arguments={"kinds": self.arguments.get("kinds")}, class_arguments={})
+
+    def drops_rows(self) -> bool:
+        """Tell whether the model is edited or condensed."""
+        return bool(self.class_arguments.keys() & {"edit", "condense"})
+
 
 class Fitted(NamedTuple):
     """A model fitted on all the labelled rows, and the held-out score of the same tuning."""
@@ -195,7 +206,7 @@ def _costs_by_label(typed: Sequence[tuple[str, float]], y: NDArray[Any]) -> dict
 
 def _tunes_each_case(table: FeatureRows, job: Job) -> bool:
     """Tell whether the job names both a time and a group, and the model will read both."""
-    if job.time is None or job.group is None or job.class_arguments.keys() & {"edit", "condense"}:
+    if job.time is None or job.group is None or job.drops_rows():
         return False
     _, group_column = kinds_with_groups(table, job.arguments.get("kinds"), job.group, job.time)
     return group_column is not None

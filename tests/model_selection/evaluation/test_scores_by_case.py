@@ -37,8 +37,7 @@ def test_later_rows_lead_the_verdict_of_a_series():
     verdict = compare_with_baselines(result)
     assert verdict[0].endswith("the fitted ones. It finds no reliable signal on later rows.")
     assert verdict[1] == (
-        'To predict times after the last one in the data, go by the scores under "Later rows (by '
-        'date)".'
+        'To predict times after the last one in the data, go by the scores under "Later rows".'
     )
     assert repr(result).startswith("Later rows (by date)\nScored on 60")
     assert [one["heading"] for one in result.to_dict()["by_case"]] == [heading, FAMILIAR]

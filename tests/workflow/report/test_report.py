@@ -2,11 +2,13 @@
 
 import base64
 import re
+import shlex
 import shutil
 import statistics
 
+import pandas as pd
 import pytest
-from dependent_tables import months
+from dependent_tables import months, visits
 from made_up_files import CLASS_OPENING, gems, many_classes, messages, one_useful_column
 from playwright.sync_api import sync_playwright
 from sample_tables import customers, tiers
@@ -243,6 +245,46 @@ def test_long_texts_are_shown_in_full(browser, tmp_path):
     assert not events
 
 
+def test_a_newcomer_is_told_what_each_figure_means(opened):
+    page, _ = opened
+    terms = page.locator("#score dt").all_inner_texts()
+    assert {*terms} >= ({"AUC", "Log loss"} if "tier" in page.title() else {"R²", "RMSE"})
+    assert ("AUC" in terms) != ("RMSE" in terms)
+    page.locator("#k-slider").fill("1")
+    assert "That of its nearest neighbour is" in page.inner_text("#reading")
+    for section in page.locator("#examples h3").all():
+        said = section.evaluate("title => title.nextElementSibling.innerText")
+        n_rows = int(re.search(r"(\d+) (?:leading )?row", said)[1])
+        n_listed = section.evaluate(
+            "title => title.nextElementSibling.nextElementSibling.querySelectorAll('tr').length"
+        )
+        assert n_listed == 2 + n_rows + ("leading" in said)
+
+
+def test_an_outliers_wild_cell_is_shown_though_its_column_has_no_weight(browser, tmp_path):
+    table = one_useful_column(200)
+    table.loc[3, "c30"] = 999
+    page, _ = open_page(browser, render(tmp_path, table.to_csv(index=False), "label"))
+    first = table_of(page, "#outliers")[0]
+    assert (first["line"], first["oddest cell"][:19]) == ("5", "c30: 999.0, against")
+
+
+@pytest.mark.parametrize("flags", ["--group who", "--ignore who -k 2 --metric chebyshev"])
+def test_the_command_in_the_report_writes_its_suspects(browser, tmp_path, monkeypatch, flags):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(report, "_MAX_LISTED_ROWS", 3)
+    X, y = visits()
+    y[::67] += 40
+    X.assign(y=y).to_csv("my data.csv", index=False)
+    assert main(["fit", "my data.csv", *f"--target y --report r.html {flags}".split()]) == 0
+    page, _ = open_page(browser, tmp_path / "r.html")
+    assert main(shlex.split(page.inner_text("#suspects code"))[1:]) == 0
+    written, listed = pd.read_csv("suspects.csv"), table_of(page, "#suspects")
+    assert [int(line["line"]) for line in listed] == written["line"][:3].tolist()
+    assert f"{len(written)} are at odds" in page.inner_text("#suspects")
+    assert ("who" in listed[0]) == ("--group" in flags)
+
+
 def test_each_score_stands_under_its_heading_the_worst_first(browser, tmp_path):
     X, y = months(n_rows=120)
     table = X.rename(columns={"date": "<b>"}).assign(level=y)
@@ -253,7 +295,7 @@ def test_each_score_stands_under_its_heading_the_worst_first(browser, tmp_path):
     assert ["the newest" in text for text in methods] == [True, False]
     assert "last known" in table_of(page, "#score")[0]
     verdict = page.locator("#verdict").inner_text()
-    assert verdict.index("later rows (by <b>)") < verdict.index("rows like the fitted ones")
+    assert verdict.index('under "Later rows"') < verdict.index('under "Rows like the fitted ones"')
     assert page.locator("#k h3").all_inner_texts() == [
         "For rows like the fitted ones",
         "For later rows",

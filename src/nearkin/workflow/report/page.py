@@ -1,5 +1,6 @@
 """One self-contained HTML page about a fitted model."""
 
+import shlex
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,16 +10,23 @@ import numpy as np
 
 from nearkin._utils.files import atomic_write
 from nearkin._utils.messages import option
+from nearkin.diagnostics.verdict import paragraphs_of
 from nearkin.explain.explanation import Explanation
 from nearkin.model_selection.evaluation.result import Evaluation
 from nearkin.tables.display import format_label
-from nearkin.workflow.diagnosing import N_NEIGHBORS, diagnose_model
+from nearkin.workflow.diagnosing import N_NEIGHBORS, diagnose_model, oddest_cells
 from nearkin.workflow.file_rows import FileRows
 from nearkin.workflow.fitting import Fitted
 from nearkin.workflow.held_out import HeldOut, held_out_models
 from nearkin.workflow.report.figures import diagnosis_pictures, score_pictures
 from nearkin.workflow.report.map import map_data
-from nearkin.workflow.report.tables import ClassNames, Lines, RowTables, class_lines
+from nearkin.workflow.report.tables import (
+    MAX_SHOWN_COLUMNS,
+    ClassNames,
+    Lines,
+    RowTables,
+    class_lines,
+)
 
 _MAX_LISTED_COLUMNS = 60
 _MAX_LISTED_ROWS = 10
@@ -84,12 +92,27 @@ def _examples(
     return examples
 
 
+def _diagnose_command(fitted: Fitted, source: str) -> str:
+    """Give the command that writes the report's suspects."""
+    job = fitted.job
+    tasks = {True: "classification", False: "regression", None: None}
+    options = {
+        "target": job.target,
+        "task": tasks[job.is_classification],
+        "time": job.time,
+        "group": job.group,
+        "kinds": job.arguments.get("kinds"),
+        "out": "suspects.csv",
+    }
+    given = [option(name, value) for name, value in options.items() if value]
+    return " ".join(["nearkin diagnose", shlex.quote(source), *given])
+
+
 def _fill_page(**values: Any) -> str:
     folder = files(__package__) / "templates"
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.globals["option"] = option
     environment.filters["label"] = format_label
     environment.filters["count"] = "{:,}".format
     return environment.from_string((folder / "report.html").read_text("utf-8")).render(
@@ -111,7 +134,7 @@ def render_report(fitted: Fitted, source: str, credit: str = "") -> str:
     is_classification = evaluation.classes is not None
     names = ClassNames.of(fitted.y) if is_classification else None
     models = held_out_models(fitted.model, fitted.table, fitted.y)
-    diagnosis = diagnose_model(models, fitted.table, fitted.y, evaluation)
+    diagnosis = diagnose_model(fitted, models)
     suspects, outliers = diagnosis.suspect_labels, diagnosis.outliers
     assert suspects is not None
     examples = _examples(fitted, evaluation, models, tables)
@@ -132,7 +155,10 @@ def render_report(fitted: Fitted, source: str, credit: str = "") -> str:
         is_cross_fitted=len(models) > 1,
         n_neighbors=N_NEIGHBORS,
         key_names=tables.key_names,
-        shown_columns=tables.shown,
+        max_shown_columns=MAX_SHOWN_COLUMNS,
+        verdict=paragraphs_of(diagnosis),
+        diagnose_command=_diagnose_command(fitted, source),
+        is_tuned_freely=fitted.job.with_default_tuning() is None,
         scores=[_score_section(*pair, names) for pair in evaluation.by_case()],
         columns=fitted.leading_columns(_MAX_LISTED_COLUMNS),
         models=fitted.model_tables(),
@@ -141,7 +167,7 @@ def render_report(fitted: Fitted, source: str, credit: str = "") -> str:
         map=map_data(models, fitted.y, names, tables, listed),
         examples=examples,
         suspects=tables.suspects(suspects, _MAX_LISTED_ROWS, is_classification),
-        outliers=tables.outliers(outliers, _MAX_LISTED_ROWS),
+        outliers=tables.outliers(outliers, oddest_cells(fitted, outliers.rows[:_MAX_LISTED_ROWS])),
     )
 
 

@@ -9,19 +9,20 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Positions
 from nearkin.diagnostics.suspect_rows import Outliers, Suspects
-from nearkin.explain.explanation import Explanation
+from nearkin.explain.explanation import Explanation, leading_rows
 from nearkin.model_selection.evaluation.result import Evaluation
+from nearkin.model_selection.splits.cv_splits import time_columns
 from nearkin.tables.display import format_label, format_score, shared_length
-from nearkin.tables.table import to_text
+from nearkin.tables.table import shortened, to_text
 from nearkin.workflow.file_rows import FileRows
 from nearkin.workflow.fitting import Fitted
 
 Lines = list[list[str]]
 
-_MAX_SHOWN_COLUMNS = 8  # Of the file's own, in each table.
+MAX_SHOWN_COLUMNS = 8  # Of the file's own, in each table.
 _MAX_CELL_LENGTH = 10_000
 _MAX_VECTOR_LENGTH = 30
-_MAX_EXPLAINING_ROWS = 8
+_MAX_ODD_CELL_LENGTH = 30
 _MAX_SHARED_WORDS = 12
 _MIN_OPENING_LENGTH = 16  # A shorter prefix is not worth removing.
 
@@ -58,15 +59,22 @@ class RowTables(NamedTuple):
     file: FileRows
     id_names: list[str]
     target: str
-    shown: list[str]  # The columns of largest weight, the largest first.
+    shown: list[str]  # The group and the time, and then the columns of largest weight.
     kinds: dict[str, str]
 
     @classmethod
     def of(cls, fitted: Fitted, file: FileRows) -> "RowTables":
         """Choose the columns of the file that the tables show."""
         model = fitted.model
-        shown = list(model.column_weights_)[:_MAX_SHOWN_COLUMNS]
-        return cls(file, file.id_names(model.kinds_), str(model.target_name_), shown, model.kinds_)
+        named = [fitted.job.group or model.group_column_]
+        if time := fitted.job.time or model.time_column_:
+            year, parts = time_columns(time, fitted.file.table)
+            named += [year, *parts.values()]
+        id_names = file.id_names(model.kinds_)
+        keys = [fitted.table.column(name).name for name in named if name]
+        shown = dict.fromkeys([*keys, *list(model.column_weights_)[:MAX_SHOWN_COLUMNS]])
+        names = [name for name in shown if name not in id_names]
+        return cls(file, id_names, str(model.target_name_), names, model.kinds_)
 
     @property
     def key_names(self) -> list[str]:
@@ -108,16 +116,21 @@ class RowTables(NamedTuple):
             before["z-score"] = [f"{score:,.0f}" for score in scores]
         return self.lines(suspects.rows[:most], before)
 
-    def outliers(self, outliers: Outliers, most: int) -> Lines:
-        """List the first outliers."""
-        factors = [
-            f"{score:,.1f}" if score < 1e6 else f"{score:.2g}" for score in outliers.scores[:most]
-        ]
-        return self.lines(outliers.rows[:most], {"outlier factor": factors})
+    def outliers(self, outliers: Outliers, odd_cells: list[tuple[str, int]]) -> Lines:
+        """List the first outliers, each with the column and the nearest row of `odd_cells`."""
+        rows = outliers.rows[: len(odd_cells)]
+        scores = outliers.scores[: len(rows)]
+        texts = []
+        for row, (name, nearest) in zip(rows, odd_cells, strict=True):
+            own, other = self.file.texts(name, np.array([row, nearest]))
+            own, other = (shortened(text, _MAX_ODD_CELL_LENGTH) or "blank" for text in (own, other))
+            texts.append(f"{name}: {own}, against {other}")
+        factors = [f"{score:,.1f}" if score < 1e6 else f"{score:.2g}" for score in scores]
+        return self.lines(rows, {"oddest cell": texts, "outlier factor": factors})
 
     def explanation(self, row: int, why: Explanation, learned: Positions) -> Lines:
         """List a row, and then the neighbours that predict it. `learned` is the row of each id."""
-        shown = range(min(len(why.ids), _MAX_EXPLAINING_ROWS))
+        shown = leading_rows(why.shares)
         before = {
             "share": ["", *(f"{why.shares[at]:.1%}" for at in shown)],
             "distance": ["", *(f"{why.distances[at]:.3g}" for at in shown)],
@@ -129,7 +142,7 @@ class RowTables(NamedTuple):
         after["differs most in"] = ["", *map(why.largest_differences, shown)]
         lines = self.lines(np.append(row, learned[why.ids[shown]]), before, after)
         if n_hidden := len(why.ids) - len(shown):
-            share = f"{why.shares[len(shown) :].sum():.1%}"
+            share = f"{np.delete(why.shares, shown).sum():z.1%}"
             rest = [f"{n_hidden:,} more", *[""] * len(self.key_names), share]
             lines.append(rest + [""] * (len(lines[0]) - len(rest)))
         return lines

@@ -48,11 +48,14 @@ function mark(parent, value, [x, y], size) {
 
 function summarize(near) {
   const values = near.map((row) => data.values[row]);
-  if (!data.classes) return `average ${brief(values.reduce((a, b) => a + b) / values.length)}`;
+  const name = (value) => (data.classes ? data.classes[value] : brief(value));
+  if (near.length === 1) return `That of its nearest neighbour is ${name(values[0])}.`;
+  const opening = `its ${near.length} nearest neighbours`;
+  if (!data.classes) return `The average of ${opening} is ${brief(values.reduce((a, b) => a + b) / values.length)}.`;
   const votes = new Map();
   for (const value of values) votes.set(value, (votes.get(value) ?? 0) + 1);
   const tally = [...votes].sort((a, b) => b[1] - a[1]);
-  return `vote ${tally.map(([value, n]) => `${n} for ${data.classes[value]}`).join(", ")}`;
+  return `Of ${opening}, ${tally.map(([value, n]) => `${n} ${n > 1 ? "are" : "is"} ${name(value)}`).join(", ")}.`;
 }
 
 // As the macro `cell` of the page does.
@@ -77,7 +80,7 @@ function drawSelection() {
   const keys = data.header.slice(0, data.keys).map((name, at) => `${name} ${cells[at]}`);
   const target = data.classes ? data.classes[data.values[chosen]] : cells[data.keys];
   byId("k-value").textContent = near.length;
-  reading.textContent = `Chosen: ${keys.join(", ")}. It is ${target}. Its ${near.length} nearest ${summarize(near)}.`;
+  reading.textContent = `Chosen: ${keys.join(", ")}. Its target is ${target}. ${summarize(near)}`;
   const table = byId("neighbours");
   table.replaceChildren();
   const header = table.createTHead().insertRow();
