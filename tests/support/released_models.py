@@ -60,6 +60,7 @@ VISITS = pd.DataFrame(
     }
 )
 SPENDING = (np.arange(300) / 30 + ROWS[np.arange(300) % 20, 0] * 5 + MANY_ROWS[:, 1]).round(2)
+MONTHS = pd.DataFrame({"year": 2011 + np.arange(60) // 12, "month": 1 + np.arange(60) % 12})
 GRADES = pd.DataFrame({"grade": pd.cut(ROWS[:, 0], 4, labels=list("DCBA")), "size": ROWS[:, 1]})
 GRADES["band"] = pd.cut(ROWS[:, 2], 40)
 KINDS = {"review": "text"}
@@ -302,6 +303,10 @@ SAVED = {
     ),
     # Since format 3.
     "auto_with_costs": (_with_costs, ROWS[:12] * 0.9),
+    "auto_on_years_and_months": (
+        lambda: nk.AutoRegressor().fit(MONTHS[:56], TARGETS[:56] + np.arange(56)),
+        MONTHS[54:],
+    ),
     "auto_on_ordered_levels": (lambda: nk.AutoRegressor().fit(GRADES, TARGETS), GRADES[:4]),
     "imputer_of_ordered_levels": (
         lambda: nk.KNNImputer().fit(GRADES.iloc[:, :2]),
