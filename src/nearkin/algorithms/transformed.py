@@ -76,8 +76,8 @@ class FilterAndRefine(Algorithm):
         """Give the embedded queries, and the largest absolute error of each one's distances."""
         raise NotImplementedError
 
-    def _inner_distances(self, distances: Floats) -> Floats:
-        """Convert distances to those of the embedded rows."""
+    def _inner_distances(self, distances: Floats, points: CheckedRows) -> Floats:
+        """Convert a distance from each query to that from its point among the embedded rows."""
         raise NotImplementedError
 
     def _measure(
@@ -103,14 +103,14 @@ class FilterAndRefine(Algorithm):
             n_candidates = min(request.capacity + 1, n_allowed)
             candidates = self._inner.find(points, SearchRequest(n_candidates, id_map=id_map))
             result = self._refine(queries, candidates.rows, request)
-            norm_bounds = widened(self._inner_distances(result.distances[:, -1]))
+            norm_bounds = widened(self._inner_distances(result.distances[:, -1], points))
             # Where the spare candidate is within the bound too, there may be more.
             may_have_more = candidates.distances[:, -1] <= norm_bounds
             (pending,) = np.nonzero(may_have_more & (n_candidates < n_allowed))
         else:
             result = SearchResult.empty(queries.shape[0], request.capacity)
             pending = np.arange(queries.shape[0])
-            norm_bounds = widened(self._inner_distances(request.radii))
+            norm_bounds = widened(self._inner_distances(request.radii, points))
             if request.find_next:  # The nearest row that is surely outside limits the search.
                 outside = SearchRequest(1, norm_bounds, find_next=True, id_map=id_map)
                 norm_bounds = widened(widened(self._inner.find(points, outside).next_distances))
@@ -160,7 +160,7 @@ class EmbeddedSearch(FilterAndRefine):
         points, errors = self._checked_points(queries)
         return points, errors + self._row_error
 
-    def _inner_distances(self, distances: Floats) -> Floats:
+    def _inner_distances(self, distances: Floats, points: Rows) -> Floats:
         return self._space.norm_at(distances)
 
     def _measure(

@@ -134,6 +134,7 @@ def test_projected_indexes_give_the_bits_of_the_whole_one(monkeypatch, metric, s
         return index
 
     monkeypatch.setattr(Donors, "_projected_index", counting)
+    monkeypatch.setattr(donors, "_MIN_PATTERN_QUERIES", 4)
     monkeypatch.setattr(donors, "_INDEX_OVERHEAD_ROWS", -len(rows))
     filled = model.transform(rows)[:300]
     assert len(sizes) >= 2

@@ -2,7 +2,8 @@
 
 Centring turns all the zeros of a row into one number, z. So with s for the centred row less z,
 which is sparse, the product of two centred rows of d columns is ``s . s' - d z z'``. That is an
-inner product with one more column, by which an inverted index finds candidates.
+inner product with one more column, by which an inverted index finds candidates. That index
+rules rows out by positive products only, so the rows' last column is shifted to be 0 or more.
 
 A candidate's distance must have the bits of the dense rows' distance, which sums over every column
 in order. `add_repeatedly` gives those bits for a whole run of zeros in a few steps.
@@ -170,7 +171,7 @@ def measure_correlations(
 
 
 @kernel
-def _fill_points(rows: CenteredRows, sign: float, points: CSRRows, bounds: Floats) -> None:
+def _fill_points(rows: CenteredRows, points: CSRRows, bounds: Floats) -> None:
     starts, columns, values = rows.matrix
     root = math.sqrt(rows.n_columns)
     for row in range(rows.summaries.shape[0]):
@@ -189,7 +190,7 @@ def _fill_points(rows: CenteredRows, sign: float, points: CSRRows, bounds: Float
             total += value
             square += value * value
             points.values[at + row] = value - zero
-        points.values[stop + row] = sign * root * zero
+        points.values[stop + row] = -root * zero
         length = math.sqrt(square)
         point_square = 0.0
         for at in range(start + row, stop + row + 1):
@@ -199,8 +200,8 @@ def _fill_points(rows: CenteredRows, sign: float, points: CSRRows, bounds: Float
         bounds[1, row] = absolute(total) / (root * length) + (stop - start + 4) * FLOAT64.unit
 
 
-def _points(rows: CenteredRows, sign: float) -> tuple[SparseRows, Floats]:
-    """Give s and then ``sign * sqrt(d) * z`` of each row, over the centred row's length.
+def _points(rows: CenteredRows) -> tuple[CSRRows, Floats]:
+    """Give s and then ``-sqrt(d) * z`` of each row, over the centred row's length.
 
     Also give two bounds for each: on the length of its point, and on the *residual*, which is the
     cosine between its centred row and a constant one. Only rounding keeps that from being 0.
@@ -209,10 +210,14 @@ def _points(rows: CenteredRows, sign: float) -> tuple[SparseRows, Floats]:
     starts = rows.matrix.starts + np.arange(n_rows + 1)
     points = CSRRows(starts, np.empty(starts[-1], np.int32), np.zeros(starts[-1]))
     bounds = np.zeros((2, n_rows))
-    _fill_points(rows, sign, points, bounds)
-    matrix = sparse.csr_array(points[::-1], (n_rows, rows.n_columns + 1))
+    _fill_points(rows, points, bounds)
+    return points, bounds
+
+
+def _as_matrix(points: CSRRows, n_columns: int) -> SparseRows:
+    matrix = sparse.csr_array(points[::-1], (len(points.starts) - 1, n_columns + 1))
     matrix.eliminate_zeros()
-    return matrix, bounds
+    return matrix
 
 
 class SparseCorrelation(FilterAndRefine):
@@ -220,18 +225,29 @@ class SparseCorrelation(FilterAndRefine):
 
     def __init__(self, rows: SparseRows, params: BuildParams) -> None:
         self._centered_rows = CenteredRows.of(rows)
-        points, bounds = _points(self._centered_rows, 1.0)
-        inner = InvertedIndex(points, params._replace(metric=InnerProduct()))
+        points, bounds = _points(self._centered_rows)
+        lasts = points.starts[1:] - 1
+        self._shift = float(points.values[lasts].max())
+        points.values[lasts] = self._shift - points.values[lasts]
+        inner = InvertedIndex(
+            _as_matrix(points, rows.shape[1]), params._replace(metric=InnerProduct())
+        )
         super().__init__(rows, params, inner, growth=1.0)
         self._max_length, self._max_residual = bounds.max(axis=1)
 
     def _embed(self, queries: SparseRows) -> tuple[SparseRows, Floats]:
-        points, (lengths, residuals) = _points(CenteredRows.of(queries), -1.0)
-        rounding = 4 * cosine_error(queries.shape[1]) * (1 + lengths * self._max_length)
-        return points, rounding + 2 * (lengths * self._max_residual + residuals * self._max_length)
+        points, (lengths, residuals) = _points(CenteredRows.of(queries))
+        rounding = 8 * cosine_error(queries.shape[1]) * (1 + lengths * self._max_length)
+        errors = rounding + 2 * (lengths * self._max_residual + residuals * self._max_length)
+        return _as_matrix(points, queries.shape[1]), errors
 
-    def _inner_distances(self, distances: Floats) -> Floats:
-        return distances - 1.0
+    def _inner_distances(self, distances: Floats, points: SparseRows) -> Floats:
+        is_last = points.indices == points.shape[1] - 1
+        lasts = np.zeros(len(distances))
+        lasts[np.searchsorted(points.indptr, np.flatnonzero(is_last), "right") - 1] = points.data[
+            is_last
+        ]
+        return distances - 1.0 - self._shift * lasts
 
     def _measure(
         self, queries: SparseRows, candidates: NDArray[np.int64], collector: Collector

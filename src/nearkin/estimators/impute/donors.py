@@ -36,8 +36,9 @@ Mask = NDArray[np.bool_]
 _MIN_DONOR_SHARE = 0.1  # A column with fewer donors is quicker to search alone.
 # When a projected index pays; the suite `imputing_growth` bears on these. Building one takes as
 # long as so many scans of all the rows, and its fixed costs are those of so many more rows.
-_MIN_PATTERN_QUERIES = 32
+_MIN_PATTERN_QUERIES = 80
 _INDEX_OVERHEAD_ROWS = 7500
+_GOWER_VISIT_COST = 0.03  # Its rows have no gaps, so few that it visits are measured.
 # Marks a donor in a column that a projected index does not compare, so that identical rows are
 # donors of the same columns. It is too small for a tree to split on.
 _DONOR_MARK = 2.0**-200
@@ -281,9 +282,11 @@ class Donors:
         With s of d columns to go by, a k-d tree visits about n ** (1 - s / d) rows (Bentley, 1975).
         """
         n_rows = len(self.rows)
-        shares = is_compared * (1.0 if self.metric == "gower" else self.counts / n_rows)
-        n_visits = n_queries * n_rows ** (1 - shares.mean())
-        return bool(n_visits >= n_rows + _INDEX_OVERHEAD_ROWS)
+        if self.metric == "gower":
+            cost = _GOWER_VISIT_COST * n_rows ** (1 - is_compared.mean())
+        else:  # A row's own gaps leave fewer columns to go by.
+            cost = n_rows ** (1 - (is_compared * self.counts).mean() / n_rows)
+        return bool(n_queries * cost >= n_rows + _INDEX_OVERHEAD_ROWS)
 
     def _from_own_search(self, queries: Floats, column: int, params: PredictParams) -> Floats:
         """Predict one column, searching among its donors alone."""
