@@ -199,3 +199,10 @@ def test_the_imputer_takes_records():
         imputer.transform({"pet": "dog"})
     numbers = nk.KNNImputer(n_neighbors=1).fit(pd.DataFrame({"a": [1, 5], "b": [10, 50]}))
     assert_array_equal(numbers.transform({"b": None, "a": 4}), [[4, 50]])
+
+
+def test_a_level_that_is_forgotten_is_unseen_in_the_next_record(regressor):
+    record, unseen = RECORDS[0] | {"city": "Galt"}, RECORDS[0] | {"city": "Nowhere"}
+    assert regressor.predict(record) != regressor.predict(unseen)
+    model = copy.copy(regressor).forget(np.flatnonzero(TABLE["city"][10:] == "Galt"))
+    assert model.predict(record) == model.predict(unseen)

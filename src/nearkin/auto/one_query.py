@@ -125,8 +125,10 @@ class OneQuerySearch(SharedSearch):
             self._ranked = found.ranked_distances(self._k)
         ranked = self._ranked[:, : params.n_neighbors]
         n_found = found.counts.item()
-        counts = found.distances[0, :n_found].searchsorted(ranked[:, -1], "right")
-        count = counts.item()
+        counts, count = found.counts, n_found
+        if params.n_neighbors < self._k:
+            counts = found.distances[0, :n_found].searchsorted(ranked[:, -1], "right")
+            count = counts.item()
         bandwidth = found.next_distances.item() if count == n_found else found.distances.item(count)
         by_rank = _rank_weights(params.weights, ranked, bandwidth)
         if by_rank is None:

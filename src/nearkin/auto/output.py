@@ -154,8 +154,8 @@ class Output:
             yield np.arange(queries.n_rows), self.cases[FAMILIAR], queries
             return
         cases = self._extent.cases(queries.rows)
-        for case in np.unique(cases).tolist():
-            positions = np.flatnonzero(cases == case)
+        for case in sorted(set(cases.tolist())):
+            (positions,) = (cases == case).nonzero()
             yield positions, self.cases[case], queries.take(positions)
 
     @cached_property

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Floats, Positions
+from nearkin._utils.arrays import Floats, Positions, read_only
 from nearkin.storage.objects import stored
 from nearkin.tables.cells import (
     NumberStyle,
@@ -21,7 +21,7 @@ from nearkin.tables.cells import (
 )
 from nearkin.tables.dates import EPOCH, as_dates, infer_day_first
 from nearkin.tables.kinds import BOOLEAN_WORDS
-from nearkin.tables.table import Column, normalize_text, with_whole_bounds
+from nearkin.tables.table import Column, cached_per_column, normalize_text, with_whole_bounds
 from nearkin.tables.vectors import as_vectors
 
 UNSEEN = -1  # The code of a level that was not in the training rows.
@@ -31,6 +31,7 @@ _WHOLE_NUMBER = re.compile(r"^(-?[0-9]+)\.0$")  # pandas writes 7.0 in a column 
 _MAX_LENGTH_AS_NUMBERS = 64
 _MIN_LENGTH_AS_VECTOR = 16
 _SIMPLE_NUMBER = {mark: re.compile(rf"-?[0-9]+(?:[{mark}]([0-9]+))?") for mark in ".,"}
+_MAX_ENCODED_CELLS = 256  # For each category. They take about 100 kB.
 _MAX_DECIMALS = 15  # A float64 holds no more.
 _UNIT_TOLERANCE = 0.01  # Embeddings are often saved with few digits.
 _DAYS_IN_YEAR = 365.2425  # Part of the model file format.
@@ -233,6 +234,12 @@ def _days(dates: NDArray[np.datetime64]) -> Floats:
     return (dates - EPOCH) / np.timedelta64(1, "D")
 
 
+@cached_per_column
+def _days_by_order(column: Column) -> dict[bool | None, Floats]:
+    """Give the column's cache of `DateEncoding.read`, by `day_first`."""
+    return {}
+
+
 def _date_features(days: Floats) -> list[Floats]:
     whole_days = np.floor(days)
     season = 2 * np.pi * whole_days / _DAYS_IN_YEAR
@@ -261,7 +268,10 @@ class DateEncoding(Encoding):
         return cls(fills, bool(np.isnan(days).any()), infer_day_first(column))
 
     def read(self, column: Column) -> Floats:
-        return _days(as_dates(column, self.day_first))
+        known = _days_by_order(column)  # A query's time is read for its case, and again to encode.
+        if self.day_first not in known:
+            known[self.day_first] = read_only(_days(as_dates(column, self.day_first)))
+        return known[self.day_first]
 
     def encode(self, column: Column) -> EncodedColumn:
         return _impute(_date_features(self.read(column)), self.fills, self.has_missing_indicator)
@@ -386,7 +396,23 @@ class CategoryEncoding(Encoding):
         codes = np.array([self._code(key) if key else np.nan for key in keys], np.float64)
         return codes[column.cells[1]]
 
+    @cached_property
+    def _encoded_cells(self) -> dict[str, EncodedColumn]:
+        """What `encode` gave for columns of one cell. Any thread may add an entry, with no lock."""
+        return {}
+
     def encode(self, column: Column) -> EncodedColumn:
+        if column.n_rows != 1 or type(cell := column.values[0]) is not str:
+            return self._encode(column)
+        # An application asks for one record after another, and their levels repeat.
+        if (encoded := self._encoded_cells.get(cell)) is None:
+            encoded = self._encode(column)
+            is_level = encoded.missing is None and encoded.codes[0][0].item() != UNSEEN
+            if is_level and len(self._encoded_cells) < _MAX_ENCODED_CELLS:
+                self._encoded_cells[cell] = encoded
+        return encoded
+
+    def _encode(self, column: Column) -> EncodedColumn:
         keys = self._keys(column)
         codes = np.array(list(map(self._code, keys)), np.int32)
         numbers = self.ranks.encode(column).numbers if self.ranks else []
