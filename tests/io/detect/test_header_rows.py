@@ -75,6 +75,7 @@ def test_surveymonkey_is_read(read):
         ([["a", "b"], ["Tea?", "Milk?"]], [["Yes", "No"], ["No", "Yes"]] * 9, ["a", "b"]),
         ([["x", "y"], ["m", "kg"]], [["1", "2"], ["3", "4"]] * 3, ["x", "y"]),
         ([["x", "x"], ["min", "max"]], [["1", "2"], ["3", "4"]] * 3, ["x - min", "x - max"]),
+        ([NAMES, ["-", "", "years", ""]], ANSWERS, NAMES),
         ([GRID, ["", *BOXES, "Antwort"]], TICKS, GRID_NAMES),
     ],
 )

@@ -56,6 +56,7 @@ def rows_of(chunk):
         ("0,1,2\n3,4,5\n1,1,1\n", [], "x0 x1 x2", 3),
         ("x,,b\n" + FLOWERS, ["b"], "x unnamed_2 b", 12),
         ("Year,2024\n\nx,y\n1,2\n3,4\n5,6\n7,8\n", ["y"], "x y", 4),
+        ("Sales, 2024\n\nx,y\n1,2\n3,4\n5,6\n7,8\n", [], "x y", 4),
         ("Flowers, by size, 2024\n\nx,z,kind\n" + FLOWERS, [], "x z kind", 12),
         ("# x,z,kind\n" + FLOWERS, ["x"], "x z kind", 12),
         ("| x | y |\n|:--|---|\n| 1 | 2 |\n| 3 | 4 |\n", [], "x y", 2),

@@ -26,6 +26,7 @@ _YEARS = range(1900, 2101)
 _MIN_SENTENCE_WORDS = 4
 _VECTOR = re.compile(r"\[\s*[-+.0-9][-+.,0-9eE\s]*\]")
 _MAX_HEADER_ROWS = 4  # More are read only if the user gives their number.
+_MIN_LABELS = 2  # In a header's lower row. A single one may be a stray word in the data.
 _QUALTRICS_ID = re.compile(r"""\{["']ImportId["']:""")  # Each cell of its third row starts so.
 _SURVEYMONKEY_LABELS = {"Response", "Open-Ended Response"}  # In its second row.
 _ORANGE_TYPE = re.compile("[cdst]|continuous|discrete|string|text|time|basket")
@@ -172,7 +173,8 @@ class _Head:
             if first_data is not None:
                 # Lines such as "Year,2024" look like data; an empty row sets them apart.
                 is_block = at <= 5 and self._follows_gap(at) and row != self.rows[first_data]
-                if is_block and n_expected and n_words and not n_values and not candidates:
+                is_named = n_expected or not self._keys
+                if is_block and is_named and n_words and not n_values and not candidates:
                     return at
             elif is_full and n_values >= n_words and (n_values or len(row) >= self._length):
                 first_data = at
@@ -297,6 +299,7 @@ class _Head:
         One cell that is plainly data makes the count 0.
         """
         below = self.rows[at + 1 :]
+        is_sparse = sum(not is_missing(cell) for cell in self.rows[at]) == 1 < len(self.rows[at])
         n_labels = 0
         for position, (name, cell) in enumerate(zip(self.rows[top], self.rows[at], strict=False)):
             cells = _column(below[-_PROFILE_ROWS:], position)
@@ -306,6 +309,8 @@ class _Head:
                 return 0
             holds_values = 2 * sum(map(is_value, cells)) >= len(cells) > 0
             is_unlike = holds_values or (_has_few_levels(cells) and cell not in cells)
+            if holds_values and is_sparse:
+                return _MIN_LABELS  # A lone unit, in a row that holds nothing else.
             is_check_box = not name and set(cells) == {cell}  # It holds nothing but its label.
             n_labels += is_unlike or is_check_box or name_key(cell) == name_key(name)
         return n_labels
@@ -349,7 +354,7 @@ def _checked_header(head: _Head, position: int, dialect: Dialect, source: str) -
     An earlier file settles that it has them, and then less evidence is enough.
     """
     n_remembered = dialect.remembered.header_rows
-    n_rows = head.count_header_rows(position, 1 if n_remembered > 1 else 2)
+    n_rows = head.count_header_rows(position, 1 if n_remembered > 1 else _MIN_LABELS)
     if n_rows > max(n_remembered, 1):
         first = head.numbers[position]
         raise ValueError(
