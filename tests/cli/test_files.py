@@ -100,6 +100,13 @@ def test_files_without_a_suffix_get_an_output_each(run, tmp_path):
     assert "Two files" in run("predict model.nk parts --out again", code=2).err
 
 
+def test_word_vectors_are_compared_by_their_numbers(run):
+    text = "4 2\nThe 0 0\nthe 3 4\ncat 0 1\ndog 3 2\n"
+    output = run("neighbors - -k 1", text)
+    assert column(output, "word") == ["cat", "dog", "The", "the"]
+    assert list(map(float, column(output, "distance"))) == [1, 2, 1, 2]
+
+
 def test_a_target_by_position_in_a_file_without_a_header(run):
     text = "".join(f"{'big' if size > 5000 else 'small'},{size}\n" for size in SIZES)
     summary = json.loads(run("fit - --target -2 --json", text).out)

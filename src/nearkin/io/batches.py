@@ -30,6 +30,7 @@ class Batch(NamedTuple):
     file_format: FileFormat
     has_names: bool = True
     hints: ParseHints = ParseHints()
+    identifier: str | None = None  # The column that the format sets aside to name the rows.
     matrix: SparseRows | None = None  # The sparse rows of a LIBSVM file.
 
 

@@ -44,8 +44,8 @@ class Levels(NamedTuple):
     def encoded(self, cells: ArrowColumn) -> pa.Array:
         """Make a dictionary array of cells. One that is not a level raises `ValueError`."""
         cells = cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
-        levels = pa.array(self.values, cells.type if cells.null_count < len(cells) else None)
-        codes = compute.index_in(cells.cast(levels.type), levels)
+        levels = pa.array(self.values, cells.type)
+        codes = compute.index_in(cells, levels)
         if codes.null_count > cells.null_count:
             stray = cells.filter(codes.is_null()).drop_null()[0].as_py()
             raise ValueError(f"{shortened(str(stray))!r} is not a declared level")

@@ -197,6 +197,7 @@ def _chunk(batch: Batch, rows: slice) -> Chunk:
             column,
             row_numbers=batch.row_numbers[rows],
             hints=batch.hints,
+            is_identifier=column.name == batch.identifier,
         )
         for column in as_table(with_json_as_text(original)).columns
     ]

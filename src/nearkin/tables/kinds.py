@@ -288,6 +288,8 @@ def looks_like_classes(values: Any) -> bool:
 @cached_per_column
 def infer_column_type(column: Column) -> ColumnType:
     """Infer a column's type from its name and cells. Only a row number depends on their order."""
+    if column.is_identifier:
+        return ColumnType("identifier", "the names of the rows")
     if column.name.startswith("__index_level_"):
         return ColumnType("identifier", "the index of a data frame")
     if column.dtype.kind == "M":

@@ -109,6 +109,7 @@ class Column:
     hints: ParseHints = ParseHints(is_assumed=True)  # noqa: RUF009
     is_parsed: bool = False  # True for what `Encoding.parse` gave, where 1.5 may have been 150%.
     order: Sequence[str] = ()  # The levels from the lowest, if the source declared their order.
+    is_identifier: bool = False  # Whether its file's format says that it names the rows.
 
     @property
     def n_rows(self) -> int:

@@ -109,6 +109,15 @@ def test_a_category_keeps_its_type_and_order(tmp_path, write, levels, is_ordered
     assert infer_column_type(chunk.table.column("grade")).kind == "category"
 
 
+def test_a_category_may_be_empty_or_plain_in_some_files(tmp_path):
+    empty = pd.Categorical([None], pd.Index([7], "int32"))
+    pd.DataFrame({"grade": empty}).to_parquet(tmp_path / "a.parquet")
+    assert records(tmp_path) == [{"grade": None}]
+    pd.DataFrame({"grade": [3]}).to_parquet(tmp_path / "b.parquet")
+    pd.DataFrame({"x": [1]}).to_parquet(tmp_path / "c.parquet")
+    assert [row["grade"] for row in records(tmp_path)] == [None, 3, None]
+
+
 def test_a_polars_enum_is_ordered(tmp_path):
     levels = ["low", "mid", "high"]
     frame = pl.DataFrame({"grade": ["high", "low"]}, {"grade": pl.Enum(levels)})

@@ -24,6 +24,7 @@ MAX_TITLE_ROWS = 50  # The header is looked for in this many records.
 _PROFILE_ROWS = 60  # The rows that show which columns hold values.
 _YEARS = range(1900, 2101)
 _MIN_SENTENCE_WORDS = 4
+_DECIMAL = re.compile(r"-?[0-9]+(?:\.[0-9]+)?")
 _VECTOR = re.compile(r"\[\s*[-+.0-9][-+.,0-9eE\s]*\]")
 _MAX_HEADER_ROWS = 4  # More are read only if the user gives their number.
 _MIN_LABELS = 2  # In a header's lower row. A single one may be a stray word in the data.
@@ -46,6 +47,10 @@ def is_value(cell: str) -> bool:
     if _VECTOR.fullmatch(cell):
         return True
     return any(parse_number(cell, mark) is not None for mark in ".,") or looks_like_date(cell)
+
+
+def _is_date(cell: str) -> bool:
+    return not _DECIMAL.fullmatch(cell) and looks_like_date(cell)  # The first test is the quicker.
 
 
 def _is_word(cell: str) -> bool:
@@ -91,7 +96,7 @@ class _Head:
         for position in range(max(map(len, body))):
             present = [cell for cell in _column(body, position) if not is_missing(cell)]
             if 3 * sum(map(is_value, present)) > 2 * len(present):
-                self._has_dates[position] = any(map(looks_like_date, present))
+                self._has_dates[position] = any(map(_is_date, present))
 
     def _is_wide(self, at: int) -> bool:
         """Tell whether a row fills at least two thirds of the columns."""
@@ -109,7 +114,7 @@ class _Head:
         for position, has_dates in self._has_dates.items():
             cell = row[position] if position < len(row) else ""
             # A date above a column of numbers is that column's name.
-            if _is_word(cell) or (not has_dates and looks_like_date(cell)):
+            if _is_word(cell) or (not has_dates and _is_date(cell)):
                 n_words += 1
             elif is_value(cell):
                 n_values += 1

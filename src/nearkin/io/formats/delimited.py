@@ -281,4 +281,5 @@ def read_word_vectors(
         length = int(file.readline().split()[1])
     names = dialect.names or ("word", *(f"x{position}" for position in range(length)))
     dialect = dialect._replace(header=False, names=names)
-    return _read(source, dialect, expected, Syntax(SPACES, NO_QUOTE), _COUNTS_LINE)
+    for batch in _read(source, dialect, expected, Syntax(SPACES, NO_QUOTE), _COUNTS_LINE):
+        yield batch._replace(identifier=names[0])

@@ -23,6 +23,8 @@ Rows = Iterable[tuple[int, Any]]  # Each row's number, and its object or array.
 _MAX_BATCH_CELLS = 1 << 20  # Fewer than usual, as each cell is a Python object.
 _MAX_DEPTH = 100  # Well within Python's recursion limit.
 _HINTS = ParseHints(has_unix_times=True)  # By default, pandas writes a date as Unix time.
+# For each type of column that may be a declared category, the kinds that its levels may have.
+_LEVEL_KINDS = {"string": {"str"}, "int64": {"int"}, "double": {"int", "float"}}
 # A column gets the first type that allows all its kinds of value. If none does, it is `JsonType`.
 _ARROW_TYPES = [
     ({"bool"}, pa.bool_()),
@@ -265,8 +267,10 @@ def _batches(
             for name, column_kinds in kinds.items()
         }
         for name in declared.keys() & columns.keys():
+            allowed = _LEVEL_KINDS.get(str(columns[name].type), set())
             with refusing_damage(source.name, "JSON with a schema"):
-                columns[name] = declared[name].encoded(columns[name])
+                if allowed and set(map(_kind, declared[name].values)) <= allowed:
+                    columns[name] = declared[name].encoded(columns[name])
         row_numbers = np.array([number for number, _ in block], np.int64)
         yield Batch(pa.table(columns), row_numbers, file_format, has_names, _HINTS)
 

@@ -141,42 +141,45 @@ def _opened(path: Path, source: Source, **options: Any) -> Iterator[Any]:
         )
 
 
-def _declared_categories(file: Any) -> dict[str, bool]:
-    """Map the columns that were written as categories to whether they are ordered."""
-    metadata = file.metadata.metadata or {}
-    declared = {
-        column.get("field_name"): bool((column.get("metadata") or {}).get("ordered"))
-        for column in (file.schema_arrow.pandas_metadata or {}).get("columns", [])
-        if column.get("pandas_type") == "categorical"
+def _lost_categories(file: Any) -> dict[str, bool]:
+    """Map the categories that Arrow would read as their values to whether they are ordered."""
+    if stored := (file.metadata.metadata or {}).get(b"ARROW:schema"):
+        fields = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(stored)))
+        declared = {
+            one.name: one.type.ordered for one in fields if pa.types.is_dictionary(one.type)
+        }
+    else:
+        declared = {
+            column["name"]: column["metadata"]["ordered"]
+            for column in (file.schema_arrow.pandas_metadata or {}).get("columns", [])
+            if column.get("pandas_type") == "categorical"
+        }
+    return {
+        one.name: bool(declared[one.name])
+        for one in file.schema_arrow
+        if one.name in declared and (pa.types.is_primitive(one.type) or one.type == pa.string())
     }
-    if written := metadata.get(b"ARROW:schema"):
-        for field in pa.ipc.read_schema(pa.py_buffer(base64.b64decode(written))):
-            if pa.types.is_dictionary(field.type):
-                declared[field.name] = field.type.ordered
-    return declared
 
 
 def _lost_levels(paths: Collection[Path], source: Source) -> dict[str, Levels]:
-    """Give the levels of the categories that Arrow would read as their values.
+    """Read the levels of all the files' `_lost_categories`.
 
     Levels of text keep their stored order. That of others cannot be read, so they are sorted.
     """
     found: dict[str, Levels] = {}
     for path in paths:
         with _opened(path, source) as file:
-            declared = _declared_categories(file)
-            fields = [one for one in file.schema_arrow if one.name in declared]
-            names = [one.name for one in fields if not pa.types.is_dictionary(one.type)]
-        if not names:
-            continue
+            found |= {name: Levels([], flag) for name, flag in _lost_categories(file).items()}
+    for path in paths if found else []:
+        with _opened(path, source) as file:
+            names = [name for name in found if name in file.schema_arrow.names]
         with _opened(path, source, read_dictionary=names) as file:
             for batch in file.iter_batches(columns=names):
                 for name in names:
                     is_text = pa.types.is_dictionary(batch[name].type)
                     new = batch[name].dictionary if is_text else batch[name].unique().drop_null()
-                    known = found.get(name, Levels([])).values
-                    values = list(dict.fromkeys([*known, *new.to_pylist()]))
-                    found[name] = Levels(values if is_text else sorted(values), declared[name])
+                    values = list(dict.fromkeys([*found[name].values, *new.to_pylist()]))
+                    found[name] = found[name]._replace(values=values if is_text else sorted(values))
     return found
 
 
