@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import sys
 import tracemalloc
 from pathlib import Path
@@ -50,8 +51,7 @@ def test_names_and_places_are_found_without_options(run):
         *["faa", "name", "state", "lat", "lon", "name_query"],
     ]
     assert output.err == (
-        "By cosine distance of trigrams on name; left out faa, state, lat, lon (not in the "
-        "queries).\n"
+        "By evidence distance on name; left out faa, state, lat, lon (not in the queries).\n"
     )
     output = run("neighbors airports.csv - -k 1", "Longitude;Latitude\n-73,78;41,64\n")
     assert frame(output)["distance"].tolist() == pytest.approx([95.9], abs=0.1)
@@ -74,8 +74,18 @@ def test_a_query_without_a_match_keeps_its_row_in_every_format(run):
         assert written.column("row").missing_mask().tolist() == [False, True, True]
 
 
-@pytest.mark.parametrize("queries", ["", "asked.parquet"])
-def test_streamed_queries_get_what_join_gives(run, monkeypatch, queries):
+@pytest.mark.parametrize(
+    ("queries", "on", "limit", "one_to_one"),
+    [
+        ("", ["name", "size"], 0.7, False),
+        ("asked.parquet", ["name", "size"], 0.7, False),
+        ("asked.parquet", ["name", "size"], 0.75, True),
+        ("asked.parquet", ["size"], 0.03, False),
+        ("asked.parquet", ["size"], 0.03, True),
+        ("asked.parquet", ["size"], "auto", False),
+    ],
+)
+def test_chunks_of_queries_get_what_join_gives(run, monkeypatch, queries, on, limit, one_to_one):
     monkeypatch.setattr(batches, "_MAX_BATCH_ROWS", 7)
     monkeypatch.setattr(finding_neighbors, "_BLOCK_CELLS", 40)
     rng = np.random.default_rng(0)
@@ -83,15 +93,34 @@ def test_streamed_queries_get_what_join_gives(run, monkeypatch, queries):
     table = pd.DataFrame({"name": names, "size": rng.random(90), "shop": rng.integers(0, 4, 90)})
     table[:60].to_parquet("data.parquet")
     table[60:].to_parquet("asked.parquet")
-    options = "--on name --on size --same shop -k 3 --max-distance 0.45 --out found.parquet"
+    options = " ".join([*(f"--on {name}" for name in on), "--one-to-one" * one_to_one])
+    options += f" --same shop -k 3 --max-distance {limit} --out found.parquet"
     run(f"neighbors data.parquet {queries} {options}")
     tables = (table[60:], table[:60]) if queries else (table[:60], None)
-    expected = nk.join(*tables, ["name", "size"], "shop", 3, 0.45)
+    expected = nk.join(*tables, on, "shop", 3, limit, one_to_one=one_to_one)
     found = pd.read_parquet("found.parquet")
     assert 0 < found["row"].isna().sum() < len(found) - 10
-    results = ["query", "rank", "row", "distance"]
+    results = ["query", "rank", "row", "distance"] + ["cluster"] * (not queries)
     np.testing.assert_array_equal(found[results], expected[results].astype(float))
     assert found["name_query"].tolist() == expected["name"].tolist()
+
+
+def test_records_are_linked_and_clustered(run):
+    asked = "name\nJohn F Kennedy\nJohn F Kenedy Intl\nHeathrow\n"
+    output = run("neighbors airports.csv - --one-to-one --max-distance auto", asked)
+    assert frame(output)["faa"].fillna("").tolist() == ["ASX", "JFK", ""]
+    assert re.search(r"Found --max-distance 0\.\d+\. No match for 1 of 3 queries", output.err)
+    output = run("neighbors - --max-distance auto", "name\nOslo Cafe\nBergen Inn\nOslo Caffe\n")
+    assert frame(output)["cluster"].tolist() == [0, 1, 0]
+    assert output.err.endswith("3 rows form 2 clusters.\n")
+
+
+def test_a_limit_may_be_a_length_of_time(run):
+    Path("times.csv").write_text("at\n2024-03-01 10:00\n2024-03-01 12:00\n")
+    line = "neighbors times.csv - --max-distance 90s"
+    found = frame(run(line, "at\n2024-03-01 12:01:30\n2024-03-01 10:01:31\n"))
+    assert found["row"].fillna(-1).tolist() == [1, -1]
+    assert "zone in the queries" in run(line, "at\n2024-03-01T12:01:30Z\n", code=2).err
 
 
 def test_an_array_stays_on_disk(run):
@@ -133,6 +162,8 @@ def test_a_saved_model_gives_the_distance(run):
         ("--on nmae", "", "--on names a column that is not in the data"),
         ("- --on name", "title\nAlbany\n", "write --on DATA_COL=QUERY_COL"),
         ("--on name", "", "-k 5 is more than the 3 other rows"),
+        ("--max-distance soon", "", "--max-distance must be"),
+        ("--one-to-one", "", "--one-to-one needs two tables"),
         ("--max-distance -1", "", "--max-distance must be"),
         ("- -k 1", "lat,lon\n140.5,3.5\n", "--kind lat=number"),
         ("--out airports.csv", "", "input file"),

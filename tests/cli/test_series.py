@@ -46,7 +46,7 @@ def distances(output):
 def test_every_step_counts_and_nothing_else(run):
     output = run("neighbors data.csv queries.csv -k 3", "a,b,c,d,e,f\n5,2,2,0,1,9\n")
     assert distances(output) == pytest.approx([warped([5, 2, 2, 0, 1, 9], one) for one in SERIES])
-    assert output.err == "By dtw distance on 6 columns; left out id, kind (ignore).\n"
+    assert output.err == "By dtw distance on a, b, c, d, e, f; left out id, kind (ignore).\n"
 
 
 def test_series_are_joined_within_a_group_or_on_some_steps(run):

@@ -14,7 +14,6 @@ from sklearn.metrics.pairwise import haversine_distances
 
 import nearkin as nk
 from nearkin.joining import search
-from nearkin.joining.places import projections
 
 LIBRARIES = [pd.DataFrame, pl.DataFrame, pa.table]
 CITIES = pd.DataFrame(
@@ -94,21 +93,105 @@ def test_a_place_among_other_columns_has_no_edge_at_the_date_line():
         assert nk.join(left, right, on, k=2)["row"].tolist() == [0, 1]
 
 
-def test_projections_keep_distances_in_every_direction():
-    degrees = np.random.default_rng(2).uniform(-1, 1, (300, 2)) * [90, 180]
-    chords = 2 * np.sin(haversine_distances(np.radians(degrees[:99]), np.radians(degrees[99:])) / 2)
-    means = cdist(projections(degrees[:99]), projections(degrees[99:]), "cityblock") / 10
-    np.testing.assert_allclose(means, chords / 2, rtol=0.05)
+def test_a_point_as_text_is_a_place():
+    right = pd.DataFrame({"at": ["POINT (10.01 58.0)", None, "SRID=4326;point z(9.99 49.99 3)"]})
+    left = pd.DataFrame({"at": ["POINT (10.01 50.0)", "POINT EMPTY"]})
+    found = nk.join(left, right)
+    expected = 6371.0088 * haversine_distances(np.radians([[50, 10.01], [49.99, 9.99]]))[0, 1]
+    assert (found["row"].tolist(), found["distance"][0]) == ([2, pd.NA], pytest.approx(expected))
+    named = nk.join(left.assign(name="Cafe"), right.assign(name=["Cafe", "Bar", "Cafe"]))
+    assert named["row"][0] == 2
+    with pytest.raises(ValueError, match="'here' in row 1 of the column 'at', which holds points"):
+        nk.join(pd.DataFrame({"at": ["POINT (1 2)", "here"]}), right)
 
 
-def test_names_beside_a_place_or_numbers_are_labels():
-    with pytest.warns(UserWarning, match=r"not on the text in \['name'\]"):
-        found = nk.join(CITIES)
-    assert found["distance"][2] == pytest.approx(305, abs=1)
-    people = pd.DataFrame({"name": [f"Ann Lee {chr(97 + at) * 3}" for at in range(25)]})
-    with pytest.warns(UserWarning, match="not on the text"):
-        found = nk.join(people.assign(weight=np.arange(25) * 2.5))
-    assert found["distance"].tolist() == [2.5] * 25
+def test_python_says_what_it_compared(caplog):
+    left = CITIES.assign(id=[1, 2, 3, 4], kind="port", note="x")
+    right = CITIES.assign(id=[4, 3, 2, 1], kind="port", size=[5, 6, 7, 8])
+    found = nk.join(left, right, max_distance="auto")
+    limit = found.attrs["max_distance"]
+    assert caplog.messages == [
+        "By evidence distance on name, lat, lon; left out size (not in left); left out note (not "
+        f"in right); left out id (identifier); left out kind (constant). "
+        f"Found max_distance={limit}."
+    ]
+    assert found.attrs["compared"] == ["name", "lat", "lon"]
+    assert list(found.attrs["left_out"]) == ["size", "note", "id", "kind"]
+    nk.join(left, right, on="name")
+    assert len(caplog.messages) == 1
+
+
+@pytest.mark.parametrize("name", ["unique_id", "customerId", "order_no", "row_key"])
+def test_a_key_is_never_a_quantity(name):
+    rng = np.random.default_rng(4)
+    counted = np.append(np.arange(95), np.arange(5)) + 500
+    left = pd.DataFrame({name: counted, "x": np.arange(100) / 2})
+    right = left.assign(**{name: rng.permutation(counted)})
+    for other in right, None:
+        assert nk.join(left, other).attrs["compared"] == ["x"]
+    # Long ids that both tables have are no coincidence.
+    left[name] = rng.integers(10**6, 10**7, 100)
+    found = nk.join(left.assign(x=0.0), left[::-1])
+    assert (found.attrs["compared"], found["row"].tolist()) == ([name, "x"], [*range(99, -1, -1)])
+    near = pd.DataFrame({name: [4_999_999]})
+    ids = pd.DataFrame({name: [5_000_000, 4_999_989, 1_234_567]})
+    assert nk.join(near, ids, on=name)["row"].tolist() == [1]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("birthYear", "deathYear"),
+        ("http://example.org/person/birthYear", "http://example.org/person/deathYear"),
+        ("address1", "address2"),
+        ("temperature_min", "temperature_max"),
+    ],
+)
+def test_columns_with_other_meanings_are_no_misspellings(names):
+    left, right = (CITIES[["name"]].assign(**{name: [1, 5, 3, 4]}) for name in names)
+    assert nk.join(left, right).attrs["compared"] == ["name"]
+
+
+def test_numbers_with_gaps_keep_their_units():
+    rng = np.random.default_rng(5)
+    table = pd.DataFrame(rng.normal(size=(90, 3)) * [1, 5, 20], columns=list("abc"))
+    table = table.mask(rng.random((90, 3)) < 0.2).dropna(how="all")
+    whole = table.dropna()[:30]
+    for left, right in (table[60:], table[:60]), (table[60:], whole), (whole, table[:60]):
+        means, variances = right.mean().to_numpy(), right.var(ddof=0).to_numpy()
+        a, b = left.to_numpy()[:, None], right.to_numpy()
+        squares = np.where(np.isnan(b), (a - means) ** 2 + variances, (a - b) ** 2)
+        matrix = np.sqrt(np.where(np.isnan(a), 2 * variances, squares).sum(axis=2))
+        found = nk.join(left, right, k=2)
+        np.testing.assert_allclose(found["distance"], np.sort(matrix)[:, :2].ravel())
+        np.testing.assert_allclose(found["distance"], matrix[found["query"], found["row"]])
+
+
+TIMES = pd.DataFrame({"at": pd.to_datetime(["2024-03-01 10:00:07", "2024-03-01 12:00:00"])})
+
+
+@pytest.mark.parametrize(
+    "minute", [pd.Timedelta("1min"), datetime.timedelta(minutes=1), np.timedelta64(60, "s")]
+)
+def test_a_limit_may_be_a_length_of_time(minute):
+    left = TIMES.copy()
+    left["at"] += pd.to_timedelta([60, 61], unit="s")
+    assert nk.join(left, TIMES, max_distance=minute)["row"].tolist() == [0, pd.NA]
+    with pytest.raises(ValueError, match="one column of dates must be all"):
+        nk.join(CITIES, max_distance=minute)
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_times_with_a_zone_are_not_compared_with_times_without(library):
+    oslo = TIMES["at"].dt.tz_localize("Europe/Oslo")
+    zoned = [oslo.dt.to_pydatetime().tolist(), oslo.astype(str).tolist()]
+    for times in zoned:
+        table = library({"at": times, "x": [1, 2]})
+        with pytest.raises(ValueError, match="time zone in right and none in left"):
+            nk.join(TIMES, table)
+        with pytest.raises(ValueError, match="time zone in left and none in right"):
+            nk.join(table, TIMES.astype(str).assign(x=[1, 2]), same="at")
+        assert not nk.join(oslo.dt.tz_convert("UTC"), table)["distance"].any()
 
 
 def test_near_duplicates_are_found_by_all_columns_but_the_id():
@@ -120,14 +203,15 @@ def test_near_duplicates_are_found_by_all_columns_but_the_id():
             "age": [30, 30, 31, 60, 31],
         }
     )
-    found = nk.join(people, max_distance=0.2)
-    assert found["id_right"].tolist() == [pd.NA] * 4 + [1]
-    assert nk.join(people, on=["name", "age"], max_distance=0.2)["row"].dropna().tolist() == [4, 0]
+    found = nk.join(people, max_distance=0.35)
+    assert found["id_right"].tolist() == [500, pd.NA, pd.NA, pd.NA, 1]
+    assert found["cluster"].tolist() == [0, 1, 2, 3, 0]
 
 
-def test_mixed_columns_without_text_are_at_gowers_distance():
+def test_gowers_distance_can_be_named():
     right = pd.DataFrame({"age": [20, 40, None, 30], "city": ["Oslo", "Rome", "Rome", "Oslo"]})
-    found = nk.join(pd.DataFrame({"age": [25, None], "city": ["Rome", None]}), right, k=3)
+    left = pd.DataFrame({"age": [25, None], "city": ["Rome", None]})
+    found = nk.join(left, right, k=3, metric="gower")
     assert found["row"].tolist() == [2, 1, 0, pd.NA]
     assert found["distance"][:3].tolist() == [0, 0.375, 0.625]
 
@@ -148,7 +232,7 @@ def test_a_metric_or_a_kind_makes_plain_numbers_of_a_place():
 
 
 def test_one_row_can_be_searched():
-    assert nk.join(CITIES[["name"]], CITIES[2:3])["distance"].tolist() == [1, 1, 0, 1]
+    assert nk.join(CITIES[["name"]], CITIES[2:3])["row"].tolist() == [pd.NA, pd.NA, 0, pd.NA]
     assert nk.join(pd.DataFrame({"x": [1]}), pd.DataFrame({"x": [4]}))["distance"].tolist() == [3]
 
 
@@ -158,6 +242,8 @@ def test_one_row_can_be_searched():
         (["NO", "se", "NA"], ["SE ", "NA", "dk"]),
         ([1, 2, 3], [2.0, 3.0, None]),
         (["001", "002", "003"], [2, 3, 4]),
+        ([2138, 2139, 10001], ["02139", "10001", "02140"]),
+        ([2138.0, 2139.0, 0.0], ["02139", "00000", None]),
         ([2**62, 2**62 + 1, 2**62 + 2], [str(2**62 + 1), str(2**62 + 2), "7"]),
         ([0.5, 1.5, 2.5], ["1.50", "2.50", "3"]),
         (
@@ -243,14 +329,18 @@ def test_days_written_as_eight_digits_are_days_apart():
         ({"on": "nmae"}, "on names a column that is not in right.*Did you mean 'name'"),
         ({"on": []}, "on must name"),
         ({"left": CITIES[["lat", "lon"]], "same": "name"}, "not in left.*two names"),
-        ({"left": CITIES.add_prefix("other ")[["other name"]]}, "No column is left"),
+        ({"left": CITIES.add_prefix("other ")[["other name"]]}, "No column is left.*pandas index"),
         ({"left": CITIES.rename(columns={"name": "names"})}, "'name' in right and 'names' in left"),
         ({"left": CITIES.assign(lat=95), "on": ["lat", "lon"]}, "95 in row 0.*kinds="),
         (
             {"left": CITIES.assign(lat=np.nan), "metric": "l1", "on": ["lat", "lon"]},
             "no gaps; pass",
         ),
-        ({"on": ["name", "lat", "lon"], "max_distance": 25}, "Gower's distance, from 0 to 1"),
+        ({"on": ["name", "lat", "lon"], "max_distance": 25}, "mixed columns is from 0 to 1"),
+        ({"max_distance": "near"}, "or 'auto'; got 'near'"),
+        ({"max_distance": "auto", "metric": "inner_product"}, "needs a distance"),
+        ({"one_to_one": True, "right": None}, "needs two tables"),
+        ({"one_to_one": "no"}, "must be True or False"),
         ({"left": CITIES.to_numpy()}, "left must be a data frame"),
         ({"right": CITIES[:0]}, "no rows in right"),
         ({"on": "name", "k": 5}, "k=5 is more than the 4 rows"),

@@ -1,50 +1,111 @@
-"""Names and longer texts are matched as a plain implementation of the documented distance does."""
+"""Texts are compared as a plain implementation of the documented similarity does."""
 
 import math
-import tracemalloc
-import unicodedata
 from collections import Counter
 
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.spatial.distance import cdist
 
 import nearkin as nk
-from nearkin.joining.texts import TextVectorizer
-from nearkin.tables.conversion import as_column
+from nearkin.joining.similarity import Workspace, compare_texts
+from nearkin.joining.texts import read_texts
 
 
-def words(text):
-    text = "".join(" " if unicodedata.category(one)[0] == "P" else one for one in text.lower())
-    return sorted(text.split())
+def trigrams(word):
+    return [f" {word} "[at : at + 3] for at in range(len(word))]
 
 
-def trigrams(text):
-    padded = [f" {word} " for word in words(text)]
-    return Counter(word[at : at + 3] for word in padded for at in range(len(word) - 2))
+def terms(text):
+    return [term for word in text.split() for term in [*trigrams(word), tuple(sorted(word))]]
 
 
-def vectors(texts, data, p):
-    """Give TF-IDF vectors as dicts, for texts whose words are all longer than one letter."""
-    frequencies = Counter(term for text in set(data) for term in trigrams(text))
-    for text in texts:
-        powers = {
-            term: (count**p if frequencies[term] else count)
-            * (1 + math.log((1 + len(set(data))) / (1 + frequencies[term]))) ** p
-            for term, count in trigrams(text).items()
-        }
-        shares = {term: 0.99 * power / sum(powers.values()) for term, power in powers.items()}
-        shares[tuple(words(text))] = 0.01
-        yield {term: share ** (1 / p) for term, share in shares.items()}
+def idf(count, n_rows):
+    return 0.3 + math.log((n_rows + 1) / (min(count, n_rows) + 0.5))
+
+
+def edits(a, b, swaps):
+    table = np.add.outer(np.arange(len(a) + 1), np.arange(len(b) + 1)).tolist()
+    for i, j in np.ndindex(len(a), len(b)):
+        ways = [table[i][j + 1] + 1, table[i + 1][j] + 1, table[i][j] + (a[i] != b[j])]
+        if swaps and i and j and (a[i], a[i - 1]) == (b[j - 1], b[j]):
+            ways.append(table[i - 1][j - 1] + 1)
+        table[i + 1][j + 1] = min(ways)
+    return table[-1][-1]
+
+
+def edited_share(a, b):
+    longest, count = max(len(a), len(b)), edits(a, b, True)
+    if longest > 64 or not (a and b):
+        return 1
+    return (count - 0.3 * (edits(a, b, False) - count) * (2 * count <= longest)) / longest
+
+
+def from_edits(share, slope):
+    return (1 - slope * share) * (1 - slope * share > 0.35)
+
+
+def word_similarity(a, b):
+    short, long = sorted([a, b], key=len)
+    letters = iter(long)
+    is_abbreviation = short[0] == long[0] > "9" and all(one in letters for one in short)
+    by_edits = from_edits(edited_share(a, b), 1.5) * (len(long) <= len(short) + 3)
+    return max(by_edits, 0.6 * is_abbreviation)
+
+
+@pytest.mark.boundscheck
+def test_similarities_equal_those_of_a_plain_implementation():
+    rng = np.random.default_rng(0)
+
+    def text():
+        lengths = rng.integers(2, 7, rng.choice([1, 2, 3, 13]))
+        return " ".join("".join(rng.choice(list("abcé1"), length)) for length in lengths)
+
+    texts = list(dict.fromkeys(["", *(text() for _ in range(60)), "ab" * 32, "ba" * 32, "a" * 70]))
+    cells = rng.integers(len(texts), size=(80, 2)).astype(np.int32)
+    cells[:3, 0], cells[3:9, 1] = np.arange(-3, 0) + len(texts), 0
+    counts = np.bincount(cells.ravel(), minlength=len(texts))
+    arrays, _ = read_texts(texts, counts, len(cells), 1)
+    firsts, seconds = np.hstack([[[0, 0, 1], [1, 2, 2]], np.sort(rng.integers(80, size=(2, 150)))])
+    seconds[3:] = rng.permutation(seconds[3:])
+    found = np.zeros((len(firsts), 2, 2), np.float32)
+    compare_texts(arrays, cells, np.zeros(2, bool), firsts, seconds, Workspace.of(arrays), found)
+
+    records = [[texts[cell].replace("é", "e") for cell in row] for row in cells]
+    word_counts = Counter(word for row in records for cell in row for word in cell.split())
+    term_counts = Counter(term for row in records for cell in row for term in set(terms(cell)))
+
+    def similarity(ours, theirs, column):
+        if ours[column] == theirs[column]:
+            return float(bool(ours[column]))
+        own_words, other_words = " ".join(ours).split(), " ".join(theirs).split()
+        total = weighted = 0
+        for word in ours[column].split():
+            masses = [(term, idf(term_counts[term], 80) ** 2) for term in trigrams(word)]
+            shared = sum(mass for term, mass in masses if term in terms(" ".join(theirs)))
+            free = [other for other in theirs[column].split() if other not in own_words]
+            best = [shared / sum(mass for _, mass in masses), word in other_words]
+            weight = idf(word_counts[word], 80) * len(word) ** 0.5 * (1.5 if "1" in word else 1)
+            weighted += weight * max(best + [word_similarity(word, other) for other in free])
+            total += weight
+        share = edited_share(ours[column].replace(" ", ""), theirs[column].replace(" ", ""))
+        return max(weighted / (total or 1), from_edits(share, 3)) * (0.988 - 0.03 * share)
+
+    expected = [
+        [
+            [similarity(records[a], records[b], column) for column in (0, 1)]
+            for a, b in [pair, pair[::-1]]
+        ]
+        for pair in zip(firsts, seconds, strict=True)
+    ]
+    np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 def names(rng, count):
     syllables = ["an", "ber", "co", "dor", "el", "fi", "an", "ton"]
     word = lambda: "".join(rng.choice(syllables, rng.integers(1, 4)))  # noqa: E731
-    return [
-        rng.choice([" ", "-", ", "]).join(word().title() for _ in range(rng.integers(1, 4)))
-        for _ in range(count)
-    ]
+    return [" ".join(word() for _ in range(rng.integers(1, 4))) for _ in range(count)]
 
 
 def distance(first, second):
@@ -53,86 +114,105 @@ def distance(first, second):
     return found["distance"][found["row"] == 0].item()
 
 
-def test_names_are_at_the_cosine_distance_of_their_trigrams(monkeypatch):
+def test_a_named_metric_compares_tf_idf_vectors(monkeypatch):
     monkeypatch.setattr("nearkin.joining.texts._BLOCK_CHARACTERS", 200)
     rng = np.random.default_rng(0)
     data = names(rng, 600)
-    asked = [*names(rng, 20), *(f"{name}xyz Quux" for name in data[:10]), *data[:5]]
-    rows = list(vectors(data, data, 2))
-    expected = np.array(
-        [
-            [1 - sum(weight * query.get(term, 0) for term, weight in row.items()) for row in rows]
-            for query in vectors(asked, data, 2)
-        ]
-    )
-    found = nk.join(pd.DataFrame({"name": asked}), pd.DataFrame({"name": data}), k=4)
-    np.testing.assert_allclose(found["distance"], np.sort(expected)[:, :4].ravel(), atol=1e-12)
-    np.testing.assert_allclose(
-        found["distance"], expected[found["query"], found["row"]], atol=1e-12
-    )
-
-
-def test_vectorizing_takes_little_more_memory_than_two_copies_of_the_result(monkeypatch):
-    monkeypatch.setattr("nearkin.joining.texts._BLOCK_CHARACTERS", 1 << 13)
-    letters = np.random.default_rng(0).integers(ord("a"), ord("k"), (20_000, 14), np.uint8)
-    column = as_column(letters.view("S14")[:, 0].astype(str), "name")
-    assert len(column.cells[0]) == 20_000
-    tracemalloc.start()
-    try:
-        vectors = TextVectorizer(column, p=2).fitted_vectors
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < 3 * 12 * vectors.nnz  # A float64 and an int32 for each value.
-
-
-def test_mixed_columns_are_at_gowers_distance_without_the_querys_gaps():
-    rng = np.random.default_rng(1)
-    table = pd.DataFrame(
+    asked = [*names(rng, 20), *(f"{name}xyz quux" for name in data[:10]), *data[:5]]
+    counts = Counter(term for text in data + asked for term in set(terms(text)))
+    weights = [
         {
-            "name": names(rng, 230),
-            "age": rng.uniform(20, 70, 230),
-            "team": rng.choice(["red", "green"], 230),
+            term: (1 + math.log(n)) * idf(counts[term], 635)
+            for term, n in Counter(terms(text)).items()
         }
-    ).mask(rng.random((230, 3)) < 0.15)
-    table = table[table.notna().any(axis=1)]
-    data, asked = table[:200], pd.concat([table[200:], table[:10]], ignore_index=True)
-    asked.loc[0] = ["Zed Anton", 99.0, "blue"]
-    texts = table["name"].dropna().tolist() + ["Zed Anton"]  # noqa: RUF005
-    vector = dict(zip(texts, vectors(texts, data["name"].fillna("").tolist(), 1), strict=True))
-    span = data["age"].max() - data["age"].min()
-    differences = [
-        lambda a, b: 1 - sum(min(w, vector[b].get(term, 0)) for term, w in vector[a].items()),
-        lambda a, b: abs(a - b) / span,
-        lambda a, b: a != b,
+        for text in data + asked
     ]
+    vectors = np.array([[own.get(term, 0) for term in counts] for own in weights])
+    expected = cdist(vectors[600:], vectors[:600], "cosine")
+    left, right = pd.DataFrame({"name": asked}), pd.DataFrame({"name": data})
+    found = nk.join(left, right, k=4, metric="cosine")
+    np.testing.assert_allclose(found["distance"], np.sort(expected)[:, :4].ravel(), atol=1e-6)
+    np.testing.assert_allclose(found["distance"], expected[found["query"], found["row"]], atol=1e-6)
 
-    def gower(query, row):
-        cells = zip(differences, query, row, strict=True)
-        return np.mean([1 if pd.isna(b) else f(a, b) for f, a, b in cells if not pd.isna(a)])
 
-    expected = np.array([[gower(query, row) for row in data.values] for query in asked.values])
-    found = nk.join(asked, data, k=3)
-    np.testing.assert_allclose(found["distance"], np.sort(expected)[:, :3].ravel(), atol=1e-11)
-    np.testing.assert_allclose(
-        found["distance"], expected[found["query"], found["row"]], atol=1e-11
-    )
-    assert found["distance"][-30::3].tolist() == [0] * 10
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [("Ann Lee", "  ann   LEE"), ("Straße", "STRASSE"), ("Sa\u0303o Paulo", "São\u00a0Paulo")],
+)
+def test_case_and_spacing_do_not_count(first, second):
+    assert distance(first, second) == 0
 
 
 @pytest.mark.parametrize(
     ("first", "second"),
     [
-        ("O'Hare Intl.", "  ohare   INTL"),
+        ("O'Hare Intl.", "ohare intl"),
         ("Smith, John", "John Smith"),
         ("I.B.M.", "IBM"),
-        ("Straße", "STRASSE"),
-        ("Sa\u0303o Paulo", "São-Paulo"),
-        ("one\0two\nthree", "three\u00a0two one"),
+        ("La Guardia", "LaGuardia"),
+        ("TH-42PZ80U", "TH42PZ80U"),
+        ("one\0two\nthree", "three two one"),
     ],
 )
-def test_case_spacing_punctuation_and_word_order_do_not_count(first, second):
-    assert distance(first, second) == 0
+def test_punctuation_and_word_order_hardly_count(first, second):
+    assert 0.01 <= distance(first, second) < 0.05
+
+
+@pytest.mark.parametrize(
+    "pair", [("Søren", "Soren"), ("Łódź", "Lodz"), ("Đoković", "Dokovic"), ("Ærø", "Aero")]
+)
+def test_marked_letters_are_as_near_as_accented_ones(pair):
+    assert distance(*pair) == distance(*pair[::-1]) == distance("Müller", "Muller") < 0.02
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ["C", "C.", "C!", "C?", "C:", "c#", "C#"],
+        ["James Scott", "Scott James"],
+        ["Flat 14, 2 Mill Rd", "Flat 2, 14 Mill Rd"],
+        ["apple", "APPLE", "Apple"],
+    ],
+)
+def test_an_identical_text_wins(texts, is_large, monkeypatch):
+    if is_large:
+        monkeypatch.setattr("nearkin.joining.linking._MAX_ALL_PAIRS", 0)
+        monkeypatch.setattr("nearkin.joining.linking._MAX_CANDIDATES", 1)
+    table = pd.DataFrame({"name": [*texts, "something else"]})
+    for one_to_one in False, True:
+        found = nk.join(table[::-1], table, one_to_one=one_to_one)
+        assert found["row"].tolist() == list(range(len(table)))[::-1]
+        assert not found["distance"].any()
+
+
+@pytest.mark.parametrize("max_all_pairs", [0, 10**6])
+def test_short_names_survive_swapped_letters(max_all_pairs, monkeypatch):
+    monkeypatch.setattr("nearkin.joining.linking._MAX_ALL_PAIRS", max_all_pairs)
+    given = [
+        "john",
+        "joan",
+        "jon",
+        "jo",
+        "amy",
+        "may",
+        "mia",
+        "liam",
+        "lima",
+        "noah",
+        "nora",
+        "ian",
+    ]
+    asked = pd.DataFrame({"name": ["jhon", "jaon", "aym", "laim", "naoh", "nroa", "ina"]})
+    found = nk.join(asked, pd.DataFrame({"name": given}))
+    assert found["name_right"].tolist() == ["john", "joan", "amy", "liam", "noah", "nora", "ian"]
+
+
+@pytest.mark.parametrize("metric", [None, "cosine"])
+def test_a_text_with_nothing_in_common_has_no_match(metric):
+    airports = pd.DataFrame({"name": ["Albany Intl", "John F Kennedy Intl", "La Guardia"]})
+    found = nk.join(pd.DataFrame({"name": ["Heathrow", "Guardia"]}), airports, k=3, metric=metric)
+    assert found["row"].tolist() == [pd.NA, 2]
 
 
 @pytest.mark.parametrize(
@@ -174,6 +254,6 @@ def test_repeated_single_words_are_names_too(dtype):
 
 def test_an_empty_text_is_never_a_match():
     data = pd.DataFrame({"name": [None, "", "Acme", "?"]})
-    assert nk.join(pd.DataFrame({"name": ["Zenith"]}), data, k=3)["row"].tolist() == [2]
+    assert nk.join(pd.DataFrame({"name": ["Acne"]}), data, k=3)["row"].tolist() == [2]
     assert nk.join(data)["row"].isna().all()
     assert nk.join(data, data[:2], on="name")["row"].isna().all()

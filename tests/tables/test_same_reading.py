@@ -127,6 +127,7 @@ def each_way(cases):
         for way in (regressor, classifier, join, imputer)
         for number, case in enumerate(cases)
         if not (way is imputer and case[0] == "vector")  # It does not compare vectors.
+        if not (way is join and "+02:00" in str(case[1]))  # It refuses a zone on one side only.
     ]
 
 

@@ -441,7 +441,10 @@ def neighbors(
             metavar="[QUERIES]",
         ),
     ] = None,
-    k: options.K = 5,
+    k: Annotated[
+        int | None,
+        Option("-k", "--k", min=1, help="The number of neighbours: 5, or 1 with --one-to-one."),
+    ] = None,
     on: Annotated[
         list[str] | None,
         Option(metavar="COL", help="Compare this column, or DATA_COL=QUERY_COL. May be repeated."),
@@ -451,8 +454,16 @@ def neighbors(
         Option(metavar="COL", help="A column that must be equal, as in --on. May be repeated."),
     ] = None,
     max_distance: Annotated[
-        float | None, Option(metavar="D", help="Rows that are further apart do not match.")
+        str | None,
+        Option(
+            metavar="D",
+            help="Rows that are further apart do not match: a number, a time such as 90s, 5min, 2h "
+            "or 3d, or auto for those that are likely the same thing.",
+        ),
     ] = None,
+    one_to_one: Annotated[
+        bool, Option("--one-to-one", help="Use no row of DATA twice, at the least total distance.")
+    ] = False,
     model: Annotated[
         Path | None,
         Option("--model", metavar="MODEL", help="Use the distance that this model has learned."),
@@ -478,10 +489,11 @@ def neighbors(
         raise ValueError("Only one of DATA and QUERIES can be standard input.")
     check_table_output(out, *filter(None, [data, queries, model]))
     request = JoinRequest(
-        k=k,
+        k=k or (1 if one_to_one else 5),
         on=options.parse_column_pairs(on),
         same=options.parse_column_pairs(same),
-        max_distance=max_distance,
+        max_distance=options.parse_limit(max_distance),
+        one_to_one=one_to_one,
         metric=metric,
         kinds=options.parse_kinds(ignore, kind),
         model=None if model is None else nearkin.load(model),

@@ -1,7 +1,9 @@
 """The arguments that several commands share."""
 
+import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import timedelta
 from functools import wraps
 from importlib import import_module
 from inspect import Parameter, Signature, signature
@@ -15,6 +17,7 @@ from nearkin._utils.progress import job
 if TYPE_CHECKING:
     from nearkin.joining.request import ColumnPair
 
+_SECONDS = {"ms": 0.001, "s": 1, "min": 60, "h": 3600, "d": 86_400}
 _FILE_PANEL = "Reading the file (only needed if nearkin asks)"
 
 Data = Annotated[
@@ -168,6 +171,15 @@ def parse_costs(pairs: list[str] | None) -> list[tuple[str, float]]:
                 f"--cost takes a class and the cost of missing it, such as bad=2.5; got {pair!r}."
             ) from None
     return costs
+
+
+def parse_limit(text: str | None) -> float | timedelta | str | None:
+    """Read ``--max-distance`` as a number or a length of time. The join checks any other text."""
+    if text is not None:
+        with suppress(ValueError, OverflowError):
+            time = re.fullmatch(rf"(.+?)({'|'.join(_SECONDS)})", text)
+            return timedelta(seconds=float(time[1]) * _SECONDS[time[2]]) if time else float(text)
+    return text
 
 
 def parse_column_pairs(texts: list[str] | None) -> tuple["ColumnPair", ...]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
@@ -227,6 +228,20 @@ def read_whole(path: Path, dialect: Dialect, expected: Collection[str] = ()) -> 
         width = max(matrix.shape[1] for matrix in matrices)
         matrices = [with_width(matrix, width) for matrix in matrices]
         whole = whole._replace(matrix=sparse.vstack(matrices, "csr"))
+    return _chunk(whole, slice(None))
+
+
+def concatenate_chunks(chunks: list[Chunk]) -> Chunk:
+    """Join the chunks of one table, as `read_whole` would have given it."""
+    last, firsts = chunks[-1], [chunk.table.columns[0] for chunk in chunks]
+    whole = Batch(
+        pa.concat_tables(chunk.original for chunk in chunks),
+        np.concatenate([column.row_numbers for column in firsts]),
+        last.file_format,
+        last.table.has_names,
+        firsts[-1].hints,
+        identifier=next((one.name for one in last.table.columns if one.is_identifier), None),
+    )
     return _chunk(whole, slice(None))
 
 

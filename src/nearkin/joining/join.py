@@ -1,6 +1,7 @@
 """`join`: its arguments, and the data frame that it returns."""
 
-import warnings
+import datetime
+import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,8 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from nearkin._utils.arrays import Positions, TableLike
-from nearkin.joining.columns import LABEL
-from nearkin.joining.matcher import Matcher
+from nearkin.joining.matcher import Matcher, Side
 from nearkin.joining.request import ColumnPair, JoinRequest, TableNames
 from nearkin.joining.search import UNMATCHED, Matches
 from nearkin.tables.conversion import as_table
@@ -21,6 +21,8 @@ Columns = str | Iterable[str] | Mapping[str, str] | None
 
 
 Frame = nw.DataFrame[Any]
+
+_LOGGER = logging.getLogger("nearkin")
 
 
 def _take(frame: Frame, rows: Positions) -> Frame:
@@ -45,7 +47,7 @@ def _take(frame: Frame, rows: Positions) -> Frame:
     return nw.from_native(taken.reset_index(drop=True), eager_only=True)
 
 
-def _results(matches: Matches, first_query: int, backend: Any) -> Frame:
+def _results(matches: Matches, clusters: Positions | None, first_query: int, backend: Any) -> Frame:
     is_matched = matches.rows != UNMATCHED
     found = {"rank": matches.ranks(), "row": matches.rows, "distance": matches.distances}
     own = _take(
@@ -53,21 +55,25 @@ def _results(matches: Matches, first_query: int, backend: Any) -> Frame:
         np.where(is_matched, np.arange(len(is_matched)), UNMATCHED),
     )
     queries = nw.from_dict({"query": first_query + matches.queries}, backend=backend)
-    return nw.concat([queries, own], how="horizontal")
+    parts = [queries, own]
+    if clusters is not None:
+        parts.append(nw.from_dict({"cluster": clusters[matches.queries]}, backend=backend))
+    return nw.concat(parts, how="horizontal")
 
 
 def matches_frame(
     matches: Matches,
+    clusters: Positions | None,
     cells: Mapping[str, tuple[Frame, Positions]],
     backend: Any,
     first_query: int = 0,
 ) -> Any:
-    """Make a frame of the columns ``query``, ``rank``, ``row`` and ``distance``, and more.
+    """Make a frame of the columns ``query``, ``rank``, ``row``, ``distance``, and more.
 
     `cells` maps a suffix to a frame and the rows to take from it. Their columns follow, and one
     whose name is already taken gets the suffix.
     """
-    parts = [_results(matches, first_query, backend)]
+    parts = [_results(matches, clusters, first_query, backend)]
     taken = set(parts[0].columns)
     for suffix, (frame, rows) in cells.items():
         new_names = {}
@@ -127,8 +133,9 @@ def join(
     on: Columns = None,
     same: Columns = None,
     k: int = 1,
-    max_distance: float | None = None,
+    max_distance: float | str | datetime.timedelta | None = None,
     *,
+    one_to_one: bool = False,
     metric: str | None = None,
     kinds: Mapping[str, str] | None = None,
     model: Any = None,
@@ -136,8 +143,9 @@ def join(
 ) -> Any:
     """Join each row of a table with its nearest rows in another, or in the table itself.
 
-    The search is exact. Names are compared by character trigrams, a latitude and a longitude in
-    kilometres, numbers by Euclidean distance, and mixed columns by Gower's distance.
+    Numbers alone are compared by Euclidean distance, and a place in kilometres. Texts and mixed
+    columns are compared by the evidence that two rows are the same thing, from 0 to 1. Unless `on`
+    or `model` names the columns, a note on the logger ``nearkin`` says which were compared.
 
     Parameters
     ----------
@@ -147,13 +155,16 @@ def join(
         The rows to search. By default they are those of `left`, and no row finds itself.
     on : str, list of str or dict, optional
         The columns to compare. A dict maps their names in `left` to those in `right`. By default,
-        they are the columns that both tables have, less identifiers and constants.
+        they are the columns that both tables have, less constants and ids that link no rows.
     same : str, list of str or dict, optional
         Columns whose values must be equal, whatever their case and spacing. A gap equals nothing.
     k : int, default=1
         The most matches for each row.
-    max_distance : float, optional
-        Rows that are further apart than this do not match.
+    max_distance : float, timedelta or "auto", optional
+        Rows that are further apart than this do not match. ``"auto"`` finds the distance up to
+        which two rows are likely the same thing, and the note gives it.
+    one_to_one : bool, default=False
+        Use no row of `right` twice, and make the total distance the least.
     metric : str, optional
         The name of a metric, in place of the one that suits the columns.
     kinds : dict, optional
@@ -171,19 +182,21 @@ def join(
         A row for each match, the nearest first. ``query`` and ``row`` are the positions in `left`
         and `right`, and ``rank`` counts from 1. After ``distance`` come the columns of `left` and
         of `right`, with ``_left`` or ``_right`` after a name that is taken. A row of `left` without
-        a match is there once, beside nulls.
+        a match is there once, beside nulls. A self-join with `max_distance` also has ``cluster``,
+        which is equal for the rows of `left` that are one thing. A pandas frame has ``compared``,
+        ``left_out`` and ``max_distance`` in its ``attrs``.
 
     Examples
     --------
     >>> import pandas as pd
     >>> import nearkin as nk
     >>> airports = pd.DataFrame({"name": ["Albany Intl", "John F Kennedy Intl", "La Guardia"]})
-    >>> asked = pd.DataFrame({"name": ["Kenedy Intl", "LaGuardia", "Heathrow"]})
-    >>> nk.join(asked, airports, max_distance=0.8)[["name", "name_right", "row"]]
-              name           name_right   row
-    0  Kenedy Intl  John F Kennedy Intl     1
-    1    LaGuardia           La Guardia     2
-    2     Heathrow                  NaN  <NA>
+    >>> asked = pd.DataFrame({"name": ["John Kenedy Intl", "LaGuardia", "Heathrow"]})
+    >>> nk.join(asked, airports, max_distance="auto")[["name", "name_right", "row"]]
+                   name           name_right   row
+    0  John Kenedy Intl  John F Kennedy Intl     1
+    1         LaGuardia           La Guardia     2
+    2          Heathrow                  NaN  <NA>
     """
     if not isinstance(kinds, Mapping | None):
         raise ValueError(f"kinds must be a dict from columns to kinds; got {kinds!r}.")
@@ -193,6 +206,7 @@ def join(
         on=_pairs(on, "on"),
         same=_pairs(same, "same"),
         max_distance=max_distance,
+        one_to_one=one_to_one,
         metric=metric,
         kinds={column_name(label): kind for label, kind in (kinds or {}).items()},
         model=model,
@@ -200,16 +214,23 @@ def join(
     )
     left_frame = _as_frame(left, "left", right)
     right_frame = left_frame if right is None else _as_frame(right, "right", left)
-    queries = None if right is None else as_table(left_frame.to_native())
-    matcher = Matcher(as_table(right_frame.to_native()), queries, request)
-    if labels := [name for name, reason in matcher.left_out.items() if reason == LABEL]:
-        warnings.warn(
-            f"Joining on {matcher.columns}, and not on the text in {labels}; pass on= to choose.",
-            stacklevel=2,
-        )
-    matches = Matches.merged(list(matcher.matches(queries)))
+    data = Side(as_table(right_frame.to_native()), right_frame)
+    queries = None if right is None else Side(as_table(left_frame.to_native()), left_frame)
+    matcher = Matcher(data, queries, request)
+    matches = Matches.merged(list(matcher.matches(queries and queries.rows)))
+    # Without any set-up of logging, a warning is printed to standard error, and INFO is not.
+    has_news = (on is None and model is None) or request.is_auto or not matcher.is_optimal
+    _LOGGER.log(logging.WARNING if has_news else logging.INFO, matcher.summary())
     backend = left_frame.implementation
     if right_frame.implementation != backend:
         right_frame = nw.from_arrow(nw.maybe_reset_index(right_frame).to_arrow(), backend=backend)
     cells = {"_left": (left_frame, matches.queries), "_right": (right_frame, matches.rows)}
-    return matches_frame(matches, cells, backend)
+    result = matches_frame(matches, matcher.clusters, cells, backend)
+    if backend.is_pandas():
+        limit = None if max_distance is None else matcher.limit
+        result.attrs = {
+            "compared": matcher.columns,
+            "left_out": matcher.left_out,
+            "max_distance": limit,
+        }
+    return result

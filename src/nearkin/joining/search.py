@@ -1,84 +1,29 @@
 """The search of a join: each query's nearest rows, under `same` and `max_distance`."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import suppress
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
 
 from nearkin._utils.arrays import Floats, Ids, Positions
-from nearkin._utils.messages import option
 from nearkin._utils.threads import blocks
 from nearkin.index import Index
-from nearkin.joining.distances import Distance, Points, without_gaps
-from nearkin.joining.request import JoinRequest
-from nearkin.tables.cells import as_numbers
-from nearkin.tables.kinds import holds_numbers, infer_column_type
-from nearkin.tables.schema import fit_encoding
-from nearkin.tables.table import Column, Table
+from nearkin.joining.distances import Points
+from nearkin.joining.keys import NO_TAG
+
+Mask = NDArray[np.bool_]
 
 UNMATCHED = -1
+FEW_ROWS = 8  # The nearest rows of each query that limits, clusters and assignments start from.
 
 _BLOCK_RESULTS = 1 << 18  # Pairs that are searched for at once, which bounds the memory.
-# Under a limit on the distance, few of a large k may be needed, so k grows by steps from here.
-_FIRST_K, _K_GROWTH = 32, 8
-
-
-NO_TAG = -1  # Of a row with a gap, and of a query whose values no row of the data has.
-
-
-def _kind_of_key(column: Column) -> str:
-    """Choose how a `same` column is compared.
-
-    Dates, booleans and fractions are compared by value. All else is compared as text, so that long
-    integers keep every digit.
-    """
-    with suppress(ValueError):  # A few codes among numbers are no mistake in a key.
-        kind = infer_column_type(column).kind
-        if kind == "date" and holds_numbers(column):  # A mistyped 20241231 is then no error.
-            return "category"
-        if kind in ("date", "boolean") or (kind == "number" and (as_numbers(column) % 1 > 0).any()):
-            return kind
-    return "date" if column.dtype.kind == "M" else "category"
-
-
-def _positions(values: Ids, known: Ids) -> Ids:
-    """Find values among ascending ones, or give `NO_TAG`."""
-    positions = np.searchsorted(known, values)
-    return np.where(np.append(known, np.nan)[positions] == values, positions, NO_TAG)
-
-
-class Tagger:
-    """Gives each row a tag that stands for its values in the `same` columns.
-
-    Rows match only if their tags are equal. Only the constructor changes a tagger.
-    """
-
-    def __init__(self, data: Table, kinds: dict[str, str]) -> None:
-        self._encodings = {}
-        for column in data.columns:
-            kind = kinds.get(column.name) or _kind_of_key(column)
-            is_value = kind in ("number", "date", "boolean")
-            self._encodings[column.name] = fit_encoding(column, kind if is_value else "category")
-        # For each column, its values, and its combinations with the columns before it.
-        self._known: list[tuple[Ids, Ids]] = []
-        self.data_tags = self.tags_of(data)
-
-    def tags_of(self, table: Table) -> Ids:
-        """Give each row's tag. The constructor's call, on the data, defines the tags."""
-        tags = np.zeros(table.shape[0], np.int64)
-        for at, (name, encoding) in enumerate(self._encodings.items()):
-            values, is_first = encoding.read(table.column(name)), at == len(self._known)
-            known = np.unique(values[~np.isnan(values)]) if is_first else self._known[at][0]
-            codes = _positions(values, known)
-            pairs = np.where(
-                (tags == NO_TAG) | (codes == NO_TAG), NO_TAG, tags * len(known) + codes
-            )
-            if is_first:
-                self._known.append((known, np.unique(pairs[pairs != NO_TAG])))
-            tags = _positions(pairs, self._known[at][1])
-        return tags
+# Under a limit on the distance, few of a large k may be needed, so k grows by steps.
+_K_GROWTH = 8
 
 
 class Matches(NamedTuple):
@@ -95,6 +40,19 @@ class Matches(NamedTuple):
         whole = cls(*map(np.concatenate, zip(nothing, *parts, strict=True)))
         return whole.take(np.argsort(whole.queries, kind="stable"))
 
+    @classmethod
+    def sorted(cls, queries: Positions, rows: Positions, distances: Floats) -> "Matches":
+        """Put pairs in order."""
+        return cls(queries, rows, distances).take(np.lexsort((rows, distances, queries)))
+
+    def with_unmatched(self, block: slice) -> "Matches":
+        """Add each query of a block that has no pair."""
+        is_unmatched = np.ones(block.stop - block.start, bool)
+        is_unmatched[self.queries - block.start] = False
+        queries = block.start + np.flatnonzero(is_unmatched)
+        blank = Matches(queries, np.full(len(queries), UNMATCHED), np.full(len(queries), np.nan))
+        return Matches.merged([self, blank])
+
     def split(self, size: int) -> list["Matches"]:
         """Split between queries, into parts of about `size` pairs."""
         starts = np.unique(np.searchsorted(self.queries, self.queries[:: max(size, 1)])).tolist()
@@ -110,86 +68,186 @@ class Matches(NamedTuple):
         is_first = np.diff(self.queries, prepend=-1) != 0
         return positions - np.maximum.accumulate(positions * is_first) + 1
 
+    def at_rank(self, rank: int, n_queries: int, missing: float) -> Floats:
+        """Give each query's distance of one rank, or `missing` if it has fewer pairs."""
+        result = np.full(n_queries, missing)
+        found = self.take(self.ranks() == rank)
+        result[found.queries] = found.distances
+        return result
 
-def _usable_rows(points: Points, tags: Ids | None) -> Positions:
+
+class Search(ABC):
+    """Finds the nearest rows for one table of queries. It belongs to one call of a join."""
+
+    n_queries: int
+    n_rows: int
+    is_self_join: bool
+    farthest = np.inf  # No two rows with anything in common are further apart.
+    n_few = FEW_ROWS  # Asking for fewer rows than this saves little time.
+
+    @abstractmethod
+    def nearest(self, queries: Positions, k: int, allow: Mask | None = None) -> Matches:
+        """Give the k nearest rows of ascending queries, or all that they can match if fewer.
+
+        `allow` marks the only rows to consider.
+        """
+
+    @abstractmethod
+    def between(self, queries: Positions, rows: Positions) -> Floats:
+        """Measure given pairs of a self-join."""
+
+    def swapped(self) -> "Search | None":
+        """Give the search of the queries by the rows, if it has the same distances."""
+        return None
+
+    def in_blocks(self, queries: Positions, k: int) -> Iterator[Matches]:
+        """Call `nearest` on as many queries at a time as keeps the memory bounded."""
+        for block in blocks(len(queries), 1 + _BLOCK_RESULTS // (k + 1)):
+            yield self.nearest(queries[block], k)
+
+    @cached_property
+    def few_nearest(self) -> Matches:
+        """The `n_few` nearest rows of every query."""
+        return Matches.merged(list(self.in_blocks(np.arange(self.n_queries), self.n_few)))
+
+    def within(self, k: int, limit: float) -> Iterator[Matches]:
+        """Yield up to k matches of every query, for a block of queries at a time."""
+        k = min(k, self.n_rows)
+        first_k = k if limit == np.inf else min(k, self.n_few)
+        for block in blocks(self.n_queries, 1 + _BLOCK_RESULTS // (first_k + 1)):
+            parts = self._within(np.arange(block.start, block.stop), first_k, k, limit)
+            yield Matches.merged(list(parts)).with_unmatched(block)
+
+    def _within(self, queries: Positions, k: int, max_k: int, limit: float) -> Iterator[Matches]:
+        for found in self.in_blocks(queries, k):
+            is_kept = found.distances <= limit
+            if k < max_k:
+                unfinished = found.queries[is_kept & (found.ranks() == k)]
+                is_kept &= ~np.isin(found.queries, unfinished)
+                yield from self._within(unfinished, min(k * _K_GROWTH, max_k), max_k, limit)
+            yield found.take(is_kept)
+
+
+def usable_rows(points: Points, tags: Ids | None) -> Positions:
+    """List the rows that have something to compare, and a tag if tags must be equal."""
     is_usable = np.ones(points.rows.shape[0], bool) if tags is None else tags != NO_TAG
     return np.flatnonzero(is_usable if points.is_empty is None else is_usable & ~points.is_empty)
 
 
-class JoinSearch:
-    """An index of the data's rows that can be matched."""
+class RowIndex:
+    """An `Index` of the rows that can be matched. It is built when it is first searched."""
 
     def __init__(
-        self, distance: Distance, tags: Ids | None, request: JoinRequest, is_self_join: bool
+        self, points: Points, tags: Ids | None, metric: str, metric_params: Any, n_jobs: int | None
     ) -> None:
-        rows, limit = distance.data.rows, request.max_distance
-        n_choices = rows.shape[0] - is_self_join
-        if request.k > n_choices and tags is None and limit is None:
-            raise ValueError(
-                f"{option('k', request.k)} is more than the {n_choices} "
-                f"{'other ' if is_self_join else ''}rows to search."
-            )
-        self._is_self_join = is_self_join
-        self._limit = np.inf if limit is None else limit
-        self._rows = _usable_rows(distance.data, tags)
-        self._k = min(request.k, len(self._rows))
-        self._first_k = self._k if limit is None else min(self._k, _FIRST_K)
-        self._index = None
-        if len(self._rows):
-            self._index = Index(
-                rows if len(self._rows) == rows.shape[0] else rows[self._rows],
-                distance.metric,
-                distance.metric_params,
-                n_jobs=request.n_jobs,
-                copy=False,  # A file's rows then stay on disk.
-                tags=None if tags is None else tags[self._rows],
-            )
+        self.points, self.tags = points, tags
+        self.settings = metric, metric_params, n_jobs
+        self.usable = usable_rows(points, tags)
 
-    def matches(self, points: Points, tags: Ids | None) -> Iterator[Matches]:
-        """Yield the matches of all the queries, a block at a time."""
-        usable = _usable_rows(points, tags)[: None if self._k else 0]
-        for block in blocks(points.rows.shape[0], 1 + _BLOCK_RESULTS // (self._first_k + 1)):
-            start, stop = np.searchsorted(usable, [block.start, block.stop])
-            parts = list(self._within_limit(points, tags, usable[start:stop], self._first_k))
-            is_unmatched = np.ones(block.stop - block.start, bool)
-            for part in parts:
-                is_unmatched[part.queries - block.start] = False
-            queries = block.start + np.flatnonzero(is_unmatched)
-            blank = Matches(
-                queries, np.full(len(queries), UNMATCHED), np.full(len(queries), np.nan)
-            )
-            yield Matches.merged([*parts, blank])
+    @cached_property
+    def _index(self) -> Index:
+        rows, (metric, metric_params, n_jobs) = self.points.rows, self.settings
+        return Index(
+            rows if len(self.usable) == rows.shape[0] else rows[self.usable],
+            metric,
+            metric_params,
+            n_jobs=n_jobs,
+            copy=False,  # A file's rows then stay on disk.
+            tags=None if self.tags is None else self.tags[self.usable],
+        )
 
-    def _within_limit(
-        self, points: Points, tags: Ids | None, queries: Positions, k: int
-    ) -> Iterator[Matches]:
-        for block in blocks(len(queries), 1 + _BLOCK_RESULTS // (k + 1)):
-            found = self._nearest(points, tags, queries[block], k)
-            ranks = found.ranks()
-            # Rows are infinitely far apart if they have no column in common.
-            is_kept = (ranks <= k) & (found.distances <= self._limit) & (found.distances < np.inf)
-            if k < self._k:
-                unfinished = found.queries[is_kept & (ranks == k)]
-                is_kept &= ~np.isin(found.queries, unfinished)
-                yield from self._within_limit(points, tags, unfinished, min(k * _K_GROWTH, self._k))
-            yield found.take(is_kept)
+    @cached_property
+    def skipping_gaps(self) -> "RowIndex":
+        """The same rows, for Euclidean queries that have gaps."""
+        return RowIndex(self.points, self.tags, "nan_euclidean", None, self.settings[2])
 
-    def _nearest(self, points: Points, tags: Ids | None, queries: Positions, k: int) -> Matches:
-        """Give each query's k nearest rows, or all if there are fewer.
-
-        A self-join asks for k + 1 and drops the query's own row. If that row is not among them, all
-        k + 1 are returned.
-        """
-        assert self._index is not None
-        k = min(k + self._is_self_join, len(self._rows))
+    def nearest(
+        self,
+        rows: Any,
+        tags: Ids | None,
+        queries: Positions,
+        k: int,
+        is_self_join: bool,
+        allow: Mask | None,
+    ) -> Matches:
+        """Search for some of `rows`, which must be usable. In a self-join, none finds itself."""
+        allow = None if allow is None else allow[self.usable]
+        n_asked = min(k + is_self_join, len(self.usable) if allow is None else int(allow.sum()))
+        if not n_asked or not len(queries):
+            return Matches.merged([])
         if tags is None:
-            distances, ids = self._index.search(points.rows[queries], k)
-            queries, distances, ids = np.repeat(queries, k), distances.ravel(), ids.ravel()
+            distances, ids = self._index.search(rows[queries], n_asked, allow)
+            queries, distances, ids = np.repeat(queries, n_asked), distances.ravel(), ids.ravel()
         else:
-            ragged = self._index.search(points.rows[queries], k, tags=tags[queries], ragged=True)
+            ragged = self._index.search(
+                rows[queries], n_asked, allow, tags=tags[queries], ragged=True
+            )
             queries = np.repeat(queries, list(map(len, ragged[1])))
             distances, ids = map(np.concatenate, ragged)
-        if points.gap_shares is not None:
-            distances = without_gaps(distances, points.gap_shares[queries])
-        found = Matches(queries, self._rows[ids], distances)
-        return found.take(found.rows != found.queries) if self._is_self_join else found
+        found = Matches(queries, self.usable[ids], distances)
+        if is_self_join:
+            found = found.take(found.rows != found.queries)
+            found = found.take(found.ranks() <= k)
+        # Rows are infinitely far apart if they have no column in common.
+        return found.take(found.distances < np.inf)
+
+    def between(self, queries: Any, rows: Positions) -> Floats:
+        """Measure each query against one usable row."""
+        positions = np.searchsorted(self.usable, rows)
+        entries = np.ones(len(rows), bool), positions, np.arange(len(rows) + 1)
+        allow = sparse.csr_array(entries, (len(rows), len(self.usable)))
+        return self._index.search(queries, 1, allow)[0][:, 0]
+
+
+class MetricSearch(Search):
+    """An exact search, under a metric of `Index`."""
+
+    def __init__(
+        self, index: RowIndex, queries: Points, tags: Ids | None, is_self_join: bool
+    ) -> None:
+        self._index, self._points, self._tags = index, queries, tags
+        self.n_queries, self.n_rows = queries.rows.shape[0], index.points.rows.shape[0]
+        self.is_self_join = is_self_join
+        self._is_usable = np.zeros(self.n_queries, bool)
+        self._is_usable[usable_rows(queries, tags)] = True
+        self._has_gaps = np.zeros(self.n_queries, bool)
+        if queries.gaps is not None:
+            self._has_gaps = queries.gaps.scales < 1
+        if queries.farthest is not None:
+            self.farthest = queries.farthest
+
+    def _completed(self, queries: Positions, distances: Floats) -> Floats:
+        gaps = self._points.gaps
+        assert gaps is not None
+        return np.hypot(distances * gaps.scales[queries], gaps.offsets[queries])
+
+    def nearest(self, queries: Positions, k: int, allow: Mask | None = None) -> Matches:
+        queries = queries[self._is_usable[queries]]
+        has_gaps, rows = self._has_gaps[queries], self._points.rows
+        found = self._index.nearest(
+            rows, self._tags, queries[~has_gaps], k, self.is_self_join, allow
+        )
+        if has_gaps.any():
+            rest = self._index.skipping_gaps.nearest(
+                rows, self._tags, queries[has_gaps], k, self.is_self_join, allow
+            )
+            rest = rest._replace(distances=self._completed(rest.queries, rest.distances))
+            found = Matches.merged([found, rest])
+        return found if self.farthest == np.inf else found.take(found.distances < self.farthest)
+
+    def between(self, queries: Positions, rows: Positions) -> Floats:
+        distances, has_gaps = np.empty(len(queries)), self._has_gaps[queries]
+        if not has_gaps.all():
+            whole = self._points.rows[queries[~has_gaps]]
+            distances[~has_gaps] = self._index.between(whole, rows[~has_gaps])
+        if has_gaps.any():
+            partial = self._points.rows[queries[has_gaps]]
+            measured = self._index.skipping_gaps.between(partial, rows[has_gaps])
+            distances[has_gaps] = self._completed(queries[has_gaps], measured)
+        return distances
+
+    def swapped(self) -> "Search | None":
+        if self._has_gaps.any():
+            return None
+        index = RowIndex(self._points, self._tags, *self._index.settings)
+        return MetricSearch(index, self._index.points, self._index.tags, is_self_join=False)

@@ -1,4 +1,4 @@
-"""Texts as TF-IDF vectors for matching: short ones by character trigrams, long ones by words.
+"""Texts for matching: their words, the words' character trigrams, and TF-IDF weights.
 
 Unlike the encoding that a model learns from, this keeps the terms that occur once, since those tell
 rows apart. It works on many texts at once, as one array of code points.
@@ -13,36 +13,27 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
-from pyarrow import compute
 from scipy import sparse
+from sklearn.preprocessing import normalize
 
-from nearkin._utils.arrays import Floats, Positions, SparseRows
-from nearkin._utils.threads import blocks
+from nearkin._utils.arrays import Floats, Floats32, Positions, SparseRows
+from nearkin._utils.hashes import mix_bits
+from nearkin._utils.threads import blocks, map_each
 from nearkin.tables.kinds import IDEOGRAPH
-from nearkin.tables.table import Column
 
 Codes = NDArray[np.int32]
 
-_MAX_SHORT_LENGTH = 100  # Of the median text, in characters.
-# Different texts can have the same terms, as "Walla" and "Walla Walla" do. So this share of a
-# vector goes to a term that stands for the whole text, and keeps them at least that far apart.
-_WHOLE_TEXT_SHARE = 0.01
+# Only this many words of a text give trigrams. Further ones are nearly all common, and cost time.
+MAX_TRIGRAM_WORDS = 64
+_DIGIT_WEIGHT = 1.5  # Of a word with a digit: house and model numbers tell like things apart.
 _BLOCK_CHARACTERS = 1 << 18
 
-_END, _SPACE, _DROPPED = 0, ord(" "), -1
+_END, _SPACE, _DROPPED, _HYPHEN = 0, ord(" "), -1, -2
 _APOSTROPHES = "'`\u00b4\u2018\u2019\u02bb\u02bc"
-_ACCENTS = re.compile("[\u0300-\u036f]")
+# Latin letters that Unicode does not derive from others, as they are typed without them.
+_RESPELLED = {"æ": "ae", "œ": "oe", "þ": "th", "ð": "d", "\u0131": "i", "ə": "e"}
+_MARKED_LETTER = re.compile(r"LATIN SMALL LETTER ([A-Z]) WITH ")  # Such as ø, ł and đ.
 _CODE_BITS = sys.maxunicode.bit_length()
-
-
-def _codes(texts: list[str]) -> Codes:
-    """Give the code points of texts, each between spaces and followed by `_END`."""
-    joined = " " + " \0 ".join(texts) + " \0"
-    return np.frombuffer(joined.encode("utf-32-le", "surrogatepass"), "<i4")
-
-
-def _texts(codes: Codes) -> list[str]:
-    return codes.astype("<i4").tobytes().decode("utf-32-le").split("\0")[:-1]
 
 
 def _mapped(codes: Codes, function: Callable[[str], Any]) -> Codes:
@@ -54,153 +45,178 @@ def _mapped(codes: Codes, function: Callable[[str], Any]) -> Codes:
     return table[codes]
 
 
-def _without_punctuation(character: str) -> int:
+def _simplified(character: str) -> int:
+    """Give a character's code point without its accent, or what takes punctuation's place."""
     category = unicodedata.category(character)
-    if character in _APOSTROPHES or category == "Cf":
+    if character in _APOSTROPHES or category == "Cf" or "\u0300" <= character <= "\u036f":
         return _DROPPED
-    if category == "Cs":  # Half a character, which Arrow cannot hold.
-        return ord("\ufffd")
+    if marked := _MARKED_LETTER.match(unicodedata.name(character, "")):
+        return ord(marked[1].lower())
+    if category == "Pd":
+        return _HYPHEN
     is_gap = category[0] in "PZ" or (category == "Cc" and ord(character) != _END)
     return _SPACE if is_gap else ord(character)
 
 
-def _with_initials_joined(codes: Codes) -> Codes:
-    """Turn each run of spaces into one, and drop those between single letters, as in "i b m"."""
+def _is_digit(codes: Codes) -> NDArray[np.bool_]:
+    return (codes >= ord("0")) & (codes <= ord("9"))
+
+
+def _cleaned(texts: list[str]) -> Codes:
+    """Take out case, accents and punctuation. Each text is between spaces, followed by `_END`."""
+    joined = " " + " \0 ".join([text.replace("\0", " ") for text in texts]) + " \0"
+    joined = unicodedata.normalize("NFKD", joined.replace("\u00b4", "'")).casefold()
+    for letter, spelling in _RESPELLED.items():
+        joined = joined.replace(letter, spelling)
+    codes = _mapped(np.frombuffer(joined.encode("utf-32-le", "surrogatepass"), "<i4"), _simplified)
+    codes = codes[codes != _DROPPED]
+    # A hyphen by a digit is part of a code, such as TH-42PZ, which others write without it.
+    (hyphens,) = np.nonzero(codes == _HYPHEN)
+    is_in_code = _is_digit(codes[hyphens - 1]) | _is_digit(codes[hyphens + 1])
+    codes[hyphens] = np.where(is_in_code, _DROPPED, _SPACE)
+    codes = codes[codes != _DROPPED]
     is_space = codes == _SPACE
     codes = codes[~(is_space & np.roll(is_space, 1))]
+    # Initials are one word, as in "i b m".
     is_space = codes == _SPACE
     is_initial = np.roll(is_space, 1) & np.roll(is_space, -1) & (_mapped(codes, str.isalpha) > 0)
     return codes[~(np.roll(is_initial, 1) & np.roll(is_initial, -1))]
 
 
-def _cleaned(texts: list[str]) -> list[str]:
-    """Take case, punctuation and extra spaces out of texts."""
-    folded = [unicodedata.normalize("NFC", text.replace("\0", " ").casefold()) for text in texts]
-    codes = _mapped(_codes(folded), _without_punctuation)
-    return _texts(_with_initials_joined(codes[codes != _DROPPED]))
+def _starts(lengths: NDArray[Any]) -> Positions:
+    return np.concatenate([np.zeros(1, np.intp), np.cumsum(lengths, dtype=np.intp)])
 
 
-def _without_accents(text: str) -> str:
-    """Strip accents, and replace ligatures and full-width letters with ordinary ones."""
-    if text.isascii():
-        return text
-    bare = _ACCENTS.sub("", unicodedata.normalize("NFKD", text))
-    return bare.casefold() if bare.strip() else text
+def _split(texts: list[str]) -> tuple[Any, Positions]:
+    """Give the texts' words, as an Arrow array of their code points, and each text's count."""
+    codes = _cleaned(texts)
+    is_letter = codes > _SPACE
+    # Chinese and Japanese put no spaces between words, so each of their characters is one.
+    is_alone = _mapped(codes, lambda one: bool(IDEOGRAPH.match(one))) > 0
+    is_first = is_letter & (is_alone | np.roll(is_alone | ~is_letter, 1))
+    letters = codes[is_letter]
+    offsets = letters.itemsize * np.append(np.flatnonzero(is_first[is_letter]), len(letters))
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(letters)]
+    words = pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
+    n_before_end = np.searchsorted(np.flatnonzero(is_first), np.flatnonzero(codes == _END))
+    return words, np.diff(n_before_end, prepend=0)
 
 
-def _trigrams(texts: list[str]) -> tuple[Positions, Any]:
-    """Give each term's text number, and the terms: trigrams of padded words, and ideographs."""
-    codes = _codes(texts)
-    owners = np.cumsum(codes == _END, dtype=np.intp)
-    (middles,) = np.nonzero(codes > _SPACE)
-    terms = codes[middles - 1].astype(np.int64)
-    for offset in 0, 1:
-        terms = terms << _CODE_BITS | codes[middles + offset]
-    # One or two ideographs make a word, and words have no spaces between them.
-    (singles,) = np.nonzero(_mapped(codes, lambda one: bool(IDEOGRAPH.match(one))))
-    return owners[np.append(middles, singles)], pa.array(np.append(terms, codes[singles]))
+def _terms(letters: Codes, starts: Positions) -> NDArray[np.int64]:
+    """Give each word's terms in turn: a trigram around each letter, and then an anagram hash.
 
-
-def _words(texts: list[str]) -> tuple[Positions, Any]:
-    """Give each word's text number, and the words. Each ideograph is a word."""
-    spaced = pa.array([IDEOGRAPH.sub(r" \g<0> ", text) for text in texts], pa.large_string())
-    lists = compute.split_pattern(spaced, " ")
-    words = lists.flatten()
-    is_word = compute.not_equal(words, "")
-    return compute.list_parent_indices(lists).filter(is_word).to_numpy(), words.filter(is_word)
-
-
-class _Counts(NamedTuple):
-    """How often each of a block of texts has each term."""
-
-    matrix: SparseRows  # With a column for each of `terms`.
-    terms: Any  # An Arrow array of the block's distinct terms.
-    wholes: Any  # An Arrow array of each text's words in sorted order.
-
-
-def _counted(texts: list[str], is_short: bool) -> _Counts:
-    cleaned = _cleaned(texts)
-    owners, terms = (_trigrams if is_short else _words)(list(map(_without_accents, cleaned)))
-    coded = terms.dictionary_encode()
-    entries = np.ones(len(owners), np.int32), (owners.astype(np.int32), coded.indices.to_numpy())
-    matrix = sparse.csr_array(entries, (len(texts), len(coded.dictionary)))
-    keys = [" ".join(sorted(text.split())) for text in cleaned]
-    return _Counts(matrix, coded.dictionary, pa.array(keys, pa.large_string()))
-
-
-def _positions(parts: list[Any], known: Any) -> list[Codes]:
-    """Find Arrow arrays' values among distinct ones. Any other gets the position after the last."""
-    found = compute.index_in(pa.chunked_array(parts), known).fill_null(len(known)).to_numpy()
-    return np.split(found, np.cumsum(list(map(len, parts)))[:-1])
-
-
-def _repeated(matrix: SparseRows, rows: Positions) -> SparseRows:
-    """Select rows of a CSR matrix, which may add up to more values than int32 can count."""
-    if np.diff(matrix.indptr)[rows].sum(dtype=np.int64) > np.iinfo(np.int32).max:
-        matrix.indptr = matrix.indptr.astype(np.int64)
-        matrix.indices = matrix.indices.astype(np.int64)
-    return matrix[rows]
-
-
-class TextVectorizer:
-    """Turns texts into sparse vectors that have length 1 under the p-norm. A gap is all zeros.
-
-    There is a column for each fitted term, and one for all unseen terms. Then there is a column for
-    each fitted text as a whole, and one for all unseen texts. So a term that only a query has still
-    adds to its distances.
-
-    Texts are counted and weighted a block at a time, which bounds the memory of those steps. It
-    does not change after construction.
+    The hash is the same for any order of the letters, so it survives a swap of two. A word of four
+    letters loses all its trigrams to one.
     """
+    before, after = np.roll(letters, 1).astype(np.int64), np.roll(letters, -1)
+    before[starts[:-1]] = after[starts[1:] - 1] = _SPACE
+    trigrams = (before << _CODE_BITS | letters) << _CODE_BITS | after
+    hashes = np.add.reduceat(mix_bits(letters.astype(np.uint64)), starts[:-1])
+    return np.insert(trigrams, starts[1:], (hashes | np.uint64(1 << 63)).view(np.int64))
 
-    def __init__(self, column: Column, p: int) -> None:
-        texts, inverse = column.cells
-        lengths = [len(text) for text in texts if text]
-        self.is_short = not lengths or bool(np.median(lengths) <= _MAX_SHORT_LENGTH)
-        self._p = p
-        parts = self._count(texts)
-        self._terms = pa.chunked_array([part.terms for part in parts]).unique().sort()
-        self._wholes = pa.chunked_array([part.wholes for part in parts]).unique()
-        n_texts_with_term = np.zeros(len(self._terms) + 1, np.int64)
-        for part, columns in zip(parts, self._columns(parts), strict=True):
-            n_texts_with_term[columns] += np.bincount(part.matrix.indices)
-        self._idf: Floats = 1 + np.log((1 + len(texts)) / (1 + n_texts_with_term))
-        self.fitted_vectors = _repeated(self._vectors(parts), inverse)
 
-    def _count(self, texts: list[str]) -> list[_Counts]:
-        size = 1 + _BLOCK_CHARACTERS * len(texts) // (len(texts) + sum(map(len, texts)))
-        return [_counted(texts[block], self.is_short) for block in blocks(len(texts), size)]
+def _idf(counts: Floats, n_rows: int) -> Floats32:
+    """Give inverse document frequencies. A term in every row keeps a small weight."""
+    return (0.3 + np.log((n_rows + 1) / (np.minimum(counts, n_rows) + 0.5))).astype(np.float32)
 
-    def _columns(self, parts: list[_Counts]) -> list[Codes]:
-        return _positions([part.terms for part in parts], self._terms)
 
-    def _vectors(self, parts: list[_Counts]) -> SparseRows:
-        """Weigh blocks of counts. The list is emptied on the way, which frees their memory."""
-        wholes = _positions([part.wholes for part in parts], self._wholes)
-        vectors = [
-            self._weighted(parts.pop(0).matrix, *positions)
-            for positions in zip(self._columns(parts), wholes, strict=True)
-        ]
-        return sparse.vstack(vectors, "csr")
+class Texts(NamedTuple):
+    """Numbered texts, in arrays that kernels read. Each `starts` ends with the total length."""
 
-    def _weighted(self, block: SparseRows, columns: Codes, wholes: Codes) -> SparseRows:
-        n_texts, p = block.shape[0], self._p
-        entries = block.data.astype(np.float64), columns[block.indices], block.indptr
-        counts = sparse.csr_array(entries, (n_texts, len(self._terms) + 1))
-        counts.sum_duplicates()
-        frequencies = counts.data if self.is_short else 1 + np.log(counts.data)
-        is_unseen = counts.indices == len(self._terms)  # Each counts as a term of its own.
-        powers = np.where(is_unseen, counts.data, frequencies**p) * self._idf[counts.indices] ** p
-        owners = np.repeat(np.arange(n_texts), np.diff(counts.indptr))
-        totals = np.bincount(owners, powers, n_texts)
-        counts.data = ((1 - _WHOLE_TEXT_SHARE) * powers / totals[owners]) ** (1 / p)
-        filled = np.flatnonzero(totals).astype(np.int32)
-        weights = np.full(len(filled), _WHOLE_TEXT_SHARE ** (1 / p))
-        shape = n_texts, len(self._wholes) + 1
-        whole_texts = sparse.csr_array((weights, (filled, wholes[filled])), shape)
-        return sparse.hstack([counts, whole_texts], "csr")
+    words: Codes  # The words of each text in turn, by their numbers.
+    text_starts: Positions
+    letters: Codes  # The characters of each distinct word in turn, numbered within the alphabet.
+    word_starts: Positions
+    terms: Codes  # Those of the word w start at ``word_starts[w] + w``; see `_terms`.
+    word_weights: Floats32
+    term_weights: Floats32
+    n_letters: int  # Of the alphabet, in which 0 to 9 are the digits.
 
-    def transform(self, column: Column) -> SparseRows:
-        """Give a vector for each row."""
-        texts, inverse = column.cells
-        return _repeated(self._vectors(self._count(texts)), inverse)
+    def n_words(self) -> Positions:
+        """Count each text's words."""
+        return np.diff(self.text_starts)
+
+
+def _term_counts(texts: Texts) -> SparseRows:
+    """Count the terms of each text."""
+    n_words = len(texts.word_starts) - 1
+    starts = texts.word_starts + np.arange(n_words + 1)
+    terms, words = texts.terms, texts.words
+    if texts.n_words().max() > MAX_TRIGRAM_WORDS:  # Later words point to rows of their hash alone.
+        ranks = np.arange(len(words)) - np.repeat(texts.text_starts[:-1], texts.n_words())
+        words = np.where(ranks < MAX_TRIGRAM_WORDS, words, words + n_words)
+        terms = np.append(terms, terms[starts[1:] - 1])
+        starts = np.append(starts, starts[-1] + np.arange(1, n_words + 1))
+    shape = len(texts.text_starts) - 1, len(starts) - 1, len(texts.term_weights)
+    by_text = ones_matrix(words, texts.text_starts, shape[1])
+    return by_text @ ones_matrix(terms, starts, shape[2])
+
+
+def ones_matrix(columns: NDArray[Any], starts: Positions, width: int) -> SparseRows:
+    """Make a CSR matrix with a 1 at each of `columns`. Its indices are as narrow as they can be."""
+    dtype = sparse.get_index_dtype(maxval=max(len(columns), width))
+    entries = np.ones(len(columns), np.float32), columns.astype(dtype), starts.astype(dtype)
+    return sparse.csr_array(entries, (len(starts) - 1, width))
+
+
+def number_cells(columns: list[tuple[list[str], Positions]]) -> tuple[list[str], Codes]:
+    """Give the distinct texts of some `Column.cells`, and the number of each cell's text in turn.
+
+    Case and spacing do not count, and the text 0 is empty.
+    """
+    numbers = {"": 0}
+    cells = []
+    for texts, inverse in columns:
+        keys = [" ".join(unicodedata.normalize("NFC", text).casefold().split()) for text in texts]
+        own = [numbers.setdefault(key, len(numbers)) for key in keys]
+        cells.append(np.array(own, np.int32)[inverse])
+    return list(numbers), np.concatenate(cells)
+
+
+def read_texts(
+    texts: list[str], counts: NDArray[Any], n_rows: int, n_jobs: int | None
+) -> tuple[Texts, SparseRows]:
+    """Split distinct texts, and give their sublinear TF-IDF vectors of length 1.
+
+    `counts` says how often each text occurs in the `n_rows` rows.
+    """
+    size = 1 + _BLOCK_CHARACTERS * len(texts) // (len(texts) + sum(map(len, texts)))
+    parts = map_each(lambda block: _split(texts[block]), blocks(len(texts), size), n_jobs)
+    coded = pa.concat_arrays([words for words, _ in parts]).dictionary_encode()
+    text_starts = _starts(np.concatenate([n_words for _, n_words in parts]))
+    del parts
+    _, offsets, data = coded.dictionary.buffers()
+    starts = np.frombuffer(offsets, np.int64, len(coded.dictionary) + 1) // 4
+    letters = np.frombuffer(data, np.int32, starts[-1])
+
+    def terms_of(block: slice) -> Any:
+        own = starts[block.start : block.stop + 1]
+        return pa.array(_terms(letters[own[0] : own[-1]], own - own[0]))
+
+    runs = map_each(terms_of, blocks(len(starts) - 1, _BLOCK_CHARACTERS // 8), n_jobs)
+    terms = pa.concat_arrays([pa.array([], pa.int64()), *runs]).dictionary_encode()
+    del runs
+    alphabet = {digit: value for value, digit in enumerate("0123456789")}
+    numbered = _mapped(letters, lambda one: alphabet.setdefault(one, len(alphabet)))
+    words = coded.indices.to_numpy().copy()
+    word_counts = np.bincount(words, np.repeat(counts, np.diff(text_starts)), len(starts) - 1)
+    has_digit = np.diff(_starts(_is_digit(letters))[starts]) > 0
+    word_weights = _idf(word_counts, n_rows) * np.sqrt(np.diff(starts))
+    word_weights[has_digit] *= _DIGIT_WEIGHT
+    result = Texts(
+        words=words,
+        text_starts=text_starts,
+        letters=numbered,
+        word_starts=starts,
+        terms=terms.indices.to_numpy().copy(),
+        word_weights=word_weights.astype(np.float32),
+        term_weights=np.empty(len(terms.dictionary), np.float32),
+        n_letters=len(alphabet),
+    )
+    vectors = _term_counts(result)
+    is_present = sparse.csr_array(
+        (np.ones_like(vectors.data), vectors.indices, vectors.indptr), vectors.shape
+    )
+    result.term_weights[:] = _idf(counts.astype(np.float32) @ is_present, n_rows)
+    vectors.data = (1 + np.log(vectors.data)) * result.term_weights[vectors.indices]
+    return result, normalize(vectors, copy=False) if vectors.nnz else vectors

@@ -1,10 +1,10 @@
 """The neighbors command: a join of one file to another, or to itself.
 
-The *data* are the rows that are searched. They are read whole, and the queries in chunks.
+The *data* are the rows that are searched. They are read whole. The queries come in chunks, unless
+their matches depend on each other.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,17 +20,15 @@ from nearkin._utils.progress import report
 from nearkin.io.dialect import Dialect
 from nearkin.io.formats.libsvm import LABEL, with_width
 from nearkin.io.formats.npy import mapped_array
-from nearkin.io.reading import Chunk, read_chunks, read_whole, require_rows
+from nearkin.io.reading import Chunk, concatenate_chunks, read_chunks, read_whole, require_rows
 from nearkin.joining.columns import Pairing
 from nearkin.joining.join import Frame, matches_frame
-from nearkin.joining.matcher import Matcher
+from nearkin.joining.matcher import Matcher, Side
 from nearkin.joining.request import JoinRequest, TableNames
 from nearkin.tables.cells import as_numbers
 from nearkin.tables.conversion import as_table
-from nearkin.tables.table import Table
 from nearkin.workflow.saved_models import model_input, with_remembered_format
 
-_MAX_NAMED_COLUMNS = 4
 _BLOCK_CELLS = 1 << 21  # The cells of the output that are held in memory at once.
 
 
@@ -41,7 +39,12 @@ class _Rows(NamedTuple):
     cells: Frame | None  # What is written beside the results.
 
 
-_Files = tuple[_Rows, Iterator[_Rows]]  # All the data, and the queries in chunks.
+class _Files(NamedTuple):
+    """All the data, and the queries."""
+
+    data: _Rows
+    chunks: Iterator[Any]  # Of the queries; or one None, if `rows_of` needs no chunk.
+    rows_of: Callable[[Any], _Rows]  # Converts one of those.
 
 
 def _query_chunks(path: Path, dialect: Dialect, expected: list[str]) -> Iterator[Chunk]:
@@ -61,13 +64,17 @@ def _float_array(path: Path, request: JoinRequest) -> NDArray[Any] | None:
 
 
 def _array_files(array: NDArray[Any], queries: Path | None, dialect: Dialect) -> _Files:
-    def parts(path: Path) -> Iterator[_Rows]:
-        header = as_table(array[:0])
-        for chunk in _query_chunks(path, dialect, [column.name for column in header.columns]):
-            names = Pairing(header, chunk.table, TableNames()).query_names.values()
-            yield _Rows(np.column_stack([as_numbers(chunk.table.column(n)) for n in names]), None)
+    header = as_table(array[:0])
 
-    return _Rows(array, None), iter([_Rows(None, None)]) if queries is None else parts(queries)
+    def rows_of(chunk: Chunk | None) -> _Rows:
+        if chunk is None:
+            return _Rows(None, None)
+        names = Pairing(header, chunk.table, TableNames()).query_names.values()
+        return _Rows(np.column_stack([as_numbers(chunk.table.column(n)) for n in names]), None)
+
+    expected = [column.name for column in header.columns]
+    chunks = iter([None]) if queries is None else _query_chunks(queries, dialect, expected)
+    return _Files(_Rows(array, None), chunks, rows_of)
 
 
 def _libsvm_files(
@@ -87,7 +94,7 @@ def _libsvm_files(
     width = width if request.model is None else request.model.n_features_in_
     labels = nw.from_native(data.original.select([LABEL]), eager_only=True)
     own = _Rows(None if queries is None else with_width(matrix, width), None)
-    return _Rows(with_width(data.matrix, width), labels), iter([own])
+    return _Files(_Rows(with_width(data.matrix, width), labels), iter([None]), lambda _: own)
 
 
 def _table_files(
@@ -99,10 +106,10 @@ def _table_files(
 
     rows = rows_of(data)
     if queries is None:
-        return rows, iter([rows._replace(values=None)])
+        return _Files(rows, iter([None]), lambda _: rows._replace(values=None))
     expected = [pair.query for pair in request.on + request.same]
     expected += [] if request.on else [column.name for column in data.table.columns]
-    return rows, map(rows_of, _query_chunks(queries, dialect, expected))
+    return _Files(rows, _query_chunks(queries, dialect, expected), rows_of)
 
 
 def _open(data: Path, queries: Path | None, dialect: Dialect, request: JoinRequest) -> _Files:
@@ -128,11 +135,19 @@ class FileJoin:
         self, data: Path, queries: Path | None, dialect: Dialect, request: JoinRequest
     ) -> None:
         report("Reading", 0)
-        self._data, parts = _open(data, queries, dialect, request)
-        first = next(parts)
-        self._parts = chain([first], parts)
-        self._matcher = Matcher(self._data.values, first.values, request)
-        self._n_queries = self._n_unmatched = 0
+        self._data, chunks, rows_of = _open(data, queries, dialect, request)
+
+        def matcher(rows: _Rows) -> Matcher:
+            return Matcher(Side(*self._data), None if rows.values is None else Side(*rows), request)
+
+        chunk = next(chunks)
+        first = rows_of(chunk)
+        self._matcher = matcher(first)
+        if self._matcher.needs_all_queries and (rest := list(chunks)):
+            first = rows_of(concatenate_chunks([chunk, *rest]))
+            self._matcher = matcher(first)
+        self._parts = chain([first], map(rows_of, chunks))
+        self._n_queries = 0
         report("Reading", 1, 1)
 
     def tables(self) -> Iterator[pa.Table]:
@@ -144,30 +159,15 @@ class FileJoin:
             report("Searching", first_query)
             for matches in self._matcher.matches(queries.values):
                 self._n_queries = first_query + int(matches.queries[-1]) + 1
-                self._n_unmatched += int(np.isnan(matches.distances).sum())
                 for part in matches.split(_BLOCK_CELLS // (width + 1)):
                     rows = {"_data": part.rows, "_query": part.queries}
                     cells = {
                         key: (one, rows[key]) for key, one in frames.items() if one is not None
                     }
-                    yield matches_frame(part, cells, "pyarrow", first_query)
+                    yield matches_frame(part, self._matcher.clusters, cells, "pyarrow", first_query)
                 report("Searching", self._n_queries)
         report("Searching", self._n_queries, self._n_queries)
 
     def summary(self) -> str:
-        """Say what was compared and, after `tables`, how many queries have no match."""
-        matcher, data = self._matcher, self._data.values
-        count = len(matcher.columns) if isinstance(data, Table) else data.shape[1]
-        columns = f"{count:,} columns"
-        if 0 < len(matcher.columns) <= _MAX_NAMED_COLUMNS:
-            columns = ", ".join(matcher.columns)
-        by_reason = defaultdict(list)
-        for name, reason in matcher.left_out.items():
-            by_reason[reason].append(name)
-        left_out = "".join(
-            f"; left out {', '.join(names)} ({reason})" for reason, names in by_reason.items()
-        )
-        text = f"By {matcher.distance} on {columns}{left_out}."
-        if self._n_unmatched:
-            text += f" No match for {self._n_unmatched:,} of {self._n_queries:,} queries."
-        return text
+        """Say what was compared and, after `tables`, what was found."""
+        return self._matcher.summary()

@@ -1,0 +1,190 @@
+"""The search under the evidence distance: candidates from an `Index`, and learned field weights."""
+
+import numpy as np
+
+from nearkin._utils.arrays import Floats, Ids, Positions
+from nearkin._utils.progress import tracked
+from nearkin._utils.threads import blocks
+from nearkin.joining.distances import Points
+from nearkin.joining.records import DECIMALS, Records, mean_distances
+from nearkin.joining.search import FEW_ROWS, Mask, Matches, RowIndex, Search, usable_rows
+
+# Every pair is measured up to this many pairs, and this many pairs times fields.
+_MAX_ALL_PAIRS, _MAX_ALL_CELLS = 1 << 19, 1 << 23
+# Otherwise the queries share about so many candidates for each field, within these bounds. The
+# benchmark suites `join` and `linkage` measure the time and the accuracy that follow.
+_CANDIDATES_PER_FIELD, _MIN_CANDIDATES, _MAX_CANDIDATES = 1 << 19, 3, 32
+_MAX_LARGE_CANDIDATES = 10  # Where the queries are too many for `_MAX_CANDIDATES`.
+_BLOCK_QUERIES = 1 << 15
+
+_MAX_LEARNED_QUERIES = 4000
+_N_ROUNDS = 2
+_CLEAR_RATIO = 0.8  # Lowe's ratio test: a match is clear if it is this much nearer than the next.
+_NOISE = 0.02  # A floor for distances in that test, and for the variance of a similarity.
+_N_RUNNERS_UP = 3
+_MIN_OTHER_THING = 0.4
+_PRIOR_PAIRS = 20  # A field's first weight counts as much as this many clear pairs.
+# Queries are taken to compete for rows as the share of clear matches that have a row to
+# themselves rises between these two. It takes `_MIN_CLEAR` of them to tell.
+_EXCLUSIVE_SHARES, _MIN_CLEAR = [0.8, 0.9], 50
+
+
+def _is_clear(found: Matches) -> Mask:
+    """Mark the pairs that are much nearer than any other pair of the same query."""
+    is_first = found.ranks() == 1
+    following = np.append(np.where(is_first[1:], 1.0, found.distances[1:]), 1.0)
+    return is_first & (found.distances + _NOISE < _CLEAR_RATIO * (following + _NOISE))
+
+
+def _nearest_by_row(found: Matches, n_rows: int) -> Floats:
+    nearest = np.ones(n_rows)
+    np.minimum.at(nearest, found.rows, found.distances)
+    return nearest
+
+
+def learn_weights(records: Records, found: Matches, first_query: int) -> Floats:
+    """Weigh each field by how well it tells clear matches from their runners-up.
+
+    This is hard EM. The clear, mutually nearest pairs are taken for matches, a field's weight is
+    then its diagonal linear discriminant, and the pairs are ranked again.
+    """
+    similarities, rarities = records.compare(first_query + found.queries, found.rows)
+    weights = first = records.first_weights
+
+    def moments(pairs: Positions) -> tuple[Floats, Floats, Floats]:
+        values, shares = similarities[pairs], rarities[pairs]
+        totals = shares.sum(axis=0, dtype=np.float64) + 1e-9
+        means = (shares * values).sum(axis=0) / totals
+        return totals, means, (shares * (values - means) ** 2).sum(axis=0) / totals
+
+    for _ in range(_N_ROUNDS):
+        distances, _ = mean_distances(similarities, rarities, weights)
+        order = np.lexsort((distances, found.queries))
+        ranked = found._replace(distances=distances).take(order)
+        nearest = _nearest_by_row(ranked, records.bags.shape[0])
+        is_match = _is_clear(ranked) & (ranked.distances == nearest[ranked.rows])
+        if not first_query:  # In a self-join, a near runner-up is often one more copy.
+            is_match &= np.append(ranked.distances[1:], 1) > _MIN_OTHER_THING
+        is_runner_up = np.isin(ranked.queries, ranked.queries[is_match]) & ~is_match
+        is_runner_up &= ranked.ranks() <= 1 + _N_RUNNERS_UP
+        if not is_runner_up.any():
+            break
+        counts, means, variances = moments(order[is_match])
+        factors = np.maximum(means - moments(order[is_runner_up])[1], 0.01) / (variances + _NOISE)
+        factors /= np.average(factors, weights=counts * first)
+        weights = first * (counts * factors + _PRIOR_PAIRS) / (counts + _PRIOR_PAIRS)
+    return weights
+
+
+class RecordSearch(Search):
+    """Measures each query's candidates, which are all the rows if the tables are small.
+
+    Otherwise they are the rows with the nearest bags, and a nearer row can be missed.
+    """
+
+    farthest = 1.0
+
+    def __init__(
+        self,
+        records: Records,
+        n_rows: int,
+        tags: tuple[Ids, Ids] | None,
+        n_jobs: int | None,
+    ) -> None:
+        """Take the records of the data and then of any queries, and the tags of each table."""
+        n_records = records.bags.shape[0]
+        self.is_self_join = n_records == n_rows
+        self._records, self._first_query = records, 0 if self.is_self_join else n_rows
+        self.n_rows, self.n_queries = n_rows, n_records - self._first_query
+        row_tags, self._tags = tags or (None, None)
+        rows = Points(
+            records.bags[:n_rows] if self._first_query else records.bags, records.is_empty[:n_rows]
+        )
+        self._index = RowIndex(rows, row_tags, "cosine", None, n_jobs)
+        blanks = records.is_empty[self._first_query :]
+        self._usable = usable_rows(Points(blanks, blanks), self._tags)
+
+        n_pairs = self.n_queries * n_rows
+        self._is_exact = n_pairs <= min(_MAX_ALL_PAIRS, _MAX_ALL_CELLS // records.n_fields)
+        n_shared = _CANDIDATES_PER_FIELD * records.n_fields // self.n_queries
+        most = _MAX_CANDIDATES if self.n_queries <= _BLOCK_QUERIES else _MAX_LARGE_CANDIDATES
+        self.n_few = min(max(n_shared, _MIN_CANDIDATES), most)
+
+        self._weights = records.first_weights
+        self._nearest_by_row, self._rivalry = np.ones(n_rows), 0.0
+        parts = [
+            self._candidates(self._usable[block], self.n_few)
+            for block in tracked("Searching", blocks(len(self._usable), _BLOCK_QUERIES))
+        ]
+        candidates = Matches.merged(parts)
+        if records.has_text and records.n_fields > 1:
+            self._learn(candidates)
+        found = self._measured(candidates)
+        if records.has_text and not self.is_self_join:
+            self._note_rivals(found)
+        self._found = self._with_rivals(found)
+        self._starts = np.searchsorted(self._found.queries, np.arange(self.n_queries + 1))
+
+    def _candidates(self, queries: Positions, count: int, allow: Mask | None = None) -> Matches:
+        if not self._is_exact:
+            tags = None if self._tags is None else self._tags[queries]
+            bags = self._records.bags[self._first_query + queries]
+            n_asked = count + self.is_self_join
+            found = self._index.nearest(bags, tags, np.arange(len(queries)), n_asked, False, allow)
+            found = found._replace(queries=queries[found.queries])
+        else:
+            rows = self._index.usable
+            rows = rows if allow is None else rows[allow[rows]]
+            pairs = np.repeat(queries, len(rows)), np.tile(rows, len(queries))
+            found = Matches(*pairs, np.zeros(len(pairs[0])))
+            if self._tags is not None and self._index.tags is not None:
+                found = found.take(self._tags[found.queries] == self._index.tags[found.rows])
+        return found.take(found.rows != found.queries) if self.is_self_join else found
+
+    def between(self, queries: Positions, rows: Positions) -> Floats:
+        distances = self._records.distances(self._first_query + queries, rows, self._weights)
+        return np.minimum(distances, self.farthest)
+
+    def _measured(self, candidates: Matches) -> Matches:
+        queries, rows, _ = candidates
+        found = Matches.sorted(queries, rows, self.between(queries, rows))
+        return found.take(found.distances < self.farthest)
+
+    def _learn(self, candidates: Matches) -> None:
+        step = 1 + self.n_queries // _MAX_LEARNED_QUERIES
+        sample = self._measured(candidates.take(candidates.queries % step == 0))
+        sample = sample.take(sample.ranks() <= FEW_ROWS)
+        weights = learn_weights(self._records, sample, self._first_query)
+        self._weights = (weights + weights[::-1]) / 2 if self.is_self_join else weights
+
+    def _note_rivals(self, found: Matches) -> None:
+        """Find each row's nearest query, and whether a row seldom has more than one match."""
+        clear_rows = found.rows[_is_clear(found) & (found.distances < 0.5)]
+        if len(clear_rows) >= _MIN_CLEAR:
+            share = len(np.unique(clear_rows)) / len(clear_rows)
+            self._rivalry = float(np.interp(share, _EXCLUSIVE_SHARES, [0, 1]))
+            self._nearest_by_row = _nearest_by_row(found, self.n_rows)
+
+    def _with_rivals(self, found: Matches) -> Matches:
+        """Move a row away from a query, as far as another query is nearer to it.
+
+        This corrects for hubs, much as CSLS does (Conneau et al., 2018).
+        """
+        if not self._rivalry:
+            return found
+        queries, rows, distances = found
+        lead = np.maximum(distances - self._nearest_by_row[rows], 0)
+        moved = distances + (self._rivalry * lead * (1 - distances)).round(DECIMALS)
+        found = Matches.sorted(queries, rows, moved)
+        return found.take(found.distances < self.farthest)
+
+    def nearest(self, queries: Positions, k: int, allow: Mask | None = None) -> Matches:
+        if allow is None and (self._is_exact or k <= self.n_few):
+            counts = np.minimum(self._starts[queries + 1] - self._starts[queries], k)
+            shifts = np.repeat(self._starts[queries] - (np.cumsum(counts) - counts), counts)
+            return self._found.take(shifts + np.arange(len(shifts)))
+        candidates = self._candidates(
+            queries[np.isin(queries, self._usable)], k + self.n_few, allow
+        )
+        found = self._with_rivals(self._measured(candidates))
+        return found.take(found.ranks() <= k)

@@ -1,0 +1,201 @@
+"""The evidence distance between records, from 0 to 1.
+
+It follows the model of Fellegi and Sunter (1969): each field adds evidence, and agreement on a rare
+value adds more. docs/linking.md gives the whole formula.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+from sklearn.preprocessing import normalize
+
+from nearkin._utils.arrays import Floats, Floats32, Positions, SparseRows
+from nearkin._utils.hashes import content_hashes
+from nearkin._utils.threads import balanced_blocks, blocks, run_each
+from nearkin.joining.fields import Field
+from nearkin.joining.similarity import Workspace, compare_texts, dot_rows
+from nearkin.joining.texts import number_cells, ones_matrix, read_texts
+
+# Texts that differ only in case or spacing are this much further apart than identical ones. It
+# breaks ties, and is rounded off in the result.
+TIE_BREAK = 1e-9
+DECIMALS = 6
+
+# The constants from here on were chosen on the benchmark suite `linkage`.
+_LONG_TEXT_WORDS, _LONG_TEXT_WEIGHT = 16, 0.4  # A description says less than a title.
+_BAG_SHARE = 0.3  # Of the distance, for the cosine distance of the whole records.
+_MAX_BAG_RATIO = 2.0  # Typos and blanks inflate that, so it counts for at most twice the fields'.
+_BLANK_DISTANCE = 0.7  # Between agreement and a mismatch.
+# Blanks count in full up to the first amount of agreeing evidence, and hardly from the second. The
+# unit is the evidence of one word that a single record has.
+_LITTLE_EVIDENCE, _ENOUGH_EVIDENCE = 1.25, 2.0
+_MIN_BLANK_SHARE = 0.02  # So a complete copy is still nearer than one with a blank.
+_WHOLE_RECORD_WEIGHT = 0.1  # Of the terms that make an identical record the first candidate.
+
+_BLOCK_VALUES = 1 << 18
+
+
+def _rarities(values: NDArray[np.int32]) -> Floats:
+    """Give each cell's self-information, from 0 for a blank to 1 for a value in one pair alone."""
+    others = np.maximum(np.bincount(values)[values] - 1, 1)
+    return (values > 0) * np.log1p(len(values) / others) / np.log1p(len(values))
+
+
+def _one_hot(values: NDArray[np.int32]) -> SparseRows:
+    starts = np.append(0, np.cumsum(values > 0))
+    return ones_matrix(values[values > 0], starts, int(values.max(initial=0)) + 1)
+
+
+def _repeats(hashes: NDArray[np.uint64]) -> NDArray[np.int32]:
+    """Number the values that occur more than once from 1, and give the others 0."""
+    _, inverse, counts = np.unique(hashes, return_inverse=True, return_counts=True)
+    return (np.cumsum(counts > 1) * (counts > 1)).astype(np.int32)[inverse]
+
+
+class Records:
+    """The records of both tables, ready to be compared. They do not change after construction.
+
+    `bags` has a TF-IDF vector of all the cells of each record, in which candidates are searched.
+    """
+
+    def __init__(self, fields: list[Field], n_records: int, n_jobs: int | None) -> None:
+        self._fields = fields = sorted(fields, key=lambda field: field.texts is None)
+        self._n_jobs = n_jobs
+        self.n_fields = len(fields)
+        typed = [field for field in fields if field.texts is not None]
+        self.has_text = bool(typed)
+        self._is_code = np.array([field.is_code for field in typed], bool)
+        vectors = self._read_texts(typed, n_records)
+        own_values = (field.values for field in fields[len(typed) :])
+        self._values = np.column_stack([self._cells, *own_values]).astype(np.int32)
+        self._rarities = np.column_stack(list(map(_rarities, self._values.T))).astype(np.float32)
+        self._mean_rarities = self._rarities.mean(axis=0)
+        self.is_empty = ~self._values.any(axis=1)
+
+        n_words = np.ones(self._values.shape, np.float32)
+        n_words[:, : len(typed)] = self._texts.n_words()[self._cells]
+        self._evidence = self._rarities * (1 + np.clip(n_words - 1, 0, 2) / 2)
+        is_long = n_words.sum(axis=0) > _LONG_TEXT_WORDS * (self._values > 0).sum(axis=0)
+        is_long[len(typed) :] = False
+        weights = np.array([field.weight for field in fields]) * np.where(
+            is_long, _LONG_TEXT_WEIGHT, 1
+        )
+        self.first_weights = np.array([weights, weights])  # (side of a pair, field)
+        self.bags = self._bags(vectors)
+
+    def _read_texts(self, typed: list[Field], n_records: int) -> SparseRows:
+        """Number and split the texts of all the fields together, and give their vectors."""
+        columns = [cells for field in typed for cells in field.texts or []]
+        texts, cells = number_cells([([""], np.zeros(0, np.intp)), *columns])
+        counts = np.bincount(cells, minlength=len(texts))
+        self._texts, vectors = read_texts(texts, counts, n_records, self._n_jobs)
+        cells[self._texts.n_words()[cells] == 0] = 0  # Punctuation alone is a blank.
+        self._cells = np.ascontiguousarray(cells.reshape(len(typed), n_records).T)
+        # Python's hashes differ between runs, but only their equality is used.
+        spelled = [np.array(list(map(hash, own)), np.int64)[inverse] for own, inverse in columns]
+        hashes = np.concatenate([np.zeros(0, np.int64), *spelled]).reshape(len(typed), n_records)
+        self._spellings = hashes.sum(axis=0)
+        return vectors
+
+    def _bags(self, vectors: SparseRows) -> SparseRows:
+        weights = self._rarities * self.first_weights[0].astype(np.float32)
+        n_typed = self._cells.shape[1]
+        starts = n_typed * np.arange(len(weights) + 1)
+        cells = ones_matrix(self._cells.ravel(), starts, vectors.shape[0])
+        cells.data = weights[:, :n_typed].ravel()
+        parts = [cells @ vectors]
+        for at, field in enumerate(self._fields):
+            if field.quantity is not None or field.texts is None:
+                is_level = field.quantity is None
+                terms = _one_hot(self._values[:, at]) if is_level else field.quantity.grid_terms()
+                terms.data *= np.repeat(weights[:, at], np.diff(terms.indptr))
+                parts.append(terms)
+        # Only copies get these terms, so they do not move the other distances.
+        contents = content_hashes(self._values)
+        for hashes in contents, contents + self._spellings.view(np.uint64):
+            copies = _one_hot(_repeats(hashes) * ~self.is_empty)
+            parts.append(copies * np.float32(_WHOLE_RECORD_WEIGHT))
+        bags = sparse.hstack(parts, "csr")
+        bags.sort_indices()
+        return normalize(bags, copy=False)
+
+    def compare(
+        self, firsts: Positions, seconds: Positions, workspace: Workspace | None = None
+    ) -> tuple[Floats32, Floats32]:
+        """Give the similarity and the rarity of each cell of some pairs, as (pair, side, field).
+
+        A cell opposite a blank counts only as far as it is found in another column.
+        """
+        similarities = np.zeros((len(firsts), 2, self.n_fields), np.float32)
+        workspace = workspace or Workspace.of(self._texts)
+        compare_texts(
+            self._texts, self._cells, self._is_code, firsts, seconds, workspace, similarities
+        )
+        for at, field in enumerate(self._fields):
+            if field.quantity is not None:
+                near = field.quantity.similarities(firsts, seconds)[:, None]
+                similarities[:, :, at] = np.maximum(similarities[:, :, at], near)
+            elif field.texts is None:
+                is_equal = self._values[firsts, at] == self._values[seconds, at]
+                similarities[:, :, at] = is_equal[:, None]
+        rarities = self._rarities[np.column_stack([firsts, seconds])]
+        others = rarities[:, ::-1]
+        # A misspelling is rare, but is no more evidence than the value that it stands for.
+        shared = rarities - similarities * np.maximum(rarities - others, 0)
+        return similarities, np.where(others > 0, shared, rarities * similarities**2)
+
+    def _measure(
+        self,
+        firsts: Positions,
+        seconds: Positions,
+        weights: Floats,
+        workspace: Workspace,
+        dense: Floats32,
+    ) -> Floats:
+        similarities, rarities = self.compare(firsts, seconds, workspace)
+        distances, compared = mean_distances(similarities, rarities, weights)
+        is_unrelated = distances > 1 - 10.0**-DECIMALS
+        if self.has_text:
+            bags, cosines = self.bags, np.empty(len(firsts))
+            dot_rows(bags.indptr, bags.indices, bags.data, firsts, seconds, dense, cosines)
+            whole = np.clip(1 - cosines, distances / _MAX_BAG_RATIO, distances * _MAX_BAG_RATIO)
+            distances += _BAG_SHARE * (np.minimum(whole, 1) - distances)
+
+        (thin,) = np.nonzero((rarities == 0).any(axis=(1, 2)))
+        records = np.column_stack([firsts[thin], seconds[thin]])
+        own = self._rarities[records]
+        complete = np.einsum("psf,sf->p", np.where(own > 0, own, self._mean_rarities), weights)
+        agreeing = self._evidence[records] * similarities[thin]
+        evidence = agreeing.sum(axis=2).mean(axis=1)
+        doubt = np.interp(evidence, [_LITTLE_EVIDENCE, _ENOUGH_EVIDENCE], [1, 0])
+        has_other_blanks = ((own[:, 0] > 0) != (own[:, 1] > 0)).any(axis=1)
+        doubt = np.maximum(doubt, _MIN_BLANK_SHARE * has_other_blanks)
+        blank_share = doubt * (1 - compared[thin] / np.maximum(complete, TIE_BREAK))
+        distances[thin] += blank_share * np.maximum(_BLANK_DISTANCE - distances[thin], 0)
+
+        is_respelled = self._spellings[firsts] != self._spellings[seconds]
+        return np.where(is_unrelated, np.inf, distances.round(DECIMALS) + TIE_BREAK * is_respelled)
+
+    def distances(self, firsts: Positions, seconds: Positions, weights: Floats) -> Floats:
+        """Measure pairs of records. Those with nothing in common are infinitely far apart."""
+        distances = np.empty(len(firsts))
+        widths = [field.quantity.width for field in self._fields if field.quantity is not None]
+        size = 1 + _BLOCK_VALUES // max([2 * self.n_fields, 8, *widths])
+
+        def measure(part: slice) -> None:
+            scratch = Workspace.of(self._texts), np.zeros(self.bags.shape[1], np.float32)
+            ours, theirs, out = firsts[part], seconds[part], distances[part]
+            for block in blocks(len(out), size):
+                out[block] = self._measure(ours[block], theirs[block], weights, *scratch)
+
+        run_each(measure, balanced_blocks(len(firsts), 4096, 8 * size, self._n_jobs), self._n_jobs)
+        return distances
+
+
+def mean_distances(
+    similarities: Floats32, rarities: Floats32, weights: Floats
+) -> tuple[Floats, Floats]:
+    """Give each pair's weighted mean dissimilarity, and the total weight of what was compared."""
+    totals = np.einsum("psf,sf->p", rarities, weights)
+    differing = np.einsum("psf,sf->p", rarities * (1 - similarities), weights)
+    return np.divide(differing, totals, out=np.ones(len(totals)), where=totals > 0), totals

@@ -1,0 +1,207 @@
+"""The evidence distance, and `max_distance="auto"`, on records that are made here."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import nearkin as nk
+from nearkin.joining import linking
+
+SYLLABLES = [first + vowel for first in "bdfgklmnprstv" for vowel in "aeiou"]
+
+
+def words(rng, count, n_distinct):
+    pool = ["".join(rng.choice(SYLLABLES, rng.integers(3, 5))) for _ in range(n_distinct)]
+    return rng.choice(pool, count)
+
+
+def people(count, seed=0):
+    rng = np.random.default_rng(seed)
+    return pd.DataFrame(
+        {
+            "given": words(rng, count, 100),
+            "surname": words(rng, count, 300),
+            "street": words(rng, count, 300),
+            "state": rng.choice(["nsw", "vic", "qld"], count),
+            "born": (np.datetime64("1950-01-01") + rng.integers(20_000, size=count)).astype(str),
+            "zip": rng.integers(1000, 1100, count),
+        }
+    )
+
+
+def mistyped(table, seed=1):
+    rng = np.random.default_rng(seed)
+
+    def typo(text):
+        at = rng.integers(len(text))
+        return text[:at] + "x" + text[at + 1 :] if rng.random() < 0.4 else text
+
+    names = [name for name in ["given", "surname", "street"] if name in table]
+    return table.assign(**{name: table[name].map(typo) for name in names})
+
+
+def f1(found, matches):
+    return 2 * len(found & matches) / (len(found) + len(matches))
+
+
+def pairs(found):
+    found = found.dropna(subset="row")
+    return set(zip(found["query"], found["row"], strict=True))
+
+
+def test_a_rare_value_counts_for_more_than_a_common_one():
+    right = people(200)[["given", "surname"]]
+    right.loc[:80, "given"] = right.loc[100:180, "surname"] = "common"
+    right.loc[0], right.loc[90] = ["smith", "qqq"], ["www", "zyzzy"]
+    right.loc[1:60, "given"] = "smith"
+    found = nk.join(pd.DataFrame({"given": ["smith"], "surname": ["zyzzy"]}), right, k=200)
+    distances = found.set_index("row")["distance"]
+    assert distances[90] < distances[0] - 0.2
+
+
+@pytest.mark.parametrize("kept", [["state"], ["surname", "state"], ["zip"]])
+def test_a_thin_record_is_never_a_close_match(kept):
+    table = people(900)
+    thin = table[600:][kept].reindex(columns=table.columns)
+    assert nk.join(thin, table[:600])["distance"].min() > 0.35
+    # Nor are two thin records that agree.
+    found = nk.join(pd.concat([table[:300], thin]))
+    assert found["distance"][300:].min() > 0.35
+
+
+def test_a_blank_is_between_agreement_and_a_mismatch():
+    right = people(50)
+    right.loc[1] = right.loc[2] = right.loc[0]
+    right.loc[0, "street"], right.loc[1, "street"] = "qqq", None
+    found = nk.join(right[2:3], right, k=3)
+    assert found["row"].tolist() == [2, 1, 0]
+    assert 0 == found["distance"][0] < found["distance"][1] < found["distance"][2]
+
+
+@pytest.mark.parametrize(
+    ("title", "other"),
+    [
+        ("Sony Bravia 40 inch LCD TV", "Sony Bravia 46 inch LCD TV"),
+        ("Blue Mug", "Blue Mugs"),
+        ("Monopoly", "Monopoly Junior"),
+    ],
+)
+def test_an_identical_title_without_a_price_wins(title, other):
+    right = pd.DataFrame({"title": [other, title, "Garden Hose"], "price": [499.0, None, 20]})
+    left = pd.DataFrame({"title": [title], "price": [499.0]})
+    assert nk.join(left, right)["row"].tolist() == [1]
+
+
+def test_a_value_in_the_wrong_column_counts():
+    right = people(300)
+    left = right[:40].rename(columns={"given": "surname", "surname": "given"})
+    found = nk.join(left[["given", "surname"]], right)
+    assert found["given"].tolist() == found["surname_right"].tolist()
+    assert found["distance"].max() < 0.1
+    moved = right[:40].assign(given=right["given"] + " " + right["surname"], surname=None)
+    assert nk.join(moved, right)["distance"].max() < 0.1
+
+
+def test_a_column_that_matches_never_share_loses_its_weight():
+    right = people(400)
+    left = mistyped(right[:200]).assign(street=people(200, seed=2)["street"])
+    learned = nk.join(left, right)
+    assert learned["row"].tolist() == list(range(200))
+    assert learned["distance"].mean() < nk.join(left[:5], right)["distance"].mean() - 0.05
+
+
+def test_stray_cells_beside_text_are_no_error():
+    right = people(60).assign(price=[f"{one}.5" for one in range(60)])
+    left = right.copy()
+    left.loc[3, "price"], right.loc[4, "price"] = "on request", "12 gbp"
+    left.loc[5, "born"] = "1990-13-45"
+    left["zip"] = "0" + left["zip"].astype(str)
+    found = nk.join(left, right)
+    assert (found["row"].tolist(), found["distance"][0]) == (list(range(60)), 0)
+
+
+@pytest.mark.parametrize("same", [None, "state"])
+@pytest.mark.parametrize("is_self_join", [False, True])
+def test_candidates_find_what_measuring_every_pair_finds(same, is_self_join, monkeypatch):
+    rng = np.random.default_rng(3)
+    right = people(300).assign(lat=rng.uniform(50, 60, 300), lon=rng.uniform(0, 9, 300))
+    right["scores"] = list(rng.normal(size=(300, 5)))
+    left = mistyped(right[:100]).assign(lat=right["lat"][:100] + 0.001)
+    tables = [pd.concat([left, right[:100]])] if is_self_join else [left, right]
+    expected = nk.join(*tables, same=same)
+    monkeypatch.setattr(linking, "_MAX_ALL_PAIRS", 0)
+    for k in 1, 40:
+        found = nk.join(*tables, same=same, k=k).query("rank == 1")
+        assert found["row"].tolist() == expected["row"].tolist()
+        np.testing.assert_allclose(found["distance"], expected["distance"], atol=0.005)
+
+
+def test_a_place_picks_among_many_rows_of_one_name(monkeypatch):
+    monkeypatch.setattr(linking, "_MAX_ALL_PAIRS", 0)
+    degrees = np.random.default_rng(4).uniform(40, 50, (2, 2000))
+    right = pd.DataFrame(
+        {"name": ["Burger Hut", "Pizza Inn"] * 1000, "lat": degrees[0], "lon": degrees[1]}
+    )
+    left = right[:300].assign(lat=right["lat"][:300] + 0.001)
+    assert nk.join(left, right)["row"].tolist() == list(range(300))
+
+
+@pytest.mark.parametrize("one_to_one", [False, True])
+@pytest.mark.parametrize("n_matches", [20, 380])
+@pytest.mark.parametrize("columns", [["given", "surname", "street", "state", "zip"], ["name"]])
+def test_auto_keeps_the_matches_whether_few_or_most_rows_have_one(columns, n_matches, one_to_one):
+    table = people(800)
+    left, right = mistyped(table[400 - n_matches : 800 - n_matches]), table[:400]
+    left, right = (
+        one.assign(name=one["given"] + " " + one["surname"] + " " + one["street"])[columns]
+        for one in (left, right)
+    )
+    found = nk.join(left, right, max_distance="auto", one_to_one=one_to_one)
+    assert f1(pairs(found), {(at, 400 - n_matches + at) for at in range(n_matches)}) > 0.93
+    again = nk.join(left, right, max_distance=found.attrs["max_distance"], one_to_one=one_to_one)
+    pd.testing.assert_frame_equal(found, again)
+
+
+def test_auto_links_nothing_between_strangers():
+    table = people(800)
+    assert nk.join(table[:400], table[400:], max_distance="auto")["row"].isna().all()
+    assert nk.join(table[:400], max_distance="auto")["cluster"].is_unique
+
+
+def test_auto_keeps_many_matches_of_one_row_in_either_table():
+    things = people(100)
+    copies = mistyped(pd.concat([things] * 4))
+    matches = {(copy, copy % 100) for copy in range(400)}
+    assert pairs(nk.join(copies, things, max_distance="auto")) == matches
+    found = nk.join(things, copies, k=9, max_distance="auto")
+    assert pairs(found) == {(thing, copy) for copy, thing in matches}
+
+
+def test_auto_keeps_the_units_of_numbers():
+    rng = np.random.default_rng(5)
+    right = pd.DataFrame(rng.uniform(0, 1000, (500, 3)), columns=list("xyz"))
+    left = pd.concat([right[:100] + rng.normal(size=(100, 3)), right[:100] * rng.random((100, 3))])
+    found = nk.join(left, right, max_distance="auto")
+    assert f1(pairs(found), {(row, row) for row in range(100)}) > 0.97
+    assert 3 < found.attrs["max_distance"] < 30
+
+
+def test_auto_clusters_copies_of_any_number():
+    things = people(120)
+    origins = np.repeat(np.arange(120), [70, 40, *[5] * 18, *[1] * 100])
+    found = nk.join(mistyped(things.iloc[origins]), max_distance="auto")
+    assert found["cluster"].tolist() == origins.tolist()
+
+
+def test_the_result_does_not_depend_on_the_threads():
+    table = mistyped(pd.concat([people(300)] * 2))
+    one, two = (nk.join(table, k=2, max_distance="auto", n_jobs=n_jobs) for n_jobs in (1, 2))
+    pd.testing.assert_frame_equal(one, two, check_exact=True)
+
+
+@pytest.mark.parametrize("cell", [None, "?", "a"])
+def test_tables_with_next_to_nothing(cell):
+    table = pd.DataFrame({"name": [cell, cell], "town": [None, None], "size": [np.nan, np.nan]})
+    for right, arguments in [(None, {}), (table, {"one_to_one": True})]:
+        found = nk.join(table, right, list(table), max_distance="auto", **arguments)
+        assert found["row"].notna().tolist() == [cell == "a"] * 2
