@@ -55,6 +55,14 @@ def test_a_long_column_with_gaps_is_read_alike(spelling):
     np.testing.assert_array_equal(as_dates(as_column(values, "x")), expected)
 
 
+@pytest.mark.parametrize(
+    ("values", "blamed"), [([201107, 201113], "201113"), (["2011-07-03", "2011"], "2011")]
+)
+def test_the_error_names_the_cell_that_is_no_date(values, blamed):
+    with pytest.raises(ValueError, match=f"Found '{blamed}' in row 1"):
+        as_dates(as_column(values, "x"))
+
+
 def test_a_name_makes_a_few_months_enough():
     assert kind("month_id", COMPACT[:4]) == kind("Period", DECIMAL[:6]) == "date"
     assert kind("time", np.arange(2000, 2010, 0.25)) == "date"

@@ -28,6 +28,7 @@ from nearkin.tables.months import (
     full_year,
     looks_like_month,
     looks_like_short_month,
+    number_as_month,
     parse_month,
 )
 from nearkin.tables.table import Column, cached_per_column, shortened
@@ -252,6 +253,9 @@ def _parse_cells(column: Column, day_first: bool | None) -> NDArray[np.datetime6
     dates: list[Any] = [
         "NaT" if is_missing(text) else _parse_date(column, text, day_first) for text in texts
     ]
+    if None in dates:  # Among months such as 201107, blame the cell that is none.
+        months = [date or number_as_month(text) for date, text in zip(dates, texts, strict=True)]
+        require_parsed(column, months, "date")
     require_parsed(column, dates, "date")
     return np.array(list(map(_to_utc, dates)), "datetime64[us]")[inverse]
 

@@ -146,6 +146,14 @@ def _numbers_as_months(numbers: Floats) -> Floats | None:
     return None
 
 
+def number_as_month(text: str) -> float | None:
+    """Read one cell as `cells_as_months` would, if it were alone in its column."""
+    if not _DIGITS.fullmatch(text):
+        return None
+    months = _numbers_as_months(np.array([float(text.replace(",", "."))]))
+    return None if months is None else float(months[0])
+
+
 def _are_digits(column: Column) -> bool:
     return all(is_missing(text) or _DIGITS.fullmatch(text) for text in column.cells[0])
 
