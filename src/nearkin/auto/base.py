@@ -167,7 +167,8 @@ class AutoBase(AutoQueries, BaseEstimator):
             out.
         time : array-like of shape (n_rows,) or str, optional
             Tune only for later rows, given each row's date or number. With neither this nor
-            `groups`, such columns are looked for, and each of `cases_` is tuned for.
+            `groups`, such columns are looked for, and each of `cases_` is tuned for. So it is if
+            both name columns.
 
         Returns
         -------

@@ -23,7 +23,7 @@ from nearkin.diagnostics.sample import Sample
 from nearkin.diagnostics.suspect_rows import Outliers, Suspects, outliers, suspect_labels
 from nearkin.estimators.docstrings import documented
 from nearkin.model_selection.evaluation.nested import evaluate
-from nearkin.model_selection.evaluation.result import Evaluation
+from nearkin.model_selection.evaluation.result import UNSEEN_ROWS, Evaluation
 from nearkin.model_selection.search_cv import KNeighborsClassifierCV, KNeighborsRegressorCV
 from nearkin.storage.objects import stored
 from nearkin.tables.display import format_label, html_summary, text_table
@@ -130,7 +130,7 @@ class Diagnosis:
             )
         if self.learning_curve and _is_still_falling(self.learning_curve, self.n_rows):
             # The curve is of shuffled rows, and says nothing of later ones or of new groups.
-            has_cases = self.evaluation is not None and self.evaluation.others
+            has_cases = self.evaluation is not None and self.evaluation.heading != UNSEEN_ROWS
             of = " on rows like the fitted ones" if has_cases else ""
             sentences.append(
                 f"The error{of} is still falling as rows are added, so more rows would help."

@@ -66,7 +66,10 @@ def error_by_k(
     _shade_range(ax, high, curve.ks[-1], "underfits", "right")
     ax.set_ylim(0, 1.15 * max(curve.validation.max(), curve.training.max()) or 1)
     _style_error_axes(ax)
-    ax.legend(frameon=False, loc="upper center")
+    # Inside the axes, the curves or the shaded ranges' names can be anywhere.
+    ax.legend(
+        frameon=False, loc="lower center", bbox_to_anchor=(0.45, 1), ncols=3, fontsize="small"
+    )
     return label_axes(ax, "k", curve.measure)
 
 

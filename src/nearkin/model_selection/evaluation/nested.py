@@ -24,6 +24,7 @@ from nearkin.model_selection.evaluation.baselines import (
     numeric_kinds,
     series_numbers,
 )
+from nearkin.model_selection.evaluation.case_keys import CaseKeys
 from nearkin.model_selection.evaluation.outer_splits import (
     DEFAULT_TEST_SHARE,
     OuterSplits,
@@ -40,7 +41,6 @@ from nearkin.model_selection.evaluation.result import (
     UNSEEN_ROWS,
     Evaluation,
     SplitPredictions,
-    heading_by,
     make_evaluation,
 )
 from nearkin.model_selection.scoring.bootstrap import checked_scoring
@@ -53,23 +53,15 @@ from nearkin.model_selection.search_cv import GridBase
 from nearkin.model_selection.splits.cv_splits import (
     Split,
     TimeSplit,
-    group_numbers,
     is_fold_count_or_share,
     make_splits,
     split_column_names,
     take_split,
-    time_columns,
 )
-from nearkin.model_selection.splits.row_keys import (
-    column_groups,
-    column_times,
-    time_label,
-    time_steps,
-)
-from nearkin.model_selection.splits.structure import Structure, find_structure, kinds_with_groups
+from nearkin.model_selection.splits.structure import find_structure, kinds_with_groups
 from nearkin.predict.targets import as_label_targets, as_number_targets, single_output
 from nearkin.tables.containers import count_rows, take_rows, without_columns
-from nearkin.tables.conversion import as_column, as_table
+from nearkin.tables.conversion import as_column
 from nearkin.tables.schema import Schema, as_rows
 from nearkin.tables.table import Table
 from nearkin.tables.time_series import DTW
@@ -113,29 +105,6 @@ class _Dataset(NamedTuple):
         is_regression = not self.targets.is_classification
         rows = take_rows(self.rows, train)
         return Schema.of(rows, self.kinds, text_encoder, target, is_regression)
-
-
-class _Keys(NamedTuple):
-    """Each row's time and group, with the names of their columns where they have any."""
-
-    times: Positions | None = None
-    time_name: object = None
-    groups: Positions | None = None
-    group_name: object = None
-
-    def cases(self) -> list[str]:
-        """List the cases that these keys make, apart from that of familiar rows."""
-        cases = [LATER_ROWS] * (self.times is not None) + [NEW_GROUPS] * (self.groups is not None)
-        return [*cases, LATER_ROWS_OF_NEW_GROUPS] if len(cases) == 2 else cases
-
-    def heading(self, case: str) -> str:
-        """Give a case's heading, with the names of the columns that make it."""
-        names = {
-            LATER_ROWS: [self.time_name],
-            NEW_GROUPS: [self.group_name],
-            LATER_ROWS_OF_NEW_GROUPS: [self.time_name, self.group_name],
-        }
-        return heading_by(case, *names.get(case, []))
 
 
 def evaluate(
@@ -224,47 +193,34 @@ def _evaluate(
             return evaluate_prefit(model, X, y, groups, score_names, store)
 
     cv = _outer_cv(model, cv, time)
-    has_both = time is not None and groups is not None
     model, data, group_column = _prepare(model, X, y, cv, groups, time)
     # The kinds are inferred once, so that every split reads a column alike.
     schema = data.schema(np.arange(len(y)))
     data = data._replace(kinds={name: one.kind for name, one in schema.column_types.items()})
 
     features = schema.encode(data.rows)
-    found = Structure()
-    is_shuffled = groups is None and is_fold_count_or_share(cv)
-    if (is_shuffled or isinstance(cv, TimeSplit)) and not (
-        has_both or get_tags(model).input_tags.pairwise
-    ):
+    keys = CaseKeys()
+    is_by_time = isinstance(cv, TimeSplit)
+    if groups is not None and (time is not None or not is_by_time):
+        keys = keys.with_groups(groups, data.rows)
+    elif (is_by_time or is_fold_count_or_share(cv)) and not get_tags(model).input_tags.pairwise:
         is_regression = not data.targets.is_classification
         found = find_structure(data.rows, schema, features, data.targets.values, is_regression)
-
-    keys = _Keys()
-    if isinstance(cv, TimeSplit):
-        name = cv.time
-        if isinstance(name, str):
-            name = time_label(*time_columns(name, as_table(data.rows)))
-        keys = _Keys(cv.numbers(data.rows, groups), name)
-    elif found.time is not None:
-        times = time_steps(column_times(schema, data.rows, found.time))
-        keys = _Keys(times, time_label(found.time, schema.year_parts.get(found.time)))
-    if found.group is not None:
-        found_groups = column_groups(schema, data.rows.column(found.group))
-        keys = keys._replace(groups=found_groups, group_name=found.group)
-    elif has_both or (groups is not None and not isinstance(cv, TimeSplit)):
-        keys = keys._replace(groups=group_numbers(groups, data.rows), group_name=groups)
+        keys, group_column = CaseKeys.found(data.rows, schema, found), found.group
+    if is_by_time:
+        keys = keys.with_times(cv, data.rows, groups)
 
     def split(case: str) -> OuterSplits:
         if case not in (LATER_ROWS, LATER_ROWS_OF_NEW_GROUPS):
             by = None if case == FAMILIAR_ROWS else keys.groups
-            folds = None if has_both else cv
+            folds = None if is_by_time else cv
             outer = split_by_cv(folds, data.X, features, data.targets, by, seed, may_skip_folds)
             return outer._replace(is_familiar=case == FAMILIAR_ROWS)
         assert keys.times is not None
         series = keys.groups
         if series is None:
             series = series_numbers(features.codes, features.n_levels, keys.times)
-        outer = split_by_time(cv if isinstance(cv, TimeSplit) else _NEWEST, keys.times, series)
+        outer = split_by_time(cv if is_by_time else _NEWEST, keys.times, series)
         if case == LATER_ROWS:
             return outer
         assert keys.groups is not None
@@ -272,27 +228,13 @@ def _evaluate(
 
     def score(case: str) -> Evaluation:
         own = model
-        name = found.group or group_column
-        if (
-            case in (NEW_GROUPS, LATER_ROWS_OF_NEW_GROUPS)
-            and name
-            and isinstance(own, _ReadsTables)
-        ):
+        is_new = case in (NEW_GROUPS, LATER_ROWS_OF_NEW_GROUPS)
+        if is_new and group_column is not None and isinstance(model, _ReadsTables):
             # The group's name says nothing about a new group.
-            own = clone(model).set_params(kinds=_ignoring(data.kinds, [name]))
+            own = clone(model).set_params(kinds=_ignoring(data.kinds, [group_column]))
         return _score(own, data, split(case), score_names, keys.heading(case))
 
-    others = []
-    if has_both:
-        main = LATER_ROWS_OF_NEW_GROUPS
-        if group_column is not None:
-            others = [FAMILIAR_ROWS, LATER_ROWS, NEW_GROUPS]
-    elif isinstance(cv, TimeSplit):
-        main = LATER_ROWS
-    elif any(found):
-        main, others = FAMILIAR_ROWS, keys.cases()
-    else:
-        main = NEW_GROUPS if groups is not None and is_fold_count_or_share(cv) else UNSEEN_ROWS
+    main, *others = _cases_to_score(cv, groups, time, keys, uses_groups=group_column is not None)
     result = score(main)
     for case in others:
         try:
@@ -300,6 +242,20 @@ def _evaluate(
         except ValueError as error:  # A pipeline may refuse an unseen category, for example.
             warnings.warn(f"{keys.heading(case)} could not be scored: {error}", stacklevel=4)
     return result
+
+
+def _cases_to_score(
+    cv: Any, groups: Any, time: Any, keys: CaseKeys, uses_groups: bool
+) -> list[str]:
+    """List the case that the user asked for, and then any that are scored unasked."""
+    if time is not None and groups is not None:
+        others = [FAMILIAR_ROWS, LATER_ROWS, NEW_GROUPS] if uses_groups else []
+        return [LATER_ROWS_OF_NEW_GROUPS, *others]
+    if isinstance(cv, TimeSplit):
+        return [LATER_ROWS]
+    if groups is not None:
+        return [NEW_GROUPS if is_fold_count_or_share(cv) else UNSEEN_ROWS]
+    return [FAMILIAR_ROWS, *keys.cases()] if keys.cases() else [UNSEEN_ROWS]
 
 
 def _score(
