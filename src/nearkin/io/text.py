@@ -5,7 +5,7 @@ import logging
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import filterfalse, islice
+from itertools import islice
 from typing import IO
 
 import numpy as np
@@ -54,7 +54,8 @@ def with_encoding(source: Source, dialect: Dialect) -> Source:
     if dialect.encoding is not None:
         return source._replace(encoding=dialect.encoding)
     with source.path.open("rb") as file:
-        sample = b"".join(islice(filterfalse(bytes.isascii, _parts(file)), _SAMPLE_PARTS))
+        parts = (part for part in _parts(file) if not part.isascii())
+        sample = b"".join(islice(parts, _SAMPLE_PARTS))
     _, found = webencodings.decode(sample, rs_chardet.detect_rs_enc_name(sample))
     # Python drops a byte order mark only if the encoding's name leaves the order open.
     encoding = found.codec_info.name.removesuffix("-le").removesuffix("-be")

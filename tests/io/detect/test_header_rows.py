@@ -99,6 +99,11 @@ def test_a_later_file_of_one_row_keeps_that_row(read):
         assert contents(read([*header, ANSWERS[0]], remembered=remembered)) == [NAMES, ANSWERS[0]]
 
 
+def test_a_sorted_table_may_start_with_levels_of_its_own(read):
+    rows = [[f"land {row}", f"town {row}"] for row in range(30)] + [["Zambia", "Lusaka"]] * 80
+    assert contents(read([["land", "town"], *rows], ["land"])) == [["land", "town"], *rows]
+
+
 def test_the_flag_can_say_that_the_second_row_is_data(read):
     assert contents(read([NAMES, QUESTIONS, *ANSWERS], header_rows=1))[1] == QUESTIONS
     with pytest.raises(ValueError, match="either --no-header or --header-rows"):

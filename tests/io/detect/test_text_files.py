@@ -213,6 +213,10 @@ def test_word_vectors(read, counts):
     assert chunk.original.column_names[0] == ("word" if counts else "x0")
 
 
+def test_a_line_of_spaces_far_into_one_column_is_no_row(read):
+    assert read("a\n" + "1\n" * 1200 + "  \n2\n").original.num_rows == 1201
+
+
 def test_quote_option(read):
     assert rows_of(read('a,b\n1,"x\n2,y"\n', quote="none")) == [["1", '"x'], ["2", 'y"']]
     assert rows_of(read("a,b\n1,~x,y~\n", quote="~")) == [["1", "x,y"]]

@@ -307,16 +307,21 @@ class _Head:
         is_sparse = sum(not is_missing(cell) for cell in self.rows[at]) == 1 < len(self.rows[at])
         n_labels = 0
         for position, (name, cell) in enumerate(zip(self.rows[top], self.rows[at], strict=False)):
-            cells = _column(below[-_PROFILE_ROWS:], position)
             if is_missing(cell):
                 continue
-            if is_value(cell) or (cell in _column(below, position) and len(set(cells)) > 1):
+            cells = [one for one in _column(below, position) if not is_missing(one)]
+            counts = Counter(cells)
+            if is_value(cell) or (cell in counts and len(counts) > 1):
                 return 0
-            holds_values = 2 * sum(map(is_value, cells)) >= len(cells) > 0
-            is_unlike = holds_values or (_has_few_levels(cells) and cell not in cells)
+            # The header's further rows are among the cells, so a few exceptions are allowed.
+            n_exceptions = _MAX_HEADER_ROWS - 2
+            holds_values = sum(map(is_value, cells)) >= max(len(cells) - n_exceptions, 1)
+            n_rare = sum(count == 1 for count in counts.values())
+            is_closed = _has_few_levels(cells) and n_rare <= n_exceptions + len(cells) / 100
+            is_unlike = holds_values or (is_closed and cell not in counts)
             if holds_values and is_sparse:
                 return _MIN_LABELS  # A lone unit, in a row that holds nothing else.
-            is_check_box = not name and set(cells) == {cell}  # It holds nothing but its label.
+            is_check_box = not name and cell in counts  # It holds nothing but its label.
             n_labels += is_unlike or is_check_box or name_key(cell) == name_key(name)
         return n_labels
 

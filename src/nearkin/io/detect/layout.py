@@ -136,8 +136,9 @@ def _joined_names(upper: list[str], lower: list[str]) -> list[str]:
     Such a name is repeated, or is followed by empty cells.
     """
     pairs = list(zip_longest(upper, (cell.strip() for cell in lower), fillvalue=""))
-    names = list(accumulate((name for name, _ in pairs), lambda last, name: name or last))
-    names = [name if any(pair) else "" for name, pair in zip(names, pairs, strict=True)]
+    tops = [name for name, _ in pairs]
+    tops = list(accumulate(tops, lambda last, name: name or last))
+    names = [name if any(pair) else "" for name, pair in zip(tops, pairs, strict=True)]
     counts = Counter(names)
     return [
         " - ".join(filter(None, [name, label])) if counts[name] > 1 or not name else name

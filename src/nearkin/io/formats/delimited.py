@@ -169,8 +169,8 @@ class _DelimitedParser:
             )
         except pa.ArrowInvalid:
             return None
-        # In one column, Arrow does not tell an empty line from a pair of quotes.
-        if width == 1 and compute.any(compute.equal(table.column(0), "")).as_py():
+        # In one column, Arrow does not tell a blank line from spaces or nothing in quotes.
+        if width == 1 and compute.any(compute.equal(compute.ascii_trim(table[0], " "), "")).as_py():
             return None
         return table.columns
 

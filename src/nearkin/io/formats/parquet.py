@@ -28,9 +28,7 @@ _TABLE_LOGS = {
     "metadata/*.metadata.json*": "an Iceberg table",
     ".hoodie": "a Hudi table",
 }
-_PERIOD = re.compile(
-    r"period\[[0-9]*(\w+)(?:-(\w+))?\]"
-)  # Its unit, and where a year or week ends.
+_PERIOD = re.compile(r"period\[[0-9]*(?P<unit>\w+)(?:-(?P<end>\w+))?\]")  # Such as period[Q-DEC].
 _PERIOD_UNITS = {"H": "h", "min": "m", "T": "m", "S": "s", "L": "ms", "U": "us", "N": "ns"}
 _MONTHS = "JAN FEB MAR APR MAY JUN JUL AUG SEP OCT NOV DEC"
 _DAYS = "SUN MON TUE WED THU FRI SAT"
@@ -114,7 +112,7 @@ def _as_pandas_declares(table: pa.Table, first_row: int, n_rows: int, lost: set[
         name = column.get("field_name")
         period = _PERIOD.fullmatch(str(column.get("numpy_type")))
         if period and name in table.column_names and not pa.types.is_temporal(table[name].type):
-            starts = _period_starts(table[name], period[1], period[2])
+            starts = _period_starts(table[name], period["unit"], period["end"])
             table = table.set_column(table.column_names.index(name), name, starts)
     for index in metadata.get("index_columns", []):
         if isinstance(index, dict) and index.get("name") not in (None, *table.column_names):
@@ -233,8 +231,7 @@ def read_parquet(source: Source, dialect: Dialect, expected: Collection[str]) ->
                 tables = [schema.empty_table(), table]
                 table = pa.concat_tables(tables, promote_options="permissive").cast(schema)
             for name, levels in categories.items():
-                table = table.set_column(
-                    schema.names.index(name), name, levels.encoded(table[name])
-                )
+                position = schema.names.index(name)
+                table = table.set_column(position, name, levels.encoded(table[name]))
             yield Batch(table, np.arange(n_rows, n_rows + table.num_rows) + 1, file_format)
             n_rows += table.num_rows
