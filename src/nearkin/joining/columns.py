@@ -283,6 +283,8 @@ def _worth_comparing(
 
     def is_useful(name: str) -> bool:
         column, kind = columns[name][0], kinds[name]
+        if column.is_identifier:  # Such as the word before a vector.
+            return False
         if kind != "identifier" or _holds_names(column):
             return kind != "constant"
         # Model and phone numbers are written in many ways, so few need be equal for them to help.

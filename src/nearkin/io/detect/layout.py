@@ -8,7 +8,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
-from itertools import accumulate, chain, zip_longest
+from itertools import chain, zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -137,7 +137,8 @@ def _joined_names(upper: list[str], lower: list[str]) -> list[str]:
     """
     pairs = list(zip_longest(upper, (cell.strip() for cell in lower), fillvalue=""))
     tops = [name for name, _ in pairs]
-    tops = list(accumulate(tops, lambda last, name: name or last))
+    for position in range(1, len(tops)):
+        tops[position] = tops[position] or tops[position - 1]
     names = [name if any(pair) else "" for name, pair in zip(tops, pairs, strict=True)]
     counts = Counter(names)
     return [
