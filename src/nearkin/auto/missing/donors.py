@@ -27,6 +27,8 @@ N_DRAWS = 16
 
 _MAX_DONORS = 64  # For one query. The draws are a systematic sample of them.
 _MIN_DONORS = 4
+_DONORS_PER_ROOT = 2.5  # Between those limits, times the square root of the rows of the pool.
+_KERNEL_MARGIN = 0.05  # It keeps a donor's weight finite and above 0.
 # The pool of donors is a sample, as every pattern of missing cells costs a pass over it.
 _MAX_POOL_ROWS, _MIN_POOL_ROWS = 20_000, 2000
 _MAX_POOL_CELLS = 200_000
@@ -37,6 +39,7 @@ _MAX_MATCHED_SCORES = 24
 _RIDGE = 0.1  # Of the local linear trend, relative to the mean variance of the donors' coordinates.
 _INCOMPLETE_DONOR_WEIGHT = 0.05  # In that trend, of a donor that lacks one of the numbers too.
 _MIN_INCOMPLETE_SHARE = 0.2  # Of its weight, that such a donor keeps in the draws.
+_MAX_OPTIMISM = 1.3  # A regression that overfits more than this is mostly shrunk away.
 _MIN_CORRELATION = 0.5  # From this on, two columns count as missing together.
 _BRUTE_FORCE = SearchParams(algorithm="brute", n_jobs=1)  # An index serves only one pattern.
 
@@ -85,6 +88,8 @@ class Donors:
         which then finds the learned rows that lack them too.
     missing_weights : ndarray
         The `missing_weights` of the pool.
+    optimism : float
+        How many times as large as the spread of its draws a query's real error is.
     """
 
     def __init__(
@@ -115,6 +120,7 @@ class Donors:
         with single_threaded_blas():
             self._regressions = Regressions(features, matrix, column_weights)
             self.informative = self._informative_columns()
+        self.optimism = min(self._regressions.optimism(), _MAX_OPTIMISM)
 
     def _informative_columns(self) -> frozenset[str]:
         (partial,) = np.nonzero(self._is_missing.any(axis=0) & ~self._is_missing.all(axis=0))
@@ -209,11 +215,12 @@ class Donors:
         self, points: Floats32, queries: Floats32, own_ids: Ids | None
     ) -> tuple[Positions, Floats]:
         """Give each query's donors in the order of their targets, and their weights."""
-        k = int(np.clip(1.5 * len(points) ** 0.5, _MIN_DONORS, _MAX_DONORS))
+        k = int(np.clip(_DONORS_PER_ROOT * len(points) ** 0.5, _MIN_DONORS, _MAX_DONORS))
         index = FrozenIndex.build(points, "euclidean", None, _BRUTE_FORCE, copy=False)
         distances, donors = index.nearest(index.validate(queries), min(k, len(points)))
-        squares = np.square(distances)
-        weights = 1.05 - squares / np.maximum(squares[:, -1:], 1e-12)  # Epanechnikov's kernel.
+        squares = np.square(distances / np.maximum(distances[:, -1:], 1e-6))
+        # Epanechnikov's kernel, with a peak for the rows that all but equal the query.
+        weights = (1 + _KERNEL_MARGIN - squares) / (squares + _KERNEL_MARGIN)
         weights *= self._sample_weight[donors]
         if own_ids is not None:
             weights[self._ids[donors] == own_ids[:, None]] = 0.0

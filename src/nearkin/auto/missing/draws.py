@@ -20,6 +20,7 @@ class Draws(NamedTuple):
     given: Features  # The queries as they came.
     queries: EncodedQueries  # The draws. Their `missing` marks the cells that were drawn.
     counts: Positions | None = None  # Of each query's draws; None if all are complete.
+    optimism: float = 1.0  # As in `Donors`.
 
     @property
     def starts(self) -> Positions:
@@ -46,13 +47,14 @@ class Draws(NamedTuple):
     def semideviations(self, values: Floats) -> Floats | None:
         """Give the spread of each query's values below their mean, and above it.
 
-        Each equals the standard deviation if the values are symmetric. It is None without draws.
+        For symmetric values, each is the standard deviation times `optimism`. The result is None
+        if every query is complete.
         """
         if self.counts is None:
             return None
         deviations = values - np.repeat(self.mean(values), self.counts)
         sides = np.column_stack([np.minimum(deviations, 0), np.maximum(deviations, 0)])
-        return np.sqrt(2 * self.mean(np.square(sides)))
+        return self.optimism * np.sqrt(2 * self.mean(np.square(sides)))
 
     def plausible_classes(
         self, probabilities: Floats, is_plausible: NDArray[np.bool_]
@@ -88,4 +90,7 @@ def drawn_blocks(
         # A complete query is paired with any draw, and takes no cell of it.
         sources = drawn.take(np.maximum((counts[owners] > 1).cumsum() - 1, 0))
         features = copies.features.with_cells(sources, copies.features.missing)
-        yield block, Draws(given.take(block), copies._replace(features=features), counts)
+        yield (
+            block,
+            Draws(given.take(block), copies._replace(features=features), counts, donors.optimism),
+        )

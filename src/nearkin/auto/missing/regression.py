@@ -24,11 +24,13 @@ ColumnMask = NDArray[np.bool_]  # For each column, in the order of the model's c
 
 # Of the numbers, and again of the categories. It bounds the time for each pattern of missing cells.
 _MAX_PREDICTORS = 600
+_ROWS_PER_PREDICTOR = 10  # With fewer, donors would seem more predictable than queries are.
 _N_BINS = 8
 _TAIL_SHARES = (0.01, 0.04, 0.96, 0.99)  # Rare extremes often mark another regime.
 _N_SUMMARIZED_NUMBERS = 5  # A text, vector or many-level category is summarised by their means.
 _MAX_SUMMARIZED_COLUMNS = 16
 _PRIOR_ROWS = 2.0  # Shrinks the means of a rare level or word.
+_N_FOLDS = 4
 _PENALTY = 3.0
 
 _MIN_TESTED_ROWS = 3
@@ -79,13 +81,18 @@ def _wide_matrix(features: Features, position: int) -> Any:
 def _summarized(matrix: Any, values: Floats32) -> tuple[Floats32, Floats32]:
     """Give each feature's mean of centred `values`, and each row's sum of those over its features.
 
-    For a category, that is a target encoding. A row's own values are left out of its sum, or the
-    fitted rows would seem to be predicted better than any query is.
+    For a category, that is a target encoding. The rows' sums are cross-fitted, or they would seem
+    to be predicted better than any query is. The rows must be shuffled.
     """
-    squares = matrix**2
-    shares = 1 / (squares.sum(axis=0) + np.float32(_PRIOR_ROWS))
-    projection = (matrix.T @ values) * shares[:, None]
-    summaries = matrix @ projection - (squares @ shares)[:, None] * values
+
+    def means(rows: NDArray[np.bool_]) -> Floats32:
+        own = matrix[rows]
+        return np.asarray(own.T @ values[rows] / ((own**2).sum(axis=0)[:, None] + _PRIOR_ROWS))
+
+    folds = np.arange(len(values)) % _N_FOLDS
+    projection, summaries = means(folds >= 0), np.empty_like(values)
+    for fold in range(_N_FOLDS):
+        summaries[folds == fold] = matrix[folds == fold] @ means(folds != fold)
     scale = np.float32(1 / (summaries.std(axis=0).max() or 1.0))
     return projection * scale, summaries * scale
 
@@ -109,8 +116,11 @@ class Regressions:
         of_numbers, of_categories, of_vectors = (
             np.array([places[name] for name in names], np.intp) for names in features.sources
         )
-        numbers = _leading(self._weights[of_numbers], 1, _MAX_PREDICTORS)
-        n_bins = _MAX_PREDICTORS // max(len(numbers), 1)
+        self._category_columns = of_categories
+        (varying,) = np.nonzero((features.numbers != features.numbers[0]).any(axis=0))
+        numbers = varying[_leading(self._weights[of_numbers[varying]], 1, _MAX_PREDICTORS)]
+        n_predictors = min(_MAX_PREDICTORS, features.n_rows // _ROWS_PER_PREDICTOR)
+        n_bins = max(n_predictors // max(len(numbers), 1), 1)
         tails = _TAIL_SHARES if n_bins >= 2 * len(_TAIL_SHARES) else ()
         n_bins = min(n_bins - len(tails), _N_BINS)
         basis = PiecewiseLinearBasis.of(features.numbers[:, numbers], n_bins, tails)
@@ -157,8 +167,12 @@ class Regressions:
         self._covariances_within = sparse.csr_array(self._covariances * is_one_column)
 
     def predictors_of(self, features: Features) -> Floats32:
-        """Give the centred predictors of queries."""
-        return self._design.transform(features) - self._means
+        """Give the centred predictors of queries. Those of an unseen level are 0."""
+        is_unseen = np.zeros((features.n_rows, len(self._weights)), bool)
+        is_unseen[:, self._category_columns] = features.codes < 0
+        return (self._design.transform(features) - self._means) * ~is_unseen[
+            :, self._predictor_columns
+        ]
 
     def scores_of(self, predictors: Floats32) -> Floats32:
         """Give rows' scores from their predictors."""
@@ -180,9 +194,14 @@ class Regressions:
         totals = np.append(self._targets.var(axis=0), self.variances[scores])
         terms = self._covariances @ result + 2 * _PENALTY / len(self._targets) * result
         explained = (result * terms).sum(axis=0)
-        n_parameters = 1 + np.delete(1 - _PENALTY * self._inverse.diagonal(), dropped).sum()
-        held_out = (totals - explained) / max(1 - n_parameters / len(self._targets), 0.1) ** 2
+        held_out = (totals - explained) * self.optimism(dropped) ** 2
         return result * np.clip((totals - held_out) / np.maximum(explained, 1e-12), 0, 1)
+
+    def optimism(self, dropped: Positions | tuple[()] = ()) -> float:
+        """Give the ratio of a new row's residual to a fitted row's, without some predictors."""
+        freedoms = 1 - _PENALTY * self._inverse.diagonal()
+        n_parameters = 1 + freedoms.sum() - freedoms[list(dropped)].sum()
+        return float(1 / max(1 - n_parameters / len(self._targets), 0.1))
 
     def relevances(self, coefficients: Floats) -> Floats:
         """Give how much each column moves some predictions: the deviation of its terms."""
