@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.exceptions import NotFittedError
 
+from nearkin._utils.arrays import Positions
 from nearkin.auto.ensemble import Ensemble
 from nearkin.auto.metric.embedding import Softmax
 from nearkin.auto.output import Output
@@ -16,11 +17,15 @@ from nearkin.auto.tuning.cases import CASE_NAMES, FAMILIAR
 from nearkin.estimators.protocols import TrainingData
 from nearkin.tables.kinds import USED_KINDS
 
+_MAX_NAMED_ROWS = 10
+
 
 class AutoAttributes:
     """What a fitted Auto model shows of its columns, rows and neighbour models."""
 
     _outputs: tuple[Output, ...] | None  # One for each target, once the model is fitted.
+    target_name_: str | None
+    source_rows_: Positions | None
 
     def _fitted(self) -> tuple[Output, ...]:
         outputs = self._outputs
@@ -62,14 +67,35 @@ class AutoAttributes:
 
     @property
     def notes_(self) -> dict[str, str]:
-        """Why a column was left out, or what else is worth knowing of it, by name."""
+        """Why a column was left out, or what else is worth knowing of it, by name.
+
+        A note on wild targets is under the target's name, or else under ``"target"``.
+        """
         notes = {}
         for name, (kind, note) in self._output().schema.column_types.items():
             if kind not in USED_KINDS:
                 notes[name] = f"left out: {note or 'as asked'}"
             elif note:
                 notes[name] = note
+        outputs = self._fitted()
+        for number, output in enumerate(outputs):
+            if output.wild_weights:
+                name = self.target_name_ or ("target" if len(outputs) == 1 else f"target {number}")
+                is_taken = name in output.schema.column_types
+                notes[f"{name} (the target)" if is_taken else name] = self._wild_note(output)
         return notes
+
+    def _wild_note(self, output: Output) -> str:
+        """Name the rows with wild targets: by their place in the file, if there was one."""
+        ids = np.array(list(output.wild_weights))
+        targets, _ = output.training_set.store.of_ids(ids)
+        if self.source_rows_ is not None and ids.max() < len(self.source_rows_):
+            ids = self.source_rows_[ids]
+        pairs = zip(ids[:_MAX_NAMED_ROWS], targets[:, 0], strict=False)
+        rows = ", ".join(f"{target:g} in row {row}" for row, target in pairs)
+        if len(ids) > _MAX_NAMED_ROWS:
+            rows += f", and {len(ids) - _MAX_NAMED_ROWS:,} more"
+        return f"far beyond all the other targets, and given almost no weight: {rows}"
 
     @property
     def column_weights_(self) -> dict[str, float]:

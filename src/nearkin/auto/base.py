@@ -55,7 +55,8 @@ AUTO_ATTRIBUTES = """kinds_ : dict
         How each column was read. Those of the kinds ``"identifier"``, ``"constant"``, ``"copy"``
         (of the target) and ``"ignore"`` are left out.
     notes_ : dict
-        Why a column was left out, or what else is worth knowing of it.
+        Why a column was left out, or what else is worth knowing of it. It also names the rows
+        whose targets are far beyond all the others.
     column_weights_ : dict
         Each used column's share of the distance between rows, the largest first.
     models_ : list of dict

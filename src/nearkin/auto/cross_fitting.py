@@ -49,19 +49,20 @@ def _refitted(
 def _cross_fit(output: Output) -> tuple[Positions, list[Output]]:
     """Give each row's fold, and for each fold an output that was fitted without its targets."""
     ids = output.training_set.index.ids()
-    columns, sample_weight = output.training_set.store.of_ids(ids)
+    columns, _ = output.training_set.store.of_ids(ids)
+    is_trusted = np.isin(ids, output.trusted_ids())
     embeddings = [member.embedding for member in output.members]
     learned = not all(isinstance(one, IdentityEmbedding) for one in embeddings)
     # After editing or condensing, the rows that remain are too few to fit the features again.
-    if not learned or len(output.dropped_fingerprints) or np.count_nonzero(sample_weight) < 2:
+    if not learned or len(output.dropped_fingerprints) or np.count_nonzero(is_trusted) < 2:
         return np.zeros(len(ids), np.intp), [output]
 
     features = output.schema.encode(output.raw_rows.rows(output.schema))
     scaler = output.target_scaler
-    targets = columns[:, 0] if scaler is None else scaler.standardize(columns[:, 0])
+    targets = columns[:, 0] if scaler is None else scaler.bounded_scores(columns[:, 0])
     order = np.lexsort((targets, features.hashes()))  # So that row order decides nothing.
     order = np.random.default_rng(0).permutation(order)
-    sample = order[sample_weight[order] > 0][:MAX_SAMPLE_ROWS]
+    sample = order[is_trusted[order]][:MAX_SAMPLE_ROWS]
     network = next((one for one in embeddings if isinstance(one, NetworkEmbedding)), None)
     n_folds = _N_FOLDS if network is None else len(network.networks.tables)
     folds = np.zeros(len(ids), np.intp)

@@ -33,6 +33,7 @@ MemberModel = KNeighborsClassifier | KNeighborsRegressor
 # How the variance of the target around a query is estimated, which scales its interval.
 # Part of the model file format: a regressor's stored conformal scores were normalised with it.
 LOCAL_VARIANCE_PARAMS = PredictParams(30, "gaussian", "mean", 1.0)
+_MAX_SCORE = 1e120
 
 
 @stored
@@ -55,10 +56,15 @@ class TargetScaler(NamedTuple):
         """Give the standard scores of targets."""
         return (y - self.center) / self.scale
 
+    def bounded_scores(self, y: Floats) -> Floats:
+        """Give standard scores whose squares cannot overflow, however wild a target is."""
+        with np.errstate(over="ignore"):
+            return self.standardize(y).clip(-_MAX_SCORE, _MAX_SCORE)
+
     def with_squares(self, y: Floats) -> Floats:
         """Give the two columns that a member learns: the target, and its squared standard score."""
         # Part of the model file format: the members store these two columns as their targets.
-        return np.column_stack([y, self.standardize(y) ** 2])
+        return np.column_stack([y, self.bounded_scores(y) ** 2])
 
     def variances(self, means: Floats) -> Floats:
         """Give the variance E[z²] − E[z]² of the standard score, from means of `with_squares`."""

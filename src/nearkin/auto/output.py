@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Floats, Positions
+from nearkin._utils.arrays import Floats, Ids, Positions
 from nearkin._utils.threads import blocks
 from nearkin.auto.ensemble import (
     EncodedQueries,
@@ -26,6 +26,7 @@ from nearkin.auto.tuning.cases import FAMILIAR, Case, Extent
 from nearkin.auto.uncertainty.conformal import ConformalScores
 from nearkin.auto.uncertainty.intervals import (
     Bounds,
+    beyond_rounding,
     growth_factors,
     linear_shifts,
     widened_by_draws,
@@ -87,6 +88,8 @@ class Output:
     time_column: str | None
     group_column: str | None
     costs: Costs = None  # A classifier's. They only choose a class from its probabilities.
+    # By id, the weight that the user gave each row with a wild target (see `wild_targets.py`).
+    wild_weights: Mapping[int, float] = field(default_factory=dict)
 
     @property
     def structure(self) -> Structure:
@@ -112,6 +115,11 @@ class Output:
     def class_costs(self) -> Floats | None:
         """The cost of missing each of `labels`. Balanced costs follow the rows that are held."""
         return class_costs(self.costs, self.labels, self.training_set.class_totals[0])
+
+    def trusted_ids(self) -> Ids:
+        """Give the rows that anything may be fitted to: those with weight and no wild target."""
+        ids = self.training_set.weighted_rows.ids()
+        return ids[~np.isin(ids, list(self.wild_weights))]
 
     @property
     def members(self) -> list[EnsembleMember]:
@@ -164,7 +172,7 @@ class Output:
 
         They are prepared on first use, and never stored. Threads that race get equal results.
         """
-        ids = self.training_set.weighted_rows.ids()
+        ids = self.trusted_ids()
         ids = ids[ids < (self.raw_rows.donor_id_limit or math.inf)]
         if len(ids) < 2:
             return None
@@ -214,8 +222,6 @@ class Output:
         missing = encoded.features.missing
         if missing and self.donors is not None:
             kept = self.donors.incomplete if keeps_learned_gaps else self.donors.informative
-            if self.group_column is not None and len(self.cases) > 1:
-                kept |= {self.group_column}  # The row is of a new group, which has its own case.
             if names := [name for name in missing if name not in kept]:
                 yield from drawn_blocks(encoded, self.donors, names, size)
                 return
@@ -289,7 +295,9 @@ class Output:
             offsets[:, :-1] = medians + widened_by_trend(
                 offsets[:, :-1] - medians, levels, shifts * scaler.scale, followed
             )
-        if estimates.draw_spreads is None:
-            return offsets[:, :-1]
-        spreads = estimates.draw_spreads * scaler.scale
-        return widened_by_draws(offsets[:, :-1], offsets[:, -1:], levels, spreads)
+        offsets, medians = offsets[:, :-1], offsets[:, -1:]
+        if estimates.draw_spreads is not None:
+            offsets = widened_by_draws(
+                offsets, medians, levels, estimates.draw_spreads * scaler.scale
+            )
+        return beyond_rounding(offsets, levels, estimates.values, abs(scaler.center) + scaler.scale)

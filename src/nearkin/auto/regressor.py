@@ -12,13 +12,17 @@ from nearkin._utils.arrays import Floats, TableLike, TargetsLike
 from nearkin._utils.progress import as_job
 from nearkin.auto.base import AUTO_ATTRIBUTES, AUTO_PARAMETERS, AutoBase
 from nearkin.auto.ensemble import TargetScaler
+from nearkin.auto.output import Output
 from nearkin.auto.tuning.tuner import TuningTargets
 from nearkin.auto.uncertainty.conformal import check_coverage
+from nearkin.auto.wild_targets import wild_factors, with_wild_targets
 from nearkin.estimators.docstrings import documented
 from nearkin.estimators.neighbors.regressors import KNeighborsRegressor
 from nearkin.predict.predict import REGRESSOR_AGGREGATES
 from nearkin.predict.targets import as_number_targets, single_output
 from nearkin.storage.objects import stored
+from nearkin.tables.schema import Schema
+from nearkin.tables.table import FeatureRows
 
 
 @stored
@@ -59,7 +63,23 @@ class AutoRegressor(RegressorMixin, AutoBase):
 
     def _encode_targets(self, y: NDArray[Any], sample_weight: Floats) -> TuningTargets:
         scaler = TargetScaler.of(y[sample_weight > 0])
-        return TuningTargets(scaler.standardize(y), sample_weight, n_classes=0, scaler=scaler)
+        return TuningTargets(scaler.bounded_scores(y), sample_weight, n_classes=0, scaler=scaler)
+
+    def _tune_output(
+        self,
+        rows: FeatureRows,
+        y: NDArray[Any],
+        sample_weight: Floats,
+        groups: Any,
+        time: Any,
+        finds_cases: bool,
+        fit_params: dict[str, Any],
+    ) -> Output:
+        factors = wild_factors(y, sample_weight, lambda: Schema.of(rows, self.kinds).encode(rows))
+        tuned = sample_weight.copy()
+        tuned[list(factors)] = 0.0
+        output = super()._tune_output(rows, y, tuned, groups, time, finds_cases, fit_params)
+        return with_wild_targets(output, sample_weight, factors)
 
     @property
     def estimators_(self) -> list[Self]:

@@ -6,7 +6,7 @@ the further ones. Only this module knows that layout.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from types import SimpleNamespace
 from typing import Any
@@ -22,6 +22,7 @@ from nearkin.auto.uncertainty.intervals import Bounds
 from nearkin.auto.updates.raw_rows import RawRows
 from nearkin.estimators.decisions import Costs, checked_costs
 from nearkin.model_selection.splits.row_keys import ordered_columns
+from nearkin.predict.targets import as_sample_weight
 from nearkin.storage.objects import stored
 from nearkin.tables.months import are_year_parts
 from nearkin.tables.schema import Schema
@@ -53,6 +54,7 @@ class StoredOutput:
     time_column: str | None
     group_column: str | None
     costs: Costs
+    wild_weights: Mapping[int, float]
     further_outputs: tuple["StoredOutput", ...]
 
 
@@ -116,6 +118,13 @@ def _check_output(output: Output) -> None:
     schema = output.schema
     # A class with a cost may have been forgotten since, so only the form is checked.
     checked_costs(output.costs, np.fromiter(output.costs or (), object))
+    wild_ids = list(output.wild_weights)
+    if wild_ids and (
+        output.target_scaler is None
+        or len(output.training_set.index.validate_ids(wild_ids, "wild_weights")) < len(wild_ids)
+        or not as_sample_weight(list(output.wild_weights.values()), len(wild_ids)).all()
+    ):
+        raise ValueError("Only a regressor's rows of some weight can have wild targets.")
     time, group = output.time_column, output.group_column
     if time is not None and not schema.encoding_of(time).is_ordered:
         raise ValueError(f"The column {time!r} cannot hold a model's times.")

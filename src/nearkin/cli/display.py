@@ -176,6 +176,8 @@ def print_fit(fitted: "Fitted") -> None:
     if costs := fitted.cost_sentence():
         print_line(costs)
     print_unlabeled(summary["rows_without_target"])
+    if warning := fitted.target_sentence():
+        print_line(warning)
     _print_columns(fitted.leading_columns(_MAX_COLUMNS), len(summary["columns"]))
     for case, lines in fitted.model_tables().items():
         _print_table(f"Neighbour models for {case}" if case else "Neighbour models", lines)

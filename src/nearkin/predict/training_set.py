@@ -329,6 +329,17 @@ class TrainingSet:
         ids = np.arange(self.index.next_id, index.next_id)
         return self._with_targets(index, ids, y, sample_weight)
 
+    def reweighted(self, sample_weight: Floats) -> "TrainingSet":
+        """Give the rows other sample weights, in the order of their ids."""
+        ids = self.index.ids()
+        return replace(
+            self,
+            store=TargetStore.of(ids, self.store.of_ids(ids)[0], sample_weight),
+            has_sample_weight=True,
+            has_zero_weight=not sample_weight.all(),
+            inherited_totals=None,
+        )
+
     def declaring(self, labels: list[NDArray[Any]]) -> "TrainingSet":
         """List classes for each output, whether or not they have rows."""
         store = self.store

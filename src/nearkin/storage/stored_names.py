@@ -291,6 +291,7 @@ _AUTO_PARTS = {
             "target_bounds": (-math.inf, math.inf),
             "time_column": None,
             "group_column": None,
+            "wild_weights": {},
             "further_outputs": (),
             "costs": None,
         },

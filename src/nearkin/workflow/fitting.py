@@ -87,6 +87,12 @@ class Fitted(NamedTuple):
             for name, kind in self.model.kinds_.items()
         ]
 
+    def target_sentence(self) -> str | None:
+        """Name the rows with wild targets, if there are any."""
+        name = self.model.target_name_
+        note = self.model.notes_.get(name or "")
+        return note and f"Check {name} where it is {note}. Rows count from 0."
+
     def leading_columns(self, most: int) -> list[dict[str, Any]]:
         """Describe the `most` columns of largest weight, and up to as many others with a note."""
         columns = self._columns()
@@ -151,6 +157,7 @@ class Fitted(NamedTuple):
             "rows": len(self.y),
             "rows_kept": len(model.ids_),
             "rows_without_target": self.n_unlabeled,
+            "target_note": model.notes_.get(model.target_name_ or ""),
             "columns": self._columns(),
             "models": model.models_,
             "time_column": model.time_column_,

@@ -58,9 +58,9 @@ def bounds_allowing(bounds: Bounds, y: Floats) -> Bounds:
 
 def _lower_bound(y: Floats, predictions: Floats, residuals: Floats, scales: Floats) -> float:
     values, counts = np.unique(y, return_counts=True)
-    if len(values) < 2:
-        return -math.inf
     least = float(values[0])
+    if len(values) < 2:
+        return least if counts[0] >= _MIN_ROWS else -math.inf
     if least == 0 and counts[0] > 1:  # A trend may end at exactly 0, but hardly twice.
         return least
     if counts[0] >= _MIN_ROWS:
@@ -248,7 +248,7 @@ def widened_by_trend(
 
 
 # Of the t distribution of a missing cell's effect. Its spread is only estimated, from few draws.
-_DRAW_DEGREES_OF_FREEDOM = 10
+_DRAW_DEGREES_OF_FREEDOM = 15
 
 
 def widened_by_draws(
@@ -263,3 +263,19 @@ def widened_by_draws(
     added = scores * np.where(scores < 0, spreads[:, :1], spreads[:, 1:])
     widened = medians + np.sign(scores) * np.hypot(offsets - medians, added)
     return np.where(added == 0, offsets, widened)
+
+
+_ROUNDING = 1e-14  # Of a weighted sum of targets, relative to their size.
+
+
+def beyond_rounding(offsets: Floats, levels: list[float], values: Floats, size: float) -> Floats:
+    """Widen the intervals that are narrower than the rounding error of their predictions.
+
+    Where all the neighbours have the query's own target, their mean can miss it in the last digit.
+    `size` is that of a typical target.
+    """
+    margins = _ROUNDING * (np.abs(values)[:, None] + size)
+    is_narrow = np.abs(offsets) < margins
+    if not np.count_nonzero(is_narrow):
+        return offsets
+    return np.where(is_narrow, margins * np.sign(np.subtract(levels, 0.5)), offsets)

@@ -11,9 +11,9 @@ from nearkin.auto.metric.embedding import IdentityEmbedding
 from nearkin.auto.metric.learn import Candidate
 from nearkin.auto.metric.network import NetworkEmbedding
 from nearkin.auto.output import Output
-from nearkin.auto.uncertainty.intervals import bounds_allowing
 from nearkin.auto.updates.erasure import with_counted_rows, without_unused_keys
 from nearkin.auto.updates.late_offsets import with_late_keys, with_missing_offsets
+from nearkin.auto.wild_targets import with_new_targets
 from nearkin.model_selection.splits.row_keys import column_times
 from nearkin.tables.schema import Features
 from nearkin.tables.table import FeatureRows, Table
@@ -44,19 +44,22 @@ def add_rows(
     limit = raw_rows.donor_id_limit or int(ids[0])
     is_due = _DONORS_PER_PENDING * (ids[-1] + 1 - limit) > old.training_set.index.n_rows
     raw_rows = raw_rows._replace(donor_id_limit=None if is_due else limit)
-    bounds = output.target_bounds
+    result = output.with_members(members, raw_rows=raw_rows)
     if output.target_scaler is not None:
-        bounds = bounds_allowing(bounds, y[sample_weight > 0])
-    result = output.with_members(members, raw_rows=raw_rows, target_bounds=bounds)
+        result = with_new_targets(result, y[sample_weight > 0])
     result = with_late_keys(result, rows, ids)
-    return result if is_due or result.schema is not old.schema else result.reusing_donors(old)
+    if is_due or result.schema is not old.schema or result.wild_weights != old.wild_weights:
+        return result
+    return result.reusing_donors(old)
 
 
 def remove_rows(output: Output, ids: ArrayLike, keeps_keys: bool = False) -> Output:
     """Drop rows by id, and with them the classes, levels and terms that no other row has."""
     checked = output.training_set.index.validate_ids(ids, "ids")
     members = [member.removed(checked) for member in output.members]
-    result = output.with_members(members, raw_rows=output.raw_rows.removed(checked))
+    wild = {row: weight for row, weight in output.wild_weights.items() if row not in checked}
+    raw_rows = output.raw_rows.removed(checked)
+    result = output.with_members(members, raw_rows=raw_rows, wild_weights=wild)
     if keeps_keys:
         result = replace(result, raw_rows=result.raw_rows._replace(key_counts=None))
     elif len(checked):

@@ -179,7 +179,7 @@ def _target_rows(output: Output, ids: Ids) -> SparseRows:
     """Give a sparse row for each id: its standard score, or its one-hot class."""
     targets = output.training_set.store.of_ids(ids)[0][:, 0]
     if output.target_scaler is not None:
-        return sparse.csr_array(output.target_scaler.standardize(targets)[:, None])
+        return sparse.csr_array(output.target_scaler.bounded_scores(targets)[:, None])
     one_hot = (np.ones(len(ids)), targets.astype(np.intp), np.arange(len(ids) + 1))
     return sparse.csr_array(one_hot, (len(ids), len(output.labels)))
 
@@ -190,7 +190,7 @@ def _residuals(output: Output, ids: Ids) -> tuple[SparseRows, float]:
     Also give the noise: the mean squared leave-one-out residual of a sample of the other rows.
     """
     training_set = output.training_set
-    others = np.setdiff1d(training_set.weighted_rows.ids(), ids, assume_unique=True)
+    others = np.setdiff1d(output.trusted_ids(), ids, assume_unique=True)
     targets = _target_rows(output, ids)
     if len(others) < 2:
         return targets, 1.0

@@ -267,6 +267,12 @@ def with_moved_rows(estimator: Estimator, rows: CheckedRows) -> Estimator:
     return moved._replace_training_set(replace(training_set, index=index), attributes)
 
 
+def with_sample_weight(estimator: Estimator, sample_weight: Floats) -> Estimator:
+    """Copy a fitted estimator, with a new sample weight for each of its ids."""
+    training_set = training_set_of(estimator).reweighted(sample_weight)
+    return copy.copy(estimator)._replace_training_set(training_set, {})
+
+
 def checked_k(k: Any, training_set: TrainingSet, n_queries: int, leaves_one_out: bool) -> int:
     """Refuse a number of neighbours that the fitted rows cannot supply."""
     count = check_count(k, "n_neighbors")

@@ -150,6 +150,7 @@ def render_report(fitted: Fitted, source: str, credit: str = "") -> str:
         credit=credit,
         summary=fitted.to_dict(),
         is_classification=is_classification,
+        target_sentence=fitted.target_sentence(),
         cost_sentence=fitted.cost_sentence(),
         class_opening=names.opening if names else "",
         is_cross_fitted=len(models) > 1,
