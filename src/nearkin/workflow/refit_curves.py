@@ -16,8 +16,8 @@ from nearkin.diagnostics.curves import BiasVariance, LearningCurve, decompose_er
 from nearkin.diagnostics.sample import Sample
 from nearkin.tables.containers import take_rows
 
-# Each point is a whole fit. These keep the curves' time near that of two fits of 12,000 rows.
-_MAX_TRAIN_ROWS = 12_000
+# Each point is a whole fit. These keep the curves' time near that of two fits of 6,000 rows.
+_MAX_TRAIN_ROWS = 6000
 _MAX_TEST_ROWS = 2000
 _DIVISORS = (64, 16, 4, 2, 1)  # Of the training rows, to give each size.
 _MIN_SIZE = 20
