@@ -24,7 +24,7 @@ from nearkin.simd.cpu import CACHE_LINE
 from nearkin.simd.lanes import minimum
 from nearkin.simd.loads import prefetch
 
-_NO_ID_MAP = read_only(np.empty(0, np.int64))
+NO_ID_MAP = read_only(np.empty(0, np.int64))
 _PREFETCH_DISTANCE = 16
 
 Block = slice | Positions  # Some of the queries of a search.
@@ -70,7 +70,7 @@ class SearchRequest(NamedTuple):
     radii: NDArray[np.float64] | None = None
     find_next: bool = False  # Also find the smallest distance outside the radius.
     # The id to report, and order ties by, for each row; a negative one leaves the row out.
-    id_map: NDArray[np.int64] = _NO_ID_MAP
+    id_map: NDArray[np.int64] = NO_ID_MAP
     # For the nearest rows: distances beyond which none is needed; slots left over hold `NO_ROW`.
     bounds: NDArray[np.float64] | None = None
     # If not, rows within a radius come in any order, and a query with too many of them gets none.
@@ -277,6 +277,7 @@ class Algorithm(AlgorithmSpec):
     """
 
     min_block = 1  # Fewer queries are not worth a thread.
+    n_spare = 0  # How many more rows `extended` can take.
     suits_solo = False  # Whether `steps` are as quick for one query at a time as for a batch.
 
     def __init__(self, rows: Any, params: BuildParams) -> None:
@@ -317,6 +318,63 @@ class Algorithm(AlgorithmSpec):
         """Give this search with its ef scaled by a factor. An exact one gives itself."""
         return self
 
+    def extended(self, rows: CheckedRows) -> "tuple[Algorithm, CheckedRows] | None":
+        """Insert rows without a rebuild, or give None. This algorithm's answers do not change.
+
+        Give the new algorithm, and all the rows inserted since the build, whose positions follow
+        those of the built rows. Requests to it must have an `id_map`.
+        """
+        return None
+
+    def as_built(self) -> "Algorithm":
+        """Give the algorithm without any inserted rows."""
+        return self
+
     def state(self) -> dict[str, Any] | None:
         """Give what a model file holds besides the rows: None, if the search is exact."""
         return None
+
+
+def find_in_parts(
+    parts: Iterable[tuple[Algorithm, NDArray[np.int64], int]],
+    queries: CheckedRows,
+    request: SearchRequest,
+) -> SearchResult:
+    """Search several algorithms, and merge their results by distance and id.
+
+    Each comes with its `id_map`, and with the most results that it can give.
+    """
+    results = []
+    for algorithm, id_map, n_rows in parts:
+        own = request._replace(
+            capacity=min(request.capacity, n_rows), id_map=id_map, is_sorted=True
+        )
+        results.append(algorithm.find(queries, own))
+    distances = np.concatenate([result.distances for result in results], axis=1)
+    ids = np.concatenate([result.rows for result in results], axis=1)
+    picks = merge_nearest(distances, ids, request.capacity)
+    counts, next_distances = results[0].counts, results[0].next_distances
+    if request.radii is not None:
+        for result in results[1:]:
+            counts = counts + result.counts
+            next_distances = np.minimum(next_distances, result.next_distances)
+    return SearchResult(distances[picks], ids[picks], counts, next_distances)
+
+
+def steps_in_parts(
+    parts: Iterable[tuple[Algorithm, NDArray[np.int64]]],
+    queries: Queries | CSRRows,
+    collector: Collector,
+) -> list[Step] | None:
+    """Give the steps by which several algorithms, each with its `id_map`, fill one collector."""
+    steps: list[Step] = []
+    for algorithm, id_map in parts:
+        own = collector._replace(id_map=id_map)
+        if isinstance(queries, CSRRows):
+            more = algorithm.sparse_steps(queries, own)
+        else:
+            more = algorithm.steps(queries, own)
+        if more is None:
+            return None
+        steps += more
+    return steps

@@ -216,7 +216,7 @@ class IndexConfig:
         # Any other k is calibrated when it is first asked for.
         if calibrator.ef(10) == USE_EXACT and is_auto:
             return exact
-        return RecallTunedSearch(calibrator)
+        return RecallTunedSearch(calibrator, calibrator.approximate, exact)
 
 
 def configure(space: Space, params: SearchParams, rows: CheckedRows) -> tuple[IndexConfig, Any]:

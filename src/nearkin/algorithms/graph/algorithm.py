@@ -3,13 +3,15 @@
 A search scans a query's nearest IVF lists for entry points, and runs a beam search from them.
 """
 
+import copy
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from nearkin._utils.arrays import CheckedRows, Positions
+from nearkin._utils.arrays import CheckedRows, Positions, read_only, stored_dtype
+from nearkin._utils.background import Claim
 from nearkin._utils.threads import balanced_blocks, blocks, map_each
 from nearkin.algorithms import costs
 from nearkin.algorithms.base import (
@@ -24,10 +26,11 @@ from nearkin.algorithms.base import (
 )
 from nearkin.algorithms.batches import find_in_batches
 from nearkin.algorithms.candidates import measuring_step
-from nearkin.algorithms.collector import Collector
+from nearkin.algorithms.collector import NO_ROW, Collector
 from nearkin.algorithms.graph.beam import EXCLUDED, search_beams
 from nearkin.algorithms.graph.build import build_edges, partition_rows
 from nearkin.algorithms.graph.geometry import Geometry, InnerProductGeometry
+from nearkin.algorithms.graph.insertion import BACK_EDGES, BATCH_NODES, INSERTION_EF, link_nodes
 from nearkin.algorithms.graph.ivf import MAX_SPAN, Centroids
 from nearkin.algorithms.graph.pruning import Edges
 from nearkin.algorithms.graph.span_scan import CodePanels, Int64s, scanning_step
@@ -36,12 +39,13 @@ from nearkin.algorithms.quantization.approx_codes import (
     ApproxQuantizer,
     has_approx_codes,
 )
-from nearkin.algorithms.quantization.codes import take_codes
+from nearkin.algorithms.quantization.codes import slice_codes, take_codes
 from nearkin.algorithms.quantization.rerank import finalists_step
 from nearkin.algorithms.recall.tuned_search import ApproximateAlgorithm, ApproximateResult
 from nearkin.algorithms.rows import like_rows
 from nearkin.metrics.base import Queries, Rows
 from nearkin.metrics.space import Space
+from nearkin.simd.compiler import kernel
 from nearkin.simd.loads import aligned_zeros
 from nearkin.simd.products import TILE_ROWS
 from nearkin.simd.selection import NO_KEY, TAG_MASK, Keys, empty_keys
@@ -49,6 +53,7 @@ from nearkin.storage.objects import check_keys
 from nearkin.storage.stored_names import GRAPH_KEYS
 
 _BLOCK_NODES = 8192
+_NO_EDGES = np.zeros((0, 0), np.int32)
 
 _DEGREE = 32
 # Part of the model file format: these say what search a stored ef stands for. A row costs some
@@ -96,11 +101,13 @@ def checked_graph(state: dict[str, Any], n_rows: int) -> GraphArrays:
     return GraphArrays(positions, starts, edges)
 
 
-def _reordered(positions: Int64s, edges: Edges, order: Int64s) -> tuple[Int64s, Edges]:
-    """Give the node ``order[i]`` the number i."""
+def _reordered(
+    positions: Int64s, edges: Edges, order: Int64s, n_spare: int = 0
+) -> tuple[Int64s, Edges]:
+    """Give the node ``order[i]`` the number i, and leave space for the edges of `n_spare` more."""
     numbers = np.empty(len(order), np.int32)
     numbers[order] = np.arange(len(order))
-    new_edges = aligned_zeros(edges.shape, np.int32)
+    new_edges = aligned_zeros((len(order) + n_spare, edges.shape[1]), np.int32)
     for block in blocks(len(order), _BLOCK_NODES):
         new_edges[block] = numbers[edges[order[block]]]
     return positions[order], new_edges
@@ -119,12 +126,12 @@ class Nodes(NamedTuple):
     held_out: Int64s  # In their stored order.
 
     @classmethod
-    def of(cls, graph: GraphArrays, held_out_lists: Int64s) -> tuple["Nodes", Int64s]:
+    def of(cls, graph: GraphArrays, held_out_lists: Int64s, n_spare: int) -> tuple["Nodes", Int64s]:
         """Move the held-out nodes into their lists. Also give each node's stored number."""
         sizes = np.diff(graph.starts)
         lists = np.append(np.repeat(np.arange(len(sizes)), sizes), held_out_lists)
         order = np.argsort(lists, kind="stable")
-        positions, edges = _reordered(graph.positions, graph.edges, order)
+        positions, edges = _reordered(graph.positions, graph.edges, order, n_spare)
         starts = np.append(0, np.cumsum(np.bincount(lists)))
         return cls(positions, starts, edges, np.argsort(order)[graph.starts[-1] :]), order
 
@@ -133,6 +140,25 @@ class Nodes(NamedTuple):
         listed = np.delete(np.arange(len(self.positions)), self.held_out)
         positions, edges = _reordered(self.positions, self.edges, np.append(listed, self.held_out))
         return GraphArrays(positions, np.searchsorted(listed, self.starts), edges)
+
+
+class _Inserted(NamedTuple):
+    """The arrays that a graph needs only once rows are inserted, at their full capacity."""
+
+    rows: Rows
+    back_edges: Edges
+    positions: Int64s  # Of every node's row. An inserted node's number is also its position.
+
+
+@kernel
+def _split_off(candidates: Int64s, n_built: int, inserted: Int64s, n_queries: int) -> None:
+    """Move the positions of inserted rows to a table of their own, in which they count from 0."""
+    for query in range(n_queries):
+        for at in range(candidates.shape[1]):
+            inserted[query, at] = NO_ROW
+            if n_built <= candidates[query, at] < NO_ROW:
+                inserted[query, at] = candidates[query, at] - n_built
+                candidates[query, at] = NO_ROW
 
 
 def _n_probes(ef: int) -> int:
@@ -144,7 +170,11 @@ def _beam_size(k: int, ef: int) -> int:
 
 
 class Graph(ApproximateAlgorithm):
-    """Approximate search on dense rows under Euclidean, cosine or Manhattan distance, or MIPS."""
+    """Approximate search on dense rows under Euclidean, cosine or Manhattan distance, or MIPS.
+
+    `extended` gives a graph that shares this one's arrays, and writes only to their unused parts.
+    It first claims those parts, so a graph can be extended only once, and any thread may search it.
+    """
 
     name = "graph"
     parameter_limits: ClassVar = {"M": (8, 256), "ef": (1, 1 << 16)}
@@ -186,16 +216,56 @@ class Graph(ApproximateAlgorithm):
         held_out_codes = take_codes(list_codes, np.arange(graph.starts[-1], len(rows)))
         lists = self._centroids.nearest(held_out_codes, 1)[:, 0] & TAG_MASK
         self._centroids.rescore(geometry.for_search)
-        self._nodes, order = Nodes.of(graph, lists)
-        codes = ApproxCodeSet(list(map(geometry.for_search, codes.take(order).parts)))
-        self._node_codes = codes
-        self._panels = CodePanels.of(codes.routing_codes)
+        # Space that is never written takes no memory.
+        self.n_spare = len(rows) + len(rows) // 4 if kind is Geometry else 0
+        self._nodes, order = Nodes.of(graph, lists, self.n_spare)
+        codes = codes.take(order, self.n_spare)
+        self._node_codes = codes = ApproxCodeSet(list(map(geometry.for_search, codes.parts)))
+        self._panels = CodePanels.of(slice_codes(codes.routing_codes, slice(len(rows))))
+        self.inserted_rows = rows[:0]
+        self._inserted = _Inserted(self.inserted_rows, _NO_EDGES, self._nodes.positions)
+        self._claim = Claim()
         starts = self._nodes.starts
         self._spans = np.column_stack([starts[:-1], np.minimum(starts[1:], starts[:-1] + MAX_SPAN)])
 
     def state(self) -> dict[str, Any]:
         """Give the nodes' order and edges; the codes are made again from the rows."""
         return self._nodes.stored()._asdict()
+
+    def extended(self, rows: Rows) -> "Graph | None":
+        n_built, n_inserted = len(self._rows), len(self.inserted_rows)
+        is_held = not n_inserted or np.can_cast(rows.dtype, self.inserted_rows.dtype)
+        if len(rows) > self.n_spare or not is_held or not self._claim.take():
+            return None
+        graph = copy.copy(self)
+        if not n_inserted:
+            n_nodes = n_built + self.n_spare
+            dtype = stored_dtype(np.result_type(rows, self._rows))
+            graph._inserted = _Inserted(
+                aligned_zeros((self.n_spare, rows.shape[1]), dtype),
+                aligned_zeros((n_nodes, BACK_EDGES), np.int32),
+                np.append(self._nodes.positions, np.arange(n_built, n_nodes)),
+            )
+        for block in blocks(len(rows), BATCH_NODES):
+            graph._insert(rows[block])
+        graph._claim = Claim()
+        return graph
+
+    def _insert(self, rows: Rows) -> None:
+        """Add a batch of rows to a graph that nobody else has seen yet."""
+        start = len(self.inserted_rows)
+        new = slice(len(self._rows) + start, len(self._rows) + start + len(rows))
+        codes, probes, steps = self._routing_steps(like_rows(rows, self._rows), INSERTION_EF)
+        found = empty_keys(len(rows), _beam_size(0, INSERTION_EF))
+        n_scored = np.empty(len(rows), np.int64)
+        steps += self._beam_steps(codes, probes, INSERTION_EF, found, n_scored)
+        run_steps(steps, len(rows))
+        for whole, part in zip(self._node_codes.parts, codes.parts, strict=True):
+            whole.packed_codes[new], whole.row_stats[new] = part
+        link_nodes(self._node_codes, self._nodes.edges, self._inserted.back_edges, new, found)
+        self._inserted.rows[start : start + len(rows)] = rows
+        self.inserted_rows = read_only(self._inserted.rows[: start + len(rows)])
+        self.n_spare -= len(rows)
 
     def min_ef(self, k: int) -> int:
         return 1 + k // 2
@@ -287,15 +357,39 @@ class Graph(ApproximateAlgorithm):
         n_scored: Int64s,
         exclude_held_out: bool = False,
     ) -> list[Step]:
-        """Scan the probed lists, search from their best nodes, re-rank, and measure."""
-        nodes = self._nodes
-        node_codes = self._node_codes
-        panels = self._panels
-        visited = np.zeros(len(nodes.edges), np.uint8)
+        """Search the graph, re-rank the beam, and measure the finalists."""
+        beams = empty_keys(len(probes), _beam_size(collector.k, ef))
+        steps = self._beam_steps(codes, probes, ef, beams, n_scored, exclude_held_out)
+        finalists, rerank = finalists_step(
+            self._node_codes, codes, beams, self._inserted.positions, collector
+        )
+        measure = partial(measuring_step, self._params.metric, query_positions=positions)
+        steps.append(rerank)
+        if len(self.inserted_rows):
+            n_built, inserted = len(self._rows), np.empty_like(finalists)
+            own = collector._replace(id_map=collector.id_map[n_built:])
+            steps.append(partial(_split_off, finalists, n_built, inserted))
+            steps.append(measure(self.inserted_rows, queries, inserted, own))
+        return [*steps, measure(self._rows, queries, finalists, collector)]
+
+    def _beam_steps(
+        self,
+        codes: ApproxCodeSet,
+        probes: Keys,
+        ef: int,
+        beams: Keys,
+        n_scored: Int64s,
+        exclude_held_out: bool = False,
+    ) -> list[Step]:
+        """Scan the probed lists, and fill the beams by a search from their best nodes."""
+        nodes, node_codes, panels = self._nodes, self._node_codes, self._panels
+        back_edges = self._inserted.back_edges if len(self.inserted_rows) else _NO_EDGES
+        n_nodes = len(self._rows) + len(self.inserted_rows)
+        visited = np.zeros(max(n_nodes, len(back_edges)), np.uint8)
+        visited[n_nodes:] = EXCLUDED  # A later graph may have linked these nodes in.
         if exclude_held_out:
             panels = panels.without(nodes.held_out)
             visited[nodes.held_out] = EXCLUDED
-        beams = empty_keys(len(probes), _beam_size(collector.k, ef))
         scan = scanning_step(panels, self._spans, probes, _n_probes(ef), codes.routing_codes, beams)
         # If the lists were scanned on the codes of the search, their nodes need no second score.
         scans_are_final = node_codes.search_codes is node_codes.routing_codes
@@ -303,21 +397,19 @@ class Graph(ApproximateAlgorithm):
             search_beams,
             node_codes.search_codes,
             nodes.edges,
+            back_edges,
             codes.search_codes,
             self._spans,
             probes,
             _n_probes(ef) if scans_are_final else 0,
             ef,
             visited,
-            np.empty(len(nodes.edges) + 1, np.int32),
-            np.empty(nodes.edges.shape[1] + beams.shape[1], np.int64),
+            np.empty(n_nodes + 1, np.int32),
+            np.empty(nodes.edges.shape[1] + BACK_EDGES + beams.shape[1], np.int64),
             beams,
             n_scored,
         )
-        finalists, rerank = finalists_step(node_codes, codes, beams, nodes.positions, collector)
-        metric = self._params.metric
-        measure = measuring_step(metric, self._rows, queries, finalists, collector, positions)
-        return [scan, expand, rerank, measure]
+        return [scan, expand]
 
     def _count_cycles(self, probes: Keys, total_scored: int, k: int) -> float:
         """Give the cycles of the average query of a batch, by the cost model."""

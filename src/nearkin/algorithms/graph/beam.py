@@ -28,9 +28,11 @@ def _visit(
 
 
 @inlined
-def _prefetch_edges(edges: Edges, node: int) -> None:
+def _prefetch_edges(edges: Edges, back_edges: Edges, node: int) -> None:
     for byte in range(0, edges.strides[0], CACHE_LINE):
         prefetch(edges, node * edges.strides[0] + byte)
+    if back_edges.shape[1]:
+        prefetch(back_edges, node * back_edges.strides[0])
 
 
 @inlined
@@ -59,6 +61,7 @@ def _mark_spans(
 def search_beams(
     codes: ApproxCodes,
     edges: Edges,
+    back_edges: Edges,
     query_codes: ApproxCodes,
     spans: Int64s,
     probes: Keys,
@@ -78,6 +81,8 @@ def search_beams(
     are `EXCLUDED` in `visited` stay out. A node's neighbours are prefetched one step before they
     are scored.
 
+    `back_edges` lead to inserted nodes, and have no columns if there are none.
+
     During the search, a key's tag is the node shifted left by one, above an "expanded" bit.
     """
     last = beams.shape[1] - 1
@@ -88,7 +93,7 @@ def search_beams(
             key = beams[query, position]
             if key != NO_KEY and n_probes:
                 beams[query, position] = key + (key & TAG_MASK)
-                _prefetch_edges(edges, key & TAG_MASK if position < ef else 0)
+                _prefetch_edges(edges, back_edges, key & TAG_MASK if position < ef else 0)
             elif key != NO_KEY:
                 count = _visit(key & TAG_MASK, visited, visited_nodes, count)
                 beams[query, position] = NO_KEY
@@ -100,6 +105,8 @@ def search_beams(
                 node = (beams[query, position] & TAG_MASK) >> 1
                 for edge in range(edges.shape[1]):
                     count = _visit(edges[node, edge], visited, visited_nodes, count)
+                for edge in range(back_edges.shape[1]):
+                    count = _visit(back_edges[node, edge] ^ node, visited, visited_nodes, count)
             elif scored == count:
                 break
             for at in range(fetched, count):
@@ -112,7 +119,7 @@ def search_beams(
                 n_passed += passed[n_passed] < worst
             for at in range(n_passed):
                 insert_key(beams, query, passed[at])
-                _prefetch_edges(edges, (passed[at] & TAG_MASK) >> 1)
+                _prefetch_edges(edges, back_edges, (passed[at] & TAG_MASK) >> 1)
             scored = fetched
         for at in range(count):
             visited[np.uint32(visited_nodes[at])] = 0

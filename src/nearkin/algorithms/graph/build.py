@@ -32,7 +32,7 @@ from nearkin.simd.selection import NO_KEY, TAG_MASK, empty_keys
 
 _BUILD_NPROBE = 24  # A node's candidate edges come from so many of its nearest lists.
 _BLOCK_NODES = 8192
-_ALPHA = 1.2  # Vamana's alpha, here a ratio of squared distances.
+ALPHA = 1.2  # Vamana's alpha, here a ratio of squared distances.
 _SPARE_SLOTS = 3  # Of each node, for `connect_unreachable`.
 
 
@@ -103,7 +103,7 @@ def build_edges(
 
     # Prune the candidates, add the reverse edges, and prune again.
     edges = aligned_zeros((n_nodes, degree), np.int32)
-    prune = partial(robust_prune, node_codes.search_codes, alpha=_ALPHA, n_jobs=n_jobs)
+    prune = partial(robust_prune, node_codes.search_codes, alpha=ALPHA, n_jobs=n_jobs)
     max_degree = degree - _SPARE_SLOTS
     prune(candidates, edges, max_degree=min(max_degree, degree * 3 // 4), keep_pruned=False)
     prune(symmetrize(edges[:n_listed]), edges, max_degree=max_degree, keep_pruned=True)

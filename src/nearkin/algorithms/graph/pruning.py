@@ -33,6 +33,7 @@ class AdjacencyLists(NamedTuple):
 def _robust_prune(
     codes: ApproxCodes,
     candidates: AdjacencyLists,
+    first_node: int,
     first: int,
     stop: int,
     alpha: np.float32,
@@ -42,12 +43,13 @@ def _robust_prune(
     edges: Edges,
 ) -> None:
     starts, nodes = candidates
-    for node in range(first, stop):
+    for listed in range(first, stop):
+        node = first_node + listed
         count = 0
-        if node + 1 < stop:
-            for at in range(starts[node + 1], starts[node + 2]):
+        if listed + 1 < stop:
+            for at in range(starts[listed + 1], starts[listed + 2]):
                 codes.prefetch_row(nodes[at])
-        for at in range(starts[node], starts[node + 1]):  # An insertion sort by distance.
+        for at in range(starts[listed], starts[listed + 1]):  # An insertion sort by distance.
             key = make_key(codes.estimate(nodes[at], codes, node), nodes[at])
             if nodes[at] != node and (count < keys.shape[1] or key < keys[0, count - 1]):
                 position = count - (count == keys.shape[1])
@@ -90,8 +92,9 @@ def robust_prune(
     alpha: float,
     keep_pruned: bool,
     n_jobs: int | None,
+    first_node: int = 0,
 ) -> None:
-    """Write up to `max_degree` edges for each node that has a list of candidates.
+    """Write up to `max_degree` edges for each node from `first_node` on that has candidates.
 
     Candidates are taken nearest first. One is pruned if its squared distance to the node is at
     least `alpha` times that to a neighbour already chosen. With `keep_pruned`, the nearest pruned
@@ -103,6 +106,7 @@ def robust_prune(
         _robust_prune(
             codes,
             candidates,
+            first_node,
             block.start,
             block.stop,
             np.float32(alpha),

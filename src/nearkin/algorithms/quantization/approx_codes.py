@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import DenseRows, Floats32
+from nearkin._utils.arrays import Floats32, Positions
 from nearkin._utils.threads import blocks, run_each
 from nearkin.algorithms.base import BuildParams, Step, run_steps
 from nearkin.algorithms.costs import REFERENCE_SPEEDS
@@ -187,9 +187,9 @@ class ApproxCodeSet:
         is_manhattan = isinstance(parts[-1], ApproxGridCodes)
         self.search_codes = parts[-1] if is_manhattan else parts[0]  # For the many candidates.
 
-    def take(self, rows: DenseRows) -> "ApproxCodeSet":
-        """Copy some rows' codes."""
-        return ApproxCodeSet([take_codes(part, rows) for part in self.parts])
+    def take(self, rows: Positions, n_spare: int = 0) -> "ApproxCodeSet":
+        """Copy some rows' codes, and leave `n_spare` empty rows after them."""
+        return ApproxCodeSet([take_codes(part, rows, n_spare) for part in self.parts])
 
     @staticmethod
     def concatenate(code_sets: Sequence["ApproxCodeSet"]) -> "ApproxCodeSet":

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import DenseRows, Floats32
+from nearkin._utils.arrays import Floats32, Positions
 from nearkin.algorithms.base import Step
 from nearkin.algorithms.quantization.scaler import Float32Scaler
 from nearkin.algorithms.rows import write_panels
@@ -59,11 +59,12 @@ class Codes(NamedTuple):
         return cls(code_bytes.view(word), np.zeros((n_rows, N_STATS), np.float32))
 
 
-def take_codes(codes: AnyCodes, rows: DenseRows) -> AnyCodes:
-    """Copy some rows' codes."""
-    packed_codes = aligned_zeros((len(rows), codes.packed_codes.shape[1]), codes.packed_codes.dtype)
-    codes.packed_codes.take(rows, axis=0, out=packed_codes, mode="clip")
-    return type(codes)(packed_codes, codes.row_stats.take(rows, axis=0))
+def take_codes(codes: AnyCodes, rows: Positions, n_spare: int = 0) -> AnyCodes:
+    """Copy some rows' codes, and leave `n_spare` empty rows after them."""
+    parts = [aligned_zeros((len(rows) + n_spare, part.shape[1]), part.dtype) for part in codes]
+    for source, target in zip(codes, parts, strict=True):
+        source.take(rows, axis=0, out=target[: len(rows)], mode="clip")
+    return type(codes)(*parts)
 
 
 def slice_codes(codes: AnyCodes, rows: slice) -> AnyCodes:

@@ -12,13 +12,17 @@ from nearkin._utils.arrays import CheckedRows, read_only
 from nearkin._utils.progress import as_job
 from nearkin._utils.threads import ProcessLock
 from nearkin.algorithms.base import (
+    NO_ID_MAP,
     Algorithm,
     AlgorithmSpec,
     BuildParams,
     SearchRequest,
     SearchResult,
     Step,
+    find_in_parts,
+    steps_in_parts,
 )
+from nearkin.algorithms.brute.filtered import FilteredScan
 from nearkin.algorithms.collector import NO_ROW, Collector, clear_collector
 from nearkin.algorithms.recall import calibration
 from nearkin.algorithms.rows import pick_rows
@@ -51,7 +55,9 @@ class ApproximateAlgorithm(AlgorithmSpec):
     held_out: NDArray[np.int64]  # The rows that calibrate it, in random order.
     max_ef: int
     max_raised_ef = 0  # Raising the calibrated ef beyond this costs more than an exact search.
-    min_block = 1  # As in `Algorithm`.
+    min_block = 1  # These two are as in `Algorithm`.
+    n_spare = 0
+    inserted_rows: Any = ()  # What `extended` added. Their positions follow those of the others.
 
     def __init__(
         self,
@@ -77,6 +83,10 @@ class ApproximateAlgorithm(AlgorithmSpec):
 
     def steps(self, queries: Queries, collector: Collector, ef: int) -> list[Step] | None:
         """Give steps that do what `search` does, as in `Algorithm.steps`, on an empty collector."""
+        return None
+
+    def extended(self, rows: CheckedRows) -> "ApproximateAlgorithm | None":
+        """Give the structure with more rows inserted, or None if it cannot take them."""
         return None
 
     def state(self) -> dict[str, Any]:
@@ -213,32 +223,71 @@ class _AllowedCounter:
         return count
 
 
+class _ExactWithInserted(Algorithm):
+    """Exact search of the rows that a graph was built on, and of those inserted since."""
+
+    def __init__(self, built: Algorithm, n_built: int, inserted_rows: CheckedRows) -> None:
+        self.name, self.min_block = built.name, built.min_block
+        self._parts = [
+            (built, slice(0, n_built)),
+            (
+                FilteredScan(inserted_rows, built._params),
+                slice(n_built, n_built + len(inserted_rows)),
+            ),
+        ]
+
+    def find(self, queries: CheckedRows, request: SearchRequest) -> SearchResult:
+        parts = [(one, request.id_map[own], own.stop - own.start) for one, own in self._parts]
+        return find_in_parts(parts, queries, request)
+
+    def steps(self, queries: Queries, collector: Collector) -> list[Step] | None:
+        parts = [(one, collector.id_map[own]) for one, own in self._parts]
+        return steps_in_parts(parts, queries, collector)
+
+
 class RecallTunedSearch(Algorithm):
     """An approximate algorithm, searched at its calibrated ef times an effort factor.
 
     Its own attributes never change. Its `Calibrator` learns each new k, and is shared with the
-    searches that `with_effort_factor` makes.
+    searches that `with_effort_factor` and `extended` make. It calibrates on the rows of the build.
     """
 
     is_exact = False
 
     def __init__(
-        self, calibrator: Calibrator, effort_factor: int = calibration.BASE_EFFORT_FACTOR
+        self,
+        calibrator: Calibrator,
+        approximate: ApproximateAlgorithm,
+        exact: Algorithm,
+        effort_factor: int = calibration.BASE_EFFORT_FACTOR,
     ) -> None:
-        self.approximate = calibrator.approximate
-        self.exact = calibrator.exact
+        self.approximate = approximate
+        self.exact = exact
+        self.n_spare = approximate.n_spare
         self.name = self.approximate.name
         self.min_block = self.approximate.min_block
         self.ef = calibrator.ef
-        self._rows = calibrator.rows
+        self._n_rows = calibrator.rows.shape[0] + len(approximate.inserted_rows)
         self._calibrator = calibrator
         self._effort_factor = effort_factor
-        self._allowed = _AllowedCounter(self._rows.shape[0])
+        self._allowed = _AllowedCounter(self._n_rows)
 
     def with_effort_factor(self, effort_factor: int) -> Algorithm:
         if effort_factor >= calibration.EXACT_EFFORT_FACTOR:
             return self.exact
-        return RecallTunedSearch(self._calibrator, effort_factor)
+        return RecallTunedSearch(self._calibrator, self.approximate, self.exact, effort_factor)
+
+    def extended(self, rows: CheckedRows) -> "tuple[Algorithm, CheckedRows] | None":
+        approximate = self.approximate.extended(rows)
+        if approximate is None:
+            return None
+        built, inserted = self._calibrator, approximate.inserted_rows
+        exact = _ExactWithInserted(built.exact, built.rows.shape[0], inserted)
+        return RecallTunedSearch(built, approximate, exact), inserted
+
+    def as_built(self) -> Algorithm:
+        built = self._calibrator
+        return RecallTunedSearch(built, built.approximate, built.exact)
 
     def state(self) -> dict[str, Any]:
         values = self.approximate.state(), dict(self._calibrator.ef_by_k)
@@ -266,7 +315,7 @@ class RecallTunedSearch(Algorithm):
         The calibrated ef is scaled by the effort factor and by `factor`. If `id_map` leaves rows
         out, it is raised until k allowed rows are likely to be among the candidates.
         """
-        n_rows = self._rows.shape[0]
+        n_rows = self._n_rows
         calibrated = self.ef(k)
         share = self._allowed.count(id_map) / n_rows
         ef = calibrated * factor * self._effort_factor / calibration.BASE_EFFORT_FACTOR
@@ -286,7 +335,7 @@ class RecallTunedSearch(Algorithm):
         steps = self.approximate.steps(queries, found, ef)
         if steps is None:
             return None
-        unmapped = collector._replace(id_map=SearchRequest(0).id_map)
+        unmapped = collector._replace(id_map=NO_ID_MAP)
         return [partial(clear_collector, found), *steps, partial(_add_found, found, unmapped)]
 
     def _nearest(
