@@ -5,6 +5,7 @@ BLAS's own threads ignore `n_jobs`, busy-wait, and change the rounding of result
 
 import contextlib
 import ctypes
+import functools
 import os
 import sys
 import threading
@@ -13,7 +14,7 @@ from contextvars import copy_context
 from functools import cache, partial
 from numbers import Integral
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import joblib
 from threadpoolctl import ThreadpoolController
@@ -100,6 +101,21 @@ class ProcessLock:
     def __call__(self) -> threading.Lock:
         """Give this process's lock."""
         return self._by_process.setdefault(os.getpid(), threading.Lock())
+
+
+class cached_property(functools.cached_property[Result]):  # noqa: TID251
+    """The standard decorator as it is from Python 3.12 on, where it takes no lock.
+
+    Python 3.11 holds one lock for all the objects of a class, which a forked child may find taken.
+    Two threads may both compute the value, and both get the one that was stored first.
+    """
+
+    if not TYPE_CHECKING:  # The base class's types are right.
+
+        def __get__(self, instance, owner=None):
+            if instance is None:
+                return self
+            return instance.__dict__.setdefault(self.attrname, self.func(instance))
 
 
 def check_n_jobs(n_jobs: object) -> None:

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nearkin._utils.arrays import CheckedRows, Floats, Ids, Positions
+from nearkin._utils.threads import cached_property
 from nearkin.explain.neighbor_weights import capped
 from nearkin.index import Filter, FilterFactory, FrozenIndex, NoFilter, filter_factory
 from nearkin.predict.neighbors import NeighborBatch

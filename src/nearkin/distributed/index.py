@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from dask import delayed
 
 from nearkin._utils.arrays import RowsLike, check_count, check_n_features
+from nearkin._utils.threads import cached_property
 from nearkin.algorithms.config import SearchParams, check_search_params
 from nearkin.distributed.blocks import as_array, block_tasks, column_names, joined
 from nearkin.distributed.runners import Runner, runner_for

@@ -1,6 +1,5 @@
 """scikit-learn's `KDTree` and `BallTree`, as interfaces to an index."""
 
-from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -8,6 +7,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
 from nearkin._utils.arrays import DenseRows, Floats, Ids, RowsLike, check_count, read_only
+from nearkin._utils.threads import cached_property
 from nearkin.algorithms.config import SearchParams
 from nearkin.estimators.density.kernel_sums import (
     KernelSums,

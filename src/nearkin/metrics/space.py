@@ -1,13 +1,13 @@
 """The Python side of a metric: its parameters, its valid rows, and what a search may assume."""
 
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import MAX_VALUE, CheckedRows, DenseRows, RowsLike, read_only, widened
+from nearkin._utils.threads import cached_property
 from nearkin.metrics.base import Metric, Rows
 from nearkin.tables.cells import as_numbers
 from nearkin.tables.table import Column

@@ -1,11 +1,11 @@
 """A batch of neighbours with their targets: what every prediction is made from."""
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 import numpy as np
 
 from nearkin._utils.arrays import CheckedRows, Floats
+from nearkin._utils.threads import cached_property
 from nearkin.index import FrozenIndex, Neighborhoods
 from nearkin.predict.classes import ClassWeights
 from nearkin.predict.local_linear import LocalPoints, local_points

@@ -6,12 +6,12 @@ the predictions for every k in one pass.
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import CheckedRows, Floats, Ids
+from nearkin._utils.threads import cached_property
 from nearkin.index import LeaveOneOutIds, Neighborhoods
 from nearkin.predict.classes import ClassWeights
 from nearkin.predict.neighbor_targets import NeighborTargets

@@ -4,13 +4,13 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Positions, read_only
+from nearkin._utils.threads import cached_property
 from nearkin.storage.objects import stored
 from nearkin.tables.cells import (
     NumberStyle,

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from scipy import sparse
 
 from nearkin._utils.arrays import Floats32, Positions, SparseRows
+from nearkin._utils.threads import cached_property
 from nearkin.tables.cells import parse_number
 from nearkin.tables.encodings import erased
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +11,7 @@ from scipy import sparse
 from nearkin._utils.arrays import Floats, Floats32, SparseRows, TableLike, check_n_features
 from nearkin._utils.hashes import content_hashes, mix_bits
 from nearkin._utils.messages import option
+from nearkin._utils.threads import cached_property
 from nearkin.storage.objects import stored
 from nearkin.tables.conversion import as_table, records_as_table
 from nearkin.tables.encodings import (

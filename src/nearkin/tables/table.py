@@ -7,13 +7,14 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, wraps
+from functools import wraps
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import SparseRows
+from nearkin._utils.threads import cached_property
 
 if TYPE_CHECKING:
     from nearkin.tables.arrow import ArrowText

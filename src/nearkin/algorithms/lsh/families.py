@@ -7,7 +7,6 @@ from each column's number, and never stored.
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from nearkin._utils.arrays import CheckedRows, Floats, Floats32, widened
+from nearkin._utils.threads import cached_property
 from nearkin.algorithms.base import as_float64
 from nearkin.algorithms.quantization.scaler import Float32Scaler, fit_scaler, make_scaler
 from nearkin.algorithms.sparse_rows import CSRRows

@@ -15,7 +15,7 @@ so it goes straight to the second.
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.progress import report
+from nearkin._utils.threads import cached_property
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.algorithms.config import SearchParams
 from nearkin.index import FrozenIndex, Neighborhoods
