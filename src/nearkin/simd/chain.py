@@ -109,15 +109,45 @@ def _run_chain(address: int, count: int) -> bool:
     return run_chain_at(address, count)
 
 
-def _closure(step: Any) -> NDArray[np.int64]:
-    signature = (*numba.typeof(step.args), types.int64)
-    step.func.compile(signature)
-    compiled = step.func.overloads[signature]
+@cache
+def _entry_point(function: Any, signature: tuple[Any, ...]) -> Any:
+    """Compile a kernel, and give the function that calls it without finding its arguments' types.
+
+    This is cached, as Numba takes its global lock even for a kernel that is compiled already.
+    """
+    return function.compile(signature)
+
+
+def _type_key(value: Any) -> Any:
+    """Give all that decides a value's Numba type, in a small part of the time of `numba.typeof`."""
+    if isinstance(value, tuple):
+        return type(value), *map(_type_key, value)
+    if isinstance(value, np.ndarray):
+        flags = value.flags
+        return value.dtype, value.ndim, flags.c_contiguous, flags.f_contiguous, flags.writeable
+    return (int, value < 2**63) if type(value) is int else type(value)
+
+
+# For a kernel and the key of its arguments: its address, and the function that fills its closure.
+_compiled: dict[Any, tuple[int, Any]] = {}
+
+
+def _compile(function: Any, arguments: tuple[Any, ...]) -> tuple[int, Any]:
+    argument_types = numba.typeof(arguments)
+    signature = (*argument_types, types.int64)
+    function.compile(signature)
+    compiled = function.overloads[signature]
     if compiled.signature.return_type not in (types.none, types.boolean):
-        raise TypeError(f"A kernel in a chain returns None or a bool, unlike {step.func.__name__}.")
+        raise TypeError(f"A kernel in a chain returns None or a bool, unlike {function.__name__}.")
     address = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
-    closure = np.empty(_fill_closure(_NO_WORDS, address, step.args), np.int64)
-    _fill_closure(closure, address, step.args)
+    return address, _entry_point(_fill_closure, (types.int64[::1], types.int64, argument_types))
+
+
+def _closure(step: Any) -> NDArray[np.int64]:
+    key = step.func, _type_key(step.args)
+    address, fill = _compiled.get(key) or _compiled.setdefault(key, _compile(step.func, step.args))
+    closure = np.empty(fill(_NO_WORDS, address, step.args), np.int64)
+    fill(closure, address, step.args)
     return closure
 
 
@@ -133,7 +163,7 @@ class Chain:
         self._closures = list(map(_closure, steps))
         self._list = np.array([*(closure.ctypes.data for closure in self._closures), 0], np.int64)
         self.address = self._list.ctypes.data  # Of the closures' addresses, which end with a 0.
-        entry_point = _run_chain.compile((types.int64, types.int64))  # type: ignore[attr-defined]
+        entry_point = _entry_point(_run_chain, (types.int64, types.int64))
         self.run: Callable[[int], bool] = partial(entry_point, self.address)
 
 
