@@ -17,6 +17,7 @@ from nearkin.simd.loads import load, store
 NO_ROW = np.iinfo(np.int64).max  # The id in an empty slot, which sorts after every real one.
 
 LIST_LANES = 8
+_MAX_SCALAR_MASK = 16  # So few ids are tested quicker one by one than 64 are as vectors.
 # Shifting a sorted list has no unpredictable branch, which beats a heap up to about this size.
 MAX_SORTED_LIST = 256
 
@@ -47,7 +48,9 @@ class Collector(NamedTuple):
     def allowed_mask(self, first: int, count: int) -> int:
         """Give a bit for each of up to 64 consecutive rows that `id_map` does not exclude."""
         bits = first_bits(count)
-        if self.id_map.shape[0]:
+        if count > _MAX_SCALAR_MASK and first + 64 <= self.id_map.shape[0]:
+            bits &= row_bits(load(self.id_map, first, 64) >= 0)[0]
+        elif self.id_map.shape[0]:
             for offset in range(count):
                 bits &= ~((self.id_map[first + offset] < 0) << offset)
         return int(bits)
