@@ -46,8 +46,8 @@ def prepared(model):
 
 
 def online(model):
-    model = clone(model).fit(ROWS[:-3], Y[:-3])
-    for row in range(-3, 0):
+    model = clone(model).fit(ROWS[:20], Y[:20])
+    for row in range(20, len(ROWS)):
         model.partial_fit(ROWS[[row]], Y[[row]])
     return warmed(model)
 

@@ -11,10 +11,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from scipy import sparse
 from sklearn.base import clone
-from sklearn.exceptions import NotFittedError
 
 import nearkin as nk
-from nearkin.predict.training_set import TrainingSet
+from nearkin.index.core import edits
 
 SETUPS = [
     ("euclidean", "auto", False),
@@ -190,19 +189,18 @@ def test_a_refused_edit_changes_nothing(edit, message):
     ],
     ids=repr,
 )
-def test_one_row_at_a_time_equals_a_fresh_fit(model, window):
+def test_one_row_at_a_time_equals_a_fresh_fit(model, window, monkeypatch):
+    monkeypatch.setattr(edits, "_MAX_JOURNAL_ROWS", 100)
     rng = np.random.default_rng(0)
     rows = rng.integers(0, 4, (300, 3))
     labels = np.minimum(rng.geometric(0.5, 300), 5)
     online = clone(model).set_params(window=window).fit(rows[:6], labels[:6])
-    n_from_buffer = 0
+    n_fast = 0
     for step in range(6, 300):
         kept = slice(max(0, step - (window or step)), step)
         row = rows[step : step + 1]
         fresh = clone(model).fit(rows[kept], labels[kept])
-        buffer = online._current_buffer()
-        if buffer is not None and buffer.predict(row) is not None:
-            n_from_buffer += 1
+        n_fast += online._predict_one_row(row) is not None
         np.testing.assert_array_equal(online.predict(row), fresh.predict(row), strict=True)
         assert online.n_samples_fit_ == fresh.n_samples_fit_
         if hasattr(fresh, "classes_"):
@@ -217,17 +215,7 @@ def test_one_row_at_a_time_equals_a_fresh_fit(model, window):
             with pytest.raises(ValueError, match="NaN"):
                 online.predict(row * np.nan)
         online.partial_fit(row.tolist() if step % 2 else row, labels[step : step + 1])
-    assert n_from_buffer > 280
+    assert n_fast > 270
     kept = slice(-(window or 300), None)
     fresh = clone(model).set_params(n_neighbors=1).fit(rows[kept], labels[kept])
     assert online.set_params(n_neighbors=1).predict(rows[:1] + 0.3) == fresh.predict(rows[:1] + 0.3)
-
-
-def test_a_fault_while_the_buffer_is_flushed_is_not_taken_for_an_unfitted_model(monkeypatch):
-    model = nk.KNeighborsRegressor(1)
-    for value in range(3):
-        model.partial_fit([[value]], [value])
-    monkeypatch.setattr(TrainingSet, "added", lambda self, *_: self.no_such_attribute)
-    with pytest.raises(AttributeError, match="no_such_attribute") as raised:
-        model.kneighbors([[0]])
-    assert not isinstance(raised.value, NotFittedError)

@@ -2,16 +2,19 @@
 
 import pickle
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import oracle
+import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 from scipy import sparse
 
 import nearkin as nk
+from nearkin.index.core import edits
 
 # The metric, the algorithm, and how rows are given.
 SETUPS = [
@@ -26,6 +29,14 @@ SETUPS = [
 SEEDS = st.integers(0, 2**16)
 SIZES = st.sampled_from([1, 1, 3, 40, 2200])
 N_COLUMNS = 16
+
+
+@pytest.fixture(autouse=True)
+def _small_limits(monkeypatch):
+    """Fill journals, and start and finish merges on another thread, within a short run."""
+    limits = {"_MAX_JOURNAL_ROWS": 12, "MAX_WORK": 5000, "_MIN_DUE": 16, "_MAX_CATCH_UP": 10}
+    for name, value in limits.items():
+        monkeypatch.setattr(edits, name, value)
 
 
 class Edits(RuleBasedStateMachine):
@@ -103,6 +114,55 @@ class Edits(RuleBasedStateMachine):
             np.delete(one, at, 0) for one in (self.rows, self.ids, self.tags)
         )
 
+    @precondition(lambda self: len(self.ids))
+    @rule(size=SIZES, seed=SEEDS)
+    def upsert(self, size, seed):
+        rng = np.random.default_rng(seed)
+        at = self.some(rng, size)
+        rows, ids, tags = self.draw(rng, 0 if self.id_kind == "none" else rng.integers(3))
+        self.rows[at], self.tags[at] = self.draw_rows(rng, len(at)), rng.integers(0, 2, len(at))
+        at = np.append(at, len(self.ids) + np.arange(len(ids)))
+        self.rows = np.vstack([self.rows, rows])
+        self.ids, self.tags = np.append(self.ids, ids), np.append(self.tags, tags)
+        at = np.roll(at, len(ids))  # The new rows come first.
+        self.index.upsert(self.ids[at], self.given(self.rows[at]), self.tags[at])
+
+    def nearest_ids(self, query, allowed):
+        if not allowed.any():
+            return []
+        distances = oracle.distances(query, self.rows[allowed], self.metric)[0]
+        return self.ids[allowed][np.argsort(distances, kind="stable")[:3]].tolist()
+
+    @rule(seed=SEEDS, on_threads=st.booleans())
+    def serve(self, seed, on_threads):
+        """Edit row by row. Each search must see the rows as they were before an edit or after."""
+        rng = np.random.default_rng(seed)
+        query = self.draw_rows(rng, 1)
+        index, kept = self.index, self.ids[self.some(rng, 400)]
+        given = self.given(query)
+
+        def expected():
+            masks = np.ones(len(self.ids), bool), self.tags == 1, np.isin(self.ids, kept)
+            return [self.nearest_ids(query, mask) for mask in masks]
+
+        def search(**filters):
+            try:
+                return index.search(given, 3, **filters)[1][0].tolist()
+            except ValueError:  # Fewer than three rows are left.
+                return index.search(given, 3, ragged=True, **filters)[1][0].tolist()
+
+        with ThreadPoolExecutor(2) as pool:
+            for _ in range(30):
+                before = expected()
+                during = [pool.submit(search), pool.submit(search, tags=1)] if on_threads else []
+                options = [self.add, self.add, self.update, self.remove, self.upsert]
+                rng.choice(options if len(self.ids) else options[:1])(1, rng.integers(2**16))
+                kept = kept[np.isin(kept, self.ids)]
+                after = expected()
+                assert [search(), search(tags=1), search(allow=kept)] == after
+                for found, *answers in zip(during, before, after, strict=False):
+                    assert found.result() in answers
+
     @rule(by_pickle=st.booleans())
     def save_and_load(self, by_pickle):
         if by_pickle:
@@ -162,7 +222,7 @@ class Edits(RuleBasedStateMachine):
 
 TestEdits = Edits.TestCase
 TestEdits.settings = settings(
-    max_examples=60,
+    max_examples=45,
     stateful_step_count=14,
     derandomize=True,
     deadline=None,

@@ -277,7 +277,6 @@ class Algorithm(AlgorithmSpec):
     """
 
     min_block = 1  # Fewer queries are not worth a thread.
-    n_spare = 0  # How many more rows `extended` can take.
     suits_solo = False  # Whether `steps` are as quick for one query at a time as for a batch.
 
     def __init__(self, rows: Any, params: BuildParams) -> None:
@@ -325,10 +324,6 @@ class Algorithm(AlgorithmSpec):
         those of the built rows. Requests to it must have an `id_map`.
         """
         return None
-
-    def as_built(self) -> "Algorithm":
-        """Give the algorithm without any inserted rows."""
-        return self
 
     def state(self) -> dict[str, Any] | None:
         """Give what a model file holds besides the rows: None, if the search is exact."""

@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from functools import cached_property, partial
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ import numpy as np
 from scipy import sparse
 
 from nearkin._utils.arrays import CheckedRows, widened
+from nearkin._utils.threads import cached_property
 from nearkin.algorithms import costs, registry
 from nearkin.algorithms.auto_select import Auto, graph_may_pay
 from nearkin.algorithms.base import Algorithm, AlgorithmSpec, checked_build_params
@@ -24,8 +25,8 @@ from nearkin.algorithms.recall.tuned_search import (
     Calibrator,
     RecallTunedSearch,
 )
-from nearkin.metrics.custom import PrecomputedSpace
-from nearkin.metrics.space import NormSpace, Space
+from nearkin.metrics.custom import FunctionSpace, PrecomputedSpace
+from nearkin.metrics.space import CorrelationSpace, NormSpace, Space
 
 # The projections and samples grow with the square of the columns.
 _MAX_APPROXIMATE_COLUMNS = 16_384
@@ -131,6 +132,18 @@ class IndexConfig:
         self.n_features = int(empty_rows.shape[1])
         self.is_sparse = not isinstance(empty_rows, np.ndarray)
         self.is_precomputed = isinstance(space, PrecomputedSpace)
+        # The width of an array that needs no checks but those of the fast path, or -1 if none does.
+        # The scan of series checks their padding itself.
+        self.buffer_width = (
+            self.n_features if space.takes_arrays_unchanged or space.is_series else -1
+        )
+        # Whether `Metric.measure` on the stored rows, as they are, gives the distances.
+        self.measures_rows_directly = not (
+            self.is_sparse
+            or space.is_series
+            or params.device != "cpu"
+            or isinstance(space, CorrelationSpace | FunctionSpace | PrecomputedSpace)
+        )
         self._spec = registry.lookup(params.algorithm)
         self.takes_sparse_queries = self._spec.takes_sparse_queries
         self.build_params = checked_build_params(space.metric, params.n_jobs, params.random_state)

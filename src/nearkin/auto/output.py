@@ -3,14 +3,13 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Ids, Positions
-from nearkin._utils.threads import blocks
+from nearkin._utils.threads import blocks, cached_property
 from nearkin.auto.ensemble import (
     EncodedQueries,
     Ensemble,

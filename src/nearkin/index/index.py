@@ -7,12 +7,12 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from nearkin._utils.arrays import CheckedRows, Ids, RowsLike, check_count, read_only
+from nearkin._utils.arrays import CheckedRows, Ids, RowsLike, check_count
 from nearkin._utils.progress import as_job
 from nearkin._utils.threads import ProcessLock
 from nearkin.algorithms.config import SearchParams
 from nearkin.algorithms.recall.calibration import recall_by_query
-from nearkin.index.core.frozen import FrozenIndex
+from nearkin.index.core.frozen import FrozenIndex, IdList
 from nearkin.index.filters.base import Filter
 from nearkin.index.filters.parse import make_filter
 from nearkin.index.labels import (
@@ -336,8 +336,11 @@ class Index:
         return labeled.frozen.validate(matrix, "Q"), is_one_row
 
     def _checked_rows(self, rows: RowsLike) -> CheckedRows:
-        frozen = self._frozen
-        return frozen.validate_new_rows(self._as_matrix(frozen, rows)[0], "rows")
+        frozen = self._labeled.frozen
+        is_matrix = type(rows) is np.ndarray and rows.ndim == 2 and not frozen.space.is_series
+        return frozen.validate_new_rows(
+            rows if is_matrix else self._as_matrix(frozen, rows)[0], "rows"
+        )
 
     def get(self, ids: Any) -> CheckedRows:
         """Give a copy of some rows.
@@ -359,7 +362,7 @@ class Index:
         array([[2., 3.]])
         """
         labeled = self._labeled
-        found = labeled.look_up(checked_keys(ids, "ids"))
+        found = np.array(labeled.look_up(checked_keys(ids, "ids")), np.int64)
         ascending, positions = np.unique(found, return_inverse=True)
         rows = labeled.frozen.space.as_given(labeled.frozen.stored_rows_of(ascending)[positions])
         return rows[0] if is_one_key(ids) else rows
@@ -390,7 +393,9 @@ class Index:
         with self._edit_lock():
             known = self._labeled
             self._labeled = edited = known.added(checked, keys, tag_keys)
-        return edited.user_ids(np.arange(known.frozen.next_id, edited.frozen.next_id))
+        if keys is not None and edited.own_ids is not None:
+            return keys.astype(edited.own_ids.table.columns[0].dtype)
+        return np.arange(known.frozen.next_id, edited.frozen.next_id)
 
     def update(self, ids: Any, rows: RowsLike) -> None:
         """Replace rows. Each keeps its id, its tag, and its place in the order of ties.
@@ -413,9 +418,36 @@ class Index:
         checked = self._checked_rows(rows)
         keys = checked_own_ids([] if ids is None else ids, checked.shape[0])
         with self._edit_lock():
-            found = self._labeled.look_up(keys)
-            order = np.argsort(found)
-            self._labeled = self._labeled.updated(found[order], read_only(checked[order]))
+            self._labeled.look_up(keys)
+            self._labeled = self._labeled.upserted(keys, checked, None)
+
+    def upsert(self, ids: Any, rows: RowsLike, tags: Any = None) -> None:
+        """Add or replace rows, as one edit. A replaced row keeps its place in the order of ties.
+
+        Parameters
+        ----------
+        ids : int, str, or array-like of those
+            An id that is in the index has its row replaced, and any other is added. Only an index
+            with your own ids can take new ones.
+        rows : array-like, data frame or sparse matrix of shape (n_ids, n_columns)
+            The new rows, which are copied.
+        tags : array-like of shape (n_ids,), optional
+            The rows' tags. Without them, a replaced row keeps its tag. They are needed if the index
+            has tags and any id is new.
+
+        Examples
+        --------
+        >>> import nearkin as nk
+        >>> index = nk.Index([[0], [1]], ids=["a", "b"])
+        >>> index.upsert(["b", "c"], [[9], [5]])
+        >>> index.search([[8]], k=2)
+        (array([[1., 3.]]), array([['b', 'c']], dtype=object))
+        """
+        checked = self._checked_rows(rows)
+        keys, tag_keys = checked_labels([] if ids is None else ids, tags, checked.shape[0])
+        assert keys is not None
+        with self._edit_lock():
+            self._labeled = self._labeled.upserted(keys, checked, tag_keys)
 
     def remove(self, ids: Any) -> None:
         """Remove rows. The other rows keep their ids.
@@ -436,11 +468,12 @@ class Index:
         with self._edit_lock():
             labeled = self._labeled
             if labeled.own_ids is None:
-                found = labeled.frozen.validate_ids(ids, "ids")
+                found: IdList = labeled.frozen.validate_ids(ids, "ids")
+                labeled.frozen.check_holds(found)
             else:
                 keys = checked_keys(list(ids) if isinstance(ids, set | frozenset) else ids, "ids")
-                check_no_repeats(keys.tolist())
-                found = np.sort(labeled.look_up(keys))
+                check_no_repeats(keys)
+                found = sorted(labeled.look_up(keys))
             self._labeled = labeled.removed(found)
 
     def __copy__(self) -> Self:

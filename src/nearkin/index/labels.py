@@ -6,9 +6,8 @@ are called *own ids*. They and the tags are kept in tables beside the index, by 
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
 from numbers import Integral
 from typing import Any, Self
 
@@ -16,15 +15,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import MAX_EXACT_INTEGER, CheckedRows, Ids, Positions, read_only
-from nearkin._utils.threads import ProcessLock
-from nearkin.index.core.frozen import FrozenIndex
-from nearkin.index.filters.shared import FilterCache, SharedFilter
+from nearkin._utils.background import Claim
+from nearkin._utils.threads import cached_property
+from nearkin.algorithms.collector import NO_ROW
+from nearkin.index.core.edits import MAX_SMALL_EDIT
+from nearkin.index.core.frozen import FrozenIndex, IdList, first_false
+from nearkin.index.filters.shared import Edit, FilterCache, SharedFilter
 from nearkin.index.validation import LISTABLE, as_array
 
 Keys = NDArray[Any]  # Own ids or tags: int64, uint64, or objects that are text.
 
 _UNKNOWN_TAG = -1  # The code of a tag that no row has.
-_MAX_TAG_FILTERS = 4096  # Each edit goes through the cached filters, so their number is capped.
+_MAX_TAG_FILTERS = 4096  # Each edit copies the dict of cached filters, so their number is capped.
+# New own ids wait in a dict until there are this many, or one for so many of the sorted ones.
+_MIN_UNSORTED, _SORTED_PER_UNSORTED = 4096, 64
 
 
 def _is_whole(value: object) -> bool:
@@ -42,6 +46,9 @@ def is_one_key(values: Any) -> bool:
 
 def checked_keys(values: Any, name: str, takes_booleans: bool = False) -> Keys:
     """Copy one or several whole numbers, or texts, into a flat array. Errors call them `name`."""
+    one = values[0] if type(values) is list and len(values) == 1 else values
+    if type(one) is str or (type(one) in (int, np.int64) and -(2**63) <= one < 2**63):
+        return np.array([one], object if type(one) is str else np.int64)  # The usual single edit.
     if not isinstance(values, (str, int, list, np.generic, np.ndarray)):
         if isinstance(values, set | frozenset):
             raise ValueError(f"{name} is a set, which has no order; pass a list.")
@@ -78,10 +85,21 @@ def checked_tags(values: Any) -> Keys:
     return checked_keys(values, "tags", True)
 
 
-def check_no_repeats(keys: Collection[int | str]) -> None:
+def _hashes(keys: Keys) -> Ids:
+    """Give a number for each key. It is the key's own bits, unless that is text."""
+    if keys.dtype == object:
+        return np.fromiter(map(hash, keys), np.int64, len(keys))
+    return keys.view(np.int64)
+
+
+def check_no_repeats(keys: Keys) -> None:
     """Refuse an id that is given twice."""
-    if len(set(keys)) < len(keys):
-        repeated = next(key for key, count in Counter(keys).items() if count > 1)
+    if len(keys) > MAX_SMALL_EDIT:  # Sorting is several times quicker than making a set.
+        hashes = np.sort(_hashes(keys))
+        if (hashes[1:] != hashes[:-1]).all():
+            return
+    if len(keys) > 1 and len(set(items := keys.tolist())) < len(items):
+        repeated = next(key for key, count in Counter(items).items() if count > 1)
         raise ValueError(f"The id {repeated!r} is given more than once.")
 
 
@@ -96,7 +114,7 @@ def _one_for_each_row(keys: Keys, name: str, n_rows: int) -> Keys:
 def checked_own_ids(ids: Any, n_rows: int) -> Keys:
     """Check that there is an id for each of some rows, and that all differ."""
     keys = _one_for_each_row(checked_keys(ids, "ids"), "ids", n_rows)
-    check_no_repeats(keys.tolist())
+    check_no_repeats(keys)
     return keys
 
 
@@ -135,7 +153,7 @@ def _joint_dtype(
     return keys.dtype
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class IdTable:
     """Columns of values for ascending ids, in arrays with spare capacity for appending.
 
@@ -143,21 +161,20 @@ class IdTable:
     the first append to a table writes past `size` in place, and any other makes a copy.
     """
 
-    all_ids: Ids
+    all_ids: Ids  # A spare slot holds `NO_ROW`, so the whole array ascends.
     columns: tuple[NDArray[Any], ...]
     size: int
-    # Holds one item until an append claims the spare capacity. A list's `pop` is atomic.
-    unclaimed: list[bool]
+    spare: Claim = field(default_factory=Claim)
 
     @classmethod
     def of(cls, ids: Ids, *columns: NDArray[Any]) -> Self:
         """Make a table with no spare capacity."""
-        return cls(ids, columns, len(ids), [])
+        return cls(ids, columns, len(ids))
 
-    @cached_property
+    @property
     def ids_are_slots(self) -> bool:
         """Whether the ids are 0, 1, and so on, so that an id is also its position."""
-        return bool(not self.size or self.all_ids[self.size - 1] == self.size - 1)
+        return not self.size or self.all_ids.item(self.size - 1) == self.size - 1
 
     def slots(self, ids: Ids) -> Positions:
         """Give the position of each id. One that the table lacks gets any valid position."""
@@ -173,81 +190,142 @@ class IdTable:
         slots = self.slots(ids) if ids.size else ids
         return tuple(column[slots] for column in self.columns)
 
-    def appended(self, ids: Ids, *columns: NDArray[Any]) -> Self:
-        """Add larger ids, in amortised constant time for each."""
-        size = self.size + len(ids)
-        arrays = [self.all_ids, *self.columns]
-        if size > len(self.all_ids) or not self._claim_capacity():
-            spare = max(len(ids), self.size)
-            arrays = [
-                np.concatenate([old[: self.size], np.zeros((spare, *old.shape[1:]), old.dtype)])
-                for old in arrays
-            ]
-        for array, values in zip(arrays, (ids, *columns), strict=True):
-            array[self.size : size] = values
-        return type(self)(arrays[0], tuple(arrays[1:]), size, [True])
+    def appended(self, ids: IdList, *values: Any) -> Self:
+        """Add larger ids and their values, in amortised constant time for each."""
+        start, stop = self.size, self.size + len(ids)
+        all_ids, columns = self.all_ids, self.columns
+        if stop > len(all_ids) or not self.spare.take():
+            capacity = max(stop, 2 * start)
+            all_ids = _with_capacity(all_ids[:start], capacity)
+            all_ids[start:] = NO_ROW
+            columns = tuple(_with_capacity(column[:start], capacity) for column in columns)
+        new: int | slice = slice(start, stop)
+        if stop == start + 1 and isinstance(values[0], (float, int, str)):
+            new, ids = start, ids[0]  # type: ignore[assignment]
+        all_ids[new] = ids
+        for column, own in zip(columns, values):  # noqa: B905  # The keyword would double the time.
+            column[new] = own
+        return type(self)(all_ids, columns, stop, Claim())
 
-    def _claim_capacity(self) -> bool:
-        try:
-            return self.unclaimed.pop()
-        except IndexError:
-            return False
-
-    def shrunk(self, n_live: int, live_ids: Callable[[], Ids]) -> Self:
-        """Drop the entries of removed rows, once they are more than half of the table."""
-        if 2 * n_live >= self.size:
+    def shrunk(self, index: FrozenIndex) -> Self:
+        """Drop the entries of rows that an index has lost, once they are over half of the table."""
+        if 2 * index.n_rows >= self.size:
             return self
-        kept = live_ids()
+        kept = index.ids()
         return self.of(kept, *self.of_ids(kept))
 
 
-class OwnIds(IdTable):
-    """The user's id for each inner id."""
-
-    def keys_of(self, ids: Ids) -> Keys:
-        """Give the user's ids for some inner ones."""
-        return self.columns[0][ids] if self.ids_are_slots else self.of_ids(ids)[0]
-
-    def with_keys(self, ids: Ids, keys: Keys) -> "OwnIds":
-        """Add the user's ids of new rows."""
-        known = self.columns[0][: self.size]
-        dtype = _joint_dtype(keys, known.dtype, lambda: known, "ids")
-        is_alike = dtype == known.dtype
-        table = self if is_alike else self.of(self.all_ids[: self.size], known.astype(dtype))
-        return table.appended(ids, keys.astype(dtype))
+def _with_capacity(array: NDArray[Any], capacity: int) -> NDArray[Any]:
+    larger = np.zeros((capacity, *array.shape[1:]), array.dtype)
+    larger[: len(array)] = array
+    return larger
 
 
-class IdDirectory:
-    """A hash table from own ids to inner ids, which is filled when it is first asked.
+@dataclass(eq=False)
+class OwnIds:
+    """The user's id for each inner id, and the way back.
 
-    All the versions of one `Index` share it, and it changes only under `_lock`. It learns of added
-    rows from their `OwnIds`, and is not told of removals, so an id that it gives may not be live.
+    Most keys are found by a binary search among their sorted hashes. The newest are in a dict,
+    which later versions share and add to. It is kept small, as a large one takes long to grow.
     """
 
-    def __init__(self) -> None:
-        self._id_by_key: dict[int | str, int] = {}
-        self._next_id = 0  # Lower ids have been entered already.
-        self._lock = ProcessLock()
+    table: IdTable  # Its one column holds the keys.
+    hashes: Ids  # Of the keys in the table's first slots, sorted.
+    slots: Positions  # Of those.
+    unsorted: dict[int | str, int] = field(default_factory=dict)  # The slot of each later key.
 
-    def find(self, own_ids: OwnIds, next_id: int, keys: Keys) -> Ids:
-        """Give the latest inner id of each key, or -1. `next_id` is that of the index."""
-        with self._lock():
-            if len(self._id_by_key) > 2 * own_ids.size:  # Most entries are of removed rows.
-                self._id_by_key, self._next_id = {}, 0
-            ids = own_ids.all_ids[: own_ids.size]
-            new = slice(np.searchsorted(ids, self._next_id), len(ids))
-            pairs = zip(own_ids.columns[0][new].tolist(), ids[new].tolist(), strict=True)
-            self._id_by_key.update(pairs)
-            self._next_id = max(self._next_id, next_id)
-            return np.array([self._id_by_key.get(key, -1) for key in keys.tolist()], np.int64)
+    @classmethod
+    def of(cls, ids: Ids, keys: Keys) -> "OwnIds":
+        """Give ascending inner ids their keys."""
+        return cls(IdTable.of(ids, keys), ids[:0], ids[:0]).sorted()
+
+    def sorted(self) -> "OwnIds":
+        """Give the same ids with all their hashes sorted, and so with a dict of their own."""
+        start, table = len(self.hashes), self.table
+        new = _hashes(table.columns[0][start : table.size])
+        order = np.argsort(new)
+        if not start:
+            return OwnIds(table, new[order], order)
+        places = np.searchsorted(self.hashes, new[order])
+        hashes = np.insert(self.hashes, places, new[order])
+        return OwnIds(table, hashes, np.insert(self.slots, places, start + order))
+
+    def keys_of(self, ids: Ids) -> Keys:
+        """Give the user's ids for some inner ones, all of which are in the table."""
+        all_ids, (keys,), size = self.table.all_ids, self.table.columns, self.table.size
+        first = all_ids.item(0) if size else 0
+        if size and all_ids.item(size - 1) - first >= size:
+            return keys.take(all_ids.searchsorted(ids), mode="clip")
+        return keys.take(ids - first if first else ids, mode="clip")
+
+    def _id_of(self, key: int | str) -> int:
+        """Give the latest inner id of a key, or -1."""
+        table, hashes = self.table, self.hashes
+        slot = self.unsorted.get(key, table.size)
+        if slot >= table.size:  # Any such slot is a later version's.
+            code = hash(key) if isinstance(key, str) else key - 2**64 * (key >= 2**63)
+            slot, at = -1, int(hashes.searchsorted(code))
+            while at < len(hashes) and hashes.item(at) == code:
+                if table.columns[0].item(self.slots.item(at)) == key:
+                    slot = max(slot, self.slots.item(at))
+                at += 1
+        return table.all_ids.item(slot) if slot >= 0 else -1
+
+    def find(self, keys: Keys) -> list[int]:
+        """Give the latest inner id of each key, or -1. The row of that id may have been removed."""
+        (known,), last = self.table.columns, len(self.hashes) - 1
+        if len(keys) <= MAX_SMALL_EDIT or last < 1 or keys.dtype != known.dtype:
+            return list(map(self._id_of, keys.tolist()))
+        hashes = _hashes(keys)
+        at = np.minimum(self.hashes.searchsorted(hashes), last)
+        slots = self.slots[at]
+        ids = np.where(known[slots] == keys, self.table.all_ids[slots], -1)
+        is_unsure = self.hashes[np.minimum(at + 1, last)] == hashes  # Several slots have the hash.
+        if self.unsorted:
+            is_unsure |= np.fromiter(
+                map(self.unsorted.__contains__, keys.tolist()), bool, len(keys)
+            )
+        ids[is_unsure] = list(map(self._id_of, keys[is_unsure].tolist()))
+        return list(ids.tolist())
+
+    def with_keys(self, ids: IdList, keys: Keys) -> "OwnIds":
+        """Add the user's ids of new rows."""
+        table = self.table
+        start, (known,) = table.size, table.columns
+        if keys.dtype != known.dtype:
+            dtype = _joint_dtype(keys, known.dtype, lambda: known[:start], "ids")
+            if dtype != known.dtype:
+                table = IdTable.of(table.all_ids[:start], known[:start].astype(dtype))
+            keys = keys.astype(dtype)
+        table = table.appended(ids, keys.item() if len(keys) == 1 else keys)
+        added = OwnIds(table, self.hashes, self.slots, self.unsorted)
+        most = max(_MIN_UNSORTED, len(self.hashes) // _SORTED_PER_UNSORTED)
+        # Only the version that wrote to the shared arrays may write to the shared dict.
+        if table.columns is not self.table.columns or table.size - len(self.hashes) > most:
+            return added.sorted()
+        for slot, key in enumerate(keys.tolist(), start):
+            self.unsorted[key] = slot
+        return added
+
+    def shrunk(self, index: FrozenIndex) -> "OwnIds":
+        """Do what `IdTable.shrunk` does."""
+        table = self.table.shrunk(index)
+        if table is self.table:
+            return self
+        whole = self.sorted()
+        new_slots = np.full(self.table.size, -1, np.int64)
+        new_slots[self.table.slots(table.all_ids) if table.size else []] = np.arange(table.size)
+        slots = new_slots[whole.slots]
+        return OwnIds(table, whole.hashes[slots >= 0], slots[slots >= 0])
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Tags:
     """The tag of each row, as an integer code. An edit makes a new object.
 
-    The two dicts only gain entries, by an atomic `setdefault`, so they need no lock. Edits add to
-    `code_by_tag`, which they share with earlier versions. Searches add to `filters`.
+    The dicts only gain entries, each by one atomic operation, so they need no lock. Edits add to
+    `code_by_tag` and `lost_work`, which they share with earlier versions. Searches add to
+    `filters`.
     """
 
     codes: IdTable
@@ -255,6 +333,7 @@ class Tags:
     code_by_tag: dict[int | str, int] = field(default_factory=dict)
     unused_codes: Iterator[int] = field(default_factory=itertools.count)
     filters: dict[int, SharedFilter] = field(default_factory=dict)  # A cache, by code.
+    lost_work: dict[int, int] = field(default_factory=dict)  # Of the filters that edits dropped.
 
     @classmethod
     def of(cls, ids: Ids, tags: Keys) -> "Tags":
@@ -288,50 +367,59 @@ class Tags:
         is_wanted = row_codes == codes[0] if len(codes) == 1 else np.isin(row_codes, codes)
         ids, row_codes = self.codes.all_ids[:size][is_wanted], row_codes[is_wanted]
         if index.n_rows < size:
-            is_live = index.holds(ids)
+            is_live = np.array(index.holds(ids), bool)
             ids, row_codes = ids[is_live], row_codes[is_live]
         order = np.argsort(row_codes, kind="stable")
         starts = np.append(np.searchsorted(row_codes[order], codes), len(ids))
         return starts, ids[order]
 
-    def cached(self, code: int, made: SharedFilter) -> SharedFilter:
-        """Keep a tag's new filter, unless the cache is full, and give the one to use."""
+    def filter_of(self, code: int, index: FrozenIndex, ids: Ids) -> SharedFilter:
+        """Make a tag's filter, and keep it unless the cache is full."""
+        made = SharedFilter(index, ids, self.lost_work.get(code, 0))
         is_kept = code != _UNKNOWN_TAG and len(self.filters) < _MAX_TAG_FILTERS
         return self.filters.setdefault(code, made) if is_kept else made
 
-    def added(self, ids: Ids, tags: Keys, rows: CheckedRows) -> "Tags":
-        """Tag new rows."""
-        all_ids = self.codes.all_ids[: self.codes.size]
-        dtype = _joint_dtype(tags, self.dtype, lambda: self.tags_of(all_ids), "tags")
-        codes = self.codes.appended(ids, self._assign_codes(tags))
-        return replace(self, codes=codes, dtype=dtype).edited(
-            ids, lambda at, copy: copy.added(read_only(rows[at]), ids[at])
-        )
+    def edited(self, edit: Edit, tags: Keys | None) -> "Tags":
+        """Follow an edit of the index. `tags` are those of its new rows, or None to keep theirs."""
+        table, dtype = self.codes, self.dtype
+        ids = np.array(edit.ids, np.int64)
+        if tags is None:
+            (codes,) = table.of_ids(ids)
+        else:
+            all_ids = table.all_ids[: table.size]
+            dtype = _joint_dtype(tags, dtype, lambda: self.tags_of(all_ids), "tags")
+            codes = self._assign_codes(tags)
+            n_old = int(ids.searchsorted(edit.before.next_id))
+            if n_old and (table.of_ids(ids[:n_old])[0] != codes[:n_old]).any():
+                table = IdTable.of(all_ids, table.columns[0][: table.size].copy())
+                table.columns[0][table.slots(ids[:n_old])] = codes[:n_old]
+            table = table.appended(ids[n_old:], codes[n_old:])
 
-    def removed(self, ids: Ids, index: FrozenIndex) -> "Tags":
-        """Drop the tags of rows that `index` no longer has."""
-        tags = self.edited(ids, lambda at, copy: copy.removed(ids[at]))
-        codes = self.codes.shrunk(index.n_rows, index.ids)
-        if codes is self.codes:
-            return tags
-        used = set(codes.columns[0].tolist())
-        known = {tag: code for tag, code in self.code_by_tag.copy().items() if code in used}
-        filters = {code: one for code, one in tags.filters.items() if code in used}
-        return replace(tags, codes=codes, code_by_tag=known, filters=filters)
+        filters = self._filters_after(edit, codes)
+        known, lost_work = self.code_by_tag, self.lost_work
+        if (shrunk := table.shrunk(edit.after)) is not table:
+            used = set(np.unique(shrunk.columns[0]).tolist())
+            known = {tag: code for tag, code in known.copy().items() if code in used}
+            filters = {code: one for code, one in filters.items() if code in used}
+            lost_work = {}
+        return Tags(shrunk, dtype, known, self.unused_codes, filters, lost_work)
 
-    def edited(self, ids: Ids, edit: Callable[[Positions, FrozenIndex], FrozenIndex]) -> "Tags":
-        """Pass an edit of some rows on to the filters that have a copy, and drop the other filters.
+    def _filters_after(self, edit: Edit, added_codes: Ids) -> dict[int, SharedFilter]:
+        filters = self.filters.copy()
+        if not filters:
+            return filters
+        (removed_codes,) = self.codes.of_ids(np.array(edit.removed, np.int64))
+        touched = {*removed_codes.tolist(), *added_codes.tolist()}
+        for code in list(filters) if edit.drops_masks else touched & filters.keys():
+            own = edit.part(removed_codes == code, added_codes == code) if code in touched else None
+            if after := filters[code].after(own):
+                filters[code] = after
+            else:
+                self.lost_work[code] = filters.pop(code).work
+        return filters
 
-        ``edit(positions, copy)`` gets the positions in `ids` of the rows that have the copy's tag.
-        """
-        filters = {code: one for code, one in self.filters.copy().items() if one.has_copy}
-        (codes,) = self.codes.of_ids(ids)
-        for code in filters.keys() & set(codes.tolist()):
-            filters[code] = filters[code].edited(partial(edit, np.flatnonzero(codes == code)))
-        return replace(self, filters=filters)
 
-
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class LabeledIndex:
     """All that an `Index` holds at one moment: its rows, and any own ids and tags.
 
@@ -342,7 +430,7 @@ class LabeledIndex:
     frozen: FrozenIndex
     own_ids: OwnIds | None = None
     tags: Tags | None = None
-    directory: IdDirectory = field(default_factory=IdDirectory)
+    filters: FilterCache = field(default_factory=FilterCache)  # Those lately given as `allow`.
 
     @classmethod
     def of(cls, frozen: FrozenIndex, keys: Keys | None, tags: Keys | None) -> "LabeledIndex":
@@ -354,11 +442,6 @@ class LabeledIndex:
         )
 
     @cached_property
-    def filters(self) -> FilterCache:
-        """The filters that were lately given as `allow`."""
-        return FilterCache(self.frozen)
-
-    @cached_property
     def live_ids(self) -> Ids:
         """The inner ids, ascending."""
         return read_only(self.frozen.ids())
@@ -367,66 +450,95 @@ class LabeledIndex:
         """Turn inner ids into those that the user knows."""
         return ids if self.own_ids is None else self.own_ids.keys_of(ids)
 
-    def _inner_ids(self, keys: Keys) -> Ids:
+    def _inner_ids(self, keys: Keys) -> list[int]:
         """Turn the user's ids into inner ones, which are not live where no row has the key."""
         if self.own_ids is not None:
-            return self.directory.find(self.own_ids, self.frozen.next_id, keys)
-        return np.full(len(keys), -1) if keys.dtype == object else keys.astype(np.int64)
+            return self.own_ids.find(keys)
+        return [-1] * len(keys) if keys.dtype == object else list(keys.astype(np.int64).tolist())
 
-    def look_up(self, keys: Keys) -> Ids:
+    def look_up(self, keys: Keys) -> list[int]:
         """Turn the user's ids into inner ones, in the same order, refusing any that no row has."""
         ids = self._inner_ids(keys)
-        is_held = self.frozen.holds(ids)
-        if not is_held.all():
-            raise ValueError(f"No row has the id {keys[~is_held].tolist()[0]!r}.")
+        if (at := first_false(self.frozen.holds(ids))) is not None:
+            raise ValueError(f"No row has the id {keys.item(at)!r}.")
         return ids
 
     def with_frozen(self, frozen: FrozenIndex) -> "LabeledIndex":
         """Give the same rows as searched by another index, with no filters built yet."""
-        return replace(self, frozen=frozen, tags=self.tags and replace(self.tags, filters={}))
+        tags = self.tags and replace(self.tags, filters={}, lost_work={})
+        return LabeledIndex(frozen, self.own_ids, tags)
 
     def forked(self) -> "LabeledIndex":
         """Give the same rows, to be edited and to have their recall checked apart from these."""
-        return replace(self.with_frozen(self.frozen.with_fresh_monitors()), directory=IdDirectory())
+        forked = self.with_frozen(self.frozen.with_fresh_monitors())
+        return replace(forked, own_ids=self.own_ids and self.own_ids.sorted())
 
-    def added(self, rows: CheckedRows, keys: Keys | None, tags: Keys | None) -> "LabeledIndex":
-        """Add rows. They need own ids and tags if the other rows have them, and otherwise none."""
-        are_first = not self.frozen.n_rows and (keys is not None or tags is not None)
+    def _edited(
+        self,
+        removed: IdList,
+        rows: CheckedRows | None,
+        ids: IdList,
+        new_keys: Keys | None = None,
+        tags: Keys | None = None,
+    ) -> "LabeledIndex":
+        """Make an edit as `FrozenIndex.edited` does. The last of the `ids` get the `new_keys`."""
+        before, own_ids = self.frozen, self.own_ids
+        if own_ids is not None and new_keys is not None:
+            own_ids = own_ids.with_keys(ids[len(ids) - len(new_keys) :], new_keys)
+        after = before.edited(removed, rows, ids)
+        if own_ids is not None and len(removed):
+            own_ids = own_ids.shrunk(after)
+        if self.tags is None and not self.filters:
+            return LabeledIndex(after, own_ids, None, FilterCache())
+        edit = Edit(before, after, removed, rows, ids)
+        all_tags = self.tags and self.tags.edited(edit, tags)
+        return LabeledIndex(after, own_ids, all_tags, self.filters.after(edit, own_ids is not None))
+
+    def _check_labels(self, keys: Keys | None, tags: Keys | None) -> None:
+        """Refuse new rows that lack the own ids or tags which the others have, or the reverse."""
         for name, known, given in ("ids", self.own_ids, keys), ("tags", self.tags, tags):
             if known is not None and given is None:
                 raise ValueError(f"The index was built with {name}, so pass {name}= for new rows.")
-            if known is None and given is not None and not are_first:
+            if known is None and given is not None and self.frozen.n_rows:
                 raise ValueError(f"The index was built without {name}=, so new rows take none.")
-        if are_first:
-            return self.of(self.frozen.added(rows), keys, tags)
-        own_ids, all_tags = self.own_ids, self.tags
-        ids = np.arange(self.frozen.next_id, self.frozen.next_id + rows.shape[0])
-        if own_ids is not None and keys is not None:
-            is_used = self.frozen.holds(self._inner_ids(keys))
-            if is_used.any():
-                used = keys[is_used].tolist()[0]
-                raise ValueError(f"A row has the id {used!r} already; use update to replace it.")
-            own_ids = own_ids.with_keys(ids, keys)
-        if all_tags is not None and tags is not None:
-            all_tags = all_tags.added(ids, tags, rows)
-        return LabeledIndex(self.frozen.added(rows), own_ids, all_tags, self.directory)
 
-    def removed(self, ids: Ids) -> "LabeledIndex":
-        """Remove the rows of ascending ids."""
-        frozen = self.frozen.removed(ids)
-        own_ids = self.own_ids and self.own_ids.shrunk(frozen.n_rows, frozen.ids)
-        tags = self.tags and self.tags.removed(ids, frozen)
-        return LabeledIndex(frozen, own_ids, tags, self.directory)
+    def added(self, rows: CheckedRows, keys: Keys | None, tags: Keys | None) -> "LabeledIndex":
+        """Add rows. They need own ids and tags if the other rows have them, and otherwise none."""
+        frozen = self.frozen
+        if (keys is None) != (self.own_ids is None) or (tags is None) != (self.tags is None):
+            self._check_labels(keys, tags)
+        if not frozen.n_rows and (keys is not None or tags is not None):
+            return self.of(frozen.added(rows), keys, tags)
+        if keys is not None and max(known := self._inner_ids(keys), default=-1) >= 0:
+            used = keys[frozen.holds(known)]
+            if len(used):
+                raise ValueError(
+                    f"A row has the id {used.item(0)!r} already; use update or upsert."
+                )
+        ids = range(frozen.next_id, frozen.next_id + rows.shape[0])
+        return self._edited((), rows, ids, keys, tags)
 
-    def updated(self, ids: Ids, rows: CheckedRows) -> "LabeledIndex":
-        """Replace the rows of ascending ids."""
+    def removed(self, ids: IdList) -> "LabeledIndex":
+        """Remove the rows of ascending live ids."""
+        return self._edited(ids, None, ())
 
-        def update(at: Positions | slice, index: FrozenIndex) -> FrozenIndex:
-            return index.removed(ids[at]).added(read_only(rows[at]), ids[at])
-
-        frozen = update(slice(None), self.frozen)
-        tags = self.tags and self.tags.edited(ids, update)
-        return LabeledIndex(frozen, self.own_ids, tags, self.directory)
+    def upserted(self, keys: Keys, rows: CheckedRows, tags: Keys | None) -> "LabeledIndex":
+        """Replace the rows of the keys that are in the index, and add the others in their order."""
+        found = self._inner_ids(keys)
+        is_new = ~np.array(self.frozen.holds(found), bool)
+        if len(keys) and is_new.all():
+            return self.added(rows, keys, tags)
+        if is_new.any():
+            self._check_labels(keys, tags)
+        elif tags is not None and self.tags is None:
+            raise ValueError("The index was built without tags=, so its rows take none.")
+        ids = np.array(found, np.int64)
+        ids[is_new] = self.frozen.next_id + np.arange(np.count_nonzero(is_new))
+        order = np.argsort(ids)
+        removed = ids[order[: len(ids) - np.count_nonzero(is_new)]]
+        new_keys = keys[is_new] if is_new.any() else None
+        tags = None if tags is None else tags[order]
+        return self._edited(removed, read_only(rows[order]), ids[order], new_keys, tags)
 
     def state(self) -> dict[str, Any]:
         """Give what a model file holds, which has nothing of removed rows."""

@@ -1,6 +1,5 @@
 """The distances of a join that are metrics. Each turns tables into rows that an `Index` takes."""
 
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +7,7 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import CheckedRows, Floats
 from nearkin._utils.messages import option
+from nearkin._utils.threads import cached_property
 from nearkin.auto import AutoModel, learned_coordinates, schema_of
 from nearkin.joining.keys import read_values
 from nearkin.joining.places import KILOMETRES, Place, PlaceReader

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from nearkin._utils.arrays import Floats, Ids, Positions
-from nearkin._utils.threads import blocks
+from nearkin._utils.threads import blocks, cached_property
 from nearkin.index import Index
 from nearkin.joining.distances import Points
 from nearkin.joining.keys import NO_TAG

@@ -6,7 +6,6 @@ computed for all the parameters at once. Any other score goes through scikit-lea
 
 from collections.abc import Mapping, Sequence
 from copy import copy
-from functools import cached_property
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from sklearn.metrics import check_scoring
 from sklearn.utils import Tags, get_tags
 
 from nearkin._utils.arrays import Floats, RowsLike
-from nearkin._utils.threads import balanced_blocks, run_each
+from nearkin._utils.threads import balanced_blocks, cached_property, run_each
 from nearkin.estimators.neighbors.base import training_set_of
 from nearkin.estimators.neighbors.predictors import NeighborsPredictor
 from nearkin.estimators.probabilities import predict_or_abstain
@@ -68,7 +67,7 @@ def _as_targets(training_set: TrainingSet, y: NDArray[Any]) -> Floats:
     if not training_set.classes:
         return np.asarray(columns, np.float64)
     targets = np.empty(columns.shape)
-    for output, (known, _, _) in enumerate(training_set.classes):
+    for output, known in enumerate(classes.labels for classes in training_set.classes):
         merged, positions = encode_labels(np.concatenate([known, columns[:, output]]))
         numbers = np.full(len(merged), -1)
         numbers[positions[: len(known)]] = np.arange(len(known))

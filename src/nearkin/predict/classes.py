@@ -1,12 +1,14 @@
 """A classifier's classes: their sorted labels, their numbers of rows, and their weights."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Positions
+from nearkin._utils.threads import cached_property
 
 _MAX_LOOKED_UP = 4096  # Up to this many new labels are looked up before all are sorted again.
 
@@ -34,10 +36,11 @@ def encode_labels(labels: NDArray[Any]) -> tuple[NDArray[Any], Positions]:
     return distinct, np.fromiter(map(numbers.__getitem__, labels), np.intp, len(labels))
 
 
-class Classes(NamedTuple):
+@dataclass(eq=False)
+class Classes:
     """The classes of one output, sorted. A class's *number* is its position here.
 
-    A class is listed while it has a row, or always if `partial_fit` declared it.
+    A class is listed while it has a row, or always if `partial_fit` declared it. It never changes.
     """
 
     labels: NDArray[Any]
@@ -84,17 +87,43 @@ class Classes(NamedTuple):
                 renumbering = old
         added = np.bincount(numbers, minlength=len(classes.labels))
         if declare:
-            classes = classes._replace(is_declared=classes.is_declared | (added > 0))
+            classes = replace(classes, is_declared=classes.is_declared | (added > 0))
         else:
             classes = Classes(classes.labels, classes.counts + added, classes.is_declared)
         return classes, numbers, renumbering
+
+    @cached_property
+    def numbers(self) -> dict[Any, int]:
+        """The number of each label."""
+        return {label: number for number, label in enumerate(self.labels)}
+
+    def with_one(self, added: int, removed: int | None) -> "Classes | None":
+        """Count one more row of a class and one fewer of another, unless that one would be gone."""
+        if added == removed:
+            return self
+        counts = self.counts.copy()
+        counts[added] += 1
+        if removed is not None:
+            if counts.item(removed) == 1 and not self.is_declared[removed]:
+                return None
+            counts[removed] -= 1
+        classes = Classes(self.labels, counts, self.is_declared)
+        classes.numbers = self.numbers
+        return classes
+
+    def has_declared(self, labels: Any) -> bool:
+        """Tell whether declaring some labels would change nothing."""
+        numbers = (
+            [self.numbers.get(label, -1) for label in labels] if np.ndim(labels) == 1 else [-1]
+        )
+        return -1 not in numbers and all(map(self.is_declared.item, numbers))
 
     def without(self, numbers: Positions) -> tuple["Classes", Positions | None]:
         """Stop counting some rows. Give the classes' new numbers too if any class is gone."""
         counts = self.counts - np.bincount(numbers, minlength=len(self.labels))
         is_kept = (counts > 0) | self.is_declared
         if is_kept.all():
-            return self._replace(counts=counts), None
+            return replace(self, counts=counts), None
         classes = Classes(self.labels[is_kept], counts[is_kept], self.is_declared[is_kept])
         return classes, np.maximum(np.cumsum(is_kept) - 1, 0)
 

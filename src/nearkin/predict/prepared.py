@@ -11,7 +11,7 @@ from nearkin._utils.arrays import Floats
 from nearkin.algorithms.base import Step
 from nearkin.index import DenseBuffer, PreparedCall
 from nearkin.predict.averages import AVERAGE_KERNELS
-from nearkin.predict.neighbor_targets import NeighborTargets, TieSetTotals
+from nearkin.predict.neighbor_targets import NeighborTargets
 from nearkin.predict.predict import PredictParams
 from nearkin.predict.training_set import TrainingSet
 from nearkin.predict.vote import NO_PROBABILITIES, VoteTable, fill_votes
@@ -21,6 +21,11 @@ from nearkin.predict.weights import (
     share_rank_weights,
 )
 from nearkin.simd.compiler import kernel
+from nearkin.simd.lanes import minimum
+
+# A search finds one row beyond the k-th, to see whether they tie. If so, it is made again for this
+# many.
+SPARE_ROWS_FOR_TIES = 48
 
 
 class FastPathParams(NamedTuple):
@@ -51,22 +56,14 @@ def fast_path_key(params: PredictParams) -> tuple[int, int, str, str] | None:
     return None
 
 
-def suits_fast_path(training_set: TrainingSet, params: FastPathParams) -> bool:
-    """Tell whether there is one output, enough rows, and a metric that the weights suit."""
-    index = training_set.weighted_rows
-    can_weigh = index.space.is_distance or not params.power
-    return can_weigh and not training_set.is_2d and 0 < params.k <= index.n_rows
-
-
-def aggregate_step(
+def _aggregate_step(
     neighbors: NeighborTargets,
     training_set: TrainingSet,
     params: FastPathParams,
     as_probabilities: bool,
-    sets: TieSetTotals,
 ) -> tuple[Step, Callable[[int], NDArray[Any]]]:
     """Give the step from one query's weighted neighbours to its prediction, and its reader."""
-    value = np.zeros(1)
+    sets, value = training_set.set_totals[0], np.zeros(1)
     labels = training_set.classes[0].labels if training_set.classes else value
     probabilities = np.zeros((1, len(labels))) if as_probabilities else NO_PROBABILITIES
     if params.aggregate in AVERAGE_KERNELS:
@@ -98,25 +95,28 @@ def _look_up_targets(
     neighbors: NeighborTargets,
     n_queries: int,
 ) -> None:
-    has_gaps = ids[-1] - ids[0] >= ids.shape[0]
     for query in range(n_queries):
         for entry in range(neighbors.counts[query]):
             row = neighbors.entries[query, entry]
             if row >= 0:
-                slot = np.searchsorted(ids, row) if has_gaps else row - ids[0]
+                slot = row - ids[0]  # This is right unless the ids have gaps.
+                if not (0 <= slot < ids.shape[0] and ids[slot] == row):
+                    # A row of a later edit may be missing. That result is thrown away.
+                    slot = minimum(np.searchsorted(ids, row), ids.shape[0] - 1)
                 neighbors.targets[query, entry] = targets[slot, 0]
                 neighbors.sample_weight[query, entry] = sample_weight[slot]
 
 
 def prepare_prediction(
-    training_set: TrainingSet, params: FastPathParams, as_probabilities: bool
+    training_set: TrainingSet, params: FastPathParams, as_probabilities: bool, n_spare: int
 ) -> PreparedCall | None:
     """Chain the steps that predict one dense row, if the training set and its index have them."""
     index = training_set.weighted_rows
-    if index.is_sparse or not suits_fast_path(training_set, params):
+    can_weigh = index.space.is_distance or not params.power
+    if index.is_sparse or training_set.is_2d or not (can_weigh and 0 < params.k <= index.n_rows):
         return None
     buffer = DenseBuffer(index.n_features, index.space.allows_nan)
-    search = index.neighborhood_steps(buffer.blocks[0], params.k)
+    search = index.neighborhood_steps(buffer.blocks[0], params.k, n_spare)
     if search is None:
         return None
     found, ranked, steps = search
@@ -125,15 +125,15 @@ def prepare_prediction(
         found.counts, found.entries, found.distances, weights, targets, sample_weight
     )
     store = training_set.store
-    ids = store.all_ids[: store.size]
     rank_weights = np.empty(ranked.shape)
     steps += [
-        partial(_look_up_targets, ids, store.all_targets, store.all_sample_weight, neighbors),
+        partial(
+            _look_up_targets, store.all_ids, store.all_targets, store.all_sample_weight, neighbors
+        ),
         partial(fill_inverse_distances, ranked, params.power, rank_weights),
         partial(
             share_rank_weights, found.distances, found.sizes, found.counts, rank_weights, weights
         ),
     ]
-    sets = training_set.set_totals[0]
-    step, read = aggregate_step(neighbors, training_set, params, as_probabilities, sets)
+    step, read = _aggregate_step(neighbors, training_set, params, as_probabilities)
     return PreparedCall(buffer, [[*steps, step]], read)

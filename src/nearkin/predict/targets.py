@@ -9,11 +9,11 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 from sklearn.exceptions import DataConversionWarning
 
-from nearkin._utils.arrays import MAX_VALUE, Floats
+from nearkin._utils.arrays import MAX_VALUE, Floats, TargetsLike
 from nearkin.algorithms.devices import on_host
 
 
-def as_targets(y: Any, n_rows: int, owner: str) -> NDArray[Any]:
+def as_targets(y: TargetsLike, n_rows: int, owner: str) -> NDArray[Any]:
     """View targets as an array with one or two dimensions and no missing value."""
     if y is None:
         raise ValueError(f"{owner} requires y to be passed, but the target y is None.")
@@ -62,7 +62,7 @@ def _without_spelled_integers(labels: NDArray[Any]) -> NDArray[Any]:
     return labels
 
 
-def as_label_targets(y: Any, n_rows: int, owner: str) -> NDArray[Any]:
+def as_label_targets(y: TargetsLike, n_rows: int, owner: str) -> NDArray[Any]:
     """View targets as class labels, of which a single column counts as one output."""
     targets = as_targets(y, n_rows, owner)
     if targets.dtype.kind == "O":
@@ -89,7 +89,7 @@ def single_output(targets: NDArray[Any]) -> NDArray[Any]:
     return targets[:, 0]
 
 
-def as_number_targets(y: Any, n_rows: int, owner: str) -> Floats:
+def as_number_targets(y: TargetsLike, n_rows: int, owner: str) -> Floats:
     """Give targets as float64."""
     targets = as_targets(y, n_rows, owner)
     try:
@@ -126,3 +126,18 @@ def as_sample_weight(sample_weight: ArrayLike | None, n_rows: int) -> Floats:
             f"sample_weight is {weights[row]} in row {row}; it must be finite and 0 or more."
         )
     return weights
+
+
+def one_target(y: TargetsLike, class_numbers: dict[Any, int] | None) -> float | None:
+    """Give the value or the known class of one row's `y`, or None if it needs the full checks."""
+    if type(y) not in (list, np.ndarray) or getattr(y, "ndim", 1) != 1 or len(y) != 1:
+        return None
+    value = y[0]
+    if class_numbers is not None:
+        return class_numbers.get(value) if isinstance(value, (str, int, np.generic)) else None
+    if isinstance(value, (float, np.floating, np.integer)) or (
+        type(value) is int and abs(value) <= MAX_VALUE
+    ):
+        number = float(value) + 0.0
+        return number if abs(number) <= MAX_VALUE else None
+    return None

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import CheckedRows, Floats, Ids, Positions
+from nearkin._utils.arrays import CheckedRows, DenseRows, Floats, Ids, Positions, TargetsLike
+from nearkin._utils.threads import cached_property
 from nearkin.index import (
     FrozenIndex,
     IdTable,
@@ -30,7 +30,7 @@ from nearkin.predict.classes import (
 from nearkin.predict.neighbor_targets import NO_TIE_SETS, TieSetTotals, total_by_set
 from nearkin.predict.neighbors import NeighborBatch
 from nearkin.predict.predict import PredictParams
-from nearkin.predict.targets import as_sample_weight
+from nearkin.predict.targets import as_sample_weight, one_target
 from nearkin.predict.weights import needs_bandwidth
 from nearkin.storage.objects import stored
 
@@ -55,7 +55,7 @@ class TargetStore(IdTable):
         targets = self.all_targets.copy()
         targets[:, output] = numbers[targets[:, output].astype(np.intp)]
         columns = targets, self.all_sample_weight.copy()
-        return TargetStore(self.all_ids.copy(), columns, self.size, [])
+        return TargetStore(self.all_ids.copy(), columns, self.size)
 
 
 class _KnownTotals(NamedTuple):
@@ -67,12 +67,12 @@ class _KnownTotals(NamedTuple):
 
 
 @stored
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class TrainingSet:
     """Rows with their targets and sample weights.
 
     It never changes, but for values that it caches, so any thread may use it. An edit makes a new
-    training set.
+    training set. It is not declared frozen, as that would double the time to make one.
     """
 
     index: FrozenIndex
@@ -275,10 +275,6 @@ class TrainingSet:
             totals = self._total_by_set(sets.starts, sets.members)
         return _KnownTotals(sets, targets, totals)
 
-    def _totals_so_far(self) -> _KnownTotals | None:
-        """Give the totals to hand on after an edit, without computing any."""
-        return vars(self).get("_known_totals", self.inherited_totals)
-
     @property
     def set_totals(self) -> list[TieSetTotals]:
         """For each output, the total targets of each duplicate set."""
@@ -296,6 +292,35 @@ class TrainingSet:
 
     # Edits.
 
+    def _edited(
+        self, index: FrozenIndex, store: TargetStore, classes: tuple[Classes, ...]
+    ) -> "TrainingSet":
+        """Give the set after an edit, with the totals and the prepared calls that still hold."""
+        cached = vars(self)
+        edited = TrainingSet(
+            index,
+            store,
+            classes,
+            self.class_weight,
+            self.is_2d,
+            self.has_sample_weight,
+            self.has_zero_weight,
+            cached.get("_known_totals", self.inherited_totals),
+        )
+        calls = cached.get("prepared")
+        if calls is not None and self.weighted_rows is self.index:
+            still_hold = (
+                index.shares_steps_with(self.index)
+                and store.columns is self.store.columns
+                and (not classes or classes[0].labels is self.classes[0].labels)
+                and self.class_weight != "balanced"
+            )
+            if still_hold:
+                edited.prepared = calls
+            elif self.class_weight != "balanced" and index.is_journaled:
+                edited.prepared = calls.successor()
+        return edited
+
     def _with_targets(
         self, index: FrozenIndex, ids: Ids, y: NDArray[Any], sample_weight: Floats
     ) -> "TrainingSet":
@@ -308,15 +333,51 @@ class TrainingSet:
         for output, known in enumerate(self.classes):
             classes[output], targets[:, output], renumbering = known.including(columns[:, output])
             store = store.renumbered(output, renumbering)
-        return replace(
-            self,
-            index=index,
-            store=store.appended(ids, targets, sample_weight),
-            classes=tuple(classes),
-            inherited_totals=self._totals_so_far(),
-            has_sample_weight=self.has_sample_weight or bool((sample_weight != 1).any()),
-            has_zero_weight=self.has_zero_weight or not sample_weight.all(),
-        )
+        edited = self._edited(index, store.appended(ids, targets, sample_weight), tuple(classes))
+        if (sample_weight == 1).all():
+            return edited
+        if sample_weight.all():
+            edited.has_sample_weight = True
+            return edited
+        return replace(edited, has_sample_weight=True, has_zero_weight=True)
+
+    def with_row(self, row: DenseRows, y: TargetsLike, window: int | None) -> "TrainingSet | None":
+        """Do what `added` and `newest` do for one row, without making arrays of one value.
+
+        Give None if the target needs the general checks, or if the list of classes would change.
+        """
+        index, store, classes = self.index, self.store, self.classes
+        target = one_target(y, classes[0].numbers if classes else None)
+        is_full = window is not None and index.n_rows >= window
+        if (
+            target is None
+            or self.is_2d
+            or (is_full and not (index.n_rows == window and self.has_no_gaps))
+        ):
+            return None
+        oldest = store.size - index.n_rows
+        if classes:
+            removed_class = int(store.columns[0].item(oldest)) if is_full else None
+            counted = classes[0].with_one(int(target), removed_class)
+            if counted is None:
+                return None
+            classes = (counted,)
+        ids = (index.next_id,)
+        removed = (store.all_ids.item(oldest),) if is_full else ()
+        index = index.edited(removed, row, ids)
+        store = store.appended(ids, target, 1.0)
+        edited = self._edited(index, store.shrunk(index) if is_full else store, classes)
+        if is_full:
+            edited.has_no_gaps = True
+        if self.class_weight is None and not self.has_zero_weight:
+            edited.weighted_rows = index
+        return edited
+
+    @cached_property
+    def has_no_gaps(self) -> bool:
+        """Whether the rows are the last of the store, as they are if only the oldest ever leave."""
+        oldest = self.store.all_ids[self.store.size - self.index.n_rows]
+        return bool(self.index.oldest_ids(1)[0] == oldest)
 
     def added(self, rows: CheckedRows, y: NDArray[Any], sample_weight: Floats) -> "TrainingSet":
         """Add checked rows and targets."""
@@ -359,11 +420,7 @@ class TrainingSet:
         for output, known in enumerate(self.classes):
             classes[output], renumbering = known.without(gone[:, output].astype(np.intp))
             store = store.renumbered(output, renumbering)
-        store = store.shrunk(index.n_rows, index.ids)
-        totals = self._totals_so_far()
-        return replace(
-            self, index=index, store=store, classes=tuple(classes), inherited_totals=totals
-        )
+        return self._edited(index, store.shrunk(index), tuple(classes))
 
     def newest(self, count: int | None) -> "TrainingSet":
         """Keep the last `count` rows, or all if that is None."""

@@ -1,7 +1,6 @@
 """The encodings of text: TF-IDF, and the embeddings of a sentence encoder."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from sklearn.preprocessing import normalize
 
 from nearkin._utils.arrays import Floats, Floats32, Positions
 from nearkin._utils.progress import tracked
-from nearkin._utils.threads import blocks
+from nearkin._utils.threads import blocks, cached_property
 from nearkin.storage.objects import stored
 from nearkin.tables.cells import is_missing
 from nearkin.tables.encodings import EncodedColumn, Encoding, erased, missing_rows

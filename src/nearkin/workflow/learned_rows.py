@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from scipy import sparse
 
 from nearkin._utils.arrays import CheckedRows, Ids, Positions, TableLike
 from nearkin._utils.hashes import mix_bits
-from nearkin._utils.threads import blocks
+from nearkin._utils.threads import blocks, cached_property
 from nearkin.auto import (
     AutoModel,
     LeaveOneOut,

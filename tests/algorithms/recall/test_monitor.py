@@ -14,6 +14,7 @@ from scipy.spatial.distance import cdist
 import nearkin as nk
 from nearkin.algorithms.recall import monitor
 from nearkin.algorithms.recall.drift import DriftDetector
+from nearkin.index.search.monitored import MonitoredSearches
 
 RECALL = 0.9  # That of `built`.
 
@@ -65,15 +66,15 @@ def test_those_sources_fall_short_at_the_calibrated_ef(algorithm):
 
 @pytest.fixture
 def checked(monkeypatch):
-    """List the sizes of the samples that are searched exactly."""
+    """List the sizes of the batches that are searched exactly."""
     sizes = []
 
-    class Counted(monitor._Sample):
+    class Counted(monitor._Batch):
         def __init__(self, *arguments):
             super().__init__(*arguments)
             sizes.append(self.size)
 
-    monkeypatch.setattr(monitor, "_Sample", Counted)
+    monkeypatch.setattr(monitor, "_Batch", Counted)
     return sizes
 
 
@@ -208,3 +209,18 @@ def test_the_detector_is_quick_after_a_shift_and_quiet_without():
     assert watched(reference, rng.normal(100 * (rng.random(1000) < 0.1))) < 400
     assert watched(np.zeros(256), np.zeros(50_000)) == 50_000
     assert watched(np.zeros(256), np.ones(1000)) <= 5
+
+
+def test_a_single_query_does_a_bounded_share_of_the_checks(monkeypatch):
+    index, search, work = built("graph"), MonitoredSearches._search, []
+
+    def counted(self, k, expands_sets, queries, effort_factor):
+        work[-1] += len(queries) * min(1, effort_factor / monitor.BASE_EFFORT_FACTOR / 8)
+        return search(self, k, expands_sets, queries, effort_factor)
+
+    monkeypatch.setattr(MonitoredSearches, "_search", counted)
+    for query in next(stream("like", "random")):
+        work.append(0)
+        index.search(query, 10)
+    assert index._frozen._monitors.of(10).effort_factor > monitor.BASE_EFFORT_FACTOR
+    assert 6 <= max(work) <= 6 + 1  # The last is the query's own search.

@@ -24,6 +24,10 @@ def with_rows(snapshot, count):
     return snapshot.added(random_rows(count), snapshot.next_id + np.arange(count))
 
 
+def without(snapshot, ids):
+    return snapshot.edited(np.array(ids), snapshot.config.empty_rows, np.empty(0, np.int64))
+
+
 def sizes(snapshot):
     return [segment.n_live for segment in snapshot.segments]
 
@@ -52,14 +56,14 @@ def test_a_small_addition_leaves_a_large_segment_and_the_old_snapshot_alone():
 
 @pytest.mark.parametrize(("n_removed", "n_stored"), [(49, 100), (50, 50)])
 def test_a_segment_is_rebuilt_once_half_of_it_is_removed(n_removed, n_stored):
-    (segment,) = snapshot_of(100).removed(np.arange(n_removed)).segments
+    (segment,) = without(snapshot_of(100), np.arange(n_removed)).segments
     assert segment.n_live == 100 - n_removed
     assert len(segment.ids) == n_stored
 
 
 def test_a_segment_with_no_live_row_is_dropped():
     snapshot = with_rows(snapshot_of(100), 10)
-    assert sizes(snapshot.removed(np.arange(100, 110))) == [100]
+    assert sizes(without(snapshot, np.arange(100, 110))) == [100]
 
 
 def test_joined_duplicate_sets_outlast_only_the_edits_that_leave_them_alone():
@@ -68,7 +72,7 @@ def test_joined_duplicate_sets_outlast_only_the_edits_that_leave_them_alone():
     before = index._frozen._snapshot
     joined = before.duplicate_sets
     assert len(joined.representatives) == 121
-    assert len(before.removed(np.array([0])).duplicate_sets.members) == len(joined.members) - 1
+    assert len(without(before, [0]).duplicate_sets.members) == len(joined.members) - 1
     after = before.added(np.array([[0.5]]), np.array([before.next_id]))
     after = after.added(np.array([[1.5]]), np.array([after.next_id]))
     assert after.duplicate_sets is joined

@@ -1,13 +1,13 @@
 """Brute force: filter every pair in float32 tiles, and measure the few that pass."""
 
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import DenseRows
-from nearkin._utils.threads import ProcessLock
+from nearkin._utils.threads import ProcessLock, cached_property
 from nearkin.algorithms.base import (
     Algorithm,
     Block,

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Positions
-from nearkin._utils.threads import blocks
+from nearkin._utils.threads import blocks, cached_property
 from nearkin.algorithms.base import (
     Algorithm,
     Block,

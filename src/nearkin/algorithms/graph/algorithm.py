@@ -217,9 +217,9 @@ class Graph(ApproximateAlgorithm):
         lists = self._centroids.nearest(held_out_codes, 1)[:, 0] & TAG_MASK
         self._centroids.rescore(geometry.for_search)
         # Space that is never written takes no memory.
-        self.n_spare = len(rows) + len(rows) // 4 if kind is Geometry else 0
-        self._nodes, order = Nodes.of(graph, lists, self.n_spare)
-        codes = codes.take(order, self.n_spare)
+        self._n_spare = len(rows) + len(rows) // 4 if kind is Geometry else 0
+        self._nodes, order = Nodes.of(graph, lists, self._n_spare)
+        codes = codes.take(order, self._n_spare)
         self._node_codes = codes = ApproxCodeSet(list(map(geometry.for_search, codes.parts)))
         self._panels = CodePanels.of(slice_codes(codes.routing_codes, slice(len(rows))))
         self.inserted_rows = rows[:0]
@@ -235,14 +235,14 @@ class Graph(ApproximateAlgorithm):
     def extended(self, rows: Rows) -> "Graph | None":
         n_built, n_inserted = len(self._rows), len(self.inserted_rows)
         is_held = not n_inserted or np.can_cast(rows.dtype, self.inserted_rows.dtype)
-        if len(rows) > self.n_spare or not is_held or not self._claim.take():
+        if len(rows) > self._n_spare or not is_held or not self._claim.take():
             return None
         graph = copy.copy(self)
         if not n_inserted:
-            n_nodes = n_built + self.n_spare
+            n_nodes = n_built + self._n_spare
             dtype = stored_dtype(np.result_type(rows, self._rows))
             graph._inserted = _Inserted(
-                aligned_zeros((self.n_spare, rows.shape[1]), dtype),
+                aligned_zeros((self._n_spare, rows.shape[1]), dtype),
                 aligned_zeros((n_nodes, BACK_EDGES), np.int32),
                 np.append(self._nodes.positions, np.arange(n_built, n_nodes)),
             )
@@ -265,7 +265,7 @@ class Graph(ApproximateAlgorithm):
         link_nodes(self._node_codes, self._nodes.edges, self._inserted.back_edges, new, found)
         self._inserted.rows[start : start + len(rows)] = rows
         self.inserted_rows = read_only(self._inserted.rows[: start + len(rows)])
-        self.n_spare -= len(rows)
+        self._n_spare -= len(rows)
 
     def min_ef(self, k: int) -> int:
         return 1 + k // 2

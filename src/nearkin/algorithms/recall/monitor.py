@@ -4,10 +4,12 @@ A monitor sets the *effort factor*, which scales the calibrated ef. At first it 
 against exact search, in samples of doubling size, until the factor is *settled*. From then on it
 makes *spot checks* of a few queries in thousands. It starts over if those fall short of the recall,
 or if the queries' distances drift.
+
+A check is spread over as many calls as it takes, so that no small call is held up for long.
 """
 
+import math
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -38,16 +40,55 @@ _FIRST_SPOT_CHECK = 768
 _SPOT_CHECK_PERIOD = 16_384
 _SPOT_CHECK_QUERIES = 16
 _LOOKBACK = 256  # An alarm comes late, so this many queries before it are answered again.
+# A call checks this many queries for each of its own. A scan takes hardly longer for them than for
+# one. A call of `_MIN_UNLIMITED` queries or more does all the checks that are due.
+_CHECKS_PER_QUERY, _MIN_UNLIMITED = 6, 32
+_APPROXIMATE_PER_EXACT = 8  # So many queries at the calibrated ef count as one exact query.
 _MAX_PATIENCE = 4.0  # Needless alarms raise the detector's threshold by up to this factor.
 
 
-class _Sample:
-    """Some queries with their exact answers, on which effort factors are tried."""
+class _UnfinishedError(Exception):
+    """A call has done its share of a check. A later call goes on with it."""
+
+
+class _Batch:
+    """Some queries, a search of the rows as they were when they came, and what it has found."""
 
     def __init__(self, blocks: list[CheckedRows], search: Search) -> None:
-        queries = sparse.vstack(blocks, "csr") if sparse.issparse(blocks[0]) else np.vstack(blocks)
-        self.size = int(queries.shape[0])
-        self.distances = cache(lambda effort_factor: search(queries, effort_factor)[0])
+        is_sparse = sparse.issparse(blocks[0])
+        self.queries = sparse.vstack(blocks, "csr") if is_sparse else np.vstack(blocks)
+        self.size = int(self.queries.shape[0])
+        self.search = search
+        self.found: dict[int, Floats] = {}  # By effort factor, the distances of the first queries.
+
+
+class _Sample:
+    """Batches of queries, on which effort factors are tried against exact search.
+
+    It searches only while it has an `allowance`, counted in exact queries, and its batches keep
+    what it finds. So a function that uses it can be stopped by `_UnfinishedError`, and then be run
+    again.
+    """
+
+    def __init__(self, batches: list[_Batch]) -> None:
+        self._batches = list(batches)
+        self.size = sum(batch.size for batch in batches)
+        self.allowance = math.inf
+
+    def distances(self, effort_factor: int) -> Floats:
+        cost = min(1.0, effort_factor / (BASE_EFFORT_FACTOR * _APPROXIMATE_PER_EXACT))
+        for batch in self._batches:
+            found = batch.found.get(effort_factor)
+            start = 0 if found is None else len(found)
+            count = int(min(batch.size - start, self.allowance / cost))
+            if count:
+                # A call of few exact queries takes as long as one of `_CHECKS_PER_QUERY`.
+                self.allowance -= min(max(count, _CHECKS_PER_QUERY) * cost, self.allowance)
+                more = batch.search(batch.queries[start : start + count], effort_factor)[0]
+                batch.found[effort_factor] = more if found is None else np.vstack([found, more])
+            if start + count < batch.size:
+                raise _UnfinishedError
+        return np.vstack([batch.found[effort_factor] for batch in self._batches])
 
     def recalls(self, effort_factor: int) -> Floats:
         return recall_by_query(
@@ -84,22 +125,30 @@ class RecallMonitor:
     @classmethod
     def calibrated(cls, recall: float, queries: CheckedRows, search: Search) -> "RecallMonitor":
         """Make a monitor whose factor suits queries like these, and never falls below that."""
-        sample = _Sample([queries], search)
+        sample = _Sample([_Batch([queries], search)])
         monitor = cls(recall, sample.least_factor(recall, BASE_EFFORT_FACTOR, _STANDARD_ERRORS))
         if sample.size >= _MIN_SAMPLE:
             monitor._settle(monitor.effort_factor, sample)
         return monitor
 
-    def answer(self, queries: CheckedRows, search: Search) -> tuple[Floats, Ids]:
-        """Search, and make any checks that are due. If those raise the factor, search again."""
+    def answer(
+        self, queries: CheckedRows, search: Search, fixed_search: Callable[[], Search]
+    ) -> tuple[Floats, Ids]:
+        """Search, and make any checks that are due. If those raise the factor, search again.
+
+        A check may outlast an edit, so it takes its search from `fixed_search`.
+        """
         n_queries = queries.shape[0]
+        allowance = _CHECKS_PER_QUERY * n_queries if n_queries < _MIN_UNLIMITED else math.inf
         found: Any = None
         effort_factor = start = 0
         while found is None or start < n_queries:
             n_checked = 0
             if self.detector.is_check_due:
                 with self._lock():
-                    n_checked = self._check(queries[start : start + MAX_SAMPLE], search)
+                    n_checked = self._check(
+                        queries[start : start + MAX_SAMPLE], fixed_search, allowance
+                    )
             if self.effort_factor > effort_factor:
                 effort_factor = self.effort_factor
                 if start <= _LOOKBACK:
@@ -112,12 +161,11 @@ class RecallMonitor:
 
     def _start_over(self) -> None:
         self.is_settled = False
-        self._held: list[CheckedRows] = []
-        self._n_held = 0
+        self._unfinished: list[tuple[Callable[[_Sample], None], _Sample]] = []
+        self._batches: list[_Batch] = []
+        self._held: list[CheckedRows] = []  # The latest queries, which are in no batch yet.
+        self._n_held = self._n_batched = 0
         self._n_due = _FIRST_CHECK
-        self._recent: list[
-            CheckedRows
-        ] = []  # The latest queries, which are also checked on their own.
         self._spot_recalls = np.empty(0)
 
     def _hold(self, queries: CheckedRows) -> int:
@@ -125,40 +173,75 @@ class RecallMonitor:
         self._n_held += queries.shape[0]
         return int(queries.shape[0])
 
+    def _batch_held(self, search: Callable[[], Search]) -> _Batch:
+        batch, self._held, self._n_held = _Batch(self._held, search()), [], 0
+        return batch
+
     @as_job("Checking the recall")
-    def _check(self, queries: CheckedRows, search: Search) -> int:
+    def _check(self, queries: CheckedRows, search: Callable[[], Search], allowance: float) -> int:
         """Check the next queries, or hold them until there are enough to check.
 
         Give how many of them were dealt with, which the drift detector can then skip.
         """
+        n_queries = int(queries.shape[0])
         if not self.detector.is_check_due:  # Another thread has done it.
             return 0
-        if self.is_settled and not self.detector.has_drifted:
-            return self._spot_check(queries, search)
-        if self.is_settled:
+        if self.is_settled and self.detector.has_drifted:
             self._start_over()
-        n_queries = int(queries.shape[0])
-        if self._n_held >= _RECENT_QUERIES:
-            self._check_recent(queries[:: -(-n_queries // _MIN_SAMPLE) or 1], search)
-        spread_out = np.argsort(np.arange(n_queries) % (MAX_SAMPLE // _MIN_SAMPLE), kind="stable")
+        if self.is_settled:
+            n_taken = n_queries
+            if not self._unfinished:
+                n_taken = self._hold(queries[: max(_SPOT_CHECK_QUERIES - self._n_held, 1)])
+                if self._n_held >= _SPOT_CHECK_QUERIES:
+                    self._unfinished.append((self._spot_check, _Sample([self._batch_held(search)])))
+            self._go_on(allowance)
+            return n_queries if self._unfinished else n_taken * self.is_settled
+        if n_queries > 1:  # So that the first of them are a fair sample.
+            queries = queries[
+                np.argsort(np.arange(n_queries) % (MAX_SAMPLE // _MIN_SAMPLE), kind="stable")
+            ]
         n_taken = 0
         while n_taken < n_queries and not self.is_settled:
-            n_wanted = max(self._n_due, _MIN_SAMPLE) - self._n_held
-            n_taken += self._hold(queries[spread_out[n_taken : n_taken + max(n_wanted, 1)]])
-            if self._n_held >= self._n_due:
-                self._tune(_Sample(self._held, search))
-                self._n_due = min(2 * self._n_held, MAX_SAMPLE)
+            n_wanted = max(self._n_due, _MIN_SAMPLE) - self._n_batched - self._n_held
+            n_wanted = max(n_wanted, _RECENT_QUERIES) if math.isinf(allowance) else n_queries
+            n_taken += self._hold(queries[n_taken : n_taken + n_wanted])
+            self._plan_checks(search)
+            self._go_on(allowance)
         return n_queries
 
-    def _check_recent(self, queries: CheckedRows, search: Search) -> None:
+    def _plan_checks(self, search: Callable[[], Search]) -> None:
+        """Tune on the sample if it has doubled, and check the latest queries on their own."""
+        is_due = self._n_batched + self._n_held >= self._n_due and not self._unfinished
+        is_recent_due = min(self._n_batched, self._n_held) >= _RECENT_QUERIES
+        if not (is_due or is_recent_due):
+            return
+        batch = self._batch_held(search)
+        if self._n_batched < MAX_SAMPLE:
+            self._batches.append(batch)
+            self._n_batched += batch.size
+        if is_due:
+            self._n_due = min(2 * self._n_batched, MAX_SAMPLE)
+            self._unfinished.append((self._tune, _Sample(self._batches)))
+        if is_recent_due:
+            self._unfinished.append((self._check_recent, _Sample([batch])))
+
+    def _go_on(self, allowance: float) -> None:
+        """Work on the unfinished checks, the newest first, as far as the allowance goes."""
+        while self._unfinished:
+            judge, sample = check = self._unfinished.pop()
+            sample.allowance = allowance
+            try:
+                judge(sample)
+            except _UnfinishedError:
+                self._unfinished.append(check)
+                return
+            allowance = sample.allowance
+
+    def _check_recent(self, sample: _Sample) -> None:
         """Start over if the source has changed while the sample grew."""
-        self._recent.append(queries.copy())
-        if sum(block.shape[0] for block in self._recent) >= _RECENT_QUERIES:
-            sample = _Sample(self._recent, search)
-            self._recent = []
-            if self._falls_short(sample.recalls(self.effort_factor)):
-                self._start_over()
-                self._tune(sample)
+        if self._falls_short(sample.recalls(self.effort_factor)):
+            self._start_over()
+            self._tune(sample)
 
     def _tune(self, sample: _Sample) -> None:
         """Set the factor from a sample, and settle it if the sample proves the recall."""
@@ -180,31 +263,27 @@ class RecallMonitor:
         return is_enough and bool(1 - recalls.mean() > (1 - self._recall) / 3)
 
     def _settle(self, effort_factor: int, sample: _Sample) -> None:
+        reference = sample.distances(effort_factor)[:, -1]
         # Sorted queries drift all the time, so each needless alarm makes the next one later.
         was_needless = effort_factor == self._last_settled
         self._patience = min(2 * self._patience, _MAX_PATIENCE) if was_needless else 1.0
         self._start_over()
         self.is_settled = True
         self.effort_factor = self._last_settled = effort_factor
-        self.detector.restart(sample.distances(effort_factor)[:, -1], self._patience)
+        self.detector.restart(reference, self._patience)
         self.detector.next_check_after(_FIRST_SPOT_CHECK)
 
-    def _spot_check(self, queries: CheckedRows, search: Search) -> int:
+    def _spot_check(self, sample: _Sample) -> None:
         """Check a few queries at the settled factor, and start over if they fall short."""
-        n_taken = self._hold(queries[: max(_SPOT_CHECK_QUERIES - self._n_held, 1)])
-        if self._n_held < _SPOT_CHECK_QUERIES:
-            return n_taken
-        latest = _Sample(self._held, search).recalls(self.effort_factor)
-        self._held, self._n_held = [], 0
+        latest = sample.recalls(self.effort_factor)
         is_first = not len(self._spot_recalls)
         self._spot_recalls = np.append(self._spot_recalls, latest)[-_MIN_SAMPLE:]
         if self._falls_short(latest) or self._falls_short(self._spot_recalls):
             self._start_over()
-            return 0
+            return
         if is_first:  # The chance errors of a small reference would raise false alarms.
             self.detector.refit(self._patience)
         self.detector.next_check_after(_SPOT_CHECK_PERIOD)
-        return n_taken
 
     def _falls_short(self, recalls: Floats) -> bool:
         return bool(recalls.mean() + _STANDARD_ERRORS * standard_error(recalls) < self._recall)

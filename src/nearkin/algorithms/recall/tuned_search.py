@@ -26,6 +26,7 @@ from nearkin.algorithms.brute.filtered import FilteredScan
 from nearkin.algorithms.collector import NO_ROW, Collector, clear_collector
 from nearkin.algorithms.recall import calibration
 from nearkin.algorithms.rows import pick_rows
+from nearkin.algorithms.va_file.algorithm import VAFile
 from nearkin.metrics.base import Queries
 from nearkin.simd.compiler import kernel
 from nearkin.storage.objects import check_keys
@@ -34,6 +35,8 @@ from nearkin.storage.stored_names import SEGMENT_KEYS
 _K_FOR_RADIUS = 10, 100  # A search by radius tries these k, and then searches exactly.
 # Part of the model file format: the ef of a k for which only an exact search will do.
 USE_EXACT = 0
+# For exact search, inserted rows get byte codes in runs of so many values: some milliseconds' work.
+_MIN_CODED_VALUES = 3 << 20
 _MIN_RAISE = 2  # A calibrated ef may grow by this factor, whatever that costs.
 
 
@@ -55,8 +58,7 @@ class ApproximateAlgorithm(AlgorithmSpec):
     held_out: NDArray[np.int64]  # The rows that calibrate it, in random order.
     max_ef: int
     max_raised_ef = 0  # Raising the calibrated ef beyond this costs more than an exact search.
-    min_block = 1  # These two are as in `Algorithm`.
-    n_spare = 0
+    min_block = 1  # As in `Algorithm`.
     inserted_rows: Any = ()  # What `extended` added. Their positions follow those of the others.
 
     def __init__(
@@ -223,18 +225,12 @@ class _AllowedCounter:
         return count
 
 
-class _ExactWithInserted(Algorithm):
-    """Exact search of the rows that a graph was built on, and of those inserted since."""
+class _ExactInParts(Algorithm):
+    """Exact search of runs of rows, each under an algorithm of its own. Requests need an id map."""
 
-    def __init__(self, built: Algorithm, n_built: int, inserted_rows: CheckedRows) -> None:
-        self.name, self.min_block = built.name, built.min_block
-        self._parts = [
-            (built, slice(0, n_built)),
-            (
-                FilteredScan(inserted_rows, built._params),
-                slice(n_built, n_built + len(inserted_rows)),
-            ),
-        ]
+    def __init__(self, parts: list[tuple[Algorithm, slice]]) -> None:
+        self.name, self.min_block = parts[0][0].name, parts[0][0].min_block
+        self._parts = parts
 
     def find(self, queries: CheckedRows, request: SearchRequest) -> SearchResult:
         parts = [(one, request.id_map[own], own.stop - own.start) for one, own in self._parts]
@@ -263,7 +259,6 @@ class RecallTunedSearch(Algorithm):
     ) -> None:
         self.approximate = approximate
         self.exact = exact
-        self.n_spare = approximate.n_spare
         self.name = self.approximate.name
         self.min_block = self.approximate.min_block
         self.ef = calibrator.ef
@@ -282,15 +277,20 @@ class RecallTunedSearch(Algorithm):
         if approximate is None:
             return None
         built, inserted = self._calibrator, approximate.inserted_rows
-        exact = _ExactWithInserted(built.exact, built.rows.shape[0], inserted)
-        return RecallTunedSearch(built, approximate, exact), inserted
-
-    def as_built(self) -> Algorithm:
-        built = self._calibrator
-        return RecallTunedSearch(built, built.approximate, built.exact)
+        n_built, params = built.rows.shape[0], built.exact._params
+        parts = [(built.exact, slice(0, n_built))]
+        if isinstance(self.exact, _ExactInParts):
+            *parts, last = self.exact._parts
+            parts += [last] if isinstance(last[0], VAFile) else []
+        rest = slice(parts[-1][1].stop, n_built + len(inserted))
+        newest = inserted[rest.start - n_built :]
+        scan = FilteredScan if newest.size < _MIN_CODED_VALUES else VAFile
+        parts.append((scan(newest, params), rest))
+        return RecallTunedSearch(built, approximate, _ExactInParts(parts)), inserted
 
     def state(self) -> dict[str, Any]:
-        values = self.approximate.state(), dict(self._calibrator.ef_by_k)
+        """Give the state as it was built, without any inserted rows."""
+        values = self._calibrator.approximate.state(), dict(self._calibrator.ef_by_k)
         return dict(zip(SEGMENT_KEYS, values, strict=True))
 
     @staticmethod

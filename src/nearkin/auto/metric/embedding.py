@@ -2,14 +2,13 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from nearkin._utils.arrays import CheckedRows, Floats, Floats32
-from nearkin._utils.threads import blocks
+from nearkin._utils.threads import blocks, cached_property
 from nearkin.auto.metric.basis import PiecewiseLinearBasis, combine_basis
 from nearkin.auto.metric.network import NetworkEmbedding
 from nearkin.auto.metric.supervised import SupervisedFeatures, trend_parts

@@ -27,7 +27,6 @@ from nearkin.algorithms.config import SearchParams, search_params_of
 from nearkin.estimators.trees import BinaryTree, rows_and_metric
 from nearkin.index import FrozenIndex, LeaveOneOutIds
 from nearkin.metrics import allows_nan
-from nearkin.predict.online import OnlineBuffer
 from nearkin.predict.targets import as_sample_weight
 from nearkin.predict.training_set import TrainingSet
 
@@ -66,7 +65,6 @@ class NeighborsBase(SearchParams, BaseEstimator):
     leaf_size: int = 30
 
     _training_set: TrainingSet | None = field(default=None, init=False)
-    _buffer: OnlineBuffer | None = field(default=None, init=False)  # If set, it has newer rows.
 
     # What subclasses override, in the order in which a fit calls it.
 
@@ -146,8 +144,6 @@ class NeighborsBase(SearchParams, BaseEstimator):
         for name, value in attributes.items():
             setattr(self, name, value)
         self._training_set = training_set
-        if self._buffer is not None:
-            del self._buffer
         return self
 
     def _partial_fit(
@@ -176,8 +172,7 @@ class NeighborsBase(SearchParams, BaseEstimator):
     # Querying.
 
     def _fitted(self) -> TrainingSet:
-        buffer = self._buffer
-        training_set = self._training_set if buffer is None else buffer.training_set()
+        training_set = self._training_set
         if training_set is None:
             raise NotFittedError(
                 f"This {type(self).__name__} instance is not fitted yet. Call 'fit' with "
@@ -211,12 +206,6 @@ class NeighborsBase(SearchParams, BaseEstimator):
     def algorithm_(self) -> str:
         """The search algorithm in use; never ``"auto"``."""
         return self._fitted().index.algorithm
-
-    def __getstate__(self) -> dict[str, Any]:
-        state = dict(super().__getstate__())
-        if state.pop("_buffer", None) is not None:  # It changes in place, so no copy may share it.
-            state["_training_set"] = self._fitted()
-        return state
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -303,7 +303,8 @@ class RadiusNeighborsClassifier(NeighborsClassifier, RadiusNeighborsMixin):
             raise ValueError(
                 f"outlier_label has {len(labels)} labels, but y has {n_outputs} outputs."
             )
-        for label, (known, _, _) in zip(labels, training_set.classes, strict=True):
+        for label, classes in zip(labels, training_set.classes, strict=True):
+            known = classes.labels
             if np.ndim(label) or np.append(known, label).dtype.kind != known.dtype.kind:
                 raise TypeError(
                     "outlier_label must be of the same type as the classes, such as "

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from sklearn.utils import Tags
 
-from nearkin._utils.arrays import DenseRows, Floats, RowsLike, TargetsLike
+from nearkin._utils.arrays import Floats, RowsLike, TargetsLike
 from nearkin._utils.progress import as_job
 from nearkin.estimators.neighbors.base import (
     NeighborsBase,
@@ -26,9 +26,13 @@ from nearkin.metrics import is_distance
 from nearkin.predict.classes import check_weighted_labels
 from nearkin.predict.local_linear import check_has_coordinates, check_ridge
 from nearkin.predict.neighbors import NeighborBatch
-from nearkin.predict.online import OnlineBuffer, can_buffer
 from nearkin.predict.predict import PredictParams
-from nearkin.predict.prepared import FastPathParams, fast_path_key, prepare_prediction
+from nearkin.predict.prepared import (
+    SPARE_ROWS_FOR_TIES,
+    FastPathParams,
+    fast_path_key,
+    prepare_prediction,
+)
 from nearkin.predict.shared_search import SharedSearch
 from nearkin.predict.targets import as_label_targets
 from nearkin.predict.training_set import TrainingSet
@@ -107,59 +111,54 @@ class NeighborsPredictor(NeighborsBase):
 
     # The fast path, for one row.
 
-    def _one_row(self, X: RowsLike) -> DenseRows | None:
-        """Give `X` as the fast path takes it, if it is one dense row and no names need a check."""
+    def _predict_one_row(self, X: RowsLike, as_probabilities: bool = False) -> NDArray[Any] | None:
+        """Predict by the fast path, or give None to take the general path."""
         training_set = self._training_set
         if training_set is None or hasattr(self, "feature_names_in_"):
             return None
-        row = training_set.index.bufferable(X)
-        return row if type(row) is np.ndarray and len(row) == 1 else None
-
-    def _current_buffer(self) -> OnlineBuffer | None:
-        """Give the ring buffer, unless a parameter has changed since it was made."""
-        buffer = self._buffer
-        if buffer is None or buffer.window is not self.window:
+        index = training_set.weighted_rows
+        row = index.bufferable(X)
+        if type(row) is not np.ndarray or len(row) != 1:
             return None
-        return buffer if buffer.params == fast_path_key(self._predict_params()) else None
-
-    def _predict_one_row(self, X: RowsLike, as_probabilities: bool = False) -> NDArray[Any] | None:
-        """Predict by the fast path, or give None to take the general path."""
-        row = self._one_row(X)
-        if row is None:
+        params = fast_path_key(self._predict_params())
+        if params is None or not index.is_newest:
             return None
-        if self._buffer is not None:
-            buffer = self._current_buffer()
-            return None if buffer is None else buffer.predict(row, as_probabilities)
-        training_set, params = self._training_set, fast_path_key(self._predict_params())
-        if training_set is None or params is None:
-            return None
-        key = params, as_probabilities, training_set.weighted_rows.steps_key(params[0])
-        return training_set.prepared.run(key, row, self._prepare, training_set)
+        key = params, as_probabilities, 1, index.steps_key(params[0])
+        result = training_set.prepared.run(key, row, self._prepare, training_set)
+        if result is None and key[3] is None:
+            key = params, as_probabilities, SPARE_ROWS_FOR_TIES, None
+            result = training_set.prepared.run(key, row, self._prepare, training_set)
+        return result if index.is_newest else None
 
     def _prepare(self, training_set: TrainingSet, key: tuple[Any, ...]) -> PreparedCall | None:
         self._check_predict_params()
-        return prepare_prediction(training_set, FastPathParams(*key[0]), as_probabilities=key[1])
+        return prepare_prediction(training_set, FastPathParams(*key[0]), *key[1:3])
+
+    def _learn_one_row(self, X: RowsLike, y: TargetsLike, classes: Any) -> bool:
+        """Learn by the fast path, which changes no class, or tell the caller to take the other."""
+        known = self._training_set
+        if known is None or hasattr(self, "feature_names_in_") or hasattr(self, "outlier_label_"):
+            return False
+        row = known.index.one_checked_row(X)
+        if row is None or not (classes is None or known.classes[0].has_declared(classes)):
+            return False
+        self._check_parameters()
+        edited = None if self.aggregate == "linear" else known.with_row(row, y, self.window)
+        if edited is not None:
+            self._training_set, self.n_samples_fit_ = edited, edited.index.n_rows
+        return edited is not None
 
     def _learn(
         self, X: RowsLike, y: TargetsLike, sample_weight: ArrayLike | None, classes: Any = None
     ) -> Self:
         with edit_lock(self):
-            row = self._one_row(X) if sample_weight is None else None
-            buffer = self._current_buffer()
-            can_use = buffer and (classes is None or buffer.has_declared(classes))
-            if buffer and can_use and row is not None and buffer.learn(row, y):
-                self.n_samples_fit_ = buffer.n_rows
+            if sample_weight is None and self._learn_one_row(X, y, classes):
                 return self
 
             def finish(training_set: TrainingSet) -> TrainingSet:
                 return _declaring(training_set, classes).newest(self.window)
 
-            self._partial_fit(X, y, sample_weight, finish)
-            if row is not None and (key := fast_path_key(self._predict_params())):
-                training_set, params = self._fitted(), FastPathParams(*key)
-                if can_buffer(training_set, params):
-                    self._buffer = OnlineBuffer(training_set, params, self.window)
-        return self
+            return self._partial_fit(X, y, sample_weight, finish)
 
     def forget(self, ids: ArrayLike) -> Self:
         """Drop fitted rows. The other rows keep their ids.

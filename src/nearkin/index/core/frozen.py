@@ -1,23 +1,34 @@
 """An index that never changes. Everything outside this package searches through it."""
 
-from collections.abc import Iterator
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from nearkin._utils.arrays import CheckedRows, Floats, Ids, RowsLike, check_n_features, read_only
+from nearkin._utils.arrays import (
+    CheckedRows,
+    DenseRows,
+    Floats,
+    Ids,
+    RowsLike,
+    check_n_features,
+    read_only,
+    stored_dtype,
+)
+from nearkin._utils.threads import cached_property
 from nearkin.algorithms.base import Step
 from nearkin.algorithms.collector import NO_ROW
-from nearkin.algorithms.config import SearchParams, check_search_params, configure
+from nearkin.algorithms.config import IndexConfig, SearchParams, check_search_params, configure
 from nearkin.algorithms.recall.calibration import EXACT_EFFORT_FACTOR
 from nearkin.index.core.duplicates import DuplicateSets
+from nearkin.index.core.edits import MAX_SMALL_EDIT, Journal, Merge, applied_at_once
 from nearkin.index.core.snapshot import Snapshot, restored, search_params, state_of
 from nearkin.index.search import nearest as query
 from nearkin.index.search.monitored import MonitoredSearches, Monitors
 from nearkin.index.search.nearest import without_own_rows
-from nearkin.index.search.prepared import bufferable
+from nearkin.index.search.prepared import PreparedCalls, bufferable
 from nearkin.index.search.radius import RadiusResult
 from nearkin.index.search.searches import Searches, neighborhood_steps
 from nearkin.index.search.ties import (
@@ -31,6 +42,11 @@ from nearkin.metrics import make_space
 from nearkin.metrics.base import Queries
 from nearkin.metrics.padded_series import padded_to
 
+Result = TypeVar("Result")
+IdList = Ids | Sequence[int]  # For a few ids, a list is quicker than an array.
+
+_MAX_VIEW_QUERIES = 256  # A longer search is likely to meet an edit, and can afford a snapshot.
+
 
 class FrozenIndex:
     """Rows under ascending ids. An edit gives a new index, which shares most of its storage.
@@ -40,25 +56,66 @@ class FrozenIndex:
     Any thread may use it, and its rows never change. Only its caches of prepared searches and its
     recall monitors do, and those guard themselves. No module outside this package reads
     `_snapshot`.
+
+    After a small edit it is a version of a `Journal`. Small searches then run on the journal's view
+    while that shows this version, and `_snapshot` is made only if something else needs it.
     """
 
-    def __init__(self, snapshot: Snapshot, monitors: Monitors | None = None) -> None:
-        self._snapshot = snapshot
-        self._config = config = snapshot.config
+    _journal: Journal | None = None
+    _version = 0
+    _small_searches: Searches  # Those of the journal's view, or else `_searches`.
+
+    def __init__(
+        self, snapshot: Snapshot, monitors: Monitors | None = None, merge: Merge | None = None
+    ) -> None:
+        self._set_up(snapshot.config, snapshot.n_rows, snapshot.next_id, monitors)
+        self._snapshot, self._merge = snapshot, merge
+        self._small_searches = self._searches = _searches_of(snapshot, monitors)
+
+    def _set_up(
+        self, config: IndexConfig, n_rows: int, next_id: int, monitors: Monitors | None
+    ) -> None:
+        self._config = config
         self.space = config.space
         self.n_features = config.n_features
+        self.buffer_width = config.buffer_width
         self.is_sparse = config.is_sparse
-        self.is_precomputed = config.is_precomputed
-        self.params = config.params
-        self.n_rows = snapshot.n_rows
-        self.next_id = snapshot.next_id  # The lowest id that has never been used.
+        self.n_rows = n_rows
+        self.next_id = next_id  # The lowest id that has never been used.
         self._monitors = monitors  # None if the recall is not checked on the queries.
-        self._searches = Searches(snapshot)
-        if monitors is not None and not snapshot.is_exact:
-            self._searches = MonitoredSearches(snapshot, monitors)
-        # The scan of series checks their padding itself.
-        needs_no_encoding = self.space.takes_arrays_unchanged or self.space.is_series
-        self.buffer_width = self.n_features if needs_no_encoding else -1
+
+    @cached_property
+    def _snapshot(self) -> Snapshot:
+        assert self._journal is not None
+        return self._journal.snapshot(self._version)
+
+    @cached_property
+    def _searches(self) -> Searches:
+        return _searches_of(self._snapshot, self._monitors)
+
+    @property
+    def params(self) -> SearchParams:
+        """How the index searches."""
+        return self._config.params
+
+    @property
+    def is_precomputed(self) -> bool:
+        """Whether the rows are distances."""
+        return self._config.is_precomputed
+
+    @property
+    def is_newest(self) -> bool:
+        """Whether the steps of small searches find this index's rows, and not a later edit's."""
+        return self._journal is None or self._version in self._journal.newest
+
+    @property
+    def is_journaled(self) -> bool:
+        """Whether the last edit was a small one, so that prepared calls may outlast the next."""
+        return self._journal is not None
+
+    def shares_steps_with(self, other: "FrozenIndex") -> bool:
+        """Tell whether the calls that were prepared on another index serve this one too."""
+        return self._small_searches is other._small_searches
 
     @classmethod
     def build(
@@ -98,17 +155,19 @@ class FrozenIndex:
     @property
     def is_exact(self) -> bool:
         """Whether every row is searched exactly. A small index is, whatever its recall."""
-        return self._snapshot.is_exact
+        return self._small_searches.snapshot.is_exact
 
     @property
     def nbytes(self) -> int:
         """The size of the stored dense rows."""
-        return sum(segment.rows.nbytes for segment in self._snapshot.segments)
+        segments = self._snapshot.segments
+        parts = [rows for one in segments for rows in (one.rows, one.inserted_rows)]
+        return sum(rows.nbytes for rows in parts if rows is not None)
 
     @property
     def duplicate_sets(self) -> DuplicateSets | None:
         """The sets of identical rows that `Neighborhoods` refer to, if there are any."""
-        return self._snapshot.duplicate_sets
+        return self._small_searches.snapshot.duplicate_sets
 
     def metric_params(self) -> dict[str, Any]:
         """Give a copy of the metric's parameters, with those estimated from the first rows."""
@@ -142,7 +201,7 @@ class FrozenIndex:
 
     def stored_rows_of(self, ids: Ids) -> CheckedRows:
         """Give the rows of ascending ids, in their stored dtype."""
-        return self._snapshot.rows_of(ids) if len(ids) else self._config.empty_rows
+        return self._snapshot.rows_of(ids)
 
     def check_has_rows(self) -> None:
         """Refuse an empty index, in scikit-learn's words."""
@@ -165,9 +224,25 @@ class FrozenIndex:
             raise ValueError(
                 "Rows cannot be added under metric='precomputed'; fit again on the larger matrix."
             )
+        if (row := self.one_checked_row(rows)) is not None:
+            return row
         matrix = stored_rows(rows, name, self.space, self.params.n_jobs)
         matrix = self._like_own_rows(matrix, name, owner)
         return read_only(like_stored(matrix, self._config.empty_rows.dtype))
+
+    def one_checked_row(self, rows: RowsLike) -> DenseRows | None:
+        """Do what `validate_new_rows` does for one row by the fast path, or give None."""
+        row = bufferable(rows, self.buffer_width, self.is_sparse)
+        if type(row) is not np.ndarray or len(row) != 1 or self._journal is None:
+            return None
+        if not self._small_searches.passes_check(row):
+            return None
+        dtype = self._config.empty_rows.dtype
+        return (
+            row.copy()
+            if row.dtype == dtype
+            else like_stored(row.astype(stored_dtype(row.dtype)), dtype)
+        )
 
     def validate_ids(self, ids: Any, name: str, remedy: str = "np.flatnonzero(mask)") -> Ids:
         """Give ids sorted and without repeats.
@@ -212,13 +287,27 @@ class FrozenIndex:
 
         Rows beyond a query's entry in `bounds` may be left out, with `NO_ROW` in their place.
         """
-        if bounds is None or not self.is_exact:
-            return self._searches.nearest(queries, k)
-        return query.nearest(self._snapshot, queries, k, bounds)
+        if bounds is not None and self.is_exact:
+            return query.nearest(self._snapshot, queries, k, bounds)
+        return self._on_searches(queries, lambda searches: searches.nearest(queries, k))
+
+    def _on_searches(self, queries: CheckedRows, search: Callable[[Searches], Result]) -> Result:
+        """Run a search of few queries on the journal's view, and again if an edit came between."""
+        if self._journal is not None and queries.shape[0] <= _MAX_VIEW_QUERIES and self.is_newest:
+            result = search(self._small_searches)
+            if self.is_newest:
+                return result
+        return search(self._searches)
 
     def try_nearest(self, queries: CheckedRows, k: int) -> tuple[Floats, Ids] | None:
         """Take the fast path of `nearest`, for `bufferable` queries and any k, or give None."""
-        return self._searches.try_nearest(queries, k)
+        journal = self._journal
+        if journal is None:
+            return self._searches.try_nearest(queries, k)
+        if k > self.n_rows or self._version not in journal.newest:
+            return None
+        found = self._small_searches.try_nearest(queries, k)
+        return found if self._version in journal.newest else None
 
     def bufferable(self, queries: RowsLike) -> CheckedRows | None:
         """Give unchecked queries as a matrix for the fast path, or None if they do not suit it."""
@@ -240,8 +329,12 @@ class FrozenIndex:
 
         A query does not find the row of its entry in `own_ids`.
         """
-        searches = self._searches if own_ids is not None else self._searches.for_radius(queries)
-        return searches.within(queries, radii, by_id, own_ids)
+
+        def search(searches: Searches) -> RadiusResult:
+            tuned = searches if own_ids is not None else searches.for_radius(queries)
+            return tuned.within(queries, radii, by_id, own_ids)
+
+        return self._on_searches(queries, search) if self.is_exact else search(self._searches)
 
     def neighborhoods(
         self,
@@ -255,16 +348,20 @@ class FrozenIndex:
         return nearest_neighborhoods(self._snapshot, searches.find, queries, k, find_next, left_out)
 
     def neighborhood_steps(
-        self, queries: Queries, k: int
+        self, queries: Queries, k: int, n_spare: int
     ) -> tuple[Neighborhoods, Floats, list[Step]] | None:
-        """Give the steps of `neighborhoods` for a buffer of queries, and the arrays they fill."""
-        return neighborhood_steps(self._searches, queries, k)
+        """Give the steps of `neighborhoods` for a buffer of queries, and the arrays they fill.
+
+        They find this index's rows for as long as it `is_newest`.
+        """
+        return neighborhood_steps(self._small_searches, queries, k, n_spare)
 
     def steps_key(self, k: int) -> object:
         """Give what changes whenever `neighborhood_steps` would give other steps for this k."""
-        if self._monitors is None:
+        if self._monitors is None or self.is_exact:
             return None
-        return self._searches.for_steps(min(k + 1, self._snapshot.n_distinct))
+        searches = self._small_searches
+        return searches.for_steps(min(k + 1, searches.snapshot.n_distinct))
 
     def radius_neighborhoods(
         self,
@@ -278,19 +375,75 @@ class FrozenIndex:
             snapshot = self._snapshot if left_out else self._searches.for_radius(queries).snapshot
             yield from radius_neighborhoods(snapshot, queries, radii, find_next, left_out)
 
-    def added(self, rows: CheckedRows, ids: Ids | None = None) -> "FrozenIndex":
-        """Add rows from `validate_new_rows`, under ascending free ids: by default, the next."""
-        if ids is None:
-            ids = np.arange(self.next_id, self.next_id + rows.shape[0])
-        return FrozenIndex(self._snapshot.added(rows, ids), self._monitors)
+    def added(self, rows: CheckedRows) -> "FrozenIndex":
+        """Add rows from `validate_new_rows`, under the next ids."""
+        return self.edited((), rows, range(self.next_id, self.next_id + rows.shape[0]))
 
     def removed(self, ids: Ids) -> "FrozenIndex":
         """Remove ascending ids, refusing any that is not in the index."""
-        return FrozenIndex(self._snapshot.removed(ids), self._monitors)
+        self.check_holds(ids)
+        return self.edited(ids, None, ())
 
-    def holds(self, ids: Ids) -> NDArray[np.bool_]:
-        """Tell which ids are in the index."""
-        return self._snapshot.holds(ids)
+    def edited(self, removed: IdList, rows: CheckedRows | None, ids: IdList) -> "FrozenIndex":
+        """Remove some live ids, and add checked rows under ids that are then free, as one edit.
+
+        Both lists of ids must ascend.
+        """
+        n_edited = len(removed) + len(ids)
+        if not n_edited:
+            return self
+        is_small = n_edited <= MAX_SMALL_EDIT and self._config.measures_rows_directly
+        if is_small:
+            removed = removed.tolist() if type(removed) is np.ndarray else removed
+            ids = ids.tolist() if type(ids) is np.ndarray else ids
+            if self._journal and (edited := self._recorded(self._journal, removed, rows, ids)):
+                return edited
+        snapshot, merge = (
+            self._journal.applied(self._version) if self._journal else (self._snapshot, self._merge)
+        )
+        no_rows = snapshot.config.empty_rows
+        if is_small:
+            journal = Journal(snapshot, merge, (no_rows if rows is None else rows).dtype)
+            if edited := self._recorded(journal, removed, rows, ids):
+                calls = self._small_searches.calls.successor()
+                edited._small_searches = _searches_of(journal.view, self._monitors, calls, journal)
+                return edited
+        removed, ids = (np.asarray(one, np.int64) for one in (removed, ids))
+        rows = no_rows if rows is None else rows
+        snapshot, merge = applied_at_once(snapshot, merge, removed, rows, ids)
+        return FrozenIndex(snapshot, self._monitors, merge)
+
+    def _recorded(
+        self, journal: Journal, removed: Any, rows: Any, ids: Any
+    ) -> "FrozenIndex | None":
+        """Give the next version of this index's journal, or the first of a new one."""
+        version = journal.record(
+            self._version if journal is self._journal else 0, removed, rows, ids
+        )
+        if not version:
+            return None
+        next_id = ids[-1] + 1 if ids and ids[-1] >= self.next_id else self.next_id
+        edited = object.__new__(FrozenIndex)
+        edited._set_up(self._config, self.n_rows + len(ids) - len(removed), next_id, self._monitors)
+        edited._journal, edited._version = journal, version
+        edited._small_searches = self._small_searches
+        return edited
+
+    def holds(self, ids: IdList) -> list[bool] | NDArray[np.bool_]:
+        """Tell which ids are in the index, as a list if they are few."""
+        journal = self._journal
+        if journal is not None and len(ids) <= MAX_SMALL_EDIT and self._version in journal.newest:
+            few = ids.tolist() if isinstance(ids, np.ndarray) else ids
+            is_held = [journal.place_of(row_id) is not None for row_id in few]
+            if self._version in journal.newest:
+                return is_held
+        return self._snapshot.holds(np.asarray(ids, np.int64))
+
+    def check_holds(self, ids: IdList) -> None:
+        """Refuse an id that is not in the index."""
+        if (at := first_false(self.holds(ids))) is not None:
+            reason = "was removed" if 0 <= ids[at] < self.next_id else "was never given out"
+            raise ValueError(f"No row has the id {ids[at]}, which {reason}; pass current ids only.")
 
     def restricted(self, ids: Ids) -> "FrozenIndex":
         """Keep only some ascending ids, by masking the others. An id that was removed stays out."""
@@ -318,6 +471,24 @@ class FrozenIndex:
         if not isinstance(self._searches, MonitoredSearches):
             return self
         return FrozenIndex(self._snapshot, self._searches.calibrated(queries, all_k))
+
+
+def first_false(flags: list[bool] | NDArray[np.bool_]) -> int | None:
+    """Give the position of the first flag that is not set, if there is one."""
+    if isinstance(flags, list):
+        return None if all(flags) else flags.index(False)
+    return None if flags.all() else int(flags.argmin())
+
+
+def _searches_of(
+    snapshot: Snapshot,
+    monitors: Monitors | None,
+    calls: PreparedCalls | None = None,
+    journal: Journal | None = None,
+) -> Searches:
+    if monitors is None or snapshot.is_exact:
+        return Searches(snapshot, calls=calls)
+    return MonitoredSearches(snapshot, monitors, calls, journal.snapshot if journal else None)
 
 
 def _new_monitors(snapshot: Snapshot, effort_factors: Any = None) -> Monitors | None:

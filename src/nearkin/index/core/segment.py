@@ -1,14 +1,14 @@
 """Rows that were indexed together by one algorithm, with their ids."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Ids, Positions, read_only
-from nearkin.algorithms.base import Algorithm
+from nearkin._utils.threads import cached_property
+from nearkin.algorithms.base import NO_ID_MAP, Algorithm
 from nearkin.algorithms.config import IndexConfig
 from nearkin.algorithms.rows import pick_rows
 from nearkin.algorithms.sorting import counting_sort
@@ -16,26 +16,25 @@ from nearkin.index.core.duplicates import DuplicateSets, find_duplicates
 from nearkin.metrics.base import Rows
 
 
-class _Deduplication(NamedTuple):
-    """Which stored row each id of a segment has, where identical rows are stored once."""
-
-    stored: Positions  # The stored row of each id.
-    by_stored: Positions  # The positions of the ids, sorted by their stored row.
-
-
 @dataclass(frozen=True, eq=False)
 class Segment:
     """Immutable rows under one algorithm.
 
-    Removing rows makes a new segment, which shares the algorithm and masks them in `live`.
+    Removing rows makes a new segment, which shares the algorithm and masks them in `live`. The
+    *stored rows* are those that the algorithm searches: `rows`, and then any `inserted_rows`.
     """
 
-    rows: Rows  # Each distinct row once, if `deduplication` is set.
+    rows: Rows  # What the algorithm was built on; each distinct row once, if deduplicated.
     ids: Ids  # Ascending.
-    deduplication: _Deduplication | None
     algorithm: Algorithm
     n_live: int
     live: NDArray[np.bool_] | None = None  # For each of `ids`, or None if all are live.
+    stored: Positions | None = None  # The stored row of each id, unless they are in the same order.
+    by_stored: Positions | None = None  # If deduplicated: the positions of the ids, by stored row.
+    inserted_rows: Rows | None = None
+    shared_id_map: Ids | None = (
+        None  # Searched in place of `id_map`. A `Journal` writes to its own.
+    )
 
     @classmethod
     def build(
@@ -47,29 +46,79 @@ class Segment:
     ) -> "Segment":
         """Build on checked rows, with the `state` of an approximate search if one was saved."""
         firsts = None if config.is_precomputed else find_duplicates(rows, config.build_params)
-        deduplication = None
+        stored = by_stored = None
         if firsts is not None:
             is_first = firsts == np.arange(len(firsts))
-            stored = (np.cumsum(is_first) - 1)[firsts]
+            stored, by_stored = (np.cumsum(is_first) - 1)[firsts], np.empty(len(ids), np.int64)
             rows = read_only(pick_rows(rows, np.flatnonzero(is_first)))
-            deduplication = _Deduplication(stored, np.empty(len(stored), np.int64))
-            counting_sort(stored, rows.shape[0], deduplication.by_stored)
-        return cls(rows, read_only(ids), deduplication, config.build(rows, state), len(ids))
+            counting_sort(stored, rows.shape[0], by_stored)
+        algorithm = config.build(rows, state)
+        return cls(rows, read_only(ids), algorithm, len(ids), None, stored, by_stored)
+
+    @property
+    def is_deduplicated(self) -> bool:
+        """Whether identical rows are stored once."""
+        return self.by_stored is not None
+
+    @property
+    def n_inserted(self) -> int:
+        """The number of rows that `extended` has added, live or not."""
+        return 0 if self.inserted_rows is None else len(self.inserted_rows)
+
+    @property
+    def n_ever(self) -> int:
+        """The number of rows that the segment was ever given."""
+        return len(self.ids) if self.is_deduplicated else self.rows.shape[0] + self.n_inserted
 
     def keeping(self, live: NDArray[np.bool_]) -> "Segment":
         """Give the segment with a new mask of live ids."""
-        return replace(self, live=live, n_live=int(np.count_nonzero(live)))
+        return replace(self, live=live, n_live=int(np.count_nonzero(live)), shared_id_map=None)
+
+    def extended(self, rows: Rows, ids: Ids) -> "Segment | None":
+        """Insert rows under ascending ids that are not live, if the algorithm can take them."""
+        grown = None if self.is_deduplicated else self.algorithm.extended(rows)
+        if grown is None:
+            return None
+        added = np.arange(self.n_ever, self.n_ever + len(ids))
+        if ids[0] > self.ids[-1]:
+            all_ids = np.append(self.ids, ids)
+            live = None if self.live is None else np.append(self.live, np.ones(len(ids), bool))
+            stored = None if self.stored is None else np.append(self.stored, added)
+        else:  # An update brings an old id back, so the removed ones must make way.
+            old_ids = self.live_ids()
+            places = np.searchsorted(old_ids, ids)
+            all_ids, live = np.insert(old_ids, places, ids), None
+            stored = np.insert(self._live_stored(), places, added)
+        algorithm, inserted = grown
+        n_live = self.n_live + len(ids)
+        return Segment(
+            self.rows, read_only(all_ids), algorithm, n_live, live, stored, None, inserted
+        )
 
     def with_effort_factor(self, effort_factor: int) -> "Segment":
         """Give the segment with an effort factor applied, if its algorithm is approximate."""
         algorithm = self.algorithm.with_effort_factor(effort_factor)
-        return self if algorithm is self.algorithm else replace(self, algorithm=algorithm)
+        if algorithm is self.algorithm:
+            return self
+        return replace(self, algorithm=algorithm, shared_id_map=self.search_map)
 
-    def holds(self, ids: Ids) -> NDArray[np.bool_]:
-        """Tell which ids are live in the segment."""
+    def positions_of(self, ids: Ids) -> tuple[Positions, NDArray[np.bool_]]:
+        """Find ids among `ids`, and tell which of them are live there."""
         positions = np.minimum(np.searchsorted(self.ids, ids), len(self.ids) - 1)
         is_held = self.ids[positions] == ids
-        return np.asarray(is_held if self.live is None else is_held & self.live[positions])
+        return positions, is_held if self.live is None else is_held & self.live[positions]
+
+    def stored_row_of(self, row_id: int) -> int:
+        """Give the stored row of one id, or -1 if it is not live here."""
+        ids = self.ids
+        at = row_id - ids.item(0)  # This is right where the ids have no gap, as is usual.
+        if at < 0 or row_id > ids.item(-1):
+            return -1
+        if at >= len(ids) or ids.item(at) != row_id:
+            at = int(ids.searchsorted(row_id))
+        if ids.item(at) != row_id or not (self.live is None or self.live.item(at)):
+            return -1
+        return at if self.stored is None else int(self.stored.item(at))
 
     def _live(self, values: NDArray[Any]) -> NDArray[Any]:
         """Keep the values of the live ids, given a value for each of `ids`."""
@@ -79,48 +128,68 @@ class Segment:
         """Give the live ids, ascending."""
         return self._live(self.ids)
 
+    def _live_stored(self) -> Positions:
+        return self._live(np.arange(len(self.ids)) if self.stored is None else self.stored)
+
+    def _stored_rows(self, positions: Positions) -> Rows:
+        if self.inserted_rows is None:
+            return self.rows[positions]
+        is_inserted = positions >= len(self.rows)
+        rows = self.rows.take(positions, axis=0, mode="clip")
+        rows = rows.astype(self.inserted_rows.dtype, copy=False)
+        rows[is_inserted] = self.inserted_rows[positions[is_inserted] - len(self.rows)]
+        return rows
+
     def live_rows(self) -> Rows:
         """Give the row of each live id."""
-        if self.deduplication is None:
+        if self.stored is None and self.inserted_rows is None:
             return self._live(self.rows)
-        return self.rows[self._live(self.deduplication.stored)]
+        return self._stored_rows(self._live_stored())
 
     def rows_of(self, ids: Ids) -> Rows:
         """Give the rows of some of the segment's ids."""
         positions = np.searchsorted(self.ids, ids)
-        return self.rows[
-            positions if self.deduplication is None else self.deduplication.stored[positions]
-        ]
+        return self._stored_rows(positions if self.stored is None else self.stored[positions])
 
     def live_representatives(self) -> Ids:
         """Give, for each live id, the id under which a search reports its row."""
-        if self.deduplication is None:
-            return self.live_ids()
-        return self.id_map[self._live(self.deduplication.stored)]
+        return self.id_map[self._live_stored()] if self.is_deduplicated else self.live_ids()
 
     @cached_property
     def _members(self) -> tuple[Ids, Ids]:
         """The live ids sorted by their stored row, and how many of them each stored row has."""
-        assert self.deduplication is not None
-        stored, positions = self.deduplication
-        if self.live is not None:
-            positions = positions[self.live[positions]]
-        return self.ids[positions], np.bincount(stored[positions], minlength=self.rows.shape[0])
+        assert self.stored is not None and self.by_stored is not None
+        positions = (
+            self.by_stored if self.live is None else self.by_stored[self.live[self.by_stored]]
+        )
+        sizes = np.bincount(self.stored[positions], minlength=self.rows.shape[0])
+        return self.ids[positions], sizes
 
     @cached_property
     def id_map(self) -> Ids:
         """The id under which a search reports each stored row: its lowest live id, or else -1."""
-        if self.deduplication is None:
+        if self.stored is None:
             return self.ids if self.live is None else read_only(np.where(self.live, self.ids, -1))
-        members, sizes = self._members
-        lowest = np.full(len(sizes), -1)
-        lowest[sizes > 0] = members[(np.cumsum(sizes) - sizes)[sizes > 0]]
+        lowest = np.full(self.rows.shape[0] + self.n_inserted, -1)
+        if self.is_deduplicated:
+            members, sizes = self._members
+            lowest[sizes > 0] = members[(np.cumsum(sizes) - sizes)[sizes > 0]]
+        else:
+            lowest[self._live_stored()] = self.live_ids()
         return read_only(lowest)
+
+    @property
+    def search_map(self) -> Ids:
+        """The id map for a request. It is empty if the ids are just the stored rows' positions."""
+        if self.shared_id_map is not None:
+            return self.shared_id_map
+        is_whole = self.stored is None and self.live is None and self.inserted_rows is None
+        return NO_ID_MAP if is_whole and self.ids[-1] == len(self.ids) - 1 else self.id_map
 
     @cached_property
     def duplicate_sets(self) -> DuplicateSets | None:
         """The stored rows that have several live ids, if any do."""
-        if self.deduplication is None or self._members[1].max() < 2:
+        if not self.is_deduplicated or self._members[1].max() < 2:
             return None
         members, sizes = self._members
         return DuplicateSets.of(members[np.repeat(sizes > 1, sizes)], sizes[sizes > 1])
@@ -128,9 +197,7 @@ class Segment:
     @cached_property
     def n_distinct(self) -> int:
         """The number of stored rows that have a live id."""
-        return (
-            self.n_live if self.deduplication is None else int(np.count_nonzero(self._members[1]))
-        )
+        return int(np.count_nonzero(self._members[1])) if self.is_deduplicated else self.n_live
 
     @cached_property
     def is_nonnegative(self) -> bool:
@@ -141,9 +208,3 @@ class Segment:
     def reaches_last_column(self) -> bool:
         """Whether any live row is a series that needs no padding."""
         return not np.isnan(self.rows[self.id_map >= 0, -1]).all()
-
-    @cached_property
-    def ids_are_positions(self) -> bool:
-        """Whether `id_map` is 0, 1, ..., so that a search can do without it."""
-        is_whole = self.deduplication is None and self.live is None
-        return bool(is_whole and self.ids[-1] == len(self.ids) - 1)

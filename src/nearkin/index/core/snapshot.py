@@ -3,15 +3,16 @@
 This is the logarithmic method of Bentley and Saxe (1980), which makes a static structure dynamic.
 Segments shrink geometrically from the oldest to the newest. New rows form a segment, which merges
 with those before it until that holds again, so a row is rebuilt a logarithmic number of times.
+A graph takes new rows itself, and is rebuilt once it has doubled.
 
 A model file holds a snapshot's rows, and the structure of an approximate search. Exact structures
 depend on the CPU and are quickly built again, so they are not stored.
 """
 
+import math
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -20,8 +21,9 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import CheckedRows, Ids, read_only
 from nearkin._utils.progress import as_job
+from nearkin._utils.threads import cached_property
 from nearkin.algorithms.auto_select import MAX_BRUTE_ROWS
-from nearkin.algorithms.base import SearchRequest, SearchResult, Step, merge_nearest
+from nearkin.algorithms.base import SearchRequest, SearchResult, Step, find_in_parts, steps_in_parts
 from nearkin.algorithms.collector import Collector
 from nearkin.algorithms.config import SEARCH_PARAM_NAMES, IndexConfig, SearchParams
 from nearkin.algorithms.devices import why_unusable
@@ -35,9 +37,14 @@ from nearkin.metrics.base import Queries, Rows
 from nearkin.metrics.custom import FunctionSpace
 from nearkin.metrics.padded_series import padded_to, trimmed
 
-_SIZE_RATIO = (
-    4  # A segment is merged with the newer ones unless it is more than so many times them.
-)
+_SIZE_RATIO = 4  # A segment merges with the newer ones unless it has over so many times their rows.
+# A segment is rebuilt once it has had this many rows for each live one. Removed rows cost an
+# approximate search more, as they take up places among its candidates.
+_MAX_STALENESS, _MAX_APPROXIMATE_STALENESS = 2.0, 1.4
+# The work of building on a row is its number of values plus this, and several times that for a
+# graph.
+_ROW_WORK, _GRAPH_WORK = 32, 8
+_SAVED_INSERTS_RATIO = 64  # A file holds a graph's inserted rows beside it, up to one in so many.
 # A segment of so few values is always merged: copying it costs less than searching one more.
 _SMALL_VALUES = 1 << 15
 # With fewer of a segment's rows allowed than one in this many, they are copied and scanned.
@@ -88,7 +95,7 @@ class Snapshot:
         sizes = np.concatenate([np.diff(part.starts) for part in parts])
         return DuplicateSets.of(np.concatenate([part.members for part in parts]), sizes)
 
-    def _with(self, segments: Iterable[Segment], next_id: int = 0) -> "Snapshot":
+    def with_segments(self, segments: Iterable[Segment], next_id: int = 0) -> "Snapshot":
         """Give a snapshot of other segments, which inherits any duplicate sets joined so far."""
         whole = vars(self).get("duplicate_sets")  # None unless a search has needed them.
         inherited = _JoinedSets(self._sets_by_segment(), whole) if whole else self._inherited
@@ -127,7 +134,7 @@ class Snapshot:
         """Tell which ids are live."""
         is_live = np.zeros(ids.shape, bool)
         for segment in self.segments:
-            is_live |= segment.holds(ids)
+            is_live |= segment.positions_of(ids)[1]
         return is_live
 
     def oldest(self, count: int) -> Ids:
@@ -147,11 +154,13 @@ class Snapshot:
 
     def rows_of(self, ids: Ids) -> Rows:
         """Give the rows of live ids, which must be ascending."""
+        if not len(ids):
+            return self.config.empty_rows
         if self._is_ascending:
             cuts = np.searchsorted(ids, [segment.ids[0] for segment in self.segments[1:]])
             parts = np.split(ids, cuts)
         else:
-            parts = [ids[segment.holds(ids)] for segment in self.segments]
+            parts = [ids[segment.positions_of(ids)[1]] for segment in self.segments]
         rows = stack_rows(list(map(Segment.rows_of, self.segments, parts)), self.config.empty_rows)
         return rows if self._is_ascending else read_only(rows[np.argsort(np.concatenate(parts))])
 
@@ -159,7 +168,9 @@ class Snapshot:
         """Apply an effort factor to every approximate segment."""
         if effort_factor == BASE_EFFORT_FACTOR:
             return self
-        return self._with(segment.with_effort_factor(effort_factor) for segment in self.segments)
+        return self.with_segments(
+            segment.with_effort_factor(effort_factor) for segment in self.segments
+        )
 
     def find(self, queries: CheckedRows, request: SearchRequest) -> SearchResult:
         """Search every segment, and merge the results.
@@ -169,20 +180,13 @@ class Snapshot:
         """
         if len(self.segments) == 1:
             (segment,) = self.segments
-            if not segment.ids_are_positions:
-                request = request._replace(id_map=segment.id_map)
+            if len(id_map := segment.search_map):
+                request = request._replace(id_map=id_map)
             if queries.shape[0] >= _LARGE_BATCH:
                 return segment.algorithm.for_large_batches().find(queries, request)
             return segment.algorithm.find(queries, request)
-        parts = []
-        for segment in self.segments:
-            own = request._replace(
-                capacity=min(request.capacity, segment.n_distinct), is_sorted=True
-            )
-            if not segment.ids_are_positions:
-                own = own._replace(id_map=segment.id_map)
-            parts.append(segment.algorithm.find(queries, own))
-        return _merged(parts, request)
+        parts = [(one.algorithm, one.search_map, one.n_distinct) for one in self.segments]
+        return find_in_parts(parts, queries, request)
 
     def steps(self, queries: Queries | CSRRows, collector: Collector) -> list[Step] | None:
         """Give the steps that collect the representatives of all the segments, if each has any."""
@@ -191,18 +195,8 @@ class Snapshot:
             return None
         if self.config.is_sparse != isinstance(queries, CSRRows):
             return None
-        steps: list[Step] = []
-        for segment in self.segments:
-            has_map = not segment.ids_are_positions
-            own = collector._replace(id_map=segment.id_map) if has_map else collector
-            if isinstance(queries, CSRRows):
-                more = segment.algorithm.sparse_steps(queries, own)
-            else:
-                more = segment.algorithm.steps(queries, own)
-            if more is None:
-                return None
-            steps += more
-        return steps
+        parts = [(segment.algorithm, segment.search_map) for segment in self.segments]
+        return steps_in_parts(parts, queries, collector)
 
     @cached_property
     def suits_solo(self) -> bool:
@@ -212,34 +206,62 @@ class Snapshot:
             for segment in self.segments[:1]
         )
 
-    def added(self, rows: Rows, ids: Ids) -> "Snapshot":
-        """Add checked rows under ascending ids that are not live."""
-        if not len(ids):
-            return self
-        if rows.shape[1] != self.config.n_features:  # Only series may differ.
+    def work(self, n_rows: int, like: CheckedRows) -> int:
+        """Estimate the work of building on so many rows, as wide as these or as the snapshot's."""
+        samples = [like, *(segment.rows for segment in self.segments[:1])]
+        width = max(rows.size // max(rows.shape[0], 1) for rows in samples)
+        return n_rows * (width + _ROW_WORK) * (_GRAPH_WORK if self.config.may_be_approximate else 1)
+
+    def _first_to_merge(self, rows: CheckedRows, max_work: float) -> int:
+        """Give the first segment that should be merged with all the newer ones and `rows`."""
+        first, n_newer = len(self.segments), rows.shape[0]
+        for position in reversed(range(len(self.segments))):
+            segment = self.segments[position]
+            if self.work(n_newer + segment.n_live, rows) > max_work:
+                break
+            is_outgrown = segment.n_live <= _SIZE_RATIO * n_newer or self._is_small(segment)
+            if (n_newer and is_outgrown) or _is_stale(segment):
+                first = position
+            n_newer += segment.n_live
+        return first
+
+    @cached_property
+    def merge_work(self) -> int:
+        """The work that `merged` would do, which is 0 if nothing should be rebuilt."""
+        no_rows = self.config.empty_rows
+        due = self.segments[self._first_to_merge(no_rows, math.inf) :]
+        return self.work(sum(segment.n_live for segment in due), no_rows)
+
+    def merged(self) -> "Snapshot":
+        """Do the rebuilds that edits have put off."""
+        no_ids = np.empty(0, np.int64)
+        return self.added(self.config.empty_rows, no_ids)
+
+    def edited(self, changed: Ids, rows: Rows, ids: Ids, max_work: float = math.inf) -> "Snapshot":
+        """Remove any rows of the `changed` ids, and do what `added` does."""
+        result = self._without(changed).added(rows, ids, max_work)
+        return result.narrowed() if self.config.space.is_series else result
+
+    def added(self, rows: Rows, ids: Ids, max_work: float = math.inf) -> "Snapshot":
+        """Add checked rows under ascending free ids, and rebuild what `max_work` allows."""
+        if len(ids) and rows.shape[1] != self.config.n_features:  # Only series may differ.
             rows = trimmed(rows)
             width = max(rows.shape[1], self.config.n_features)
-            return self._padded_to(width).added(padded_to(rows, width), ids)
-        kept = list(self.segments)
-        size = len(ids)
-        while kept and (kept[-1].n_live <= _SIZE_RATIO * size or self._is_small(kept[-1])):
-            size += kept.pop().n_live
-        merged = self.segments[len(kept) :]
-        if merged:
-            rows = stack_rows(
-                [*(segment.live_rows() for segment in merged), rows], self.config.empty_rows
-            )
-            ids = np.concatenate([*(segment.live_ids() for segment in merged), ids])
-            if (ids[1:] < ids[:-1]).any():
+            return self._padded_to(width).added(padded_to(rows, width), ids, max_work)
+        next_id = int(ids[-1]) + 1 if len(ids) else 0
+        first = self._first_to_merge(rows, max_work)
+        kept, merged = list(self.segments[:first]), self.segments[first:]
+        if kept and len(ids) and (extended := kept[0].extended(rows, ids)):
+            kept[0], ids = extended, ids[:0]
+        parts = [(segment.live_rows(), segment.live_ids()) for segment in merged]
+        if parts := [*parts, (rows, ids)] if len(ids) else parts:
+            rows = stack_rows([part for part, _ in parts], self.config.empty_rows)
+            ids = _join_ids(part for _, part in parts)
+            if len(parts) > 1 and (ids[1:] < ids[:-1]).any():
                 order = np.argsort(ids, kind="stable")
                 rows, ids = read_only(rows[order]), ids[order]
-        segments = (*kept, self._build(rows, ids, is_first=not kept))
-        return self._with(segments, next_id=int(ids[-1]) + 1)
-
-    def removed(self, ids: Ids) -> "Snapshot":
-        """Remove ids, all of which must be live; a segment that is half gone is rebuilt."""
-        result = self._masked(self._select(ids, keep=False), max_ratio=2)
-        return result.narrowed() if self.config.space.is_series else result
+            kept.append(self._build(rows, ids, is_first=not kept))
+        return self.with_segments(kept, next_id)
 
     def narrowed(self) -> "Snapshot":
         """Build a snapshot of series again, if it has padding that no live row needs."""
@@ -249,24 +271,68 @@ class Snapshot:
         config = IndexConfig(self.config.space, self.config.params, rows[:0].copy())
         return Snapshot(config, (), self.next_id).added(rows, self.ids())
 
+    def beside(self, changed: Ids, rows: Rows, ids: Ids) -> "Snapshot":
+        """Do what `edited` does, but rebuild nothing: the new rows are scanned on their own."""
+        masked = self._without(changed)
+        newest = [Segment.build(rows, ids, self.config.brute_force)] if len(ids) else []
+        return masked.with_segments([*masked.segments, *newest])
+
+    def _without(self, ids: Ids) -> "Snapshot":
+        """Mask any rows of some ascending ids, none of which is ever given out again."""
+        segments = []
+        for segment in self.segments:
+            own = slice(*np.searchsorted(ids, (segment.ids[0], segment.ids[-1] + 1)))
+            positions, is_held = segment.positions_of(ids[own])
+            if is_held.any():
+                live = (
+                    np.ones(len(segment.ids), bool) if segment.live is None else segment.live.copy()
+                )
+                live[positions[is_held]] = False
+                segment = segment.keeping(live)
+            if segment.n_live:
+                segments.append(segment)
+        return self.with_segments(segments, int(ids[-1]) + 1 if len(ids) else 0)
+
     def restricted(self, ids: Ids) -> "Snapshot":
         """Keep only some ids; removed ones stay out.
 
         Each segment is masked or, if few of its rows are kept, copied for a brute-force scan.
         """
-        restricted = Snapshot(self.config.brute_force, self.segments, self.next_id)
-        return restricted._masked(self._select(ids, keep=True), MAX_MASK_RATIO)
+        config = self.config.brute_force
+        segments = []
+        for segment in self.segments:
+            positions, is_held = segment.positions_of(ids)
+            live = np.zeros(len(segment.ids), bool)
+            live[positions[is_held]] = True
+            segment = segment.keeping(live)
+            if segment.n_live * MAX_MASK_RATIO > segment.n_ever:
+                segments.append(segment)
+            elif segment.n_live:
+                rows = read_only(segment.live_rows())
+                segments.append(Segment.build(rows, segment.live_ids(), config))
+        return Snapshot(config, tuple(segments), self.next_id)
 
-    def compacted(self) -> "Snapshot":
-        """Prepare for saving: rebuild each approximate segment whose structure has removed rows."""
-        if self.config.may_be_approximate and not self._is_ascending:
-            # A file holds the rows in the order of their ids, and each segment as one run of them.
-            return self._with([self._build(self.rows(), self.ids(), is_first=True)])
-        segments = list(self.segments)
+    def stored_segments(self) -> list[tuple[int, Any]]:
+        """Give the size and the state of each segment, as runs of the live ids in their order.
+
+        An approximate structure must hold no trace of a removed row, so it may be built again.
+        """
+        segments = self.segments
+        if not self._is_ascending:
+            segments = (self._build(self.rows(), self.ids(), is_first=True),)
+        parts = []
         for position, segment in enumerate(segments):
-            if segment.n_live < len(segment.ids) and not segment.algorithm.is_exact:
-                segments[position] = self._rebuilt(segment, is_first=position == 0)
-        return self._with(segments)
+            n_built = segment.n_ever - segment.n_inserted
+            has_grown = segment.n_inserted > max(MAX_BRUTE_ROWS, n_built // _SAVED_INSERTS_RATIO)
+            is_reordered = segment.n_inserted and segment.stored is not None
+            if not segment.algorithm.is_exact and (
+                segment.n_live < segment.n_ever or has_grown or is_reordered
+            ):
+                rows = read_only(segment.live_rows())
+                segment = self._build(rows, segment.live_ids(), is_first=position == 0)
+            parts.append((segment.n_live - segment.n_inserted, segment.algorithm.state()))
+            parts += [(segment.n_inserted, None)] if segment.n_inserted else []
+        return parts
 
     def restored(self, rows: Rows, ids: Ids, parts: list[tuple[int, Any]]) -> "Snapshot":
         """Fill an empty snapshot with segments of the sizes and states given."""
@@ -280,7 +346,7 @@ class Snapshot:
             segments.append(
                 Segment.build(rows[own], ids[own], self.config if state else exact, state)
             )
-        return self._with(segments)
+        return self.with_segments(segments)
 
     def _padded_to(self, width: int) -> "Snapshot":
         """Build the snapshot again with its series padded to a greater length."""
@@ -299,60 +365,11 @@ class Snapshot:
         worth_building = is_first or len(ids) > MAX_BRUTE_ROWS
         return Segment.build(rows, ids, self.config if worth_building else self.config.brute_force)
 
-    def _rebuilt(self, segment: Segment, is_first: bool) -> Segment:
-        rows = stack_rows([segment.live_rows()], self.config.empty_rows)
-        return self._build(rows, segment.live_ids(), is_first)
 
-    def _select(self, ids: Ids, keep: bool) -> list[Segment]:
-        """Mask every segment so that it keeps only the ascending `ids`, or else all but them."""
-        is_known = np.zeros(len(ids), bool)
-        segments = []
-        for segment in self.segments:
-            own = slice(*np.searchsorted(ids, (segment.ids[0], segment.ids[-1] + 1)))
-            if own.start == own.stop and not keep:
-                segments.append(segment)
-                continue
-            positions = np.searchsorted(segment.ids, ids[own])
-            was_live = np.ones(len(segment.ids), bool) if segment.live is None else segment.live
-            is_held = (segment.ids[positions] == ids[own]) & was_live[positions]
-            is_known[own] |= is_held
-            live = np.zeros_like(was_live) if keep else was_live.copy()
-            live[positions[is_held]] = keep
-            segments.append(segment.keeping(live))
-        if keep:
-            is_known = (ids >= 0) & (ids < self.next_id)
-        if not is_known.all():
-            unknown = ids[~is_known][0]
-            reason = "was removed" if 0 <= unknown < self.next_id else "was never given out"
-            raise ValueError(f"No row has the id {unknown}, which {reason}; pass current ids only.")
-        return segments
-
-    def _masked(self, segments: list[Segment], max_ratio: int) -> "Snapshot":
-        """Give a snapshot of masked segments.
-
-        An empty one is dropped, and one with `max_ratio` or more rows for each live one is rebuilt.
-        """
-        kept: list[Segment] = []
-        for segment in segments:
-            if segment.n_live * max_ratio > len(segment.ids):
-                kept.append(segment)
-            elif segment.n_live:
-                kept.append(self._rebuilt(segment, is_first=not kept))
-        return self._with(kept)
-
-
-def _merged(parts: list[SearchResult], request: SearchRequest) -> SearchResult:
-    """Merge the segments' sorted results by distance and id."""
-    distances = np.concatenate([part.distances for part in parts], axis=1)
-    ids = np.concatenate([part.rows for part in parts], axis=1)
-    picks = merge_nearest(distances, ids, request.capacity)
-    counts = parts[0].counts
-    next_distances = parts[0].next_distances
-    if request.radii is not None:
-        for part in parts[1:]:
-            counts = counts + part.counts
-            next_distances = np.minimum(next_distances, part.next_distances)
-    return SearchResult(distances[picks], ids[picks], counts, next_distances)
+def _is_stale(segment: Segment) -> bool:
+    """Tell whether so many rows were removed or inserted that a segment should be built again."""
+    most = _MAX_STALENESS if segment.algorithm.is_exact else _MAX_APPROXIMATE_STALENESS
+    return segment.n_ever >= most * segment.n_live or 2 * segment.n_inserted >= segment.n_ever
 
 
 def _join_ids(parts: Iterable[Ids]) -> Ids:
@@ -361,7 +378,6 @@ def _join_ids(parts: Iterable[Ids]) -> Ids:
 
 def state_of(snapshot: Snapshot) -> dict[str, Any]:
     """Give the live rows and what is needed to search them, with no trace of removed rows."""
-    snapshot = snapshot.compacted()
     config = snapshot.config
     space = config.space
     rows = snapshot.rows()
@@ -371,9 +387,6 @@ def state_of(snapshot: Snapshot) -> dict[str, Any]:
     used_words = (
         np.intersect1d(list(space.category_texts), rows).tolist() if space.category_texts else []
     )
-    segments = None
-    if config.may_be_approximate:
-        segments = [(segment.n_live, segment.algorithm.state()) for segment in snapshot.segments]
     return {
         "rows": trimmed(rows) if space.is_series else rows,
         "ids": ids,
@@ -381,7 +394,7 @@ def state_of(snapshot: Snapshot) -> dict[str, Any]:
         "metric": space.name,
         "metric_params": space.parameters,
         "spellings": {number: space.category_texts[number] for number in used_words},
-        "segments": segments,
+        "segments": snapshot.stored_segments() if config.may_be_approximate else None,
         **vars(config.params),
     }
 

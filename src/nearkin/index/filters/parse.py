@@ -95,7 +95,7 @@ def _shared_filter(labeled: LabeledIndex, allow: Any) -> SharedFilter:
         if values.dtype == bool or _is_mask_of_objects(values):
             return _mask_filter(labeled, values.astype(bool, copy=False))
         key = values.tolist() if values.dtype.kind in "OT" else (values.dtype, values.tobytes())
-    return labeled.filters.get(key, lambda: _allowed_ids(labeled, values))
+    return labeled.filters.get(key, labeled.frozen, lambda: _allowed_ids(labeled, values))
 
 
 def _allowed_ids(labeled: LabeledIndex, values: Any) -> Ids:
@@ -105,7 +105,7 @@ def _allowed_ids(labeled: LabeledIndex, values: Any) -> Ids:
         keys = checked_keys(values, "allow")
         if keys.dtype != object:
             frozen.validate_ids(keys, "allow", _AS_MASK)
-        return np.unique(labeled.look_up(keys))
+        return np.unique(np.array(labeled.look_up(keys), np.int64))
     given = frozen.validate_ids(values, "allow", _AS_MASK)
     unknown = given[(given < 0) | (given >= frozen.next_id)]
     if len(unknown):
@@ -157,7 +157,10 @@ def _mask_filter(labeled: LabeledIndex, mask: NDArray[np.bool_]) -> SharedFilter
         live_ids = labeled.live_ids
         return live_ids[mask if labeled.own_ids is not None else mask[live_ids]]
 
-    return labeled.filters.get(np.packbits(mask).tobytes(), ids)
+    key = (
+        np.packbits(mask).tobytes().rstrip(b"\0")
+    )  # The same once rows that it leaves out are added.
+    return labeled.filters.get(key, labeled.frozen, ids)
 
 
 def _is_matrix(allow: Any) -> bool:

@@ -6,7 +6,6 @@ likely to be allowed (post-filtering). Any other query is searched among just it
 """
 
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from nearkin._utils.arrays import CheckedRows, Floats, Ids, Positions, read_only
-from nearkin._utils.threads import blocks, run_each
+from nearkin._utils.threads import blocks, cached_property, run_each
 from nearkin.algorithms.base import SearchRequest, SearchResult
 from nearkin.algorithms.batches import BATCH_RESULTS
 from nearkin.algorithms.brute.dtw_scan import measure_series_candidates

@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from scipy import sparse
 
 from nearkin._utils.arrays import CheckedRows, Floats, Ids, Positions
 from nearkin._utils.progress import job
+from nearkin._utils.threads import cached_property
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.index.core.duplicates import concatenated_ranges
 from nearkin.index.core.frozen import FrozenIndex
@@ -154,9 +154,9 @@ def plan_for_tags(index: FrozenIndex, tags: Tags, codes: Ids, allowed: Ids | Non
     sizes = np.diff(starts)
     is_listed = (sizes * n_queries[new] <= _MAX_LISTED_PAIRS) & (len(new) > _FEW_TAGS)
     for at in np.flatnonzero(~is_listed).tolist():
-        made = SharedFilter(index, ids[starts[at] : starts[at + 1]].copy())
-        code = int(distinct[new[at]])
-        shared.append((by_tag[new[at]], tags.cached(code, made) if allowed is None else made))
+        own, code = ids[starts[at] : starts[at + 1]].copy(), int(distinct[new[at]])
+        made = tags.filter_of(code, index, own) if allowed is None else SharedFilter(index, own)
+        shared.append((by_tag[new[at]], made))
     if not is_listed.any():
         return FilterPlan(index, len(codes), shared)
 

@@ -1,13 +1,15 @@
 """Approximate searches of a snapshot, each with the effort factor that its k's monitor sets."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from nearkin._utils.arrays import Floats, Ids
 from nearkin._utils.progress import as_job
 from nearkin.algorithms.recall.calibration import BASE_EFFORT_FACTOR, EXACT_EFFORT_FACTOR
-from nearkin.algorithms.recall.monitor import MAX_SAMPLE, RecallMonitor
+from nearkin.algorithms.recall.monitor import MAX_SAMPLE, RecallMonitor, Search
 from nearkin.index.core.snapshot import Snapshot
+from nearkin.index.search.prepared import PreparedCalls
 from nearkin.index.search.searches import Searches
 
 _MAX_CALIBRATION_QUERIES = 2 * MAX_SAMPLE
@@ -54,8 +56,16 @@ class Monitors:
 class MonitoredSearches(Searches):
     """Searches whose recall is checked on the real queries."""
 
-    def __init__(self, snapshot: Snapshot, monitors: Monitors) -> None:
-        super().__init__(snapshot)
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        monitors: Monitors,
+        calls: PreparedCalls | None = None,
+        freeze: Callable[[], Snapshot] | None = None,
+    ) -> None:
+        """If `snapshot` is a journal's view, `freeze` gives its rows as they are at that moment."""
+        super().__init__(snapshot, calls=calls)
+        self._freeze = freeze
         self._monitors = monitors
         self._by_effort_factor: dict[int, Searches] = {}
 
@@ -66,7 +76,7 @@ class MonitoredSearches(Searches):
             if len(self._by_effort_factor) >= _MAX_EFFORT_FACTORS:
                 self._by_effort_factor = {}
             searches = self._by_effort_factor[effort_factor] = Searches(
-                self.snapshot, effort_factor, self._calls
+                self.snapshot, effort_factor, self.calls
             )
         return searches
 
@@ -90,7 +100,15 @@ class MonitoredSearches(Searches):
     def nearest(self, queries: Any, k: int, expands_sets: bool = True) -> tuple[Floats, Ids]:
         if self._fits_buffer(queries) and (found := self.try_nearest(queries, k, expands_sets)):
             return found
-        return self._monitors.of(k).answer(queries, partial(self._search, k, expands_sets))
+        search = partial(self._search, k, expands_sets)
+        return self._monitors.of(k).answer(queries, search, partial(self._fixed, k, expands_sets))
+
+    def _fixed(self, k: int, expands_sets: bool) -> Search:
+        """Give a search of the rows as they are now, which no later edit changes."""
+        fixed = self if self._freeze is None else MonitoredSearches(self._freeze(), self._monitors)
+        # Another thread may just have removed rows.
+        n_rows = fixed.snapshot.n_rows if expands_sets else fixed.snapshot.n_distinct
+        return partial((fixed if k <= n_rows else self)._search, k, expands_sets)
 
     def for_own_rows(self) -> Searches:
         return self.at_effort_factor(BASE_EFFORT_FACTOR)

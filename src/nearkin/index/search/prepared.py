@@ -11,14 +11,14 @@ caller then takes the general path, which answers or reports the error.
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 from scipy import sparse
 
 from nearkin._utils.arrays import MAX_EXACT_INTEGER, CheckedRows, DenseRows, RowsLike, read_only
-from nearkin._utils.threads import ProcessLock, blocks
+from nearkin._utils.threads import ProcessLock, blocks, cached_property
 from nearkin.algorithms.base import Step
 from nearkin.algorithms.sparse_rows import canonicalize, empty_csr
 from nearkin.metrics.base import Queries
@@ -33,6 +33,7 @@ CALLS_BEFORE_PREPARING = 8  # Preparing takes about as long as this many calls s
 # What the calls of one pool may hold, besides as many bytes as the index that they search.
 MAX_POOL_BYTES = 1 << 24
 _MIN_KEY_BYTES = 1 << 18  # What a key counts for at least, which limits the number of keys.
+_MIN_KEYS = 3
 _CSR_TYPES = sparse.csr_array, sparse.csr_matrix
 
 
@@ -204,7 +205,8 @@ class PreparedCalls:
             idle = self._idle.setdefault(key, None if call is None else [])
             if call is not None:
                 self._calls.append((key, call))
-            if len(self._idle) > 1 and self._is_over_budget():
+            # Weighing the calls takes about as long as preparing one, so the first few are free.
+            if len(self._idle) > _MIN_KEYS and self._is_over_budget():
                 self._idle, self._has_overflowed = {key: idle}, True
                 self._calls = [entry for entry in self._calls if entry[0] == key]
             if self._has_overflowed:  # Calls that cycle through many keys must not each prepare.
@@ -217,6 +219,12 @@ class PreparedCalls:
         own = sum(size for (_, size), n_users in users.items() if n_users == 1)
         shared = sum(size for (_, size), n_users in users.items() if n_users > 1)
         return max(own - shared, len(self._idle) * _MIN_KEY_BYTES) > MAX_POOL_BYTES
+
+    def successor(self) -> "PreparedCalls":
+        """Give an empty pool for an edited index, which prepares at once if this one was in use."""
+        pool = PreparedCalls()
+        pool._n_misses = CALLS_BEFORE_PREPARING if self._calls else self._n_misses
+        return pool
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PreparedCalls, ()

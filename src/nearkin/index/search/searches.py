@@ -1,11 +1,11 @@
 """The searches of a snapshot. Each takes the fast path if it can, and otherwise the general one."""
 
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
-from nearkin._utils.arrays import CheckedRows, Floats, Ids, SparseRows
-from nearkin._utils.threads import blocks, thread_count
+from nearkin._utils.arrays import CheckedRows, DenseRows, Floats, Ids, SparseRows
+from nearkin._utils.threads import blocks, cached_property, thread_count
 from nearkin.algorithms.base import SearchRequest, SearchResult, Step
 from nearkin.algorithms.collector import MAX_SORTED_LIST, Collector, clear_collector
 from nearkin.algorithms.recall.calibration import BASE_EFFORT_FACTOR
@@ -93,6 +93,11 @@ def _prepare_nearest(snapshot: Snapshot, key: _Key) -> PreparedCall | None:
     return PreparedCall(buffer, steps_by_block, read)
 
 
+def _prepare_check(snapshot: Snapshot, _: None) -> PreparedCall:
+    config = snapshot.config
+    return PreparedCall(DenseBuffer(config.n_features, config.space.allows_nan), [[]], bool)
+
+
 def _rounded_up(count: int) -> int:
     """Round to three binary digits, so that few prepared searches serve calls of all sizes."""
     return count + -count % (1 << max(count.bit_length() - 3, 0))
@@ -112,7 +117,7 @@ class Searches:
     ) -> None:
         self.snapshot = snapshot.with_effort_factor(effort_factor)
         self._effort_factor = effort_factor
-        self._calls = calls or PreparedCalls()
+        self.calls = calls or PreparedCalls()
         self._is_sparse = snapshot.config.is_sparse
 
     @cached_property
@@ -136,13 +141,13 @@ class Searches:
             sizes = self._sparse_buffer_sizes(queries)
         elif len(queries) == 1:
             key: _Key = k, 1, 1, expands_sets, monitor, self._effort_factor
-            return self._calls.run(key, queries, _prepare_nearest, self.snapshot)
+            return self.calls.run(key, queries, _prepare_nearest, self.snapshot)
         else:
             sizes = self._dense_buffer_sizes(len(queries))
         if sizes is None:
             return None
         key = k, *sizes, expands_sets, None, self._effort_factor
-        return self._calls.run(key, queries, _prepare_nearest, self.snapshot)
+        return self.calls.run(key, queries, _prepare_nearest, self.snapshot)
 
     def _dense_buffer_sizes(self, n_queries: int) -> tuple[int, int] | None:
         """Give the size and the number of the blocks, one for each thread that is worth using."""
@@ -174,6 +179,10 @@ class Searches:
         result = self.snapshot.find(queries, SearchRequest(k))
         return result.distances, result.rows
 
+    def passes_check(self, row: DenseRows) -> bool:
+        """Tell whether the fast path has checked one `bufferable` row, and passed it."""
+        return bool(self.calls.run(None, row, _prepare_check, self.snapshot))
+
     def _fits_buffer(self, queries: CheckedRows) -> bool:
         """Rule out series that are longer than the rows, and precomputed distances."""
         config = self.snapshot.config
@@ -196,7 +205,7 @@ class Searches:
             or (queries.size * snapshot.n_rows <= _MAX_SINGLE_WORK)
         )
         if one_by_one and 0 < len(radii) <= _MAX_QUERIES and snapshot.is_exact:
-            parts = self._calls.run(by_id, (queries, radii, left_out), RadiusCall.prepare, snapshot)
+            parts = self.calls.run(by_id, (queries, radii, left_out), RadiusCall.prepare, snapshot)
             if parts is not None:
                 return RadiusResult(len(radii), parts, snapshot.config.params.n_jobs)
         return within(snapshot, queries, radii, by_id, left_out)
@@ -217,14 +226,16 @@ class Searches:
 
 
 def neighborhood_steps(
-    searches: Searches, queries: Queries, k: int
+    searches: Searches, queries: Queries, k: int, n_spare: int
 ) -> tuple[Neighborhoods, Floats, list[Step]] | None:
     """Give the steps of `nearest_neighborhoods`, and the two results that they fill.
 
-    Those are the neighbourhoods, and the distances of the k nearest rows. The steps stop where a
-    tie at the k-th distance needs a second search.
+    Those are the neighbourhoods, and the distances of the k nearest rows. The steps find
+    `n_spare` rows beyond the k-th, and stop if all of those tie with it.
     """
-    collector = SearchRequest(min(k + 1, searches.snapshot.n_distinct)).collector(len(queries))
+    collector = SearchRequest(min(k + n_spare, searches.snapshot.n_distinct)).collector(
+        len(queries)
+    )
     current, monitor = searches.for_steps(collector.k)
     snapshot = current.snapshot
     steps = _nearest_steps(snapshot, queries, collector)

@@ -1,13 +1,12 @@
 """Counts and weighted sums over the rows within a radius, without listing them all at once."""
 
 from collections.abc import Iterator
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from nearkin._utils.arrays import CheckedRows, DenseRows, Floats, Ids, Positions, read_only, widened
-from nearkin._utils.threads import balanced_blocks, map_each, run_each
+from nearkin._utils.threads import balanced_blocks, cached_property, map_each, run_each
 from nearkin.algorithms.base import SearchRequest, SearchResult, as_float64
 from nearkin.algorithms.batches import radius_batches
 from nearkin.algorithms.kd_tree.algorithm import KDTree

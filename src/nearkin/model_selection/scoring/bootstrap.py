@@ -10,7 +10,7 @@ Any other score that the user names is computed by scikit-learn's scorer, once f
 
 import warnings
 from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ from sklearn.utils import Tags, get_tags
 from sklearn.utils.metaestimators import available_if
 
 from nearkin._utils.arrays import Floats, Positions
-from nearkin._utils.threads import blocks
+from nearkin._utils.threads import blocks, cached_property
 from nearkin.estimators.decisions import BALANCED
 from nearkin.estimators.probabilities import rows_at_once
 from nearkin.model_selection.scoring.predictions import (
