@@ -191,7 +191,26 @@ def _names() -> Workload:
     return _held_out(vectorizer.fit_transform(names), np.zeros(len(names)), 20_000, "cosine")
 
 
+def _sift() -> Workload:
+    """A million distinct SIFT descriptors, from a dense grid on the MATE desktop's photographs."""
+    import cv2
+
+    folder = Path("/usr/share/backgrounds/mate/nature")
+    if not folder.exists():
+        sys.exit(f"{folder} is missing; install it with: apt-get install mate-backgrounds")
+    parts = []
+    for path in sorted(folder.glob("*.jpg")):
+        image = cv2.imread(str(path), cv2.IMREAD_GRAYSCALE)
+        ys, xs = (range(8, size - 8, 5) for size in image.shape)
+        points = [cv2.KeyPoint(x, y, 8 / 3, 0) for y in ys for x in xs]
+        parts.append(cv2.SIFT_create().compute(image, points)[1].astype(np.uint8))
+    rows = np.unique(np.vstack(parts).view("V128")).view(np.uint8).reshape(-1, 128)
+    rows = np.random.default_rng(0).permutation(rows)[:1_010_000]
+    return _held_out(rows, np.zeros(len(rows)), 10_000)
+
+
 _BUILDERS = {
+    "sift": _sift,
     "names": _names,
     "fashion": _fashion,
     "tfidf": _tfidf,
