@@ -12,7 +12,7 @@ import pytest
 from scipy import sparse
 
 import nearkin as nk
-from nearkin.index.labels import IdTable
+from nearkin.index.labels.tables import IdTable
 
 
 def letters():

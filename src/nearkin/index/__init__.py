@@ -8,7 +8,7 @@ from nearkin.index.core.frozen import FrozenIndex
 from nearkin.index.filters.base import Filter, NoFilter
 from nearkin.index.filters.parse import FilterFactory, filter_factory
 from nearkin.index.index import Index, freeze, unfreeze
-from nearkin.index.labels import IdTable
+from nearkin.index.labels.tables import IdTable
 from nearkin.index.search.prepared import DenseBuffer, PreparedCall, PreparedCalls
 from nearkin.index.search.radius import RadiusResult, Ragged
 from nearkin.index.search.sums import RadiusSums

@@ -15,14 +15,14 @@ from nearkin.algorithms.recall.calibration import recall_by_query
 from nearkin.index.core.frozen import FrozenIndex, IdList
 from nearkin.index.filters.base import Filter
 from nearkin.index.filters.parse import make_filter
-from nearkin.index.labels import (
-    LabeledIndex,
+from nearkin.index.labels.keys import (
     check_no_repeats,
     checked_keys,
     checked_labels,
     checked_own_ids,
     is_one_key,
 )
+from nearkin.index.labels.labeled import LabeledIndex
 from nearkin.index.search.prepared import bufferable
 from nearkin.index.validation import (
     as_matrix,

@@ -94,7 +94,7 @@ def test_an_edit_that_fails_after_its_rows_were_written_changes_nothing(monkeypa
     index.add(ROWS[100], ids=100, tags=0)
     assert_exact(index)
     with monkeypatch.context() as patch:
-        patch.setattr(nk.index.labels.Tags, "edited", None)
+        patch.setattr(nk.index.labels.labeled.Tags, "edited", None)
         with pytest.raises(TypeError):
             index.upsert([5, 200], QUERIES[:2], [0, 0])
     assert_exact(index)
@@ -279,8 +279,9 @@ def test_upsert_refuses_what_it_cannot_do_and_changes_nothing():
 
 
 def test_own_ids_whose_hashes_collide(monkeypatch):
-    monkeypatch.setattr(nk.index.labels, "hash", len, raising=False)
-    monkeypatch.setattr(nk.index.labels, "_MIN_UNSORTED", 5)
+    monkeypatch.setattr(nk.index.labels.keys, "hash", len, raising=False)
+    monkeypatch.setattr(nk.index.labels.tables, "hash", len, raising=False)
+    monkeypatch.setattr(nk.index.labels.tables, "_MIN_UNSORTED", 5)
     keys = [f"row {number}" for number in range(200)]
     index = nk.Index(ROWS[:100], ids=keys[:100])
     for number in range(100, 200):

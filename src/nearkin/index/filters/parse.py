@@ -14,7 +14,8 @@ from nearkin.index.filters.base import Filter, NoFilter
 from nearkin.index.filters.per_query import AllowMatrix, BooleanMatrix
 from nearkin.index.filters.plan import plan_for_matrix, plan_for_tags
 from nearkin.index.filters.shared import SharedFilter
-from nearkin.index.labels import LabeledIndex, checked_keys, checked_tags, is_one_key
+from nearkin.index.labels.keys import checked_keys, checked_tags, is_one_key
+from nearkin.index.labels.labeled import LabeledIndex
 from nearkin.index.validation import LISTABLE, as_array
 
 # Gives the filter of the queries at some positions of a call, for an index to search.

@@ -23,7 +23,7 @@ from nearkin.index.filters.base import (
 )
 from nearkin.index.filters.per_query import AllowMatrix, nearest_each
 from nearkin.index.filters.shared import SharedFilter
-from nearkin.index.labels import Tags
+from nearkin.index.labels.labeled import Tags
 from nearkin.index.search.radius import RadiusResult, Ragged
 from nearkin.index.search.ties import Neighborhoods, has_open_tie
 
