@@ -15,7 +15,7 @@ import numpy as np
 from nearkin._utils.arrays import Floats, Ids
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.auto.metric.embedding import Softmax
-from nearkin.index import DenseBuffer, FrozenIndex, Neighborhoods, PreparedCall
+from nearkin.index import DenseBuffer, Neighborhoods, PreparedCall
 from nearkin.predict.averages import average
 from nearkin.predict.local_linear import (
     LocalPoints,
@@ -29,6 +29,7 @@ from nearkin.predict.neighbor_targets import NeighborTargets
 from nearkin.predict.neighbors import NeighborBatch
 from nearkin.predict.predict import PredictParams
 from nearkin.predict.shared_search import SharedSearch
+from nearkin.predict.training_set import TrainingSet
 from nearkin.predict.vote import vote
 from nearkin.predict.weights import (
     DISTANCE_POWERS,
@@ -81,10 +82,11 @@ def _local_points(batch: NeighborBatch) -> LocalPoints:
     return LocalPoints(points, np.arange(len(ids))[None], by_id.argsort()[None], query, None)
 
 
-def _prepare_search(index: FrozenIndex, k: int) -> PreparedCall | None:
+def _prepare_search(training_set: TrainingSet, key: tuple[int, ...]) -> PreparedCall | None:
     """Chain the steps that find the neighbourhood of one dense query, if the index has them."""
+    index = training_set.weighted_rows
     buffer = DenseBuffer(index.n_features, index.space.allows_nan)
-    search = index.neighborhood_steps(buffer.blocks[0], k)
+    search = index.neighborhood_steps(buffer.blocks[0], key[0], n_spare=1)
     if search is None:
         return None
     found, ranked, steps = search
@@ -110,8 +112,7 @@ class OneQuerySearch(SharedSearch):
     _points: LocalPoints | None = None
 
     def neighborhoods(self) -> Iterator[Neighborhoods]:
-        index = self.training_set.weighted_rows
-        result = self.training_set.prepared.run(self._k, self._queries, _prepare_search, index)
+        result = self.training_set.run_prepared((self._k,), self._queries, _prepare_search)
         if result is None:
             return super().neighborhoods()
         found, self._ranked = result

@@ -1,6 +1,6 @@
 """What a fitted estimator knows: an index, and the targets and sample weight of each id."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from nearkin.index import (
     IdTable,
     LeaveOneOutIds,
     Neighborhoods,
+    PreparedCall,
     PreparedCalls,
     freeze,
     unfreeze,
@@ -192,9 +193,24 @@ class TrainingSet:
     # Searching.
 
     @cached_property
-    def prepared(self) -> PreparedCalls:
-        """The prepared predictions of one row."""
+    def _calls(self) -> PreparedCalls:
         return PreparedCalls()
+
+    def run_prepared(
+        self,
+        key: tuple[Any, ...],
+        query: DenseRows,
+        prepare: Callable[["TrainingSet", tuple[Any, ...]], PreparedCall | None],
+    ) -> Any:
+        """Run a call on the `neighborhood_steps` of `weighted_rows`, or give None.
+
+        `key` starts with k, and holds all else that ``prepare(self, key)`` depends on.
+        """
+        index = self.weighted_rows
+        if not index.is_newest:
+            return None
+        result = self._calls.run((*key, index.steps_key(key[0])), query, prepare, self)
+        return result if index.is_newest else None
 
     def narrowed_to(self, rows: FrozenIndex) -> "TrainingSet":
         """Give the set whose `batch` reads a search of `rows`, which are some of `weighted_rows`.
@@ -307,7 +323,7 @@ class TrainingSet:
             self.has_zero_weight,
             cached.get("_known_totals", self.inherited_totals),
         )
-        calls = cached.get("prepared")
+        calls = cached.get("_calls")
         if calls is not None and self.weighted_rows is self.index:
             still_hold = (
                 index.shares_steps_with(self.index)
@@ -316,9 +332,9 @@ class TrainingSet:
                 and self.class_weight != "balanced"
             )
             if still_hold:
-                edited.prepared = calls
+                edited._calls = calls
             elif self.class_weight != "balanced" and index.is_journaled:
-                edited.prepared = calls.successor()
+                edited._calls = calls.successor()
         return edited
 
     def _with_targets(

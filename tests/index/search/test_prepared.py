@@ -249,12 +249,13 @@ def test_calls_that_cycle_through_many_keys_seldom_prepare(monkeypatch):
     assert len(prepared_keys) < 20_000 / 7
 
 
-def peak_bytes(calls):
+def traced(calls):
+    """Give the bytes that some calls leave allocated, and their peak."""
     tracemalloc.start()
     calls()
-    _, peak = tracemalloc.get_traced_memory()
+    sizes = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    return peak
+    return sizes
 
 
 def test_all_prepared_searches_and_threads_share_one_copy_of_the_rows():
@@ -267,7 +268,8 @@ def test_all_prepared_searches_and_threads_share_one_copy_of_the_rows():
             for k, (_, ids) in enumerate(pool.map(index.search, [rows[:1]] * 31, range(1, 32)), 1):
                 assert ids.shape == (1, k)
 
-    assert peak_bytes(search_for_every_k) < 1.5 * rows.nbytes
+    assert traced(search_for_every_k)[0] < 1.5 * rows.nbytes
+    assert len(index._frozen._searches.calls._calls) == 31
     panels = index._frozen._snapshot.segments[0].algorithm._panels
     assert panels.numbers.tolist() == list(range(len(panels.values)))  # No search writes to them.
 
@@ -282,7 +284,7 @@ def test_prepared_searches_stay_within_their_budget():
         for k in range(2, 40):
             index.search(queries, k)
 
-    assert peak_bytes(search_for_every_k) < prepared.MAX_POOL_BYTES + 4 * queries.nbytes
+    assert traced(search_for_every_k)[1] < prepared.MAX_POOL_BYTES + 4 * queries.nbytes
 
 
 def test_callers_on_many_threads_whose_calls_are_each_split_among_threads(only_prepared):

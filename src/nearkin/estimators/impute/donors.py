@@ -248,7 +248,7 @@ class Donors:
         marks = (self.is_present[ids] & is_wanted) * _DONOR_MARK
         projected = np.where(is_compared, rows[ids], marks)
         empty = FrozenIndex.build(projected[:0], self.metric, parameters, self._index.params)
-        return empty.added(empty.validate_new_rows(projected), ids)
+        return empty.edited((), empty.validate_new_rows(projected), ids)
 
     def _by_pattern(
         self, queries: Floats, is_wanted: Mask, k: int

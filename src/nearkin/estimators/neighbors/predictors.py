@@ -121,18 +121,17 @@ class NeighborsPredictor(NeighborsBase):
         if type(row) is not np.ndarray or len(row) != 1:
             return None
         params = fast_path_key(self._predict_params())
-        if params is None or not index.is_newest:
+        if params is None:
             return None
-        key = params, as_probabilities, 1, index.steps_key(params[0])
-        result = training_set.prepared.run(key, row, self._prepare, training_set)
-        if result is None and key[3] is None:
-            key = params, as_probabilities, SPARE_ROWS_FOR_TIES, None
-            result = training_set.prepared.run(key, row, self._prepare, training_set)
-        return result if index.is_newest else None
+        result = training_set.run_prepared((*params, as_probabilities, 1), row, self._prepare)
+        if result is None and index.is_exact:
+            key = *params, as_probabilities, SPARE_ROWS_FOR_TIES
+            result = training_set.run_prepared(key, row, self._prepare)
+        return result
 
     def _prepare(self, training_set: TrainingSet, key: tuple[Any, ...]) -> PreparedCall | None:
         self._check_predict_params()
-        return prepare_prediction(training_set, FastPathParams(*key[0]), *key[1:3])
+        return prepare_prediction(training_set, FastPathParams(*key[:4]), *key[4:6])
 
     def _learn_one_row(self, X: RowsLike, y: TargetsLike, classes: Any) -> bool:
         """Learn by the fast path, which changes no class, or tell the caller to take the other."""

@@ -22,9 +22,9 @@ from nearkin.index.core.snapshot import Snapshot
 # The `edits` benchmarks bear on the constants of this module.
 # Every search measures all of a journal's rows, and applying it takes about a millisecond. These
 # sizes balance the two.
-_JOURNAL_VALUES, _MIN_JOURNAL_ROWS, _MAX_JOURNAL_ROWS = 1 << 15, 128, 512
+_JOURNAL_VALUES, MIN_JOURNAL_ROWS, _MAX_JOURNAL_ROWS = 1 << 15, 128, 512
 _MAX_ENTRIES = 4096
-MAX_SMALL_EDIT = 32  # A journal takes ids one by one, which for more of them is the slower way.
+MAX_SMALL_EDIT = 32  # Up to this many ids are looked up one by one, and more of them as arrays.
 
 MAX_WORK = 1 << 21  # Of the rebuilds in one call, as `Snapshot.work` counts: a few milliseconds.
 _WORK_PER_ADDED, _WORK_PER_REMOVED = 8, 3  # A call with many rows may do this many times theirs.
@@ -104,7 +104,7 @@ def applied_at_once(
 
 def _journal_rows(config: IndexConfig) -> int:
     most = _MAX_JOURNAL_ROWS // 2 if config.may_be_approximate else _MAX_JOURNAL_ROWS
-    return min(max(_JOURNAL_VALUES // config.n_features, _MIN_JOURNAL_ROWS), most)
+    return min(max(_JOURNAL_VALUES // config.n_features, MIN_JOURNAL_ROWS), most)
 
 
 class Journal:

@@ -23,7 +23,13 @@ from nearkin.algorithms.collector import NO_ROW
 from nearkin.algorithms.config import IndexConfig, SearchParams, check_search_params, configure
 from nearkin.algorithms.recall.calibration import EXACT_EFFORT_FACTOR
 from nearkin.index.core.duplicates import DuplicateSets
-from nearkin.index.core.edits import MAX_SMALL_EDIT, Journal, Merge, applied_at_once
+from nearkin.index.core.edits import (
+    MAX_SMALL_EDIT,
+    MIN_JOURNAL_ROWS,
+    Journal,
+    Merge,
+    applied_at_once,
+)
 from nearkin.index.core.snapshot import Snapshot, restored, search_params, state_of
 from nearkin.index.search import nearest as query
 from nearkin.index.search.monitored import MonitoredSearches, Monitors
@@ -389,10 +395,11 @@ class FrozenIndex:
 
         Both lists of ids must ascend.
         """
-        n_edited = len(removed) + len(ids)
-        if not n_edited:
+        n_removed, n_added = len(removed), len(ids)
+        if not (n_removed or n_added):
             return self
-        is_small = n_edited <= MAX_SMALL_EDIT and self._config.measures_rows_directly
+        is_few = n_removed <= MAX_SMALL_EDIT and n_added <= MIN_JOURNAL_ROWS
+        is_small = is_few and self._config.measures_rows_directly
         if is_small:
             removed = removed.tolist() if type(removed) is np.ndarray else removed
             ids = ids.tolist() if type(ids) is np.ndarray else ids
