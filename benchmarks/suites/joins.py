@@ -40,7 +40,7 @@ _TARGETS = {
     "cora": (None, 0.85),
 }
 _GENERATED_F1 = 0.8
-_SEED = 7  # The method's constants were chosen on the seed 0, without "full names" and "people".
+_SEED = 11  # The method's constants were chosen on the seeds 0 and 7.
 
 logging.getLogger("nearkin").setLevel("ERROR")
 

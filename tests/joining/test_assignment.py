@@ -32,7 +32,11 @@ def matched(left, right, **arguments):
 @pytest.mark.parametrize("is_tied", [False, True])
 @pytest.mark.parametrize("same", [None, "shop"])
 @pytest.mark.parametrize(("k", "limit"), [(1, None), (1, 1.0), (3, 50.0)])
-def test_the_total_is_the_least(sizes, is_tied, same, k, limit):
+@pytest.mark.parametrize("generates_columns", [False, True])
+def test_the_total_is_the_least(sizes, is_tied, same, k, limit, generates_columns, monkeypatch):
+    if generates_columns:
+        monkeypatch.setattr(assignment, "_MAX_PAIRS", 0)
+        monkeypatch.setattr(assignment, "_MAX_PAIRS_PER_QUERY", 0)
     left, right = tables(*sizes, seed=sum(sizes), is_tied=is_tied)
     matrix = cdist(left[["a", "b"]], right[["a", "b"]])
     found = matched(left, right, on=["a", "b"], same=same, k=k, max_distance=limit)
@@ -62,8 +66,9 @@ def test_negative_values_of_a_metric_are_summed_too():
     assert total == pytest.approx(matrix[linear_sum_assignment(matrix)].sum())
 
 
-def test_past_the_limit_on_memory_every_query_is_still_matched(monkeypatch, caplog):
+def test_past_the_limit_on_work_every_query_is_still_matched(monkeypatch, caplog):
     monkeypatch.setattr(assignment, "_MAX_PAIRS", 0)
+    monkeypatch.setattr(assignment, "_MAX_SCANNED", 0)
     left, right = (one[["a", "b"]] for one in tables(300, 400, seed=2))
     matrix = cdist(left, right)
     found = matched(left, right, on=["a", "b"])

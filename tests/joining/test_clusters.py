@@ -13,11 +13,12 @@ def clusters(rows, limit, **arguments):
     return found.groupby("query")["cluster"].first().tolist()
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_small_clusters_are_those_of_scipy(seed):
+@pytest.mark.parametrize(("seed", "metric"), [(0, "euclidean"), (1, "euclidean"), (2, "cityblock")])
+def test_small_clusters_are_those_of_scipy(seed, metric):
     rows = np.random.default_rng(seed).random((300, 2))
-    expected = fcluster(linkage(rows, "average"), 0.05, "distance")
-    assert clusters(rows, 0.05) == clusters(rows, 0.05, k=4) == pd.factorize(expected)[0].tolist()
+    expected = fcluster(linkage(rows, "average", metric), 0.05, "distance")
+    for k in 1, 4:
+        assert clusters(rows, 0.05, k=k, metric=metric) == pd.factorize(expected)[0].tolist()
 
 
 def test_a_chain_of_weak_links_does_not_merge_two_clusters():

@@ -110,6 +110,14 @@ def test_a_column_that_matches_never_share_loses_its_weight():
     assert learned["distance"].mean() < nk.join(left[:5], right)["distance"].mean() - 0.05
 
 
+def test_columns_that_go_together_do_not_link_strangers_where_few_rows_match():
+    table = people(2000)
+    table = table.assign(town=words(np.random.default_rng(6), 100, 100)[table["zip"] - 1000])
+    table["county"] = table["town"].str[::-1]
+    found = nk.join(mistyped(table[980:]), table[:1000], max_distance="auto")
+    assert f1(pairs(found), {(at, 980 + at) for at in range(20)}) > 0.9
+
+
 def test_stray_cells_beside_text_are_no_error():
     right = people(60).assign(price=[f"{one}.5" for one in range(60)])
     left = right.copy()

@@ -11,13 +11,14 @@ from scipy.sparse.csgraph import connected_components
 from nearkin._utils.arrays import Floats, Positions
 from nearkin._utils.hashes import mix_bits
 from nearkin._utils.threads import blocks
+from nearkin.index import concatenated_ranges
 from nearkin.joining.search import Matches, Search
 
-_MAX_SAMPLE = 64  # The mean distance between larger clusters is taken over so many pairs.
+_SAMPLE_ROWS = 8  # The mean distance between large clusters is taken over so many rows of each.
 # A cluster this many times the size of another hardly changes by taking it in. So it takes in all
 # such at once, which bounds the number of rounds.
 _ABSORBING_RATIO = 8
-_BLOCK_LINKS = 1 << 14
+_BLOCK_LINKS = 1 << 11
 
 
 def _merged(labels: Positions, firsts: Positions, seconds: Positions) -> Positions:
@@ -35,18 +36,17 @@ def _mean_distances(
     starts = np.cumsum(sizes) - sizes
     means = np.empty(len(firsts))
     for block in blocks(len(firsts), _BLOCK_LINKS):
-        a, b = firsts[block], seconds[block]
-        n_pairs = sizes[a] * sizes[b]
-        counts = np.minimum(n_pairs, _MAX_SAMPLE)
-        links = np.repeat(np.arange(len(a)), counts)
-        steps = np.arange(len(links)) - (np.cumsum(counts) - counts)[links]
-        drawn = (mix_bits(steps.astype(np.uint64) + np.uint64(1)) >> np.uint64(1)).astype(np.intp)
-        picks = np.where(n_pairs[links] > _MAX_SAMPLE, drawn % n_pairs[links], steps)
-        ours, theirs = np.divmod(picks, sizes[b][links])
-        distances = search.between(
-            members[starts[a][links] + ours], members[starts[b][links] + theirs]
+        ends = np.array([firsts[block], seconds[block]])
+        # Beside a small cluster, more rows of the other are taken.
+        taken = np.minimum(
+            sizes[ends], np.maximum(_SAMPLE_ROWS**2 // sizes[ends[::-1]], _SAMPLE_ROWS)
         )
-        means[block] = np.bincount(links, distances) / counts
+        counts = taken[0] * taken[1]
+        links = np.repeat(np.arange(len(counts)), counts)
+        steps = np.array(np.divmod(concatenated_ranges(0 * counts, counts), taken[1, links]))
+        own = ends[:, links]
+        pairs = members[starts[own] + steps * sizes[own] // taken[:, links]]
+        means[block] = np.bincount(links, search.between(*pairs)) / counts
     return means
 
 

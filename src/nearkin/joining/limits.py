@@ -10,7 +10,7 @@ from scipy.ndimage import gaussian_filter1d
 
 from nearkin._utils.arrays import Floats
 from nearkin.joining.assignment import solve
-from nearkin.joining.search import UNMATCHED, Matches, Search
+from nearkin.joining.search import Matches, Search
 
 _GRID = np.arange(101) / 100  # The limits that are tried, on a scale from 0 to 1.
 
@@ -75,8 +75,7 @@ def _by_decoys(distances: Floats, decoys: Floats, gap: float) -> float:
 def _scaled_limit(found: Matches, search: Search, is_one_to_one: bool) -> float:
     n_queries = search.n_queries
     if is_one_to_one:
-        pairs, _ = solve(found, np.full(n_queries, _UNASSIGNED), 1, search.n_rows)
-        kept = found.take(pairs[pairs != UNMATCHED])
+        kept = solve(found, np.full(n_queries, _UNASSIGNED), 1, search.n_rows).matches
     else:
         kept = found.take(found.ranks() == 1)
     if not len(kept.rows):

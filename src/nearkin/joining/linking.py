@@ -5,6 +5,7 @@ import numpy as np
 from nearkin._utils.arrays import Floats, Ids, Positions
 from nearkin._utils.progress import tracked
 from nearkin._utils.threads import blocks
+from nearkin.index import concatenated_ranges
 from nearkin.joining.distances import Points
 from nearkin.joining.records import DECIMALS, Records, mean_distances
 from nearkin.joining.search import FEW_ROWS, Mask, Matches, RowIndex, Search, usable_rows
@@ -22,7 +23,9 @@ _N_ROUNDS = 2
 _CLEAR_RATIO = 0.8  # Lowe's ratio test: a match is clear if it is this much nearer than the next.
 _NOISE = 0.02  # A floor for distances in that test, and for the variance of a similarity.
 _N_RUNNERS_UP = 3
-_MIN_OTHER_THING = 0.4
+# Where few rows have a match, most clear pairs are false, and would teach their own chance
+# agreements. So a match must also be near, and a weight grows by a bounded factor.
+_MAX_MATCH, _MIN_OTHER_THING, _MAX_FACTOR = 0.3, 0.4, 2.0
 _PRIOR_PAIRS = 20  # A field's first weight counts as much as this many clear pairs.
 # Queries are taken to compete for rows as the share of clear matches that have a row to
 # themselves rises between these two. It takes `_MIN_CLEAR` of them to tell.
@@ -63,6 +66,7 @@ def learn_weights(records: Records, found: Matches, first_query: int) -> Floats:
         ranked = found._replace(distances=distances).take(order)
         nearest = _nearest_by_row(ranked, records.bags.shape[0])
         is_match = _is_clear(ranked) & (ranked.distances == nearest[ranked.rows])
+        is_match &= ranked.distances < _MAX_MATCH
         if not first_query:  # In a self-join, a near runner-up is often one more copy.
             is_match &= np.append(ranked.distances[1:], 1) > _MIN_OTHER_THING
         is_runner_up = np.isin(ranked.queries, ranked.queries[is_match]) & ~is_match
@@ -71,7 +75,7 @@ def learn_weights(records: Records, found: Matches, first_query: int) -> Floats:
             break
         counts, means, variances = moments(order[is_match])
         factors = np.maximum(means - moments(order[is_runner_up])[1], 0.01) / (variances + _NOISE)
-        factors /= np.average(factors, weights=counts * first)
+        factors = np.minimum(factors / np.average(factors, weights=counts * first), _MAX_FACTOR)
         weights = first * (counts * factors + _PRIOR_PAIRS) / (counts + _PRIOR_PAIRS)
     return weights
 
@@ -105,7 +109,7 @@ class RecordSearch(Search):
         self._usable = usable_rows(Points(blanks, blanks), self._tags)
 
         n_pairs = self.n_queries * n_rows
-        self._is_exact = n_pairs <= min(_MAX_ALL_PAIRS, _MAX_ALL_CELLS // records.n_fields)
+        self.is_exact = n_pairs <= min(_MAX_ALL_PAIRS, _MAX_ALL_CELLS // records.n_fields)
         n_shared = _CANDIDATES_PER_FIELD * records.n_fields // self.n_queries
         most = _MAX_CANDIDATES if self.n_queries <= _BLOCK_QUERIES else _MAX_LARGE_CANDIDATES
         self.n_few = min(max(n_shared, _MIN_CANDIDATES), most)
@@ -126,7 +130,7 @@ class RecordSearch(Search):
         self._starts = np.searchsorted(self._found.queries, np.arange(self.n_queries + 1))
 
     def _candidates(self, queries: Positions, count: int, allow: Mask | None = None) -> Matches:
-        if not self._is_exact:
+        if not self.is_exact:
             tags = None if self._tags is None else self._tags[queries]
             bags = self._records.bags[self._first_query + queries]
             n_asked = count + self.is_self_join
@@ -179,10 +183,9 @@ class RecordSearch(Search):
         return found.take(found.distances < self.farthest)
 
     def nearest(self, queries: Positions, k: int, allow: Mask | None = None) -> Matches:
-        if allow is None and (self._is_exact or k <= self.n_few):
+        if allow is None and (self.is_exact or k <= self.n_few):
             counts = np.minimum(self._starts[queries + 1] - self._starts[queries], k)
-            shifts = np.repeat(self._starts[queries] - (np.cumsum(counts) - counts), counts)
-            return self._found.take(shifts + np.arange(len(shifts)))
+            return self._found.take(concatenated_ranges(self._starts[queries], counts))
         candidates = self._candidates(
             queries[np.isin(queries, self._usable)], k + self.n_few, allow
         )

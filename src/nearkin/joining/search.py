@@ -82,6 +82,7 @@ class Search(ABC):
     n_rows: int
     is_self_join: bool
     farthest = np.inf  # No two rows with anything in common are further apart.
+    is_exact = True  # Whether `nearest` never misses a row.
     n_few = FEW_ROWS  # Asking for fewer rows than this saves little time.
 
     @abstractmethod
@@ -93,7 +94,7 @@ class Search(ABC):
 
     @abstractmethod
     def between(self, queries: Positions, rows: Positions) -> Floats:
-        """Measure given pairs of a self-join."""
+        """Measure distinct pairs of a self-join."""
 
     def swapped(self) -> "Search | None":
         """Give the search of the queries by the rows, if it has the same distances."""
@@ -190,12 +191,21 @@ class RowIndex:
         # Rows are infinitely far apart if they have no column in common.
         return found.take(found.distances < np.inf)
 
-    def between(self, queries: Any, rows: Positions) -> Floats:
-        """Measure each query against one usable row."""
-        positions = np.searchsorted(self.usable, rows)
-        entries = np.ones(len(rows), bool), positions, np.arange(len(rows) + 1)
-        allow = sparse.csr_array(entries, (len(rows), len(self.usable)))
-        return self._index.search(queries, 1, allow)[0][:, 0]
+    def between(self, query_rows: Any, queries: Positions, rows: Positions) -> Floats:
+        """Measure distinct pairs of one of `query_rows` and a usable row."""
+        if self.settings[0] == "euclidean" and isinstance(query_rows, np.ndarray):
+            # A filter for each query costs microseconds, which the default metric can do without.
+            differences = np.subtract(query_rows[queries], self.points.rows[rows], dtype=float)
+            return np.sqrt(np.einsum("ij,ij->i", differences, differences))
+        asked, owners, counts = np.unique(queries, return_inverse=True, return_counts=True)
+        positions, distances = np.searchsorted(self.usable, rows), np.empty(len(rows))
+        entries = np.ones(len(rows), bool), (owners, positions)
+        allow = sparse.csr_array(entries, (len(asked), len(self.usable)))
+        found = self._index.search(query_rows[asked], int(counts.max()), allow, ragged=True)
+        measured, ids = map(np.concatenate, found)
+        by_row = np.argsort(np.sort(owners) * len(self.usable) + ids)
+        distances[np.argsort(owners * len(self.usable) + positions)] = measured[by_row]
+        return distances
 
 
 class MetricSearch(Search):
@@ -237,11 +247,11 @@ class MetricSearch(Search):
     def between(self, queries: Positions, rows: Positions) -> Floats:
         distances, has_gaps = np.empty(len(queries)), self._has_gaps[queries]
         if not has_gaps.all():
-            whole = self._points.rows[queries[~has_gaps]]
-            distances[~has_gaps] = self._index.between(whole, rows[~has_gaps])
+            pairs = queries[~has_gaps], rows[~has_gaps]
+            distances[~has_gaps] = self._index.between(self._points.rows, *pairs)
         if has_gaps.any():
-            partial = self._points.rows[queries[has_gaps]]
-            measured = self._index.skipping_gaps.between(partial, rows[has_gaps])
+            pairs = queries[has_gaps], rows[has_gaps]
+            measured = self._index.skipping_gaps.between(self._points.rows, *pairs)
             distances[has_gaps] = self._completed(queries[has_gaps], measured)
         return distances
 
