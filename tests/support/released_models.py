@@ -166,6 +166,11 @@ def _explained_visits():
     return model.explain(visits[-1:])
 
 
+def _with_later_gaps_and_a_wild_target():
+    model = nk.AutoRegressor().fit(ROWS, np.append(99999, TARGETS[1:]))
+    return model.partial_fit(GAPS[:3], TARGETS[:3])
+
+
 IS_RARE = ROWS[:, 0] * (np.arange(len(ROWS)) % 2) > 0.5
 
 
@@ -303,6 +308,7 @@ SAVED = {
     ),
     # Since format 3.
     "auto_with_costs": (_with_costs, ROWS[:12] * 0.9),
+    "auto_with_later_gaps_and_a_wild_target": (_with_later_gaps_and_a_wild_target, QUERIES),
     "auto_on_years_and_months": (
         lambda: nk.AutoRegressor().fit(MONTHS[:56], TARGETS[:56] + np.arange(56)),
         MONTHS[54:],
@@ -340,6 +346,10 @@ PICKLED_ONLY = {
         None,
     ),
     "explanations_with_ids_and_dates": (_explained_visits, None),
+    "explanations_with_missing_cells": (  # Since format 3.
+        lambda: nk.AutoRegressor().fit(ROWS, TARGETS).explain(GAPS[:1]),
+        None,
+    ),
     "explanations_with_costs": (
         lambda: _with_costs().explain(QUERIES[:2]),
         None,

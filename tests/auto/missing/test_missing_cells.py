@@ -151,6 +151,14 @@ def test_sets_cover_the_rows_with_such_a_gap():
     assert set_coverage(model, queries[is_blank], truth[is_blank] > 0) > 0.87
 
 
+def test_a_gap_can_tell_of_a_rare_class():
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame(rng.normal(size=(500, 2)), columns=["a", "b"])
+    labels = np.argsort(np.argsort(rows["a"])) // 25
+    rows.loc[:11, "b"], labels[:12] = np.nan, 99
+    assert nk.AutoClassifier().fit(rows, labels).predict({"a": 0.0, "b": None}) == 99
+
+
 def test_a_cell_that_does_not_apply_is_not_filled():
     rng = np.random.default_rng(0)
     has_garage, area, size = rng.random(400) < 0.7, rng.uniform(1, 5, 400), rng.normal(size=400)
@@ -213,6 +221,15 @@ def test_added_rows_with_gaps_do_not_pass_for_the_median(regressor, error_withou
     assert rmse(model.predict(without(QUERIES, "size"))) < 1.15 * error_without_size
     assert coverage(model, without(QUERIES, "size")) > 0.87
     assert_array_equal(model.kneighbors(without(more[:5], "size"), 1)[0], 0)
+
+
+@pytest.mark.parametrize("column", ["built", "photo", "grade"])
+def test_nor_do_they_in_other_kinds_of_column(regressor, column):
+    rows = without(X[:3], column)
+    model = copy.copy(regressor).partial_fit(rows, PRICES[:3])
+    assert model.transform(rows)[:, -1].all()
+    assert not model.transform(X[:3])[:, -1].any()
+    assert_array_equal(model.kneighbors(rows, 1, return_distance=False).ravel(), [500, 501, 502])
 
 
 def test_a_saved_model_gives_the_same_answers_between_edits(regressor):

@@ -33,7 +33,6 @@ _KERNEL_MARGIN = 0.05  # It keeps a donor's weight finite and above 0.
 _MAX_POOL_ROWS, _MIN_POOL_ROWS = 20_000, 2000
 _MAX_POOL_CELLS = 200_000
 _MAX_POOL_ROWS_WITH_TEXT = 4000  # Their texts are encoded again.
-_MAX_TARGETS = 3  # The commonest classes.
 _MAX_PREDICTED_SCORES = 8
 _MAX_MATCHED_SCORES = 24
 _RIDGE = 0.1  # Of the local linear trend, relative to the mean variance of the donors' coordinates.
@@ -116,7 +115,7 @@ class Donors:
         numbered = (
             targets[pool] if is_regression else np.unique(targets[pool], return_inverse=True)[1]
         )
-        matrix = target_matrix(numbered, is_regression)[:, :_MAX_TARGETS]
+        matrix = target_matrix(numbered, is_regression)
         with single_threaded_blas():
             self._regressions = Regressions(features, matrix, column_weights)
             self.informative = self._informative_columns()

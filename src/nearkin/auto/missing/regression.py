@@ -25,6 +25,7 @@ ColumnMask = NDArray[np.bool_]  # For each column, in the order of the model's c
 # Of the numbers, and again of the categories. It bounds the time for each pattern of missing cells.
 _MAX_PREDICTORS = 600
 _ROWS_PER_PREDICTOR = 10  # With fewer, donors would seem more predictable than queries are.
+_MAX_TARGETS = 3  # Donors are matched on the commonest classes only.
 _N_BINS = 8
 _TAIL_SHARES = (0.01, 0.04, 0.96, 0.99)  # Rare extremes often mark another regime.
 _N_SUMMARIZED_NUMBERS = 5  # A text, vector or many-level category is summarised by their means.
@@ -34,7 +35,7 @@ _N_FOLDS = 4
 _PENALTY = 3.0
 
 _MIN_TESTED_ROWS = 3
-_SIGNIFICANCE = 0.001  # As for the time and group columns.
+_SIGNIFICANCE = 0.001  # As for the time and group columns. The classes share it (Bonferroni).
 _MAX_RESIDUAL = 4.0  # In standard deviations, so that one outlier is never significant.
 _ROWS_PER_TESTED_SLOPE = 10
 _MAX_TESTED_SLOPES = 16
@@ -136,7 +137,7 @@ class Regressions:
         basis_values = design.basis_values(features)
         targets = (targets - targets.mean(axis=0)) / (targets.std(axis=0).max() or 1.0)
         leading_scores = basis_values @ to_numbers[:, :_N_SUMMARIZED_NUMBERS]
-        values = np.hstack([targets, leading_scores], dtype=np.float32)
+        values = np.hstack([targets[:, :_MAX_TARGETS], leading_scores], dtype=np.float32)
 
         of_wide = np.append(of_vectors, of_categories)
         (wide,) = np.nonzero(np.append(np.ones(len(of_vectors)), n_levels > DISTINCT_LEVELS))
@@ -178,20 +179,22 @@ class Regressions:
         """Give rows' scores from their predictors."""
         return np.ascontiguousarray(predictors @ self._to_scores, np.float32)
 
-    def coefficients(self, is_missing: ColumnMask, scores: Positions) -> Floats:
-        """Regress the targets, and then some `scores` of the missing columns, on the others.
+    def coefficients(
+        self, is_missing: ColumnMask, scores: Positions, n_targets: int = _MAX_TARGETS
+    ) -> Floats:
+        """Regress the first targets, and then some `scores` of the missing columns, on the others.
 
         Each regression is shrunk by the share of its fit that generalised cross-validation bears
         out. One that has only fitted noise predicts 0.
         """
         # With every column, a score is predicted exactly from its own predictors.
-        result = np.hstack([self._of_targets, self._to_scores[:, scores].toarray()])
+        result = np.hstack([self._of_targets[:, :n_targets], self._to_scores[:, scores].toarray()])
         (dropped,) = np.nonzero(is_missing[self._predictor_columns])
         rows = self._inverse[dropped]
         result -= rows.T @ np.linalg.solve(rows[:, dropped], result[dropped])
         result[dropped] = 0.0  # Rounding would leave a trace.
 
-        totals = np.append(self._targets.var(axis=0), self.variances[scores])
+        totals = np.append(self._targets[:, :n_targets].var(axis=0), self.variances[scores])
         terms = self._covariances @ result + 2 * _PENALTY / len(self._targets) * result
         explained = (result * terms).sum(axis=0)
         held_out = (totals - explained) * self.optimism(dropped) ** 2
@@ -217,7 +220,8 @@ class Regressions:
         n_marked = int(is_marked.sum())
         if min(n_marked, len(is_marked) - n_marked) < _MIN_TESTED_ROWS:
             return False
-        coefficients = self.coefficients(left_out, np.empty(0, np.intp))
+        n_targets = self._targets.shape[1]
+        coefficients = self.coefficients(left_out, np.empty(0, np.intp), n_targets)
         residuals = self._targets - self.predictors @ coefficients.astype(np.float32)
         residuals = residuals / np.maximum(residuals.std(axis=0, dtype=np.float64), 1e-6)
         residuals = residuals.clip(-_MAX_RESIDUAL, _MAX_RESIDUAL)
@@ -235,6 +239,6 @@ class Regressions:
             of_mean = chdtrc(1, (own[:, 0] @ values) ** 2 / max(variance, 1e-9))
             products = own * values[:, None]
             statistic = products.sum(axis=0) @ np.linalg.lstsq(products, shared[:, 0])[0]
-            if min(of_mean, chdtrc(1 + len(slopes), statistic)) < _SIGNIFICANCE:
+            if min(of_mean, chdtrc(1 + len(slopes), statistic)) < _SIGNIFICANCE / n_targets:
                 return True
         return False

@@ -5,8 +5,8 @@ of its own: the mean residual of its rows, as predicted from the rows that have 
 is significant, it becomes the key's *offset* on further coordinates of every member. Other rows are
 at 0 on those, so their distances stay as they were.
 
-The first gaps in a column of numbers, dates or vectors get a coordinate too. Without it, their rows
-would pass for rows with the median.
+The first gaps in a column of numbers, dates, ranks or vectors get a coordinate too. Without it,
+their rows would pass for rows with the median.
 """
 
 from collections import Counter
@@ -57,7 +57,7 @@ def _unfitted_keys(output: Output, rows: FeatureRows, first_id: int) -> dict[str
         cells = schema.encoding_of(name).keys(rows.column(name))
         found[name] = [[] if keys == constant else keys for keys in cells]
     for name, encoding in schema.encodings.items():
-        if encoding.vocabulary or encoding.order:
+        if encoding.vocabulary or (encoding.order and name not in schema.missing_offsets):
             found[name] = encoding.unseen_keys(rows.column(name))
         elif name == output.group_column:
             column = rows.column(name)
@@ -87,9 +87,8 @@ def with_missing_offsets(output: Output, features: Features) -> Output:
         name: _MISSING_OFFSET * output.column_weights[name] ** 0.5
         for name in features.missing
         if schema.encodings[name].hides_gaps
-        and name not in schema.missing_offsets
-        # These two may get the offsets of late keys instead.
-        and not (name == output.group_column or schema.encodings[name].order)
+        # A column has either this offset or those of late keys, which a group column needs more.
+        and name not in (*schema.missing_offsets, *schema.late_encodings, output.group_column)
     }
     if not offsets:
         return output
