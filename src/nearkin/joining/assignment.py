@@ -144,14 +144,16 @@ def solve(found: Matches, fallbacks: Floats, k: int, n_rows: int) -> Solution:
     """Give each query up to k of its pairs, at the least total. Each one less costs a fallback."""
     n_slots = k * len(fallbacks)
     state = _State(
-        np.full(n_slots, UNMATCHED),
-        np.zeros(n_slots),
-        np.full(n_rows, UNMATCHED),
-        np.zeros(n_rows),
-        *np.empty((3, n_rows), np.intp),
-        np.zeros(n_rows, bool),
+        pairs=np.full(n_slots, UNMATCHED),
+        costs=np.zeros(n_slots),
+        holders=np.full(n_rows, UNMATCHED),
+        prices=np.zeros(n_rows),
+        via_slots=np.empty(n_rows, np.intp),
+        via_pairs=np.empty(n_rows, np.intp),
+        reached=np.empty(n_rows, np.intp),
+        is_settled=np.zeros(n_rows, bool),
     )
-    heap = _Heap(*np.empty((2, n_rows), np.intp), np.full(n_rows, np.inf))
+    heap = _Heap(np.empty(n_rows, np.intp), np.empty(n_rows, np.intp), np.full(n_rows, np.inf))
     starts = np.searchsorted(found.queries, np.arange(len(fallbacks) + 1))
     _augment_all(starts, found.rows, found.distances, fallbacks, k, state, heap)
     matches = found.take(np.sort(state.pairs[state.pairs != UNMATCHED]))

@@ -95,7 +95,7 @@ def find_clusters(search: Search, limit: float) -> Positions:
         if not len(crowded):
             return np.unique(labels, return_inverse=True)[1]
         searched[crowded] = 2 ** np.ceil(np.log2(2 * sizes[crowded]))
-        parts = []
+        parts: list[Matches] = []
         for count in np.unique(searched[crowded]).tolist():
             parts += search.in_blocks(crowded[searched[crowded] == count], count)
         links = Matches.merged(parts)

@@ -38,7 +38,7 @@ def _histogram(distances: Floats, weights: Floats | None = None) -> Floats:
 
 def _valley(found: Matches) -> tuple[float, float]:
     """Give the deepest valley's place, and its height as a share of the lower peak beside it."""
-    counts = _histogram(found.distances, found.ranks() ** -0.5)  # Or large clusters would rule.
+    counts = _histogram(found.distances, 1 / np.sqrt(found.ranks()))  # Tames big clusters.
     counts[:2] = np.minimum(counts[:2], counts[2:30].max() + 1)  # Copies are a peak of their own.
     density = gaussian_filter1d(counts, _SMOOTHING)
     peaks = np.minimum(np.maximum.accumulate(density), np.maximum.accumulate(density[::-1])[::-1])

@@ -1,6 +1,7 @@
 """The search under the evidence distance: candidates from an `Index`, and learned field weights."""
 
 import numpy as np
+from scipy import sparse
 
 from nearkin._utils.arrays import Floats, Ids, Positions
 from nearkin._utils.progress import tracked
@@ -100,10 +101,11 @@ class RecordSearch(Search):
         self.is_self_join = n_records == n_rows
         self._records, self._first_query = records, 0 if self.is_self_join else n_rows
         self.n_rows, self.n_queries = n_rows, n_records - self._first_query
-        row_tags, self._tags = tags or (None, None)
-        rows = Points(
-            records.bags[:n_rows] if self._first_query else records.bags, records.is_empty[:n_rows]
-        )
+        row_tags = None if tags is None else tags[0]
+        self._tags = None if tags is None else tags[1]
+        bags, end = records.bags, records.bags.indptr[n_rows]
+        views = bags.data[:end], bags.indices[:end], bags.indptr[: n_rows + 1]  # Slicing copies.
+        rows = Points(sparse.csr_array(views, (n_rows, bags.shape[1])), records.is_empty[:n_rows])
         self._index = RowIndex(rows, row_tags, "cosine", None, n_jobs)
         blanks = records.is_empty[self._first_query :]
         self._usable = usable_rows(Points(blanks, blanks), self._tags)

@@ -66,11 +66,11 @@ class Records:
         self.has_text = bool(typed)
         self._is_code = np.array([field.is_code for field in typed], bool)
         vectors = self._read_texts(typed, n_records)
-        own_values = (field.values for field in fields[len(typed) :])
+        own_values = [np.asarray(field.values) for field in fields[len(typed) :]]
         self._values = np.column_stack([self._cells, *own_values]).astype(np.int32)
         self._rarities = np.column_stack(list(map(_rarities, self._values.T))).astype(np.float32)
         self._mean_rarities = self._rarities.mean(axis=0)
-        self.is_empty = ~self._values.any(axis=1)
+        self.is_empty = np.asarray(~self._values.any(axis=1))
 
         n_words = np.ones(self._values.shape, np.float32)
         n_words[:, : len(typed)] = self._texts.n_words()[self._cells]
@@ -81,7 +81,12 @@ class Records:
             is_long, _LONG_TEXT_WEIGHT, 1
         )
         self.first_weights = np.array([weights, weights])  # (side of a pair, field)
-        self.bags = self._bags(vectors)
+        parts = self._bag_parts(vectors)
+        del vectors  # Stacking the parts is the peak of the memory.
+        self.bags = sparse.hstack(parts, "csr")
+        del parts
+        self.bags.sort_indices()
+        self.bags = normalize(self.bags, copy=False)
 
     def _read_texts(self, typed: list[Field], n_records: int) -> SparseRows:
         """Number and split the texts of all the fields together, and give their vectors."""
@@ -97,7 +102,7 @@ class Records:
         self._spellings = hashes.sum(axis=0)
         return vectors
 
-    def _bags(self, vectors: SparseRows) -> SparseRows:
+    def _bag_parts(self, vectors: SparseRows) -> list[SparseRows]:
         weights = self._rarities * self.first_weights[0].astype(np.float32)
         n_typed = self._cells.shape[1]
         starts = n_typed * np.arange(len(weights) + 1)
@@ -105,19 +110,20 @@ class Records:
         cells.data = weights[:, :n_typed].ravel()
         parts = [cells @ vectors]
         for at, field in enumerate(self._fields):
-            if field.quantity is not None or field.texts is None:
-                is_level = field.quantity is None
-                terms = _one_hot(self._values[:, at]) if is_level else field.quantity.grid_terms()
-                terms.data *= np.repeat(weights[:, at], np.diff(terms.indptr))
-                parts.append(terms)
+            if field.quantity is not None:
+                terms = field.quantity.grid_terms()
+            elif field.texts is None:
+                terms = _one_hot(self._values[:, at])
+            else:
+                continue
+            terms.data *= np.repeat(weights[:, at], np.diff(terms.indptr))
+            parts.append(terms)
         # Only copies get these terms, so they do not move the other distances.
         contents = content_hashes(self._values)
         for hashes in contents, contents + self._spellings.view(np.uint64):
             copies = _one_hot(_repeats(hashes) * ~self.is_empty)
             parts.append(copies * np.float32(_WHOLE_RECORD_WEIGHT))
-        bags = sparse.hstack(parts, "csr")
-        bags.sort_indices()
-        return normalize(bags, copy=False)
+        return parts
 
     def compare(
         self, firsts: Positions, seconds: Positions, workspace: Workspace | None = None

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 from sklearn.preprocessing import normalize
 
-from nearkin._utils.arrays import Floats, Floats32, Positions, SparseRows
+from nearkin._utils.arrays import Floats32, Positions, SparseRows
 from nearkin._utils.hashes import mix_bits
 from nearkin._utils.threads import blocks, map_each
 from nearkin.tables.kinds import IDEOGRAPH
@@ -115,7 +115,7 @@ def _terms(letters: Codes, starts: Positions) -> NDArray[np.int64]:
     return np.insert(trigrams, starts[1:], (hashes | np.uint64(1 << 63)).view(np.int64))
 
 
-def _idf(counts: Floats, n_rows: int) -> Floats32:
+def _idf(counts: NDArray[Any], n_rows: int) -> Floats32:
     """Give inverse document frequencies. A term in every row keeps a small weight."""
     return (0.3 + np.log((n_rows + 1) / (np.minimum(counts, n_rows) + 0.5))).astype(np.float32)
 
@@ -218,5 +218,8 @@ def read_texts(
         (np.ones_like(vectors.data), vectors.indices, vectors.indptr), vectors.shape
     )
     result.term_weights[:] = _idf(counts.astype(np.float32) @ is_present, n_rows)
-    vectors.data = (1 + np.log(vectors.data)) * result.term_weights[vectors.indices]
+    del is_present
+    np.log(vectors.data, out=vectors.data)
+    vectors.data += 1
+    vectors.data *= result.term_weights[vectors.indices]
     return result, normalize(vectors, copy=False) if vectors.nnz else vectors
