@@ -220,7 +220,9 @@ class Output:
         size = min(_BLOCK_ROWS, rows_at_once(sum(self.training_set.n_classes)))
         missing = encoded.features.missing
         if missing and self.donors is not None:
-            kept = self.donors.incomplete if keeps_learned_gaps else self.donors.informative
+            kept = self.donors.informative
+            if keeps_learned_gaps:  # The newest rows may not be among the donors yet.
+                kept = self.donors.incomplete.union(self.schema.missing_offsets)
             if names := [name for name in missing if name not in kept]:
                 yield from drawn_blocks(encoded, self.donors, names, size)
                 return

@@ -80,7 +80,7 @@ def wild_factors(
     if not most:
         return {}
     deviations = np.abs(y[weighted] - np.median(y[weighted]))
-    n_largest = min(most + _MAX_TAIL_ROWS, np.count_nonzero(deviations))
+    n_largest = min(most + _MAX_TAIL_ROWS, int(np.count_nonzero(deviations)))
     largest = np.argpartition(-deviations, n_largest - 1)[:n_largest]
     order = largest[np.argsort(-deviations[largest])]
     for count in reversed(_gaps(deviations[order], most, n_rows)):

@@ -8,6 +8,7 @@ the donors, from its row to the query (Beaumont et al., 2002).
 import zlib
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +34,7 @@ _KERNEL_MARGIN = 0.05  # It keeps a donor's weight finite and above 0.
 _MAX_POOL_ROWS, _MIN_POOL_ROWS = 20_000, 2000
 _MAX_POOL_CELLS = 200_000
 _MAX_POOL_ROWS_WITH_TEXT = 4000  # Their texts are encoded again.
+_MAX_CACHED_PATTERNS = 8  # Each holds a copy of the pool.
 _MAX_PREDICTED_SCORES = 8
 _MAX_MATCHED_SCORES = 24
 _RIDGE = 0.1  # Of the local linear trend, relative to the mean variance of the donors' coordinates.
@@ -71,12 +73,33 @@ def _survey(
 
 def missing_weights(features: Features, column_weights: Mapping[str, float]) -> Floats:
     """Give the total weight of the columns that each row lacks."""
-    lost = (weight * features.missing.get(name, False) for name, weight in column_weights.items())
-    return sum(lost, np.zeros(features.n_rows))
+    lost = np.zeros(features.n_rows)
+    for name, weight in column_weights.items():
+        lost += weight * features.missing.get(name, False)
+    return lost
+
+
+class _Matcher(NamedTuple):
+    """Coordinates in which near rows make good donors, for one pattern of missing cells."""
+
+    slopes: Floats32  # From the predictors to the predicted targets and missing scores.
+    matched: Positions  # The scores of the query's own cells that are compared.
+    scales: Floats32  # Of those.
+    points: Floats32  # The pool.
+    search: FrozenIndex  # Of the pool.
+
+    def place(self, predictors: Floats32, scores: Floats32) -> Floats32:
+        """Give the coordinates of queries."""
+        # One product for each query gives it the same bits in any batch.
+        predictions = (predictors[:, None] @ self.slopes)[:, 0]
+        return np.hstack([predictions, scores[:, self.matched] * self.scales])
 
 
 class Donors:
-    """A pool of learned rows that lend their cells to queries. It does not change once it is made.
+    """A pool of learned rows that lend their cells to queries.
+
+    It does not change, but for a cache of the latest patterns. Threads share that without a lock:
+    it only gains entries, and a full one is replaced whole.
 
     Attributes
     ----------
@@ -112,13 +135,14 @@ class Donors:
         self._is_missing = features.missing_matrix(self._names)
         self.missing_weights = missing_weights(features, column_weights)
         # Only the classes of the pool are numbered, so later classes have no effect.
-        numbered = (
+        numbered: NDArray[Any] = (
             targets[pool] if is_regression else np.unique(targets[pool], return_inverse=True)[1]
         )
         matrix = target_matrix(numbered, is_regression)
         with single_threaded_blas():
             self._regressions = Regressions(features, matrix, column_weights)
             self.informative = self._informative_columns()
+        self._matchers: dict[bytes, _Matcher] = {}
         self.optimism = min(self._regressions.optimism(), _MAX_OPTIMISM)
 
     def _informative_columns(self) -> frozenset[str]:
@@ -159,9 +183,10 @@ class Donors:
         with single_threaded_blas():
             for number, is_missing in enumerate(patterns):
                 (own,) = np.nonzero(pattern_of == number)
-                points, of_queries = self._coordinates(is_missing, predictors[own], scores[own])
+                matcher = self._matcher(is_missing)
+                of_queries = matcher.place(predictors[own], scores[own])
                 donors, weights = self._nearest(
-                    points, of_queries, None if own_ids is None else own_ids[own]
+                    matcher.search, of_queries, None if own_ids is None else own_ids[own]
                 )
                 weights = self._favoring_complete(donors, weights, is_missing)
                 picks = _systematic_sample(weights)
@@ -172,7 +197,7 @@ class Donors:
                     moved = _moved_to_query(
                         self._features.numbers[cells, needed],
                         self._is_missing[cells, number_columns[needed]],
-                        points[donors] - of_queries[:, None].astype(np.float64),
+                        np.subtract(matcher.points[donors], of_queries[:, None], dtype=np.float64),
                         weights,
                     )
                     drawn = np.take_along_axis(moved, picks[:, :, None], axis=1)
@@ -186,10 +211,15 @@ class Donors:
                 values[:, at] = np.where(of_donors.missing.get(name, False), values[:, at], nearest)
         return of_donors._replace(numbers=values)
 
-    def _coordinates(
-        self, is_missing: ColumnMask, predictors: Floats32, scores: Floats32
-    ) -> tuple[Floats32, Floats32]:
-        """Place the pool, and the queries of one pattern, where near rows make good donors."""
+    def _matcher(self, is_missing: ColumnMask) -> _Matcher:
+        key, cache = is_missing.tobytes(), self._matchers
+        if key not in cache:
+            if len(cache) >= _MAX_CACHED_PATTERNS:
+                self._matchers = cache = {}
+            cache[key] = self._fit_matcher(is_missing)
+        return cache[key]
+
+    def _fit_matcher(self, is_missing: ColumnMask) -> _Matcher:
         regressions = self._regressions
         columns, variances = regressions.score_columns, regressions.variances
         weights = self._weights
@@ -205,18 +235,18 @@ class Donors:
         of_present = of_present / (of_present.sum() or 1) + relevances / (relevances.sum() or 1)
         matched, shares = _leading_shares(of_present[columns], variances, _MAX_MATCHED_SCORES)
         scales, slopes = np.sqrt(2 * shares, dtype=np.float32), coefficients.astype(np.float32)
-        points = [regressions.predictors @ slopes, regressions.scores[:, matched] * scales]
-        # One product for each query gives it the same bits in any batch.
-        of_queries = [(predictors[:, None] @ slopes)[:, 0], scores[:, matched] * scales]
-        return np.hstack(points), np.hstack(of_queries)
+        points = np.hstack(
+            [regressions.predictors @ slopes, regressions.scores[:, matched] * scales]
+        )
+        index = FrozenIndex.build(points, "euclidean", None, _BRUTE_FORCE, copy=False)
+        return _Matcher(slopes, matched, scales, points, index)
 
     def _nearest(
-        self, points: Floats32, queries: Floats32, own_ids: Ids | None
+        self, index: FrozenIndex, queries: Floats32, own_ids: Ids | None
     ) -> tuple[Positions, Floats]:
         """Give each query's donors in the order of their targets, and their weights."""
-        k = int(np.clip(_DONORS_PER_ROOT * len(points) ** 0.5, _MIN_DONORS, _MAX_DONORS))
-        index = FrozenIndex.build(points, "euclidean", None, _BRUTE_FORCE, copy=False)
-        distances, donors = index.nearest(index.validate(queries), min(k, len(points)))
+        k = int(np.clip(_DONORS_PER_ROOT * index.n_rows**0.5, _MIN_DONORS, _MAX_DONORS))
+        distances, donors = index.nearest(index.validate(queries), min(k, index.n_rows))
         squares = np.square(distances / np.maximum(distances[:, -1:], 1e-6))
         # Epanechnikov's kernel, with a peak for the rows that all but equal the query.
         weights = (1 + _KERNEL_MARGIN - squares) / (squares + _KERNEL_MARGIN)

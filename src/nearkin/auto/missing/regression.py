@@ -142,7 +142,7 @@ class Regressions:
         of_wide = np.append(of_vectors, of_categories)
         (wide,) = np.nonzero(np.append(np.ones(len(of_vectors)), n_levels > DISTINCT_LEVELS))
         wide = wide[_leading(self._weights[of_wide[wide]], 1, _MAX_SUMMARIZED_COLUMNS)]
-        pairs = [_summarized(_wide_matrix(features, at), values) for at in wide]
+        pairs = [_summarized(_wide_matrix(features, at), values) for at in wide.tolist()]
         self._design = design._replace(projections=[one for one, _ in pairs], summarized=wide)
 
         others = [*design.one_hots(features), *(summaries for _, summaries in pairs)]
@@ -228,7 +228,7 @@ class Regressions:
 
         weights = (self._weights * ~left_out)[self.score_columns] * self.variances
         n_slopes = min(n_marked // _ROWS_PER_TESTED_SLOPE, _MAX_TESTED_SLOPES)
-        slopes = _leading(weights, 1, min(n_slopes, np.count_nonzero(weights)))
+        slopes = _leading(weights, 1, min(n_slopes, int(np.count_nonzero(weights))))
         shared = np.column_stack([np.ones(len(is_marked)), self.scores[:, slopes]])
         # What all the rows have in common is taken out of both sides.
         both = np.hstack([residuals, shared * is_marked[:, None]])

@@ -266,7 +266,7 @@ def _with_zero_coordinates(member: EnsembleMember, count: int, n_late: int) -> E
     points = training_set_of(member.model).index.rows()
     fitted, late = points[:, : points.shape[1] - n_late], points[:, points.shape[1] - n_late :]
     zeros = np.zeros((points.shape[0], count), np.float32)
-    moved = with_offsets(fitted, [zeros, late.toarray() if sparse.issparse(late) else late])
+    moved = with_offsets(fitted, [zeros, sparse.csr_array(late).toarray()])
     return _with_offset_scale(member, fitted)._replace(model=with_moved_rows(member.model, moved))
 
 
