@@ -4,6 +4,7 @@ import io
 import json
 import pickle
 import pickletools
+import re
 from pathlib import Path
 
 import numpy as np
@@ -50,11 +51,23 @@ def assert_same(actual, expected, tolerance):
         assert actual == expected
 
 
+def figures(diagnosis):
+    """Give the numbers of a printed diagnosis: the verdict's in any order, and the table's."""
+    verdict, table = (
+        [float(one) for one in re.findall(r"-?\d+(?:\.\d+)?", part.replace("95% interval", ""))]
+        for part in diagnosis.split("spread of distances")
+    )
+    return [sorted(verdict), table]
+
+
 def assert_released_answers(model, path):
     name = path.stem
     # The Auto models compute their coordinates in float32, whose last bits depend on the CPU.
     tolerance = 1e-4 if name.startswith(("auto", "encoder")) else 1e-12
-    assert_same(answers(model, CASES[name][1]), EXPECTED[path.parent][name], tolerance)
+    actual, expected = answers(model, CASES[name][1]), EXPECTED[path.parent][name]
+    if name.startswith("diagnosis"):  # Its words are today's, and its figures the stored ones.
+        actual, expected = (one | {"repr": figures(one["repr"])} for one in (actual, expected))
+    assert_same(actual, expected, tolerance)
 
 
 def stored_objects(node):
