@@ -7,6 +7,7 @@ where the rows are to be replaced, also removes the oldest row.
 import copy
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ import psutil
 
 import nearkin as nk
 from benchmarks.support.data import load
-from benchmarks.support.harness import K, race, report
+from benchmarks.support.harness import K, race, report, timed
 
 RECALL = 0.95
 _FIRST_ID = 10**6
@@ -271,20 +272,18 @@ def drift() -> None:
     embeddings, keywords = load("embeddings"), load("keywords")
     noise = np.random.default_rng(0).normal(0, 0.02, embeddings.rows.shape).astype(np.float32)
     rows = np.vstack([embeddings.rows, embeddings.rows + noise])[:200_000]
-    unlike = np.random.default_rng(1).normal(size=(3000, rows.shape[1])).astype(np.float32)
-    stream = np.vstack([embeddings.queries[:3000], keywords.queries[:3000], unlike])
-    _one_by_one(nk.Index(rows[:20_000], "cosine", recall=RECALL), stream)()
-    exact = race({"": _one_by_one(nk.Index(rows, "cosine"), stream[::90])})[""] / 100
-    index, seconds = nk.Index(rows, "cosine", recall=RECALL), []
-    for query in stream:
-        start = time.perf_counter()
-        index.search(query, K)
-        seconds.append(time.perf_counter() - start)
-    longest = max(seconds[3000:])
-    details = f"longest {1e3 * longest:.3g} ms, exact {1e3 * exact:.3g} ms"
-    report(
-        "the longest query after a drift, over an exact one", details, longest / exact, at_most=2
-    )
+    unlike = np.random.default_rng(1).normal(size=(1500, rows.shape[1])).astype(np.float32)
+    sources = {"like the rows": embeddings.queries, "keywords": keywords.queries, "random": unlike}
+    small = nk.Index(rows[:30_000], "cosine", recall=RECALL)
+    index, exact = nk.Index(rows, "cosine", recall=RECALL), nk.Index(rows, "cosine")
+    for number, (name, queries) in enumerate(sources.items()):
+        _one_by_one(small, queries[:500])()  # This compiles.
+        one_exact = race({"": _one_by_one(exact, queries[:50])})[""] / 50
+        seconds = [timed(partial(index.search, query, K))[1] for query in queries[:1500]]
+        if number:
+            details = f"longest {1e3 * max(seconds):.3g} ms, exact {1e3 * one_exact:.3g} ms"
+            work = f"the longest query after a drift to {name}, in exact ones"
+            report(work, details, max(seconds) / one_exact, at_most=2)
 
 
 SUITES = [edits, exact_edits, large_edits, drift]

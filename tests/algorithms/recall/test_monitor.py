@@ -51,7 +51,11 @@ def recalls(distances, truth):
 
 @pytest.mark.parametrize("algorithm", ["graph", "lsh"])
 @pytest.mark.parametrize(("k", "size"), [(1, 1), (10, 1), (10, 50), (100, 2000), (10, 10_000)])
-def test_each_source_of_a_changing_stream_gets_the_recall(algorithm, k, size):
+@pytest.mark.parametrize("few_values", [0, 1 << 30], ids=["slow checks", "quick checks"])
+def test_each_source_of_a_changing_stream_gets_the_recall(
+    algorithm, k, size, few_values, monkeypatch
+):
+    monkeypatch.setattr(monitor, "_FEW_VALUES", few_values)
     queries, truth = stream("like", "shifted", "central", "noisy", "random")
     by_source = recalls(answers(built(algorithm), queries, k, size), truth).reshape(5, -1)
     assert (by_source.mean(axis=1) >= RECALL - 0.01).all(), by_source.mean(axis=1)
@@ -212,10 +216,11 @@ def test_the_detector_is_quick_after_a_shift_and_quiet_without():
 
 
 def test_a_single_query_does_a_bounded_share_of_the_checks(monkeypatch):
+    monkeypatch.setattr(monitor, "_FEW_VALUES", 0)
     index, search, work = built("graph"), MonitoredSearches._search, []
 
     def counted(self, k, expands_sets, queries, effort_factor):
-        work[-1] += len(queries) * min(1, effort_factor / monitor.BASE_EFFORT_FACTOR / 8)
+        work[-1] += len(queries) * min(1, effort_factor / monitor.BASE_EFFORT_FACTOR / 16)
         return search(self, k, expands_sets, queries, effort_factor)
 
     monkeypatch.setattr(MonitoredSearches, "_search", counted)
@@ -223,4 +228,4 @@ def test_a_single_query_does_a_bounded_share_of_the_checks(monkeypatch):
         work.append(0)
         index.search(query, 10)
     assert index._frozen._monitors.of(10).effort_factor > monitor.BASE_EFFORT_FACTOR
-    assert 6 <= max(work) <= 6 + 1  # The last is the query's own search.
+    assert 1 <= max(work) <= 1 + 1  # The last is the query's own search.

@@ -40,10 +40,12 @@ _FIRST_SPOT_CHECK = 768
 _SPOT_CHECK_PERIOD = 16_384
 _SPOT_CHECK_QUERIES = 16
 _LOOKBACK = 256  # An alarm comes late, so this many queries before it are answered again.
-# A call checks this many queries for each of its own. A scan takes hardly longer for them than for
-# one. A call of `_MIN_UNLIMITED` queries or more does all the checks that are due.
-_CHECKS_PER_QUERY, _MIN_UNLIMITED = 6, 32
-_APPROXIMATE_PER_EXACT = 8  # So many queries at the calibrated ef count as one exact query.
+# A small call does the work of one exact search for each of its queries. On few values it does
+# `_CHECKS_ON_FEW_VALUES`, which take some milliseconds, and cost far less each.
+_FEW_VALUES, _CHECKS_ON_FEW_VALUES = 3 << 24, 32
+_MIN_UNLIMITED = 32  # A call of so many queries does all the checks that are due.
+_CAUTION = 2  # The factor is multiplied by this while a check of it is unfinished.
+_APPROXIMATE_PER_EXACT = 16  # So many queries at the calibrated ef count as one exact query.
 _MAX_PATIENCE = 4.0  # Needless alarms raise the detector's threshold by up to this factor.
 
 
@@ -82,8 +84,7 @@ class _Sample:
             start = 0 if found is None else len(found)
             count = int(min(batch.size - start, self.allowance / cost))
             if count:
-                # A call of few exact queries takes as long as one of `_CHECKS_PER_QUERY`.
-                self.allowance -= min(max(count, _CHECKS_PER_QUERY) * cost, self.allowance)
+                self.allowance -= min(count * cost, self.allowance)
                 more = batch.search(batch.queries[start : start + count], effort_factor)[0]
                 batch.found[effort_factor] = more if found is None else np.vstack([found, more])
             if start + count < batch.size:
@@ -132,14 +133,20 @@ class RecallMonitor:
         return monitor
 
     def answer(
-        self, queries: CheckedRows, search: Search, fixed_search: Callable[[], Search]
+        self,
+        queries: CheckedRows,
+        search: Search,
+        fixed_search: Callable[[], Search],
+        n_values: int,
     ) -> tuple[Floats, Ids]:
         """Search, and make any checks that are due. If those raise the factor, search again.
 
-        A check may outlast an edit, so it takes its search from `fixed_search`.
+        A check may outlast an edit, so it takes its search from `fixed_search`. The index holds
+        `n_values`, which tells what a check costs.
         """
         n_queries = queries.shape[0]
-        allowance = _CHECKS_PER_QUERY * n_queries if n_queries < _MIN_UNLIMITED else math.inf
+        n_checks = _CHECKS_ON_FEW_VALUES if n_values <= _FEW_VALUES else 1
+        allowance = n_checks * n_queries if n_queries < _MIN_UNLIMITED else math.inf
         found: Any = None
         effort_factor = start = 0
         while found is None or start < n_queries:
@@ -149,8 +156,11 @@ class RecallMonitor:
                     n_checked = self._check(
                         queries[start : start + MAX_SAMPLE], fixed_search, allowance
                     )
-            if self.effort_factor > effort_factor:
-                effort_factor = self.effort_factor
+            wanted = self.effort_factor
+            if self._unfinished and not self.is_settled:  # The check may yet ask for more.
+                wanted = min(_CAUTION * wanted, EXACT_EFFORT_FACTOR)
+            if wanted > effort_factor:
+                effort_factor = wanted
                 if start <= _LOOKBACK:
                     found = search(queries, effort_factor)
                 else:
@@ -196,6 +206,11 @@ class RecallMonitor:
                     self._unfinished.append((self._spot_check, _Sample([self._batch_held(search)])))
             self._go_on(allowance)
             return n_queries if self._unfinished else n_taken * self.is_settled
+        if self._unfinished and self._unfinished[-1][0] == self._check_recent:
+            # More queries would bring the next such check, and leave no time for the others.
+            self._go_on(allowance)
+            if math.isfinite(allowance):
+                return n_queries
         if n_queries > 1:  # So that the first of them are a fair sample.
             queries = queries[
                 np.argsort(np.arange(n_queries) % (MAX_SAMPLE // _MIN_SAMPLE), kind="stable")
@@ -222,7 +237,7 @@ class RecallMonitor:
         if is_due:
             self._n_due = min(2 * self._n_batched, MAX_SAMPLE)
             self._unfinished.append((self._tune, _Sample(self._batches)))
-        if is_recent_due:
+        if is_recent_due and self.effort_factor < EXACT_EFFORT_FACTOR:
             self._unfinished.append((self._check_recent, _Sample([batch])))
 
     def _go_on(self, allowance: float) -> None:

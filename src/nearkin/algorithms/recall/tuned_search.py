@@ -36,7 +36,7 @@ _K_FOR_RADIUS = 10, 100  # A search by radius tries these k, and then searches e
 # Part of the model file format: the ef of a k for which only an exact search will do.
 USE_EXACT = 0
 # For exact search, inserted rows get byte codes in runs of so many values: some milliseconds' work.
-_MIN_CODED_VALUES = 3 << 20
+_MIN_CODED_VALUES = 1 << 21
 _MIN_RAISE = 2  # A calibrated ef may grow by this factor, whatever that costs.
 
 

@@ -32,6 +32,7 @@ class Segment:
     stored: Positions | None = None  # The stored row of each id, unless they are in the same order.
     by_stored: Positions | None = None  # If deduplicated: the positions of the ids, by stored row.
     inserted_rows: Rows | None = None
+    known_id_map: Ids | None = None  # An edit derives `id_map` far quicker than `stored` gives it.
     shared_id_map: Ids | None = (
         None  # Searched in place of `id_map`. A `Journal` writes to its own.
     )
@@ -72,7 +73,19 @@ class Segment:
 
     def keeping(self, live: NDArray[np.bool_]) -> "Segment":
         """Give the segment with a new mask of live ids."""
-        return replace(self, live=live, n_live=int(np.count_nonzero(live)), shared_id_map=None)
+        n_live = int(np.count_nonzero(live))
+        return replace(self, live=live, n_live=n_live, known_id_map=None, shared_id_map=None)
+
+    def without(self, positions: Positions) -> "Segment":
+        """Give the segment without the live ids at some positions of `ids`."""
+        live = np.ones(len(self.ids), bool) if self.live is None else self.live.copy()
+        live[positions] = False
+        segment = self.keeping(live)
+        if self.stored is None or self.is_deduplicated:
+            return segment
+        id_map = self.id_map.copy()
+        id_map[self.stored[positions]] = -1
+        return replace(segment, known_id_map=read_only(id_map))
 
     def extended(self, rows: Rows, ids: Ids) -> "Segment | None":
         """Insert rows under ascending ids that are not live, if the algorithm can take them."""
@@ -91,9 +104,9 @@ class Segment:
             stored = np.insert(self._live_stored(), places, added)
         algorithm, inserted = grown
         n_live = self.n_live + len(ids)
-        return Segment(
-            self.rows, read_only(all_ids), algorithm, n_live, live, stored, None, inserted
-        )
+        id_map = None if stored is None else read_only(np.append(self.id_map, ids))
+        all_ids = read_only(all_ids)
+        return Segment(self.rows, all_ids, algorithm, n_live, live, stored, None, inserted, id_map)
 
     def with_effort_factor(self, effort_factor: int) -> "Segment":
         """Give the segment with an effort factor applied, if its algorithm is approximate."""
@@ -168,6 +181,8 @@ class Segment:
     @cached_property
     def id_map(self) -> Ids:
         """The id under which a search reports each stored row: its lowest live id, or else -1."""
+        if self.known_id_map is not None:
+            return self.known_id_map
         if self.stored is None:
             return self.ids if self.live is None else read_only(np.where(self.live, self.ids, -1))
         lowest = np.full(self.rows.shape[0] + self.n_inserted, -1)

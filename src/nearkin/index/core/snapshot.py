@@ -284,11 +284,7 @@ class Snapshot:
             own = slice(*np.searchsorted(ids, (segment.ids[0], segment.ids[-1] + 1)))
             positions, is_held = segment.positions_of(ids[own])
             if is_held.any():
-                live = (
-                    np.ones(len(segment.ids), bool) if segment.live is None else segment.live.copy()
-                )
-                live[positions[is_held]] = False
-                segment = segment.keeping(live)
+                segment = segment.without(positions[is_held])
             if segment.n_live:
                 segments.append(segment)
         return self.with_segments(segments, int(ids[-1]) + 1 if len(ids) else 0)

@@ -101,7 +101,9 @@ class MonitoredSearches(Searches):
         if self._fits_buffer(queries) and (found := self.try_nearest(queries, k, expands_sets)):
             return found
         search = partial(self._search, k, expands_sets)
-        return self._monitors.of(k).answer(queries, search, partial(self._fixed, k, expands_sets))
+        fixed = partial(self._fixed, k, expands_sets)
+        n_values = self.snapshot.n_rows * self.snapshot.config.n_features
+        return self._monitors.of(k).answer(queries, search, fixed, n_values)
 
     def _fixed(self, k: int, expands_sets: bool) -> Search:
         """Give a search of the rows as they are now, which no later edit changes."""
