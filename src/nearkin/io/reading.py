@@ -48,7 +48,9 @@ _TEXT_READERS: dict[str, Reader] = {
 _TEXT_FORMATS = ("text", "LIBSVM")  # Their readers find the decimal mark and date order themselves.
 _JSON_START = re.compile(r'\s*(?:\[\s*)?\{\s*"(?:[^"\\]|\\.)*"\s*:|\s*\[\s*\[')
 _ARFF_START = re.compile(r"(?:\s|%[^\n]*\n)*@relation\s", re.IGNORECASE)
-_TS_START = re.compile(r"(?:\s|[#%][^\n]*\n)*@problemname\s", re.IGNORECASE)
+_TS_START = re.compile(  # Its tags may come in any order.
+    r"(?:\s|[#%@][^\n]*\n)*@(?:problemname|classlabel|targetlabel|frequency)\s", re.IGNORECASE
+)
 
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?")
 _MIN_ROWS_FOR_TOTAL = 3  # Two rows to add up, and their total.
@@ -81,7 +83,7 @@ def _text_reader(source: Source, dialect: Dialect) -> Reader:
         lines = file.readlines(_SAMPLE_CHARACTERS)
     sample = "".join(lines)
     if _TS_START.match(sample):
-        raise unsupported(source.name, "a .ts file of sktime or aeon")
+        raise unsupported(source.name, "a .ts or .tsf file of sktime or aeon")
     if dialect.delimiter in (None, SPACES) and looks_like_word_vectors(lines):
         return read_word_vectors
     if dialect.delimiter is not None or source.suffix == ".tsv":

@@ -65,6 +65,9 @@ def test_a_row_is_split_as_weka_splits_it(read, line, cells):
         ("yyyyMMddHHmm", "202403041830", "2024-03-04T18:30:00"),
         ("EEE, d MMM yyyy 'at' h:mm a", "Mon, 4 Mar 2024 at 6:30 PM", "2024-03-04T18:30:00"),
         ("d.M.y HH:mm:ss.SSSZ", "4.3.2024 18:30:00.250+0100", "2024-03-04T18:30:00.250000+01:00"),
+        ("yyyy-MM-dd_HH-mm", "2024-03-04_18-30", "2024-03-04T18:30:00"),
+        ("yyyy-MM-dd hh.mm a", "2024-03-04 06.30 PM", "2024-03-04T18:30:00"),
+        ("yyyy-MM-dd'T'HH:mm:ss", "2024-03-04T18:30:00", "2024-03-04T18:30:00"),
         ("mm:ss", "18:30", "00:18:30"),
     ],
 )
@@ -93,7 +96,7 @@ def test_levels_keep_their_declared_order_and_case(read):
         ("@data\n1,'x,small", "line 6: a quote"),
         ("@data\n{3 1}", "line 6: .* index '3'"),
         ("@data\n{0}", "line 6: a sparse row"),
-        ("@frequency yearly\n@data", "line 5: '@frequency'"),
+        ("@horizon 6\n@data", "line 5: '@horizon'"),
         ("@attribute w real\n@data", "different names"),
     ],
 )

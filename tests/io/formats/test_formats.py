@@ -152,6 +152,8 @@ def write_database(path):
         (lambda path: FRAME.to_stata(path, version=118), "Stata"),
         (write_database, "SQLite"),
         (lambda path: path.write_text("#Two\n@problemName a\n@data\n1,2:1\n3,4:2\n"), r"\.ts"),
+        (lambda path: path.write_text("@missing false\n@classLabel false\n@data\n1,2\n"), r"\.ts"),
+        (lambda path: path.write_text("@relation a\n@frequency daily\n@data\nT:1,2\n"), r"\.tsf"),
     ],
 )
 def test_an_unsupported_format_is_refused_by_its_name(tmp_path, write, name):

@@ -37,9 +37,7 @@ class Syntax(NamedTuple):
 
     delimiter: str
     quote: str
-    is_escaped: bool = (
-        False  # Whether a quote inside quotes follows a backslash, and is not doubled.
-    )
+    is_escaped: bool = False  # Whether a quote inside quotes follows a backslash.
 
     def is_regular(self, text: str) -> bool:
         """Tell whether each cell that opens with the quote also closes with it."""

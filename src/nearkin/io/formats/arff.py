@@ -30,9 +30,8 @@ _TOKEN = re.compile(
     """,
     re.VERBOSE | re.ASCII,
 )
-_SIMPLE_ROW = re.compile(
-    r"""[^\s{}%'"]*[^\s{}%'",]""", re.ASCII
-)  # It needs only a split at commas.
+# A row that needs only a split at commas.
+_SIMPLE_ROW = re.compile(r"""[^\s{}%'"]*[^\s{}%'",]""", re.ASCII)
 _DATA_LINE = re.compile(r"\s*@data\b", re.IGNORECASE)
 _EMPTY_VALUE = re.compile(r"""('(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+")|(?:^|(?<=,))\s*+(?=,|$)""")
 _ESCAPE = re.compile(r"""\\(?:u[0-9a-fA-F]{4}|[0-7]{1,3}|[bfnrt\\'"])|\\(.)""")
@@ -43,6 +42,7 @@ _DATE_FIELDS = {
     "EEEE": "%A", "H": "%H", "h": "%I", "a": "%p", "m": "%M", "s": "%S", "SSS": "%f", "Z": "%z",
     "X": "%z",
 }  # fmt: skip
+_ISO_FORMAT = re.compile(r"(?:yyyy-MM-dd(?:(?:'T'| )HH:mm(?::ss(?:\.S+)?)?(?:'Z'|[XZ]*))?)?")
 _DATE_PART = re.compile(r"'([^']*)'|([A-Za-z])\2*|%")
 
 
@@ -100,7 +100,7 @@ def _attribute(tokens: list[str]) -> _Attribute:
     kind, rest = kind.lower(), rest[:-2]
     if kind == "{" and rest[-1:] == ["}"]:
         return _Attribute(name, rest[0], list(dict.fromkeys(rest[:-1])))
-    if kind == "date" and rest and not rest[0].startswith("yyyy-MM-dd"):
+    if kind == "date" and not _ISO_FORMAT.fullmatch(" ".join(rest)):
         pattern = _DATE_PART.sub(_strptime_part, " ".join(rest))
         epoch = datetime.datetime.fromtimestamp(0, datetime.UTC)
         return _Attribute(name, epoch.strftime(pattern), date_format=pattern)
