@@ -219,3 +219,12 @@ def test_one_row_at_a_time_equals_a_fresh_fit(model, window, monkeypatch):
     kept = slice(-(window or 300), None)
     fresh = clone(model).set_params(n_neighbors=1).fit(rows[kept], labels[kept])
     assert online.set_params(n_neighbors=1).predict(rows[:1] + 0.3) == fresh.predict(rows[:1] + 0.3)
+
+
+def test_the_first_row_of_a_class_without_weight_is_no_neighbor():
+    model = nk.KNeighborsClassifier(2, class_weight={0: 1, 1: 1, 2: 0})
+    model.partial_fit(np.array([[7.0], [10.0]]), [0, 1], classes=[0, 1, 2])
+    query = np.array([[9.0]])
+    for value in range(20, 70):
+        model.partial_fit(np.array([[value]], float), [1]).predict_proba(query)
+    assert model.partial_fit(query, [2]).predict_proba(query).tolist() == [[0.5, 0.5, 0]]

@@ -132,11 +132,15 @@ class TrainingSet:
 
     # Weights.
 
+    def _has_zero_class(self) -> bool:
+        """Tell whether `class_weight` gives a label the weight 0, even one that no row has yet."""
+        given = self.class_weight
+        return isinstance(given, list) and any(0 in weights.values() for weights in given)
+
     @cached_property
     def weighted_rows(self) -> FrozenIndex:
         """The rows that can be neighbours: those whose sample and class weights are above 0."""
-        given = self.class_weight if isinstance(self.class_weight, list) else []
-        has_zero_class = any(0 in weights.values() for weights in given)
+        has_zero_class = self._has_zero_class()
         if not (self.has_zero_weight or has_zero_class):
             return self.index
         ids = self.index.ids()
@@ -324,7 +328,7 @@ class TrainingSet:
             cached.get("_known_totals", self.inherited_totals),
         )
         calls = cached.get("_calls")
-        if calls is not None and self.weighted_rows is self.index:
+        if calls is not None and self.weighted_rows is self.index and not self._has_zero_class():
             still_hold = (
                 index.shares_steps_with(self.index)
                 and store.columns is self.store.columns
