@@ -5,7 +5,18 @@ import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from numba.core.compiler_lock import global_compiler_lock
+
 Result = TypeVar("Result")
+
+# A task holds Numba's lock while it loads a kernel. A child that is forked just then could never
+# load one, so a fork waits for the lock.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )
 
 
 class Claim:

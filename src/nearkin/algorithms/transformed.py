@@ -17,7 +17,7 @@ from nearkin.algorithms.base import (
 )
 from nearkin.algorithms.batches import BATCH_RESULTS, find_in_batches, radius_batches
 from nearkin.algorithms.candidates import measure_candidates
-from nearkin.algorithms.collector import Collector
+from nearkin.algorithms.collector import NO_ROW, Collector
 from nearkin.metrics.base import FLOAT64, Rows
 from nearkin.metrics.embedded import EmbeddedSpace
 from nearkin.metrics.norms import p_norm
@@ -95,6 +95,8 @@ class FilterAndRefine(Algorithm):
         points, errors = self._embed(queries)
         id_map = request.by_position().id_map
         n_allowed = int(np.count_nonzero(id_map >= 0)) if len(id_map) else self._rows.shape[0]
+        if not n_allowed:  # Edits have removed every row, and the segment is not dropped yet.
+            return self._refine(queries, np.full((queries.shape[0], 1), NO_ROW), request)
 
         def widened(norms: NDArray[np.float64]) -> NDArray[np.float64]:
             return (norms + errors) * self._growth

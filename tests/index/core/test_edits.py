@@ -5,6 +5,7 @@ import gc
 import multiprocessing
 import os
 import threading
+import time
 import weakref
 from functools import cache
 
@@ -12,9 +13,11 @@ import numpy as np
 import oracle
 import pytest
 from algorithm_helpers import manifold
+from numba.core.compiler_lock import global_compiler_lock
 from scipy.spatial.distance import cdist
 
 import nearkin as nk
+from nearkin._utils.background import BackgroundTask
 from nearkin.index.core import edits
 from nearkin.index.core.snapshot import Snapshot
 from nearkin.index.search import searches
@@ -291,3 +294,82 @@ def test_own_ids_whose_hashes_collide(monkeypatch):
     np.testing.assert_array_equal(index.get(keys), expected)
     with pytest.raises(ValueError, match="No row has the id 'row 999'"):
         index.get([*keys, "row 999"])
+
+
+@pytest.mark.usefixtures("early_merges")
+def test_merges_are_taken_while_every_edit_is_a_large_one():
+    rows = np.random.default_rng(2).normal(size=(30_000, 4))
+    index = nk.Index(rows[:2000])
+    for part in np.split(rows[2000:], 140):
+        index.add(part)
+        assert len(index._frozen._snapshot.segments) <= 8
+    assert_exact(index, rows)
+
+
+@pytest.mark.parametrize(
+    ("metric", "width", "params"),
+    [
+        ("euclidean", 3, {"algorithm": "kd_tree"}),
+        ("euclidean", 40, {"algorithm": "graph", "recall": 0.9, "algorithm_params": {"ef": 30}}),
+        ("haversine", 2, {"algorithm": "ball_tree"}),
+        ("mahalanobis", 3, {"algorithm": "kd_tree", "metric_params": {"VI": np.eye(3)}}),
+    ],
+)
+def test_a_segment_whose_rows_all_leave_within_one_journal(metric, width, params):
+    rows = np.random.default_rng(2).random((330, width))
+    index = nk.Index(rows[:300], metric, **params)
+    index.add(rows[300:])
+    for part in np.split(np.arange(298), range(30, 298, 30)):
+        index.remove(part)
+    for last in 298, 299:
+        index.remove(last)
+        fresh = nk.Index(rows[last + 1 :], metric, params.get("metric_params"), "brute")
+        distances, ids = fresh.search(rows[0], 5)
+        for found in index.search(rows[0], 5), index.within(rows[0], distances[-1]):
+            np.testing.assert_array_equal(found, (distances, ids + last + 1))
+
+
+def test_a_recall_check_that_waits_for_queries_does_not_keep_a_replaced_graph():
+    rows, queries = manifold(3000, seed=5), manifold(300, seed=6)
+    index = nk.Index(rows[:1000], algorithm="graph", recall=0.9)
+    oldest = weakref.ref(index._frozen._snapshot.segments[0].algorithm.approximate)
+    for query in queries[:20]:
+        index.search(query, 10)
+    index.add(rows[1000:])
+    gc.collect()
+    assert oldest() is None
+    assert recall(index, rows, queries) >= 0.89
+
+
+def test_a_cached_filter_does_not_keep_the_masks_of_its_version():
+    index = nk.Index(ROWS[:1000], tags=np.arange(1000) % 50)
+    index.remove(0)
+    index.search(QUERIES[0], 5, tags=7)
+    masks = weakref.ref(index._frozen._snapshot)
+    index.remove(1)
+    assert masks() is None
+    tagged = np.arange(7, 1000, 50)
+    matrix = oracle.distances(QUERIES[:1], ROWS[tagged])
+    oracle.assert_nearest(index.search(QUERIES[:1], 5, tags=7), matrix, 5, tagged)
+
+
+def take_numba_lock():
+    with global_compiler_lock:
+        pass
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="It needs fork.")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_that_is_forked_while_a_task_loads_a_kernel_can_load_one():
+    def load():
+        with global_compiler_lock:
+            is_loading.set()
+            time.sleep(0.2)
+
+    is_loading = threading.Event()
+    BackgroundTask(load)
+    is_loading.wait()
+    child = multiprocessing.get_context("fork").Process(target=take_numba_lock, daemon=True)
+    child.start()
+    child.join(10)
+    assert child.exitcode == 0

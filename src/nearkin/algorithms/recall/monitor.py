@@ -169,6 +169,21 @@ class RecallMonitor:
             start = self.detector.watch(found[0], start + n_checked)
         return found[0], found[1]
 
+    def release_searches(self) -> None:
+        """Drop the searches that checks hold, which keep rows in memory after they were replaced.
+
+        The sample's queries stay, and are checked again on the new rows. Nothing is dropped while
+        another thread is making a check, since an edit must not wait for one.
+        """
+        lock = self._lock()
+        if lock.acquire(blocking=False):
+            try:
+                self._held = [*(batch.queries for batch in self._batches), *self._held]
+                self._n_held += self._n_batched
+                self._batches, self._unfinished, self._n_batched = [], [], 0
+            finally:
+                lock.release()
+
     def _start_over(self) -> None:
         self.is_settled = False
         self._unfinished: list[tuple[Callable[[_Sample], None], _Sample]] = []

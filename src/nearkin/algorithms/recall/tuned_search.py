@@ -318,6 +318,8 @@ class RecallTunedSearch(Algorithm):
         n_rows = self._n_rows
         calibrated = self.ef(k)
         share = self._allowed.count(id_map) / n_rows
+        if not share:  # Edits have removed every row, and the segment is not dropped yet.
+            return USE_EXACT
         ef = calibrated * factor * self._effort_factor / calibration.BASE_EFFORT_FACTOR
         if calibrated and share < 1:
             n_needed = (k + 2.5 * math.sqrt(k * (1 - share))) / share

@@ -23,15 +23,19 @@ from nearkin.index.core.snapshot import Snapshot
 # Every search measures all of a journal's rows, and applying it takes about a millisecond. These
 # sizes balance the two.
 _JOURNAL_VALUES, MIN_JOURNAL_ROWS, _MAX_JOURNAL_ROWS = 1 << 15, 128, 512
-_MAX_ENTRIES = 4096
+_MAX_ENTRIES = 4096  # Of a journal: its added rows and its removals together.
 MAX_SMALL_EDIT = 32  # Up to this many ids are looked up one by one, and more of them as arrays.
 
 MAX_WORK = 1 << 21  # Of the rebuilds in one call, as `Snapshot.work` counts: a few milliseconds.
 _WORK_PER_ADDED, _WORK_PER_REMOVED = 8, 3  # A call with many rows may do this many times theirs.
 _MAX_WAIT_SECONDS = 0.01  # For a merge, for each row that a call edits.
-_WORK_PER_EDIT = 100_000  # A merge is due after an edit for so much work: a tenth of that wait.
-_MIN_DUE = 512
-_MAX_CATCH_UP = 512  # So many changed rows are applied to a merge's result in the call itself.
+# A merge's result is taken after one edit for each so much of its work. That much work takes about
+# a tenth of the wait above.
+_WORK_PER_EDIT = 100_000
+_MIN_DUE = 512  # The fewest edits after which a merge's result is taken.
+# A call applies this many changed rows to a merge's result itself, besides the rows that it was
+# given. Any more are applied on another thread.
+_MAX_CATCH_UP = 512
 
 
 class Changes(NamedTuple):
@@ -61,14 +65,19 @@ class Merge(NamedTuple):
             self.task.wait(n_rows * _MAX_WAIT_SECONDS)
 
 
-def _caught_up(merged: Snapshot, current: Snapshot, changed: Ids) -> Snapshot:
+def _caught_up(merged: Snapshot, current: Snapshot, changed: Ids, max_work: float) -> Snapshot:
     """Give a merge's result the rows that the changed ids have now."""
     ids = changed[current.holds(changed)]
-    return merged.edited(changed, current.rows_of(ids), ids, MAX_WORK)
+    return merged.edited(changed, current.rows_of(ids), ids, max_work)
 
 
 def applied(
-    snapshot: Snapshot, merge: Merge | None, changes: Changes, n_edits: int, max_work: float
+    snapshot: Snapshot,
+    merge: Merge | None,
+    changes: Changes,
+    n_edits: int,
+    max_work: float,
+    max_catch_up: int,
 ) -> tuple[Snapshot, Merge | None]:
     """Apply some edits, and start, go on with or finish the merge that they call for."""
     snapshot = snapshot.edited(*changes, max_work)
@@ -79,8 +88,8 @@ def applied(
         if merge.n_edits < merge.n_due:
             return snapshot, merge
         changed = np.unique(np.concatenate(merge.changed))
-        catch_up = partial(_caught_up, merge.task.result(), snapshot, changed)
-        if len(changed) > _MAX_CATCH_UP:
+        catch_up = partial(_caught_up, merge.task.result(), snapshot, changed, max_work)
+        if len(changed) > max_catch_up:
             n_due = max(_MAX_CATCH_UP // 2, len(changed) // 32)
             return snapshot, Merge(BackgroundTask(catch_up), n_due)
         snapshot = catch_up()
@@ -97,9 +106,10 @@ def applied_at_once(
     changes = Changes(np.union1d(removed, ids) if len(removed) else ids, rows, ids)
     n_rows = _WORK_PER_ADDED * len(ids) + _WORK_PER_REMOVED * len(removed)
     max_work = max(MAX_WORK, snapshot.work(n_rows, rows))
+    n_edits = len(changes.changed)
     if merge is not None:
-        merge.wait(0, len(changes.changed))
-    return applied(snapshot, merge, changes, len(changes.changed), max_work)
+        merge.wait(0, n_edits)
+    return applied(snapshot, merge, changes, n_edits, max_work, _MAX_CATCH_UP + n_edits)
 
 
 def _journal_rows(config: IndexConfig) -> int:
@@ -149,7 +159,10 @@ class Journal:
         )
 
     def place_of(self, row_id: int) -> tuple[Ids | None, int] | None:
-        """Find a live id of the newest version: its id map, if it may change, and its position."""
+        """Give the id map that holds an id, and its position there, or None if it is not live.
+
+        The map is None in a segment of duplicate sets, from which a journal cannot remove rows.
+        """
         slot = self._slot_by_id.get(row_id)
         if slot is not None:
             return self._id_map, slot
@@ -212,4 +225,5 @@ class Journal:
 
     def applied(self, version: int) -> tuple[Snapshot, Merge | None]:
         """Give a version as a snapshot whose rows are merged as far as they can be at once."""
-        return applied(self._base, self._merge, self._changes(version), version, MAX_WORK)
+        changes = self._changes(version)
+        return applied(self._base, self._merge, changes, version, MAX_WORK, _MAX_CATCH_UP)

@@ -383,7 +383,14 @@ class FrozenIndex:
 
     def added(self, rows: CheckedRows) -> "FrozenIndex":
         """Add rows from `validate_new_rows`, under the next ids."""
-        return self.edited((), rows, range(self.next_id, self.next_id + rows.shape[0]))
+        return self.edited((), rows, self.next_ids(rows.shape[0]))
+
+    def next_ids(self, count: int) -> IdList:
+        """Give the ids of so many new rows. NumPy is slow to read a long `range`."""
+        start = self.next_id
+        if count > MIN_JOURNAL_ROWS:
+            return np.arange(start, start + count)
+        return range(start, start + count)
 
     def removed(self, ids: Ids) -> "FrozenIndex":
         """Remove ascending ids, refusing any that is not in the index."""
@@ -414,11 +421,26 @@ class FrozenIndex:
             if edited := self._recorded(journal, removed, rows, ids):
                 calls = self._small_searches.calls.successor()
                 edited._small_searches = _searches_of(journal.view, self._monitors, calls, journal)
+                self._release_replaced_rows(snapshot)
                 return edited
         removed, ids = (np.asarray(one, np.int64) for one in (removed, ids))
         rows = no_rows if rows is None else rows
         snapshot, merge = applied_at_once(snapshot, merge, removed, rows, ids)
+        self._release_replaced_rows(snapshot)
         return FrozenIndex(snapshot, self._monitors, merge)
+
+    def _release_replaced_rows(self, edited: Snapshot) -> None:
+        """If an edit has rebuilt the largest segment, make the monitors let go of the old one."""
+        old, new = self._small_searches.snapshot.segments, edited.segments
+        if self._monitors and old and not (new and new[0].rows is old[0].rows):
+            for monitor in self._monitors.by_k.copy().values():
+                monitor.release_searches()
+
+    def release_snapshot(self) -> None:
+        """Free the masks that were made for this version of a journal, until they are needed."""
+        if self._journal is not None:
+            for name in "_snapshot", "_searches":
+                vars(self).pop(name, None)
 
     def _recorded(
         self, journal: Journal, removed: Any, rows: Any, ids: Any

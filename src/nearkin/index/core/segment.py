@@ -33,9 +33,8 @@ class Segment:
     by_stored: Positions | None = None  # If deduplicated: the positions of the ids, by stored row.
     inserted_rows: Rows | None = None
     known_id_map: Ids | None = None  # An edit derives `id_map` far quicker than `stored` gives it.
-    shared_id_map: Ids | None = (
-        None  # Searched in place of `id_map`. A `Journal` writes to its own.
-    )
+    # Searched in place of `id_map`. A `Journal` sets it to a copy, in which it marks its removals.
+    shared_id_map: Ids | None = None
 
     @classmethod
     def build(

@@ -189,6 +189,7 @@ class LabeledIndex:
             own_ids = own_ids.shrunk(after)
         if self.tags is None and not self.filters:
             return LabeledIndex(after, own_ids, None, FilterCache())
+        before.release_snapshot()  # Cached filters keep the version that they were made on.
         edit = Edit(before, after, removed, rows, ids)
         all_tags = self.tags and self.tags.edited(edit, tags)
         return LabeledIndex(after, own_ids, all_tags, self.filters.after(edit, own_ids is not None))
@@ -214,8 +215,7 @@ class LabeledIndex:
                 raise ValueError(
                     f"A row has the id {used.item(0)!r} already; use update or upsert."
                 )
-        ids = range(frozen.next_id, frozen.next_id + rows.shape[0])
-        return self._edited((), rows, ids, keys, tags)
+        return self._edited((), rows, frozen.next_ids(rows.shape[0]), keys, tags)
 
     def removed(self, ids: IdList) -> "LabeledIndex":
         """Remove the rows of ascending live ids."""
