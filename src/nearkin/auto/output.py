@@ -223,8 +223,14 @@ class Output:
             kept = self.donors.informative
             if keeps_learned_gaps:  # The newest rows may not be among the donors yet.
                 kept = self.donors.incomplete.union(self.schema.missing_offsets)
-            if names := [name for name in missing if name not in kept]:
-                yield from drawn_blocks(encoded, self.donors, names, size)
+            masks = {name: mask for name, mask in missing.items() if name not in kept}
+            if self.group_column in masks and len(self.cases) > 1:
+                # A row without a group is of a new one, whose distance leaves that column out. The
+                # column is drawn only beside others, so that it does not mislead their donors.
+                lacks_more = np.sum(list(masks.values()), axis=0) > 1
+                masks[self.group_column] = masks[self.group_column] & lacks_more
+            if masks:
+                yield from drawn_blocks(encoded, self.donors, masks, size)
                 return
         for block in blocks(encoded.n_rows, size):
             own = encoded if encoded.n_rows <= size else encoded.take(block)

@@ -1,6 +1,6 @@
 """The draws of some queries, and how their answers are combined."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -70,12 +70,12 @@ class Draws(NamedTuple):
 
 
 def drawn_blocks(
-    queries: EncodedQueries, donors: Donors, names: Sequence[str], max_draws: int
+    queries: EncodedQueries, donors: Donors, masks: Mapping[str, NDArray[np.bool_]], max_draws: int
 ) -> Iterator[tuple[slice, Draws]]:
-    """Fill the missing cells of some columns. Yield blocks of about `max_draws` draws."""
+    """Fill the cells that `masks` mark, by column. Yield blocks of about `max_draws` draws."""
     given = queries.features
-    unknown = given._replace(missing={name: given.missing[name] for name in names})
-    all_counts = np.where(unknown.missing_matrix(names).any(axis=1), N_DRAWS, 1)
+    unknown = given._replace(missing=masks)
+    all_counts = np.where(unknown.missing_matrix(list(masks)).any(axis=1), N_DRAWS, 1)
     _, starts = np.unique((all_counts.cumsum() - 1) // max_draws, return_index=True)
     for start, stop in pairwise([*starts.tolist(), queries.n_rows]):
         block = slice(start, stop)
