@@ -39,7 +39,8 @@ def _hnswlib(rows: np.ndarray, capacity: int) -> Service:
 
     index = hnswlib.Index("cosine", rows.shape[1])
     index.init_index(capacity, M=16, ef_construction=100)
-    index.add_items(rows, _ids(len(rows)))
+    if len(rows):
+        index.add_items(rows, _ids(len(rows)))
     index.set_ef(30)
     index.set_num_threads(1)
     return Service(index.add_items, index.mark_deleted, lambda one: index.knn_query(one, K)[0])
@@ -169,6 +170,7 @@ def edits() -> None:
     data = load("embeddings")
     arguments = {"metric": data.metric, "recall": RECALL}
     _compile(data.rows, **arguments)
+    _run(_nearkin(nk.Index(data.rows[:0], **arguments)), data.rows, data.queries, 0, 10_000)
     shuffled = data.rows[:90_000]
     by_topic = shuffled[np.argsort(data.labels[:90_000], kind="stable")]
     peers = {"hnswlib": _hnswlib, "usearch": _usearch, "faiss": _faiss}
@@ -206,9 +208,8 @@ def edits() -> None:
             details = f"{theirs}, longest edit {1e3 * theirs.edits.max():.2g} ms"
             speedup = theirs.searches.sum() / ours.searches.sum()
             report(f"{name}: searches, over {peer}", details, speedup, at_least=2.5)
-            report(
-                f"{name}: edits, over {peer}", "", theirs.edits.sum() / ours.edits.sum(), at_least=3
-            )
+            speedup = theirs.edits.sum() / ours.edits.sum()
+            report(f"{name}: edits, over {peer}", "", speedup, at_least=3)
 
 
 def exact_edits() -> None:

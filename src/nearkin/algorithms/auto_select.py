@@ -159,7 +159,7 @@ class Auto(AlgorithmSpec):
         return BruteForce.build(rows, space, params)
 
 
-def graph_may_pay(rows: Rows, params: BuildParams) -> bool:
+def graph_may_pay(rows: Rows, params: BuildParams, exact_penalty: int = 1) -> bool:
     """Tell whether a graph is worth building: an exact query costs twice a good graph's."""
     n_rows, n_columns = rows.shape
     metric = params.metric

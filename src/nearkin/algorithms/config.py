@@ -30,6 +30,7 @@ from nearkin.metrics.space import CorrelationSpace, NormSpace, Space
 
 # The projections and samples grow with the square of the columns.
 _MAX_APPROXIMATE_COLUMNS = 16_384
+_SINGLE_QUERY_PENALTY = 8  # A lone query scans so many times slower: see the `edits` benchmarks.
 _MIN_APPROXIMATE_ROWS = 256  # Fewer leave too few to hold out.
 
 
@@ -126,6 +127,8 @@ def check_search_params(params: SearchParams, space: Space, is_sparse: bool = Fa
 class IndexConfig:
     """All that is needed to build on a block of an index's rows. It never changes."""
 
+    _exact_penalty = 1  # A factor on the cost of exact search, which is counted for a batch.
+
     def __init__(self, space: Space, params: SearchParams, empty_rows: CheckedRows) -> None:
         self.space = space
         self.empty_rows = empty_rows  # Zero rows, of the stored rows' width, dtype and format.
@@ -169,6 +172,13 @@ class IndexConfig:
         """The configuration for a few rows, which are not worth a structure."""
         return self.using("brute")
 
+    @cached_property
+    def for_small_calls(self) -> "IndexConfig":
+        """The configuration for an index that is edited, and so likely searched, row by row."""
+        config = copy.copy(self)
+        config._exact_penalty = _SINGLE_QUERY_PENALTY
+        return config
+
     def using(self, algorithm: str, recall: float = 1.0) -> "IndexConfig":
         """Give the configuration of another algorithm on the CPU, for the same rows."""
         params = replace(
@@ -199,7 +209,7 @@ class IndexConfig:
             Graph.supports(self.space)
             and not sparse.issparse(rows)
             and rows.shape[1] <= _MAX_APPROXIMATE_COLUMNS
-            and (state is not None or graph_may_pay(rows, self.build_params))
+            and (state is not None or graph_may_pay(rows, self.build_params, self._exact_penalty))
         )
 
     def _build_approximate(
@@ -214,7 +224,8 @@ class IndexConfig:
         def max_cycles(k: int) -> float:
             if not is_auto:
                 return math.inf
-            return costs.exact_cycles(self.build_params.metric, len(rows), rows.shape[1], k)
+            metric = self.build_params.metric
+            return self._exact_penalty * costs.exact_cycles(metric, len(rows), rows.shape[1], k)
 
         inner_state, ef_by_k = RecallTunedSearch.read_state(state)
         calibrator = Calibrator(

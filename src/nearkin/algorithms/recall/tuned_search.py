@@ -37,6 +37,7 @@ _K_FOR_RADIUS = 10, 100  # A search by radius tries these k, and then searches e
 USE_EXACT = 0
 # For exact search, inserted rows get byte codes in runs of so many values: some milliseconds' work.
 _MIN_CODED_VALUES = 1 << 21
+RETRY_FACTOR = 4  # On the ef, for a query that has found too few allowed rows.
 _MIN_RAISE = 2  # A calibrated ef may grow by this factor, whatever that costs.
 
 
@@ -350,7 +351,9 @@ class RecallTunedSearch(Algorithm):
         result = self.approximate.search(queries, request._replace(bounds=None), ef).result
         (short,) = np.nonzero(result.rows[:, -1] == NO_ROW)
         if len(short) and len(request.id_map):
-            result.fill(short, self._nearest(queries[short], request.part(short), 4 * factor))
+            result.fill(
+                short, self._nearest(queries[short], request.part(short), RETRY_FACTOR * factor)
+            )
         elif len(short):  # The calibration assumes that these are searched exactly.
             result.fill(short, self.exact.find(queries[short], request.part(short)))
         return result

@@ -249,6 +249,7 @@ class Snapshot:
             width = max(rows.shape[1], self.config.n_features)
             return self._padded_to(width).added(padded_to(rows, width), ids, max_work)
         next_id = int(ids[-1]) + 1 if len(ids) else 0
+        is_online = bool(self.segments) and len(ids) <= MAX_BRUTE_ROWS
         first = self._first_to_merge(rows, max_work)
         kept, merged = list(self.segments[:first]), self.segments[first:]
         if kept and len(ids) and (extended := kept[0].extended(rows, ids)):
@@ -260,7 +261,7 @@ class Snapshot:
             if len(parts) > 1 and (ids[1:] < ids[:-1]).any():
                 order = np.argsort(ids, kind="stable")
                 rows, ids = read_only(rows[order]), ids[order]
-            kept.append(self._build(rows, ids, is_first=not kept))
+            kept.append(self._build(rows, ids, not kept, is_online))
         return self.with_segments(kept, next_id)
 
     def narrowed(self) -> "Snapshot":
@@ -356,10 +357,11 @@ class Snapshot:
         return segment.n_live < MAX_BRUTE_ROWS and segment.rows.size <= _SMALL_VALUES
 
     @as_job("Building the index")
-    def _build(self, rows: Rows, ids: Ids, is_first: bool) -> Segment:
+    def _build(self, rows: Rows, ids: Ids, is_first: bool, is_online: bool = False) -> Segment:
         """Build a segment. A small one beside an older one is scanned by brute force."""
         worth_building = is_first or len(ids) > MAX_BRUTE_ROWS
-        return Segment.build(rows, ids, self.config if worth_building else self.config.brute_force)
+        config = self.config.for_small_calls if is_online and is_first else self.config
+        return Segment.build(rows, ids, config if worth_building else config.brute_force)
 
 
 def _is_stale(segment: Segment) -> bool:

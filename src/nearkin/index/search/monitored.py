@@ -8,6 +8,7 @@ from nearkin._utils.arrays import Floats, Ids
 from nearkin._utils.progress import as_job
 from nearkin.algorithms.recall.calibration import BASE_EFFORT_FACTOR, EXACT_EFFORT_FACTOR
 from nearkin.algorithms.recall.monitor import MAX_SAMPLE, RecallMonitor, Search
+from nearkin.algorithms.recall.tuned_search import RETRY_FACTOR
 from nearkin.index.core.snapshot import Snapshot
 from nearkin.index.search.prepared import PreparedCalls
 from nearkin.index.search.searches import Searches
@@ -95,7 +96,14 @@ class MonitoredSearches(Searches):
         searches = self._by_effort_factor.get(monitor.effort_factor) or self.at_effort_factor(
             monitor.effort_factor
         )
-        return searches.try_nearest(queries, k, expands_sets, monitor)
+        found = searches.try_nearest(queries, k, expands_sets, monitor)
+        # Among removed rows, a search may find too few. The general path would try again like this.
+        if found is None and self._freeze is not None and not monitor.detector.is_check_due:
+            for raised in RETRY_FACTOR, RETRY_FACTOR**2:
+                searches = self.at_effort_factor(raised * monitor.effort_factor)
+                if found := searches.try_nearest(queries, k, expands_sets, monitor):
+                    break
+        return found
 
     def nearest(self, queries: Any, k: int, expands_sets: bool = True) -> tuple[Floats, Ids]:
         if self._fits_buffer(queries) and (found := self.try_nearest(queries, k, expands_sets)):

@@ -33,7 +33,7 @@ CALLS_BEFORE_PREPARING = 8  # Preparing takes about as long as this many calls s
 # What the calls of one pool may hold, besides as many bytes as the index that they search.
 MAX_POOL_BYTES = 1 << 24
 _MIN_KEY_BYTES = 1 << 18  # What a key counts for at least, which limits the number of keys.
-_MIN_KEYS = 3
+_MIN_KEYS = 4
 _CSR_TYPES = sparse.csr_array, sparse.csr_matrix
 
 
