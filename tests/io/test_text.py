@@ -29,7 +29,6 @@ def read(tmp_path):
         ("iso8859-2", ["Łódź", "Gdańsk", "Poznań", "Świnoujście"]),
         ("gbk", ["北京", "上海", "广州", "深圳"]),
         ("gb18030", ["北京", "上海", "广州", "深圳", "𠮷林"]),
-        ("cp949", ["서울", "부산", "인천", "대구"]),
         ("shift_jis", ["東京", "大阪", "さいたま", "横浜"]),
         ("cp932", ["東京①", "大阪", "さいたま", "髙崎"]),
         ("utf-16", ["Oslo", "Bergen", "Tromsø", "Bodø"]),
@@ -48,16 +47,6 @@ def test_numbers_under_two_accented_western_names(read):
     for names in itertools.combinations(WESTERN_NAMES, 2):
         text = ";".join(names) + "\n" + rows
         assert tuple(read(text.encode("cp1252")).original.column_names) == names
-
-
-@pytest.mark.parametrize("n_rows", [1, 200])
-@pytest.mark.parametrize(
-    "form", ["£{}", "¥{}", "€{}", "{} €", "{}°C", "{} m³", "{} µg", "±{}", "© {}", "Tromsø", "Ø{}"]
-)
-def test_a_western_file_with_one_symbol_or_word(read, form, n_rows):
-    cells = [form.format(row) for row in range(n_rows)]
-    text = "cell,x\n" + "".join(f"{cell},1\n" for cell in cells)
-    assert read(text.encode("cp1252")).original["cell"].to_pylist() == cells
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])

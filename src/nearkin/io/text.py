@@ -26,12 +26,6 @@ _SAMPLE_PARTS = 16
 _PART_BYTES = 1 << 12
 # The bytes that may be inside a character, in UTF-8 and in the East Asian encodings.
 _INNER_BYTES = bytes(range(ord("0"), 256))
-# Digits end a word, unless they are inside one of GB18030's characters of four bytes.
-_WORD = re.compile(rb"(?:[\x81-\xfe][0-9][\x81-\xfe][0-9]|[\x40-\xff])+")
-# A browser gives chardetng the site's country as a prior, for which rs-chardet has no argument.
-# This word is one towards Windows-1252. Its two accents are also one East Asian character, so they
-# rule out none of those encodings. A stronger word would misread short Polish or Baltic tables.
-_WESTERN_PRIOR = "ações ".encode("cp1252")
 
 _log = logging.getLogger(__name__)
 
@@ -45,12 +39,6 @@ def _parts(file: IO[bytes]) -> Iterator[bytes]:
             held.clear()
         held += data[len(whole) :]
     yield bytes(held)
-
-
-def _distinct_words(sample: bytes) -> bytes:
-    """Give each word that is not ASCII once, as a column of prices in £ is only one clue."""
-    words = dict.fromkeys(_WORD.findall(sample))
-    return b"".join(word + b" " for word in words if not word.isascii())
 
 
 def _is_legacy(encoding: str) -> bool:
@@ -69,8 +57,6 @@ def with_encoding(source: Source, dialect: Dialect) -> Source:
         parts = (part for part in _parts(file) if not part.isascii())
         sample = b"".join(islice(parts, _SAMPLE_PARTS))
     name = rs_chardet.detect_rs_enc_name(sample)
-    if name != "UTF-8":  # The prior itself is not valid UTF-8.
-        name = rs_chardet.detect_rs_enc_name(_WESTERN_PRIOR + _distinct_words(sample))
     # The Encoding Standard decodes GBK as its superset, GB18030.
     _, found = webencodings.decode(sample, name.replace("GBK", "gb18030"))
     # Python drops a byte order mark only if the encoding's name leaves the order open.
