@@ -167,10 +167,8 @@ def graph_may_pay(rows: Rows, params: BuildParams, exact_penalty: int = 1) -> bo
     min_cycles = 2 * costs.graph_cycles(
         metric, code_bytes, n_columns, 0, _MIN_GRAPH_NODES, _TRIAL_K
     )
-    if (
-        n_rows <= MAX_BRUTE_ROWS
-        or costs.exact_cycles(metric, n_rows, n_columns, _TRIAL_K) < min_cycles
-    ):
+    exact_cycles = exact_penalty * costs.exact_cycles(metric, n_rows, n_columns, _TRIAL_K)
+    if n_rows <= MAX_BRUTE_ROWS or exact_cycles < min_cycles:
         return False
     building = costs.tree_build_cycles(n_rows, n_columns) / costs.expected_queries(n_rows)
     # The graph's costs leave out its misses in the cache, and the tree's do not.
