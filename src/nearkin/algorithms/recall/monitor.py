@@ -169,6 +169,15 @@ class RecallMonitor:
             start = self.detector.watch(found[0], start + n_checked)
         return found[0], found[1]
 
+    def _start_over(self) -> None:
+        self.is_settled = False
+        self._unfinished: list[tuple[Callable[[_Sample], None], _Sample]] = []
+        self._batches: list[_Batch] = []
+        self._held: list[CheckedRows] = []  # The latest queries, which are in no batch yet.
+        self._n_held = self._n_batched = 0
+        self._n_due = _FIRST_CHECK
+        self._spot_recalls = np.empty(0)
+
     def release_searches(self) -> None:
         """Drop the searches that checks hold, which keep rows in memory after they were replaced.
 
@@ -183,15 +192,6 @@ class RecallMonitor:
                 self._batches, self._unfinished, self._n_batched = [], [], 0
             finally:
                 lock.release()
-
-    def _start_over(self) -> None:
-        self.is_settled = False
-        self._unfinished: list[tuple[Callable[[_Sample], None], _Sample]] = []
-        self._batches: list[_Batch] = []
-        self._held: list[CheckedRows] = []  # The latest queries, which are in no batch yet.
-        self._n_held = self._n_batched = 0
-        self._n_due = _FIRST_CHECK
-        self._spot_recalls = np.empty(0)
 
     def _hold(self, queries: CheckedRows) -> int:
         self._held.append(queries.copy())
