@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from nearkin._utils.files import atomic_write
 
 MAGIC = b"\x89NEARKIN\r\n\x1a\n"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _ALIGNMENT = 64
 _DIGEST_BYTES = 32
