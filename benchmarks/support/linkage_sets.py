@@ -124,6 +124,11 @@ def _addresses(rng: Generator, count: int) -> pd.DataFrame:
     )
 
 
+def _address_columns(rng: Generator, count: int) -> pd.DataFrame:
+    parts = r"(?P<number>\d+) (?P<street>[^,]*), (?P<town>.*) (?P<zip>\d+)$"
+    return _addresses(rng, count)["address"].str.extract(parts)[["street", "number", "town", "zip"]]
+
+
 def _restaurants(rng: Generator, count: int) -> pd.DataFrame:
     towns = _towns(rng, 6, count)
     owners = np.where(
@@ -192,6 +197,7 @@ LISTS: dict[str, Callable[[Generator, int], pd.DataFrame]] = {
         {"name": _first_names(rng, count) + " " + _surnames(rng, count)}
     ),
     "addresses": _addresses,
+    "addresses in columns": _address_columns,
     "restaurants": _restaurants,
     "films": _films,
     "people": people,

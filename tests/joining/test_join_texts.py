@@ -76,21 +76,30 @@ def test_similarities_equal_those_of_a_plain_implementation():
     word_counts = Counter(word for row in records for cell in row for word in cell.split())
     term_counts = Counter(term for row in records for cell in row for term in set(terms(cell)))
 
-    def similarity(ours, theirs, column):
+    def one_way(ours, theirs, column):
         if ours[column] == theirs[column]:
-            return float(bool(ours[column]))
+            return float(bool(ours[column])), 1
         own_words, other_words = " ".join(ours).split(), " ".join(theirs).split()
         total = weighted = 0
+        numbers = [1]
         for word in ours[column].split():
             masses = [(term, idf(term_counts[term], 80) ** 2) for term in trigrams(word)]
             shared = sum(mass for term, mass in masses if term in terms(" ".join(theirs)))
             free = [other for other in theirs[column].split() if other not in own_words]
             best = [shared / sum(mass for _, mass in masses), word in other_words]
             weight = idf(word_counts[word], 80) * len(word) ** 0.5 * (1.5 if "1" in word else 1)
-            weighted += weight * max(best + [word_similarity(word, other) for other in free])
+            alike = max(best + [word_similarity(word, other) for other in free])
+            numbers += [alike] * word[0].isdigit()
+            weighted += weight * alike
             total += weight
         share = edited_share(ours[column].replace(" ", ""), theirs[column].replace(" ", ""))
-        return max(weighted / (total or 1), from_edits(share, 3)) * (0.988 - 0.03 * share)
+        result = max(weighted / (total or 1), from_edits(share, 3)) * (0.988 - 0.03 * share)
+        return result, min(numbers) if share else 1
+
+    def similarity(ours, theirs, column):
+        result, own_number = one_way(ours, theirs, column)
+        number = max(own_number, one_way(theirs, ours, column)[1])
+        return result * (1 - 0.3 * max(1 - number / 0.7, 0))
 
     expected = [
         [

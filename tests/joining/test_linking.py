@@ -118,6 +118,53 @@ def test_columns_that_go_together_do_not_link_strangers_where_few_rows_match():
     assert f1(pairs(found), {(at, 980 + at) for at in range(20)}) > 0.9
 
 
+def addresses(count, n_streets):
+    """Few towns, so that many rows differ in one part alone."""
+    rng = np.random.default_rng(7)
+    towns = rng.integers(8, size=count)
+    table = {
+        "house_number": rng.integers(1, 90, count),
+        "street": words(rng, count, n_streets),
+        "town": words(rng, 8, 500)[towns],
+        "zip": 10_000 + 9973 * towns,
+    }
+    return pd.DataFrame(table).drop_duplicates(ignore_index=True)
+
+
+def test_other_houses_of_a_street_are_no_duplicates():
+    table = addresses(500, 60)
+    table = pd.concat([table, mistyped(table[:50])], ignore_index=True)
+    lines = table.astype(str).agg(" ".join, axis=1).rename("address")
+    found = pairs(nk.join(lines, max_distance="auto").query("query < row"))
+    assert f1(found, {(at, len(table) - 50 + at) for at in range(50)}) > 0.9
+
+
+def test_rows_that_share_one_part_of_an_address_are_no_duplicates():
+    table = addresses(1000, 150)
+    table = pd.concat([table, mistyped(table[:10])], ignore_index=True)
+    found = nk.join(table, max_distance="auto").dropna(subset="row")
+    n_shared = sum(found[name] == found[f"{name}_right"] for name in table)
+    assert len(found) >= 20
+    assert n_shared.min() >= 2
+
+
+@pytest.mark.parametrize("name", ["house_number", "StreetNo", "nr", "flat"])
+def test_a_house_number_is_no_quantity(name):
+    right = addresses(100, 150).rename(columns={"house_number": name})
+    right.loc[1] = right.loc[0]
+    right.loc[:1, name] = [87, 31]
+    found = nk.join(right[:1].assign(**{name: 30}), right, k=20).set_index("row")["distance"]
+    assert found[0] > 0.2
+    assert found[1] == pytest.approx(found[0], abs=0.06)
+
+
+@pytest.mark.parametrize("levels", [["XS", "XL"], ["XL"], ["XL", "XL"]])
+def test_a_lone_ordered_category_matches_the_nearest_level(levels):
+    sizes = pd.CategoricalDtype(["XS", "S", "M", "L", "XL"], ordered=True)
+    left, right = (pd.Series(one, dtype=sizes, name="size") for one in (["L"], levels))
+    assert nk.join(left, right)["size_right"].tolist() == ["XL"]
+
+
 def test_stray_cells_beside_text_are_no_error():
     right = people(60).assign(price=[f"{one}.5" for one in range(60)])
     left = right.copy()

@@ -34,6 +34,9 @@ _MAX_DIGIT_SHARE = 0.1  # Of the characters of names. Codes have more.
 _MIN_NAME_BYTES = 3.5  # On average. Codes of countries and airports are shorter.
 _MAX_STRAY_SHARE = 0.1  # Of the cells of a column of numbers, such as "on request" among prices.
 _MIN_TYPO_SIMILARITY = 0.8  # By difflib's ratio; a name of five letters may have one wrong.
+_NUMBERING_WORDS = re.compile(
+    r"(?:.* )?(?:(?:house|street)? ?(?:number|num|no|nr)|house|building|flat|apartment|apt|suite)"
+)
 
 
 def _names(table: Table) -> list[str]:
@@ -202,6 +205,12 @@ def _holds_digits(column: Column) -> bool:
     return sum(text.removesuffix(".0").isdecimal() for text in sample) > 0.9 * len(sample)
 
 
+def _is_numbering(column: Column) -> bool:
+    """Tell whether a column's integers name things, as house numbers do, and measure nothing."""
+    is_named = _NUMBERING_WORDS.fullmatch(" ".join(name_words(column.name)))
+    return bool(is_named) and _holds_digits(column)
+
+
 def is_stray_text(column: Column) -> NDArray[np.bool_]:
     """Mark the cells that are neither numbers nor missing."""
     if column.dtype != object:
@@ -321,7 +330,9 @@ def _compared_kind(
     """Give the kind that a column is compared as. Beside text, typos are expected in any column."""
     column = columns[0]
     if kind == "constant":
-        kind = _kind_of_cells(column)
+        kind = "category" if column.order else _kind_of_cells(column)
+    if kind == "number" and has_text and metric is None and _is_numbering(column):
+        return CODE
     if kind == "date" and not is_alone:
         # Days such as 20241231 are no more than digits, even without any text.
         may_have_typos = has_text or all(map(holds_numbers, filter(None, columns)))

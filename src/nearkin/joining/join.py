@@ -18,11 +18,9 @@ from nearkin.tables.records import as_records, records_as_arrow
 from nearkin.tables.table import column_name
 
 Columns = str | Iterable[str] | Mapping[str, str] | None
-
-
 Frame = nw.DataFrame[Any]
 
-_LOGGER = logging.getLogger("nearkin")
+_LOGGER = logging.getLogger(__name__)
 
 
 def _take(frame: Frame, rows: Positions) -> Frame:

@@ -53,7 +53,11 @@ def _valley(found: Matches) -> tuple[float, float]:
 
 
 def _by_decoys(distances: Floats, decoys: Floats, gap: float) -> float:
-    """Give the limit up to which a pair is more likely true than false."""
+    """Give the limit up to which a pair is more likely true than false.
+
+    `decoys` are the distances of the same queries' second nearest rows. `gap` is the median step
+    from the second to the third nearest, as a share of the third's distance.
+    """
     unmatched = 1.0  # The share of the pairs that are false.
     for _ in range(4):
         moved = decoys * (1 - _DECOY_GAPS * unmatched * gap)
@@ -73,6 +77,7 @@ def _by_decoys(distances: Floats, decoys: Floats, gap: float) -> float:
 
 
 def _scaled_limit(found: Matches, search: Search, is_one_to_one: bool) -> float:
+    """Find the limit for distances from 0 to 1."""
     n_queries = search.n_queries
     if is_one_to_one:
         kept = solve(found, np.full(n_queries, _UNASSIGNED), 1, search.n_rows).matches

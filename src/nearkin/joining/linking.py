@@ -26,7 +26,12 @@ _NOISE = 0.02  # A floor for distances in that test, and for the variance of a s
 _N_RUNNERS_UP = 3
 # Where few rows have a match, most clear pairs are false, and would teach their own chance
 # agreements. So a match must also be near, and a weight grows by a bounded factor.
-_MAX_MATCH, _MIN_OTHER_THING, _MAX_FACTOR = 0.3, 0.4, 2.0
+_MAX_MATCH, _MAX_FACTOR = 0.3, 2.0
+_MIN_OTHER_THING = 0.4  # A runner-up that is further than this is no copy of the query.
+# Runners-up often share a town too, yet another town tells against a match. So a field keeps this
+# much of its weight, unless it starts lower because sources seldom agree on it. The rows of a
+# self-join have one source, so there it keeps more.
+_MIN_FACTOR, _MIN_SELF_JOIN_FACTOR = 0.3, 0.5
 _PRIOR_PAIRS = 20  # A field's first weight counts as much as this many clear pairs.
 # Queries are taken to compete for rows as the share of clear matches that have a row to
 # themselves rises between these two. It takes `_MIN_CLEAR` of them to tell.
@@ -50,12 +55,16 @@ def learn_weights(records: Records, found: Matches, first_query: int) -> Floats:
     """Weigh each field by how well it tells clear matches from their runners-up.
 
     This is hard EM. The clear, mutually nearest pairs are taken for matches, a field's weight is
-    then its diagonal linear discriminant, and the pairs are ranked again.
+    then its diagonal linear discriminant, and the pairs are ranked again. `first_query` is the
+    position of the first query among the records. The weights are (side of a pair, field).
     """
     similarities, rarities = records.compare(first_query + found.queries, found.rows)
     weights = first = records.first_weights
+    is_self_join = first_query == 0
+    min_factor = _MIN_SELF_JOIN_FACTOR if is_self_join else _MIN_FACTOR
 
     def moments(pairs: Positions) -> tuple[Floats, Floats, Floats]:
+        """Give each field's total rarity, and the mean and variance of its similarity."""
         values, shares = similarities[pairs], rarities[pairs]
         totals = shares.sum(axis=0, dtype=np.float64) + 1e-9
         means = (shares * values).sum(axis=0) / totals
@@ -68,7 +77,7 @@ def learn_weights(records: Records, found: Matches, first_query: int) -> Floats:
         nearest = _nearest_by_row(ranked, records.bags.shape[0])
         is_match = _is_clear(ranked) & (ranked.distances == nearest[ranked.rows])
         is_match &= ranked.distances < _MAX_MATCH
-        if not first_query:  # In a self-join, a near runner-up is often one more copy.
+        if is_self_join:  # There, a near runner-up is often one more copy.
             is_match &= np.append(ranked.distances[1:], 1) > _MIN_OTHER_THING
         is_runner_up = np.isin(ranked.queries, ranked.queries[is_match]) & ~is_match
         is_runner_up &= ranked.ranks() <= 1 + _N_RUNNERS_UP
@@ -76,7 +85,8 @@ def learn_weights(records: Records, found: Matches, first_query: int) -> Floats:
             break
         counts, means, variances = moments(order[is_match])
         factors = np.maximum(means - moments(order[is_runner_up])[1], 0.01) / (variances + _NOISE)
-        factors = np.minimum(factors / np.average(factors, weights=counts * first), _MAX_FACTOR)
+        factors /= np.average(factors, weights=counts * first)
+        factors = np.clip(factors, min_factor * (first == 1), _MAX_FACTOR)
         weights = first * (counts * factors + _PRIOR_PAIRS) / (counts + _PRIOR_PAIRS)
     return weights
 

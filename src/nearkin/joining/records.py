@@ -103,6 +103,7 @@ class Records:
         return vectors
 
     def _bag_parts(self, vectors: SparseRows) -> list[SparseRows]:
+        """Give the blocks of columns of `bags`: the texts, each other field, and whole records."""
         weights = self._rarities * self.first_weights[0].astype(np.float32)
         n_typed = self._cells.shape[1]
         starts = n_typed * np.arange(len(weights) + 1)
@@ -158,6 +159,7 @@ class Records:
         workspace: Workspace,
         dense: Floats32,
     ) -> Floats:
+        """Measure one block of pairs. `workspace` and `dense` are the thread's scratch space."""
         similarities, rarities = self.compare(firsts, seconds, workspace)
         distances, compared = mean_distances(similarities, rarities, weights)
         is_unrelated = distances > 1 - 10.0**-DECIMALS
@@ -167,6 +169,7 @@ class Records:
             whole = np.clip(1 - cosines, distances / _MAX_BAG_RATIO, distances * _MAX_BAG_RATIO)
             distances += _BAG_SHARE * (np.minimum(whole, 1) - distances)
 
+        # Blanks move a pair towards `_BLANK_DISTANCE`, unless it agrees on enough without them.
         (thin,) = np.nonzero((rarities == 0).any(axis=(1, 2)))
         records = np.column_stack([firsts[thin], seconds[thin]])
         own = self._rarities[records]

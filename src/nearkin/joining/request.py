@@ -11,9 +11,7 @@ import numpy as np
 from nearkin._utils.arrays import check_count
 from nearkin._utils.messages import for_caller, option
 from nearkin._utils.threads import check_n_jobs
-from nearkin.auto import (
-    AutoModel,
-)
+from nearkin.auto import AutoModel
 from nearkin.metrics import is_distance, make_space
 from nearkin.metrics.custom import PrecomputedSpace
 

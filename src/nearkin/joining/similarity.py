@@ -18,13 +18,16 @@ MAX_EDITED = 64  # The characters that one machine word has bits for.
 MAX_UNEQUAL = 0.988  # The highest similarity of two different texts.
 _MAX_PAIRED_WORDS = 24  # Longer texts are not compared word against word.
 
-# The next six were chosen on the benchmark suite `linkage`.
+# The next eight were chosen on the benchmark suite `linkage`.
 _SWAP_COST = 0.7  # People swap two letters more often than they make any other one edit.
 _WORD_SLOPE = 1.5  # The similarity that a word loses for each share of its letters that is edited.
 _TEXT_SLOPE = 3.0  # The same for a whole text, where an edit may hit the one word that matters.
 _MIN_EDITED = 0.35  # A lower similarity by edits is chance, and counts as 0.
 _ABBREVIATION = 0.6  # The similarity of "st" and "street".
 _ORDER_SHARE = 0.03  # Goes to the edit similarity, so that word order breaks ties.
+# Two texts lose this share of their similarity if each has a number that the other lacks, as two
+# houses of one street do. The loss falls to 0 as the numbers get as alike as one typo in 5 digits.
+_CONFLICT_LOSS, _MISTYPED_NUMBER = 0.3, 0.7
 _LAST_DIGIT = 9  # In the alphabet of `Texts`.
 
 
@@ -150,12 +153,17 @@ def _found_share(
     side: int,
     is_code: bool,
     workspace: Workspace,
-) -> float:
-    """Give the share of a text's weight that the other record has. A code's words must be equal."""
+) -> tuple[float, float]:
+    """Give the share of a text's weight that the other record has. A code's words must be equal.
+
+    Also give the lowest similarity of a word that starts with a digit. That is 1 if there is no
+    such word, and for codes and long texts. A record's mark is its number plus 1.
+    """
     start, stop = texts.text_starts[text], texts.text_starts[text + 1]
     other_start, other_stop = texts.text_starts[other_text], texts.text_starts[other_text + 1]
     pairs_words = max(stop - start, other_stop - other_start) <= _MAX_PAIRED_WORDS
     found = total = 0.0
+    worst_number = 1.0
     for at in range(start, stop):
         word = texts.words[at]
         similarity = 0.0
@@ -174,9 +182,11 @@ def _found_share(
                 if workspace.word_marks[side, other] != mark:  # Else it has its counterpart.
                     alike = _word_similarity(texts, word, other, workspace.masks)
                     similarity = max(similarity, alike)
+            if pairs_words and texts.letters[texts.word_starts[word]] <= _LAST_DIGIT:
+                worst_number = min(worst_number, similarity)
         found += texts.word_weights[word] * similarity
         total += texts.word_weights[word]
-    return found / total if total else 0.0
+    return found / total if total else 0.0, worst_number
 
 
 @kernel
@@ -209,14 +219,18 @@ def compare_texts(
             if length and stop > MAX_EDITED:
                 spelled, masks = workspace.spelled, workspace.masks
                 share = _edited_share(spelled, 0, length, MAX_EDITED, stop, masks)
+            conflict = 1.0 if share else 0.0  # Otherwise only the spaces differ.
             for side in range(2):
                 text, other = (b, a) if side else (a, b)
                 mark, other_mark = (second + 1, first + 1) if side else (first + 1, second + 1)
-                found = _found_share(
+                found, worst_number = _found_share(
                     texts, text, other, mark, other_mark, side, is_code[column], workspace
                 )
+                conflict = min(conflict, max(1 - worst_number / _MISTYPED_NUMBER, 0.0))
                 found = max(found, _from_edits(share, _TEXT_SLOPE))
                 similarities[pair, side, column] = found * (MAX_UNEQUAL - _ORDER_SHARE * share)
+            for side in range(2):
+                similarities[pair, side, column] *= 1 - _CONFLICT_LOSS * conflict
 
 
 @kernel
