@@ -92,6 +92,7 @@ def test_an_identical_title_without_a_price_wins(title, other):
     assert nk.join(left, right)["row"].tolist() == [1]
 
 
+@pytest.mark.boundscheck
 def test_a_value_in_the_wrong_column_counts():
     right = people(300)
     left = right[:40].rename(columns={"given": "surname", "surname": "given"})
@@ -140,7 +141,15 @@ def test_other_houses_of_a_street_are_no_duplicates():
 
 
 def test_rows_that_share_one_part_of_an_address_are_no_duplicates():
-    table = addresses(1000, 150)
+    rng, shares = np.random.default_rng(7), 1 / np.arange(3, 43)
+    towns = rng.choice(40, 1000, p=shares / shares.sum())  # A few large ones, and many small.
+    parts = {
+        "house_number": rng.integers(1, 200, 1000),
+        "street": words(rng, 1000, 150),
+        "town": words(rng, 40, 500)[towns],
+        "zip": 10_000 + 973 * towns,
+    }
+    table = pd.DataFrame(parts).drop_duplicates(ignore_index=True)
     table = pd.concat([table, mistyped(table[:10])], ignore_index=True)
     found = nk.join(table, max_distance="auto").dropna(subset="row")
     n_shared = sum(found[name] == found[f"{name}_right"] for name in table)
