@@ -242,7 +242,7 @@ def test_neighbors_and_plain_models_on_arrays(run, folder):
         ("fit train.csv --target joined", "different labels"),
         ("fit train.csv --target tier --weights heavy", "weights must be"),
         ("fit train.csv --target tier --ignore tier", "is the target"),
-        ("fit tiers.nk --target tier", "tiers.nk"),
+        ("fit tiers.nk --target tier", "tiers.nk is a nearkin model"),
         ("predict tiers.nk new.csv --out new.csv", "input file"),
         ("predict tiers.nk new.csv --out out.doc", "must end in"),
         ("predict new.csv tiers.nk", "not a nearkin model"),

@@ -15,6 +15,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePath
 from typing import IO, Any, NamedTuple, TextIO
 
+from nearkin.storage.container import MAGIC
 from nearkin.tables.table import shortened
 
 STANDARD_INPUT = Path("-")
@@ -131,6 +132,8 @@ def _format_suffix(source: Source) -> str:
     """Give the suffix of the format that the first bytes show, or else that of the name."""
     with source.path.open("rb") as file:
         start = file.read(16)
+    if start.startswith(MAGIC):
+        raise ValueError(f"{source.name} is a nearkin model, and a table is needed here.")
     for signature, format_name in _UNSUPPORTED_SIGNATURES.items():
         if start.startswith(signature):
             raise unsupported(source.name, format_name)
