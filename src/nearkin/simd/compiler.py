@@ -12,13 +12,14 @@ from numba.extending import models, overload_method, register_jitable, register_
 
 from nearkin._utils.progress import job
 from nearkin.simd.cache import enable_cache
+from nearkin.simd.pipeline import InlinedCompiler, KernelCompiler
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Record = TypeVar("Record", bound=type)
 
 # Kernels allocate nothing, so they need no reference counts; division by zero follows IEEE 754.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-_INLINED = {**_OPTIONS, "forceinline": True}
+_INLINED = {**_OPTIONS, "forceinline": True, "pipeline_class": InlinedCompiler}
 
 
 class _CompileReporter(event.Listener):
@@ -42,7 +43,7 @@ event.register("numba:compile", _CompileReporter())
 
 def kernel(function: Function) -> Function:
     """Compile `function` on first use, cached on disk, to run without the GIL."""
-    dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
+    dispatcher = numba.njit(nogil=True, pipeline_class=KernelCompiler, **_OPTIONS)(function)
     enable_cache(dispatcher)
     return cast(Function, dispatcher)
 
