@@ -10,11 +10,12 @@ from unittest import mock
 
 import numba
 import pytest
-from numba.core import caching
+from numba.core import caching, codegen
+from numba.core.compiler import CompileResult
 
 import nearkin
 from nearkin.metrics import make_space
-from nearkin.simd import cache
+from nearkin.simd import cache, cpu
 from nearkin.simd.compiler import kernel
 
 PACKAGE = Path(nearkin.__file__).parent
@@ -24,12 +25,17 @@ def double(value):
     return 2 * value
 
 
+def forget_folders():
+    cache.writable_folder.cache_clear()
+    cache._preferred_folders.cache_clear()
+
+
 @pytest.fixture
 def cache_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
-    cache._cache_class.cache_clear()
+    forget_folders()
     yield tmp_path
-    cache._cache_class.cache_clear()
+    forget_folders()
 
 
 def cache_hits():
@@ -132,28 +138,52 @@ def test_a_damaged_file_is_compiled_and_written_again(damage, cache_folder):
     assert [cache_hits(), cache_hits()] == [0, 1]
 
 
-def _rename_attribute(patch, name):
-    original = caching.Cache.__init__
+def test_a_folder_that_cannot_be_written_is_still_read(cache_folder, monkeypatch):
+    def refuse(locator):
+        raise PermissionError
 
-    def initialize(self, py_func):
-        original(self, py_func)
-        self._renamed = vars(self).pop(name)
+    assert cache_hits() == 0
+    monkeypatch.setattr(caching._CacheLocator, "ensure_cache_path", refuse)
+    forget_folders()
+    assert cache.writable_folder() is None
+    assert cache_hits() == 1
 
-    patch.setattr(caching.Cache, "__init__", initialize)
+
+def pretend_cpu(monkeypatch, name, flags):
+    monkeypatch.setattr(codegen.CPUCodegen, "magic_tuple", lambda self: ("triple", name, flags))
+
+
+def test_another_cpu_takes_only_the_baseline_of_its_own_instruction_set(cache_folder, monkeypatch):
+    pretend_cpu(monkeypatch, "first", "")
+    cache_hits()
+    pretend_cpu(monkeypatch, "second", "")
+    assert cache_hits() == 0
+
+    with monkeypatch.context() as patch:
+        pretend_cpu(patch, *cpu.BASELINE)
+        patch.setattr(cache.KernelCache, "is_baseline", True)
+        assert cache_hits() == 0
+    pretend_cpu(monkeypatch, "third", "")
+    assert cache_hits() == 1
+    monkeypatch.setattr(cache, "BASELINE", ("another", "+set"))
+    assert cache_hits() == 0
+
+
+@pytest.mark.parametrize("form", cpu.X86_TARGETS)
+def test_an_x86_cpu_has_a_baseline_only_if_it_has_all_of_its_features(form):
+    target = cpu.X86_TARGETS[form]
+    features = set(target[1].replace("+", "").split(","))
+    assert cpu.x86_baseline(features | {"sha"}) == target
+    assert cpu.x86_baseline(features - {"sse2"}) is None
 
 
 CHANGES = {
-    "no function cache": lambda patch: patch.delattr(caching, "FunctionCache"),
-    "no file class": lambda patch: patch.delattr(caching, "IndexDataCacheFile"),
-    "no _save_data": lambda patch: patch.delattr(caching.IndexDataCacheFile, "_save_data"),
-    "other _load_data": lambda patch: patch.setattr(
-        caching.IndexDataCacheFile, "_load_data", lambda self, name, version: None
-    ),
+    "no folder class": lambda patch: patch.delattr(caching, "CompileResultCacheImpl"),
     "other constructor": lambda patch: patch.setattr(
-        caching.Cache, "__init__", lambda self, py_func, options: None
+        caching.CacheImpl, "__init__", lambda self, py_func, options: None
     ),
-    "no _cache_file": lambda patch: _rename_attribute(patch, "_cache_file"),
-    "no _impl": lambda patch: _rename_attribute(patch, "_impl"),
+    "no _reduce": lambda patch: patch.delattr(CompileResult, "_reduce"),
+    "no magic_tuple": lambda patch: patch.delattr(codegen.CPUCodegen, "magic_tuple"),
 }
 
 
@@ -162,3 +192,9 @@ def test_kernels_compile_without_a_cache_if_numba_has_changed(change, cache_fold
     CHANGES[change](monkeypatch)
     assert cache_hits() == 0
     assert not list(cache_folder.rglob("*.nb?"))
+
+
+def test_a_file_is_compiled_again_if_numba_cannot_rebuild_it(cache_folder, monkeypatch):
+    cache_hits()
+    monkeypatch.setattr(CompileResult, "_rebuild", lambda context: None)
+    assert cache_hits() == 0

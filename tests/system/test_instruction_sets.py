@@ -4,7 +4,7 @@ import pytest
 from llvmlite import binding
 from reruns import run_kernel_tests, run_python
 
-from nearkin.simd.cpu import arm_instruction_set
+from nearkin.simd.cpu import ARM_TARGETS, arm_instruction_set
 
 
 @pytest.mark.parametrize(
@@ -20,6 +20,7 @@ from nearkin.simd.cpu import arm_instruction_set
         ("arm64-apple-darwin", "apple-m1", "", "neon_dotprod"),
         ("arm64-apple-darwin", "apple-m2", "", "neon_i8mm"),
         ("aarch64-pc-windows-msvc", "oryon-1", "+neon", "neon_i8mm"),
+        *(("aarch64-unknown-linux-gnu", *target, form) for form, target in ARM_TARGETS.items()),
     ],
 )
 def test_an_arm_cpu_gets_the_dot_products_that_its_name_implies(triple, name, flags, expected):

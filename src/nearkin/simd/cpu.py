@@ -6,15 +6,20 @@ from llvmlite import binding
 from numba import config
 from numba.core.codegen import get_host_cpu_features
 
-_AVX2 = "+sse2,+ssse3,+sse4.1,+sse4.2,+popcnt,+avx,+avx2,+fma,+bmi,+bmi2"
+_AVX2 = "+sse2,+ssse3,+sse4.1,+sse4.2,+popcnt,+avx,+avx2,+fma,+bmi,+bmi2,+f16c,+lzcnt,+movbe"
 _AVX512 = f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512cd"
-# The NUMBA_CPU_NAME and NUMBA_CPU_FEATURES that select each x86 form.
+# The NUMBA_CPU_NAME and NUMBA_CPU_FEATURES that select each form.
 X86_TARGETS = {
     "portable": ("x86-64", "+sse2"),
     "avx2": ("haswell", _AVX2),
     "avx2_vnni": ("haswell", f"{_AVX2},+avxvnni"),
     "avx512": ("skylake-avx512", _AVX512),
     "avx512_vnni": ("cascadelake", f"{_AVX512},+avx512vnni"),
+}
+ARM_TARGETS = {
+    "neon": ("generic", "+neon"),
+    "neon_dotprod": ("generic", "+neon,+dotprod"),
+    "neon_i8mm": ("generic", "+neon,+dotprod,+i8mm"),
 }
 
 _DOT_PRODUCT = """
@@ -52,6 +57,12 @@ def arm_instruction_set(triple: str, cpu_name: str, flags: str) -> str:
     return "neon_i8mm" if "usdot" in found else "neon_dotprod"
 
 
+def x86_baseline(features: set[str]) -> tuple[str, str] | None:
+    """Give the target of a CPU's x86 form, or None if the CPU lacks one of its features."""
+    name, flags = X86_TARGETS[x86_instruction_set(features)]
+    return (name, flags) if {flag[1:] for flag in flags.split(",")} <= features else None
+
+
 _TRIPLE = binding.get_process_triple()
 _FLAGS = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 _FEATURES = {flag[1:] for flag in _FLAGS.split(",") if flag.startswith("+")}
@@ -66,6 +77,9 @@ if IS_ARM:
     INSTRUCTION_SET = arm_instruction_set(_TRIPLE, _CPU_NAME, _FLAGS)
 else:
     INSTRUCTION_SET = x86_instruction_set(_FEATURES)
+
+# The NUMBA_CPU_NAME and NUMBA_CPU_FEATURES whose code runs on every CPU of this instruction set.
+BASELINE = x86_baseline(_FEATURES) if IS_X86 else ARM_TARGETS.get(INSTRUCTION_SET, ("generic", ""))
 
 CONVERTS_FLOAT16 = IS_ARM or "f16c" in _FEATURES
 
