@@ -5,7 +5,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
 
 Floats = NDArray[np.float64]
 Floats32 = NDArray[np.float32]
@@ -14,7 +13,7 @@ Ids = NDArray[np.int64]
 
 # Rows or queries that have passed validation.
 DenseRows = NDArray[Any]  # Two-dimensional, of a dtype that `stored_dtype` gives.
-SparseRows: TypeAlias = sparse.csr_array  # With sorted columns, each at most once in a row.
+SparseRows: TypeAlias = Any  # A `csr_array` with sorted columns, each at most once in a row.
 CheckedRows: TypeAlias = DenseRows | SparseRows
 
 # What a user passes. Many libraries' types qualify, so these names inform the reader and not mypy.

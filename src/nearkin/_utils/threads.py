@@ -16,9 +16,6 @@ from numbers import Integral
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import joblib
-from threadpoolctl import ThreadpoolController
-
 from nearkin._utils.progress import report
 
 Item = TypeVar("Item")
@@ -129,11 +126,28 @@ def check_n_jobs(n_jobs: object) -> None:
 
 @cache
 def _usable_cores() -> int:
+    import joblib  # Slow to import, and a small search never asks.
+
     return int(joblib.cpu_count())  # It obeys CPU affinity and container quotas.
+
+
+_assumed_threads: list[int] = []
+
+
+@contextlib.contextmanager
+def assuming_threads(count: int) -> Iterator[None]:
+    """Make the whole process divide its work as a machine with this many cores would."""
+    _assumed_threads.append(count)
+    try:
+        yield
+    finally:
+        _assumed_threads.pop()
 
 
 def thread_count(n_jobs: int | None) -> int:
     """Turn `n_jobs` into a number of threads."""
+    if _assumed_threads:
+        return _assumed_threads[-1]
     if n_jobs is None:
         # joblib sets this in its workers so that they do not oversubscribe the machine.
         allowed = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
@@ -217,7 +231,13 @@ def balanced_blocks(count: int, min_size: int, max_size: int, n_jobs: int | None
     return blocks(count, min(max_size, max(min_size, -(-count // n_blocks))))
 
 
-_blas_controller = cache(ThreadpoolController)
+@cache
+def _blas_controller() -> Any:
+    from threadpoolctl import ThreadpoolController  # An exact search never needs it.
+
+    return ThreadpoolController()
+
+
 _blas_lock = ProcessLock()  # Guards the two below.
 _blas_limit = contextlib.ExitStack()
 _n_blas_users = 0

@@ -5,8 +5,7 @@ The `auto` benchmark compares its choice with every algorithm, and so bears on t
 
 import math
 
-from scipy import sparse
-
+from nearkin._utils import sparse
 from nearkin._utils.arrays import CheckedRows, widened
 from nearkin._utils.threads import cached_property
 from nearkin.algorithms import costs

@@ -10,8 +10,8 @@ from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
 
+from nearkin._utils import sparse
 from nearkin._utils.arrays import CheckedRows, widened
 from nearkin._utils.threads import cached_property
 from nearkin.algorithms import costs, registry

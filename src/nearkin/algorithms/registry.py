@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from functools import partial
 
-from scipy import sparse
-
+from nearkin._utils import sparse
 from nearkin._utils.arrays import CheckedRows
 from nearkin.algorithms.auto_select import Auto
 from nearkin.algorithms.ball_tree.algorithm import BallTree

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
 
+from nearkin._utils import sparse
 from nearkin._utils.arrays import CheckedRows, DenseRows, is_compact, read_only, stored_dtype
 from nearkin.algorithms.base import as_float64
 from nearkin.metrics.base import Rows

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
 
+from nearkin._utils import sparse
 from nearkin._utils.arrays import MAX_EXACT_INTEGER, SparseRows
 from nearkin._utils.threads import blocks, run_each
 from nearkin.algorithms.collector import NO_ROW, Collector

@@ -7,8 +7,8 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy import sparse
 
+from nearkin._utils import sparse
 from nearkin._utils.arrays import (
     MAX_EXACT_INTEGER,
     CheckedRows,

@@ -14,8 +14,8 @@ from numba import types
 from numba.core.errors import NumbaWarning
 from numba.extending import typeof_impl
 from numpy.typing import NDArray
-from scipy import sparse
 
+from nearkin._utils import sparse
 from nearkin._utils.arrays import CheckedRows, RowsLike
 from nearkin.metrics.base import Metric, Queries, Rows, ScalarMetric
 from nearkin.metrics.space import Space

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
+
+from nearkin._utils import sparse
 
 
 class _TextCodec(NamedTuple):

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import narwhals as nw
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
 
+from nearkin._utils import sparse
 from nearkin._utils.arrays import MAX_EXACT_INTEGER, TableLike
 from nearkin.tables.records import Record, as_records, is_series, record_columns
 from nearkin.tables.table import MIN_BULK_ROWS, Column, Table, column_name, to_text

@@ -1,8 +1,8 @@
 """What ``algorithm="brute"`` builds for each kind of metric and rows."""
 
 import numpy as np
-from scipy import sparse
 
+from nearkin._utils import sparse
 from nearkin._utils.arrays import CheckedRows, read_only
 from nearkin.algorithms.base import Algorithm, AlgorithmSpec, BuildParams
 from nearkin.algorithms.brute.bit_scan import BitScan

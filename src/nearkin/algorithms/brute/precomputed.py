@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
 
+from nearkin._utils import sparse
 from nearkin._utils.arrays import CheckedRows, read_only
 from nearkin.algorithms.base import (
     Algorithm,

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
 
+from nearkin._utils import sparse
 from nearkin._utils.arrays import Floats, SparseRows
 from nearkin.algorithms.base import BuildParams
 from nearkin.algorithms.collector import NO_ROW, Collector

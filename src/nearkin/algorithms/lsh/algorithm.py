@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
 
+from nearkin._utils import sparse
 from nearkin._utils.arrays import CheckedRows, widened
 from nearkin.algorithms.base import (
     Algorithm,

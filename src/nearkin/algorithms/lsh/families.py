@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
 
+from nearkin._utils import sparse
 from nearkin._utils.arrays import CheckedRows, Floats, Floats32, widened
 from nearkin._utils.threads import cached_property
 from nearkin.algorithms.base import as_float64

@@ -13,8 +13,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
+from nearkin._utils import sparse
 from nearkin._utils.arrays import CheckedRows, Floats, Ids
 from nearkin._utils.progress import as_job
 from nearkin._utils.threads import ProcessLock

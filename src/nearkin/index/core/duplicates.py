@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
 
+from nearkin._utils import sparse
 from nearkin._utils.arrays import CheckedRows, Floats, Ids, Positions
 from nearkin._utils.hashes import content_hashes, mix_bits
 from nearkin._utils.threads import blocks

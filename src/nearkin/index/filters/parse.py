@@ -6,8 +6,8 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
 
+from nearkin._utils import sparse
 from nearkin._utils.arrays import Ids, Positions
 from nearkin.index.core.frozen import FrozenIndex
 from nearkin.index.filters.base import Filter, NoFilter

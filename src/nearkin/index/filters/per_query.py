@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
 
-from nearkin._utils.arrays import CheckedRows, Floats, Ids, Positions, read_only
+from nearkin._utils import sparse
+from nearkin._utils.arrays import CheckedRows, Floats, Ids, Positions, SparseRows, read_only
 from nearkin._utils.threads import blocks, cached_property, run_each
 from nearkin.algorithms.base import SearchRequest, SearchResult
 from nearkin.algorithms.batches import BATCH_RESULTS
@@ -30,7 +30,7 @@ from nearkin.metrics.custom import FunctionSpace, PrecomputedSpace
 from nearkin.metrics.dtw import DTWSpace
 from nearkin.metrics.space import CorrelationSpace
 
-BooleanMatrix: TypeAlias = NDArray[np.bool_] | sparse.csr_array
+BooleanMatrix: TypeAlias = NDArray[np.bool_] | SparseRows
 
 # The numbers of rows that a post-filter may search for. They are few, because an approximate
 # search is calibrated for each.

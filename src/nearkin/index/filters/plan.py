@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import sparse
 
+from nearkin._utils import sparse
 from nearkin._utils.arrays import CheckedRows, Floats, Ids, Positions
 from nearkin._utils.progress import job
 from nearkin._utils.threads import cached_property

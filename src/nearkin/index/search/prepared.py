@@ -15,8 +15,8 @@ from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
-from scipy import sparse
 
+from nearkin._utils import sparse
 from nearkin._utils.arrays import MAX_EXACT_INTEGER, CheckedRows, DenseRows, RowsLike, read_only
 from nearkin._utils.threads import ProcessLock, blocks, cached_property
 from nearkin.algorithms.base import Step
@@ -34,7 +34,6 @@ CALLS_BEFORE_PREPARING = 8  # Preparing takes about as long as this many calls s
 MAX_POOL_BYTES = 1 << 24
 _MIN_KEY_BYTES = 1 << 18  # What a key counts for at least, which limits the number of keys.
 _MIN_KEYS = 4
-_CSR_TYPES = sparse.csr_array, sparse.csr_matrix
 
 
 def bufferable(queries: RowsLike, n_columns: int, is_sparse: bool) -> CheckedRows | None:
@@ -49,7 +48,7 @@ def bufferable(queries: RowsLike, n_columns: int, is_sparse: bool) -> CheckedRow
         with contextlib.suppress(ValueError):  # The list is ragged.
             return bufferable(np.array(queries), n_columns, is_sparse)
         return None
-    elif not (is_sparse and type(queries) in _CSR_TYPES):
+    elif not (is_sparse and type(queries) in (sparse.csr_array, sparse.csr_matrix)):
         return None
     return queries if queries.shape[1:] == (n_columns,) and queries.dtype.kind in "fiub" else None
 
