@@ -1,13 +1,14 @@
 """What ``algorithm="auto"`` picks, by the cost model and by trial trees on samples.
 
-The `auto` benchmark compares its choice with every algorithm, and so bears on the constants here.
+The choice depends on the number of queries, which `DeferredBuild` counts. The `auto` and `one_off`
+benchmarks bear on the constants here.
 """
 
 import math
+from functools import partial
 
 from nearkin._utils import sparse
 from nearkin._utils.arrays import CheckedRows, widened
-from nearkin._utils.threads import cached_property
 from nearkin.algorithms import costs
 from nearkin.algorithms.base import (
     Algorithm,
@@ -17,11 +18,14 @@ from nearkin.algorithms.base import (
 from nearkin.algorithms.brute.algorithm import BruteForce
 from nearkin.algorithms.brute.bit_scan import is_binary
 from nearkin.algorithms.brute.filtered import FilteredScan
+from nearkin.algorithms.brute.unfiltered import UnfilteredScan
+from nearkin.algorithms.deferred import DeferredBuild, Plan
 from nearkin.algorithms.kd_tree.algorithm import KDTree
 from nearkin.algorithms.kd_tree.build import LEAF_ROWS
+from nearkin.algorithms.quantization.pca import may_project
 from nearkin.algorithms.rows import is_on_disk, sample_rows
 from nearkin.algorithms.va_file.algorithm import VAFile
-from nearkin.metrics.base import Metric, Rows
+from nearkin.metrics.base import Rows
 from nearkin.metrics.binary import SetSpace
 from nearkin.metrics.inner_product import InnerProductSpace
 from nearkin.metrics.space import NormSpace, Space
@@ -29,8 +33,12 @@ from nearkin.metrics.space import NormSpace, Space
 # Up to this many rows, a query takes microseconds whatever the algorithm.
 MAX_BRUTE_ROWS = 2048
 
-_MAX_UNFILTERED_ROWS = 512  # Up to this many, a tree is not built at once, however few the columns.
+_MAX_UNFILTERED_ROWS = 512  # Up to this many, a query takes microseconds without even a filter.
 _MAX_SMALL_TREE_COLUMNS = 6  # So few columns need no trial to show that a tree is the faster.
+_MIN_TREE_TESTS = 8  # The nodes and leaves that a query tests on so few columns.
+# On few rows, a structure must also save this much, as its kernels may have to be compiled.
+_FIRST_USE_CYCLES = 1e6
+_CALL_QUERIES = 8  # Making the panels of `brute` costs each call as much as so many queries.
 _TRIAL_QUERIES = 32
 _TRIAL_K = 10
 _MIN_GRAPH_NODES = 250  # About the fewest nodes that a query of a good graph scores.
@@ -38,92 +46,123 @@ _MAX_TREE_COLUMNS = 8192  # Beyond this, even a trial tree takes too much memory
 _FIRST_TRIAL_ROWS = 500
 _TRIAL_GROWTH = 4
 # Byte codes win a close call, since a single query reads only a quarter of the bytes in them.
-_CODES_ALLOWANCE = 1.1
+_CODES_DISCOUNT = 0.95
 
 
-def _is_narrow(rows: Rows, params: BuildParams) -> bool:
-    return rows.shape[1] <= _MAX_SMALL_TREE_COLUMNS and not params.metric.is_inner_product()
+class _TrialTrees:
+    """K-d trees on ever larger samples of the rows. Racing threads would count the same tests."""
 
+    def __init__(self, rows: Rows, params: BuildParams) -> None:
+        self._rows, self._params = rows, params
+        self._tests_by_size: dict[int, float] = {}
 
-class _FewRows(FilteredScan):
-    """Brute force on few rows, which turns to a k-d tree for a large batch on few columns.
+    def _tests_per_query(self, n_sampled: int) -> float:
+        """Count the nodes and leaves that a query tests in a tree of some of the rows."""
+        if n_sampled not in self._tests_by_size:
+            params = self._params
+            sample = widened(sample_rows(self._rows, n_sampled + _TRIAL_QUERIES, params.rng()))
+            tree = KDTree(sample[_TRIAL_QUERIES:], params)
+            self._tests_by_size[n_sampled] = tree.count_tests(sample[:_TRIAL_QUERIES], _TRIAL_K)
+        return self._tests_by_size[n_sampled]
 
-    Only such a batch is worth building the tree and compiling its search.
-    """
+    def is_cheaper(self, cycles: float) -> bool:
+        """Tell whether a k-d tree of all the rows answers a query in fewer cycles.
 
-    @cached_property
-    def _tree(self) -> KDTree:
-        return KDTree(self._rows, self._params)
-
-    def for_large_batches(self) -> Algorithm:
-        return self._tree if _is_narrow(self._rows, self._params) else super().for_large_batches()
-
-
-def _tests_per_query(rows: Rows, n_sampled: int, params: BuildParams) -> float:
-    """Count the nodes and leaves that a query tests in a tree of some of the rows."""
-    sample = widened(sample_rows(rows, n_sampled + _TRIAL_QUERIES, params.rng()))
-    return KDTree(sample[_TRIAL_QUERIES:], params).count_tests(sample[:_TRIAL_QUERIES], _TRIAL_K)
-
-
-def _tree_is_cheaper(rows: Rows, params: BuildParams, scan_cycles: float) -> bool:
-    """Tell whether a k-d tree answers a query in fewer cycles than `scan_cycles`.
-
-    It counts the work of trial trees on ever larger samples, and extrapolates that to all the rows.
-    It stops once the best and the worst extrapolation agree on the answer.
-    """
-    n_rows, n_columns = rows.shape
-    if n_columns > _MAX_TREE_COLUMNS or params.metric.is_inner_product():
-        return False
-    scan_cycles -= costs.tree_build_cycles(n_rows, n_columns) / costs.expected_queries(n_rows)
-    affordable_tests = scan_cycles / costs.tree_test_cycles(params.metric, n_rows, n_columns)
-    n_sampled = _FIRST_TRIAL_ROWS
-    previous_tests = 0.0
-    while True:
-        tests = _tests_per_query(rows, n_sampled, params)
-        # Work grows as a power of the rows, whose exponent falls as the tree deepens.
-        if previous_tests:
-            max_exponent = min(max(math.log(tests / previous_tests, _TRIAL_GROWTH), 0), 1)
-            min_exponent = max_exponent / 2
-        else:
-            min_exponent, max_exponent = 0.0, 1.0
-        growth = n_rows / n_sampled
-        if tests * growth**max_exponent <= affordable_tests:
-            return True
-        if tests * growth**min_exponent >= affordable_tests:
+        It extrapolates the work of the trial trees to all the rows, and stops once the best and
+        the worst extrapolation agree on the answer.
+        """
+        metric = self._params.metric
+        n_rows, n_columns = self._rows.shape
+        affordable_tests = cycles / costs.tree_test_cycles(metric, n_rows, n_columns)
+        if n_columns > _MAX_TREE_COLUMNS or metric.is_inner_product() or affordable_tests < 1:
             return False
-        # A larger trial would cost more than the wrong choice could.
-        if growth < 4 * _TRIAL_GROWTH:
-            # After one trial, the share of the tree that was tested is all there is to go by.
-            share = min(tests * LEAF_ROWS / (n_sampled + LEAF_ROWS), 1)
-            exponent = 0.75 * max_exponent if previous_tests else share**2
-            return bool(tests * growth**exponent <= affordable_tests)
-        n_sampled *= _TRIAL_GROWTH
-        previous_tests = tests
+        n_sampled = _FIRST_TRIAL_ROWS
+        previous_tests = 0.0
+        while True:
+            tests = self._tests_per_query(n_sampled)
+            # Work grows as a power of the rows, whose exponent falls as the tree deepens.
+            if previous_tests:
+                max_exponent = min(max(math.log(tests / previous_tests, _TRIAL_GROWTH), 0), 1)
+                min_exponent = max_exponent / 2
+            else:
+                min_exponent, max_exponent = 0.0, 1.0
+            growth = n_rows / n_sampled
+            if tests * growth**max_exponent <= affordable_tests:
+                return True
+            if tests * growth**min_exponent >= affordable_tests:
+                return False
+            # A larger trial would cost more than the wrong choice could.
+            if growth < 4 * _TRIAL_GROWTH:
+                # After one trial, the share of the tree that was tested is all there is to go by.
+                share = min(tests * LEAF_ROWS / (n_sampled + LEAF_ROWS), 1)
+                exponent = 0.75 * max_exponent if previous_tests else share**2
+                return bool(tests * growth**exponent <= affordable_tests)
+            n_sampled *= _TRIAL_GROWTH
+            previous_tests = tests
 
 
-def _cheapest_scan(metric: Metric, n_rows: int, n_columns: int) -> tuple[type[Algorithm], float]:
-    """Give the cheaper of the two scans, and what a query costs with its share of the build."""
-    by_floats = costs.scan_cycles(FilteredScan.name, metric, n_rows, n_columns, _TRIAL_K)
-    if metric.p not in (1, 2):
-        return FilteredScan, by_floats
-    by_codes = costs.scan_cycles(VAFile.name, metric, n_rows, n_columns, _TRIAL_K)
-    by_codes += costs.code_build_cycles(n_rows, n_columns) / costs.expected_queries(n_rows)
-    if by_codes <= _CODES_ALLOWANCE * by_floats:
-        return VAFile, by_codes
-    return FilteredScan, by_floats
+def _tree_plan(rows: Rows, space: Space, params: BuildParams) -> Plan:
+    """Plan a k-d tree. Its queries count as free, so that nothing replaces it once it is built."""
+    cycles = costs.tree_build_cycles(*rows.shape)
+    cycles += _FIRST_USE_CYCLES * (len(rows) <= _MAX_UNFILTERED_ROWS)
+    return Plan(KDTree.name, partial(KDTree.build, rows, space, params), cycles, 0.0)
 
 
-def _choose_for_norm(rows: Rows, params: BuildParams) -> type[Algorithm]:
-    """Give the algorithm that a count of work on samples shows to be the cheapest."""
+def _code_plans(rows: Rows, params: BuildParams) -> list[Plan]:
+    """Plan a VA-file of full-width codes, and one that tries a projection too."""
     n_rows, n_columns = rows.shape
-    if _is_narrow(rows, params) and n_rows > _MAX_UNFILTERED_ROWS:
-        return KDTree
-    if n_rows <= MAX_BRUTE_ROWS:
-        return _FewRows
-    if is_on_disk(rows):  # A tree would copy the rows into memory; codes avoid most reads.
-        return VAFile if params.metric.p in (1, 2) else FilteredScan
-    scan, scan_cycles = _cheapest_scan(params.metric, n_rows, n_columns)
-    return KDTree if _tree_is_cheaper(rows, params, scan_cycles) else scan
+    widths = [n_columns] if params.metric.p in (1, 2) else []
+    if params.metric.p == 2 and may_project(n_rows, n_columns):
+        widths.append(costs.likely_code_bytes(n_columns))
+    return [
+        Plan(
+            VAFile.name,
+            partial(VAFile, rows, params, may_project=width < n_columns),
+            costs.code_build_cycles(n_rows, n_columns, width)
+            + _FIRST_USE_CYCLES * (n_rows <= MAX_BRUTE_ROWS),
+            costs.code_scan_cycles(params.metric, n_rows, n_columns, width, _TRIAL_K)
+            * _CODES_DISCOUNT,
+        )
+        for width in widths
+    ]
+
+
+def _for_norm(rows: Rows, space: Space, params: BuildParams) -> Algorithm:
+    """Start with a scan, and go on to what a count of work shows to be the cheapest."""
+    metric = params.metric
+    n_rows, n_columns = rows.shape
+    is_narrow = n_columns <= _MAX_SMALL_TREE_COLUMNS and not metric.is_inner_product()
+    # A tree would copy the rows into memory, and codes avoid most reads from the first query on.
+    if n_rows > MAX_BRUTE_ROWS and is_on_disk(rows):
+        return (VAFile if metric.p in (1, 2) else FilteredScan)(rows, params)
+    trials = _TrialTrees(rows, params)
+
+    def choose(n_queries: float, current: Plan) -> Plan:
+        plans = [current] if is_narrow else [current, *_code_plans(rows, params)]
+        best = min(plans, key=lambda plan: plan.cycles_per_query(n_queries))
+        tree = _tree_plan(rows, space, params)
+        affordable = best.cycles_per_query(n_queries) - tree.cycles_per_query(n_queries)
+        if is_narrow:
+            tree_pays = affordable > _MIN_TREE_TESTS * costs.tree_test_cycles(metric, 0, n_columns)
+        else:
+            tree_pays = n_rows > MAX_BRUTE_ROWS and trials.is_cheaper(affordable)
+        return tree if tree_pays else best
+
+    cycles = costs.float_scan_cycles(metric, n_rows, n_columns, _TRIAL_K)
+    scan = Plan(FilteredScan.name, partial(FilteredScan, rows, params), 0.0, cycles)
+    return DeferredBuild(rows, params, scan, choose, _CALL_QUERIES)
+
+
+def _for_box_bounds(rows: Rows, space: Space, params: BuildParams) -> Algorithm:
+    """Start by measuring every row, and go on to a k-d tree."""
+    cycles = len(rows) * costs.measure_cycles(params.metric, rows.shape[1])
+    scan = Plan(UnfilteredScan.name, partial(BruteForce.build, rows, space, params), 0.0, cycles)
+
+    def choose(n_queries: float, current: Plan) -> Plan:
+        plans = current, _tree_plan(rows, space, params)
+        return min(plans, key=lambda plan: plan.cycles_per_query(n_queries))
+
+    return DeferredBuild(rows, params, scan, choose)
 
 
 def _tree_beats_measuring_all(rows: CheckedRows, space: Space) -> bool:
@@ -152,9 +191,9 @@ class Auto(AlgorithmSpec):
     @classmethod
     def build(cls, rows: CheckedRows, space: Space, params: BuildParams, **_: int) -> Algorithm:
         if isinstance(space, NormSpace | InnerProductSpace) and not sparse.issparse(rows):
-            return _choose_for_norm(rows, params)(rows, params)
+            return _for_norm(rows, space, params)
         if _tree_beats_measuring_all(rows, space):
-            return KDTree.build(rows, space, params)
+            return _for_box_bounds(rows, space, params)
         return BruteForce.build(rows, space, params)
 
 
@@ -169,6 +208,5 @@ def graph_may_pay(rows: Rows, params: BuildParams, exact_penalty: int = 1) -> bo
     exact_cycles = exact_penalty * costs.exact_cycles(metric, n_rows, n_columns, _TRIAL_K)
     if n_rows <= MAX_BRUTE_ROWS or exact_cycles < min_cycles:
         return False
-    building = costs.tree_build_cycles(n_rows, n_columns) / costs.expected_queries(n_rows)
     # The graph's costs leave out its misses in the cache, and the tree's do not.
-    return not _tree_is_cheaper(rows, params, 2 * min_cycles + building)
+    return not _TrialTrees(rows, params).is_cheaper(2 * min_cycles)

@@ -297,7 +297,8 @@ class Algorithm(AlgorithmSpec):
         """Give the steps that search for the queries in a buffer, or None if there are none.
 
         They may be run many times, on other queries and a cleared collector. The collector may
-        hold rows of other segments. If a step leaves a query unanswered, `find` is called.
+        hold rows of other segments. If a step leaves a query unanswered, `find` is called. An
+        algorithm that has no steps may have some later.
         """
         return None
 
@@ -305,8 +306,12 @@ class Algorithm(AlgorithmSpec):
         """Do what `steps` does for a buffer of canonical sparse queries, and the nearest rows."""
         return None
 
-    def for_large_batches(self) -> "Algorithm":
-        """Give the algorithm to use for thousands of queries, which may justify another build."""
+    def for_queries(self, n_queries: int) -> "Algorithm":
+        """Build whatever so many more queries would earn, and give the algorithm then in use."""
+        return self
+
+    def finish_building(self) -> "Algorithm":
+        """Build whatever is pending for an index that is kept, and give the algorithm in use."""
         return self
 
     def query_order(self, queries: CheckedRows) -> Positions:

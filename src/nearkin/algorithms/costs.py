@@ -11,6 +11,7 @@ from nearkin.metrics.base import Metric
 from nearkin.simd.cpu import INSTRUCTION_SET
 
 _CACHE_BYTES = 1 << 22
+MIN_BUILD_CYCLES = 1e5  # No structure costs less, for the Python around its kernels.
 
 
 class Speeds(NamedTuple):
@@ -42,7 +43,7 @@ REFERENCE_SPEEDS = Speeds(24, 144, 72, 0.35, 7)
 
 
 def expected_queries(n_rows: int) -> float:
-    """Guess how many queries a build will serve, for weighing build work against search work."""
+    """Guess how many queries an index will serve if it is kept, to weigh a build against them."""
     return min(n_rows / 5, 20_000)
 
 
@@ -81,30 +82,32 @@ def likely_code_bytes(n_columns: int) -> int:
     return min(n_columns, 32 + n_columns // 4)
 
 
-def _code_tile_cycles(metric: Metric, n_columns: int) -> float:
-    """Give the cycles of one pair in a tile of `va_file`, on codes of their likely width."""
-    if metric.p == 1:
-        return (n_columns + 6) / SPEEDS.differences
-    return code_filter_cycles(likely_code_bytes(n_columns))
+def _code_tile_cycles(metric: Metric, n_columns: int, width: int) -> float:
+    """Give the cycles of one pair in a tile of `va_file`, on codes of some width."""
+    return (n_columns + 6) / SPEEDS.differences if metric.p == 1 else code_filter_cycles(width)
 
 
-def scan_cycles(algorithm: str, metric: Metric, n_rows: int, n_columns: int, k: int) -> float:
-    """Give the cycles of one query of `brute` or `va_file`."""
-    if algorithm == "brute":
-        work = 1 if metric.p == 2 else 1.6 if metric.p in (1, math.inf) else 8
-        pair = work * float_filter_cycles(n_columns)
-        passing_pair = measure_cycles(metric, n_columns)
-        n_passing = 2 * k + expected_insertions(n_rows // 64, k)  # After the seeds.
-    else:
-        pair = _code_tile_cycles(metric, n_columns)
-        passing_pair = (60 if metric.p == 1 else 110) + n_columns / 4
-        n_passing = 64 + expected_insertions(n_rows, k)
-    return n_rows * (SPEEDS.pair_cycles + pair) + n_passing * passing_pair
+def float_scan_cycles(metric: Metric, n_rows: int, n_columns: int, k: int) -> float:
+    """Give the cycles of one query of `brute`."""
+    work = 1 if metric.p == 2 else 1.6 if metric.p in (1, math.inf) else 8
+    tiles = n_rows * (SPEEDS.pair_cycles + work * float_filter_cycles(n_columns))
+    n_passing = 2 * k + expected_insertions(n_rows // 64, k)  # After the seeds.
+    return tiles + n_passing * measure_cycles(metric, n_columns)
 
 
-def code_build_cycles(n_rows: int, n_columns: int) -> float:
-    """Give the cycles of encoding the rows for `va_file`."""
-    return 1e6 + n_rows * (200 + 6 * n_columns)
+def code_scan_cycles(metric: Metric, n_rows: int, n_columns: int, width: int, k: int) -> float:
+    """Give the cycles of one query of `va_file`, whose tiles compare codes of some width."""
+    tiles = n_rows * (SPEEDS.pair_cycles + _code_tile_cycles(metric, n_columns, width))
+    bounds = (64 + expected_insertions(n_rows, k)) * full_bound_cycles(0)
+    return tiles + bounds + _rerank_cycles(metric, n_columns, k)
+
+
+def code_build_cycles(n_rows: int, n_columns: int, width: int) -> float:
+    """Give the cycles of encoding the rows for `va_file`, and of any projection to fewer bytes."""
+    cycles = 1e6 + n_rows * (200 + 2 * n_columns)
+    if width < n_columns:  # Fitting the axes costs about as much as projecting so many rows.
+        cycles += (n_rows + 30_000) * (n_columns + projection_cycles(n_columns, width))
+    return cycles
 
 
 def tree_test_cycles(metric: Metric, n_rows: int, n_columns: int) -> float:
@@ -116,7 +119,7 @@ def tree_test_cycles(metric: Metric, n_rows: int, n_columns: int) -> float:
 
 def tree_build_cycles(n_rows: int, n_columns: int) -> float:
     """Give the cycles that building a `kd_tree` takes beyond building a scan."""
-    return n_rows * (8 * math.log2(n_rows) + 4 * n_columns)
+    return MIN_BUILD_CYCLES + n_rows * (8 * math.log2(n_rows) + 4 * n_columns)
 
 
 def _rerank_cycles(metric: Metric, n_columns: int, k: int) -> float:
@@ -126,7 +129,7 @@ def _rerank_cycles(metric: Metric, n_columns: int, k: int) -> float:
 
 def exact_cycles(metric: Metric, n_rows: int, n_columns: int, k: int) -> float:
     """Give the cycles of a whole query of `va_file`, which an approximate one has to beat."""
-    tiles = n_rows * _code_tile_cycles(metric, n_columns)
+    tiles = n_rows * _code_tile_cycles(metric, n_columns, likely_code_bytes(n_columns))
     bounds = (64 + expected_insertions(n_rows, k)) * full_bound_cycles(0)
     # The factor allows for codes that are wider than `likely_code_bytes`, as they often are.
     return 1.5 * (tiles + bounds) + _rerank_cycles(metric, n_columns, k)

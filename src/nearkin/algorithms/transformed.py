@@ -38,7 +38,26 @@ def norm_space_of(space: Space) -> NormSpace | None:
     return None
 
 
-class PreTransform(Algorithm):
+class _Transformed(Algorithm):
+    """A search that an inner algorithm does most of, on transformed rows."""
+
+    _inner: Algorithm
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        """The inner algorithm's."""
+        return self._inner.name
+
+    def for_queries(self, n_queries: int) -> Algorithm:
+        self._inner.for_queries(n_queries)
+        return self
+
+    def finish_building(self) -> Algorithm:
+        self._inner.finish_building()
+        return self
+
+
+class PreTransform(_Transformed):
     """Search under a metric that is defined on transformed rows, such as correlation."""
 
     def __init__(
@@ -46,7 +65,6 @@ class PreTransform(Algorithm):
     ) -> None:
         self._transform = transform
         self._inner = build(transform(rows), params)
-        self.name = self._inner.name
 
     def find(self, queries: DenseRows, request: SearchRequest) -> SearchResult:
         return find_in_batches(
@@ -57,7 +75,7 @@ class PreTransform(Algorithm):
         return self._inner.find(self._transform(queries), request)
 
 
-class FilterAndRefine(Algorithm):
+class FilterAndRefine(_Transformed):
     """Exact search under a metric that equals a simpler one on embedded rows, up to rounding.
 
     The `inner` algorithm finds candidates among the embedded rows. Those are measured on the rows
@@ -70,7 +88,6 @@ class FilterAndRefine(Algorithm):
         super().__init__(rows, params)
         self._inner = inner
         self._growth = growth
-        self.name = inner.name
 
     def _embed(self, queries: CheckedRows) -> tuple[CheckedRows, Floats]:
         """Give the embedded queries, and the largest absolute error of each one's distances."""

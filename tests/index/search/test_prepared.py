@@ -229,7 +229,8 @@ def test_one_row_is_predicted_as_in_a_batch(model, kind, only_prepared):
         rows = rows[rng.integers(0, 700, 4000)]
     if kind == "tied":
         rows, queries = rows.round(), queries.round()
-    model = copy.deepcopy(model).fit(rows, rng.integers(3, 7, 4000), rng.integers(0, 3, 4000))
+    model = copy.deepcopy(model).set_params(algorithm="kd_tree")
+    model.fit(rows, rng.integers(3, 7, 4000), rng.integers(0, 3, 4000))
     model.forget(np.arange(2100) * 3 // 2)  # The ids that are left have gaps.
     methods = ["predict", "predict_proba"] if hasattr(model, "classes_") else ["predict"]
     expected = {name: getattr(model, name)(np.tile(queries, (6, 1)))[:50] for name in methods}

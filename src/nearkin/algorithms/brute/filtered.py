@@ -200,12 +200,12 @@ def _scan(
 class FilteredScan(Algorithm):
     """Exact search under a norm or the inner product, by filtering every row.
 
-    It never changes, but for two cached properties, which racing threads would fill alike.
+    It never changes, but for what it makes on first use: the scaler, and the kept panels.
     """
 
     name = "brute"
 
-    def __init__(self, rows: Rows, params: BuildParams, for_batches: bool = False) -> None:
+    def __init__(self, rows: Rows, params: BuildParams) -> None:
         super().__init__(rows, params)
         self._unfiltered = UnfilteredScan(rows, params)
         self._n_panels = -(-len(rows) // PANEL_ROWS)
@@ -213,15 +213,6 @@ class FilteredScan(Algorithm):
         self._panels: Panels | None = None  # Set once, under the lock.
         self._panels_lock = ProcessLock()
         self.min_block = max(TILE_QUERIES, _MIN_BLOCK_WORK // rows.size)
-        # On few rows, `find` filters only in the copy that `for_large_batches` gives.
-        self._find_may_filter = for_batches or len(rows) > _MAX_UNFILTERED_ROWS
-
-    @cached_property
-    def _for_batches(self) -> "FilteredScan":
-        return FilteredScan(self._rows, self._params, for_batches=True)
-
-    def for_large_batches(self) -> Algorithm:
-        return self._for_batches if len(self._rows) <= _MAX_UNFILTERED_ROWS else self
 
     @cached_property
     def _scaler(self) -> Float32Scaler:
@@ -238,7 +229,7 @@ class FilteredScan(Algorithm):
         return has_enough_queries and (n_rows > _MAX_UNFILTERED_ROWS or is_large_job)
 
     def find(self, queries: DenseRows, request: SearchRequest) -> SearchResult:
-        if not (self._find_may_filter and self._filter_pays(len(queries), keeps_panels=False)):
+        if not self._filter_pays(len(queries), keeps_panels=False):
             return self._unfiltered.find(queries, request)
 
         def search_block(block: Block, collector: Collector) -> None:

@@ -219,12 +219,12 @@ class DotQuantizer:
     norm = 2.0
     rows_class = DotQuantizedRows
 
-    def __init__(self, rows: Rows, params: BuildParams) -> None:
+    def __init__(self, rows: Rows, params: BuildParams, may_project: bool = True) -> None:
         n_rows, self._n_columns = rows.shape
         self.scaler = fit_scaler(rows, params.metric)
         # Rows are left on disk to save memory, and a projection would need a second set of codes.
         self.pca: PCAProjection | None = (
-            None if is_on_disk(rows) else fit_pca(rows, self.scaler, params)
+            fit_pca(rows, self.scaler, params) if may_project and not is_on_disk(rows) else None
         )
         # With more columns, fewer levels keep a dot product inside int32.
         self._levels = max(1, min(127, math.isqrt((2**31 - 1) // self._n_columns)))

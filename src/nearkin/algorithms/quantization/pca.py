@@ -149,6 +149,11 @@ def _cheapest_width(
     return min(cycles, key=cycles.__getitem__)
 
 
+def may_project(n_rows: int, n_columns: int, width: int = _WIDTHS[0]) -> bool:
+    """Tell whether a projection to some width could pay, on rows of this shape."""
+    return n_rows >= _MIN_ROWS and 5 * width <= 3 * n_columns and n_columns <= _MAX_COLUMNS
+
+
 def fit_pca(
     rows: Rows,
     scaler: Float32Scaler,
@@ -158,8 +163,8 @@ def fit_pca(
 ) -> PCAProjection | None:
     """Give the projection that makes a scan cheapest, or None if full-width codes alone do."""
     n_rows, n_columns = rows.shape
-    widths = [width for width in choices if 5 * width <= 3 * n_columns]
-    if not widths or n_rows < _MIN_ROWS or n_columns > _MAX_COLUMNS:
+    widths = [width for width in choices if may_project(n_rows, n_columns, width)]
+    if not widths:
         return None
     rng = params.rng()
     sample = scaler.transform(sample_rows(rows, _FIT_ROWS + _TRIAL_ROWS, rng))

@@ -72,10 +72,12 @@ class _Outcomes:
         return self.n_mispredicted > _MAX_MISPREDICTED_SHARE * self.n_speculative
 
 
-def _quantizer(rows: Rows, params: BuildParams) -> ScalarQuantizer:
+def _quantizer(rows: Rows, params: BuildParams, may_project: bool) -> ScalarQuantizer:
     if params.metric.is_inner_product():
-        return InnerProductQuantizer(rows, params)
-    return (GridQuantizer if params.metric.p < 4 / 3 else DotQuantizer)(rows, params)
+        return InnerProductQuantizer(rows, params, may_project)
+    if params.metric.p < 4 / 3:
+        return GridQuantizer(rows, params)
+    return DotQuantizer(rows, params, may_project)
 
 
 def _scan_params(quantizer: ScalarQuantizer, metric: Metric, n_columns: int) -> ScanParams:
@@ -106,9 +108,9 @@ class VAFile(Algorithm):
     def supports(cls, space: Space) -> bool:
         return isinstance(space, NormSpace | InnerProductSpace)
 
-    def __init__(self, rows: Rows, params: BuildParams) -> None:
+    def __init__(self, rows: Rows, params: BuildParams, may_project: bool = True) -> None:
         super().__init__(rows, params)
-        self.quantizer = _quantizer(rows, params)
+        self.quantizer = _quantizer(rows, params, may_project)
         self._brute = FilteredScan(rows, params)
         self._scan_params = _scan_params(self.quantizer, params.metric, rows.shape[1])
         self.min_block = max(TILE_QUERIES, _MIN_BLOCK_WORK // rows.size)

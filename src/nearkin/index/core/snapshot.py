@@ -50,7 +50,6 @@ _SMALL_VALUES = 1 << 15
 # With fewer of a segment's rows allowed than one in this many, they are copied and scanned.
 MAX_MASK_RATIO = 16
 _MAX_SOLO_SCAN = 256
-_LARGE_BATCH = 1500  # From so many queries on, an algorithm's `for_large_batches` answers.
 
 
 class _JoinedSets(NamedTuple):
@@ -182,8 +181,6 @@ class Snapshot:
             (segment,) = self.segments
             if len(id_map := segment.search_map):
                 request = request._replace(id_map=id_map)
-            if queries.shape[0] >= _LARGE_BATCH:
-                return segment.algorithm.for_large_batches().find(queries, request)
             return segment.algorithm.find(queries, request)
         parts = [(one.algorithm, one.search_map, one.n_distinct) for one in self.segments]
         return find_in_parts(parts, queries, request)
@@ -198,7 +195,12 @@ class Snapshot:
         parts = [(segment.algorithm, segment.search_map) for segment in self.segments]
         return steps_in_parts(parts, queries, collector)
 
-    @cached_property
+    def expect(self, n_queries: int) -> None:
+        """Build whatever so many queries earn, before they come in smaller batches."""
+        for segment in self.segments:
+            segment.algorithm.for_queries(n_queries)
+
+    @property
     def suits_solo(self) -> bool:
         """Whether the largest segment's algorithm does, and the others are small beside it."""
         return any(
@@ -358,10 +360,16 @@ class Snapshot:
 
     @as_job("Building the index")
     def _build(self, rows: Rows, ids: Ids, is_first: bool, is_online: bool = False) -> Segment:
-        """Build a segment. A small one beside an older one is scanned by brute force."""
+        """Build a segment. A small one beside an older one is scanned by brute force.
+
+        An edit defers no build: it may run in the background, which the next search does not.
+        """
         worth_building = is_first or len(ids) > MAX_BRUTE_ROWS
         config = self.config.for_small_calls if is_online and is_first else self.config
-        return Segment.build(rows, ids, config if worth_building else config.brute_force)
+        segment = Segment.build(rows, ids, config if worth_building else config.brute_force)
+        if self.segments:
+            segment.algorithm.finish_building()
+        return segment
 
 
 def _is_stale(segment: Segment) -> bool:

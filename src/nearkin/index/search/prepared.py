@@ -30,6 +30,8 @@ Owner = TypeVar("Owner")
 Key = TypeVar("Key", bound=Hashable)
 
 CALLS_BEFORE_PREPARING = 8  # Preparing takes about as long as this many calls save.
+# A key that could not be prepared is tried again after so many calls, as a build may have ended.
+_CALLS_BEFORE_RETRYING = 32
 # What the calls of one pool may hold, besides as many bytes as the index that they search.
 MAX_POOL_BYTES = 1 << 24
 _MIN_KEY_BYTES = 1 << 18  # What a key counts for at least, which limits the number of keys.
@@ -166,7 +168,7 @@ class PreparedCalls:
         self._idle: dict[Hashable, list[PreparedCall] | None] = {}  # None: no call can be made.
         self._calls: list[tuple[Hashable, PreparedCall]] = []  # Idle or not, with their keys.
         self._lock = ProcessLock()
-        self._n_misses = 0
+        self._n_misses = self._n_refused = 0
         self._has_overflowed = False
 
     def run(
@@ -182,6 +184,9 @@ class PreparedCalls:
         """
         idle = self._idle.get(key, _NONE_IDLE)
         if idle is None:
+            self._n_refused += 1
+            if self._n_refused % _CALLS_BEFORE_RETRYING == 0:
+                self._forget_refusals()
             return None
         try:
             call = idle.pop()
@@ -211,6 +216,10 @@ class PreparedCalls:
             if self._has_overflowed:  # Calls that cycle through many keys must not each prepare.
                 self._n_misses = 0
         return idle
+
+    def _forget_refusals(self) -> None:
+        with self._lock():
+            self._idle = {key: idle for key, idle in self._idle.items() if idle is not None}
 
     def _is_over_budget(self) -> bool:
         # An array that several calls use belongs to the index.

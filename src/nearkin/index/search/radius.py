@@ -314,6 +314,7 @@ def within(
     """Give the rows within each query's radius but its `left_out` id, sorted by distance or id."""
     n_queries = len(radii) if snapshot.n_rows else 0
     n_jobs = snapshot.config.params.n_jobs
+    snapshot.expect(n_queries)
     _check_memory(snapshot, queries, radii)
     is_solo = snapshot.suits_solo and n_queries >= _MIN_SOLO_QUERIES
     order = snapshot.segments[0].algorithm.query_order(queries) if is_solo else np.arange(n_queries)

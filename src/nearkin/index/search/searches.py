@@ -147,7 +147,10 @@ class Searches:
         if sizes is None:
             return None
         key = k, *sizes, expands_sets, None, self._effort_factor
-        return self.calls.run(key, queries, _prepare_nearest, self.snapshot)
+        found = self.calls.run(key, queries, _prepare_nearest, self.snapshot)
+        if found is None:  # The general path may build another algorithm.
+            vars(self).pop("_min_block", None)
+        return found
 
     def _dense_buffer_sizes(self, n_queries: int) -> tuple[int, int] | None:
         """Give the size and the number of the blocks, one for each thread that is worth using."""

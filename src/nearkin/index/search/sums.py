@@ -65,7 +65,11 @@ class RadiusSums:
 
     @cached_property
     def _tree(self) -> _WeightedTree:
-        algorithm, points, error = self._segment.algorithm, widened(self._segment.rows), 0.0
+        algorithm, points, error = (
+            self._segment.algorithm.for_queries(0),
+            widened(self._segment.rows),
+            0.0,
+        )
         if self._embedding:
             points, errors = self._embedding.embed(points)
             points, error = read_only(np.ascontiguousarray(points)), float(errors.max())

@@ -266,6 +266,7 @@ def radius_neighborhoods(
     expected: int = EXPECTED_WITHIN,
 ) -> Iterator[Neighborhoods]:
     """Yield every query once, with the rows within its radius. `expected` guesses their number."""
+    snapshot.expect(len(radii))
     reaches_all = _reach_no_overlap_rows(snapshot, queries, radii)
     if reaches_all.any():
         yield from _with_no_overlap_rows(snapshot, queries, np.flatnonzero(reaches_all), left_out)

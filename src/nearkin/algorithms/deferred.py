@@ -1,0 +1,127 @@
+"""Building a structure once the queries have earned it, and scanning the rows until then.
+
+This is the ski rental rule: a structure is built when it would have paid for itself on the queries
+so far, those of the current call included. Work is counted and not timed, so the same calls always
+build the same. The `one_off` benchmark bears on the constants here.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from nearkin._utils.arrays import CheckedRows, Positions
+from nearkin._utils.progress import as_job
+from nearkin._utils.threads import ProcessLock, cached_property
+from nearkin.algorithms import costs
+from nearkin.algorithms.base import Algorithm, BuildParams, SearchRequest, SearchResult, Step
+from nearkin.algorithms.collector import Collector
+from nearkin.metrics.base import Queries, Rows
+
+_CALL_CYCLES = 200_000  # What a call loses in Python, for as long as it cannot be prepared.
+_FEW_CALLS = 8  # So few do not show that an index is asked again and again.
+_MIN_KEPT = 1000  # The fewest queries that such an index is expected to get.
+_REVIEW_GROWTH = 1.5  # The choice is made again whenever the queries have grown by this factor.
+_LONG_CALL = 256  # So many queries lose less by waiting for another thread's build than by a scan.
+
+
+class Plan(NamedTuple):
+    """An algorithm that may be built, and what it costs."""
+
+    name: str
+    build: Callable[[], Algorithm]
+    build_cycles: float
+    query_cycles: float
+
+    def cycles_per_query(self, n_queries: float) -> float:
+        """Give the cycles of a query with its share of the build."""
+        return self.query_cycles + self.build_cycles / n_queries
+
+
+# Gives the cheapest plan for a number of queries, which may be the one in use.
+Choose = Callable[[float, Plan], Plan]
+
+
+class DeferredBuild(Algorithm):
+    """An exact search that moves on to a faster algorithm as its queries add up.
+
+    Any thread may search with it. The algorithm in use changes under `_lock`, by one assignment,
+    and small searches go on with the old one meanwhile. The counts have no lock, since a lost
+    count only delays a build.
+    """
+
+    def __init__(
+        self, rows: Rows, params: BuildParams, scan: Plan, choose: Choose, call_queries: int = 0
+    ) -> None:
+        """Start with the `scan`, in which a call costs as much as `call_queries` more queries."""
+        super().__init__(rows, params)
+        self._scan = self._plan = scan
+        self._choose = choose
+        self._call_queries = call_queries
+        self._algorithm = scan.build()
+        self._n_queries = self._n_calls = 0
+        self._next_review = costs.MIN_BUILD_CYCLES / scan.query_cycles
+        self._lock = ProcessLock()
+
+    @cached_property
+    def _long_run_plan(self) -> Plan:
+        """The plan for an index that is kept."""
+        return self._choose(max(costs.expected_queries(len(self._rows)), _MIN_KEPT), self._scan)
+
+    def _is_finished(self) -> bool:
+        return self._plan.query_cycles <= self._long_run_plan.query_cycles
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        """The name of the algorithm in use or, if a build is pending, of that one."""
+        return (self._plan if self._is_finished() else self._long_run_plan).name
+
+    @property
+    def min_block(self) -> int:  # type: ignore[override]
+        """As for the algorithm in use."""
+        return self._algorithm.min_block
+
+    @property
+    def suits_solo(self) -> bool:  # type: ignore[override]
+        """As for the algorithm in use."""
+        return self._algorithm.suits_solo
+
+    def _switch_to(self, plan: Plan) -> None:
+        if plan.query_cycles < self._plan.query_cycles:
+            self._algorithm = as_job("Building the index")(plan.build)()
+            self._plan = plan._replace(build_cycles=0.0)
+
+    def _repays_calls(self) -> bool:
+        """Tell whether unprepared calls have lost as much as the pending build would cost."""
+        if self._n_calls <= _FEW_CALLS or self._is_finished():
+            return False
+        return self._n_calls * _CALL_CYCLES >= self._long_run_plan.build_cycles
+
+    def for_queries(self, n_queries: int) -> Algorithm:
+        total = self._n_queries + n_queries + self._call_queries
+        is_due = total > self._next_review or self._repays_calls()
+        if is_due and (lock := self._lock()).acquire(blocking=n_queries >= _LONG_CALL):
+            try:
+                if self._repays_calls():
+                    self._switch_to(self._long_run_plan)
+                self._switch_to(self._choose(max(total, 1), self._plan))
+                self._next_review = total * _REVIEW_GROWTH
+            finally:
+                lock.release()
+        return self._algorithm
+
+    def finish_building(self) -> Algorithm:
+        with self._lock():
+            self._switch_to(self._long_run_plan)
+            return self._algorithm
+
+    def find(self, queries: CheckedRows, request: SearchRequest) -> SearchResult:
+        algorithm = self.for_queries(len(queries))
+        self._n_queries += len(queries) + self._call_queries
+        self._n_calls += 1
+        return algorithm.find(queries, request)
+
+    def query_order(self, queries: CheckedRows) -> Positions:
+        return self._algorithm.query_order(queries)
+
+    def steps(self, queries: Queries, collector: Collector) -> list[Step] | None:
+        # Steps count no queries, so there are none while a build is pending.
+        return self._algorithm.steps(queries, collector) if self._is_finished() else None

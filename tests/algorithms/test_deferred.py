@@ -1,0 +1,97 @@
+"""An exact index builds a structure once its queries have earned it, and not before."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import oracle
+import pytest
+from algorithm_helpers import algorithm_of, manifold
+
+import nearkin as nk
+from nearkin.algorithms import costs
+from nearkin.algorithms.kd_tree.algorithm import KDTree
+from nearkin.index.core.snapshot import Snapshot
+
+POINTS = np.random.default_rng(0).random((21_000, 3))
+ROWS, QUERIES = POINTS[:20_000], POINTS[20_000:]
+
+
+@pytest.fixture(autouse=True)
+def use_one_cost_model(monkeypatch):
+    monkeypatch.setattr(costs, "SPEEDS", costs.SPEEDS_OF["avx512_vnni"])
+
+
+def in_use(index):
+    return algorithm_of(index).for_queries(0)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "canberra"])
+def test_a_tree_waits_for_enough_queries(metric):
+    index = nk.Index(ROWS, metric)
+    assert index.algorithm == "kd_tree"
+    assert algorithm_of(index)._algorithm.name == "brute"
+    for n_queries, expected in (1, "brute"), (1000, "kd_tree"):
+        distances, ids = index.search(QUERIES[:n_queries], 5)
+        assert algorithm_of(index)._algorithm.name == expected
+        matrix = oracle.distances(QUERIES[:n_queries][:20], ROWS, metric)
+        oracle.assert_nearest((distances[:20], ids[:20]), matrix, 5)
+
+
+def test_codes_come_before_their_projection():
+    rows = manifold(20_000, 256)
+    index = nk.Index(rows)
+    assert in_use(index).name == "brute"
+    index.search(rows[:100], 3)
+    assert in_use(index).quantizer.pca is None
+    assert algorithm_of(index).for_queries(20_000).quantizer.pca is not None
+
+
+def test_a_small_index_gets_codes_for_a_large_batch():
+    rows = manifold(4000, 200)
+    index = nk.Index(rows[:1500])
+    distances, ids = index.search(rows[1500:], 2)
+    assert in_use(index).name == index.algorithm == "va_file"
+    oracle.assert_nearest(
+        (distances[:50], ids[:50]), oracle.distances(rows[1500:1550], rows[:1500]), 2
+    )
+
+
+def test_single_queries_earn_a_tree_and_then_the_fast_path(monkeypatch):
+    index = nk.Index(ROWS)
+    matrix = oracle.distances(QUERIES[:80], ROWS)
+    for query in range(80):
+        if query == 70:
+            monkeypatch.setattr(Snapshot, "find", None)
+        oracle.assert_nearest(index.search(QUERIES[[query]], 3), matrix[[query]], 3)
+    assert in_use(index).name == "kd_tree"
+
+
+def test_an_edit_builds_its_segment_at_once():
+    index = nk.Index(ROWS[:3000])
+    index.add(ROWS[3000:])
+    assert in_use(index).name == "kd_tree"
+
+
+def test_a_small_search_does_not_wait_for_a_build(monkeypatch):
+    has_begun, may_end = threading.Event(), threading.Event()
+    build, builds = KDTree.build, []
+
+    def slow_build(*arguments):
+        builds.append(None)
+        has_begun.set()
+        may_end.wait(60)
+        return build(*arguments)
+
+    monkeypatch.setattr(KDTree, "build", slow_build)
+    index = nk.Index(ROWS)
+    matrix = oracle.distances(QUERIES[:200], ROWS)
+    with ThreadPoolExecutor(2) as pool:
+        batches = [pool.submit(index.search, QUERIES, 3) for _ in range(2)]
+        has_begun.wait(60)
+        oracle.assert_nearest(index.search(QUERIES[:200], 3), matrix, 3)
+        assert not any(batch.done() for batch in batches)
+        may_end.set()
+    for batch in batches:
+        oracle.assert_nearest([part[:200] for part in batch.result()], matrix, 3)
+    assert len(builds) == 1
