@@ -2,6 +2,7 @@ from . import diagnostics as diagnostics
 from . import distributed as distributed
 from . import plot as plot
 from .auto.classifier import AutoClassifier as AutoClassifier
+from .auto.outliers.detector import AutoOutlierDetector as AutoOutlierDetector
 from .auto.regressor import AutoRegressor as AutoRegressor
 from .estimators.centroids import NearestCentroid as NearestCentroid
 from .estimators.density.kernel_density import KernelDensity as KernelDensity

@@ -318,6 +318,7 @@ SAVED = {
         lambda: nk.KNNImputer().fit(GRADES.iloc[:, :2]),
         GRADES.iloc[:4, :2].assign(size=np.nan),
     ),
+    "outlier_detector": (lambda: nk.AutoOutlierDetector(kinds=KINDS).fit(TABLE), TABLE[:4]),
     "index_of_ordered_levels": (lambda: nk.Index(GRADES, "gower"), GRADES[:4]),
 }
 # A model file refuses these.
@@ -354,6 +355,10 @@ PICKLED_ONLY = {
         lambda: _with_costs().explain(QUERIES[:2]),
         None,
     ),  # Since format 3.
+    "explanations_of_outliers": (  # Since format 3.
+        lambda: nk.AutoOutlierDetector().fit(ROWS).explain(QUERIES[:1] * 9),
+        None,
+    ),
     "diagnosis_of_classes": (lambda: nk.diagnostics.diagnose(ROWS, LABELS), None),
     "diagnosis_of_numbers": (lambda: nk.diagnostics.diagnose(ROWS, TARGETS), None),
 }

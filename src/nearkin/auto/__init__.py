@@ -2,6 +2,7 @@
 
 `classifier` and `regressor` hold the public classes, and `base` their `fit`. That calls `tuning`,
 which gives an `Output` for each target. An output has an `Ensemble` for each case of query.
+`outliers` has the detector, which needs no target and is not tuned.
 
 Other packages import this module and no other part of `auto`. It has what they need beyond the
 models' public methods.
@@ -13,6 +14,9 @@ from typing import Any
 from nearkin._utils.arrays import CheckedRows, Positions, TableLike
 from nearkin.auto.classifier import AutoClassifier
 from nearkin.auto.held_out import LeaveOneOut, cross_fitted_models, fitted_on_subset
+from nearkin.auto.outliers.detector import AutoOutlierDetector
+from nearkin.auto.outliers.explanation import OddCell
+from nearkin.auto.outliers.reference import Reference, outlier_threshold
 from nearkin.auto.regressor import AutoRegressor, predict_with_interval
 from nearkin.auto.updates.raw_rows import parsed_rows
 from nearkin.explain.explanation import Explanations
@@ -21,14 +25,18 @@ from nearkin.tables.schema import Schema
 __all__ = [
     "AutoClassifier",
     "AutoModel",
+    "AutoOutlierDetector",
     "AutoRegressor",
     "LeaveOneOut",
+    "OddCell",
+    "Reference",
     "cross_fitted_models",
     "explain_leading_rows",
     "file_format_of",
     "fitted_on_subset",
     "fitted_state",
     "learned_coordinates",
+    "outlier_threshold",
     "parse_cells",
     "predict_with_interval",
     "record_source",

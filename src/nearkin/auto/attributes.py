@@ -63,7 +63,7 @@ class AutoAttributes:
     @property
     def kinds_(self) -> dict[str, str]:
         """How each column was read, by name."""
-        return {name: kind for name, (kind, _) in self._output().schema.column_types.items()}
+        return self._output().schema.kinds
 
     @property
     def notes_(self) -> dict[str, str]:
@@ -138,10 +138,7 @@ class AutoAttributes:
     @property
     def feature_names_in_(self) -> NDArray[np.object_]:
         """The names of the columns, if they had names."""
-        schema = self._output().schema
-        if not schema.has_names:
-            raise AttributeError("The fitted columns had no names.")
-        return np.array(list(schema.column_types), object)
+        return self._output().schema.feature_names()
 
 
 def _described_models(ensemble: Ensemble) -> list[dict[str, Any]]:

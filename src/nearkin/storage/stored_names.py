@@ -148,6 +148,12 @@ ESTIMATORS = {
         class_weight="costs",
     ),
     "AutoRegressor": _auto("nearkin.auto.regressor:AutoRegressor"),
+    "AutoOutlierDetector": StoredClass(
+        "estimator",
+        "nearkin.auto.outliers.detector:AutoOutlierDetector",
+        "kinds n_neighbors contamination n_jobs random_state",
+        "scores_ offset_ _detector",
+    ),
     "KNNImputer": _estimator(
         "nearkin.estimators.impute.imputer:KNNImputer",
         "missing_values n_neighbors weights metric copy add_indicator keep_empty_features kinds",
@@ -377,6 +383,25 @@ _AUTO_PARTS = {
     ),
 }
 
+_OUTLIER_PARTS = {
+    "FittedDetector": _record(
+        "nearkin.auto.outliers.detector:FittedDetector", "schema scaling reference raw_rows"
+    ),
+    "Reference": _record(
+        "nearkin.auto.outliers.reference:Reference", "points rows metric k n_jobs"
+    ),
+    "OutlierScaling": _record(
+        "nearkin.auto.outliers.scaling:OutlierScaling", "n_fitted numbers level_lengths"
+    ),
+    "NumberScales": _record(
+        "nearkin.auto.outliers.scaling:NumberScales", "medians units lows highs reaches weights"
+    ),
+    "PerplexityEncoding": _record(
+        "nearkin.auto.outliers.perplexity:PerplexityEncoding",
+        "log_counts fill has_missing_indicator",
+    ),
+}
+
 # A CV estimator's `cv` may be one of these.
 _SPLITTERS = dict(
     [
@@ -407,6 +432,14 @@ _RESULTS = {
         "shared tie prior_share remoteness unfamiliar is_far_out voter",
         defaults={"id_column": None, "date_column": None, "costs": None, "missing": ()},
         renamed={"voter": "neighbor_kind"},
+    ),
+    "OutlierExplanation": _record(
+        "nearkin.auto.outliers.explanation:OutlierExplanation",
+        "prediction probabilities ids distances shares targets query rows columns contributions "
+        "is_far_out score threshold cells",
+    ),
+    "OddCell": _record(
+        "nearkin.auto.outliers.explanation:OddCell", "column value usual usual_row share"
     ),
     "Explanations": StoredClass("state", "nearkin.explain.explanation:Explanations", ""),
     "Tie": _record("nearkin.explain.neighbor_weights:Tie", "n_rows n_places distance"),
@@ -452,5 +485,5 @@ _RESULTS = {
 
 IN_FILES: dict[str, StoredClass] = (
     ESTIMATORS | TREES | _IMPUTER_PARTS | _SEARCH_PARTS | _TABLE_PARTS | _AUTO_PARTS | _SPLITTERS
-)
+) | _OUTLIER_PARTS
 IN_PICKLES: dict[str, StoredClass] = IN_FILES | _RESULTS

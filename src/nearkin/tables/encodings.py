@@ -161,14 +161,16 @@ class Encoding:
         return self
 
 
-def _median(numbers: Floats) -> float:
+def present_median(numbers: Floats) -> float:
+    """Give the median of the numbers that are not NaN, or 0 if there are none."""
     present = numbers[~np.isnan(numbers)]
     return float(np.median(present)) if len(present) else 0.0
 
 
-def _impute(
+def imputed(
     numbers: list[Floats], fills: list[float], has_missing_indicator: bool
 ) -> EncodedColumn:
+    """Fill the gaps of one column's numbers, which all have them in the same rows."""
     missing = np.isnan(numbers[0])
     codes = [(missing.astype(np.int32), 2)] if has_missing_indicator else []
     if not np.count_nonzero(missing):
@@ -196,13 +198,15 @@ class NumberEncoding(Encoding):
         """Fit to a training column."""
         numbers = as_numbers(column)
         has_gaps = bool(np.isnan(numbers).any())
-        return cls(_median(numbers), has_gaps, has_percent_signs(column), *number_style(column))
+        return cls(
+            present_median(numbers), has_gaps, has_percent_signs(column), *number_style(column)
+        )
 
     def read(self, column: Column) -> Floats:
         numbers = as_numbers(column, NumberStyle(self.decimal, self.clock_clues))
         if not column.is_parsed and has_percent_signs(column) != self.had_percent_signs:
-            bare = _median(numbers) if self.had_percent_signs else self.fill
-            percentage = self.fill if self.had_percent_signs else _median(numbers)
+            bare = present_median(numbers) if self.had_percent_signs else self.fill
+            percentage = self.fill if self.had_percent_signs else present_median(numbers)
             if abs(bare) > 1 >= abs(percentage):  # 0.12 may stand for 12%, but 12 may not.
                 raise ValueError(
                     f"The column {column.name!r} was fitted "
@@ -212,7 +216,7 @@ class NumberEncoding(Encoding):
         return numbers
 
     def encode(self, column: Column) -> EncodedColumn:
-        return _impute([self.read(column)], [self.fill], self.has_missing_indicator)
+        return imputed([self.read(column)], [self.fill], self.has_missing_indicator)
 
     def parse(self, column: Column) -> NDArray[Any]:
         numbers = self.read(column)
@@ -264,7 +268,7 @@ class DateEncoding(Encoding):
     def fit(cls, column: Column) -> "DateEncoding":
         """Fit to a training column."""
         days = _days(as_dates(column))
-        fills = list(map(_median, _date_features(days)))
+        fills = list(map(present_median, _date_features(days)))
         return cls(fills, bool(np.isnan(days).any()), infer_day_first(column))
 
     def read(self, column: Column) -> Floats:
@@ -274,7 +278,7 @@ class DateEncoding(Encoding):
         return known[self.day_first]
 
     def encode(self, column: Column) -> EncodedColumn:
-        return _impute(_date_features(self.read(column)), self.fills, self.has_missing_indicator)
+        return imputed(_date_features(self.read(column)), self.fills, self.has_missing_indicator)
 
     def parse(self, column: Column) -> NDArray[np.datetime64]:
         return as_dates(column, self.day_first).copy()
@@ -298,7 +302,7 @@ class OrdinalEncoding(Encoding):
         keys = _ordinal_keys(Column(column.name, np.array(column.order, object)))
         encoding = cls(list(dict.fromkeys(filter(None, keys))))
         ranks = encoding.read(column)
-        return cls(encoding.order, _median(ranks), bool(np.isnan(ranks).any()))
+        return cls(encoding.order, present_median(ranks), bool(np.isnan(ranks).any()))
 
     @cached_property
     def _ranks(self) -> dict[str, int]:
@@ -309,7 +313,7 @@ class OrdinalEncoding(Encoding):
         return np.array(ranks, np.float64)[column.cells[1]]
 
     def encode(self, column: Column) -> EncodedColumn:
-        encoded = _impute([self.read(column)], [self.fill], self.has_missing_indicator)
+        encoded = imputed([self.read(column)], [self.fill], self.has_missing_indicator)
         if encoded.missing is None:
             return encoded
         # An undeclared level is not missing, since `partial_fit` may learn it.

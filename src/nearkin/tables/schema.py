@@ -271,6 +271,17 @@ class Schema:
         }
         return cls(column_types, encodings, len(column_types), rows.has_names, (), year_parts)
 
+    @property
+    def kinds(self) -> dict[str, str]:
+        """Each column's kind, by name."""
+        return {name: kind for name, (kind, _) in self.column_types.items()}
+
+    def feature_names(self) -> NDArray[np.object_]:
+        """Give an estimator's `feature_names_in_`, which it lacks if the columns had no names."""
+        if not self.has_names:
+            raise AttributeError("The fitted columns had no names.")
+        return np.array(list(self.column_types), object)
+
     def column(self, rows: Table, name: str) -> Column:
         """Give a column for its encoding to read. A year with `year_parts` gets its fraction."""
         column = rows.column(name)

@@ -34,6 +34,7 @@ TREES = ("KDTree", "BallTree")
 SHARED_NAMES = [name for name in THEIRS if name not in TREES]
 ESTIMATORS = [
     nk.AutoClassifier(),
+    nk.AutoOutlierDetector(),
     nk.AutoRegressor(),
     nk.KernelDensity(),
     nk.KNNImputer(),
@@ -61,7 +62,10 @@ def expected_failures(estimator):
     name = type(estimator).__name__
     if name == "KNeighborsClassifierCV":
         return {"check_class_weight_classifiers": "a class weight multiplies votes, and k=1 wins"}
-    if name.startswith(("Auto", "LSH")) or name in ("KNeighborsClassifier", "KNeighborsRegressor"):
+    if name.startswith(("AutoC", "AutoR", "LSH")) or name in (
+        "KNeighborsClassifier",
+        "KNeighborsRegressor",
+    ):
         reason = "a sample weight multiplies a vote; it is not a repeated row"
         return {
             f"check_sample_weight_equivalence_on_{kind}_data": reason
@@ -79,7 +83,11 @@ def test_scikit_learns_checks(estimator, check):
 @pytest.mark.filterwarnings("ignore:One or more samples")
 @pytest.mark.parametrize(
     "estimator",
-    [one for one in ESTIMATORS if getattr(one, "metric", "") not in ("precomputed", None)],
+    [  # The Auto models match columns by name, in any order.
+        one
+        for one in ESTIMATORS
+        if getattr(one, "metric", "") != "precomputed" and not repr(one).startswith("Auto")
+    ],
     ids=repr,
 )
 def test_column_names_are_checked(estimator):

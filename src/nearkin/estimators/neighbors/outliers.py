@@ -12,6 +12,7 @@ from sklearn.base import OutlierMixin
 from sklearn.utils.metaestimators import available_if
 
 from nearkin._utils.arrays import Floats, Ids, RowsLike, TargetsLike
+from nearkin._utils.messages import option
 from nearkin._utils.threads import blocks
 from nearkin.algorithms.batches import BATCH_RESULTS
 from nearkin.estimators.docstrings import documented
@@ -25,6 +26,14 @@ from nearkin.storage.objects import stored
 
 _AUTO_OFFSET = -1.5  # As in scikit-learn.
 _FURTHEST = MAX_FLOAT**0.5  # Stands for an infinite distance, so that ratios stay numbers.
+
+
+def check_contamination(share: float | str) -> None:
+    """Refuse a share of outliers that scikit-learn's detectors would refuse."""
+    if not (0 < float(share) <= 0.5 if isinstance(share, Real) else share == "auto"):
+        raise ValueError(
+            f"{option('contamination')} must be 'auto', or above 0 and at most 0.5; got {share!r}."
+        )
 
 
 def _when_novelty(wanted: bool, method: str) -> Callable[[Any], bool]:
@@ -107,11 +116,7 @@ class LocalOutlierFactor(OutlierMixin, KNeighborsMixin):
     def _check_parameters(self) -> None:
         super()._check_parameters()
         require_distance(self.metric, "A density")
-        share = self.contamination
-        if not (0 < float(share) <= 0.5 if isinstance(share, Real) else share == "auto"):
-            raise ValueError(
-                f"contamination must be 'auto', or above 0 and at most 0.5; got {share!r}."
-            )
+        check_contamination(self.contamination)
 
     def _fitted_attributes(self, training_set: TrainingSet) -> dict[str, Any]:
         index = training_set.index
