@@ -19,6 +19,7 @@ from nearkin._utils.messages import option
 from nearkin._utils.progress import as_job
 from nearkin.auto import AutoClassifier
 from nearkin.diagnostics.curves import error_at_each_k
+from nearkin.diagnostics.held_out import HeldOut, held_out_models
 from nearkin.diagnostics.sample import MAX_QUERIES, MAX_SAMPLE_ROWS, Sample, coordinates
 from nearkin.diagnostics.suspect_rows import (
     MIN_SUSPECT_Z_SCORE,
@@ -42,7 +43,6 @@ from nearkin.tables.table import FeatureRows, to_text
 from nearkin.tables.time_series import DTW
 from nearkin.workflow.file_rows import FileRows, with_columns
 from nearkin.workflow.fitting import Fitted, Job, fit_table
-from nearkin.workflow.held_out import HeldOut, held_out_models
 from nearkin.workflow.output_paths import check_table_output
 from nearkin.workflow.refit_curves import likeliest, refit_curves
 from nearkin.workflow.targets import features_of, labeled_rows, read_with_target

@@ -10,6 +10,7 @@ import numpy as np
 
 from nearkin._utils.files import atomic_write
 from nearkin._utils.messages import option
+from nearkin.diagnostics.held_out import HeldOut, held_out_models
 from nearkin.diagnostics.verdict import paragraphs_of
 from nearkin.explain.explanation import Explanation
 from nearkin.model_selection.evaluation.result import Evaluation
@@ -17,7 +18,6 @@ from nearkin.tables.display import format_label
 from nearkin.workflow.diagnosing import N_NEIGHBORS, diagnose_model, oddest_cells
 from nearkin.workflow.file_rows import FileRows
 from nearkin.workflow.fitting import Fitted
-from nearkin.workflow.held_out import HeldOut, held_out_models
 from nearkin.workflow.report.figures import diagnosis_pictures, score_pictures
 from nearkin.workflow.report.map import map_data
 from nearkin.workflow.report.tables import (
