@@ -40,6 +40,7 @@ __all__ = [
     "parse_cells",
     "predict_with_interval",
     "record_source",
+    "reference_rows",
     "schema_of",
 ]
 
@@ -49,6 +50,12 @@ AutoModel = AutoClassifier | AutoRegressor
 def schema_of(model: AutoModel) -> Schema:
     """Give the fitted column kinds and encodings, by which a model reads a table."""
     return model._output().schema
+
+
+def reference_rows(detector: AutoOutlierDetector) -> TableLike:
+    """Give the parsed rows that a detector compares its queries with."""
+    fitted = detector._fitted()
+    return fitted.raw_rows.rows(fitted.schema)
 
 
 def parse_cells(model: AutoModel, rows: TableLike) -> TableLike:

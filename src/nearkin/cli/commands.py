@@ -502,3 +502,25 @@ def neighbors(
         joined = FileJoin(data, queries, dialect, request)
     display.write_rows(joined.tables(), out, as_json)
     display.print_line(joined.summary(), "dim", to_stderr=True)
+
+
+@app.command("compile", epilog=_examples("compile houses.nk"))
+def compile_(
+    model: Annotated[
+        Path, Argument(help="A model or an index, as nearkin fit or save writes.", metavar="MODEL")
+    ],
+    as_json: options.Json = False,
+) -> None:
+    """Compile all that a saved model needs, so that a container answers without that wait."""
+    with options.running():
+        from nearkin.cli import display
+        from nearkin.workflow.compiling import compile_model
+
+        compiled = compile_model(model)
+    if as_json:
+        display.print_json(compiled._asdict())
+    else:
+        display.print_line(
+            f"Compiled {compiled.kernels} kernels for {compiled.instruction_set} CPUs, "
+            f"into {compiled.folder}."
+        )

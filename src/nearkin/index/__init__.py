@@ -14,8 +14,21 @@ from nearkin.index.search.radius import RadiusResult, Ragged
 from nearkin.index.search.sums import RadiusSums
 from nearkin.index.search.ties import LeaveOneOutIds, Neighborhoods, has_open_tie
 from nearkin.index.validation import as_series_matrix, checked_queries, checked_radii
+from nearkin.index.warm_up import (
+    LARGE_CALL,
+    REPEATS,
+    SMALL_CALLS,
+    in_each_form,
+    recording_indexes,
+    similar_rows,
+    use_index,
+    use_similar_indexes,
+)
 
 __all__ = [
+    "LARGE_CALL",
+    "REPEATS",
+    "SMALL_CALLS",
     "DenseBuffer",
     "Filter",
     "FilterFactory",
@@ -37,5 +50,10 @@ __all__ = [
     "filter_factory",
     "freeze",
     "has_open_tie",
+    "in_each_form",
+    "recording_indexes",
+    "similar_rows",
     "unfreeze",
+    "use_index",
+    "use_similar_indexes",
 ]

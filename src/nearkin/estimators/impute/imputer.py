@@ -1,9 +1,10 @@
 """Filling missing values from the nearest rows (Troyanskaya and others, 2001)."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import date, time, timedelta
+from functools import partial
 from numbers import Real
 from typing import Any, Self
 
@@ -324,3 +325,12 @@ class KNNImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         tags.input_tags.allow_nan = not isinstance(marker, Real) or math.isnan(marker)
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
+
+
+def filling(imputer: KNNImputer) -> tuple[Callable[[Floats], Floats], Floats]:
+    """Give the function by which an imputer fills rows of numbers, and its own rows as numbers."""
+    check_is_fitted(imputer)
+    donors = imputer._donors
+    donors = donors.donors if isinstance(donors, TableDonors) else donors
+    weights = checked_weights(imputer.weights)
+    return partial(donors.predict_gaps, k=imputer.n_neighbors, weights=weights), donors.rows

@@ -1,7 +1,7 @@
 """An index that never changes. Everything outside this package searches through it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -67,6 +67,9 @@ class FrozenIndex:
     while that shows this version, and `_snapshot` is made only if something else needs it.
     """
 
+    # Each is told of every new index. Only `nearkin compile` adds one, while nothing else runs.
+    listeners: ClassVar[list[Callable[["FrozenIndex"], None]]] = []
+
     _journal: Journal | None = None
     _version = 0
     _small_searches: Searches  # Those of the journal's view, or else `_searches`.
@@ -77,6 +80,8 @@ class FrozenIndex:
         self._set_up(snapshot.config, snapshot.n_rows, snapshot.next_id, monitors)
         self._snapshot, self._merge = snapshot, merge
         self._small_searches = self._searches = _searches_of(snapshot, monitors)
+        for listener in self.listeners:
+            listener(self)
 
     def _set_up(
         self, config: IndexConfig, n_rows: int, next_id: int, monitors: Monitors | None

@@ -1,0 +1,200 @@
+"""Using an index in every way that it can be used, so that all the kernels it needs are loaded.
+
+Which kernels run depends on the metric, the rows, the size of a call and what came before it. No
+list of them is kept. The searches and edits are simply made, and their results thrown away.
+"""
+
+import contextlib
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from nearkin._utils import sparse
+from nearkin._utils.arrays import CheckedRows, float_dtype, read_only
+from nearkin.algorithms import registry
+from nearkin.algorithms.auto_select import MAX_BRUTE_ROWS
+from nearkin.algorithms.collector import MAX_SORTED_LIST
+from nearkin.index.core.frozen import FrozenIndex
+from nearkin.index.index import Index, unfreeze
+from nearkin.index.search.prepared import CALLS_BEFORE_PREPARING
+from nearkin.metrics.space import NormSpace
+
+# Each size of call is made this often. The later ones take the fast path.
+REPEATS = CALLS_BEFORE_PREPARING + 2
+SMALL_CALLS = 1, 3, 40
+LARGE_CALL = MAX_BRUTE_ROWS + 256  # Added at once, so many rows get a structure of their own.
+_PARALLEL_CALL = 256  # The fast path spreads this over threads.
+_MAX_CALL_WORK = 1 << 34  # Queries times stored values. A large index gets smaller calls.
+_SIMILAR_ROWS = 10_000  # Enough for every part of a structure, such as a projection.
+_AUTO_CHOICES = "brute", "kd_tree", "va_file"
+
+
+def _kind_of_rows(index: FrozenIndex) -> tuple[Any, ...]:
+    """Give what two indexes must share for one algorithm to run the same kernels on both."""
+    space, dtype = index.space, index._config.empty_rows.dtype
+    return type(space), type(space.metric), dtype, index.is_sparse, index.n_features.bit_length()
+
+
+@contextlib.contextmanager
+def recording_indexes() -> Iterator[dict[Hashable, FrozenIndex]]:
+    """Collect the first index of each kind that this process makes meanwhile."""
+    found: dict[Hashable, FrozenIndex] = {}
+
+    def record(index: FrozenIndex) -> None:
+        kind = _kind_of_rows(index), index.params.algorithm
+        if kind not in found or not found[kind].n_rows:
+            found[kind] = index
+
+    FrozenIndex.listeners.append(record)
+    try:
+        yield found
+    finally:
+        FrozenIndex.listeners.remove(record)
+
+
+def _random_rows(index: FrozenIndex, count: int, rng: np.random.Generator) -> CheckedRows:
+    """Make up rows for an index that has none. Every metric takes zeros and ones."""
+    shape, dtype = (count, index.n_features), index._config.empty_rows.dtype
+    if index.is_sparse:
+        return sparse.random_array(shape, density=1 / shape[1], format="csr", dtype=dtype, rng=rng)
+    highest = 100 if isinstance(index.space, NormSpace) else 1
+    return read_only(rng.integers(0, highest, shape, endpoint=True).astype(dtype))
+
+
+def similar_rows(index: FrozenIndex, count: int) -> CheckedRows:
+    """Give stored rows in a random order, and make up more if the index has too few."""
+    rng = np.random.default_rng(0)
+    if not index.n_rows:
+        return _random_rows(index, count, rng)
+    ids = np.sort(rng.choice(index.ids(), min(count, index.n_rows), replace=False))
+    rows: Any = index.stored_rows_of(ids)[np.resize(rng.permutation(len(ids)), count)]
+    if index.is_sparse:
+        repeated = rows.data[rows.indptr[len(ids)] :]
+        repeated *= rng.uniform(0.5, 1, len(repeated))
+    elif index.space.is_series:  # Shuffling would move the padding into the series.
+        rows[len(ids) :] += rng.normal(size=rows[len(ids) :].shape).astype(rows.dtype)
+    elif isinstance(index.space, NormSpace):  # Rows between others keep the columns' correlations.
+        shares = rng.random((count - len(ids), 1))
+        others = rng.choice(rows if len(ids) > 1 else _random_rows(index, count, rng), len(shares))
+        rows[len(ids) :] = shares * rows[len(ids) :] + (1 - shares) * others
+    else:
+        rows[len(ids) :] = rng.permuted(rows[len(ids) :], axis=0)
+    return read_only(rows)
+
+
+def in_each_form(rows: Any) -> Iterator[Any]:
+    """Yield rows in each dtype and memory layout for which Numba may compile a kernel again."""
+    yield rows
+    if not (sparse.issparse(rows) or isinstance(rows, np.ndarray)) or rows.dtype == object:
+        return
+    for dtype in np.float32, np.float64:
+        converted = rows.astype(dtype)
+        yield converted
+        if isinstance(rows, np.ndarray):
+            yield from (read_only(converted.copy()), np.asfortranarray(converted), converted[::-1])
+        else:
+            wide = converted.indices.astype(np.int64), converted.indptr.astype(np.int64)
+            yield sparse.csr_array((converted.data, *wide), converted.shape)
+
+
+def _search(index: Index, queries: Any, radius: float, k: int, allow: Any = None) -> None:
+    index.search(queries, k, allow, ragged=k > len(index))
+    index.within(queries, radius, allow)
+
+
+def _search_in_every_way(index: Index, rows: Any) -> None:
+    k = min(10, len(index))
+    radius = float(np.median(index.search(rows[: SMALL_CALLS[-1]], k)[0][:, -1]))
+    for size in (*SMALL_CALLS, _PARALLEL_CALL):
+        for _ in range(REPEATS if size == 1 else 2):
+            _search(index, rows[:size], radius, k)
+    _search(index, rows, radius, k)
+    _search(index, rows, radius, 1)
+    for size in SMALL_CALLS:
+        for other_k in 1, MAX_SORTED_LIST // 2, 4 * MAX_SORTED_LIST:
+            distances, _ = index.search(rows[:size], min(other_k, len(index)))
+            index.within(rows[:size], distances[:, -1])
+
+
+def _filter_in_every_way(index: Index, rows: Any, n_ids: int) -> None:
+    ids, queries = index.ids, rows[: SMALL_CALLS[-1]]
+    radius = float(index.search(rows[:1], min(10, len(ids)))[0].max())
+    for step in 2, 8, 50, len(ids):
+        allowed = ids[::step]
+        k = min(10, len(allowed))
+        for size in SMALL_CALLS * 2:
+            _search(index, rows[:size], radius, k, allowed)
+        masks = np.zeros((queries.shape[0], n_ids), bool)
+        for query, mask in enumerate(masks):
+            mask[ids[query % step :: step]] = True
+        for matrix in masks, sparse.csr_array(masks):
+            index.search(queries, k, matrix, ragged=True)
+            index.within(queries, radius, matrix)
+
+
+def _use(frozen: FrozenIndex, rows: CheckedRows, may_edit_much: bool) -> None:
+    """Search, filter and edit a copy of an index, with stored rows as the queries and new rows."""
+    index, given = unfreeze(frozen), frozen.space.as_given(rows)
+    if len(index):
+        _search_in_every_way(index, given)
+        for queries in in_each_form(given):
+            with contextlib.suppress(ValueError):  # Packed bits, for one, cannot be floats.
+                index.search(queries, 1)
+                index.search(queries[:1], 1)
+        _filter_in_every_way(index, given, frozen.next_id)
+        index.measure_recall(given[:_PARALLEL_CALL], 1)
+    if frozen.is_precomputed:
+        return
+    many = [given[:_PARALLEL_CALL], given[np.arange(LARGE_CALL) % 3]] if may_edit_much else []
+    for new in [given[:1], given[: SMALL_CALLS[-1]], *many]:
+        for _ in range(REPEATS if new.shape[0] == 1 else 1):
+            ids = index.add(new)
+        index.update(ids[:1], given[1:2])
+        index.remove(index.ids[:1])
+        _search_in_every_way(index, given[:_PARALLEL_CALL])
+
+
+def _possible_searches(index: FrozenIndex) -> set[tuple[str, float]]:
+    """List each algorithm, with its recall, that a part or a later version of an index may get."""
+    params = index.params
+    found = {(params.algorithm, params.recall), ("auto", 1.0)}
+    names = [] if index.is_sparse else [*_AUTO_CHOICES]
+    if names and params.algorithm == "auto" and params.recall < 1:
+        names.append("graph")
+    for spec in map(registry.lookup, names):
+        if registry.accepts(spec, index.space):
+            found.add((spec.name, 1.0 if spec.is_exact else params.recall))
+    return found
+
+
+def use_index(index: FrozenIndex) -> None:
+    """Search and filter an index, and make small edits to a copy of it."""
+    rows = similar_rows(index, LARGE_CALL)
+    for segment in index._snapshot.segments:
+        segment.algorithm.finish_building()
+    n_values = max(index.n_rows * rows.size // LARGE_CALL, 1)
+    _use(index, rows[: max(SMALL_CALLS[-1], _MAX_CALL_WORK // n_values)], may_edit_much=False)
+
+
+def use_similar_indexes(indexes: Iterable[FrozenIndex], takes_any_dtype: bool) -> None:
+    """Build and use a small index of each kind that edits, filters or many queries could call for.
+
+    With `takes_any_dtype`, new rows may be of a wider dtype than those that an index has.
+    """
+    kinds = {
+        (_kind_of_rows(index), search): index
+        for index in sorted(indexes, key=lambda index: index.n_rows)
+        for search in sorted(_possible_searches(index))
+        if not index.is_precomputed
+    }
+    for (_, (algorithm, recall)), index in kinds.items():
+        rows = similar_rows(index, _SIMILAR_ROWS)
+        dtypes = {rows.dtype}
+        if takes_any_dtype and (rows.dtype.kind == "f" or index.space.takes_arrays_unchanged):
+            dtypes |= {float_dtype(rows.dtype), np.dtype(np.float64)}
+        empty = index.copy_of(np.empty(0, np.int64), algorithm, recall)
+        for dtype in sorted(dtypes):
+            # The factor keeps wider rows from being stored in the narrower dtype.
+            own = rows if dtype == rows.dtype else read_only(rows.astype(dtype) * 0.999)
+            _use(empty.added(own), own[:LARGE_CALL], may_edit_much=True)
