@@ -7,10 +7,12 @@ import sys
 import pytest
 
 from nearkin._utils.messages import using_spelling
+from nearkin.algorithms.brute import first_use
 from nearkin.cli.flags import as_flag
 
 os.environ["MPLBACKEND"] = "Agg"
 gc.set_threshold(100_000)  # Numba makes so many objects that collecting is an eighth of compiling.
+first_use._LOADING_WORK = 0  # Which kernels a test runs must not depend on the tests before it.
 
 
 def pytest_collection_modifyitems(items):

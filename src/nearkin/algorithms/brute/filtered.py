@@ -19,6 +19,7 @@ from nearkin.algorithms.base import (
     empty_pairs,
     run_query_blocks,
 )
+from nearkin.algorithms.brute.first_use import has_earned_filter
 from nearkin.algorithms.brute.seeds import KeptTotals, choose_seeds, take_passing
 from nearkin.algorithms.brute.tiles import (
     DIFFERENCE_QUERIES,
@@ -229,7 +230,12 @@ class FilteredScan(Algorithm):
         return has_enough_queries and (n_rows > _MAX_UNFILTERED_ROWS or is_large_job)
 
     def find(self, queries: DenseRows, request: SearchRequest) -> SearchResult:
-        if not self._filter_pays(len(queries), keeps_panels=False):
+        if not (
+            self._filter_pays(len(queries), keeps_panels=False)
+            and has_earned_filter(
+                self._params.metric, len(queries), request.capacity, self._rows.shape
+            )
+        ):
             return self._unfiltered.find(queries, request)
 
         def search_block(block: Block, collector: Collector) -> None:
