@@ -9,7 +9,7 @@ from samples import documents, two_gaussians
 from scipy.stats import norm
 from sklearn.tree import DecisionTreeClassifier
 
-from nearkin import diagnostics, evaluate
+from nearkin import AutoOutlierDetector, diagnostics, evaluate
 
 
 @pytest.fixture
@@ -139,9 +139,11 @@ def test_every_row_of_a_large_table_is_checked(rng, task):
     rows, labels = two_gaussians(rng, 120_000, 14)
     flipped = np.arange(0, 120_000, 4001)
     labels[flipped] = 1 - labels[flipped]
-    found = diagnostics.suspect_labels(rows, labels, task=task)
+    found = diagnostics.suspect_labels(rows, labels, "euclidean", task=task)
     assert (found.n_checked, sorted(found.rows)) == (120_000, list(flipped))
-    assert diagnostics.suspect_labels(rows, labels, task=task, max_rows=1).n_checked == 1
+    for metric in None, "euclidean":
+        found = diagnostics.suspect_labels(rows[:99], labels[:99], metric, task=task, max_rows=1)
+        assert found.n_checked == 1
 
 
 def test_the_best_possible_error_is_not_above_that_of_the_model(rng):
@@ -154,10 +156,25 @@ def test_the_best_possible_error_is_not_above_that_of_the_model(rng):
     assert lower <= upper == error
 
 
-def test_a_planted_outlier_comes_first(rng):
-    rows, _ = two_gaussians(rng, 2000, 12)
+@pytest.mark.parametrize("metric", [None, "manhattan"])
+def test_a_planted_outlier_comes_first(rng, metric):
+    rows, _ = two_gaussians(rng, 25_000, 12)
     rows[123] = 6, 30
-    assert diagnostics.outliers(rows).rows[0] == 123
+    found = diagnostics.outliers(rows, metric)
+    assert (found.rows[0], found.n_checked) == (123, 25_000)
+    rows[::50, 1] = np.arange(100, 600)
+    found = diagnostics.outliers(rows, metric, max_rows=500)
+    assert (found.rows[0] % 50, found.n_checked) == (0, 500)
+
+
+def test_the_outliers_of_a_table_are_the_detectors():
+    X, _ = customers(300)
+    X.loc[X.index[5], "income"] = 1e9
+    detector = AutoOutlierDetector()
+    expected = np.flatnonzero(detector.fit_predict(X) == -1)
+    found = diagnostics.diagnose(X).outliers
+    assert (found.rows[0], sorted(found.rows)) == (5, list(expected))
+    np.testing.assert_array_equal(found.scores, detector.scores_[found.rows])
 
 
 @pytest.mark.parametrize(

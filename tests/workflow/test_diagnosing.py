@@ -168,3 +168,28 @@ def test_neither_groups_nor_ignored_columns_pass_for_ids(tmp_path):
     rows = FileRows.of(read_whole(tmp_path / "a.csv", Dialect()), np.arange(3))
     kinds = {"patient": "identifier", "paid": "ignore", "code": "identifier", "visitId": "ignore"}
     assert rows.id_names(kinds) == ["visitId", "code"]
+
+
+def _flipped(table, rows):
+    flip(table, rows)
+    return table
+
+
+@pytest.mark.parametrize(
+    "make_table",
+    [
+        lambda: _flipped(one_useful_column(500), np.arange(20)),
+        lambda: _flipped(messages(150), [3, 50]),
+        lambda: gems(400).pipe(lambda t: t.assign(label=t.pop("price") * np.r_[9, 9, [1] * 398])),
+    ],
+    ids=["classes", "texts", "amounts"],
+)
+def test_python_lists_the_same_suspects_in_any_row_order(diagnose, make_table):
+    table = make_table()
+    expected = diagnose(table).suspect_labels
+    X, y = table.drop(columns="label")[::-1], table["label"][::-1]
+    found = nk.diagnostics.suspect_labels(X, y)
+    assert len(found.rows) >= 2
+    assert (len(table) - 1 - found.rows).tolist() == expected.rows.tolist()
+    assert found.suggested.tolist() == expected.suggested.tolist()
+    np.testing.assert_allclose(found.scores, expected.scores)

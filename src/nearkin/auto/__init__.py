@@ -15,7 +15,6 @@ from nearkin._utils.arrays import CheckedRows, Positions, TableLike
 from nearkin.auto.classifier import AutoClassifier
 from nearkin.auto.held_out import LeaveOneOut, cross_fitted_models, fitted_on_subset
 from nearkin.auto.outliers.detector import AutoOutlierDetector
-from nearkin.auto.outliers.explanation import OddCell
 from nearkin.auto.outliers.reference import Reference, outlier_threshold
 from nearkin.auto.regressor import AutoRegressor, predict_with_interval
 from nearkin.auto.updates.raw_rows import parsed_rows
@@ -28,7 +27,6 @@ __all__ = [
     "AutoOutlierDetector",
     "AutoRegressor",
     "LeaveOneOut",
-    "OddCell",
     "Reference",
     "cross_fitted_models",
     "explain_leading_rows",

@@ -361,6 +361,44 @@ def diagnose(
 
 @app.command(
     epilog=_examples(
+        "outliers claims.csv --out odd.csv",
+        "outliers claims.xlsx --ignore notes --contamination 0.01",
+        "outliers claims.csv --all --out scored.parquet",
+    )
+)
+@options.with_dialect_options
+def outliers(
+    data: options.Data,
+    out: options.OutTable = None,
+    contamination: Annotated[
+        float | None,
+        Option(
+            metavar="SHARE", help="List this share of the rows, up to 0.5, however odd they are."
+        ),
+    ] = None,
+    lists_all: Annotated[
+        bool, Option("--all", help="Give every row back, in the file's order, with its score.")
+    ] = False,
+    ignore: options.Ignore = None,
+    kind: options.Kind = None,
+    as_json: options.Json = False,
+    *,
+    dialect: "Dialect",
+) -> None:
+    """List the rows that are unlike the others, and the cells that set each apart."""
+    from nearkin.cli import display
+    from nearkin.workflow.finding_outliers import find_outliers
+    from nearkin.workflow.output_paths import check_table_output
+
+    check_table_output(out, data)
+    kinds = options.parse_kinds(ignore, kind)
+    found = find_outliers(data, dialect, kinds, contamination, lists_all)
+    display.write_rows([found.cells], out, as_json)
+    display.print_line(found.summary, "dim", to_stderr=True)
+
+
+@app.command(
+    epilog=_examples(
         "impute survey.csv --out filled.csv",
         "impute survey.xlsx --missing -999 --ignore outcome -k 10 --out filled.xlsx",
     )

@@ -1,19 +1,27 @@
 """An Auto model's distance and predictions, for rows whose targets it must not have used."""
 
 import copy
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from nearkin._utils.arrays import CheckedRows, Positions, TableLike
+from nearkin._utils.threads import blocks
 from nearkin.auto import (
     AutoClassifier,
     AutoModel,
+    LeaveOneOut,
     cross_fitted_models,
     learned_coordinates,
 )
 from nearkin.diagnostics.sample import Sample
+from nearkin.estimators.probabilities import rows_at_once
+from nearkin.tables.containers import take_rows
+
+# Positions among the rows that are asked about, a model, and the `X` that asks it about those.
+Questions = Iterator[tuple[Positions, Any, TableLike]]
 
 
 class HeldOut(NamedTuple):
@@ -52,3 +60,40 @@ def held_out_models(model: AutoModel, table: TableLike, y: NDArray[Any]) -> list
         HeldOut.of(own, table, learned, rows)
         for own, learned, rows in cross_fitted_models(model, table, y)
     ]
+
+
+class Judges:
+    """Assigns rows of a model's table to models that have not seen their targets.
+
+    `models` are the model's `held_out_models`. The object is immutable.
+    """
+
+    def __init__(self, model: AutoModel, models: list[HeldOut], table: TableLike) -> None:
+        learned = models[0].learned
+        is_refitted = len(learned) < table.shape[0]
+        self._models = models if is_refitted else [models[0]._replace(model=model, rows=learned)]
+        self._table = table
+        self._leave_one_out = None if is_refitted else LeaveOneOut(model)
+        n_classes = len(model.classes_) if isinstance(model, AutoClassifier) else 1
+        self._block_size = rows_at_once(n_classes)
+
+    def _by_fold(self, rows: Positions, forgotten: Positions) -> Questions:
+        for held_out in self._models:
+            at = np.flatnonzero(np.isin(rows, held_out.rows))
+            model = held_out.model_without(forgotten) if len(at) else None
+            for block in blocks(len(at), self._block_size):
+                yield at[block], model, take_rows(self._table, rows[at[block]])
+
+    def all_left_out(self, rows: Positions) -> Questions:
+        """Ask about rows, of models that hold none of them."""
+        return self._by_fold(rows, forgotten=rows)
+
+    def each_left_out(self, rows: Positions) -> Questions:
+        """Ask about each row, of a model that does not use that row."""
+        if self._leave_one_out is None:
+            yield from self._by_fold(rows, forgotten=rows[:0])
+            return
+        for block in blocks(len(rows), self._block_size):
+            queries = take_rows(self._table, rows[block])
+            for at, model, own in self._leave_one_out.models(queries, rows[block]):
+                yield block.start + at, model, own

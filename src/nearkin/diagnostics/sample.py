@@ -48,7 +48,7 @@ def coordinates(X: TableLike, metric: Any, kinds: Any = None) -> CheckedRows:
     return schema.encode(table).standardized()
 
 
-def _encode_targets(
+def encode_targets(
     y: TargetsLike, n_rows: int, task: str | None
 ) -> tuple[NDArray[Any] | None, NDArray[Any]]:
     """Give the classes and each row's class number, or None and each row's value."""
@@ -88,7 +88,7 @@ class Sample(NamedTuple):
         n_rows = rows.shape[0]
         if n_rows < _MIN_ROWS:
             raise ValueError(f"This takes at least {_MIN_ROWS} rows; got {n_rows}.")
-        classes, targets = _encode_targets(y, n_rows, task)
+        classes, targets = encode_targets(y, n_rows, task)
         order = np.lexsort((targets, content_hashes(rows)))
         # Equal rows lie together in that order, so it is shuffled.
         positions = order[np.random.default_rng(0).permutation(n_rows)[:max_rows]]

@@ -1,7 +1,10 @@
-"""Rows to check by hand: those whose target differs from their neighbours', and outliers."""
+"""The rows whose target is at odds with those of their neighbours, which are called *suspects*.
+
+Each row is first compared with a few neighbours. Under an Auto model's distance, the whole model
+then judges the rows that those contradict, each without its own target.
+"""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,14 +20,23 @@ from nearkin._utils.arrays import (
 )
 from nearkin._utils.progress import as_job, tracked
 from nearkin.algorithms.config import SearchParams
-from nearkin.diagnostics.sample import Sample
+from nearkin.auto import AutoClassifier, AutoModel, AutoRegressor, parse_cells
+from nearkin.diagnostics.held_out import HeldOut, Judges, Questions, held_out_models
+from nearkin.diagnostics.sample import Sample, encode_targets
 from nearkin.estimators.docstrings import documented
-from nearkin.estimators.neighbors.outliers import LocalOutlierFactor
 from nearkin.index import FrozenIndex
+from nearkin.predict.targets import as_targets
 from nearkin.storage.objects import stored
+from nearkin.tables.schema import as_rows
 
-MIN_SUSPECT_Z_SCORE = 4.0  # Normal noise exceeds this in about one row of 16,000.
+N_NEIGHBORS = 10
 
+_MIN_Z_SCORE = 4.0  # Normal noise exceeds this in about one row of 16,000.
+# A label is suspect if its probability is below a limit, which spares the rows on a border. The
+# limit is lower for a class whose rows usually have little probability, as do those of a rare class
+# that overlaps a common one. The benchmark suite `wrong_labels` measures what is found.
+_USUAL_PROBABILITIES = (0.0, 0.25, 0.5)
+_PROBABILITY_LIMITS = (0.0, 0.06, 0.25)
 _MAX_SEARCHED_ROWS = 100_000
 # For normal residuals, from a quantile of their absolute values to their standard deviation.
 _MEDIAN_TO_STD = 1.4826
@@ -32,56 +44,43 @@ _NINTH_DECILE_TO_STD = 0.608
 # The rows are binned by their prediction, and each bin needs enough rows for its ninth decile.
 _MAX_BINS = 20
 _MIN_BIN_ROWS = 100
-_DEFAULT_MAX_ROWS = 20_000
-_MIN_SUSPECT_MARGIN = 1e-9  # More than rounding.
-_MIN_OUTLIER_FACTOR = 1.5  # As under `LocalOutlierFactor`'s default contamination.
+_MIN_MARGIN = 1e-9  # More than rounding.
 
 
-class Votes(NamedTuple):
-    """For each row, the vote of its neighbours."""
+class _Checked(NamedTuple):
+    """The rows that are checked, each with three figures from its neighbours."""
 
-    winners: NDArray[np.intp]  # Class numbers.
-    own_shares: Floats  # Of the row's own class.
-    margins: Floats  # The winner's share, minus the own class's.
-
-
-class Residuals(NamedTuple):
-    """For each row, its neighbours' median target, and its own robust z-score about that."""
-
-    medians: Floats
-    scales: Floats
-    z_scores: Floats
+    rows: Positions
+    targets: NDArray[Any]  # Values or class numbers.
+    figures: Floats
 
 
-def _by_part(
-    measure: Callable[[Sample, int, int], Floats], sample: Sample, k: int, count: int
-) -> Floats:
-    """Give three figures for each of the first `count` rows, from its own part of the sample.
+def _check(samples: list[tuple[Sample, int]], k: int) -> _Checked:
+    """Compare so many first rows of each sample with their neighbours in it.
 
-    The parts have a bounded size, so the time is linear in the rows in any dimension.
+    A sample is searched in parts of a bounded size, so the time is linear in any dimension.
     """
-    count = min(count, sample.size)
-    n_parts = math.ceil(sample.size / _MAX_SEARCHED_ROWS)
-    result = np.empty((count, 3))
-    for first in tracked("Checking the targets", range(min(n_parts, count))):
-        part = sample.take(slice(first, None, n_parts))
-        checked = result[first::n_parts]
-        checked[:] = measure(part, min(k, part.size - 1), len(checked))
-    return result
+    checked = []
+    for sample, count in samples:
+        measure = _part_medians if sample.classes is None else _part_votes
+        n_parts = math.ceil(sample.size / _MAX_SEARCHED_ROWS)
+        for first in tracked("Checking the targets", range(min(n_parts, count))):
+            part = sample.take(slice(first, None, n_parts))
+            n_rows = len(range(first, count, n_parts))
+            figures = measure(part, min(k, part.size - 1), n_rows)
+            checked.append((part.positions[:n_rows], part.targets[:n_rows], figures))
+    return _Checked(*map(np.concatenate, zip(*checked, strict=True)))
+
+
+def _votes(probabilities: Floats, classes: NDArray[Any]) -> Floats:
+    """Give each row's likeliest class, its own class's probability, and the former's lead."""
+    own = probabilities[np.arange(len(classes)), classes]
+    return np.column_stack([probabilities.argmax(axis=1), own, probabilities.max(axis=1) - own])
 
 
 def _part_votes(sample: Sample, k: int, count: int) -> Floats:
-    by_block = []
-    for block, shares in sample.leave_one_out_probabilities(k, count):
-        own = shares[np.arange(len(shares)), sample.targets[block]]
-        by_block.append(np.column_stack([shares.argmax(axis=1), own, shares.max(axis=1) - own]))
-    return np.vstack(by_block)
-
-
-def neighbor_votes(sample: Sample, k: int, count: int) -> Votes:
-    """Take the leave-one-out vote on each of the first `count` rows."""
-    winners, own_shares, margins = _by_part(_part_votes, sample, k, count).T
-    return Votes(winners.astype(np.intp), own_shares, margins)
+    by_block = sample.leave_one_out_probabilities(k, count)
+    return np.vstack([_votes(shares, sample.targets[block]) for block, shares in by_block])
 
 
 def nearest_others(
@@ -94,6 +93,7 @@ def nearest_others(
 
 
 def _part_medians(sample: Sample, k: int, count: int) -> Floats:
+    """Give the median of each row's neighbours, their robust deviation, and the row's error."""
     targets = sample.targets[nearest_others(sample.rows, sample.metric, np.arange(count), k)]
     medians = np.median(targets, axis=1)
     deviations = _MEDIAN_TO_STD * np.median(np.abs(targets - medians[:, None]), axis=1)
@@ -116,24 +116,6 @@ def _scales_by_prediction(predictions: Floats, errors: Floats) -> Floats:
     return np.interp(predictions, centers, [scale or root_mean_square for scale in scales])
 
 
-def neighbor_residuals(sample: Sample, k: int, count: int) -> Residuals:
-    """Compare each of the first `count` values with its neighbours', as a Hampel filter does.
-
-    A wrong value does not move the median, so its neighbours are not blamed for it. The deviation
-    among k values is often far too small by chance, so the scale is at least that of all the rows
-    with a similar median.
-    """
-    medians, deviations, errors = _by_part(_part_medians, sample, k, count).T
-    scales = np.maximum(deviations, _scales_by_prediction(medians, errors))
-    return Residuals(medians, scales, errors / scales)
-
-
-def _highest_above(scores: NDArray[Any], threshold: float) -> Positions:
-    """Give the positions of the scores above a threshold, the highest first."""
-    above = np.flatnonzero(scores > threshold)
-    return above[np.argsort(-scores[above], kind="stable")]
-
-
 @stored
 class Suspects(NamedTuple):
     """Rows whose target disagrees with their neighbours', the highest score first."""
@@ -141,8 +123,97 @@ class Suspects(NamedTuple):
     rows: Positions
     targets: NDArray[Any]
     suggested: NDArray[Any]
-    scores: Floats  # The suggested class's margin of probability, or a robust z-score.
+    scores: (
+        Floats  # 1 less the label's probability over its class's usual one, or a robust z-score.
+    )
     n_checked: int
+
+
+def _model_votes(questions: Questions, classes: NDArray[Any], targets: NDArray[Any]) -> Floats:
+    """Give the `_votes` of whole models, on rows whose class numbers are `targets`."""
+    votes = np.empty((len(targets), 3))
+    for at, model, queries in questions:
+        probabilities = np.zeros((len(at), len(classes)))
+        # A model lacks a class if it was given none of its rows.
+        probabilities[:, np.searchsorted(classes, model.classes_)] = model.predict_proba(queries)
+        votes[at] = _votes(probabilities, targets[at])
+    return votes
+
+
+def _suspect_classes(sample: Sample, checked: _Checked, k: int, judges: Judges | None) -> Suspects:
+    """Find the improbable labels, by the *self-confidence* of Northcutt, Jiang and Chuang (2021).
+
+    That is the held-out probability of a row's own class. With more than two classes, it ranks
+    wrong labels better than the lead of the likeliest class does.
+    """
+    classes = sample.classes
+    assert classes is not None
+    rows, targets, votes = checked
+    usual = np.bincount(targets, votes[:, 1])[targets] / np.bincount(targets)[targets]
+    # A class of very few rows may be a misspelling, so its low probability is no excuse.
+    usual[np.bincount(sample.targets)[targets] <= k] = 1
+    limits = np.interp(usual, _USUAL_PROBABILITIES, _PROBABILITY_LIMITS)
+    at = np.flatnonzero(votes[:, 1] <= 0.5)  # Asking the model about every row would take long.
+    if judges is not None:
+        votes[at] = _model_votes(judges.each_left_out(rows[at]), classes, targets[at])
+    at = at[(votes[at, 1] < limits[at]) & (votes[at, 2] > _MIN_MARGIN)]
+    winners, own, _ = votes[at].T
+    if judges is not None:
+        # Wrong labels that lie together support each other, and so do right ones in a small
+        # cluster. The mean of the probabilities with and without the other suspects ranks best.
+        own = (own + _model_votes(judges.all_left_out(rows[at]), classes, targets[at])[:, 1]) / 2
+    suggested = classes[winners.astype(np.intp)]
+    return Suspects(rows[at], classes[targets[at]], suggested, 1 - own / usual[at], len(rows))
+
+
+def _suspect_values(checked: _Checked, judges: Judges | None) -> Suspects:
+    """Find the values that are far from their neighbours' median, as a Hampel filter does.
+
+    A wrong value does not move the median, so its neighbours are not blamed for it. The deviation
+    among k values is often far too small by chance, so the scale is at least that of all the rows
+    with a similar median.
+    """
+    rows, targets, figures = checked
+    medians, deviations, errors = figures.T
+    scales = np.maximum(deviations, _scales_by_prediction(medians, errors))
+    z_scores = errors / scales
+    at = np.flatnonzero(z_scores > _MIN_Z_SCORE)
+    if judges is not None:
+        predictions = np.empty(len(at))
+        for own, model, queries in judges.each_left_out(rows[at]):
+            predictions[own] = model.predict(queries)
+        # Half the threshold, as a similar wrong value nearby draws the model's mean towards itself.
+        at = at[np.abs(predictions - targets[at]) > _MIN_Z_SCORE / 2 * scales[at]]
+    return Suspects(rows[at], targets[at], medians[at], z_scores[at], len(rows))
+
+
+def _suspects(samples: list[tuple[Sample, int]], k: int, judges: Judges | None) -> Suspects:
+    sample, checked = samples[0][0], _check(samples, k)
+    if sample.classes is None:
+        found = _suspect_values(checked, judges)
+    else:
+        found = _suspect_classes(sample, checked, k, judges)
+    rows, targets, suggested, scores, n_checked = found
+    order = np.argsort(-scores, kind="stable")
+    return Suspects(rows[order], targets[order], suggested[order], scores[order], n_checked)
+
+
+def suspects_by_model(
+    model: AutoModel,
+    models: list[HeldOut],
+    table: TableLike,
+    y: NDArray[Any],
+    k: int = N_NEIGHBORS,
+    max_rows: int | None = None,
+) -> Suspects:
+    """Find the suspects of a model that was fitted on `table` and `y`, given its `held_out_models`.
+
+    Python, the command line and the report all come here, so that they give one list.
+    """
+    ends = np.cumsum([0, *(len(one.rows) for one in models)]).clip(max=max_rows or len(y))
+    counts = np.diff(ends).tolist()
+    samples = [(one.sample(y), count) for one, count in zip(models, counts, strict=True)]
+    return _suspects(samples, k, Judges(model, models, table))
 
 
 @documented()
@@ -150,22 +221,24 @@ class Suspects(NamedTuple):
 def suspect_labels(
     X: TableLike,
     y: TargetsLike,
-    metric: Any = "euclidean",
-    k: int = 10,
+    metric: Any = None,
+    k: int = N_NEIGHBORS,
     task: str | None = None,
     max_rows: int | None = None,
 ) -> Suspects:
-    """Rank the rows that leave-one-out k-NN misclassifies, or predicts with a large residual.
+    """Rank the rows whose label is improbable, or whose value is far from its neighbours'.
 
-    A value is compared with the median of its neighbours, in units of the usual residual among
-    similar rows. More than 100,000 rows are split at random into parts, each searched alone.
+    An Auto model is fitted, and judges each row without that row's own target. The list is the one
+    that ``nearkin diagnose`` and the report give.
 
     Parameters
     ----------
     X : array-like, data frame or sparse matrix
     y : array-like
-    metric : str or callable, default="euclidean"
+    metric : str or callable, optional
+        A fixed distance. No model is then fitted, and the k nearest rows judge alone.
     k : int, default=10
+        The number of neighbours that each row is first compared with.
     $task
     max_rows : int, optional
         How many rows to check; by default all.
@@ -177,64 +250,22 @@ def suspect_labels(
     Examples
     --------
     >>> import nearkin as nk
-    >>> found = nk.diagnostics.suspect_labels([[x] for x in range(8)], list("aaabaaaa"), k=3)
-    >>> found.rows, found.suggested
-    (array([3]), array(['a'], dtype='<U1'))
+    >>> labels = ["low", "high"] * 30
+    >>> labels[4] = "high"
+    >>> found = nk.diagnostics.suspect_labels([[0.5], [9.5]] * 30, labels)
+    >>> found.rows, found.suggested.tolist()
+    (array([4]), ['low'])
     """
-    sample = Sample.of(X, y, metric, task, max_rows=None)
     k = check_count(k, "k")
-    n_checked = min(
-        sample.size if max_rows is None else check_count(max_rows, "max_rows"), sample.size
+    max_rows = None if max_rows is None else check_count(max_rows, "max_rows")
+    if metric is not None:
+        sample = Sample.of(X, y, metric, task, max_rows=None)
+        return _suspects([(sample, min(max_rows or sample.size, sample.size))], k, judges=None)
+    rows = as_rows(X)
+    classes, targets = encode_targets(
+        as_targets(y, rows.shape[0], "This diagnostic"), rows.shape[0], task
     )
-    targets = sample.targets[:n_checked]
-    if sample.classes is None:
-        suggested, _, scores = neighbor_residuals(sample, k, n_checked)
-        order = _highest_above(scores, MIN_SUSPECT_Z_SCORE)
-    else:
-        winners, _, scores = neighbor_votes(sample, k, n_checked)
-        order = _highest_above(scores, _MIN_SUSPECT_MARGIN)
-        suggested = sample.classes[winners]
-        targets = sample.classes[targets]
-    return Suspects(
-        sample.positions[order], targets[order], suggested[order], scores[order], n_checked
-    )
-
-
-@stored
-class Outliers(NamedTuple):
-    """Rows whose local density is far below their neighbours', the highest score first."""
-
-    rows: Positions
-    scores: Floats  # Local outlier factors, where 1 is ordinary.
-    n_checked: int
-
-
-@as_job("Looking for outliers")
-def outliers(
-    X: TableLike, metric: Any = "euclidean", k: int = 20, max_rows: int = _DEFAULT_MAX_ROWS
-) -> Outliers:
-    """Rank the rows whose local outlier factor is above 1.5.
-
-    Parameters
-    ----------
-    X : array-like, data frame or sparse matrix
-    metric : str or callable, default="euclidean"
-    k : int, default=20
-    max_rows : int, default=20_000
-        How many rows to check.
-
-    Returns
-    -------
-    named tuple of ``rows``, ``scores`` and ``n_checked``
-
-    Examples
-    --------
-    >>> import nearkin as nk
-    >>> nk.diagnostics.outliers([[0], [1], [2], [3], [50]], k=2).rows
-    array([4])
-    """
-    sample = Sample.of(X, None, metric, max_rows=max(check_count(max_rows, "max_rows"), 2))
-    detector = LocalOutlierFactor(min(check_count(k, "k"), sample.size - 1), metric=sample.metric)
-    scores = -detector.fit(sample.rows).negative_outlier_factor_.astype(np.float64)
-    order = _highest_above(scores, _MIN_OUTLIER_FACTOR)
-    return Outliers(sample.positions[order], scores[order], sample.size)
+    y = targets if classes is None else classes[targets]
+    model = (AutoRegressor() if classes is None else AutoClassifier()).fit(rows, y)
+    table = parse_cells(model, rows)
+    return suspects_by_model(model, held_out_models(model, table, y), table, y, k, max_rows)

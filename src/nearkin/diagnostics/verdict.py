@@ -12,6 +12,7 @@ from nearkin._utils.arrays import TableLike, TargetsLike
 from nearkin._utils.progress import as_job, tracked
 from nearkin.diagnostics import curves, geometry
 from nearkin.diagnostics.comparison import verdict_paragraphs
+from nearkin.diagnostics.outlier_rows import Outliers, outliers
 from nearkin.diagnostics.overlap import (
     ErrorBounds,
     Overlap,
@@ -20,7 +21,7 @@ from nearkin.diagnostics.overlap import (
     tightened,
 )
 from nearkin.diagnostics.sample import Sample
-from nearkin.diagnostics.suspect_rows import Outliers, Suspects, outliers, suspect_labels
+from nearkin.diagnostics.suspect_rows import Suspects, suspect_labels
 from nearkin.estimators.docstrings import documented
 from nearkin.model_selection.evaluation.nested import evaluate
 from nearkin.model_selection.evaluation.result import UNSEEN_ROWS, Evaluation
@@ -35,7 +36,7 @@ _LOW_CONTRAST = 0.6
 _HIGH_DIMENSION = 20
 _HIGH_HUBNESS = 2.5
 _FALLING_ERROR_RATIO = 0.85  # Of the learning curve's last error to that two sizes earlier.
-_HIGH_SUSPECT_MARGIN = 0.8
+_HIGH_SUSPECT_SCORE = 0.8
 
 
 def _as_builtin(value: Any) -> Any:
@@ -137,7 +138,7 @@ class Diagnosis:
             )
         is_classification = self.class_overlap is not None
         if self.suspect_labels and is_classification:
-            count = np.count_nonzero(self.suspect_labels.scores >= _HIGH_SUSPECT_MARGIN)
+            count = np.count_nonzero(self.suspect_labels.scores >= _HIGH_SUSPECT_SCORE)
             if count:
                 sentences.append(
                     f"In {count:,} of {self.suspect_labels.n_checked:,} rows, nearly all the "
@@ -232,7 +233,7 @@ def _evaluate_default_knn(sample: Sample) -> Evaluation:
 def diagnose(
     X: TableLike,
     y: TargetsLike = None,
-    metric: Any = "euclidean",
+    metric: Any = None,
     task: str | None = None,
     evaluation: Evaluation | None = None,
 ) -> Diagnosis:
@@ -243,7 +244,9 @@ def diagnose(
     X : array-like, data frame or sparse matrix
     y : array-like, optional
         Without it, only the rows' geometry is examined.
-    metric : str or callable, default="euclidean"
+    metric : str or callable, optional
+        A fixed distance for every diagnostic. By default, `outliers` and `suspect_labels` choose
+        their own, and the others use the Euclidean one.
     $task
     evaluation : Evaluation, optional
         Your own model's, for the verdict. By default, a CV estimator is tuned and scored on up to
@@ -260,14 +263,15 @@ def diagnose(
     >>> nk.diagnostics.diagnose(*load_iris(return_X_y=True)).verdict[0][:15]
     'k-NN works here'
     """
-    sample = Sample.of(X, y, metric, task, max_rows=None)
+    sample = Sample.of(X, y, "euclidean" if metric is None else metric, task, max_rows=None)
+    rows = X if metric is None else sample
     if y is None:
-        return diagnose_sample(sample, outliers(sample))
+        return diagnose_sample(sample, outliers(rows, metric))
     return diagnose_sample(
         sample,
-        outliers(sample),
+        outliers(rows, metric),
         evaluation or _evaluate_default_knn(sample),
-        suspect_labels(sample, None),
+        suspect_labels(rows, y, metric, task=task),
     )
 
 

@@ -474,7 +474,7 @@ _RESULTS = {
     "Suspects": _record(
         "nearkin.diagnostics.suspect_rows:Suspects", "rows targets suggested scores n_checked"
     ),
-    "Outliers": _record("nearkin.diagnostics.suspect_rows:Outliers", "rows scores n_checked"),
+    "Outliers": _record("nearkin.diagnostics.outlier_rows:Outliers", "rows scores n_checked"),
     "Diagnosis": _record(
         "nearkin.diagnostics.verdict:Diagnosis",
         "n_rows concentration intrinsic_dimension hubness outliers evaluation "

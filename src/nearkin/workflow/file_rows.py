@@ -36,7 +36,7 @@ def _extra_lines(cells: pa.Table) -> NDArray[np.int64]:
 
 
 class FileRows(NamedTuple):
-    """The rows of a file that have a target. A method's `rows` are positions among these."""
+    """A file's rows, or those with a target. A method's `rows` are positions among these."""
 
     cells: pa.Table  # All the file's rows, with or without a target.
     positions: Positions  # In `cells`.
@@ -57,6 +57,11 @@ class FileRows(NamedTuple):
     def take(self, rows: Positions) -> pa.Table:
         """Give all the cells of some rows, as an Arrow table."""
         return self.cells.take(self.positions[rows])
+
+    def listed(self, rows: Positions, columns: dict[str, Any]) -> pa.Table:
+        """Give the cells of some rows, then each one's position and place, and then `columns`."""
+        places = {"row": self.positions[rows], self.place_name.replace(" ", "_"): self.places[rows]}
+        return with_columns(self.take(rows), places | columns)
 
     def texts(self, name: str, rows: Positions | slice) -> list[str]:
         """Give the cells of some rows in one column."""

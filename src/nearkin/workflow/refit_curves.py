@@ -25,7 +25,7 @@ _N_REPEATS = 4
 _MAX_REPEATED_SIZE = 1000  # A larger fit varies little, and takes long.
 
 
-def likeliest(model: AutoModel, rows: TableLike) -> NDArray[Any]:
+def _likeliest(model: AutoModel, rows: TableLike) -> NDArray[Any]:
     """Predict values, or the most probable classes whatever the model's costs."""
     if isinstance(model, AutoClassifier):
         return model.classes_[model.predict_proba(rows).argmax(axis=1)]
@@ -58,7 +58,7 @@ def refit_curves(
             chosen: Positions = (repeat * size + np.arange(size)) % pool.size
             train = pool.take(chosen)
             fitted = fitted_on_subset(model, table, y, train.positions)
-            predicted = likeliest(fitted, test_rows)
+            predicted = _likeliest(fitted, test_rows)
             is_regression = sample.classes is None
             losses.append(np.square(predicted - truth) if is_regression else predicted != truth)
             if size == repeated_size:

@@ -99,6 +99,11 @@ def test_among_identical_rows_only_the_other_one_is_an_outlier():
     assert labels.tolist() == [1] * 200 + [-1]
 
 
+@pytest.mark.parametrize("values", [range(9), list("abcdefghijkl")])
+def test_no_common_value_of_a_lone_column_is_an_outlier(rng, values):
+    assert (nk.AutoOutlierDetector().fit_predict(rng.choice(values, (900, 1))) == 1).all()
+
+
 def test_contamination_sets_the_share(table):
     labels = nk.AutoOutlierDetector(contamination=0.2).fit_predict(table)
     assert np.count_nonzero(labels == -1) == 520

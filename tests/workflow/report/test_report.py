@@ -266,7 +266,7 @@ def test_an_outliers_wild_cell_is_shown_though_its_column_has_no_weight(browser,
     table.loc[3, "c30"] = 999
     page, _ = open_page(browser, render(tmp_path, table.to_csv(index=False), "label"))
     first = table_of(page, "#outliers")[0]
-    assert (first["line"], first["oddest cell"][:19]) == ("5", "c30: 999.0, against")
+    assert (first["line"], first["odd cells"][:19]) == ("5", "c30: 999.0, against")
 
 
 @pytest.mark.parametrize("flags", ["--group who", "--ignore who -k 2 --metric chebyshev"])

@@ -187,7 +187,9 @@ class AutoOutlierDetector(OutlierMixin, BaseEstimator):
         fitted = FittedDetector(schema, scaling, reference, raw_rows)
         scores = fitted.scores(features)
         if self.contamination == "auto":
-            threshold = outlier_threshold(scores)
+            # Where columns have few values, most rows score 0. But it is no oddity to be one
+            # typical deviation away. Vectors are not scaled, and so have no such unit.
+            threshold = outlier_threshold(scores, least=0.0 if features.vectors else 1.0)
         else:
             threshold = float(np.quantile(scores, 1 - float(self.contamination)))
         self._detector, self.scores_, self.offset_ = fitted, scores, -threshold

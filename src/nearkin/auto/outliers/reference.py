@@ -90,11 +90,11 @@ class Reference:
         return scores
 
 
-def outlier_threshold(scores: Floats) -> float:
-    """Give the score above which a row is an outlier.
+def outlier_threshold(scores: Floats, least: float = 0.0) -> float:
+    """Give the score above which a row is an outlier, which is above `least`.
 
     It is a fence like Tukey's, but measured from the median to the highest ordinary score. Scores
     are so skewed that a fence from the quartiles would mark many rows of a clean table.
     """
     median, highest = np.quantile(scores, [0.5, 1 - _MAX_OUTLIER_SHARE], method="lower")
-    return float(highest + _FENCE * (highest - median) + _SAME_ROW_DISTANCE)
+    return max(float(highest + _FENCE * (highest - median)), least) + _SAME_ROW_DISTANCE

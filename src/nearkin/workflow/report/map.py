@@ -7,10 +7,9 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Positions
 from nearkin.diagnostics.held_out import HeldOut
-from nearkin.diagnostics.suspect_rows import nearest_others
+from nearkin.diagnostics.suspect_rows import N_NEIGHBORS, nearest_others
 from nearkin.plot.plane import principal_plane
 from nearkin.plot.style import COLORS
-from nearkin.workflow.diagnosing import N_NEIGHBORS
 from nearkin.workflow.report.tables import ClassNames, RowTables
 
 _MAX_ROWS = 5000

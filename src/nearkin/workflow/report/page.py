@@ -11,12 +11,14 @@ import numpy as np
 from nearkin._utils.files import atomic_write
 from nearkin._utils.messages import option
 from nearkin.diagnostics.held_out import HeldOut, held_out_models
+from nearkin.diagnostics.suspect_rows import N_NEIGHBORS
 from nearkin.diagnostics.verdict import paragraphs_of
 from nearkin.explain.explanation import Explanation
 from nearkin.model_selection.evaluation.result import Evaluation
 from nearkin.tables.display import format_label
-from nearkin.workflow.diagnosing import N_NEIGHBORS, diagnose_model, oddest_cells
+from nearkin.workflow.diagnosing import diagnose_model, fit_detector
 from nearkin.workflow.file_rows import FileRows
+from nearkin.workflow.finding_outliers import describe_odd_cells
 from nearkin.workflow.fitting import Fitted
 from nearkin.workflow.report.figures import diagnosis_pictures, score_pictures
 from nearkin.workflow.report.map import map_data
@@ -134,10 +136,12 @@ def render_report(fitted: Fitted, source: str, credit: str = "") -> str:
     is_classification = evaluation.classes is not None
     names = ClassNames.of(fitted.y) if is_classification else None
     models = held_out_models(fitted.model, fitted.table, fitted.y)
-    diagnosis = diagnose_model(fitted, models)
+    detector = fit_detector(fitted)
+    diagnosis = diagnose_model(fitted, models, detector)
     suspects, outliers = diagnosis.suspect_labels, diagnosis.outliers
     assert suspects is not None
     examples = _examples(fitted, evaluation, models, tables)
+    odd_cells = describe_odd_cells(detector, fitted.table, file, outliers.rows[:_MAX_LISTED_ROWS])
     listed = np.concatenate(
         [
             [example.row for example in examples],
@@ -168,7 +172,8 @@ def render_report(fitted: Fitted, source: str, credit: str = "") -> str:
         map=map_data(models, fitted.y, names, tables, listed),
         examples=examples,
         suspects=tables.suspects(suspects, _MAX_LISTED_ROWS, is_classification),
-        outliers=tables.outliers(outliers, oddest_cells(fitted, outliers.rows[:_MAX_LISTED_ROWS])),
+        outliers=tables.outliers(outliers, odd_cells),
+        outlier_threshold=-detector.offset_,
     )
 
 

@@ -8,12 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Positions
-from nearkin.diagnostics.suspect_rows import Outliers, Suspects
+from nearkin.diagnostics.outlier_rows import Outliers
+from nearkin.diagnostics.suspect_rows import Suspects
 from nearkin.explain.explanation import Explanation, leading_rows
 from nearkin.model_selection.evaluation.result import Evaluation
 from nearkin.model_selection.splits.cv_splits import time_columns
 from nearkin.tables.display import format_label, format_score, shared_length
-from nearkin.tables.table import shortened, to_text
+from nearkin.tables.table import to_text
 from nearkin.workflow.file_rows import FileRows
 from nearkin.workflow.fitting import Fitted
 
@@ -22,7 +23,6 @@ Lines = list[list[str]]
 MAX_SHOWN_COLUMNS = 8  # Of the file's own, in each table.
 _MAX_CELL_LENGTH = 10_000
 _MAX_VECTOR_LENGTH = 30
-_MAX_ODD_CELL_LENGTH = 30
 _MAX_SHARED_WORDS = 12
 _MIN_OPENING_LENGTH = 16  # A shorter prefix is not worth removing.
 
@@ -111,22 +111,17 @@ class RowTables(NamedTuple):
         before = {"neighbours say": list(map(format_label, suspects.suggested[:most]))}
         scores = suspects.scores[:most]
         if is_classification:
-            before["margin"] = [f"{score:.0%}" for score in scores]
+            before["doubt"] = [f"{score:.0%}" for score in scores]
         else:
             before["z-score"] = [f"{score:,.0f}" for score in scores]
         return self.lines(suspects.rows[:most], before)
 
-    def outliers(self, outliers: Outliers, odd_cells: list[tuple[str, int]]) -> Lines:
-        """List the first outliers, each with the column and the nearest row of `odd_cells`."""
-        rows = outliers.rows[: len(odd_cells)]
-        scores = outliers.scores[: len(rows)]
-        texts = []
-        for row, (name, nearest) in zip(rows, odd_cells, strict=True):
-            own, other = self.file.texts(name, np.array([row, nearest]))
-            own, other = (shortened(text, _MAX_ODD_CELL_LENGTH) or "blank" for text in (own, other))
-            texts.append(f"{name}: {own}, against {other}")
-        factors = [f"{score:,.1f}" if score < 1e6 else f"{score:.2g}" for score in scores]
-        return self.lines(rows, {"oddest cell": texts, "outlier factor": factors})
+    def outliers(self, outliers: Outliers, odd_cells: list[str]) -> Lines:
+        """List the first outliers, each with its text of `odd_cells`."""
+        scores = [f"{score:.3g}" for score in outliers.scores[: len(odd_cells)]]
+        return self.lines(
+            outliers.rows[: len(odd_cells)], {"odd cells": odd_cells, "score": scores}
+        )
 
     def explanation(self, row: int, why: Explanation, learned: Positions) -> Lines:
         """List a row, and then the neighbours that predict it. `learned` is the row of each id."""
