@@ -391,7 +391,7 @@ _OUTLIER_PARTS = {
         "nearkin.auto.outliers.reference:Reference", "points rows metric k n_jobs"
     ),
     "OutlierScaling": _record(
-        "nearkin.auto.outliers.scaling:OutlierScaling", "n_fitted numbers level_lengths"
+        "nearkin.auto.outliers.scaling:OutlierScaling", "n_fitted numbers level_lengths centers"
     ),
     "NumberScales": _record(
         "nearkin.auto.outliers.scaling:NumberScales", "medians units lows highs reaches weights"

@@ -74,6 +74,16 @@ def test_one_wild_cell_leads_and_is_named(column, cell):
     assert why.cells[0].usual == ("" if pd.isna(usual) else usual)
 
 
+def test_an_odd_embedding_stands_out_beside_other_columns_and_a_common_gap_does_not(rng):
+    vectors = rng.normal(1, 1, (400, 100))
+    vectors[5] *= -1
+    table = pd.DataFrame(rng.normal(size=(400, 5))).assign(text=[*vectors[:300], *[None] * 100])
+    detector = nk.AutoOutlierDetector()
+    assert np.flatnonzero(detector.fit_predict(table) == -1)[0] == detector.scores_.argmax() == 5
+    assert np.count_nonzero(detector.predict(table[300:]) == -1) <= 1
+    assert detector.explain(table[5:6])[0].cells[0].column == "text"
+
+
 def test_a_huge_cell_hides_no_other_in_its_column(rng):
     rows = rng.normal(size=(500, 4))
     rows[[3, 9], 0] = 1e12, 15

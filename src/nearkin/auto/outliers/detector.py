@@ -68,7 +68,8 @@ class FittedDetector(NamedTuple):
             points = self.scaling.transform(features.take(block))
             all_distances, all_ids = reference.nearest(points)
             repeated = points[np.arange(all_ids.size) // k]
-            squares = (reference.points[all_ids.ravel()] - repeated) ** 2 @ sources
+            with np.errstate(over="ignore"):  # Sparse rows are not scaled.
+                squares = (reference.points[all_ids.ravel()] - repeated) ** 2 @ sources
             squares = squares.toarray() if sparse.issparse(squares) else squares
             all_parts = scaled_to(squares, all_distances.ravel()).reshape(-1, k, len(names))
             by_row = zip(all_distances, all_ids, all_parts, strict=True)

@@ -41,14 +41,15 @@ def odd_cells(
 ) -> tuple[OddCell, ...]:
     """Choose the cells that add most to a row's distances, from the fields of its explanation.
 
-    The usual cell is that of the neighbour at the median distance in that column.
+    The usual cell is at the median distance, among the neighbours that differ in that column.
     """
     totals = contributions.sum(axis=0)
     cells: list[OddCell] = []
     for column in np.argsort(-totals, kind="stable")[:_MAX_CELLS].tolist():
         if totals[column] > (_MIN_CELL_SHARE * totals.sum() if cells else 0):
             name, share = columns[column], float(totals[column] / totals.sum())
-            at = np.argsort(contributions[:, column], kind="stable")[len(ids) // 2]
+            parts = contributions[:, column]
+            at = np.argsort(parts, kind="stable")[-((np.count_nonzero(parts) + 1) // 2)]
             cells.append(OddCell(name, query[name], rows[name][at], int(ids[at]), share))
     return tuple(cells)
 

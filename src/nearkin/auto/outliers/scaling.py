@@ -5,6 +5,7 @@ lies more than log(1/p) such units out. So that is about how far out a rare leve
 """
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,6 +93,7 @@ class NumberScales(NamedTuple):
         A value beyond its column's range is moved further out. Without that, the natural tail of a
         skewed column would outrank an impossible value in a bounded one, such as the month 40.
         """
+        numbers = np.where(np.isnan(numbers), self.medians, numbers)
         inner = _LINEAR_UNITS * _compressed(numbers - self.medians, _LINEAR_UNITS * self.units)
         excess = _compressed(numbers - numbers.clip(self.lows, self.highs), self.reaches)
         return np.asarray(self.weights * (inner + _rarity(1 / n_fitted) * excess))
@@ -117,23 +119,43 @@ def _one_hot(codes: NDArray[np.int32], lengths: Floats) -> SparseRows:
     return sparse.csr_array((lengths[codes], axes, np.arange(len(codes) + 1)), shape)
 
 
+def _with_radii(features: Features, centers: Mapping[str, Floats]) -> Features:
+    """Add a number for each long vector: its distance from the centre, or NaN if it is missing.
+
+    The distances between such vectors differ so little that the other columns would drown them.
+    """
+    number_names, category_names, vector_names = features.sources
+    vectors = dict(zip(vector_names, features.vectors, strict=True))
+    for name, center in centers.items():
+        radii = np.linalg.norm(vectors[name] - center, axis=1)
+        features = features.with_number(np.where(features.missing.get(name, False), np.nan, radii))
+    return features._replace(sources=([*number_names, *centers], category_names, vector_names))
+
+
 @stored
 class OutlierScaling(NamedTuple):
-    """Turns encoded rows into coordinates. Embeddings and a sparse matrix stay as they are."""
+    """Turns encoded rows into coordinates. A sparse matrix stays as it is."""
 
     n_fitted: int
     numbers: NumberScales
     level_lengths: list[Floats]  # For each category.
+    centers: dict[str, Floats]  # By name, for each column of long vectors.
 
     @classmethod
     def of(cls, features: Features) -> "OutlierScaling":
         """Fit to all the rows of a table."""
         lengths = list(map(_level_lengths, features.codes.T, features.n_levels))
-        return cls(features.n_rows, NumberScales.of(features), lengths)
+        centers = {
+            name: np.median(vectors, axis=0).astype(np.float64)
+            for name, vectors in zip(features.sources[2], features.vectors, strict=True)
+            if not sparse.issparse(vectors)
+        }
+        numbers = NumberScales.of(_with_radii(features, centers))
+        return cls(features.n_rows, numbers, lengths, centers)
 
     def _parts(self, features: Features) -> list[Any]:
         """Give a matrix of coordinates for all the numbers, each category and each vector."""
-        numbers = self.numbers.transform(features.numbers, self.n_fitted)
+        numbers = self.numbers.transform(_with_radii(features, self.centers).numbers, self.n_fitted)
         return [numbers, *map(_one_hot, features.codes.T, self.level_lengths), *features.vectors]
 
     def transform(self, features: Features) -> CheckedRows:
@@ -142,8 +164,9 @@ class OutlierScaling(NamedTuple):
 
     def sources(self, features: Features) -> tuple[list[str], SparseRows]:
         """Name the columns, and mark the one that each coordinate comes from, in a row for each."""
-        names = [name for of_kind in features.sources for name in of_kind]
-        numbers, *others = self._parts(features.take(slice(1)))
+        first = features.take(slice(1))
+        names = [name for of_kind in _with_radii(first, self.centers).sources for name in of_kind]
+        numbers, *others = self._parts(first)
         widths = [1] * numbers.shape[1] + [part.shape[1] for part in others]
         positions = {name: at for at, name in enumerate(dict.fromkeys(names))}
         columns = np.repeat([positions[name] for name in names], widths)
