@@ -63,7 +63,7 @@ def held_out_models(model: AutoModel, table: TableLike, y: NDArray[Any]) -> list
 
 
 class Judges:
-    """Assigns rows of a model's table to models that have not seen their targets.
+    """Assigns rows of a model's table to copies of the model that do not predict from them.
 
     `models` are the model's `held_out_models`. The object is immutable.
     """
@@ -85,11 +85,11 @@ class Judges:
                 yield at[block], model, take_rows(self._table, rows[at[block]])
 
     def all_left_out(self, rows: Positions) -> Questions:
-        """Ask about rows, of models that hold none of them."""
+        """Ask about rows, of models that hold none of them, though their distance may know them."""
         return self._by_fold(rows, forgotten=rows)
 
     def each_left_out(self, rows: Positions) -> Questions:
-        """Ask about each row, of a model that does not use that row."""
+        """Ask about each row, of a model that has seen neither it nor its target."""
         if self._leave_one_out is None:
             yield from self._by_fold(rows, forgotten=rows[:0])
             return

@@ -20,9 +20,9 @@ from nearkin.index import FrozenIndex
 from nearkin.storage.objects import stored
 
 # The benchmark suite `outliers` bears on these four.
-_MAX_SAMPLE_ROWS = 2000
-_NEIGHBOR_SHARE = 0.075
-_MIN_NEIGHBORS = 10
+_MAX_SAMPLE_ROWS = 2000  # Half as many take half the time, and rank a little worse.
+_NEIGHBOR_SHARE = 0.075  # Shares from 0.05 to 0.1 do about as well.
+_MIN_NEIGHBORS = 10  # In a small table, that share is too few to reach beyond a small cluster.
 _MAX_OUTLIER_SHARE = 0.1  # So much of the sample is dropped, lest outliers vouch for each other.
 
 _FENCE = 2.0  # For normal scores, this is about four standard deviations above their mean.

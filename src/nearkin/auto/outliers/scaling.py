@@ -17,20 +17,18 @@ from nearkin.metrics.base import MAX_FLOAT
 from nearkin.storage.objects import stored
 from nearkin.tables.schema import Features, stack_columns
 
-# The benchmark suite `outliers` bears on the first four. Its results change little around them.
+# The benchmark suite `outliers` bears on these constants. Its results change little around them.
 _WINSORIZED_QUANTILE = 0.95  # Larger deviations are clipped, so that wild cells hide no others.
-# Part of the model file format. Rarity is measured from this share, so that what over an eighth of
-# the rows have counts as one unit.
-_COMMON_SHARE = 1 / 3
-# Part of the model file format: so many units out, a number's coordinate turns from linear to
-# logarithmic. One skewed column then does not decide every score.
+_MAX_TRIMMED_VALUES = 5  # So that a few wild cells do not widen their column's range.
+_LEVEL_LENGTH = 0.5**0.5  # Two common levels are then one unit apart, as are a flag's 0 and 1.
+# Part of the model file format: the next three decide the coordinates of new rows.
+_COMMON_SHARE = 1 / 3  # Rarity is measured from here, and passes one unit at an eighth of the rows.
+# So many units out, a number's coordinate turns from linear to logarithmic. One skewed column then
+# does not decide every score.
 _LINEAR_UNITS = 4.0
-# Part of the model file format: the levels after so many share one coordinate, which keeps the rows
-# dense. Each has too few rows to make up a neighbourhood.
+# The levels after so many share one coordinate, which keeps the rows dense. Each of them has too
+# few rows to make up a neighbourhood.
 _MAX_LEVELS = 24
-_MAX_TRIMMED_VALUES = 5  # Part of the model file format.
-# Part of the model file format: two common levels are one unit apart, as are a flag's 0 and 1.
-_LEVEL_LENGTH = 0.5**0.5
 _MAX_DENSE_COLUMNS = 400  # With more levels than this, a sparse search is quicker.
 
 
