@@ -107,3 +107,14 @@ def test_gower_matches_a_category_as_a_number_or_as_text(fitted, asked, tmp_path
     for one in reloaded(index, tmp_path):
         for query in pd.DataFrame({"c": asked}), np.array([asked]):
             np.testing.assert_array_equal(one.search(query, 1), [[[0]], [[1]]])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("copy", [False, True])
+def test_a_large_matrix_is_checked_and_copied_in_one_pass(dtype, copy):
+    rows = np.random.default_rng(0).random((9001, 131)).astype(dtype)
+    np.testing.assert_array_equal(nk.Index(rows, copy=copy).get(np.arange(9001)), rows)
+    for value, word in (np.nan, "NaN"), (-np.inf, "infinity"):
+        rows[-1, -1] = value
+        with pytest.raises(ValueError, match=f"{word} in row 9000, column 130"):
+            nk.Index(rows, copy=copy)

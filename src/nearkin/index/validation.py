@@ -26,6 +26,7 @@ from nearkin._utils.threads import blocks, run_each
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.algorithms.devices import on_host
 from nearkin.algorithms.sparse_rows import canonical_csr
+from nearkin.index.ordinary_values import passes_in_one_pass
 from nearkin.metrics.base import Rows
 from nearkin.metrics.custom import PrecomputedSpace
 from nearkin.metrics.padded_series import is_one_series
@@ -180,6 +181,8 @@ def _check_values(
 
     With `copy_to`, the matrix is copied there in the same pass, a block at a time.
     """
+    if passes_in_one_pass(matrix, copy_to, n_jobs):
+        return
     bad_cells: list[tuple[int, int]] = []
     has_large_values = False
 

@@ -17,6 +17,7 @@ from nearkin.algorithms.auto_select import MAX_BRUTE_ROWS
 from nearkin.algorithms.collector import MAX_SORTED_LIST
 from nearkin.index.core.frozen import FrozenIndex
 from nearkin.index.index import Index, unfreeze
+from nearkin.index.ordinary_values import MIN_VALUES, passes_in_one_pass
 from nearkin.index.search.prepared import CALLS_BEFORE_PREPARING
 from nearkin.metrics.space import NormSpace
 
@@ -171,6 +172,8 @@ def _possible_searches(index: FrozenIndex) -> set[tuple[str, float]]:
 def use_index(index: FrozenIndex) -> None:
     """Search and filter an index, and make small edits to a copy of it."""
     rows = similar_rows(index, LARGE_CALL)
+    for dtype in np.float32, np.float64:
+        passes_in_one_pass(np.zeros((1, MIN_VALUES), dtype), None, index.params.n_jobs)
     for segment in index._snapshot.segments:
         segment.algorithm.finish_building()
     n_values = max(index.n_rows * rows.size // LARGE_CALL, 1)

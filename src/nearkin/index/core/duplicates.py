@@ -12,11 +12,12 @@ from nearkin._utils.hashes import content_hashes, mix_bits
 from nearkin._utils.threads import blocks
 from nearkin.algorithms.base import BuildParams
 from nearkin.algorithms.collector import NO_ROW, Collector
-from nearkin.algorithms.rows import is_on_disk, pick_rows, sample_rows
+from nearkin.algorithms.rows import is_on_disk, pick_rows
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import minimum
 
 _MIN_ROWS = 2048  # A smaller segment is searched quickly even if all its rows tie.
+_FEW_COLUMNS = 16  # Wide rows are first compared in so many columns, which mostly tell them apart.
 _BLOCK_VALUES = 1 << 18  # Rows with equal hashes are compared in blocks of so many values.
 
 
@@ -118,9 +119,16 @@ def _differ(left: CheckedRows, right: CheckedRows) -> NDArray[np.bool_]:
 
 def _are_common(rows: CheckedRows, rng: np.random.Generator) -> bool:
     """Tell from the repeats in a sample whether the average row has half a duplicate or more."""
-    sample = sample_rows(rows, 4 * math.isqrt(rows.shape[0]), rng)
-    counts = np.unique(_hashes(sample, rng), return_counts=True)[1]
-    return bool((counts * (counts - 1)).sum() * rows.shape[0] >= 0.5 * sample.shape[0] ** 2)
+    n_rows, middle = rows.shape[0], rows.shape[1] // 2
+    parts = [rows]
+    if isinstance(rows, np.ndarray) and middle > 4 * _FEW_COLUMNS:
+        parts.insert(0, rows[:, middle : middle + _FEW_COLUMNS])
+    positions = rng.choice(n_rows, min(4 * math.isqrt(n_rows), n_rows), replace=False)
+    for part in parts:
+        counts = np.unique(_hashes(part[positions], rng), return_counts=True)[1]
+        if (counts * (counts - 1)).sum() * n_rows < 0.5 * len(positions) ** 2:
+            return False
+    return True
 
 
 @kernel
