@@ -88,30 +88,20 @@ class Collector(NamedTuple):
             counts[query] += 1
         elif k <= MAX_SORTED_LIST:  # Insert into a sorted list, without a branch.
             last_distances = filled(-np.inf, 1, LIST_LANES)
-            last_rows = filled(row, 1, LIST_LANES)
-            last_is_after = last_distances > distance
+            last_rows = filled(-1, 1, LIST_LANES)
             for at in range(query * capacity, (query + 1) * capacity, LIST_LANES):
                 old_distances = load(distances, at, LIST_LANES)
                 old_rows = load(rows, at, LIST_LANES)
-                is_after = (old_distances > distance) | (
-                    (old_distances == distance) & (old_rows > row)
-                )
-                moved = shift_in(last_is_after, is_after)
-                store(
-                    distances,
-                    at,
-                    maximum(
-                        shift_in(last_distances, old_distances), minimum(old_distances, distance)
-                    ),
-                )
-                store(
-                    rows,
-                    at,
-                    where(moved, shift_in(last_rows, old_rows), where(is_after, row, old_rows)),
-                )
+                before = shift_in(last_distances, old_distances)
+                rows_before = shift_in(last_rows, old_rows)
+                store(distances, at, maximum(before, minimum(old_distances, distance)))
+                # The same for the rows, by masks of the distances alone, which are ready sooner.
+                nearer = where(old_distances == distance, minimum(old_rows, row), old_rows)
+                nearer = where(old_distances > distance, row, nearer)
+                nearer = where(before == distance, maximum(rows_before, nearer), nearer)
+                store(rows, at, where(before > distance, rows_before, nearer))
                 last_distances = old_distances
                 last_rows = old_rows
-                last_is_after = is_after
             worst_distances[query] = distances[query, k - 1]
         elif distance < worst_distances[query] or (
             distance == worst_distances[query] and row < rows[query, 0]
