@@ -51,7 +51,7 @@ def test_auto_takes_a_graph_only_where_it_pays():
 
 
 def test_codes_are_chosen_only_where_byte_products_are_cheap(use_costs_of):
-    rows = np.random.default_rng(0).normal(size=(8000, 24))
+    rows = np.random.default_rng(0).normal(size=(8000, 16))
     for instruction_set, expected in ("neon_dotprod", "va_file"), ("neon", "brute"):
         use_costs_of(instruction_set)
         assert nk.Index(rows).algorithm == expected

@@ -17,30 +17,31 @@ from nearkin.metrics import make_space
 from nearkin.metrics.base import FLOAT32, FLOAT64
 from nearkin.simd.across import lane
 from nearkin.simd.lanes import filled, maximum, minimum
-from nearkin.simd.loads import load
+from nearkin.simd.loads import load, store
 
 
 @numba.njit
 def filter_every_pair(row_codes, query_codes, norms):
     """Filter each row at its own distance from each query; give whether it passes, and bounds."""
     panel_rows = row_codes.panels.shape[2]
-    scores = np.zeros((len(query_codes.thresholds), panel_rows), np.int32)
+    scores = np.zeros((TILE_QUERIES, panel_rows), np.int32)
     height = filled(0, TILE_QUERIES, 1)
     results = np.empty((3, *norms.shape))
     for query in range(norms.shape[0]):
         for row in range(norms.shape[1]):
             row_codes.set_threshold(query_codes, query, np.float32(norms[query, row]))
             tile = query - query % TILE_QUERIES
-            slot = row % panel_rows
-            results[0, query, row] = (
-                row_codes.filter_tile(query_codes, row // panel_rows, tile, height, scores)[
-                    query - tile
-                ]
-                >> slot
-                & 1
-            )
+            panel, slot = divmod(row, panel_rows)
+            tile_scores = row_codes.tile_scores(query_codes, panel, tile, height)
+            totals = row_codes.tile_totals(query_codes, panel, tile, tile_scores)
+            passes = row_codes.tile_passes(query_codes, panel, tile, totals)
+            results[0, query, row] = passes[query - tile] >> slot & 1
+            store(scores, 0, tile_scores, panel_rows)
+            score = scores[query - tile, slot]
+            if len(row_codes.packed_codes):
+                score = row_codes.full_score(query_codes, query, row)
             results[1, query, row], results[2, query, row] = row_codes.bounds(
-                query_codes, query, row, row_codes.full_score(query_codes, query, row, scores)
+                query_codes, query, row, score
             )
     return results
 

@@ -73,8 +73,40 @@ def test_a_wrong_speculative_bound_is_noticed(metric, is_sorted, monkeypatch):
             reruns.extend(queries)
         return find_by_codes(self, queries, request, may_speculate)
 
-    monkeypatch.setattr(va_file, "_MIN_SPECULATIVE_QUERIES", 1)
+    monkeypatch.setattr(va_file, "_MIN_SPECULATIVE_RESULTS", 1)
+    monkeypatch.setattr(va_file, "_MAX_SEEDED_BYTES", 0)
     monkeypatch.setattr(va_file.VAFile, "find_by_codes", recording)
     found = nk.Index(rows, metric, algorithm="va_file").search(queries, 40)
     oracle.assert_nearest(found, oracle.distances(queries, rows, metric), 40)
     assert (len(reruns) > 10) == is_sorted
+
+
+@pytest.mark.simd
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan"])
+@pytest.mark.parametrize(
+    ("n_rows", "shape"), [(70, "gaussian"), (1500, "grid"), (1500, "gaussian")]
+)
+def test_seeds_among_masked_rows_for_several_runs_of_queries(n_rows, shape, metric):
+    rng = np.random.default_rng(1)
+    rows, queries = rows_and_queries(rng, shape, n_rows, 53, 20, np.float32)
+    rows[5] *= 1e30  # Its upper bound is infinite.
+    index = nk.Index(rows, metric, algorithm="va_file")
+    index.remove(np.flatnonzero(rng.random(n_rows) < 0.4))
+    matrix = oracle.distances(queries, rows[index.ids], metric)
+    for k in 1, 7, 30:
+        oracle.assert_nearest(index.search(queries, k), matrix, k, index.ids)
+
+
+def test_a_large_k_with_guessed_bounds():
+    rows, queries = rows_and_queries(np.random.default_rng(5), "gaussian", 9000, 40, 20, np.float32)
+    found = nk.Index(rows, algorithm="va_file").search(queries, 600)
+    oracle.assert_nearest(found, oracle.distances(queries, rows), 600)
+
+
+def test_wide_rows_without_structure_are_not_abandoned():
+    """A fifth of the rows may pass the upper bounds, but few pass the nearest rows' distances."""
+    rng = np.random.default_rng(7)
+    rows, queries = rows_and_queries(rng, "gaussian", 4000, 12, 1500, np.float32)
+    found, abandoned = va_file_of(rows).find_by_codes(queries, SearchRequest(10))
+    assert not len(abandoned)
+    oracle.assert_nearest((found.distances, found.rows), oracle.distances(queries, rows), 10)

@@ -11,6 +11,7 @@ from nearkin._utils import sparse
 from nearkin._utils.arrays import CheckedRows, widened
 from nearkin.algorithms import costs
 from nearkin.algorithms.base import (
+    USUAL_K,
     Algorithm,
     AlgorithmSpec,
     BuildParams,
@@ -35,18 +36,17 @@ MAX_BRUTE_ROWS = 2048
 
 _MAX_UNFILTERED_ROWS = 512  # Up to this many, a query takes microseconds without even a filter.
 _MAX_SMALL_TREE_COLUMNS = 6  # So few columns need no trial to show that a tree is the faster.
-_MIN_TREE_TESTS = 8  # The nodes and leaves that a query tests on so few columns.
 # On few rows, a structure must also save this much, as its kernels may have to be compiled.
 _FIRST_USE_CYCLES = 1e6
-_CALL_QUERIES = 8  # Making the panels of `brute` costs each call as much as so many queries.
+_CALL_QUERIES = 8  # Reading all the rows costs each call of `brute` as much as so many queries.
 _TRIAL_QUERIES = 32
-_TRIAL_K = 10
 _MIN_GRAPH_NODES = 250  # About the fewest nodes that a query of a good graph scores.
 _MAX_TREE_COLUMNS = 8192  # Beyond this, even a trial tree takes too much memory.
 _FIRST_TRIAL_ROWS = 500
 _TRIAL_GROWTH = 4
 # Byte codes win a close call, since a single query reads only a quarter of the bytes in them.
 _CODES_DISCOUNT = 0.95
+_SCAN, _CODES, _PROJECTED_CODES, _TREE = range(4)  # The ranks of the plans.
 
 
 class _TrialTrees:
@@ -62,7 +62,7 @@ class _TrialTrees:
             params = self._params
             sample = widened(sample_rows(self._rows, n_sampled + _TRIAL_QUERIES, params.rng()))
             tree = KDTree(sample[_TRIAL_QUERIES:], params)
-            self._tests_by_size[n_sampled] = tree.count_tests(sample[:_TRIAL_QUERIES], _TRIAL_K)
+            self._tests_by_size[n_sampled] = tree.count_tests(sample[:_TRIAL_QUERIES], USUAL_K)
         return self._tests_by_size[n_sampled]
 
     def is_cheaper(self, cycles: float) -> bool:
@@ -102,29 +102,24 @@ class _TrialTrees:
 
 
 def _tree_plan(rows: Rows, space: Space, params: BuildParams) -> Plan:
-    """Plan a k-d tree. Its queries count as free, so that nothing replaces it once it is built."""
+    """Plan a k-d tree. Its queries count as free, as their cost is known from trials only."""
     cycles = costs.tree_build_cycles(*rows.shape)
     cycles += _FIRST_USE_CYCLES * (len(rows) <= _MAX_UNFILTERED_ROWS)
-    return Plan(KDTree.name, partial(KDTree.build, rows, space, params), cycles, 0.0)
+    return Plan(KDTree.name, _TREE, partial(KDTree.build, rows, space, params), cycles, lambda _: 0)
 
 
-def _code_plans(rows: Rows, params: BuildParams) -> list[Plan]:
-    """Plan a VA-file of full-width codes, and one that tries a projection too."""
+def _code_plan(rows: Rows, params: BuildParams, rank: int) -> Plan:
+    """Plan a VA-file of full-width codes, or one that tries a projection too."""
     n_rows, n_columns = rows.shape
-    widths = [n_columns] if params.metric.p in (1, 2) else []
-    if params.metric.p == 2 and may_project(n_rows, n_columns):
-        widths.append(costs.likely_code_bytes(n_columns))
-    return [
-        Plan(
-            VAFile.name,
-            partial(VAFile, rows, params, may_project=width < n_columns),
-            costs.code_build_cycles(n_rows, n_columns, width)
-            + _FIRST_USE_CYCLES * (n_rows <= MAX_BRUTE_ROWS),
-            costs.code_scan_cycles(params.metric, n_rows, n_columns, width, _TRIAL_K)
-            * _CODES_DISCOUNT,
-        )
-        for width in widths
-    ]
+    width = n_columns if rank == _CODES else costs.likely_code_bytes(n_columns)
+    cycles = costs.code_build_cycles(n_rows, n_columns, width)
+    cycles += _FIRST_USE_CYCLES * (n_rows <= MAX_BRUTE_ROWS)
+
+    def query_cycles(k: int) -> float:
+        return _CODES_DISCOUNT * costs.code_scan_cycles(params.metric, n_rows, n_columns, width, k)
+
+    build = partial(VAFile, rows, params, may_project=rank == _PROJECTED_CODES)
+    return Plan(VAFile.name, rank, build, cycles, query_cycles)
 
 
 def _for_norm(rows: Rows, space: Space, params: BuildParams) -> Algorithm:
@@ -137,30 +132,37 @@ def _for_norm(rows: Rows, space: Space, params: BuildParams) -> Algorithm:
         return (VAFile if metric.p in (1, 2) else FilteredScan)(rows, params)
     trials = _TrialTrees(rows, params)
 
-    def choose(n_queries: float, current: Plan) -> Plan:
-        plans = [current] if is_narrow else [current, *_code_plans(rows, params)]
-        best = min(plans, key=lambda plan: plan.cycles_per_query(n_queries))
+    def choose(n_queries: float, k: int, current: Plan) -> Plan:
+        plans = [current]
+        if not is_narrow and metric.p in (1, 2):
+            plans.append(_code_plan(rows, params, _CODES))
+        if metric.p == 2 and may_project(n_rows, n_columns):
+            plans.append(_code_plan(rows, params, _PROJECTED_CODES))
+        best = min(plans, key=lambda plan: plan.cycles_per_query(n_queries, k))
         tree = _tree_plan(rows, space, params)
-        affordable = best.cycles_per_query(n_queries) - tree.cycles_per_query(n_queries)
+        building = tree.build_cycles / n_queries
         if is_narrow:
-            tree_pays = affordable > _MIN_TREE_TESTS * costs.tree_test_cycles(metric, 0, n_columns)
+            searching = costs.narrow_tree_cycles(metric, n_columns, k)
+            tree_pays = building + searching < best.cycles_per_query(n_queries, k)
         else:
+            affordable = best.cycles_per_query(n_queries, USUAL_K) - building
             tree_pays = n_rows > MAX_BRUTE_ROWS and trials.is_cheaper(affordable)
         return tree if tree_pays else best
 
-    cycles = costs.float_scan_cycles(metric, n_rows, n_columns, _TRIAL_K)
-    scan = Plan(FilteredScan.name, partial(FilteredScan, rows, params), 0.0, cycles)
+    cycles = partial(costs.float_scan_cycles, metric, n_rows, n_columns)
+    scan = Plan(FilteredScan.name, _SCAN, partial(FilteredScan, rows, params), 0.0, cycles)
     return DeferredBuild(rows, params, scan, choose, _CALL_QUERIES)
 
 
 def _for_box_bounds(rows: Rows, space: Space, params: BuildParams) -> Algorithm:
     """Start by measuring every row, and go on to a k-d tree."""
     cycles = len(rows) * costs.measure_cycles(params.metric, rows.shape[1])
-    scan = Plan(UnfilteredScan.name, partial(BruteForce.build, rows, space, params), 0.0, cycles)
+    build = partial(BruteForce.build, rows, space, params)
+    scan = Plan(UnfilteredScan.name, _SCAN, build, 0.0, lambda _: cycles)
 
-    def choose(n_queries: float, current: Plan) -> Plan:
+    def choose(n_queries: float, k: int, current: Plan) -> Plan:
         plans = current, _tree_plan(rows, space, params)
-        return min(plans, key=lambda plan: plan.cycles_per_query(n_queries))
+        return min(plans, key=lambda plan: plan.cycles_per_query(n_queries, k))
 
     return DeferredBuild(rows, params, scan, choose)
 
@@ -202,10 +204,8 @@ def graph_may_pay(rows: Rows, params: BuildParams, exact_penalty: int = 1) -> bo
     n_rows, n_columns = rows.shape
     metric = params.metric
     code_bytes = costs.likely_code_bytes(n_columns)
-    min_cycles = 2 * costs.graph_cycles(
-        metric, code_bytes, n_columns, 0, _MIN_GRAPH_NODES, _TRIAL_K
-    )
-    exact_cycles = exact_penalty * costs.exact_cycles(metric, n_rows, n_columns, _TRIAL_K)
+    min_cycles = 2 * costs.graph_cycles(metric, code_bytes, n_columns, 0, _MIN_GRAPH_NODES, USUAL_K)
+    exact_cycles = exact_penalty * costs.exact_cycles(metric, n_rows, n_columns, USUAL_K)
     if n_rows <= MAX_BRUTE_ROWS or exact_cycles < min_cycles:
         return False
     # The graph's costs leave out its misses in the cache, and the tree's do not.

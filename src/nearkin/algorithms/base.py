@@ -22,9 +22,10 @@ from nearkin.metrics.space import NormSpace, Space
 from nearkin.simd.compiler import kernel
 from nearkin.simd.cpu import CACHE_LINE
 from nearkin.simd.lanes import minimum
-from nearkin.simd.loads import prefetch
+from nearkin.simd.loads import aligned_zeros, prefetch
 
 NO_ID_MAP = read_only(np.empty(0, np.int64))
+USUAL_K = 10  # For a choice of algorithm that cannot know k.
 _PREFETCH_DISTANCE = 16
 
 Block = slice | Positions  # Some of the queries of a search.
@@ -90,18 +91,19 @@ class SearchRequest(NamedTuple):
     def collector(self, n_queries: int) -> Collector:
         """Make an empty collector."""
         shape = n_queries, self.capacity + -self.capacity % LIST_LANES  # Whole vectors.
-        distances = np.empty(shape)
-        rows = np.empty(shape, np.int64)
         worst_distances = np.empty(n_queries)
         counts = np.zeros(n_queries, np.int64)
         if self.radii is None:
             k = self.capacity
+            lists = aligned_zeros((2, *shape), np.int64)
+            distances, rows = lists[0].view(np.float64), lists[1]
             radii = worst_distances  # Never read; any array of this type will do.
             worst_distances[:] = np.inf if self.bounds is None else self.bounds
             distances[:] = np.inf if self.bounds is None else self.bounds[:, None]
             rows.fill(NO_ROW)
         else:
             k = 0
+            distances, rows = np.empty(shape), np.empty(shape, np.int64)
             radii = self.radii.copy()
             worst_distances[:] = np.inf if self.find_next else radii
         return Collector(distances, rows, worst_distances, k, radii, counts, self.id_map)
@@ -306,7 +308,7 @@ class Algorithm(AlgorithmSpec):
         """Do what `steps` does for a buffer of canonical sparse queries, and the nearest rows."""
         return None
 
-    def for_queries(self, n_queries: int) -> "Algorithm":
+    def for_queries(self, n_queries: int, k: int = USUAL_K) -> "Algorithm":
         """Build whatever so many more queries would earn, and give the algorithm then in use."""
         return self
 
@@ -350,6 +352,13 @@ def find_in_parts(
             capacity=min(request.capacity, n_rows), id_map=id_map, is_sorted=True
         )
         results.append(algorithm.find(queries, own))
+    return merge_results(results, request)
+
+
+def merge_results(results: list[SearchResult], request: SearchRequest) -> SearchResult:
+    """Merge the sorted answers of several sets of rows to one request."""
+    if len(results) == 1:
+        return results[0]
     distances = np.concatenate([result.distances for result in results], axis=1)
     ids = np.concatenate([result.rows for result in results], axis=1)
     picks = merge_nearest(distances, ids, request.capacity)

@@ -11,6 +11,7 @@ from nearkin.metrics.base import Metric
 from nearkin.simd.cpu import INSTRUCTION_SET
 
 _CACHE_BYTES = 1 << 22
+_QUERY_CYCLES, _COLLECT_CYCLES = 400, 25  # What a scan spends on any query, and on a row it keeps.
 MIN_BUILD_CYCLES = 1e5  # No structure costs less, for the Python around its kernels.
 
 
@@ -91,20 +92,26 @@ def float_scan_cycles(metric: Metric, n_rows: int, n_columns: int, k: int) -> fl
     """Give the cycles of one query of `brute`."""
     work = 1 if metric.p == 2 else 1.6 if metric.p in (1, math.inf) else 8
     tiles = n_rows * (SPEEDS.pair_cycles + work * float_filter_cycles(n_columns))
-    n_passing = 2 * k + expected_insertions(n_rows // 64, k)  # After the seeds.
-    return tiles + n_passing * measure_cycles(metric, n_columns)
+    n_passing = k + expected_insertions(n_rows // 64, k)  # The seeds, and those after them.
+    return _QUERY_CYCLES + tiles + n_passing * (_COLLECT_CYCLES + measure_cycles(metric, n_columns))
 
 
 def code_scan_cycles(metric: Metric, n_rows: int, n_columns: int, width: int, k: int) -> float:
     """Give the cycles of one query of `va_file`, whose tiles compare codes of some width."""
     tiles = n_rows * (SPEEDS.pair_cycles + _code_tile_cycles(metric, n_columns, width))
-    bounds = (64 + expected_insertions(n_rows, k)) * full_bound_cycles(0)
-    return tiles + bounds + _rerank_cycles(metric, n_columns, k)
+    bounds = (2 * k + expected_insertions(n_rows // 64, k)) * full_bound_cycles(0)
+    measuring = 2 * k * (_COLLECT_CYCLES + measure_cycles(metric, n_columns))
+    return _QUERY_CYCLES + n_columns + tiles + bounds + measuring
+
+
+def narrow_tree_cycles(metric: Metric, n_columns: int, k: int) -> float:
+    """Give the cycles of one query of a small `kd_tree` on few columns."""
+    return 2 * n_columns * tree_test_cycles(metric, 0, n_columns) + 90 * k
 
 
 def code_build_cycles(n_rows: int, n_columns: int, width: int) -> float:
     """Give the cycles of encoding the rows for `va_file`, and of any projection to fewer bytes."""
-    cycles = 1e6 + n_rows * (200 + 2 * n_columns)
+    cycles = 5e5 + n_rows * (120 + 1.6 * n_columns)
     if width < n_columns:  # Fitting the axes costs about as much as projecting so many rows.
         cycles += (n_rows + 30_000) * (n_columns + projection_cycles(n_columns, width))
     return cycles

@@ -12,7 +12,14 @@ from nearkin._utils.arrays import CheckedRows, Positions
 from nearkin._utils.progress import as_job
 from nearkin._utils.threads import ProcessLock, cached_property
 from nearkin.algorithms import costs
-from nearkin.algorithms.base import Algorithm, BuildParams, SearchRequest, SearchResult, Step
+from nearkin.algorithms.base import (
+    USUAL_K,
+    Algorithm,
+    BuildParams,
+    SearchRequest,
+    SearchResult,
+    Step,
+)
 from nearkin.algorithms.collector import Collector
 from nearkin.metrics.base import Queries, Rows
 
@@ -27,17 +34,18 @@ class Plan(NamedTuple):
     """An algorithm that may be built, and what it costs."""
 
     name: str
+    rank: int  # A plan replaces only those of a lower rank. A scan has 0.
     build: Callable[[], Algorithm]
     build_cycles: float
-    query_cycles: float
+    query_cycles: Callable[[int], float]  # For a given k.
 
-    def cycles_per_query(self, n_queries: float) -> float:
+    def cycles_per_query(self, n_queries: float, k: int) -> float:
         """Give the cycles of a query with its share of the build."""
-        return self.query_cycles + self.build_cycles / n_queries
+        return self.query_cycles(k) + self.build_cycles / n_queries
 
 
-# Gives the cheapest plan for a number of queries, which may be the one in use.
-Choose = Callable[[float, Plan], Plan]
+# Gives the cheapest plan for a number of queries and a k, which may be the plan in use.
+Choose = Callable[[float, int, Plan], Plan]
 
 
 class DeferredBuild(Algorithm):
@@ -56,18 +64,19 @@ class DeferredBuild(Algorithm):
         self._scan = self._plan = scan
         self._choose = choose
         self._call_queries = call_queries
-        self._algorithm = scan.build()
+        self._scanner = self._algorithm = scan.build()
         self._n_queries = self._n_calls = 0
-        self._next_review = costs.MIN_BUILD_CYCLES / scan.query_cycles
+        self._next_review = costs.MIN_BUILD_CYCLES / scan.query_cycles(USUAL_K)
         self._lock = ProcessLock()
 
     @cached_property
     def _long_run_plan(self) -> Plan:
         """The plan for an index that is kept."""
-        return self._choose(max(costs.expected_queries(len(self._rows)), _MIN_KEPT), self._scan)
+        n_queries = max(costs.expected_queries(len(self._rows)), _MIN_KEPT)
+        return self._choose(n_queries, USUAL_K, self._scan)
 
     def _is_finished(self) -> bool:
-        return self._plan.query_cycles <= self._long_run_plan.query_cycles
+        return self._plan.rank >= self._long_run_plan.rank
 
     @property
     def name(self) -> str:  # type: ignore[override]
@@ -85,7 +94,7 @@ class DeferredBuild(Algorithm):
         return self._algorithm.suits_solo
 
     def _switch_to(self, plan: Plan) -> None:
-        if plan.query_cycles < self._plan.query_cycles:
+        if plan.rank > self._plan.rank:
             self._algorithm = as_job("Building the index")(plan.build)()
             self._plan = plan._replace(build_cycles=0.0)
 
@@ -95,18 +104,24 @@ class DeferredBuild(Algorithm):
             return False
         return self._n_calls * _CALL_CYCLES >= self._long_run_plan.build_cycles
 
-    def for_queries(self, n_queries: int) -> Algorithm:
+    def for_queries(self, n_queries: int, k: int = USUAL_K) -> Algorithm:
         total = self._n_queries + n_queries + self._call_queries
         is_due = total > self._next_review or self._repays_calls()
         if is_due and (lock := self._lock()).acquire(blocking=n_queries >= _LONG_CALL):
             try:
                 if self._repays_calls():
                     self._switch_to(self._long_run_plan)
-                self._switch_to(self._choose(max(total, 1), self._plan))
+                self._switch_to(self._choose(max(total, 1), k, self._plan))
                 self._next_review = total * _REVIEW_GROWTH
             finally:
                 lock.release()
-        return self._algorithm
+        return self._algorithm_for(k)
+
+    def _algorithm_for(self, k: int) -> Algorithm:
+        """Give the algorithm in use, or the scan if k is so large that that is quicker."""
+        plan = self._plan
+        is_slower = plan.rank and plan.query_cycles(k) > self._scan.query_cycles(k)
+        return self._scanner if is_slower else self._algorithm
 
     def finish_building(self) -> Algorithm:
         with self._lock():
@@ -114,7 +129,8 @@ class DeferredBuild(Algorithm):
             return self._algorithm
 
     def find(self, queries: CheckedRows, request: SearchRequest) -> SearchResult:
-        algorithm = self.for_queries(len(queries))
+        k = request.capacity if request.radii is None else USUAL_K
+        algorithm = self.for_queries(len(queries), k)
         self._n_queries += len(queries) + self._call_queries
         self._n_calls += 1
         return algorithm.find(queries, request)
@@ -124,4 +140,6 @@ class DeferredBuild(Algorithm):
 
     def steps(self, queries: Queries, collector: Collector) -> list[Step] | None:
         # Steps count no queries, so there are none while a build is pending.
-        return self._algorithm.steps(queries, collector) if self._is_finished() else None
+        if not self._is_finished():
+            return None
+        return self._algorithm_for(collector.k or USUAL_K).steps(queries, collector)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import MAX_VALUE, CheckedRows, DenseRows, Floats, read_only
 from nearkin.algorithms.base import (
+    USUAL_K,
     Algorithm,
     Block,
     BuildParams,
@@ -48,8 +49,8 @@ class _Transformed(Algorithm):
         """The inner algorithm's."""
         return self._inner.name
 
-    def for_queries(self, n_queries: int) -> Algorithm:
-        self._inner.for_queries(n_queries)
+    def for_queries(self, n_queries: int, k: int = USUAL_K) -> Algorithm:
+        self._inner.for_queries(n_queries, k)
         return self
 
     def finish_building(self) -> Algorithm:

@@ -20,6 +20,7 @@ from nearkin.algorithms.base import (
     run_query_blocks,
 )
 from nearkin.algorithms.brute.first_use import has_earned_filter
+from nearkin.algorithms.brute.row_dots import find_by_row_dots
 from nearkin.algorithms.brute.seeds import KeptTotals, choose_seeds, take_passing
 from nearkin.algorithms.brute.tiles import (
     DIFFERENCE_QUERIES,
@@ -35,7 +36,12 @@ from nearkin.algorithms.brute.tiles import (
 )
 from nearkin.algorithms.brute.unfiltered import UnfilteredScan
 from nearkin.algorithms.collector import Collector
-from nearkin.algorithms.quantization.scaler import Float32Scaler, fit_scaler, squared_length
+from nearkin.algorithms.quantization.scaler import (
+    QUICK_SAMPLE_ROWS,
+    Float32Scaler,
+    fit_scaler,
+    squared_length,
+)
 from nearkin.algorithms.rows import coprime_step
 from nearkin.metrics.base import FLOAT32, PAIRS_AT_ONCE, Metric, Pairs, Queries, Rows
 from nearkin.simd.across import lowest_bit
@@ -218,7 +224,7 @@ class FilteredScan(Algorithm):
     @cached_property
     def _scaler(self) -> Float32Scaler:
         """Fitted on first use, as small or seldom searched blocks of rows never need it."""
-        return fit_scaler(self._rows, self._params.metric)
+        return fit_scaler(self._rows, self._params.metric, QUICK_SAMPLE_ROWS)
 
     def _filter_pays(self, n_queries: int, keeps_panels: bool) -> bool:
         """Tell whether filtering is quicker than measuring every pair."""
@@ -230,6 +236,8 @@ class FilteredScan(Algorithm):
         return has_enough_queries and (n_rows > _MAX_UNFILTERED_ROWS or is_large_job)
 
     def find(self, queries: DenseRows, request: SearchRequest) -> SearchResult:
+        if found := find_by_row_dots(self._rows, self._params, queries, request):
+            return found
         if not (
             self._filter_pays(len(queries), keeps_panels=False)
             and has_earned_filter(

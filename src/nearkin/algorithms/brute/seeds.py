@@ -1,4 +1,4 @@
-"""The rows that `brute` measures first, its *seeds*: about k with the lowest totals.
+"""The rows that a scan looks at first, its *seeds*: about k with the lowest totals.
 
 A scan with no worst distance yet would measure every row of its first panel, and then each that is
 among the nearest so far. So the totals of the first panels are kept, and the seeds among them give
@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import Floats32
 from nearkin.algorithms.brute.tiles import PANEL_ROWS
 from nearkin.simd.across import lane_max, lane_min, lane_sum, row_bits
-from nearkin.simd.compiler import kernel
+from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.cpu import CACHE_LINE
-from nearkin.simd.lanes import absolute, convert, count_bits, filled, lane_numbers, minimum, where
+from nearkin.simd.lanes import convert, count_bits, filled, lane_numbers, minimum, where
 from nearkin.simd.loads import load, store
 
 # The rows whose totals are kept: `_ROWS_PER_SEED` times k, within these limits. More give better
@@ -23,6 +23,12 @@ from nearkin.simd.loads import load, store
 _MIN_ROWS, _MAX_ROWS = 256, 2048
 _ROWS_PER_SEED = 64
 _MAX_TRIES = 16  # Of the bisection, which ties can keep from ever finding a count near k.
+
+
+def kept_panels(n_rows: int, k: int, panel_rows: int) -> int:
+    """Give how many panels' totals to keep: none in a search by radius, or if k is large."""
+    n_kept = min(n_rows, _MAX_ROWS, max(_MIN_ROWS, _ROWS_PER_SEED * k))
+    return -(-n_kept // panel_rows) if 0 < 2 * k <= n_kept else 0
 
 
 class KeptTotals(NamedTuple):
@@ -35,9 +41,8 @@ class KeptTotals(NamedTuple):
 
     @classmethod
     def empty(cls, n_queries: int, n_rows: int, k: int) -> "KeptTotals":
-        """Allocate the buffers. No panel is kept in a search by radius, or if k is large."""
-        n_kept = min(n_rows, _MAX_ROWS, max(_MIN_ROWS, _ROWS_PER_SEED * k))
-        n_panels = -(-n_kept // PANEL_ROWS) if 0 < 2 * k <= n_kept else 0
+        """Allocate the buffers."""
+        n_panels = kept_panels(n_rows, k, PANEL_ROWS)
         width = n_panels * PANEL_ROWS + CACHE_LINE // 4  # Not a power of two, for the cache.
         return cls(
             np.empty((n_queries, width), np.float32),
@@ -47,10 +52,36 @@ class KeptTotals(NamedTuple):
         )
 
 
+@inlined
+def seed_cutoff(values: Floats32, start: int, stop: int, k: int) -> np.float32:
+    """Find by bisection a cutoff that about k of the totals between two flat offsets are within."""
+    infinity = np.float32(np.inf)
+    lows, highs = filled(infinity, 1, PANEL_ROWS), filled(-infinity, 1, PANEL_ROWS)
+    for at in range(start, stop, PANEL_ROWS):
+        totals = load(values, at, PANEL_ROWS)
+        lows = where((totals > -infinity) & (totals < lows), totals, lows)
+    low = high = lane_min(lows)
+    if k > 1:
+        for at in range(start, stop, PANEL_ROWS):
+            totals = load(values, at, PANEL_ROWS)
+            highs = where((totals < infinity) & (totals > highs), totals, highs)
+        high = lane_max(highs)
+    for _ in range(_MAX_TRIES if low < high else 0):
+        middle = np.float32(0.7 * low + 0.3 * high)  # The seeds are the few lowest.
+        counts = filled(np.int32(0), 1, PANEL_ROWS)
+        for at in range(start, stop, PANEL_ROWS):
+            counts = where(load(values, at, PANEL_ROWS) <= middle, counts + 1, counts)
+        count = lane_sum(counts)
+        low, high = (middle, high) if count < k else (low, middle)
+        if k <= count <= k + k // 4 + 2:
+            break
+    return np.float32(high)
+
+
 @kernel
 def choose_seeds(kept: KeptTotals, k: int, thresholds: Floats32, n_queries: int) -> None:
-    """Find for each query, by bisection, a cutoff that about k of its kept totals are within."""
-    values, nan, infinity = kept.values, np.float32(np.nan), np.float32(np.inf)
+    """Find for each query a cutoff that about k of its kept totals are within."""
+    values, nan = kept.values, np.float32(np.nan)
     for slot in range(kept.allowed.shape[0]):
         if count_bits(kept.allowed[slot]) < PANEL_ROWS:
             bits = filled(kept.allowed[slot], 1, PANEL_ROWS)
@@ -61,24 +92,7 @@ def choose_seeds(kept: KeptTotals, k: int, thresholds: Floats32, n_queries: int)
     for query in range(n_queries):
         start = query * values.shape[1]
         stop = start + kept.allowed.shape[0] * PANEL_ROWS
-        lows, highs = filled(infinity, 1, PANEL_ROWS), filled(-infinity, 1, PANEL_ROWS)
-        for at in range(start, stop, PANEL_ROWS):
-            totals = load(values, at, PANEL_ROWS)
-            is_finite = absolute(totals) < infinity
-            lows = where(is_finite & (totals < lows), totals, lows)
-            highs = where(is_finite & (totals > highs), totals, highs)
-        low = lane_min(lows)
-        high = lane_max(highs) if k > 1 else low
-        for _ in range(_MAX_TRIES if high > low else 0):
-            middle = np.float32(0.7 * low + 0.3 * high)  # The seeds are the few lowest.
-            counts = filled(np.int32(0), 1, PANEL_ROWS)
-            for at in range(start, stop, PANEL_ROWS):
-                counts = where(load(values, at, PANEL_ROWS) <= middle, counts + 1, counts)
-            count = lane_sum(counts)
-            low, high = (middle, high) if count < k else (low, middle)
-            if k <= count <= k + k // 4 + 2:
-                break
-        kept.cutoffs[query] = minimum(high, thresholds[query])
+        kept.cutoffs[query] = minimum(seed_cutoff(values, start, stop, k), thresholds[query])
 
 
 @kernel

@@ -206,7 +206,7 @@ class ApproxCodeSet:
 def _quantize_point(points: Floats32, row: int, codes: ApproxCodes) -> None:
     width = points.shape[1]
     levels = maximum(1, minimum(OFFSET - 1, int(math.sqrt((2**31 - 1) / width)) - OFFSET))
-    total = dot_codes.quantize_row(points, row, 0.0, levels, OFFSET, codes)
+    total = dot_codes.quantize_row(points, row, 0.0, levels, OFFSET, codes, row)
     # Both operands are offset, so each row takes half of the constant term.
     codes.row_stats[row, BIAS] = OFFSET * total + OFFSET * OFFSET * width // 2
     codes.row_stats[row, ERROR] *= _DEVIATIONS / math.sqrt(width)

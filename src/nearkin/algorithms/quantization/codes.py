@@ -18,12 +18,12 @@ from nearkin.algorithms.base import Step
 from nearkin.algorithms.quantization.scaler import Float32Scaler
 from nearkin.algorithms.rows import write_panels
 from nearkin.metrics.base import Queries
-from nearkin.simd.across import lane_sum
+from nearkin.simd.across import columns_of, lane_sum
 from nearkin.simd.byte_ops import add_byte_products
-from nearkin.simd.compiler import inlined, record
+from nearkin.simd.compiler import inlined, kernel, record
 from nearkin.simd.cpu import CACHE_LINE, FLOAT32_LANES
-from nearkin.simd.lanes import Lanes, filled
-from nearkin.simd.loads import aligned_zeros, load, round_up
+from nearkin.simd.lanes import Lanes, convert, filled, lane_numbers
+from nearkin.simd.loads import Allocator, aligned_zeros, load, load_square, round_up, store
 
 TILE_QUERIES = 6
 
@@ -41,6 +41,7 @@ GROW, SHRINK = np.float32(1 + MARGIN), np.float32(1 - MARGIN)
 
 # Rows are encoded in blocks of about this many values, which stay in cache.
 BLOCK_VALUES = 1 << 18
+_SQUARE = 8  # Codes are transposed in squares of this side.
 
 
 AnyCodes = TypeVar("AnyCodes", bound="Codes")
@@ -53,9 +54,11 @@ class Codes(NamedTuple):
     row_stats: Floats32
 
     @classmethod
-    def zeros(cls, n_rows: int, n_columns: int, word: type) -> Self:
+    def zeros(
+        cls, n_rows: int, n_columns: int, word: type, allocate: Allocator = aligned_zeros
+    ) -> Self:
         """Allocate codes that are all zero."""
-        code_bytes = aligned_zeros((n_rows, round_up(n_columns, CACHE_LINE)), np.uint8)
+        code_bytes = allocate((n_rows, round_up(n_columns, CACHE_LINE)), np.uint8)
         return cls(code_bytes.view(word), np.zeros((n_rows, N_STATS), np.float32))
 
 
@@ -120,31 +123,53 @@ class QuantizedRows(_QuantizedArrays):
         """Let through, from now on, the rows that may be within `norm_bound` of a query."""
         raise NotImplementedError
 
-    def filter_tile(
-        self,
-        query_codes: QuantizedQueries,
-        panel: int,
-        tile: int,
-        height: Lanes,
-        scores: NDArray[np.int32],
+    def tile_scores(
+        self, query_codes: QuantizedQueries, panel: int, tile: int, height: Lanes
+    ) -> Lanes:
+        """Compare a panel's codes with those of as many queries as `height` has rows."""
+        raise NotImplementedError
+
+    def tile_totals(
+        self, query_codes: QuantizedQueries, panel: int, tile: int, scores: Lanes
+    ) -> Lanes:
+        """Turn a tile's scores into totals that rise with distance, whatever the thresholds."""
+        raise NotImplementedError
+
+    def load_totals(self, kept: Floats32, at: int) -> Lanes:
+        """Load the totals of one query and one panel."""
+        raise NotImplementedError
+
+    def tile_passes(
+        self, query_codes: QuantizedQueries, panel: int, tile: int, totals: Lanes
     ) -> tuple[int, ...]:
-        """Give a bit for each row of a panel that passes, for each query of a tile.
-
-        The tile has as many queries as `height` has rows.
-        """
+        """Give a bit for each row of a panel that passes, for each query of a tile."""
         raise NotImplementedError
 
-    def full_score(
-        self, query_codes: QuantizedQueries, query: int, row: int, scores: NDArray[np.int32]
-    ) -> int:
-        """Compare a pair's full-width codes, or look up what `filter_tile` left in `scores`."""
-        raise NotImplementedError
+    def full_score(self, query_codes: QuantizedQueries, query: int, row: int) -> int:
+        """Compare a pair's full-width codes, which only panels of narrower ones need."""
+        return 0
 
     def bounds(
         self, query_codes: QuantizedQueries, query: int, row: int, score: int
     ) -> tuple[float, float]:
         """Bound a pair's distance from below and above, given its full-width score."""
         raise NotImplementedError
+
+
+@kernel
+def _transpose_codes(codes: NDArray[Any], panels: NDArray[Any]) -> None:
+    """Do what `write_panels` does, several times faster, for codes of whole cache lines."""
+    n_panels, depth, panel_rows = panels.shape
+    offsets = convert(lane_numbers(_SQUARE), np.int64)
+    for panel in range(n_panels):
+        for first_word in range(0, depth, _SQUARE):
+            for first in range(0, panel_rows, _SQUARE):
+                word = first_word
+                square = load_square(codes, offsets + (panel * panel_rows + first), first_word)
+                for words in columns_of(square):
+                    if word < depth:
+                        store(panels, (panel * depth + word) * panel_rows + first, words)
+                    word += 1
 
 
 def write_row_codes(
@@ -155,7 +180,9 @@ def write_row_codes(
     row_codes.row_stats[block] = full_codes.row_stats[:size]
     if len(row_codes.packed_codes):
         row_codes.packed_codes[block] = full_codes.packed_codes[:size]
-    write_panels(row_codes.panels, block.start, panel_codes.packed_codes)
+    panel_rows = row_codes.panels.shape[2]
+    own_panels = row_codes.panels[block.start // panel_rows : -(-block.stop // panel_rows)]
+    _transpose_codes(panel_codes.packed_codes, own_panels)
     write_panels(row_codes.panel_stats, block.start, stats)
 
 

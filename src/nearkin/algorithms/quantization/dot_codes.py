@@ -25,7 +25,6 @@ from nearkin.algorithms.quantization.codes import (
     Codes,
     QuantizedQueries,
     QuantizedRows,
-    block_rows,
     closed_thresholds,
     code_product,
     write_row_codes,
@@ -40,9 +39,9 @@ from nearkin.algorithms.quantization.pca import (
 from nearkin.algorithms.quantization.scaler import (
     CLAMP,
     COLUMN_MULTIPLE,
-    ScaledRows,
+    QUICK_SAMPLE_ROWS,
+    Float32Scaler,
     fit_scaler,
-    scaling_step,
 )
 from nearkin.algorithms.rows import is_on_disk
 from nearkin.metrics.base import FLOAT32, Queries, Rows
@@ -50,15 +49,15 @@ from nearkin.simd.across import lane_max, lane_sum, row_bits
 from nearkin.simd.byte_ops import add_byte_products
 from nearkin.simd.compiler import inlined, kernel, record
 from nearkin.simd.cpu import FLOAT32_LANES, MAX_UNSIGNED_CODE, TILE_REGISTERS
-from nearkin.simd.lanes import Lanes, absolute, convert, filled, maximum
+from nearkin.simd.lanes import Lanes, absolute, convert, filled, maximum, minimum
 from nearkin.simd.loads import (
     Allocator,
     Scratch,
     aligned_zeros,
+    kernel_rows,
     load,
     load_column,
     round_up,
-    store,
     store_bytes,
 )
 from nearkin.simd.products import TILE_ROWS
@@ -68,19 +67,22 @@ PANEL_ROWS = FLOAT32_LANES * TILE_REGISTERS
 OFFSET = (MAX_UNSIGNED_CODE + 1) // 2
 # A row's values below this count wholly as error, which keeps squares and products from underflow.
 _MIN_ROW = 2.0**-50
+# Rows are encoded in blocks of up to these sizes, beside which the Python of a block is little.
+_BLOCK_VALUES, _MAX_BLOCK_ROWS = 1 << 21, 8192
 
 
 @inlined
 def quantize_row(
-    scaled: Floats32, row: int, error: float, levels: int, offset: int, codes: Codes
+    scaled: Floats32, source: int, error: float, levels: int, offset: int, codes: Codes, row: int
 ) -> int:
     """Round a row to `offset` plus or minus up to `levels` steps, and give the sum of its steps.
 
-    What that loses is added to the `error` that the row came with.
+    It goes from ``scaled[source]`` to ``codes[row]``. What that loses is added to the `error` that
+    the row came with.
     """
     width = scaled.shape[1]
     extremes = filled(np.float32(_MIN_ROW), 1, COLUMN_MULTIPLE)
-    for at in range(row * width, (row + 1) * width, COLUMN_MULTIPLE):
+    for at in range(source * width, (source + 1) * width, COLUMN_MULTIPLE):
         extremes = maximum(extremes, absolute(load(scaled, at, COLUMN_MULTIPLE)))
     step = np.float32(lane_max(extremes) / levels)
 
@@ -88,7 +90,7 @@ def quantize_row(
     sums = squares = filled(np.int32(0), 1, COLUMN_MULTIPLE)
     first_byte = row * codes.packed_codes.strides[0]
     for column in range(0, width, COLUMN_MULTIPLE):
-        values = load(scaled, row * width + column, COLUMN_MULTIPLE)
+        values = load(scaled, source * width + column, COLUMN_MULTIPLE)
         code = convert(values * (1.0 / step) + (levels + 0.5), np.int32) - levels
         lost = values - convert(code, np.float32) * step
         losses = losses + lost * lost
@@ -107,7 +109,9 @@ def quantize_row(
 
 @kernel
 def _encode(
-    scaled: ScaledRows,
+    scaler: Float32Scaler,
+    rows: Rows,
+    scaled: Floats32,
     projected: Projected,
     noise: float,
     levels: int,
@@ -115,17 +119,22 @@ def _encode(
     encoded: QuantizedQueries,
     n_rows: int,
 ) -> None:
+    """Encode the first rows, as many at a time as `scaled` holds, so that they stay in cache."""
     panel_codes, full_codes, panel_sums, full_sums, _ = encoded
-    for row in range(n_rows):
-        total = quantize_row(scaled.values, row, noise, levels, offset, full_codes)
-        full_sums[row] = -OFFSET * total
-        full_codes.row_stats[row, EXCESS] = 0.0 if scaled.largest[row] < CLAMP else np.inf
-    if projected.n_axes:
-        project(scaled.values, n_rows, projected)
-        for row in range(n_rows):
-            error = projected.errors[row] + noise
-            total = quantize_row(projected.values, row, error, levels, offset, panel_codes)
-            panel_sums[row] = -OFFSET * total
+    for first in range(0, n_rows, scaled.shape[0]):
+        count = minimum(scaled.shape[0], n_rows - first)
+        for at in range(count):
+            largest = scaler.transform_row(rows, first + at, scaled, at)
+            full_codes.row_stats[first + at, EXCESS] = 0.0 if largest < CLAMP else np.inf
+        for at in range(count):
+            total = quantize_row(scaled, at, noise, levels, offset, full_codes, first + at)
+            full_sums[first + at] = -OFFSET * total
+        if projected.n_axes:
+            project(scaled, count, projected)
+            for at in range(count):
+                error, row = projected.errors[at] + noise, first + at
+                total = quantize_row(projected.values, at, error, levels, offset, panel_codes, row)
+                panel_sums[row] = -OFFSET * total
 
 
 @record
@@ -145,15 +154,9 @@ class DotQuantizedRows(QuantizedRows):
         )
         query_codes.thresholds[query, 1] = 2.0 * radius
 
-    def tile_products(
-        self,
-        query_codes: QuantizedQueries,
-        panel: int,
-        tile: int,
-        height: Lanes,
-        scores: NDArray[np.int32],
+    def tile_scores(
+        self, query_codes: QuantizedQueries, panel: int, tile: int, height: Lanes
     ) -> Lanes:
-        """Give a tile's dot products times the rows' steps, and keep any full-width scores."""
         packed_codes = query_codes.panel_codes.packed_codes
         sums = query_codes.panel_sums
         depth = self.panels.shape[1]
@@ -163,34 +166,29 @@ class DotQuantizedRows(QuantizedRows):
             rows = load(self.panels, (panel * depth + word) * PANEL_ROWS, PANEL_ROWS)
             queries = load_column(packed_codes, tile * stride + word, stride, height)
             dots = add_byte_products(dots, rows, queries)
-        if self.packed_codes.shape[0] == 0:
-            store(scores, tile * PANEL_ROWS, dots, PANEL_ROWS)
-        steps = load(self.panel_stats, panel * 3 * PANEL_ROWS, PANEL_ROWS)
-        return convert(dots, np.float32) * steps
+        return dots
 
-    def filter_tile(
-        self,
-        query_codes: QuantizedQueries,
-        panel: int,
-        tile: int,
-        height: Lanes,
-        scores: NDArray[np.int32],
-    ) -> tuple[int, ...]:
+    def tile_totals(
+        self, query_codes: QuantizedQueries, panel: int, tile: int, scores: Lanes
+    ) -> Lanes:
         row_stats = query_codes.panel_codes.row_stats
-        # |q - x|^2 <= (radius + error(x))^2, with the terms in q alone on the right.
         at = panel * 3 * PANEL_ROWS
-        query_steps = load_column(row_stats, tile * N_STATS + STEP, N_STATS, height) * -2.0
-        gaps = self.tile_products(query_codes, panel, tile, height, scores)
-        gaps = gaps * query_steps + load(self.panel_stats, at + 2 * PANEL_ROWS, PANEL_ROWS)
-        diameters = load_column(query_codes.thresholds, tile * 2 + 1, 2, height)
-        gaps = gaps - diameters * load(self.panel_stats, at + PANEL_ROWS, PANEL_ROWS)
-        return row_bits(gaps <= load_column(query_codes.thresholds, tile * 2, 2, height))
+        query_steps = load_column(row_stats, tile * N_STATS + STEP, N_STATS, scores) * -2.0
+        products = convert(scores, np.float32) * load(self.panel_stats, at, PANEL_ROWS)
+        return products * query_steps + load(self.panel_stats, at + 2 * PANEL_ROWS, PANEL_ROWS)
 
-    def full_score(
-        self, query_codes: QuantizedQueries, query: int, row: int, scores: NDArray[np.int32]
-    ) -> int:
-        if self.packed_codes.shape[0] == 0:
-            return scores[query, row % PANEL_ROWS]
+    def load_totals(self, kept: Floats32, at: int) -> Lanes:
+        return load(kept, at, PANEL_ROWS)
+
+    def tile_passes(
+        self, query_codes: QuantizedQueries, panel: int, tile: int, totals: Lanes
+    ) -> tuple[int, ...]:
+        # |q - x|^2 <= (radius + error(x))^2, with the terms in q alone on the right.
+        diameters = load_column(query_codes.thresholds, tile * 2 + 1, 2, totals)
+        gaps = totals - diameters * load(self.panel_stats, (3 * panel + 1) * PANEL_ROWS, PANEL_ROWS)
+        return row_bits(gaps <= load_column(query_codes.thresholds, tile * 2, 2, totals))
+
+    def full_score(self, query_codes: QuantizedQueries, query: int, row: int) -> int:
         product = code_product(self.packed_codes, row, query_codes.full_codes.packed_codes, query)
         # Both terms may have wrapped around; their sum fits.
         return int(np.int32(product + query_codes.full_sums[query]))
@@ -221,7 +219,7 @@ class DotQuantizer:
 
     def __init__(self, rows: Rows, params: BuildParams, may_project: bool = True) -> None:
         n_rows, self._n_columns = rows.shape
-        self.scaler = fit_scaler(rows, params.metric)
+        self.scaler = fit_scaler(rows, params.metric, QUICK_SAMPLE_ROWS)
         # Rows are left on disk to save memory, and a projection would need a second set of codes.
         self.pca: PCAProjection | None = (
             fit_pca(rows, self.scaler, params) if may_project and not is_on_disk(rows) else None
@@ -239,18 +237,19 @@ class DotQuantizer:
             np.empty((n_rows, N_STATS), np.float32),
         )
 
-        scaled_scratch, projected_scratch = Scratch(), Scratch()
+        scratch = Scratch(), Scratch()
 
         def encode(block: slice) -> None:
             encoded, steps = self._steps(
-                rows[block], PANEL_ROWS, OFFSET, scaled_scratch.array, projected_scratch.array
+                rows[block], PANEL_ROWS, OFFSET, *(one.array for one in scratch)
             )
             run_steps(steps, block.stop - block.start)
             codes = encoded.panel_codes, encoded.full_codes
             stats = np.stack(self.panel_stats(*codes), axis=1)
             write_row_codes(self.row_codes, block, *codes, stats)
 
-        run_each(encode, blocks(n_rows, block_rows(self._n_columns, PANEL_ROWS)), params.n_jobs)
+        size = round_up(min(_MAX_BLOCK_ROWS, 1 + _BLOCK_VALUES // self._n_columns), PANEL_ROWS)
+        run_each(encode, blocks(n_rows, size), params.n_jobs)
 
     def panel_stats(self, panel_codes: Codes, full_codes: Codes) -> list[NDArray[np.float32]]:
         """Give the three values that a tile needs of each row."""
@@ -267,21 +266,25 @@ class DotQuantizer:
         rows: Rows,
         multiple: int,
         offset: int,
-        allocate_scaled: Allocator = aligned_zeros,
-        allocate_projected: Allocator = aligned_zeros,
+        allocate_full: Allocator = aligned_zeros,
+        allocate_narrow: Allocator = aligned_zeros,
     ) -> tuple[QuantizedQueries, list[Step]]:
         """Give the buffers and the steps that encode a block. Rows have an `offset`; queries 0."""
         n_padded = round_up(len(rows), multiple)
         levels = min(self._levels, offset - 1) if offset else self._levels
-        scaled, scale = scaling_step(self.scaler, rows, TILE_ROWS, allocate_scaled)
-        panel_codes = full_codes = Codes.zeros(n_padded, self._n_columns, np.int32)
+        panel_codes = full_codes = Codes.zeros(n_padded, self._n_columns, np.int32, allocate_full)
         panel_sums = full_sums = np.zeros(n_padded, np.int32)
         projected = NOT_PROJECTED
         if self.pca:
-            projected = self.pca.buffers(len(scaled.values), allocate_projected)
-            panel_codes = Codes.zeros(n_padded, projected.values.shape[1], np.int32)
+            projected = self.pca.buffers(TILE_ROWS)
+            width = projected.values.shape[1]
+            panel_codes = Codes.zeros(n_padded, width, np.int32, allocate_narrow)
             panel_sums = np.zeros(n_padded, np.int32)
+        for codes in panel_codes, full_codes:  # A reused buffer may hold other rows there.
+            codes.packed_codes[len(rows) :] = 0
         thresholds = closed_thresholds(n_padded)
         encoded = QuantizedQueries(panel_codes, full_codes, panel_sums, full_sums, thresholds)
+        scaled = aligned_zeros((TILE_ROWS, len(self.scaler.center)), np.float32)
         noise = self.scaler.length_noise(self._n_columns)
-        return encoded, [scale, partial(_encode, scaled, projected, noise, levels, offset, encoded)]
+        given = self.scaler, kernel_rows(rows), scaled, projected, noise, levels, offset
+        return encoded, [partial(_encode, *given, encoded)]

@@ -6,8 +6,8 @@ Differences only mean something on a shared grid, so all rows and columns have o
 from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
+from nearkin._utils.arrays import Floats32
 from nearkin._utils.threads import blocks, run_each
 from nearkin.algorithms.base import BuildParams, Step, run_steps
 from nearkin.algorithms.quantization.codes import (
@@ -40,7 +40,7 @@ from nearkin.simd.byte_ops import DIFFERENCE_LANES, DIFFERENCE_WORD, add_byte_di
 from nearkin.simd.compiler import kernel, record
 from nearkin.simd.cpu import TILE_REGISTERS
 from nearkin.simd.lanes import Lanes, absolute, convert, filled, maximum, minimum
-from nearkin.simd.loads import aligned_zeros, load, load_column, round_up, store, store_bytes
+from nearkin.simd.loads import aligned_zeros, load, load_column, round_up, store_bytes
 
 _PANEL_ROWS = DIFFERENCE_LANES * TILE_REGISTERS
 _MAX_CODE = 255
@@ -81,14 +81,9 @@ class GridQuantizedRows(QuantizedRows):
         error = query_codes.full_codes.row_stats[query, ERROR]
         query_codes.thresholds[query, 0] = (np.float64(norm_bound) + error) * GROW
 
-    def filter_tile(
-        self,
-        query_codes: QuantizedQueries,
-        panel: int,
-        tile: int,
-        height: Lanes,
-        scores: NDArray[np.int32],
-    ) -> tuple[int, ...]:
+    def tile_scores(
+        self, query_codes: QuantizedQueries, panel: int, tile: int, height: Lanes
+    ) -> Lanes:
         packed_codes = query_codes.full_codes.packed_codes
         depth = self.panels.shape[1]
         stride = packed_codes.shape[1]
@@ -97,16 +92,21 @@ class GridQuantizedRows(QuantizedRows):
             rows = load(self.panels, (panel * depth + word) * _PANEL_ROWS, _PANEL_ROWS)
             queries = load_column(packed_codes, tile * stride + word, stride, height)
             totals = add_byte_differences(totals, rows, queries)
-        sums = convert(totals, np.int32)
-        store(scores, tile * _PANEL_ROWS, sums, _PANEL_ROWS)
-        errors = load(self.panel_stats, panel * _PANEL_ROWS, _PANEL_ROWS)
-        lowers = convert(sums, np.float32) - errors
-        return row_bits(lowers <= load_column(query_codes.thresholds, tile * 2, 2, height))
+        return convert(totals, np.int32)
 
-    def full_score(
-        self, query_codes: QuantizedQueries, query: int, row: int, scores: NDArray[np.int32]
-    ) -> int:
-        return scores[query, row % _PANEL_ROWS]
+    def tile_totals(
+        self, query_codes: QuantizedQueries, panel: int, tile: int, scores: Lanes
+    ) -> Lanes:
+        errors = load(self.panel_stats, panel * _PANEL_ROWS, _PANEL_ROWS)
+        return convert(scores, np.float32) - errors
+
+    def load_totals(self, kept: Floats32, at: int) -> Lanes:
+        return load(kept, at, _PANEL_ROWS)
+
+    def tile_passes(
+        self, query_codes: QuantizedQueries, panel: int, tile: int, totals: Lanes
+    ) -> tuple[int, ...]:
+        return row_bits(totals <= load_column(query_codes.thresholds, tile * 2, 2, totals))
 
     def bounds(
         self, query_codes: QuantizedQueries, query: int, row: int, score: int

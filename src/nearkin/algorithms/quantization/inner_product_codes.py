@@ -26,7 +26,7 @@ from nearkin.algorithms.quantization.codes import (
 from nearkin.algorithms.quantization.dot_codes import PANEL_ROWS, DotQuantizedRows, DotQuantizer
 from nearkin.simd.across import row_bits
 from nearkin.simd.compiler import inlined, record
-from nearkin.simd.lanes import Lanes
+from nearkin.simd.lanes import Lanes, convert
 from nearkin.simd.loads import load, load_column
 
 _ROUNDING = np.float32(8 * MARGIN)  # Of a bound and of its threshold, as a share of a length.
@@ -49,23 +49,22 @@ class InnerProductQuantizedRows(DotQuantizedRows):
         query_codes.thresholds[query, 0] = np.inf if is_clamped else norm_bound
         query_codes.thresholds[query, 1] = _max_length(query_codes.panel_codes.row_stats, query)
 
-    def filter_tile(
-        self,
-        query_codes: QuantizedQueries,
-        panel: int,
-        tile: int,
-        height: Lanes,
-        scores: NDArray[np.int32],
-    ) -> tuple[int, ...]:
+    def tile_totals(
+        self, query_codes: QuantizedQueries, panel: int, tile: int, scores: Lanes
+    ) -> Lanes:
         row_stats, thresholds = query_codes.panel_codes.row_stats, query_codes.thresholds
         at = panel * 3 * PANEL_ROWS
-        lowers = self.tile_products(query_codes, panel, tile, height, scores)
-        lowers = lowers * (load_column(row_stats, tile * N_STATS + STEP, N_STATS, height) * -1.0)
-        query_errors = load_column(row_stats, tile * N_STATS + ERROR, N_STATS, height)
+        lowers = convert(scores, np.float32) * load(self.panel_stats, at, PANEL_ROWS)
+        lowers = lowers * (load_column(row_stats, tile * N_STATS + STEP, N_STATS, scores) * -1.0)
+        query_errors = load_column(row_stats, tile * N_STATS + ERROR, N_STATS, scores)
         lowers = lowers - query_errors * load(self.panel_stats, at + 2 * PANEL_ROWS, PANEL_ROWS)
-        max_lengths = load_column(thresholds, tile * 2 + 1, 2, height)
-        lowers = lowers - max_lengths * load(self.panel_stats, at + PANEL_ROWS, PANEL_ROWS)
-        return row_bits(lowers <= load_column(thresholds, tile * 2, 2, height))
+        max_lengths = load_column(thresholds, tile * 2 + 1, 2, scores)
+        return lowers - max_lengths * load(self.panel_stats, at + PANEL_ROWS, PANEL_ROWS)
+
+    def tile_passes(
+        self, query_codes: QuantizedQueries, panel: int, tile: int, totals: Lanes
+    ) -> tuple[int, ...]:
+        return row_bits(totals <= load_column(query_codes.thresholds, tile * 2, 2, totals))
 
     def bounds(
         self, query_codes: QuantizedQueries, query: int, row: int, score: int

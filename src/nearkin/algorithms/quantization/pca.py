@@ -20,7 +20,7 @@ from nearkin.algorithms.rows import sample_rows
 from nearkin.metrics.base import FLOAT32, Rows
 from nearkin.simd.compiler import inlined
 from nearkin.simd.lanes import maximum
-from nearkin.simd.loads import Allocator, aligned_zeros, round_up
+from nearkin.simd.loads import aligned_zeros, round_up
 from nearkin.simd.products import PackedMatrix, multiply
 
 Matrix = NDArray[np.floating[Any]]
@@ -80,9 +80,9 @@ class PCAProjection:
         self.width = basis.shape[1] + 1
         self._matrix = PackedMatrix(basis, round_up(len(basis), COLUMN_MULTIPLE), self.width)
 
-    def buffers(self, n_rows: int, allocate: Allocator = aligned_zeros) -> Projected:
+    def buffers(self, n_rows: int) -> Projected:
         """Allocate the buffers for projecting a multiple of `TILE_ROWS` rows."""
-        values = allocate((n_rows, self._matrix.width), np.float32)
+        values = aligned_zeros((n_rows, self._matrix.width), np.float32)
         return Projected(self._matrix.panels, self.width - 1, values, np.empty(n_rows))
 
 

@@ -15,11 +15,11 @@ from nearkin.simd.across import lane_max, lane_sum
 from nearkin.simd.compiler import inlined, kernel, record
 from nearkin.simd.lanes import absolute, convert, filled, maximum, minimum
 from nearkin.simd.loads import (
-    Allocator,
     aligned_zeros,
     kernel_rows,
     load,
     load_part,
+    prefetch,
     round_up,
     store,
 )
@@ -29,8 +29,10 @@ COLUMN_MULTIPLE = 16
 # Coordinates are clamped to this, which keeps their squares finite and never stretches a distance.
 CLAMP = 2.0**40
 
-_LANES = 8
+_LANES = COLUMN_MULTIPLE
 _SAMPLE_ROWS = 256
+QUICK_SAMPLE_ROWS = 64  # Enough for an exact search, which a rougher centre hardly slows.
+_PREFETCH_BYTES = 1 << 12  # Rows are fetched so far ahead, as each is read in bursts.
 
 
 @inlined
@@ -75,13 +77,17 @@ class Float32Scaler(NamedTuple):
         clamped, and for a zero row under cosine distance.
         """
         prescale, factor = unit_factors(rows, row) if self.on_unit_rows else (1.0, 1.0)
-        largest = filled(0.0, 1, _LANES)
+        largest = filled(np.float32(0), 1, _LANES)
+        ahead = row * rows.strides[0] + _PREFETCH_BYTES
         for column in range(0, rows.shape[1], _LANES):
-            values = convert(load_part(rows, row, column, _LANES), np.float64) * prescale * factor
+            prefetch(rows, ahead + column * rows.strides[1])
+            values = convert(load_part(rows, row, column, _LANES), np.float64)
+            if self.on_unit_rows:
+                values = values * prescale * factor
             values = (values - load(self.center, column, _LANES)) * self.scale
-            values = minimum(maximum(values, -CLAMP), CLAMP)
-            largest = maximum(largest, absolute(values))
-            store(scaled, at * scaled.shape[1] + column, convert(values, np.float32))
+            rounded = minimum(maximum(convert(values, np.float32), -CLAMP), CLAMP)
+            largest = maximum(largest, absolute(rounded))
+            store(scaled, at * scaled.shape[1] + column, rounded)
         return float(lane_max(largest)) if factor else CLAMP
 
     def length_noise(self, n_columns: int) -> float:
@@ -111,11 +117,9 @@ def scale_rows(scaler: Float32Scaler, rows: Rows, scaled: ScaledRows, n_rows: in
         scaled.largest[row] = scaler.transform_row(rows, row, scaled.values, row)
 
 
-def scaling_step(
-    scaler: Float32Scaler, rows: Rows, multiple: int = 1, allocate: Allocator = aligned_zeros
-) -> tuple[ScaledRows, Step]:
+def scaling_step(scaler: Float32Scaler, rows: Rows, multiple: int = 1) -> tuple[ScaledRows, Step]:
     """Give a buffer for scaled rows, padded to a multiple of rows, and the step that fills it."""
-    values = allocate((round_up(len(rows), multiple), len(scaler.center)), np.float32)
+    values = aligned_zeros((round_up(len(rows), multiple), len(scaler.center)), np.float32)
     scaled = ScaledRows(values, np.empty(len(rows)))
     return scaled, partial(scale_rows, scaler, kernel_rows(rows), scaled)
 
@@ -131,9 +135,9 @@ def make_scaler(center: NDArray[np.float64], scale: float, metric: Metric) -> Fl
 
 
 # Part of the model file format: a loaded LSH index scales its rows by this again.
-def fit_scaler(rows: Rows, metric: Metric) -> Float32Scaler:
+def fit_scaler(rows: Rows, metric: Metric, n_sampled: int = _SAMPLE_ROWS) -> Float32Scaler:
     """Make a scaler that brings a typical row's largest coordinate near 1, despite outliers."""
-    sample = rows[:: -(-len(rows) // sample_size(rows, _SAMPLE_ROWS))].astype(np.float64)
+    sample = rows[:: -(-len(rows) // sample_size(rows, n_sampled))].astype(np.float64)
     if metric.on_unit_rows:
         sample /= np.maximum(np.abs(sample).max(axis=1, keepdims=True), FLOAT32.tiny)
         sample /= np.maximum(np.linalg.norm(sample, axis=1, keepdims=True), 1.0)

@@ -21,23 +21,36 @@ from nearkin.algorithms.base import (
     run_steps,
 )
 from nearkin.algorithms.brute.filtered import FilteredScan
+from nearkin.algorithms.brute.seeds import kept_panels
 from nearkin.algorithms.collector import Collector
 from nearkin.algorithms.quantization.codes import TILE_QUERIES, ScalarQuantizer
 from nearkin.algorithms.quantization.dot_codes import DotQuantizer
 from nearkin.algorithms.quantization.grid_codes import GridQuantizer
 from nearkin.algorithms.quantization.inner_product_codes import InnerProductQuantizer
 from nearkin.algorithms.rows import coprime_step
-from nearkin.algorithms.va_file.scan import Hits, ScanParams, Shortlist, Workspace, scan
+from nearkin.algorithms.va_file.scan import (
+    PAIR_BATCH,
+    Hits,
+    ScanParams,
+    TileResults,
+    Workspace,
+    scan,
+)
+from nearkin.algorithms.va_file.shortlist import Shortlist
 from nearkin.metrics.base import Metric, Queries, Rows
 from nearkin.metrics.inner_product import InnerProductSpace
 from nearkin.metrics.space import NormSpace, Space
-from nearkin.simd.loads import kernel_rows
+from nearkin.simd.loads import kernel_rows, round_up
 
 _MAX_BLOCK = 480  # The most queries in a block, in whole tiles; see the `dense` benchmark.
 _BLOCK_BYTES = 1 << 23
+# Codes of up to so many bytes stay in cache. They are scanned with seeds, for short runs of queries
+# whose totals stay in cache too, in blocks that are large beside their Python. See `one_off`.
+_MAX_SEEDED_BYTES = 1 << 21
+_SEEDED_RUN, _MAX_SEEDED_BLOCK, _SEEDED_BLOCK_BYTES = 4 * TILE_QUERIES, 8192, 1 << 22
 _MIN_BLOCK_WORK = 1 << 24  # In pairs times columns; less is not worth a thread.
-# A wrong guess at a bound costs a second scan, which only a large batch can afford.
-_MIN_SPECULATIVE_QUERIES = 2000
+# A wrong guess at a bound costs a second scan, which only a batch of so many results can afford.
+_MIN_SPECULATIVE_RESULTS = 20_000
 _MAX_MISPREDICTED_SHARE = 0.05  # If more guesses than this are wrong, the batch stops guessing.
 _EXPECTED_WITHIN = 64  # Stands in for k in a search by radius.
 _MAX_K = 2048  # Beyond this, keeping upper bounds in order costs more than it saves.
@@ -130,7 +143,9 @@ class VAFile(Algorithm):
         abandoned, mispredicted = np.zeros((2, len(queries)), bool)
         outcomes = _Outcomes()
         budget = self._initial_budget(request.capacity)
-        may_speculate = may_speculate and len(queries) >= _MIN_SPECULATIVE_QUERIES
+        may_speculate = (
+            may_speculate and len(queries) * request.capacity >= _MIN_SPECULATIVE_RESULTS
+        )
 
         def search_block(block: Block, collector: Collector) -> None:
             if outcomes.codes_are_useless():
@@ -146,8 +161,9 @@ class VAFile(Algorithm):
             mispredicted[block] = workspace.mispredicted
             outcomes.record(workspace, speculates)
 
-        max_block = _BLOCK_BYTES // (14 * self._rows.shape[1] + 64 * request.capacity)
-        max_block = min(_MAX_BLOCK, max(2 * TILE_QUERIES, max_block))
+        max_block = self._max_block(
+            request.capacity if request.radii is None else 0, request.capacity
+        )
         result = run_query_blocks(
             search_block, len(queries), request, self.min_block, max_block, self._params.n_jobs
         )
@@ -159,6 +175,21 @@ class VAFile(Algorithm):
             result.fill(retried, part)
             abandoned[retried[others]] = True
         return result, np.flatnonzero(abandoned)
+
+    def _n_kept(self, k: int) -> int:
+        """Give the number of panels in which a scan looks for seeds."""
+        row_codes = self.quantizer.row_codes
+        if len(row_codes.packed_codes) or row_codes.panels.nbytes > _MAX_SEEDED_BYTES:
+            return 0
+        return kept_panels(len(self._rows), k, row_codes.panels.shape[2])
+
+    def _max_block(self, k: int, capacity: int) -> int:
+        n_columns = self._rows.shape[1]
+        if self._n_kept(k):
+            size = min(_MAX_SEEDED_BLOCK, _SEEDED_BLOCK_BYTES // (9 * n_columns + 16 * k + 256))
+        else:
+            size = min(_MAX_BLOCK, _BLOCK_BYTES // (14 * n_columns + 64 * capacity))
+        return max(2 * TILE_QUERIES, size)
 
     def _initial_budget(self, capacity: int) -> float:
         """Give the cycles that a query may spend at first; see the `weak_bounds` benchmark."""
@@ -181,14 +212,21 @@ class VAFile(Algorithm):
         row_codes = self.quantizer.row_codes
         query_codes, steps = self.quantizer.encoding_steps(queries)
         panel_rows = row_codes.panels.shape[2]
-        shortlist = Shortlist.empty(len(queries), collector.k, panel_rows)
+        n_kept = self._n_kept(collector.k)
+        n_slots = round_up(min(len(queries), _SEEDED_RUN) if n_kept else len(queries), TILE_QUERIES)
+        # Wide rows are costly to measure, so more of them wait for the bound to shrink.
+        n_rows, n_columns = self._rows.shape
+        max_count = 3 * collector.k + 64 + min(n_columns // 4, n_rows // 32)
         workspace = Workspace(
-            Hits.empty(len(query_codes.thresholds), panel_rows),
-            empty_pairs(shortlist.rows.shape[1]),
-            cycles_spent=np.empty(len(queries)),
+            Hits.empty(n_slots, panel_rows),
+            TileResults.empty(n_slots, n_kept, panel_rows),
+            Shortlist.empty(n_slots, collector.k, max_count, panel_rows),
+            empty_pairs(PAIR_BATCH + max_count + panel_rows),
+            due=np.empty(n_slots, np.uint32),
+            cycles_spent=np.empty(n_slots),
             abandoned=np.empty(len(queries), bool),
             mispredicted=np.empty(len(queries), bool),
         )
         structure = self._params.metric, row_codes, kernel_rows(self._rows), scan_params
-        step = partial(scan, *structure, query_codes, queries, collector, shortlist, workspace)
+        step = partial(scan, *structure, query_codes, queries, collector, workspace)
         return workspace, [*steps, step]

@@ -1,15 +1,17 @@
 """The scan of a VA-file: filter panels, bound the pairs that pass, and measure a shortlist.
 
 Each stage is a short loop of its own with no branch on the data, so that the CPU overlaps the
-memory latency of many pairs.
+memory latency of many pairs. A scan goes through its queries in *runs*, as many at a time as its
+buffers have slots. Positions are unsigned, which spares Numba's test for a negative index.
 """
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin._utils.arrays import Floats32
+from nearkin.algorithms.brute.seeds import seed_cutoff
 from nearkin.algorithms.collector import Collector
 from nearkin.algorithms.quantization.codes import (
     GROW,
@@ -17,225 +19,61 @@ from nearkin.algorithms.quantization.codes import (
     QuantizedQueries,
     QuantizedRows,
 )
-from nearkin.metrics.base import Metric, Pairs, Queries, Rows
-from nearkin.simd.across import lowest_bit, shift_in
-from nearkin.simd.compiler import inlined, kernel, record
-from nearkin.simd.cpu import CACHE_LINE, FLOAT32_LANES
+from nearkin.algorithms.va_file.shortlist import Shortlist
+from nearkin.metrics.base import PAIRS_AT_ONCE, Metric, Pairs, Queries, Rows
+from nearkin.simd.across import first_bits, lowest_bit, row_bits
+from nearkin.simd.compiler import inlined, kernel
+from nearkin.simd.cpu import CACHE_LINE
 from nearkin.simd.lanes import Lanes, filled, maximum, minimum
 from nearkin.simd.loads import aligned_zeros, load, prefetch, round_up, store
 
-_DEVIATIONS = 2.5
-_SPARE_RANKS = 1.0
+PAIR_BATCH = 256  # The pairs of several queries are measured together, once they are so many.
 
+_CACHED_BYTES = 1 << 22  # Rows that take no more are not worth prefetching.
 _MAX_LINES_PER_TILE = 24
+_MAX_PREFETCH_BYTES = 1 << 11  # Of a row. The CPU's own prefetcher follows on from there.
 _MAX_SINGLE_QUERIES = 2  # So few are quicker in tiles of their own.
 _PANELS_PER_CHECK = 16
-
-
-@record
-class Shortlist(NamedTuple):
-    """The rows that the codes could not rule out, for each query of a block.
-
-    They are held back, so that most are never measured. The k-th smallest upper bound so far is a
-    bound on the k-th distance. It shrinks almost as fast as the true k-th distance would, and costs
-    no visit to the rows themselves. Distances here are in the units of the codes.
-    """
-
-    rows: NDArray[np.int64]
-    lower_bounds: NDArray[np.float32]
-    upper_bounds: NDArray[np.float32]
-    counts: NDArray[np.int64]
-    max_count: int  # The count at which a list is compacted.
-    best_upper_bounds: NDArray[np.float32]  # Sorted.
-    k: int  # 0 in a radius search, where upper bounds are of no use.
-    code_bounds: NDArray[np.float32]  # A row whose lower bound is beyond this is ruled out.
-    speculative_bounds: NDArray[np.float32]  # The least bound that was assumed, not proven.
-
-    @classmethod
-    def empty(cls, n_queries: int, k: int, panel_rows: int) -> "Shortlist":
-        """Make lists that can take one more panel when they hold `max_count` rows."""
-        max_count = 3 * k + 64
-        shape = n_queries, max_count + panel_rows
-        return cls(
-            np.empty(shape, np.int64),
-            np.empty(shape, np.float32),
-            np.empty(shape, np.float32),
-            np.empty(n_queries, np.int64),
-            max_count,
-            aligned_zeros((n_queries, round_up(k, FLOAT32_LANES)), np.float32),
-            k,
-            np.empty(n_queries, np.float32),
-            np.empty(n_queries, np.float32),
-        )
-
-    def restart(self, query: int) -> None:
-        """Empty a query's list, before a scan."""
-        self.counts[query] = 0
-        self.speculative_bounds[query] = np.inf
-        for rank in range(self.best_upper_bounds.shape[1]):
-            self.best_upper_bounds[query, rank] = np.inf
-
-    def add_candidate(self, query: int, row: int, lower: float, upper: np.float32) -> None:
-        """Add a candidate, and shrink the query's bound if the candidate's upper bound allows."""
-        at = self.counts[query]
-        self.rows[query, at] = row
-        self.lower_bounds[query, at] = lower
-        self.upper_bounds[query, at] = upper
-        self.counts[query] = at + 1
-        if self.k and upper < self.code_bounds[query]:
-            width = self.best_upper_bounds.shape[1]
-            before = filled(np.float32(-np.inf), 1, FLOAT32_LANES)
-            for at in range(query * width, (query + 1) * width, FLOAT32_LANES):
-                held = load(self.best_upper_bounds, at, FLOAT32_LANES)
-                shifted = maximum(shift_in(before, held), minimum(held, upper))
-                store(self.best_upper_bounds, at, shifted)
-                before = held
-            self.code_bounds[query] = minimum(
-                self.code_bounds[query], self.best_upper_bounds[query, self.k - 1]
-            )
-
-    def speculate(self, query: int, share: float) -> None:
-        """Shrink the bound to a likely value of the k-th distance, once `share` is scanned.
-
-        That share of the rows holds a binomial number of the k nearest, and seldom many standard
-        deviations more. The scan checks the bound at its end.
-        """
-        expected = self.k * share
-        rank = int(expected + _DEVIATIONS * math.sqrt(expected * (1 - share)) + _SPARE_RANKS)
-        if rank + 1 < self.k and self.best_upper_bounds[query, rank] < self.code_bounds[query]:
-            bound = self.best_upper_bounds[query, rank]
-            self.code_bounds[query] = self.speculative_bounds[query] = bound
-
-    def compact(self, query: int) -> None:
-        """Drop the candidates that the query's bound has since ruled out."""
-        rows = self.rows
-        lower_bounds = self.lower_bounds
-        upper_bounds = self.upper_bounds
-        code_bound = self.code_bounds[query]
-        kept = 0
-        for at in range(self.counts[query]):
-            row = rows[query, at]
-            lower = lower_bounds[query, at]
-            upper = upper_bounds[query, at]
-            rows[query, kept] = row
-            lower_bounds[query, kept] = lower
-            upper_bounds[query, kept] = upper
-            kept += lower <= code_bound
-        self.counts[query] = kept
+_WORD_BITS = 64
 
 
 class Hits(NamedTuple):
-    """The pairs of one panel and a block of queries that passed the tile filter."""
+    """The pairs of one panel and a run of queries that passed the tile filter."""
 
-    tile_scores: NDArray[np.int32]  # (query, row of the panel)
-    queries: NDArray[np.int64]
+    slots: NDArray[np.uint32]
     bits: NDArray[np.int64]  # The rows of the panel that passed.
-    rows: NDArray[np.int64]
+    rows: NDArray[np.uint32]
     scores: NDArray[np.int32]
 
     @classmethod
-    def empty(cls, n_queries: int, panel_rows: int) -> "Hits":
+    def empty(cls, n_slots: int, panel_rows: int) -> "Hits":
         """Allocate for every pair, and one more for a branchless loop to write ahead."""
-        size = n_queries * panel_rows + 1
-        queries, bits, rows = np.empty((3, size), np.int64)
-        tile_scores = aligned_zeros((n_queries, panel_rows), np.int32)
-        return cls(tile_scores, queries, bits, rows, np.empty(size, np.int32))
+        size = n_slots * panel_rows + 1
+        slots, rows, scores = np.empty((3, size), np.uint32)
+        return cls(slots, np.empty(size, np.int64), rows, scores.view(np.int32))
 
 
-@inlined
-def _filter_tile(
-    row_codes: QuantizedRows,
-    query_codes: QuantizedQueries,
-    hits: Hits,
-    panel: int,
-    query: int,
-    height: Lanes,
-    allowed: int,
-    count: int,
-) -> int:
-    """Add to the `count` listed queries those of a tile for which some row passes."""
-    for passed in row_codes.filter_tile(query_codes, panel, query, height, hits.tile_scores):
-        hits.queries[count], hits.bits[count] = query, passed & allowed
-        count += passed & allowed != 0
-        query += 1
-    return count
+class TileResults(NamedTuple):
+    """What the tiles computed, by slot and row: for the first panels, or else the one at hand.
 
+    As in `brute`, the rows with the lowest totals in the first panels are *seeds*. Their upper
+    bounds give each query a tight bound before any row is shortlisted.
+    """
 
-@inlined
-def _filter_panel(
-    row_codes: QuantizedRows,
-    query_codes: QuantizedQueries,
-    n_queries: int,
-    hits: Hits,
-    panel: int,
-    next_panel: int,
-    allowed: int,
-) -> int:
-    """List the queries for which some row of a panel passes, and give their number."""
-    _, depth, panel_rows = row_codes.panels.shape
-    n_tiles = (n_queries + TILE_QUERIES - 1 - _MAX_SINGLE_QUERIES) // TILE_QUERIES
-    count = 0
-    if n_tiles:
-        # Each tile prefetches its share of the next panel, and of this one's full-width codes.
-        panel_bytes = depth * row_codes.panels.strides[1]
-        codes_bytes = panel_rows * row_codes.packed_codes.strides[0]
-        panel_lines = minimum(panel_bytes // (n_tiles * CACHE_LINE) + 1, _MAX_LINES_PER_TILE)
-        codes_lines = minimum(codes_bytes // (n_tiles * CACHE_LINE) + 1, _MAX_LINES_PER_TILE)
-        stats_bytes = panel_rows * row_codes.row_stats.strides[0]
-        for byte in range(0, stats_bytes, CACHE_LINE):
-            prefetch(row_codes.row_stats, next_panel * stats_bytes + byte)
-        for tile in range(n_tiles):
-            for line in range(tile * panel_lines, (tile + 1) * panel_lines):
-                prefetch(row_codes.panels, next_panel * panel_bytes + line * CACHE_LINE)
-            for line in range(tile * codes_lines, (tile + 1) * codes_lines):
-                prefetch(row_codes.packed_codes, panel * codes_bytes + line * CACHE_LINE)
-            whole = filled(0, TILE_QUERIES, 1)
-            first = tile * TILE_QUERIES
-            count = _filter_tile(row_codes, query_codes, hits, panel, first, whole, allowed, count)
-    for query in range(n_tiles * TILE_QUERIES, n_queries):
-        single = filled(0, 1, 1)
-        count = _filter_tile(row_codes, query_codes, hits, panel, query, single, allowed, count)
-    return count
+    n_kept: int  # The panels whose results are kept.
+    scores: NDArray[np.int32]
+    totals: Floats32  # NaN for a row that is left out.
+    rows: NDArray[np.uint32]  # The row in each column.
 
-
-@inlined
-def _score_pairs(
-    row_codes: QuantizedRows, query_codes: QuantizedQueries, hits: Hits, panel: int, count: int
-) -> int:
-    """Turn the listed queries into pairs with full-width scores, and give their number."""
-    first = panel * row_codes.panels.shape[2]
-    hit = 0
-    while hit < count:
-        query, bits = hits.queries[hit], hits.bits[hit]
-        # A query's other rows go to the back of the list, which avoids a branch on their number.
-        hits.queries[count], hits.bits[count] = query, bits & (bits - 1)
-        count += bits & (bits - 1) != 0
-        slot = lowest_bit(bits)
-        hits.rows[hit] = first + slot
-        hits.scores[hit] = row_codes.full_score(query_codes, query, first + slot, hits.tile_scores)
-        hit += 1
-    return count
-
-
-@inlined
-def _keep_within_bound(
-    row_codes: QuantizedRows,
-    query_codes: QuantizedQueries,
-    hits: Hits,
-    code_bounds: NDArray[np.float32],
-    count: int,
-) -> int:
-    """Move the pairs whose lower bound is within `code_bounds` to the front, and count them."""
-    kept = 0
-    for hit in range(count):
-        query = hits.queries[hit]
-        row = hits.rows[hit]
-        score = hits.scores[hit]
-        hits.queries[kept] = query
-        hits.rows[kept] = row
-        hits.scores[kept] = score
-        kept += row_codes.bounds(query_codes, query, row, score)[0] <= code_bounds[query]
-    return kept
+    @classmethod
+    def empty(cls, n_slots: int, n_kept: int, panel_rows: int) -> "TileResults":
+        """Allocate the buffers."""
+        n_columns = round_up(n_kept * panel_rows, _WORD_BITS)
+        shape = n_slots, max(n_columns, panel_rows) + CACHE_LINE // 4  # Not a power of two.
+        scores, totals = aligned_zeros((2, *shape), np.int32)
+        totals = totals.view(np.float32)
+        totals[:, n_kept * panel_rows : n_columns] = np.nan
+        return cls(n_kept, scores, totals, np.empty(n_columns, np.uint32))
 
 
 class ScanParams(NamedTuple):
@@ -252,37 +90,236 @@ class ScanParams(NamedTuple):
 
 
 class Workspace(NamedTuple):
-    """Scratch space, and each query's work so far and outcome."""
+    """Scratch space for a run of queries, and the outcome of every query."""
 
     hits: Hits
+    tiles: TileResults
+    shortlist: Shortlist
     pairs: Pairs
-    cycles_spent: NDArray[np.float64]
+    due: NDArray[np.uint32]  # The slots whose candidates are about to be measured.
+    cycles_spent: NDArray[np.float64]  # By slot.
     abandoned: NDArray[np.bool_]  # Over budget, so brute force is cheaper.
     mispredicted: NDArray[np.bool_]  # A speculative bound was too small.
+
+
+class _Visit(NamedTuple):
+    """A panel, as a run of queries meets it."""
+
+    first_query: int
+    n_queries: int
+    panel: int
+    allowed: int  # A bit for each of its rows that is not left out.
+    column: int  # Where its rows begin in `TileResults`.
+    keeps_totals: bool  # If so, they are not compared with the thresholds yet.
+
+
+@inlined
+def _list_hits(passes: tuple[int, ...], allowed: int, hits: Hits, slot: int, count: int) -> int:
+    """Add to the `count` listed slots those from `slot` on for which some row passes."""
+    for passed in passes:
+        hits.slots[np.uint64(count)], hits.bits[np.uint64(count)] = slot, passed & allowed
+        count += passed & allowed != 0
+        slot += 1
+    return count
+
+
+@inlined
+def _filter_tile(
+    row_codes: QuantizedRows,
+    query_codes: QuantizedQueries,
+    workspace: Workspace,
+    visit: _Visit,
+    slot: int,
+    height: Lanes,
+    count: int,
+) -> int:
+    """Run one tile, and give the new number of listed slots."""
+    tiles, query = workspace.tiles, visit.first_query + slot
+    width = tiles.scores.shape[1]
+    scores = row_codes.tile_scores(query_codes, visit.panel, query, height)
+    if row_codes.packed_codes.shape[0] == 0:  # Then these are the full-width scores.
+        store(tiles.scores, slot * width + visit.column, scores, width)
+    totals = row_codes.tile_totals(query_codes, visit.panel, query, scores)
+    if visit.keeps_totals:
+        store(tiles.totals, slot * width + visit.column, totals, width)
+        return count
+    passes = row_codes.tile_passes(query_codes, visit.panel, query, totals)
+    return _list_hits(passes, visit.allowed, workspace.hits, slot, count)
+
+
+@inlined
+def _filter_panel(
+    row_codes: QuantizedRows,
+    query_codes: QuantizedQueries,
+    workspace: Workspace,
+    visit: _Visit,
+    next_panel: int,
+) -> int:
+    """List the slots for which some row of a panel passes, and give their number."""
+    _, depth, panel_rows = row_codes.panels.shape
+    n_tiles = (visit.n_queries + TILE_QUERIES - 1 - _MAX_SINGLE_QUERIES) // TILE_QUERIES
+    count = 0
+    if n_tiles:
+        # Each tile prefetches its share of the next panel, and of this one's full-width codes.
+        panel_bytes = depth * row_codes.panels.strides[1]
+        codes_bytes = panel_rows * row_codes.packed_codes.strides[0]
+        panel_lines = minimum(panel_bytes // (n_tiles * CACHE_LINE) + 1, _MAX_LINES_PER_TILE)
+        codes_lines = minimum(codes_bytes // (n_tiles * CACHE_LINE) + 1, _MAX_LINES_PER_TILE)
+        if workspace.tiles.n_kept:  # Such codes are few enough to stay in the cache.
+            panel_lines = codes_lines = 0
+        stats_bytes = panel_rows * row_codes.row_stats.strides[0]
+        for byte in range(0, stats_bytes, CACHE_LINE):
+            prefetch(row_codes.row_stats, next_panel * stats_bytes + byte)
+        for tile in range(n_tiles):
+            for line in range(tile * panel_lines, (tile + 1) * panel_lines):
+                prefetch(row_codes.panels, next_panel * panel_bytes + line * CACHE_LINE)
+            for line in range(tile * codes_lines, (tile + 1) * codes_lines):
+                prefetch(row_codes.packed_codes, visit.panel * codes_bytes + line * CACHE_LINE)
+            whole = filled(0, TILE_QUERIES, 1)
+            slot = tile * TILE_QUERIES
+            count = _filter_tile(row_codes, query_codes, workspace, visit, slot, whole, count)
+    for slot in range(n_tiles * TILE_QUERIES, visit.n_queries):
+        single = filled(0, 1, 1)
+        count = _filter_tile(row_codes, query_codes, workspace, visit, slot, single, count)
+    return count
+
+
+@inlined
+def _note_kept_rows(tiles: TileResults, visit: _Visit, panel_rows: int) -> None:
+    """Record which rows a panel's kept totals belong to, and blank out those that are left out."""
+    for offset in range(panel_rows):
+        tiles.rows[np.uint64(visit.column + offset)] = visit.panel * panel_rows + offset
+    left_out = ~visit.allowed & first_bits(panel_rows)
+    while left_out:
+        column = np.uint64(visit.column + lowest_bit(left_out))
+        left_out &= left_out - 1
+        for slot in range(np.uint64(visit.n_queries)):
+            tiles.totals[slot, column] = np.nan
+
+
+@inlined
+def _bound_by_seeds(
+    row_codes: QuantizedRows,
+    query_codes: QuantizedQueries,
+    norm_ratio: float,
+    workspace: Workspace,
+    visit: _Visit,
+) -> None:
+    """Bound each query's k-th distance by the largest upper bound among its seeds."""
+    tiles, shortlist = workspace.tiles, workspace.shortlist
+    n_columns = tiles.rows.shape[0]
+    for slot in range(np.uint32(visit.n_queries)):
+        query, start = np.uint32(visit.first_query + slot), slot * tiles.totals.shape[1]
+        cutoff = seed_cutoff(tiles.totals, start, start + n_columns, shortlist.k)
+        bound = np.float32(-np.inf)
+        n_seeds = 0
+        for first in range(0, n_columns, _WORD_BITS):
+            seeds = row_bits(load(tiles.totals, start + first, _WORD_BITS) <= cutoff)[0]
+            while seeds:
+                column = np.uint64(first + lowest_bit(seeds))
+                seeds &= seeds - 1
+                row, score = tiles.rows[column], tiles.scores[slot, column]
+                upper = np.float32(row_codes.bounds(query_codes, query, row, score)[1] * norm_ratio)
+                if upper < np.inf:
+                    bound = maximum(bound, upper)
+                    n_seeds += 1
+        if n_seeds >= shortlist.k:
+            shortlist.lower_limit(slot, bound)
+            row_codes.set_threshold(query_codes, query, shortlist.code_bounds[slot])
+
+
+@inlined
+def _filter_kept_totals(
+    row_codes: QuantizedRows, query_codes: QuantizedQueries, workspace: Workspace, visit: _Visit
+) -> int:
+    """Do what `_filter_panel` does, for a panel whose totals were kept."""
+    kept = workspace.tiles.totals
+    count = 0
+    for slot in range(visit.n_queries):
+        totals = row_codes.load_totals(kept, slot * kept.shape[1] + visit.column)
+        passes = row_codes.tile_passes(query_codes, visit.panel, visit.first_query + slot, totals)
+        count = _list_hits(passes, visit.allowed, workspace.hits, slot, count)
+    return count
+
+
+@inlined
+def _score_pairs(
+    row_codes: QuantizedRows,
+    query_codes: QuantizedQueries,
+    workspace: Workspace,
+    visit: _Visit,
+    n_listed: int,
+) -> int:
+    """Turn the listed slots into pairs with full-width scores, and give their number."""
+    hits = workspace.hits
+    first_row = visit.panel * row_codes.panels.shape[2]
+    hit, count = np.uint64(0), np.uint64(n_listed)
+    while hit < count:
+        slot, bits = hits.slots[hit], hits.bits[hit]
+        # A query's other rows go to the back of the list, which avoids a branch on their number.
+        hits.slots[count], hits.bits[count] = slot, bits & (bits - 1)
+        count += np.uint64(bits & (bits - 1) != 0)
+        row = hits.rows[hit] = np.uint32(first_row + lowest_bit(bits))
+        if row_codes.packed_codes.shape[0]:
+            query = np.uint32(visit.first_query + slot)
+            hits.scores[hit] = row_codes.full_score(query_codes, query, row)
+        else:
+            column = np.uint64(visit.column + lowest_bit(bits))
+            hits.scores[hit] = workspace.tiles.scores[slot, column]
+        hit += np.uint64(1)
+    return int(np.int64(count))
+
+
+@inlined
+def _keep_within_bound(
+    row_codes: QuantizedRows,
+    query_codes: QuantizedQueries,
+    workspace: Workspace,
+    first_query: int,
+    count: int,
+) -> int:
+    """Move the pairs whose lower bound is within their query's to the front, and count them."""
+    hits = workspace.hits
+    # In one loop, each store's address would wait for a square root.
+    for hit in range(np.uint64(count)):
+        slot, row, score = hits.slots[hit], hits.rows[hit], hits.scores[hit]
+        lower = row_codes.bounds(query_codes, np.uint32(first_query + slot), row, score)[0]
+        hits.bits[hit] = lower <= workspace.shortlist.code_bounds[slot]
+    kept = np.uint64(0)
+    for hit in range(np.uint64(count)):
+        hits.slots[kept] = hits.slots[hit]
+        hits.rows[kept] = hits.rows[hit]
+        hits.scores[kept] = hits.scores[hit]
+        kept += np.uint64(hits.bits[hit])
+    return int(np.int64(kept))
 
 
 @inlined
 def _shortlist_hits(
     row_codes: QuantizedRows,
     query_codes: QuantizedQueries,
-    shortlist: Shortlist,
     scan_params: ScanParams,
     workspace: Workspace,
+    first_query: int,
     count: int,
 ) -> bool:
     """Shortlist the pairs that pass the full-width bound too; say whether any list is full."""
-    hits = workspace.hits
+    hits, shortlist = workspace.hits, workspace.shortlist
+    for hit in range(np.uint64(count)):
+        workspace.cycles_spent[hits.slots[hit]] += scan_params.bound_cycles
+    if row_codes.packed_codes.shape[0]:  # Most fail, so they are first dropped without a branch.
+        count = _keep_within_bound(row_codes, query_codes, workspace, first_query, count)
     is_full = False
-    for hit in range(count):
-        workspace.cycles_spent[hits.queries[hit]] += scan_params.bound_cycles
-    n_kept = _keep_within_bound(row_codes, query_codes, hits, shortlist.code_bounds, count)
-    for hit in range(n_kept):
-        query, row = hits.queries[hit], hits.rows[hit]
+    for hit in range(np.uint64(count)):
+        slot, row = hits.slots[hit], hits.rows[hit]
+        query = np.uint32(first_query + slot)
         lower, upper = row_codes.bounds(query_codes, query, row, hits.scores[hit])
-        if lower <= shortlist.code_bounds[query]:  # An earlier pair may have shrunk the bound.
-            shortlist.add_candidate(query, row, lower, np.float32(upper * scan_params.norm_ratio))
-            row_codes.set_threshold(query_codes, query, shortlist.code_bounds[query])
-            is_full |= shortlist.counts[query] >= shortlist.max_count
+        if lower <= shortlist.code_bounds[slot]:  # An earlier pair may have shrunk the bound.
+            # Unlike the other order of its arguments, this turns NaN into infinity.
+            upper = minimum(upper * scan_params.norm_ratio, np.inf)
+            shortlist.add_candidate(slot, row, lower, np.float32(upper))
+            row_codes.set_threshold(query_codes, query, shortlist.code_bounds[slot])
+            is_full |= shortlist.counts[slot] >= shortlist.max_count
     return is_full
 
 
@@ -294,6 +331,182 @@ def _code_bound(
     return np.float32(metric.norm_bound(distance, n_columns) * scan_params.code_scale * GROW)
 
 
+@inlined
+def _collect_pairs(
+    metric: Metric, rows: Rows, queries: Queries, collector: Collector, pairs: Pairs, count: int
+) -> None:
+    """Measure and collect the first pairs, fetching each vector's rows during the one before."""
+    size = rows.strides[0]
+    for padding in range(count, count + PAIRS_AT_ONCE):
+        pairs.rows[padding], pairs.queries[padding] = pairs.rows[0], pairs.queries[0]
+    for first in range(-PAIRS_AT_ONCE, count, PAIRS_AT_ONCE):
+        stop = minimum(first + PAIRS_AT_ONCE, count)
+        if rows.shape[0] * size > _CACHED_BYTES:
+            for pair in range(stop, minimum(stop + PAIRS_AT_ONCE, count)):
+                for byte in range(0, minimum(size, _MAX_PREFETCH_BYTES), CACHE_LINE):
+                    prefetch(rows, pairs.rows[pair] * size + byte)
+        if first >= 0:
+            metric.measure_lanes(rows, queries, pairs, first, stop)
+    for pair in range(np.uint64(count)):
+        query = np.uint32(pairs.queries[pair])
+        if pairs.distances[pair] <= collector.worst_distances[query]:
+            collector.add(query, pairs.distances[pair], pairs.rows[pair])
+
+
+@inlined
+def _is_crowded(workspace: Workspace, slot: int, n_pairs: int) -> bool:
+    """Compact a list, and tell whether it is still so long that some rows must be measured."""
+    shortlist = workspace.shortlist
+    shortlist.take_pairs(slot, 0, np.float32(-np.inf), workspace.pairs, n_pairs)
+    return bool(3 * shortlist.counts[slot] > 2 * shortlist.max_count)
+
+
+@inlined
+def _measure_due(
+    metric: Metric,
+    rows: Rows,
+    queries: Queries,
+    scan_params: ScanParams,
+    collector: Collector,
+    workspace: Workspace,
+    first_query: int,
+    n_due: int,
+    budget: float,
+) -> None:
+    """Measure the candidates of the due slots. The `budget` is infinite at the end of the scan.
+
+    Those with the lowest upper bounds go first, since their distances rule out most others. Before
+    the end, the others are measured only if they still crowd their list, and fit the budget.
+    """
+    shortlist, pairs, spent = workspace.shortlist, workspace.pairs, workspace.cycles_spent
+    for takes_all in range(2):
+        count = 0
+        for at in range(np.uint32(n_due)):
+            slot = workspace.due[at]
+            is_taken = not takes_all or budget == np.inf or _is_crowded(workspace, slot, count)
+            if is_taken and takes_all:
+                spent[slot] += shortlist.counts[slot] * scan_params.measure_cycles
+            if is_taken and spent[slot] <= budget:
+                limit = np.float32(np.inf) if takes_all else shortlist.upper_limits[slot]
+                before = count
+                count = shortlist.take_pairs(slot, first_query + slot, limit, pairs, count)
+                spent[slot] += (count - before) * scan_params.measure_cycles * (1 - takes_all)
+            if count >= PAIR_BATCH or (count and at + 1 == n_due):
+                _collect_pairs(metric, rows, queries, collector, pairs, count)
+                count = 0
+        for at in range(np.uint32(n_due)):
+            slot = workspace.due[at]
+            query = np.uint32(first_query + slot)
+            distance = collector.worst_distances[query]
+            bound = _code_bound(metric, scan_params, distance, queries.shape[1])
+            shortlist.code_bounds[slot] = minimum(shortlist.code_bounds[slot], bound)
+            workspace.mispredicted[query] = bound > shortlist.speculative_bounds[slot]
+
+
+@inlined
+def _close_threshold(query_codes: QuantizedQueries, query: int) -> None:
+    query_codes.thresholds[query, 0], query_codes.thresholds[query, 1] = -np.inf, 0.0
+
+
+@inlined
+def _review_queries(
+    row_codes: QuantizedRows,
+    query_codes: QuantizedQueries,
+    workspace: Workspace,
+    visit: _Visit,
+    budget: float,
+    share: float,
+) -> int:
+    """Abandon the queries that are over budget, and count the others.
+
+    Those guess their bounds, if the `share` of the rows that was scanned is given as above 0.
+    """
+    n_active = 0
+    for slot in range(np.uint32(visit.n_queries)):
+        query = np.uint32(visit.first_query + slot)
+        workspace.abandoned[query] |= workspace.cycles_spent[slot] > budget
+        if workspace.abandoned[query]:
+            _close_threshold(query_codes, query)
+            continue
+        n_active += 1
+        if share:
+            workspace.shortlist.speculate(slot, share)
+        row_codes.set_threshold(query_codes, query, workspace.shortlist.code_bounds[slot])
+    return n_active
+
+
+@inlined
+def _scan_run(
+    metric: Metric,
+    row_codes: QuantizedRows,
+    rows: Rows,
+    scan_params: ScanParams,
+    query_codes: QuantizedQueries,
+    queries: Queries,
+    collector: Collector,
+    workspace: Workspace,
+    first: int,
+    n_queries: int,
+) -> bool:
+    """Do what `scan` does, for one run of queries."""
+    n_panels, _, panel_rows = row_codes.panels.shape
+    shortlist, n_kept = workspace.shortlist, workspace.tiles.n_kept
+    for slot in range(np.uint32(n_queries)):
+        query = np.uint32(first + slot)
+        bound = _code_bound(metric, scan_params, collector.worst_distances[query], queries.shape[1])
+        shortlist.restart(slot, bound)
+        row_codes.set_threshold(query_codes, query, bound)
+        workspace.cycles_spent[slot] = 0.0
+        workspace.abandoned[query] = workspace.mispredicted[query] = False
+
+    n_active = n_queries
+    for turn in range(-n_kept, n_panels):  # The kept panels come twice.
+        position = turn + n_kept if turn < 0 else turn
+        panel = (position + 1) * scan_params.panel_step % n_panels
+        first_row = panel * panel_rows
+        allowed = collector.allowed_mask(first_row, minimum(panel_rows, rows.shape[0] - first_row))
+        column = position * panel_rows if turn < n_kept else 0
+        visit = _Visit(first, n_queries, panel, allowed, column, turn < 0)
+        if 0 <= turn < n_kept:
+            count = _filter_kept_totals(row_codes, query_codes, workspace, visit)
+        else:
+            next_panel = (panel + scan_params.panel_step) % n_panels
+            count = _filter_panel(row_codes, query_codes, workspace, visit, next_panel)
+        if turn < 0:
+            _note_kept_rows(workspace.tiles, visit, panel_rows)
+            if turn == -1:
+                _bound_by_seeds(row_codes, query_codes, scan_params.norm_ratio, workspace, visit)
+            continue
+        count = _score_pairs(row_codes, query_codes, workspace, visit, count)
+        is_full = _shortlist_hits(row_codes, query_codes, scan_params, workspace, first, count)
+
+        n_done = turn + 1
+        is_last = n_done == n_panels
+        budget = scan_params.initial_budget + scan_params.budget_per_row * n_done * panel_rows
+        if is_full or is_last:
+            n_due = 0
+            for slot in range(np.uint32(n_queries)):
+                is_due = not workspace.abandoned[np.uint32(first + slot)]
+                if is_due and not is_last:
+                    is_due = shortlist.counts[slot] >= shortlist.max_count
+                    is_due = is_due and _is_crowded(workspace, slot, 0)
+                workspace.due[np.uint64(n_due)] = slot
+                n_due += is_due
+            budget = np.inf if is_last else budget
+            _measure_due(
+                metric, rows, queries, scan_params, collector, workspace, first, n_due, budget
+            )
+        is_checkpoint = n_done > n_kept and (n_done % _PANELS_PER_CHECK == 0 or n_done & turn == 0)
+        if (is_full or is_checkpoint) and not is_last:
+            share = n_done / n_panels if is_checkpoint and scan_params.may_speculate else 0.0
+            n_active = _review_queries(row_codes, query_codes, workspace, visit, budget, share)
+            if 4 * n_active < n_queries:  # Whole tiles would be computed for these few queries.
+                for query in range(first, first + n_queries):
+                    workspace.abandoned[query] = True
+                break
+    return n_active < n_queries
+
+
 @kernel
 def scan(
     metric: Metric,
@@ -303,7 +516,6 @@ def scan(
     query_codes: QuantizedQueries,
     queries: Queries,
     collector: Collector,
-    shortlist: Shortlist,
     workspace: Workspace,
     n_queries: int,
 ) -> bool:
@@ -311,79 +523,22 @@ def scan(
 
     Tell whether any was abandoned.
     """
-    n_panels, _, panel_rows = row_codes.panels.shape
-    n_columns = queries.shape[1]
-    code_bounds = shortlist.code_bounds
-    hits = workspace.hits
-    pairs = workspace.pairs
     for spare in range(n_queries, query_codes.thresholds.shape[0]):
-        query_codes.thresholds[spare, 0], query_codes.thresholds[spare, 1] = -np.inf, 0.0
-    for query in range(n_queries):
-        shortlist.restart(query)
-        workspace.cycles_spent[query] = 0.0
-        workspace.abandoned[query] = workspace.mispredicted[query] = False
-        code_bounds[query] = _code_bound(
-            metric, scan_params, collector.worst_distances[query], n_columns
+        _close_threshold(query_codes, spare)
+    n_slots = workspace.due.shape[0]
+    has_abandoned = False
+    for first in range(0, n_queries, n_slots):
+        size = minimum(n_slots, n_queries - first)
+        has_abandoned |= _scan_run(
+            metric,
+            row_codes,
+            rows,
+            scan_params,
+            query_codes,
+            queries,
+            collector,
+            workspace,
+            first,
+            size,
         )
-        row_codes.set_threshold(query_codes, query, code_bounds[query])
-
-    n_active = n_queries
-    for visit in range(1, n_panels + 1):
-        panel = visit * scan_params.panel_step % n_panels
-        first = panel * panel_rows
-        allowed = collector.allowed_mask(first, minimum(panel_rows, rows.shape[0] - first))
-        next_panel = (panel + scan_params.panel_step) % n_panels
-        count = _filter_panel(row_codes, query_codes, n_queries, hits, panel, next_panel, allowed)
-        count = _score_pairs(row_codes, query_codes, hits, panel, count)
-        is_full = _shortlist_hits(row_codes, query_codes, shortlist, scan_params, workspace, count)
-        is_last = visit == n_panels
-        is_checkpoint = visit % _PANELS_PER_CHECK == 0 or visit & (visit - 1) == 0
-        if not (is_full or is_last or is_checkpoint):
-            continue
-
-        budget = scan_params.initial_budget + scan_params.budget_per_row * visit * panel_rows
-        for query in range(n_queries):
-            if workspace.abandoned[query]:
-                continue
-            if scan_params.may_speculate and is_checkpoint:
-                shortlist.speculate(query, visit / n_panels)
-                row_codes.set_threshold(query_codes, query, code_bounds[query])
-            flush = is_last
-            if shortlist.counts[query] >= shortlist.max_count:
-                shortlist.compact(query)
-                if 3 * shortlist.counts[query] > 2 * shortlist.max_count:
-                    flush = True
-                    workspace.cycles_spent[query] += (
-                        shortlist.counts[query] * scan_params.measure_cycles
-                    )
-            if workspace.cycles_spent[query] > budget and not is_last:
-                workspace.abandoned[query] = True
-                query_codes.thresholds[query, 0], query_codes.thresholds[query, 1] = -np.inf, 0.0
-                n_active -= 1
-            elif flush:
-                # First the rows known to be within the bound: their distances rule out most others.
-                known_bound = code_bound = code_bounds[query]
-                for is_known in range(1, -1, -1):
-                    count = 0
-                    for at in range(shortlist.counts[query]):
-                        pairs.queries[count], pairs.rows[count] = query, shortlist.rows[query, at]
-                        is_in_pass = (shortlist.upper_bounds[query, at] <= known_bound) == is_known
-                        count += is_in_pass & (
-                            shortlist.lower_bounds[query, at] <= code_bounds[query]
-                        )
-                    metric.measure(rows, queries, pairs, count)
-                    for pair in range(count):
-                        collector.add(query, pairs.distances[pair], pairs.rows[pair])
-                    code_bound = _code_bound(
-                        metric, scan_params, collector.worst_distances[query], n_columns
-                    )
-                    code_bounds[query] = minimum(code_bounds[query], code_bound)
-                shortlist.counts[query] = 0
-                workspace.mispredicted[query] = code_bound > shortlist.speculative_bounds[query]
-                row_codes.set_threshold(query_codes, query, code_bounds[query])
-
-        if 4 * n_active < n_queries:  # Whole tiles would be computed for these few queries.
-            for query in range(n_queries):
-                workspace.abandoned[query] = True
-            return True
-    return n_active < n_queries
+    return has_abandoned
