@@ -51,6 +51,13 @@ BYTES = (WIDE_ROWS * 255).astype(np.uint8)
 SERIES = np.where(np.arange(16) < 9 + np.arange(40)[:, None] % 8, WIDE_ROWS, np.nan)
 GAPS = np.where(np.arange(180).reshape(60, 3) % 7, ROWS, np.nan)
 CURVED_ROWS = np.random.RandomState(1).randn(700, 4).round(2)
+CURVED_TABLE = pd.DataFrame(CURVED_ROWS[:, :2], columns=["a", "b"]).assign(
+    side=np.where(CURVED_ROWS[:, 2] > 0, "left", "right"),
+    note=[
+        f"a {'good' if one > 0 else 'poor'} case, {at}" for at, one in enumerate(CURVED_ROWS[:, 3])
+    ],
+)
+CURVED_TARGETS = np.cos(CURVED_ROWS[:, :2].sum(axis=1)) * np.sign(CURVED_ROWS[:, 2:]).prod(axis=1)
 VECTOR_TABLE = pd.DataFrame({"vector": list(ROWS), "size": TABLE["size"]})
 VISITS = pd.DataFrame(
     {
@@ -277,6 +284,10 @@ SAVED = {
     "auto_with_networks": (
         lambda: nk.AutoRegressor().fit(CURVED_ROWS, np.cos(CURVED_ROWS.sum(axis=1))),
         CURVED_ROWS[:4] / 2,
+    ),
+    "auto_with_networks_of_levels_and_words": (
+        lambda: nk.AutoRegressor().fit(CURVED_TABLE, CURVED_TARGETS),
+        CURVED_TABLE[:4].assign(side=["left", "right", "up", "left"]),
     ),
     # In v2_rare_keys. These have keys that are written only if they differ from their defaults.
     "auto_with_unseen_levels": (

@@ -23,7 +23,7 @@ from nearkin.auto.metric.supervised import (
     trend_parts,
 )
 from nearkin.auto.output import Output
-from nearkin.auto.tuning.folds import MAX_SAMPLE_ROWS
+from nearkin.auto.tuning.folds import sample_size
 from nearkin.estimators.neighbors.base import with_moved_rows
 from nearkin.tables.schema import Features
 
@@ -62,7 +62,7 @@ def _cross_fit(output: Output) -> tuple[Positions, list[Output]]:
     targets = columns[:, 0] if scaler is None else scaler.bounded_scores(columns[:, 0])
     order = np.lexsort((targets, features.hashes()))  # So that row order decides nothing.
     order = np.random.default_rng(0).permutation(order)
-    sample = order[is_trusted[order]][:MAX_SAMPLE_ROWS]
+    sample = order[is_trusted[order]][: sample_size(features)]
     network = next((one for one in embeddings if isinstance(one, NetworkEmbedding)), None)
     n_folds = _N_FOLDS if network is None else len(network.networks.tables)
     folds = np.zeros(len(ids), np.intp)

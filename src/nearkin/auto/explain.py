@@ -33,6 +33,7 @@ from nearkin.index import Index
 from nearkin.metrics import make_space
 from nearkin.tables.schema import Features, Schema
 from nearkin.tables.table import FeatureRows, Table
+from nearkin.tables.text_encodings import is_fragment
 
 _MIN_IMPORTANT_WEIGHT = 0.05  # The docstring of `far_out` promises these two shares.
 _MAX_MISSING_WEIGHT = 0.9
@@ -163,7 +164,10 @@ def _shared_terms(schema: Schema, query: Features, rows: Features) -> list[list[
         if not sparse.issparse(of_query) or np.any(query.missing.get(name)):
             continue
         terms = schema.encoding_of(name).vocabulary or range(of_query.shape[1])
-        for row, columns in enumerate(shared_columns(of_query, of_rows)):
+        whole = of_query.copy()
+        whole.data[[is_fragment(str(terms[column])) for column in whole.indices]] = 0
+        whole.eliminate_zeros()
+        for row, columns in enumerate(shared_columns(whole, of_rows)):
             shared[row] += [terms[column] for column in columns]
     return shared or None
 

@@ -16,7 +16,7 @@ from nearkin.auto.ensemble import Queries
 from nearkin.auto.metric.embedding import LearnedEmbedding
 from nearkin.auto.metric.network import NetworkEmbedding
 from nearkin.auto.output import Output
-from nearkin.auto.tuning.folds import MAX_SAMPLE_ROWS
+from nearkin.auto.tuning.folds import sample_size
 from nearkin.estimators.decisions import DecidesByCost, costs_among
 from nearkin.tables.containers import take_rows
 
@@ -55,7 +55,8 @@ def _can_memorize(output: Output, table: TableLike) -> bool:
     features = output.schema.encode(take_rows(table, np.arange(1)))
     widths = [matrix.shape[1] for matrix in (features.numbers, *features.vectors)]
     n_coefficients = sum(widths) + sum(features.n_levels)
-    return bool(_MIN_ROWS_PER_COEFFICIENT * n_coefficients > min(table.shape[0], MAX_SAMPLE_ROWS))
+    n_rows = min(table.shape[0], sample_size(features))
+    return bool(_MIN_ROWS_PER_COEFFICIENT * n_coefficients > n_rows)
 
 
 def fitted_on_subset(model: Model, table: TableLike, y: NDArray[Any], rows: Positions) -> Model:

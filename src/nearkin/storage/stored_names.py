@@ -273,8 +273,12 @@ _TABLE_PARTS = {
     "OrdinalEncoding": _record(
         "nearkin.tables.encodings:OrdinalEncoding", "order fill has_missing_indicator"
     ),
-    "TermEncoding": _record(
-        "nearkin.tables.text_encodings:TfidfEncoding", "terms rarities", rarities="idf"
+    "TermEncoding": StoredClass(
+        "record",
+        "nearkin.tables.text_encodings:TfidfEncoding",
+        "terms rarities",
+        defaults={"has_fragments": False},
+        renamed={"rarities": "idf"},
     ),
     "SentenceEncoding": StoredClass(
         "record",
@@ -360,9 +364,14 @@ _AUTO_PARTS = {
         "basis knots networks n_coordinates folds time_number time_scale offset_scale",
     ),
     "Softmax": _record("nearkin.auto.metric.embedding:Softmax", "sharpness"),
-    "Networks": _record(
-        "nearkin.auto.metric.network:Networks", "tables first_layers second_layers projection"
+    "Networks": StoredClass(
+        "record",
+        "nearkin.auto.metric.network:Networks",
+        "tables first_layers second_layers projection",
+        defaults={"vectors": None, "bags": None},
+        renamed={"bags": "stored_bags"},
     ),
+    "Bags": _record("nearkin.auto.metric.bags:Bags", "sources starts values"),
     "Ramps": _record(
         "nearkin.auto.metric.basis:PiecewiseLinearBasis",
         "starts widths lows highs means by_rank by_value",

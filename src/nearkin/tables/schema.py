@@ -201,7 +201,9 @@ def as_rows(X: TableLike) -> FeatureRows:
     return canonical_csr(X) if sparse.issparse(X) else as_table(X)
 
 
-def fit_encoding(column: Column, kind: str, text_encoder: Any = None) -> Encoding:
+def fit_encoding(
+    column: Column, kind: str, text_encoder: Any = None, has_target: bool = False
+) -> Encoding:
     """Fit the encoding for a column whose kind is in `USED_KINDS`."""
     if kind == "category" and column.order:
         return OrdinalEncoding.fit(column)
@@ -211,7 +213,7 @@ def fit_encoding(column: Column, kind: str, text_encoder: Any = None) -> Encodin
         return VectorEncoding.fit(column)
     if kind == "text":
         if text_encoder is None:
-            return TfidfEncoding.fit(column)
+            return TfidfEncoding.fit(column, has_fragments=has_target)
         return SentenceEncoding.fit(text_encoder)
     return (DateEncoding if kind == "date" else NumberEncoding).fit(column)
 
@@ -263,7 +265,7 @@ class Schema:
             if kind == "category" and len(column.order) > _MAX_RANKED_LEVELS:
                 encodings[name] = CategoryEncoding.fit(column, is_boolean=False)
             elif kind in USED_KINDS:
-                encodings[name] = fit_encoding(column, kind, text_encoder)
+                encodings[name] = fit_encoding(column, kind, text_encoder, target is not None)
                 column_types[name] = ColumnType(kind, note or encodings[name].note(column))
         found = find_year_parts([rows.column(name) for name in encodings])
         year_parts = {

@@ -30,14 +30,41 @@ FINGERPRINT_TEXT = "On 3 May, the quick brown fox paid 25 euros for a ticket to 
 _FINGERPRINT_TOLERANCE = 0.03  # Between unit vectors. It allows for 16-bit arithmetic.
 
 
-def _make_vectorizer(**arguments: Any) -> CountVectorizer:
-    # Part of the model file format: stored terms were made by this token pattern and these options.
-    return CountVectorizer(
-        strip_accents="unicode",
-        ngram_range=(1, 2),
-        token_pattern=rf"[{IDEOGRAPHS}]|[^\W{IDEOGRAPHS}]+",
-        **arguments,
-    )
+# Part of the model file format: stored terms were made by these options, and by `_with_fragments`.
+_words_and_pairs = CountVectorizer(
+    strip_accents="unicode",
+    ngram_range=(1, 2),
+    token_pattern=rf"[{IDEOGRAPHS}]|[^\W{IDEOGRAPHS}]+",
+).build_analyzer()
+_N_OPENING_WORDS, _PREFIX_LENGTH, _SUFFIX_LENGTH = 3, 5, 3
+_FRAGMENT_MARK = "#"  # No word has it.
+
+
+def _with_fragments(text: str) -> list[str]:
+    """Give a text's words and word pairs, and its *fragments*, which help to predict a target.
+
+    Those are the start and the end of each long word, which the forms of a word share, and the
+    opening words once more, which often tell what kind of text it is.
+    """
+    terms: list[str] = _words_and_pairs(text)
+    words = terms[: (len(terms) + 1) // 2]
+    long = [word for word in words if len(word) >= _PREFIX_LENGTH and word.isalpha()]
+    return [
+        *terms,
+        *[f"#^{word}" for word in words[:_N_OPENING_WORDS]],
+        *[f"#{word[:_PREFIX_LENGTH]}-" for word in long],
+        *[f"#-{word[-_SUFFIX_LENGTH:]}" for word in long],
+    ]
+
+
+def is_fragment(term: str) -> bool:
+    """Tell whether a term is other than a word or a word pair."""
+    return term.startswith(_FRAGMENT_MARK)
+
+
+def _make_vectorizer(has_fragments: bool, **arguments: Any) -> CountVectorizer:
+    analyzer = _with_fragments if has_fragments else _words_and_pairs
+    return CountVectorizer(analyzer=analyzer, **arguments)
 
 
 @stored
@@ -49,28 +76,33 @@ class TfidfEncoding(Encoding):
 
     terms: list[str]
     idf: Floats
+    has_fragments: bool = False  # Whether the terms are those of `_with_fragments`.
 
     @classmethod
-    def fit(cls, column: Column) -> "TfidfEncoding":
+    def fit(cls, column: Column, has_fragments: bool = False) -> "TfidfEncoding":
         """Fit to a training column."""
         texts = column.cells[0]
-        vectorizer = _make_vectorizer(binary=True)
-        if not any(map(vectorizer.build_analyzer(), texts)):
+        vectorizer = _make_vectorizer(has_fragments, binary=True)
+        if not any(map(_words_and_pairs, texts)):
             return cls([""], np.ones(1))
         counts = np.asarray(vectorizer.fit_transform(texts).sum(axis=0)).ravel()
         kept = np.argsort(-counts, kind="stable")[:_MAX_TERMS]
         if len(texts) >= _MIN_TEXTS_TO_PRUNE and counts.max() > 1:
             kept = kept[counts[kept] > 1]
         idf = 1 + np.log((1 + len(texts)) / (1 + counts[kept]))
-        return cls(vectorizer.get_feature_names_out()[kept].tolist(), idf)
+        return cls(vectorizer.get_feature_names_out()[kept].tolist(), idf, has_fragments)
 
     @cached_property
     def _vectorizer(self) -> CountVectorizer:
-        return _make_vectorizer(vocabulary=self.terms, dtype=np.float64)
+        return _make_vectorizer(self.has_fragments, vocabulary=self.terms, dtype=np.float64)
 
     @cached_property
     def _term_set(self) -> frozenset[str]:
         return frozenset(self.terms)
+
+    @cached_property
+    def _is_whole(self) -> NDArray[np.bool_]:
+        return np.array([not is_fragment(term) for term in self.terms])
 
     @property
     def vocabulary(self) -> list[str]:
@@ -78,10 +110,8 @@ class TfidfEncoding(Encoding):
 
     def keys(self, column: Column) -> list[list[str]]:
         """Give each distinct cell's words, sorted. Bigrams are left out."""
-        analyze = _make_vectorizer().build_analyzer()
-        return [
-            sorted({term for term in analyze(text) if " " not in term}) for text in column.cells[0]
-        ]
+        by_cell = map(_words_and_pairs, column.cells[0])
+        return [sorted({term for term in terms if " " not in term}) for terms in by_cell]
 
     def knows(self, key: str) -> bool:
         return key in self._term_set
@@ -93,12 +123,16 @@ class TfidfEncoding(Encoding):
     def without(self, positions: Positions) -> "TfidfEncoding":
         idf = self.idf.copy()
         idf[positions] = 1.0
-        return TfidfEncoding(erased(self.terms, positions), idf)
+        return TfidfEncoding(erased(self.terms, positions), idf, self.has_fragments)
 
     def encode(self, column: Column) -> EncodedColumn:
         texts, inverse = column.cells
         counts = sparse.csr_array(self._vectorizer.transform(texts))
         counts.data = (1 + np.log(counts.data)) * self.idf[counts.indices]
+        if self.has_fragments:  # They alone do not make a text known.
+            n_whole = np.append(0, np.cumsum(self._is_whole[counts.indices]))[counts.indptr]
+            counts.data *= np.repeat(np.diff(n_whole) > 0, np.diff(counts.indptr))
+            counts.eliminate_zeros()
         # A cell such as "none" is a text, if the word was learned.
         sizes = zip(texts, np.diff(counts.indptr).tolist(), strict=True)
         missing = missing_rows(column, [not size and is_missing(text) for text, size in sizes])

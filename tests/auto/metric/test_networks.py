@@ -7,67 +7,103 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
 
 import nearkin as nk
 from nearkin.auto.metric import train_networks
-from nearkin.auto.metric.basis import change_points
+from nearkin.auto.metric.bags import Bags, Entries
+from nearkin.auto.metric.basis import best_splits, change_points
 from nearkin.auto.metric.network import Networks
 
 
-def plain_coordinates(positions, tables, first_layer, second_layer):
+def plain_coordinates(tables, first_layer, second_layer, vectors):
     slots = np.arange(tables.shape[1])
     channels = [
         np.interp(own, slots, values)
-        for own, table in zip(positions.T, tables, strict=True)
+        for own, table in zip(POSITIONS.T, tables, strict=True)
         for values in table.T
     ]
-    products = np.column_stack([*channels, np.ones(len(positions))]) @ first_layer
+    channels += [WEIGHTS[:, keys] @ vectors[keys] for keys in (slice(2), slice(2, 7))]
+    products = np.column_stack([*channels, np.ones(len(POSITIONS))]) @ first_layer
     return np.maximum(products[:, :-32], 0) @ second_layer + products[:, -32:]
 
 
 RNG = np.random.default_rng(0)
-LAYERS = [RNG.normal(size=shape) for shape in [(2, 4, 5, 3), (2, 13, 96), (2, 64, 32), (64, 32)]]
+SHAPES = [(2, 4, 5, 3), (2, 21, 96), (2, 64, 32), (64, 32), (2, 7, 4)]
+LAYERS = [RNG.normal(size=shape) for shape in SHAPES]
 POSITIONS = np.vstack([RNG.uniform(0, 4, (30, 4)), [0, 4, -7, 1e30]])
+BAGS = Bags(np.empty((0, 3)), [0, 2, 7], np.zeros((7, 3)))
+WEIGHTS = (RNG.normal(size=(31, 7)) * (RNG.random((31, 7)) < 0.4)).astype(np.float32)
+
+
+def entries_of(weights):
+    matrix = sparse.csr_array(weights)
+    return Entries(matrix.indptr.astype(np.intp), matrix.indices.astype(np.int32), matrix.data)
 
 
 @pytest.mark.simd
 def test_the_kernel_equals_plain_networks_in_any_batch():
-    *layers, projection = LAYERS
-    joined = np.hstack([plain_coordinates(POSITIONS, *own) for own in zip(*layers, strict=True)])
-    points = Networks(*LAYERS).embed(POSITIONS)
+    *layers, projection, vectors = LAYERS
+    joined = np.hstack([plain_coordinates(*own) for own in zip(*layers, vectors, strict=True)])
+    networks = Networks(*LAYERS, BAGS)
+    points = networks.embed(networks.channels(POSITIONS, entries_of(WEIGHTS)))
     assert_allclose(points, joined @ projection, atol=1e-2)
-    assert_array_equal(Networks(*LAYERS).embed(POSITIONS[7:8]), points[7:8])
+    alone = networks.channels(POSITIONS[7:8], entries_of(WEIGHTS[7:8]))
+    assert_array_equal(networks.embed(alone), points[7:8])
 
 
-@pytest.mark.parametrize("damaged", range(4))
+def test_a_shift_equals_embedding_the_rows_again():
+    networks = Networks(*LAYERS, BAGS)
+    channels = networks.channels(POSITIONS, entries_of(WEIGHTS))
+    changed, own = channels.copy(), np.array([2, 13])
+    changed[:, :, own] = 1.5
+    shifts = networks.shifts(channels @ networks.first_layers, own, 1.5 - channels[:, :, own])
+    assert_allclose(shifts, networks.embed(changed) - networks.embed(channels), atol=1e-2)
+
+
+@pytest.mark.parametrize("damaged", range(5))
 def test_layers_that_do_not_fit_are_refused(damaged):
     with pytest.raises(ValueError, match="do not fit"):
-        Networks(*(one[:, 1:] if at == damaged else one for at, one in enumerate(LAYERS)))
+        Networks(*(one[:, 1:] if at == damaged else one for at, one in enumerate(LAYERS)), BAGS)
 
 
 @pytest.mark.boundscheck
 def test_the_gradient_equals_finite_differences():
     rng = np.random.default_rng(1)
-    initial, basis, *values = (
+    of_inputs, of_parameters = [(4, 5, 3), (4, 5, 1), (4, 1, 5)], [(4, 5, 3), (4, 1, 1), (21, 96)]
+    initial, scales, frequencies, *values = (
         rng.normal(0, 0.4, shape).astype(np.float32)
-        for shape in [(4, 5, 3), (4, 5, 5), (4, 5, 3), (4, 1, 1), (13, 96), (64, 32)]
+        for shape in [*of_inputs, *of_parameters, (64, 32), (7, 4)]
     )
     rows = np.arange(len(POSITIONS))
-    inputs = train_networks.Inputs(POSITIONS, initial, basis, rows, rows, rows, True)
+    layout = entries_of(WEIGHTS), BAGS, 4, initial, scales, frequencies
+    inputs = train_networks.Inputs(POSITIONS, *layout, rows, rows, rows, True)
     parameters = train_networks.Parameters(*values)
     upstream = rng.normal(size=(32, len(rows))).astype(np.float32)
     tables = parameters.tables(inputs)
     found = train_networks.forward(inputs, parameters, tables, rows)
-    gradient = train_networks.backward(inputs, parameters, tables, rows, found, upstream)
+    *gradient, of_bags = train_networks.backward(inputs, parameters, tables, rows, found, upstream)
+    gradient.append(
+        np.vstack([WEIGHTS[:, :2].T @ of_bags[:, :4], WEIGHTS[:, 2:].T @ of_bags[:, 4:]])
+    )
 
-    def loss(coefficients, gates, *layers):
-        own_tables = (initial + basis @ coefficients) * np.exp(gates)
-        return (plain_coordinates(POSITIONS, own_tables, *layers) * upstream.T).sum()
+    def loss(jumps, gates, *layers):
+        sums = np.tri(5) @ (jumps * scales)
+        own_tables = (initial + sums - frequencies @ sums) * np.exp(gates)
+        return (plain_coordinates(own_tables, *layers) * upstream.T).sum()
 
     for at, own in enumerate(gradient):
         step = rng.normal(0, 1e-7, own.shape)
         up, down = ([*values[:at], values[at] + one, *values[at + 1 :]] for one in (step, -step))
         assert (own * step).sum() == pytest.approx((loss(*up) - loss(*down)) / 2, rel=1e-3)
+
+
+def test_splits_find_the_very_thresholds_of_a_rule_and_nothing_in_noise():
+    rng = np.random.default_rng(0)
+    numbers, noise = rng.permutation(5000).astype(float), rng.normal(size=(5000, 1))
+    is_inside = (numbers > 1234) & (numbers < 4321)
+    assert best_splits(numbers, is_inside[:, None] * 1.0).tolist() == [1234, 1235, 4320, 4321]
+    assert not len(best_splits(numbers, noise))
 
 
 def test_knots_find_a_threshold_and_an_odd_value_and_nothing_in_noise():
@@ -131,8 +167,10 @@ def test_explanations_share_the_distance_among_the_columns_that_differ(model):
 def test_a_forgotten_level_is_like_one_never_seen(model):
     is_rare = (X["town"] == "Zanzibar").to_numpy()
     forgetful = copy.copy(model).forget(np.flatnonzero(is_rare))
-    tables = (one._output().members[0].embedding.networks.tables for one in (model, forgetful))
-    assert [one[:, -1, 3].any() for one in tables] == [True, False]
+    networks = (one._output().members[0].embedding.networks for one in (model, forgetful))
+    assert [one.vectors.shape[1] for one in networks] == [3, 2]
+    unseen = X[is_rare].assign(town="Cork")
+    assert_array_equal(forgetful.transform(X[is_rare]), model.transform(unseen))
     assert_array_equal(forgetful.transform(X[~is_rare]), model.transform(X[~is_rare]))
 
 

@@ -99,7 +99,7 @@ def test_a_rare_class_of_a_large_table_gets_rows_that_nothing_was_learned_from(s
     sample, folds, *_ = make_cv_plan(hashes, is_rare * 1.0, np.ones(n_rows), False, groups, times)
     by_fold = [np.append(fold.validation_rows, fold.calibration_rows) for fold in folds]
     all_scored = np.concatenate(by_fold)
-    assert len(set(all_scored)) == len(all_scored) <= 2200
+    assert len(set(all_scored)) == len(all_scored) <= 6200
     assert is_rare[all_scored].sum() >= at_least
     for scored, fold in zip(by_fold, folds, strict=True):
         assert not np.isin(scored, sample[fold.is_train]).any()

@@ -15,7 +15,8 @@ from nearkin.storage.objects import stored
 
 _MAX_WIDTHS = 1e4  # Beyond this many bins, float32 would no longer tell near values apart.
 
-_N_KNOT_BINS = 12
+_N_KNOT_BINS = 16
+_MAX_SPLITS = 6
 _MAX_RUNS = 256  # More distinct values are merged into runs, as every pair of runs is tested.
 _MAX_SEGMENTS = 8  # Each adds up to four knots, and so slots to every table of the networks.
 _MIN_SEGMENT_ROWS = 8  # The mean of fewer residuals is too far from normal for a z-test.
@@ -180,6 +181,37 @@ def change_points(numbers: Floats, residuals: Floats32) -> Floats:
     return values[np.union1d(above - 1, above)]
 
 
-def fit_knots(numbers: Floats, residuals: Floats32) -> Floats:
+def best_splits(numbers: Floats, targets: Floats32) -> Floats:
+    """Give the values on both sides of the thresholds that best split some (row, target) targets.
+
+    This is binary segmentation. Unlike `change_points`, it tries every gap between two values, and
+    so finds the very threshold of a rule.
+    """
+    values, value_numbers = np.unique(numbers, return_inverse=True)
+    scores = (
+        targets[:, :_MAX_TARGETS].T / np.maximum(targets.std(axis=0), 1e-6)[:_MAX_TARGETS, None]
+    )
+    n_before = np.append(0, np.cumsum(np.bincount(value_numbers)))
+    sums = np.array([np.append(0, np.cumsum(np.bincount(value_numbers, own))) for own in scores])
+
+    def best_of(start: int, stop: int) -> tuple[float, int, int, int]:
+        counts = n_before[start : stop + 1] - n_before[start]
+        own = sums[:, start : stop + 1] - sums[:, start, None]
+        squares = np.square(own - own[:, -1:] * (counts / counts[-1])).sum(axis=0)
+        is_tested = np.minimum(counts, counts[-1] - counts) >= _MIN_SEGMENT_ROWS
+        squared_z = is_tested * squares / np.maximum(counts * (1 - counts / counts[-1]), 1)
+        return squared_z.max(), start, start + int(squared_z.argmax()), stop
+
+    segments, splits = [best_of(0, len(values))], np.empty(0, np.intp)
+    while len(splits) < _MAX_SPLITS and max(segments)[0] >= _MIN_SQUARED_Z:
+        _, start, split, stop = segments.pop(segments.index(max(segments)))
+        segments += [best_of(start, split), best_of(split, stop)]
+        splits = np.append(splits, split)
+    return values[np.union1d(splits - 1, splits)]
+
+
+def fit_knots(numbers: Floats, targets: Floats32, residuals: Floats32) -> Floats:
     """Give one column's ascending knots. The residuals are those of a smooth additive model."""
-    return np.union1d(bin_edges(np.sort(numbers), _N_KNOT_BINS), change_points(numbers, residuals))
+    quantiles = bin_edges(np.sort(numbers), _N_KNOT_BINS)
+    jumps = change_points(numbers, residuals), best_splits(numbers, targets)
+    return np.unique(np.concatenate([quantiles, *jumps]))

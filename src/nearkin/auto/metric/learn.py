@@ -23,13 +23,13 @@ from nearkin.auto.metric.supervised import (
 )
 from nearkin.auto.metric.train_networks import suits_networks, train_networks
 from nearkin.auto.metric.train_weights import MetricTrainingData, MetricWeights, learn_weights
-from nearkin.auto.tuning.folds import N_INNER_FOLDS, CVPlan, Fold
+from nearkin.auto.tuning.folds import N_INNER_FOLDS, CVPlan, Fold, TuningData
 from nearkin.tables.schema import Features
 
 _N_STEPS = 240  # Over all the folds.
 _MIN_TRAIN_ROWS = 12  # A fold with fewer keeps the initial weights.
 _MAX_TRAIN_VALUES = 1 << 24  # Rows times basis functions. It bounds the memory of each fold.
-_MAX_TREND_CLASSES = 32  # Each class adds a coordinate, so only the commonest get a trend.
+_MAX_TREND_CLASSES = 64  # Each class adds a coordinate, so only the commonest get a trend.
 _N_BINS = 8
 _MAX_BINNED_NUMBERS = 200  # With more numbers, each has one bin, and so one weight.
 _MIN_NUMBERS_FOR_IDENTITY = 16  # A table with so many numbers may be pixels or a spectrum.
@@ -147,9 +147,9 @@ class _Sample:
     def _supervised_coordinates(self, supervised: SupervisedFeatures) -> Floats32:
         return supervised.transform(self._features.codes, self._trend_parts)
 
-    def residuals(self) -> Floats32:
-        """Give the trend's residuals, as (row, target)."""
-        return np.asarray(self._target_matrix - self.supervised.trend(self._trend_parts))
+    def targets_and_residuals(self) -> tuple[Floats32, Floats32]:
+        """Give what the trend was fitted to, and its residuals, as (row, target)."""
+        return self._target_matrix, self._target_matrix - self.supervised.trend(self._trend_parts)
 
     def prepare_fold(self, fold: Fold) -> tuple[SupervisedFeatures, MetricTrainingData]:
         """Give a fold's supervised features, and the data from which its weights are learned."""
@@ -213,21 +213,20 @@ def _mean_weights(all_weights: list[MetricWeights]) -> MetricWeights:
 
 
 def learn_candidates(
-    features: Features,
-    targets: Floats,
-    sample_weight: Floats,
-    is_regression: bool,
+    data: TuningData,
     plan: CVPlan,
     metric: str | None,
     allows_networks: bool,
     n_jobs: int | None,
 ) -> list[Candidate]:
-    """Give the identity embeddings and the learned ones, from the rows of a plan's sample.
+    """Give the identity embeddings and the learned ones.
 
     Where `allows_networks` is set and the table suits them, the last is a `NetworkEmbedding`.
     """
     folds = plan.folds
-    sample = _Sample(features, targets, sample_weight, is_regression, folds)
+    features = data.features.take(plan.sample)
+    of_sample = data.targets[plan.sample], data.sample_weight[plan.sample]
+    sample = _Sample(features, *of_sample, data.is_regression, folds)
     fold_supervised, fold_data = zip(*map_each(sample.prepare_fold, folds, n_jobs), strict=True)
     configs = _metric_configs(features, metric)
     initial = {config: sample.initial_weights(config) for config in configs}
@@ -251,8 +250,9 @@ def learn_candidates(
         final = sample.embedding(config, sample.supervised, _mean_weights(fold_weights))
         candidates.append(Candidate(by_fold, final))
     if allows_networks and metric in (None, "euclidean") and suits_networks(features, plan):
-        rows = features, targets, sample_weight, is_regression
-        if network := train_networks(*rows, plan, sample.basis, sample.residuals(), n_jobs):
+        basis, fitted = sample.basis, sample.targets_and_residuals()
+        del sample, fold_data, features  # The networks need the memory.
+        if network := train_networks(data, plan, basis, *fitted, n_jobs):
             by_fold = list(map(network.without_fold, range(len(folds))))
             candidates.append(Candidate(by_fold, network))
     return candidates

@@ -14,10 +14,20 @@ from typing import NamedTuple
 import numpy as np
 
 from nearkin._utils.arrays import Floats32, Positions
-from nearkin._utils.linear_algebra import euclidean_backward, softmax_backward
+from nearkin._utils.linear_algebra import euclidean_backward
 from nearkin.simd.across import lane_min, lane_sum
 from nearkin.simd.compiler import inlined, kernel
-from nearkin.simd.lanes import Lanes, absolute, convert, filled, minimum, reinterpret, where
+from nearkin.simd.lanes import (
+    Lanes,
+    absolute,
+    convert,
+    filled,
+    maximum,
+    minimum,
+    reinterpret,
+    square_root,
+    where,
+)
 from nearkin.simd.loads import load, load_column, store
 
 # The numbers of queries and of references are multiples of these.
@@ -95,39 +105,66 @@ def _exp_of_minus(values: Lanes) -> Lanes:
     return ((series * rest + 1.0) * rest + 1.0) * reinterpret((127 - whole) * (1 << 23), np.float32)
 
 
+@inlined
+def _values(targets: Floats32, first: int, query_target: np.float32, is_regression: bool) -> Lanes:
+    """Give what a prediction is a mean of: some targets, or whether they are the query's class."""
+    own = load(targets, first, REFERENCE_TILE)
+    if is_regression:
+        return own
+    return where(own == query_target, filled(np.float32(1), 1, REFERENCE_TILE), 0.0)
+
+
 @kernel
-def _fill_softmax(
-    distances: Floats32,
+def _predict_softly(
+    pairs: Floats32,
+    is_squared: bool,
+    is_regression: bool,
+    query_targets: Floats32,
     query_clusters: Positions,
+    targets: Floats32,
     clusters: Positions,
     sample_weight: Floats32,
     weights: Floats32,
+    predictions: Floats32,
 ) -> None:
-    """Fill `weights` with each query's softmax of minus the distances, times the sample weights.
+    """Predict each query under a softmax of minus the distances, times the sample weights.
 
-    References of the query's own cluster are treated as infinitely far.
+    `pairs` holds the distances or their squares. Each is replaced by the derivative of the query's
+    prediction in the distance, or in half its square. References of the query's own cluster are
+    treated as infinitely far. `weights` is a buffer for one query.
     """
-    n_queries, n_references = distances.shape
+    n_queries, n_references = pairs.shape
+    zeros = filled(np.float32(0), 1, REFERENCE_TILE)
     for query in range(n_queries):
         start = query * n_references
         least = filled(np.float32(1e30), 1, REFERENCE_TILE)
         for first in range(0, n_references, REFERENCE_TILE):
+            own = load(pairs, start + first, REFERENCE_TILE)
+            if is_squared:
+                own = square_root(maximum(own, _MIN_SQUARED_DISTANCE))
+                store(pairs, start + first, own)
             is_excluded = (load(clusters, first, REFERENCE_TILE) == query_clusters[query]) | (
                 load(sample_weight, first, REFERENCE_TILE) == 0.0
             )
-            own = where(is_excluded, 1e30, load(distances, start + first, REFERENCE_TILE))
-            store(weights, start + first, own)
+            own = where(is_excluded, 1e30, own)
+            store(weights, first, own)
             least = minimum(least, own)
         nearest = lane_min(least)
-        totals = filled(np.float32(0), 1, REFERENCE_TILE)
+        totals = sums = zeros
         for first in range(0, n_references, REFERENCE_TILE):
-            excess = minimum(load(weights, start + first, REFERENCE_TILE) - nearest, 40.0)
+            excess = minimum(load(weights, first, REFERENCE_TILE) - nearest, 40.0)
             own = _exp_of_minus(excess) * load(sample_weight, first, REFERENCE_TILE)
-            store(weights, start + first, own)
+            store(weights, first, own)
             totals = totals + own
-        factor = 1 / lane_sum(totals)
-        for at in range(start, start + n_references, REFERENCE_TILE):
-            store(weights, at, load(weights, at, REFERENCE_TILE) * factor)
+            sums = sums + own * _values(targets, first, query_targets[query], is_regression)
+        factor = np.float32(1) / lane_sum(totals)
+        prediction = predictions[query] = lane_sum(sums) * factor
+        for first in range(0, n_references, REFERENCE_TILE):
+            values = _values(targets, first, query_targets[query], is_regression)
+            own = load(weights, first, REFERENCE_TILE) * factor * (prediction - values)
+            if is_squared:
+                own = own / load(pairs, start + first, REFERENCE_TILE)
+            store(pairs, start + first, own)
 
 
 class RowBatch(NamedTuple):
@@ -150,7 +187,7 @@ class Gradient(NamedTuple):
 
 
 def _distances(queries: RowBatch, references: RowBatch, mismatches: Floats32, p: int) -> Floats32:
-    """Give the distance of each pair, as (query, reference)."""
+    """Give the p-th power of each pair's distance, as (query, reference)."""
     left, right = queries.coordinates, references.coordinates
     # Different codes are at least 1 apart. So once scaled by the cap, and capped, they differ by
     # exactly the cap, and the Manhattan kernel gives the mismatch weights.
@@ -172,29 +209,32 @@ def _distances(queries: RowBatch, references: RowBatch, mismatches: Floats32, p:
         distances += left.T @ right
     else:
         np.matmul(left.T, right, out=distances)
-    return np.sqrt(np.maximum(distances, _MIN_SQUARED_DISTANCE, out=distances), out=distances)
+    return distances
 
 
-def _softmax_weights(queries: RowBatch, references: RowBatch, distances: Floats32) -> Floats32:
-    """Give each reference's weight in each query's prediction."""
-    weights = np.empty(distances.shape, np.float32)
-    own_clusters, clusters = (
-        np.ascontiguousarray(one.clusters, np.intp) for one in (queries, references)
+def _predictions(
+    queries: RowBatch, references: RowBatch, pairs: Floats32, p: int, is_regression: bool
+) -> Floats32:
+    """Run `_predict_softly` on the result of `_distances`."""
+    predictions, weights = (np.empty(size, np.float32) for size in pairs.shape)
+    of_queries, of_references = (
+        (np.ascontiguousarray(one.targets, np.float32), np.ascontiguousarray(one.clusters, np.intp))
+        for one in (queries, references)
     )
     sample_weight = np.ascontiguousarray(references.sample_weight, np.float32)
-    _fill_softmax(distances, own_clusters, clusters, sample_weight, weights)
-    return weights
+    of_rows = *of_queries, *of_references, sample_weight
+    _predict_softly(pairs, p == 2, is_regression, *of_rows, weights, predictions)
+    return predictions
 
 
 def held_out_loss(queries: RowBatch, references: RowBatch, is_regression: bool) -> float:
     """Give the mean squared error or log loss, under Euclidean distance and with no categories."""
-    distances = _distances(queries, references, np.empty(0, np.float32), 2)
-    weights = _softmax_weights(queries, references, distances)
+    squares = _distances(queries, references, np.empty(0, np.float32), 2)
+    predictions = _predictions(queries, references, squares, 2, is_regression)
     if is_regression:
-        losses = (weights @ references.targets - queries.targets) ** 2
+        losses = (predictions - queries.targets) ** 2
     else:
-        shares = (weights * (queries.targets[:, None] == references.targets)).sum(axis=1)
-        losses = -np.log((shares + _HELD_OUT_OFFSET) / (1 + _HELD_OUT_OFFSET))
+        losses = -np.log((predictions + _HELD_OUT_OFFSET) / (1 + _HELD_OUT_OFFSET))
     return float(np.average(losses, weights=queries.sample_weight))
 
 
@@ -211,26 +251,19 @@ def loss_gradient(
 
     The regression loss is relative to a running mean of the squared error, which each call updates.
     """
-    distances = _distances(queries, references, mismatches, p)
-    weights = _softmax_weights(queries, references, distances)
-
-    # A prediction is a weighted mean of `values`: of the targets, or of having the query's class.
+    pair_gradient = _distances(queries, references, mismatches, p)
+    predictions = _predictions(queries, references, pair_gradient, p, is_regression)
+    shares = queries.sample_weight / queries.sample_weight.sum()
     if is_regression:
-        values = references.targets
-        predictions = weights @ values
         residuals = predictions - queries.targets
-        mse = float(np.average(residuals**2, weights=queries.sample_weight))
+        mse = float(residuals**2 @ shares)
         running_mse = mse if running_mse is None else 0.8 * running_mse + 0.2 * mse
         variance = running_mse + 1e-4
         huber_factor = np.sqrt(1 + residuals**2 / (variance * _HUBER_DELTA**2))
         prediction_gradient = residuals / variance / huber_factor
     else:
-        values = np.equal(queries.targets[:, None], references.targets, out=np.empty_like(weights))
-        predictions = np.einsum("ij,ij->i", weights, values)
         prediction_gradient = -1 / (predictions + probability_offset)
-    sample_weight = queries.sample_weight
-    factors = prediction_gradient * sample_weight / sample_weight.sum()
-    pair_gradient = softmax_backward(predictions, values, factors, weights)
+    pair_gradient *= (prediction_gradient * shares)[:, None]
 
     left, right = queries.coordinates, references.coordinates
     if p == 1:
@@ -238,7 +271,6 @@ def loss_gradient(
         reference_gradient = np.zeros_like(right)
         _manhattan_backward(left, right, pair_gradient, query_gradient, reference_gradient)
     else:
-        pair_gradient /= distances
         query_gradient, reference_gradient = euclidean_backward(left, right, pair_gradient)
     sums = np.empty(len(mismatches), np.float32)
     _sum_over_mismatches(queries.codes, references.codes, pair_gradient, sums)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import sparse
 
 from nearkin._utils.arrays import Floats, Positions
 from nearkin.auto.tuning.cases import FAMILIAR, LATER, NEW_GROUP, Case, cases_of
@@ -33,9 +34,14 @@ from nearkin.tables.table import FeatureRows
 N_INNER_FOLDS = 3
 
 _N_FOLDS = 4
-MAX_SAMPLE_ROWS = 40_000  # Distances are learned on a sample, which bounds the time of a fit.
+# All but the networks are learned on a sample, which bounds the time of a fit; see `sample_size`.
+_SAMPLE_ROWS = 40_000
+_SAMPLE_ROWS_PER_KEY = 20  # With fewer, a level's effect is noticeably less certain.
+_MAX_SAMPLE_CELLS = 1 << 21  # Rows times numbers and categories. It bounds a larger sample.
 _MAX_ROWS_FOR_ALL_FOLDS = 16_000  # With more rows, only one fold is held out.
-_MAX_VALIDATION_ROWS = 2000  # Over all the folds. Each costs a search for every embedding.
+# Over all the folds. Each costs a search for every embedding, which a larger table can afford.
+_MIN_VALIDATION_ROWS, _MAX_VALIDATION_ROWS = 2000, 6000
+_ROWS_PER_VALIDATION_ROW = 20
 _N_PERIODS = 12  # A plan by time cuts its training rows into so many periods of equal size.
 _ORIGINS = (0.4, 0.6, 0.8)  # The share of the rows that come before each forecast origin.
 # The held-out rows that each class should have, for its own conformal quantile.
@@ -88,10 +94,11 @@ class CVPlan(NamedTuple):
 
     sample: Positions  # In a pseudo-random order.
     folds: list[Fold]
-    # The part of each row of the sample, or None for a plan by time. Fold i holds out part i. A
-    # large sample has only one fold, but the networks still use all its parts.
+    rows: Positions  # All those with weight: the sample, and then the others in such an order.
+    # The part of each of `rows`, or None for a plan by time. Fold i holds out part i. A large
+    # sample has only one fold, but the networks still use all its parts.
     parts: Positions | None = None
-    clusters: Positions | None = None  # As in `Fold`.
+    clusters: Positions | None = None  # Of each of `rows`; see `Fold`.
 
     def validation_folds(self) -> Positions:
         """Give the fold of each validation row, with the folds' rows laid end to end."""
@@ -112,25 +119,24 @@ class CVPlan(NamedTuple):
         return np.fmax(np.concatenate(by_fold), 0)
 
 
-def _shuffled_splits(
-    n_rows: int,
-    sample: Positions,
-    unsampled: Positions,
-    folds: Positions,
-    groups: Positions | None,
-) -> list[SplitMasks]:
-    """Extend the `folds` of the sample to all the rows, keeping any `groups` together."""
+def sample_size(features: Features, unused_column: str | None = None) -> int:
+    """Give the most rows that weights, target encodings and the trend are learned from.
+
+    Many levels or words call for more rows, since each is learned only from those that have it.
+    """
+    categories = zip(features.sources[1], features.n_levels, strict=True)
+    n_keys = sum(n_levels for name, n_levels in categories if name != unused_column)
+    n_keys += sum(matrix.shape[1] for matrix in features.vectors if sparse.issparse(matrix))
+    n_cells = features.numbers.shape[1] + len(features.n_levels) + 8 * len(features.vectors)
+    return max(_SAMPLE_ROWS, min(_SAMPLE_ROWS_PER_KEY * n_keys, _MAX_SAMPLE_CELLS // n_cells))
+
+
+def _shuffled_splits(n_rows: int, rows: Positions, parts: Positions) -> list[SplitMasks]:
+    """Hold out each of the `parts` of some rows in turn, or only the first if there are many."""
     splits = []
-    for fold in range(1 if len(sample) > _MAX_ROWS_FOR_ALL_FOLDS else folds.max() + 1):
-        held_out = sample[folds == fold]
-        if groups is None:
-            is_held_out = np.isin(np.arange(n_rows), np.append(held_out, unsampled))
-        else:
-            # Most of the groups that the sample missed must stay, to predict the others from.
-            missed = groups[unsampled[~np.isin(groups[unsampled], groups[sample])]]
-            _, first_rows = np.unique(missed, return_index=True)
-            chosen = missed[np.sort(first_rows)[::_N_FOLDS]]
-            is_held_out = np.isin(groups, np.append(groups[held_out], chosen))
+    for part in range(1 if len(rows) > _MAX_ROWS_FOR_ALL_FOLDS else parts.max() + 1):
+        is_held_out = np.zeros(n_rows, bool)
+        is_held_out[rows[parts == part]] = True
         splits.append(SplitMasks(~is_held_out, is_held_out))
     return splits
 
@@ -157,40 +163,47 @@ def make_cv_plan(
     is_regression: bool,
     groups: Positions | None,
     times: Positions | None,
+    max_sample_rows: int = _SAMPLE_ROWS,
 ) -> CVPlan:
     """Plan for independent rows, for groups that stay together, for later rows, or for both."""
     split_keys = [key for key in (groups, times) if key is not None]
     order = np.lexsort((sample_weight, *split_keys, targets, hashes))
     order = order[sample_weight[order] > 0]
     # Equal rows lie together in that order, so it is sampled evenly and then shuffled.
-    evenly = np.linspace(0, len(order) - 1, min(len(order), MAX_SAMPLE_ROWS)).astype(np.intp)
+    evenly = np.linspace(0, len(order) - 1, min(len(order), max_sample_rows)).astype(np.intp)
     sample = np.random.default_rng(0).permutation(order[evenly])
-    strata = np.zeros(len(sample), np.intp) if is_regression else targets[sample].astype(np.intp)
     unsampled = np.random.default_rng(0).permutation(order[~np.isin(order, sample)])
-    parts = sample_clusters = None
+    rows = np.append(sample, unsampled)
+    strata = np.zeros(len(rows), np.intp) if is_regression else targets[rows].astype(np.intp)
+    parts = all_clusters = None
     if times is None:
         if groups is None:
-            parts, sample_clusters = stratified_folds(strata, _N_FOLDS), np.arange(len(sample))
+            parts, all_clusters = stratified_folds(strata, _N_FOLDS), np.arange(len(rows))
         else:
-            parts, sample_clusters = group_folds(groups[sample], _N_FOLDS), groups[sample]
-        splits = _shuffled_splits(len(targets), sample, unsampled, parts, groups)
+            parts, all_clusters = group_folds(groups[rows], _N_FOLDS), groups[rows]
+        splits = _shuffled_splits(len(targets), rows, parts)
     else:
         splits = forward_splits(sample, times, groups, _ORIGINS)
 
+    n_validation_rows = min(
+        max(len(rows) // _ROWS_PER_VALIDATION_ROW, _MIN_VALIDATION_ROWS), _MAX_VALIDATION_ROWS
+    )
     folds = []
     for may_learn, is_held_out in splits:
         is_train = may_learn[sample]
         train, held_out = sample[is_train], sample[is_held_out[sample]]
         if not len(train):
             raise ValueError("Tuning takes two groups or more that have some weight.")
-        validation_rows = held_out[: _MAX_VALIDATION_ROWS // len(splits)]
+        validation_rows = held_out[: n_validation_rows // len(splits)]
         calibration_rows = held_out[:0]
         if not is_regression:
-            spare_rows = np.append(
-                held_out[len(validation_rows) :], unsampled[is_held_out[unsampled]]
-            )
+            # If rows are independent, any outside the sample will do.
+            is_spare = is_held_out[unsampled] | (not split_keys)
+            spare_rows = np.append(held_out[len(validation_rows) :], unsampled[is_spare])
             classes = targets.astype(np.intp)
             calibration_rows = _calibration_rows(validation_rows, spare_rows, classes, len(splits))
+            if parts is not None:  # The fold's network must not see them either.
+                parts[np.isin(rows, calibration_rows)] = len(folds)
         if times is not None:
             clusters = time_periods(times[train], _N_PERIODS, among=times[train])
             inner_folds = clusters % N_INNER_FOLDS
@@ -205,7 +218,7 @@ def make_cv_plan(
             searched_rows = order[~np.isin(groups[order], held_out_groups)]
         else:
             clusters = np.arange(len(train))
-            inner_folds = stratified_folds(strata[is_train], N_INNER_FOLDS)
+            inner_folds = stratified_folds(strata[: len(sample)][is_train], N_INNER_FOLDS)
             searched_rows = None
         folds.append(
             Fold(
@@ -217,7 +230,7 @@ def make_cv_plan(
                 calibration_rows,
             )
         )
-    return CVPlan(sample, folds, parts, sample_clusters)
+    return CVPlan(sample, folds, rows, parts, all_clusters)
 
 
 class HoldOut(NamedTuple):

@@ -43,6 +43,8 @@ _NETWORK_KS: dict[Weighting, tuple[int, ...]] = {
     "distance_squared": (3, 8, 20, 48, 128),
     **{Softmax(sharpness): (20, 48, 128) for sharpness in (1.0, 2.0, 3.5)},
 }
+# The noise in a mean of 128 targets adds 0.4% to the error. A large table has more rows as near.
+_WIDE_K, _MIN_ROWS_FOR_WIDE_K = 400, 20_000
 _LINEAR_FITS = [
     PredictParams(k, "tricube", "linear", ridge)
     for k, ridge in product((16, 40, 100, 200), (0.3, 3.0))
@@ -214,6 +216,8 @@ def _param_grid(
         average = fixed.aggregate or ("mean" if data.is_regression else "vote")
         for weights, ks in (_NETWORK_KS if is_network else _KS).items():
             grid += [PredictParams(k, weights, average, 1.0) for k in ks]
+        if is_network and points.shape[0] >= _MIN_ROWS_FOR_WIDE_K:
+            grid += [PredictParams(_WIDE_K, Softmax(one), average, 1.0) for one in (1.0, 3.5)]
     if fixed.aggregate in (None, "linear") and not sparse.issparse(points):
         linear = _NETWORK_LINEAR_FITS if is_network else _LINEAR_FITS
         price = price_of_time(points.shape[0])

@@ -15,6 +15,7 @@ from nearkin._utils.threads import single_threaded_blas
 from nearkin.auto.ensemble import Ensemble, EnsembleMember, MemberModel, TargetScaler
 from nearkin.auto.metric.embedding import Embedding, LearnedEmbedding
 from nearkin.auto.metric.learn import Candidate, learn_candidates
+from nearkin.auto.metric.network import NetworkEmbedding
 from nearkin.auto.output import Output
 from nearkin.auto.tuning.cases import FAMILIAR
 from nearkin.auto.tuning.folds import (
@@ -24,6 +25,7 @@ from nearkin.auto.tuning.folds import (
     found_hold_outs,
     given_hold_outs,
     make_cv_plan,
+    sample_size,
 )
 from nearkin.auto.tuning.selection import (
     FixedParams,
@@ -143,7 +145,7 @@ class Tuner:
         time_column: str | None = None,
     ) -> _TunedCase:
         """Learn distances, choose models and calibrate them. Find the `bounds`, unless given."""
-        plan = self._plan(data, hold_out.groups, hold_out.times)
+        plan = self._plan(data, hold_out)
         n_groups = None if hold_out.groups is None else len(np.unique(hold_out.groups[plan.sample]))
         has_few_groups = scaler is not None and n_groups is not None and n_groups <= _FEW_GROUPS
         is_nested = hold_out.times is not None or has_few_groups
@@ -182,12 +184,11 @@ class Tuner:
     def _learn_candidates(
         self, data: TuningData, plan: CVPlan, unused_column: str | None, time_column: str | None
     ) -> list[Candidate]:
-        sample = data.features.take(plan.sample)
+        features = data.features
+        if unused_column is not None:
+            data = data._replace(features=_with_constant_column(features, unused_column))
         candidates = learn_candidates(
-            sample if unused_column is None else _with_constant_column(sample, unused_column),
-            data.targets[plan.sample],
-            data.sample_weight[plan.sample],
-            data.is_regression,
+            data,
             plan,
             self.metric,
             # Cross-fitting reuses the networks' folds, so only one case may have networks.
@@ -195,10 +196,10 @@ class Tuner:
             n_jobs=self.n_jobs,
         )
         if unused_column is not None:
-            return [_without_levels(candidate, sample, unused_column) for candidate in candidates]
+            return [_without_levels(one, features, unused_column) for one in candidates]
         if time_column is None:
             return candidates
-        return [with_time_coordinate(one, sample, time_column) for one in candidates]
+        return [with_time_coordinate(one, features, time_column) for one in candidates]
 
     def _fit_schema(
         self,
@@ -212,12 +213,14 @@ class Tuner:
         schema.require_columns()
         return schema
 
-    def _plan(self, data: TuningData, groups: Positions | None, times: Positions | None) -> CVPlan:
+    def _plan(self, data: TuningData, hold_out: HoldOut) -> CVPlan:
+        groups, times = hold_out.groups, hold_out.times
         if groups is None and times is None:  # A row must not be predicted from its duplicate.
             groups = data.features.with_number(data.targets).copies()
         hashes = data.features.hashes(self.random_state)
+        size = sample_size(data.features, hold_out.group_column)
         return make_cv_plan(
-            hashes, data.targets, data.sample_weight, data.is_regression, groups, times
+            hashes, data.targets, data.sample_weight, data.is_regression, groups, times, size
         )
 
     def _fit_members(
@@ -235,13 +238,13 @@ class Tuner:
     ) -> Floats | None:
         """Give the validation rows' sorted nearest distances, if `far_out` needs them.
 
-        It does if the trend uses text or a sparse matrix. Such a trend overfits its training rows,
-        which then lie so close together that every new row would seem far out beside them.
+        It does if a trend or a network reads text or a sparse matrix. Those overfit their training
+        rows, which then lie so close together that every new row would seem far out beside them.
         """
-        if not (candidate.final.has_trend and data.features.vectors):
+        is_network = isinstance(candidate.final, NetworkEmbedding)
+        if not ((candidate.final.has_trend or is_network) and data.features.vectors):
             return None
-        # The trend was not fitted to these, but a query finds them too.
-        unsampled = np.setdiff1d(np.flatnonzero(data.sample_weight), plan.sample)
+        unsampled = plan.rows[len(plan.sample) :]  # A query finds these too.
         by_fold = []
         for embedding, fold in zip(candidate.by_fold, plan.folds, strict=True):
             points = embedding.transform(data.features)

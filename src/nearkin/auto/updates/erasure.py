@@ -94,8 +94,8 @@ def _without_coefficients(
     _, category_names, vector_names = layout.sources
     if isinstance(embedding, NetworkEmbedding):
         for (name, is_late), positions in unused.items():
-            if not is_late and name in category_names:
-                embedding = embedding.without_levels(category_names.index(name), positions)
+            if not is_late:
+                embedding = embedding.without_keys(layout, name, positions)
         return member._replace(embedding=embedding)
     if not isinstance(embedding, LearnedEmbedding):
         return member
