@@ -394,7 +394,8 @@ _AUTO_PARTS = {
 
 _OUTLIER_PARTS = {
     "FittedDetector": _record(
-        "nearkin.auto.outliers.detector:FittedDetector", "schema scaling reference raw_rows"
+        "nearkin.auto.outliers.detector:FittedDetector",
+        "schema scaling reference raw_rows constants",
     ),
     "Reference": _record(
         "nearkin.auto.outliers.reference:Reference", "points rows metric k n_jobs"

@@ -159,6 +159,37 @@ def test_an_unseen_level_is_odd_only_where_rare_levels_are(rng):
     assert nk.AutoOutlierDetector().fit(table).predict(new).tolist() == [1, -1]
 
 
+@pytest.mark.parametrize(
+    ("column", "cell"), [("fee", 9.5), ("amount", None), ("day", None), ("note", "")]
+)
+def test_a_new_cell_unlike_any_fitted_one_is_odd(table, detector, column, cell):
+    usual = table.iloc[detector.scores_.argmin()].to_dict()
+    records = [usual, usual | {column: cell}]
+    ordinary, odd = detector.explain(records)
+    assert (ordinary.prediction, odd.prediction, odd.cells[0].column) == (1, -1, column)
+    assert odd.score == -detector.score_samples(records)[1]
+    np.testing.assert_allclose(odd.contributions.sum(axis=1), odd.distances)
+
+
+def test_a_constant_column_may_be_absent_or_spelled_otherwise(table, detector):
+    for rows in table[:9].drop(columns="fee"), table[:9].assign(fee="0.00"):
+        np.testing.assert_array_equal(-detector.score_samples(rows), detector.scores_[:9])
+
+
+def test_a_text_that_many_rows_have_is_ordinary():
+    table = claims(1000)[["amount", "note"]]
+    table.loc[:59, "note"] = "see attached form"
+    table.loc[60, "note"] = "buy cheap watches"
+    detector = nk.AutoOutlierDetector().fit(table)
+    assert detector.scores_[60] > detector.scores_[:60].max()
+
+
+def test_the_usual_cell_is_no_gap_where_some_neighbours_have_a_value(rng):
+    ages = np.where(rng.random(300) < 0.8, np.nan, rng.integers(18, 80, 300))
+    detector = nk.AutoOutlierDetector().fit(np.c_[ages, rng.normal(size=300)])
+    assert 18 <= detector.explain([[420, 0]])[0].cells[0].usual < 80
+
+
 def test_an_explanation_reproduces_the_score(table, detector):
     explanations = detector.explain(table[6:8])
     for why, score in zip(explanations, detector.scores_[6:8], strict=True):

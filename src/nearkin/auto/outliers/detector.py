@@ -16,6 +16,7 @@ from nearkin._utils.progress import as_job
 from nearkin._utils.threads import blocks
 from nearkin.algorithms.config import SearchParams, check_search_params
 from nearkin.auto.outliers.explanation import OutlierExplanation, odd_cells
+from nearkin.auto.outliers.novel_cells import constant_values, novel_cells
 from nearkin.auto.outliers.perplexity import schema_with_perplexities
 from nearkin.auto.outliers.reference import Reference, outlier_threshold
 from nearkin.auto.outliers.scaling import OutlierScaling
@@ -49,28 +50,41 @@ class FittedDetector(NamedTuple):
     scaling: OutlierScaling
     reference: Reference
     raw_rows: RawRows  # Those of the reference, by its ids.
+    constants: dict[str, list[str]]  # From `constant_values`.
 
-    def scores(self, features: Features) -> Floats:
-        """Score encoded rows."""
+    def _novel(self, rows: FeatureRows, features: Features) -> tuple[dict[str, Any], Floats]:
+        """Mark the novel cells by column, and give how far out they put each row."""
+        masks = novel_cells(rows, features, self.schema, self.constants)
+        counts = sum(masks.values(), np.zeros(features.n_rows))
+        return masks, self.scaling.novel_length * np.sqrt(counts)
+
+    def scores(self, rows: FeatureRows, features: Features) -> Floats:
+        """Score rows, given with their encoding."""
+        _, offsets = self._novel(rows, features)
         transform = self.scaling.transform
-        return self.reference.scores(features.n_rows, lambda at: transform(features.take(at)))
+        return self.reference.scores(
+            features.n_rows, lambda at: transform(features.take(at)), offsets
+        )
 
     def explanations(self, rows: FeatureRows, threshold: float) -> Iterator[OutlierExplanation]:
         """Explain the score of each row."""
         schema, reference = self.schema, self.reference
         features = schema.encode(rows)
-        names, sources = self.scaling.sources(features)
+        names, sources = self.scaling.sources(features, list(self.constants))
+        novel, offsets = self._novel(rows, features)
         own_cells = _cells_by_column(parsed_rows(rows, schema), schema)
         other_cells = _cells_by_column(self.raw_rows.rows(schema), schema)
         k = reference.k
         width = reference.points.size // len(reference.rows) + 1
         for block in blocks(features.n_rows, max(1, _BLOCK_VALUES // (k * width))):
             points = self.scaling.transform(features.take(block))
-            all_distances, all_ids = reference.nearest(points)
+            all_distances, all_ids = reference.nearest(points, offsets[block])
             repeated = points[np.arange(all_ids.size) // k]
             with np.errstate(over="ignore"):  # Sparse rows are not scaled.
                 squares = (reference.points[all_ids.ravel()] - repeated) ** 2 @ sources
             squares = squares.toarray() if sparse.issparse(squares) else squares
+            for name, mask in novel.items():
+                squares[mask[block].repeat(k), names.index(name)] += self.scaling.novel_length**2
             all_parts = scaled_to(squares, all_distances.ravel()).reshape(-1, k, len(names))
             by_row = zip(all_distances, all_ids, all_parts, strict=True)
             for row, (distances, ids, parts) in enumerate(by_row, block.start):
@@ -185,8 +199,8 @@ class AutoOutlierDetector(OutlierMixin, BaseEstimator):
             self.n_jobs,
         )
         raw_rows = RawRows.of(take_rows(rows, reference.rows), schema)
-        fitted = FittedDetector(schema, scaling, reference, raw_rows)
-        scores = fitted.scores(features)
+        fitted = FittedDetector(schema, scaling, reference, raw_rows, constant_values(rows, schema))
+        scores = fitted.scores(rows, features)
         if self.contamination == "auto":
             # Where columns have few values, most rows score 0. But it is no oddity to be one
             # typical deviation away. Vectors are not scaled, and so have no such unit.
@@ -302,7 +316,7 @@ class AutoOutlierDetector(OutlierMixin, BaseEstimator):
         """
         fitted = self._fitted()
         rows = self._aligned(X)
-        return -fitted.scores(fitted.schema.encode(rows)) if rows.shape[0] else np.empty(0)
+        return -fitted.scores(rows, fitted.schema.encode(rows)) if rows.shape[0] else np.empty(0)
 
     @as_job("Explaining")
     def explain(self, X: TableLike) -> Explanations:

@@ -11,6 +11,7 @@ from nearkin._utils.arrays import Floats, Positions
 from nearkin.explain.explanation import Explanation
 from nearkin.storage.objects import stored
 from nearkin.tables.display import format_cell, format_distinctly
+from nearkin.tables.table import Column
 
 _MAX_CELLS = 3
 _MIN_CELL_SHARE = 0.15  # The first cell is named whatever its share.
@@ -41,7 +42,8 @@ def odd_cells(
 ) -> tuple[OddCell, ...]:
     """Choose the cells that add most to a row's distances, from the fields of its explanation.
 
-    The usual cell is at the median distance, among the neighbours that differ in that column.
+    The usual cell is at the median distance, among the neighbours that differ in that column. It is
+    a gap only if theirs all are.
     """
     totals = contributions.sum(axis=0)
     cells: list[OddCell] = []
@@ -49,6 +51,9 @@ def odd_cells(
         if totals[column] > (_MIN_CELL_SHARE * totals.sum() if cells else 0):
             name, share = columns[column], float(totals[column] / totals.sum())
             parts = contributions[:, column]
+            is_filled = ~Column(name, rows[name]).missing_mask()
+            if parts[is_filled].any():
+                parts = parts * is_filled
             at = np.argsort(parts, kind="stable")[-((np.count_nonzero(parts) + 1) // 2)]
             cells.append(OddCell(name, query[name], rows[name][at], int(ids[at]), share))
     return tuple(cells)

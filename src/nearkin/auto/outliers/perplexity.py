@@ -8,7 +8,6 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -27,21 +26,24 @@ def _words(column: Column) -> list[list[str]]:
     return TfidfEncoding([""], np.ones(1)).keys(column)
 
 
-def _perplexities(all_words: list[list[str]], log_counts: Mapping[str, float]) -> Floats:
-    """Give 1 over the geometric mean of each text's word counts, or NaN if it has no word."""
+def _log_perplexities(all_words: list[list[str]], log_counts: Mapping[str, float]) -> Floats:
+    """Give minus the mean log count of each text's words, or NaN if it has no word."""
     means = [
         sum(log_counts.get(word, 0.0) for word in words) / len(words) if words else math.nan
         for words in all_words
     ]
-    return np.exp(-np.array(means))
+    return -np.array(means)
 
 
 @stored
 @dataclass(frozen=True, eq=False)
 class PerplexityEncoding(Encoding):
-    """A text's perplexity under the unigram model of its column, up to a constant factor."""
+    """The log of a text's perplexity under the unigram model of its column, up to a constant.
 
-    log_counts: Mapping[str, float]  # Of the distinct texts that have each word, if several do.
+    The perplexity itself is so skewed that many short texts of a clean column would be outliers.
+    """
+
+    log_counts: Mapping[str, float]  # Of the rows that have each word, if several do.
     fill: float
     has_missing_indicator: bool
 
@@ -49,13 +51,16 @@ class PerplexityEncoding(Encoding):
     def fit(cls, column: Column) -> "PerplexityEncoding":
         """Fit to a training column."""
         all_words = _words(column)
-        counts = Counter(chain.from_iterable(all_words))
+        counts: Counter[str] = Counter()
+        n_copies = np.bincount(column.cells[1], minlength=len(all_words)).tolist()
+        for words, n_rows in zip(all_words, n_copies, strict=True):
+            counts.update(dict.fromkeys(words, n_rows))
         log_counts = {word: math.log(count) for word, count in counts.items() if count > 1}
-        values = _perplexities(all_words, log_counts)[column.cells[1]]
+        values = _log_perplexities(all_words, log_counts)[column.cells[1]]
         return cls(log_counts, present_median(values), bool(np.isnan(values).any()))
 
     def encode(self, column: Column) -> EncodedColumn:
-        values = _perplexities(_words(column), self.log_counts)[column.cells[1]]
+        values = _log_perplexities(_words(column), self.log_counts)[column.cells[1]]
         return imputed([values], [self.fill], self.has_missing_indicator)
 
 

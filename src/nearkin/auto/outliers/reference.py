@@ -69,24 +69,28 @@ class Reference:
     def _index(self) -> FrozenIndex:
         return FrozenIndex.build(self.points, self.metric, None, SearchParams(n_jobs=self.n_jobs))
 
-    def nearest(self, queries: CheckedRows) -> tuple[Floats, Ids]:
+    def nearest(self, queries: CheckedRows, offsets: Floats) -> tuple[Floats, Ids]:
         """Give the distances to each query's k nearest points, and their positions.
 
         One point that equals the query is skipped, as it may be the query itself. So a row has the
-        same score whether it was sampled or not, and whether it is fitted or new.
+        same score whether it was sampled or not, and whether it is fitted or new. Each query lies
+        its offset away from the points, at a right angle to their coordinates.
         """
         distances, ids = self._index.nearest(self._index.validate(queries), self.k + 1)
         is_own = distances[:, :1] < _SAME_ROW_DISTANCE
-        return (
-            np.where(is_own, distances[:, 1:], distances[:, :-1]),
-            np.where(is_own, ids[:, 1:], ids[:, :-1]),
-        )
+        distances = np.where(is_own, distances[:, 1:], distances[:, :-1])
+        at = np.flatnonzero(offsets)
+        distances[at] = np.hypot(distances[at], offsets[at, None])
+        return distances, np.where(is_own, ids[:, 1:], ids[:, :-1])
 
-    def scores(self, n_rows: int, points_of: Callable[[slice], CheckedRows]) -> Floats:
+    def scores(
+        self, n_rows: int, points_of: Callable[[slice], CheckedRows], offsets: Floats | None = None
+    ) -> Floats:
         """Score rows, whose coordinates are asked for one block at a time."""
         scores = np.empty(n_rows)
+        offsets = np.zeros(n_rows) if offsets is None else offsets
         for block in tracked("Scoring rows", blocks(n_rows, _BLOCK_ROWS)):
-            scores[block] = self.nearest(points_of(block))[0].mean(axis=1)
+            scores[block] = self.nearest(points_of(block), offsets[block])[0].mean(axis=1)
         return scores
 
 

@@ -97,17 +97,24 @@ class NumberScales(NamedTuple):
         return np.asarray(self.weights * (inner + _rarity(1 / n_fitted) * excess))
 
 
+def _lengths_by_rank(ranks: Any, n_rows: int) -> Floats:
+    """Give how far out a level lies, if so many rows have one that is about as rare.
+
+    As with numbers, the few cells beyond the column's range are moved further out.
+    """
+    is_beyond = ranks <= _n_trimmed(n_rows)
+    return np.asarray(_LEVEL_LENGTH * _rarity(ranks / n_rows) * np.where(is_beyond, 2, 1))
+
+
 def _level_lengths(codes: NDArray[np.int32], n_levels: int) -> Floats:
     """Give how far out each level of a category lies. The last entry is for an unseen level.
 
     That follows from the share of the rows whose level is at most twice as frequent. So no level is
-    rare among many that are about equally frequent, however few rows each has. As with numbers, the
-    few cells beyond the column's range are moved further out.
+    rare among many that are about equally frequent, however few rows each has.
     """
     counts = np.bincount(codes, minlength=n_levels + 1).clip(1)
     ranks = np.searchsorted(np.sort(counts[codes]), 2 * counts, "right").clip(1)
-    is_beyond = ranks <= _n_trimmed(len(codes))
-    return np.asarray(_LEVEL_LENGTH * _rarity(ranks / len(codes)) * np.where(is_beyond, 2, 1))
+    return _lengths_by_rank(ranks, len(codes))
 
 
 def _one_hot(codes: NDArray[np.int32], lengths: Floats) -> SparseRows:
@@ -151,6 +158,11 @@ class OutlierScaling(NamedTuple):
         numbers = NumberScales.of(_with_radii(features, centers))
         return cls(features.n_rows, numbers, lengths, centers)
 
+    @property
+    def novel_length(self) -> float:
+        """How far out a novel cell lies: as far as a level that only one fitted row has."""
+        return float(_lengths_by_rank(1, self.n_fitted))
+
     def _parts(self, features: Features) -> list[Any]:
         """Give a matrix of coordinates for all the numbers, each category and each vector."""
         numbers = self.numbers.transform(_with_radii(features, self.centers).numbers, self.n_fitted)
@@ -160,13 +172,16 @@ class OutlierScaling(NamedTuple):
         """Give the coordinates of rows, as one matrix."""
         return stack_columns(self._parts(features), _MAX_DENSE_COLUMNS, np.float64)
 
-    def sources(self, features: Features) -> tuple[list[str], SparseRows]:
-        """Name the columns, and mark the one that each coordinate comes from, in a row for each."""
+    def sources(self, features: Features, constants: list[str]) -> tuple[list[str], SparseRows]:
+        """Name the columns, and mark the one that each coordinate comes from, in a row for each.
+
+        The `constants` have no coordinate, and come last.
+        """
         first = features.take(slice(1))
         names = [name for of_kind in _with_radii(first, self.centers).sources for name in of_kind]
         numbers, *others = self._parts(first)
         widths = [1] * numbers.shape[1] + [part.shape[1] for part in others]
-        positions = {name: at for at, name in enumerate(dict.fromkeys(names))}
+        positions = {name: at for at, name in enumerate(dict.fromkeys(names + constants))}
         columns = np.repeat([positions[name] for name in names], widths)
         entries = np.ones(len(columns)), columns, np.arange(len(columns) + 1)
         return list(positions), sparse.csr_array(entries, (len(columns), len(positions)))
