@@ -7,14 +7,16 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from nearkin.simd.cpu import CACHE_LINE
+from nearkin.simd.cpu import CACHE_LINE, REGISTER_BYTES
 from nearkin.simd.loads import (
     Scratch,
     aligned_zeros,
     load,
     load_column,
+    load_fields,
     load_part,
     load_square,
+    load_words,
     prefetch,
     store,
 )
@@ -73,3 +75,35 @@ def test_scratch_is_reused_within_a_thread_and_a_shape():
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(lambda: scratch.array((4,), np.int32)).result() is not first
     assert scratch.array((5,), np.int32).shape == (5,)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "word"), [(np.uint8, np.int32), (np.int8, np.int64), (np.int32, np.int32)]
+)
+def test_words_are_unsigned_bytes_and_the_last_row_repeats(dtype, word):
+    @numba.njit
+    def copy(matrix, byte, square, single):
+        store(square, 0, load_words(matrix, 2, None, byte, square), square.shape[1])
+        store(single, 0, load_words(matrix, 1, 1, byte, single))
+
+    matrix = np.random.default_rng(0).integers(0, 256, (5, 76), np.uint8).view(dtype)
+    padded = np.pad(matrix.view(np.uint8), ((0, 0), (0, 64))) ^ np.uint8(128 * (dtype == np.int8))
+    side = REGISTER_BYTES // np.dtype(word).itemsize
+    square, single = np.empty((side, side), word), np.empty(side, word)
+    for byte in 0, 64:
+        copy(matrix, byte, square, single)
+        expected = padded[:, byte : byte + REGISTER_BYTES]
+        assert_array_equal(square.view(np.uint8), expected[np.minimum(2 + np.arange(side), 4)])
+        assert_array_equal(single.view(np.uint8), expected[1])
+
+
+def test_fields_are_the_columns_of_a_table():
+    @numba.njit
+    def copy(table, first, out):
+        for at, field in enumerate(load_fields(table, first, 4, 8)):
+            store(out, 8 * at, field)
+
+    table, out = np.arange(1, 45, dtype=np.float32).reshape(11, 4), np.empty((4, 8), np.float32)
+    for first in 1, 6:
+        copy(table, first, out)
+        assert_array_equal(out.T, np.pad(table, ((0, 8), (0, 0)))[first : first + 8])

@@ -8,12 +8,17 @@ from llvmlite import ir
 from numba.extending import intrinsic
 
 from nearkin.simd import neon, portable, x86
-from nearkin.simd.cpu import IS_ARM, IS_X86, NATIVE_BYTES, REGISTER_BYTES
+from nearkin.simd.cpu import INSTRUCTION_SET, IS_ARM, IS_X86, NATIVE_BYTES, REGISTER_BYTES
 from nearkin.simd.lanes import broadcast_type, emit_unary, map_rows, shuffle
 
 # The lanes in which `add_byte_differences` is quickest.
 DIFFERENCE_WORD: type[np.signedinteger[Any]] = np.int32 if IS_ARM else np.int64
 DIFFERENCE_LANES = REGISTER_BYTES // np.dtype(DIFFERENCE_WORD).itemsize
+
+# Where `cpu.MAX_UNSIGNED_CODE` is 127, `add_byte_products` can still take all 256 values of a byte.
+# NEON without I8MM takes them as signed. x86 without VNNI takes them beside small signed bytes.
+MULTIPLIES_SIGNED_BYTES = INSTRUCTION_SET in ("neon", "neon_dotprod")
+MAX_CODE_BESIDE_WHOLE_BYTES = 63 if INSTRUCTION_SET in ("avx2", "avx512") else 127
 
 _FORM: Any = neon if IS_ARM else x86 if IS_X86 else portable
 _BYTES = ir.VectorType(ir.IntType(8), NATIVE_BYTES)

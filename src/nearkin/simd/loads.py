@@ -18,8 +18,8 @@ from numba.extending import intrinsic, overload
 from numpy.typing import DTypeLike, NDArray
 
 from nearkin.simd.across import lane
-from nearkin.simd.cpu import CACHE_LINE, CONVERTS_FLOAT16
-from nearkin.simd.lanes import LanesType, call_llvm, height_of, splat, type_suffix
+from nearkin.simd.cpu import CACHE_LINE, CONVERTS_FLOAT16, REGISTER_BYTES
+from nearkin.simd.lanes import LanesType, call_llvm, height_of, shuffle, splat, type_suffix
 
 # A record, so that a kernel which reads it as an ordinary number does not compile.
 _BITS = np.dtype([("float16", np.uint16)], align=True)
@@ -114,11 +114,15 @@ class _ArrayAccess:
     def load_row_parts(self, rows: list[Any], column: Any, width: int) -> Any:
         """Load `width` columns of each row of a matrix, with zeros past the last column."""
         builder = self.builder
-        row_type = ir.VectorType(self.element, width)
         n_columns = builder.extract_value(self.array.shape, 1)
         starts = [builder.add(builder.mul(row, n_columns), column) for row in rows]
-        remaining = builder.sub(n_columns, column)
-        block = cgutils.alloca_once(builder, ir.ArrayType(row_type, len(rows)))
+        return self.load_parts(starts, builder.sub(n_columns, column), width)
+
+    def load_parts(self, starts: list[Any], remaining: Any, width: int) -> Any:
+        """Load `width` elements from each start, with zeros after the first `remaining`."""
+        builder = self.builder
+        row_type = ir.VectorType(self.element, width)
+        block = cgutils.alloca_once(builder, ir.ArrayType(row_type, len(starts)))
         fits = builder.icmp_signed(">=", remaining, _INT64(width))
         with builder.if_else(fits, likely=True) as (whole, partial):
             with whole:
@@ -138,7 +142,7 @@ class _ArrayAccess:
                 builder.store(cgutils.pack_array(builder, parts), block)
         if not self.is_float16:
             return builder.load(block)
-        loaded = cgutils.unpack_tuple(builder, builder.load(block), len(rows))
+        loaded = cgutils.unpack_tuple(builder, builder.load(block), len(starts))
         return cgutils.pack_array(builder, [emit_widened(builder, part) for part in loaded])
 
 
@@ -211,6 +215,55 @@ def load_square(typing: Any, matrix: Any, rows: Any, column: Any) -> Any:
         return access.load_row_parts(picked, arguments[2], side)
 
     return LanesType(_loaded_dtype(matrix), side, side)(matrix, rows, types.int64), generate
+
+
+@intrinsic(prefer_literal=True)
+def load_words(typing: Any, matrix: Any, first: Any, height: Any, byte: Any, like: Any) -> Any:
+    """Load a register from each of `height` rows of a matrix, as words of the array `like`.
+
+    The rows start at `first`, and the last row stands in for any beyond it. Bytes past the end of
+    a row are zero. Then int8 values are raised by 128, so that all bytes are unsigned. A `height`
+    of None gives a square.
+    """
+    width = 8 * REGISTER_BYTES // like.dtype.bitwidth
+    result = LanesType(like.dtype, width if height is types.none else height_of(height), width)
+    item_bytes = matrix.dtype.bitwidth // 8
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        access = _ArrayAccess(context, builder, matrix, arguments[0])
+        last = builder.sub(builder.extract_value(access.array.shape, 0), _INT64(1))
+        rows = [builder.add(arguments[1], _INT64(step)) for step in range(1, result.height)]
+        rows = [builder.select(builder.icmp_signed("<", row, last), row, last) for row in rows]
+        rows.insert(0, arguments[1])
+        column = builder.udiv(arguments[3], _INT64(item_bytes))
+        block = access.load_row_parts(rows, column, REGISTER_BYTES // item_bytes)
+        parts = cgutils.unpack_tuple(builder, block, result.height)
+        if matrix.dtype == types.int8:
+            parts = [builder.xor(part, part.type([-128] * REGISTER_BYTES)) for part in parts]
+        words = context.get_value_type(result).element
+        return cgutils.pack_array(builder, [builder.bitcast(part, words) for part in parts])
+
+    return result(matrix, types.int64, height, types.int64, like), generate
+
+
+@intrinsic(prefer_literal=True)
+def load_fields(typing: Any, table: Any, first: Any, n_fields: Any, width: Any) -> Any:
+    """Load `width` rows of a table of `n_fields` columns, as a tuple of a row for each column.
+
+    The rows start at `first`, which must be in the table. Those beyond its end are zero.
+    """
+    count, result = n_fields.literal_value, LanesType(table.dtype, 1, width.literal_value)
+    size = count * result.width
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        access = _ArrayAccess(context, builder, table, arguments[0])
+        at = builder.mul(arguments[1], _INT64(count))
+        block = access.load_parts([at], builder.sub(access.array.nitems, at), size)
+        cells = builder.extract_value(block, 0)
+        fields = [shuffle(builder, cells, cells, range(one, size, count)) for one in range(count)]
+        return cgutils.pack_array(builder, [cgutils.pack_array(builder, [one]) for one in fields])
+
+    return types.UniTuple(result, count)(table, types.int64, n_fields, width), generate
 
 
 @intrinsic
