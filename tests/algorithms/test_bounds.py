@@ -10,7 +10,7 @@ from nearkin._utils.arrays import read_only
 from nearkin.algorithms.base import BuildParams, SearchRequest, as_float64, run_steps
 from nearkin.algorithms.brute.filtered import FilteredScan
 from nearkin.algorithms.quantization import dot_codes
-from nearkin.algorithms.quantization.codes import TILE_QUERIES
+from nearkin.algorithms.quantization.codes import TILE_QUERIES, make_panel, read_only_codes
 from nearkin.algorithms.quantization.grid_codes import GridQuantizer
 from nearkin.algorithms.quantization.pca import PCAProjection
 from nearkin.metrics import make_space
@@ -24,6 +24,10 @@ from nearkin.simd.loads import load, store
 def filter_every_pair(row_codes, query_codes, norms):
     """Filter each row at its own distance from each query; give whether it passes, and bounds."""
     panel_rows = row_codes.panels.shape[2]
+    if row_codes.makes_panels:
+        for panel in range(len(row_codes.panels)):
+            codes, stats = row_codes.packed_codes, row_codes.row_stats
+            make_panel(row_codes, codes, stats, panel * panel_rows, row_codes.word_flip(), panel)
     scores = np.zeros((TILE_QUERIES, panel_rows), np.int32)
     height = filled(0, TILE_QUERIES, 1)
     results = np.empty((3, *norms.shape))
@@ -38,7 +42,7 @@ def filter_every_pair(row_codes, query_codes, norms):
             results[0, query, row] = passes[query - tile] >> slot & 1
             store(scores, 0, tile_scores, panel_rows)
             score = scores[query - tile, slot]
-            if len(row_codes.packed_codes):
+            if row_codes.is_projected():
                 score = row_codes.full_score(query_codes, query, row)
             results[1, query, row], results[2, query, row] = row_codes.bounds(
                 query_codes, query, row, score
@@ -84,6 +88,33 @@ def test_byte_codes_bound_the_distance(metric, n_axes, monkeypatch):
             assert passes.all()
             assert (lowers <= norms).all()
             assert (uppers >= norms).all()
+
+
+@pytest.mark.simd
+@pytest.mark.byte_product
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize(("metric", "n_axes"), CODES)
+def test_rows_of_bytes_are_their_own_codes(metric, n_axes, dtype, monkeypatch):
+    rng, limits = np.random.default_rng(0), np.iinfo(dtype)
+    rows = rng.integers(limits.min, limits.max + 1, (150, 75)).astype(dtype)
+    rows[:3] = np.array([[limits.min], [limits.max], [0]], dtype)
+    queries = np.vstack([rows[:6], rows[6:9] + 0.3, np.full((1, 75), -999.0)])
+    quantizer = make_quantizer(rows, metric, n_axes, monkeypatch)
+    row_codes = quantizer.row_codes
+    assert row_codes.packed_codes is rows
+    if row_codes.makes_panels:
+        n_panels = -(-len(rows) // row_codes.panels.shape[2])
+        panels = (np.zeros((n_panels, *one.shape[1:]), one.dtype) for one in row_codes[:2])
+        row_codes = read_only_codes(type(row_codes)(*panels, *row_codes[2:]))
+    distances = oracle.distances(queries, rows, metric)
+    norms = np.sqrt(2 * distances) if metric == "cosine" else distances
+    query_codes, steps = quantizer.encoding_steps(as_float64(queries))
+    run_steps(steps, len(queries))
+    passes, lowers, uppers = filter_every_pair(row_codes, query_codes, norms)
+    assert passes.all()
+    assert (lowers <= norms).all()
+    assert (uppers >= norms).all()
+    assert np.median((uppers - lowers) / np.median(norms)) < 0.03
 
 
 @pytest.mark.parametrize(("metric", "n_axes"), CODES)

@@ -279,6 +279,7 @@ class Algorithm(AlgorithmSpec):
     """
 
     min_block = 1  # Fewer queries are not worth a thread.
+    max_bytes = 0  # What it may hold besides the rows. Only a memory budget sets and reads this.
     suits_solo = False  # Whether `steps` are as quick for one query at a time as for a batch.
 
     def __init__(self, rows: Any, params: BuildParams) -> None:
@@ -332,8 +333,12 @@ class Algorithm(AlgorithmSpec):
         """
         return None
 
-    def state(self) -> dict[str, Any] | None:
-        """Give what a model file holds besides the rows: None, if the search is exact."""
+    def state(self, kept: Positions | None = None) -> dict[str, Any] | None:
+        """Give what a model file holds besides the rows, or None if it must be built again.
+
+        With `kept`, the state is for those of the built rows alone, in that order, and holds
+        nothing of the others.
+        """
         return None
 
 

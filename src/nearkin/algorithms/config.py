@@ -15,22 +15,34 @@ from nearkin._utils import sparse
 from nearkin._utils.arrays import CheckedRows, widened
 from nearkin._utils.threads import cached_property
 from nearkin.algorithms import costs, registry
-from nearkin.algorithms.auto_select import Auto, graph_may_pay
+from nearkin.algorithms.auto_select import MAX_BRUTE_ROWS, Auto, graph_may_pay
 from nearkin.algorithms.base import Algorithm, AlgorithmSpec, checked_build_params
+from nearkin.algorithms.budget import (
+    EDIT_BYTES,
+    ID_BYTES,
+    checked_memory,
+    exact_within,
+    limits_exact_search,
+    size_text,
+)
 from nearkin.algorithms.devices import check_device, resolved_device
 from nearkin.algorithms.graph.algorithm import Graph
+from nearkin.algorithms.graph.layout import smallest_layout
 from nearkin.algorithms.recall.tuned_search import (
     USE_EXACT,
     ApproximateAlgorithm,
     Calibrator,
     RecallTunedSearch,
 )
+from nearkin.algorithms.va_file.algorithm import VAFile, max_code_bytes
 from nearkin.metrics.custom import FunctionSpace, PrecomputedSpace
 from nearkin.metrics.space import CorrelationSpace, NormSpace, Space
+from nearkin.storage.stored_names import SEGMENT_KEYS
 
 # The projections and samples grow with the square of the columns.
 _MAX_APPROXIMATE_COLUMNS = 16_384
 _SINGLE_QUERY_PENALTY = 8  # A lone query scans so many times slower: see the `edits` benchmarks.
+_FLOAT_SCAN_PENALTY = 8  # Without byte codes, an exact search is about so many times slower.
 _MIN_APPROXIMATE_ROWS = 256  # Fewer leave too few to hold out.
 
 
@@ -95,6 +107,7 @@ class SearchParams:
 
     algorithm: str = "auto"
     recall: float = 1.0
+    memory: float | str | None = None
     algorithm_params: Mapping[str, int] | None = None
     n_jobs: int | None = None
     random_state: int = 0
@@ -120,6 +133,16 @@ def check_search_params(params: SearchParams, space: Space, is_sparse: bool = Fa
     checked_build_params(space.metric, params.n_jobs, params.random_state)
     check_algorithm(params.algorithm, space)
     checked_recall_target(params.algorithm, params.recall, params.algorithm_params)
+    if math.isfinite(checked_memory(params.memory)) and not (
+        params.algorithm in (Auto.name, Graph.name)
+        and Graph.supports(space)
+        and params.device == "cpu"
+        and not is_sparse
+    ):
+        raise ValueError(
+            "memory= needs dense rows on the CPU, algorithm='auto' or 'graph', and the metric "
+            "'euclidean', 'cosine', 'manhattan' or 'inner_product'. Leave it out otherwise."
+        )
     is_dense_l2 = isinstance(space, NormSpace) and space.metric.p == 2 and not is_sparse
     check_device(params.device, is_dense_l2 and registry.lookup(params.algorithm).runs_on_gpu)
 
@@ -152,6 +175,8 @@ class IndexConfig:
         self.build_params = checked_build_params(space.metric, params.n_jobs, params.random_state)
         target = checked_recall_target(params.algorithm, params.recall, params.algorithm_params)
         self._algorithm_params = target.parameters
+        self.max_bytes = checked_memory(params.memory)
+        self.has_budget = math.isfinite(self.max_bytes)
         self._device = resolved_device(params.device)
         self.params = replace(
             params,
@@ -186,52 +211,98 @@ class IndexConfig:
         )
         return IndexConfig(self.space, params, self.empty_rows)
 
-    def build(self, rows: CheckedRows, state: dict[str, Any] | None = None) -> Algorithm:
-        """Build what was asked for, or restore an approximate search from its `state`."""
+    def _least_graph_bytes(self, n_rows: int) -> int:
+        """Give what the smallest graph on so many rows holds, or 0 if they would get none."""
+        most_exact = MAX_BRUTE_ROWS if self._spec is Auto else _MIN_APPROXIMATE_ROWS - 1
+        if not self.may_be_approximate or n_rows <= most_exact:
+            return 0
+        layout = smallest_layout(self.n_features)
+        return layout.n_bytes((n_rows, self.n_features), self.build_params.metric)
+
+    def least_bytes(self, n_rows: int) -> int:
+        """Give the least budget under which so many rows can be indexed and edited."""
+        return n_rows * (EDIT_BYTES + ID_BYTES) + self._least_graph_bytes(n_rows)
+
+    def check_budget(self, n_rows: int) -> None:
+        """Refuse more rows than the budget can serve."""
+        if self.has_budget and self.least_bytes(n_rows) > self.max_bytes:
+            raise ValueError(
+                f"memory={self.params.memory!r} is too little for {n_rows:,} rows of "
+                f"{self.n_features:,} columns. The least that would do is "
+                f"memory={size_text(self.least_bytes(n_rows))!r}."
+            )
+
+    def build(
+        self, rows: CheckedRows, state: dict[str, Any] | None = None, max_bytes: float = math.inf
+    ) -> Algorithm:
+        """Build what was asked for within `max_bytes`, or restore it from its `state`."""
         if self.params.device != "cpu":
             from nearkin.algorithms.gpu.algorithm import GpuScan
 
-            build_on_cpu = partial(self._build_exact, self._spec, rows)
+            build_on_cpu = partial(self._build_exact, self._spec, rows, math.inf)
             return GpuScan(rows, self.build_params, self._device, build_on_cpu)
+        if state is not None and SEGMENT_KEYS[0] not in state:
+            if sparse.issparse(rows) or not VAFile.supports(self.space):
+                raise ValueError("The stored VA-file does not fit the stored metric.")
+            return VAFile(rows, self.build_params, state=state)
+        if state is None and self._least_graph_bytes(rows.shape[0]) > max_bytes:
+            return self._build_exact(Auto, rows, max_bytes)  # Until a merge makes space.
         if issubclass(self._spec, ApproximateAlgorithm):
             check_approximate_width(rows)
-            return self._build_approximate(self._spec, rows, state)
-        if self.may_be_approximate and self._auto_tries_graph(rows, state):
-            return self._build_approximate(Graph, rows, state)
-        return self._build_exact(self._spec, rows)
+            return self._build_approximate(self._spec, rows, state, max_bytes)
+        if self.may_be_approximate and self._auto_tries_graph(rows, state, max_bytes):
+            return self._build_approximate(Graph, rows, state, max_bytes)
+        return self._build_exact(self._spec, rows, max_bytes)
 
-    def _build_exact(self, spec: type[AlgorithmSpec], rows: CheckedRows) -> Algorithm:
+    def _build_exact(
+        self, spec: type[AlgorithmSpec], rows: CheckedRows, max_bytes: float
+    ) -> Algorithm:
+        if self.has_budget:
+            max_bytes = max_bytes if spec is Auto else 0  # Any other is brute force.
+            return exact_within(rows, self.space, self.build_params, max_bytes)
         algorithm_params = self._algorithm_params if spec is self._spec else {}
         return registry.build_exact(spec, self.space, algorithm_params, rows, self.build_params)
 
-    def _auto_tries_graph(self, rows: CheckedRows, state: dict[str, Any] | None) -> bool:
-        return (
-            Graph.supports(self.space)
-            and not sparse.issparse(rows)
-            and rows.shape[1] <= _MAX_APPROXIMATE_COLUMNS
-            and (state is not None or graph_may_pay(rows, self.build_params, self._exact_penalty))
+    def _auto_tries_graph(
+        self, rows: CheckedRows, state: dict[str, Any] | None, max_bytes: float
+    ) -> bool:
+        if sparse.issparse(rows) or rows.shape[1] > _MAX_APPROXIMATE_COLUMNS:
+            return False
+        return Graph.supports(self.space) and (
+            state is not None
+            or (len(rows) > MAX_BRUTE_ROWS and limits_exact_search(rows, max_bytes))
+            or graph_may_pay(rows, self.build_params, self._exact_penalty)
         )
 
     def _build_approximate(
-        self, spec: type[ApproximateAlgorithm], rows: CheckedRows, state: dict[str, Any] | None
+        self,
+        spec: type[ApproximateAlgorithm],
+        rows: CheckedRows,
+        state: dict[str, Any] | None,
+        max_bytes: float,
     ) -> Algorithm:
         """Build and calibrate. Under "auto", the result must also be cheaper than exact search."""
         is_auto = self._spec is Auto
-        exact = self._build_exact(Auto, rows)
+        build_exact = partial(self._build_exact, Auto, rows)
         if rows.shape[0] < _MIN_APPROXIMATE_ROWS:
-            return exact
+            return build_exact(max_bytes)
 
         def max_cycles(k: int) -> float:
             if not is_auto:
                 return math.inf
-            metric = self.build_params.metric
-            return self._exact_penalty * costs.exact_cycles(metric, len(rows), rows.shape[1], k)
+            has_codes = max_code_bytes(rows, may_project=False) <= max_bytes
+            penalty = self._exact_penalty * (1 if has_codes else _FLOAT_SCAN_PENALTY)
+            return penalty * costs.exact_cycles(
+                self.build_params.metric, len(rows), rows.shape[1], k
+            )
 
         inner_state, ef_by_k = RecallTunedSearch.read_state(state)
+        approximate = spec(
+            rows, self.build_params, self._algorithm_params, build_exact, inner_state, max_bytes
+        )
         calibrator = Calibrator(
             rows,
-            spec(rows, self.build_params, self._algorithm_params, exact, inner_state),
-            exact,
+            approximate,
             recall=self.params.recall,
             fixed_ef=self._algorithm_params.get("ef"),
             max_cycles=max_cycles,
@@ -239,8 +310,8 @@ class IndexConfig:
         )
         # Any other k is calibrated when it is first asked for.
         if calibrator.ef(10) == USE_EXACT and is_auto:
-            return exact
-        return RecallTunedSearch(calibrator, calibrator.approximate, exact)
+            return build_exact(max_bytes)
+        return RecallTunedSearch(calibrator, approximate, approximate.exact)
 
 
 def configure(space: Space, params: SearchParams, rows: CheckedRows) -> tuple[IndexConfig, Any]:
@@ -257,4 +328,6 @@ def configure(space: Space, params: SearchParams, rows: CheckedRows) -> tuple[In
             f"algorithm={params.algorithm!r} cannot search sparse rows; using 'auto'.", stacklevel=4
         )
         params = replace(params, algorithm="auto", algorithm_params=None)
-    return IndexConfig(space, params, rows[:0].copy()), rows
+    config = IndexConfig(space, params, rows[:0].copy())
+    config.check_budget(rows.shape[0])
+    return config, rows

@@ -6,7 +6,7 @@ build the same. The `one_off` benchmark bears on the constants here.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nearkin._utils.arrays import CheckedRows, Positions
 from nearkin._utils.progress import as_job
@@ -21,6 +21,7 @@ from nearkin.algorithms.base import (
     Step,
 )
 from nearkin.algorithms.collector import Collector
+from nearkin.algorithms.va_file.algorithm import MIN_STORED_VALUES, VAFile
 from nearkin.metrics.base import Queries, Rows
 
 _CALL_CYCLES = 200_000  # What a call loses in Python, for as long as it cannot be prepared.
@@ -134,6 +135,10 @@ class DeferredBuild(Algorithm):
         self._n_queries += len(queries) + self._call_queries
         self._n_calls += 1
         return algorithm.find(queries, request)
+
+    def state(self, kept: Positions | None = None) -> dict[str, Any] | None:
+        is_stored = self._rows.size >= MIN_STORED_VALUES and self.name == VAFile.name
+        return self.finish_building().state(kept) if is_stored else None
 
     def query_order(self, queries: CheckedRows) -> Positions:
         return self._algorithm.query_order(queries)

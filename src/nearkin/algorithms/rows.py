@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from nearkin._utils import sparse
 from nearkin._utils.arrays import CheckedRows, DenseRows, is_compact, read_only, stored_dtype
+from nearkin._utils.lazy_rows import LazyRows
 from nearkin.algorithms.base import as_float64
 from nearkin.metrics.base import Rows
 
@@ -23,6 +24,11 @@ def is_on_disk(rows: CheckedRows) -> bool:
     while isinstance(owner, np.ndarray):
         owner = owner.base
     return isinstance(owner, mmap.mmap) and rows.shape[1] >= _MIN_ON_DISK_COLUMNS
+
+
+def are_bytes(rows: Rows) -> bool:
+    """Tell whether rows are int8 or uint8, and so can be their own byte codes."""
+    return bool(rows.dtype.itemsize == 1)
 
 
 def like_rows(queries: DenseRows, rows: Rows) -> Rows:
@@ -41,6 +47,11 @@ def like_rows(queries: DenseRows, rows: Rows) -> Rows:
 def pick_rows(rows: CheckedRows, positions: NDArray[np.intp]) -> Any:
     """Copy some rows; for narrow dense ones, `take` is several times faster than indexing."""
     return rows.take(positions, axis=0) if isinstance(rows, np.ndarray) else rows[positions]
+
+
+def pick_lazily(rows: Rows, positions: NDArray[np.integer]) -> Any:
+    """Give some rows as `LazyRows`, for code that only reads blocks and samples of them."""
+    return LazyRows(len(positions), lambda own: rows[positions[own]])
 
 
 def sample_size(rows: Rows, max_size: int) -> int:

@@ -28,6 +28,8 @@ _SHARED = {
         Any algorithm that `Index` takes. Under the default `recall`, it affects speed only.
     recall : float, default=1.0
         Below 1, search approximately, finding this share of the true neighbours on average.
+    memory : int or str, optional
+        What the index may hold besides the rows and their targets, as in `Index`.
     algorithm_params : dict, optional
         For experts, as in `Index`.
     $n_jobs

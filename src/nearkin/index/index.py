@@ -69,13 +69,16 @@ class Index:
         Seeds the samples that tune the search. It does not affect exact answers.
     copy : bool, default=True
         With False, a C-contiguous array of floats or bytes is used in place, and must not change.
-        If it is memory-mapped, only its byte codes are kept in memory.
+        If it is memory-mapped, it stays on disk.
     device : str, default="cpu"
         ``"cuda"`` searches exactly on a GPU, under Euclidean or cosine distance.
     ids : array-like of int or of str, of shape (n_rows,), optional
         The rows' own ids, which must all differ. By default, row ``i`` gets the id ``i``.
     tags : array-like of int or of str, of shape (n_rows,), optional
         A tag for each row, such as its shop or its language, to which a query can be confined.
+    memory : int or str, optional
+        What the index may hold besides its rows, in bytes or as a text such as ``"320MB"``. It
+        chooses the fastest structure that fits, and refuses a budget that none does.
     algorithm_params : dict, optional
         For experts: ``M`` and ``ef`` of ``"graph"``, or ``tables``, ``hashes``, ``nprobe`` and
         ``ef`` of ``"lsh"``. Giving ``ef`` replaces the calibration.
@@ -104,11 +107,13 @@ class Index:
         *,
         ids: ArrayLike | None = None,
         tags: ArrayLike | None = None,
+        memory: float | str | None = None,
         algorithm_params: Mapping[str, int] | None = None,
     ) -> None:
         params = SearchParams(
             algorithm=algorithm,
             recall=recall,
+            memory=memory,
             algorithm_params=algorithm_params,
             n_jobs=n_jobs,
             random_state=random_state,

@@ -181,7 +181,8 @@ def _check_values(
 
     With `copy_to`, the matrix is copied there in the same pass, a block at a time.
     """
-    if passes_in_one_pass(matrix, copy_to, n_jobs):
+    is_any_value_good = matrix.itemsize == 1 and copy_to is None  # Bytes need not even be read.
+    if is_any_value_good or passes_in_one_pass(matrix, copy_to, n_jobs):
         return
     bad_cells: list[tuple[int, int]] = []
     has_large_values = False

@@ -231,12 +231,31 @@ def load_words(typing: Any, matrix: Any, first: Any, height: Any, byte: Any, lik
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         access = _ArrayAccess(context, builder, matrix, arguments[0])
-        last = builder.sub(builder.extract_value(access.array.shape, 0), _INT64(1))
-        rows = [builder.add(arguments[1], _INT64(step)) for step in range(1, result.height)]
-        rows = [builder.select(builder.icmp_signed("<", row, last), row, last) for row in rows]
-        rows.insert(0, arguments[1])
-        column = builder.udiv(arguments[3], _INT64(item_bytes))
-        block = access.load_row_parts(rows, column, REGISTER_BYTES // item_bytes)
+        n_rows, n_columns = cgutils.unpack_tuple(builder, access.array.shape, 2)
+        column, size = builder.udiv(arguments[3], _INT64(item_bytes)), REGISTER_BYTES // item_bytes
+        rows = [builder.add(arguments[1], _INT64(step)) for step in range(result.height)]
+        is_inside = builder.icmp_signed("<=", builder.add(column, _INT64(size)), n_columns)
+        if result.height > 1:
+            is_inside = builder.and_(is_inside, builder.icmp_signed("<", rows[-1], n_rows))
+        block_type = ir.ArrayType(ir.VectorType(access.element, size), len(rows))
+        loaded, spare = (cgutils.alloca_once(builder, block_type) for _ in range(2))
+        with builder.if_else(is_inside, likely=True) as (inside, at_edge):
+            with inside:
+                starts = [builder.add(builder.mul(rows[0], n_columns), column)]
+                for _ in rows[1:]:
+                    starts.append(builder.add(starts[-1], n_columns))
+                builder.store(
+                    cgutils.pack_array(builder, [access.load(at, size) for at in starts]), loaded
+                )
+            with at_edge:  # A loop, as this is rare and should compile quickly.
+                last = builder.sub(n_rows, _INT64(1))
+                with cgutils.for_range(builder, _INT64(len(rows))) as loop:
+                    row = builder.add(rows[0], loop.index)
+                    row = builder.select(builder.icmp_signed("<", row, last), row, last)
+                    part = builder.extract_value(access.load_row_parts([row], column, size), 0)
+                    builder.store(part, builder.gep(spare, [_INT32(0), loop.index]))
+                builder.store(builder.load(spare), loaded)
+        block = builder.load(loaded)
         parts = cgutils.unpack_tuple(builder, block, result.height)
         if matrix.dtype == types.int8:
             parts = [builder.xor(part, part.type([-128] * REGISTER_BYTES)) for part in parts]

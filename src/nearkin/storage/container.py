@@ -1,27 +1,36 @@
 """One checksummed file that holds a JSON document and arrays, written atomically.
 
 The file is `MAGIC`, a little-endian uint32 version, the document as a ``.npy`` array of UTF-8,
-one ``.npy`` member for each array, and the SHA-256 of all that. Members start at multiples of 64.
+one ``.npy`` member for each array, and a checksum of all that. Members start at multiples of 64.
 """
 
 import hashlib
 import json
 import math
+import mmap as mapping
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from nearkin._utils.files import atomic_write
+from nearkin._utils.lazy_rows import LazyRows
+from nearkin._utils.threads import blocks, map_each
+from nearkin.simd.loads import aligned_zeros
 
 MAGIC = b"\x89NEARKIN\r\n\x1a\n"
 FORMAT_VERSION = 3
 
 _ALIGNMENT = 64
 _DIGEST_BYTES = 32
-_CHUNK_BYTES = 1 << 20
+_WRITTEN_BYTES = 1 << 22  # Of rows that are fetched as they are written.
+# Part of the model file format: from format 3 on, a file of more bytes than the first is hashed in
+# chunks of the second.
+_MAX_SHA_BYTES, _CHUNK_BYTES = 1 << 24, 1 << 23
 _MIN_MAPPED_BYTES = 1 << 20
 _MAX_EMPTY_EXTENT = 1 << 24
 
@@ -37,30 +46,49 @@ class ModelFileError(ValueError):
     """
 
 
-def _digest(file: IO[bytes], size: int) -> bytes:
-    digest = hashlib.sha256()
-    file.seek(0)
-    for start in range(0, size, _CHUNK_BYTES):
-        digest.update(file.read(min(_CHUNK_BYTES, size - start)))
-    return digest.digest()
+def _digest(file: IO[bytes], size: int, version: int) -> bytes:
+    """Give the checksum of a file's first bytes.
+
+    It is their SHA-256, by which any release can tell a newer file from a damaged one. That is too
+    slow for a large file, where it is the SHA-256 of the XXH3 hashes of its chunks.
+    """
+    with (
+        mapping.mmap(file.fileno(), size, access=mapping.ACCESS_READ) as mapped,
+        memoryview(mapped) as data,
+    ):
+        if version < 3 or size <= _MAX_SHA_BYTES:
+            return hashlib.sha256(data).digest()
+        chunks = blocks(size, _CHUNK_BYTES)
+        hashes = map_each(lambda one: xxhash.xxh3_128_digest(data[one]), chunks, None, "Checking")
+    return hashlib.sha256(b"".join(hashes)).digest()
 
 
-def write(path: str | os.PathLike[str], document: Any, arrays: list[NDArray[Any]]) -> None:
+def _write_member(file: IO[bytes], array: NDArray[Any] | LazyRows) -> None:
+    file.write(bytes(-file.tell() % _ALIGNMENT))
+    if not isinstance(array, LazyRows):
+        np.lib.format.write_array(file, array, allow_pickle=False)
+        return
+    header = np.lib.format.header_data_from_array_1_0(array[:1]) | {"shape": array.shape}
+    np.lib.format.write_array_header_1_0(file, header)
+    for block in blocks(len(array), max(1, _WRITTEN_BYTES // array[:1].nbytes)):
+        file.write(array[block].data)
+
+
+def write(
+    path: str | os.PathLike[str], document: Any, arrays: Sequence[NDArray[Any] | LazyRows]
+) -> None:
     """Write a file, leaving any earlier one at `path` as it was if that fails."""
     text = np.frombuffer(json.dumps(document, allow_nan=False).encode(), np.uint8)
     with atomic_write(path) as file:
         file.write(MAGIC + FORMAT_VERSION.to_bytes(4, "little"))
         for array in text, *arrays:
-            file.write(bytes(-file.tell() % _ALIGNMENT))
-            np.lib.format.write_array(file, array, allow_pickle=False)
-        size = file.tell()
-        digest = _digest(file, size)
-        file.seek(size)
-        file.write(digest)
+            _write_member(file, array)
+        file.flush()
+        file.write(_digest(file, file.tell(), FORMAT_VERSION))
 
 
 def _read_member(file: IO[bytes], end: int, mmap: bool) -> NDArray[Any]:
-    """Read an array, or with `mmap` map it if it is large."""
+    """Read an array. A large one starts at a cache line, or with `mmap` stays in the file."""
     start = file.tell()
     if np.lib.format.read_magic(file) == (1, 0):
         shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(file)
@@ -68,10 +96,14 @@ def _read_member(file: IO[bytes], end: int, mmap: bool) -> NDArray[Any]:
         size = math.prod(shape) * dtype.itemsize
         if offset + size > end:
             raise ValueError("an array reaches past the end")
-        if mmap and size >= _MIN_MAPPED_BYTES and not (is_fortran or dtype.hasobject):
-            array = np.asarray(np.memmap(file, dtype, "r", offset, shape))
-            file.seek(offset + size)
-            return array
+        if size >= _MIN_MAPPED_BYTES and not (is_fortran or dtype.hasobject):
+            if mmap:
+                array = np.asarray(np.memmap(file, dtype, "r", offset, shape))
+                file.seek(offset + size)
+                return array
+            data = aligned_zeros((size,), np.uint8)
+            file.readinto(data)  # type: ignore[attr-defined]
+            return data.view(dtype).reshape(shape)
     file.seek(start)
     return np.lib.format.read_array(file, allow_pickle=False)
 
@@ -98,7 +130,8 @@ def read(path: str | os.PathLike[str], mmap: bool = False) -> tuple[Any, list[ND
         version = int.from_bytes(file.read(4), "little")
         start = file.tell()
         end = file.seek(0, os.SEEK_END) - _DIGEST_BYTES
-        if end < start or _digest(file, end) != file.read():
+        file.seek(max(end, 0))
+        if end < start or _digest(file, end, version) != file.read():
             raise ModelFileError(
                 f"{path} is damaged or cut short: its checksum does not match. Copy or save it "
                 "again."

@@ -4,7 +4,13 @@ import pkgutil
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
 import nearkin
+from nearkin._utils.arrays import read_only
+from nearkin.simd.cpu import CACHE_LINE
+from nearkin.simd.loads import aligned_zeros
 from nearkin.storage.stored_names import IN_FILES, IN_PICKLES, StoredClass
 
 Class = TypeVar("Class", bound=type)
@@ -33,6 +39,24 @@ def check_keys(
     unknown = [key for key in keys if key not in required and key not in allowed]
     if unknown:
         raise ValueError(f"The stored {name} has the unknown key {unknown[0]!r}.")
+
+
+def checked_array(name: str, value: Any, dtype: DTypeLike, *shape: int | None) -> NDArray[Any]:
+    """Give a stored array as kernels take it, refusing another dtype or shape. None is any size.
+
+    It is copied only if it does not start at a cache line, so a mapped file's stays in place.
+    """
+    if not (
+        isinstance(value, np.ndarray)
+        and value.dtype == dtype
+        and value.ndim == len(shape)
+        and all(wanted in (None, size) for wanted, size in zip(shape, value.shape, strict=True))
+    ):
+        raise ValueError(f"The stored {name} does not fit the stored rows.")
+    if value.ctypes.data % CACHE_LINE or not value.flags.c_contiguous:
+        aligned = aligned_zeros(value.shape, dtype)
+        aligned[:], value = value, aligned
+    return read_only(value.view())
 
 
 def known_keys(entry: StoredClass) -> list[str]:

@@ -38,7 +38,7 @@ def _splitter(name: str, keys: str) -> tuple[str, StoredClass]:
 _OUTPUT_CONFIG = "_sklearn_output_config"
 _SEARCH_KEYS = "algorithm p metric metric_params n_jobs recall device"
 # A field that is added to `SearchParams` goes here, with the value that older files imply.
-_LATER_SEARCH_PARAMS: dict[str, Any] = {}
+_LATER_SEARCH_PARAMS: dict[str, Any] = {"memory": None}
 _SEARCH_DEFAULTS = {
     "device": "cpu",
     "algorithm_params": None,
@@ -241,7 +241,12 @@ _SEARCH_PARTS = {
 # An approximate segment of an index is stored as a dict, and its graph as a dict in that. The
 # segment's keys hold the approximate algorithm's state, and the calibrated ef of each k.
 SEGMENT_KEYS = ("searcher", "efforts")
-GRAPH_KEYS = ("positions", "starts", "edges")
+GRAPH_KEYS = (
+    *("layout", "scaler", "axes", "grid", "longest", "positions", "starts", "held_out"),
+    *("centroids", "coarse_starts", "codes", "edges", "exact"),
+)
+EARLY_GRAPH_KEYS = ("positions", "starts", "edges")  # Of formats 1 and 2, which held no codes.
+VA_FILE_KEYS = ("tile_form", "scaler", "axes", "tables")  # An exact segment's, if it has any.
 
 _TABLE_PARTS = {
     "Schema": StoredClass(

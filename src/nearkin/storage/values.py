@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils import sparse
+from nearkin._utils.lazy_rows import LazyRows
 
 
 class _TextCodec(NamedTuple):
@@ -47,7 +48,7 @@ class Encoder:
 
     def __init__(self, describe: Callable[[Any], tuple[str, dict[str, Any]] | None]) -> None:
         self._describe = describe
-        self.arrays: list[NDArray[Any]] = []
+        self.arrays: list[NDArray[Any] | LazyRows] = []
 
     def encode(self, value: Any, name: str) -> Any:
         """Encode a value, whose `name` is for error messages."""
@@ -71,6 +72,9 @@ class Encoder:
             matrix = sparse.csr_array(value)
             shape = tuple(map(int, matrix.shape))
             return {"csr": self.encode((matrix.data, matrix.indices, matrix.indptr, shape), name)}
+        if cls is LazyRows:
+            self.arrays.append(value)
+            return {"array": len(self.arrays) - 1}
         if hasattr(cls, "__array__"):
             return self._encode_array(value, name)
         raise _cannot_save(value, name)

@@ -212,8 +212,9 @@ class FilteredScan(Algorithm):
 
     name = "brute"
 
-    def __init__(self, rows: Rows, params: BuildParams) -> None:
+    def __init__(self, rows: Rows, params: BuildParams, may_keep_panels: bool = True) -> None:
         super().__init__(rows, params)
+        self._max_kept_values = _MAX_KEPT_VALUES if may_keep_panels else 0
         self._unfiltered = UnfilteredScan(rows, params)
         self._n_panels = -(-len(rows) // PANEL_ROWS)
         self._panel_step = coprime_step(self._n_panels)
@@ -257,7 +258,9 @@ class FilteredScan(Algorithm):
         )
 
     def steps(self, queries: Queries, collector: Collector) -> list[Step]:
-        keeps_panels = self._n_panels * PANEL_ROWS * len(self._scaler.center) <= _MAX_KEPT_VALUES
+        keeps_panels = (
+            self._n_panels * PANEL_ROWS * len(self._scaler.center) <= self._max_kept_values
+        )
         if not self._filter_pays(len(queries), keeps_panels):
             return self._unfiltered.steps(queries, collector)
         panels = self._all_panels() if keeps_panels else self._empty_panels(1)

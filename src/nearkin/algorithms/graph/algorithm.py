@@ -1,12 +1,14 @@
 """A proximity graph, searched greedily on byte codes and re-ranked exactly.
 
-A search scans a query's nearest IVF lists for entry points, and runs a beam search from them.
+A search scans a query's nearest IVF lists for entry points, and runs a beam search from them. Under
+a small memory budget there are no edges, and it scans more lists instead.
 """
 
 import copy
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -27,42 +29,44 @@ from nearkin.algorithms.base import (
 from nearkin.algorithms.batches import find_in_batches
 from nearkin.algorithms.candidates import measuring_step
 from nearkin.algorithms.collector import NO_ROW, Collector
+from nearkin.algorithms.graph import stored
 from nearkin.algorithms.graph.beam import EXCLUDED, search_beams
-from nearkin.algorithms.graph.build import build_edges, partition_rows
-from nearkin.algorithms.graph.geometry import Geometry, InnerProductGeometry
-from nearkin.algorithms.graph.insertion import BACK_EDGES, BATCH_NODES, INSERTION_EF, link_nodes
-from nearkin.algorithms.graph.ivf import MAX_SPAN, Centroids
-from nearkin.algorithms.graph.pruning import Edges
-from nearkin.algorithms.graph.span_scan import CodePanels, Int64s, scanning_step
+from nearkin.algorithms.graph.insertion import BACK_EDGES, BATCH_NODES, INSERTION_EF, Insertions
+from nearkin.algorithms.graph.ivf import MAX_SPAN
+from nearkin.algorithms.graph.nodes import build_nodes
+from nearkin.algorithms.graph.span_scan import Int64s, scanning_step
 from nearkin.algorithms.quantization.approx_codes import (
+    OFFSET,
     ApproxCodeSet,
-    ApproxQuantizer,
+    SplitCodes,
     has_approx_codes,
 )
-from nearkin.algorithms.quantization.codes import slice_codes, take_codes
-from nearkin.algorithms.quantization.rerank import finalists_step
+from nearkin.algorithms.quantization.codes import BorrowedCodes
+from nearkin.algorithms.quantization.rerank import finalists_step, leading_step
+from nearkin.algorithms.quantization.residual_codes import ResidualCodes
 from nearkin.algorithms.recall.tuned_search import ApproximateAlgorithm, ApproximateResult
 from nearkin.algorithms.rows import like_rows
+from nearkin.algorithms.va_file.algorithm import VAFile
 from nearkin.metrics.base import Queries, Rows
 from nearkin.metrics.space import Space
 from nearkin.simd.compiler import kernel
-from nearkin.simd.loads import aligned_zeros
 from nearkin.simd.products import TILE_ROWS
 from nearkin.simd.selection import NO_KEY, TAG_MASK, Keys, empty_keys
-from nearkin.storage.objects import check_keys
-from nearkin.storage.stored_names import GRAPH_KEYS
 
-_BLOCK_NODES = 8192
-_NO_EDGES = np.zeros((0, 0), np.int32)
-
-_DEGREE = 32
 # Part of the model file format: these say what search a stored ef stands for. A row costs some
 # twenty times less in a scanned list than at the end of an edge.
 _EF_PER_LIST = 3
 _MAX_NPROBE = 12
+_MAX_COARSE_NPROBE = 6  # Lists that are too many to route flat are too many for the cache as well.
+_MAX_SPARE = 8  # The places in a beam beyond its ef.
+_EF_PER_EXPANSION = 16
+# With no edges, ef is the number of lists, each of which earns so many finalists.
+_FINALISTS_PER_LIST = {4: 0.25, 2: 1.0, 1: 3.0}  # By the bits of the codes.
 
+_MAX_VISITS_PER_EF = 1024  # A search that scores so many nodes for each of its beam's stops there.
 _ROWS_PER_EF = 200  # An exact search scans about so many rows in the time of one more ef.
 _MIN_RAISED_EF = 128  # Up to this ef a search is cheap, however few the rows.
+_MAX_TREE_COLUMNS = 31  # On so few columns, a tree may beat a scan of the codes in exact search.
 
 # The fewest queries that are worth a thread, and the most that a block takes. See the `recall` and
 # `graph_calls` benchmarks.
@@ -70,84 +74,6 @@ _MIN_BLOCK, _MAX_BLOCK = 32, 2560
 _BLOCK_KEYS = 1 << 18
 _ROUTED_VALUES = 1 << 18
 _BATCH_VALUES = 1 << 25  # The more queries are sorted by list together, the warmer the cache.
-
-
-class GraphArrays(NamedTuple):
-    """What a model file holds of a graph."""
-
-    positions: Int64s  # Of each node's row.
-    starts: Int64s  # The first node of each IVF list, and of the held-out nodes, which come last.
-    edges: Edges
-
-
-def checked_graph(state: dict[str, Any], n_rows: int) -> GraphArrays:
-    """Check a stored graph."""
-    check_keys("graph", state, GRAPH_KEYS)
-    positions = np.array(state["positions"], np.int64)
-    starts = np.array(state["starts"], np.int64)
-    edges = np.array(state["edges"], np.int32, order="C")
-    if not (
-        np.array_equal(np.sort(positions), np.arange(n_rows))
-        and starts.ndim == 1
-        and len(starts) > 1
-        and starts[0] == 0
-        and (starts[1:] > starts[:-1]).all()
-        and starts[-1] < n_rows
-        and edges.ndim == 2
-        and len(edges) == n_rows
-        and 0 <= edges.min() <= edges.max() < n_rows
-    ):
-        raise ValueError("The stored graph does not fit the stored rows.")
-    return GraphArrays(positions, starts, edges)
-
-
-def _reordered(
-    positions: Int64s, edges: Edges, order: Int64s, n_spare: int = 0
-) -> tuple[Int64s, Edges]:
-    """Give the node ``order[i]`` the number i, and leave space for the edges of `n_spare` more."""
-    numbers = np.empty(len(order), np.int32)
-    numbers[order] = np.arange(len(order))
-    new_edges = aligned_zeros((len(order) + n_spare, edges.shape[1]), np.int32)
-    for block in blocks(len(order), _BLOCK_NODES):
-        new_edges[block] = numbers[edges[order[block]]]
-    return positions[order], new_edges
-
-
-class Nodes(NamedTuple):
-    """A graph's nodes in the order that a search uses.
-
-    In the build and in a model file, the held-out nodes come last. Here each one is at the end of
-    the IVF list nearest to it, so that scans of that list find it.
-    """
-
-    positions: Int64s
-    starts: Int64s
-    edges: Edges
-    held_out: Int64s  # In their stored order.
-
-    @classmethod
-    def of(cls, graph: GraphArrays, held_out_lists: Int64s, n_spare: int) -> tuple["Nodes", Int64s]:
-        """Move the held-out nodes into their lists. Also give each node's stored number."""
-        sizes = np.diff(graph.starts)
-        lists = np.append(np.repeat(np.arange(len(sizes)), sizes), held_out_lists)
-        order = np.argsort(lists, kind="stable")
-        positions, edges = _reordered(graph.positions, graph.edges, order, n_spare)
-        starts = np.append(0, np.cumsum(np.bincount(lists)))
-        return cls(positions, starts, edges, np.argsort(order)[graph.starts[-1] :]), order
-
-    def stored(self) -> GraphArrays:
-        """Undo `of`."""
-        listed = np.delete(np.arange(len(self.positions)), self.held_out)
-        positions, edges = _reordered(self.positions, self.edges, np.append(listed, self.held_out))
-        return GraphArrays(positions, np.searchsorted(listed, self.starts), edges)
-
-
-class _Inserted(NamedTuple):
-    """The arrays that a graph needs only once rows are inserted, at their full capacity."""
-
-    rows: Rows
-    back_edges: Edges
-    positions: Int64s  # Of every node's row. An inserted node's number is also its position.
 
 
 @kernel
@@ -159,14 +85,6 @@ def _split_off(candidates: Int64s, n_built: int, inserted: Int64s, n_queries: in
             if n_built <= candidates[query, at] < NO_ROW:
                 inserted[query, at] = candidates[query, at] - n_built
                 candidates[query, at] = NO_ROW
-
-
-def _n_probes(ef: int) -> int:
-    return min(1 + ef // _EF_PER_LIST, _MAX_NPROBE)
-
-
-def _beam_size(k: int, ef: int) -> int:
-    return max(k, ef) + ef // 2
 
 
 class Graph(ApproximateAlgorithm):
@@ -190,62 +108,82 @@ class Graph(ApproximateAlgorithm):
         rows: Rows,
         params: BuildParams,
         algorithm_params: Mapping[str, int],
-        exact: Algorithm,
+        build_exact: Callable[[float], Algorithm],
         state: dict[str, Any] | None,
+        max_bytes: float,
     ) -> None:
-        super().__init__(rows, params, algorithm_params, exact, state)
-        quantizer = ApproxQuantizer(rows, params)
-        width = quantizer.routing_width
-        codes = quantizer.encode_all(rows)
-        kind = InnerProductGeometry if params.metric.is_inner_product() else Geometry
-        self._geometry = geometry = kind(quantizer, codes)
+        super().__init__(rows, params, algorithm_params, build_exact, state, max_bytes)
         if state is None:
-            partition = partition_rows(geometry.for_lists(codes).routing_codes, width, params)
-            codes = codes.take(partition.positions)
-            degree = algorithm_params.get("M", _DEGREE)
-            edges = build_edges(geometry.for_edges(codes), partition, degree, params.n_jobs)
-            graph = GraphArrays(partition.positions, partition.starts, edges)
+            self.nodes = nodes = build_nodes(rows, params, algorithm_params.get("M"), max_bytes)
         else:
-            graph = checked_graph(state, len(rows))
-            codes = codes.take(graph.positions)
-        self.held_out = graph.positions[graph.starts[-1] :].copy()
+            self.nodes = nodes = stored.restored(state, rows, params)
+        layout, lists = nodes.layout, nodes.lists
+        self.held_out = lists.positions[lists.held_out].astype(np.int64)
         self.max_raised_ef = max(_MIN_RAISED_EF, len(rows) // _ROWS_PER_EF)
+        self._spans = self._capped(lists.spans())
 
-        list_codes = geometry.for_lists(codes).routing_codes
-        self._centroids = Centroids(list_codes, width, np.arange(len(rows)), graph.starts)
-        held_out_codes = take_codes(list_codes, np.arange(graph.starts[-1], len(rows)))
-        lists = self._centroids.nearest(held_out_codes, 1)[:, 0] & TAG_MASK
-        self._centroids.rescore(geometry.for_search)
-        # Space that is never written takes no memory.
-        self._n_spare = len(rows) + len(rows) // 4 if kind is Geometry else 0
-        self._nodes, order = Nodes.of(graph, lists, self._n_spare)
-        codes = codes.take(order, self._n_spare)
-        self._node_codes = codes = ApproxCodeSet(list(map(geometry.for_search, codes.parts)))
-        self._panels = CodePanels.of(slice_codes(codes.routing_codes, slice(len(rows))))
+        has_budget = math.isfinite(max_bytes)
+        own_bytes = layout.n_bytes(rows.shape, params.metric)
+        suits_codes = has_budget or rows.shape[1] > _MAX_TREE_COLUMNS
+        self._shares_codes = layout.has_full_codes and suits_codes
+        if self._shares_codes:
+            self.exact = VAFile(rows, params, borrowed=self._full_codes())
+        elif state and state.get("exact"):
+            self.exact = VAFile(rows, params, state=state["exact"])
+        elif suits_codes and not has_budget:  # The rows are bytes.
+            self.exact = VAFile(rows, params, may_project=False)
+        else:
+            self.exact = build_exact(max_bytes - own_bytes)
+        self.max_bytes = own_bytes + self.exact.max_bytes
+
+        # Under a budget, new rows go into segments of their own, which count their bytes.
+        takes_rows = not (has_budget or params.metric.is_inner_product() or not layout.degree)
+        self._n_spare = len(rows) + len(rows) // 4 if takes_rows else 0
         self.inserted_rows = rows[:0]
-        self._inserted = _Inserted(self.inserted_rows, _NO_EDGES, self._nodes.positions)
         self._claim = Claim()
-        starts = self._nodes.starts
-        self._spans = np.column_stack([starts[:-1], np.minimum(starts[1:], starts[:-1] + MAX_SPAN)])
+        if isinstance(nodes.codes, ApproxCodeSet):
+            self._codes = nodes.codes
+            self._start_insertions(rows, 0)
 
-    def state(self) -> dict[str, Any]:
-        """Give the nodes' order and edges; the codes are made again from the rows."""
-        return self._nodes.stored()._asdict()
+    def _start_insertions(self, like: Rows, capacity: int) -> None:
+        self._insertions = Insertions.empty(like, self._codes, self.nodes.edges, capacity)
+        self._edges = self._insertions.beside(self.nodes.edges)
+        built, inserted = self._codes, self._insertions.codes.read_only()
+        self._search_codes = SplitCodes(built.search_codes, inserted.search_codes)
+        self._rerank_codes = SplitCodes(built.rerank_codes, inserted.rerank_codes)
+
+    def _capped(self, spans: Int64s) -> Int64s:
+        """Shorten huge lists, if edges lead to the rest of their nodes."""
+        if self.nodes.layout.degree:
+            np.minimum(spans[:, 1], spans[:, 0] + MAX_SPAN, out=spans[:, 1])
+        return spans
+
+    def _full_codes(self) -> BorrowedCodes:
+        """Give the full-width codes, for exact search."""
+        assert isinstance(self.nodes.codes, ApproxCodeSet)
+        quantizer = self.nodes.geometry.quantizer
+        packed_codes, row_stats = self.nodes.codes.rerank_codes
+        offsets = np.full(self._rows.shape[1], OFFSET, np.int32)
+        scaler = quantizer.grid or quantizer.scaler
+        return BorrowedCodes(scaler, packed_codes, offsets, row_stats, self.nodes.lists.positions)
+
+    def state(self, kept: Positions | None = None) -> dict[str, Any] | None:
+        rows, params = self._rows, self._params
+        nodes = self.nodes if kept is None else stored.with_rows(self.nodes, rows, kept, params)
+        if nodes is None:
+            return None
+        exact = None if self._shares_codes else self.exact.state(kept)
+        return stored.state_of(nodes, rows.shape[1]) | {"exact": exact}
 
     def extended(self, rows: Rows) -> "Graph | None":
-        n_built, n_inserted = len(self._rows), len(self.inserted_rows)
+        n_inserted = len(self.inserted_rows)
         is_held = not n_inserted or np.can_cast(rows.dtype, self.inserted_rows.dtype)
         if len(rows) > self._n_spare or not is_held or not self._claim.take():
             return None
         graph = copy.copy(self)
         if not n_inserted:
-            n_nodes = n_built + self._n_spare
             dtype = stored_dtype(np.result_type(rows, self._rows))
-            graph._inserted = _Inserted(
-                aligned_zeros((self._n_spare, rows.shape[1]), dtype),
-                aligned_zeros((n_nodes, BACK_EDGES), np.int32),
-                np.append(self._nodes.positions, np.arange(n_built, n_nodes)),
-            )
+            graph._start_insertions(rows[:0].astype(dtype), self._n_spare)
         for block in blocks(len(rows), BATCH_NODES):
             graph._insert(rows[block])
         graph._claim = Claim()
@@ -253,22 +191,34 @@ class Graph(ApproximateAlgorithm):
 
     def _insert(self, rows: Rows) -> None:
         """Add a batch of rows to a graph that nobody else has seen yet."""
-        start = len(self.inserted_rows)
-        new = slice(len(self._rows) + start, len(self._rows) + start + len(rows))
+        start, insertions = len(self.inserted_rows), self._insertions
         codes, probes, steps = self._routing_steps(like_rows(rows, self._rows), INSERTION_EF)
-        found = empty_keys(len(rows), _beam_size(0, INSERTION_EF))
+        found = empty_keys(len(rows), self._n_candidates(0, INSERTION_EF))
         n_scored = np.empty(len(rows), np.int64)
-        steps += self._beam_steps(codes, probes, INSERTION_EF, found, n_scored)
+        steps += self._candidate_steps(codes, probes, INSERTION_EF, found, n_scored)
         run_steps(steps, len(rows))
-        for whole, part in zip(self._node_codes.parts, codes.parts, strict=True):
-            whole.packed_codes[new], whole.row_stats[new] = part
-        link_nodes(self._node_codes, self._nodes.edges, self._inserted.back_edges, new, found)
-        self._inserted.rows[start : start + len(rows)] = rows
-        self.inserted_rows = read_only(self._inserted.rows[: start + len(rows)])
+        insertions.insert(self._codes.search_codes, start, codes, self.nodes.centroids.width, found)
+        insertions.rows[start : start + len(rows)] = rows
+        self.inserted_rows = read_only(insertions.rows[: start + len(rows)])
         self._n_spare -= len(rows)
 
     def min_ef(self, k: int) -> int:
-        return 1 + k // 2
+        return 1 + k // 2 if self.nodes.layout.degree else 1 + k // 16
+
+    def _n_probes(self, ef: int) -> int:
+        """Give the number of lists that a search scans."""
+        centroids = self.nodes.centroids
+        if not self.nodes.layout.degree:
+            return min(ef, centroids.count)
+        most = _MAX_COARSE_NPROBE if len(centroids.coarse_starts) else _MAX_NPROBE
+        return min(1 + ef // _EF_PER_LIST, most)
+
+    def _n_candidates(self, k: int, ef: int) -> int:
+        """Give the number of nodes that a search keeps."""
+        layout = self.nodes.layout
+        if layout.degree:
+            return max(k + ef // 2, ef + min(ef // 2, _MAX_SPARE))
+        return k + math.ceil((k + ef) * _FINALISTS_PER_LIST[layout.bits])
 
     def steps(self, queries: Queries, collector: Collector, ef: int) -> list[Step]:
         codes, probes, steps = self._routing_steps(queries, ef)
@@ -287,7 +237,7 @@ class Graph(ApproximateAlgorithm):
             batch_cycles.append(len(batch) * cycles)
             return result
 
-        size = max(_MAX_BLOCK, _BATCH_VALUES // queries.shape[1])
+        size = max(_MAX_BLOCK, _BATCH_VALUES // (queries.shape[1] + 8 * self._n_probes(ef)))
         result = find_in_batches(find_batch, queries, request, size)
         return ApproximateResult(result, sum(batch_cycles) / len(queries))
 
@@ -301,7 +251,7 @@ class Graph(ApproximateAlgorithm):
         def search_block(block: Block, collector: Collector) -> None:
             positions = None if isinstance(block, slice) else block  # A slice is the whole batch.
             codes = query_codes if positions is None else query_codes.take(positions)
-            n_scored = np.empty(len(collector.rows), np.int64)
+            n_scored = np.zeros(len(collector.rows), np.int64)
             steps = self._search_steps(
                 queries, positions, codes, probes[block], ef, collector, n_scored, exclude_held_out
             )
@@ -311,7 +261,7 @@ class Graph(ApproximateAlgorithm):
         def order_by_list(slices: list[slice]) -> Positions:
             return np.argsort(probes[:, 0] & TAG_MASK, kind="stable")
 
-        max_block = max(_MIN_BLOCK, min(_MAX_BLOCK, _BLOCK_KEYS // _beam_size(k, ef)))
+        max_block = max(_MIN_BLOCK, min(_MAX_BLOCK, _BLOCK_KEYS // self._n_candidates(k, ef)))
         result = run_query_blocks(
             search_block,
             len(queries),
@@ -321,14 +271,16 @@ class Graph(ApproximateAlgorithm):
             self._params.n_jobs,
             order_by_list,
         )
-        cycles = self._count_cycles(probes[:, : _n_probes(ef)], sum(scored_counts), k)
+        cycles = self._count_cycles(probes[:, : self._n_probes(ef)], sum(scored_counts), k, ef)
         return ApproximateResult(result, cycles)
 
     def _routing_steps(self, queries: Rows, ef: int) -> tuple[ApproxCodeSet, Keys, list[Step]]:
         """Give buffers for queries' codes and nearest IVF lists, and the steps that fill them."""
-        codes, steps = self._geometry.query_steps(queries)
-        probes = empty_keys(len(queries), _n_probes(ef))
-        return codes, probes, [*steps, self._centroids.routing_step(codes.routing_codes, probes)]
+        codes, steps = self.nodes.geometry.query_steps(queries)
+        n_probes = self._n_probes(ef)
+        probes = empty_keys(len(queries), n_probes)
+        steps += self.nodes.centroids.routing_steps(codes.routing_codes, probes, n_probes)
+        return codes, probes, steps
 
     def _route(self, queries: Rows, ef: int) -> tuple[ApproxCodeSet, Keys]:
         """Run the routing steps on all threads."""
@@ -357,12 +309,18 @@ class Graph(ApproximateAlgorithm):
         n_scored: Int64s,
         exclude_held_out: bool = False,
     ) -> list[Step]:
-        """Search the graph, re-rank the beam, and measure the finalists."""
-        beams = empty_keys(len(probes), _beam_size(collector.k, ef))
-        steps = self._beam_steps(codes, probes, ef, beams, n_scored, exclude_held_out)
-        finalists, rerank = finalists_step(
-            self._node_codes, codes, beams, self._inserted.positions, collector
-        )
+        """Find the candidates, re-rank them, and measure the finalists."""
+        layout, node_positions = self.nodes.layout, self.nodes.lists.positions
+        n_candidates = self._n_candidates(collector.k, ef)
+        keys = empty_keys(len(probes), n_candidates)
+        steps = self._candidate_steps(codes, probes, ef, keys, n_scored, exclude_held_out)
+        if layout.has_full_codes:
+            finalists, rerank = finalists_step(
+                self._rerank_codes, codes, keys, node_positions, collector, queries.shape[1]
+            )
+        else:
+            count = None if layout.degree else n_candidates
+            finalists, rerank = leading_step(keys, node_positions, collector, count)
         measure = partial(measuring_step, self._params.metric, query_positions=positions)
         steps.append(rerank)
         if len(self.inserted_rows):
@@ -372,7 +330,7 @@ class Graph(ApproximateAlgorithm):
             steps.append(measure(self.inserted_rows, queries, inserted, own))
         return [*steps, measure(self._rows, queries, finalists, collector)]
 
-    def _beam_steps(
+    def _candidate_steps(
         self,
         codes: ApproxCodeSet,
         probes: Keys,
@@ -381,44 +339,53 @@ class Graph(ApproximateAlgorithm):
         n_scored: Int64s,
         exclude_held_out: bool = False,
     ) -> list[Step]:
-        """Scan the probed lists, and fill the beams by a search from their best nodes."""
-        nodes, node_codes, panels = self._nodes, self._node_codes, self._panels
-        back_edges = self._inserted.back_edges if len(self.inserted_rows) else _NO_EDGES
+        """Fill the beams from the probed lists, and then by a search along any edges."""
+        nodes, n_probes = self.nodes, self._n_probes(ef)
+        spans = self._capped(nodes.lists.spans(False)) if exclude_held_out else self._spans
+        scan = partial(scanning_step, width=nodes.centroids.width, spans=spans, probes=probes)
+        scan = partial(scan, n_probes=n_probes, query_codes=codes.routing_codes, keys=beams)
+        if isinstance(nodes.codes, ResidualCodes):
+            return [scan(nodes.codes)]
         n_nodes = len(self._rows) + len(self.inserted_rows)
-        visited = np.zeros(max(n_nodes, len(back_edges)), np.uint8)
+        visited = np.zeros(max(n_nodes, len(self._edges.back)), np.uint8)
         visited[n_nodes:] = EXCLUDED  # A later graph may have linked these nodes in.
         if exclude_held_out:
-            panels = panels.without(nodes.held_out)
-            visited[nodes.held_out] = EXCLUDED
-        scan = scanning_step(panels, self._spans, probes, _n_probes(ef), codes.routing_codes, beams)
+            visited[nodes.lists.held_out] = EXCLUDED
         # If the lists were scanned on the codes of the search, their nodes need no second score.
-        scans_are_final = node_codes.search_codes is node_codes.routing_codes
+        scans_are_final = self._codes.search_codes is self._codes.routing_codes
+        degree, width = nodes.layout.degree + BACK_EDGES, 1 + ef // _EF_PER_EXPANSION
         expand = partial(
             search_beams,
-            node_codes.search_codes,
-            nodes.edges,
-            back_edges,
+            self._search_codes,
+            self._edges,
             codes.search_codes,
-            self._spans,
+            spans,
             probes,
-            _n_probes(ef) if scans_are_final else 0,
+            n_probes if scans_are_final else 0,
             ef,
+            width,
             visited,
-            np.empty(n_nodes + 1, np.int32),
-            np.empty(nodes.edges.shape[1] + BACK_EDGES + beams.shape[1], np.int64),
+            np.empty(
+                min(n_nodes, _MAX_VISITS_PER_EF * (ef + beams.shape[1])) + degree + 1, np.int32
+            ),
+            np.empty(width * degree + beams.shape[1], np.int64),
             beams,
             n_scored,
         )
-        return [scan, expand]
+        return [scan(self._codes.routing_codes), expand]
 
-    def _count_cycles(self, probes: Keys, total_scored: int, k: int) -> float:
+    def _count_cycles(self, probes: Keys, total_scored: int, k: int, ef: int) -> float:
         """Give the cycles of the average query of a batch, by the cost model."""
-        in_lists = np.diff(self._spans[probes[probes != NO_KEY] & TAG_MASK]).sum()
+        nodes = self.nodes
+        in_lists = np.diff(self._spans)[probes[probes != NO_KEY] & TAG_MASK].sum()
+        has_edges = nodes.layout.degree > 0
         return costs.graph_cycles(
             self._params.metric,
-            code_bytes=self._node_codes.search_codes.packed_codes.strides[0],
+            code_bytes=(self._codes.search_codes if has_edges else nodes.centroids.codes)[
+                0
+            ].strides[0],
             n_columns=self._rows.shape[1],
-            n_scanned=self._centroids.count + in_lists / len(probes),
+            n_scanned=nodes.centroids.n_scanned(probes.shape[1]) + in_lists / len(probes),
             n_scored=total_scored / len(probes),
-            k=k,
+            k=k if nodes.layout.has_full_codes else self._n_candidates(k, ef),
         )

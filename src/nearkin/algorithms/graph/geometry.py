@@ -9,9 +9,14 @@ import numpy as np
 
 from nearkin._utils.arrays import Floats32
 from nearkin.algorithms.base import Step
-from nearkin.algorithms.quantization.approx_codes import ApproxCodes, ApproxCodeSet, ApproxQuantizer
-from nearkin.algorithms.quantization.codes import ERROR, SQUARE, STEP
-from nearkin.metrics.base import Rows
+from nearkin.algorithms.quantization.approx_codes import (
+    ApproxCodes,
+    ApproxCodeSet,
+    ApproxProductCodes,
+    ApproxQuantizer,
+)
+from nearkin.algorithms.quantization.codes import SQUARE, STEP
+from nearkin.metrics.base import Metric, Rows
 from nearkin.simd.compiler import kernel
 
 _MIN_LENGTH = 1e-6  # As a share of the longest row's.
@@ -20,14 +25,15 @@ _MIN_LENGTH = 1e-6  # As a share of the longest row's.
 class Geometry:
     """The geometry of a norm, in which every stage uses the codes as they are."""
 
-    def __init__(self, quantizer: ApproxQuantizer, codes: ApproxCodeSet) -> None:
-        self._quantizer = quantizer
+    def __init__(self, quantizer: ApproxQuantizer, longest: float = 0.0) -> None:
+        self.quantizer = quantizer
+        self.longest = longest  # Of the rows' codes. Only the inner product needs it.
 
-    def for_lists(self, codes: ApproxCodeSet) -> ApproxCodeSet:
+    def for_lists(self, codes: ApproxCodes) -> ApproxCodes:
         """Give the rows' codes for clustering them into IVF lists."""
         return codes
 
-    def for_edges(self, codes: ApproxCodeSet) -> ApproxCodeSet:
+    def for_edges(self, codes: ApproxCodes) -> ApproxCodes:
         """Give the rows' codes for choosing their edges."""
         return codes
 
@@ -37,7 +43,7 @@ class Geometry:
 
     def query_steps(self, queries: Rows) -> tuple[ApproxCodeSet, list[Step]]:
         """Give a buffer for the codes of queries, and the steps that fill it."""
-        return self._quantizer.encoding_steps(queries)
+        return self.quantizer.encoding_steps(queries)
 
 
 @kernel
@@ -54,33 +60,34 @@ class InnerProductGeometry(Geometry):
     length M, a query is scaled to M / 2 and scores M^2 - 2 q.x, which is never negative.
     """
 
-    def __init__(self, quantizer: ApproxQuantizer, codes: ApproxCodeSet) -> None:
-        super().__init__(quantizer, codes)
-        self._longest = float(np.sqrt(codes.rerank_codes.row_stats[:, SQUARE].max())) or 1.0
+    def _divided_by_length(self, codes: ApproxCodes, power: int) -> ApproxCodes:
+        lengths = np.sqrt(codes.row_stats[:, SQUARE]) / self.longest
+        factors = np.maximum(lengths, _MIN_LENGTH) ** -power / self.longest
+        stats = codes.row_stats.copy()
+        stats[:, [STEP, SQUARE]] *= factors[:, None]
+        stats[:, SQUARE] *= factors
+        return codes._replace(row_stats=stats)
 
-    def _divided_by_length(self, codes: ApproxCodeSet, power: int) -> ApproxCodeSet:
-        lengths = np.sqrt(codes.rerank_codes.row_stats[:, SQUARE]) / self._longest
-        factors = np.maximum(lengths, _MIN_LENGTH) ** -power / self._longest
-        parts = []
-        for part in codes.parts:
-            stats = part.row_stats.copy()
-            stats[:, [STEP, ERROR, SQUARE]] *= factors[:, None]
-            stats[:, SQUARE] *= factors
-            parts.append(part._replace(row_stats=stats))
-        return ApproxCodeSet(parts)
-
-    def for_lists(self, codes: ApproxCodeSet) -> ApproxCodeSet:
+    def for_lists(self, codes: ApproxCodes) -> ApproxCodes:
         return self._divided_by_length(codes, 1)
 
-    def for_edges(self, codes: ApproxCodeSet) -> ApproxCodeSet:
+    def for_edges(self, codes: ApproxCodes) -> ApproxCodes:
         return self._divided_by_length(codes, 2)
 
     def for_search(self, codes: ApproxCodes) -> ApproxCodes:
-        stats = codes.row_stats.copy()
-        stats[:, SQUARE] = 0.0
-        return codes._replace(row_stats=stats)
+        return ApproxProductCodes(*codes)
 
     def query_steps(self, queries: Rows) -> tuple[ApproxCodeSet, list[Step]]:
-        codes, steps = self._quantizer.encoding_steps(queries, self._longest / 2)
-        steps += [partial(_set_squares, part.row_stats, self._longest**2) for part in codes.parts]
+        codes, steps = self.quantizer.encoding_steps(queries, self.longest / 2)
+        steps += [partial(_set_squares, part.row_stats, self.longest**2) for part in codes.parts]
         return codes, steps
+
+
+def fit_geometry(rows: Rows, quantizer: ApproxQuantizer, metric: Metric) -> Geometry:
+    """Give the geometry of a metric, on some rows."""
+    if not metric.is_inner_product():
+        return Geometry(quantizer)
+    squares = quantizer.map_blocks(
+        lambda _, codes: codes.rerank_codes.row_stats[:, SQUARE].max(), rows
+    )
+    return InnerProductGeometry(quantizer, float(np.sqrt(max(squares))) or 1.0)

@@ -5,14 +5,20 @@ neighbours then get edges back to it. Those go into free slots of a second table
 edge. So the graph as it was can still be searched, by leaving the newer nodes out.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
+from nearkin._utils.arrays import read_only
+from nearkin.algorithms.graph.beam import SplitEdges
 from nearkin.algorithms.graph.build import ALPHA
 from nearkin.algorithms.graph.pruning import AdjacencyLists, Edges, robust_prune
-from nearkin.algorithms.graph.span_scan import CodePanels, scanning_step
+from nearkin.algorithms.graph.span_scan import whole_scan_step
 from nearkin.algorithms.quantization.approx_codes import ApproxCodes, ApproxCodeSet
-from nearkin.algorithms.quantization.codes import slice_codes
+from nearkin.algorithms.quantization.codes import take_codes
+from nearkin.metrics.base import Rows
 from nearkin.simd.compiler import kernel
+from nearkin.simd.loads import aligned_zeros
 from nearkin.simd.selection import NO_KEY, TAG_MASK, Keys, empty_keys
 
 # The `edits` benchmarks bear on these.
@@ -23,50 +29,76 @@ _BATCH_CANDIDATES = 16
 
 
 @kernel
-def _add_back_edges(edges: Edges, back_edges: Edges, first: int, stop: int) -> None:
-    """Link each new node's neighbours to it. A slot holds the XOR of its two ends, or 0 if free."""
+def _add_back_edges(edges: Edges, back_edges: Edges, n_built: int, first: int, stop: int) -> None:
+    """Link each new node's neighbours to it. A slot holds the XOR of its two ends, or 0 if free.
+
+    `edges` are those of the inserted nodes. Only one of the same batch may point to it already.
+    """
     for node in range(first, stop):
-        for position in range(edges.shape[1]):
-            other = edges[node, position]
-            is_linked = False
-            for back in range(edges.shape[1]):
-                is_linked |= edges[other, back] == node
-            if other == node or is_linked:
-                continue
-            for slot in range(back_edges.shape[1]):
+        for other in edges[node - n_built]:
+            is_linked = other == node
+            for back in range(edges.shape[1] if other >= first else 0):
+                is_linked |= edges[other - n_built, back] == node
+            for slot in range(0 if is_linked else back_edges.shape[1]):
                 if back_edges[other, slot] == 0:
                     back_edges[other, slot] = other ^ node
                     break
 
 
-def _nearest_in_batch(codes: ApproxCodes) -> Keys:
-    """Give each new node the nearest of the others, which a search cannot find yet."""
-    count = len(codes.packed_codes)
-    keys = empty_keys(count, _BATCH_CANDIDATES)
-    whole, probes = np.array([[0, count]]), np.zeros((count, 1), np.int64)
-    scanning_step(CodePanels.of(codes), whole, probes, 1, codes, keys)(count)
-    return keys
+class Insertions(NamedTuple):
+    """What inserted nodes add to a graph, in arrays of a fixed capacity.
 
-
-def link_nodes(
-    node_codes: ApproxCodeSet, edges: Edges, back_edges: Edges, new: slice, found: Keys
-) -> None:
-    """Give edges to the `new` nodes, whose codes are in place, and to their neighbours.
-
-    `found` holds the keys of the older nodes that a search found for each of them.
+    The built nodes' arrays are never written, so they may be a mapped file's. An inserted node's
+    number is also its row's position. Space that is never written takes no memory.
     """
-    in_batch = _nearest_in_batch(slice_codes(node_codes.routing_codes, new))
-    keys = np.hstack([found, np.where(in_batch == NO_KEY, NO_KEY, in_batch + new.start)])
-    nodes = np.arange(new.start, new.stop)[:, None]
-    candidates = np.where(keys == NO_KEY, nodes, keys & TAG_MASK).astype(np.int32)
-    robust_prune(
-        node_codes.search_codes,
-        AdjacencyLists.of(candidates),
-        edges,
-        max_degree=edges.shape[1] * 3 // 4,
-        alpha=ALPHA,
-        keep_pruned=True,
-        n_jobs=1,
-        first_node=new.start,
-    )
-    _add_back_edges(edges, back_edges, new.start, new.stop)
+
+    rows: Rows
+    codes: ApproxCodeSet
+    edges: Edges
+    back_edges: Edges
+
+    @classmethod
+    def empty(cls, like: Rows, codes: ApproxCodeSet, edges: Edges, capacity: int) -> "Insertions":
+        """Allocate for so many rows like these, beside the codes and edges of the built nodes."""
+        back_shape = (len(edges) + capacity, BACK_EDGES) if capacity else (0, 0)
+        return cls(
+            aligned_zeros((capacity, like.shape[1]), like.dtype),
+            codes.zeros_like(capacity),
+            aligned_zeros((capacity, edges.shape[1]), np.int32),
+            aligned_zeros(back_shape, np.int32),
+        )
+
+    def beside(self, built: Edges) -> SplitEdges:
+        """Give all the edges, as a search takes them."""
+        return SplitEdges(built, read_only(self.edges.view()), self.back_edges)
+
+    def insert(
+        self, built: ApproxCodes, start: int, codes: ApproxCodeSet, width: int, found: Keys
+    ) -> None:
+        """Give the nodes from the `start`-th inserted one on their codes and edges.
+
+        `built` are the search codes of the built nodes. `found` holds the keys of the older nodes
+        that a search found for each new one.
+        """
+        n_built, count = len(built.row_stats), len(found)
+        own = slice(start, start + count)
+        self.codes.put(own, codes)
+        in_batch = empty_keys(count, _BATCH_CANDIDATES)  # A search cannot find these yet.
+        whole_scan_step(codes.routing_codes, width, codes.routing_codes, in_batch)(count)
+        first = n_built + start
+        keys = np.hstack([found, np.where(in_batch == NO_KEY, NO_KEY, in_batch + first)])
+        new = np.arange(first, first + count)[:, None]
+        candidates = np.hstack([new, np.where(keys == NO_KEY, new, keys & TAG_MASK)])
+
+        # Prune on one small table of the codes of all the nodes involved. The new ones come last.
+        nodes, numbers = np.unique(candidates, return_inverse=True)
+        n_old = np.searchsorted(nodes, n_built)
+        table = take_codes(built, nodes)
+        newer = take_codes(self.codes.search_codes, nodes[n_old:] - n_built)
+        table.packed_codes[n_old:], table.row_stats[n_old:] = newer
+        edges = self.edges[own]
+        listed = AdjacencyLists.of(numbers.astype(np.int32))
+        max_degree = edges.shape[1] * 3 // 4
+        robust_prune(table, listed, len(nodes) - count, edges, max_degree=max_degree, alpha=ALPHA)
+        edges[:] = nodes[edges]
+        _add_back_edges(self.edges, self.back_edges, n_built, first, first + count)

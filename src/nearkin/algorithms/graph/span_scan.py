@@ -1,22 +1,37 @@
-"""Scanning spans of nodes in int8 tiles, for the queries that probe each span."""
+"""Scanning spans of nodes in int8 tiles, for the queries that probe each span.
+
+Codes are held in one form only. A scan makes the panels that tiles need as it goes, a *chunk* of a
+span at a time, and runs all the span's queries over each chunk while it is in the cache.
+"""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats32
 from nearkin.algorithms.base import Step
-from nearkin.algorithms.quantization.approx_codes import ApproxCodes
-from nearkin.algorithms.quantization.codes import BIAS, ERROR, N_STATS, SQUARE, STEP
-from nearkin.algorithms.rows import write_panels
+from nearkin.algorithms.quantization.approx_codes import OFFSET, ApproxCodes, Words
+from nearkin.algorithms.quantization.codes import (
+    ERROR,
+    GROW,
+    N_STATS,
+    SHRINK,
+    SQUARE,
+    STEP,
+    TILE_QUERIES,
+    Codes,
+    read_only_codes,
+)
+from nearkin.algorithms.quantization.dot_codes import PANEL_ROWS
+from nearkin.algorithms.quantization.residual_codes import ResidualCodes
 from nearkin.simd.across import first_bits, lowest_bit, row_bits
 from nearkin.simd.byte_ops import add_byte_products
 from nearkin.simd.compiler import inlined, kernel
-from nearkin.simd.cpu import FLOAT32_LANES, TILE_REGISTERS
-from nearkin.simd.lanes import Lanes, convert, filled, maximum, minimum
-from nearkin.simd.loads import aligned_zeros, load, load_column, round_up, store
+from nearkin.simd.cpu import FLOAT32_LANES
+from nearkin.simd.lanes import Lanes, convert, filled, minimum
+from nearkin.simd.loads import aligned_zeros, load, load_column, prefetch, store
 from nearkin.simd.selection import (
     NO_KEY,
     TAG_MASK,
@@ -28,46 +43,35 @@ from nearkin.simd.selection import (
 )
 
 Int64s = NDArray[np.int64]
+NodeCodes = ApproxCodes | ResidualCodes
 
-_PANEL_ROWS = FLOAT32_LANES * TILE_REGISTERS
-_TILE_QUERIES = 6
+_CHUNK_BYTES = 1 << 15  # About what the first-level cache holds.
 _MAX_SINGLE_QUERIES = 3  # So few are quicker in tiles of their own.
+_PROBES_PER_NEAREST = 16
 _THRESHOLD = ERROR  # A tile needs no errors, so that column holds each query's score to beat.
-_MAX_SCORE = np.finfo(np.float32).max
+_MAX_SCORE = np.finfo(np.float32).max / 2
+# Adding the first to each byte and flipping its top bit takes `OFFSET` off it, with no borrow.
+_RAISE, _TOP_BITS = (128 - OFFSET) * 0x01010101, 0x80808080
 
 
-def _as_panels(table: NDArray[Any]) -> NDArray[Any]:
-    n_rows, depth = table.shape
-    n_padded = round_up(n_rows, _PANEL_ROWS)
-    n_whole = n_rows // _PANEL_ROWS * _PANEL_ROWS
-    panels = aligned_zeros((n_padded // _PANEL_ROWS, depth, _PANEL_ROWS), table.dtype)
-    write_panels(panels, 0, table[:n_whole])
-    write_panels(panels, n_whole, table.take(np.arange(n_whole, n_padded), axis=0, mode="clip"))
-    return panels
+class _Formula(NamedTuple):
+    """How a tile turns the byte products of one kind of codes into scores."""
 
-
-class CodePanels(NamedTuple):
-    """Codes transposed for tiles."""
-
-    packed_codes: NDArray[np.int32]  # (panel, word, row)
-    row_stats: Floats32
-
-    @classmethod
-    def of(cls, codes: ApproxCodes) -> "CodePanels":
-        """Transpose codes, repeating the last row to fill the last panel."""
-        return cls(_as_panels(codes.packed_codes), _as_panels(codes.row_stats))
-
-    def without(self, rows: Int64s) -> "CodePanels":
-        """Make some rows infinitely far, so that no scan lists them."""
-        row_stats = self.row_stats.copy()
-        row_stats[rows // _PANEL_ROWS, SQUARE, rows % _PANEL_ROWS] = np.inf
-        return self._replace(row_stats=row_stats)
+    depth: int  # The words of a node that count.
+    query_width: int
+    zero_code: np.float32  # What stands for the value 0 in a node's code.
+    square_weight: np.float32
+    is_residual: bool  # Then a probe's score is the query's distance to the list's centroid.
 
 
 class _Workspace(NamedTuple):
-    tile: ApproxCodes
-    tile_queries: Int64s
+    panels: Words  # (panel, word, node)
+    panel_stats: Floats32  # (panel, step or square, node)
+    tile: Codes  # Of queries, as signed bytes.
     scores: Floats32
+    tile_sums: NDArray[np.int32]  # What each query's products start from, to cancel the zero code.
+    passed: Int64s  # For each query of the tile, a bit for each node of the panel.
+    span_probes: NDArray[np.uint32]  # The query and the column of each probe of the span at hand.
     # The probes of each span, as linked lists. A probe is a position in the table of probes.
     last_probes: NDArray[np.int32]  # By span; all -1 between scans.
     earlier_probes: NDArray[np.int32]
@@ -75,69 +79,123 @@ class _Workspace(NamedTuple):
 
 
 @inlined
-def _tile_distances(panels: CodePanels, panel: int, tile: ApproxCodes, dots: Lanes) -> Lanes:
-    """Estimate the squared distances of a tile's pairs; `dots` are zeros of its shape."""
-    depth = panels.packed_codes.shape[1]
-    for word in range(depth):
-        rows = load(panels.packed_codes, (panel * depth + word) * _PANEL_ROWS, _PANEL_ROWS)
-        dots = add_byte_products(dots, rows, load_column(tile.packed_codes, word, depth, dots))
-    stats, query_stats = panels.row_stats, tile.row_stats
-    at = panel * N_STATS * _PANEL_ROWS
-    squares = convert(dots, np.float32) - load(stats, at + BIAS * _PANEL_ROWS, _PANEL_ROWS)
-    squares = squares - load_column(query_stats, BIAS, N_STATS, dots)
-    squares = squares * load(stats, at + STEP * _PANEL_ROWS, _PANEL_ROWS)
-    squares = squares * (load_column(query_stats, STEP, N_STATS, dots) * -2.0)
-    squares = squares + load(stats, at + SQUARE * _PANEL_ROWS, _PANEL_ROWS)
-    return maximum(squares + load_column(query_stats, SQUARE, N_STATS, dots), 0.0)
+def _tile_scores(formula: _Formula, workspace: _Workspace, panel: int, zeros: Lanes) -> Lanes:
+    """Estimate the squared distances of a tile's pairs, but for each query's own `SQUARE`."""
+    panels, stats, (tile_codes, query_stats) = workspace[:3]
+    stride = panels.shape[1]
+    dots = zeros + load_column(workspace.tile_sums, 0, 1, zeros)
+    for word in range(formula.depth):
+        rows = load(panels, (panel * stride + word) * PANEL_ROWS, PANEL_ROWS)
+        dots = add_byte_products(dots, rows, load_column(tile_codes, word, stride, dots))
+    products = convert(dots, np.float32) * load(stats, 2 * panel * PANEL_ROWS, PANEL_ROWS)
+    squares = load(stats, (2 * panel + 1) * PANEL_ROWS, PANEL_ROWS) * formula.square_weight
+    return squares + products * (load_column(query_stats, STEP, N_STATS, dots) * -2.0)
 
 
 @inlined
-def _threshold(keys: Keys, query: int) -> np.float32:
-    return minimum(score_of(keys[query, keys.shape[1] - 1]), _MAX_SCORE)
+def _set_threshold(tile_stats: Floats32, slot: int, keys: Keys, query: int) -> None:
+    """Let through whatever could enter a query's keys, with a margin for rounding."""
+    worst = minimum(score_of(keys[query, keys.shape[1] - 1]), _MAX_SCORE)
+    square = tile_stats[slot, SQUARE]
+    tile_stats[slot, _THRESHOLD] = worst * GROW - square * SHRINK
 
 
 @inlined
-def _scan_tile(
-    panels: CodePanels,
-    start: int,
-    stop: int,
+def _fill_tile(
+    formula: _Formula,
+    probes: Int64s,
     query_codes: ApproxCodes,
-    first: int,
-    n_queries: int,
-    zeros: Lanes,
     keys: Keys,
     workspace: _Workspace,
+    first: int,
+    count: int,
 ) -> None:
-    """Scan the rows from `start` to `stop` for one tile of queries.
+    """Copy in the queries of `count` of the span's probes, from `first` on."""
+    (tile_codes, tile_stats), stride = workspace.tile, workspace.panels.shape[1]
+    stats = query_codes.row_stats
+    for slot in range(count):
+        query, column = (
+            workspace.span_probes[first + slot, 0],
+            workspace.span_probes[first + slot, 1],
+        )
+        for word in range(0, stride, FLOAT32_LANES):
+            words = load(query_codes.packed_codes, query * stride + word, FLOAT32_LANES)
+            store(tile_codes, slot * stride + word, (words + _RAISE) ^ _TOP_BITS)
+        tile_stats[slot, STEP] = stats[query, STEP]
+        square = score_of(probes[query, column]) if formula.is_residual else stats[query, SQUARE]
+        tile_stats[slot, SQUARE] = square
+        _set_threshold(tile_stats, slot, keys, query)
+        total = query_codes.total(query, formula.query_width)
+        workspace.tile_sums[slot] = np.int32(-formula.zero_code * total)
 
-    The queries are the `n_queries` items of `workspace.tile_queries` from `first` on.
-    """
-    tile, tile_queries, scores = workspace.tile, workspace.tile_queries, workspace.scores
-    depth = panels.packed_codes.shape[1]
-    for slot in range(n_queries):
-        query = tile_queries[first + slot]
-        for word in range(0, depth, FLOAT32_LANES):
-            words = load(query_codes.packed_codes, query * depth + word, FLOAT32_LANES)
-            store(tile.packed_codes, slot * depth + word, words)
-        store(tile.row_stats, slot * N_STATS, load(query_codes.row_stats, query * N_STATS, N_STATS))
-        tile.row_stats[slot, _THRESHOLD] = _threshold(keys, query)
-    for slot in range(n_queries, _TILE_QUERIES):
-        tile.row_stats[slot, _THRESHOLD] = -np.inf
-    for panel in range(start // _PANEL_ROWS, -(-stop // _PANEL_ROWS)):
-        squares = _tile_distances(panels, panel, tile, zeros)
-        origin = panel * _PANEL_ROWS
-        store(scores, 0, squares, _PANEL_ROWS)
-        inside = first_bits(stop - origin) & ~first_bits(maximum(start - origin, 0))
-        thresholds = load_column(tile.row_stats, _THRESHOLD, N_STATS, zeros)
-        for slot, bits in enumerate(row_bits(squares <= thresholds)):
-            passed = bits & inside
-            if passed:
-                query = tile_queries[first + slot]
-                while passed:
-                    lane = lowest_bit(passed)
-                    passed &= passed - 1
-                    insert_key(keys, query, make_key(scores[slot, lane], origin + lane))
-                tile.row_stats[slot, _THRESHOLD] = _threshold(keys, query)
+
+@inlined
+def _scan_panel(
+    formula: _Formula,
+    keys: Keys,
+    workspace: _Workspace,
+    first: int,
+    count: int,
+    zeros: Lanes,
+    panel: int,
+    origin: int,
+    stop: int,
+) -> None:
+    """Run the tile over one panel, whose nodes start at `origin`, and end at `stop` or before."""
+    tile_stats, scores, passed = workspace.tile.row_stats, workspace.scores, workspace.passed
+    tile_scores = _tile_scores(formula, workspace, panel, zeros)
+    store(scores, 0, tile_scores, PANEL_ROWS)
+    inside = first_bits(stop - origin)
+    thresholds = load_column(tile_stats, _THRESHOLD, N_STATS, zeros)
+    with_hits = 0
+    for slot, bits in enumerate(row_bits(tile_scores <= thresholds)):
+        passed[slot] = bits & inside
+        with_hits |= (bits & inside != 0) << slot
+    with_hits &= first_bits(count)
+    while with_hits:
+        slot = lowest_bit(with_hits)
+        with_hits &= with_hits - 1
+        query, bits = workspace.span_probes[first + slot, 0], passed[slot]
+        while bits:
+            lane = lowest_bit(bits)
+            bits &= bits - 1
+            score = scores[np.uint64(slot), np.uint64(lane)] + tile_stats[slot, SQUARE]
+            insert_key(keys, query, make_key(score, origin + lane))
+        _set_threshold(tile_stats, slot, keys, query)
+
+
+@inlined
+def _scan_chunk(
+    codes: NodeCodes,
+    formula: _Formula,
+    probes: Int64s,
+    query_codes: ApproxCodes,
+    keys: Keys,
+    workspace: _Workspace,
+    n_probes: int,
+    start: int,
+    stop: int,
+    upcoming: int,
+) -> None:
+    """Scan some nodes for the span's probes. Meanwhile, prefetch those from `upcoming` on."""
+    n_panels = (stop - start + PANEL_ROWS - 1) // PANEL_ROWS
+    first = 0
+    while first < n_probes:
+        count = minimum(n_probes - first, TILE_QUERIES)
+        count = 1 if count <= _MAX_SINGLE_QUERIES else count
+        _fill_tile(formula, probes, query_codes, keys, workspace, first, count)
+        for panel in range(n_panels):
+            origin = start + panel * PANEL_ROWS
+            if first == 0:
+                codes.write_panel(origin, workspace.panels, workspace.panel_stats, panel)
+                codes.prefetch_panel(upcoming + panel * PANEL_ROWS)
+            if count == 1:
+                zero_row = filled(np.int32(0), 1, PANEL_ROWS)
+                _scan_panel(formula, keys, workspace, first, count, zero_row, panel, origin, stop)
+            else:
+                zeros = filled(np.int32(0), TILE_QUERIES, PANEL_ROWS)
+                _scan_panel(formula, keys, workspace, first, count, zeros, panel, origin, stop)
+        first += count
 
 
 @inlined
@@ -160,7 +218,8 @@ def _group_by_span(
 
 @kernel
 def _scan(
-    panels: CodePanels,
+    codes: NodeCodes,
+    formula: _Formula,
     spans: Int64s,
     probes: Int64s,
     n_probes: int,
@@ -169,34 +228,47 @@ def _scan(
     workspace: _Workspace,
     n_queries: int,
 ) -> None:
+    chunk_rows = workspace.panels.shape[0] * PANEL_ROWS
     for query in range(n_queries):
         clear_keys(keys, query)
-    # The nearest span goes first, which sets a tight threshold for the others.
+    # The nearest spans go first, which sets a tight threshold for the others.
+    n_nearest = 1 + n_probes // _PROBES_PER_NEAREST
     for is_later in range(2):
-        stop_column = n_probes if is_later else 1
-        for used in range(_group_by_span(probes, is_later, stop_column, n_queries, workspace)):
+        columns = (n_nearest, n_probes) if is_later else (0, n_nearest)
+        n_used = _group_by_span(probes, columns[0], columns[1], n_queries, workspace)
+        for used in range(n_used):
             span = workspace.used_spans[used]
             probe = workspace.last_probes[span]
             workspace.last_probes[span] = -1
             count = 0
             while probe >= 0:
-                workspace.tile_queries[count] = np.uint32(probe) // np.uint32(probes.shape[1])
+                owner = np.uint32(probe) // np.uint32(probes.shape[1])
+                workspace.span_probes[count, 0] = owner
+                workspace.span_probes[count, 1] = probe - owner * probes.shape[1]
+                prefetch(keys, (owner + 1) * keys.strides[0] - 1)
                 count += 1
                 probe = workspace.earlier_probes[probe]
-            start, stop = spans[span, 0], spans[span, 1]
-            first = 0
-            while count - first > _MAX_SINGLE_QUERIES:
-                size = minimum(count - first, _TILE_QUERIES)
-                zeros = filled(np.int32(0), _TILE_QUERIES, _PANEL_ROWS)
-                _scan_tile(panels, start, stop, query_codes, first, size, zeros, keys, workspace)
-                first += size
-            for at in range(first, count):
-                zero_row = filled(np.int32(0), 1, _PANEL_ROWS)
-                _scan_tile(panels, start, stop, query_codes, at, 1, zero_row, keys, workspace)
+            next_span = workspace.used_spans[minimum(used + 1, n_used - 1)]
+            for start in range(spans[span, 0], spans[span, 1], chunk_rows):
+                stop = minimum(start + chunk_rows, spans[span, 1])
+                upcoming = stop if stop < spans[span, 1] else spans[next_span, 0]
+                _scan_chunk(
+                    codes,
+                    formula,
+                    probes,
+                    query_codes,
+                    keys,
+                    workspace,
+                    count,
+                    start,
+                    stop,
+                    upcoming,
+                )
 
 
 def scanning_step(
-    panels: CodePanels,
+    codes: NodeCodes,
+    width: int,
     spans: Int64s,
     probes: Int64s,
     n_probes: int,
@@ -205,19 +277,35 @@ def scanning_step(
 ) -> Step:
     """Give the step that fills each query's sorted `keys` from the spans that it probes.
 
-    A row of `spans` holds a first node and an end. The first `n_probes` of a query's `probes` are
-    numbers of spans, or keys that are tagged with those.
+    Byte codes have `width` values. A row of `spans` holds a first node and an end. The first
+    `n_probes` of a query's `probes` are numbers of spans, or keys that are tagged with those.
     """
-    tile = ApproxCodes(
-        aligned_zeros((_TILE_QUERIES, panels.packed_codes.shape[1]), np.int32),
-        np.zeros((_TILE_QUERIES, N_STATS), np.float32),
-    )
+    if isinstance(codes, ResidualCodes):
+        zero_code = np.float32((2**codes.bits - 1) / 2)
+        formula = _Formula(codes.width // 4, width, zero_code, np.float32(1), True)
+    else:
+        weight = np.float32(codes.square_weight)
+        formula = _Formula(width // 4, width, np.float32(OFFSET), weight, False)
+        codes = read_only_codes(ApproxCodes(*codes))
+    stride = query_codes.packed_codes.shape[1]
+    n_panels = max(1, _CHUNK_BYTES // (4 * stride * PANEL_ROWS))
     workspace = _Workspace(
-        tile,
-        np.empty(probes.size, np.int64),
-        aligned_zeros((_TILE_QUERIES, _PANEL_ROWS), np.float32),
+        aligned_zeros((n_panels, stride, PANEL_ROWS), np.int32),
+        aligned_zeros((n_panels, 2, PANEL_ROWS), np.float32),
+        Codes.zeros(TILE_QUERIES, 4 * stride, np.int32),
+        aligned_zeros((TILE_QUERIES, PANEL_ROWS), np.float32),
+        np.zeros(TILE_QUERIES, np.int32),
+        np.zeros(TILE_QUERIES, np.int64),
+        np.empty((probes.size, 2), np.uint32),
         np.full(len(spans), -1, np.int32),
         np.empty(probes.size, np.int32),
         np.empty(len(spans) + 1, np.int32),
     )
-    return partial(_scan, panels, spans, probes, n_probes, query_codes, keys, workspace)
+    query_codes = read_only_codes(ApproxCodes(*query_codes))
+    return partial(_scan, codes, formula, spans, probes, n_probes, query_codes, keys, workspace)
+
+
+def whole_scan_step(codes: ApproxCodes, width: int, query_codes: ApproxCodes, keys: Keys) -> Step:
+    """Give the step that fills each query's sorted `keys` from all the codes."""
+    whole, probes = np.array([[0, len(codes.row_stats)]]), np.zeros((len(keys), 1), np.int64)
+    return scanning_step(codes, width, whole, probes, 1, query_codes, keys)

@@ -1,14 +1,14 @@
 """Locality-sensitive hashing: multi-probe hash tables, and an exact re-rank."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils import sparse
-from nearkin._utils.arrays import CheckedRows, widened
+from nearkin._utils.arrays import CheckedRows, Positions, widened
 from nearkin.algorithms.base import (
     Algorithm,
     Block,
@@ -28,7 +28,12 @@ from nearkin.algorithms.lsh.tables import (
     build_tables,
     colliding_rows,
 )
-from nearkin.algorithms.quantization.approx_codes import ApproxQuantizer, has_approx_codes
+from nearkin.algorithms.quantization.approx_codes import (
+    ApproxQuantizer,
+    SplitCodes,
+    has_approx_codes,
+)
+from nearkin.algorithms.quantization.codes import OWN_POSITIONS
 from nearkin.algorithms.quantization.rerank import finalists_step, rank_candidates
 from nearkin.algorithms.quantization.scaler import fit_scaler
 from nearkin.algorithms.recall.calibration import held_out_count
@@ -95,10 +100,12 @@ class HashTables(ApproximateAlgorithm):
         rows: CheckedRows,
         params: BuildParams,
         algorithm_params: Mapping[str, int],
-        exact: Algorithm,
+        build_exact: Callable[[float], Algorithm],
         state: dict[str, Any] | None,
+        max_bytes: float,
     ) -> None:
-        super().__init__(rows, params, algorithm_params, exact, state)
+        super().__init__(rows, params, algorithm_params, build_exact, state, max_bytes)
+        self.exact = build_exact(max_bytes)
         if state is not None:
             check_keys("LSH index", state, required=())
         n_rows = rows.shape[0]
@@ -106,20 +113,19 @@ class HashTables(ApproximateAlgorithm):
         self.max_ef = max(n_rows // 4, 256)
         self.max_raised_ef = max(n_rows // 16, 256)
         self._n_probes = algorithm_params.get("nprobe")
-        self._hasher = _fit_hasher(rows, params, algorithm_params, exact)
+        self._hasher = _fit_hasher(rows, params, algorithm_params, self.exact)
         self._tables = build_tables(rows, self._hasher, params.n_jobs)
         self._csr_rows: CSRRows | None = None
         self._quantizer: ApproxQuantizer | None = None
         if sparse.issparse(rows):
             self._csr_rows = CSRRows.of(rows)
         elif family_name(params.metric) not in ("bit_sampling", "min_hash"):
-            self._quantizer = ApproxQuantizer(rows, params)
+            self._quantizer = ApproxQuantizer.fit(rows, params)
             self._row_codes = self._quantizer.encode_all(rows)
-            self._positions = np.arange(n_rows)
 
-    def state(self) -> dict[str, Any]:
-        """Give nothing, as the seed makes the same tables again."""
-        return {}
+    def state(self, kept: Positions | None = None) -> dict[str, Any] | None:
+        """Give nothing, as the seed makes the same tables again on the same rows."""
+        return {} if kept is None else None
 
     def min_ef(self, k: int) -> int:
         return 2 * k + 16
@@ -163,8 +169,14 @@ class HashTables(ApproximateAlgorithm):
             k = collector.k
             query_codes = self._quantizer.encode(as_float64(queries))
             keys = rank_candidates(self._row_codes, query_codes, candidates, k)
+            codes = self._row_codes.rerank_codes
             candidates, step = finalists_step(
-                self._row_codes, query_codes, keys, self._positions, collector
+                SplitCodes(codes, codes),
+                query_codes,
+                keys,
+                OWN_POSITIONS,
+                collector,
+                queries.shape[1],
             )
             step(len(keys))
         measure_candidates(metric, self._rows, queries, candidates, collector)

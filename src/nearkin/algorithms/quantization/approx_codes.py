@@ -4,15 +4,15 @@ Dot-product codes are 7 bits, so that any code can be either operand on any CPU.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats32, Positions
-from nearkin._utils.threads import blocks, run_each
+from nearkin._utils.threads import blocks, map_each
 from nearkin.algorithms.base import BuildParams, Step, run_steps
 from nearkin.algorithms.costs import REFERENCE_SPEEDS
 from nearkin.algorithms.quantization import dot_codes, grid_codes
@@ -20,17 +20,22 @@ from nearkin.algorithms.quantization.codes import (
     BIAS,
     ERROR,
     N_STATS,
+    NO_AXES,
     SQUARE,
     STEP,
     TILE_QUERIES,
     Codes,
     block_rows,
     code_product,
+    read_only_codes,
     take_codes,
+    transpose_panel,
 )
-from nearkin.algorithms.quantization.pca import fit_pca
+from nearkin.algorithms.quantization.dot_codes import PANEL_ROWS
+from nearkin.algorithms.quantization.pca import Matrix, fit_pca
 from nearkin.algorithms.quantization.scaler import (
     CLAMP,
+    Float32Scaler,
     ScaledRows,
     fit_scaler,
     scaling_step,
@@ -47,21 +52,30 @@ from nearkin.simd.byte_ops import (
     add_byte_products,
 )
 from nearkin.simd.compiler import inlined, kernel, record
-from nearkin.simd.cpu import CACHE_LINE, FLOAT32_LANES, TILE_REGISTERS
+from nearkin.simd.cpu import CACHE_LINE, FLOAT32_LANES
 from nearkin.simd.lanes import Lanes, convert, filled, maximum, minimum
-from nearkin.simd.loads import aligned_zeros, load, load_column, prefetch, round_up, store
+from nearkin.simd.loads import (
+    aligned_zeros,
+    load,
+    load_column,
+    load_fields,
+    prefetch,
+    round_up,
+    store,
+)
 
-_PANEL_WIDTH = FLOAT32_LANES * TILE_REGISTERS
+Result = TypeVar("Result")
+Words = NDArray[np.int32]  # Bytes, four to a lane.
+
 _TILE_ROWS = 6
 _LEVELS = 127
 # Rounding the matrix moves a squared length by less than this share, which is then no remainder.
 _ROUNDING = 0.002
 
-# Part of the model file format: a loaded index makes its codes again with these constants, and
-# keeps its stored edges and calibration.
+# Part of the model file format: these constants give stored codes their meaning, and an index whose
+# file holds no codes makes them again with these, and keeps its calibration.
 OFFSET = 64
 _WIDTHS = (64, 128, 192, 256)
-_DEVIATIONS = 2.5
 _REMAINDER_AGREEMENT = 0.6  # Beyond the leading axes, near rows still point somewhat alike.
 
 
@@ -81,12 +95,12 @@ class ByteProjection(NamedTuple):
         """Round orthonormal columns, for codes that are `offset` above their values."""
         n_columns, n_axes = basis.shape
         unit = float(np.abs(basis).max(initial=0)) / _LEVELS or 1.0
-        shape = round_up(n_axes + 1, _PANEL_WIDTH), round_up(n_columns, CACHE_LINE)
+        shape = round_up(n_axes + 1, PANEL_ROWS), round_up(n_columns, CACHE_LINE)
         by_axis = np.zeros(shape, np.int8)
         by_axis[:n_axes, :n_columns] = np.round(basis.T / unit)
         words = by_axis.view(np.int32)[:, : -(-n_columns // 4)]
-        by_panel = words.reshape(len(words) // _PANEL_WIDTH, _PANEL_WIDTH, words.shape[1])
-        panels = aligned_zeros((len(by_panel), words.shape[1], _PANEL_WIDTH), np.int32)
+        by_panel = words.reshape(len(words) // PANEL_ROWS, PANEL_ROWS, words.shape[1])
+        panels = aligned_zeros((len(by_panel), words.shape[1], PANEL_ROWS), np.int32)
         panels[:] = by_panel.transpose(0, 2, 1)
         return cls(panels, -offset * by_axis.sum(axis=1, dtype=np.int32), np.float32(unit), n_axes)
 
@@ -97,15 +111,15 @@ def _project_tile(
 ) -> None:
     panels, starts, unit, _ = projection
     depth, stride = panels.shape[1], codes.packed_codes.shape[1]
-    dots = dots + load(starts, panel * _PANEL_WIDTH, _PANEL_WIDTH)
+    dots = dots + load(starts, panel * PANEL_ROWS, PANEL_ROWS)
     for word in range(depth):
-        axes = load(panels, (panel * depth + word) * _PANEL_WIDTH, _PANEL_WIDTH)
+        axes = load(panels, (panel * depth + word) * PANEL_ROWS, PANEL_ROWS)
         rows = load_column(codes.packed_codes, first * stride + word, stride, dots)
         dots = add_byte_products(dots, rows, axes)
     n_stats = codes.row_stats.shape[1]
     steps = load_column(codes.row_stats, first * n_stats + STEP, n_stats, dots) * unit
     width = points.shape[1]
-    store(points, first * width + panel * _PANEL_WIDTH, convert(dots, np.float32) * steps, width)
+    store(points, first * width + panel * PANEL_ROWS, convert(dots, np.float32) * steps, width)
 
 
 @inlined
@@ -114,10 +128,10 @@ def project_codes(projection: ByteProjection, codes: Codes, n_rows: int, points:
     n_tiled = n_rows - n_rows % _TILE_ROWS
     for panel in range(projection.panels.shape[0]):
         for first in range(0, n_tiled, _TILE_ROWS):
-            zeros = filled(np.int32(0), _TILE_ROWS, _PANEL_WIDTH)
+            zeros = filled(np.int32(0), _TILE_ROWS, PANEL_ROWS)
             _project_tile(projection, codes, first, panel, zeros, points)
         for row in range(n_tiled, n_rows):
-            zero_row = filled(np.int32(0), 1, _PANEL_WIDTH)
+            zero_row = filled(np.int32(0), 1, PANEL_ROWS)
             _project_tile(projection, codes, row, panel, zero_row, points)
     for row in range(n_rows):
         rest = codes.row_stats[row, SQUARE] * (1 - _ROUNDING) - squared_length(points, row)
@@ -129,15 +143,29 @@ def has_approx_codes(space: Space) -> bool:
     return isinstance(space, NormSpace | InnerProductSpace) and space.metric.p in (1, 2)
 
 
+@inlined
+def _prefetch_rows(table: NDArray[Any], first: int, count: int) -> None:
+    size = table.strides[0]
+    for byte in range(first * size, (first + count) * size, CACHE_LINE):
+        prefetch(table, byte)
+
+
 @record
 class ApproxCodes(Codes):
     """Codes of rows or of queries, for Euclidean distance.
 
-    Their `ERROR` is a likely one and no bound: a few standard deviations of what rounding does to
-    a distance. Their `BIAS` is what the offset adds to a dot product, for this row.
+    Their `BIAS` is what the offset adds to a dot product, for this row. The `ERROR` of full-width
+    codes is a true bound, so that an exact search can use them too. It is infinite for a row that
+    the scaler clamped.
     """
 
     __slots__ = ()
+
+    square_weight = 1.0  # What a row's `SQUARE` counts for in an estimate.
+
+    def square_of(self, row: int) -> np.float32:
+        """Give a row's `SQUARE` times `square_weight`."""
+        return self.row_stats[row, SQUARE]
 
     def estimate(self, row: int, others: "ApproxCodes", other: int) -> np.float32:
         """Estimate the squared distance from one of these rows to one of `others`."""
@@ -145,14 +173,41 @@ class ApproxCodes(Codes):
         stats, other_stats = self.row_stats, others.row_stats
         dot = np.float32(dots) - (stats[row, BIAS] + other_stats[other, BIAS])
         product = dot * stats[row, STEP] * (other_stats[other, STEP] * np.float32(2))
-        return stats[row, SQUARE] + other_stats[other, SQUARE] - product
+        return self.square_of(row) + other_stats[other, SQUARE] - product
+
+    def total(self, row: int, width: int) -> np.float32:
+        """Give the sum of a row's `width` codes, each less the offset."""
+        return np.float32(self.row_stats[row, BIAS] / OFFSET - OFFSET * width // 2)
+
+    def write_panel(self, first: int, panels: Words, panel_stats: Floats32, slot: int) -> None:
+        """Make a panel for tiles from the rows from `first` on, with their steps and squares."""
+        transpose_panel(self.packed_codes, first, 0, panels, slot)
+        for row in range(0, minimum(PANEL_ROWS, len(self.row_stats) - first), FLOAT32_LANES):
+            stats = load_fields(self.row_stats, first + row, N_STATS, FLOAT32_LANES)
+            store(panel_stats, 2 * slot * PANEL_ROWS + row, stats[STEP])
+            store(panel_stats, (2 * slot + 1) * PANEL_ROWS + row, stats[SQUARE])
+
+    def prefetch_panel(self, first: int) -> None:
+        """Start bringing what `write_panel` reads into the cache."""
+        _prefetch_rows(self.packed_codes, first, PANEL_ROWS)
+        _prefetch_rows(self.row_stats, first, PANEL_ROWS)
 
     def prefetch_row(self, row: int) -> None:
         """Start bringing a row's code into the cache."""
-        size = self.packed_codes.strides[0]
-        for byte in range(row * size, (row + 1) * size, CACHE_LINE):
-            prefetch(self.packed_codes, byte)
+        _prefetch_rows(self.packed_codes, row, 1)
         prefetch(self.row_stats, row * self.row_stats.strides[0])
+
+
+@record
+class ApproxProductCodes(ApproxCodes):
+    """Codes of rows for the inner product, in which a row's length plays no part."""
+
+    __slots__ = ()
+
+    square_weight = 0.0
+
+    def square_of(self, row: int) -> np.float32:
+        return np.float32(0)
 
 
 @record
@@ -172,6 +227,31 @@ class ApproxGridCodes(ApproxCodes):
         return distance * distance
 
 
+@record
+class SplitCodes(NamedTuple):
+    """The codes of built rows, and in arrays of their own those of the rows inserted later."""
+
+    built: ApproxCodes
+    inserted: ApproxCodes
+
+    def locate(self, row: int) -> tuple[ApproxCodes, Any]:
+        """Give the codes that hold a row, and its number in them."""
+        n_built = self.built.row_stats.shape[0]
+        return (
+            (self.built, np.uint64(row))
+            if row < n_built
+            else (self.inserted, np.uint64(row - n_built))
+        )
+
+    def estimate(self, row: int, others: ApproxCodes, other: int) -> np.float32:
+        codes, number = self.locate(row)
+        return codes.estimate(number, others, other)
+
+    def prefetch_row(self, row: int) -> None:
+        codes, number = self.locate(row)
+        codes.prefetch_row(number)
+
+
 class ApproxCodeSet:
     """The codes of some rows for the three stages of a search: routing, search and re-ranking.
 
@@ -187,9 +267,26 @@ class ApproxCodeSet:
         is_manhattan = isinstance(parts[-1], ApproxGridCodes)
         self.search_codes = parts[-1] if is_manhattan else parts[0]  # For the many candidates.
 
-    def take(self, rows: Positions, n_spare: int = 0) -> "ApproxCodeSet":
-        """Copy some rows' codes, and leave `n_spare` empty rows after them."""
-        return ApproxCodeSet([take_codes(part, rows, n_spare) for part in self.parts])
+    def take(self, rows: Positions) -> "ApproxCodeSet":
+        """Copy some rows' codes."""
+        return ApproxCodeSet([take_codes(part, rows) for part in self.parts])
+
+    def zeros_like(self, n_rows: int) -> "ApproxCodeSet":
+        """Allocate for so many rows' codes of the same kinds."""
+        parts = []
+        for part in self.parts:
+            arrays = (aligned_zeros((n_rows, one.shape[1]), one.dtype) for one in part)
+            parts.append(type(part)(*arrays))
+        return ApproxCodeSet(parts)
+
+    def put(self, rows: slice | NDArray[Any], codes: "ApproxCodeSet") -> None:
+        """Write the codes of some rows. Any further parts of `codes` are left out."""
+        for whole, part in zip(self.parts, codes.parts, strict=False):
+            whole.packed_codes[rows], whole.row_stats[rows] = part
+
+    def read_only(self) -> "ApproxCodeSet":
+        """View the codes as searches take them."""
+        return ApproxCodeSet([read_only_codes(part) for part in self.parts])
 
     @staticmethod
     def concatenate(code_sets: Sequence["ApproxCodeSet"]) -> "ApproxCodeSet":
@@ -203,18 +300,18 @@ class ApproxCodeSet:
 
 
 @inlined
-def _quantize_point(points: Floats32, row: int, codes: ApproxCodes) -> None:
+def _quantize_point(points: Floats32, row: int, noise: float, codes: ApproxCodes) -> None:
     width = points.shape[1]
     levels = maximum(1, minimum(OFFSET - 1, int(math.sqrt((2**31 - 1) / width)) - OFFSET))
-    total = dot_codes.quantize_row(points, row, 0.0, levels, OFFSET, codes, row)
+    total = dot_codes.quantize_row(points, row, noise, levels, OFFSET, codes, row)
     # Both operands are offset, so each row takes half of the constant term.
     codes.row_stats[row, BIAS] = OFFSET * total + OFFSET * OFFSET * width // 2
-    codes.row_stats[row, ERROR] *= _DEVIATIONS / math.sqrt(width)
 
 
 @kernel
 def _encode(
     scaled: ScaledRows,
+    noise: float,
     zero_row_square: float,
     projection: ByteProjection,
     points: Floats32,
@@ -224,42 +321,59 @@ def _encode(
 ) -> None:
     """Fill the full-width codes, and those of any projection."""
     for row in range(n_rows):
-        _quantize_point(scaled.values, row, full_codes)
+        _quantize_point(scaled.values, row, noise, full_codes)
     if projection.n_axes:
         project_codes(projection, full_codes, n_rows, points)
     for row in range(n_rows):
         # Under cosine distance, a zero row is at right angles to all.
-        extra_square = zero_row_square if scaled.largest[row] >= CLAMP else 0.0
+        extra_square = 0.0
+        if scaled.largest[row] >= CLAMP:
+            extra_square, full_codes.row_stats[row, ERROR] = zero_row_square, np.inf
         full_codes.row_stats[row, SQUARE] += extra_square
         if projection.n_axes:  # The parts of two rows beyond the axes count as partly aligned.
             remainder = points[row, projection.n_axes]
             points[row, projection.n_axes] = remainder * math.sqrt(_REMAINDER_AGREEMENT)
-            _quantize_point(points, row, projected_codes)
+            _quantize_point(points, row, noise, projected_codes)
             unshared = (1 - _REMAINDER_AGREEMENT) * remainder * remainder
             projected_codes.row_stats[row, SQUARE] += unshared + extra_square
 
 
-_NO_PROJECTION = ByteProjection.of(np.empty((0, 0)), OFFSET)
+_NO_PROJECTION = ByteProjection.of(NO_AXES, OFFSET)
 
 
 def quantize_points(points: Floats32) -> ApproxCodes:
     """Round points, whose width is a multiple of 16, each to a step of its own."""
     codes = ApproxCodes.zeros(len(points), points.shape[1], np.int32)
     scaled = ScaledRows(points, np.zeros(len(points)))
-    _encode(scaled, 0.0, _NO_PROJECTION, points, codes, codes, len(points))
+    _encode(scaled, 0.0, 0.0, _NO_PROJECTION, points, codes, codes, len(points))
     return codes
 
 
-class ApproxQuantizer:
-    """Encodes rows and queries alike, with a PCA projection too where that saves time."""
+def cheapest_axes(rows: Rows, scaler: Float32Scaler, params: BuildParams) -> Matrix:
+    """Give the axes of the projection that saves a search most time, or `NO_AXES`."""
+    pca = fit_pca(rows, scaler, params, _WIDTHS, REFERENCE_SPEEDS)
+    return pca.basis[: rows.shape[1]] if pca else NO_AXES
 
-    def __init__(self, rows: Rows, params: BuildParams) -> None:
-        self.scaler = fit_scaler(rows, params.metric)
-        self._n_jobs = params.n_jobs
-        pca = fit_pca(rows, self.scaler, params, _WIDTHS, REFERENCE_SPEEDS)
-        self._projection = ByteProjection.of(pca.basis, OFFSET) if pca else _NO_PROJECTION
-        self._grid = grid_codes.fit_grid_scaler(rows, params) if params.metric.p == 1 else None
-        self.routing_width = pca.width if pca else len(self.scaler.center)
+
+class ApproxQuantizer:
+    """Encodes rows and queries alike, and projects them too if it has `axes`."""
+
+    def __init__(
+        self, scaler: Float32Scaler, axes: Matrix, grid: Float32Scaler | None, n_jobs: int | None
+    ) -> None:
+        self.scaler, self.axes, self.grid = scaler, axes, grid
+        self._n_jobs = n_jobs
+        self._projection = ByteProjection.of(axes, OFFSET)
+        n_axes = axes.shape[1]
+        self.routing_width = round_up(n_axes + 1, CACHE_LINE) if n_axes else len(scaler.center)
+
+    @classmethod
+    def fit(cls, rows: Rows, params: BuildParams, axes: Matrix | None = None) -> "ApproxQuantizer":
+        """Fit to some rows. Without `axes`, it takes the cheapest."""
+        scaler = fit_scaler(rows, params.metric)
+        axes = cheapest_axes(rows, scaler, params) if axes is None else axes
+        grid = grid_codes.fit_grid_scaler(rows, params) if params.metric.p == 1 else None
+        return cls(scaler, axes, grid, params.n_jobs)
 
     def encoding_steps(
         self, rows: Rows, length: float | None = None
@@ -276,15 +390,13 @@ class ApproxQuantizer:
         if self._projection.n_axes:
             points = aligned_zeros((n_rows, self.routing_width), np.float32)
             projected_codes = ApproxCodes.zeros(n_rows, self.routing_width, np.int32)
-            parts = [projected_codes] if self._grid else [projected_codes, full_codes]
+            parts = [projected_codes] if self.grid else [projected_codes, full_codes]
         zero_row_square = min(self.scaler.scale, CLAMP) ** 2 if self.scaler.on_unit_rows else 0.0
-        encode = partial(
-            _encode, scaled, zero_row_square, self._projection, points, full_codes, parts[0]
-        )
+        errors = self.scaler.length_noise(n_columns), zero_row_square
+        encode = partial(_encode, scaled, *errors, self._projection, points, full_codes, parts[0])
         steps: list[Step] = [scale, encode]
-        if self._grid:
-            error_factor = _DEVIATIONS / n_columns**0.5
-            codes, grid_steps = grid_codes.encoding_steps(self._grid, rows, 1, error_factor)
+        if self.grid:
+            codes, grid_steps = grid_codes.encoding_steps(self.grid, rows, 1)
             parts.append(ApproxGridCodes(*codes))
             steps += grid_steps
         return ApproxCodeSet(parts), steps
@@ -295,19 +407,18 @@ class ApproxQuantizer:
         run_steps(steps, len(rows))
         return codes
 
+    def map_blocks(
+        self, task: Callable[[slice, ApproxCodeSet], Result], rows: Rows, job: str = ""
+    ) -> list[Result]:
+        """Call `task` on each block of the rows and its codes, on all threads.
+
+        The rows are read in their order, which suits a file.
+        """
+        slices = blocks(len(rows), block_rows(rows.shape[1], TILE_QUERIES))
+        return map_each(lambda one: task(one, self.encode(rows[one])), slices, self._n_jobs, job)
+
     def encode_all(self, rows: Rows) -> ApproxCodeSet:
-        """Encode any number of rows, on all threads."""
-        n_rows, n_columns = rows.shape
-        parts = []
-        for example in self.encode(rows[:1]).parts:
-            shape = n_rows, example.packed_codes.shape[1]
-            packed_codes = aligned_zeros(shape, example.packed_codes.dtype)
-            parts.append(type(example)(packed_codes, aligned_zeros((n_rows, N_STATS), np.float32)))
-
-        def encode(block: slice) -> None:
-            for part, piece in zip(parts, self.encode(rows[block]).parts, strict=True):
-                part.packed_codes[block] = piece.packed_codes
-                part.row_stats[block] = piece.row_stats
-
-        run_each(encode, blocks(n_rows, block_rows(n_columns, TILE_QUERIES)), self._n_jobs)
-        return ApproxCodeSet(parts)
+        """Encode any number of rows."""
+        codes = self.encode(rows[:1]).zeros_like(len(rows))
+        self.map_blocks(codes.put, rows)
+        return codes.read_only()

@@ -8,22 +8,31 @@ A row's code is a point near the row, in a scaler's coordinates. By the triangle
 where an *error* covers quantisation and all rounding, and an *excess* whatever was clamped away.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Floats32, Positions
+from nearkin._utils.arrays import Floats32, Positions, read_only
 from nearkin.algorithms.base import Step
 from nearkin.algorithms.quantization.scaler import Float32Scaler
-from nearkin.algorithms.rows import write_panels
 from nearkin.metrics.base import Queries
 from nearkin.simd.across import columns_of, lane_sum
-from nearkin.simd.byte_ops import add_byte_products
+from nearkin.simd.byte_ops import MULTIPLIES_SIGNED_BYTES, add_byte_products
 from nearkin.simd.compiler import inlined, kernel, record
-from nearkin.simd.cpu import CACHE_LINE, FLOAT32_LANES
-from nearkin.simd.lanes import Lanes, convert, filled, lane_numbers
-from nearkin.simd.loads import Allocator, aligned_zeros, load, load_square, round_up, store
+from nearkin.simd.cpu import CACHE_LINE, FLOAT32_LANES, REGISTER_BYTES
+from nearkin.simd.lanes import Lanes, filled, minimum
+from nearkin.simd.loads import (
+    Allocator,
+    aligned_zeros,
+    load,
+    load_fields,
+    load_words,
+    round_up,
+    store,
+)
+from nearkin.storage.objects import checked_array
 
 TILE_QUERIES = 6
 
@@ -41,10 +50,13 @@ GROW, SHRINK = np.float32(1 + MARGIN), np.float32(1 - MARGIN)
 
 # Rows are encoded in blocks of about this many values, which stay in cache.
 BLOCK_VALUES = 1 << 18
-_SQUARE = 8  # Codes are transposed in squares of this side.
 
+
+NO_AXES = np.empty((0, 0))
+OWN_POSITIONS = read_only(np.empty(0, np.int32))  # The codes are in the order of the rows.
 
 AnyCodes = TypeVar("AnyCodes", bound="Codes")
+Tables = TypeVar("Tables", bound=tuple[Any, ...])
 
 
 class Codes(NamedTuple):
@@ -62,12 +74,19 @@ class Codes(NamedTuple):
         return cls(code_bytes.view(word), np.zeros((n_rows, N_STATS), np.float32))
 
 
-def take_codes(codes: AnyCodes, rows: Positions, n_spare: int = 0) -> AnyCodes:
-    """Copy some rows' codes, and leave `n_spare` empty rows after them."""
-    parts = [aligned_zeros((len(rows) + n_spare, part.shape[1]), part.dtype) for part in codes]
+def take_codes(codes: AnyCodes, rows: Positions) -> AnyCodes:
+    """Copy some rows' codes."""
+    parts = [aligned_zeros((len(rows), part.shape[1]), part.dtype) for part in codes]
     for source, target in zip(codes, parts, strict=True):
-        source.take(rows, axis=0, out=target[: len(rows)], mode="clip")
+        source.take(rows, axis=0, out=target, mode="clip")
     return type(codes)(*parts)
+
+
+def read_only_codes(codes: Tables) -> Tables:
+    """View codes as read-only, as a mapped file's are, so that one kernel serves both."""
+    return type(codes)(
+        *(read_only(one.view()) if isinstance(one, np.ndarray) else one for one in codes)
+    )
 
 
 def slice_codes(codes: AnyCodes, rows: slice) -> AnyCodes:
@@ -76,16 +95,35 @@ def slice_codes(codes: AnyCodes, rows: slice) -> AnyCodes:
 
 
 @inlined
-def code_product(
-    unsigned: NDArray[np.int32], row: int, signed: NDArray[np.int32], other: int
-) -> int:
+def operand_flip(code_rows: NDArray[Any]) -> int:
+    """Give what a word of codes is XORed with for a byte product; see `BorrowedCodes`."""
+    return 0x80808080 if MULTIPLIES_SIGNED_BYTES and code_rows.itemsize == 1 else 0
+
+
+@inlined
+def code_product(unsigned: NDArray[Any], row: int, signed: NDArray[np.int32], other: int) -> int:
     """Give the dot product of two rows of packed bytes, as an int32 that may have wrapped."""
-    width = signed.shape[1]
     dots = filled(np.int32(0), 1, FLOAT32_LANES)
-    for word in range(0, width, FLOAT32_LANES):
-        left = load(unsigned, row * width + word, FLOAT32_LANES)
-        dots = add_byte_products(dots, left, load(signed, other * width + word, FLOAT32_LANES))
+    for byte in range(0, unsigned.shape[1] * unsigned.itemsize, REGISTER_BYTES):
+        left = load_words(unsigned, row, 1, byte, signed) ^ operand_flip(unsigned)
+        right = load(signed, other * signed.shape[1] + (byte >> 2), FLOAT32_LANES)
+        dots = add_byte_products(dots, left, right)
     return lane_sum(dots)
+
+
+@inlined
+def transpose_panel(
+    code_rows: NDArray[Any], first: int, flip: int, panels: NDArray[Any], slot: int
+) -> None:
+    """Make one of `panels` from the codes of the rows from `first` on, each word XOR `flip`."""
+    _, depth, panel_rows = panels.shape
+    side = REGISTER_BYTES // panels.itemsize
+    for row in range(0, minimum(panel_rows, code_rows.shape[0] - first), side):
+        for word in range(0, depth, side):
+            square = load_words(code_rows, first + row, None, word * panels.itemsize, panels)
+            for offset, column in enumerate(columns_of(square)):
+                if word + offset < depth:
+                    store(panels, (slot * depth + word + offset) * panel_rows + row, column ^ flip)
 
 
 class QuantizedQueries(NamedTuple):
@@ -106,11 +144,55 @@ def closed_thresholds(n_queries: int) -> Floats32:
     return thresholds
 
 
+class BorrowedCodes(NamedTuple):
+    """Full-width codes that are held already, so that a VA-file needs no copy of its own.
+
+    They are a graph's, or else the rows themselves, if those are bytes. A CPU that multiplies only
+    signed bytes takes such rows 128 lower, which their `offsets` allow for.
+    """
+
+    scaler: Float32Scaler
+    packed_codes: NDArray[Any]
+    offsets: NDArray[np.int32]  # What stands for the value 0 in each column, in a byte product.
+    row_stats: Floats32 | None = None  # None for rows of bytes.
+    positions: NDArray[np.int32] = OWN_POSITIONS
+
+    def within(self, own: "QuantizedRows") -> "QuantizedRows":
+        """Give a quantiser's own tables with these codes among them."""
+        row_stats = own.row_stats if self.row_stats is None else self.row_stats
+        return own._replace(
+            packed_codes=self.packed_codes,
+            row_stats=row_stats,
+            positions=self.positions,
+            makes_panels=not len(own.panels),
+        )
+
+
+class StoredCodes(NamedTuple):
+    """What a model file holds of a quantiser."""
+
+    scaler: Float32Scaler
+    axes: NDArray[np.floating[Any]]
+    tables: Sequence[Any]  # Not checked yet.
+
+
+def code_tables(
+    forms: Sequence[tuple[tuple[int, ...], Any]], stored: StoredCodes | None
+) -> list[Any]:
+    """Give a table of each shape and dtype: a stored one, or else one of zeros to be filled."""
+    if stored is None:
+        return [aligned_zeros(shape, dtype) for shape, dtype in forms]
+    pairs = zip(stored.tables, forms, strict=True)
+    return [checked_array("VA-file", table, dtype, *shape) for table, (shape, dtype) in pairs]
+
+
 class _QuantizedArrays(NamedTuple):
     panels: NDArray[Any]  # (panel, word, row): codes transposed for tiles.
     panel_stats: NDArray[np.float32]  # (panel, stat, row)
     packed_codes: NDArray[Any]  # Full-width codes; empty where the panels are full-width already.
     row_stats: NDArray[np.float32]  # Of each row's full-width code.
+    positions: NDArray[np.int32] = OWN_POSITIONS  # Of the codes' rows, if they are a graph's nodes.
+    makes_panels: bool = False  # If so, a scan has one panel of its own, and makes each there.
 
 
 @record
@@ -118,6 +200,18 @@ class QuantizedRows(_QuantizedArrays):
     """The codes of all the rows, and the tests that a scan makes on them."""
 
     __slots__ = ()
+
+    def write_panel_stats(self, stats: tuple[Lanes, ...], at: int) -> None:
+        """Write what a tile needs of one register of rows, given each of their `N_STATS`."""
+        raise NotImplementedError
+
+    def is_projected(self) -> bool:
+        """Tell whether the panels hold narrower codes, so that a pair needs its `full_score`."""
+        return self.packed_codes.shape[0] > 0 and not self.makes_panels
+
+    def word_flip(self) -> int:
+        """Give what each word of `packed_codes` is XORed with, in a panel."""
+        return 0
 
     def set_threshold(self, query_codes: QuantizedQueries, query: int, norm_bound: float) -> None:
         """Let through, from now on, the rows that may be within `norm_bound` of a query."""
@@ -156,34 +250,30 @@ class QuantizedRows(_QuantizedArrays):
         raise NotImplementedError
 
 
-@kernel
-def _transpose_codes(codes: NDArray[Any], panels: NDArray[Any]) -> None:
-    """Do what `write_panels` does, several times faster, for codes of whole cache lines."""
-    n_panels, depth, panel_rows = panels.shape
-    offsets = convert(lane_numbers(_SQUARE), np.int64)
-    for panel in range(n_panels):
-        for first_word in range(0, depth, _SQUARE):
-            for first in range(0, panel_rows, _SQUARE):
-                word = first_word
-                square = load_square(codes, offsets + (panel * panel_rows + first), first_word)
-                for words in columns_of(square):
-                    if word < depth:
-                        store(panels, (panel * depth + word) * panel_rows + first, words)
-                    word += 1
-
-
-def write_row_codes(
-    row_codes: QuantizedRows, block: slice, panel_codes: Codes, full_codes: Codes, stats: Floats32
+@inlined
+def make_panel(
+    row_codes: QuantizedRows,
+    packed_codes: NDArray[Any],
+    stats: Floats32,
+    first: int,
+    flip: int,
+    panel: int,
 ) -> None:
-    """Write the codes of a block of rows, padded to whole panels, with their panel stats."""
-    size = block.stop - block.start
-    row_codes.row_stats[block] = full_codes.row_stats[:size]
-    if len(row_codes.packed_codes):
-        row_codes.packed_codes[block] = full_codes.packed_codes[:size]
+    """Write one panel and its stats, from the codes of the rows from `first` on."""
+    transpose_panel(packed_codes, first, flip, row_codes.panels, panel)
+    _, n_stats, panel_rows = row_codes.panel_stats.shape
+    for row in range(0, minimum(panel_rows, stats.shape[0] - first), FLOAT32_LANES):
+        fields = load_fields(stats, first + row, N_STATS, FLOAT32_LANES)
+        row_codes.write_panel_stats(fields, panel * n_stats * panel_rows + row)
+
+
+@kernel
+def write_panel_codes(row_codes: QuantizedRows, first: int, codes: Codes) -> None:
+    """Write the panels of a block of rows from `first` on, whose codes fill whole panels."""
     panel_rows = row_codes.panels.shape[2]
-    own_panels = row_codes.panels[block.start // panel_rows : -(-block.stop // panel_rows)]
-    _transpose_codes(panel_codes.packed_codes, own_panels)
-    write_panels(row_codes.panel_stats, block.start, stats)
+    for row in range(0, codes.row_stats.shape[0], panel_rows):
+        panel = (first + row) // panel_rows
+        make_panel(row_codes, codes.packed_codes, codes.row_stats, row, 0, panel)
 
 
 class ScalarQuantizer(Protocol):
@@ -195,6 +285,9 @@ class ScalarQuantizer(Protocol):
 
     def encoding_steps(self, queries: Queries) -> tuple[QuantizedQueries, list[Step]]:
         """Give a buffer for the codes of a block of queries, and the steps that fill it."""
+
+    def stored(self) -> StoredCodes:
+        """Give what makes this quantiser again on the same rows, with no encoding."""
 
 
 def block_rows(n_columns: int, panel_rows: int) -> int:

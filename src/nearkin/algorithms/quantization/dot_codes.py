@@ -18,16 +18,22 @@ from nearkin.algorithms.quantization.codes import (
     GROW,
     MARGIN,
     N_STATS,
+    NO_AXES,
     SHRINK,
     SQUARE,
     STEP,
     TILE_QUERIES,
+    BorrowedCodes,
     Codes,
     QuantizedQueries,
     QuantizedRows,
+    StoredCodes,
     closed_thresholds,
     code_product,
-    write_row_codes,
+    code_tables,
+    operand_flip,
+    read_only_codes,
+    write_panel_codes,
 )
 from nearkin.algorithms.quantization.pca import (
     NOT_PROJECTED,
@@ -42,13 +48,18 @@ from nearkin.algorithms.quantization.scaler import (
     QUICK_SAMPLE_ROWS,
     Float32Scaler,
     fit_scaler,
+    make_scaler,
 )
-from nearkin.algorithms.rows import is_on_disk
-from nearkin.metrics.base import FLOAT32, Queries, Rows
+from nearkin.algorithms.rows import are_bytes, is_on_disk
+from nearkin.metrics.base import FLOAT32, Metric, Queries, Rows
 from nearkin.simd.across import lane_max, lane_sum, row_bits
-from nearkin.simd.byte_ops import add_byte_products
+from nearkin.simd.byte_ops import (
+    MAX_CODE_BESIDE_WHOLE_BYTES,
+    MULTIPLIES_SIGNED_BYTES,
+    add_byte_products,
+)
 from nearkin.simd.compiler import inlined, kernel, record
-from nearkin.simd.cpu import FLOAT32_LANES, MAX_UNSIGNED_CODE, TILE_REGISTERS
+from nearkin.simd.cpu import CACHE_LINE, FLOAT32_LANES, MAX_UNSIGNED_CODE, TILE_REGISTERS
 from nearkin.simd.lanes import Lanes, absolute, convert, filled, maximum, minimum
 from nearkin.simd.loads import (
     Allocator,
@@ -58,6 +69,7 @@ from nearkin.simd.loads import (
     load,
     load_column,
     round_up,
+    store,
     store_bytes,
 )
 from nearkin.simd.products import TILE_ROWS
@@ -69,6 +81,43 @@ OFFSET = (MAX_UNSIGNED_CODE + 1) // 2
 _MIN_ROW = 2.0**-50
 # Rows are encoded in blocks of up to these sizes, beside which the Python of a block is little.
 _BLOCK_VALUES, _MAX_BLOCK_ROWS = 1 << 21, 8192
+
+
+@inlined
+def _write_stats(
+    row_stats: Floats32, row: int, step: np.float32, code_square: int, loss: float, error: float
+) -> None:
+    square = np.float64(step) * step * code_square
+    # The margin on the length covers the rounding of the row, of its loss, and of its distances.
+    rounding = MARGIN * (math.sqrt(square) + loss) + _MIN_ROW
+    row_stats[row, ERROR] = (loss + rounding + error) * GROW
+    row_stats[row, STEP], row_stats[row, SQUARE] = step, square
+
+
+@kernel
+def _describe_byte_rows(
+    rows: Rows, center: NDArray[np.int32], on_unit_rows: bool, noise: float, row_stats: Floats32
+) -> None:
+    """Write the stats of rows that are their own codes, which lose nothing."""
+    for row in range(rows.shape[0]):
+        square = np.int64(0)
+        for column in range(np.uint64(rows.shape[1])):
+            code = np.int32(rows[row, column] - center[column])
+            square += np.int32(code * code)
+        step = 1 / math.sqrt(square) if on_unit_rows and square else 1.0
+        _write_stats(row_stats, row, np.float32(step), int(square), 0.0, noise)
+        row_stats[row, EXCESS] = np.inf if on_unit_rows and not square else 0.0
+
+
+@kernel
+def _cancel_offsets(
+    query_bytes: NDArray[np.int8], offsets: NDArray[np.int32], sums: NDArray[np.int32], n_rows: int
+) -> None:
+    for row in range(n_rows):
+        total = np.int64(0)
+        for column in range(np.uint64(offsets.shape[0])):
+            total += np.int32(query_bytes[row, column] * offsets[column])
+        sums[row] = -total
 
 
 @inlined
@@ -98,12 +147,8 @@ def quantize_row(
         squares = squares + code * code
         store_bytes(codes.packed_codes, first_byte + column, convert(code + offset, np.int8))
 
-    square = np.float64(step) * step * lane_sum(squares)
     loss = math.sqrt(lane_sum(losses) * (1.0 + width * FLOAT32.unit))
-    # The margin on the length covers the rounding of the row, of `lost`, and of its distances.
-    rounding = MARGIN * (math.sqrt(square) + loss) + _MIN_ROW
-    codes.row_stats[row, ERROR] = (loss + rounding + error) * GROW
-    codes.row_stats[row, STEP], codes.row_stats[row, SQUARE] = step, square
+    _write_stats(codes.row_stats, row, step, lane_sum(squares), loss, error)
     return int(lane_sum(sums))
 
 
@@ -145,6 +190,19 @@ class DotQuantizedRows(QuantizedRows):
     """
 
     __slots__ = ()
+
+    def write_panel_stats(self, stats: tuple[Lanes, ...], at: int) -> None:
+        errors = stats[ERROR] * GROW
+        store(self.panel_stats, at, stats[STEP])
+        store(self.panel_stats, at + PANEL_ROWS, errors)
+        store(self.panel_stats, at + 2 * PANEL_ROWS, stats[SQUARE] * SHRINK - errors * errors)
+
+    def word_flip(self) -> int:
+        return operand_flip(self.packed_codes)
+
+    def excess_of(self, row: int) -> np.float32:
+        """Give a row's excess. A graph's codes have none, as their error includes it."""
+        return np.float32(0) if self.positions.shape[0] else self.row_stats[row, EXCESS]
 
     def set_threshold(self, query_codes: QuantizedQueries, query: int, norm_bound: float) -> None:
         row_stats = query_codes.panel_codes.row_stats
@@ -202,13 +260,22 @@ class DotQuantizedRows(QuantizedRows):
             np.float32(score) * row_stats[query, STEP] * (self.row_stats[row, STEP] * np.float32(2))
         )
         error = row_stats[query, ERROR] + self.row_stats[row, ERROR]
-        excess = row_stats[query, EXCESS] + self.row_stats[row, EXCESS]
+        excess = row_stats[query, EXCESS] + self.excess_of(row)
         lower = math.sqrt(maximum(squares * SHRINK - product, np.float32(0))) - error
         return lower, math.sqrt(squares * GROW - product) + error + excess
 
 
+def _fit_code_scaler(rows: Rows, metric: Metric) -> Float32Scaler:
+    """Fit a scaler. Under it, a row of bytes stays whole numbers, or multiples of one step."""
+    scaler = fit_scaler(rows, metric, QUICK_SAMPLE_ROWS)
+    if not are_bytes(rows):
+        return scaler
+    center = scaler.center[: rows.shape[1]].round()
+    return make_scaler(center * (not metric.on_unit_rows), 1.0, metric)
+
+
 class DotQuantizer:
-    """Makes full-width codes of the rows.
+    """Makes full-width codes of the rows, unless they are bytes or such codes are `borrowed`.
 
     Where it saves time, it also makes narrower codes on the leading principal axes. The tiles then
     filter on those, and only the pairs that pass are compared at full width.
@@ -217,49 +284,94 @@ class DotQuantizer:
     norm = 2.0
     rows_class = DotQuantizedRows
 
-    def __init__(self, rows: Rows, params: BuildParams, may_project: bool = True) -> None:
+    def __init__(
+        self,
+        rows: Rows,
+        params: BuildParams,
+        may_project: bool = True,
+        borrowed: BorrowedCodes | None = None,
+        stored: StoredCodes | None = None,
+    ) -> None:
         n_rows, self._n_columns = rows.shape
-        self.scaler = fit_scaler(rows, params.metric, QUICK_SAMPLE_ROWS)
-        # Rows are left on disk to save memory, and a projection would need a second set of codes.
-        self.pca: PCAProjection | None = (
-            fit_pca(rows, self.scaler, params) if may_project and not is_on_disk(rows) else None
-        )
         # With more columns, fewer levels keep a dot product inside int32.
         self._levels = max(1, min(127, math.isqrt((2**31 - 1) // self._n_columns)))
+        self.pca: PCAProjection | None = None
+        if known := stored or borrowed:
+            self.scaler = known.scaler
+        else:
+            self.scaler = _fit_code_scaler(rows, params.metric)
+        if stored:
+            self.pca = PCAProjection(stored.axes) if stored.axes.size else None
+        elif may_project and not (borrowed or is_on_disk(rows)):
+            # Rows are left on disk to save memory, and a projection needs a second set of codes.
+            self.pca = fit_pca(rows, self.scaler, params)
+        self._borrowed = borrowed = borrowed or self._own_bytes(rows)
 
-        n_panels = -(-n_rows // PANEL_ROWS)
+        n_panels = 0 if borrowed and not self.pca else -(-n_rows // PANEL_ROWS)
         depth = -(-(self.pca.width if self.pca else self._n_columns) // 4)
-        full = Codes.zeros(n_rows if self.pca else 0, self._n_columns, np.int32)
-        self.row_codes: QuantizedRows = self.rows_class(
-            aligned_zeros((n_panels, depth, PANEL_ROWS), np.int32),
-            aligned_zeros((n_panels, 3, PANEL_ROWS), np.float32),
-            full.packed_codes,
-            np.empty((n_rows, N_STATS), np.float32),
-        )
+        n_full = n_rows if self.pca and not borrowed else 0
+        has_stats = borrowed is not None and borrowed.row_stats is not None
+        forms = [
+            ((n_panels, depth, PANEL_ROWS), np.int32),
+            ((n_panels, 3, PANEL_ROWS), np.float32),
+            ((n_full, round_up(self._n_columns, CACHE_LINE) // 4), np.int32),
+            ((0 if has_stats else n_rows, N_STATS), np.float32),
+        ]
+        own = self.rows_class(*code_tables(forms, stored))
+        if not (stored or has_stats):
+            self._fill(own, rows, params.n_jobs)
+        self._own = read_only_codes(own)
+        self.row_codes: QuantizedRows = borrowed.within(self._own) if borrowed else self._own
 
+    def _own_bytes(self, rows: Rows) -> BorrowedCodes | None:
+        """Take rows of bytes as their own codes. A query's codes must then be smaller."""
+        if not are_bytes(rows):
+            return None
+        most = min(MAX_CODE_BESIDE_WHOLE_BYTES, (2**31 - 1) // (255 * self._n_columns))
+        self._levels = max(1, min(self._levels, most))
+        shift = 128 * (rows.dtype == np.int8) - 128 * MULTIPLIES_SIGNED_BYTES
+        offsets = self.scaler.center[: self._n_columns].astype(np.int32) + shift
+        return BorrowedCodes(self.scaler, rows, offsets)
+
+    def _fill(self, own: QuantizedRows, rows: Rows, n_jobs: int | None) -> None:
         scratch = Scratch(), Scratch()
+        center = self.scaler.center.astype(np.int32) if self._borrowed else None
+        noise = self.scaler.length_noise(self._n_columns)
 
         def encode(block: slice) -> None:
-            encoded, steps = self._steps(
-                rows[block], PANEL_ROWS, OFFSET, *(one.array for one in scratch)
-            )
-            run_steps(steps, block.stop - block.start)
-            codes = encoded.panel_codes, encoded.full_codes
-            stats = np.stack(self.panel_stats(*codes), axis=1)
-            write_row_codes(self.row_codes, block, *codes, stats)
+            part, size = rows[block], block.stop - block.start
+            if center is not None:
+                on_unit_rows = self.scaler.on_unit_rows
+                _describe_byte_rows(part, center, on_unit_rows, noise, own.row_stats[block])
+            if not len(own.panels):
+                return
+            encoded, steps = self._steps(part, PANEL_ROWS, OFFSET, *(one.array for one in scratch))
+            run_steps(steps, size)
+            if center is None:
+                own.row_stats[block] = encoded.full_codes.row_stats[:size]
+            if len(own.packed_codes):
+                own.packed_codes[block] = encoded.full_codes.packed_codes[:size]
+            write_panel_codes(own, block.start, self.for_panels(encoded))
 
         size = round_up(min(_MAX_BLOCK_ROWS, 1 + _BLOCK_VALUES // self._n_columns), PANEL_ROWS)
-        run_each(encode, blocks(n_rows, size), params.n_jobs)
+        run_each(encode, blocks(len(rows), size), n_jobs)
 
-    def panel_stats(self, panel_codes: Codes, full_codes: Codes) -> list[NDArray[np.float32]]:
-        """Give the three values that a tile needs of each row."""
-        stats = panel_codes.row_stats
-        errors = stats[:, ERROR] * GROW
-        return [stats[:, STEP], errors, stats[:, SQUARE] * SHRINK - errors * errors]
+    def for_panels(self, encoded: QuantizedQueries) -> Codes:
+        """Give the codes of a block of rows that go into panels."""
+        return encoded.panel_codes
+
+    def stored(self) -> StoredCodes:
+        """Give what makes this quantiser again on the same rows, with no encoding."""
+        return StoredCodes(self.scaler, self.pca.basis if self.pca else NO_AXES, self._own[:4])
 
     def encoding_steps(self, queries: Queries) -> tuple[QuantizedQueries, list[Step]]:
         """Give a buffer for the codes of a block of queries, and the steps that fill it."""
-        return self._steps(queries, TILE_QUERIES, 0)
+        encoded, steps = self._steps(queries, TILE_QUERIES, 0)
+        if self._borrowed:
+            query_bytes = encoded.full_codes.packed_codes.view(np.int8)
+            offsets = self._borrowed.offsets
+            steps.append(partial(_cancel_offsets, query_bytes, offsets, encoded.full_sums))
+        return encoded, steps
 
     def _steps(
         self,

@@ -16,14 +16,19 @@ from nearkin.algorithms.quantization.codes import (
     GROW,
     MARGIN,
     N_STATS,
+    NO_AXES,
     SHRINK,
     TILE_QUERIES,
+    BorrowedCodes,
     Codes,
     QuantizedQueries,
     QuantizedRows,
+    StoredCodes,
     block_rows,
     closed_thresholds,
-    write_row_codes,
+    code_tables,
+    read_only_codes,
+    write_panel_codes,
 )
 from nearkin.algorithms.quantization.scaler import (
     CLAMP,
@@ -33,14 +38,14 @@ from nearkin.algorithms.quantization.scaler import (
     make_scaler,
     scaling_step,
 )
-from nearkin.algorithms.rows import sample_rows, sample_size
-from nearkin.metrics.base import FLOAT32, Queries, Rows
+from nearkin.algorithms.rows import are_bytes, sample_rows, sample_size
+from nearkin.metrics.base import FLOAT32, Metric, Queries, Rows
 from nearkin.simd.across import lane_sum, row_bits
 from nearkin.simd.byte_ops import DIFFERENCE_LANES, DIFFERENCE_WORD, add_byte_differences
 from nearkin.simd.compiler import kernel, record
 from nearkin.simd.cpu import TILE_REGISTERS
 from nearkin.simd.lanes import Lanes, absolute, convert, filled, maximum, minimum
-from nearkin.simd.loads import aligned_zeros, load, load_column, round_up, store_bytes
+from nearkin.simd.loads import load, load_column, round_up, store, store_bytes
 
 _PANEL_ROWS = DIFFERENCE_LANES * TILE_REGISTERS
 _MAX_CODE = 255
@@ -49,7 +54,7 @@ _NO_SUMS = np.empty(0, np.int32)
 
 
 @kernel
-def _quantize(scaled_rows: ScaledRows, error_factor: float, codes: Codes, n_rows: int) -> None:
+def _quantize(scaled_rows: ScaledRows, codes: Codes, n_rows: int) -> None:
     scaled, largest = scaled_rows
     row_stats = codes.row_stats
     width = scaled.shape[1]
@@ -65,9 +70,7 @@ def _quantize(scaled_rows: ScaledRows, error_factor: float, codes: Codes, n_rows
             excesses = excesses + absolute(values - inside)
             store_bytes(codes.packed_codes, first_byte + column, convert(code, np.int8))
         # The second term covers the rounding of the row, and of its distances.
-        row_stats[row, ERROR] = error_factor * (
-            lane_sum(losses) * growth + MARGIN * _MAX_CODE * width
-        )
+        row_stats[row, ERROR] = lane_sum(losses) * growth + MARGIN * _MAX_CODE * width
         row_stats[row, EXCESS] = lane_sum(excesses) * growth if largest[row] < CLAMP else np.inf
 
 
@@ -76,6 +79,9 @@ class GridQuantizedRows(QuantizedRows):
     """Codes for Manhattan distance. A row's only panel stat is its error."""
 
     __slots__ = ()
+
+    def write_panel_stats(self, stats: tuple[Lanes, ...], at: int) -> None:
+        store(self.panel_stats, at, stats[ERROR])
 
     def set_threshold(self, query_codes: QuantizedQueries, query: int, norm_bound: float) -> None:
         error = query_codes.full_codes.row_stats[query, ERROR]
@@ -127,38 +133,63 @@ def fit_grid_scaler(rows: Rows, params: BuildParams) -> Float32Scaler:
     return make_scaler(low - spare_steps * step, 1.0 / step, params.metric)
 
 
-def encoding_steps(
-    scaler: Float32Scaler, rows: Rows, multiple: int, error_factor: float = 1.0
-) -> tuple[Codes, list[Step]]:
+def encoding_steps(scaler: Float32Scaler, rows: Rows, multiple: int) -> tuple[Codes, list[Step]]:
     """Give a buffer for a block's codes, padded to a multiple, and the steps that fill it."""
     codes = Codes.zeros(round_up(len(rows), multiple), rows.shape[1], DIFFERENCE_WORD)
     scaled, scale = scaling_step(scaler, rows)
-    return codes, [scale, partial(_quantize, scaled, error_factor, codes)]
+    return codes, [scale, partial(_quantize, scaled, codes)]
+
+
+def _scaler_for_bytes(rows: Rows, metric: Metric) -> Float32Scaler:
+    """Give the scaler under which a row's code is its bytes, as `load_words` gives them."""
+    scaler = make_scaler(np.zeros(rows.shape[1]), 1.0, metric)
+    scaler.center[:] = np.iinfo(rows.dtype).min  # The padding too, which int8 loads as 128.
+    return scaler
 
 
 class GridQuantizer:
-    """Makes full-width codes of the rows, all on one grid."""
+    """Makes codes of the rows, all on one grid, unless they are bytes or codes are `borrowed`."""
 
     norm = 1.0
 
-    def __init__(self, rows: Rows, params: BuildParams) -> None:
+    def __init__(
+        self,
+        rows: Rows,
+        params: BuildParams,
+        borrowed: BorrowedCodes | None = None,
+        stored: StoredCodes | None = None,
+    ) -> None:
         n_rows, n_columns = rows.shape
-        self.scaler = fit_grid_scaler(rows, params)
-        n_panels = -(-n_rows // _PANEL_ROWS)
+        has_stats = borrowed is not None
+        if not borrowed and are_bytes(rows):
+            borrowed = BorrowedCodes(_scaler_for_bytes(rows, params.metric), rows, _NO_SUMS)
+        known = borrowed or stored
+        self.scaler = known.scaler if known else fit_grid_scaler(rows, params)
+        n_panels = 0 if borrowed else -(-n_rows // _PANEL_ROWS)
         depth = -(-n_columns // np.dtype(DIFFERENCE_WORD).itemsize)
-        self.row_codes: QuantizedRows = GridQuantizedRows(
-            aligned_zeros((n_panels, depth, _PANEL_ROWS), DIFFERENCE_WORD),
-            aligned_zeros((n_panels, 1, _PANEL_ROWS), np.float32),
-            np.empty((0, 0), DIFFERENCE_WORD),
-            np.empty((n_rows, N_STATS), np.float32),
-        )
+        forms = [
+            ((n_panels, depth, _PANEL_ROWS), DIFFERENCE_WORD),
+            ((n_panels, 1, _PANEL_ROWS), np.float32),
+            ((0, 0), DIFFERENCE_WORD),
+            ((0 if has_stats else n_rows, N_STATS), np.float32),
+        ]
+        own = GridQuantizedRows(*code_tables(forms, stored))
 
         def fill(block: slice) -> None:
             codes, steps = encoding_steps(self.scaler, rows[block], _PANEL_ROWS)
             run_steps(steps, block.stop - block.start)
-            write_row_codes(self.row_codes, block, codes, codes, codes.row_stats[:, [ERROR]])
+            own.row_stats[block] = codes.row_stats[: block.stop - block.start]
+            if n_panels:
+                write_panel_codes(own, block.start, codes)
 
-        run_each(fill, blocks(n_rows, block_rows(n_columns, _PANEL_ROWS)), params.n_jobs)
+        if not (stored or has_stats):
+            run_each(fill, blocks(n_rows, block_rows(n_columns, _PANEL_ROWS)), params.n_jobs)
+        self._own = read_only_codes(own)
+        self.row_codes: QuantizedRows = borrowed.within(self._own) if borrowed else self._own
+
+    def stored(self) -> StoredCodes:
+        """Give what makes this quantiser again on the same rows, with no encoding."""
+        return StoredCodes(self.scaler, NO_AXES, self._own[:4])
 
     def encoding_steps(self, queries: Queries) -> tuple[QuantizedQueries, list[Step]]:
         """Give a buffer for the codes of a block of queries, and the steps that fill it."""

@@ -26,8 +26,8 @@ from nearkin.algorithms.quantization.codes import (
 from nearkin.algorithms.quantization.dot_codes import PANEL_ROWS, DotQuantizedRows, DotQuantizer
 from nearkin.simd.across import row_bits
 from nearkin.simd.compiler import inlined, record
-from nearkin.simd.lanes import Lanes, convert
-from nearkin.simd.loads import load, load_column
+from nearkin.simd.lanes import Lanes, convert, square_root
+from nearkin.simd.loads import load, load_column, store
 
 _ROUNDING = np.float32(8 * MARGIN)  # Of a bound and of its threshold, as a share of a length.
 
@@ -43,6 +43,12 @@ class InnerProductQuantizedRows(DotQuantizedRows):
     """Codes for the inner product. A row's panel stats are its step, error and code's length."""
 
     __slots__ = ()
+
+    def write_panel_stats(self, stats: tuple[Lanes, ...], at: int) -> None:
+        lengths = square_root(stats[SQUARE]) * GROW
+        store(self.panel_stats, at, stats[STEP])
+        store(self.panel_stats, at + PANEL_ROWS, (stats[ERROR] + lengths * _ROUNDING) * GROW)
+        store(self.panel_stats, at + 2 * PANEL_ROWS, lengths)
 
     def set_threshold(self, query_codes: QuantizedQueries, query: int, norm_bound: float) -> None:
         is_clamped = query_codes.full_codes.row_stats[query, EXCESS] > 0
@@ -76,7 +82,7 @@ class InnerProductQuantizedRows(DotQuantizedRows):
         error = (
             row_stats[query, ERROR] * length + _max_length(row_stats, query) * row_error
         ) * GROW
-        error += row_stats[query, EXCESS] + self.row_stats[row, EXCESS]
+        error += row_stats[query, EXCESS] + self.excess_of(row)
         return -product - error, error - product
 
 
@@ -85,8 +91,8 @@ class InnerProductQuantizer(DotQuantizer):
 
     rows_class = InnerProductQuantizedRows
 
-    def panel_stats(self, panel_codes: Codes, full_codes: Codes) -> list[NDArray[np.float32]]:
-        stats = panel_codes.row_stats
-        lengths = np.sqrt(stats[:, SQUARE]) * GROW
-        errors = (stats[:, ERROR] + _ROUNDING * lengths) * GROW + full_codes.row_stats[:, EXCESS]
-        return [stats[:, STEP], errors, lengths]
+    def for_panels(self, encoded: QuantizedQueries) -> Codes:
+        # A clamped row's product has no bound.
+        stats = encoded.panel_codes.row_stats.copy()
+        stats[:, ERROR] += encoded.full_codes.row_stats[:, EXCESS]
+        return encoded.panel_codes._replace(row_stats=stats)

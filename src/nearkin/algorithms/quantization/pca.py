@@ -25,7 +25,8 @@ from nearkin.simd.products import PackedMatrix, multiply
 
 Matrix = NDArray[np.floating[Any]]
 
-_WIDTHS = tuple(range(16, 257, 16))
+MAX_PROJECTED_WIDTH = 256
+_WIDTHS = tuple(range(16, MAX_PROJECTED_WIDTH + 1, 16))
 _MIN_ROWS = 8192  # On fewer rows, fitting the axes costs more than they save.
 _MAX_COLUMNS = 8192  # On more columns, the sample and the axes take too much memory.
 _FIT_ROWS = 2048
@@ -154,6 +155,27 @@ def may_project(n_rows: int, n_columns: int, width: int = _WIDTHS[0]) -> bool:
     return n_rows >= _MIN_ROWS and 5 * width <= 3 * n_columns and n_columns <= _MAX_COLUMNS
 
 
+def _scaled_sample(
+    rows: Rows, scaler: Float32Scaler, params: BuildParams, rng: np.random.Generator
+) -> Matrix:
+    sample = scaler.transform(sample_rows(rows, _FIT_ROWS + _TRIAL_ROWS, rng))
+    if params.metric.is_inner_product():  # What the axes keep of a product depends on directions.
+        sample /= np.maximum(np.linalg.norm(sample, axis=1, keepdims=True), FLOAT32.tiny)
+    return sample
+
+
+def principal_axes(
+    rows: Rows, scaler: Float32Scaler, params: BuildParams, count: int
+) -> tuple[Matrix, NDArray[np.float64]]:
+    """Give up to `count` leading axes as columns, and the share of the variance along each."""
+    sample = _scaled_sample(rows, scaler, params, params.rng())[:, : rows.shape[1]]
+    with single_threaded_blas():
+        axes = _leading_axes(sample, min(count, len(sample) // 2), params.n_jobs)
+        lengths = np.linalg.norm(sample, axis=1, keepdims=True)
+        directions = sample / np.maximum(lengths, FLOAT32.tiny)  # So that no outlier dominates.
+        return axes, (_product(directions, axes, params.n_jobs) ** 2).mean(axis=0, dtype=float)
+
+
 def fit_pca(
     rows: Rows,
     scaler: Float32Scaler,
@@ -167,9 +189,7 @@ def fit_pca(
     if not widths:
         return None
     rng = params.rng()
-    sample = scaler.transform(sample_rows(rows, _FIT_ROWS + _TRIAL_ROWS, rng))
-    if params.metric.is_inner_product():  # What the axes keep of a product depends on directions.
-        sample /= np.maximum(np.linalg.norm(sample, axis=1, keepdims=True), FLOAT32.tiny)
+    sample = _scaled_sample(rows, scaler, params, rng)
     with single_threaded_blas():
         axes = _leading_axes(sample[:_FIT_ROWS], widths[-1] - 1, params.n_jobs)
         width = _cheapest_width(

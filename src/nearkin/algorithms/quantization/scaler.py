@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,7 @@ from nearkin.simd.loads import (
     round_up,
     store,
 )
+from nearkin.storage.objects import checked_array
 
 # Scaled rows are padded with zeros to a multiple of this many columns.
 COLUMN_MULTIPLE = 16
@@ -132,6 +133,19 @@ def make_scaler(center: NDArray[np.float64], scale: float, metric: Metric) -> Fl
     scale = min(max(scale, 1 / limit), limit)
     noise = FLOAT32.tiny + (cosine_error(len(center)) * scale if metric.on_unit_rows else 0.0)
     return Float32Scaler(padded, scale, metric.on_unit_rows, noise)
+
+
+def scaler_state(scaler: Float32Scaler, n_columns: int) -> tuple[NDArray[np.float64], float]:
+    """Give what a model file holds of a scaler."""
+    return scaler.center[:n_columns], float(scaler.scale)
+
+
+def restored_scaler(state: Any, n_columns: int, metric: Metric) -> Float32Scaler:
+    """Check and undo `scaler_state`."""
+    center, scale = checked_array("scaler", state[0], np.float64, n_columns), float(state[1])
+    if not (np.isfinite(center).all() and 0 < scale < math.inf):
+        raise ValueError("The stored scaler is not valid.")
+    return make_scaler(center, scale, metric)
 
 
 # Part of the model file format: a loaded LSH index scales its rows by this again.

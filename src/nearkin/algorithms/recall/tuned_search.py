@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import CheckedRows, read_only
+from nearkin._utils.arrays import CheckedRows, Positions, read_only
 from nearkin._utils.progress import as_job
 from nearkin._utils.threads import ProcessLock
 from nearkin.algorithms.base import (
@@ -57,6 +57,8 @@ class ApproximateAlgorithm(AlgorithmSpec):
     is_exact = False
 
     held_out: NDArray[np.int64]  # The rows that calibrate it, in random order.
+    exact: Algorithm  # For the checks, and for what it cannot answer.
+    max_bytes = 0  # As in `Algorithm`, with those of `exact`.
     max_ef: int
     max_raised_ef = 0  # Raising the calibrated ef beyond this costs more than an exact search.
     min_block = 1  # As in `Algorithm`.
@@ -67,10 +69,14 @@ class ApproximateAlgorithm(AlgorithmSpec):
         rows: CheckedRows,
         params: BuildParams,
         algorithm_params: Mapping[str, int],
-        exact: Algorithm,
+        build_exact: Callable[[float], Algorithm],
         state: dict[str, Any] | None,
+        max_bytes: float,
     ) -> None:
-        """Build, or restore from a stored `state`. `exact` searches the same rows."""
+        """Build within `max_bytes`, or restore from a stored `state`.
+
+        `build_exact` gives an exact search of the same rows, within the bytes that it is given.
+        """
         self._rows = rows
         self._params = params
 
@@ -92,8 +98,8 @@ class ApproximateAlgorithm(AlgorithmSpec):
         """Give the structure with more rows inserted, or None if it cannot take them."""
         return None
 
-    def state(self) -> dict[str, Any]:
-        """Give what a model file must hold for the structure not to be built again."""
+    def state(self, kept: Positions | None = None) -> dict[str, Any] | None:
+        """Do what `Algorithm.state` does."""
         raise NotImplementedError
 
 
@@ -120,7 +126,6 @@ class Calibrator:
         self,
         rows: CheckedRows,
         approximate: ApproximateAlgorithm,
-        exact: Algorithm,
         *,
         recall: float,
         fixed_ef: int | None,
@@ -132,7 +137,7 @@ class Calibrator:
                 raise ValueError("The stored calibration does not fit the stored rows.")
         self.rows = rows
         self.approximate = approximate
-        self.exact = exact
+        self.exact = approximate.exact
         self.ef_by_k = dict(ef_by_k)
         self._recall = recall
         self._fixed_ef = fixed_ef
@@ -262,6 +267,7 @@ class RecallTunedSearch(Algorithm):
         self.exact = exact
         self.name = self.approximate.name
         self.min_block = self.approximate.min_block
+        self.max_bytes = self.approximate.max_bytes
         self.ef = calibrator.ef
         self._n_rows = calibrator.rows.shape[0] + len(approximate.inserted_rows)
         self._calibrator = calibrator
@@ -289,10 +295,9 @@ class RecallTunedSearch(Algorithm):
         parts.append((scan(newest, params), rest))
         return RecallTunedSearch(built, approximate, _ExactInParts(parts)), inserted
 
-    def state(self) -> dict[str, Any]:
-        """Give the state as it was built, without any inserted rows."""
-        values = self._calibrator.approximate.state(), dict(self._calibrator.ef_by_k)
-        return dict(zip(SEGMENT_KEYS, values, strict=True))
+    def state(self, kept: Positions | None = None) -> dict[str, Any] | None:
+        values = self._calibrator.approximate.state(kept), dict(self._calibrator.ef_by_k)
+        return None if values[0] is None else dict(zip(SEGMENT_KEYS, values, strict=True))
 
     @staticmethod
     def read_state(state: dict[str, Any] | None) -> tuple[dict[str, Any] | None, Mapping[int, int]]:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -23,11 +24,19 @@ from nearkin.algorithms.base import (
 from nearkin.algorithms.brute.filtered import FilteredScan
 from nearkin.algorithms.brute.seeds import kept_panels
 from nearkin.algorithms.collector import Collector
-from nearkin.algorithms.quantization.codes import TILE_QUERIES, ScalarQuantizer
-from nearkin.algorithms.quantization.dot_codes import DotQuantizer
+from nearkin.algorithms.quantization.codes import (
+    TILE_QUERIES,
+    BorrowedCodes,
+    ScalarQuantizer,
+    StoredCodes,
+    read_only_codes,
+)
+from nearkin.algorithms.quantization.dot_codes import OFFSET, PANEL_ROWS, DotQuantizer
 from nearkin.algorithms.quantization.grid_codes import GridQuantizer
 from nearkin.algorithms.quantization.inner_product_codes import InnerProductQuantizer
-from nearkin.algorithms.rows import coprime_step
+from nearkin.algorithms.quantization.pca import MAX_PROJECTED_WIDTH
+from nearkin.algorithms.quantization.scaler import COLUMN_MULTIPLE, restored_scaler, scaler_state
+from nearkin.algorithms.rows import are_bytes, coprime_step, pick_lazily
 from nearkin.algorithms.va_file.scan import (
     PAIR_BATCH,
     Hits,
@@ -40,7 +49,11 @@ from nearkin.algorithms.va_file.shortlist import Shortlist
 from nearkin.metrics.base import Metric, Queries, Rows
 from nearkin.metrics.inner_product import InnerProductSpace
 from nearkin.metrics.space import NormSpace, Space
-from nearkin.simd.loads import kernel_rows, round_up
+from nearkin.simd.byte_ops import DIFFERENCE_LANES
+from nearkin.simd.cpu import CACHE_LINE
+from nearkin.simd.loads import aligned_zeros, kernel_rows, round_up
+from nearkin.storage.objects import check_keys, checked_array
+from nearkin.storage.stored_names import VA_FILE_KEYS
 
 _MAX_BLOCK = 480  # The most queries in a block, in whole tiles; see the `dense` benchmark.
 _BLOCK_BYTES = 1 << 23
@@ -54,6 +67,8 @@ _MIN_SPECULATIVE_RESULTS = 20_000
 _MAX_MISPREDICTED_SHARE = 0.05  # If more guesses than this are wrong, the batch stops guessing.
 _EXPECTED_WITHIN = 64  # Stands in for k in a search by radius.
 _MAX_K = 2048  # Beyond this, keeping upper bounds in order costs more than it saves.
+MIN_STORED_VALUES = 1 << 22  # Fewer are encoded again in milliseconds, so a file holds no codes.
+_TILE_FORM = PANEL_ROWS, OFFSET, DIFFERENCE_LANES  # What the layout of the codes depends on.
 
 
 @dataclass
@@ -85,12 +100,39 @@ class _Outcomes:
         return self.n_mispredicted > _MAX_MISPREDICTED_SHARE * self.n_speculative
 
 
-def _quantizer(rows: Rows, params: BuildParams, may_project: bool) -> ScalarQuantizer:
-    if params.metric.is_inner_product():
-        return InnerProductQuantizer(rows, params, may_project)
+def _quantizer(
+    rows: Rows,
+    params: BuildParams,
+    may_project: bool,
+    borrowed: BorrowedCodes | None = None,
+    stored: StoredCodes | None = None,
+) -> ScalarQuantizer:
     if params.metric.p < 4 / 3:
-        return GridQuantizer(rows, params)
-    return DotQuantizer(rows, params, may_project)
+        return GridQuantizer(rows, params, borrowed, stored)
+    kind = InnerProductQuantizer if params.metric.is_inner_product() else DotQuantizer
+    return kind(rows, params, may_project, borrowed, stored)
+
+
+def max_code_bytes(rows: Rows, may_project: bool) -> int:
+    """Bound the memory that a VA-file holds."""
+    n_rows, n_columns = rows.shape
+    stats_bytes, panel_stats_bytes = 16, 12
+    full = 0 if are_bytes(rows) else round_up(n_columns, CACHE_LINE) + panel_stats_bytes
+    n_axes = min(n_columns, MAX_PROJECTED_WIDTH) if may_project else 0
+    projected = n_axes + panel_stats_bytes * may_project
+    return round_up(n_rows, PANEL_ROWS) * (stats_bytes + full + projected) + 12 * n_axes * n_columns
+
+
+def _checked_state(state: dict[str, Any], rows: Rows, metric: Metric) -> StoredCodes | None:
+    """Give a file's codes, or None if they are laid out for another CPU."""
+    check_keys("VA-file", state, VA_FILE_KEYS)
+    if state["tile_form"] != _TILE_FORM:
+        return None
+    axes = checked_array("VA-file", state["axes"], np.float64, None, None)
+    if axes.size and (len(axes) < rows.shape[1] or (axes.shape[1] + 1) % COLUMN_MULTIPLE):
+        raise ValueError("The stored VA-file does not fit the stored rows.")
+    scaler = restored_scaler(state["scaler"], rows.shape[1], metric)
+    return StoredCodes(scaler, axes[: rows.shape[1]], state["tables"])
 
 
 def _scan_params(quantizer: ScalarQuantizer, metric: Metric, n_columns: int) -> ScanParams:
@@ -98,13 +140,13 @@ def _scan_params(quantizer: ScalarQuantizer, metric: Metric, n_columns: int) -> 
     # Any p-norm bounds any other, within a power of the number of columns.
     gap = 1 / quantizer.norm - 1 / metric.p
     log_ratio = abs(gap) * math.log(n_columns)
-    has_pca = len(quantizer.row_codes.packed_codes) > 0
+    row_codes = quantizer.row_codes
     scale = quantizer.scaler.scale ** (2 if metric.is_inner_product() else 1)
     return ScanParams(
-        panel_step=coprime_step(len(quantizer.row_codes.panels)),
+        panel_step=coprime_step(-(-len(row_codes.row_stats) // row_codes.panels.shape[2])),
         code_scale=scale * n_columns ** max(gap, 0.0),
         norm_ratio=math.exp(log_ratio) * (1 + 2.0**-20) if log_ratio < 80 else math.inf,
-        bound_cycles=costs.full_bound_cycles(n_columns if has_pca else 0),
+        bound_cycles=costs.full_bound_cycles(n_columns if row_codes.is_projected() else 0),
         measure_cycles=costs.measure_cycles(metric, n_columns),
         initial_budget=0.0,
         budget_per_row=0.7 * costs.float_filter_cycles(n_columns),
@@ -121,12 +163,35 @@ class VAFile(Algorithm):
     def supports(cls, space: Space) -> bool:
         return isinstance(space, NormSpace | InnerProductSpace)
 
-    def __init__(self, rows: Rows, params: BuildParams, may_project: bool = True) -> None:
+    def __init__(
+        self,
+        rows: Rows,
+        params: BuildParams,
+        may_project: bool = True,
+        borrowed: BorrowedCodes | None = None,
+        state: dict[str, Any] | None = None,
+    ) -> None:
         super().__init__(rows, params)
-        self.quantizer = _quantizer(rows, params, may_project)
+        stored = None if state is None else _checked_state(state, rows, params.metric)
+        may_project = may_project if state is None else bool(np.size(state["axes"]))
+        self.quantizer = _quantizer(rows, params, may_project, borrowed, stored)
+        self._is_projected = self.quantizer.row_codes.is_projected()
+        self.max_bytes = 0 if borrowed else max_code_bytes(rows, self._is_projected)
         self._brute = FilteredScan(rows, params)
         self._scan_params = _scan_params(self.quantizer, params.metric, rows.shape[1])
         self.min_block = max(TILE_QUERIES, _MIN_BLOCK_WORK // rows.size)
+
+    def state(self, kept: Positions | None = None) -> dict[str, Any] | None:
+        if self._rows.size < MIN_STORED_VALUES:
+            return None
+        stored = self.quantizer.stored()
+        if kept is not None:
+            rows = pick_lazily(self._rows, kept)
+            stored = _quantizer(rows, self._params, self._is_projected).stored()
+        scaler = scaler_state(stored.scaler, self._rows.shape[1])
+        return dict(
+            zip(VA_FILE_KEYS, (_TILE_FORM, scaler, stored.axes, stored.tables), strict=True)
+        )
 
     def find(self, queries: DenseRows, request: SearchRequest) -> SearchResult:
         if request.radii is None and request.capacity > _MAX_K:
@@ -179,7 +244,8 @@ class VAFile(Algorithm):
     def _n_kept(self, k: int) -> int:
         """Give the number of panels in which a scan looks for seeds."""
         row_codes = self.quantizer.row_codes
-        if len(row_codes.packed_codes) or row_codes.panels.nbytes > _MAX_SEEDED_BYTES:
+        code_bytes = row_codes.panels.nbytes + row_codes.packed_codes.nbytes
+        if self._is_projected or code_bytes > _MAX_SEEDED_BYTES:
             return 0
         return kept_panels(len(self._rows), k, row_codes.panels.shape[2])
 
@@ -211,6 +277,10 @@ class VAFile(Algorithm):
         """Prepare the scan for one block of queries; the workspace will say how each fared."""
         row_codes = self.quantizer.row_codes
         query_codes, steps = self.quantizer.encoding_steps(queries)
+        if row_codes.makes_panels:
+            # These are marked read-only like stored ones, so that one kernel serves both.
+            panel, stats = (aligned_zeros((1, *one.shape[1:]), one.dtype) for one in row_codes[:2])
+            row_codes = read_only_codes(row_codes._replace(panels=panel, panel_stats=stats))
         panel_rows = row_codes.panels.shape[2]
         n_kept = self._n_kept(collector.k)
         n_slots = round_up(min(len(queries), _SEEDED_RUN) if n_kept else len(queries), TILE_QUERIES)

@@ -18,6 +18,7 @@ from nearkin.algorithms.quantization.codes import (
     TILE_QUERIES,
     QuantizedQueries,
     QuantizedRows,
+    make_panel,
 )
 from nearkin.algorithms.va_file.shortlist import Shortlist
 from nearkin.metrics.base import PAIRS_AT_ONCE, Metric, Pairs, Queries, Rows
@@ -108,6 +109,7 @@ class _Visit(NamedTuple):
     first_query: int
     n_queries: int
     panel: int
+    held_at: int  # Where `panels` has it.
     allowed: int  # A bit for each of its rows that is not left out.
     column: int  # Where its rows begin in `TileResults`.
     keeps_totals: bool  # If so, they are not compared with the thresholds yet.
@@ -136,14 +138,14 @@ def _filter_tile(
     """Run one tile, and give the new number of listed slots."""
     tiles, query = workspace.tiles, visit.first_query + slot
     width = tiles.scores.shape[1]
-    scores = row_codes.tile_scores(query_codes, visit.panel, query, height)
-    if row_codes.packed_codes.shape[0] == 0:  # Then these are the full-width scores.
+    scores = row_codes.tile_scores(query_codes, visit.held_at, query, height)
+    if not row_codes.is_projected():  # Then these are the full-width scores.
         store(tiles.scores, slot * width + visit.column, scores, width)
-    totals = row_codes.tile_totals(query_codes, visit.panel, query, scores)
+    totals = row_codes.tile_totals(query_codes, visit.held_at, query, scores)
     if visit.keeps_totals:
         store(tiles.totals, slot * width + visit.column, totals, width)
         return count
-    passes = row_codes.tile_passes(query_codes, visit.panel, query, totals)
+    passes = row_codes.tile_passes(query_codes, visit.held_at, query, totals)
     return _list_hits(passes, visit.allowed, workspace.hits, slot, count)
 
 
@@ -161,7 +163,9 @@ def _filter_panel(
     count = 0
     if n_tiles:
         # Each tile prefetches its share of the next panel, and of this one's full-width codes.
-        panel_bytes = depth * row_codes.panels.strides[1]
+        # Panels that are made from those codes need the next one's instead.
+        coded_panel = next_panel if row_codes.makes_panels else visit.panel
+        panel_bytes = 0 if row_codes.makes_panels else depth * row_codes.panels.strides[1]
         codes_bytes = panel_rows * row_codes.packed_codes.strides[0]
         panel_lines = minimum(panel_bytes // (n_tiles * CACHE_LINE) + 1, _MAX_LINES_PER_TILE)
         codes_lines = minimum(codes_bytes // (n_tiles * CACHE_LINE) + 1, _MAX_LINES_PER_TILE)
@@ -174,7 +178,7 @@ def _filter_panel(
             for line in range(tile * panel_lines, (tile + 1) * panel_lines):
                 prefetch(row_codes.panels, next_panel * panel_bytes + line * CACHE_LINE)
             for line in range(tile * codes_lines, (tile + 1) * codes_lines):
-                prefetch(row_codes.packed_codes, visit.panel * codes_bytes + line * CACHE_LINE)
+                prefetch(row_codes.packed_codes, coded_panel * codes_bytes + line * CACHE_LINE)
             whole = filled(0, TILE_QUERIES, 1)
             slot = tile * TILE_QUERIES
             count = _filter_tile(row_codes, query_codes, workspace, visit, slot, whole, count)
@@ -237,7 +241,7 @@ def _filter_kept_totals(
     count = 0
     for slot in range(visit.n_queries):
         totals = row_codes.load_totals(kept, slot * kept.shape[1] + visit.column)
-        passes = row_codes.tile_passes(query_codes, visit.panel, visit.first_query + slot, totals)
+        passes = row_codes.tile_passes(query_codes, visit.held_at, visit.first_query + slot, totals)
         count = _list_hits(passes, visit.allowed, workspace.hits, slot, count)
     return count
 
@@ -260,7 +264,7 @@ def _score_pairs(
         hits.slots[count], hits.bits[count] = slot, bits & (bits - 1)
         count += np.uint64(bits & (bits - 1) != 0)
         row = hits.rows[hit] = np.uint32(first_row + lowest_bit(bits))
-        if row_codes.packed_codes.shape[0]:
+        if row_codes.is_projected():
             query = np.uint32(visit.first_query + slot)
             hits.scores[hit] = row_codes.full_score(query_codes, query, row)
         else:
@@ -307,7 +311,7 @@ def _shortlist_hits(
     hits, shortlist = workspace.hits, workspace.shortlist
     for hit in range(np.uint64(count)):
         workspace.cycles_spent[hits.slots[hit]] += scan_params.bound_cycles
-    if row_codes.packed_codes.shape[0]:  # Most fail, so they are first dropped without a branch.
+    if row_codes.is_projected():  # Most fail, so they are first dropped without a branch.
         count = _keep_within_bound(row_codes, query_codes, workspace, first_query, count)
     is_full = False
     for hit in range(np.uint64(count)):
@@ -317,10 +321,23 @@ def _shortlist_hits(
         if lower <= shortlist.code_bounds[slot]:  # An earlier pair may have shrunk the bound.
             # Unlike the other order of its arguments, this turns NaN into infinity.
             upper = minimum(upper * scan_params.norm_ratio, np.inf)
-            shortlist.add_candidate(slot, row, lower, np.float32(upper))
+            position = np.uint32(row_codes.positions[row]) if row_codes.positions.shape[0] else row
+            shortlist.add_candidate(slot, position, lower, np.float32(upper))
             row_codes.set_threshold(query_codes, query, shortlist.code_bounds[slot])
             is_full |= shortlist.counts[slot] >= shortlist.max_count
     return is_full
+
+
+@inlined
+def _allowed_mask(row_codes: QuantizedRows, collector: Collector, first: int, count: int) -> int:
+    """Give a bit for each of some consecutive codes whose rows the collector takes."""
+    positions, id_map = row_codes.positions, collector.id_map
+    if not (positions.shape[0] and id_map.shape[0]):
+        return collector.allowed_mask(first, count)
+    bits = 0
+    for offset in range(count):
+        bits |= (id_map[positions[first + offset]] >= 0) << offset
+    return bits
 
 
 @inlined
@@ -449,7 +466,8 @@ def _scan_run(
     n_queries: int,
 ) -> bool:
     """Do what `scan` does, for one run of queries."""
-    n_panels, _, panel_rows = row_codes.panels.shape
+    panel_rows = row_codes.panels.shape[2]
+    n_panels = (rows.shape[0] + panel_rows - 1) // panel_rows
     shortlist, n_kept = workspace.shortlist, workspace.tiles.n_kept
     for slot in range(np.uint32(n_queries)):
         query = np.uint32(first + slot)
@@ -464,9 +482,14 @@ def _scan_run(
         position = turn + n_kept if turn < 0 else turn
         panel = (position + 1) * scan_params.panel_step % n_panels
         first_row = panel * panel_rows
-        allowed = collector.allowed_mask(first_row, minimum(panel_rows, rows.shape[0] - first_row))
+        n_inside = minimum(panel_rows, rows.shape[0] - first_row)
+        allowed = _allowed_mask(row_codes, collector, first_row, n_inside)
+        held_at = 0 if row_codes.makes_panels else panel
+        if row_codes.makes_panels:
+            flip = row_codes.word_flip()
+            make_panel(row_codes, row_codes.packed_codes, row_codes.row_stats, first_row, flip, 0)
         column = position * panel_rows if turn < n_kept else 0
-        visit = _Visit(first, n_queries, panel, allowed, column, turn < 0)
+        visit = _Visit(first, n_queries, panel, held_at, allowed, column, turn < 0)
         if 0 <= turn < n_kept:
             count = _filter_kept_totals(row_codes, query_codes, workspace, visit)
         else:

@@ -250,7 +250,7 @@ def training_set_of(estimator: NeighborsBase) -> TrainingSet:
 def with_moved_rows(estimator: Estimator, rows: CheckedRows) -> Estimator:
     """Copy a fitted estimator, with new coordinates for each of its ids, of any width."""
     training_set = training_set_of(estimator)
-    index = FrozenIndex.from_state(training_set.index.state() | {"rows": rows, "segments": None})
+    index = training_set.index.moved_to(rows)
     moved = copy.copy(estimator)
     attributes = {"n_features_in_": index.n_features}
     return moved._replace_training_set(replace(training_set, index=index), attributes)

@@ -12,7 +12,7 @@ from nearkin._utils.hashes import content_hashes, mix_bits
 from nearkin._utils.threads import blocks
 from nearkin.algorithms.base import BuildParams
 from nearkin.algorithms.collector import NO_ROW, Collector
-from nearkin.algorithms.rows import is_on_disk, pick_rows
+from nearkin.algorithms.rows import pick_rows
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import minimum
 
@@ -117,10 +117,12 @@ def _differ(left: CheckedRows, right: CheckedRows) -> NDArray[np.bool_]:
     return np.asarray(differs.any(axis=1)) if differs.any() else np.zeros(len(left), bool)
 
 
-def _are_common(rows: CheckedRows, rng: np.random.Generator) -> bool:
+def has_many_duplicates(rows: CheckedRows, params: BuildParams) -> bool:
     """Tell from the repeats in a sample whether the average row has half a duplicate or more."""
     n_rows, middle = rows.shape[0], rows.shape[1] // 2
-    parts = [rows]
+    if n_rows < _MIN_ROWS:
+        return False
+    rng, parts = params.rng(), [rows]
     if isinstance(rows, np.ndarray) and middle > 4 * _FEW_COLUMNS:
         parts.insert(0, rows[:, middle : middle + _FEW_COLUMNS])
     positions = rng.choice(n_rows, min(4 * math.isqrt(n_rows), n_rows), replace=False)
@@ -144,11 +146,9 @@ def _match_hashes(hashes: NDArray[np.uint64], table: Ids, firsts: Positions) -> 
         firsts[row] = table[slot]
 
 
-def find_duplicates(rows: CheckedRows, params: BuildParams) -> Positions | None:
-    """Give, for each row, the first row identical to it; or None where repeats are rare."""
+def find_duplicates(rows: CheckedRows, params: BuildParams) -> Positions:
+    """Give, for each row, the first row identical to it."""
     n_rows = rows.shape[0]
-    if n_rows < _MIN_ROWS or is_on_disk(rows) or not _are_common(rows, params.rng()):
-        return None
     hashes = _hashes(rows, params.rng())
     firsts = np.empty(n_rows, np.intp)
     _match_hashes(hashes, np.full(2 << n_rows.bit_length(), -1), firsts)

@@ -146,7 +146,7 @@ class Journal:
         self._id_map = np.full(capacity, -1)
 
         # Removing a duplicate row changes its set, so such a segment keeps its own map.
-        maps = [None if one.is_deduplicated else one.id_map.copy() for one in base.segments]
+        maps = [None if one.is_deduplicated else one.new_id_map() for one in base.segments]
         self._segments = list(zip(base.segments, maps, strict=True))[::-1]
         segments = [
             one if id_map is None else replace(one, shared_id_map=read_only(id_map.view()))

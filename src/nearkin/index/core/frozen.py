@@ -30,7 +30,8 @@ from nearkin.index.core.edits import (
     Merge,
     applied_at_once,
 )
-from nearkin.index.core.snapshot import Snapshot, restored, search_params, state_of
+from nearkin.index.core.snapshot import Snapshot
+from nearkin.index.core.stored import restored, search_params, state_of
 from nearkin.index.search import nearest as query
 from nearkin.index.search.monitored import MonitoredSearches, Monitors
 from nearkin.index.search.nearest import without_own_rows
@@ -115,6 +116,11 @@ class FrozenIndex:
         return self._config.is_precomputed
 
     @property
+    def has_budget(self) -> bool:
+        """Whether `memory` limits what the index may hold."""
+        return self._config.has_budget
+
+    @property
     def is_newest(self) -> bool:
         """Whether the steps of small searches find this index's rows, and not a later edit's."""
         return self._journal is None or self._version in self._journal.newest
@@ -149,6 +155,15 @@ class FrozenIndex:
             state["rows"], state["metric"], state["metric_params"], params, copy=False
         )
         return cls(restored(empty, rows, state), _new_monitors(empty, state["effort_factors"]))
+
+    def moved_to(self, rows: CheckedRows) -> "FrozenIndex":
+        """Build the index again with other rows, of any width, for its ids."""
+        space = self.space
+        empty, rows = _configured(rows, space.name, space.parameters, self.params, copy=False)
+        snapshot = empty.added(rows, self.ids())
+        return FrozenIndex(
+            snapshot.with_segments(snapshot.segments, self.next_id), _new_monitors(empty)
+        )
 
     def state(self) -> dict[str, Any]:
         """Give what a model file holds of the index."""
@@ -410,6 +425,8 @@ class FrozenIndex:
         n_removed, n_added = len(removed), len(ids)
         if not (n_removed or n_added):
             return self
+        if self._config.has_budget and n_added > n_removed:
+            self._config.check_budget(self.n_rows + n_added - n_removed)
         is_few = n_removed <= MAX_SMALL_EDIT and n_added <= MIN_JOURNAL_ROWS
         is_small = is_few and self._config.measures_rows_directly
         if is_small:

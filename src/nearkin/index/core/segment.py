@@ -1,5 +1,6 @@
 """Rows that were indexed together by one algorithm, with their ids."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,11 +10,21 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import Ids, Positions, read_only
 from nearkin._utils.threads import cached_property
 from nearkin.algorithms.base import NO_ID_MAP, Algorithm
+from nearkin.algorithms.budget import EDIT_BYTES, ID_BYTES
 from nearkin.algorithms.config import IndexConfig
-from nearkin.algorithms.rows import pick_rows
+from nearkin.algorithms.rows import is_on_disk, pick_rows
 from nearkin.algorithms.sorting import counting_sort
-from nearkin.index.core.duplicates import DuplicateSets, find_duplicates
+from nearkin.index.core.duplicates import DuplicateSets, find_duplicates, has_many_duplicates
 from nearkin.metrics.base import Rows
+
+
+def _as_id_list(ids: Ids) -> Ids | range:
+    first, last = int(ids[0]), int(ids[-1])
+    return range(first, last + 1) if last - first == len(ids) - 1 else read_only(ids)
+
+
+def _own_bytes(id_list: Ids | range) -> int:
+    return len(id_list) * (EDIT_BYTES + (0 if isinstance(id_list, range) else ID_BYTES))
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,10 +36,10 @@ class Segment:
     """
 
     rows: Rows  # What the algorithm was built on; each distinct row once, if deduplicated.
-    ids: Ids  # Ascending.
+    id_list: Ids | range  # Ascending. A range, which takes no memory, if they have no gap.
     algorithm: Algorithm
     n_live: int
-    live: NDArray[np.bool_] | None = None  # For each of `ids`, or None if all are live.
+    live: NDArray[np.bool_] | None = None  # For each id, or None if all are live.
     stored: Positions | None = None  # The stored row of each id, unless they are in the same order.
     by_stored: Positions | None = None  # If deduplicated: the positions of the ids, by stored row.
     inserted_rows: Rows | None = None
@@ -43,17 +54,37 @@ class Segment:
         ids: Ids,
         config: IndexConfig,
         state: dict[str, Any] | None = None,
+        max_bytes: float = math.inf,
+        is_deduplicated: bool | None = None,
     ) -> "Segment":
-        """Build on checked rows, with the `state` of an approximate search if one was saved."""
-        firsts = None if config.is_precomputed else find_duplicates(rows, config.build_params)
+        """Build on checked rows, within `max_bytes`, or restore from a stored `state`.
+
+        Identical rows are stored once where they are common, unless `is_deduplicated` settles that.
+        """
+        if is_deduplicated is None:
+            may_copy = not (config.is_precomputed or config.has_budget or is_on_disk(rows))
+            is_deduplicated = may_copy and has_many_duplicates(rows, config.build_params)
+        firsts = find_duplicates(rows, config.build_params) if is_deduplicated else None
         stored = by_stored = None
         if firsts is not None:
             is_first = firsts == np.arange(len(firsts))
             stored, by_stored = (np.cumsum(is_first) - 1)[firsts], np.empty(len(ids), np.int64)
             rows = read_only(pick_rows(rows, np.flatnonzero(is_first)))
             counting_sort(stored, rows.shape[0], by_stored)
-        algorithm = config.build(rows, state)
-        return cls(rows, read_only(ids), algorithm, len(ids), None, stored, by_stored)
+        id_list = _as_id_list(ids)
+        algorithm = config.build(rows, state, max_bytes - _own_bytes(id_list))
+        return cls(rows, id_list, algorithm, len(ids), None, stored, by_stored)
+
+    @property
+    def ids(self) -> Ids:
+        """All the ids, ascending, live or not."""
+        ids = self.id_list
+        return np.arange(ids.start, ids.stop) if isinstance(ids, range) else ids
+
+    @property
+    def max_bytes(self) -> int:
+        """What the segment may hold besides its rows, under a memory budget."""
+        return self.algorithm.max_bytes + _own_bytes(self.id_list)
 
     @property
     def is_deduplicated(self) -> bool:
@@ -68,7 +99,7 @@ class Segment:
     @property
     def n_ever(self) -> int:
         """The number of rows that the segment was ever given."""
-        return len(self.ids) if self.is_deduplicated else self.rows.shape[0] + self.n_inserted
+        return len(self.id_list) if self.is_deduplicated else self.rows.shape[0] + self.n_inserted
 
     def keeping(self, live: NDArray[np.bool_]) -> "Segment":
         """Give the segment with a new mask of live ids."""
@@ -77,7 +108,7 @@ class Segment:
 
     def without(self, positions: Positions) -> "Segment":
         """Give the segment without the live ids at some positions of `ids`."""
-        live = np.ones(len(self.ids), bool) if self.live is None else self.live.copy()
+        live = np.ones(len(self.id_list), bool) if self.live is None else self.live.copy()
         live[positions] = False
         segment = self.keeping(live)
         if self.stored is None or self.is_deduplicated:
@@ -92,7 +123,7 @@ class Segment:
         if grown is None:
             return None
         added = np.arange(self.n_ever, self.n_ever + len(ids))
-        if ids[0] > self.ids[-1]:
+        if ids[0] > self.id_list[-1]:
             all_ids = np.append(self.ids, ids)
             live = None if self.live is None else np.append(self.live, np.ones(len(ids), bool))
             stored = None if self.stored is None else np.append(self.stored, added)
@@ -100,12 +131,12 @@ class Segment:
             old_ids = self.live_ids()
             places = np.searchsorted(old_ids, ids)
             all_ids, live = np.insert(old_ids, places, ids), None
-            stored = np.insert(self._live_stored(), places, added)
+            stored = np.insert(self.live_stored(), places, added)
         algorithm, inserted = grown
         n_live = self.n_live + len(ids)
         id_map = None if stored is None else read_only(np.append(self.id_map, ids))
-        all_ids = read_only(all_ids)
-        return Segment(self.rows, all_ids, algorithm, n_live, live, stored, None, inserted, id_map)
+        id_list = _as_id_list(all_ids)
+        return Segment(self.rows, id_list, algorithm, n_live, live, stored, None, inserted, id_map)
 
     def with_effort_factor(self, effort_factor: int) -> "Segment":
         """Give the segment with an effort factor applied, if its algorithm is approximate."""
@@ -116,19 +147,25 @@ class Segment:
 
     def positions_of(self, ids: Ids) -> tuple[Positions, NDArray[np.bool_]]:
         """Find ids among `ids`, and tell which of them are live there."""
-        positions = np.minimum(np.searchsorted(self.ids, ids), len(self.ids) - 1)
-        is_held = self.ids[positions] == ids
+        own = self.id_list
+        if isinstance(own, range):
+            is_held = (ids >= own.start) & (ids < own.stop)
+            positions = np.where(is_held, ids - own.start, 0)
+        else:
+            positions = np.minimum(np.searchsorted(own, ids), len(own) - 1)
+            is_held = own[positions] == ids
         return positions, is_held if self.live is None else is_held & self.live[positions]
 
     def stored_row_of(self, row_id: int) -> int:
         """Give the stored row of one id, or -1 if it is not live here."""
-        ids = self.ids
-        at = row_id - ids.item(0)  # This is right where the ids have no gap, as is usual.
-        if at < 0 or row_id > ids.item(-1):
-            return -1
-        if at >= len(ids) or ids.item(at) != row_id:
-            at = int(ids.searchsorted(row_id))
-        if ids.item(at) != row_id or not (self.live is None or self.live.item(at)):
+        ids = self.id_list
+        if isinstance(ids, range):
+            at = row_id - ids.start
+            is_held = 0 <= at < len(ids)
+        else:
+            at = int(ids.searchsorted(row_id)) if row_id <= ids.item(-1) else 0
+            is_held = ids.item(at) == row_id
+        if not (is_held and (self.live is None or self.live.item(at))):
             return -1
         return at if self.stored is None else int(self.stored.item(at))
 
@@ -140,8 +177,9 @@ class Segment:
         """Give the live ids, ascending."""
         return self._live(self.ids)
 
-    def _live_stored(self) -> Positions:
-        return self._live(np.arange(len(self.ids)) if self.stored is None else self.stored)
+    def live_stored(self) -> Positions:
+        """Give the stored row of each live id."""
+        return self._live(np.arange(len(self.id_list)) if self.stored is None else self.stored)
 
     def _stored_rows(self, positions: Positions) -> Rows:
         if self.inserted_rows is None:
@@ -156,16 +194,16 @@ class Segment:
         """Give the row of each live id."""
         if self.stored is None and self.inserted_rows is None:
             return self._live(self.rows)
-        return self._stored_rows(self._live_stored())
+        return self._stored_rows(self.live_stored())
 
     def rows_of(self, ids: Ids) -> Rows:
         """Give the rows of some of the segment's ids."""
-        positions = np.searchsorted(self.ids, ids)
+        positions = self.positions_of(ids)[0]
         return self._stored_rows(positions if self.stored is None else self.stored[positions])
 
     def live_representatives(self) -> Ids:
         """Give, for each live id, the id under which a search reports its row."""
-        return self.id_map[self._live_stored()] if self.is_deduplicated else self.live_ids()
+        return self.id_map[self.live_stored()] if self.is_deduplicated else self.live_ids()
 
     @cached_property
     def _members(self) -> tuple[Ids, Ids]:
@@ -182,15 +220,25 @@ class Segment:
         """The id under which a search reports each stored row: its lowest live id, or else -1."""
         if self.known_id_map is not None:
             return self.known_id_map
+        is_listed = self.stored is None and self.live is None
+        return read_only(self.ids if is_listed else self.new_id_map())
+
+    def new_id_map(self) -> Ids:
+        """Give a copy of `id_map`, which is not itself made for this."""
+        if self.known_id_map is not None:
+            return self.known_id_map.copy()
         if self.stored is None:
-            return self.ids if self.live is None else read_only(np.where(self.live, self.ids, -1))
+            id_map = self.ids if isinstance(self.id_list, range) else self.ids.copy()
+            if self.live is not None:
+                id_map[~self.live] = -1
+            return id_map
         lowest = np.full(self.rows.shape[0] + self.n_inserted, -1)
         if self.is_deduplicated:
             members, sizes = self._members
             lowest[sizes > 0] = members[(np.cumsum(sizes) - sizes)[sizes > 0]]
         else:
-            lowest[self._live_stored()] = self.live_ids()
-        return read_only(lowest)
+            lowest[self.live_stored()] = self.live_ids()
+        return lowest
 
     @property
     def search_map(self) -> Ids:
@@ -198,7 +246,7 @@ class Segment:
         if self.shared_id_map is not None:
             return self.shared_id_map
         is_whole = self.stored is None and self.live is None and self.inserted_rows is None
-        return NO_ID_MAP if is_whole and self.ids[-1] == len(self.ids) - 1 else self.id_map
+        return NO_ID_MAP if is_whole and self.id_list[-1] == len(self.id_list) - 1 else self.id_map
 
     @cached_property
     def duplicate_sets(self) -> DuplicateSets | None:

@@ -4,16 +4,13 @@ This is the logarithmic method of Bentley and Saxe (1980), which makes a static 
 Segments shrink geometrically from the oldest to the newest. New rows form a segment, which merges
 with those before it until that holds again, so a row is rebuilt a logarithmic number of times.
 A graph takes new rows itself, and is rebuilt once it has doubled.
-
-A model file holds a snapshot's rows, and the structure of an approximate search. Exact structures
-depend on the CPU and are quickly built again, so they are not stored.
 """
 
 import math
 import operator
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
-from itertools import accumulate, pairwise
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,14 +22,12 @@ from nearkin._utils.threads import cached_property
 from nearkin.algorithms.auto_select import MAX_BRUTE_ROWS
 from nearkin.algorithms.base import SearchRequest, SearchResult, Step, find_in_parts, steps_in_parts
 from nearkin.algorithms.collector import Collector
-from nearkin.algorithms.config import SEARCH_PARAM_NAMES, IndexConfig, SearchParams
-from nearkin.algorithms.devices import why_unusable
+from nearkin.algorithms.config import IndexConfig
 from nearkin.algorithms.recall.calibration import BASE_EFFORT_FACTOR
-from nearkin.algorithms.rows import keep_columns, stack_rows
+from nearkin.algorithms.rows import stack_rows
 from nearkin.algorithms.sparse_rows import CSRRows
 from nearkin.index.core.duplicates import DuplicateSets
 from nearkin.index.core.segment import Segment
-from nearkin.index.validation import checked_ids
 from nearkin.metrics.base import Queries, Rows
 from nearkin.metrics.custom import FunctionSpace
 from nearkin.metrics.padded_series import padded_to, trimmed
@@ -44,7 +39,6 @@ _MAX_STALENESS, _MAX_APPROXIMATE_STALENESS = 2.0, 1.4
 # The work of building on a row is its number of values plus this, and several times that for a
 # graph.
 _ROW_WORK, _GRAPH_WORK = 32, 8
-_SAVED_INSERTS_RATIO = 64  # A file holds a graph's inserted rows beside it, up to one in so many.
 # A segment of so few values is always merged: copying it costs less than searching one more.
 _SMALL_VALUES = 1 << 15
 # With fewer of a segment's rows allowed than one in this many, they are copied and scanned.
@@ -114,12 +108,13 @@ class Snapshot:
         return all(segment.algorithm.is_exact for segment in self.segments)
 
     @cached_property
-    def _is_ascending(self) -> bool:
-        return all(older.ids[-1] < newer.ids[0] for older, newer in pairwise(self.segments))
+    def is_ascending(self) -> bool:
+        """Whether the ids ascend from each segment to the next."""
+        return all(older.id_list[-1] < newer.id_list[0] for older, newer in pairwise(self.segments))
 
     def _by_id(self, values: Any) -> Any:
         """Sort by id some values that are given segment by segment, one for each live id."""
-        if self._is_ascending:
+        if self.is_ascending:
             return values
         ids = _join_ids(segment.live_ids() for segment in self.segments)
         return read_only(values[np.argsort(ids, kind="stable")])
@@ -127,7 +122,7 @@ class Snapshot:
     def ids(self) -> Ids:
         """Give the live ids, ascending."""
         ids = _join_ids(segment.live_ids() for segment in self.segments)
-        return ids if self._is_ascending else np.sort(ids, kind="stable")
+        return ids if self.is_ascending else np.sort(ids, kind="stable")
 
     def holds(self, ids: Ids) -> NDArray[np.bool_]:
         """Tell which ids are live."""
@@ -139,7 +134,7 @@ class Snapshot:
     def oldest(self, count: int) -> Ids:
         """Give the `count` lowest live ids."""
         first = self.segments[0]
-        is_in_first = count <= first.n_live and self._is_ascending
+        is_in_first = count <= first.n_live and self.is_ascending
         return (first.live_ids() if is_in_first else self.ids())[:count]
 
     def representatives(self) -> Ids:
@@ -155,13 +150,13 @@ class Snapshot:
         """Give the rows of live ids, which must be ascending."""
         if not len(ids):
             return self.config.empty_rows
-        if self._is_ascending:
-            cuts = np.searchsorted(ids, [segment.ids[0] for segment in self.segments[1:]])
+        if self.is_ascending:
+            cuts = np.searchsorted(ids, [segment.id_list[0] for segment in self.segments[1:]])
             parts = np.split(ids, cuts)
         else:
             parts = [ids[segment.positions_of(ids)[1]] for segment in self.segments]
         rows = stack_rows(list(map(Segment.rows_of, self.segments, parts)), self.config.empty_rows)
-        return rows if self._is_ascending else read_only(rows[np.argsort(np.concatenate(parts))])
+        return rows if self.is_ascending else read_only(rows[np.argsort(np.concatenate(parts))])
 
     def with_effort_factor(self, effort_factor: int) -> "Snapshot":
         """Apply an effort factor to every approximate segment."""
@@ -225,7 +220,19 @@ class Snapshot:
             if (n_newer and is_outgrown) or _is_stale(segment):
                 first = position
             n_newer += segment.n_live
-        return first
+        is_affordable = self.work(self.n_rows + rows.shape[0], rows) <= max_work
+        return 0 if is_affordable and self._lacks_space(first, rows.shape[0]) else first
+
+    def _lacks_space(self, first: int, n_new: int) -> bool:
+        """Tell whether the oldest segment leaves the newer ones too little of a memory budget."""
+        config = self.config
+        if not config.has_budget:
+            return False
+        kept, merged = self.segments[:first], self.segments[first:]
+        needs = [max(one.max_bytes, config.least_bytes(one.n_live)) for one in kept]
+        if n_merged := n_new + sum(one.n_live for one in merged):
+            needs.append(config.least_bytes(n_merged))
+        return len(needs) > 1 and sum(needs) > config.max_bytes
 
     @cached_property
     def merge_work(self) -> int:
@@ -263,7 +270,7 @@ class Snapshot:
             if len(parts) > 1 and (ids[1:] < ids[:-1]).any():
                 order = np.argsort(ids, kind="stable")
                 rows, ids = read_only(rows[order]), ids[order]
-            kept.append(self._build(rows, ids, not kept, is_online))
+            kept.append(self.built(rows, ids, kept, is_online))
         return self.with_segments(kept, next_id)
 
     def narrowed(self) -> "Snapshot":
@@ -284,7 +291,7 @@ class Snapshot:
         """Mask any rows of some ascending ids, none of which is ever given out again."""
         segments = []
         for segment in self.segments:
-            own = slice(*np.searchsorted(ids, (segment.ids[0], segment.ids[-1] + 1)))
+            own = slice(*np.searchsorted(ids, (segment.id_list[0], segment.id_list[-1] + 1)))
             positions, is_held = segment.positions_of(ids[own])
             if is_held.any():
                 segment = segment.without(positions[is_held])
@@ -301,7 +308,7 @@ class Snapshot:
         segments = []
         for segment in self.segments:
             positions, is_held = segment.positions_of(ids)
-            live = np.zeros(len(segment.ids), bool)
+            live = np.zeros(len(segment.id_list), bool)
             live[positions[is_held]] = True
             segment = segment.keeping(live)
             if segment.n_live * MAX_MASK_RATIO > segment.n_ever:
@@ -310,42 +317,6 @@ class Snapshot:
                 rows = read_only(segment.live_rows())
                 segments.append(Segment.build(rows, segment.live_ids(), config))
         return Snapshot(config, tuple(segments), self.next_id)
-
-    def stored_segments(self) -> list[tuple[int, Any]]:
-        """Give the size and the state of each segment, as runs of the live ids in their order.
-
-        An approximate structure must hold no trace of a removed row, so it may be built again.
-        """
-        segments = self.segments
-        if not self._is_ascending:
-            segments = (self._build(self.rows(), self.ids(), is_first=True),)
-        parts = []
-        for position, segment in enumerate(segments):
-            n_built = segment.n_ever - segment.n_inserted
-            has_grown = segment.n_inserted > max(MAX_BRUTE_ROWS, n_built // _SAVED_INSERTS_RATIO)
-            is_reordered = segment.n_inserted and segment.stored is not None
-            if not segment.algorithm.is_exact and (
-                segment.n_live < segment.n_ever or has_grown or is_reordered
-            ):
-                rows = read_only(segment.live_rows())
-                segment = self._build(rows, segment.live_ids(), is_first=position == 0)
-            parts.append((segment.n_live - segment.n_inserted, segment.algorithm.state()))
-            parts += [(segment.n_inserted, None)] if segment.n_inserted else []
-        return parts
-
-    def restored(self, rows: Rows, ids: Ids, parts: list[tuple[int, Any]]) -> "Snapshot":
-        """Fill an empty snapshot with segments of the sizes and states given."""
-        sizes = [size for size, _ in parts]
-        if not all(type(size) is int and size > 0 for size in sizes) or sum(sizes) != len(ids):
-            raise ValueError("The stored segments do not fit the stored rows.")
-        exact = self.config.using("auto")
-        segments = []
-        for (size, state), stop in zip(parts, accumulate(sizes), strict=True):
-            own = slice(stop - size, stop)
-            segments.append(
-                Segment.build(rows[own], ids[own], self.config if state else exact, state)
-            )
-        return self.with_segments(segments)
 
     def _padded_to(self, width: int) -> "Snapshot":
         """Build the snapshot again with its series padded to a greater length."""
@@ -358,15 +329,23 @@ class Snapshot:
     def _is_small(self, segment: Segment) -> bool:
         return segment.n_live < MAX_BRUTE_ROWS and segment.rows.size <= _SMALL_VALUES
 
+    def bytes_beside(self, segments: Iterable[Segment]) -> float:
+        """Give what some segments leave of the memory budget."""
+        return self.config.max_bytes - sum(segment.max_bytes for segment in segments)
+
     @as_job("Building the index")
-    def _build(self, rows: Rows, ids: Ids, is_first: bool, is_online: bool = False) -> Segment:
+    def built(
+        self, rows: Rows, ids: Ids, older: Sequence[Segment], is_online: bool = False
+    ) -> Segment:
         """Build a segment. A small one beside an older one is scanned by brute force.
 
         An edit defers no build: it may run in the background, which the next search does not.
         """
+        is_first = not older
         worth_building = is_first or len(ids) > MAX_BRUTE_ROWS
         config = self.config.for_small_calls if is_online and is_first else self.config
-        segment = Segment.build(rows, ids, config if worth_building else config.brute_force)
+        config = config if worth_building else config.brute_force
+        segment = Segment.build(rows, ids, config, max_bytes=self.bytes_beside(older))
         if self.segments:
             segment.algorithm.finish_building()
         return segment
@@ -380,57 +359,3 @@ def _is_stale(segment: Segment) -> bool:
 
 def _join_ids(parts: Iterable[Ids]) -> Ids:
     return np.concatenate([np.empty(0, np.int64), *parts])
-
-
-def state_of(snapshot: Snapshot) -> dict[str, Any]:
-    """Give the live rows and what is needed to search them, with no trace of removed rows."""
-    config = snapshot.config
-    space = config.space
-    rows = snapshot.rows()
-    ids = snapshot.ids()
-    if config.is_precomputed and len(ids) < snapshot.next_id:
-        rows = keep_columns(rows, ids)
-    used_words = (
-        np.intersect1d(list(space.category_texts), rows).tolist() if space.category_texts else []
-    )
-    return {
-        "rows": trimmed(rows) if space.is_series else rows,
-        "ids": ids,
-        "next_id": snapshot.next_id,
-        "metric": space.name,
-        "metric_params": space.parameters,
-        "spellings": {number: space.category_texts[number] for number in used_words},
-        "segments": snapshot.stored_segments() if config.may_be_approximate else None,
-        **vars(config.params),
-    }
-
-
-def search_params(state: dict[str, Any]) -> SearchParams:
-    """Give the stored parameters. A model from a GPU is searched on the CPU where there is none."""
-    params = SearchParams(**{name: state[name] for name in SEARCH_PARAM_NAMES})
-    if params.device != "cpu" and why_unusable(params.device):
-        return replace(params, device="cpu")
-    return params
-
-
-def restored(empty: Snapshot, rows: CheckedRows, state: dict[str, Any]) -> Snapshot:
-    """Fill an empty snapshot with the checked rows of a state, under their stored ids."""
-    ids = checked_ids(state["ids"], "ids")
-    next_id = int(state["next_id"])
-    if (
-        not np.array_equal(ids, state["ids"])
-        or (ids[1:] <= ids[:-1]).any()
-        or len(ids) != rows.shape[0]
-        or ids.min(initial=0) < 0
-        or ids.max(initial=-1) >= next_id
-    ):
-        raise ValueError("The stored ids do not fit the stored rows.")
-    if empty.config.is_precomputed and next_id != rows.shape[1]:
-        raise ValueError("The stored ids do not fit the stored distances.")
-    empty.config.space.category_texts.update(state["spellings"])
-    if state["segments"] is None:
-        snapshot = empty.added(rows, ids)
-    else:
-        snapshot = empty.restored(rows, ids, state["segments"])
-    snapshot = replace(snapshot, next_id=next_id)
-    return snapshot.narrowed() if empty.config.space.is_series else snapshot

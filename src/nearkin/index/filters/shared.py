@@ -111,9 +111,10 @@ class SharedFilter(UniformFilter):
         share = len(ids) / max(index.n_rows, 1)
         is_mapped = any(is_on_disk(segment.rows) for segment in index._snapshot.segments)
         # A small share is copied rather than masked, and rows from a disk must not stay in memory.
-        self._keeps_mask = share > MIN_MASKED_SHARE or not is_mapped
+        self._keeps_mask = (share > MIN_MASKED_SHARE or not is_mapped) and not index.has_budget
         # A copy is in memory and for the CPU, so the user must have put the rows there too.
         may_copy = not (is_mapped or index.is_precomputed) and index.params.device == "cpu"
+        may_copy = may_copy and not index.has_budget
         self._planned = _planned_copies(index, len(ids), share, lost_work > 0) if may_copy else []
 
     @property
@@ -152,7 +153,9 @@ class SharedFilter(UniformFilter):
     def _search(self, queries: CheckedRows, k: int) -> tuple[Floats, Ids]:
         n_queries = queries.shape[0]
         is_reused = self._copy or (self.work and self._keeps_mask)
-        if is_reused or n_queries >= _FEW_QUERIES:
+        # Under a memory budget no mask is kept, and so each would have to learn its recall anew.
+        must_post_filter = self._index.has_budget and not self._index.is_exact
+        if (is_reused or n_queries >= _FEW_QUERIES) and not must_post_filter:
             return self._index_for(n_queries).nearest(queries, k)
         with self._lock():
             self.work += _CALL_WORK + n_queries
@@ -212,7 +215,7 @@ class FilterCache:
             return found
         kept: list[tuple[object, SharedFilter | int]] = [(key, found)]
         n_copied, n_ids = found.sizes()
-        max_ids = max(_IDS_PER_ROW * index.n_rows, _MIN_IDS)
+        max_ids = 0 if index.has_budget else max(_IDS_PER_ROW * index.n_rows, _MIN_IDS)
         for other in entries[: _MAX_FILTERS - 1]:
             more_copied, more_ids = (0, 0) if isinstance(other[1], int) else other[1].sizes()
             fits = n_copied + more_copied <= index.n_rows and n_ids + more_ids <= max_ids
