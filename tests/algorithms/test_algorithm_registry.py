@@ -49,7 +49,7 @@ class ToySample(ApproximateAlgorithm):
     def search(self, queries, request, ef, exclude_held_out=False):
         return ApproximateResult(ToyScan(self._rows[:ef], self._params).find(queries, request), ef)
 
-    def state(self):
+    def state(self, kept=None):
         return {}
 
 

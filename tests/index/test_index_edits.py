@@ -13,7 +13,9 @@ def test_adding_one_row_at_a_time_rebuilds_each_a_few_times(monkeypatch):
     built = []
     build = Segment.build
     monkeypatch.setattr(
-        Segment, "build", lambda rows, *rest: built.append(len(rows)) or build(rows, *rest)
+        Segment,
+        "build",
+        lambda rows, *rest, **named: built.append(len(rows)) or build(rows, *rest, **named),
     )
     rows = np.random.default_rng(0).normal(size=(3000, 2048)).astype(np.float32)
     index = nk.Index(rows[:0], algorithm="brute")

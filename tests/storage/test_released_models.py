@@ -82,9 +82,13 @@ def stored_objects(node):
 
 
 def outline(node):
-    """Give a document without the numbers of its arrays, which follow the order of keys."""
+    """Give a document without the numbers of its arrays, which follow the order of keys.
+
+    The segments are left out too, since format 3 holds more of each.
+    """
     if isinstance(node, dict):
-        return {key: None if key in ("array", "scalar") else outline(node[key]) for key in node}
+        left_out = "array", "scalar", "segments"
+        return {key: None if key in left_out else outline(node[key]) for key in node}
     return [outline(item) for item in node] if isinstance(node, list) else node
 
 

@@ -241,7 +241,7 @@ class IndexConfig:
 
             build_on_cpu = partial(self._build_exact, self._spec, rows, math.inf)
             return GpuScan(rows, self.build_params, self._device, build_on_cpu)
-        if state is not None and SEGMENT_KEYS[0] not in state:
+        if state is not None and state.keys().isdisjoint(SEGMENT_KEYS):
             if sparse.issparse(rows) or not VAFile.supports(self.space):
                 raise ValueError("The stored VA-file does not fit the stored metric.")
             return VAFile(rows, self.build_params, state=state)

@@ -10,7 +10,6 @@ from scipy.spatial.distance import cdist
 from sklearn.manifold import TSNE
 
 import nearkin as nk
-from nearkin.algorithms.graph import algorithm as graph
 from nearkin.algorithms.recall.tuned_search import USE_EXACT, Calibrator
 from nearkin.storage.stored_names import GRAPH_KEYS, SEGMENT_KEYS
 
@@ -88,7 +87,7 @@ def test_loading_neither_builds_nor_calibrates(algorithm, tmp_path, monkeypatch)
     index.add(QUERIES[:50])
     expected = index.search(QUERIES, 7)
     nk.save(index, tmp_path / "index.nk")
-    monkeypatch.delattr(graph, "build_edges")
+    monkeypatch.delattr("nearkin.algorithms.graph.nodes.build_edges")
     with monkeypatch.context() as patch:
         patch.delattr(Calibrator, "_calibrate")
         loaded = nk.load(tmp_path / "index.nk")

@@ -109,7 +109,7 @@ def test_an_edit_that_fails_after_its_rows_were_written_changes_nothing(monkeypa
 
 @pytest.mark.usefixtures("early_merges")
 def test_large_rebuilds_run_on_another_thread_and_free_the_old_rows(monkeypatch):
-    index, build, large = nk.Index(ROWS[:2000]), Snapshot._build, []
+    index, build, large = nk.Index(ROWS[:2000]), Snapshot.built, []
     oldest = weakref.ref(index._frozen._snapshot.segments[0].algorithm)
 
     def watched(self, rows, *arguments, **keywords):
@@ -117,7 +117,7 @@ def test_large_rebuilds_run_on_another_thread_and_free_the_old_rows(monkeypatch)
             large.append(threading.current_thread())
         return build(self, rows, *arguments, **keywords)
 
-    monkeypatch.setattr(Snapshot, "_build", watched)
+    monkeypatch.setattr(Snapshot, "built", watched)
     for _ in range(8):
         assert_exact(slide(index, 490))
         assert sum(one.n_ever for one in index._frozen._snapshot.segments) < 2.2 * len(index)

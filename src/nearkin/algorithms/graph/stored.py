@@ -197,7 +197,7 @@ def _checked_node_codes(
 
 def restored(state: dict[str, Any], rows: Rows, params: BuildParams) -> Nodes:
     """Check and undo `state_of`. A mapped file's arrays stay where they are."""
-    is_early = "layout" not in state
+    is_early = state.keys() <= set(EARLY_GRAPH_KEYS)
     check_keys("graph", state, EARLY_GRAPH_KEYS if is_early else GRAPH_KEYS)
     if is_early:
         return _from_early_format(state, rows, params)

@@ -105,7 +105,6 @@ class HashTables(ApproximateAlgorithm):
         max_bytes: float,
     ) -> None:
         super().__init__(rows, params, algorithm_params, build_exact, state, max_bytes)
-        self.exact = build_exact(max_bytes)
         if state is not None:
             check_keys("LSH index", state, required=())
         n_rows = rows.shape[0]

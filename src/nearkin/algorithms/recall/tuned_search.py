@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import CheckedRows, Positions, read_only
 from nearkin._utils.progress import as_job
-from nearkin._utils.threads import ProcessLock
+from nearkin._utils.threads import ProcessLock, cached_property
 from nearkin.algorithms.base import (
     NO_ID_MAP,
     Algorithm,
@@ -57,7 +57,6 @@ class ApproximateAlgorithm(AlgorithmSpec):
     is_exact = False
 
     held_out: NDArray[np.int64]  # The rows that calibrate it, in random order.
-    exact: Algorithm  # For the checks, and for what it cannot answer.
     max_bytes = 0  # As in `Algorithm`, with those of `exact`.
     max_ef: int
     max_raised_ef = 0  # Raising the calibrated ef beyond this costs more than an exact search.
@@ -79,6 +78,12 @@ class ApproximateAlgorithm(AlgorithmSpec):
         """
         self._rows = rows
         self._params = params
+        self._build_exact = partial(build_exact, max_bytes)
+
+    @cached_property
+    def exact(self) -> Algorithm:
+        """The search for the checks of the recall, and for what this cannot answer."""
+        return self._build_exact()
 
     def min_ef(self, k: int) -> int:
         """Give the smallest ef that is worth trying for a k."""
