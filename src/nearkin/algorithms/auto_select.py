@@ -19,6 +19,7 @@ from nearkin.algorithms.base import (
 from nearkin.algorithms.brute.algorithm import BruteForce
 from nearkin.algorithms.brute.bit_scan import is_binary
 from nearkin.algorithms.brute.filtered import FilteredScan
+from nearkin.algorithms.brute.row_dots import suits_row_dots
 from nearkin.algorithms.brute.unfiltered import UnfilteredScan
 from nearkin.algorithms.deferred import DeferredBuild, Plan
 from nearkin.algorithms.kd_tree.algorithm import KDTree
@@ -38,7 +39,7 @@ _MAX_UNFILTERED_ROWS = 512  # Up to this many, a query takes microseconds withou
 _MAX_SMALL_TREE_COLUMNS = 6  # So few columns need no trial to show that a tree is the faster.
 # On few rows, a structure must also save this much, as its kernels may have to be compiled.
 _FIRST_USE_CYCLES = 1e6
-_CALL_QUERIES = 8  # Reading all the rows costs each call of `brute` as much as so many queries.
+_READING_QUERIES = 6  # A call that makes no panels still reads the rows, at this cost in queries.
 _TRIAL_QUERIES = 32
 _MIN_GRAPH_NODES = 250  # About the fewest nodes that a query of a good graph scores.
 _MAX_TREE_COLUMNS = 8192  # Beyond this, even a trial tree takes too much memory.
@@ -151,7 +152,10 @@ def _for_norm(rows: Rows, space: Space, params: BuildParams) -> Algorithm:
 
     cycles = partial(costs.float_scan_cycles, metric, n_rows, n_columns)
     scan = Plan(FilteredScan.name, _SCAN, partial(FilteredScan, rows, params), 0.0, cycles)
-    return DeferredBuild(rows, params, scan, choose, _CALL_QUERIES)
+    call_queries = costs.panel_cycles(n_rows, n_columns) / cycles(USUAL_K)
+    if suits_row_dots(metric, n_rows, n_columns):
+        call_queries = _READING_QUERIES
+    return DeferredBuild(rows, params, scan, choose, call_queries)
 
 
 def _for_box_bounds(rows: Rows, space: Space, params: BuildParams) -> Algorithm:

@@ -96,6 +96,11 @@ def float_scan_cycles(metric: Metric, n_rows: int, n_columns: int, k: int) -> fl
     return _QUERY_CYCLES + tiles + n_passing * (_COLLECT_CYCLES + measure_cycles(metric, n_columns))
 
 
+def panel_cycles(n_rows: int, n_columns: int) -> float:
+    """Give the cycles of scaling and transposing the rows, which a call of `brute` does anew."""
+    return n_rows * (40 + 1.2 * n_columns)
+
+
 def code_scan_cycles(metric: Metric, n_rows: int, n_columns: int, width: int, k: int) -> float:
     """Give the cycles of one query of `va_file`, whose tiles compare codes of some width."""
     tiles = n_rows * (SPEEDS.pair_cycles + _code_tile_cycles(metric, n_columns, width))

@@ -25,6 +25,7 @@ from nearkin.algorithms.va_file.algorithm import MIN_STORED_VALUES, VAFile
 from nearkin.metrics.base import Queries, Rows
 
 _CALL_CYCLES = 200_000  # What a call loses in Python, for as long as it cannot be prepared.
+_MAX_CALL_SHARE = 12  # Measuring every row costs a query about so many times what a filter does.
 _FEW_CALLS = 8  # So few do not show that an index is asked again and again.
 _MIN_KEPT = 1000  # The fewest queries that such an index is expected to get.
 _REVIEW_GROWTH = 1.5  # The choice is made again whenever the queries have grown by this factor.
@@ -58,7 +59,7 @@ class DeferredBuild(Algorithm):
     """
 
     def __init__(
-        self, rows: Rows, params: BuildParams, scan: Plan, choose: Choose, call_queries: int = 0
+        self, rows: Rows, params: BuildParams, scan: Plan, choose: Choose, call_queries: float = 0
     ) -> None:
         """Start with the `scan`, in which a call costs as much as `call_queries` more queries."""
         super().__init__(rows, params)
@@ -66,7 +67,7 @@ class DeferredBuild(Algorithm):
         self._choose = choose
         self._call_queries = call_queries
         self._scanner = self._algorithm = scan.build()
-        self._n_queries = self._n_calls = 0
+        self._n_queries, self._n_calls = 0.0, 0
         self._next_review = costs.MIN_BUILD_CYCLES / scan.query_cycles(USUAL_K)
         self._lock = ProcessLock()
 
@@ -99,6 +100,10 @@ class DeferredBuild(Algorithm):
             self._algorithm = as_job("Building the index")(plan.build)()
             self._plan = plan._replace(build_cycles=0.0)
 
+    def _counted(self, n_queries: int) -> float:
+        """Give what a call counts for. A very few queries are measured, with no cost for a call."""
+        return n_queries + min(self._call_queries, _MAX_CALL_SHARE * n_queries)
+
     def _repays_calls(self) -> bool:
         """Tell whether unprepared calls have lost as much as the pending build would cost."""
         if self._n_calls <= _FEW_CALLS or self._is_finished():
@@ -106,7 +111,7 @@ class DeferredBuild(Algorithm):
         return self._n_calls * _CALL_CYCLES >= self._long_run_plan.build_cycles
 
     def for_queries(self, n_queries: int, k: int = USUAL_K) -> Algorithm:
-        total = self._n_queries + n_queries + self._call_queries
+        total = self._n_queries + self._counted(n_queries)
         is_due = total > self._next_review or self._repays_calls()
         if is_due and (lock := self._lock()).acquire(blocking=n_queries >= _LONG_CALL):
             try:
@@ -132,7 +137,7 @@ class DeferredBuild(Algorithm):
     def find(self, queries: CheckedRows, request: SearchRequest) -> SearchResult:
         k = request.capacity if request.radii is None else USUAL_K
         algorithm = self.for_queries(len(queries), k)
-        self._n_queries += len(queries) + self._call_queries
+        self._n_queries += self._counted(len(queries))
         self._n_calls += 1
         return algorithm.find(queries, request)
 

@@ -203,15 +203,19 @@ def _scan_rows(
     return True
 
 
+def suits_row_dots(metric: Metric, n_rows: int, n_columns: int) -> bool:
+    """Tell whether this filter takes a few queries to rows of some shape."""
+    is_product = metric.has_product_form() or metric.is_inner_product()
+    return is_product and n_rows >= _MIN_ROWS and n_columns >= _MIN_COLUMNS
+
+
 def find_by_row_dots(
     rows: Rows, params: BuildParams, queries: DenseRows, request: SearchRequest
 ) -> SearchResult | None:
     """Answer `request`, or give None if this filter does not suit it."""
     metric, n_queries = params.metric, len(queries)
     n_rows, n_columns = rows.shape
-    if not (0 < n_queries <= _MAX_QUERIES and n_rows >= _MIN_ROWS and n_columns >= _MIN_COLUMNS):
-        return None
-    if not (metric.has_product_form() or metric.is_inner_product()):
+    if not (0 < n_queries <= _MAX_QUERIES and suits_row_dots(metric, n_rows, n_columns)):
         return None
     queries = as_float64(queries)
     with np.errstate(over="ignore", under="ignore"):
