@@ -191,7 +191,7 @@ def test_skipping_common_terms_loses_no_row(metric):
 
 
 @pytest.mark.simd
-@pytest.mark.parametrize("longest", [64, 80])
+@pytest.mark.parametrize("longest", [64, 200, 600])
 def test_unsorted_and_repeated_columns(longest):
     rng = np.random.default_rng(5)
     starts = np.append(0, np.cumsum(rng.integers(0, longest + 1, 2500)))
@@ -203,3 +203,14 @@ def test_unsorted_and_repeated_columns(longest):
     assert stored.data.all()
     assert sparse.csr_array((stored.data, stored.indices, stored.indptr)).has_canonical_format
     np.testing.assert_array_equal(rows.indices, columns)
+
+
+@pytest.mark.simd
+@pytest.mark.parametrize("metric", ["cosine", "inner_product"])
+def test_products_of_rows_longer_and_shorter_than_a_window(metric):
+    rng = np.random.default_rng(9)
+    densities = rng.choice([0.003, 0.05, 0.08, 0.6], (130, 1))
+    dense = rng.normal(size=(130, 400)) * (rng.random((130, 400)) < densities)
+    rows, queries = sparse.csr_array(dense[:100]), sparse.csr_array(dense[100:])
+    found = nk.Index(rows, metric).search(queries, 30)
+    oracle.assert_nearest(found, oracle.distances(queries, rows, metric), 30)

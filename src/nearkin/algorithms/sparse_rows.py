@@ -10,15 +10,18 @@ from nearkin._utils.arrays import MAX_EXACT_INTEGER, SparseRows
 from nearkin._utils.threads import blocks, run_each
 from nearkin.algorithms.collector import NO_ROW, Collector
 from nearkin.metrics.base import Metric
-from nearkin.simd.across import first_bits, row_bits
+from nearkin.simd.across import first_bits, lowest_bit, row_bits
 from nearkin.simd.compiler import inlined, kernel
-from nearkin.simd.lanes import absolute, count_bits
-from nearkin.simd.loads import load
+from nearkin.simd.lanes import absolute, count_bits, filled, maximum
+from nearkin.simd.loads import load, store
 
-_MAX_SHORT_ROW = 64  # A longer row does not fit the 64 bits of a mask.
+_MAX_SHORT_ROW = 512  # Ranking by counting is quadratic, so a longer row is left to SciPy.
+_MASK_BITS = 64
 _FLOATS = np.float32, np.float64
 _MIN_VALUES = 1 << 16  # Fewer are left to SciPy, as they are not worth loading a kernel.
-_BLOCK_ROWS = 1 << 13
+_BLOCK_ROWS = 1 << 12
+_WINDOW = 32  # The columns of a `PaddedRow` that are compared at once.
+_NO_COLUMN = 2**31 - 1
 
 
 @kernel
@@ -37,13 +40,13 @@ def _sort_short_rows(
             continue
         for at in range(np.uint64(size)):
             old_columns[at], old_values[at] = columns[start + at], values[start + at]
-        lanes = load(old_columns, 0, _MAX_SHORT_ROW)
-        used = first_bits(size)
         for at in range(size):
-            column = old_columns[at]
-            smaller = row_bits(lanes < column)[0] & used
-            earlier_repeats = row_bits(lanes == column)[0] & first_bits(at)
-            slot = start + np.uint64(count_bits(smaller | earlier_repeats))
+            column, slot = old_columns[at], start
+            for first in range(0, size, _MASK_BITS):
+                lanes = load(old_columns, first, _MASK_BITS)
+                smaller = row_bits(lanes < column)[0] & first_bits(size - first)
+                repeats = row_bits(lanes == column)[0] & first_bits(maximum(at - first, 0))
+                slot += np.uint64(count_bits(smaller | repeats))
             columns[slot], values[slot] = column, old_values[at]
 
 
@@ -156,6 +159,57 @@ def measure_sparse_pair(
         aligned[0, 0, count], aligned[1, 0, count] = 0.0, queries.values[rest]
         count += 1
     return metric.distance(aligned[0, :, :count], 0, aligned[1, :, :count], 0)
+
+
+class PaddedRow(NamedTuple):
+    """A buffer for one row, after which come columns beyond any other."""
+
+    columns: NDArray[np.int32]
+    values: NDArray[np.float64]
+    square: NDArray[np.float64]  # One value: the sum of the squares.
+
+    @classmethod
+    def empty(cls, longest: int) -> "PaddedRow":
+        """Allocate for a row of up to so many values."""
+        size = longest + _WINDOW
+        return cls(np.empty(size, np.int32), np.zeros(size), np.empty(1))
+
+
+@inlined
+def pad_row(matrix: CSRRows, row: int, padded: PaddedRow) -> None:
+    """Copy a row into the buffer."""
+    start, size = np.uint64(matrix.starts[row]), matrix.starts[row + 1] - matrix.starts[row]
+    square = 0.0
+    for at in range(np.uint64(size)):
+        padded.columns[at], padded.values[at] = (
+            matrix.columns[start + at],
+            matrix.values[start + at],
+        )
+        square += padded.values[at] * padded.values[at]
+    store(padded.columns, size, filled(np.int32(_NO_COLUMN), 1, _WINDOW))
+    padded.square[0] = square
+
+
+@inlined
+def shared_product(rows: CSRRows, row: int, other: PaddedRow) -> tuple[float, float]:
+    """Give a row's product with another, and its own sum of squares, each summed in column order.
+
+    The bits are those of dense rows, whose zeros add nothing. Each column is looked for in a
+    window of the other row's, which unlike a merge has no step that waits for the last.
+    """
+    product = square = 0.0
+    first = np.uint64(0)
+    window = load(other.columns, 0, _WINDOW)
+    for at in range(np.uint64(rows.starts[row]), np.uint64(rows.starts[row + 1])):
+        column, value = rows.columns[at], rows.values[at]
+        while other.columns[first + np.uint64(_WINDOW - 1)] < column:
+            first += np.uint64(_WINDOW)
+            window = load(other.columns, first, _WINDOW)
+        matches = row_bits(window == column)[0]
+        shared = other.values[first + np.uint64(lowest_bit(matches | 1 << _WINDOW - 1))]
+        product += value * (shared * (matches != 0))
+        square += value * value
+    return product, square
 
 
 @kernel

@@ -18,7 +18,7 @@ from nearkin.algorithms.collector import Collector, clear_collector
 from nearkin.algorithms.inverted.postings import RUN_ROWS, build_postings
 from nearkin.algorithms.inverted.scan import MIN_ROWS_PER_POSTING, Workspace, scan
 from nearkin.algorithms.inverted.terms import TermWeights, Vocabulary, fill_terms
-from nearkin.algorithms.sparse_rows import CSRRows, alignment_buffer
+from nearkin.algorithms.sparse_rows import CSRRows, PaddedRow, alignment_buffer
 from nearkin.metrics.binary import SetSpace
 from nearkin.metrics.inner_product import InnerProductSpace
 from nearkin.metrics.space import CorrelationSpace, NormSpace, Space
@@ -26,7 +26,7 @@ from nearkin.simd.loads import aligned_zeros
 
 # The fewest queries that are worth a thread, and the most that a block takes. The `metrics`
 # benchmark times sparse text.
-_MIN_BLOCK, _MAX_BLOCK = 32, 512
+_MIN_BLOCK, _MAX_BLOCK = 32, 1024
 _MIN_BLOCK_ROWS = 1 << 20  # Queries times rows; fewer are not worth a thread.
 _BLOCK_RESULTS = 1 << 18
 
@@ -52,7 +52,7 @@ class InvertedIndex(Algorithm):
         self._vocabulary = Vocabulary.of(self._rows, rows.shape[1], params.metric)
         self._postings = build_postings(self._rows, self._vocabulary, params.n_jobs)
         self._max_row_length = int(np.diff(rows.indptr).max())
-        self.min_block = max(_MIN_BLOCK, min(_MIN_BLOCK_ROWS // rows.shape[0], _MAX_BLOCK // 4))
+        self.min_block = max(_MIN_BLOCK, min(_MIN_BLOCK_ROWS // rows.shape[0], _MAX_BLOCK // 8))
 
     def find(self, queries: SparseRows, request: SearchRequest) -> SearchResult:
         # An empty query, such as a text of unknown words, scans every row. So do that just once.
@@ -73,7 +73,7 @@ class InvertedIndex(Algorithm):
     def _find_each(self, queries: SparseRows, request: SearchRequest) -> SearchResult:
         matrix = CSRRows.of(queries)
         n_queries = len(matrix.starts) - 1
-        term_weights = self._vocabulary.term_weights(matrix, self._params.n_jobs)
+        term_weights = TermWeights.empty(matrix)
         longest = int(np.diff(matrix.starts).max(initial=0))
         by_position = request.by_position()
 
@@ -82,6 +82,7 @@ class InvertedIndex(Algorithm):
             size = len(collector.rows)
             terms = term_weights._replace(sizes=term_weights.sizes[block])
             seeds = by_position.part(block).collector(size)
+            fill_terms(self._vocabulary, matrix.part(block), terms, size)
             self._scan_step(matrix.part(block), longest, terms, seeds, collector)(size)
 
         max_block = max(1, min(_MAX_BLOCK, _BLOCK_RESULTS // request.capacity))
@@ -118,6 +119,7 @@ class InvertedIndex(Algorithm):
             common_slots=np.empty(max_terms, np.int64),
             common_weights=np.empty(max_terms, np.float32),
             aligned=alignment_buffer(self._max_row_length, max_terms),
+            query=PaddedRow.empty(max_terms),
             has_negative_rows=self._vocabulary.is_signed,
         )
         structure = self._params.metric, self._postings, self._rows

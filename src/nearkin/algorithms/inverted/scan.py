@@ -39,8 +39,16 @@ from nearkin.algorithms.inverted.terms import (
     NO_TERM,
     TermWeights,
 )
-from nearkin.algorithms.sparse_rows import AlignedValues, CSRRows, measure_sparse_pair
+from nearkin.algorithms.sparse_rows import (
+    AlignedValues,
+    CSRRows,
+    PaddedRow,
+    measure_sparse_pair,
+    pad_row,
+    shared_product,
+)
 from nearkin.metrics.base import FLOAT32, Metric
+from nearkin.metrics.cosine import are_safe_squares, cosine_from_sums
 from nearkin.simd.across import first_bits, lowest_bit, row_bits
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.cpu import CACHE_LINE
@@ -98,6 +106,7 @@ class Workspace(NamedTuple):
     common_slots: NDArray[np.int64]
     common_weights: Floats32
     aligned: AlignedValues
+    query: PaddedRow  # The query at hand.
     has_negative_rows: bool  # A negative value is another term than a positive one of its column.
 
 
@@ -256,8 +265,29 @@ def _seed_from_all(
 
 
 @inlined
+def _measure_row(
+    metric: Metric,
+    kind: int,
+    rows: CSRRows,
+    row: int,
+    queries: CSRRows,
+    query: int,
+    workspace: Workspace,
+) -> float:
+    """Give a row's exact distance. Only a metric that is no product needs a merge of columns."""
+    if kind in (COSINE, INNER_PRODUCT):
+        product, square = shared_product(rows, row, workspace.query)
+        if kind == INNER_PRODUCT:
+            return 0.0 - product
+        if are_safe_squares(square, workspace.query.square[0]):
+            return cosine_from_sums(product, square, workspace.query.square[0])
+    return measure_sparse_pair(metric, rows, row, queries, query, workspace.aligned)
+
+
+@inlined
 def _measure_seeds(
     metric: Metric,
+    kind: int,
     rows: CSRRows,
     queries: CSRRows,
     query: int,
@@ -276,7 +306,7 @@ def _measure_seeds(
         row = seeds.rows[query, position]
         if row != NO_ROW and workspace.overlaps[row] == workspace.overlaps[row]:
             workspace.overlaps[row] = np.nan
-            distance = measure_sparse_pair(metric, rows, row, queries, query, workspace.aligned)
+            distance = _measure_row(metric, kind, rows, row, queries, query, workspace)
             collector.add(query, distance, row)
 
 
@@ -323,7 +353,7 @@ def _measure_touched(
                 and workspace.overlaps[row] == 0
                 and _add_common_terms(postings, n_common, row, overlap, workspace) >= required
             ):
-                distance = measure_sparse_pair(metric, rows, row, queries, query, workspace.aligned)
+                distance = _measure_row(metric, postings.kind, rows, row, queries, query, workspace)
                 collector.add(query, distance, row)
                 worst_distance = collector.worst_distances[query]
                 slope, intercept = min_overlap(postings, worst_distance, size, margin)
@@ -374,8 +404,9 @@ def _measure_all(
                 passed &= passed - 1
                 distance = far
                 if has_overlap or not no_overlap_rows_tie:
-                    aligned = workspace.aligned
-                    distance = measure_sparse_pair(metric, rows, row, queries, query, aligned)
+                    distance = _measure_row(
+                        metric, postings.kind, rows, row, queries, query, workspace
+                    )
                 collector.add(query, distance, row)
                 if not has_overlap and no_overlap_is_far:  # This row may have filled the result.
                     passed &= collector.competitive_mask(query, far, first)
@@ -404,6 +435,7 @@ def scan(
         start = queries.starts[query]
         stop = queries.starts[query + 1]
         size = term_weights.sizes[query]
+        pad_row(queries, query, workspace.query)
         for at in range(stop, queries.starts[minimum(query + 2, n_queries)]):
             prefetch(postings.starts, 8 * np.int64(term_weights.terms[at]))
         n_postings, n_common, common_bound = _accumulate_postings(
@@ -414,7 +446,7 @@ def scan(
         if n_postings * MIN_ROWS_PER_POSTING <= n_rows:
             n_touched = _gather_touched(postings, stop - start, n_postings, workspace)
             _seed_from_touched(postings, n_touched, query, size, seeds, workspace)
-            _measure_seeds(metric, rows, queries, query, seeds, collector, workspace)
+            _measure_seeds(metric, postings.kind, rows, queries, query, seeds, collector, workspace)
             slope, intercept = min_overlap(postings, collector.worst_distances[query], size, margin)
             is_pruned = common_bound < slope * postings.smallest_size + intercept
             if is_pruned:
@@ -440,5 +472,5 @@ def scan(
                 workspace.overlaps[minimum(seeds.rows[query, position], n_rows - 1)] = 0.0
         else:
             _seed_from_all(postings, n_common, query, size, seeds, workspace)
-            _measure_seeds(metric, rows, queries, query, seeds, collector, workspace)
+            _measure_seeds(metric, postings.kind, rows, queries, query, seeds, collector, workspace)
             _measure_all(metric, postings, rows, queries, query, size, margin, collector, workspace)
