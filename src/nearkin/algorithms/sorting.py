@@ -10,6 +10,7 @@ from nearkin.algorithms.collector import NO_ROW, Collector
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import maximum, minimum
 
+_MAX_UNBUCKETED = 6  # So few rows are sorted quicker without buckets.
 _MAX_INSERTION_SORT = 48  # A fuller bucket is heap-sorted, which avoids quadratic time.
 
 
@@ -62,7 +63,7 @@ def _heap_sort(distances: Floats, rows: Ids, by_id: bool) -> None:
 
 
 @inlined
-def sort_found(
+def _sort_into_buckets(
     distances: Floats,
     rows: Ids,
     by_id: bool,
@@ -70,12 +71,8 @@ def sort_found(
     sorted_distances: Floats,
     sorted_rows: Ids,
 ) -> None:
-    """Sort one query's rows by (distance, id) or by id, in linear time if those are spread out.
-
-    This is a bucket sort. `buckets` is a `bucket_buffer` for at least as many rows.
-    """
+    """Copy rows so that each is in its own bucket, and sort the fullest buckets."""
     count = np.uint64(rows.shape[0])
-    one: Any = np.uint64(1)
     n_buckets = count + count
     low, high = np.inf, -np.inf
     for at in range(count):
@@ -118,8 +115,28 @@ def sort_found(
             if not is_in_order:
                 _heap_sort(sorted_distances[start:stop], sorted_rows[start:stop], by_id)
             start = stop
-    for at in range(one, count):  # An insertion sort, in which no row leaves its bucket.
-        distance, row = sorted_distances[at], sorted_rows[at]
+
+
+@inlined
+def sort_found(
+    distances: Floats,
+    rows: Ids,
+    by_id: bool,
+    buckets: NDArray[np.uint32],
+    sorted_distances: Floats,
+    sorted_rows: Ids,
+) -> None:
+    """Sort one query's rows by (distance, id) or by id, in linear time if those are spread out.
+
+    This is a bucket sort. `buckets` is a `bucket_buffer` for at least as many rows.
+    """
+    count = np.uint64(rows.shape[0])
+    one: Any = np.uint64(1)
+    if count > _MAX_UNBUCKETED:
+        _sort_into_buckets(distances, rows, by_id, buckets, sorted_distances, sorted_rows)
+        distances, rows = sorted_distances, sorted_rows
+    for at in range(count):  # An insertion sort, in which no row leaves its bucket.
+        distance, row = distances[at], rows[at]
         while at and _precedes(
             distance, row, sorted_distances[at - one], sorted_rows[at - one], by_id
         ):
