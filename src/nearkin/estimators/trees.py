@@ -210,7 +210,8 @@ class BinaryTree:
         if count_only:
             return self._counts.within(queries, radii).astype(np.int64)
         found = self._index.within(queries, radii, by_id=not sort_results)
-        return (found.ids(), found.distances()) if return_distance else found.ids()
+        distances, ids = found.arrays(with_distances=return_distance)
+        return (ids, distances) if return_distance else ids
 
     def kernel_density(
         self,

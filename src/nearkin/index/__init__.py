@@ -7,7 +7,7 @@ from nearkin.index.core.duplicates import concatenated_ranges
 from nearkin.index.core.frozen import FrozenIndex
 from nearkin.index.filters.base import Filter, NoFilter
 from nearkin.index.filters.parse import FilterFactory, filter_factory
-from nearkin.index.index import Index, freeze, unfreeze
+from nearkin.index.index import Index, freeze, search_flat, unfreeze
 from nearkin.index.labels.tables import IdTable
 from nearkin.index.search.prepared import DenseBuffer, PreparedCall, PreparedCalls
 from nearkin.index.search.radius import RadiusResult, Ragged
@@ -52,6 +52,7 @@ __all__ = [
     "has_open_tie",
     "in_each_form",
     "recording_indexes",
+    "search_flat",
     "similar_rows",
     "unfreeze",
     "use_index",

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from nearkin._utils.arrays import CheckedRows, Ids, RowsLike, check_count
+from nearkin._utils.arrays import CheckedRows, RowsLike, check_count
 from nearkin._utils.progress import as_job
 from nearkin._utils.threads import ProcessLock
 from nearkin.algorithms.config import SearchParams
@@ -24,6 +24,7 @@ from nearkin.index.labels.keys import (
 )
 from nearkin.index.labels.labeled import LabeledIndex
 from nearkin.index.search.prepared import bufferable
+from nearkin.index.search.radius import RadiusResult, Ragged
 from nearkin.index.validation import (
     as_matrix,
     as_series_matrix,
@@ -253,8 +254,7 @@ class Index:
         queries, is_one_row = self._checked_queries(labeled, Q)
         allowed = make_filter(labeled, queries.shape[0], allow, tags)
         radii = checked_radii(radius, queries.shape[0], labeled.frozen.space.is_distance)
-        found = allowed.within(queries, radii)
-        distances, ids = found.distances(), found.ids(labeled.user_ids)
+        distances, ids = allowed.within(queries, radii).arrays(labeled.user_ids)
         return (distances[0], ids[0]) if is_one_row else (distances, ids)
 
     def measure_recall(self, Q: RowsLike, k: int, allow: Any = None, *, tags: Any = None) -> float:
@@ -507,19 +507,26 @@ def _nearest(
         allowed.check_enough_rows(k)
         distances, ids = allowed.nearest(queries, k)
         return distances, labeled.user_ids(ids)
+    found = [(np.arange(queries.shape[0]), _nearest_up_to(allowed, queries, k))]
+    return RadiusResult.of(queries.shape[0], found).arrays(labeled.user_ids)
+
+
+def _nearest_up_to(allowed: Filter, queries: CheckedRows, k: int) -> Ragged:
     counts = allowed.counts(queries.shape[0])
-    k = min(k, max([1, *counts.tolist()]))
+    k = min(k, int(counts.max(initial=1)))
     distances, ids = allowed.nearest(queries, k)
-    sizes = np.minimum(counts, k)
-    is_row = np.arange(k) < sizes[:, None]
-    return _split(distances[is_row], sizes), _split(labeled.user_ids(ids[is_row]), sizes)
+    is_row = np.arange(k) < counts[:, None]
+    starts = np.concatenate([[0], np.cumsum(np.minimum(counts, k))])
+    return Ragged(starts, distances[is_row], ids[is_row])
 
 
-def _split(values: NDArray[Any], sizes: Ids) -> NDArray[np.object_]:
-    """Cut an array into consecutive arrays of the given sizes."""
-    stops = np.cumsum(sizes).tolist()
-    parts = (values[stop - size : stop] for size, stop in zip(sizes.tolist(), stops, strict=True))
-    return np.fromiter(parts, object, len(sizes))
+@as_job("Searching")
+def search_flat(index: Index, Q: RowsLike, k: int, allow: Any = None, tags: Any = None) -> Ragged:
+    """Do what `Index.search` does with ``ragged=True``, but make no array for each query."""
+    labeled = index._labeled
+    queries, _ = index._checked_queries(labeled, Q)
+    found = _nearest_up_to(make_filter(labeled, queries.shape[0], allow, tags), queries, k)
+    return found._replace(ids=labeled.user_ids(found.ids))
 
 
 def freeze(index: Index) -> FrozenIndex:

@@ -11,7 +11,7 @@ from scipy import sparse
 
 from nearkin._utils.arrays import Floats, Ids, Positions
 from nearkin._utils.threads import blocks, cached_property
-from nearkin.index import Index
+from nearkin.index import Index, search_flat
 from nearkin.joining.distances import Points
 from nearkin.joining.keys import NO_TAG
 
@@ -179,11 +179,10 @@ class RowIndex:
             distances, ids = self._index.search(rows[queries], n_asked, allow)
             queries, distances, ids = np.repeat(queries, n_asked), distances.ravel(), ids.ravel()
         else:
-            ragged = self._index.search(
-                rows[queries], n_asked, allow, tags=tags[queries], ragged=True
+            starts, distances, ids = search_flat(
+                self._index, rows[queries], n_asked, allow, tags[queries]
             )
-            queries = np.repeat(queries, list(map(len, ragged[1])))
-            distances, ids = map(np.concatenate, ragged)
+            queries = np.repeat(queries, np.diff(starts))
         found = Matches(queries, self.usable[ids], distances)
         if is_self_join:
             found = found.take(found.rows != found.queries)
@@ -201,8 +200,7 @@ class RowIndex:
         positions, distances = np.searchsorted(self.usable, rows), np.empty(len(rows))
         entries = np.ones(len(rows), bool), (owners, positions)
         allow = sparse.csr_array(entries, (len(asked), len(self.usable)))
-        found = self._index.search(query_rows[asked], int(counts.max()), allow, ragged=True)
-        measured, ids = map(np.concatenate, found)
+        _, measured, ids = search_flat(self._index, query_rows[asked], int(counts.max()), allow)
         by_row = np.argsort(np.sort(owners) * len(self.usable) + ids)
         distances[np.argsort(owners * len(self.usable) + positions)] = measured[by_row]
         return distances

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import CheckedRows, DenseRows, Positions, read_only, widened
-from nearkin._utils.threads import balanced_blocks, run_each
+from nearkin._utils.threads import run_each
 from nearkin.algorithms.base import (
     Algorithm,
     Block,
@@ -119,8 +119,7 @@ class KDTree(Algorithm):
         return [*steps, partial(_walk, *arguments, pending, *by_slot)]
 
     def query_order(self, queries: CheckedRows) -> Positions:
-        slices = balanced_blocks(len(queries), _MAX_BLOCK, 4 * _MAX_BLOCK, self._params.n_jobs)
-        return self._order_by_leaf(queries, slices)
+        return self._order_by_leaf(queries, [slice(None)])
 
     @property
     def arrays(self) -> KDTreeArrays:

@@ -165,7 +165,8 @@ class RadiusNeighborsMixin(NeighborsBase):
         if sort_results and not return_distance:
             raise ValueError("return_distance must be True if sort_results is True.")
         found = self._within(training_set, X, radius, sort_results)
-        return (found.distances(), found.ids()) if return_distance else found.ids()
+        distances, ids = found.arrays(with_distances=return_distance)
+        return (distances, ids) if return_distance else ids
 
     def radius_neighbors_graph(
         self,

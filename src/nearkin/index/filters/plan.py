@@ -24,7 +24,7 @@ from nearkin.index.filters.base import (
 from nearkin.index.filters.per_query import AllowMatrix, nearest_each
 from nearkin.index.filters.shared import SharedFilter
 from nearkin.index.labels.labeled import Tags
-from nearkin.index.search.radius import RadiusResult, Ragged
+from nearkin.index.search.radius import RadiusResult
 from nearkin.index.search.ties import Neighborhoods, has_open_tie
 
 # The `applications` benchmarks bear on these three.
@@ -90,10 +90,8 @@ class FilterPlan(Filter):
         with job("Searching"):
             for positions, uniform in self._uniform_filters():
                 found = uniform.within(queries[positions], radii[positions])
-                parts += [(positions[some], part) for some, part in found.parts]
-                if not found.parts:
-                    parts.append((positions, Ragged.empty(np.zeros_like(positions))))
-        return RadiusResult(self.n_queries, parts, self.index.params.n_jobs)
+                parts += [(positions[some], part) for some, part in found.parts()]
+        return RadiusResult.of(self.n_queries, parts)
 
     def neighborhoods(
         self, queries: CheckedRows, k: int, own_ids: Ids | None = None

@@ -1,6 +1,8 @@
 """Finding all the rows of a snapshot within a radius, and holding results of unequal lengths."""
 
-from collections.abc import Callable, Iterable, Iterator
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain, pairwise, repeat
 from typing import Any, NamedTuple
 
@@ -8,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import CheckedRows, Floats, Ids, Positions
-from nearkin._utils.progress import job
+from nearkin._utils.progress import as_job, job
 from nearkin._utils.threads import balanced_blocks, map_each, run_each
 from nearkin.algorithms.base import SearchRequest, SearchResult, Step, as_float64
 from nearkin.algorithms.batches import BATCH_RESULTS, radius_batches
@@ -81,50 +83,69 @@ def _tables(starts: Ids, values: NDArray[Any]) -> Iterator[Iterable[NDArray[Any]
         yield run.reshape(last - first, -1) if stop > start else repeat(run, last - first)
 
 
-class RadiusResult(NamedTuple):
-    """The results of all the queries, in the parts in which they were found.
+def _split(starts: Ids, values: NDArray[Any], positions: Positions, result: NDArray[Any]) -> None:
+    """Put a view of each query's values at its position in `result`."""
+    if len(positions) >= _MIN_TABLE_QUERIES:
+        views = chain.from_iterable(_tables(starts, values))
+        result[positions] = np.fromiter(views, object, len(positions))
+        return
+    cuts = starts.tolist()
+    for at, position in enumerate(positions.tolist()):
+        result[position] = values[cuts[at] : cuts[at + 1]]
 
-    Each part has the positions of its queries. An index with no rows gives no parts.
+
+Parts = list[tuple[Positions, Ragged]]  # Each has the positions of its queries.
+
+
+class RadiusResult(NamedTuple):
+    """The results of all the queries, as functions that each give some of them in parts.
+
+    A large search is made only when its result is read, which must be once. One thread can then
+    make arrays, which takes the GIL, while the others search.
     """
 
     n_queries: int
-    parts: list[tuple[Positions, Ragged]]
+    searches: Sequence[Callable[[], Parts]]
     n_jobs: int | None
 
-    def distances(self) -> NDArray[np.object_]:
-        """Give an array of distances for each query."""
-        return self._split([part.distances for _, part in self.parts], np.float64)
+    @classmethod
+    def of(cls, n_queries: int, parts: Parts) -> "RadiusResult":
+        """Hold results that are found already."""
+        return cls(n_queries, [lambda: parts], 1)
 
-    def ids(self, rename: Callable[[Ids], NDArray[Any]] = np.asarray) -> NDArray[np.object_]:
-        """Give an array of ids for each query, after passing them through `rename`."""
-        arrays = [rename(part.ids) for _, part in self.parts]
-        return self._split(arrays, (arrays[0] if arrays else rename(np.empty(0, np.int64))).dtype)
+    @as_job("Searching")
+    def parts(self) -> Parts:
+        """Give all the results."""
+        return list(chain.from_iterable(map_each(operator.call, self.searches, self.n_jobs)))
 
-    def _split(self, arrays: list[NDArray[Any]], dtype: Any) -> NDArray[np.object_]:
-        result = np.empty(self.n_queries, object)
-        if not self.parts:
-            result.fill(np.empty(0, dtype))
-        for (positions, part), values in zip(self.parts, arrays, strict=True):
-            if len(positions) >= _MIN_TABLE_QUERIES:
-                views = chain.from_iterable(_tables(part.starts, values))
-                result[positions] = np.fromiter(views, object, len(positions))
-                continue
-            starts = part.starts.tolist()
-            for at, position in enumerate(positions.tolist()):
-                result[position] = values[starts[at] : starts[at + 1]]
-        return result
+    def arrays(
+        self, rename: Callable[[Ids], NDArray[Any]] = np.asarray, with_distances: bool = True
+    ) -> tuple[NDArray[np.object_], NDArray[np.object_]]:
+        """Give each query an array of distances, if wanted, and one of ids after `rename`."""
+        distances, ids = np.empty(self.n_queries, object), np.empty(self.n_queries, object)
+
+        def fill(search: Callable[[], Parts]) -> None:
+            for found in search():
+                positions, part = _by_count(*found)
+                _split(part.starts, rename(part.ids), positions, ids)
+                if with_distances:
+                    _split(part.starts, part.distances, positions, distances)
+
+        if len(self.searches) == 1:
+            fill(self.searches[0])
+        else:
+            with job("Searching"):
+                run_each(fill, self.searches, self.n_jobs)
+        return distances, ids
 
     def joined(self) -> Ragged:
         """Give all the results in the order of the queries."""
-        counts = np.zeros(self.n_queries, np.int64)
-        for positions, part in self.parts:
+        parts, counts = self.parts(), np.zeros(self.n_queries, np.int64)
+        for positions, part in parts:
             counts[positions] = np.diff(part.starts)
         whole = Ragged.empty(counts)
-        run_each(lambda part: _copy_part(part[1], part[0], whole), self.parts, self.n_jobs)
+        run_each(lambda part: _copy_part(part[1], part[0], whole), parts, self.n_jobs)
         return whole
-
-
-Parts = list[tuple[Positions, Ragged]]
 
 
 class _Listing(NamedTuple):
@@ -308,26 +329,38 @@ def _check_memory(snapshot: Snapshot, queries: CheckedRows, radii: Floats) -> No
         ) from None
 
 
+def suits_solo(snapshot: Snapshot, n_queries: int) -> bool:
+    """Build what so many queries earn, and tell whether a chain should take them one at a time."""
+    snapshot.expect(n_queries)
+    return n_queries >= _MIN_SOLO_QUERIES and snapshot.suits_solo
+
+
 def within(
     snapshot: Snapshot, queries: CheckedRows, radii: Floats, by_id: bool, left_out: Ids
 ) -> RadiusResult:
     """Give the rows within each query's radius but its `left_out` id, sorted by distance or id."""
-    n_queries = len(radii) if snapshot.n_rows else 0
+    n_queries = len(radii)
+    if not (snapshot.n_rows and n_queries):
+        nothing = np.arange(n_queries), Ragged.empty(np.zeros(n_queries, np.int64))
+        return RadiusResult.of(n_queries, [nothing])
     n_jobs = snapshot.config.params.n_jobs
-    snapshot.expect(n_queries)
+    is_solo = suits_solo(snapshot, n_queries)
     _check_memory(snapshot, queries, radii)
-    is_solo = snapshot.suits_solo and n_queries >= _MIN_SOLO_QUERIES
-    order = snapshot.segments[0].algorithm.query_order(queries) if is_solo else np.arange(n_queries)
 
     def search(block: slice) -> Parts:
-        positions = order[block]
+        # Queries change places within a block only. Their arrays are then made, and later freed,
+        # in nearly their own order, which is several times quicker than in a random one.
+        positions = np.arange(block.start, block.stop)
+        if is_solo:
+            positions = positions[snapshot.segments[0].algorithm.query_order(queries[block])]
         arguments = pick_rows(queries, positions), radii[positions], left_out[positions]
         solo = RadiusCall.prepare(snapshot, by_id) if is_solo else None
         parts = (solo and solo.run(arguments)) or _in_batches(snapshot, *arguments, by_id)
-        return [_by_count(positions[some], part) for some, part in parts]
+        return [(positions[some], part) for some, part in parts]
 
     # Whole blocks go on threads, as sorting what was found can take longer than finding it.
     blocks = balanced_blocks(n_queries, _MIN_BLOCK, _MAX_BLOCK, n_jobs)
-    with job("Searching"):
-        parts = [part for some in map_each(search, blocks, n_jobs) for part in some]
-    return RadiusResult(len(radii), parts, n_jobs)
+    if len(blocks) > 1:
+        return RadiusResult(n_queries, [partial(search, block) for block in blocks], n_jobs)
+    with job("Searching"):  # At once, as the snapshot may be a journal's view.
+        return RadiusResult.of(n_queries, search(blocks[0]))

@@ -210,7 +210,7 @@ class Searches:
         if one_by_one and 0 < len(radii) <= _MAX_QUERIES and snapshot.is_exact:
             parts = self.calls.run(by_id, (queries, radii, left_out), RadiusCall.prepare, snapshot)
             if parts is not None:
-                return RadiusResult(len(radii), parts, snapshot.config.params.n_jobs)
+                return RadiusResult.of(len(radii), parts)
         return within(snapshot, queries, radii, by_id, left_out)
 
     # `MonitoredSearches` overrides these.
