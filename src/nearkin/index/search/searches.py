@@ -21,7 +21,8 @@ from nearkin.metrics.base import Queries
 from nearkin.simd.chain import MAX_CHAINS
 from nearkin.simd.compiler import kernel
 
-_MAX_QUERIES = 256  # Of a prepared call.
+# A prepared call takes up to so many queries, or so many times those that are worth a thread.
+_MAX_QUERIES, _MAX_BLOCKS = 256, 8
 # Most algorithms search by radius faster in a batch. Up to this many queries, or this many
 # products of a query's value and a row's, the batch's set-up costs more than it saves.
 _MAX_SINGLE_QUERIES, _MAX_SINGLE_WORK = 2, 1 << 21
@@ -154,7 +155,7 @@ class Searches:
 
     def _dense_buffer_sizes(self, n_queries: int) -> tuple[int, int] | None:
         """Give the size and the number of the blocks, one for each thread that is worth using."""
-        if not 0 < n_queries <= _MAX_QUERIES:
+        if not 0 < n_queries <= max(_MAX_QUERIES, _MAX_BLOCKS * self._min_block):
             return None
         n_blocks = 1
         if n_queries > self._min_block:
