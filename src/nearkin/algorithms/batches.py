@@ -12,6 +12,10 @@ from nearkin.algorithms.base import SearchRequest, SearchResult
 BATCH_RESULTS = 1 << 20
 
 _FIRST_BATCH = 256  # A small first batch shows what capacity the others need.
+# A result with more padding than this is cut into tables of these widths, each the narrowest that
+# its queries fit. The `one_off` benchmark times predictions from such tables.
+_MAX_PADDING = 1 << 15
+_WIDTHS = np.ceil(1.4 ** np.arange(6, 100)).astype(np.int64)
 
 
 Find = Callable[[CheckedRows, SearchRequest], SearchResult]
@@ -28,6 +32,25 @@ def find_in_batches(
     for batch in blocks(n_queries, max(1, size)):
         result.fill(batch, find(queries[batch], request.part(batch)))
     return result
+
+
+def _narrowed(
+    positions: Positions, result: SearchResult
+) -> Iterator[tuple[Positions, SearchResult]]:
+    """Yield the queries whose rows all fitted, in tables that are not much wider than they need."""
+    capacity = result.rows.shape[1]
+    fits = result.counts <= capacity
+    if result.rows.size - result.counts.sum(where=fits) <= _MAX_PADDING:
+        if fits.all():
+            yield positions, result
+        elif fits.any():
+            yield positions[fits], result.part(fits)
+        return
+    widths = np.where(fits, np.minimum(_WIDTHS[_WIDTHS.searchsorted(result.counts)], capacity), 0)
+    for width in np.unique(widths[fits]).tolist():
+        (some,) = np.nonzero(widths == width)
+        narrow = result._replace(distances=result.distances[:, :width], rows=result.rows[:, :width])
+        yield positions[some], narrow.part(some)
 
 
 def radius_batches(
@@ -53,15 +76,14 @@ def radius_batches(
     while done < n_queries:
         positions = np.arange(done, min(done + size, n_queries))
         result = run(positions, expected)
+        yield from _narrowed(positions, result)
         fits = result.counts <= expected
-        if fits.any():
-            yield positions[fits], result if fits.all() else result.part(fits)
         # Round up to powers of two, so that few searches serve all the queries that overflowed.
         capacities = 1 << np.frexp(result.counts[~fits] - 1)[1].astype(np.int64)
-        for capacity in np.unique(capacities).tolist():
+        for capacity in sorted(set(capacities.tolist())):
             overflowed = positions[~fits][capacities == capacity]
             for batch in blocks(len(overflowed), max(1, BATCH_RESULTS // capacity)):
-                yield overflowed[batch], run(overflowed[batch], capacity)
+                yield from _narrowed(overflowed[batch], run(overflowed[batch], capacity))
         done += len(positions)
         if done < n_queries:
             expected = 8 + int(1.25 * np.percentile(result.counts, 90))

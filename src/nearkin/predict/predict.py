@@ -31,6 +31,11 @@ class PredictParams(NamedTuple):
     tie_break: str = "first"
     radius: float | None = None
 
+    @property
+    def needs_sorted_rows(self) -> bool:
+        """Whether the order of the rows within a radius could show. A compensated sum hides it."""
+        return callable(self.weights) or self.weights == "rank" or self.aggregate == "linear"
+
 
 def check_predict_params(
     weights: object, aggregate: object, aggregates: Sequence[str], tie_break: object = "first"

@@ -56,22 +56,36 @@ def fast_path_key(params: PredictParams) -> tuple[int, int, str, str] | None:
     return None
 
 
-def _aggregate_step(
+def aggregate_step(
     neighbors: NeighborTargets,
     training_set: TrainingSet,
-    params: FastPathParams,
+    aggregate: str,
+    tie_break: str,
     as_probabilities: bool,
-) -> tuple[Step, Callable[[int], NDArray[Any]]]:
-    """Give the step from one query's weighted neighbours to its prediction, and its reader."""
+    max_targets: int,
+) -> tuple[Floats, Step]:
+    """Give an array for one query's value or probabilities, and the step that fills it.
+
+    The entries, less any tie sets, have up to `max_targets` distinct targets. Probabilities must be
+    zeroed before each run.
+    """
     sets, value = training_set.set_totals[0], np.zeros(1)
-    labels = training_set.classes[0].labels if training_set.classes else value
-    probabilities = np.zeros((1, len(labels))) if as_probabilities else NO_PROBABILITIES
-    if params.aggregate in AVERAGE_KERNELS:
-        step = partial(AVERAGE_KERNELS[params.aggregate], neighbors, sets, value)
-    else:
-        table = VoteTable.empty(neighbors.entries.shape[1] + len(sets.targets))
-        voting = training_set.class_weights[0], params.tie_break == "nearest", table
-        step = partial(fill_votes, neighbors, sets, *voting, value, probabilities)
+    if aggregate in AVERAGE_KERNELS:
+        return value, partial(AVERAGE_KERNELS[aggregate], neighbors, sets, value)
+    n_classes = training_set.n_classes
+    probabilities = np.zeros((1, n_classes[0])) if as_probabilities else NO_PROBABILITIES
+    table = VoteTable.empty(max_targets + len(sets.targets))
+    voting = training_set.class_weights[0], tie_break == "nearest", table
+    step = partial(fill_votes, neighbors, sets, *voting, value, probabilities)
+    return probabilities[0] if as_probabilities else value, step
+
+
+def _reader(
+    output: Floats, training_set: TrainingSet, as_probabilities: bool
+) -> Callable[[int], NDArray[Any]]:
+    """Give the function that turns the output of `aggregate_step` into a prediction."""
+    labels = training_set.classes[0].labels if training_set.classes else output
+    probabilities = output[None]
 
     def read_probabilities(_: int) -> NDArray[Any]:
         result = probabilities.copy()
@@ -79,12 +93,12 @@ def _aggregate_step(
         return result
 
     def read_label(_: int) -> NDArray[Any]:
-        winner = int(value[0])
+        winner = int(output[0])
         return labels[winner : winner + 1].copy()
 
     if as_probabilities:
-        return step, read_probabilities
-    return step, read_label if training_set.classes else lambda _: value.copy()
+        return read_probabilities
+    return read_label if training_set.classes else lambda _: output.copy()
 
 
 @kernel
@@ -107,6 +121,13 @@ def _look_up_targets(
                 neighbors.sample_weight[query, entry] = sample_weight[slot]
 
 
+def look_up_step(training_set: TrainingSet, neighbors: NeighborTargets) -> Step:
+    """Give the step that fills in the targets and sample weights of the entries."""
+    store = training_set.store
+    columns = store.all_ids, store.all_targets, store.all_sample_weight
+    return partial(_look_up_targets, *columns, neighbors)
+
+
 def prepare_prediction(
     training_set: TrainingSet, params: FastPathParams, as_probabilities: bool, n_spare: int
 ) -> PreparedCall | None:
@@ -124,16 +145,15 @@ def prepare_prediction(
     neighbors = NeighborTargets(
         found.counts, found.entries, found.distances, weights, targets, sample_weight
     )
-    store = training_set.store
     rank_weights = np.empty(ranked.shape)
     steps += [
-        partial(
-            _look_up_targets, store.all_ids, store.all_targets, store.all_sample_weight, neighbors
-        ),
+        look_up_step(training_set, neighbors),
         partial(fill_inverse_distances, ranked, params.power, rank_weights),
         partial(
             share_rank_weights, found.distances, found.sizes, found.counts, rank_weights, weights
         ),
     ]
-    step, read = _aggregate_step(neighbors, training_set, params, as_probabilities)
-    return PreparedCall(buffer, [[*steps, step]], read)
+    output, step = aggregate_step(
+        neighbors, training_set, params.aggregate, params.tie_break, as_probabilities, weights.size
+    )
+    return PreparedCall(buffer, [[*steps, step]], _reader(output, training_set, as_probabilities))

@@ -248,7 +248,9 @@ class TrainingSet:
             found = index.neighborhoods(queries, k, needs_bandwidth(params.weights), left_out)
         else:
             radii = np.full(queries.shape[0], params.radius)
-            found = index.radius_neighborhoods(queries, radii, left_out=left_out)
+            found = index.radius_neighborhoods(
+                queries, radii, False, left_out, params.needs_sorted_rows
+            )
         for neighborhoods in found:
             yield self.batch(neighborhoods, k, queries, left_out)
 
@@ -263,7 +265,12 @@ class TrainingSet:
         store = self.store
         entries = neighborhoods.entries
         # An entry that is a tie set or padding gets any row's values.
-        slots = entries.clip(0, store.size - 1) if store.ids_are_slots else store.slots(entries)
+        slots = entries if store.ids_are_slots else store.slots(entries)
+        targets = store.all_targets[: store.size].take(slots, axis=0, mode="clip")
+        if self.has_sample_weight:
+            sample_weight = store.all_sample_weight[: store.size].take(slots, mode="clip")
+        else:
+            sample_weight = np.ones(slots.shape)
         class_weights = self.class_weights
         if left_out is not None:
             class_weights = self._class_weights_without(left_out.ids[neighborhoods.queries])
@@ -271,8 +278,8 @@ class TrainingSet:
         return NeighborBatch(
             neighborhoods,
             k,
-            [column[slots] for column in store.all_targets.T],
-            store.all_sample_weight[slots],
+            list(np.ascontiguousarray(targets.transpose(2, 0, 1))),
+            sample_weight,
             self._totals_with_all_rows if has_all_rows else self.set_totals,
             class_weights,
             self.n_classes,

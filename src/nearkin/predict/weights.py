@@ -16,7 +16,9 @@ from nearkin._utils.threads import blocks
 from nearkin.algorithms.batches import BATCH_RESULTS
 from nearkin.index import Neighborhoods
 from nearkin.metrics import is_distance
+from nearkin.metrics.base import MAX_FLOAT
 from nearkin.simd.compiler import inlined, kernel
+from nearkin.simd.lanes import minimum
 
 # The estimators' `weights` argument.
 Weighting = str | Callable[[Any], ArrayLike] | None
@@ -81,17 +83,20 @@ def fill_inverse_distances(distances: Floats, power: int, weights: Floats, n_que
             weights[query, rank] = inverse_distance(distances[query, rank], nearest, power)
 
 
+def _check_distances(name: str, nearest: float) -> None:
+    if nearest < 0:
+        raise ValueError(
+            f"weights={name!r} needs distances of 0 or more, but the metric gave {nearest}."
+        )
+
+
 def _named_weights(name: str, distances: Floats, bandwidths: Floats) -> Floats:
     """Weigh sorted distances, a row of them for each query."""
     if name == "uniform":
         return np.ones(distances.shape)
     if name == "rank":
         return np.zeros(distances.shape) + np.arange(distances.shape[1], 0, -1)
-    nearest = distances[:, 0].min()
-    if nearest < 0:
-        raise ValueError(
-            f"weights={name!r} needs distances of 0 or more, but the metric gave {nearest}."
-        )
+    _check_distances(name, distances[:, 0].min())
     if name in DISTANCE_POWERS:
         weights = np.empty(distances.shape)
         power = DISTANCE_POWERS[name]
@@ -196,22 +201,55 @@ def _mean_ranks(distances: Floats, row_counts: NDArray[np.int64]) -> Floats:
     return np.asarray((first + np.minimum.accumulate(stops[:, ::-1], axis=1)[:, ::-1] - 1) / 2)
 
 
+@kernel
+def fill_radius_weights(
+    distances: Floats,
+    sizes: NDArray[np.int64],
+    counts: NDArray[np.int64],
+    power: int,
+    weights: Floats,
+    n_queries: int,
+) -> None:
+    """Give each entry `inverse_distance`, with the sign of its size.
+
+    An infinitely far row gets no weight, unless all are. Nor do entries that cancel out before the
+    nearest row.
+    """
+    for query in range(np.uint64(n_queries)):
+        nearest = np.inf
+        n_rows = most_rows = 0
+        for entry in range(np.uint64(counts[query])):
+            n_rows += sizes[query, entry]
+            if n_rows > most_rows:
+                nearest, most_rows = minimum(nearest, distances[query, entry]), n_rows
+        farthest = (np.inf if nearest == np.inf else MAX_FLOAT) if most_rows else -np.inf
+        for entry in range(np.uint64(counts[query])):
+            distance, size = distances[query, entry], sizes[query, entry]
+            sign = ((size > 0) - (size < 0)) * (nearest <= distance <= farthest)
+            weights[query, entry] = (
+                sign * inverse_distance(distance, nearest, power) if sign else 0.0
+            )
+
+
 def _named_radius_weights(name: str, neighborhoods: Neighborhoods, radius: float) -> Floats:
     """Weigh each entry once, so that a tie set costs no more than a row."""
-    row_counts = neighborhoods.row_counts()
-    signs = np.sign(neighborhoods.sizes)
-    given = neighborhoods.distances
-    nearest = np.where(row_counts > 0, given, np.inf).min(axis=1, keepdims=True)
-    furthest = np.where(row_counts > 0, given, -np.inf).max(axis=1, keepdims=True)
-    # An extra first column holds the nearest distance, to which 1/d weights are relative.
-    distances = np.column_stack([nearest, np.maximum(np.where(signs, given, furthest), nearest)])
+    distances, sizes = neighborhoods.distances, neighborhoods.sizes
+    if name not in ("uniform", "rank"):
+        _check_distances(name, distances.min())
+    weights = np.zeros(sizes.shape)
+    power = DISTANCE_POWERS.get(name, 0)
+    fill_radius_weights(distances, sizes, neighborhoods.counts, power, weights, len(sizes))
     if name == "rank":
-        ranks = np.pad(_mean_ranks(given, row_counts), ((0, 0), (1, 0)))
-        weights = row_counts.sum(axis=1, keepdims=True) - ranks
-    else:
-        weights = _named_weights(name, distances, np.array([radius]))
-    weights = _without_infinite_distances(weights, distances)[:, 1:]
-    return np.asarray(weights * signs * (given >= nearest))
+        row_counts = neighborhoods.row_counts()
+        return weights * (
+            row_counts.sum(axis=1, keepdims=True) - _mean_ranks(distances, row_counts)
+        )
+    if name in DISTANCE_POWERS:
+        return weights
+    is_scaled = (distances > 0) & (distances < np.inf)
+    scaled = np.divide(distances, radius, out=np.zeros(sizes.shape), where=is_scaled)
+    smooth = weights * SMOOTHING_KERNELS[name](scaled)
+    return np.where(smooth.any(axis=1, keepdims=True), smooth, weights)
 
 
 def radius_weights(weighting: Weighting, neighborhoods: Neighborhoods, radius: float) -> Floats:

@@ -22,8 +22,6 @@ from nearkin.predict.predict import (
     CLASSIFIER_AGGREGATES,
     PredictParams,
     check_predict_params,
-    predict_probabilities,
-    predict_values,
 )
 from nearkin.predict.scoring import accuracy
 from nearkin.predict.targets import as_label_targets
@@ -140,7 +138,7 @@ class NeighborsClassifier(ClassifierMixin, NeighborsPredictor):
         if (labels := self._predict_one_row(X)) is not None:
             return labels
         training_set = self._fitted()
-        winners = predict_values(*self._search(training_set, X), training_set.n_outputs)
+        (winners,) = self._predict_batch(training_set, X)
         return self._to_labels(training_set, winners)
 
     def _to_labels(self, training_set: TrainingSet, winners: Floats) -> NDArray[Any]:
@@ -168,9 +166,7 @@ class NeighborsClassifier(ClassifierMixin, NeighborsPredictor):
         if (found := self._predict_one_row(X, as_probabilities=True)) is not None:
             return found
         training_set = self._fitted()
-        probabilities = predict_probabilities(
-            *self._search(training_set, X), training_set.n_classes
-        )
+        probabilities = self._predict_batch(training_set, X, as_probabilities=True)
         self._fill_outliers(training_set, probabilities)
         return probabilities if training_set.is_2d else probabilities[0]
 

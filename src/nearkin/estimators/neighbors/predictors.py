@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from sklearn.utils import Tags
 
-from nearkin._utils.arrays import Floats, RowsLike, TargetsLike
+from nearkin._utils.arrays import CheckedRows, Floats, RowsLike, TargetsLike
 from nearkin._utils.progress import as_job
 from nearkin.estimators.neighbors.base import (
     NeighborsBase,
@@ -21,12 +21,11 @@ from nearkin.explain.attribution import column_details
 from nearkin.explain.explanation import Explanations, build_explanation
 from nearkin.explain.neighbor_weights import neighbor_weights
 from nearkin.explain.novelty import FAR_OUT, remoteness
-from nearkin.index import PreparedCall, checked_radii
+from nearkin.index import LeaveOneOutIds, PreparedCall, checked_radii
 from nearkin.metrics import is_distance
 from nearkin.predict.classes import check_weighted_labels
 from nearkin.predict.local_linear import check_has_coordinates, check_ridge
-from nearkin.predict.neighbors import NeighborBatch
-from nearkin.predict.predict import PredictParams
+from nearkin.predict.predict import PredictParams, predict_probabilities, predict_values
 from nearkin.predict.prepared import (
     SPARE_ROWS_FOR_TIES,
     FastPathParams,
@@ -37,6 +36,7 @@ from nearkin.predict.shared_search import SharedSearch
 from nearkin.predict.targets import as_label_targets
 from nearkin.predict.training_set import TrainingSet
 from nearkin.predict.weights import Weighting, check_weighting_suits
+from nearkin.predict.within_radius import predict_within_radius
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -84,10 +84,10 @@ class NeighborsPredictor(NeighborsBase):
         check_weighted_labels(training_set.class_weight, labels)
         return training_set.newest(self.window)
 
-    def _search(
+    def _checked_call(
         self, training_set: TrainingSet, X: RowsLike
-    ) -> tuple[Iterator[NeighborBatch], PredictParams, int]:
-        """Give the neighbours of `X`, the checked parameters, and the number of queries."""
+    ) -> tuple[CheckedRows, PredictParams, LeaveOneOutIds | None]:
+        """Give the checked arguments of `TrainingSet.search`."""
         self._check_predict_params()
         check_weighting_suits(self.weights, self.metric)
         params = self._predict_params()
@@ -97,7 +97,21 @@ class NeighborsPredictor(NeighborsBase):
             k = checked_k(params.n_neighbors, training_set, n_queries, left_out is not None)
             if type(params.n_neighbors) is not int:  # A small NumPy integer could overflow.
                 params = params._replace(n_neighbors=k)
-        return training_set.search(queries, params, left_out), params, n_queries
+        return queries, params, left_out
+
+    def _predict_batch(
+        self, training_set: TrainingSet, X: RowsLike, as_probabilities: bool = False
+    ) -> list[Floats]:
+        """Give each output's probabilities, or else one array of values with a column for each."""
+        queries, params, left_out = self._checked_call(training_set, X)
+        if left_out is None:
+            found = predict_within_radius(training_set, queries, params, as_probabilities)
+            if found is not None:
+                return [found]
+        search = training_set.search(queries, params, left_out), params, queries.shape[0]
+        if as_probabilities:
+            return predict_probabilities(*search, training_set.n_classes)
+        return [predict_values(*search, training_set.n_outputs)]
 
     def _checked_predict_params(self) -> PredictParams:
         self._check_parameters()
@@ -210,11 +224,12 @@ class NeighborsPredictor(NeighborsBase):
         n_outputs = training_set.n_outputs
         if X is None or output not in range(n_outputs):
             raise ValueError(f"explain takes rows, and an output from 0 to {n_outputs - 1}.")
-        queries, _ = self._validate_queries(training_set, X)
+        queries, params, left_out = self._checked_call(training_set, X)
         predictions = self.predict(X).reshape(queries.shape[0], n_outputs)[:, output].tolist()
         labels = training_set.classes[output].labels if training_set.classes else None
         probabilities = self._probability_rows(X, output)
-        all_weights = neighbor_weights(training_set, *self._search(training_set, X), output)
+        batches = training_set.search(queries, params, left_out)
+        all_weights = neighbor_weights(training_set, batches, params, queries.shape[0], output)
         all_remoteness = remoteness(training_set.weighted_rows, queries)
         names = list(getattr(self, "feature_names_in_", []))
 

@@ -17,7 +17,6 @@ from nearkin.predict.predict import (
     REGRESSOR_AGGREGATES,
     PredictParams,
     check_predict_params,
-    predict_values,
 )
 from nearkin.predict.targets import as_number_targets
 from nearkin.storage.objects import stored
@@ -109,9 +108,8 @@ class NeighborsRegressor(RegressorMixin, NeighborsPredictor):
         if (value := self._predict_one_row(X)) is not None:
             return value
         training_set = self._fitted()
-        batches, params, n_queries = self._search(training_set, X)
-        values = predict_values(batches, params, n_queries, training_set.n_outputs)
-        if params.radius is not None and np.isnan(values).any():
+        (values,) = self._predict_batch(training_set, X)
+        if self._predict_params().radius is not None and np.isnan(values).any():
             warnings.warn(
                 "One or more samples have no neighbors within specified radius; predicting NaN.",
                 stacklevel=2,

@@ -12,6 +12,7 @@ from nearkin._utils.arrays import (
     DenseRows,
     Floats,
     Ids,
+    Positions,
     RowsLike,
     check_n_features,
     read_only,
@@ -36,8 +37,8 @@ from nearkin.index.search import nearest as query
 from nearkin.index.search.monitored import MonitoredSearches, Monitors
 from nearkin.index.search.nearest import without_own_rows
 from nearkin.index.search.prepared import PreparedCalls, bufferable
-from nearkin.index.search.radius import RadiusResult
-from nearkin.index.search.searches import Searches, neighborhood_steps
+from nearkin.index.search.radius import RadiusResult, suits_solo
+from nearkin.index.search.searches import Searches, neighborhood_steps, radius_steps
 from nearkin.index.search.ties import (
     LeaveOneOutIds,
     Neighborhoods,
@@ -395,11 +396,28 @@ class FrozenIndex:
         radii: Floats,
         find_next: bool = False,
         left_out: LeaveOneOutIds | None = None,
+        is_sorted: bool = True,
     ) -> Iterator[Neighborhoods]:
         """Yield every query once, with the rows within its radius; an empty index yields none."""
         if self.n_rows:
             snapshot = self._snapshot if left_out else self._searches.for_radius(queries).snapshot
-            yield from radius_neighborhoods(snapshot, queries, radii, find_next, left_out)
+            yield from radius_neighborhoods(
+                snapshot, queries, radii, find_next, left_out, is_sorted=is_sorted
+            )
+
+    def suits_solo(self, n_queries: int) -> bool:
+        """Tell whether so many queries are best searched by radius one at a time, by steps."""
+        return suits_solo(self._snapshot, n_queries)
+
+    def query_order(self, queries: CheckedRows) -> Positions:
+        """Give an order in which to search for queries one at a time."""
+        return self._snapshot.segments[0].algorithm.query_order(queries)
+
+    def radius_steps(
+        self, query: Queries, radius: float
+    ) -> tuple[Neighborhoods, list[Step]] | None:
+        """Give the steps of `radius_neighborhoods` for one query, and what they fill."""
+        return radius_steps(self._snapshot, query, radius)
 
     def added(self, rows: CheckedRows) -> "FrozenIndex":
         """Add rows from `validate_new_rows`, under the next ids."""

@@ -264,6 +264,34 @@ def neighborhood_steps(
     return found, ranked, [*steps, step]
 
 
+def radius_steps(
+    snapshot: Snapshot, query: Queries, radius: float
+) -> tuple[Neighborhoods, list[Step]] | None:
+    """Give the steps that find the unsorted entries within a radius of one query, and those."""
+    # It could hold every row, but memory that is never written costs nothing.
+    collector = SearchRequest(snapshot.n_distinct, np.full(1, radius)).collector(1)
+    steps = snapshot.steps(query, collector)
+    if steps is None:
+        return None
+    sizes, counts = np.empty_like(collector.rows), np.zeros(1, np.int64)
+    found = Neighborhoods(
+        slice(0, 1), collector.distances, collector.rows, sizes, counts, np.empty(1)
+    )
+    sets = snapshot.duplicate_sets or NO_DUPLICATES
+    return found, [*steps, partial(_take_entries, collector, sets, sizes, counts)]
+
+
+@kernel
+def _take_entries(
+    collector: Collector, sets: DuplicateSets, sizes: Ids, counts: Ids, n_queries: int
+) -> None:
+    """Turn the rows within a radius into entries, and make the collector ready for the next."""
+    for query in range(n_queries):
+        counts[query], collector.counts[query] = collector.counts[query], 0
+        collector.worst_distances[query] = collector.radii[query]
+        mark_sets(sets, collector.rows[query, : counts[query]], sizes[query])
+
+
 @kernel
 def _count_inside(
     collector: Collector,

@@ -179,6 +179,14 @@ def _count_entries(sizes: Counts) -> Counts:
     return ((sizes != 0) * np.arange(1, sizes.shape[1] + 1)).max(axis=1)
 
 
+@kernel
+def _pad(counts: Counts, distances: Floats, rows: Ids) -> None:
+    """Empty the slots past each query's count, which an unsorted result leaves as they were."""
+    for query in range(counts.shape[0]):
+        for slot in range(counts[query], rows.shape[1]):
+            distances[query, slot], rows[query, slot] = np.inf, NO_ROW
+
+
 def _within_radius(
     snapshot: Snapshot,
     queries: CheckedRows,
@@ -188,11 +196,13 @@ def _within_radius(
 ) -> Iterator[Neighborhoods]:
     batches = radius_batches(snapshot.find, snapshot.n_distinct, queries[positions], request)
     for some, found in batches:
-        own = None if left_out is None else left_out.part(positions[some])
-        distances, entries, sizes = _leaving_out(_entries_of(snapshot, found), found.rows, own)
-        yield Neighborhoods(
-            positions[some], distances, entries, sizes, _count_entries(sizes), found.next_distances
-        )
+        if not request.is_sorted:
+            _pad(found.counts, found.distances, found.rows)
+        tables, counts = _entries_of(snapshot, found), found.counts
+        if left_out is not None:
+            tables = _leaving_out(tables, found.rows, left_out.part(positions[some]))
+            counts = _count_entries(tables[2])
+        yield Neighborhoods(positions[some], *tables, counts, found.next_distances)
 
 
 def _no_overlap_distance(snapshot: Snapshot) -> float:
@@ -264,14 +274,18 @@ def radius_neighborhoods(
     find_next: bool,
     left_out: LeaveOneOutIds | None,
     expected: int = EXPECTED_WITHIN,
+    is_sorted: bool = True,
 ) -> Iterator[Neighborhoods]:
-    """Yield every query once, with the rows within its radius. `expected` guesses their number."""
+    """Yield every query once, with the rows within its radius. `expected` guesses their number.
+
+    Unless `is_sorted`, a query's entries may come in any order if none of them is subtracted.
+    """
     snapshot.expect(len(radii))
     reaches_all = _reach_no_overlap_rows(snapshot, queries, radii)
     if reaches_all.any():
         yield from _with_no_overlap_rows(snapshot, queries, np.flatnonzero(reaches_all), left_out)
     others = np.flatnonzero(~reaches_all)
-    request = SearchRequest(expected, radii[others], find_next)
+    request = SearchRequest(expected, radii[others], find_next, is_sorted=is_sorted)
     yield from _within_radius(snapshot, queries, others, request, left_out)
 
 
