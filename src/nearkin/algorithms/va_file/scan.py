@@ -5,7 +5,8 @@ memory latency of many pairs. A scan goes through its queries in *runs*, as many
 buffers have slots. Positions are unsigned, which spares Numba's test for a negative index.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +37,8 @@ _MAX_PREFETCH_BYTES = 1 << 11  # Of a row. The CPU's own prefetcher follows on f
 _MAX_SINGLE_QUERIES = 2  # So few are quicker in tiles of their own.
 _PANELS_PER_CHECK = 16
 _WORD_BITS = 64
+
+_unsigned = cast(Callable[[Any], int], np.uint32)  # A kernel takes the result as any other integer.
 
 
 class Hits(NamedTuple):
@@ -212,8 +215,8 @@ def _bound_by_seeds(
     """Bound each query's k-th distance by the largest upper bound among its seeds."""
     tiles, shortlist = workspace.tiles, workspace.shortlist
     n_columns = tiles.rows.shape[0]
-    for slot in range(np.uint32(visit.n_queries)):
-        query, start = np.uint32(visit.first_query + slot), slot * tiles.totals.shape[1]
+    for slot in range(_unsigned(visit.n_queries)):
+        query, start = _unsigned(visit.first_query + slot), slot * tiles.totals.shape[1]
         cutoff = seed_cutoff(tiles.totals, start, start + n_columns, shortlist.k)
         bound = np.float32(-np.inf)
         n_seeds = 0
@@ -263,9 +266,9 @@ def _score_pairs(
         # A query's other rows go to the back of the list, which avoids a branch on their number.
         hits.slots[count], hits.bits[count] = slot, bits & (bits - 1)
         count += np.uint64(bits & (bits - 1) != 0)
-        row = hits.rows[hit] = np.uint32(first_row + lowest_bit(bits))
+        row = hits.rows[hit] = _unsigned(first_row + lowest_bit(bits))
         if row_codes.is_projected():
-            query = np.uint32(visit.first_query + slot)
+            query = _unsigned(visit.first_query + slot)
             hits.scores[hit] = row_codes.full_score(query_codes, query, row)
         else:
             column = np.uint64(visit.column + lowest_bit(bits))
@@ -287,7 +290,7 @@ def _keep_within_bound(
     # In one loop, each store's address would wait for a square root.
     for hit in range(np.uint64(count)):
         slot, row, score = hits.slots[hit], hits.rows[hit], hits.scores[hit]
-        lower = row_codes.bounds(query_codes, np.uint32(first_query + slot), row, score)[0]
+        lower = row_codes.bounds(query_codes, _unsigned(first_query + slot), row, score)[0]
         hits.bits[hit] = lower <= workspace.shortlist.code_bounds[slot]
     kept = np.uint64(0)
     for hit in range(np.uint64(count)):
@@ -316,12 +319,12 @@ def _shortlist_hits(
     is_full = False
     for hit in range(np.uint64(count)):
         slot, row = hits.slots[hit], hits.rows[hit]
-        query = np.uint32(first_query + slot)
+        query = _unsigned(first_query + slot)
         lower, upper = row_codes.bounds(query_codes, query, row, hits.scores[hit])
         if lower <= shortlist.code_bounds[slot]:  # An earlier pair may have shrunk the bound.
             # Unlike the other order of its arguments, this turns NaN into infinity.
             upper = minimum(upper * scan_params.norm_ratio, np.inf)
-            position = np.uint32(row_codes.positions[row]) if row_codes.positions.shape[0] else row
+            position = _unsigned(row_codes.positions[row]) if row_codes.positions.shape[0] else row
             shortlist.add_candidate(slot, position, lower, np.float32(upper))
             row_codes.set_threshold(query_codes, query, shortlist.code_bounds[slot])
             is_full |= shortlist.counts[slot] >= shortlist.max_count
@@ -365,7 +368,7 @@ def _collect_pairs(
         if first >= 0:
             metric.measure_lanes(rows, queries, pairs, first, stop)
     for pair in range(np.uint64(count)):
-        query = np.uint32(pairs.queries[pair])
+        query = _unsigned(pairs.queries[pair])
         if pairs.distances[pair] <= collector.worst_distances[query]:
             collector.add(query, pairs.distances[pair], pairs.rows[pair])
 
@@ -398,7 +401,7 @@ def _measure_due(
     shortlist, pairs, spent = workspace.shortlist, workspace.pairs, workspace.cycles_spent
     for takes_all in range(2):
         count = 0
-        for at in range(np.uint32(n_due)):
+        for at in range(_unsigned(n_due)):
             slot = workspace.due[at]
             is_taken = not takes_all or budget == np.inf or _is_crowded(workspace, slot, count)
             if is_taken and takes_all:
@@ -411,9 +414,9 @@ def _measure_due(
             if count >= PAIR_BATCH or (count and at + 1 == n_due):
                 _collect_pairs(metric, rows, queries, collector, pairs, count)
                 count = 0
-        for at in range(np.uint32(n_due)):
+        for at in range(_unsigned(n_due)):
             slot = workspace.due[at]
-            query = np.uint32(first_query + slot)
+            query = _unsigned(first_query + slot)
             distance = collector.worst_distances[query]
             bound = _code_bound(metric, scan_params, distance, queries.shape[1])
             shortlist.code_bounds[slot] = minimum(shortlist.code_bounds[slot], bound)
@@ -439,8 +442,8 @@ def _review_queries(
     Those guess their bounds, if the `share` of the rows that was scanned is given as above 0.
     """
     n_active = 0
-    for slot in range(np.uint32(visit.n_queries)):
-        query = np.uint32(visit.first_query + slot)
+    for slot in range(_unsigned(visit.n_queries)):
+        query = _unsigned(visit.first_query + slot)
         workspace.abandoned[query] |= workspace.cycles_spent[slot] > budget
         if workspace.abandoned[query]:
             _close_threshold(query_codes, query)
@@ -469,11 +472,11 @@ def _scan_run(
     panel_rows = row_codes.panels.shape[2]
     n_panels = (rows.shape[0] + panel_rows - 1) // panel_rows
     shortlist, n_kept = workspace.shortlist, workspace.tiles.n_kept
-    for slot in range(np.uint32(n_queries)):
-        query = np.uint32(first + slot)
+    for slot in range(_unsigned(n_queries)):
+        query = _unsigned(first + slot)
         bound = _code_bound(metric, scan_params, collector.worst_distances[query], queries.shape[1])
         shortlist.restart(slot, bound)
-        row_codes.set_threshold(query_codes, query, bound)
+        row_codes.set_threshold(query_codes, query, shortlist.code_bounds[slot])
         workspace.cycles_spent[slot] = 0.0
         workspace.abandoned[query] = workspace.mispredicted[query] = False
 
@@ -508,8 +511,8 @@ def _scan_run(
         budget = scan_params.initial_budget + scan_params.budget_per_row * n_done * panel_rows
         if is_full or is_last:
             n_due = 0
-            for slot in range(np.uint32(n_queries)):
-                is_due = not workspace.abandoned[np.uint32(first + slot)]
+            for slot in range(_unsigned(n_queries)):
+                is_due = not workspace.abandoned[_unsigned(first + slot)]
                 if is_due and not is_last:
                     is_due = shortlist.counts[slot] >= shortlist.max_count
                     is_due = is_due and _is_crowded(workspace, slot, 0)

@@ -45,9 +45,11 @@ class Shortlist(NamedTuple):
     def empty(cls, n_slots: int, k: int, max_count: int, panel_rows: int) -> "Shortlist":
         """Make lists that can take one more panel when they hold `max_count` rows."""
         shape = n_slots, max_count + panel_rows
+        lower_bounds, upper_bounds = np.empty((2, *shape), np.float32)
         return cls(
             np.empty(shape, np.int64),
-            *np.empty((2, *shape), np.float32),
+            lower_bounds,
+            upper_bounds,
             np.empty(n_slots, np.uint32),
             max_count,
             aligned_zeros((n_slots, round_up(k, FLOAT32_LANES)), np.float32),
