@@ -40,8 +40,8 @@ def _fashion_manhattan() -> Workload:
 def dense() -> None:
     """Exact search on wide rows, against the brute-force libraries."""
     for name, workload, target in [
-        ("fashion", load("fashion"), 10),
-        ("embeddings", load("embeddings"), 4.5),
+        ("fashion", load("fashion"), 18),
+        ("embeddings", load("embeddings"), 7),
         ("fashion, Manhattan, 1,000 queries", _fashion_manhattan(), 15),
     ]:
         taken = report_speedup(name, checked_search(workload), peers.flat(workload), target)

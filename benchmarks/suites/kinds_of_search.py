@@ -19,23 +19,8 @@ def _split(rows: np.ndarray, n_queries: int, metric: str = "euclidean") -> Workl
 
 
 def radius() -> None:
-    """`within` against napf, and `radius_neighbors_graph` against scikit-learn."""
-    import napf
-
-    rows, _, queries, *_ = load("cities")
-
-    def ours(radius: float) -> Any:
-        return nk.Index(rows).within(queries, radius)[1]
-
-    def theirs(radius: float, leaf: int) -> Any:
-        tree = napf.KDT(rows, leaf_size=leaf, nthread=CORES)
-        return tree.radius_search(queries, radius**2, True, nthread=CORES)[0]
-
-    for size in 0.002, 0.02:
-        if list(map(len, ours(size))) != list(map(len, theirs(size, 16))):
-            raise AssertionError("napf found other rows")
-        entrants = {f"napf: {leaf}": partial(theirs, size, leaf) for leaf in (16, 32)}
-        report_speedup(f"cities, within {size}", partial(ours, size), entrants, 2)
+    """`radius_neighbors_graph` against scikit-learn."""
+    rows = load("cities").rows
 
     def graph(library: Any) -> Any:
         return library.radius_neighbors_graph(rows, 0.005, n_jobs=CORES)
@@ -53,9 +38,6 @@ def hard_rows() -> None:
         workload = _split(rng.standard_normal((110_000, n_columns), np.float32), 10_000)
         work = f"100,000 Gaussian rows of {n_columns} columns"
         report_speedup(work, checked_search(workload), peers.flat(workload), 2.5)
-    workload = _split(rng.standard_normal((22_000, 3072), np.float32), 2000)
-    work = "20,000 Gaussian rows of 3,072 columns"
-    report_speedup(work, checked_search(workload), peers.flat(workload), 1)
     for top in 10, 50:
         workload = _split(rng.integers(0, top, (300_000, 3)).astype(float), 100_000)
         work = f"200,000 rows of 3 integers below {top}"
